@@ -1,0 +1,1 @@
+//! viptrace's lab and end-to-end tests.

@@ -1,0 +1,1 @@
+//! Types that viptrace shares with its probes.

@@ -1,0 +1,1 @@
+//! viptrace's eBPF probes.

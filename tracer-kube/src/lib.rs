@@ -1,0 +1,1 @@
+//! Kubernetes names and facts for viptrace.

@@ -1,0 +1,1 @@
+//! Reads, prints and evaluates a node's netfilter rules.

@@ -1,0 +1,1 @@
+//! An eBPF packet tracer for a Kubernetes node's datapath.

@@ -1,1 +1,15 @@
 //! Kubernetes names and facts for viptrace.
+//!
+//! [`ClusterFact`]s are plain data that captures store. A [`Directory`] indexes them, to name
+//! addresses and to turn a [`Target`] into [`Selector`]s, the same way live and in replay.
+
+mod directory;
+mod fact;
+mod target;
+
+pub use directory::{Directory, Selector, Unresolved};
+pub use fact::{
+    ClusterFact, Endpoint, EndpointPort, Node, ObjectName, Origin, Pod, PortRef, Service,
+    ServicePort,
+};
+pub use target::{Query, Target, TargetError};

@@ -1,0 +1,44 @@
+//! Debian packages.
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::paths;
+use crate::process::{Run, root_env};
+
+/// Installs the packages that are not installed yet.
+pub fn ensure_packages(purpose: &str, packages: &[&str]) -> Result<()> {
+    let missing: Vec<_> = packages.iter().copied().filter(|name| !is_installed(name)).collect();
+    install(purpose, &missing)
+}
+
+fn is_installed(package: &str) -> bool {
+    Command::new("dpkg-query")
+        .args(["--show", "--showformat=${db:Status-Status}", package])
+        .output()
+        .is_ok_and(|output| output.stdout == b"installed")
+}
+
+fn install(purpose: &str, packages: &[&str]) -> Result<()> {
+    if packages.is_empty() {
+        return Ok(());
+    }
+    let names = packages.join(" ");
+    ensure!(
+        paths::find_program("apt-get").is_some(),
+        "{purpose} needs what Debian calls {names}: install your distribution's equivalents"
+    );
+    eprintln!("setup: installing with apt, for {purpose}: {names}");
+    // One unreachable third-party source fails the update, yet rarely matters to the install.
+    if let Err(error) = apt_get().arg("update").run() {
+        eprintln!("setup: {error}; trying with the package lists at hand");
+    }
+    apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages).run()
+}
+
+fn apt_get() -> Command {
+    let mut command = root_env();
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-oDPkg::Lock::Timeout=300"]);
+    command
+}

@@ -1,0 +1,45 @@
+//! The standard library's source: Rust ships no `core` for eBPF, so cargo builds one.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::paths;
+use crate::process::Run;
+
+/// Returns the `library` directory that matches the compiler.
+pub fn ensure() -> Result<PathBuf> {
+    let sysroot = PathBuf::from(rustc(&["--print", "sysroot"])?);
+    let version = rustc(&["--version"])?;
+    let version = version.split(' ').nth(1).context("rustc printed no version")?;
+    let conda = paths::cache()?.join(format!("rust-src-{version}"));
+    let installed = || library(&sysroot).or_else(|| library(&conda));
+    if let Some(library) = installed() {
+        return Ok(library);
+    }
+
+    eprintln!("setup: installing rust-src with rustup");
+    let mut rustup = Command::new("rustup");
+    if rustup.args(["component", "add", "rust-src"]).stderr(Stdio::null()).run().is_err() {
+        ensure!(
+            paths::find_program("micromamba").is_some(),
+            "`rustup component add rust-src` failed: make it work, or install micromamba"
+        );
+        eprintln!("setup: rustup cannot; installing conda-forge's into {}", conda.display());
+        Command::new("micromamba")
+            .args(["create", "--yes", "--quiet", "--no-deps", "--override-channels"])
+            .args(["--channel=conda-forge", &format!("rust-src={version}"), "--prefix"])
+            .arg(&conda)
+            .run()?;
+    }
+    installed().context("rust-src was installed, but its library directory is missing")
+}
+
+fn library(prefix: &Path) -> Option<PathBuf> {
+    Some(prefix.join("lib/rustlib/src/rust/library")).filter(|path| path.join("core").is_dir())
+}
+
+fn rustc(arguments: &[&str]) -> Result<String> {
+    Command::new("rustc").args(arguments).current_dir(paths::workspace()).read()
+}

@@ -1,1 +1,15 @@
-//! Types that viptrace shares with its probes.
+//! The types that cross between viptrace and its probes.
+//!
+//! Both sides compile these definitions, so they cannot drift apart. None has padding, which the
+//! `zerocopy` derives prove. Both sides are little-endian.
+#![no_std]
+
+mod event;
+mod filter;
+mod layout;
+mod tuple;
+
+pub use event::*;
+pub use filter::*;
+pub use layout::*;
+pub use tuple::*;

@@ -1,0 +1,111 @@
+//! What user space tells the probes to match.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::Address;
+
+/// The flow table's size. A translated flow takes two or three keys.
+pub const FLOW_KEYS: u32 = 1 << 16;
+
+/// The part of the filter that is fixed for a run. The verifier removes the tests that it turns off.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+pub struct Settings {
+    /// The inode of the node's network namespace.
+    pub netns: u32,
+    /// Bytes to keep of each packet beyond what its headers need.
+    pub snaplen: u16,
+    /// Which conditions apply, and the other switches below.
+    pub flags: u16,
+}
+
+impl Settings {
+    pub const TARGET: u16 = 1;
+    pub const SRC: u16 = 1 << 1;
+    pub const DST: u16 = 1 << 2;
+    pub const PORT: u16 = 1 << 3;
+    pub const PROTO: u16 = 1 << 4;
+    pub const INTERFACE: u16 = 1 << 5;
+    /// Only a drop starts a flow.
+    pub const FROM_DROP: u16 = 1 << 6;
+    /// Write to aya-log.
+    pub const DIAGNOSTICS: u16 = 1 << 7;
+
+    #[inline(always)]
+    pub const fn has(self, flag: u16) -> bool {
+        self.flags & flag != 0
+    }
+}
+
+/// The condition that a [`Key`] belongs to.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// A target on any port.
+    Target,
+    /// A target on one port; see [`Key::port_number`].
+    TargetPort,
+    Src,
+    Dst,
+    Port,
+    Proto,
+    Interface,
+    /// Not a condition: the links that lead to pods.
+    PodLink,
+}
+
+/// A key of the one longest-prefix map that holds every condition.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
+pub struct Key {
+    pub role: u32,
+    /// A port in network order, a protocol or an interface index; 0 where the role has none.
+    pub number: u32,
+    pub address: [u32; 4],
+}
+
+impl Key {
+    /// The bits before the address, which always have to match.
+    pub const FIXED_BITS: u32 = 64;
+    pub const BITS: u32 = Self::FIXED_BITS + 128;
+
+    #[inline(always)]
+    pub const fn new(role: Role, number: u32, address: Address) -> Self {
+        let Address { head, tail } = address;
+        let address = [head as u32, (head >> 32) as u32, tail as u32, (tail >> 32) as u32];
+        Self { role: role as u32, number, address }
+    }
+
+    /// The `number` of a [`Role::TargetPort`] key. Protocol 0 stands for any.
+    #[inline(always)]
+    pub const fn port_number(port: u16, proto: u8) -> u32 {
+        (proto as u32) << 16 | port as u32
+    }
+}
+
+/// What lets a probe turn most packets away without a map search.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Hints {
+    /// A bit for each value of an address's last two bytes: set if such an address may match.
+    pub addresses: [u8; 1 << 13],
+    /// A bit for each UDP port, in network order: set if a VXLAN device uses it.
+    pub vxlan_ports: [u8; 1 << 13],
+}
+
+impl Hints {
+    /// The index of an address, from its last four bytes as they lie in a packet.
+    #[inline(always)]
+    pub const fn address_index(last_word: u32) -> u16 {
+        (last_word >> 16) as u16
+    }
+
+    #[inline(always)]
+    pub const fn get(bits: &[u8; 1 << 13], index: u16) -> bool {
+        bits[index as usize >> 3] >> (index & 7) & 1 != 0
+    }
+
+    pub const fn set(bits: &mut [u8; 1 << 13], index: u16) {
+        bits[index as usize >> 3] |= 1 << (index & 7);
+    }
+}

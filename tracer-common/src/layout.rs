@@ -1,0 +1,75 @@
+//! Where the running kernel keeps what the probes read. User space fills this in from BTF.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// An offset or argument position that this kernel does not have.
+pub const ABSENT: u32 = u32::MAX;
+
+/// Byte offsets of the fields that every probe reads.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+pub struct Layout {
+    pub skb_dev: u32,
+    pub skb_sk: u32,
+    pub skb_dst: u32,
+    /// [`ABSENT`] where conntrack is not built, or its structures are not described.
+    pub skb_nfct: u32,
+    pub skb_len: u32,
+    pub skb_iif: u32,
+    pub skb_mark: u32,
+    pub skb_protocol: u32,
+    pub skb_head: u32,
+    pub skb_tail: u32,
+    pub skb_network_header: u32,
+    pub skb_mac_header: u32,
+    pub dev_ifindex: u32,
+    pub dev_net: u32,
+    /// The driver's own data. A veth's starts with its peer.
+    pub dev_private: u32,
+    pub net_inode: u32,
+    pub sock_net: u32,
+    pub dst_dev: u32,
+    pub ct_original: u32,
+    pub ct_reply: u32,
+    pub ct_status: u32,
+    pub ct_net: u32,
+    /// The position of the format string in each function that reports an invalid packet.
+    pub invalid_packet_arg: u32,
+    pub invalid_state_arg: u32,
+    pub invalid_window_arg: u32,
+}
+
+/// A pointer that `__nft_trace_packet` gets as an argument on some kernels, and inside its
+/// `nft_traceinfo` on others.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+pub struct Place {
+    pub arg: u32,
+    /// The field of that argument, or [`ABSENT`] for the argument itself.
+    pub field: u32,
+}
+
+/// What the rule probe reads.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+pub struct RuleLayout {
+    pub packet: Place,
+    pub verdict: Place,
+    pub rule: Place,
+    pub base_chain: Place,
+    pub type_arg: u32,
+    pub packet_skb: u32,
+    pub verdict_code: u32,
+    /// The 64-bit word that holds a rule's handle, and the handle's place in it.
+    pub handle_word: u32,
+    pub handle_shift: u32,
+    pub handle_bits: u32,
+    /// Offsets in `nft_base_chain`.
+    pub chain_policy: u32,
+    pub chain_name: u32,
+    pub chain_table: u32,
+    pub table_name: u32,
+    /// The byte that holds a table's family in its low bits, and their mask.
+    pub table_family: u32,
+    pub table_family_mask: u32,
+}

@@ -1,0 +1,106 @@
+//! A packet's conntrack entry.
+
+use network_types::ip::IpProto;
+use tracer_common::{ABSENT, Address, Tuple};
+
+use crate::{
+    kernel::{Pointer, plain},
+    maps::constant,
+};
+
+const INFO_MASK: u64 = 7;
+const IP_CT_NEW: u8 = 2;
+const IP_CT_UNTRACKED: u8 = 7;
+const IPS_CONFIRMED: u32 = 1 << 3;
+const AF_INET: u16 = 2;
+
+/// `struct nf_conntrack_tuple`. User space checks this shape against BTF.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct KernelTuple {
+    src: [u32; 4],
+    sport: u16,
+    family: u16,
+    dst: [u32; 4],
+    dport: u16,
+    proto: u8,
+    direction: u8,
+}
+plain!(KernelTuple);
+
+/// `sk_buff._nfct`: a pointer to the entry, with the packet's state in its low bits.
+#[derive(Clone, Copy)]
+pub struct Conntrack(pub u64);
+
+impl Conntrack {
+    #[inline(always)]
+    pub fn of(skb: Pointer) -> Self {
+        let offset = constant!(LAYOUT.skb_nfct);
+        Self(if offset == ABSENT { 0 } else { skb.read(offset) })
+    }
+
+    #[inline(always)]
+    pub fn entry(self) -> Pointer {
+        Pointer(self.0 & !INFO_MASK)
+    }
+
+    #[inline(always)]
+    pub fn has_entry(self) -> bool {
+        !self.entry().is_null()
+    }
+
+    #[inline(always)]
+    pub fn info(self) -> u8 {
+        (self.0 & INFO_MASK) as u8
+    }
+
+    #[inline(always)]
+    pub fn is_untracked(self) -> bool {
+        self.info() == IP_CT_UNTRACKED
+    }
+
+    #[inline(always)]
+    pub fn status(self) -> u32 {
+        self.entry().read(constant!(LAYOUT.ct_status))
+    }
+
+    /// Whether this packet is creating its entry, which is when NAT rules run.
+    #[inline(always)]
+    pub fn is_first_packet(self) -> bool {
+        self.info() == IP_CT_NEW && self.status() & IPS_CONFIRMED == 0
+    }
+
+    /// The original source and destination of an IPv4 entry, in one read.
+    #[inline(always)]
+    pub fn original_v4(self) -> (u32, u32) {
+        let words: [u32; 6] = self.entry().read(constant!(LAYOUT.ct_original));
+        (words[0], words[core::mem::offset_of!(KernelTuple, dst) / 4])
+    }
+
+    #[inline(always)]
+    pub fn original(self, tuple: &mut Tuple) {
+        read_tuple(self.entry().at(constant!(LAYOUT.ct_original)), tuple);
+    }
+
+    #[inline(always)]
+    pub fn reply(self, tuple: &mut Tuple) {
+        read_tuple(self.entry().at(constant!(LAYOUT.ct_reply)), tuple);
+    }
+}
+
+#[inline(never)]
+fn read_tuple(from: Pointer, tuple: &mut Tuple) {
+    let raw: KernelTuple = from.read(0);
+    if raw.family == AF_INET {
+        tuple.src = Address::v4(raw.src[0]);
+        tuple.dst = Address::v4(raw.dst[0]);
+    } else {
+        tuple.src = crate::parse::address_v6(&raw.src);
+        tuple.dst = crate::parse::address_v6(&raw.dst);
+    }
+    // For ICMP the source half holds the identifier, and the other the type and code.
+    let icmp = raw.proto == IpProto::Icmp as u8 || raw.proto == IpProto::Ipv6Icmp as u8;
+    tuple.sport = raw.sport;
+    tuple.dport = if icmp { raw.sport } else { raw.dport };
+    tuple.proto = raw.proto.into();
+}

@@ -1,0 +1,48 @@
+//! The tracepoint that sees every dropped packet.
+
+use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
+use tracer_common::{ABSENT, Event, Source};
+
+use crate::{
+    emit::emit_packet,
+    follow::Interest,
+    kernel::Pointer,
+    maps::counters,
+    skb::Wanted,
+};
+
+/// How soon after conntrack found its table full a drop on the same CPU is put down to that.
+const TABLE_FULL_NS: u64 = 20_000_000;
+
+/// The kernel refuses a program that can read past a tracepoint's arguments, even in code that never
+/// runs, so a kernel with no drop reasons gets a program of its own.
+#[raw_tracepoint(tracepoint = "kfree_skb")]
+pub fn viptrace_drop(context: RawTracePointContext) -> i32 {
+    record(&context, context.arg(2));
+    0
+}
+
+#[raw_tracepoint(tracepoint = "kfree_skb")]
+pub fn viptrace_free(context: RawTracePointContext) -> i32 {
+    record(&context, ABSENT);
+    0
+}
+
+#[inline(always)]
+fn record(context: &RawTracePointContext, reason: u32) {
+    let Some(counters) = counters() else { return };
+    let table_full_at = core::mem::take(&mut counters.table_full_at);
+    let mut packet = Wanted::new(Pointer(context.arg(0)), true);
+    let interest = packet.interest();
+    if interest == Interest::None {
+        return;
+    }
+    emit_packet(Source::Drop, interest, &packet.spot, (&packet.skb, &packet.parsed), |event| {
+        packet.describe(event);
+        event.detail = context.arg(1);
+        event.code = reason;
+        if packet.spot.time < table_full_at + TABLE_FULL_NS {
+            event.flags |= Event::TABLE_FULL;
+        }
+    });
+}

@@ -1,0 +1,123 @@
+//! Writes an event to the ring buffer, or counts it as lost.
+
+use aya_ebpf::{
+    bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP},
+    check_bounds_signed,
+};
+use tracer_common::{Event, LARGE_DATA, MEDIUM_DATA, RING_BYTES, SMALL_DATA, Source};
+
+use crate::{
+    follow::{Interest, Spot},
+    maps::{EVENTS, counters, settings},
+    parse::{Bytes, Parsed},
+};
+
+#[repr(C)]
+pub struct Record<const N: usize> {
+    pub event: Event,
+    pub data: [u8; N],
+}
+
+/// As the ring buffer fills, routine events give way first, then first packets, and drops last.
+#[inline(always)]
+fn room_for(source: Source, interest: Interest) -> bool {
+    let limit = match (source, interest) {
+        (Source::Drop | Source::Verdict, _) => return true,
+        (_, Interest::Fresh) => RING_BYTES / 8 * 7,
+        _ => RING_BYTES / 8 * 5,
+    };
+    EVENTS.query(BPF_RB_AVAIL_DATA.into()) < limit.into()
+}
+
+/// Submits a record with `N` bytes of data, which `fill` completes.
+#[inline(always)]
+pub fn emit<const N: usize>(
+    source: Source,
+    interest: Interest,
+    spot: &Spot,
+    fill: impl FnOnce(&mut Record<N>),
+) {
+    let Some(counters) = counters() else { return };
+    counters.offered[source as usize] += 1;
+    let entry = if room_for(source, interest) { EVENTS.reserve::<Record<N>>(0) } else { None };
+    let Some(mut entry) = entry else {
+        counters.lost[source as usize] += 1;
+        return;
+    };
+    // SAFETY: ring buffer memory is initialised, and a record is plain integers.
+    let record = unsafe { entry.assume_init_mut() };
+    record.event.source = source as u8;
+    begin(&mut record.event, spot);
+    fill(record);
+    // User space polls. A wake-up would cost more than the rest of the probe.
+    entry.submit(BPF_RB_NO_WAKEUP.into());
+}
+
+#[inline(never)]
+fn begin(event: &mut Event, spot: &Spot) {
+    event.time = spot.time;
+    event.buffer = spot.buffer;
+    event.ifindex = spot.ifindex;
+    event.in_ifindex = spot.in_ifindex;
+    (event.detail, event.chain, event.code, event.route_ifindex, event.mark) = (0, 0, 0, 0, 0);
+    (event.gso_size, event.captured, event.inner_at, event.length_kib) = (0, 0, 0, 0);
+    let conntrack = spot.conntrack;
+    event.ct_info = conntrack.info();
+    event.flags = if conntrack.is_untracked() { Event::UNTRACKED } else { 0 };
+    if conntrack.has_entry() {
+        event.flags = Event::HAS_ENTRY;
+        event.ct_status = conntrack.status();
+        conntrack.original(&mut event.ct_original);
+        conntrack.reply(&mut event.ct_reply);
+    }
+}
+
+/// Copies up to `limit` bytes of the packet.
+#[inline(always)]
+pub fn capture<const N: usize, B: Bytes>(
+    record: &mut Record<N>,
+    bytes: &B,
+    parsed: &Parsed,
+    limit: usize,
+) {
+    record.event.inner_at = parsed.inner_at as u16;
+    let length = i64::from(wanted_bytes(bytes, parsed).min(limit as u32));
+    // SAFETY: the length is checked against the data's size, in a way that the verifier can follow.
+    if check_bounds_signed(length, 1, N as i64)
+        && unsafe { bytes.copy(0, record.data.as_mut_ptr(), length as u32) }
+    {
+        record.event.captured = length as u16;
+    }
+}
+
+#[inline(always)]
+fn wanted_bytes<B: Bytes>(bytes: &B, parsed: &Parsed) -> u32 {
+    parsed.wanted_bytes().max(settings().snaplen.into()).min(bytes.available())
+}
+
+/// Submits an event with its packet, in the smallest record that holds it.
+#[inline(always)]
+pub fn emit_packet<B: Bytes>(
+    source: Source,
+    interest: Interest,
+    spot: &Spot,
+    (bytes, parsed): (&B, &Parsed),
+    fill: impl Fn(&mut Event),
+) {
+    macro_rules! sized {
+        ($size:expr) => {
+            emit::<$size>(source, interest, spot, |record| {
+                fill(&mut record.event);
+                capture(record, bytes, parsed, $size);
+            })
+        };
+    }
+    let wanted = wanted_bytes(bytes, parsed) as usize;
+    if wanted <= SMALL_DATA {
+        sized!(SMALL_DATA);
+    } else if wanted <= MEDIUM_DATA || usize::from(settings().snaplen) <= MEDIUM_DATA {
+        sized!(MEDIUM_DATA);
+    } else {
+        sized!(LARGE_DATA);
+    }
+}

@@ -1,0 +1,223 @@
+//! Decides whether a packet is wanted.
+//!
+//! A packet that meets the conditions starts a flow, and every tuple that the flow is then seen with
+//! goes into `FLOWS`, so that its replies match whether or not anything translates them back. A
+//! rewritten packet is known again by its conntrack entry or, for rewrites that leave none (IPVS,
+//! another tc program), because its buffer is the one that a wanted packet arrived in.
+
+use aya_ebpf::{helpers::bpf_ktime_get_ns, maps::lpm_trie};
+use tracer_common::{Address, Hints, Key, Role, Settings, Tuple};
+
+use crate::{
+    conntrack::Conntrack,
+    maps::{CONDITIONS, Carried, FLOWS, HINTS, Seen, counters, memory, settings},
+    parse::{Fragment, Parsed},
+};
+
+/// A key that is idle for this long is forgotten, since its port may now be another flow's. A flow
+/// that wakes up matches again.
+const IDLE_NS: u64 = 120_000_000_000;
+/// How long a flow's packets count as its first ones.
+const FRESH_NS: u64 = 2_000_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Interest {
+    None,
+    Routine,
+    /// One of a flow's first packets.
+    Fresh,
+}
+
+/// Where a packet is.
+#[derive(Clone, Copy)]
+pub struct Spot {
+    pub buffer: u64,
+    pub conntrack: Conntrack,
+    /// Set by [`follow`] if the packet is wanted.
+    pub time: u64,
+    pub ifindex: u32,
+    pub in_ifindex: u32,
+    /// It is being dropped.
+    pub dropping: bool,
+    /// It has just come in, so that whatever its buffer held before is another packet.
+    pub arriving: bool,
+}
+
+impl Spot {
+    /// On no link, and with no entry.
+    #[inline(always)]
+    pub fn new(buffer: u64, dropping: bool) -> Self {
+        let conntrack = Conntrack(0);
+        Self { buffer, conntrack, time: 0, ifindex: 0, in_ifindex: 0, dropping, arriving: false }
+    }
+}
+
+#[inline(never)]
+pub fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
+    let mut other = Tuple::default();
+    if parsed.fragment == Fragment::Later {
+        fragment_key(parsed, &mut other);
+        if lookup(&other, spot) != Interest::None {
+            return Interest::Routine;
+        }
+    }
+    let mut interest = lookup(&parsed.tuple, spot);
+    if interest == Interest::None {
+        // A tunnel packet's entry is the tunnel's, and says nothing of the flow inside.
+        let tracked = spot.conntrack.has_entry() && parsed.inner_at == 0;
+        let wanted = matches(&parsed.tuple, spot)
+            || (parsed.nested && matches(&parsed.outer, spot))
+            || is_carried(parsed, spot)
+            || (tracked && entry_is_wanted(spot, &mut other));
+        if !wanted {
+            return Interest::None;
+        }
+        spot.time = now();
+        remember(&parsed.tuple, spot.time);
+        if tracked {
+            spot.conntrack.original(&mut other);
+            remember(&other, spot.time);
+            spot.conntrack.reply(&mut other);
+            remember(&other, spot.time);
+        }
+        interest = Interest::Fresh;
+    }
+    if parsed.fragment == Fragment::First {
+        fragment_key(parsed, &mut other);
+        remember(&other, spot.time);
+    }
+    interest
+}
+
+/// Whether either of the entry's tuples is followed or meets the conditions.
+#[inline(always)]
+pub fn entry_is_wanted(spot: &mut Spot, tuple: &mut Tuple) -> bool {
+    spot.conntrack.original(tuple);
+    if lookup(tuple, spot) != Interest::None || matches(tuple, spot) {
+        return true;
+    }
+    // Turned round, the reply tuple is the request after NAT.
+    spot.conntrack.reply(tuple);
+    (tuple.src, tuple.dst, tuple.sport, tuple.dport) =
+        (tuple.dst, tuple.src, tuple.dport, tuple.sport);
+    lookup(tuple, spot) != Interest::None || matches(tuple, spot)
+}
+
+/// Notes that a wanted packet is in this buffer, and the link that it is leaving by, or 0.
+#[inline(always)]
+pub fn carry(parsed: &Parsed, spot: &Spot, out_ifindex: u32) {
+    if let Some(memory) = memory() {
+        let Spot { buffer, in_ifindex, .. } = *spot;
+        *memory.carried(buffer) = Carried { buffer, stamp: parsed.stamp, in_ifindex, out_ifindex };
+    }
+}
+
+#[inline(always)]
+fn is_carried(parsed: &Parsed, spot: &Spot) -> bool {
+    let Some(memory) = memory() else { return false };
+    let carried = memory.carried(spot.buffer);
+    if carried.buffer != spot.buffer {
+        return false;
+    }
+    if spot.arriving {
+        carried.buffer = 0;
+        return false;
+    }
+    carried.stamp == parsed.stamp
+        && carried.in_ifindex == spot.in_ifindex
+        && carried.out_ifindex == 0
+}
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+fn fragment_key(parsed: &Parsed, key: &mut Tuple) {
+    let Tuple { src, dst, .. } = *parsed.outermost();
+    let id = parsed.fragment_id;
+    *key = Tuple { src, dst, sport: id, dport: id, proto: Tuple::FRAGMENTS };
+}
+
+/// One key for both directions of a flow.
+#[inline(always)]
+fn key(tuple: &Tuple) -> Tuple {
+    let Tuple { src, dst, sport, dport, proto } = *tuple;
+    if (src.tail, src.head, sport) <= (dst.tail, dst.head, dport) {
+        *tuple
+    } else {
+        Tuple { src: dst, dst: src, sport: dport, dport: sport, proto }
+    }
+}
+
+#[inline(always)]
+fn flow_hint(tuple: &Tuple) -> Option<&'static mut u8> {
+    Some(memory()?.flow(tuple.src.last_word(), tuple.dst.last_word(), tuple.sport, tuple.dport))
+}
+
+#[inline(never)]
+fn lookup(tuple: &Tuple, spot: &mut Spot) -> Interest {
+    if flow_hint(tuple).is_none_or(|hint| *hint == 0) {
+        return Interest::None;
+    }
+    let Some(seen) = FLOWS.get_ptr_mut(key(tuple)) else { return Interest::None };
+    // SAFETY: the map's values are preallocated plain integers. A race leaves either CPU's time.
+    let seen = unsafe { &mut *seen };
+    spot.time = now();
+    if spot.time > seen.last + IDLE_NS {
+        return Interest::None;
+    }
+    seen.last = spot.time;
+    if spot.time < seen.first + FRESH_NS { Interest::Fresh } else { Interest::Routine }
+}
+
+#[inline(never)]
+fn remember(tuple: &Tuple, time: u64) -> bool {
+    let (Some(hint), Some(counters)) = (flow_hint(tuple), counters()) else { return false };
+    *hint = 1;
+    let key = key(tuple);
+    let known = FLOWS.get_ptr(key).is_some();
+    let stored = FLOWS.insert(key, Seen { first: time, last: time }, 0).is_ok();
+    counters.followed += u64::from(stored && !known);
+    counters.refused += u64::from(!stored);
+    stored
+}
+
+#[inline(never)]
+fn holds(role: Role, number: u32, address: &Address) -> bool {
+    CONDITIONS.get(lpm_trie::Key::new(Key::BITS, Key::new(role, number, *address))).is_some()
+}
+
+#[inline(always)]
+pub fn holds_number(role: Role, number: u32) -> bool {
+    holds(role, number, &Address::default())
+}
+
+#[inline(always)]
+fn is_target(address: &Address, port: u16, proto: u32) -> bool {
+    let index = Hints::address_index(address.last_word());
+    HINTS.get(0).is_some_and(|hints| Hints::get(&hints.addresses, index))
+        && (holds(Role::Target, 0, address)
+            || holds(Role::TargetPort, Key::port_number(port, 0), address)
+            || holds(Role::TargetPort, Key::port_number(port, proto as u8), address))
+}
+
+/// Whether a tuple meets the user's conditions.
+#[inline(never)]
+fn matches(tuple: &Tuple, spot: &Spot) -> bool {
+    let on = |flag| settings().has(flag);
+    (!on(Settings::FROM_DROP) || spot.dropping)
+        && (!on(Settings::TARGET)
+            || is_target(&tuple.dst, tuple.dport, tuple.proto)
+            || is_target(&tuple.src, tuple.sport, tuple.proto))
+        && (!on(Settings::SRC) || holds(Role::Src, 0, &tuple.src))
+        && (!on(Settings::DST) || holds(Role::Dst, 0, &tuple.dst))
+        && (!on(Settings::PROTO) || holds_number(Role::Proto, tuple.proto))
+        && (!on(Settings::PORT)
+            || holds_number(Role::Port, tuple.dport.into())
+            || holds_number(Role::Port, tuple.sport.into()))
+        && (!on(Settings::INTERFACE) || holds_number(Role::Interface, spot.ifindex))
+}

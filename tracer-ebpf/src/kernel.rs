@@ -1,0 +1,103 @@
+//! Reading kernel memory. A read that faults gives zero, so a chain of reads through a null or stale
+//! pointer ends in zero too.
+
+use core::mem::MaybeUninit;
+
+use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_probe_read_kernel_str};
+
+use crate::maps::constant;
+
+/// The address of a kernel object.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Pointer(pub u64);
+
+/// A type for which any bytes are a value.
+///
+/// # Safety
+/// The type has no invalid bit pattern.
+pub unsafe trait Plain: Copy {}
+
+macro_rules! plain {
+    ($($name:ty),+) => {$(
+        // SAFETY: an integer, or a `repr(C)` struct of integers.
+        unsafe impl $crate::kernel::Plain for $name {}
+    )+};
+}
+pub(crate) use plain;
+plain!(u8, u16, u32, u64, i32, Pointer);
+
+// SAFETY: an array is valid if its elements are.
+unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+impl Pointer {
+    pub const NULL: Self = Self(0);
+
+    #[inline(always)]
+    pub fn is_null(self) -> bool {
+        self.0 == 0
+    }
+
+    #[inline(always)]
+    pub fn at(self, offset: u32) -> Self {
+        Self(self.0 + u64::from(offset))
+    }
+
+    #[inline(always)]
+    pub fn read<T: Plain>(self, offset: u32) -> T {
+        let mut value = MaybeUninit::<T>::uninit();
+        // SAFETY: the helper writes all of `value`, with zeros if it faults, and `T` is plain.
+        unsafe {
+            self.at(offset).copy(value.as_mut_ptr().cast(), size_of::<T>() as u32);
+            value.assume_init()
+        }
+    }
+
+    /// # Safety
+    /// `to` has room for `length` bytes.
+    #[inline(always)]
+    pub unsafe fn copy(self, to: *mut u8, length: u32) -> bool {
+        // SAFETY: the caller vouches for `to`, and the helper checks the source.
+        unsafe { bpf_probe_read_kernel(to.cast(), length, self.0 as *const _) == 0 }
+    }
+
+    /// Copies a C string, cut to fit.
+    ///
+    /// # Safety
+    /// `to` has room for `length` bytes.
+    #[inline(always)]
+    pub unsafe fn copy_text(self, to: *mut u8, length: u32) {
+        // SAFETY: the caller vouches for `to`, and the helper checks the source.
+        unsafe { bpf_probe_read_kernel_str(to.cast(), length, self.0 as *const _) };
+    }
+}
+
+/// A `struct net_device`, or null.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Device(pub Pointer);
+
+impl Device {
+    #[inline(always)]
+    pub fn ifindex(self) -> u32 {
+        self.0.read(constant!(LAYOUT.dev_ifindex))
+    }
+
+    #[inline(always)]
+    pub fn netns(self) -> u32 {
+        netns_inode(self.0.read(constant!(LAYOUT.dev_net)))
+    }
+
+    /// The other end of a pair. Any driver's data is read, and only a pair points back.
+    #[inline(always)]
+    pub fn peer(self) -> Option<Self> {
+        let private = constant!(LAYOUT.dev_private);
+        let peer: Pointer = self.0.read(private);
+        (peer.read::<Pointer>(private) == self.0).then_some(Self(peer))
+    }
+}
+
+/// The inode number of a `struct net`.
+#[inline(always)]
+pub fn netns_inode(net: Pointer) -> u32 {
+    net.read(constant!(LAYOUT.net_inode))
+}

@@ -1,0 +1,137 @@
+//! Kprobes on NAT, conntrack, the bridge and IPVS. Each sits on a function that an ordinary packet of
+//! an established flow never reaches, except under IPVS, which has none that gives the same fact.
+
+use aya_ebpf::{macros::kprobe, programs::ProbeContext};
+use tracer_common::{MEDIUM_DATA, SMALL_DATA, Source, TEXT_AT, TEXT_BYTES, Tuple};
+
+use crate::{
+    conntrack::Conntrack,
+    emit::{Record, capture, emit, emit_packet},
+    follow::{Interest, Spot, carry, entry_is_wanted, now},
+    kernel::{Pointer, netns_inode},
+    maps::{constant, counters, settings},
+    skb::Wanted,
+};
+
+/// The size of `struct nf_nat_range2`, up to its ports.
+const NAT_RANGE_BYTES: u32 = 40;
+
+/// An argument whose position is only known at load time.
+#[inline(always)]
+pub fn argument(context: &ProbeContext, position: u32) -> Pointer {
+    // The verifier allows constant offsets into the context only, so each is read on its own.
+    let read = |n| core::hint::black_box(context.arg::<u64>(n).unwrap_or(0));
+    Pointer(match position {
+        0 => read(0),
+        1 => read(1),
+        2 => read(2),
+        3 => read(3),
+        4 => read(4),
+        5 => read(5),
+        _ => 0,
+    })
+}
+
+/// Puts two C strings at the end of a record.
+#[inline(always)]
+pub fn add_texts(record: &mut Record<MEDIUM_DATA>, first: Pointer, second: Pointer) {
+    // SAFETY: the data ends in two strings of this size.
+    unsafe {
+        let texts = record.data.as_mut_ptr().add(TEXT_AT);
+        first.copy_text(texts, TEXT_BYTES as u32);
+        second.copy_text(texts.add(TEXT_BYTES), TEXT_BYTES as u32);
+    }
+}
+
+/// Records that a packet got as far as this function.
+#[inline(always)]
+fn reached(context: &ProbeContext, position: u32, source: Source) -> u32 {
+    let mut packet = Wanted::new(argument(context, position), false);
+    let interest = packet.interest();
+    if interest != Interest::None {
+        carry(&packet.parsed, &packet.spot, 0);
+        let bytes = (&packet.skb, &packet.parsed);
+        emit_packet(source, interest, &packet.spot, bytes, |event| packet.describe(event));
+    }
+    0
+}
+
+#[kprobe]
+pub fn viptrace_flood(context: ProbeContext) -> u32 {
+    reached(&context, 1, Source::Flood)
+}
+
+#[kprobe]
+pub fn viptrace_clash(context: ProbeContext) -> u32 {
+    reached(&context, 0, Source::Clash)
+}
+
+#[kprobe]
+pub fn viptrace_ipvs4(context: ProbeContext) -> u32 {
+    reached(&context, 0, Source::Ipvs4)
+}
+
+#[kprobe]
+pub fn viptrace_ipvs6(context: ProbeContext) -> u32 {
+    reached(&context, 0, Source::Ipvs6)
+}
+
+/// Conntrack has no room. This function gets no packet; if one is dropped for it, that comes next.
+#[kprobe]
+pub fn viptrace_full(_: ProbeContext) -> u32 {
+    if let Some(counters) = counters() {
+        counters.table_full_at = now();
+    }
+    0
+}
+
+#[inline(always)]
+fn invalid(context: &ProbeContext, format_at: u32, source: Source) -> u32 {
+    let mut packet = Wanted::new(argument(context, 0), false);
+    if packet.interest() != Interest::None {
+        emit::<MEDIUM_DATA>(source, Interest::Fresh, &packet.spot, |record| {
+            packet.describe(&mut record.event);
+            capture(record, &packet.skb, &packet.parsed, TEXT_AT);
+            let format = argument(context, format_at);
+            // Any other format's first argument need not be a string.
+            let is_plain = format.read::<[u8; 3]>(0) == *b"%s\0";
+            let text = if is_plain { argument(context, format_at + 1) } else { Pointer::NULL };
+            add_texts(record, format, text);
+        });
+    }
+    0
+}
+
+#[kprobe]
+pub fn viptrace_packet(context: ProbeContext) -> u32 {
+    invalid(&context, constant!(LAYOUT.invalid_packet_arg), Source::InvalidPacket)
+}
+
+#[kprobe]
+pub fn viptrace_state(context: ProbeContext) -> u32 {
+    invalid(&context, constant!(LAYOUT.invalid_state_arg), Source::InvalidState)
+}
+
+#[kprobe]
+pub fn viptrace_window(context: ProbeContext) -> u32 {
+    invalid(&context, constant!(LAYOUT.invalid_window_arg), Source::InvalidWindow)
+}
+
+/// `nf_nat_setup_info(entry, range, kind)`: NAT is choosing from this range, whoever asked it to.
+#[kprobe]
+pub fn viptrace_nat(context: ProbeContext) -> u32 {
+    let entry = argument(&context, 0);
+    if netns_inode(entry.read(constant!(LAYOUT.ct_net))) != settings().netns {
+        return 0;
+    }
+    let mut spot = Spot { conntrack: Conntrack(entry.0), ..Spot::new(0, false) };
+    if entry_is_wanted(&mut spot, &mut Tuple::default()) {
+        spot.time = now();
+        emit::<SMALL_DATA>(Source::NatSetup, Interest::Fresh, &spot, |record| {
+            record.event.code = argument(&context, 2).0 as u32;
+            // SAFETY: the range is smaller than the data.
+            unsafe { argument(&context, 1).copy(record.data.as_mut_ptr(), NAT_RANGE_BYTES) };
+        });
+    }
+    0
+}

@@ -1,1 +1,0 @@
-//! viptrace's eBPF probes.

@@ -1,0 +1,28 @@
+//! viptrace's probes. They match, follow and record; they never judge or alter a packet.
+//!
+//! Every probe takes the same three steps: [`parse`] finds the flow that a packet belongs to,
+//! [`follow`] decides whether that flow is wanted, and [`emit`] writes the event.
+#![no_std]
+#![no_main]
+
+mod conntrack;
+mod drop;
+mod emit;
+mod follow;
+mod kernel;
+mod kprobes;
+mod maps;
+mod parse;
+mod rules;
+mod skb;
+mod tc;
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+/// The verifier refuses a program that can reach this, so no loaded probe can panic.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}

@@ -1,0 +1,235 @@
+//! Finds the flow that a packet belongs to, through tunnels and ICMP errors.
+
+use core::mem::offset_of;
+
+use network_types::{
+    eth::{EthHdr, EtherType},
+    ip::{IpProto, Ipv4Hdr, Ipv6Hdr},
+    udp::UdpHdr,
+    vxlan::VxlanHdr,
+};
+use tracer_common::{Address, Hints, MEDIUM_DATA, Tuple};
+
+use crate::{kernel::Plain, maps::HINTS};
+
+pub const TCP: u8 = IpProto::Tcp as u8;
+pub const UDP: u8 = IpProto::Udp as u8;
+const SCTP: u8 = IpProto::Sctp as u8;
+const ICMP: u8 = IpProto::Icmp as u8;
+const ICMP6: u8 = IpProto::Ipv6Icmp as u8;
+const IPV4_IN_IP: u8 = IpProto::Ipv4 as u8;
+const IPV6_IN_IP: u8 = IpProto::Ipv6 as u8;
+const HOP_OPTIONS: u8 = IpProto::HopOpt as u8;
+const ROUTING: u8 = IpProto::Ipv6Route as u8;
+const FRAGMENT: u8 = IpProto::Ipv6Frag as u8;
+const DESTINATION_OPTIONS: u8 = IpProto::Ipv6Opts as u8;
+const AUTHENTICATION: u8 = IpProto::Ah as u8;
+
+const DNS_PORT: u16 = 53u16.to_be();
+/// The longest TCP header, which is the longest transport header read.
+const TRANSPORT_BYTES: u32 = 60;
+const MAX_EXTENSION_HEADERS: usize = 6;
+/// Enough for an ICMP error about a tunnel packet, or one inside a tunnel.
+const MAX_LAYERS: usize = 3;
+
+/// A packet's bytes, from its IP header on.
+pub trait Bytes {
+    /// How many can be read.
+    fn available(&self) -> u32;
+
+    /// # Safety
+    /// `to` has room for `length` bytes, and `length` is not zero.
+    unsafe fn copy(&self, offset: u32, to: *mut u8, length: u32) -> bool;
+
+    #[inline(always)]
+    fn read<T: Plain>(&self, offset: u32) -> Option<T> {
+        let mut value = core::mem::MaybeUninit::<T>::uninit();
+        // SAFETY: `value` has room for a `T`, which is plain and, on success, fully written.
+        unsafe {
+            self.copy(offset, value.as_mut_ptr().cast(), size_of::<T>() as u32)
+                .then(|| value.assume_init())
+        }
+    }
+}
+
+#[repr(u8)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Fragment {
+    #[default]
+    Whole,
+    First,
+    /// Has no transport header.
+    Later,
+}
+
+#[derive(Default)]
+pub struct Parsed {
+    /// Of the innermost packet.
+    pub tuple: Tuple,
+    /// Of the packet around it, if `nested`.
+    pub outer: Tuple,
+    /// Header fields that NAT leaves alone.
+    pub stamp: u64,
+    /// Where the next header starts.
+    pub at: u32,
+    /// Where a tunnel's inner packet starts, or 0.
+    pub inner_at: u32,
+    pub fragment_id: u16,
+    /// Of the outermost packet.
+    pub fragment: Fragment,
+    pub nested: bool,
+}
+
+impl Parsed {
+    /// How many bytes user space needs.
+    #[inline(always)]
+    pub fn wanted_bytes(&self) -> u32 {
+        if self.tuple.sport == DNS_PORT || self.tuple.dport == DNS_PORT {
+            MEDIUM_DATA as u32
+        } else {
+            self.at + TRANSPORT_BYTES
+        }
+    }
+
+    /// Of the outermost packet.
+    #[inline(always)]
+    pub fn outermost(&self) -> &Tuple {
+        if self.nested { &self.outer } else { &self.tuple }
+    }
+}
+
+#[inline(always)]
+pub fn is_ip(ether_type: u16) -> bool {
+    ether_type == EtherType::Ipv4 as u16 || ether_type == EtherType::Ipv6 as u16
+}
+
+#[inline(always)]
+pub fn address_v6(words: &[u32; 4]) -> Address {
+    Address {
+        head: u64::from(words[0]) | u64::from(words[1]) << 32,
+        tail: u64::from(words[2]) | u64::from(words[3]) << 32,
+    }
+}
+
+/// Fills in `parsed`. False if the bytes are no IP packet.
+#[inline(never)]
+pub fn parse<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
+    for layer in 0..MAX_LAYERS {
+        let fragment = parsed.fragment;
+        let Some(has_ports) = network(bytes, parsed) else { return layer > 0 };
+        if layer > 0 {
+            parsed.fragment = fragment;
+        }
+        if !has_ports || !transport(bytes, parsed) {
+            break;
+        }
+        if layer == 0 {
+            parsed.outer = parsed.tuple;
+            parsed.nested = true;
+        }
+    }
+    true
+}
+
+/// Reads an IP header, and says whether a transport header follows it.
+#[inline(always)]
+fn network<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> Option<bool> {
+    let words: [u32; Ipv4Hdr::LEN / 4] = bytes.read(parsed.at)?;
+    let mut flags_and_offset = 0;
+    let mut id = 0;
+    let mut proto;
+    match words[0] as u8 >> 4 {
+        4 => {
+            parsed.tuple.src = Address::v4(words[offset_of!(Ipv4Hdr, src_addr) / 4]);
+            parsed.tuple.dst = Address::v4(words[offset_of!(Ipv4Hdr, dst_addr) / 4]);
+            parsed.at += (words[0] & 0xf) * 4;
+            id = words[1] as u16;
+            parsed.stamp = u64::from(words[0] & 0xffff_0000 | u32::from(id));
+            // Laid out as IPv6 does it: the offset above, and "more fragments" in the lowest bit.
+            let field = u16::from_be((words[1] >> 16) as u16);
+            flags_and_offset = field << 3 | (field >> 13 & 1);
+            proto = (words[2] >> 8) as u8;
+        }
+        6 => {
+            let addresses: [[u32; 4]; 2] =
+                bytes.read(parsed.at + offset_of!(Ipv6Hdr, src_addr) as u32)?;
+            parsed.tuple.src = address_v6(&addresses[0]);
+            parsed.tuple.dst = address_v6(&addresses[1]);
+            parsed.at += Ipv6Hdr::LEN as u32;
+            parsed.stamp = u64::from(words[0] ^ (words[1] & 0xffff));
+            proto = (words[1] >> 16) as u8;
+            for _ in 0..MAX_EXTENSION_HEADERS {
+                let extension = matches!(
+                    proto,
+                    HOP_OPTIONS | ROUTING | FRAGMENT | DESTINATION_OPTIONS | AUTHENTICATION
+                );
+                if !extension || flags_and_offset >> 3 != 0 {
+                    break;
+                }
+                let Some(header) = bytes.read::<[u16; 4]>(parsed.at) else { break };
+                let length = u32::from(header[0] >> 8);
+                parsed.at += match proto {
+                    AUTHENTICATION => (length + 2) * 4,
+                    FRAGMENT => {
+                        flags_and_offset = u16::from_be(header[1]) & !0b110;
+                        id = header[2] ^ header[3];
+                        8
+                    }
+                    _ => (length + 1) * 8,
+                };
+                proto = header[0] as u8;
+            }
+        }
+        _ => return None,
+    }
+    parsed.tuple.proto = proto.into();
+    (parsed.tuple.sport, parsed.tuple.dport) = (0, 0);
+    if !parsed.nested {
+        parsed.fragment_id = id;
+    }
+    let later = flags_and_offset >> 3 != 0;
+    parsed.fragment = match flags_and_offset {
+        0 => Fragment::Whole,
+        _ if later => Fragment::Later,
+        _ => Fragment::First,
+    };
+    Some(!later)
+}
+
+/// Reads a transport header, and says whether another IP header follows it.
+#[inline(always)]
+fn transport<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
+    let proto = parsed.tuple.proto as u8;
+    if proto == IPV4_IN_IP || proto == IPV6_IN_IP {
+        parsed.inner_at = parsed.at;
+        return true;
+    }
+    let Some(words) = bytes.read::<[u16; 4]>(parsed.at) else { return false };
+    match (proto, words[0] as u8) {
+        (TCP | SCTP, _) => {
+            (parsed.tuple.sport, parsed.tuple.dport) = (words[0], words[1]);
+            parsed.stamp |= u64::from(words[2]) << 32 | u64::from(words[3]) << 48;
+        }
+        (UDP, _) => {
+            (parsed.tuple.sport, parsed.tuple.dport) = (words[0], words[1]);
+            if HINTS.get(0).is_some_and(|hints| Hints::get(&hints.vxlan_ports, words[1])) {
+                let inner = parsed.at + (UdpHdr::LEN + size_of::<VxlanHdr>() + EthHdr::LEN) as u32;
+                if bytes.read(inner - 2).is_some_and(is_ip) {
+                    (parsed.at, parsed.inner_at) = (inner, inner);
+                    return true;
+                }
+            }
+        }
+        // Echo reply and request.
+        (ICMP, 0 | 8) | (ICMP6, 128 | 129) => {
+            (parsed.tuple.sport, parsed.tuple.dport) = (words[2], words[2]);
+        }
+        // The errors, which quote the packet that they are about.
+        (ICMP, 3 | 11 | 12) | (ICMP6, 1..=4) => {
+            parsed.at += 8;
+            return true;
+        }
+        _ => {}
+    }
+    false
+}

@@ -1,0 +1,137 @@
+//! An `sk_buff` as a tracepoint or kprobe sees it.
+
+use tracer_common::{Event, Role};
+
+use crate::{
+    conntrack::Conntrack,
+    follow::{Interest, Spot, follow, holds_number},
+    kernel::{Device, Pointer, netns_inode},
+    maps::{constant, memory, settings},
+    parse::{Bytes, Parsed, is_ip, parse},
+};
+
+const DST_NOREF: u64 = 1;
+const ETHERNET_HEADER: u16 = 14;
+
+/// The linear part of a packet. The stack has pulled every header that it acted on into it.
+pub struct Skb {
+    pub address: Pointer,
+    network: Pointer,
+    available: u32,
+    pub in_pod: bool,
+}
+
+impl Bytes for Skb {
+    #[inline(always)]
+    fn available(&self) -> u32 {
+        self.available
+    }
+
+    #[inline(always)]
+    unsafe fn copy(&self, offset: u32, to: *mut u8, length: u32) -> bool {
+        // SAFETY: the caller vouches for `to`.
+        offset + length <= self.available && unsafe { self.network.at(offset).copy(to, length) }
+    }
+}
+
+/// A packet that is wanted, and where it is.
+pub struct Wanted {
+    pub skb: Skb,
+    pub parsed: Parsed,
+    pub spot: Spot,
+}
+
+impl Wanted {
+    #[inline(always)]
+    pub fn new(address: Pointer, dropping: bool) -> Self {
+        let skb = Skb { address, network: Pointer::NULL, available: 0, in_pod: false };
+        Self { skb, parsed: Parsed::default(), spot: Spot::new(address.0, dropping) }
+    }
+
+    /// Reads the packet, and says whether it is in scope and followed. Only drops are in scope
+    /// inside a pod.
+    #[inline(always)]
+    pub fn interest(&mut self) -> Interest {
+        let address = self.skb.address;
+        if !is_ip(address.read(constant!(LAYOUT.skb_protocol))) {
+            return Interest::None;
+        }
+        let start = u32::from(address.read::<u16>(constant!(LAYOUT.skb_network_header)));
+        let tail: u32 = address.read(constant!(LAYOUT.skb_tail));
+        self.skb.network = address.read::<Pointer>(constant!(LAYOUT.skb_head)).at(start);
+        self.skb.available = tail.saturating_sub(start);
+        if !parse(&self.skb, &mut self.parsed) || !self.locate() {
+            return Interest::None;
+        }
+        follow(&self.parsed, &mut self.spot)
+    }
+
+    #[inline(never)]
+    fn locate(&mut self) -> bool {
+        let address = self.skb.address;
+        let node = settings().netns;
+        let device = Device(address.read(constant!(LAYOUT.skb_dev)));
+        let mut netns = device.netns();
+        let has_device = netns != 0;
+        if !has_device {
+            netns = self.route_device().netns();
+        }
+        if netns == 0 {
+            let socket: Pointer = address.read(constant!(LAYOUT.skb_sk));
+            netns = netns_inode(socket.read(constant!(LAYOUT.sock_net)));
+        }
+        if netns == node {
+            self.spot.ifindex = if has_device { device.ifindex() } else { 0 };
+            self.spot.in_ifindex = address.read(constant!(LAYOUT.skb_iif));
+            self.spot.conntrack = Conntrack::of(address);
+            return true;
+        }
+        if !self.spot.dropping {
+            return false;
+        }
+        let pod_device = if has_device { device } else { self.route_device() };
+        self.spot.ifindex = match pod_device.peer() {
+            Some(peer) if peer.netns() == node => peer.ifindex(),
+            Some(_) => 0,
+            None => self.last_link(),
+        };
+        self.skb.in_pod = true;
+        holds_number(Role::PodLink, self.spot.ifindex)
+    }
+
+    /// The link that this very packet left the node by. Sockets take a packet's device from it.
+    #[inline(always)]
+    fn last_link(&self) -> u32 {
+        let Some(memory) = memory() else { return 0 };
+        let carried = memory.carried(self.spot.buffer);
+        let same = carried.buffer == self.spot.buffer && carried.stamp == self.parsed.stamp;
+        if same { carried.out_ifindex } else { 0 }
+    }
+
+    #[inline(always)]
+    fn route_device(&self) -> Device {
+        let route: u64 = self.skb.address.read(constant!(LAYOUT.skb_dst));
+        Device(Pointer(route & !DST_NOREF).read(constant!(LAYOUT.dst_dev)))
+    }
+
+    /// Adds what the buffer knows beyond its bytes.
+    #[inline(never)]
+    pub fn describe(&self, event: &mut Event) {
+        let address = self.skb.address;
+        event.mark = address.read(constant!(LAYOUT.skb_mark));
+        event.length_kib = (address.read::<u32>(constant!(LAYOUT.skb_len)) >> 10) as u16;
+        if self.skb.in_pod {
+            event.flags |= Event::IN_POD;
+        } else {
+            event.route_ifindex = self.route_device().ifindex();
+        }
+        let network: u16 = address.read(constant!(LAYOUT.skb_network_header));
+        let mac: u16 = address.read(constant!(LAYOUT.skb_mac_header));
+        if network.wrapping_sub(mac) == ETHERNET_HEADER {
+            let header = Pointer(self.skb.network.0 - u64::from(ETHERNET_HEADER));
+            // SAFETY: the length is that of the field.
+            unsafe { header.copy(event.macs.as_mut_ptr(), 12) };
+            event.flags |= Event::HAS_MACS;
+        }
+    }
+}

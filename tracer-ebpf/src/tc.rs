@@ -1,0 +1,180 @@
+//! The tc programs, which see a packet enter and leave each link.
+
+use core::mem::offset_of;
+
+use aya_ebpf::{
+    EbpfContext,
+    bindings::{__sk_buff, TC_ACT_UNSPEC},
+    helpers::bpf_skb_load_bytes,
+    macros::classifier,
+    programs::TcContext,
+};
+use aya_log_ebpf::debug;
+use network_types::{
+    eth::{EthHdr, EtherType},
+    ip::Ipv4Hdr,
+};
+use tracer_common::{Event, Hints, Settings, Source};
+
+use crate::{
+    conntrack::Conntrack,
+    emit::emit_packet,
+    follow::{Interest, Spot, carry, follow},
+    kernel::Pointer,
+    maps::{HINTS, memory, settings},
+    parse::{Bytes, Parsed, TCP, UDP, is_ip, parse},
+};
+
+const VLAN_TAGS: [u16; 2] = [0x8100u16.to_be(), 0x88a8u16.to_be()];
+const VLAN_TAG_BYTES: u32 = 4;
+
+/// Each returns `TC_ACT_UNSPEC`, which leaves the verdict to whatever comes next.
+macro_rules! programs {
+    ($($name:ident: $source:expr, $link_header:expr;)+) => {$(
+        #[classifier]
+        pub fn $name(context: TcContext) -> i32 {
+            if !plainly_unwanted(&context, $source, $link_header) {
+                observe(&context, $source, $link_header as u32);
+            }
+            TC_ACT_UNSPEC
+        }
+    )+};
+}
+
+programs! {
+    viptrace_in: Source::Ingress, EthHdr::LEN;
+    viptrace_out: Source::Egress, EthHdr::LEN;
+    viptrace_ip_in: Source::Ingress, 0;
+    viptrace_ip_out: Source::Egress, 0;
+}
+
+#[inline(always)]
+fn fields(context: &TcContext) -> &__sk_buff {
+    // SAFETY: the kernel passes a valid context.
+    unsafe { &*context.skb.skb }
+}
+
+/// The context is the `sk_buff` itself. Through a helper, its address becomes a plain number.
+#[inline(always)]
+fn buffer(context: &TcContext) -> Pointer {
+    let address = context.as_ptr() as u64;
+    Pointer(&raw const address as u64).read(0)
+}
+
+/// Turns away the bulk of a node's traffic, plain IPv4 TCP and UDP, from hints alone. Whatever this
+/// is unsure of takes the full way.
+#[inline(always)]
+fn plainly_unwanted(context: &TcContext, source: Source, link_header: usize) -> bool {
+    let ip = context.data() + link_header;
+    if fields(context).protocol != EtherType::Ipv4 as u32
+        || ip + Ipv4Hdr::LEN + 4 > context.data_end()
+        || settings().has(Settings::FROM_DROP)
+    {
+        return false;
+    }
+    // SAFETY: the bounds are checked above, and both architectures load unaligned words.
+    let word = |offset: usize| unsafe { ((ip + offset) as *const u32).read_volatile() };
+    let proto = (word(offset_of!(Ipv4Hdr, ttl)) >> 8) as u8;
+    let fragment_bits = (word(offset_of!(Ipv4Hdr, id)) >> 16) as u16 & 0x3fffu16.to_be();
+    if word(0) as u8 != 0x45 || fragment_bits != 0 || (proto != TCP && proto != UDP) {
+        return false;
+    }
+    let (src, dst) = (word(offset_of!(Ipv4Hdr, src_addr)), word(offset_of!(Ipv4Hdr, dst_addr)));
+    let ports = word(Ipv4Hdr::LEN);
+    let (sport, dport) = (ports as u16, (ports >> 16) as u16);
+    let (Some(hints), Some(memory)) = (HINTS.get(0), memory()) else { return false };
+    let hinted = |address| Hints::get(&hints.addresses, Hints::address_index(address));
+    if hinted(src)
+        || hinted(dst)
+        || *memory.flow(src, dst, sport, dport) != 0
+        || (proto == UDP && Hints::get(&hints.vxlan_ports, dport))
+    {
+        return false;
+    }
+    let buffer = buffer(context);
+    if memory.carried(buffer.0).buffer == buffer.0 {
+        return false;
+    }
+    // A packet has an entry on its way in only at a bridge, and then it was carried there.
+    if source == Source::Ingress {
+        return true;
+    }
+    let conntrack = Conntrack::of(buffer);
+    if !conntrack.has_entry() {
+        return true;
+    }
+    let (src, dst) = conntrack.original_v4();
+    !hinted(src) && !hinted(dst)
+}
+
+/// The packet, linear or not.
+struct Frame<'a> {
+    context: &'a TcContext,
+    network_at: u32,
+}
+
+impl Bytes for Frame<'_> {
+    #[inline(always)]
+    fn available(&self) -> u32 {
+        self.context.len().saturating_sub(self.network_at)
+    }
+
+    #[inline(always)]
+    unsafe fn copy(&self, offset: u32, to: *mut u8, length: u32) -> bool {
+        // SAFETY: the caller vouches for `to`, and the helper checks the packet's bounds.
+        unsafe {
+            bpf_skb_load_bytes(self.context.as_ptr(), self.network_at + offset, to.cast(), length)
+                == 0
+        }
+    }
+}
+
+#[inline(always)]
+fn observe(context: &TcContext, source: Source, link_header: u32) {
+    let whole = Frame { context, network_at: 0 };
+    let mut frame = Frame { context, network_at: link_header };
+    let mut ether_type = fields(context).protocol as u16;
+    // The outermost tag is usually held beside the packet, and so needs no skipping.
+    for _ in 0..2 {
+        if link_header != 0 && (ether_type == VLAN_TAGS[0] || ether_type == VLAN_TAGS[1]) {
+            frame.network_at += VLAN_TAG_BYTES;
+            ether_type = whole.read(frame.network_at - 2).unwrap_or(0);
+        }
+    }
+    let mut parsed = Parsed::default();
+    if !is_ip(ether_type) || !parse(&frame, &mut parsed) {
+        return;
+    }
+    let buffer = buffer(context);
+    let mut spot = Spot {
+        buffer: buffer.0,
+        conntrack: Conntrack::of(buffer),
+        time: 0,
+        ifindex: fields(context).ifindex,
+        in_ifindex: fields(context).ingress_ifindex,
+        dropping: false,
+        arriving: source == Source::Ingress,
+    };
+    let interest = follow(&parsed, &mut spot);
+    let leaving = source == Source::Egress;
+    // Where a drop starts the flow, any packet that leaves for a pod may turn out to be wanted.
+    if interest != Interest::None || (leaving && settings().has(Settings::FROM_DROP)) {
+        carry(&parsed, &spot, if leaving { spot.ifindex } else { 0 });
+    }
+    if interest == Interest::None {
+        return;
+    }
+    emit_packet(source, interest, &spot, (&frame, &parsed), |event| {
+        event.mark = fields(context).mark;
+        event.gso_size = fields(context).gso_size as u16;
+        event.length_kib = (frame.available() >> 10) as u16;
+        // SAFETY: the length is that of the field.
+        if link_header != 0 && unsafe { whole.copy(0, event.macs.as_mut_ptr(), 12) } {
+            event.flags |= Event::HAS_MACS;
+        }
+    });
+    if settings().has(Settings::DIAGNOSTICS) && interest == Interest::Fresh {
+        let (sport, dport) = (u16::from_be(parsed.tuple.sport), u16::from_be(parsed.tuple.dport));
+        debug!(context, "link {}: following port {} to {}", spot.ifindex, sport, dport);
+    }
+}

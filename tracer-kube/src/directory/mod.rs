@@ -62,6 +62,10 @@ impl Directory {
         self.preferred_namespace = Some(namespace.into());
     }
 
+    pub fn preferred_namespace(&self) -> Option<&str> {
+        self.preferred_namespace.as_deref()
+    }
+
     pub fn pod(&self, name: &ObjectName) -> Option<&Pod> {
         self.pods.get(name)
     }

@@ -1,6 +1,6 @@
 //! The known names nearest to one that is not known.
 
-use crate::{ObjectName, Query, Target};
+use crate::{Directory, ObjectName, Query, Target};
 
 const SUGGESTIONS: usize = 3;
 
@@ -13,6 +13,11 @@ pub(crate) struct Nearest<'a> {
 impl<'a> Nearest<'a> {
     pub fn to(wanted: &'a Target) -> Self {
         Self { wanted, best: Vec::new() }
+    }
+
+    pub fn consider_all(&mut self, directory: &Directory) {
+        directory.pods().for_each(|pod| self.consider_pod(&pod.name));
+        directory.services().for_each(|service| self.consider_service(&service.name));
     }
 
     pub fn consider_pod(&mut self, name: &ObjectName) {

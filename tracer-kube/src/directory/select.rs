@@ -84,8 +84,7 @@ impl Directory {
             (Some(one), _) | (None, [one]) => Ok(one.clone()),
             (None, []) => {
                 let mut nearest = Nearest::to(target);
-                self.pods().for_each(|pod| nearest.consider_pod(&pod.name));
-                self.services().for_each(|service| nearest.consider_service(&service.name));
+                nearest.consider_all(self);
                 Err(Unresolved::unknown(target, nearest.finish()))
             }
             (None, several) => Err(Unresolved::Ambiguous {

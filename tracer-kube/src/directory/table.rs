@@ -161,6 +161,10 @@ impl Object for Service {
     }
 
     fn fill_from(&mut self, lesser: &Self) {
+        // EndpointSlices may be off limits where Services are not.
+        if self.endpoints.is_empty() {
+            self.endpoints.clone_from(&lesser.endpoints);
+        }
         // Rules that lag behind the API server still translate their addresses.
         for address in &lesser.addresses {
             if !self.addresses.contains(address) {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::{Problem, Query, Target, address};
-use crate::PortRef;
+use crate::{ObjectName, PortRef};
 
 const MAX_LABEL: usize = 63;
 const MAX_SUBDOMAIN: usize = 253;
@@ -100,6 +100,13 @@ pub(super) fn label(text: &str) -> Result<String, Problem> {
 /// An RFC 1123 subdomain, as pods are named.
 fn subdomain(text: &str) -> Result<String, Problem> {
     checked(text, text.len() <= MAX_SUBDOMAIN && text.split('.').all(is_word))
+}
+
+impl ObjectName {
+    /// Whether Kubernetes would accept this as a pod's name.
+    pub fn is_valid(&self) -> bool {
+        label(&self.namespace).and(subdomain(&self.name)).is_ok()
+    }
 }
 
 fn checked(text: &str, valid: bool) -> Result<String, Problem> {

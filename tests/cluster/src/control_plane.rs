@@ -1,0 +1,194 @@
+//! etcd and kube-apiserver, on the loopback of one namespace. No controller or kubelet runs, so
+//! tests write slices and statuses themselves.
+
+use std::fmt::Write;
+use std::fs;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::process::{Daemon, installed, run};
+use crate::{Netns, objects};
+
+const SERVER: &str = "https://127.0.0.1:6443";
+const ETCD: &str = "http://127.0.0.1:2379";
+
+#[derive(Clone, Copy, Debug)]
+pub enum User {
+    Admin,
+    /// May do only what [`objects::grant`] allows.
+    Limited,
+    /// Has a token that the server does not know.
+    Unknown,
+}
+
+impl User {
+    fn token(self) -> &'static str {
+        match self {
+            Self::Admin => "admin",
+            Self::Limited => "limited",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// Its service networks are 10.96.0.0/16 and fd00:96::/112.
+pub struct ControlPlane {
+    api_server: Option<Daemon>,
+    _etcd: Daemon,
+    directory: TempDir,
+    netns: Netns,
+}
+
+impl ControlPlane {
+    pub fn start(netns: &Netns) -> Result<Self> {
+        let directory = tempfile::tempdir()?;
+        let file = |name| directory.path().join(name);
+        fs::write(file("tokens.csv"), "admin,admin,1,system:masters\nlimited,limited,2\n")?;
+        let key = ["ecparam", "-genkey", "-name", "prime256v1", "-noout", "-out"];
+        run(Command::new("openssl").args(key).arg(file("accounts.key")), "")?;
+        let mut etcd = netns.command(installed("bin/etcd")?);
+        etcd.current_dir(&directory).args(["--data-dir=etcd", "--unsafe-no-fsync"]);
+        etcd.args(["--listen-client-urls", ETCD, "--advertise-client-urls", ETCD]);
+        let mut etcd = Daemon::start(&mut etcd, file("etcd.log"))?;
+        etcd.wait_until("etcd", |_| netns.shell(&format!("curl -fsm5 {ETCD}/health")).is_ok())?;
+        let mut this = Self { api_server: None, _etcd: etcd, directory, netns: netns.clone() };
+        this.start_api_server()?;
+        Ok(this)
+    }
+
+    /// Starts the server again after [`Self::kill_api_server`], with the same data.
+    pub fn start_api_server(&mut self) -> Result<()> {
+        let mut command = self.netns.command(installed("bin/kube-apiserver")?);
+        command.current_dir(&self.directory).args([
+            &format!("--etcd-servers={ETCD}"),
+            &format!("--advertise-address={}", Netns::NODE_ADDRESS),
+            "--bind-address=127.0.0.1",
+            "--cert-dir=.",
+            "--endpoint-reconciler-type=none",
+            "--authorization-mode=RBAC",
+            "--token-auth-file=tokens.csv",
+            "--service-account-issuer=https://lab.invalid",
+            "--service-account-key-file=accounts.key",
+            "--service-account-signing-key-file=accounts.key",
+            "--service-cluster-ip-range=10.96.0.0/16,fd00:96::/112",
+            // Objects then need neither a service account nor a Namespace object.
+            "--disable-admission-plugins=ServiceAccount,NamespaceLifecycle,PodSecurity",
+        ]);
+        let mut server = Daemon::start(&mut command, self.directory.path().join("apiserver.log"))?;
+        server.wait_until("kube-apiserver", |_| self.send("GET", "/readyz", None).is_ok())?;
+        self.api_server = Some(server);
+        Ok(())
+    }
+
+    pub fn kill_api_server(&mut self) {
+        self.api_server = None;
+    }
+
+    /// While it is frozen, the server accepts connections and answers nothing.
+    pub fn freeze_api_server(&self, frozen: bool) -> Result<()> {
+        let server = self.api_server.as_ref().context("the API server is not running")?;
+        server.signal(if frozen { libc::SIGSTOP } else { libc::SIGCONT })
+    }
+
+    pub fn netns(&self) -> &Netns {
+        &self.netns
+    }
+
+    /// A kubeconfig that works inside [`Self::netns`], with `namespace` as its context's.
+    pub fn kubeconfig(&self, user: User, namespace: &str) -> Result<PathBuf> {
+        let path = self.directory.path().join(format!("{}-{namespace}.kubeconfig", user.token()));
+        let config = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "lab",
+            "clusters": [{"name": "lab", "cluster": {
+                "server": SERVER, "certificate-authority": "apiserver.crt",
+            }}],
+            "users": [{"name": "lab", "user": {"token": user.token()}}],
+            "contexts": [{"name": "lab", "context": {
+                "cluster": "lab", "user": "lab", "namespace": namespace,
+            }}],
+        });
+        fs::write(&path, config.to_string())?;
+        Ok(path)
+    }
+
+    pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {
+        let mut command = self.netns.command(installed("bin/kubectl")?);
+        command.env("HOME", self.directory.path());
+        run(command.env("KUBECONFIG", self.kubeconfig(User::Admin, "default")?).args(arguments), "")
+    }
+
+    /// Creates objects in order, over one connection, so thousands are practical.
+    pub fn create(&self, objects: &[Value]) -> Result<()> {
+        self.send_all(objects.iter().map(|it| ("POST", objects::collection(it), Some(it))))
+    }
+
+    /// Creates a pod that is running and ready.
+    pub fn create_pod(
+        &self,
+        namespace: &str,
+        name: &str,
+        node: &str,
+        addresses: &[IpAddr],
+    ) -> Result<()> {
+        let pod = objects::pod(namespace, name, node);
+        self.create(std::slice::from_ref(&pod))?;
+        self.patch_status(&pod, &objects::running(addresses))
+    }
+
+    /// Makes the object of the same kind and name as `object` equal to it, in the fields it has.
+    pub fn update(&self, object: &Value) -> Result<()> {
+        self.send("PATCH", &path_of(object), Some(object))
+    }
+
+    pub fn patch_status(&self, object: &Value, patch: &Value) -> Result<()> {
+        self.patch_statuses([(object, patch)])
+    }
+
+    pub fn patch_statuses<'a>(
+        &self,
+        patches: impl IntoIterator<Item = (&'a Value, &'a Value)>,
+    ) -> Result<()> {
+        let patches = patches.into_iter();
+        self.send_all(patches.map(|(it, patch)| ("PATCH", path_of(it) + "/status", Some(patch))))
+    }
+
+    pub fn delete(&self, object: &Value) -> Result<()> {
+        self.send("DELETE", &format!("{}?gracePeriodSeconds=0", path_of(object)), None)
+    }
+
+    fn send(&self, method: &'static str, path: &str, body: Option<&Value>) -> Result<()> {
+        self.send_all([(method, path.to_owned(), body)])
+    }
+
+    fn send_all<'a>(
+        &self,
+        requests: impl IntoIterator<Item = (&'static str, String, Option<&'a Value>)>,
+    ) -> Result<()> {
+        let mut transfers = Vec::new();
+        for (method, path, body) in requests {
+            let format = if method == "PATCH" { "merge-patch+json" } else { "json" };
+            let mut transfer = format!(
+                "url {SERVER}{path}\nrequest {method}\ncacert apiserver.crt\noauth2-bearer admin\n\
+                 header Content-Type:application/{format}\nfail-with-body\nmax-time 120\n"
+            );
+            if let Some(body) = body {
+                // curl's configuration quotes strings as JSON does.
+                writeln!(transfer, "data-raw {}", Value::from(body.to_string()))?;
+            }
+            transfers.push(transfer);
+        }
+        let mut curl = self.netns.command("curl");
+        curl.current_dir(&self.directory).args(["-q", "-sS", "--fail-early", "--config", "-"]);
+        run(&mut curl, &transfers.join("next\n")).map(drop)
+    }
+}
+
+fn path_of(object: &Value) -> String {
+    let name = object["metadata"]["name"].as_str().unwrap_or_default();
+    format!("{}/{name}", objects::collection(object))
+}

@@ -1,0 +1,82 @@
+//! The API server as a source, read-only.
+//!
+//! Only nodes are watched whole from the start. A pod or a service is found by a search when its
+//! address or name first comes up, and is then watched by name, so the cost follows what is traced
+//! and not the size of the cluster.
+
+mod config;
+mod convert;
+mod mirror;
+mod request;
+mod scope;
+mod search;
+mod track;
+mod wire;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use config::{ClientError, client};
+use futures_util::future::join_all;
+pub(super) use request::Api;
+pub(super) use search::suggest;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use super::{Options, Shared, Update};
+
+/// Lookups go better with the nodes' addresses and pod CIDRs, but do not depend on them.
+const WAIT_FOR_NODES: Duration = Duration::from_secs(2);
+
+pub(super) async fn run(shared: Arc<Shared>, options: Options) {
+    match connect(&shared, &options).await {
+        Ok(api) => serve(&shared, &api).await,
+        Err(ClientError::NotConfigured) => {}
+        Err(error) => {
+            shared.state().send(Update::Notice(format!("names come from this node only: {error}")));
+        }
+    }
+    shared.progress.send_modify(|progress| {
+        progress.kubeconfig_read = true;
+        progress.api_searched = true;
+    });
+}
+
+async fn connect(shared: &Arc<Shared>, options: &Options) -> Result<Arc<Api>, ClientError> {
+    if options.node_only {
+        return Err(ClientError::NotConfigured);
+    }
+    let config = config::load(options.kubeconfig.as_deref(), options.context.as_deref()).await?;
+    shared.state().directory.prefer_namespace(&config.default_namespace);
+    shared.progress.send_modify(|progress| progress.kubeconfig_read = true);
+    let url = &config.cluster_url;
+    let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+    let server = format!("{}{port}", url.host().unwrap_or_default());
+    let client = config::connect(config).await?;
+    let weak = Arc::downgrade(shared);
+    let notifier = Box::new(move |line| {
+        if let Some(shared) = weak.upgrade() {
+            shared.state().send(Update::Notice(line));
+        }
+    });
+    Ok(Arc::clone(shared.api.get_or_init(|| Arc::new(Api::new(client, server, notifier)))))
+}
+
+async fn serve(shared: &Arc<Shared>, api: &Arc<Api>) {
+    let nodes_listed = Notify::new();
+    let targets = async {
+        join_all(shared.targets.iter().map(|target| search::target(shared, api, target))).await;
+        shared.progress.send_modify(|progress| progress.api_searched = true);
+    };
+    let addresses = async {
+        let _ = timeout(WAIT_FOR_NODES, nodes_listed.notified()).await;
+        search::addresses(shared, api).await;
+    };
+    tokio::join!(
+        targets,
+        addresses,
+        track::nodes(shared, api, &nodes_listed),
+        track::subjects(shared, api),
+        track::catalog(shared, api),
+    );
+}

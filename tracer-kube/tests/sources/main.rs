@@ -1,0 +1,10 @@
+//! The live sources, seen as the tracer sees them: through a `Cluster` and its updates.
+#![cfg(all(feature = "sources", target_os = "linux"))]
+
+mod api;
+mod api_trouble;
+mod cache;
+mod offline;
+mod runtime;
+mod scale;
+mod tracer;

@@ -1,0 +1,121 @@
+//! A stand-in for the tracer, which knows only what the updates and its own questions tell it.
+
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::Result;
+use tokio::runtime::Runtime;
+use tracer_kube::{Cluster, Directory, ObjectName, Options, Selector, Target, Unresolved, Update};
+use viptrace_cluster_lab::wait_for;
+
+pub const TCP: u8 = 6;
+
+#[derive(Default)]
+pub struct Seen {
+    pub directory: Directory,
+    pub selectors: Vec<Selector>,
+    pub notices: Vec<String>,
+}
+
+impl Seen {
+    pub fn pod_at(&self, address: &str) -> Option<String> {
+        self.directory.pod_at(ip(address)).map(|pod| pod.name.to_string())
+    }
+
+    /// Those that are not about the sources that the test left out.
+    pub fn notices(&self) -> Vec<String> {
+        self.notices.iter().filter(|line| !line.contains(ABSENT)).cloned().collect()
+    }
+}
+
+pub struct Tracer {
+    pub cluster: Cluster,
+    seen: Arc<Mutex<Seen>>,
+    runtime: Runtime,
+}
+
+const ABSENT: &str = "/dev/null/absent";
+
+/// Options with every source turned away from the machine's own.
+pub fn options(targets: &str) -> Options {
+    Options {
+        targets: if targets.is_empty() {
+            Vec::new()
+        } else {
+            Target::parse_list(targets, None).expect(targets)
+        },
+        node_only: true,
+        cni_cache: Some(ABSENT.into()),
+        cri_socket: Some(ABSENT.into()),
+        ..Options::default()
+    }
+}
+
+impl Tracer {
+    /// Runs in the calling thread's network namespace.
+    pub fn start(options: Options) -> Result<Self> {
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let seen = Arc::new(Mutex::new(Seen::default()));
+        let shared = Arc::clone(&seen);
+        let record = move |update| {
+            let mut seen = shared.lock().expect("no test thread panicked");
+            match update {
+                Update::Fact(fact) => seen.directory.apply(&fact),
+                Update::Selectors(selectors) => seen.selectors = selectors,
+                Update::Notice(line) => seen.notices.push(line),
+            }
+        };
+        let cluster = runtime.block_on(async { Cluster::start(options, record) });
+        Ok(Self { cluster, seen, runtime })
+    }
+
+    /// As on a node that has no kube-proxy.
+    pub fn without_rules(options: Options) -> Result<Self> {
+        Self::start(options).inspect(|tracer| tracer.cluster.offer_services(Vec::new()))
+    }
+
+    pub fn seen(&self) -> MutexGuard<'_, Seen> {
+        self.seen.lock().expect("no test thread panicked")
+    }
+
+    pub fn resolve(&self) -> Result<Vec<String>, Unresolved> {
+        self.runtime.block_on(self.cluster.resolve()).map(|selectors| shown(&selectors))
+    }
+
+    pub fn ask(&self, address: &str) {
+        let mut seen = self.seen();
+        let facts = self.cluster.facts_about(address.parse().expect(address), TCP);
+        facts.iter().for_each(|fact| seen.directory.apply(fact));
+    }
+
+    pub fn until(&self, what: &str, holds: impl Fn(&Seen) -> bool) -> Result<()> {
+        wait_for(what, || Ok(holds(&self.seen()).then_some(())))
+    }
+
+    pub fn until_named(&self, address: &str, pod: Option<&str>) -> Result<()> {
+        self.until(&format!("{address} to be {pod:?}"), |seen| {
+            seen.pod_at(address).as_deref() == pod
+        })
+    }
+
+    pub fn until_selecting(&self, expected: &[&str]) -> Result<()> {
+        self.until(&format!("selectors {expected:?}"), |seen| shown(&seen.selectors) == expected)
+    }
+}
+
+fn shown(selectors: &[Selector]) -> Vec<String> {
+    let show = |selector: &Selector| {
+        let host = selector.net.map_or("node".into(), |net| net.addr().to_string());
+        host + &selector.port.map(|port| format!(" {port}")).unwrap_or_default()
+    };
+    selectors.iter().map(show).collect()
+}
+
+pub fn ip(text: &str) -> IpAddr {
+    text.parse().expect(text)
+}
+
+pub fn shop(name: &str) -> ObjectName {
+    ObjectName::new("shop", name)
+}

@@ -1,9 +1,13 @@
 //! `cargo xtask`: sets up the toolchain, builds the probes, and runs the tests and the demo.
 
+mod artifacts;
+mod demo;
 mod ebpf;
+mod guest;
 mod paths;
 mod process;
 mod setup;
+mod test;
 
 use std::process::ExitCode;
 
@@ -24,26 +28,37 @@ enum Task {
     },
     /// Run clippy on the probes, for their real target
     ClippyEbpf,
+    /// Run every test, or those of one stage
+    Test(test::Options),
+    /// Run a command as root in a throw-away guest that sees this machine's files
+    Guest {
+        series: guest::Series,
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        command: Vec<String>,
+    },
+    /// Trace a fault on a small node made of network namespaces, repair it, and trace again
+    Demo,
 }
 
-fn run() -> Result<()> {
+fn run() -> Result<ExitCode> {
     if ebpf::wrapper::is_active() {
         return ebpf::wrapper::exec();
     }
     match Task::parse() {
-        Task::Setup => setup::everything(),
-        Task::BuildEbpf { check: false } => ebpf::write(),
-        Task::BuildEbpf { check: true } => ebpf::check(),
-        Task::ClippyEbpf => ebpf::clippy(),
+        Task::Setup => setup::everything()?,
+        Task::BuildEbpf { check: false } => ebpf::write()?,
+        Task::BuildEbpf { check: true } => ebpf::check()?,
+        Task::ClippyEbpf => ebpf::clippy()?,
+        Task::Test(options) => return test::run(options),
+        Task::Guest { series, command } => guest::run(series, &command)?,
+        Task::Demo => demo::run()?,
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {
-    match run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    run().unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
 }

@@ -8,7 +8,7 @@
 
 use std::env;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 
@@ -21,7 +21,8 @@ pub fn is_active() -> bool {
     env::var_os(SWITCH).is_some()
 }
 
-pub fn exec() -> Result<()> {
+/// Becomes rustc, and so returns only on failure.
+pub fn exec() -> Result<ExitCode> {
     let mut words = env::args().skip(1);
     let rustc = words.next().context("cargo named no compiler")?;
     let mut arguments: Vec<_> = words.collect();

@@ -13,6 +13,12 @@ pub fn ensure_packages(purpose: &str, packages: &[&str]) -> Result<()> {
     install(purpose, &missing)
 }
 
+/// Installs the package of each `(program, package)` whose program is not found.
+pub fn ensure_programs(purpose: &str, programs: &[(&str, &str)]) -> Result<()> {
+    let absent = programs.iter().filter(|(program, _)| paths::find_program(program).is_none());
+    install(purpose, &absent.map(|&(_, package)| package).collect::<Vec<_>>())
+}
+
 fn is_installed(package: &str) -> bool {
     Command::new("dpkg-query")
         .args(["--show", "--showformat=${db:Status-Status}", package])
@@ -30,11 +36,15 @@ fn install(purpose: &str, packages: &[&str]) -> Result<()> {
         "{purpose} needs what Debian calls {names}: install your distribution's equivalents"
     );
     eprintln!("setup: installing with apt, for {purpose}: {names}");
+    update();
+    apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages).run()
+}
+
+pub fn update() {
     // One unreachable third-party source fails the update, yet rarely matters to the install.
     if let Err(error) = apt_get().arg("update").run() {
         eprintln!("setup: {error}; trying with the package lists at hand");
     }
-    apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages).run()
 }
 
 fn apt_get() -> Command {

@@ -5,11 +5,37 @@ pub mod linker;
 pub mod rust_src;
 
 use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::guest::Series;
+use crate::guest::kernel::Kernel;
 
 pub fn everything() -> Result<()> {
+    lab_tools()?;
+    guest_tools()?;
     linker::ensure()?;
     linker::objcopy()?;
     rust_src::ensure()?;
+    for &series in Series::value_variants() {
+        Kernel::ensure(series)?;
+    }
     eprintln!("setup: everything is installed");
     Ok(())
+}
+
+pub fn lab_tools() -> Result<()> {
+    let programs = [
+        ("tc", "iproute2"),
+        ("iptables-nft", "iptables"),
+        ("nft", "nftables"),
+        ("conntrack", "conntrack"),
+        ("ipvsadm", "ipvsadm"),
+    ];
+    apt::ensure_programs("the lab", &programs)
+}
+
+pub fn guest_tools() -> Result<()> {
+    let packages =
+        ["qemu-system-x86", "busybox-static", "cpio", "kmod", "xz-utils", "debian-archive-keyring"];
+    apt::ensure_packages("the guests", &packages)
 }

@@ -1,0 +1,110 @@
+//! What lies behind a step: the rule, the virtual service, or conntrack's reason.
+
+use anyhow::Result;
+use serde_json::json;
+use viptrace_tests::environment::{Environment, Need};
+use viptrace_tests::lab::{Family, Lab, Role};
+use viptrace_tests::proxy::Proxy;
+use viptrace_tests::trace::Trace;
+use viptrace_tests::traffic::crafted;
+
+use crate::{Test, case, fetch, lab, trace};
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        case!(dnat_rule, Proxy::IptablesNft).also(Environment::RECENT_GUESTS),
+        case!(dnat_rule, Proxy::IptablesLegacy).also(Environment::NEWEST_GUEST),
+        case!(nftables_dnat_rule).also(Environment::NEWEST_GUEST),
+        case!(snat_rule).also(Environment::NEWEST_GUEST),
+        case!(rules_left_out).needs(&[Need::ModuleBtf]),
+        case!(ipvs_real_server).needs(&[Need::Ipvs]).also(&[Environment::Linux6_1]),
+        case!(invalid_reasons).needs(&[Need::ModuleBtf]).also(&[Environment::Linux6_1]),
+        case!(flooded_frame).needs(&[Need::Kprobes]),
+    ]
+}
+
+/// A rule is observed where the kernel names it, and worked out elsewhere.
+fn basis(trace: &Trace, proxy: Proxy) -> &'static str {
+    let probed = json!({"type": "ready", "probes": {"attached": ["__nft_trace_packet"]}});
+    let named = proxy != Proxy::IptablesLegacy && !trace.matching(&probed).is_empty();
+    if named { "observed" } else { "inferred" }
+}
+
+fn dnat_rule(proxy: Proxy) -> Result<()> {
+    let trace = trace(&Lab::build(Family::V4, proxy, Lab::routed)?, "{shop}", fetch)?;
+    let rule = json!({
+        "backend": if proxy == Proxy::IptablesLegacy { "*legacy*" } else { "*nft*" },
+        "table": "nat",
+        "chain": "KUBE-SEP-*",
+        "text": "*DNAT*{api}:8443*",
+        "comment": "retail/shop:https",
+        "path": ["KUBE-SERVICES", "KUBE-SVC-*"],
+        "basis": basis(&trace, proxy),
+    });
+    trace.has(json!({"step": "dnat", "rule": rule})).map(drop)
+}
+
+fn nftables_dnat_rule() -> Result<()> {
+    let trace = trace(&Lab::build(Family::V6, Proxy::Nftables, Lab::routed)?, "{shop}", fetch)?;
+    let rule = json!({
+        "table": "*kube-proxy",
+        "chain": "endpoint-*-retail/shop/tcp/https",
+        "text": "*dnat*{api}:8443*",
+        "path": ["services", "service-*"],
+        "basis": basis(&trace, Proxy::Nftables),
+    });
+    trace.has(json!({"step": "dnat", "rule": rule})).map(drop)
+}
+
+fn snat_rule() -> Result<()> {
+    let traffic = |lab: &Lab| lab.client().fetch("{outsider}:8443");
+    let trace = trace(&lab(Lab::with_outsider)?, "{outsider}", traffic)?;
+    let rule = json!({
+        "chain": "POSTROUTING",
+        "text": "*MASQUERADE*",
+        "comment": "leaving the cluster",
+        "basis": basis(&trace, Proxy::IptablesNft),
+    });
+    trace.has(json!({"step": "snat", "rule": rule})).map(drop)
+}
+
+fn rules_left_out() -> Result<()> {
+    let trace = trace(&lab(Lab::routed)?, "{shop} --no-rules", fetch)?;
+    trace.lacks(json!({"type": "ready", "probes": {"attached": ["__nft_trace_packet"]}}))?;
+    trace.has(json!({"step": "dnat", "dst": "{api}"})).map(drop)
+}
+
+fn ipvs_real_server() -> Result<()> {
+    let trace = trace(&Lab::build(Family::V4, Proxy::Ipvs, Lab::routed)?, "{shop}", fetch)?;
+    let ipvs = json!({"service": "*{shop}:443*", "scheduler": "rr", "real_server": "{api}:8443"});
+    trace.has_path(&[
+        json!({"step": "dnat", "before": {"dst": "{shop}"}, "dst": "{api}", "ipvs": ipvs}),
+        json!({"step": "egress", "interface": "caliclient", "src": "{shop}", "flags": "SYN-ACK"}),
+    ])?;
+    trace.has_fired("ip_vs_nat_xmit")?;
+    // IPVS takes the packet from netfilter, which is no drop.
+    trace.lacks(json!({"step": "drop", "flags": "SYN"}))?;
+    trace.has_no_alarm()
+}
+
+fn invalid_reasons() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    lab.host(Role::Api).ip("route add blackhole {client}")?;
+    let trace = trace(&lab, "{api}", |lab| {
+        crafted::segment(lab, 41000, |header| (header.syn, header.fin) = (true, true))?;
+        // A FIN is no way to go on from an unanswered SYN.
+        crafted::segment(lab, 41001, |header| header.syn = true)?;
+        crafted::segment(lab, 41001, |header| (header.fin, header.ack) = (true, true))
+    })?;
+    trace.has(json!({"step": "conntrack", "state": "invalid", "reason": "*flag*"}))?;
+    trace.has_fired("nf_l4proto_log_invalid")?;
+    trace.has_fired("nf_ct_l4proto_log_invalid")
+}
+
+fn flooded_frame() -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    lab.node().ip("link set vethapi type bridge_slave learning off")?;
+    let trace = trace(&lab, "{api}", |lab| lab.client().fetch("{api}:8443"))?;
+    trace.has_fired("br_flood")?;
+    trace.has_no_alarm()
+}

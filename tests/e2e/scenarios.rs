@@ -1,0 +1,43 @@
+//! Up to three tests for each row of the scenario table.
+//!
+//! - `trace::NAME`: viptrace says what the row expects.
+//! - `twin::NAME`: the same node, repaired, raises no alarm.
+//! - `lab::NAME`: without viptrace, the client sees the symptom and the repair ends it.
+
+use anyhow::Result;
+use viptrace_tests::scenario::{self, Scenario};
+
+use crate::Test;
+
+pub fn tests() -> Vec<Test> {
+    let mut tests = Vec::new();
+    for row in scenario::all() {
+        let test = |kind: &str, body: fn(&Scenario) -> Result<()>| {
+            Test::new(format!("{kind}::{}", row.name), move || body(row)).needs(row.needs)
+        };
+        tests.push(test("trace", diagnosis).also(row.also));
+        if row.repair.is_some() {
+            tests.extend([test("twin", healthy_twin), test("lab", symptom_and_repair)]);
+        }
+    }
+    tests
+}
+
+fn diagnosis(scenario: &Scenario) -> Result<()> {
+    let trace = scenario.trace(&scenario.lab()?, "", Scenario::provoke)?;
+    scenario.judge(&trace)?;
+    scenario.judge_probes(&trace)
+}
+
+fn healthy_twin(scenario: &Scenario) -> Result<()> {
+    let lab = scenario.lab()?;
+    scenario.mend(&lab)?;
+    scenario.judge_healthy(&scenario.trace(&lab, "", Scenario::confirm)?)
+}
+
+fn symptom_and_repair(scenario: &Scenario) -> Result<()> {
+    let lab = scenario.lab()?;
+    scenario.provoke(&lab)?;
+    scenario.mend(&lab)?;
+    scenario.confirm(&lab)
+}

@@ -1,0 +1,103 @@
+//! Traces a scenario, and holds the output against what the table expects.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{Expected, Scenario};
+use crate::environment::{Environment, Need};
+use crate::lab::Lab;
+use crate::trace::Trace;
+use crate::tracer::Tracer;
+
+/// At exit viptrace judges the flows that have waited a second, so a trace outlasts that.
+const RIPENING: Duration = Duration::from_millis(1300);
+
+/// The probes that read a module's own structures.
+const NEED_MODULE_BTF: [&str; 4] = [
+    "__nft_trace_packet",
+    "nf_l4proto_log_invalid",
+    "nf_ct_l4proto_log_invalid",
+    "nf_tcp_log_invalid",
+];
+
+impl Scenario {
+    /// Traces `traffic`, with `extra` after the scenario's own arguments.
+    pub fn trace(
+        &self,
+        lab: &Lab,
+        extra: &str,
+        traffic: fn(&Self, &Lab) -> Result<()>,
+    ) -> Result<Trace> {
+        let mut tracer = Tracer::start(lab, &format!("{} {extra}", self.target))?;
+        traffic(self, lab)?;
+        tracer.read_until(RIPENING, |_| false);
+        tracer.stop()
+    }
+
+    /// Checks the findings for [`Self::provoke`], live or replayed.
+    pub fn judge(&self, trace: &Trace) -> Result<()> {
+        let (code, mut right) = match self.expected {
+            Expected::Nothing => return self.judge_healthy(trace),
+            Expected::Alarm(code) => (code, trace.alarms()),
+            Expected::Remark(code) => (code, trace.matching(&json!({"type": "finding"}))),
+        };
+        right.retain(|finding| finding["code"] == code);
+        trace.check(!right.is_empty(), format_args!("wanted {code}"))?;
+        let repeated = right.len() > 1 && self.expected == Expected::Alarm(code);
+        trace.check(!repeated, format_args!("one cause gave {code} {} times", right.len()))?;
+
+        let others: Vec<_> = trace.alarms().into_iter().filter(|f| f["code"] != code).collect();
+        let unjust = |finding: &&Value| {
+            finding["severity"] == "error" || self.innocent.iter().any(|&c| finding["code"] == c)
+        };
+        let codes: Vec<_> = others.iter().map(|finding| finding["code"].to_string()).collect();
+        let focused = others.len() <= 1 && !others.iter().any(unjust);
+        trace.check(focused, format_args!("also blames {}", codes.join(", ")))?;
+
+        let advised = right[0]["fix"].as_str().is_some_and(|fix| !fix.is_empty());
+        trace.check(advised || self.expected == Expected::Remark(code), "it offers no fix")?;
+        let flow = &right[0]["flows"][0];
+        trace.check(flow.is_number(), "the finding names no flow")?;
+        trace.has(json!({"type": "event", "flow": flow}))?;
+        self.judge_evidence(trace, &right)
+    }
+
+    /// Checks the findings for [`Self::confirm`].
+    pub fn judge_healthy(&self, trace: &Trace) -> Result<()> {
+        trace.has(json!({"type": "event"}))?;
+        if let Expected::Remark(code) = self.expected {
+            trace.lacks(json!({"type": "finding", "code": code}))?;
+        }
+        trace.has_no_alarm()
+    }
+
+    /// Checks that each kprobe that the kernel allows was attached and gave events.
+    pub fn judge_probes(&self, trace: &Trace) -> Result<()> {
+        let environment = Environment::current();
+        if !environment.offers(Need::Kprobes) {
+            return Ok(());
+        }
+        for probe in self.fires {
+            if NEED_MODULE_BTF.contains(probe) && !environment.offers(Need::ModuleBtf) {
+                trace.has(json!({"type": "ready", "probes": {"missing": [{"probe": probe}]}}))?;
+            } else {
+                trace.has_fired(probe)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn judge_evidence(&self, trace: &Trace, findings: &[&Value]) -> Result<()> {
+        let said = findings.iter().map(|each| format!("{} {}", each["message"], each["evidence"]));
+        let said = said.collect::<String>().to_lowercase();
+        let full = Environment::current().offers(Need::ModuleBtf);
+        let extra = if full { self.kprobe_evidence } else { &[] };
+        self.evidence.iter().chain(extra).try_for_each(|wanted| {
+            let alternatives = self.family.expand(wanted).to_lowercase();
+            let holds = alternatives.split('|').any(|alternative| said.contains(alternative));
+            trace.check(holds, format_args!("the finding does not mention `{wanted}`"))
+        })
+    }
+}

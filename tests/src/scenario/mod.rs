@@ -1,0 +1,142 @@
+//! The table of scenarios: nodes that work, and faults with their repairs.
+
+mod bridge;
+mod changes;
+mod conntrack;
+mod healthy;
+mod judge;
+mod pod_network;
+mod routing;
+mod rules;
+mod tunnels;
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::environment::{Environment, Need};
+use crate::lab::{Action, DEADLINE, Family, Lab};
+use crate::proxy::Proxy;
+use crate::traffic::Symptom;
+
+/// How long a client waits where the scenario expects silence: past the first retransmission.
+const SILENCE: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Copy)]
+pub struct Scenario {
+    pub name: &'static str,
+    pub family: Family,
+    pub proxy: Proxy,
+    pub build: Action,
+    /// Sends the traffic, and fails as the client would.
+    pub poke: Action,
+    pub symptom: Symptom,
+    /// Turns a fault into its healthy twin.
+    pub repair: Option<Action>,
+    /// viptrace's arguments.
+    pub target: &'static str,
+    pub expected: Expected,
+    /// What the finding's message or evidence holds, in any case. `|` separates alternatives.
+    pub evidence: &'static [&'static str],
+    /// More of the same, that only the kprobes reveal.
+    pub kprobe_evidence: &'static [&'static str],
+    /// Codes that a hasty diagnosis would give, and that must not appear even as a warning.
+    pub innocent: &'static [&'static str],
+    /// The kprobes that the poke sets off, where the kernel has them.
+    pub fires: &'static [&'static str],
+    pub needs: &'static [Need],
+    /// Where it runs beside the cheapest environment that meets its needs.
+    pub also: &'static [Environment],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expected {
+    /// No warning and no error.
+    Nothing,
+    /// This code, as a warning or an error.
+    Alarm(&'static str),
+    /// This code at any severity, as the flow came to no harm.
+    Remark(&'static str),
+}
+
+/// What scenarios start from: the client fetches from the shop on a healthy bridge.
+const HEALTHY: Scenario = Scenario {
+    name: "",
+    family: Family::V4,
+    proxy: Proxy::IptablesNft,
+    build: Lab::kubenet,
+    poke: |lab| lab.client().fetch("{shop}:443"),
+    symptom: Symptom::Works,
+    repair: None,
+    target: "{shop}",
+    expected: Expected::Nothing,
+    evidence: &[],
+    kprobe_evidence: &[],
+    innocent: &[],
+    fires: &[],
+    needs: &[],
+    also: &[],
+};
+
+/// The same, but nothing comes back.
+const SILENT: Scenario = Scenario { symptom: Symptom::Silence, ..HEALTHY };
+
+const RESOLVE: Action = |lab| lab.client().resolve("{resolver}:53", 1);
+const FETCH_OUTSIDE: Action = |lab| lab.client().fetch("{outsider}:8443");
+
+pub fn all() -> impl Iterator<Item = &'static Scenario> {
+    let families = [
+        healthy::ALL,
+        bridge::ALL,
+        rules::ALL,
+        conntrack::ALL,
+        pod_network::ALL,
+        tunnels::ALL,
+        routing::ALL,
+        changes::ALL,
+    ];
+    families.into_iter().flatten()
+}
+
+pub fn named(name: &str) -> Option<&'static Scenario> {
+    all().find(|scenario| scenario.name == name)
+}
+
+impl Scenario {
+    /// The same in IPv6. Like the other variants, it runs in one environment only.
+    const fn in_ipv6(self, name: &'static str) -> Self {
+        Self { name, family: Family::V6, also: &[], ..self }
+    }
+
+    const fn with_proxy(self, name: &'static str, proxy: Proxy) -> Self {
+        Self { name, proxy, also: &[], ..self }
+    }
+
+    pub fn lab(&self) -> Result<Lab> {
+        Lab::build(self.family, self.proxy, self.build)
+    }
+
+    /// Sends the traffic, and checks that the client sees the scenario's symptom.
+    pub fn provoke(&self, lab: &Lab) -> Result<()> {
+        self.poke_for(lab, self.symptom)
+    }
+
+    pub fn mend(&self, lab: &Lab) -> Result<()> {
+        self.repair.map_or(Ok(()), |repair| repair(lab))?;
+        lab.settle()
+    }
+
+    /// Sends the traffic, and checks that it works.
+    pub fn confirm(&self, lab: &Lab) -> Result<()> {
+        self.poke_for(lab, Symptom::Works)
+    }
+
+    fn poke_for(&self, lab: &Lab, wanted: Symptom) -> Result<()> {
+        lab.patience.set(if wanted == Symptom::Silence { SILENCE } else { DEADLINE / 3 });
+        let seen = Symptom::of((self.poke)(lab));
+        lab.patience.set(DEADLINE);
+        let seen = seen?;
+        ensure!(seen == wanted, "the lab's client saw {seen:?} in place of {wanted:?}");
+        Ok(())
+    }
+}

@@ -1,0 +1,123 @@
+//! Faults of routing and delivery on the node itself.
+
+use super::Expected::Alarm;
+use super::{SILENT, Scenario};
+use crate::environment::Environment;
+use crate::lab::Role;
+use crate::proxy::Rules;
+use crate::traffic::Symptom;
+
+const BLACKHOLE: Scenario = Scenario {
+    name: "pod_route_missing",
+    build: |lab| {
+        lab.routed()?;
+        lab.node().ip("route del {api} dev caliapi")
+    },
+    repair: Some(|lab| lab.node().ip("route add {api} dev caliapi")),
+    expected: Alarm("no-route"),
+    evidence: &["blackhole"],
+    ..SILENT
+};
+
+const NOT_FORWARDING: Scenario = Scenario {
+    name: "forwarding_off",
+    build: |lab| {
+        lab.routed()?;
+        lab.node().sysctl("{ipv}/conf/all/forwarding=0")
+    },
+    repair: Some(|lab| lab.node().sysctl("{ipv}/conf/all/forwarding=1")),
+    expected: Alarm("forwarding-disabled"),
+    evidence: &["ip_forward"],
+    ..SILENT
+};
+
+const DEPARTED: Scenario = Scenario {
+    name: "endpoint_departed",
+    build: |lab| {
+        lab.kubenet()?;
+        lab.hurry_neighbours("cbr0")?;
+        lab.sync(Rules::to(&["{departed}"]))
+    },
+    symptom: Symptom::Unreachable,
+    repair: Some(|lab| lab.sync(Rules::to(&["{api}"]))),
+    expected: Alarm("neighbour-failed"),
+    evidence: &["{departed}"],
+    ..SILENT
+};
+
+const NARROW_LINK: Scenario = Scenario {
+    name: "link_mtu_too_small",
+    build: |lab| {
+        lab.routed()?;
+        lab.node().ip("link set caliapi mtu 1284")
+    },
+    poke: |lab| lab.client().echo("{shop}:7", 1340),
+    symptom: Symptom::TooBig,
+    repair: Some(|lab| {
+        lab.node().ip("link set caliapi mtu 1400")?;
+        lab.host(Role::Client)
+            .run(lab.family.pick("ip route flush cache", "ip -6 route flush cache"))?;
+        Ok(())
+    }),
+    expected: Alarm("mtu-exceeded"),
+    evidence: &["1284"],
+    ..SILENT
+};
+
+pub const ALL: &[Scenario] = &[
+    Scenario { also: Environment::NEWEST_GUEST, ..BLACKHOLE },
+    BLACKHOLE.in_ipv6("pod_route_missing_ipv6"),
+    Scenario {
+        name: "policy_route_unreachable",
+        build: |lab| {
+            lab.routed()?;
+            lab.node().ip("route add unreachable {api} table 61\nrule add from {client} table 61")
+        },
+        symptom: Symptom::Unreachable,
+        repair: Some(|lab| lab.node().ip("rule del from {client} table 61")),
+        evidence: &["unreachable"],
+        ..BLACKHOLE
+    },
+    Scenario {
+        name: "routing_loop",
+        build: |lab| {
+            lab.direct()?;
+            lab.node().ip("route replace {peer_pods} via {router}")?;
+            lab.host(Role::Backbone).ip("route add {peer_pods} via {node}")?;
+            // An odd number, so that it runs out on the node.
+            lab.host(Role::Client).sysctl("ipv4/ip_default_ttl=7")
+        },
+        poke: |lab| lab.client().fetch("{far}:8443"),
+        symptom: Symptom::Unreachable,
+        repair: Some(|lab| lab.node().ip("route replace {peer_pods} via {peer}")),
+        target: "{far}",
+        evidence: &["loop"],
+        innocent: &["duplicate-delivery"],
+        ..BLACKHOLE
+    },
+    NOT_FORWARDING,
+    Scenario { evidence: &["forwarding"], ..NOT_FORWARDING.in_ipv6("forwarding_off_ipv6") },
+    Scenario {
+        name: "strict_reverse_path",
+        build: |lab| {
+            lab.with_outsider()?;
+            lab.plug(Role::Node, "ens6", "wire-second")?;
+            lab.node().ip("link set ens6 up
+                 addr add {node_alias} dev ens6
+                 route add {visitor} via {outsider} dev ens6 onlink")?;
+            lab.host(Role::Outsider).ip("addr add {visitor} dev lo
+                 route add {node_pods} via {node} src {visitor}")?;
+            lab.node().sysctl("ipv4/conf/ens5/rp_filter=1")
+        },
+        poke: |lab| lab.from(Role::Outsider).fetch("{api}:8443"),
+        repair: Some(|lab| lab.node().sysctl("ipv4/conf/ens5/rp_filter=2")),
+        target: "{visitor}",
+        expected: Alarm("reverse-path-filter"),
+        evidence: &["ens5", "ens6"],
+        ..SILENT
+    },
+    DEPARTED,
+    DEPARTED.in_ipv6("endpoint_departed_ipv6"),
+    NARROW_LINK,
+    NARROW_LINK.in_ipv6("link_mtu_too_small_ipv6"),
+];

@@ -1,0 +1,112 @@
+//! Faults of the overlay between the nodes.
+
+use anyhow::Result;
+
+use super::Expected::Alarm;
+use super::{RESOLVE, SILENT, Scenario};
+use crate::environment::{Environment, Need};
+use crate::lab::{Lab, NODE_VTEP_MAC, PEER_VTEP_MAC, Role};
+
+const BLOCKED: Scenario = Scenario {
+    name: "vxlan_blocked_between_nodes",
+    build: |lab| {
+        lab.calico_vxlan()?;
+        block_in_backbone(lab, "udp dport 14790")
+    },
+    poke: RESOLVE,
+    repair: Some(|lab| lab.host(Role::Backbone).run("nft flush ruleset").map(drop)),
+    target: "{resolver}",
+    expected: Alarm("tunnel-no-reply"),
+    evidence: &["14790", "{peer}"],
+    also: Environment::EVERY_GUEST,
+    ..SILENT
+};
+
+pub const ALL: &[Scenario] = &[
+    BLOCKED,
+    BLOCKED.in_ipv6("vxlan_blocked_between_nodes_ipv6"),
+    Scenario {
+        name: "ipip_blocked_between_nodes",
+        build: |lab| {
+            lab.calico_ipip()?;
+            block_in_backbone(lab, "ip protocol 4")
+        },
+        evidence: &["ipip|ip-in-ip", "{peer}"],
+        needs: &[Need::Ipip],
+        also: &[],
+        ..BLOCKED
+    },
+    Scenario {
+        name: "vxlan_peer_address_is_vacant",
+        build: |lab| {
+            lab.flannel()?;
+            lab.hurry_neighbours("ens5")?;
+            lab.set_tunnel_peer("flannel.7", "{vacant}")
+        },
+        repair: Some(|lab| lab.set_tunnel_peer("flannel.7", "{peer}")),
+        expected: Alarm("neighbour-failed"),
+        evidence: &["{vacant}"],
+        also: Environment::EVERY_GUEST,
+        ..SILENT
+    },
+    Scenario {
+        name: "vxlan_dropped_by_the_node",
+        build: |lab| {
+            lab.flannel()?;
+            let rule = "-A OUTPUT -p udp --dport 8472 -m comment --comment hardening -j DROP";
+            lab.iptables("filter", rule)
+        },
+        repair: Some(|lab| lab.iptables("filter", "-F OUTPUT")),
+        expected: Alarm("rule-drop"),
+        evidence: &["hardening"],
+        also: Environment::NEWEST_GUEST,
+        ..SILENT
+    },
+    Scenario {
+        name: "vxlan_address_unknown_to_the_peer",
+        build: |lab| {
+            lab.flannel()?;
+            lab.node().ip(&format!(
+                "link set flannel.7 address 0a:72:05:00:0b:ad
+                 neigh replace {{peer_vtep}} lladdr {PEER_VTEP_MAC} dev flannel.7"
+            ))
+        },
+        poke: |lab| lab.from(Role::Far).fetch("{api}:8443"),
+        repair: Some(|lab| {
+            let neighbour = "neigh replace {node_vtep} lladdr 0a:72:05:00:0b:ad dev flannel.7";
+            let peer = lab.host(Role::Peer);
+            peer.ip(neighbour)?;
+            peer.run("bridge fdb add 0a:72:05:00:0b:ad dev flannel.7 dst {node}").map(drop)
+        }),
+        target: "{api}",
+        expected: Alarm("kernel-drop"),
+        evidence: &[NODE_VTEP_MAC],
+        ..SILENT
+    },
+    Scenario {
+        name: "backbone_mtu_too_small",
+        build: |lab| {
+            lab.flannel()?;
+            // A veth lets an unsegmented packet of any size through, which no wire does.
+            lab.host(Role::Client).ip("link set eth0 gso_max_segs 1")?;
+            lab.host(Role::Backbone).ip("link set wire-peer mtu 1320")
+        },
+        poke: |lab| {
+            let mut connection = lab.patient_client().connect("{shop}:443")?;
+            connection.exchange(50)?;
+            connection.set_patience(lab.patience.get())?;
+            connection.exchange(6000)?;
+            connection.close()
+        },
+        repair: Some(|lab| lab.host(Role::Backbone).ip("link set wire-peer mtu 1500")),
+        expected: Alarm("mtu-exceeded"),
+        evidence: &["1400|1450|1348"],
+        ..SILENT
+    },
+];
+
+fn block_in_backbone(lab: &Lab, packets: &str) -> Result<()> {
+    let chain = format!("chain acl {{ type filter hook forward priority 0; {packets} drop; }}");
+    lab.host(Role::Backbone).feed("nft -f -", &format!("table bridge cloud {{\n{chain}\n}}"))?;
+    Ok(())
+}

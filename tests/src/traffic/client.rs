@@ -1,0 +1,145 @@
+//! Ordinary traffic. A failure is the `io::Error` that an application would get.
+
+use std::fs;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpStream, UdpSocket};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use socket2::{Domain, Protocol, SockRef, Socket, Type};
+
+use super::dns;
+use crate::lab::Host;
+
+#[derive(Clone, Copy)]
+pub struct Client<'a> {
+    pub(super) host: &'a Host,
+    patience: Duration,
+    port: u16,
+}
+
+impl<'a> Client<'a> {
+    pub fn new(host: &'a Host, patience: Duration) -> Self {
+        Self { host, patience, port: 0 }
+    }
+
+    /// Sends from a fixed port.
+    pub fn port(self, port: u16) -> Self {
+        Self { port, ..self }
+    }
+
+    pub fn connect(self, to: &str) -> Result<Connection> {
+        let socket = self.bound(Type::STREAM)?;
+        socket.connect_timeout(&self.host.family.socket_address(to)?.into(), self.patience)?;
+        socket.set_linger(Some(Duration::ZERO))?;
+        Ok(Connection(socket.into()))
+    }
+
+    /// A whole short connection.
+    pub fn fetch(self, to: &str) -> Result<()> {
+        self.transfer(to, 100)
+    }
+
+    pub fn transfer(self, to: &str, bytes: usize) -> Result<()> {
+        let mut connection = self.connect(to)?;
+        connection.exchange(bytes)?;
+        connection.close()
+    }
+
+    pub fn datagrams(self, to: &str) -> Result<UdpSocket> {
+        let socket = self.bound(Type::DGRAM)?;
+        socket.connect(&self.host.family.socket_address(to)?.into())?;
+        Ok(socket.into())
+    }
+
+    /// One datagram to an echo service, and back.
+    pub fn echo(self, to: &str, bytes: usize) -> Result<()> {
+        echo_on(&self.datagrams(to)?, bytes)
+    }
+
+    /// Sends `queries` DNS queries at once from one socket, and expects an answer to each.
+    pub fn resolve(self, to: &str, queries: u16) -> Result<()> {
+        let socket = self.datagrams(to)?;
+        for id in 0..queries {
+            socket.send(&dns::query(0x5100 + id))?;
+        }
+        for _ in 0..queries {
+            socket.recv(&mut [0; 512])?;
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::echo`], and then fails with `AlreadyExists` if a second copy comes.
+    pub fn echo_once(self, to: &str) -> Result<()> {
+        let socket = self.datagrams(to)?;
+        echo_on(&socket, 20)?;
+        // The server answers in order, so any copy of the first comes before this one's answer.
+        socket.send(&[0; 30])?;
+        match socket.recv(&mut [0; 64])? {
+            30 => Ok(()),
+            _ => {
+                // Take the rest too, lest it find the port closed.
+                while socket.recv(&mut [0; 64])? != 30 {}
+                socket.recv(&mut [0; 64])?;
+                Err(io::Error::from(ErrorKind::AlreadyExists).into())
+            }
+        }
+    }
+
+    pub fn ping(self, to: &str) -> Result<()> {
+        let family = self.host.family;
+        self.host.enter(|| Ok(fs::write("/proc/sys/net/ipv4/ping_group_range", "0 0")?))?;
+        let socket =
+            self.socket(Type::DGRAM, Some(family.pick(Protocol::ICMPV4, Protocol::ICMPV6)))?;
+        socket.connect(&SocketAddr::new(family.address(to)?, 0).into())?;
+        socket.send(&[family.pick(8, 128), 0, 0, 0, 0, 0, 0, 1])?;
+        UdpSocket::from(socket).recv(&mut [0; 64])?;
+        Ok(())
+    }
+
+    pub(super) fn socket(self, kind: Type, protocol: Option<Protocol>) -> Result<Socket> {
+        let domain = self.host.family.pick(Domain::IPV4, Domain::IPV6);
+        let socket = self.host.enter(|| Ok(Socket::new(domain, kind, protocol)?))?;
+        socket.set_read_timeout(Some(self.patience))?;
+        socket.set_write_timeout(Some(self.patience))?;
+        Ok(socket)
+    }
+
+    fn bound(self, kind: Type) -> Result<Socket> {
+        let socket = self.socket(kind, None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&SocketAddr::new(self.host.family.address("{any}")?, self.port).into())?;
+        Ok(socket)
+    }
+}
+
+pub(super) fn echo_on(socket: &UdpSocket, bytes: usize) -> Result<()> {
+    socket.send(&vec![b'u'; bytes])?;
+    let echoed = socket.recv(&mut vec![0; bytes + 1])?;
+    ensure!(echoed == bytes, "sent {bytes} bytes and got {echoed} back");
+    Ok(())
+}
+
+/// A TCP connection to an echo service. Dropping it resets it, so that nothing outlives a poke.
+pub struct Connection(TcpStream);
+
+impl Connection {
+    pub fn exchange(&mut self, bytes: usize) -> Result<()> {
+        let (sent, mut echoed) = (vec![b't'; bytes], vec![0; bytes]);
+        self.0.write_all(&sent)?;
+        self.0.read_exact(&mut echoed)?;
+        ensure!(echoed == sent, "the echo differs from what was sent");
+        Ok(())
+    }
+
+    pub fn set_patience(&self, patience: Duration) -> Result<()> {
+        Ok(self.0.set_read_timeout(Some(patience))?)
+    }
+
+    /// Ends it in good order, with a FIN each way.
+    pub fn close(mut self) -> Result<()> {
+        self.0.shutdown(Shutdown::Write)?;
+        self.0.read_to_end(&mut Vec::new())?;
+        Ok(SockRef::from(&self.0).set_linger(None)?)
+    }
+}

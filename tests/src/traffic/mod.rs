@@ -1,0 +1,47 @@
+//! Clients and servers. Their sockets are made inside a namespace, and stay there.
+
+mod client;
+pub mod crafted;
+mod dns;
+mod gate;
+mod server;
+
+use std::io::{self, ErrorKind};
+
+use anyhow::Result;
+use nix::errno::Errno;
+
+pub use self::client::{Client, Connection};
+pub use self::dns::{ANSWER, QUESTION};
+pub use self::gate::Gate;
+pub use self::server::Server;
+
+/// What a client makes of an attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Symptom {
+    Works,
+    Silence,
+    Refused,
+    Reset,
+    Unreachable,
+    TooBig,
+    /// More answers came than it asked for.
+    Repeated,
+}
+
+impl Symptom {
+    /// Tells the network's doing from a failure of the lab itself, which stays an error.
+    pub fn of(attempt: Result<()>) -> Result<Self> {
+        let Err(error) = attempt else { return Ok(Self::Works) };
+        let Some(cause) = error.downcast_ref::<io::Error>() else { return Err(error) };
+        Ok(match cause.kind() {
+            ErrorKind::TimedOut | ErrorKind::WouldBlock => Self::Silence,
+            ErrorKind::ConnectionRefused => Self::Refused,
+            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Self::Reset,
+            ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => Self::Unreachable,
+            ErrorKind::AlreadyExists => Self::Repeated,
+            _ if cause.raw_os_error() == Some(Errno::EMSGSIZE as i32) => Self::TooBig,
+            _ => return Err(error),
+        })
+    }
+}

@@ -1,0 +1,16 @@
+//! Builds the demo and viptrace, and runs the one on the other as root.
+
+use anyhow::Result;
+
+use crate::artifacts::Artifacts;
+use crate::process::{Run, root_env};
+use crate::setup;
+
+pub fn run() -> Result<()> {
+    setup::lab_tools()?;
+    let built = Artifacts::build(false)?;
+    root_env()
+        .arg(format!("VIPTRACE_BIN={}", built.viptrace()?.display()))
+        .arg(built.find("demo", false)?)
+        .run()
+}

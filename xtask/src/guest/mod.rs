@@ -1,0 +1,92 @@
+//! Runs a command as root in a throw-away QEMU guest on one of Debian's kernels.
+//!
+//! The guest has no disk and no network card. Its root is this machine's, read-only, under a layer
+//! of memory that takes the writes. So it has the same tools and sees the binaries just built.
+
+mod initramfs;
+pub mod kernel;
+
+use std::env;
+use std::fs;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use tempfile::TempDir;
+
+use self::kernel::Kernel;
+use crate::setup;
+
+/// A guest that hangs is ended after this long.
+const TIME_LIMIT: &str = "30m";
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Series {
+    #[value(name = "6.12")]
+    Linux6_12,
+    #[value(name = "6.1")]
+    Linux6_1,
+    #[value(name = "5.10")]
+    Linux5_10,
+}
+
+impl Series {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Linux6_12 => "6.12",
+            Self::Linux6_1 => "6.1",
+            Self::Linux5_10 => "5.10",
+        }
+    }
+}
+
+pub struct Guest {
+    /// Boots the guest. Its standard output is the command's output.
+    pub qemu: Command,
+    scratch: TempDir,
+}
+
+impl Guest {
+    pub fn prepare(series: Series, words: &[String]) -> Result<Self> {
+        setup::guest_tools()?;
+        let kernel = Kernel::ensure(series)?;
+        let scratch = TempDir::with_prefix("viptrace-guest-")?;
+        let directory = env::current_dir()?.display().to_string();
+        let command = shlex::try_join(words.iter().map(String::as_str))?;
+        let job = format!("cd {} && {command}", shlex::try_quote(&directory)?);
+
+        let mut qemu = Command::new("timeout");
+        qemu.args(["--foreground", TIME_LIMIT, "qemu-system-x86_64", "-nodefaults", "-no-reboot"])
+            // Emulation works the same everywhere, also inside a virtual machine.
+            .args(["-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "3G", "-display", "none"])
+            .args(["-serial", "stdio", "-serial"])
+            .arg(format!("file:{}", scratch.path().join("status").display()))
+            .arg("-virtfs")
+            .arg("local,path=/,mount_tag=machine,readonly=on,security_model=none,multidevs=remap")
+            .arg("-kernel")
+            .arg(kernel.image())
+            .arg("-initrd")
+            .arg(initramfs::pack(&kernel, &job, scratch.path())?)
+            .arg("-append")
+            .arg(format!(
+                "console=ttyS0 loglevel=1 panic=-1 mitigations=off viptrace.guest={}",
+                series.name()
+            ))
+            .stdin(Stdio::null());
+        Ok(Self { qemu, scratch })
+    }
+
+    /// After QEMU has ended, fails unless the command succeeded.
+    pub fn outcome(&self) -> Result<()> {
+        let report = fs::read_to_string(self.scratch.path().join("status")).unwrap_or_default();
+        let status: u8 = report.trim().parse().ok().context("the guest died or ran out of time")?;
+        ensure!(status == 0, "the command in the guest exited with status {status}");
+        Ok(())
+    }
+}
+
+pub fn run(series: Series, words: &[String]) -> Result<()> {
+    let mut guest = Guest::prepare(series, words)?;
+    guest.qemu.status().context("cannot start QEMU")?;
+    guest.outcome()
+}

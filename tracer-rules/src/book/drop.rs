@@ -1,0 +1,137 @@
+//! Works out which rule dropped a packet, where the kernel does not say.
+
+use std::cmp::Reverse;
+
+use super::counters::{Counted, Evidence, RECENT};
+use super::trail::inferred;
+use super::{Hooked, Rulebook};
+use crate::eval::{Fate, Outcome, Partial, View, Walk};
+use crate::{Backend, CtState, Explanation, Family, Hook, Packet};
+
+/// A way in which the packet can have been dropped.
+struct Suspect {
+    counted: Counted,
+    outcome: Outcome,
+    /// An earlier chain of the hook was sure to drop it.
+    shadowed: bool,
+}
+
+impl Rulebook {
+    /// Explains why netfilter dropped a packet in one of `hooks`; `None` if no rule can have.
+    ///
+    /// `packet` is as it was when it was freed. `nft_hint` says whether nftables, which includes
+    /// iptables-nft, dropped it, if that is known. Reads counters again, at a limited rate.
+    pub fn explain_drop(
+        &mut self,
+        packet: &Packet,
+        hooks: &[Hook],
+        nft_hint: Option<bool>,
+    ) -> Option<Explanation> {
+        // The mark may have been another on the way in, so if it leads nowhere, leave it open.
+        let open = packet.mark.filter(|mark| *mark != 0).map(|_| Partial::UNKNOWN);
+        std::iter::once(Partial::host(packet.mark)).chain(open).find_map(|mark| {
+            let suspects = hooks
+                .iter()
+                .flat_map(|hook| self.suspects(packet, *hook, mark, nft_hint))
+                .collect();
+            self.weigh(suspects)
+        })
+    }
+
+    fn suspects(
+        &self,
+        packet: &Packet,
+        hook: Hook,
+        mut mark: Partial,
+        nft_hint: Option<bool>,
+    ) -> Vec<Suspect> {
+        let view = View::new(packet, Some(hook));
+        let (mut suspects, mut stopped_at) = (Vec::new(), None);
+        for hooked in
+            self.hooked(hook, packet).into_iter().filter(|hooked| !is_past(hooked, packet))
+        {
+            let outcomes =
+                Walk::run(self.judge(hooked.table, &view), hooked.chain, mark, None).outcomes;
+            let passed = outcomes
+                .iter()
+                .filter(|o| o.fate != Fate::Drop)
+                .map(|o| o.mark)
+                .reduce(Partial::join);
+            mark = passed.unwrap_or(mark);
+            if nft_hint.is_some_and(|nft| nft == (hooked.table.backend == Backend::IptablesLegacy))
+            {
+                continue;
+            }
+            let shadowed = stopped_at.is_some_and(|priority| priority < hooked.priority());
+            if passed.is_none() && hooked.at_ip_layer() {
+                stopped_at.get_or_insert(hooked.priority());
+            }
+            let on_bridge = packet.bridged == Some(true) || packet.physdev_in.is_some();
+            for mut outcome in
+                outcomes.into_iter().filter(|o| matches!(o.fate, Fate::Drop | Fate::Queue))
+            {
+                // A queue drops only when nothing serves it or its program says so.
+                outcome.doubts += u32::from(outcome.fate == Fate::Queue)
+                    + u32::from(hooked.table.family == Family::Bridge && !on_bridge);
+                let rule = outcome.rule.map(|hop| hop.place);
+                let counted = Counted { table_index: hooked.table_index, base: hooked.chain, rule };
+                suspects.push(Suspect { counted, outcome, shadowed });
+            }
+        }
+        suspects
+    }
+
+    fn weigh(&mut self, mut suspects: Vec<Suspect>) -> Option<Explanation> {
+        let nft = self.nft_tables.iter().map(|table| (table, None));
+        let legacy = self.legacy.tables.iter().map(|legacy| (&legacy.table, Some(legacy)));
+        for (index, (table, legacy)) in nft.chain(legacy).enumerate() {
+            let wanted: Vec<_> =
+                suspects.iter().map(|s| s.counted).filter(|c| c.table_index == index).collect();
+            if !wanted.is_empty() {
+                self.counters.update(&mut self.nft, table, legacy, &wanted);
+            }
+        }
+        let evidence = |suspect: &Suspect| self.counters.evidence(&suspect.counted);
+        // A rule that was written again after the drop has lost its count.
+        if self.rewritten.is_none_or(|at| at.elapsed() > RECENT) {
+            suspects.retain(|suspect| evidence(suspect) != Evidence::Zero);
+        }
+        if suspects.iter().any(|suspect| !suspect.shadowed) {
+            suspects.retain(|suspect| !suspect.shadowed);
+        }
+        suspects.sort_by_cached_key(|suspect| (Reverse(evidence(suspect)), suspect.outcome.doubts));
+        if suspects.first().map(evidence) == Some(Evidence::JustMoved) {
+            suspects.retain(|suspect| {
+                matches!(evidence(suspect), Evidence::JustMoved | Evidence::Unknown)
+            });
+        }
+        let outcomes = suspects.iter().filter_map(|Suspect { counted, outcome, .. }| {
+            let table = self.tables().nth(counted.table_index)?;
+            let base = table[counted.base].base.as_deref()?;
+            Some((
+                Hooked { table, table_index: counted.table_index, chain: counted.base, base },
+                outcome,
+            ))
+        });
+        inferred(self.generation, outcomes)
+    }
+}
+
+/// Whether the state of the packet shows that it got through the chain, or never entered it.
+fn is_past(hooked: &Hooked<'_>, packet: &Packet) -> bool {
+    if hooked.base.nat
+        && packet.ct_state.is_some_and(|state| !matches!(state, CtState::New | CtState::Related))
+    {
+        return true;
+    }
+    let (Some(original), Some(reply)) = (packet.ct_original, packet.ct_reply) else { return false };
+    // A looped-back packet brings its entry along.
+    let tracked_here = match hooked.base.hook {
+        Some(Hook::Prerouting) => !packet.from_node && packet.in_interface.as_deref() != Some("lo"),
+        hook => hook == Some(Hook::Output),
+    };
+    let translated = original.1 != reply.0 && packet.dst == reply.0;
+    let reached = if translated { libc::NF_IP_PRI_NAT_DST } else { libc::NF_IP_PRI_CONNTRACK };
+    let before = hooked.priority() < reached || (translated && hooked.base.nat);
+    tracked_here && hooked.at_ip_layer() && before
+}

@@ -1,0 +1,184 @@
+//! The rules of one network namespace, and the questions that they answer.
+
+mod counters;
+mod drop;
+mod nat;
+mod observed;
+mod trail;
+
+use std::time::Instant;
+
+use ipnet::IpNet;
+
+use self::counters::Counters;
+use crate::decode::xt::Extensions;
+use crate::eval::{Judge, View};
+use crate::kernel::{Error, IpsetReader, KernelNames, LegacyReader, NftReader};
+use crate::model::{Base, ChainId, Table, Test};
+use crate::{Backend, Family, Generation, Hook, Packet, ProxyMode, ServiceFrontend, kube};
+
+/// A copy of the netfilter rules of the calling thread's network namespace.
+///
+/// It may move between threads that share that namespace.
+pub struct Rulebook {
+    nft: NftReader,
+    legacy: LegacyReader,
+    ipsets: IpsetReader,
+    nft_tables: Vec<Table>,
+    /// The nftables tables before their last change, for events that were under way.
+    previous: (Generation, Vec<Table>),
+    generation: Generation,
+    /// When the rules were last found changed, which restarts their counters.
+    rewritten: Option<Instant>,
+    counters: Counters,
+    proxy_mode: Option<ProxyMode>,
+}
+
+/// A base chain, with its table.
+#[derive(Clone, Copy)]
+struct Hooked<'a> {
+    table: &'a Table,
+    /// The table's position in [`Rulebook::tables`].
+    table_index: usize,
+    chain: ChainId,
+    base: &'a Base,
+}
+
+impl Rulebook {
+    /// A kernel with no rules, or no netfilter, gives an empty book.
+    pub fn read() -> Result<Self, Error> {
+        let mut book = Self {
+            nft: NftReader::default(),
+            legacy: LegacyReader::default(),
+            ipsets: IpsetReader::default(),
+            nft_tables: Vec::new(),
+            previous: (Generation(0), Vec::new()),
+            generation: Generation(0),
+            rewritten: None,
+            counters: Counters::default(),
+            proxy_mode: None,
+        };
+        book.refresh()?;
+        (book.generation, book.rewritten) = (Generation(1), None);
+        Ok(book)
+    }
+
+    /// Catches up with the kernel, and says whether anything changed. Cheap if nothing did.
+    pub fn refresh(&mut self) -> Result<bool, Error> {
+        let rules = self.refresh_rules();
+        // A read that failed half way may have changed the book too.
+        if !matches!(rules, Ok(false)) {
+            self.generation.0 += 1;
+            self.rewritten = Some(Instant::now());
+            self.counters.forget();
+            self.proxy_mode = kube::proxy_mode(self.tables());
+            let rules =
+                self.tables().flat_map(|table| &table.chains).flat_map(|chain| &chain.rules);
+            self.ipsets.want(rules.flat_map(|rule| rule.tests()).filter_map(ipset_name).collect());
+        }
+        let (rules, members) = (rules?, self.ipsets.refresh()?);
+        self.generation.0 += u64::from(members && !rules);
+        Ok(rules || members)
+    }
+
+    fn refresh_rules(&mut self) -> Result<bool, Error> {
+        let mut names = KernelNames;
+        let mut extensions = Extensions::new(&mut names);
+        let changed = self.nft.changed()?;
+        if changed {
+            // Never hold three copies.
+            self.previous.1.clear();
+            let tables = self.nft.read(&mut extensions)?;
+            self.previous = (self.generation, std::mem::replace(&mut self.nft_tables, tables));
+        }
+        Ok(self.legacy.refresh(&mut extensions)? || changed)
+    }
+
+    pub fn generation(&self) -> Generation {
+        self.generation
+    }
+
+    /// Each backend that has a table, with its number of rules.
+    pub fn backends(&self) -> Vec<(Backend, usize)> {
+        let count = |backend| {
+            let tables = self.tables().filter(|table| table.backend == backend);
+            Some((backend, tables.map(Table::rule_count).reduce(|a, b| a + b)?))
+        };
+        [Backend::IptablesNft, Backend::IptablesLegacy, Backend::Nftables]
+            .into_iter()
+            .filter_map(count)
+            .collect()
+    }
+
+    /// The services in kube-proxy's rules, those with no endpoints too. IPVS mode names none.
+    pub fn services(&self) -> Vec<ServiceFrontend> {
+        kube::services(self.tables())
+    }
+
+    /// kube-proxy's `--cluster-cidr`, where its rules reveal it.
+    pub fn cluster_cidrs(&self) -> Vec<IpNet> {
+        kube::cluster_cidrs(self.tables())
+    }
+
+    pub fn proxy_mode(&self) -> Option<ProxyMode> {
+        self.proxy_mode
+    }
+
+    fn tables(&self) -> impl Iterator<Item = &Table> + Clone {
+        self.nft_tables.iter().chain(self.legacy.tables.iter().map(|legacy| &legacy.table))
+    }
+
+    fn judge<'a>(&'a self, table: &'a Table, view: &'a View<'a>) -> Judge<'a> {
+        Judge { table, ipsets: &self.ipsets.sets, view }
+    }
+
+    /// The base chains that may see the packet at a hook, in the order that they run.
+    fn hooked(&self, hook: Hook, packet: &Packet) -> Vec<Hooked<'_>> {
+        let sees = |table: &Table| match table.family {
+            Family::Ip => packet.dst.is_ipv4(),
+            Family::Ip6 => packet.dst.is_ipv6(),
+            Family::Inet | Family::Netdev => true,
+            Family::Bridge => hook != Hook::Forward || packet.bridged != Some(false),
+            Family::Arp => false,
+        };
+        let arrived_on = |devices: &[String]| {
+            let mut known =
+                [&packet.in_interface, &packet.physdev_in].into_iter().flatten().peekable();
+            hook != Hook::Ingress
+                || known.peek().is_none()
+                || known.any(|name| devices.contains(name))
+        };
+        let mut chains = Vec::new();
+        for (table_index, table) in self.tables().enumerate().filter(|(_, table)| sees(table)) {
+            let bases = table
+                .bases()
+                .filter(|(_, base)| base.hook == Some(hook) && arrived_on(&base.devices));
+            chains.extend(bases.map(|(chain, base)| Hooked { table, table_index, chain, base }));
+        }
+        chains.sort_by_key(|hooked| (hooked.priority(), hooked.base.priority));
+        chains
+    }
+}
+
+impl Hooked<'_> {
+    /// NAT chains all run from the NAT core's own hook; their priorities only order them there.
+    fn priority(&self) -> i32 {
+        match self.base.hook {
+            _ if !self.base.nat => self.base.priority,
+            Some(Hook::Prerouting | Hook::Output) => libc::NF_IP_PRI_NAT_DST,
+            _ => libc::NF_IP_PRI_NAT_SRC,
+        }
+    }
+
+    fn at_ip_layer(&self) -> bool {
+        matches!(self.table.family, Family::Ip | Family::Ip6 | Family::Inet)
+    }
+}
+
+fn ipset_name(test: &Test) -> Option<String> {
+    match test {
+        Test::Ipset(wanted) => Some(wanted.name.clone()),
+        Test::Not(test) => ipset_name(test),
+        _ => None,
+    }
+}

@@ -1,0 +1,115 @@
+//! Turns the rules that fired into the trail that users read.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use super::Hooked;
+use crate::eval::{Hop, Judge, Outcome, Partial, Truth, View};
+use crate::model::*;
+use crate::{Action, Basis, CtState, Explanation, Generation, Packet, Trail, kube, print};
+
+const MAX_CANDIDATES: usize = 4;
+
+/// `rule` is `None` for the policy of `base`.
+pub fn trail(table: &Table, base: ChainId, jumps: &[Hop], rule: Option<Hop>) -> Option<Trail> {
+    let print = |hop: &Hop| print::rule(table, hop.place.chain, &table[hop.place]);
+    let entry = match rule {
+        Some(hop) => &table[hop.place],
+        None => &table[base].base.as_ref()?.policy,
+    };
+    let mapped = rule.and_then(|hop| element(table, hop)?.1.verdict);
+    let action = mapped.map_or_else(|| action(entry), verdict_action);
+    let nat = entry.nat();
+    let hops = || jumps.iter().chain(&rule).copied();
+    let refused = matches!(action, Action::Drop | Action::Reject);
+    let no_endpoints = |hop: Hop| {
+        kube::no_endpoints(
+            &table[hop.place],
+            element(table, hop).map(|(lookup, e)| (&table[lookup.set], e)),
+        )
+    };
+    Some(Trail {
+        backend: table.backend,
+        family: table.family,
+        table: table.name.clone(),
+        jumps: jumps.iter().map(print).collect(),
+        rule: rule.as_ref().map_or_else(|| print::policy(table, base, entry), print),
+        policy: rule.is_none(),
+        action,
+        on_invalid: hops().any(|hop| on_invalid(table, hop)),
+        snat_ports: nat.filter(|_| action == Action::Snat).and_then(|nat| nat.ports),
+        random_fully: nat.is_some_and(|nat| nat.flags.has(NatFlags::RANDOM_FULLY)),
+        no_endpoints: hops().filter(|_| refused).find_map(no_endpoints),
+    })
+}
+
+/// Explains with the first of the outcomes, and offers the other rules as candidates.
+pub fn inferred<'a>(
+    generation: Generation,
+    outcomes: impl IntoIterator<Item = (Hooked<'a>, &'a Outcome)>,
+) -> Option<Explanation> {
+    let (mut seen, mut trails) = (Vec::new(), Vec::new());
+    for (hooked, outcome) in outcomes {
+        let key = (hooked.table_index, outcome.rule.map(|hop| hop.place).ok_or(hooked.chain));
+        if !seen.contains(&key) && seen.len() <= MAX_CANDIDATES {
+            seen.push(key);
+            trails.extend(trail(hooked.table, hooked.chain, &outcome.jumps, outcome.rule));
+        }
+    }
+    let mut trails = trails.into_iter();
+    Some(Explanation {
+        basis: Basis::Inferred,
+        generation,
+        trail: trails.next()?,
+        candidates: trails.collect(),
+    })
+}
+
+pub fn verdict_map(rule: &Entry) -> Option<&Lookup> {
+    rule.steps
+        .iter()
+        .find_map(|step| if let Step::VerdictMap(lookup) = step { Some(&**lookup) } else { None })
+}
+
+fn element(table: &Table, hop: Hop) -> Option<(&Lookup, &Element)> {
+    let lookup = verdict_map(&table[hop.place])?;
+    Some((lookup, table[lookup.set].elements.get(hop.element?)?))
+}
+
+fn verdict_action(verdict: Verdict) -> Action {
+    match verdict {
+        Verdict::Accept => Action::Accept,
+        Verdict::Drop => Action::Drop,
+        Verdict::Reject => Action::Reject,
+        Verdict::Queue => Action::Queue,
+        _ => Action::Other,
+    }
+}
+
+fn action(rule: &Entry) -> Action {
+    let action = |step: &Step| match step {
+        Step::Verdict(verdict) => Some(verdict_action(*verdict)),
+        Step::Nat(nat) if nat.kind.side() == Side::Source => Some(Action::Snat),
+        Step::Nat(_) => Some(Action::Dnat),
+        Step::Notrack => Some(Action::Notrack),
+        _ => None,
+    };
+    rule.meaning().filter_map(action).last().unwrap_or(Action::Other)
+}
+
+/// Whether the rule's tests of the conntrack state let INVALID through and not NEW.
+fn on_invalid(table: &Table, hop: Hop) -> bool {
+    if let Some((lookup, element)) = element(table, hop)
+        && lookup.key == [Value::Field(Field::CT_STATE)]
+    {
+        return *element.key == *Word::host(ct_bits::INVALID).bytes();
+    }
+    let admits = |state| {
+        let nowhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
+        let packet = Packet { ct_state: Some(state), ..Packet::new(0, nowhere, nowhere) };
+        let judge = Judge { table, ipsets: &Ipsets::new(), view: &View::new(&packet, None) };
+        let mut tests =
+            table[hop.place].tests().filter(|test| test.reads(&|field| field == Field::CT_STATE));
+        tests.all(|test| judge.test(test, Partial::UNKNOWN) != Truth::No)
+    };
+    !admits(CtState::New) && admits(CtState::Invalid)
+}

@@ -1,0 +1,194 @@
+//! Assembles an nftables table from netlink messages: chains first, then sets, then rules.
+
+use std::collections::HashMap;
+
+use super::attrs::{Attrs, List};
+use super::raw::Raw;
+use super::xt::Extensions;
+use super::{nft_rule, nft_set};
+use crate::model::{Base, Chain, ChainId, Entry, Handle, Set, SetId, Step, Table, Verdict};
+use crate::{Backend, Family, Hook};
+
+/// `NFTA_*` numbers from `linux/netfilter/nf_tables.h`.
+pub mod attr {
+    /// The table's name, in every message that has one.
+    pub const TABLE: u16 = 1;
+    pub const TABLE_FLAGS: u16 = 2;
+    pub const CHAIN_NAME: u16 = 3;
+    pub const CHAIN_HOOK: u16 = 4;
+    pub const CHAIN_POLICY: u16 = 5;
+    pub const CHAIN_TYPE: u16 = 7;
+    pub const CHAIN_COUNTERS: u16 = 8;
+    pub const HOOK_NUMBER: u16 = 1;
+    pub const HOOK_PRIORITY: u16 = 2;
+    pub const HOOK_DEVICE: u16 = 3;
+    pub const HOOK_DEVICES: u16 = 4;
+    pub const RULE_CHAIN: u16 = 2;
+    pub const RULE_HANDLE: u16 = 3;
+    pub const RULE_EXPRESSIONS: u16 = 4;
+    pub const RULE_USERDATA: u16 = 7;
+    pub const LIST_ITEM: u16 = 1;
+    pub const EXPR_NAME: u16 = 1;
+    pub const EXPR_DATA: u16 = 2;
+    pub const DATA_VALUE: u16 = 1;
+    pub const DATA_VERDICT: u16 = 2;
+    pub const VERDICT_CODE: u16 = 1;
+    pub const VERDICT_CHAIN: u16 = 2;
+    pub const COUNTER_PACKETS: u16 = 2;
+    pub const SET_NAME: u16 = 2;
+    pub const SET_FLAGS: u16 = 3;
+    pub const SET_KEY_LEN: u16 = 5;
+    pub const SET_ELEMENTS: u16 = 3;
+    pub const GENERATION_ID: u16 = 1;
+}
+
+const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
+
+/// The hooks in the kernel's order, with the name of iptables' chain for each.
+pub const HOOKS: [(Hook, &str); 5] = [
+    (Hook::Prerouting, "PREROUTING"),
+    (Hook::Input, "INPUT"),
+    (Hook::Forward, "FORWARD"),
+    (Hook::Output, "OUTPUT"),
+    (Hook::Postrouting, "POSTROUTING"),
+];
+
+pub struct TableBuilder {
+    pub family: Family,
+    pub name: String,
+    pub(super) backend: Backend,
+    pub(super) sets: Vec<Set>,
+    pub(super) set_ids: HashMap<String, SetId>,
+    chains: Vec<Chain>,
+    chain_ids: HashMap<Box<str>, ChainId>,
+}
+
+impl TableBuilder {
+    /// `None` for a dormant table, which no packet enters.
+    pub fn new(family: Family, table: Attrs<'_>) -> Option<Self> {
+        const DORMANT: u32 = 1;
+        let name = table.text(attr::TABLE)?.into_owned();
+        (table.u32(attr::TABLE_FLAGS).unwrap_or(0) & DORMANT == 0).then(|| Self {
+            family,
+            name,
+            backend: Backend::Nftables,
+            sets: Vec::new(),
+            set_ids: HashMap::new(),
+            chains: Vec::new(),
+            chain_ids: HashMap::new(),
+        })
+    }
+
+    pub fn add_chain(&mut self, chain: Attrs<'_>) {
+        let Some(name) = chain.text(attr::CHAIN_NAME) else { return };
+        let base = chain.get(attr::CHAIN_HOOK).map(|hook| Box::new(self.base(chain, Attrs(hook))));
+        self.chain_ids.insert(name.as_ref().into(), ChainId(self.chains.len() as u32));
+        self.chains.push(Chain { name: name.into(), base, rules: Vec::new() });
+    }
+
+    fn base(&self, chain: Attrs<'_>, hook: Attrs<'_>) -> Base {
+        let mut devices: Vec<_> = List(hook.nested(attr::HOOK_DEVICES).0)
+            .map(|(_, name)| Raw(name).text(0, name.len()).into_owned())
+            .collect();
+        devices.extend(hook.text(attr::HOOK_DEVICE).map(Into::into));
+        let drops = chain.u32(attr::CHAIN_POLICY) == Some(libc::NF_DROP as u32);
+        Base {
+            hook: match (self.family, hook.u32(attr::HOOK_NUMBER)) {
+                (Family::Netdev, Some(0)) | (Family::Inet, Some(5)) => Some(Hook::Ingress),
+                (Family::Netdev | Family::Arp, _) | (_, None) => None,
+                (_, Some(number)) => HOOKS.get(number as usize).map(|(hook, _)| *hook),
+            },
+            priority: hook.u32(attr::HOOK_PRIORITY).unwrap_or(0).cast_signed(),
+            nat: chain.text(attr::CHAIN_TYPE).is_some_and(|kind| kind == "nat"),
+            devices,
+            policy: Entry {
+                handle: Handle(0),
+                steps: [Step::Verdict(if drops { Verdict::Drop } else { Verdict::Accept })].into(),
+                packets: policy_packets(chain),
+            },
+        }
+    }
+
+    /// Decides whose table this is. The kernel does not say, but iptables' names are fixed.
+    pub fn end_chains(&mut self) {
+        let mut bases = self.chains.iter().filter(|chain| chain.base.is_some()).peekable();
+        let named_by_iptables = matches!(self.family, Family::Ip | Family::Ip6)
+            && IPTABLES_TABLES.contains(&self.name.as_str())
+            && (bases.peek().is_none()
+                || bases.any(|chain| HOOKS.iter().any(|(_, name)| **name == *chain.name)));
+        if named_by_iptables {
+            self.backend = Backend::IptablesNft;
+        }
+    }
+
+    pub fn add_set(&mut self, set: Attrs<'_>) {
+        let Some(set) = nft_set::set(set) else { return };
+        self.set_ids.insert(set.name.clone(), SetId(self.sets.len() as u32));
+        self.sets.push(set);
+    }
+
+    /// Fills each set from `fetch`, which passes the named set's element messages to its callback.
+    pub fn fill_sets<E>(
+        &mut self,
+        mut fetch: impl FnMut(&str, &mut dyn FnMut(Attrs<'_>)) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut sets = std::mem::take(&mut self.sets);
+        for set in sets.iter_mut().filter(|set| !set.volatile) {
+            let mut edges = Vec::new();
+            fetch(&set.name, &mut |message| {
+                edges.extend(message.items(attr::SET_ELEMENTS).map(|e| nft_set::edge(self, e)));
+            })?;
+            set.elements = nft_set::elements(set.intervals, edges);
+        }
+        self.sets = sets;
+        Ok(())
+    }
+
+    pub fn add_rule(&mut self, rule: Attrs<'_>, extensions: &mut Extensions<'_>) {
+        let Some(id) = rule.text(attr::RULE_CHAIN).and_then(|name| self.chain_id(&name)) else {
+            return;
+        };
+        let entry = nft_rule::decode(self, rule, extensions);
+        let rules = &mut self.chains[id.0 as usize].rules;
+        // Most of kube-proxy's chains hold two or three rules, and there are thousands of them.
+        if rules.len() < 4 {
+            rules.reserve_exact(1);
+        }
+        rules.push(entry);
+    }
+
+    fn chain_id(&self, name: &str) -> Option<ChainId> {
+        self.chain_ids.get(name).copied()
+    }
+
+    /// The verdict in an `NFTA_DATA` attribute.
+    pub(super) fn verdict(&self, data: Attrs<'_>) -> Option<Verdict> {
+        let verdict = Attrs(data.get(attr::DATA_VERDICT)?);
+        let chain = || self.chain_id(&verdict.text(attr::VERDICT_CHAIN)?);
+        Some(match verdict.u32(attr::VERDICT_CODE)?.cast_signed() {
+            libc::NF_DROP => Verdict::Drop,
+            libc::NF_ACCEPT => Verdict::Accept,
+            libc::NFT_JUMP => Verdict::Jump(chain()?),
+            libc::NFT_GOTO => Verdict::Goto(chain()?),
+            libc::NFT_RETURN => Verdict::Return,
+            code if code & libc::NF_VERDICT_MASK == libc::NF_QUEUE => Verdict::Queue,
+            _ => Verdict::Continue,
+        })
+    }
+
+    pub fn finish(self) -> Table {
+        Table::new(self.backend, self.family, self.name, self.chains, self.sets)
+    }
+}
+
+/// How many packets have met a base chain's policy, if the chain counts them.
+pub fn policy_packets(chain: Attrs<'_>) -> Option<u64> {
+    chain.nested(attr::CHAIN_COUNTERS).u64(attr::COUNTER_PACKETS)
+}
+
+/// A rule's last counter, which is the one nearest to its verdict.
+pub fn rule_packets(rule: Attrs<'_>) -> Option<u64> {
+    let counters = rule.items(attr::RULE_EXPRESSIONS);
+    let counter = counters.filter(|expr| expr.get(attr::EXPR_NAME) == Some(b"counter\0")).last()?;
+    counter.nested(attr::EXPR_DATA).u64(attr::COUNTER_PACKETS)
+}

@@ -1,0 +1,254 @@
+//! Lifts a rule's bytecode to steps, by tracking what each register holds.
+//!
+//! The numbers passed to `Attrs` are the positions in each expression's `enum nft_*_attributes`.
+
+use super::attrs::Attrs;
+use super::nft::{TableBuilder, attr};
+use super::nft_phrase;
+use super::xt::{Blob, Extensions};
+use crate::model::*;
+use crate::{Backend, Family};
+
+/// The kernel's 64 bytes of registers, as slots of four.
+const SLOTS: usize = 16;
+
+pub fn decode(table: &TableBuilder, rule: Attrs<'_>, extensions: &mut Extensions<'_>) -> Entry {
+    let mut lifter = Lifter {
+        table,
+        extensions,
+        slots: [const { None }; SLOTS],
+        steps: Vec::with_capacity(8),
+        packets: None,
+    };
+    for expression in rule.items(attr::RULE_EXPRESSIONS) {
+        let name = expression.text(attr::EXPR_NAME).unwrap_or_default();
+        if lifter.lift(&name, expression.nested(attr::EXPR_DATA)).is_none() {
+            lifter.steps.push(Step::phrase(name, [Step::Test(Test::Unknown)]));
+        }
+    }
+    lifter.steps.extend(rule.comment(attr::RULE_USERDATA).map(Step::Comment));
+    Entry {
+        handle: Handle(rule.u64(attr::RULE_HANDLE).unwrap_or(0)),
+        steps: lifter.steps.drain(..).collect(),
+        packets: lifter.packets,
+    }
+}
+
+struct Lifter<'a, 'b> {
+    table: &'a TableBuilder,
+    extensions: &'a mut Extensions<'b>,
+    slots: [Option<Value>; SLOTS],
+    steps: Vec<Step>,
+    packets: Option<u64>,
+}
+
+/// Registers 1 to 4 are 16 bytes wide; 8 to 23 are the same bytes in fours.
+fn slot(register: Option<u32>) -> Option<usize> {
+    match register? as usize {
+        wide @ 1..=4 => Some((wide - 1) * 4),
+        narrow @ 8..=23 => Some(narrow - 8),
+        _ => None,
+    }
+}
+
+fn word(expr: Attrs<'_>, kind: u16) -> Option<Word> {
+    expr.nested(kind).get(attr::DATA_VALUE).map(Word::new)
+}
+
+impl Lifter<'_, '_> {
+    fn load(&self, register: Option<u32>) -> Option<Value> {
+        self.slots[slot(register)?].clone()
+    }
+
+    fn store(&mut self, register: Option<u32>, value: Value) -> Option<()> {
+        self.slots[slot(register)?] = Some(value);
+        Some(())
+    }
+
+    fn push(&mut self, step: Step) -> Option<()> {
+        self.steps.push(step);
+        Some(())
+    }
+
+    /// Reads a field into register `to`, or writes it from register `from`.
+    fn access(&mut self, field: Field, to: Option<u32>, from: Option<u32>) -> Option<()> {
+        match to {
+            Some(_) => self.store(to, Value::Field(field)),
+            None => self.push(Step::Assign(field, self.load(from)?)),
+        }
+    }
+
+    /// `None` if the expression is not understood.
+    fn lift(&mut self, name: &str, expr: Attrs<'_>) -> Option<()> {
+        let small = |kind| expr.u32(kind).and_then(|value| u8::try_from(value).ok());
+        match name {
+            "payload" => {
+                let layers = [Layer::Link, Layer::Network, Layer::Transport, Layer::Inner];
+                let layer = *layers.get(expr.u32(2)? as usize)?;
+                let offset = expr.u32(3)?.try_into().ok()?;
+                let field = Field::Payload { layer, offset, len: small(4)? };
+                self.access(field, expr.u32(1), expr.u32(5))
+            }
+            "meta" => self.access(Field::Meta(Meta(small(2)?)), expr.u32(1), expr.u32(3)),
+            "ct" => {
+                let direction =
+                    expr.u8(3).map(|d| if d == 0 { Direction::Original } else { Direction::Reply });
+                self.access(Field::Ct(Ct(small(2)?), direction), expr.u32(1), expr.u32(4))
+            }
+            "fib" => {
+                let results = [FibResult::Oif, FibResult::OifName, FibResult::Type];
+                let result = *results.get(usize::from(small(2)?.checked_sub(1)?))?;
+                self.store(expr.u32(1), Value::Field(Field::Fib(result, FibFlags(small(3)?))))
+            }
+            "numgen" => {
+                let by = if expr.u32(3)? == 0 { Picker::Increment } else { Picker::Random };
+                let offset = expr.u32(4).unwrap_or(0);
+                self.store(
+                    expr.u32(1),
+                    Value::Field(Field::Pick { by, modulus: expr.u32(2)?, offset }),
+                )
+            }
+            "hash" => {
+                let (by, offset) = (Picker::Hash, expr.u32(6).unwrap_or(0));
+                self.store(
+                    expr.u32(2),
+                    Value::Field(Field::Pick { by, modulus: expr.u32(4)?, offset }),
+                )
+            }
+            "exthdr" | "rt" | "osf" | "xfrm" => self.store(expr.u32(1), Value::opaque(name)),
+            "socket" | "tunnel" => self.store(expr.u32(2), Value::opaque(name)),
+            "immediate" => match word(expr, 2) {
+                Some(word) => self.store(expr.u32(1), Value::Const(Box::new(word))),
+                None => self.push(Step::Verdict(self.table.verdict(expr.nested(2))?)),
+            },
+            "bitwise" => {
+                let value = match (self.load(expr.u32(1)), word(expr, 4), word(expr, 5)) {
+                    (Some(value), Some(mask), Some(xor)) => value.bitwise(mask, xor),
+                    _ => Value::opaque(name),
+                };
+                self.store(expr.u32(2), value)
+            }
+            "byteorder" => {
+                let value = self.load(expr.u32(1))?;
+                let swaps = cfg!(target_endian = "little");
+                self.store(expr.u32(2), if swaps { Value::Swapped(Box::new(value)) } else { value })
+            }
+            "cmp" => {
+                let ops = [Op::Eq, Op::Ne, Op::Lt, Op::Le, Op::Gt, Op::Ge];
+                self.compare(
+                    self.load(expr.u32(1))?,
+                    *ops.get(expr.u32(2)? as usize)?,
+                    word(expr, 3)?,
+                )
+            }
+            "range" => self.push(Step::Test(Test::Range {
+                value: self.load(expr.u32(1))?,
+                bounds: Box::new((word(expr, 3)?, word(expr, 4)?)),
+                invert: expr.u32(2)? != 0,
+            })),
+            "lookup" => self.lookup(expr),
+            "counter" => {
+                self.packets = expr.u64(attr::COUNTER_PACKETS);
+                if self.table.backend == Backend::Nftables {
+                    self.steps.push(Step::phrase("counter", []));
+                }
+                Some(())
+            }
+            "nat" => {
+                let kind = if expr.u32(1)? == 0 { NatKind::Snat } else { NatKind::Dnat };
+                let ipv6 = expr.u32(2)? == u32::from(Family::Ip6.nfproto());
+                self.nat(kind, ipv6, [3, 4, 5, 6].map(|kind| expr.u32(kind)), expr.u32(7))
+            }
+            "masq" => {
+                let registers = [None, None, expr.u32(2), expr.u32(3)];
+                self.nat(NatKind::Masquerade, false, registers, expr.u32(1))
+            }
+            "redir" => {
+                let registers = [None, None, expr.u32(1), expr.u32(2)];
+                self.nat(NatKind::Redirect, false, registers, expr.u32(3))
+            }
+            "match" | "target" => {
+                let blob = Blob {
+                    name: &expr.text(1)?,
+                    revision: small(2)?,
+                    data: expr.get(3)?,
+                    ipv6: self.table.family == Family::Ip6,
+                };
+                let step = match name {
+                    "match" => self.extensions.matcher(blob),
+                    _ => self.extensions.target(blob),
+                };
+                self.push(step)
+            }
+            _ => self.push(nft_phrase::decode(self.table, name, expr)?),
+        }
+    }
+
+    fn compare(&mut self, value: Value, op: Op, word: Word) -> Option<()> {
+        if let (Op::Le, Some(Step::Test(Test::Compare(first, Op::Ge, low)))) =
+            (op, self.steps.last())
+            && *first == value
+        {
+            let bounds = Box::new((*low, word));
+            self.steps.pop();
+            return self.push(Step::Test(Test::Range { value, bounds, invert: false }));
+        }
+        if let Value::Field(Field::Meta(key @ (Meta::IIF | Meta::OIF))) = value
+            && let Some(name) = self.extensions.names.interface(word.as_host())
+        {
+            let side = if key == Meta::IIF { Side::Source } else { Side::Destination };
+            let name = Word::new(name.as_bytes()).resized(Word::MAX);
+            return self.push(Step::Test(Test::Compare(Value::Field(Field::Link(side)), op, name)));
+        }
+        self.push(Step::Test(Test::Compare(value, op, word)))
+    }
+
+    fn lookup(&mut self, expr: Attrs<'_>) -> Option<()> {
+        let set = *self.table.set_ids.get(&*expr.text(1)?)?;
+        let mut at = slot(expr.u32(2))?;
+        let end = at + self.table.sets.get(set.0 as usize)?.key_len.div_ceil(4);
+        let mut key = Vec::with_capacity(1);
+        while at < end {
+            let value = self.slots.get(at)?.clone()?;
+            at += value.len(self.table.family == Family::Ip6).div_ceil(4).max(1);
+            key.push(value);
+        }
+        let lookup = Box::new(Lookup { key, set });
+        match expr.u32(3) {
+            None => {
+                let invert = expr.u32(5).unwrap_or(0) & 1 != 0;
+                self.push(Step::Test(Test::Member { lookup, invert }))
+            }
+            Some(0) => self.push(Step::VerdictMap(lookup)),
+            register => {
+                // The value may be wider than one slot, so those after it are stale.
+                self.slots[slot(register)?..].fill(None);
+                self.store(register, Value::Mapped(lookup))
+            }
+        }
+    }
+
+    /// `registers` hold the lowest and highest address, then the lowest and highest port.
+    fn nat(
+        &mut self,
+        kind: NatKind,
+        ipv6: bool,
+        registers: [Option<u32>; 4],
+        flags: Option<u32>,
+    ) -> Option<()> {
+        let values = registers.map(|register| self.load(register));
+        let range = |at: usize| match (&values[at], &values[at + 1]) {
+            (Some(Value::Const(low)), Some(Value::Const(high))) => Some((**low, **high)),
+            (Some(Value::Const(only)), _) => Some((**only, **only)),
+            _ => None,
+        };
+        self.push(Step::Nat(Box::new(Nat {
+            kind,
+            ipv6,
+            addresses: range(0).map(|(low, high)| (low.as_ip(), high.as_ip())),
+            ports: range(2).map(|(low, high)| (low.as_port(), high.as_port())),
+            computed: values.iter().flatten().find(|v| !matches!(v, Value::Const(_))).cloned(),
+            flags: NatFlags(flags.unwrap_or(0)),
+        })))
+    }
+}

@@ -1,0 +1,86 @@
+//! Decodes nftables sets and their elements.
+
+use super::attrs::Attrs;
+use super::nft::{TableBuilder, attr};
+use crate::model::{Element, Set, Word};
+
+const ELEMENT_KEY: u16 = 1;
+const ELEMENT_DATA: u16 = 2;
+const ELEMENT_FLAGS: u16 = 3;
+const ELEMENT_USERDATA: u16 = 6;
+const ELEMENT_KEY_END: u16 = 10;
+
+pub fn set(set: Attrs<'_>) -> Option<Set> {
+    let flags = set.u32(attr::SET_FLAGS).unwrap_or(0).cast_signed();
+    Some(Set {
+        name: set.text(attr::SET_NAME)?.into_owned(),
+        anonymous: flags & libc::NFT_SET_ANONYMOUS != 0,
+        intervals: flags & libc::NFT_SET_INTERVAL != 0,
+        volatile: flags & (libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT) != 0,
+        key_len: set.u32(attr::SET_KEY_LEN)? as usize,
+        elements: Vec::new(),
+    })
+}
+
+/// An element as the kernel lists it. An interval over one field comes as two of these: its first
+/// key, and the key after its last.
+pub struct Edge {
+    element: Element,
+    ends_interval: bool,
+}
+
+pub fn edge(table: &TableBuilder, element: Attrs<'_>) -> Edge {
+    let value = |kind| element.nested(kind).get(attr::DATA_VALUE).map(Box::from);
+    let flags = element.u32(ELEMENT_FLAGS).unwrap_or(0).cast_signed();
+    Edge {
+        element: Element {
+            key: value(ELEMENT_KEY).unwrap_or_default(),
+            last: value(ELEMENT_KEY_END),
+            verdict: table.verdict(element.nested(ELEMENT_DATA)),
+            data: value(ELEMENT_DATA),
+            comment: element.comment(ELEMENT_USERDATA),
+        },
+        ends_interval: flags & libc::NFT_SET_ELEM_INTERVAL_END != 0,
+    }
+}
+
+/// Sorts the elements, and joins the two edges of each interval.
+pub fn elements(intervals: bool, mut edges: Vec<Edge>) -> Vec<Element> {
+    edges.sort_unstable_by(|a, b| {
+        a.element.key.cmp(&b.element.key).then(b.ends_interval.cmp(&a.ends_interval))
+    });
+    let mut elements = Vec::with_capacity(edges.len());
+    let mut edges = edges.into_iter().peekable();
+    while let Some(Edge { mut element, ends_interval }) = edges.next() {
+        if ends_interval {
+            continue;
+        }
+        if intervals && element.last.is_none() && !element.key.is_empty() {
+            let next = edges.peek().map_or(0, |next| Word::new(&next.element.key).bits());
+            element.last =
+                Some(Word::from_bits(next.wrapping_sub(1), element.key.len()).bytes().into());
+        }
+        elements.push(element);
+    }
+    elements
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn joins_adjacent_and_open_intervals() {
+        let edge = |key: u16, ends_interval| Edge {
+            element: Element { key: key.to_be_bytes().into(), ..Element::default() },
+            ends_interval,
+        };
+        let edges = [(900, false), (0, true), (256, false), (256, true), (80, false), (300, true)];
+        let port = |bytes: &[u8]| Word::new(bytes).as_port();
+        let ranges: Vec<_> = elements(true, edges.map(|(key, end)| edge(key, end)).into())
+            .iter()
+            .map(|element| (port(&element.key), port(element.last.as_ref().unwrap())))
+            .collect();
+        assert_eq!(ranges, [(80, 255), (256, 299), (900, 65535)]);
+    }
+}

@@ -1,0 +1,152 @@
+//! The matches on a packet's own headers and interfaces.
+
+use super::Draft;
+use crate::decode::raw::Raw;
+use crate::model::{Field, Layer, Meta, Side, Test, Value, Word};
+use crate::print::iptables::{interface, span, tcp_flags};
+
+fn port_test(side: Side, low: u16, high: u16) -> Test {
+    Test::between(Value::Field(Field::port(side)), Word::port(low), Word::port(high))
+}
+
+fn port_option(draft: &mut Draft, side: Side, info: Raw<'_>, at: usize, invert: bool) {
+    let (low, high) = (info.u16(at), info.u16(at + 2));
+    if (low, high) != (0, u16::MAX) || invert {
+        let option = if side == Side::Source { "--sport" } else { "--dport" };
+        draft.option(
+            invert,
+            format!("{option} {}", span(low, high, ':')),
+            port_test(side, low, high),
+        );
+    }
+}
+
+/// `struct xt_udp`, or the ports of `struct xt_tcp`.
+pub fn ports(draft: &mut Draft, info: Raw<'_>, invert: u8) {
+    port_option(draft, Side::Source, info, 0, invert & 1 != 0);
+    port_option(draft, Side::Destination, info, 4, invert & 2 != 0);
+}
+
+/// `struct xt_tcp`
+pub fn tcp(draft: &mut Draft, info: Raw<'_>) {
+    let (option, mask, set, invert) = (info.u8(8), info.u8(9), info.u8(10), info.u8(11));
+    ports(draft, info, invert);
+    if option != 0 {
+        draft.option(invert & 8 != 0, format!("--tcp-option {option}"), Test::Unknown);
+    }
+    if mask != 0 {
+        let test = Test::masked(Field::TCP_FLAGS, Word::new(&[mask]), Word::new(&[set]));
+        draft.option(invert & 4 != 0, tcp_flags(mask, set), test);
+    }
+}
+
+/// `struct xt_sctp_info`
+pub fn sctp(draft: &mut Draft, info: Raw<'_>) {
+    let (flags, invert) = (info.u32(284), info.u32(288));
+    for (bit, side, at) in [(1, Side::Source, 4), (2, Side::Destination, 0)] {
+        if flags & bit != 0 {
+            port_option(draft, side, info, at, invert & bit != 0);
+        }
+    }
+    if flags & 4 != 0 {
+        draft.option(invert & 4 != 0, "--chunk-types", Test::Unknown);
+    }
+}
+
+/// `struct xt_multiport_v1`
+pub fn multiport(draft: &mut Draft, info: Raw<'_>) {
+    let (option, sides): (_, &[Side]) = match info.u8(0) {
+        0 => ("--sports", &[Side::Source]),
+        1 => ("--dports", &[Side::Destination]),
+        _ => ("--ports", &[Side::Source, Side::Destination]),
+    };
+    let (mut texts, mut tests) = (Vec::new(), Vec::new());
+    let mut at = 0;
+    while at < usize::from(info.u8(1)).min(15) {
+        let last = at + usize::from(info.u8(32 + at) != 0);
+        let (low, high) = (info.u16(2 + 2 * at), info.u16(2 + 2 * last));
+        texts.push(span(low, high, ':'));
+        tests.extend(sides.iter().map(|&side| port_test(side, low, high)));
+        at = last + 1;
+    }
+    draft.option(
+        info.u8(47) != 0,
+        format!("{option} {}", texts.join(",")),
+        Test::Any(tests.into()),
+    );
+}
+
+/// `struct ipt_icmp` and `struct ip6t_icmp`
+pub fn icmp(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
+    let (kind, low, high, invert) = (info.u8(0), info.u8(1), info.u8(2), info.u8(3) & 1 != 0);
+    let option = if ipv6 { "--icmpv6-type" } else { "--icmp-type" };
+    if kind == u8::MAX && !ipv6 {
+        draft.option(invert, format!("{option} any"), Test::Any([].into()).inverted(true));
+    } else if (low, high) == (0, u8::MAX) {
+        let test = Test::equals(Field::ICMP_TYPE, Word::new(&[kind]));
+        draft.option(invert, format!("{option} {kind}"), test);
+    } else {
+        let both = Field::Payload { layer: Layer::Transport, offset: 0, len: 2 };
+        let test = Test::equals(both, Word::new(&[kind, low]));
+        draft.option(invert, format!("{option} {kind}/{low}"), test);
+    }
+}
+
+/// `struct xt_iprange_mtinfo`
+pub fn iprange(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
+    let (flags, len) = (info.u8(64), if ipv6 { 16 } else { 4 });
+    for (bit, side, name, at) in [(1, Side::Source, "src", 0), (2, Side::Destination, "dst", 32)] {
+        if flags & bit != 0 {
+            let (low, high) = (info.word(at, len), info.word(at + 16, len));
+            let text = format!("--{name}-range {}-{}", low.as_ip(), high.as_ip());
+            let test = Test::between(Value::Field(Field::address(side, ipv6)), low, high);
+            draft.option(flags & (bit << 4) != 0, text, test);
+        }
+    }
+}
+
+/// `struct xt_length_info`
+pub fn length(draft: &mut Draft, info: Raw<'_>) {
+    let (low, high) = (info.u16(0), info.u16(2));
+    let mut length = Value::Field(Field::Meta(Meta::LENGTH));
+    if cfg!(target_endian = "little") {
+        length = Value::Swapped(Box::new(length));
+    }
+    let bound = |bound: u16| Word::new(&u32::from(bound).to_be_bytes());
+    let text = format!("--length {}", span(low, high, ':'));
+    draft.option(info.u8(4) != 0, text, Test::between(length, bound(low), bound(high)));
+}
+
+/// The part of an interface name that its mask covers: with the NUL if exact, without for `eth+`.
+fn pattern(name: &[u8], mask: &[u8]) -> Word {
+    Word::new(name).resized(mask.iter().take_while(|byte| **byte != 0).count())
+}
+
+/// `None` if every interface matches.
+pub fn interface_test(field: Field, name: &[u8], mask: &[u8]) -> Option<Test> {
+    (name.first().is_some_and(|first| *first != 0))
+        .then(|| Test::equals(field, pattern(name, mask)))
+}
+
+/// `struct xt_physdev_info`
+pub fn physdev(draft: &mut Draft, info: Raw<'_>) {
+    let (invert, present) = (info.u8(64), info.u8(65));
+    for (side, word, at, named, any) in
+        [(Side::Source, "in", 0, 1, 8), (Side::Destination, "out", 32, 2, 16)]
+    {
+        let port = Field::BridgePort(side);
+        if present & any != 0 {
+            let test = Test::equals(port, Word::new(&[0])).inverted(true);
+            draft.option(invert & any != 0, format!("--physdev-is-{word}"), test);
+        }
+        if present & named != 0 {
+            let name = pattern(info.slice(at, 16), info.slice(at + 16, 16));
+            let text = format!("--physdev-{word} {}", interface(&name));
+            draft.option(invert & named != 0, text, Test::equals(port, name));
+        }
+    }
+    if present & 4 != 0 {
+        let test = Test::equals(Field::Bridged, Word::new(&[1]));
+        draft.option(invert & 4 != 0, "--physdev-is-bridged", test);
+    }
+}

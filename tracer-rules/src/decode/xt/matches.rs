@@ -1,0 +1,168 @@
+//! The table of matches, and those that look beyond the packet's headers.
+
+use super::{Blob, Draft, conntrack, headers};
+use crate::decode::Names;
+use crate::decode::raw::Raw;
+use crate::model::{Ct, FibFlags, FibResult, Field, IpsetMatch, Side, Step, Test, Word};
+use crate::print::iptables::{masked_hex, quoted};
+use crate::print::names;
+
+/// `-m limit` stores the time between packets in these parts of a second.
+pub const LIMIT_SCALE: u64 = 10_000;
+
+pub fn decode(blob: Blob<'_>, names: &mut dyn Names) -> Step {
+    let (info, ipv6) = (Raw(blob.data), blob.ipv6);
+    let mut draft = Draft::new("-m", blob.name);
+    let d = &mut draft;
+    match (blob.name, blob.revision) {
+        ("tcp", 0) => headers::tcp(d, info),
+        ("udp" | "udplite", 0) => headers::ports(d, info, info.u8(8)),
+        ("sctp", 0) => headers::sctp(d, info),
+        ("multiport", 1) => headers::multiport(d, info),
+        ("icmp" | "icmp6", 0) => headers::icmp(d, info, ipv6),
+        ("iprange", 1) => headers::iprange(d, info, ipv6),
+        ("length", 0) => headers::length(d, info),
+        ("physdev", 0) => headers::physdev(d, info),
+        ("conntrack", 3) => conntrack::conntrack(d, info, ipv6),
+        ("state", 0) => conntrack::state(d, info),
+        ("mark", 1) => mark(d, info, Field::MARK),
+        ("connmark", 1) => mark(d, info, Field::Ct(Ct::MARK, None)),
+        ("addrtype", 1) => addrtype(d, info),
+        ("set", 1..=4) => set(d, info, names),
+        ("nfacct", _) => d.say(format!("--nfacct-name  {}", quoted(&info.text(0, 32)))),
+        // kube-proxy's session affinity puts `--set`, which always matches, in its DNAT rules.
+        ("recent", 1) if info.u8(8) & 2 != 0 && info.u8(9) == 0 => recent(d, info, ipv6),
+        _ => {
+            describe(d, blob.name, info, ipv6);
+            d.require(Test::Unknown);
+        }
+    }
+    draft.finish()
+}
+
+/// Prints the options of matches whose outcome a packet's description cannot settle.
+fn describe(draft: &mut Draft, name: &str, info: Raw<'_>, ipv6: bool) {
+    match name {
+        "statistic" => {
+            let random = info.u16(0) == 0;
+            draft.say(if random { "--mode random" } else { "--mode nth" });
+            draft.say_if(info.u16(2) & 1 != 0, "!");
+            draft.say(match random {
+                true => format!("--probability {:.11}", f64::from(info.u32(4)) / 2f64.powi(31)),
+                false => format!("--every {} --packet {}", u64::from(info.u32(4)) + 1, info.u32(8)),
+            });
+        }
+        "limit" => draft.text = limit_text(info.u32(0).into(), info.u32(4)),
+        "recent" => recent(draft, info, ipv6),
+        "rpfilter" => {
+            for (bit, option) in
+                [(1, "loose"), (2, "validmark"), (4, "accept-local"), (8, "invert")]
+            {
+                draft.say_if(info.u8(0) & bit != 0, format!("--{option}"));
+            }
+        }
+        "ipvs" if info.u8(39) == 1 => {
+            draft.say_if(info.u8(38) & 1 != 0, "!");
+            draft.say("--ipvs");
+        }
+        "hl" | "ttl" => {
+            let (mode, limit) = (info.u8(0), info.u8(1));
+            draft.say_if(mode == 1, "!");
+            let op = names::name(&[(0, "eq"), (1, "eq"), (2, "lt"), (3, "gt")], mode.into());
+            draft.say(format!("--{name}-{op} {limit}"));
+        }
+        "rt" if info.u8(16) == 1 => {
+            draft.say_if(info.u8(17) & 1 != 0, "!");
+            draft.say(format!("--rt-type {}", info.u32(0)));
+        }
+        "pkttype" => {
+            draft.say_if(info.u32(4) != 0, "!");
+            let kinds = [(0, "unicast"), (1, "broadcast"), (2, "multicast")];
+            draft.say(format!("--pkt-type {}", names::name(&kinds, info.u32(0))));
+        }
+        _ => {}
+    }
+}
+
+pub fn limit_text(period: u64, burst: u32) -> String {
+    let period = period.max(1);
+    let units = [("day", 86_400), ("hour", 3600), ("min", 60), ("sec", 1)];
+    let units = units.map(|(name, seconds)| (name, seconds * LIMIT_SCALE));
+    // The shortest unit in which the rate is still close to a whole number.
+    let fitting =
+        units.iter().take_while(|(_, unit)| period <= *unit && unit / period >= unit % period);
+    let (name, unit) = fitting.last().unwrap_or(&units[0]);
+    match burst {
+        5 => format!("-m limit --limit {}/{name}", unit / period),
+        _ => format!("-m limit --limit {}/{name} --limit-burst {burst}", unit / period),
+    }
+}
+
+/// `struct xt_mark_mtinfo1` and `struct xt_connmark_mtinfo1`
+fn mark(draft: &mut Draft, info: Raw<'_>, field: Field) {
+    let (mark, mask) = (info.u32(0), info.u32(4));
+    let test = Test::masked(field, Word::host(mask), Word::host(mark));
+    draft.option(info.u8(8) != 0, format!("--mark {}", masked_hex(mark, mask)), test);
+}
+
+/// `struct xt_addrtype_info_v1`
+fn addrtype(draft: &mut Draft, info: Raw<'_>) {
+    let flags = info.u32(4);
+    let limit = |bit, to| if flags & bit != 0 { to } else { 0 };
+    let limits = limit(4, FibFlags::IIF) | limit(8, FibFlags::OIF);
+    for (at, end, name, invert) in [(0, FibFlags::SADDR, "src", 1), (2, FibFlags::DADDR, "dst", 2)]
+    {
+        let kinds = names::ADDRESS_TYPES.iter().filter(|(kind, _)| info.u16(at) & (1 << kind) != 0);
+        let field = Field::Fib(FibResult::Type, FibFlags(end | limits));
+        let (texts, tests): (Vec<_>, Vec<_>) = kinds
+            .map(|(kind, text)| (text.to_uppercase(), Test::equals(field, Word::host(*kind))))
+            .unzip();
+        if !tests.is_empty() {
+            let text = format!("--{name}-type {}", texts.join(","));
+            draft.option(flags & invert != 0, text, Test::Any(tests.into()));
+        }
+    }
+    draft.say_if(flags & 4 != 0, "--limit-iface-in");
+    draft.say_if(flags & 8 != 0, "--limit-iface-out");
+}
+
+/// `struct xt_set_info`, with which every revision from 1 on begins.
+fn set(draft: &mut Draft, info: Raw<'_>, names: &mut dyn Names) {
+    let (index, dimensions, flags) = (info.u16(0), info.u8(2).min(6), info.u8(3));
+    let name = names.ipset(index).unwrap_or_else(|| format!("#{index}"));
+    let (sides, words): (Vec<_>, Vec<_>) =
+        (1..=dimensions)
+            .map(|n| {
+                if flags & (1 << n) != 0 {
+                    (Side::Source, "src")
+                } else {
+                    (Side::Destination, "dst")
+                }
+            })
+            .unzip();
+    let text = format!("--match-set {name} {}", words.join(","));
+    let return_nomatch = flags & 0x80 != 0;
+    let test = if return_nomatch {
+        Test::Unknown
+    } else {
+        Test::Ipset(Box::new(IpsetMatch { name, sides }))
+    };
+    draft.option(flags & 1 != 0, text, test);
+    draft.say_if(return_nomatch, "--return-nomatch");
+}
+
+/// `struct xt_recent_mtinfo_v1`
+fn recent(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
+    let (seconds, hits, mode) = (info.u32(0), info.u32(4), info.u8(8));
+    draft.say_if(info.u8(9) != 0, "!");
+    for (bit, option) in [(2, "--set"), (1, "--rcheck"), (4, "--update"), (8, "--remove")] {
+        draft.say_if(mode & bit != 0, option);
+    }
+    draft.say_if(seconds != 0, format!("--seconds {seconds}"));
+    draft.say_if(mode & 32 != 0, "--reap");
+    draft.say_if(hits != 0, format!("--hitcount {hits}"));
+    draft.say_if(mode & 16 != 0, "--rttl");
+    draft.say(format!("--name {}", info.text(10, 200)));
+    draft.say(format!("--mask {}", info.word(212, if ipv6 { 16 } else { 4 }).as_ip()));
+    draft.say(if info.u8(210) == 0 { "--rsource" } else { "--rdest" });
+}

@@ -1,0 +1,91 @@
+//! iptables matches and targets, which both backends store as the same C structures.
+//!
+//! Each function names its structure, from `linux/netfilter/xt_*.h`, and gives both the text that
+//! iptables-save prints and the meaning.
+
+mod conntrack;
+mod headers;
+mod matches;
+mod targets;
+
+use std::collections::HashMap;
+use std::fmt::{Display, Write};
+
+pub use headers::interface_test;
+pub use matches::{LIMIT_SCALE, limit_text};
+pub use targets::nflog_text;
+
+use super::Names;
+use super::raw::Raw;
+use crate::model::{Step, Test};
+
+/// One match or target, as the kernel returns it.
+#[derive(Clone, Copy)]
+pub struct Blob<'a> {
+    pub name: &'a str,
+    pub revision: u8,
+    pub data: &'a [u8],
+    pub ipv6: bool,
+}
+
+/// Decodes extensions, and shares the matches that recur in thousands of rules.
+pub struct Extensions<'a> {
+    pub names: &'a mut dyn Names,
+    seen: HashMap<Vec<u8>, Step>,
+}
+
+impl<'a> Extensions<'a> {
+    pub fn new(names: &'a mut dyn Names) -> Self {
+        Self { names, seen: HashMap::new() }
+    }
+
+    pub fn matcher(&mut self, blob: Blob<'_>) -> Step {
+        if blob.name == "comment" {
+            return Step::Comment(Raw(blob.data).text(0, blob.data.len()).into());
+        }
+        let key = [blob.name.as_bytes(), &[0, blob.revision, blob.ipv6.into()], blob.data].concat();
+        self.seen.entry(key).or_insert_with(|| matches::decode(blob, self.names)).clone()
+    }
+
+    pub fn target(&mut self, blob: Blob<'_>) -> Step {
+        targets::decode(blob)
+    }
+}
+
+/// An extension in the making.
+struct Draft {
+    text: String,
+    meaning: Vec<Step>,
+}
+
+impl Draft {
+    fn new(flag: &str, name: &str) -> Self {
+        Self { text: format!("{flag} {name}"), meaning: Vec::new() }
+    }
+
+    fn say(&mut self, words: impl Display) {
+        // Writing to a String cannot fail.
+        let _ = write!(self.text, " {words}");
+    }
+
+    fn say_if(&mut self, condition: bool, words: impl Display) {
+        if condition {
+            self.say(words);
+        }
+    }
+
+    fn require(&mut self, test: Test) {
+        self.meaning.push(Step::Test(test));
+    }
+
+    /// Adds an option that `!` may invert, with the test that it stands for.
+    fn option(&mut self, invert: bool, words: impl Display, test: Test) {
+        self.say_if(invert, "!");
+        self.say(words);
+        self.require(test.inverted(invert));
+    }
+
+    fn finish(self) -> Step {
+        Step::phrase(self.text, self.meaning)
+    }
+}

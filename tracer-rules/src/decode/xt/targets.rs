@@ -1,0 +1,151 @@
+//! Targets.
+
+use super::{Blob, Draft};
+use crate::decode::raw::Raw;
+use crate::model::{Field, Nat, NatFlags, NatKind, Step, Value, Verdict, Word};
+use crate::print::iptables::quoted;
+use crate::print::names;
+
+const REJECTS: &[(u32, &str)] = &[
+    (0, "icmp-net-unreachable"),
+    (1, "icmp-host-unreachable"),
+    (2, "icmp-proto-unreachable"),
+    (3, "icmp-port-unreachable"),
+    (5, "icmp-net-prohibited"),
+    (6, "icmp-host-prohibited"),
+    (7, "tcp-reset"),
+    (8, "icmp-admin-prohibited"),
+];
+const REJECTS6: &[(u32, &str)] = &[
+    (0, "icmp6-no-route"),
+    (1, "icmp6-adm-prohibited"),
+    (3, "icmp6-addr-unreachable"),
+    (4, "icmp6-port-unreachable"),
+    (6, "tcp-reset"),
+    (7, "icmp6-policy-fail"),
+    (8, "icmp6-reject-route"),
+];
+
+pub fn decode(blob: Blob<'_>) -> Step {
+    match blob.name {
+        "DNAT" => nat(NatKind::Dnat, blob),
+        "SNAT" => nat(NatKind::Snat, blob),
+        "MASQUERADE" => nat(NatKind::Masquerade, blob),
+        "REDIRECT" => nat(NatKind::Redirect, blob),
+        _ => other(blob),
+    }
+}
+
+fn other(blob: Blob<'_>) -> Step {
+    let info = Raw(blob.data);
+    let mut draft = Draft::new("-j", blob.name);
+    match (blob.name, blob.revision) {
+        ("REJECT", _) => {
+            let with = names::name(if blob.ipv6 { REJECTS6 } else { REJECTS }, info.u32(0));
+            draft.say(format!("--reject-with {with}"));
+            draft.meaning.push(Step::Verdict(Verdict::Reject));
+        }
+        // struct xt_mark_tginfo2
+        ("MARK", 2) => {
+            let (mark, mask) = (info.u32(0), info.u32(4));
+            draft.say(format!("--set-xmark {mark:#x}/{mask:#x}"));
+            let value = Value::Field(Field::MARK).bitwise(Word::host(!mask), Word::host(mark));
+            draft.meaning.push(Step::Assign(Field::MARK, value));
+        }
+        ("CONNMARK", 1 | 2) => connmark(&mut draft, info, blob.revision),
+        ("NOTRACK", _) => draft.meaning.push(Step::Notrack),
+        ("CT", _) => ct(&mut draft, info),
+        // struct xt_log_info
+        ("LOG", _) => {
+            let prefix = info.text(2, 30);
+            draft.say_if(!prefix.is_empty(), format!("--log-prefix {}", quoted(&prefix)));
+            draft.say_if(info.u8(0) != 4, format!("--log-level {}", info.u8(0)));
+        }
+        // struct xt_nflog_info
+        ("NFLOG", _) => {
+            let size = (info.u16(8) & 1 != 0).then(|| info.u32(0));
+            draft.text = nflog_text(&info.text(12, 64), info.u16(4), size, info.u16(6));
+        }
+        // struct xt_NFQ_info_v3, of which earlier revisions are the beginning
+        ("NFQUEUE", revision) => {
+            let (first, count) = (u32::from(info.u16(0)), u32::from(info.u16(2)));
+            draft.say(match count {
+                2.. if revision > 0 => format!("--queue-balance {first}:{}", first + count - 1),
+                _ => format!("--queue-num {first}"),
+            });
+            draft.say_if(revision > 1 && info.u16(4) & 1 != 0, "--queue-bypass");
+            draft.meaning.push(Step::Verdict(Verdict::Queue));
+        }
+        ("TCPMSS", _) => match info.u16(0) {
+            u16::MAX => draft.say("--clamp-mss-to-pmtu"),
+            mss => draft.say(format!("--set-mss {mss}")),
+        },
+        ("CHECKSUM", _) => draft.say("--checksum-fill"),
+        ("TPROXY", _) => {
+            draft.meaning.extend([Step::BlurMark(info.u32(0)), Step::Verdict(Verdict::Accept)]);
+        }
+        ("HMARK", _) => draft.meaning.push(Step::BlurMark(u32::MAX)),
+        _ => {}
+    }
+    draft.finish()
+}
+
+fn nat(kind: NatKind, blob: Blob<'_>) -> Step {
+    let info = Raw(blob.data);
+    let (flags, addresses, ports) = if blob.revision == 0 && !blob.ipv6 {
+        // struct nf_nat_ipv4_multi_range_compat
+        (info.u32(4), (info.word(8, 4), info.word(12, 4)), (info.be16(16), info.be16(18)))
+    } else {
+        // struct nf_nat_range
+        let len = if blob.ipv6 { 16 } else { 4 };
+        (info.u32(0), (info.word(4, len), info.word(20, len)), (info.be16(36), info.be16(38)))
+    };
+    let flags = NatFlags(flags);
+    Step::Nat(Box::new(Nat {
+        kind,
+        ipv6: blob.ipv6,
+        addresses: flags
+            .has(NatFlags::ADDRESSES)
+            .then(|| (addresses.0.as_ip(), addresses.1.as_ip())),
+        ports: flags.has(NatFlags::PORTS).then_some(ports),
+        computed: None,
+        flags,
+    }))
+}
+
+/// `struct xt_connmark_tginfo1` and `struct xt_connmark_tginfo2`
+fn connmark(draft: &mut Draft, info: Raw<'_>, revision: u8) {
+    let (mark, ctmask, nfmask) = (info.u32(0), info.u32(4), info.u32(8));
+    let masks = format!("--nfmask {nfmask:#x} --ctmask {ctmask:#x}");
+    match info.u8(if revision == 1 { 12 } else { 14 }) {
+        0 => draft.say(format!("--set-xmark {mark:#x}/{ctmask:#x}")),
+        1 => draft.say(format!("--save-mark {masks}")),
+        _ => {
+            draft.say(format!("--restore-mark {masks}"));
+            draft.meaning.push(Step::BlurMark(nfmask | ctmask));
+        }
+    }
+}
+
+/// `struct xt_ct_target_info`
+fn ct(draft: &mut Draft, info: Raw<'_>) {
+    let (flags, zone, helper) = (info.u16(0), info.u16(2), info.text(12, 16));
+    if flags & 2 != 0 {
+        *draft = Draft::new("-j", "NOTRACK");
+    }
+    draft.say_if(flags & 3 == 1, "--notrack");
+    draft.say_if(!helper.is_empty(), format!("--helper {helper}"));
+    draft.say_if(zone != 0, format!("--zone {zone}"));
+    draft.meaning.extend((flags & 3 != 0).then_some(Step::Notrack));
+}
+
+pub fn nflog_text(prefix: &str, group: u16, size: Option<u32>, threshold: u16) -> String {
+    let mut draft = Draft::new("-j", "NFLOG");
+    draft.say_if(!prefix.is_empty(), format!("--nflog-prefix {}", quoted(prefix)));
+    draft.say_if(group != 0, format!("--nflog-group {group}"));
+    if let Some(size) = size {
+        draft.say(format!("--nflog-size {size}"));
+    }
+    draft.say_if(threshold != 0, format!("--nflog-threshold {threshold}"));
+    draft.text
+}

@@ -1,0 +1,192 @@
+//! A packet as the rules at one hook see it.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::Partial;
+use crate::model::*;
+use crate::{CtState, Family, Hook, Packet};
+
+/// Room for the longest header and a whole register after its last byte.
+const HEADER_ROOM: usize = 56;
+
+/// A header, with the bytes that the description gives filled in.
+struct Header {
+    bytes: [u8; HEADER_ROOM],
+    known: [u8; HEADER_ROOM],
+}
+
+impl Header {
+    const EMPTY: Self = Self { bytes: [0; HEADER_ROOM], known: [0; HEADER_ROOM] };
+
+    fn put(&mut self, field: Field, word: Word) {
+        if let Field::Payload { offset, .. } = field {
+            let place = usize::from(offset)..usize::from(offset) + word.len();
+            self.bytes[place.clone()].copy_from_slice(word.bytes());
+            self.known[place].fill(u8::MAX);
+        }
+    }
+
+    fn load(&self, offset: u16) -> Partial {
+        let register = |from: &[u8]| Word::new(from.get(offset.into()..).unwrap_or_default());
+        Partial::new(&register(&self.bytes), &register(&self.known))
+    }
+}
+
+pub struct View<'a> {
+    pub packet: &'a Packet,
+    pub ipv6: bool,
+    hook: Option<Hook>,
+    network: Header,
+    transport: Header,
+    /// DNAT has changed the destination, so `dst_local` no longer says anything about it.
+    pub rerouted: bool,
+}
+
+impl<'a> View<'a> {
+    pub fn new(packet: &'a Packet, hook: Option<Hook>) -> Self {
+        let ipv6 = packet.dst.is_ipv6();
+        let (mut network, mut transport) = (Header::EMPTY, Header::EMPTY);
+        network.put(Field::protocol(ipv6), Word::new(&[packet.proto]));
+        for (side, end) in [(Side::Source, packet.src), (Side::Destination, packet.dst)] {
+            network.put(Field::address(side, ipv6), Word::ip(end.ip()));
+            if proto::has_ports(packet.proto) {
+                transport.put(Field::port(side), Word::port(end.port()));
+            }
+        }
+        if !ipv6 && (packet.dst.port() != 0 || packet.icmp_type.is_some()) {
+            // It has a transport header, so its fragment offset is zero.
+            network.known[6..8].copy_from_slice(&[0x1f, 0xff]);
+        }
+        for (field, byte) in
+            [(Field::TCP_FLAGS, packet.tcp_flags), (Field::ICMP_TYPE, packet.icmp_type)]
+        {
+            if let Some(byte) = byte {
+                transport.put(field, Word::new(&[byte]));
+            }
+        }
+        Self { packet, ipv6, hook, network, transport, rerouted: false }
+    }
+
+    /// `None` if the packet has no such field.
+    pub fn load(&self, field: Field, family: Family, mark: Partial) -> Option<Partial> {
+        let packet = self.packet;
+        let ether_type = || Partial::exact(&Word::port(if self.ipv6 { 0x86dd } else { 0x800 }));
+        Some(match field {
+            Field::Payload { layer: Layer::Network, offset, .. } => self.network.load(offset),
+            Field::Payload { layer: Layer::Transport, offset, .. } => self.transport.load(offset),
+            Field::Payload { layer: Layer::Link, offset: 12, len: 2 }
+            | Field::Meta(Meta::PROTOCOL) => ether_type(),
+            Field::L4PROTO => Partial::bytes(&[packet.proto]),
+            Field::MARK => mark,
+            Field::Meta(Meta::NFPROTO) | Field::Ct(Ct::L3PROTO, _) => {
+                Partial::bytes(&[if self.ipv6 { Family::Ip6 } else { Family::Ip }.nfproto()])
+            }
+            Field::Meta(Meta::LENGTH) => Partial::host(packet.length),
+            Field::Meta(Meta::IIFNAME) => self.interface(Side::Source, family),
+            Field::Meta(Meta::OIFNAME) => self.interface(Side::Destination, family),
+            Field::Link(side) => self.interface(side, family),
+            Field::BridgePort(Side::Destination) if packet.bridged == Some(false) => name(Some("")),
+            Field::BridgePort(Side::Source) if packet.from_node => name(Some("")),
+            Field::BridgePort(side) => self.interface(side, Family::Bridge),
+            Field::Bridged => {
+                packet.bridged.map_or(Partial::UNKNOWN, |is| Partial::bytes(&[is.into()]))
+            }
+            Field::Ct(key, direction) => self.conntrack(key, direction)?,
+            Field::Fib(FibResult::Type, flags) => self.address_type(flags),
+            _ => Partial::UNKNOWN,
+        })
+    }
+
+    fn interface(&self, side: Side, family: Family) -> Partial {
+        let packet = self.packet;
+        let (absent, device, port) = match side {
+            Side::Source => (
+                self.hook == Some(Hook::Output)
+                    || (self.hook == Some(Hook::Postrouting) && packet.from_node),
+                &packet.in_interface,
+                &packet.physdev_in,
+            ),
+            Side::Destination => (
+                matches!(self.hook, Some(Hook::Ingress | Hook::Prerouting | Hook::Input)),
+                &packet.out_interface,
+                &packet.physdev_out,
+            ),
+        };
+        name(match family {
+            _ if absent => Some(""),
+            Family::Bridge => port.as_deref(),
+            Family::Netdev => port.as_deref().or(device.as_deref()),
+            _ => device.as_deref(),
+        })
+    }
+
+    /// The `RTN_*` kind of an address.
+    fn address_type(&self, flags: FibFlags) -> Partial {
+        let (address, local) = match flags.has(FibFlags::SADDR) {
+            true => (self.packet.src.ip(), self.packet.src_local),
+            false if self.rerouted => return Partial::UNKNOWN,
+            false => (self.packet.dst.ip(), self.packet.dst_local),
+        };
+        let kind = |kind: u8| Partial::host(Some(kind.into()));
+        match address {
+            _ if address.is_multicast() => kind(libc::RTN_MULTICAST),
+            IpAddr::V4(address) if address.is_broadcast() => kind(libc::RTN_BROADCAST),
+            _ if local && flags.has(FibFlags::IIF | FibFlags::OIF) => Partial::UNKNOWN,
+            _ if local => kind(libc::RTN_LOCAL),
+            IpAddr::V4(address) if address.octets()[3] == u8::MAX => {
+                kind(libc::RTN_UNICAST).join(kind(libc::RTN_BROADCAST))
+            }
+            _ => kind(libc::RTN_UNICAST),
+        }
+    }
+
+    fn conntrack(&self, key: Ct, direction: Option<Direction>) -> Option<Partial> {
+        let packet = self.packet;
+        if key == Ct::STATE {
+            return Some(Partial::host(packet.ct_state.map(|state| match state {
+                CtState::New => ct_bits::NEW,
+                CtState::Established => ct_bits::ESTABLISHED,
+                CtState::Related => ct_bits::RELATED,
+                CtState::Invalid => ct_bits::INVALID,
+                CtState::Untracked => ct_bits::UNTRACKED,
+            })));
+        }
+        if matches!(packet.ct_state, Some(CtState::Invalid | CtState::Untracked)) {
+            return None;
+        }
+        let (Some(original), Some(reply)) = (packet.ct_original, packet.ct_reply) else {
+            return Some(Partial::UNKNOWN);
+        };
+        let (src, dst) = if direction == Some(Direction::Reply) { reply } else { original };
+        let address = |end: SocketAddr| Partial::exact(&Word::ip(end.ip()));
+        Some(match key {
+            Ct::SRC_IP | Ct::DST_IP if self.ipv6 => return None,
+            Ct::SRC_IP6 | Ct::DST_IP6 if !self.ipv6 => return None,
+            Ct::SRC | Ct::SRC_IP | Ct::SRC_IP6 => address(src),
+            Ct::DST | Ct::DST_IP | Ct::DST_IP6 => address(dst),
+            Ct::SRC_PORT => Partial::exact(&Word::port(src.port())),
+            Ct::DST_PORT => Partial::exact(&Word::port(dst.port())),
+            Ct::PROTOCOL => Partial::bytes(&[packet.proto]),
+            Ct::DIRECTION if packet.src == original.0 || packet.dst == reply.0 => {
+                Partial::bytes(&[0])
+            }
+            Ct::DIRECTION if packet.src == reply.0 || packet.dst == original.0 => {
+                Partial::bytes(&[1])
+            }
+            Ct::STATUS => {
+                let bit = |translated: bool, bit| if translated { bit } else { 0 };
+                let status = bit(original.0 != reply.1, ct_bits::STATUS_SNAT)
+                    | bit(original.1 != reply.0, ct_bits::STATUS_DNAT);
+                Partial::new(
+                    &Word::host(status),
+                    &Word::host(ct_bits::STATUS_SNAT | ct_bits::STATUS_DNAT),
+                )
+            }
+            _ => Partial::UNKNOWN,
+        })
+    }
+}
+
+fn name(name: Option<&str>) -> Partial {
+    name.map_or(Partial::UNKNOWN, |name| Partial::bytes(name.as_bytes()))
+}

@@ -1,0 +1,143 @@
+//! Fetches iptables-legacy tables.
+
+use std::{fs, io};
+
+use super::{Error, Pace, sockopt};
+use crate::decode::legacy::{self, Info};
+use crate::decode::xt::Extensions;
+use crate::model::{Handle, Table};
+
+const GET_INFO: i32 = 64;
+const GET_ENTRIES: i32 = 65;
+const NAME_LEN: usize = 32;
+/// The size of `struct ipt_get_entries` before its entries.
+const ENTRIES_HEADER: usize = 40;
+/// How often to start again when a table is replaced between the two calls.
+const ATTEMPTS: usize = 5;
+
+pub struct LegacyTable {
+    pub table: Table,
+    info: Info,
+    fingerprint: u64,
+    pace: Pace,
+}
+
+#[derive(Default)]
+pub struct LegacyReader {
+    pub tables: Vec<LegacyTable>,
+}
+
+impl LegacyReader {
+    /// Whether anything changed.
+    pub fn refresh(&mut self, extensions: &mut Extensions<'_>) -> Result<bool, Error> {
+        let mut changed = false;
+        let listed = listed().map_err(Error::while_trying("list iptables-legacy tables"))?;
+        for (name, ipv6) in &listed {
+            changed |= self
+                .update(name, *ipv6, extensions)
+                .map_err(Error::while_trying("read iptables-legacy rules"))?;
+        }
+        let before = self.tables.len();
+        self.tables.retain(|old| listed.iter().any(|(name, ipv6)| old.is(name, *ipv6)));
+        Ok(changed || self.tables.len() != before)
+    }
+
+    fn update(
+        &mut self,
+        name: &str,
+        ipv6: bool,
+        extensions: &mut Extensions<'_>,
+    ) -> io::Result<bool> {
+        if let Some(at) = self.tables.iter().position(|old| old.is(name, ipv6)) {
+            if !self.tables[at].changed()? {
+                return Ok(false);
+            }
+            // Never hold the old table and the new blob at once.
+            self.tables.remove(at);
+        }
+        let (info, blob) = fetch(name, ipv6)?;
+        let (fingerprint, mut pace) = (info.fingerprint(&blob), Pace::default());
+        pace.spend(blob.len());
+        self.tables.push(LegacyTable {
+            table: legacy::table(&info, blob, extensions),
+            info,
+            fingerprint,
+            pace,
+        });
+        Ok(true)
+    }
+}
+
+impl LegacyTable {
+    fn is(&self, name: &str, ipv6: bool) -> bool {
+        self.info.name == name && self.info.ipv6 == ipv6
+    }
+
+    /// A new policy or endpoint may leave the size as it was, so the contents count too.
+    fn changed(&mut self) -> io::Result<bool> {
+        if info(&self.info.name, self.info.ipv6)? != self.info {
+            return Ok(true);
+        }
+        if !self.pace.due() {
+            return Ok(false);
+        }
+        self.pace.spend(self.info.size);
+        Ok(self.unchanged_blob()?.is_none())
+    }
+
+    fn unchanged_blob(&self) -> io::Result<Option<Vec<u8>>> {
+        let (info, blob) = fetch(&self.info.name, self.info.ipv6)?;
+        Ok((info.fingerprint(&blob) == self.fingerprint).then_some(blob))
+    }
+
+    /// The bytes that reading its counters copies.
+    pub fn size(&self) -> usize {
+        self.info.size
+    }
+
+    /// The counters as they are now. `None` if the table has changed.
+    pub fn counters(&self) -> Option<impl Fn(Handle) -> u64> {
+        let blob = self.unchanged_blob().ok()??;
+        Some(move |rule| self.info.packets(&blob, rule))
+    }
+}
+
+/// The tables that exist. Asking for any other would create it, and load its module.
+fn listed() -> io::Result<Vec<(String, bool)>> {
+    let mut tables = Vec::new();
+    for (file, ipv6) in [("ip_tables_names", false), ("ip6_tables_names", true)] {
+        match fs::read_to_string(format!("/proc/thread-self/net/{file}")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            names => tables.extend(names?.lines().map(|name| (name.to_owned(), ipv6))),
+        }
+    }
+    Ok(tables)
+}
+
+fn named_buffer(name: &str, len: usize) -> Vec<u8> {
+    let mut buffer = vec![0; len];
+    let name = &name.as_bytes()[..name.len().min(NAME_LEN - 1)];
+    buffer[..name.len()].copy_from_slice(name);
+    buffer
+}
+
+fn info(name: &str, ipv6: bool) -> io::Result<Info> {
+    let mut buffer = named_buffer(name, Info::LEN);
+    sockopt::query(ipv6, GET_INFO, &mut buffer)?;
+    Ok(Info::decode(&buffer, ipv6))
+}
+
+fn fetch(name: &str, ipv6: bool) -> io::Result<(Info, Vec<u8>)> {
+    for _ in 0..ATTEMPTS {
+        let info = info(name, ipv6)?;
+        let mut buffer = named_buffer(name, ENTRIES_HEADER + info.size);
+        buffer[NAME_LEN..NAME_LEN + 4].copy_from_slice(&(info.size as u32).to_ne_bytes());
+        match sockopt::query(ipv6, GET_ENTRIES, &mut buffer) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+            result => result?,
+        }
+        buffer.drain(..ENTRIES_HEADER);
+        return Ok((info, buffer));
+    }
+    Err(io::Error::other("the table keeps changing"))
+}

@@ -1,0 +1,144 @@
+//! Fetches nftables tables and counters.
+
+use std::io;
+
+use super::netlink::{Netlink, Request};
+use super::{Error, module};
+use crate::Family;
+use crate::decode::attrs::{Attrs, Builder};
+use crate::decode::nft::{TableBuilder, attr, policy_packets, rule_packets};
+use crate::decode::xt::Extensions;
+use crate::model::{ChainId, Handle, Table};
+
+/// How often to start again when the ruleset changes under a read.
+const ATTEMPTS: usize = 3;
+
+/// The kernel's count of transactions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Commit(u32);
+
+#[derive(Default)]
+pub struct NftReader {
+    link: Option<Netlink>,
+    /// Where the last read began.
+    seen: Option<Commit>,
+}
+
+pub fn request(command: i32, flags: i32, family: u8, attrs: Builder) -> Request {
+    Request { subsystem: libc::NFNL_SUBSYS_NFTABLES, command, flags, family, attrs }
+}
+
+impl NftReader {
+    /// Whether there has been a transaction since the last read.
+    pub fn changed(&mut self) -> Result<bool, Error> {
+        let now = self.commit().map_err(Error::while_trying("read nftables rules"))?;
+        Ok(now != self.seen)
+    }
+
+    /// `None` if there is no nf_tables.
+    fn commit(&mut self) -> io::Result<Option<Commit>> {
+        if self.link.is_none() && module::nftables_safe_to_ask() {
+            self.link = match Netlink::open() {
+                Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => None,
+                link => Some(link?),
+            };
+        }
+        let Some(link) = &mut self.link else { return Ok(None) };
+        let mut commit = None;
+        let ask = request(libc::NFT_MSG_GETGEN, libc::NLM_F_ACK, 0, Builder::default());
+        match link.ask(&ask, |_, attrs| commit = attrs.u32(attr::GENERATION_ID).map(Commit)) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(None),
+            result => result.map(|()| commit),
+        }
+    }
+
+    /// If the ruleset never holds still, gives the last attempt, and stays `changed`.
+    pub fn read(&mut self, extensions: &mut Extensions<'_>) -> Result<Vec<Table>, Error> {
+        let result = self.attempts(extensions);
+        if result.is_err() {
+            // A dump may be under way on the socket, and would refuse the next one.
+            *self = Self::default();
+        }
+        result.map_err(Error::while_trying("read nftables rules"))
+    }
+
+    fn attempts(&mut self, extensions: &mut Extensions<'_>) -> io::Result<Vec<Table>> {
+        let mut tables = Vec::new();
+        for _ in 0..ATTEMPTS {
+            tables.clear();
+            self.seen = self.commit()?;
+            let (Some(link), Some(_)) = (&mut self.link, self.seen) else { break };
+            tables = read_tables(link, extensions)?;
+            if self.commit()? == self.seen {
+                break;
+            }
+        }
+        Ok(tables)
+    }
+
+    /// The counter of a rule, or of the chain's policy. `None` if the ruleset has changed.
+    pub fn packets(&mut self, table: &Table, chain: ChainId, rule: Option<Handle>) -> Option<u64> {
+        let attrs = Builder::default().text(attr::TABLE, &table.name);
+        let chain = &table[chain].name;
+        let (command, attrs, count): (_, _, fn(Attrs<'_>) -> _) = match rule {
+            Some(Handle(handle)) => {
+                let attrs = attrs
+                    .text(attr::RULE_CHAIN, chain)
+                    .bytes(attr::RULE_HANDLE, &handle.to_be_bytes());
+                (libc::NFT_MSG_GETRULE, attrs, rule_packets)
+            }
+            None => (libc::NFT_MSG_GETCHAIN, attrs.text(attr::CHAIN_NAME, chain), policy_packets),
+        };
+        let mut packets = None;
+        let ask = request(command, libc::NLM_F_ACK, table.family.nfproto(), attrs);
+        self.link.as_mut()?.ask(&ask, |_, attrs| packets = count(attrs)).ok()?;
+        packets.filter(|_| matches!(self.changed(), Ok(false)))
+    }
+}
+
+/// What has just been deleted has nothing to list.
+fn dump(
+    link: &mut Netlink,
+    command: i32,
+    family: u8,
+    attrs: Builder,
+    each: impl FnMut(u8, Attrs<'_>),
+) -> io::Result<()> {
+    match link.ask(&request(command, libc::NLM_F_DUMP, family, attrs), each) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
+}
+
+fn read_tables(link: &mut Netlink, extensions: &mut Extensions<'_>) -> io::Result<Vec<Table>> {
+    let mut tables: Vec<TableBuilder> = Vec::new();
+    dump(link, libc::NFT_MSG_GETTABLE, 0, Builder::default(), |family, table| {
+        tables.extend(
+            Family::from_nfproto(family).and_then(|family| TableBuilder::new(family, table)),
+        );
+    })?;
+    // A dump of chains cannot be limited to one table.
+    dump(link, libc::NFT_MSG_GETCHAIN, 0, Builder::default(), |family, chain| {
+        let name = chain.text(attr::TABLE).unwrap_or_default();
+        if let Some(table) =
+            tables.iter_mut().find(|t| t.family.nfproto() == family && t.name == name)
+        {
+            table.add_chain(chain);
+        }
+    })?;
+    let fill = |mut table: TableBuilder| {
+        let (family, name) = (table.family.nfproto(), table.name.clone());
+        let within = || Builder::default().text(attr::TABLE, &name);
+        table.end_chains();
+        dump(link, libc::NFT_MSG_GETSET, family, within(), |_, set| table.add_set(set))?;
+        table.fill_sets(|set, each| {
+            let attrs = within().text(attr::SET_NAME, set);
+            dump(link, libc::NFT_MSG_GETSETELEM, family, attrs, |_, elements| each(elements))
+        })?;
+        dump(link, libc::NFT_MSG_GETRULE, family, within(), |_, rule| {
+            table.add_rule(rule, extensions)
+        })?;
+        Ok(table.finish())
+    };
+    tables.into_iter().map(fill).collect()
+}

@@ -1,0 +1,41 @@
+//! Services in kube-proxy's iptables mode.
+//!
+//! Each frontend is one rule of a dispatching chain, with the service's name in its comment. Only
+//! those comments are relied on: above 1,000 endpoints kube-proxy leaves the others out.
+
+use super::{Frontend, PortName, Services, endpoints};
+use crate::Family;
+use crate::model::{Entry, Field, Op, Side, Table, Test, Value};
+
+const DISPATCHERS: [&str; 3] = ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES"];
+
+pub fn collect<'a>(table: &'a Table, services: &mut Services<'a>) {
+    for rule in
+        DISPATCHERS.iter().filter_map(|name| table.chain(name)).flat_map(|chain| &chain.rules)
+    {
+        let Some(comment) = rule.comments().next() else { continue };
+        let target = table.targets(rule).next();
+        // The other rules here accept health checks.
+        let serves = target.is_some() || comment.ends_with(" endpoints");
+        if let (true, Some(name), Some(frontend)) =
+            (serves, PortName::parse(comment), frontend(table, rule))
+        {
+            let found = target.into_iter().flat_map(|chain| endpoints(table, chain));
+            services.entry((name, frontend)).or_default().extend(found);
+        }
+    }
+}
+
+fn frontend(table: &Table, rule: &Entry) -> Option<Frontend> {
+    let equal = |wanted: Field| {
+        rule.tests().find_map(|test| match test {
+            Test::Compare(Value::Field(field), Op::Eq, word) if *field == wanted => Some(*word),
+            _ => None,
+        })
+    };
+    let ipv6 = table.family == Family::Ip6;
+    // A NodePort's second rule, which counts connections to 127.0.0.0/8, has no single address.
+    let address = equal(Field::address(Side::Destination, ipv6)).map(|word| word.as_ip());
+    let proto = equal(Field::L4PROTO).or_else(|| equal(Field::protocol(ipv6)))?.as_byte();
+    Some(Frontend { address, proto, port: equal(Field::port(Side::Destination))?.as_port() })
+}

@@ -1,0 +1,268 @@
+//! What a rule can read from a packet. Key numbers are those of `linux/netfilter/nf_tables.h`.
+
+use super::{SetId, Word};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layer {
+    Link,
+    Network,
+    Transport,
+    Inner,
+}
+
+/// One end of a packet or of a conntrack tuple.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Source,
+    Destination,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Original,
+    Reply,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Meta(pub u8);
+
+impl Meta {
+    pub const LENGTH: Self = Self(0);
+    pub const PROTOCOL: Self = Self(1);
+    pub const MARK: Self = Self(3);
+    pub const IIF: Self = Self(4);
+    pub const OIF: Self = Self(5);
+    pub const IIFNAME: Self = Self(6);
+    pub const OIFNAME: Self = Self(7);
+    pub const IIFTYPE: Self = Self(8);
+    pub const OIFTYPE: Self = Self(9);
+    pub const NFTRACE: Self = Self(12);
+    pub const NFPROTO: Self = Self(15);
+    pub const L4PROTO: Self = Self(16);
+    pub const IBRNAME: Self = Self(17);
+    pub const OBRNAME: Self = Self(18);
+    pub const PKTTYPE: Self = Self(19);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ct(pub u8);
+
+impl Ct {
+    pub const STATE: Self = Self(0);
+    pub const DIRECTION: Self = Self(1);
+    pub const STATUS: Self = Self(2);
+    pub const MARK: Self = Self(3);
+    pub const HELPER: Self = Self(6);
+    pub const L3PROTO: Self = Self(7);
+    pub const SRC: Self = Self(8);
+    pub const DST: Self = Self(9);
+    pub const PROTOCOL: Self = Self(10);
+    pub const SRC_PORT: Self = Self(11);
+    pub const DST_PORT: Self = Self(12);
+    pub const SRC_IP: Self = Self(19);
+    pub const DST_IP: Self = Self(20);
+    pub const SRC_IP6: Self = Self(21);
+    pub const DST_IP6: Self = Self(22);
+}
+
+/// Bits of [`Ct::STATE`] and [`Ct::STATUS`].
+pub mod ct_bits {
+    pub const INVALID: u32 = 1;
+    pub const ESTABLISHED: u32 = 2;
+    pub const RELATED: u32 = 4;
+    pub const NEW: u32 = 8;
+    pub const UNTRACKED: u32 = 64;
+
+    pub const STATUS_SNAT: u32 = 0x10;
+    pub const STATUS_DNAT: u32 = 0x20;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FibResult {
+    Oif,
+    OifName,
+    Type,
+}
+
+/// The inputs of a route lookup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FibFlags(pub u8);
+
+impl FibFlags {
+    pub const SADDR: u8 = 1;
+    pub const DADDR: u8 = 2;
+    pub const IIF: u8 = 8;
+    pub const OIF: u8 = 16;
+    pub const PRESENT: u8 = 32;
+
+    pub fn has(self, any_of: u8) -> bool {
+        self.0 & any_of != 0
+    }
+}
+
+/// How a load balancing rule picks a number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Picker {
+    Random,
+    Increment,
+    Hash,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Field {
+    Payload {
+        layer: Layer,
+        offset: u16,
+        len: u8,
+    },
+    Meta(Meta),
+    /// An interface that the rule gives by index, compared here by name.
+    Link(Side),
+    Ct(Ct, Option<Direction>),
+    Fib(FibResult, FibFlags),
+    Pick {
+        by: Picker,
+        modulus: u32,
+        offset: u32,
+    },
+    BridgePort(Side),
+    Bridged,
+}
+
+impl Field {
+    pub const MARK: Self = Self::Meta(Meta::MARK);
+    pub const L4PROTO: Self = Self::Meta(Meta::L4PROTO);
+    pub const CT_STATE: Self = Self::Ct(Ct::STATE, None);
+    pub const CT_STATUS: Self = Self::Ct(Ct::STATUS, None);
+    pub const TCP_FLAGS: Self = Self::Payload { layer: Layer::Transport, offset: 13, len: 1 };
+    pub const ICMP_TYPE: Self = Self::Payload { layer: Layer::Transport, offset: 0, len: 1 };
+    pub const FRAGMENT: Self = Self::Payload { layer: Layer::Network, offset: 6, len: 2 };
+
+    pub fn address(side: Side, ipv6: bool) -> Self {
+        let (first, len) = if ipv6 { (8, 16) } else { (12, 4) };
+        let offset = if side == Side::Source { first } else { first + u16::from(len) };
+        Self::Payload { layer: Layer::Network, offset, len }
+    }
+
+    /// The protocol byte of the IP header.
+    pub fn protocol(ipv6: bool) -> Self {
+        Self::Payload { layer: Layer::Network, offset: if ipv6 { 6 } else { 9 }, len: 1 }
+    }
+
+    pub fn port(side: Side) -> Self {
+        let offset = if side == Side::Source { 0 } else { 2 };
+        Self::Payload { layer: Layer::Transport, offset, len: 2 }
+    }
+
+    /// The address that this is, or is the leading bytes of.
+    pub fn as_address(self, ipv6: bool) -> Option<Side> {
+        let Self::Payload { layer: Layer::Network, offset, len } = self else { return None };
+        match (ipv6, offset, len) {
+            (false, 12, ..=4) | (true, 8, _) => Some(Side::Source),
+            (false, 16, ..=4) | (true, 24, _) => Some(Side::Destination),
+            _ => None,
+        }
+    }
+
+    /// Its width in bytes.
+    pub fn len(self, ipv6: bool) -> usize {
+        match self {
+            Self::Payload { len, .. } => len.into(),
+            Self::Meta(Meta::IIFNAME | Meta::OIFNAME | Meta::IBRNAME | Meta::OBRNAME)
+            | Self::Ct(Ct::SRC_IP6 | Ct::DST_IP6 | Ct::HELPER, _)
+            | Self::Fib(FibResult::OifName, _)
+            | Self::Link(_)
+            | Self::BridgePort(_) => 16,
+            Self::Ct(Ct::SRC | Ct::DST, _) if ipv6 => 16,
+            Self::Meta(Meta::PROTOCOL | Meta::IIFTYPE | Meta::OIFTYPE)
+            | Self::Ct(Ct::SRC_PORT | Ct::DST_PORT, _) => 2,
+            Self::Meta(Meta::NFPROTO | Meta::L4PROTO | Meta::PKTTYPE | Meta::NFTRACE)
+            | Self::Ct(Ct::DIRECTION | Ct::L3PROTO | Ct::PROTOCOL, _)
+            | Self::Bridged => 1,
+            _ => 4,
+        }
+    }
+}
+
+/// Something that a rule computes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Value {
+    Field(Field),
+    Const(Box<Word>),
+    Bitwise(Box<Bitwise>),
+    /// Converted between host and network byte order.
+    Swapped(Box<Value>),
+    Mapped(Box<Lookup>),
+    Opaque(Box<Opaque>),
+}
+
+/// `(value & mask) ^ xor`
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Bitwise {
+    pub value: Value,
+    pub mask: Word,
+    pub xor: Word,
+}
+
+/// A search of a set or map for the concatenation of `key`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lookup {
+    pub key: Vec<Value>,
+    pub set: SetId,
+}
+
+/// The result of an expression that is known only by name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Opaque {
+    pub name: String,
+}
+
+impl Value {
+    pub fn bitwise(self, mask: Word, xor: Word) -> Self {
+        Self::Bitwise(Box::new(Bitwise { value: self, mask, xor }))
+    }
+
+    pub fn masked(field: Field, mask: Word) -> Self {
+        if mask.bits() == mask.span() {
+            return Self::Field(field);
+        }
+        Self::Field(field).bitwise(mask, Word::from_bits(0, mask.len()))
+    }
+
+    pub fn opaque(name: &str) -> Self {
+        Self::Opaque(Box::new(Opaque { name: name.to_owned() }))
+    }
+
+    /// The field that it derives from.
+    pub fn field(&self) -> Option<Field> {
+        match self {
+            Self::Field(field) => Some(*field),
+            Self::Bitwise(bitwise) => bitwise.value.field(),
+            Self::Swapped(value) => value.field(),
+            Self::Const(_) | Self::Mapped(_) | Self::Opaque(_) => None,
+        }
+    }
+
+    /// The field and mask, if that is all there is to it.
+    pub fn as_masked(&self) -> Option<(Field, Option<Word>)> {
+        match self {
+            Self::Field(field) => Some((*field, None)),
+            Self::Bitwise(b) if b.xor.bits() == 0 => match b.value {
+                Self::Field(field) => Some((field, Some(b.mask))),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+
+    /// Its width in bytes.
+    pub fn len(&self, ipv6: bool) -> usize {
+        match self {
+            Self::Field(field) => field.len(ipv6),
+            Self::Const(word) => word.len(),
+            Self::Bitwise(bitwise) => bitwise.value.len(ipv6),
+            Self::Swapped(value) => value.len(ipv6),
+            Self::Mapped(_) | Self::Opaque(_) => 4,
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! ipsets, which iptables rules refer to.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use super::Side;
+
+/// `-m set --match-set NAME src,dst`
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IpsetMatch {
+    pub name: String,
+    /// The end of the packet that fills each dimension.
+    pub sides: Vec<Side>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dimension {
+    Address,
+    Port,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Member {
+    /// An address and prefix length for each address dimension.
+    pub networks: [Option<(IpAddr, u8)>; 2],
+    pub port: Option<u16>,
+    pub proto: Option<u8>,
+    /// An exception to a wider member.
+    pub nomatch: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ipset {
+    /// `None` for a type that is not understood.
+    pub dimensions: Option<Vec<Dimension>>,
+    pub members: Vec<Member>,
+}
+
+pub type Ipsets = BTreeMap<String, Ipset>;

@@ -1,0 +1,41 @@
+//! nftables sets and maps.
+
+use std::net::SocketAddr;
+
+use super::{Verdict, Word};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SetId(pub u32);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Element {
+    /// The fields of a concatenation are each padded to four bytes. Empty for the catch-all.
+    pub key: Box<[u8]>,
+    /// The inclusive end of an interval, field by field.
+    pub last: Option<Box<[u8]>>,
+    pub verdict: Option<Verdict>,
+    pub data: Option<Box<[u8]>>,
+    pub comment: Option<Box<str>>,
+}
+
+impl Element {
+    /// The address in a NAT map's value, and the port after it if there is one.
+    pub fn endpoint(&self, ipv6: bool, default_port: u16) -> Option<SocketAddr> {
+        let (address, rest) = self.data.as_deref()?.split_at_checked(if ipv6 { 16 } else { 4 })?;
+        let port = if rest.is_empty() { default_port } else { Word::new(rest).as_port() };
+        Some(SocketAddr::new(Word::new(address).as_ip(), port))
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Set {
+    pub name: String,
+    /// Written inline in its rule.
+    pub anonymous: bool,
+    pub intervals: bool,
+    /// Packets or time change its elements, so they are not read.
+    pub volatile: bool,
+    pub key_len: usize,
+    /// In order of key.
+    pub elements: Vec<Element>,
+}

@@ -1,0 +1,183 @@
+//! The parts that a rule is made of.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use super::{ChainId, Field, IpsetMatch, Lookup, Side, Value, Word};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    Gt,
+    Ge,
+}
+
+/// A condition on a packet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Test {
+    /// Compares only as many bytes as the word has.
+    Compare(Value, Op, Word),
+    Range {
+        value: Value,
+        bounds: Box<(Word, Word)>,
+        invert: bool,
+    },
+    Member {
+        lookup: Box<Lookup>,
+        invert: bool,
+    },
+    Ipset(Box<IpsetMatch>),
+    Any(Box<[Test]>),
+    Not(Box<Test>),
+    /// Depends on chance, or on something that a packet's description does not hold.
+    Unknown,
+}
+
+impl Test {
+    pub fn equals(field: Field, word: Word) -> Self {
+        Self::Compare(Value::Field(field), Op::Eq, word)
+    }
+
+    pub fn masked(field: Field, mask: Word, word: Word) -> Self {
+        Self::Compare(Value::masked(field, mask), Op::Eq, word)
+    }
+
+    pub fn any_bit(field: Field, bits: u32) -> Self {
+        Self::masked(field, Word::host(bits), Word::host(0)).inverted(true)
+    }
+
+    pub fn between(value: Value, low: Word, high: Word) -> Self {
+        if low == high {
+            return Self::Compare(value, Op::Eq, low);
+        }
+        Self::Range { value, bounds: Box::new((low, high)), invert: false }
+    }
+
+    pub fn inverted(self, invert: bool) -> Self {
+        match self {
+            test if !invert => test,
+            Self::Compare(value, Op::Eq, word) => Self::Compare(value, Op::Ne, word),
+            test => Self::Not(Box::new(test)),
+        }
+    }
+
+    /// Whether it reads a field that `wanted` accepts.
+    pub fn reads(&self, wanted: &dyn Fn(Field) -> bool) -> bool {
+        match self {
+            Self::Compare(value, ..) | Self::Range { value, .. } => {
+                value.field().is_some_and(wanted)
+            }
+            Self::Member { lookup, .. } => lookup.key.iter().filter_map(Value::field).any(wanted),
+            Self::Any(tests) => tests.iter().any(|test| test.reads(wanted)),
+            Self::Not(test) => test.reads(wanted),
+            Self::Ipset(_) | Self::Unknown => false,
+        }
+    }
+
+    /// The network that it compares an address with.
+    pub fn as_network(&self, ipv6: bool) -> Option<(Side, Op, IpNet)> {
+        let Self::Compare(value, op, word) = self else { return None };
+        let (field, mask) = value.as_masked()?;
+        let prefix = mask.map_or(Some(8 * word.len() as u8), |mask| mask.as_prefix())?;
+        let address = word.resized(if ipv6 { 16 } else { 4 }).as_ip();
+        Some((field.as_address(ipv6)?, *op, IpNet::new(address, prefix).ok()?))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Accept,
+    Drop,
+    Reject,
+    Queue,
+    Continue,
+    Return,
+    Jump(ChainId),
+    Goto(ChainId),
+}
+
+impl Verdict {
+    pub fn chain(self) -> Option<ChainId> {
+        match self {
+            Self::Jump(chain) | Self::Goto(chain) => Some(chain),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NatKind {
+    Dnat,
+    Redirect,
+    Snat,
+    Masquerade,
+}
+
+impl NatKind {
+    /// The end of the packet that it rewrites.
+    pub fn side(self) -> Side {
+        match self {
+            Self::Dnat | Self::Redirect => Side::Destination,
+            Self::Snat | Self::Masquerade => Side::Source,
+        }
+    }
+}
+
+/// `NF_NAT_RANGE_*`
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NatFlags(pub u32);
+
+impl NatFlags {
+    pub const ADDRESSES: u32 = 1;
+    pub const PORTS: u32 = 2;
+    pub const RANDOM: u32 = 4;
+    pub const PERSISTENT: u32 = 8;
+    pub const RANDOM_FULLY: u32 = 16;
+
+    pub fn has(self, flag: u32) -> bool {
+        self.0 & flag != 0
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Nat {
+    pub kind: NatKind,
+    pub ipv6: bool,
+    pub addresses: Option<(IpAddr, IpAddr)>,
+    pub ports: Option<(u16, u16)>,
+    /// Where the address or port comes from, when it is not constant.
+    pub computed: Option<Value>,
+    pub flags: NatFlags,
+}
+
+/// A match or target whose text is settled when it is decoded, with what it means.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Phrase {
+    pub text: Box<str>,
+    pub meaning: Box<[Step]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    Test(Test),
+    Phrase(Arc<Phrase>),
+    Comment(Box<str>),
+    Assign(Field, Value),
+    /// Sets these bits of the mark to something unknown.
+    BlurMark(u32),
+    Notrack,
+    Nat(Box<Nat>),
+    Verdict(Verdict),
+    VerdictMap(Box<Lookup>),
+}
+
+impl Step {
+    pub fn phrase(text: impl Into<Box<str>>, meaning: impl IntoIterator<Item = Step>) -> Self {
+        Self::Phrase(Arc::new(Phrase { text: text.into(), meaning: meaning.into_iter().collect() }))
+    }
+}

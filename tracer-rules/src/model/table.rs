@@ -1,0 +1,167 @@
+//! Tables, chains and rules.
+
+use std::ops::Index;
+
+use super::{Nat, Set, SetId, Step, Test, Verdict};
+use crate::{Backend, Family, Hook};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ChainId(pub u32);
+
+/// Identifies a rule in its table: the nftables handle, or the offset in a legacy blob.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Handle(pub u64);
+
+/// Where a rule stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub chain: ChainId,
+    pub index: u32,
+}
+
+/// A rule.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub handle: Handle,
+    pub steps: Box<[Step]>,
+    /// Its counter when it was read, if it has one.
+    pub packets: Option<u64>,
+}
+
+impl Entry {
+    /// Its steps, with each phrase replaced by what it means.
+    pub fn meaning(&self) -> impl Iterator<Item = &Step> {
+        self.steps.iter().flat_map(|step| match step {
+            Step::Phrase(phrase) => &phrase.meaning[..],
+            step => std::slice::from_ref(step),
+        })
+    }
+
+    pub fn tests(&self) -> impl Iterator<Item = &Test> {
+        self.meaning()
+            .filter_map(|step| if let Step::Test(test) = step { Some(test) } else { None })
+    }
+
+    pub fn comments(&self) -> impl Iterator<Item = &str> {
+        self.steps
+            .iter()
+            .filter_map(|s| if let Step::Comment(text) = s { Some(&**text) } else { None })
+    }
+
+    pub fn nat(&self) -> Option<&Nat> {
+        self.steps
+            .iter()
+            .find_map(|step| if let Step::Nat(nat) = step { Some(&**nat) } else { None })
+    }
+}
+
+/// What makes a chain a base chain.
+#[derive(Clone, Debug)]
+pub struct Base {
+    /// `None` for the hooks that are not evaluated: netdev egress and ARP's.
+    pub hook: Option<Hook>,
+    pub priority: i32,
+    pub nat: bool,
+    /// The interfaces of an ingress chain.
+    pub devices: Vec<String>,
+    /// The policy, as a last rule that matches everything.
+    pub policy: Entry,
+}
+
+#[derive(Clone, Debug)]
+pub struct Chain {
+    pub name: Box<str>,
+    pub base: Option<Box<Base>>,
+    pub rules: Vec<Entry>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Table {
+    pub backend: Backend,
+    pub family: Family,
+    pub name: String,
+    pub chains: Vec<Chain>,
+    pub sets: Vec<Set>,
+    bases: Vec<ChainId>,
+    by_handle: Vec<Place>,
+}
+
+impl Table {
+    pub fn new(
+        backend: Backend,
+        family: Family,
+        name: String,
+        mut chains: Vec<Chain>,
+        sets: Vec<Set>,
+    ) -> Self {
+        chains.shrink_to_fit();
+        let mut bases = Vec::new();
+        let mut places = Vec::new();
+        for (id, chain) in (0..).map(ChainId).zip(&mut chains) {
+            chain.rules.shrink_to_fit();
+            bases.extend(chain.base.as_ref().map(|_| id));
+            let rules = (0..).zip(&chain.rules);
+            places.extend(rules.map(|(index, rule)| (rule.handle, Place { chain: id, index })));
+        }
+        places.sort_unstable_by_key(|(handle, _)| *handle);
+        let by_handle = places.iter().map(|(_, place)| *place).collect();
+        Self { backend, family, name, chains, sets, bases, by_handle }
+    }
+
+    pub fn rule_count(&self) -> usize {
+        self.by_handle.len()
+    }
+
+    pub fn bases(&self) -> impl Iterator<Item = (ChainId, &Base)> {
+        self.bases.iter().filter_map(|&id| Some((id, self[id].base.as_deref()?)))
+    }
+
+    pub fn chain(&self, name: &str) -> Option<&Chain> {
+        self.chains.iter().find(|chain| &*chain.name == name)
+    }
+
+    pub fn set(&self, name: &str) -> Option<&Set> {
+        self.sets.iter().find(|set| set.name == name)
+    }
+
+    pub fn find(&self, handle: Handle) -> Option<Place> {
+        let at = self.by_handle.binary_search_by_key(&handle, |&place| self[place].handle).ok()?;
+        Some(self.by_handle[at])
+    }
+
+    /// Every chain that a rule can jump or go to.
+    pub fn targets<'a>(&'a self, rule: &'a Entry) -> impl Iterator<Item = ChainId> + 'a {
+        let verdicts = rule.steps.iter().flat_map(|step| {
+            let (direct, mapped) = match step {
+                Step::Verdict(verdict) => (Some(*verdict), &[][..]),
+                Step::VerdictMap(lookup) => (None, &self[lookup.set].elements[..]),
+                _ => (None, &[][..]),
+            };
+            direct.into_iter().chain(mapped.iter().filter_map(|element| element.verdict))
+        });
+        verdicts.filter_map(Verdict::chain)
+    }
+}
+
+// Ids come only from the decoders, which take them from the table that they are building.
+
+impl Index<ChainId> for Table {
+    type Output = Chain;
+    fn index(&self, id: ChainId) -> &Chain {
+        &self.chains[id.0 as usize]
+    }
+}
+
+impl Index<Place> for Table {
+    type Output = Entry;
+    fn index(&self, place: Place) -> &Entry {
+        &self[place.chain].rules[place.index as usize]
+    }
+}
+
+impl Index<SetId> for Table {
+    type Output = Set;
+    fn index(&self, id: SetId) -> &Set {
+        &self.sets[id.0 as usize]
+    }
+}

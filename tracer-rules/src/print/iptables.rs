@@ -1,0 +1,213 @@
+//! iptables-save's syntax.
+
+use std::fmt::Display;
+
+use super::{names, nat_range};
+use crate::Family;
+use crate::model::*;
+
+/// The options that precede every match, in the order that iptables-save gives them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Position {
+    Source,
+    Destination,
+    In,
+    Out,
+    Protocol,
+    Fragment,
+    Match,
+    Target,
+}
+
+/// `None` if the rule has something that iptables cannot express.
+pub fn rule(table: &Table, chain: &str, entry: &Entry) -> Option<String> {
+    let mut line = Line {
+        ipv6: table.family == Family::Ip6,
+        parts: Vec::new(),
+        proto: None,
+        in_proto_match: false,
+    };
+    for step in &entry.steps {
+        match step {
+            Step::Test(test) => {
+                line.test(test)?;
+                continue;
+            }
+            Step::Phrase(phrase) if phrase.text.starts_with("-j") => {
+                line.add(Position::Target, false, &phrase.text)
+            }
+            Step::Phrase(phrase) if phrase.text.starts_with("-m") => {
+                line.add(Position::Match, false, &phrase.text)
+            }
+            Step::Comment(text) => {
+                line.add(Position::Match, false, format!("-m comment --comment {}", quoted(text)))
+            }
+            Step::Nat(translation) => line.add(Position::Target, false, nat(translation)?),
+            Step::Assign(Field::Meta(Meta::NFTRACE), _) => {
+                line.add(Position::Target, false, "-j TRACE")
+            }
+            Step::Verdict(to) => line.add(Position::Target, false, verdict(table, *to)?),
+            _ => return None,
+        }
+        line.in_proto_match = false;
+    }
+    line.parts.sort_by_key(|(position, _)| *position);
+    Some(line.parts.iter().fold(format!("-A {chain}"), |text, (_, part)| text + " " + part))
+}
+
+struct Line {
+    ipv6: bool,
+    parts: Vec<(Position, String)>,
+    proto: Option<u8>,
+    /// `-m tcp` or the like has been written, and the next port or flag belongs to it.
+    in_proto_match: bool,
+}
+
+impl Line {
+    fn add(&mut self, position: Position, invert: bool, text: impl Display) {
+        self.parts.push((position, format!("{}{text}", if invert { "! " } else { "" })));
+    }
+
+    fn test(&mut self, test: &Test) -> Option<()> {
+        let (value, invert, word, high) = match test {
+            Test::Compare(value, op @ (Op::Eq | Op::Ne), word) => {
+                (value, *op == Op::Ne, word, word)
+            }
+            Test::Range { value, bounds, invert } => (value, *invert, &bounds.0, &bounds.1),
+            _ => return None,
+        };
+        let (field, mask) = value.as_masked()?;
+        let full = mask.unwrap_or(Word::from_bits(u128::MAX, word.len()));
+        if let Field::Payload { layer: Layer::Transport, offset, len } = field {
+            return self.transport((offset, len), invert, (word, high), full);
+        } else if word != high {
+            return None;
+        } else if let Some(side) = field.as_address(self.ipv6) {
+            let len = if self.ipv6 { 16 } else { 4 };
+            let network = network(&word.resized(len), &full.resized(len));
+            match side {
+                Side::Source => self.add(Position::Source, invert, format!("-s {network}")),
+                Side::Destination => {
+                    self.add(Position::Destination, invert, format!("-d {network}"))
+                }
+            }
+        } else if field == Field::L4PROTO || field == Field::protocol(self.ipv6) {
+            self.proto = Some(word.as_byte());
+            let name = names::name(names::PROTOCOLS, word.as_byte().into());
+            self.add(Position::Protocol, invert, format!("-p {name}"));
+        } else {
+            match field {
+                Field::Meta(Meta::IIFNAME) => {
+                    self.add(Position::In, invert, format!("-i {}", interface(word)))
+                }
+                Field::Meta(Meta::OIFNAME) => {
+                    self.add(Position::Out, invert, format!("-o {}", interface(word)))
+                }
+                Field::FRAGMENT if !self.ipv6 => self.add(Position::Fragment, !invert, "-f"),
+                Field::MARK => {
+                    self.add(Position::Match, false, "-m mark");
+                    let mark = masked_hex(word.as_host(), full.as_host());
+                    self.add(Position::Match, invert, format!("--mark {mark}"));
+                    self.in_proto_match = false;
+                }
+                _ => return None,
+            }
+        }
+        Some(())
+    }
+
+    /// iptables-nft compiles `-m tcp` and `-m udp` to comparisons of the header's bytes.
+    fn transport(
+        &mut self,
+        at: (u16, u8),
+        invert: bool,
+        (low, high): (&Word, &Word),
+        mask: Word,
+    ) -> Option<()> {
+        let proto = self.proto.filter(|proto| matches!(*proto, proto::TCP | proto::UDP))?;
+        let ports = span(low.as_port(), high.as_port(), ':');
+        let text = match at {
+            (0, 2) => format!("--sport {ports}"),
+            (2, 2) => format!("--dport {ports}"),
+            (0, 4) => format!("--sport {ports} --dport {}", low.as_number() & 0xffff),
+            (13, 1) => tcp_flags(mask.as_byte(), low.as_byte()),
+            _ => return None,
+        };
+        if !std::mem::replace(&mut self.in_proto_match, true) {
+            self.add(
+                Position::Match,
+                false,
+                format!("-m {}", names::name(names::PROTOCOLS, proto.into())),
+            );
+        }
+        self.add(Position::Match, invert, text);
+        Some(())
+    }
+}
+
+fn verdict(table: &Table, verdict: Verdict) -> Option<String> {
+    Some(match verdict {
+        Verdict::Accept => "-j ACCEPT".into(),
+        Verdict::Drop => "-j DROP".into(),
+        Verdict::Queue => "-j QUEUE".into(),
+        Verdict::Return => "-j RETURN".into(),
+        Verdict::Jump(chain) => format!("-j {}", table[chain].name),
+        Verdict::Goto(chain) => format!("-g {}", table[chain].name),
+        Verdict::Reject | Verdict::Continue => return None,
+    })
+}
+
+fn nat(nat: &Nat) -> Option<String> {
+    let ports = nat.ports.map(|(low, high)| format!(" --to-ports {}", span(low, high, '-')));
+    let mut text = match nat.kind {
+        _ if nat.computed.is_some() => return None,
+        NatKind::Dnat => format!("-j DNAT --to-destination {}", nat_range(nat)),
+        NatKind::Snat => format!("-j SNAT --to-source {}", nat_range(nat)),
+        NatKind::Redirect => format!("-j REDIRECT{}", ports.unwrap_or_default()),
+        NatKind::Masquerade => format!("-j MASQUERADE{}", ports.unwrap_or_default()),
+    };
+    let flags = [
+        (NatFlags::RANDOM, " --random"),
+        (NatFlags::RANDOM_FULLY, " --random-fully"),
+        (NatFlags::PERSISTENT, " --persistent"),
+    ];
+    text.extend(flags.iter().filter(|(flag, _)| nat.flags.has(*flag)).map(|(_, option)| *option));
+    Some(text)
+}
+
+/// One value, or both ends of a range.
+pub fn span<T: Display + PartialEq>(low: T, high: T, between: char) -> String {
+    if low == high { low.to_string() } else { format!("{low}{between}{high}") }
+}
+
+pub fn network(address: &Word, mask: &Word) -> String {
+    match mask.as_prefix() {
+        Some(prefix) => format!("{}/{prefix}", address.as_ip()),
+        None => format!("{}/{}", address.as_ip(), mask.as_ip()),
+    }
+}
+
+/// A name that does not end in NUL is a prefix.
+pub fn interface(name: &Word) -> String {
+    let text = String::from_utf8_lossy(name.bytes());
+    text.split_once('\0').map_or_else(|| format!("{text}+"), |(exact, _)| exact.to_owned())
+}
+
+pub fn masked_hex(value: u32, mask: u32) -> String {
+    if mask == u32::MAX { format!("{value:#x}") } else { format!("{value:#x}/{mask:#x}") }
+}
+
+pub fn tcp_flags(mask: u8, set: u8) -> String {
+    let list = |bits: u8| match bits & 0x3f {
+        0 => "NONE".to_owned(),
+        bits => names::flags(names::TCP_FLAGS, bits.into()).to_uppercase(),
+    };
+    format!("--tcp-flags {} {}", list(mask), list(set))
+}
+
+pub fn quoted(text: &str) -> String {
+    if !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b)) {
+        return text.to_owned();
+    }
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\'', "\\'"))
+}

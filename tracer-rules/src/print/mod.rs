@@ -1,0 +1,43 @@
+//! Writes rules as their own tools do.
+
+pub mod iptables;
+pub mod names;
+mod nft;
+mod nft_field;
+
+use std::net::IpAddr;
+
+use crate::model::{ChainId, Entry, Nat, Step, Table, Verdict};
+use crate::{Backend, Rule};
+
+pub fn rule(table: &Table, chain: ChainId, entry: &Entry) -> Rule {
+    let chain = table[chain].name.to_string();
+    // A rule that nft added to one of iptables' tables may be beyond iptables' syntax.
+    let iptables =
+        (table.backend != Backend::Nftables).then(|| iptables::rule(table, &chain, entry));
+    let text = iptables.flatten().unwrap_or_else(|| nft::rule(table, entry));
+    // Calico's first comment is a hash, and its second is for people.
+    Rule { chain, text, comment: entry.comments().last().map(Into::into) }
+}
+
+pub fn policy(table: &Table, chain: ChainId, policy: &Entry) -> Rule {
+    let chain = table[chain].name.to_string();
+    let verdict = if *policy.steps == [Step::Verdict(Verdict::Drop)] { "drop" } else { "accept" };
+    let text = match table.backend {
+        Backend::Nftables => format!("policy {verdict}"),
+        _ => format!("-P {chain} {}", verdict.to_uppercase()),
+    };
+    Rule { chain, text, comment: None }
+}
+
+/// `ADDRESS[-ADDRESS][:PORT[-PORT]]`, which both syntaxes share.
+fn nat_range(nat: &Nat) -> String {
+    let address = |address: IpAddr| match address {
+        IpAddr::V6(_) if nat.ports.is_some() => format!("[{address}]"),
+        _ => address.to_string(),
+    };
+    let addresses =
+        nat.addresses.map(|(low, high)| iptables::span(address(low), address(high), '-'));
+    let ports = nat.ports.map(|(low, high)| format!(":{}", iptables::span(low, high, '-')));
+    addresses.unwrap_or_default() + &ports.unwrap_or_default()
+}

@@ -1,0 +1,274 @@
+//! nft's syntax, as `nft --stateless list` prints it.
+
+use super::nft_field::{Context, Kind, describe, payload};
+use super::{names, nat_range};
+use crate::Family;
+use crate::model::*;
+
+/// An inline set with more elements than this is cut short.
+const MAX_ELEMENTS: usize = 16;
+
+pub fn rule(table: &Table, entry: &Entry) -> String {
+    let ipv6 =
+        matches!(table.family, Family::Ip | Family::Ip6).then_some(table.family == Family::Ip6);
+    let mut printer = Printer {
+        table,
+        context: Context { ipv6, proto: None },
+        parts: Vec::new(),
+        family_part: None,
+        proto_part: None,
+    };
+    for step in &entry.steps {
+        let text = printer.step(step);
+        printer.parts.push(text);
+    }
+    printer.parts.extend(entry.comments().map(|comment| format!("comment \"{comment}\"")));
+    printer.parts.retain(|part| !part.is_empty());
+    printer.parts.join(" ")
+}
+
+struct Printer<'a> {
+    table: &'a Table,
+    context: Context,
+    parts: Vec<String>,
+    /// The tests of family and protocol, which go unsaid if a later field's name implies them.
+    family_part: Option<usize>,
+    proto_part: Option<usize>,
+}
+
+impl Printer<'_> {
+    fn step(&mut self, step: &Step) -> String {
+        match step {
+            Step::Test(test) => self.test(test),
+            Step::Phrase(phrase) => match phrase.text.strip_prefix(names::REJECT_WITH_CODE) {
+                Some(code) => self.reject(code.parse().unwrap_or(0)),
+                None => phrase.text.to_string(),
+            },
+            Step::Assign(field, value) => {
+                let (name, kind) = self.field(*field);
+                match value {
+                    Value::Const(word) => format!("{name} set {}", kind.value(word)),
+                    value => format!("{name} set {}", self.value(value, kind).0),
+                }
+            }
+            Step::Nat(nat) => self.nat(nat),
+            Step::Verdict(verdict) => self.verdict(*verdict),
+            Step::VerdictMap(lookup) => self.lookup(lookup, "vmap ", Kind::Hex),
+            Step::Comment(_) | Step::BlurMark(_) | Step::Notrack => String::new(),
+        }
+    }
+
+    fn unsay(&mut self, part: Option<usize>) {
+        if let Some(part) = part.and_then(|at| self.parts.get_mut(at)) {
+            part.clear();
+        }
+    }
+
+    fn field(&mut self, field: Field) -> (String, Kind) {
+        if let Field::Payload { layer, .. } = field
+            && payload(field, self.context).is_some()
+        {
+            let icmp = matches!(self.context.proto, Some(proto::ICMP | proto::ICMPV6));
+            if layer == Layer::Transport {
+                self.unsay(self.proto_part);
+            }
+            if layer == Layer::Network || (layer == Layer::Transport && icmp) {
+                self.unsay(self.family_part);
+            }
+        }
+        describe(field, self.context)
+    }
+
+    /// `result` is the kind of a map's values.
+    fn value(&mut self, value: &Value, result: Kind) -> (String, Kind) {
+        match value {
+            Value::Field(field) => self.field(*field),
+            Value::Const(word) => (result.value(word), result),
+            Value::Swapped(value) => self.value(value, result),
+            Value::Mapped(lookup) => (self.lookup(lookup, "map ", result), result),
+            Value::Opaque(opaque) => (opaque.name.clone(), Kind::Hex),
+            Value::Bitwise(bitwise) => {
+                let (mut text, kind) = self.value(&bitwise.value, result);
+                let Bitwise { mask, xor, .. } = **bitwise;
+                let or = xor.bits() & !mask.bits();
+                for (op, bits, neutral) in
+                    [('&', mask.bits() | or, mask.span()), ('^', xor.bits() & !or, 0), ('|', or, 0)]
+                {
+                    if bits != neutral {
+                        text +=
+                            &format!(" {op} {}", kind.value(&Word::from_bits(bits, mask.len())));
+                    }
+                }
+                (text, kind)
+            }
+        }
+    }
+
+    fn test(&mut self, test: &Test) -> String {
+        let not = |invert: bool| if invert { "!= " } else { "" };
+        match test {
+            Test::Compare(value, op, word) => self.compare(value, *op, word),
+            Test::Range { value, bounds, invert } => {
+                let (name, kind) = self.value(value, Kind::Hex);
+                let [low, high] =
+                    [bounds.0, bounds.1].map(|bound| kind.value(&unswap(value, bound)));
+                format!("{name} {}{low}-{high}", not(*invert))
+            }
+            Test::Member { lookup, invert } => self.lookup(lookup, not(*invert), Kind::Hex),
+            Test::Ipset(_) | Test::Any(_) | Test::Not(_) | Test::Unknown => String::new(),
+        }
+    }
+
+    fn compare(&mut self, value: &Value, op: Op, word: &Word) -> String {
+        let sign = ["", "!= ", "< ", "<= ", "> ", ">= "][op as usize];
+        if let Some((field, mask)) = value.as_masked() {
+            let (name, kind) = self.field(field);
+            let prefix = mask.map_or(Some(8 * word.len() as u8), |mask| mask.as_prefix());
+            match (kind, mask, prefix) {
+                (Kind::Address { len }, _, Some(prefix)) if usize::from(prefix) < 8 * len => {
+                    return format!("{name} {sign}{}/{prefix}", kind.value(word));
+                }
+                (Kind::Flags(..), Some(mask), _) => {
+                    let mask = kind.value(&mask);
+                    return match (op, word.bits()) {
+                        (Op::Ne, 0) => format!("{name} {mask}"),
+                        (Op::Eq, 0) => format!("{name} ! {mask}"),
+                        _ => format!("{name} {sign}{} / {mask}", kind.value(word)),
+                    };
+                }
+                (_, None, _) if op == Op::Eq => self.learn(field, word),
+                _ => {}
+            }
+        }
+        let (name, kind) = self.value(value, Kind::Hex);
+        let sign = if op == Op::Eq && matches!(value, Value::Bitwise(_)) { "== " } else { sign };
+        format!("{name} {sign}{}", kind.value(&unswap(value, *word)))
+    }
+
+    /// Notes a test of the family or the protocol.
+    fn learn(&mut self, field: Field, word: &Word) {
+        let part = Some(self.parts.len());
+        match (describe(field, self.context).0.as_str(), word.as_number()) {
+            ("meta l4proto" | "ip protocol" | "ip6 nexthdr", _) => {
+                (self.context.proto, self.proto_part) = (Some(word.as_byte()), part);
+            }
+            ("meta nfproto", number @ (2 | 10))
+            | ("meta protocol" | "ether type", number @ (0x800 | 0x86dd)) => {
+                (self.context.ipv6, self.family_part) = (Some(matches!(number, 10 | 0x86dd)), part);
+            }
+            _ => {}
+        }
+    }
+
+    fn lookup(&mut self, lookup: &Lookup, verb: &str, result: Kind) -> String {
+        let (fields, kinds): (Vec<_>, Vec<_>) =
+            lookup.key.iter().map(|v| self.value(v, Kind::Hex)).unzip();
+        let (fields, set) = (fields.join(" . "), &self.table[lookup.set]);
+        if !set.anonymous {
+            return format!("{fields} {verb}@{}", set.name);
+        }
+        let mut elements: Vec<_> =
+            set.elements.iter().map(|e| self.element(lookup, &kinds, e, result)).collect();
+        elements.sort();
+        let mut texts: Vec<_> = elements.into_iter().map(|(_, text)| text).collect();
+        if texts.len() > MAX_ELEMENTS {
+            texts[MAX_ELEMENTS] = format!("… {} more", texts.len() - MAX_ELEMENTS);
+            texts.truncate(MAX_ELEMENTS + 1);
+        }
+        format!("{fields} {verb}{{ {} }}", texts.join(", "))
+    }
+
+    /// An element's text, after the numbers that nft sorts it by.
+    fn element(
+        &self,
+        lookup: &Lookup,
+        kinds: &[Kind],
+        element: &Element,
+        result: Kind,
+    ) -> (Vec<u128>, String) {
+        let (mut order, mut fields, mut at) = (Vec::new(), Vec::new(), 0);
+        for (value, kind) in lookup.key.iter().zip(kinds) {
+            let len = value.len(self.context.ipv6 == Some(true));
+            let part = |key: &[u8]| {
+                unswap(value, Word::new(key.get(at..).unwrap_or_default()).resized(len))
+            };
+            let low = part(&element.key);
+            order.push(kind.number(&low));
+            fields.push(kind.range(&low, &element.last.as_deref().map_or(low, part)));
+            at += len.next_multiple_of(4);
+        }
+        let key = if element.key.is_empty() { "*".into() } else { fields.join(" . ") };
+        let text = match (element.verdict, &element.data, result) {
+            (Some(verdict), ..) => format!("{key} : {}", self.verdict(verdict)),
+            (_, Some(data), Kind::Address { len }) if data.len() > len => {
+                let port = Word::new(&data[len..]).as_port();
+                format!("{key} : {} . {port}", result.value(&Word::new(data)))
+            }
+            (_, Some(data), _) => format!("{key} : {}", result.value(&Word::new(data))),
+            _ => key,
+        };
+        (order, text)
+    }
+
+    fn verdict(&self, verdict: Verdict) -> String {
+        match verdict {
+            Verdict::Accept => "accept".into(),
+            Verdict::Drop => "drop".into(),
+            Verdict::Reject => "reject".into(),
+            Verdict::Queue => "queue".into(),
+            Verdict::Continue => "continue".into(),
+            Verdict::Return => "return".into(),
+            Verdict::Jump(chain) => format!("jump {}", self.table[chain].name),
+            Verdict::Goto(chain) => format!("goto {}", self.table[chain].name),
+        }
+    }
+
+    fn reject(&mut self, code: u32) -> String {
+        self.unsay(self.family_part);
+        match self.context.ipv6 {
+            Some(true) => format!("reject with icmpv6 {}", names::name(names::ICMPV6_CODES, code)),
+            _ => format!("reject with icmp {}", names::name(names::ICMP_CODES, code)),
+        }
+    }
+
+    fn nat(&mut self, nat: &Nat) -> String {
+        let mut text = String::from(match nat.kind {
+            NatKind::Dnat => "dnat",
+            NatKind::Snat => "snat",
+            NatKind::Redirect => "redirect",
+            NatKind::Masquerade => "masquerade",
+        });
+        let mut to = nat_range(nat);
+        let mut with_port = false;
+        if let Some(value) = &nat.computed {
+            let len = if nat.ipv6 { 16 } else { 4 };
+            to = self.value(value, Kind::Address { len }).0 + &to;
+            if let Value::Mapped(lookup) = value {
+                let first = self.table[lookup.set].elements.first();
+                with_port =
+                    first.and_then(|e| e.data.as_ref()).is_some_and(|data| data.len() > len);
+            }
+        }
+        if matches!(nat.kind, NatKind::Dnat | NatKind::Snat)
+            && (self.table.family == Family::Inet || with_port)
+        {
+            text += if nat.ipv6 { " ip6" } else { " ip" };
+        }
+        let flags = [
+            (NatFlags::RANDOM, "random"),
+            (NatFlags::RANDOM_FULLY, "fully-random"),
+            (NatFlags::PERSISTENT, "persistent"),
+        ];
+        for (before, part) in [(" to ", to), (" ", names::flags(&flags, nat.flags.0))] {
+            if !part.is_empty() {
+                text = text + before + &part;
+            }
+        }
+        text
+    }
+}
+
+/// A constant in the byte order of the field that `value` converts.
+fn unswap(value: &Value, word: Word) -> Word {
+    if matches!(value, Value::Swapped(_)) { word.reversed() } else { word }
+}

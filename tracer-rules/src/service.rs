@@ -1,0 +1,47 @@
+//! What kube-proxy's rules tell of Kubernetes services.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+/// kube-proxy's reason to refuse or drop a packet.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct NoEndpoints {
+    /// `namespace/name:port`, or `namespace/name` if the port has no name.
+    pub service: String,
+    /// The service has endpoints, but its traffic policy is Local and none is on this node.
+    pub local_only: bool,
+}
+
+/// One address and port at which a service is reached.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ServiceFrontend {
+    pub namespace: String,
+    pub name: String,
+    pub port_name: Option<String>,
+    pub proto: u8,
+    /// `None` for a NodePort.
+    pub address: Option<IpAddr>,
+    pub port: u16,
+    pub endpoints: Vec<SocketAddr>,
+}
+
+/// How kube-proxy implements services.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ProxyMode {
+    Iptables,
+    Nftables,
+    Ipvs,
+}
+
+impl fmt::Display for ProxyMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Iptables => "iptables",
+            Self::Nftables => "nftables",
+            Self::Ipvs => "ipvs",
+        })
+    }
+}

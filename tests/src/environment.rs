@@ -76,3 +76,22 @@ impl Placement {
             && (cheapest == Some(environment) || self.also.contains(&environment))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Environment::*;
+    use super::*;
+
+    fn schedule(needs: &'static [Need], also: &'static [Environment]) -> Vec<Environment> {
+        let placement = Placement { needs, also };
+        Environment::ALL.into_iter().filter(|&each| placement.is_scheduled(each)).collect()
+    }
+
+    #[test]
+    fn a_test_runs_where_its_needs_are_met() {
+        assert_eq!(schedule(&[], &[]), [Host]);
+        assert_eq!(schedule(&[Need::WholeMachine], &[Host]), [Linux6_12]);
+        assert_eq!(schedule(&[Need::TcFilters], &[]), [Linux6_1]);
+        assert_eq!(schedule(&[Need::ModuleBtf], Environment::EVERY_GUEST), [Linux6_12, Linux6_1]);
+    }
+}

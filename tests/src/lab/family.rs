@@ -85,3 +85,16 @@ impl Family {
         PLAN.iter().find(|entry| entry.0 == name).map(|entry| self.pick(entry.1, entry.2))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_expand_and_other_braces_stay() {
+        let text = "{ {ip} daddr {api} dnat to {api}:80 } {unknown}";
+        let v4 = "{ ip daddr 100.72.5.57 dnat to 100.72.5.57:80 } {unknown}";
+        let v6 = "{ ip6 daddr fd72:0:0:5::57 dnat to [fd72:0:0:5::57]:80 } {unknown}";
+        assert_eq!([Family::V4.expand(text), Family::V6.expand(text)], [v4, v6]);
+    }
+}

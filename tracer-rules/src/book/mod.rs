@@ -15,7 +15,9 @@ use crate::decode::xt::Extensions;
 use crate::eval::{Judge, View};
 use crate::kernel::{Error, IpsetReader, KernelNames, LegacyReader, NftReader};
 use crate::model::{Base, ChainId, Table, Test};
-use crate::{Backend, Family, Generation, Hook, Packet, ProxyMode, ServiceFrontend, kube};
+use crate::{
+    Backend, Family, Generation, Hook, Packet, ProxyMode, Rule, ServiceFrontend, kube, print,
+};
 
 /// A copy of the netfilter rules of the calling thread's network namespace.
 ///
@@ -108,6 +110,15 @@ impl Rulebook {
             .into_iter()
             .filter_map(count)
             .collect()
+    }
+
+    /// Every rule of a backend, in print.
+    pub fn rules(&self, backend: Backend) -> impl Iterator<Item = Rule> {
+        self.tables().filter(move |table| table.backend == backend).flat_map(|table| {
+            (0..).map(ChainId).zip(&table.chains).flat_map(move |(id, chain)| {
+                chain.rules.iter().map(move |rule| print::rule(table, id, rule))
+            })
+        })
     }
 
     /// The services in kube-proxy's rules, those with no endpoints too. IPVS mode names none.

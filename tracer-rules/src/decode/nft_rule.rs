@@ -200,7 +200,33 @@ impl Lifter<'_, '_> {
             let name = Word::new(name.as_bytes()).resized(Word::MAX);
             return self.push(Step::Test(Test::Compare(Value::Field(Field::Link(side)), op, name)));
         }
+        if let (Op::Eq, Value::Field(Field::Payload { layer, offset, len })) = (op, &value)
+            && let Some(first) = self.merged(*layer, *offset).filter(|first| first < len)
+        {
+            let part = |offset, len| Value::Field(Field::Payload { layer: *layer, offset, len });
+            let (head, tail) = word.bytes().split_at_checked(first.into())?;
+            self.compare(part(*offset, first), op, Word::new(head))?;
+            return self.compare(part(offset + u16::from(first), len - first), op, Word::new(tail));
+        }
         self.push(Step::Test(Test::Compare(value, op, word)))
+    }
+
+    /// nft compares neighbouring header fields at once. This is the length of the first.
+    fn merged(&self, layer: Layer, offset: u16) -> Option<u8> {
+        let ipv4 = || {
+            let is_ipv4 = |step: &Step| {
+                matches!(step, Step::Test(Test::Compare(Value::Field(field), Op::Eq, word))
+                    if field.selects_family(word) == Some(Family::Ip))
+            };
+            self.table.family == Family::Ip || self.steps.iter().any(is_ipv4)
+        };
+        match (layer, offset) {
+            (Layer::Link, 0 | 6) => Some(6),
+            (Layer::Network, 8) if ipv4() => Some(1),
+            (Layer::Network, 12) if ipv4() => Some(4),
+            (Layer::Transport, 0) => Some(2),
+            _ => None,
+        }
     }
 
     fn lookup(&mut self, expr: Attrs<'_>) -> Option<()> {

@@ -1,6 +1,7 @@
 //! What a rule can read from a packet. Key numbers are those of `linux/netfilter/nf_tables.h`.
 
-use super::{SetId, Word};
+use super::Word;
+use crate::Family;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layer {
@@ -154,6 +155,17 @@ impl Field {
         Self::Payload { layer: Layer::Transport, offset, len: 2 }
     }
 
+    /// The IP version that a packet has if this field equals `word`.
+    pub fn selects_family(self, word: &Word) -> Option<Family> {
+        const ETHER_TYPE: Field = Field::Payload { layer: Layer::Link, offset: 12, len: 2 };
+        match (self, word.as_port()) {
+            (Self::Meta(Meta::NFPROTO), _) => Family::from_nfproto(word.as_byte()),
+            (Self::Meta(Meta::PROTOCOL) | ETHER_TYPE, 0x0800) => Some(Family::Ip),
+            (Self::Meta(Meta::PROTOCOL) | ETHER_TYPE, 0x86dd) => Some(Family::Ip6),
+            _ => None,
+        }
+    }
+
     /// The address that this is, or is the leading bytes of.
     pub fn as_address(self, ipv6: bool) -> Option<Side> {
         let Self::Payload { layer: Layer::Network, offset, len } = self else { return None };
@@ -180,89 +192,6 @@ impl Field {
             | Self::Ct(Ct::DIRECTION | Ct::L3PROTO | Ct::PROTOCOL, _)
             | Self::Bridged => 1,
             _ => 4,
-        }
-    }
-}
-
-/// Something that a rule computes.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Value {
-    Field(Field),
-    Const(Box<Word>),
-    Bitwise(Box<Bitwise>),
-    /// Converted between host and network byte order.
-    Swapped(Box<Value>),
-    Mapped(Box<Lookup>),
-    Opaque(Box<Opaque>),
-}
-
-/// `(value & mask) ^ xor`
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Bitwise {
-    pub value: Value,
-    pub mask: Word,
-    pub xor: Word,
-}
-
-/// A search of a set or map for the concatenation of `key`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lookup {
-    pub key: Vec<Value>,
-    pub set: SetId,
-}
-
-/// The result of an expression that is known only by name.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Opaque {
-    pub name: String,
-}
-
-impl Value {
-    pub fn bitwise(self, mask: Word, xor: Word) -> Self {
-        Self::Bitwise(Box::new(Bitwise { value: self, mask, xor }))
-    }
-
-    pub fn masked(field: Field, mask: Word) -> Self {
-        if mask.bits() == mask.span() {
-            return Self::Field(field);
-        }
-        Self::Field(field).bitwise(mask, Word::from_bits(0, mask.len()))
-    }
-
-    pub fn opaque(name: &str) -> Self {
-        Self::Opaque(Box::new(Opaque { name: name.to_owned() }))
-    }
-
-    /// The field that it derives from.
-    pub fn field(&self) -> Option<Field> {
-        match self {
-            Self::Field(field) => Some(*field),
-            Self::Bitwise(bitwise) => bitwise.value.field(),
-            Self::Swapped(value) => value.field(),
-            Self::Const(_) | Self::Mapped(_) | Self::Opaque(_) => None,
-        }
-    }
-
-    /// The field and mask, if that is all there is to it.
-    pub fn as_masked(&self) -> Option<(Field, Option<Word>)> {
-        match self {
-            Self::Field(field) => Some((*field, None)),
-            Self::Bitwise(b) if b.xor.bits() == 0 => match b.value {
-                Self::Field(field) => Some((field, Some(b.mask))),
-                _ => None,
-            },
-            _ => None,
-        }
-    }
-
-    /// Its width in bytes.
-    pub fn len(&self, ipv6: bool) -> usize {
-        match self {
-            Self::Field(field) => field.len(ipv6),
-            Self::Const(word) => word.len(),
-            Self::Bitwise(bitwise) => bitwise.value.len(ipv6),
-            Self::Swapped(value) => value.len(ipv6),
-            Self::Mapped(_) | Self::Opaque(_) => 4,
         }
     }
 }

@@ -5,6 +5,7 @@ mod ipset;
 mod set;
 mod step;
 mod table;
+mod value;
 mod word;
 
 pub use field::*;
@@ -12,6 +13,7 @@ pub use ipset::*;
 pub use set::*;
 pub use step::*;
 pub use table::*;
+pub use value::*;
 pub use word::*;
 
 /// IP protocol numbers.

@@ -129,7 +129,6 @@ impl Line {
         let text = match at {
             (0, 2) => format!("--sport {ports}"),
             (2, 2) => format!("--dport {ports}"),
-            (0, 4) => format!("--sport {ports} --dport {}", low.as_number() & 0xffff),
             (13, 1) => tcp_flags(mask.as_byte(), low.as_byte()),
             _ => return None,
         };
@@ -141,6 +140,12 @@ impl Line {
             );
         }
         self.add(Position::Match, invert, text);
+        // The flags are compared first, and printed last.
+        if let [.., before, last] = &mut self.parts[..]
+            && before.1.trim_start_matches("! ").starts_with("--tcp-flags")
+        {
+            std::mem::swap(before, last);
+        }
         Some(())
     }
 }

@@ -148,15 +148,10 @@ impl Printer<'_> {
     /// Notes a test of the family or the protocol.
     fn learn(&mut self, field: Field, word: &Word) {
         let part = Some(self.parts.len());
-        match (describe(field, self.context).0.as_str(), word.as_number()) {
-            ("meta l4proto" | "ip protocol" | "ip6 nexthdr", _) => {
-                (self.context.proto, self.proto_part) = (Some(word.as_byte()), part);
-            }
-            ("meta nfproto", number @ (2 | 10))
-            | ("meta protocol" | "ether type", number @ (0x800 | 0x86dd)) => {
-                (self.context.ipv6, self.family_part) = (Some(matches!(number, 10 | 0x86dd)), part);
-            }
-            _ => {}
+        if let Some(family) = field.selects_family(word) {
+            (self.context.ipv6, self.family_part) = (Some(family == Family::Ip6), part);
+        } else if field == Field::L4PROTO || Some(field) == self.context.ipv6.map(Field::protocol) {
+            (self.context.proto, self.proto_part) = (Some(word.as_byte()), part);
         }
     }
 

@@ -1,0 +1,86 @@
+//! What a rule computes from the fields of a packet.
+
+use super::{Field, SetId, Word};
+
+/// Something that a rule computes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Value {
+    Field(Field),
+    Const(Box<Word>),
+    Bitwise(Box<Bitwise>),
+    /// Converted between host and network byte order.
+    Swapped(Box<Value>),
+    Mapped(Box<Lookup>),
+    Opaque(Box<Opaque>),
+}
+
+/// `(value & mask) ^ xor`
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Bitwise {
+    pub value: Value,
+    pub mask: Word,
+    pub xor: Word,
+}
+
+/// A search of a set or map for the concatenation of `key`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lookup {
+    pub key: Vec<Value>,
+    pub set: SetId,
+}
+
+/// The result of an expression that is known only by name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Opaque {
+    pub name: String,
+}
+
+impl Value {
+    pub fn bitwise(self, mask: Word, xor: Word) -> Self {
+        Self::Bitwise(Box::new(Bitwise { value: self, mask, xor }))
+    }
+
+    pub fn masked(field: Field, mask: Word) -> Self {
+        if mask.bits() == mask.span() {
+            return Self::Field(field);
+        }
+        Self::Field(field).bitwise(mask, Word::from_bits(0, mask.len()))
+    }
+
+    pub fn opaque(name: &str) -> Self {
+        Self::Opaque(Box::new(Opaque { name: name.to_owned() }))
+    }
+
+    /// The field that it derives from.
+    pub fn field(&self) -> Option<Field> {
+        match self {
+            Self::Field(field) => Some(*field),
+            Self::Bitwise(bitwise) => bitwise.value.field(),
+            Self::Swapped(value) => value.field(),
+            Self::Const(_) | Self::Mapped(_) | Self::Opaque(_) => None,
+        }
+    }
+
+    /// The field and mask, if that is all there is to it.
+    pub fn as_masked(&self) -> Option<(Field, Option<Word>)> {
+        match self {
+            Self::Field(field) => Some((*field, None)),
+            Self::Bitwise(b) if b.xor.bits() == 0 => match b.value {
+                Self::Field(field) => Some((field, Some(b.mask))),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+
+    /// Its width in bytes.
+    pub fn len(&self, ipv6: bool) -> usize {
+        match self {
+            Self::Field(field) => field.len(ipv6),
+            Self::Const(word) => word.len(),
+            Self::Bitwise(bitwise) => bitwise.value.len(ipv6),
+            Self::Swapped(value) => value.len(ipv6),
+            Self::Mapped(_) | Self::Opaque(_) => 4,
+        }
+    }
+}

@@ -81,6 +81,21 @@ impl Rulebook {
         suspects
     }
 
+    /// Whether an nftables rule was there, unchanged, before the last change.
+    fn survived(&self, counted: &Counted) -> bool {
+        let (Some(table), Some(place)) = (self.nft_tables.get(counted.table_index), counted.rule)
+        else {
+            return false;
+        };
+        let rule = &table[place];
+        let mut before = self
+            .previous
+            .1
+            .iter()
+            .filter(|old| old.family == table.family && old.name == table.name);
+        before.any(|old| old.find(rule.handle).is_some_and(|place| old[place].steps == rule.steps))
+    }
+
     fn weigh(&mut self, mut suspects: Vec<Suspect>) -> Option<Explanation> {
         let nft = self.nft_tables.iter().map(|table| (table, None));
         let legacy = self.legacy.tables.iter().map(|legacy| (&legacy.table, Some(legacy)));
@@ -93,9 +108,9 @@ impl Rulebook {
         }
         let evidence = |suspect: &Suspect| self.counters.evidence(&suspect.counted);
         // A rule that was written again after the drop has lost its count.
-        if self.rewritten.is_none_or(|at| at.elapsed() > RECENT) {
-            suspects.retain(|suspect| evidence(suspect) != Evidence::Zero);
-        }
+        let settled = self.rewritten.is_none_or(|at| at.elapsed() > RECENT);
+        let kept_count = |suspect: &Suspect| settled || self.survived(&suspect.counted);
+        suspects.retain(|suspect| evidence(suspect) != Evidence::Zero || !kept_count(suspect));
         if suspects.iter().any(|suspect| !suspect.shadowed) {
             suspects.retain(|suspect| !suspect.shadowed);
         }

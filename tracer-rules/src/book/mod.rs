@@ -90,7 +90,7 @@ impl Rulebook {
         if changed {
             // Never hold three copies.
             self.previous.1.clear();
-            let tables = self.nft.read(&mut extensions)?;
+            let tables = self.nft.read(&self.nft_tables, &mut extensions)?;
             self.previous = (self.generation, std::mem::replace(&mut self.nft_tables, tables));
         }
         Ok(self.legacy.refresh(&mut extensions)? || changed)

@@ -4,6 +4,7 @@ pub mod attrs;
 pub mod ipset;
 pub mod legacy;
 pub mod nft;
+pub mod nft_attr;
 mod nft_phrase;
 mod nft_rule;
 mod nft_set;

@@ -5,42 +5,11 @@ use std::collections::HashMap;
 use super::attrs::{Attrs, List};
 use super::raw::Raw;
 use super::xt::Extensions;
-use super::{nft_rule, nft_set};
-use crate::model::{Base, Chain, ChainId, Entry, Handle, Set, SetId, Step, Table, Verdict};
+use super::{nft_attr as attr, nft_rule, nft_set};
+use crate::model::{
+    Base, Chain, ChainId, Element, Entry, Handle, Set, SetId, Step, Table, Verdict,
+};
 use crate::{Backend, Family, Hook};
-
-/// `NFTA_*` numbers from `linux/netfilter/nf_tables.h`.
-pub mod attr {
-    /// The table's name, in every message that has one.
-    pub const TABLE: u16 = 1;
-    pub const TABLE_FLAGS: u16 = 2;
-    pub const CHAIN_NAME: u16 = 3;
-    pub const CHAIN_HOOK: u16 = 4;
-    pub const CHAIN_POLICY: u16 = 5;
-    pub const CHAIN_TYPE: u16 = 7;
-    pub const CHAIN_COUNTERS: u16 = 8;
-    pub const HOOK_NUMBER: u16 = 1;
-    pub const HOOK_PRIORITY: u16 = 2;
-    pub const HOOK_DEVICE: u16 = 3;
-    pub const HOOK_DEVICES: u16 = 4;
-    pub const RULE_CHAIN: u16 = 2;
-    pub const RULE_HANDLE: u16 = 3;
-    pub const RULE_EXPRESSIONS: u16 = 4;
-    pub const RULE_USERDATA: u16 = 7;
-    pub const LIST_ITEM: u16 = 1;
-    pub const EXPR_NAME: u16 = 1;
-    pub const EXPR_DATA: u16 = 2;
-    pub const DATA_VALUE: u16 = 1;
-    pub const DATA_VERDICT: u16 = 2;
-    pub const VERDICT_CODE: u16 = 1;
-    pub const VERDICT_CHAIN: u16 = 2;
-    pub const COUNTER_PACKETS: u16 = 2;
-    pub const SET_NAME: u16 = 2;
-    pub const SET_FLAGS: u16 = 3;
-    pub const SET_KEY_LEN: u16 = 5;
-    pub const SET_ELEMENTS: u16 = 3;
-    pub const GENERATION_ID: u16 = 1;
-}
 
 const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
 
@@ -56,6 +25,7 @@ pub const HOOKS: [(Hook, &str); 5] = [
 pub struct TableBuilder {
     pub family: Family,
     pub name: String,
+    handle: Handle,
     pub(super) backend: Backend,
     pub(super) sets: Vec<Set>,
     pub(super) set_ids: HashMap<String, SetId>,
@@ -71,6 +41,7 @@ impl TableBuilder {
         (table.u32(attr::TABLE_FLAGS).unwrap_or(0) & DORMANT == 0).then(|| Self {
             family,
             name,
+            handle: Handle(table.u64(attr::TABLE_HANDLE).unwrap_or(0)),
             backend: Backend::Nftables,
             sets: Vec::new(),
             set_ids: HashMap::new(),
@@ -122,18 +93,31 @@ impl TableBuilder {
     }
 
     pub fn add_set(&mut self, set: Attrs<'_>) {
-        let Some(set) = nft_set::set(set) else { return };
+        let Some(set) = nft_set::set(self.handle, set) else { return };
         self.set_ids.insert(set.name.clone(), SetId(self.sets.len() as u32));
         self.sets.push(set);
     }
 
     /// Fills each set from `fetch`, which passes the named set's element messages to its callback.
+    ///
+    /// The kernel finds a set by walking a list, and kube-proxy has an inline one for each service.
+    /// Those never change, so they are taken from `old` where it has them.
     pub fn fill_sets<E>(
         &mut self,
+        old: Option<&Table>,
         mut fetch: impl FnMut(&str, &mut dyn FnMut(Attrs<'_>)) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut sets = std::mem::take(&mut self.sets);
+        let inline = old.iter().flat_map(|old| &old.sets).filter(|set| set.anonymous);
+        let known: HashMap<_, _> = inline.map(|set| (set.identity, set)).collect();
         for set in sets.iter_mut().filter(|set| !set.volatile) {
+            let before = old.zip(known.get(&set.identity));
+            // One that was deleted in the middle of that read was left empty.
+            let carried = before.and_then(|(old, set)| self.carry_over(old, set));
+            if let Some(elements) = carried.filter(|elements| !elements.is_empty()) {
+                set.elements = elements;
+                continue;
+            }
             let mut edges = Vec::new();
             fetch(&set.name, &mut |message| {
                 edges.extend(message.items(attr::SET_ELEMENTS).map(|e| nft_set::edge(self, e)));
@@ -144,10 +128,29 @@ impl TableBuilder {
         Ok(())
     }
 
-    pub fn add_rule(&mut self, rule: Attrs<'_>, extensions: &mut Extensions<'_>) {
-        let Some(id) = rule.text(attr::RULE_CHAIN).and_then(|name| self.chain_id(&name)) else {
-            return;
+    /// An inline set as it was read before, with its verdicts pointing at the new chains.
+    fn carry_over(&self, old: &Table, set: &Set) -> Option<Vec<Element>> {
+        let new_id = |chain: ChainId| self.chain_id(&old[chain].name);
+        let carry = |element: &Element| {
+            let verdict = match element.verdict {
+                Some(Verdict::Jump(chain)) => Some(Verdict::Jump(new_id(chain)?)),
+                Some(Verdict::Goto(chain)) => Some(Verdict::Goto(new_id(chain)?)),
+                other => other,
+            };
+            Some(Element { verdict, ..element.clone() })
         };
+        set.elements.iter().map(carry).collect()
+    }
+
+    pub fn chain_ids(&self) -> impl Iterator<Item = ChainId> + use<> {
+        (0..self.chains.len() as u32).map(ChainId)
+    }
+
+    pub fn chain_name(&self, id: ChainId) -> &str {
+        &self.chains[id.0 as usize].name
+    }
+
+    pub fn add_rule(&mut self, id: ChainId, rule: Attrs<'_>, extensions: &mut Extensions<'_>) {
         let entry = nft_rule::decode(self, rule, extensions);
         let rules = &mut self.chains[id.0 as usize].rules;
         // Most of kube-proxy's chains hold two or three rules, and there are thousands of them.

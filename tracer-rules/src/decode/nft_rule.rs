@@ -3,7 +3,8 @@
 //! The numbers passed to `Attrs` are the positions in each expression's `enum nft_*_attributes`.
 
 use super::attrs::Attrs;
-use super::nft::{TableBuilder, attr};
+use super::nft::TableBuilder;
+use super::nft_attr as attr;
 use super::nft_phrase;
 use super::xt::{Blob, Extensions};
 use crate::model::*;

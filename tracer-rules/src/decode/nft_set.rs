@@ -1,8 +1,9 @@
 //! Decodes nftables sets and their elements.
 
 use super::attrs::Attrs;
-use super::nft::{TableBuilder, attr};
-use crate::model::{Element, Set, Word};
+use super::nft::TableBuilder;
+use super::nft_attr as attr;
+use crate::model::{Element, Handle, Set, Word};
 
 const ELEMENT_KEY: u16 = 1;
 const ELEMENT_DATA: u16 = 2;
@@ -10,10 +11,11 @@ const ELEMENT_FLAGS: u16 = 3;
 const ELEMENT_USERDATA: u16 = 6;
 const ELEMENT_KEY_END: u16 = 10;
 
-pub fn set(set: Attrs<'_>) -> Option<Set> {
+pub fn set(table: Handle, set: Attrs<'_>) -> Option<Set> {
     let flags = set.u32(attr::SET_FLAGS).unwrap_or(0).cast_signed();
     Some(Set {
         name: set.text(attr::SET_NAME)?.into_owned(),
+        identity: (table, Handle(set.u64(attr::SET_HANDLE)?)),
         anonymous: flags & libc::NFT_SET_ANONYMOUS != 0,
         intervals: flags & libc::NFT_SET_INTERVAL != 0,
         volatile: flags & (libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT) != 0,

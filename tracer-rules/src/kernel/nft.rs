@@ -6,7 +6,8 @@ use super::netlink::{Netlink, Request};
 use super::{Error, module};
 use crate::Family;
 use crate::decode::attrs::{Attrs, Builder};
-use crate::decode::nft::{TableBuilder, attr, policy_packets, rule_packets};
+use crate::decode::nft::{TableBuilder, policy_packets, rule_packets};
+use crate::decode::nft_attr as attr;
 use crate::decode::xt::Extensions;
 use crate::model::{ChainId, Handle, Table};
 
@@ -53,8 +54,13 @@ impl NftReader {
     }
 
     /// If the ruleset never holds still, gives the last attempt, and stays `changed`.
-    pub fn read(&mut self, extensions: &mut Extensions<'_>) -> Result<Vec<Table>, Error> {
-        let result = self.attempts(extensions);
+    /// What cannot have changed is taken from `old`.
+    pub fn read(
+        &mut self,
+        old: &[Table],
+        extensions: &mut Extensions<'_>,
+    ) -> Result<Vec<Table>, Error> {
+        let result = self.attempts(old, extensions);
         if result.is_err() {
             // A dump may be under way on the socket, and would refuse the next one.
             *self = Self::default();
@@ -62,13 +68,17 @@ impl NftReader {
         result.map_err(Error::while_trying("read nftables rules"))
     }
 
-    fn attempts(&mut self, extensions: &mut Extensions<'_>) -> io::Result<Vec<Table>> {
+    fn attempts(
+        &mut self,
+        old: &[Table],
+        extensions: &mut Extensions<'_>,
+    ) -> io::Result<Vec<Table>> {
         let mut tables = Vec::new();
         for _ in 0..ATTEMPTS {
             tables.clear();
             self.seen = self.commit()?;
             let (Some(link), Some(_)) = (&mut self.link, self.seen) else { break };
-            tables = read_tables(link, extensions)?;
+            tables = read_tables(link, old, extensions)?;
             if self.commit()? == self.seen {
                 break;
             }
@@ -110,7 +120,11 @@ fn dump(
     }
 }
 
-fn read_tables(link: &mut Netlink, extensions: &mut Extensions<'_>) -> io::Result<Vec<Table>> {
+fn read_tables(
+    link: &mut Netlink,
+    old: &[Table],
+    extensions: &mut Extensions<'_>,
+) -> io::Result<Vec<Table>> {
     let mut tables: Vec<TableBuilder> = Vec::new();
     dump(link, libc::NFT_MSG_GETTABLE, 0, Builder::default(), |family, table| {
         tables.extend(
@@ -126,19 +140,30 @@ fn read_tables(link: &mut Netlink, extensions: &mut Extensions<'_>) -> io::Resul
             table.add_chain(chain);
         }
     })?;
-    let fill = |mut table: TableBuilder| {
-        let (family, name) = (table.family.nfproto(), table.name.clone());
-        let within = || Builder::default().text(attr::TABLE, &name);
-        table.end_chains();
-        dump(link, libc::NFT_MSG_GETSET, family, within(), |_, set| table.add_set(set))?;
-        table.fill_sets(|set, each| {
-            let attrs = within().text(attr::SET_NAME, set);
-            dump(link, libc::NFT_MSG_GETSETELEM, family, attrs, |_, elements| each(elements))
+    tables.into_iter().map(|table| read_table(link, table, old, extensions)).collect()
+}
+
+fn read_table(
+    link: &mut Netlink,
+    mut table: TableBuilder,
+    old: &[Table],
+    extensions: &mut Extensions<'_>,
+) -> io::Result<Table> {
+    let (family, name) = (table.family.nfproto(), table.name.clone());
+    let within = || Builder::default().text(attr::TABLE, &name);
+    table.end_chains();
+    dump(link, libc::NFT_MSG_GETSET, family, within(), |_, set| table.add_set(set))?;
+    let old = old.iter().find(|old| old.family == table.family && old.name == name);
+    table.fill_sets(old, |set, each| {
+        let attrs = within().text(attr::SET_NAME, set);
+        dump(link, libc::NFT_MSG_GETSETELEM, family, attrs, |_, elements| each(elements))
+    })?;
+    // The kernel resumes a dump by counting rules from the start, so one of a whole table is quadratic.
+    for chain in table.chain_ids() {
+        let attrs = within().text(attr::RULE_CHAIN, table.chain_name(chain));
+        dump(link, libc::NFT_MSG_GETRULE, family, attrs, |_, rule| {
+            table.add_rule(chain, rule, extensions)
         })?;
-        dump(link, libc::NFT_MSG_GETRULE, family, within(), |_, rule| {
-            table.add_rule(rule, extensions)
-        })?;
-        Ok(table.finish())
-    };
-    tables.into_iter().map(fill).collect()
+    }
+    Ok(table.finish())
 }

@@ -10,7 +10,7 @@ use super::nft::request;
 use super::{Error, module};
 use crate::Family;
 use crate::decode::attrs::Builder;
-use crate::decode::nft::attr;
+use crate::decode::nft_attr as attr;
 use crate::model::Meta;
 
 const NAME: &str = "viptrace";

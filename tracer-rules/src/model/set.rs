@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{Verdict, Word};
+use super::{Handle, Verdict, Word};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SetId(pub u32);
@@ -27,9 +27,11 @@ impl Element {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Set {
     pub name: String,
+    /// The handles of its table and itself, which no later set has.
+    pub identity: (Handle, Handle),
     /// Written inline in its rule.
     pub anonymous: bool,
     pub intervals: bool,

@@ -87,6 +87,19 @@ fn a_rule_that_never_matched_is_not_blamed() {
 
 #[test]
 #[ignore = "needs root: run by cargo xtask test"]
+fn a_zero_count_clears_only_a_rule_that_was_not_just_written() {
+    isolate();
+    run("iptables-nft -A OUTPUT -p udp --dport 1 -j DROP");
+    let mut book = Rulebook::read().unwrap();
+    run("iptables-nft -A OUTPUT -p udp --dport 2 -j DROP");
+    assert!(book.refresh().unwrap());
+    let to = |dst| Packet::new(17, at("127.0.0.1:9"), at(dst));
+    assert_eq!(blamed(&mut book, &to("127.0.0.1:1")), None);
+    assert!(blamed(&mut book, &to("127.0.0.1:2")).is_some());
+}
+
+#[test]
+#[ignore = "needs root: run by cargo xtask test"]
 fn one_backend_drops_what_the_other_accepts() {
     for [(accepts, _), (drops, backend)] in [IPTABLES, [IPTABLES[1], IPTABLES[0]]] {
         isolate();

@@ -75,6 +75,26 @@ fn egress_names_its_masquerade_or_its_exemption() {
 
 #[test]
 #[ignore = "needs root: run by cargo xtask test"]
+fn inline_maps_are_right_after_a_change() {
+    isolate();
+    nft("add table ip kube-proxy; add chain ip kube-proxy first");
+    let rules = include_str!("data/proxy.nft");
+    nft(rules);
+    let mut book = Rulebook::read().unwrap();
+    let mut offered_after = |change: &str| {
+        nft(change);
+        assert!(book.refresh().unwrap());
+        book.explain_nat(&syn(POD, VIP)).offered.unwrap()
+    };
+    assert_eq!(offered_after("delete chain ip kube-proxy first"), [at(A), at(B)]);
+    // The new table has the same handles inside.
+    let rules = rules.replace("1 : goto endpoint-B", "1 : goto endpoint-A");
+    let anew = "flush ruleset; add table ip kube-proxy; add chain ip kube-proxy first";
+    assert_eq!(offered_after(&format!("{anew}\n{rules}")), [at(A)]);
+}
+
+#[test]
+#[ignore = "needs root: run by cargo xtask test"]
 fn a_map_of_ipv6_endpoints_is_followed() {
     isolate();
     nft("table inet t { chain c { type nat hook output priority -100;

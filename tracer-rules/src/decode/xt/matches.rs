@@ -65,6 +65,16 @@ fn describe(draft: &mut Draft, name: &str, info: Raw<'_>, ipv6: bool) {
             draft.say_if(info.u8(38) & 1 != 0, "!");
             draft.say("--ipvs");
         }
+        "ipvs" => {
+            let address = info.word(0, if ipv6 { 16 } else { 4 }).as_ip().to_string();
+            let (proto, port) = (info.u8(34).to_string(), info.be16(32).to_string());
+            for (bit, option, value) in
+                [(2, "vproto", proto), (4, "vaddr", address), (8, "vport", port)]
+            {
+                draft.say_if(info.u8(38) & info.u8(39) & bit != 0, "!");
+                draft.say_if(info.u8(39) & bit != 0, format!("--{option} {value}"));
+            }
+        }
         "hl" | "ttl" => {
             let (mode, limit) = (info.u8(0), info.u8(1));
             draft.say_if(mode == 1, "!");

@@ -98,14 +98,14 @@ impl TableBuilder {
         self.sets.push(set);
     }
 
-    /// Fills each set from `fetch`, which passes the named set's element messages to its callback.
+    /// Fills each set from `fetch`, which passes a set's element messages to its callback.
     ///
     /// The kernel finds a set by walking a list, and kube-proxy has an inline one for each service.
     /// Those never change, so they are taken from `old` where it has them.
     pub fn fill_sets<E>(
         &mut self,
         old: Option<&Table>,
-        mut fetch: impl FnMut(&str, &mut dyn FnMut(Attrs<'_>)) -> Result<(), E>,
+        mut fetch: impl FnMut(&Set, &mut dyn FnMut(Attrs<'_>)) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut sets = std::mem::take(&mut self.sets);
         let inline = old.iter().flat_map(|old| &old.sets).filter(|set| set.anonymous);
@@ -119,7 +119,7 @@ impl TableBuilder {
                 continue;
             }
             let mut edges = Vec::new();
-            fetch(&set.name, &mut |message| {
+            fetch(set, &mut |message| {
                 edges.extend(message.items(attr::SET_ELEMENTS).map(|e| nft_set::edge(self, e)));
             })?;
             set.elements = nft_set::elements(set.intervals, edges);

@@ -62,7 +62,10 @@ fn limit(iptables: bool, expr: Attrs<'_>) -> Option<String> {
     const DEFAULT_BURST: u32 = 5;
     let (rate, seconds, burst) = (expr.u64(1)?, expr.u64(2)?, expr.u32(3).unwrap_or(0));
     if iptables {
-        return Some(xt::limit_text((xt::LIMIT_SCALE * seconds).checked_div(rate)?, burst));
+        return Some(xt::limit_text(
+            xt::LIMIT_SCALE.checked_mul(seconds)?.checked_div(rate)?,
+            burst,
+        ));
     }
     let units = [(1, "second"), (60, "minute"), (3600, "hour"), (86400, "day"), (604800, "week")];
     let unit = names::name(&units, seconds.try_into().ok()?);

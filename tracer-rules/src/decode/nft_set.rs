@@ -5,11 +5,8 @@ use super::nft::TableBuilder;
 use super::nft_attr as attr;
 use crate::model::{Element, Handle, Set, Word};
 
-const ELEMENT_KEY: u16 = 1;
-const ELEMENT_DATA: u16 = 2;
-const ELEMENT_FLAGS: u16 = 3;
-const ELEMENT_USERDATA: u16 = 6;
-const ELEMENT_KEY_END: u16 = 10;
+/// nft's number for the key type of `numgen`'s maps.
+const TYPE_INTEGER: u32 = 4;
 
 pub fn set(table: Handle, set: Attrs<'_>) -> Option<Set> {
     let flags = set.u32(attr::SET_FLAGS).unwrap_or(0).cast_signed();
@@ -20,6 +17,10 @@ pub fn set(table: Handle, set: Attrs<'_>) -> Option<Set> {
         intervals: flags & libc::NFT_SET_INTERVAL != 0,
         volatile: flags & (libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT) != 0,
         key_len: set.u32(attr::SET_KEY_LEN)? as usize,
+        numbered: set.nested(attr::SET_DESCRIPTION).u32(attr::DESCRIPTION_SIZE).filter(|_| {
+            flags == libc::NFT_SET_ANONYMOUS | libc::NFT_SET_CONSTANT | libc::NFT_SET_MAP
+                && set.u32(attr::SET_KEY_TYPE) == Some(TYPE_INTEGER)
+        }),
         elements: Vec::new(),
     })
 }
@@ -33,14 +34,14 @@ pub struct Edge {
 
 pub fn edge(table: &TableBuilder, element: Attrs<'_>) -> Edge {
     let value = |kind| element.nested(kind).get(attr::DATA_VALUE).map(Box::from);
-    let flags = element.u32(ELEMENT_FLAGS).unwrap_or(0).cast_signed();
+    let flags = element.u32(attr::ELEMENT_FLAGS).unwrap_or(0).cast_signed();
     Edge {
         element: Element {
-            key: value(ELEMENT_KEY).unwrap_or_default(),
-            last: value(ELEMENT_KEY_END),
-            verdict: table.verdict(element.nested(ELEMENT_DATA)),
-            data: value(ELEMENT_DATA),
-            comment: element.comment(ELEMENT_USERDATA),
+            key: value(attr::ELEMENT_KEY).unwrap_or_default(),
+            last: value(attr::ELEMENT_KEY_END),
+            verdict: table.verdict(element.nested(attr::ELEMENT_DATA)),
+            data: value(attr::ELEMENT_DATA),
+            comment: element.comment(attr::ELEMENT_USERDATA),
         },
         ends_interval: flags & libc::NFT_SET_ELEM_INTERVAL_END != 0,
     }

@@ -155,8 +155,16 @@ fn read_table(
     dump(link, libc::NFT_MSG_GETSET, family, within(), |_, set| table.add_set(set))?;
     let old = old.iter().find(|old| old.family == table.family && old.name == name);
     table.fill_sets(old, |set, each| {
-        let attrs = within().text(attr::SET_NAME, set);
-        dump(link, libc::NFT_MSG_GETSETELEM, family, attrs, |_, elements| each(elements))
+        let attrs = || within().text(attr::SET_NAME, &set.name);
+        match set.numbered.and_then(|size| numbered_elements(link, family, attrs(), size)) {
+            Some(messages) => {
+                messages.iter().for_each(|message| each(Attrs(message)));
+                Ok(())
+            }
+            None => {
+                dump(link, libc::NFT_MSG_GETSETELEM, family, attrs(), |_, message| each(message))
+            }
+        }
     })?;
     // The kernel resumes a dump by counting rules from the start, so one of a whole table is quadratic.
     for chain in table.chain_ids() {
@@ -166,4 +174,35 @@ fn read_table(
         })?;
     }
     Ok(table.finish())
+}
+
+/// Asks a map for the keys from zero up, which walks the kernel's list of sets once where a dump
+/// walks it three times. `None` unless those keys are all that it has room for.
+fn numbered_elements(
+    link: &mut Netlink,
+    family: u8,
+    set: Builder,
+    size: u32,
+) -> Option<Vec<Vec<u8>>> {
+    /// The answers are queued all at once, and must fit the socket's buffer.
+    const MAX_SIZE: u32 = 16;
+    const CATCH_ALL: u32 = 2;
+    let new = Builder::default;
+    let key =
+        |n: u32| new().nested(attr::ELEMENT_KEY, new().bytes(attr::DATA_VALUE, &n.to_ne_bytes()));
+    let keys = (size <= MAX_SIZE)
+        .then_some(0..size)?
+        .map(key)
+        .chain([new().u32(attr::ELEMENT_FLAGS, CATCH_ALL)]);
+    let keys = keys.fold(new(), |list, key| list.nested(attr::LIST_ITEM, key));
+    let ask = request(
+        libc::NFT_MSG_GETSETELEM,
+        libc::NLM_F_ACK,
+        family,
+        set.nested(attr::SET_ELEMENTS, keys),
+    );
+    let mut messages = Vec::new();
+    // The kernel stops with an error at the first key that is absent, most often the catch-all.
+    let _ = link.ask(&ask, |_, message| messages.push(message.0.to_vec()));
+    (messages.len() >= size as usize).then_some(messages)
 }

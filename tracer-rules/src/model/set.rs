@@ -38,6 +38,8 @@ pub struct Set {
     /// Packets or time change its elements, so they are not read.
     pub volatile: bool,
     pub key_len: usize,
+    /// The size of an inline map of integers, whose keys are likely to count from zero.
+    pub numbered: Option<u32>,
     /// In order of key.
     pub elements: Vec<Element>,
 }

@@ -188,7 +188,7 @@ impl Printer<'_> {
                 unswap(value, Word::new(key.get(at..).unwrap_or_default()).resized(len))
             };
             let low = part(&element.key);
-            order.push(kind.number(&low));
+            order.push(if element.key.is_empty() { u128::MAX } else { kind.number(&low) });
             fields.push(kind.range(&low, &element.last.as_deref().map_or(low, part)));
             at += len.next_multiple_of(4);
         }

@@ -89,3 +89,49 @@ impl Draft {
         Step::phrase(self.text, self.meaning)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Nameless;
+
+    impl Names for Nameless {
+        fn ipset(&mut self, _: u16) -> Option<String> {
+            None
+        }
+
+        fn interface(&mut self, _: u32) -> Option<String> {
+            None
+        }
+    }
+
+    /// A later kernel may change a structure, and that must not end the trace.
+    #[test]
+    fn any_bytes_decode_to_something_with_the_right_name() {
+        let matches = "tcp udp sctp multiport icmp iprange length physdev state mark addrtype set \
+                       statistic limit recent rpfilter ipvs hl rt pkttype nfacct unheard-of";
+        let targets = "REJECT MARK CONNMARK LOG NFLOG NFQUEUE TCPMSS TPROXY UNHEARD-OF";
+        let mut names = Nameless;
+        let mut extensions = Extensions::new(&mut names);
+        for (fill, len) in [(0, 0), (1, 3), (0, 300), (0x55, 300), (0xff, 41), (0xff, 300)] {
+            for (revision, ipv6) in [(0, false), (1, true), (2, false), (3, true)] {
+                let data = vec![fill; len];
+                let blob = |name| Blob { name, revision, data: &data, ipv6 };
+                for (flag, name) in matches
+                    .split(' ')
+                    .map(|n| ("-m", n))
+                    .chain(targets.split(' ').map(|n| ("-j", n)))
+                {
+                    let step = if flag == "-m" {
+                        extensions.matcher(blob(name))
+                    } else {
+                        extensions.target(blob(name))
+                    };
+                    let Step::Phrase(phrase) = step else { panic!("{name} is {step:?}") };
+                    assert!(phrase.text.starts_with(&format!("{flag} {name}")), "{}", phrase.text);
+                }
+            }
+        }
+    }
+}

@@ -1,6 +1,8 @@
 //! Installs what a command needs and the machine lacks.
 
 pub mod apt;
+mod conda;
+pub mod kubernetes;
 pub mod linker;
 pub mod rust_src;
 
@@ -13,6 +15,7 @@ use crate::guest::kernel::Kernel;
 pub fn everything() -> Result<()> {
     lab_tools()?;
     guest_tools()?;
+    kubernetes::ensure()?;
     linker::ensure()?;
     linker::objcopy()?;
     rust_src::ensure()?;

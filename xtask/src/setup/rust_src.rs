@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
+use super::conda;
 use crate::paths;
 use crate::process::Run;
 
@@ -13,8 +14,8 @@ pub fn ensure() -> Result<PathBuf> {
     let sysroot = PathBuf::from(rustc(&["--print", "sysroot"])?);
     let version = rustc(&["--version"])?;
     let version = version.split(' ').nth(1).context("rustc printed no version")?;
-    let conda = paths::cache()?.join(format!("rust-src-{version}"));
-    let installed = || library(&sysroot).or_else(|| library(&conda));
+    let cached = paths::cache()?.join(format!("rust-src-{version}"));
+    let installed = || library(&sysroot).or_else(|| library(&cached));
     if let Some(library) = installed() {
         return Ok(library);
     }
@@ -22,16 +23,8 @@ pub fn ensure() -> Result<PathBuf> {
     eprintln!("setup: installing rust-src with rustup");
     let mut rustup = Command::new("rustup");
     if rustup.args(["component", "add", "rust-src"]).stderr(Stdio::null()).run().is_err() {
-        ensure!(
-            paths::find_program("micromamba").is_some(),
-            "`rustup component add rust-src` failed: make it work, or install micromamba"
-        );
-        eprintln!("setup: rustup cannot; installing conda-forge's into {}", conda.display());
-        Command::new("micromamba")
-            .args(["create", "--yes", "--quiet", "--no-deps", "--override-channels"])
-            .args(["--channel=conda-forge", &format!("rust-src={version}"), "--prefix"])
-            .arg(&conda)
-            .run()?;
+        eprintln!("setup: `rustup component add rust-src` failed");
+        conda::create("building the probes", &cached, &[&format!("rust-src={version}")])?;
     }
     installed().context("rust-src was installed, but its library directory is missing")
 }

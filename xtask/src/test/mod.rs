@@ -74,6 +74,7 @@ impl Run {
     fn unit(&mut self, filter: Option<&str>) -> Result<()> {
         self.stage("unit", cargo_for_tests("test").args(["--no-fail-fast", "--"]).args(filter))?;
         self.stage("xtask", cargo().args(["test", "--package=xtask", "--"]).args(filter))?;
+        let kubernetes = setup::kubernetes::ensure()?;
         let needs_root = self.built.0.iter().filter(|each| {
             each.is_test && WITH_ROOT_TESTS.iter().any(|name| each.package.ends_with(name))
         });
@@ -81,6 +82,7 @@ impl Run {
             .map(|tests| {
                 let mut command = root_env();
                 command.arg(format!("CARGO_MANIFEST_DIR={}", tests.package.display()));
+                command.arg(format!("VIPTRACE_K8S={}", kubernetes.display()));
                 command.arg(&tests.executable).arg("--ignored").args(filter);
                 command.current_dir(&tests.package);
                 command

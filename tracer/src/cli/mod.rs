@@ -1,0 +1,53 @@
+//! Arguments, and the wiring of sources, analysis and output.
+
+mod args;
+mod console;
+mod status;
+#[cfg(live)]
+mod trace;
+
+use std::{io, process::ExitCode};
+
+pub use args::Cli;
+use args::Command;
+use clap::{CommandFactory, Parser};
+
+use crate::filter::UsageError;
+
+/// How a run ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Exit {
+    Finished = 0,
+    Failed = 1,
+    Usage = 2,
+    Finding = 3,
+}
+
+pub fn main() -> ExitCode {
+    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("off,viptrace=warn")).init();
+    let exit = run(Cli::parse()).unwrap_or_else(|error| {
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return Exit::Finished;
+        }
+        for line in format!("error: {error:#}").lines() {
+            console::tell(line);
+        }
+        if error.is::<UsageError>() { Exit::Usage } else { Exit::Failed }
+    });
+    ExitCode::from(exit as u8)
+}
+
+fn run(cli: Cli) -> anyhow::Result<Exit> {
+    match cli.command {
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "viptrace", &mut script);
+            io::Write::write_all(&mut io::stdout(), &script)?;
+            Ok(Exit::Finished)
+        }
+        #[cfg(live)]
+        None => trace::run(&cli.trace),
+        #[cfg(not(live))]
+        None => anyhow::bail!("this build of viptrace cannot trace; run it on a Linux node"),
+    }
+}

@@ -1,0 +1,73 @@
+//! What a live trace tells the user beside its results.
+
+use std::time::Duration;
+
+use super::console;
+use crate::{
+    analysis::Analysis,
+    facts::Facts,
+    record::{LinkKind, Start, Time},
+};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const NOTHING: &str = "Nothing has matched for 5 s. Does the client or the backend run on this node? An eBPF \
+    dataplane (Cilium, Calico's eBPF mode) rewrites a service's address at connect(), so there trace the pod instead.";
+
+#[derive(Default)]
+pub struct Status {
+    /// When the trace began, until something matches or the user is told that nothing has.
+    waiting_since: Option<Time>,
+}
+
+impl Status {
+    pub fn start(&mut self, start: &Start, facts: &Facts) {
+        self.waiting_since = Some(start.time);
+        console::tell(&format!("Tracing {} on {}: {}. Ctrl-C to stop.", start.subject, start.node, links(facts)));
+        let mut reasons: Vec<(&str, Vec<&str>)> = Vec::new();
+        for missing in start.probes.missing.iter().filter(|missing| !missing.unused) {
+            let hides = missing.hides.as_str();
+            match reasons.iter_mut().find(|(reason, _)| *reason == missing.reason) {
+                Some((_, hidden)) if hidden.contains(&hides) => {}
+                Some((_, hidden)) => hidden.push(hides),
+                None => reasons.push((&missing.reason, vec![hides])),
+            }
+        }
+        for (reason, hidden) in reasons {
+            // What follows a parenthesis is the consolation, which the first makes for them all.
+            let short = hidden.iter().map(|hides| hides.split(" (").next().unwrap_or(hides));
+            let more = if hidden.len() > 2 { ", and more (see `viptrace check`)" } else { "" };
+            let text = format!("Not shown ({reason}): {}{more}.", short.take(2).collect::<Vec<_>>().join(", "));
+            textwrap::wrap(&text, 100).iter().for_each(|line| console::tell(line));
+        }
+    }
+
+    pub fn matched(&mut self) {
+        self.waiting_since = None;
+    }
+
+    pub fn tick(&mut self, now: Time, analysis: &Analysis) {
+        if self.waiting_since.take_if(|since| now.since(*since) >= PATIENCE).is_some() {
+            textwrap::wrap(NOTHING, 100).iter().for_each(|line| console::tell(line));
+        }
+        let (counts, findings) = (analysis.counts(), analysis.findings().len());
+        console::show_status(&format!(
+            "packets {}  flows {}  findings {findings}  lost {}",
+            counts.packets, counts.flows, counts.lost
+        ));
+    }
+}
+
+/// Such as `cbr0, eth0 and 14 pod interfaces`.
+fn links(facts: &Facts) -> String {
+    const NAMED: usize = 6;
+    let traced = facts.links().into_iter().filter(|link| link.up && !matches!(link.kind, LinkKind::Loopback | LinkKind::Dummy));
+    let (pods, others): (Vec<_>, Vec<_>) = traced.partition(|link| facts.is_pod_link(link.index));
+    let mut names: Vec<_> = others.iter().map(|link| link.name.clone()).collect();
+    names.sort();
+    if names.len() > NAMED {
+        let more = names.split_off(NAMED).len();
+        names.push(format!("{more} more"));
+    }
+    let pods = format!("{} pod interface{}", pods.len(), if pods.len() == 1 { "" } else { "s" });
+    if names.is_empty() { pods } else { format!("{} and {pods}", names.join(", ")) }
+}

@@ -1,0 +1,172 @@
+//! Packets that left in good order and were not answered. What happened to them is inferred.
+
+use super::{Code, Finding, case::Case, finding::list, rules::rule_line};
+use crate::{
+    facts::Facts,
+    flow::{Direction, Fate, Harm},
+    packet::TunnelKind,
+    record::{Endpoint, IfIndex, LinkKind},
+};
+
+pub(super) fn is_uplink(link: IfIndex, facts: &Facts) -> bool {
+    !facts.is_pod_link(link) && !facts.link_is(Some(link), LinkKind::is_tunnel)
+}
+
+/// Whether an address is no pod's, as far as this node can tell, and nothing shows it to be a node's.
+pub(super) fn is_outside(backend: Endpoint, facts: &Facts) -> bool {
+    let networks = facts.pod_networks(backend.address);
+    networks.cluster_wide
+        && !networks.contains(backend.address)
+        && !facts.is_node_address(backend.address)
+        && !facts.is_routed_by_uplink(backend.address)
+}
+
+pub fn outside_pod_network(case: &Case) -> Option<Finding> {
+    let (flow, facts) = (case.flow, case.facts);
+    let backend = flow.backend();
+    let reached = case.loss().is_some_and(|loss| loss.dropped.at_socket())
+        || (case.harm == Harm::Refused && case.notice().is_none());
+    let went_astray = flow.has_dnat() && !flow.progress.answered && !reached;
+    if !went_astray || case.trip.direction == Direction::Reply || !is_outside(backend, facts) {
+        return None;
+    }
+    let service = facts.service_at(flow.service());
+    let endpoint = service.and_then(|s| s.endpoints.iter().find(|e| e.address == backend.address));
+    let pod = facts.cluster.pod_at(backend.address);
+    let name = pod.map(|pod| &pod.name).or(endpoint.and_then(|endpoint| endpoint.pod.as_ref()));
+    let node = pod.and_then(|pod| pod.node.as_ref()).or(endpoint.and_then(|e| e.node.as_ref()));
+    let identity = name.map(|name| {
+        let cidrs = node.and_then(|node| facts.cluster.node(node)).map(|node| list(&node.pod_cidrs));
+        let node = node.map_or(String::new(), |node| format!(" on node {node}"));
+        let cidrs = cidrs.filter(|cidrs| !cidrs.is_empty());
+        format!("it is pod {name}{node}{}", cidrs.map_or(String::new(), |c| format!(", whose podCIDR is {c}")))
+    });
+    let message = format!(
+        "{} was sent to {backend}, which is outside every pod network and does not answer",
+        facts.named(flow.service())
+    );
+    let alternative = "a hostNetwork pod or an external endpoint may rightly have such an address; then it is down or filtered";
+    let finding = Finding::new(Code::EndpointOutsidePodNetwork, flow.service(), message)
+        .inferred()
+        .seen(case.left_by().map(|link| format!("{} left by {}", case.packet(), case.link(link))))
+        .seen(case.outcome())
+        .node(format!("pod networks: {}", list(facts.pod_networks(backend.address).nets)))
+        .node(format!("route: {}", facts.decision_text(case.route())))
+        .node(identity)
+        .also(name.is_none().then(|| alternative.to_owned()))
+        .fix(
+            "the pod got its address from something other than the CNI, such as Docker's docker0: check \
+             the CNI configuration on its node, then delete the pod so that it is made again",
+        );
+    Some(finding)
+}
+
+pub fn tunnel(case: &Case) -> Option<Finding> {
+    let link = case.left_by()?;
+    let facts = case.facts;
+    let Some(tunnel) = case.trip.tunnel else {
+        let device = facts.link(link).filter(|link| link.kind.is_tunnel())?;
+        let message = format!("packets left through the tunnel {}, and nothing came back", device.name);
+        let finding = Finding::new(Code::TunnelNoReply, &device.name, message).inferred();
+        return Some(finding.seen(case.translation()).seen(case.outcome()).fix("run viptrace on the peer node"));
+    };
+    let peer = tunnel.outer.dst;
+    let traffic = match tunnel.kind {
+        TunnelKind::Vxlan { .. } => format!("UDP port {}", tunnel.outer.dport),
+        TunnelKind::Ipip => format!("IP protocol {}", tunnel.outer.proto.0),
+    };
+    let inner = case.trip.tuple.dst;
+    let pod_node = facts.cluster.pod_at(inner).and_then(|pod| facts.cluster.node(pod.node.as_ref()?));
+    let node = pod_node.or_else(|| facts.cluster.nodes().find(|n| n.pod_cidrs.iter().any(|c| c.contains(&inner))));
+    let mismatch = node.filter(|node| !node.internal_ips.is_empty() && !node.internal_ips.contains(&peer));
+    let message = format!(
+        "packets left in {} for {}, and nothing came back",
+        tunnel.kind.name().to_uppercase(),
+        facts.named_node(peer)
+    );
+    let finding = Finding::new(Code::TunnelNoReply, peer, message)
+        .inferred()
+        .seen(case.translation())
+        .seen(format!("{} left by {} inside {}", case.packet(), case.link(link), tunnel.outer))
+        .seen(case.outcome())
+        .seen(case.notice().map(|notice| format!("{} sent ICMP {}", notice.from, notice.error.meaning)))
+        .node(mismatch.map(|node| {
+            let ips = list(&node.internal_ips);
+            format!("{inner} is on node {}, whose InternalIP is {ips}, not the tunnel's remote {peer}", node.name)
+        }))
+        .fix(match mismatch {
+            Some(_) => "have that node advertise its InternalIP to the CNI (flannel's --iface, Calico's \
+                        IP_AUTODETECTION_METHOD)"
+                .to_owned(),
+            None => format!(
+                "allow {traffic} between the nodes, both ways, in firewalls and security groups; \
+                 viptrace on {peer} shows whether it arrives"
+            ),
+        });
+    Some(finding)
+}
+
+pub fn not_masqueraded(case: &Case) -> Option<Finding> {
+    let (flow, facts, tuple) = (case.flow, case.facts, case.trip.tuple);
+    let link = case.left_by().filter(|&link| is_uplink(link, facts))?;
+    let from_pod = case.trip.entry.is_some_and(|entry| facts.is_pod_link(entry));
+    let networks = facts.pod_networks(tuple.dst);
+    let by_gateway = case.route().route.is_some_and(|r| r.to.prefix_len() > 0 && r.gateway.is_some());
+    let maybe_in_cluster = networks.contains(tuple.dst)
+        || flow.has_dnat()
+        || facts.service_at(flow.service()).is_some()
+        || facts.cluster.node_at(tuple.dst).is_some()
+        || by_gateway;
+    // Some CNIs give pods addresses from the node's own subnet, which needs no masquerading.
+    let on_uplink_subnet = facts.addresses().any(|own| own.link == link && own.net.contains(&tuple.src));
+    let first_request = case.trip.direction == Direction::Original && !flow.progress.answered;
+    if !from_pod || !first_request || tuple.src != flow.original.src {
+        return None;
+    }
+    if maybe_in_cluster || on_uplink_subnet || case.pods_routable {
+        return None;
+    }
+    let message = format!("the pod's own address {} left the cluster as source, and nothing came back", tuple.src);
+    let skipped = flow.nat.as_ref().and_then(|nat| nat.snat_skipped.as_ref());
+    let finding = Finding::new(Code::NotMasqueraded, link.get(), message)
+        .inferred()
+        .seen(format!("{} left by {} with no SNAT", case.packet(), case.link(link)))
+        .seen(case.outcome())
+        .rule(skipped.map(rule_line))
+        .also(format!("if the network does route pod addresses back, {} is down or filtered instead", tuple.dst))
+        .fix("masquerade pod traffic that leaves the cluster (the CNI's ipMasq or natOutgoing, or ip-masq-agent)");
+    Some(finding)
+}
+
+pub fn no_reply(case: &Case) -> Option<Finding> {
+    let (flow, facts, trip) = (case.flow, case.facts, case.trip);
+    if !matches!(case.harm, Harm::Stalled(_) | Harm::Refused) {
+        return None;
+    }
+    let receiver = facts.named(flow.outgoing(trip.direction).destination());
+    let (way, fix) = match trip.fate {
+        Fate::Left(link) if facts.is_pod_link(link) => (
+            format!("was delivered to {}", case.link(link)),
+            "check that the program in the pod is running and keeps up, and the pod's route back",
+        ),
+        Fate::Left(link) => (
+            format!("left by {} in good order", case.link(link)),
+            "look further on: run viptrace where it is going, and check firewalls and routes both ways",
+        ),
+        Fate::Local => ("reached the node itself".to_owned(), "check that the program on the node keeps up"),
+        _ => (
+            format!("came from {}, and was neither sent on nor dropped", case.link(trip.entry)),
+            "look for a queue that holds it (NFQUEUE, a qdisc), an eBPF program that redirects it, or a \
+             program on the node that does not answer",
+        ),
+    };
+    let untranslated = facts.service_at(flow.service()).filter(|_| !flow.has_dnat());
+    let finding = Finding::new(Code::NoReply, &receiver, format!("nothing came back from {receiver}"))
+        .inferred()
+        .seen(case.translation())
+        .seen(format!("{} {way}", case.packet()))
+        .seen(case.outcome())
+        .node(untranslated.map(|service| format!("{} is a service, yet no rule translated it", service.name)))
+        .fix(if untranslated.is_some() { "check that kube-proxy is running on this node" } else { fix });
+    Some(finding)
+}

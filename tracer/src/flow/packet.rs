@@ -1,0 +1,138 @@
+//! One packet's sightings, and what makes a sighting belong to it.
+
+use serde::Serialize;
+
+use super::{FlowId, steps::Cursor};
+use crate::{
+    facts::Facts,
+    packet::{Dns, Fragment, Headers, Transport},
+    record::{Context, Dropped, Entry, LinkKind, Point, Time},
+};
+
+/// No way through a node is this long. The limit keeps a loop from growing one packet without end.
+const MAX_HOPS: usize = 64;
+
+/// Counts from 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub struct PacketId(pub u64);
+
+#[derive(Clone, Debug)]
+pub struct Hop {
+    pub at: Context,
+    pub headers: Headers,
+}
+
+impl Hop {
+    pub fn dropped(&self) -> Option<&Dropped> {
+        match &self.at.point {
+            Point::Drop(dropped) => Some(dropped),
+            _ => None,
+        }
+    }
+
+    pub fn is_ingress(&self) -> bool {
+        matches!(self.at.point, Point::Ingress)
+    }
+
+    pub fn is_egress(&self) -> bool {
+        matches!(self.at.point, Point::Egress)
+    }
+
+    pub fn in_pod(&self) -> bool {
+        self.dropped().is_some_and(|dropped| dropped.in_pod)
+    }
+
+    pub fn exits(&self, facts: &Facts) -> bool {
+        self.is_egress() && self.at.link.is_some_and(|link| facts.is_exit(link))
+    }
+
+    /// The conntrack entry of the packet's flow. That of a tunnel packet is the tunnel's.
+    pub fn entry(&self) -> Option<&Entry> {
+        let of_tunnel = self.headers.tunnel.is_some()
+            || self.headers.error().is_some_and(|error| error.about_tunnel);
+        self.at.tracking.entry().filter(|_| !of_tunnel)
+    }
+
+    /// What NAT, routing and bridging leave alone.
+    fn fingerprint(&self) -> (u32, u16, u64, u8) {
+        let (numbers, flags) = match self.headers.transport {
+            // Merging and splitting segments moves PSH.
+            Transport::Tcp { seq, ack, flags } => {
+                (u64::from(seq) << 32 | u64::from(ack), flags.0 & 0x17)
+            }
+            Transport::Udp { length } => (length.into(), 0),
+            Transport::Sctp { chunk } => (self.headers.payload.into(), chunk),
+            Transport::Echo { request, seq } => (seq.into(), request.into()),
+            Transport::Error(error) => (error.code.into(), error.kind),
+            Transport::Other => (0, 0),
+        };
+        let offset = if let Fragment::Later(offset) = self.headers.fragment { offset } else { 0 };
+        (self.headers.id, offset, numbers, flags)
+    }
+}
+
+#[derive(Debug)]
+pub struct Packet {
+    pub id: PacketId,
+    pub flow: FlowId,
+    /// It travels the same way as the packet that its flow was first seen by.
+    pub(super) forward: bool,
+    /// Never empty.
+    pub hops: Vec<Hop>,
+    pub dns: Option<Box<Dns>>,
+    /// It has been shown to the user.
+    pub shown: bool,
+    /// How much of it has been handed on.
+    pub(super) cursor: Cursor,
+    /// It has been handed on, and waits to be seen again.
+    pub(super) held: bool,
+}
+
+impl Packet {
+    pub fn first(&self) -> &Hop {
+        &self.hops[0]
+    }
+
+    pub fn last_seen(&self) -> Time {
+        self.hops.last().map_or_else(Time::default, |hop| hop.at.time)
+    }
+
+    /// Whether a bridge copied it to every port.
+    pub fn was_flooded(&self) -> bool {
+        self.hops.iter().any(|hop| matches!(hop.at.point, Point::Flood))
+    }
+
+    /// Whether it has been handed on before.
+    pub fn is_resumed(&self) -> bool {
+        self.cursor.hops > 0
+    }
+
+    pub(super) fn has_passed(&self, hop: &Hop) -> bool {
+        self.hops.iter().any(|seen| {
+            seen.at.link == hop.at.link
+                && seen.headers.tunnel.is_some() == hop.headers.tunnel.is_some()
+                && ((seen.is_ingress() && hop.is_ingress()) || (seen.is_egress() && hop.is_egress()))
+        })
+    }
+
+    /// Whether a sighting can be this packet's, or a copy's, rather than a later packet that looks the
+    /// same. Without IPv4's identifier, many do.
+    pub(super) fn continues_with(&self, hop: &Hop, facts: &Facts) -> bool {
+        let first = self.first();
+        if first.fingerprint() != hop.fingerprint() || self.hops.len() >= MAX_HOPS {
+            return false;
+        }
+        let same_buffer = |seen: &&Hop| seen.at.buffer == hop.at.buffer;
+        let mut before = self.hops.iter().filter(same_buffer);
+        if hop.is_ingress() {
+            let from_inside = facts.link_is(hop.at.link, LinkKind::is_bridge);
+            return !self.has_passed(hop)
+                && (from_inside || !self.hops.iter().any(|seen| seen.exits(facts)))
+                && !before.any(|seen| seen.dropped().is_some());
+        }
+        // A copy can take over the buffer of one that is gone. What the node itself sent has no
+        // ingress to tell the next packet from a copy, so then only an identifier does.
+        let sent_again = before.any(|seen| seen.dropped().is_some()) || self.has_passed(hop);
+        !sent_again || first.is_ingress() || first.headers.id != 0
+    }
+}

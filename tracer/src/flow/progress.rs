@@ -1,0 +1,329 @@
+//! How a flow's conversation is going, and whether it has come to harm.
+
+use std::{net::IpAddr, time::Duration};
+
+use tracer_rules::Action;
+
+use super::{Direction, Fate, Flow, Packet, Trip, tcp::Stream};
+use crate::{
+    packet::{IcmpError, IcmpMeaning, Transport},
+    record::{EntryState, Proto, Time},
+};
+
+/// Time for what follows a drop, such as an ICMP error or a reset, to be seen too.
+const GRACE: Duration = Duration::from_millis(250);
+/// How long a flow waits before its silence is judged: as the trace ends; when a packet was dropped,
+/// which leaves time for one retransmission; when nothing was; and when a packet is stuck in the node,
+/// which leaves time for neighbour discovery to give up.
+const WAIT_AT_END: Duration = Duration::from_secs(1);
+const WAIT_AFTER_DROP: Duration = Duration::from_millis(1500);
+const WAIT: Duration = Duration::from_secs(2);
+const WAIT_WHEN_STUCK: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Awaited {
+    /// The answer to a SYN, an INIT, a DNS query or a ping.
+    Answer,
+    /// The acknowledgement of these TCP sequence numbers.
+    Ack { start: u32, end: u32 },
+    /// These TCP sequence numbers, which never reached the node though later ones did.
+    Hole { start: u32, end: u32 },
+}
+
+#[derive(Debug)]
+pub struct Wait {
+    pub since: Time,
+    pub awaited: Awaited,
+    /// How often it was sent again.
+    pub repeats: u32,
+    /// The last time that it was sent.
+    pub trip: Trip,
+}
+
+/// An ICMP error about the flow.
+#[derive(Clone, Copy, Debug)]
+pub struct Notice {
+    pub from: IpAddr,
+    pub error: IcmpError,
+}
+
+/// The packets that did not go as they should.
+#[derive(Debug, Default)]
+pub struct Trouble {
+    /// When the first of them was seen.
+    pub since: Time,
+    pub loss: Option<Trip>,
+    /// A reply that left the node with another tuple than the client expects.
+    pub stray: Option<Trip>,
+    /// A packet in mid-flow that conntrack took for the start of a new one.
+    pub renewed: Option<Trip>,
+    pub duplicate: Option<Trip>,
+    pub notice: Option<Notice>,
+    /// The reset or ICMP error that turned the client away.
+    pub refusal: Option<Trip>,
+    /// A reset followed one of the above.
+    pub reset: bool,
+    /// The client had to send its first packet again, and was then answered.
+    pub delay: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Harm {
+    Refused,
+    /// What was sent in this direction went unanswered.
+    Stalled(Direction),
+    /// A packet that nothing sends again did not arrive as it should.
+    Lost,
+    /// An open connection was reset.
+    Broken,
+    Delayed,
+    Duplicated,
+}
+
+#[derive(Debug, Default)]
+pub struct Progress {
+    pub(super) waits: [Option<Box<Wait>>; 2],
+    pub(super) streams: [Stream; 2],
+    pub trouble: Option<Box<Trouble>>,
+    /// When a packet in each direction last got through.
+    heard: [Option<Time>; 2],
+    /// From the first request to its answer.
+    pub handshake: Option<Duration>,
+    /// The server has answered with something other than a refusal.
+    pub answered: bool,
+    pub(super) closed: bool,
+    /// Conntrack has had it as established.
+    established: bool,
+    /// Its present trouble has been judged.
+    pub(super) judged: bool,
+}
+
+impl Flow {
+    /// Takes in a packet's trip. A packet that was stuck comes a second time.
+    pub fn advance(&mut self, packet: &Packet, trip: &Trip) {
+        let headers = &packet.first().headers;
+        let is_error = headers.error().is_some();
+        // A rewrite that conntrack does not know of shows in the packet alone.
+        if trip.direction == Direction::Original
+            && trip.tracking.entry().is_none()
+            && headers.tuple == self.original
+            && trip.tuple != self.original
+        {
+            self.translated = trip.tuple;
+        }
+        let astray = trip.direction == Direction::Reply
+            && !is_error
+            && !headers.fragment.is_later()
+            && trip.arrived()
+            && !matches!(trip.fate, Fate::Local)
+            && trip.tuple != self.original.reversed();
+        let progress = &mut self.progress;
+        if let Some(error) = headers.error() {
+            progress.notice(trip, Notice { from: headers.tuple.src, error: *error });
+            return;
+        }
+        progress.note_oddities(trip, astray, packet);
+        let asks = match trip.transport {
+            Transport::Echo { request, .. } => request && !trip.tuple.dst.is_multicast(),
+            Transport::Udp { .. } => packet.dns.as_ref().is_some_and(|dns| dns.is_query()),
+            other => other.tcp_flags().opens() || other == Transport::SCTP_INIT,
+        };
+        let through = trip.arrived() && !astray;
+        if asks {
+            progress.wait_for(Awaited::Answer, trip, !packet.is_resumed());
+        } else if through && trip.direction == Direction::Reply {
+            progress.answer(trip);
+        }
+        if through {
+            progress.heard[trip.direction as usize] = Some(trip.time);
+        }
+        progress.advance_tcp(packet, trip, through);
+    }
+}
+
+impl Progress {
+    pub fn wait(&self, direction: Direction) -> Option<&Wait> {
+        self.waits[direction as usize].as_deref()
+    }
+
+    pub fn heard(&self, direction: Direction) -> Option<Time> {
+        self.heard[direction as usize]
+    }
+
+    /// The longest TCP packet in this direction that was acknowledged.
+    pub fn longest_acknowledged(&self, direction: Direction) -> u32 {
+        self.streams[direction as usize].longest_acknowledged
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    /// Whether it may yet come to harm without another packet.
+    pub fn is_pending(&self) -> bool {
+        !self.judged && (self.trouble.is_some() || self.waits.iter().any(Option::is_some))
+    }
+
+    /// Nothing more is judged until the flow has recovered.
+    pub fn settle(&mut self) {
+        self.judged = true;
+        self.trouble = None;
+        self.waits = [None, None];
+    }
+
+    pub(super) fn awaits_answer(&self) -> bool {
+        self.wait(Direction::Original).is_some_and(|wait| wait.awaited == Awaited::Answer)
+    }
+
+    pub(super) fn trouble(&mut self, time: Time) -> Option<&mut Trouble> {
+        let new = || Box::new(Trouble { since: time, ..Trouble::default() });
+        (!self.judged).then(|| &mut **self.trouble.get_or_insert_with(new))
+    }
+
+    pub(super) fn wait_for(&mut self, awaited: Awaited, trip: &Trip, is_new_packet: bool) {
+        match &mut self.waits[trip.direction as usize] {
+            _ if self.judged => {}
+            Some(wait) => {
+                wait.repeats += u32::from(is_new_packet);
+                wait.trip = trip.clone();
+            }
+            none if is_new_packet => {
+                let (since, trip) = (trip.time, trip.clone());
+                *none = Some(Box::new(Wait { since, awaited, repeats: 0, trip }));
+            }
+            _ => {}
+        }
+    }
+
+    fn answer(&mut self, trip: &Trip) {
+        if trip.transport.tcp_flags().rst() || trip.transport == Transport::SCTP_ABORT {
+            if self.awaits_answer()
+                && let Some(trouble) = self.trouble(trip.time)
+            {
+                trouble.refusal = Some(trip.clone());
+            }
+            return;
+        }
+        (self.answered, self.judged) = (true, false);
+        if self.awaits_answer()
+            && let Some(wait) = self.waits[Direction::Original as usize].take()
+        {
+            let took = trip.time.since(wait.since);
+            self.handshake.get_or_insert(took);
+            if let Some(trouble) = self.trouble.as_mut().filter(|_| wait.repeats > 0) {
+                trouble.delay = Some(took);
+            }
+        }
+    }
+
+    fn notice(&mut self, trip: &Trip, notice: Notice) {
+        // TCP adapts to a path's MTU, and on an open connection takes other errors as hints. A client
+        // that has gone away sends errors of its own about late replies.
+        let is_tcp = notice.error.about.is_some_and(|about| about.proto == Proto::TCP);
+        let too_big = matches!(notice.error.meaning, IcmpMeaning::TooBig { .. });
+        let refuses = trip.direction == Direction::Reply
+            && !notice.error.about_tunnel
+            && (!is_tcp || (self.awaits_answer() && !too_big));
+        if (refuses || self.wait(trip.direction.opposite()).is_some())
+            && let Some(trouble) = self.trouble(trip.time)
+        {
+            trouble.notice = Some(notice);
+            if refuses {
+                trouble.refusal = Some(trip.clone());
+            }
+        }
+    }
+
+    fn note_oddities(&mut self, trip: &Trip, astray: bool, packet: &Packet) {
+        let flags = trip.transport.tcp_flags();
+        let state = trip.tracking.entry().map(|entry| entry.state);
+        let renewed = state == Some(EntryState::New)
+            && match trip.transport {
+                Transport::Tcp { .. } => !flags.syn(),
+                _ => self.established && trip.direction == Direction::Reply,
+            };
+        self.established |= state == Some(EntryState::Established);
+        let lost = trip.loss().is_some_and(|loss| {
+            let dropped = &loss.dropped;
+            // What a receiver frees in the ordinary course of things.
+            let ordinary = dropped.reason_is(&["QUEUE_PURGE", "SOCKET_CLOSE", "DUP_FRAG"])
+                || (dropped.at_socket() && trip.tuple.proto.is_icmp())
+                || (dropped.at_socket()
+                    && trip.direction == Direction::Reply
+                    && !dropped.reason_is(&["SOCKET_RCVBUFF", "PROTO_MEM", "UDP_CSUM", "TCP_CSUM"]))
+                || (dropped.misaddressed() && packet.hops.len() == 1);
+            !ordinary
+        });
+        // Once a connection is ending, conntrack and the two ends drop what they no longer need.
+        let ending = (self.closed && self.answered) || (flags.rst() && !astray);
+        if ending || !(lost || astray || renewed || trip.copies > 1) {
+            return;
+        }
+        let Some(trouble) = self.trouble(trip.time) else { return };
+        for (applies, slot) in [
+            (lost, &mut trouble.loss),
+            (astray, &mut trouble.stray),
+            (renewed, &mut trouble.renewed),
+            (trip.copies > 1, &mut trouble.duplicate),
+        ] {
+            if applies {
+                *slot = Some(trip.clone());
+            }
+        }
+    }
+
+    /// The harm that the flow has come to by now, if that is settled. Trouble that has passed without
+    /// harm is forgotten.
+    pub fn harm(&mut self, now: Time, ending: bool) -> Option<Harm> {
+        let aged = |since: Time, limit| ending || now.since(since) >= limit;
+        if let Some(trouble) = self.trouble.as_ref().filter(|trouble| aged(trouble.since, GRACE)) {
+            let unrepeated = |trip: &Trip| trip.tuple.proto != Proto::TCP;
+            let strayed = trouble.stray.as_ref().is_some_and(|stray| {
+                self.awaits_answer()
+                    || (unrepeated(stray) && self.heard(Direction::Reply) < Some(stray.time))
+            });
+            let harm = match trouble {
+                _ if trouble.refusal.is_some() => Some(Harm::Refused),
+                _ if trouble.reset => Some(Harm::Broken),
+                _ if strayed || trouble.loss.as_ref().is_some_and(unrepeated) => Some(Harm::Lost),
+                _ if trouble.delay.is_some() && trouble.loss.is_some() => Some(Harm::Delayed),
+                _ if trouble.duplicate.is_some() => Some(Harm::Duplicated),
+                _ => None,
+            };
+            if harm.is_some() {
+                return harm;
+            }
+        }
+        let stalled = [Direction::Original, Direction::Reply]
+            .into_iter()
+            .find(|&direction| self.wait(direction).is_some_and(|w| self.is_over(w, now, ending)));
+        if self.waits.iter().all(Option::is_none) {
+            self.trouble.take_if(|trouble| now.since(trouble.since) > WAIT);
+        }
+        stalled.map(Harm::Stalled)
+    }
+
+    fn is_over(&self, wait: &Wait, now: Time, ending: bool) -> bool {
+        let dropped = wait.trip.loss().is_some() && !wait.trip.arrived();
+        let limit = match wait.trip.fate {
+            _ if ending && dropped && !self.answered => return true,
+            _ if ending => WAIT_AT_END,
+            Fate::Dropped(_) => WAIT_AFTER_DROP,
+            Fate::Inside => WAIT_WHEN_STUCK,
+            Fate::Left(_) | Fate::Local => WAIT,
+        };
+        // An acknowledgement may have taken another way. A retransmission shows that it did not come.
+        let proven = wait.repeats > 0 || !matches!(wait.awaited, Awaited::Ack { .. });
+        proven && now.since(wait.since) >= limit
+    }
+}
+
+impl Trouble {
+    /// Whether something happened that makes an end of the connection reset it.
+    pub(super) fn provokes_reset(&self) -> bool {
+        let rejected = self.loss.as_ref().and_then(Trip::loss).and_then(|loss| loss.rule.as_ref());
+        self.stray.is_some()
+            || self.renewed.is_some()
+            || rejected.is_some_and(|rule| rule.trail.action == Action::Reject)
+    }
+}

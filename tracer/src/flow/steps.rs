@@ -1,0 +1,269 @@
+//! Turns a packet's hops into the steps that the user sees.
+//!
+//! No probe reports a rewrite as such. A step is the difference between two hops, which is why NAT and
+//! tunnels show the same whoever does them and whichever probes there are.
+
+use std::sync::Arc;
+
+use tracer_rules::{Action, Explanation};
+
+use super::{
+    Direction, Fate, Flow, Hop, Packet, Trip,
+    trip::dropping_rule,
+};
+use crate::{
+    facts::Facts,
+    packet::Tunnel,
+    record::{Dropped, Entry, IfIndex, Point, Time, Tracking, Tuple},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum StepKind {
+    Ingress,
+    Egress,
+    Dnat,
+    Snat,
+    UndoDnat,
+    UndoSnat,
+    Hairpin,
+    Rule,
+    Conntrack,
+    Encap,
+    Decap,
+    Deliver,
+    Drop,
+}
+
+impl StepKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ingress => "ingress",
+            Self::Egress => "egress",
+            Self::Dnat => "dnat",
+            Self::Snat => "snat",
+            Self::UndoDnat => "undo-dnat",
+            Self::UndoSnat => "undo-snat",
+            Self::Hairpin => "hairpin",
+            Self::Rule => "rule",
+            Self::Conntrack => "conntrack",
+            Self::Encap => "encap",
+            Self::Decap => "decap",
+            Self::Deliver => "deliver",
+            Self::Drop => "drop",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub kind: StepKind,
+    pub time: Time,
+    /// The hop that shows it, as an index into the packet's.
+    pub hop: usize,
+    pub link: Option<IfIndex>,
+    /// The packet after the step.
+    pub tuple: Tuple,
+    /// For a rewrite, the packet before it.
+    pub before: Option<Tuple>,
+    pub tunnel: Option<Tunnel>,
+    pub rule: Option<Arc<Explanation>>,
+    /// It happened to a copy, and the packet itself went on.
+    pub spare: bool,
+}
+
+/// Where the making of steps has got to in a packet.
+#[derive(Debug, Default)]
+pub(super) struct Cursor {
+    pub hops: usize,
+    /// The packet as it came in, and as the steps so far leave it.
+    tuples: Option<(Tuple, Tuple)>,
+    tunnel: Option<Tunnel>,
+    conntrack_shown: bool,
+}
+
+/// Replaces `steps` with those that the packet has taken since it was last handed on.
+pub fn steps(packet: &mut Packet, trip: &Trip, flow: &Flow, facts: &Facts, steps: &mut Vec<Step>) {
+    steps.clear();
+    let mut cursor = std::mem::take(&mut packet.cursor);
+    let mut maker = Maker { packet, trip, flow, facts, steps, cursor: &mut cursor };
+    for at in maker.cursor.hops..packet.hops.len() {
+        maker.hop(at);
+    }
+    maker.finish();
+    cursor.hops = packet.hops.len();
+    packet.cursor = cursor;
+}
+
+struct Maker<'a> {
+    packet: &'a Packet,
+    trip: &'a Trip,
+    flow: &'a Flow,
+    facts: &'a Facts,
+    steps: &'a mut Vec<Step>,
+    cursor: &'a mut Cursor,
+}
+
+impl Maker<'_> {
+    fn push(&mut self, kind: StepKind, at: usize) -> &mut Step {
+        let hop = &self.packet.hops[at];
+        self.steps.push_mut(Step {
+            kind,
+            time: hop.at.time,
+            hop: at,
+            link: hop.at.link,
+            tuple: self.cursor.tuples.map_or(hop.headers.tuple, |(_, now)| now),
+            before: None,
+            tunnel: hop.headers.tunnel,
+            rule: None,
+            spare: false,
+        })
+    }
+
+    fn hop(&mut self, at: usize) {
+        let packet = self.packet;
+        let hop = &packet.hops[at];
+        let tunnel = hop.headers.tunnel;
+        let was_in = std::mem::replace(&mut self.cursor.tunnel, tunnel);
+        if self.cursor.tuples.is_none() {
+            let before_nat = hop.entry().filter(|_| has_ports_of_flow(hop)).map(arriving);
+            let tuple = before_nat.unwrap_or(hop.headers.tuple);
+            self.cursor.tuples = Some((tuple, tuple));
+        }
+        if was_in.is_some() && tunnel.is_none() && !hop.is_egress() {
+            self.push(StepKind::Decap, at).tunnel = was_in;
+        }
+        if self.shows_conntrack(hop) {
+            self.cursor.conntrack_shown = true;
+            self.push(StepKind::Conntrack, at);
+        }
+        self.rewrite(hop.headers.tuple, at);
+        if at > 0 && was_in.is_none() && tunnel.is_some() {
+            let device = packet.hops[..at].iter().rfind(|hop| hop.is_egress());
+            self.push(StepKind::Encap, at).link = device.and_then(|hop| hop.at.link);
+        }
+        let kind = match &hop.at.point {
+            Point::Ingress => StepKind::Ingress,
+            Point::Egress => StepKind::Egress,
+            Point::Drop(_) => StepKind::Drop,
+            _ => return,
+        };
+        let returns = hop.at.link == self.trip.entry && hop.at.link.is_some_and(|link| self.facts.is_pod_link(link));
+        if kind == StepKind::Egress && returns && packet.first().is_ingress() {
+            self.push(StepKind::Hairpin, at);
+        }
+        let spare = self.is_spare(at);
+        let rule = hop.dropped().and_then(|_| dropping_rule(&packet.hops, at));
+        if rule.is_some() {
+            let step = self.push(StepKind::Rule, at);
+            (step.rule, step.spare) = (rule.clone(), spare);
+        }
+        let step = self.push(kind, at);
+        (step.tuple, step.rule, step.spare) = (hop.headers.tuple, rule, spare);
+    }
+
+    /// Once for each packet, at the first hop that tells what conntrack made of it.
+    fn shows_conntrack(&self, hop: &Hop) -> bool {
+        let tells = match (&hop.at.point, hop.at.tracking) {
+            (Point::Objection(_), _) => self.trip.objection.is_some(),
+            // NAT has yet to finish with the reply tuple.
+            (Point::Rule(rule), _) if rule.trail.action == Action::Snat => false,
+            (_, Tracking::Untracked) => hop.headers.tunnel.is_none(),
+            _ => hop.entry().is_some(),
+        };
+        tells && !self.cursor.conntrack_shown
+    }
+
+    /// A drop that did not settle the packet's fate, or the hop that led a misaddressed copy to one.
+    fn is_spare(&self, at: usize) -> bool {
+        let hops = &self.packet.hops;
+        let is_spare_drop = |at: usize| self.trip.loss().is_none_or(|loss| loss.hop != at);
+        if hops[at].dropped().is_some() {
+            return is_spare_drop(at);
+        }
+        let next = (at + 1..hops.len()).find(|&next| hops[next].at.buffer == hops[at].at.buffer);
+        at > 0
+            && next.is_some_and(|next| {
+                hops[next].dropped().is_some_and(Dropped::misaddressed) && is_spare_drop(next)
+            })
+    }
+
+    /// The steps that turn the packet into `to`. A copy that was made before a rewrite shows the old
+    /// value again, which is no step.
+    fn rewrite(&mut self, to: Tuple, at: usize) {
+        let Some((first, now)) = self.cursor.tuples.filter(|(_, now)| *now != to) else { return };
+        let (of_destination, of_source) = match self.trip.direction {
+            Direction::Original => (StepKind::Dnat, StepKind::Snat),
+            Direction::Reply => (StepKind::UndoSnat, StepKind::UndoDnat),
+        };
+        let mut now = now;
+        let changes: [(_, fn(Tuple, Tuple) -> Tuple); 2] =
+            [(of_destination, Tuple::with_destination), (of_source, Tuple::with_source)];
+        for (kind, change) in changes {
+            let (before, after) = (now, change(now, to));
+            if after == before || after == change(now, first) {
+                continue;
+            }
+            now = after;
+            self.cursor.tuples = Some((first, now));
+            let (seen_at, rule) = self.nat_rule(kind);
+            let step = self.push(kind, at);
+            (step.before, step.rule, step.tunnel) = (Some(before), rule, None);
+            step.time = seen_at.unwrap_or(step.time);
+        }
+    }
+
+    /// The rule behind a rewrite, on the packets that run NAT rules or first show the entry.
+    fn nat_rule(&self, kind: StepKind) -> (Option<Time>, Option<Arc<Explanation>>) {
+        let action = match kind {
+            StepKind::Dnat => Action::Dnat,
+            StepKind::Snat => Action::Snat,
+            _ => return (None, None),
+        };
+        let hops = &self.packet.hops;
+        let seen = hops.iter().find_map(|hop| match &hop.at.point {
+            Point::Rule(rule) if rule.trail.action == action => Some((hop.at.time, rule.clone())),
+            _ => None,
+        });
+        if let Some((time, rule)) = seen {
+            return (Some(time), Some(rule));
+        }
+        let is_first = self.packet.first().at.time == self.flow.first_seen
+            || hops.iter().any(|hop| hop.at.nat.is_some());
+        let nat = self.flow.nat.as_ref().filter(|_| is_first);
+        let rule = nat.and_then(|nat| if kind == StepKind::Dnat { &nat.dnat } else { &nat.snat }.clone());
+        (None, rule.map(Arc::new))
+    }
+
+    /// No probe sees the packet after these ends, so what its flow shows completes the way.
+    fn finish(&mut self) {
+        let last = self.packet.hops.len() - 1;
+        let outgoing = self.flow.outgoing(self.trip.direction);
+        let comparable = has_ports_of_flow(self.packet.first());
+        match self.trip.fate {
+            Fate::Left(link) if self.facts.is_pod_link(link) => {
+                let step = self.push(StepKind::Deliver, last);
+                (step.link, step.tunnel) = (Some(link), None);
+            }
+            Fate::Local => {
+                if comparable {
+                    self.rewrite(outgoing, last);
+                }
+                self.push(StepKind::Deliver, last).link = None;
+            }
+            Fate::Inside if comparable && self.trip.direction == Direction::Original => {
+                self.rewrite(self.trip.tuple.with_destination(outgoing), last);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// An ICMP error and a later fragment belong to a flow without having its tuple.
+fn has_ports_of_flow(hop: &Hop) -> bool {
+    hop.headers.error().is_none() && !hop.headers.fragment.is_later()
+}
+
+/// A packet of this entry, before NAT.
+fn arriving(entry: &Entry) -> Tuple {
+    if entry.is_reply { entry.reply } else { entry.original }
+}

@@ -1,0 +1,168 @@
+//! The thread that runs the cluster's sources, waits for the end of the trace, and detaches the probes.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use tokio::{
+    runtime::{Builder, Handle},
+    signal::unix::{Signal, SignalKind, signal},
+    sync::{Notify as Event, watch},
+};
+use tracer_kube::{Cluster, ClusterFact, Options, Update};
+
+use super::{Attached, Notify, Request};
+
+/// After a signal, output that nobody reads is given up on after this long.
+const DRAIN_LIMIT: Duration = Duration::from_secs(10);
+
+pub struct Control {
+    pub cluster: Cluster,
+    runtime: Handle,
+    attached: Attached,
+    has_names: bool,
+    stop: watch::Sender<bool>,
+    done: Arc<Event>,
+    ended: Arc<AtomicBool>,
+    thread: Option<thread::JoinHandle<()>>,
+}
+
+struct Signals([Signal; 3]);
+
+impl Signals {
+    fn listen() -> std::io::Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?]))
+    }
+
+    async fn next(&mut self) {
+        let [interrupt, terminate, hangup] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    }
+}
+
+impl Control {
+    pub fn start(
+        request: &Request,
+        node: &str,
+        attached: Attached,
+        notify: Notify,
+        on_fact: impl Fn(ClusterFact) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let runtime = Builder::new_current_thread().enable_all().build().context("cannot start a runtime")?;
+        let entered = runtime.enter();
+        let mut signals = Signals::listen().context("cannot listen for signals")?;
+        let options = Options {
+            kubeconfig: request.kubeconfig.clone(),
+            context: request.context.clone(),
+            targets: request.filter.targets.clone(),
+            node_name: Some(node.to_owned()),
+            ..Options::default()
+        };
+        let (probes, tell) = (attached.clone(), notify.clone());
+        let cluster = Cluster::start(options, move |update| match update {
+            Update::Fact(fact) => on_fact(fact),
+            Update::Notice(line) => tell(line),
+            Update::Selectors(selectors) => {
+                if let Some(Err(error)) = probes.lock().as_mut().map(|it| it.conditions.set_named(selectors)) {
+                    tell(format!("The filter no longer follows its targets: {error:#}"));
+                }
+            }
+        });
+        drop(entered);
+
+        let mut control = Self {
+            cluster,
+            runtime: runtime.handle().clone(),
+            attached: attached.clone(),
+            has_names: request.filter.targets.iter().any(|target| target.is_name()),
+            stop: watch::Sender::new(false),
+            done: Arc::default(),
+            ended: Arc::default(),
+            thread: None,
+        };
+        let (stop, done, ended) = (control.stop.clone(), control.done.clone(), control.ended());
+        let run = async move {
+            let mut stopped = stop.subscribe();
+            let signalled = tokio::select! {
+                () = signals.next() => true,
+                _ = stopped.wait_for(|stop| *stop) => false,
+            };
+            stop.send_replace(true);
+            drop(attached.lock().take());
+            ended.store(true, Ordering::Release);
+            tokio::select! {
+                () = done.notified() => return,
+                () = signals.next() => {}
+                () = tokio::time::sleep(DRAIN_LIMIT), if signalled => {}
+            }
+            drop(attached.lock().take());
+            notify("Stopped before all output was written.".to_owned());
+            std::process::exit(1);
+        };
+        control.thread = Some(thread::spawn(move || {
+            runtime.block_on(run);
+            // A look-up that is under way is of no more use.
+            runtime.shutdown_background();
+        }));
+        Ok(control)
+    }
+
+    /// Tells the probes what the targets that are names stand for.
+    pub fn resolve(&self) -> Result<()> {
+        if !self.has_names {
+            return Ok(());
+        }
+        let (cluster, attached, mut stopped) = (self.cluster.clone(), self.attached.clone(), self.stop.subscribe());
+        // On the runtime's own thread, so that no later update can overtake this one.
+        let task = self.runtime.spawn(async move {
+            let selectors = tokio::select! {
+                selectors = cluster.resolve() => selectors.map_err(|error| anyhow!("{error}"))?,
+                _ = stopped.wait_for(|stop| *stop) => Vec::new(),
+            };
+            attached.lock().as_mut().map_or(Ok(()), |tracer| tracer.conditions.set_named(selectors))
+        });
+        self.runtime.block_on(task)?
+    }
+
+    /// Starts the clock on the trace's duration.
+    pub fn begin(&self, duration: Option<Duration>) {
+        if let Some(duration) = duration {
+            let stop = self.stop.clone();
+            self.runtime.spawn(async move {
+                tokio::time::sleep(duration).await;
+                stop.send_replace(true);
+            });
+        }
+    }
+
+    pub fn stop(&self) {
+        self.stop.send_if_modified(|stop| !std::mem::replace(stop, true));
+    }
+
+    /// Set once the probes are detached, so that no more events will come.
+    pub fn ended(&self) -> Arc<AtomicBool> {
+        self.ended.clone()
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        self.stop();
+        self.done.notify_one();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+        // A signal that came during start-up found nothing to detach.
+        drop(self.attached.lock().take());
+    }
+}

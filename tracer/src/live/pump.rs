@@ -1,0 +1,78 @@
+//! The thread that copies events out of the ring buffer.
+
+use std::{
+    sync::{
+        atomic::{AtomicBool, Ordering},
+        mpsc::SyncSender,
+    },
+    thread,
+    time::Duration,
+};
+
+use anyhow::Result;
+
+use crate::{
+    clock::Clock,
+    probe::{Batch, Reader},
+    record::{Lost, Time},
+};
+
+/// How long it sleeps when the ring buffer is empty: while events are coming, and while none are.
+const BUSY_POLL: Duration = Duration::from_millis(10);
+const IDLE_POLL: Duration = Duration::from_millis(25);
+/// The time between ticks: while a recent packet may still time out, and after that.
+const BUSY_TICK: Duration = Duration::from_millis(50);
+const IDLE_TICK: Duration = Duration::from_millis(250);
+const BUSY_FOR: Duration = Duration::from_secs(6);
+const MISSED_CHECK: Duration = Duration::from_secs(1);
+
+pub enum Message {
+    Events(Batch),
+    Lost(Lost),
+    /// With the time up to which the ring buffer has been read, if it has been read to its end.
+    Tick(Option<Time>),
+    End { offered: u64 },
+    Failed(anyhow::Error),
+}
+
+pub type Logger = aya_log::EbpfLogger<&'static dyn log::Log>;
+
+pub fn run(mut reader: Reader, logger: Option<Logger>, clock: Clock, ended: &AtomicBool, out: &SyncSender<Message>) {
+    let message = match pump(&mut reader, logger, clock, ended, out) {
+        Ok(()) => Message::End { offered: reader.offered },
+        Err(error) => Message::Failed(error),
+    };
+    let _ = out.send(message);
+}
+
+fn pump(reader: &mut Reader, mut logger: Option<Logger>, clock: Clock, ended: &AtomicBool, out: &SyncSender<Message>) -> Result<()> {
+    let send = |message| out.send(message).map_err(|_| anyhow::anyhow!("the trace has ended"));
+    let (mut last_event, mut last_tick, mut last_check) = (Time::default(), clock.now(), clock.now());
+    loop {
+        let (is_last, now) = (ended.load(Ordering::Acquire), clock.now());
+        let batch = reader.read();
+        let drained = !batch.is_full();
+        if !batch.is_empty() {
+            last_event = now;
+            send(Message::Events(batch))?;
+        }
+        let busy = now.since(last_event) < BUSY_FOR;
+        let is_last = is_last && drained;
+        if is_last || now.since(last_tick) >= if busy { BUSY_TICK } else { IDLE_TICK } {
+            let with_missed = is_last || now.since(last_check) >= MISSED_CHECK;
+            for (cause, count) in reader.losses(with_missed)? {
+                send(Message::Lost(Lost { time: clock.now(), count, cause }))?;
+            }
+            send(Message::Tick(drained.then_some(now)))?;
+            logger.iter_mut().for_each(Logger::flush);
+            last_tick = now;
+            last_check = if with_missed { now } else { last_check };
+        }
+        if is_last {
+            return Ok(());
+        }
+        if drained {
+            thread::sleep(if busy { BUSY_POLL } else { IDLE_POLL });
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! A blocking rtnetlink socket.
+
+use std::io;
+
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload,
+};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
+
+/// The kernel puts at most 32 KiB in a datagram, unless one message needs more.
+const DATAGRAM_BYTES: usize = 256 << 10;
+const HEADER_BYTES: usize = 16;
+
+pub struct Netlink {
+    socket: Socket,
+    buffer: Vec<u8>,
+}
+
+impl Netlink {
+    pub fn open() -> io::Result<Self> {
+        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        socket.bind_auto()?;
+        Ok(Self { socket, buffer: Vec::with_capacity(DATAGRAM_BYTES) })
+    }
+
+    pub(super) fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    pub fn dump(&mut self, request: Message) -> io::Result<Vec<Message>> {
+        let mut replies = Vec::new();
+        self.ask(request, NLM_F_DUMP, |reply| replies.push(reply))?;
+        Ok(replies)
+    }
+
+    pub fn change(&mut self, request: Message, flags: u16) -> io::Result<()> {
+        self.ask(request, NLM_F_ACK | flags, |_| ())
+    }
+
+    pub(super) fn ask(&mut self, request: Message, flags: u16, mut reply: impl FnMut(Message)) -> io::Result<()> {
+        let mut message = NetlinkMessage::new(NetlinkHeader::default(), request.into());
+        message.header.flags = NLM_F_REQUEST | flags;
+        message.finalize();
+        let mut bytes = vec![0; message.buffer_len()];
+        message.serialize(&mut bytes);
+        self.socket.send(&bytes, 0)?;
+        while !self.receive(0, &mut reply)? {}
+        Ok(())
+    }
+
+    /// Reads one datagram, and says whether it ends a reply.
+    pub(super) fn receive(&mut self, flags: i32, mut each: impl FnMut(Message)) -> io::Result<bool> {
+        self.buffer.clear();
+        match self.socket.recv(&mut self.buffer, flags) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(false),
+            other => other?,
+        };
+        let mut rest = &self.buffer[..];
+        while let Some(&length) = rest.first_chunk() {
+            let length = (u32::from_ne_bytes(length) as usize).max(HEADER_BYTES);
+            match NetlinkMessage::<Message>::deserialize(rest).map(|message| message.payload) {
+                Ok(NetlinkPayload::InnerMessage(message)) => each(message),
+                Ok(NetlinkPayload::Error(error)) if error.code.is_some() => return Err(error.to_io()),
+                Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(true),
+                Ok(_) => {}
+                Err(error) => log::warn!("cannot read a netlink message: {error}"),
+            }
+            rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+        }
+        Ok(false)
+    }
+}

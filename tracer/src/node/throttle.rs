@@ -1,0 +1,28 @@
+//! Keeps work that is done on demand to a share of the time.
+
+use std::time::{Duration, Instant};
+
+pub struct Throttle {
+    pause: Duration,
+    /// The pause is at least this many times as long as the work took.
+    factor: u32,
+    not_before: Option<Instant>,
+}
+
+impl Throttle {
+    pub const fn new(pause_millis: u64, factor: u32) -> Self {
+        Self { pause: Duration::from_millis(pause_millis), factor, not_before: None }
+    }
+
+    /// Does the work, unless it was done too recently.
+    pub fn run<T>(&mut self, work: impl FnOnce() -> T) -> Option<T> {
+        let start = Instant::now();
+        if self.not_before.is_some_and(|time| start < time) {
+            return None;
+        }
+        let result = work();
+        let took = start.elapsed();
+        self.not_before = Some(start + took + self.pause.max(took * self.factor));
+        Some(result)
+    }
+}

@@ -1,0 +1,203 @@
+//! Looks a few types up in the kernel's BTF (`Documentation/bpf/btf.rst`).
+//!
+//! The kernel describes over 100,000 types and the probes need about twenty. Parsing them all, as the
+//! BTF crates do, would be most of the start-up time, so this only notes where each type starts.
+
+use std::{fs, io, path::Path};
+
+const MAGIC: u32 = 0xeb9f;
+const TYPE_HEADER: usize = 12;
+
+// The kinds of type.
+const INT: u32 = 1;
+const ARRAY: u32 = 3;
+const STRUCT: u32 = 4;
+const UNION: u32 = 5;
+const ENUM: u32 = 6;
+const TYPEDEF: u32 = 8;
+const RESTRICT: u32 = 11;
+const FUNC: u32 = 12;
+const FUNC_PROTO: u32 = 13;
+const VAR: u32 = 14;
+const DATASEC: u32 = 15;
+const DECL_TAG: u32 = 17;
+const TYPE_TAG: u32 = 18;
+const ENUM64: u32 = 19;
+
+/// The types of the kernel, or of a module on top of them.
+pub struct Btf<'a> {
+    base: Option<&'a Btf<'a>>,
+    bytes: Vec<u8>,
+    strings: std::ops::Range<usize>,
+    /// Where each type starts.
+    types: Vec<u32>,
+    /// Where each struct, enum and function starts, by kind.
+    named: [Vec<u32>; 3],
+}
+
+#[derive(Clone, Copy)]
+pub struct Type<'a> {
+    btf: &'a Btf<'a>,
+    at: usize,
+}
+
+/// A member of a struct.
+#[derive(Clone, Copy)]
+pub struct Field<'a> {
+    pub bit_offset: u32,
+    /// 0 unless it is a bit field.
+    pub bits: u32,
+    pub kind: Type<'a>,
+}
+
+impl Field<'_> {
+    pub fn offset(&self) -> u32 {
+        self.bit_offset / 8
+    }
+}
+
+fn word(bytes: &[u8], at: usize) -> Option<u32> {
+    bytes.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes)
+}
+
+fn shelf(kind: u32) -> Option<usize> {
+    [STRUCT, ENUM, FUNC].iter().position(|&named| named == kind)
+}
+
+impl<'a> Btf<'a> {
+    pub fn read(path: &Path, base: Option<&'a Btf<'a>>) -> io::Result<Self> {
+        let malformed = || io::Error::new(io::ErrorKind::InvalidData, "it is not well-formed BTF");
+        Self::index(fs::read(path)?, base).ok_or_else(malformed)
+    }
+
+    fn index(bytes: Vec<u8>, base: Option<&'a Btf<'a>>) -> Option<Self> {
+        let header = |at| word(&bytes, at).map(|value| value as usize);
+        (word(&bytes, 0)? & 0xffff == MAGIC).then_some(())?;
+        let mut at = header(4)? + header(8)?;
+        let end = at + header(12)?;
+        let strings_at = header(4)? + header(16)?;
+        let strings = strings_at..strings_at + header(20)?;
+        let (mut types, mut named) = (Vec::new(), [Vec::new(), Vec::new(), Vec::new()]);
+        while at < end {
+            let info = word(&bytes, at + 4)?;
+            let (kind, count) = (info >> 24 & 0x1f, info as usize & 0xffff);
+            types.push(at as u32);
+            if let Some(shelf) = shelf(kind) {
+                named[shelf].push(at as u32);
+            }
+            at += TYPE_HEADER
+                + match kind {
+                    INT | VAR | DECL_TAG => 4,
+                    ARRAY => 12,
+                    STRUCT | UNION | DATASEC | ENUM64 => 12 * count,
+                    ENUM | FUNC_PROTO => 8 * count,
+                    _ => 0,
+                };
+        }
+        bytes.get(strings.clone())?;
+        Some(Self { base, bytes, strings, types, named })
+    }
+
+    /// A module's strings and type numbers go on from where the kernel's end.
+    fn text(&self, offset: u32) -> &[u8] {
+        let skip = self.base.map_or(0, |base| base.strings.len());
+        match ((offset as usize).checked_sub(skip), self.base) {
+            (Some(own), _) => self.bytes[self.strings.clone()].get(own..).unwrap_or_default(),
+            (None, base) => base.map_or(&[], |base| base.text(offset)),
+        }
+    }
+
+    fn is_named(&self, offset: u32, name: &str) -> bool {
+        self.text(offset).strip_prefix(name.as_bytes()).is_some_and(|rest| rest.first() == Some(&0))
+    }
+
+    fn by_id(&'a self, id: u32) -> Option<Type<'a>> {
+        let index = (id as usize).checked_sub(1)?;
+        match index.checked_sub(self.base.map_or(0, |base| base.types.len())) {
+            Some(own) => Some(Type { btf: self, at: *self.types.get(own)? as usize }),
+            None => self.base?.by_id(id),
+        }
+    }
+
+    fn find(&'a self, kind: u32, name: &str) -> Option<Type<'a>> {
+        let mut own = self.named[shelf(kind)?].iter().map(|&at| Type { btf: self, at: at as usize });
+        own.find(|found| self.is_named(found.word(0), name)).or_else(|| self.base?.find(kind, name))
+    }
+
+    pub fn structure(&'a self, name: &str) -> Option<Type<'a>> {
+        self.find(STRUCT, name)
+    }
+
+    /// The names and values of an enum.
+    pub fn enumeration(&'a self, name: &str) -> Option<Vec<(String, u32)>> {
+        let found = self.find(ENUM, name)?;
+        let name = |offset| {
+            let text = found.btf.text(offset).split(|&byte| byte == 0).next();
+            String::from_utf8_lossy(text.unwrap_or_default()).into_owned()
+        };
+        Some(found.items(8).map(|at| (name(found.word(at)), found.word(at + 4))).collect())
+    }
+
+    /// The position of a function's parameter.
+    pub fn parameter(&'a self, function: &str, name: &str) -> Option<u32> {
+        let function = self.find(FUNC, function)?;
+        let prototype = function.btf.by_id(function.word(8))?;
+        let position = prototype.items(8).position(|at| prototype.btf.is_named(prototype.word(at), name));
+        position.map(|position| position as u32)
+    }
+}
+
+impl<'a> Type<'a> {
+    fn word(self, offset: usize) -> u32 {
+        word(&self.btf.bytes, self.at + offset).unwrap_or(0)
+    }
+
+    fn kind(self) -> u32 {
+        self.word(4) >> 24 & 0x1f
+    }
+
+    /// Where each member, value or parameter starts.
+    fn items(self, size: usize) -> impl Iterator<Item = usize> {
+        (0..self.word(4) as usize & 0xffff).map(move |index| TYPE_HEADER + index * size)
+    }
+
+    /// Without typedefs and qualifiers.
+    fn bare(self) -> Option<Self> {
+        match self.kind() {
+            TYPEDEF..=RESTRICT | TYPE_TAG => self.btf.by_id(self.word(8))?.bare(),
+            _ => Some(self),
+        }
+    }
+
+    pub fn size(self) -> u32 {
+        self.word(8)
+    }
+
+    /// An array's element.
+    pub fn element(self) -> Option<Self> {
+        (self.kind() == ARRAY).then(|| self.btf.by_id(self.word(TYPE_HEADER))?.bare())?
+    }
+
+    /// A member, also of an anonymous struct or union within. The path may have dots.
+    pub fn field(self, path: &str) -> Option<Field<'a>> {
+        let start = Field { bit_offset: 0, bits: 0, kind: self };
+        path.split('.').try_fold(start, |outer, name| {
+            let inner = outer.kind.member(name)?;
+            Some(Field { bit_offset: outer.bit_offset + inner.bit_offset, ..inner })
+        })
+    }
+
+    fn member(self, name: &str) -> Option<Field<'a>> {
+        matches!(self.kind(), STRUCT | UNION).then_some(())?;
+        let has_bit_fields = self.word(4) >> 31 == 1;
+        self.items(12).find_map(|at| {
+            let (own_name, place) = (self.word(at), self.word(at + 8));
+            let (bit_offset, bits) = if has_bit_fields { (place & 0xff_ffff, place >> 24) } else { (place, 0) };
+            let kind = self.btf.by_id(self.word(at + 4))?.bare()?;
+            if own_name != 0 {
+                return self.btf.is_named(own_name, name).then_some(Field { bit_offset, bits, kind });
+            }
+            kind.member(name).map(|inner| Field { bit_offset: bit_offset + inner.bit_offset, ..inner })
+        })
+    }
+}

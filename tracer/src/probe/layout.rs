@@ -1,0 +1,131 @@
+//! What the probes need to know of the running kernel, from its BTF.
+
+use std::{collections::HashMap, path::Path};
+
+use anyhow::{Context, Result};
+use tracer_common::{ABSENT, Layout, Place, RuleLayout};
+
+use super::btf::{Btf, Type};
+
+const BTF_DIRECTORY: &str = "/sys/kernel/btf";
+/// `NETDEV_ALIGN`, to which kernels without a `priv` member round the start of a driver's data.
+const DEVICE_ALIGNMENT: u32 = 32;
+
+pub struct Kernel {
+    pub layout: Layout,
+    /// None if nftables is not described.
+    pub rules: Option<RuleLayout>,
+    /// Empty on a kernel that names none.
+    pub drop_reasons: HashMap<u32, String>,
+}
+
+impl Kernel {
+    pub fn read() -> Result<Self> {
+        let path = Path::new(BTF_DIRECTORY).join("vmlinux");
+        let vmlinux = Btf::read(&path, None).with_context(|| {
+            format!(
+                "this kernel has no usable BTF. viptrace needs Linux 5.10 or later, built with \
+                 CONFIG_DEBUG_INFO_BTF; in a container, mount the node's /sys. Cannot read {}",
+                path.display()
+            )
+        })?;
+        // What is built in has no file of its own.
+        let module = |name| Btf::read(&Path::new(BTF_DIRECTORY).join(name), Some(&vmlinux)).ok();
+        let (conntrack, nftables) = (module("nf_conntrack"), module("nf_tables"));
+        let conntrack = conntrack.as_ref().unwrap_or(&vmlinux);
+        let mut layout = packets(&vmlinux)?;
+        if entries(conntrack, &mut layout).is_none() {
+            layout.skb_nfct = ABSENT;
+        }
+        let format_of = |function| conntrack.parameter(function, "fmt").unwrap_or(ABSENT);
+        layout.invalid_packet_arg = format_of("nf_l4proto_log_invalid");
+        layout.invalid_state_arg = format_of("nf_ct_l4proto_log_invalid");
+        layout.invalid_window_arg = format_of("nf_tcp_log_invalid");
+        let rules = rules(nftables.as_ref().unwrap_or(&vmlinux));
+        Ok(Self { layout, rules, drop_reasons: drop_reasons(&vmlinux) })
+    }
+}
+
+fn packets(btf: &Btf) -> Result<Layout> {
+    let at = |structure: &str, field: &str| {
+        let found = btf.structure(structure).and_then(|found| found.field(field));
+        found.map(|field| field.offset()).with_context(|| {
+            format!("this kernel's struct {structure} has no {field}; please report it, with `uname -a`")
+        })
+    };
+    let skb = |field| at("sk_buff", field);
+    let device_size = btf.structure("net_device").map_or(0, Type::size);
+    Ok(Layout {
+        skb_dev: skb("dev")?,
+        skb_sk: skb("sk")?,
+        skb_dst: skb("_skb_refdst")?,
+        skb_nfct: skb("_nfct").unwrap_or(ABSENT),
+        skb_len: skb("len")?,
+        skb_iif: skb("skb_iif")?,
+        skb_mark: skb("mark")?,
+        skb_protocol: skb("protocol")?,
+        skb_head: skb("head")?,
+        skb_tail: skb("tail")?,
+        skb_network_header: skb("network_header")?,
+        skb_mac_header: skb("mac_header")?,
+        dev_ifindex: at("net_device", "ifindex")?,
+        dev_net: at("net_device", "nd_net")?,
+        dev_private: at("net_device", "priv").unwrap_or(device_size.next_multiple_of(DEVICE_ALIGNMENT)),
+        net_inode: at("net", "ns.inum")?,
+        sock_net: at("sock", "__sk_common.skc_net")?,
+        dst_dev: at("dst_entry", "dev")?,
+        ..Layout::default()
+    })
+}
+
+fn entries(btf: &Btf, layout: &mut Layout) -> Option<()> {
+    let entry = btf.structure("nf_conn")?;
+    let both = entry.field("tuplehash")?;
+    let tuple = both.kind.element()?.field("tuple")?;
+    // The probes read a tuple whole, and so rely on its shape.
+    let shape = ["src.u3", "src.u", "src.l3num", "dst.u3", "dst.u", "dst.protonum"]
+        .map(|name| tuple.kind.field(name).map(|field| field.offset()));
+    (shape == [0, 16, 18, 20, 36, 38].map(Some)).then_some(())?;
+    layout.ct_original = both.offset() + tuple.offset();
+    layout.ct_reply = layout.ct_original + both.kind.element()?.size();
+    layout.ct_status = entry.field("status")?.offset();
+    layout.ct_net = entry.field("ct_net")?.offset();
+    Some(())
+}
+
+fn rules(btf: &Btf) -> Option<RuleLayout> {
+    let argument = |name| btf.parameter("__nft_trace_packet", name);
+    let info = btf.structure("nft_traceinfo")?;
+    let place = |name| match argument(name) {
+        Some(arg) => Some(Place { arg, field: ABSENT }),
+        None => Some(Place { arg: argument("info")?, field: info.field(name)?.offset() }),
+    };
+    let rule = btf.structure("nft_rule_dp").or_else(|| btf.structure("nft_rule"))?;
+    let handle = rule.field("handle")?;
+    let (chain, table) = (btf.structure("nft_base_chain")?, btf.structure("nft_table")?);
+    let family = table.field("family").filter(|family| family.bit_offset % 8 == 0)?;
+    Some(RuleLayout {
+        packet: place("pkt")?,
+        verdict: place("verdict")?,
+        rule: place("rule")?,
+        base_chain: place("basechain")?,
+        type_arg: argument("type")?,
+        packet_skb: btf.structure("nft_pktinfo")?.field("skb")?.offset(),
+        verdict_code: btf.structure("nft_verdict")?.field("code")?.offset(),
+        handle_word: handle.bit_offset / 64 * 8,
+        handle_shift: handle.bit_offset % 64,
+        handle_bits: handle.bits,
+        chain_policy: chain.field("policy")?.offset(),
+        chain_name: chain.field("chain.name")?.offset(),
+        chain_table: chain.field("chain.table")?.offset(),
+        table_name: table.field("name")?.offset(),
+        table_family: family.offset(),
+        table_family_mask: if family.bits == 0 { 0xff } else { (1 << family.bits.min(8)) - 1 },
+    })
+}
+
+fn drop_reasons(btf: &Btf) -> HashMap<u32, String> {
+    let enums = ["qdisc_drop_reason", "skb_drop_reason"].into_iter().filter_map(|name| btf.enumeration(name));
+    let short = |name: String| name.strip_prefix("SKB_DROP_REASON_").map(str::to_owned).unwrap_or(name);
+    enums.flatten().map(|(name, value)| (value, short(name))).collect()
+}

@@ -1,0 +1,66 @@
+//! The names of kernel functions.
+
+use std::{
+    fs::File,
+    io::{BufRead, BufReader},
+};
+
+#[derive(Default)]
+pub struct Symbols {
+    /// Each function's address, and where its name starts and how long it is.
+    functions: Vec<(u64, u32, u16)>,
+    names: String,
+}
+
+impl Symbols {
+    /// Empty if the kernel hides its addresses.
+    pub fn read() -> Self {
+        File::open("/proc/kallsyms").map(|file| Self::parse(BufReader::new(file))).unwrap_or_default()
+    }
+
+    fn parse(mut text: impl BufRead) -> Self {
+        let mut symbols = Self::default();
+        let mut line = String::new();
+        while text.read_line(&mut line).is_ok_and(|length| length > 0) {
+            let mut words = line.split_ascii_whitespace();
+            if let (Some(address), Some("t" | "T"), Some(name)) = (words.next(), words.next(), words.next())
+                && let Ok(address @ 1..) = u64::from_str_radix(address, 16)
+                && !name.starts_with("__pfx_")
+            {
+                // The compiler's suffixes, such as `.isra.0` and `.cold`, say nothing of what it does.
+                let name = name.split('.').next().unwrap_or(name);
+                symbols.functions.push((address, symbols.names.len() as u32, name.len() as u16));
+                symbols.names.push_str(name);
+            }
+            line.clear();
+        }
+        symbols.functions.sort_unstable();
+        symbols
+    }
+
+    /// The function that an address is in.
+    pub fn name(&self, address: u64) -> Option<&str> {
+        let after = self.functions.partition_point(|&(start, ..)| start <= address);
+        let &(_, at, length) = self.functions.get(after.checked_sub(1)?)?;
+        self.names.get(at as usize..at as usize + usize::from(length))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_belongs_to_the_function_before_it() {
+        let text = "ffff0300 t br_forward.cold\t[bridge]\nffff0100 T ip_rcv\nffff0180 d data\n";
+        let symbols = Symbols::parse(text.as_bytes());
+        assert_eq!(symbols.name(0xffff_0190), Some("ip_rcv"));
+        assert_eq!(symbols.name(0xffff_0300), Some("br_forward"));
+        assert_eq!(symbols.name(0xffff_00ff), None);
+    }
+
+    #[test]
+    fn hidden_addresses_name_nothing() {
+        assert_eq!(Symbols::parse(&b"0000000000000000 T ip_rcv\n"[..]).name(0xffff_0100), None);
+    }
+}

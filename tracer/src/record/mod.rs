@@ -1,0 +1,104 @@
+//! Records: everything that a trace learns, in the order that it learns it.
+//!
+//! They are the only thing that crosses from the kernel and the cluster to the analysis, and they hold
+//! no verdicts, so the same records give the same result live and from a file.
+
+mod fact;
+mod net;
+mod sighting;
+mod time;
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+pub use fact::*;
+pub use net::*;
+use serde::{Deserialize, Serialize};
+pub use sighting::*;
+pub use time::Time;
+
+#[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "nearly every record is a sighting")]
+pub enum Record {
+    /// Follows the facts that describe the node as the trace begins.
+    Start(Start),
+    Sighting(Sighting),
+    NatChoice(NatChoice),
+    Fact(Time, Fact),
+    Lost(Lost),
+    /// Every sighting up to this time has been passed on. Ticks drive all time-outs.
+    Tick(Time),
+    End(End),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Start {
+    pub time: Time,
+    pub node: String,
+    pub kernel: String,
+    /// What the user asked for, in words.
+    pub subject: String,
+    pub probes: Probes,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Probes {
+    pub attached: Vec<String>,
+    pub missing: Vec<MissingProbe>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MissingProbe {
+    pub probe: String,
+    pub reason: String,
+    /// What the trace cannot show for lack of it.
+    pub hides: String,
+    /// The node does not use what it watches, so for now it hides nothing.
+    pub unused: bool,
+}
+
+/// The kernel's NAT was told to rewrite a new flow.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NatChoice {
+    pub time: Time,
+    pub original: Tuple,
+    pub side: NatSide,
+    /// The first address of the range to choose from.
+    pub address: IpAddr,
+    pub ports: Option<(u16, u16)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum NatSide {
+    Source,
+    Destination,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lost {
+    pub time: Time,
+    pub count: u64,
+    pub cause: LossCause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LossCause {
+    /// Events that found no room.
+    RingBuffer,
+    /// Flows that were forgotten to make room for others.
+    FlowTable,
+    /// Times that the kernel skipped a probe because another was running, for any packet.
+    MissedProbe,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct End {
+    pub time: Time,
+    /// Events that the probes offered to the ring buffer.
+    pub offered: u64,
+    /// Events that each probe delivered.
+    pub probes: BTreeMap<String, u64>,
+    /// Events read from the ring buffer.
+    pub delivered: u64,
+}

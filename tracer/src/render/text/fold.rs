@@ -1,0 +1,108 @@
+//! Folds the packets that say nothing new into a count.
+
+use std::{
+    collections::BTreeMap,
+    hash::{Hash, Hasher},
+    time::Duration,
+};
+
+use rustc_hash::{FxHashMap, FxHasher};
+
+use crate::{
+    analysis::Passage,
+    flow::{FlowId, StepKind},
+    record::Time,
+};
+
+/// A count is shown when it is this old.
+const COUNT_FOR: Duration = Duration::from_secs(5);
+/// What is remembered of each flow, and of how many flows. Forgetting only shows a way once more.
+const MAX_WAYS: usize = 32;
+const MAX_FLOWS: usize = 8192;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Novelty {
+    Way,
+    /// A new kind of packet, on a way that has been shown.
+    Kind,
+    None,
+}
+
+struct Count {
+    since: Time,
+    labels: Vec<(&'static str, u64)>,
+}
+
+#[derive(Default)]
+pub struct Folds {
+    shown: FxHashMap<FlowId, Vec<u64>>,
+    counts: BTreeMap<FlowId, Count>,
+}
+
+impl Folds {
+    pub fn see(&mut self, passage: &Passage) -> Novelty {
+        let mut hasher = FxHasher::default();
+        (passage.trip.direction, passage.resumed).hash(&mut hasher);
+        for step in passage.steps.iter().filter(|step| !step.spare) {
+            match step.kind {
+                StepKind::Conntrack => passage.trip.objection.iter().for_each(|words| words.hash(&mut hasher)),
+                StepKind::Drop => {
+                    let dropped = passage.packet.hops[step.hop].dropped();
+                    dropped.map(|dropped| (&dropped.reason, &dropped.function)).hash(&mut hasher);
+                }
+                StepKind::Ingress | StepKind::Egress => (step.kind, step.link).hash(&mut hasher),
+                kind => (kind, step.tuple, step.tunnel.map(|tunnel| tunnel.outer.dst)).hash(&mut hasher),
+            }
+        }
+        let way = hasher.finish();
+        let label = super::way::label(passage);
+        let headers = &passage.packet.first().headers;
+        // Acknowledgements and data are the steady middle.
+        (if label == "data" { "ACK" } else { label }, headers.error().map(|error| error.meaning)).hash(&mut hasher);
+        if let Some(dns) = &passage.packet.dns {
+            (&dns.name, &dns.kind, &dns.rcode, &dns.answers).hash(&mut hasher);
+        }
+        let kind = hasher.finish();
+
+        if self.shown.len() >= MAX_FLOWS && !self.shown.contains_key(&passage.flow.id) {
+            self.shown.clear();
+        }
+        let shown = self.shown.entry(passage.flow.id).or_default();
+        let knows_way = shown.contains(&way);
+        let is_middle = matches!(label, "ACK" | "data") && passage.packet.dns.is_none();
+        if shown.contains(&kind) || (knows_way && is_middle) {
+            let since = passage.trip.time;
+            let count = self.counts.entry(passage.flow.id).or_insert(Count { since, labels: Vec::new() });
+            match count.labels.iter_mut().find(|(known, _)| *known == label) {
+                _ if passage.resumed => {}
+                Some((_, count)) => *count += 1,
+                None => count.labels.push((label, 1)),
+            }
+            return Novelty::None;
+        }
+        if shown.len() >= MAX_WAYS {
+            shown.clear();
+        }
+        shown.push(kind);
+        if knows_way {
+            return Novelty::Kind;
+        }
+        shown.push(way);
+        Novelty::Way
+    }
+
+    pub fn take_due(&mut self, now: Time) -> Vec<(FlowId, String)> {
+        let crowded = self.counts.len() >= MAX_FLOWS;
+        self.take(|_, since| crowded || now.since(since) >= COUNT_FOR)
+    }
+
+    /// The counts of some flows, as lines.
+    pub fn take(&mut self, wanted: impl Fn(FlowId, Time) -> bool) -> Vec<(FlowId, String)> {
+        let taken = self.counts.extract_if(.., |flow, count| wanted(*flow, count.since));
+        let line = |count: Count| {
+            let parts: Vec<_> = count.labels.iter().map(|(label, count)| format!("{count} {label}")).collect();
+            format!("… and {} more, the same way", parts.join(", "))
+        };
+        taken.filter(|(_, count)| !count.labels.is_empty()).map(|(flow, count)| (flow, line(count))).collect()
+    }
+}

@@ -1,0 +1,170 @@
+//! Text for a terminal, 100 columns wide.
+
+mod fold;
+mod summary;
+mod way;
+
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+use fold::{Folds, Novelty};
+use jiff::tz::TimeZone;
+
+use super::printable;
+use crate::{
+    analysis::{Output, Passage, Summary},
+    diagnose::{Basis, Finding, Severity},
+    facts::Facts,
+    flow::FlowId,
+    record::{LossCause, Lost, Start, Time},
+};
+
+const WIDTH: usize = 100;
+const PLAIN: Style = Style::new();
+const BOLD: Style = Style::new().bold();
+const DIM: Style = Style::new().dimmed();
+const RED: Style = AnsiColor::Red.on_default().bold();
+const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
+const CYAN: Style = AnsiColor::Cyan.on_default();
+
+pub struct Text<W> {
+    page: Page<W>,
+    /// Nothing is folded or left out.
+    verbose: bool,
+    folds: Folds,
+    /// The flow whose heading is in force.
+    current: Option<FlowId>,
+    zone: TimeZone,
+    /// Losses not yet shown, by cause, and when some last were.
+    losses: [u64; 3],
+    losses_shown: Time,
+}
+
+/// Writes lines that are safe to show, and fit.
+struct Page<W> {
+    out: W,
+    colour: bool,
+    /// Something has been written since the last blank line.
+    in_block: bool,
+}
+
+impl<W: Write> Page<W> {
+    /// Writes `lead` and then `text`, whose further lines start below its first.
+    fn line(&mut self, lead: &str, text: &str, style: Style) -> io::Result<()> {
+        let (lead, text) = (printable(lead), printable(text));
+        let style = if self.colour { style } else { PLAIN };
+        let indent = lead.chars().count();
+        self.in_block = true;
+        if indent + text.chars().count() <= WIDTH {
+            let lead = if text.is_empty() { lead.trim_end() } else { &lead };
+            return writeln!(self.out, "{style}{lead}{text}{style:#}");
+        }
+        let hanging = " ".repeat(indent.min(WIDTH / 2));
+        let options = textwrap::Options::new(WIDTH)
+            .initial_indent(&lead)
+            .subsequent_indent(&hanging)
+            .word_splitter(textwrap::WordSplitter::NoHyphenation);
+        textwrap::wrap(&text, options).iter().try_for_each(|line| writeln!(self.out, "{style}{line}{style:#}"))
+    }
+
+    fn gap(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.in_block) { writeln!(self.out) } else { Ok(()) }
+    }
+}
+
+impl<W: Write> Text<W> {
+    pub fn new(out: W, colour: bool, verbose: bool, zone: TimeZone) -> Self {
+        let page = Page { out, colour, in_block: false };
+        Self { page, verbose, folds: Folds::default(), current: None, zone, losses: [0; 3], losses_shown: Time::default() }
+    }
+
+    fn show_folds(&mut self, lines: Vec<(FlowId, String)>) -> io::Result<()> {
+        for (flow, text) in lines {
+            let lead = if self.current == Some(flow) { String::new() } else { format!("#{}", flow.0) };
+            self.page.line(&format!("{lead:<16}"), &text, DIM)?;
+        }
+        Ok(())
+    }
+
+    fn show_losses(&mut self) -> io::Result<()> {
+        const WHAT: [&str; 3] = [
+            "events: the ring buffer was full; narrow the filter",
+            "flows: the flow table was full",
+            "probe runs, of any packet on the machine: another probe was running",
+        ];
+        for (count, what) in std::mem::take(&mut self.losses).into_iter().zip(WHAT) {
+            if count > 0 {
+                self.page.line("", &format!("lost {count} {what}"), YELLOW)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<W: Write> Output for Text<W> {
+    fn ready(&mut self, _: &Start, _: &Facts) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn passage(&mut self, passage: &Passage, facts: &Facts) -> io::Result<()> {
+        let novelty = if self.verbose { Novelty::Way } else { self.folds.see(passage) };
+        if novelty == Novelty::None {
+            return Ok(());
+        }
+        if self.current.replace(passage.flow.id) != Some(passage.flow.id) {
+            self.page.gap()?;
+            self.page.line("", &way::heading(passage.flow, facts), BOLD)?;
+        }
+        let way = way::Way { passage, facts, verbose: self.verbose, zone: &self.zone };
+        if novelty == Novelty::Way { way.write(&mut self.page) } else { way.write_brief(&mut self.page) }
+    }
+
+    fn finding(&mut self, finding: &Finding) -> io::Result<()> {
+        let folds = self.folds.take(|flow, _| finding.flows.contains(&flow));
+        self.show_folds(folds)?;
+        let style = match finding.severity {
+            Severity::Error => RED,
+            Severity::Warning => YELLOW,
+            Severity::Info => BOLD,
+        };
+        let basis = if finding.basis == Basis::Inferred { " (inferred)" } else { "" };
+        self.page.gap()?;
+        let title = format!("{}[{}]: {}{basis}", finding.severity, finding.code.name(), finding.message);
+        self.page.line("", &title, style)?;
+        for evidence in &finding.evidence {
+            self.page.line(&format!("{:>6}: ", evidence.label), &evidence.text, PLAIN)?;
+        }
+        self.page.line("   fix: ", &finding.fix, BOLD)?;
+        self.current = None;
+        self.page.out.flush()
+    }
+
+    fn lost(&mut self, lost: &Lost) -> io::Result<()> {
+        let index = match lost.cause {
+            LossCause::RingBuffer => 0,
+            LossCause::FlowTable => 1,
+            LossCause::MissedProbe => 2,
+        };
+        self.losses[index] = self.losses[index].saturating_add(lost.count);
+        Ok(())
+    }
+
+    fn tick(&mut self, now: Time) -> io::Result<()> {
+        let folds = self.folds.take_due(now);
+        self.show_folds(folds)?;
+        if self.losses != [0; 3] && now.since(self.losses_shown).as_secs() >= 1 {
+            self.losses_shown = now;
+            self.show_losses()?;
+        }
+        self.page.out.flush()
+    }
+
+    fn summary(&mut self, summary: &Summary, facts: &Facts) -> io::Result<()> {
+        let folds = self.folds.take(|_, _| true);
+        self.show_folds(folds)?;
+        self.show_losses()?;
+        self.page.gap()?;
+        summary::write(&mut self.page, summary, facts)?;
+        self.page.out.flush()
+    }
+}

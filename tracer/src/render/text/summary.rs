@@ -1,0 +1,72 @@
+//! The closing summary.
+
+use std::io::{self, Write};
+
+use super::{BOLD, PLAIN, Page, RED, YELLOW, way::duration};
+use crate::{analysis::Summary, diagnose::Severity, facts::Facts, flow::Backend, record::Endpoint};
+
+/// With more backends than this, those that failed most are shown.
+const MAX_ROWS: usize = 40;
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub fn write(page: &mut Page<impl Write>, summary: &Summary, facts: &Facts) -> io::Result<()> {
+    let counts = summary.counts;
+    let mut totals = format!("{} in {}, {} lost", counted(counts.packets, "packet"), counted(counts.flows, "flow"), counted(counts.lost, "event"));
+    for (count, what) in [(counts.evicted_flows, "evicted flow"), (counts.missed_probes, "missed probe run")] {
+        if count > 0 {
+            totals += &format!(", {}", counted(count, what));
+        }
+    }
+    page.line("", &totals, BOLD)?;
+    table(page, summary, facts)?;
+    for pattern in &summary.patterns {
+        page.line("", pattern, YELLOW)?;
+    }
+    // A single finding about a single flow has just been shown.
+    let notable: Vec<_> = summary.findings.iter().filter(|it| it.finding.severity > Severity::Info).collect();
+    for reported in notable.iter().filter(|_| counts.flows > 1) {
+        let finding = &reported.finding;
+        let text = format!("{}[{}] in {}: {}", finding.severity, finding.code.name(), counted(reported.flows, "flow"), finding.message);
+        page.line("", &text, if finding.severity == Severity::Error { RED } else { YELLOW })?;
+    }
+    Ok(())
+}
+
+fn table(page: &mut Page<impl Write>, summary: &Summary, facts: &Facts) -> io::Result<()> {
+    let mut rows: Vec<&Backend> = summary.backends.iter().collect();
+    let left_out = rows.len().saturating_sub(MAX_ROWS);
+    rows.sort_by_key(|row| std::cmp::Reverse((row.failed, row.attempts)));
+    rows.truncate(MAX_ROWS);
+    rows.sort_by_key(|row| (row.service, row.backend));
+    let named = |at: Endpoint| facts.name(at).map_or(at.to_string(), |name| format!("{at} {name}"));
+    let mut lines = Vec::new();
+    let mut service = None;
+    for row in rows {
+        let translated = row.service != row.backend;
+        if translated && service.replace(row.service) != Some(row.service) {
+            lines.push((named(row.service), String::new(), PLAIN));
+        }
+        let handshake = row.handshake().map_or("-".to_owned(), duration);
+        let numbers = format!("{:>10}{:>10}{:>8}{handshake:>11}", row.attempts, row.answered, row.failed);
+        let name = format!("{}{}", if translated { "  → " } else { "" }, named(row.backend));
+        lines.push((name, numbers, if row.failed > 0 { RED } else { PLAIN }));
+    }
+    let Some(width) = lines.iter().map(|(name, ..)| name.chars().count()).max() else { return Ok(()) };
+    let width = width.clamp("backend".len(), 60);
+    page.line(&format!("{:<width$}  attempts  answered  failed  handshake", "backend"), "", PLAIN)?;
+    for (name, numbers, style) in lines {
+        if name.chars().count() > width {
+            page.line("", &name, style)?;
+            page.line(&format!("{:width$}{numbers}", ""), "", style)?;
+        } else {
+            page.line(&format!("{name:<width$}{numbers}"), "", style)?;
+        }
+    }
+    if left_out > 0 {
+        page.line("", &format!("… and {left_out} more; -o json lists them all"), PLAIN)?;
+    }
+    Ok(())
+}

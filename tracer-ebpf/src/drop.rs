@@ -3,13 +3,7 @@
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use tracer_common::{ABSENT, Event, Source};
 
-use crate::{
-    emit::emit_packet,
-    follow::Interest,
-    kernel::Pointer,
-    maps::counters,
-    skb::Wanted,
-};
+use crate::{emit::emit_packet, follow::Interest, kernel::Pointer, maps::counters, skb::Wanted};
 
 /// How soon after conntrack found its table full a drop on the same CPU is put down to that.
 const TABLE_FULL_NS: u64 = 20_000_000;

@@ -143,7 +143,10 @@ impl Analysis {
                 let (backends, facts) = (&self.backends, &self.facts);
                 let patterns = patterns(backends, facts);
                 let findings = self.diagnosis.reported();
-                out.summary(&Summary { counts: self.counts, backends, patterns, findings, end: &end }, facts)
+                out.summary(
+                    &Summary { counts: self.counts, backends, patterns, findings, end: &end },
+                    facts,
+                )
             }
         }
     }
@@ -170,7 +173,12 @@ impl Analysis {
     }
 
     /// Takes in a packet and shows it, and says whether it may be seen again.
-    fn pass(&mut self, packet: &mut Packet, direction: Direction, out: &mut dyn Output) -> io::Result<bool> {
+    fn pass(
+        &mut self,
+        packet: &mut Packet,
+        direction: Direction,
+        out: &mut dyn Output,
+    ) -> io::Result<bool> {
         let has_room = !self.is_satisfied();
         let Some(flow) = self.tracker.flow(packet.flow) else { return Ok(false) };
         let facts = &self.facts;
@@ -190,7 +198,10 @@ impl Analysis {
             self.counts.packets += u64::from(!resumed);
             self.counts.events += self.steps.len() as u64;
             self.counts.flows += u64::from(!std::mem::replace(&mut flow.shown, true));
-            out.passage(&Passage { flow, packet, trip: &trip, steps: &self.steps, resumed }, facts)?;
+            out.passage(
+                &Passage { flow, packet, trip: &trip, steps: &self.steps, resumed },
+                facts,
+            )?;
         }
         Ok(matches!(trip.fate, Fate::Inside))
     }
@@ -200,7 +211,12 @@ impl Analysis {
         self.pending.retain(|&id| {
             let Some(flow) = self.tracker.flow(id) else { return false };
             if let Some(harm) = flow.progress.harm(now, ending) {
-                new.extend(self.diagnosis.judge((flow, harm), &mut self.backends, &self.facts, now));
+                new.extend(self.diagnosis.judge(
+                    (flow, harm),
+                    &mut self.backends,
+                    &self.facts,
+                    now,
+                ));
             }
             flow.progress.is_pending()
         });

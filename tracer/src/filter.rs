@@ -37,11 +37,14 @@ impl Filter {
         }
         let nets = |nets: &[IpNet]| -> Vec<String> {
             let is_host = |net: &IpNet| net.prefix_len() == net.max_prefix_len();
-            nets.iter().map(|net| if is_host(net) { net.addr().to_string() } else { net.to_string() }).collect()
+            nets.iter()
+                .map(|net| if is_host(net) { net.addr().to_string() } else { net.to_string() })
+                .collect()
         };
         let subject = if self.drops { "drops" } else { "all traffic" };
         let parts = [
-            part(if self.drops { "drops of " } else { "" }, &self.targets).or(Some(subject.to_owned())),
+            part(if self.drops { "drops of " } else { "" }, &self.targets)
+                .or(Some(subject.to_owned())),
             part("over ", &self.protos),
             part("from ", &nets(&self.src)),
             part("to ", &nets(&self.dst)),

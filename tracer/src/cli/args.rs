@@ -122,7 +122,8 @@ impl FilterArgs {
     pub fn filter(&self) -> Result<Filter, UsageError> {
         let namespace = self.namespace.as_deref();
         let lists = self.targets.iter().map(|text| Target::parse_list(text, namespace));
-        let targets: Vec<_> = lists.collect::<Result<_, _>>().map_err(|error| UsageError(error.to_string()))?;
+        let targets: Vec<_> =
+            lists.collect::<Result<_, _>>().map_err(|error| UsageError(error.to_string()))?;
         let mut protos = self.proto.clone();
         // Someone who asks for ICMP to an IPv6 address means its ICMP.
         if protos.contains(&Proto::ICMP) && !protos.contains(&Proto::ICMP6) {
@@ -134,7 +135,11 @@ impl FilterArgs {
             dst: self.dst.clone(),
             ports: self.port.clone(),
             protos,
-            interfaces: self.interface.iter().map(|name| name.trim().split('@').next().unwrap_or(name).to_owned()).collect(),
+            interfaces: self
+                .interface
+                .iter()
+                .map(|name| name.trim().split('@').next().unwrap_or(name).to_owned())
+                .collect(),
             drops: self.drops,
         })
     }
@@ -142,14 +147,19 @@ impl FilterArgs {
 
 fn network(text: &str) -> Result<IpNet, String> {
     let text = text.trim();
-    let address = text.trim_matches(['[', ']']).parse::<IpAddr>().map(|it| IpNet::from(it.to_canonical()));
+    let address =
+        text.trim_matches(['[', ']']).parse::<IpAddr>().map(|it| IpNet::from(it.to_canonical()));
     address.or(text.parse::<IpNet>().map(|net| net.trunc())).map_err(|_| {
         "not an address or network such as 192.0.2.7 or 192.0.2.0/24; give names and ports as a TARGET".to_owned()
     })
 }
 
 fn port(text: &str) -> Result<u16, String> {
-    text.trim().parse().ok().filter(|&port| port != 0).ok_or_else(|| "not a port from 1 to 65535".to_owned())
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|&port| port != 0)
+        .ok_or_else(|| "not a port from 1 to 65535".to_owned())
 }
 
 /// A bare number is seconds.
@@ -167,7 +177,14 @@ mod tests {
 
     #[test]
     fn durations_are_read_as_people_type_them() {
-        for (text, millis) in [("10s", 10_000), ("10", 10_000), ("1.5s", 1500), (" 500MS", 500), ("1m30s", 90_000), ("2 min", 120_000)] {
+        for (text, millis) in [
+            ("10s", 10_000),
+            ("10", 10_000),
+            ("1.5s", 1500),
+            (" 500MS", 500),
+            ("1m30s", 90_000),
+            ("2 min", 120_000),
+        ] {
             assert_eq!(duration(text), Ok(Duration::from_millis(millis)), "{text}");
         }
         for text in ["", "0", "-1s", "soon", "1e99", "nan"] {
@@ -177,7 +194,11 @@ mod tests {
 
     #[test]
     fn a_network_loses_its_host_bits() {
-        for (text, net) in [("192.0.2.7/24", "192.0.2.0/24"), (" 192.0.2.7", "192.0.2.7/32"), ("[2001:db8::1]", "2001:db8::1/128")] {
+        for (text, net) in [
+            ("192.0.2.7/24", "192.0.2.0/24"),
+            (" 192.0.2.7", "192.0.2.7/32"),
+            ("[2001:db8::1]", "2001:db8::1/128"),
+        ] {
             assert_eq!(network(text).map(|net| net.to_string()).as_deref(), Ok(net));
         }
         assert!(network("192.0.2.300").is_err());

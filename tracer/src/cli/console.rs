@@ -21,7 +21,8 @@ pub fn clear_status() {
 }
 
 pub fn show_status(line: &str) {
-    let is_able = io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb");
+    let is_able =
+        io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb");
     if is_able {
         STATUS_SHOWN.store(true, Ordering::Relaxed);
         let _ = io::stderr().write_all(format!("\r{line}\x1b[K").as_bytes());
@@ -64,7 +65,9 @@ where
     let colour = anstream::AutoStream::choice(&stream) != anstream::ColorChoice::Never;
     let out = BufWriter::with_capacity(64 << 10, AboveStatus(stream));
     match args.output {
-        Format::Text => Box::new(Text::new(out, colour, args.verbose, jiff::tz::TimeZone::system())),
+        Format::Text => {
+            Box::new(Text::new(out, colour, args.verbose, jiff::tz::TimeZone::system()))
+        }
         Format::Json => Box::new(Json::new(out)),
     }
 }

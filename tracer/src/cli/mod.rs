@@ -24,9 +24,15 @@ enum Exit {
 }
 
 pub fn main() -> ExitCode {
-    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("off,viptrace=warn")).init();
+    env_logger::Builder::from_env(
+        env_logger::Env::default().default_filter_or("off,viptrace=warn"),
+    )
+    .init();
     let exit = run(Cli::parse()).unwrap_or_else(|error| {
-        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        if error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+        {
             return Exit::Finished;
         }
         for line in format!("error: {error:#}").lines() {

@@ -22,7 +22,12 @@ pub struct Status {
 impl Status {
     pub fn start(&mut self, start: &Start, facts: &Facts) {
         self.waiting_since = Some(start.time);
-        console::tell(&format!("Tracing {} on {}: {}. Ctrl-C to stop.", start.subject, start.node, links(facts)));
+        console::tell(&format!(
+            "Tracing {} on {}: {}. Ctrl-C to stop.",
+            start.subject,
+            start.node,
+            links(facts)
+        ));
         let mut reasons: Vec<(&str, Vec<&str>)> = Vec::new();
         for missing in start.probes.missing.iter().filter(|missing| !missing.unused) {
             let hides = missing.hides.as_str();
@@ -36,7 +41,10 @@ impl Status {
             // What follows a parenthesis is the consolation, which the first makes for them all.
             let short = hidden.iter().map(|hides| hides.split(" (").next().unwrap_or(hides));
             let more = if hidden.len() > 2 { ", and more (see `viptrace check`)" } else { "" };
-            let text = format!("Not shown ({reason}): {}{more}.", short.take(2).collect::<Vec<_>>().join(", "));
+            let text = format!(
+                "Not shown ({reason}): {}{more}.",
+                short.take(2).collect::<Vec<_>>().join(", ")
+            );
             textwrap::wrap(&text, 100).iter().for_each(|line| console::tell(line));
         }
     }
@@ -60,7 +68,10 @@ impl Status {
 /// Such as `cbr0, eth0 and 14 pod interfaces`.
 fn links(facts: &Facts) -> String {
     const NAMED: usize = 6;
-    let traced = facts.links().into_iter().filter(|link| link.up && !matches!(link.kind, LinkKind::Loopback | LinkKind::Dummy));
+    let traced = facts
+        .links()
+        .into_iter()
+        .filter(|link| link.up && !matches!(link.kind, LinkKind::Loopback | LinkKind::Dummy));
     let (pods, others): (Vec<_>, Vec<_>) = traced.partition(|link| facts.is_pod_link(link.index));
     let mut names: Vec<_> = others.iter().map(|link| link.name.clone()).collect();
     names.sort();

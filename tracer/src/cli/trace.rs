@@ -37,7 +37,9 @@ pub fn run(args: &TraceArgs) -> Result<Exit> {
         match &record {
             Record::Start(start) => status.start(start, analysis.facts()),
             Record::Sighting(_) => status.matched(),
-            Record::Tick(_) if console::is_stdout_closed() => return Err(io::ErrorKind::BrokenPipe.into()),
+            Record::Tick(_) if console::is_stdout_closed() => {
+                return Err(io::ErrorKind::BrokenPipe.into());
+            }
             Record::Tick(now) => tick = Some(*now),
             _ => {}
         }
@@ -49,5 +51,9 @@ pub fn run(args: &TraceArgs) -> Result<Exit> {
     });
     console::clear_status();
     traced?;
-    Ok(if args.output.fail_on_finding && analysis.has_error() { Exit::Finding } else { Exit::Finished })
+    Ok(if args.output.fail_on_finding && analysis.has_error() {
+        Exit::Finding
+    } else {
+        Exit::Finished
+    })
 }

@@ -30,7 +30,8 @@ impl<'a> Case<'a> {
         now: Time,
         pods_routable: bool,
     ) -> Option<Self> {
-        let direction = if let Harm::Stalled(direction) = harm { direction } else { Direction::Original };
+        let direction =
+            if let Harm::Stalled(direction) = harm { direction } else { Direction::Original };
         let wait = flow.progress.wait(direction);
         let trouble = flow.progress.trouble.as_deref();
         // A drop does not explain a packet that was sent again, got through and still had no answer.
@@ -141,7 +142,9 @@ impl<'a> Case<'a> {
                 let waited = self.now.since(self.since).as_secs_f32();
                 match self.wait.map_or(0, |wait| wait.repeats) {
                     0 => format!("nothing answered it in {waited:.1} s"),
-                    repeats => format!("it was sent {} times in {waited:.1} s with no answer", repeats + 1),
+                    repeats => {
+                        format!("it was sent {} times in {waited:.1} s with no answer", repeats + 1)
+                    }
                 }
             }
             Harm::Broken => "the connection was then reset".to_owned(),

@@ -64,7 +64,11 @@ impl Usage {
         let asks = flow.progress.wait(Direction::Original).is_some();
         let works = flow.progress.answered || (!asks && trip.arrived());
         for address in addresses(flow, trip) {
-            let used = self.used.entry(address).or_insert(Use { flow: flow.id, time: trip.time, worked: false });
+            let used = self.used.entry(address).or_insert(Use {
+                flow: flow.id,
+                time: trip.time,
+                worked: false,
+            });
             (used.flow, used.time, used.worked) = (flow.id, trip.time, used.worked || works);
         }
     }
@@ -72,7 +76,10 @@ impl Usage {
     pub fn change(&mut self, time: Time, fact: &Fact, facts: &Facts) -> Option<Finding> {
         let change = self.describe(fact, facts)?;
         let touched = || {
-            let used = change.touches.iter().filter_map(|address| Some((*address, self.used.get(address)?)));
+            let used = change
+                .touches
+                .iter()
+                .filter_map(|address| Some((*address, self.used.get(address)?)));
             used.filter(|(_, used)| time.since(used.time) < IN_USE)
         };
         let of_cluster = matches!(fact, Fact::Cluster(_));
@@ -82,7 +89,8 @@ impl Usage {
         }
         flows.sort();
         flows.dedup();
-        let working: Vec<_> = touched().filter(|(_, used)| used.worked).map(|(address, _)| address).collect();
+        let working: Vec<_> =
+            touched().filter(|(_, used)| used.worked).map(|(address, _)| address).collect();
         if self.changed.len() + self.counts.len() >= MAX_ADDRESSES {
             self.changed.clear();
             self.counts.clear();
@@ -108,8 +116,10 @@ impl Usage {
     /// Puts a change first if it came before the silence of a way that had worked.
     pub fn blame_change(&self, mut finding: Finding, case: &Case) -> Finding {
         finding.service = Some(case.flow.service());
-        let changes = addresses(case.flow, case.trip).filter_map(|address| self.changed.get(&address));
-        let recent = changes.filter(|(time, _)| *time <= case.since && case.since.since(*time) < IN_USE);
+        let changes =
+            addresses(case.flow, case.trip).filter_map(|address| self.changed.get(&address));
+        let recent =
+            changes.filter(|(time, _)| *time <= case.since && case.since.since(*time) < IN_USE);
         let Some((_, change)) = recent.max() else { return finding };
         finding.also(format!("this worked until {change}"))
     }
@@ -129,12 +139,16 @@ impl Usage {
             Fact::Route(route) => self.route_change(route, false, facts),
             Fact::RouteGone(route) => self.route_change(route, true, facts),
             Fact::TunnelPeer(peer) | Fact::TunnelPeerGone(peer) => {
-                let (old, link) = (facts.tunnel_peer(peer.link, peer.mac), facts.link_name(peer.link));
+                let (old, link) =
+                    (facts.tunnel_peer(peer.link, peer.mac), facts.link_name(peer.link));
                 let subject = format!("the tunnel peer {} on {link}", peer.mac);
                 match (fact, old) {
-                    (Fact::TunnelPeerGone(_), Some(old)) if old == peer.remote => {
-                        change(subject.clone(), format!("{subject} at {old} was removed"), &[old], true)
-                    }
+                    (Fact::TunnelPeerGone(_), Some(old)) if old == peer.remote => change(
+                        subject.clone(),
+                        format!("{subject} at {old} was removed"),
+                        &[old],
+                        true,
+                    ),
                     (Fact::TunnelPeer(_), Some(old)) if old != peer.remote => {
                         let text = format!("{subject} moved from {old} to {}", peer.remote);
                         change(subject, text, &[old, peer.remote], true)
@@ -143,21 +157,42 @@ impl Usage {
                 }
             }
             Fact::Link(link) => match (&facts.link(link.index)?.kind, &link.kind) {
-                (LinkKind::Vxlan { local: Some(old), .. }, LinkKind::Vxlan { local: Some(new), .. }) if old != new => {
+                (
+                    LinkKind::Vxlan { local: Some(old), .. },
+                    LinkKind::Vxlan { local: Some(new), .. },
+                ) if old != new => {
                     let subject = format!("the local end of {}", link.name);
-                    change(subject.clone(), format!("{subject} moved from {old} to {new}"), &[*old, *new], true)
+                    change(
+                        subject.clone(),
+                        format!("{subject} moved from {old} to {new}"),
+                        &[*old, *new],
+                        true,
+                    )
                 }
                 _ => None,
             },
             Fact::Neighbour(neighbour) => {
                 let known = facts.neighbour(neighbour.link, neighbour.address)?;
-                let (NeighbourState::Resolved(old), NeighbourState::Resolved(new)) = (known, neighbour.state) else {
+                let (NeighbourState::Resolved(old), NeighbourState::Resolved(new)) =
+                    (known, neighbour.state)
+                else {
                     return None;
                 };
-                let subject = format!("the neighbour {} on {}", neighbour.address, facts.link_name(neighbour.link));
-                let behind = self.used.keys().copied().filter(|&to| facts.route(RouteQuery::to(to)).next_hop(to) == neighbour.address);
+                let subject = format!(
+                    "the neighbour {} on {}",
+                    neighbour.address,
+                    facts.link_name(neighbour.link)
+                );
+                let behind = self.used.keys().copied().filter(|&to| {
+                    facts.route(RouteQuery::to(to)).next_hop(to) == neighbour.address
+                });
                 let touches: Vec<_> = behind.filter(|_| old != new).collect();
-                change(subject.clone(), format!("{subject} moved from {old} to {new}"), &touches, false)
+                change(
+                    subject.clone(),
+                    format!("{subject} moved from {old} to {new}"),
+                    &touches,
+                    false,
+                )
             }
             Fact::Cluster(ClusterFact::Node(node)) => {
                 let old = &facts.cluster.node(&node.name)?.internal_ips;
@@ -165,7 +200,8 @@ impl Usage {
                     return None;
                 }
                 let subject = format!("the InternalIP of node {}", node.name);
-                let text = format!("{subject} changed from {} to {}", list(old), list(&node.internal_ips));
+                let text =
+                    format!("{subject} changed from {} to {}", list(old), list(&node.internal_ips));
                 change(subject, text, &[&old[..], &node.internal_ips].concat(), true)
             }
             _ => None,
@@ -175,18 +211,24 @@ impl Usage {
     fn route_change(&self, route: &Route, gone: bool, facts: &Facts) -> Option<Change> {
         let in_force = |to| facts.route(RouteQuery::to(to)).route;
         let takes_over = |old: &Route| {
-            old != route && (old.to.prefix_len(), route.metric) <= (route.to.prefix_len(), old.metric)
+            old != route
+                && (old.to.prefix_len(), route.metric) <= (route.to.prefix_len(), old.metric)
         };
-        let covered = self.used.keys().copied().filter(|to| route.to.contains(to) && !facts.is_local(*to));
+        let covered =
+            self.used.keys().copied().filter(|to| route.to.contains(to) && !facts.is_local(*to));
         let mut touches: Vec<_> = covered
-            .filter(|&to| if gone { in_force(to) == Some(route) } else { in_force(to).is_none_or(takes_over) })
+            .filter(|&to| {
+                if gone { in_force(to) == Some(route) } else { in_force(to).is_none_or(takes_over) }
+            })
             .collect();
         touches.sort();
         let (subject, new) = (format!("the route to {}", route.to), facts.route_text(route));
         let old = in_force(*touches.first()?).filter(|_| !gone);
         let text = match old {
             _ if gone => format!("the route \"{new}\" was removed"),
-            Some(old) => format!("the route \"{new}\" took the place of \"{}\"", facts.route_text(old)),
+            Some(old) => {
+                format!("the route \"{new}\" took the place of \"{}\"", facts.route_text(old))
+            }
             None => format!("the route \"{new}\" was added"),
         };
         // A new source address breaks the flows that the old one masqueraded.

@@ -36,7 +36,9 @@ pub fn invalid(case: &Case) -> Option<Finding> {
     }
     let one_sided = !case.flow.is_two_way();
     let message = match one_sided {
-        true => "conntrack judged the packet invalid, because this node sees only one direction of its connection",
+        true => {
+            "conntrack judged the packet invalid, because this node sees only one direction of its connection"
+        }
         false => "conntrack judged the packet invalid, and it was dropped for that",
     };
     let finding = Finding::new(Code::ConntrackInvalid, format!("dropped {one_sided}"), message)
@@ -99,22 +101,31 @@ pub fn insert_failed(case: &Case) -> Option<Finding> {
     let destination = case.facts.named(wanted.destination());
     let finding = if exhausted {
         let message = format!("SNAT has no free source port on {} for {destination}", wanted.src);
-        let taken = loss.dropped.ports_taken.map_or(String::new(), |n| format!("; {n} entries hold them"));
+        let taken =
+            loss.dropped.ports_taken.map_or(String::new(), |n| format!("; {n} entries hold them"));
         Finding::new(Code::ConntrackInsertFailed, format!("ports {destination}"), message)
             .node(format!("it may use ports {low}-{high}{taken}"))
             .fix("widen the port range, add source addresses, or reuse connections to this destination")
     } else {
-        let message = format!("two new connections to {destination} raced for one conntrack tuple, and one lost");
-        let finding = Finding::new(Code::ConntrackInsertFailed, format!("race {has_snat}"), message);
+        let message = format!(
+            "two new connections to {destination} raced for one conntrack tuple, and one lost"
+        );
+        let finding =
+            Finding::new(Code::ConntrackInsertFailed, format!("race {has_snat}"), message);
         finding.fix(match has_snat {
             true => "add --random-fully to the MASQUERADE or SNAT rule",
-            false => "have the client send one request at a time from a socket (for DNS, options \
-                      single-request-reopen), or use a node-local DNS cache",
+            false => {
+                "have the client send one request at a time from a socket (for DNS, options \
+                      single-request-reopen), or use a node-local DNS cache"
+            }
         })
     };
     let finding = finding
         .inferred_if(!case.trip.clashed)
-        .seen(format!("the {} was dropped as its entry for {wanted} was inserted", case.trip.noun()))
+        .seen(format!(
+            "the {} was dropped as its entry for {wanted} was inserted",
+            case.trip.noun()
+        ))
         .seen(case.outcome())
         .rule(snat.map(|rule| rule_line(&rule.trail)));
     Some(finding)
@@ -139,7 +150,9 @@ pub fn expired(case: &Case) -> Option<Finding> {
         .seen(format!("the old translation was lost: it went on as {}", renewed.tuple))
         .seen(case.outcome())
         .node(case.setting(timeout))
-        .fix(format!("send keepalives more often than {timeout}, raise it, or find what deletes entries"));
+        .fix(format!(
+            "send keepalives more often than {timeout}, raise it, or find what deletes entries"
+        ));
     Some(finding)
 }
 
@@ -164,22 +177,33 @@ pub fn stale(case: &Case) -> Option<Finding> {
     }
     let service = case.facts.named(flow.service());
     let message = match flow.has_dnat() {
-        true => format!("a conntrack entry still sends {service} to {}, which is no longer a backend", flow.backend()),
-        false => format!("a conntrack entry older than the rules for {service} keeps the flow from being translated"),
+        true => format!(
+            "a conntrack entry still sends {service} to {}, which is no longer a backend",
+            flow.backend()
+        ),
+        false => format!(
+            "a conntrack entry older than the rules for {service} keeps the flow from being translated"
+        ),
     };
     let backends = list(offered.iter().filter(|&&to| to != flow.service()));
-    let finding = Finding::new(Code::ConntrackStale, format!("{service} {}", flow.backend()), message)
-        .inferred()
-        .seen(format!("{} followed that entry; NAT rules see only a flow's first packet", case.packet()))
-        .seen(case.loss().map(|loss| format!("it was dropped: {}", explain_drop(&loss.dropped))))
-        .seen(case.outcome())
-        .node(match backends.is_empty() {
-            true => "today's rules offer no backend".to_owned(),
-            false => format!("today's rules would choose {backends}"),
-        })
-        .fix(format!(
-            "conntrack -D -p {} --orig-dst {} --reply-src {}",
-            flow.original.proto, flow.original.dst, flow.translated.dst
-        ));
+    let finding =
+        Finding::new(Code::ConntrackStale, format!("{service} {}", flow.backend()), message)
+            .inferred()
+            .seen(format!(
+                "{} followed that entry; NAT rules see only a flow's first packet",
+                case.packet()
+            ))
+            .seen(
+                case.loss().map(|loss| format!("it was dropped: {}", explain_drop(&loss.dropped))),
+            )
+            .seen(case.outcome())
+            .node(match backends.is_empty() {
+                true => "today's rules offer no backend".to_owned(),
+                false => format!("today's rules would choose {backends}"),
+            })
+            .fix(format!(
+                "conntrack -D -p {} --orig-dst {} --reply-src {}",
+                flow.original.proto, flow.original.dst, flow.translated.dst
+            ));
     Some(finding)
 }

@@ -8,12 +8,20 @@ use crate::{
 };
 
 pub fn duplicate(case: &Case) -> Option<Finding> {
-    let trip = case.trouble(|trouble| &trouble.duplicate).filter(|_| case.harm == Harm::Duplicated)?;
+    let trip =
+        case.trouble(|trouble| &trouble.duplicate).filter(|_| case.harm == Harm::Duplicated)?;
     let Fate::Left(link) = trip.fate else { return None };
     let bridge = case.facts.bridge_of(link).filter(|bridge| bridge.promiscuous);
-    let message = format!("one packet reached {} more than once", case.facts.named(trip.tuple.destination()));
+    let message =
+        format!("one packet reached {} more than once", case.facts.named(trip.tuple.destination()));
     let finding = Finding::new(Code::DuplicateDelivery, link.get(), message)
-        .seen(format!("the {} {} left by {} {} times", trip.noun(), trip.tuple, case.link(link), trip.copies))
+        .seen(format!(
+            "the {} {} left by {} {} times",
+            trip.noun(),
+            trip.tuple,
+            case.link(link),
+            trip.copies
+        ))
         .node(bridge.map(|bridge| format!("{} is promiscuous", bridge.name)))
         .fix(match bridge {
             Some(_) => "use either a promiscuous bridge or hairpin mode, not both",
@@ -44,7 +52,12 @@ pub fn port_closed(case: &Case) -> Option<Finding> {
         let port = service.ports.iter().find(|port| {
             port.proto == backend.proto.0 && (port.port == called || port.node_port == Some(called))
         })?;
-        Some(format!("{} maps port {} to targetPort {}", service.name, port.port, port.target_port.as_ref()?))
+        Some(format!(
+            "{} maps port {} to targetPort {}",
+            service.name,
+            port.port,
+            port.target_port.as_ref()?
+        ))
     });
     let message = format!("nothing listens on {} {}", backend.proto, case.backend());
     let finding = Finding::new(Code::PortClosed, backend, message)
@@ -53,10 +66,16 @@ pub fn port_closed(case: &Case) -> Option<Finding> {
         .seen(no_socket.map(|_| format!("{} arrived, and found no socket", case.packet())))
         .seen(case.outcome())
         .node(port)
-        .also(no_socket.is_none().then(|| "a firewall there that rejects would look the same".to_owned()))
+        .also(
+            no_socket
+                .is_none()
+                .then(|| "a firewall there that rejects would look the same".to_owned()),
+        )
         .fix(match flow.has_dnat() {
-            true => "make the service's targetPort the port that the container listens on, and have it \
-                     listen on the pod's address and not only on localhost",
+            true => {
+                "make the service's targetPort the port that the container listens on, and have it \
+                     listen on the pod's address and not only on localhost"
+            }
             false => "check that the server is running, and listens on this address and port",
         });
     Some(finding)
@@ -90,7 +109,8 @@ pub fn dropped(case: &Case) -> Option<Finding> {
         && let Some(link) = case.facts.link(link)
     {
         let own = link.mac.map_or("another".to_owned(), |mac| mac.to_string());
-        let finding = finding.node(format!("it was sent to {mac}, but the address of {} is {own}", link.name));
+        let finding = finding
+            .node(format!("it was sent to {mac}, but the address of {} is {own}", link.name));
         return Some(finding.fix(match link.kind.is_tunnel() {
             true => "the sending node has an old MAC address for this tunnel end: restart the CNI's agent \
                      on this node so that it announces the new one",

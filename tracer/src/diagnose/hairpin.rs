@@ -18,7 +18,8 @@ pub fn not_masqueraded(case: &Case) -> Option<Finding> {
         return None;
     }
     let pod = trip.tuple.dst;
-    let message = format!("the pod at {pod} got its own packet back, with its own address as source");
+    let message =
+        format!("the pod at {pod} got its own packet back, with its own address as source");
     let finding = Finding::new(Code::HairpinNotMasqueraded, pod, message)
         .seen(format!("{}, the client itself", case.translation()?))
         .seen(format!("no SNAT followed: it left by {} as {}", case.link(link), trip.tuple))

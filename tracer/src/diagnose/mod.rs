@@ -96,7 +96,8 @@ impl Diagnosis {
         self.usage.observe(flow, trip);
         if !self.pods_routable && flow.progress.answered && trip.tunnel.is_none() {
             let from_pod = trip.entry.is_some_and(|link| facts.is_pod_link(link));
-            let to_uplink = matches!(trip.fate, Fate::Left(link) if silence::is_uplink(link, facts));
+            let to_uplink =
+                matches!(trip.fate, Fate::Left(link) if silence::is_uplink(link, facts));
             self.pods_routable = from_pod && to_uplink && trip.tuple.src == flow.original.src;
         }
     }

@@ -25,9 +25,11 @@ macro_rules! reasons {
 }
 
 const SENDER: &str = "check what the sender puts on the wire";
-const OFFLOAD: &str = "turn off checksum offload on the sender's link or tunnel (ethtool -K DEV tx off)";
+const OFFLOAD: &str =
+    "turn off checksum offload on the sender's link or tunnel (ethtool -K DEV tx off)";
 const ROUTES: &str = "check the routes where it was dropped (ip route get ADDRESS)";
-const STREAM: &str = "look for something between the two ends that rewrites or replays TCP segments";
+const STREAM: &str =
+    "look for something between the two ends that rewrites or replays TCP segments";
 const UNKNOWN: &str = "run again with -v to see the kernel function that dropped it";
 
 reasons! {
@@ -108,16 +110,22 @@ fn find(dropped: &Dropped) -> Option<&'static Reason> {
     let Some(name) = &dropped.reason else {
         return REASONS.iter().find(|reason| dropped.freed_in(reason.functions));
     };
-    let matches = |known: &&str| known.strip_suffix('*').map_or(known == name, |start| name.starts_with(start));
+    let matches = |known: &&str| {
+        known.strip_suffix('*').map_or(known == name, |start| name.starts_with(start))
+    };
     REASONS.iter().find(|reason| reason.names.iter().any(matches))
 }
 
 /// Why a packet was dropped, as a clause.
 pub fn explain_drop(dropped: &Dropped) -> String {
     match (find(dropped), &dropped.reason, &dropped.function) {
-        _ if dropped.table_full && dropped.by_netfilter() => "the conntrack table was full".to_owned(),
+        _ if dropped.table_full && dropped.by_netfilter() => {
+            "the conntrack table was full".to_owned()
+        }
         (Some(reason), ..) => reason.meaning.to_owned(),
-        (None, Some(name), _) => format!("the kernel calls it \"{}\"", name.to_lowercase().replace('_', " ")),
+        (None, Some(name), _) => {
+            format!("the kernel calls it \"{}\"", name.to_lowercase().replace('_', " "))
+        }
         (None, None, Some(function)) => format!("{function} gave no reason"),
         (None, None, None) => "the kernel gave no reason".to_owned(),
     }

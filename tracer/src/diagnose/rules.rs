@@ -66,10 +66,14 @@ pub fn no_endpoints(case: &Case) -> Option<Finding> {
     };
     if local_only {
         let nodes = list(endpoints().filter(|e| e.ready).filter_map(|e| e.node.as_ref()));
-        return Some(finding.node((!nodes.is_empty()).then(|| format!("its ready pods run on {nodes}"))).fix(
-            "send this traffic to a node that runs one of its pods, or set the service's \
+        return Some(
+            finding
+                .node((!nodes.is_empty()).then(|| format!("its ready pods run on {nodes}")))
+                .fix(
+                    "send this traffic to a node that runs one of its pods, or set the service's \
              externalTrafficPolicy or internalTrafficPolicy to Cluster",
-        ));
+                ),
+        );
     }
     let not_ready = list(endpoints().filter(|endpoint| !endpoint.ready).map(describe));
     let finding = finding
@@ -85,9 +89,10 @@ pub fn no_endpoints(case: &Case) -> Option<Finding> {
 pub fn dropped(case: &Case) -> Option<Finding> {
     let loss = case.loss().filter(|loss| loss.rule.is_some() || loss.dropped.by_netfilter())?;
     let what = if case.trip.direction == Direction::Reply { "reply" } else { "packet" };
-    let tunnel = case.trip.tunnel.map(|tunnel| {
-        format!("it was inside the {} packet {}", tunnel.kind.name(), tunnel.outer)
-    });
+    let tunnel = case
+        .trip
+        .tunnel
+        .map(|tunnel| format!("it was inside the {} packet {}", tunnel.kind.name(), tunnel.outer));
     let seen = |finding: Finding| {
         let place = match loss.dropped.in_pod {
             true => format!("reached {}", case.link(loss.link)),
@@ -102,7 +107,9 @@ pub fn dropped(case: &Case) -> Option<Finding> {
                 "list the rules in that pod's network namespace; a service mesh or the pod itself put them there",
             ),
             false => (
-                format!("netfilter dropped the {what}, and no rule that viptrace can read explains it"),
+                format!(
+                    "netfilter dropped the {what}, and no rule that viptrace can read explains it"
+                ),
                 "look for ebtables rules, a program on an NFQUEUE, or an eBPF netfilter hook",
             ),
         };
@@ -110,9 +117,11 @@ pub fn dropped(case: &Case) -> Option<Finding> {
     };
     let trail = &rule.trail;
     let verb = if trail.action == Action::Reject { "rejected" } else { "dropped" };
-    let comment = trail.rule.comment.as_ref().map_or(String::new(), |text| format!(" (\"{text}\")"));
+    let comment =
+        trail.rule.comment.as_ref().map_or(String::new(), |text| format!(" (\"{text}\")"));
     let subject = if trail.policy { "the policy of" } else { "a rule in" };
-    let message = format!("{subject} {} {}{comment} {verb} the {what}", trail.backend, rule_place(trail));
+    let message =
+        format!("{subject} {} {}{comment} {verb} the {what}", trail.backend, rule_place(trail));
     let wire = case.wire();
     let port = if wire.proto == Proto::TCP || wire.proto == Proto::UDP {
         format!(" port {}", wire.dport)
@@ -121,11 +130,18 @@ pub fn dropped(case: &Case) -> Option<Finding> {
     };
     let allow = format!("{} from {} to {}{port}", wire.proto, wire.src, wire.dst);
     let fix = match trail.policy {
-        true => format!("add a rule to {} that accepts {allow}, or set its policy to accept", trail.rule.chain),
+        true => format!(
+            "add a rule to {} that accepts {allow}, or set its policy to accept",
+            trail.rule.chain
+        ),
         false => format!("allow {allow} in the NetworkPolicy or firewall that wrote this rule"),
     };
     let hidden = "iptables-legacy and nftables both filter: either can drop what the other accepts, \
                   and each tool lists only its own rules";
     let finding = cite(seen(Finding::new(Code::RuleDrop, rule_line(trail), message)), rule);
-    Some(finding.also((trail.backend == Backend::IptablesLegacy).then(|| hidden.to_owned())).fix(fix))
+    Some(
+        finding
+            .also((trail.backend == Backend::IptablesLegacy).then(|| hidden.to_owned()))
+            .fix(fix),
+    )
 }

@@ -36,10 +36,14 @@ pub fn outside_pod_network(case: &Case) -> Option<Finding> {
     let name = pod.map(|pod| &pod.name).or(endpoint.and_then(|endpoint| endpoint.pod.as_ref()));
     let node = pod.and_then(|pod| pod.node.as_ref()).or(endpoint.and_then(|e| e.node.as_ref()));
     let identity = name.map(|name| {
-        let cidrs = node.and_then(|node| facts.cluster.node(node)).map(|node| list(&node.pod_cidrs));
+        let cidrs =
+            node.and_then(|node| facts.cluster.node(node)).map(|node| list(&node.pod_cidrs));
         let node = node.map_or(String::new(), |node| format!(" on node {node}"));
         let cidrs = cidrs.filter(|cidrs| !cidrs.is_empty());
-        format!("it is pod {name}{node}{}", cidrs.map_or(String::new(), |c| format!(", whose podCIDR is {c}")))
+        format!(
+            "it is pod {name}{node}{}",
+            cidrs.map_or(String::new(), |c| format!(", whose podCIDR is {c}"))
+        )
     });
     let message = format!(
         "{} was sent to {backend}, which is outside every pod network and does not answer",
@@ -66,9 +70,15 @@ pub fn tunnel(case: &Case) -> Option<Finding> {
     let facts = case.facts;
     let Some(tunnel) = case.trip.tunnel else {
         let device = facts.link(link).filter(|link| link.kind.is_tunnel())?;
-        let message = format!("packets left through the tunnel {}, and nothing came back", device.name);
+        let message =
+            format!("packets left through the tunnel {}, and nothing came back", device.name);
         let finding = Finding::new(Code::TunnelNoReply, &device.name, message).inferred();
-        return Some(finding.seen(case.translation()).seen(case.outcome()).fix("run viptrace on the peer node"));
+        return Some(
+            finding
+                .seen(case.translation())
+                .seen(case.outcome())
+                .fix("run viptrace on the peer node"),
+        );
     };
     let peer = tunnel.outer.dst;
     let traffic = match tunnel.kind {
@@ -76,9 +86,12 @@ pub fn tunnel(case: &Case) -> Option<Finding> {
         TunnelKind::Ipip => format!("IP protocol {}", tunnel.outer.proto.0),
     };
     let inner = case.trip.tuple.dst;
-    let pod_node = facts.cluster.pod_at(inner).and_then(|pod| facts.cluster.node(pod.node.as_ref()?));
-    let node = pod_node.or_else(|| facts.cluster.nodes().find(|n| n.pod_cidrs.iter().any(|c| c.contains(&inner))));
-    let mismatch = node.filter(|node| !node.internal_ips.is_empty() && !node.internal_ips.contains(&peer));
+    let pod_node =
+        facts.cluster.pod_at(inner).and_then(|pod| facts.cluster.node(pod.node.as_ref()?));
+    let node = pod_node
+        .or_else(|| facts.cluster.nodes().find(|n| n.pod_cidrs.iter().any(|c| c.contains(&inner))));
+    let mismatch =
+        node.filter(|node| !node.internal_ips.is_empty() && !node.internal_ips.contains(&peer));
     let message = format!(
         "packets left in {} for {}, and nothing came back",
         tunnel.kind.name().to_uppercase(),
@@ -89,15 +102,23 @@ pub fn tunnel(case: &Case) -> Option<Finding> {
         .seen(case.translation())
         .seen(format!("{} left by {} inside {}", case.packet(), case.link(link), tunnel.outer))
         .seen(case.outcome())
-        .seen(case.notice().map(|notice| format!("{} sent ICMP {}", notice.from, notice.error.meaning)))
+        .seen(
+            case.notice()
+                .map(|notice| format!("{} sent ICMP {}", notice.from, notice.error.meaning)),
+        )
         .node(mismatch.map(|node| {
             let ips = list(&node.internal_ips);
-            format!("{inner} is on node {}, whose InternalIP is {ips}, not the tunnel's remote {peer}", node.name)
+            format!(
+                "{inner} is on node {}, whose InternalIP is {ips}, not the tunnel's remote {peer}",
+                node.name
+            )
         }))
         .fix(match mismatch {
-            Some(_) => "have that node advertise its InternalIP to the CNI (flannel's --iface, Calico's \
+            Some(_) => {
+                "have that node advertise its InternalIP to the CNI (flannel's --iface, Calico's \
                         IP_AUTODETECTION_METHOD)"
-                .to_owned(),
+                    .to_owned()
+            }
             None => format!(
                 "allow {traffic} between the nodes, both ways, in firewalls and security groups; \
                  viptrace on {peer} shows whether it arrives"
@@ -111,14 +132,16 @@ pub fn not_masqueraded(case: &Case) -> Option<Finding> {
     let link = case.left_by().filter(|&link| is_uplink(link, facts))?;
     let from_pod = case.trip.entry.is_some_and(|entry| facts.is_pod_link(entry));
     let networks = facts.pod_networks(tuple.dst);
-    let by_gateway = case.route().route.is_some_and(|r| r.to.prefix_len() > 0 && r.gateway.is_some());
+    let by_gateway =
+        case.route().route.is_some_and(|r| r.to.prefix_len() > 0 && r.gateway.is_some());
     let maybe_in_cluster = networks.contains(tuple.dst)
         || flow.has_dnat()
         || facts.service_at(flow.service()).is_some()
         || facts.cluster.node_at(tuple.dst).is_some()
         || by_gateway;
     // Some CNIs give pods addresses from the node's own subnet, which needs no masquerading.
-    let on_uplink_subnet = facts.addresses().any(|own| own.link == link && own.net.contains(&tuple.src));
+    let on_uplink_subnet =
+        facts.addresses().any(|own| own.link == link && own.net.contains(&tuple.src));
     let first_request = case.trip.direction == Direction::Original && !flow.progress.answered;
     if !from_pod || !first_request || tuple.src != flow.original.src {
         return None;
@@ -126,7 +149,10 @@ pub fn not_masqueraded(case: &Case) -> Option<Finding> {
     if maybe_in_cluster || on_uplink_subnet || case.pods_routable {
         return None;
     }
-    let message = format!("the pod's own address {} left the cluster as source, and nothing came back", tuple.src);
+    let message = format!(
+        "the pod's own address {} left the cluster as source, and nothing came back",
+        tuple.src
+    );
     let skipped = flow.nat.as_ref().and_then(|nat| nat.snat_skipped.as_ref());
     let finding = Finding::new(Code::NotMasqueraded, link.get(), message)
         .inferred()
@@ -153,7 +179,9 @@ pub fn no_reply(case: &Case) -> Option<Finding> {
             format!("left by {} in good order", case.link(link)),
             "look further on: run viptrace where it is going, and check firewalls and routes both ways",
         ),
-        Fate::Local => ("reached the node itself".to_owned(), "check that the program on the node keeps up"),
+        Fate::Local => {
+            ("reached the node itself".to_owned(), "check that the program on the node keeps up")
+        }
         _ => (
             format!("came from {}, and was neither sent on nor dropped", case.link(trip.entry)),
             "look for a queue that holds it (NFQUEUE, a qdisc), an eBPF program that redirects it, or a \
@@ -161,12 +189,21 @@ pub fn no_reply(case: &Case) -> Option<Finding> {
         ),
     };
     let untranslated = facts.service_at(flow.service()).filter(|_| !flow.has_dnat());
-    let finding = Finding::new(Code::NoReply, &receiver, format!("nothing came back from {receiver}"))
-        .inferred()
-        .seen(case.translation())
-        .seen(format!("{} {way}", case.packet()))
-        .seen(case.outcome())
-        .node(untranslated.map(|service| format!("{} is a service, yet no rule translated it", service.name)))
-        .fix(if untranslated.is_some() { "check that kube-proxy is running on this node" } else { fix });
+    let finding =
+        Finding::new(Code::NoReply, &receiver, format!("nothing came back from {receiver}"))
+            .inferred()
+            .seen(case.translation())
+            .seen(format!("{} {way}", case.packet()))
+            .seen(case.outcome())
+            .node(
+                untranslated.map(|service| {
+                    format!("{} is a service, yet no rule translated it", service.name)
+                }),
+            )
+            .fix(if untranslated.is_some() {
+                "check that kube-proxy is running on this node"
+            } else {
+                fix
+            });
     Some(finding)
 }

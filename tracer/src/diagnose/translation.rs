@@ -14,7 +14,10 @@ fn stray<'a>(case: &Case<'a>) -> Option<&'a Trip> {
 pub fn invalid_reply(case: &Case) -> Option<Finding> {
     let stray = stray(case).filter(|stray| stray.tracking == Tracking::None)?;
     let worked = case.flow.progress.heard(Direction::Reply).is_some();
-    if stray.objection.is_none() && stray.switched && (!worked || skips_iptables(case, stray).is_some()) {
+    if stray.objection.is_none()
+        && stray.switched
+        && (!worked || skips_iptables(case, stray).is_some())
+    {
         return None;
     }
     let reason = stray.objection.as_ref().map(|words| format!("conntrack's reason: {words}"));
@@ -38,7 +41,8 @@ fn skips_iptables(case: &Case, stray: &Trip) -> Option<&'static str> {
         true => "net.bridge.bridge-nf-call-ip6tables",
         false => "net.bridge.bridge-nf-call-iptables",
     };
-    let LinkKind::Bridge { calls_iptables, calls_ip6tables } = case.facts.bridge_of(stray.entry?)?.kind
+    let LinkKind::Bridge { calls_iptables, calls_ip6tables } =
+        case.facts.bridge_of(stray.entry?)?.kind
     else {
         return None;
     };
@@ -66,7 +70,9 @@ pub fn untranslated_reply(case: &Case) -> Option<Finding> {
     if stray.tracking == Tracking::Untracked {
         return Some(
             finding("untracked")
-                .seen(format!("a rule exempted it from conntrack, so NAT was not undone; {ignored}"))
+                .seen(format!(
+                    "a rule exempted it from conntrack, so NAT was not undone; {ignored}"
+                ))
                 .fix("narrow the NOTRACK rule (iptables -t raw -S) so that it spares this traffic"),
         );
     }
@@ -75,12 +81,17 @@ pub fn untranslated_reply(case: &Case) -> Option<Finding> {
         let exit = if let Fate::Left(link) = stray.fate { Some(link) } else { None };
         return Some(
             finding("routed")
-                .seen(format!("it passed {} under another conntrack entry; {ignored}", case.link(exit)))
+                .seen(format!(
+                    "it passed {} under another conntrack entry; {ignored}",
+                    case.link(exit)
+                ))
                 .fix("look for a rule that puts the two directions in different conntrack zones"),
         );
     };
-    let finding = finding(&bridge.name)
-        .seen(format!("{} switched it between two ports without conntrack; {ignored}", bridge.name));
+    let finding = finding(&bridge.name).seen(format!(
+        "{} switched it between two ports without conntrack; {ignored}",
+        bridge.name
+    ));
     Some(match skips_iptables(case, stray).map(|sysctl| (sysctl, case.setting(sysctl))) {
         Some((sysctl, Some(value))) => finding.node(value).fix(format!("sysctl -w {sysctl}=1")),
         Some((sysctl, None)) => finding

@@ -74,15 +74,21 @@ impl Facts {
                     && !super::networks::is_link_local(address.net.addr())
             });
             let defaults = self.routes().filter(|route| route.to.prefix_len() == 0);
-            let uplinks: FxHashSet<_> =
-                subnets.map(|address| address.link).chain(defaults.filter_map(|r| r.link)).collect();
+            let uplinks: FxHashSet<_> = subnets
+                .map(|address| address.link)
+                .chain(defaults.filter_map(|r| r.link))
+                .collect();
             let pairs = self.links.values().filter(|link| link.kind == LinkKind::Pair);
             pairs.map(|link| link.index).filter(|index| !uplinks.contains(index)).collect()
         })
     }
 
     /// The tunnel's remote end for packets that a tunnel device sends to this next hop.
-    pub fn remote_for(&self, link: IfIndex, next_hop: std::net::IpAddr) -> Option<std::net::IpAddr> {
+    pub fn remote_for(
+        &self,
+        link: IfIndex,
+        next_hop: std::net::IpAddr,
+    ) -> Option<std::net::IpAddr> {
         match self.link(link)?.kind {
             LinkKind::Ipip => Some(next_hop),
             LinkKind::Vxlan { remote, .. } => match self.neighbour(link, next_hop) {

@@ -97,7 +97,9 @@ impl Facts {
             Fact::Setting { name, value } => self.setting(name) == Some(value),
             Fact::VirtualService(service) => self.virtual_service(service.address) == Some(service),
             Fact::ClusterCidrs(cidrs) => self.cluster_cidrs == *cidrs,
-            Fact::Cluster(ClusterFact::Pod(pod)) => self.cluster.pod_versions(&pod.name).contains(pod),
+            Fact::Cluster(ClusterFact::Pod(pod)) => {
+                self.cluster.pod_versions(&pod.name).contains(pod)
+            }
             Fact::Cluster(ClusterFact::Service(service)) => {
                 self.cluster.service_versions(&service.name).contains(service)
             }

@@ -35,7 +35,8 @@ impl Facts {
                 && !is_link_local(net.addr())
         };
         let declared = self.cluster.nodes().flat_map(|node| &node.pod_cidrs);
-        let declared: Vec<_> = declared.chain(&self.cluster_cidrs).copied().filter(usable).collect();
+        let declared: Vec<_> =
+            declared.chain(&self.cluster_cidrs).copied().filter(usable).collect();
         let mut nets = declared.clone();
         let mut cluster_wide = !nets.is_empty();
         for route in self.routes().filter(|r| r.kind == RouteKind::Unicast && usable(&r.to)) {
@@ -68,7 +69,8 @@ impl Facts {
     pub fn is_routed_by_uplink(&self, address: IpAddr) -> bool {
         let decision = self.route(RouteQuery::to(address));
         let (Some(route), Some(link)) = (decision.route, decision.link()) else { return false };
-        let is_default = |link| self.routes().any(|r| r.to.prefix_len() == 0 && r.link == Some(link));
+        let is_default =
+            |link| self.routes().any(|r| r.to.prefix_len() == 0 && r.link == Some(link));
         route.to.prefix_len() > 0
             && (!self.link_is(Some(link), LinkKind::is_bridge) || is_default(link))
             && !self.link_is(Some(link), LinkKind::is_tunnel)

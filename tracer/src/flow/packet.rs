@@ -111,7 +111,8 @@ impl Packet {
         self.hops.iter().any(|seen| {
             seen.at.link == hop.at.link
                 && seen.headers.tunnel.is_some() == hop.headers.tunnel.is_some()
-                && ((seen.is_ingress() && hop.is_ingress()) || (seen.is_egress() && hop.is_egress()))
+                && ((seen.is_ingress() && hop.is_ingress())
+                    || (seen.is_egress() && hop.is_egress()))
         })
     }
 

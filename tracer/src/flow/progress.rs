@@ -250,7 +250,12 @@ impl Progress {
                 || (dropped.at_socket() && trip.tuple.proto.is_icmp())
                 || (dropped.at_socket()
                     && trip.direction == Direction::Reply
-                    && !dropped.reason_is(&["SOCKET_RCVBUFF", "PROTO_MEM", "UDP_CSUM", "TCP_CSUM"]))
+                    && !dropped.reason_is(&[
+                        "SOCKET_RCVBUFF",
+                        "PROTO_MEM",
+                        "UDP_CSUM",
+                        "TCP_CSUM",
+                    ]))
                 || (dropped.misaddressed() && packet.hops.len() == 1);
             !ordinary
         });

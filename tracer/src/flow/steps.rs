@@ -7,10 +7,7 @@ use std::sync::Arc;
 
 use tracer_rules::{Action, Explanation};
 
-use super::{
-    Direction, Fate, Flow, Hop, Packet, Trip,
-    trip::dropping_rule,
-};
+use super::{Direction, Fate, Flow, Hop, Packet, Trip, trip::dropping_rule};
 use crate::{
     facts::Facts,
     packet::Tunnel,
@@ -147,7 +144,8 @@ impl Maker<'_> {
             Point::Drop(_) => StepKind::Drop,
             _ => return,
         };
-        let returns = hop.at.link == self.trip.entry && hop.at.link.is_some_and(|link| self.facts.is_pod_link(link));
+        let returns = hop.at.link == self.trip.entry
+            && hop.at.link.is_some_and(|link| self.facts.is_pod_link(link));
         if kind == StepKind::Egress && returns && packet.first().is_ingress() {
             self.push(StepKind::Hairpin, at);
         }
@@ -230,7 +228,8 @@ impl Maker<'_> {
         let is_first = self.packet.first().at.time == self.flow.first_seen
             || hops.iter().any(|hop| hop.at.nat.is_some());
         let nat = self.flow.nat.as_ref().filter(|_| is_first);
-        let rule = nat.and_then(|nat| if kind == StepKind::Dnat { &nat.dnat } else { &nat.snat }.clone());
+        let rule =
+            nat.and_then(|nat| if kind == StepKind::Dnat { &nat.dnat } else { &nat.snat }.clone());
         (None, rule.map(Arc::new))
     }
 

@@ -117,7 +117,10 @@ impl Tracker {
         let id = PacketId(self.last_id);
         let hops = self.spare.pop().unwrap_or_default();
         let cursor = Default::default();
-        self.packets.insert(id, Packet { id, flow, forward, hops, dns: None, shown: false, cursor, held: false });
+        self.packets.insert(
+            id,
+            Packet { id, flow, forward, hops, dns: None, shown: false, cursor, held: false },
+        );
         self.lingering.push_back(id);
         if let Some(flow) = self.flows.get(flow) {
             flow.recent.rotate_right(1);

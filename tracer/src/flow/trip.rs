@@ -72,8 +72,9 @@ impl Trip {
         // Inside a pod, the node's conntrack state is gone.
         let way = || hops[..=end].iter().rev().filter(|hop| !hop.in_pod());
         let last = way().next().unwrap_or(first);
-        let tracking =
-            way().find(|hop| hop.headers.tunnel.is_none()).map_or(Tracking::None, |hop| hop.at.tracking);
+        let tracking = way()
+            .find(|hop| hop.headers.tunnel.is_none())
+            .map_or(Tracking::None, |hop| hop.at.tracking);
         let entry = first.at.link.filter(|_| first.is_ingress()).or(first.at.in_link);
         let sent = way().find(|hop| hop.is_egress());
         let bridge = |link: Option<IfIndex>| facts.bridge_of(link?).map(|bridge| bridge.index);
@@ -83,7 +84,8 @@ impl Trip {
             time: first.at.time,
             direction,
             transport: headers.transport,
-            length: headers.length - if segment == 0 { 0 } else { headers.payload.saturating_sub(segment) },
+            length: headers.length
+                - if segment == 0 { 0 } else { headers.payload.saturating_sub(segment) },
             ttl: headers.ttl,
             entry,
             addressed: way()
@@ -127,7 +129,9 @@ impl Trip {
     /// A word for it in a sentence.
     pub fn noun(&self) -> &'static str {
         match (self.transport, self.direction) {
-            (Transport::Tcp { flags, .. }, _) if flags.syn() || flags.rst() => self.transport.label(),
+            (Transport::Tcp { flags, .. }, _) if flags.syn() || flags.rst() => {
+                self.transport.label()
+            }
             (Transport::Tcp { .. }, _) => "segment",
             (_, Direction::Reply) => "reply",
             (Transport::Udp { .. }, _) => "datagram",

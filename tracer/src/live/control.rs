@@ -37,7 +37,11 @@ struct Signals([Signal; 3]);
 
 impl Signals {
     fn listen() -> std::io::Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?]))
+        Ok(Self([
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::hangup())?,
+        ]))
     }
 
     async fn next(&mut self) {
@@ -58,7 +62,8 @@ impl Control {
         notify: Notify,
         on_fact: impl Fn(ClusterFact) + Send + Sync + 'static,
     ) -> Result<Self> {
-        let runtime = Builder::new_current_thread().enable_all().build().context("cannot start a runtime")?;
+        let runtime =
+            Builder::new_current_thread().enable_all().build().context("cannot start a runtime")?;
         let entered = runtime.enter();
         let mut signals = Signals::listen().context("cannot listen for signals")?;
         let options = Options {
@@ -73,7 +78,9 @@ impl Control {
             Update::Fact(fact) => on_fact(fact),
             Update::Notice(line) => tell(line),
             Update::Selectors(selectors) => {
-                if let Some(Err(error)) = probes.lock().as_mut().map(|it| it.conditions.set_named(selectors)) {
+                if let Some(Err(error)) =
+                    probes.lock().as_mut().map(|it| it.conditions.set_named(selectors))
+                {
                     tell(format!("The filter no longer follows its targets: {error:#}"));
                 }
             }
@@ -122,7 +129,8 @@ impl Control {
         if !self.has_names {
             return Ok(());
         }
-        let (cluster, attached, mut stopped) = (self.cluster.clone(), self.attached.clone(), self.stop.subscribe());
+        let (cluster, attached, mut stopped) =
+            (self.cluster.clone(), self.attached.clone(), self.stop.subscribe());
         // On the runtime's own thread, so that no later update can overtake this one.
         let task = self.runtime.spawn(async move {
             let selectors = tokio::select! {

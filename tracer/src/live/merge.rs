@@ -30,10 +30,25 @@ pub struct Merge {
 }
 
 impl Merge {
-    pub fn new(enricher: Enricher, decoder: Decoder, clock: Clock, sources: [Receiver<(Time, Fact)>; 2], follows_names: bool) -> Self {
+    pub fn new(
+        enricher: Enricher,
+        decoder: Decoder,
+        clock: Clock,
+        sources: [Receiver<(Time, Fact)>; 2],
+        follows_names: bool,
+    ) -> Self {
         let now = clock.now();
         let (early, records) = Default::default();
-        Self { enricher, decoder, clock, sources, early, now, names_checked: follows_names.then_some(now), records }
+        Self {
+            enricher,
+            decoder,
+            clock,
+            sources,
+            early,
+            now,
+            names_checked: follows_names.then_some(now),
+            records,
+        }
     }
 
     pub fn run(
@@ -98,7 +113,9 @@ impl Merge {
 
     fn tick(&mut self, time: Time) {
         self.advance(time);
-        if let Some(checked) = self.names_checked.as_mut().filter(|checked| time.since(**checked) >= NAME_CHECK) {
+        if let Some(checked) =
+            self.names_checked.as_mut().filter(|checked| time.since(**checked) >= NAME_CHECK)
+        {
             *checked = time;
             self.enricher.check(time, &mut self.records);
         }
@@ -116,6 +133,9 @@ impl Merge {
     }
 }
 
-fn consume_all(records: &mut Vec<Record>, consume: impl FnMut(Record) -> io::Result<()>) -> io::Result<()> {
+fn consume_all(
+    records: &mut Vec<Record>,
+    consume: impl FnMut(Record) -> io::Result<()>,
+) -> io::Result<()> {
     records.drain(..).try_for_each(consume)
 }

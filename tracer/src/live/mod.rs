@@ -85,14 +85,22 @@ pub fn trace(
     let Loaded { mut tracer, reader, decoder } = Tracer::load(&request.filter, request.probes)?;
     let missing = tracer.follow(&watch.facts)?;
     tracer.probes.missing.extend(missing);
-    let (probes, sees_rules, logger) = (tracer.probes.clone(), tracer.sees_rules(), tracer.logger());
+    let (probes, sees_rules, logger) =
+        (tracer.probes.clone(), tracer.sees_rules(), tracer.logger());
     *attached.lock() = Some(tracer);
     control.resolve()?;
 
     let (batches, from_pump) = mpsc::sync_channel(QUEUED_BATCHES);
     let (node_facts, from_node) = mpsc::sync_channel(QUEUED_FACTS);
     let (ended, cluster) = (control.ended(), control.cluster.clone());
-    let watcher = watch::Watcher { watch, attached, clock, notify, cluster: cluster.clone(), facts: node_facts };
+    let watcher = watch::Watcher {
+        watch,
+        attached,
+        clock,
+        notify,
+        cluster: cluster.clone(),
+        facts: node_facts,
+    };
     thread::spawn(move || watcher.run());
     thread::spawn(move || pump::run(reader, logger, clock, &ended, &batches));
 

@@ -31,13 +31,21 @@ pub enum Message {
     Lost(Lost),
     /// With the time up to which the ring buffer has been read, if it has been read to its end.
     Tick(Option<Time>),
-    End { offered: u64 },
+    End {
+        offered: u64,
+    },
     Failed(anyhow::Error),
 }
 
 pub type Logger = aya_log::EbpfLogger<&'static dyn log::Log>;
 
-pub fn run(mut reader: Reader, logger: Option<Logger>, clock: Clock, ended: &AtomicBool, out: &SyncSender<Message>) {
+pub fn run(
+    mut reader: Reader,
+    logger: Option<Logger>,
+    clock: Clock,
+    ended: &AtomicBool,
+    out: &SyncSender<Message>,
+) {
     let message = match pump(&mut reader, logger, clock, ended, out) {
         Ok(()) => Message::End { offered: reader.offered },
         Err(error) => Message::Failed(error),
@@ -45,9 +53,16 @@ pub fn run(mut reader: Reader, logger: Option<Logger>, clock: Clock, ended: &Ato
     let _ = out.send(message);
 }
 
-fn pump(reader: &mut Reader, mut logger: Option<Logger>, clock: Clock, ended: &AtomicBool, out: &SyncSender<Message>) -> Result<()> {
+fn pump(
+    reader: &mut Reader,
+    mut logger: Option<Logger>,
+    clock: Clock,
+    ended: &AtomicBool,
+    out: &SyncSender<Message>,
+) -> Result<()> {
     let send = |message| out.send(message).map_err(|_| anyhow::anyhow!("the trace has ended"));
-    let (mut last_event, mut last_tick, mut last_check) = (Time::default(), clock.now(), clock.now());
+    let (mut last_event, mut last_tick, mut last_check) =
+        (Time::default(), clock.now(), clock.now());
     loop {
         let (is_last, now) = (ended.load(Ordering::Acquire), clock.now());
         let batch = reader.read();

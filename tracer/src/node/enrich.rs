@@ -73,7 +73,8 @@ impl Enricher {
             Decoded::Rule(both) => (both.0, Some(both.1)),
         };
         let time = sighting.context.time;
-        let is_routine = hit.is_none() && matches!(sighting.context.point, Point::Ingress | Point::Egress);
+        let is_routine =
+            hit.is_none() && matches!(sighting.context.point, Point::Ingress | Point::Egress);
         if !is_routine || time.since(self.checked).as_millis() >= 20 {
             self.check(time, out);
         }
@@ -95,11 +96,13 @@ impl Enricher {
         }
         if let Some(services) = self.ipvs_reads.run(virtual_services) {
             let services = services.into_iter().map(|service| (service.address, service)).collect();
-            changed |= std::mem::replace(&mut self.virtual_services, services) != self.virtual_services;
+            changed |=
+                std::mem::replace(&mut self.virtual_services, services) != self.virtual_services;
         }
         let settings = self.setting_reads.run(|| global_settings().collect::<Vec<_>>());
         // The count moves all the time, and matters at a drop only.
-        let is_count = |fact: &Fact| matches!(fact, Fact::Setting { name, .. } if name.ends_with("_count"));
+        let is_count =
+            |fact: &Fact| matches!(fact, Fact::Setting { name, .. } if name.ends_with("_count"));
         for setting in settings.into_iter().flatten().filter(|fact| !is_count(fact)) {
             self.fact(time, setting, out);
         }
@@ -161,17 +164,29 @@ impl Enricher {
         if dropped.in_pod || dropped.misaddressed() {
             return;
         }
-        let in_link = context.in_link.map(|link| self.facts.link_name(self.facts.routed_link(link)).into_owned());
-        let is_unread = |link: &&String| self.facts.setting(&crate::facts::link_setting(false, link, "forwarding")).is_none();
-        let mut settings: Vec<_> = in_link.iter().filter(is_unread).flat_map(|link| link_settings(link)).collect();
-        self.drop_reads.run(|| settings.extend(global_settings().chain(in_link.iter().flat_map(|link| link_settings(link)))));
+        let in_link = context
+            .in_link
+            .map(|link| self.facts.link_name(self.facts.routed_link(link)).into_owned());
+        let is_unread = |link: &&String| {
+            self.facts.setting(&crate::facts::link_setting(false, link, "forwarding")).is_none()
+        };
+        let mut settings: Vec<_> =
+            in_link.iter().filter(is_unread).flat_map(|link| link_settings(link)).collect();
+        self.drop_reads.run(|| {
+            settings.extend(
+                global_settings().chain(in_link.iter().flat_map(|link| link_settings(link))),
+            )
+        });
         for setting in settings {
             self.fact(context.time, setting, out);
         }
         if self.condemned.remove(&context.buffer) || !dropped.by_netfilter() {
             return;
         }
-        let by_nftables = dropped.freed_in(&["nft_do_chain"]).then_some(true).or(self.sees_rules.then_some(false));
+        let by_nftables = dropped
+            .freed_in(&["nft_do_chain"])
+            .then_some(true)
+            .or(self.sees_rules.then_some(false));
         let rule = self.rules.dropped(sighting, &self.facts, by_nftables);
         let tentative = context.tracking.entry().filter(|_| rule.is_none());
         let ports_taken = tentative.and_then(|entry| self.count_ports(entry.reply));

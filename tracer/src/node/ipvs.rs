@@ -18,15 +18,23 @@ fn parse(text: &str) -> Vec<VirtualService> {
     for line in text.lines() {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["->", address, _, weight, ..] => {
-                if let (Some(proto), Some(service), Ok(weight)) = (proto, services.last_mut(), weight.parse()) {
-                    service.servers.extend(endpoint(address, proto).map(|address| RealServer { address, weight }));
+                if let (Some(proto), Some(service), Ok(weight)) =
+                    (proto, services.last_mut(), weight.parse())
+                {
+                    service.servers.extend(
+                        endpoint(address, proto).map(|address| RealServer { address, weight }),
+                    );
                 }
             }
             [name, address, scheduler, ..] => {
                 let address = name.parse().ok().and_then(|proto| endpoint(address, proto));
                 proto = address.map(|address| address.proto);
                 let scheduler = scheduler.to_owned();
-                services.extend(address.map(|address| VirtualService { address, scheduler, servers: Vec::new() }));
+                services.extend(address.map(|address| VirtualService {
+                    address,
+                    scheduler,
+                    servers: Vec::new(),
+                }));
             }
             _ => proto = None,
         }
@@ -59,8 +67,14 @@ mod tests {
              \x20 -> C6336408:1F90      Masq    1      0          0\n\
              UDP  [2001:0db8:0000:0000:0000:0000:0000:0001]:0035 sh\n",
         );
-        let shown: Vec<_> = services.iter().map(|s| (s.address.to_string(), &*s.scheduler, s.servers.len())).collect();
-        assert_eq!(shown, [("192.0.2.1:80".to_owned(), "rr", 1), ("[2001:db8::1]:53".to_owned(), "sh", 0)]);
+        let shown: Vec<_> = services
+            .iter()
+            .map(|s| (s.address.to_string(), &*s.scheduler, s.servers.len()))
+            .collect();
+        assert_eq!(
+            shown,
+            [("192.0.2.1:80".to_owned(), "rr", 1), ("[2001:db8::1]:53".to_owned(), "sh", 0)]
+        );
         assert_eq!(services[0].servers[0].address.to_string(), "198.51.100.7:8080");
     }
 }

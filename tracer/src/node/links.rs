@@ -20,7 +20,9 @@ use crate::record::{
 /// The first attribute that fits a pattern.
 macro_rules! attribute {
     ($list:expr, $pattern:pat => $value:expr) => {
-        $list.iter().find_map(|attribute| if let $pattern = attribute { Some($value) } else { None })
+        $list
+            .iter()
+            .find_map(|attribute| if let $pattern = attribute { Some($value) } else { None })
     };
 }
 pub(super) use attribute;
@@ -46,7 +48,10 @@ pub fn link(message: &LinkMessage) -> Option<Link> {
 
 fn kind(message: &LinkMessage, info: &[LinkInfo]) -> LinkKind {
     let elsewhere = attribute!(message.attributes, LinkAttribute::LinkNetNsId(_) => ()).is_some();
-    match (attribute!(info, LinkInfo::Kind(kind) => kind), attribute!(info, LinkInfo::Data(data) => data)) {
+    match (
+        attribute!(info, LinkInfo::Kind(kind) => kind),
+        attribute!(info, LinkInfo::Data(data) => data),
+    ) {
         _ if message.header.flags.contains(LinkFlags::Loopback) => LinkKind::Loopback,
         (_, Some(InfoData::Bridge(all))) => LinkKind::Bridge {
             calls_iptables: all.contains(&InfoBridge::NfCallIpTables(true)),
@@ -75,7 +80,10 @@ pub fn address(message: &AddressMessage) -> Option<Address> {
     // On a point-to-point link, `Address` is the other end's.
     let own = attribute!(message.attributes, AddressAttribute::Local(own) => *own)
         .or(attribute!(message.attributes, AddressAttribute::Address(own) => *own))?;
-    Some(Address { link: IfIndex::new(message.header.index)?, net: IpNet::new(own, message.header.prefix_len).ok()? })
+    Some(Address {
+        link: IfIndex::new(message.header.index)?,
+        net: IpNet::new(own, message.header.prefix_len).ok()?,
+    })
 }
 
 /// A neighbour, or a VXLAN device's forwarding entry.

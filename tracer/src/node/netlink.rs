@@ -38,7 +38,12 @@ impl Netlink {
         self.ask(request, NLM_F_ACK | flags, |_| ())
     }
 
-    pub(super) fn ask(&mut self, request: Message, flags: u16, mut reply: impl FnMut(Message)) -> io::Result<()> {
+    pub(super) fn ask(
+        &mut self,
+        request: Message,
+        flags: u16,
+        mut reply: impl FnMut(Message),
+    ) -> io::Result<()> {
         let mut message = NetlinkMessage::new(NetlinkHeader::default(), request.into());
         message.header.flags = NLM_F_REQUEST | flags;
         message.finalize();
@@ -50,7 +55,11 @@ impl Netlink {
     }
 
     /// Reads one datagram, and says whether it ends a reply.
-    pub(super) fn receive(&mut self, flags: i32, mut each: impl FnMut(Message)) -> io::Result<bool> {
+    pub(super) fn receive(
+        &mut self,
+        flags: i32,
+        mut each: impl FnMut(Message),
+    ) -> io::Result<bool> {
         self.buffer.clear();
         match self.socket.recv(&mut self.buffer, flags) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(false),
@@ -61,7 +70,9 @@ impl Netlink {
             let length = (u32::from_ne_bytes(length) as usize).max(HEADER_BYTES);
             match NetlinkMessage::<Message>::deserialize(rest).map(|message| message.payload) {
                 Ok(NetlinkPayload::InnerMessage(message)) => each(message),
-                Ok(NetlinkPayload::Error(error)) if error.code.is_some() => return Err(error.to_io()),
+                Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
+                    return Err(error.to_io());
+                }
                 Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(true),
                 Ok(_) => {}
                 Err(error) => log::warn!("cannot read a netlink message: {error}"),

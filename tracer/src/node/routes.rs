@@ -5,7 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::IpNet;
 use netlink_packet_route::{
     AddressFamily,
-    route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteType, RouteVia},
+    route::{
+        RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteType, RouteVia,
+    },
     rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage},
 };
 
@@ -41,17 +43,22 @@ fn gateway(all: &[RouteAttribute]) -> Option<IpAddr> {
 
 pub fn route(message: &RouteMessage) -> Option<Route> {
     let (header, all) = (&message.header, &message.attributes);
-    let table = attribute!(all, RouteAttribute::Table(table) => *table).unwrap_or(header.table.into());
+    let table =
+        attribute!(all, RouteAttribute::Table(table) => *table).unwrap_or(header.table.into());
     let to = attribute!(all, RouteAttribute::Destination(to) => address(to)).flatten();
-    let to = IpNet::new(to.or(unspecified(header.address_family))?, header.destination_prefix_length).ok()?;
+    let to =
+        IpNet::new(to.or(unspecified(header.address_family))?, header.destination_prefix_length)
+            .ok()?;
     // Every IPv6 link has the same link-local route, which carries no traced traffic.
     let on_every_link = matches!(to.addr(), IpAddr::V6(to) if to.is_unicast_link_local());
     if table == LOCAL_TABLE || on_every_link || header.flags.contains(RouteFlags::Cloned) {
         return None;
     }
     let hop = attribute!(all, RouteAttribute::MultiPath(hops) => hops.first()).flatten();
-    let link = attribute!(all, RouteAttribute::Oif(link) => *link).or(hop.map(|hop| hop.interface_index));
-    let metrics = attribute!(all, RouteAttribute::Metrics(metrics) => &metrics[..]).unwrap_or_default();
+    let link =
+        attribute!(all, RouteAttribute::Oif(link) => *link).or(hop.map(|hop| hop.interface_index));
+    let metrics =
+        attribute!(all, RouteAttribute::Metrics(metrics) => &metrics[..]).unwrap_or_default();
     Some(Route {
         table: RouteTable(table),
         to,
@@ -74,14 +81,21 @@ pub fn route(message: &RouteMessage) -> Option<Route> {
 pub fn policy_rule(message: &RuleMessage) -> Option<PolicyRule> {
     let (header, all) = (&message.header, &message.attributes);
     let net = |address: Option<IpAddr>, length| IpNet::new(address?, length).ok();
-    let table = attribute!(all, RuleAttribute::Table(table) => *table).unwrap_or(header.table.into());
+    let table =
+        attribute!(all, RuleAttribute::Table(table) => *table).unwrap_or(header.table.into());
     let mask = attribute!(all, RuleAttribute::FwMask(mask) => *mask);
     let mark = attribute!(all, RuleAttribute::FwMark(mark) => *mark).or(mask.map(|_| 0));
     let is_opaque = |attribute: &RuleAttribute| {
         use RuleAttribute::*;
         matches!(
             attribute,
-            Oifname(_) | TunId(_) | L3MDev(true) | UidRange(_) | IpProtocol(_) | SourcePortRange(_) | DestinationPortRange(_)
+            Oifname(_)
+                | TunId(_)
+                | L3MDev(true)
+                | UidRange(_)
+                | IpProtocol(_)
+                | SourcePortRange(_)
+                | DestinationPortRange(_)
         )
     };
     Some(PolicyRule {

@@ -31,16 +31,25 @@ impl Rules {
     pub fn start(cluster: Cluster, notify: impl Fn(String) + Send + 'static) -> Self {
         let handle = cluster.clone();
         let reading = thread::spawn(move || {
-            let book = Rulebook::read().inspect_err(|error| notify(format!("Rules will not be named: {error}"))).ok();
+            let book = Rulebook::read()
+                .inspect_err(|error| notify(format!("Rules will not be named: {error}")))
+                .ok();
             handle.offer_services(services(book.iter().flat_map(Rulebook::services).collect()));
             book
         });
-        Self { reading: Some(reading), book: None, cluster, checks: Throttle::new(10, 4), nat: FxHashMap::default() }
+        Self {
+            reading: Some(reading),
+            book: None,
+            cluster,
+            checks: Throttle::new(10, 4),
+            nat: FxHashMap::default(),
+        }
     }
 
     /// Brings the ruleset up to date, unless that was done a moment ago. True if it is new.
     pub(super) fn refresh(&mut self) -> bool {
-        let first = self.reading.take().map(|reading| self.book = reading.join().ok().flatten()).is_some();
+        let first =
+            self.reading.take().map(|reading| self.book = reading.join().ok().flatten()).is_some();
         let Some(book) = &mut self.book else { return false };
         let changed = self.checks.run(|| {
             let changed = book.refresh().unwrap_or_else(|error| {
@@ -60,23 +69,53 @@ impl Rules {
         self.book.iter().flat_map(Rulebook::cluster_cidrs).collect()
     }
 
-    pub(super) fn observed(&self, hit: &RuleHit, sighting: &Sighting, facts: &Facts) -> Option<Explanation> {
+    pub(super) fn observed(
+        &self,
+        hit: &RuleHit,
+        sighting: &Sighting,
+        facts: &Facts,
+    ) -> Option<Explanation> {
         let (family, packet) = (Family::from_nfproto(hit.family)?, describe(sighting, facts));
-        self.book.as_ref()?.observed(family, &hit.table, &hit.base_chain, &hit.jumps, hit.handle, &packet)
+        self.book.as_ref()?.observed(
+            family,
+            &hit.table,
+            &hit.base_chain,
+            &hit.jumps,
+            hit.handle,
+            &packet,
+        )
     }
 
     /// `by_nftables` is whether nftables did it, if that is known.
-    pub(super) fn dropped(&mut self, sighting: &Sighting, facts: &Facts, by_nftables: Option<bool>) -> Option<Explanation> {
-        self.book.as_mut()?.explain_drop(&describe(sighting, facts), hooks(sighting, facts), by_nftables)
+    pub(super) fn dropped(
+        &mut self,
+        sighting: &Sighting,
+        facts: &Facts,
+        by_nftables: Option<bool>,
+    ) -> Option<Explanation> {
+        self.book.as_mut()?.explain_drop(
+            &describe(sighting, facts),
+            hooks(sighting, facts),
+            by_nftables,
+        )
     }
 
     /// How the flow's first packet would fare today.
-    pub(super) fn nat(&mut self, sighting: &Sighting, entry: &Entry, facts: &Facts) -> Option<Arc<NatExplanation>> {
+    pub(super) fn nat(
+        &mut self,
+        sighting: &Sighting,
+        entry: &Entry,
+        facts: &Facts,
+    ) -> Option<Arc<NatExplanation>> {
         let context = &sighting.context;
         let out = context.route_link.or(context.link.filter(|_| context.point == Point::Egress));
         let links = if entry.is_reply { [out, context.in_link] } else { [context.in_link, out] };
         let keeps_port = u16::from(entry.original.sport == entry.reply.dport);
-        let key = (Tuple { sport: 0, ..entry.original }, Tuple { dport: keeps_port, ..entry.reply }, links);
+        let key = (
+            Tuple { sport: 0, ..entry.original },
+            Tuple { dport: keeps_port, ..entry.reply },
+            links,
+        );
         if let Some(known) = self.nat.get(&key) {
             return Some(known.clone());
         }
@@ -118,7 +157,9 @@ fn add_entry(packet: &mut Packet, entry: &Entry) {
 fn describe(sighting: &Sighting, facts: &Facts) -> Packet {
     let Sighting { context, headers, .. } = sighting;
     // On its way out of a bridge, a packet's device is the port.
-    let out_port = context.link.filter(|&link| context.link != context.in_link && facts.bridge_of(link).is_some());
+    let out_port = context
+        .link
+        .filter(|&link| context.link != context.in_link && facts.bridge_of(link).is_some());
     let tuple = headers.tunnel.map_or(headers.tuple, |tunnel| tunnel.outer);
     let mut packet = packet(tuple, [context.in_link, out_port.or(context.route_link)], facts);
     packet.from_node = context.in_link.is_none() || (packet.src_local && headers.tunnel.is_some());
@@ -148,7 +189,8 @@ fn hooks(sighting: &Sighting, facts: &Facts) -> &'static [Hook] {
     use Hook::*;
     let Sighting { context, headers, .. } = sighting;
     let source = headers.tunnel.map(|tunnel| tunnel.outer.src);
-    let from_node = context.in_link.is_none() || source.is_some_and(|source| facts.is_local(source));
+    let from_node =
+        context.in_link.is_none() || source.is_some_and(|source| facts.is_local(source));
     let is_port = |link: Option<IfIndex>| link.is_some_and(|link| facts.bridge_of(link).is_some());
     match context.route_link {
         _ if from_node => &[Output, Postrouting],

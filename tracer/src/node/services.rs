@@ -10,7 +10,9 @@ pub fn services(frontends: Vec<ServiceFrontend>) -> Vec<Service> {
     let mut services = BTreeMap::new();
     for frontend in frontends {
         let name = ObjectName::new(&frontend.namespace, &frontend.name);
-        let service = services.entry(name).or_insert_with_key(|name| Service::new(name.clone(), Origin::Rules));
+        let service = services
+            .entry(name)
+            .or_insert_with_key(|name| Service::new(name.clone(), Origin::Rules));
         add(service, &frontend);
     }
     services.into_values().collect()

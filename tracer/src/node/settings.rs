@@ -43,7 +43,10 @@ pub fn global_settings() -> impl Iterator<Item = Fact> {
 }
 
 pub fn link_settings(link: &str) -> impl Iterator<Item = Fact> + use<> {
-    ["forwarding", "rp_filter"].map(|name| link_setting(false, link, name)).into_iter().filter_map(setting)
+    ["forwarding", "rp_filter"]
+        .map(|name| link_setting(false, link, name))
+        .into_iter()
+        .filter_map(setting)
 }
 
 /// The node's name: `NODE_NAME`, as a pod is told it, or else the host name as the kubelet spells it.

@@ -4,7 +4,8 @@ use std::{io, os::fd::AsRawFd, time::Duration};
 
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_route::{
-    AddressFamily, RouteNetlinkMessage as Message, link::{LinkAttribute, LinkExtentMask, LinkMessage},
+    AddressFamily, RouteNetlinkMessage as Message,
+    link::{LinkAttribute, LinkExtentMask, LinkMessage},
     neighbour::NeighbourMessage,
 };
 
@@ -37,7 +38,9 @@ fn fact(message: &Message) -> Option<Fact> {
     let is_whole = |link: &LinkMessage| link.header.interface_family == AddressFamily::Unspec;
     match message {
         Message::NewLink(link) if is_whole(link) => links::link(link).map(Fact::Link),
-        Message::DelLink(link) if is_whole(link) => links::link(link).map(|link| Fact::LinkGone(link.index)),
+        Message::DelLink(link) if is_whole(link) => {
+            links::link(link).map(|link| Fact::LinkGone(link.index))
+        }
         Message::NewAddress(address) => links::address(address).map(Fact::Address),
         Message::DelAddress(address) => links::address(address).map(Fact::AddressGone),
         Message::NewRoute(route) => routes::route(route).map(Fact::Route),
@@ -65,7 +68,8 @@ impl Watch {
         found.iter().for_each(|fact| present.apply(fact));
         let known = &self.facts;
         let routes = known.routes().filter(|&route| !present.knows(&Fact::Route(route.clone())));
-        let addresses = known.addresses().filter(|&&address| !present.knows(&Fact::Address(address)));
+        let addresses =
+            known.addresses().filter(|&&address| !present.knows(&Fact::Address(address)));
         let links = known.links().into_iter().filter(|link| present.link(link.index).is_none());
         let mut news: Vec<_> = routes.cloned().map(Fact::RouteGone).collect();
         news.extend(addresses.copied().map(Fact::AddressGone));
@@ -79,7 +83,11 @@ impl Watch {
 
     /// Waits for changes, but no longer than this.
     pub fn changes(&mut self, patience: Duration) -> io::Result<Vec<Fact>> {
-        let mut poll = libc::pollfd { fd: self.notices.socket().as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        let mut poll = libc::pollfd {
+            fd: self.notices.socket().as_raw_fd(),
+            events: libc::POLLIN,
+            revents: 0,
+        };
         // SAFETY: the pointer is to one live `pollfd`. A failure shows when the socket is read.
         unsafe { libc::poll(&mut poll, 1, patience.as_millis() as i32) };
         let mut messages = Vec::new();

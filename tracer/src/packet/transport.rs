@@ -5,11 +5,22 @@ use crate::record::Proto;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
-    Tcp { seq: u32, ack: u32, flags: TcpFlags },
-    Udp { length: u16 },
+    Tcp {
+        seq: u32,
+        ack: u32,
+        flags: TcpFlags,
+    },
+    Udp {
+        length: u16,
+    },
     /// With the type of its first chunk.
-    Sctp { chunk: u8 },
-    Echo { request: bool, seq: u16 },
+    Sctp {
+        chunk: u8,
+    },
+    Echo {
+        request: bool,
+        seq: u16,
+    },
     Error(IcmpError),
     /// Another protocol, a later fragment, or a header that is cut short.
     Other,
@@ -99,7 +110,12 @@ pub fn parse(proto: Proto, bytes: Option<&[u8]>) -> (Transport, u16, u16, usize)
             return (echo, word(4), word(4), 8);
         }
         (Proto::ICMP | Proto::ICMP6, _) => {
-            return (IcmpError::parse(proto, head).map_or(Transport::Other, Transport::Error), 0, 0, 8);
+            return (
+                IcmpError::parse(proto, head).map_or(Transport::Other, Transport::Error),
+                0,
+                0,
+                8,
+            );
         }
         _ => return (Transport::Other, 0, 0, 0),
     };

@@ -120,7 +120,8 @@ impl<'a> Btf<'a> {
     }
 
     fn find(&'a self, kind: u32, name: &str) -> Option<Type<'a>> {
-        let mut own = self.named[shelf(kind)?].iter().map(|&at| Type { btf: self, at: at as usize });
+        let mut own =
+            self.named[shelf(kind)?].iter().map(|&at| Type { btf: self, at: at as usize });
         own.find(|found| self.is_named(found.word(0), name)).or_else(|| self.base?.find(kind, name))
     }
 
@@ -142,7 +143,8 @@ impl<'a> Btf<'a> {
     pub fn parameter(&'a self, function: &str, name: &str) -> Option<u32> {
         let function = self.find(FUNC, function)?;
         let prototype = function.btf.by_id(function.word(8))?;
-        let position = prototype.items(8).position(|at| prototype.btf.is_named(prototype.word(at), name));
+        let position =
+            prototype.items(8).position(|at| prototype.btf.is_named(prototype.word(at), name));
         position.map(|position| position as u32)
     }
 }
@@ -192,12 +194,18 @@ impl<'a> Type<'a> {
         let has_bit_fields = self.word(4) >> 31 == 1;
         self.items(12).find_map(|at| {
             let (own_name, place) = (self.word(at), self.word(at + 8));
-            let (bit_offset, bits) = if has_bit_fields { (place & 0xff_ffff, place >> 24) } else { (place, 0) };
+            let (bit_offset, bits) =
+                if has_bit_fields { (place & 0xff_ffff, place >> 24) } else { (place, 0) };
             let kind = self.btf.by_id(self.word(at + 4))?.bare()?;
             if own_name != 0 {
-                return self.btf.is_named(own_name, name).then_some(Field { bit_offset, bits, kind });
+                return self.btf.is_named(own_name, name).then_some(Field {
+                    bit_offset,
+                    bits,
+                    kind,
+                });
             }
-            kind.member(name).map(|inner| Field { bit_offset: bit_offset + inner.bit_offset, ..inner })
+            kind.member(name)
+                .map(|inner| Field { bit_offset: bit_offset + inner.bit_offset, ..inner })
         })
     }
 }

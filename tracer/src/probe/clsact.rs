@@ -61,11 +61,13 @@ fn kind(message: &TcMessage) -> Option<&str> {
 
 /// The run that a filter belongs to, if it is viptrace's.
 fn owner(filter: &TcMessage) -> Option<u16> {
-    let is_ours = |option: &TcOption| {
-        matches!(option, TcOption::Bpf(TcFilterBpfOption::ProgName(name)) if name.starts_with(PROGRAM_PREFIX))
-    };
-    let named = filter.attributes.iter().any(|it| matches!(it, TcAttribute::Options(all) if all.iter().any(is_ours)));
-    (named && filter.header.handle.major == HANDLE_MAJOR).then_some(filter.header.handle.minor & !ADDED_QDISC)
+    let is_ours = |option: &TcOption| matches!(option, TcOption::Bpf(TcFilterBpfOption::ProgName(name)) if name.starts_with(PROGRAM_PREFIX));
+    let named = filter
+        .attributes
+        .iter()
+        .any(|it| matches!(it, TcAttribute::Options(all) if all.iter().any(is_ours)));
+    (named && filter.header.handle.major == HANDLE_MAJOR)
+        .then_some(filter.header.handle.minor & !ADDED_QDISC)
 }
 
 fn message(link: IfIndex, parent: TcHandle) -> TcMessage {
@@ -91,7 +93,9 @@ impl Clsact {
     /// Every link's ingress or clsact qdisc.
     fn qdiscs(&mut self) -> Result<Vec<TcMessage>> {
         let all = self.netlink.dump(Message::GetQueueDiscipline(TcMessage::default()))?.into_iter();
-        let qdiscs = all.filter_map(|it| if let Message::NewQueueDiscipline(qdisc) = it { Some(qdisc) } else { None });
+        let qdiscs = all.filter_map(|it| {
+            if let Message::NewQueueDiscipline(qdisc) = it { Some(qdisc) } else { None }
+        });
         Ok(qdiscs.filter(|qdisc| qdisc.header.parent == QDISC).collect())
     }
 
@@ -108,7 +112,12 @@ impl Clsact {
         Ok(filters)
     }
 
-    pub fn attach(&mut self, program: &mut SchedClassifier, link: &Link, side: TcAttachType) -> Result<()> {
+    pub fn attach(
+        &mut self,
+        program: &mut SchedClassifier,
+        link: &Link,
+        side: TcAttachType,
+    ) -> Result<()> {
         let added = match self.links.get(&link.index) {
             Some(added) => *added,
             None => self.prepare(link.index)?,
@@ -121,10 +130,15 @@ impl Clsact {
         {
             bail!("its ingress qdisc takes no egress filter, so only arriving packets are seen");
         }
-        let handle = tc::TcHandle::new(HANDLE_MAJOR, self.run | if added { ADDED_QDISC } else { 0 });
-        let options = TcAttachOptions::Netlink(NlOptions { priority: PRIORITY, handle, classid: None });
+        let handle =
+            tc::TcHandle::new(HANDLE_MAJOR, self.run | if added { ADDED_QDISC } else { 0 });
+        let options =
+            TcAttachOptions::Netlink(NlOptions { priority: PRIORITY, handle, classid: None });
         let id = program.attach_with_options(&link.name, side, options).map_err(|error| {
-            anyhow!("cannot go first, as when a filter of another kind has priority 1: {}", errors::brief(&error))
+            anyhow!(
+                "cannot go first, as when a filter of another kind has priority 1: {}",
+                errors::brief(&error)
+            )
         })?;
         // The link is only a note of the filter's place. Filters are found again by their handles.
         std::mem::forget(program.take_link(id)?);
@@ -148,7 +162,9 @@ impl Clsact {
     /// Removes the filters of some runs, and the qdisc if it is viptrace's and nothing else is on it.
     fn remove(&mut self, link: IfIndex, is_gone: impl Fn(u16) -> bool) -> Result<()> {
         let mut added = self.links.get(&link).is_some_and(|added| *added);
-        for filter in self.filters(link)?.iter().filter(|filter| owner(filter).is_some_and(&is_gone)) {
+        for filter in
+            self.filters(link)?.iter().filter(|filter| owner(filter).is_some_and(&is_gone))
+        {
             added |= says_added(filter);
             let mut request = TcMessage::default();
             request.header = filter.header.clone();

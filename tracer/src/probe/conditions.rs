@@ -1,9 +1,6 @@
 //! Keeps the probes' maps in line with the filter, as targets move and links come and go.
 
-use std::{
-    collections::HashSet,
-    net::IpAddr,
-};
+use std::{collections::HashSet, net::IpAddr};
 
 use anyhow::{Context, Result};
 use aya::{
@@ -57,7 +54,8 @@ struct Node {
 
 impl Conditions {
     pub(super) fn new(ebpf: &mut Ebpf, filter: &Filter) -> Result<Self> {
-        let mut map = |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
+        let mut map =
+            |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
         Ok(Self {
             trie: map("CONDITIONS")?.try_into()?,
             hints: map("HINTS")?.try_into()?,
@@ -75,17 +73,27 @@ impl Conditions {
 
     pub(super) fn follow(&mut self, facts: &Facts) -> Result<()> {
         let links = facts.links();
-        let is_chosen = |index| self.filter.interfaces.iter().any(|name| *name == facts.link_name(index));
+        let is_chosen =
+            |index| self.filter.interfaces.iter().any(|name| *name == facts.link_name(index));
         // IPVS keeps every service's address on a dummy link.
-        let own = facts.addresses().filter(|own| !facts.link_is(Some(own.link), |kind| *kind == LinkKind::Dummy));
+        let own = facts
+            .addresses()
+            .filter(|own| !facts.link_is(Some(own.link), |kind| *kind == LinkKind::Dummy));
         let indexes = |test: &dyn Fn(_) -> bool| {
-            links.iter().map(|link| link.index).filter(|&index| test(index)).map(|index| index.get()).collect()
+            links
+                .iter()
+                .map(|link| link.index)
+                .filter(|&index| test(index))
+                .map(|index| index.get())
+                .collect()
         };
         let node = Node {
             addresses: own.map(|own| own.net.addr()).collect(),
             vxlan_ports: links
                 .iter()
-                .filter_map(|link| if let LinkKind::Vxlan { port, .. } = link.kind { Some(port) } else { None })
+                .filter_map(|link| {
+                    if let LinkKind::Vxlan { port, .. } = link.kind { Some(port) } else { None }
+                })
                 .collect(),
             pod_links: indexes(&|index| facts.is_pod_link(index)),
             // What a bridge switches passes its ports only.
@@ -114,7 +122,11 @@ impl Conditions {
         let (filter, targets) = (&self.filter, self.targets());
         let mut wanted: HashSet<Condition> = HashSet::new();
         wanted.extend(targets.iter().map(|&(net, selector)| match selector.port {
-            Some(port) => network(Role::TargetPort, Key::port_number(port.to_be(), selector.proto.unwrap_or(0)), net),
+            Some(port) => network(
+                Role::TargetPort,
+                Key::port_number(port.to_be(), selector.proto.unwrap_or(0)),
+                net,
+            ),
             None => network(Role::Target, 0, net),
         }));
         wanted.extend(filter.src.iter().map(|&net| network(Role::Src, 0, net)));
@@ -140,7 +152,9 @@ impl Conditions {
 
         let key = |&(key, bits): &Condition| lpm_trie::Key::<KeyBytes>::new(bits, transmute!(key));
         for condition in wanted.difference(&self.written) {
-            self.trie.insert(&key(condition), 1, 0).context("cannot add to the filter; give fewer targets")?;
+            self.trie
+                .insert(&key(condition), 1, 0)
+                .context("cannot add to the filter; give fewer targets")?;
         }
         let hints: HintBytes = transmute!(hints);
         self.hints.set(0, hints, 0)?;

@@ -15,8 +15,8 @@ use super::{symbols::Symbols, table};
 use crate::{
     clock::Clock,
     record::{
-        BufferId, Context, Dropped, Entry, EntryState, IfIndex, Mac, Macs, NatChoice, NatSide, Point,
-        Proto, Sighting, Tracking, Tuple,
+        BufferId, Context, Dropped, Entry, EntryState, IfIndex, Mac, Macs, NatChoice, NatSide,
+        Point, Proto, Sighting, Tracking, Tuple,
     },
 };
 
@@ -63,7 +63,15 @@ pub struct Decoder {
 impl Decoder {
     pub(super) fn new(reasons: HashMap<u32, String>, snaplen: u16) -> Self {
         let (jumps, secret, counts) = Default::default();
-        Self { reasons, symbols: None, snaplen: snaplen.into(), jumps, secret, counts, table_full: 0 }
+        Self {
+            reasons,
+            symbols: None,
+            snaplen: snaplen.into(),
+            jumps,
+            secret,
+            counts,
+            table_full: 0,
+        }
     }
 
     pub fn delivered(&self) -> u64 {
@@ -140,7 +148,10 @@ impl Decoder {
         }
         let (chain, jumps) = self.jumps.entry(event.buffer).or_default();
         // A chain that ends in its policy says nothing, so only a new chain or a repeat shows its end.
-        if *chain != event.chain || jumps.first() == Some(&event.detail) || jumps.len() >= MAX_CHAINS {
+        if *chain != event.chain
+            || jumps.first() == Some(&event.detail)
+            || jumps.len() >= MAX_CHAINS
+        {
             jumps.clear();
         }
         *chain = event.chain;
@@ -215,7 +226,9 @@ fn text(data: &[u8], index: usize) -> String {
 /// that only passes another on.
 fn objection(format: &str, argument: &str) -> Option<String> {
     let words = format.split_whitespace().map(|word| match word.find('%') {
-        Some(at) => format!("{}…{}", &word[..at], word[at + 1..].trim_start_matches(char::is_alphanumeric)),
+        Some(at) => {
+            format!("{}…{}", &word[..at], word[at + 1..].trim_start_matches(char::is_alphanumeric))
+        }
         None => word.to_owned(),
     });
     match format {
@@ -240,7 +253,8 @@ fn nat_choice(event: &Event, range: &[u8], clock: &Clock) -> Option<NatChoice> {
         IpAddr::V4(_) => IpAddr::from(*first.first_chunk::<4>()?),
         IpAddr::V6(_) => IpAddr::from(first),
     };
-    let ports = (flags & NF_NAT_RANGE_PROTO_SPECIFIED != 0).then_some((u16::from_be(low), u16::from_be(high)));
+    let ports = (flags & NF_NAT_RANGE_PROTO_SPECIFIED != 0)
+        .then_some((u16::from_be(low), u16::from_be(high)));
     let choice = NatChoice { time: clock.at(event.time), original, side, address, ports };
     (address != own || ports.is_some()).then_some(choice)
 }
@@ -253,7 +267,10 @@ mod tests {
     fn conntracks_words_lose_their_format_codes() {
         let window = objection("SEQ is over upper bound %u (over the window)", "");
         assert_eq!(window.as_deref(), Some("SEQ is over upper bound … (over the window)"));
-        assert_eq!(objection("packet (index %d) in dir %d", "").as_deref(), Some("packet (index …) in dir …"));
+        assert_eq!(
+            objection("packet (index %d) in dir %d", "").as_deref(),
+            Some("packet (index …) in dir …")
+        );
         assert_eq!(objection("%s", "bad checksum ").as_deref(), Some("bad checksum"));
         assert_eq!(objection("%pV", ""), None);
     }

@@ -31,7 +31,10 @@ const LOCKDOWN: &str = "kernel lockdown is set to confidentiality, which forbids
                         memory; boot with lockdown=integrity, or trace on another node";
 
 pub fn kprobe_support() -> Result<()> {
-    ensure!(Path::new("/sys/bus/event_source/devices/kprobe").exists(), "this kernel has no kprobes");
+    ensure!(
+        Path::new("/sys/bus/event_source/devices/kprobe").exists(),
+        "this kernel has no kprobes"
+    );
     Ok(())
 }
 
@@ -44,20 +47,26 @@ pub fn lift_limits() {
     // SAFETY: as above. Each link takes two descriptors, and a node can have hundreds.
     unsafe {
         if libc::getrlimit(libc::RLIMIT_NOFILE, &mut files) == 0 {
-            libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: files.rlim_max, ..files });
+            libc::setrlimit(
+                libc::RLIMIT_NOFILE,
+                &libc::rlimit { rlim_cur: files.rlim_max, ..files },
+            );
         }
     }
 }
 
 fn system_error<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a io::Error> {
-    std::iter::successors(Some(error), |&error| error.source()).find_map(|error| error.downcast_ref())
+    std::iter::successors(Some(error), |&error| error.source())
+        .find_map(|error| error.downcast_ref())
 }
 
 /// The cause in a few words. The verifier's log goes to the debug log only.
 pub fn brief(error: &(dyn Error + 'static)) -> String {
     log::debug!("{error}");
     match system_error(error) {
-        Some(system) if system.kind() == io::ErrorKind::NotFound => "the kernel has no such function or device".to_owned(),
+        Some(system) if system.kind() == io::ErrorKind::NotFound => {
+            "the kernel has no such function or device".to_owned()
+        }
         Some(system) => system.to_string(),
         None => error.to_string().lines().next().unwrap_or_default().to_owned(),
     }
@@ -65,7 +74,9 @@ pub fn brief(error: &(dyn Error + 'static)) -> String {
 
 pub fn refused(what: &str, error: &(dyn Error + 'static)) -> anyhow::Error {
     let next = match system_error(error).and_then(io::Error::raw_os_error) {
-        Some(libc::EPERM) => "check that no seccomp profile, security module or user namespace forbids eBPF",
+        Some(libc::EPERM) => {
+            "check that no seccomp profile, security module or user namespace forbids eBPF"
+        }
         Some(libc::ENOMEM) => "free some memory, or raise the container's limit",
         // Lockdown shows only as helpers that the verifier does not know.
         _ => {

@@ -50,7 +50,9 @@ fn packets(btf: &Btf) -> Result<Layout> {
     let at = |structure: &str, field: &str| {
         let found = btf.structure(structure).and_then(|found| found.field(field));
         found.map(|field| field.offset()).with_context(|| {
-            format!("this kernel's struct {structure} has no {field}; please report it, with `uname -a`")
+            format!(
+                "this kernel's struct {structure} has no {field}; please report it, with `uname -a`"
+            )
         })
     };
     let skb = |field| at("sk_buff", field);
@@ -70,7 +72,8 @@ fn packets(btf: &Btf) -> Result<Layout> {
         skb_mac_header: skb("mac_header")?,
         dev_ifindex: at("net_device", "ifindex")?,
         dev_net: at("net_device", "nd_net")?,
-        dev_private: at("net_device", "priv").unwrap_or(device_size.next_multiple_of(DEVICE_ALIGNMENT)),
+        dev_private: at("net_device", "priv")
+            .unwrap_or(device_size.next_multiple_of(DEVICE_ALIGNMENT)),
         net_inode: at("net", "ns.inum")?,
         sock_net: at("sock", "__sk_common.skc_net")?,
         dst_dev: at("dst_entry", "dev")?,
@@ -125,7 +128,10 @@ fn rules(btf: &Btf) -> Option<RuleLayout> {
 }
 
 fn drop_reasons(btf: &Btf) -> HashMap<u32, String> {
-    let enums = ["qdisc_drop_reason", "skb_drop_reason"].into_iter().filter_map(|name| btf.enumeration(name));
-    let short = |name: String| name.strip_prefix("SKB_DROP_REASON_").map(str::to_owned).unwrap_or(name);
+    let enums = ["qdisc_drop_reason", "skb_drop_reason"]
+        .into_iter()
+        .filter_map(|name| btf.enumeration(name));
+    let short =
+        |name: String| name.strip_prefix("SKB_DROP_REASON_").map(str::to_owned).unwrap_or(name);
     enums.flatten().map(|(name, value)| (value, short(name))).collect()
 }

@@ -67,7 +67,8 @@ impl Tracer {
     /// Loads the probes, and attaches all but the tc programs, which [`Self::follow`] attaches.
     pub fn load(filter: &Filter, options: Options) -> Result<Loaded> {
         let kernel = Kernel::read()?;
-        let netns = fs::metadata("/proc/thread-self/ns/net").context("cannot read /proc; mount it")?;
+        let netns =
+            fs::metadata("/proc/thread-self/ns/net").context("cannot read /proc; mount it")?;
         let diagnostics = log::log_enabled!(log::Level::Debug);
         let settings = Settings {
             netns: netns.ino() as u32,
@@ -77,7 +78,11 @@ impl Tracer {
         errors::lift_limits();
         let mut ebpf = EbpfLoader::new()
             .btf(None)
-            .verifier_log_level(if diagnostics { VerifierLogLevel::default() } else { VerifierLogLevel::DISABLE })
+            .verifier_log_level(if diagnostics {
+                VerifierLogLevel::default()
+            } else {
+                VerifierLogLevel::DISABLE
+            })
             .override_global("LAYOUT", kernel.layout.as_bytes(), true)
             .override_global("RULE_LAYOUT", kernel.rules.unwrap_or_default().as_bytes(), true)
             .override_global("SETTINGS", settings.as_bytes(), true)
@@ -105,7 +110,8 @@ impl Tracer {
 
     /// What the probes write through aya-log, to be flushed now and then.
     pub fn logger(&mut self) -> Option<aya_log::EbpfLogger<&'static dyn log::Log>> {
-        log::log_enabled!(log::Level::Debug).then(|| aya_log::EbpfLogger::init(&mut self.ebpf).ok())?
+        log::log_enabled!(log::Level::Debug)
+            .then(|| aya_log::EbpfLogger::init(&mut self.ebpf).ok())?
     }
 
     /// Whether a probe sees each nftables rule that drops a packet.
@@ -140,7 +146,8 @@ impl Tracer {
             .map_err(|error| errors::refused("the drop probe", &error))?;
         self.probes.attached.push(table::DROPS.to_owned());
         if !has_reasons {
-            let hides = "the kernel's reason for a drop (it is inferred from the function that dropped it)";
+            let hides =
+                "the kernel's reason for a drop (it is inferred from the function that dropped it)";
             self.lacks("drop reasons", "this kernel names none", hides, false);
         }
         Ok(())

@@ -52,8 +52,12 @@ pub struct Reader {
 
 impl Reader {
     pub(super) fn new(ebpf: &mut Ebpf) -> Result<Self> {
-        let programs = ebpf.programs().filter_map(|(_, program)| program.fd().ok()?.try_clone().ok()).collect();
-        let mut map = |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
+        let programs = ebpf
+            .programs()
+            .filter_map(|(_, program)| program.fd().ok()?.try_clone().ok())
+            .collect();
+        let mut map =
+            |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
         let (ring, counters) = (map("EVENTS")?.try_into()?, map("COUNTERS")?.try_into()?);
         Ok(Self { ring, counters, programs, reported: [0; 3], offered: 0 })
     }
@@ -85,8 +89,13 @@ impl Reader {
             (LossCause::FlowTable, evicted + total(|cpu| cpu.refused)),
             (LossCause::MissedProbe, missed.unwrap_or(0)),
         ];
-        let news = totals.into_iter().zip(&mut self.reported).filter(|((_, total), reported)| *total > **reported);
-        Ok(news.map(|((cause, total), reported)| (cause, total - std::mem::replace(reported, total))).collect())
+        let news = totals
+            .into_iter()
+            .zip(&mut self.reported)
+            .filter(|((_, total), reported)| *total > **reported);
+        Ok(news
+            .map(|((cause, total), reported)| (cause, total - std::mem::replace(reported, total)))
+            .collect())
     }
 }
 

@@ -15,7 +15,9 @@ pub struct Symbols {
 impl Symbols {
     /// Empty if the kernel hides its addresses.
     pub fn read() -> Self {
-        File::open("/proc/kallsyms").map(|file| Self::parse(BufReader::new(file))).unwrap_or_default()
+        File::open("/proc/kallsyms")
+            .map(|file| Self::parse(BufReader::new(file)))
+            .unwrap_or_default()
     }
 
     fn parse(mut text: impl BufRead) -> Self {
@@ -23,7 +25,8 @@ impl Symbols {
         let mut line = String::new();
         while text.read_line(&mut line).is_ok_and(|length| length > 0) {
             let mut words = line.split_ascii_whitespace();
-            if let (Some(address), Some("t" | "T"), Some(name)) = (words.next(), words.next(), words.next())
+            if let (Some(address), Some("t" | "T"), Some(name)) =
+                (words.next(), words.next(), words.next())
                 && let Ok(address @ 1..) = u64::from_str_radix(address, 16)
                 && !name.starts_with("__pfx_")
             {

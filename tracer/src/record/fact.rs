@@ -23,7 +23,10 @@ pub enum Fact {
     TunnelPeer(TunnelPeer),
     TunnelPeerGone(TunnelPeer),
     /// A sysctl.
-    Setting { name: String, value: String },
+    Setting {
+        name: String,
+        value: String,
+    },
     VirtualService(VirtualService),
     /// The pod ranges that kube-proxy's rules name.
     ClusterCidrs(Vec<IpNet>),
@@ -51,10 +54,18 @@ pub struct Link {
 pub enum LinkKind {
     Loopback,
     /// With the bridge's own switches that pass its traffic to iptables and ip6tables.
-    Bridge { calls_iptables: bool, calls_ip6tables: bool },
+    Bridge {
+        calls_iptables: bool,
+        calls_ip6tables: bool,
+    },
     /// A veth or netkit whose other end is in another namespace.
     Pair,
-    Vxlan { vni: u32, port: u16, local: Option<IpAddr>, remote: Option<IpAddr> },
+    Vxlan {
+        vni: u32,
+        port: u16,
+        local: Option<IpAddr>,
+        remote: Option<IpAddr>,
+    },
     /// IP in IP, in either family.
     Ipip,
     /// A tunnel whose outer packets are not read: WireGuard, Geneve, GRE.

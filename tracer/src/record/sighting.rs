@@ -121,8 +121,17 @@ impl Dropped {
     /// Whether it got as far as its receiver's transport layer, which also frees packets that it has
     /// acted on.
     pub fn at_socket(&self) -> bool {
-        const FUNCTIONS: &[&str] =
-            &["tcp_", "udp", "icmp", "ping_", "sctp_", "raw", "sk_stream", "inet_sock", "skb_queue"];
+        const FUNCTIONS: &[&str] = &[
+            "tcp_",
+            "udp",
+            "icmp",
+            "ping_",
+            "sctp_",
+            "raw",
+            "sk_stream",
+            "inet_sock",
+            "skb_queue",
+        ];
         let reason = self.reason.as_deref().unwrap_or_default();
         let by_reason = ["TCP_", "UDP_", "SOCKET_", "NO_SOCKET", "QUEUE_PURGE"];
         let in_tunnel = self.freed_in(&["udp_tunnel"]);

@@ -149,7 +149,11 @@ impl<W: Write> Json<W> {
             .field("dport", ends.dport)?
             .field("direction", passage.trip.direction)?
             .field("length", headers.length)?
-            .maybe("flags", matches!(headers.transport, Transport::Tcp { .. } | Transport::Sctp { .. }).then(|| headers.transport.label()))?
+            .maybe(
+                "flags",
+                matches!(headers.transport, Transport::Tcp { .. } | Transport::Sctp { .. })
+                    .then(|| headers.transport.label()),
+            )?
             .maybe("gso_size", (hop.at.gso_size != 0).then_some(hop.at.gso_size))?
             .maybe("src_name", facts.name(step.tuple.source()).map(Shown))?
             .maybe("dst_name", facts.name(step.tuple.destination()).map(Shown))?
@@ -159,7 +163,10 @@ impl<W: Write> Json<W> {
             .maybe("dns", passage.packet.dns.as_deref())?
             .maybe("spare", (step.spare || step.kind == StepKind::Drop).then_some(step.spare))?;
         if let Some(error) = headers.error() {
-            event.field("icmp", json!({ "type": error.kind, "code": error.code, "meaning": Shown(error.meaning) }))?;
+            event.field(
+                "icmp",
+                json!({ "type": error.kind, "code": error.code, "meaning": Shown(error.meaning) }),
+            )?;
         }
         if let Some(service) = virtual_service(step, facts) {
             let (address, server) = (Shown(service.address), Shown(step.tuple.destination()));
@@ -167,8 +174,10 @@ impl<W: Write> Json<W> {
         }
         if let Some(tunnel) = step.tunnel {
             let outer = tunnel.outer;
-            let vni = if let TunnelKind::Vxlan { vni, .. } = tunnel.kind { Some(vni) } else { None };
-            let is_inbound = step.kind == StepKind::Decap || (step.kind != StepKind::Encap && !facts.is_local(outer.src));
+            let vni =
+                if let TunnelKind::Vxlan { vni, .. } = tunnel.kind { Some(vni) } else { None };
+            let is_inbound = step.kind == StepKind::Decap
+                || (step.kind != StepKind::Encap && !facts.is_local(outer.src));
             event
                 .field("tunnel", tunnel.kind.name())?
                 .field("peer", if is_inbound { outer.src } else { outer.dst })?
@@ -193,7 +202,9 @@ impl<W: Write> Json<W> {
                     .field("function", &dropped.function)?
                     .field("in_pod", dropped.in_pod)?;
             }
-            (StepKind::Egress, _) => drop(event.maybe("flooded", passage.packet.was_flooded().then_some(true))?),
+            (StepKind::Egress, _) => {
+                event.maybe("flooded", passage.packet.was_flooded().then_some(true))?;
+            }
             _ => {}
         }
         event.end()

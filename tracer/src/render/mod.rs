@@ -24,7 +24,11 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(acts) {
         return text.into();
     }
-    text.chars().map(|letter| if acts(letter) { letter.escape_unicode().to_string() } else { letter.into() }).collect()
+    text.chars()
+        .map(
+            |letter| if acts(letter) { letter.escape_unicode().to_string() } else { letter.into() },
+        )
+        .collect()
 }
 
 /// Conntrack's state at a `conntrack` step.

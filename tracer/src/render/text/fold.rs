@@ -45,20 +45,25 @@ impl Folds {
         (passage.trip.direction, passage.resumed).hash(&mut hasher);
         for step in passage.steps.iter().filter(|step| !step.spare) {
             match step.kind {
-                StepKind::Conntrack => passage.trip.objection.iter().for_each(|words| words.hash(&mut hasher)),
+                StepKind::Conntrack => {
+                    passage.trip.objection.iter().for_each(|words| words.hash(&mut hasher))
+                }
                 StepKind::Drop => {
                     let dropped = passage.packet.hops[step.hop].dropped();
                     dropped.map(|dropped| (&dropped.reason, &dropped.function)).hash(&mut hasher);
                 }
                 StepKind::Ingress | StepKind::Egress => (step.kind, step.link).hash(&mut hasher),
-                kind => (kind, step.tuple, step.tunnel.map(|tunnel| tunnel.outer.dst)).hash(&mut hasher),
+                kind => {
+                    (kind, step.tuple, step.tunnel.map(|tunnel| tunnel.outer.dst)).hash(&mut hasher)
+                }
             }
         }
         let way = hasher.finish();
         let label = super::way::label(passage);
         let headers = &passage.packet.first().headers;
         // Acknowledgements and data are the steady middle.
-        (if label == "data" { "ACK" } else { label }, headers.error().map(|error| error.meaning)).hash(&mut hasher);
+        (if label == "data" { "ACK" } else { label }, headers.error().map(|error| error.meaning))
+            .hash(&mut hasher);
         if let Some(dns) = &passage.packet.dns {
             (&dns.name, &dns.kind, &dns.rcode, &dns.answers).hash(&mut hasher);
         }
@@ -72,7 +77,8 @@ impl Folds {
         let is_middle = matches!(label, "ACK" | "data") && passage.packet.dns.is_none();
         if shown.contains(&kind) || (knows_way && is_middle) {
             let since = passage.trip.time;
-            let count = self.counts.entry(passage.flow.id).or_insert(Count { since, labels: Vec::new() });
+            let count =
+                self.counts.entry(passage.flow.id).or_insert(Count { since, labels: Vec::new() });
             match count.labels.iter_mut().find(|(known, _)| *known == label) {
                 _ if passage.resumed => {}
                 Some((_, count)) => *count += 1,
@@ -100,9 +106,13 @@ impl Folds {
     pub fn take(&mut self, wanted: impl Fn(FlowId, Time) -> bool) -> Vec<(FlowId, String)> {
         let taken = self.counts.extract_if(.., |flow, count| wanted(*flow, count.since));
         let line = |count: Count| {
-            let parts: Vec<_> = count.labels.iter().map(|(label, count)| format!("{count} {label}")).collect();
+            let parts: Vec<_> =
+                count.labels.iter().map(|(label, count)| format!("{count} {label}")).collect();
             format!("… and {} more, the same way", parts.join(", "))
         };
-        taken.filter(|(_, count)| !count.labels.is_empty()).map(|(flow, count)| (flow, line(count))).collect()
+        taken
+            .filter(|(_, count)| !count.labels.is_empty())
+            .map(|(flow, count)| (flow, line(count)))
+            .collect()
     }
 }

@@ -64,7 +64,9 @@ impl<W: Write> Page<W> {
             .initial_indent(&lead)
             .subsequent_indent(&hanging)
             .word_splitter(textwrap::WordSplitter::NoHyphenation);
-        textwrap::wrap(&text, options).iter().try_for_each(|line| writeln!(self.out, "{style}{line}{style:#}"))
+        textwrap::wrap(&text, options)
+            .iter()
+            .try_for_each(|line| writeln!(self.out, "{style}{line}{style:#}"))
     }
 
     fn gap(&mut self) -> io::Result<()> {
@@ -75,12 +77,21 @@ impl<W: Write> Page<W> {
 impl<W: Write> Text<W> {
     pub fn new(out: W, colour: bool, verbose: bool, zone: TimeZone) -> Self {
         let page = Page { out, colour, in_block: false };
-        Self { page, verbose, folds: Folds::default(), current: None, zone, losses: [0; 3], losses_shown: Time::default() }
+        Self {
+            page,
+            verbose,
+            folds: Folds::default(),
+            current: None,
+            zone,
+            losses: [0; 3],
+            losses_shown: Time::default(),
+        }
     }
 
     fn show_folds(&mut self, lines: Vec<(FlowId, String)>) -> io::Result<()> {
         for (flow, text) in lines {
-            let lead = if self.current == Some(flow) { String::new() } else { format!("#{}", flow.0) };
+            let lead =
+                if self.current == Some(flow) { String::new() } else { format!("#{}", flow.0) };
             self.page.line(&format!("{lead:<16}"), &text, DIM)?;
         }
         Ok(())
@@ -116,7 +127,11 @@ impl<W: Write> Output for Text<W> {
             self.page.line("", &way::heading(passage.flow, facts), BOLD)?;
         }
         let way = way::Way { passage, facts, verbose: self.verbose, zone: &self.zone };
-        if novelty == Novelty::Way { way.write(&mut self.page) } else { way.write_brief(&mut self.page) }
+        if novelty == Novelty::Way {
+            way.write(&mut self.page)
+        } else {
+            way.write_brief(&mut self.page)
+        }
     }
 
     fn finding(&mut self, finding: &Finding) -> io::Result<()> {
@@ -129,7 +144,8 @@ impl<W: Write> Output for Text<W> {
         };
         let basis = if finding.basis == Basis::Inferred { " (inferred)" } else { "" };
         self.page.gap()?;
-        let title = format!("{}[{}]: {}{basis}", finding.severity, finding.code.name(), finding.message);
+        let title =
+            format!("{}[{}]: {}{basis}", finding.severity, finding.code.name(), finding.message);
         self.page.line("", &title, style)?;
         for evidence in &finding.evidence {
             self.page.line(&format!("{:>6}: ", evidence.label), &evidence.text, PLAIN)?;

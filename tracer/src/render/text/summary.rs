@@ -14,8 +14,15 @@ fn counted(count: u64, noun: &str) -> String {
 
 pub fn write(page: &mut Page<impl Write>, summary: &Summary, facts: &Facts) -> io::Result<()> {
     let counts = summary.counts;
-    let mut totals = format!("{} in {}, {} lost", counted(counts.packets, "packet"), counted(counts.flows, "flow"), counted(counts.lost, "event"));
-    for (count, what) in [(counts.evicted_flows, "evicted flow"), (counts.missed_probes, "missed probe run")] {
+    let mut totals = format!(
+        "{} in {}, {} lost",
+        counted(counts.packets, "packet"),
+        counted(counts.flows, "flow"),
+        counted(counts.lost, "event")
+    );
+    for (count, what) in
+        [(counts.evicted_flows, "evicted flow"), (counts.missed_probes, "missed probe run")]
+    {
         if count > 0 {
             totals += &format!(", {}", counted(count, what));
         }
@@ -26,10 +33,17 @@ pub fn write(page: &mut Page<impl Write>, summary: &Summary, facts: &Facts) -> i
         page.line("", pattern, YELLOW)?;
     }
     // A single finding about a single flow has just been shown.
-    let notable: Vec<_> = summary.findings.iter().filter(|it| it.finding.severity > Severity::Info).collect();
+    let notable: Vec<_> =
+        summary.findings.iter().filter(|it| it.finding.severity > Severity::Info).collect();
     for reported in notable.iter().filter(|_| counts.flows > 1) {
         let finding = &reported.finding;
-        let text = format!("{}[{}] in {}: {}", finding.severity, finding.code.name(), counted(reported.flows, "flow"), finding.message);
+        let text = format!(
+            "{}[{}] in {}: {}",
+            finding.severity,
+            finding.code.name(),
+            counted(reported.flows, "flow"),
+            finding.message
+        );
         page.line("", &text, if finding.severity == Severity::Error { RED } else { YELLOW })?;
     }
     Ok(())
@@ -50,11 +64,14 @@ fn table(page: &mut Page<impl Write>, summary: &Summary, facts: &Facts) -> io::R
             lines.push((named(row.service), String::new(), PLAIN));
         }
         let handshake = row.handshake().map_or("-".to_owned(), duration);
-        let numbers = format!("{:>10}{:>10}{:>8}{handshake:>11}", row.attempts, row.answered, row.failed);
+        let numbers =
+            format!("{:>10}{:>10}{:>8}{handshake:>11}", row.attempts, row.answered, row.failed);
         let name = format!("{}{}", if translated { "  → " } else { "" }, named(row.backend));
         lines.push((name, numbers, if row.failed > 0 { RED } else { PLAIN }));
     }
-    let Some(width) = lines.iter().map(|(name, ..)| name.chars().count()).max() else { return Ok(()) };
+    let Some(width) = lines.iter().map(|(name, ..)| name.chars().count()).max() else {
+        return Ok(());
+    };
     let width = width.clamp("backend".len(), 60);
     page.line(&format!("{:<width$}  attempts  answered  failed  handshake", "backend"), "", PLAIN)?;
     for (name, numbers, style) in lines {

@@ -53,7 +53,9 @@ pub fn duration(took: Duration) -> String {
 /// kube-proxy's chains end in a hash, of which the start is enough to find them by.
 fn shorten(chain: &str) -> String {
     match chain.rsplit_once('-') {
-        Some((stem, hash)) if hash.len() >= 16 && hash.bytes().all(|b| b.is_ascii_alphanumeric()) => {
+        Some((stem, hash))
+            if hash.len() >= 16 && hash.bytes().all(|b| b.is_ascii_alphanumeric()) =>
+        {
             format!("{stem}-{}…", &hash[..4])
         }
         _ => chain.to_owned(),
@@ -71,7 +73,11 @@ impl Way<'_> {
     fn opening(&self, time: Time) -> String {
         let clock = self.zone.to_datetime(time.timestamp()).time();
         let (hour, minute, second) = (clock.hour(), clock.minute(), clock.second());
-        format!("{hour:02}:{minute:02}:{second:02}.{:06} {:<8} ", clock.subsec_nanosecond() / 1000, label(self.passage))
+        format!(
+            "{hour:02}:{minute:02}:{second:02}.{:06} {:<8} ",
+            clock.subsec_nanosecond() / 1000,
+            label(self.passage)
+        )
     }
 
     /// What the packet says, if it is DNS or an ICMP error.
@@ -97,7 +103,9 @@ impl Way<'_> {
         for step in steps.iter().filter(|step| self.verbose || self.is_notable(step)) {
             let mut lead = match is_first {
                 true => self.opening(step.time),
-                false => format!("{:>15}{:10}", format!("+{}", duration(step.time.since(trip.time))), ""),
+                false => {
+                    format!("{:>15}{:10}", format!("+{}", duration(step.time.since(trip.time))), "")
+                }
             };
             let (verb, mut text, style) = self.describe(step, is_first);
             if is_first && *resumed {
@@ -121,11 +129,15 @@ impl Way<'_> {
     fn is_notable(&self, step: &Step) -> bool {
         let Passage { steps, trip, packet, .. } = self.passage;
         let is_last = steps.last().is_some_and(|last| std::ptr::eq(last, step));
-        let is_inner = |kind: &LinkKind| kind.is_bridge() || matches!(kind, LinkKind::Vxlan { .. } | LinkKind::Ipip);
+        let is_inner = |kind: &LinkKind| {
+            kind.is_bridge() || matches!(kind, LinkKind::Vxlan { .. } | LinkKind::Ipip)
+        };
         let leads_in = step.hop == 0 && packet.first().is_ingress();
         !step.spare
             && match step.kind {
-                StepKind::Ingress | StepKind::Egress => leads_in || is_last || !self.facts.link_is(step.link, is_inner),
+                StepKind::Ingress | StepKind::Egress => {
+                    leads_in || is_last || !self.facts.link_is(step.link, is_inner)
+                }
                 StepKind::Conntrack => trip.tracking.entry().is_none() || trip.clashed,
                 StepKind::Deliver => step.link.is_none(),
                 StepKind::Hairpin => false,
@@ -137,9 +149,13 @@ impl Way<'_> {
         let (facts, passage) = (self.facts, self.passage);
         let link = step.link.map_or("".into(), |link| facts.link_name(link));
         let tuple = if is_first { format!("{}", step.tuple) } else { String::new() };
-        let named = |at: Endpoint| facts.name(at).map_or(at.to_string(), |name| format!("{at} {name}"));
+        let named =
+            |at: Endpoint| facts.name(at).map_or(at.to_string(), |name| format!("{at} {name}"));
         let rewrite = |to: Endpoint| {
-            let from = step.before.filter(|_| is_first).map_or(String::new(), |before| format!("{before} "));
+            let from = step
+                .before
+                .filter(|_| is_first)
+                .map_or(String::new(), |before| format!("{before} "));
             let mut text = format!("{from}→ {}", named(to));
             if let Some(rule) = &step.rule {
                 let _ = write!(text, "  {}", self.rule_name(rule));
@@ -150,7 +166,8 @@ impl Way<'_> {
         };
         let tunnel = |toward: &str, peer: fn(crate::record::Tuple) -> std::net::IpAddr| {
             step.tunnel.map_or(String::new(), |tunnel| {
-                let port = tunnel.outer.proto.has_ports().then(|| format!(" port {}", tunnel.outer.dport));
+                let port =
+                    tunnel.outer.proto.has_ports().then(|| format!(" port {}", tunnel.outer.dport));
                 let peer = facts.named_node(peer(tunnel.outer));
                 format!("{link} {} {toward} {peer}{}", tunnel.kind.name(), port.unwrap_or_default())
             })
@@ -161,17 +178,25 @@ impl Way<'_> {
             StepKind::Egress => ("out", pad(&self.leaving(step, tuple)), PLAIN),
             StepKind::Dnat => ("dnat", rewrite(step.tuple.destination()), CYAN),
             StepKind::Snat => ("snat", rewrite(step.tuple.source()), CYAN),
-            StepKind::UndoDnat => ("undo", format!("dnat: from {}", named(step.tuple.source())), CYAN),
-            StepKind::UndoSnat => ("undo", format!("snat: to {}", named(step.tuple.destination())), CYAN),
+            StepKind::UndoDnat => {
+                ("undo", format!("dnat: from {}", named(step.tuple.source())), CYAN)
+            }
+            StepKind::UndoSnat => {
+                ("undo", format!("snat: to {}", named(step.tuple.destination())), CYAN)
+            }
             StepKind::Hairpin => ("turn", format!("hairpin: back out of {link}"), CYAN),
             StepKind::Encap => ("wrap", tunnel("to", |outer| outer.dst), CYAN),
             StepKind::Decap => ("open", tunnel("from", |outer| outer.src), CYAN),
-            StepKind::Rule => ("rule", step.rule.as_ref().map_or(tuple, |rule| self.rule_name(rule)), YELLOW),
+            StepKind::Rule => {
+                ("rule", step.rule.as_ref().map_or(tuple, |rule| self.rule_name(rule)), YELLOW)
+            }
             StepKind::Conntrack => {
                 let mut text = conntrack_state(step, passage).to_owned();
                 match (&passage.trip.objection, passage.packet.hops[step.hop].at.tracking.entry()) {
-                    (Some(words), _) => drop(write!(text, ": {words}")),
-                    (_, Some(entry)) if self.verbose => drop(write!(text, " {}, reply {}", entry.original, entry.reply)),
+                    (Some(words), _) => text += &format!(": {words}"),
+                    (_, Some(entry)) if self.verbose => {
+                        text += &format!(" {}, reply {}", entry.original, entry.reply);
+                    }
                     _ => {}
                 }
                 if passage.trip.clashed {
@@ -179,13 +204,25 @@ impl Way<'_> {
                 }
                 ("ct", text, if passage.trip.objection.is_some() { YELLOW } else { DIM })
             }
-            StepKind::Deliver => ("done", if step.link.is_some() { "delivered to the pod" } else { "delivered to the node" }.to_owned(), PLAIN),
+            StepKind::Deliver => (
+                "done",
+                if step.link.is_some() { "delivered to the pod" } else { "delivered to the node" }
+                    .to_owned(),
+                PLAIN,
+            ),
             StepKind::Drop => {
-                let Some(dropped) = passage.packet.hops[step.hop].dropped() else { return ("drop", tuple, RED) };
+                let Some(dropped) = passage.packet.hops[step.hop].dropped() else {
+                    return ("drop", tuple, RED);
+                };
                 let mut text = format!("{tuple}{}", if is_first { "  " } else { "" });
                 text += if dropped.in_pod { "in the pod: " } else { "" };
-                text += &if step.rule.is_some() { "by that rule".to_owned() } else { explain_drop(dropped) };
-                let technical = [&dropped.reason, &dropped.function].into_iter().flatten().map(String::as_str);
+                text += &if step.rule.is_some() {
+                    "by that rule".to_owned()
+                } else {
+                    explain_drop(dropped)
+                };
+                let technical =
+                    [&dropped.reason, &dropped.function].into_iter().flatten().map(String::as_str);
                 if self.verbose {
                     let _ = write!(text, " ({})", technical.collect::<Vec<_>>().join(" in "));
                 }
@@ -205,16 +242,26 @@ impl Way<'_> {
     fn leaving(&self, step: &Step, tuple: String) -> String {
         let Passage { flow, trip, packet, steps, .. } = self.passage;
         let exits = step.link.is_some_and(|link| self.facts.is_exit(link));
-        let is_reply = trip.direction == Direction::Reply && packet.first().headers.error().is_none();
+        let is_reply =
+            trip.direction == Direction::Reply && packet.first().headers.error().is_none();
         let untranslated = exits && is_reply && step.tuple.src != flow.original.dst;
-        let turned = steps.iter().any(|other| other.kind == StepKind::Hairpin && other.hop == step.hop);
+        let turned =
+            steps.iter().any(|other| other.kind == StepKind::Hairpin && other.hop == step.hop);
         let notes = [
             (!tuple.is_empty()).then_some(tuple),
             untranslated.then(|| format!("still from {}", step.tuple.source())),
             turned.then(|| "hairpin".to_owned()),
-            step.link.and_then(|link| self.facts.pod_behind(link)).map(|pod| format!("to pod {pod}")),
+            step.link
+                .and_then(|link| self.facts.pod_behind(link))
+                .map(|pod| format!("to pod {pod}")),
             step.link.and_then(|link| self.facts.bridge_of(link)).map(|bridge| {
-                let how = if packet.was_flooded() { "flooded" } else if trip.switched { "switched" } else { "routed" };
+                let how = if packet.was_flooded() {
+                    "flooded"
+                } else if trip.switched {
+                    "switched"
+                } else {
+                    "routed"
+                };
                 format!("{how} {} {}", if how == "routed" { "to" } else { "by" }, bridge.name)
             }),
         ];
@@ -231,7 +278,13 @@ impl Way<'_> {
         }
     }
 
-    fn write_rule(&self, page: &mut Page<impl Write>, lead: &str, rule: &Explanation, kind: StepKind) -> io::Result<()> {
+    fn write_rule(
+        &self,
+        page: &mut Page<impl Write>,
+        lead: &str,
+        rule: &Explanation,
+        kind: StepKind,
+    ) -> io::Result<()> {
         let trail = &rule.trail;
         let inferred = if rule.basis == Basis::Inferred { " (inferred)" } else { "" };
         if self.verbose || kind == StepKind::Rule {
@@ -239,7 +292,10 @@ impl Way<'_> {
         }
         // The base chain goes without saying, unless it is all there is.
         let skip = usize::from(!self.verbose && !trail.jumps.is_empty() && kind != StepKind::Rule);
-        let path: Vec<_> = rule_path(trail).skip(skip).map(|chain| if self.verbose { chain.to_owned() } else { shorten(chain) }).collect();
+        let path: Vec<_> = rule_path(trail)
+            .skip(skip)
+            .map(|chain| if self.verbose { chain.to_owned() } else { shorten(chain) })
+            .collect();
         page.line(lead, &format!("{}{inferred}", path.join(" → ")), DIM)
     }
 }

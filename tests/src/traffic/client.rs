@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream, UdpSocket};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -64,7 +65,7 @@ impl<'a> Client<'a> {
             socket.send(&dns::query(0x5100 + id))?;
         }
         for _ in 0..queries {
-            socket.recv(&mut [0; 512])?;
+            receive(&socket, &mut [0; 512])?;
         }
         Ok(())
     }
@@ -75,12 +76,12 @@ impl<'a> Client<'a> {
         echo_on(&socket, 20)?;
         // The server answers in order, so any copy of the first comes before this one's answer.
         socket.send(&[0; 30])?;
-        match socket.recv(&mut [0; 64])? {
+        match receive(&socket, &mut [0; 64])? {
             30 => Ok(()),
             _ => {
                 // Take the rest too, lest it find the port closed.
-                while socket.recv(&mut [0; 64])? != 30 {}
-                socket.recv(&mut [0; 64])?;
+                while receive(&socket, &mut [0; 64])? != 30 {}
+                receive(&socket, &mut [0; 64])?;
                 Err(io::Error::from(ErrorKind::AlreadyExists).into())
             }
         }
@@ -93,7 +94,7 @@ impl<'a> Client<'a> {
             self.socket(Type::DGRAM, Some(family.pick(Protocol::ICMPV4, Protocol::ICMPV6)))?;
         socket.connect(&SocketAddr::new(family.address(to)?, 0).into())?;
         socket.send(&[family.pick(8, 128), 0, 0, 0, 0, 0, 0, 1])?;
-        UdpSocket::from(socket).recv(&mut [0; 64])?;
+        receive(&socket, &mut [0; 64])?;
         Ok(())
     }
 
@@ -113,9 +114,19 @@ impl<'a> Client<'a> {
     }
 }
 
+/// A read with a time limit is not restarted when another test's child process ends.
+pub(super) fn receive(socket: &impl AsFd, buffer: &mut [u8]) -> io::Result<usize> {
+    loop {
+        match (&*SockRef::from(socket)).read(buffer) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            outcome => return outcome,
+        }
+    }
+}
+
 pub(super) fn echo_on(socket: &UdpSocket, bytes: usize) -> Result<()> {
     socket.send(&vec![b'u'; bytes])?;
-    let echoed = socket.recv(&mut vec![0; bytes + 1])?;
+    let echoed = receive(socket, &mut vec![0; bytes + 1])?;
     ensure!(echoed == bytes, "sent {bytes} bytes and got {echoed} back");
     Ok(())
 }

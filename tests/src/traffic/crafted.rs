@@ -1,6 +1,5 @@
 //! Packets that an ordinary socket does not send.
 
-use std::io::Read;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 
@@ -11,7 +10,7 @@ use nix::libc;
 use nix::sys::socket::{LinkAddr, MsgFlags, sendto};
 use socket2::{Domain, Protocol, Socket, Type};
 
-use super::client::echo_on;
+use super::client::{self, echo_on};
 use crate::lab::{Family, Host, Lab, Role};
 
 /// A UDP echo whose request carries IPv4 options, or an IPv6 destination options header.
@@ -130,9 +129,9 @@ fn pod_link(pod: &Host) -> Result<LinkAddr> {
 }
 
 /// The next packet of a raw socket, from its transport header on.
-fn receive(mut socket: &Socket, family: Family) -> Result<Vec<u8>> {
+fn receive(socket: &Socket, family: Family) -> Result<Vec<u8>> {
     let mut buffer = [0; 2048];
-    let length = socket.read(&mut buffer)?;
+    let length = client::receive(socket, &mut buffer)?;
     Ok(match family {
         Family::V4 => Ipv4Slice::from_slice(&buffer[..length])?.payload().payload.to_vec(),
         Family::V6 => buffer[..length].to_vec(),

@@ -1,13 +1,13 @@
 //! What every backend runs: TCP echo on 8443, UDP echo on 7007, a UDP sink on 5514, and DNS.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::thread;
 
 use anyhow::Result;
 use socket2::{SockRef, Socket};
 
-use super::dns;
+use super::{client, dns};
 use crate::lab::{DEADLINE, Host};
 
 type Responder = fn(&[u8]) -> Option<Vec<u8>>;
@@ -54,7 +54,7 @@ fn echo(mut stream: TcpStream) -> io::Result<()> {
     stream.set_read_timeout(Some(DEADLINE * 3))?;
     let mut buffer = vec![0; 1 << 16];
     loop {
-        match stream.read(&mut buffer)? {
+        match client::receive(&stream, &mut buffer)? {
             0 => return Ok(()),
             length => stream.write_all(&buffer[..length])?,
         }

@@ -5,6 +5,10 @@
 #![doc(hidden)]
 
 pub mod analysis;
+pub mod anonymize;
+pub mod capture;
+#[cfg(live)]
+mod check;
 pub mod cli;
 #[cfg(live)]
 mod clock;
@@ -21,3 +25,4 @@ pub mod packet;
 mod probe;
 pub mod record;
 pub mod render;
+pub mod report;

@@ -32,6 +32,15 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Replay captures, joining those of several nodes
+    Read(super::read::Args),
+    /// Write a report on captures, for an issue or a browser
+    Report(super::report::Args),
+    /// Copy a capture with its addresses and names replaced
+    Anonymize(super::anonymize::Args),
+    /// Say what this node is, which probes work on it, and which settings are likely to break services
+    #[cfg(live)]
+    Check(super::check::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }

@@ -1,7 +1,12 @@
 //! Arguments, and the wiring of sources, analysis and output.
 
+mod anonymize;
 mod args;
+#[cfg(live)]
+mod check;
 mod console;
+mod read;
+mod report;
 mod status;
 #[cfg(live)]
 mod trace;
@@ -45,6 +50,11 @@ pub fn main() -> ExitCode {
 
 fn run(cli: Cli) -> anyhow::Result<Exit> {
     match cli.command {
+        Some(Command::Read(args)) => read::run(&args),
+        Some(Command::Report(args)) => report::run(&args),
+        Some(Command::Anonymize(args)) => anonymize::run(&args),
+        #[cfg(live)]
+        Some(Command::Check(args)) => check::run(&args),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "viptrace", &mut script);

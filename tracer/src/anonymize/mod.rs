@@ -1,0 +1,1 @@
+//! Replaces addresses and names in records.

@@ -1,0 +1,10 @@
+//! `viptrace report`.
+
+use super::Exit;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {}
+
+pub fn run(_: &Args) -> anyhow::Result<Exit> {
+    anyhow::bail!("`viptrace report` is not built yet")
+}

@@ -1,0 +1,1 @@
+//! Reports, as Markdown and as HTML.

@@ -4,12 +4,16 @@
 //! every matching test that can run here.
 
 mod attribution;
+mod capture;
 mod errors;
 mod filters;
 mod following;
+mod kubernetes;
+mod load;
 mod output;
 mod packets;
 mod scenarios;
+mod sharing;
 mod watching;
 
 use std::process::ExitCode;
@@ -99,6 +103,10 @@ fn main() -> ExitCode {
         filters::tests(),
         output::tests(),
         watching::tests(),
+        capture::tests(),
+        sharing::tests(),
+        kubernetes::tests(),
+        load::tests(),
         // Last, because lockdown cannot be undone.
         errors::tests(),
     ];

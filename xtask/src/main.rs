@@ -1,6 +1,7 @@
 //! `cargo xtask`: sets up the toolchain, builds the probes, and runs the tests and the demo.
 
 mod artifacts;
+mod bench;
 mod demo;
 mod ebpf;
 mod guest;
@@ -38,6 +39,8 @@ enum Task {
     },
     /// Trace a fault on a small node made of network namespaces, repair it, and trace again
     Demo,
+    /// Measure what tracing costs, as ratios to an untraced node
+    Bench(bench::Options),
 }
 
 fn run() -> Result<ExitCode> {
@@ -51,6 +54,7 @@ fn run() -> Result<ExitCode> {
         Task::ClippyEbpf => ebpf::clippy()?,
         Task::Test(options) => return test::run(options),
         Task::Guest { series, command } => guest::run(series, &command)?,
+        Task::Bench(options) => bench::run(&options)?,
         Task::Demo => demo::run()?,
     }
     Ok(ExitCode::SUCCESS)

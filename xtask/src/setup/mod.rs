@@ -14,6 +14,7 @@ use crate::guest::kernel::Kernel;
 
 pub fn everything() -> Result<()> {
     lab_tools()?;
+    readers()?;
     guest_tools()?;
     kubernetes::ensure()?;
     linker::ensure()?;
@@ -35,6 +36,12 @@ pub fn lab_tools() -> Result<()> {
         ("ipvsadm", "ipvsadm"),
     ];
     apt::ensure_programs("the lab", &programs)
+}
+
+/// What opens captures and reports in the tests.
+pub fn readers() -> Result<()> {
+    let programs = [("tshark", "tshark"), ("tcpdump", "tcpdump"), ("chromium", "chromium")];
+    apt::ensure_programs("the tests of captures and reports", &programs)
 }
 
 pub fn guest_tools() -> Result<()> {

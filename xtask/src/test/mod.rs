@@ -43,6 +43,7 @@ enum Stage {
 
 pub fn run(Options { stage, filter }: Options) -> Result<ExitCode> {
     setup::lab_tools()?;
+    setup::readers()?;
     let built = Artifacts::build(matches!(stage, None | Some(Stage::Unit { .. })))?;
     let mut run = Run { built, tally: Tally::default() };
     match stage {

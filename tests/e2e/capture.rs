@@ -1,0 +1,7 @@
+//! Capture.
+
+use crate::Test;
+
+pub fn tests() -> Vec<Test> {
+    Vec::new()
+}

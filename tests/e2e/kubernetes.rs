@@ -1,0 +1,7 @@
+//! Kubernetes.
+
+use crate::Test;
+
+pub fn tests() -> Vec<Test> {
+    Vec::new()
+}

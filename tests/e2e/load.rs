@@ -1,0 +1,7 @@
+//! Load.
+
+use crate::Test;
+
+pub fn tests() -> Vec<Test> {
+    Vec::new()
+}

@@ -1,0 +1,7 @@
+//! Sharing.
+
+use crate::Test;
+
+pub fn tests() -> Vec<Test> {
+    Vec::new()
+}

@@ -82,10 +82,11 @@ pub fn capture<const N: usize, B: Bytes>(
 ) {
     record.event.inner_at = parsed.inner_at as u16;
     let length = i64::from(wanted_bytes(bytes, parsed).min(limit as u32));
+    if !check_bounds_signed(length, 1, N as i64) {
+        return;
+    }
     // SAFETY: the length is checked against the data's size, in a way that the verifier can follow.
-    if check_bounds_signed(length, 1, N as i64)
-        && unsafe { bytes.copy(0, record.data.as_mut_ptr(), length as u32) }
-    {
+    if unsafe { bytes.copy(0, record.data.as_mut_ptr(), length as u32) } {
         record.event.captured = length as u16;
     }
 }

@@ -118,10 +118,9 @@ impl Analysis {
                 Ok(())
             }
             Record::Fact(time, fact) => {
-                if crate::facts::changes_layout(&fact) {
-                    // A packet's way is read against the links that it met.
-                    let goes = matches!(fact, crate::record::Fact::LinkGone(_));
-                    self.hand_on((!goes).then_some(time), out)?;
+                // The packets from before a change are read against the node as it was.
+                if crate::diagnose::may_touch_flows(&fact) {
+                    self.hand_on(Some(flow::before_change(time)), out)?;
                 }
                 if self.started
                     && let Some(finding) = self.diagnosis.change(time, &fact, &self.facts)

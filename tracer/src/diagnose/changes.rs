@@ -42,6 +42,15 @@ pub(super) struct Usage {
     counts: BTreeMap<String, u32>,
 }
 
+/// Whether a fact takes away or moves something that the packets before it went by.
+pub fn may_touch_flows(fact: &Fact) -> bool {
+    use Fact::*;
+    matches!(
+        fact,
+        LinkGone(_) | AddressGone(_) | Route(_) | RouteGone(_) | TunnelPeer(_) | TunnelPeerGone(_)
+    )
+}
+
 fn addresses(flow: &Flow, trip: &Trip) -> impl Iterator<Item = IpAddr> + use<> {
     let outer = trip.tunnel.into_iter().flat_map(|tunnel| [tunnel.outer.src, tunnel.outer.dst]);
     let (original, translated) = (flow.original, flow.translated);

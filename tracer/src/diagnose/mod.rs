@@ -17,10 +17,11 @@ mod rules;
 mod silence;
 mod translation;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, net::IpAddr};
 
 use case::Case;
 use changes::Usage;
+pub use changes::may_touch_flows;
 pub use finding::{Basis, Code, Evidence, Finding, Label, Severity};
 pub use patterns::patterns;
 pub use reasons::explain_drop;
@@ -28,7 +29,7 @@ pub use rules::{rule_path, rule_place};
 
 use crate::{
     facts::Facts,
-    flow::{Backends, Fate, Flow, Harm, Trip},
+    flow::{Backends, Direction, Fate, Flow, Harm, Trip},
     record::{Fact, Time},
 };
 
@@ -78,8 +79,10 @@ pub struct Diagnosis {
     usage: Usage,
     /// When events were last lost.
     gap: Option<Time>,
-    /// A pod's own address has been answered from beyond an uplink.
+    /// A pod's own address has been answered from outside the cluster.
     pods_routable: bool,
+    /// The last address that was considered for that.
+    last_peer: Option<IpAddr>,
 }
 
 impl Diagnosis {
@@ -94,11 +97,17 @@ impl Diagnosis {
     /// Learns from every packet what the traced flows depend on.
     pub fn observe(&mut self, flow: &Flow, trip: &Trip, facts: &Facts) {
         self.usage.observe(flow, trip);
-        if !self.pods_routable && flow.progress.answered && trip.tunnel.is_none() {
-            let from_pod = trip.entry.is_some_and(|link| facts.is_pod_link(link));
-            let to_uplink =
-                matches!(trip.fate, Fate::Left(link) if silence::is_uplink(link, facts));
-            self.pods_routable = from_pod && to_uplink && trip.tuple.src == flow.original.src;
+        let from_outside = trip.direction == Direction::Reply
+            && trip.entry.is_some_and(|link| silence::is_uplink(link, facts))
+            && matches!(trip.fate, Fate::Left(link) if facts.is_pod_link(link));
+        let peer = flow.original.dst;
+        if from_outside
+            && !self.pods_routable
+            && flow.translated == flow.original
+            && self.last_peer.replace(peer) != Some(peer)
+        {
+            self.pods_routable =
+                !silence::may_be_in_cluster(peer, facts) && !facts.is_node_address(peer);
         }
     }
 

@@ -1,8 +1,10 @@
 //! Packets that left in good order and were not answered. What happened to them is inferred.
 
+use std::net::IpAddr;
+
 use super::{Code, Finding, case::Case, finding::list, rules::rule_line};
 use crate::{
-    facts::Facts,
+    facts::{Facts, RouteQuery},
     flow::{Direction, Fate, Harm},
     packet::TunnelKind,
     record::{Endpoint, IfIndex, LinkKind},
@@ -127,18 +129,21 @@ pub fn tunnel(case: &Case) -> Option<Finding> {
     Some(finding)
 }
 
+/// Whether an address is a pod's or a node's, or is routed as other nodes' pods are without a tunnel.
+pub(super) fn may_be_in_cluster(address: IpAddr, facts: &Facts) -> bool {
+    let route = facts.route(RouteQuery::to(address)).route;
+    facts.pod_networks(address).contains(address)
+        || facts.cluster.node_at(address).is_some()
+        || route.is_some_and(|route| route.to.prefix_len() > 0 && route.gateway.is_some())
+}
+
 pub fn not_masqueraded(case: &Case) -> Option<Finding> {
     let (flow, facts, tuple) = (case.flow, case.facts, case.trip.tuple);
     let link = case.left_by().filter(|&link| is_uplink(link, facts))?;
     let from_pod = case.trip.entry.is_some_and(|entry| facts.is_pod_link(entry));
-    let networks = facts.pod_networks(tuple.dst);
-    let by_gateway =
-        case.route().route.is_some_and(|r| r.to.prefix_len() > 0 && r.gateway.is_some());
-    let maybe_in_cluster = networks.contains(tuple.dst)
+    let maybe_in_cluster = may_be_in_cluster(tuple.dst, facts)
         || flow.has_dnat()
-        || facts.service_at(flow.service()).is_some()
-        || facts.cluster.node_at(tuple.dst).is_some()
-        || by_gateway;
+        || facts.service_at(flow.service()).is_some();
     // Some CNIs give pods addresses from the node's own subnet, which needs no masquerading.
     let on_uplink_subnet =
         facts.addresses().any(|own| own.link == link && own.net.contains(&tuple.src));

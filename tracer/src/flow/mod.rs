@@ -20,7 +20,7 @@ pub use progress::{Awaited, Harm, Notice, Progress, Trouble, Wait};
 use serde::Serialize;
 pub use steps::{Step, StepKind, steps};
 pub use table::{Flow, FlowId};
-pub use tracker::Tracker;
+pub use tracker::{Tracker, before_change};
 pub use trip::{Fate, Loss, Trip};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]

@@ -118,13 +118,21 @@ impl Flow {
             && !matches!(trip.fate, Fate::Local)
             && trip.tuple != self.original.reversed();
         let progress = &mut self.progress;
+        // Whoever has no use for a broadcast drops it, and neighbour discovery looks after itself.
+        let to_all = headers.tuple.dst.is_multicast()
+            || packet.first().at.macs.is_some_and(|macs| macs.dst.is_multicast());
+        let is_upkeep = headers.tuple.proto.is_icmp() && trip.transport == Transport::Other;
+        let by_rule = trip.loss().is_some_and(|loss| loss.dropped.by_netfilter());
+        if (to_all || is_upkeep) && !by_rule {
+            return;
+        }
         if let Some(error) = headers.error() {
             progress.notice(trip, Notice { from: headers.tuple.src, error: *error });
             return;
         }
         progress.note_oddities(trip, astray, packet);
         let asks = match trip.transport {
-            Transport::Echo { request, .. } => request && !trip.tuple.dst.is_multicast(),
+            Transport::Echo { request, .. } => request,
             Transport::Udp { .. } => packet.dns.as_ref().is_some_and(|dns| dns.is_query()),
             other => other.tcp_flags().opens() || other == Transport::SCTP_INIT,
         };

@@ -18,6 +18,12 @@ const HOLD: Duration = Duration::from_secs(10);
 /// The limit on packets that linger, on those that are held, and on fragmented datagrams.
 const MAX_PACKETS: usize = 2048;
 
+/// The time by which every packet is due that was through the node when a change came.
+pub fn before_change(change: Time) -> Time {
+    const ON_ITS_WAY: Duration = Duration::from_micros(200);
+    change + (LINGER - ON_ITS_WAY)
+}
+
 #[derive(Default)]
 pub struct Tracker {
     flows: Table,

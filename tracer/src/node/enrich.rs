@@ -187,9 +187,14 @@ impl Enricher {
             .freed_in(&["nft_do_chain"])
             .then_some(true)
             .or(self.sees_rules.then_some(false));
-        let rule = self.rules.dropped(sighting, &self.facts, by_nftables);
-        let tentative = context.tracking.entry().filter(|_| rule.is_none());
-        let ports_taken = tentative.and_then(|entry| self.count_ports(entry.reply));
+        let mut rule = self.rules.dropped(sighting, &self.facts, by_nftables);
+        // A queue is no more than a suspect, and yields to another entry that holds the packet's tuple.
+        let is_open = rule.as_ref().is_none_or(|rule| rule.trail.action == Action::Queue);
+        let entry = context.tracking.entry().filter(|_| is_open);
+        let ports_taken = entry.and_then(|entry| self.count_ports(entry.reply));
+        if entry.is_some_and(|entry| !entry.confirmed) && ports_taken > Some(0) {
+            rule = None;
+        }
         if let Point::Drop(dropped) = &mut sighting.context.point {
             let dropped = Arc::make_mut(dropped);
             (dropped.rule, dropped.ports_taken) = (rule, ports_taken);

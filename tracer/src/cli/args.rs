@@ -83,7 +83,7 @@ pub struct FilterArgs {
     targets: Vec<String>,
     /// The namespace of the targets that are names
     #[arg(short, long)]
-    namespace: Option<String>,
+    pub namespace: Option<String>,
     /// Only flows from this address or network
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
     src: Vec<IpNet>,

@@ -1,13 +1,13 @@
 //! Arguments, and the wiring of sources, analysis and output.
 
 mod anonymize;
-mod args;
+pub mod args;
 #[cfg(live)]
 mod check;
-mod console;
+pub mod console;
 mod read;
 mod report;
-mod status;
+pub mod status;
 #[cfg(live)]
 mod trace;
 
@@ -21,7 +21,7 @@ use crate::filter::UsageError;
 
 /// How a run ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Exit {
+pub enum Exit {
     Finished = 0,
     Failed = 1,
     Usage = 2,

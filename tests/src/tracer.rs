@@ -41,6 +41,8 @@ impl Tracer {
         }
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.env_remove("RUST_LOG");
+        // The lab has nothing to do with a cluster that this machine knows or is in.
+        command.env("KUBECONFIG", "/dev/null").env_remove("KUBERNETES_SERVICE_HOST");
         command
     }
 
@@ -50,10 +52,14 @@ impl Tracer {
 
     /// Starts it with JSON output, and waits until every probe is attached.
     pub fn start(lab: &Lab, arguments: &str) -> Result<Self> {
-        let mut tracer = Self::spawn(lab, Self::command(lab, &format!("{arguments} -o json"))?)?;
-        let ready = tracer.saw_within(START_DEADLINE, &json!({"type": "ready"}));
-        tracer.trace.check(ready, "viptrace never became ready")?;
-        Ok(tracer)
+        Self::spawn(lab, Self::command(lab, &format!("{arguments} -o json"))?)?.ready()
+    }
+
+    /// Waits until a JSON trace has every probe attached.
+    pub fn ready(mut self) -> Result<Self> {
+        let ready = self.saw_within(START_DEADLINE, &json!({"type": "ready"}));
+        self.trace.check(ready, "viptrace never became ready")?;
+        Ok(self)
     }
 
     /// Starts it with text output, and waits for its greeting.

@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::AsRawFd;
+use std::path::Path;
 use std::process::{self, Command, Stdio};
 use std::{panic, thread};
 
@@ -39,6 +40,11 @@ impl Host {
         let host = Self { namespace, family };
         host.sysctl(&format!("{BASELINE} ipv6/conf/default/disable_ipv6={}", family.pick(1, 0)))?;
         Ok(host)
+    }
+
+    /// A namespace that something else made and set up.
+    pub fn existing(path: &Path, family: Family) -> Result<Self> {
+        Ok(Self { namespace: File::open(path)?, family })
     }
 
     /// Runs `work` inside the namespace. Sockets and children that it makes stay there.

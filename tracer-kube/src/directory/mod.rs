@@ -79,6 +79,17 @@ impl Directory {
         self.pods.claiming(&Key::Address(address.to_canonical())).next()
     }
 
+    /// The name of the pod at `address`. An endpoint may give it before the pod itself is known.
+    pub fn pod_name_at(&self, address: IpAddr) -> Option<&ObjectName> {
+        let address = address.to_canonical();
+        self.pod_at(address).map(|pod| &pod.name).or_else(|| {
+            let service = self.services.claiming(&Key::Endpoint(address)).next()?;
+            let name = service.endpoints.iter().find(|it| it.address == address)?.pod.as_ref()?;
+            // A pod that is known, and not at this address, has moved or is on the host's network.
+            (self.pod(name).is_none() && self.node_at(address).is_none()).then_some(name)
+        })
+    }
+
     /// The pod at the far end of one of the node's veths.
     pub fn pod_behind(&self, interface: &str) -> Option<&Pod> {
         self.pods.claiming(&Key::Interface(interface.into())).next()

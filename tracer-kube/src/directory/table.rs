@@ -1,6 +1,6 @@
 //! Objects by name, each merged from what several origins say, and indexed by the keys they claim.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -10,7 +10,12 @@ use crate::{ObjectName, Origin, Pod, Service};
 pub(super) enum Key {
     Address(IpAddr),
     Interface(Box<str>),
-    NodePort { port: u16, proto: u8 },
+    NodePort {
+        port: u16,
+        proto: u8,
+    },
+    /// The address of an endpoint whose pod is named.
+    Endpoint(IpAddr),
 }
 
 pub(super) trait Object: Clone {
@@ -75,7 +80,7 @@ impl<T: Object> Table<T> {
         });
         let before = entry.keys();
         entry.replace(origin, version);
-        let after = entry.keys();
+        let after: HashSet<_> = entry.keys().into_iter().collect();
         for key in before.iter().filter(|key| !after.contains(key)) {
             if let Some(claimants) = self.claims.get_mut(key) {
                 claimants.retain(|claimant| *claimant != name);
@@ -157,7 +162,15 @@ impl Object for Service {
             .ports
             .iter()
             .filter_map(|port| Some(Key::NodePort { port: port.node_port?, proto: port.proto }));
-        self.addresses.iter().copied().map(Key::Address).chain(node_ports).collect()
+        let named = self.endpoints.iter().filter(|endpoint| endpoint.pod.is_some());
+        let endpoints = named.map(|endpoint| Key::Endpoint(endpoint.address));
+        self.addresses
+            .iter()
+            .copied()
+            .map(Key::Address)
+            .chain(node_ports)
+            .chain(endpoints)
+            .collect()
     }
 
     fn fill_from(&mut self, lesser: &Self) {

@@ -28,8 +28,8 @@ impl Unresolved {
 
 fn advice(nearest: &[String]) -> String {
     match nearest {
-        [] => ": check the name and its namespace (-n), or give an address. Pods on other nodes \
-               and headless services need the API server (--kubeconfig)"
+        [] => ": check the name and its namespace (-n), or give an address. Pods on other nodes, \
+               headless services and, in IPVS mode, all services need the API server (--kubeconfig)"
             .to_owned(),
         _ => format!(": did you mean {}?", nearest.join(" or ")),
     }

@@ -22,6 +22,9 @@ use tokio::task::JoinSet;
 
 use crate::{ClusterFact, Origin, Selector, Service, Target, Unresolved};
 
+const TCP: u8 = 6;
+const UDP: u8 = 17;
+
 /// Where to look, and for what. The default is the usual places and no target.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -76,6 +79,7 @@ impl Cluster {
                 updates(update);
             }
         });
+        tasks.spawn(ask_ahead(Arc::clone(&shared), options.targets.clone()));
         tasks.spawn(local::run(Arc::clone(&shared), options.clone()));
         tasks.spawn(api::run(Arc::clone(&shared), options));
         Self { shared, _tasks: Arc::new(tasks) }
@@ -107,6 +111,13 @@ impl Cluster {
         self.shared.state().ask(address, proto)
     }
 
+    /// Whether nothing can name services: no API server is configured, and no rule names any.
+    /// It answers once the sources have had their say, which a server that hangs puts off.
+    pub async fn lacks_service_names(&self) -> bool {
+        self.shared.wait_until(|progress| progress.rules_offered && progress.api_searched).await;
+        self.shared.api.get().is_none() && !self.shared.state().rules_name_services
+    }
+
     /// Says that a veth came or went, so that the node's pods are read again soon.
     pub fn links_changed(&self) {
         self.shared.links_changed.notify_one();
@@ -126,6 +137,11 @@ impl Shared {
         lock(&self.state)
     }
 
+    async fn wait_until(&self, reached: impl FnMut(&Progress) -> bool) {
+        // The sender is `self`'s own, so the channel cannot close.
+        let _ = self.progress.subscribe().wait_for(reached).await;
+    }
+
     /// Takes the lock for one fact at a time, so that a large batch holds nobody up.
     fn apply(&self, facts: impl IntoIterator<Item = ClusterFact>) {
         for fact in facts {
@@ -133,6 +149,20 @@ impl Shared {
         }
         self.state().refresh_selectors();
         self.progress.send_modify(|_| ());
+    }
+}
+
+/// Looks up the targets that are addresses, so that their first packets and findings have names.
+async fn ask_ahead(shared: Arc<Shared>, targets: Vec<Target>) {
+    // What the node can answer need not be searched for on the API server.
+    shared.wait_until(|progress| progress.rules_offered && progress.pods_read).await;
+    let mut state = shared.state();
+    for target in targets {
+        let Target::Address(address, port) = target else { continue };
+        for proto in [TCP, UDP] {
+            let facts = state.ask((address, port.unwrap_or(0)).into(), proto);
+            facts.into_iter().for_each(|fact| state.send(Update::Fact(fact)));
+        }
     }
 }
 

@@ -73,3 +73,17 @@ fn facts_survive_storage() {
     let stored = serde_json::to_string(&facts).unwrap();
     assert_eq!(serde_json::from_str::<Vec<ClusterFact>>(&stored).unwrap(), facts);
 }
+
+#[test]
+fn an_endpoint_names_a_pod_until_the_pod_is_known() {
+    let mut directory = cluster();
+    let mut service = crate::headless("data/mq", &[("0", "10.244.3.1"), ("1", "192.0.2.1")]);
+    for (endpoint, pod) in service.endpoints.iter_mut().zip(["data/mq-0", "data/on-the-node"]) {
+        endpoint.pod = Some(name(pod));
+    }
+    directory.apply(&ClusterFact::Service(service));
+    assert_eq!(directory.pod_name_at(ip("10.244.3.1")), Some(&name("data/mq-0")));
+    assert_eq!(directory.pod_name_at(ip("192.0.2.1")), None);
+    directory.apply(&ClusterFact::Pod(pod("data/mq-0", &["10.244.3.2"], Origin::Api)));
+    assert_eq!(directory.pod_name_at(ip("10.244.3.1")), None);
+}

@@ -19,7 +19,7 @@ impl Facts {
     /// The service or pod at an address.
     pub fn name(&self, at: Endpoint) -> Option<&ObjectName> {
         let service = self.service_at(at).map(|service| &service.name);
-        service.or_else(|| self.cluster.pod_at(at.address).map(|pod| &pod.name))
+        service.or_else(|| self.cluster.pod_name_at(at.address))
     }
 
     pub fn pod_behind(&self, link: IfIndex) -> Option<&ObjectName> {

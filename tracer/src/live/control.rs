@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use tokio::{
     runtime::{Builder, Handle},
     signal::unix::{Signal, SignalKind, signal},
@@ -18,9 +18,13 @@ use tokio::{
 use tracer_kube::{Cluster, ClusterFact, Options, Update};
 
 use super::{Attached, Notify, Request};
+use crate::{filter::UsageError, node::virtual_services};
 
 /// After a signal, output that nobody reads is given up on after this long.
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
+
+const NO_SERVICE_NAMES: &str =
+    "IPVS mode keeps no service names on the node. To see them, give --kubeconfig.";
 
 pub struct Control {
     pub cluster: Cluster,
@@ -54,6 +58,13 @@ impl Signals {
     }
 }
 
+fn sentence(mut clause: String) -> String {
+    if let Some(initial) = clause.get_mut(..1) {
+        initial.make_ascii_uppercase();
+    }
+    clause + "."
+}
+
 impl Control {
     pub fn start(
         request: &Request,
@@ -76,13 +87,19 @@ impl Control {
         let (probes, tell) = (attached.clone(), notify.clone());
         let cluster = Cluster::start(options, move |update| match update {
             Update::Fact(fact) => on_fact(fact),
-            Update::Notice(line) => tell(line),
+            Update::Notice(line) => tell(sentence(line)),
             Update::Selectors(selectors) => {
                 if let Some(Err(error)) =
                     probes.lock().as_mut().map(|it| it.conditions.set_named(selectors))
                 {
                     tell(format!("The filter no longer follows its targets: {error:#}"));
                 }
+            }
+        });
+        let (sources, tell) = (cluster.clone(), notify.clone());
+        runtime.spawn(async move {
+            if sources.lacks_service_names().await && !virtual_services().is_empty() {
+                tell(NO_SERVICE_NAMES.to_owned());
             }
         });
         drop(entered);
@@ -134,7 +151,7 @@ impl Control {
         // On the runtime's own thread, so that no later update can overtake this one.
         let task = self.runtime.spawn(async move {
             let selectors = tokio::select! {
-                selectors = cluster.resolve() => selectors.map_err(|error| anyhow!("{error}"))?,
+                selectors = cluster.resolve() => selectors.map_err(|error| UsageError(error.to_string()))?,
                 _ = stopped.wait_for(|stop| *stop) => Vec::new(),
             };
             attached.lock().as_mut().map_or(Ok(()), |tracer| tracer.conditions.set_named(selectors))

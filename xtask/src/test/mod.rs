@@ -111,7 +111,8 @@ impl Run {
     fn end_to_end(&self, filter: Option<&str>) -> Result<Vec<String>> {
         let binary = format!("VIPTRACE_BIN={}", self.built.viptrace()?.display());
         let tests = self.built.find("e2e", true)?.display().to_string();
-        Ok([binary, tests].into_iter().chain(filter.map(String::from)).collect())
+        let kubernetes = format!("VIPTRACE_K8S={}", setup::kubernetes::ensure()?.display());
+        Ok([binary, kubernetes, tests].into_iter().chain(filter.map(String::from)).collect())
     }
 
     /// Runs one test program, showing and counting its results as they come.

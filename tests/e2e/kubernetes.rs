@@ -1,7 +1,0 @@
-//! Kubernetes.
-
-use crate::Test;
-
-pub fn tests() -> Vec<Test> {
-    Vec::new()
-}

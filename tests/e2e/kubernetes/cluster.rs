@@ -1,0 +1,194 @@
+//! The lab's node as `node1` of a dual-stack cluster, with its pods in the namespace `shop`.
+
+use std::net::IpAddr;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+use viptrace_cluster_lab::{
+    CniBridge, CniPod, ControlPlane, KubeProxy, Netns, ProxyMode, User, objects,
+};
+use viptrace_tests::lab::{DEADLINE, Family, Host, Lab, Role};
+use viptrace_tests::trace::Trace;
+use viptrace_tests::tracer::Tracer;
+use viptrace_tests::traffic::{Client, Server};
+
+pub const WEB: &str = "10.96.0.10";
+pub const WEB_V6: &str = "fd00:96::10";
+pub const EMPTY: &str = "10.96.0.11";
+pub const NODE_PORT: u16 = 30080;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Kubeconfig,
+    NodeOnly,
+}
+
+/// A pod that runs the lab's servers.
+pub struct Pod {
+    pub wiring: CniPod,
+    name: String,
+    v4: Host,
+    v6: Host,
+    _server: Server,
+}
+
+impl Pod {
+    pub fn client(&self, family: Family) -> Client<'_> {
+        Client::new(family.pick(&self.v4, &self.v6), DEADLINE)
+    }
+
+    /// For calls that get no answer.
+    pub fn hasty_client(&self) -> Client<'_> {
+        Client::new(&self.v4, Duration::from_millis(200))
+    }
+
+    pub fn address(&self, family: Family) -> IpAddr {
+        self.wiring.addresses[family.pick(0, 1)]
+    }
+
+    pub fn endpoint(&self, family: Family) -> Value {
+        objects::endpoint(&self.name, self.address(family), "node1")
+    }
+}
+
+pub struct Cluster {
+    pub api: ControlPlane,
+    cni: CniBridge,
+    pub lab: Lab,
+}
+
+/// A service whose port 80 leads to the lab's echo server.
+pub fn service(name: &str, cluster_ip: &str) -> Value {
+    let mut service = objects::service("shop", name, cluster_ip);
+    service["spec"]["ports"][0]["targetPort"] = json!(8443);
+    service
+}
+
+pub fn slice(service: &str, endpoints: &[Value]) -> Value {
+    let mut slice = objects::slice("shop", service, endpoints);
+    slice["ports"][0]["port"] = json!(8443);
+    slice
+}
+
+/// A node with an uplink and no pods, in both families.
+pub fn bare_node() -> Result<Lab> {
+    crate::lab(|lab| {
+        lab.add_backbone()?;
+        lab.node().sysctl("ipv6/conf/default/disable_ipv6=0")?;
+        lab.add_machine(Role::Node)?;
+        lab.node().ip("route add ::/0 dev ens5")?;
+        lab.node().sysctl(
+            "ipv4/ip_forward=1 ipv6/conf/all/forwarding=1
+             bridge/bridge-nf-call-iptables=1 bridge/bridge-nf-call-ip6tables=1",
+        )
+    })
+}
+
+impl Cluster {
+    pub fn start() -> Result<Self> {
+        let lab = bare_node()?;
+        let node = Netns::existing(lab.node().path());
+        let api = ControlPlane::start(&node)?;
+        let subnets = [Family::V4, Family::V6].map(|family| family.expand("{node_pods}"));
+        let subnets = subnets.each_ref().map(String::as_str);
+        api.create(&[objects::node("node1", &lab.family.expand("{node}"), &subnets)])?;
+        Ok(Self { api, cni: CniBridge::new(&node, &subnets)?, lab })
+    }
+
+    pub fn add_pod(&self, name: &str) -> Result<Pod> {
+        let wiring = self.cni.add_pod("shop", name)?;
+        self.api.create_pod("shop", name, "node1", &wiring.addresses)?;
+        let open = |family| Host::existing(wiring.netns.path(), family);
+        let (v4, v6) = (open(Family::V4)?, open(Family::V6)?);
+        // An IPv6 listener takes IPv4 connections too.
+        let server = Server::start(&v6)?;
+        Ok(Pod { wiring, name: name.to_owned(), v4, v6, _server: server })
+    }
+
+    pub fn remove_pod(&self, pod: Pod) -> Result<()> {
+        self.api.delete(&objects::pod("shop", &pod.name, "node1"))?;
+        self.cni.remove_pod(pod.wiring)
+    }
+
+    /// `web`, dual-stack and with a NodePort, leads to `backend`. `empty` has a pod that is not ready.
+    pub fn add_services(&self, backend: &Pod) -> Result<()> {
+        let mut web = service("web", WEB);
+        web["spec"]["type"] = json!("NodePort");
+        web["spec"]["ports"][0]["nodePort"] = json!(NODE_PORT);
+        web["spec"]["ipFamilyPolicy"] = json!("RequireDualStack");
+        web["spec"]["clusterIPs"] = json!([WEB, WEB_V6]);
+        let mut second = slice("web", &[backend.endpoint(Family::V6)]);
+        second["metadata"]["name"] = json!("web-v6");
+        second["addressType"] = json!("IPv6");
+        let mut sick = objects::endpoint("sick-0", self.lab.family.address("{far}")?, "node2");
+        sick["conditions"]["ready"] = json!(false);
+        let first = slice("web", &[backend.endpoint(Family::V4)]);
+        self.api.create(&[web, first, second, service("empty", EMPTY), slice("empty", &[sick])])
+    }
+
+    pub fn start_proxy(&self, mode: ProxyMode) -> Result<KubeProxy> {
+        let networks = [Family::V4, Family::V6].map(|family| family.expand("{cluster}"));
+        let proxy = KubeProxy::start(&self.api, mode, "node1", &networks.join(","))?;
+        self.lab.settle()?;
+        Ok(proxy)
+    }
+
+    fn command(&self, access: Access, arguments: &str) -> Result<Command> {
+        let mut command = Tracer::command(&self.lab, arguments)?;
+        command.env("VIPTRACE_CNI_CACHE", self.cni.cache()).env("NODE_NAME", "node1");
+        if access == Access::Kubeconfig {
+            command.arg("--kubeconfig").arg(self.api.kubeconfig(User::Admin, "default")?);
+        }
+        Ok(command)
+    }
+
+    pub fn spawn(&self, access: Access, arguments: &str) -> Result<Tracer> {
+        Tracer::spawn(&self.lab, self.command(access, arguments)?)
+    }
+
+    /// A JSON trace that is ready.
+    pub fn trace(&self, access: Access, arguments: &str) -> Result<Tracer> {
+        self.spawn(access, &format!("{arguments} -o json"))?.ready()
+    }
+
+    /// A text trace of `traffic` comes to hold all of `texts`.
+    pub fn says(
+        &self,
+        access: Access,
+        arguments: &str,
+        traffic: impl FnOnce() -> Result<()>,
+        texts: &[&str],
+    ) -> Result<()> {
+        let mut tracer = self.spawn(access, arguments)?;
+        tracer.read_until(DEADLINE, |trace| trace.screen().contains("Tracing"));
+        traffic()?;
+        tracer.read_until(DEADLINE, |trace| texts.iter().all(|text| trace.screen().contains(text)));
+        shows(&tracer.signal(Signal::SIGINT)?, texts)
+    }
+}
+
+pub fn shows(trace: &Trace, texts: &[&str]) -> Result<()> {
+    let screen = trace.screen();
+    texts.iter().try_for_each(|text| {
+        trace.check(screen.contains(text), format_args!("it does not say `{text}`"))
+    })
+}
+
+/// Nothing announces that kube-proxy or the filter has caught up, so this calls until a call is seen.
+pub fn call_until_seen(
+    tracer: &mut Tracer,
+    pattern: &Value,
+    mut call: impl FnMut() -> Result<()>,
+) -> Result<()> {
+    let start = Instant::now();
+    while start.elapsed() < DEADLINE {
+        call()?;
+        if tracer.saw_within(Duration::from_millis(300), pattern) {
+            return Ok(());
+        }
+    }
+    tracer.wait_for(pattern)
+}

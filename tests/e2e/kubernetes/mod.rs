@@ -1,0 +1,28 @@
+//! Pods and services by name, against the real API server, kube-proxy, CNI plugin and containerd.
+//!
+//! A control plane takes seconds to start, so each test puts several questions to its own.
+
+mod cluster;
+mod findings;
+mod modes;
+mod targets;
+
+use viptrace_cluster_lab::ProxyMode;
+use viptrace_tests::environment::Need;
+
+use self::findings::findings_use_the_cluster;
+use self::modes::{pods_from_the_runtime, services_in_ipvs_mode, services_in_mode};
+use self::targets::targets_are_followed;
+use crate::{Test, case};
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        case!(services_in_mode, ProxyMode::Iptables),
+        case!(services_in_mode, ProxyMode::IptablesLegacy),
+        case!(services_in_mode, ProxyMode::Nftables),
+        case!(services_in_ipvs_mode).needs(&[Need::Ipvs]),
+        case!(pods_from_the_runtime),
+        case!(targets_are_followed),
+        case!(findings_use_the_cluster),
+    ]
+}

@@ -2,14 +2,16 @@
 
 use std::{collections::BTreeSet, io};
 
+pub use crate::record::View;
 use crate::{
     diagnose::{Diagnosis, Finding, Reported, Severity, patterns},
     facts::Facts,
-    flow::{self, Backends, Direction, Fate, Flow, FlowId, Packet, Step, Tracker, Trip},
+    flow::{self, Backends, Direction, Fate, Flow, FlowId, Packet, PacketId, Step, Tracker, Trip},
     record::{End, LossCause, Lost, Record, Start, Time},
 };
 
 /// A packet's way, or what is new of it.
+#[derive(Clone, Copy)]
 pub struct Passage<'a> {
     pub flow: &'a Flow,
     pub packet: &'a Packet,
@@ -17,6 +19,11 @@ pub struct Passage<'a> {
     pub steps: &'a [Step],
     /// Its first steps were given before.
     pub resumed: bool,
+    /// The numbers to show. In the trace of several nodes, a flow or a packet has the same on each.
+    pub flow_id: FlowId,
+    pub packet_id: PacketId,
+    /// The node that it is on, in the trace of several.
+    pub node: Option<&'a str>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
@@ -24,7 +31,7 @@ pub struct Counts {
     pub packets: u64,
     pub events: u64,
     pub flows: u64,
-    /// Events that found no room in the ring buffer.
+    /// Events that found no room in the ring buffer, or are missing from the capture.
     pub lost: u64,
     pub evicted_flows: u64,
     pub missed_probes: u64,
@@ -47,13 +54,6 @@ pub trait Output {
     /// Time has passed, and all that was given should now be visible.
     fn tick(&mut self, now: Time) -> io::Result<()>;
     fn summary(&mut self, summary: &Summary, facts: &Facts) -> io::Result<()>;
-}
-
-/// Which packets are shown. All are diagnosed.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct View {
-    pub only_drops: bool,
-    pub limit: Option<u64>,
 }
 
 #[derive(Default)]
@@ -152,7 +152,7 @@ impl Analysis {
 
     fn lost(&mut self, lost: &Lost, out: &mut dyn Output) -> io::Result<()> {
         let count = match lost.cause {
-            LossCause::RingBuffer => {
+            LossCause::RingBuffer | LossCause::Capture => {
                 self.diagnosis.note_gap(lost.time);
                 &mut self.counts.lost
             }
@@ -198,7 +198,16 @@ impl Analysis {
             self.counts.events += self.steps.len() as u64;
             self.counts.flows += u64::from(!std::mem::replace(&mut flow.shown, true));
             out.passage(
-                &Passage { flow, packet, trip: &trip, steps: &self.steps, resumed },
+                &Passage {
+                    flow,
+                    packet,
+                    trip: &trip,
+                    steps: &self.steps,
+                    resumed,
+                    flow_id: flow.id,
+                    packet_id: packet.id,
+                    node: None,
+                },
                 facts,
             )?;
         }

@@ -1,1 +1,27 @@
-//! Records to and from pcapng.
+//! Records to and from pcapng. `docs/capture-format.md` is the specification.
+//!
+//! Wireshark's tools keep a packet's bytes, time and comments, and drop what they do not know, so a
+//! capture relies on nothing else. Each record is a frame whose comment ends in a [`stamp`]. A sighting
+//! is the packet itself, with its context in the stamp; any other record is a [`note`] in JSON.
+
+mod block;
+mod decode;
+mod encode;
+mod error;
+mod file;
+mod frames;
+mod note;
+mod reader;
+mod rotate;
+mod stamp;
+mod writer;
+
+pub use error::Error;
+pub use file::{check_free, create, is_capture};
+pub use reader::{Reader, Traced};
+pub use rotate::{Rotating, Rotation};
+pub use stamp::TraceId;
+pub use writer::Writer;
+
+/// The version of the format that is written, and the newest that is read.
+pub const VERSION: u32 = 1;

@@ -60,8 +60,33 @@ pub struct TraceArgs {
     /// Leave out the costliest probes, those that name rules; rules are then inferred
     #[arg(long, help_heading = "Tracing")]
     pub no_rules: bool,
+    /// Stop at the first error finding
+    #[arg(long, help_heading = "Tracing")]
+    pub stop_on_finding: bool,
+    #[command(flatten)]
+    pub capture: CaptureArgs,
     #[command(flatten)]
     pub cluster: ClusterArgs,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Capture")]
+pub struct CaptureArgs {
+    /// Also write a capture (pcapng); with -, to standard output, and the results to standard error
+    #[arg(short, long, value_name = "FILE")]
+    pub write: Option<PathBuf>,
+    /// Overwrite the capture's file if it exists
+    #[arg(long, requires = "write")]
+    pub force: bool,
+    /// Keep this many bytes of each packet, up to 4096 [default: its headers, and DNS]
+    #[arg(long, value_name = "BYTES", requires = "write", value_parser = snaplen)]
+    pub snaplen: Option<u16>,
+    /// Start a new file at this size, such as 100M; the older ones get numbers
+    #[arg(long, value_name = "SIZE", requires = "write", value_parser = size)]
+    pub max_size: Option<u64>,
+    /// Keep this many files, and delete the oldest
+    #[arg(long, value_name = "N", requires = "max_size", default_value = "10", value_parser = clap::value_parser!(u64).range(2..))]
+    pub max_files: u64,
 }
 
 #[derive(Debug, Args)]
@@ -171,6 +196,40 @@ fn port(text: &str) -> Result<u16, String> {
         .ok_or_else(|| "not a port from 1 to 65535".to_owned())
 }
 
+/// As for tcpdump, 0 is as much as can be had.
+fn snaplen(text: &str) -> Result<u16, String> {
+    const MAX: u16 = 4096;
+    match text.trim().parse() {
+        Ok(0) => Ok(MAX),
+        Ok(bytes @ ..=MAX) => Ok(bytes),
+        _ => {
+            Err(format!("not a number of bytes up to {MAX}, which is the most that a probe copies"))
+        }
+    }
+}
+
+/// A bare number is bytes. As in Kubernetes, M is a million and Mi is 2^20.
+fn size(text: &str) -> Result<u64, String> {
+    let text = text.trim().to_lowercase();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match text[number.len()..].trim_end_matches('b') {
+        "" => Some(1),
+        "k" => Some(1000),
+        "m" => Some(1_000_000),
+        "g" => Some(1_000_000_000),
+        "ki" => Some(1 << 10),
+        "mi" => Some(1 << 20),
+        "gi" => Some(1 << 30),
+        _ => None,
+    };
+    let bytes =
+        number.trim().parse::<f64>().ok().zip(unit).map(|(number, unit)| number * f64::from(unit));
+    let bytes = bytes.filter(|bytes| (16e3..1e18).contains(bytes));
+    bytes
+        .map(|bytes| bytes as u64)
+        .ok_or_else(|| "not a size of 16k or more, such as 500k, 100M or 1Gi".to_owned())
+}
+
 /// A bare number is seconds.
 fn duration(text: &str) -> Result<Duration, String> {
     let text = text.trim().to_lowercase();
@@ -198,6 +257,18 @@ mod tests {
         }
         for text in ["", "0", "-1s", "soon", "1e99", "nan"] {
             assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_are_read_as_people_type_them() {
+        for (text, bytes) in
+            [("20000", 20_000), ("100M", 100_000_000), ("1.5 GB", 1_500_000_000), ("64KiB", 65_536)]
+        {
+            assert_eq!(size(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "100", "-1M", "big", "1e99", "10 furlongs", "1,5M"] {
+            assert!(size(text).is_err(), "{text}");
         }
     }
 

@@ -6,6 +6,8 @@ pub mod args;
 mod check;
 pub mod console;
 mod read;
+#[cfg(live)]
+mod recorder;
 mod report;
 pub mod status;
 #[cfg(live)]

@@ -129,7 +129,13 @@ impl Merge {
             self.enricher.fact(self.now, fact, &mut self.records);
         }
         let (probes, delivered) = (self.decoder.counts(), self.decoder.delivered());
-        self.records.push(Record::End(End { time: self.now, offered, probes, delivered }));
+        self.records.push(Record::End(End {
+            time: self.now,
+            offered,
+            probes,
+            delivered,
+            ..End::default()
+        }));
     }
 }
 

@@ -110,6 +110,7 @@ pub fn trace(
         kernel: node::kernel_release(),
         subject: request.filter.describe(),
         probes,
+        ..Start::default()
     };
     control.begin(request.duration);
     let follows_names = request.filter.targets.iter().any(|target| target.is_name());

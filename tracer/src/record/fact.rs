@@ -33,6 +33,22 @@ pub enum Fact {
     Cluster(ClusterFact),
 }
 
+impl Fact {
+    /// Whether it says that something is no more.
+    pub fn is_removal(&self) -> bool {
+        use ClusterFact::{NodeGone, PodGone, ServiceGone};
+        matches!(
+            self,
+            Self::LinkGone(_)
+                | Self::AddressGone(_)
+                | Self::RouteGone(_)
+                | Self::TunnelPeerGone(_)
+                | Self::Neighbour(Neighbour { state: NeighbourState::Gone, .. })
+                | Self::Cluster(PodGone(..) | ServiceGone(..) | NodeGone(_))
+        )
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
     pub index: IfIndex,

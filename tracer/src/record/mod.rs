@@ -30,7 +30,28 @@ pub enum Record {
     End(End),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+impl Record {
+    pub fn time(&self) -> Time {
+        match self {
+            Self::Sighting(sighting) => sighting.context.time,
+            Self::Start(Start { time, .. })
+            | Self::NatChoice(NatChoice { time, .. })
+            | Self::Fact(time, _)
+            | Self::Lost(Lost { time, .. })
+            | Self::Tick(time)
+            | Self::End(End { time, .. }) => *time,
+        }
+    }
+}
+
+/// Which packets are shown. All are diagnosed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    pub only_drops: bool,
+    pub limit: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Start {
     pub time: Time,
     pub node: String,
@@ -38,6 +59,8 @@ pub struct Start {
     /// What the user asked for, in words.
     pub subject: String,
     pub probes: Probes,
+    /// What the live trace showed, which a replay shows too unless it is told otherwise.
+    pub view: View,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,6 +113,8 @@ pub enum LossCause {
     FlowTable,
     /// Times that the kernel skipped a probe because another was running, for any packet.
     MissedProbe,
+    /// Frames that were taken out of a capture, or that only a later release can read.
+    Capture,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,4 +126,23 @@ pub struct End {
     pub probes: BTreeMap<String, u64>,
     /// Events read from the ring buffer.
     pub delivered: u64,
+    pub ending: Ending,
+}
+
+impl End {
+    /// An end that is not the live trace's own, and so has no counts.
+    pub fn early(time: Time, ending: Ending) -> Self {
+        Self { time, ending, ..Self::default() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ending {
+    #[default]
+    Finished,
+    /// The trace went on in another file.
+    Continued,
+    /// The capture stops with no word of why.
+    CutShort,
 }

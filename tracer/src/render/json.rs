@@ -17,7 +17,7 @@ use crate::{
     facts::Facts,
     flow::{Step, StepKind},
     packet::{Transport, TunnelKind},
-    record::{Lost, Point, Start, Time, Tuple},
+    record::{Ending, Lost, Point, Start, Time, Tuple},
 };
 
 const FORMAT: u32 = 1;
@@ -137,9 +137,9 @@ impl<W: Write> Json<W> {
         let mut event = Object::begin(&mut self.out, "event")?;
         event
             .field("time", Shown(format_args!("{:.9}", step.time.timestamp())))?
-            .field("node", &self.node)?
-            .field("flow", passage.flow.id)?
-            .field("packet", passage.packet.id)?
+            .field("node", passage.node.unwrap_or(&self.node))?
+            .field("flow", passage.flow_id)?
+            .field("packet", passage.packet_id)?
             .field("step", step.kind.name())?
             .field("interface", step.link.map(|link| facts.link_name(link)))?
             .field("proto", Shown(step.tuple.proto))?
@@ -246,6 +246,7 @@ impl<W: Write> Output for Json<W> {
             patterns: &'a [String],
             findings: Vec<serde_json::Value>,
             probes: &'a BTreeMap<String, u64>,
+            ending: Ending,
         }
         let backends = summary.backends.iter().map(|row| {
             json!({
@@ -272,6 +273,7 @@ impl<W: Write> Output for Json<W> {
             patterns: &summary.patterns,
             findings: findings.collect(),
             probes: &summary.end.probes,
+            ending: summary.end.ending,
         };
         self.line("summary", fields)
     }

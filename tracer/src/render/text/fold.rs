@@ -42,7 +42,7 @@ pub struct Folds {
 impl Folds {
     pub fn see(&mut self, passage: &Passage) -> Novelty {
         let mut hasher = FxHasher::default();
-        (passage.trip.direction, passage.resumed).hash(&mut hasher);
+        (passage.trip.direction, passage.resumed, passage.node).hash(&mut hasher);
         for step in passage.steps.iter().filter(|step| !step.spare) {
             match step.kind {
                 StepKind::Conntrack => {
@@ -69,16 +69,16 @@ impl Folds {
         }
         let kind = hasher.finish();
 
-        if self.shown.len() >= MAX_FLOWS && !self.shown.contains_key(&passage.flow.id) {
+        if self.shown.len() >= MAX_FLOWS && !self.shown.contains_key(&passage.flow_id) {
             self.shown.clear();
         }
-        let shown = self.shown.entry(passage.flow.id).or_default();
+        let shown = self.shown.entry(passage.flow_id).or_default();
         let knows_way = shown.contains(&way);
         let is_middle = matches!(label, "ACK" | "data") && passage.packet.dns.is_none();
         if shown.contains(&kind) || (knows_way && is_middle) {
             let since = passage.trip.time;
             let count =
-                self.counts.entry(passage.flow.id).or_insert(Count { since, labels: Vec::new() });
+                self.counts.entry(passage.flow_id).or_insert(Count { since, labels: Vec::new() });
             match count.labels.iter_mut().find(|(known, _)| *known == label) {
                 _ if passage.resumed => {}
                 Some((_, count)) => *count += 1,

@@ -34,9 +34,11 @@ pub struct Text<W> {
     folds: Folds,
     /// The flow whose heading is in force.
     current: Option<FlowId>,
+    /// The node that was last named under that heading, in the trace of several.
+    node: String,
     zone: TimeZone,
     /// Losses not yet shown, by cause, and when some last were.
-    losses: [u64; 3],
+    losses: [u64; 4],
     losses_shown: Time,
 }
 
@@ -82,8 +84,9 @@ impl<W: Write> Text<W> {
             verbose,
             folds: Folds::default(),
             current: None,
+            node: String::new(),
             zone,
-            losses: [0; 3],
+            losses: [0; 4],
             losses_shown: Time::default(),
         }
     }
@@ -98,10 +101,11 @@ impl<W: Write> Text<W> {
     }
 
     fn show_losses(&mut self) -> io::Result<()> {
-        const WHAT: [&str; 3] = [
+        const WHAT: [&str; 4] = [
             "events: the ring buffer was full; narrow the filter",
             "flows: the flow table was full",
             "probe runs, of any packet on the machine: another probe was running",
+            "frames: they were taken out of the capture, or need a newer viptrace",
         ];
         for (count, what) in std::mem::take(&mut self.losses).into_iter().zip(WHAT) {
             if count > 0 {
@@ -122,9 +126,14 @@ impl<W: Write> Output for Text<W> {
         if novelty == Novelty::None {
             return Ok(());
         }
-        if self.current.replace(passage.flow.id) != Some(passage.flow.id) {
+        if self.current.replace(passage.flow_id) != Some(passage.flow_id) {
             self.page.gap()?;
-            self.page.line("", &way::heading(passage.flow, facts), BOLD)?;
+            self.page.line("", &way::heading(passage.flow_id, passage.flow, facts), BOLD)?;
+            self.node.clear();
+        }
+        if let Some(node) = passage.node.filter(|node| *node != self.node) {
+            node.clone_into(&mut self.node);
+            self.page.line("", &format!("on {node}"), CYAN)?;
         }
         let way = way::Way { passage, facts, verbose: self.verbose, zone: &self.zone };
         if novelty == Novelty::Way {
@@ -160,6 +169,7 @@ impl<W: Write> Output for Text<W> {
             LossCause::RingBuffer => 0,
             LossCause::FlowTable => 1,
             LossCause::MissedProbe => 2,
+            LossCause::Capture => 3,
         };
         self.losses[index] = self.losses[index].saturating_add(lost.count);
         Ok(())
@@ -168,7 +178,7 @@ impl<W: Write> Output for Text<W> {
     fn tick(&mut self, now: Time) -> io::Result<()> {
         let folds = self.folds.take_due(now);
         self.show_folds(folds)?;
-        if self.losses != [0; 3] && now.since(self.losses_shown).as_secs() >= 1 {
+        if self.losses != [0; 4] && now.since(self.losses_shown).as_secs() >= 1 {
             self.losses_shown = now;
             self.show_losses()?;
         }

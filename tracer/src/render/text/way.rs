@@ -15,20 +15,20 @@ use crate::{
     analysis::Passage,
     diagnose::{explain_drop, rule_path, rule_place},
     facts::Facts,
-    flow::{Direction, Flow, Step, StepKind},
+    flow::{Direction, Flow, FlowId, Step, StepKind},
     packet::Fragment,
     record::{Endpoint, LinkKind, Time},
     render::{conntrack_state, virtual_service},
 };
 
-pub fn heading(flow: &Flow, facts: &Facts) -> String {
+pub fn heading(id: FlowId, flow: &Flow, facts: &Facts) -> String {
     let (client, service) = (flow.original.source(), flow.service());
     let named = |at: Endpoint| match (facts.name(at), at.port) {
         (Some(name), 0) => name.to_string(),
         (Some(name), port) => format!("{name}:{port}"),
         (None, _) => at.to_string(),
     };
-    format!("#{} {} {} → {}", flow.id.0, flow.original.proto, named(client), named(service))
+    format!("#{} {} {} → {}", id.0, flow.original.proto, named(client), named(service))
 }
 
 pub fn label(passage: &Passage) -> &'static str {

@@ -1,0 +1,104 @@
+//! Opens and creates files.
+
+use std::{
+    fs::{self, File, OpenOptions},
+    io::{self, Read},
+    path::Path,
+};
+
+use flate2::read::MultiGzDecoder;
+
+use super::{Error, block::SECTION};
+
+const GZIP: &[u8] = b"\x1f\x8b";
+
+/// Refuses a path where a file would be overwritten, unless forced. A pipe or a device loses nothing.
+pub fn check_free(path: &Path, force: bool) -> io::Result<()> {
+    let problem = match fs::metadata(path) {
+        Ok(found) if found.is_dir() => "is a directory; name a file in it",
+        Ok(found) if found.is_file() && !force => {
+            "exists; give another name, or --force to overwrite it"
+        }
+        _ => return Ok(()),
+    };
+    Err(io::Error::new(io::ErrorKind::AlreadyExists, format!("{} {problem}", path.display())))
+}
+
+/// Creates a file that only its owner can read. Errors name the path.
+pub fn create(path: &Path, force: bool) -> io::Result<File> {
+    check_free(path, force)?;
+    let mut options = OpenOptions::new();
+    match fs::metadata(path) {
+        Ok(found) if !found.is_file() => options.write(true),
+        _ if force => options.write(true).create(true).truncate(true),
+        _ => options.write(true).create_new(true),
+    };
+    open_private(&mut options, path).map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot create {}: {error}", path.display()))
+    })
+}
+
+#[cfg(unix)]
+fn open_private(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
+    use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+    const OWNER_ONLY: u32 = 0o600;
+    let existed = path.is_file();
+    let file = options.mode(OWNER_ONLY).open(path)?;
+    if existed {
+        file.set_permissions(fs::Permissions::from_mode(OWNER_ONLY))?;
+    }
+    Ok(file)
+}
+
+#[cfg(not(unix))]
+fn open_private(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
+    options.open(path)
+}
+
+/// Whether a regular file starts as pcapng or gzip does.
+pub fn is_capture(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
+        && (magic == SECTION.to_le_bytes() || magic.starts_with(GZIP))
+}
+
+/// The input's bytes, decompressed if they are gzip's.
+pub(super) fn unpack(mut input: Box<dyn Read + Send>) -> io::Result<Box<dyn Read + Send>> {
+    let mut magic = Vec::new();
+    input.by_ref().take(GZIP.len() as u64).read_to_end(&mut magic)?;
+    let is_gzip = magic == GZIP;
+    let whole = io::Cursor::new(magic).chain(input);
+    Ok(if is_gzip { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) })
+}
+
+/// What to say of a file that starts with these bytes rather than with a section.
+pub(super) fn foreign(start: &[u8]) -> Error {
+    Error::Foreign(match start {
+        [] => return Error::Empty,
+        _ if SECTION.to_le_bytes().starts_with(start) => return Error::NoStart,
+        [0xd4, 0xc3, 0xb2, 0xa1, ..]
+        | [0x4d, 0x3c, 0xb2, 0xa1, ..]
+        | [0xa1, 0xb2, 0xc3, 0xd4, ..]
+        | [0xa1, 0xb2, 0x3c, 0x4d, ..] => {
+            "it is a plain pcap file, as tcpdump writes, which does not say what the node did; record \
+             one with `viptrace -w FILE`, and keep it as pcapng"
+        }
+        [0x1f, 0x8b, ..] => "it is compressed twice; unpack it with gunzip first",
+        [b'P', b'K', 3, 4, ..] => "it is a zip archive; unpack it first",
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => "it is compressed with zstd; unpack it first",
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => "it is compressed with xz; unpack it first",
+        [b'B', b'Z', b'h', ..] => "it is compressed with bzip2; unpack it first",
+        [0x04, 0x22, 0x4d, 0x18, ..] => "it is compressed with lz4; unpack it first",
+        _ if start.get(257..262) == Some(b"ustar") => "it is a tar archive; unpack it first",
+        [b'\r', b'\n', b'\r', ..]
+        | [b'\n', b'\r', b'\n', ..]
+        | [b'\n', b'\n', ..]
+        | [0xff, 0xfe, ..] => {
+            "it was passed on as text, which changes its bytes; copy it in binary, and give ssh or \
+             kubectl no -t"
+        }
+        [b'{', ..] => "it is JSON, not a capture; record one with `viptrace -w FILE`",
+        _ => "it is not a pcapng file; record one with `viptrace -w FILE`",
+    })
+}

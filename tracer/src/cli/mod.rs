@@ -5,6 +5,7 @@ pub mod args;
 #[cfg(live)]
 mod check;
 pub mod console;
+mod destination;
 mod read;
 #[cfg(live)]
 mod recorder;

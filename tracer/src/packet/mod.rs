@@ -7,8 +7,7 @@ mod transport;
 
 pub use dns::Dns;
 pub use icmp::{IcmpError, IcmpMeaning};
-pub use ip::Fragment;
-use ip::Ip;
+pub use ip::{Fragment, Ip};
 use serde::Serialize;
 pub use transport::{TcpFlags, Transport};
 

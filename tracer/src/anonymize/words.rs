@@ -1,0 +1,87 @@
+//! The words that are kept, because they belong to the software and not to a site.
+
+use std::sync::LazyLock;
+
+use rustc_hash::FxHashSet;
+
+/// A list of words, of any case.
+pub struct Words(LazyLock<FxHashSet<&'static str>>);
+
+impl Words {
+    pub fn has(&self, word: &str) -> bool {
+        self.0.contains(&*word.to_ascii_lowercase())
+    }
+}
+
+macro_rules! words {
+    ($list:literal) => {
+        Words(LazyLock::new(|| $list.split_whitespace().collect()))
+    };
+}
+
+/// The labels that give a DNS name its form, and the names that stand for no one link.
+pub static LABELS: Words =
+    words!("svc pod cluster local localhost arpa in-addr ip6 _tcp _udp _sctp lo all");
+
+/// What the names of links are made of, between their digits and punctuation.
+pub static LINKS: Words = words!(
+    "lo eth en eno ens enp em s p f np d bond team vlan br bridge cbr cni docker virbr dummy tun \
+     tap tunl sit gre gretap erspan ip tnl vti wg wireguard vxlan geneve genev sys flannel v calico \
+     cali kube ipvs if nodelocaldns cilium host net weave datapath ovs system antrea gw veth lxc"
+);
+
+/// How the names of links start when the rest is a hash of a pod's name, or a MAC address.
+pub const LINK_PREFIXES: [&str; 10] =
+    ["veth", "cali", "lxc", "eni", "azv", "gke", "tap", "br-", "enx", "wlx"];
+
+/// What the names of tables, chains and sets start with.
+pub static CHAINS: Words = words!(
+    "filter nat mangle raw security prerouting input forward output postrouting accept drop reject \
+     return queue log nflog nfqueue dnat snat masquerade masquerading redirect mark connmark ct \
+     notrack trace tcpmss tproxy checksum kube proxy service services svc svl sep ext xlb fw \
+     nodeport nodeports node port external firewall masq load balancer cluster ip ips loop back \
+     local tcp udp sctp ipvs source ranges router pod nwplcy default endpoint endpoints no check \
+     for chain pre post hairpin cali tw fi fo pi po pri pro to from wl hep host dispatch outgoing \
+     fip all ipam pools cali40all cali40masq cali60all cali60masq flannel fwd postrtg cni hostport \
+     setmark dn docker user isolation stage cilium weave npc ingress egress agent istio inbound in \
+     out aws firewalld ufw ufw6 before after"
+);
+
+/// The syntax of iptables and nft, as viptrace prints it, between the hyphens.
+pub static SYNTAX: Words = words!(
+    "a d f g i j m o p s accept ack add addr addrtype adm admin advert advertisement ah alert all \
+     any anycast arp assured audit avgpkt balance big blackhole bridged broadcast burst bypass \
+     bytes cgroup checksum chunk clamp code comment confirmed connmark conntrack continue counter \
+     cpu crit ct ctdir ctexpire ctmask ctorigdst ctorigdstport ctorigsrc ctorigsrcport ctproto \
+     ctrepldst ctrepldstport ctreplsrc ctreplsrcport ctstate ctstatus cwr daddr day dccp debug \
+     delete destination direction dnat done dport dports drop dst dup dying dynset echo ecn emerg \
+     eq err esp established ether event every exceeded exists expected expiration fail fib fill \
+     fin flags flow frag fully goto gre group gt hash helper hitcount hl hoplimit host hour \
+     ibrname icmp icmp6 icmpv6 icmpx id iface igmp ih iif iifgroup iifkind iifname iiftype in inc \
+     info invalid invert ip ip6 ipencap iprange ipsec ipv4 ipv6 ipvs is jump l3proto l4proto label \
+     last length level limit listener ll local log loose lt mac map mark mask masquerade match \
+     meta min minute missing mld mld2 mod mode mss multicast multiport name nd needed neighbor net \
+     new nexthdr nfacct nflog nfmask nfproto nfqueue nftrace nh no nomatch none notice notrack nth \
+     num numgen objref obrname off offset oif oifgroup oifkind oifname oiftype option original \
+     ospf other out over packet packets parameter persistent physdev pkt pkttype pmtu policy port \
+     ports prefix priority probability problem prohibit prohibited prot proto protocol psh quench \
+     query queue random range rate rcheck rdest reap recent redirect reject related remove reply \
+     report request reset restore return route router rpfilter rsource rst rt rtclassid rttl \
+     saddr save sctp sec secmark second seconds seen seen_reply set size skgid skuid snaplen snat \
+     solicit solicitation source sport sports src state statistic status syn tcp tcpmss th \
+     threshold time timestamp to too ttl type types udp udplite unicast unreachable unspec \
+     untracked update urg vaddr validmark vmap vport vproto vrrp warn week with xmark zone"
+);
+
+/// What kube-proxy's comments say, after a service's name or without one.
+pub static COMMENTS: Words = words!(
+    "has no local endpoints cluster ip external loadbalancer health check node port ports traffic \
+     not accepted by masquerade for destinations pod route to kubernetes service services portals \
+     externally visible nodeports note this must be the last rule rules in chain postrouting \
+     requiring snat forwarding conntrack firewall load balancer dropping marked packets block \
+     incoming localnet connections flanneld masq forward"
+);
+
+/// What a trace's subject says around its targets.
+pub static SUBJECT: Words =
+    words!("all traffic drops of over from to with port through tcp udp sctp icmp icmpv6 ipip");

@@ -6,7 +6,7 @@ mod text;
 use std::borrow::Cow;
 
 pub use json::Json;
-pub use text::Text;
+pub use text::{Text, duration, label};
 
 use crate::{
     analysis::Passage,

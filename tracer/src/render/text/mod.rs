@@ -9,6 +9,7 @@ use std::io::{self, Write};
 use anstyle::{AnsiColor, Style};
 use fold::{Folds, Novelty};
 use jiff::tz::TimeZone;
+pub use way::{duration, label};
 
 use super::printable;
 use crate::{

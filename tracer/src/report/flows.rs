@@ -1,0 +1,147 @@
+//! Chooses the flows that a document shows, in bounded memory.
+//!
+//! A finding comes seconds after the packets that it is about. So recent flows that may yet come to harm
+//! are held on to, as are the first few of the trace, for a reader to compare with.
+
+use std::{collections::BTreeMap, io, time::Duration};
+
+use serde::Serialize;
+
+use super::{
+    Excerpt,
+    ends::Ends,
+    findings::ranked,
+    journey::Journeys,
+    path::{self, Path},
+    sequence::Sequence,
+    transcript::Transcript,
+};
+use crate::{
+    analysis::{Passage, Summary},
+    diagnose::{Code, Finding, Severity},
+    facts::Facts,
+    flow::FlowId,
+    record::Time,
+};
+
+pub const MAX_HELD: usize = 1024;
+const MAX_PINNED: usize = 128;
+const MAX_SHOWN: usize = 24;
+/// A flow that has been quiet for this long has been judged.
+const JUDGED_WITHIN: Duration = Duration::from_secs(10);
+
+struct Held {
+    proto: String,
+    ends: Ends,
+    journeys: Journeys,
+    transcript: Transcript,
+    last_seen: Time,
+    is_pending: bool,
+    is_answered: bool,
+    is_pinned: bool,
+}
+
+/// A flow, ready to be shown.
+#[derive(Serialize)]
+pub struct Portrait {
+    pub id: FlowId,
+    proto: String,
+    ends: Ends,
+    /// The gravest finding that names it.
+    pub blame: Option<(Severity, Code)>,
+    answered: bool,
+    pub paths: Vec<Path>,
+    pub sequence: Sequence,
+    pub text: String,
+}
+
+#[derive(Default)]
+pub struct Flows {
+    held: BTreeMap<FlowId, Held>,
+    pinned: usize,
+}
+
+impl Flows {
+    pub fn see(&mut self, passage: &Passage, node: &str, facts: &Facts) -> io::Result<()> {
+        let Passage { flow, trip, .. } = passage;
+        if self.held.len() >= MAX_HELD {
+            self.make_room(trip.time);
+        }
+        let is_first = self.held.len() < MAX_SHOWN;
+        let held = self.held.entry(passage.flow_id).or_insert_with(|| Held {
+            proto: flow.original.proto.to_string(),
+            ends: Ends::default(),
+            journeys: Journeys::default(),
+            transcript: Transcript::new(),
+            last_seen: trip.time,
+            is_pending: true,
+            is_answered: false,
+            is_pinned: is_first,
+        });
+        held.ends.learn(flow, facts);
+        held.last_seen = trip.time;
+        held.is_pending = flow.progress.is_pending();
+        held.is_answered |= flow.progress.answered;
+        held.journeys.see(passage, node, facts);
+        held.transcript.see(passage, facts)
+    }
+
+    /// Of too many flows in trouble, the first are kept, because those are the ones that findings name.
+    fn make_room(&mut self, now: Time) {
+        let mut room = MAX_HELD / 2;
+        self.held.retain(|_, held| {
+            let waits = held.is_pending && now.since(held.last_seen) < JUDGED_WITHIN && room > 0;
+            room -= usize::from(waits);
+            waits || held.is_pinned
+        });
+    }
+
+    #[cfg(test)]
+    pub fn held(&self) -> usize {
+        self.held.len()
+    }
+
+    pub fn pin(&mut self, finding: &Finding) {
+        let first = finding.flows.first().and_then(|id| self.held.get_mut(id));
+        if let Some(held) = first.filter(|_| finding.severity > Severity::Info)
+            && self.pinned < MAX_PINNED
+        {
+            held.is_pinned = true;
+            self.pinned += 1;
+        }
+    }
+
+    /// One flow for each finding, a second for each, and then the others in order.
+    pub fn portraits(mut self, summary: &Summary) -> io::Result<Excerpt<Portrait>> {
+        let findings: Vec<_> = ranked(summary.findings).into_iter().map(|it| &it.finding).collect();
+        let nth = |n| {
+            let held = |id: &&FlowId| self.held.contains_key(id);
+            findings.iter().filter_map(move |finding| finding.flows.iter().filter(held).nth(n))
+        };
+        let order: Vec<_> = nth(0).chain(nth(1)).chain(self.held.keys()).copied().collect();
+        let chosen = order.into_iter().filter_map(|id| self.held.remove_entry(&id));
+        let portrait = |(id, held): (FlowId, Held)| {
+            let finding = findings.iter().find(|finding| finding.flows.contains(&id));
+            held.portrait(id, finding.map(|finding| (finding.severity, finding.code)))
+        };
+        let shown: Vec<_> = chosen.take(MAX_SHOWN).map(portrait).collect::<Result<_, _>>()?;
+        Ok(Excerpt { more: summary.counts.flows.saturating_sub(shown.len() as u64), shown })
+    }
+}
+
+impl Held {
+    fn portrait(self, id: FlowId, blame: Option<(Severity, Code)>) -> io::Result<Portrait> {
+        let journeys = Vec::from(self.journeys.0);
+        let has_failed = blame.is_some_and(|(severity, _)| severity == Severity::Error);
+        Ok(Portrait {
+            paths: path::paths(&journeys, &self.ends, has_failed),
+            sequence: Sequence::new(&journeys, &self.ends),
+            text: self.transcript.finish()?,
+            answered: self.is_answered,
+            proto: self.proto,
+            ends: self.ends,
+            id,
+            blame,
+        })
+    }
+}

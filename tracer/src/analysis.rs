@@ -81,6 +81,14 @@ impl Analysis {
         &self.facts
     }
 
+    pub fn set_view(&mut self, view: View) {
+        self.view = view;
+    }
+
+    pub fn backends(&self) -> &Backends {
+        &self.backends
+    }
+
     pub fn counts(&self) -> Counts {
         self.counts
     }
@@ -139,15 +147,15 @@ impl Analysis {
             Record::End(end) => {
                 self.hand_on(None, out)?;
                 self.judge(end.time, true, out)?;
-                let (backends, facts) = (&self.backends, &self.facts);
-                let patterns = patterns(backends, facts);
-                let findings = self.diagnosis.reported();
-                out.summary(
-                    &Summary { counts: self.counts, backends, patterns, findings, end: &end },
-                    facts,
-                )
+                self.summarise(&end, out)
             }
         }
+    }
+
+    pub fn summarise(&self, end: &End, out: &mut dyn Output) -> io::Result<()> {
+        let (backends, facts, findings) = (&self.backends, &self.facts, self.findings());
+        let patterns = patterns(backends, facts);
+        out.summary(&Summary { counts: self.counts, backends, patterns, findings, end }, facts)
     }
 
     fn lost(&mut self, lost: &Lost, out: &mut dyn Output) -> io::Result<()> {
@@ -164,11 +172,25 @@ impl Analysis {
     }
 
     fn hand_on(&mut self, now: Option<Time>, out: &mut dyn Output) -> io::Result<()> {
-        while let Some((mut packet, direction)) = self.tracker.due(now) {
-            let may_move = self.pass(&mut packet, direction, out)?;
-            if may_move { self.tracker.hold(packet) } else { self.tracker.forget(packet) }
-        }
+        while self.pass_next(now, out)? {}
         Ok(())
+    }
+
+    /// When the packet that will be handed on next was last seen.
+    pub fn next_due(&self) -> Option<Time> {
+        self.tracker.next_due()
+    }
+
+    /// Hands on one packet, if one is due.
+    pub fn pass_next(&mut self, now: Option<Time>, out: &mut dyn Output) -> io::Result<bool> {
+        let Some((mut packet, direction)) = self.tracker.due(now) else { return Ok(false) };
+        let may_move = self.pass(&mut packet, direction, out)?;
+        if may_move {
+            self.tracker.hold(packet)
+        } else {
+            self.tracker.forget(packet)
+        }
+        Ok(true)
     }
 
     /// Takes in a packet and shows it, and says whether it may be seen again.

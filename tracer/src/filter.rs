@@ -1,13 +1,14 @@
 //! What the user wants traced.
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 use tracer_kube::Target;
 
 use crate::record::Proto;
 
 /// Targets are alternatives, as are the values of each filter. A packet has to meet every list that is
 /// not empty.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Filter {
     pub targets: Vec<Target>,
     pub src: Vec<IpNet>,

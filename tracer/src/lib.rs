@@ -23,6 +23,8 @@ mod node;
 pub mod packet;
 #[cfg(live)]
 mod probe;
+mod recent;
 pub mod record;
 pub mod render;
 pub mod report;
+pub mod story;

@@ -10,6 +10,7 @@ mod encode;
 mod error;
 mod file;
 mod frames;
+mod memory;
 mod note;
 mod reader;
 mod rotate;

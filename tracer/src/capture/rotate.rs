@@ -1,25 +1,15 @@
 //! Writes a trace to files of a limited size, each whole in itself.
 
 use std::{
-    collections::HashSet,
     fs::{self, File},
     io,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
-use rustc_hash::FxHashMap;
-use tracer_rules::NatExplanation;
+use super::{TraceId, Writer, check_free, create, memory::Memory, note::Note};
+use crate::record::{End, Ending, Point, Record};
 
-use super::{TraceId, Writer, check_free, create, note::Note};
-use crate::{
-    facts::Facts,
-    record::{End, Ending, Fact, Point, Record, Start, Time, Tuple},
-};
-
-/// Between this many flows and twice as many have their NAT explanations kept.
-const MAX_FLOWS: usize = 16_384;
-/// Room for a record's framing and comment, and for the file's end.
+/// Room for a record's framing and comment, and for a trace's end.
 const MARGIN: u64 = 2048;
 
 #[derive(Clone, Debug)]
@@ -69,46 +59,41 @@ pub struct Rotating {
     closed: u64,
     /// The length of this file's opening notes.
     opening: u64,
-    start: Option<Start>,
-    now: Time,
-    facts: Facts,
-    /// The facts in their order, some of them outdated, and how many there were when none was.
-    log: Vec<Fact>,
-    current: usize,
-    /// By a flow's original tuple: its explanation, and the last file that has it. The newer map is first.
-    nats: [FxHashMap<Tuple, (Arc<NatExplanation>, u64)>; 2],
+    /// The traces that have not ended.
+    traces: Vec<(TraceId, Memory)>,
 }
 
 impl Rotating {
     pub fn create(rotation: Rotation) -> io::Result<Self> {
         let writer = Writer::new(create(&rotation.path, rotation.force)?);
-        let (closed, opening, start, now, facts, log, current, nats) = Default::default();
-        Ok(Self { rotation, writer, closed, opening, start, now, facts, log, current, nats })
+        Ok(Self { rotation, writer, closed: 0, opening: 0, traces: Vec::new() })
     }
 
-    pub fn write(&mut self, record: &Record) -> io::Result<()> {
+    pub fn write(&mut self, trace: TraceId, record: &Record) -> io::Result<()> {
+        let place =
+            self.traces.iter().position(|(known, _)| *known == trace).unwrap_or_else(|| {
+                self.traces.push((trace, Memory::default()));
+                self.traces.len() - 1
+            });
+        if matches!(record, Record::End(_)) {
+            self.traces.remove(place);
+            return self.writer.write_from(trace, record);
+        }
         let (size, max_size) = (self.writer.size(), self.rotation.max_size);
         // On a node whose facts alone fill a file, the file has to grow.
-        let has_news = size - self.opening >= max_size / 4;
-        if has_news && !matches!(record, Record::End(_)) && size + self.room_for(record) > max_size
-        {
+        if size - self.opening >= max_size / 4 && size + self.room_for(place, record) > max_size {
             self.rotate()?;
         }
-        let earlier_nat = self.earlier_nat(record);
-        self.writer.write_with(TraceId::default(), record, earlier_nat.as_ref())?;
-        match record {
-            Record::Start(start) => {
-                (self.start, self.opening, self.now) =
-                    (Some(start.clone()), self.writer.size(), start.time);
-            }
-            Record::Fact(_, fact) => self.learn(fact),
-            Record::Sighting(_) | Record::Tick(_) => self.now = self.now.max(record.time()),
-            _ => {}
+        let earlier_nat = self.traces[place].1.note(record, self.closed);
+        let before = self.writer.size();
+        self.writer.write_with(trace, record, earlier_nat.as_ref())?;
+        if matches!(record, Record::Start(_)) {
+            self.opening += self.writer.size() - before;
         }
         Ok(())
     }
 
-    fn room_for(&self, record: &Record) -> u64 {
+    fn room_for(&self, place: usize, record: &Record) -> u64 {
         fn json(value: impl serde::Serialize) -> usize {
             serde_json::to_vec(&value).map_or(0, |json| json.len())
         }
@@ -116,58 +101,21 @@ impl Rotating {
             Record::Sighting(sighting) => {
                 let at = &sighting.context;
                 let is_routine = matches!(at.point, Point::Ingress | Point::Egress);
-                let unsaid = at.tracking.entry().and_then(|entry| {
-                    let (nat, file) =
-                        self.nats.iter().find_map(|nats| nats.get(&entry.original))?;
-                    (*file != self.closed).then_some(nat)
-                });
-                let nat = at.nat.as_ref().or(unsaid).map_or(0, json);
-                sighting.bytes.len() + nat + if is_routine { 0 } else { json(&at.point) }
+                let nat = at.nat.as_ref().or(self.traces[place].1.unsaid_nat(at, self.closed));
+                sighting.bytes.len()
+                    + nat.map_or(0, json)
+                    + if is_routine { 0 } else { json(&at.point) }
             }
             other => json(Note::of(other)),
         };
-        length as u64 + MARGIN
-    }
-
-    /// The explanation of a sighting's flow, if only an earlier file has it.
-    fn earlier_nat(&mut self, record: &Record) -> Option<Arc<NatExplanation>> {
-        let Record::Sighting(sighting) = record else { return None };
-        let (at, [newer, older]) = (&sighting.context, &mut self.nats);
-        let flow = at.tracking.entry()?.original;
-        if newer.len() >= MAX_FLOWS {
-            *older = std::mem::take(newer);
-        }
-        let own = at.nat.clone().map(|nat| (nat, self.closed));
-        if let Some(known) = older.remove(&flow).into_iter().chain(own).last() {
-            newer.insert(flow, known);
-        }
-        let (nat, file) = newer.get_mut(&flow)?;
-        (std::mem::replace(file, self.closed) != self.closed).then(|| nat.clone())
-    }
-
-    fn learn(&mut self, fact: &Fact) {
-        self.facts.apply(fact);
-        self.log.push(fact.clone());
-        if self.log.len() > 2 * self.current + 1024 {
-            self.forget_outdated();
-        }
-    }
-
-    fn forget_outdated(&mut self) {
-        let mut seen = HashSet::new();
-        self.log.reverse();
-        self.log.retain(|fact| {
-            !fact.is_removal()
-                && self.facts.knows(fact)
-                && seen.insert(serde_json::to_vec(fact).ok())
-        });
-        self.log.reverse();
-        self.current = self.log.len();
+        length as u64 + MARGIN * self.traces.len() as u64
     }
 
     fn rotate(&mut self) -> io::Result<()> {
-        let Some(start) = self.start.clone() else { return Ok(()) };
-        self.writer.write(&Record::End(End::early(self.now, Ending::Continued)))?;
+        for (trace, memory) in &self.traces {
+            self.writer
+                .write_from(*trace, &Record::End(End::early(memory.now, Ending::Continued)))?;
+        }
         self.closed += 1;
         let Rotation { path, force, max_files, .. } = &self.rotation;
         let older = self.rotation.older(self.closed);
@@ -178,12 +126,10 @@ impl Rotating {
             // The user may have taken it away.
             let _ = fs::remove_file(self.rotation.older(oldest));
         }
-        self.writer = Writer::from_frame(create(path, false)?, self.writer.next_frame());
-        self.forget_outdated();
-        for fact in &self.log {
-            self.writer.write(&Record::Fact(self.now, fact.clone()))?;
+        self.writer = Writer::from_frames(create(path, false)?, self.writer.next_frames());
+        for (trace, memory) in &mut self.traces {
+            memory.opening().try_for_each(|record| self.writer.write_from(*trace, &record))?;
         }
-        self.writer.write(&Record::Start(start))?;
         self.opening = self.writer.size();
         Ok(())
     }

@@ -22,8 +22,8 @@ pub struct Writer<W: Write> {
     out: W,
     section: Section,
     traces: BTreeMap<TraceId, Stage>,
-    /// The number of a trace's first frame in this file.
-    first: u64,
+    /// The number of each trace's first frame in this file, unless it is 0.
+    first: BTreeMap<TraceId, u64>,
     flushed: u64,
 }
 
@@ -35,10 +35,10 @@ enum Stage {
 
 impl<W: Write> Writer<W> {
     pub fn new(out: W) -> Self {
-        Self::from_frame(out, 0)
+        Self::from_frames(out, BTreeMap::new())
     }
 
-    pub(super) fn from_frame(out: W, first: u64) -> Self {
+    pub(super) fn from_frames(out: W, first: BTreeMap<TraceId, u64>) -> Self {
         let mut section = Section::default();
         block::section(&mut section.bytes);
         Self { out, section, traces: BTreeMap::new(), first, flushed: 0 }
@@ -66,8 +66,8 @@ impl<W: Write> Writer<W> {
                 encoder.record(record, earlier_nat, &mut self.section)?
             }
             (Stage::Waiting(facts), Record::Start(start)) => {
-                *stage =
-                    Stage::Started(Encoder::begin(start, facts, self.first, &mut self.section)?);
+                let first = self.first.get(&trace).copied().unwrap_or(0);
+                *stage = Stage::Started(Encoder::begin(start, facts, first, &mut self.section)?);
             }
             (Stage::Waiting(facts), _) => facts.push(record.clone()),
         }
@@ -87,12 +87,13 @@ impl<W: Write> Writer<W> {
         self.flushed + self.section.bytes.len() as u64
     }
 
-    /// The number of the only trace's next frame.
-    pub(super) fn next_frame(&self) -> u64 {
-        match self.traces.get(&TraceId::default()) {
-            Some(Stage::Started(encoder)) => encoder.number,
-            _ => self.first,
-        }
+    /// The number of each trace's next frame.
+    pub(super) fn next_frames(&self) -> BTreeMap<TraceId, u64> {
+        let numbers = self.traces.iter().filter_map(|(&trace, stage)| match stage {
+            Stage::Started(encoder) => Some((trace, encoder.number)),
+            Stage::Waiting(_) => None,
+        });
+        numbers.collect()
     }
 }
 

@@ -100,12 +100,12 @@ pub struct ClusterArgs {
     pub context: Option<String>,
 }
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Filters")]
 pub struct FilterArgs {
     /// IP, IP:PORT, [IPv6]:PORT, a CIDR, pod/NAME, svc/NAME or a service's DNS name
     #[arg(value_name = "TARGET", help_heading = None::<&str>)]
-    targets: Vec<String>,
+    pub(super) targets: Vec<String>,
     /// The namespace of the targets that are names
     #[arg(short, long)]
     pub namespace: Option<String>,
@@ -231,7 +231,7 @@ fn size(text: &str) -> Result<u64, String> {
 }
 
 /// A bare number is seconds.
-fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     let text = text.trim().to_lowercase();
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let spelt = || text.parse::<jiff::SignedDuration>().ok()?.try_into().ok();

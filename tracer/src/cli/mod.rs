@@ -7,8 +7,7 @@ mod check;
 pub mod console;
 mod destination;
 mod read;
-#[cfg(live)]
-mod recorder;
+pub mod recorder;
 mod report;
 pub mod status;
 #[cfg(live)]
@@ -36,7 +35,12 @@ pub fn main() -> ExitCode {
         env_logger::Env::default().default_filter_or("off,viptrace=warn"),
     )
     .init();
-    let exit = run(Cli::parse()).unwrap_or_else(|error| {
+    conclude(run(Cli::parse()))
+}
+
+/// Tells the user of an error, and gives the exit status.
+pub fn conclude(outcome: anyhow::Result<Exit>) -> ExitCode {
+    let exit = outcome.unwrap_or_else(|error| {
         if error
             .downcast_ref::<io::Error>()
             .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)

@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 
 use super::args::CaptureArgs;
 use crate::{
-    capture::{self, Rotating, Rotation, Writer},
+    capture::{self, Rotating, Rotation, TraceId, Writer},
     filter::UsageError,
     record::Record,
 };
@@ -53,7 +53,10 @@ impl<'a> Recorder<'a> {
             (None, false) => capture::check_free(path, args.force)?,
         }
         // SAFETY: ignoring a signal runs no code. A write over `ulimit -f` then fails as on a full disk.
-        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+        #[cfg(live)]
+        unsafe {
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN)
+        };
         Ok(Some(recorder))
     }
 
@@ -73,14 +76,15 @@ impl<'a> Recorder<'a> {
         self.sink.is_some()
     }
 
-    pub fn write(&mut self, record: &Record) -> io::Result<()> {
+    /// `trace` tells the nodes apart, where there are several.
+    pub fn write(&mut self, trace: TraceId, record: &Record) -> io::Result<()> {
         let sink = match &mut self.sink {
             Some(sink) => sink,
             None => self.sink.insert(self.open()?),
         };
         let written = match sink {
-            Sink::Whole(writer) => writer.write(record),
-            Sink::Rotating(writer) => writer.write(record),
+            Sink::Whole(writer) => writer.write_from(trace, record),
+            Sink::Rotating(writer) => writer.write(trace, record),
         };
         written.map_err(|error| {
             let text = format!(

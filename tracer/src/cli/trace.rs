@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use super::{Exit, args::TraceArgs, console, recorder::Recorder, status::Status};
 use crate::{
     analysis::{Analysis, Output, View},
+    capture::TraceId,
     filter::UsageError,
     live::{self, Request},
     probe,
@@ -46,10 +47,10 @@ pub fn run(args: &TraceArgs) -> Result<Exit> {
     let mut has_found = false;
     let traced = live::trace(&request, Arc::new(|line| console::tell(&line)), |mut record| {
         if let Record::Start(start) = &mut record {
-            start.view = view;
+            (start.view, start.filter) = (view, Some(request.filter.clone()));
         }
         if let Some(recorder) = recorder.as_mut().filter(|_| recorded.is_ok()) {
-            recorded = recorder.write(&record);
+            recorded = recorder.write(TraceId::default(), &record);
             if !recorder.is_open() {
                 std::mem::replace(&mut recorded, Ok(()))?;
             }

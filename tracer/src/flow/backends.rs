@@ -61,6 +61,20 @@ impl Backends {
         self.iter().filter(move |row| row.service == service)
     }
 
+    /// Adds a row of another node's table.
+    pub fn add(&mut self, new: Backend) {
+        let Some(row) = self.0.get_mut(&(new.service, new.backend)) else {
+            return self.0.extend((new.attempts > 0).then_some(((new.service, new.backend), new)));
+        };
+        row.attempts += new.attempts;
+        row.answered += new.answered;
+        row.failed += new.failed;
+        if let Some(sum) = row.handshakes.checked_add(new.handshakes).filter(|_| new.answered > 0) {
+            row.handshakes = sum;
+            row.handshake_total = row.handshake_total.saturating_add(new.handshake_total);
+        }
+    }
+
     pub fn count(&mut self, flow: &mut Flow, trip: &Trip, facts: &Facts) {
         let way = match (&trip.fate, trip.tunnel) {
             _ if flow.tally.has_way || trip.direction == Direction::Reply => None,

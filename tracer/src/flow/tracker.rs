@@ -169,6 +169,11 @@ impl Tracker {
         }
     }
 
+    /// When the next packet to hand on was last seen.
+    pub fn next_due(&self) -> Option<Time> {
+        self.lingering.iter().find_map(|id| self.packets.get(id)).map(Packet::last_seen)
+    }
+
     /// The next packet to hand on, with its direction. With no time, every packet is due.
     pub fn due(&mut self, now: Option<Time>) -> Option<(Packet, Direction)> {
         loop {

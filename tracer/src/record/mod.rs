@@ -16,6 +16,8 @@ use serde::{Deserialize, Serialize};
 pub use sighting::*;
 pub use time::Time;
 
+use crate::filter::Filter;
+
 #[derive(Clone, Debug, PartialEq)]
 #[expect(clippy::large_enum_variant, reason = "nearly every record is a sighting")]
 pub enum Record {
@@ -58,6 +60,8 @@ pub struct Start {
     pub kernel: String,
     /// What the user asked for, in words.
     pub subject: String,
+    /// The same as data, if it is known. It tells what the trace could have seen.
+    pub filter: Option<Filter>,
     pub probes: Probes,
     /// What the live trace showed, which a replay shows too unless it is told otherwise.
     pub view: View,

@@ -114,6 +114,11 @@ impl Tuple {
         Self { src: self.dst, sport: self.dport, dst: self.src, dport: self.sport, ..self }
     }
 
+    /// The same for both directions of a flow.
+    pub fn either_way(self) -> Self {
+        if (self.src, self.sport) > (self.dst, self.dport) { self.reversed() } else { self }
+    }
+
     pub fn source(self) -> Endpoint {
         Endpoint::new(self.src, self.sport, self.proto)
     }

@@ -1,0 +1,235 @@
+//! Gives a packet, and its flow, the same numbers on every node, and notes where each flow has been.
+
+use std::{collections::VecDeque, time::Duration};
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    node::NodeId,
+    wire::{Print, Side},
+};
+use crate::{
+    analysis::Passage,
+    facts::Facts,
+    flow::{Direction, Fate, FlowId, Hop, PacketId},
+    packet::Headers,
+    recent::Recent,
+    record::{Endpoint, IfIndex, Time, Tuple},
+};
+
+/// The most that a packet's two ends can be apart, once the clocks are compared.
+const MAX_TRANSIT: Duration = Duration::from_millis(500);
+/// Of packets that look the same, those this close are a burst and keep their order. Otherwise the
+/// earlier was lost.
+const BURST: Duration = Duration::from_millis(20);
+const MAX_BURST: usize = 64;
+const MAX_FLOWS: usize = 32_768;
+const MAX_PACKETS: usize = 16_384;
+/// As in the backend table.
+const MAX_ROWS: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub struct Ids {
+    pub flow: FlowId,
+    pub packet: PacketId,
+}
+
+/// A flow's way through the nodes.
+#[derive(Default)]
+pub struct Journey {
+    pub visits: Vec<Visit>,
+    pub shown: bool,
+}
+
+pub struct Visit {
+    pub node: NodeId,
+    /// The flow's number on that node.
+    pub flow: FlowId,
+    /// The node dropped a packet of it.
+    pub has_dropped: bool,
+    /// For each direction, the last packet that left for another machine, and the last with data.
+    pub departures: [[Option<Departure>; 2]; 2],
+    /// The last packet that came from another node.
+    pub arrival: Option<Arrival>,
+    /// Another node has counted it in the backend table: as an attempt, and as answered.
+    counted: Option<bool>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Departure {
+    /// By the node's own clock.
+    pub time: Time,
+    pub noun: &'static str,
+    pub link: Option<IfIndex>,
+    pub headers: Headers,
+}
+
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub from: NodeId,
+    pub noun: &'static str,
+    pub headers: Headers,
+}
+
+/// One end of a packet's way between nodes, while the other is awaited.
+struct End {
+    node: NodeId,
+    time: Time,
+    ids: Ids,
+}
+
+#[derive(Default)]
+pub struct Join {
+    last: (u64, u64),
+    /// The numbers up to which a lone node had used its own, before a second came.
+    kept: (u64, u64),
+    flows: Recent<(NodeId, FlowId), FlowId, MAX_FLOWS>,
+    packets: Recent<(NodeId, PacketId), PacketId, MAX_PACKETS>,
+    pub journeys: Recent<FlowId, Journey, MAX_FLOWS>,
+    ends: Recent<(Print, Side), VecDeque<End>, MAX_PACKETS>,
+    /// The last flow to leave a node with each tuple, for packets that were cut or merged on the way.
+    tuples: Recent<Tuple, (NodeId, FlowId), MAX_FLOWS>,
+    /// The attempts and answers at a node's backend that another node has counted too.
+    pub counted: FxHashMap<(NodeId, Endpoint), (u64, u64)>,
+}
+
+impl Join {
+    /// Notes the numbers of a lone node, which are shown as they are.
+    pub fn keep(&mut self, passage: &Passage) {
+        self.kept = (self.kept.0.max(passage.flow_id.0), self.kept.1.max(passage.packet_id.0));
+        self.last = self.kept;
+    }
+
+    /// The story's number for one of a node's flows.
+    pub fn flow(&self, node: NodeId, flow: FlowId) -> Option<FlowId> {
+        let kept = (node.0 == 0 && flow.0 <= self.kept.0).then_some(flow);
+        self.flows.peek(&(node, flow)).copied().or(kept)
+    }
+
+    /// `common` brings the node's times to the story's clock.
+    pub fn passage(
+        &mut self,
+        node: NodeId,
+        passage: &Passage,
+        facts: &Facts,
+        common: impl Fn(Time) -> Time,
+    ) -> Ids {
+        let Passage { packet, trip, .. } = passage;
+        let on = |side| move |hop: &&Hop| Side::of(&hop.at, facts) == Some(side);
+        let arriving = packet.hops.iter().find(on(Side::Arriving)).filter(|_| !passage.resumed);
+        let leaving = packet
+            .hops
+            .iter()
+            .rfind(on(Side::Leaving))
+            .filter(|_| matches!(trip.fate, Fate::Left(_)));
+        let edges = [(Side::Arriving, arriving), (Side::Leaving, leaving)];
+        let [before, after] = edges.map(|(side, hop)| {
+            hop.and_then(|hop| self.other_end(node, side, hop, common(hop.at.time)))
+        });
+        let partner = before.as_ref().or(after.as_ref()).map(|end| end.ids);
+
+        let by_tuple =
+            arriving.and_then(|hop| self.tuples.peek(&hop.headers.flow().either_way()).copied());
+        let by_tuple =
+            by_tuple.filter(|(other, _)| *other != node && !trip.transport.tcp_flags().opens());
+        let joined = partner.map(|ids| ids.flow).or(by_tuple.map(|(_, flow)| flow));
+        let flow = self
+            .flow(node, passage.flow.id)
+            .or(joined)
+            .unwrap_or_else(|| FlowId(next(&mut self.last.0)));
+        let known = self.packets.peek(&(node, packet.id)).copied().filter(|_| passage.resumed);
+        let id = known
+            .or(partner.map(|ids| ids.packet))
+            .unwrap_or_else(|| PacketId(next(&mut self.last.1)));
+        let ids = Ids { flow, packet: id };
+        self.flows.insert((node, passage.flow.id), flow);
+        if matches!(trip.fate, Fate::Inside) {
+            self.packets.insert((node, packet.id), id);
+        }
+        for ((side, hop), other) in edges.into_iter().zip([&before, &after]) {
+            if let Some(hop) = hop.filter(|_| other.is_none()) {
+                self.await_end(
+                    (Print::of(&hop.headers), side),
+                    End { node, time: common(hop.at.time), ids },
+                );
+            }
+        }
+        if let Some(hop) = leaving {
+            self.tuples.insert(hop.headers.flow().either_way(), (node, flow));
+        }
+        let arrival = before.zip(arriving).map(|(end, hop)| Arrival {
+            from: end.node,
+            noun: trip.noun(),
+            headers: hop.headers,
+        });
+        self.visit(node, flow, passage, arrival, leaving);
+        ids
+    }
+
+    fn other_end(&mut self, node: NodeId, side: Side, hop: &Hop, time: Time) -> Option<End> {
+        let ends = self.ends.get(&(Print::of(&hop.headers), side.opposite()))?;
+        ends.retain(|end| time.since(end.time) <= MAX_TRANSIT);
+        let latest = ends.iter().rfind(|end| end.node != node)?.time;
+        ends.remove(
+            ends.iter().position(|end| end.node != node && latest.since(end.time) <= BURST)?,
+        )
+    }
+
+    fn await_end(&mut self, key: (Print, Side), end: End) {
+        match self.ends.get(&key) {
+            Some(ends) => {
+                ends.drain(..ends.len().saturating_sub(MAX_BURST));
+                ends.push_back(end);
+            }
+            None => self.ends.insert(key, [end].into()),
+        }
+    }
+
+    fn visit(
+        &mut self,
+        node: NodeId,
+        id: FlowId,
+        passage: &Passage,
+        arrival: Option<Arrival>,
+        leaving: Option<&Hop>,
+    ) {
+        let Passage { flow, trip, packet, .. } = passage;
+        if self.journeys.peek(&id).is_none() {
+            self.journeys.insert(id, Journey::default());
+        }
+        let Some(Journey { visits, .. }) = self.journeys.get(&id) else { return };
+        let place = visits.iter().position(|visit| visit.node == node).unwrap_or(visits.len());
+        if place == visits.len() {
+            let (has_dropped, departures, arrival, counted) = Default::default();
+            visits.reserve_exact(1);
+            visits.push(Visit { node, flow: flow.id, has_dropped, departures, arrival, counted });
+        }
+        let visit = &mut visits[place];
+        visit.flow = flow.id;
+        visit.has_dropped |= trip.loss().is_some_and(|loss| !loss.dropped.misaddressed());
+        visit.arrival = arrival.or(visit.arrival);
+        if let Some(Hop { at, headers }) = leaving.filter(|hop| hop.headers.error().is_none()) {
+            let has_data = packet.first().headers.payload > 0;
+            let noun = trip.noun();
+            visit.departures[usize::from(trip.direction == Direction::Reply)]
+                [usize::from(has_data)] =
+                Some(Departure { time: at.time, noun, link: at.link, headers: *headers });
+        }
+        let is_second = place > 0 && !flow.has_dnat();
+        let key = (node, flow.service());
+        let answered = flow.progress.answered;
+        if is_second
+            && visit.counted != Some(answered)
+            && (self.counted.len() < MAX_ROWS || self.counted.contains_key(&key))
+        {
+            let (attempts, answers) = self.counted.entry(key).or_default();
+            *attempts += u64::from(visit.counted.replace(answered).is_none());
+            *answers += u64::from(answered);
+        }
+    }
+}
+
+fn next(last: &mut u64) -> u64 {
+    *last += 1;
+    *last
+}

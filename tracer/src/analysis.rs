@@ -24,6 +24,8 @@ pub struct Passage<'a> {
     pub packet_id: PacketId,
     /// The node that it is on, in the trace of several.
     pub node: Option<&'a str>,
+    /// The packet has been given before, on another node.
+    pub onward: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
@@ -229,6 +231,7 @@ impl Analysis {
                     flow_id: flow.id,
                     packet_id: packet.id,
                     node: None,
+                    onward: false,
                 },
                 facts,
             )?;

@@ -174,7 +174,8 @@ impl Output for Voice<'_, '_> {
         }
         let common = |time| self.skew.common(self.id, time);
         let ids = join.passage(self.id, passage, facts, common);
-        if shown.peek(&ids.packet).is_none() {
+        let onward = shown.peek(&ids.packet).is_some();
+        if !onward {
             let is_full = view.limit.is_some_and(|limit| counts.packets >= limit);
             if is_full || (view.only_drops && passage.trip.loss().is_none()) {
                 return Ok(());
@@ -191,9 +192,17 @@ impl Output for Voice<'_, '_> {
             passage.steps.iter().map(|step| Step { time: common(step.time), ..step.clone() }),
         );
         let trip = &Trip { time: common(passage.trip.time), ..passage.trip.clone() };
-        let node = Some(self.label);
+        let (node, onward) = (Some(self.label), onward && !passage.resumed);
         out.passage(
-            &Passage { flow_id: ids.flow, packet_id: ids.packet, node, steps, trip, ..*passage },
+            &Passage {
+                flow_id: ids.flow,
+                packet_id: ids.packet,
+                node,
+                onward,
+                steps,
+                trip,
+                ..*passage
+            },
             facts,
         )
     }

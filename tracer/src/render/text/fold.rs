@@ -80,7 +80,7 @@ impl Folds {
             let count =
                 self.counts.entry(passage.flow_id).or_insert(Count { since, labels: Vec::new() });
             match count.labels.iter_mut().find(|(known, _)| *known == label) {
-                _ if passage.resumed => {}
+                _ if passage.resumed || passage.onward => {}
                 Some((_, count)) => *count += 1,
                 None => count.labels.push((label, 1)),
             }
@@ -91,7 +91,7 @@ impl Folds {
         }
         shown.push(kind);
         if knows_way {
-            return Novelty::Kind;
+            return if passage.onward { Novelty::None } else { Novelty::Kind };
         }
         shown.push(way);
         Novelty::Way

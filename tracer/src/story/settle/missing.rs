@@ -144,17 +144,19 @@ fn describe(finding: &mut Finding, missing: &Missing, guesser: NodeId, scene: Sc
         format!("the {noun} {} left {from} by {}{outer}", headers.tuple, link.unwrap_or_default());
     // The guess has told of the same packet, without the node.
     let told = format!("the {noun} {} left by", headers.tuple);
-    finding.evidence.retain(|evidence| !evidence.text.starts_with(&told));
-    let place =
-        finding.evidence.iter().rposition(|it| it.label == Label::Seen).map_or(0, |last| last + 1);
-    finding.evidence.splice(place..place, [seen(way), seen(format!("{to} did not see it arrive"))]);
+    let end = finding.evidence.iter().take_while(|it| it.label == Label::Seen).count();
+    let place = finding.evidence.iter().position(|it| it.text.starts_with(&told));
+    finding.evidence.splice(
+        place.map_or(end..end, |at| at..at + 1),
+        [seen(way), seen(format!("{to} did not see it arrive"))],
+    );
 
     let has_gap = receiver.gap.is_some_and(|gap| gap >= missing.time);
     let is_covered = outside(missing.to, missing.time, scene).is_zero();
     let doubts = [
         has_gap.then(|| format!("{to} lost events, and this packet's may be among them")),
         (!is_compared(missing, scene)).then(|| match is_covered {
-            true => format!("no packet is in both captures, so that {to} was being traced then rests on the nodes' clocks"),
+            true => format!("{to} was being traced then if the clocks agree; no packet is in both captures to check that"),
             false => format!("by its own clock {to} was not being traced then; this holds only if the clocks differ"),
         }),
     ];

@@ -116,7 +116,10 @@ impl<'a> Scene<'a> {
         if flow != finding.flows.first().copied() {
             finding.evidence.retain(|evidence| evidence.label != Label::Seen);
         }
-        finding.message = format!("on {}, {}", self.label(node), finding.message);
+        finding.message = match finding.message.strip_prefix("the node ") {
+            Some(deed) => format!("{} {deed}", self.label(node)),
+            None => format!("on {}, {}", self.label(node), finding.message),
+        };
         let visits = flow.map_or(&[][..], |flow| self.visits(node, flow));
         let ways = visits.iter().filter_map(|visit| {
             let Arrival { from, noun, headers } = visit.arrival?;

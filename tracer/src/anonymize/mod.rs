@@ -59,8 +59,15 @@ impl Anonymizer {
     }
 
     fn start(&self, start: Start) -> Start {
-        let Start { time, node, kernel, subject, probes: Probes { attached, missing }, view } =
-            start;
+        let Start {
+            time,
+            node,
+            kernel,
+            subject,
+            probes: Probes { attached, missing },
+            view,
+            filter: _,
+        } = start;
         let missing = missing.into_iter().map(|probe| self.missing_probe(probe)).collect();
         Start {
             time,
@@ -69,6 +76,7 @@ impl Anonymizer {
             subject: self.subject(subject.trim_end_matches(MARK)) + MARK,
             probes: Probes { attached, missing },
             view,
+            filter: None,
         }
     }
 

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
-use super::{Exit, console, destination};
+use super::{Exit, console, files};
 use crate::{
     anonymize::{Anonymizer, Key},
     capture::{self, Reader, Traced, Writer},
@@ -39,12 +39,13 @@ pub fn run(args: &Args) -> Result<Exit> {
     if args.output == Path::new("-") && io::stdout().is_terminal() {
         bail!(UsageError("a capture is not text; give --output a file, or a pipe".to_owned()));
     }
+    files::check_inputs(&args.files)?;
     let mut reader = open(&args.files)?;
-    destination::check(&args.output, &args.files, args.force)?;
+    files::check_output(&args.output, &args.files, args.force)?;
     let anonymizer = Anonymizer::new(key(args.key.as_deref())?);
     // By now the key's file exists, and can be told from the output.
-    destination::check(&args.output, args.key.as_slice(), args.force)?;
-    let mut writer = Writer::new(destination::create(&args.output, args.force)?);
+    files::check_output(&args.output, args.key.as_slice(), args.force)?;
+    let mut writer = Writer::new(files::create(&args.output, args.force)?);
     let cannot_write = || format!("cannot write {}", args.output.display());
     while let Some(next) = reader.next_traced() {
         let Traced { trace, record } = next.with_context(|| {

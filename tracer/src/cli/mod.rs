@@ -5,7 +5,7 @@ pub mod args;
 #[cfg(live)]
 mod check;
 pub mod console;
-mod destination;
+mod files;
 mod read;
 pub mod recorder;
 mod report;

@@ -1,10 +1,70 @@
 //! `viptrace report`.
 
-use super::Exit;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::{Exit, console, files};
+use crate::{
+    report::Report,
+    story::{self, Options},
+};
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Captures, or - for standard input. Those of several nodes are joined
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    /// The report's format [default: html if the output ends in .html, or else markdown]
+    #[arg(short, long, ignore_case = true)]
+    format: Option<Format>,
+    /// Where to write it
+    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    output: PathBuf,
+    /// Overwrite the output if it exists
+    #[arg(long)]
+    force: bool,
+}
 
-pub fn run(_: &Args) -> anyhow::Result<Exit> {
-    anyhow::bail!("`viptrace report` is not built yet")
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    /// For a GitHub issue, and within its size limit
+    #[value(alias = "md")]
+    Markdown,
+    /// One offline page, with each flow drawn
+    Html,
+}
+
+impl Format {
+    fn of(path: &Path) -> Self {
+        match path.extension().map(|it| it.to_ascii_lowercase()) {
+            Some(extension) if extension == "html" || extension == "htm" => Self::Html,
+            _ => Self::Markdown,
+        }
+    }
+}
+
+pub fn run(args: &Args) -> Result<Exit> {
+    files::check_output(&args.output, &args.files, args.force)?;
+    files::check_inputs(&args.files)?;
+    let sources = story::open(&args.files)?;
+    let (mut report, mut notices) = (Report::default(), Vec::new());
+    let options = Options { as_recorded: true, ..Options::default() };
+    let told = story::tell(sources, &options, &mut report, &mut |line: String| {
+        console::tell(&line);
+        notices.push(line);
+    })?;
+    if told.nodes == 0 {
+        return Ok(Exit::Failed);
+    }
+    notices.iter().for_each(|notice| report.note(notice));
+    let document = report.finish();
+    let text = match args.format.unwrap_or(Format::of(&args.output)) {
+        Format::Markdown => document.markdown(),
+        Format::Html => document.html().context("cannot draw the report")?,
+    };
+    let mut out = files::create(&args.output, args.force)?;
+    (out.write_all(text.as_bytes()).and_then(|()| out.flush()))
+        .with_context(|| format!("cannot write {}", args.output.display()))?;
+    Ok(if told.failed > 0 { Exit::Failed } else { Exit::Finished })
 }

@@ -96,6 +96,10 @@ impl Journeys {
                 legs.truncate(MAX_LEGS);
             }
         }
+        // The nodes' clocks may differ by more than the packet took between them.
+        legs.sort_by_key(|leg| {
+            (leg.arriving.is_some() && !leg.from_pod, leg.outcome != Outcome::Left)
+        });
     }
 
     fn begin(passage: &Passage, leg: Leg) -> Journey {

@@ -29,7 +29,7 @@ use crate::{
     analysis::{Output, Passage, Summary},
     diagnose::Finding,
     facts::Facts,
-    record::{Ending, Lost, Start, Time},
+    record::{Lost, Start, Time},
     render::printable,
 };
 
@@ -103,7 +103,7 @@ fn counted(count: u64, noun: &str) -> String {
 }
 
 impl Report {
-    /// Adds a remark about the input, such as a clock's offset.
+    /// Adds a remark about the input, such as that it was cut short.
     pub fn note(&mut self, note: &str) {
         if self.document.notes.len() < MAX_NOTES {
             self.document.notes.push(clip(note));
@@ -115,12 +115,7 @@ impl Report {
         self.document
     }
 
-    fn note_gaps(&mut self, summary: &Summary) {
-        match summary.end.ending {
-            Ending::Finished => {}
-            Ending::Continued => self.note("The trace went on in a file that was not given."),
-            Ending::CutShort => self.note("The capture was cut short."),
-        }
+    fn note_losses(&mut self, summary: &Summary) {
         let counts = summary.counts;
         for (count, what) in [
             (counts.lost, "Events lost"),
@@ -168,7 +163,7 @@ impl Output for Report {
     }
 
     fn summary(&mut self, summary: &Summary, facts: &Facts) -> io::Result<()> {
-        self.note_gaps(summary);
+        self.note_losses(summary);
         let document = &mut self.document;
         let began = document.began.unwrap_or(summary.end.time);
         document.totals = format!(

@@ -10,8 +10,8 @@ use super::{path::State, station::Kind, *};
 use crate::{
     analysis::Analysis,
     record::{
-        BufferId, Context, Dropped, End, Fact, IfIndex, Link, LinkKind, Point, Record, Sighting,
-        Tracking,
+        BufferId, Context, Dropped, End, Ending, Fact, IfIndex, Link, LinkKind, LossCause, Point,
+        Record, Sighting, Tracking,
     },
 };
 
@@ -95,8 +95,8 @@ impl Node {
         self.feed(Record::Tick(self.now));
     }
 
-    fn finish(mut self, ending: Ending) -> Document {
-        self.feed(Record::End(End::early(self.now, ending)));
+    fn finish(mut self) -> Document {
+        self.feed(Record::End(End::early(self.now, Ending::Finished)));
         self.report.finish()
     }
 }
@@ -124,7 +124,7 @@ fn the_one_flow_that_fails_among_thousands_comes_first() {
         node.send(port, 9, (port == 2500).then(|| "NOMEM".to_owned()));
         assert!(node.report.flows.held() <= flows::MAX_HELD);
     }
-    let flows = node.finish(Ending::Finished).flows;
+    let flows = node.finish().flows;
     assert!(flows.shown[0].text.contains("192.0.2.1:2500"), "{}", flows.shown[0].text);
     assert_eq!(broken(&flows.shown[0]), [Kind::Drop]);
     assert_eq!(broken(&flows.shown[1]), []);
@@ -137,7 +137,7 @@ fn a_long_flow_keeps_the_packet_that_was_dropped_and_counts_the_rest() {
     for number in 0..500 {
         node.send(1000, 9, (number == 250).then(|| "NOMEM".to_owned()));
     }
-    let flow = &node.finish(Ending::Finished).flows.shown[0];
+    let flow = &node.finish().flows.shown[0];
     assert_eq!(broken(flow), [Kind::Drop]);
     let rows = &flow.sequence.rows;
     assert!(rows.len() < 8);
@@ -152,7 +152,7 @@ fn markdown_fits_an_issue_and_says_what_it_leaves_out() {
             node.report.note(&name);
             node.send(port, port + 100, Some(format!("{port}{name}")));
         }
-        let markdown = node.finish(Ending::Finished).markdown();
+        let markdown = node.finish().markdown();
         assert!(markdown.replace('\n', "\r\n").len() <= 65_536, "{}", markdown.len());
         let parts = ["### Findings", "Findings left out", "### Environment", "### Trace", "#1 udp"];
         let places = parts.map(|part| markdown.find(part).expect(part));
@@ -161,10 +161,12 @@ fn markdown_fits_an_issue_and_says_what_it_leaves_out() {
 }
 
 #[test]
-fn an_empty_trace_that_was_cut_short_says_so() {
-    let document = Node::new("node").finish(Ending::CutShort);
+fn an_empty_trace_with_losses_says_so() {
+    let mut node = Node::new("node");
+    node.feed(Record::Lost(Lost { time: node.now, count: 7, cause: LossCause::RingBuffer }));
+    let document = node.finish();
     for text in [document.markdown(), document.html().unwrap()] {
-        assert!(text.contains("cut short") && text.contains("No packet matched"), "{text}");
+        assert!(text.contains("Events lost: 7") && text.contains("No packet matched"), "{text}");
     }
 }
 
@@ -186,7 +188,7 @@ proptest! {
         let name = pieces.concat() + "<evil>";
         let mut node = Node::new(&name);
         node.send(1000, 9, Some(name));
-        let document = node.finish(Ending::Finished);
+        let document = node.finish();
         let (markdown, html) = (document.markdown(), document.html().unwrap());
         prop_assert!(markdown.contains("<evil>") && html.contains("&lt;evil&gt;"));
         prop_assert!(!prose(&markdown).contains("evil"), "{}", markdown);

@@ -1,7 +1,7 @@
-//! The `--output` of a command that reads captures. `-` is standard output.
+//! The files of a command that turns captures into something else. `-` is a standard stream.
 
 use std::{
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
     path::{Path, PathBuf},
 };
 
@@ -10,7 +10,7 @@ use anyhow::{Result, bail};
 use crate::{capture, filter::UsageError};
 
 /// Refuses a path where something would be lost. Not even `--force` overwrites an input.
-pub fn check(path: &Path, inputs: &[PathBuf], force: bool) -> Result<()> {
+pub fn check_output(path: &Path, inputs: &[PathBuf], force: bool) -> Result<()> {
     if path == Path::new("-") {
         return Ok(());
     }
@@ -22,6 +22,15 @@ pub fn check(path: &Path, inputs: &[PathBuf], force: bool) -> Result<()> {
         )));
     }
     Ok(capture::check_free(path, force)?)
+}
+
+/// Refuses to wait for a capture to be typed.
+pub fn check_inputs(inputs: &[PathBuf]) -> Result<()> {
+    if inputs.iter().any(|path| path == Path::new("-")) && io::stdin().is_terminal() {
+        let advice = "standard input is the terminal; pipe a capture in, or name a file";
+        bail!(UsageError(advice.to_owned()));
+    }
+    Ok(())
 }
 
 pub fn create(path: &Path, force: bool) -> Result<Box<dyn Write>> {

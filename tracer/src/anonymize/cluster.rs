@@ -36,6 +36,13 @@ impl Anonymizer {
         ObjectName { namespace: self.name(&namespace), name: self.name(&name) }
     }
 
+    pub(super) fn port_ref(&self, port: PortRef) -> PortRef {
+        match port {
+            PortRef::Name(name) => PortRef::Name(self.port(&name)),
+            PortRef::Number(_) => port,
+        }
+    }
+
     fn pod(&self, pod: Pod) -> Pod {
         Pod {
             name: self.object_name(pod.name),
@@ -53,10 +60,7 @@ impl Anonymizer {
             name: name.map(|name| self.port(&name)),
             proto,
             port,
-            target_port: target_port.map(|target| match target {
-                PortRef::Name(name) => PortRef::Name(self.port(&name)),
-                PortRef::Number(_) => target,
-            }),
+            target_port: target_port.map(|port| self.port_ref(port)),
             node_port,
         };
         Service {

@@ -11,6 +11,7 @@ mod address;
 mod cluster;
 mod dns;
 mod fact;
+mod filter;
 mod key;
 mod name;
 mod packet;
@@ -24,7 +25,10 @@ use std::{cell::RefCell, net::IpAddr};
 pub use key::Key;
 use rustc_hash::FxHashMap;
 
-use crate::record::{End, Lost, MissingProbe, NatChoice, Probes, Record, Start};
+use crate::{
+    filter::Filter,
+    record::{End, Lost, MissingProbe, NatChoice, Probes, Record, Start},
+};
 
 /// Ends the subject, so that no reader takes the addresses for real ones.
 const MARK: &str = " (anonymized)";
@@ -59,25 +63,14 @@ impl Anonymizer {
     }
 
     fn start(&self, start: Start) -> Start {
-        let Start {
-            time,
-            node,
-            kernel,
-            subject,
-            probes: Probes { attached, missing },
-            view,
-            filter: _,
-        } = start;
+        let Start { time, node, kernel, subject, probes, view, filter } = start;
+        let Probes { attached, missing } = probes;
         let missing = missing.into_iter().map(|probe| self.missing_probe(probe)).collect();
-        Start {
-            time,
-            node: self.name(&node),
-            kernel,
-            subject: self.subject(subject.trim_end_matches(MARK)) + MARK,
-            probes: Probes { attached, missing },
-            view,
-            filter: None,
-        }
+        let filter = filter.map(|filter| self.filter(filter));
+        let subject =
+            filter.as_ref().map_or_else(|| self.removed(&subject), Filter::describe) + MARK;
+        let (node, probes) = (self.name(&node), Probes { attached, missing });
+        Start { time, node, kernel, subject, probes, view, filter }
     }
 
     /// The words are viptrace's own, except that a probe `KIND on LINK` names its link.

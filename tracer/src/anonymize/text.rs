@@ -1,4 +1,4 @@
-//! Values, comments and the trace's subject, as they stand in text.
+//! Values and comments, as they stand in text.
 
 use std::net::{IpAddr, SocketAddrV4};
 
@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::{
     Anonymizer,
     key::Domain,
-    words::{COMMENTS, SUBJECT, SYNTAX},
+    words::{COMMENTS, SYNTAX},
 };
 use crate::record::Mac;
 
@@ -84,30 +84,6 @@ impl Anonymizer {
         let words: Option<Vec<_>> = comment.split(' ').map(word).collect();
         words.map_or_else(|| self.removed(comment), |words| words.join(" "))
     }
-
-    /// What the user asked for, as `Filter::describe` words it.
-    pub(super) fn subject(&self, subject: &str) -> String {
-        let mut names_links = false;
-        let word = |word: &str| {
-            let item = word.trim_end_matches(',');
-            let replaced = if names_links {
-                self.interface(item)
-            } else if SUBJECT.has(item) || item.parse::<u16>().is_ok() {
-                names_links = item == "through";
-                item.to_owned()
-            } else if let Ok(net) = item.parse() {
-                self.network(net).to_string()
-            } else if let Ok(address) = item.parse() {
-                self.address(address).to_string()
-            } else if let Ok(socket) = item.parse() {
-                self.socket(socket).to_string()
-            } else {
-                self.object(item)
-            };
-            replaced + &word[item.len()..]
-        };
-        subject.split(' ').map(word).collect::<Vec<_>>().join(" ")
-    }
 }
 
 fn parse_mac(text: &str) -> Option<Mac> {
@@ -144,21 +120,5 @@ mod tests {
             assert_eq!(it.comment(comment), wanted);
         }
         assert_ne!(it.comment("one remark"), it.comment("another remark"));
-    }
-
-    #[test]
-    fn a_subject_keeps_its_form() {
-        let it = keyed(1);
-        let wanted = format!(
-            "drops of svc/{}/{}:80, {} over tcp from {} with port 53 through eth0, {}",
-            it.name("shop"),
-            it.name("web"),
-            it.address("fd00::5".parse().unwrap()),
-            it.network("10.8.0.0/14".parse().unwrap()),
-            it.interface("wg-acme"),
-        );
-        let subject = "drops of svc/shop/web:80, fd00::5 over tcp from 10.8.0.0/14 with port 53 \
-                       through eth0, wg-acme";
-        assert_eq!(it.subject(subject), wanted);
     }
 }

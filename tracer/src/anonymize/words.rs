@@ -81,7 +81,3 @@ pub static COMMENTS: Words = words!(
      requiring snat forwarding conntrack firewall load balancer dropping marked packets block \
      incoming localnet connections flanneld masq forward"
 );
-
-/// What a trace's subject says around its targets.
-pub static SUBJECT: Words =
-    words!("all traffic drops of over from to with port through tcp udp sctp icmp icmpv6 ipip");

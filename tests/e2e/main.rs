@@ -5,6 +5,7 @@
 
 mod attribution;
 mod capture;
+mod check;
 mod errors;
 mod filters;
 mod following;
@@ -106,6 +107,7 @@ fn main() -> ExitCode {
         capture::tests(),
         sharing::tests(),
         kubernetes::tests(),
+        check::tests(),
         load::tests(),
         // Last, because lockdown cannot be undone.
         errors::tests(),

@@ -1,5 +1,6 @@
 //! The rules of one network namespace, and the questions that they answer.
 
+mod audit;
 mod counters;
 mod drop;
 mod nat;

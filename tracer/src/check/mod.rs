@@ -1,1 +1,95 @@
-//! What a node is, without traffic.
+//! What a node is, which probes work on it, and which of its settings are likely to break services.
+//!
+//! `survey` asks the kernel. `layout` and `concerns` work from its answers, and `text` shows them.
+
+mod concerns;
+mod layout;
+mod survey;
+mod text;
+
+use anyhow::Result;
+use serde::Serialize;
+use tracer_rules::{Backend, ProxyMode};
+
+use self::{concerns::Concern, layout::Layout, survey::Survey};
+use crate::{node, record::Probes};
+
+/// `docs/check.md` lists the fields; they may be added to but never changed.
+#[derive(Serialize)]
+#[serde(tag = "type", rename = "check")]
+pub struct Checkup {
+    node: String,
+    kernel: String,
+    #[serde(flatten)]
+    layout: Layout,
+    proxy: Option<Proxy>,
+    rules: Option<Vec<RuleCount>>,
+    conntrack: Option<Conntrack>,
+    probes: Option<Probes>,
+    concerns: Vec<Concern>,
+    unchecked: Vec<Unchecked>,
+}
+
+#[derive(Serialize)]
+struct Proxy {
+    mode: ProxyMode,
+    /// Each address or NodePort counts once for each of its ports.
+    frontends: usize,
+}
+
+#[derive(Serialize)]
+struct RuleCount {
+    backend: Backend,
+    count: usize,
+}
+
+#[derive(Clone, Copy, Serialize)]
+struct Conntrack {
+    entries: u64,
+    limit: u64,
+}
+
+impl Conntrack {
+    fn percent(self) -> u64 {
+        (100 * self.entries).checked_div(self.limit).unwrap_or(0)
+    }
+}
+
+#[derive(Serialize)]
+struct Unchecked {
+    part: &'static str,
+    reason: String,
+}
+
+impl Checkup {
+    pub fn take() -> Result<Self> {
+        let survey = Survey::take()?;
+        let concerns = concerns::all(&survey);
+        let (layout, conntrack) = (Layout::of(&survey), survey.conntrack());
+        let proxy =
+            survey.proxy_mode().map(|mode| Proxy { mode, frontends: survey.frontends.len() });
+        let failures =
+            [("rules", survey.book.as_ref().err()), ("probes", survey.probes.as_ref().err())];
+        let unchecked = failures
+            .into_iter()
+            .filter_map(|(part, error)| Some(Unchecked { part, reason: format!("{:#}", error?) }))
+            .collect();
+        let rules = survey.book.ok().map(|book| {
+            book.backends()
+                .into_iter()
+                .map(|(backend, count)| RuleCount { backend, count })
+                .collect()
+        });
+        Ok(Self {
+            node: node::host_name(),
+            kernel: node::kernel_release(),
+            layout,
+            proxy,
+            rules,
+            conntrack,
+            probes: survey.probes.ok(),
+            concerns,
+            unchecked,
+        })
+    }
+}

@@ -1,10 +1,24 @@
 //! `viptrace check`.
 
-use super::Exit;
+use std::io::{self, Write};
+
+use super::{Exit, args::Format};
+use crate::check::Checkup;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The format of the results
+    #[arg(short, long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
+    output: Format,
+}
 
-pub fn run(_: &Args) -> anyhow::Result<Exit> {
-    anyhow::bail!("`viptrace check` is not built yet")
+pub fn run(args: &Args) -> anyhow::Result<Exit> {
+    let checkup = Checkup::take()?;
+    let mut out = anstream::AutoStream::auto(io::stdout().lock());
+    match args.output {
+        Format::Text => checkup.write_text(&mut out)?,
+        Format::Json => writeln!(out, "{}", serde_json::to_string(&checkup)?)?,
+    }
+    out.flush()?;
+    Ok(Exit::Finished)
 }

@@ -183,7 +183,7 @@ impl Finding {
 }
 
 /// The first few items, and how many more there are.
-pub(super) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     const SHOWN: usize = 5;
     let mut items = items.into_iter();
     let shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();

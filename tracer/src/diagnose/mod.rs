@@ -22,7 +22,7 @@ use std::{collections::HashMap, net::IpAddr};
 use case::Case;
 use changes::Usage;
 pub use changes::may_touch_flows;
-pub use finding::{Basis, Code, Evidence, Finding, Label, Severity};
+pub use finding::{Basis, Code, Evidence, Finding, Label, Severity, list};
 pub use patterns::patterns;
 pub use reasons::explain_drop;
 pub use rules::{rule_path, rule_place};

@@ -1,0 +1,121 @@
+//! Concerns about services, the proxy and conntrack.
+
+use std::collections::BTreeMap;
+
+use tracer_rules::Backend;
+
+use super::{Code, Concern};
+use crate::{
+    check::{Conntrack, survey::Survey},
+    diagnose::{Code as Finding, Severity, list},
+    facts::{Facts, RouteQuery},
+};
+
+const NEARLY_FULL_PERCENT: u64 = 90;
+/// The links that Cilium and Calico's eBPF mode make.
+const DATAPLANE_LINKS: [&str; 2] = ["cilium_host", "bpfin.cali"];
+
+pub fn conntrack(table: Conntrack) -> Option<Concern> {
+    (table.percent() >= NEARLY_FULL_PERCENT).then(|| Concern {
+        code: Code::Finding(Finding::ConntrackFull),
+        severity: Severity::Warning,
+        message: "the conntrack table is nearly full, and a full one drops new connections"
+            .to_owned(),
+        evidence: format!("{} of {} entries are in use", table.entries, table.limit),
+        fix:
+            "raise net.netfilter.nf_conntrack_max (kube-proxy's --conntrack-max-per-core), or find \
+              what opens so many connections"
+                .to_owned(),
+    })
+}
+
+pub fn stale_rules(survey: &Survey) -> Option<Concern> {
+    let book = survey.book.as_ref().ok().filter(|book| book.backends().len() > 1)?;
+    let backends = book.proxy_backends();
+    (backends.len() > 1).then(|| Concern {
+        code: Code::StaleProxyRules,
+        severity: Severity::Warning,
+        message:
+            "kube-proxy keeps only one set of rules current, and an old one may translate first"
+                .to_owned(),
+        evidence: format!("services have rules in {}", list(&backends)),
+        fix: "flush the set that kube-proxy no longer writes, or restart the node".to_owned(),
+    })
+}
+
+pub fn mixed_backends(survey: &Survey) -> Option<Concern> {
+    let mut backends = survey.book.as_ref().ok()?.backends();
+    backends.retain(|(_, count)| *count > 0);
+    let has_legacy = backends.iter().any(|(backend, _)| *backend == Backend::IptablesLegacy);
+    (has_legacy && backends.len() > 1).then(|| Concern {
+        code: Code::MixedBackends,
+        severity: Severity::Info,
+        message: "iptables-legacy and nftables both have rules: either can drop what the other \
+                  accepts, and each tool lists only its own"
+            .to_owned(),
+        evidence: list(backends.iter().map(|(backend, count)| format!("{count} in {backend}"))),
+        fix: "have kube-proxy, the CNI and the firewall use the same backend".to_owned(),
+    })
+}
+
+/// A socket on the node needs a route to the service's address before any rule can translate it.
+pub fn no_route(survey: &Survey) -> Option<Concern> {
+    let facts = &survey.facts;
+    let mut addresses = survey.frontends.iter().filter_map(|it| Some((it.address?.ip(), &it.name)));
+    let (address, name) = addresses.find(|&(address, _)| {
+        !facts.is_local(address) && facts.route(RouteQuery::to(address)).kind().is_none()
+    })?;
+    Some(Concern {
+        code: Code::Finding(Finding::NoRoute),
+        severity: Severity::Warning,
+        message: format!("the node and its hostNetwork pods cannot call {name}"),
+        evidence: format!("no route leads to {address}"),
+        fix: "add a default route, or one for the service network, by any interface".to_owned(),
+    })
+}
+
+pub fn no_endpoints(survey: &Survey) -> Option<Concern> {
+    let mut served = BTreeMap::<_, bool>::new();
+    for frontend in &survey.frontends {
+        *served.entry(&frontend.name).or_default() |= !frontend.endpoints.is_empty();
+    }
+    let empty = list(served.into_iter().filter(|(_, served)| !served).map(|(name, _)| name));
+    (!empty.is_empty()).then(|| Concern {
+        code: Code::Finding(Finding::NoEndpoints),
+        severity: Severity::Info,
+        message: "some services have no endpoint that this node may use".to_owned(),
+        evidence: empty,
+        fix: "if they should answer, see why their pods are not ready (kubectl get endpointslices)"
+            .to_owned(),
+    })
+}
+
+pub fn ebpf_dataplane(facts: &Facts) -> Option<Concern> {
+    let link = facts.links().into_iter().find(|link| DATAPLANE_LINKS.contains(&&*link.name))?;
+    Some(Concern {
+        code: Code::EbpfDataplane,
+        severity: Severity::Info,
+        message: "an eBPF dataplane may rewrite a service's address at connect(), before there is a packet"
+            .to_owned(),
+        evidence: format!("the node has the interface {}", link.name),
+        fix: "if tracing a service shows nothing, trace the pod instead".to_owned(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn conntrack_is_a_concern_from_nine_tenths_of_a_limit() {
+        for (entries, limit, warns) in
+            [(899, 1000, false), (900, 1000, true), (1003, 1000, true), (5000, 0, false)]
+        {
+            assert_eq!(
+                conntrack(Conntrack { entries, limit }).is_some(),
+                warns,
+                "{entries}/{limit}"
+            );
+        }
+    }
+}

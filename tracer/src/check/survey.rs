@@ -1,0 +1,122 @@
+//! Reads the node once, and tries the probes. Without root, the rules and the probes are errors.
+
+use std::{env, fs, net::SocketAddr, path::PathBuf, thread};
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::Value;
+use tracer_rules::{ProxyMode, Rulebook};
+
+use super::Conntrack;
+use crate::{
+    facts::Facts,
+    filter::Filter,
+    node::{self, Watch},
+    probe::{self, Loaded, Tracer},
+    record::{Fact, LinkKind, Probes, Proto},
+};
+
+const CNI_CONFIGURATION: &str = "/etc/cni/net.d";
+/// Reserved, so that no packet matches while the probes are tried.
+const NO_PROTOCOL: Proto = Proto(255);
+
+pub struct Survey {
+    pub facts: Facts,
+    pub book: Result<Rulebook>,
+    pub probes: Result<Probes>,
+    pub frontends: Vec<Frontend>,
+    pub cni_plugins: Vec<String>,
+    has_ipvs_services: bool,
+}
+
+/// An address and port at which a service is called, from the rules or from IPVS.
+pub struct Frontend {
+    /// The service's name where the node knows it, or else the address.
+    pub name: String,
+    pub proto: Proto,
+    /// `None` for a NodePort.
+    pub address: Option<SocketAddr>,
+    pub endpoints: Vec<SocketAddr>,
+}
+
+impl Survey {
+    pub fn take() -> Result<Self> {
+        let reading = thread::spawn(Rulebook::read);
+        let mut watch = Watch::open().context("cannot open a netlink socket")?;
+        watch.survey().context("cannot read the node's links and routes")?;
+        let mut facts = watch.facts;
+        let links = facts.links().into_iter().flat_map(|link| node::link_settings(&link.name));
+        for setting in node::global_settings().chain(links).collect::<Vec<_>>() {
+            facts.apply(&setting);
+        }
+        let probes = try_probes(&facts);
+        let book = reading.join().map_err(|_| anyhow!("reading the rules failed"))?;
+        facts.apply(&Fact::ClusterCidrs(book.iter().flat_map(Rulebook::cluster_cidrs).collect()));
+
+        let by_ipvs = node::virtual_services().into_iter().map(|service| Frontend {
+            name: service.address.to_string(),
+            proto: service.address.proto,
+            address: Some(service.address.socket()),
+            endpoints: (service.servers.iter().filter(|server| server.weight > 0))
+                .map(|server| server.address.socket())
+                .collect(),
+        });
+        let mut frontends: Vec<_> = by_ipvs.collect();
+        let has_ipvs_services = !frontends.is_empty();
+        frontends.extend(book.iter().flat_map(Rulebook::services).map(|service| Frontend {
+            name: format!("{}/{}", service.namespace, service.name),
+            proto: Proto(service.proto),
+            address: service.address.map(|address| (address, service.port).into()),
+            endpoints: service.endpoints,
+        }));
+        let (book, cni_plugins) = (book.map_err(Into::into), cni_plugins().unwrap_or_default());
+        Ok(Self { facts, book, probes, frontends, cni_plugins, has_ipvs_services })
+    }
+
+    pub fn proxy_mode(&self) -> Option<ProxyMode> {
+        let by_rules = self.book.as_ref().ok().and_then(Rulebook::proxy_mode);
+        let has_ipvs_link = || self.facts.links().iter().any(|link| link.name == "kube-ipvs0");
+        by_rules.or_else(|| (self.has_ipvs_services || has_ipvs_link()).then_some(ProxyMode::Ipvs))
+    }
+
+    /// False only where it is known that no proxy translates services' addresses.
+    pub fn may_have_proxy(&self) -> bool {
+        self.book.is_err() || self.proxy_mode().is_some()
+    }
+
+    pub fn conntrack(&self) -> Option<Conntrack> {
+        let number = |name| self.facts.number(&format!("net.netfilter.nf_conntrack_{name}"));
+        Some(Conntrack { entries: number("count")?, limit: number("max")? })
+    }
+}
+
+/// Attaches every probe and detaches it again. The loopback stands for all links.
+fn try_probes(facts: &Facts) -> Result<Probes> {
+    probe::require_privileges()?;
+    let filter = Filter { protos: vec![NO_PROTOCOL], ..Filter::default() };
+    // The reader holds maps that the tc programs need when they are loaded.
+    let Loaded { mut tracer, reader: _reader, .. } =
+        Tracer::load(&filter, probe::Options::default())?;
+    let mut loopback = Facts::default();
+    for link in facts.links().into_iter().filter(|link| link.kind == LinkKind::Loopback) {
+        loopback.apply(&Fact::Link(crate::record::Link { up: true, ..link.clone() }));
+    }
+    let missing = tracer.follow(&loopback)?;
+    let mut probes = tracer.probes.clone();
+    probes.attached.retain(|name| !missing.iter().any(|it| it.probe.starts_with(name.as_str())));
+    probes.missing.extend(missing);
+    Ok(probes)
+}
+
+/// The plugins of the first configuration by name, which is the one that a runtime uses.
+fn cni_plugins() -> Option<Vec<String>> {
+    let directory = env::var_os("NETCONFPATH").map_or(CNI_CONFIGURATION.into(), PathBuf::from);
+    let files = fs::read_dir(directory).ok()?.flatten().map(|entry| entry.path());
+    let is_configuration = |path: &PathBuf| {
+        path.extension().is_some_and(|it| it == "conf" || it == "conflist" || it == "json")
+    };
+    let network: Value =
+        serde_json::from_slice(&fs::read(files.filter(is_configuration).min()?).ok()?).ok()?;
+    let plugins =
+        network["plugins"].as_array().map_or(std::slice::from_ref(&network), Vec::as_slice);
+    Some(plugins.iter().filter_map(|plugin| Some(plugin["type"].as_str()?.to_owned())).collect())
+}

@@ -1,0 +1,137 @@
+//! A check-up as text for a terminal, 100 columns wide.
+
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+
+use super::{
+    Checkup,
+    layout::{PodGroup, Tunnel},
+};
+use crate::{
+    diagnose::{Severity, list},
+    record::Probes,
+    render::printable,
+};
+
+const WIDTH: usize = 100;
+const PLAIN: Style = Style::new();
+const BOLD: Style = Style::new().bold();
+const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
+
+impl Checkup {
+    pub fn write_text(&self, out: &mut impl Write) -> io::Result<()> {
+        for (label, lines) in self.rows() {
+            let labels = std::iter::once(label).chain(std::iter::repeat(""));
+            for (label, text) in labels.zip(lines) {
+                write_wrapped(out, &format!("{label:<11}"), &text, PLAIN)?;
+            }
+        }
+        for concern in &self.concerns {
+            let style = if concern.severity == Severity::Info { BOLD } else { YELLOW };
+            let title =
+                format!("{}[{}]: {}", concern.severity, concern.code.name(), concern.message);
+            writeln!(out)?;
+            write_wrapped(out, "", &title, style)?;
+            write_wrapped(out, "  node: ", &concern.evidence, PLAIN)?;
+            write_wrapped(out, "   fix: ", &concern.fix, BOLD)?;
+        }
+        let warns = self.concerns.iter().any(|concern| concern.severity > Severity::Info);
+        let verdict = match (warns, self.rules.is_some()) {
+            (true, _) => {
+                "Settings only suggest a fault. To prove it, trace a call: viptrace svc/NAME"
+            }
+            (false, true) => "No setting that was checked is likely to break services.",
+            (false, false) => {
+                "No setting that was checked is likely to break services; rules were not."
+            }
+        };
+        writeln!(out, "\n{verdict}")
+    }
+
+    fn rows(&self) -> Vec<(&'static str, Vec<String>)> {
+        let or_none =
+            |lines: Vec<String>| if lines.is_empty() { vec!["none".to_owned()] } else { lines };
+        let why_not = |part| {
+            let unchecked = self.unchecked.iter().filter(|unchecked| unchecked.part == part);
+            unchecked.map(|it| format!("unavailable: {}", it.reason)).collect()
+        };
+        let proxy = match (&self.proxy, &self.rules) {
+            (Some(proxy), _) => {
+                format!("{} mode, {}", proxy.mode, counted(proxy.frontends, "service port"))
+            }
+            (None, Some(_)) => "no rules of kube-proxy".to_owned(),
+            (None, None) => "unknown without the rules".to_owned(),
+        };
+        let rules = self.rules.as_ref().map(|all| {
+            or_none(all.iter().map(|it| format!("{} in {}", it.count, it.backend)).collect())
+        });
+        let conntrack = self.conntrack.map_or("not loaded".to_owned(), |table| {
+            format!("{} of {} entries ({}%)", table.entries, table.limit, table.percent())
+        });
+        let plugins = &self.layout.cni_plugins;
+        vec![
+            ("node", vec![format!("{}, Linux {}", self.node, self.kernel)]),
+            ("cni", Vec::from_iter((!plugins.is_empty()).then(|| plugins.join(", ")))),
+            ("pods", or_none(self.layout.pods.iter().map(pods).collect())),
+            ("tunnels", or_none(self.layout.tunnels.iter().map(tunnel).collect())),
+            ("proxy", vec![proxy]),
+            ("rules", rules.unwrap_or_else(|| why_not("rules"))),
+            ("conntrack", vec![conntrack]),
+            (
+                "probes",
+                self.probes
+                    .as_ref()
+                    .map_or_else(|| why_not("probes"), |it| vec![it.attached.join(", ")]),
+            ),
+            ("not shown", self.probes.iter().flat_map(hidden).collect()),
+        ]
+    }
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn pods(group: &PodGroup) -> String {
+    match (&group.bridge, list(&group.networks)) {
+        (None, _) => format!("{} routed, on no bridge", group.count),
+        (Some(bridge), nets) if nets.is_empty() => {
+            format!("{} on the bridge {bridge}", group.count)
+        }
+        (Some(bridge), nets) => format!("{} on the bridge {bridge} ({nets})", group.count),
+    }
+}
+
+fn tunnel(Tunnel { interface, kind, vni, port, mtu }: &Tunnel) -> String {
+    match (*kind, vni.zip(*port)) {
+        (_, Some((vni, port))) => format!("{interface}: VXLAN {vni} on UDP port {port}, MTU {mtu}"),
+        ("ipip", _) => format!("{interface}: IP in IP, MTU {mtu}"),
+        _ => format!("{interface}: MTU {mtu}; its outer packets are not followed"),
+    }
+}
+
+/// What the missing probes hide on this node, below each reason.
+fn hidden(probes: &Probes) -> Vec<String> {
+    let mut lines = Vec::new();
+    let mut missing: Vec<_> = probes.missing.iter().filter(|missing| !missing.unused).collect();
+    missing.sort_by_key(|missing| &missing.reason);
+    for same in missing.chunk_by(|a, b| a.reason == b.reason) {
+        lines.push(format!("{}:", same[0].reason));
+        lines.extend(same.iter().map(|missing| format!("- {}", missing.hides)));
+    }
+    lines.dedup();
+    lines
+}
+
+fn write_wrapped(out: &mut impl Write, lead: &str, text: &str, style: Style) -> io::Result<()> {
+    let hanging = " ".repeat(lead.len());
+    let options = textwrap::Options::new(WIDTH)
+        .initial_indent(lead)
+        .subsequent_indent(&hanging)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    let text = printable(text);
+    textwrap::wrap(&text, options)
+        .iter()
+        .try_for_each(|line| writeln!(out, "{style}{line}{style:#}"))
+}

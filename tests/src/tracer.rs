@@ -89,6 +89,20 @@ impl Tracer {
         self.trace.check(seen, format_args!("no record like {pattern} came"))
     }
 
+    /// Nothing announces that a new link, rule or target is in force, so this calls until it shows.
+    pub fn call_until_seen(
+        &mut self,
+        pattern: &Value,
+        mut call: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let (start, mut seen) = (Instant::now(), false);
+        while !seen && start.elapsed() < DEADLINE {
+            call()?;
+            seen = self.saw_within(Duration::from_millis(300), pattern);
+        }
+        self.trace.check(seen, format_args!("no call gave a record like {pattern}"))
+    }
+
     pub fn saw_within(&mut self, limit: Duration, pattern: &Value) -> bool {
         self.read_until(limit, |trace| !trace.matching(pattern).is_empty())
     }

@@ -17,6 +17,20 @@ use crate::{Netns, objects};
 const SERVER: &str = "https://127.0.0.1:6443";
 const ETCD: &str = "http://127.0.0.1:2379";
 
+const FULL: &[&str] = &["--authorization-mode=RBAC"];
+const LEAN: &[&str] = &[
+    "--authorization-mode=AlwaysAllow",
+    "--watch-cache=false",
+    "--enable-priority-and-fairness=false",
+    "--runtime-config=api/all=false,api/v1=true,discovery.k8s.io/v1=true,networking.k8s.io/v1=true,\
+     coordination.k8s.io/v1=true,apiregistration.k8s.io/v1=true,apiextensions.k8s.io/v1=true,\
+     scheduling.k8s.io/v1=true,flowcontrol.apiserver.k8s.io/v1=true",
+    // These would wait for the APIs that are off.
+    "--disable-admission-plugins=ValidatingAdmissionPolicy,MutatingAdmissionPolicy,\
+     MutatingAdmissionWebhook,ValidatingAdmissionWebhook,Priority,RuntimeClass,DefaultStorageClass,\
+     PersistentVolumeClaimResize,StorageObjectInUseProtection,ResourceQuota",
+];
+
 #[derive(Clone, Copy, Debug)]
 pub enum User {
     Admin,
@@ -40,12 +54,23 @@ impl User {
 pub struct ControlPlane {
     api_server: Option<Daemon>,
     _etcd: Daemon,
+    options: &'static [&'static str],
     directory: TempDir,
     netns: Netns,
 }
 
 impl ControlPlane {
     pub fn start(netns: &Netns) -> Result<Self> {
+        Self::start_with(netns, FULL)
+    }
+
+    /// With only the APIs that kube-proxy and viptrace use, and every [`User`] allowed everything.
+    /// It is for emulated guests, where the rest takes minutes.
+    pub fn start_lean(netns: &Netns) -> Result<Self> {
+        Self::start_with(netns, LEAN)
+    }
+
+    fn start_with(netns: &Netns, options: &'static [&'static str]) -> Result<Self> {
         let directory = tempfile::tempdir()?;
         let file = |name| directory.path().join(name);
         fs::write(file("tokens.csv"), "admin,admin,1,system:masters\nlimited,limited,2\n")?;
@@ -56,7 +81,8 @@ impl ControlPlane {
         etcd.args(["--listen-client-urls", ETCD, "--advertise-client-urls", ETCD]);
         let mut etcd = Daemon::start(&mut etcd, file("etcd.log"))?;
         etcd.wait_until("etcd", |_| netns.shell(&format!("curl -fsm5 {ETCD}/health")).is_ok())?;
-        let mut this = Self { api_server: None, _etcd: etcd, directory, netns: netns.clone() };
+        let mut this =
+            Self { api_server: None, _etcd: etcd, options, directory, netns: netns.clone() };
         this.start_api_server()?;
         Ok(this)
     }
@@ -70,7 +96,6 @@ impl ControlPlane {
             "--bind-address=127.0.0.1",
             "--cert-dir=.",
             "--endpoint-reconciler-type=none",
-            "--authorization-mode=RBAC",
             "--token-auth-file=tokens.csv",
             "--service-account-issuer=https://lab.invalid",
             "--service-account-key-file=accounts.key",
@@ -79,6 +104,7 @@ impl ControlPlane {
             // Objects then need neither a service account nor a Namespace object.
             "--disable-admission-plugins=ServiceAccount,NamespaceLifecycle,PodSecurity",
         ]);
+        command.args(self.options);
         let mut server = Daemon::start(&mut command, self.directory.path().join("apiserver.log"))?;
         server.wait_until("kube-apiserver", |_| self.send("GET", "/readyz", None).is_ok())?;
         self.api_server = Some(server);

@@ -10,6 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 /// Long enough for a guest under software emulation.
 const PATIENCE: Duration = Duration::from_secs(300);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
 /// A file or directory under the conda-forge prefix.
 pub(crate) fn installed(relative: &str) -> Result<PathBuf> {
@@ -39,11 +41,13 @@ pub(crate) fn run(command: &mut Command, input: &str) -> Result<String> {
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let start = Instant::now();
     loop {
+        let asked = Instant::now();
         if let Some(answer) = probe()? {
             return Ok(answer);
         }
         ensure!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(50));
+        // In a guest, asking takes the processor from the server that is being waited for.
+        std::thread::sleep((2 * asked.elapsed()).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
     }
 }
 
@@ -56,6 +60,8 @@ pub struct Daemon {
 impl Daemon {
     pub fn start(command: &mut Command, log: PathBuf) -> Result<Self> {
         let file = File::create(&log)?;
+        // They are all written in Go, and spend much of their time on garbage and on idle threads.
+        command.envs([("GOGC", "off"), ("GOMEMLIMIT", "500MiB"), ("GOMAXPROCS", "1")]);
         let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
         Ok(Self { child: child.with_context(|| format!("cannot start {command:?}"))?, log })
     }

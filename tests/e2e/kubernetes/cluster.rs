@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use viptrace_cluster_lab::{
     CniBridge, CniPod, ControlPlane, KubeProxy, Netns, ProxyMode, User, objects,
 };
+use viptrace_tests::environment::Environment;
 use viptrace_tests::lab::{DEADLINE, Family, Host, Lab, Role};
 use viptrace_tests::trace::Trace;
 use viptrace_tests::tracer::Tracer;
@@ -91,7 +92,10 @@ impl Cluster {
     pub fn start() -> Result<Self> {
         let lab = bare_node()?;
         let node = Netns::existing(lab.node().path());
-        let api = ControlPlane::start(&node)?;
+        let api = match Environment::current() {
+            Environment::Host => ControlPlane::start(&node)?,
+            _ => ControlPlane::start_lean(&node)?,
+        };
         let subnets = [Family::V4, Family::V6].map(|family| family.expand("{node_pods}"));
         let subnets = subnets.each_ref().map(String::as_str);
         api.create(&[objects::node("node1", &lab.family.expand("{node}"), &subnets)])?;
@@ -131,9 +135,8 @@ impl Cluster {
 
     pub fn start_proxy(&self, mode: ProxyMode) -> Result<KubeProxy> {
         let networks = [Family::V4, Family::V6].map(|family| family.expand("{cluster}"));
-        let proxy = KubeProxy::start(&self.api, mode, "node1", &networks.join(","))?;
         self.lab.settle()?;
-        Ok(proxy)
+        KubeProxy::start(&self.api, mode, "node1", &networks.join(","))
     }
 
     fn command(&self, access: Access, arguments: &str) -> Result<Command> {
@@ -175,20 +178,4 @@ pub fn shows(trace: &Trace, texts: &[&str]) -> Result<()> {
     texts.iter().try_for_each(|text| {
         trace.check(screen.contains(text), format_args!("it does not say `{text}`"))
     })
-}
-
-/// Nothing announces that kube-proxy or the filter has caught up, so this calls until a call is seen.
-pub fn call_until_seen(
-    tracer: &mut Tracer,
-    pattern: &Value,
-    mut call: impl FnMut() -> Result<()>,
-) -> Result<()> {
-    let start = Instant::now();
-    while start.elapsed() < DEADLINE {
-        call()?;
-        if tracer.saw_within(Duration::from_millis(300), pattern) {
-            return Ok(());
-        }
-    }
-    tracer.wait_for(pattern)
 }

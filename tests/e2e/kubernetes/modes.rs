@@ -88,7 +88,7 @@ pub fn services_in_ipvs_mode() -> Result<()> {
     let (client, backend) = (cluster.add_pod("client")?, cluster.add_pod("web-0")?);
     cluster.add_services(&backend)?;
     let proxy = cluster.start_proxy(ProxyMode::Ipvs)?;
-    let tracer = cluster.trace(Access::Kubeconfig, "svc/web svc/empty -n shop")?;
+    let tracer = cluster.trace(Access::Kubeconfig, "svc/web svc/empty -n shop --no-rules")?;
     ensure!(call(&client, WEB)? == Symptom::Works, "the service does not answer");
     call(&client, EMPTY)?;
     let trace = tracer.stop()?;

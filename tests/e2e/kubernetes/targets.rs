@@ -6,7 +6,7 @@ use viptrace_cluster_lab::{ProxyMode, objects};
 use viptrace_tests::lab::{DEADLINE, Family};
 use viptrace_tests::traffic::Symptom;
 
-use super::cluster::{Access, Cluster, Pod, WEB, call_until_seen, service, shows, slice};
+use super::cluster::{Access, Cluster, Pod, WEB, service, shows, slice};
 
 pub fn targets_are_followed() -> Result<()> {
     let mut cluster = Cluster::start()?;
@@ -53,7 +53,7 @@ fn a_recreated_pod(cluster: &Cluster, client: &Pod) -> Result<()> {
     cluster.remove_pod(old)?;
     let new = cluster.add_pod("job-0")?;
     for mut tracer in tracers {
-        call_until_seen(&mut tracer, &reached(&new), || call(client, &new))?;
+        tracer.call_until_seen(&reached(&new), || call(client, &new))?;
         let trace = tracer.stop()?;
         trace.has(reached_old.clone())?;
         trace.check(reached_old != reached(&new), "the pod kept its address")?;
@@ -75,7 +75,7 @@ fn endpoints_that_change(cluster: &Cluster, client: &Pod, first: &Pod) -> Result
     for name in ["db", "web"] {
         cluster.api.update(&slice(name, &[second.endpoint(Family::V4)]))?;
     }
-    call_until_seen(&mut headless, &json!({"dst_name": "shop/web-1"}), || call(client, &second))?;
+    headless.call_until_seen(&json!({"dst_name": "shop/web-1"}), || call(client, &second))?;
     call_from(21003, first)?;
     let trace = headless.stop()?;
     trace.has(json!({"sport": 21001, "dst_name": "shop/web-0"}))?;
@@ -83,9 +83,7 @@ fn endpoints_that_change(cluster: &Cluster, client: &Pod, first: &Pod) -> Result
     trace.lacks(json!({"sport": 21003}))?;
 
     let moved = json!({"step": "dnat", "dst_name": "shop/web-1", "rule": {"chain": "KUBE-SEP-*"}});
-    call_until_seen(&mut by_rules, &moved, || {
-        client.client(Family::V4).fetch(&format!("{WEB}:80"))
-    })?;
+    by_rules.call_until_seen(&moved, || client.client(Family::V4).fetch(&format!("{WEB}:80")))?;
     by_rules.stop()?.has_no_alarm()?;
     cluster.api.update(&slice("web", &[first.endpoint(Family::V4)]))?;
     cluster.lab.keep(second);

@@ -1,7 +1,182 @@
-//! Load.
+//! Overload and scale: nothing is lost in silence, memory stays capped, and a busy node is followed.
 
-use crate::Test;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::process::Child;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::pty::openpty;
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+use viptrace_tests::lab::{Attachment, DEADLINE, Lab, Role};
+use viptrace_tests::proxy::Rules;
+use viptrace_tests::trace::Trace;
+use viptrace_tests::tracer::Tracer;
+use viptrace_tests::traffic::Load;
+use viptrace_tests::usage::Process;
+
+use crate::{Test, case, lab};
+
+/// More packets than the ring buffer and the queues behind it hold.
+const FLOOD: usize = 60_000;
+const MEMORY_CAP: u64 = 128 << 20;
+const FIREWALL: &str = "-I FORWARD -p udp --dport 5514 -j DROP";
 
 pub fn tests() -> Vec<Test> {
-    Vec::new()
+    vec![
+        case!(a_stalled_pipe),
+        Test::new("load::a_syn_flood", || a_syn_flood("{visitor}")),
+        case!(the_status_line),
+        case!(many_pods_come_and_go),
+        case!(rules_are_rewritten),
+    ]
+}
+
+/// A JSON trace that is ready, and whose output nobody reads yet.
+fn start_stalled(lab: &Lab) -> Result<(Child, Process)> {
+    let mut command = Tracer::command(lab, "{shop} -o json")?;
+    let mut child = lab.node().enter(|| Ok(command.spawn()?))?;
+    let mut greeting = String::new();
+    BufReader::new(child.stderr.as_mut().context("no pipe")?).read_line(&mut greeting)?;
+    ensure!(greeting.starts_with("Tracing"), "viptrace said: {greeting}");
+    let process = Process(Pid::from_raw(child.id().cast_signed()));
+    Ok((child, process))
+}
+
+/// Reads a stalled trace up to the firewall's finding and ends it. It has to account for every event.
+fn resume(child: Child, lab: &Lab, process: Process, packets: usize) -> Result<Trace> {
+    let mut tracer = Tracer::adopt(child, lab.family);
+    // The ring buffer has been read to its end once the last packet's finding is out.
+    let is_judged = |trace: &Trace| trace.records().any(|it| it["code"] == "rule-drop");
+    let start = Instant::now();
+    while !tracer.read_until(Duration::ZERO, is_judged) && start.elapsed() < DEADLINE {
+        thread::sleep(Duration::from_millis(250));
+    }
+    let memory = process.peak_memory()?.total();
+    let trace = tracer.signal(Signal::SIGINT)?;
+    trace.has_exit_code(0)?;
+    trace.check(memory < MEMORY_CAP, format_args!("it took {memory} bytes"))?;
+
+    let summary = trace.has(json!({"type": "summary"}))?;
+    let count = |record: &Value, name: &str| record[name].as_u64().unwrap_or(0);
+    let [offered, delivered, lost] = ["offered", "delivered", "lost"].map(|it| count(summary, it));
+    let notices = trace.matching(&json!({"type": "lost", "cause": "ring-buffer"}));
+    let announced: u64 = notices.iter().map(|notice| count(notice, "count")).sum();
+    trace.check(lost > 0, "the load did not overwhelm it")?;
+    trace.check(delivered + lost == offered && announced == lost, "the counts do not add up")?;
+    // Each packet comes in by one link and leaves by another.
+    trace.check(offered >= 2 * packets as u64, "fewer events are counted than there were")?;
+    trace.has(json!({"step": "drop", "dport": 5514}))?;
+    trace.has(json!({"code": "rule-drop"}))?;
+    let invented = trace.alarms().iter().any(|alarm| alarm["code"] != "rule-drop");
+    trace.check(!invented, "a gap became a finding")?;
+    Ok(trace)
+}
+
+fn hit_the_firewall(lab: &Lab) -> Result<()> {
+    Ok(lab.client().datagrams("{shop}:514")?.send(b"dropped").map(drop)?)
+}
+
+fn a_stalled_pipe() -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    lab.iptables("filter", FIREWALL)?;
+    let load = Load::new(&lab)?;
+    let (child, process) = start_stalled(&lab)?;
+    load.packets(FLOOD, 100_000.0)?;
+    let when_full = process.peak_memory()?.total();
+    load.packets(3 * FLOOD, f64::INFINITY)?;
+    let growth = process.peak_memory()?.total().saturating_sub(when_full);
+    lab.client().port(21000).fetch("{shop}:443")?;
+    hit_the_firewall(&lab)?;
+    let trace = resume(child, &lab, process, 4 * FLOOD)?;
+    trace.check(growth < 6 << 20, format_args!("it grew by {growth} bytes while stalled"))?;
+    trace.has(json!({"step": "ingress", "flags": "SYN", "sport": 21000})).map(drop)
+}
+
+fn a_syn_flood(source: &str) -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    lab.iptables("filter", FIREWALL)?;
+    let load = Load::new(&lab)?;
+    let (child, process) = start_stalled(&lab)?;
+    let ports = 10_000..35_000;
+    load.syn_flood(source, ports.clone())?;
+    hit_the_firewall(&lab)?;
+    resume(child, &lab, process, ports.len()).map(drop)
+}
+
+fn the_status_line() -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    lab.iptables("filter", FIREWALL)?;
+    let terminal = openpty(None, None)?;
+    let mut command = Tracer::command(&lab, "{shop} -o json")?;
+    command.env("TERM", "xterm").stderr(terminal.slave);
+    let tracer = Tracer::spawn(&lab, command)?.ready()?;
+    let (sender, shown) = mpsc::channel();
+    let bytes = BufReader::new(File::from(terminal.master)).bytes();
+    thread::spawn(move || bytes.map_while(Result::ok).try_for_each(|byte| sender.send(byte)));
+    lab.client().echo("{shop}:7", 20)?;
+    hit_the_firewall(&lab)?;
+
+    let (mut screen, start) = (Vec::new(), Instant::now());
+    while !screen.ends_with(b"\rpackets 3  flows 2  findings 1  lost 0") {
+        let byte = shown.recv_timeout(DEADLINE.saturating_sub(start.elapsed()));
+        screen.push(
+            byte.with_context(|| format!("it showed {:?}", String::from_utf8_lossy(&screen)))?,
+        );
+    }
+    tracer.stop()?;
+    screen.extend(shown.try_iter());
+    while !screen.ends_with(b"\r\x1b[K") {
+        screen
+            .push(shown.recv_timeout(DEADLINE).context("the status line was left on the screen")?);
+    }
+    Ok(())
+}
+
+fn many_pods_come_and_go() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    lab.add_idle_pods(0..100)?;
+    let mut tracer = Tracer::start(&lab, "{shop}")?;
+    for port in 21000..21003 {
+        lab.add_idle_pods(100..130)?;
+        lab.client().port(port).fetch("{shop}:443")?;
+        lab.remove_idle_pods(100..130)?;
+    }
+    lab.add_pod(Role::Spare, Attachment::Routed)?;
+    lab.settle()?;
+    let seen = json!({"step": "ingress", "interface": "calispare", "flags": "SYN"});
+    tracer.call_until_seen(&seen, || lab.from(Role::Spare).fetch("{shop}:443"))?;
+    let trace = tracer.stop()?;
+    for port in 21000..21003 {
+        trace.has(
+            json!({"step": "egress", "interface": "caliclient", "flags": "SYN-ACK", "dport": port}),
+        )?;
+    }
+    trace.check(trace.status_text().contains("102 pod interfaces"), "it miscounts the pods")?;
+    trace
+        .check(!trace.status_text().contains("Cannot see"), "it complains of a pod that is gone")?;
+    trace.has_no_alarm()
+}
+
+fn rules_are_rewritten() -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    lab.add_pod(Role::Spare, Attachment::Bridged)?;
+    lab.settle()?;
+    let mut tracer = Tracer::start(&lab, "{shop}")?;
+    let mut lasting = lab.client().connect("{shop}:443")?;
+    let backends: [&'static [&str]; 2] = [&["{spare}"], &["{api}"]];
+    for (port, backend) in (21000..21008).zip(backends.into_iter().cycle()) {
+        lab.sync(Rules::to(backend))?;
+        lab.client().port(port).fetch("{shop}:443")?;
+        lasting.exchange(64)?;
+        let rule = json!({"text": format!("*DNAT*{}:8443", backend[0])});
+        tracer
+            .wait_for(&json!({"step": "dnat", "sport": port, "dst": backend[0], "rule": rule}))?;
+    }
+    lasting.close()?;
+    tracer.stop()?.has_no_alarm()
 }

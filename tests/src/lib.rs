@@ -10,3 +10,4 @@ pub mod scenario;
 pub mod trace;
 pub mod tracer;
 pub mod traffic;
+pub mod usage;

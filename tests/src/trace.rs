@@ -44,7 +44,7 @@ impl Trace {
         Self { family, lines: Vec::new(), exit_code: None }
     }
 
-    pub fn records(&self) -> impl Iterator<Item = &Value> {
+    pub fn records(&self) -> impl DoubleEndedIterator<Item = &Value> {
         self.lines.iter().filter_map(|line| match line {
             Line::Result(_, record) => record.as_ref(),
             Line::Status(_) => None,
@@ -133,7 +133,7 @@ impl Trace {
         let opens = self.records().next().is_some_and(|first| first["type"] == "ready");
         self.check(opens, "the first record is not `ready`")?;
         let summary = json!({"type": "summary", "lost": 0});
-        let closes = self.records().last().is_some_and(|last| self.fits(last, &summary));
+        let closes = self.records().next_back().is_some_and(|last| self.fits(last, &summary));
         self.check(closes, "the last record is not a summary without losses")?;
         // The backbone shares the node's kernel here, but no real node could see it.
         self.lacks(json!({"interface": "wire*"}))

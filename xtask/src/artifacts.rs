@@ -44,9 +44,13 @@ impl Artifacts {
             lab_only.args(["build", "--package=viptrace-tests"]);
             lab_only
         };
-        command.args(["--bins", "--test=e2e", "--message-format=json-render-diagnostics"]);
-        command.args(unit_tests.then_some("--tests"));
-        Ok(Self(command.read()?.lines().filter_map(artifact).collect()))
+        Self::of(command.args(["--bins", "--test=e2e"]).args(unit_tests.then_some("--tests")))
+    }
+
+    /// Runs a `cargo build`.
+    pub fn of(build: &mut Command) -> Result<Self> {
+        let messages = build.arg("--message-format=json-render-diagnostics").read()?;
+        Ok(Self(messages.lines().filter_map(artifact).collect()))
     }
 
     /// The binary under test: `VIPTRACE_BIN`, or else the one just built.

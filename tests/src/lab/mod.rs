@@ -8,6 +8,7 @@
 //!          +------------- backbone -------+       it discards what it has no route for
 //! ```
 
+mod crowd;
 mod family;
 mod host;
 mod layout;

@@ -4,6 +4,7 @@ mod client;
 pub mod crafted;
 mod dns;
 mod gate;
+mod load;
 mod server;
 
 use std::io::{self, ErrorKind};
@@ -14,6 +15,7 @@ use nix::errno::Errno;
 pub use self::client::{Client, Connection};
 pub use self::dns::{ANSWER, QUESTION};
 pub use self::gate::Gate;
+pub use self::load::Load;
 pub use self::server::Server;
 
 /// What a client makes of an attempt.

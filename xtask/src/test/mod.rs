@@ -19,7 +19,7 @@ use crate::setup;
 const WITH_ROOT_TESTS: [&str; 2] = ["tracer-rules", "tracer-kube"];
 
 /// A probe attaches only to a module that is loaded, so a guest loads these as a node has them.
-const GUEST_MODULES: &str = "br_netfilter veth vxlan ipip dummy nf_conntrack nf_nat nf_tables \
+pub const GUEST_MODULES: &str = "br_netfilter veth vxlan ipip dummy nf_conntrack nf_nat nf_tables \
     nft_compat nft_chain_nat ip_tables ip_vs ip_vs_rr sch_ingress cls_bpf";
 
 #[derive(Args)]

@@ -1,0 +1,90 @@
+//! Starting, idling and stopping, on a small node and on large ones.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use viptrace_tests::lab::{DEADLINE, Lab};
+use viptrace_tests::proxy::Proxy;
+
+use crate::table::Table;
+use crate::tool::Tool;
+use crate::{Options, node};
+
+const PODS: u8 = 250;
+const COLUMNS: [(&str, usize); 7] = [
+    ("seconds to ready", 3),
+    ("times the first row's", 2),
+    ("seconds from start to first packet shown", 3),
+    ("idle processor, %", 2),
+    ("peak memory with maps, MB", 1),
+    ("maps alone, MB", 1),
+    ("seconds from SIGINT to exit", 3),
+];
+
+pub fn with_pods(options: &Options) -> Result<Table> {
+    let (small, large) = (node(Proxy::IptablesNft)?, node(Proxy::IptablesNft)?);
+    let mut rows = vec![(&small, Tool::viptrace("2 pods", "{shop}"))];
+    let name = format!("{PODS} pods");
+    if options.wants(&name) {
+        large.add_idle_pods(2..PODS)?;
+        large.settle()?;
+        rows.push((&large, Tool::viptrace(&name, "{shop}")));
+    }
+    measure("A trace of one short connection.", &rows, options)
+}
+
+pub fn with_services(options: &Options) -> Result<Table> {
+    let modes = [
+        (Proxy::IptablesNft, "iptables-nft"),
+        (Proxy::IptablesLegacy, "iptables-legacy"),
+        (Proxy::Nftables, "nftables"),
+    ];
+    let (small, mut large) = (node(Proxy::IptablesNft)?, Vec::new());
+    for (proxy, mode) in modes.into_iter().filter(|(_, mode)| options.wants(mode)) {
+        let lab = node(proxy)?;
+        lab.add_idle_services(options.services)?;
+        large.push((lab, format!("{} services, {mode}", options.services)));
+    }
+    let mut rows = vec![(&small, Tool::viptrace("2 services", "{shop}"))];
+    for (lab, name) in &large {
+        rows.push((lab, Tool::viptrace(name, "{shop}")));
+        rows.push((lab, Tool::viptrace(&format!("{name}, by name"), "svc/shop -n retail")));
+    }
+    let caption =
+        "A trace of one short connection, with three endpoints a service and no API server.";
+    measure(caption, &rows, options)
+}
+
+fn measure(caption: &str, rows: &[(&Lab, Tool)], options: &Options) -> Result<Table> {
+    let mut table = Table::new(caption, "node", &COLUMNS);
+    for _ in 0..options.rounds {
+        let mut first_row = None;
+        for (lab, tool) in rows {
+            let mut running = tool.start(lab)?;
+            let (process, ready, since) = (running.process(), running.ready_after, Instant::now());
+            lab.client().fetch("{shop}:443")?;
+            // A packet is shown with its rule, so by then the whole ruleset has been read.
+            while !running.has_written()? {
+                ensure!(since.elapsed() < DEADLINE, "viptrace shows nothing");
+                thread::sleep(Duration::from_millis(2));
+            }
+            let shown = ready + since.elapsed();
+            let (before, since) = (process.processor_time()?, Instant::now());
+            thread::sleep(2 * options.time());
+            let idle = (process.processor_time()? - before).div_duration_f64(since.elapsed());
+            let memory = process.peak_memory()?;
+            let samples = [
+                ready.as_secs_f64(),
+                ready.div_duration_f64(*first_row.get_or_insert(ready)),
+                shown.as_secs_f64(),
+                100.0 * idle,
+                memory.total() as f64 / 1e6,
+                memory.maps as f64 / 1e6,
+                running.stop()?.as_secs_f64(),
+            ];
+            table.add(&tool.name, samples);
+        }
+    }
+    Ok(table)
+}

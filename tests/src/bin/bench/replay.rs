@@ -1,0 +1,62 @@
+//! How fast `viptrace read` turns a capture into text.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use viptrace_tests::proxy::Proxy;
+use viptrace_tests::tracer::Tracer;
+use viptrace_tests::traffic::Load;
+
+use crate::rates::PACED_RATE;
+use crate::table::Table;
+use crate::tool::Tool;
+use crate::{Options, node};
+
+pub fn run(options: &Options) -> Result<Table> {
+    let columns =
+        [("MB", 0), ("probes' events", 0), ("million a second", 2), ("million steps a second", 2)];
+    let caption = "`viptrace read` to text. A step is what JSON output calls an event.";
+    let mut table = Table::new(caption, "capture", &columns);
+    let lab = node(Proxy::IptablesNft)?;
+    let load = Load::new(&lab)?;
+    let time = 5 * options.time();
+    let traffic: [(_, &dyn Fn() -> Result<f64>); 2] = [
+        ("one UDP flow", &|| load.packets((PACED_RATE * time.as_secs_f64()) as usize, PACED_RATE)),
+        ("short TCP connections", &|| load.connection_rate(time / 2)),
+    ];
+    for (name, make) in traffic.into_iter().filter(|(name, _)| options.wants(name)) {
+        let mut running = Tool::busy().start(&lab)?;
+        make()?;
+        running.stop()?;
+        let capture = running.file("capture");
+        let summary = summary(&capture)?;
+        let count = |field: &str| summary[field].as_f64().context("the summary lacks a count");
+        let (events, steps) = (count("delivered")?, count("events")?);
+        let megabytes = capture.metadata()?.len() as f64 / 1e6;
+        for _ in 0..options.rounds {
+            let start = Instant::now();
+            let status = read(&capture)?.stdout(Stdio::null()).status()?;
+            let micros = start.elapsed().as_micros() as f64;
+            ensure!(status.success(), "viptrace read ended with {status}");
+            table.add(name, [megabytes, events, events / micros, steps / micros]);
+        }
+    }
+    Ok(table)
+}
+
+fn read(capture: &Path) -> Result<Command> {
+    let mut command = Command::new(Tracer::binary()?);
+    command.arg("read").arg(capture).stderr(Stdio::null());
+    Ok(command)
+}
+
+fn summary(capture: &Path) -> Result<Value> {
+    let mut child = read(capture)?.args(["-o", "json"]).stdout(Stdio::piped()).spawn()?;
+    let last = BufReader::new(child.stdout.take().context("no pipe")?).lines().last();
+    child.wait()?;
+    Ok(serde_json::from_str(&last.context("viptrace read printed nothing")??)?)
+}

@@ -1,0 +1,180 @@
+//! The tracers that are compared, and running one on a lab's node with its output in a scratch folder.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::TempDir;
+use viptrace_tests::lab::Lab;
+use viptrace_tests::tracer::Tracer;
+use viptrace_tests::usage::Process;
+
+/// A peer takes most of a minute to attach in an emulated guest.
+const START_DEADLINE: Duration = Duration::from_secs(300);
+
+/// Each with its greeting, and the options that go before its filter.
+const PEERS: [(&str, &str, &str); 3] = [
+    ("tcpdump", "listening on", "-i any -Z root -w capture"),
+    ("pwru", "Listening for events", ""),
+    ("retis", "probe(s) loaded", "collect -f"),
+];
+
+pub struct Tool {
+    pub name: String,
+    /// `None` for viptrace.
+    peer: Option<&'static str>,
+    arguments: Vec<String>,
+    /// What it says on standard error once it is tracing.
+    greeting: &'static str,
+}
+
+fn installed_peers() -> impl Iterator<Item = (&'static str, &'static str, &'static str)> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    PEERS
+        .into_iter()
+        .filter(move |peer| env::split_paths(&path).any(|it| it.join(peer.0).is_file()))
+}
+
+impl Tool {
+    pub fn viptrace(name: &str, arguments: &str) -> Self {
+        let (name, arguments) = (name.to_owned(), vec![arguments.to_owned()]);
+        Self { name, peer: None, arguments, greeting: "Tracing" }
+    }
+
+    /// No traffic goes to this address.
+    pub fn idle() -> Self {
+        Self::viptrace("viptrace, nothing matches", "{resolver}")
+    }
+
+    pub fn busy() -> Self {
+        Self::viptrace("viptrace -w, everything matches", "{shop} -w capture")
+    }
+
+    pub fn all() -> Vec<Self> {
+        let without_rules =
+            Self::viptrace("viptrace --no-rules, nothing matches", "{resolver} --no-rules");
+        let mut all = vec![Self::idle(), without_rules, Self::busy()];
+        for (program, greeting, options) in installed_peers() {
+            for (what, filter) in [("nothing", "host {resolver}"), ("everything", "host {client}")]
+            {
+                let arguments =
+                    options.split_whitespace().chain([filter]).map(String::from).collect();
+                let name = format!("{program}, {what} matches");
+                all.push(Self { name, peer: Some(program), arguments, greeting });
+            }
+        }
+        all
+    }
+
+    pub fn versions() -> Result<Vec<String>> {
+        let programs = installed_peers().map(|(program, ..)| program.into());
+        let version = |program: PathBuf| {
+            let output = Command::new(&program).arg("--version").output();
+            let output = output.with_context(|| format!("cannot start {}", program.display()))?;
+            let text = String::from_utf8([output.stdout, output.stderr].concat())?;
+            Ok(text.lines().next().unwrap_or_default().to_owned())
+        };
+        [Tracer::binary()?].into_iter().chain(programs).map(version).collect()
+    }
+
+    pub fn is_viptrace(&self) -> bool {
+        self.peer.is_none()
+    }
+
+    /// Returns once it is tracing.
+    pub fn start(&self, lab: &Lab) -> Result<Running> {
+        let mut command = match self.peer {
+            None => Tracer::command(lab, &self.arguments.join(" "))?,
+            Some(program) => {
+                let mut command = Command::new(program);
+                command.args(self.arguments.iter().map(|word| lab.family.expand(word)));
+                command
+            }
+        };
+        let folder = TempDir::with_prefix("viptrace-bench-")?;
+        command.current_dir(&folder).stdin(Stdio::null()).stderr(Stdio::piped());
+        command.stdout(File::create(folder.path().join("output"))?);
+        let (start, mut child) = lab.node().enter(|| Ok((Instant::now(), command.spawn()?)))?;
+        let lines = BufReader::new(child.stderr.take().context("no pipe")?).lines();
+        let mut running = Running { child, folder, ready_after: Duration::ZERO };
+        let (sender, said) = mpsc::channel();
+        // It reads to the end, so that the tool never finds its standard error closed.
+        thread::spawn(move || lines.map_while(Result::ok).for_each(|line| drop(sender.send(line))));
+        let mut before = String::new();
+        while let Ok(line) = said.recv_timeout(START_DEADLINE) {
+            if line.contains(self.greeting) {
+                running.ready_after = start.elapsed();
+                return Ok(running);
+            }
+            before += &format!("\n{line}");
+        }
+        bail!("{} never said `{}`:{before}", self.name, self.greeting)
+    }
+}
+
+/// Dropping it kills it.
+pub struct Running {
+    child: Child,
+    folder: TempDir,
+    pub ready_after: Duration,
+}
+
+impl Running {
+    pub fn process(&self) -> Process {
+        Process(Pid::from_raw(self.child.id().cast_signed()))
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn has_written(&self) -> Result<bool> {
+        Ok(fs::metadata(self.file("output"))?.len() > 0)
+    }
+
+    /// Interrupts it, and returns how long it took to exit.
+    pub fn stop(&mut self) -> Result<Duration> {
+        ensure!(self.child.try_wait()?.is_none(), "the tool ended during the measurement");
+        let start = Instant::now();
+        kill(self.process().0, Signal::SIGINT)?;
+        let status = self.child.wait()?;
+        ensure!(status.success(), "the tool ended with {status}");
+        Ok(start.elapsed())
+    }
+
+    /// The counts in the summary of a viptrace that has been stopped.
+    pub fn totals(&self) -> Result<Totals> {
+        let (mut file, mut end) = (File::open(self.file("output"))?, Vec::new());
+        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(64 << 10)))?;
+        file.read_to_end(&mut end)?;
+        let totals = String::from_utf8_lossy(&end).lines().rev().find_map(|line| {
+            let words: Vec<_> = line.split([' ', ',']).filter(|word| !word.is_empty()).collect();
+            let [packets, _, "in", flows, _, lost, _, "lost", ..] = words[..] else { return None };
+            let [packets, flows, lost] = [packets, flows, lost].map(|count| count.parse().ok());
+            Some(Totals { packets: packets?, flows: flows?, lost: lost? })
+        });
+        totals.context("viptrace printed no summary")
+    }
+}
+
+pub struct Totals {
+    pub packets: f64,
+    pub flows: f64,
+    /// Events, of which a packet has several.
+    pub lost: f64,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // Both do nothing to a child that was already waited for.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -59,7 +59,9 @@ fn markdown_leads_with_the_finding() -> Result<()> {
         rest = found.with_context(|| format!("`{part}` is not in its place\n{report}"))?.1;
     }
     let page = desk.run("report node.pcapng --format html")?;
-    ensure!(page.contains("stop nat broken") && page.contains("arrow astray"), "{page}");
+    for part in ["stop nat broken", "arrow astray", "SYN again"] {
+        ensure!(page.contains(part), "`{part}` is not in\n{page}");
+    }
     Ok(())
 }
 

@@ -43,7 +43,9 @@ fn row(row: &Backend, facts: &Facts) -> Row {
         way: clip(match row.way {
             Some(Way::OnThisNode) => "same node".to_owned(),
             Some(Way::Tunnel { peer }) => format!("tunnel to {}", facts.named_node(peer)),
-            Some(Way::Uplink(link)) => facts.link_name(link).into_owned(),
+            Some(Way::Uplink(link)) => {
+                facts.link(link).map_or("uplink", |link| &link.name).to_owned()
+            }
             None => String::new(),
         }),
         attempts: row.attempts,

@@ -58,6 +58,8 @@ pub struct Journey {
     pub label: &'static str,
     /// What it says, if it is DNS or an ICMP error.
     pub content: String,
+    /// What it has in common with its retransmissions: a TCP sequence number, or a query's identifier.
+    serial: Option<u32>,
     /// It was sent again for want of an answer.
     pub is_repeat: bool,
     /// It is an ICMP error.
@@ -103,9 +105,14 @@ impl Journeys {
     }
 
     fn begin(passage: &Passage, leg: Leg) -> Journey {
-        let Passage { trip, packet, flow, .. } = passage;
+        let Passage { trip, packet, .. } = passage;
         let error = packet.first().headers.error().map(|error| clip(error.meaning));
-        let wait = flow.progress.wait(trip.direction);
+        let serial = match (trip.transport, &packet.dns) {
+            (Transport::Tcp { seq, flags, .. }, _) => {
+                (flags.syn() || packet.first().headers.payload > 0).then_some(seq)
+            }
+            (_, dns) => dns.as_ref().filter(|dns| dns.is_query()).map(|dns| dns.id.into()),
+        };
         Journey {
             id: passage.packet_id,
             time: trip.time,
@@ -116,13 +123,18 @@ impl Journeys {
                 || trip.transport.tcp_flags().rst()
                 || trip.transport == Transport::SCTP_ABORT,
             content: packet.dns.as_ref().map(clip).or(error).unwrap_or_default(),
-            is_repeat: wait.is_some_and(|wait| wait.repeats > 0 && wait.trip.time == trip.time),
+            serial,
+            is_repeat: false,
             legs: vec![leg],
             skipped: 0,
         }
     }
 
-    fn push(&mut self, journey: Journey) {
+    fn push(&mut self, mut journey: Journey) {
+        let key = |it: &Journey| Some((it.direction, it.serial?));
+        let repeats =
+            |earlier: &Journey| key(earlier) == key(&journey) && earlier.content == journey.content;
+        journey.is_repeat = journey.serial.is_some() && self.0.iter().any(repeats);
         self.0.push_back(journey);
         if self.0.len() > MAX_JOURNEYS {
             let last = self.0.len() - TAIL - 1;

@@ -7,6 +7,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 use viptrace_tests::lab::Family;
 
@@ -141,12 +143,15 @@ fn nothing_is_left(desk: &Desk, family: Family) -> Result<()> {
             macs.iter().map(|&mac| mac.into()).chain(as_lists).collect()
         }),
     ];
-    let (original, copy) = (desk.bytes("node.pcapng")?, desk.bytes("copy.pcapng")?);
+    let [original, copy] = [desk.bytes("node.pcapng")?, desk.bytes("copy.pcapng")?];
+    let [original, copy] = [original, copy].map(|file| [decoded(&file), file]);
     for (kind, secrets) in kinds {
         let find =
             |file: &[u8]| secrets.iter().find(|it| file.windows(it.len()).any(|at| at == *it));
-        ensure!(find(&original).is_some(), "the search finds no {kind} in the original");
-        let left = find(&copy).map(|secret| secret.escape_ascii().to_string());
+        let found = original.each_ref().map(|part| find(part).is_some());
+        let is_sighted = found[1] && (found[0] || kind != "addresses as bytes");
+        ensure!(is_sighted, "the search finds no {kind} in the original");
+        let left = copy.iter().find_map(|part| find(part)).map(|it| it.escape_ascii().to_string());
         ensure!(left.is_none(), "of the {kind}, {left:?} is left");
     }
 
@@ -157,6 +162,13 @@ fn nothing_is_left(desk: &Desk, family: Family) -> Result<()> {
         ensure!(!dissected.contains(fault), "tshark says {fault}\n{dissected}");
     }
     Ok(())
+}
+
+/// Whatever in a file can be read as base64, as its frames' stamps with their conntrack entries can.
+fn decoded(file: &[u8]) -> Vec<u8> {
+    let runs = file.split(|byte| !byte.is_ascii_alphanumeric() && !b"+/".contains(byte));
+    let whole_groups = runs.map(|run| &run[..run.len() / 4 * 4]);
+    whole_groups.flat_map(|run| STANDARD.decode(run).unwrap_or_default()).collect()
 }
 
 fn is_unicast(mac: &str) -> bool {

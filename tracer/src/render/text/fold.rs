@@ -108,7 +108,7 @@ impl Folds {
         let line = |count: Count| {
             let parts: Vec<_> =
                 count.labels.iter().map(|(label, count)| format!("{count} {label}")).collect();
-            format!("… and {} more, the same way", parts.join(", "))
+            format!("… and more the same way: {}", parts.join(", "))
         };
         taken
             .filter(|(_, count)| !count.labels.is_empty())

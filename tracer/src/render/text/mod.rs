@@ -21,6 +21,8 @@ use crate::{
 };
 
 const WIDTH: usize = 100;
+/// The least that a wrapped line is indented by: as much as a finding's evidence.
+const HANGING: usize = 8;
 const PLAIN: Style = Style::new();
 const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
@@ -62,7 +64,7 @@ impl<W: Write> Page<W> {
             let lead = if text.is_empty() { lead.trim_end() } else { &lead };
             return writeln!(self.out, "{style}{lead}{text}{style:#}");
         }
-        let hanging = " ".repeat(indent.min(WIDTH / 2));
+        let hanging = " ".repeat(indent.clamp(HANGING, WIDTH / 2));
         let options = textwrap::Options::new(WIDTH)
             .initial_indent(&lead)
             .subsequent_indent(&hanging)

@@ -15,7 +15,7 @@ use crate::{
     analysis::Passage,
     diagnose::{explain_drop, rule_path, rule_place},
     facts::Facts,
-    flow::{Direction, Flow, FlowId, Step, StepKind},
+    flow::{Direction, Fate, Flow, FlowId, Step, StepKind},
     packet::Fragment,
     record::{Endpoint, LinkKind, Time},
     render::{conntrack_state, virtual_service},
@@ -62,6 +62,10 @@ fn shorten(chain: &str) -> String {
     }
 }
 
+fn basis(rule: &Explanation) -> &'static str {
+    if rule.basis == Basis::Inferred { " (inferred)" } else { "" }
+}
+
 pub struct Way<'a> {
     pub passage: &'a Passage<'a>,
     pub facts: &'a Facts,
@@ -83,7 +87,10 @@ impl Way<'_> {
     /// What the packet says, if it is DNS or an ICMP error.
     fn content(&self) -> Option<String> {
         let packet = self.passage.packet;
-        let error = packet.first().headers.error().map(|error| error.meaning.to_string());
+        let error = packet.first().headers.error().map(|error| {
+            let about = if error.about_tunnel { ", about the tunnel's packet" } else { "" };
+            format!("{}{about}", error.meaning)
+        });
         packet.dns.as_ref().map(ToString::to_string).or(error)
     }
 
@@ -122,6 +129,9 @@ impl Way<'_> {
             }
             is_first = false;
         }
+        if matches!(trip.fate, Fate::Inside) {
+            page.line(&format!("{:25}wait ", ""), "not yet seen to leave the node", YELLOW)?;
+        }
         Ok(())
     }
 
@@ -141,6 +151,10 @@ impl Way<'_> {
                 StepKind::Conntrack => trip.tracking.entry().is_none() || trip.clashed,
                 StepKind::Deliver => step.link.is_none(),
                 StepKind::Hairpin => false,
+                // Whoever gets a reset frees it.
+                StepKind::Drop => {
+                    step.hop == 0 || !(trip.arrived() && trip.transport.tcp_flags().rst())
+                }
                 _ => true,
             }
     }
@@ -216,10 +230,13 @@ impl Way<'_> {
                 };
                 let mut text = format!("{tuple}{}", if is_first { "  " } else { "" });
                 text += if dropped.in_pod { "in the pod: " } else { "" };
-                text += &if step.rule.is_some() {
-                    "by that rule".to_owned()
-                } else {
-                    explain_drop(dropped)
+                let is_reply = passage.trip.direction == Direction::Reply;
+                text += &match step.rule {
+                    Some(_) => "by that rule".to_owned(),
+                    None if is_reply && dropped.reason_is(&["NO_SOCKET"]) => {
+                        "no socket expects it".to_owned()
+                    }
+                    None => explain_drop(dropped),
                 };
                 let technical =
                     [&dropped.reason, &dropped.function].into_iter().flatten().map(String::as_str);
@@ -271,10 +288,12 @@ impl Way<'_> {
     fn rule_name(&self, rule: &Explanation) -> String {
         let trail = &rule.trail;
         let place = if self.verbose { rule_place(trail) } else { shorten(&rule_place(trail)) };
+        // Where there are jumps, their line says it.
+        let basis = if trail.jumps.is_empty() { basis(rule) } else { "" };
         match (&trail.rule.comment, trail.policy) {
-            (_, true) => format!("{place} policy"),
-            (Some(comment), _) => format!("{place} \"{comment}\""),
-            (None, _) => place,
+            (_, true) => format!("{place} policy{basis}"),
+            (Some(comment), _) => format!("{place} \"{comment}\"{basis}"),
+            (None, _) => place + basis,
         }
     }
 
@@ -286,16 +305,18 @@ impl Way<'_> {
         kind: StepKind,
     ) -> io::Result<()> {
         let trail = &rule.trail;
-        let inferred = if rule.basis == Basis::Inferred { " (inferred)" } else { "" };
         if self.verbose || kind == StepKind::Rule {
             page.line(lead, &format!("{}: {}", trail.backend, trail.rule.text), DIM)?;
         }
-        // The base chain goes without saying, unless it is all there is.
-        let skip = usize::from(!self.verbose && !trail.jumps.is_empty() && kind != StepKind::Rule);
+        if trail.jumps.is_empty() {
+            return Ok(());
+        }
+        // For NAT, the base chain goes without saying.
+        let skip = usize::from(!self.verbose && kind != StepKind::Rule);
         let path: Vec<_> = rule_path(trail)
             .skip(skip)
             .map(|chain| if self.verbose { chain.to_owned() } else { shorten(chain) })
             .collect();
-        page.line(lead, &format!("{}{inferred}", path.join(" → ")), DIM)
+        page.line(lead, &format!("{}{}", path.join(" → "), basis(rule)), DIM)
     }
 }

@@ -31,11 +31,10 @@ pub enum Source {
     Verdict,
     /// No packet. `code` is the kernel's `nf_nat_manip_type`, and the data its `nf_nat_range2`.
     NatSetup,
-    /// The three ways that conntrack objects to a packet. The texts are its format string and, if
+    /// The two ways that conntrack objects to a packet. The texts are its format string and, if
     /// that is `%s`, the argument.
     InvalidPacket,
     InvalidState,
-    InvalidWindow,
     Clash,
     Flood,
     Ipvs4,
@@ -44,6 +43,16 @@ pub enum Source {
 
 impl Source {
     pub const COUNT: usize = Self::Ipvs6 as usize + 1;
+
+    /// Which of the [`Counters`] it uses: that of the tc programs, the tracepoint or the kprobes.
+    #[inline(always)]
+    pub const fn counter(self) -> usize {
+        match self {
+            Self::Ingress | Self::Egress => 0,
+            Self::Drop => 1,
+            _ => 2,
+        }
+    }
 }
 
 /// One sighting of a packet. Its bytes follow, from the IP header on.
@@ -91,12 +100,12 @@ impl Event {
     pub const TABLE_FULL: u16 = 1 << 4;
 }
 
-/// One CPU's counts. Each probe has its own, because one probe can interrupt another.
+/// One CPU's counts. Each kind of probe has its own, because one kind can interrupt another.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 pub struct Counters {
-    pub offered: [u64; Source::COUNT],
-    pub lost: [u64; Source::COUNT],
+    pub offered: [u64; 3],
+    pub lost: [u64; 3],
     /// Keys put in the flow table.
     pub followed: u64,
     /// Keys that the flow table refused.

@@ -36,7 +36,6 @@ pub struct Layout {
     /// The position of the format string in each function that reports an invalid packet.
     pub invalid_packet_arg: u32,
     pub invalid_state_arg: u32,
-    pub invalid_window_arg: u32,
 }
 
 /// A pointer that `__nft_trace_packet` gets as an argument on some kernels, and inside its

@@ -27,10 +27,10 @@ fn record(context: &RawTracePointContext, reason: u32) {
     let Some(counters) = counters() else { return };
     let table_full_at = core::mem::take(&mut counters.table_full_at);
     let mut packet = Wanted::new(Pointer(context.arg(0)), true);
-    let interest = packet.interest();
-    if interest == Interest::None {
+    if packet.interest() == Interest::None {
         return;
     }
+    let interest = if packet.skb.in_pod { Interest::Fresh } else { Interest::Urgent };
     emit_packet(Source::Drop, interest, &packet.spot, (&packet.skb, &packet.parsed), |event| {
         packet.describe(event);
         event.detail = context.arg(1);

@@ -8,7 +8,7 @@ use tracer_common::{Event, LARGE_DATA, MEDIUM_DATA, RING_BYTES, SMALL_DATA, Sour
 
 use crate::{
     follow::{Interest, Spot},
-    maps::{EVENTS, counters, settings},
+    maps::{EVENTS, RECORDING, counters, settings},
     parse::{Bytes, Parsed},
 };
 
@@ -18,12 +18,13 @@ pub struct Record<const N: usize> {
     pub data: [u8; N],
 }
 
-/// As the ring buffer fills, routine events give way first, then first packets, and drops last.
+/// As the ring buffer fills, routine events give way first, then first packets and drops inside pods,
+/// and the node's own drops last.
 #[inline(always)]
-fn room_for(source: Source, interest: Interest) -> bool {
-    let limit = match (source, interest) {
-        (Source::Drop | Source::Verdict, _) => return true,
-        (_, Interest::Fresh) => RING_BYTES / 8 * 7,
+fn room_for(interest: Interest) -> bool {
+    let limit = match interest {
+        Interest::Urgent => return true,
+        Interest::Fresh => RING_BYTES / 8 * 7,
         _ => RING_BYTES / 8 * 5,
     };
     EVENTS.query(BPF_RB_AVAIL_DATA.into()) < limit.into()
@@ -37,11 +38,11 @@ pub fn emit<const N: usize>(
     spot: &Spot,
     fill: impl FnOnce(&mut Record<N>),
 ) {
-    let Some(counters) = counters() else { return };
-    counters.offered[source as usize] += 1;
-    let entry = if room_for(source, interest) { EVENTS.reserve::<Record<N>>(0) } else { None };
+    let (Some(counters), Some(1..)) = (counters(), RECORDING.get(0)) else { return };
+    counters.offered[source.counter()] += 1;
+    let entry = if room_for(interest) { EVENTS.reserve::<Record<N>>(0) } else { None };
     let Some(mut entry) = entry else {
-        counters.lost[source as usize] += 1;
+        counters.lost[source.counter()] += 1;
         return;
     };
     // SAFETY: ring buffer memory is initialised, and a record is plain integers.

@@ -27,6 +27,8 @@ pub enum Interest {
     Routine,
     /// One of a flow's first packets.
     Fresh,
+    /// The node drops it.
+    Urgent,
 }
 
 /// Where a packet is.

@@ -72,6 +72,15 @@ impl Pointer {
     }
 }
 
+/// Copies a value onto itself, which makes the verifier forget what it knew of it. The many ways to
+/// a value then meet, and the code after them is checked once, which is most of viptrace's start-up.
+#[inline(always)]
+pub fn blur<T>(value: &mut T) {
+    let at = (&raw mut *value).cast::<u8>();
+    // SAFETY: the stack cannot fault, and every byte is written with the value that it has.
+    unsafe { Pointer(at as u64).copy(at, size_of::<T>() as u32) };
+}
+
 /// A `struct net_device`, or null.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Device(pub Pointer);

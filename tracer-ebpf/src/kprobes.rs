@@ -2,15 +2,15 @@
 //! an established flow never reaches, except under IPVS, which has none that gives the same fact.
 
 use aya_ebpf::{macros::kprobe, programs::ProbeContext};
-use tracer_common::{MEDIUM_DATA, SMALL_DATA, Source, TEXT_AT, TEXT_BYTES, Tuple};
+use tracer_common::{SMALL_DATA, Source, Tuple};
 
 use crate::{
     conntrack::Conntrack,
-    emit::{Record, capture, emit, emit_packet},
-    follow::{Interest, Spot, carry, entry_is_wanted, now},
+    emit::emit,
+    follow::{Interest, Spot, entry_is_wanted, now},
     kernel::{Pointer, netns_inode},
     maps::{constant, counters, settings},
-    skb::Wanted,
+    report::Report,
 };
 
 /// The size of `struct nf_nat_range2`, up to its ports.
@@ -32,27 +32,10 @@ pub fn argument(context: &ProbeContext, position: u32) -> Pointer {
     })
 }
 
-/// Puts two C strings at the end of a record.
-#[inline(always)]
-pub fn add_texts(record: &mut Record<MEDIUM_DATA>, first: Pointer, second: Pointer) {
-    // SAFETY: the data ends in two strings of this size.
-    unsafe {
-        let texts = record.data.as_mut_ptr().add(TEXT_AT);
-        first.copy_text(texts, TEXT_BYTES as u32);
-        second.copy_text(texts.add(TEXT_BYTES), TEXT_BYTES as u32);
-    }
-}
-
 /// Records that a packet got as far as this function.
 #[inline(always)]
 fn reached(context: &ProbeContext, position: u32, source: Source) -> u32 {
-    let mut packet = Wanted::new(argument(context, position), false);
-    let interest = packet.interest();
-    if interest != Interest::None {
-        carry(&packet.parsed, &packet.spot, 0);
-        let bytes = (&packet.skb, &packet.parsed);
-        emit_packet(source, interest, &packet.spot, bytes, |event| packet.describe(event));
-    }
+    Report::new(source, argument(context, position)).submit(context);
     0
 }
 
@@ -87,18 +70,14 @@ pub fn viptrace_full(_: ProbeContext) -> u32 {
 
 #[inline(always)]
 fn invalid(context: &ProbeContext, format_at: u32, source: Source) -> u32 {
-    let mut packet = Wanted::new(argument(context, 0), false);
-    if packet.interest() != Interest::None {
-        emit::<MEDIUM_DATA>(source, Interest::Fresh, &packet.spot, |record| {
-            packet.describe(&mut record.event);
-            capture(record, &packet.skb, &packet.parsed, TEXT_AT);
-            let format = argument(context, format_at);
-            // Any other format's first argument need not be a string.
-            let is_plain = format.read::<[u8; 3]>(0) == *b"%s\0";
-            let text = if is_plain { argument(context, format_at + 1) } else { Pointer::NULL };
-            add_texts(record, format, text);
-        });
-    }
+    let (format, first) = (argument(context, format_at), argument(context, format_at + 1));
+    let texts = match &format.read::<[u8; 4]>(0) {
+        [b'%', b's', 0, _] => [format, first],
+        // The argument is a `struct va_format`, which starts with the caller's own format.
+        b"%pV\0" => [first.read(0), Pointer::NULL],
+        _ => [format, Pointer::NULL],
+    };
+    Report { texts, ..Report::new(source, argument(context, 0)) }.submit(context);
     0
 }
 
@@ -110,11 +89,6 @@ pub fn viptrace_packet(context: ProbeContext) -> u32 {
 #[kprobe]
 pub fn viptrace_state(context: ProbeContext) -> u32 {
     invalid(&context, constant!(LAYOUT.invalid_state_arg), Source::InvalidState)
-}
-
-#[kprobe]
-pub fn viptrace_window(context: ProbeContext) -> u32 {
-    invalid(&context, constant!(LAYOUT.invalid_window_arg), Source::InvalidWindow)
 }
 
 /// `nf_nat_setup_info(entry, range, kind)`: NAT is choosing from this range, whoever asked it to.

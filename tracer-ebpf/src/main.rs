@@ -13,6 +13,7 @@ mod kernel;
 mod kprobes;
 mod maps;
 mod parse;
+mod report;
 mod rules;
 mod skb;
 mod tc;

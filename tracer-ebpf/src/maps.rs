@@ -36,6 +36,11 @@ pub fn settings() -> Settings {
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 
+/// Nonzero while events are wanted. Attaching and detaching take time, and a packet that only some of
+/// the probes see would look lost.
+#[map]
+pub static RECORDING: Array<u32> = Array::with_max_entries(1, 0);
+
 #[map]
 pub static COUNTERS: PerCpuArray<Counters> = PerCpuArray::with_max_entries(1, 0);
 

@@ -10,7 +10,10 @@ use network_types::{
 };
 use tracer_common::{Address, Hints, MEDIUM_DATA, Tuple};
 
-use crate::{kernel::Plain, maps::HINTS};
+use crate::{
+    kernel::{Plain, blur},
+    maps::HINTS,
+};
 
 pub const TCP: u8 = IpProto::Tcp as u8;
 pub const UDP: u8 = IpProto::Udp as u8;
@@ -114,6 +117,13 @@ pub fn address_v6(words: &[u32; 4]) -> Address {
 /// Fills in `parsed`. False if the bytes are no IP packet.
 #[inline(never)]
 pub fn parse<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
+    let is_ip = layers(bytes, parsed);
+    blur(parsed);
+    is_ip
+}
+
+#[inline(always)]
+fn layers<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
     for layer in 0..MAX_LAYERS {
         let fragment = parsed.fragment;
         let Some(has_ports) = network(bytes, parsed) else { return layer > 0 };
@@ -127,6 +137,7 @@ pub fn parse<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
             parsed.outer = parsed.tuple;
             parsed.nested = true;
         }
+        blur(parsed);
     }
     true
 }

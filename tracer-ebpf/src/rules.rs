@@ -4,16 +4,10 @@
 //! rule drops or the packet is a flow's first, the only one that NAT rules see.
 
 use aya_ebpf::{macros::kprobe, programs::ProbeContext};
-use tracer_common::{ABSENT, MEDIUM_DATA, SMALL_DATA, Source, TEXT_AT};
+use tracer_common::{ABSENT, Source};
 
 use crate::{
-    conntrack::Conntrack,
-    emit::{capture, emit},
-    follow::Interest,
-    kernel::Pointer,
-    kprobes::{add_texts, argument},
-    maps::constant,
-    skb::Wanted,
+    conntrack::Conntrack, kernel::Pointer, kprobes::argument, maps::constant, report::Report,
 };
 
 // From the kernel's user API, so the same in every kernel.
@@ -58,28 +52,24 @@ fn trace(context: &ProbeContext) {
     if !drops && !Conntrack::of(skb).is_first_packet() {
         return;
     }
-    let mut packet = Wanted::new(skb, drops);
-    if packet.interest() == Interest::None || packet.skb.in_pod {
-        return;
-    }
     let chain = place!(context, base_chain);
-    let handle = if kind == NFT_TRACETYPE_RULE { handle(place!(context, rule)) } else { 0 };
-    if jumps {
-        emit::<SMALL_DATA>(Source::Jump, Interest::Fresh, &packet.spot, |record| {
-            (record.event.detail, record.event.chain) = (handle, chain.0);
-        });
-        return;
+    let mut report = Report::new(Source::Jump, skb);
+    report.chain = chain;
+    if kind == NFT_TRACETYPE_RULE {
+        report.handle = handle(place!(context, rule));
     }
-    emit::<MEDIUM_DATA>(Source::Verdict, Interest::Fresh, &packet.spot, |record| {
-        packet.describe(&mut record.event);
-        capture(record, &packet.skb, &packet.parsed, TEXT_AT);
-        (record.event.detail, record.event.chain) = (handle, chain.0);
+    if !jumps {
         let table: Pointer = chain.read(constant!(RULE_LAYOUT.chain_table));
-        record.event.code = u32::from(table.read::<u8>(constant!(RULE_LAYOUT.table_family)))
+        report.source = Source::Verdict;
+        report.dropping = drops;
+        report.family = u32::from(table.read::<u8>(constant!(RULE_LAYOUT.table_family)))
             & constant!(RULE_LAYOUT.table_family_mask);
-        let table_name = table.read(constant!(RULE_LAYOUT.table_name));
-        add_texts(record, table_name, chain.read(constant!(RULE_LAYOUT.chain_name)));
-    });
+        report.texts = [
+            table.read(constant!(RULE_LAYOUT.table_name)),
+            chain.read(constant!(RULE_LAYOUT.chain_name)),
+        ];
+    }
+    report.submit(context);
 }
 
 #[inline(always)]

@@ -29,7 +29,7 @@ const WILD_SEGMENT: Scenario = Scenario {
     repair: Some(|lab| lab.node().sysctl("netfilter/nf_conntrack_tcp_be_liberal=1")),
     expected: Alarm("conntrack-invalid"),
     kprobe_evidence: &["window|upper bound"],
-    fires: &["nf_tcp_log_invalid"],
+    fires: &["nf_ct_l4proto_log_invalid"],
     also: Environment::NEWEST_GUEST,
     ..SILENT
 };

@@ -15,12 +15,8 @@ use crate::tracer::Tracer;
 const RIPENING: Duration = Duration::from_millis(1300);
 
 /// The probes that read a module's own structures.
-const NEED_MODULE_BTF: [&str; 4] = [
-    "__nft_trace_packet",
-    "nf_l4proto_log_invalid",
-    "nf_ct_l4proto_log_invalid",
-    "nf_tcp_log_invalid",
-];
+const NEED_MODULE_BTF: [&str; 3] =
+    ["__nft_trace_packet", "nf_l4proto_log_invalid", "nf_ct_l4proto_log_invalid"];
 
 impl Scenario {
     /// Traces `traffic`, with `extra` after the scenario's own arguments.

@@ -33,7 +33,7 @@ const STREAM: &str =
 const UNKNOWN: &str = "run again with -v to see the kernel function that dropped it";
 
 reasons! {
-    ["NETFILTER_DROP"] ["nf_hook_slow", "nft_do_chain", "nf_reinject"]
+    ["NETFILTER_DROP"] ["nf_hook_slow", "nft_do_chain", "nf_reinject", "nfqnl_reinject"]
         "netfilter dropped it", "list the rules (iptables-save, nft list ruleset)";
     ["OTHERHOST"] ["ip_rcv_core", "ip6_rcv_core"]
         "the frame was addressed to another MAC address", "flush the sender's neighbour entry (ip neigh flush)";

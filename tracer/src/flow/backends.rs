@@ -76,6 +76,10 @@ impl Backends {
     }
 
     pub fn count(&mut self, flow: &mut Flow, trip: &Trip, facts: &Facts) {
+        // A lone reset is no attempt, and does not even tell which end is the server.
+        if flow.tally.backend.is_none() && trip.transport.tcp_flags().rst() {
+            return;
+        }
         let way = match (&trip.fate, trip.tunnel) {
             _ if flow.tally.has_way || trip.direction == Direction::Reply => None,
             (_, Some(tunnel)) => Some(Way::Tunnel { peer: tunnel.outer.dst }),

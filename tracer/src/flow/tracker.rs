@@ -8,7 +8,7 @@ use super::{Direction, Flow, FlowId, Hop, Packet, PacketId, table::Table};
 use crate::{
     facts::Facts,
     packet::Fragment,
-    record::{BufferId, NatChoice, NatSide, Sighting, Time},
+    record::{BufferId, NatChoice, NatSide, Point, Sighting, Time},
 };
 
 /// A packet is handed on when it has not been seen for this long.
@@ -150,14 +150,16 @@ impl Tracker {
             flow.learn(entry, forward);
         }
         let is_news = flow.translated != before || hop.at.nat.is_some();
-        // An entry that is not confirmed may have the very tuple that another flow holds.
-        let tentative = entry.is_some_and(|entry| !entry.confirmed) && hop.dropped().is_some();
-        if !tentative {
+        // Until a packet has left, its entry may have the very tuple that another flow holds.
+        let tentative = entry.is_some_and(|entry| !entry.confirmed || hop.dropped().is_some())
+            || matches!(hop.at.point, Point::Clash);
+        let is_free = |flows: &Table, tuple| !tentative || flows.find(tuple).is_none();
+        if is_free(&self.flows, tuple) {
             self.flows.add_key(id, tuple, forward);
         }
         if let Some(entry) = entry.filter(|_| is_news) {
             self.flows.add_key(id, entry.original, forward != entry.is_reply);
-            if entry.confirmed {
+            if entry.confirmed && is_free(&self.flows, entry.reply) {
                 self.flows.add_key(id, entry.reply, forward == entry.is_reply);
             }
         }

@@ -122,8 +122,13 @@ impl Control {
                 _ = stopped.wait_for(|stop| *stop) => false,
             };
             stop.send_replace(true);
-            drop(attached.lock().take());
+            // Detaching takes a while on a large node, and the last output need not wait for it.
+            let mut tracer = attached.lock().take();
+            tracer.take_if(|tracer| tracer.record(false).is_err());
             ended.store(true, Ordering::Release);
+            if let Some(tracer) = tracer {
+                tracer.detach();
+            }
             tokio::select! {
                 () = done.notified() => return,
                 () = signals.next() => {}
@@ -170,11 +175,15 @@ impl Control {
         }
     }
 
+    pub fn is_stopping(&self) -> bool {
+        *self.stop.borrow()
+    }
+
     pub fn stop(&self) {
         self.stop.send_if_modified(|stop| !std::mem::replace(stop, true));
     }
 
-    /// Set once the probes are detached, so that no more events will come.
+    /// Set once the probes have been stopped, so that no more events will come.
     pub fn ended(&self) -> Arc<AtomicBool> {
         self.ended.clone()
     }

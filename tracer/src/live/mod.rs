@@ -89,6 +89,10 @@ pub fn trace(
         (tracer.probes.clone(), tracer.sees_rules(), tracer.logger());
     *attached.lock() = Some(tracer);
     control.resolve()?;
+    // After a signal during start-up, the probes stay off.
+    if let Some(tracer) = attached.lock().as_mut().filter(|_| !control.is_stopping()) {
+        tracer.record(true)?;
+    }
 
     let (batches, from_pump) = mpsc::sync_channel(QUEUED_BATCHES);
     let (node_facts, from_node) = mpsc::sync_channel(QUEUED_FACTS);

@@ -25,6 +25,8 @@ const BUSY_TICK: Duration = Duration::from_millis(50);
 const IDLE_TICK: Duration = Duration::from_millis(250);
 const BUSY_FOR: Duration = Duration::from_secs(6);
 const MISSED_CHECK: Duration = Duration::from_secs(1);
+/// How long it waits for the events of probes that were running as the trace ended.
+const STRAGGLERS: Duration = Duration::from_millis(200);
 
 pub enum Message {
     Events(Batch),
@@ -63,6 +65,7 @@ fn pump(
     let send = |message| out.send(message).map_err(|_| anyhow::anyhow!("the trace has ended"));
     let (mut last_event, mut last_tick, mut last_check) =
         (Time::default(), clock.now(), clock.now());
+    let mut ended_at = None;
     loop {
         let (is_last, now) = (ended.load(Ordering::Acquire), clock.now());
         let batch = reader.read();
@@ -83,7 +86,10 @@ fn pump(
             last_tick = now;
             last_check = if with_missed { now } else { last_check };
         }
-        if is_last {
+
+        if is_last
+            && (reader.is_balanced() || now.since(*ended_at.get_or_insert(now)) >= STRAGGLERS)
+        {
             return Ok(());
         }
         if drained {

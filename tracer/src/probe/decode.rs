@@ -108,7 +108,7 @@ impl Decoder {
                 Point::Ingress
             }
             Source::NatSetup => return nat_choice(&event, data, clock).map(Decoded::NatChoice),
-            Source::InvalidPacket | Source::InvalidState | Source::InvalidWindow => {
+            Source::InvalidPacket | Source::InvalidState => {
                 Point::Objection(objection(&text(data, 0), &text(data, 1))?.into())
             }
             Source::Clash => Point::Clash,

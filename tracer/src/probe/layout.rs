@@ -40,7 +40,7 @@ impl Kernel {
         let format_of = |function| conntrack.parameter(function, "fmt").unwrap_or(ABSENT);
         layout.invalid_packet_arg = format_of("nf_l4proto_log_invalid");
         layout.invalid_state_arg = format_of("nf_ct_l4proto_log_invalid");
-        layout.invalid_window_arg = format_of("nf_tcp_log_invalid");
+
         let rules = rules(nftables.as_ref().unwrap_or(&vmlinux));
         Ok(Self { layout, rules, drop_reasons: drop_reasons(&vmlinux) })
     }

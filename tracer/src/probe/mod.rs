@@ -6,17 +6,19 @@ mod conditions;
 mod decode;
 mod errors;
 mod layout;
+mod programs;
 mod ring;
 mod symbols;
 mod table;
 mod tc;
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path};
+use std::{fs, os::unix::fs::MetadataExt, path::Path, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
-    programs::{KProbe, Program, RawTracePoint},
+    maps::{Array, ProgramArray},
+    programs::{KProbe, RawTracePoint},
 };
 pub use conditions::Conditions;
 pub use decode::{Decoded, Decoder, RuleHit};
@@ -38,6 +40,9 @@ use crate::{
 static OBJECT: &[u8] = aya::include_bytes_aligned!("object/x86_64.bpf.o");
 #[cfg(target_arch = "aarch64")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!("object/aarch64.bpf.o");
+
+/// The program that the kprobes hand their packets to.
+const REPORTER: &str = "viptrace_report";
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -66,7 +71,13 @@ pub struct Loaded {
 impl Tracer {
     /// Loads the probes, and attaches all but the tc programs, which [`Self::follow`] attaches.
     pub fn load(filter: &Filter, options: Options) -> Result<Loaded> {
-        let kernel = Kernel::read()?;
+        // Making a loader reads the kernel's BTF too.
+        let (kernel, mut loader) = thread::scope(|scope| {
+            let kernel = scope.spawn(Kernel::read);
+            let loader = EbpfLoader::new();
+            (kernel.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), loader)
+        });
+        let kernel = kernel?;
         let netns =
             fs::metadata("/proc/thread-self/ns/net").context("cannot read /proc; mount it")?;
         let diagnostics = log::log_enabled!(log::Level::Debug);
@@ -76,7 +87,8 @@ impl Tracer {
             flags: conditions::flags(filter) | if diagnostics { Settings::DIAGNOSTICS } else { 0 },
         };
         errors::lift_limits();
-        let mut ebpf = EbpfLoader::new()
+        let rules = kernel.rules.unwrap_or_default();
+        let mut ebpf = loader
             .btf(None)
             .verifier_log_level(if diagnostics {
                 VerifierLogLevel::default()
@@ -84,10 +96,14 @@ impl Tracer {
                 VerifierLogLevel::DISABLE
             })
             .override_global("LAYOUT", kernel.layout.as_bytes(), true)
-            .override_global("RULE_LAYOUT", kernel.rules.unwrap_or_default().as_bytes(), true)
+            .override_global("RULE_LAYOUT", rules.as_bytes(), true)
             .override_global("SETTINGS", settings.as_bytes(), true)
             .load(OBJECT)
             .map_err(|error| errors::refused("the probes' maps", &error))?;
+        let drops = if kernel.drop_reasons.is_empty() { "viptrace_free" } else { "viptrace_drop" };
+        let mut large = vec![drops, tc::ON_ETHERNET[0], tc::ON_ETHERNET[1]];
+        large.extend(kprobe_support().is_ok().then_some(REPORTER));
+        programs::preload(&mut ebpf, &large);
         let conditions = Conditions::new(&mut ebpf, filter)?;
         let mut tracer = Self {
             tc: tc::Attachments::default(),
@@ -96,9 +112,10 @@ impl Tracer {
             trace_switch: None,
             ebpf,
         };
-        tracer.attach_drops(&kernel)?;
+        tracer.attach_drops(drops, &kernel)?;
+        let kprobes = tracer.prepare_kprobes();
         for kprobe in table::KPROBES {
-            tracer.attach_kprobe(kprobe, &kernel, options);
+            tracer.attach_kprobe(kprobe, &kprobes, &kernel, options);
         }
         if kernel.layout.skb_nfct == ABSENT {
             let hides = "conntrack state, and translation of the node's own connections";
@@ -126,6 +143,21 @@ impl Tracer {
         self.tc.follow(&mut self.ebpf, facts)
     }
 
+    /// Starts or stops the events, of all probes at once. There are none until this is called.
+    pub fn record(&mut self, on: bool) -> Result<()> {
+        let map = self.ebpf.map_mut("RECORDING").context("the probes have no map RECORDING")?;
+        Ok(Array::try_from(map)?.set(0, u32::from(on), 0)?)
+    }
+
+    /// Quicker than dropping it: the kernel waits after each detachment, and two kinds can wait at once.
+    pub fn detach(self) {
+        let Self { tc, ebpf, .. } = self;
+        thread::scope(|scope| {
+            scope.spawn(|| drop(ebpf));
+            drop(tc);
+        });
+    }
+
     /// Whether a link is waiting for [`Self::follow`] to be called again.
     pub fn has_waiting_links(&self) -> bool {
         self.tc.has_waiting()
@@ -136,16 +168,13 @@ impl Tracer {
         self.probes.missing.push(MissingProbe { probe, reason, hides, unused });
     }
 
-    fn attach_drops(&mut self, kernel: &Kernel) -> Result<()> {
-        let has_reasons = !kernel.drop_reasons.is_empty();
-        let name = if has_reasons { "viptrace_drop" } else { "viptrace_free" };
-        let program: &mut RawTracePoint = program(&mut self.ebpf, name)?.try_into()?;
-        program
-            .load()
-            .and_then(|()| program.attach(table::DROPS))
+    fn attach_drops(&mut self, name: &str, kernel: &Kernel) -> Result<()> {
+        let program = programs::find(&mut self.ebpf, name)?;
+        programs::load(program)
+            .and_then(|()| <&mut RawTracePoint>::try_from(program)?.attach(table::DROPS))
             .map_err(|error| errors::refused("the drop probe", &error))?;
         self.probes.attached.push(table::DROPS.to_owned());
-        if !has_reasons {
+        if kernel.drop_reasons.is_empty() {
             let hides =
                 "the kernel's reason for a drop (it is inferred from the function that dropped it)";
             self.lacks("drop reasons", "this kernel names none", hides, false);
@@ -153,16 +182,33 @@ impl Tracer {
         Ok(())
     }
 
-    fn attach_kprobe(&mut self, kprobe: &table::Kprobe, kernel: &Kernel, options: Options) {
+    /// Puts the program that all kprobes share where they find it.
+    fn prepare_kprobes(&mut self) -> Result<()> {
+        kprobe_support()?;
+        let program = programs::find(&mut self.ebpf, REPORTER)?;
+        programs::load(program).map_err(|error| anyhow!(errors::brief(&error)))?;
+        let shared = program.fd()?.try_clone()?;
+        let map = self.ebpf.map_mut("REPORTER").context("the probes have no map REPORTER")?;
+        Ok(ProgramArray::try_from(map)?.set(0, &shared, 0)?)
+    }
+
+    fn attach_kprobe(
+        &mut self,
+        kprobe: &table::Kprobe,
+        prepared: &Result<()>,
+        kernel: &Kernel,
+        options: Options,
+    ) {
         let names_rules = kprobe.function == table::RULES;
         let unused = is_unloaded(kprobe.module);
         let mut attach = || {
             ensure!(!(names_rules && options.no_rules), "--no-rules");
-            kprobe_support()?;
+            prepared.as_ref().map_err(|error| anyhow!("{error}"))?;
             ensure!(!unused, "the {} module is not loaded", kprobe.module);
             ensure!((kprobe.is_described)(kernel), "BTF does not describe the function");
             let switch = names_rules.then(TraceSwitch::hold).transpose()?;
-            let program: &mut KProbe = program(&mut self.ebpf, kprobe.program)?.try_into()?;
+            let program: &mut KProbe =
+                programs::find(&mut self.ebpf, kprobe.program)?.try_into()?;
             let attached = program.load().and_then(|()| program.attach(kprobe.function, 0));
             attached.map_err(|error| anyhow!(errors::brief(&error)))?;
             self.trace_switch = switch.or(self.trace_switch.take());
@@ -179,8 +225,4 @@ impl Tracer {
 /// IPVS, so for the others attaching has to tell.
 fn is_unloaded(module: &str) -> bool {
     module == "ip_vs" && !Path::new("/proc/thread-self/net/ip_vs").exists()
-}
-
-fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
-    ebpf.program_mut(name).with_context(|| format!("the probes have no program {name}"))
 }

@@ -48,6 +48,7 @@ pub struct Reader {
     programs: Vec<ProgramFd>,
     reported: [u64; 3],
     pub offered: u64,
+    delivered: u64,
 }
 
 impl Reader {
@@ -59,7 +60,7 @@ impl Reader {
         let mut map =
             |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
         let (ring, counters) = (map("EVENTS")?.try_into()?, map("COUNTERS")?.try_into()?);
-        Ok(Self { ring, counters, programs, reported: [0; 3], offered: 0 })
+        Ok(Self { ring, counters, programs, reported: [0; 3], offered: 0, delivered: 0 })
     }
 
     pub fn read(&mut self) -> Batch {
@@ -73,7 +74,13 @@ impl Reader {
             events.push(bytes.len()..bytes.len() + event.len());
             bytes.extend_from_slice(&event);
         }
+        self.delivered += events.len() as u64;
         Batch { bytes: bytes.into(), events }
+    }
+
+    /// Whether every event that [`Self::losses`] last found offered has been read or counted as lost.
+    pub fn is_balanced(&self) -> bool {
+        self.offered == self.delivered + self.reported[0]
     }
 
     /// What has been lost since the last call. Asking after missed probes takes a system call for each.

@@ -49,14 +49,6 @@ pub const KPROBES: &[Kprobe] = &[
         sources: &[Source::InvalidState],
     },
     Kprobe {
-        function: "nf_tcp_log_invalid",
-        program: "viptrace_window",
-        module: "nf_conntrack",
-        is_described: |kernel| kernel.layout.invalid_window_arg != ABSENT,
-        hides: INVALID,
-        sources: &[Source::InvalidWindow],
-    },
-    Kprobe {
         function: "nf_ct_resolve_clash",
         program: "viptrace_clash",
         module: "nf_conntrack",

@@ -17,7 +17,7 @@ use aya::{
     },
 };
 
-use super::{clsact::Clsact, errors, program, table};
+use super::{clsact::Clsact, errors, programs, table};
 use crate::{
     facts::Facts,
     record::{IfIndex, Link, LinkKind, MissingProbe},
@@ -26,8 +26,12 @@ use crate::{
 /// A CNI plugin that adds an ingress qdisc to a new pod's link fails if `clsact` is there first.
 const CNI_HEAD_START: Duration = Duration::from_millis(300);
 
+/// The programs for ingress and egress, by what a link's packets start with.
+pub const ON_ETHERNET: [&str; 2] = ["viptrace_in", "viptrace_out"];
+const ON_BARE_IP: [&str; 2] = ["viptrace_ip_in", "viptrace_ip_out"];
+
 enum State {
-    Tcx(Vec<SchedClassifierLink>),
+    Tcx { _links: Vec<SchedClassifierLink> },
     Filters,
     Waiting(Instant),
     Failed,
@@ -78,16 +82,12 @@ impl Attachments {
 
     /// The outer error is fatal; the inner one is why this link could not be attached to.
     fn attach(&mut self, ebpf: &mut Ebpf, link: &Link) -> Result<Result<State, String>> {
-        let names = match link.ethernet {
-            true => ["viptrace_in", "viptrace_out"],
-            false => ["viptrace_ip_in", "viptrace_ip_out"],
-        };
+        let names = if link.ethernet { ON_ETHERNET } else { ON_BARE_IP };
         let mut links = Vec::new();
         for (name, side) in names.into_iter().zip([TcAttachType::Ingress, TcAttachType::Egress]) {
-            let program: &mut SchedClassifier = program(ebpf, name)?.try_into()?;
-            if program.fd().is_err() {
-                program.load().map_err(|error| errors::refused("the tc program", &error))?;
-            }
+            let program = programs::find(ebpf, name)?;
+            programs::load(program).map_err(|error| errors::refused("the tc program", &error))?;
+            let program: &mut SchedClassifier = program.try_into()?;
             if self.clsact.is_none() {
                 let first = TcAttachOptions::TcxOrder(LinkOrder::first());
                 match program.attach_with_options(&link.name, side, first) {
@@ -102,17 +102,7 @@ impl Attachments {
                 return Ok(Err(error.to_string()));
             }
         }
-        Ok(Ok(if self.clsact.is_some() { State::Filters } else { State::Tcx(links) }))
-    }
-}
-
-impl Drop for Attachments {
-    fn drop(&mut self) {
-        for (_, state) in self.links.drain() {
-            if let State::Tcx(links) = state {
-                drop(links);
-            }
-        }
+        Ok(Ok(if self.clsact.is_some() { State::Filters } else { State::Tcx { _links: links } }))
     }
 }
 

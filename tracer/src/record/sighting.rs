@@ -109,7 +109,12 @@ impl Dropped {
     pub fn by_netfilter(&self) -> bool {
         self.reason_is(&["NETFILTER_DROP"])
             || (self.reason.is_none()
-                && self.freed_in(&["nf_hook_slow", "nft_do_chain", "nf_reinject"]))
+                && self.freed_in(&[
+                    "nf_hook_slow",
+                    "nft_do_chain",
+                    "nf_reinject",
+                    "nfqnl_reinject",
+                ]))
     }
 
     /// Whether the frame was addressed to another machine, as what floods and promiscuous bridges copy is.

@@ -19,6 +19,8 @@ use crate::setup;
 
 /// A guest that hangs is ended after this long.
 const TIME_LIMIT: &str = "30m";
+/// A processor without what is slow to emulate: byte-wise string copies, AVX, SMAP and five-level paging.
+const CPU: &str = "Nehalem";
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Series {
@@ -58,7 +60,7 @@ impl Guest {
         let mut qemu = Command::new("timeout");
         qemu.args(["--foreground", TIME_LIMIT, "qemu-system-x86_64", "-nodefaults", "-no-reboot"])
             // Emulation works the same everywhere, also inside a virtual machine.
-            .args(["-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "3G", "-display", "none"])
+            .args(["-accel", "tcg", "-cpu", CPU, "-smp", "2", "-m", "3G", "-display", "none"])
             .args(["-serial", "stdio", "-serial"])
             .arg(format!("file:{}", scratch.path().join("status").display()))
             .arg("-virtfs")

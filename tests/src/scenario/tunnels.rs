@@ -37,6 +37,19 @@ pub const ALL: &[Scenario] = &[
         ..BLOCKED
     },
     Scenario {
+        name: "vxlan_blocked_on_the_way_back",
+        build: |lab| {
+            lab.flannel()?;
+            block_in_backbone(lab, "ip saddr {node} udp dport 8472")
+        },
+        poke: |lab| lab.from(Role::Far).fetch("{api}:8443"),
+        target: "{api}",
+        evidence: &["SYN-ACK", "{peer}"],
+        innocent: &["kernel-drop"],
+        also: &[],
+        ..BLOCKED
+    },
+    Scenario {
         name: "vxlan_peer_address_is_vacant",
         build: |lab| {
             lab.flannel()?;

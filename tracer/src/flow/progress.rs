@@ -134,7 +134,9 @@ impl Flow {
         let asks = match trip.transport {
             Transport::Echo { request, .. } => request,
             Transport::Udp { .. } => packet.dns.as_ref().is_some_and(|dns| dns.is_query()),
-            other => other.tcp_flags().opens() || other == Transport::SCTP_INIT,
+            // A client that opens again missed the answer, which is then what waits.
+            other if other.tcp_flags().opens() => !progress.answered,
+            other => other == Transport::SCTP_INIT,
         };
         let through = trip.arrived() && !astray;
         if asks {
@@ -256,6 +258,7 @@ impl Progress {
             // What a receiver frees in the ordinary course of things.
             let ordinary = dropped.reason_is(&["QUEUE_PURGE", "SOCKET_CLOSE", "DUP_FRAG"])
                 || (dropped.at_socket() && trip.tuple.proto.is_icmp())
+                || (dropped.at_socket() && flags.opens() && self.answered)
                 || (dropped.at_socket()
                     && trip.direction == Direction::Reply
                     && !dropped.reason_is(&[

@@ -6,11 +6,12 @@ use crate::artifacts::Artifacts;
 use crate::process::{Run, root_env};
 use crate::setup;
 
-pub fn run() -> Result<()> {
+pub fn run(fault: Option<&str>) -> Result<()> {
     setup::lab_tools()?;
     let built = Artifacts::build(false)?;
     root_env()
         .arg(format!("VIPTRACE_BIN={}", built.viptrace()?.display()))
         .arg(built.find("demo", false)?)
+        .args(fault)
         .run()
 }

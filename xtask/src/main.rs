@@ -38,7 +38,10 @@ enum Task {
         command: Vec<String>,
     },
     /// Trace a fault on a small node made of network namespaces, repair it, and trace again
-    Demo,
+    Demo {
+        /// same-node (the default), replicas, dns, not-ready or node-address
+        fault: Option<String>,
+    },
     /// Measure what tracing costs, as ratios to an untraced node
     Bench(bench::Options),
 }
@@ -55,7 +58,7 @@ fn run() -> Result<ExitCode> {
         Task::Test(options) => return test::run(options),
         Task::Guest { series, command } => guest::run(series, &command)?,
         Task::Bench(options) => bench::run(&options)?,
-        Task::Demo => demo::run()?,
+        Task::Demo { fault } => demo::run(fault.as_deref())?,
     }
     Ok(ExitCode::SUCCESS)
 }

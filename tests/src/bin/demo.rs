@@ -1,36 +1,113 @@
-//! `cargo xtask demo`: traces a broken kubenet node, repairs it, and traces it again.
+//! `cargo xtask demo`: traces a broken node, repairs it, and traces it again.
 //!
 //! The node's namespaces end with this process, so Ctrl-C leaves nothing behind either.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
 use nix::sys::signal::Signal;
 use viptrace_tests::lab::Lab;
+use viptrace_tests::proxy::Rules;
 use viptrace_tests::scenario::{self, Scenario};
 use viptrace_tests::tracer::Tracer;
 
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask demo")]
+struct Options {
+    #[arg(default_value = "same-node")]
+    fault: Fault,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Fault {
+    /// Pods cannot reach a service whose backend is on their node
+    SameNode,
+    /// Half the replicas have addresses from the runtime's own bridge
+    Replicas,
+    /// DNS works only when the chosen server is on the same node
+    Dns,
+    /// A service refuses connections, though its pod answers
+    NotReady,
+    /// Another node advertises an address that cannot be reached
+    NodeAddress,
+}
+
+struct Story {
+    scenario: &'static str,
+    /// With two, the first answers, and the calls take turns.
+    backends: &'static [&'static str],
+    trouble: &'static str,
+    repair: &'static str,
+}
+
+impl Fault {
+    fn story(self) -> Story {
+        match self {
+            Self::SameNode => Story {
+                scenario: "same_node_reply",
+                backends: &[],
+                trouble: "The pod {client} calls the service {shop}:443, whose backend {api} is on the same bridge.\n\
+                          The call times out, though the node drops no packet.",
+                repair: "$ sysctl -w net.bridge.bridge-nf-call-iptables=1",
+            },
+            Self::Replicas => Story {
+                scenario: "endpoint_on_the_runtime_bridge",
+                backends: &["{far}", "{stray}"],
+                trouble: "The service {shop}:443 has two replicas, and every second call times out.",
+                repair: "The stray replica is taken out of the service.",
+            },
+            Self::Dns => Story {
+                scenario: "vxlan_blocked_between_nodes",
+                backends: &["{api}", "{far}"],
+                trouble: "The DNS service {resolver} has two servers, and every second query times out.",
+                repair: "The network between the nodes now lets the tunnel's port through.",
+            },
+            Self::NotReady => Story {
+                scenario: "no_ready_endpoint",
+                backends: &[],
+                trouble: "The service {shop}:443 refuses connections, though its pod {api} is running.",
+                repair: "The pod becomes ready.",
+            },
+            Self::NodeAddress => Story {
+                scenario: "vxlan_peer_address_is_vacant",
+                backends: &[],
+                trouble: "Calls to the service {shop}:443 time out while its backend's node advertises {vacant}.",
+                repair: "That node advertises {peer} again.",
+            },
+        }
+    }
+}
+
 fn main() -> Result<()> {
-    let fault = scenario::named("same_node_reply").context("the scenario is missing")?;
+    let story = Options::parse().fault.story();
+    let fault = scenario::named(story.scenario).context("the scenario is missing")?;
     let lab = fault.lab()?;
     let say = |text: &str| println!("{}", lab.family.expand(text));
+    if !story.backends.is_empty() {
+        lab.sync(Rules::to(story.backends))?;
+    }
 
-    say("A node made of network namespaces has two pods on the bridge cbr0.");
-    say("The pod {client} calls the service {shop}:443, whose backend is the pod {api}.");
-    say("The call times out, though no packet is dropped.\n");
-    show(&lab, fault, Scenario::provoke)?;
+    say("This node and its pods are made of network namespaces.");
+    say(story.trouble);
+    show(&lab, fault, || {
+        if !story.backends.is_empty() {
+            fault.confirm(&lab)?;
+        }
+        fault.provoke(&lab)
+    })?;
 
-    say("$ sysctl -w net.bridge.bridge-nf-call-iptables=1");
+    say(story.repair);
     fault.mend(&lab)?;
-    show(&lab, fault, Scenario::confirm)?;
+    show(&lab, fault, || fault.confirm(&lab))?;
     say("The call works. The node is removed, and this machine's network was never touched.");
     Ok(())
 }
 
-fn show(lab: &Lab, fault: &Scenario, call: fn(&Scenario, &Lab) -> Result<()>) -> Result<()> {
-    println!("$ viptrace {}", lab.family.expand(fault.target));
+fn show(lab: &Lab, fault: &Scenario, call: impl FnOnce() -> Result<()>) -> Result<()> {
+    println!("\n$ viptrace {}", lab.family.expand(fault.target));
     let mut tracer = Tracer::start_text(lab, fault.target)?;
-    call(fault, lab)?;
+    call()?;
     // The last packets of the connection follow the call's return.
     tracer.read_until(Duration::from_millis(300), |_| false);
     let trace = tracer.signal(Signal::SIGINT)?;

@@ -184,7 +184,9 @@ fn fate(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> (F
     // node too, and may be waiting to be sent on, so one that expects an answer needs the answer.
     let first = &packet.first().headers;
     let asks = first.transport.tcp_flags().opens() || first.is_dns();
-    let is_local = facts.is_local(flow.outgoing(direction).dst)
+    // An ICMP error is addressed to whoever sent the packet, which for a tunnel's is the node.
+    let receiver = if first.error().is_some() { first.tuple } else { flow.outgoing(direction) }.dst;
+    let is_local = facts.is_local(receiver)
         && hops.iter().any(|hop| hop.is_ingress() && hop.headers.tunnel.is_none())
         && (flow.two_way || !asks);
     (if is_local { Fate::Local } else { Fate::Inside }, hops.len() - 1, is_local.into())

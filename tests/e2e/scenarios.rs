@@ -1,10 +1,12 @@
 //! Up to three tests for each row of the scenario table.
 //!
-//! - `trace::NAME`: viptrace says what the row expects.
+//! - `trace::NAME`: viptrace says what the row expects, and its capture replays the same.
 //! - `twin::NAME`: the same node, repaired, raises no alarm.
 //! - `lab::NAME`: without viptrace, the client sees the symptom and the repair ends it.
 
 use anyhow::Result;
+use viptrace_tests::capture::Folder;
+use viptrace_tests::environment::Environment;
 use viptrace_tests::scenario::{self, Scenario};
 
 use crate::Test;
@@ -24,9 +26,20 @@ pub fn tests() -> Vec<Test> {
 }
 
 fn diagnosis(scenario: &Scenario) -> Result<()> {
-    let trace = scenario.trace(&scenario.lab()?, "", Scenario::provoke)?;
+    let lab = scenario.lab()?;
+    let folder = Folder::new(&lab)?;
+    let trace = scenario.trace(&lab, &folder.write("trace.pcapng"), Scenario::provoke)?;
     scenario.judge(&trace)?;
-    scenario.judge_probes(&trace)
+    scenario.judge_probes(&trace)?;
+    // A guest is slow, so it replays only what cannot run elsewhere, and starts no tshark.
+    let is_host = Environment::current() == Environment::Host;
+    if is_host || !scenario.needs.is_empty() {
+        folder.replays_as("trace.pcapng", &trace)?;
+    }
+    if is_host {
+        folder.dissect("trace.pcapng")?;
+    }
+    Ok(())
 }
 
 fn healthy_twin(scenario: &Scenario) -> Result<()> {

@@ -3,6 +3,7 @@
 //!
 //! Text given to the lab may name addresses in braces, such as `{api}`: see [`lab::Family`].
 
+pub mod capture;
 pub mod environment;
 pub mod lab;
 pub mod proxy;

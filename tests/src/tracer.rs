@@ -13,7 +13,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
-use crate::lab::{DEADLINE, Family, Lab};
+use crate::lab::{DEADLINE, Family, Lab, Role};
 use crate::trace::{Line, Trace};
 
 /// Loading the probes is slow in an emulated guest that runs several tracers at once.
@@ -70,8 +70,12 @@ impl Tracer {
         Ok(tracer)
     }
 
-    pub fn spawn(lab: &Lab, mut command: Command) -> Result<Self> {
-        let child = lab.node().enter(|| command.spawn().context("cannot start viptrace"))?;
+    pub fn spawn(lab: &Lab, command: Command) -> Result<Self> {
+        Self::spawn_on(lab, Role::Node, command)
+    }
+
+    pub fn spawn_on(lab: &Lab, role: Role, mut command: Command) -> Result<Self> {
+        let child = lab.host(role).enter(|| command.spawn().context("cannot start viptrace"))?;
         Ok(Self::adopt(child, lab.family))
     }
 

@@ -18,6 +18,8 @@ use crate::{
 
 /// The most that a comment quotes of a name or a rule, in characters.
 const MAX_QUOTE: usize = 200;
+/// The slots are emptied when they hold this many bytes.
+const MAX_SLOT_BYTES: usize = 16 << 20;
 
 /// The blocks of a section that are yet to be written.
 #[derive(Default)]
@@ -45,6 +47,7 @@ pub struct Encoder {
     links: FxHashMap<IfIndex, (InterfaceId, String)>,
     /// By the JSON of what they hold.
     slots: HashMap<Vec<u8>, Slot>,
+    slot_bytes: usize,
     stamp: Draft,
     comment: Vec<u8>,
 }
@@ -69,6 +72,7 @@ impl Encoder {
             number,
             links: FxHashMap::default(),
             slots: HashMap::new(),
+            slot_bytes: 0,
             stamp: Draft::default(),
             comment: Vec::new(),
         };
@@ -146,6 +150,7 @@ impl Encoder {
             return Ok(slot);
         }
         let slot = Slot(Slot::FIRST_FREE.0 + self.slots.len() as u16);
+        self.slot_bytes += key.len();
         self.slots.insert(key, slot);
         self.note(time, &note(slot), out)?;
         Ok(slot)
@@ -159,8 +164,11 @@ impl Encoder {
     ) -> io::Result<()> {
         let Sighting { context: at, bytes, .. } = sighting;
         // A sighting takes up to two.
-        if self.slots.len() + 2 > usize::from(Slot::COUNT - Slot::FIRST_FREE.0) {
+        if self.slots.len() + 2 > usize::from(Slot::COUNT - Slot::FIRST_FREE.0)
+            || self.slot_bytes > MAX_SLOT_BYTES
+        {
             self.slots.clear();
+            self.slot_bytes = 0;
         }
         let point = match &at.point {
             Point::Ingress => Slot::INGRESS,

@@ -11,7 +11,7 @@ use crate::record::{
     BufferId, Context, Entry, EntryState, IfIndex, Macs, Point, Proto, Time, Tracking, Tuple,
 };
 
-const PREFIX: &[u8] = b"viptrace";
+const PREFIX: &str = "viptrace";
 /// Room for the longest stamp of this version, and for fields that are added to it.
 const MAX_BYTES: usize = 384;
 
@@ -117,7 +117,7 @@ impl Draft {
     pub fn append_to(&self, comment: &mut Vec<u8>) {
         const { assert!(VERSION < 10) };
         comment.put_u8(b' ');
-        comment.put_slice(PREFIX);
+        comment.put_slice(PREFIX.as_bytes());
         comment.put_slice(&[b'0' + VERSION as u8, b':']);
         let start = comment.len();
         comment.resize(start + 2 * self.0.len(), 0);
@@ -141,10 +141,10 @@ fn put_tuple(out: &mut Vec<u8>, tuple: &Tuple) {
 impl Stamp {
     /// `None` if the comment has no stamp.
     pub fn find(comment: &[u8]) -> Option<Result<Self, Error>> {
-        let (version, text) = comment.rsplit(|&byte| byte <= b' ').find_map(|word| {
-            let rest = word.strip_prefix(PREFIX)?;
-            let colon = rest.iter().position(|&byte| byte == b':')?;
-            Some((str::from_utf8(&rest[..colon]).ok()?.parse::<u32>().ok()?, &rest[colon + 1..]))
+        let mut words = str::from_utf8(comment).ok()?.rsplit(' ').flat_map(|it| it.rsplit('\n'));
+        let (version, text) = words.find_map(|word| {
+            let (version, text) = word.strip_prefix(PREFIX)?.split_once(':')?;
+            Some((version.parse::<u32>().ok()?, text.trim_end()))
         })?;
         if version > VERSION {
             return Some(Err(Error::Newer(version)));

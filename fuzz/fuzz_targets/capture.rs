@@ -1,0 +1,18 @@
+//! A capture, through to the text on the screen.
+#![no_main]
+
+use std::io::Cursor;
+
+use viptrace::{
+    capture::Reader,
+    render::{Text, printable},
+    story::{self, Options, Source},
+};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let source = Source::file("input", Reader::new(Cursor::new(bytes.to_vec())));
+    let mut screen = Vec::new();
+    let mut out = Text::new(&mut screen, false, true, jiff::tz::TimeZone::UTC);
+    story::tell(vec![source], &Options::default(), &mut out, &mut |_| ()).expect("memory has room");
+    assert!(String::from_utf8_lossy(&screen).lines().all(|line| printable(line) == line));
+});

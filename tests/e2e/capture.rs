@@ -1,7 +1,0 @@
-//! Capture.
-
-use crate::Test;
-
-pub fn tests() -> Vec<Test> {
-    Vec::new()
-}

@@ -1,0 +1,92 @@
+//! Captures: a place for them, their replay, and Wireshark's tools.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+use crate::lab::{Family, Lab, Role};
+use crate::trace::{Line, Trace};
+use crate::tracer::Tracer;
+
+/// A directory that commands run in, so that they name their files without a path.
+pub struct Folder {
+    directory: TempDir,
+    family: Family,
+}
+
+impl Folder {
+    pub fn new(lab: &Lab) -> Result<Self> {
+        Ok(Self { directory: TempDir::new()?, family: lab.family })
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// The argument that writes a capture here.
+    pub fn write(&self, name: &str) -> String {
+        format!("-w {}", self.path(name).display())
+    }
+
+    /// Traces one of the nodes as `name`, into `name.pcapng`.
+    pub fn record(&self, lab: &Lab, role: Role, name: &str, arguments: &str) -> Result<Tracer> {
+        let mut command = Tracer::command(lab, &format!("{arguments} -w {name}.pcapng -o json"))?;
+        command.current_dir(&self.directory).env("NODE_NAME", name);
+        Tracer::spawn_on(lab, role, command)?.ready()
+    }
+
+    /// `viptrace read` with JSON output, whatever its exit status.
+    pub fn read(&self, arguments: &str) -> Result<Trace> {
+        let mut command = Command::new(Tracer::binary()?);
+        command.args(["read", "-o", "json"]).args(self.family.expand(arguments).split_whitespace());
+        command.current_dir(&self.directory).stdout(Stdio::piped()).stderr(Stdio::piped());
+        Tracer::adopt(command.spawn()?, self.family).finish()
+    }
+
+    /// Checks that a replay's results are those of the live trace, byte for byte.
+    pub fn replays_as(&self, arguments: &str, live: &Trace) -> Result<()> {
+        fn results(trace: &Trace) -> Vec<&str> {
+            let lines = trace.lines.iter();
+            lines
+                .filter_map(
+                    |line| if let Line::Result(text, _) = line { Some(&**text) } else { None },
+                )
+                .collect()
+        }
+        let replay = self.read(arguments)?;
+        replay.has_exit_code(0)?;
+        replay.check(
+            results(&replay) == results(live),
+            format_args!("live, `{arguments}` was\n{live}\nand not"),
+        )
+    }
+
+    /// Runs a command whose words hold no spaces, and returns its output.
+    pub fn run(&self, command: &str) -> Result<String> {
+        let mut words = command.split_whitespace();
+        let program = words.next().context("an empty command")?;
+        let output = Command::new(program).args(words).current_dir(&self.directory).output();
+        let output = output.with_context(|| format!("cannot start {program}"))?;
+        ensure!(
+            output.status.success(),
+            "`{command}`: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    /// Checks that tshark finds packets, each frame with an interface and a comment, and none malformed.
+    /// Returns a line for each.
+    pub fn dissect(&self, name: &str) -> Result<String> {
+        let fields = "-e frame.interface_name -e frame.comment -e frame.protocols";
+        let frames = self.run(&format!("tshark -n -r {name} -T fields {fields}"))?;
+        ensure!(frames.contains("ethertype:ip"), "tshark finds no packet:\n{frames}");
+        for frame in frames.lines() {
+            let is_whole = frame.split('\t').filter(|field| !field.is_empty()).count() == 3;
+            ensure!(is_whole && !frame.contains("malformed"), "tshark shows {frame}");
+        }
+        Ok(frames)
+    }
+}

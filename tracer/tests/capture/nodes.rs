@@ -1,0 +1,145 @@
+//! Two nodes' traces: a connection and a DNS query that work, and then a connection that the network
+//! between them drops.
+
+use std::{io, sync::mpsc};
+
+use serde_json::{Value, json};
+use viptrace::{
+    capture::Error,
+    record::{LossCause, Lost, Record},
+    render::Json,
+    story::{self, Options, Source},
+};
+
+use crate::{Run, blocks, encode, read, records, unpacked, word};
+
+const NEVER_REACHED: &str = "packets left near in VXLAN, and never reached far";
+
+fn shifted(bytes: &[u8], millis: i64) -> Vec<u8> {
+    let shift = |block: &[u8]| {
+        let mut block = block.to_vec();
+        if word(&block, 0) == 6 {
+            let time =
+                ((word(&block, 12) as i64) << 32 | word(&block, 16) as i64) + millis * 1_000_000;
+            block[12..20].copy_from_slice(&time.rotate_left(32).to_le_bytes());
+        }
+        block
+    };
+    blocks(bytes).into_iter().flat_map(shift).collect()
+}
+
+fn story(far: &[u8], more: &str) -> Run {
+    read(
+        &format!("near far 172.28.0.0/16 -o json {more}"),
+        &[("near", &unpacked("near")), ("far", far)],
+    )
+}
+
+fn ways(run: &Run) -> Vec<[Value; 4]> {
+    run.lines("event")
+        .iter()
+        .map(|event| ["flow", "packet", "node", "step"].map(|it| event[it].clone()))
+        .collect()
+}
+
+fn verdicts(run: &Run) -> Vec<Value> {
+    run.lines("finding")
+        .iter()
+        .map(|finding| json!([finding["message"], finding["basis"]]))
+        .collect()
+}
+
+#[test]
+fn the_story_does_not_depend_on_the_clocks() {
+    let wanted = story(&unpacked("far"), "");
+    assert_eq!(verdicts(&wanted), [json!([NEVER_REACHED, "observed"])]);
+    let mut first: Vec<_> =
+        ways(&wanted).into_iter().filter(|way| way[1] == 1).map(|way| way[2].clone()).collect();
+    first.dedup();
+    assert_eq!(first, ["near", "far"]);
+    assert!(!wanted.err.contains("clock"));
+    for (millis, notice) in
+        [(-2500, "2.500 s behind"), (20, "0.020 s ahead of"), (3_600_000, "3600.000 s ahead of")]
+    {
+        let run = story(&shifted(&unpacked("far"), millis), "");
+        assert_eq!((ways(&run), verdicts(&run)), (ways(&wanted), verdicts(&wanted)), "{millis}");
+        assert!(run.err.contains(notice), "{}", run.err);
+    }
+}
+
+#[test]
+fn a_packet_counts_once() {
+    let run = story(&unpacked("far"), "--count 2");
+    assert_eq!(run.lines("summary")[0]["packets"], 2);
+    let mut seen: Vec<_> =
+        ways(&run).into_iter().map(|[_, packet, node, _]| json!([packet, node])).collect();
+    seen.dedup();
+    assert_eq!(
+        seen,
+        [json!([1, "near"]), json!([1, "far"]), json!([2, "far"]), json!([2, "near"])]
+    );
+}
+
+#[test]
+fn absence_proves_less_where_the_receiver_may_have_missed_it() {
+    let mut far = records("far");
+    let end = far.pop().unwrap();
+    let lost = Record::Lost(Lost { time: end.time(), count: 1, cause: LossCause::RingBuffer });
+    let lossy = [&far[..], &[lost, end]].concat();
+    assert_eq!(verdicts(&story(&encode(&lossy), "")), [json!([NEVER_REACHED, "inferred"])]);
+
+    let is_answer = |record: &Record| matches!(record, Record::Sighting(it) if it.headers.is_dns());
+    far.truncate(far.iter().rposition(is_answer).unwrap() + 1);
+    let finding = story(&encode(&far), "").lines("finding").remove(0);
+    assert!(finding["message"].as_str().unwrap().ends_with("nothing came back"));
+    assert!(
+        finding["evidence"].to_string().contains("far, was not being traced then"),
+        "{finding}"
+    );
+}
+
+#[test]
+fn nodes_of_one_name_are_told_apart() {
+    let mut far = records("far");
+    far.iter_mut().for_each(|record| {
+        if let Record::Start(start) = record {
+            start.node = "near".into()
+        }
+    });
+    let names: Vec<_> =
+        story(&encode(&far), "").lines("ready").iter().map(|it| it["node"].clone()).collect();
+    assert_eq!(names, ["near@192.168.77.21", "near@192.168.77.42"]);
+}
+
+#[test]
+fn a_live_source_that_fails_or_stalls_leaves_the_others_be() {
+    let (stall, stalled) = mpsc::channel();
+    /// Lets the stalled source end only once packets of the others have been shown.
+    struct Out(Vec<u8>, Option<mpsc::Sender<Result<Record, Error>>>);
+    impl io::Write for Out {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0.write(bytes)
+        }
+        fn flush(&mut self) -> io::Result<()> {
+            self.1.take_if(|_| crate::holds(&self.0, r#""dns""#));
+            Ok(())
+        }
+    }
+    let broken = [Err(Error::Io(io::Error::other("the pod is gone")))];
+    let sources = vec![
+        Source::live("one", records("near").into_iter().map(Ok)),
+        Source::live("two", broken.into_iter()),
+        Source::live("three", stalled.into_iter()),
+        Source::live("four", records("far").into_iter().map(Ok)),
+    ];
+    let (mut out, mut notices) = (Out(Vec::new(), Some(stall)), Vec::new());
+    let told = story::tell(sources, &Options::default(), &mut Json::new(&mut out), &mut |line| {
+        notices.push(line)
+    });
+    assert!(told.is_ok_and(|told| (told.nodes, told.failed, told.has_error) == (2, 2, true)));
+    assert_eq!(
+        notices,
+        ["error: cannot read two: the pod is gone", "error: cannot read three: it is empty"]
+    );
+    assert!(crate::holds(&out.0, NEVER_REACHED));
+}

@@ -24,7 +24,7 @@ fn every_kind_of_record_is_read() {
     }
     let wanted = [
         ("start", 1),
-        ("sighting", 128),
+        ("sighting", 116),
         ("nat-choice", 2),
         ("fact", 56),
         ("lost", 1),

@@ -64,12 +64,15 @@ struct Missing<'a> {
     packet: &'a Departure,
     /// When it left, by the receiver's clock.
     time: Time,
+    /// The receiver has seen the flow, and so follows it whatever its filter.
+    is_followed: bool,
 }
 
 /// What becomes of a guess that no other node's finding explains.
 pub fn settle(origin: Origin, flow: FlowId, arrivals: &Arrivals, scene: Scene) -> (Cause, Finding) {
     let mut finding = scene.retell(origin, Some(flow));
-    let sent = scene.visits(origin.0, flow).iter().flat_map(|visit| {
+    let visits = scene.visits(origin.0, flow);
+    let sent = visits.iter().flat_map(|visit| {
         visit.departures.as_flattened().iter().flatten().map(|packet| (visit.node, packet))
     });
     let missing = sent.filter_map(|(from, packet)| {
@@ -82,7 +85,8 @@ pub fn settle(origin: Origin, flow: FlowId, arrivals: &Arrivals, scene: Scene) -
         let is_missed = !owners.clone().any(|to| arrivals.has(to, packet, time(to)));
         // A node may have been traced more than once.
         let to = owners.min_by_key(|&to| outside(to, time(to), scene)).filter(|_| is_missed)?;
-        Some(Missing { from, to, packet, time: time(to) })
+        let is_followed = visits.iter().any(|visit| visit.node == to);
+        Some(Missing { from, to, packet, time: time(to), is_followed })
     });
     let first = missing.min_by_key(|it| {
         (blindness(it, scene).is_some(), scene.skew.common(it.from, it.packet.time))
@@ -125,7 +129,7 @@ fn blindness(missing: &Missing, scene: Scene) -> Option<String> {
         (filter.selects_flows() || !filter.drops)
             && Selection::new(filter).meets(headers, None, node.analysis.facts())
     });
-    (!would_match).then(|| {
+    (!would_match && !missing.is_followed).then(|| {
         let (subject, address) = (&start.subject, headers.tuple.dst);
         format!(
             "{} traced {subject}, which may not show this packet; trace {address} there",

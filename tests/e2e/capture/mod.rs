@@ -254,7 +254,7 @@ fn each_rotated_file_is_whole() -> Result<()> {
     ensure!(every.len() > 3 && last.len() == 3, "it kept {every:?} and {last:?}");
     folder.replays_as(&every.join(" "), &live)?;
     let middle = folder.read("every.2.pcapng")?;
-    middle.has(json!({"step": "egress", "dst": "{api}", "interface": "vethapi"}))?;
+    middle.has(json!({"step": "egress", "dst": "{api}", "interface": "caliapi"}))?;
     middle.has(json!({"type": "summary", "ending": "continued", "lost": 0}))?;
     let gapped = folder.read("every.1.pcapng every.3.pcapng")?;
     gapped.has(json!({"type": "lost", "cause": "capture"})).map(drop)

@@ -45,7 +45,7 @@ pub struct Visit {
     pub node: NodeId,
     /// The flow's number on that node.
     pub flow: FlowId,
-    /// The node dropped a packet of it.
+    /// The node dropped a packet of it, short of its receiver.
     pub has_dropped: bool,
     /// For each direction, the last packet that left for another machine, and the last with data.
     pub departures: [[Option<Departure>; 2]; 2],
@@ -206,7 +206,8 @@ impl Join {
         }
         let visit = &mut visits[place];
         visit.flow = flow.id;
-        visit.has_dropped |= trip.loss().is_some_and(|loss| !loss.dropped.misaddressed());
+        visit.has_dropped |=
+            !trip.arrived() && trip.loss().is_some_and(|loss| !loss.dropped.misaddressed());
         visit.arrival = arrival.or(visit.arrival);
         if let Some(Hop { at, headers }) = leaving.filter(|hop| hop.headers.error().is_none()) {
             let has_data = packet.first().headers.payload > 0;

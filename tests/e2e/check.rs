@@ -49,11 +49,11 @@ fn run(lab: &Lab, command: Command) -> Result<Trace> {
     Ok(trace)
 }
 
-fn check(lab: &Lab) -> Result<Trace> {
+pub fn check(lab: &Lab) -> Result<Trace> {
     run(lab, command(&Tracer::binary()?, "json"))
 }
 
-fn warns_of(trace: &Trace, wanted: &[&str]) -> Result<()> {
+pub fn warns_of(trace: &Trace, wanted: &[&str]) -> Result<()> {
     let concerns = trace.has(json!({"type": "check"}))?["concerns"].as_array();
     let warnings = concerns.into_iter().flatten().filter(|it| it["severity"] != "info");
     let codes: Vec<&Value> = warnings.map(|it| &it["code"]).collect();

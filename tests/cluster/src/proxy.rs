@@ -52,7 +52,9 @@ impl KubeProxy {
         command.env("PATH", format!("{}:{PATH}", directory.path().display()));
         command.arg("--kubeconfig").arg(api.kubeconfig(User::Admin, "default")?);
         command.args(["--proxy-mode", flag, "--hostname-override", node]);
-        command.args(["--cluster-cidr", cluster_cidr, "--v=2", "--oom-score-adj=0"]);
+        command.args(["--cluster-cidr", cluster_cidr, "--oom-score-adj=0"]);
+        // The least at which each mode says that its rules are in.
+        command.arg(if mode == ProxyMode::Ipvs { "--v=4" } else { "--v=2" });
         // Any other value makes it set the size of the whole machine's conntrack table.
         command.arg("--conntrack-max-per-core=0");
         let mut daemon = Daemon::start(&mut command, directory.path().join("kube-proxy.log"))?;

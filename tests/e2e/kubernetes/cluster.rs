@@ -157,6 +157,13 @@ impl Cluster {
         self.spawn(access, &format!("{arguments} -o json"))?.ready()
     }
 
+    /// A trace never waits for what the API server only adds, so this leaves it time to answer.
+    pub fn informed_trace(&self, arguments: &str) -> Result<Tracer> {
+        let mut tracer = self.trace(Access::Kubeconfig, arguments)?;
+        tracer.read_until(Duration::from_secs(3), |_| false);
+        Ok(tracer)
+    }
+
     /// A text trace of `traffic` comes to hold all of `texts`.
     pub fn says(
         &self,

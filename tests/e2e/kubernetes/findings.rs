@@ -1,7 +1,5 @@
 //! What the API server adds to findings.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use serde_json::{Value, json};
 use viptrace_cluster_lab::{ProxyMode, objects};
@@ -44,14 +42,13 @@ pub fn findings_use_the_cluster() -> Result<()> {
     let _proxy = cluster.start_proxy(ProxyMode::Nftables)?;
 
     // Addresses, unlike names, leave the tracer to find out by itself what they are.
-    let mut tracer =
-        cluster.trace(Access::Kubeconfig, &format!("{CLOSED} {STRAY} {FAR} {EMPTY}"))?;
-    // The server's answer is not awaited, so leave it a moment before the first packet.
-    tracer.read_until(Duration::from_secs(2), |_| false);
+    let mut tracer = cluster.informed_trace(&format!("{CLOSED} {STRAY} {FAR} {EMPTY}"))?;
     let mut expect = |vip: &str, finding: Value| {
         Symptom::of(client.hasty_client().fetch(&format!("{vip}:80")))?;
         tracer.wait_for(&finding)
     };
+    let identity = "it is pod shop/stray-0 on node node2, whose podCIDR is {peer_pods}";
+    expect(STRAY, json!({"code": "endpoint-outside-pod-network", "evidence": [identity]}))?;
     let to_node2 = format!("*node node2 ({NODE2})*");
     expect(
         FAR,
@@ -63,8 +60,6 @@ pub fn findings_use_the_cluster() -> Result<()> {
         CLOSED,
         json!({"code": "port-closed", "message": "*shop/web-0*", "evidence": [mapping]}),
     )?;
-    let identity = "it is pod shop/stray-0 on node node2, whose podCIDR is {peer_pods}";
-    expect(STRAY, json!({"code": "endpoint-outside-pod-network", "evidence": [identity]}))?;
 
     api.patch_status(&node2(NODE2), &json!({"status": node2(NODE2_LATER)["status"]}))?;
     let change = format!("the InternalIP of node node2 changed from {NODE2} to {NODE2_LATER}");

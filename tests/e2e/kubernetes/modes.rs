@@ -9,6 +9,7 @@ use viptrace_tests::tracer::Tracer;
 use viptrace_tests::traffic::Symptom;
 
 use super::cluster::{Access, Cluster, EMPTY, NODE_PORT, Pod, WEB, WEB_V6, bare_node};
+use crate::check::{check, warns_of};
 
 fn call(client: &Pod, vip: &str) -> Result<Symptom> {
     Symptom::of(client.client(Family::V4).fetch(&format!("{vip}:80")))
@@ -29,6 +30,12 @@ fn finds_no_endpoints(trace: &Trace, evidence: &[&str]) -> Result<()> {
     trace.check(trace.alarms().len() == 1, "wanted one finding")
 }
 
+fn passes_the_check(cluster: &Cluster, mode: &str) -> Result<()> {
+    let trace = check(&cluster.lab)?;
+    trace.has(json!({"proxy": {"mode": mode}, "pods": [{"bridge": "cni0", "count": 2}]}))?;
+    warns_of(&trace, &[])
+}
+
 pub fn services_in_mode(mode: ProxyMode) -> Result<()> {
     let mut cluster = Cluster::start()?;
     cluster.lab.add_outsider()?;
@@ -45,6 +52,8 @@ pub fn services_in_mode(mode: ProxyMode) -> Result<()> {
         };
         Ok(cluster.lab.node().run(tool)?.contains(WEB_V6).then_some(()))
     })?;
+
+    passes_the_check(&cluster, if mode == ProxyMode::Nftables { "nftables" } else { "iptables" })?;
 
     for access in [Access::Kubeconfig, Access::NodeOnly] {
         let tracer = cluster.trace(access, "svc/web -n shop")?;
@@ -64,7 +73,7 @@ pub fn services_in_mode(mode: ProxyMode) -> Result<()> {
         trace.has_no_alarm()?;
     }
 
-    let tracer = cluster.trace(Access::Kubeconfig, "svc/empty -n shop")?;
+    let tracer = cluster.informed_trace("svc/empty -n shop")?;
     ensure!(call(&client, EMPTY)? == Symptom::Refused, "the empty service does not refuse");
     finds_no_endpoints(&tracer.stop()?, &["not ready: shop/sick-0 ({far})", "*DNS name still*"])?;
 

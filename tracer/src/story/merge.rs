@@ -110,10 +110,8 @@ impl Merge {
             });
             let head = heads.min();
             // With one trace, what went wrong is told where it did.
-            if head.is_none() || self.lanes.len() > 1 {
-                if let Some(message) = self.messages.pop_front() {
-                    return Some(message);
-                }
+            if !self.messages.is_empty() && (head.is_none() || self.lanes.len() > 1) {
+                return self.messages.pop_front();
             }
             let is_waiting =
                 self.queued < MAX_QUEUED && self.feeds.iter().any(|feed| self.lags(feed));

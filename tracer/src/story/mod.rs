@@ -1,6 +1,6 @@
 //! Replays the records of one node or several as one trace.
 //!
-//! Each node has an [`Analysis`] of its own, so one node's replay is its live trace. With several,
+//! Each node has an analysis of its own, so one node's replay is its live trace. With several,
 //! `merge` puts their records in order, by clocks that `skew` compares. `join` gives a packet and its
 //! flow the same numbers on every node, and `settle` replaces what a node could only infer with what
 //! the others saw. Packets are known again by their headers alone; see `wire`.
@@ -26,7 +26,7 @@ pub use source::{Source, open};
 use stage::Stage;
 
 use crate::{
-    analysis::{Analysis, Counts, Output, View},
+    analysis::{Counts, Output, View},
     capture::TraceId,
     facts::Facts,
     filter::Filter,
@@ -202,7 +202,7 @@ impl Story<'_> {
             let Some((_, id)) = waiting.min() else { return Ok(()) };
             let Node { analysis, label, .. } = &mut self.nodes[id.0];
             let out = &mut self.stage.for_node(id, label, &merge.skew);
-            if !Analysis::pass_next(analysis, Some(merge.read_up_to(id)), out)? {
+            if !analysis.pass_next(Some(merge.read_up_to(id)), out)? {
                 return Ok(());
             }
         }

@@ -12,7 +12,7 @@ use crate::{
     filter::{Filter, UsageError},
     packet::{Fragment, Headers},
     recent::Recent,
-    record::{BufferId, Endpoint, IfIndex, LinkKind, Sighting, Start, Tuple},
+    record::{BufferId, Endpoint, IfIndex, LinkKind, Point, Sighting, Start, Tuple},
 };
 
 #[derive(Default)]
@@ -73,7 +73,7 @@ impl Selection {
 
     pub fn wants(&mut self, sighting: &Sighting, facts: &Facts, followed: &mut Followed) -> bool {
         let Sighting { context: at, headers, .. } = sighting;
-        if self.takes_all && !self.filter.selects_flows() {
+        if !self.filter.selects_flows() {
             return true;
         }
         let datagram = (headers.tuple.src, headers.tuple.dst, headers.id);
@@ -141,7 +141,7 @@ fn blank(tuple: Tuple) -> Tuple {
 /// Whether the packet has just come in, so that whatever its buffer held before is another.
 fn is_arrival(sighting: &Sighting, facts: &Facts) -> bool {
     let at = &sighting.context;
-    at.point == crate::record::Point::Ingress && at.link.is_some_and(|link| facts.is_exit(link))
+    at.point == Point::Ingress && at.link.is_some_and(|link| facts.is_exit(link))
 }
 
 fn selects(selector: &Selector, end: Endpoint, facts: &Facts) -> bool {

@@ -142,8 +142,7 @@ impl Skew {
     fn solve(&mut self) {
         self.since_solved = 0;
         self.nodes.iter_mut().for_each(|clock| (clock.reference, clock.lead) = (None, 0));
-        let ids = || (0..self.nodes.len()).map(NodeId);
-        let all: Vec<_> = ids().collect();
+        let all: Vec<_> = (0..self.nodes.len()).map(NodeId).collect();
         for &root in &all {
             if self.nodes[root.0].reference.is_some() {
                 continue;

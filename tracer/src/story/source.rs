@@ -39,10 +39,13 @@ impl Source {
     }
 }
 
+/// A file: the number of its first frame, and its name.
+type Part = (u64, String, Reader);
+
 /// Opens captures; `-` is standard input. The files of one trace, be they its parts or copies, become
 /// one source.
 pub fn open(paths: &[PathBuf]) -> Result<Vec<Source>> {
-    let mut files: Vec<(TraceId, Vec<(u64, String, Reader)>)> = Vec::new();
+    let mut files: Vec<(TraceId, Vec<Part>)> = Vec::new();
     let mut pipes = Vec::new();
     for (index, path) in paths.iter().enumerate() {
         if paths[..index].contains(path) {

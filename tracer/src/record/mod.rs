@@ -19,7 +19,6 @@ pub use time::Time;
 use crate::filter::Filter;
 
 #[derive(Clone, Debug, PartialEq)]
-#[expect(clippy::large_enum_variant, reason = "nearly every record is a sighting")]
 pub enum Record {
     /// Follows the facts that describe the node as the trace begins.
     Start(Start),

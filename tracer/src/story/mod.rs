@@ -176,12 +176,13 @@ impl Story<'_> {
                 limit: view.limit.or(start.view.limit),
             };
         }
-        let is_taken = |label: &str| self.nodes.iter().any(|node| node.label == label);
+        let is_taken =
+            |label: &str| !label.is_empty() && self.nodes.iter().any(|node| node.label == label);
         let mut label = start.node.clone();
         if merge.has_namesake(id, &label) || is_taken(&label) {
             label.extend(self.nodes[id.0].address().map(|address| format!("@{address}")));
         }
-        if is_taken(&label) && id.0 > 0 {
+        if is_taken(&label) {
             label = format!("{label}#{}", id.0 + 1);
         }
         start.node.clone_from(&label);

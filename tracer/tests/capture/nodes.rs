@@ -1,7 +1,7 @@
 //! Two nodes' traces: a connection and a DNS query that work, and then a connection that the network
 //! between them drops.
 
-use std::{io, sync::mpsc};
+use std::{io, sync::mpsc, time::Duration};
 
 use serde_json::{Value, json};
 use viptrace::{
@@ -109,6 +109,26 @@ fn nodes_of_one_name_are_told_apart() {
     let names: Vec<_> =
         story(&encode(&far), "").lines("ready").iter().map(|it| it["node"].clone()).collect();
     assert_eq!(names, ["near@192.168.77.21", "near@192.168.77.42"]);
+}
+
+#[test]
+fn a_trace_that_turns_up_late_in_a_file_gets_numbers_of_its_own() {
+    let mut near = records("near");
+    let end = near.pop().unwrap();
+    let idle = (1..100).map(|seconds| Record::Tick(end.time() + Duration::from_secs(seconds)));
+    let near = encode(&near.into_iter().chain(idle).chain([end.clone()]).collect::<Vec<_>>());
+    let run = read("a -o json", &[("a", &[near, shifted(&unpacked("far"), 200_000)].concat())]);
+    let mut flows: Vec<_> =
+        ways(&run).into_iter().map(|[flow, _, node, _]| (flow.as_u64(), node)).collect();
+    flows.sort_by_key(|(flow, _)| *flow);
+    flows.dedup();
+    let nodes: Vec<_> = flows.iter().map(|(_, node)| node.clone()).collect();
+    assert_eq!(nodes, ["near", "near", "near", "far", "far"]);
+    let summaries = run.lines("summary");
+    assert_eq!(
+        (summaries.len(), &summaries[0]["flows"], run.lines("finding").len()),
+        (1, &json!(5), 1)
+    );
 }
 
 #[test]

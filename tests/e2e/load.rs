@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::pty::openpty;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 use viptrace_tests::lab::{Attachment, DEADLINE, Lab, Role};
@@ -30,6 +30,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         case!(a_stalled_pipe),
         Test::new("load::a_syn_flood", || a_syn_flood("{visitor}")),
+        case!(a_slow_reader_gets_everything),
         case!(the_status_line),
         case!(many_pods_come_and_go),
         case!(rules_are_rewritten),
@@ -106,6 +107,23 @@ fn a_syn_flood(source: &str) -> Result<()> {
     load.syn_flood(source, ports.clone())?;
     hit_the_firewall(&lab)?;
     resume(child, &lab, process, ports.len()).map(drop)
+}
+
+/// A signal gives up on output that nobody reads, but not on a reader that only takes its time.
+fn a_slow_reader_gets_everything() -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    let load = Load::new(&lab)?;
+    let (mut child, process) = start_stalled(&lab)?;
+    load.packets(3000, f64::INFINITY)?;
+    kill(process.0, Signal::SIGINT)?;
+    let pipe = child.stdout.as_mut().context("no pipe")?;
+    for _ in 0..12 {
+        pipe.read_exact(&mut vec![0; 64 << 10])?;
+        thread::sleep(Duration::from_secs(1));
+    }
+    let trace = Tracer::adopt(child, lab.family).finish()?;
+    trace.has_exit_code(0)?;
+    trace.has(json!({"type": "summary", "packets": 3000, "lost": 0})).map(drop)
 }
 
 fn the_status_line() -> Result<()> {

@@ -97,9 +97,10 @@ pub fn services_in_ipvs_mode() -> Result<()> {
     let (client, backend) = (cluster.add_pod("client")?, cluster.add_pod("web-0")?);
     cluster.add_services(&backend)?;
     let proxy = cluster.start_proxy(ProxyMode::Ipvs)?;
-    let tracer = cluster.trace(Access::Kubeconfig, "svc/web svc/empty -n shop --no-rules")?;
+    let mut tracer = cluster.trace(Access::Kubeconfig, "svc/web svc/empty -n shop --no-rules")?;
     ensure!(call(&client, WEB)? == Symptom::Works, "the service does not answer");
     call(&client, EMPTY)?;
+    tracer.wait_for(&json!({"code": "no-endpoints"}))?;
     let trace = tracer.stop()?;
     reaches_web(&trace, WEB, &backend, Family::V4)?;
     trace.has(json!({"step": "dnat", "ipvs": {"service": format!("{WEB}:80")}}))?;
@@ -113,7 +114,12 @@ pub fn services_in_ipvs_mode() -> Result<()> {
     let held = held.map(|command| node.run(command)).into_iter().collect::<Result<String>>()?;
     ensure!(held.contains(WEB) && !held.contains("shop"), "the node holds this:\n{held}");
     let texts = ["shop/client", "to pod shop/web-0", "IPVS mode", "--kubeconfig"];
-    cluster.says(Access::NodeOnly, WEB, || call(&client, WEB).map(drop), &texts)
+    cluster.says(
+        Access::NodeOnly,
+        &format!("{WEB} --no-rules"),
+        || call(&client, WEB).map(drop),
+        &texts,
+    )
 }
 
 pub fn pods_from_the_runtime() -> Result<()> {

@@ -20,7 +20,7 @@ use tracer_kube::{Cluster, ClusterFact, Options, Update};
 use super::{Attached, Notify, Request};
 use crate::{filter::UsageError, node::virtual_services};
 
-/// After a signal, output that nobody reads is given up on after this long.
+/// After a signal, output is given up on once no record has been taken for this long.
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 
 const NO_SERVICE_NAMES: &str =
@@ -34,6 +34,7 @@ pub struct Control {
     stop: watch::Sender<bool>,
     done: Arc<Event>,
     ended: Arc<AtomicBool>,
+    progressed: Arc<AtomicBool>,
     thread: Option<thread::JoinHandle<()>>,
 }
 
@@ -55,6 +56,13 @@ impl Signals {
             _ = terminate.recv() => {}
             _ = hangup.recv() => {}
         }
+    }
+}
+
+async fn until_stalled(progressed: Arc<AtomicBool>) {
+    progressed.store(true, Ordering::Relaxed);
+    while progressed.swap(false, Ordering::Relaxed) {
+        tokio::time::sleep(DRAIN_LIMIT).await;
     }
 }
 
@@ -112,9 +120,11 @@ impl Control {
             stop: watch::Sender::new(false),
             done: Arc::default(),
             ended: Arc::default(),
+            progressed: Arc::default(),
             thread: None,
         };
         let (stop, done, ended) = (control.stop.clone(), control.done.clone(), control.ended());
+        let stalled = until_stalled(control.progressed.clone());
         let run = async move {
             let mut stopped = stop.subscribe();
             let signalled = tokio::select! {
@@ -132,7 +142,7 @@ impl Control {
             tokio::select! {
                 () = done.notified() => return,
                 () = signals.next() => {}
-                () = tokio::time::sleep(DRAIN_LIMIT), if signalled => {}
+                () = stalled, if signalled => {}
             }
             drop(attached.lock().take());
             notify("Stopped before all output was written.".to_owned());
@@ -177,6 +187,11 @@ impl Control {
 
     pub fn is_stopping(&self) -> bool {
         *self.stop.borrow()
+    }
+
+    /// Says that a record was taken, so that a slow reader is not mistaken for none.
+    pub fn note_progress(&self) {
+        self.progressed.store(true, Ordering::Relaxed);
     }
 
     pub fn stop(&self) {

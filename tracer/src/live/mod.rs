@@ -121,6 +121,7 @@ pub fn trace(
     let enricher = Enricher::new(rules, cluster, sees_rules);
     let merge = Merge::new(enricher, decoder, clock, [from_node, from_cluster], follows_names);
     merge.run(facts, start, &from_pump, |record| {
+        control.note_progress();
         if consume(record)?.is_break() {
             control.stop();
         }

@@ -36,7 +36,7 @@ pub fn run(options: &Options) -> Result<Table> {
     let kinds =
         [("packet", Load::packet_rate as fn(_, _) -> _), ("connection", Load::connection_rate)];
     for tool in [Tool::idle(), Tool::busy()].iter().filter(|tool| options.wants(&tool.name)) {
-        let mut running = tool.start(&lab)?;
+        let running = tool.start(&lab)?;
         for (unit, traffic) in kinds.iter().cycle().take(kinds.len() * options.rounds as usize) {
             let before = running.process().program_runs()?;
             let units = traffic(&load, options.time())? * options.time().as_secs_f64();
@@ -49,7 +49,6 @@ pub fn run(options: &Options) -> Result<Table> {
                 }
             }
         }
-        running.stop()?;
     }
     Ok(table)
 }

@@ -103,12 +103,12 @@ impl Tool {
         command.stdout(File::create(folder.path().join("output"))?);
         let (start, mut child) = lab.node().enter(|| Ok((Instant::now(), command.spawn()?)))?;
         let lines = BufReader::new(child.stderr.take().context("no pipe")?).lines();
-        let mut running = Running { child, folder, ready_after: Duration::ZERO };
         let (sender, said) = mpsc::channel();
+        let mut running = Running { child, folder, said, ready_after: Duration::ZERO };
         // It reads to the end, so that the tool never finds its standard error closed.
         thread::spawn(move || lines.map_while(Result::ok).for_each(|line| drop(sender.send(line))));
         let mut before = String::new();
-        while let Ok(line) = said.recv_timeout(START_DEADLINE) {
+        while let Ok(line) = running.said.recv_timeout(START_DEADLINE) {
             if line.contains(self.greeting) {
                 running.ready_after = start.elapsed();
                 return Ok(running);
@@ -123,6 +123,7 @@ impl Tool {
 pub struct Running {
     child: Child,
     folder: TempDir,
+    said: mpsc::Receiver<String>,
     pub ready_after: Duration,
 }
 
@@ -145,7 +146,8 @@ impl Running {
         let start = Instant::now();
         kill(self.process().0, Signal::SIGINT)?;
         let status = self.child.wait()?;
-        ensure!(status.success(), "the tool ended with {status}");
+        let last_words = || self.said.iter().last().unwrap_or_default();
+        ensure!(status.success(), "the tool ended with {status}: {}", last_words());
         Ok(start.elapsed())
     }
 

@@ -2,7 +2,9 @@
 
 mod artifacts;
 mod bench;
+mod cluster;
 mod demo;
+mod dist;
 mod ebpf;
 mod guest;
 mod paths;
@@ -42,6 +44,8 @@ enum Task {
         /// same-node (the default), replicas, dns, not-ready or node-address
         fault: Option<String>,
     },
+    /// Build the static programs, and pack them into target/dist
+    Dist,
     /// Measure what tracing costs, as ratios to an untraced node
     Bench(bench::Options),
 }
@@ -59,6 +63,7 @@ fn run() -> Result<ExitCode> {
         Task::Guest { series, command } => guest::run(series, &command)?,
         Task::Bench(options) => bench::run(&options)?,
         Task::Demo { fault } => demo::run(fault.as_deref())?,
+        Task::Dist => dist::run()?,
     }
     Ok(ExitCode::SUCCESS)
 }

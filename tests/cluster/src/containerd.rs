@@ -9,13 +9,14 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result};
-use serde_json::json;
 use tempfile::TempDir;
 
 use crate::process::{Daemon, installed, run};
-use crate::{Netns, cni, cri};
+use crate::{Netns, cni, cri, image};
 
 const IMAGE: &str = "lab.invalid/pause:1";
+const PAUSE: &str =
+    "echo 'int pause(void); int main(void) { for (;;) pause(); }' | cc -static -o pause -x c -";
 
 const START: &str = r#"
 mount -t tmpfs tmpfs /run
@@ -47,7 +48,7 @@ impl Containerd {
         fs::write(root.join("runc"), RUNC)?;
         fs::set_permissions(root.join("runc"), fs::Permissions::from_mode(0o755))?;
         fs::write(root.join("config.toml"), config(root, &installed("lib/cni")?))?;
-        build_image(node, root)?;
+        image::build(&root.join("pause.tar"), &[IMAGE], PAUSE, &["/pause"])?;
 
         let mut command = node.command("unshare");
         command.current_dir(root).args(["--mount", "--pid", "--mount-proc", "--kill-child"]);
@@ -109,21 +110,4 @@ runtime_type = "io.containerd.runc.v2"
 options = {{ BinaryName = "{root}/runc" }}
 "#
     )
-}
-
-/// Writes `pause.tar`, in the format of `docker save`.
-fn build_image(node: &Netns, root: &Path) -> Result<()> {
-    let shell = |script: &str| run(node.command("sh").current_dir(root).args(["-ec", script]), "");
-    fs::write(root.join("pause.c"), "#include <unistd.h>\nint main(void) { for (;;) pause(); }\n")?;
-    let sum = shell("cc -static -o pause pause.c; tar cf layer.tar pause; sha256sum layer.tar")?;
-    let digest = sum.split(' ').next().context("sha256sum printed nothing")?;
-    let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-    let image = json!({
-        "os": "linux", "architecture": architecture, "config": {"Entrypoint": ["/pause"]},
-        "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{digest}")]},
-    });
-    let manifest = json!([{"Config": "image.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]);
-    fs::write(root.join("image.json"), image.to_string())?;
-    fs::write(root.join("manifest.json"), manifest.to_string())?;
-    shell("tar cf pause.tar manifest.json image.json layer.tar").map(drop)
 }

@@ -1,4 +1,4 @@
-//! etcd and kube-apiserver, on the loopback of one namespace. No controller or kubelet runs, so
+//! etcd and kube-apiserver, in one namespace. No controller or kubelet runs, so
 //! tests write slices and statuses themselves.
 
 use std::fmt::Write;
@@ -14,11 +14,17 @@ use tempfile::TempDir;
 use crate::process::{Daemon, installed, run};
 use crate::{Netns, objects};
 
-const SERVER: &str = "https://127.0.0.1:6443";
 const ETCD: &str = "http://127.0.0.1:2379";
+const LOOPBACK: &str = "127.0.0.1";
 
-const FULL: &[&str] = &["--authorization-mode=RBAC"];
+/// Objects then need neither a service account nor a Namespace object.
+const LENIENT: &str = "--disable-admission-plugins=ServiceAccount,NamespaceLifecycle,PodSecurity";
+const FULL: &[&str] = &["--authorization-mode=RBAC", LENIENT];
+/// No controller runs that would take a new node's not-ready taint off again.
+const ADMITTING: &[&str] =
+    &["--authorization-mode=RBAC", "--disable-admission-plugins=TaintNodesByCondition"];
 const LEAN: &[&str] = &[
+    LENIENT,
     "--authorization-mode=AlwaysAllow",
     "--watch-cache=false",
     "--enable-priority-and-fairness=false",
@@ -57,20 +63,31 @@ pub struct ControlPlane {
     options: &'static [&'static str],
     directory: TempDir,
     netns: Netns,
+    address: &'static str,
 }
 
 impl ControlPlane {
     pub fn start(netns: &Netns) -> Result<Self> {
-        Self::start_with(netns, FULL)
+        Self::start_with(netns, LOOPBACK, FULL)
     }
 
     /// With only the APIs that kube-proxy and viptrace use, and every [`User`] allowed everything.
     /// It is for emulated guests, where the rest takes minutes.
     pub fn start_lean(netns: &Netns) -> Result<Self> {
-        Self::start_with(netns, LEAN)
+        Self::start_with(netns, LOOPBACK, LEAN)
     }
 
-    fn start_with(netns: &Netns, options: &'static [&'static str]) -> Result<Self> {
+    /// With a real cluster's admission control, at [`Netns::NODE_ADDRESS`] for nodes to join.
+    /// Create an [`objects::namespace`] first.
+    pub fn start_with_admission(netns: &Netns) -> Result<Self> {
+        Self::start_with(netns, Netns::NODE_ADDRESS, ADMITTING)
+    }
+
+    fn start_with(
+        netns: &Netns,
+        address: &'static str,
+        options: &'static [&'static str],
+    ) -> Result<Self> {
         let directory = tempfile::tempdir()?;
         let file = |name| directory.path().join(name);
         fs::write(file("tokens.csv"), "admin,admin,1,system:masters\nlimited,limited,2\n")?;
@@ -81,8 +98,14 @@ impl ControlPlane {
         etcd.args(["--listen-client-urls", ETCD, "--advertise-client-urls", ETCD]);
         let mut etcd = Daemon::start(&mut etcd, file("etcd.log"))?;
         etcd.wait_until("etcd", |_| netns.shell(&format!("curl -fsm5 {ETCD}/health")).is_ok())?;
-        let mut this =
-            Self { api_server: None, _etcd: etcd, options, directory, netns: netns.clone() };
+        let mut this = Self {
+            api_server: None,
+            _etcd: etcd,
+            options,
+            address,
+            directory,
+            netns: netns.clone(),
+        };
         this.start_api_server()?;
         Ok(this)
     }
@@ -93,7 +116,9 @@ impl ControlPlane {
         command.current_dir(&self.directory).args([
             &format!("--etcd-servers={ETCD}"),
             &format!("--advertise-address={}", Netns::NODE_ADDRESS),
-            "--bind-address=127.0.0.1",
+            &format!("--bind-address={}", self.address),
+            "--allow-privileged",
+            "--kubelet-preferred-address-types=InternalIP",
             "--cert-dir=.",
             "--endpoint-reconciler-type=none",
             "--token-auth-file=tokens.csv",
@@ -101,8 +126,6 @@ impl ControlPlane {
             "--service-account-key-file=accounts.key",
             "--service-account-signing-key-file=accounts.key",
             "--service-cluster-ip-range=10.96.0.0/16,fd00:96::/112",
-            // Objects then need neither a service account nor a Namespace object.
-            "--disable-admission-plugins=ServiceAccount,NamespaceLifecycle,PodSecurity",
         ]);
         command.args(self.options);
         let mut server = Daemon::start(&mut command, self.directory.path().join("apiserver.log"))?;
@@ -131,7 +154,7 @@ impl ControlPlane {
         let config = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "lab",
             "clusters": [{"name": "lab", "cluster": {
-                "server": SERVER, "certificate-authority": "apiserver.crt",
+                "server": self.server(), "certificate-authority": "apiserver.crt",
             }}],
             "users": [{"name": "lab", "user": {"token": user.token()}}],
             "contexts": [{"name": "lab", "context": {
@@ -187,6 +210,10 @@ impl ControlPlane {
         self.send("DELETE", &format!("{}?gracePeriodSeconds=0", path_of(object)), None)
     }
 
+    fn server(&self) -> String {
+        format!("https://{}:6443", self.address)
+    }
+
     fn send(&self, method: &'static str, path: &str, body: Option<&Value>) -> Result<()> {
         self.send_all([(method, path.to_owned(), body)])
     }
@@ -195,11 +222,11 @@ impl ControlPlane {
         &self,
         requests: impl IntoIterator<Item = (&'static str, String, Option<&'a Value>)>,
     ) -> Result<()> {
-        let mut transfers = Vec::new();
+        let (server, mut transfers) = (self.server(), Vec::new());
         for (method, path, body) in requests {
             let format = if method == "PATCH" { "merge-patch+json" } else { "json" };
             let mut transfer = format!(
-                "url {SERVER}{path}\nrequest {method}\ncacert apiserver.crt\noauth2-bearer admin\n\
+                "url {server}{path}\nrequest {method}\ncacert apiserver.crt\noauth2-bearer admin\n\
                  header Content-Type:application/{format}\nfail-with-body\nmax-time 120\n"
             );
             if let Some(body) = body {

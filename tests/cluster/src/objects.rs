@@ -15,6 +15,19 @@ pub fn node(name: &str, internal_ip: &str, pod_cidrs: &[&str]) -> Value {
     })
 }
 
+/// A namespace that enforces a Pod Security `level`, with the account that a controller would add.
+pub fn namespace(name: &str, level: &str) -> [Value; 2] {
+    let labels = json!({"pod-security.kubernetes.io/enforce": level});
+    [
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}),
+        json!({
+            "apiVersion": "v1", "kind": "ServiceAccount",
+            "metadata": {"namespace": name, "name": "default"},
+            "automountServiceAccountToken": false,
+        }),
+    ]
+}
+
 pub fn pod(namespace: &str, name: &str, node: &str) -> Value {
     json!({
         "apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": namespace, "name": name},
@@ -67,15 +80,21 @@ pub fn endpoint(pod: &str, address: IpAddr, node: &str) -> Value {
 
 /// Lets [`User::Limited`](crate::User) list and watch `resources`, in one namespace or in all.
 pub fn grant(namespace: Option<&str>, resources: &[&str]) -> [Value; 2] {
+    allow(namespace, &["list", "watch"], resources)
+}
+
+/// Like [`grant`], for any verbs.
+pub fn allow(namespace: Option<&str>, verbs: &[&str], resources: &[&str]) -> [Value; 2] {
     let group = "rbac.authorization.k8s.io";
     let role = if namespace.is_some() { "Role" } else { "ClusterRole" };
-    let metadata = json!({"name": format!("read-{}", resources.join("-")), "namespace": namespace});
+    let name = [verbs, resources].concat().join("-").replace('/', "-");
+    let metadata = json!({"name": name, "namespace": namespace});
     [
         json!({
             "apiVersion": format!("{group}/v1"), "kind": role, "metadata": metadata,
             "rules": [{
                 "apiGroups": ["", "discovery.k8s.io"], "resources": resources,
-                "verbs": ["list", "watch"],
+                "verbs": verbs,
             }],
         }),
         json!({

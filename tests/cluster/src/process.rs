@@ -3,13 +3,13 @@
 use std::fs::{self, File};
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
 /// Long enough for a guest under software emulation.
-const PATIENCE: Duration = Duration::from_secs(300);
+const PATIENCE: Duration = Duration::from_secs(600);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
@@ -66,6 +66,11 @@ impl Daemon {
         Ok(Self { child: child.with_context(|| format!("cannot start {command:?}"))?, log })
     }
 
+    /// Waits until it ends by itself.
+    pub fn wait(&mut self) -> Result<ExitStatus> {
+        wait_for("the program to end", || Ok(self.child.try_wait()?)).with_context(|| self.log())
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap_or_default()
     }
@@ -83,7 +88,14 @@ impl Daemon {
         })
     }
 
-    pub(crate) fn signal(&self, signal: libc::c_int) -> Result<()> {
+    /// Asks it to end, and waits.
+    pub(crate) fn terminate(&mut self) {
+        if matches!(self.child.try_wait(), Ok(None)) && self.signal(libc::SIGTERM).is_ok() {
+            let _ = self.child.wait();
+        }
+    }
+
+    pub fn signal(&self, signal: libc::c_int) -> Result<()> {
         let pid = libc::pid_t::try_from(self.child.id())?;
         // SAFETY: `kill` takes no pointers. A running daemon is not reaped, so the id is still its.
         ensure!(unsafe { libc::kill(pid, signal) } == 0, std::io::Error::last_os_error());

@@ -45,6 +45,22 @@ impl Directory {
         }
     }
 
+    /// Whether applying `fact` would change anything.
+    pub fn is_news(&self, fact: &ClusterFact) -> bool {
+        match fact {
+            ClusterFact::Pod(pod) => !self.pod_versions(&pod.name).contains(pod),
+            ClusterFact::PodGone(name, origin) => {
+                self.pod_versions(name).iter().any(|pod| pod.origin == *origin)
+            }
+            ClusterFact::Service(new) => !self.service_versions(&new.name).contains(new),
+            ClusterFact::ServiceGone(name, origin) => {
+                self.service_versions(name).iter().any(|service| service.origin == *origin)
+            }
+            ClusterFact::Node(node) => self.node(&node.name) != Some(node),
+            ClusterFact::NodeGone(name) => self.node(name).is_some(),
+        }
+    }
+
     fn remove_node(&mut self, name: &str) {
         let Some(node) = self.nodes.remove(name) else { return };
         for address in node.internal_ips.iter().chain(&node.addresses) {

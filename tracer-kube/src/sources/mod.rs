@@ -20,7 +20,7 @@ use state::State;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 
-use crate::{ClusterFact, Origin, Selector, Service, Target, Unresolved};
+use crate::{ClusterFact, Directory, Origin, Selector, Service, Target, Unresolved};
 
 const TCP: u8 = 6;
 const UDP: u8 = 17;
@@ -32,6 +32,8 @@ pub struct Options {
     pub context: Option<String>,
     /// Leaves the API server alone even where there is a kubeconfig.
     pub node_only: bool,
+    /// Leaves this machine's own pods alone, where it is not the node that is traced.
+    pub api_only: bool,
     /// The names among these are resolved and followed.
     pub targets: Vec<Target>,
     /// This node's name in the cluster, given to the pods that the node itself reports.
@@ -80,7 +82,11 @@ impl Cluster {
             }
         });
         tasks.spawn(ask_ahead(Arc::clone(&shared), options.targets.clone()));
-        tasks.spawn(local::run(Arc::clone(&shared), options.clone()));
+        if options.api_only {
+            shared.progress.send_modify(|progress| progress.pods_read = true);
+        } else {
+            tasks.spawn(local::run(Arc::clone(&shared), options.clone()));
+        }
         tasks.spawn(api::run(Arc::clone(&shared), options));
         Self { shared, _tasks: Arc::new(tasks) }
     }
@@ -116,6 +122,11 @@ impl Cluster {
     pub async fn lacks_service_names(&self) -> bool {
         self.shared.wait_until(|progress| progress.rules_offered && progress.api_searched).await;
         self.shared.api.get().is_none() && !self.shared.state().rules_name_services
+    }
+
+    /// A copy of all that is known now.
+    pub fn directory(&self) -> Directory {
+        self.shared.state().directory.clone()
     }
 
     /// Says that a veth came or went, so that the node's pods are read again soon.

@@ -43,7 +43,7 @@ impl State {
     }
 
     pub fn apply(&mut self, fact: ClusterFact) {
-        if !self.is_news(&fact) {
+        if !self.directory.is_news(&fact) {
             return;
         }
         let subject = match &fact {
@@ -72,22 +72,6 @@ impl State {
             self.follow(&subject);
         } else if (had_veth || self.has_veth(&subject)) && is_from_cni(&fact) {
             self.send(Update::Fact(fact));
-        }
-    }
-
-    fn is_news(&self, fact: &ClusterFact) -> bool {
-        let known = &self.directory;
-        match fact {
-            ClusterFact::Pod(pod) => !known.pod_versions(&pod.name).contains(pod),
-            ClusterFact::PodGone(name, origin) => {
-                known.pod_versions(name).iter().any(|pod| pod.origin == *origin)
-            }
-            ClusterFact::Service(new) => !known.service_versions(&new.name).contains(new),
-            ClusterFact::ServiceGone(name, origin) => {
-                known.service_versions(name).iter().any(|service| service.origin == *origin)
-            }
-            ClusterFact::Node(node) => known.node(&node.name) != Some(node),
-            ClusterFact::NodeGone(name) => known.node(name).is_some(),
         }
     }
 

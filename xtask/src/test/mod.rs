@@ -13,10 +13,10 @@ use self::tally::Tally;
 use crate::artifacts::{Artifacts, cargo_for_tests};
 use crate::guest::{Guest, Series};
 use crate::process::{cargo, root_env};
-use crate::setup;
+use crate::{cluster, setup};
 
 /// The packages whose ignored tests need root.
-const WITH_ROOT_TESTS: [&str; 2] = ["tracer-rules", "tracer-kube"];
+const WITH_ROOT_TESTS: [&str; 3] = ["tracer-rules", "tracer-kube", "kubectl-viptrace"];
 
 /// A probe attaches only to a module that is loaded, so a guest loads these as a node has them.
 pub const GUEST_MODULES: &str = "br_netfilter veth vxlan ipip dummy nf_conntrack nf_nat nf_tables \
@@ -39,17 +39,23 @@ enum Stage {
     Host { filter: Option<String> },
     /// The end-to-end tests in a QEMU guest
     Guest { series: Series, filter: Option<String> },
+    /// The packaged plugin against real kubelets in guests; slow, and run only when asked for
+    Cluster,
 }
 
 pub fn run(Options { stage, filter }: Options) -> Result<ExitCode> {
     setup::lab_tools()?;
     setup::readers()?;
-    let built = Artifacts::build(matches!(stage, None | Some(Stage::Unit { .. })))?;
+    let built = match stage {
+        Some(Stage::Cluster) => Artifacts::of(cargo_for_tests("build").arg("--test=kubelet"))?,
+        _ => Artifacts::build(matches!(stage, None | Some(Stage::Unit { .. })))?,
+    };
     let mut run = Run { built, tally: Tally::default() };
     match stage {
         Some(Stage::Unit { filter }) => run.unit(filter.as_deref())?,
         Some(Stage::Host { filter }) => run.host(filter.as_deref())?,
         Some(Stage::Guest { series, filter }) => run.guest(series, filter.as_deref())?,
+        Some(Stage::Cluster) => run.cluster()?,
         None => run.everything(filter.as_deref())?,
     }
     run.report()
@@ -105,6 +111,11 @@ impl Run {
         self.stage(&name, &mut guest.qemu)?;
         self.note_unexplained(&name, failures, guest.outcome());
         Ok(())
+    }
+
+    fn cluster(&mut self) -> Result<()> {
+        let (mut command, _guest) = cluster::prepare(&self.built.find("kubelet", true)?)?;
+        self.stage("cluster", &mut command)
     }
 
     /// The end-to-end tests' command, as arguments for `env`.

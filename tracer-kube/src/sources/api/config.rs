@@ -33,6 +33,8 @@ pub(super) async fn load(
     kubeconfig: Option<&Path>,
     context: Option<&str>,
 ) -> Result<Config, ClientError> {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    super::resolver::use_built_in_sources();
     let invalid = |error| ClientError::Kubeconfig(root_cause(&error));
     let files = kubeconfig.map_or_else(usual_files, |path| vec![path.to_owned()]);
     if files.is_empty() {

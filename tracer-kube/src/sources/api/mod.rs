@@ -8,6 +8,8 @@ mod config;
 mod convert;
 mod mirror;
 mod request;
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+mod resolver;
 mod scope;
 mod search;
 mod track;

@@ -1,0 +1,13 @@
+# viptrace on busybox, for `kubectl debug node` or as the plugin's --image. See docs/install.md.
+FROM rust:1.95-bookworm AS build
+WORKDIR /source
+COPY . .
+# Naming the target keeps the flag from build scripts and macros, which cannot be static.
+RUN target="$(uname -m)-unknown-linux-gnu" \
+    && RUSTFLAGS=-Ctarget-feature=+crt-static \
+       cargo build --locked --release --package viptrace --target "$target" \
+    && cp "target/$target/release/viptrace" /viptrace
+
+FROM busybox:1.37
+COPY --from=build /viptrace /usr/local/bin/viptrace
+CMD ["viptrace", "--help"]

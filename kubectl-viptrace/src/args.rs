@@ -1,0 +1,107 @@
+//! The command line: viptrace's own, and where and how to run it.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::Parser;
+use viptrace::cli::args::{TraceArgs, duration};
+
+const EXAMPLES: &str = "\
+Examples:
+  kubectl viptrace svc/web -n shop                 Trace a service on the nodes of its pods
+  kubectl viptrace svc/web pod/cart-0 -n shop      Trace on a client's node too
+  kubectl viptrace --drops --node worker-3         Show every drop on one node
+  kubectl viptrace svc/web -n shop -w web.pcapng   Save one capture of all the nodes
+
+Exit status: 0 finished, 1 could not do its job or a node is missing, 2 usage, 3 an error finding under \
+--fail-on-finding.";
+
+/// A privileged pod should not outlive a forgotten terminal.
+const USUAL_DURATION: Duration = Duration::from_secs(3600);
+
+/// Traces packets on a cluster's nodes from short-lived privileged pods, and shows one merged trace.
+#[derive(Debug, Parser)]
+#[command(name = "kubectl-viptrace", bin_name = "kubectl viptrace", version, after_help = EXAMPLES)]
+#[command(mut_arg("duration", |arg| arg.help("Stop after this long, such as 10s or 5m [default: 1h]")))]
+#[command(mut_arg("kubeconfig", |arg| arg.help("The kubeconfig [default: $KUBECONFIG or ~/.kube/config]")))]
+pub struct Args {
+    #[command(flatten)]
+    pub(crate) trace: TraceArgs,
+    #[command(flatten)]
+    pub(crate) nodes: NodeArgs,
+    #[command(flatten)]
+    pub(crate) pods: PodArgs,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Nodes")]
+pub struct NodeArgs {
+    /// Trace on these nodes [default: those of the targets' pods]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = object_name)]
+    pub node: Vec<String>,
+    /// Trace on every Linux node, up to --max-nodes
+    #[arg(long, conflicts_with = "node")]
+    pub all_nodes: bool,
+    /// The most nodes to pick; --node is not limited
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    pub max_nodes: u16,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Pods")]
+pub struct PodArgs {
+    /// Where the tracing pods run [default: that of -n, or the context's]
+    #[arg(long, value_name = "NAMESPACE", value_parser = object_name)]
+    pub pod_namespace: Option<String>,
+    /// The image that viptrace is copied into; it needs sh, gzip and the basic utilities
+    #[arg(long, default_value = "docker.io/library/busybox:1.37")]
+    pub image: String,
+    /// A static Linux viptrace, once for each architecture [default: the one beside this program or on PATH]
+    #[arg(long, value_name = "FILE")]
+    pub binary: Vec<PathBuf>,
+    /// Run in spite of a NoExecute taint with this key
+    #[arg(long, value_name = "KEY", value_delimiter = ',')]
+    pub tolerate: Vec<String>,
+    /// How long a pod may take to start and to receive viptrace
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = duration)]
+    pub start_timeout: Duration,
+    /// Print the pods' manifests, and create nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+impl Args {
+    pub(crate) fn duration(&self) -> Duration {
+        self.trace.duration.unwrap_or(USUAL_DURATION)
+    }
+}
+
+/// It goes into URLs. `node/NAME` is how kubectl prints a node.
+fn object_name(text: &str) -> Result<String, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let name = text.strip_prefix("node/").unwrap_or(&text);
+    let is_valid = name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it));
+    if is_valid {
+        Ok(name.to_owned())
+    } else {
+        Err("not the name of a Kubernetes object".to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_arguments_are_consistent() {
+        <Args as clap::CommandFactory>::command().debug_assert();
+    }
+
+    #[test]
+    fn a_node_is_named_as_kubectl_prints_it() {
+        assert_eq!(object_name("node/Worker-1.lan").as_deref(), Ok("worker-1.lan"));
+        for text in ["", "..", "a/b", "a?b"] {
+            assert!(object_name(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! The nodes that the trace lacks, wholly or in part.
+
+use std::{cell::RefCell, collections::BTreeMap};
+
+use viptrace::{cli::console, record::MissingProbe};
+
+/// Each node's reason.
+#[derive(Default)]
+pub struct Missing(RefCell<BTreeMap<String, String>>);
+
+impl Missing {
+    /// Tells the user at once. A reason that was given for another node is not repeated.
+    pub fn add(&self, node: &str, error: &anyhow::Error) {
+        let reason = format!("{error:#}");
+        let mut all = self.0.borrow_mut();
+        let text = match all.iter().find(|(_, earlier)| **earlier == reason) {
+            Some((other, _)) => format!("{node}: as for {other}"),
+            None => format!("{node}: {reason}"),
+        };
+        text.lines().for_each(console::tell);
+        all.insert(node.to_owned(), reason);
+    }
+
+    /// In the form that puts them in the results and the capture. The reasons stay out: they hold
+    /// names that `anonymize` could not find, whereas it replaces what follows `on`.
+    pub fn as_probes(&self) -> Vec<MissingProbe> {
+        let probe = |node| MissingProbe {
+            probe: format!("tracer on {node}"),
+            reason: "its pod did not start".to_owned(),
+            hides: format!("everything on {node}"),
+            unused: false,
+        };
+        self.0.borrow().keys().map(probe).collect()
+    }
+
+    /// `None` if none of the `planned` nodes is missing.
+    pub fn verdict(&self, planned: usize) -> Option<String> {
+        let all = self.0.borrow();
+        let names = all.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+        match all.len() {
+            0 => None,
+            count if count == planned => Some(format!("every node failed: {names}")),
+            count => Some(format!("the result lacks {count} of {planned} nodes: {names}")),
+        }
+    }
+}

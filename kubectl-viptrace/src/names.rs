@@ -1,0 +1,117 @@
+//! What the API server says of the cluster, gathered here and added to each node's records.
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
+};
+
+use tracer_kube::{Cluster, ClusterFact, Directory, Options, Target, Update};
+use viptrace::{
+    cli::{args::ClusterArgs, console},
+    record::{Endpoint, Fact, Record, Sighting, Time},
+};
+
+/// How many addresses a node's feed remembers having asked about.
+const REMEMBERED: usize = 1 << 16;
+
+#[derive(Clone)]
+pub struct Names {
+    pub cluster: Cluster,
+    known: Arc<Mutex<Known>>,
+}
+
+#[derive(Default)]
+struct Known {
+    directory: Directory,
+    feeds: Vec<mpsc::Sender<ClusterFact>>,
+}
+
+fn lock(known: &Mutex<Known>) -> MutexGuard<'_, Known> {
+    known.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Names {
+    pub fn start(args: &ClusterArgs, targets: &[Target]) -> Self {
+        let options = Options {
+            kubeconfig: args.kubeconfig.clone(),
+            context: args.context.clone(),
+            targets: targets.to_vec(),
+            api_only: true,
+            ..Options::default()
+        };
+        let known = Arc::<Mutex<Known>>::default();
+        let shared = Arc::clone(&known);
+        let cluster = Cluster::start(options, move |update| match update {
+            Update::Fact(fact) => {
+                let mut known = lock(&shared);
+                known.directory.apply(&fact);
+                known.feeds.retain(|feed| feed.send(fact.clone()).is_ok());
+            }
+            Update::Notice(line) => console::tell(&line),
+            Update::Selectors(_) => console::tell(
+                "The targets' addresses have changed. The nodes still trace the old ones; start again \
+                 to follow.",
+            ),
+        });
+        cluster.offer_services(Vec::new());
+        Self { cluster, known }
+    }
+
+    /// Starts with what is known now.
+    pub fn feed(&self) -> Feed {
+        let (sender, updates) = mpsc::channel();
+        let mut known = lock(&self.known);
+        let directory = &known.directory;
+        let nodes = directory.nodes().cloned().map(ClusterFact::Node);
+        let services = directory.services().cloned().map(ClusterFact::Service);
+        let pods = directory.pods().cloned().map(ClusterFact::Pod);
+        // The receiver is right here.
+        let _ =
+            nodes.chain(services).chain(pods).try_for_each(|fact| sender.send(fact).map_err(drop));
+        known.feeds.push(sender);
+        Feed {
+            cluster: self.cluster.clone(),
+            updates,
+            asked: HashSet::new(),
+            told: Directory::default(),
+        }
+    }
+}
+
+/// The facts for one node's records.
+pub struct Feed {
+    cluster: Cluster,
+    updates: mpsc::Receiver<ClusterFact>,
+    asked: HashSet<Endpoint>,
+    told: Directory,
+}
+
+impl Feed {
+    /// The facts that belong before `record`, timed by the node's clock.
+    pub fn before(&mut self, record: &Record) -> Vec<Record> {
+        let (time, sighting): (Time, _) = match record {
+            Record::Start(start) => (start.time, None),
+            Record::Tick(time) => (*time, None),
+            Record::Sighting(sighting) => (sighting.context.time, Some(sighting)),
+            _ => return Vec::new(),
+        };
+        let mut facts: Vec<_> = self.updates.try_iter().collect();
+        if self.asked.len() > REMEMBERED {
+            self.asked.clear();
+        }
+        for end in sighting.into_iter().flat_map(ends).filter(|&end| self.asked.insert(end)) {
+            facts.append(&mut self.cluster.facts_about(end.socket(), end.proto.0));
+        }
+        let is_news =
+            |fact: &ClusterFact| self.told.is_news(fact).then(|| self.told.apply(fact)).is_some();
+        facts.into_iter().filter(is_news).map(|it| Record::Fact(time, Fact::Cluster(it))).collect()
+    }
+}
+
+/// Both ends of the packet, before and after NAT.
+fn ends(sighting: &Sighting) -> impl Iterator<Item = Endpoint> {
+    let entry = sighting.context.tracking.entry().into_iter();
+    let tuples =
+        entry.flat_map(|entry| [entry.original, entry.reply]).chain([sighting.headers.flow()]);
+    tuples.flat_map(|tuple| [tuple.source(), tuple.destination()])
+}

@@ -1,0 +1,114 @@
+//! Which nodes to trace on, and whether a pod can run there.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use futures_util::future::join_all;
+use k8s_openapi::api::core::v1;
+use kube::{Api, Client, ResourceExt, api::ListParams};
+use viptrace::{cli::console, filter::UsageError};
+
+use super::scope::Scope;
+use crate::{
+    access::{ask, cause, code},
+    args::Args,
+    pod::is_tolerated,
+};
+
+/// Only the name is known to a user who may not read nodes.
+#[derive(Debug, Default)]
+pub struct Node {
+    pub name: String,
+    pub architecture: Option<String>,
+    pub addresses: Vec<IpAddr>,
+}
+
+type LeftOut = Vec<(String, anyhow::Error)>;
+
+pub async fn pick(args: &Args, scope: &Scope, client: &Client) -> Result<(Vec<Node>, LeftOut)> {
+    let api = Api::<v1::Node>::all(client.clone());
+    let names = if args.nodes.node.is_empty() {
+        choose(args, scope, &api).await?
+    } else {
+        Vec::from_iter(BTreeSet::from_iter(args.nodes.node.iter().cloned()))
+    };
+    let answers = join_all(names.iter().map(|name| ask(api.get(name)))).await;
+    let (mut nodes, mut left_out) = (Vec::new(), Vec::new());
+    for (name, answer) in names.into_iter().zip(answers) {
+        let node = match answer {
+            Ok(object) => examine(&object, &args.pods.tolerate),
+            Err(error) if code(&error) == Some(404) => {
+                Err(anyhow!("there is no such node; `kubectl get nodes` lists them"))
+            }
+            // The pod's fate tells the rest.
+            Err(_) => Ok(Node { name: name.clone(), ..Node::default() }),
+        };
+        match node {
+            Ok(node) => nodes.push(node),
+            Err(error) => left_out.push((name, error)),
+        }
+    }
+    Ok((nodes, left_out))
+}
+
+async fn choose(args: &Args, scope: &Scope, api: &Api<v1::Node>) -> Result<Vec<String>> {
+    let mut names = scope.nodes();
+    if args.nodes.all_nodes {
+        let linux = ListParams::default().labels("kubernetes.io/os!=windows");
+        let all = ask(api.list_metadata(&linux)).await.map_err(|error| {
+            anyhow!("cannot list the nodes: {}; name them with --node", cause(&error))
+        })?;
+        let others = all.iter().map(ResourceExt::name_any).filter(|name| !names.contains(name));
+        names.append(&mut others.collect());
+    } else if scope.lacks_clients() {
+        console::tell(
+            "A service's address is translated on the client's node. To trace there too, add the \
+             client as a target (pod/NAME), or give --all-nodes.",
+        );
+    }
+    if names.is_empty() {
+        bail!(UsageError(
+            "no pod of a target says which node to trace on; add the client as a target (pod/NAME), or \
+             give --node NAME or --all-nodes"
+                .to_owned()
+        ));
+    }
+    let (found, cap) = (names.len(), usize::from(args.nodes.max_nodes));
+    if found > cap {
+        names.truncate(cap);
+        console::tell(&format!(
+            "Tracing on {cap} of {found} nodes; raise --max-nodes, or choose with --node."
+        ));
+    }
+    Ok(names)
+}
+
+fn examine(node: &v1::Node, tolerated: &[String]) -> Result<Node> {
+    let name = node.name_any();
+    let status = node.status.clone().unwrap_or_default();
+    let info = status.node_info.unwrap_or_default();
+    let system = info.operating_system;
+    ensure!(matches!(&*system, "linux" | ""), "it runs {system}, and viptrace needs Linux");
+    ensure!(
+        !status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "Unknown"),
+        "its kubelet has stopped reporting, so no pod can start; log in to it and run viptrace there"
+    );
+    // The pod is bound to its node, so the scheduler's taints do not concern it.
+    let taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+    let barring = taints.filter(|it| it.effect == "NoExecute" && !is_tolerated(&it.key, tolerated));
+    let keys = barring.map(|taint| taint.key.as_str()).collect::<Vec<_>>().join(",");
+    ensure!(
+        keys.is_empty(),
+        "a NoExecute taint keeps pods off it; to run anyway, add --tolerate {keys}"
+    );
+    Ok(Node {
+        name,
+        architecture: Some(info.architecture).filter(|it| !it.is_empty()),
+        addresses: status
+            .addresses
+            .iter()
+            .flatten()
+            .filter_map(|it| it.address.parse().ok())
+            .collect(),
+    })
+}

@@ -1,0 +1,130 @@
+//! Merges the nodes' captures, as they arrive, into one trace and one file.
+
+use std::{
+    io::{self, Read},
+    ops::ControlFlow,
+};
+
+use anyhow::Result;
+use tokio_util::sync::CancellationToken;
+use viptrace::{
+    analysis::View,
+    capture::{self, Reader, TraceId},
+    cli::{Exit, args::TraceArgs, console, recorder::Recorder},
+    facts::Facts,
+    filter::Filter,
+    record::{MissingProbe, Record},
+    story::{self, Listener, Progress},
+};
+
+use crate::names::Feed;
+
+pub struct Source {
+    pub node: String,
+    pub capture: Box<dyn Read + Send>,
+    pub feed: Feed,
+}
+
+/// Blocks until every source has ended. It asks for that through `stop` once it has shown enough.
+pub fn run(
+    args: &TraceArgs,
+    filter: &Filter,
+    sources: Vec<Source>,
+    absent: &[MissingProbe],
+    stop: &CancellationToken,
+) -> Result<Exit> {
+    let view = View { only_drops: filter.drops, limit: args.output.count };
+    let sources =
+        sources.into_iter().map(|it| completed(it, filter.describe(), view, absent.to_vec()));
+    let recorder = Recorder::new(&args.capture)?;
+    let mut output = if recorder.as_ref().is_some_and(Recorder::takes_stdout) {
+        console::output(&args.output, io::stderr())
+    } else {
+        console::output(&args.output, io::stdout())
+    };
+    let mut watcher =
+        Watcher { recorder, recorded: Ok(()), stop, stop_on_finding: args.stop_on_finding };
+    // The nodes have done the filtering.
+    let options = story::Options { view, ..story::Options::default() };
+    let told = story::tell(sources.collect(), &options, output.as_mut(), &mut watcher);
+    console::clear_status();
+    watcher.recorded?;
+    Ok(match told? {
+        told if told.has_error && args.output.fail_on_finding => Exit::Finding,
+        told if told.failed > 0 => Exit::Failed,
+        _ => Exit::Finished,
+    })
+}
+
+/// A node's records, with what only this side knows: names, and what the user asked for.
+fn completed(
+    source: Source,
+    subject: String,
+    view: View,
+    absent: Vec<MissingProbe>,
+) -> story::Source {
+    let Source { node, capture, mut feed } = source;
+    let records = Reader::new(capture).filter(|item| !matches!(item, Err(capture::Error::Empty)));
+    let records = records.flat_map(move |mut item| {
+        if let Ok(Record::Start(start)) = &mut item {
+            start.subject.clone_from(&subject);
+            start.view = view;
+            start.probes.missing.extend_from_slice(&absent);
+        }
+        let facts = item.as_ref().map(|record| feed.before(record)).unwrap_or_default();
+        facts.into_iter().map(Ok).chain([item])
+    });
+    story::Source::live(node, records)
+}
+
+/// Passes on a line of a node's tracer. Its greeting would give addresses where the user gave names.
+pub fn relay(node: &str, line: &str) {
+    if !line.starts_with("Tracing ") {
+        console::tell(&format!("{node}: {line}"));
+    }
+}
+
+struct Watcher<'a> {
+    recorder: Option<Recorder<'a>>,
+    recorded: io::Result<()>,
+    stop: &'a CancellationToken,
+    stop_on_finding: bool,
+}
+
+impl Listener for Watcher<'_> {
+    fn notice(&mut self, line: String) {
+        // Why a tracer did not start comes from its pod.
+        if !line.ends_with(": it is empty") {
+            console::tell(&line);
+        }
+    }
+
+    fn record(&mut self, node: TraceId, record: &Record, _: &Facts) -> io::Result<()> {
+        if let Record::Start(start) = record {
+            let (subject, node, kernel) = (&start.subject, &start.node, &start.kernel);
+            console::tell(&format!(
+                "Tracing {subject} on {node} (Linux {kernel}). Ctrl-C to stop."
+            ));
+        }
+        // When the capture fails, the output is still brought to its end.
+        if let Some(recorder) = self.recorder.as_mut().filter(|_| self.recorded.is_ok()) {
+            self.recorded = recorder.write(node, record);
+        }
+        Ok(())
+    }
+
+    fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
+        let Progress { counts, findings, .. } = progress;
+        if progress.is_satisfied
+            || (progress.has_error && self.stop_on_finding)
+            || self.recorded.is_err()
+        {
+            self.stop.cancel();
+        }
+        console::show_status(&format!(
+            "packets {}  flows {}  findings {findings}  lost {}",
+            counts.packets, counts.flows, counts.lost
+        ));
+        ControlFlow::Continue(())
+    }
+}

@@ -1,0 +1,37 @@
+//! The wish to end the trace, and the signals that express it.
+
+use std::io;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+#[derive(Clone, Default)]
+pub struct Stop {
+    /// End in good order. The first signal asks for this.
+    pub wanted: CancellationToken,
+    /// Wait no longer for the nodes' last records. The second signal asks for this.
+    pub urgent: CancellationToken,
+    /// Do not even wait for the pods' deletion.
+    pub at_once: CancellationToken,
+}
+
+impl Stop {
+    pub fn on_signals() -> io::Result<Self> {
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut hangup = signal(SignalKind::hangup())?;
+        let this = Self::default();
+        let Self { wanted, urgent, at_once } = this.clone();
+        tokio::spawn(async move {
+            for token in [wanted, urgent, at_once] {
+                tokio::select! {
+                    _ = interrupt.recv() => {}
+                    _ = terminate.recv() => {}
+                    _ = hangup.recv() => {}
+                }
+                token.cancel();
+            }
+        });
+        Ok(this)
+    }
+}

@@ -1,0 +1,38 @@
+//! The static release build.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::paths;
+use crate::process::{Run, cargo};
+
+pub const PROGRAMS: [&str; 2] = ["viptrace", "kubectl-viptrace"];
+pub const ARCHITECTURE: &str = std::env::consts::ARCH;
+
+/// Builds for this machine's architecture, and returns the directory that holds [`PROGRAMS`].
+pub fn build() -> Result<PathBuf> {
+    // Naming the target keeps the flag from build scripts and macros, which cannot be static.
+    let triple = format!("{ARCHITECTURE}-unknown-linux-gnu");
+    let target = paths::target().join("static");
+    cargo()
+        .args(["build", "--locked", "--release", "--bins", "--target", &triple])
+        .args(PROGRAMS.map(|name| format!("--package={name}")))
+        .arg("--target-dir")
+        .arg(&target)
+        .env_remove("CARGO_ENCODED_RUSTFLAGS")
+        .env("RUSTFLAGS", "-Ctarget-feature=+crt-static")
+        .run()?;
+    let directory = target.join(triple).join("release");
+    for name in PROGRAMS {
+        check_static(&directory.join(name))?;
+    }
+    Ok(directory)
+}
+
+fn check_static(program: &Path) -> Result<()> {
+    let headers = Command::new("readelf").arg("--program-headers").arg(program).read()?;
+    ensure!(!headers.contains("INTERP"), "{} needs a dynamic loader", program.display());
+    Ok(())
+}

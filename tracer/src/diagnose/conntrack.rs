@@ -8,7 +8,7 @@ use super::{
     rules::{cite, rule_line},
 };
 use crate::{
-    flow::{Direction, Harm, Loss},
+    flow::{Direction, Harm, Loss, Trip},
     record::{Endpoint, Tracking},
 };
 
@@ -26,6 +26,14 @@ fn unruled<'a>(case: &Case<'a>) -> Option<&'a Loss> {
     (loss.rule.is_none() || case.trip.clashed || loss.dropped.table_full).then_some(loss)
 }
 
+/// Whether conntrack would refuse the packet in any state of its connection.
+fn is_malformed(trip: &Trip) -> bool {
+    const WORDS: [&str; 4] = ["flag combination", "checksum", "short", "truncated"];
+    let flags = trip.transport.tcp_flags();
+    (flags.syn() && (flags.fin() || flags.rst()))
+        || trip.objection.as_ref().is_some_and(|said| WORDS.iter().any(|word| said.contains(word)))
+}
+
 pub fn invalid(case: &Case) -> Option<Finding> {
     let trip = case.trip;
     let loss = case.node_loss().filter(|loss| loss.dropped.by_netfilter())?;
@@ -34,20 +42,23 @@ pub fn invalid(case: &Case) -> Option<Finding> {
     if trip.tracking != Tracking::None || !(by_state || trip.objection.is_some()) {
         return None;
     }
-    let one_sided = !case.flow.is_two_way();
+    let malformed = is_malformed(trip);
+    let one_sided = !malformed && !case.flow.is_two_way();
     let message = match one_sided {
         true => {
             "conntrack judged the packet invalid, because this node sees only one direction of its connection"
         }
         false => "conntrack judged the packet invalid, and it was dropped for that",
     };
-    let finding = Finding::new(Code::ConntrackInvalid, format!("dropped {one_sided}"), message)
-        .seen(trip.objection.as_ref().map(|words| format!("conntrack's reason: {words}")))
-        .seen(format!("{} came from {} and got no entry", case.packet(), case.link(trip.entry)))
-        .seen(one_sided.then(|| "no packet in the other direction passed this node".to_owned()))
-        .seen(case.outcome());
+    let finding =
+        Finding::new(Code::ConntrackInvalid, format!("dropped {one_sided} {malformed}"), message)
+            .seen(trip.objection.as_ref().map(|words| format!("conntrack's reason: {words}")))
+            .seen(format!("{} came from {} and got no entry", case.packet(), case.link(trip.entry)))
+            .seen(one_sided.then(|| "no packet in the other direction passed this node".to_owned()))
+            .seen(case.outcome());
     let finding = rule.into_iter().fold(finding, cite);
     Some(match one_sided {
+        _ if malformed => finding.fix("the packet itself is malformed: check its sender, and checksum offload on the way"),
         true => finding.fix(
             "route both directions through the same node, or exempt this traffic from the rule that \
              drops invalid packets",

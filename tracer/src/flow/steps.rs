@@ -194,7 +194,8 @@ impl Maker<'_> {
             Direction::Reply => (StepKind::UndoSnat, StepKind::UndoDnat),
         };
         let mut now = now;
-        let changes: [(_, fn(Tuple, Tuple) -> Tuple); 2] =
+        type Change = fn(Tuple, Tuple) -> Tuple;
+        let changes: [(_, Change); 2] =
             [(of_destination, Tuple::with_destination), (of_source, Tuple::with_source)];
         for (kind, change) in changes {
             let (before, after) = (now, change(now, to));

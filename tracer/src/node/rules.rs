@@ -16,6 +16,9 @@ use crate::{
 
 const MAX_CACHED: usize = 4096;
 
+/// An entry's two tuples, and the links that its first packet came and went by.
+type NatQuestion = (Tuple, Tuple, [Option<IfIndex>; 2]);
+
 /// The ruleset, first read on a thread of its own so that a large one does not delay the start.
 pub struct Rules {
     reading: Option<thread::JoinHandle<Option<Rulebook>>>,
@@ -23,7 +26,7 @@ pub struct Rules {
     cluster: Cluster,
     checks: Throttle,
     /// Flows that differ in their source ports alone have the same rules.
-    nat: FxHashMap<(Tuple, Tuple, [Option<IfIndex>; 2]), Arc<NatExplanation>>,
+    nat: FxHashMap<NatQuestion, Arc<NatExplanation>>,
 }
 
 impl Rules {

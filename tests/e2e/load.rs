@@ -30,6 +30,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         case!(a_stalled_pipe),
         Test::new("load::a_syn_flood", || a_syn_flood("{visitor}")),
+        Test::new("load::a_syn_flood_that_a_pod_resets", || a_syn_flood("{client}")),
         case!(a_slow_reader_gets_everything),
         case!(the_status_line),
         case!(many_pods_come_and_go),

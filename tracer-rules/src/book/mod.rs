@@ -50,8 +50,19 @@ struct Hooked<'a> {
 impl Rulebook {
     /// A kernel with no rules, or no netfilter, gives an empty book.
     pub fn read() -> Result<Self, Error> {
+        Self::read_with(NftReader::default())
+    }
+
+    /// What [`Self::services`] would give, perhaps without endpoints, in a fraction of a read's time.
+    pub fn glance_at_services() -> Result<Vec<ServiceFrontend>, Error> {
+        let mut nft = NftReader::default();
+        nft.only_chains = Some(&kube::DISPATCHERS);
+        Ok(Self::read_with(nft)?.services())
+    }
+
+    fn read_with(nft: NftReader) -> Result<Self, Error> {
         let mut book = Self {
-            nft: NftReader::default(),
+            nft,
             legacy: LegacyReader::default(),
             ipsets: IpsetReader::default(),
             nft_tables: Vec::new(),

@@ -23,6 +23,8 @@ pub struct NftReader {
     link: Option<Netlink>,
     /// Where the last read began.
     seen: Option<Commit>,
+    /// If set, only these chains have their rules read, and no inline set its elements.
+    pub only_chains: Option<&'static [&'static str]>,
 }
 
 pub fn request(command: i32, flags: i32, family: u8, attrs: Builder) -> Request {
@@ -78,7 +80,7 @@ impl NftReader {
             tables.clear();
             self.seen = self.commit()?;
             let (Some(link), Some(_)) = (&mut self.link, self.seen) else { break };
-            tables = read_tables(link, old, extensions)?;
+            tables = read_tables(link, self.only_chains, old, extensions)?;
             if self.commit()? == self.seen {
                 break;
             }
@@ -122,6 +124,7 @@ fn dump(
 
 fn read_tables(
     link: &mut Netlink,
+    only_chains: Option<&[&str]>,
     old: &[Table],
     extensions: &mut Extensions<'_>,
 ) -> io::Result<Vec<Table>> {
@@ -140,12 +143,13 @@ fn read_tables(
             table.add_chain(chain);
         }
     })?;
-    tables.into_iter().map(|table| read_table(link, table, old, extensions)).collect()
+    tables.into_iter().map(|table| read_table(link, table, only_chains, old, extensions)).collect()
 }
 
 fn read_table(
     link: &mut Netlink,
     mut table: TableBuilder,
+    only_chains: Option<&[&str]>,
     old: &[Table],
     extensions: &mut Extensions<'_>,
 ) -> io::Result<Table> {
@@ -155,6 +159,9 @@ fn read_table(
     dump(link, libc::NFT_MSG_GETSET, family, within(), |_, set| table.add_set(set))?;
     let old = old.iter().find(|old| old.family == table.family && old.name == name);
     table.fill_sets(old, |set, each| {
+        if set.anonymous && only_chains.is_some() {
+            return Ok(());
+        }
         let attrs = || within().text(attr::SET_NAME, &set.name);
         match set.numbered.and_then(|size| numbered_elements(link, family, attrs(), size)) {
             Some(messages) => {
@@ -168,6 +175,9 @@ fn read_table(
     })?;
     // The kernel resumes a dump by counting rules from the start, so one of a whole table is quadratic.
     for chain in table.chain_ids() {
+        if only_chains.is_some_and(|names| !names.contains(&table.chain_name(chain))) {
+            continue;
+        }
         let attrs = within().text(attr::RULE_CHAIN, table.chain_name(chain));
         dump(link, libc::NFT_MSG_GETRULE, family, attrs, |_, rule| {
             table.add_rule(chain, rule, extensions)

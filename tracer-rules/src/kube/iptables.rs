@@ -7,7 +7,7 @@ use super::{Frontend, PortName, Services, endpoints};
 use crate::Family;
 use crate::model::{Entry, Field, Op, Side, Table, Test, Value};
 
-const DISPATCHERS: [&str; 3] = ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES"];
+pub const DISPATCHERS: [&str; 3] = ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES"];
 
 pub fn collect<'a>(table: &'a Table, services: &mut Services<'a>) {
     for rule in

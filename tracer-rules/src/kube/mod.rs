@@ -8,6 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
+pub use self::iptables::DISPATCHERS;
 use crate::model::*;
 use crate::{Family, NoEndpoints, ProxyMode, ServiceFrontend};
 

@@ -1,6 +1,6 @@
 //! What kube-proxy's rules tell.
 
-use tracer_rules::{Backend, Hook, NoEndpoints, Packet, ProxyMode, Rulebook};
+use tracer_rules::{Backend, Hook, NoEndpoints, Packet, ProxyMode, Rulebook, ServiceFrontend};
 
 use crate::support::*;
 
@@ -25,6 +25,11 @@ fn every_mode_gives_the_same_services() {
             r#"shop/web Some("http") 6 Some(10.32.0.10) 80 [10.8.0.3:8080, 10.8.0.4:8080]"#,
         ];
         assert_eq!(services, expected, "{backend}");
+        let frontends = |all: Vec<ServiceFrontend>| -> Vec<_> {
+            all.into_iter().map(|s| (s.namespace, s.name, s.address, s.port)).collect()
+        };
+        let glanced = Rulebook::glance_at_services().unwrap();
+        assert_eq!(frontends(glanced), frontends(book.services()), "{backend}");
         assert_eq!(book.cluster_cidrs(), ["10.8.0.0/14".parse().unwrap()]);
         let mode =
             if backend == Backend::Nftables { ProxyMode::Nftables } else { ProxyMode::Iptables };

@@ -73,7 +73,8 @@ pub fn trace(
     let control = Control::start(request, &node, attached.clone(), notify.clone(), move |fact| {
         let _ = cluster_facts.send((clock.now(), Fact::Cluster(fact)));
     })?;
-    let rules = Rules::start(control.cluster.clone(), {
+    let follows_names = request.filter.targets.iter().any(|target| target.is_name());
+ let rules = Rules::start(control.cluster.clone(), follows_names, {
         let notify = notify.clone();
         move |line| notify(line)
     });
@@ -117,7 +118,7 @@ pub fn trace(
         ..Start::default()
     };
     control.begin(request.duration);
-    let follows_names = request.filter.targets.iter().any(|target| target.is_name());
+    
     let enricher = Enricher::new(rules, cluster, sees_rules);
     let merge = Merge::new(enricher, decoder, clock, [from_node, from_cluster], follows_names);
     merge.run(facts, start, &from_pump, |record| {

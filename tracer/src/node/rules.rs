@@ -31,9 +31,13 @@ pub struct Rules {
 
 impl Rules {
     /// The services that the rules name are offered to `cluster`, now and after each change.
-    pub fn start(cluster: Cluster, notify: impl Fn(String) + Send + 'static) -> Self {
+    /// `are_awaited` is whether a target's name may be waiting for them.
+    pub fn start(cluster: Cluster, are_awaited: bool, notify: impl Fn(String) + Send + 'static) -> Self {
         let handle = cluster.clone();
         let reading = thread::spawn(move || {
+            if are_awaited && let Ok(frontends) = Rulebook::glance_at_services() {
+                handle.offer_services(services(frontends));
+            }
             let book = Rulebook::read()
                 .inspect_err(|error| notify(format!("Rules will not be named: {error}")))
                 .ok();

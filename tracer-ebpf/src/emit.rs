@@ -82,7 +82,7 @@ pub fn capture<const N: usize, B: Bytes>(
     limit: usize,
 ) {
     record.event.inner_at = parsed.inner_at as u16;
-    let length = i64::from(wanted_bytes(bytes, parsed).min(limit as u32));
+    let length = i64::from(wanted_bytes(parsed).min(limit as u32));
     if !check_bounds_signed(length, 1, N as i64) {
         return;
     }
@@ -93,8 +93,8 @@ pub fn capture<const N: usize, B: Bytes>(
 }
 
 #[inline(always)]
-fn wanted_bytes<B: Bytes>(bytes: &B, parsed: &Parsed) -> u32 {
-    parsed.wanted_bytes().max(settings().snaplen.into()).min(bytes.available())
+fn wanted_bytes(parsed: &Parsed) -> u32 {
+    parsed.wanted_bytes().max(settings().snaplen.into()).min(parsed.available)
 }
 
 /// Submits an event with its packet, in the smallest record that holds it.
@@ -114,7 +114,7 @@ pub fn emit_packet<B: Bytes>(
             })
         };
     }
-    let wanted = wanted_bytes(bytes, parsed) as usize;
+    let wanted = wanted_bytes(parsed) as usize;
     if wanted <= SMALL_DATA {
         sized!(SMALL_DATA);
     } else if wanted <= MEDIUM_DATA || usize::from(settings().snaplen) <= MEDIUM_DATA {

@@ -10,6 +10,7 @@ use tracer_common::{Address, Hints, Key, Role, Settings, Tuple};
 
 use crate::{
     conntrack::Conntrack,
+    kernel::blur,
     maps::{CONDITIONS, Carried, FLOWS, HINTS, Seen, counters, memory, settings},
     parse::{Fragment, Parsed},
 };
@@ -79,8 +80,10 @@ pub fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
         remember(&parsed.tuple, spot.time);
         if tracked {
             spot.conntrack.original(&mut other);
+            blur(&mut other);
             remember(&other, spot.time);
             spot.conntrack.reply(&mut other);
+            blur(&mut other);
             remember(&other, spot.time);
         }
         interest = Interest::Fresh;
@@ -96,11 +99,13 @@ pub fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
 #[inline(always)]
 pub fn entry_is_wanted(spot: &mut Spot, tuple: &mut Tuple) -> bool {
     spot.conntrack.original(tuple);
+    blur(tuple);
     if lookup(tuple, spot) != Interest::None || matches(tuple, spot) {
         return true;
     }
     // Turned round, the reply tuple is the request after NAT.
     spot.conntrack.reply(tuple);
+    blur(tuple);
     (tuple.src, tuple.dst, tuple.sport, tuple.dport) =
         (tuple.dst, tuple.src, tuple.dport, tuple.sport);
     lookup(tuple, spot) != Interest::None || matches(tuple, spot)

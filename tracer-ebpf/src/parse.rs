@@ -77,6 +77,8 @@ pub struct Parsed {
     pub at: u32,
     /// Where a tunnel's inner packet starts, or 0.
     pub inner_at: u32,
+    /// How many bytes can be read.
+    pub available: u32,
     pub fragment_id: u16,
     /// Of the outermost packet.
     pub fragment: Fragment,
@@ -117,6 +119,7 @@ pub fn address_v6(words: &[u32; 4]) -> Address {
 /// Fills in `parsed`. False if the bytes are no IP packet.
 #[inline(never)]
 pub fn parse<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
+    parsed.available = bytes.available();
     let is_ip = layers(bytes, parsed);
     blur(parsed);
     is_ip

@@ -74,7 +74,7 @@ pub fn trace(
         let _ = cluster_facts.send((clock.now(), Fact::Cluster(fact)));
     })?;
     let follows_names = request.filter.targets.iter().any(|target| target.is_name());
- let rules = Rules::start(control.cluster.clone(), follows_names, {
+    let rules = Rules::start(control.cluster.clone(), follows_names, {
         let notify = notify.clone();
         move |line| notify(line)
     });
@@ -118,7 +118,7 @@ pub fn trace(
         ..Start::default()
     };
     control.begin(request.duration);
-    
+
     let enricher = Enricher::new(rules, cluster, sees_rules);
     let merge = Merge::new(enricher, decoder, clock, [from_node, from_cluster], follows_names);
     merge.run(facts, start, &from_pump, |record| {

@@ -32,7 +32,11 @@ pub struct Rules {
 impl Rules {
     /// The services that the rules name are offered to `cluster`, now and after each change.
     /// `are_awaited` is whether a target's name may be waiting for them.
-    pub fn start(cluster: Cluster, are_awaited: bool, notify: impl Fn(String) + Send + 'static) -> Self {
+    pub fn start(
+        cluster: Cluster,
+        are_awaited: bool,
+        notify: impl Fn(String) + Send + 'static,
+    ) -> Self {
         let handle = cluster.clone();
         let reading = thread::spawn(move || {
             if are_awaited && let Ok(frontends) = Rulebook::glance_at_services() {

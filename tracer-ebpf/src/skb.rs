@@ -5,7 +5,7 @@ use tracer_common::{Event, Role};
 use crate::{
     conntrack::Conntrack,
     follow::{Interest, Spot, follow, holds_number},
-    kernel::{Device, Pointer, netns_inode},
+    kernel::{Device, Pointer, blur, netns_inode},
     maps::{constant, memory, settings},
     parse::{Bytes, Parsed, is_ip, parse},
 };
@@ -63,6 +63,7 @@ impl Wanted {
         if !parse(&self.skb, &mut self.parsed) || !self.locate() {
             return Interest::None;
         }
+        blur(self);
         follow(&self.parsed, &mut self.spot)
     }
 

@@ -217,8 +217,11 @@ impl Session {
         let (absent, wanted) = (self.missing.as_probes(), stop.wanted.clone());
         let (args, filter) = (Arc::clone(&self.args), self.filter.clone());
         let shown = tokio::task::spawn_blocking(move || {
-            let _however_it_ends = wanted.clone().drop_guard();
-            show::run(&args.trace, &filter, sources, &absent, &wanted)
+            // Success means that the tracers have ended, and must not make that look wanted.
+            let on_failure = wanted.clone().drop_guard();
+            let exit = show::run(&args.trace, &filter, sources, &absent, &wanted)?;
+            on_failure.disarm();
+            Ok(exit)
         });
         join_all(tracers).await;
         Some(shown)

@@ -11,7 +11,7 @@ echo 1 >/proc/sys/net/ipv4/ip_forward
 : >/etc/resolv.conf
 
 mount --make-rshared /
-mkdir -p /dev/pts
+mkdir -p /dev/pts /dev/shm
 mount -t devpts devpts /dev/pts
 for directory in /var/lib/containerd /var/lib/kubelet /var/lib/cni /var/log; do
     mkdir -p "$directory"

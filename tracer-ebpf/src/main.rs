@@ -4,6 +4,7 @@
 //! [`follow`] decides whether that flow is wanted, and [`emit`] writes the event.
 #![no_std]
 #![no_main]
+#![feature(asm_experimental_arch)]
 
 mod conntrack;
 mod drop;

@@ -1,6 +1,6 @@
 //! The tc programs, which see a packet enter and leave each link.
 
-use core::mem::offset_of;
+use core::{arch::asm, mem::offset_of};
 
 use aya_ebpf::{
     EbpfContext,
@@ -61,6 +61,16 @@ fn buffer(context: &TcContext) -> Pointer {
     Pointer(&raw const address as u64).read(0)
 }
 
+/// The low half of [`buffer`]. The verifier lets a 32-bit move make a number of a pointer, and that
+/// saves the helper, which would be half of what an unwanted packet costs.
+#[inline(always)]
+fn buffer_low(context: &TcContext) -> u32 {
+    let low: u64;
+    // SAFETY: the instruction touches only the two registers named.
+    unsafe { asm!("w0 = w1", in("r1") context.as_ptr(), lateout("r0") low, options(pure, nomem)) };
+    low as u32
+}
+
 /// Turns away the bulk of a node's traffic, plain IPv4 TCP and UDP, from hints alone. Whatever this
 /// is unsure of takes the full way.
 #[inline(always)]
@@ -91,15 +101,15 @@ fn plainly_unwanted(context: &TcContext, source: Source, link_header: usize) -> 
     {
         return false;
     }
-    let buffer = buffer(context);
-    if memory.carried(buffer.0).buffer == buffer.0 {
+    let low = buffer_low(context);
+    if memory.carried(low.into()).buffer as u32 == low {
         return false;
     }
     // A packet has an entry on its way in only at a bridge, and then it was carried there.
     if source == Source::Ingress {
         return true;
     }
-    let conntrack = Conntrack::of(buffer);
+    let conntrack = Conntrack::of(Pointer(context.as_ptr() as u64));
     if !conntrack.has_entry() {
         return true;
     }

@@ -4,6 +4,7 @@ use std::{
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
+        mpsc,
     },
     thread,
     time::Duration,
@@ -23,6 +24,9 @@ use crate::{filter::UsageError, node::virtual_services};
 /// After a signal, output is given up on once no record has been taken for this long.
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 
+/// A longer wait for the probes to come off is explained.
+const QUICK_DETACH: Duration = Duration::from_secs(2);
+
 const NO_SERVICE_NAMES: &str =
     "IPVS mode keeps no service names on the node. To see them, give --kubeconfig.";
 
@@ -35,6 +39,7 @@ pub struct Control {
     done: Arc<Event>,
     ended: Arc<AtomicBool>,
     progressed: Arc<AtomicBool>,
+    notify: Notify,
     thread: Option<thread::JoinHandle<()>>,
 }
 
@@ -121,6 +126,7 @@ impl Control {
             done: Arc::default(),
             ended: Arc::default(),
             progressed: Arc::default(),
+            notify: notify.clone(),
             thread: None,
         };
         let (stop, done, ended) = (control.stop.clone(), control.done.clone(), control.ended());
@@ -209,7 +215,14 @@ impl Drop for Control {
         self.stop();
         self.done.notify_one();
         if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
+            let (joined, has_joined) = mpsc::channel();
+            thread::spawn(move || joined.send(thread.join()));
+            if has_joined.recv_timeout(QUICK_DETACH).is_err() {
+                (self.notify)(
+                    "Detaching; the kernel takes a moment for each interface.".to_owned(),
+                );
+                let _ = has_joined.recv();
+            }
         }
         // A signal that came during start-up found nothing to detach.
         drop(self.attached.lock().take());

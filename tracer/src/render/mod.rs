@@ -21,7 +21,9 @@ pub fn printable(text: &str) -> Cow<'_, str> {
         letter.is_control()
             || matches!(letter, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     };
-    if !text.contains(acts) {
+    // Most text has none of the bytes that such a letter can start or go on with, which is quick to see.
+    let suspect = |found, byte| found | matches!(byte, ..0x20 | 0x7f..=0x81 | 0xc2);
+    if !text.bytes().fold(false, suspect) || !text.contains(acts) {
         return text.into();
     }
     text.chars()

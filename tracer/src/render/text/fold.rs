@@ -48,6 +48,7 @@ impl Folds {
                 StepKind::Conntrack => {
                     passage.trip.objection.iter().for_each(|words| words.hash(&mut hasher))
                 }
+                StepKind::Drop if super::way::is_tidied_away(passage) => {}
                 StepKind::Drop => {
                     let dropped = passage.packet.hops[step.hop].dropped();
                     dropped.map(|dropped| (&dropped.reason, &dropped.function)).hash(&mut hasher);

@@ -62,6 +62,12 @@ fn shorten(chain: &str) -> String {
     }
 }
 
+/// Whether its receiver freed it only because it ends the connection, or comes after the end.
+pub fn is_tidied_away(Passage { trip, flow, .. }: &Passage) -> bool {
+    let (flags, progress) = (trip.transport.tcp_flags(), &flow.progress);
+    trip.arrived() && (flags.rst() || flags.fin() || (progress.is_closed() && progress.answered))
+}
+
 fn basis(rule: &Explanation) -> &'static str {
     if rule.basis == Basis::Inferred { " (inferred)" } else { "" }
 }
@@ -151,10 +157,7 @@ impl Way<'_> {
                 StepKind::Conntrack => trip.tracking.entry().is_none() || trip.clashed,
                 StepKind::Deliver => step.link.is_none(),
                 StepKind::Hairpin => false,
-                // Whoever gets a reset frees it.
-                StepKind::Drop => {
-                    step.hop == 0 || !(trip.arrived() && trip.transport.tcp_flags().rst())
-                }
+                StepKind::Drop => step.hop == 0 || !is_tidied_away(self.passage),
                 _ => true,
             }
     }
@@ -172,7 +175,7 @@ impl Way<'_> {
                 .map_or(String::new(), |before| format!("{before} "));
             let mut text = format!("{from}→ {}", named(to));
             if let Some(rule) = &step.rule {
-                let _ = write!(text, "  {}", self.rule_name(rule));
+                let _ = write!(text, "  {}", self.rule_name(rule, step.kind));
             } else if let Some(service) = virtual_service(step, facts) {
                 let _ = write!(text, "  IPVS {} ({})", service.address, service.scheduler);
             }
@@ -201,9 +204,11 @@ impl Way<'_> {
             StepKind::Hairpin => ("turn", format!("hairpin: back out of {link}"), CYAN),
             StepKind::Encap => ("wrap", tunnel("to", |outer| outer.dst), CYAN),
             StepKind::Decap => ("open", tunnel("from", |outer| outer.src), CYAN),
-            StepKind::Rule => {
-                ("rule", step.rule.as_ref().map_or(tuple, |rule| self.rule_name(rule)), YELLOW)
-            }
+            StepKind::Rule => (
+                "rule",
+                step.rule.as_ref().map_or(tuple, |rule| self.rule_name(rule, step.kind)),
+                YELLOW,
+            ),
             StepKind::Conntrack => {
                 let mut text = conntrack_state(step, passage).to_owned();
                 match (&passage.trip.objection, passage.packet.hops[step.hop].at.tracking.entry()) {
@@ -285,11 +290,17 @@ impl Way<'_> {
         notes.into_iter().flatten().collect::<Vec<_>>().join(", ") + &self.details(step)
     }
 
-    fn rule_name(&self, rule: &Explanation) -> String {
+    /// Which chain the line of jumps starts at, if there is one. For NAT, the base chain goes without saying.
+    fn path_start(&self, rule: &Explanation, kind: StepKind) -> Option<usize> {
+        let start = usize::from(!self.verbose && kind != StepKind::Rule);
+        (rule.trail.jumps.len() > start).then_some(start)
+    }
+
+    fn rule_name(&self, rule: &Explanation, kind: StepKind) -> String {
         let trail = &rule.trail;
         let place = if self.verbose { rule_place(trail) } else { shorten(&rule_place(trail)) };
         // Where there are jumps, their line says it.
-        let basis = if trail.jumps.is_empty() { basis(rule) } else { "" };
+        let basis = if self.path_start(rule, kind).is_none() { basis(rule) } else { "" };
         match (&trail.rule.comment, trail.policy) {
             (_, true) => format!("{place} policy{basis}"),
             (Some(comment), _) => format!("{place} \"{comment}\"{basis}"),
@@ -308,11 +319,7 @@ impl Way<'_> {
         if self.verbose || kind == StepKind::Rule {
             page.line(lead, &format!("{}: {}", trail.backend, trail.rule.text), DIM)?;
         }
-        if trail.jumps.is_empty() {
-            return Ok(());
-        }
-        // For NAT, the base chain goes without saying.
-        let skip = usize::from(!self.verbose && kind != StepKind::Rule);
+        let Some(skip) = self.path_start(rule, kind) else { return Ok(()) };
         let path: Vec<_> = rule_path(trail)
             .skip(skip)
             .map(|chain| if self.verbose { chain.to_owned() } else { shorten(chain) })

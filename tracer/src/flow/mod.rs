@@ -6,6 +6,7 @@
 //! in some queue, and is handed on a second time if it moves.
 
 mod backends;
+mod harm;
 mod packet;
 mod progress;
 mod steps;
@@ -15,8 +16,9 @@ mod tracker;
 mod trip;
 
 pub use backends::{Backend, Backends, Way};
+pub use harm::Harm;
 pub use packet::{Hop, Packet, PacketId};
-pub use progress::{Awaited, Harm, Notice, Progress, Trouble, Wait};
+pub use progress::{Awaited, Notice, Progress, Trouble, Wait};
 use serde::Serialize;
 pub use steps::{Step, StepKind, steps};
 pub use table::{Flow, FlowId};

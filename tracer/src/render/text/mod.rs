@@ -1,6 +1,7 @@
 //! Text for a terminal, 100 columns wide.
 
 mod fold;
+mod rule;
 mod summary;
 mod way;
 

@@ -8,12 +8,11 @@ use std::{
 
 use anstyle::Style;
 use jiff::tz::TimeZone;
-use tracer_rules::{Basis, Explanation};
 
 use super::{CYAN, DIM, PLAIN, Page, RED, YELLOW};
 use crate::{
     analysis::Passage,
-    diagnose::{explain_drop, rule_path, rule_place},
+    diagnose::explain_drop,
     facts::Facts,
     flow::{Direction, Fate, Flow, FlowId, Step, StepKind},
     packet::Fragment,
@@ -50,26 +49,10 @@ pub fn duration(took: Duration) -> String {
     }
 }
 
-/// kube-proxy's chains end in a hash, of which the start is enough to find them by.
-fn shorten(chain: &str) -> String {
-    match chain.rsplit_once('-') {
-        Some((stem, hash))
-            if hash.len() >= 16 && hash.bytes().all(|b| b.is_ascii_alphanumeric()) =>
-        {
-            format!("{stem}-{}…", &hash[..4])
-        }
-        _ => chain.to_owned(),
-    }
-}
-
 /// Whether its receiver freed it only because it ends the connection, or comes after the end.
 pub fn is_tidied_away(Passage { trip, flow, .. }: &Passage) -> bool {
     let (flags, progress) = (trip.transport.tcp_flags(), &flow.progress);
     trip.arrived() && (flags.rst() || flags.fin() || (progress.is_closed() && progress.answered))
-}
-
-fn basis(rule: &Explanation) -> &'static str {
-    if rule.basis == Basis::Inferred { " (inferred)" } else { "" }
 }
 
 pub struct Way<'a> {
@@ -288,42 +271,5 @@ impl Way<'_> {
             }),
         ];
         notes.into_iter().flatten().collect::<Vec<_>>().join(", ") + &self.details(step)
-    }
-
-    /// Which chain the line of jumps starts at, if there is one. For NAT, the base chain goes without saying.
-    fn path_start(&self, rule: &Explanation, kind: StepKind) -> Option<usize> {
-        let start = usize::from(!self.verbose && kind != StepKind::Rule);
-        (rule.trail.jumps.len() > start).then_some(start)
-    }
-
-    fn rule_name(&self, rule: &Explanation, kind: StepKind) -> String {
-        let trail = &rule.trail;
-        let place = if self.verbose { rule_place(trail) } else { shorten(&rule_place(trail)) };
-        // Where there are jumps, their line says it.
-        let basis = if self.path_start(rule, kind).is_none() { basis(rule) } else { "" };
-        match (&trail.rule.comment, trail.policy) {
-            (_, true) => format!("{place} policy{basis}"),
-            (Some(comment), _) => format!("{place} \"{comment}\"{basis}"),
-            (None, _) => place + basis,
-        }
-    }
-
-    fn write_rule(
-        &self,
-        page: &mut Page<impl Write>,
-        lead: &str,
-        rule: &Explanation,
-        kind: StepKind,
-    ) -> io::Result<()> {
-        let trail = &rule.trail;
-        if self.verbose || kind == StepKind::Rule {
-            page.line(lead, &format!("{}: {}", trail.backend, trail.rule.text), DIM)?;
-        }
-        let Some(skip) = self.path_start(rule, kind) else { return Ok(()) };
-        let path: Vec<_> = rule_path(trail)
-            .skip(skip)
-            .map(|chain| if self.verbose { chain.to_owned() } else { shorten(chain) })
-            .collect();
-        page.line(lead, &format!("{}{}", path.join(" → "), basis(rule)), DIM)
     }
 }

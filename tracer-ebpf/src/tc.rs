@@ -67,7 +67,7 @@ fn buffer(context: &TcContext) -> Pointer {
 fn buffer_low(context: &TcContext) -> u32 {
     let low: u64;
     // SAFETY: the instruction touches only the two registers named.
-    unsafe { asm!("w0 = w1", in("r1") context.as_ptr(), lateout("r0") low, options(pure, nomem)) };
+    unsafe { asm!("w0 = w1", in("r1") context.as_ptr(), lateout("r0") low, options(nostack)) };
     low as u32
 }
 

@@ -44,7 +44,13 @@ impl Artifacts {
             lab_only.args(["build", "--package=viptrace-tests"]);
             lab_only
         };
-        Self::of(command.args(["--bins", "--test=e2e"]).args(unit_tests.then_some("--tests")))
+        let mut built = Self::of(command.args(["--bins", "--test=e2e"]))?;
+        // In one command, `--tests` would take the place of `--test`.
+        if unit_tests {
+            let tests = Self::of(cargo_for_tests("build").arg("--tests"))?.0;
+            built.0.extend(tests.into_iter().filter(|each| each.is_test));
+        }
+        Ok(built)
     }
 
     /// Runs a `cargo build`.

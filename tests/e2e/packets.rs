@@ -18,12 +18,30 @@ pub fn tests() -> Vec<Test> {
         case!(header_options, Family::V6),
         case!(fragments, Family::V4),
         case!(fragments, Family::V6),
+        case!(look_alikes_are_told_apart),
         case!(vlan_tag),
         case!(segmentation_offload),
         case!(sctp),
         case!(dns, Family::V4).also(Environment::NEWEST_GUEST),
         case!(dns, Family::V6),
     ]
+}
+
+/// IPv6 has no identifier, and a promiscuous bridge sends each packet on in a recycled buffer.
+fn look_alikes_are_told_apart() -> Result<()> {
+    const COUNT: usize = 50;
+    let lab = Lab::build(Family::V6, Proxy::IptablesNft, Lab::kubenet)?;
+    lab.node().ip("link set cbr0 promisc on")?;
+    let trace = trace(&lab, "{shop}", |lab| {
+        let socket = lab.client().datagrams("{shop}:7")?;
+        (0..COUNT).try_for_each(|_| {
+            socket.send(b"same").and_then(|_| socket.recv(&mut [0; 4])).map(drop)
+        })?;
+        Ok(())
+    })?;
+    let delivered = trace.matching(&json!({"step": "deliver"})).len();
+    trace.check(delivered == 2 * COUNT, format_args!("{delivered} packets were delivered"))?;
+    trace.has_no_alarm()
 }
 
 fn routed(family: Family) -> Result<Lab> {

@@ -56,9 +56,10 @@ impl Hop {
     /// What NAT, routing and bridging leave alone.
     fn fingerprint(&self) -> (u32, u16, u64, u8) {
         let (numbers, flags) = match self.headers.transport {
-            // Merging and splitting segments moves PSH.
+            // Merging and splitting segments moves PSH, so its bit says whether there is any data.
             Transport::Tcp { seq, ack, flags } => {
-                (u64::from(seq) << 32 | u64::from(ack), flags.0 & 0x17)
+                let has_data = u8::from(self.headers.payload > 0) << 3;
+                (u64::from(seq) << 32 | u64::from(ack), flags.0 & 0x17 | has_data)
             }
             Transport::Udp { length } => (length.into(), 0),
             Transport::Sctp { chunk } => (self.headers.payload.into(), chunk),
@@ -114,6 +115,17 @@ impl Packet {
                 && ((seen.is_ingress() && hop.is_ingress())
                     || (seen.is_egress() && hop.is_egress()))
         })
+    }
+
+    /// Whether the sighting's buffer is surely still this packet's, and not recycled for a look-alike.
+    pub(super) fn still_holds(&self, hop: &Hop, facts: &Facts) -> bool {
+        let last = self.hops.iter().rfind(|seen| seen.at.buffer == hop.at.buffer);
+        let is_recycled = last.is_some_and(|last| {
+            // What has left may yet be dropped under any tuple, since a pod can have NAT of its own.
+            last.headers.tuple != hop.headers.tuple
+                && (last.dropped().is_some() || (last.exits(facts) && hop.dropped().is_none()))
+        });
+        !is_recycled && !self.has_passed(hop)
     }
 
     /// Whether a sighting can be this packet's, or a copy's, rather than a later packet that looks the

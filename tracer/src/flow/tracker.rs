@@ -52,7 +52,8 @@ impl Tracker {
         let Sighting { context, bytes, headers } = sighting;
         let hop = Hop { at: context, headers };
         let by_buffer = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get(id));
-        let by_buffer = by_buffer.filter(|packet| packet.continues_with(&hop, facts));
+        let by_buffer = by_buffer
+            .filter(|packet| packet.continues_with(&hop, facts) && packet.still_holds(&hop, facts));
         let (known, (flow, forward)) = match by_buffer {
             Some(packet) => (Some(packet.id), (packet.flow, packet.forward)),
             None => {

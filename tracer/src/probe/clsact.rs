@@ -8,23 +8,20 @@
 use std::{
     collections::HashMap,
     os::{
+        fd::{AsFd, AsRawFd},
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixDatagram},
     },
 };
 
-use anyhow::{Context, Result, anyhow, bail};
-use aya::programs::{
-    SchedClassifier, TcAttachType,
-    tc::{self, NlOptions, TcAttachOptions},
-};
+use anyhow::{Context, Result, bail, ensure};
+use aya::programs::{SchedClassifier, TcAttachType};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
-    tc::{TcAttribute, TcFilterBpfOption, TcHandle, TcMessage, TcOption},
+    tc::{TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption},
 };
 
-use super::errors;
 use crate::{
     node::Netlink,
     record::{IfIndex, Link},
@@ -33,8 +30,8 @@ use crate::{
 const HANDLE_MAJOR: u16 = 0x7670;
 const ADDED_QDISC: u16 = 1 << 15;
 const PROGRAM_PREFIX: &str = "viptrace_";
-/// The first priority. Among eBPF filters of one priority, the newest runs first.
-const PRIORITY: u16 = 1;
+/// Priorities are tried from 1 to this. Among eBPF filters of one priority, the newest runs first.
+const LAST_PRIORITY: u16 = 16;
 const QDISC: TcHandle = TcHandle { major: 0xffff, minor: 0xfff1 };
 const SIDES: [TcHandle; 2] =
     [TcHandle { major: 0xffff, minor: 0xfff2 }, TcHandle { major: 0xffff, minor: 0xfff3 }];
@@ -114,7 +111,7 @@ impl Clsact {
 
     pub fn attach(
         &mut self,
-        program: &mut SchedClassifier,
+        (program, name): (&SchedClassifier, &str),
         link: &Link,
         side: TcAttachType,
     ) -> Result<()> {
@@ -130,18 +127,31 @@ impl Clsact {
         {
             bail!("its ingress qdisc takes no egress filter, so only arriving packets are seen");
         }
-        let handle =
-            tc::TcHandle::new(HANDLE_MAJOR, self.run | if added { ADDED_QDISC } else { 0 });
-        let options =
-            TcAttachOptions::Netlink(NlOptions { priority: PRIORITY, handle, classid: None });
-        let id = program.attach_with_options(&link.name, side, options).map_err(|error| {
-            anyhow!(
-                "cannot go first, as when a filter of another kind has priority 1: {}",
-                errors::brief(&error)
-            )
-        })?;
-        // The link is only a note of the filter's place. Filters are found again by their handles.
-        std::mem::forget(program.take_link(id)?);
+        let mut filter = message(link.index, SIDES[usize::from(side == TcAttachType::Egress)]);
+        let minor = self.run | if added { ADDED_QDISC } else { 0 };
+        filter.header.handle = TcHandle { major: HANDLE_MAJOR, minor };
+        let options = [
+            TcFilterBpfOption::ProgFd(program.fd()?.as_fd().as_raw_fd() as u32),
+            TcFilterBpfOption::ProgName(name.to_owned()),
+            TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
+        ];
+        filter.attributes = vec![
+            TcAttribute::Kind("bpf".to_owned()),
+            TcAttribute::Options(options.map(TcOption::Bpf).into()),
+        ];
+        let mut add = |priority: u16, protocol: libc::c_int| {
+            filter.header.info = u32::from(priority) << 16 | u32::from((protocol as u16).to_be());
+            self.netlink
+                .change(Message::NewTrafficFilter(filter.clone()), NLM_F_CREATE | NLM_F_EXCL)
+        };
+        // The filters of one priority must be of one kind and protocol. Where another's has the first,
+        // each family takes the best that it can get.
+        if add(1, libc::ETH_P_ALL).is_err() {
+            for protocol in [libc::ETH_P_IP, libc::ETH_P_IPV6] {
+                let is_added = (1..=LAST_PRIORITY).any(|priority| add(priority, protocol).is_ok());
+                ensure!(is_added, "the kernel takes no eBPF filter there; is cls_bpf built?");
+            }
+        }
         Ok(())
     }
 

@@ -97,7 +97,7 @@ impl Attachments {
                 }
             }
             if let Some(clsact) = &mut self.clsact
-                && let Err(error) = clsact.attach(program, link, side)
+                && let Err(error) = clsact.attach((program, name), link, side)
             {
                 return Ok(Err(error.to_string()));
             }

@@ -172,7 +172,8 @@ impl Table {
             },
             recent: Default::default(),
             keys: Vec::with_capacity(2),
-            queued_at: time,
+            // It gets a second chance like any other, or the newest flow would be the first to go.
+            queued_at: Time::default(),
         };
         self.flows.insert(id, Box::new(flow));
         self.queue.push_back(id);
@@ -211,5 +212,45 @@ impl Table {
             return Some((flow, active));
         }
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        packet::Headers,
+        record::{BufferId, Context, Point, Tracking},
+    };
+
+    #[test]
+    fn the_oldest_flow_makes_room_though_all_but_the_newest_were_seen_again() {
+        let datagram = [
+            0x45, 0, 0, 28, 0, 1, 0, 0, 64, 17, 0, 0, 192, 0, 2, 1, 192, 0, 2, 2, 4, 0, 0, 9, 0, 8,
+            0, 0,
+        ];
+        let at = Context {
+            time: Time(1),
+            point: Point::Ingress,
+            buffer: BufferId(1),
+            link: None,
+            in_link: None,
+            route_link: None,
+            mark: 0,
+            macs: None,
+            gso_size: 0,
+            length_kib: 0,
+            inner_at: None,
+            tracking: Tracking::None,
+            nat: None,
+        };
+        let hop = Hop { at, headers: Headers::parse(&datagram, None, 0).expect("it is a packet") };
+        let mut table = Table::default();
+        for _ in 0..MAX_FLOWS {
+            let id = table.create(&hop);
+            table.get(id).expect("it was just made").last_seen = Time(2);
+        }
+        table.create(&hop);
+        assert_eq!(table.evict(Time(3)).map(|(flow, _)| flow.id), Some(FlowId(1)));
     }
 }

@@ -93,7 +93,7 @@ fn pump(
             return Ok(());
         }
         if drained {
-            thread::sleep(if busy { BUSY_POLL } else { IDLE_POLL });
+            thread::sleep(if now.since(last_event) < IDLE_TICK { BUSY_POLL } else { IDLE_POLL });
         }
     }
 }

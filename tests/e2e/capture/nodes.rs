@@ -5,9 +5,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use viptrace_tests::capture::Folder;
-use viptrace_tests::lab::{Action, Family, Lab, Role};
+use viptrace_tests::lab::{Action, DEADLINE, Family, Lab, Role};
 use viptrace_tests::proxy::Proxy;
 use viptrace_tests::trace::Trace;
+use viptrace_tests::tracer::Tracer;
 use viptrace_tests::traffic::Symptom;
 
 use crate::{Test, case, fetch, lab};
@@ -27,6 +28,7 @@ pub fn tests() -> Vec<Test> {
         case!(a_packet_is_followed_through_snat),
         case!(a_blocked_tunnel_never_reaches_the_peer),
         case!(a_blocked_reply_never_reaches_the_client),
+        case!(the_sender_goes_on_after_the_receiver_has_stopped),
         case!(a_stale_mac_is_dropped_by_the_peer),
         case!(a_rule_on_the_peer_is_named),
         case!(a_peer_that_could_not_see_it_settles_nothing),
@@ -35,6 +37,13 @@ pub fn tests() -> Vec<Test> {
 
 /// Traces both nodes while the client fetches from the shop.
 fn record(lab: &Lab, far_target: &str, symptom: Symptom) -> Result<Folder> {
+    let (folder, far) = record_near(lab, far_target, symptom)?;
+    far.stop()?;
+    Ok(folder)
+}
+
+/// The same, but leaves the far node's trace running.
+fn record_near(lab: &Lab, far_target: &str, symptom: Symptom) -> Result<(Folder, Tracer)> {
     let folder = Folder::new(lab)?;
     let mut near = folder.record(lab, Role::Node, "near", "{shop}")?;
     let far = folder.record(lab, Role::Peer, "far", far_target)?;
@@ -45,8 +54,7 @@ fn record(lab: &Lab, far_target: &str, symptom: Symptom) -> Result<Folder> {
     anyhow::ensure!(seen == symptom, "the client saw {seen:?}");
     near.read_until(Duration::from_millis(1300), |_| false);
     near.stop()?;
-    far.stop()?;
-    Ok(folder)
+    Ok((folder, far))
 }
 
 fn each_reading(folder: &Folder, check: impl Fn(&Trace) -> Result<()>) -> Result<()> {
@@ -120,14 +128,30 @@ fn a_blocked_tunnel_never_reaches_the_peer() -> Result<()> {
     })
 }
 
-fn a_blocked_reply_never_reaches_the_client() -> Result<()> {
+fn has_lost_reply(story: &Trace) -> Result<()> {
     let message = "packets left far in VXLAN, and never reached near";
-    each_reading(&record(&blocked("{peer}")?, "{far}", Symptom::Silence)?, |story| {
-        has_only_finding(
-            story,
-            json!({"code": "tunnel-no-reply", "message": message, "basis": "observed"}),
-        )
-    })
+    has_only_finding(
+        story,
+        json!({"code": "tunnel-no-reply", "message": message, "basis": "observed"}),
+    )
+}
+
+fn a_blocked_reply_never_reaches_the_client() -> Result<()> {
+    each_reading(&record(&blocked("{peer}")?, "{far}", Symptom::Silence)?, has_lost_reply)
+}
+
+fn the_sender_goes_on_after_the_receiver_has_stopped() -> Result<()> {
+    let lab = blocked("{peer}")?;
+    let (folder, mut far) = record_near(&lab, "{far}", Symptom::Silence)?;
+    let stopped = jiff::Timestamp::now();
+    let is_later = |event: &&Value| {
+        let time = event["time"].as_str().and_then(|time| time.parse().ok());
+        time.is_some_and(|time: jiff::Timestamp| time > stopped)
+    };
+    let reply = json!({"step": "encap", "flags": "SYN-ACK"});
+    let repeated = far.read_until(DEADLINE, |trace| trace.matching(&reply).iter().any(is_later));
+    far.stop()?.check(repeated, "the SYN-ACK was not sent again")?;
+    each_reading(&folder, has_lost_reply)
 }
 
 fn reached_far_and(fault: Action, code: &str, evidence: &str) -> Result<()> {

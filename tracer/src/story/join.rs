@@ -48,11 +48,25 @@ pub struct Visit {
     /// The node dropped a packet of it, short of its receiver.
     pub has_dropped: bool,
     /// For each direction, the last packet that left for another machine, and the last with data.
-    pub departures: [[Option<Departure>; 2]; 2],
+    last: [[Option<Departure>; 2]; 2],
+    /// Those that were the last when some node's trace ended, since it cannot have seen a later one.
+    earlier: Vec<Departure>,
     /// The last packet that came from another node.
     pub arrival: Option<Arrival>,
     /// Another node has counted it in the backend table: as an attempt, and as answered.
     counted: Option<bool>,
+}
+
+impl Visit {
+    fn new(node: NodeId, flow: FlowId) -> Self {
+        let (has_dropped, last, earlier, arrival, counted) = Default::default();
+        Self { node, flow, has_dropped, last, earlier, arrival, counted }
+    }
+
+    /// The packets that another node may have missed.
+    pub fn departures(&self) -> impl Iterator<Item = &Departure> {
+        self.earlier.iter().chain(self.last.as_flattened().iter().flatten())
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -89,6 +103,8 @@ pub struct Join {
     ends: Recent<(Print, Side), VecDeque<End>, MAX_PACKETS>,
     /// The last flow to leave a node with each tuple, for packets that were cut or merged on the way.
     tuples: Recent<Tuple, (NodeId, FlowId), MAX_FLOWS>,
+    /// For each trace that has ended, the last time at which a packet could leave and be in it.
+    horizons: Vec<Time>,
     /// The attempts and answers at a node's backend that another node has counted too.
     pub counted: FxHashMap<(NodeId, Endpoint), (u64, u64)>,
 }
@@ -98,6 +114,10 @@ impl Join {
     pub fn keep(&mut self, passage: &Passage) {
         self.kept = (self.kept.0.max(passage.flow_id.0), self.kept.1.max(passage.packet_id.0));
         self.last = self.kept;
+    }
+
+    pub fn trace_ended(&mut self, horizon: Time) {
+        self.horizons.push(horizon);
     }
 
     /// The story's number for one of a node's flows.
@@ -162,7 +182,7 @@ impl Join {
             noun: trip.noun(),
             headers: hop.headers,
         });
-        self.visit(node, flow, passage, arrival, leaving);
+        self.visit(node, flow, passage, arrival, leaving, common);
         ids
     }
 
@@ -192,6 +212,7 @@ impl Join {
         passage: &Passage,
         arrival: Option<Arrival>,
         leaving: Option<&Hop>,
+        common: impl Fn(Time) -> Time,
     ) {
         let Passage { flow, trip, packet, .. } = passage;
         if self.journeys.peek(&id).is_none() {
@@ -200,9 +221,8 @@ impl Join {
         let Some(Journey { visits, .. }) = self.journeys.get(&id) else { return };
         let place = visits.iter().position(|visit| visit.node == node).unwrap_or(visits.len());
         if place == visits.len() {
-            let (has_dropped, departures, arrival, counted) = Default::default();
             visits.reserve_exact(1);
-            visits.push(Visit { node, flow: flow.id, has_dropped, departures, arrival, counted });
+            visits.push(Visit::new(node, flow.id));
         }
         let visit = &mut visits[place];
         visit.flow = flow.id;
@@ -211,10 +231,18 @@ impl Join {
         visit.arrival = arrival.or(visit.arrival);
         if let Some(Hop { at, headers }) = leaving.filter(|hop| hop.headers.error().is_none()) {
             let has_data = packet.first().headers.payload > 0;
-            let noun = trip.noun();
-            visit.departures[usize::from(trip.direction == Direction::Reply)]
-                [usize::from(has_data)] =
-                Some(Departure { time: at.time, noun, link: at.link, headers: *headers });
+            let (time, link, noun) = (at.time, at.link, trip.noun());
+            let last = &mut visit.last[usize::from(trip.direction == Direction::Reply)];
+            let before = last[usize::from(has_data)].replace(Departure {
+                time,
+                noun,
+                link,
+                headers: *headers,
+            });
+            visit.earlier.extend(before.filter(|before| {
+                let between = common(before.time)..common(time);
+                self.horizons.iter().any(|horizon| between.contains(horizon))
+            }));
         }
         let is_second = place > 0 && !flow.has_dnat();
         let key = (node, flow.service());

@@ -147,6 +147,7 @@ impl Story<'_> {
             }
             Record::Fact(_, fact) => self.stage.learn(fact),
             Record::End(end) => {
+                self.stage.trace_ended(merge.skew.common(id, node.horizon()));
                 notice_of(end, &node.label).into_iter().for_each(|line| self.listener.notice(line))
             }
             _ => {}

@@ -1,6 +1,6 @@
 //! One of a story's traces.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, time::Duration};
 
 use super::select::Selection;
 use crate::{
@@ -9,6 +9,9 @@ use crate::{
     filter::Filter,
     record::{End, Fact, LinkKind, LossCause, Record, Start, Time},
 };
+
+/// A packet that left for a node this shortly before its trace ended may have arrived after it.
+const ON_THE_WAY: Duration = Duration::from_millis(50);
 
 /// Counts the traces in the order that they are first read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -64,6 +67,11 @@ impl Node {
             _ => {}
         }
         self.now = self.now.max(record.time());
+    }
+
+    /// The last time at which a packet could leave for it and be in the records so far.
+    pub fn horizon(&self) -> Time {
+        self.now - ON_THE_WAY
     }
 
     /// An address that tells it from a node of the same name: one on an uplink, if it has any.

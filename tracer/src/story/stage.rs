@@ -66,6 +66,10 @@ impl<'a> Stage<'a> {
         }
     }
 
+    pub fn trace_ended(&mut self, horizon: Time) {
+        self.join.trace_ended(horizon);
+    }
+
     pub fn for_node<'b>(&'b mut self, id: NodeId, label: &'b str, skew: &'b Skew) -> Voice<'a, 'b> {
         Voice { stage: self, id, label, skew }
     }

@@ -6,7 +6,7 @@ use std::{io, sync::mpsc, time::Duration};
 use serde_json::{Value, json};
 use viptrace::{
     capture::Error,
-    record::{LossCause, Lost, Record},
+    record::{End, Ending, LossCause, Lost, Record, Time},
     render::Json,
     story::{self, Options, Source},
 };
@@ -96,6 +96,26 @@ fn absence_proves_less_where_the_receiver_may_have_missed_it() {
         finding["evidence"].to_string().contains("far, was not being traced then"),
         "{finding}"
     );
+}
+
+#[test]
+fn a_packet_is_missed_though_its_retransmission_left_after_the_receiver_stopped() {
+    let sent = story(&unpacked("far"), "").lines("event");
+    let sent = sent.iter().filter(|it| it["flow"] == 3 && it["step"] == "encap");
+    let times: Vec<jiff::Timestamp> =
+        sent.map(|it| it["time"].as_str().unwrap().parse().unwrap()).collect();
+    assert_eq!(times.len(), 2, "the SYN is sent twice");
+    let verdicts_if_stopped = |millis| {
+        let end = Time(times[0].as_nanosecond() as u64) + Duration::from_millis(millis);
+        let mut far = records("far");
+        far.retain(|record| record.time() < end);
+        far.push(Record::End(End::early(end, Ending::Finished)));
+        verdicts(&story(&encode(&far), ""))
+    };
+    assert_eq!(verdicts_if_stopped(500), [json!([NEVER_REACHED, "observed"])]);
+    // The first may still have been on its way.
+    let too_soon = verdicts_if_stopped(1);
+    assert!(too_soon.len() == 1 && too_soon[0][0] != NEVER_REACHED, "{too_soon:?}");
 }
 
 #[test]

@@ -72,9 +72,7 @@ struct Missing<'a> {
 pub fn settle(origin: Origin, flow: FlowId, arrivals: &Arrivals, scene: Scene) -> (Cause, Finding) {
     let mut finding = scene.retell(origin, Some(flow));
     let visits = scene.visits(origin.0, flow);
-    let sent = visits.iter().flat_map(|visit| {
-        visit.departures.as_flattened().iter().flatten().map(|packet| (visit.node, packet))
-    });
+    let sent = visits.iter().flat_map(|visit| visit.departures().map(|it| (visit.node, it)));
     let missing = sent.filter_map(|(from, packet)| {
         let address =
             packet.headers.tunnel.map_or(packet.headers.tuple.dst, |tunnel| tunnel.outer.dst);
@@ -89,7 +87,8 @@ pub fn settle(origin: Origin, flow: FlowId, arrivals: &Arrivals, scene: Scene) -
         Some(Missing { from, to, packet, time: time(to), is_followed })
     });
     let first = missing.min_by_key(|it| {
-        (blindness(it, scene).is_some(), scene.skew.common(it.from, it.packet.time))
+        let is_outside = !outside(it.to, it.time, scene).is_zero();
+        (blindness(it, scene).is_some(), is_outside, scene.skew.common(it.from, it.packet.time))
     });
     let Some(missing) = first else { return (Cause::Own(origin), finding) };
     if let Some(text) = blindness(&missing, scene) {
@@ -106,7 +105,7 @@ fn outside(node: NodeId, time: Time, scene: Scene) -> Duration {
     if node.start.is_none() {
         return Duration::MAX;
     }
-    node.since.since(time).max(time.since(node.now))
+    node.since.since(time).max(time.since(node.horizon()))
 }
 
 fn is_compared(missing: &Missing, scene: Scene) -> bool {

@@ -92,7 +92,7 @@ impl<'a> Scene<'a> {
     }
 
     fn is_guess(self, finding: &Finding, visit: &Visit) -> bool {
-        let has_left = visit.departures.as_flattened().iter().any(Option::is_some);
+        let has_left = visit.departures().next().is_some();
         finding.basis == Basis::Inferred && has_left && !visit.has_dropped
     }
 

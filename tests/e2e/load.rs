@@ -5,13 +5,14 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::Child;
 use std::sync::mpsc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use nix::pty::openpty;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
+use viptrace_tests::capture::Folder;
 use viptrace_tests::lab::{Attachment, DEADLINE, Lab, Role};
 use viptrace_tests::proxy::Rules;
 use viptrace_tests::trace::Trace;
@@ -32,6 +33,7 @@ pub fn tests() -> Vec<Test> {
         Test::new("load::a_syn_flood", || a_syn_flood("{visitor}")),
         Test::new("load::a_syn_flood_that_a_pod_resets", || a_syn_flood("{client}")),
         case!(a_slow_reader_gets_everything),
+        case!(a_backlog_does_not_lengthen_the_trace),
         case!(the_status_line),
         case!(many_pods_come_and_go),
         case!(rules_are_rewritten),
@@ -39,8 +41,8 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// A JSON trace that is ready, and whose output nobody reads yet.
-fn start_stalled(lab: &Lab) -> Result<(Child, Process)> {
-    let mut command = Tracer::command(lab, "{shop} -o json")?;
+fn start_stalled(lab: &Lab, arguments: &str) -> Result<(Child, Process)> {
+    let mut command = Tracer::command(lab, &format!("{{shop}} -o json {arguments}"))?;
     let mut child = lab.node().enter(|| Ok(command.spawn()?))?;
     let mut greeting = String::new();
     BufReader::new(child.stderr.as_mut().context("no pipe")?).read_line(&mut greeting)?;
@@ -87,7 +89,7 @@ fn a_stalled_pipe() -> Result<()> {
     let lab = lab(Lab::kubenet)?;
     lab.iptables("filter", FIREWALL)?;
     let load = Load::new(&lab)?;
-    let (child, process) = start_stalled(&lab)?;
+    let (child, process) = start_stalled(&lab, "")?;
     load.packets(FLOOD, 100_000.0)?;
     let when_full = process.peak_memory()?.total();
     load.packets(3 * FLOOD, f64::INFINITY)?;
@@ -103,7 +105,7 @@ fn a_syn_flood(source: &str) -> Result<()> {
     let lab = lab(Lab::kubenet)?;
     lab.iptables("filter", FIREWALL)?;
     let load = Load::new(&lab)?;
-    let (child, process) = start_stalled(&lab)?;
+    let (child, process) = start_stalled(&lab, "")?;
     let ports = 10_000..35_000;
     load.syn_flood(source, ports.clone())?;
     hit_the_firewall(&lab)?;
@@ -114,7 +116,7 @@ fn a_syn_flood(source: &str) -> Result<()> {
 fn a_slow_reader_gets_everything() -> Result<()> {
     let lab = lab(Lab::kubenet)?;
     let load = Load::new(&lab)?;
-    let (mut child, process) = start_stalled(&lab)?;
+    let (mut child, process) = start_stalled(&lab, "")?;
     load.packets(3000, f64::INFINITY)?;
     kill(process.0, Signal::SIGINT)?;
     let pipe = child.stdout.as_mut().context("no pipe")?;
@@ -125,6 +127,28 @@ fn a_slow_reader_gets_everything() -> Result<()> {
     let trace = Tracer::adopt(child, lab.family).finish()?;
     trace.has_exit_code(0)?;
     trace.has(json!({"type": "summary", "packets": 3000, "lost": 0})).map(drop)
+}
+
+/// Silence is judged by the trace's time, so that has to end when the probes stop, not when the last of
+/// their events is read.
+fn a_backlog_does_not_lengthen_the_trace() -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    let (load, folder) = (Load::new(&lab)?, Folder::new(&lab)?);
+    let (child, process) = start_stalled(&lab, &folder.write("trace"))?;
+    // For long enough to fill every queue behind the ring buffer.
+    load.packets(3000, 1000.0)?;
+    kill(process.0, Signal::SIGINT)?;
+    let start = Instant::now();
+    while process.has_links()? {
+        ensure!(start.elapsed() < DEADLINE, "the probes stay attached");
+        thread::sleep(Duration::from_millis(20));
+    }
+    let detached = SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64();
+    Tracer::adopt(child, lab.family).finish()?.check_complete()?;
+    let row = folder.run("capinfos -T -r -S -e trace")?;
+    let end: f64 = row.split_whitespace().last().unwrap_or_default().parse()?;
+    ensure!(end <= detached, "the trace claims {:.3} s that no probe saw", end - detached);
+    Ok(())
 }
 
 fn the_status_line() -> Result<()> {

@@ -56,13 +56,21 @@ impl Process {
         Ok(self.objects("prog_id")?.into_iter().filter_map(runs).collect())
     }
 
+    /// Whether it holds a link that keeps a program attached.
+    pub fn has_links(self) -> Result<bool> {
+        Ok(self.descriptors()?.any(|info| field(&info, "link_id").is_some()))
+    }
+
     /// What the kernel says of each map or program that the process holds.
     fn objects(self, id: &str) -> Result<BTreeMap<u64, String>> {
-        let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", self.0))?.flatten();
-        let infos = descriptors.filter_map(|entry| fs::read_to_string(entry.path()).ok());
         // A link gives its program's id too.
-        let objects = infos.filter(|info| field(info, "link_id").is_none());
+        let objects = self.descriptors()?.filter(|info| field(info, "link_id").is_none());
         Ok(objects.filter_map(|info| Some((field(&info, id)?, info))).collect())
+    }
+
+    fn descriptors(self) -> Result<impl Iterator<Item = String>> {
+        let entries = fs::read_dir(format!("/proc/{}/fdinfo", self.0))?.flatten();
+        Ok(entries.filter_map(|entry| fs::read_to_string(entry.path()).ok()))
     }
 
     fn read(self, file: &str) -> Result<String> {

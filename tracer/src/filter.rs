@@ -30,6 +30,11 @@ impl Filter {
             && self.interfaces.is_empty())
     }
 
+    /// Whether a target has to be looked up.
+    pub fn has_names(&self) -> bool {
+        self.targets.iter().any(Target::is_name)
+    }
+
     /// In words, such as `10.96.0.1 on port 53`.
     pub fn describe(&self) -> String {
         fn part(word: &str, values: &[impl ToString]) -> Option<String> {

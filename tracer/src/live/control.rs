@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
         mpsc,
     },
@@ -13,22 +13,18 @@ use std::{
 use anyhow::{Context, Result};
 use tokio::{
     runtime::{Builder, Handle},
-    signal::unix::{Signal, SignalKind, signal},
     sync::{Notify as Event, watch},
 };
-use tracer_kube::{Cluster, ClusterFact, Options, Update};
+use tracer_kube::{Cluster, ClusterFact};
 
-use super::{Attached, Notify, Request};
-use crate::{filter::UsageError, node::virtual_services};
+use super::{Attached, Notify, Request, names, signals::Signals};
+use crate::{clock::Clock, filter::UsageError, record::Time};
 
 /// After a signal, output is given up on once no record has been taken for this long.
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 
 /// A longer wait for the probes to come off is explained.
 const QUICK_DETACH: Duration = Duration::from_secs(2);
-
-const NO_SERVICE_NAMES: &str =
-    "IPVS mode keeps no service names on the node. To see them, give --kubeconfig.";
 
 pub struct Control {
     pub cluster: Cluster,
@@ -37,31 +33,10 @@ pub struct Control {
     has_names: bool,
     stop: watch::Sender<bool>,
     done: Arc<Event>,
-    ended: Arc<AtomicBool>,
+    ended: Arc<OnceLock<Time>>,
     progressed: Arc<AtomicBool>,
     notify: Notify,
     thread: Option<thread::JoinHandle<()>>,
-}
-
-struct Signals([Signal; 3]);
-
-impl Signals {
-    fn listen() -> std::io::Result<Self> {
-        Ok(Self([
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::hangup())?,
-        ]))
-    }
-
-    async fn next(&mut self) {
-        let [interrupt, terminate, hangup] = &mut self.0;
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-            _ = hangup.recv() => {}
-        }
-    }
 }
 
 async fn until_stalled(progressed: Arc<AtomicBool>) {
@@ -71,17 +46,11 @@ async fn until_stalled(progressed: Arc<AtomicBool>) {
     }
 }
 
-fn sentence(mut clause: String) -> String {
-    if let Some(initial) = clause.get_mut(..1) {
-        initial.make_ascii_uppercase();
-    }
-    clause + "."
-}
-
 impl Control {
     pub fn start(
         request: &Request,
         node: &str,
+        clock: Clock,
         attached: Attached,
         notify: Notify,
         on_fact: impl Fn(ClusterFact) + Send + Sync + 'static,
@@ -90,38 +59,14 @@ impl Control {
             Builder::new_current_thread().enable_all().build().context("cannot start a runtime")?;
         let entered = runtime.enter();
         let mut signals = Signals::listen().context("cannot listen for signals")?;
-        let options = Options {
-            kubeconfig: request.kubeconfig.clone(),
-            context: request.context.clone(),
-            targets: request.filter.targets.clone(),
-            node_name: Some(node.to_owned()),
-            ..Options::default()
-        };
-        let (probes, tell) = (attached.clone(), notify.clone());
-        let cluster = Cluster::start(options, move |update| match update {
-            Update::Fact(fact) => on_fact(fact),
-            Update::Notice(line) => tell(sentence(line)),
-            Update::Selectors(selectors) => {
-                if let Some(Err(error)) =
-                    probes.lock().as_mut().map(|it| it.conditions.set_named(selectors))
-                {
-                    tell(format!("The filter no longer follows its targets: {error:#}"));
-                }
-            }
-        });
-        let (sources, tell) = (cluster.clone(), notify.clone());
-        runtime.spawn(async move {
-            if sources.lacks_service_names().await && !virtual_services().is_empty() {
-                tell(NO_SERVICE_NAMES.to_owned());
-            }
-        });
+        let cluster = names::start(request, node, &attached, &notify, on_fact);
         drop(entered);
 
         let mut control = Self {
             cluster,
             runtime: runtime.handle().clone(),
             attached: attached.clone(),
-            has_names: request.filter.targets.iter().any(|target| target.is_name()),
+            has_names: request.filter.has_names(),
             stop: watch::Sender::new(false),
             done: Arc::default(),
             ended: Arc::default(),
@@ -140,8 +85,9 @@ impl Control {
             stop.send_replace(true);
             // Detaching takes a while on a large node, and the last output need not wait for it.
             let mut tracer = attached.lock().take();
+            let last_watched = clock.now();
             tracer.take_if(|tracer| tracer.record(false).is_err());
-            ended.store(true, Ordering::Release);
+            ended.get_or_init(|| last_watched);
             if let Some(tracer) = tracer {
                 tracer.detach();
             }
@@ -204,8 +150,8 @@ impl Control {
         self.stop.send_if_modified(|stop| !std::mem::replace(stop, true));
     }
 
-    /// Set once the probes have been stopped, so that no more events will come.
-    pub fn ended(&self) -> Arc<AtomicBool> {
+    /// When the probes stopped. Once it is set, no more events will come.
+    pub fn ended(&self) -> Arc<OnceLock<Time>> {
         self.ended.clone()
     }
 }

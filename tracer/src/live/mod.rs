@@ -8,7 +8,9 @@
 
 mod control;
 mod merge;
+mod names;
 mod pump;
+mod signals;
 mod watch;
 
 use std::{
@@ -70,10 +72,11 @@ pub fn trace(
     let attached = Attached::default();
     let node = node::host_name();
     let (cluster_facts, from_cluster) = mpsc::channel::<(Time, Fact)>();
-    let control = Control::start(request, &node, attached.clone(), notify.clone(), move |fact| {
-        let _ = cluster_facts.send((clock.now(), Fact::Cluster(fact)));
-    })?;
-    let follows_names = request.filter.targets.iter().any(|target| target.is_name());
+    let control =
+        Control::start(request, &node, clock, attached.clone(), notify.clone(), move |fact| {
+            let _ = cluster_facts.send((clock.now(), Fact::Cluster(fact)));
+        })?;
+    let follows_names = request.filter.has_names();
     let rules = Rules::start(control.cluster.clone(), follows_names, {
         let notify = notify.clone();
         move |line| notify(line)

@@ -1,10 +1,7 @@
 //! The thread that copies events out of the ring buffer.
 
 use std::{
-    sync::{
-        atomic::{AtomicBool, Ordering},
-        mpsc::SyncSender,
-    },
+    sync::{OnceLock, mpsc::SyncSender},
     thread,
     time::Duration,
 };
@@ -20,10 +17,11 @@ use crate::{
 /// How long it sleeps when the ring buffer is empty: while events are coming, and while none are.
 const BUSY_POLL: Duration = Duration::from_millis(10);
 const IDLE_POLL: Duration = Duration::from_millis(25);
+const BUSY_POLL_FOR: Duration = Duration::from_millis(250);
 /// The time between ticks: while a recent packet may still time out, and after that.
 const BUSY_TICK: Duration = Duration::from_millis(50);
 const IDLE_TICK: Duration = Duration::from_millis(250);
-const BUSY_FOR: Duration = Duration::from_secs(6);
+const BUSY_TICK_FOR: Duration = Duration::from_secs(6);
 const MISSED_CHECK: Duration = Duration::from_secs(1);
 /// How long it waits for the events of probes that were running as the trace ended.
 const STRAGGLERS: Duration = Duration::from_millis(200);
@@ -45,7 +43,7 @@ pub fn run(
     mut reader: Reader,
     logger: Option<Logger>,
     clock: Clock,
-    ended: &AtomicBool,
+    ended: &OnceLock<Time>,
     out: &SyncSender<Message>,
 ) {
     let message = match pump(&mut reader, logger, clock, ended, out) {
@@ -59,7 +57,7 @@ fn pump(
     reader: &mut Reader,
     mut logger: Option<Logger>,
     clock: Clock,
-    ended: &AtomicBool,
+    ended: &OnceLock<Time>,
     out: &SyncSender<Message>,
 ) -> Result<()> {
     let send = |message| out.send(message).map_err(|_| anyhow::anyhow!("the trace has ended"));
@@ -67,21 +65,22 @@ fn pump(
         (Time::default(), clock.now(), clock.now());
     let mut ended_at = None;
     loop {
-        let (is_last, now) = (ended.load(Ordering::Acquire), clock.now());
+        let (now, stopped) = (clock.now(), ended.get().copied());
         let batch = reader.read();
         let drained = !batch.is_full();
         if !batch.is_empty() {
             last_event = now;
             send(Message::Events(batch))?;
         }
-        let busy = now.since(last_event) < BUSY_FOR;
-        let is_last = is_last && drained;
+        let busy = now.since(last_event) < BUSY_TICK_FOR;
+        let is_last = stopped.is_some() && drained;
         if is_last || now.since(last_tick) >= if busy { BUSY_TICK } else { IDLE_TICK } {
             let with_missed = is_last || now.since(last_check) >= MISSED_CHECK;
             for (cause, count) in reader.losses(with_missed)? {
                 send(Message::Lost(Lost { time: clock.now(), count, cause }))?;
             }
-            send(Message::Tick(drained.then_some(now)))?;
+            // Silence after the probes have stopped proves nothing, however long the rest takes to read.
+            send(Message::Tick(drained.then_some(stopped.unwrap_or(now))))?;
             logger.iter_mut().for_each(Logger::flush);
             last_tick = now;
             last_check = if with_missed { now } else { last_check };
@@ -93,7 +92,11 @@ fn pump(
             return Ok(());
         }
         if drained {
-            thread::sleep(if now.since(last_event) < IDLE_TICK { BUSY_POLL } else { IDLE_POLL });
+            thread::sleep(if now.since(last_event) < BUSY_POLL_FOR {
+                BUSY_POLL
+            } else {
+                IDLE_POLL
+            });
         }
     }
 }

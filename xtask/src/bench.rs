@@ -7,7 +7,6 @@ use anyhow::Result;
 use crate::artifacts::Artifacts;
 use crate::guest::{self, Series};
 use crate::process::{Run, cargo, root_env};
-use crate::test::GUEST_MODULES;
 use crate::{paths, setup};
 
 #[derive(clap::Args)]
@@ -37,7 +36,5 @@ pub fn run(Options { guest, arguments }: &Options) -> Result<()> {
     ];
     words.extend_from_slice(arguments);
     let Some(series) = guest else { return root_env().args(words).run() };
-    let script = format!("modprobe --all {GUEST_MODULES} && exec env \"$@\"");
-    words.splice(..0, ["sh", "-c", &script, "sh"].map(String::from));
-    guest::run(*series, &words)
+    guest::run(*series, &guest::as_node(words))
 }

@@ -21,6 +21,9 @@ use crate::setup;
 const TIME_LIMIT: &str = "30m";
 /// A processor without what is slow to emulate: byte-wise string copies, AVX, SMAP and five-level paging.
 const CPU: &str = "Nehalem";
+/// A probe attaches only to a module that is loaded.
+const NODE_MODULES: &str = "br_netfilter veth vxlan ipip dummy nf_conntrack nf_nat nf_tables \
+    nft_compat nft_chain_nat ip_tables ip_vs ip_vs_rr sch_ingress cls_bpf";
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Series {
@@ -85,6 +88,12 @@ impl Guest {
         ensure!(status == 0, "the command in the guest exited with status {status}");
         Ok(())
     }
+}
+
+/// A command that loads the modules that a node has, and then gives these arguments to `env`.
+pub fn as_node(arguments: Vec<String>) -> Vec<String> {
+    let script = format!("modprobe --all {NODE_MODULES} && exec env \"$@\"");
+    ["sh", "-c", &script, "sh"].map(String::from).into_iter().chain(arguments).collect()
 }
 
 pub fn run(series: Series, words: &[String]) -> Result<()> {

@@ -11,16 +11,12 @@ use clap::{Args, Subcommand, ValueEnum};
 
 use self::tally::Tally;
 use crate::artifacts::{Artifacts, cargo_for_tests};
-use crate::guest::{Guest, Series};
+use crate::guest::{self, Guest, Series};
 use crate::process::{cargo, root_env};
 use crate::{cluster, setup};
 
 /// The packages whose ignored tests need root.
 const WITH_ROOT_TESTS: [&str; 3] = ["tracer-rules", "tracer-kube", "kubectl-viptrace"];
-
-/// A probe attaches only to a module that is loaded, so a guest loads these as a node has them.
-pub const GUEST_MODULES: &str = "br_netfilter veth vxlan ipip dummy nf_conntrack nf_nat nf_tables \
-    nft_compat nft_chain_nat ip_tables ip_vs ip_vs_rr sch_ingress cls_bpf";
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -103,10 +99,7 @@ impl Run {
     }
 
     fn guest(&mut self, series: Series, filter: Option<&str>) -> Result<()> {
-        let script = format!("modprobe --all {GUEST_MODULES} && exec env \"$@\"");
-        let mut words = ["sh", "-c", &script, "sh"].map(String::from).to_vec();
-        words.extend(self.end_to_end(filter)?);
-        let mut guest = Guest::prepare(series, &words)?;
+        let mut guest = Guest::prepare(series, &guest::as_node(self.end_to_end(filter)?))?;
         let (name, failures) = (format!("guest {}", series.name()), self.tally.failures.len());
         self.stage(&name, &mut guest.qemu)?;
         self.note_unexplained(&name, failures, guest.outcome());
@@ -154,7 +147,11 @@ impl Run {
     }
 
     fn report(&self) -> Result<ExitCode> {
-        let Tally { passed, failures, .. } = &self.tally;
+        let Tally { passed, failures, reasons, .. } = &self.tally;
+        // A log may be kept only from its end.
+        for line in reasons {
+            println!("{line}");
+        }
         for failure in failures {
             println!("FAILED {failure}");
         }

@@ -2,10 +2,17 @@
 
 use std::collections::BTreeSet;
 
+/// How much of a failed test's report is repeated.
+const REASON_LINES: usize = 4;
+const REASON_WIDTH: usize = 300;
+
 #[derive(Default)]
 pub struct Tally {
     pub passed: usize,
     pub failures: Vec<String>,
+    /// The heading and the first lines of each failed test's report.
+    pub reasons: Vec<String>,
+    lines_wanted: usize,
     ran: BTreeSet<String>,
     ignored: BTreeSet<String>,
 }
@@ -13,6 +20,7 @@ pub struct Tally {
 impl Tally {
     /// Takes one line of libtest's output, `test [NOTE] NAME ... RESULT`, from the stage `stage`.
     pub fn read(&mut self, stage: &str, line: &str) {
+        self.note_reason(line);
         let Some((name, result)) = line.strip_prefix("test ").and_then(|l| l.split_once(" ... "))
         else {
             return;
@@ -30,6 +38,18 @@ impl Tally {
             _ => return,
         }
         self.ran.insert(name);
+    }
+
+    fn note_reason(&mut self, line: &str) {
+        self.lines_wanted = match line {
+            "" => return,
+            "failures:" => 0,
+            _ if line.starts_with("---- ") && line.ends_with(" ----") => 1 + REASON_LINES,
+            _ => self.lines_wanted.saturating_sub(1),
+        };
+        if self.lines_wanted > 0 {
+            self.reasons.push(line.chars().take(REASON_WIDTH).collect());
+        }
     }
 
     pub fn never_ran(&self) -> Vec<String> {
@@ -55,6 +75,14 @@ mod tests {
         );
         assert_eq!(tally.passed, 1);
         assert_eq!(tally.failures, ["host: c"]);
+    }
+
+    #[test]
+    fn keeps_the_start_of_each_failures_report() {
+        let tally = tally(
+            "failures:\n\n---- a ----\n1\n2\n3\n4\n5\n\n---- b stdout ----\n\nwhy\n\nfailures:\n  a\n  b",
+        );
+        assert_eq!(tally.reasons, ["---- a ----", "1", "2", "3", "4", "---- b stdout ----", "why"]);
     }
 
     #[test]

@@ -220,7 +220,7 @@ mod tests {
     use super::*;
     use crate::{
         packet::Headers,
-        record::{BufferId, Context, Point, Tracking},
+        record::{BufferId, Context, Point},
     };
 
     #[test]
@@ -229,21 +229,7 @@ mod tests {
             0x45, 0, 0, 28, 0, 1, 0, 0, 64, 17, 0, 0, 192, 0, 2, 1, 192, 0, 2, 2, 4, 0, 0, 9, 0, 8,
             0, 0,
         ];
-        let at = Context {
-            time: Time(1),
-            point: Point::Ingress,
-            buffer: BufferId(1),
-            link: None,
-            in_link: None,
-            route_link: None,
-            mark: 0,
-            macs: None,
-            gso_size: 0,
-            length_kib: 0,
-            inner_at: None,
-            tracking: Tracking::None,
-            nat: None,
-        };
+        let at = Context::bare(Time(1), Point::Ingress, BufferId(1));
         let hop = Hop { at, headers: Headers::parse(&datagram, None, 0).expect("it is a packet") };
         let mut table = Table::default();
         for _ in 0..MAX_FLOWS {

@@ -51,6 +51,31 @@ pub struct Context {
     pub nat: Option<Arc<NatExplanation>>,
 }
 
+#[cfg(test)]
+impl Context {
+    /// Of a packet about which nothing else is known.
+    pub fn bare(time: Time, point: Point, buffer: BufferId) -> Self {
+        let (link, in_link, route_link, mark, macs) = Default::default();
+        let (gso_size, length_kib, inner_at, nat) = Default::default();
+        let tracking = Tracking::None;
+        Self {
+            time,
+            point,
+            buffer,
+            link,
+            in_link,
+            route_link,
+            mark,
+            macs,
+            gso_size,
+            length_kib,
+            inner_at,
+            tracking,
+            nat,
+        }
+    }
+}
+
 /// Tells the kernel's buffers apart. One is reused as soon as it is free, and means nothing on another
 /// node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use crate::{
     analysis::Analysis,
     record::{
         BufferId, Context, Dropped, End, Ending, Fact, IfIndex, Link, LinkKind, LossCause, Point,
-        Record, Sighting, Tracking,
+        Record, Sighting,
     },
 };
 
@@ -75,19 +75,9 @@ impl Node {
         };
         for (point, link) in [(Point::Ingress, 1), end] {
             let context = Context {
-                time: self.now,
-                point,
-                buffer: BufferId(self.packets.into()),
                 link: IfIndex::new(link),
                 in_link: IfIndex::new(1),
-                route_link: None,
-                mark: 0,
-                macs: None,
-                gso_size: 0,
-                length_kib: 0,
-                inner_at: None,
-                tracking: Tracking::None,
-                nat: None,
+                ..Context::bare(self.now, point, BufferId(self.packets.into()))
             };
             self.feed(Record::Sighting(Sighting::new(context, bytes.clone().into()).unwrap()));
         }

@@ -1,23 +1,22 @@
 //! `viptrace read`.
 
 use std::{
-    io::{self, IsTerminal},
+    io,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use tracer_kube::Target;
 
 use super::{
     Exit,
     args::{FilterArgs, OutputArgs},
-    console,
+    console, files,
 };
 use crate::{
     analysis::View,
     capture::{self, TraceId},
     facts::Facts,
-    filter::UsageError,
     record::Record,
     story::{self, Listener, Options},
 };
@@ -53,11 +52,7 @@ pub fn run(args: &Args) -> Result<Exit> {
         paths.push(args.file.clone());
         filter.targets.remove(0);
     }
-    if paths.iter().any(|path| path == Path::new("-")) && io::stdin().is_terminal() {
-        bail!(UsageError(
-            "standard input is the terminal; pipe a capture in, or name a file".to_owned()
-        ));
-    }
+    files::check_inputs(&paths)?;
     let sources = story::open(&paths)?;
     let filter = filter.filter()?;
     let view = View { only_drops: filter.drops, limit: args.output.count };

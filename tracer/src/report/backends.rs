@@ -51,6 +51,6 @@ fn row(row: &Backend, facts: &Facts) -> Row {
         attempts: row.attempts,
         answered: row.answered,
         failed: row.failed,
-        handshake: row.handshake().map(duration).unwrap_or_default(),
+        handshake: row.handshake().map(|took| duration(took).to_string()).unwrap_or_default(),
     }
 }

@@ -5,6 +5,7 @@
 //! flow the same numbers on every node, and `settle` replaces what a node could only infer with what
 //! the others saw. Packets are known again by their headers alone; see `wire`.
 
+mod ahead;
 mod join;
 mod merge;
 mod node;

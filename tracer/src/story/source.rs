@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use super::ahead::ahead;
 use crate::{
     capture::{Error, Reader, TraceId},
     record::Record,
@@ -72,7 +73,8 @@ pub fn open(paths: &[PathBuf]) -> Result<Vec<Source>> {
                 all.append(next);
                 (number, format!("{names} or {name}"), all)
             })?;
-        Some(Source::file(name, reader))
+        let source = Source::file(name, reader);
+        Some(Source { records: Box::new(ahead(source.records)), ..source })
     });
     Ok(traces.chain(pipes).collect())
 }

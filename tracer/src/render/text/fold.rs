@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    fmt,
     hash::{Hash, Hasher},
     time::Duration,
 };
@@ -28,9 +29,18 @@ pub enum Novelty {
     None,
 }
 
-struct Count {
+pub struct Count {
     since: Time,
     labels: Vec<(&'static str, u64)>,
+}
+
+impl fmt::Display for Count {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("… and more the same way")?;
+        let marks = std::iter::once(':').chain(std::iter::repeat(','));
+        (self.labels.iter().zip(marks))
+            .try_for_each(|((label, count), mark)| write!(out, "{mark} {count} {label}"))
+    }
 }
 
 #[derive(Default)]
@@ -98,22 +108,14 @@ impl Folds {
         Novelty::Way
     }
 
-    pub fn take_due(&mut self, now: Time) -> Vec<(FlowId, String)> {
+    pub fn take_due(&mut self, now: Time) -> Vec<(FlowId, Count)> {
         let crowded = self.counts.len() >= MAX_FLOWS;
         self.take(|_, since| crowded || now.since(since) >= COUNT_FOR)
     }
 
-    /// The counts of some flows, as lines.
-    pub fn take(&mut self, wanted: impl Fn(FlowId, Time) -> bool) -> Vec<(FlowId, String)> {
+    /// The counts of some flows.
+    pub fn take(&mut self, wanted: impl Fn(FlowId, Time) -> bool) -> Vec<(FlowId, Count)> {
         let taken = self.counts.extract_if(.., |flow, count| wanted(*flow, count.since));
-        let line = |count: Count| {
-            let parts: Vec<_> =
-                count.labels.iter().map(|(label, count)| format!("{count} {label}")).collect();
-            format!("… and more the same way: {}", parts.join(", "))
-        };
-        taken
-            .filter(|(_, count)| !count.labels.is_empty())
-            .map(|(flow, count)| (flow, line(count)))
-            .collect()
+        taken.filter(|(_, count)| !count.labels.is_empty()).collect()
     }
 }

@@ -1,18 +1,23 @@
 //! Text for a terminal, 100 columns wide.
 
 mod fold;
+mod page;
 mod rule;
+mod step;
 mod summary;
 mod way;
 
-use std::io::{self, Write};
+use std::{
+    fmt::Write as _,
+    io::{self, Write},
+};
 
 use anstyle::{AnsiColor, Style};
-use fold::{Folds, Novelty};
+use fold::{Count, Folds, Novelty};
 use jiff::tz::TimeZone;
+use page::{Page, SPACES, pad};
 pub use way::{duration, label};
 
-use super::printable;
 use crate::{
     analysis::{Output, Passage, Summary},
     diagnose::{Basis, Finding, Severity},
@@ -21,9 +26,6 @@ use crate::{
     record::{LossCause, Lost, Start, Time},
 };
 
-const WIDTH: usize = 100;
-/// The least that a wrapped line is indented by: as much as a finding's evidence.
-const HANGING: usize = 8;
 const PLAIN: Style = Style::new();
 const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
@@ -46,45 +48,10 @@ pub struct Text<W> {
     losses_shown: Time,
 }
 
-/// Writes lines that are safe to show, and fit.
-struct Page<W> {
-    out: W,
-    colour: bool,
-    /// Something has been written since the last blank line.
-    in_block: bool,
-}
-
-impl<W: Write> Page<W> {
-    /// Writes `lead` and then `text`, whose further lines start below its first.
-    fn line(&mut self, lead: &str, text: &str, style: Style) -> io::Result<()> {
-        let (lead, text) = (printable(lead), printable(text));
-        let style = if self.colour { style } else { PLAIN };
-        let indent = lead.chars().count();
-        self.in_block = true;
-        if indent + text.chars().count() <= WIDTH {
-            let lead = if text.is_empty() { lead.trim_end() } else { &lead };
-            return writeln!(self.out, "{style}{lead}{text}{style:#}");
-        }
-        let hanging = " ".repeat(indent.clamp(HANGING, WIDTH / 2));
-        let options = textwrap::Options::new(WIDTH)
-            .initial_indent(&lead)
-            .subsequent_indent(&hanging)
-            .word_splitter(textwrap::WordSplitter::NoHyphenation);
-        textwrap::wrap(&text, options)
-            .iter()
-            .try_for_each(|line| writeln!(self.out, "{style}{line}{style:#}"))
-    }
-
-    fn gap(&mut self) -> io::Result<()> {
-        if std::mem::take(&mut self.in_block) { writeln!(self.out) } else { Ok(()) }
-    }
-}
-
 impl<W: Write> Text<W> {
     pub fn new(out: W, colour: bool, verbose: bool, zone: TimeZone) -> Self {
-        let page = Page { out, colour, in_block: false };
         Self {
-            page,
+            page: Page::new(out, colour),
             verbose,
             folds: Folds::default(),
             current: None,
@@ -95,11 +62,15 @@ impl<W: Write> Text<W> {
         }
     }
 
-    fn show_folds(&mut self, lines: Vec<(FlowId, String)>) -> io::Result<()> {
-        for (flow, text) in lines {
-            let lead =
-                if self.current == Some(flow) { String::new() } else { format!("#{}", flow.0) };
-            self.page.line(&format!("{lead:<16}"), &text, DIM)?;
+    fn show_folds(&mut self, counts: Vec<(FlowId, Count)>) -> io::Result<()> {
+        for (flow, count) in counts {
+            self.page.compose(DIM, |lead, text| {
+                if self.current != Some(flow) {
+                    write!(lead, "#{}", flow.0)?;
+                }
+                pad(lead, 16);
+                write!(text, "{count}")
+            })?;
         }
         Ok(())
     }
@@ -132,7 +103,8 @@ impl<W: Write> Output for Text<W> {
         }
         if self.current.replace(passage.flow_id) != Some(passage.flow_id) {
             self.page.gap()?;
-            self.page.line("", &way::heading(passage.flow_id, passage.flow, facts), BOLD)?;
+            let heading = way::heading(passage.flow_id, passage.flow, facts);
+            self.page.compose(BOLD, |_, text| write!(text, "{heading}"))?;
             self.node.clear();
         }
         if let Some(node) = passage.node.filter(|node| *node != self.node) {

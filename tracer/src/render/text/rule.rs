@@ -1,26 +1,14 @@
 //! The rule behind a step, and the jumps that led to it.
 
-use std::io::{self, Write};
+use std::{
+    fmt::Write as _,
+    io::{self, Write},
+};
 
 use tracer_rules::{Basis, Explanation};
 
 use super::{DIM, Page, way::Way};
-use crate::{
-    diagnose::{rule_path, rule_place},
-    flow::StepKind,
-};
-
-/// kube-proxy's chains end in a hash, of which the start is enough to find them by.
-fn shorten(chain: &str) -> String {
-    match chain.rsplit_once('-') {
-        Some((stem, hash))
-            if hash.len() >= 16 && hash.bytes().all(|b| b.is_ascii_alphanumeric()) =>
-        {
-            format!("{stem}-{}…", &hash[..4])
-        }
-        _ => chain.to_owned(),
-    }
-}
+use crate::{diagnose::rule_path, flow::StepKind};
 
 fn basis(rule: &Explanation) -> &'static str {
     if rule.basis == Basis::Inferred { " (inferred)" } else { "" }
@@ -33,15 +21,27 @@ impl Way<'_> {
         (rule.trail.jumps.len() > start).then_some(start)
     }
 
-    pub(super) fn rule_name(&self, rule: &Explanation, kind: StepKind) -> String {
+    /// kube-proxy's chains end in a hash, of which the start is enough to find them by.
+    fn name_chain(&self, chain: &str, text: &mut String) {
+        let is_hash = |it: &str| it.len() >= 16 && it.bytes().all(|b| b.is_ascii_alphanumeric());
+        match chain.rsplit_once('-').filter(|(_, hash)| !self.verbose && is_hash(hash)) {
+            Some((stem, hash)) => text.extend([stem, "-", &hash[..4], "…"]),
+            None => text.push_str(chain),
+        }
+    }
+
+    pub(super) fn name_rule(&self, rule: &Explanation, kind: StepKind, text: &mut String) {
         let trail = &rule.trail;
-        let place = if self.verbose { rule_place(trail) } else { shorten(&rule_place(trail)) };
-        // Where there are jumps, their line says it.
-        let basis = if self.path_start(rule, kind).is_none() { basis(rule) } else { "" };
+        text.extend([&trail.table, "/"]);
+        self.name_chain(&trail.rule.chain, text);
         match (&trail.rule.comment, trail.policy) {
-            (_, true) => format!("{place} policy{basis}"),
-            (Some(comment), _) => format!("{place} \"{comment}\"{basis}"),
-            (None, _) => place + basis,
+            (_, true) => text.push_str(" policy"),
+            (Some(comment), _) => text.extend([" \"", comment, "\""]),
+            (None, _) => {}
+        }
+        // Where there are jumps, their line says it.
+        if self.path_start(rule, kind).is_none() {
+            text.push_str(basis(rule));
         }
     }
 
@@ -57,10 +57,13 @@ impl Way<'_> {
             page.line(lead, &format!("{}: {}", trail.backend, trail.rule.text), DIM)?;
         }
         let Some(skip) = self.path_start(rule, kind) else { return Ok(()) };
-        let path: Vec<_> = rule_path(trail)
-            .skip(skip)
-            .map(|chain| if self.verbose { chain.to_owned() } else { shorten(chain) })
-            .collect();
-        page.line(lead, &format!("{}{}", path.join(" → "), basis(rule)), DIM)
+        page.compose(DIM, |own_lead, text| {
+            own_lead.push_str(lead);
+            for (place, chain) in rule_path(trail).skip(skip).enumerate() {
+                text.push_str(if place > 0 { " → " } else { "" });
+                self.name_chain(chain, text);
+            }
+            text.write_str(basis(rule))
+        })
     }
 }

@@ -63,7 +63,7 @@ fn table(page: &mut Page<impl Write>, summary: &Summary, facts: &Facts) -> io::R
         if translated && service.replace(row.service) != Some(row.service) {
             lines.push((named(row.service), String::new(), PLAIN));
         }
-        let handshake = row.handshake().map_or("-".to_owned(), duration);
+        let handshake = row.handshake().map_or("-".to_owned(), |took| duration(took).to_string());
         let numbers =
             format!("{:>10}{:>10}{:>8}{handshake:>11}", row.attempts, row.answered, row.failed);
         let name = format!("{}{}", if translated { "  → " } else { "" }, named(row.backend));

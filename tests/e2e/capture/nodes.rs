@@ -5,13 +5,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use viptrace_tests::capture::Folder;
+use viptrace_tests::environment::Need;
 use viptrace_tests::lab::{Action, DEADLINE, Family, Lab, Role};
 use viptrace_tests::proxy::Proxy;
 use viptrace_tests::trace::Trace;
 use viptrace_tests::tracer::Tracer;
 use viptrace_tests::traffic::Symptom;
 
-use crate::{Test, case, fetch, lab};
+use crate::{Test, case, lab};
 
 /// As they are, with the far clock behind or ahead, and merged into one file.
 const READINGS: [(&str, &str); 4] = [
@@ -25,7 +26,10 @@ pub fn tests() -> Vec<Test> {
     vec![
         case!(a_packet_is_followed_through_vxlan, Family::V4),
         case!(a_packet_is_followed_through_vxlan, Family::V6),
+        case!(a_packet_is_followed_through_ipip).needs(&[Need::Ipip]),
         case!(a_packet_is_followed_through_snat),
+        case!(a_packet_is_followed_through_three_nodes),
+        case!(a_packet_goes_missing_after_the_second_node),
         case!(a_blocked_tunnel_never_reaches_the_peer),
         case!(a_blocked_reply_never_reaches_the_client),
         case!(the_sender_goes_on_after_the_receiver_has_stopped),
@@ -47,14 +51,19 @@ fn record_near(lab: &Lab, far_target: &str, symptom: Symptom) -> Result<(Folder,
     let folder = Folder::new(lab)?;
     let mut near = folder.record(lab, Role::Node, "near", "{shop}")?;
     let far = folder.record(lab, Role::Peer, "far", far_target)?;
+    call(lab, "{shop}:443", symptom, &mut near)?;
+    near.stop()?;
+    Ok((folder, far))
+}
+
+/// Has the client fetch, and where that meets silence, waits until its own node has judged it.
+fn call(lab: &Lab, to: &str, symptom: Symptom, near: &mut Tracer) -> Result<()> {
     if symptom == Symptom::Silence {
         lab.patience.set(Duration::from_millis(1500));
     }
-    let seen = Symptom::of(fetch(lab))?;
+    let seen = Symptom::of(lab.client().fetch(to))?;
     anyhow::ensure!(seen == symptom, "the client saw {seen:?}");
-    near.read_until(Duration::from_millis(1300), |_| false);
-    near.stop()?;
-    Ok((folder, far))
+    if symptom == Symptom::Silence { near.wait_for(&json!({"type": "finding"})) } else { Ok(()) }
 }
 
 fn each_reading(folder: &Folder, check: impl Fn(&Trace) -> Result<()>) -> Result<()> {
@@ -98,6 +107,13 @@ fn a_packet_is_followed_through_vxlan(family: Family) -> Result<()> {
     has_joined_handshake(&folder.read("near.pcapng ahead.pcapng {shop}:443")?)
 }
 
+fn a_packet_is_followed_through_ipip() -> Result<()> {
+    let folder = record(&lab(Lab::calico_ipip)?, "{far}", Symptom::Works)?;
+    let story = folder.read("near.pcapng far.pcapng")?;
+    story.has(json!({"node": "far", "step": "decap", "tunnel": "ipip"}))?;
+    has_joined_handshake(&story)
+}
+
 fn a_packet_is_followed_through_snat() -> Result<()> {
     let lab = lab(Lab::direct)?;
     lab.iptables("nat", "-I POSTROUTING -d {far} -j MASQUERADE --random-fully")?;
@@ -107,12 +123,58 @@ fn a_packet_is_followed_through_snat() -> Result<()> {
     })
 }
 
+/// Checks the story of a call to the second node's own address, which that node passes on to a third, as it does
+/// for a NodePort.
+fn relayed(fault: Action, symptom: Symptom, check: fn(&Trace) -> Result<()>) -> Result<()> {
+    let lab = lab(Lab::direct)?;
+    lab.add_outsider()?;
+    let peer = lab.host(Role::Peer);
+    peer.run("iptables-nft -t nat -A PREROUTING -p tcp -d {peer} -j DNAT --to {outsider}:8443")?;
+    peer.run("iptables-nft -t nat -A POSTROUTING -d {outsider} -j MASQUERADE")?;
+    fault(&lab)?;
+    lab.settle()?;
+    let folder = Folder::new(&lab)?;
+    let mut near = folder.record(&lab, Role::Node, "near", "{peer}:31443")?;
+    let relay = folder.record(&lab, Role::Peer, "relay", "{peer}:31443")?;
+    let far = folder.record(&lab, Role::Outsider, "far", "{outsider}:8443")?;
+    call(&lab, "{peer}:31443", symptom, &mut near)?;
+    [near, relay, far].into_iter().try_for_each(|tracer| tracer.stop().map(drop))?;
+    folder.run("editcap -t 4 relay.pcapng ahead.pcapng")?;
+    let orders = [["near", "far", "ahead"], ["far", "near", "ahead"], ["ahead", "far", "near"]];
+    orders.into_iter().try_for_each(|names| {
+        let files = names.map(|name| format!("{name}.pcapng")).join(" ");
+        let story = folder.read(&files)?;
+        story.check_complete().and_then(|()| check(&story)).context(files)
+    })
+}
+
+fn a_packet_is_followed_through_three_nodes() -> Result<()> {
+    relayed(|_| Ok(()), Symptom::Works, has_relayed_handshake)
+}
+
+fn has_relayed_handshake(story: &Trace) -> Result<()> {
+    let packet = &story.has(json!({"node": "near", "flags": "SYN"}))?["packet"];
+    story.has(json!({"node": "relay", "packet": packet, "step": "dnat", "dst": "{outsider}"}))?;
+    story.has(json!({"node": "far", "packet": packet, "step": "deliver", "src": "{peer}"}))?;
+    let packet = &story.has(json!({"node": "far", "flags": "SYN-ACK"}))?["packet"];
+    story.has(json!({"node": "near", "packet": packet, "step": "deliver"}))?;
+    story.has_only(json!({"flow": 1}))?;
+    story.has_no_alarm()
+}
+
+fn a_packet_goes_missing_after_the_second_node() -> Result<()> {
+    relayed(
+        |lab| lab.block_in_backbone("ip daddr {outsider}"),
+        Symptom::Silence,
+        |story| {
+            has_only_finding(story, json!({"message": "packets left relay, and never reached far"}))
+        },
+    )
+}
+
 fn blocked(from: &str) -> Result<Lab> {
     let lab = lab(Lab::flannel)?;
-    let chain = format!(
-        "chain acl {{ type filter hook forward priority 0; ip saddr {from} udp dport 8472 drop; }}"
-    );
-    lab.host(Role::Backbone).feed("nft -f -", &format!("table bridge cloud {{\n{chain}\n}}"))?;
+    lab.block_in_backbone(&format!("ip saddr {from} udp dport 8472"))?;
     Ok(lab)
 }
 

@@ -36,6 +36,13 @@ impl Lab {
              route add blackhole {default}")
     }
 
+    /// Makes the backbone drop the packets that an nftables match picks.
+    pub fn block_in_backbone(&self, packets: &str) -> Result<()> {
+        let chain = format!("chain acl {{ type filter hook forward priority 0; {packets} drop; }}");
+        let table = format!("table bridge cloud {{\n{chain}\n}}");
+        self.host(Role::Backbone).feed("nft -f -", &table).map(drop)
+    }
+
     /// Plugs a machine's `link` into the backbone, whose end of it is named `port`.
     pub fn plug(&self, role: Role, link: &str, port: &str) -> Result<()> {
         let machine = self.host(role).path();

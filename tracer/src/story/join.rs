@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     node::NodeId,
-    wire::{Print, Side},
+    wire::{Crossing, Print, Side},
 };
 use crate::{
     analysis::Passage,
@@ -85,10 +85,9 @@ pub struct Arrival {
     pub headers: Headers,
 }
 
-/// One end of a packet's way between nodes, while the other is awaited.
+#[derive(Clone, Copy)]
 struct End {
-    node: NodeId,
-    time: Time,
+    crossing: Crossing,
     ids: Ids,
 }
 
@@ -143,8 +142,9 @@ impl Join {
             .rfind(on(Side::Leaving))
             .filter(|_| matches!(trip.fate, Fate::Left(_)));
         let edges = [(Side::Arriving, arriving), (Side::Leaving, leaving)];
+        let crossing = |hop: &Hop| Crossing::new(node, common(hop.at.time), &hop.headers);
         let [before, after] = edges.map(|(side, hop)| {
-            hop.and_then(|hop| self.other_end(node, side, hop, common(hop.at.time)))
+            hop.and_then(|hop| self.other_end((Print::of(&hop.headers), side), crossing(hop)))
         });
         let partner = before.as_ref().or(after.as_ref()).map(|end| end.ids);
 
@@ -170,7 +170,7 @@ impl Join {
             if let Some(hop) = hop.filter(|_| other.is_none()) {
                 self.await_end(
                     (Print::of(&hop.headers), side),
-                    End { node, time: common(hop.at.time), ids },
+                    End { crossing: crossing(hop), ids },
                 );
             }
         }
@@ -178,7 +178,7 @@ impl Join {
             self.tuples.insert(hop.headers.flow().either_way(), (node, flow));
         }
         let arrival = before.zip(arriving).map(|(end, hop)| Arrival {
-            from: end.node,
+            from: end.crossing.node,
             noun: trip.noun(),
             headers: hop.headers,
         });
@@ -186,13 +186,17 @@ impl Join {
         ids
     }
 
-    fn other_end(&mut self, node: NodeId, side: Side, hop: &Hop, time: Time) -> Option<End> {
-        let ends = self.ends.get(&(Print::of(&hop.headers), side.opposite()))?;
-        ends.retain(|end| time.since(end.time) <= MAX_TRANSIT);
-        let latest = ends.iter().rfind(|end| end.node != node)?.time;
-        ends.remove(
-            ends.iter().position(|end| end.node != node && latest.since(end.time) <= BURST)?,
-        )
+    fn other_end(&mut self, (print, side): (Print, Side), own: Crossing) -> Option<End> {
+        let ends = self.ends.get(&(print, side.opposite()))?;
+        ends.retain(|end| own.time.since(end.crossing.time) <= MAX_TRANSIT);
+        let is_exact = ends.iter().any(|end| end.crossing.fits_exactly(&own));
+        let fits = if is_exact { Crossing::fits_exactly } else { Crossing::fits };
+        let latest = ends.iter().rfind(|end| fits(&end.crossing, &own))?.crossing.time;
+        let place = ends.iter().position(|End { crossing, .. }| {
+            fits(crossing, &own) && latest.since(crossing.time) <= BURST
+        })?;
+        ends[place].crossing.is_paired = true;
+        if is_exact { ends.remove(place) } else { Some(ends[place]) }
     }
 
     fn await_end(&mut self, key: (Print, Side), end: End) {

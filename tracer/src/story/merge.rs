@@ -98,7 +98,8 @@ impl Merge {
     /// The time, by a node's own clock, before which it has no more to give.
     pub fn read_up_to(&self, id: NodeId) -> Time {
         let lane = &self.lanes[id.0];
-        let next = lane.queue.front().map_or(lane.latest, |(time, ..)| *time);
+        let last = if lane.has_ended { Time(u64::MAX) } else { lane.latest };
+        let next = lane.queue.front().map_or(last, |(time, ..)| *time);
         self.skew.own(id, self.now.unwrap_or_default()).min(next)
     }
 

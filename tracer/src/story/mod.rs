@@ -132,7 +132,8 @@ impl Story<'_> {
             self.stage.begin_joining(&mut self.nodes);
         }
         if self.stage.is_joined() {
-            self.pass_due(merge)?;
+            self.pass_due(&merge.skew, |id| Some(merge.read_up_to(id)))?;
+            self.close_ended(&merge.skew)?;
         }
         let node = &mut self.nodes[id.0];
         self.listener.record(TraceId(id.0 as u32), &record, node.analysis.facts())?;
@@ -149,7 +150,12 @@ impl Story<'_> {
             Record::Fact(_, fact) => self.stage.learn(fact),
             Record::End(end) => {
                 self.stage.trace_ended(merge.skew.common(id, node.horizon()));
-                notice_of(end, &node.label).into_iter().for_each(|line| self.listener.notice(line))
+                notice_of(end, &node.label).into_iter().for_each(|line| self.listener.notice(line));
+                // Its last packets have to take their turn with the other nodes'.
+                if self.stage.is_joined() {
+                    node.is_closing = true;
+                    return Ok(ControlFlow::Continue(()));
+                }
             }
             _ => {}
         }
@@ -196,19 +202,33 @@ impl Story<'_> {
     }
 
     /// Hands on every node's packets that have been quiet for long enough, the earliest first. Left to
-    /// itself, a node would wait for its own next record.
-    fn pass_due(&mut self, merge: &Merge) -> io::Result<()> {
+    /// itself, a node would wait for its own next record. `now` is each node's time, or `None` for all.
+    fn pass_due(&mut self, skew: &Skew, now: impl Fn(NodeId) -> Option<Time>) -> io::Result<()> {
         loop {
-            let waiting = self.nodes.iter().zip((0..).map(NodeId)).filter_map(|(node, id)| {
-                Some((merge.skew.common(id, node.analysis.next_due()?), id))
-            });
+            let nodes = self.nodes.iter().zip((0..).map(NodeId));
+            let waiting = nodes
+                .filter_map(|(node, id)| Some((skew.common(id, node.analysis.next_due()?), id)));
             let Some((_, id)) = waiting.min() else { return Ok(()) };
             let Node { analysis, label, .. } = &mut self.nodes[id.0];
-            let out = &mut self.stage.for_node(id, label, &merge.skew);
-            if !analysis.pass_next(Some(merge.read_up_to(id)), out)? {
+            if !analysis.pass_next(now(id), &mut self.stage.for_node(id, label, skew))? {
                 return Ok(());
             }
         }
+    }
+
+    /// Ends the analysis of each node whose trace has ended, once its packets have been handed on.
+    fn close_ended(&mut self, skew: &Skew) -> io::Result<()> {
+        for id in (0..self.nodes.len()).map(NodeId) {
+            let node = &mut self.nodes[id.0];
+            if node.is_closing
+                && node.analysis.next_due().is_none()
+                && let Some(end) = node.end.clone()
+            {
+                node.is_closing = false;
+                self.feed(id, Record::End(end), skew)?;
+            }
+        }
+        Ok(())
     }
 
     fn tell_of_clock(&mut self, id: NodeId, skew: &Skew) {
@@ -226,14 +246,12 @@ impl Story<'_> {
     }
 
     fn finish(&mut self, skew: &Skew) -> Result<()> {
-        for id in (0..self.nodes.len()).map(NodeId) {
-            let node = &mut self.nodes[id.0];
-            if node.start.is_some() && node.end.is_none() {
-                let end = Record::End(End::early(node.now, Ending::Finished));
-                node.note(&end);
-                self.feed(id, end, skew)?;
-            }
+        for node in self.nodes.iter_mut().filter(|it| it.start.is_some() && it.end.is_none()) {
+            node.note(&Record::End(End::early(node.now, Ending::Finished)));
+            node.is_closing = true;
         }
+        self.pass_due(skew, |_| None)?;
+        self.close_ended(skew)?;
         if self.nodes.iter().all(|node| node.start.is_none()) {
             return Ok(());
         }

@@ -30,6 +30,8 @@ pub struct Node {
     /// When it last lost events.
     pub gap: Option<Time>,
     pub end: Option<End>,
+    /// Its analysis has yet to be given that end.
+    pub is_closing: bool,
     pub is_clock_told: bool,
 }
 
@@ -45,6 +47,7 @@ impl Node {
             now,
             gap,
             end,
+            is_closing: false,
             is_clock_told,
         }
     }

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     node::NodeId,
-    wire::{Print, Side},
+    wire::{Crossing, Print, Side},
 };
 use crate::{
     facts::{Facts, changes_layout},
@@ -35,7 +35,7 @@ const SOME_TRANSIT: i64 = 100_000;
 #[derive(Default)]
 pub struct Skew {
     nodes: Vec<Clock>,
-    unpaired: FxHashMap<(Print, Side), (NodeId, Time)>,
+    unpaired: FxHashMap<(Print, Side), Crossing>,
     /// By sender and receiver.
     samples: BTreeMap<(NodeId, NodeId), VecDeque<i64>>,
     since_solved: usize,
@@ -77,19 +77,22 @@ impl Skew {
             Record::Fact(_, fact) if changes_layout(fact) => facts.apply(fact),
             Record::Sighting(sighting) if Print::is_telling(&sighting.headers) => {
                 if let Some(side) = Side::of(&sighting.context, facts) {
-                    self.crossing(id, Print::of(&sighting.headers), side, sighting.context.time);
+                    let crossing = Crossing::new(id, sighting.context.time, &sighting.headers);
+                    self.pair(crossing, Print::of(&sighting.headers), side);
                 }
             }
             _ => {}
         }
     }
 
-    fn crossing(&mut self, id: NodeId, print: Print, side: Side, time: Time) {
-        let other_end = (print, side.opposite());
-        if let Some(&(other, then)) =
-            self.unpaired.get(&other_end).filter(|(other, _)| *other != id)
-        {
-            self.unpaired.remove(&other_end);
+    fn pair(&mut self, crossing: Crossing, print: Print, side: Side) {
+        let (id, time, other_end) = (crossing.node, crossing.time, (print, side.opposite()));
+        if let Some(end) = self.unpaired.get_mut(&other_end).filter(|end| end.fits(&crossing)) {
+            let (other, then) = (end.node, end.time);
+            end.is_paired = true;
+            if end.fits_exactly(&crossing) {
+                self.unpaired.remove(&other_end);
+            }
             let later = time.0.wrapping_sub(then.0) as i64;
             return match side {
                 Side::Arriving => self.sample((other, id), later),
@@ -106,7 +109,10 @@ impl Skew {
         }
         if count < MAX_KEPT / 2 || print.0.is_multiple_of(THINNING) {
             kept.push_back((time, (print, side)));
-            self.unpaired.entry((print, side)).or_insert((id, time));
+            let waiting = self.unpaired.entry((print, side)).or_insert(crossing);
+            if waiting.is_paired && waiting.node == id {
+                *waiting = crossing;
+            }
         }
     }
 

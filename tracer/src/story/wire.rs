@@ -2,10 +2,11 @@
 
 use std::hash::BuildHasher;
 
+use super::node::NodeId;
 use crate::{
     facts::Facts,
     packet::{Fragment, Headers, Transport},
-    record::{Context, Point},
+    record::{Context, Point, Time, Tuple},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +31,32 @@ impl Side {
             Self::Leaving => Self::Arriving,
             Self::Arriving => Self::Leaving,
         }
+    }
+}
+
+/// A packet at a node's edge, while the other end of its way is awaited.
+///
+/// An end with another tuple has been through NAT, which may be that of a third traced node. So such a
+/// pairing leaves the crossing in place, for that node to pair with exactly.
+#[derive(Clone, Copy)]
+pub struct Crossing {
+    pub node: NodeId,
+    pub time: Time,
+    tuple: Tuple,
+    pub is_paired: bool,
+}
+
+impl Crossing {
+    pub fn new(node: NodeId, time: Time, headers: &Headers) -> Self {
+        Self { node, time, tuple: headers.tuple, is_paired: false }
+    }
+
+    pub fn fits_exactly(&self, other: &Self) -> bool {
+        self.node != other.node && self.tuple == other.tuple
+    }
+
+    pub fn fits(&self, other: &Self) -> bool {
+        self.fits_exactly(other) || (self.node != other.node && !self.is_paired)
     }
 }
 

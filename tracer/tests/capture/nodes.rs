@@ -98,24 +98,43 @@ fn absence_proves_less_where_the_receiver_may_have_missed_it() {
     );
 }
 
+/// When one of the story's flows took a step.
+fn times(flow: u64, step: &str) -> Vec<Time> {
+    let events = story(&unpacked("far"), "").lines("event");
+    let events = events.iter().filter(|it| it["flow"] == flow && it["step"] == step);
+    let parsed = events.filter_map(|it| it["time"].as_str()?.parse::<jiff::Timestamp>().ok());
+    parsed.map(|time| Time(time.as_nanosecond() as u64)).collect()
+}
+
+/// A node's capture, had its trace been stopped then.
+fn stopped(node: &str, end: Time) -> Vec<u8> {
+    let mut records = records(node);
+    records.retain(|record| record.time() < end);
+    records.push(Record::End(End::early(end, Ending::Finished)));
+    encode(&records)
+}
+
 #[test]
 fn a_packet_is_missed_though_its_retransmission_left_after_the_receiver_stopped() {
-    let sent = story(&unpacked("far"), "").lines("event");
-    let sent = sent.iter().filter(|it| it["flow"] == 3 && it["step"] == "encap");
-    let times: Vec<jiff::Timestamp> =
-        sent.map(|it| it["time"].as_str().unwrap().parse().unwrap()).collect();
-    assert_eq!(times.len(), 2, "the SYN is sent twice");
-    let verdicts_if_stopped = |millis| {
-        let end = Time(times[0].as_nanosecond() as u64) + Duration::from_millis(millis);
-        let mut far = records("far");
-        far.retain(|record| record.time() < end);
-        far.push(Record::End(End::early(end, Ending::Finished)));
-        verdicts(&story(&encode(&far), ""))
-    };
+    let [first, _again] = times(3, "encap")[..] else { panic!("the SYN is sent twice") };
+    let verdicts_if_stopped =
+        |millis| verdicts(&story(&stopped("far", first + Duration::from_millis(millis)), ""));
     assert_eq!(verdicts_if_stopped(500), [json!([NEVER_REACHED, "observed"])]);
     // The first may still have been on its way.
     let too_soon = verdicts_if_stopped(1);
     assert!(too_soon.len() == 1 && too_soon[0][0] != NEVER_REACHED, "{too_soon:?}");
+}
+
+#[test]
+fn the_last_packets_before_a_trace_ends_keep_their_order() {
+    let of_first_flow = |run| Vec::from_iter(ways(&run).into_iter().filter(|way| way[0] == 1));
+    let wanted = of_first_flow(story(&unpacked("far"), ""));
+    let end = *times(1, "deliver").last().unwrap() + Duration::from_millis(5);
+    let (near, far) = (stopped("near", end), stopped("far", end));
+    for (near, far) in [(&near, &far), (&near, &unpacked("far")), (&unpacked("near"), &far)] {
+        let run = read("near far 172.28.0.0/16 -o json", &[("near", near), ("far", far)]);
+        assert_eq!(of_first_flow(run), wanted);
+    }
 }
 
 #[test]

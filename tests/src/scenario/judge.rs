@@ -54,6 +54,7 @@ impl Scenario {
 
         let advised = right[0]["fix"].as_str().is_some_and(|fix| !fix.is_empty());
         trace.check(advised || self.expected == Expected::Remark(code), "it offers no fix")?;
+        trace.has(json!({"code": code, "fix": format!("*{}*", self.advice)}))?;
         let flow = &right[0]["flows"][0];
         trace.check(flow.is_number(), "the finding names no flow")?;
         trace.has(json!({"type": "event", "flow": flow}))?;

@@ -8,6 +8,7 @@ mod judge;
 mod pod_network;
 mod routing;
 mod rules;
+mod services;
 mod tunnels;
 
 use std::time::Duration;
@@ -40,6 +41,8 @@ pub struct Scenario {
     pub evidence: &'static [&'static str],
     /// More of the same, that only the kprobes reveal.
     pub kprobe_evidence: &'static [&'static str],
+    /// What its fix holds.
+    pub advice: &'static str,
     /// Codes that a hasty diagnosis would give, and that must not appear even as a warning.
     pub innocent: &'static [&'static str],
     /// The kprobes that the poke sets off, where the kernel has them.
@@ -72,6 +75,7 @@ const HEALTHY: Scenario = Scenario {
     expected: Expected::Nothing,
     evidence: &[],
     kprobe_evidence: &[],
+    advice: "",
     innocent: &[],
     fires: &[],
     needs: &[],
@@ -89,6 +93,7 @@ pub fn all() -> impl Iterator<Item = &'static Scenario> {
         healthy::ALL,
         bridge::ALL,
         rules::ALL,
+        services::ALL,
         conntrack::ALL,
         pod_network::ALL,
         tunnels::ALL,

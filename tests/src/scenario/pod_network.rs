@@ -72,6 +72,29 @@ pub const ALL: &[Scenario] = &[
         ..FILTERED
     },
     Scenario {
+        name: "snat_to_a_foreign_address",
+        build: |lab| {
+            lab.with_outsider()?;
+            lab.iptables("nat", "-I POSTROUTING -o ens5 -j SNAT --to {vacant}")
+        },
+        repair: Some(|lab| lab.node().ip("addr add {vacant} dev ens5")),
+        evidence: &["{vacant}, which is not one of the node's addresses", "-j SNAT"],
+        ..FILTERED
+    },
+    Scenario {
+        name: "node_port_without_masquerade",
+        build: |lab| {
+            lab.direct()?;
+            lab.add_outsider()?;
+            lab.iptables("nat", "-F KUBE-POSTROUTING")
+        },
+        poke: |lab| lab.from(Role::Outsider).fetch("{node}:31443"),
+        repair: Some(|lab| lab.sync(Rules::to(&["{far}"]))),
+        target: "{node}:31443",
+        evidence: &["answers {outsider} directly"],
+        ..FILTERED
+    },
+    Scenario {
         name: "routable_pod_meets_a_firewall",
         build: |lab| {
             (BARE_EGRESS.build)(lab)?;

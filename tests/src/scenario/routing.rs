@@ -3,7 +3,7 @@
 use super::Expected::Alarm;
 use super::{SILENT, Scenario};
 use crate::environment::Environment;
-use crate::lab::Role;
+use crate::lab::{Lab, Role};
 use crate::proxy::Rules;
 use crate::traffic::Symptom;
 
@@ -64,6 +64,32 @@ const NARROW_LINK: Scenario = Scenario {
     ..SILENT
 };
 
+const LOST_ROUTE: Scenario = Scenario {
+    name: "route_to_the_peers_pods_missing",
+    build: |lab| {
+        lab.flannel()?;
+        lab.node().ip("route del {peer_pods}")
+    },
+    repair: Some(|lab| lab.node().ip("route add {peer_pods} via {peer_vtep} dev flannel.7 onlink")),
+    expected: Alarm("no-route"),
+    evidence: &["{far}", "default", "flannel.7"],
+    ..SILENT
+};
+
+const NO_GATEWAY: Scenario = Scenario {
+    name: "gateway_does_not_answer",
+    build: |lab| {
+        lab.kubenet()?;
+        lab.host(Role::Client).sysctl("{ipv}/neigh/eth0/retrans_time_ms=100")?;
+        lab.node().ip("addr del {node_bridge}/{subnet} dev cbr0")
+    },
+    symptom: Symptom::Unreachable,
+    repair: Some(|lab| lab.node().ip("addr add {node_bridge}/{subnet} dev cbr0")),
+    expected: Alarm("neighbour-failed"),
+    evidence: &["from its gateway", "cbr0 has no address"],
+    ..SILENT
+};
+
 pub const ALL: &[Scenario] = &[
     Scenario { also: Environment::NEWEST_GUEST, ..BLACKHOLE },
     BLACKHOLE.in_ipv6("pod_route_missing_ipv6"),
@@ -94,6 +120,63 @@ pub const ALL: &[Scenario] = &[
         evidence: &["loop"],
         innocent: &["duplicate-delivery"],
         ..BLACKHOLE
+    },
+    LOST_ROUTE,
+    LOST_ROUTE.in_ipv6("route_to_the_peers_pods_missing_ipv6"),
+    Scenario {
+        name: "route_back_to_the_peers_pods_missing",
+        poke: |lab| lab.from(Role::Far).fetch("{api}:8443"),
+        target: "{api}",
+        ..LOST_ROUTE
+    },
+    Scenario {
+        name: "tunnel_is_down",
+        build: |lab| {
+            lab.flannel()?;
+            lab.node().ip("link set flannel.7 down")
+        },
+        repair: None,
+        evidence: &["flannel.7 is down"],
+        ..LOST_ROUTE
+    },
+    Scenario {
+        name: "network_does_not_route_pods",
+        build: |lab| {
+            lab.direct()?;
+            lab.node().ip("route del {peer_pods}")
+        },
+        repair: Some(|lab| lab.host(Role::Backbone).ip("route add {peer_pods} via {peer}")),
+        expected: Alarm("no-reply"),
+        evidence: &["the network has to route it"],
+        ..LOST_ROUTE
+    },
+    Scenario {
+        name: "node_port_on_localhost",
+        build: Lab::routed,
+        poke: |lab| lab.from(Role::Node).fetch("127.0.0.1:31443"),
+        repair: Some(|lab| lab.node().sysctl("ipv4/conf/all/route_localnet=1")),
+        target: "127.0.0.1:31443",
+        evidence: &["route_localnet = 0"],
+        innocent: &["conntrack-insert-failed"],
+        ..BLACKHOLE
+    },
+    Scenario {
+        name: "pod_route_missing_for_the_node_itself",
+        poke: |lab| lab.from(Role::Node).fetch("{shop}:443"),
+        innocent: &["conntrack-insert-failed"],
+        ..BLACKHOLE
+    },
+    NO_GATEWAY,
+    Scenario {
+        name: "stale_neighbour_entry",
+        build: |lab| {
+            lab.routed()?;
+            lab.node().ip("neigh replace {api} lladdr 0a:72:05:00:0b:ad dev caliapi")
+        },
+        repair: Some(|lab| lab.node().ip("neigh del {api} dev caliapi")),
+        expected: Alarm("kernel-drop"),
+        evidence: &["0a:72:05:00:0b:ad"],
+        ..SILENT
     },
     NOT_FORWARDING,
     Scenario { evidence: &["forwarding"], ..NOT_FORWARDING.in_ipv6("forwarding_off_ipv6") },

@@ -150,6 +150,39 @@ pub const ALL: &[Scenario] = &[
         evidence: &["latecomer"],
         ..POLICY
     },
+    Scenario {
+        name: "queue_that_nothing_serves",
+        build: |lab| {
+            lab.routed()?;
+            lab.iptables("filter", "-I FORWARD -j NFQUEUE --queue-num 9")
+        },
+        repair: RESYNC,
+        evidence: &["NFQUEUE --queue-num 9"],
+        ..POLICY
+    },
+    Scenario {
+        name: "rule_drops_the_reply",
+        build: |lab| {
+            lab.routed()?;
+            lab.iptables("filter", "-I FORWARD -s {api} -j DROP")
+        },
+        repair: RESYNC,
+        evidence: &["dropped the reply"],
+        advice: "allow replies",
+        also: &[],
+        ..POLICY
+    },
+    Scenario {
+        name: "rule_in_the_pod_drops_its_reply",
+        build: |lab| {
+            lab.kubenet()?;
+            lab.host(Role::Api).run("iptables-nft -A OUTPUT -p tcp -j DROP").map(drop)
+        },
+        repair: Some(|lab| lab.host(Role::Api).run("iptables-nft -F OUTPUT").map(drop)),
+        evidence: &["inside the pod", "never left the pod"],
+        also: &[],
+        ..POLICY
+    },
     PORT_CLOSED,
     PORT_CLOSED.in_ipv6("wrong_target_port_ipv6"),
     Scenario {

@@ -1,17 +1,16 @@
 //! Faults of the overlay between the nodes.
 
-use anyhow::Result;
-
 use super::Expected::Alarm;
 use super::{RESOLVE, SILENT, Scenario};
 use crate::environment::{Environment, Need};
-use crate::lab::{Lab, NODE_VTEP_MAC, PEER_VTEP_MAC, Role};
+use crate::lab::{NODE_VTEP_MAC, PEER_VTEP_MAC, Role};
+use crate::traffic::Symptom;
 
 const BLOCKED: Scenario = Scenario {
     name: "vxlan_blocked_between_nodes",
     build: |lab| {
         lab.calico_vxlan()?;
-        block_in_backbone(lab, "udp dport 14790")
+        lab.block_in_backbone("udp dport 14790")
     },
     poke: RESOLVE,
     repair: Some(|lab| lab.host(Role::Backbone).run("nft flush ruleset").map(drop)),
@@ -29,7 +28,7 @@ pub const ALL: &[Scenario] = &[
         name: "ipip_blocked_between_nodes",
         build: |lab| {
             lab.calico_ipip()?;
-            block_in_backbone(lab, "ip protocol 4")
+            lab.block_in_backbone("ip protocol 4")
         },
         evidence: &["ipip|ip-in-ip", "{peer}"],
         needs: &[Need::Ipip],
@@ -40,7 +39,7 @@ pub const ALL: &[Scenario] = &[
         name: "vxlan_blocked_on_the_way_back",
         build: |lab| {
             lab.flannel()?;
-            block_in_backbone(lab, "ip saddr {node} udp dport 8472")
+            lab.block_in_backbone("ip saddr {node} udp dport 8472")
         },
         poke: |lab| lab.from(Role::Far).fetch("{api}:8443"),
         target: "{api}",
@@ -97,6 +96,40 @@ pub const ALL: &[Scenario] = &[
         ..SILENT
     },
     Scenario {
+        name: "vxlan_forwarding_entry_missing",
+        build: |lab| {
+            lab.flannel()?;
+            lab.node().run(&format!("bridge fdb del {PEER_VTEP_MAC} dev flannel.7")).map(drop)
+        },
+        repair: Some(|lab| lab.set_tunnel_peer("flannel.7", "{peer}")),
+        expected: Alarm("kernel-drop"),
+        evidence: &["flannel.7 has no forwarding entry", PEER_VTEP_MAC],
+        ..SILENT
+    },
+    Scenario {
+        name: "vxlan_neighbour_entry_missing",
+        build: |lab| {
+            lab.flannel()?;
+            lab.hurry_neighbours("flannel.7")?;
+            lab.node().ip("neigh del {peer_vtep} dev flannel.7")
+        },
+        symptom: Symptom::Unreachable,
+        expected: Alarm("neighbour-failed"),
+        evidence: &["{peer_vtep} is the far end of the tunnel"],
+        ..SILENT
+    },
+    Scenario {
+        name: "vxlan_port_closed_on_the_peer",
+        build: |lab| {
+            lab.flannel()?;
+            lab.host(Role::Peer).ip("link del flannel.7")
+        },
+        expected: Alarm("tunnel-no-reply"),
+        evidence: &["port unreachable"],
+        advice: "nothing on {peer} takes UDP port 8472",
+        ..SILENT
+    },
+    Scenario {
         name: "backbone_mtu_too_small",
         build: |lab| {
             lab.flannel()?;
@@ -117,9 +150,3 @@ pub const ALL: &[Scenario] = &[
         ..SILENT
     },
 ];
-
-fn block_in_backbone(lab: &Lab, packets: &str) -> Result<()> {
-    let chain = format!("chain acl {{ type filter hook forward priority 0; {packets} drop; }}");
-    lab.host(Role::Backbone).feed("nft -f -", &format!("table bridge cloud {{\n{chain}\n}}"))?;
-    Ok(())
-}

@@ -102,13 +102,17 @@ pub fn insert_failed(case: &Case) -> Option<Finding> {
     let named_ports = case.flow.snat_ports.or(snat.and_then(|rule| rule.trail.snat_ports));
     let (low, high) = named_ports.unwrap_or(DEFAULT_PORTS);
     let size = u32::from(high.saturating_sub(low)) + 1;
+    let is_repeated = case.wait.is_some_and(|wait| wait.repeats > 0 && wait.trip.loss().is_some());
     // The kernel gives up its search well before the last port is taken. Without a count: a race is won
     // by the next try, and a shortage is not.
     let exhausted = has_snat
         && match loss.dropped.ports_taken {
             Some(taken) => taken >= size - size / 10,
-            None => case.wait.is_some_and(|wait| wait.repeats > 0),
+            None => is_repeated,
         };
+    if is_repeated && !exhausted && !case.trip.clashed && loss.dropped.ports_taken == Some(0) {
+        return None;
+    }
     let destination = case.facts.named(wanted.destination());
     let finding = if exhausted {
         let message = format!("SNAT has no free source port on {} for {destination}", wanted.src);

@@ -4,7 +4,7 @@ use super::{Code, Finding, case::Case, explain_drop};
 use crate::{
     flow::{Direction, Fate, Harm},
     packet::IcmpMeaning,
-    record::Proto,
+    record::{LinkKind, Proto},
 };
 
 pub fn duplicate(case: &Case) -> Option<Finding> {
@@ -116,6 +116,24 @@ pub fn dropped(case: &Case) -> Option<Finding> {
                      on this node so that it announces the new one",
             false => "the sender has a stale neighbour entry: flush it (ip neigh flush)",
         }));
+    }
+    if let Some((link, Some(mac))) = trip.sent {
+        let name = case.facts.link_name(case.facts.routed_link(link));
+        let to = trip.tuple.dst;
+        if dropped.misaddressed() && dropped.in_pod {
+            return Some(finding.node(format!("it was sent to {mac}, which is not the pod's")).fix(
+                format!("delete the stale neighbour entry where it was sent from: on the node, ip neigh del {to} dev {name}"),
+            ));
+        }
+        let by_entries = |kind: &LinkKind| matches!(kind, LinkKind::Vxlan { remote: None, .. });
+        if case.facts.link_is(Some(link), by_entries) && case.facts.tunnel_peer(link, mac).is_none()
+        {
+            return Some(
+                finding
+                    .node(format!("{name} has no forwarding entry for {mac}, the tunnel end for {to}"))
+                    .fix("restart the CNI's agent on this node, which writes those entries (bridge fdb)"),
+            );
+        }
     }
     let settings = super::reasons::settings(dropped).iter().filter(|_| !dropped.in_pod);
     let finding = settings.fold(finding, |finding, name| finding.node(case.setting(name)));

@@ -10,10 +10,12 @@ mod delivery;
 mod finding;
 mod hairpin;
 mod mtu;
+mod neighbour;
 mod patterns;
 mod reasons;
 mod routing;
 mod rules;
+mod service;
 mod silence;
 mod translation;
 
@@ -44,18 +46,20 @@ const DETECTORS: &[fn(&Case) -> Option<Finding>] = &[
     rules::no_endpoints,
     conntrack::invalid,
     conntrack::full,
+    routing::own_packet,
     conntrack::insert_failed,
     rules::dropped,
     routing::forwarding,
     silence::outside_pod_network,
     mtu::exceeded,
-    routing::neighbour,
+    neighbour::failed,
     routing::no_route,
     routing::reverse_path,
     delivery::port_closed,
     delivery::refused_elsewhere,
     delivery::dropped,
     mtu::black_hole,
+    routing::pod_route_missing,
     silence::tunnel,
     silence::not_masqueraded,
     silence::no_reply,
@@ -131,7 +135,7 @@ impl Diagnosis {
             .filter(|case| self.gap.is_none_or(|gap| gap < case.since || case.is_proven()))
             .and_then(|case| {
                 let finding = DETECTORS.iter().find_map(|detect| detect(&case))?;
-                Some(self.usage.blame_change(finding, &case))
+                Some(self.usage.blame_change(service::explain(finding, &case), &case))
             });
         flow.progress.settle();
         let mut finding = found?;

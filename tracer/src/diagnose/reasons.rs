@@ -33,7 +33,7 @@ const STREAM: &str =
 const UNKNOWN: &str = "run again with -v to see the kernel function that dropped it";
 
 reasons! {
-    ["NETFILTER_DROP"] ["nf_hook_slow", "nft_do_chain", "nf_reinject", "nfqnl_reinject"]
+    ["NETFILTER_DROP"] ["nf_hook_slow", "nft_do_chain", "nf_queue", "nf_reinject", "nfqnl_reinject"]
         "netfilter dropped it", "list the rules (iptables-save, nft list ruleset)";
     ["OTHERHOST"] ["ip_rcv_core", "ip6_rcv_core"]
         "the frame was addressed to another MAC address", "flush the sender's neighbour entry (ip neigh flush)";
@@ -90,9 +90,9 @@ reasons! {
     ["LOCAL_MAC", "MAC_INVALID_SOURCE", "VXLAN_ENTRY_EXISTS"] []
         "its source MAC address was invalid or the receiver's own", "give each tunnel end a MAC address of its own";
     ["IP_TUNNEL_ECN"] [] "the tunnel's and the packet's ECN bits disagreed", SENDER;
-    ["BRIDGE_INGRESS_STP_STATE"] ["br_handle_frame"] "the bridge's port was not forwarding", "check the port's state (bridge link)";
-    [] ["br_forward", "br_flood", "br_dev_queue_push_xmit"]
-        "the bridge had no port that it could send it out of", "check the ports' state, MTU, isolation and hairpin mode (bridge -d link)";
+    ["BRIDGE_INGRESS_STP_STATE"] [] "the bridge's port was not forwarding", "check the port's state (bridge link)";
+    [] ["br_handle_frame", "br_forward", "br_flood", "br_dev_queue_push_xmit"]
+        "the bridge did not pass it on to any port", "check the ports' state, MTU, isolation and hairpin mode (bridge -d link)";
     ["TCP_LISTEN_OVERFLOW"] [] "the listener's accept queue was full", "have the server accept faster, or raise its backlog",
         "net.core.somaxconn";
     ["TCP_MD5*", "TCP_AO*", "TCP_AUTH_HDR"] [] "its TCP signature was missing or wrong", "give both ends the same key";

@@ -1,11 +1,11 @@
-//! Forwarding, routes, the reverse path filter and neighbours.
+//! Forwarding, routes and the reverse path filter.
 
-use super::{Code, Finding, case::Case, finding::list};
+use super::{Basis, Code, Finding, case::Case, finding::list, silence::is_uplink};
 use crate::{
     facts::{RouteQuery, link_setting},
-    flow::{Fate, Harm, Loss},
+    flow::Loss,
     packet::IcmpMeaning,
-    record::{IfIndex, NeighbourState, RouteKind},
+    record::{IfIndex, RouteKind},
 };
 
 /// A drop that routing can be behind. The kernel often names no reason for these, so the node's routes
@@ -85,7 +85,76 @@ pub fn no_route(case: &Case) -> Option<Finding> {
                 .fix(format!("add a route for {to} on {from}")),
         );
     }
-    loss?;
+    loss.and_then(|_| unroutable(case))
+}
+
+/// What the node sends is routed again after DNAT, inside netfilter, which drops it if that fails.
+pub fn own_packet(case: &Case) -> Option<Finding> {
+    const LOCALNET: &str = "net.ipv4.conf.all.route_localnet";
+    let loss = case.node_loss().filter(|loss| loss.dropped.by_netfilter())?;
+    let by_rule = loss.rule.as_ref().is_some_and(|rule| rule.basis == Basis::Observed);
+    let wire = case.wire();
+    if by_rule
+        || case.trip.entry.is_some()
+        || !case.flow.has_dnat()
+        || case.facts.is_local(wire.dst)
+    {
+        return None;
+    }
+    if !(wire.src.is_loopback() && wire.src.is_ipv4() && case.facts.number(LOCALNET) == Some(0)) {
+        return unroutable(case);
+    }
+    let message = format!("a packet from {} cannot be routed out of the node", wire.src);
+    let finding = Finding::new(Code::NoRoute, LOCALNET, message)
+        .inferred()
+        .seen(case.translation())
+        .seen(format!("{} was dropped when it was routed again", case.packet()))
+        .seen(case.outcome())
+        .node(case.setting(LOCALNET))
+        .fix(
+            "call the node's own address in place of localhost; kube-proxy serves NodePorts there only \
+             in iptables mode, with --iptables-localhost-nodeports",
+        );
+    Some(finding)
+}
+
+/// A packet for a pod took the default route, on a node that has ways of its own to other nodes' pods.
+pub fn pod_route_missing(case: &Case) -> Option<Finding> {
+    let (facts, to) = (case.facts, case.trip.tuple.dst);
+    let link = case.left_by().filter(|&link| is_uplink(link, facts))?;
+    let pods = facts.pod_networks(to);
+    if case.trip.tunnel.is_some() || !pods.contains(to) || !case.route().is_default() {
+        return None;
+    }
+    let ends = facts.addresses().filter(|own| pods.contains(own.net.addr()));
+    let tunnel = ends.filter_map(|own| facts.link(own.link)).find(|link| link.kind.is_tunnel());
+    let other = facts.routes().find(|route| {
+        route.gateway.is_some() && route.to.prefix_len() > 0 && pods.contains(route.to.addr())
+    });
+    let expected = match (tunnel, other) {
+        (Some(tunnel), _) if !tunnel.up => format!("the tunnel {} is down", tunnel.name),
+        (_, Some(route)) => format!("other pods have routes, such as {}", facts.route_text(route)),
+        (Some(tunnel), None) => format!("other nodes' pods are reached through {}", tunnel.name),
+        (None, None) => return None,
+    };
+    let message = format!("the node has no route to the pod at {to}, but for its default route");
+    let finding = Finding::new(Code::NoRoute, "default", message)
+        .inferred()
+        .seen(case.translation().filter(|_| case.flow.translated.dst == to))
+        .seen(format!("{} left by {}, in no tunnel", case.packet(), case.link(link)))
+        .seen(case.outcome())
+        .node(format!("route: {}", facts.decision_text(case.route())))
+        .node(expected)
+        .fix(
+            "restart the CNI's agent on this node, so that it writes its routes again; if the route \
+             stays away, check that the pod and its node still exist",
+        );
+    Some(finding)
+}
+
+fn unroutable(case: &Case) -> Option<Finding> {
+    let (to, decision) = (case.wire().dst, case.route());
+    let route = format!("route: {}", case.facts.decision_text(decision));
     let message = match decision.kind() {
         None => format!("the node has no route to {to}"),
         Some(RouteKind::Blackhole) => format!("a blackhole route swallows packets to {to}"),
@@ -141,98 +210,4 @@ pub fn reverse_path(case: &Case) -> Option<Finding> {
         .node(format!("route back: {}", case.facts.decision_text(back)))
         .fix(format!("route {} back through {name}, or sysctl -w {}=2", wire.src, switches[0]));
     Some(finding)
-}
-
-pub fn neighbour(case: &Case) -> Option<Finding> {
-    const FUNCTIONS: &[&str] = &["arp_error_report", "ndisc_error_report", "neigh_"];
-    let wire = case.wire();
-    let protocol = if wire.dst.is_ipv6() { "neighbour discovery" } else { "ARP" };
-    let loss = case.loss().filter(|loss| {
-        let dropped = &loss.dropped;
-        dropped
-            .reason
-            .as_deref()
-            .map_or(dropped.freed_in(FUNCTIONS), |name| name.starts_with("NEIGH_"))
-    });
-    if loss.is_some_and(|loss| loss.dropped.reason_is(&["NEIGH_CREATEFAIL"])) {
-        let finding = Finding::new(Code::NeighbourFailed, "full", "the neighbour table is full")
-            .seen(format!("{} was dropped for want of an entry for its next hop", case.packet()));
-        return Some(
-            finding.fix(
-                "raise net.ipv4.neigh.default.gc_thresh2 and gc_thresh3, and their IPv6 twins",
-            ),
-        );
-    }
-    let (hop, place) = match (loss, case.remote_notice()) {
-        (Some(loss), _) if loss.dropped.in_pod => {
-            (wire.dst, format!("in the pod behind {}", case.link(loss.link)))
-        }
-        (Some(loss), _) => {
-            let link = loss.route_link.or(loss.link).map(|link| case.facts.routed_link(link));
-            (case.route().next_hop(wire.dst), format!("on {}", case.link(link)))
-        }
-        (None, Some((from, IcmpMeaning::HostUnreachable))) => {
-            (wire.dst, format!("at {}", case.facts.named_node(from)))
-        }
-        (None, _) => {
-            let (link, hop) = waited_for(case)?;
-            (hop, format!("on {}", case.link(link)))
-        }
-    };
-    let is_peer = case.trip.tunnel.is_some()
-        || case.facts.link_is(case.trip.sent.map(|sent| sent.0), |kind| kind.is_tunnel());
-    let (role, fix) = match hop {
-        _ if is_peer => (
-            Some(format!(
-                "{hop} is on the way to the tunnel's remote end, for {}",
-                case.trip.tuple.dst
-            )),
-            "check the address that the peer node advertises to the CNI; a node with several can pick the wrong one",
-        ),
-        _ if hop == case.flow.translated.dst && case.flow.has_dnat() => (
-            case.translation(),
-            "check that the pod still exists; if not, its endpoint is stale (kubectl get endpointslices)",
-        ),
-        _ => (None, "check that the address is up and on that link"),
-    };
-    let finding =
-        Finding::new(
-            Code::NeighbourFailed,
-            hop,
-            format!("{hop} does not answer {protocol} {place}"),
-        )
-        .inferred_if(loss.is_none())
-        .seen(role)
-        .seen(loss.map(|_| {
-            format!("{} waited for its link-layer address, and was dropped", case.packet())
-        }))
-        .seen(case.outcome())
-        .fix(fix);
-    Some(finding)
-}
-
-/// The unresolved neighbour that a packet which is stuck in the node is waiting for.
-fn waited_for(case: &Case) -> Option<(IfIndex, std::net::IpAddr)> {
-    if !matches!((&case.trip.fate, case.harm), (Fate::Inside, Harm::Stalled(_))) {
-        return None;
-    }
-    let facts = case.facts;
-    let outgoing = case.flow.outgoing(case.trip.direction).dst;
-    // Without the NAT probe, the backend of a packet that never came out is one of those on offer.
-    let offered =
-        case.flow.nat.iter().flat_map(|nat| nat.offered.iter().flatten()).map(|to| to.ip());
-    [outgoing].into_iter().chain(offered).find_map(|to| {
-        let step = |to| {
-            let decision = facts.route(RouteQuery::to(to));
-            Some((decision.link()?, decision.next_hop(to)))
-        };
-        let first = step(to)?;
-        let underlay = facts.remote_for(first.0, first.1).and_then(step);
-        [first].into_iter().chain(underlay).find(|&(link, hop)| {
-            matches!(
-                facts.neighbour(link, hop),
-                Some(NeighbourState::Resolving | NeighbourState::Failed)
-            )
-        })
-    })
 }

@@ -95,6 +95,7 @@ pub fn dropped(case: &Case) -> Option<Finding> {
         .map(|tunnel| format!("it was inside the {} packet {}", tunnel.kind.name(), tunnel.outer));
     let seen = |finding: Finding| {
         let place = match loss.dropped.in_pod {
+            true if case.trip.sent.is_none() => "never left the pod".to_owned(),
             true => format!("reached {}", case.link(loss.link)),
             false => format!("came from {}", case.link(case.trip.entry)),
         };
@@ -128,7 +129,13 @@ pub fn dropped(case: &Case) -> Option<Finding> {
     } else {
         String::new()
     };
-    let allow = format!("{} from {} to {}{port}", wire.proto, wire.src, wire.dst);
+    let allow = match (case.trip.direction, case.trip.tunnel) {
+        // A reply's port is another for each connection.
+        (Direction::Reply, None) => {
+            format!("replies (state ESTABLISHED) from {} to {}", wire.src, wire.dst)
+        }
+        _ => format!("{} from {} to {}{port}", wire.proto, wire.src, wire.dst),
+    };
     let fix = match trail.policy {
         true => format!(
             "add a rule to {} that accepts {allow}, or set its policy to accept",

@@ -6,8 +6,8 @@ use super::{Code, Finding, case::Case, finding::list, rules::rule_line};
 use crate::{
     facts::{Facts, RouteQuery},
     flow::{Direction, Fate, Harm},
-    packet::TunnelKind,
-    record::{Endpoint, IfIndex, LinkKind},
+    packet::{IcmpMeaning, TunnelKind},
+    record::{Endpoint, IfIndex, LinkKind, Tuple},
 };
 
 pub(super) fn is_uplink(link: IfIndex, facts: &Facts) -> bool {
@@ -94,6 +94,7 @@ pub fn tunnel(case: &Case) -> Option<Finding> {
         .or_else(|| facts.cluster.nodes().find(|n| n.pod_cidrs.iter().any(|c| c.contains(&inner))));
     let mismatch =
         node.filter(|node| !node.internal_ips.is_empty() && !node.internal_ips.contains(&peer));
+    let is_closed = case.remote_notice() == Some((peer, IcmpMeaning::PortUnreachable));
     let message = format!(
         "packets left in {} for {}, and nothing came back",
         tunnel.kind.name().to_uppercase(),
@@ -121,6 +122,10 @@ pub fn tunnel(case: &Case) -> Option<Finding> {
                         IP_AUTODETECTION_METHOD)"
                     .to_owned()
             }
+            None if is_closed => format!(
+                "nothing on {peer} takes {traffic}: check that its CNI agent is running and uses the \
+                 same port, and that its firewall does not reject it"
+            ),
             None => format!(
                 "allow {traffic} between the nodes, both ways, in firewalls and security groups; \
                  viptrace on {peer} shows whether it arrives"
@@ -165,6 +170,7 @@ pub fn not_masqueraded(case: &Case) -> Option<Finding> {
         .seen(case.outcome())
         .rule(skipped.map(rule_line))
         .also(format!("if the network does route pod addresses back, {} is down or filtered instead", tuple.dst))
+        .also(perhaps_a_service(case))
         .fix("masquerade pod traffic that leaves the cluster (the CNI's ipMasq or natOutgoing, or ip-masq-agent)");
     Some(finding)
 }
@@ -193,22 +199,62 @@ pub fn no_reply(case: &Case) -> Option<Finding> {
              program on the node that does not answer",
         ),
     };
-    let untranslated = facts.service_at(flow.service()).filter(|_| !flow.has_dnat());
     let finding =
         Finding::new(Code::NoReply, &receiver, format!("nothing came back from {receiver}"))
             .inferred()
             .seen(case.translation())
             .seen(format!("{} {way}", case.packet()))
             .seen(case.outcome())
-            .node(
-                untranslated.map(|service| {
-                    format!("{} is a service, yet no rule translated it", service.name)
-                }),
-            )
-            .fix(if untranslated.is_some() {
-                "check that kube-proxy is running on this node"
-            } else {
-                fix
-            });
-    Some(finding)
+            .fix(fix);
+    Some(match case.left_by().filter(|&link| is_uplink(link, facts)) {
+        Some(_) if trip.direction == Direction::Original && !flow.progress.answered => {
+            suspect_addresses(finding, case)
+        }
+        _ => finding,
+    })
+}
+
+/// Adds what a request's addresses suggest, when it left for another machine and was never answered.
+fn suspect_addresses(finding: Finding, case: &Case) -> Finding {
+    let (flow, facts, Tuple { src, dst, .. }) = (case.flow, case.facts, case.trip.tuple);
+    let pods = facts.pod_networks(dst);
+    if src != flow.original.src && !facts.is_local(src) {
+        let snat = flow.nat.as_ref().and_then(|nat| nat.snat.as_ref());
+        return finding
+            .node(format!(
+                "SNAT gave it the source {src}, which is not one of the node's addresses"
+            ))
+            .rule(snat.map(|rule| rule_line(&rule.trail)))
+            .fix(format!("give the node {src} or route that to it, or correct the SNAT rule"));
+    }
+    let from_outside = case.trip.entry.is_some_and(|link| is_uplink(link, facts));
+    if from_outside && flow.has_dnat() && src == flow.original.src {
+        return finding
+            .also(format!("with no SNAT, the backend answers {src} directly, from the wrong address"))
+            .fix(
+                "masquerade what is sent on to another node: restore kube-proxy's KUBE-MARK-MASQ and \
+                 KUBE-POSTROUTING rules",
+            );
+    }
+    if pods.contains(dst) && case.route().is_default() {
+        return finding.node(format!("route: {}", facts.decision_text(case.route()))).also(format!(
+            "{dst} is a pod's address, so the network has to route it, as a cloud's route table does"
+        ));
+    }
+    finding.also(perhaps_a_service(case))
+}
+
+/// Without its rules or the API server, a service's address looks like any other.
+fn perhaps_a_service(case: &Case) -> Option<String> {
+    let (called, facts) = (case.flow.service(), case.facts);
+    let is_private = match called.address {
+        IpAddr::V4(it) => it.is_private() || matches!(it.octets(), [100, 64..128, ..]),
+        IpAddr::V6(it) => it.is_unique_local(),
+    };
+    let is_unknown = is_private && !case.flow.has_dnat() && facts.name(called).is_none();
+    (is_unknown && case.route().is_default() && !facts.is_node_address(called.address)).then(|| {
+        format!(
+            "if {called} is a service, no rule here translates it: check kube-proxy on this node"
+        )
+    })
 }

@@ -41,6 +41,10 @@ impl Decision<'_> {
         self.route.filter(|route| route.kind == RouteKind::Unicast)?.link
     }
 
+    pub fn is_default(&self) -> bool {
+        self.route.is_some_and(|route| route.to.prefix_len() == 0)
+    }
+
     pub fn next_hop(&self, to: IpAddr) -> IpAddr {
         self.route.and_then(|route| route.gateway).unwrap_or(to)
     }

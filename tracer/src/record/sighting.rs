@@ -137,6 +137,7 @@ impl Dropped {
                 && self.freed_in(&[
                     "nf_hook_slow",
                     "nft_do_chain",
+                    "nf_queue",
                     "nf_reinject",
                     "nfqnl_reinject",
                 ]))

@@ -7,9 +7,11 @@
 mod event;
 mod filter;
 mod layout;
+mod recency;
 mod tuple;
 
 pub use event::*;
 pub use filter::*;
 pub use layout::*;
+pub use recency::*;
 pub use tuple::*;

@@ -6,7 +6,7 @@
 //! another tc program), because its buffer is the one that a wanted packet arrived in.
 
 use aya_ebpf::{helpers::bpf_ktime_get_ns, maps::lpm_trie};
-use tracer_common::{Address, Hints, Key, Role, Settings, Tuple};
+use tracer_common::{Address, Hints, IDLE_NS, Key, Recency, Role, Settings, Tuple};
 
 use crate::{
     conntrack::Conntrack,
@@ -15,9 +15,6 @@ use crate::{
     parse::{Fragment, Parsed},
 };
 
-/// A key that is idle for this long is forgotten, since its port may now be another flow's. A flow
-/// that wakes up matches again.
-const IDLE_NS: u64 = 120_000_000_000;
 /// How long a flow's packets count as its first ones.
 const FRESH_NS: u64 = 2_000_000;
 
@@ -161,30 +158,39 @@ fn key(tuple: &Tuple) -> Tuple {
 }
 
 #[inline(always)]
-fn flow_hint(tuple: &Tuple) -> Option<&'static mut u8> {
+fn flow_hint(tuple: &Tuple) -> Option<&'static mut Recency> {
     Some(memory()?.flow(tuple.src.last_word(), tuple.dst.last_word(), tuple.sport, tuple.dport))
 }
 
 #[inline(never)]
 fn lookup(tuple: &Tuple, spot: &mut Spot) -> Interest {
-    if flow_hint(tuple).is_none_or(|hint| *hint == 0) {
+    let Some(hint) = flow_hint(tuple).filter(|hint| **hint != Recency::NEVER) else {
+        return Interest::None;
+    };
+    let time = now();
+    if hint.is_stale(time) {
+        // Every flow that hashes here has been forgotten, so the next packet need not come this far.
+        *hint = Recency::NEVER;
         return Interest::None;
     }
     let Some(seen) = FLOWS.get_ptr_mut(key(tuple)) else { return Interest::None };
     // SAFETY: the map's values are preallocated plain integers. A race leaves either CPU's time.
     let seen = unsafe { &mut *seen };
-    spot.time = now();
-    if spot.time > seen.last + IDLE_NS {
+    if time > seen.last + IDLE_NS {
         return Interest::None;
     }
-    seen.last = spot.time;
+    (spot.time, seen.last) = (time, time);
+    // Every processor reads the hints, and a needless write would take them out of its cache.
+    if *hint != Recency::at(time) {
+        *hint = Recency::at(time);
+    }
     if spot.time < seen.first + FRESH_NS { Interest::Fresh } else { Interest::Routine }
 }
 
 #[inline(never)]
 fn remember(tuple: &Tuple, time: u64) -> bool {
     let (Some(hint), Some(counters)) = (flow_hint(tuple), counters()) else { return false };
-    *hint = 1;
+    *hint = Recency::at(time);
     let key = key(tuple);
     let known = FLOWS.get_ptr(key).is_some();
     let stored = FLOWS.insert(key, Seen { first: time, last: time }, 0).is_ok();

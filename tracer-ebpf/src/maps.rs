@@ -7,7 +7,7 @@ use aya_ebpf::{
     maps::{Array, LpmTrie, LruHashMap, PerCpuArray, RingBuf},
 };
 use tracer_common::{
-    Counters, FLOW_KEYS, Hints, Key, Layout, RING_BYTES, RuleLayout, Settings, Tuple,
+    Counters, FLOW_KEYS, Hints, Key, Layout, RING_BYTES, Recency, RuleLayout, Settings, Tuple,
 };
 
 // SAFETY: all three are plain integers, for which zero is a value. The loader overwrites them.
@@ -76,8 +76,8 @@ pub struct Carried {
 /// a look in the flow table that finds nothing, or a packet found by its conntrack entry instead.
 #[repr(C)]
 pub struct Memory {
-    /// Nonzero where a followed flow hashes.
-    pub flows: [u8; 1 << 16],
+    /// When a followed flow that hashes here was last seen.
+    pub flows: [Recency; 1 << 16],
     /// By a hash of the buffer's address.
     pub carried: [Carried; 1 << 12],
 }
@@ -100,7 +100,7 @@ pub fn memory() -> Option<&'static mut Memory> {
 impl Memory {
     /// The same for both directions of a flow. The addresses are their last four bytes.
     #[inline(always)]
-    pub fn flow(&mut self, src: u32, dst: u32, sport: u16, dport: u16) -> &mut u8 {
+    pub fn flow(&mut self, src: u32, dst: u32, sport: u16, dport: u16) -> &mut Recency {
         let mixed = (src ^ dst ^ u32::from(sport ^ dport)).wrapping_mul(0x9e37_79b1);
         &mut self.flows[(mixed >> 16) as usize]
     }

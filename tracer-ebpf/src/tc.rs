@@ -14,7 +14,7 @@ use network_types::{
     eth::{EthHdr, EtherType},
     ip::Ipv4Hdr,
 };
-use tracer_common::{Event, Hints, Settings, Source};
+use tracer_common::{Event, Hints, Recency, Settings, Source};
 
 use crate::{
     conntrack::Conntrack,
@@ -96,7 +96,7 @@ fn plainly_unwanted(context: &TcContext, source: Source, link_header: usize) -> 
     let hinted = |address| Hints::get(&hints.addresses, Hints::address_index(address));
     if hinted(src)
         || hinted(dst)
-        || *memory.flow(src, dst, sport, dport) != 0
+        || *memory.flow(src, dst, sport, dport) != Recency::NEVER
         || (proto == UDP && Hints::get(&hints.vxlan_ports, dport))
     {
         return false;

@@ -35,7 +35,7 @@ use crate::{
 };
 
 /// Batches of events, and changes of the node, that can wait for the consumer.
-const QUEUED_BATCHES: usize = 32;
+const QUEUED_BATCHES: usize = 16;
 const QUEUED_FACTS: usize = 4096;
 
 #[derive(Clone, Debug, Default)]

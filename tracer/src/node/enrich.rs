@@ -1,6 +1,6 @@
 //! Fetches the facts that an event needs, and puts them in the stream ahead of it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_kube::Cluster;
@@ -17,6 +17,8 @@ use crate::{
 
 /// Beyond this many, the tuples seen are forgotten, and each is looked up once more.
 const MAX_SEEN: usize = 16_384;
+/// New flows share the names of an address for this long. A service's facts can be large.
+const NAMED_FOR: Duration = Duration::from_millis(50);
 
 pub struct Enricher {
     facts: Facts,
@@ -25,6 +27,8 @@ pub struct Enricher {
     sees_rules: bool,
     /// Hashes of the tuples and entries that have been looked up in today's ruleset.
     seen: FxHashSet<u64>,
+    /// The addresses that have been named lately, and since when.
+    named: (FxHashSet<Endpoint>, Time),
     /// Buffers that a rule was seen to drop, and that are yet to be freed.
     condemned: FxHashSet<BufferId>,
     virtual_services: FxHashMap<Endpoint, VirtualService>,
@@ -47,6 +51,7 @@ impl Enricher {
             cluster,
             sees_rules,
             seen: FxHashSet::default(),
+            named: Default::default(),
             condemned: FxHashSet::default(),
             virtual_services: FxHashMap::default(),
             ports_taken: None,
@@ -108,6 +113,7 @@ impl Enricher {
         }
         if changed {
             self.seen.clear();
+            self.named.0.clear();
         }
     }
 
@@ -146,15 +152,27 @@ impl Enricher {
         }
         let ends = tuples.into_iter().take(1 + usize::from(entry.is_some()));
         for end in ends.flat_map(|tuple| [tuple.source(), tuple.destination()]) {
-            for fact in self.cluster.facts_about(end.socket(), end.proto.0) {
-                self.fact(time, Fact::Cluster(fact), out);
-            }
-            if let Some(service) = self.virtual_services.get(&end) {
-                self.fact(time, Fact::VirtualService(service.clone()), out);
-            }
+            self.name(time, end, out);
         }
         if let Some(entry) = entry {
             sighting.context.nat = self.rules.nat(sighting, &entry, &self.facts);
+        }
+    }
+
+    fn name(&mut self, time: Time, end: Endpoint, out: &mut Vec<Record>) {
+        let (named, since) = &mut self.named;
+        if time.since(*since) >= NAMED_FOR || named.len() >= MAX_SEEN {
+            named.clear();
+            *since = time;
+        }
+        if !named.insert(end) {
+            return;
+        }
+        for fact in self.cluster.facts_about(end.socket(), end.proto.0) {
+            self.fact(time, Fact::Cluster(fact), out);
+        }
+        if let Some(service) = self.virtual_services.get(&end) {
+            self.fact(time, Fact::VirtualService(service.clone()), out);
         }
     }
 

@@ -71,6 +71,18 @@ pub const ALL: &[Scenario] = &[
     WILD_SEGMENT,
     WILD_SEGMENT.in_ipv6("segment_out_of_window_ipv6"),
     Scenario {
+        name: "reply_in_another_zone",
+        build: |lab| {
+            lab.routed()?;
+            lab.iptables("raw", "-A PREROUTING -i caliapi -j CT --zone 5")
+        },
+        repair: Some(|lab| lab.iptables("raw", "-F PREROUTING")),
+        expected: Alarm("conntrack-invalid"),
+        evidence: &["SYN-ACK"],
+        advice: "different conntrack zones",
+        ..SILENT
+    },
+    Scenario {
         name: "asymmetric_route",
         build: |lab| {
             lab.direct()?;

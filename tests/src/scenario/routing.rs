@@ -3,8 +3,8 @@
 use super::Expected::Alarm;
 use super::{SILENT, Scenario};
 use crate::environment::Environment;
-use crate::lab::{Lab, Role};
-use crate::proxy::Rules;
+use crate::lab::{Family, Lab, Role};
+use crate::proxy::{Proxy, Rules};
 use crate::traffic::Symptom;
 
 const BLACKHOLE: Scenario = Scenario {
@@ -76,6 +76,17 @@ const LOST_ROUTE: Scenario = Scenario {
     ..SILENT
 };
 
+const TUNNEL_DOWN: Scenario = Scenario {
+    name: "tunnel_is_down",
+    build: |lab| {
+        lab.flannel()?;
+        lab.node().ip("link set flannel.7 down")
+    },
+    repair: None,
+    evidence: &["flannel.7 is down"],
+    ..LOST_ROUTE
+};
+
 const NO_GATEWAY: Scenario = Scenario {
     name: "gateway_does_not_answer",
     build: |lab| {
@@ -129,14 +140,18 @@ pub const ALL: &[Scenario] = &[
         target: "{api}",
         ..LOST_ROUTE
     },
+    TUNNEL_DOWN,
+    TUNNEL_DOWN.in_ipv6("tunnel_is_down_ipv6"),
     Scenario {
-        name: "tunnel_is_down",
+        name: "policy_route_bypasses_the_tunnel",
         build: |lab| {
             lab.flannel()?;
-            lab.node().ip("link set flannel.7 down")
+            lab.node().ip("route add {cluster} via {router} table 52
+                 rule add pref 100 to {peer_pods} table 52")
         },
-        repair: None,
-        evidence: &["flannel.7 is down"],
+        repair: Some(|lab| lab.node().ip("rule add pref 99 to {peer_pods} lookup main")),
+        evidence: &["by ip rule 100", "dev flannel.7"],
+        advice: "ip rule add pref 99 to {peer_pods} lookup main",
         ..LOST_ROUTE
     },
     Scenario {
@@ -166,7 +181,31 @@ pub const ALL: &[Scenario] = &[
         innocent: &["conntrack-insert-failed"],
         ..BLACKHOLE
     },
+    Scenario {
+        name: "old_legacy_rule_translates_first",
+        build: |lab| {
+            lab.routed()?;
+            let rule = "-A PREROUTING -d {shop} -p tcp -j DNAT --to {departed}:8443";
+            lab.iptables_with(Proxy::IptablesLegacy, "nat", rule)
+        },
+        repair: Some(|lab| lab.iptables_with(Proxy::IptablesLegacy, "nat", "-F PREROUTING")),
+        evidence: &["{departed}"],
+        innocent: &["conntrack-stale"],
+        ..BLACKHOLE
+    },
     NO_GATEWAY,
+    Scenario {
+        name: "backends_gateway_does_not_answer_ipv6",
+        family: Family::V6,
+        build: |lab| {
+            lab.routed()?;
+            lab.host(Role::Api).sysctl("{ipv}/neigh/eth0/retrans_time_ms=100")?;
+            lab.host(Role::Api).ip("neigh del {link_gateway} dev eth0")
+        },
+        expected: Alarm("neighbour-failed"),
+        evidence: &["caliapi", "from its gateway"],
+        ..SILENT
+    },
     Scenario {
         name: "stale_neighbour_entry",
         build: |lab| {
@@ -202,5 +241,15 @@ pub const ALL: &[Scenario] = &[
     DEPARTED,
     DEPARTED.in_ipv6("endpoint_departed_ipv6"),
     NARROW_LINK,
+    Scenario {
+        name: "too_big_error_is_filtered",
+        build: |lab| {
+            (NARROW_LINK.build)(lab)?;
+            lab.iptables("filter", "-A OUTPUT -p icmp -j DROP")
+        },
+        symptom: Symptom::Silence,
+        evidence: &["1284", "which was dropped"],
+        ..NARROW_LINK
+    },
     NARROW_LINK.in_ipv6("link_mtu_too_small_ipv6"),
 ];

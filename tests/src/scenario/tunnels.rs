@@ -21,6 +21,19 @@ const BLOCKED: Scenario = Scenario {
     ..SILENT
 };
 
+const LOCAL_ADDRESS_GONE: Scenario = Scenario {
+    name: "vxlan_local_address_is_gone",
+    build: |lab| {
+        lab.flannel()?;
+        lab.node().ip("addr add {node_alias}/{subnet} dev ens5
+                 addr del {node}/{subnet} dev ens5")
+    },
+    repair: Some(|lab| lab.node().ip("addr add {node}/{subnet} dev ens5")),
+    expected: Alarm("no-route"),
+    evidence: &["flannel.7 sends from {node}"],
+    ..SILENT
+};
+
 pub const ALL: &[Scenario] = &[
     BLOCKED,
     BLOCKED.in_ipv6("vxlan_blocked_between_nodes_ipv6"),
@@ -116,6 +129,37 @@ pub const ALL: &[Scenario] = &[
         symptom: Symptom::Unreachable,
         expected: Alarm("neighbour-failed"),
         evidence: &["{peer_vtep} is the far end of the tunnel"],
+        ..SILENT
+    },
+    LOCAL_ADDRESS_GONE,
+    // IPv6 lets a tunnel send from any address.
+    Scenario {
+        expected: Alarm("tunnel-no-reply"),
+        evidence: &["sent from {node}"],
+        ..LOCAL_ADDRESS_GONE.in_ipv6("vxlan_local_address_is_gone_ipv6")
+    },
+    Scenario {
+        name: "vxlan_peer_is_unroutable",
+        build: |lab| {
+            lab.flannel()?;
+            lab.node().ip("route add unreachable {peer}")
+        },
+        repair: Some(|lab| lab.node().ip("route del unreachable {peer}")),
+        expected: Alarm("no-route"),
+        evidence: &["{peer}, the remote end of flannel.7", "unreachable"],
+        ..SILENT
+    },
+    Scenario {
+        name: "endpoint_departed_behind_the_tunnel",
+        build: |lab| {
+            lab.flannel()?;
+            // The peer takes the usual three seconds to give up, and the finding has to wait for that.
+            lab.host(Role::Far).ip("addr del {far}/{subnet} dev eth0")
+        },
+        symptom: Symptom::Unreachable,
+        expected: Alarm("neighbour-failed"),
+        evidence: &["{far} does not answer"],
+        advice: "its endpoint is stale",
         ..SILENT
     },
     Scenario {

@@ -85,9 +85,11 @@ impl Rulebook {
         } else {
             view.packet.src
         };
+        let mut ended_at = None;
         for hooked in self.hooked(hook, view.packet).into_iter().filter(Hooked::at_ip_layer) {
-            // The first NAT chain to translate a flow keeps the others from running.
-            if hooked.base.nat && !stage.passes {
+            // The first NAT chain to translate a flow keeps the others from running. Among those of one
+            // priority, as both iptables backends' are, that depends on which was made first.
+            if hooked.base.nat && ended_at.is_some_and(|priority| priority < hooked.base.priority) {
                 continue;
             }
             let walk = Walk::run(self.judge(hooked.table, view), hooked.chain, stage.mark, None);
@@ -109,8 +111,9 @@ impl Rulebook {
                 continue;
             }
             stage.complete &= complete;
-            stage.passes =
-                outcomes.iter().any(|outcome| matches!(outcome.fate, Fate::Accept | Fate::Queue));
+            if !outcomes.iter().any(|outcome| matches!(outcome.fate, Fate::Accept | Fate::Queue)) {
+                (stage.passes, ended_at) = (false, Some(hooked.base.priority));
+            }
             let accepts = outcomes.iter().filter(|o| o.fate == Fate::Accept && o.doubts == 0);
             let accepts = accepts.filter_map(|o| Some([&o.jumps[..], &[o.rule?]].concat()));
             let exits = returns.into_iter().chain(accepts);

@@ -75,6 +75,21 @@ fn egress_names_its_masquerade_or_its_exemption() {
 
 #[test]
 #[ignore = "needs root: run by cargo xtask test"]
+fn either_backend_may_translate_first() {
+    isolate();
+    for ((tool, _), to) in IPTABLES.into_iter().zip([A, B]) {
+        restore(tool, &format!("*nat\n-A PREROUTING -p tcp -j DNAT --to {to}\nCOMMIT\n"));
+    }
+    let book = Rulebook::read().unwrap();
+    for ((_, backend), to) in IPTABLES.into_iter().zip([A, B]) {
+        let nat = book.explain_nat(&translated(POD, VIP, POD, to));
+        assert_eq!(nat.dnat.unwrap().trail.backend, backend);
+        assert_eq!(nat.offered, Some(vec![at(A), at(B)]));
+    }
+}
+
+#[test]
+#[ignore = "needs root: run by cargo xtask test"]
 fn inline_maps_are_right_after_a_change() {
     isolate();
     nft("add table ip kube-proxy; add chain ip kube-proxy first");

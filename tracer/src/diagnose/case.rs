@@ -74,6 +74,17 @@ impl<'a> Case<'a> {
         self.node_loss().is_none().then_some((notice.from, notice.error.meaning))
     }
 
+    /// Whether the packet was in a tunnel where it failed. An ICMP error says so by what it quotes.
+    pub fn failed_in_tunnel(&self) -> bool {
+        let is_beyond = |notice: &Notice| self.node_loss().is_none() && !notice.error.about_tunnel;
+        self.trip.tunnel.is_some() && !self.notice().is_some_and(is_beyond)
+    }
+
+    /// The address that it did not get to.
+    pub fn unreached(&self) -> IpAddr {
+        if self.failed_in_tunnel() { self.wire().dst } else { self.trip.tuple.dst }
+    }
+
     /// Whether the case stands even if some of the flow's events were lost.
     pub fn is_proven(&self) -> bool {
         let dropped = self.node_loss().is_some_and(|loss| !loss.dropped.misaddressed());
@@ -133,7 +144,10 @@ impl<'a> Case<'a> {
     pub fn outcome(&self) -> Option<String> {
         Some(match self.harm {
             Harm::Refused => match self.notice() {
-                Some(Notice { from, error }) => {
+                Some(Notice { from, error, is_lost: true }) => {
+                    format!("ICMP {} from {from} was dropped short of the client", error.meaning)
+                }
+                Some(Notice { from, error, .. }) => {
                     format!("the client was refused: ICMP {} from {from}", error.meaning)
                 }
                 None => "the client was refused with a reset".to_owned(),

@@ -57,13 +57,22 @@ pub fn invalid(case: &Case) -> Option<Finding> {
             .seen(one_sided.then(|| "no packet in the other direction passed this node".to_owned()))
             .seen(case.outcome());
     let finding = rule.into_iter().fold(finding, cite);
+    // The window is not checked before the handshake, nor without an entry.
+    let is_unknown = trip.transport.tcp_flags().syn()
+        || trip.objection.as_ref().is_some_and(|said| said.contains("invalid new"));
+    let no_entry = "look for what deletes entries, and for a rule that puts the two directions in \
+                    different conntrack zones";
     Some(match one_sided {
         _ if malformed => finding.fix("the packet itself is malformed: check its sender, and checksum offload on the way"),
         true => finding.fix(
             "route both directions through the same node, or exempt this traffic from the rule that \
              drops invalid packets",
         ),
-        false => finding.node(case.setting("net.netfilter.nf_conntrack_tcp_be_liberal")).fix(liberal_fix()),
+        false if is_unknown => finding.fix(format!("conntrack has no entry for its connection: {no_entry}")),
+        false => finding
+            .node(case.setting("net.netfilter.nf_conntrack_tcp_be_liberal"))
+            .also(trip.objection.is_none().then(|| format!("if its entry is gone instead, {no_entry}")))
+            .fix(liberal_fix()),
     })
 }
 
@@ -183,7 +192,10 @@ pub fn stale(case: &Case) -> Option<Finding> {
         }
     };
     let by_rule = case.loss().is_some_and(|loss| loss.rule.is_some());
+    // An entry that is not in the table yet was made by this packet, and so by today's rules.
+    let is_fresh = case.trip.tracking.entry().is_some_and(|entry| !entry.confirmed);
     if offered.contains(&flow.backend())
+        || is_fresh
         || by_rule
         || case.trip.direction == Direction::Reply
         || (offered.is_empty() && !flow.has_dnat())

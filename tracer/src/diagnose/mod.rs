@@ -12,6 +12,7 @@ mod hairpin;
 mod mtu;
 mod neighbour;
 mod patterns;
+mod pod_routes;
 mod reasons;
 mod routing;
 mod rules;
@@ -59,7 +60,8 @@ const DETECTORS: &[fn(&Case) -> Option<Finding>] = &[
     delivery::refused_elsewhere,
     delivery::dropped,
     mtu::black_hole,
-    routing::pod_route_missing,
+    pod_routes::diverted,
+    pod_routes::missing,
     silence::tunnel,
     silence::not_masqueraded,
     silence::no_reply,

@@ -69,6 +69,9 @@ pub fn exceeded(case: &Case) -> Option<Finding> {
         _ => return None,
     };
     let told = match notice {
+        Some((from, _)) if case.notice().is_some_and(|notice| notice.is_lost) => {
+            format!("{from} sent ICMP \"too big\", which was dropped short of the sender")
+        }
         Some((from, mtu)) if case.trip.tuple.proto == Proto::TCP => {
             format!("{from} sent ICMP \"too big\" with MTU {mtu}, but the sender did not adapt")
         }

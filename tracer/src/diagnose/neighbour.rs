@@ -41,14 +41,14 @@ pub fn failed(case: &Case) -> Option<Finding> {
             (case.route().next_hop(wire.dst), format!("on {}", case.link(link)))
         }
         (None, Some((from, IcmpMeaning::HostUnreachable))) => {
-            (wire.dst, format!("at {}", case.facts.named_node(from)))
+            (case.unreached(), format!("at {}", case.facts.named_node(from)))
         }
         (None, _) => {
             let (link, hop) = waited_for(case)?;
             (hop, format!("on {}", case.link(link)))
         }
     };
-    let is_peer = case.trip.tunnel.is_some()
+    let is_peer = case.failed_in_tunnel()
         || case.facts.link_is(case.trip.sent.map(|sent| sent.0), |kind| kind.is_tunnel());
     let out = loss.and_then(|loss| loss.route_link.or(loss.link));
     let (role, fix) = match hop {
@@ -61,7 +61,8 @@ pub fn failed(case: &Case) -> Option<Finding> {
                 "{hop} is on the way to the tunnel's remote end, for {}",
                 case.trip.tuple.dst
             )),
-            "check the address that the peer node advertises to the CNI; a node with several can pick the wrong one",
+            "check that the peer node is up, and the address that it advertises to the CNI; a node with \
+             several can pick the wrong one",
         ),
         _ if hop == case.flow.translated.dst && case.flow.has_dnat() => (
             case.translation(),

@@ -1,11 +1,11 @@
 //! Forwarding, routes and the reverse path filter.
 
-use super::{Basis, Code, Finding, case::Case, finding::list, silence::is_uplink};
+use super::{Basis, Code, Finding, case::Case, finding::list};
 use crate::{
     facts::{RouteQuery, link_setting},
     flow::Loss,
     packet::IcmpMeaning,
-    record::{IfIndex, RouteKind},
+    record::{IfIndex, LinkKind, RouteKind},
 };
 
 /// A drop that routing can be behind. The kernel often names no reason for these, so the node's routes
@@ -50,7 +50,7 @@ pub fn forwarding(case: &Case) -> Option<Finding> {
 }
 
 pub fn no_route(case: &Case) -> Option<Finding> {
-    let to = case.wire().dst;
+    let to = case.unreached();
     let decision = case.route();
     let route = format!("route: {}", case.facts.decision_text(decision));
     let remote = case.remote_notice();
@@ -85,7 +85,35 @@ pub fn no_route(case: &Case) -> Option<Finding> {
                 .fix(format!("add a route for {to} on {from}")),
         );
     }
-    loss.and_then(|_| unroutable(case))
+    loss.and_then(|_| unroutable(case).or_else(|| tunnel_unroutable(case)))
+}
+
+/// A tunnel's device drops a packet before it wraps it, if the outer packet would have no route.
+fn tunnel_unroutable(case: &Case) -> Option<Finding> {
+    let (facts, (link, _)) = (case.facts, case.trip.sent?);
+    let device = facts.link(link).filter(|_| case.trip.tunnel.is_none())?;
+    let finding = |message: String| {
+        Finding::new(Code::NoRoute, message.clone(), message)
+            .seen(format!("{} was dropped by {} before it was wrapped", case.packet(), device.name))
+            .seen(case.outcome())
+    };
+    if let LinkKind::Vxlan { local: Some(local), .. } = device.kind
+        && !facts.is_local(local)
+    {
+        let message =
+            format!("{} sends from {local}, which is not one of the node's addresses", device.name);
+        return Some(finding(message).fix(
+            "restart the CNI's agent, so that it makes the tunnel again with the node's present \
+             address, and keep that address from changing",
+        ));
+    }
+    let remote = facts.remote_for(link, case.route().next_hop(case.trip.tuple.dst))?;
+    let underlay = Some(facts.route(RouteQuery::to(remote))).filter(|it| it.link().is_none())?;
+    let message = format!("the node has no route to {remote}, the remote end of {}", device.name);
+    let route = underlay.kind().map(|_| format!("route: {}", facts.decision_text(underlay)));
+    Some(finding(message).node(route).fix(format!(
+        "add a route to {remote}, or have that node advertise an address that this one can reach"
+    )))
 }
 
 /// What the node sends is routed again after DNAT, inside netfilter, which drops it if that fails.
@@ -114,40 +142,6 @@ pub fn own_packet(case: &Case) -> Option<Finding> {
         .fix(
             "call the node's own address in place of localhost; kube-proxy serves NodePorts there only \
              in iptables mode, with --iptables-localhost-nodeports",
-        );
-    Some(finding)
-}
-
-/// A packet for a pod took the default route, on a node that has ways of its own to other nodes' pods.
-pub fn pod_route_missing(case: &Case) -> Option<Finding> {
-    let (facts, to) = (case.facts, case.trip.tuple.dst);
-    let link = case.left_by().filter(|&link| is_uplink(link, facts))?;
-    let pods = facts.pod_networks(to);
-    if case.trip.tunnel.is_some() || !pods.contains(to) || !case.route().is_default() {
-        return None;
-    }
-    let ends = facts.addresses().filter(|own| pods.contains(own.net.addr()));
-    let tunnel = ends.filter_map(|own| facts.link(own.link)).find(|link| link.kind.is_tunnel());
-    let other = facts.routes().find(|route| {
-        route.gateway.is_some() && route.to.prefix_len() > 0 && pods.contains(route.to.addr())
-    });
-    let expected = match (tunnel, other) {
-        (Some(tunnel), _) if !tunnel.up => format!("the tunnel {} is down", tunnel.name),
-        (_, Some(route)) => format!("other pods have routes, such as {}", facts.route_text(route)),
-        (Some(tunnel), None) => format!("other nodes' pods are reached through {}", tunnel.name),
-        (None, None) => return None,
-    };
-    let message = format!("the node has no route to the pod at {to}, but for its default route");
-    let finding = Finding::new(Code::NoRoute, "default", message)
-        .inferred()
-        .seen(case.translation().filter(|_| case.flow.translated.dst == to))
-        .seen(format!("{} left by {}, in no tunnel", case.packet(), case.link(link)))
-        .seen(case.outcome())
-        .node(format!("route: {}", facts.decision_text(case.route())))
-        .node(expected)
-        .fix(
-            "restart the CNI's agent on this node, so that it writes its routes again; if the route \
-             stays away, check that the pod and its node still exist",
         );
     Some(finding)
 }

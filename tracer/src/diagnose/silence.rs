@@ -94,6 +94,7 @@ pub fn tunnel(case: &Case) -> Option<Finding> {
         .or_else(|| facts.cluster.nodes().find(|n| n.pod_cidrs.iter().any(|c| c.contains(&inner))));
     let mismatch =
         node.filter(|node| !node.internal_ips.is_empty() && !node.internal_ips.contains(&peer));
+    let (source, is_foreign) = (tunnel.outer.src, !facts.is_local(tunnel.outer.src));
     let is_closed = case.remote_notice() == Some((peer, IcmpMeaning::PortUnreachable));
     let message = format!(
         "packets left in {} for {}, and nothing came back",
@@ -116,7 +117,11 @@ pub fn tunnel(case: &Case) -> Option<Finding> {
                 node.name
             )
         }))
+        .node(is_foreign.then(|| format!("it was sent from {source}, which the node does not have")))
         .fix(match mismatch {
+            _ if is_foreign => {
+                "restart the CNI's agent, so that its tunnel takes the node's present address".to_owned()
+            }
             Some(_) => {
                 "have that node advertise its InternalIP to the CNI (flannel's --iface, Calico's \
                         IP_AUTODETECTION_METHOD)"

@@ -82,7 +82,7 @@ impl Facts {
         let mut rules =
             self.policy_rules.iter().filter(|rule| rule.ipv6 == query.to.is_ipv6()).peekable();
         if rules.peek().is_none() {
-            return Decision { rule: None, route: self.longest(RouteTable::MAIN, query.to) };
+            return Decision { rule: None, route: self.main_route(query.to) };
         }
         let decision = rules.filter(|rule| self.selects(rule, query)).find_map(|rule| {
             let PolicyAction::Lookup(table) = rule.action else {
@@ -95,6 +95,11 @@ impl Facts {
             Some(Decision { rule: (table != RouteTable::MAIN).then_some(rule), route: Some(route) })
         });
         decision.unwrap_or_default()
+    }
+
+    /// The route that the main table has, whatever the policy rules say.
+    pub fn main_route(&self, to: IpAddr) -> Option<&Route> {
+        self.longest(RouteTable::MAIN, to)
     }
 
     fn longest(&self, table: RouteTable, to: IpAddr) -> Option<&Route> {

@@ -8,12 +8,12 @@ use crate::record::{Proto, Time};
 /// Time for what follows a drop, such as an ICMP error or a reset, to be seen too.
 const GRACE: Duration = Duration::from_millis(250);
 /// How long a flow waits before its silence is judged: as the trace ends; when a packet was dropped,
-/// which leaves time for one retransmission; when nothing was; and when a packet is stuck in the node,
-/// which leaves time for neighbour discovery to give up.
+/// which leaves time for one retransmission; when nothing was; and when a packet may be waiting for a
+/// neighbour, here or further on, which leaves time for discovery to give up and say so.
 const WAIT_AT_END: Duration = Duration::from_secs(1);
 const WAIT_AFTER_DROP: Duration = Duration::from_millis(1500);
 const WAIT: Duration = Duration::from_secs(2);
-const WAIT_WHEN_STUCK: Duration = Duration::from_secs(4);
+const WAIT_FOR_NEIGHBOUR: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Harm {
@@ -66,7 +66,8 @@ impl Progress {
             _ if ending && dropped && !self.answered => return true,
             _ if ending => WAIT_AT_END,
             Fate::Dropped(_) => WAIT_AFTER_DROP,
-            Fate::Inside => WAIT_WHEN_STUCK,
+            Fate::Inside => WAIT_FOR_NEIGHBOUR,
+            Fate::Left(_) if wait.awaited == Awaited::Answer => WAIT_FOR_NEIGHBOUR,
             Fate::Left(_) | Fate::Local => WAIT,
         };
         // An acknowledgement may have taken another way. A retransmission shows that it did not come.

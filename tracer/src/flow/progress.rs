@@ -35,6 +35,8 @@ pub struct Wait {
 pub struct Notice {
     pub from: IpAddr,
     pub error: IcmpError,
+    /// It was itself dropped on its way to the sender.
+    pub is_lost: bool,
 }
 
 /// The packets that did not go as they should.
@@ -104,7 +106,8 @@ impl Flow {
             return;
         }
         if let Some(error) = headers.error() {
-            progress.notice(trip, Notice { from: headers.tuple.src, error: *error });
+            let is_lost = trip.loss().is_some() && !trip.arrived();
+            progress.notice(trip, Notice { from: headers.tuple.src, error: *error, is_lost });
             return;
         }
         progress.note_oddities(trip, astray, packet);
@@ -253,6 +256,9 @@ impl Progress {
             return;
         }
         let Some(trouble) = self.trouble(trip.time) else { return };
+        // An end has no use for a packet that is only sent again because its own answer was lost.
+        let is_echo = |earlier: &Trip| !earlier.arrived() && earlier.direction != trip.direction;
+        let lost = lost && !(trip.arrived() && trouble.loss.as_ref().is_some_and(is_echo));
         for (applies, slot) in [
             (lost, &mut trouble.loss),
             (astray, &mut trouble.stray),

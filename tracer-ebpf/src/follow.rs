@@ -5,6 +5,8 @@
 //! rewritten packet is known again by its conntrack entry or, for rewrites that leave none (IPVS,
 //! another tc program), because its buffer is the one that a wanted packet arrived in.
 
+use core::ptr::read_volatile;
+
 use aya_ebpf::{helpers::bpf_ktime_get_ns, maps::lpm_trie};
 use tracer_common::{Address, Hints, IDLE_NS, Key, Recency, Role, Settings, Tuple};
 
@@ -64,18 +66,16 @@ pub fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
     }
     let mut interest = lookup(&parsed.tuple, spot);
     if interest == Interest::None {
-        // A tunnel packet's entry is the tunnel's, and says nothing of the flow inside.
-        let tracked = spot.conntrack.has_entry() && parsed.inner_at == 0;
         let wanted = matches(&parsed.tuple, spot)
             || (parsed.nested && matches(&parsed.outer, spot))
             || is_carried(parsed, spot)
-            || (tracked && entry_is_wanted(spot, &mut other));
+            || (has_own_entry(parsed, spot) && entry_is_wanted(spot, &mut other));
         if !wanted {
             return Interest::None;
         }
         spot.time = now();
         remember(&parsed.tuple, spot.time);
-        if tracked {
+        if has_own_entry(parsed, spot) {
             spot.conntrack.original(&mut other);
             blur(&mut other);
             remember(&other, spot.time);
@@ -90,6 +90,16 @@ pub fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
         remember(&other, spot.time);
     }
     interest
+}
+
+/// A tunnel packet's entry is the tunnel's, and says nothing of the flow inside.
+///
+/// It is worked out anew at each use. Of a flag that stays in a register across calls, the verifier of
+/// Debian's 5.10 follows one value only, and removes the code for the other as dead.
+#[inline(always)]
+fn has_own_entry(parsed: &Parsed, spot: &Spot) -> bool {
+    // SAFETY: both pointers come from references.
+    unsafe { read_volatile(&spot.conntrack).has_entry() && read_volatile(&parsed.inner_at) == 0 }
 }
 
 /// Whether either of the entry's tuples is followed or meets the conditions.

@@ -132,7 +132,8 @@ pub const ALL: &[Scenario] = &[
         innocent: &["duplicate-delivery"],
         ..BLACKHOLE
     },
-    LOST_ROUTE,
+    // Past the bridge, only its conntrack entry tells the probes that the packet is wanted.
+    Scenario { also: Environment::EVERY_GUEST, ..LOST_ROUTE },
     LOST_ROUTE.in_ipv6("route_to_the_peers_pods_missing_ipv6"),
     Scenario {
         name: "route_back_to_the_peers_pods_missing",

@@ -72,7 +72,10 @@ const PORT_CLOSED: Scenario = Scenario {
 pub const ALL: &[Scenario] = &[
     NOT_READY,
     NOT_READY.in_ipv6("no_ready_endpoint_ipv6"),
-    NOT_READY.with_proxy("no_ready_endpoint_legacy", Proxy::IptablesLegacy),
+    Scenario {
+        fires: &[],
+        ..NOT_READY.with_proxy("no_ready_endpoint_legacy", Proxy::IptablesLegacy)
+    },
     Scenario {
         also: Environment::NEWEST_GUEST,
         ..NOT_READY.with_proxy("no_ready_endpoint_nftables", Proxy::Nftables)

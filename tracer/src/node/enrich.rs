@@ -201,10 +201,10 @@ impl Enricher {
         if self.condemned.remove(&context.buffer) || !dropped.by_netfilter() {
             return;
         }
-        let by_nftables = dropped
-            .freed_in(&["nft_do_chain"])
-            .then_some(true)
-            .or(self.sees_rules.then_some(false));
+        // The rule probe reports nftables' drops, but not what it queues.
+        let is_cleared = self.sees_rules && !dropped.by_queue();
+        let by_nftables =
+            dropped.freed_in(&["nft_do_chain"]).then_some(true).or(is_cleared.then_some(false));
         let mut rule = self.rules.dropped(sighting, &self.facts, by_nftables);
         // A queue is no more than a suspect, and yields to another entry that holds the packet's tuple.
         let is_open = rule.as_ref().is_none_or(|rule| rule.trail.action == Action::Queue);

@@ -132,15 +132,13 @@ impl Dropped {
     }
 
     pub fn by_netfilter(&self) -> bool {
-        self.reason_is(&["NETFILTER_DROP"])
-            || (self.reason.is_none()
-                && self.freed_in(&[
-                    "nf_hook_slow",
-                    "nft_do_chain",
-                    "nf_queue",
-                    "nf_reinject",
-                    "nfqnl_reinject",
-                ]))
+        let is_unnamed = self.freed_in(&["nf_hook_slow", "nft_do_chain"]) || self.by_queue();
+        self.reason_is(&["NETFILTER_DROP"]) || (self.reason.is_none() && is_unnamed)
+    }
+
+    /// Whether a rule sent it to a program's queue, and it got no further.
+    pub fn by_queue(&self) -> bool {
+        self.freed_in(&["nf_queue", "nf_reinject", "nfqnl_reinject"])
     }
 
     /// Whether the frame was addressed to another machine, as what floods and promiscuous bridges copy is.

@@ -3,6 +3,8 @@
 mod audit;
 mod counters;
 mod drop;
+#[cfg(feature = "fuzzing")]
+mod fuzzing;
 mod nat;
 mod observed;
 mod trail;
@@ -60,8 +62,8 @@ impl Rulebook {
         Ok(Self::read_with(nft)?.services())
     }
 
-    fn read_with(nft: NftReader) -> Result<Self, Error> {
-        let mut book = Self {
+    fn empty(nft: NftReader) -> Self {
+        Self {
             nft,
             legacy: LegacyReader::default(),
             ipsets: IpsetReader::default(),
@@ -71,7 +73,11 @@ impl Rulebook {
             rewritten: None,
             counters: Counters::default(),
             proxy_mode: None,
-        };
+        }
+    }
+
+    fn read_with(nft: NftReader) -> Result<Self, Error> {
+        let mut book = Self::empty(nft);
         book.refresh()?;
         (book.generation, book.rewritten) = (Generation(1), None);
         Ok(book)

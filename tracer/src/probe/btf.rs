@@ -3,10 +3,12 @@
 //! The kernel describes over 100,000 types and the probes need about twenty. Parsing them all, as the
 //! BTF crates do, would be most of the start-up time, so this only notes where each type starts.
 
-use std::{fs, io, path::Path};
+use std::{fs, io, iter, path::Path};
 
 const MAGIC: u32 = 0xeb9f;
 const TYPE_HEADER: usize = 12;
+/// How many typedefs, or anonymous members of one struct, are followed. It ends a loop among them.
+const MAX_FOLLOWED: usize = 256;
 
 // The kinds of type.
 const INT: u32 = 1;
@@ -70,7 +72,7 @@ impl<'a> Btf<'a> {
         Self::index(fs::read(path)?, base).ok_or_else(malformed)
     }
 
-    fn index(bytes: Vec<u8>, base: Option<&'a Btf<'a>>) -> Option<Self> {
+    pub fn index(bytes: Vec<u8>, base: Option<&'a Btf<'a>>) -> Option<Self> {
         let header = |at| word(&bytes, at).map(|value| value as usize);
         (word(&bytes, 0)? & 0xffff == MAGIC).then_some(())?;
         let mut at = header(4)? + header(8)?;
@@ -165,10 +167,8 @@ impl<'a> Type<'a> {
 
     /// Without typedefs and qualifiers.
     fn bare(self) -> Option<Self> {
-        match self.kind() {
-            TYPEDEF..=RESTRICT | TYPE_TAG => self.btf.by_id(self.word(8))?.bare(),
-            _ => Some(self),
-        }
+        let chain = iter::successors(Some(self), |alias| alias.btf.by_id(alias.word(8)));
+        chain.take(MAX_FOLLOWED).find(|it| !matches!(it.kind(), TYPEDEF..=RESTRICT | TYPE_TAG))
     }
 
     pub fn size(self) -> u32 {
@@ -185,27 +185,68 @@ impl<'a> Type<'a> {
         let start = Field { bit_offset: 0, bits: 0, kind: self };
         path.split('.').try_fold(start, |outer, name| {
             let inner = outer.kind.member(name)?;
-            Some(Field { bit_offset: outer.bit_offset + inner.bit_offset, ..inner })
+            Some(Field { bit_offset: outer.bit_offset.checked_add(inner.bit_offset)?, ..inner })
         })
     }
 
     fn member(self, name: &str) -> Option<Field<'a>> {
-        matches!(self.kind(), STRUCT | UNION).then_some(())?;
+        let mut unsearched = vec![(0u32, self)];
+        for _ in 0..MAX_FOLLOWED {
+            let (start, outer) = unsearched.pop()?;
+            for (own_name, field) in outer.members() {
+                let bit_offset = start.checked_add(field.bit_offset)?;
+                if own_name == 0 {
+                    unsearched.push((bit_offset, field.kind));
+                } else if outer.btf.is_named(own_name, name) {
+                    return Some(Field { bit_offset, ..field });
+                }
+            }
+        }
+        None
+    }
+
+    /// A struct's or union's own, each with its name's place among the strings.
+    fn members(self) -> impl Iterator<Item = (u32, Field<'a>)> {
         let has_bit_fields = self.word(4) >> 31 == 1;
-        self.items(12).find_map(|at| {
-            let (own_name, place) = (self.word(at), self.word(at + 8));
+        let places = self.items(12).take_while(move |_| matches!(self.kind(), STRUCT | UNION));
+        places.filter_map(move |at| {
+            let place = self.word(at + 8);
             let (bit_offset, bits) =
                 if has_bit_fields { (place & 0xff_ffff, place >> 24) } else { (place, 0) };
             let kind = self.btf.by_id(self.word(at + 4))?.bare()?;
-            if own_name != 0 {
-                return self.btf.is_named(own_name, name).then_some(Field {
-                    bit_offset,
-                    bits,
-                    kind,
-                });
-            }
-            kind.member(name)
-                .map(|inner| Field { bit_offset: bit_offset + inner.bit_offset, ..inner })
+            Some((self.word(at), Field { bit_offset, bits, kind }))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The names `a` and `b` are at 1 and 3.
+    fn btf(types: &[&[u32]]) -> Btf<'static> {
+        let (types, strings) = (types.concat(), b"\0a\0b\0");
+        let length = 4 * types.len() as u32;
+        let header = [MAGIC, 24, 0, length, length, strings.len() as u32];
+        let words = header.into_iter().chain(types).flat_map(u32::to_ne_bytes);
+        Btf::index(words.chain(*strings).collect(), None).unwrap()
+    }
+
+    #[test]
+    fn a_member_is_found_through_a_typedef_and_an_anonymous_union() {
+        let btf = btf(&[
+            &[1, STRUCT << 24 | 1, 16, 0, 2, 64],
+            &[0, TYPEDEF << 24, 3],
+            &[0, UNION << 24 | 1, 8, 3, 4, 32],
+            &[0, INT << 24, 4, 32],
+        ]);
+        let field = btf.structure("a").unwrap().field("b").unwrap();
+        assert_eq!((field.offset(), field.kind.size()), (12, 4));
+    }
+
+    #[test]
+    fn types_that_hold_themselves_have_no_member() {
+        let btf = btf(&[&[1, STRUCT << 24 | 2, 8, 0, 1, 0, 3, 2, 0], &[0, TYPEDEF << 24, 2]]);
+        assert!(btf.structure("a").unwrap().field("b").is_none());
     }
 }

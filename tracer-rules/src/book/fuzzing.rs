@@ -1,0 +1,81 @@
+//! A rulebook from bytes, for the fuzz target. It asks the kernel nothing.
+//!
+//! The bytes are a list of netlink attributes, each holding what one of the kernel's answers would.
+
+use super::Rulebook;
+use crate::Family;
+use crate::decode::attrs::{Attrs, List};
+use crate::decode::ipset::IpsetBuilder;
+use crate::decode::legacy::{self, Info};
+use crate::decode::nft::TableBuilder;
+use crate::decode::xt::Extensions;
+use crate::decode::{Names, nft_attr as attr};
+use crate::kernel::NftReader;
+use crate::model::Table;
+
+// The types of the attributes.
+const FAMILY: u16 = 1;
+const TABLE: u16 = 2;
+const CHAIN: u16 = 3;
+const SET: u16 = 4;
+const ELEMENTS: u16 = 5;
+const RULE: u16 = 6;
+/// `struct ipt_getinfo`, and then the entries.
+const LEGACY: u16 = 7;
+const IPSET: u16 = 8;
+
+/// What every ipset and interface is called.
+const NAME: &str = "known";
+
+struct Namesakes;
+
+impl Names for Namesakes {
+    fn ipset(&mut self, _: u16) -> Option<String> {
+        Some(NAME.to_owned())
+    }
+
+    fn interface(&mut self, index: u32) -> Option<String> {
+        (index == 1).then(|| NAME.to_owned())
+    }
+}
+
+impl Rulebook {
+    pub fn from_fuzz_input(bytes: &[u8]) -> Option<Self> {
+        let (mut book, mut names) = (Self::empty(NftReader::default()), Namesakes);
+        let extensions = &mut Extensions::new(&mut names);
+        let family = Family::from_nfproto(Attrs(bytes).u8(FAMILY)?)?;
+        book.nft_tables.extend(nft_table(bytes, family, extensions));
+        for (info, blob) in all(bytes, LEGACY).filter_map(|it| it.0.split_at_checked(Info::LEN)) {
+            let info = Info::decode(info, family == Family::Ip6);
+            book.nft_tables.push(legacy::table(&info, blob.to_vec(), extensions));
+        }
+        let mut ipset = IpsetBuilder::default();
+        all(bytes, IPSET).for_each(|message| ipset.add(message));
+        book.ipsets.sets.insert(NAME.to_owned(), ipset.finish());
+        Some(book)
+    }
+}
+
+fn all(bytes: &[u8], kind: u16) -> impl Iterator<Item = Attrs<'_>> {
+    List(bytes).filter(move |(own, _)| *own == kind).map(|(_, message)| Attrs(message))
+}
+
+fn nft_table(bytes: &[u8], family: Family, extensions: &mut Extensions<'_>) -> Option<Table> {
+    let mut table = TableBuilder::new(family, all(bytes, TABLE).next()?)?;
+    all(bytes, CHAIN).for_each(|chain| table.add_chain(chain));
+    table.end_chains();
+    all(bytes, SET).for_each(|set| table.add_set(set));
+    let filled = table.fill_sets::<()>(None, |set, each| {
+        let is_own = |it: &Attrs<'_>| it.text(attr::SET_NAME).is_some_and(|name| name == set.name);
+        all(bytes, ELEMENTS).filter(is_own).for_each(each);
+        Ok(())
+    });
+    filled.ok()?;
+    for rule in all(bytes, RULE) {
+        let name = rule.text(attr::RULE_CHAIN).unwrap_or_default();
+        if let Some(chain) = table.chain_ids().find(|&chain| table.chain_name(chain) == name) {
+            table.add_rule(chain, rule, extensions);
+        }
+    }
+    Some(table.finish())
+}

@@ -25,7 +25,7 @@ pub fn tests() -> Vec<Test> {
         case!(client_on_the_node),
         case!(vxlan, Family::V4),
         case!(vxlan, Family::V6),
-        case!(ipip).needs(&[Need::Ipip]),
+        case!(ipip).needs(&[Need::Ipip]).also(&[Environment::Linux5_10]),
         case!(nothing_from_the_other_node),
         case!(pods_come_and_go).also(&[Environment::Linux6_1]),
     ]

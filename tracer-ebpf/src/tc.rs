@@ -21,7 +21,7 @@ use crate::{
     emit::emit_packet,
     follow::{Interest, Spot, carry, follow},
     kernel::Pointer,
-    maps::{HINTS, memory, settings},
+    maps::{HINTS, constant, memory, settings},
     parse::{Bytes, Parsed, TCP, UDP, is_ip, parse},
 };
 
@@ -139,10 +139,21 @@ impl Bytes for Frame<'_> {
     }
 }
 
+/// What precedes the IP header of a packet that arrives on a link with no header of its own. On 5.10
+/// that is the tunnel's outer headers, which tc puts back as if they were the link's.
+#[inline(always)]
+fn leftover(buffer: Pointer) -> u32 {
+    let network: u16 = buffer.read(constant!(LAYOUT.skb_network_header));
+    network.saturating_sub(buffer.read(constant!(LAYOUT.skb_mac_header))).into()
+}
+
 #[inline(always)]
 fn observe(context: &TcContext, source: Source, link_header: u32) {
     let whole = Frame { context, network_at: 0 };
     let mut frame = Frame { context, network_at: link_header };
+    if link_header == 0 && source == Source::Ingress {
+        frame.network_at = leftover(buffer(context));
+    }
     let mut ether_type = fields(context).protocol as u16;
     // The outermost tag is usually held beside the packet, and so needs no skipping.
     for _ in 0..2 {

@@ -11,11 +11,12 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 use viptrace_tests::lab::Family;
+use viptrace_tests::scenario;
 
 use super::Desk;
 use crate::{Test, case};
 
-const SCENARIOS: [&str; 8] = [
+const SCENARIOS: [&str; 10] = [
     "same_node_reply_dns",
     "no_ready_endpoint_ipv6",
     "no_ready_endpoint_nftables",
@@ -24,6 +25,8 @@ const SCENARIOS: [&str; 8] = [
     "vxlan_blocked_between_nodes_ipv6",
     "endpoint_on_the_runtime_bridge",
     "strict_reverse_path",
+    "no_real_server_ipvs",
+    "ipip_blocked_between_nodes",
 ];
 
 /// The lab's nodes, services, links, chains and comments.
@@ -33,7 +36,10 @@ const ADDRESSES: &str = "router node peer outsider node_vtep node_bridge client 
                          stray shop resolver";
 
 pub fn tests() -> Vec<Test> {
-    let scenario = |name| Test::new(format!("sharing::anonymize::{name}"), move || fault(name));
+    let scenario = |name| {
+        let needs = scenario::named(name).map_or(&[][..], |row| row.needs);
+        Test::new(format!("sharing::anonymize::{name}"), move || fault(name)).needs(needs)
+    };
     let others = [case!(two_nodes_still_join), case!(nothing_is_overwritten_or_made_up)];
     SCENARIOS.into_iter().map(scenario).chain(others).collect()
 }

@@ -138,6 +138,25 @@ pub const ALL: &[Scenario] = &[
     OUTLIVED,
     OUTLIVED.with_proxy("entry_outlives_its_backend_nftables", Proxy::Nftables),
     Scenario {
+        build: |lab| {
+            lab.kubenet()?;
+            RESOLVE_FROM_ONE_PORT(lab)?;
+            let moved = "-d -u {resolver}:53 -r {api}:53\n-a -u {resolver}:53 -r {spare}:53 -m";
+            lab.add_pod(Role::Spare, Attachment::Bridged)?;
+            lab.node().feed("ipvsadm --restore", moved).map(drop)
+        },
+        repair: Some(|lab| {
+            lab.node().sysctl("ipv4/vs/expire_nodest_conn=1")?;
+            // The entry goes with the first packet that finds its server gone.
+            lab.patience.set(Duration::from_millis(500));
+            Symptom::of(RESOLVE_FROM_ONE_PORT(lab)).map(drop)
+        }),
+        evidence: &["{api}", "{spare}"],
+        advice: "expire_nodest_conn=1",
+        needs: &[Need::Ipvs],
+        ..OUTLIVED.with_proxy("entry_outlives_its_real_server", Proxy::Ipvs)
+    },
+    Scenario {
         name: "entry_predates_its_rule",
         build: |lab| {
             lab.routed()?;

@@ -2,7 +2,7 @@
 
 use super::Expected::Alarm;
 use super::{SILENT, Scenario};
-use crate::environment::Environment;
+use crate::environment::{Environment, Need};
 use crate::lab::{Family, Lab, Role};
 use crate::proxy::{Proxy, Rules};
 use crate::traffic::Symptom;
@@ -104,6 +104,13 @@ const NO_GATEWAY: Scenario = Scenario {
 pub const ALL: &[Scenario] = &[
     Scenario { also: Environment::NEWEST_GUEST, ..BLACKHOLE },
     BLACKHOLE.in_ipv6("pod_route_missing_ipv6"),
+    Scenario {
+        symptom: Symptom::Unreachable,
+        repair: None,
+        evidence: &["blackhole", "{api}"],
+        needs: &[Need::Ipvs],
+        ..BLACKHOLE.with_proxy("pod_route_missing_ipvs", Proxy::Ipvs)
+    },
     Scenario {
         name: "policy_route_unreachable",
         build: |lab| {

@@ -2,6 +2,7 @@
 
 use super::Expected::Alarm;
 use super::{HEALTHY, RESOLVE, SILENT, Scenario};
+use crate::environment::Need;
 use crate::proxy::{Proxy, Rules};
 use crate::traffic::Symptom;
 
@@ -32,6 +33,13 @@ pub const ALL: &[Scenario] = &[
         symptom: Symptom::Refused,
         expected: Alarm("rule-drop"),
         ..WRONG_PORT
+    },
+    Scenario {
+        symptom: Symptom::Refused,
+        expected: Alarm("port-closed"),
+        evidence: &["kube-ipvs0", "no port 8443"],
+        needs: &[Need::Ipvs],
+        ..WRONG_PORT.with_proxy("call_to_the_target_port_ipvs", Proxy::Ipvs)
     },
     Scenario {
         name: "ping_to_a_service",

@@ -107,10 +107,15 @@ impl<'a> Case<'a> {
 
     /// How the node routes the packet.
     pub fn route(&self) -> Decision<'a> {
-        let Tuple { src, dst, .. } = self.wire();
+        self.route_to(self.wire().dst)
+    }
+
+    /// How it would, were this the packet's destination.
+    pub fn route_to(&self, to: IpAddr) -> Decision<'a> {
+        let src = self.wire().src;
         let in_link = self.trip.entry.filter(|_| !self.facts.is_local(src));
         let in_link = in_link.map(|link| self.facts.routed_link(link));
-        self.facts.route(RouteQuery { to: dst, from: Some(src), in_link, mark: self.trip.mark })
+        self.facts.route(RouteQuery { to, from: Some(src), in_link, mark: self.trip.mark })
     }
 
     /// A link's name, with that of the pod behind it.

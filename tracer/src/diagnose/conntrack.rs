@@ -228,9 +228,13 @@ pub fn stale(case: &Case) -> Option<Finding> {
                 true => "today's rules offer no backend".to_owned(),
                 false => format!("today's rules would choose {backends}"),
             })
-            .fix(format!(
-                "conntrack -D -p {} --orig-dst {} --reply-src {}",
-                flow.original.proto, flow.original.dst, flow.translated.dst
-            ));
+            .fix(match by_ipvs {
+                // The entry is in IPVS's own table, which conntrack's tool does not reach.
+                Some(_) => "sysctl -w net.ipv4.vs.expire_nodest_conn=1".to_owned(),
+                None => format!(
+                    "conntrack -D -p {} --orig-dst {} --reply-src {}",
+                    flow.original.proto, flow.original.dst, flow.translated.dst
+                ),
+            });
     Some(finding)
 }

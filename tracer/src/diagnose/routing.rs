@@ -1,5 +1,7 @@
 //! Forwarding, routes and the reverse path filter.
 
+use std::net::IpAddr;
+
 use super::{Basis, Code, Finding, case::Case, finding::list};
 use crate::{
     facts::{RouteQuery, link_setting},
@@ -85,7 +87,16 @@ pub fn no_route(case: &Case) -> Option<Finding> {
                 .fix(format!("add a route for {to} on {from}")),
         );
     }
-    loss.and_then(|_| unroutable(case).or_else(|| tunnel_unroutable(case)))
+    let to = real_server(case, loss?).unwrap_or(case.wire().dst);
+    unroutable(case, to).or_else(|| tunnel_unroutable(case))
+}
+
+/// IPVS routes a packet before it rewrites it, so one that it cannot route never shows its real server.
+fn real_server(case: &Case, loss: &Loss) -> Option<IpAddr> {
+    let service = case.facts.virtual_service(case.flow.service())?;
+    let servers = service.servers.iter().map(|server| server.address.address);
+    let mut servers = servers.filter(|_| loss.dropped.freed_in(&["ip_vs_"]));
+    servers.find(|&to| case.route_to(to).link().is_none() && !case.facts.is_local(to))
 }
 
 /// A tunnel's device drops a packet before it wraps it, if the outer packet would have no route.
@@ -130,7 +141,7 @@ pub fn own_packet(case: &Case) -> Option<Finding> {
         return None;
     }
     if !(wire.src.is_loopback() && wire.src.is_ipv4() && case.facts.number(LOCALNET) == Some(0)) {
-        return unroutable(case);
+        return unroutable(case, wire.dst);
     }
     let message = format!("a packet from {} cannot be routed out of the node", wire.src);
     let finding = Finding::new(Code::NoRoute, LOCALNET, message)
@@ -146,8 +157,8 @@ pub fn own_packet(case: &Case) -> Option<Finding> {
     Some(finding)
 }
 
-fn unroutable(case: &Case) -> Option<Finding> {
-    let (to, decision) = (case.wire().dst, case.route());
+fn unroutable(case: &Case, to: IpAddr) -> Option<Finding> {
+    let decision = case.route_to(to);
     let route = format!("route: {}", case.facts.decision_text(decision));
     let message = match decision.kind() {
         None => format!("the node has no route to {to}"),
@@ -160,6 +171,7 @@ fn unroutable(case: &Case) -> Option<Finding> {
     let block =
         "a CNI puts such a route over the node's own pod block, so a pod's /32 route is missing";
     let finding = Finding::new(Code::NoRoute, &route, message)
+        .inferred_if(to != case.wire().dst)
         .seen(case.translation())
         .seen(format!("{} was dropped at routing", case.packet()))
         .seen(case.outcome())

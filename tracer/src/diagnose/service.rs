@@ -4,7 +4,7 @@
 //! it, or the node itself refuses it. So the finding keeps its code, and gains the cause.
 
 use super::{Code, Evidence, Finding, Label, case::Case, finding::list};
-use crate::record::{Proto, Tracking};
+use crate::record::{LinkKind, Proto, Tracking};
 
 /// How an untranslated call can end.
 const ENDS: [Code; 5] =
@@ -14,9 +14,10 @@ pub fn explain(finding: Finding, case: &Case) -> Finding {
     let (flow, called) = (case.flow, case.flow.service());
     let is_untranslated =
         !flow.has_dnat() && !flow.progress.answered && ENDS.contains(&finding.code);
-    let Some(service) = case.facts.service_at(called).filter(|_| is_untranslated) else {
+    if !is_untranslated {
         return finding;
-    };
+    }
+    let Some(service) = case.facts.service_at(called) else { return nameless(finding, case) };
     let name = &service.name;
     let is_foreign = service.addresses.contains(&called.address)
         && !service.ports.is_empty()
@@ -49,6 +50,18 @@ pub fn explain(finding: Finding, case: &Case) -> Finding {
             .node(format!("{name} is a service, yet no rule translated it"))
             .fix("check that kube-proxy is running on this node"),
     }
+}
+
+/// In IPVS mode the node holds each service's address on a dummy link, and does not know its name.
+fn nameless(finding: Finding, case: &Case) -> Finding {
+    let (facts, called) = (case.facts, case.flow.service());
+    let mut own = facts.addresses().filter(|own| own.net.addr() == called.address);
+    let dummy = own.find(|own| facts.link_is(Some(own.link), |kind| *kind == LinkKind::Dummy));
+    let is_refused = finding.code == Code::PortClosed && facts.virtual_service(called).is_none();
+    finding.also(dummy.filter(|_| is_refused).map(|own| {
+        let link = facts.link_name(own.link);
+        format!("the address is on {link}; if it is a service's, that has no port {}", called.port)
+    }))
 }
 
 /// Leads with the cause, and keeps what the finding said as evidence.

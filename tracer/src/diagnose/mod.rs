@@ -19,6 +19,7 @@ mod rules;
 mod service;
 mod silence;
 mod translation;
+mod tunnel;
 
 use std::{collections::HashMap, net::IpAddr};
 
@@ -62,7 +63,7 @@ const DETECTORS: &[fn(&Case) -> Option<Finding>] = &[
     mtu::black_hole,
     pod_routes::diverted,
     pod_routes::missing,
-    silence::tunnel,
+    tunnel::no_reply,
     silence::not_masqueraded,
     silence::no_reply,
 ];

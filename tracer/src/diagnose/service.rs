@@ -44,7 +44,7 @@ pub fn explain(finding: Finding, case: &Case) -> Finding {
         )
         .fix(
             "remove or narrow the NOTRACK rule (iptables -t raw -S); a node-local DNS cache \
-                      that is gone can leave one",
+             that is gone can leave one",
         ),
         _ => finding
             .node(format!("{name} is a service, yet no rule translated it"))

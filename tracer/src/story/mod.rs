@@ -167,7 +167,8 @@ impl Story<'_> {
         let mut progress = self.stage.progress(now, &self.nodes);
         // A live trace that had the same limit went on for a moment, and so does its replay.
         let live_limit = self.nodes[id.0].start.as_ref().and_then(|start| start.view.limit);
-        progress.is_satisfied &= self.stage.is_joined() || self.stage.view.limit != live_limit;
+        let is_replay = self.options.as_recorded && !self.stage.is_joined();
+        progress.is_satisfied &= !is_replay || self.stage.view.limit != live_limit;
         Ok(self.listener.progress(progress))
     }
 

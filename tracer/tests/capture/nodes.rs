@@ -5,6 +5,7 @@ use std::{io, sync::mpsc, time::Duration};
 
 use serde_json::{Value, json};
 use viptrace::{
+    analysis::View,
     capture::Error,
     record::{End, Ending, LossCause, Lost, Record, Time},
     render::Json,
@@ -201,4 +202,22 @@ fn a_live_source_that_fails_or_stalls_leaves_the_others_be() {
         ["error: cannot read two: the pod is gone", "error: cannot read three: it is empty"]
     );
     assert!(crate::holds(&out.0, NEVER_REACHED));
+}
+
+/// The plugin notes its count in each node's start, for the capture's sake.
+#[test]
+fn a_count_ends_a_lone_live_source_that_has_the_same_count() {
+    let view = View { limit: Some(2), ..View::default() };
+    let mut records = records("near");
+    for record in &mut records {
+        if let Record::Start(start) = record {
+            start.view = view;
+        }
+    }
+    let never = [Err(Error::Io(io::Error::other("read to the end")))];
+    records.pop_if(|record| matches!(record, Record::End(_))).unwrap();
+    let source = Source::live("near", records.into_iter().map(Ok).chain(never));
+    let options = Options { view, ..Options::default() };
+    let told = story::tell(vec![source], &options, &mut Json::new(io::sink()), &mut |_| ());
+    assert_eq!(told.unwrap().failed, 0);
 }

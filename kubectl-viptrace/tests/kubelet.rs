@@ -57,8 +57,11 @@ impl Lab {
     }
 
     fn call(&self) -> Result<String> {
-        self.api
-            .kubectl(&["exec", "-nshop", "cart", "--", "timeout", "30", "wget", "-qO-", SERVICE])
+        self.fetch(SERVICE)
+    }
+
+    fn fetch(&self, url: &str) -> Result<String> {
+        self.api.kubectl(&["exec", "-nshop", "cart", "--", "timeout", "30", "wget", "-qO-", url])
     }
 
     fn start(&self, arguments: &str) -> Result<Run> {
@@ -81,6 +84,7 @@ fn lines_of(json: &str, kind: &str) -> Result<Vec<Value>> {
 fn the_plugin_traces_real_nodes_and_leaves_no_pod() -> Result<()> {
     let mut lab = Lab::new()?;
     a_connection_is_traced_on_both_nodes(&lab)?;
+    a_count_or_a_finding_ends_it(&lab)?;
     failures_in_the_pod_are_explained(&lab)?;
     a_pod_ends_without_its_client(&lab)?;
     a_deleted_pod_is_missed(&lab)?;
@@ -129,6 +133,22 @@ fn a_connection_is_traced_on_both_nodes(lab: &Lab) -> Result<()> {
     };
     assert_eq!(lines_of(&String::from_utf8(read("json")?.stdout)?, "event")?.len(), events.len());
     println!("{}{}", ended.stderr, String::from_utf8(read("text")?.stdout)?);
+    Ok(())
+}
+
+fn a_count_or_a_finding_ends_it(lab: &Lab) -> Result<()> {
+    let mut run = lab.start("svc/web --node node1 -o json --count 2")?;
+    run.wait_for_notice("on node1")?;
+    lab.call()?;
+    let ended = run.end()?.check(&lab.api, 0, &[])?;
+    assert_eq!(lines_of(&ended.stdout, "summary")?[0]["packets"], 2, "{ended:#?}");
+
+    let mut run = lab.start("pod/web-0 -n shop -o json --stop-on-finding --fail-on-finding")?;
+    run.wait_for_notice("on node2")?;
+    let web = lab.api.kubectl(&["get", "-nshop", "pod/web-0", "-ojsonpath={.status.podIP}"])?;
+    assert!(lab.fetch(&format!("{web}:8081")).is_err());
+    let ended = run.end()?.check(&lab.api, 3, &[])?;
+    assert_eq!(lines_of(&ended.stdout, "finding")?[0]["code"], "port-closed", "{ended:#?}");
     Ok(())
 }
 

@@ -1,18 +1,20 @@
 //! Starting, idling and stopping, on a small node and on large ones.
 
+use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use viptrace_tests::lab::{DEADLINE, Lab};
 use viptrace_tests::proxy::Proxy;
+use viptrace_tests::tracer::Tracer;
 
 use crate::table::Table;
 use crate::tool::Tool;
 use crate::{Options, node};
 
 const PODS: u8 = 250;
-const COLUMNS: [(&str, usize); 7] = [
+const COLUMNS: [(&str, usize); 8] = [
     ("seconds to ready", 3),
     ("times the first row's", 2),
     ("seconds from start to first packet shown", 3),
@@ -20,6 +22,7 @@ const COLUMNS: [(&str, usize); 7] = [
     ("peak memory with maps, MB", 1),
     ("maps alone, MB", 1),
     ("seconds from SIGINT to exit", 3),
+    ("seconds for `check`", 2),
 ];
 
 pub fn with_pods(options: &Options) -> Result<Table> {
@@ -82,9 +85,20 @@ fn measure(caption: &str, rows: &[(&Lab, Tool)], options: &Options) -> Result<Ta
                 memory.total() as f64 / 1e6,
                 memory.maps as f64 / 1e6,
                 running.stop()?.as_secs_f64(),
+                time_check(lab)?.as_secs_f64(),
             ];
             table.add(&tool.name, samples);
         }
     }
     Ok(table)
+}
+
+fn time_check(lab: &Lab) -> Result<Duration> {
+    let mut command = Command::new(Tracer::binary()?);
+    command.arg("check").stdout(Stdio::null());
+    lab.node().enter(|| {
+        let (start, status) = (Instant::now(), command.status()?);
+        ensure!(status.success(), "viptrace check ended with {status}");
+        Ok(start.elapsed())
+    })
 }

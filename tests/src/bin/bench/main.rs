@@ -53,7 +53,7 @@ enum Part {
     Loss,
     /// The kernel's time in each probe; in a guest only
     Probes,
-    /// Time to ready and to exit, idle processor time and memory, also with 250 pods
+    /// Time to ready, to exit and for `check`, idle processor time and memory, also with 250 pods
     Lifecycle,
     /// The same with thousands of services
     Services,

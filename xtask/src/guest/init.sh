@@ -13,7 +13,7 @@ mount -t overlay -o lowerdir=/machine,upperdir=/scratch/upper,workdir=/scratch/w
 mkdir -p /root/usr/lib/modules
 mount -o bind "/machine$(cat /modules-path)" /root/usr/lib/modules
 for pair in proc:proc sysfs:sys devtmpfs:dev tmpfs:run securityfs:sys/kernel/security \
-    tracefs:sys/kernel/tracing bpf:sys/fs/bpf cgroup2:sys/fs/cgroup; do
+    tracefs:sys/kernel/tracing debugfs:sys/kernel/debug bpf:sys/fs/bpf cgroup2:sys/fs/cgroup; do
     mount -t "${pair%:*}" none "/root/${pair#*:}"
 done
 ln -s /proc/self/fd /root/dev/fd

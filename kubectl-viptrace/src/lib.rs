@@ -12,6 +12,7 @@ mod missing;
 mod names;
 mod plan;
 mod pod;
+mod screen;
 mod session;
 mod show;
 mod stop;

@@ -17,7 +17,7 @@ use viptrace::{
     story::{self, Listener, Progress},
 };
 
-use crate::names::Feed;
+use crate::{names::Feed, screen::Screen};
 
 pub struct Source {
     pub node: String,
@@ -37,18 +37,19 @@ pub fn run(
     let sources =
         sources.into_iter().map(|it| completed(it, filter.describe(), view, absent.to_vec()));
     let recorder = Recorder::new(&args.capture)?;
+    let screen = Screen::default();
     let mut output = if recorder.as_ref().is_some_and(Recorder::takes_stdout) {
-        console::output(&args.output, io::stderr())
+        console::output_through(&args.output, io::stderr(), |it| screen.writer(it))
     } else {
-        console::output(&args.output, io::stdout())
+        console::output_through(&args.output, io::stdout(), |it| screen.writer(it))
     };
-    let mut watcher =
-        Watcher { recorder, recorded: Ok(()), stop, stop_on_finding: args.stop_on_finding };
+    let stop_on_finding = args.stop_on_finding;
+    let mut watcher = Watcher { recorder, recorded: Ok(()), screen, stop, stop_on_finding };
     // The nodes have done the filtering.
     let options = story::Options { view, ..story::Options::default() };
     let told = story::tell(sources.collect(), &options, output.as_mut(), &mut watcher);
     console::clear_status();
-    watcher.recorded?;
+    watcher.recorded.and(watcher.screen.outcome())?;
     Ok(match told? {
         told if told.has_error && args.output.fail_on_finding => Exit::Finding,
         told if told.failed > 0 => Exit::Failed,
@@ -87,6 +88,7 @@ pub fn relay(node: &str, line: &str) {
 struct Watcher<'a> {
     recorder: Option<Recorder<'a>>,
     recorded: io::Result<()>,
+    screen: Screen,
     stop: &'a CancellationToken,
     stop_on_finding: bool,
 }
@@ -118,6 +120,8 @@ impl Listener for Watcher<'_> {
         if progress.is_satisfied
             || (progress.has_error && self.stop_on_finding)
             || self.recorded.is_err()
+            || self.screen.has_failed()
+            || console::is_stdout_closed()
         {
             self.stop.cancel();
         }

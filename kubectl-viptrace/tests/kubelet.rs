@@ -85,6 +85,7 @@ fn the_plugin_traces_real_nodes_and_leaves_no_pod() -> Result<()> {
     let mut lab = Lab::new()?;
     a_connection_is_traced_on_both_nodes(&lab)?;
     a_count_or_a_finding_ends_it(&lab)?;
+    a_closed_pipe_ends_it_quietly(&lab)?;
     failures_in_the_pod_are_explained(&lab)?;
     a_pod_ends_without_its_client(&lab)?;
     a_deleted_pod_is_missed(&lab)?;
@@ -149,6 +150,26 @@ fn a_count_or_a_finding_ends_it(lab: &Lab) -> Result<()> {
     assert!(lab.fetch(&format!("{web}:8081")).is_err());
     let ended = run.end()?.check(&lab.api, 3, &[])?;
     assert_eq!(lines_of(&ended.stdout, "finding")?[0]["code"], "port-closed", "{ended:#?}");
+    Ok(())
+}
+
+/// With nothing more to write, and with output that fails.
+fn a_closed_pipe_ends_it_quietly(lab: &Lab) -> Result<()> {
+    let directory = tempfile::tempdir()?;
+    for (name, reader) in [("idle", "read -r _"), ("failing", "true")] {
+        let capture = directory.path().join(name);
+        let arguments = format!("svc/web -o json --start-timeout 10m -w {}", capture.display());
+        let script = format!(r#"{{ "$@"; echo $? >stdout; }} | {reader}"#);
+        let run = Run::in_shell(&script, &lab.api, User::Admin, &lab.programs, &arguments)?;
+        let ended = run.end()?.check(&lab.api, 0, &["on node2"])?;
+        assert_eq!(ended.stdout, "0\n", "{ended:#?}");
+        let complaints = ["error: ", "did not arrive", "broke"];
+        assert!(!complaints.iter().any(|it| ended.stderr.contains(it)), "{ended:#?}");
+
+        let read = Command::new(lab.programs.join("viptrace")).arg("read").arg(capture).output()?;
+        let notices = String::from_utf8_lossy(&read.stderr);
+        assert!(read.status.success() && !notices.contains("cut short"), "{read:?}");
+    }
     Ok(())
 }
 

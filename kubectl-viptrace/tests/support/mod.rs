@@ -23,10 +23,21 @@ pub struct Ended {
 impl Run {
     /// `kubectl viptrace ARGUMENTS`, with the plugin found in `programs` as kubectl finds it.
     pub fn start(api: &ControlPlane, user: User, programs: &Path, arguments: &str) -> Result<Self> {
+        Self::in_shell(r#"exec "$@" >stdout"#, api, user, programs, arguments)
+    }
+
+    /// The same, as `"$@"` in a shell's `script`.
+    pub fn in_shell(
+        script: &str,
+        api: &ControlPlane,
+        user: User,
+        programs: &Path,
+        arguments: &str,
+    ) -> Result<Self> {
         let directory = tempfile::tempdir()?;
         let kubectl = Path::new(&std::env::var("VIPTRACE_K8S")?).join("bin/kubectl");
         let mut command: Command = api.netns().command("sh");
-        command.args(["-c", r#"PATH=$1; shift; exec "$@" >stdout"#, "sh"]).arg(programs);
+        command.args(["-c", &format!("PATH=$1; shift; {script}"), "sh"]).arg(programs);
         command.arg(kubectl).arg("viptrace").args(arguments.split_whitespace());
         command.current_dir(&directory).env("KUBECONFIG", api.kubeconfig(user, "shop")?);
         Ok(Self {

@@ -37,7 +37,7 @@ pub fn tell(line: &str) {
 
 /// Whether whatever read standard output has gone. Writing would tell too, but there may be nothing to
 /// write for a long time.
-#[cfg(live)]
+#[cfg(unix)]
 pub fn is_stdout_closed() -> bool {
     let mut poll = libc::pollfd { fd: libc::STDOUT_FILENO, events: 0, revents: 0 };
     // SAFETY: the pointer is to one live `pollfd`.
@@ -62,8 +62,21 @@ pub fn output<W>(args: &OutputArgs, stream: W) -> Box<dyn Output>
 where
     W: anstream::stream::RawStream + 'static,
 {
+    output_through(args, stream, |stream| stream)
+}
+
+/// As [`output`], writing to what `wrap` makes of the stream.
+pub fn output_through<W, V>(
+    args: &OutputArgs,
+    stream: W,
+    wrap: impl FnOnce(W) -> V,
+) -> Box<dyn Output>
+where
+    W: anstream::stream::RawStream,
+    V: Write + 'static,
+{
     let colour = anstream::AutoStream::choice(&stream) != anstream::ColorChoice::Never;
-    let out = BufWriter::with_capacity(64 << 10, AboveStatus(stream));
+    let out = BufWriter::with_capacity(64 << 10, AboveStatus(wrap(stream)));
     match args.output {
         Format::Text => {
             Box::new(Text::new(out, colour, args.verbose, jiff::tz::TimeZone::system()))

@@ -13,10 +13,13 @@ mod kubernetes;
 mod load;
 mod output;
 mod packets;
+mod record;
 mod scenarios;
 mod sharing;
 mod watching;
 
+use std::env;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -94,8 +97,7 @@ fn fetch(lab: &Lab) -> Result<()> {
     lab.client().fetch("{shop}:443")
 }
 
-fn main() -> ExitCode {
-    let mut arguments = Arguments::from_args();
+fn all_tests() -> Vec<Test> {
     let modules = [
         scenarios::tests(),
         following::tests(),
@@ -112,8 +114,17 @@ fn main() -> ExitCode {
         // Last, because lockdown cannot be undone.
         errors::tests(),
     ];
-    let (alone, together): (Vec<_>, Vec<_>) = (modules.into_iter().flatten())
-        .partition(|test| test.placement.needs.contains(&Need::WholeMachine));
+    modules.into_iter().flatten().collect()
+}
+
+fn main() -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    let tests = match env::var_os("VIPTRACE_RECORD") {
+        Some(folder) => record::missing_from(Path::new(&folder)),
+        None => all_tests(),
+    };
+    let (alone, together): (Vec<_>, Vec<_>) =
+        tests.into_iter().partition(|test| test.placement.needs.contains(&Need::WholeMachine));
 
     // Tests mostly wait, but in a guest loading the probes keeps a processor busy.
     let threads = if Environment::current() == Environment::Host { 6 } else { 3 };

@@ -27,7 +27,7 @@ pub enum Environment {
 
 impl Environment {
     /// Cheapest first.
-    const ALL: [Self; 4] = [Self::Host, Self::Linux6_12, Self::Linux6_1, Self::Linux5_10];
+    pub const ALL: [Self; 4] = [Self::Host, Self::Linux6_12, Self::Linux6_1, Self::Linux5_10];
     pub const NEWEST_GUEST: &[Self] = &[Self::Linux6_12];
     pub const RECENT_GUESTS: &[Self] = &[Self::Linux6_12, Self::Linux6_1];
     pub const EVERY_GUEST: &[Self] = &[Self::Linux6_12, Self::Linux6_1, Self::Linux5_10];

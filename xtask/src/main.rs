@@ -9,6 +9,7 @@ mod ebpf;
 mod guest;
 mod paths;
 mod process;
+mod record;
 mod setup;
 mod test;
 
@@ -33,6 +34,12 @@ enum Task {
     ClippyEbpf,
     /// Run every test, or those of one stage
     Test(test::Options),
+    /// Record the scenarios that have no recording, and write every snapshot again
+    Record {
+        /// Record nothing, which needs no root
+        #[arg(long)]
+        snapshots_only: bool,
+    },
     /// Run a command as root in a throw-away guest that sees this machine's files
     Guest {
         series: guest::Series,
@@ -60,6 +67,7 @@ fn run() -> Result<ExitCode> {
         Task::BuildEbpf { check: true } => ebpf::check()?,
         Task::ClippyEbpf => ebpf::clippy()?,
         Task::Test(options) => return test::run(options),
+        Task::Record { snapshots_only } => record::run(snapshots_only)?,
         Task::Guest { series, command } => guest::run(series, &command)?,
         Task::Bench(options) => bench::run(&options)?,
         Task::Demo { fault } => demo::run(fault.as_deref())?,

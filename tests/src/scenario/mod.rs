@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use crate::environment::{Environment, Need};
+use crate::environment::{Environment, Need, Placement};
 use crate::lab::{Action, DEADLINE, Family, Lab};
 use crate::proxy::Proxy;
 use crate::traffic::Symptom;
@@ -117,6 +117,18 @@ impl Scenario {
         Self { name, proxy, also: &[], ..self }
     }
 
+    /// The file name of its recording, if it is one of those that run there.
+    pub fn recording(&self, environment: Environment) -> Option<String> {
+        let place = match environment {
+            Environment::Host => "host",
+            Environment::Linux6_12 => "6.12",
+            Environment::Linux6_1 => "6.1",
+            Environment::Linux5_10 => "5.10",
+        };
+        let runs_there = Placement { needs: self.needs, also: self.also }.is_scheduled(environment);
+        runs_there.then(|| format!("{}@{place}.pcapng.gz", self.name))
+    }
+
     pub fn lab(&self) -> Result<Lab> {
         Lab::build(self.family, self.proxy, self.build)
     }
@@ -143,5 +155,22 @@ impl Scenario {
         let seen = seen?;
         ensure!(seen == wanted, "the lab's client saw {seen:?} in place of {wanted:?}");
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    #[test]
+    fn every_scenario_has_its_recordings() {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tracer/tests/recordings/data");
+        for scenario in all() {
+            for file in Environment::ALL.into_iter().filter_map(|place| scenario.recording(place)) {
+                assert!(folder.join(&file).exists(), "{file} is missing: run `cargo xtask record`");
+            }
+        }
     }
 }

@@ -3,10 +3,7 @@
 
 use std::io::{Cursor, sink};
 
-use viptrace::{
-    anonymize::{Anonymizer, Key},
-    capture::{Reader, Writer},
-};
+use tracer_capture::{anonymize::{Anonymizer, Key}, Reader, Writer};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let key = Key::from_secret(&[0; Key::MIN_SECRET]).expect("the secret is long enough");

@@ -3,11 +3,9 @@
 
 use std::io::Cursor;
 
-use viptrace::{
-    capture::Reader,
-    render::{Text, printable},
-    story::{self, Options, Source},
-};
+use tracer_capture::Reader;
+use viptrace::{render::Text, story::{self, Options, Source}};
+use tracer_model::text::printable;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let source = Source::file("input", Reader::new(Cursor::new(bytes.to_vec())));

@@ -1,7 +1,7 @@
 //! A DNS message.
 #![no_main]
 
-use viptrace::packet::Dns;
+use tracer_model::packet::Dns;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some(dns) = Dns::parse(bytes) {

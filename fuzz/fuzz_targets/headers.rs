@@ -1,7 +1,7 @@
 //! A packet, after a byte that says where its inner packet starts.
 #![no_main]
 
-use viptrace::packet::Headers;
+use tracer_model::packet::Headers;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [inner_at, bytes @ ..] = input else { return };

@@ -1,7 +1,7 @@
 //! The targets of a command line.
 #![no_main]
 
-use tracer_kube::{Directory, Target};
+use tracer_model::cluster::{Directory, Target};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     for target in Target::parse_list(text, None).unwrap_or_default() {

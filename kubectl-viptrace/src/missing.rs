@@ -2,7 +2,8 @@
 
 use std::{cell::RefCell, collections::BTreeMap};
 
-use viptrace::{cli::console, record::MissingProbe};
+use tracer_model::record::MissingProbe;
+use viptrace::cli::console;
 
 /// Each node's reason.
 #[derive(Default)]

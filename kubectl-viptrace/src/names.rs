@@ -5,11 +5,14 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
 };
 
-use tracer_kube::{Cluster, ClusterFact, Directory, Options, Target, Update};
-use viptrace::{
-    cli::{args::ClusterArgs, console},
-    record::{Endpoint, Fact, Record, Sighting, Time},
+use tracer_kube::{Cluster, Options, Update};
+use tracer_model::{
+    cluster::{ClusterFact, Directory, Target},
+    net::Endpoint,
+    record::{Fact, Observation, Record},
+    time::Time,
 };
+use viptrace::cli::{args::ClusterArgs, console};
 
 /// How many addresses a node's feed remembers having asked about.
 const REMEMBERED: usize = 1 << 16;
@@ -89,17 +92,17 @@ pub struct Feed {
 impl Feed {
     /// The facts that belong before `record`, timed by the node's clock.
     pub fn before(&mut self, record: &Record) -> Vec<Record> {
-        let (time, sighting): (Time, _) = match record {
+        let (time, observation): (Time, _) = match record {
             Record::Start(start) => (start.time, None),
             Record::Tick(time) => (*time, None),
-            Record::Sighting(sighting) => (sighting.context.time, Some(sighting)),
+            Record::Observation(observation) => (observation.context.time, Some(observation)),
             _ => return Vec::new(),
         };
         let mut facts: Vec<_> = self.updates.try_iter().collect();
         if self.asked.len() > REMEMBERED {
             self.asked.clear();
         }
-        for end in sighting.into_iter().flat_map(ends).filter(|&end| self.asked.insert(end)) {
+        for end in observation.into_iter().flat_map(ends).filter(|&end| self.asked.insert(end)) {
             facts.append(&mut self.cluster.facts_about(end.socket(), end.proto.0));
         }
         let is_news =
@@ -109,9 +112,9 @@ impl Feed {
 }
 
 /// Both ends of the packet, before and after NAT.
-fn ends(sighting: &Sighting) -> impl Iterator<Item = Endpoint> {
-    let entry = sighting.context.tracking.entry().into_iter();
+fn ends(observation: &Observation) -> impl Iterator<Item = Endpoint> {
+    let entry = observation.context.tracking.entry().into_iter();
     let tuples =
-        entry.flat_map(|entry| [entry.original, entry.reply]).chain([sighting.headers.flow()]);
+        entry.flat_map(|entry| [entry.original, entry.reply]).chain([observation.headers.flow()]);
     tuples.flat_map(|tuple| [tuple.source(), tuple.destination()])
 }

@@ -12,10 +12,8 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, ResourceExt, api::PostParams};
 use tokio::time::sleep;
 use tokio_util::io::SyncIoBridge;
-use viptrace::{
-    cli::{Exit, console, recorder::Recorder},
-    filter::{Filter, UsageError},
-};
+use tracer_model::filter::{Filter, UsageError};
+use viptrace::cli::{Exit, console, recorder::Recorder};
 
 use crate::{
     access::{self, ask},

@@ -7,13 +7,15 @@ use std::{
 
 use anyhow::Result;
 use tokio_util::sync::CancellationToken;
-use viptrace::{
-    analysis::View,
-    capture::{self, Reader, TraceId},
-    cli::{Exit, args::TraceArgs, console, recorder::Recorder},
+use tracer_capture::{Reader, TraceId};
+use tracer_model::{
     facts::Facts,
     filter::Filter,
     record::{MissingProbe, Record},
+};
+use viptrace::{
+    analysis::View,
+    cli::{Exit, args::TraceArgs, console, recorder::Recorder},
     story::{self, Listener, Progress},
 };
 
@@ -65,7 +67,8 @@ fn completed(
     absent: Vec<MissingProbe>,
 ) -> story::Source {
     let Source { node, capture, mut feed } = source;
-    let records = Reader::new(capture).filter(|item| !matches!(item, Err(capture::Error::Empty)));
+    let records =
+        Reader::new(capture).filter(|item| !matches!(item, Err(tracer_capture::Error::Empty)));
     let records = records.flat_map(move |mut item| {
         if let Ok(Record::Start(start)) = &mut item {
             start.subject.clone_from(&subject);

@@ -5,15 +5,6 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-/// kube-proxy's reason to refuse or drop a packet.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct NoEndpoints {
-    /// `namespace/name:port`, or `namespace/name` if the port has no name.
-    pub service: String,
-    /// The service has endpoints, but its traffic policy is Local and none is on this node.
-    pub local_only: bool,
-}
-
 /// One address and port at which a service is reached.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ServiceFrontend {

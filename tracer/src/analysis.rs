@@ -2,12 +2,16 @@
 
 use std::{collections::BTreeSet, io};
 
-pub use crate::record::View;
+pub use tracer_model::record::View;
+use tracer_model::{
+    facts::Facts,
+    record::{End, LossCause, LostEvents, Record, Start},
+    time::Time,
+};
+
 use crate::{
     diagnose::{Diagnosis, Finding, Reported, Severity, patterns},
-    facts::Facts,
     flow::{self, Backends, Direction, Fate, Flow, FlowId, Packet, PacketId, Step, Tracker, Trip},
-    record::{End, LossCause, Lost, Record, Start, Time},
 };
 
 /// A packet's way, or what is new of it.
@@ -52,7 +56,7 @@ pub trait Output {
     fn ready(&mut self, start: &Start, facts: &Facts) -> io::Result<()>;
     fn passage(&mut self, passage: &Passage, facts: &Facts) -> io::Result<()>;
     fn finding(&mut self, finding: &Finding) -> io::Result<()>;
-    fn lost(&mut self, lost: &Lost) -> io::Result<()>;
+    fn lost(&mut self, lost: &LostEvents) -> io::Result<()>;
     /// Time has passed, and all that was given should now be visible.
     fn tick(&mut self, now: Time) -> io::Result<()>;
     fn summary(&mut self, summary: &Summary, facts: &Facts) -> io::Result<()>;
@@ -114,9 +118,9 @@ impl Analysis {
                 self.started = true;
                 out.ready(&start, &self.facts)
             }
-            Record::Sighting(sighting) => {
-                let now = sighting.context.time;
-                self.tracker.sighting(sighting, &self.facts);
+            Record::Observation(observation) => {
+                let now = observation.context.time;
+                self.tracker.observation(observation, &self.facts);
                 while let Some((flow, was_active)) = self.tracker.evict(now) {
                     self.pending.remove(&flow.id);
                     self.evicted += u64::from(was_active);
@@ -160,7 +164,7 @@ impl Analysis {
         out.summary(&Summary { counts: self.counts, backends, patterns, findings, end }, facts)
     }
 
-    fn lost(&mut self, lost: &Lost, out: &mut dyn Output) -> io::Result<()> {
+    fn lost(&mut self, lost: &LostEvents, out: &mut dyn Output) -> io::Result<()> {
         let count = match lost.cause {
             LossCause::RingBuffer | LossCause::Capture => {
                 self.diagnosis.note_gap(lost.time);
@@ -260,7 +264,7 @@ impl Analysis {
         }
         match std::mem::take(&mut self.evicted) {
             0 => Ok(()),
-            count => self.lost(&Lost { time: now, count, cause: LossCause::FlowTable }, out),
+            count => self.lost(&LostEvents { time: now, count, cause: LossCause::FlowTable }, out),
         }
     }
 }

@@ -1,7 +1,6 @@
 //! viptrace's command line on a node.
 
-use tracer_kube::Target;
-use viptrace::filter::Filter;
+use tracer_model::{cluster::Target, filter::Filter};
 
 use crate::args::Args;
 

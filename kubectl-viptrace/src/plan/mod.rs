@@ -11,8 +11,11 @@ use kube::Client;
 pub use nodes::Node;
 use scope::Scope;
 use tokio::time::{Instant, sleep};
-use tracer_kube::{Cluster, Directory, Target};
-use viptrace::filter::Filter;
+use tracer_kube::Cluster;
+use tracer_model::{
+    cluster::{Directory, Target},
+    filter::Filter,
+};
 
 use crate::args::Args;
 

@@ -6,7 +6,8 @@ use anyhow::{Result, anyhow, bail, ensure};
 use futures_util::future::join_all;
 use k8s_openapi::api::core::v1;
 use kube::{Api, Client, ResourceExt, api::ListParams};
-use viptrace::{cli::console, filter::UsageError};
+use tracer_model::filter::UsageError;
+use viptrace::cli::console;
 
 use super::scope::Scope;
 use crate::{

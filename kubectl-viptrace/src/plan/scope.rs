@@ -9,8 +9,11 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use tracer_kube::{Directory, Selector, Service, Target};
-use viptrace::{filter::Filter, record::Proto};
+use tracer_model::{
+    cluster::{Directory, Selector, Service, Target},
+    filter::Filter,
+    net::Proto,
+};
 
 pub const PROTOCOLS: [Proto; 3] = [Proto::TCP, Proto::UDP, Proto::SCTP];
 

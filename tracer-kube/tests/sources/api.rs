@@ -2,9 +2,12 @@
 
 use anyhow::Result;
 use serde_json::json;
-use tracer_kube::{Options, Origin, PortRef, Unresolved};
-use viptrace_cluster_lab::objects::{endpoint, node, pod, service, slice};
-use viptrace_cluster_lab::{ControlPlane, KubeProxy, Netns, ProxyMode, User};
+use tracer_kube::Options;
+use tracer_model::cluster::{Origin, PortRef, Unresolved};
+use viptrace_cluster_lab::{
+    ControlPlane, KubeProxy, Netns, ProxyMode, User,
+    objects::{endpoint, node, pod, service, slice},
+};
 
 use crate::tracer::{TCP, Tracer, ip, options, shop};
 

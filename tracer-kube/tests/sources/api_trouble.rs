@@ -1,13 +1,18 @@
 //! An API server that dies, hangs or refuses.
 
 use anyhow::Result;
-use tracer_kube::Unresolved;
-use viptrace_cluster_lab::objects::{grant, pod};
-use viptrace_cluster_lab::{User, wait_for};
+use tracer_model::cluster::Unresolved;
+use viptrace_cluster_lab::{
+    User,
+    objects::{grant, pod},
+    wait_for,
+};
 
-use crate::api::{as_user, small_cluster};
-use crate::offline::from_rules;
-use crate::tracer::{Tracer, ip, shop};
+use crate::{
+    api::{as_user, small_cluster},
+    offline::from_rules,
+    tracer::{Tracer, ip, shop},
+};
 
 fn assert_one_notice(tracer: &Tracer, expected: &str) -> Result<()> {
     tracer.until("a notice", |seen| !seen.notices().is_empty())?;

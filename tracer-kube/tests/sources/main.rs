@@ -1,5 +1,5 @@
 //! The live sources, seen as the tracer sees them: through a `Cluster` and its updates.
-#![cfg(all(feature = "sources", target_os = "linux"))]
+#![cfg(target_os = "linux")]
 
 mod api;
 mod api_trouble;

@@ -1,7 +1,8 @@
 //! With no API server: services from the rules, and kubeconfigs that lead nowhere.
 
 use anyhow::Result;
-use tracer_kube::{Options, Origin, Service, ServicePort, Unresolved};
+use tracer_kube::Options;
+use tracer_model::cluster::{Origin, Service, ServicePort, Unresolved};
 
 use crate::tracer::{TCP, Tracer, ip, options, shop};
 

@@ -1,7 +1,8 @@
 //! The node's pods, from the real CNI bridge plugin and the real containerd.
 
 use anyhow::Result;
-use tracer_kube::{Options, Origin, Unresolved};
+use tracer_kube::Options;
+use tracer_model::cluster::{Origin, Unresolved};
 use viptrace_cluster_lab::{CniBridge, Containerd, Netns};
 
 use crate::tracer::{Tracer, ip, options};

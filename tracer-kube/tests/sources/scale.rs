@@ -5,13 +5,17 @@
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
-use tracer_kube::{Endpoint, Service};
-use viptrace_cluster_lab::User;
-use viptrace_cluster_lab::objects::{pod, running, service};
+use tracer_model::cluster::{Endpoint, Service};
+use viptrace_cluster_lab::{
+    User,
+    objects::{pod, running, service},
+};
 
-use crate::api::{as_user, small_cluster};
-use crate::offline::from_rules;
-use crate::tracer::{Tracer, shop};
+use crate::{
+    api::{as_user, small_cluster},
+    offline::from_rules,
+    tracer::{Tracer, shop},
+};
 
 const ASKED_PODS: u32 = 100;
 

@@ -1,11 +1,14 @@
 //! A stand-in for the tracer, which knows only what the updates and its own questions tell it.
 
-use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::{
+    net::IpAddr,
+    sync::{Arc, Mutex, MutexGuard},
+};
 
 use anyhow::Result;
 use tokio::runtime::Runtime;
-use tracer_kube::{Cluster, Directory, ObjectName, Options, Selector, Target, Unresolved, Update};
+use tracer_kube::{Cluster, Options, Update};
+use tracer_model::cluster::{Directory, ObjectName, Selector, Target, Unresolved};
 use viptrace_cluster_lab::wait_for;
 
 pub const TCP: u8 = 6;

@@ -1,9 +1,13 @@
 //! What can be said of the rules with no packet to explain.
 
-use super::trail::trail;
-use super::{Hooked, Rulebook};
-use crate::eval::{Fate, Outcome, Partial, View, Walk};
-use crate::{Backend, Hook, Packet, Trail, kube};
+use tracer_model::rule::{Backend, Trail};
+
+use super::{Hooked, Rulebook, trail::trail};
+use crate::{
+    Hook, Packet,
+    eval::{Fate, Outcome, Partial, View, Walk},
+    kube,
+};
 
 impl Rulebook {
     /// The policy that is sure to drop a packet on its way through the node, as no rule can accept it.

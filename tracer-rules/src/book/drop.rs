@@ -2,11 +2,17 @@
 
 use std::cmp::Reverse;
 
-use super::counters::{Counted, Evidence, RECENT};
-use super::trail::inferred;
-use super::{Hooked, Rulebook};
-use crate::eval::{Fate, Outcome, Partial, View, Walk};
-use crate::{Backend, CtState, Explanation, Family, Hook, Packet};
+use tracer_model::rule::{Backend, Explanation, Family};
+
+use super::{
+    Hooked, Rulebook,
+    counters::{Counted, Evidence, RECENT},
+    trail::inferred,
+};
+use crate::{
+    CtState, Hook, Packet,
+    eval::{Fate, Outcome, Partial, View, Walk},
+};
 
 /// A way in which the packet can have been dropped.
 struct Suspect {

@@ -2,16 +2,22 @@
 //!
 //! The bytes are a list of netlink attributes, each holding what one of the kernel's answers would.
 
+use tracer_model::rule::Family;
+
 use super::Rulebook;
-use crate::Family;
-use crate::decode::attrs::{Attrs, List};
-use crate::decode::ipset::IpsetBuilder;
-use crate::decode::legacy::{self, Info};
-use crate::decode::nft::TableBuilder;
-use crate::decode::xt::Extensions;
-use crate::decode::{Names, nft_attr as attr};
-use crate::kernel::NftReader;
-use crate::model::Table;
+use crate::{
+    decode::{
+        Names,
+        attrs::{Attrs, List},
+        ipset::IpsetBuilder,
+        legacy::{self, Info},
+        nft::TableBuilder,
+        nft_attr as attr,
+        xt::Extensions,
+    },
+    kernel::NftReader,
+    model::Table,
+};
 
 // The types of the attributes.
 const FAMILY: u16 = 1;

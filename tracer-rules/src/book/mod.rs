@@ -12,14 +12,17 @@ mod trail;
 use std::time::Instant;
 
 use ipnet::IpNet;
+use tracer_model::rule::{Backend, Family, Generation, Rule};
 
 use self::counters::Counters;
-use crate::decode::xt::Extensions;
-use crate::eval::{Judge, View};
-use crate::kernel::{Error, IpsetReader, KernelNames, LegacyReader, NftReader};
-use crate::model::{Base, ChainId, Table, Test};
 use crate::{
-    Backend, Family, Generation, Hook, Packet, ProxyMode, Rule, ServiceFrontend, kube, print,
+    Hook, Packet, ProxyMode, ServiceFrontend,
+    decode::xt::Extensions,
+    eval::{Judge, View},
+    kernel::{Error, IpsetReader, KernelNames, LegacyReader, NftReader},
+    kube,
+    model::{Base, ChainId, Table, Test},
+    print,
 };
 
 /// A copy of the netfilter rules of the calling thread's network namespace.

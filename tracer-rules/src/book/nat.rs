@@ -2,11 +2,17 @@
 
 use std::net::SocketAddr;
 
-use super::trail::{inferred, trail};
-use super::{Hooked, Rulebook};
-use crate::eval::{Fate, Hop, Outcome, Partial, View, Walk};
-use crate::model::{Field, Side, Table, Test};
-use crate::{CtState, Explanation, Hook, NatExplanation, Packet, ProxyMode, Trail};
+use tracer_model::rule::{Explanation, NatExplanation, Trail};
+
+use super::{
+    Hooked, Rulebook,
+    trail::{inferred, trail},
+};
+use crate::{
+    CtState, Hook, Packet, ProxyMode,
+    eval::{Fate, Hop, Outcome, Partial, View, Walk},
+    model::{Field, Side, Table, Test},
+};
 
 /// What the chains of one hook may do to a packet.
 struct Stage<'a> {

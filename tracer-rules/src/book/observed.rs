@@ -1,13 +1,21 @@
 //! Names a rule that the kernel reported by its handle.
 
-use std::cmp::Reverse;
-use std::collections::{HashMap, VecDeque};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, VecDeque},
+};
 
-use super::Rulebook;
-use super::trail::{trail, verdict_map};
-use crate::eval::{Hop, Judge, Partial, Truth, View, Walk};
-use crate::model::{ChainId, Handle, Place, Table};
-use crate::{Action, Basis, Explanation, Family, Generation, Packet};
+use tracer_model::rule::{Action, Basis, Explanation, Family, Generation};
+
+use super::{
+    Rulebook,
+    trail::{trail, verdict_map},
+};
+use crate::{
+    Packet,
+    eval::{Hop, Judge, Partial, Truth, View, Walk},
+    model::{ChainId, Handle, Place, Table},
+};
 
 impl Rulebook {
     /// Explains a verdict that nftables reported.

@@ -2,10 +2,16 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
+use tracer_model::rule::{Action, Basis, Explanation, Generation, Trail};
+
 use super::Hooked;
-use crate::eval::{Hop, Judge, Outcome, Partial, Truth, View};
-use crate::model::*;
-use crate::{Action, Basis, CtState, Explanation, Generation, Packet, Trail, kube, print};
+use crate::{
+    CtState, Packet,
+    eval::{Hop, Judge, Outcome, Partial, Truth, View},
+    kube,
+    model::*,
+    print,
+};
 
 const MAX_CANDIDATES: usize = 4;
 

@@ -5,11 +5,14 @@
 
 use std::hash::{DefaultHasher, Hasher};
 
-use super::nft::HOOKS;
-use super::raw::Raw;
-use super::xt::{Blob, Extensions, interface_test};
-use crate::model::*;
-use crate::{Backend, Family, Hook};
+use tracer_model::rule::{Backend, Family};
+
+use super::{
+    nft::HOOKS,
+    raw::Raw,
+    xt::{Blob, Extensions, interface_test},
+};
+use crate::{Hook, model::*};
 
 /// The size of `struct xt_entry_match` and `struct xt_entry_target` before their data.
 const EXTENSION_HEADER: usize = 32;

@@ -2,14 +2,18 @@
 
 use std::collections::HashMap;
 
-use super::attrs::{Attrs, List};
-use super::raw::Raw;
-use super::xt::Extensions;
-use super::{nft_attr as attr, nft_rule, nft_set};
-use crate::model::{
-    Base, Chain, ChainId, Element, Entry, Handle, Set, SetId, Step, Table, Verdict,
+use tracer_model::rule::{Backend, Family};
+
+use super::{
+    attrs::{Attrs, List},
+    nft_attr as attr, nft_rule, nft_set,
+    raw::Raw,
+    xt::Extensions,
 };
-use crate::{Backend, Family, Hook};
+use crate::{
+    Hook,
+    model::{Base, Chain, ChainId, Element, Entry, Handle, Set, SetId, Step, Table, Verdict},
+};
 
 const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
 

@@ -2,12 +2,13 @@
 //!
 //! iptables-nft writes `-m limit` and `-j NFLOG` as such statements, so those have two spellings.
 
-use super::attrs::Attrs;
-use super::nft::TableBuilder;
-use super::xt;
-use crate::model::{Step, Test, Verdict};
-use crate::print::names;
-use crate::{Backend, Family};
+use tracer_model::rule::{Backend, Family};
+
+use super::{attrs::Attrs, nft::TableBuilder, xt};
+use crate::{
+    model::{Step, Test, Verdict},
+    print::names,
+};
 
 pub fn decode(table: &TableBuilder, name: &str, expr: Attrs<'_>) -> Option<Step> {
     let iptables = table.backend == Backend::IptablesNft;

@@ -2,13 +2,15 @@
 //!
 //! The numbers passed to `Attrs` are the positions in each expression's `enum nft_*_attributes`.
 
-use super::attrs::Attrs;
-use super::nft::TableBuilder;
-use super::nft_attr as attr;
-use super::nft_phrase;
-use super::xt::{Blob, Extensions};
+use tracer_model::rule::{Backend, Family};
+
+use super::{
+    attrs::Attrs,
+    nft::TableBuilder,
+    nft_attr as attr, nft_phrase,
+    xt::{Blob, Extensions},
+};
 use crate::model::*;
-use crate::{Backend, Family};
 
 /// The kernel's 64 bytes of registers, as slots of four.
 const SLOTS: usize = 16;

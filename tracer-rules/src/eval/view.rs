@@ -2,9 +2,10 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use tracer_model::rule::Family;
+
 use super::Partial;
-use crate::model::*;
-use crate::{CtState, Family, Hook, Packet};
+use crate::{CtState, Hook, Packet, model::*};
 
 /// Room for the longest header and a whole register after its last byte.
 const HEADER_ROOM: usize = 56;

@@ -2,14 +2,21 @@
 
 use std::io;
 
-use super::netlink::{Netlink, Request};
-use super::{Error, module};
-use crate::Family;
-use crate::decode::attrs::{Attrs, Builder};
-use crate::decode::nft::{TableBuilder, policy_packets, rule_packets};
-use crate::decode::nft_attr as attr;
-use crate::decode::xt::Extensions;
-use crate::model::{ChainId, Handle, Table};
+use tracer_model::rule::Family;
+
+use super::{
+    Error, module,
+    netlink::{Netlink, Request},
+};
+use crate::{
+    decode::{
+        attrs::{Attrs, Builder},
+        nft::{TableBuilder, policy_packets, rule_packets},
+        nft_attr as attr,
+        xt::Extensions,
+    },
+    model::{ChainId, Handle, Table},
+};
 
 /// How often to start again when the ruleset changes under a read.
 const ATTEMPTS: usize = 3;

@@ -5,13 +5,13 @@
 
 use std::{io, thread};
 
-use super::netlink::Netlink;
-use super::nft::request;
-use super::{Error, module};
-use crate::Family;
-use crate::decode::attrs::Builder;
-use crate::decode::nft_attr as attr;
-use crate::model::Meta;
+use tracer_model::rule::Family;
+
+use super::{Error, module, netlink::Netlink, nft::request};
+use crate::{
+    decode::{attrs::Builder, nft_attr as attr},
+    model::Meta,
+};
 
 const NAME: &str = "viptrace";
 

@@ -3,8 +3,9 @@
 //! Each frontend is one rule of a dispatching chain, with the service's name in its comment. Only
 //! those comments are relied on: above 1,000 endpoints kube-proxy leaves the others out.
 
+use tracer_model::rule::Family;
+
 use super::{Frontend, PortName, Services, endpoints};
-use crate::Family;
 use crate::model::{Entry, Field, Op, Side, Table, Test, Value};
 
 pub const DISPATCHERS: [&str; 3] = ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES"];

@@ -9,8 +9,9 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 
 pub use self::iptables::DISPATCHERS;
-use crate::model::*;
-use crate::{Family, NoEndpoints, ProxyMode, ServiceFrontend};
+use tracer_model::rule::{Family, NoEndpoints};
+
+use crate::{ProxyMode, ServiceFrontend, model::*};
 
 /// `namespace/name:port`, as kube-proxy writes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

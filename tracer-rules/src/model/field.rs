@@ -1,7 +1,8 @@
 //! What a rule can read from a packet. Key numbers are those of `linux/netfilter/nf_tables.h`.
 
+use tracer_model::rule::Family;
+
 use super::Word;
-use crate::Family;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layer {

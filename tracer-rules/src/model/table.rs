@@ -2,8 +2,10 @@
 
 use std::ops::Index;
 
+use tracer_model::rule::{Backend, Family};
+
 use super::{Nat, Set, SetId, Step, Test, Verdict};
-use crate::{Backend, Family, Hook};
+use crate::Hook;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ChainId(pub u32);

@@ -2,8 +2,9 @@
 
 use std::fmt::Display;
 
+use tracer_model::rule::Family;
+
 use super::{names, nat_range};
-use crate::Family;
 use crate::model::*;
 
 /// The options that precede every match, in the order that iptables-save gives them.

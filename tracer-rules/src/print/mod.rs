@@ -7,8 +7,9 @@ mod nft_field;
 
 use std::net::IpAddr;
 
+use tracer_model::rule::{Backend, Rule};
+
 use crate::model::{ChainId, Entry, Nat, Step, Table, Verdict};
-use crate::{Backend, Rule};
 
 pub fn rule(table: &Table, chain: ChainId, entry: &Entry) -> Rule {
     let chain = table[chain].name.to_string();

@@ -1,8 +1,11 @@
 //! nft's syntax, as `nft --stateless list` prints it.
 
-use super::nft_field::{Context, Kind, describe, payload};
-use super::{names, nat_range};
-use crate::Family;
+use tracer_model::rule::Family;
+
+use super::{
+    names, nat_range,
+    nft_field::{Context, Kind, describe, payload},
+};
 use crate::model::*;
 
 /// An inline set with more elements than this is cut short.

@@ -1,6 +1,7 @@
 //! The rule behind a drop, worked out from the ruleset and real packets' counts.
 
-use tracer_rules::{Action, Backend, CtState, Family, Hook, Packet, Rulebook};
+use tracer_model::rule::{Action, Backend, Family};
+use tracer_rules::{CtState, Hook, Packet, Rulebook};
 
 use crate::support::*;
 

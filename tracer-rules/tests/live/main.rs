@@ -1,6 +1,6 @@
 //! Loads rules with the real tools, each test in a network namespace of its own.
 
-#![cfg(all(feature = "live", target_os = "linux"))]
+#![cfg(target_os = "linux")]
 // A helper that fails is a test that fails.
 #![allow(clippy::unwrap_used)]
 

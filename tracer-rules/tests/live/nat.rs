@@ -1,6 +1,7 @@
 //! The rules behind a translation.
 
-use tracer_rules::{Action, Basis, Packet, Rulebook};
+use tracer_model::rule::{Action, Basis};
+use tracer_rules::{Packet, Rulebook};
 
 use crate::support::*;
 

@@ -1,6 +1,7 @@
 //! From the handles that the kernel reports to rules.
 
-use tracer_rules::{Action, Basis, CtState, Family, NoEndpoints, Packet, Rulebook};
+use tracer_model::rule::{Action, Basis, Family, NoEndpoints};
+use tracer_rules::{CtState, Packet, Rulebook};
 
 use crate::support::*;
 

@@ -1,6 +1,7 @@
 //! Reading leaves no trace, and notices every change.
 
-use tracer_rules::{Backend, Rulebook, TraceSwitch};
+use tracer_model::rule::Backend;
+use tracer_rules::{Rulebook, TraceSwitch};
 
 use crate::support::*;
 

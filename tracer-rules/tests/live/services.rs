@@ -1,6 +1,7 @@
 //! What kube-proxy's rules tell.
 
-use tracer_rules::{Backend, Hook, NoEndpoints, Packet, ProxyMode, Rulebook, ServiceFrontend};
+use tracer_model::rule::{Backend, NoEndpoints};
+use tracer_rules::{Hook, Packet, ProxyMode, Rulebook, ServiceFrontend};
 
 use crate::support::*;
 

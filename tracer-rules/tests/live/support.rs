@@ -1,10 +1,13 @@
 //! A private network namespace, and the tools to fill it.
 
-use std::io::Write;
-use std::net::{SocketAddr, UdpSocket};
-use std::process::{Command, Stdio};
+use std::{
+    io::Write,
+    net::{SocketAddr, UdpSocket},
+    process::{Command, Stdio},
+};
 
-use tracer_rules::{Backend, CtState, Packet, Rulebook, Trail};
+use tracer_model::rule::{Backend, Trail};
+use tracer_rules::{CtState, Packet, Rulebook};
 
 pub const IPTABLES: [(&str, Backend); 2] =
     [("iptables-nft", Backend::IptablesNft), ("iptables-legacy", Backend::IptablesLegacy)];

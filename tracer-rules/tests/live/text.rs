@@ -1,6 +1,7 @@
 //! Rules print as their own tools print them.
 
-use tracer_rules::{Backend, Rulebook};
+use tracer_model::rule::Backend;
+use tracer_rules::Rulebook;
 
 use crate::support::*;
 

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use ipnet::IpNet;
 use serde::Serialize;
+use tracer_model::{
+    facts::Facts,
+    net::IfIndex,
+    record::{Link, LinkKind, RouteKind, RouteTable},
+};
 
 use super::survey::Survey;
-use crate::{
-    facts::Facts,
-    record::{IfIndex, Link, LinkKind, RouteKind, RouteTable},
-};
 
 #[derive(Serialize)]
 pub struct Layout {

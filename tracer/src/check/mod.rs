@@ -9,10 +9,11 @@ mod text;
 
 use anyhow::Result;
 use serde::Serialize;
-use tracer_rules::{Backend, ProxyMode};
+use tracer_collect::node;
+use tracer_model::{record::Probes, rule::Backend};
+use tracer_rules::ProxyMode;
 
 use self::{concerns::Concern, layout::Layout, survey::Survey};
-use crate::{node, record::Probes};
 
 /// `docs/check.md` lists the fields; they may be added to but never changed.
 #[derive(Serialize)]

@@ -4,16 +4,19 @@ use std::{env, fs, net::SocketAddr, path::PathBuf, thread};
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
+use tracer_collect::{
+    node::{self, Watch},
+    probe::{self, Loaded, Tracer},
+};
+use tracer_model::{
+    facts::Facts,
+    filter::Filter,
+    net::Proto,
+    record::{Fact, LinkKind, Probes},
+};
 use tracer_rules::{ProxyMode, Rulebook};
 
 use super::Conntrack;
-use crate::{
-    facts::Facts,
-    filter::Filter,
-    node::{self, Watch},
-    probe::{self, Loaded, Tracer},
-    record::{Fact, LinkKind, Probes, Proto},
-};
 
 const CNI_CONFIGURATION: &str = "/etc/cni/net.d";
 /// Reserved, so that no packet matches while the probes are tried.
@@ -98,7 +101,7 @@ fn try_probes(facts: &Facts) -> Result<Probes> {
         Tracer::load(&filter, probe::Options::default())?;
     let mut loopback = Facts::default();
     for link in facts.links().into_iter().filter(|link| link.kind == LinkKind::Loopback) {
-        loopback.apply(&Fact::Link(crate::record::Link { up: true, ..link.clone() }));
+        loopback.apply(&Fact::Link(tracer_model::record::Link { up: true, ..link.clone() }));
     }
     let missing = tracer.follow(&loopback)?;
     let mut probes = tracer.probes.clone();

@@ -3,16 +3,13 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
+use tracer_model::{record::Probes, text::printable};
 
 use super::{
     Checkup,
     layout::{PodGroup, Tunnel},
 };
-use crate::{
-    diagnose::{Severity, list},
-    record::Probes,
-    render::printable,
-};
+use crate::diagnose::{Severity, list};
 
 const WIDTH: usize = 100;
 const PLAIN: Style = Style::new();

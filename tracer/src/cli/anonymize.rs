@@ -7,13 +7,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use tracer_capture::{
+    self, Reader, Traced, Writer,
+    anonymize::{Anonymizer, Key},
+};
+use tracer_model::filter::UsageError;
 
 use super::{Exit, console, files};
-use crate::{
-    anonymize::{Anonymizer, Key},
-    capture::{self, Reader, Traced, Writer},
-    filter::UsageError,
-};
 
 /// A file that is longer than this was given as a key by mistake.
 const MAX_SECRET: u64 = 4096;
@@ -83,7 +83,7 @@ fn key(path: Option<&Path>) -> Result<Key> {
     if let Some(path) = path {
         let kept = match File::open(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                capture::create(path, false).and_then(|mut file| file.write_all(&secret))
+                tracer_capture::create(path, false).and_then(|mut file| file.write_all(&secret))
             }
             opened => {
                 secret.clear();

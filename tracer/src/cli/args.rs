@@ -4,11 +4,10 @@ use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use ipnet::IpNet;
-use tracer_kube::Target;
-
-use crate::{
+use tracer_model::{
+    cluster::Target,
     filter::{Filter, UsageError},
-    record::Proto,
+    net::Proto,
 };
 
 const EXAMPLES: &str = "\

@@ -5,10 +5,12 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
+use tracer_model::text::printable;
+
 use super::args::{Format, OutputArgs};
 use crate::{
     analysis::Output,
-    render::{Json, Text, printable},
+    render::{Json, Text},
 };
 
 static STATUS_SHOWN: AtomicBool = AtomicBool::new(false);

@@ -6,8 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-
-use crate::{capture, filter::UsageError};
+use tracer_model::filter::UsageError;
 
 /// Refuses a path where something would be lost. Not even `--force` overwrites an input.
 pub fn check_output(path: &Path, inputs: &[PathBuf], force: bool) -> Result<()> {
@@ -21,7 +20,7 @@ pub fn check_output(path: &Path, inputs: &[PathBuf], force: bool) -> Result<()> 
             path.display()
         )));
     }
-    Ok(capture::check_free(path, force)?)
+    Ok(tracer_capture::check_free(path, force)?)
 }
 
 /// Refuses to wait for a capture to be typed.
@@ -37,7 +36,7 @@ pub fn create(path: &Path, force: bool) -> Result<Box<dyn Write>> {
     Ok(if path == Path::new("-") {
         Box::new(io::stdout())
     } else {
-        Box::new(capture::create(path, force)?)
+        Box::new(tracer_capture::create(path, force)?)
     })
 }
 

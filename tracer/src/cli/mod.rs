@@ -18,8 +18,7 @@ use std::{io, process::ExitCode};
 pub use args::Cli;
 use args::Command;
 use clap::{CommandFactory, Parser};
-
-use crate::filter::UsageError;
+use tracer_model::filter::UsageError;
 
 /// How a run ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +31,7 @@ pub enum Exit {
 
 pub fn main() -> ExitCode {
     env_logger::Builder::from_env(
-        env_logger::Env::default().default_filter_or("off,viptrace=warn"),
+        env_logger::Env::default().default_filter_or("off,viptrace=warn,tracer_collect=warn"),
     )
     .init();
     conclude(run(Cli::parse()))

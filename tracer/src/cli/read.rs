@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::Result;
-use tracer_kube::Target;
+use tracer_capture::TraceId;
+use tracer_model::{cluster::Target, facts::Facts, record::Record};
 
 use super::{
     Exit,
@@ -15,9 +16,6 @@ use super::{
 };
 use crate::{
     analysis::View,
-    capture::{self, TraceId},
-    facts::Facts,
-    record::Record,
     story::{self, Listener, Options},
 };
 
@@ -74,7 +72,7 @@ fn is_file(word: &Path) -> bool {
     text == "-"
         || text.starts_with(['/', '.', '~'])
         || endings.iter().any(|ending| text.to_lowercase().ends_with(ending))
-        || if is_target { capture::is_capture(word) } else { word.exists() }
+        || if is_target { tracer_capture::is_capture(word) } else { word.exists() }
 }
 
 struct Console;

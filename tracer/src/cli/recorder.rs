@@ -6,13 +6,10 @@ use std::{
 };
 
 use anyhow::{Result, bail};
+use tracer_capture::{Rotating, Rotation, TraceId, Writer};
+use tracer_model::{filter::UsageError, record::Record};
 
 use super::args::CaptureArgs;
-use crate::{
-    capture::{self, Rotating, Rotation, TraceId, Writer},
-    filter::UsageError,
-    record::Record,
-};
 
 pub struct Recorder<'a> {
     path: &'a Path,
@@ -50,7 +47,7 @@ impl<'a> Recorder<'a> {
             }
             (None, true) => {}
             (Some(rotation), false) => rotation.check()?,
-            (None, false) => capture::check_free(path, args.force)?,
+            (None, false) => tracer_capture::check_free(path, args.force)?,
         }
         // SAFETY: ignoring a signal runs no code. A write over `ulimit -f` then fails as on a full disk.
         #[cfg(live)]
@@ -68,7 +65,9 @@ impl<'a> Recorder<'a> {
         Ok(match self.rotation.clone() {
             Some(rotation) => Sink::Rotating(Box::new(Rotating::create(rotation)?)),
             None if self.takes_stdout() => Sink::Whole(Writer::new(Box::new(io::stdout()))),
-            None => Sink::Whole(Writer::new(Box::new(capture::create(self.path, self.force)?))),
+            None => {
+                Sink::Whole(Writer::new(Box::new(tracer_capture::create(self.path, self.force)?)))
+            }
         })
     }
 

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use super::console;
-use crate::{
-    analysis::Analysis,
+use tracer_model::{
     facts::Facts,
-    record::{LinkKind, Start, Time},
+    record::{LinkKind, Start},
+    time::Time,
 };
+
+use super::console;
+use crate::analysis::Analysis;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const NOTHING: &str = "Nothing has matched for 5 s. Does the client or the backend run on this node? An eBPF \

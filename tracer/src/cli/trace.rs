@@ -3,16 +3,15 @@
 use std::{io, ops::ControlFlow, sync::Arc};
 
 use anyhow::{Result, bail};
-
-use super::{Exit, args::TraceArgs, console, recorder::Recorder, status::Status};
-use crate::{
-    analysis::{Analysis, Output, View},
-    capture::TraceId,
-    filter::UsageError,
+use tracer_capture::TraceId;
+use tracer_collect::{
     live::{self, Request},
     probe,
-    record::Record,
 };
+use tracer_model::{filter::UsageError, record::Record};
+
+use super::{Exit, args::TraceArgs, console, recorder::Recorder, status::Status};
+use crate::analysis::{Analysis, Output, View};
 
 pub fn run(args: &TraceArgs) -> Result<Exit> {
     let filter = args.filter.filter()?;
@@ -82,7 +81,7 @@ fn show(
     let mut tick = None;
     match &record {
         Record::Start(start) => status.start(start, analysis.facts()),
-        Record::Sighting(_) => status.matched(),
+        Record::Observation(_) => status.matched(),
         Record::Tick(_) if console::is_stdout_closed() => {
             return Err(io::ErrorKind::BrokenPipe.into());
         }

@@ -2,12 +2,14 @@
 
 use std::net::IpAddr;
 
-use crate::{
-    facts::{Decision, Facts, RouteQuery},
-    flow::{Direction, Fate, Flow, Harm, Loss, Notice, Trip, Trouble, Wait},
+use tracer_model::{
+    facts::{Facts, RouteLookup, RouteQuery},
+    net::{IfIndex, Proto, Tuple},
     packet::IcmpMeaning,
-    record::{IfIndex, Proto, Time, Tuple},
+    time::Time,
 };
+
+use crate::flow::{Direction, Fate, Flow, Harm, Loss, Notice, Trip, Trouble, Wait};
 
 pub struct Case<'a> {
     pub flow: &'a Flow,
@@ -106,12 +108,12 @@ impl<'a> Case<'a> {
     }
 
     /// How the node routes the packet.
-    pub fn route(&self) -> Decision<'a> {
+    pub fn route(&self) -> RouteLookup<'a> {
         self.route_to(self.wire().dst)
     }
 
     /// How it would, were this the packet's destination.
-    pub fn route_to(&self, to: IpAddr) -> Decision<'a> {
+    pub fn route_to(&self, to: IpAddr) -> RouteLookup<'a> {
         let src = self.wire().src;
         let in_link = self.trip.entry.filter(|_| !self.facts.is_local(src));
         let in_link = in_link.map(|link| self.facts.routed_link(link));

@@ -3,14 +3,15 @@
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use rustc_hash::FxHashMap;
-use tracer_kube::ClusterFact;
+use tracer_model::{
+    cluster::ClusterFact,
+    facts::{Facts, RouteQuery},
+    record::{Fact, LinkKind, NeighbourState, Route},
+    time::Time,
+};
 
 use super::{Code, Finding, Severity, case::Case, finding::list};
-use crate::{
-    facts::{Facts, RouteQuery},
-    flow::{Direction, Flow, FlowId, Trip},
-    record::{Fact, LinkKind, NeighbourState, Route, Time},
-};
+use crate::flow::{Direction, Flow, FlowId, Trip};
 
 /// An address that no flow has used for this long is not in use.
 const IN_USE: Duration = Duration::from_secs(120);

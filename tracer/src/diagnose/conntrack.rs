@@ -1,5 +1,7 @@
 //! Conntrack's own faults: invalid packets, a full table, clashing and stale entries.
 
+use tracer_model::{net::Endpoint, record::Tracking};
+
 use super::{
     Code, Finding,
     case::Case,
@@ -7,10 +9,7 @@ use super::{
     finding::list,
     rules::{cite, rule_line},
 };
-use crate::{
-    flow::{Direction, Harm, Loss, Trip},
-    record::{Endpoint, Tracking},
-};
+use crate::flow::{Direction, Harm, Loss, Trip};
 
 /// The source ports that SNAT chooses from when its rule names none.
 const DEFAULT_PORTS: (u16, u16) = (1024, u16::MAX);
@@ -165,7 +164,7 @@ pub fn expired(case: &Case) -> Option<Finding> {
         return None;
     }
     let timeout = match renewed.tuple.proto {
-        crate::record::Proto::TCP => "net.netfilter.nf_conntrack_tcp_timeout_established",
+        tracer_model::net::Proto::TCP => "net.netfilter.nf_conntrack_tcp_timeout_established",
         _ => "net.netfilter.nf_conntrack_udp_timeout_stream",
     };
     let message = "the flow's conntrack entry expired or was deleted while the flow was alive";

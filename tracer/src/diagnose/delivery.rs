@@ -1,11 +1,9 @@
 //! The end of the way: closed ports, refusals, duplicates, and drops that nothing else explains.
 
+use tracer_model::{net::Proto, packet::IcmpMeaning, record::LinkKind};
+
 use super::{Code, Finding, case::Case, explain_drop};
-use crate::{
-    flow::{Direction, Fate, Harm},
-    packet::IcmpMeaning,
-    record::{LinkKind, Proto},
-};
+use crate::flow::{Direction, Fate, Harm};
 
 pub fn duplicate(case: &Case) -> Option<Finding> {
     let trip =

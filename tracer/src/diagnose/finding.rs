@@ -3,9 +3,11 @@
 use std::fmt::{self, Display};
 
 use serde::{Serialize, Serializer};
-pub use tracer_rules::Basis;
+pub use tracer_model::rule::Basis;
 
-use crate::{flow::FlowId, record::Endpoint};
+use tracer_model::net::Endpoint;
+
+use crate::flow::FlowId;
 
 macro_rules! codes {
     ($($variant:ident = $name:literal,)+) => {

@@ -31,11 +31,9 @@ pub use patterns::patterns;
 pub use reasons::explain_drop;
 pub use rules::{rule_path, rule_place};
 
-use crate::{
-    facts::Facts,
-    flow::{Backends, Direction, Fate, Flow, Harm, Trip},
-    record::{Fact, Time},
-};
+use tracer_model::{facts::Facts, record::Fact, time::Time};
+
+use crate::flow::{Backends, Direction, Fate, Flow, Harm, Trip};
 
 const DETECTORS: &[fn(&Case) -> Option<Finding>] = &[
     delivery::duplicate,

@@ -1,7 +1,9 @@
 //! Packets that are too big for a link.
 
+use tracer_model::{net::Proto, packet::IcmpMeaning};
+
 use super::{Code, Finding, case::Case};
-use crate::{flow::Awaited, packet::IcmpMeaning, record::Proto};
+use crate::flow::Awaited;
 
 /// No IPv6 link, and hardly any other, has a smaller MTU.
 const SMALLEST_MTU: u32 = 1280;

@@ -1,12 +1,14 @@
 //! Next hops that do not answer ARP or neighbour discovery.
 
-use super::{Code, Finding, case::Case};
-use crate::{
+use tracer_model::{
     facts::RouteQuery,
-    flow::{Fate, Harm},
+    net::IfIndex,
     packet::IcmpMeaning,
-    record::{IfIndex, LinkKind, NeighbourState},
+    record::{LinkKind, NeighbourState},
 };
+
+use super::{Code, Finding, case::Case};
+use crate::flow::{Fate, Harm};
 
 pub fn failed(case: &Case) -> Option<Finding> {
     const FUNCTIONS: &[&str] = &["arp_error_report", "ndisc_error_report", "neigh_"];

@@ -1,11 +1,9 @@
 //! What the backends that never answer have in common, when others of the same service do.
 
+use tracer_model::{facts::Facts, net::Endpoint};
+
 use super::{finding::list, silence::is_outside};
-use crate::{
-    facts::Facts,
-    flow::{Backend, Backends, Way},
-    record::Endpoint,
-};
+use crate::flow::{Backend, Backends, Way};
 
 /// A sentence for each service that has such a pattern.
 pub fn patterns(backends: &Backends, facts: &Facts) -> Vec<String> {

@@ -1,7 +1,11 @@
 //! Packets for a pod that were routed past the way to it.
 
+use tracer_model::{
+    net::IfIndex,
+    record::{Link, LinkKind},
+};
+
 use super::{Code, Finding, case::Case, silence::is_uplink};
-use crate::record::{IfIndex, Link, LinkKind};
 
 /// The uplink by which an unanswered packet for a pod left, in no tunnel.
 fn bare_exit(case: &Case) -> Option<IfIndex> {

@@ -1,6 +1,6 @@
 //! The kernel's drop reasons, in words.
 
-use crate::record::Dropped;
+use tracer_model::record::Dropped;
 
 struct Reason {
     /// The kernel's names for it; one that ends in `*` stands for all that start so.

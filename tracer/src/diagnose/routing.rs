@@ -2,13 +2,15 @@
 
 use std::net::IpAddr;
 
-use super::{Basis, Code, Finding, case::Case, finding::list};
-use crate::{
+use tracer_model::{
     facts::{RouteQuery, link_setting},
-    flow::Loss,
+    net::IfIndex,
     packet::IcmpMeaning,
-    record::{IfIndex, LinkKind, RouteKind},
+    record::{LinkKind, RouteKind},
 };
+
+use super::{Basis, Code, Finding, case::Case, finding::list};
+use crate::flow::Loss;
 
 /// A drop that routing can be behind. The kernel often names no reason for these, so the node's routes
 /// and settings tell them apart.

@@ -1,9 +1,12 @@
 //! Packets that a rule dropped or rejected, and services with nothing behind them.
 
-use tracer_rules::{Action, Backend, Explanation, Trail};
+use tracer_model::{
+    net::Proto,
+    rule::{Action, Backend, Explanation, Trail},
+};
 
 use super::{Basis, Code, Finding, case::Case, finding::list};
-use crate::{flow::Direction, record::Proto};
+use crate::flow::Direction;
 
 /// Where a rule is, such as `nat/KUBE-SERVICES`.
 pub fn rule_place(trail: &Trail) -> String {
@@ -60,7 +63,7 @@ pub fn no_endpoints(case: &Case) -> Option<Finding> {
         finding = cite(finding, rule);
     }
     let endpoints = || service.into_iter().flat_map(|service| &service.endpoints);
-    let describe = |endpoint: &tracer_kube::Endpoint| match &endpoint.pod {
+    let describe = |endpoint: &tracer_model::cluster::Endpoint| match &endpoint.pod {
         Some(pod) => format!("{pod} ({})", endpoint.address),
         None => endpoint.address.to_string(),
     };

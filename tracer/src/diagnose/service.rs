@@ -3,8 +3,12 @@
 //! What becomes of such a call depends on the proxy's mode: it leaves by the default route, a rule rejects
 //! it, or the node itself refuses it. So the finding keeps its code, and gains the cause.
 
+use tracer_model::{
+    net::Proto,
+    record::{LinkKind, Tracking},
+};
+
 use super::{Code, Evidence, Finding, Label, case::Case, finding::list};
-use crate::record::{LinkKind, Proto, Tracking};
 
 /// How an untranslated call can end.
 const ENDS: [Code; 5] =

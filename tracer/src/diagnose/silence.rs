@@ -2,12 +2,14 @@
 
 use std::net::IpAddr;
 
-use super::{Code, Finding, case::Case, finding::list, rules::rule_line};
-use crate::{
+use tracer_model::{
     facts::{Facts, RouteQuery},
-    flow::{Direction, Fate, Harm},
-    record::{Endpoint, IfIndex, LinkKind, Tuple},
+    net::{Endpoint, IfIndex, Tuple},
+    record::LinkKind,
 };
+
+use super::{Code, Finding, case::Case, finding::list, rules::rule_line};
+use crate::flow::{Direction, Fate, Harm};
 
 pub(super) fn is_uplink(link: IfIndex, facts: &Facts) -> bool {
     !facts.is_pod_link(link) && !facts.link_is(Some(link), LinkKind::is_tunnel)

@@ -1,10 +1,9 @@
 //! Replies that reached the client without being translated back.
 
+use tracer_model::record::{LinkKind, Tracking};
+
 use super::{Code, Finding, case::Case, conntrack::liberal_fix};
-use crate::{
-    flow::{Direction, Fate, Trip},
-    record::{LinkKind, Tracking},
-};
+use crate::flow::{Direction, Fate, Trip};
 
 fn stray<'a>(case: &Case<'a>) -> Option<&'a Trip> {
     case.trouble(|trouble| &trouble.stray)

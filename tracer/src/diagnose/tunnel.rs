@@ -1,7 +1,8 @@
 //! Packets that left in a tunnel and were not answered. What happened to them is inferred.
 
+use tracer_model::packet::{IcmpMeaning, TunnelKind};
+
 use super::{Code, Finding, case::Case, finding::list};
-use crate::packet::{IcmpMeaning, TunnelKind};
 
 pub fn no_reply(case: &Case) -> Option<Finding> {
     let link = case.left_by()?;

@@ -2,11 +2,12 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
-use super::{Direction, Fate, Flow, Trip};
-use crate::{
+use tracer_model::{
     facts::Facts,
-    record::{Endpoint, IfIndex},
+    net::{Endpoint, IfIndex},
 };
+
+use super::{Direction, Fate, Flow, Trip};
 
 /// Flows to further backends are traced and judged, but have no row.
 const MAX_ROWS: usize = 4096;

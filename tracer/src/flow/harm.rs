@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use tracer_model::{net::Proto, time::Time};
+
 use super::{Awaited, Direction, Fate, Progress, Trip, Wait};
-use crate::record::{Proto, Time};
 
 /// Time for what follows a drop, such as an ICMP error or a reset, to be seen too.
 const GRACE: Duration = Duration::from_millis(250);

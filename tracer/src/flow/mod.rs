@@ -1,6 +1,6 @@
-//! Sightings to packets to flows. Pure: time comes from the records.
+//! Observations to packets to flows. Pure: time comes from the records.
 //!
-//! [`Tracker`] gathers the sightings of one packet and hands the [`Packet`] on once it has been quiet
+//! [`Tracker`] gathers the observations of one packet and hands the [`Packet`] on once it has been quiet
 //! for a moment, because only then is its fate known: a drop may be of a spare copy, and a packet that
 //! left for a pod may yet be dropped there. A packet that has neither left nor been dropped is waiting
 //! in some queue, and is handed on a second time if it moves.

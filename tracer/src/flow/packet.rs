@@ -1,13 +1,14 @@
-//! One packet's sightings, and what makes a sighting belong to it.
+//! One packet's observations, and what makes an observation belong to it.
 
 use serde::Serialize;
-
-use super::{FlowId, steps::Cursor};
-use crate::{
+use tracer_model::{
     facts::Facts,
     packet::{Dns, Fragment, Headers, Transport},
-    record::{Context, Dropped, Entry, LinkKind, Point, Time},
+    record::{Context, Dropped, Entry, LinkKind, Point},
+    time::Time,
 };
+
+use super::{FlowId, steps::Cursor};
 
 /// No way through a node is this long. The limit keeps a loop from growing one packet without end.
 const MAX_HOPS: usize = 64;
@@ -117,7 +118,7 @@ impl Packet {
         })
     }
 
-    /// Whether the sighting's buffer is surely still this packet's, and not recycled for a look-alike.
+    /// Whether the observation's buffer is surely still this packet's, and not recycled for a look-alike.
     pub(super) fn still_holds(&self, hop: &Hop, facts: &Facts) -> bool {
         let last = self.hops.iter().rfind(|seen| seen.at.buffer == hop.at.buffer);
         let is_recycled = last.is_some_and(|last| {
@@ -128,7 +129,7 @@ impl Packet {
         !is_recycled && !self.has_passed(hop)
     }
 
-    /// Whether a sighting can be this packet's, or a copy's, rather than a later packet that looks the
+    /// Whether an observation can be this packet's, or a copy's, rather than a later packet that looks the
     /// same. Without IPv4's identifier, many do.
     pub(super) fn continues_with(&self, hop: &Hop, facts: &Facts) -> bool {
         let first = self.first();

@@ -2,13 +2,15 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use tracer_rules::Action;
+use tracer_model::{
+    net::Proto,
+    packet::{IcmpError, IcmpMeaning, Transport},
+    record::EntryState,
+    rule::Action,
+    time::Time,
+};
 
 use super::{Direction, Fate, Flow, Packet, Trip, tcp::Stream};
-use crate::{
-    packet::{IcmpError, IcmpMeaning, Transport},
-    record::{EntryState, Proto, Time},
-};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Awaited {

@@ -5,14 +5,16 @@
 
 use std::sync::Arc;
 
-use tracer_rules::{Action, Explanation};
+use tracer_model::{
+    facts::Facts,
+    net::{IfIndex, Tuple},
+    packet::Tunnel,
+    record::{Dropped, Entry, Point, Tracking},
+    rule::{Action, Explanation},
+    time::Time,
+};
 
 use super::{Direction, Fate, Flow, Hop, Packet, Trip, trip::dropping_rule};
-use crate::{
-    facts::Facts,
-    packet::Tunnel,
-    record::{Dropped, Entry, IfIndex, Point, Time, Tracking, Tuple},
-};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StepKind {

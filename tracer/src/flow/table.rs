@@ -4,13 +4,15 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
-use tracer_rules::NatExplanation;
+use tracer_model::{
+    net::{Endpoint, Proto, Tuple},
+    packet::Transport,
+    record::Entry,
+    rule::NatExplanation,
+    time::Time,
+};
 
 use super::{Direction, Hop, PacketId, Progress, backends::Tally};
-use crate::{
-    packet::Transport,
-    record::{Endpoint, Entry, Proto, Time, Tuple},
-};
 
 /// Beyond this many, the least recently used flows are forgotten.
 const MAX_FLOWS: usize = 20_000;
@@ -44,7 +46,7 @@ pub struct Flow {
     /// The code of the last finding that it counted towards.
     pub blamed: Option<&'static str>,
     pub(super) tally: Tally,
-    /// Both directions have been sighted.
+    /// Both directions have been observed.
     pub(super) two_way: bool,
     /// Conntrack has said which end is the client.
     tracked: bool,
@@ -69,7 +71,7 @@ impl Flow {
         self.service() != self.backend()
     }
 
-    /// Whether both directions have been sighted.
+    /// Whether both directions have been observed.
     pub fn is_two_way(&self) -> bool {
         self.two_way
     }
@@ -217,11 +219,12 @@ impl Table {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::{
+    use tracer_model::{
         packet::Headers,
         record::{BufferId, Context, Point},
     };
+
+    use super::*;
 
     #[test]
     fn the_oldest_flow_makes_room_though_all_but_the_newest_were_seen_again() {

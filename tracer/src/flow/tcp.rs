@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use tracer_model::packet::Transport;
+
 use super::{Awaited, Direction, Packet, Progress, Trip};
-use crate::packet::Transport;
 
 /// A gap in the sequence numbers within these sizes is full-size segments that went missing.
 const HOLE: std::ops::Range<u32> = 1200..1 << 20;

@@ -1,15 +1,16 @@
-//! Gives each sighting to its packet and flow.
+//! Gives each observation to its packet and flow.
 
 use std::{collections::VecDeque, net::IpAddr, time::Duration};
 
 use rustc_hash::FxHashMap;
-
-use super::{Direction, Flow, FlowId, Hop, Packet, PacketId, table::Table};
-use crate::{
+use tracer_model::{
     facts::Facts,
     packet::Fragment,
-    record::{BufferId, NatChoice, NatSide, Point, Sighting, Time},
+    record::{BufferId, NatChoice, NatSide, Observation, Point},
+    time::Time,
 };
+
+use super::{Direction, Flow, FlowId, Hop, Packet, PacketId, table::Table};
 
 /// A packet is handed on when it has not been seen for this long.
 const LINGER: Duration = Duration::from_millis(100);
@@ -48,8 +49,8 @@ impl Tracker {
         self.flows.evict(now)
     }
 
-    pub fn sighting(&mut self, sighting: Sighting, facts: &Facts) {
-        let Sighting { context, bytes, headers } = sighting;
+    pub fn observation(&mut self, observation: Observation, facts: &Facts) {
+        let Observation { context, bytes, headers } = observation;
         let hop = Hop { at: context, headers };
         let by_buffer = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get(id));
         let by_buffer = by_buffer
@@ -137,7 +138,7 @@ impl Tracker {
         id
     }
 
-    /// Lets the flow be found by whatever tuples this sighting shows.
+    /// Lets the flow be found by whatever tuples this observation shows.
     fn learn(&mut self, hop: &Hop, id: FlowId, forward: bool) {
         let tuple = hop.headers.flow();
         let Some(flow) = self.flows.get(id) else { return };

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use tracer_rules::{Action, Explanation};
+use tracer_model::{
+    facts::Facts,
+    net::{IfIndex, Mac, Tuple},
+    packet::{Transport, Tunnel},
+    record::{Dropped, Point, Tracking},
+    rule::{Action, Explanation},
+    time::Time,
+};
 
 use super::{Direction, Flow, Hop, Packet};
-use crate::{
-    facts::Facts,
-    packet::{Transport, Tunnel},
-    record::{Dropped, IfIndex, Mac, Point, Time, Tracking, Tuple},
-};
 
 #[derive(Clone, Debug)]
 pub struct Trip {
@@ -18,7 +20,7 @@ pub struct Trip {
     pub transport: Transport,
     /// On the wire: for a packet that will be segmented, the length of a segment.
     pub length: u32,
-    /// At its first sighting.
+    /// At its first observation.
     pub ttl: u8,
     /// The link that it came in by.
     pub entry: Option<IfIndex>,

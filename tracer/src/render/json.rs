@@ -8,16 +8,20 @@ use std::{
 
 use serde::{Serialize, Serializer};
 use serde_json::json;
-use tracer_rules::{Backend, Basis, Explanation, Trail};
+use tracer_model::{
+    facts::Facts,
+    net::Tuple,
+    packet::{Transport, TunnelKind},
+    record::{Ending, LostEvents, Point, Start},
+    rule::{Backend, Basis, Explanation, Trail},
+    time::Time,
+};
 
 use super::{conntrack_state, virtual_service};
 use crate::{
     analysis::{Counts, Output, Passage, Summary},
     diagnose::{Finding, explain_drop, rule_path},
-    facts::Facts,
     flow::{Step, StepKind},
-    packet::{Transport, TunnelKind},
-    record::{Ending, Lost, Point, Start, Time, Tuple},
 };
 
 const FORMAT: u32 = 1;
@@ -227,7 +231,7 @@ impl<W: Write> Output for Json<W> {
         self.line("finding", finding)
     }
 
-    fn lost(&mut self, lost: &Lost) -> io::Result<()> {
+    fn lost(&mut self, lost: &LostEvents) -> io::Result<()> {
         self.line("lost", json!({ "time": Shown(lost.time.timestamp()), "count": lost.count, "cause": lost.cause }))
     }
 

@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 
 use serde::Serialize;
+use tracer_model::facts::Facts;
 
 use super::{Excerpt, clip, ends::Party};
 use crate::{
-    facts::Facts,
     flow::{Backend, Backends, Way},
     render::duration,
 };

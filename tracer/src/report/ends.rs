@@ -1,9 +1,10 @@
 //! Who a flow is between.
 
 use serde::Serialize;
+use tracer_model::{facts::Facts, net::Endpoint};
 
 use super::clip;
-use crate::{facts::Facts, flow::Flow, record::Endpoint};
+use crate::flow::Flow;
 
 #[derive(Clone, Default, PartialEq, Eq, Serialize)]
 pub struct Party {

@@ -1,12 +1,12 @@
 //! A node, as its trace began.
 
 use serde::Serialize;
-
-use super::{Excerpt, clip};
-use crate::{
+use tracer_model::{
     facts::{Facts, link_setting},
     record::{Link, LinkKind, RouteKind, Start},
 };
+
+use super::{Excerpt, clip};
 
 const MAX_LINES: usize = 40;
 /// kube-proxy's IPVS mode puts every service's address on one link.

@@ -6,6 +6,7 @@
 use std::{collections::BTreeMap, io, time::Duration};
 
 use serde::Serialize;
+use tracer_model::{facts::Facts, time::Time};
 
 use super::{
     Excerpt,
@@ -19,9 +20,7 @@ use super::{
 use crate::{
     analysis::{Passage, Summary},
     diagnose::{Code, Finding, Severity},
-    facts::Facts,
     flow::FlowId,
-    record::Time,
 };
 
 pub const MAX_HELD: usize = 1024;

@@ -2,16 +2,20 @@
 
 use std::collections::VecDeque;
 
+use tracer_model::{
+    facts::Facts,
+    net::{Endpoint, Tuple},
+    packet::Transport,
+    time::Time,
+};
+
 use super::{
     clip,
     station::{self, Station},
 };
 use crate::{
     analysis::Passage,
-    facts::Facts,
     flow::{Direction, Fate, PacketId},
-    packet::Transport,
-    record::{Endpoint, Time, Tuple},
     render::label,
 };
 

@@ -24,13 +24,16 @@ use environment::Environment;
 use findings::Verdict;
 use flows::{Flows, Portrait};
 use serde::Serialize;
+use tracer_model::{
+    facts::Facts,
+    record::{LostEvents, Start},
+    text::printable,
+    time::Time,
+};
 
 use crate::{
     analysis::{Output, Passage, Summary},
     diagnose::Finding,
-    facts::Facts,
-    record::{Lost, Start, Time},
-    render::printable,
 };
 
 const MAX_NODES: usize = 32;
@@ -154,7 +157,7 @@ impl Output for Report {
     }
 
     /// The summary has the sums.
-    fn lost(&mut self, _: &Lost) -> io::Result<()> {
+    fn lost(&mut self, _: &LostEvents) -> io::Result<()> {
         Ok(())
     }
 

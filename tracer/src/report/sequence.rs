@@ -2,12 +2,13 @@
 //! packet.
 
 use serde::Serialize;
+use tracer_model::net::Tuple;
 
 use super::{
     ends::{Ends, Party},
     journey::{Journey, Outcome},
 };
-use crate::{flow::Direction, record::Tuple, render::duration};
+use crate::{flow::Direction, render::duration};
 
 #[derive(Serialize)]
 pub struct Sequence {

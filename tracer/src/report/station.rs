@@ -1,15 +1,17 @@
 //! The places on a packet's way that are worth drawing.
 
 use serde::Serialize;
-use tracer_rules::Action;
+use tracer_model::{
+    facts::Facts,
+    net::{Endpoint, IfIndex},
+    rule::Action,
+};
 
 use super::clip;
 use crate::{
     analysis::Passage,
     diagnose::{explain_drop, rule_place},
-    facts::Facts,
     flow::{Loss, Step, StepKind},
-    record::{Endpoint, IfIndex},
 };
 
 /// Each has an icon of this name.

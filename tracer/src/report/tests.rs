@@ -4,16 +4,17 @@ use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed},
 };
-use tracer_kube::{ClusterFact, ObjectName, Origin, Pod};
-
-use super::{path::State, station::Kind, *};
-use crate::{
-    analysis::Analysis,
+use tracer_model::{
+    cluster::{ClusterFact, ObjectName, Origin, Pod},
+    net::IfIndex,
     record::{
-        BufferId, Context, Dropped, End, Ending, Fact, IfIndex, Link, LinkKind, LossCause, Point,
-        Record, Sighting,
+        BufferId, Context, Dropped, End, Ending, Fact, Link, LinkKind, LossCause, Observation,
+        Point, Record,
     },
 };
+
+use super::{path::State, station::Kind, *};
+use crate::analysis::Analysis;
 
 const SERVER: [u8; 4] = [192, 0, 2, 2];
 
@@ -79,7 +80,9 @@ impl Node {
                 in_link: IfIndex::new(1),
                 ..Context::bare(self.now, point, BufferId(self.packets.into()))
             };
-            self.feed(Record::Sighting(Sighting::new(context, bytes.clone().into()).unwrap()));
+            self.feed(Record::Observation(
+                Observation::new(context, bytes.clone().into()).unwrap(),
+            ));
         }
         self.now = Time(self.now.0 + 100_000);
         self.feed(Record::Tick(self.now));
@@ -153,7 +156,7 @@ fn markdown_fits_an_issue_and_says_what_it_leaves_out() {
 #[test]
 fn an_empty_trace_with_losses_says_so() {
     let mut node = Node::new("node");
-    node.feed(Record::Lost(Lost { time: node.now, count: 7, cause: LossCause::RingBuffer }));
+    node.feed(Record::Lost(LostEvents { time: node.now, count: 7, cause: LossCause::RingBuffer }));
     let document = node.finish();
     for text in [document.markdown(), document.html().unwrap()] {
         assert!(text.contains("Events lost: 7") && text.contains("No packet matched"), "{text}");

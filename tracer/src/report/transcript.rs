@@ -8,13 +8,12 @@ use std::{
 };
 
 use jiff::tz::TimeZone;
+use tracer_model::{facts::Facts, time::Time};
 
 use super::{clip, counted};
 use crate::{
     analysis::{Output, Passage},
     diagnose::Finding,
-    facts::Facts,
-    record::Time,
     render::Text,
 };
 

@@ -3,6 +3,13 @@
 use std::{collections::VecDeque, time::Duration};
 
 use rustc_hash::FxHashMap;
+use tracer_model::{
+    facts::Facts,
+    net::{Endpoint, IfIndex, Tuple},
+    packet::Headers,
+    recent::Recent,
+    time::Time,
+};
 
 use super::{
     node::NodeId,
@@ -10,11 +17,7 @@ use super::{
 };
 use crate::{
     analysis::Passage,
-    facts::Facts,
     flow::{Direction, Fate, FlowId, Hop, PacketId},
-    packet::Headers,
-    recent::Recent,
-    record::{Endpoint, IfIndex, Time, Tuple},
 };
 
 /// The most that a packet's two ends can be apart, once the clocks are compared.

@@ -10,14 +10,16 @@ use std::{
     time::{Duration, Instant},
 };
 
+use tracer_capture::TraceId;
+use tracer_model::{
+    record::{End, Ending, Record},
+    time::Time,
+};
+
 use super::{
     node::NodeId,
     skew::Skew,
     source::{Item, Source},
-};
-use crate::{
-    capture::TraceId,
-    record::{End, Ending, Record, Time},
 };
 
 /// How far it reads ahead: in each trace's time, and in records of them all.
@@ -237,7 +239,7 @@ impl Merge {
             Record::End(_) => lane.has_ended = true,
             _ => {}
         }
-        // A loss has the time that it was noticed at, which the sightings may be far behind.
+        // A loss has the time that it was noticed at, which the observations may be far behind.
         if !matches!(record, Record::Lost(_)) {
             lane.latest = lane.latest.max(record.time());
         }

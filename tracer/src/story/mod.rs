@@ -25,14 +25,15 @@ use select::Followed;
 use skew::Skew;
 pub use source::{Source, open};
 use stage::Stage;
-
-use crate::{
-    analysis::{Counts, Output, View},
-    capture::TraceId,
+use tracer_capture::TraceId;
+use tracer_model::{
     facts::Facts,
     filter::Filter,
-    record::{End, Ending, Record, Start, Time},
+    record::{End, Ending, Record, Start},
+    time::Time,
 };
+
+use crate::analysis::{Counts, Output, View};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -141,9 +142,9 @@ impl Story<'_> {
         let tick = if let Record::Tick(now) = record { Some(now) } else { None };
         match &mut record {
             Record::Start(start) => self.start(id, start, merge),
-            Record::Sighting(sighting) => {
-                self.stage.sighted(id, sighting, node.analysis.facts());
-                if !node.selection.wants(sighting, node.analysis.facts(), &mut self.followed) {
+            Record::Observation(observation) => {
+                self.stage.observed(id, observation, node.analysis.facts());
+                if !node.selection.wants(observation, node.analysis.facts(), &mut self.followed) {
                     return Ok(ControlFlow::Continue(()));
                 }
             }

@@ -2,13 +2,15 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use super::select::Selection;
-use crate::{
-    analysis::Analysis,
+use tracer_model::{
     facts::RouteQuery,
     filter::Filter,
-    record::{End, Fact, LinkKind, LossCause, Record, Start, Time},
+    record::{End, Fact, LinkKind, LossCause, Record, Start},
+    time::Time,
 };
+
+use super::select::Selection;
+use crate::analysis::Analysis;
 
 /// A packet that left for a node this shortly before its trace ended may have arrived after it.
 const ON_THE_WAY: Duration = Duration::from_millis(50);

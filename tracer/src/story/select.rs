@@ -1,19 +1,20 @@
-//! Picks the sightings that a filter wants, as the probes do: from a flow's first match on, by every
+//! Picks the observations that a filter wants, as the probes do: from a flow's first match on, by every
 //! tuple that it is then seen with, on any node.
 
 use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::{Result, anyhow, bail};
-use tracer_kube::{Selector, Unresolved};
-
-use super::wire::Print;
-use crate::{
+use tracer_model::{
+    cluster::{Selector, Unresolved},
     facts::Facts,
     filter::{Filter, UsageError},
+    net::{Endpoint, IfIndex, Tuple},
     packet::{Fragment, Headers},
     recent::Recent,
-    record::{BufferId, Endpoint, IfIndex, LinkKind, Point, Sighting, Start, Tuple},
+    record::{BufferId, LinkKind, Observation, Point, Start},
 };
+
+use super::wire::Print;
 
 #[derive(Default)]
 pub struct Followed {
@@ -71,8 +72,13 @@ impl Selection {
         self.selectors = Some(selectors);
     }
 
-    pub fn wants(&mut self, sighting: &Sighting, facts: &Facts, followed: &mut Followed) -> bool {
-        let Sighting { context: at, headers, .. } = sighting;
+    pub fn wants(
+        &mut self,
+        observation: &Observation,
+        facts: &Facts,
+        followed: &mut Followed,
+    ) -> bool {
+        let Observation { context: at, headers, .. } = observation;
         if !self.filter.selects_flows() {
             return true;
         }
@@ -88,7 +94,7 @@ impl Selection {
             || (headers.fragment.is_later() && followed.fragments.peek(&datagram).is_some())
             || self.carried.peek(&at.buffer) == Some(&print)
                 && at.in_link.is_some()
-                && !is_arrival(sighting, facts)
+                && !is_arrival(observation, facts)
             || self.meets(headers, at.link, facts)
             || ends.clone().any(|tuple| self.matches(tuple, at.link, facts));
         if is_wanted {
@@ -139,8 +145,8 @@ fn blank(tuple: Tuple) -> Tuple {
 }
 
 /// Whether the packet has just come in, so that whatever its buffer held before is another.
-fn is_arrival(sighting: &Sighting, facts: &Facts) -> bool {
-    let at = &sighting.context;
+fn is_arrival(observation: &Observation, facts: &Facts) -> bool {
+    let at = &observation.context;
     at.point == Point::Ingress && at.link.is_some_and(|link| facts.is_exit(link))
 }
 

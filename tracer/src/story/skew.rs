@@ -10,14 +10,15 @@ use std::{
 };
 
 use rustc_hash::FxHashMap;
+use tracer_model::{
+    facts::{Facts, changes_layout},
+    record::Record,
+    time::Time,
+};
 
 use super::{
     node::NodeId,
     wire::{Crossing, Print, Side},
-};
-use crate::{
-    facts::{Facts, changes_layout},
-    record::{Record, Time},
 };
 
 /// How long and how many of a node's packets wait for their other end.
@@ -75,10 +76,11 @@ impl Skew {
         let facts = &mut self.nodes[id.0].facts;
         match record {
             Record::Fact(_, fact) if changes_layout(fact) => facts.apply(fact),
-            Record::Sighting(sighting) if Print::is_telling(&sighting.headers) => {
-                if let Some(side) = Side::of(&sighting.context, facts) {
-                    let crossing = Crossing::new(id, sighting.context.time, &sighting.headers);
-                    self.pair(crossing, Print::of(&sighting.headers), side);
+            Record::Observation(observation) if Print::is_telling(&observation.headers) => {
+                if let Some(side) = Side::of(&observation.context, facts) {
+                    let crossing =
+                        Crossing::new(id, observation.context.time, &observation.headers);
+                    self.pair(crossing, Print::of(&observation.headers), side);
                 }
             }
             _ => {}

@@ -3,12 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use tracer_capture::{Error, Reader, TraceId};
+use tracer_model::record::Record;
 
 use super::ahead::ahead;
-use crate::{
-    capture::{Error, Reader, TraceId},
-    record::Record,
-};
 
 /// A record, with its trace if the source can hold several.
 pub(super) type Item = Result<(Option<TraceId>, Record), Error>;

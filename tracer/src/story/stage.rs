@@ -2,6 +2,13 @@
 
 use std::io;
 
+use tracer_model::{
+    facts::Facts,
+    recent::Recent,
+    record::{End, Ending, Fact, LostEvents, Observation, Start},
+    time::Time,
+};
+
 use super::{
     Progress,
     join::Join,
@@ -12,10 +19,7 @@ use super::{
 use crate::{
     analysis::{Counts, Output, Passage, Summary, View},
     diagnose::{Finding, Reported, Severity, patterns},
-    facts::Facts,
     flow::{Backends, PacketId, Step, Trip},
-    recent::Recent,
-    record::{End, Ending, Fact, Lost, Sighting, Start, Time},
 };
 
 pub struct Stage<'a> {
@@ -59,10 +63,10 @@ impl<'a> Stage<'a> {
         }
     }
 
-    /// Call for every sighting, wanted or not.
-    pub fn sighted(&mut self, node: NodeId, sighting: &Sighting, facts: &Facts) {
+    /// Call for every observation, wanted or not.
+    pub fn observed(&mut self, node: NodeId, observation: &Observation, facts: &Facts) {
         if self.is_joined {
-            self.settlement.sighted(node, sighting, facts);
+            self.settlement.observed(node, observation, facts);
         }
     }
 
@@ -216,8 +220,8 @@ impl Output for Voice<'_, '_> {
         if self.stage.is_joined { Ok(()) } else { self.stage.out.finding(finding) }
     }
 
-    fn lost(&mut self, lost: &Lost) -> io::Result<()> {
-        self.stage.out.lost(&Lost { time: self.skew.common(self.id, lost.time), ..*lost })
+    fn lost(&mut self, lost: &LostEvents) -> io::Result<()> {
+        self.stage.out.lost(&LostEvents { time: self.skew.common(self.id, lost.time), ..*lost })
     }
 
     fn tick(&mut self, now: Time) -> io::Result<()> {

@@ -2,12 +2,15 @@
 
 use std::hash::BuildHasher;
 
-use super::node::NodeId;
-use crate::{
+use tracer_model::{
     facts::Facts,
+    net::Tuple,
     packet::{Fragment, Headers, Transport},
-    record::{Context, Point, Time, Tuple},
+    record::{Context, Point},
+    time::Time,
 };
+
+use super::node::NodeId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Side {
@@ -16,7 +19,7 @@ pub enum Side {
 }
 
 impl Side {
-    /// `None` for a sighting that is not at the node's edge to other machines.
+    /// `None` for an observation that is not at the node's edge to other machines.
     pub fn of(at: &Context, facts: &Facts) -> Option<Self> {
         let side = match at.point {
             Point::Ingress => Self::Arriving,

@@ -3,9 +3,10 @@
 use std::{io::Cursor, sync::LazyLock};
 
 use proptest::{prelude::*, sample::Index};
+use tracer_capture::Reader;
+use tracer_model::text::printable;
 use viptrace::{
-    capture::Reader,
-    render::{Text, printable},
+    render::Text,
     story::{self, Options, Source},
 };
 

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use flate2::{Compression, write::GzEncoder};
-use viptrace::record::{Ending, LossCause, Record};
+use tracer_model::record::{Ending, LossCause, Record};
 
 use crate::{blocks, decode, encode, holds, read, records, replaced, unpacked, word};
 

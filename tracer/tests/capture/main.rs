@@ -16,10 +16,8 @@ use std::{
 
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::Value;
-use viptrace::{
-    capture::{Error, Reader, Writer},
-    record::Record,
-};
+use tracer_capture::{Error, Reader, Writer};
+use tracer_model::record::Record;
 
 fn data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/capture/data/{name}.pcapng.gz"))

@@ -4,10 +4,13 @@
 use std::{io, sync::mpsc, time::Duration};
 
 use serde_json::{Value, json};
+use tracer_capture::Error;
+use tracer_model::{
+    record::{End, Ending, LossCause, LostEvents, Record},
+    time::Time,
+};
 use viptrace::{
     analysis::View,
-    capture::Error,
-    record::{End, Ending, LossCause, Lost, Record, Time},
     render::Json,
     story::{self, Options, Source},
 };
@@ -85,11 +88,13 @@ fn a_packet_counts_once() {
 fn absence_proves_less_where_the_receiver_may_have_missed_it() {
     let mut far = records("far");
     let end = far.pop().unwrap();
-    let lost = Record::Lost(Lost { time: end.time(), count: 1, cause: LossCause::RingBuffer });
+    let lost =
+        Record::Lost(LostEvents { time: end.time(), count: 1, cause: LossCause::RingBuffer });
     let lossy = [&far[..], &[lost, end]].concat();
     assert_eq!(verdicts(&story(&encode(&lossy), "")), [json!([NEVER_REACHED, "inferred"])]);
 
-    let is_answer = |record: &Record| matches!(record, Record::Sighting(it) if it.headers.is_dns());
+    let is_answer =
+        |record: &Record| matches!(record, Record::Observation(it) if it.headers.is_dns());
     far.truncate(far.iter().rposition(is_answer).unwrap() + 1);
     let finding = story(&encode(&far), "").lines("finding").remove(0);
     assert!(finding["message"].as_str().unwrap().ends_with("nothing came back"));

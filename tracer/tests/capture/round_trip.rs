@@ -7,18 +7,20 @@ use std::{
 };
 
 use proptest::{option, prelude::*};
-use viptrace::{
-    capture::{Reader, Rotating, Rotation, TraceId, Writer},
-    facts::Facts,
-    record::*,
+use tracer_capture::{Reader, Rotating, Rotation, TraceId, Writer};
+use tracer_model::{facts::Facts, record::*};
+use tracer_model::{
+    net::{IfIndex, Mac, Proto, Tuple},
+    time::Time,
 };
 
 use crate::{decode, encode, records, seeded};
 
 static REAL: LazyLock<Vec<Record>> = LazyLock::new(|| records("version1"));
 
-fn real_sightings() -> impl Iterator<Item = &'static Sighting> {
-    REAL.iter().filter_map(|record| if let Record::Sighting(it) = record { Some(it) } else { None })
+fn real_observations() -> impl Iterator<Item = &'static Observation> {
+    REAL.iter()
+        .filter_map(|record| if let Record::Observation(it) = record { Some(it) } else { None })
 }
 
 fn whole(middle: impl IntoIterator<Item = Record>) -> Vec<Record> {
@@ -49,8 +51,8 @@ fn tracking() -> impl Strategy<Value = Tracking> {
 
 prop_compose! {
     /// A real packet, in any context.
-    fn sighting()(
-        [packet, point, nat] in [(); 3].map(|()| prop::sample::select(real_sightings().collect::<Vec<_>>())),
+    fn observation()(
+        [packet, point, nat] in [(); 3].map(|()| prop::sample::select(real_observations().collect::<Vec<_>>())),
         objection in option::weighted(0.1, any::<String>()),
         [time, buffer] in any::<[u64; 2]>(),
         [link, in_link, route_link] in [(); 3].map(|()| prop_oneof![0..4u32, any::<u32>()].prop_map(IfIndex::new)),
@@ -63,18 +65,18 @@ prop_compose! {
         let context = Context {
             time, point, buffer, link, in_link, route_link, mark, macs, gso_size, length_kib, inner_at, tracking, nat,
         };
-        Record::Sighting(Sighting::new(context, packet.bytes.clone()).expect("it was read before"))
+        Record::Observation(Observation::new(context, packet.bytes.clone()).expect("it was read before"))
     }
 }
 
 fn record() -> impl Strategy<Value = Record> {
     let mut notes = REAL.clone();
     notes.retain(|record| {
-        !matches!(record, Record::Start(_) | Record::Sighting(_) | Record::End(_))
+        !matches!(record, Record::Start(_) | Record::Observation(_) | Record::End(_))
     });
     let setting = any::<(u64, String, String)>()
         .prop_map(|(time, name, value)| Record::Fact(Time(time), Fact::Setting { name, value }));
-    prop_oneof![3 => sighting(), 1 => prop::sample::select(notes), 1 => setting]
+    prop_oneof![3 => observation(), 1 => prop::sample::select(notes), 1 => setting]
 }
 
 /// Gives a few bytes at a time, and fails the test if asked for more than there are.
@@ -110,10 +112,10 @@ fn a_long_note_is_split_and_joined() {
 
 #[test]
 fn slots_are_reused_when_there_are_no_more() {
-    let packet = real_sightings().find(|it| it.context.nat.is_some()).unwrap();
+    let packet = real_observations().find(|it| it.context.nat.is_some()).unwrap();
     let records = whole((0..9000).map(|number| {
         let point = Point::Objection(Arc::from((number % 5000).to_string()));
-        Record::Sighting(Sighting {
+        Record::Observation(Observation {
             context: Context { point, ..packet.context.clone() },
             ..packet.clone()
         })
@@ -170,14 +172,16 @@ fn each_file_of_a_rotation_repeats_what_is_known() {
     };
     assert_eq!(facts_of(&open(&path).map(Result::unwrap).collect::<Vec<_>>()), facts_of(&REAL));
 
-    let flow = |sighting: &Sighting| sighting.context.tracking.entry().map(|entry| entry.original);
-    let first = real_sightings()
+    let flow = |observation: &Observation| {
+        observation.context.tracking.entry().map(|entry| entry.original)
+    };
+    let first = real_observations()
         .find(|it| it.context.nat.as_ref().is_some_and(|nat| nat.dnat.is_some()))
         .unwrap();
     let openers = paths.iter().filter_map(|path| {
         open(path).find_map(|record| match record.unwrap() {
-            Record::Sighting(sighting) if flow(&sighting) == flow(first) => {
-                Some(sighting.context.nat)
+            Record::Observation(observation) if flow(&observation) == flow(first) => {
+                Some(observation.context.nat)
             }
             _ => None,
         })

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::json;
-use viptrace::record::*;
+use tracer_model::{record::*, time::Time};
 
 use crate::{read, records, unpacked};
 
@@ -13,7 +13,7 @@ fn every_kind_of_record_is_read() {
     for record in records("version1") {
         let kind = match record {
             Record::Start(_) => "start",
-            Record::Sighting(_) => "sighting",
+            Record::Observation(_) => "observation",
             Record::NatChoice(_) => "nat-choice",
             Record::Fact(..) => "fact",
             Record::Lost(_) => "lost",
@@ -24,7 +24,7 @@ fn every_kind_of_record_is_read() {
     }
     let wanted = [
         ("start", 1),
-        ("sighting", 116),
+        ("observation", 116),
         ("nat-choice", 2),
         ("fact", 56),
         ("lost", 1),
@@ -37,17 +37,17 @@ fn every_kind_of_record_is_read() {
 }
 
 #[test]
-fn a_sightings_fields_are_where_they_were() {
-    let sightings: Vec<_> = records("version1")
+fn a_observations_fields_are_where_they_were() {
+    let observations: Vec<_> = records("version1")
         .into_iter()
-        .filter_map(|record| if let Record::Sighting(it) = record { Some(it) } else { None })
+        .filter_map(|record| if let Record::Observation(it) = record { Some(it) } else { None })
         .collect();
-    let Sighting { context: first, headers, .. } = &sightings[0];
+    let Observation { context: first, headers, .. } = &observations[0];
     assert_eq!((first.time, &first.point), (Time(1_798_191_202_133_196_106), &Point::Ingress));
     assert_eq!(first.macs.map(|macs| macs.src.to_string()).as_deref(), Some("ba:71:4d:44:ce:7d"));
     assert_eq!(headers.tuple.to_string(), "100.72.5.34:42447 → 172.28.9.9:443");
 
-    let entry = sightings
+    let entry = observations
         .iter()
         .find_map(|it| it.context.tracking.entry().filter(|it| it.is_reply))
         .unwrap();

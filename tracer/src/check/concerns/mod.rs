@@ -10,9 +10,10 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::Serialize;
+use tracer_model::{facts::Facts, record::Link};
 
 use super::{layout, survey::Survey};
-use crate::{diagnose::Severity, facts::Facts, record::Link};
+use crate::diagnose::Severity;
 
 /// Where a trace has a finding for the same fault, the code is the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,6 +2,11 @@
 
 use std::net::SocketAddr;
 
+use tracer_model::{
+    facts::{Facts, RouteQuery, link_setting},
+    net::Proto,
+    record::LinkKind,
+};
 use tracer_rules::{CtState, Packet};
 
 use super::{Code, Concern, Pods};
@@ -11,8 +16,6 @@ use crate::{
         survey::{Frontend, Survey},
     },
     diagnose::{Code as Finding, Severity, list},
-    facts::{Facts, RouteQuery, link_setting},
-    record::{LinkKind, Proto},
 };
 
 const CLIENT_PORT: u16 = 49152;

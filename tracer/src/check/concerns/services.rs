@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use tracer_rules::Backend;
+use tracer_model::{
+    facts::{Facts, RouteQuery},
+    rule::Backend,
+};
 
 use super::{Code, Concern};
 use crate::{
     check::{Conntrack, survey::Survey},
     diagnose::{Code as Finding, Severity, list},
-    facts::{Facts, RouteQuery},
 };
 
 const NEARLY_FULL_PERCENT: u64 = 90;

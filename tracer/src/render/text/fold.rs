@@ -8,11 +8,11 @@ use std::{
 };
 
 use rustc_hash::{FxHashMap, FxHasher};
+use tracer_model::time::Time;
 
 use crate::{
     analysis::Passage,
     flow::{FlowId, StepKind},
-    record::Time,
 };
 
 /// A count is shown when it is this old.

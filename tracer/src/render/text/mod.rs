@@ -18,12 +18,16 @@ use jiff::tz::TimeZone;
 use page::{Page, SPACES, pad};
 pub use way::{duration, label};
 
+use tracer_model::{
+    facts::Facts,
+    record::{LossCause, LostEvents, Start},
+    time::Time,
+};
+
 use crate::{
     analysis::{Output, Passage, Summary},
     diagnose::{Basis, Finding, Severity},
-    facts::Facts,
     flow::FlowId,
-    record::{LossCause, Lost, Start, Time},
 };
 
 const PLAIN: Style = Style::new();
@@ -140,7 +144,7 @@ impl<W: Write> Output for Text<W> {
         self.page.out.flush()
     }
 
-    fn lost(&mut self, lost: &Lost) -> io::Result<()> {
+    fn lost(&mut self, lost: &LostEvents) -> io::Result<()> {
         let index = match lost.cause {
             LossCause::RingBuffer => 0,
             LossCause::FlowTable => 1,

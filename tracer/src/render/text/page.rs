@@ -6,8 +6,7 @@ use std::{
 };
 
 use anstyle::Style;
-
-use crate::render::printable;
+use tracer_model::text::printable;
 
 const WIDTH: usize = 100;
 /// The least that a wrapped line is indented by: as much as a finding's evidence.

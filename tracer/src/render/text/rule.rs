@@ -5,7 +5,7 @@ use std::{
     io::{self, Write},
 };
 
-use tracer_rules::{Basis, Explanation};
+use tracer_model::rule::{Basis, Explanation};
 
 use super::{DIM, Page, way::Way};
 use crate::{diagnose::rule_path, flow::StepKind};

@@ -6,13 +6,13 @@ use std::{
 };
 
 use anstyle::Style;
+use tracer_model::net::{Endpoint, Tuple};
 
 use super::{CYAN, DIM, PLAIN, RED, YELLOW, pad, way::Way};
 use crate::{
     analysis::Passage,
     diagnose::explain_drop,
     flow::{Direction, Step, StepKind},
-    record::{Endpoint, Tuple},
     render::{conntrack_state, virtual_service},
 };
 

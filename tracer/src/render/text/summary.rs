@@ -2,8 +2,10 @@
 
 use std::io::{self, Write};
 
+use tracer_model::{facts::Facts, net::Endpoint};
+
 use super::{BOLD, PLAIN, Page, RED, YELLOW, way::duration};
-use crate::{analysis::Summary, diagnose::Severity, facts::Facts, flow::Backend, record::Endpoint};
+use crate::{analysis::Summary, diagnose::Severity, flow::Backend};
 
 /// With more backends than this, those that failed most are shown.
 const MAX_ROWS: usize = 40;

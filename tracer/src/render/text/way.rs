@@ -7,6 +7,7 @@ use std::{
 };
 
 use jiff::tz::TimeZone;
+use tracer_model::{facts::Facts, net::Endpoint, packet::Fragment, record::LinkKind, time::Time};
 
 use super::{
     PLAIN, Page, YELLOW, pad,
@@ -14,10 +15,7 @@ use super::{
 };
 use crate::{
     analysis::Passage,
-    facts::Facts,
     flow::{Direction, Fate, Flow, FlowId, Step, StepKind},
-    packet::Fragment,
-    record::{Endpoint, LinkKind, Time},
 };
 
 /// The columns at which a line's time ends, its verb starts, and its words start.

@@ -5,13 +5,18 @@
 
 use std::time::Duration;
 
+use tracer_model::{
+    net::Tuple,
+    packet::{Transport, TunnelKind},
+    recent::Recent,
+    record::Observation,
+    time::Time,
+};
+
 use super::{Cause, Origin, Scene, carrier, seen};
 use crate::{
     diagnose::{Basis, Code, Evidence, Finding, Label},
     flow::FlowId,
-    packet::{Transport, TunnelKind},
-    recent::Recent,
-    record::{Sighting, Time, Tuple},
     story::{join::Departure, node::NodeId, select::Selection, wire::Print},
 };
 
@@ -34,8 +39,8 @@ struct Last {
 }
 
 impl Arrivals {
-    pub fn note(&mut self, node: NodeId, sighting: &Sighting) {
-        let Sighting { context, headers, .. } = sighting;
+    pub fn note(&mut self, node: NodeId, observation: &Observation) {
+        let Observation { context, headers, .. } = observation;
         self.packets.insert((node, Print::of(headers)), ());
         let last =
             Last { time: context.time, transport: headers.transport, payload: headers.payload };

@@ -12,6 +12,7 @@ use std::{
 };
 
 use missing::Arrivals;
+use tracer_model::{facts::Facts, packet::Headers, record::Observation, time::Time};
 
 use super::{
     join::{Arrival, Join, Visit},
@@ -21,10 +22,7 @@ use super::{
 };
 use crate::{
     diagnose::{Basis, Code, Evidence, Finding, Label, Reported, Severity},
-    facts::Facts,
     flow::FlowId,
-    packet::Headers,
-    record::{Sighting, Time},
 };
 
 /// How much later than the sender another node can be in judging a flow.
@@ -160,9 +158,9 @@ impl Settlement {
         }
     }
 
-    pub fn sighted(&mut self, node: NodeId, sighting: &Sighting, facts: &Facts) {
-        if Side::of(&sighting.context, facts) == Some(Side::Arriving) {
-            self.arrivals.note(node, sighting);
+    pub fn observed(&mut self, node: NodeId, observation: &Observation, facts: &Facts) {
+        if Side::of(&observation.context, facts) == Some(Side::Arriving) {
+            self.arrivals.note(node, observation);
         }
     }
 

@@ -1,0 +1,148 @@
+//! Facts about the node.
+
+use tracer_model::{
+    facts::link_setting,
+    record::{
+        Address, Fact, Link, LinkKind, Neighbour, NeighbourState, PolicyRule, RealServer, Route,
+        TunnelPeer, VirtualService,
+    },
+};
+
+use super::Anonymizer;
+
+impl Anonymizer {
+    pub(super) fn fact(&self, fact: Fact) -> Fact {
+        let own = |Address { link, net }| Address { link, net: self.host_in(net) };
+        let peer = |TunnelPeer { link, mac, remote }| TunnelPeer {
+            link,
+            mac: self.mac(mac),
+            remote: self.address(remote),
+        };
+        match fact {
+            Fact::Link(link) => Fact::Link(self.link(link)),
+            Fact::LinkGone(index) => Fact::LinkGone(index),
+            Fact::Address(address) => Fact::Address(own(address)),
+            Fact::AddressGone(address) => Fact::AddressGone(own(address)),
+            Fact::Route(route) => Fact::Route(self.route(route)),
+            Fact::RouteGone(route) => Fact::RouteGone(self.route(route)),
+            Fact::PolicyRules(rules) => {
+                Fact::PolicyRules(rules.into_iter().map(|rule| self.policy_rule(rule)).collect())
+            }
+            Fact::Neighbour(neighbour) => Fact::Neighbour(self.neighbour(neighbour)),
+            Fact::TunnelPeer(it) => Fact::TunnelPeer(peer(it)),
+            Fact::TunnelPeerGone(it) => Fact::TunnelPeerGone(peer(it)),
+            Fact::Setting { name, value } => self.setting(name, value),
+            Fact::VirtualService(VirtualService { address, scheduler, servers }) => {
+                let server = |RealServer { address, weight }| RealServer {
+                    address: self.endpoint(address),
+                    weight,
+                };
+                let servers = servers.into_iter().map(server).collect();
+                let address = self.endpoint(address);
+                Fact::VirtualService(VirtualService { address, scheduler, servers })
+            }
+            Fact::ClusterCidrs(nets) => {
+                Fact::ClusterCidrs(nets.into_iter().map(|net| self.network(net)).collect())
+            }
+            Fact::Cluster(fact) => Fact::Cluster(self.cluster_fact(fact)),
+        }
+    }
+
+    fn link(&self, link: Link) -> Link {
+        let kind = match link.kind {
+            LinkKind::Vxlan { vni, port, local, remote } => {
+                let [local, remote] = [local, remote].map(|end| end.map(|it| self.address(it)));
+                LinkKind::Vxlan { vni, port, local, remote }
+            }
+            kind @ (LinkKind::Loopback
+            | LinkKind::Bridge { calls_iptables: _, calls_ip6tables: _ }
+            | LinkKind::Pair
+            | LinkKind::Ipip
+            | LinkKind::OpaqueTunnel
+            | LinkKind::Dummy
+            | LinkKind::Other) => kind,
+        };
+        Link {
+            index: link.index,
+            name: self.interface(&link.name),
+            kind,
+            ethernet: link.ethernet,
+            up: link.up,
+            mtu: link.mtu,
+            mac: link.mac.map(|mac| self.mac(mac)),
+            promiscuous: link.promiscuous,
+            master: link.master,
+            hairpin: link.hairpin,
+        }
+    }
+
+    fn route(&self, route: Route) -> Route {
+        let Route { table, to, kind, metric, link, gateway, source, mtu } = route;
+        let [gateway, source] = [gateway, source].map(|it| it.map(|it| self.address(it)));
+        Route { table, to: self.network(to), kind, metric, link, gateway, source, mtu }
+    }
+
+    fn policy_rule(&self, rule: PolicyRule) -> PolicyRule {
+        PolicyRule {
+            ipv6: rule.ipv6,
+            priority: rule.priority,
+            inverted: rule.inverted,
+            from: rule.from.map(|net| self.network(net)),
+            to: rule.to.map(|net| self.network(net)),
+            in_link: rule.in_link.map(|name| self.interface(&name)),
+            mark: rule.mark,
+            suppress_length: rule.suppress_length,
+            opaque: rule.opaque,
+            action: rule.action,
+        }
+    }
+
+    fn neighbour(&self, Neighbour { link, address, state }: Neighbour) -> Neighbour {
+        let state = match state {
+            NeighbourState::Resolved(mac) => NeighbourState::Resolved(self.mac(mac)),
+            NeighbourState::Resolving | NeighbourState::Failed | NeighbourState::Gone => state,
+        };
+        Neighbour { link, address: self.address(address), state }
+    }
+
+    /// A link's own sysctl has the link in its name. Only numbers are kept as values.
+    fn setting(&self, name: String, value: String) -> Fact {
+        let name = match name.split('.').collect::<Vec<_>>()[..] {
+            [_, _, _, "all" | "default", _] => name,
+            ["net", family @ ("ipv4" | "ipv6"), "conf", link, own] => {
+                link_setting(family == "ipv6", &self.interface(&link.replace('/', ".")), own)
+            }
+            ["net", family, group, link, own] => {
+                format!("net.{family}.{group}.{}.{own}", self.interface(link))
+            }
+            _ => name,
+        };
+        let is_numbers = value.split_whitespace().all(|word| word.parse::<i64>().is_ok());
+        Fact::Setting { name, value: if is_numbers { value } else { self.removed(&value) } }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::anonymize::keyed;
+
+    #[test]
+    fn a_links_setting_follows_its_name() {
+        let it = keyed(1);
+        let setting = |link: &str| Fact::Setting {
+            name: link_setting(false, link, "rp_filter"),
+            value: "1".to_owned(),
+        };
+        assert_eq!(it.fact(setting("acme.20")), setting(&it.interface("acme.20")));
+        assert_eq!(it.fact(setting("all")), setting("all"));
+    }
+
+    #[test]
+    fn an_own_address_that_looks_like_a_network_keeps_its_host_bits() {
+        let (it, link) = (keyed(1), tracer_model::net::IfIndex::new(1).unwrap());
+        let net = "10.244.1.0/24".parse().unwrap();
+        let Fact::Address(own) = it.fact(Fact::Address(Address { link, net })) else { panic!() };
+        assert_eq!(own.net.addr(), it.address(net.addr()));
+    }
+}

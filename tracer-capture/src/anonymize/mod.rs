@@ -1,0 +1,97 @@
+//! Replaces the addresses and names in records, so that a capture can be published. Pure.
+//!
+//! Every replacement is a function of the [`Key`] and the original alone. So records need no second
+//! pass, and captures that share a key still join. What is kept is what is known to be harmless: bytes
+//! and words that nothing here recognises are scrambled or dropped.
+//!
+//! Records are rebuilt field by field, without `..`, so that a new field does not compile until it is
+//! dealt with.
+
+mod address;
+mod cluster;
+mod dns;
+mod fact;
+mod filter;
+mod key;
+mod name;
+mod observation;
+mod packet;
+mod rule;
+mod text;
+mod words;
+
+use std::{cell::RefCell, net::IpAddr};
+
+pub use key::Key;
+use rustc_hash::FxHashMap;
+use tracer_model::{
+    filter::Filter,
+    record::{End, LostEvents, MissingProbe, NatChoice, Probes, Record, Start},
+};
+
+/// Ends the subject, so that no reader takes the addresses for real ones.
+const MARK: &str = " (anonymized)";
+
+pub struct Anonymizer {
+    key: Key,
+    /// Recent addresses, since each costs a hash for every bit.
+    addresses: RefCell<FxHashMap<IpAddr, IpAddr>>,
+}
+
+impl Anonymizer {
+    pub fn new(key: Key) -> Self {
+        Self { key, addresses: RefCell::default() }
+    }
+
+    /// `None` for an observation whose bytes are no IP packet, which neither a probe nor a capture gives.
+    pub fn record(&self, record: Record) -> Option<Record> {
+        Some(match record {
+            Record::Start(start) => Record::Start(self.start(start)),
+            Record::Observation(observation) => Record::Observation(self.observation(observation)?),
+            Record::NatChoice(NatChoice { time, original, side, address, ports }) => {
+                let (original, address) = (self.tuple(original), self.address(address));
+                Record::NatChoice(NatChoice { time, original, side, address, ports })
+            }
+            Record::Fact(time, fact) => Record::Fact(time, self.fact(fact)),
+            Record::Lost(LostEvents { time: _, count: _, cause: _ })
+            | Record::Tick(_)
+            | Record::End(End { time: _, offered: _, probes: _, delivered: _, ending: _ }) => {
+                record
+            }
+        })
+    }
+
+    fn start(&self, start: Start) -> Start {
+        let Start { time, node, kernel, subject, probes, view, filter } = start;
+        let Probes { attached, missing } = probes;
+        let missing = missing.into_iter().map(|probe| self.missing_probe(probe)).collect();
+        let filter = filter.map(|filter| self.filter(filter));
+        let subject =
+            filter.as_ref().map_or_else(|| self.removed(&subject), Filter::describe) + MARK;
+        let (node, probes) = (self.name(&node), Probes { attached, missing });
+        Start { time, node, kernel, subject, probes, view, filter }
+    }
+
+    /// The words are viptrace's own, except that a probe `KIND on LINK` names its link.
+    fn missing_probe(&self, missing: MissingProbe) -> MissingProbe {
+        let MissingProbe { probe, reason, hides, unused } = missing;
+        let Some((kind, link)) = probe.split_once(" on ") else {
+            return MissingProbe { probe, reason, hides, unused };
+        };
+        let alias = self.interface(link);
+        let [reason, hides] = [reason, hides].map(|text| text.replace(link, &alias));
+        MissingProbe { probe: format!("{kind} on {alias}"), reason, hides, unused }
+    }
+}
+
+#[cfg(test)]
+fn keyed(seed: u8) -> Anonymizer {
+    Anonymizer::new(Key::from_secret(format!("{seed:016}").as_bytes()).expect("it is long enough"))
+}
+
+/// The same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Config::default() }
+}

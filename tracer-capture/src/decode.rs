@@ -1,0 +1,287 @@
+//! Turns one trace's frames into records: in their order, each once, and with word of any that are gone.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use bytes::{Buf, Bytes};
+use rustc_hash::FxHashMap;
+use tracer_model::{
+    net::Mac,
+    record::{
+        Context, End, Ending, LossCause, LostEvents, NatChoice, Observation, Point, Record, Start,
+    },
+    rule::NatExplanation,
+    time::Time,
+};
+
+use super::{
+    Error, Traced,
+    block::ETHERNET_HEADER,
+    error::damaged,
+    note::{MAX_NOTE, Note},
+    stamp::{Kind, Shared, Slot, Stamp, TraceId},
+};
+
+/// A missing frame is given up on when this many later ones wait for it, or this many bytes of them.
+const MAX_EARLY: usize = 16_384;
+const MAX_EARLY_BYTES: usize = 4 << 20;
+
+pub struct Stamped {
+    pub stamp: Stamp,
+    pub time: Time,
+    pub data: Bytes,
+}
+
+#[derive(Default)]
+pub struct Decoder {
+    trace: TraceId,
+    /// The number of the frame that is due, once a head has been read.
+    due: Option<u64>,
+    early: BTreeMap<u64, Stamped>,
+    early_bytes: usize,
+    /// Frames that are gone, and have not been announced.
+    missing: u64,
+    pieces: Vec<u8>,
+    points: FxHashMap<Slot, Point>,
+    nats: FxHashMap<Slot, Arc<NatExplanation>>,
+    stage: Stage,
+    /// Every frame since the trace began has been read, so what a file repeats is known.
+    unbroken: bool,
+    now: Time,
+    /// The end of a file, which is the trace's unless the next file follows.
+    pause: Option<End>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Stage {
+    #[default]
+    Opening,
+    Running,
+    /// Between the head and the start of a later file.
+    Repeating,
+    Ended,
+}
+
+type Out = VecDeque<Traced>;
+
+impl Decoder {
+    pub fn new(trace: TraceId) -> Self {
+        Self { trace, ..Self::default() }
+    }
+
+    pub fn frame(&mut self, mut frame: Stamped, out: &mut Out) -> Result<(), Error> {
+        let number = frame.stamp.number;
+        if self.due.is_none() && is_head(&frame) {
+            (self.due, self.unbroken) = (Some(number), number == 0);
+            self.early.retain(|&early, _| early > number);
+            self.early_bytes = self.early.values().map(|frame| frame.data.len()).sum();
+        }
+        match self.due {
+            Some(due) if number < due => return Ok(()),
+            Some(due) if number == due => self.take(frame, out)?,
+            _ => {
+                // A copy lets go of the buffer that the frame was read into.
+                frame.data = Bytes::copy_from_slice(&frame.data);
+                self.early_bytes += frame.data.len();
+                self.early_bytes -=
+                    self.early.insert(number, frame).map_or(0, |twin| twin.data.len());
+            }
+        }
+        self.catch_up(false, out)
+    }
+
+    /// There are no more frames.
+    pub fn finish(&mut self, out: &mut Out) -> Result<(), Error> {
+        self.catch_up(true, out)?;
+        match self.stage {
+            Stage::Opening => return Err(Error::NoStart),
+            Stage::Ended => {}
+            Stage::Running | Stage::Repeating => {
+                let end =
+                    self.pause.take().unwrap_or_else(|| End::early(self.now, Ending::CutShort));
+                self.give(Record::End(end), out);
+            }
+        }
+        Ok(())
+    }
+
+    fn catch_up(&mut self, is_last: bool, out: &mut Out) -> Result<(), Error> {
+        loop {
+            let is_full = self.early.len() > MAX_EARLY || self.early_bytes > MAX_EARLY_BYTES;
+            let Some(first) = self.early.first_entry() else { return Ok(()) };
+            if Some(*first.key()) != self.due && !is_last && !is_full {
+                return Ok(());
+            }
+            let (number, frame) = first.remove_entry();
+            self.early_bytes -= frame.data.len();
+            let gone = number.saturating_sub(self.due.ok_or(Error::Headless)?);
+            if gone > 0 {
+                self.missing = self.missing.saturating_add(gone);
+                self.unbroken = false;
+                self.pieces.clear();
+            }
+            self.take(frame, out)?;
+        }
+    }
+
+    fn take(&mut self, frame: Stamped, out: &mut Out) -> Result<(), Error> {
+        let Stamped { stamp, time, mut data } = frame;
+        self.due = Some(stamp.number.saturating_add(1));
+        let Some((&ethernet, payload)) = data.split_first_chunk::<ETHERNET_HEADER>() else {
+            return Err(Error::Shortened);
+        };
+        if payload.len() < stamp.length as usize {
+            return Err(Error::Shortened);
+        }
+        data.advance(ETHERNET_HEADER);
+        data.truncate(stamp.length as usize);
+        match stamp.kind {
+            Kind::Observation(mut context, shared) => {
+                context.time = time;
+                if let Some(macs) = &mut context.macs {
+                    macs.dst = Mac::from_slice(&ethernet[..6]).unwrap_or_default();
+                    macs.src = Mac::from_slice(&ethernet[6..12]).unwrap_or_default();
+                }
+                self.observation(context, shared, data, out)
+            }
+            Kind::Note | Kind::Piece if self.pieces.len() + data.len() > MAX_NOTE => {
+                Err(damaged(format!("a note is over the limit of {MAX_NOTE} bytes")))
+            }
+            Kind::Piece => {
+                self.pieces.extend_from_slice(&data);
+                Ok(())
+            }
+            Kind::Note => {
+                let mut json = std::mem::take(&mut self.pieces);
+                json.extend_from_slice(&data);
+                match serde_json::from_slice(&json) {
+                    Ok(note) => return self.note(note, time, out),
+                    // From a later release, or with its first pieces gone.
+                    Err(error)
+                        if self.missing > 0 || error.to_string().starts_with("unknown variant") =>
+                    {
+                        self.miss();
+                    }
+                    Err(error) => {
+                        let what: String = error.to_string().chars().take(100).collect();
+                        return Err(damaged(format!("a note cannot be read ({what})")));
+                    }
+                }
+                Ok(())
+            }
+            Kind::Unknown => {
+                self.miss();
+                Ok(())
+            }
+        }
+    }
+
+    fn miss(&mut self) {
+        self.missing = self.missing.saturating_add(1);
+    }
+
+    fn observation(
+        &mut self,
+        mut context: Context,
+        shared: Shared,
+        bytes: Bytes,
+        out: &mut Out,
+    ) -> Result<(), Error> {
+        if self.stage == Stage::Opening {
+            return Err(Error::Headless);
+        }
+        context.point = match (shared.point, self.points.get(&shared.point)) {
+            (Slot::INGRESS, _) => Point::Ingress,
+            (Slot::EGRESS, _) => Point::Egress,
+            (_, Some(point)) => point.clone(),
+            (_, None) => {
+                self.miss();
+                return Ok(());
+            }
+        };
+        let nat = shared.nat.filter(|_| !(shared.nat_repeated && self.unbroken));
+        context.nat = nat.and_then(|slot| self.nats.get(&slot)).cloned();
+        let observation =
+            Observation::new(context, bytes).ok_or_else(|| damaged("a packet has no IP header"))?;
+        self.give(Record::Observation(observation), out);
+        Ok(())
+    }
+
+    /// The time is the frame's, so that a capture whose times were shifted stays in step.
+    fn note(&mut self, note: Note, time: Time, out: &mut Out) -> Result<(), Error> {
+        let record = match (note, self.stage) {
+            (Note::Point { slot, .. } | Note::Nat { slot, .. }, _) if slot.0 >= Slot::COUNT => {
+                return Err(damaged(format!("a slot is over the limit of {}", Slot::COUNT - 1)));
+            }
+            (Note::Point { slot, value }, _) => {
+                self.points.insert(slot, value.into_owned());
+                return Ok(());
+            }
+            (Note::Nat { slot, value }, _) => {
+                self.nats.insert(slot, value);
+                return Ok(());
+            }
+            (Note::Head {}, Stage::Running) => {
+                (self.stage, self.pause) = (Stage::Repeating, None);
+                self.points.clear();
+                self.nats.clear();
+                return Ok(());
+            }
+            (Note::Start(_), Stage::Repeating) => {
+                self.stage = Stage::Running;
+                return Ok(());
+            }
+            (Note::Start(start), Stage::Opening) => {
+                Record::Start(Start { time, ..start.into_owned() })
+            }
+            (Note::Head {} | Note::Start(_), _) => return Ok(()),
+            (Note::Fact(_), Stage::Repeating) if self.missing == 0 => return Ok(()),
+            (Note::Fact(fact), _) => Record::Fact(time, fact.into_owned()),
+            (_, Stage::Opening) => return Err(Error::Headless),
+            (Note::NatChoice(choice), _) => {
+                Record::NatChoice(NatChoice { time, ..choice.into_owned() })
+            }
+            (Note::Lost(lost), _) => Record::Lost(LostEvents { time, ..lost }),
+            (Note::Tick {}, _) => Record::Tick(time),
+            (Note::End(end), _) if end.ending == Ending::Continued => {
+                self.pause = Some(End { time, ..end.into_owned() });
+                return Ok(());
+            }
+            (Note::End(end), _) => Record::End(End { time, ..end.into_owned() }),
+        };
+        self.give(record, out);
+        Ok(())
+    }
+
+    fn give(&mut self, record: Record, out: &mut Out) {
+        let (trace, time) = (self.trace, record.time());
+        match (&record, self.stage) {
+            (_, Stage::Ended) => return,
+            (Record::Start(_), _) => self.stage = Stage::Running,
+            (Record::Fact(..), Stage::Opening | Stage::Repeating) => {}
+            _ if self.missing > 0 => {
+                let lost = LostEvents {
+                    time,
+                    count: std::mem::take(&mut self.missing),
+                    cause: LossCause::Capture,
+                };
+                out.push_back(Traced { trace, record: Record::Lost(lost) });
+            }
+            _ => {}
+        }
+        match record {
+            Record::End(_) => self.stage = Stage::Ended,
+            // A loss has the time that it was noticed at, which the observations may be far behind.
+            Record::Lost(_) => {}
+            _ => self.now = self.now.max(time),
+        }
+        out.push_back(Traced { trace, record });
+    }
+}
+
+fn is_head(frame: &Stamped) -> bool {
+    let json = frame.data.get(ETHERNET_HEADER..).unwrap_or_default();
+    matches!(frame.stamp.kind, Kind::Note) && json.starts_with(b"{\"head\":")
+}

@@ -1,0 +1,76 @@
+//! Why a capture cannot be read.
+
+use std::{fmt, io};
+
+use super::VERSION;
+
+#[derive(Debug)]
+pub enum Error {
+    Io(io::Error),
+    Empty,
+    /// It is no capture at all. With what it looks like, and what to do about that.
+    Foreign(&'static str),
+    /// It has packets, but none with a stamp.
+    Plain,
+    Newer(u32),
+    /// It ends before the trace begins.
+    NoStart,
+    /// It has observations, but not the notes that go before them.
+    Headless,
+    Shortened,
+    SeveralTraces,
+    Damaged {
+        /// Where the block starts, after any decompression.
+        offset: u64,
+        what: String,
+    },
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Io(error) => return error.fmt(f),
+            Self::Empty => "it is empty; the trace that was to write it may not have started",
+            Self::Foreign(what) => what,
+            Self::Plain => {
+                "it is a plain packet capture, as tcpdump writes, or has lost its packet comments, so \
+                 it does not say what the node did; record one with `viptrace -w FILE`"
+            }
+            Self::Newer(version) => {
+                return write!(
+                    f,
+                    "it is in version {version} of the capture format, and this viptrace reads up to \
+                     version {VERSION}; use a newer viptrace"
+                );
+            }
+            Self::NoStart => "it was cut short before the trace began; get the whole file",
+            Self::Headless => {
+                "its first frames, which describe the node, were removed, as by a display filter; use \
+                 the original, and filter with `viptrace read FILE TARGET`"
+            }
+            Self::Shortened => {
+                "its frames were shortened after it was written, as by `editcap -s`; use the original"
+            }
+            Self::SeveralTraces => "it holds more than one trace; give each node's own capture",
+            Self::Damaged { offset, what } => {
+                return write!(f, "it is damaged at byte {offset}: {what}; get another copy");
+            }
+        })
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// What is wrong with a block, for a caller that knows where the block is.
+pub(super) fn damaged(what: impl Into<String>) -> Error {
+    Error::Damaged { offset: 0, what: what.into() }
+}
+
+impl Error {
+    pub(super) fn at(self, offset: u64) -> Self {
+        match self {
+            Self::Damaged { what, .. } => Self::Damaged { offset, what },
+            other => other,
+        }
+    }
+}

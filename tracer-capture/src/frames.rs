@@ -1,0 +1,222 @@
+//! Finds the packets among pcapng's blocks, as any program may have written them.
+//!
+//! It asks its input for more only when it has no whole block, and checks a length before it allocates.
+
+use std::io::{self, Read};
+
+use bytes::{Buf, Bytes, BytesMut};
+use tracer_model::time::Time;
+
+use super::{
+    Error,
+    block::{BYTE_ORDER, COMMENT, INTERFACE, PACKET, RESOLUTION, SECTION, TIME_OFFSET},
+    error::damaged,
+    file::foreign,
+};
+
+const MAX_BLOCK: usize = 1 << 20;
+const MAX_INTERFACES: usize = 1 << 20;
+const CHUNK: usize = 64 << 10;
+/// A block's type, its length, and its length again.
+const FRAMING: usize = 12;
+const NANOS: u128 = 1_000_000_000;
+
+pub struct Frames {
+    input: Box<dyn Read + Send>,
+    buffer: BytesMut,
+    /// Where the last block starts, and where the next does.
+    pub offset: u64,
+    next_offset: u64,
+    order: Order,
+    clocks: Vec<Clock>,
+}
+
+pub struct Frame {
+    pub time: Time,
+    pub data: Bytes,
+    options: Bytes,
+    order: Order,
+}
+
+impl Frame {
+    pub fn comments(&self) -> impl Iterator<Item = &[u8]> {
+        let options = self.order.options(&self.options);
+        options.filter(|(code, _)| *code == COMMENT).map(|(_, text)| text)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Order {
+    Little,
+    Big,
+}
+
+impl Order {
+    /// The field's bytes, the least significant first.
+    fn field<const N: usize>(self, bytes: &[u8], at: usize) -> Option<[u8; N]> {
+        let mut field: [u8; N] = *bytes.get(at..)?.first_chunk()?;
+        if matches!(self, Self::Big) {
+            field.reverse();
+        }
+        Some(field)
+    }
+
+    fn u16(self, bytes: &[u8], at: usize) -> Option<u16> {
+        self.field(bytes, at).map(u16::from_le_bytes)
+    }
+
+    fn u32(self, bytes: &[u8], at: usize) -> Option<u32> {
+        self.field(bytes, at).map(u32::from_le_bytes)
+    }
+
+    fn options(self, mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+        std::iter::from_fn(move || {
+            let code = self.u16(bytes, 0).filter(|&code| code != 0)?;
+            let length = usize::from(self.u16(bytes, 2)?);
+            let value = bytes.get(4..4 + length)?;
+            bytes = bytes.get(4 + length.next_multiple_of(4)..).unwrap_or_default();
+            Some((code, value))
+        })
+    }
+}
+
+/// How an interface counts time.
+#[derive(Clone, Copy)]
+struct Clock {
+    per_second: u64,
+    offset_seconds: i64,
+}
+
+impl Clock {
+    fn time(self, count: u64) -> Time {
+        let nanos = match u128::from(self.per_second) {
+            NANOS => count.into(),
+            per_second => u128::from(count) * NANOS / per_second,
+        };
+        let nanos = nanos as i128 + i128::from(self.offset_seconds) * NANOS as i128;
+        Time(nanos.clamp(0, u64::MAX.into()) as u64)
+    }
+}
+
+impl Frames {
+    pub fn new(input: Box<dyn Read + Send>) -> Self {
+        let (buffer, offset, next_offset, clocks) = Default::default();
+        Self { input, buffer, offset, next_offset, order: Order::Little, clocks }
+    }
+
+    /// `None` at the end, even one in the middle of a block.
+    pub fn next(&mut self) -> Result<Option<Frame>, Error> {
+        while let Some((kind, body)) = self.block()? {
+            match kind {
+                SECTION if self.order.u16(&body, 4) != Some(1) => {
+                    return Err(damaged("a section is not in version 1 of pcapng"));
+                }
+                SECTION => self.clocks.clear(),
+                INTERFACE => self.interface(&body)?,
+                PACKET => {
+                    let wrong = || damaged("a packet overruns its block or has no interface");
+                    return self.packet(body).map(Some).ok_or_else(wrong);
+                }
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether that many bytes could be had.
+    fn fill(&mut self, wanted: usize) -> Result<bool, Error> {
+        while self.buffer.len() < wanted {
+            let held = self.buffer.len();
+            self.buffer.resize(held + CHUNK, 0);
+            let read = self.input.read(&mut self.buffer[held..]);
+            self.buffer.truncate(held + read.as_ref().map_or(0, |count| *count));
+            match read.map_err(|error| (error.kind(), error)) {
+                Ok(0) | Err((io::ErrorKind::UnexpectedEof, _)) => return Ok(false),
+                Ok(_) | Err((io::ErrorKind::Interrupted, _)) => {}
+                Err((io::ErrorKind::InvalidInput, error)) => {
+                    return Err(damaged(error.to_string()));
+                }
+                Err((_, error)) => return Err(Error::Io(error)),
+            }
+        }
+        Ok(true)
+    }
+
+    fn block(&mut self) -> Result<Option<(u32, Bytes)>, Error> {
+        self.offset = self.next_offset;
+        let has_head = self.fill(FRAMING)?;
+        let is_section = self.buffer.starts_with(&SECTION.to_le_bytes());
+        if self.offset == 0 && !is_section {
+            return Err(foreign(&self.buffer));
+        }
+        // A machine that crashes can leave a file that ends in zeros.
+        if !has_head || self.buffer[..FRAMING] == [0; FRAMING] {
+            return Ok(None);
+        }
+        if is_section {
+            let fits = |order: &Order| order.u32(&self.buffer, 8) == Some(BYTE_ORDER);
+            self.order = [Order::Little, Order::Big]
+                .into_iter()
+                .find(fits)
+                .ok_or_else(|| damaged("a section has no byte order"))?;
+        }
+        let [kind, length] = [0, 4].map(|at| self.order.u32(&self.buffer, at).unwrap_or_default());
+        let size = length as usize;
+        if !(FRAMING..=MAX_BLOCK).contains(&size) || !size.is_multiple_of(4) {
+            return Err(damaged(format!(
+                "a block claims {size} bytes, and must have a multiple of 4 from {FRAMING} to {MAX_BLOCK}"
+            )));
+        }
+        if !self.fill(size)? {
+            return Ok(None);
+        }
+        match self.order.u32(&self.buffer, size - 4) {
+            Some(0) => return Ok(None),
+            Some(again) if again == length => {}
+            _ => return Err(damaged("a block's two lengths differ")),
+        }
+        self.next_offset += u64::from(length);
+        let mut body = self.buffer.split_to(size).freeze();
+        body.truncate(size - 4);
+        body.advance(8);
+        Ok(Some((kind, body)))
+    }
+
+    fn interface(&mut self, body: &[u8]) -> Result<(), Error> {
+        if self.clocks.len() >= MAX_INTERFACES {
+            return Err(damaged(format!("a section has over {MAX_INTERFACES} interfaces")));
+        }
+        let mut clock = Clock { per_second: 1_000_000, offset_seconds: 0 };
+        for option in self.order.options(body.get(8..).unwrap_or_default()) {
+            match option {
+                (RESOLUTION, &[power]) => {
+                    let base: u64 = if power & 0x80 == 0 { 10 } else { 2 };
+                    clock.per_second = base
+                        .checked_pow((power & 0x7f).into())
+                        .ok_or_else(|| damaged("an interface's unit of time is too small"))?;
+                }
+                (TIME_OFFSET, value) => {
+                    clock.offset_seconds = self.order.field(value, 0).map_or(0, i64::from_le_bytes);
+                }
+                _ => {}
+            }
+        }
+        self.clocks.push(clock);
+        Ok(())
+    }
+
+    fn packet(&self, mut body: Bytes) -> Option<Frame> {
+        const FIXED: usize = 20;
+        let word = |at| self.order.u32(&body, at);
+        let clock = self.clocks.get(word(0)? as usize)?;
+        let time = clock.time(u64::from(word(4)?) << 32 | u64::from(word(8)?));
+        let captured = word(12)? as usize;
+        if captured > body.len().checked_sub(FIXED)? {
+            return None;
+        }
+        let options = body.split_off(FIXED + captured.next_multiple_of(4));
+        body.advance(FIXED);
+        body.truncate(captured);
+        Some(Frame { time, data: body, options, order: self.order })
+    }
+}

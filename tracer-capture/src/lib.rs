@@ -1,0 +1,31 @@
+//! Records to and from pcapng. `docs/capture-format.md` is the specification.
+//!
+//! Wireshark's tools keep a packet's bytes, time and comments, and drop what they do not know, so a
+//! capture relies on nothing else. Each record is a frame whose comment ends in a [`stamp`]. An observation
+//! is the packet itself, with its context in the stamp; any other record is a [`note`] in JSON.
+//!
+//! The crate is internal to viptrace, and its Rust interface may change at any time.
+
+pub mod anonymize;
+mod block;
+mod decode;
+mod encode;
+mod error;
+mod file;
+mod frames;
+mod memory;
+mod note;
+mod reader;
+mod rotate;
+mod stamp;
+mod writer;
+
+pub use error::Error;
+pub use file::{check_free, create, is_capture};
+pub use reader::{Reader, Traced};
+pub use rotate::{Rotating, Rotation};
+pub use stamp::TraceId;
+pub use writer::Writer;
+
+/// The version of the format that is written, and the newest that is read.
+pub const VERSION: u32 = 1;

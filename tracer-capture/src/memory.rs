@@ -1,0 +1,80 @@
+//! What a later file of a trace has to repeat, to be whole in itself.
+
+use std::{collections::HashSet, sync::Arc};
+
+use tracer_model::{
+    facts::Facts,
+    net::Tuple,
+    recent::Recent,
+    record::{Context, Fact, Record, Start},
+    rule::NatExplanation,
+    time::Time,
+};
+
+#[derive(Default)]
+pub struct Memory {
+    pub now: Time,
+    start: Option<Start>,
+    facts: Facts,
+    /// The facts in their order, some of them outdated, and how many there were when none was.
+    log: Vec<Fact>,
+    current: usize,
+    /// By a flow's original tuple: its explanation, and the number of the last file that has it.
+    nats: Recent<Tuple, (Arc<NatExplanation>, u64), 16_384>,
+}
+
+impl Memory {
+    /// Takes in a record for this file. For an observation, gives its flow's explanation if only an earlier
+    /// file has that.
+    pub fn note(&mut self, record: &Record, file: u64) -> Option<Arc<NatExplanation>> {
+        if !matches!(record, Record::Lost(_)) {
+            self.now = self.now.max(record.time());
+        }
+        match record {
+            Record::Start(start) => self.start = Some(start.clone()),
+            Record::Fact(_, fact) => self.learn(fact),
+            Record::Observation(observation) => {
+                let flow = observation.context.tracking.entry()?.original;
+                if let Some(nat) = &observation.context.nat {
+                    self.nats.insert(flow, (nat.clone(), file));
+                }
+                let (nat, last) = self.nats.get(&flow)?;
+                return (std::mem::replace(last, file) != file).then(|| nat.clone());
+            }
+            _ => {}
+        }
+        None
+    }
+
+    pub fn unsaid_nat(&self, at: &Context, file: u64) -> Option<&Arc<NatExplanation>> {
+        let (nat, last) = self.nats.peek(&at.tracking.entry()?.original)?;
+        (*last != file).then_some(nat)
+    }
+
+    /// The records that a new file begins with.
+    pub fn opening(&mut self) -> impl Iterator<Item = Record> {
+        self.forget_outdated();
+        let facts = self.log.iter().map(|fact| Record::Fact(self.now, fact.clone()));
+        facts.chain(self.start.clone().map(Record::Start))
+    }
+
+    fn learn(&mut self, fact: &Fact) {
+        self.facts.apply(fact);
+        self.log.push(fact.clone());
+        if self.log.len() > 2 * self.current + 1024 {
+            self.forget_outdated();
+        }
+    }
+
+    fn forget_outdated(&mut self) {
+        let mut seen = HashSet::new();
+        self.log.reverse();
+        self.log.retain(|fact| {
+            !fact.is_removal()
+                && self.facts.knows(fact)
+                && seen.insert(serde_json::to_vec(fact).ok())
+        });
+        self.log.reverse();
+        self.current = self.log.len();
+    }
+}

@@ -1,0 +1,69 @@
+//! The records that are no packets, as a capture stores them.
+
+use std::{borrow::Cow, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use tracer_model::{
+    record::{End, Fact, LostEvents, NatChoice, Point, Record, Start},
+    rule::NatExplanation,
+};
+
+use super::stamp::Slot;
+
+/// IEEE 802's first EtherType for local use.
+pub const ETHER_TYPE: u16 = 0x88b5;
+/// A longer note goes into several frames.
+pub const MAX_PIECE: usize = 60_000;
+pub const MAX_NOTE: usize = 8 << 20;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Note<'a> {
+    /// A trace's first note in each file.
+    Head {},
+    Start(Cow<'a, Start>),
+    Fact(Cow<'a, Fact>),
+    NatChoice(Cow<'a, NatChoice>),
+    Lost(LostEvents),
+    Tick {},
+    End(Cow<'a, End>),
+    /// What many observations share is stored once, and they give its slot.
+    Point {
+        slot: Slot,
+        value: Cow<'a, Point>,
+    },
+    Nat {
+        slot: Slot,
+        value: Arc<NatExplanation>,
+    },
+}
+
+impl<'a> Note<'a> {
+    /// `None` for an observation.
+    pub fn of(record: &'a Record) -> Option<Self> {
+        Some(match record {
+            Record::Start(start) => Self::Start(Cow::Borrowed(start)),
+            Record::Observation(_) => return None,
+            Record::NatChoice(choice) => Self::NatChoice(Cow::Borrowed(choice)),
+            Record::Fact(_, fact) => Self::Fact(Cow::Borrowed(fact)),
+            Record::Lost(lost) => Self::Lost(*lost),
+            Record::Tick(_) => Self::Tick {},
+            Record::End(end) => Self::End(Cow::Borrowed(end)),
+        })
+    }
+
+    /// For its frame's comment.
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::Head {} => "note: head",
+            Self::Start(_) => "note: start",
+            Self::Fact(_) => "note: fact",
+            Self::NatChoice(_) => "note: nat-choice",
+            Self::Lost(_) => "note: lost",
+            Self::Tick {} => "note: tick",
+            Self::End(_) => "note: end",
+            Self::Point { .. } => "note: point",
+            Self::Nat { .. } => "note: nat",
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! The last word of a frame's comment: which record the frame is, and an observation's context.
+
+use std::net::IpAddr;
+
+use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD as BASE64};
+use bytes::{Buf, BufMut};
+use serde::{Deserialize, Serialize};
+use tracer_model::{
+    net::{IfIndex, Proto, Tuple},
+    record::{BufferId, Context, Entry, EntryState, Macs, Point, Tracking},
+    time::Time,
+};
+
+use super::{Error, VERSION, error::damaged};
+
+const PREFIX: &str = "viptrace";
+/// Room for the longest stamp of this version, and for fields that are added to it.
+const MAX_BYTES: usize = 384;
+
+const HAS_MACS: u8 = 1;
+const NAT_REPEATED: u8 = 1 << 1;
+const IS_REPLY: u8 = 1 << 2;
+const CONFIRMED: u8 = 1 << 3;
+
+/// Tells one run on one node from every other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TraceId(pub u32);
+
+/// Where a reader keeps a point or a NAT explanation that a note has defined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Slot(pub u16);
+
+impl Slot {
+    pub const INGRESS: Self = Self(0);
+    pub const EGRESS: Self = Self(1);
+    pub const FIRST_FREE: Self = Self(2);
+    pub const COUNT: u16 = 4096;
+}
+
+#[derive(Clone, Debug)]
+pub struct Stamp {
+    pub trace: TraceId,
+    /// Counts the trace's frames, through all its files.
+    pub number: u64,
+    /// Of the frame's payload, as it was written.
+    pub length: u32,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Debug)]
+pub enum Kind {
+    /// A note, or its last piece.
+    Note,
+    Piece,
+    /// The context lacks its time, point and NAT, and its MACs are zeros.
+    Observation(Context, Shared),
+    Unknown,
+}
+
+/// The parts of a context that notes define.
+#[derive(Clone, Copy, Debug)]
+pub struct Shared {
+    pub point: Slot,
+    pub nat: Option<Slot>,
+    /// The live observation had no NAT explanation; this is the one from an earlier file.
+    pub nat_repeated: bool,
+}
+
+/// The bytes of a stamp that is being written.
+#[derive(Default)]
+pub struct Draft(Vec<u8>);
+
+impl Draft {
+    fn begin(&mut self, kind: u8, (trace, number): (TraceId, u64), length: usize) {
+        self.0.clear();
+        self.0.put_u8(kind);
+        self.0.put_u32_le(trace.0);
+        self.0.put_u64_le(number);
+        self.0.put_u32_le(length as u32);
+    }
+
+    pub fn note(&mut self, place: (TraceId, u64), length: usize, is_last: bool) {
+        self.begin(if is_last { 0 } else { 1 }, place, length);
+    }
+
+    pub fn observation(
+        &mut self,
+        place: (TraceId, u64),
+        length: usize,
+        at: &Context,
+        shared: Shared,
+    ) {
+        self.begin(2, place, length);
+        let (out, entry) = (&mut self.0, at.tracking.entry());
+        let flags = [
+            (HAS_MACS, at.macs.is_some()),
+            (NAT_REPEATED, shared.nat_repeated),
+            (IS_REPLY, entry.is_some_and(|entry| entry.is_reply)),
+            (CONFIRMED, entry.is_some_and(|entry| entry.confirmed)),
+        ];
+        out.put_u8(flags.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag).sum());
+        out.put_u16_le(shared.point.0);
+        out.put_u16_le(shared.nat.map_or(0, |slot| slot.0));
+        out.put_u64_le(at.buffer.0);
+        for link in [at.link, at.in_link, at.route_link] {
+            out.put_u32_le(link.map_or(0, IfIndex::get));
+        }
+        out.put_u32_le(at.mark);
+        out.put_u16_le(at.gso_size);
+        out.put_u16_le(at.length_kib);
+        out.put_u16_le(at.inner_at.unwrap_or(0));
+        out.put_u8(match at.tracking {
+            Tracking::None => 0,
+            Tracking::Untracked => 1,
+            Tracking::Entry(Entry { state: EntryState::New, .. }) => 2,
+            Tracking::Entry(Entry { state: EntryState::Established, .. }) => 3,
+            Tracking::Entry(Entry { state: EntryState::Related, .. }) => 4,
+        });
+        if let Some(entry) = entry {
+            put_tuple(out, &entry.original);
+            put_tuple(out, &entry.reply);
+        }
+    }
+
+    pub fn append_to(&self, comment: &mut Vec<u8>) {
+        const { assert!(VERSION < 10) };
+        comment.put_u8(b' ');
+        comment.put_slice(PREFIX.as_bytes());
+        comment.put_slice(&[b'0' + VERSION as u8, b':']);
+        let start = comment.len();
+        comment.resize(start + 2 * self.0.len(), 0);
+        let length = BASE64.encode_slice(&self.0, &mut comment[start..]).unwrap_or_default();
+        comment.truncate(start + length);
+    }
+}
+
+fn put_tuple(out: &mut Vec<u8>, tuple: &Tuple) {
+    out.put_u8(tuple.proto.0);
+    for (address, port) in [(tuple.src, tuple.sport), (tuple.dst, tuple.dport)] {
+        out.put_u8(if address.is_ipv4() { 4 } else { 6 });
+        match address {
+            IpAddr::V4(address) => out.put_slice(&address.octets()),
+            IpAddr::V6(address) => out.put_slice(&address.octets()),
+        }
+        out.put_u16_le(port);
+    }
+}
+
+impl Stamp {
+    /// `None` if the comment has no stamp.
+    pub fn find(comment: &[u8]) -> Option<Result<Self, Error>> {
+        let mut words = str::from_utf8(comment).ok()?.rsplit(' ').flat_map(|it| it.rsplit('\n'));
+        let (version, text) = words.find_map(|word| {
+            let (version, text) = word.strip_prefix(PREFIX)?.split_once(':')?;
+            Some((version.parse::<u32>().ok()?, text.trim_end()))
+        })?;
+        if version > VERSION {
+            return Some(Err(Error::Newer(version)));
+        }
+        let mut bytes = [0; MAX_BYTES];
+        let length = BASE64.decode_slice(text, &mut bytes).ok();
+        let stamp = length.and_then(|length| Self::parse(&bytes[..length]));
+        Some(stamp.ok_or_else(|| damaged("a packet's comment has been changed")))
+    }
+
+    fn parse(mut bytes: &[u8]) -> Option<Self> {
+        let kind = bytes.try_get_u8().ok()?;
+        Some(Self {
+            trace: TraceId(bytes.try_get_u32_le().ok()?),
+            number: bytes.try_get_u64_le().ok()?,
+            length: bytes.try_get_u32_le().ok()?,
+            kind: match kind {
+                0 => Kind::Note,
+                1 => Kind::Piece,
+                2 => observation(bytes)?,
+                _ => Kind::Unknown,
+            },
+        })
+    }
+}
+
+fn observation(mut bytes: &[u8]) -> Option<Kind> {
+    const FIXED: usize = 36;
+    let mut fixed = bytes.split_off(..FIXED)?;
+    let flags = fixed.get_u8();
+    let has = |flag| flags & flag != 0;
+    let shared = Shared {
+        point: Slot(fixed.get_u16_le()),
+        nat: Some(Slot(fixed.get_u16_le())).filter(|slot| slot.0 != 0),
+        nat_repeated: has(NAT_REPEATED),
+    };
+    let mut entry = |state| {
+        let (original, reply) = (tuple(&mut bytes)?, tuple(&mut bytes)?);
+        let (is_reply, confirmed) = (has(IS_REPLY), has(CONFIRMED));
+        Some(Tracking::Entry(Entry { state, is_reply, confirmed, original, reply }))
+    };
+    let context = Context {
+        buffer: BufferId(fixed.get_u64_le()),
+        link: IfIndex::new(fixed.get_u32_le()),
+        in_link: IfIndex::new(fixed.get_u32_le()),
+        route_link: IfIndex::new(fixed.get_u32_le()),
+        mark: fixed.get_u32_le(),
+        gso_size: fixed.get_u16_le(),
+        length_kib: fixed.get_u16_le(),
+        inner_at: Some(fixed.get_u16_le()).filter(|&at| at != 0),
+        tracking: match fixed.get_u8() {
+            0 => Tracking::None,
+            1 => Tracking::Untracked,
+            2 => entry(EntryState::New)?,
+            3 => entry(EntryState::Established)?,
+            4 => entry(EntryState::Related)?,
+            _ => return None,
+        },
+        macs: has(HAS_MACS).then(Macs::default),
+        time: Time::default(),
+        point: Point::Ingress,
+        nat: None,
+    };
+    Some(Kind::Observation(context, shared))
+}
+
+fn tuple(bytes: &mut &[u8]) -> Option<Tuple> {
+    let proto = Proto(bytes.try_get_u8().ok()?);
+    let mut end = || {
+        let address = match bytes.try_get_u8().ok()? {
+            4 => IpAddr::V4(bytes.try_get_u32().ok()?.into()),
+            6 => IpAddr::V6(bytes.try_get_u128().ok()?.into()),
+            _ => return None,
+        };
+        Some((address, bytes.try_get_u16_le().ok()?))
+    };
+    let ((src, sport), (dst, dport)) = (end()?, end()?);
+    Some(Tuple { proto, src, sport, dst, dport })
+}

@@ -1,0 +1,104 @@
+//! Writes a capture.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    sync::Arc,
+};
+
+use tracer_model::{record::Record, rule::NatExplanation};
+
+use super::{
+    TraceId, block,
+    encode::{Encoder, Section},
+};
+
+/// This much is gathered for one write, unless a tick comes first.
+const BUFFER: usize = 64 << 10;
+
+/// It has its own buffer, which it flushes at each start, tick and end.
+pub struct Writer<W: Write> {
+    out: W,
+    section: Section,
+    traces: BTreeMap<TraceId, Stage>,
+    /// The number of each trace's first frame in this file, unless it is 0.
+    first: BTreeMap<TraceId, u64>,
+    flushed: u64,
+}
+
+enum Stage {
+    /// What came before the start, which names the node.
+    Waiting(Vec<Record>),
+    Started(Encoder),
+}
+
+impl<W: Write> Writer<W> {
+    pub fn new(out: W) -> Self {
+        Self::from_frames(out, BTreeMap::new())
+    }
+
+    pub(super) fn from_frames(out: W, first: BTreeMap<TraceId, u64>) -> Self {
+        let mut section = Section::default();
+        block::section(&mut section.bytes);
+        Self { out, section, traces: BTreeMap::new(), first, flushed: 0 }
+    }
+
+    /// Writes a record of the capture's only trace.
+    pub fn write(&mut self, record: &Record) -> io::Result<()> {
+        self.write_from(TraceId::default(), record)
+    }
+
+    /// Writes a record of one of several traces. `trace` only tells them apart, and is not stored.
+    pub fn write_from(&mut self, trace: TraceId, record: &Record) -> io::Result<()> {
+        self.write_with(trace, record, None)
+    }
+
+    pub(super) fn write_with(
+        &mut self,
+        trace: TraceId,
+        record: &Record,
+        earlier_nat: Option<&Arc<NatExplanation>>,
+    ) -> io::Result<()> {
+        let stage = self.traces.entry(trace).or_insert(Stage::Waiting(Vec::new()));
+        match (&mut *stage, record) {
+            (Stage::Started(encoder), _) => {
+                encoder.record(record, earlier_nat, &mut self.section)?
+            }
+            (Stage::Waiting(facts), Record::Start(start)) => {
+                let first = self.first.get(&trace).copied().unwrap_or(0);
+                *stage = Stage::Started(Encoder::begin(start, facts, first, &mut self.section)?);
+            }
+            (Stage::Waiting(facts), _) => facts.push(record.clone()),
+        }
+        let is_due = matches!(record, Record::Start(_) | Record::Tick(_) | Record::End(_));
+        if is_due || self.section.bytes.len() >= BUFFER { self.flush() } else { Ok(()) }
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        let written = self.out.write_all(&self.section.bytes);
+        self.flushed = self.size();
+        self.section.bytes.clear();
+        written.and_then(|()| self.out.flush())
+    }
+
+    /// The capture's length so far, in bytes.
+    pub fn size(&self) -> u64 {
+        self.flushed + self.section.bytes.len() as u64
+    }
+
+    /// The number of each trace's next frame.
+    pub(super) fn next_frames(&self) -> BTreeMap<TraceId, u64> {
+        let numbers = self.traces.iter().filter_map(|(&trace, stage)| match stage {
+            Stage::Started(encoder) => Some((trace, encoder.number)),
+            Stage::Waiting(_) => None,
+        });
+        numbers.collect()
+    }
+}
+
+impl<W: Write> Drop for Writer<W> {
+    fn drop(&mut self) {
+        // Whoever wants to hear of an error ends the trace, or flushes.
+        let _ = self.flush();
+    }
+}

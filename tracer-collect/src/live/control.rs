@@ -1,0 +1,177 @@
+//! The thread that runs the cluster's sources, waits for the end of the trace, and detaches the probes.
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use tokio::{
+    runtime::{Builder, Handle},
+    sync::{Notify as Event, watch},
+};
+use tracer_kube::Cluster;
+use tracer_model::{cluster::ClusterFact, filter::UsageError, time::Time};
+
+use super::{Attached, Notify, Request, names, signals::Signals};
+use crate::clock::Clock;
+
+/// After a signal, output is given up on once no record has been taken for this long.
+const DRAIN_LIMIT: Duration = Duration::from_secs(10);
+
+/// A longer wait for the probes to come off is explained.
+const QUICK_DETACH: Duration = Duration::from_secs(2);
+
+pub struct Control {
+    pub cluster: Cluster,
+    runtime: Handle,
+    attached: Attached,
+    has_names: bool,
+    stop: watch::Sender<bool>,
+    done: Arc<Event>,
+    ended: Arc<OnceLock<Time>>,
+    progressed: Arc<AtomicBool>,
+    notify: Notify,
+    thread: Option<thread::JoinHandle<()>>,
+}
+
+async fn until_stalled(progressed: Arc<AtomicBool>) {
+    progressed.store(true, Ordering::Relaxed);
+    while progressed.swap(false, Ordering::Relaxed) {
+        tokio::time::sleep(DRAIN_LIMIT).await;
+    }
+}
+
+impl Control {
+    pub fn start(
+        request: &Request,
+        node: &str,
+        clock: Clock,
+        attached: Attached,
+        notify: Notify,
+        on_fact: impl Fn(ClusterFact) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let runtime =
+            Builder::new_current_thread().enable_all().build().context("cannot start a runtime")?;
+        let entered = runtime.enter();
+        let mut signals = Signals::listen().context("cannot listen for signals")?;
+        let cluster = names::start(request, node, &attached, &notify, on_fact);
+        drop(entered);
+
+        let mut control = Self {
+            cluster,
+            runtime: runtime.handle().clone(),
+            attached: attached.clone(),
+            has_names: request.filter.has_names(),
+            stop: watch::Sender::new(false),
+            done: Arc::default(),
+            ended: Arc::default(),
+            progressed: Arc::default(),
+            notify: notify.clone(),
+            thread: None,
+        };
+        let (stop, done, ended) = (control.stop.clone(), control.done.clone(), control.ended());
+        let stalled = until_stalled(control.progressed.clone());
+        let run = async move {
+            let mut stopped = stop.subscribe();
+            let signalled = tokio::select! {
+                () = signals.next() => true,
+                _ = stopped.wait_for(|stop| *stop) => false,
+            };
+            stop.send_replace(true);
+            // Detaching takes a while on a large node, and the last output need not wait for it.
+            let mut tracer = attached.lock().take();
+            let last_watched = clock.now();
+            tracer.take_if(|tracer| tracer.record(false).is_err());
+            ended.get_or_init(|| last_watched);
+            if let Some(tracer) = tracer {
+                tracer.detach();
+            }
+            tokio::select! {
+                () = done.notified() => return,
+                () = signals.next() => {}
+                () = stalled, if signalled => {}
+            }
+            drop(attached.lock().take());
+            notify("Stopped before all output was written.".to_owned());
+            std::process::exit(1);
+        };
+        control.thread = Some(thread::spawn(move || {
+            runtime.block_on(run);
+            // A look-up that is under way is of no more use.
+            runtime.shutdown_background();
+        }));
+        Ok(control)
+    }
+
+    /// Tells the probes what the targets that are names stand for.
+    pub fn resolve(&self) -> Result<()> {
+        if !self.has_names {
+            return Ok(());
+        }
+        let (cluster, attached, mut stopped) =
+            (self.cluster.clone(), self.attached.clone(), self.stop.subscribe());
+        // On the runtime's own thread, so that no later update can overtake this one.
+        let task = self.runtime.spawn(async move {
+            let selectors = tokio::select! {
+                selectors = cluster.resolve() => selectors.map_err(|error| UsageError(error.to_string()))?,
+                _ = stopped.wait_for(|stop| *stop) => Vec::new(),
+            };
+            attached.lock().as_mut().map_or(Ok(()), |tracer| tracer.conditions.set_named(selectors))
+        });
+        self.runtime.block_on(task)?
+    }
+
+    /// Starts the clock on the trace's duration.
+    pub fn begin(&self, duration: Option<Duration>) {
+        if let Some(duration) = duration {
+            let stop = self.stop.clone();
+            self.runtime.spawn(async move {
+                tokio::time::sleep(duration).await;
+                stop.send_replace(true);
+            });
+        }
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        *self.stop.borrow()
+    }
+
+    /// Says that a record was taken, so that a slow reader is not mistaken for none.
+    pub fn note_progress(&self) {
+        self.progressed.store(true, Ordering::Relaxed);
+    }
+
+    pub fn stop(&self) {
+        self.stop.send_if_modified(|stop| !std::mem::replace(stop, true));
+    }
+
+    /// When the probes stopped. Once it is set, no more events will come.
+    pub fn ended(&self) -> Arc<OnceLock<Time>> {
+        self.ended.clone()
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        self.stop();
+        self.done.notify_one();
+        if let Some(thread) = self.thread.take() {
+            let (joined, has_joined) = mpsc::channel();
+            thread::spawn(move || joined.send(thread.join()));
+            if has_joined.recv_timeout(QUICK_DETACH).is_err() {
+                (self.notify)(
+                    "Detaching; the kernel takes a moment for each interface.".to_owned(),
+                );
+                let _ = has_joined.recv();
+            }
+        }
+        // A signal that came during start-up found nothing to detach.
+        drop(self.attached.lock().take());
+    }
+}

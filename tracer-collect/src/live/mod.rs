@@ -1,0 +1,147 @@
+//! A live trace: the probes, the node and the cluster as one stream of records.
+//!
+//! Four threads take part. `pump` copies events out of the ring buffer. `watch` follows the node's links
+//! and routes, and moves the probes with them. `control` runs the cluster's sources and waits for the
+//! end. The caller's thread merges what they send, in the order of its times. Every queue between them
+//! that traffic can fill is bounded, so a slow consumer ends up filling the ring buffer, where the
+//! probes shed events and count them.
+
+mod control;
+mod merge;
+mod names;
+mod pump;
+mod signals;
+mod watch;
+
+use std::{
+    io,
+    ops::ControlFlow,
+    path::PathBuf,
+    sync::{Arc, Mutex, MutexGuard, mpsc},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use control::Control;
+use merge::Merge;
+use tracer_model::{
+    filter::{Filter, UsageError},
+    record::{Fact, Record, Start},
+    time::Time,
+};
+
+use crate::{
+    clock::Clock,
+    node::{self, Enricher, Rules, Watch},
+    probe::{self, Loaded, Tracer},
+};
+
+/// Batches of events, and changes of the node, that can wait for the consumer.
+const QUEUED_BATCHES: usize = 16;
+const QUEUED_FACTS: usize = 4096;
+
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub filter: Filter,
+    pub probes: probe::Options,
+    pub duration: Option<Duration>,
+    pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
+}
+
+/// Takes a line for the user, from any thread.
+pub type Notify = Arc<dyn Fn(String) + Send + Sync>;
+
+/// The attached probes, until the trace ends.
+#[derive(Clone, Default)]
+struct Attached(Arc<Mutex<Option<Tracer>>>);
+
+impl Attached {
+    fn lock(&self) -> MutexGuard<'_, Option<Tracer>> {
+        self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}
+
+/// Traces until a signal comes, the duration is over, or `consume` asks to stop, and then gives it the
+/// remaining records. The last is [`Record::End`].
+pub fn trace(
+    request: &Request,
+    notify: Notify,
+    mut consume: impl FnMut(Record) -> io::Result<ControlFlow<()>>,
+) -> Result<()> {
+    probe::require_privileges()?;
+    let clock = Clock::start();
+    let attached = Attached::default();
+    let node = node::host_name();
+    let (cluster_facts, from_cluster) = mpsc::channel::<(Time, Fact)>();
+    let control =
+        Control::start(request, &node, clock, attached.clone(), notify.clone(), move |fact| {
+            let _ = cluster_facts.send((clock.now(), Fact::Cluster(fact)));
+        })?;
+    let follows_names = request.filter.has_names();
+    let rules = Rules::start(control.cluster.clone(), follows_names, {
+        let notify = notify.clone();
+        move |line| notify(line)
+    });
+
+    let mut watch = Watch::open().context("cannot open a netlink socket")?;
+    let mut facts = watch.survey().context("cannot read the node's links and routes")?;
+    facts.extend(node::global_settings());
+    check_interfaces(&request.filter, &watch)?;
+    let Loaded { mut tracer, reader, decoder } = Tracer::load(&request.filter, request.probes)?;
+    let missing = tracer.follow(&watch.facts)?;
+    tracer.probes.missing.extend(missing);
+    let (probes, sees_rules, logger) =
+        (tracer.probes.clone(), tracer.sees_rules(), tracer.logger());
+    *attached.lock() = Some(tracer);
+    control.resolve()?;
+    // After a signal during start-up, the probes stay off.
+    if let Some(tracer) = attached.lock().as_mut().filter(|_| !control.is_stopping()) {
+        tracer.record(true)?;
+    }
+
+    let (batches, from_pump) = mpsc::sync_channel(QUEUED_BATCHES);
+    let (node_facts, from_node) = mpsc::sync_channel(QUEUED_FACTS);
+    let (ended, cluster) = (control.ended(), control.cluster.clone());
+    let watcher = watch::Watcher {
+        watch,
+        attached,
+        clock,
+        notify,
+        cluster: cluster.clone(),
+        facts: node_facts,
+    };
+    thread::spawn(move || watcher.run());
+    thread::spawn(move || pump::run(reader, logger, clock, &ended, &batches));
+
+    let start = Start {
+        time: clock.now(),
+        node,
+        kernel: node::kernel_release(),
+        subject: request.filter.describe(),
+        probes,
+        ..Start::default()
+    };
+    control.begin(request.duration);
+
+    let enricher = Enricher::new(rules, cluster, sees_rules);
+    let merge = Merge::new(enricher, decoder, clock, [from_node, from_cluster], follows_names);
+    merge.run(facts, start, &from_pump, |record| {
+        control.note_progress();
+        if consume(record)?.is_break() {
+            control.stop();
+        }
+        Ok(())
+    })
+}
+
+fn check_interfaces(filter: &Filter, watch: &Watch) -> Result<()> {
+    let names: Vec<_> = watch.facts.links().into_iter().map(|link| link.name.as_str()).collect();
+    if let Some(unknown) = filter.interfaces.iter().find(|name| !names.contains(&name.as_str())) {
+        let more = if names.len() > 20 { ", … (see `ip link`)" } else { "" };
+        let known = names[..names.len().min(20)].join(", ");
+        bail!(UsageError(format!("this node has no interface {unknown:?}; it has {known}{more}")));
+    }
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! Passes on what the cluster's sources learn: facts to the records, addresses to the probes, and
+//! notices to the user.
+
+use tracer_kube::{Cluster, Options, Update};
+use tracer_model::cluster::ClusterFact;
+
+use super::{Attached, Notify, Request};
+use crate::node::virtual_services;
+
+const NO_SERVICE_NAMES: &str =
+    "IPVS mode keeps no service names on the node. To see them, give --kubeconfig.";
+
+/// The sources run on the runtime that has been entered.
+pub fn start(
+    request: &Request,
+    node: &str,
+    attached: &Attached,
+    notify: &Notify,
+    on_fact: impl Fn(ClusterFact) + Send + Sync + 'static,
+) -> Cluster {
+    let options = Options {
+        kubeconfig: request.kubeconfig.clone(),
+        context: request.context.clone(),
+        targets: request.filter.targets.clone(),
+        node_name: Some(node.to_owned()),
+        ..Options::default()
+    };
+    let (probes, tell) = (attached.clone(), notify.clone());
+    let cluster = Cluster::start(options, move |update| match update {
+        Update::Fact(fact) => on_fact(fact),
+        Update::Notice(line) => tell(sentence(line)),
+        Update::Selectors(selectors) => {
+            if let Some(Err(error)) =
+                probes.lock().as_mut().map(|it| it.conditions.set_named(selectors))
+            {
+                tell(format!("The filter no longer follows its targets: {error:#}"));
+            }
+        }
+    });
+    let (sources, tell) = (cluster.clone(), notify.clone());
+    tokio::spawn(async move {
+        if sources.lacks_service_names().await && !virtual_services().is_empty() {
+            tell(NO_SERVICE_NAMES.to_owned());
+        }
+    });
+    cluster
+}
+
+fn sentence(mut clause: String) -> String {
+    if let Some(initial) = clause.get_mut(..1) {
+        initial.make_ascii_uppercase();
+    }
+    clause + "."
+}

@@ -1,0 +1,102 @@
+//! The thread that copies events out of the ring buffer.
+
+use std::{
+    sync::{OnceLock, mpsc::SyncSender},
+    thread,
+    time::Duration,
+};
+
+use anyhow::Result;
+use tracer_model::{record::LostEvents, time::Time};
+
+use crate::{
+    clock::Clock,
+    probe::{Batch, Reader},
+};
+
+/// How long it sleeps when the ring buffer is empty: while events are coming, and while none are.
+const BUSY_POLL: Duration = Duration::from_millis(10);
+const IDLE_POLL: Duration = Duration::from_millis(25);
+const BUSY_POLL_FOR: Duration = Duration::from_millis(250);
+/// The time between ticks: while a recent packet may still time out, and after that.
+const BUSY_TICK: Duration = Duration::from_millis(50);
+const IDLE_TICK: Duration = Duration::from_millis(250);
+const BUSY_TICK_FOR: Duration = Duration::from_secs(6);
+const MISSED_CHECK: Duration = Duration::from_secs(1);
+/// How long it waits for the events of probes that were running as the trace ended.
+const STRAGGLERS: Duration = Duration::from_millis(200);
+
+pub enum Message {
+    Events(Batch),
+    Lost(LostEvents),
+    /// With the time up to which the ring buffer has been read, if it has been read to its end.
+    Tick(Option<Time>),
+    End {
+        offered: u64,
+    },
+    Failed(anyhow::Error),
+}
+
+pub type Logger = aya_log::EbpfLogger<&'static dyn log::Log>;
+
+pub fn run(
+    mut reader: Reader,
+    logger: Option<Logger>,
+    clock: Clock,
+    ended: &OnceLock<Time>,
+    out: &SyncSender<Message>,
+) {
+    let message = match pump(&mut reader, logger, clock, ended, out) {
+        Ok(()) => Message::End { offered: reader.offered },
+        Err(error) => Message::Failed(error),
+    };
+    let _ = out.send(message);
+}
+
+fn pump(
+    reader: &mut Reader,
+    mut logger: Option<Logger>,
+    clock: Clock,
+    ended: &OnceLock<Time>,
+    out: &SyncSender<Message>,
+) -> Result<()> {
+    let send = |message| out.send(message).map_err(|_| anyhow::anyhow!("the trace has ended"));
+    let (mut last_event, mut last_tick, mut last_check) =
+        (Time::default(), clock.now(), clock.now());
+    let mut ended_at = None;
+    loop {
+        let (now, stopped) = (clock.now(), ended.get().copied());
+        let batch = reader.read();
+        let drained = !batch.is_full();
+        if !batch.is_empty() {
+            last_event = now;
+            send(Message::Events(batch))?;
+        }
+        let busy = now.since(last_event) < BUSY_TICK_FOR;
+        let is_last = stopped.is_some() && drained;
+        if is_last || now.since(last_tick) >= if busy { BUSY_TICK } else { IDLE_TICK } {
+            let with_missed = is_last || now.since(last_check) >= MISSED_CHECK;
+            for (cause, count) in reader.losses(with_missed)? {
+                send(Message::Lost(LostEvents { time: clock.now(), count, cause }))?;
+            }
+            // Silence after the probes have stopped proves nothing, however long the rest takes to read.
+            send(Message::Tick(drained.then_some(stopped.unwrap_or(now))))?;
+            logger.iter_mut().for_each(Logger::flush);
+            last_tick = now;
+            last_check = if with_missed { now } else { last_check };
+        }
+
+        if is_last
+            && (reader.is_balanced() || now.since(*ended_at.get_or_insert(now)) >= STRAGGLERS)
+        {
+            return Ok(());
+        }
+        if drained {
+            thread::sleep(if now.since(last_event) < BUSY_POLL_FOR {
+                BUSY_POLL
+            } else {
+                IDLE_POLL
+            });
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Routes and policy rules, from rtnetlink's messages.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+use netlink_packet_route::{
+    AddressFamily,
+    route::{
+        RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteType, RouteVia,
+    },
+    rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage},
+};
+use tracer_model::{
+    net::IfIndex,
+    record::{PolicyAction, PolicyRule, Route, RouteKind, RouteTable},
+};
+
+use super::links::attribute;
+
+/// Holds a route for each of the node's own addresses, which are known as addresses.
+const LOCAL_TABLE: u32 = 255;
+
+fn unspecified(family: AddressFamily) -> Option<IpAddr> {
+    match family {
+        AddressFamily::Inet => Some(Ipv4Addr::UNSPECIFIED.into()),
+        AddressFamily::Inet6 => Some(Ipv6Addr::UNSPECIFIED.into()),
+        _ => None,
+    }
+}
+
+fn address(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(address) => Some((*address).into()),
+        RouteAddress::Inet6(address) => Some((*address).into()),
+        _ => None,
+    }
+}
+
+fn gateway(all: &[RouteAttribute]) -> Option<IpAddr> {
+    all.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Gateway(gateway) => address(gateway),
+        RouteAttribute::Via(RouteVia::Inet6(gateway)) => Some((*gateway).into()),
+        _ => None,
+    })
+}
+
+pub fn route(message: &RouteMessage) -> Option<Route> {
+    let (header, all) = (&message.header, &message.attributes);
+    let table =
+        attribute!(all, RouteAttribute::Table(table) => *table).unwrap_or(header.table.into());
+    let to = attribute!(all, RouteAttribute::Destination(to) => address(to)).flatten();
+    let to =
+        IpNet::new(to.or(unspecified(header.address_family))?, header.destination_prefix_length)
+            .ok()?;
+    // Every IPv6 link has the same link-local route, which carries no traced traffic.
+    let on_every_link = matches!(to.addr(), IpAddr::V6(to) if to.is_unicast_link_local());
+    if table == LOCAL_TABLE || on_every_link || header.flags.contains(RouteFlags::Cloned) {
+        return None;
+    }
+    let hop = attribute!(all, RouteAttribute::MultiPath(hops) => hops.first()).flatten();
+    let link =
+        attribute!(all, RouteAttribute::Oif(link) => *link).or(hop.map(|hop| hop.interface_index));
+    let metrics =
+        attribute!(all, RouteAttribute::Metrics(metrics) => &metrics[..]).unwrap_or_default();
+    Some(Route {
+        table: RouteTable(table),
+        to,
+        kind: match header.kind {
+            RouteType::Unicast => RouteKind::Unicast,
+            RouteType::BlackHole => RouteKind::Blackhole,
+            RouteType::Unreachable => RouteKind::Unreachable,
+            RouteType::Prohibit => RouteKind::Prohibit,
+            RouteType::Throw => RouteKind::Throw,
+            _ => RouteKind::Local,
+        },
+        metric: attribute!(all, RouteAttribute::Priority(metric) => *metric).unwrap_or(0),
+        link: link.and_then(IfIndex::new),
+        gateway: gateway(all).or_else(|| gateway(&hop?.attributes)),
+        source: attribute!(all, RouteAttribute::PrefSource(source) => address(source)).flatten(),
+        mtu: attribute!(metrics, RouteMetric::Mtu(mtu) => *mtu),
+    })
+}
+
+pub fn policy_rule(message: &RuleMessage) -> Option<PolicyRule> {
+    let (header, all) = (&message.header, &message.attributes);
+    let net = |address: Option<IpAddr>, length| IpNet::new(address?, length).ok();
+    let table =
+        attribute!(all, RuleAttribute::Table(table) => *table).unwrap_or(header.table.into());
+    let mask = attribute!(all, RuleAttribute::FwMask(mask) => *mask);
+    let mark = attribute!(all, RuleAttribute::FwMark(mark) => *mark).or(mask.map(|_| 0));
+    let is_opaque = |attribute: &RuleAttribute| {
+        use RuleAttribute::*;
+        matches!(
+            attribute,
+            Oifname(_)
+                | TunId(_)
+                | L3MDev(true)
+                | UidRange(_)
+                | IpProtocol(_)
+                | SourcePortRange(_)
+                | DestinationPortRange(_)
+        )
+    };
+    Some(PolicyRule {
+        ipv6: unspecified(header.family)?.is_ipv6(),
+        priority: attribute!(all, RuleAttribute::Priority(priority) => *priority).unwrap_or(0),
+        inverted: header.flags.contains(RuleFlags::Invert),
+        from: net(attribute!(all, RuleAttribute::Source(from) => *from), header.src_len),
+        to: net(attribute!(all, RuleAttribute::Destination(to) => *to), header.dst_len),
+        in_link: attribute!(all, RuleAttribute::Iifname(name) => name.clone()),
+        mark: mark.map(|mark| (mark, mask.unwrap_or(u32::MAX))),
+        suppress_length: attribute!(all, RuleAttribute::SuppressPrefixLen(length @ ..=128) => *length),
+        opaque: header.tos != 0 || all.iter().any(is_opaque),
+        action: match header.action {
+            RuleAction::ToTable => PolicyAction::Lookup(RouteTable(table)),
+            RuleAction::Blackhole => PolicyAction::Refuse(RouteKind::Blackhole),
+            RuleAction::Unreachable => PolicyAction::Refuse(RouteKind::Unreachable),
+            RuleAction::Prohibit => PolicyAction::Refuse(RouteKind::Prohibit),
+            _ => return None,
+        },
+    })
+}

@@ -1,0 +1,60 @@
+//! The sysctls that explain what packets do.
+
+use std::fs;
+
+use tracer_model::{facts::link_setting, record::Fact};
+
+const GLOBAL: &[&str] = &[
+    "net.bridge.bridge-nf-call-iptables",
+    "net.bridge.bridge-nf-call-ip6tables",
+    "net.ipv4.ip_forward",
+    "net.ipv6.conf.all.forwarding",
+    "net.ipv4.conf.all.rp_filter",
+    "net.ipv4.conf.all.route_localnet",
+    "net.ipv4.vs.conntrack",
+    "net.netfilter.nf_conntrack_max",
+    "net.netfilter.nf_conntrack_count",
+    "net.netfilter.nf_conntrack_tcp_be_liberal",
+    "net.netfilter.nf_conntrack_tcp_timeout_established",
+    "net.netfilter.nf_conntrack_udp_timeout_stream",
+    "net.core.netdev_max_backlog",
+    "net.core.rmem_default",
+    "net.core.rmem_max",
+    "net.core.somaxconn",
+];
+
+fn read(name: &str) -> Option<String> {
+    let swap = |letter| match letter {
+        '.' => '/',
+        '/' => '.',
+        other => other,
+    };
+    let path = format!("/proc/sys/{}", name.chars().map(swap).collect::<String>());
+    fs::read_to_string(path).ok().map(|value| value.trim().to_owned())
+}
+
+fn setting(name: String) -> Option<Fact> {
+    read(&name).map(|value| Fact::Setting { name, value })
+}
+
+/// Those that exist.
+pub fn global_settings() -> impl Iterator<Item = Fact> {
+    GLOBAL.iter().filter_map(|&name| setting(name.to_owned()))
+}
+
+pub fn link_settings(link: &str) -> impl Iterator<Item = Fact> + use<> {
+    ["forwarding", "rp_filter"]
+        .map(|name| link_setting(false, link, name))
+        .into_iter()
+        .filter_map(setting)
+}
+
+/// The node's name: `NODE_NAME`, as a pod is told it, or else the host name as the kubelet spells it.
+pub fn host_name() -> String {
+    let given = std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty());
+    given.or_else(|| read("kernel.hostname").map(|name| name.to_lowercase())).unwrap_or_default()
+}
+
+pub fn kernel_release() -> String {
+    read("kernel.osrelease").unwrap_or_default()
+}

@@ -1,0 +1,203 @@
+//! tc filters, for kernels without TCX.
+//!
+//! A filter outlives its process, so each says in its handle whose it is. A run owns a number for as
+//! long as it holds the abstract socket of that name, which the kernel closes however the run ends. A
+//! filter whose number nobody holds is a dead run's, and the next run removes it. One more bit says that
+//! viptrace added the qdisc, so that whichever run takes the last filter off removes that too.
+
+use std::{
+    collections::HashMap,
+    os::{
+        fd::{AsFd, AsRawFd},
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixDatagram},
+    },
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use aya::programs::{SchedClassifier, TcAttachType};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    tc::{TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption},
+};
+use tracer_model::{net::IfIndex, record::Link};
+
+use crate::node::Netlink;
+
+const HANDLE_MAJOR: u16 = 0x7670;
+const ADDED_QDISC: u16 = 1 << 15;
+const PROGRAM_PREFIX: &str = "viptrace_";
+/// Priorities are tried from 1 to this. Among eBPF filters of one priority, the newest runs first.
+const LAST_PRIORITY: u16 = 16;
+const QDISC: TcHandle = TcHandle { major: 0xffff, minor: 0xfff1 };
+const SIDES: [TcHandle; 2] =
+    [TcHandle { major: 0xffff, minor: 0xfff2 }, TcHandle { major: 0xffff, minor: 0xfff3 }];
+
+pub struct Clsact {
+    netlink: Netlink,
+    run: u16,
+    _claim: UnixDatagram,
+    /// The links attached to, and whether viptrace added their qdisc.
+    links: HashMap<IfIndex, bool>,
+}
+
+/// Takes a run's number, if no live run has it.
+fn claim(run: u16) -> Option<UnixDatagram> {
+    UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("viptrace/{run}")).ok()?).ok()
+}
+
+fn kind(message: &TcMessage) -> Option<&str> {
+    message.attributes.iter().find_map(|attribute| match attribute {
+        TcAttribute::Kind(kind) => Some(kind.as_str()),
+        _ => None,
+    })
+}
+
+/// The run that a filter belongs to, if it is viptrace's.
+fn owner(filter: &TcMessage) -> Option<u16> {
+    let is_ours = |option: &TcOption| matches!(option, TcOption::Bpf(TcFilterBpfOption::ProgName(name)) if name.starts_with(PROGRAM_PREFIX));
+    let named = filter
+        .attributes
+        .iter()
+        .any(|it| matches!(it, TcAttribute::Options(all) if all.iter().any(is_ours)));
+    (named && filter.header.handle.major == HANDLE_MAJOR)
+        .then_some(filter.header.handle.minor & !ADDED_QDISC)
+}
+
+fn message(link: IfIndex, parent: TcHandle) -> TcMessage {
+    let mut message = TcMessage::with_index(link.get() as i32);
+    message.header.parent = parent;
+    message
+}
+
+impl Clsact {
+    pub fn open() -> Result<Self> {
+        let mut numbers = (1..ADDED_QDISC).filter_map(|run| Some((run, claim(run)?)));
+        let (run, _claim) = numbers.next().context("too many viptrace processes are running")?;
+        let mut clsact = Self { netlink: Netlink::open()?, run, _claim, links: HashMap::new() };
+        for qdisc in clsact.qdiscs()? {
+            if let Some(link) = IfIndex::new(qdisc.header.index as u32) {
+                // Nothing is attached yet, so filters with this run's number are a dead run's too.
+                let _ = clsact.remove(link, |owner| owner == run || claim(owner).is_some());
+            }
+        }
+        Ok(clsact)
+    }
+
+    /// Every link's ingress or clsact qdisc.
+    fn qdiscs(&mut self) -> Result<Vec<TcMessage>> {
+        let all = self.netlink.dump(Message::GetQueueDiscipline(TcMessage::default()))?.into_iter();
+        let qdiscs = all.filter_map(|it| {
+            if let Message::NewQueueDiscipline(qdisc) = it { Some(qdisc) } else { None }
+        });
+        Ok(qdiscs.filter(|qdisc| qdisc.header.parent == QDISC).collect())
+    }
+
+    fn filters(&mut self, link: IfIndex) -> Result<Vec<TcMessage>> {
+        let mut filters = Vec::new();
+        for side in SIDES {
+            for reply in self.netlink.dump(Message::GetTrafficFilter(message(link, side)))? {
+                if let Message::NewTrafficFilter(mut filter) = reply {
+                    filter.header.parent = side;
+                    filters.push(filter);
+                }
+            }
+        }
+        Ok(filters)
+    }
+
+    pub fn attach(
+        &mut self,
+        (program, name): (&SchedClassifier, &str),
+        link: &Link,
+        side: TcAttachType,
+    ) -> Result<()> {
+        let added = match self.links.get(&link.index) {
+            Some(added) => *added,
+            None => self.prepare(link.index)?,
+        };
+        self.links.insert(link.index, added);
+        let is_here = |qdisc: &TcMessage| qdisc.header.index as u32 == link.index.get();
+        if side == TcAttachType::Egress
+            && !added
+            && self.qdiscs()?.iter().any(|qdisc| is_here(qdisc) && kind(qdisc) == Some("ingress"))
+        {
+            bail!("its ingress qdisc takes no egress filter, so only arriving packets are seen");
+        }
+        let mut filter = message(link.index, SIDES[usize::from(side == TcAttachType::Egress)]);
+        let minor = self.run | if added { ADDED_QDISC } else { 0 };
+        filter.header.handle = TcHandle { major: HANDLE_MAJOR, minor };
+        let options = [
+            TcFilterBpfOption::ProgFd(program.fd()?.as_fd().as_raw_fd() as u32),
+            TcFilterBpfOption::ProgName(name.to_owned()),
+            TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
+        ];
+        filter.attributes = vec![
+            TcAttribute::Kind("bpf".to_owned()),
+            TcAttribute::Options(options.map(TcOption::Bpf).into()),
+        ];
+        let mut add = |priority: u16, protocol: libc::c_int| {
+            filter.header.info = u32::from(priority) << 16 | u32::from((protocol as u16).to_be());
+            self.netlink
+                .change(Message::NewTrafficFilter(filter.clone()), NLM_F_CREATE | NLM_F_EXCL)
+        };
+        // The filters of one priority must be of one kind and protocol. Where another's has the first,
+        // each family takes the best that it can get.
+        if add(1, libc::ETH_P_ALL).is_err() {
+            for protocol in [libc::ETH_P_IP, libc::ETH_P_IPV6] {
+                let is_added = (1..=LAST_PRIORITY).any(|priority| add(priority, protocol).is_ok());
+                ensure!(is_added, "the kernel takes no eBPF filter there; is cls_bpf built?");
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes sure that the link has a qdisc, and says whether it is viptrace's.
+    fn prepare(&mut self, link: IfIndex) -> Result<bool> {
+        let mut qdisc = message(link, QDISC);
+        qdisc.header.handle = TcHandle { major: QDISC.major, minor: 0 };
+        qdisc.attributes.push(TcAttribute::Kind("clsact".to_owned()));
+        match self.netlink.change(Message::NewQueueDiscipline(qdisc), NLM_F_CREATE | NLM_F_EXCL) {
+            Ok(()) => Ok(true),
+            Err(error) if error.raw_os_error() == Some(libc::EEXIST) => {
+                Ok(self.filters(link)?.iter().any(says_added))
+            }
+            Err(error) => Err(error).context("cannot add a clsact qdisc"),
+        }
+    }
+
+    /// Removes the filters of some runs, and the qdisc if it is viptrace's and nothing else is on it.
+    fn remove(&mut self, link: IfIndex, is_gone: impl Fn(u16) -> bool) -> Result<()> {
+        let mut added = self.links.get(&link).is_some_and(|added| *added);
+        for filter in
+            self.filters(link)?.iter().filter(|filter| owner(filter).is_some_and(&is_gone))
+        {
+            added |= says_added(filter);
+            let mut request = TcMessage::default();
+            request.header = filter.header.clone();
+            // On an ingress qdisc both sides list the same filter, so the second removal finds none.
+            let _ = self.netlink.change(Message::DelTrafficFilter(request), 0);
+        }
+        if added && self.filters(link)?.is_empty() {
+            self.netlink.change(Message::DelQueueDiscipline(message(link, QDISC)), 0)?;
+        }
+        Ok(())
+    }
+}
+
+fn says_added(filter: &TcMessage) -> bool {
+    owner(filter).is_some() && filter.header.handle.minor & ADDED_QDISC != 0
+}
+
+impl Drop for Clsact {
+    fn drop(&mut self) {
+        let run = self.run;
+        for link in self.links.keys().copied().collect::<Vec<_>>() {
+            // A link that is gone took its filters along.
+            if let Err(error) = self.remove(link, |owner| owner == run) {
+                log::debug!("link {}: {error:#}", link.get());
+            }
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Keeps the probes' maps in line with the filter, as targets move and links come and go.
+
+use std::{collections::HashSet, net::IpAddr};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    maps::{Array, LpmTrie, MapData, lpm_trie},
+};
+use ipnet::IpNet;
+use tracer_common::{Address, Hints, Key, Role, Settings};
+use tracer_model::{
+    cluster::{Directory, Selector},
+    facts::Facts,
+    filter::Filter,
+    record::LinkKind,
+};
+use zerocopy::{FromZeros, transmute};
+
+type KeyBytes = [u8; size_of::<Key>()];
+type HintBytes = [u8; size_of::<Hints>()];
+
+/// A key, and how many of its bits count.
+type Condition = (Key, u32);
+
+pub fn flags(filter: &Filter) -> u16 {
+    let switches = [
+        (Settings::TARGET, !filter.targets.is_empty()),
+        (Settings::SRC, !filter.src.is_empty()),
+        (Settings::DST, !filter.dst.is_empty()),
+        (Settings::PORT, !filter.ports.is_empty()),
+        (Settings::PROTO, !filter.protos.is_empty()),
+        (Settings::INTERFACE, !filter.interfaces.is_empty()),
+        (Settings::FROM_DROP, filter.drops && !filter.selects_flows()),
+    ];
+    switches.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag).sum()
+}
+
+pub struct Conditions {
+    trie: LpmTrie<MapData, KeyBytes, u8>,
+    hints: Array<MapData, HintBytes>,
+    written: HashSet<Condition>,
+    filter: Filter,
+    /// What the targets that are names stand for now.
+    named: Vec<Selector>,
+    node: Node,
+}
+
+/// What the conditions depend on in the node.
+#[derive(Default, PartialEq)]
+struct Node {
+    addresses: Vec<IpAddr>,
+    vxlan_ports: Vec<u16>,
+    pod_links: Vec<u32>,
+    chosen_links: Vec<u32>,
+}
+
+impl Conditions {
+    pub(super) fn new(ebpf: &mut Ebpf, filter: &Filter) -> Result<Self> {
+        let mut map =
+            |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
+        Ok(Self {
+            trie: map("CONDITIONS")?.try_into()?,
+            hints: map("HINTS")?.try_into()?,
+            written: HashSet::new(),
+            filter: filter.clone(),
+            named: Vec::new(),
+            node: Node::default(),
+        })
+    }
+
+    pub fn set_named(&mut self, selectors: Vec<Selector>) -> Result<()> {
+        self.named = selectors;
+        self.write()
+    }
+
+    pub(super) fn follow(&mut self, facts: &Facts) -> Result<()> {
+        let links = facts.links();
+        let is_chosen =
+            |index| self.filter.interfaces.iter().any(|name| *name == facts.link_name(index));
+        // IPVS keeps every service's address on a dummy link.
+        let own = facts
+            .addresses()
+            .filter(|own| !facts.link_is(Some(own.link), |kind| *kind == LinkKind::Dummy));
+        let indexes = |test: &dyn Fn(_) -> bool| {
+            links
+                .iter()
+                .map(|link| link.index)
+                .filter(|&index| test(index))
+                .map(|index| index.get())
+                .collect()
+        };
+        let node = Node {
+            addresses: own.map(|own| own.net.addr()).collect(),
+            vxlan_ports: links
+                .iter()
+                .filter_map(|link| {
+                    if let LinkKind::Vxlan { port, .. } = link.kind { Some(port) } else { None }
+                })
+                .collect(),
+            pod_links: indexes(&|index| facts.is_pod_link(index)),
+            // What a bridge switches passes its ports only.
+            chosen_links: indexes(&|index| is_chosen(index) || is_chosen(facts.routed_link(index))),
+        };
+        if node == self.node && !self.written.is_empty() {
+            return Ok(());
+        }
+        self.node = node;
+        self.write()
+    }
+
+    /// Each target's network, with its port and protocol.
+    fn targets(&self) -> Vec<(IpNet, Selector)> {
+        let directory = Directory::default();
+        let literal = self.filter.targets.iter().filter(|target| !target.is_name());
+        let literal = literal.flat_map(|target| directory.select(target).unwrap_or_default());
+        let nets = |selector: Selector| match selector.net {
+            Some(net) => vec![(net, selector)],
+            None => self.node.addresses.iter().map(|&own| (own.into(), selector)).collect(),
+        };
+        literal.chain(self.named.iter().copied()).flat_map(nets).collect()
+    }
+
+    fn write(&mut self) -> Result<()> {
+        let (filter, targets) = (&self.filter, self.targets());
+        let mut wanted: HashSet<Condition> = HashSet::new();
+        wanted.extend(targets.iter().map(|&(net, selector)| match selector.port {
+            Some(port) => network(
+                Role::TargetPort,
+                Key::port_number(port.to_be(), selector.proto.unwrap_or(0)),
+                net,
+            ),
+            None => network(Role::Target, 0, net),
+        }));
+        wanted.extend(filter.src.iter().map(|&net| network(Role::Src, 0, net)));
+        wanted.extend(filter.dst.iter().map(|&net| network(Role::Dst, 0, net)));
+        wanted.extend(filter.ports.iter().map(|port| number(Role::Port, port.to_be().into())));
+        wanted.extend(filter.protos.iter().map(|proto| number(Role::Proto, proto.0.into())));
+        wanted.extend(self.node.chosen_links.iter().map(|&index| number(Role::Interface, index)));
+        wanted.extend(self.node.pod_links.iter().map(|&index| number(Role::PodLink, index)));
+
+        let mut hints = Hints::new_zeroed();
+        for port in &self.node.vxlan_ports {
+            Hints::set(&mut hints.vxlan_ports, port.to_be());
+        }
+        // Any one list that a packet has to meet will do for turning packets away.
+        let narrowest = match (&filter.targets[..], &filter.src[..], &filter.dst[..]) {
+            ([], [], []) => vec![IpNet::default()],
+            ([], [], nets) | ([], nets, _) => nets.to_vec(),
+            _ => targets.iter().map(|(net, _)| *net).collect(),
+        };
+        for index in narrowest.into_iter().flat_map(last_two_bytes) {
+            Hints::set(&mut hints.addresses, index.to_be());
+        }
+
+        let key = |&(key, bits): &Condition| lpm_trie::Key::<KeyBytes>::new(bits, transmute!(key));
+        for condition in wanted.difference(&self.written) {
+            self.trie
+                .insert(&key(condition), 1, 0)
+                .context("cannot add to the filter; give fewer targets")?;
+        }
+        let hints: HintBytes = transmute!(hints);
+        self.hints.set(0, hints, 0)?;
+        for condition in self.written.difference(&wanted) {
+            self.trie.remove(&key(condition))?;
+        }
+        self.written = wanted;
+        Ok(())
+    }
+}
+
+fn network(role: Role, number: u32, net: IpNet) -> Condition {
+    let host_bits = u32::from(net.max_prefix_len() - net.prefix_len());
+    (Key::new(role, number, net.network().into()), Key::BITS - host_bits)
+}
+
+fn number(role: Role, number: u32) -> Condition {
+    (Key::new(role, number, Address::default()), Key::BITS)
+}
+
+/// Every value that the last two bytes of a network's addresses have.
+fn last_two_bytes(net: IpNet) -> std::ops::RangeInclusive<u16> {
+    let last = |address| match address {
+        IpAddr::V4(address) => address.to_bits() as u16,
+        IpAddr::V6(address) => address.to_bits() as u16,
+    };
+    last(net.network())..=last(net.broadcast())
+}

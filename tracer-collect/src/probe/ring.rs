@@ -1,0 +1,123 @@
+//! Reads the ring buffer and the probes' counters.
+
+use std::{
+    ops::Range,
+    os::fd::{AsFd, AsRawFd},
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    maps::{MapData, PerCpuArray, RingBuf},
+    programs::ProgramFd,
+};
+use bytes::Bytes;
+use tracer_common::{Counters, FLOW_KEYS};
+use tracer_model::record::LossCause;
+use zerocopy::transmute;
+
+const BATCH_BYTES: usize = 128 << 10;
+
+/// Events as the probes wrote them, copied out so that the ring buffer has room again.
+#[derive(Default)]
+pub struct Batch {
+    bytes: Bytes,
+    events: Vec<Range<usize>>,
+}
+
+impl Batch {
+    pub fn events(&self) -> impl Iterator<Item = Bytes> {
+        self.events.iter().map(|range| self.bytes.slice(range.clone()))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty()
+    }
+
+    /// Whether the ring buffer may have more.
+    pub fn is_full(&self) -> bool {
+        self.bytes.len() >= BATCH_BYTES
+    }
+}
+
+pub struct Reader {
+    ring: RingBuf<MapData>,
+    counters: PerCpuArray<MapData, [u8; size_of::<Counters>()]>,
+    /// The tracepoint and kprobe programs, which the kernel skips while another runs on the same CPU.
+    programs: Vec<ProgramFd>,
+    reported: [u64; 3],
+    pub offered: u64,
+    delivered: u64,
+}
+
+impl Reader {
+    pub(super) fn new(ebpf: &mut Ebpf) -> Result<Self> {
+        let programs = ebpf
+            .programs()
+            .filter_map(|(_, program)| program.fd().ok()?.try_clone().ok())
+            .collect();
+        let mut map =
+            |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
+        let (ring, counters) = (map("EVENTS")?.try_into()?, map("COUNTERS")?.try_into()?);
+        Ok(Self { ring, counters, programs, reported: [0; 3], offered: 0, delivered: 0 })
+    }
+
+    pub fn read(&mut self) -> Batch {
+        let (mut bytes, mut events) = (Vec::new(), Vec::new());
+        while bytes.len() < BATCH_BYTES
+            && let Some(event) = self.ring.next()
+        {
+            if bytes.is_empty() {
+                bytes.reserve(BATCH_BYTES + 2 * tracer_common::LARGE_DATA);
+            }
+            events.push(bytes.len()..bytes.len() + event.len());
+            bytes.extend_from_slice(&event);
+        }
+        self.delivered += events.len() as u64;
+        Batch { bytes: bytes.into(), events }
+    }
+
+    /// Whether every event that [`Self::losses`] last found offered has been read or counted as lost.
+    pub fn is_balanced(&self) -> bool {
+        self.offered == self.delivered + self.reported[0]
+    }
+
+    /// What has been lost since the last call. Asking after missed probes takes a system call for each.
+    pub fn losses(&mut self, with_missed: bool) -> Result<Vec<(LossCause, u64)>> {
+        let cpus = self.counters.get(&0, 0).context("cannot read the probes' counters")?;
+        let cpus: Vec<Counters> = cpus.iter().map(|&bytes| transmute!(bytes)).collect();
+        let total = |part: fn(&Counters) -> u64| cpus.iter().map(part).sum::<u64>();
+        self.offered = total(|cpu| cpu.offered.iter().sum());
+        let evicted = total(|cpu| cpu.followed).saturating_sub(FLOW_KEYS.into());
+        let missed = with_missed.then(|| self.programs.iter().map(recursion_misses).sum());
+        let totals = [
+            (LossCause::RingBuffer, total(|cpu| cpu.lost.iter().sum())),
+            (LossCause::FlowTable, evicted + total(|cpu| cpu.refused)),
+            (LossCause::MissedProbe, missed.unwrap_or(0)),
+        ];
+        let news = totals
+            .into_iter()
+            .zip(&mut self.reported)
+            .filter(|((_, total), reported)| *total > **reported);
+        Ok(news
+            .map(|((cause, total), reported)| (cause, total - std::mem::replace(reported, total)))
+            .collect())
+    }
+}
+
+/// aya reads `bpf_prog_info` but does not give this field. A kernel that lacks it leaves it 0.
+fn recursion_misses(program: &ProgramFd) -> u64 {
+    use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_info};
+    // SAFETY: both structs are plain data, for which zero is a value. `attr` points at `info` with its
+    // true size, and both outlive the call.
+    unsafe {
+        let mut info: bpf_prog_info = std::mem::zeroed();
+        let mut attr: bpf_attr = std::mem::zeroed();
+        attr.info.bpf_fd = program.as_fd().as_raw_fd() as u32;
+        attr.info.info_len = size_of::<bpf_prog_info>() as u32;
+        attr.info.info = &raw mut info as u64;
+        let command = bpf_cmd::BPF_OBJ_GET_INFO_BY_FD as libc::c_int;
+        libc::syscall(libc::SYS_bpf, command, &raw mut attr, size_of::<bpf_attr>());
+        info.recursion_misses
+    }
+}

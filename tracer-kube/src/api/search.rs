@@ -1,0 +1,122 @@
+//! One-off questions to the API server: who holds an address, and what has a name.
+
+use std::{net::IpAddr, sync::Arc};
+
+use tracer_model::cluster::{ClusterFact, Nearest, Target};
+
+use super::{
+    convert,
+    mirror::{FIRST_RETRY, LAST_RETRY},
+    request::{Api, Failure},
+    scope::{Resource, Scope},
+    wire::{self, Object},
+};
+use crate::{Shared, interest::Subject};
+
+/// Works through the addresses that were asked about and are not known.
+pub(super) async fn addresses(shared: &Shared, api: &Api) {
+    let signals = Arc::clone(&shared.state().interest.signals);
+    loop {
+        let next = shared.state().interest.next_lookup();
+        let Some(address) = next else {
+            signals.lookup_queued.notified().await;
+            continue;
+        };
+        let mut retry = FIRST_RETRY;
+        while find_holder(shared, api, address).await == Err(Failure::Transient) {
+            tokio::time::sleep(retry).await;
+            retry = (2 * retry).min(LAST_RETRY);
+        }
+        if !is_known(shared, address) {
+            signals.catalog_wanted.notify_one();
+        }
+    }
+}
+
+fn is_known(shared: &Shared, address: IpAddr) -> bool {
+    let state = shared.state();
+    let anywhere = (address, 0).into();
+    state.directory.pod_at(address).is_some()
+        || state.directory.service_at(anywhere, 0).is_some()
+        || (state.directory.node_at(address).is_some() && state.rules_name_services)
+}
+
+async fn find_holder(shared: &Shared, api: &Api, address: IpAddr) -> Result<(), Failure> {
+    let mut scopes = vec![Scope::matching(Resource::Pods, "status.podIP", &address.to_string())];
+    {
+        // That field holds only a pod's first address. An endpoint or a node leads to the others.
+        let directory = &shared.state().directory;
+        if directory.node_at(address).is_some() {
+            return Ok(());
+        }
+        let from_api =
+            directory.services().filter(|it| it.origin == tracer_model::cluster::Origin::Api);
+        let endpoint = from_api.flat_map(|it| &it.endpoints).find(|it| it.address == address);
+        let named = endpoint.and_then(|it| Scope::object(Resource::Pods, it.pod.as_ref()?));
+        scopes.splice(..0, named);
+        let node =
+            directory.nodes().find(|it| it.pod_cidrs.iter().any(|net| net.contains(&address)));
+        scopes.extend(node.map(|it| Scope::matching(Resource::Pods, "spec.nodeName", &it.name)));
+    }
+    for scope in scopes {
+        if is_known(shared, address) {
+            break;
+        }
+        api.search(&scope, |pod| {
+            let pod = convert::pod(pod);
+            if !pod.host_network && pod.addresses.contains(&address) {
+                offer(shared, Subject::Pod(pod.name.clone()), ClusterFact::Pod(pod));
+            }
+        })
+        .await?;
+    }
+    Ok(())
+}
+
+/// Finds the objects that `target` may mean.
+pub(super) async fn target(shared: &Shared, api: &Api, target: &Target) {
+    let Some(query) = target.query() else { return };
+    let scope = |resource| Scope::called(resource, &query.name).within(query.namespace.as_deref());
+    // All matches go in together, or the first would pass for the only one.
+    let (mut services, mut slices, mut pods) = (Vec::new(), Vec::new(), Vec::new());
+    // A failure has had its notice, and leaves the target to the node's own sources.
+    if !matches!(target, Target::Pod(_)) {
+        let _ = api.search(&scope(Resource::Services), |it: wire::Service| services.push(it)).await;
+    }
+    if !services.is_empty() {
+        let _ = api.search(&scope(Resource::Slices), |it: wire::Slice| slices.push(it)).await;
+    }
+    if matches!(target, Target::Pod(_) | Target::Either(_)) {
+        let _ = api.search(&scope(Resource::Pods), |it| pods.push(convert::pod(it))).await;
+    }
+    for service in services {
+        let own =
+            slices.iter().filter(|it| it.metadata().namespace == service.metadata().namespace);
+        let fact = ClusterFact::Service(convert::service(&service, own));
+        offer(shared, Subject::Service(service.name()), fact);
+    }
+    for pod in pods {
+        offer(shared, Subject::Pod(pod.name.clone()), ClusterFact::Pod(pod));
+    }
+}
+
+/// Applies a fact, unless a watch may already have a newer one.
+fn offer(shared: &Shared, subject: Subject, fact: ClusterFact) {
+    let mut state = shared.state();
+    let origin = match &subject {
+        Subject::Pod(name) => state.directory.pod(name).map(|pod| pod.origin),
+        Subject::Service(name) => state.directory.service(name).map(|service| service.origin),
+    };
+    if origin != Some(tracer_model::cluster::Origin::Api) || !state.interest.is_tracked(&subject) {
+        state.apply(fact);
+        state.refresh_selectors();
+    }
+}
+
+/// Shows `nearest` the name of every service and pod, keeping none of them.
+pub(crate) async fn suggest(api: &Api, nearest: &mut Nearest<'_>) {
+    let (services, pods) = (Scope::names(Resource::Services), Scope::names(Resource::Pods));
+    // Suggestions are a courtesy, and a failure has had its notice.
+    let _ = api.search(&services, |it: wire::Named| nearest.consider_service(&it.name())).await;
+    let _ = api.search(&pods, |it: wire::Named| nearest.consider_pod(&it.name())).await;
+}

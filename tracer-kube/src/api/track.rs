@@ -1,0 +1,159 @@
+//! What is kept current from the API server: the nodes, and each pod and service of interest.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::{
+    sync::Notify,
+    task::{AbortHandle, JoinSet},
+};
+use tracer_model::cluster::{ClusterFact, ObjectName, Origin};
+
+use super::{
+    convert,
+    mirror::{Change, Priority, mirror},
+    request::Api,
+    scope::{Resource, Scope},
+    wire::{self, Object},
+};
+use crate::{Shared, interest::Subject, lock};
+
+/// Lets a burst of questions be dealt with in one pass.
+const SETTLE: Duration = Duration::from_millis(20);
+
+/// Runs one task for each tracked subject.
+pub(super) async fn subjects(shared: &Arc<Shared>, api: &Arc<Api>) {
+    let signals = Arc::clone(&shared.state().interest.signals);
+    let mut tasks = JoinSet::new();
+    let mut running: HashMap<Subject, (Priority, AbortHandle)> = HashMap::new();
+    loop {
+        signals.tracked_changed.notified().await;
+        while tasks.try_join_next().is_some() {}
+        {
+            let interest = &shared.state().interest;
+            let priority =
+                |it: &Subject| if interest.is_target(it) { Priority::High } else { Priority::Low };
+            running.retain(|subject, (old, task)| {
+                let keep = interest.is_tracked(subject) && *old == priority(subject);
+                if !keep {
+                    task.abort();
+                }
+                keep
+            });
+            for subject in interest.tracked() {
+                if !running.contains_key(subject) {
+                    let priority = priority(subject);
+                    let task =
+                        track(Arc::clone(shared), Arc::clone(api), subject.clone(), priority);
+                    running.insert(subject.clone(), (priority, tasks.spawn(task)));
+                }
+            }
+        }
+        tokio::time::sleep(SETTLE).await;
+    }
+}
+
+async fn track(shared: Arc<Shared>, api: Arc<Api>, subject: Subject, priority: Priority) {
+    match subject {
+        Subject::Pod(name) => Box::pin(pod(&shared, &api, name, priority)).await,
+        Subject::Service(name) => Box::pin(service(&shared, &api, name, priority)).await,
+    }
+}
+
+async fn pod(shared: &Shared, api: &Api, name: ObjectName, priority: Priority) {
+    let Some(scope) = Scope::object(Resource::Pods, &name) else { return };
+    let gone = ClusterFact::PodGone(name, Origin::Api);
+    let mut latest = gone.clone();
+    mirror(api, scope, priority, |change| match change {
+        Change::Put(pod) => latest = ClusterFact::Pod(convert::pod(pod)),
+        Change::Gone(_) => latest = gone.clone(),
+        Change::Settled => shared.apply([latest.clone()]),
+        Change::Refused => {}
+    })
+    .await;
+}
+
+/// A service is told only once its slices are in, or it would seem to have no endpoints.
+#[derive(Default)]
+struct Parts {
+    service: Option<wire::Service>,
+    service_read: bool,
+    slices: BTreeMap<ObjectName, wire::Slice>,
+    slices_read: bool,
+}
+
+async fn service(shared: &Shared, api: &Api, name: ObjectName, priority: Priority) {
+    let scopes = (Scope::object(Resource::Services, &name), Scope::object(Resource::Slices, &name));
+    let (Some(service_scope), Some(slice_scope)) = scopes else { return };
+    let parts = Mutex::new(Parts::default());
+    let tell = |parts: &Parts| {
+        if parts.service_read && parts.slices_read {
+            shared.apply([match &parts.service {
+                Some(it) => ClusterFact::Service(convert::service(it, parts.slices.values())),
+                None => ClusterFact::ServiceGone(name.clone(), Origin::Api),
+            }]);
+        }
+    };
+    let service = mirror(api, service_scope, priority, |change| {
+        let mut parts = lock(&parts);
+        match change {
+            Change::Put(service) => parts.service = Some(service),
+            Change::Gone(_) => parts.service = None,
+            Change::Settled => {
+                parts.service_read = true;
+                tell(&parts);
+            }
+            Change::Refused => {}
+        }
+    });
+    let slices = mirror(api, slice_scope, priority, |change: Change<wire::Slice>| {
+        let mut parts = lock(&parts);
+        match change {
+            Change::Put(slice) => drop(parts.slices.insert(slice.name(), slice)),
+            Change::Gone(name) => drop(parts.slices.remove(&name)),
+            Change::Settled | Change::Refused => {
+                parts.slices_read = true;
+                tell(&parts);
+            }
+        }
+    });
+    tokio::join!(service, slices);
+}
+
+/// `listed` is signalled once the nodes are in, or refused.
+pub(super) async fn nodes(shared: &Shared, api: &Api, listed: &Notify) {
+    mirror(api, Scope::all(Resource::Nodes), Priority::High, |change| match change {
+        Change::Put(node) => shared.state().apply(ClusterFact::Node(convert::node(&node))),
+        Change::Gone(name) => shared.state().apply(ClusterFact::NodeGone(name.name)),
+        Change::Settled | Change::Refused => {
+            shared.apply([]);
+            listed.notify_one();
+        }
+    })
+    .await;
+}
+
+/// The server cannot select services by every kind of address, so the first address that nothing
+/// else explains starts an index of them all.
+pub(super) async fn catalog(shared: &Shared, api: &Api) {
+    let signals = Arc::clone(&shared.state().interest.signals);
+    signals.catalog_wanted.notified().await;
+    mirror(api, Scope::all(Resource::Services), Priority::High, |change| match change {
+        Change::Put(service) => {
+            let service = convert::service(&service, []);
+            let mut state = shared.state();
+            if state.was_asked_about(&service) {
+                state.follow(&Subject::Service(service.name.clone()));
+            }
+            state.catalog.apply(&ClusterFact::Service(service));
+        }
+        Change::Gone(name) => {
+            shared.state().catalog.apply(&ClusterFact::ServiceGone(name, Origin::Api))
+        }
+        Change::Settled | Change::Refused => {}
+    })
+    .await;
+}

@@ -1,0 +1,152 @@
+//! What has been asked about, within fixed bounds: the least recently asked is forgotten first.
+
+use std::{
+    collections::{HashSet, VecDeque},
+    net::IpAddr,
+    num::NonZeroUsize,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use lru::LruCache;
+use tokio::sync::Notify;
+use tracer_model::cluster::{ObjectName, Target};
+
+const ADDRESSES: NonZeroUsize = bound(8192);
+const PORTS: NonZeroUsize = bound(4096);
+const REPORTED: NonZeroUsize = bound(8192);
+const TRACKED: NonZeroUsize = bound(512);
+const QUEUED_LOOKUPS: usize = 256;
+/// How long the API server is believed when it does not know an address.
+const NEGATIVE_TTL: Duration = Duration::from_secs(30);
+
+const fn bound(size: usize) -> NonZeroUsize {
+    NonZeroUsize::MIN.saturating_add(size - 1)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Subject {
+    Pod(ObjectName),
+    Service(ObjectName),
+}
+
+impl Subject {
+    /// The object that a qualified target names.
+    pub fn of(target: &Target) -> Option<Self> {
+        let name = target.query()?.object_name()?;
+        Some(if matches!(target, Target::Pod(_)) { Self::Pod(name) } else { Self::Service(name) })
+    }
+}
+
+/// Wakes the tasks that talk to the API server.
+#[derive(Default)]
+pub(super) struct Signals {
+    pub tracked_changed: Notify,
+    pub lookup_queued: Notify,
+    pub catalog_wanted: Notify,
+}
+
+pub(super) struct Interest {
+    /// Each with the time of its last lookup.
+    addresses: LruCache<IpAddr, Option<Instant>>,
+    /// Ports that may be NodePorts, with their protocols.
+    ports: LruCache<(u16, u8), ()>,
+    /// Objects whose changes go into the stream.
+    reported: LruCache<Subject, ()>,
+    /// Objects that are kept current from the API server.
+    tracked: LruCache<Subject, ()>,
+    /// Reported and tracked for good.
+    targets: HashSet<Subject>,
+    lookups: VecDeque<IpAddr>,
+    pub signals: Arc<Signals>,
+}
+
+impl Interest {
+    pub fn new() -> Self {
+        Self {
+            addresses: LruCache::new(ADDRESSES),
+            ports: LruCache::new(PORTS),
+            reported: LruCache::new(REPORTED),
+            tracked: LruCache::new(TRACKED),
+            targets: HashSet::new(),
+            lookups: VecDeque::new(),
+            signals: Arc::default(),
+        }
+    }
+
+    pub fn note_address(&mut self, address: IpAddr) {
+        self.addresses.get_or_insert(address, || None);
+    }
+
+    pub fn note_port(&mut self, port: u16, proto: u8) {
+        self.ports.put((port, proto), ());
+    }
+
+    pub fn has_address(&self, address: &IpAddr) -> bool {
+        self.addresses.contains(address)
+    }
+
+    pub fn has_port(&self, port: u16, proto: u8) -> bool {
+        self.ports.contains(&(port, proto))
+    }
+
+    pub fn queue_lookup(&mut self, address: IpAddr) {
+        let last = self.addresses.get_or_insert_mut(address, || None);
+        if last.is_none_or(|at| at.elapsed() > NEGATIVE_TTL) && self.lookups.len() < QUEUED_LOOKUPS
+        {
+            *last = Some(Instant::now());
+            self.lookups.push_back(address);
+            self.signals.lookup_queued.notify_one();
+        }
+    }
+
+    /// Lets an address that has lost its holder be looked up again at once.
+    pub fn expire_lookup(&mut self, address: &IpAddr) {
+        if let Some(last) = self.addresses.peek_mut(address) {
+            *last = None;
+        }
+    }
+
+    pub fn next_lookup(&mut self) -> Option<IpAddr> {
+        self.lookups.pop_front()
+    }
+
+    pub fn follow(&mut self, subject: &Subject) {
+        if self.reported.get(subject).is_none() {
+            self.reported.put(subject.clone(), ());
+        }
+        if self.tracked.get(subject).is_none() {
+            self.tracked.put(subject.clone(), ());
+            self.signals.tracked_changed.notify_one();
+        }
+    }
+
+    pub fn follow_target(&mut self, subject: Subject) {
+        self.targets.insert(subject);
+        self.signals.tracked_changed.notify_one();
+    }
+
+    pub fn forget(&mut self, subject: &Subject) {
+        self.reported.pop(subject);
+        if self.tracked.pop(subject).is_some() {
+            self.signals.tracked_changed.notify_one();
+        }
+    }
+
+    pub fn is_target(&self, subject: &Subject) -> bool {
+        self.targets.contains(subject)
+    }
+
+    pub fn is_reported(&self, subject: &Subject) -> bool {
+        self.is_target(subject) || self.reported.contains(subject)
+    }
+
+    pub fn is_tracked(&self, subject: &Subject) -> bool {
+        self.is_target(subject) || self.tracked.contains(subject)
+    }
+
+    /// Targets first, then in the order of asking.
+    pub fn tracked(&self) -> impl Iterator<Item = &Subject> {
+        self.targets.iter().chain(self.tracked.iter().rev().map(|(subject, ())| subject))
+    }
+}

@@ -1,0 +1,101 @@
+//! Pods from the container runtime, through the two read-only calls of CRI `runtime.v1` on sandboxes.
+
+use std::{collections::HashMap, path::Path};
+
+use prost::Message;
+use tracer_model::cluster::{ObjectName, Origin, Pod};
+
+use super::grpc::{Channel, Error};
+use crate::addresses;
+
+const LIST: &str = "/runtime.v1.RuntimeService/ListPodSandbox";
+const STATUS: &str = "/runtime.v1.RuntimeService/PodSandboxStatus";
+const SANDBOX_READY: i32 = 0;
+const NAMESPACE_OF_NODE: i32 = 2;
+
+/// The ready sandboxes, by id.
+#[derive(Default)]
+pub(super) struct Sandboxes(HashMap<String, (i64, Pod)>);
+
+impl Sandboxes {
+    /// A sandbox's addresses never change, so only new ones are asked for their status.
+    pub async fn refresh(&mut self, socket: &Path) -> Result<(), Error> {
+        let channel = Channel::open(socket).await?;
+        let filter = Filter { state: Some(StateValue { state: SANDBOX_READY }) };
+        let list: ListResponse = channel.call(LIST, ListRequest { filter: Some(filter) }).await?;
+        self.0.retain(|id, _| list.items.iter().any(|item| item.id == *id));
+        for Item { id } in list.items {
+            if self.0.contains_key(&id) {
+                continue;
+            }
+            match channel.call(STATUS, StatusRequest { id: id.clone() }).await {
+                Ok(StatusResponse { status }) => {
+                    self.0.extend(status.and_then(pod).map(|it| (id, it)))
+                }
+                // It went away after the list.
+                Err(Error::Status(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn contains(&self, id: &str) -> bool {
+        self.0.contains_key(id)
+    }
+
+    /// Each pod once, from its newest sandbox.
+    pub fn pods(&self) -> Vec<Pod> {
+        let mut all: Vec<_> = self.0.values().collect();
+        all.sort_by_key(|(created, pod)| (&pod.name, std::cmp::Reverse(*created)));
+        all.dedup_by_key(|(_, pod)| pod.name.clone());
+        all.into_iter().map(|(_, pod)| pod.clone()).collect()
+    }
+}
+
+fn pod(status: Status) -> Option<(i64, Pod)> {
+    let Metadata { name, namespace } = status.metadata?;
+    let Network { ip, additional_ips } = status.network.unwrap_or_default();
+    let options = status.linux.and_then(|linux| linux.namespaces?.options);
+    let pod = Pod {
+        addresses: addresses(std::iter::once(ip).chain(additional_ips.into_iter().map(|it| it.ip))),
+        host_network: options.is_some_and(|it| it.network == NAMESPACE_OF_NODE),
+        ..Pod::new(ObjectName { namespace, name }, Origin::Cri)
+    };
+    Some((status.created_at, pod))
+}
+
+/// Declares the fields of CRI's messages that are used, by their numbers in `api.proto`.
+macro_rules! messages {
+    ($($name:ident { $($field:ident: $type:ty = ($($wire:tt)*)),* })*) => {$(
+        #[derive(Message)]
+        struct $name {
+            $(#[prost($($wire)*)] $field: $type),*
+        }
+    )*};
+}
+
+messages! {
+    ListRequest { filter: Option<Filter> = (message, optional, tag = "1") }
+    Filter { state: Option<StateValue> = (message, optional, tag = "2") }
+    StateValue { state: i32 = (int32, tag = "1") }
+    ListResponse { items: Vec<Item> = (message, repeated, tag = "1") }
+    Item { id: String = (string, tag = "1") }
+    StatusRequest { id: String = (string, tag = "1") }
+    StatusResponse { status: Option<Status> = (message, optional, tag = "1") }
+    Status {
+        metadata: Option<Metadata> = (message, optional, tag = "2"),
+        created_at: i64 = (int64, tag = "4"),
+        network: Option<Network> = (message, optional, tag = "5"),
+        linux: Option<Linux> = (message, optional, tag = "6")
+    }
+    Metadata { name: String = (string, tag = "1"), namespace: String = (string, tag = "3") }
+    Network {
+        ip: String = (string, tag = "1"),
+        additional_ips: Vec<PodIp> = (message, repeated, tag = "2")
+    }
+    PodIp { ip: String = (string, tag = "1") }
+    Linux { namespaces: Option<Namespaces> = (message, optional, tag = "1") }
+    Namespaces { options: Option<NamespaceOptions> = (message, optional, tag = "2") }
+    NamespaceOptions { network: i32 = (int32, tag = "1") }
+}

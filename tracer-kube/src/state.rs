@@ -1,0 +1,222 @@
+//! All that the sources know, and the choice of what goes into the stream.
+
+use std::net::{IpAddr, SocketAddr};
+
+use tokio::sync::mpsc::UnboundedSender;
+use tracer_model::cluster::{ClusterFact, Directory, Selector, Service, Target};
+
+use super::{
+    Update,
+    interest::{Interest, Subject},
+};
+
+/// How many of a service's pods are fetched ahead of any packet to them. The service's own fact
+/// names them all, with their nodes and readiness.
+const PODS_AHEAD: usize = 16;
+
+pub(super) struct State {
+    pub directory: Directory,
+    /// The API server's services without their endpoints, to find names for addresses.
+    pub catalog: Directory,
+    pub interest: Interest,
+    pub rules_name_services: bool,
+    /// The name targets, qualified; empty until they are resolved.
+    targets: Vec<Target>,
+    selectors: Vec<Selector>,
+    outbox: UnboundedSender<Update>,
+}
+
+impl State {
+    pub fn new(outbox: UnboundedSender<Update>) -> Self {
+        Self {
+            directory: Directory::default(),
+            catalog: Directory::default(),
+            interest: Interest::new(),
+            rules_name_services: false,
+            targets: Vec::new(),
+            selectors: Vec::new(),
+            outbox,
+        }
+    }
+
+    pub fn send(&self, update: Update) {
+        // The receiver goes only when the sources stop.
+        let _ = self.outbox.send(update);
+    }
+
+    pub fn apply(&mut self, fact: ClusterFact) {
+        if !self.directory.is_news(&fact) {
+            return;
+        }
+        let subject = match &fact {
+            ClusterFact::Pod(pod) => Subject::Pod(pod.name.clone()),
+            ClusterFact::PodGone(name, _) => Subject::Pod(name.clone()),
+            ClusterFact::Service(service) => Subject::Service(service.name.clone()),
+            ClusterFact::ServiceGone(name, _) => Subject::Service(name.clone()),
+            ClusterFact::Node(_) | ClusterFact::NodeGone(_) => {
+                self.directory.apply(&fact);
+                return self.send(Update::Fact(fact));
+            }
+        };
+        let had_veth = self.has_veth(&subject);
+        if let ClusterFact::PodGone(name, _) = &fact {
+            let addresses = self.directory.pod(name).into_iter().flat_map(|pod| &pod.addresses);
+            addresses.for_each(|address| self.interest.expire_lookup(address));
+        }
+        self.directory.apply(&fact);
+        if self.interest.is_reported(&subject) {
+            self.send(Update::Fact(fact));
+            self.follow_pods_of(&subject);
+            if self.versions(&subject).is_empty() {
+                self.interest.forget(&subject);
+            }
+        } else if self.answers_a_question(&fact) {
+            self.follow(&subject);
+        } else if (had_veth || self.has_veth(&subject)) && is_from_cni(&fact) {
+            self.send(Update::Fact(fact));
+        }
+    }
+
+    fn has_veth(&self, subject: &Subject) -> bool {
+        matches!(subject, Subject::Pod(name)
+            if self.directory.pod(name).is_some_and(|pod| pod.host_interface.is_some()))
+    }
+
+    fn answers_a_question(&self, fact: &ClusterFact) -> bool {
+        match fact {
+            ClusterFact::Pod(pod) => {
+                !pod.host_network && pod.addresses.iter().any(|it| self.interest.has_address(it))
+            }
+            ClusterFact::Service(service) => self.was_asked_about(service),
+            _ => false,
+        }
+    }
+
+    pub fn was_asked_about(&self, service: &Service) -> bool {
+        let mut node_ports = service.ports.iter().filter_map(|it| Some((it.node_port?, it.proto)));
+        service.addresses.iter().any(|address| self.interest.has_address(address))
+            || node_ports.any(|(port, proto)| self.interest.has_port(port, proto))
+    }
+
+    fn versions(&self, subject: &Subject) -> Vec<ClusterFact> {
+        match subject {
+            Subject::Pod(name) => {
+                self.directory.pod_versions(name).iter().cloned().map(ClusterFact::Pod).collect()
+            }
+            Subject::Service(name) => {
+                let versions = self.directory.service_versions(name).iter();
+                versions.cloned().map(ClusterFact::Service).collect()
+            }
+        }
+    }
+
+    /// Sends what is known of `subject`, unless that has been done, and from now on its changes.
+    pub fn follow(&mut self, subject: &Subject) {
+        if !self.interest.is_reported(subject) {
+            self.versions(subject).into_iter().for_each(|fact| self.send(Update::Fact(fact)));
+        }
+        self.interest.follow(subject);
+        self.follow_pods_of(subject);
+    }
+
+    fn follow_pods_of(&mut self, subject: &Subject) {
+        self.pods_of(subject).iter().for_each(|pod| self.follow(pod));
+    }
+
+    /// The pods behind a service that are known here, and the first few of the others.
+    fn pods_of(&self, subject: &Subject) -> Vec<Subject> {
+        let Subject::Service(name) = subject else { return Vec::new() };
+        let endpoints = self.directory.service(name).into_iter().flat_map(|it| &it.endpoints);
+        let names = endpoints.enumerate().filter_map(|(index, endpoint)| {
+            let known = self.directory.pod_at(endpoint.address).map(|pod| &pod.name);
+            known.or(endpoint.pod.as_ref().filter(|_| index < PODS_AHEAD))
+        });
+        let mut names: Vec<_> = names.collect();
+        names.sort();
+        names.dedup();
+        names.into_iter().cloned().map(Subject::Pod).collect()
+    }
+
+    pub fn ask(&mut self, address: SocketAddr, proto: u8) -> Vec<ClusterFact> {
+        let ip = address.ip().to_canonical();
+        self.interest.note_address(ip);
+        let pod = self.directory.pod_at(ip);
+        let service = self.directory.service_at(address, proto);
+        let service = service.or_else(|| self.catalog.service_at(address, proto));
+        let holder = self.directory.node_at(ip);
+        let mut subjects: Vec<_> =
+            pod.map(|pod| Subject::Pod(pod.name.clone())).into_iter().collect();
+        subjects.extend(service.map(|service| Subject::Service(service.name.clone())));
+        if subjects.is_empty() {
+            // Which addresses are this node's is not known here, so any other may be one.
+            let port = address.port();
+            self.interest.note_port(port, proto);
+            let service = self.directory.service_on_node_port(port, proto);
+            let service = service.or_else(|| self.catalog.service_on_node_port(port, proto));
+            subjects.extend(service.map(|service| Subject::Service(service.name.clone())));
+            if holder.is_none() && may_be_in_cluster(ip) {
+                self.interest.queue_lookup(ip);
+            } else if holder.is_some() && !self.rules_name_services {
+                self.interest.signals.catalog_wanted.notify_one();
+            }
+        }
+        let node = holder.or_else(|| self.directory.node(pod?.node.as_ref()?));
+        let mut facts: Vec<_> = node.cloned().map(ClusterFact::Node).into_iter().collect();
+        let behind: Vec<_> = subjects.iter().flat_map(|subject| self.pods_of(subject)).collect();
+        for subject in subjects.iter().chain(&behind) {
+            facts.append(&mut self.versions(subject));
+            self.interest.follow(subject);
+        }
+        facts
+    }
+
+    /// Fixes the meaning of the name targets, and returns what they select.
+    pub fn pin(&mut self, targets: Vec<Target>) -> Vec<Selector> {
+        for subject in targets.iter().filter_map(Subject::of) {
+            self.follow(&subject);
+            self.interest.follow_target(subject);
+        }
+        self.targets = targets;
+        self.selectors = self.select();
+        self.selectors.clone()
+    }
+
+    pub fn refresh_selectors(&mut self) {
+        let selectors = self.select();
+        if selectors != self.selectors {
+            self.send(Update::Selectors(selectors.clone()));
+            self.selectors = selectors;
+        }
+    }
+
+    fn select(&self) -> Vec<Selector> {
+        // Asking for an absent name would search the whole directory for suggestions.
+        let present = |target: &&Target| match Subject::of(target) {
+            Some(Subject::Pod(name)) => self.directory.pod(&name).is_some(),
+            Some(Subject::Service(name)) => self.directory.service(&name).is_some(),
+            None => false,
+        };
+        let each =
+            self.targets.iter().filter(present).filter_map(|it| self.directory.select(it).ok());
+        let mut selectors: Vec<_> = each.flatten().collect();
+        selectors.sort();
+        selectors.dedup();
+        selectors
+    }
+}
+
+fn is_from_cni(fact: &ClusterFact) -> bool {
+    match fact {
+        ClusterFact::Pod(pod) => pod.origin == tracer_model::cluster::Origin::Cni,
+        ClusterFact::PodGone(_, origin) => *origin == tracer_model::cluster::Origin::Cni,
+        _ => false,
+    }
+}
+
+fn may_be_in_cluster(address: IpAddr) -> bool {
+    let on_link = match address {
+        IpAddr::V4(address) => address.is_link_local() || address.is_broadcast(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    !(on_link || address.is_loopback() || address.is_multicast() || address.is_unspecified())
+}

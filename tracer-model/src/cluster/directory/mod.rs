@@ -1,0 +1,161 @@
+//! The index over all facts so far.
+
+pub(crate) mod nearest;
+mod select;
+mod table;
+mod unresolved;
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::{IpAddr, SocketAddr};
+
+pub use select::Selector;
+use table::{Key, Table};
+pub use unresolved::Unresolved;
+
+use crate::cluster::{ClusterFact, Node, ObjectName, Pod, Service};
+
+/// Names for addresses, and addresses for names. Pure: it knows what it was [told](Self::apply).
+///
+/// Where origins differ about one object, the API server wins and the others fill its gaps. Where
+/// two pods claim one address, the later claim wins, because addresses are reused.
+#[derive(Clone, Debug, Default)]
+pub struct Directory {
+    pods: Table<Pod>,
+    services: Table<Service>,
+    nodes: BTreeMap<String, Node>,
+    node_addresses: HashMap<IpAddr, Vec<String>>,
+    preferred_namespace: Option<String>,
+}
+
+impl Directory {
+    pub fn apply(&mut self, fact: &ClusterFact) {
+        match fact {
+            ClusterFact::Pod(pod) => self.pods.set(&pod.name, pod.origin, Some(pod)),
+            ClusterFact::PodGone(name, origin) => self.pods.set(name, *origin, None),
+            ClusterFact::Service(new) => self.services.set(&new.name, new.origin, Some(new)),
+            ClusterFact::ServiceGone(name, origin) => self.services.set(name, *origin, None),
+            ClusterFact::Node(node) => {
+                self.remove_node(&node.name);
+                for address in node.internal_ips.iter().chain(&node.addresses) {
+                    self.node_addresses.entry(*address).or_default().push(node.name.clone());
+                }
+                self.nodes.insert(node.name.clone(), node.clone());
+            }
+            ClusterFact::NodeGone(name) => self.remove_node(name),
+        }
+    }
+
+    /// Whether applying `fact` would change anything.
+    pub fn is_news(&self, fact: &ClusterFact) -> bool {
+        match fact {
+            ClusterFact::Pod(pod) => !self.pod_versions(&pod.name).contains(pod),
+            ClusterFact::PodGone(name, origin) => {
+                self.pod_versions(name).iter().any(|pod| pod.origin == *origin)
+            }
+            ClusterFact::Service(new) => !self.service_versions(&new.name).contains(new),
+            ClusterFact::ServiceGone(name, origin) => {
+                self.service_versions(name).iter().any(|service| service.origin == *origin)
+            }
+            ClusterFact::Node(node) => self.node(&node.name) != Some(node),
+            ClusterFact::NodeGone(name) => self.node(name).is_some(),
+        }
+    }
+
+    fn remove_node(&mut self, name: &str) {
+        let Some(node) = self.nodes.remove(name) else { return };
+        for address in node.internal_ips.iter().chain(&node.addresses) {
+            if let Some(names) = self.node_addresses.get_mut(address) {
+                names.retain(|other| other != name);
+                if names.is_empty() {
+                    self.node_addresses.remove(address);
+                }
+            }
+        }
+    }
+
+    /// Sets where a target without a namespace is looked for first.
+    pub fn prefer_namespace(&mut self, namespace: impl Into<String>) {
+        self.preferred_namespace = Some(namespace.into());
+    }
+
+    pub fn preferred_namespace(&self) -> Option<&str> {
+        self.preferred_namespace.as_deref()
+    }
+
+    pub fn pod(&self, name: &ObjectName) -> Option<&Pod> {
+        self.pods.get(name)
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.iter()
+    }
+
+    /// The pod that holds `address`; never one on the host's network.
+    pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
+        self.pods.claiming(&Key::Address(address.to_canonical())).next()
+    }
+
+    /// The name of the pod at `address`. An endpoint may give it before the pod itself is known.
+    pub fn pod_name_at(&self, address: IpAddr) -> Option<&ObjectName> {
+        let address = address.to_canonical();
+        self.pod_at(address).map(|pod| &pod.name).or_else(|| {
+            let service = self.services.claiming(&Key::Endpoint(address)).next()?;
+            let name = service.endpoints.iter().find(|it| it.address == address)?.pod.as_ref()?;
+            // A pod that is known, and not at this address, has moved or is on the host's network.
+            (self.pod(name).is_none() && self.node_at(address).is_none()).then_some(name)
+        })
+    }
+
+    /// The pod at the far end of one of the node's veths.
+    pub fn pod_behind(&self, interface: &str) -> Option<&Pod> {
+        self.pods.claiming(&Key::Interface(interface.into())).next()
+    }
+
+    pub fn service(&self, name: &ObjectName) -> Option<&Service> {
+        self.services.get(name)
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &Service> {
+        self.services.iter()
+    }
+
+    /// The service that `address` calls. A cluster IP names its service on any port. External and
+    /// load balancer addresses are shared, with nodes too, so there the port must match.
+    pub fn service_at(&self, address: SocketAddr, proto: u8) -> Option<&Service> {
+        let ip = address.ip().to_canonical();
+        let claimants = || self.services.claiming(&Key::Address(ip));
+        let is_cluster_ip = |service: &&Service| {
+            service.addresses.iter().find(|own| own.is_ipv4() == ip.is_ipv4()) == Some(&ip)
+        };
+        claimants()
+            .find(|service| service.port(address.port(), proto).is_some())
+            .or_else(|| claimants().find(is_cluster_ip).filter(|_| self.node_at(ip).is_none()))
+    }
+
+    pub fn service_on_node_port(&self, port: u16, proto: u8) -> Option<&Service> {
+        self.services.claiming(&Key::NodePort { port, proto }).next()
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.get(name)
+    }
+
+    pub fn node_at(&self, address: IpAddr) -> Option<&Node> {
+        self.nodes.get(self.node_addresses.get(&address.to_canonical())?.last()?)
+    }
+
+    /// All nodes, in order of name.
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values()
+    }
+
+    /// What each origin says of a pod, before merging.
+    pub fn pod_versions(&self, name: &ObjectName) -> &[Pod] {
+        self.pods.versions(name)
+    }
+
+    /// What each origin says of a service, before merging.
+    pub fn service_versions(&self, name: &ObjectName) -> &[Service] {
+        self.services.versions(name)
+    }
+}

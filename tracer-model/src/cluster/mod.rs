@@ -1,0 +1,15 @@
+//! Kubernetes' objects and names.
+//!
+//! [`ClusterFact`]s are plain data that captures store. A [`Directory`] indexes them, to name addresses
+//! and to turn a [`Target`] into [`Selector`]s, the same way live and in replay.
+
+mod directory;
+mod fact;
+mod target;
+
+pub use directory::{Directory, Selector, Unresolved, nearest::Nearest};
+pub use fact::{
+    ClusterFact, Endpoint, EndpointPort, Node, ObjectName, Origin, Pod, PortRef, Service,
+    ServicePort,
+};
+pub use target::{Query, Target, TargetError};

@@ -1,0 +1,104 @@
+//! The node's links, and what each is for.
+
+use std::borrow::Cow;
+
+use rustc_hash::FxHashSet;
+
+use super::Facts;
+use crate::{
+    net::IfIndex,
+    record::{Link, LinkKind, NeighbourState},
+};
+
+impl Facts {
+    pub(super) fn set_link(&mut self, link: &Link) {
+        // The kernel drops the IPv4 routes of a link that goes down without a word about each.
+        if !link.up && self.link(link.index).is_some_and(|known| known.up) {
+            self.remove_routes_through(link.index);
+        }
+        self.links.insert(link.index, link.clone());
+    }
+
+    pub(super) fn remove_link(&mut self, index: IfIndex) {
+        self.links.remove(&index);
+        self.remove_routes_through(index);
+        self.remove_addresses(|address| address.link == index);
+        self.neighbours.retain(|(link, _), _| *link != index);
+        self.tunnel_peers.retain(|(link, _), _| *link != index);
+    }
+
+    pub fn link(&self, index: IfIndex) -> Option<&Link> {
+        self.links.get(&index)
+    }
+
+    /// In the order of their indexes.
+    pub fn links(&self) -> Vec<&Link> {
+        let mut links: Vec<_> = self.links.values().collect();
+        links.sort_by_key(|link| link.index);
+        links
+    }
+
+    pub fn link_name(&self, index: IfIndex) -> Cow<'_, str> {
+        self.link(index).map_or_else(|| format!("if{}", index.get()).into(), |l| (&l.name).into())
+    }
+
+    pub fn link_is(&self, index: Option<IfIndex>, test: impl FnOnce(&LinkKind) -> bool) -> bool {
+        index.and_then(|index| self.link(index)).is_some_and(|link| test(&link.kind))
+    }
+
+    /// The bridge that a link is a port of.
+    pub fn bridge_of(&self, port: IfIndex) -> Option<&Link> {
+        self.link(self.link(port)?.master?).filter(|master| master.kind.is_bridge())
+    }
+
+    /// The link that routing and iptables know a link as: its bridge, if it is a port.
+    pub fn routed_link(&self, index: IfIndex) -> IfIndex {
+        self.bridge_of(index).map_or(index, |bridge| bridge.index)
+    }
+
+    /// Whether a packet that is sent on this link is seen no more on the node.
+    pub fn is_exit(&self, index: IfIndex) -> bool {
+        use LinkKind::*;
+        !self.link_is(Some(index), |kind| {
+            matches!(kind, Loopback | Bridge { .. } | Vxlan { .. } | Ipip)
+        })
+    }
+
+    pub fn is_pod_link(&self, index: IfIndex) -> bool {
+        self.pod_links().contains(&index)
+    }
+
+    /// A pair leads to a pod unless the node uses it as an uplink: by having a subnet of its own on it,
+    /// or by reaching a default gateway through it.
+    pub fn pod_links(&self) -> &FxHashSet<IfIndex> {
+        self.pod_links.get_or_init(|| {
+            let subnets = self.addresses().filter(|address| {
+                address.net.prefix_len() < address.net.max_prefix_len()
+                    && !super::networks::is_link_local(address.net.addr())
+            });
+            let defaults = self.routes().filter(|route| route.to.prefix_len() == 0);
+            let uplinks: FxHashSet<_> = subnets
+                .map(|address| address.link)
+                .chain(defaults.filter_map(|r| r.link))
+                .collect();
+            let pairs = self.links.values().filter(|link| link.kind == LinkKind::Pair);
+            pairs.map(|link| link.index).filter(|index| !uplinks.contains(index)).collect()
+        })
+    }
+
+    /// The tunnel's remote end for packets that a tunnel device sends to this next hop.
+    pub fn remote_for(
+        &self,
+        link: IfIndex,
+        next_hop: std::net::IpAddr,
+    ) -> Option<std::net::IpAddr> {
+        match self.link(link)?.kind {
+            LinkKind::Ipip => Some(next_hop),
+            LinkKind::Vxlan { remote, .. } => match self.neighbour(link, next_hop) {
+                Some(NeighbourState::Resolved(mac)) => self.tunnel_peer(link, mac).or(remote),
+                _ => remote,
+            },
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! What the records so far say of the node. Pure: it asks the kernel nothing.
+
+mod links;
+mod names;
+mod networks;
+mod routes;
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use ipnet::IpNet;
+pub use networks::PodNetworks;
+pub use routes::{RouteLookup, RouteQuery};
+use rustc_hash::FxHashMap;
+
+use crate::{
+    cluster::{ClusterFact, Directory},
+    net::{Endpoint, IfIndex, Mac},
+    record::{
+        Address, Fact, Link, Neighbour, NeighbourState, PolicyRule, Route, RouteTable,
+        VirtualService,
+    },
+};
+
+#[derive(Default)]
+pub struct Facts {
+    links: FxHashMap<IfIndex, Link>,
+    /// Each of the node's addresses, on every link that has it.
+    addresses: FxHashMap<IpAddr, Vec<Address>>,
+    /// The routes to each network, the preferred one first.
+    routes: BTreeMap<(RouteTable, IpNet), Vec<Route>>,
+    policy_rules: Vec<PolicyRule>,
+    neighbours: BTreeMap<(IfIndex, IpAddr), NeighbourState>,
+    tunnel_peers: BTreeMap<(IfIndex, Mac), IpAddr>,
+    settings: BTreeMap<String, String>,
+    virtual_services: FxHashMap<Endpoint, VirtualService>,
+    cluster_cidrs: Vec<IpNet>,
+    /// The links that lead to pods. Worked out on first use after a change.
+    pod_links: std::cell::OnceCell<rustc_hash::FxHashSet<IfIndex>>,
+    pub cluster: Directory,
+}
+
+impl Facts {
+    pub fn apply(&mut self, fact: &Fact) {
+        match fact {
+            Fact::Link(link) => self.set_link(link),
+            Fact::LinkGone(index) => self.remove_link(*index),
+            Fact::Address(address) => {
+                let same = self.addresses.entry(address.net.addr()).or_default();
+                same.retain(|other| other != address);
+                same.push(*address);
+            }
+            Fact::AddressGone(address) => self.remove_addresses(|other| other == address),
+            Fact::Route(route) => self.set_route(route),
+            Fact::RouteGone(route) => self.remove_route(route),
+            Fact::PolicyRules(rules) => self.policy_rules.clone_from(rules),
+            Fact::Neighbour(Neighbour { link, address, state: NeighbourState::Gone }) => {
+                self.neighbours.remove(&(*link, *address));
+            }
+            Fact::Neighbour(Neighbour { link, address, state }) => {
+                self.neighbours.insert((*link, *address), *state);
+            }
+            Fact::TunnelPeer(peer) => {
+                self.tunnel_peers.insert((peer.link, peer.mac), peer.remote);
+            }
+            Fact::TunnelPeerGone(peer) => {
+                if self.tunnel_peer(peer.link, peer.mac) == Some(peer.remote) {
+                    self.tunnel_peers.remove(&(peer.link, peer.mac));
+                }
+            }
+            Fact::Setting { name, value } => {
+                self.settings.insert(name.clone(), value.clone());
+            }
+            Fact::VirtualService(service) => {
+                self.virtual_services.insert(service.address, service.clone());
+            }
+            Fact::ClusterCidrs(cidrs) => self.cluster_cidrs.clone_from(cidrs),
+            Fact::Cluster(fact) => self.cluster.apply(fact),
+        }
+        if changes_layout(fact) {
+            self.pod_links.take();
+        }
+    }
+
+    /// Whether applying this would change nothing, as far as is cheap to tell.
+    pub fn knows(&self, fact: &Fact) -> bool {
+        match fact {
+            Fact::Link(link) => self.links.get(&link.index) == Some(link),
+            Fact::Address(address) => {
+                self.addresses.get(&address.net.addr()).is_some_and(|same| same.contains(address))
+            }
+            Fact::Route(route) => {
+                self.routes.get(&(route.table, route.to)).is_some_and(|same| same.contains(route))
+            }
+            Fact::PolicyRules(rules) => self.policy_rules == *rules,
+            Fact::Neighbour(neighbour) => {
+                let known = self.neighbour(neighbour.link, neighbour.address);
+                known.unwrap_or(NeighbourState::Gone) == neighbour.state
+            }
+            Fact::TunnelPeer(peer) => self.tunnel_peer(peer.link, peer.mac) == Some(peer.remote),
+            Fact::Setting { name, value } => self.setting(name) == Some(value),
+            Fact::VirtualService(service) => self.virtual_service(service.address) == Some(service),
+            Fact::ClusterCidrs(cidrs) => self.cluster_cidrs == *cidrs,
+            Fact::Cluster(ClusterFact::Pod(pod)) => {
+                self.cluster.pod_versions(&pod.name).contains(pod)
+            }
+            Fact::Cluster(ClusterFact::Service(service)) => {
+                self.cluster.service_versions(&service.name).contains(service)
+            }
+            Fact::Cluster(ClusterFact::Node(node)) => self.cluster.node(&node.name) == Some(node),
+            _ => false,
+        }
+    }
+
+    fn remove_addresses(&mut self, gone: impl Fn(&Address) -> bool) {
+        self.addresses.retain(|_, same| {
+            same.retain(|address| !gone(address));
+            !same.is_empty()
+        });
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = &Address> {
+        self.addresses.values().flatten()
+    }
+
+    /// Whether the address is one of the node's own.
+    pub fn is_local(&self, address: IpAddr) -> bool {
+        address.is_loopback() || self.addresses.contains_key(&address)
+    }
+
+    pub fn neighbour(&self, link: IfIndex, address: IpAddr) -> Option<NeighbourState> {
+        self.neighbours.get(&(link, address)).copied()
+    }
+
+    pub fn neighbours(&self) -> impl Iterator<Item = Neighbour> {
+        self.neighbours.iter().map(|(&(link, address), &state)| Neighbour { link, address, state })
+    }
+
+    pub fn tunnel_peer(&self, link: IfIndex, mac: Mac) -> Option<IpAddr> {
+        self.tunnel_peers.get(&(link, mac)).copied()
+    }
+
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        self.settings.get(name).map(String::as_str)
+    }
+
+    pub fn settings(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.settings.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    pub fn number(&self, setting: &str) -> Option<u64> {
+        self.setting(setting)?.parse().ok()
+    }
+
+    pub fn virtual_service(&self, address: Endpoint) -> Option<&VirtualService> {
+        self.virtual_services.get(&address)
+    }
+}
+
+/// Whether a fact can change which links lead to pods.
+pub fn changes_layout(fact: &Fact) -> bool {
+    matches!(
+        fact,
+        Fact::Link(_)
+            | Fact::LinkGone(_)
+            | Fact::Address(_)
+            | Fact::AddressGone(_)
+            | Fact::Route(_)
+            | Fact::RouteGone(_)
+    )
+}
+
+/// The name of a link's own sysctl. As `sysctl` spells it, a dot in the link's name is a slash.
+pub fn link_setting(ipv6: bool, link: &str, name: &str) -> String {
+    format!("net.ipv{}.conf.{}.{name}", if ipv6 { 6 } else { 4 }, link.replace('.', "/"))
+}

@@ -1,0 +1,179 @@
+//! Routing, as the kernel would do it from the routes and policy rules that are known.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::Facts;
+use crate::{
+    net::IfIndex,
+    record::{PolicyAction, PolicyRule, Route, RouteKind, RouteTable},
+};
+
+#[derive(Clone, Copy)]
+pub struct RouteQuery {
+    pub to: IpAddr,
+    pub from: Option<IpAddr>,
+    pub in_link: Option<IfIndex>,
+    pub mark: u32,
+}
+
+impl RouteQuery {
+    pub fn to(to: IpAddr) -> Self {
+        Self { to, from: None, in_link: None, mark: 0 }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct RouteLookup<'a> {
+    /// The policy rule that decided, unless it is the one that looks in the main table for everything.
+    pub rule: Option<&'a PolicyRule>,
+    pub route: Option<&'a Route>,
+}
+
+impl RouteLookup<'_> {
+    /// `None` if there is no route at all.
+    pub fn kind(&self) -> Option<RouteKind> {
+        match self.rule.map(|rule| rule.action) {
+            Some(PolicyAction::Refuse(kind)) => Some(kind),
+            _ => self.route.map(|route| route.kind),
+        }
+    }
+
+    pub fn link(&self) -> Option<IfIndex> {
+        self.route.filter(|route| route.kind == RouteKind::Unicast)?.link
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.route.is_some_and(|route| route.to.prefix_len() == 0)
+    }
+
+    pub fn next_hop(&self, to: IpAddr) -> IpAddr {
+        self.route.and_then(|route| route.gateway).unwrap_or(to)
+    }
+}
+
+impl Facts {
+    pub(super) fn set_route(&mut self, route: &Route) {
+        let same = self.routes.entry((route.table, route.to)).or_default();
+        same.retain(|other| other.metric != route.metric);
+        same.insert(same.partition_point(|other| other.metric < route.metric), route.clone());
+    }
+
+    pub(super) fn remove_route(&mut self, route: &Route) {
+        let key = (route.table, route.to);
+        if let Some(same) = self.routes.get_mut(&key) {
+            same.retain(|other| (other.metric, other.link) != (route.metric, route.link));
+            if same.is_empty() {
+                self.routes.remove(&key);
+            }
+        }
+    }
+
+    pub(super) fn remove_routes_through(&mut self, link: IfIndex) {
+        self.routes.retain(|_, same| {
+            same.retain(|route| route.link != Some(link));
+            !same.is_empty()
+        });
+    }
+
+    pub fn routes(&self) -> impl Iterator<Item = &Route> {
+        self.routes.values().flatten()
+    }
+
+    pub fn route(&self, query: RouteQuery) -> RouteLookup<'_> {
+        let mut rules =
+            self.policy_rules.iter().filter(|rule| rule.ipv6 == query.to.is_ipv6()).peekable();
+        if rules.peek().is_none() {
+            return RouteLookup { rule: None, route: self.main_route(query.to) };
+        }
+        let decision = rules.filter(|rule| self.selects(rule, query)).find_map(|rule| {
+            let PolicyAction::Lookup(table) = rule.action else {
+                return Some(RouteLookup { rule: Some(rule), route: None });
+            };
+            let route = self.longest(table, query.to).filter(|route| {
+                let length = u32::from(route.to.prefix_len());
+                route.kind != RouteKind::Throw && rule.suppress_length.is_none_or(|up| length > up)
+            })?;
+            Some(RouteLookup {
+                rule: (table != RouteTable::MAIN).then_some(rule),
+                route: Some(route),
+            })
+        });
+        decision.unwrap_or_default()
+    }
+
+    /// The route that the main table has, whatever the policy rules say.
+    pub fn main_route(&self, to: IpAddr) -> Option<&Route> {
+        self.longest(RouteTable::MAIN, to)
+    }
+
+    fn longest(&self, table: RouteTable, to: IpAddr) -> Option<&Route> {
+        std::iter::successors(Some(IpNet::from(to)), IpNet::supernet)
+            .find_map(|net| self.routes.get(&(table, net))?.first())
+    }
+
+    fn selects(&self, rule: &PolicyRule, query: RouteQuery) -> bool {
+        let in_link = || query.in_link.map_or("lo".into(), |link| self.link_name(link));
+        let matches = rule.to.is_none_or(|net| net.contains(&query.to))
+            && rule.from.is_none_or(|net| query.from.is_some_and(|from| net.contains(&from)))
+            && rule.in_link.as_deref().is_none_or(|name| name == in_link())
+            && rule.mark.is_none_or(|(value, mask)| (query.mark ^ value) & mask == 0);
+        !rule.opaque && matches != rule.inverted
+    }
+
+    /// Much as `ip route` prints it.
+    pub fn route_text(&self, route: &Route) -> String {
+        let to = match route.to.prefix_len() {
+            0 => "default".to_owned(),
+            _ => route.to.to_string(),
+        };
+        let forwards = route.kind == RouteKind::Unicast;
+        let words = [
+            (!forwards).then(|| kind_name(route.kind).to_owned()),
+            Some(to),
+            route.gateway.map(|gateway| format!("via {gateway}")),
+            route.link.filter(|_| forwards).map(|link| format!("dev {}", self.link_name(link))),
+            route.source.map(|source| format!("src {source}")),
+            route.mtu.map(|mtu| format!("mtu {mtu}")),
+            (route.table != RouteTable::MAIN).then(|| format!("table {}", route.table.0)),
+        ];
+        words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    }
+
+    pub fn decision_text(&self, decision: RouteLookup<'_>) -> String {
+        match (decision.route.map(|route| self.route_text(route)), decision.rule.map(rule_text)) {
+            (Some(route), Some(rule)) => format!("{route} (by ip rule {rule})"),
+            (Some(route), None) => route,
+            (None, Some(rule)) => format!("ip rule {rule}"),
+            (None, None) => "no route".to_owned(),
+        }
+    }
+}
+
+fn kind_name(kind: RouteKind) -> &'static str {
+    match kind {
+        RouteKind::Unicast => "unicast",
+        RouteKind::Local => "local",
+        RouteKind::Blackhole => "blackhole",
+        RouteKind::Unreachable => "unreachable",
+        RouteKind::Prohibit => "prohibit",
+        RouteKind::Throw => "throw",
+    }
+}
+
+fn rule_text(rule: &PolicyRule) -> String {
+    let words = [
+        Some(format!("{}:", rule.priority)),
+        rule.inverted.then(|| "not".to_owned()),
+        Some(rule.from.map_or("from all".to_owned(), |net| format!("from {net}"))),
+        rule.to.map(|net| format!("to {net}")),
+        rule.mark.map(|(value, mask)| format!("fwmark {value:#x}/{mask:#x}")),
+        rule.in_link.as_ref().map(|name| format!("iif {name}")),
+        Some(match rule.action {
+            PolicyAction::Lookup(table) => format!("lookup {}", table.0),
+            PolicyAction::Refuse(kind) => kind_name(kind).to_owned(),
+        }),
+    ];
+    words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,15 @@
+//! Records, packet headers and causes: the plain data that viptrace's other crates pass to each other.
+//!
+//! Nothing here does I/O or words a finding. The crate is internal to viptrace, and its Rust interface
+//! may change at any time.
+
+pub mod cluster;
+pub mod facts;
+pub mod filter;
+pub mod net;
+pub mod packet;
+pub mod recent;
+pub mod record;
+pub mod rule;
+pub mod text;
+pub mod time;

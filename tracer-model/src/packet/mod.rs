@@ -1,0 +1,145 @@
+//! Reads a packet's headers. Any bytes give a result or `None`, never a panic.
+
+mod dns;
+mod icmp;
+mod ip;
+mod transport;
+
+pub use dns::Dns;
+pub use icmp::{IcmpError, IcmpMeaning};
+pub use ip::{Fragment, Ip};
+use serde::Serialize;
+pub use transport::{TcpFlags, Transport};
+
+use crate::net::{Mac, Proto, Tuple};
+
+const DNS_PORT: u16 = 53;
+/// The UDP, VXLAN and Ethernet headers before an inner packet.
+const VXLAN_OVERHEAD: usize = 30;
+
+/// A packet's headers; for a tunnel packet, those of the packet inside.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Headers {
+    pub tuple: Tuple,
+    pub transport: Transport,
+    pub tunnel: Option<Tunnel>,
+    pub fragment: Fragment,
+    /// IPv4's identifier, or that of an IPv6 fragment.
+    pub id: u32,
+    pub ttl: u8,
+    /// From the IP header on.
+    pub length: u32,
+    /// The bytes after the transport header.
+    pub payload: u32,
+    /// Where in the captured bytes the headers end.
+    pub end: u16,
+}
+
+/// The packet around a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tunnel {
+    pub outer: Tuple,
+    pub kind: TunnelKind,
+    /// The bytes that it adds.
+    pub overhead: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum TunnelKind {
+    Vxlan { vni: u32, to_mac: Mac },
+    Ipip,
+}
+
+impl TunnelKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Vxlan { .. } => "vxlan",
+            Self::Ipip => "ipip",
+        }
+    }
+}
+
+impl Headers {
+    /// `inner_at` is where the probe, which knows the node's VXLAN ports, found an inner packet.
+    pub fn parse(bytes: &[u8], inner_at: Option<u16>, length_kib: u16) -> Option<Self> {
+        let inner_at = inner_at.map(usize::from);
+        let mut headers = Self::through_tunnel(bytes, 0, inner_at, u32::from(length_kib) << 10)?;
+        if let Transport::Error(error) = &mut headers.transport
+            && let Some(quoted) = Self::through_tunnel(bytes, headers.end.into(), inner_at, 0)
+        {
+            error.about = Some(quoted.tuple);
+            error.about_tunnel = quoted.tunnel.is_some();
+            headers.end = quoted.end;
+        }
+        Some(headers)
+    }
+
+    fn through_tunnel(bytes: &[u8], at: usize, inner_at: Option<usize>, size: u32) -> Option<Self> {
+        let (outer, transport_at) = Self::layer(bytes, at, size)?;
+        let inner = inner_at.and_then(|inner_at| {
+            let kind = match (outer.tuple.proto, inner_at.checked_sub(transport_at)?) {
+                (Proto::IPIP | Proto::IPV6, 0) => TunnelKind::Ipip,
+                (Proto::UDP, VXLAN_OVERHEAD) => TunnelKind::Vxlan {
+                    vni: u32::from_be_bytes(field(bytes, transport_at + 12)?) >> 8,
+                    to_mac: Mac(field(bytes, transport_at + 16)?),
+                },
+                _ => return None,
+            };
+            let tunnel = Tunnel { outer: outer.tuple, kind, overhead: (inner_at - at) as u16 };
+            Some(Self { tunnel: Some(tunnel), ..Self::layer(bytes, inner_at, size)?.0 })
+        });
+        Some(inner.unwrap_or(outer))
+    }
+
+    /// One IP header and what it carries, and where the latter starts.
+    fn layer(bytes: &[u8], at: usize, size: u32) -> Option<(Self, usize)> {
+        let ip = Ip::parse(bytes.get(at..)?)?;
+        let transport_at = at + ip.header_length;
+        let rest = bytes.get(transport_at..).filter(|_| !ip.fragment.is_later());
+        let (transport, sport, dport, header_length) = transport::parse(ip.proto, rest);
+        let length = if ip.length == 0 { size } else { ip.length };
+        let headers = Self {
+            tuple: Tuple { proto: ip.proto, src: ip.src, sport, dst: ip.dst, dport },
+            transport,
+            tunnel: None,
+            fragment: ip.fragment,
+            id: ip.id,
+            ttl: ip.ttl,
+            length,
+            payload: length.saturating_sub((ip.header_length + header_length) as u32),
+            end: (transport_at + header_length).min(bytes.len()).try_into().ok()?,
+        };
+        Some((headers, transport_at))
+    }
+
+    pub fn error(&self) -> Option<&IcmpError> {
+        match &self.transport {
+            Transport::Error(error) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// The flow that it belongs to, in the direction that it travels.
+    pub fn flow(&self) -> Tuple {
+        self.error().and_then(|error| error.about).map_or(self.tuple, Tuple::reversed)
+    }
+
+    pub fn is_dns(&self) -> bool {
+        matches!(self.tuple.proto, Proto::TCP | Proto::UDP)
+            && (self.tuple.sport == DNS_PORT || self.tuple.dport == DNS_PORT)
+    }
+
+    /// The DNS message in the bytes that these headers came from.
+    pub fn dns(&self, bytes: &[u8]) -> Option<Dns> {
+        // Over TCP, a message follows its length.
+        let skip = if self.tuple.proto == Proto::TCP { 2 } else { 0 };
+        self.is_dns().then(|| Dns::parse(bytes.get(usize::from(self.end) + skip..)?))?
+    }
+}
+
+fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
+    bytes.get(at..)?.first_chunk().copied()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,207 @@
+//! Facts about the node. Each replaces what was known of the same thing.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    cluster::ClusterFact,
+    net::{Endpoint, IfIndex, Mac},
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fact {
+    Link(Link),
+    LinkGone(IfIndex),
+    Address(Address),
+    AddressGone(Address),
+    Route(Route),
+    RouteGone(Route),
+    /// All of them, in order.
+    PolicyRules(Vec<PolicyRule>),
+    Neighbour(Neighbour),
+    TunnelPeer(TunnelPeer),
+    TunnelPeerGone(TunnelPeer),
+    /// A sysctl.
+    Setting {
+        name: String,
+        value: String,
+    },
+    VirtualService(VirtualService),
+    /// The pod ranges that kube-proxy's rules name.
+    ClusterCidrs(Vec<IpNet>),
+    Cluster(ClusterFact),
+}
+
+impl Fact {
+    /// Whether it says that something is no more.
+    pub fn is_removal(&self) -> bool {
+        use ClusterFact::{NodeGone, PodGone, ServiceGone};
+        matches!(
+            self,
+            Self::LinkGone(_)
+                | Self::AddressGone(_)
+                | Self::RouteGone(_)
+                | Self::TunnelPeerGone(_)
+                | Self::Neighbour(Neighbour { state: NeighbourState::Gone, .. })
+                | Self::Cluster(PodGone(..) | ServiceGone(..) | NodeGone(_))
+        )
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Link {
+    pub index: IfIndex,
+    pub name: String,
+    pub kind: LinkKind,
+    /// Its packets start with an Ethernet header.
+    pub ethernet: bool,
+    pub up: bool,
+    pub mtu: u32,
+    pub mac: Option<Mac>,
+    pub promiscuous: bool,
+    pub master: Option<IfIndex>,
+    /// For a bridge's port, its hairpin mode.
+    pub hairpin: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LinkKind {
+    Loopback,
+    /// With the bridge's own switches that pass its traffic to iptables and ip6tables.
+    Bridge {
+        calls_iptables: bool,
+        calls_ip6tables: bool,
+    },
+    /// A veth or netkit whose other end is in another namespace.
+    Pair,
+    Vxlan {
+        vni: u32,
+        port: u16,
+        local: Option<IpAddr>,
+        remote: Option<IpAddr>,
+    },
+    /// IP in IP, in either family.
+    Ipip,
+    /// A tunnel whose outer packets are not read: WireGuard, Geneve, GRE.
+    OpaqueTunnel,
+    /// Holds addresses and carries nothing.
+    Dummy,
+    Other,
+}
+
+impl LinkKind {
+    pub fn is_bridge(&self) -> bool {
+        matches!(self, Self::Bridge { .. })
+    }
+
+    pub fn is_tunnel(&self) -> bool {
+        matches!(self, Self::Vxlan { .. } | Self::Ipip | Self::OpaqueTunnel)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Address {
+    pub link: IfIndex,
+    /// The address, with its subnet's length.
+    pub net: IpNet,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Route {
+    pub table: RouteTable,
+    pub to: IpNet,
+    pub kind: RouteKind,
+    pub metric: u32,
+    /// Of a route with several next hops, the first.
+    pub link: Option<IfIndex>,
+    pub gateway: Option<IpAddr>,
+    pub source: Option<IpAddr>,
+    pub mtu: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RouteTable(pub u32);
+
+impl RouteTable {
+    pub const MAIN: Self = Self(254);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RouteKind {
+    Unicast,
+    /// To the node itself, broadcast and multicast included.
+    Local,
+    Blackhole,
+    Unreachable,
+    Prohibit,
+    Throw,
+}
+
+/// An `ip rule`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PolicyRule {
+    pub ipv6: bool,
+    pub priority: u32,
+    pub inverted: bool,
+    pub from: Option<IpNet>,
+    pub to: Option<IpNet>,
+    pub in_link: Option<String>,
+    /// Value and mask.
+    pub mark: Option<(u32, u32)>,
+    /// Routes with this prefix length or less are passed over.
+    pub suppress_length: Option<u32>,
+    /// It has a selector that is not read here, and is taken not to match.
+    pub opaque: bool,
+    pub action: PolicyAction,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PolicyAction {
+    Lookup(RouteTable),
+    Refuse(RouteKind),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Neighbour {
+    pub link: IfIndex,
+    pub address: IpAddr,
+    pub state: NeighbourState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum NeighbourState {
+    Resolved(Mac),
+    Resolving,
+    Failed,
+    Gone,
+}
+
+/// Where a VXLAN device sends the frames for one MAC address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TunnelPeer {
+    pub link: IfIndex,
+    pub mac: Mac,
+    pub remote: IpAddr,
+}
+
+/// An IPVS service.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VirtualService {
+    pub address: Endpoint,
+    pub scheduler: String,
+    pub servers: Vec<RealServer>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RealServer {
+    pub address: Endpoint,
+    /// At 0 it gets no new connections.
+    pub weight: u32,
+}

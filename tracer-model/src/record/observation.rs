@@ -1,0 +1,211 @@
+//! A packet, as one probe saw it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    net::{IfIndex, Mac, Tuple},
+    packet::Headers,
+    rule::{Explanation, NatExplanation},
+    time::Time,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Observation {
+    pub context: Context,
+    /// The packet from its IP header on, cut after its headers unless more was asked for.
+    pub bytes: Bytes,
+    /// Parsed from `bytes`.
+    pub headers: Headers,
+}
+
+impl Observation {
+    /// `None` if the bytes are no IP packet.
+    pub fn new(context: Context, bytes: Bytes) -> Option<Self> {
+        let headers = Headers::parse(&bytes, context.inner_at, context.length_kib)?;
+        Some(Self { context, bytes, headers })
+    }
+}
+
+/// Where a packet was, and what the kernel knew of it there.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Context {
+    pub time: Time,
+    pub point: Point,
+    pub buffer: BufferId,
+    /// The packet's device; for a packet inside a pod, the node's end of the pod's link.
+    pub link: Option<IfIndex>,
+    /// The link that it last came in by. None if the node sent it.
+    pub in_link: Option<IfIndex>,
+    /// Where its route leads. Not known at ingress and egress.
+    pub route_link: Option<IfIndex>,
+    pub mark: u32,
+    pub macs: Option<Macs>,
+    /// The payload of each segment that it will be cut into, or 0.
+    pub gso_size: u16,
+    /// Its length in whole KiB, for a packet too long for its IP header to say.
+    pub length_kib: u16,
+    /// Where in the bytes a tunnel's inner IP header starts.
+    pub inner_at: Option<u16>,
+    pub tracking: Tracking,
+    /// What the ruleset says of the flow's NAT. Given when its entry or the ruleset is new.
+    pub nat: Option<Arc<NatExplanation>>,
+}
+
+impl Context {
+    /// Of a packet about which nothing else is known.
+    pub fn bare(time: Time, point: Point, buffer: BufferId) -> Self {
+        let (link, in_link, route_link, mark, macs) = Default::default();
+        let (gso_size, length_kib, inner_at, nat) = Default::default();
+        let tracking = Tracking::None;
+        Self {
+            time,
+            point,
+            buffer,
+            link,
+            in_link,
+            route_link,
+            mark,
+            macs,
+            gso_size,
+            length_kib,
+            inner_at,
+            tracking,
+            nat,
+        }
+    }
+}
+
+/// Tells the kernel's buffers apart. One is reused as soon as it is free, and means nothing on another
+/// node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct BufferId(pub u64);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Macs {
+    pub dst: Mac,
+    pub src: Mac,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Point {
+    Ingress,
+    Egress,
+    Drop(Arc<Dropped>),
+    /// An nftables rule dropped, rejected or translated it.
+    Rule(Arc<Explanation>),
+    /// Conntrack objected, in these words. It may accept the packet all the same.
+    Objection(Arc<str>),
+    /// Its conntrack entry met another with the same tuple.
+    Clash,
+    /// A bridge did not know its destination, and copied it to every port.
+    Flood,
+    /// IPVS is about to rewrite it.
+    Ipvs,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Dropped {
+    /// The kernel's name for the reason, without its prefix. None if it gave none.
+    pub reason: Option<String>,
+    /// The kernel function that freed the packet.
+    pub function: Option<String>,
+    pub in_pod: bool,
+    /// Conntrack had just found its table full.
+    pub table_full: bool,
+    /// The rule that dropped it, worked out from the ruleset where no probe saw one.
+    pub rule: Option<Explanation>,
+    /// How many entries held a source port that the packet's own entry could have used.
+    pub ports_taken: Option<u32>,
+}
+
+impl Dropped {
+    pub fn reason_is(&self, names: &[&str]) -> bool {
+        self.reason.as_deref().is_some_and(|reason| names.contains(&reason))
+    }
+
+    /// Whether the freeing function's name starts with one of these.
+    pub fn freed_in(&self, prefixes: &[&str]) -> bool {
+        let function = self.function.as_deref().unwrap_or_default().trim_start_matches('_');
+        prefixes.iter().any(|prefix| function.starts_with(prefix))
+    }
+
+    pub fn by_netfilter(&self) -> bool {
+        let is_unnamed = self.freed_in(&["nf_hook_slow", "nft_do_chain"]) || self.by_queue();
+        self.reason_is(&["NETFILTER_DROP"]) || (self.reason.is_none() && is_unnamed)
+    }
+
+    /// Whether a rule sent it to a program's queue, and it got no further.
+    pub fn by_queue(&self) -> bool {
+        self.freed_in(&["nf_queue", "nf_reinject", "nfqnl_reinject"])
+    }
+
+    /// Whether the frame was addressed to another machine, as what floods and promiscuous bridges copy is.
+    pub fn misaddressed(&self) -> bool {
+        self.reason_is(&["OTHERHOST"])
+            || (self.reason.is_none() && self.freed_in(&["ip_rcv_core", "ip6_rcv_core"]))
+    }
+
+    /// Whether it got as far as its receiver's transport layer, which also frees packets that it has
+    /// acted on.
+    pub fn at_socket(&self) -> bool {
+        const FUNCTIONS: &[&str] = &[
+            "tcp_",
+            "udp",
+            "icmp",
+            "ping_",
+            "sctp_",
+            "raw",
+            "sk_stream",
+            "inet_sock",
+            "skb_queue",
+        ];
+        let reason = self.reason.as_deref().unwrap_or_default();
+        let by_reason = ["TCP_", "UDP_", "SOCKET_", "NO_SOCKET", "QUEUE_PURGE"];
+        let in_tunnel = self.freed_in(&["udp_tunnel"]);
+        by_reason.iter().any(|prefix| reason.starts_with(prefix))
+            || (self.freed_in(FUNCTIONS) && !in_tunnel)
+    }
+}
+
+/// What conntrack made of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Tracking {
+    /// Conntrack has not seen it, or found it invalid.
+    None,
+    /// A rule exempted it.
+    Untracked,
+    Entry(Entry),
+}
+
+impl Tracking {
+    pub fn entry(&self) -> Option<&Entry> {
+        match self {
+            Self::Entry(entry) => Some(entry),
+            Self::None | Self::Untracked => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub state: EntryState,
+    /// The packet travels in the entry's reply direction.
+    pub is_reply: bool,
+    /// The entry is in the table. Until then it belongs to this packet alone.
+    pub confirmed: bool,
+    pub original: Tuple,
+    pub reply: Tuple,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum EntryState {
+    New,
+    Established,
+    Related,
+}

@@ -1,0 +1,172 @@
+//! The answer to "which rule did this?", as captures store it.
+
+use std::{fmt, net::SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+/// The tool that manages a table, and in whose syntax its rules are printed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Backend {
+    IptablesNft,
+    IptablesLegacy,
+    Nftables,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::IptablesNft => "iptables-nft",
+            Self::IptablesLegacy => "iptables-legacy",
+            Self::Nftables => "nftables",
+        })
+    }
+}
+
+/// The kind of traffic that a table sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Family {
+    Ip,
+    Ip6,
+    Inet,
+    Bridge,
+    Netdev,
+    Arp,
+}
+
+impl Family {
+    /// The family for one of the kernel's `NFPROTO_*` numbers.
+    pub fn from_nfproto(nfproto: u8) -> Option<Self> {
+        [Self::Ip, Self::Ip6, Self::Inet, Self::Bridge, Self::Netdev, Self::Arp]
+            .into_iter()
+            .find(|family| family.nfproto() == nfproto)
+    }
+
+    /// The kernel's `NFPROTO_*` number.
+    pub fn nfproto(self) -> u8 {
+        match self {
+            Self::Inet => 1,
+            Self::Ip => 2,
+            Self::Arp => 3,
+            Self::Netdev => 5,
+            Self::Bridge => 7,
+            Self::Ip6 => 10,
+        }
+    }
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Ip => "ip",
+            Self::Ip6 => "ip6",
+            Self::Inet => "inet",
+            Self::Bridge => "bridge",
+            Self::Netdev => "netdev",
+            Self::Arp => "arp",
+        })
+    }
+}
+
+/// Counts the versions of the ruleset that one rulebook has read, from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Generation(pub u64);
+
+/// A rule, or a chain's policy, in print.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Rule {
+    pub chain: String,
+    /// `-A CHAIN …` or nft's syntax; for a policy, `-P FORWARD DROP` or `policy drop`.
+    pub text: String,
+    pub comment: Option<String>,
+}
+
+/// What a rule does to a packet that it matches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Accept,
+    Drop,
+    Reject,
+    /// Includes REDIRECT.
+    Dnat,
+    /// Includes MASQUERADE.
+    Snat,
+    Notrack,
+    Queue,
+    Other,
+}
+
+/// kube-proxy's reason to refuse or drop a packet.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct NoEndpoints {
+    /// `namespace/name:port`, or `namespace/name` if the port has no name.
+    pub service: String,
+    /// The service has endpoints, but its traffic policy is Local and none is on this node.
+    pub local_only: bool,
+}
+
+/// A deciding rule and the way to it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Trail {
+    pub backend: Backend,
+    pub family: Family,
+    pub table: String,
+    /// The jump and goto rules that led there, base chain first.
+    pub jumps: Vec<Rule>,
+    pub rule: Rule,
+    /// No rule decided: `rule` is the base chain's policy.
+    pub policy: bool,
+    pub action: Action,
+    /// The rule, or a jump to it, matches conntrack state INVALID and not NEW.
+    pub on_invalid: bool,
+    /// The source ports that an SNAT rule is limited to.
+    pub snat_ports: Option<(u16, u16)>,
+    pub random_fully: bool,
+    pub no_endpoints: Option<NoEndpoints>,
+}
+
+impl Trail {
+    /// Where the rule is, such as `nat/KUBE-SERVICES`.
+    pub fn place(&self) -> String {
+        format!("{}/{}", self.table, self.rule.chain)
+    }
+
+    /// The chains from the base chain to the rule's.
+    pub fn chains(&self) -> impl Iterator<Item = &str> {
+        self.jumps.iter().chain([&self.rule]).map(|rule| rule.chain.as_str())
+    }
+}
+
+/// How a rule came to be named.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Basis {
+    /// The kernel reported the rule.
+    Observed,
+    /// It was worked out from the ruleset and its counters.
+    Inferred,
+}
+
+/// The rule behind one verdict.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Explanation {
+    pub basis: Basis,
+    pub generation: Generation,
+    pub trail: Trail,
+    /// The likeliest other possibilities, when the evidence does not settle it.
+    pub candidates: Vec<Trail>,
+}
+
+/// The rules behind a flow's address translation.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct NatExplanation {
+    pub dnat: Option<Explanation>,
+    pub snat: Option<Explanation>,
+    /// Every destination that today's rules could send the flow to, its original one included if
+    /// it may pass with no DNAT. `None` if that cannot be determined.
+    pub offered: Option<Vec<SocketAddr>>,
+    /// When there was no SNAT: the RETURN or ACCEPT rule that exempted the flow by its addresses.
+    pub snat_skipped: Option<Trail>,
+}

@@ -4,13 +4,15 @@
 use std::io::Cursor;
 
 use tracer_capture::Reader;
-use viptrace::{render::Text, story::{self, Options, Source}};
+use tracer_output::Text;
+use viptrace::replay::{self, Source};
+use tracer_analysis::Options;
 use tracer_model::text::printable;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let source = Source::file("input", Reader::new(Cursor::new(bytes.to_vec())));
     let mut screen = Vec::new();
     let mut out = Text::new(&mut screen, false, true, jiff::tz::TimeZone::UTC);
-    story::tell(vec![source], &Options::default(), &mut out, &mut |_| ()).expect("memory has room");
+    replay::run(vec![source], Options::default(), &mut out, &mut |_| ()).expect("memory has room");
     assert!(String::from_utf8_lossy(&screen).lines().all(|line| printable(line) == line));
 });

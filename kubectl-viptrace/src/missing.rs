@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::BTreeMap};
 
-use tracer_model::record::MissingProbe;
+use tracer_model::record::{MissingProbe, Site};
 use viptrace::cli::console;
 
 /// Each node's reason.
@@ -22,14 +22,11 @@ impl Missing {
         all.insert(node.to_owned(), reason);
     }
 
-    /// In the form that puts them in the results and the capture. The reasons stay out: they hold
-    /// names that `anonymize` could not find, whereas it replaces what follows `on`.
+    /// In the form that puts them in the results and the capture. The reasons stay out, since they
+    /// hold names that `anonymize` could not find.
     pub fn as_probes(&self) -> Vec<MissingProbe> {
-        let probe = |node| MissingProbe {
-            probe: format!("tracer on {node}"),
-            reason: "its pod did not start".to_owned(),
-            hides: format!("everything on {node}"),
-            unused: false,
+        let probe = |node: &String| {
+            MissingProbe::at(Site::Node(node.clone()), "its pod did not start".to_owned())
         };
         self.0.borrow().keys().map(probe).collect()
     }

@@ -188,7 +188,7 @@ impl Session {
     ) -> Option<tokio::task::JoinHandle<Result<Exit>>> {
         let began = Instant::now();
         let started = join_all(pods.map(|Placed { node, name, .. }| async move {
-            let notify = move |line: &str| show::relay(node, line);
+            let notify = move |line: &str| console::tell(&format!("{node}: {line}"));
             let started =
                 remote::trace(&self.api, name, &plan.arguments, stop.wanted.cancelled(), notify);
             Some((node, self.unless_failed(node, started.await)?))

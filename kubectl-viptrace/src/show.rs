@@ -7,16 +7,15 @@ use std::{
 
 use anyhow::Result;
 use tokio_util::sync::CancellationToken;
+use tracer_analysis::{Options, Status};
 use tracer_capture::{Reader, TraceId};
 use tracer_model::{
-    facts::Facts,
     filter::Filter,
-    record::{MissingProbe, Record},
+    record::{MissingProbe, Record, View},
 };
 use viptrace::{
-    analysis::View,
-    cli::{Exit, args::TraceArgs, console, recorder::Recorder},
-    story::{self, Listener, Progress},
+    cli::{Exit, args::TraceArgs, console, recorder::Recorder, status},
+    replay::{self, Listener, Message},
 };
 
 use crate::{names::Feed, screen::Screen};
@@ -48,13 +47,13 @@ pub fn run(
     let stop_on_finding = args.stop_on_finding;
     let mut watcher = Watcher { recorder, recorded: Ok(()), screen, stop, stop_on_finding };
     // The nodes have done the filtering.
-    let options = story::Options { view, ..story::Options::default() };
-    let told = story::tell(sources.collect(), &options, output.as_mut(), &mut watcher);
+    let options = Options { view, ..Options::default() };
+    let replayed = replay::run(sources.collect(), options, output.as_mut(), &mut watcher);
     console::clear_status();
     watcher.recorded.and(watcher.screen.outcome())?;
-    Ok(match told? {
-        told if told.has_error && args.output.fail_on_finding => Exit::Finding,
-        told if told.failed > 0 => Exit::Failed,
+    Ok(match replayed? {
+        replayed if replayed.status.has_error && args.output.fail_on_finding => Exit::Finding,
+        replayed if replayed.failed > 0 => Exit::Failed,
         _ => Exit::Finished,
     })
 }
@@ -65,7 +64,7 @@ fn completed(
     subject: String,
     view: View,
     absent: Vec<MissingProbe>,
-) -> story::Source {
+) -> replay::Source {
     let Source { node, capture, mut feed } = source;
     let records =
         Reader::new(capture).filter(|item| !matches!(item, Err(tracer_capture::Error::Empty)));
@@ -78,14 +77,7 @@ fn completed(
         let facts = item.as_ref().map(|record| feed.before(record)).unwrap_or_default();
         facts.into_iter().map(Ok).chain([item])
     });
-    story::Source::live(node, records)
-}
-
-/// Passes on a line of a node's tracer. Its greeting would give addresses where the user gave names.
-pub fn relay(node: &str, line: &str) {
-    if !line.starts_with("Tracing ") {
-        console::tell(&format!("{node}: {line}"));
-    }
+    replay::Source::live(node, records)
 }
 
 struct Watcher<'a> {
@@ -97,14 +89,14 @@ struct Watcher<'a> {
 }
 
 impl Listener for Watcher<'_> {
-    fn notice(&mut self, line: String) {
+    fn message(&mut self, message: Message) {
         // Why a tracer did not start comes from its pod.
-        if !line.ends_with(": it is empty") {
-            console::tell(&line);
+        if !matches!(message, Message::Empty(_)) {
+            console::tell(&message.to_string());
         }
     }
 
-    fn record(&mut self, node: TraceId, record: &Record, _: &Facts) -> io::Result<()> {
+    fn record(&mut self, node: TraceId, record: &Record) -> io::Result<()> {
         if let Record::Start(start) = record {
             let (subject, node, kernel) = (&start.subject, &start.node, &start.kernel);
             console::tell(&format!(
@@ -118,20 +110,16 @@ impl Listener for Watcher<'_> {
         Ok(())
     }
 
-    fn progress(&mut self, progress: Progress) -> ControlFlow<()> {
-        let Progress { counts, findings, .. } = progress;
-        if progress.is_satisfied
-            || (progress.has_error && self.stop_on_finding)
+    fn status(&mut self, status: Status) -> ControlFlow<()> {
+        if status.is_satisfied
+            || (status.has_error && self.stop_on_finding)
             || self.recorded.is_err()
             || self.screen.has_failed()
             || console::is_stdout_closed()
         {
             self.stop.cancel();
         }
-        console::show_status(&format!(
-            "packets {}  flows {}  findings {findings}  lost {}",
-            counts.packets, counts.flows, counts.lost
-        ));
+        status::show_counts(status);
         ControlFlow::Continue(())
     }
 }

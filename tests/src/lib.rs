@@ -5,6 +5,7 @@
 
 pub mod capture;
 pub mod environment;
+mod kernel;
 pub mod lab;
 pub mod proxy;
 pub mod scenario;

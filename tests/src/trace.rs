@@ -4,6 +4,7 @@
 //! depth, with an equal value. In a string, `*` stands for anything, and `{name}` for an address.
 //! An array matches when each of its items matches some item of the record's.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use anyhow::{Result, ensure};
@@ -69,9 +70,17 @@ impl Trace {
         self.matching(&json!({"type": "event"}))
     }
 
+    /// Each finding as it was last written, less those that turned out to be another.
+    pub fn findings(&self) -> Vec<&Value> {
+        let records = self.matching(&json!({"type": "finding"}));
+        let latest: BTreeMap<_, _> =
+            records.into_iter().map(|it| (it["id"].as_u64(), it)).collect();
+        latest.into_values().filter(|finding| finding["same_as"].is_null()).collect()
+    }
+
     /// The findings that are warnings or errors.
     pub fn alarms(&self) -> Vec<&Value> {
-        let mut findings = self.matching(&json!({"type": "finding"}));
+        let mut findings = self.findings();
         findings.retain(|finding| finding["severity"] != "info");
         findings
     }

@@ -10,7 +10,8 @@ use rustc_hash::FxHashMap;
 use tracer_model::{
     net::Mac,
     record::{
-        Context, End, Ending, LossCause, LostEvents, NatChoice, Observation, Point, Record, Start,
+        Context, End, Ending, LossCause, LostEvents, MissingProbe, NatChoice, Observation, Point,
+        Record, Site, Start,
     },
     rule::NatExplanation,
     time::Time,
@@ -158,10 +159,9 @@ impl Decoder {
                 json.extend_from_slice(&data);
                 match serde_json::from_slice(&json) {
                     Ok(note) => return self.note(note, time, out),
-                    // From a later release, or with its first pieces gone.
-                    Err(error)
-                        if self.missing > 0 || error.to_string().starts_with("unknown variant") =>
-                    {
+                    // JSON that is whole and does not fit is from a later release. A note whose first
+                    // pieces are gone is no JSON.
+                    Err(error) if self.missing > 0 || error.is_data() => {
                         self.miss();
                     }
                     Err(error) => {
@@ -234,7 +234,9 @@ impl Decoder {
                 return Ok(());
             }
             (Note::Start(start), Stage::Opening) => {
-                Record::Start(Start { time, ..start.into_owned() })
+                let mut start = start.into_owned();
+                start.probes.missing.iter_mut().for_each(add_site);
+                Record::Start(Start { time, ..start })
             }
             (Note::Head {} | Note::Start(_), _) => return Ok(()),
             (Note::Fact(_), Stage::Repeating) if self.missing == 0 => return Ok(()),
@@ -264,6 +266,7 @@ impl Decoder {
             _ if self.missing > 0 => {
                 let lost = LostEvents {
                     time,
+                    within: None,
                     count: std::mem::take(&mut self.missing),
                     cause: LossCause::Capture,
                 };
@@ -278,6 +281,16 @@ impl Decoder {
             _ => self.now = self.now.max(time),
         }
         out.push_back(Traced { trace, record });
+    }
+}
+
+/// The first release stored no site. It gave such probes the names `tc on LINK` and `tracer on NODE`.
+fn add_site(missing: &mut MissingProbe) {
+    match missing.probe.split_once(" on ") {
+        _ if missing.site.is_some() => {}
+        Some(("tracer", node)) => missing.site = Some(Site::Node(node.to_owned())),
+        Some((_, link)) => missing.site = Some(Site::Link(link.to_owned())),
+        None => {}
     }
 }
 

@@ -4,9 +4,13 @@
 //! may change at any time.
 
 pub mod cluster;
+pub mod decision;
 pub mod facts;
 pub mod filter;
+pub mod finding;
+pub mod named;
 pub mod net;
+pub mod objection;
 pub mod packet;
 pub mod recent;
 pub mod record;

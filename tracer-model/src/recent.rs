@@ -31,6 +31,11 @@ impl<K: Copy + Eq + Hash, V, const N: usize> Recent<K, V, N> {
         self.newer.get(key).or_else(|| self.older.get(key))
     }
 
+    pub fn remove(&mut self, key: &K) {
+        self.newer.remove(key);
+        self.older.remove(key);
+    }
+
     pub fn get(&mut self, key: &K) -> Option<&mut V> {
         if let Some(value) = self.older.remove(key) {
             self.insert(*key, value);

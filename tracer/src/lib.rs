@@ -1,15 +1,10 @@
-//! An eBPF packet tracer for a Kubernetes node's datapath.
+//! viptrace's arguments and wiring, which the kubectl plugin shares.
 //!
-//! The command line and its JSON are the stable interface. This library is how the binaries are put
-//! together, and `ARCHITECTURE.md` shows how its modules fit.
+//! The command line and its JSON are the stable interface. This library is internal, and its Rust
+//! interface may change at any time.
 #![doc(hidden)]
 
-pub mod analysis;
 #[cfg(live)]
 mod check;
 pub mod cli;
-pub mod diagnose;
-pub mod flow;
-pub mod render;
-pub mod report;
-pub mod story;
+pub mod replay;

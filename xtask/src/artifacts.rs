@@ -11,7 +11,18 @@ use crate::process::{Run, cargo};
 
 /// The crates where viptrace spends its start. An emulated guest needs them optimised, whereas
 /// optimising everything, the Kubernetes client above all, would take longer than it saves.
-const OPTIMISED: [&str; 5] = ["viptrace", "aya", "aya-obj", "object", "hashbrown"];
+const OPTIMISED: [&str; 10] = [
+    "viptrace",
+    "tracer-analysis",
+    "tracer-capture",
+    "tracer-collect",
+    "tracer-model",
+    "tracer-output",
+    "aya",
+    "aya-obj",
+    "object",
+    "hashbrown",
+];
 
 /// `cargo SUBCOMMAND` for the product and the lab. Equal options let cargo reuse every crate.
 pub fn cargo_for_tests(subcommand: &str) -> Command {

@@ -23,10 +23,11 @@ const HOLD: &str = "uname -m; while read -r _; do echo >beat; done; : >gone";
 const INSTALL: &str =
     r#"head -c "$1" | gzip -d >viptrace && chmod +x viptrace && ./viptrace --version"#;
 /// A line or the end of standard input stops it. The kubelet's variable would send it after a token.
-/// With `-w -` its own results would come back too, among its notices.
+/// With `-w -` its own results would come back too, among its notices. Its greeting would give
+/// addresses where the user gave names.
 const TRACE: &str = r#"echo $$ >pid; unset KUBERNETES_SERVICE_HOST; exec 3<&0
 { read -r _; kill $$; } <&3 >/dev/null 2>&1 &
-exec ./viptrace "$@" -w /dev/fd/4 4>&1 >/dev/null"#;
+export VIPTRACE_NO_GREETING=1; exec ./viptrace "$@" -w /dev/fd/4 4>&1 >/dev/null"#;
 const BUFFER: usize = 64 << 10;
 
 pub type Output = Box<dyn AsyncRead + Send + Unpin>;

@@ -169,7 +169,6 @@ pub const ALL: &[Scenario] = &[
             lab.sync(Rules::to(&["{api}"]))
         },
         evidence: &["{resolver}"],
-        innocent: &["not-masqueraded"],
         ..OUTLIVED
     },
     Scenario {
@@ -191,7 +190,6 @@ pub const ALL: &[Scenario] = &[
         }),
         expected: Alarm("conntrack-stale"),
         evidence: &["expire"],
-        innocent: &["port-closed"],
         ..SILENT
     },
 ];

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{Expected, Scenario};
-use crate::environment::{Environment, Need};
+use crate::kernel::{has_kprobes, has_module_btf};
 use crate::lab::Lab;
 use crate::trace::Trace;
 use crate::tracer::Tracer;
@@ -37,20 +37,24 @@ impl Scenario {
         let (code, mut right) = match self.expected {
             Expected::Nothing => return self.judge_healthy(trace),
             Expected::Alarm(code) => (code, trace.alarms()),
-            Expected::Remark(code) => (code, trace.matching(&json!({"type": "finding"}))),
+            Expected::Remark(code) => (code, trace.findings()),
         };
         right.retain(|finding| finding["code"] == code);
         trace.check(!right.is_empty(), format_args!("wanted {code}"))?;
         let repeated = right.len() > 1 && self.expected == Expected::Alarm(code);
         trace.check(!repeated, format_args!("one cause gave {code} {} times", right.len()))?;
 
-        let others: Vec<_> = trace.alarms().into_iter().filter(|f| f["code"] != code).collect();
-        let unjust = |finding: &&Value| {
-            finding["severity"] == "error" || self.innocent.iter().any(|&c| finding["code"] == c)
-        };
-        let codes: Vec<_> = others.iter().map(|finding| finding["code"].to_string()).collect();
-        let focused = others.len() <= 1 && !others.iter().any(unjust);
-        trace.check(focused, format_args!("also blames {}", codes.join(", ")))?;
+        for finding in trace.matching(&json!({"type": "finding"})) {
+            // Silence has to be warned of before its cause can show. Such a warning names no cause, and
+            // the right finding has to take its place.
+            let names_no_cause =
+                finding["code"] == "no-reply" || finding["code"] == "tunnel-no-reply";
+            let was_refined = names_no_cause
+                && finding["severity"] == "warning"
+                && finding["id"] == right[0]["id"];
+            let is_just = finding["code"] == code || finding["severity"] == "info" || was_refined;
+            trace.check(is_just, format_args!("also blames {}", finding["code"]))?;
+        }
 
         let advised = right[0]["fix"].as_str().is_some_and(|fix| !fix.is_empty());
         trace.check(advised || self.expected == Expected::Remark(code), "it offers no fix")?;
@@ -72,12 +76,11 @@ impl Scenario {
 
     /// Checks that each kprobe that the kernel allows was attached and gave events.
     pub fn judge_probes(&self, trace: &Trace) -> Result<()> {
-        let environment = Environment::current();
-        if !environment.offers(Need::Kprobes) {
+        if !has_kprobes() {
             return Ok(());
         }
         for probe in self.fires {
-            if NEED_MODULE_BTF.contains(probe) && !environment.offers(Need::ModuleBtf) {
+            if NEED_MODULE_BTF.contains(probe) && !has_module_btf() {
                 trace.has(json!({"type": "ready", "probes": {"missing": [{"probe": probe}]}}))?;
             } else {
                 trace.has_fired(probe)?;
@@ -89,7 +92,7 @@ impl Scenario {
     fn judge_evidence(&self, trace: &Trace, findings: &[&Value]) -> Result<()> {
         let said = findings.iter().map(|each| format!("{} {}", each["message"], each["evidence"]));
         let said = said.collect::<String>().to_lowercase();
-        let full = Environment::current().offers(Need::ModuleBtf);
+        let full = has_kprobes() && has_module_btf();
         let extra = if full { self.kprobe_evidence } else { &[] };
         self.evidence.iter().chain(extra).try_for_each(|wanted| {
             let alternatives = self.family.expand(wanted).to_lowercase();

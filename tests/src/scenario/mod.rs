@@ -43,8 +43,6 @@ pub struct Scenario {
     pub kprobe_evidence: &'static [&'static str],
     /// What its fix holds.
     pub advice: &'static str,
-    /// Codes that a hasty diagnosis would give, and that must not appear even as a warning.
-    pub innocent: &'static [&'static str],
     /// The kprobes that the poke sets off, where the kernel has them.
     pub fires: &'static [&'static str],
     pub needs: &'static [Need],
@@ -76,7 +74,6 @@ const HEALTHY: Scenario = Scenario {
     evidence: &[],
     kprobe_evidence: &[],
     advice: "",
-    innocent: &[],
     fires: &[],
     needs: &[],
     also: &[],

@@ -46,7 +46,6 @@ const FILTERED: Scenario = Scenario {
     target: "{outsider}",
     expected: Alarm("no-reply"),
     evidence: &["{outsider}"],
-    innocent: &["not-masqueraded", "endpoint-outside-pod-network"],
     ..SILENT
 };
 

@@ -136,7 +136,6 @@ pub const ALL: &[Scenario] = &[
         repair: Some(|lab| lab.node().ip("route replace {peer_pods} via {peer}")),
         target: "{far}",
         evidence: &["loop"],
-        innocent: &["duplicate-delivery"],
         ..BLACKHOLE
     },
     // Past the bridge, only its conntrack entry tells the probes that the packet is wanted.
@@ -180,13 +179,11 @@ pub const ALL: &[Scenario] = &[
         repair: Some(|lab| lab.node().sysctl("ipv4/conf/all/route_localnet=1")),
         target: "127.0.0.1:31443",
         evidence: &["route_localnet = 0"],
-        innocent: &["conntrack-insert-failed"],
         ..BLACKHOLE
     },
     Scenario {
         name: "pod_route_missing_for_the_node_itself",
         poke: |lab| lab.from(Role::Node).fetch("{shop}:443"),
-        innocent: &["conntrack-insert-failed"],
         ..BLACKHOLE
     },
     Scenario {
@@ -198,7 +195,6 @@ pub const ALL: &[Scenario] = &[
         },
         repair: Some(|lab| lab.iptables_with(Proxy::IptablesLegacy, "nat", "-F PREROUTING")),
         evidence: &["{departed}"],
-        innocent: &["conntrack-stale"],
         ..BLACKHOLE
     },
     NO_GATEWAY,

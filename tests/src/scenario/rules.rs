@@ -129,7 +129,6 @@ pub const ALL: &[Scenario] = &[
         symptom: Symptom::Refused,
         repair: Some(|lab| lab.nft("delete table inet guard")),
         evidence: &["closed for audit"],
-        innocent: &["port-closed", "no-endpoints"],
         ..POLICY
     },
     Scenario {

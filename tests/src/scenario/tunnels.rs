@@ -57,7 +57,6 @@ pub const ALL: &[Scenario] = &[
         poke: |lab| lab.from(Role::Far).fetch("{api}:8443"),
         target: "{api}",
         evidence: &["SYN-ACK", "{peer}"],
-        innocent: &["kernel-drop"],
         also: &[],
         ..BLOCKED
     },

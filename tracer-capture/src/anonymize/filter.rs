@@ -41,7 +41,7 @@ impl Anonymizer {
 
 #[cfg(test)]
 mod tests {
-    use tracer_model::record::{MissingProbe, Probes, Record, Start};
+    use tracer_model::record::{MissingProbe, Probes, Record, Site, Start};
 
     use super::*;
     use crate::anonymize::keyed;
@@ -57,15 +57,12 @@ mod tests {
             interfaces: vec!["wg-acme".to_owned()],
             ..Filter::default()
         };
-        let [probe, reason, hides] =
-            ["tc on wg-acme", "wg-acme is busy", "packets on wg-acme"].map(str::to_owned);
+        let missing =
+            MissingProbe::at(Site::Link("wg-acme".to_owned()), "wg-acme is busy".to_owned());
         let start = Start {
             node: "rack7.acme".to_owned(),
             subject: filter.describe(),
-            probes: Probes {
-                attached: Vec::new(),
-                missing: vec![MissingProbe { probe, reason, hides, unused: false }],
-            },
+            probes: Probes { attached: Vec::new(), missing: vec![missing] },
             ..Start::default()
         };
         for filter in [Some(filter), None] {

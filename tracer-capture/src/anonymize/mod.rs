@@ -22,6 +22,8 @@ mod words;
 
 use std::{cell::RefCell, net::IpAddr};
 
+use tracer_model::record::Site;
+
 pub use key::Key;
 use rustc_hash::FxHashMap;
 use tracer_model::{
@@ -53,7 +55,7 @@ impl Anonymizer {
                 Record::NatChoice(NatChoice { time, original, side, address, ports })
             }
             Record::Fact(time, fact) => Record::Fact(time, self.fact(fact)),
-            Record::Lost(LostEvents { time: _, count: _, cause: _ })
+            Record::Lost(LostEvents { time: _, within: _, count: _, cause: _ })
             | Record::Tick(_)
             | Record::End(End { time: _, offered: _, probes: _, delivered: _, ending: _ }) => {
                 record
@@ -72,15 +74,15 @@ impl Anonymizer {
         Start { time, node, kernel, subject, probes, view, filter }
     }
 
-    /// The words are viptrace's own, except that a probe `KIND on LINK` names its link.
+    /// The words are viptrace's own, except for those about one link or node, which are made again.
     fn missing_probe(&self, missing: MissingProbe) -> MissingProbe {
-        let MissingProbe { probe, reason, hides, unused } = missing;
-        let Some((kind, link)) = probe.split_once(" on ") else {
-            return MissingProbe { probe, reason, hides, unused };
+        let MissingProbe { probe, reason, hides, unused, site } = missing;
+        let site = match site {
+            None => return MissingProbe { probe, reason, hides, unused, site },
+            Some(Site::Link(name)) => Site::Link(self.interface(&name)),
+            Some(Site::Node(name)) => Site::Node(self.name(&name)),
         };
-        let alias = self.interface(link);
-        let [reason, hides] = [reason, hides].map(|text| text.replace(link, &alias));
-        MissingProbe { probe: format!("{kind} on {alias}"), reason, hides, unused }
+        MissingProbe::at(site, self.removed(&reason))
     }
 }
 

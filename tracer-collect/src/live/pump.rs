@@ -64,6 +64,8 @@ fn pump(
     let (mut last_event, mut last_tick, mut last_check) =
         (Time::default(), clock.now(), clock.now());
     let mut ended_at = None;
+    // No loss that is yet to be announced is older than this.
+    let mut counted = clock.now();
     loop {
         let (now, stopped) = (clock.now(), ended.get().copied());
         let batch = reader.read();
@@ -76,9 +78,16 @@ fn pump(
         let is_last = stopped.is_some() && drained;
         if is_last || now.since(last_tick) >= if busy { BUSY_TICK } else { IDLE_TICK } {
             let with_missed = is_last || now.since(last_check) >= MISSED_CHECK;
-            for (cause, count) in reader.losses(with_missed)? {
-                send(Message::Lost(LostEvents { time: clock.now(), count, cause }))?;
+            let (before, losses, time) = (clock.now(), reader.losses(with_missed)?, clock.now());
+            for (cause, count) in losses {
+                send(Message::Lost(LostEvents {
+                    time,
+                    within: Some(time.since(counted)),
+                    count,
+                    cause,
+                }))?;
             }
+            counted = before;
             // Silence after the probes have stopped proves nothing, however long the rest takes to read.
             send(Message::Tick(drained.then_some(stopped.unwrap_or(now))))?;
             logger.iter_mut().for_each(Logger::flush);

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_kube::Cluster;
 use tracer_model::{
+    decision::Engine,
     facts::Facts,
     net::{Endpoint, Tuple},
     record::{BufferId, Fact, Observation, Point, Record, VirtualService},
@@ -181,7 +182,7 @@ impl Enricher {
     fn explain_drop(&mut self, observation: &mut Observation, out: &mut Vec<Record>) {
         let context = &observation.context;
         let Point::Drop(dropped) = &context.point else { return };
-        if dropped.in_pod || dropped.misaddressed() {
+        if dropped.in_pod || dropped.is_misaddressed() {
             return;
         }
         let in_link = context
@@ -202,7 +203,7 @@ impl Enricher {
         for setting in settings {
             self.fact(context.time, setting, out);
         }
-        if self.condemned.remove(&context.buffer) || !dropped.by_netfilter() {
+        if self.condemned.remove(&context.buffer) || dropped.engine() != Engine::Netfilter {
             return;
         }
         // The rule probe reports nftables' drops, but not what it queues.

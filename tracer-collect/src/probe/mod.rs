@@ -26,6 +26,7 @@ use errors::kprobe_support;
 pub use errors::require_privileges;
 use layout::Kernel;
 pub use ring::{Batch, Reader};
+pub use table::TC;
 use tracer_common::{ABSENT, Settings};
 use tracer_model::{
     facts::Facts,
@@ -164,7 +165,7 @@ impl Tracer {
 
     fn lacks(&mut self, probe: &str, reason: &str, hides: &str, unused: bool) {
         let [probe, reason, hides] = [probe, reason, hides].map(str::to_owned);
-        self.probes.missing.push(MissingProbe { probe, reason, hides, unused });
+        self.probes.missing.push(MissingProbe { probe, reason, hides, unused, site: None });
     }
 
     fn attach_drops(&mut self, name: &str, kernel: &Kernel) -> Result<()> {

@@ -92,7 +92,7 @@ impl Reader {
         let missed = with_missed.then(|| self.programs.iter().map(recursion_misses).sum());
         let totals = [
             (LossCause::RingBuffer, total(|cpu| cpu.lost.iter().sum())),
-            (LossCause::FlowTable, evicted + total(|cpu| cpu.refused)),
+            (LossCause::ProbeTable, evicted + total(|cpu| cpu.refused)),
             (LossCause::MissedProbe, missed.unwrap_or(0)),
         ];
         let news = totals

@@ -19,10 +19,10 @@ use aya::{
 use tracer_model::{
     facts::Facts,
     net::IfIndex,
-    record::{Link, LinkKind, MissingProbe},
+    record::{Link, LinkKind, MissingProbe, Site},
 };
 
-use super::{clsact::Clsact, errors, programs, table};
+use super::{clsact::Clsact, errors, programs};
 
 /// A CNI plugin that adds an ingress qdisc to a new pod's link fails if `clsact` is there first.
 const CNI_HEAD_START: Duration = Duration::from_millis(300);
@@ -69,9 +69,7 @@ impl Attachments {
             };
             if due {
                 let state = self.attach(ebpf, link)?.unwrap_or_else(|reason| {
-                    let probe = format!("{} on {}", table::TC, link.name);
-                    let hides = format!("packets on {}", link.name);
-                    missing.push(MissingProbe { probe, reason, hides, unused: false });
+                    missing.push(MissingProbe::at(Site::Link(link.name.clone()), reason));
                     State::Failed
                 });
                 self.links.insert(link.index, state);

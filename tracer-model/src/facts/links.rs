@@ -68,13 +68,18 @@ impl Facts {
         self.pod_links().contains(&index)
     }
 
+    /// Whether a link leads to other machines without a tunnel.
+    pub fn is_uplink(&self, index: IfIndex) -> bool {
+        !self.is_pod_link(index) && !self.link_is(Some(index), LinkKind::is_tunnel)
+    }
+
     /// A pair leads to a pod unless the node uses it as an uplink: by having a subnet of its own on it,
     /// or by reaching a default gateway through it.
     pub fn pod_links(&self) -> &FxHashSet<IfIndex> {
         self.pod_links.get_or_init(|| {
             let subnets = self.addresses().filter(|address| {
                 address.net.prefix_len() < address.net.max_prefix_len()
-                    && !super::networks::is_link_local(address.net.addr())
+                    && !crate::net::is_link_local(address.net.addr())
             });
             let defaults = self.routes().filter(|route| route.to.prefix_len() == 0);
             let uplinks: FxHashSet<_> = subnets

@@ -5,12 +5,12 @@ mod names;
 mod networks;
 mod routes;
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{cell::OnceCell, collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 pub use networks::PodNetworks;
 pub use routes::{RouteLookup, RouteQuery};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
     cluster::{ClusterFact, Directory},
@@ -34,8 +34,10 @@ pub struct Facts {
     settings: BTreeMap<String, String>,
     virtual_services: FxHashMap<Endpoint, VirtualService>,
     cluster_cidrs: Vec<IpNet>,
-    /// The links that lead to pods. Worked out on first use after a change.
-    pod_links: std::cell::OnceCell<rustc_hash::FxHashSet<IfIndex>>,
+    /// These three are worked out on first use after a change. Pod networks are by IP family.
+    pod_links: OnceCell<FxHashSet<IfIndex>>,
+    pod_networks: [OnceCell<PodNetworks>; 2],
+    broadcasts: OnceCell<FxHashSet<IpAddr>>,
     pub cluster: Directory,
 }
 
@@ -49,7 +51,13 @@ impl Facts {
                 same.retain(|other| other != address);
                 same.push(*address);
             }
-            Fact::AddressGone(address) => self.remove_addresses(|other| other == address),
+            Fact::AddressGone(address) => {
+                let same = self.addresses.entry(address.net.addr()).or_default();
+                same.retain(|other| other != address);
+                if same.is_empty() {
+                    self.addresses.remove(&address.net.addr());
+                }
+            }
             Fact::Route(route) => self.set_route(route),
             Fact::RouteGone(route) => self.remove_route(route),
             Fact::PolicyRules(rules) => self.policy_rules.clone_from(rules),
@@ -78,6 +86,14 @@ impl Facts {
         }
         if changes_layout(fact) {
             self.pod_links.take();
+            self.broadcasts.take();
+        }
+        let changes_ranges = matches!(
+            fact,
+            Fact::ClusterCidrs(_) | Fact::Cluster(ClusterFact::Node(_) | ClusterFact::NodeGone(_))
+        );
+        if changes_layout(fact) || changes_ranges {
+            self.pod_networks = Default::default();
         }
     }
 
@@ -85,9 +101,8 @@ impl Facts {
     pub fn knows(&self, fact: &Fact) -> bool {
         match fact {
             Fact::Link(link) => self.links.get(&link.index) == Some(link),
-            Fact::Address(address) => {
-                self.addresses.get(&address.net.addr()).is_some_and(|same| same.contains(address))
-            }
+            Fact::Address(address) => self.has_address(address),
+            Fact::AddressGone(address) => !self.has_address(address),
             Fact::Route(route) => {
                 self.routes.get(&(route.table, route.to)).is_some_and(|same| same.contains(route))
             }
@@ -100,15 +115,18 @@ impl Facts {
             Fact::Setting { name, value } => self.setting(name) == Some(value),
             Fact::VirtualService(service) => self.virtual_service(service.address) == Some(service),
             Fact::ClusterCidrs(cidrs) => self.cluster_cidrs == *cidrs,
-            Fact::Cluster(ClusterFact::Pod(pod)) => {
-                self.cluster.pod_versions(&pod.name).contains(pod)
-            }
-            Fact::Cluster(ClusterFact::Service(service)) => {
-                self.cluster.service_versions(&service.name).contains(service)
-            }
-            Fact::Cluster(ClusterFact::Node(node)) => self.cluster.node(&node.name) == Some(node),
+            Fact::Cluster(cluster) if !fact.is_removal() => !self.cluster.is_news(cluster),
             _ => false,
         }
+    }
+
+    fn has_address(&self, address: &Address) -> bool {
+        self.addresses_like(address.net.addr()).contains(address)
+    }
+
+    /// The links that have this address.
+    pub fn addresses_like(&self, address: IpAddr) -> &[Address] {
+        self.addresses.get(&address).map_or(&[], Vec::as_slice)
     }
 
     fn remove_addresses(&mut self, gone: impl Fn(&Address) -> bool) {

@@ -1,40 +1,62 @@
-//! Kubernetes names for addresses and links.
+//! Names for addresses, links and routes.
 
 use std::net::IpAddr;
 
-use super::Facts;
+use super::{Facts, RouteLookup};
 use crate::{
     cluster::{ObjectName, Service},
+    named::{NamedEndpoint, NamedLink, NamedNode, NamedRoute, Setting},
     net::{Endpoint, IfIndex},
+    record::Route,
 };
 
 impl Facts {
     /// The service that is called at this address, as a cluster IP, a load balancer or a NodePort.
     pub fn service_at(&self, at: Endpoint) -> Option<&Service> {
-        self.cluster.service_at(at.socket(), at.proto.0).or_else(|| {
-            let on_node = self.is_local(at.address) || self.cluster.node_at(at.address).is_some();
-            on_node.then(|| self.cluster.service_on_node_port(at.port, at.proto.0))?
-        })
+        if let Some(service) = self.cluster.service_at(at.socket(), at.proto.0) {
+            return Some(service);
+        }
+        if self.is_local(at.address) || self.cluster.node_at(at.address).is_some() {
+            return self.cluster.service_on_node_port(at.port, at.proto.0);
+        }
+        None
     }
 
     /// The service or pod at an address.
     pub fn name(&self, at: Endpoint) -> Option<&ObjectName> {
-        let service = self.service_at(at).map(|service| &service.name);
-        service.or_else(|| self.cluster.pod_name_at(at.address))
+        match self.service_at(at) {
+            Some(service) => Some(&service.name),
+            None => self.cluster.pod_name_at(at.address),
+        }
     }
 
     pub fn pod_behind(&self, link: IfIndex) -> Option<&ObjectName> {
         self.cluster.pod_behind(&self.link(link)?.name).map(|pod| &pod.name)
     }
 
-    /// An address with its name, for a sentence.
-    pub fn named(&self, at: Endpoint) -> String {
-        self.name(at).map_or_else(|| at.to_string(), |name| format!("{name} ({at})"))
+    pub fn named(&self, at: Endpoint) -> NamedEndpoint {
+        NamedEndpoint { at, name: self.name(at).cloned() }
     }
 
-    /// A node's address with the node's name, for a sentence.
-    pub fn named_node(&self, address: IpAddr) -> String {
-        let node = self.cluster.node_at(address);
-        node.map_or_else(|| address.to_string(), |node| format!("node {} ({address})", node.name))
+    pub fn named_node(&self, address: IpAddr) -> NamedNode {
+        NamedNode { address, name: self.cluster.node_at(address).map(|node| node.name.clone()) }
+    }
+
+    pub fn named_link(&self, index: IfIndex) -> NamedLink {
+        let name = self.link_name(index).into_owned();
+        NamedLink { index, name, pod: self.pod_behind(index).cloned() }
+    }
+
+    pub fn named_setting(&self, name: &str) -> Setting {
+        Setting { name: name.to_owned(), value: self.setting(name).map(str::to_owned) }
+    }
+
+    pub fn named_route(&self, route: &Route) -> NamedRoute {
+        self.named_lookup(RouteLookup { rule: None, route: Some(route) })
+    }
+
+    pub fn named_lookup(&self, lookup: RouteLookup<'_>) -> NamedRoute {
+        let link = lookup.link().map(|link| self.link_name(link).into_owned());
+        NamedRoute { route: lookup.route.cloned(), link, rule: lookup.rule.cloned() }
     }
 }

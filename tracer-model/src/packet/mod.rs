@@ -119,6 +119,11 @@ impl Headers {
         }
     }
 
+    /// Whether conntrack sees it as a tunnel's packet, or as an error about one.
+    pub fn is_of_tunnel(&self) -> bool {
+        self.tunnel.is_some() || matches!(self.error(), Some(error) if error.about_tunnel)
+    }
+
     /// The flow that it belongs to, in the direction that it travels.
     pub fn flow(&self) -> Tuple {
         self.error().and_then(|error| error.about).map_or(self.tuple, Tuple::reversed)

@@ -130,8 +130,9 @@ impl RouteTable {
     pub const MAIN: Self = Self(254);
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum RouteKind {
     Unicast,
     /// To the node itself, broadcast and multicast included.

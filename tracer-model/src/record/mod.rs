@@ -6,7 +6,7 @@
 mod fact;
 mod observation;
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 pub use fact::*;
 pub use observation::*;
@@ -76,6 +76,26 @@ pub struct MissingProbe {
     pub hides: String,
     /// The node does not use what it watches, so for now it hides nothing.
     pub unused: bool,
+    /// The one link or node that it is missing on. The text above then holds that name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub site: Option<Site>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Site {
+    Link(String),
+    Node(String),
+}
+
+impl MissingProbe {
+    pub fn at(site: Site, reason: String) -> Self {
+        let (probe, hides) = match &site {
+            Site::Link(name) => (format!("tc on {name}"), format!("packets on {name}")),
+            Site::Node(name) => (format!("tracer on {name}"), format!("everything on {name}")),
+        };
+        Self { probe, reason, hides, unused: false, site: Some(site) }
+    }
 }
 
 /// The kernel's NAT was told to rewrite a new flow.
@@ -98,7 +118,11 @@ pub enum NatSide {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LostEvents {
+    /// When the loss was noticed. The observations in the stream may be far behind that.
     pub time: Time,
+    /// How long before `time` it can have begun, if that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub within: Option<Duration>,
     pub count: u64,
     pub cause: LossCause,
 }
@@ -108,7 +132,11 @@ pub struct LostEvents {
 pub enum LossCause {
     /// Events that found no room.
     RingBuffer,
-    /// Flows that were forgotten to make room for others.
+    /// Tuples that the probes stopped following to make room for others. A flow has several.
+    #[serde(rename = "flow-table")]
+    ProbeTable,
+    /// Flows that the analysis forgot to make room for others. No capture holds this.
+    #[serde(skip)]
     FlowTable,
     /// Times that the kernel skipped a probe because another was running, for any packet.
     MissedProbe,
@@ -132,6 +160,20 @@ impl End {
     /// An end that is not the live trace's own, and so has no counts.
     pub fn early(time: Time, ending: Ending) -> Self {
         Self { time, ending, ..Self::default() }
+    }
+
+    /// Makes it the end of another node's trace too.
+    pub fn add(&mut self, other: &Self) {
+        self.time = self.time.max(other.time);
+        self.offered = self.offered.saturating_add(other.offered);
+        self.delivered = self.delivered.saturating_add(other.delivered);
+        for (probe, count) in &other.probes {
+            let total = self.probes.entry(probe.clone()).or_default();
+            *total = total.saturating_add(*count);
+        }
+        if self.ending != Ending::CutShort && other.ending != Ending::Finished {
+            self.ending = other.ending;
+        }
     }
 }
 

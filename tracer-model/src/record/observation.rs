@@ -122,55 +122,6 @@ pub struct Dropped {
     pub ports_taken: Option<u32>,
 }
 
-impl Dropped {
-    pub fn reason_is(&self, names: &[&str]) -> bool {
-        self.reason.as_deref().is_some_and(|reason| names.contains(&reason))
-    }
-
-    /// Whether the freeing function's name starts with one of these.
-    pub fn freed_in(&self, prefixes: &[&str]) -> bool {
-        let function = self.function.as_deref().unwrap_or_default().trim_start_matches('_');
-        prefixes.iter().any(|prefix| function.starts_with(prefix))
-    }
-
-    pub fn by_netfilter(&self) -> bool {
-        let is_unnamed = self.freed_in(&["nf_hook_slow", "nft_do_chain"]) || self.by_queue();
-        self.reason_is(&["NETFILTER_DROP"]) || (self.reason.is_none() && is_unnamed)
-    }
-
-    /// Whether a rule sent it to a program's queue, and it got no further.
-    pub fn by_queue(&self) -> bool {
-        self.freed_in(&["nf_queue", "nf_reinject", "nfqnl_reinject"])
-    }
-
-    /// Whether the frame was addressed to another machine, as what floods and promiscuous bridges copy is.
-    pub fn misaddressed(&self) -> bool {
-        self.reason_is(&["OTHERHOST"])
-            || (self.reason.is_none() && self.freed_in(&["ip_rcv_core", "ip6_rcv_core"]))
-    }
-
-    /// Whether it got as far as its receiver's transport layer, which also frees packets that it has
-    /// acted on.
-    pub fn at_socket(&self) -> bool {
-        const FUNCTIONS: &[&str] = &[
-            "tcp_",
-            "udp",
-            "icmp",
-            "ping_",
-            "sctp_",
-            "raw",
-            "sk_stream",
-            "inet_sock",
-            "skb_queue",
-        ];
-        let reason = self.reason.as_deref().unwrap_or_default();
-        let by_reason = ["TCP_", "UDP_", "SOCKET_", "NO_SOCKET", "QUEUE_PURGE"];
-        let in_tunnel = self.freed_in(&["udp_tunnel"]);
-        by_reason.iter().any(|prefix| reason.starts_with(prefix))
-            || (self.freed_in(FUNCTIONS) && !in_tunnel)
-    }
-}
-
 /// What conntrack made of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

@@ -105,7 +105,9 @@ fn try_probes(facts: &Facts) -> Result<Probes> {
     }
     let missing = tracer.follow(&loopback)?;
     let mut probes = tracer.probes.clone();
-    probes.attached.retain(|name| !missing.iter().any(|it| it.probe.starts_with(name.as_str())));
+    if !missing.is_empty() {
+        probes.attached.retain(|name| name != probe::TC);
+    }
     probes.missing.extend(missing);
     Ok(probes)
 }

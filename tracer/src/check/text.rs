@@ -3,13 +3,13 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
-use tracer_model::{record::Probes, text::printable};
+use tracer_model::{finding::Severity, record::Probes, text::printable};
+use tracer_output::list;
 
 use super::{
     Checkup,
     layout::{PodGroup, Tunnel},
 };
-use crate::diagnose::{Severity, list};
 
 const WIDTH: usize = 100;
 const PLAIN: Style = Style::new();
@@ -26,8 +26,7 @@ impl Checkup {
         }
         for concern in &self.concerns {
             let style = if concern.severity == Severity::Info { BOLD } else { YELLOW };
-            let title =
-                format!("{}[{}]: {}", concern.severity, concern.code.name(), concern.message);
+            let title = format!("{}[{}]: {}", concern.severity, concern.code, concern.message);
             writeln!(out)?;
             write_wrapped(out, "", &title, style)?;
             write_wrapped(out, "  node: ", &concern.evidence, PLAIN)?;

@@ -5,13 +5,11 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
+use tracer_analysis::Output;
 use tracer_model::text::printable;
+use tracer_output::{Json, Text};
 
 use super::args::{Format, OutputArgs};
-use crate::{
-    analysis::Output,
-    render::{Json, Text},
-};
 
 static STATUS_SHOWN: AtomicBool = AtomicBool::new(false);
 

@@ -6,18 +6,19 @@ use std::{
 };
 
 use anyhow::Result;
+use tracer_analysis::Options;
 use tracer_capture::TraceId;
-use tracer_model::{cluster::Target, facts::Facts, record::Record};
+use tracer_model::{
+    cluster::Target,
+    record::{Record, View},
+};
 
 use super::{
     Exit,
     args::{FilterArgs, OutputArgs},
     console, files,
 };
-use crate::{
-    analysis::View,
-    story::{self, Listener, Options},
-};
+use crate::replay::{self, Listener, Message};
 
 #[derive(Debug, clap::Args)]
 #[command(override_usage = "viptrace read [OPTIONS] <FILE>... [TARGET]...")]
@@ -51,15 +52,15 @@ pub fn run(args: &Args) -> Result<Exit> {
         filter.targets.remove(0);
     }
     files::check_inputs(&paths)?;
-    let sources = story::open(&paths)?;
+    let sources = replay::open(&paths)?;
     let filter = filter.filter()?;
     let view = View { only_drops: filter.drops, limit: args.output.count };
     let options = Options { filter, view, as_recorded: !args.all };
     let mut output = console::output(&args.output, io::stdout());
-    let told = story::tell(sources, &options, output.as_mut(), &mut Console)?;
-    Ok(match told {
-        _ if told.failed > 0 => Exit::Failed,
-        _ if told.has_error && args.output.fail_on_finding => Exit::Finding,
+    let replayed = replay::run(sources, options, output.as_mut(), &mut Console)?;
+    Ok(match replayed {
+        _ if replayed.failed > 0 => Exit::Failed,
+        _ if replayed.status.has_error && args.output.fail_on_finding => Exit::Finding,
         _ => Exit::Finished,
     })
 }
@@ -78,11 +79,11 @@ fn is_file(word: &Path) -> bool {
 struct Console;
 
 impl Listener for Console {
-    fn notice(&mut self, line: String) {
-        console::tell(&line);
+    fn message(&mut self, message: Message) {
+        console::tell(&message.to_string());
     }
 
-    fn record(&mut self, _: TraceId, record: &Record, _: &Facts) -> io::Result<()> {
+    fn record(&mut self, _: TraceId, record: &Record) -> io::Result<()> {
         if let Record::Start(start) = record {
             let (subject, node, kernel, time) =
                 (&start.subject, &start.node, &start.kernel, start.time.timestamp());

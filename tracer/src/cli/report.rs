@@ -3,12 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use tracer_analysis::Options;
+use tracer_output::Report;
 
 use super::{Exit, console, files};
-use crate::{
-    report::Report,
-    story::{self, Options},
-};
+use crate::replay::{self, Message};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -47,14 +46,15 @@ impl Format {
 pub fn run(args: &Args) -> Result<Exit> {
     files::check_output(&args.output, &args.files, args.force)?;
     files::check_inputs(&args.files)?;
-    let sources = story::open(&args.files)?;
+    let sources = replay::open(&args.files)?;
     let (mut report, mut notices) = (Report::default(), Vec::new());
     let options = Options { as_recorded: true, ..Options::default() };
-    let told = story::tell(sources, &options, &mut report, &mut |line: String| {
+    let replayed = replay::run(sources, options, &mut report, &mut |message: Message| {
+        let line = message.to_string();
         console::tell(&line);
         notices.push(line);
     })?;
-    if told.nodes == 0 {
+    if replayed.status.nodes == 0 {
         return Ok(Exit::Failed);
     }
     notices.iter().for_each(|notice| report.note(notice));
@@ -66,5 +66,5 @@ pub fn run(args: &Args) -> Result<Exit> {
     let mut out = files::create(&args.output, args.force)?;
     (out.write_all(text.as_bytes()).and_then(|()| out.flush()))
         .with_context(|| format!("cannot write {}", args.output.display()))?;
-    Ok(if told.failed > 0 { Exit::Failed } else { Exit::Finished })
+    Ok(if replayed.failed > 0 { Exit::Failed } else { Exit::Finished })
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use tracer_analysis::Status;
 use tracer_model::{
     facts::Facts,
     record::{LinkKind, Start},
@@ -9,27 +10,29 @@ use tracer_model::{
 };
 
 use super::console;
-use crate::analysis::Analysis;
 
+/// The plugin sets this variable, since it greets with the names that the user gave.
+const NO_GREETING: &str = "VIPTRACE_NO_GREETING";
 const PATIENCE: Duration = Duration::from_secs(5);
 const NOTHING: &str = "Nothing has matched for 5 s. Does the client or the backend run on this node? An eBPF \
     dataplane (Cilium, Calico's eBPF mode) rewrites a service's address at connect(), so there trace the pod instead.";
 
 #[derive(Default)]
-pub struct Status {
+pub struct StatusLine {
     /// When the trace began, until something matches or the user is told that nothing has.
     waiting_since: Option<Time>,
 }
 
-impl Status {
+impl StatusLine {
     pub fn start(&mut self, start: &Start, facts: &Facts) {
         self.waiting_since = Some(start.time);
-        console::tell(&format!(
-            "Tracing {} on {}: {}. Ctrl-C to stop.",
-            start.subject,
-            start.node,
-            links(facts)
-        ));
+        if std::env::var_os(NO_GREETING).is_none() {
+            let (subject, node) = (&start.subject, &start.node);
+            console::tell(&format!(
+                "Tracing {subject} on {node}: {}. Ctrl-C to stop.",
+                links(facts)
+            ));
+        }
         let mut reasons: Vec<(&str, Vec<&str>)> = Vec::new();
         for missing in start.probes.missing.iter().filter(|missing| !missing.unused) {
             let hides = missing.hides.as_str();
@@ -40,12 +43,10 @@ impl Status {
             }
         }
         for (reason, hidden) in reasons {
-            // What follows a parenthesis is the consolation, which the first makes for them all.
-            let short = hidden.iter().map(|hides| hides.split(" (").next().unwrap_or(hides));
             let more = if hidden.len() > 2 { ", and more (see `viptrace check`)" } else { "" };
             let text = format!(
                 "Not shown ({reason}): {}{more}.",
-                short.take(2).collect::<Vec<_>>().join(", ")
+                hidden[..hidden.len().min(2)].join(", ")
             );
             textwrap::wrap(&text, 100).iter().for_each(|line| console::tell(line));
         }
@@ -55,16 +56,19 @@ impl Status {
         self.waiting_since = None;
     }
 
-    pub fn tick(&mut self, now: Time, analysis: &Analysis) {
+    pub fn tick(&mut self, now: Time, status: Status) {
         if self.waiting_since.take_if(|since| now.since(*since) >= PATIENCE).is_some() {
             textwrap::wrap(NOTHING, 100).iter().for_each(|line| console::tell(line));
         }
-        let (counts, findings) = (analysis.counts(), analysis.findings().len());
-        console::show_status(&format!(
-            "packets {}  flows {}  findings {findings}  lost {}",
-            counts.packets, counts.flows, counts.lost
-        ));
+        show_counts(status);
     }
+}
+
+pub fn show_counts(Status { counts, findings, .. }: Status) {
+    let (packets, flows, lost) = (counts.packets, counts.flows, counts.lost);
+    console::show_status(&format!(
+        "packets {packets}  flows {flows}  findings {findings}  lost {lost}"
+    ));
 }
 
 /// Such as `cbr0, eth0 and 14 pod interfaces`.

@@ -3,15 +3,18 @@
 use std::{io, ops::ControlFlow, sync::Arc};
 
 use anyhow::{Result, bail};
+use tracer_analysis::{Driver, NodeId, OneNode, Options, Output};
 use tracer_capture::TraceId;
 use tracer_collect::{
     live::{self, Request},
     probe,
 };
-use tracer_model::{filter::UsageError, record::Record};
+use tracer_model::{
+    filter::UsageError,
+    record::{Record, View},
+};
 
-use super::{Exit, args::TraceArgs, console, recorder::Recorder, status::Status};
-use crate::analysis::{Analysis, Output, View};
+use super::{Exit, args::TraceArgs, console, recorder::Recorder, status::StatusLine};
 
 pub fn run(args: &TraceArgs) -> Result<Exit> {
     let filter = args.filter.filter()?;
@@ -24,7 +27,7 @@ pub fn run(args: &TraceArgs) -> Result<Exit> {
     }
     let mut recorder = Recorder::new(&args.capture)?;
     let view = View { only_drops: filter.drops, limit: args.output.count };
-    let mut analysis = Analysis::new(view);
+    let mut driver = Driver::new(Options { view, ..Options::default() });
     let request = Request {
         filter,
         probes: probe::Options {
@@ -40,10 +43,10 @@ pub fn run(args: &TraceArgs) -> Result<Exit> {
     } else {
         console::output(&args.output, io::stdout())
     };
-    let mut status = Status::default();
+    let mut status = StatusLine::default();
     // When the capture or the output fails, the trace stops, and the other is still brought to its end.
     let (mut recorded, mut shown) = (Ok(()), Ok(()));
-    let mut has_found = false;
+    let mut is_done = false;
     let traced = live::trace(&request, Arc::new(|line| console::tell(&line)), |mut record| {
         if let Record::Start(start) = &mut record {
             (start.view, start.filter) = (view, Some(request.filter.clone()));
@@ -56,16 +59,19 @@ pub fn run(args: &TraceArgs) -> Result<Exit> {
         }
         if shown.is_ok() {
             let is_tick = matches!(record, Record::Tick(_));
-            shown = show(record, &mut analysis, &mut status, output.as_mut());
-            has_found |= is_tick && args.stop_on_finding && analysis.has_error();
+            shown = show(record, &mut driver, &mut status, output.as_mut());
+            if is_tick {
+                let status = driver.status();
+                is_done |= status.is_satisfied || (args.stop_on_finding && status.has_error);
+            }
         }
-        let is_done = analysis.is_satisfied() || has_found || recorded.is_err() || shown.is_err();
+        is_done |= recorded.is_err() || shown.is_err();
         Ok(if is_done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     });
     console::clear_status();
     traced?;
     recorded.and(shown)?;
-    Ok(if args.output.fail_on_finding && analysis.has_error() {
+    Ok(if args.output.fail_on_finding && driver.status().has_error {
         Exit::Finding
     } else {
         Exit::Finished
@@ -74,23 +80,25 @@ pub fn run(args: &TraceArgs) -> Result<Exit> {
 
 fn show(
     record: Record,
-    analysis: &mut Analysis,
-    status: &mut Status,
+    driver: &mut Driver,
+    status: &mut StatusLine,
     output: &mut dyn Output,
 ) -> io::Result<()> {
-    let mut tick = None;
-    match &record {
-        Record::Start(start) => status.start(start, analysis.facts()),
-        Record::Observation(_) => status.matched(),
-        Record::Tick(_) if console::is_stdout_closed() => {
+    let (node, timeline) = (NodeId::default(), OneNode::default());
+    let (mut tick, mut is_end) = (None, false);
+    match (&record, driver.facts(node)) {
+        (Record::Start(start), Some(facts)) => status.start(start, facts),
+        (Record::Observation(_), _) => status.matched(),
+        (Record::Tick(_), _) if console::is_stdout_closed() => {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
-        Record::Tick(now) => tick = Some(*now),
+        (Record::Tick(now), _) => tick = Some(*now),
+        (Record::End(_), _) => is_end = true,
         _ => {}
     }
-    analysis.record(record, output)?;
+    driver.record(node, record, &timeline, output)?;
     if let Some(now) = tick {
-        status.tick(now, analysis);
+        status.tick(now, driver.status());
     }
-    Ok(())
+    if is_end { driver.finish(&timeline, output) } else { Ok(()) }
 }

@@ -3,12 +3,11 @@
 use std::{io::Cursor, sync::LazyLock};
 
 use proptest::{prelude::*, sample::Index};
+use tracer_analysis::Options;
 use tracer_capture::Reader;
 use tracer_model::text::printable;
-use viptrace::{
-    render::Text,
-    story::{self, Options, Source},
-};
+use tracer_output::Text;
+use viptrace::replay::{self, Source};
 
 use crate::{blocks, seeded, unpacked};
 
@@ -19,8 +18,11 @@ fn check(damaged: Vec<u8>) -> Result<(), TestCaseError> {
         [damaged, FILES[1].clone()].map(|bytes| Source::file("x", Reader::new(Cursor::new(bytes))));
     let mut screen = Vec::new();
     let mut out = Text::new(&mut screen, false, true, jiff::tz::TimeZone::UTC);
-    let told = story::tell(sources.into(), &Options::default(), &mut out, &mut |_| ());
-    prop_assert!(told.is_ok_and(|told| told.nodes > 0), "the other file's trace was lost");
+    let replayed = replay::run(sources.into(), Options::default(), &mut out, &mut |_| ());
+    prop_assert!(
+        replayed.is_ok_and(|replayed| replayed.status.nodes > 0),
+        "the other file's trace was lost"
+    );
     prop_assert!(String::from_utf8_lossy(&screen).lines().all(|line| printable(line) == line));
     Ok(())
 }

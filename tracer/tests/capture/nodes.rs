@@ -4,16 +4,14 @@
 use std::{io, sync::mpsc, time::Duration};
 
 use serde_json::{Value, json};
+use tracer_analysis::Options;
 use tracer_capture::Error;
 use tracer_model::{
-    record::{End, Ending, LossCause, LostEvents, Record},
+    record::{End, Ending, LossCause, LostEvents, Record, View},
     time::Time,
 };
-use viptrace::{
-    analysis::View,
-    render::Json,
-    story::{self, Options, Source},
-};
+use tracer_output::Json;
+use viptrace::replay::{self, Source};
 
 use crate::{Run, blocks, encode, read, records, unpacked, word};
 
@@ -88,8 +86,12 @@ fn a_packet_counts_once() {
 fn absence_proves_less_where_the_receiver_may_have_missed_it() {
     let mut far = records("far");
     let end = far.pop().unwrap();
-    let lost =
-        Record::Lost(LostEvents { time: end.time(), count: 1, cause: LossCause::RingBuffer });
+    let lost = Record::Lost(LostEvents {
+        time: end.time(),
+        within: None,
+        count: 1,
+        cause: LossCause::RingBuffer,
+    });
     let lossy = [&far[..], &[lost, end]].concat();
     assert_eq!(verdicts(&story(&encode(&lossy), "")), [json!([NEVER_REACHED, "inferred"])]);
 
@@ -198,10 +200,17 @@ fn a_live_source_that_fails_or_stalls_leaves_the_others_be() {
         Source::live("four", records("far").into_iter().map(Ok)),
     ];
     let (mut out, mut notices) = (Out(Vec::new(), Some(stall)), Vec::new());
-    let told = story::tell(sources, &Options::default(), &mut Json::new(&mut out), &mut |line| {
-        notices.push(line)
-    });
-    assert!(told.is_ok_and(|told| (told.nodes, told.failed, told.has_error) == (2, 2, true)));
+    let replayed = replay::run(
+        sources,
+        Options::default(),
+        &mut Json::new(&mut out),
+        &mut |message: replay::Message| notices.push(message.to_string()),
+    );
+    assert!(replayed.is_ok_and(|replayed| (
+        replayed.status.nodes,
+        replayed.failed,
+        replayed.status.has_error
+    ) == (2, 2, true)));
     assert_eq!(
         notices,
         ["error: cannot read two: the pod is gone", "error: cannot read three: it is empty"]
@@ -223,6 +232,6 @@ fn a_count_ends_a_lone_live_source_that_has_the_same_count() {
     records.pop_if(|record| matches!(record, Record::End(_))).unwrap();
     let source = Source::live("near", records.into_iter().map(Ok).chain(never));
     let options = Options { view, ..Options::default() };
-    let told = story::tell(vec![source], &options, &mut Json::new(io::sink()), &mut |_| ());
-    assert_eq!(told.unwrap().failed, 0);
+    let replayed = replay::run(vec![source], options, &mut Json::new(io::sink()), &mut |_| ());
+    assert_eq!(replayed.unwrap().failed, 0);
 }

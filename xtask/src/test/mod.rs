@@ -29,8 +29,10 @@ pub struct Options {
 
 #[derive(Subcommand)]
 enum Stage {
-    /// The packages' own tests, with those that need root
+    /// The packages' own tests and the recorded scenarios. They need no root, and install nothing
     Unit { filter: Option<String> },
+    /// The packages' tests that need root
+    Root { filter: Option<String> },
     /// The end-to-end tests on this machine's kernel
     Host { filter: Option<String> },
     /// The end-to-end tests in a QEMU guest
@@ -40,15 +42,19 @@ enum Stage {
 }
 
 pub fn run(Options { stage, filter }: Options) -> Result<ExitCode> {
-    setup::lab_tools()?;
-    setup::readers()?;
+    if !matches!(stage, Some(Stage::Unit { .. })) {
+        setup::lab_tools()?;
+        setup::readers()?;
+    }
     let built = match stage {
+        Some(Stage::Unit { .. }) => Artifacts(Vec::new()),
         Some(Stage::Cluster) => Artifacts::of(cargo_for_tests("build").arg("--test=kubelet"))?,
-        _ => Artifacts::build(matches!(stage, None | Some(Stage::Unit { .. })))?,
+        _ => Artifacts::build(matches!(stage, None | Some(Stage::Root { .. })))?,
     };
     let mut run = Run { built, tally: Tally::default() };
     match stage {
         Some(Stage::Unit { filter }) => run.unit(filter.as_deref())?,
+        Some(Stage::Root { filter }) => run.root(filter.as_deref())?,
         Some(Stage::Host { filter }) => run.host(filter.as_deref())?,
         Some(Stage::Guest { series, filter }) => run.guest(series, filter.as_deref())?,
         Some(Stage::Cluster) => run.cluster()?,
@@ -65,6 +71,7 @@ struct Run {
 impl Run {
     fn everything(&mut self, filter: Option<&str>) -> Result<()> {
         self.unit(filter)?;
+        self.root(filter)?;
         self.host(filter)?;
         for &series in Series::value_variants() {
             self.guest(series, filter)?;
@@ -76,7 +83,10 @@ impl Run {
 
     fn unit(&mut self, filter: Option<&str>) -> Result<()> {
         self.stage("unit", cargo_for_tests("test").args(["--no-fail-fast", "--"]).args(filter))?;
-        self.stage("xtask", cargo().args(["test", "--package=xtask", "--"]).args(filter))?;
+        self.stage("xtask", cargo().args(["test", "--package=xtask", "--"]).args(filter))
+    }
+
+    fn root(&mut self, filter: Option<&str>) -> Result<()> {
         let kubernetes = setup::kubernetes::ensure()?;
         let needs_root = self.built.0.iter().filter(|each| {
             each.is_test && WITH_ROOT_TESTS.iter().any(|name| each.package.ends_with(name))

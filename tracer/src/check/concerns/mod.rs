@@ -10,35 +10,21 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::Serialize;
-use tracer_model::{facts::Facts, record::Link};
+use tracer_model::{facts::Facts, finding::Severity, record::Link};
 
 use super::{layout, survey::Survey};
-use crate::diagnose::Severity;
 
 /// Where a trace has a finding for the same fault, the code is the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Code {
-    Finding(crate::diagnose::Code),
     StaleProxyRules,
     MixedBackends,
     EbpfDataplane,
-}
-
-impl Code {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Finding(code) => code.name(),
-            Self::StaleProxyRules => "stale-proxy-rules",
-            Self::MixedBackends => "mixed-backends",
-            Self::EbpfDataplane => "ebpf-dataplane",
-        }
-    }
-}
-
-impl Serialize for Code {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
-    }
+    #[serde(untagged)]
+    #[strum(transparent)]
+    Finding(tracer_model::finding::Code),
 }
 
 #[derive(Serialize)]

@@ -4,18 +4,17 @@ use std::net::SocketAddr;
 
 use tracer_model::{
     facts::{Facts, RouteQuery, link_setting},
+    finding::{Code as Finding, Severity},
     net::Proto,
     record::LinkKind,
 };
+use tracer_output::list;
 use tracer_rules::{CtState, Packet};
 
 use super::{Code, Concern, Pods};
-use crate::{
-    check::{
-        layout,
-        survey::{Frontend, Survey},
-    },
-    diagnose::{Code as Finding, Severity, list},
+use crate::check::{
+    layout,
+    survey::{Frontend, Survey},
 };
 
 const CLIENT_PORT: u16 = 49152;

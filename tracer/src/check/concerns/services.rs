@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 
 use tracer_model::{
     facts::{Facts, RouteQuery},
+    finding::{Code as Finding, Severity},
     rule::Backend,
 };
+use tracer_output::list;
 
 use super::{Code, Concern};
-use crate::{
-    check::{Conntrack, survey::Survey},
-    diagnose::{Code as Finding, Severity, list},
-};
+use crate::check::{Conntrack, survey::Survey};
 
 const NEARLY_FULL_PERCENT: u64 = 90;
 /// The links that Cilium and Calico's eBPF mode make.

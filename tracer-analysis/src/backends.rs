@@ -1,0 +1,194 @@
+//! The backend table: how the attempts on each backend have fared.
+//!
+//! An [`Attempt`] is in exactly one row and one state at a time, and only this module moves it. So a row's
+//! attempts always equal its answered, failed and open ones together.
+
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+
+use tracer_model::net::{Endpoint, IfIndex};
+
+/// Attempts on further backends are traced and judged, but have no row.
+const MAX_ROWS: usize = 4096;
+
+/// How requests get to a backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    OnThisNode,
+    Tunnel { peer: IpAddr },
+    Uplink(IfIndex),
+}
+
+#[derive(Clone, Debug)]
+pub struct Backend {
+    /// The address that clients called.
+    pub service: Endpoint,
+    /// It is the same as the service if nothing translated the call.
+    pub backend: Endpoint,
+    pub answered: u64,
+    pub failed: u64,
+    pub open: u64,
+    pub way: Option<Way>,
+    handshakes: u64,
+    handshake_total: Duration,
+}
+
+impl Backend {
+    fn new(RowKey { service, backend }: RowKey) -> Self {
+        Self {
+            service: service.unwrap_or(backend),
+            backend,
+            answered: 0,
+            failed: 0,
+            open: 0,
+            way: None,
+            handshakes: 0,
+            handshake_total: Duration::ZERO,
+        }
+    }
+
+    pub fn attempts(&self) -> u64 {
+        self.answered + self.failed + self.open
+    }
+
+    /// The mean time from a request to its answer, as the node sees them.
+    pub fn handshake(&self) -> Option<Duration> {
+        let nanos = self.handshake_total.as_nanos().checked_div(self.handshakes.into())?;
+        Some(Duration::from_nanos(nanos as u64))
+    }
+
+    fn count(&mut self, state: State) -> &mut u64 {
+        match state {
+            State::Open => &mut self.open,
+            State::Answered => &mut self.answered,
+            State::Failed => &mut self.failed,
+        }
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.answered += other.answered;
+        self.failed += other.failed;
+        self.open += other.open;
+        self.way = self.way.or(other.way);
+        self.handshakes += other.handshakes;
+        self.handshake_total = self.handshake_total.saturating_add(other.handshake_total);
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RowKey {
+    /// It is not known for a flow that was seen only inside a pod, after any translation.
+    pub service: Option<Endpoint>,
+    pub backend: Endpoint,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Open,
+    Answered,
+    Failed,
+}
+
+/// One connection, DNS query, ping or other flow, on one backend.
+#[derive(Debug)]
+pub struct Attempt {
+    row: RowKey,
+    state: State,
+    /// The table had room for its row.
+    is_counted: bool,
+    has_way: bool,
+}
+
+impl Attempt {
+    pub fn row(&self) -> RowKey {
+        self.row
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+}
+
+#[derive(Default)]
+pub struct Backends(BTreeMap<RowKey, Backend>);
+
+impl Backends {
+    pub fn open(&mut self, row: RowKey) -> Attempt {
+        let mut attempt = Attempt { row, state: State::Open, is_counted: false, has_way: false };
+        self.update(&mut attempt, row, State::Open);
+        attempt
+    }
+
+    /// Moves an attempt whose service or backend has been learnt late.
+    pub fn relocate(&mut self, attempt: &mut Attempt, row: RowKey) {
+        if attempt.row != row {
+            attempt.has_way = false;
+            self.update(attempt, row, attempt.state);
+        }
+    }
+
+    pub fn answer(&mut self, attempt: &mut Attempt, took: Option<Duration>) {
+        if let (Some(row), Some(took)) = (self.update(attempt, attempt.row, State::Answered), took)
+        {
+            row.handshakes += 1;
+            row.handshake_total = row.handshake_total.saturating_add(took);
+        }
+    }
+
+    /// A connection that was answered and fails later counts as failed from then on.
+    pub fn fail(&mut self, attempt: &mut Attempt) {
+        self.update(attempt, attempt.row, State::Failed);
+    }
+
+    /// Notes the way to an attempt's backend. `find` is called until it has given one.
+    pub fn learn_way(&mut self, attempt: &mut Attempt, find: impl FnOnce() -> Option<Way>) {
+        if !attempt.has_way
+            && let Some(way) = find()
+            && let Some(row) = self.0.get_mut(&attempt.row)
+        {
+            row.way = Some(way);
+            attempt.has_way = true;
+        }
+    }
+
+    fn update(&mut self, attempt: &mut Attempt, key: RowKey, state: State) -> Option<&mut Backend> {
+        if attempt.is_counted
+            && let Some(row) = self.0.get_mut(&attempt.row)
+        {
+            *row.count(attempt.state) -= 1;
+            if row.attempts() == 0 && key != attempt.row {
+                self.0.remove(&attempt.row);
+            }
+        }
+        attempt.row = key;
+        attempt.state = state;
+        attempt.is_counted = self.0.len() < MAX_ROWS || self.0.contains_key(&key);
+        if !attempt.is_counted {
+            return None;
+        }
+        let row = self.0.entry(key).or_insert_with(|| Backend::new(key));
+        *row.count(state) += 1;
+        Some(row)
+    }
+
+    pub fn of_service(&self, service: Endpoint) -> Vec<Backend> {
+        self.0.values().filter(|row| row.service == service).cloned().collect()
+    }
+
+    /// The rows of one table or of several nodes' tables, by service and then by backend. Attempts whose
+    /// service was not seen join their backend's row, if it has just one.
+    pub fn rows<'a>(tables: impl Iterator<Item = &'a Self> + Clone) -> Vec<Backend> {
+        let all = || tables.clone().flat_map(|table| &table.0);
+        let mut rows = BTreeMap::new();
+        for (key, row) in all() {
+            let mut key = *key;
+            if key.service.is_none() {
+                let same = all().filter(|(other, _)| other.backend == key.backend);
+                let mut services = same.filter_map(|(other, _)| other.service);
+                let first = services.next().filter(|&first| services.all(|other| other == first));
+                key.service = first.or(Some(key.backend));
+            }
+            rows.entry(key).or_insert_with(|| Backend::new(key)).add(row);
+        }
+        rows.into_values().collect()
+    }
+}

@@ -1,0 +1,82 @@
+//! Candidates for the cause of an exchange's harm, and the one rule that ranks them.
+
+use tracer_model::{
+    finding::{Cause, Remark, Witness},
+    rule::Basis,
+};
+
+/// The places where a cause can act, in the order that a packet meets them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    SendingPod,
+    Ingress,
+    Conntrack,
+    Translation,
+    /// Routing asks whether the node forwards, then for a route, and then for a way back.
+    Forwarding,
+    Routing,
+    ReversePath,
+    Filter,
+    SourceTranslation,
+    Egress,
+    Network,
+    Receiver,
+}
+
+/// What a candidate rests on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Support {
+    /// A probe saw the cause act.
+    Observed,
+    /// A probe saw what happened to the packet, and the node's state says why.
+    Deduced,
+    /// The packet left in good order, and the node's state suggests why nothing came back.
+    Silence,
+    /// A probe saw a drop, and there is no more to it than the kernel's word.
+    DropOnly,
+    /// It names no cause, only where the packet was last seen.
+    LastSeen,
+}
+
+impl Support {
+    pub fn observed_if(is_observed: bool) -> Self {
+        if is_observed { Self::Observed } else { Self::Deduced }
+    }
+
+    /// Whether something was seen that a later packet cannot take back.
+    pub fn is_seen(self) -> bool {
+        matches!(self, Self::Observed | Self::Deduced)
+    }
+
+    pub fn basis(self) -> Basis {
+        match self {
+            Self::Observed | Self::DropOnly => Basis::Observed,
+            Self::Deduced | Self::Silence | Self::LastSeen => Basis::Inferred,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Candidate {
+    pub cause: Cause,
+    pub stage: Stage,
+    pub support: Support,
+}
+
+impl Candidate {
+    /// The lowest is the best. What was seen goes before what is inferred from silence, and that before
+    /// what names no cause. Among equals, the earlier on the packet's way is the cause, and the later is
+    /// its consequence. The kind of cause makes the order total, so that no list decides anything.
+    pub fn rank(&self) -> impl Ord + use<> {
+        let strength = self.support.max(Support::Deduced);
+        (strength, self.stage, self.support, self.cause.kind())
+    }
+}
+
+/// The best candidate for one exchange, with the packet that shows it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Diagnosis {
+    pub candidate: Candidate,
+    pub witness: Witness,
+    pub remarks: Vec<Remark>,
+}

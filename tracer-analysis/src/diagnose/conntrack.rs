@@ -1,0 +1,130 @@
+//! Conntrack's own faults: invalid packets, a full table, and clashing or stale entries.
+
+use tracer_model::{
+    decision::Engine,
+    finding::{Cause, Invalidity},
+    net::{Endpoint, Proto},
+    objection::ObjectionKind,
+    record::Tracking,
+    rule::Basis,
+};
+
+use super::case::Case;
+use crate::candidate::{Candidate, Stage, Support};
+use crate::exchange::Harm;
+
+pub const BE_LIBERAL: &str = "net.netfilter.nf_conntrack_tcp_be_liberal";
+const COUNT: &str = "net.netfilter.nf_conntrack_count";
+const LIMIT: &str = "net.netfilter.nf_conntrack_max";
+/// The source ports that SNAT chooses from when its rule names none.
+const DEFAULT_PORTS: (u16, u16) = (1024, u16::MAX);
+
+/// Conntrack gave the packet no entry, and it was dropped for that.
+pub fn invalid(case: &Case) -> Option<Candidate> {
+    let packet = case.packet();
+    let rule = case.node_drop_by(Engine::Netfilter)?.decision.rule.clone();
+    let is_for_its_state = matches!(&rule, Some(rule) if rule.trail.on_invalid);
+    if packet.tracking != Tracking::None || !(is_for_its_state || packet.objection.is_some()) {
+        return None;
+    }
+    let flags = packet.transport.tcp_flags();
+    let objection = packet.objection.as_deref().map(ObjectionKind::of);
+    let has_bad_flags = flags.syn() && (flags.fin() || flags.rst());
+    let why = if has_bad_flags || objection == Some(ObjectionKind::Malformed) {
+        Invalidity::Malformed
+    } else if !case.flow.two_way {
+        Invalidity::OneSided
+    } else if flags.syn() || objection == Some(ObjectionKind::NoEntry) {
+        // The window is not checked before the handshake, nor without an entry.
+        Invalidity::NoEntry
+    } else {
+        Invalidity::OutOfWindow(case.facts.named_setting(BE_LIBERAL))
+    };
+    let is_inferred = matches!(&rule, Some(rule) if rule.basis == Basis::Inferred);
+    let cause = Cause::InvalidDropped { why, objection: packet.objection.clone(), rule };
+    Some(Candidate { cause, stage: Stage::Conntrack, support: Support::observed_if(!is_inferred) })
+}
+
+pub fn full(case: &Case) -> Option<Candidate> {
+    let (facts, drop) = (case.facts, case.node_drop_by(Engine::Netfilter)?);
+    // The count is read a moment after the drop, and may have fallen a little.
+    let looks_full = match (facts.number(COUNT), facts.number(LIMIT)) {
+        (Some(count), Some(limit @ 1..)) => count >= limit - limit / 20,
+        _ => false,
+    };
+    let was_seen_full = drop.dropped.table_full;
+    let is_untouched = case.packet().tracking == Tracking::None && drop.route_link.is_none();
+    if !is_untouched || !(was_seen_full || (looks_full && drop.decision.rule.is_none())) {
+        return None;
+    }
+    let cause =
+        Cause::TableFull { count: facts.named_setting(COUNT), limit: facts.named_setting(LIMIT) };
+    Some(Candidate { cause, stage: Stage::Conntrack, support: Support::observed_if(was_seen_full) })
+}
+
+/// Another entry held the tuple that the packet's own entry wanted.
+pub fn insert_failed(case: &Case) -> Option<Candidate> {
+    let (packet, drop) = (case.packet(), case.node_drop_by(Engine::Netfilter)?);
+    let entry = packet.tracking.entry()?;
+    let wanted = entry.reply.reversed();
+    let may_have_clashed =
+        drop.decision.rule.is_none() && !entry.confirmed && wanted != entry.original;
+    let is_repeated = case.exchange.repeats > 0;
+    let taken = drop.dropped.ports_taken;
+    // A tuple that nothing holds cannot have been in the way twice.
+    if !packet.clashed && (!may_have_clashed || (is_repeated && taken == Some(0))) {
+        return None;
+    }
+    let snat = case.flow.nat.as_ref().and_then(|nat| Some(nat.snat.as_ref()?.trail.clone()));
+    let of_rule = snat.as_ref().and_then(|trail| trail.snat_ports);
+    let ports = case.flow.snat_ports.or(of_rule).unwrap_or(DEFAULT_PORTS);
+    let size = u32::from(ports.1.saturating_sub(ports.0)) + 1;
+    let has_snat = wanted.source() != entry.original.source();
+    // The kernel gives up its search well before the last port is taken. Without a count, a race is won
+    // by the next try and a shortage is not.
+    let is_exhausted = has_snat && taken.map_or(is_repeated, |taken| taken >= size - size / 10);
+    let cause = match is_exhausted {
+        true => Cause::PortsExhausted { wanted, ports, taken, snat },
+        false => Cause::InsertRace { wanted, has_snat, snat },
+    };
+    let support = Support::observed_if(packet.clashed);
+    Some(Candidate { cause, stage: Stage::SourceTranslation, support })
+}
+
+/// The entry went away while the flow was still using it.
+pub fn expired(case: &Case) -> Option<Candidate> {
+    let signs = case.signs()?;
+    let renewed = signs.renewed.as_ref()?;
+    let has_nat = case.ends().translated != case.ends().original;
+    let has_led_to_harm =
+        signs.stray.is_some() || case.harm == Harm::Reset || case.node_drop().is_none();
+    if !has_nat || !has_led_to_harm {
+        return None;
+    }
+    let timeout = case.facts.named_setting(match renewed.tuple.proto {
+        Proto::TCP => "net.netfilter.nf_conntrack_tcp_timeout_established",
+        _ => "net.netfilter.nf_conntrack_udp_timeout_stream",
+    });
+    let cause = Cause::EntryExpired { went_on_as: renewed.tuple, timeout };
+    Some(Candidate { cause, stage: Stage::Conntrack, support: Support::Observed })
+}
+
+/// The entry sends the flow where today's rules would not, and nothing is there.
+pub fn stale(case: &Case) -> Option<Candidate> {
+    let ends = case.ends();
+    let (engine, mut offered) = case.flow.offered_backends(case.facts)?;
+    // An entry that is not in the table yet was made by this packet, and so by today's rules.
+    let is_fresh = matches!(case.packet().tracking.entry(), Some(entry) if !entry.confirmed);
+    if is_fresh || offered.contains(&ends.backend()) || (offered.is_empty() && !ends.has_dnat()) {
+        return None;
+    }
+    // IPVS itself drops what it has no server for any more.
+    let is_unruled =
+        matches!(case.node_drop_by(Engine::Netfilter), Some(it) if it.decision.rule.is_none());
+    if !(case.found_nobody() || (engine == Engine::Ipvs && is_unruled)) {
+        return None;
+    }
+    offered.retain(|backend: &Endpoint| *backend != ends.service());
+    let cause = Cause::EntryStale { engine, offered };
+    Some(Candidate { cause, stage: Stage::Conntrack, support: Support::Deduced })
+}

@@ -1,0 +1,84 @@
+//! Packets that are too big for a link.
+
+use tracer_model::{
+    decision::Engine,
+    finding::{Bottleneck, Cause},
+    packet::IcmpMeaning,
+    record::Link,
+};
+
+use super::case::Case;
+use crate::candidate::{Candidate, Stage, Support};
+use crate::{exchange::Request, flow::PacketDrop};
+
+/// No IPv6 link, and hardly any other, has a smaller MTU.
+const SMALLEST_MTU: u32 = 1280;
+/// Where a veth or a bridge's port refuses what is too big for the link's other end.
+const FAR_END_FUNCTIONS: &[&str] = &["dev_forward_skb", "veth_", "br_dev_queue_push", "br_forward"];
+
+fn wire_length(case: &Case) -> u32 {
+    let packet = case.packet();
+    packet.length + packet.tunnel.map_or(0, |tunnel| tunnel.overhead.into())
+}
+
+pub fn exceeded(case: &Case) -> Option<Candidate> {
+    let was_too_big = matches!(case.drop(), Some(drop) if drop.dropped.is_too_big());
+    let suspect =
+        case.node_drop().filter(|drop| was_too_big || drop.decision.engine == Engine::Unknown);
+    let told = case.icmp().map(|icmp| (icmp.from, icmp.error.meaning));
+    let (bottleneck, support) = if let Some(link) = suspect.and_then(|drop| narrow_link(case, drop))
+    {
+        (
+            Bottleneck::Link { link: case.facts.named_link(link.index), mtu: link.mtu },
+            Support::Observed,
+        )
+    } else if let Some((from, IcmpMeaning::TooBig { mtu })) = told {
+        let is_here = case.facts.is_local(from);
+        (
+            if is_here { Bottleneck::Path { mtu } } else { Bottleneck::Remote { from, mtu } },
+            Support::Observed,
+        )
+    } else if let Some(drop) = suspect
+        && wire_length(case) >= SMALLEST_MTU
+        && drop.dropped.freed_in(FAR_END_FUNCTIONS)
+    {
+        (Bottleneck::Beyond(case.named_link(drop.link)), Support::observed_if(was_too_big))
+    } else if was_too_big {
+        (Bottleneck::Unknown, Support::Observed)
+    } else {
+        return None;
+    };
+    Some(Candidate { cause: Cause::TooBig(bottleneck), stage: Stage::Egress, support })
+}
+
+/// Of the links that the packet was on its way out of, one that it does not fit.
+fn narrow_link<'a>(case: &Case<'a>, drop: &PacketDrop) -> Option<&'a Link> {
+    let facts = case.facts;
+    let device = if drop.link == drop.in_link { None } else { drop.link };
+    let bridge = case.packet().in_link.and_then(|port| Some(facts.bridge_of(port)?.index));
+    let routed = drop.route_link.or(case.route().link()).or(bridge);
+    let mut links = [device, routed].into_iter().filter_map(|link| facts.link(link?));
+    links.find(|link| link.mtu < wire_length(case))
+}
+
+/// Small packets get through and full-size ones do not, with no word of why.
+pub fn black_hole(case: &Case) -> Option<Candidate> {
+    let (facts, packet, out_link) = (case.facts, case.packet(), case.left_by()?);
+    let progress = &case.flow.progress;
+    let passed = progress.streams[packet.direction as usize].longest_acknowledged;
+    let is_longest_yet = wire_length(case) >= SMALLEST_MTU && packet.length > passed;
+    let cause = match case.exchange.request {
+        Request::Data { .. } if is_longest_yet && progress.answered => Cause::MtuBlackHole {
+            link: facts.named_link(out_link),
+            mtu: facts.link(out_link)?.mtu,
+            small_ones_answered: case.receiver_is_alive(),
+        },
+        Request::Gap { start, end } if passed < SMALLEST_MTU => Cause::MtuGap {
+            link: facts.named_link(packet.in_link?),
+            mtu: facts.link(packet.in_link?)?.mtu,
+            missing: end.wrapping_sub(start),
+        },
+        _ => return None,
+    };
+    Some(Candidate { cause, stage: Stage::Egress, support: Support::Silence })
+}

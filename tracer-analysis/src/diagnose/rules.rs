@@ -1,0 +1,47 @@
+//! Packets that a rule dropped or rejected, here or on another machine.
+
+use tracer_model::{
+    decision::Engine, finding::Cause, net::Proto, packet::IcmpMeaning, rule::Basis,
+};
+
+use super::case::Case;
+use crate::candidate::{Candidate, Stage, Support};
+use crate::exchange::Harm;
+
+pub fn dropped(case: &Case) -> Option<Candidate> {
+    let (packet, drop) = (case.packet(), case.drop()?);
+    if drop.decision.engine != Engine::Netfilter {
+        return None;
+    }
+    let (cause, stage, support) = match &drop.decision.rule {
+        // A packet that clashed as its entry was inserted had passed every rule by then.
+        Some(rule) if rule.basis == Basis::Inferred && packet.clashed => return None,
+        Some(rule) => (
+            Cause::Rule(rule.clone()),
+            Stage::Filter,
+            Support::observed_if(rule.basis == Basis::Observed),
+        ),
+        None if !drop.dropped.in_pod => (Cause::UnreadRule, Stage::Filter, Support::DropOnly),
+        // A pod's rules come before its sockets.
+        None if packet.out_link.is_some() => (Cause::UnreadRule, Stage::Network, Support::Observed),
+        None => (Cause::UnreadRule, Stage::SendingPod, Support::Observed),
+    };
+    Some(Candidate { cause, stage, support })
+}
+
+/// An ICMP error that only a firewall sends.
+pub fn rejected_elsewhere(case: &Case) -> Option<Candidate> {
+    let (from, meaning) = case.remote_icmp()?;
+    let proto = case.ends().original.proto;
+    let is_from_firewall = match meaning {
+        IcmpMeaning::Prohibited => true,
+        // A closed TCP port answers with a reset, and a ping has no port.
+        IcmpMeaning::PortUnreachable => proto == Proto::TCP || !proto.has_ports(),
+        _ => false,
+    };
+    if case.harm != Harm::Refused || !is_from_firewall {
+        return None;
+    }
+    let cause = Cause::RemoteFirewall(case.facts.named_node(from));
+    Some(Candidate { cause, stage: Stage::Network, support: Support::Deduced })
+}

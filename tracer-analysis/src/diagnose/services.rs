@@ -1,0 +1,96 @@
+//! Calls to a service that nothing translated.
+
+use std::sync::Arc;
+
+use tracer_model::{
+    cluster::Service,
+    decision::Engine,
+    finding::{Cause, Code, EmptyService},
+    packet::IcmpMeaning,
+    record::Tracking,
+    rule::{Basis, Explanation},
+};
+
+use super::case::Case;
+use crate::candidate::{Candidate, Stage, Support};
+use crate::exchange::Harm;
+
+/// kube-proxy's rule for a service with no endpoints, if that is what stopped the packet.
+fn no_endpoints_rule(case: &Case) -> Option<Arc<Explanation>> {
+    case.drop()?.decision.rule.clone().filter(|rule| rule.trail.no_endpoints.is_some())
+}
+
+pub fn no_endpoints(case: &Case) -> Option<Candidate> {
+    let (facts, called) = (case.facts, case.ends().service());
+    let (service, shown_by, support) = if let Some(rule) = no_endpoints_rule(case) {
+        let service = rule.trail.no_endpoints.as_ref()?.service.clone();
+        let support = Support::observed_if(rule.basis == Basis::Observed);
+        (service, EmptyService::Rule(rule), support)
+    } else {
+        let virtual_service = facts.virtual_service(called)?;
+        if case.ends().has_dnat() || virtual_service.servers.iter().any(|server| server.weight > 0)
+        {
+            return None;
+        }
+        (
+            facts.named(called).to_string(),
+            EmptyService::Ipvs(virtual_service.clone()),
+            Support::Observed,
+        )
+    };
+    let endpoints = facts.service_at(called).map(|it| it.endpoints.clone()).unwrap_or_default();
+    let cause = Cause::NoEndpoints { service, shown_by, endpoints };
+    Some(Candidate { cause, stage: Stage::Translation, support })
+}
+
+/// The service that was called, if nothing translated the call and nothing has answered it.
+fn untranslated<'a>(case: &Case<'a>) -> Option<&'a Service> {
+    if case.ends().has_dnat() || case.flow.progress.answered {
+        return None;
+    }
+    case.facts.service_at(case.ends().service())
+}
+
+/// A call to a port that the service lacks leaves by the default route, is rejected by a rule, or is
+/// refused by the node itself, as the proxy's mode has it.
+pub fn no_such_port(case: &Case) -> Option<Candidate> {
+    let (service, called) = (untranslated(case)?, case.ends().service());
+    let lacks_port =
+        !service.ports.is_empty() && service.port(called.port, called.proto.0).is_none();
+    if !lacks_port
+        || !service.addresses.contains(&called.address)
+        || no_endpoints_rule(case).is_some()
+    {
+        return None;
+    }
+    let icmp = case.remote_icmp().map(|(_, meaning)| meaning);
+    let code = match case.drop().map(|drop| drop.decision.engine) {
+        Some(Engine::Netfilter) => Code::RuleDrop,
+        Some(Engine::Socket) => Code::PortClosed,
+        Some(Engine::Routing | Engine::Unknown) if case.route().link().is_none() => Code::NoRoute,
+        Some(_) => return None,
+        None if icmp == Some(IcmpMeaning::NetworkUnreachable) => Code::NoRoute,
+        None if icmp == Some(IcmpMeaning::Prohibited) => Code::RuleDrop,
+        None if case.harm == Harm::Refused && icmp.is_none() => Code::PortClosed,
+        None => Code::NoReply,
+    };
+    let rule = case.drop().and_then(|drop| drop.decision.rule.clone());
+    let cause = Cause::NoSuchPort {
+        service: service.name.clone(),
+        ports: service.ports.clone(),
+        code,
+        rule,
+    };
+    Some(Candidate { cause, stage: Stage::Translation, support: Support::Deduced })
+}
+
+pub fn exempt_from_nat(case: &Case) -> Option<Candidate> {
+    let service = untranslated(case)?;
+    // A node-local DNS cache has such a rule, and holds the service's address on the node.
+    let is_served_here = case.facts.is_local(case.ends().original.dst);
+    if case.packet().tracking != Tracking::Untracked || case.left_by().is_none() || is_served_here {
+        return None;
+    }
+    let cause = Cause::ExemptFromNat { service: service.name.clone() };
+    Some(Candidate { cause, stage: Stage::Conntrack, support: Support::Deduced })
+}

@@ -1,0 +1,125 @@
+//! Packets that left in good order and were not answered. What happened to them is inferred.
+
+use std::net::IpAddr;
+
+use tracer_model::{
+    finding::{Cause, PodPlacement, SilenceHint},
+    net::Direction,
+};
+
+use super::case::Case;
+use crate::candidate::{Candidate, Stage, Support};
+use crate::{exchange::Harm, flow::Fate};
+
+pub fn outside_pod_network(case: &Case) -> Option<Candidate> {
+    let (facts, backend) = (case.facts, case.ends().backend().address);
+    let was_reached = matches!(case.drop(), Some(drop) if drop.at_receiver)
+        || (case.harm == Harm::Refused && case.icmp().is_none());
+    let went_astray = case.ends().has_dnat() && !case.flow.progress.answered && !was_reached;
+    if !went_astray || !case.found_nobody() || !facts.is_outside_pod_network(backend) {
+        return None;
+    }
+    let networks = facts.pod_networks(backend).nets.clone();
+    let cause = Cause::OutsidePodNetwork {
+        networks,
+        route: case.named_route(),
+        pod: pod_at(case, backend),
+    };
+    let support = if case.left_by().is_some() { Support::Silence } else { Support::Deduced };
+    Some(Candidate { cause, stage: Stage::Translation, support })
+}
+
+fn pod_at(case: &Case, address: IpAddr) -> Option<PodPlacement> {
+    let cluster = &case.facts.cluster;
+    let (name, node) = match cluster.pod_at(address) {
+        Some(pod) => (pod.name.clone(), pod.node.clone()),
+        None => {
+            let service = case.facts.service_at(case.ends().service())?;
+            let endpoint = service.endpoints.iter().find(|endpoint| endpoint.address == address)?;
+            (endpoint.pod.clone()?, endpoint.node.clone())
+        }
+    };
+    let node_cidrs = node.as_ref().and_then(|name| Some(cluster.node(name)?.pod_cidrs.clone()));
+    Some(PodPlacement { name, node, node_cidrs: node_cidrs.unwrap_or_default() })
+}
+
+/// Whether the packet is a flow's first request, and left for another machine without a tunnel's device.
+fn is_first_request_by_uplink(case: &Case) -> bool {
+    matches!(case.left_by(), Some(link) if case.facts.is_uplink(link))
+        && case.packet().direction == Direction::Original
+        && !case.flow.progress.answered
+}
+
+pub fn not_masqueraded(case: &Case) -> Option<Candidate> {
+    let (facts, ends, packet) = (case.facts, case.ends(), case.packet());
+    let is_from_pod = facts.is_pod_link(packet.in_link?) && packet.tuple.src == ends.original.src;
+    if !is_first_request_by_uplink(case) || !is_from_pod || case.pods_are_routable {
+        return None;
+    }
+    let may_be_in_cluster = facts.may_be_in_cluster(packet.tuple.dst)
+        || ends.has_dnat()
+        || facts.service_at(ends.service()).is_some();
+    // Some CNIs give pods addresses from the node's own subnet, which needs no masquerading.
+    let is_on_uplink_subnet = facts
+        .addresses()
+        .any(|own| Some(own.link) == packet.out_link && own.net.contains(&packet.tuple.src));
+    if may_be_in_cluster || is_on_uplink_subnet || packet.tunnel.is_some() {
+        return None;
+    }
+    let skipped = case.flow.nat.as_ref().and_then(|nat| nat.snat_skipped.clone());
+    let cause = Cause::NotMasqueraded { skipped, hint: perhaps_a_service(case) };
+    Some(Candidate { cause, stage: Stage::SourceTranslation, support: Support::Silence })
+}
+
+pub fn no_reply(case: &Case) -> Option<Candidate> {
+    let packet = case.packet();
+    if !matches!(case.harm, Harm::Unanswered | Harm::Refused) || case.drop().is_some() {
+        return None;
+    }
+    let cause = Cause::NoReply {
+        receiver: case.facts.named(case.ends().outgoing(packet.direction).destination()),
+        hint: if is_first_request_by_uplink(case) { address_hint(case) } else { None },
+        answers_others: case.receiver_is_alive() && !matches!(packet.fate, Fate::Inside),
+    };
+    Some(Candidate { cause, stage: Stage::Receiver, support: Support::LastSeen })
+}
+
+fn address_hint(case: &Case) -> Option<SilenceHint> {
+    let (facts, ends, packet) = (case.facts, case.ends(), case.packet());
+    let has_snat = packet.tuple.src != ends.original.src;
+    let is_from_outside = matches!(packet.in_link, Some(link) if facts.is_uplink(link));
+    let to = packet.tuple.dst;
+    if let Some(service) = facts.service_at(ends.service())
+        && !ends.has_dnat()
+    {
+        Some(SilenceHint::UntranslatedService(service.name.clone()))
+    } else if has_snat && !facts.is_local(packet.tuple.src) {
+        let snat = case.flow.nat.as_ref().and_then(|nat| Some(nat.snat.as_ref()?.trail.clone()));
+        Some(SilenceHint::ForeignSource(snat))
+    } else if is_from_outside && ends.has_dnat() && !has_snat {
+        Some(SilenceHint::DirectReturn)
+    } else if facts.pod_networks(to).contains(to) && case.route().is_default() {
+        Some(SilenceHint::PodByDefaultRoute(case.named_route()))
+    } else {
+        perhaps_a_service(case)
+    }
+}
+
+/// Without its rules or the API server, a service's address looks like any other.
+fn perhaps_a_service(case: &Case) -> Option<SilenceHint> {
+    let (facts, called) = (case.facts, case.ends().service());
+    let is_private = match called.address {
+        IpAddr::V4(address) => {
+            address.is_private() || matches!(address.octets(), [100, 64..128, ..])
+        }
+        IpAddr::V6(address) => address.is_unique_local(),
+    };
+    let is_known = case.ends().has_dnat()
+        || facts.name(called).is_some()
+        || facts.is_node_address(called.address);
+    if is_private && !is_known && case.route().is_default() {
+        Some(SilenceHint::PerhapsAService(called))
+    } else {
+        None
+    }
+}

@@ -1,0 +1,64 @@
+//! Replies that reached the client without being translated back.
+
+use tracer_model::{
+    finding::{Bypass, Cause},
+    named::Setting,
+    net::Direction,
+    record::{LinkKind, Tracking},
+};
+
+use super::case::Case;
+use super::conntrack::BE_LIBERAL;
+use crate::candidate::{Candidate, Stage, Support};
+use crate::flow::Transit;
+
+pub fn stray_reply(case: &Case) -> Option<Candidate> {
+    let stray = case.signs()?.stray.as_ref()?;
+    let bridge = if stray.switched { case.facts.bridge_of(stray.in_link?) } else { None };
+    let switch = bridge_switch(case, stray);
+    // A reply with no entry either met conntrack and was found invalid, or never met it. On a bridge it
+    // met conntrack if earlier replies did and the bridge still calls iptables.
+    let has_worked = case.flow.progress.has_passed[Direction::Reply as usize];
+    let met_conntrack =
+        stray.objection.is_some() || bridge.is_none() || (has_worked && switch.is_none());
+    let bypass = match (stray.tracking, bridge) {
+        (Tracking::None, _) if met_conntrack => return Some(invalid_reply(case, stray)),
+        (Tracking::Untracked, _) => Bypass::Untracked,
+        (_, Some(bridge)) => Bypass::Bridge { name: bridge.name.clone(), switch },
+        (_, None) => Bypass::OtherEntry,
+    };
+    let client_reset = case.flow.progress.closed;
+    let cause = Cause::ReplyNotTranslated { reply: stray.tuple, bypass, client_reset };
+    Some(Candidate { cause, stage: Stage::Translation, support: Support::Observed })
+}
+
+/// Conntrack saw the reply and gave it no entry, so NAT passed it by.
+fn invalid_reply(case: &Case, stray: &Transit) -> Candidate {
+    let cause = Cause::InvalidReply {
+        reply: stray.tuple,
+        expected: case.ends().original.reversed(),
+        objection: stray.objection.clone(),
+        liberal: case.facts.named_setting(BE_LIBERAL),
+    };
+    Candidate {
+        cause,
+        stage: Stage::Translation,
+        support: Support::observed_if(stray.objection.is_some()),
+    }
+}
+
+/// The sysctl that keeps the reply's bridge from passing its traffic to iptables.
+fn bridge_switch(case: &Case, stray: &Transit) -> Option<Setting> {
+    let bridge = case.facts.bridge_of(stray.in_link?)?;
+    let LinkKind::Bridge { calls_iptables, calls_ip6tables } = bridge.kind else { return None };
+    let (sysctl, own_switch) = match stray.tuple.src.is_ipv6() {
+        true => ("net.bridge.bridge-nf-call-ip6tables", calls_ip6tables),
+        false => ("net.bridge.bridge-nf-call-iptables", calls_iptables),
+    };
+    // The bridge's own switch does nothing without the module that has the sysctl.
+    match case.facts.number(sysctl) {
+        Some(0) if own_switch => None,
+        Some(0) | None => Some(case.facts.named_setting(sysctl)),
+        Some(_) => None,
+    }
+}

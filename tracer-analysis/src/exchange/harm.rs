@@ -1,0 +1,196 @@
+//! What an exchange's signs and the passing of time amount to.
+//!
+//! A warning comes as soon as harm is likely, and an error when it is certain. `docs/findings.md` gives
+//! these waits to the user.
+
+use std::time::Duration;
+
+use tracer_model::{
+    decision::Engine,
+    finding::Outcome,
+    net::{Direction, Proto},
+    packet::IcmpMeaning,
+    time::Time,
+};
+
+use super::state::{Exchange, Request};
+use crate::flow::{Fate, Progress};
+
+/// The time for what follows a sign, such as an ICMP error or a reset, to be seen too.
+const GRACE: Duration = Duration::from_millis(200);
+/// After a drop, TCP's quickest retransmission has had its chance by then.
+const WARN_AFTER_DROP: Duration = Duration::from_millis(250);
+/// After silence, the first retransmission of a SYN has had its chance by then.
+const WARN_AFTER_SILENCE: Duration = Duration::from_millis(1100);
+/// A dropped request has been sent a second time by then.
+const WAIT_AFTER_DROP: Duration = Duration::from_millis(1500);
+const WAIT_FOR_ACK: Duration = Duration::from_secs(2);
+/// Neighbour discovery, here or further on, has given up and said so by then.
+const WAIT_FOR_ANSWER: Duration = Duration::from_secs(4);
+/// What is enough when there is no time or no room to wait any longer.
+pub const CUT_SHORT_WAIT: Duration = Duration::from_secs(1);
+/// An exchange that can no longer show harm is forgotten after this long.
+const FORGET_AFTER: Duration = Duration::from_secs(10);
+
+/// The most hops that traceroute tries. Ordinary traffic starts with a time to live of 64 or more.
+const TRACEROUTE_TTL: u8 = 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Harm {
+    Refused,
+    Reset,
+    /// A packet that nothing sends again did not arrive as it should.
+    Undelivered,
+    Duplicated,
+    Unanswered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Assessment {
+    /// It is too soon to say.
+    Wait,
+    Likely(Harm),
+    Certain(Harm),
+    /// It will never show harm.
+    Harmless,
+}
+
+/// When exchanges are assessed.
+#[derive(Clone, Copy)]
+pub struct Moment {
+    /// Every packet up to this time has been taken in.
+    pub now: Time,
+    /// The trace ends, so no further packet will come.
+    pub is_end: bool,
+    /// That, or there is no room to wait for as long as usual.
+    pub is_cut_short: bool,
+}
+
+impl Exchange {
+    /// The harm that it comes to if nothing more happens.
+    pub fn harm(&self) -> Option<Harm> {
+        let is_single = self.request == Request::Single;
+        let proto = self.ends.original.proto;
+        let Some(signs) = &self.signs else {
+            return Some(if is_single { Harm::Duplicated } else { Harm::Unanswered });
+        };
+        let is_sent_again = proto == Proto::TCP || self.request == Request::Handshake;
+        if signs.refused {
+            Some(Harm::Refused)
+        } else if signs.reset {
+            Some(Harm::Reset)
+        } else if signs.stray.is_some() && (self.request.expects_answer() || !is_sent_again) {
+            Some(Harm::Undelivered)
+        } else if self.deciding_drop().is_some() && !is_sent_again {
+            Some(Harm::Undelivered)
+        } else if is_single {
+            None
+        } else {
+            Some(Harm::Unanswered)
+        }
+    }
+
+    pub fn assess(&self, progress: &Progress, moment: Moment) -> Assessment {
+        let since = self.signs.as_ref().map_or(self.opened, |signs| signs.since);
+        let has_waited = |limit| moment.is_end || moment.now.since(since) >= limit;
+        let assessment = match self.harm() {
+            None if has_waited(WAIT_FOR_ACK) => Assessment::Harmless,
+            None => Assessment::Wait,
+            Some(Harm::Unanswered) => self.assess_silence(progress, moment),
+            Some(_) if self.sender_may_recover() && !has_waited(WAIT_AFTER_DROP) => {
+                Assessment::Wait
+            }
+            Some(harm) if has_waited(GRACE) => Assessment::Certain(harm),
+            Some(_) => Assessment::Wait,
+        };
+        match assessment {
+            Assessment::Certain(_) if self.is_traceroute(progress) => Assessment::Harmless,
+            Assessment::Likely(_) if self.is_traceroute(progress) => Assessment::Wait,
+            other => other,
+        }
+    }
+
+    /// What certain harm meant for the caller. One lost ping in a series that is answered means nothing.
+    pub fn outcome(&self, harm: Harm, progress: &Progress, now: Time) -> Option<Outcome> {
+        let is_one_of_many = self.request == Request::Ping
+            && self.signs.is_none()
+            && progress.has_heard_since(Direction::Reply, self.opened);
+        Some(match harm {
+            Harm::Unanswered if is_one_of_many => return None,
+            Harm::Unanswered => {
+                Outcome::Unanswered { waited: now.since(self.opened), sendings: self.repeats + 1 }
+            }
+            Harm::Refused => Outcome::Refused,
+            Harm::Reset => Outcome::Reset,
+            Harm::Undelivered => Outcome::Undelivered,
+            Harm::Duplicated => Outcome::Duplicated,
+        })
+    }
+
+    fn assess_silence(&self, progress: &Progress, moment: Moment) -> Assessment {
+        let waited = moment.now.since(self.opened);
+        // An acknowledgement may have taken another way. A retransmission shows that it did not come.
+        if matches!(self.request, Request::Data { .. }) && self.repeats == 0 {
+            let limit = if moment.is_cut_short { CUT_SHORT_WAIT } else { FORGET_AFTER };
+            return if waited >= limit { Assessment::Harmless } else { Assessment::Wait };
+        }
+        let drop = self.deciding_drop();
+        let was_stopped = matches!(drop, Some(drop) if !drop.arrived());
+        let limit = match self.sent.fate {
+            Fate::Dropped(_) if moment.is_end && was_stopped && !progress.answered => {
+                Duration::ZERO
+            }
+            _ if moment.is_cut_short => CUT_SHORT_WAIT,
+            Fate::Dropped(_) => WAIT_AFTER_DROP,
+            Fate::Inside => WAIT_FOR_ANSWER,
+            Fate::Left(_) if self.request.expects_answer() => WAIT_FOR_ANSWER,
+            Fate::Left(_) | Fate::Local => WAIT_FOR_ACK,
+        };
+        // A server that answers a flow's later requests is there, and may only be slow with this one.
+        let answers_others = matches!(self.request, Request::Query | Request::Ping)
+            && progress.has_heard_since(Direction::Reply, self.opened);
+        let warns_of_drop = was_stopped || (drop.is_some() && self.request == Request::Handshake);
+        let warn_after = if warns_of_drop { WARN_AFTER_DROP } else { WARN_AFTER_SILENCE };
+        if waited >= limit {
+            Assessment::Certain(Harm::Unanswered)
+        } else if waited >= warn_after && !answers_others {
+            Assessment::Likely(Harm::Unanswered)
+        } else {
+            Assessment::Wait
+        }
+    }
+
+    /// Whether the sender can make up for the trouble, in which case no harm was done. It can send
+    /// smaller packets once it has been told the path's MTU, and SCTP sends again what was dropped.
+    pub(super) fn sender_may_recover(&self) -> bool {
+        let Some(signs) = &self.signs else { return false };
+        match signs.icmp {
+            Some(icmp) => {
+                !icmp.was_dropped && matches!(icmp.error.meaning, IcmpMeaning::TooBig { .. })
+            }
+            None => self.request == Request::Single && self.ends.original.proto == Proto::SCTP,
+        }
+    }
+
+    /// Traceroute sends each probe once with a low time to live, and expects it to run out, to meet a
+    /// closed port, or to get no answer at all. A packet that loops starts high, or is seen again.
+    fn is_traceroute(&self, progress: &Progress) -> bool {
+        let is_probe = (1..=TRACEROUTE_TTL).contains(&progress.highest_ttl)
+            && self.repeats == 0
+            && self.sent.direction == Direction::Original;
+        if !is_probe {
+            return false;
+        }
+        let witness = self.witness();
+        let is_reset = matches!(&self.signs, Some(signs) if signs.refused && signs.icmp.is_none());
+        match witness.packet_drop() {
+            _ if is_reset => false,
+            Some(drop) if drop.at_receiver => true,
+            Some(drop) => {
+                witness.ttl <= 1
+                    && matches!(drop.decision.engine, Engine::Routing | Engine::Unknown)
+            }
+            None => true,
+        }
+    }
+}

@@ -1,0 +1,389 @@
+//! Gives each packet to the exchange that it opens, repeats, answers or troubles.
+
+use std::time::Duration;
+
+use tracer_model::{
+    facts::Facts,
+    finding::IcmpReport,
+    net::{Direction, Proto},
+    packet::{Fragment, IcmpError, IcmpMeaning, Transport},
+    record::EntryState,
+};
+
+use super::{
+    signs::{Shown, is_for_a_group, may_be_spare_copy},
+    state::{Exchange, Path, Request},
+    table::{Ending, Exchanges, Slot, slots_of},
+};
+use crate::{
+    backends::{Attempt, Backends, RowKey, State, Way},
+    flow::{Ends, Fate, Flow, Packet, Transit},
+};
+
+/// One packet is held against at most this many of its flow's exchanges.
+const MAX_TOUCHED: usize = 64;
+
+/// One packet on its way into a node's exchanges. A packet that was stuck in the node comes twice.
+pub struct Intake<'a> {
+    pub exchanges: &'a mut Exchanges,
+    pub backends: &'a mut Backends,
+    pub endings: &'a mut Vec<Ending>,
+    pub facts: &'a Facts,
+    pub flow: &'a mut Flow,
+    pub packet: &'a Packet,
+    pub transit: &'a Transit,
+}
+
+impl Intake<'_> {
+    pub fn run(mut self) {
+        let transit = self.transit;
+        if is_for_a_group(self.packet, self.facts) {
+            if matches!(transit.packet_drop(), Some(drop) if drop.decision.rule.is_some()) {
+                let mut exchange = self.exchanges.make(Request::Single, self.ends(), transit);
+                exchange.signs_mut(transit.time).drop = Some(transit.clone());
+                self.endings.push(Ending::GroupDrop(exchange));
+            }
+            return;
+        }
+        if may_be_spare_copy(self.packet, transit) {
+            return;
+        }
+        if let Some(error) = self.packet.first().headers.error() {
+            return self.icmp_error(*error);
+        }
+
+        let shown = Shown::by(self.packet, transit, self.flow);
+        let is_through = transit.arrived() && !shown.stray;
+        self.note_progress(is_through);
+        let (slot, request) = self.classify();
+        if !matches!(slot, Some(Slot::Query(_) | Slot::Ping(_))) {
+            self.count_flow();
+        }
+        match (slot, request) {
+            (Some(slot), Some(request)) => self.ask(slot, request),
+            _ if is_through && transit.direction == Direction::Reply => self.answer(slot),
+            _ => {}
+        }
+        if let Transport::Tcp { seq, ack, flags } = transit.transport {
+            self.tcp_segment(seq, ack, flags, is_through);
+        } else if is_through && !shown.any() {
+            self.datagram_got_through(slot.is_none());
+        }
+        self.attach(shown, slot);
+    }
+
+    /// The flow's ends as this very packet had them.
+    pub(super) fn ends(&self) -> Ends {
+        let mut ends = self.flow.ends;
+        if let Some(entry) = self.transit.tracking.entry()
+            && entry.original == ends.original
+        {
+            ends.translated = entry.reply.reversed();
+        }
+        ends
+    }
+
+    fn row(&self) -> RowKey {
+        let ends = self.ends();
+        let service = if self.flow.was_seen_on_node { Some(ends.service()) } else { None };
+        RowKey { service, backend: ends.backend() }
+    }
+
+    fn note_progress(&mut self, is_through: bool) {
+        let (progress, transit) = (&mut self.flow.progress, self.transit);
+        let state = transit.tracking.entry().map(|entry| entry.state);
+        progress.established |= state == Some(EntryState::Established);
+        if transit.direction == Direction::Original {
+            progress.highest_ttl = progress.highest_ttl.max(transit.ttl);
+        }
+        progress.has_passed[transit.direction as usize] |= is_through;
+        // TCP sends a SYN or data again whether or not anything reaches it.
+        let has_data = self.packet.first().headers.payload > 0;
+        let may_be_repeat =
+            matches!(transit.transport, Transport::Tcp { flags, .. } if flags.opens() || has_data);
+        if is_through && !may_be_repeat {
+            progress.heard[transit.direction as usize] = Some(transit.time);
+        }
+    }
+
+    /// The slot of the request that the packet is or would answer, and the request if it is one.
+    fn classify(&self) -> (Option<Slot>, Option<Request>) {
+        let is_reply = self.transit.direction == Direction::Reply;
+        match (self.transit.transport, self.packet.dns.as_deref()) {
+            (Transport::Echo { request: true, seq }, _) => {
+                (Some(Slot::Ping(seq)), Some(Request::Ping))
+            }
+            (Transport::Echo { seq, .. }, _) => (Some(Slot::Ping(seq)), None),
+            (Transport::Udp { .. }, Some(dns)) if dns.is_query() && !is_reply => {
+                (Some(Slot::Query(dns.id)), Some(Request::Query))
+            }
+            (Transport::Udp { .. }, Some(dns)) if is_reply => (Some(Slot::Query(dns.id)), None),
+            // An answer that cannot be read, such as one with no question, is taken for any query's.
+            (Transport::Udp { .. }, None) if is_reply && self.flow.progress.open_exchanges > 0 => {
+                let queries =
+                    (self.flow.id, Slot::Query(0))..=(self.flow.id, Slot::Query(u16::MAX));
+                (self.exchanges.open.range(queries).next().map(|((_, slot), _)| *slot), None)
+            }
+            // A client that opens again missed the answer, which is then what waits.
+            (Transport::Tcp { flags, .. }, _) if flags.opens() && !self.flow.progress.answered => {
+                (Some(Slot::Handshake), Some(Request::Handshake))
+            }
+            (Transport::SCTP_INIT, _) => (Some(Slot::Handshake), Some(Request::Handshake)),
+            (Transport::Tcp { .. } | Transport::Sctp { .. }, _) if is_reply => {
+                (Some(Slot::Handshake), None)
+            }
+            _ => (None, None),
+        }
+    }
+
+    /// Keeps the flow's own attempt in the right row of the backend table.
+    fn count_flow(&mut self) {
+        let (row, transit) = (self.row(), self.transit);
+        let progress = &mut self.flow.progress;
+        let Some(attempt) = &mut progress.attempt else {
+            // A lone reset is no attempt, and does not even tell which end is the server. A later fragment
+            // belongs to whatever its first fragment did.
+            let is_attempt = !transit.transport.tcp_flags().rst()
+                && !self.packet.first().headers.fragment.is_later();
+            if is_attempt && !progress.counted_elsewhere {
+                let attempt = progress.attempt.insert(self.backends.open(row));
+                self.backends.learn_way(attempt, || way(transit, self.facts));
+            }
+            return;
+        };
+        let is_retry = transit.direction == Direction::Original && !self.packet.is_resumed();
+        if !progress.answered || attempt.row().service.is_none() {
+            follow(self.backends, attempt, row, is_retry);
+        }
+        self.backends.learn_way(attempt, || way(transit, self.facts));
+    }
+
+    /// Opens an exchange, or notes that its request has been seen again.
+    pub(super) fn ask(&mut self, slot: Slot, request: Request) {
+        let (ends, row, transit) = (self.ends(), self.row(), self.transit);
+        let is_new_packet = !self.packet.is_resumed();
+        if let Some(exchange) = self.exchanges.get(self.flow, slot) {
+            exchange.repeats += u32::from(is_new_packet);
+            exchange.sent = transit.clone();
+            exchange.ends = ends;
+            exchange.before_change = None;
+            if let Some(attempt) = &mut exchange.attempt {
+                follow(self.backends, attempt, row, is_new_packet);
+                self.backends.learn_way(attempt, || way(transit, self.facts));
+            }
+        } else if is_new_packet {
+            let mut exchange = self.exchanges.make(request, ends, transit);
+            if matches!(request, Request::Query | Request::Ping)
+                && !self.flow.progress.counted_elsewhere
+            {
+                let attempt = exchange.attempt.insert(self.backends.open(row));
+                self.backends.learn_way(attempt, || way(transit, self.facts));
+            }
+            self.insert(slot, exchange);
+        }
+    }
+
+    fn insert(&mut self, slot: Slot, exchange: Box<Exchange>) {
+        if !self.exchanges.insert(self.flow, slot, exchange) {
+            self.endings.push(Ending::Unjudged);
+        }
+    }
+
+    /// A packet from the server has reached the client.
+    pub(super) fn answer(&mut self, slot: Option<Slot>) {
+        let transit = self.transit;
+        if transit.transport.tcp_flags().rst() || transit.transport == Transport::SCTP_ABORT {
+            if let Some(handshake) = self.exchanges.get(self.flow, Slot::Handshake) {
+                handshake.signs_mut(transit.time).refused = true;
+            }
+            return;
+        }
+        let row = self.row();
+        let was_answered = std::mem::replace(&mut self.flow.progress.answered, true);
+        let mut exchange = slot.and_then(|slot| self.exchanges.remove(self.flow, slot));
+        // The time is that of the last sending, since an earlier one may have gone to another backend.
+        let took = exchange.as_ref().map(|exchange| transit.time.since(exchange.sent.time));
+        let own_attempt = exchange.as_mut().and_then(|exchange| exchange.attempt.as_mut());
+        let flow_attempt = self.flow.progress.attempt.as_mut().filter(|_| !was_answered);
+        if let Some(attempt) = own_attempt.or(flow_attempt) {
+            // An attempt that has been reported as failed stays so, and what follows is another.
+            if attempt.state() == State::Failed {
+                *attempt = self.backends.open(row);
+            }
+            self.backends.relocate(attempt, row);
+            self.backends.answer(attempt, took);
+        }
+        if let Some(exchange) = exchange {
+            let took = transit.time.since(exchange.opened);
+            self.conclude(exchange, took);
+        }
+    }
+
+    /// Says how an exchange that has been answered went.
+    pub(super) fn conclude(&mut self, exchange: Box<Exchange>, took: Duration) {
+        if exchange.warning.is_some() {
+            self.endings.push(Ending::Delayed { exchange, took });
+        } else if exchange.repeats == 0 {
+            self.worked(exchange.path(), exchange.sent.length);
+        }
+    }
+
+    pub(super) fn worked(&mut self, path: Path, length: u32) {
+        let (ends, time) = (self.ends(), self.transit.time);
+        self.endings.push(Ending::Worked { path, ends, time, length });
+    }
+
+    /// Closes an exchange that there is nothing more to say about.
+    pub(super) fn abandon(&mut self, slot: Slot) {
+        if let Some(exchange) = self.exchanges.remove(self.flow, slot)
+            && exchange.warning.is_some()
+        {
+            self.endings.push(Ending::Abandoned(exchange.id));
+        }
+    }
+
+    /// A packet that gets through shows that its sender has recovered from what came before it.
+    fn datagram_got_through(&mut self, expects_nothing: bool) {
+        let transit = self.transit;
+        if expects_nothing && transit.copies <= 1 {
+            self.worked(Path::new(&self.flow.ends, Some(transit.direction)), transit.length);
+        }
+        if self.flow.progress.open_exchanges == 0 {
+            return;
+        }
+        let is_fragment = self.packet.first().headers.fragment != Fragment::Whole;
+        let is_made_up_for = |exchange: &Exchange| {
+            let has_adapted = is_fragment || transit.length < exchange.sent.length;
+            let is_single_stray = exchange.request == Request::Single
+                && matches!(&exchange.signs, Some(it) if it.stray.is_some() && it.drop.is_none());
+            let has_recovered = exchange.sender_may_recover()
+                && (has_adapted || transit.tuple.proto == Proto::SCTP);
+            exchange.sent.direction == transit.direction && (has_recovered || is_single_stray)
+        };
+        for slot in self.slots_where(is_made_up_for) {
+            self.abandon(slot);
+        }
+    }
+
+    pub(super) fn slots_where(&self, test: impl Fn(&Exchange) -> bool) -> Vec<Slot> {
+        let exchanges = self.exchanges.open.range(slots_of(self.flow.id)).take(MAX_TOUCHED);
+        exchanges.filter(|(_, exchange)| test(exchange)).map(|((_, slot), _)| *slot).collect()
+    }
+
+    /// Puts a packet's signs on the exchanges that it is a part of, or else on one of its own.
+    fn attach(&mut self, shown: Shown, slot: Option<Slot>) {
+        let (transit, progress) = (self.transit, &self.flow.progress);
+        // Once a connection is ending, conntrack and the two ends drop what they no longer need.
+        let is_reset = transit.transport.tcp_flags().rst();
+        if (progress.closed && progress.answered) || (is_reset && !shown.stray) {
+            return;
+        }
+        if transit.copies > 1 && self.exchanges.get(self.flow, Slot::Duplicate).is_none() {
+            let exchange = self.exchanges.make(Request::Single, self.ends(), transit);
+            self.insert(Slot::Duplicate, exchange);
+        }
+        if !shown.any() {
+            return;
+        }
+        if let Some(exchange) = slot.and_then(|slot| self.exchanges.get(self.flow, slot)) {
+            return exchange.signs_mut(transit.time).add(shown, transit);
+        }
+        // A TCP segment carries one stream's data and the other's acknowledgement.
+        for direction in [Direction::Original, Direction::Reply] {
+            if let Some(stream) = self.exchanges.get(self.flow, Slot::Stream(direction)) {
+                stream.signs_mut(transit.time).add(shown, transit);
+            }
+        }
+        let engine = transit.packet_drop().filter(|_| shown.drop).map(|drop| drop.decision.engine);
+        if let Some(single) = self.single(Slot::Single(transit.direction, engine), transit) {
+            single.signs_mut(transit.time).add(shown, transit);
+        }
+    }
+
+    /// The exchange of a packet that expects no answer, which is opened if need be.
+    fn single(&mut self, slot: Slot, sent: &Transit) -> Option<&mut Exchange> {
+        if self.exchanges.get(self.flow, slot).is_none() {
+            let exchange = self.exchanges.make(Request::Single, self.ends(), sent);
+            self.insert(slot, exchange);
+        }
+        let ends = self.ends();
+        let single = self.exchanges.get(self.flow, slot)?;
+        single.sent = sent.clone();
+        single.ends = ends;
+        Some(single)
+    }
+
+    fn icmp_error(&mut self, error: IcmpError) {
+        let transit = self.transit;
+        let report = IcmpReport {
+            from: self.packet.first().headers.tuple.src,
+            error,
+            was_dropped: transit.packet_drop().is_some() && !transit.arrived(),
+        };
+        // TCP adapts to a path's MTU, and on an open connection takes other errors as hints. A client
+        // that has gone away sends errors of its own about late replies.
+        let is_tcp = self.flow.ends.original.proto == Proto::TCP;
+        let is_too_big = matches!(error.meaning, IcmpMeaning::TooBig { .. });
+        let is_refusal = transit.direction == Direction::Reply && !error.about_tunnel;
+        let about = transit.direction.opposite();
+        let mut slots = self.slots_where(|it| it.sent.direction == about);
+        slots.retain(|&slot| slot != Slot::Duplicate);
+        if slots.is_empty() && is_refusal && !is_tcp {
+            let slot = Slot::Single(about, None);
+            self.single(slot, &self.quoted_datagram());
+            slots.push(slot);
+        }
+        for slot in slots {
+            if let Some(exchange) = self.exchanges.get(self.flow, slot) {
+                let signs = exchange.signs_mut(transit.time);
+                signs.icmp = Some(report);
+                signs.refused |=
+                    is_refusal && (!is_tcp || (slot == Slot::Handshake && !is_too_big));
+            }
+        }
+    }
+
+    /// A datagram that got through is not kept. What an ICMP error says of it stands in for it.
+    fn quoted_datagram(&self) -> Transit {
+        let error = self.transit;
+        Transit {
+            direction: Direction::Original,
+            transport: Transport::Udp { length: 0 },
+            length: self.flow.last_length,
+            ttl: self.flow.progress.highest_ttl,
+            tuple: self.flow.ends.translated,
+            in_link: error.out_link,
+            out_link: error.in_link,
+            out_mac: None,
+            addressed: None,
+            tunnel: None,
+            fate: error.in_link.map_or(Fate::Local, Fate::Left),
+            ..error.clone()
+        }
+    }
+}
+
+/// Follows an unanswered attempt to the row that its latest packet shows. A retry that is given another
+/// backend is a new attempt, and the one before it has failed.
+fn follow(backends: &mut Backends, attempt: &mut Attempt, row: RowKey, is_retry: bool) {
+    let before = attempt.row();
+    let had_backend = matches!(before.service, Some(service) if service != before.backend);
+    if is_retry && had_backend && before.backend != row.backend {
+        backends.fail(attempt);
+        *attempt = backends.open(row);
+    } else {
+        backends.relocate(attempt, row);
+    }
+}
+
+fn way(transit: &Transit, facts: &Facts) -> Option<Way> {
+    match (&transit.fate, transit.tunnel) {
+        _ if transit.direction == Direction::Reply => None,
+        (_, Some(tunnel)) if !facts.is_local(tunnel.outer.dst) => {
+            Some(Way::Tunnel { peer: tunnel.outer.dst })
+        }
+        (Fate::Left(link), _) if !facts.is_pod_link(*link) => Some(Way::Uplink(*link)),
+        _ if transit.arrived() => Some(Way::OnThisNode),
+        _ => None,
+    }
+}

@@ -1,0 +1,132 @@
+//! The signs of trouble that packets show, as opposed to what is ordinary life on a node.
+
+use tracer_model::{
+    decision::{Engine, Verdict},
+    facts::Facts,
+    finding::IcmpReport,
+    net::{Direction, Proto},
+    packet::Transport,
+    record::EntryState,
+    time::Time,
+};
+
+use crate::flow::{Fate, Flow, Packet, PacketDrop, Transit};
+
+/// The packets of one exchange that did not go as they should.
+#[derive(Debug, Default)]
+pub struct Signs {
+    /// When the first of them was seen.
+    pub since: Time,
+    pub drop: Option<Transit>,
+    /// A reply that left the node with another tuple than the client expects.
+    pub stray: Option<Transit>,
+    /// A packet in mid-flow that conntrack took for the start of a new flow.
+    pub renewed: Option<Transit>,
+    pub icmp: Option<IcmpReport>,
+    /// A reset or the ICMP error turned the client away.
+    pub refused: bool,
+    /// An end reset the connection because of one of the above.
+    pub reset: bool,
+}
+
+/// The signs that one packet shows.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Shown {
+    pub drop: bool,
+    pub stray: bool,
+    pub renewed: bool,
+}
+
+impl Signs {
+    pub(super) fn new(since: Time) -> Self {
+        Self { since, ..Self::default() }
+    }
+
+    pub(super) fn add(&mut self, shown: Shown, transit: &Transit) {
+        // An end has no use for a packet that is only sent again because its own answer was dropped.
+        let is_consequence = transit.arrived()
+            && matches!(&self.drop, Some(it) if !it.arrived() && it.direction != transit.direction);
+        if shown.drop && !is_consequence {
+            self.drop = Some(transit.clone());
+        }
+        if shown.stray {
+            self.stray = Some(transit.clone());
+        }
+        if shown.renewed {
+            self.renewed = Some(transit.clone());
+        }
+    }
+
+    /// Whether something happened that makes an end of a connection reset it.
+    pub(super) fn provoke_reset(&self) -> bool {
+        let drop = self.drop.as_ref().and_then(Transit::packet_drop);
+        self.stray.is_some()
+            || self.renewed.is_some()
+            || matches!(drop, Some(drop) if drop.decision.verdict == Verdict::Reject)
+    }
+}
+
+impl Shown {
+    pub fn by(packet: &Packet, transit: &Transit, flow: &Flow) -> Self {
+        let is_new = matches!(transit.tracking.entry(), Some(it) if it.state == EntryState::New);
+        let is_mid_flow = match transit.transport {
+            Transport::Tcp { flags, .. } => !flags.syn(),
+            _ => flow.progress.established && transit.direction == Direction::Reply,
+        };
+        Self {
+            drop: matches!(transit.packet_drop(), Some(drop) if !is_routine(drop, transit, flow)),
+            stray: transit.direction == Direction::Reply
+                && !packet.first().headers.fragment.is_later()
+                && transit.arrived()
+                && !matches!(transit.fate, Fate::Local)
+                && transit.tuple != flow.ends.original.reversed(),
+            renewed: is_new && is_mid_flow,
+        }
+    }
+
+    pub fn any(self) -> bool {
+        self != Self::default()
+    }
+}
+
+/// Whether a receiver freed the packet in the ordinary course of things.
+fn is_routine(drop: &PacketDrop, transit: &Transit, flow: &Flow) -> bool {
+    const UNREAD: &[&str] = &["SOCKET_RCVBUFF", "PROTO_MEM", "UDP_CSUM", "TCP_CSUM"];
+    let dropped = &drop.dropped;
+    if dropped.reason_is(&["QUEUE_PURGE", "SOCKET_CLOSE", "DUP_FRAG"]) {
+        return true;
+    }
+    if !drop.at_receiver {
+        return false;
+    }
+    match transit.tuple.proto {
+        _ if dropped.reason_is(UNREAD) => false,
+        _ if transit.direction == Direction::Reply => true,
+        Proto::ICMP | Proto::ICMP6 => true,
+        // SCTP frees what it has reassembled and delivered as if it dropped it, and gives no reason.
+        Proto::SCTP => dropped.reason.is_none(),
+        Proto::TCP => transit.transport.tcp_flags().opens() && flow.progress.answered,
+        // With the function hidden too, nothing says that the receiver had no use for it.
+        _ => drop.decision.engine == Engine::Unknown,
+    }
+}
+
+/// Whether a packet is for whoever wants it, or is neighbour discovery, which looks after itself.
+pub(super) fn is_for_a_group(packet: &Packet, facts: &Facts) -> bool {
+    let first = packet.first();
+    let headers = &first.headers;
+    facts.is_group_address(headers.tuple.dst)
+        || matches!(first.at.macs, Some(macs) if macs.dst.is_multicast())
+        || (headers.tuple.proto.is_icmp() && headers.transport == Transport::Other)
+}
+
+/// Whether all that was seen of a packet may be the copies that a bridge flooded to bystanders. That
+/// happens when a drop is what makes the probes follow a flow: the copy that mattered is gone by then.
+pub(super) fn may_be_spare_copy(packet: &Packet, transit: &Transit) -> bool {
+    let Some(drop) = transit.packet_drop() else { return false };
+    let is_wrong_receiver = drop.dropped.is_misaddressed() || drop.dropped.is_anonymous();
+    is_wrong_receiver
+        && drop.decision.rule.is_none()
+        && packet.first().dropped().is_some()
+        && (drop.dropped.in_pod || drop.dropped.is_misaddressed())
+}

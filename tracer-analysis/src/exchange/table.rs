@@ -1,0 +1,113 @@
+//! The open exchanges of one node.
+
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
+
+use tracer_model::{decision::Engine, finding::FlowId, net::Direction, time::Time};
+
+use super::state::{Exchange, ExchangeId, Path, Request};
+use crate::flow::{Ends, Flow, Transit};
+
+/// With this many open, further requests are counted and not judged. It is less than the number of flows
+/// that are kept, so a flow with an open exchange never has to make room.
+const MAX_OPEN: usize = 16_384;
+/// With this many open, waits are cut short to make room.
+const CROWDED: usize = 12_288;
+
+/// Tells a flow's exchanges apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Slot {
+    Handshake,
+    Query(u16),
+    Ping(u16),
+    Stream(Direction),
+    /// Drops by different engines are different exchanges, however close together they come.
+    Single(Direction, Option<Engine>),
+    Duplicate,
+}
+
+/// How an exchange ended, other than in certain harm.
+pub enum Ending {
+    /// The first sending worked. `length` is that of the packet that got through.
+    Worked { path: Path, ends: Ends, time: Time, length: u32 },
+    /// It was answered after a warning.
+    Delayed { exchange: Box<Exchange>, took: Duration },
+    /// There is nothing more to say of an exchange that a warning was given for.
+    Abandoned(ExchangeId),
+    /// There was no room to open it.
+    Unjudged,
+    /// A rule dropped a packet that nobody waits for.
+    GroupDrop(Box<Exchange>),
+}
+
+#[derive(Default)]
+pub struct Exchanges {
+    pub(super) open: BTreeMap<(FlowId, Slot), Box<Exchange>>,
+    last_id: u64,
+}
+
+/// The keys of all of a flow's exchanges.
+pub(super) fn slots_of(flow: FlowId) -> RangeInclusive<(FlowId, Slot)> {
+    (flow, Slot::Handshake)..=(flow, Slot::Duplicate)
+}
+
+impl Exchanges {
+    pub fn is_crowded(&self) -> bool {
+        self.open.len() >= CROWDED
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Exchange> {
+        self.open.values().map(AsRef::as_ref)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (FlowId, &mut Exchange)> {
+        self.open.iter_mut().map(|((flow, _), exchange)| (*flow, &mut **exchange))
+    }
+
+    /// Keeps the exchanges for which `keep` is true. The caller takes the others off their flows' counts.
+    pub fn retain(&mut self, mut keep: impl FnMut(FlowId, &mut Exchange) -> bool) {
+        self.open.retain(|(flow, _), exchange| keep(*flow, exchange));
+    }
+
+    pub(super) fn get(&mut self, flow: &Flow, slot: Slot) -> Option<&mut Exchange> {
+        if flow.progress.open_exchanges == 0 {
+            return None;
+        }
+        self.open.get_mut(&(flow.id, slot)).map(AsMut::as_mut)
+    }
+
+    /// A new exchange that is not in the table.
+    pub(super) fn make(&mut self, request: Request, ends: Ends, sent: &Transit) -> Box<Exchange> {
+        self.last_id += 1;
+        Box::new(Exchange {
+            id: ExchangeId(self.last_id),
+            request,
+            ends,
+            opened: sent.time,
+            repeats: 0,
+            sent: sent.clone(),
+            signs: None,
+            attempt: None,
+            warning: None,
+            before_change: None,
+        })
+    }
+
+    /// Puts an exchange in a free slot. False if there is no room.
+    pub(super) fn insert(&mut self, flow: &mut Flow, slot: Slot, exchange: Box<Exchange>) -> bool {
+        if self.open.len() >= MAX_OPEN {
+            return false;
+        }
+        flow.progress.open_exchanges += 1;
+        self.open.insert((flow.id, slot), exchange);
+        true
+    }
+
+    pub(super) fn remove(&mut self, flow: &mut Flow, slot: Slot) -> Option<Box<Exchange>> {
+        if flow.progress.open_exchanges == 0 {
+            return None;
+        }
+        let exchange = self.open.remove(&(flow.id, slot))?;
+        flow.progress.open_exchanges -= 1;
+        Some(exchange)
+    }
+}

@@ -1,0 +1,119 @@
+//! Follows TCP's sequence numbers far enough to tell a stalled connection from a quiet one.
+//!
+//! Each direction has one exchange at a time, for the oldest data that has not been acknowledged.
+
+use std::{ops::Range, time::Duration};
+
+use tracer_model::{net::Direction, packet::TcpFlags};
+
+use super::{intake::Intake, state::Request, table::Slot};
+
+/// A gap in the sequence numbers within these sizes is full-size segments that went missing.
+const GAP: Range<u32> = 1200..1 << 20;
+/// Data that has neither been acknowledged nor sent again for this long no longer hides newer data.
+const UNPROVEN: Duration = Duration::from_secs(1);
+
+fn is_before(one: u32, other: u32) -> bool {
+    one.wrapping_sub(other).cast_signed() < 0
+}
+
+impl Intake<'_> {
+    pub(super) fn tcp_segment(&mut self, seq: u32, ack: u32, flags: TcpFlags, is_through: bool) {
+        if flags.rst() {
+            return self.reset();
+        }
+        let direction = self.transit.direction;
+        let is_opening = self.exchanges.get(self.flow, Slot::Handshake).is_some();
+        // Only a client that was answered acknowledges, even if the answer took another way.
+        if is_opening && flags.ack() && direction == Direction::Original {
+            self.answer(Some(Slot::Handshake));
+        }
+        if is_through && flags.ack() {
+            self.acknowledge(direction.opposite(), ack);
+        }
+        // A SYN-ACK that does not get through is the handshake's trouble, and not the stream's.
+        let length = self.packet.first().headers.payload + u32::from(flags.syn());
+        let is_handshake = flags.opens() || (flags.syn() && is_opening);
+        if length > 0 && !is_handshake && !self.flow.progress.closed {
+            self.send(seq, seq.wrapping_add(length));
+        }
+        let progress = &mut self.flow.progress;
+        progress.stream(direction).finished |= flags.fin();
+        progress.closed |= progress.streams.iter().all(|stream| stream.finished);
+    }
+
+    fn reset(&mut self) {
+        let was_open = self.flow.progress.answered && !self.flow.progress.closed;
+        self.flow.progress.closed = true;
+        for slot in self.slots_where(|_| true) {
+            let Some(exchange) = self.exchanges.get(self.flow, slot) else { continue };
+            // An end that gives up on a stall does not undo the stall.
+            let is_young = self.transit.time.since(exchange.opened) < UNPROVEN;
+            match (slot, &mut exchange.signs) {
+                (Slot::Stream(_), _) if is_young => self.abandon(slot),
+                (Slot::Single(..), Some(signs)) if was_open => signs.reset |= signs.provoke_reset(),
+                _ => {}
+            }
+        }
+    }
+
+    fn acknowledge(&mut self, direction: Direction, ack: u32) {
+        let slot = Slot::Stream(direction);
+        let stream = self.flow.progress.stream(direction);
+        if matches!(stream.next, Some(next) if !is_before(ack, next)) {
+            stream.longest_acknowledged = stream.longest_acknowledged.max(stream.longest_sent);
+        }
+        let Some(exchange) = self.exchanges.get(self.flow, slot) else { return };
+        let rest = match exchange.request {
+            Request::Data { start, end } if is_before(start, ack) => {
+                Request::Data { start: ack, end }
+            }
+            Request::Gap { start, end } if is_before(start, ack) => {
+                Request::Gap { start: ack, end }
+            }
+            _ => return,
+        };
+        let Some(exchange) = self.exchanges.remove(self.flow, slot) else { return };
+        let stream = self.flow.progress.stream(direction);
+        stream.longest_acknowledged = stream.longest_acknowledged.max(exchange.sent.length);
+        if let Request::Data { end, .. } | Request::Gap { end, .. } = rest
+            && is_before(ack, end)
+        {
+            let mut remainder = self.exchanges.make(rest, exchange.ends, &exchange.sent);
+            remainder.opened = self.transit.time;
+            self.exchanges.insert(self.flow, slot, remainder);
+        }
+        let took = self.transit.time.since(exchange.opened);
+        self.conclude(exchange, took);
+    }
+
+    fn send(&mut self, start: u32, end: u32) {
+        let transit = self.transit;
+        let slot = Slot::Stream(transit.direction);
+        let is_two_way = self.flow.progress.has_passed[transit.direction.opposite() as usize];
+        let stream = self.flow.progress.stream(transit.direction);
+        let expected = stream.next;
+        stream.longest_sent = stream.longest_sent.max(transit.length);
+        if !matches!(expected, Some(next) if !is_before(next, end)) {
+            stream.next = Some(end);
+        }
+        if let Some(open) = self.exchanges.get(self.flow, slot) {
+            let covers = |at: u32| !is_before(at, start) && is_before(at, end);
+            let is_unproven = open.repeats == 0 && transit.time.since(open.opened) > UNPROVEN;
+            match open.request {
+                // This is a retransmission.
+                Request::Data { start: oldest, .. } if covers(oldest) => {}
+                Request::Gap { start: oldest, .. } if covers(oldest) => self.abandon(slot),
+                Request::Data { .. } if !is_two_way || is_unproven => self.abandon(slot),
+                _ => return,
+            }
+        }
+        let request = match expected {
+            Some(next) if is_two_way && GAP.contains(&start.wrapping_sub(next)) => {
+                Request::Gap { start: next, end: start }
+            }
+            _ => Request::Data { start, end },
+        };
+        self.ask(slot, request);
+    }
+}

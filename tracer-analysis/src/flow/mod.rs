@@ -1,0 +1,20 @@
+//! Observations to packets, and packets to flows.
+//!
+//! The [`Tracker`] gathers the observations of one packet, and hands the [`Packet`] on once it has been
+//! quiet for a moment. Only then is its fate known: a drop may be of a spare copy, and a packet that left
+//! for a pod may yet be dropped there. A packet that has neither left nor been dropped is waiting in some
+//! queue, and is handed on a second time if it moves.
+
+mod packet;
+mod progress;
+mod steps;
+mod table;
+mod tracker;
+mod transit;
+
+pub use packet::{Hop, Packet, PacketId};
+pub use progress::Progress;
+pub use steps::{Step, StepKind, steps};
+pub use table::{Ends, Flow};
+pub use tracker::{Tracker, before_change};
+pub use transit::{Fate, PacketDrop, Transit};

@@ -1,0 +1,199 @@
+//! One packet's observations, and what makes an observation belong to it.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use tracer_model::{
+    facts::Facts,
+    finding::FlowId,
+    net::{Proto, Tuple},
+    packet::{Dns, Fragment, Headers, Transport, Tunnel},
+    record::{Context, Dropped, Entry, LinkKind, Point},
+    time::Time,
+};
+
+/// No way through a node is this long. The limit keeps a loop from growing one packet without end.
+const MAX_HOPS: usize = 64;
+
+/// Counts from 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub struct PacketId(pub u64);
+
+#[derive(Clone, Debug)]
+pub struct Hop {
+    pub at: Context,
+    pub headers: Headers,
+}
+
+impl Hop {
+    pub fn dropped(&self) -> Option<&Dropped> {
+        match &self.at.point {
+            Point::Drop(dropped) => Some(dropped),
+            _ => None,
+        }
+    }
+
+    pub fn is_ingress(&self) -> bool {
+        matches!(self.at.point, Point::Ingress)
+    }
+
+    pub fn is_egress(&self) -> bool {
+        matches!(self.at.point, Point::Egress)
+    }
+
+    pub fn in_pod(&self) -> bool {
+        matches!(self.dropped(), Some(dropped) if dropped.in_pod)
+    }
+
+    pub fn exits(&self, facts: &Facts) -> bool {
+        self.is_egress() && matches!(self.at.link, Some(link) if facts.is_exit(link))
+    }
+
+    /// The conntrack entry of the packet's flow. That of a tunnel packet is the tunnel's.
+    pub fn entry(&self) -> Option<&Entry> {
+        if self.headers.is_of_tunnel() { None } else { self.at.tracking.entry() }
+    }
+
+    /// What NAT, routing and bridging leave alone.
+    fn fingerprint(&self) -> (Proto, u32, u16, u64, u8) {
+        let (numbers, flags) = match self.headers.transport {
+            // Merging and splitting segments moves PSH, so its bit says whether there is any data.
+            Transport::Tcp { seq, ack, flags } => {
+                let has_data = u8::from(self.headers.payload > 0) << 3;
+                (u64::from(seq) << 32 | u64::from(ack), flags.0 & 0x17 | has_data)
+            }
+            Transport::Udp { length } => (length.into(), 0),
+            Transport::Sctp { chunk } => (self.headers.payload.into(), chunk),
+            Transport::Echo { request, seq } => (seq.into(), request.into()),
+            Transport::Error(error) => (error.code.into(), error.kind),
+            Transport::Other => (0, 0),
+        };
+        let offset = if let Fragment::Later(offset) = self.headers.fragment { offset } else { 0 };
+        (self.headers.tuple.proto, self.headers.id, offset, numbers, flags)
+    }
+
+    /// Whether this can be the packet of an earlier hop in the same buffer, though its tuple is another.
+    ///
+    /// No probe sees the node's own stack take a packet and free its buffer, which the next packet then
+    /// gets. IPv4's identifier or TCP's numbers tell the two apart. A packet that has neither needs other
+    /// evidence of a rewrite.
+    fn may_be_rewritten(&self, earlier: &Self, facts: &Facts) -> bool {
+        if self.headers.id != 0 || self.headers.tuple.proto == Proto::TCP {
+            return true;
+        }
+        if let Some(entry) = self.entry()
+            && [entry.original, entry.reply].contains(&earlier.headers.tuple)
+        {
+            return true;
+        }
+        let has_just_come_in =
+            self.is_ingress() && matches!(self.at.link, Some(it) if facts.is_exit(it));
+        let is_from_node =
+            self.at.in_link.is_none() && self.headers.tunnel.is_none() && !self.in_pod();
+        self.headers.transport != Transport::Other
+            && !has_just_come_in
+            && !(is_from_node && earlier.is_ingress())
+    }
+}
+
+/// Where the making of steps has got to in a packet.
+#[derive(Debug, Default)]
+pub(super) struct Cursor {
+    pub hops: usize,
+    /// The packet as it came in, and as the steps so far leave it.
+    pub tuples: Option<(Tuple, Tuple)>,
+    pub tunnel: Option<Tunnel>,
+    pub conntrack_shown: bool,
+}
+
+#[derive(Debug)]
+pub struct Packet {
+    pub id: PacketId,
+    pub flow: FlowId,
+    /// It travels the same way as the packet that its flow was first seen by.
+    pub(super) forward: bool,
+    /// Never empty.
+    pub hops: Vec<Hop>,
+    pub dns: Option<Box<Dns>>,
+    /// It has been shown to the user.
+    pub shown: bool,
+    /// How much of it has been handed on.
+    pub(super) cursor: Cursor,
+    /// It has been handed on, and waits to be seen again.
+    pub(super) held: bool,
+}
+
+impl Packet {
+    pub fn first(&self) -> &Hop {
+        &self.hops[0]
+    }
+
+    pub fn last_seen(&self) -> Time {
+        self.hops.last().map_or_else(Time::default, |hop| hop.at.time)
+    }
+
+    /// Whether a bridge copied it to every port.
+    pub fn was_flooded(&self) -> bool {
+        self.hops.iter().any(|hop| matches!(hop.at.point, Point::Flood))
+    }
+
+    /// Conntrack's words about it, if it objected.
+    pub(super) fn objection(&self) -> Option<Arc<str>> {
+        self.hops.iter().find_map(|hop| match &hop.at.point {
+            Point::Objection(words) => Some(words.clone()),
+            _ => None,
+        })
+    }
+
+    /// Whether it has been handed on before.
+    pub fn is_resumed(&self) -> bool {
+        self.cursor.hops > 0
+    }
+
+    pub(super) fn has_passed(&self, hop: &Hop) -> bool {
+        self.hops.iter().any(|seen| {
+            seen.at.link == hop.at.link
+                && seen.headers.tunnel.is_some() == hop.headers.tunnel.is_some()
+                && ((seen.is_ingress() && hop.is_ingress())
+                    || (seen.is_egress() && hop.is_egress()))
+        })
+    }
+
+    /// Whether the observation's buffer is surely still this packet's, and not recycled for a look-alike.
+    pub(super) fn still_holds(&self, hop: &Hop, facts: &Facts) -> bool {
+        let last = self.hops.iter().rfind(|seen| seen.at.buffer == hop.at.buffer);
+        if let Some(last) = last
+            && last.headers.tuple != hop.headers.tuple
+        {
+            // What has left may yet be dropped under any tuple, since a pod can have NAT of its own.
+            let is_gone =
+                last.dropped().is_some() || (last.exits(facts) && hop.dropped().is_none());
+            if is_gone || !hop.may_be_rewritten(last, facts) {
+                return false;
+            }
+        }
+        !self.has_passed(hop)
+    }
+
+    /// Whether an observation can be this packet's, or a copy's, rather than a later packet that looks the
+    /// same. Without IPv4's identifier, many do.
+    pub(super) fn continues_with(&self, hop: &Hop, facts: &Facts) -> bool {
+        let first = self.first();
+        if first.fingerprint() != hop.fingerprint() || self.hops.len() >= MAX_HOPS {
+            return false;
+        }
+        let same_buffer = |seen: &&Hop| seen.at.buffer == hop.at.buffer;
+        let mut before = self.hops.iter().filter(same_buffer);
+        if hop.is_ingress() {
+            let from_inside = facts.link_is(hop.at.link, LinkKind::is_bridge);
+            return !self.has_passed(hop)
+                && !matches!(hop.at.link, Some(link) if facts.is_pod_link(link))
+                && (from_inside || !self.hops.iter().any(|seen| seen.exits(facts)))
+                && !before.any(|seen| seen.dropped().is_some());
+        }
+        // A copy can take over the buffer of one that is gone. What the node itself sent has no
+        // ingress to tell the next packet from a copy, so then only an identifier does.
+        let sent_again = before.any(|seen| seen.dropped().is_some()) || self.has_passed(hop);
+        !sent_again || first.is_ingress() || first.headers.id != 0
+    }
+}

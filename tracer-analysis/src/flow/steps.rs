@@ -1,0 +1,270 @@
+//! Turns a packet's hops into the steps that the user sees.
+//!
+//! No probe reports a rewrite as such. A step is the difference between two hops, which is why NAT and
+//! tunnels show the same whoever does them and whichever probes there are.
+
+use std::sync::Arc;
+
+use tracer_model::{
+    decision::{Decision, Engine, Verdict},
+    facts::Facts,
+    net::{Direction, IfIndex, Tuple},
+    packet::Tunnel,
+    record::{Dropped, Entry, Point, Tracking},
+    rule::{Action, Explanation},
+    time::Time,
+};
+
+use super::{
+    packet::{Cursor, Hop, Packet},
+    table::Flow,
+    transit::{Fate, Transit, dropping_rule},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
+pub enum StepKind {
+    Ingress,
+    Egress,
+    Dnat,
+    Snat,
+    UndoDnat,
+    UndoSnat,
+    Hairpin,
+    Rule,
+    Conntrack,
+    Encap,
+    Decap,
+    Deliver,
+    Drop,
+}
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub kind: StepKind,
+    pub time: Time,
+    /// The hop that shows it, as an index into the packet's.
+    pub hop: usize,
+    pub link: Option<IfIndex>,
+    /// The packet after the step.
+    pub tuple: Tuple,
+    /// For a rewrite, the packet before it.
+    pub before: Option<Tuple>,
+    pub tunnel: Option<Tunnel>,
+    /// What decided a drop or a rewrite, if that is known.
+    pub decision: Option<Decision>,
+    /// It happened to a copy, and the packet itself went on.
+    pub spare: bool,
+}
+
+impl Step {
+    pub fn rule(&self) -> Option<&Explanation> {
+        self.decision.as_ref()?.rule.as_deref()
+    }
+}
+
+/// Replaces `steps` with those that the packet has taken since it was last handed on.
+pub fn steps(
+    packet: &mut Packet,
+    transit: &Transit,
+    flow: &Flow,
+    facts: &Facts,
+    steps: &mut Vec<Step>,
+) {
+    steps.clear();
+    let mut cursor = std::mem::take(&mut packet.cursor);
+    let mut maker = StepMaker { packet, transit, flow, facts, steps, cursor: &mut cursor };
+    for at in maker.cursor.hops..packet.hops.len() {
+        maker.hop(at);
+    }
+    maker.finish();
+    cursor.hops = packet.hops.len();
+    packet.cursor = cursor;
+}
+
+struct StepMaker<'a> {
+    packet: &'a Packet,
+    transit: &'a Transit,
+    flow: &'a Flow,
+    facts: &'a Facts,
+    steps: &'a mut Vec<Step>,
+    cursor: &'a mut Cursor,
+}
+
+impl StepMaker<'_> {
+    fn push(&mut self, kind: StepKind, at: usize) -> &mut Step {
+        let hop = &self.packet.hops[at];
+        self.steps.push_mut(Step {
+            kind,
+            time: hop.at.time,
+            hop: at,
+            link: hop.at.link,
+            tuple: self.cursor.tuples.map_or(hop.headers.tuple, |(_, now)| now),
+            before: None,
+            tunnel: hop.headers.tunnel,
+            decision: None,
+            spare: false,
+        })
+    }
+
+    fn hop(&mut self, at: usize) {
+        let packet = self.packet;
+        let hop = &packet.hops[at];
+        let tunnel = hop.headers.tunnel;
+        let was_in = std::mem::replace(&mut self.cursor.tunnel, tunnel);
+        if self.cursor.tuples.is_none() {
+            let before_nat = hop.entry().filter(|_| has_ports_of_flow(hop)).map(arriving);
+            let tuple = before_nat.unwrap_or(hop.headers.tuple);
+            self.cursor.tuples = Some((tuple, tuple));
+        }
+        if was_in.is_some() && tunnel.is_none() && !hop.is_egress() {
+            self.push(StepKind::Decap, at).tunnel = was_in;
+        }
+        if self.shows_conntrack(hop) {
+            self.cursor.conntrack_shown = true;
+            self.push(StepKind::Conntrack, at);
+        }
+        self.rewrite(hop.headers.tuple, at);
+        if at > 0 && was_in.is_none() && tunnel.is_some() {
+            let device = packet.hops[..at].iter().rfind(|hop| hop.is_egress());
+            self.push(StepKind::Encap, at).link = device.and_then(|hop| hop.at.link);
+        }
+        let kind = match &hop.at.point {
+            Point::Ingress => StepKind::Ingress,
+            Point::Egress => StepKind::Egress,
+            Point::Drop(_) => StepKind::Drop,
+            _ => return,
+        };
+        let returns = hop.at.link == self.transit.in_link
+            && matches!(hop.at.link, Some(link) if self.facts.is_pod_link(link));
+        if kind == StepKind::Egress && returns && packet.first().is_ingress() {
+            self.push(StepKind::Hairpin, at);
+        }
+        let spare = self.is_spare(at);
+        let decision =
+            hop.dropped().map(|it| Decision::of_drop(it, dropping_rule(&packet.hops, at)));
+        if matches!(decision, Some(Decision { rule: Some(_), .. })) {
+            let step = self.push(StepKind::Rule, at);
+            step.decision.clone_from(&decision);
+            step.spare = spare;
+        }
+        let step = self.push(kind, at);
+        step.tuple = hop.headers.tuple;
+        step.decision = decision;
+        step.spare = spare;
+    }
+
+    /// Once for each packet, at the first hop that tells what conntrack made of it.
+    fn shows_conntrack(&self, hop: &Hop) -> bool {
+        let tells = match (&hop.at.point, hop.at.tracking) {
+            (Point::Objection(_), _) => self.transit.objection.is_some(),
+            // NAT has yet to finish with the reply tuple.
+            (Point::Rule(rule), _) if rule.trail.action == Action::Snat => false,
+            (_, Tracking::Untracked) => hop.headers.tunnel.is_none(),
+            _ => hop.entry().is_some(),
+        };
+        tells && !self.cursor.conntrack_shown
+    }
+
+    /// A drop that did not settle the packet's fate, or the hop that led a misaddressed copy to one.
+    fn is_spare(&self, at: usize) -> bool {
+        let hops = &self.packet.hops;
+        let deciding = self.transit.packet_drop().map(|drop| drop.hop);
+        if hops[at].dropped().is_some() {
+            return deciding != Some(at);
+        }
+        let next = (at + 1..hops.len()).find(|&next| hops[next].at.buffer == hops[at].at.buffer);
+        let dropped_next = next.and_then(|next| hops[next].dropped());
+        at > 0 && next != deciding && dropped_next.is_some_and(Dropped::is_misaddressed)
+    }
+
+    /// The steps that turn the packet into `to`. A copy that was made before a rewrite shows the old
+    /// value again, which is no step.
+    fn rewrite(&mut self, to: Tuple, at: usize) {
+        let Some((first, now)) = self.cursor.tuples.filter(|(_, now)| *now != to) else { return };
+        let (of_destination, of_source) = match self.transit.direction {
+            Direction::Original => (StepKind::Dnat, StepKind::Snat),
+            Direction::Reply => (StepKind::UndoSnat, StepKind::UndoDnat),
+        };
+        let mut now = now;
+        type Change = fn(Tuple, Tuple) -> Tuple;
+        let changes: [(_, Change); 2] =
+            [(of_destination, Tuple::with_destination), (of_source, Tuple::with_source)];
+        for (kind, change) in changes {
+            let (before, after) = (now, change(now, to));
+            if after == before || after == change(now, first) {
+                continue;
+            }
+            now = after;
+            self.cursor.tuples = Some((first, now));
+            let (seen_at, rule) = self.nat_rule(kind);
+            let engine = match rule {
+                Some(_) => Some(Engine::Netfilter),
+                None if kind != StepKind::Dnat => None,
+                None => self.facts.virtual_service(before.destination()).map(|_| Engine::Ipvs),
+            };
+            let step = self.push(kind, at);
+            step.before = Some(before);
+            step.decision =
+                engine.map(|engine| Decision { engine, verdict: Verdict::Translate, rule });
+            step.tunnel = None;
+            step.time = seen_at.unwrap_or(step.time);
+        }
+    }
+
+    /// The rule behind a rewrite, on the packets that run NAT rules or first show the entry.
+    fn nat_rule(&self, kind: StepKind) -> (Option<Time>, Option<Arc<Explanation>>) {
+        let action = match kind {
+            StepKind::Dnat => Action::Dnat,
+            StepKind::Snat => Action::Snat,
+            _ => return (None, None),
+        };
+        let hops = &self.packet.hops;
+        let seen = hops.iter().find_map(|hop| match &hop.at.point {
+            Point::Rule(rule) if rule.trail.action == action => Some((hop.at.time, rule.clone())),
+            _ => None,
+        });
+        if let Some((time, rule)) = seen {
+            return (Some(time), Some(rule));
+        }
+        let is_first = self.packet.first().at.time == self.flow.first_seen
+            || hops.iter().any(|hop| hop.at.nat.is_some());
+        let nat = self.flow.nat.as_ref().filter(|_| is_first);
+        let rule =
+            nat.and_then(|nat| if kind == StepKind::Dnat { &nat.dnat } else { &nat.snat }.clone());
+        (None, rule.map(Arc::new))
+    }
+
+    /// No probe sees the packet after these ends, so what its flow shows completes the way.
+    fn finish(&mut self) {
+        let last = self.packet.hops.len() - 1;
+        let outgoing = self.flow.ends.outgoing(self.transit.direction);
+        let comparable = has_ports_of_flow(self.packet.first());
+        match self.transit.fate {
+            Fate::Left(link) if self.facts.is_pod_link(link) => {
+                let step = self.push(StepKind::Deliver, last);
+                (step.link, step.tunnel) = (Some(link), None);
+            }
+            Fate::Local => {
+                if comparable {
+                    self.rewrite(outgoing, last);
+                }
+                self.push(StepKind::Deliver, last).link = None;
+            }
+            Fate::Inside if comparable && self.transit.direction == Direction::Original => {
+                self.rewrite(self.transit.tuple.with_destination(outgoing), last);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// An ICMP error and a later fragment belong to a flow without having its tuple.
+fn has_ports_of_flow(hop: &Hop) -> bool {
+    hop.headers.error().is_none() && !hop.headers.fragment.is_later()
+}
+
+/// A packet of this entry, before NAT.
+fn arriving(entry: &Entry) -> Tuple {
+    if entry.is_reply { entry.reply } else { entry.original }
+}

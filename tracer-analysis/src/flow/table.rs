@@ -1,0 +1,270 @@
+//! Flows, found by any tuple that they have had.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use rustc_hash::FxHashMap;
+use tracer_model::{
+    decision::Engine,
+    facts::Facts,
+    finding::FlowId,
+    net::{Direction, Endpoint, Proto, Tuple},
+    packet::Transport,
+    record::Entry,
+    rule::NatExplanation,
+    time::Time,
+};
+
+use super::{
+    packet::{Hop, PacketId},
+    progress::Progress,
+};
+
+/// Beyond this many, the least recently used flows are forgotten.
+const MAX_FLOWS: usize = 20_000;
+/// A flow with more tuples than this is found by its first ones.
+const MAX_KEYS: usize = 8;
+/// A flow that is forgotten this soon after its last packet counts as a loss.
+const ACTIVE: Duration = Duration::from_secs(5);
+/// Without a handshake to go by, a tuple that is idle for this long starts a new flow.
+const IDLE: Duration = Duration::from_secs(60);
+
+/// Who a flow is between, before and after NAT.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ends {
+    /// A request as the client sends it.
+    pub original: Tuple,
+    /// A request as the server gets it, as far as is known.
+    pub translated: Tuple,
+}
+
+impl Ends {
+    pub fn service(&self) -> Endpoint {
+        self.original.destination()
+    }
+
+    pub fn backend(&self) -> Endpoint {
+        self.translated.destination()
+    }
+
+    pub fn has_dnat(&self) -> bool {
+        self.service() != self.backend()
+    }
+
+    /// A packet in this direction as it should leave the node.
+    pub fn outgoing(&self, direction: Direction) -> Tuple {
+        match direction {
+            Direction::Original => self.translated,
+            Direction::Reply => self.original.reversed(),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Flow {
+    pub id: FlowId,
+    pub ends: Ends,
+    pub first_seen: Time,
+    pub last_seen: Time,
+    /// The length of the client's latest packet.
+    pub last_length: u32,
+    /// What the ruleset, as last read, says of its NAT.
+    pub nat: Option<Arc<NatExplanation>>,
+    /// The ports that SNAT was told to choose from.
+    pub snat_ports: Option<(u16, u16)>,
+    pub progress: Progress,
+    /// It has been shown to the user.
+    pub shown: bool,
+    /// Packets have been seen in both directions.
+    pub two_way: bool,
+    /// Some packet has been seen other than as a drop inside a pod, where any translation is over.
+    pub was_seen_on_node: bool,
+    /// Conntrack has said which end is the client.
+    tracked: bool,
+    /// It was first seen by a reply.
+    backwards: bool,
+    opening_seq: Option<u32>,
+    pub(super) recent: [PacketId; 8],
+    keys: Vec<Tuple>,
+    queued_at: Time,
+}
+
+impl Flow {
+    /// The engine that translates the flow's service, and where it would send a new flow today.
+    pub fn offered_backends(&self, facts: &Facts) -> Option<(Engine, Vec<Endpoint>)> {
+        if let Some(service) = facts.virtual_service(self.ends.service())
+            && self.ends.has_dnat()
+        {
+            return Some((Engine::Ipvs, service.servers.iter().map(|it| it.address).collect()));
+        }
+        let offered = self.nat.as_ref()?.offered.as_ref()?.iter();
+        let proto = self.ends.original.proto;
+        Some((
+            Engine::Netfilter,
+            offered.map(|to| Endpoint::new(to.ip(), to.port(), proto)).collect(),
+        ))
+    }
+
+    pub(super) fn direction(&self, forward: bool) -> Direction {
+        if forward == self.backwards { Direction::Reply } else { Direction::Original }
+    }
+
+    /// Learns the flow's two ends from an entry, on a packet that travels `forward` or not.
+    pub(super) fn learn(&mut self, entry: &Entry, forward: bool) {
+        if !self.tracked {
+            self.tracked = true;
+            self.backwards = forward == entry.is_reply;
+            self.ends.original = entry.original;
+        }
+        if entry.original == self.ends.original {
+            self.ends.translated = entry.reply.reversed();
+        }
+    }
+
+    /// Whether this packet has the flow's tuple but begins another.
+    pub(super) fn is_superseded_by(&self, hop: &Hop) -> bool {
+        match hop.headers.transport {
+            Transport::Tcp { seq, flags, .. } => flags.opens() && self.opening_seq != Some(seq),
+            _ => self.ends.original.proto != Proto::TCP && hop.at.time.since(self.last_seen) > IDLE,
+        }
+    }
+}
+
+/// Whether a flow's first packet comes from the server, going by the packet alone.
+fn looks_like_reply(hop: &Hop) -> bool {
+    let Tuple { sport, dport, .. } = hop.headers.tuple;
+    match hop.headers.transport {
+        Transport::Tcp { flags, .. } if flags.syn() => flags.ack(),
+        Transport::Tcp { .. } => sport < dport,
+        Transport::Udp { .. } => hop.headers.is_dns() && sport < dport,
+        Transport::Echo { request, .. } => !request,
+        Transport::Error(error) => error.about.is_some(),
+        other => other == Transport::SCTP_INIT_ACK,
+    }
+}
+
+/// One key for both directions, and whether the tuple had to be turned round for it.
+fn key(tuple: Tuple) -> (Tuple, bool) {
+    let turned = (tuple.src, tuple.sport) > (tuple.dst, tuple.dport);
+    (if turned { tuple.reversed() } else { tuple }, turned)
+}
+
+#[derive(Default)]
+pub(super) struct Table {
+    flows: FxHashMap<FlowId, Box<Flow>>,
+    /// With whether the key itself points forward.
+    keys: FxHashMap<Tuple, (FlowId, bool)>,
+    queue: VecDeque<FlowId>,
+    last_id: u64,
+}
+
+impl Table {
+    pub fn get(&mut self, id: FlowId) -> Option<&mut Flow> {
+        self.flows.get_mut(&id).map(AsMut::as_mut)
+    }
+
+    pub fn peek(&self, id: FlowId) -> Option<&Flow> {
+        self.flows.get(&id).map(AsRef::as_ref)
+    }
+
+    /// The flow with this tuple, and whether the tuple points forward.
+    pub fn find(&self, tuple: Tuple) -> Option<(FlowId, bool)> {
+        let (key, turned) = key(tuple);
+        self.keys.get(&key).map(|&(id, forward)| (id, forward != turned))
+    }
+
+    pub fn create(&mut self, hop: &Hop) -> FlowId {
+        self.last_id += 1;
+        let (id, time, tuple) = (FlowId(self.last_id), hop.at.time, hop.headers.flow());
+        let backwards = looks_like_reply(hop);
+        let original = if backwards { tuple.reversed() } else { tuple };
+        let flow = Flow {
+            id,
+            ends: Ends { original, translated: original },
+            last_length: 0,
+            was_seen_on_node: false,
+            first_seen: time,
+            last_seen: time,
+            nat: None,
+            snat_ports: None,
+            progress: Progress::default(),
+            shown: false,
+            two_way: false,
+            tracked: false,
+            backwards,
+            opening_seq: match hop.headers.transport {
+                Transport::Tcp { seq, flags, .. } if flags.opens() => Some(seq),
+                _ => None,
+            },
+            recent: Default::default(),
+            keys: Vec::with_capacity(2),
+            // It gets a second chance like any other, or the newest flow would be the first to go.
+            queued_at: Time::default(),
+        };
+        self.flows.insert(id, Box::new(flow));
+        self.queue.push_back(id);
+        id
+    }
+
+    /// Makes the flow the one that is found by this tuple.
+    pub fn add_key(&mut self, id: FlowId, tuple: Tuple, forward: bool) {
+        let (key, turned) = key(tuple);
+        if let Some(flow) = self.flows.get_mut(&id)
+            && !flow.keys.contains(&key)
+            && flow.keys.len() < MAX_KEYS
+        {
+            flow.keys.push(key);
+            self.keys.insert(key, (id, forward != turned));
+        }
+    }
+
+    /// Removes a flow if there are too many, and says whether it was still active. A flow with an open
+    /// exchange stays until that has been judged, and there are fewer of those than flows are kept.
+    pub fn evict(&mut self, now: Time) -> Option<(Box<Flow>, bool)> {
+        while self.flows.len() > MAX_FLOWS {
+            let id = self.queue.pop_front()?;
+            let flow = self.flows.get_mut(&id)?;
+            let was_used = flow.last_seen > flow.queued_at && !flow.progress.closed;
+            if was_used || flow.progress.open_exchanges > 0 {
+                flow.queued_at = flow.last_seen;
+                self.queue.push_back(id);
+                continue;
+            }
+            let flow = self.flows.remove(&id)?;
+            for key in &flow.keys {
+                if self.keys.get(key).is_some_and(|(owner, _)| *owner == id) {
+                    self.keys.remove(key);
+                }
+            }
+            let active = now.since(flow.last_seen) < ACTIVE && !flow.progress.closed;
+            return Some((flow, active));
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tracer_model::{
+        packet::Headers,
+        record::{BufferId, Context, Point},
+    };
+
+    use super::*;
+
+    #[test]
+    fn the_oldest_flow_makes_room_though_all_but_the_newest_were_seen_again() {
+        let datagram = [
+            0x45, 0, 0, 28, 0, 1, 0, 0, 64, 17, 0, 0, 192, 0, 2, 1, 192, 0, 2, 2, 4, 0, 0, 9, 0, 8,
+            0, 0,
+        ];
+        let at = Context::bare(Time(1), Point::Ingress, BufferId(1));
+        let hop = Hop { at, headers: Headers::parse(&datagram, None, 0).expect("it is a packet") };
+        let mut table = Table::default();
+        for _ in 0..MAX_FLOWS {
+            let id = table.create(&hop);
+            table.get(id).expect("it was just made").last_seen = Time(2);
+        }
+        table.create(&hop);
+        assert_eq!(table.evict(Time(3)).map(|(flow, _)| flow.id), Some(FlowId(1)));
+    }
+}

@@ -1,0 +1,240 @@
+//! Gives each observation to its packet and flow.
+
+use std::{collections::VecDeque, net::IpAddr, time::Duration};
+
+use rustc_hash::FxHashMap;
+use tracer_model::{
+    facts::Facts,
+    finding::FlowId,
+    net::Direction,
+    packet::Fragment,
+    record::{BufferId, NatChoice, NatSide, Observation, Point},
+    time::Time,
+};
+
+use super::{
+    packet::{Hop, Packet, PacketId},
+    table::{Flow, Table},
+};
+
+/// A packet is handed on when it has not been seen for this long.
+const LINGER: Duration = Duration::from_millis(100);
+/// How long a packet can wait in a queue and still be known again. Neighbour discovery gives up in 3 s.
+const HOLD: Duration = Duration::from_secs(10);
+/// The limit on packets that linger, on those that are held, and on fragmented datagrams.
+const MAX_PACKETS: usize = 2048;
+
+/// The time by which every packet is due that was through the node when a change came.
+pub fn before_change(change: Time) -> Time {
+    const ON_ITS_WAY: Duration = Duration::from_micros(200);
+    change + (LINGER - ON_ITS_WAY)
+}
+
+#[derive(Default)]
+pub struct Tracker {
+    flows: Table,
+    packets: FxHashMap<PacketId, Packet>,
+    lingering: VecDeque<PacketId>,
+    held: VecDeque<(Time, PacketId)>,
+    buffers: FxHashMap<BufferId, PacketId>,
+    /// The flow of each datagram whose first fragment was seen. The others have no ports.
+    fragments: FxHashMap<(IpAddr, IpAddr, u32), (FlowId, bool)>,
+    /// Emptied lists of hops, to save allocating one for each packet.
+    spare: Vec<Vec<Hop>>,
+    last_id: u64,
+}
+
+impl Tracker {
+    pub fn flow(&mut self, id: FlowId) -> Option<&mut Flow> {
+        self.flows.get(id)
+    }
+
+    pub fn peek(&self, id: FlowId) -> Option<&Flow> {
+        self.flows.peek(id)
+    }
+
+    /// A flow that had to make room, and whether it was still active.
+    pub fn evict(&mut self, now: Time) -> Option<(Box<Flow>, bool)> {
+        self.flows.evict(now)
+    }
+
+    pub fn observation(&mut self, observation: Observation, facts: &Facts) {
+        let Observation { context, bytes, headers } = observation;
+        let hop = Hop { at: context, headers };
+        let by_buffer = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get(id));
+        let by_buffer = by_buffer
+            .filter(|packet| packet.continues_with(&hop, facts) && packet.still_holds(&hop, facts));
+        let (known, (flow, forward)) = match by_buffer {
+            Some(packet) => (Some(packet.id), (packet.flow, packet.forward)),
+            None => {
+                let place = self.flow_of(&hop);
+                (self.copy_of(&hop, place, facts), place)
+            }
+        };
+        let id = known.unwrap_or_else(|| self.begin(flow, forward));
+        self.learn(&hop, flow, forward);
+        self.buffers.insert(hop.at.buffer, id);
+        if let Some(packet) = self.packets.get_mut(&id) {
+            if std::mem::take(&mut packet.held) {
+                self.lingering.push_back(id);
+            }
+            if packet.dns.is_none() {
+                packet.dns = headers.dns(&bytes).map(Box::new);
+            }
+            packet.hops.push(hop);
+        }
+    }
+
+    pub fn nat_choice(&mut self, choice: &NatChoice) {
+        let Some((id, _)) = self.flows.find(choice.original) else { return };
+        let Some(flow) = self.flows.get(id).filter(|flow| flow.ends.original == choice.original)
+        else {
+            return;
+        };
+        match choice.side {
+            NatSide::Source => flow.snat_ports = choice.ports,
+            NatSide::Destination => {
+                flow.ends.translated.dst = choice.address;
+                flow.ends.translated.dport =
+                    choice.ports.map_or(flow.ends.original.dport, |ports| ports.0);
+            }
+        }
+    }
+
+    fn flow_of(&mut self, hop: &Hop) -> (FlowId, bool) {
+        let tuple = hop.headers.flow();
+        let by_entry = || {
+            let entry = hop.entry()?;
+            self.flows.find(entry.original).map(|(id, forward)| (id, forward != entry.is_reply))
+        };
+        let by_fragment = || {
+            let key = (tuple.src, tuple.dst, hop.headers.id);
+            self.fragments.get(&key).copied().filter(|_| hop.headers.fragment.is_later())
+        };
+        let found = by_entry().or_else(by_fragment).or_else(|| self.flows.find(tuple));
+        found
+            .filter(|(id, _)| self.flows.get(*id).is_some_and(|flow| !flow.is_superseded_by(hop)))
+            .unwrap_or_else(|| (self.flows.create(hop), true))
+    }
+
+    /// The packet that this is a copy of. Of several that look the same, the oldest that has not been
+    /// here yet.
+    fn copy_of(&mut self, hop: &Hop, place: (FlowId, bool), facts: &Facts) -> Option<PacketId> {
+        let recent = self.flows.get(place.0)?.recent;
+        // Only the same buffer can come in a second time, except at a bridge or out of a tunnel.
+        let arrives = hop.is_ingress()
+            && !facts.link_is(hop.at.link, |kind| kind.is_bridge() || kind.is_tunnel());
+        let candidates = recent.iter().filter(|_| !arrives).filter_map(|id| self.packets.get(id));
+        candidates
+            .filter(|packet| packet.forward == place.1 && packet.continues_with(hop, facts))
+            .min_by_key(|packet| (packet.held, packet.has_passed(hop), packet.id.0))
+            .map(|packet| packet.id)
+    }
+
+    fn begin(&mut self, flow: FlowId, forward: bool) -> PacketId {
+        self.last_id += 1;
+        let id = PacketId(self.last_id);
+        let hops = self.spare.pop().unwrap_or_default();
+        let cursor = Default::default();
+        self.packets.insert(
+            id,
+            Packet { id, flow, forward, hops, dns: None, shown: false, cursor, held: false },
+        );
+        self.lingering.push_back(id);
+        if let Some(flow) = self.flows.get(flow) {
+            flow.recent.rotate_right(1);
+            flow.recent[0] = id;
+            flow.two_way |= !forward;
+        }
+        id
+    }
+
+    /// Lets the flow be found by whatever tuples this observation shows.
+    fn learn(&mut self, hop: &Hop, id: FlowId, forward: bool) {
+        let tuple = hop.headers.flow();
+        let Some(flow) = self.flows.get(id) else { return };
+        flow.last_seen = hop.at.time;
+        flow.was_seen_on_node |= !hop.in_pod();
+        if hop.at.nat.is_some() {
+            flow.nat.clone_from(&hop.at.nat);
+        }
+        let entry = hop.entry();
+        let before = flow.ends.translated;
+        if let Some(entry) = entry {
+            flow.learn(entry, forward);
+        }
+        let is_news = flow.ends.translated != before || hop.at.nat.is_some();
+        // Until a packet has left, its entry may have the very tuple that another flow holds.
+        let tentative = entry.is_some_and(|entry| !entry.confirmed || hop.dropped().is_some())
+            || matches!(hop.at.point, Point::Clash);
+        let is_free = |flows: &Table, tuple| !tentative || flows.find(tuple).is_none();
+        if is_free(&self.flows, tuple) {
+            self.flows.add_key(id, tuple, forward);
+        }
+        if let Some(entry) = entry.filter(|_| is_news) {
+            self.flows.add_key(id, entry.original, forward != entry.is_reply);
+            if entry.confirmed && is_free(&self.flows, entry.reply) {
+                self.flows.add_key(id, entry.reply, forward == entry.is_reply);
+            }
+        }
+        if hop.headers.fragment == Fragment::First {
+            if self.fragments.len() >= MAX_PACKETS {
+                self.fragments.clear();
+            }
+            self.fragments.insert((tuple.src, tuple.dst, hop.headers.id), (id, forward));
+        }
+    }
+
+    /// When the next packet to hand on was last seen. Every packet from before then has been handed on.
+    pub fn next_due(&self) -> Option<Time> {
+        self.lingering.iter().find_map(|id| self.packets.get(id)).map(Packet::last_seen)
+    }
+
+    /// The next packet to hand on, with its direction. With no time, every packet is due.
+    pub fn due(&mut self, now: Option<Time>) -> Option<(Packet, Direction)> {
+        loop {
+            let id = *self.lingering.front()?;
+            let quiet = |now: Time| {
+                self.packets.get(&id).is_none_or(|packet| now.since(packet.last_seen()) >= LINGER)
+            };
+            if self.lingering.len() <= MAX_PACKETS && !now.is_none_or(quiet) {
+                return None;
+            }
+            self.lingering.pop_front();
+            let Some(packet) = self.packets.remove(&id) else { continue };
+            match self.flows.get(packet.flow).map(|flow| flow.direction(packet.forward)) {
+                Some(direction) => return Some((packet, direction)),
+                None => self.forget(packet),
+            }
+        }
+    }
+
+    /// Keeps a packet that has been handed on, in case it is seen again.
+    pub fn hold(&mut self, mut packet: Packet) {
+        let now = packet.last_seen();
+        packet.held = true;
+        self.held.push_back((now, packet.id));
+        self.packets.insert(packet.id, packet);
+        while let Some(&(since, id)) = self.held.front()
+            && (self.held.len() > MAX_PACKETS || now.since(since) > HOLD)
+        {
+            self.held.pop_front();
+            if self.packets.get(&id).is_some_and(|packet| packet.held)
+                && let Some(packet) = self.packets.remove(&id)
+            {
+                self.forget(packet);
+            }
+        }
+    }
+
+    /// Lets go of a packet that has been handed on.
+    pub fn forget(&mut self, mut packet: Packet) {
+        for hop in &packet.hops {
+            if self.buffers.get(&hop.at.buffer) == Some(&packet.id) {
+                self.buffers.remove(&hop.at.buffer);
+            }
+        }
+        packet.hops.clear();
+        self.spare.push(packet.hops);
+    }
+}

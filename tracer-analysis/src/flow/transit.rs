@@ -1,0 +1,232 @@
+//! One packet's way through the node, in a form that is small enough to keep until it is judged.
+
+use std::sync::Arc;
+
+use tracer_model::{
+    decision::{Decision, Engine},
+    facts::Facts,
+    net::{Direction, IfIndex, Mac, Tuple},
+    packet::{Transport, Tunnel},
+    record::{Dropped, LinkKind, Point, Tracking},
+    rule::{Action, Explanation},
+    time::Time,
+};
+
+use super::{
+    packet::{Hop, Packet},
+    table::Flow,
+};
+
+#[derive(Clone, Debug)]
+pub struct Transit {
+    pub time: Time,
+    pub direction: Direction,
+    pub transport: Transport,
+    /// The length on the wire. For a packet that will be segmented, it is the length of a segment.
+    pub length: u32,
+    /// The time to live that it was first seen with.
+    pub ttl: u8,
+    /// The link that it came in by, unless the node sent it.
+    pub in_link: Option<IfIndex>,
+    /// The link that it came in on last, and the MAC address that it was sent to there.
+    pub addressed: Option<(IfIndex, Mac)>,
+    /// The last link that it was sent on, and the MAC address that it was sent to there.
+    pub out_link: Option<IfIndex>,
+    pub out_mac: Option<Mac>,
+    /// These four are as they were at the end of its way.
+    pub tuple: Tuple,
+    pub mark: u32,
+    pub tracking: Tracking,
+    pub tunnel: Option<Tunnel>,
+    /// It went from a bridge's port to a port of the same bridge, and was not routed.
+    pub switched: bool,
+    /// Conntrack's words, if it then gave the packet no entry.
+    pub objection: Option<Arc<str>>,
+    pub clashed: bool,
+    /// How many times it reached its receiver.
+    pub copies: u8,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Debug)]
+pub enum Fate {
+    /// It left by this link, for a pod or another machine.
+    Left(IfIndex),
+    /// It reached the node's own stack.
+    Local,
+    Dropped(Box<PacketDrop>),
+    /// It was not seen to leave, nor dropped.
+    Inside,
+}
+
+#[derive(Clone, Debug)]
+pub struct PacketDrop {
+    pub dropped: Arc<Dropped>,
+    pub decision: Decision,
+    /// It had reached its receiver, which threw it away.
+    pub at_receiver: bool,
+    pub link: Option<IfIndex>,
+    pub in_link: Option<IfIndex>,
+    pub route_link: Option<IfIndex>,
+    /// Its place among the packet's hops.
+    pub hop: usize,
+}
+
+impl Transit {
+    pub fn new(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> Self {
+        let first = packet.first();
+        let (fate, end, copies) = fate(packet, direction, flow, facts);
+        // Inside a pod, the node's conntrack state is gone.
+        let backwards = || packet.hops[..=end].iter().rev().filter(|hop| !hop.in_pod());
+        let last = backwards().next().unwrap_or(first);
+        let bare = backwards().find(|hop| hop.headers.tunnel.is_none());
+        let tracking = bare.map_or(Tracking::None, |hop| hop.at.tracking);
+        let in_link = if first.is_ingress() { first.at.link } else { first.at.in_link };
+        let egress = backwards().find(|hop| hop.is_egress());
+        let mut ingresses = backwards().filter(|hop| hop.is_ingress());
+
+        let headers = &first.headers;
+        let length = match u32::from(first.at.gso_size) {
+            0 => headers.length,
+            segment => headers.length - headers.payload.saturating_sub(segment),
+        };
+        let bridge = |link: Option<IfIndex>| Some(facts.bridge_of(link?)?.index);
+        let switched = match egress {
+            Some(hop) if hop.headers.ttl == headers.ttl => {
+                bridge(in_link).is_some() && bridge(in_link) == bridge(hop.at.link)
+            }
+            _ => false,
+        };
+        Self {
+            time: first.at.time,
+            direction,
+            transport: headers.transport,
+            length,
+            ttl: headers.ttl,
+            in_link,
+            addressed: ingresses.find_map(|hop| Some((hop.at.link?, hop.at.macs?.dst))),
+            out_link: egress.and_then(|hop| hop.at.link),
+            out_mac: egress.and_then(|hop| Some(hop.at.macs?.dst)),
+            tuple: last.headers.tuple,
+            mark: last.at.mark,
+            tracking,
+            tunnel: last.headers.tunnel,
+            switched,
+            objection: if tracking.entry().is_none() { packet.objection() } else { None },
+            clashed: packet.hops.iter().any(|hop| matches!(hop.at.point, Point::Clash)),
+            copies,
+            fate,
+        }
+    }
+
+    pub fn packet_drop(&self) -> Option<&PacketDrop> {
+        match &self.fate {
+            Fate::Dropped(drop) => Some(drop),
+            _ => None,
+        }
+    }
+
+    /// Whether it got through the node. Its receiver may still have thrown it away.
+    pub fn arrived(&self) -> bool {
+        match &self.fate {
+            Fate::Left(_) | Fate::Local => true,
+            Fate::Dropped(drop) => drop.at_receiver,
+            Fate::Inside => false,
+        }
+    }
+}
+
+impl Flow {
+    /// Learns what only a whole request shows, such as a rewrite that conntrack does not know of.
+    pub fn learn_from(&mut self, packet: &Packet, transit: &Transit) {
+        if transit.direction != Direction::Original {
+            return;
+        }
+        self.last_length = transit.length;
+        let original = self.ends.original;
+        if transit.tracking.entry().is_none()
+            && packet.first().headers.tuple == original
+            && transit.tuple != original
+        {
+            self.ends.translated = transit.tuple;
+        }
+    }
+}
+
+/// The packet's fate, the hop that settles it, and how many copies reached the receiver.
+fn fate(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> (Fate, usize, u8) {
+    if let Some((link, at, copies)) = exit(&packet.hops, facts) {
+        return (Fate::Left(link), at, copies);
+    }
+    if let Some(drop) = deciding_drop(&packet.hops, facts) {
+        let at = drop.hop;
+        return (Fate::Dropped(Box::new(drop)), at, 0);
+    }
+    // No probe sees the node's own stack take a packet. A request to a NodePort is addressed to the
+    // node too, and may be waiting to be sent on, so one that expects an answer needs the answer.
+    let first = &packet.first().headers;
+    let asks = first.transport.tcp_flags().opens() || first.is_dns();
+    // An ICMP error is addressed to whoever sent the packet, which for a tunnel's packet is the node.
+    let receiver =
+        if first.error().is_some() { first.tuple } else { flow.ends.outgoing(direction) };
+    let is_local = facts.is_local(receiver.dst)
+        && packet.hops.iter().any(|hop| hop.is_ingress() && hop.headers.tunnel.is_none())
+        && (flow.two_way || !asks);
+    let last = packet.hops.len() - 1;
+    if is_local { (Fate::Local, last, 1) } else { (Fate::Inside, last, 0) }
+}
+
+/// The link and the hop at which a copy left and was not dropped afterwards, and how many left there.
+fn exit(hops: &[Hop], facts: &Facts) -> Option<(IfIndex, usize, u8)> {
+    let is_dropped_next = |at: usize| {
+        let next = hops[at + 1..].iter().find(|hop| hop.at.buffer == hops[at].at.buffer);
+        next.and_then(Hop::dropped).is_some()
+    };
+    let exits = || (0..hops.len()).filter(|&at| hops[at].exits(facts) && !is_dropped_next(at));
+    // A device on top of another, such as a VLAN or a bond, hands the same buffer down.
+    let lowest = &hops.iter().rfind(|hop| hop.exits(facts))?.at;
+    let is_handed_down = |hop: &Hop| hop.at.buffer == lowest.buffer && hop.at.link != lowest.link;
+    let at = exits().rfind(|&at| !is_handed_down(&hops[at]))?;
+    let copies = exits().filter(|&other| hops[other].at.link == hops[at].at.link).count();
+    Some((hops[at].at.link?, at, copies as u8))
+}
+
+/// Of the drops of a packet's copies, the one that ended the copy that mattered.
+fn deciding_drop(hops: &[Hop], facts: &Facts) -> Option<PacketDrop> {
+    let drops = hops.iter().enumerate().filter_map(|(at, hop)| match &hop.at.point {
+        // This is a sniffer's copy.
+        Point::Drop(dropped) if dropped.freed_in(&["packet_rcv", "tpacket_rcv"]) => None,
+        Point::Drop(dropped) => Some((at, dropped)),
+        _ => None,
+    });
+    let (at, dropped) = drops.max_by_key(|(_, it)| (!it.is_misaddressed(), it.in_pod))?;
+    let context = &hops[at].at;
+    let decision = Decision::of_drop(dropped, dropping_rule(hops, at));
+    // Receivers free many packets that they have acted on. Where the kernel hides who freed one that
+    // had been delivered, that is the likeliest explanation, and the one that blames nobody.
+    let was_delivered = match dropped.in_pod {
+        true => hops[..at].iter().any(Hop::is_egress),
+        false => facts.link_is(context.route_link, |kind| *kind == LinkKind::Loopback),
+    };
+    let is_hidden = decision.engine == Engine::Unknown && dropped.is_anonymous();
+    Some(PacketDrop {
+        dropped: dropped.clone(),
+        at_receiver: decision.engine == Engine::Socket || (is_hidden && was_delivered),
+        decision,
+        link: context.link,
+        in_link: context.in_link,
+        route_link: context.route_link,
+        hop: at,
+    })
+}
+
+/// The rule behind the drop at this hop: the one that a probe saw, or else the one worked out.
+pub(super) fn dropping_rule(hops: &[Hop], at: usize) -> Option<Arc<Explanation>> {
+    let before = hops[..at].iter().rfind(|hop| hop.at.buffer == hops[at].at.buffer);
+    match before.map(|hop| &hop.at.point) {
+        Some(Point::Rule(rule)) if matches!(rule.trail.action, Action::Drop | Action::Reject) => {
+            Some(rule.clone())
+        }
+        _ => hops[at].dropped()?.rule.clone().map(Arc::new),
+    }
+}

@@ -1,0 +1,38 @@
+//! Records to incidents, for one node or many. It is pure: it asks the kernel nothing, and its time comes
+//! from the records, so a replay equals the live run.
+//!
+//! ```text
+//! observations ─► packets ─► flows ─► exchanges ─► candidates ─► incidents ─► Output
+//!                      flow/           exchange/    diagnose/     incident.rs
+//! ```
+//!
+//! The [`Driver`] takes each record through those stages. The crate is internal to viptrace, and its Rust
+//! interface may change at any time.
+
+mod backends;
+mod candidate;
+mod changes;
+mod diagnose;
+mod driver;
+mod exchange;
+mod flow;
+mod gaps;
+mod incident;
+mod judgement;
+mod node;
+mod nodes;
+mod output;
+mod patterns;
+mod select;
+#[cfg(test)]
+mod tests;
+mod view;
+mod wire;
+
+pub use backends::{Backend, Way};
+pub use driver::{Driver, Options, Status};
+pub use flow::{Ends, Fate, Flow, Hop, Packet, PacketDrop, PacketId, Step, StepKind, Transit};
+pub use judgement::NodeId;
+pub use nodes::{OneNode, Skew, Timeline};
+pub use output::{Counts, Notice, Output, Summary, TracedPacket};
+pub use select::SelectionError;

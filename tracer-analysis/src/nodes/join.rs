@@ -1,0 +1,247 @@
+//! Gives a packet, and its flow, the same numbers on every node, and notes where each flow has been.
+
+use std::{collections::VecDeque, time::Duration};
+
+use tracer_model::{
+    facts::Facts,
+    finding::FlowId,
+    net::{Direction, IfIndex, Tuple},
+    packet::Headers,
+    recent::Recent,
+    time::Time,
+};
+
+use crate::{
+    flow::{Fate, Flow, Hop, Packet, PacketId, Transit},
+    judgement::NodeId,
+    wire::{Crossing, Print, Side},
+};
+
+/// The most that a packet's two ends can be apart, once the clocks are compared.
+const MAX_TRANSIT: Duration = Duration::from_millis(500);
+/// Of packets that look the same, those this close are a burst and keep their order. Otherwise the
+/// earlier was lost.
+const BURST: Duration = Duration::from_millis(20);
+const MAX_BURST: usize = 64;
+const MAX_FLOWS: usize = 32_768;
+const MAX_PACKETS: usize = 16_384;
+
+#[derive(Clone, Copy)]
+pub struct Ids {
+    pub flow: FlowId,
+    pub packet: PacketId,
+}
+
+/// A flow's passing through one node.
+pub struct Visit {
+    pub node: NodeId,
+    /// The node dropped a packet of it, short of its receiver.
+    pub has_dropped: bool,
+    /// For each direction, the last packet that left for another machine, and the last with data.
+    last: [[Option<Departure>; 2]; 2],
+    /// Those that were the last when some node's trace ended, since it cannot have seen a later one.
+    earlier: Vec<Departure>,
+    /// The last packet that came from another node.
+    pub arrival: Option<Arrival>,
+}
+
+impl Visit {
+    fn new(node: NodeId) -> Self {
+        Self {
+            node,
+            has_dropped: false,
+            last: Default::default(),
+            earlier: Vec::new(),
+            arrival: None,
+        }
+    }
+
+    /// The packets that another node may have missed.
+    pub fn departures(&self) -> impl Iterator<Item = &Departure> {
+        self.earlier.iter().chain(self.last.as_flattened().iter().flatten())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Departure {
+    /// By the node's own clock.
+    pub time: Time,
+    pub direction: Direction,
+    pub link: Option<IfIndex>,
+    pub headers: Headers,
+}
+
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub from: NodeId,
+    pub direction: Direction,
+    pub headers: Headers,
+}
+
+#[derive(Clone, Copy)]
+struct End {
+    crossing: Crossing,
+    ids: Ids,
+}
+
+#[derive(Default)]
+pub struct Join {
+    /// The highest numbers that a flow and a packet have been given.
+    last: (u64, u64),
+    /// The numbers up to which a lone node had used its own, before a second came.
+    kept: (u64, u64),
+    flows: Recent<(NodeId, FlowId), FlowId, MAX_FLOWS>,
+    packets: Recent<(NodeId, PacketId), PacketId, MAX_PACKETS>,
+    /// Each flow's way through the nodes.
+    visits: Recent<FlowId, Vec<Visit>, MAX_FLOWS>,
+    ends: Recent<(Print, Side), VecDeque<End>, MAX_PACKETS>,
+    /// The last flow to leave a node with each tuple, for packets that were cut or merged on the way.
+    tuples: Recent<Tuple, (NodeId, FlowId), MAX_FLOWS>,
+    /// For each trace that has ended, the last time at which a packet could leave and be in it.
+    horizons: Vec<Time>,
+}
+
+impl Join {
+    /// Notes the numbers of a lone node, which are shown as they are.
+    pub fn keep(&mut self, packet: &Packet) -> Ids {
+        self.kept = (self.kept.0.max(packet.flow.0), self.kept.1.max(packet.id.0));
+        self.last = self.kept;
+        Ids { flow: packet.flow, packet: packet.id }
+    }
+
+    pub fn trace_ended(&mut self, horizon: Time) {
+        self.horizons.push(horizon);
+    }
+
+    /// The common number of one of a node's flows.
+    pub fn flow(&self, node: NodeId, flow: FlowId) -> Option<FlowId> {
+        match self.flows.peek(&(node, flow)) {
+            Some(common) => Some(*common),
+            None if node.0 == 0 && flow.0 <= self.kept.0 => Some(flow),
+            None => None,
+        }
+    }
+
+    /// Where one of a node's flows has been.
+    pub fn visits(&self, node: NodeId, flow: FlowId) -> &[Visit] {
+        self.flow(node, flow).and_then(|flow| self.visits.peek(&flow)).map_or(&[], Vec::as_slice)
+    }
+
+    /// `common` brings the node's times to the common clock.
+    pub fn packet(
+        &mut self,
+        node: NodeId,
+        packet: &Packet,
+        flow: &mut Flow,
+        transit: &Transit,
+        facts: &Facts,
+        common: impl Fn(Time) -> Time,
+    ) -> Ids {
+        let on = |side| move |hop: &&Hop| Side::of(&hop.at, facts) == Some(side);
+        let arriving =
+            if packet.is_resumed() { None } else { packet.hops.iter().find(on(Side::Arriving)) };
+        let has_left = matches!(transit.fate, Fate::Left(_));
+        let leaving = if has_left { packet.hops.iter().rfind(on(Side::Leaving)) } else { None };
+        let edges = [(Side::Arriving, arriving), (Side::Leaving, leaving)];
+        let crossing = |hop: &Hop| Crossing::new(node, common(hop.at.time), &hop.headers);
+        let [before, after] = edges
+            .map(|(side, hop)| self.other_end((Print::of(&hop?.headers), side), crossing(hop?)));
+
+        let ids = self.number(node, packet, arriving, before.or(after).map(|end| end.ids));
+        if matches!(transit.fate, Fate::Inside) {
+            self.packets.insert((node, packet.id), ids.packet);
+        }
+        for (edge, other_end) in edges.into_iter().zip([before, after]) {
+            if let ((side, Some(hop)), None) = (edge, other_end) {
+                self.await_end(
+                    (Print::of(&hop.headers), side),
+                    End { crossing: crossing(hop), ids },
+                );
+            }
+        }
+        if let Some(hop) = leaving {
+            self.tuples.insert(hop.headers.flow().either_way(), (node, ids.flow));
+        }
+
+        if self.visits.peek(&ids.flow).is_none() {
+            self.visits.insert(ids.flow, Vec::new());
+        }
+        let Some(visits) = self.visits.get(&ids.flow) else { return ids };
+        let place = visits.iter().position(|visit| visit.node == node).unwrap_or(visits.len());
+        if place == visits.len() {
+            visits.reserve_exact(1);
+            visits.push(Visit::new(node));
+            flow.progress.counted_elsewhere = place > 0 && !flow.ends.has_dnat();
+        }
+        let (visit, direction) = (&mut visits[place], transit.direction);
+        visit.has_dropped |= matches!(transit.packet_drop(), Some(it) if !it.at_receiver && !it.dropped.is_misaddressed());
+        if let (Some(end), Some(hop)) = (before, arriving) {
+            visit.arrival =
+                Some(Arrival { from: end.crossing.node, direction, headers: hop.headers });
+        }
+        if let Some(Hop { at, headers }) = leaving.filter(|hop| hop.headers.error().is_none()) {
+            let departure =
+                Departure { time: at.time, direction, link: at.link, headers: *headers };
+            let has_data = packet.first().headers.payload > 0;
+            if let Some(before) =
+                visit.last[direction as usize][usize::from(has_data)].replace(departure)
+                && self
+                    .horizons
+                    .iter()
+                    .any(|it| (common(before.time)..common(at.time)).contains(it))
+            {
+                visit.earlier.push(before);
+            }
+        }
+        ids
+    }
+
+    /// A packet keeps the numbers that it has had here or, failing that, at the other end of its way.
+    fn number(
+        &mut self,
+        node: NodeId,
+        packet: &Packet,
+        arriving: Option<&Hop>,
+        partner: Option<Ids>,
+    ) -> Ids {
+        let by_tuple = || {
+            let headers = &arriving?.headers;
+            let (other, flow) = *self.tuples.peek(&headers.flow().either_way())?;
+            if other == node || headers.transport.tcp_flags().opens() { None } else { Some(flow) }
+        };
+        let known = self.flow(node, packet.flow).or(partner.map(|ids| ids.flow)).or_else(by_tuple);
+        let flow = known.unwrap_or_else(|| FlowId(next(&mut self.last.0)));
+        self.flows.insert((node, packet.flow), flow);
+        let known =
+            self.packets.peek(&(node, packet.id)).copied().or(partner.map(|ids| ids.packet));
+        Ids { flow, packet: known.unwrap_or_else(|| PacketId(next(&mut self.last.1))) }
+    }
+
+    fn other_end(&mut self, (print, side): (Print, Side), own: Crossing) -> Option<End> {
+        let ends = self.ends.get(&(print, side.opposite()))?;
+        ends.retain(|end| own.time.since(end.crossing.time) <= MAX_TRANSIT);
+        let is_exact = ends.iter().any(|end| end.crossing.fits_exactly(&own));
+        let fits = if is_exact { Crossing::fits_exactly } else { Crossing::fits };
+        let latest = ends.iter().rfind(|end| fits(&end.crossing, &own))?.crossing.time;
+        let place = ends.iter().position(|End { crossing, .. }| {
+            fits(crossing, &own) && latest.since(crossing.time) <= BURST
+        })?;
+        ends[place].crossing.is_paired = true;
+        if is_exact { ends.remove(place) } else { Some(ends[place]) }
+    }
+
+    fn await_end(&mut self, key: (Print, Side), end: End) {
+        match self.ends.get(&key) {
+            Some(ends) => {
+                ends.drain(..ends.len().saturating_sub(MAX_BURST));
+                ends.push_back(end);
+            }
+            None => self.ends.insert(key, [end].into()),
+        }
+    }
+}
+
+fn next(last: &mut u64) -> u64 {
+    *last += 1;
+    *last
+}

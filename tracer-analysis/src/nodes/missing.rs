@@ -1,0 +1,183 @@
+//! Finds a packet that left one node for another and did not arrive.
+//!
+//! That rests on absence, so it asks whether the other node could have seen it: by its filter, the time
+//! that it was traced for, and its losses.
+
+use std::time::Duration;
+
+use tracer_model::{
+    finding::{Cause, Code, MissingPacket, Remark},
+    net::Tuple,
+    packet::Transport,
+    recent::Recent,
+    record::Observation,
+    time::Time,
+};
+
+use super::{
+    cluster::Cluster,
+    join::{Departure, Visit},
+};
+use crate::{
+    candidate::{Diagnosis, Support},
+    judgement::NodeId,
+    select::Selection,
+    wire::Print,
+};
+
+/// How far apart two clocks may be that no packet has compared.
+const UNKNOWN_SKEW: Duration = Duration::from_secs(30);
+
+/// What has reached each node from other machines.
+#[derive(Default)]
+pub struct Arrivals {
+    packets: Recent<(NodeId, Print), (), 65_536>,
+    /// The time of the last packet with each tuple, for when a print has been forgotten.
+    flows: Recent<(NodeId, Tuple), Last, 65_536>,
+}
+
+#[derive(Clone, Copy)]
+struct Last {
+    time: Time,
+    transport: Transport,
+    payload: u32,
+}
+
+impl Arrivals {
+    pub fn note(&mut self, node: NodeId, observation: &Observation) {
+        let Observation { context, headers, .. } = observation;
+        self.packets.insert((node, Print::of(headers)), ());
+        let last =
+            Last { time: context.time, transport: headers.transport, payload: headers.payload };
+        self.flows.insert((node, headers.tuple), last);
+    }
+
+    fn has(&self, node: NodeId, departure: &Departure, left_at: Time) -> bool {
+        let headers = &departure.headers;
+        // Segments are merged as they arrive, so one may be inside another.
+        let covers = |last: &Last| match (last.transport, headers.transport) {
+            (Transport::Tcp { seq: start, .. }, Transport::Tcp { seq, .. })
+                if headers.payload > 0 =>
+            {
+                seq.wrapping_sub(start) < last.payload
+            }
+            _ => last.time >= left_at,
+        };
+        self.packets.peek(&(node, Print::of(headers))).is_some()
+            || matches!(self.flows.peek(&(node, headers.tuple)), Some(last) if covers(last))
+    }
+}
+
+struct Missing<'a> {
+    from: NodeId,
+    to: NodeId,
+    packet: &'a Departure,
+    /// When it left, by the receiver's clock.
+    time: Time,
+    /// The receiver has seen the flow, and so follows it whatever its filter.
+    is_followed: bool,
+}
+
+/// Replaces a guess that no other node's finding explains with the packet that went missing, if one did.
+pub fn look_for_missing_packet(
+    guess: &mut Diagnosis,
+    guesser: NodeId,
+    visits: &[Visit],
+    arrivals: &Arrivals,
+    cluster: Cluster,
+) {
+    let mut all = Vec::new();
+    for visit in visits {
+        all.extend(
+            visit.departures().filter_map(|it| missed(visit.node, it, visits, arrivals, cluster)),
+        );
+    }
+    let Some(missing) = all.into_iter().min_by_key(|it| {
+        let is_outside = !outside(it.to, it.time, cluster).is_zero();
+        (blindness(it, cluster).is_some(), is_outside, cluster.skew.common(it.from, it.packet.time))
+    }) else {
+        return;
+    };
+    if let Some(remark) = blindness(&missing, cluster) {
+        return guess.remarks.push(remark);
+    }
+    let Departure { link, headers, direction, .. } = *missing.packet;
+    let link = link.map(|link| cluster.node(missing.from).facts.link_name(link).into_owned());
+    let packet = MissingPacket {
+        headers,
+        direction,
+        from: cluster.label(missing.from),
+        to: cluster.label(missing.to),
+        link: link.unwrap_or_default(),
+        left_the_guesser: missing.from == guesser,
+        receiver_lost_events: cluster.node(missing.to).gaps.touch(missing.time, Time(u64::MAX)),
+        receiver_was_traced: outside(missing.to, missing.time, cluster).is_zero(),
+        clocks_compared: is_compared(&missing, cluster),
+    };
+    // Another guess, such as at the MTU, says why packets go missing, and gains only the evidence.
+    let candidate = &mut guess.candidate;
+    let says_no_more = matches!(candidate.cause.code(), Code::TunnelNoReply | Code::NoReply);
+    if says_no_more && packet.receiver_was_traced && !packet.receiver_lost_events {
+        candidate.support = Support::Observed;
+    }
+    let guess = Box::new(candidate.cause.clone());
+    candidate.cause = Cause::NeverArrived { packet: Box::new(packet), guess };
+}
+
+fn missed<'a>(
+    from: NodeId,
+    packet: &'a Departure,
+    visits: &[Visit],
+    arrivals: &Arrivals,
+    cluster: Cluster,
+) -> Option<Missing<'a>> {
+    let address = packet.headers.tunnel.map_or(packet.headers.tuple.dst, |tunnel| tunnel.outer.dst);
+    let time = |to| cluster.skew.own(to, cluster.skew.common(from, packet.time));
+    let nodes = (0..cluster.nodes.len()).map(NodeId);
+    let owners = nodes.filter(|&to| to != from && cluster.node(to).owns(address));
+    if owners.clone().any(|to| arrivals.has(to, packet, time(to))) {
+        return None;
+    }
+    // A node may have been traced more than once.
+    let to = owners.min_by_key(|&to| outside(to, time(to), cluster))?;
+    let is_followed = visits.iter().any(|visit| visit.node == to);
+    Some(Missing { from, to, packet, time: time(to), is_followed })
+}
+
+/// How far a time is from those that the node was traced at.
+fn outside(node: NodeId, time: Time, cluster: Cluster) -> Duration {
+    let node = cluster.node(node);
+    if node.start.is_none() {
+        return Duration::MAX;
+    }
+    node.since.since(time).max(time.since(node.horizon()))
+}
+
+fn is_compared(missing: &Missing, cluster: Cluster) -> bool {
+    cluster.skew.reference(missing.from) == cluster.skew.reference(missing.to)
+}
+
+/// Why the receiver's capture would not have the packet even if it had arrived.
+fn blindness(missing: &Missing, cluster: Cluster) -> Option<Remark> {
+    let (receiver, headers) = (cluster.node(missing.to), &missing.packet.headers);
+    let node = receiver.label.clone();
+    let slack = if is_compared(missing, cluster) { Duration::ZERO } else { UNKNOWN_SKEW };
+    let start = match &receiver.start {
+        Some(start) if outside(missing.to, missing.time, cluster) <= slack => start,
+        _ => return Some(Remark::ReceiverNotTraced { node }),
+    };
+    let would_match = match &start.filter {
+        Some(filter) if filter.selects_flows() || !filter.drops => {
+            Selection::new(filter).meets(headers, None, &receiver.facts)
+        }
+        _ => false,
+    };
+    if would_match || missing.is_followed {
+        return None;
+    }
+    Some(Remark::ReceiverFiltered {
+        node,
+        subject: start.subject.clone(),
+        address: headers.tuple.dst,
+    })
+}

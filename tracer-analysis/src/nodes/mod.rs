@@ -1,0 +1,52 @@
+//! What makes one trace of several nodes' traces.
+//!
+//! `skew` compares their clocks. `join` gives a packet and its flow the same numbers on every node, and
+//! `settle` replaces what a node could only infer with what the others saw. Packets are known again by
+//! their headers alone, as `wire` describes.
+
+mod cluster;
+mod join;
+mod missing;
+mod settle;
+mod skew;
+
+pub use cluster::Cluster;
+pub use join::Join;
+pub use settle::Settlement;
+pub use skew::Skew;
+use tracer_model::time::Time;
+
+use crate::judgement::NodeId;
+
+/// What the reader of the records knows, because it reads ahead of the analysis.
+pub trait Timeline {
+    fn skew(&self) -> &Skew;
+    /// Whether there are several traces, or sources that are yet to send theirs.
+    fn has_several(&self) -> bool;
+    /// Whether another trace is of a node with this name.
+    fn has_namesake(&self, id: NodeId, name: &str) -> bool;
+    /// The time, by a node's own clock, before which it has no more records to give.
+    fn read_up_to(&self, id: NodeId) -> Time;
+}
+
+/// The timeline of a single node's records, as they come.
+#[derive(Default)]
+pub struct OneNode(Skew);
+
+impl Timeline for OneNode {
+    fn skew(&self) -> &Skew {
+        &self.0
+    }
+
+    fn has_several(&self) -> bool {
+        false
+    }
+
+    fn has_namesake(&self, _: NodeId, _: &str) -> bool {
+        false
+    }
+
+    fn read_up_to(&self, _: NodeId) -> Time {
+        Time::default()
+    }
+}

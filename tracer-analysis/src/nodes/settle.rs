@@ -1,0 +1,130 @@
+//! Weighs one node's judgements against what the other nodes saw.
+//!
+//! What a node saw for itself stands. What it inferred of a packet that left it is a guess, and waits
+//! until the other nodes have had time to judge that flow too. The guess then yields to their finding, or
+//! is replaced by where the packet went missing, or stands.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use tracer_model::{
+    facts::Facts,
+    finding::{FindingId, FlowId, Remark, Severity},
+    recent::Recent,
+    record::Observation,
+    rule::Basis,
+    time::Time,
+};
+
+use super::{
+    cluster::Cluster,
+    join::Join,
+    missing::{Arrivals, look_for_missing_packet},
+};
+use crate::{
+    incident::Incidents,
+    judgement::{Judgement, NodeId, Report},
+    wire::Side,
+};
+
+/// How much later than the sender another node can be in warning of a flow, and in judging it finally.
+const WARNING_WAIT: Duration = Duration::from_millis(250);
+const ERROR_WAIT: Duration = Duration::from_millis(2500);
+
+#[derive(Default)]
+pub struct Settlement {
+    /// By when they are due, and then in the order that they came.
+    waiting: BTreeMap<(Time, u64), (NodeId, Report)>,
+    submitted: u64,
+    arrivals: Arrivals,
+    /// For each flow, the gravest cause that some node has seen for itself.
+    explained: Recent<FlowId, (NodeId, FindingId, Severity), 32_768>,
+}
+
+impl Settlement {
+    /// Call it for every observation, whether or not the filter wants it.
+    pub fn observe(&mut self, node: NodeId, observation: &Observation, facts: &Facts) {
+        if Side::of(&observation.context, facts) == Some(Side::Arriving) {
+            self.arrivals.note(node, observation);
+        }
+    }
+
+    pub fn submit(&mut self, node: NodeId, report: Report, now: Time, join: &Join) {
+        // Whatever follows a warning must not overtake it.
+        let wait = match &report {
+            Report::Harm(it) if is_guess(node, it, join) && it.severity == Severity::Error => {
+                ERROR_WAIT
+            }
+            Report::Harm(it) if !is_guess(node, it, join) && it.is_provisional() => Duration::ZERO,
+            _ => WARNING_WAIT,
+        };
+        self.submitted += 1;
+        self.waiting.insert((now + wait, self.submitted), (node, report));
+    }
+
+    /// Passes on what is due by this time. With none, the traces are over and everything is due.
+    pub fn advance(&mut self, now: Option<Time>, cluster: Cluster, incidents: &mut Incidents) {
+        while let Some(first) = self.waiting.first_entry()
+            && first.key().0 <= now.unwrap_or(Time(u64::MAX))
+        {
+            match first.remove() {
+                (node, Report::Harm(judgement)) => {
+                    self.settle(node, *judgement, cluster, incidents)
+                }
+                (node, Report::Abandoned(exchange)) => incidents.abandon(node, exchange),
+                (_, Report::Worked(_)) => {}
+            }
+        }
+    }
+
+    fn settle(
+        &mut self,
+        node: NodeId,
+        mut judgement: Judgement,
+        cluster: Cluster,
+        incidents: &mut Incidents,
+    ) {
+        let Some(flow) = cluster.join.flow(node, judgement.flow) else {
+            return incidents.abandon(node, judgement.exchange);
+        };
+        let visits = cluster.join.visits(node, judgement.flow);
+        let is_guess = is_guess(node, &judgement, cluster.join);
+        let explained =
+            self.explained.peek(&flow).filter(|(.., severity)| *severity >= judgement.severity);
+        if is_guess {
+            if let Some(&(other, incident, _)) = explained
+                && other != node
+            {
+                return incidents.defer(node, judgement.exchange, incident);
+            }
+            look_for_missing_packet(
+                &mut judgement.diagnosis,
+                node,
+                visits,
+                &self.arrivals,
+                cluster,
+            );
+        }
+        let is_news = !is_guess && explained.is_none();
+        for visit in visits.iter().rev() {
+            if let Some(arrival) = visit.arrival {
+                let (from, to) = (cluster.label(arrival.from), cluster.label(visit.node));
+                let (headers, direction) = (arrival.headers, arrival.direction);
+                judgement.diagnosis.remarks.push(Remark::Arrived { headers, direction, from, to });
+            }
+        }
+        let severity = judgement.severity;
+        judgement.flow = flow;
+        if let Some(incident) = incidents.report(node, Some(&cluster.node(node).label), judgement)
+            && is_news
+        {
+            self.explained.insert(flow, (node, incident, severity));
+        }
+    }
+}
+
+/// Whether a judgement is inferred, about a flow that left its node without being dropped there.
+fn is_guess(node: NodeId, judgement: &Judgement, join: &Join) -> bool {
+    let mut visits = join.visits(node, judgement.flow).iter();
+    judgement.diagnosis.candidate.support.basis() == Basis::Inferred
+        && visits.any(|it| it.node == node && !it.has_dropped && it.departures().next().is_some())
+}

@@ -1,0 +1,173 @@
+//! Compares the nodes' clocks by the packets that pass between them.
+//!
+//! A packet's arrival time less its departure time is its time in transit plus the clocks' difference.
+//! Both directions together give the difference, as in NTP. Each node is brought to the clock of the
+//! first node that it is linked to by any chain of such pairs.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use rustc_hash::FxHashMap;
+use tracer_model::{
+    facts::{Facts, changes_layout},
+    record::Record,
+    time::Time,
+};
+
+use crate::{
+    judgement::NodeId,
+    wire::{Crossing, Print, Side},
+};
+
+/// How long and how many of a node's packets wait for their other end.
+const KEPT: Duration = Duration::from_secs(120);
+const MAX_KEPT: usize = 32_768;
+/// With half as many as that, only one print in this many is kept, the same ones on each node.
+const THINNING: u64 = 61;
+/// The median of this many latest samples passes over a retransmission that was taken for the original.
+const SAMPLES: usize = 15;
+/// With packets one way only, a difference up to this, in nanoseconds, is taken for time in transit.
+const MAX_TRANSIT: i64 = 50_000_000;
+/// The time in transit that is assumed beyond that.
+const SOME_TRANSIT: i64 = 100_000;
+
+#[derive(Default)]
+pub struct Skew {
+    nodes: Vec<Clock>,
+    unpaired: FxHashMap<(Print, Side), Crossing>,
+    /// By sender and receiver.
+    samples: BTreeMap<(NodeId, NodeId), VecDeque<i64>>,
+    since_solved: usize,
+}
+
+#[derive(Default)]
+struct Clock {
+    /// The links, as far ahead as the records have been read.
+    facts: Facts,
+    kept: VecDeque<(Time, (Print, Side))>,
+    /// The node whose clock it is brought to, and by how many nanoseconds it is ahead of that.
+    reference: Option<NodeId>,
+    lead: i64,
+}
+
+impl Skew {
+    pub fn lead(&self, id: NodeId) -> i64 {
+        self.nodes.get(id.0).map_or(0, |clock| clock.lead)
+    }
+
+    pub fn reference(&self, id: NodeId) -> NodeId {
+        self.nodes.get(id.0).and_then(|clock| clock.reference).unwrap_or(id)
+    }
+
+    pub fn common(&self, id: NodeId, own: Time) -> Time {
+        Time(own.0.saturating_add_signed(self.lead(id).saturating_neg()))
+    }
+
+    pub fn own(&self, id: NodeId, common: Time) -> Time {
+        Time(common.0.saturating_add_signed(self.lead(id)))
+    }
+
+    pub fn record(&mut self, id: NodeId, record: &Record) {
+        if self.nodes.len() <= id.0 {
+            self.nodes.resize_with(id.0 + 1, Clock::default);
+        }
+        let facts = &mut self.nodes[id.0].facts;
+        match record {
+            Record::Fact(_, fact) if changes_layout(fact) => facts.apply(fact),
+            Record::Observation(observation) if Print::is_telling(&observation.headers) => {
+                if let Some(side) = Side::of(&observation.context, facts) {
+                    let crossing =
+                        Crossing::new(id, observation.context.time, &observation.headers);
+                    self.pair(crossing, Print::of(&observation.headers), side);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn pair(&mut self, crossing: Crossing, print: Print, side: Side) {
+        let (id, time, other_end) = (crossing.node, crossing.time, (print, side.opposite()));
+        if let Some(end) = self.unpaired.get_mut(&other_end).filter(|end| end.fits(&crossing)) {
+            let (other, then) = (end.node, end.time);
+            end.is_paired = true;
+            if end.fits_exactly(&crossing) {
+                self.unpaired.remove(&other_end);
+            }
+            let later = time.0.wrapping_sub(then.0) as i64;
+            return match side {
+                Side::Arriving => self.sample((other, id), later),
+                Side::Leaving => self.sample((id, other), later.saturating_neg()),
+            };
+        }
+        let kept = &mut self.nodes[id.0].kept;
+        let mut count = kept.len();
+        while let Some((_, key)) =
+            kept.pop_front_if(|(then, _)| count >= MAX_KEPT || time.since(*then) > KEPT)
+        {
+            self.unpaired.remove(&key);
+            count -= 1;
+        }
+        if count < MAX_KEPT / 2 || print.0.is_multiple_of(THINNING) {
+            kept.push_back((time, (print, side)));
+            let waiting = self.unpaired.entry((print, side)).or_insert(crossing);
+            if waiting.is_paired && waiting.node == id {
+                *waiting = crossing;
+            }
+        }
+    }
+
+    fn sample(&mut self, way: (NodeId, NodeId), difference: i64) {
+        let samples = self.samples.entry(way).or_default();
+        samples.push_front(difference);
+        self.since_solved += 1;
+        if samples.len() <= SAMPLES || self.since_solved >= 16 * SAMPLES {
+            self.solve();
+        }
+        self.samples.entry(way).or_default().truncate(SAMPLES);
+    }
+
+    /// By how much the second node's clock is ahead of the first's.
+    fn difference(&self, first: NodeId, second: NodeId) -> Option<i64> {
+        let median = |way| {
+            let mut samples = Vec::from(self.samples.get(&way)?.clone());
+            samples.sort_unstable();
+            samples.get(samples.len().checked_sub(1)? / 2).copied()
+        };
+        let one_way = |sample: i64| match sample {
+            0..=MAX_TRANSIT => 0,
+            _ => sample.saturating_sub(SOME_TRANSIT),
+        };
+        match (median((first, second)), median((second, first))) {
+            (Some(0..=MAX_TRANSIT), Some(0..=MAX_TRANSIT)) => Some(0),
+            (Some(there), Some(back)) => Some(there / 2 - back / 2),
+            (Some(there), None) => Some(one_way(there)),
+            (None, back) => back.map(|back| one_way(back).saturating_neg()),
+        }
+    }
+
+    fn solve(&mut self) {
+        self.since_solved = 0;
+        self.nodes.iter_mut().for_each(|clock| (clock.reference, clock.lead) = (None, 0));
+        let all: Vec<_> = (0..self.nodes.len()).map(NodeId).collect();
+        for &root in &all {
+            if self.nodes[root.0].reference.is_some() {
+                continue;
+            }
+            self.nodes[root.0].reference = Some(root);
+            let mut reached = VecDeque::from([root]);
+            while let Some(known) = reached.pop_front() {
+                for &next in &all {
+                    if self.nodes[next.0].reference.is_none()
+                        && let Some(difference) = self.difference(known, next)
+                    {
+                        self.nodes[next.0].lead = self.lead(known).saturating_add(difference);
+                        self.nodes[next.0].reference = Some(root);
+                        reached.push_back(next);
+                    }
+                }
+            }
+        }
+    }
+}

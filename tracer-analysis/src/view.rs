@@ -1,0 +1,63 @@
+//! Decides which packets are shown, and counts them. Every packet is diagnosed, shown or not.
+
+use tracer_model::{finding::FlowId, recent::Recent, record::View};
+
+use crate::{
+    flow::{Flow, Packet, PacketId, Transit},
+    output::Counts,
+};
+
+#[derive(Default)]
+pub struct Shown {
+    pub view: View,
+    /// Only what has been shown is counted here.
+    pub counts: Counts,
+    /// With several nodes, the packets and flows that any of them has shown.
+    packets: Recent<PacketId, (), 16_384>,
+    flows: Recent<FlowId, (), 32_768>,
+}
+
+impl Shown {
+    /// Whether as many packets have been shown as were asked for.
+    pub fn is_full(&self) -> bool {
+        matches!(self.view.limit, Some(limit) if self.counts.packets >= limit)
+    }
+
+    fn wants(&self, transit: &Transit) -> bool {
+        !self.is_full() && (!self.view.only_drops || transit.packet_drop().is_some())
+    }
+
+    /// Whether to show the packet of a lone node.
+    pub fn admit(&mut self, packet: &mut Packet, flow: &mut Flow, transit: &Transit) -> bool {
+        if !packet.shown && self.wants(transit) {
+            packet.shown = true;
+            self.counts.packets += 1;
+            self.counts.flows += u64::from(!flow.shown);
+            flow.shown = true;
+        }
+        packet.shown
+    }
+
+    /// Whether to show a packet by the numbers that it has on all nodes, and if so whether some node has
+    /// shown it before.
+    pub fn admit_joined(
+        &mut self,
+        packet: PacketId,
+        flow: FlowId,
+        transit: &Transit,
+    ) -> Option<bool> {
+        let was_shown = self.packets.peek(&packet).is_some();
+        if !was_shown {
+            if !self.wants(transit) {
+                return None;
+            }
+            self.packets.insert(packet, ());
+            self.counts.packets += 1;
+        }
+        if self.flows.get(&flow).is_none() {
+            self.flows.insert(flow, ());
+            self.counts.flows += 1;
+        }
+        Some(was_shown)
+    }
+}

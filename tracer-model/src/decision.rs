@@ -1,0 +1,117 @@
+//! What a part of the kernel did to a packet.
+//!
+//! The kernel describes a drop by a reason and by the function that freed the packet, and either can be
+//! missing. This module reads those names once, so that the analysis can ask which engine decided.
+
+use std::sync::Arc;
+
+use crate::{
+    record::Dropped,
+    rule::{Action, Explanation},
+};
+
+/// A part of the datapath that decides what happens to packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Engine {
+    /// iptables, nftables and conntrack.
+    Netfilter,
+    Ipvs,
+    Routing,
+    /// ARP and neighbour discovery.
+    Neighbour,
+    /// The receiver's transport layer, which also frees packets that it has acted on.
+    Socket,
+    /// The kernel named a reason that belongs to none of the above.
+    Other,
+    /// The kernel named no reason, and the function does not tell.
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Drop,
+    /// Dropped, with a reset or an ICMP error for the sender.
+    Reject,
+    Translate,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Decision {
+    pub engine: Engine,
+    pub verdict: Verdict,
+    /// The rule that decided, if the engine has rules and this one is known.
+    pub rule: Option<Arc<Explanation>>,
+}
+
+impl Decision {
+    pub fn of_drop(dropped: &Dropped, rule: Option<Arc<Explanation>>) -> Self {
+        let (engine, verdict) = match &rule {
+            Some(rule) if rule.trail.action == Action::Reject => {
+                (Engine::Netfilter, Verdict::Reject)
+            }
+            Some(_) => (Engine::Netfilter, Verdict::Drop),
+            None => (dropped.engine(), Verdict::Drop),
+        };
+        Self { engine, verdict, rule }
+    }
+}
+
+const ROUTING_REASONS: &[&str] =
+    &["IP_INADDRERRORS", "IP_INNOROUTES", "IP_OUTNOROUTES", "IP_RPFILTER", "IP_INHDR"];
+const SOCKET_REASONS: &[&str] = &["TCP_", "UDP_", "SOCKET_", "NO_SOCKET", "QUEUE_PURGE"];
+const SOCKET_FUNCTIONS: &[&str] =
+    &["tcp_", "udp", "icmp", "ping_", "sctp_", "raw", "sk_stream", "inet_sock", "skb_queue"];
+const NEIGHBOUR_FUNCTIONS: &[&str] = &["arp_error_report", "ndisc_error_report", "neigh_"];
+
+impl Dropped {
+    pub fn engine(&self) -> Engine {
+        match self.reason.as_deref() {
+            Some("NETFILTER_DROP") => Engine::Netfilter,
+            Some(reason) if reason.starts_with("NEIGH_") => Engine::Neighbour,
+            Some(reason) if SOCKET_REASONS.iter().any(|start| reason.starts_with(start)) => {
+                Engine::Socket
+            }
+            _ if self.freed_in(SOCKET_FUNCTIONS) && !self.freed_in(&["udp_tunnel"]) => {
+                Engine::Socket
+            }
+            Some(reason) if ROUTING_REASONS.contains(&reason) => Engine::Routing,
+            Some(_) => Engine::Other,
+            None if self.freed_in(&["nf_hook_slow", "nft_do_chain"]) => Engine::Netfilter,
+            None if self.by_queue() => Engine::Netfilter,
+            None if self.freed_in(NEIGHBOUR_FUNCTIONS) => Engine::Neighbour,
+            None if self.freed_in(&["ip_vs_"]) => Engine::Ipvs,
+            None => Engine::Unknown,
+        }
+    }
+
+    pub fn reason_is(&self, names: &[&str]) -> bool {
+        matches!(self.reason.as_deref(), Some(reason) if names.contains(&reason))
+    }
+
+    /// Whether the freeing function's name starts with one of these.
+    pub fn freed_in(&self, prefixes: &[&str]) -> bool {
+        let function = self.function.as_deref().unwrap_or_default().trim_start_matches('_');
+        prefixes.iter().any(|prefix| function.starts_with(prefix))
+    }
+
+    /// Whether the kernel gave no reason and hid the function too.
+    pub fn is_anonymous(&self) -> bool {
+        self.reason.is_none() && self.function.is_none()
+    }
+
+    /// Whether a rule sent the packet to a program's queue, and it got no further.
+    pub fn by_queue(&self) -> bool {
+        self.freed_in(&["nf_queue", "nf_reinject", "nfqnl_reinject"])
+    }
+
+    /// Whether the frame was addressed to another machine. The copies that floods and promiscuous
+    /// bridges make are.
+    pub fn is_misaddressed(&self) -> bool {
+        self.reason_is(&["OTHERHOST"])
+            || (self.reason.is_none() && self.freed_in(&["ip_rcv_core", "ip6_rcv_core"]))
+    }
+
+    pub fn is_too_big(&self) -> bool {
+        self.reason_is(&["PKT_TOO_BIG"]) || self.freed_in(&["ip_fragment", "ip6_fragment"])
+    }
+}

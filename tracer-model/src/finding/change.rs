@@ -1,0 +1,44 @@
+//! Changes to the node that traced flows can feel.
+
+use std::net::IpAddr;
+
+use crate::{named::NamedRoute, net::Mac};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    AddressAdded {
+        address: IpAddr,
+        link: String,
+    },
+    AddressRemoved {
+        address: IpAddr,
+        link: String,
+    },
+    /// At least one of the two is there.
+    Route {
+        before: Option<NamedRoute>,
+        after: Option<NamedRoute>,
+    },
+    TunnelPeer {
+        link: String,
+        mac: Mac,
+        before: IpAddr,
+        after: Option<IpAddr>,
+    },
+    TunnelSource {
+        link: String,
+        before: IpAddr,
+        after: IpAddr,
+    },
+    Neighbour {
+        link: String,
+        address: IpAddr,
+        before: Mac,
+        after: Mac,
+    },
+    InternalIp {
+        node: String,
+        before: Vec<IpAddr>,
+        after: Vec<IpAddr>,
+    },
+}

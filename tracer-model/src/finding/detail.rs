@@ -1,0 +1,171 @@
+//! The parts of causes that have several forms.
+
+use std::{net::IpAddr, sync::Arc};
+
+use ipnet::IpNet;
+
+use crate::{
+    cluster::{ObjectName, PortRef},
+    named::{NamedLink, NamedNode, NamedRoute, Setting},
+    net::{Direction, Endpoint, Mac},
+    packet::Headers,
+    record::VirtualService,
+    rule::{Explanation, Trail},
+};
+
+/// Why NAT was not undone on a reply.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Bypass {
+    /// A rule exempted it from conntrack.
+    Untracked,
+    /// Conntrack gave it another entry.
+    OtherEntry,
+    /// A bridge switched it. `switch` is the sysctl that keeps the bridge from calling iptables, if one does.
+    Bridge { name: String, switch: Option<Setting> },
+}
+
+/// Why conntrack gave a packet no entry.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Invalidity {
+    Malformed,
+    /// The node sees only one direction of the connection.
+    OneSided,
+    NoEntry,
+    /// With `nf_conntrack_tcp_be_liberal`.
+    OutOfWindow(Setting),
+}
+
+/// What shows that a service has nothing behind it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum EmptyService {
+    Rule(Arc<Explanation>),
+    Ipvs(VirtualService),
+}
+
+/// The pod that holds an address.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodPlacement {
+    pub name: ObjectName,
+    pub node: Option<String>,
+    pub node_cidrs: Vec<IpNet>,
+}
+
+/// Where a neighbour was asked for.
+#[derive(Clone, Debug, PartialEq)]
+pub enum NeighbourPlace {
+    Link(Option<NamedLink>),
+    Pod(Option<NamedLink>),
+    Remote(NamedNode),
+}
+
+/// What a neighbour is to the flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NeighbourRole {
+    /// The far end of a tunnel, inside it.
+    TunnelEnd,
+    /// The next hop of a tunnel's outer packet.
+    TunnelUnderlay,
+    Backend,
+    Other,
+}
+
+/// What shows that the node should have a route to other nodes' pods.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ExpectedRoute {
+    TunnelDown(String),
+    Tunnel(String),
+    Like(NamedRoute),
+}
+
+/// The link that a packet was too big for.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Bottleneck {
+    Link {
+        link: NamedLink,
+        mtu: u32,
+    },
+    /// Another machine reported it.
+    Remote {
+        from: IpAddr,
+        mtu: u32,
+    },
+    /// The node itself reported it.
+    Path {
+        mtu: u32,
+    },
+    /// The other end of a veth, whose MTU is not known here.
+    Beyond(Option<NamedLink>),
+    Unknown,
+}
+
+/// What the node knows of a port on which nothing listens.
+#[derive(Clone, Debug, PartialEq)]
+pub enum PortNote {
+    TargetPort {
+        service: ObjectName,
+        port: u16,
+        target: PortRef,
+    },
+    /// The address is on a dummy link, where IPVS mode keeps those of services.
+    OnDummyLink(String),
+}
+
+/// What the node's state adds to the kernel's reason for a drop.
+#[derive(Clone, Debug, PartialEq)]
+pub enum DropNote {
+    WrongMacForNode { sent_to: Mac, link: String, own: Option<Mac>, is_tunnel: bool },
+    WrongMacForPod { sent_to: Mac, link: String },
+    NoForwardingEntry { mac: Mac, link: String },
+    Settings(Vec<Setting>),
+}
+
+/// What is odd about a tunnel that gives no answer.
+#[derive(Clone, Debug, PartialEq)]
+pub enum TunnelFault {
+    /// The outer source is not one of the node's addresses.
+    ForeignSource,
+    /// The remote end is not the InternalIP of the node that has the pod.
+    WrongRemote { node: String, internal_ips: Vec<IpAddr> },
+    /// The peer answered that nothing takes the tunnel's packets.
+    PortClosed,
+}
+
+/// What the addresses of an unanswered request suggest. None of it is named as the cause.
+#[derive(Clone, Debug, PartialEq)]
+pub enum SilenceHint {
+    /// SNAT gave it a source that the node does not have.
+    ForeignSource(Option<Trail>),
+    /// A call from outside was sent on to another node with no SNAT.
+    DirectReturn,
+    /// It is for a pod, and took the default route.
+    PodByDefaultRoute(NamedRoute),
+    /// It is for a known service, and nothing translated it.
+    UntranslatedService(ObjectName),
+    /// It is for a private address that nothing here knows.
+    PerhapsAService(Endpoint),
+}
+
+impl SilenceHint {
+    /// Whether it is a fault of the node that would keep any answer away.
+    pub fn is_a_fault(&self) -> bool {
+        matches!(self, Self::ForeignSource(_) | Self::UntranslatedService(_))
+    }
+}
+
+/// A packet that left one traced node, and was not seen on the node that it was sent to.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MissingPacket {
+    pub headers: Headers,
+    pub direction: Direction,
+    pub from: String,
+    pub to: String,
+    pub link: String,
+    /// The node that it left is the one whose guess this refines.
+    pub left_the_guesser: bool,
+    /// The receiver lost events at about that time.
+    pub receiver_lost_events: bool,
+    /// By its own clock, the receiver was being traced then.
+    pub receiver_was_traced: bool,
+    /// A packet that both nodes saw has shown how their clocks differ.
+    pub clocks_compared: bool,
+}

@@ -1,0 +1,108 @@
+//! What viptrace concludes, as data. The output crate turns it into sentences.
+//!
+//! A [`Cause`] says what is wrong. A [`Witness`] is the packet that shows it, an [`Outcome`] is what the
+//! caller suffered, and a [`Finding`] holds the three together with the times and flows of an incident.
+
+mod cause;
+mod change;
+mod code;
+mod detail;
+mod witness;
+
+use std::{fmt, net::IpAddr};
+
+pub use cause::{Cause, CauseKind, Subject};
+pub use change::Change;
+pub use code::{Code, Severity};
+pub use detail::*;
+use serde::Serialize;
+pub use witness::{IcmpReport, LastSeen, Outcome, Witness};
+
+use crate::{
+    named::{NamedEndpoint, NamedNode},
+    net::{Direction, Endpoint},
+    packet::Headers,
+    rule::Basis,
+    time::Time,
+};
+
+/// Counts from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct FlowId(pub u64);
+
+/// Counts from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct FindingId(pub u64);
+
+impl fmt::Display for FindingId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    pub id: FindingId,
+    pub cause: Cause,
+    pub severity: Severity,
+    pub basis: Basis,
+    /// A change to the node has no witness and no outcome.
+    pub witness: Option<Witness>,
+    pub outcome: Option<Outcome>,
+    pub remarks: Vec<Remark>,
+    /// The node that it is on, in the trace of several.
+    pub node: Option<String>,
+    /// The first of the flows that it has hit.
+    pub flows: Vec<FlowId>,
+    pub flow_count: u64,
+    /// When the first and the latest of its failing packets were sent.
+    pub first_seen: Time,
+    pub last_seen: Time,
+    pub resolved: Option<Time>,
+    /// This warning turned out to have the cause of an earlier finding, which now counts its flows.
+    pub same_as: Option<FindingId>,
+}
+
+/// What other flows or other nodes add to a finding.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Remark {
+    /// The same addresses worked until this change.
+    WorkedUntil(Change),
+    Pattern(Pattern),
+    /// A packet of the flow got from one traced node to another.
+    Arrived {
+        headers: Headers,
+        direction: Direction,
+        from: String,
+        to: String,
+    },
+    /// The node that the packet was sent to was not being traced then.
+    ReceiverNotTraced {
+        node: String,
+    },
+    /// The filter of the node that the packet was sent to may not match it.
+    ReceiverFiltered {
+        node: String,
+        subject: String,
+        address: IpAddr,
+    },
+}
+
+/// Some of a service's backends never answer, while others do.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pattern {
+    pub service: NamedEndpoint,
+    pub failing: Vec<Endpoint>,
+    pub answering: usize,
+    /// Where every failing backend is, and no answering one.
+    pub place: Option<BackendPlace>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum BackendPlace {
+    OutsidePodNetwork,
+    BehindTunnelTo(NamedNode),
+    BehindTunnels,
+    OtherNodes,
+    ThisNode,
+}

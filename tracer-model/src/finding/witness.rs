@@ -1,0 +1,84 @@
+//! The packet that shows a cause, and what its sender suffered.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use crate::{
+    named::{NamedEndpoint, NamedLink},
+    net::{Direction, Tuple},
+    packet::{IcmpError, Transport, Tunnel},
+    record::Dropped,
+};
+
+/// The packet that was dropped or, if none was, the one that went unanswered.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Witness {
+    pub transport: Transport,
+    pub direction: Direction,
+    /// The packet and the tunnel around it, as they were last seen.
+    pub tuple: Tuple,
+    pub tunnel: Option<Tunnel>,
+    pub length: u32,
+    pub ttl: u8,
+    /// The link that it came in by, unless the node sent it, and the last link that it was sent on.
+    pub in_link: Option<NamedLink>,
+    pub out_link: Option<NamedLink>,
+    pub last_seen: LastSeen,
+    /// What its flow called, and where DNAT sent that call.
+    pub service: NamedEndpoint,
+    pub backend: NamedEndpoint,
+    /// An ICMP error about it.
+    pub icmp: Option<IcmpReport>,
+}
+
+impl Witness {
+    pub fn has_dnat(&self) -> bool {
+        self.service.at != self.backend.at
+    }
+
+    /// The outermost tuple, which is the one that routes and rules see.
+    pub fn wire(&self) -> Tuple {
+        self.tunnel.map_or(self.tuple, |tunnel| tunnel.outer)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum LastSeen {
+    DeliveredToPod,
+    DeliveredToNode,
+    /// It left for another machine.
+    Left,
+    /// It neither left nor was dropped.
+    Inside,
+    /// `link` is the node's end of the pod's link, if the drop was inside a pod.
+    Dropped {
+        dropped: Arc<Dropped>,
+        link: Option<NamedLink>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct IcmpReport {
+    pub from: IpAddr,
+    pub error: IcmpError,
+    /// The error was itself dropped on its way to the sender.
+    pub was_dropped: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// There is no answer yet, and one may still come.
+    Waiting(Duration),
+    Unanswered {
+        waited: Duration,
+        sendings: u32,
+    },
+    /// The answer came after this long.
+    Delayed(Duration),
+    /// A reset or an ICMP error turned the caller away.
+    Refused,
+    /// An open connection was reset.
+    Reset,
+    /// A packet that nothing sends again did not arrive as it should.
+    Undelivered,
+    Duplicated,
+}

@@ -1,0 +1,331 @@
+//! One JSON object a line. `docs/json.md` lists the fields; they may be added to but never changed.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    net::IpAddr,
+};
+
+use serde::{Serialize, Serializer};
+use serde_json::json;
+use tracer_analysis::{Counts, Output, Step, StepKind, Summary, TracedPacket};
+use tracer_model::{
+    facts::Facts,
+    finding::Finding,
+    net::Tuple,
+    packet::{Transport, TunnelKind},
+    record::{Ending, LossCause, LostEvents, Point, Start},
+    rule::{Backend, Basis, Explanation, Trail},
+    time::Time,
+};
+
+use crate::{
+    step::{conntrack_state, virtual_service},
+    wording::{describe, explain_drop, pattern},
+};
+
+const FORMAT: u32 = 1;
+
+pub struct Json<W> {
+    out: W,
+    node: String,
+}
+
+/// Serialises as its text.
+struct Shown<T>(T);
+
+impl<T: std::fmt::Display> Serialize for Shown<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&self.0)
+    }
+}
+
+/// Always with nine decimals, so that times sort as text.
+fn instant(time: Time) -> impl Serialize {
+    Shown(std::fmt::from_fn(move |out| write!(out, "{:.9}", time.timestamp())))
+}
+
+/// Writes the fields of one object, leaving out those that have no value.
+struct Object<'a, W>(&'a mut W);
+
+impl<'a, W: Write> Object<'a, W> {
+    fn begin(out: &'a mut W, kind: &str) -> io::Result<Self> {
+        write!(out, "{{\"type\":\"{kind}\"")?;
+        Ok(Self(out))
+    }
+
+    fn field(&mut self, name: &str, value: impl Serialize) -> io::Result<&mut Self> {
+        [",\"", name, "\":"].into_iter().try_for_each(|part| self.0.write_all(part.as_bytes()))?;
+        serde_json::to_writer(&mut *self.0, &value)?;
+        Ok(self)
+    }
+
+    fn maybe(&mut self, name: &str, value: Option<impl Serialize>) -> io::Result<&mut Self> {
+        match value {
+            Some(value) => self.field(name, value),
+            None => Ok(self),
+        }
+    }
+
+    fn end(&mut self) -> io::Result<()> {
+        self.0.write_all(b"}\n")
+    }
+}
+
+#[derive(Serialize)]
+struct Ends {
+    src: IpAddr,
+    sport: Option<u16>,
+    dst: IpAddr,
+    dport: Option<u16>,
+}
+
+impl From<Tuple> for Ends {
+    fn from(tuple: Tuple) -> Self {
+        let port = |port| (tuple.proto.has_ports() && port != 0).then_some(port);
+        Self { src: tuple.src, sport: port(tuple.sport), dst: tuple.dst, dport: port(tuple.dport) }
+    }
+}
+
+#[derive(Serialize)]
+struct Rule<'a> {
+    backend: Backend,
+    table: &'a str,
+    chain: &'a str,
+    text: &'a str,
+    comment: Option<&'a str>,
+    policy: bool,
+    path: Vec<&'a str>,
+    jumps: Vec<&'a str>,
+    basis: Basis,
+    candidates: Vec<Rule<'a>>,
+}
+
+impl<'a> Rule<'a> {
+    fn of_trail(trail: &'a Trail, basis: Basis) -> Self {
+        Self {
+            backend: trail.backend,
+            table: &trail.table,
+            chain: &trail.rule.chain,
+            text: &trail.rule.text,
+            comment: trail.rule.comment.as_deref(),
+            policy: trail.policy,
+            path: trail.chains().collect(),
+            jumps: trail.jumps.iter().map(|jump| jump.text.as_str()).collect(),
+            basis,
+            candidates: Vec::new(),
+        }
+    }
+
+    fn new(rule: &'a Explanation) -> Self {
+        let candidates = rule.candidates.iter().map(|trail| Self::of_trail(trail, rule.basis));
+        Self { candidates: candidates.collect(), ..Self::of_trail(&rule.trail, rule.basis) }
+    }
+}
+
+impl<W: Write> Json<W> {
+    pub fn new(out: W) -> Self {
+        Self { out, node: String::new() }
+    }
+
+    fn line(&mut self, kind: &'static str, fields: impl Serialize) -> io::Result<()> {
+        #[derive(Serialize)]
+        struct Line<T> {
+            r#type: &'static str,
+            #[serde(flatten)]
+            fields: T,
+        }
+        serde_json::to_writer(&mut self.out, &Line { r#type: kind, fields })?;
+        self.out.write_all(b"\n")?;
+        self.out.flush()
+    }
+
+    fn event(&mut self, step: &Step, traced: &TracedPacket, facts: &Facts) -> io::Result<()> {
+        let hop = &traced.packet.hops[step.hop];
+        let (headers, ends) = (&hop.headers, Ends::from(step.tuple));
+        let mut event = Object::begin(&mut self.out, "event")?;
+        event
+            .field("time", instant(step.time))?
+            .field("node", traced.node.unwrap_or(&self.node))?
+            .field("flow", traced.flow_id)?
+            .field("packet", traced.packet_id)?
+            .field("step", <&str>::from(step.kind))?
+            .field("interface", step.link.map(|link| facts.link_name(link)))?
+            .field("proto", Shown(step.tuple.proto))?
+            .field("src", ends.src)?
+            .field("sport", ends.sport)?
+            .field("dst", ends.dst)?
+            .field("dport", ends.dport)?
+            .field("direction", traced.transit.direction)?
+            .field("length", headers.length)?
+            .maybe(
+                "flags",
+                matches!(headers.transport, Transport::Tcp { .. } | Transport::Sctp { .. })
+                    .then(|| headers.transport.label()),
+            )?
+            .maybe("gso_size", (hop.at.gso_size != 0).then_some(hop.at.gso_size))?
+            .maybe("src_name", facts.name(step.tuple.source()).map(Shown))?
+            .maybe("dst_name", facts.name(step.tuple.destination()).map(Shown))?
+            .maybe("pod", step.link.and_then(|link| facts.pod_behind(link)).map(Shown))?
+            .maybe("before", step.before.map(Ends::from))?
+            .maybe("rule", step.rule().map(Rule::new))?
+            .maybe("dns", traced.packet.dns.as_deref())?
+            .maybe("spare", (step.spare || step.kind == StepKind::Drop).then_some(step.spare))?;
+        if let Some(error) = headers.error() {
+            event.field(
+                "icmp",
+                json!({ "type": error.kind, "code": error.code, "meaning": Shown(error.meaning) }),
+            )?;
+        }
+        if let Some(service) = virtual_service(step, facts) {
+            let (address, server) = (Shown(service.address), Shown(step.tuple.destination()));
+            event.field("ipvs", json!({ "service": address, "scheduler": service.scheduler, "real_server": server }))?;
+        }
+        if let Some(tunnel) = step.tunnel {
+            let outer = tunnel.outer;
+            let vni =
+                if let TunnelKind::Vxlan { vni, .. } = tunnel.kind { Some(vni) } else { None };
+            let is_inbound = step.kind == StepKind::Decap
+                || (step.kind != StepKind::Encap && !facts.is_local(outer.src));
+            event
+                .field("tunnel", tunnel.kind.name())?
+                .field("peer", if is_inbound { outer.src } else { outer.dst })?
+                .field("port", vni.map(|_| outer.dport))?
+                .field("vni", vni)?
+                .field("outer", Ends::from(outer))?;
+        }
+        match (step.kind, &hop.at.point) {
+            (StepKind::Conntrack, _) => {
+                let entry = hop.at.tracking.entry();
+                event
+                    .field("state", conntrack_state(step, traced))?
+                    .maybe("original", entry.map(|entry| Ends::from(entry.original)))?
+                    .maybe("reply", entry.map(|entry| Ends::from(entry.reply)))?
+                    .maybe("reason", traced.transit.objection.as_deref())?
+                    .maybe("clash", traced.transit.clashed.then_some(true))?;
+            }
+            (StepKind::Drop, Point::Drop(dropped)) => {
+                event
+                    .field("reason", &dropped.reason)?
+                    .field("explanation", explain_drop(dropped))?
+                    .field("function", &dropped.function)?
+                    .field("in_pod", dropped.in_pod)?;
+            }
+            (StepKind::Egress, _) => {
+                event.maybe("flooded", traced.packet.was_flooded().then_some(true))?;
+            }
+            _ => {}
+        }
+        event.end()
+    }
+}
+
+impl<W: Write> Output for Json<W> {
+    fn ready(&mut self, start: &Start, _: &Facts) -> io::Result<()> {
+        self.node.clone_from(&start.node);
+        let Start { node, kernel, probes, time, .. } = start;
+        let time = Shown(time.timestamp());
+        self.line("ready", json!({ "format": FORMAT, "time": time, "node": node, "kernel": kernel, "probes": probes }))
+    }
+
+    fn packet(&mut self, traced: &TracedPacket, facts: &Facts) -> io::Result<()> {
+        traced.steps.iter().try_for_each(|step| self.event(step, traced, facts))
+    }
+
+    fn finding(&mut self, finding: &Finding) -> io::Result<()> {
+        let wording = describe(finding);
+        let evidence: Vec<_> = wording.evidence.iter().map(|(_, text)| text).collect();
+        Object::begin(&mut self.out, "finding")?
+            .field("id", finding.id)?
+            .field("code", finding.cause.code())?
+            .field("severity", finding.severity)?
+            .field("basis", finding.basis)?
+            .field("message", &wording.message)?
+            .field("evidence", evidence)?
+            .field("fix", &wording.fix)?
+            .field("flows", &finding.flows)?
+            .field("first_seen", instant(finding.first_seen))?
+            .field("last_seen", instant(finding.last_seen))?
+            .maybe("same_as", finding.same_as)?
+            .end()?;
+        self.out.flush()
+    }
+
+    fn resolved(&mut self, finding: &Finding, time: Time) -> io::Result<()> {
+        let (id, code, count) = (finding.id, finding.cause.code(), finding.flow_count);
+        self.line(
+            "resolved",
+            json!({ "id": id, "code": code, "time": instant(time), "count": count }),
+        )
+    }
+
+    fn lost(&mut self, lost: &LostEvents) -> io::Result<()> {
+        let cause = match lost.cause {
+            LossCause::RingBuffer => "ring-buffer",
+            LossCause::ProbeTable => "probe-table",
+            LossCause::FlowTable => "flow-table",
+            LossCause::MissedProbe => "missed-probe",
+            LossCause::Capture => "capture",
+        };
+        self.line(
+            "lost",
+            json!({ "time": Shown(lost.time.timestamp()), "count": lost.count, "cause": cause }),
+        )
+    }
+
+    fn tick(&mut self, _: Time) -> io::Result<()> {
+        self.out.flush()
+    }
+
+    fn summary(&mut self, summary: &Summary, facts: &Facts) -> io::Result<()> {
+        #[derive(Serialize)]
+        struct Fields<'a> {
+            #[serde(flatten)]
+            counts: Counts,
+            offered: u64,
+            delivered: u64,
+            backends: Vec<serde_json::Value>,
+            patterns: Vec<String>,
+            findings: Vec<serde_json::Value>,
+            probes: &'a BTreeMap<String, u64>,
+            ending: Ending,
+        }
+        let backends = summary.backends.iter().map(|row| {
+            json!({
+                "service": Shown(row.service),
+                "service_name": facts.name(row.service).map(Shown),
+                "backend": Shown(row.backend),
+                "backend_name": facts.name(row.backend).map(Shown),
+                "proto": Shown(row.service.proto),
+                "attempts": row.attempts(),
+                "answered": row.answered,
+                "failed": row.failed,
+                "open": row.open,
+                "handshake_us": row.handshake().map(|took| took.as_micros() as u64),
+            })
+        });
+        let findings = summary.findings.iter().map(|finding| {
+            json!({
+                "id": finding.id,
+                "code": finding.cause.code(),
+                "severity": finding.severity,
+                "message": describe(finding).message,
+                "flows": finding.flow_count,
+                "first_seen": instant(finding.first_seen),
+                "last_seen": instant(finding.last_seen),
+                "resolved": finding.resolved.map(instant),
+            })
+        });
+        let fields = Fields {
+            counts: summary.counts,
+            offered: summary.end.offered,
+            delivered: summary.end.delivered,
+            backends: backends.collect(),
+            patterns: summary.patterns.iter().map(pattern).collect(),
+            findings: findings.collect(),
+            probes: &summary.end.probes,
+            ending: summary.end.ending,
+        };
+        self.line("summary", fields)
+    }
+}

@@ -1,0 +1,54 @@
+//! The backend table.
+
+use std::cmp::Reverse;
+
+use serde::Serialize;
+use tracer_analysis::{Backend, Way};
+use tracer_model::facts::Facts;
+
+use super::{Excerpt, clip, ends::Party};
+use crate::text::duration;
+
+/// With more backends than this, those that failed most are shown.
+const MAX_ROWS: usize = 100;
+
+#[derive(Serialize)]
+pub struct Row {
+    pub service: Party,
+    /// None if nothing translated the address that was called.
+    pub backend: Option<Party>,
+    pub way: String,
+    pub attempts: u64,
+    pub answered: u64,
+    pub failed: u64,
+    pub handshake: String,
+}
+
+/// The services with failures come first.
+pub fn rows(backends: &[Backend], facts: &Facts) -> Excerpt<Row> {
+    let mut all: Vec<_> = backends.iter().collect();
+    all.sort_by_key(|row| Reverse((row.failed, row.attempts())));
+    let Excerpt { mut shown, more } = Excerpt::first(MAX_ROWS, all);
+    let services: Vec<_> = shown.iter().map(|row| row.service).collect();
+    shown.sort_by_cached_key(|row| services.iter().position(|service| *service == row.service));
+    Excerpt { shown: shown.into_iter().map(|it| row(it, facts)).collect(), more }
+}
+
+fn row(row: &Backend, facts: &Facts) -> Row {
+    Row {
+        service: Party::new(row.service, facts),
+        backend: (row.backend != row.service).then(|| Party::new(row.backend, facts)),
+        way: clip(match row.way {
+            Some(Way::OnThisNode) => "same node".to_owned(),
+            Some(Way::Tunnel { peer }) => format!("tunnel to {}", facts.named_node(peer)),
+            Some(Way::Uplink(link)) => {
+                facts.link(link).map_or("uplink", |link| &link.name).to_owned()
+            }
+            None => String::new(),
+        }),
+        attempts: row.attempts(),
+        answered: row.answered,
+        failed: row.failed,
+        handshake: row.handshake().map(|took| duration(took).to_string()).unwrap_or_default(),
+    }
+}

@@ -1,0 +1,81 @@
+//! The findings, the gravest first.
+
+use std::{cmp::Reverse, io};
+
+use jiff::tz::TimeZone;
+use serde::Serialize;
+use tracer_model::{
+    finding::{Code, Finding, FlowId, Severity},
+    rule::Basis,
+};
+
+use super::{Excerpt, clip, counted, flows::FlowCard, transcript::Transcript};
+use crate::{text::span, wording::describe};
+
+const MAX_FINDINGS: usize = 50;
+
+#[derive(Serialize)]
+pub struct FindingCard {
+    pub code: Code,
+    pub severity: Severity,
+    inferred: bool,
+    message: String,
+    when: String,
+    /// Each with its label.
+    evidence: Vec<(String, String)>,
+    fix: String,
+    /// How many flows it hit, in words. Empty for none.
+    pub reach: String,
+    /// Those of them that the document shows.
+    flows: Vec<FlowId>,
+    /// As a terminal shows it.
+    #[serde(skip)]
+    pub text: String,
+}
+
+/// Within a severity, those that hit most flows come first.
+pub fn ranked<'a>(findings: &[&'a Finding]) -> Vec<&'a Finding> {
+    let mut ranked = findings.to_vec();
+    ranked.sort_by_key(|finding| Reverse((finding.severity, finding.flow_count)));
+    ranked
+}
+
+pub fn cards(findings: &[&Finding]) -> io::Result<Excerpt<FindingCard>> {
+    let Excerpt { shown, more } = Excerpt::first(MAX_FINDINGS, ranked(findings));
+    Ok(Excerpt { shown: shown.into_iter().map(card).collect::<Result<_, _>>()?, more })
+}
+
+fn card(finding: &Finding) -> io::Result<FindingCard> {
+    let mut wording = describe(finding);
+    let evidence = wording.evidence.iter_mut().map(|(_, text)| text);
+    for text in evidence.chain([&mut wording.message, &mut wording.fix]) {
+        *text = clip(&text);
+    }
+    Ok(FindingCard {
+        text: Transcript::of_finding(finding, &wording)?,
+        code: finding.cause.code(),
+        severity: finding.severity,
+        inferred: finding.basis == Basis::Inferred,
+        message: wording.message,
+        when: span(finding, &TimeZone::UTC),
+        evidence: wording
+            .evidence
+            .into_iter()
+            .map(|(label, text)| (label.to_string(), text))
+            .collect(),
+        fix: wording.fix,
+        reach: if finding.flow_count == 0 {
+            String::new()
+        } else {
+            counted(finding.flow_count, "flow")
+        },
+        flows: finding.flows.clone(),
+    })
+}
+
+/// Leaves each finding the flows that can be turned to.
+pub fn link(cards: &mut [FindingCard], shown: &[FlowCard]) {
+    for card in cards {
+        card.flows.retain(|id| shown.iter().any(|flow| flow.id == *id));
+    }
+}

@@ -1,0 +1,181 @@
+//! The packets of one flow, each across every node that saw it.
+
+use std::collections::VecDeque;
+
+use tracer_analysis::{Fate, PacketId, TracedPacket};
+use tracer_model::{
+    facts::Facts,
+    net::{Direction, Endpoint, Tuple},
+    packet::Transport,
+    time::Time,
+};
+
+use super::{
+    clip,
+    station::{self, Station},
+};
+use crate::text::label;
+
+/// Of a longer flow, the first packets are kept, the last, and between them those that came to harm.
+const MAX_PACKETS: usize = 24;
+const HEAD: usize = 10;
+const TAIL: usize = 8;
+const MAX_LEGS: usize = 4;
+const MAX_STATIONS: usize = 16;
+
+/// How a packet's time on a node ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    ToPod,
+    ToNode,
+    /// For another machine.
+    Left,
+    /// It reached its receiver, which threw it away.
+    Discarded(Station),
+    Dropped(Station),
+    /// A reply went on from this address, which is not the one that the client called.
+    Astray(Endpoint),
+    Stuck,
+}
+
+/// A packet's time on one node.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Leg {
+    pub node: String,
+    /// As it came in. None if the node sent it.
+    pub arriving: Option<Tuple>,
+    pub from_pod: bool,
+    pub leaving: Tuple,
+    /// The kind of tunnel that it left in.
+    pub tunnel: Option<&'static str>,
+    pub stations: Vec<Station>,
+    pub outcome: Outcome,
+}
+
+pub struct PacketPath {
+    id: PacketId,
+    pub time: Time,
+    pub direction: Direction,
+    pub label: &'static str,
+    /// What it says, if it is DNS or an ICMP error.
+    pub content: String,
+    /// What it has in common with its retransmissions: a TCP sequence number, or a query's identifier.
+    serial: Option<u32>,
+    /// It was sent again for want of an answer.
+    pub is_repeat: bool,
+    /// It is an ICMP error.
+    pub is_notice: bool,
+    /// It is that, a reset or an abort.
+    pub refuses: bool,
+    /// Never empty.
+    pub legs: Vec<Leg>,
+    /// How many packets before it are left out.
+    pub skipped: u64,
+}
+
+impl PacketPath {
+    pub fn is_broken(&self) -> bool {
+        let is_broken = |leg: &Leg| matches!(leg.outcome, Outcome::Dropped(_) | Outcome::Astray(_));
+        self.legs.iter().any(is_broken)
+    }
+}
+
+#[derive(Default)]
+pub struct PacketPaths(pub VecDeque<PacketPath>);
+
+impl PacketPaths {
+    pub fn see(&mut self, traced: &TracedPacket, node: &str, facts: &Facts) {
+        let known = self.0.iter_mut().rfind(|packet_path| packet_path.id == traced.packet_id);
+        let Some(PacketPath { legs, .. }) = known else {
+            return self.push(Self::begin(traced, leg(traced, node, Vec::new(), facts)));
+        };
+        match legs.iter_mut().rfind(|leg| traced.resumed && leg.node == node) {
+            Some(known) => {
+                let stations = std::mem::take(&mut known.stations);
+                *known = Leg { arriving: known.arriving, ..leg(traced, node, stations, facts) };
+            }
+            None => {
+                legs.push(leg(traced, node, Vec::new(), facts));
+                legs.truncate(MAX_LEGS);
+            }
+        }
+        // The nodes' clocks may differ by more than the packet took between them.
+        legs.sort_by_key(|leg| {
+            (leg.arriving.is_some() && !leg.from_pod, leg.outcome != Outcome::Left)
+        });
+    }
+
+    fn begin(traced: &TracedPacket, leg: Leg) -> PacketPath {
+        let TracedPacket { transit, packet, .. } = traced;
+        let error = packet.first().headers.error().map(|error| clip(error.meaning));
+        let serial = match (transit.transport, &packet.dns) {
+            (Transport::Tcp { seq, flags, .. }, _) => {
+                (flags.syn() || packet.first().headers.payload > 0).then_some(seq)
+            }
+            (_, dns) => dns.as_ref().filter(|dns| dns.is_query()).map(|dns| dns.id.into()),
+        };
+        PacketPath {
+            id: traced.packet_id,
+            time: transit.time,
+            direction: transit.direction,
+            label: label(traced),
+            is_notice: error.is_some(),
+            refuses: error.is_some()
+                || transit.transport.tcp_flags().rst()
+                || transit.transport == Transport::SCTP_ABORT,
+            content: packet.dns.as_ref().map(clip).or(error).unwrap_or_default(),
+            serial,
+            is_repeat: false,
+            legs: vec![leg],
+            skipped: 0,
+        }
+    }
+
+    fn push(&mut self, mut packet_path: PacketPath) {
+        let key = |it: &PacketPath| Some((it.direction, it.serial?));
+        let repeats = |earlier: &PacketPath| {
+            key(earlier) == key(&packet_path) && earlier.content == packet_path.content
+        };
+        packet_path.is_repeat = packet_path.serial.is_some() && self.0.iter().any(repeats);
+        self.0.push_back(packet_path);
+        if self.0.len() > MAX_PACKETS {
+            let last = self.0.len() - TAIL - 1;
+            let at = (HEAD..last).find(|&at| !self.0[at].is_broken()).unwrap_or(last);
+            self.0[at + 1].skipped += self.0[at].skipped + 1;
+            self.0.remove(at);
+        }
+    }
+}
+
+fn leg(traced: &TracedPacket, node: &str, mut stations: Vec<Station>, facts: &Facts) -> Leg {
+    let TracedPacket { transit, packet, .. } = traced;
+    station::extend(&mut stations, traced, facts);
+    stations.truncate(MAX_STATIONS);
+    let first = packet.first();
+    Leg {
+        node: clip(node),
+        arriving: transit.in_link.map(|_| first.headers.tuple),
+        from_pod: transit.in_link.is_some_and(|link| facts.is_pod_link(link)),
+        leaving: transit.tuple,
+        tunnel: transit.tunnel.map(|tunnel| tunnel.kind.name()),
+        stations,
+        outcome: outcome(traced, facts),
+    }
+}
+
+fn outcome(TracedPacket { transit, packet, flow, .. }: &TracedPacket, facts: &Facts) -> Outcome {
+    let headers = &packet.first().headers;
+    let is_astray = transit.direction == Direction::Reply
+        && headers.error().is_none()
+        && !headers.fragment.is_later()
+        && transit.tuple.source() != flow.ends.service();
+    match &transit.fate {
+        Fate::Local => Outcome::ToNode,
+        Fate::Inside => Outcome::Stuck,
+        Fate::Dropped(drop) if !transit.arrived() => Outcome::Dropped(station::of_drop(drop)),
+        _ if is_astray => Outcome::Astray(transit.tuple.source()),
+        Fate::Dropped(drop) => Outcome::Discarded(station::of_drop(drop)),
+        Fate::Left(link) if facts.is_pod_link(*link) => Outcome::ToPod,
+        Fate::Left(_) => Outcome::Left,
+    }
+}

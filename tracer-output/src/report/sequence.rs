@@ -1,0 +1,142 @@
+//! A flow's sequence diagram: a lifeline for the client, each node and the backend, and a row for each
+//! packet.
+
+use serde::Serialize;
+use tracer_model::net::{Direction, Tuple};
+
+use super::{
+    ends::{Ends, Party},
+    packets::{Outcome, PacketPath},
+};
+use crate::text::duration;
+
+#[derive(Serialize)]
+pub struct Sequence {
+    /// Each one's role, and who it is.
+    lifelines: Vec<(&'static str, Party)>,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    /// Since the flow's first packet.
+    time: String,
+    direction: Direction,
+    /// How many packets it stands for.
+    pub count: u64,
+    /// How many packets before it are left out.
+    pub skipped: u64,
+    /// What lies between each two lifelines.
+    pub gaps: Vec<Option<Arrow>>,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize)]
+pub struct Arrow {
+    pub label: String,
+    /// The addresses that it has there, or why it stops.
+    pub detail: String,
+    pub style: Style,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Style {
+    Seen,
+    /// It left a node, and no capture shows it arrive.
+    Onward,
+    Astray,
+    /// It goes no further than the node that it starts at.
+    Dropped,
+    Ends,
+}
+
+impl Sequence {
+    pub fn new(packets: &[PacketPath], ends: &Ends) -> Self {
+        let nodes = nodes(packets);
+        let node =
+            |name: &&str| ("node", Party { name: (*name).to_owned(), address: String::new() });
+        let lifelines = [("client", ends.client.clone())].into_iter().chain(nodes.iter().map(node));
+        let began = packets.first().map(|first| first.time).unwrap_or_default();
+        let mut rows: Vec<Row> = Vec::new();
+        for packet_path in packets {
+            let PacketPath { direction, skipped, .. } = *packet_path;
+            let gaps = gaps(packet_path, &nodes);
+            match rows.last_mut() {
+                Some(row) if skipped == 0 && row.direction == direction && row.gaps == gaps => {
+                    row.count += 1;
+                }
+                _ => {
+                    let time = format!("+{}", duration(packet_path.time.since(began)));
+                    rows.push(Row { time, direction, count: 1, skipped, gaps });
+                }
+            }
+        }
+        let role = ends.backend_role();
+        Self { lifelines: lifelines.chain([(role, ends.backend.clone())]).collect(), rows }
+    }
+}
+
+/// In the order that requests pass them.
+fn nodes(packets: &[PacketPath]) -> Vec<&str> {
+    let mut longest_first: Vec<_> = packets.iter().collect();
+    longest_first.sort_by_key(|packet_path| std::cmp::Reverse(packet_path.legs.len()));
+    let mut nodes = Vec::new();
+    for packet_path in longest_first {
+        let mut names: Vec<_> = packet_path.legs.iter().map(|leg| leg.node.as_str()).collect();
+        if packet_path.direction == Direction::Reply {
+            names.reverse();
+        }
+        for name in names {
+            if !nodes.contains(&name) {
+                nodes.push(name);
+            }
+        }
+    }
+    nodes
+}
+
+fn gaps(packet_path: &PacketPath, nodes: &[&str]) -> Vec<Option<Arrow>> {
+    let again = if packet_path.is_repeat { " again" } else { "" };
+    let label =
+        format!("{}{again} {}", packet_path.label, packet_path.content).trim_end().to_owned();
+    let arrow = |tuple: Tuple, style| {
+        let detail = match packet_path.direction {
+            Direction::Original => tuple.to_string(),
+            Direction::Reply => format!("{} ← {}", tuple.destination(), tuple.source()),
+        };
+        Arrow { label: label.clone(), detail, style }
+    };
+    let mut gaps = vec![None; nodes.len() + 1];
+    for leg in &packet_path.legs {
+        let Some(at) = nodes.iter().position(|node| *node == leg.node) else { continue };
+        let (before, after) = match packet_path.direction {
+            Direction::Original => (at, at + 1),
+            Direction::Reply => (at + 1, at),
+        };
+        if let Some(tuple) = leg.arriving {
+            // The node before has said what it left in.
+            gaps[before].get_or_insert_with(|| arrow(tuple, Style::Seen)).style = Style::Seen;
+        }
+        let stop = |label: &str, detail: &str, style| Arrow {
+            label: label.to_owned(),
+            detail: detail.to_owned(),
+            style,
+        };
+        let onward = match &leg.outcome {
+            Outcome::ToPod | Outcome::Discarded(_) => arrow(leg.leaving, Style::Seen),
+            Outcome::Astray(_) => arrow(leg.leaving, Style::Astray),
+            Outcome::Left => {
+                let tunnel = leg.tunnel.map(|kind| format!(" in {}", kind.to_uppercase()));
+                let label = format!("{label}{}", tunnel.unwrap_or_default());
+                Arrow { label, ..arrow(leg.leaving, Style::Onward) }
+            }
+            Outcome::Dropped(drop) => {
+                stop(&format!("{} {}", packet_path.label, drop.title), &drop.detail, Style::Dropped)
+            }
+            Outcome::ToNode => stop(packet_path.label, "delivered to the node", Style::Ends),
+            Outcome::Stuck => stop(packet_path.label, "not seen again", Style::Ends),
+        };
+        gaps[after] = Some(onward);
+    }
+    gaps
+}

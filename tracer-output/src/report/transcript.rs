@@ -1,0 +1,80 @@
+//! One flow as a terminal would show it, with the middle of a long one left out.
+
+use std::{
+    cell::RefCell,
+    collections::VecDeque,
+    io::{self, Write},
+    rc::Rc,
+};
+
+use jiff::tz::TimeZone;
+use tracer_analysis::{Output, TracedPacket};
+use tracer_model::{facts::Facts, finding::Finding, time::Time};
+
+use super::{clip, counted};
+use crate::{text::Text, wording::Wording};
+
+/// How many lines are kept of its start, and of its end.
+const HEAD: usize = 40;
+const TAIL: usize = 30;
+
+/// Lets what [`Text`] has written be taken while it goes on writing.
+#[derive(Clone, Default)]
+struct Buffer(Rc<RefCell<Vec<u8>>>);
+
+impl Write for Buffer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.borrow_mut().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub struct Transcript {
+    text: Text<Buffer>,
+    buffer: Buffer,
+    lines: VecDeque<String>,
+    left_out: u64,
+}
+
+impl Transcript {
+    pub fn new() -> Self {
+        let buffer = Buffer::default();
+        let text = Text::new(buffer.clone(), false, false, TimeZone::UTC);
+        Self { text, buffer, lines: VecDeque::new(), left_out: 0 }
+    }
+
+    pub fn of_finding(finding: &Finding, wording: &Wording) -> io::Result<String> {
+        let mut transcript = Self::new();
+        transcript.text.write_finding(finding, wording)?;
+        transcript.finish()
+    }
+
+    pub fn see(&mut self, traced: &TracedPacket, facts: &Facts) -> io::Result<()> {
+        self.text.packet(traced, facts)?;
+        self.collect();
+        Ok(())
+    }
+
+    fn collect(&mut self) {
+        for line in String::from_utf8_lossy(&self.buffer.0.take()).lines() {
+            self.lines.push_back(clip(line));
+            if self.lines.len() > HEAD + TAIL {
+                self.lines.remove(HEAD);
+                self.left_out += 1;
+            }
+        }
+    }
+
+    pub fn finish(mut self) -> io::Result<String> {
+        // By the end of time, every count of folded packets is due.
+        self.text.tick(Time(u64::MAX))?;
+        self.collect();
+        if self.left_out > 0 {
+            self.lines.insert(HEAD, format!("… {} left out", counted(self.left_out, "line")));
+        }
+        Ok(Vec::from(self.lines).join("\n"))
+    }
+}

@@ -1,0 +1,117 @@
+//! Folds the packets that say nothing new into a count.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    hash::{Hash, Hasher},
+    time::Duration,
+};
+
+use rustc_hash::{FxHashMap, FxHasher};
+use tracer_analysis::{StepKind, TracedPacket};
+use tracer_model::{finding::FlowId, time::Time};
+
+/// A count is shown when it is this old.
+const COUNT_FOR: Duration = Duration::from_secs(5);
+/// What is remembered of each flow, and of how many flows. Forgetting only shows a way once more.
+const MAX_WAYS: usize = 32;
+const MAX_FLOWS: usize = 8192;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Novelty {
+    Way,
+    /// A new kind of packet, on a way that has been shown.
+    Kind,
+    None,
+}
+
+pub struct Count {
+    since: Time,
+    labels: Vec<(&'static str, u64)>,
+}
+
+impl fmt::Display for Count {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("… and more the same way")?;
+        let marks = std::iter::once(':').chain(std::iter::repeat(','));
+        (self.labels.iter().zip(marks))
+            .try_for_each(|((label, count), mark)| write!(out, "{mark} {count} {label}"))
+    }
+}
+
+#[derive(Default)]
+pub struct Folds {
+    shown: FxHashMap<FlowId, Vec<u64>>,
+    counts: BTreeMap<FlowId, Count>,
+}
+
+impl Folds {
+    pub fn see(&mut self, traced: &TracedPacket) -> Novelty {
+        let mut hasher = FxHasher::default();
+        (traced.transit.direction, traced.resumed, traced.node).hash(&mut hasher);
+        for step in traced.steps.iter().filter(|step| !step.spare) {
+            match step.kind {
+                StepKind::Conntrack => {
+                    traced.transit.objection.iter().for_each(|words| words.hash(&mut hasher))
+                }
+                StepKind::Drop if super::way::is_tidied_away(traced) => {}
+                StepKind::Drop => {
+                    let dropped = traced.packet.hops[step.hop].dropped();
+                    dropped.map(|dropped| (&dropped.reason, &dropped.function)).hash(&mut hasher);
+                }
+                StepKind::Ingress | StepKind::Egress => (step.kind, step.link).hash(&mut hasher),
+                kind => {
+                    (kind, step.tuple, step.tunnel.map(|tunnel| tunnel.outer.dst)).hash(&mut hasher)
+                }
+            }
+        }
+        let way = hasher.finish();
+        let label = super::way::label(traced);
+        let headers = &traced.packet.first().headers;
+        // Acknowledgements and data are the steady middle.
+        (if label == "data" { "ACK" } else { label }, headers.error().map(|error| error.meaning))
+            .hash(&mut hasher);
+        if let Some(dns) = &traced.packet.dns {
+            (&dns.name, &dns.kind, &dns.rcode, &dns.answers).hash(&mut hasher);
+        }
+        let kind = hasher.finish();
+
+        if self.shown.len() >= MAX_FLOWS && !self.shown.contains_key(&traced.flow_id) {
+            self.shown.clear();
+        }
+        let shown = self.shown.entry(traced.flow_id).or_default();
+        let knows_way = shown.contains(&way);
+        let is_middle = matches!(label, "ACK" | "data") && traced.packet.dns.is_none();
+        if shown.contains(&kind) || (knows_way && is_middle) {
+            let since = traced.transit.time;
+            let count =
+                self.counts.entry(traced.flow_id).or_insert(Count { since, labels: Vec::new() });
+            match count.labels.iter_mut().find(|(known, _)| *known == label) {
+                _ if traced.resumed || traced.onward => {}
+                Some((_, count)) => *count += 1,
+                None => count.labels.push((label, 1)),
+            }
+            return Novelty::None;
+        }
+        if shown.len() >= MAX_WAYS {
+            shown.clear();
+        }
+        shown.push(kind);
+        if knows_way {
+            return if traced.onward { Novelty::None } else { Novelty::Kind };
+        }
+        shown.push(way);
+        Novelty::Way
+    }
+
+    pub fn take_due(&mut self, now: Time) -> Vec<(FlowId, Count)> {
+        let crowded = self.counts.len() >= MAX_FLOWS;
+        self.take(|_, since| crowded || now.since(since) >= COUNT_FOR)
+    }
+
+    /// The counts of some flows.
+    pub fn take(&mut self, wanted: impl Fn(FlowId, Time) -> bool) -> Vec<(FlowId, Count)> {
+        let taken = self.counts.extract_if(.., |flow, count| wanted(*flow, count.since));
+        taken.filter(|(_, count)| !count.labels.is_empty()).collect()
+    }
+}

@@ -1,0 +1,84 @@
+//! Writes lines that are safe to show, and fit.
+
+use std::{
+    fmt,
+    io::{self, Write},
+};
+
+use anstyle::{AnsiColor, Style};
+use tracer_model::text::printable;
+
+pub const PLAIN: Style = Style::new();
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dimmed();
+pub const RED: Style = AnsiColor::Red.on_default().bold();
+pub const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
+pub const GREEN: Style = AnsiColor::Green.on_default().bold();
+pub const CYAN: Style = AnsiColor::Cyan.on_default();
+
+const WIDTH: usize = 100;
+/// The least that a wrapped line is indented by: as much as a finding's evidence.
+const HANGING: usize = 8;
+pub const SPACES: &str = "                                                  ";
+
+/// Adds spaces up to a column.
+pub fn pad(text: &mut String, column: usize) {
+    text.push_str(&SPACES[..column.saturating_sub(text.chars().count())]);
+}
+
+pub struct Page<W> {
+    pub out: W,
+    colour: bool,
+    /// Something has been written since the last blank line.
+    in_block: bool,
+    /// A lead and a text, kept so that a line needs no allocation.
+    drafts: [String; 2],
+}
+
+impl<W: Write> Page<W> {
+    pub fn new(out: W, colour: bool) -> Self {
+        Self { out, colour, in_block: false, drafts: Default::default() }
+    }
+
+    /// Writes `lead` and then `text`, whose further lines start below its first.
+    pub fn line(&mut self, lead: &str, text: &str, style: Style) -> io::Result<()> {
+        let (lead, text) = (printable(lead), printable(text));
+        self.in_block = true;
+        let indent = || lead.chars().count();
+        if lead.len() + text.len() <= WIDTH || indent() + text.chars().count() <= WIDTH {
+            let lead = if text.is_empty() { lead.trim_end() } else { &lead };
+            return self.put(lead, &text, style);
+        }
+        let options = textwrap::Options::new(WIDTH)
+            .initial_indent(&lead)
+            .subsequent_indent(&SPACES[..indent().clamp(HANGING, SPACES.len())])
+            .word_splitter(textwrap::WordSplitter::NoHyphenation);
+        textwrap::wrap(&text, options).iter().try_for_each(|line| self.put("", line, style))
+    }
+
+    /// The same, with a lead and a text that `fill` writes.
+    pub fn compose(
+        &mut self,
+        style: Style,
+        fill: impl FnOnce(&mut String, &mut String) -> fmt::Result,
+    ) -> io::Result<()> {
+        let [mut lead, mut text] = std::mem::take(&mut self.drafts);
+        lead.clear();
+        text.clear();
+        fill(&mut lead, &mut text).map_err(io::Error::other)?;
+        self.line(&lead, &text, style)?;
+        self.drafts = [lead, text];
+        Ok(())
+    }
+
+    fn put(&mut self, lead: &str, text: &str, style: Style) -> io::Result<()> {
+        if self.colour {
+            return writeln!(self.out, "{style}{lead}{text}{style:#}");
+        }
+        [lead, text, "\n"].into_iter().try_for_each(|part| self.out.write_all(part.as_bytes()))
+    }
+
+    pub fn gap(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.in_block) { writeln!(self.out) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,72 @@
+//! The rule behind a step, and the jumps that led to it.
+
+use std::{
+    fmt::Write as _,
+    io::{self, Write},
+};
+
+use tracer_analysis::StepKind;
+use tracer_model::rule::{Basis, Explanation};
+
+use super::{
+    page::{DIM, Page},
+    way::Way,
+};
+
+fn basis(rule: &Explanation) -> &'static str {
+    if rule.basis == Basis::Inferred { " (inferred)" } else { "" }
+}
+
+impl Way<'_> {
+    /// Which chain the line of jumps starts at, if there is one. For NAT, the base chain goes without saying.
+    fn path_start(&self, rule: &Explanation, kind: StepKind) -> Option<usize> {
+        let start = usize::from(!self.verbose && kind != StepKind::Rule);
+        (rule.trail.jumps.len() > start).then_some(start)
+    }
+
+    /// kube-proxy's chains end in a hash, of which the start is enough to find them by.
+    fn name_chain(&self, chain: &str, text: &mut String) {
+        let is_hash = |it: &str| it.len() >= 16 && it.bytes().all(|b| b.is_ascii_alphanumeric());
+        match chain.rsplit_once('-').filter(|(_, hash)| !self.verbose && is_hash(hash)) {
+            Some((stem, hash)) => text.extend([stem, "-", &hash[..4], "…"]),
+            None => text.push_str(chain),
+        }
+    }
+
+    pub(super) fn name_rule(&self, rule: &Explanation, kind: StepKind, text: &mut String) {
+        let trail = &rule.trail;
+        text.extend([&trail.table, "/"]);
+        self.name_chain(&trail.rule.chain, text);
+        match (&trail.rule.comment, trail.policy) {
+            (_, true) => text.push_str(" policy"),
+            (Some(comment), _) => text.extend([" \"", comment, "\""]),
+            (None, _) => {}
+        }
+        // Where there are jumps, their line says it.
+        if self.path_start(rule, kind).is_none() {
+            text.push_str(basis(rule));
+        }
+    }
+
+    pub(super) fn write_rule(
+        &self,
+        page: &mut Page<impl Write>,
+        lead: &str,
+        rule: &Explanation,
+        kind: StepKind,
+    ) -> io::Result<()> {
+        let trail = &rule.trail;
+        if self.verbose || kind == StepKind::Rule {
+            page.line(lead, &format!("{}: {}", trail.backend, trail.rule.text), DIM)?;
+        }
+        let Some(skip) = self.path_start(rule, kind) else { return Ok(()) };
+        page.compose(DIM, |own_lead, text| {
+            own_lead.push_str(lead);
+            for (place, chain) in trail.chains().skip(skip).enumerate() {
+                text.push_str(if place > 0 { " → " } else { "" });
+                self.name_chain(chain, text);
+            }
+            text.write_str(basis(rule))
+        })
+    }
+}

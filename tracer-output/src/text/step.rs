@@ -1,0 +1,206 @@
+//! The words for one step.
+
+use std::{
+    fmt::{self, Display, Write},
+    net::IpAddr,
+};
+
+use anstyle::Style;
+use tracer_analysis::{Step, StepKind, TracedPacket};
+use tracer_model::net::{Direction, Endpoint, Tuple};
+
+use super::{
+    page::{CYAN, DIM, PLAIN, RED, YELLOW, pad},
+    way::Way,
+};
+use crate::{
+    step::{conntrack_state, virtual_service},
+    wording::explain_drop,
+};
+
+const LINK_WIDTH: usize = 12;
+
+pub fn verb(kind: StepKind) -> &'static str {
+    match kind {
+        StepKind::Ingress => "in",
+        StepKind::Egress => "out",
+        StepKind::Dnat => "dnat",
+        StepKind::Snat => "snat",
+        StepKind::UndoDnat | StepKind::UndoSnat => "undo",
+        StepKind::Hairpin => "turn",
+        StepKind::Encap => "wrap",
+        StepKind::Decap => "open",
+        StepKind::Rule => "rule",
+        StepKind::Conntrack => "ct",
+        StepKind::Deliver => "done",
+        StepKind::Drop => "drop",
+    }
+}
+
+/// A step as a packet's line tells it. The first line also gives the packet's tuple.
+pub struct Words<'a> {
+    pub way: &'a Way<'a>,
+    pub step: &'a Step,
+    pub is_first: bool,
+}
+
+impl Words<'_> {
+    pub fn style(&self) -> Style {
+        let transit = self.way.traced.transit;
+        match self.step.kind {
+            _ if self.step.spare => DIM,
+            StepKind::Ingress | StepKind::Egress | StepKind::Deliver => PLAIN,
+            StepKind::Rule => YELLOW,
+            StepKind::Conntrack if transit.objection.is_some() => YELLOW,
+            StepKind::Drop if !transit.arrived() => RED,
+            StepKind::Conntrack | StepKind::Drop => DIM,
+            _ => CYAN,
+        }
+    }
+
+    /// `text` is empty.
+    pub fn write(&self, text: &mut String) -> fmt::Result {
+        let step = self.step;
+        match step.kind {
+            StepKind::Ingress | StepKind::Egress => self.crossing(text),
+            StepKind::Dnat => self.rewrite(step.tuple.destination(), text),
+            StepKind::Snat => self.rewrite(step.tuple.source(), text),
+            StepKind::UndoDnat => write!(text, "dnat: from {}", self.named(step.tuple.source())),
+            StepKind::UndoSnat => write!(text, "snat: to {}", self.named(step.tuple.destination())),
+            StepKind::Hairpin => write!(text, "hairpin: back out of {}", self.link()),
+            StepKind::Encap => self.tunnel("to", |outer| outer.dst, text),
+            StepKind::Decap => self.tunnel("from", |outer| outer.src, text),
+            StepKind::Rule => {
+                if let Some(rule) = step.rule() {
+                    self.way.name_rule(rule, step.kind, text);
+                }
+                Ok(())
+            }
+            StepKind::Conntrack => self.conntrack(text),
+            StepKind::Deliver if step.link.is_some() => text.write_str("delivered to the pod"),
+            StepKind::Deliver => text.write_str("delivered to the node"),
+            StepKind::Drop => self.drop(text),
+        }
+    }
+
+    fn link(&self) -> std::borrow::Cow<'_, str> {
+        self.step.link.map_or("".into(), |link| self.way.facts.link_name(link))
+    }
+
+    fn named(&self, at: Endpoint) -> impl Display {
+        let name = self.way.facts.name(at);
+        fmt::from_fn(move |out| {
+            at.fmt(out)?;
+            name.map_or(Ok(()), |name| write!(out, " {name}"))
+        })
+    }
+
+    fn crossing(&self, text: &mut String) -> fmt::Result {
+        text.push_str(&self.link());
+        pad(text, LINK_WIDTH);
+        text.push(' ');
+        let start = text.len();
+        if self.is_first {
+            write!(text, "{}", self.step.tuple)?;
+        }
+        if self.step.kind == StepKind::Egress {
+            self.leaving(&mut |note| {
+                text.push_str(if text.len() > start { ", " } else { "" });
+                text.write_fmt(note)
+            })?;
+        }
+        if self.way.verbose {
+            let headers = &self.way.traced.packet.hops[self.step.hop].headers;
+            write!(text, " len {} ttl {}", headers.length, headers.ttl)?;
+        }
+        text.truncate(text.trim_end().len());
+        Ok(())
+    }
+
+    fn leaving(&self, note: &mut dyn FnMut(fmt::Arguments) -> fmt::Result) -> fmt::Result {
+        let (TracedPacket { flow, transit, packet, steps, .. }, facts) =
+            (self.way.traced, self.way.facts);
+        let Step { link, tuple, hop, .. } = *self.step;
+        let is_reply =
+            transit.direction == Direction::Reply && packet.first().headers.error().is_none();
+        if is_reply
+            && tuple.src != flow.ends.original.dst
+            && link.is_some_and(|it| facts.is_exit(it))
+        {
+            note(format_args!("still from {}", tuple.source()))?;
+        }
+        if steps.iter().any(|other| other.kind == StepKind::Hairpin && other.hop == hop) {
+            note(format_args!("hairpin"))?;
+        }
+        if let Some(pod) = link.and_then(|link| facts.pod_behind(link)) {
+            note(format_args!("to pod {pod}"))?;
+        }
+        let Some(bridge) = link.and_then(|link| facts.bridge_of(link)) else { return Ok(()) };
+        let how = match transit.switched {
+            _ if packet.was_flooded() => "flooded by",
+            true => "switched by",
+            false => "routed to",
+        };
+        note(format_args!("{how} {}", bridge.name))
+    }
+
+    fn rewrite(&self, to: Endpoint, text: &mut String) -> fmt::Result {
+        let step = self.step;
+        if let Some(before) = step.before.filter(|_| self.is_first) {
+            write!(text, "{before} ")?;
+        }
+        write!(text, "→ {}", self.named(to))?;
+        if let Some(rule) = step.rule() {
+            text.push_str("  ");
+            self.way.name_rule(rule, step.kind, text);
+        } else if let Some(service) = virtual_service(step, self.way.facts) {
+            write!(text, "  IPVS {} ({})", service.address, service.scheduler)?;
+        }
+        Ok(())
+    }
+
+    fn tunnel(&self, toward: &str, peer: fn(Tuple) -> IpAddr, text: &mut String) -> fmt::Result {
+        let Some(tunnel) = self.step.tunnel else { return Ok(()) };
+        let peer = self.way.facts.named_node(peer(tunnel.outer));
+        write!(text, "{} {} {toward} {peer}", self.link(), tunnel.kind.name())?;
+        if tunnel.outer.proto.has_ports() {
+            write!(text, " port {}", tunnel.outer.dport)?;
+        }
+        Ok(())
+    }
+
+    fn conntrack(&self, text: &mut String) -> fmt::Result {
+        let traced = self.way.traced;
+        text.push_str(conntrack_state(self.step, traced));
+        match (&traced.transit.objection, traced.packet.hops[self.step.hop].at.tracking.entry()) {
+            (Some(words), _) => write!(text, ": {words}")?,
+            (_, Some(entry)) if self.way.verbose => {
+                write!(text, " {}, reply {}", entry.original, entry.reply)?;
+            }
+            _ => {}
+        }
+        text.write_str(if traced.transit.clashed { "; its entry clashed with another" } else { "" })
+    }
+
+    fn drop(&self, text: &mut String) -> fmt::Result {
+        let (traced, step) = (self.way.traced, self.step);
+        if self.is_first {
+            write!(text, "{}  ", step.tuple)?;
+        }
+        let Some(dropped) = traced.packet.hops[step.hop].dropped() else { return Ok(()) };
+        text.push_str(if dropped.in_pod { "in the pod: " } else { "" });
+        let is_reply = traced.transit.direction == Direction::Reply;
+        match step.rule() {
+            Some(_) => text.push_str("by that rule"),
+            None if is_reply && dropped.reason_is(&["NO_SOCKET"]) => {
+                text.push_str("no socket expects it");
+            }
+            None => text.push_str(&explain_drop(dropped)),
+        }
+        if self.way.verbose {
+            let technical = [&dropped.reason, &dropped.function].into_iter().flatten();
+            write!(text, " ({})", technical.map(String::as_str).collect::<Vec<_>>().join(" in "))?;
+        }
+        Ok(())
+    }
+}

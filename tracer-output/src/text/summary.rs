@@ -1,0 +1,106 @@
+//! The closing summary.
+
+use std::io::{self, Write};
+
+use jiff::tz::TimeZone;
+use tracer_analysis::{Backend, Summary};
+use tracer_model::{facts::Facts, finding::Severity, net::Endpoint};
+
+use super::{
+    finding::{span, style},
+    page::{BOLD, PLAIN, Page, RED, YELLOW},
+    way::duration,
+};
+use crate::wording::{counted, describe, pattern};
+
+/// With more backends than this, those that failed most are shown.
+const MAX_ROWS: usize = 40;
+
+pub fn write(
+    page: &mut Page<impl Write>,
+    summary: &Summary,
+    facts: &Facts,
+    zone: &TimeZone,
+) -> io::Result<()> {
+    let counts = summary.counts;
+    let mut totals = format!(
+        "{} in {}, {} lost",
+        counted(counts.packets, "packet"),
+        counted(counts.flows, "flow"),
+        counted(counts.lost, "event")
+    );
+    for (count, what) in
+        [(counts.evicted_flows, "evicted flow"), (counts.missed_probes, "missed probe run")]
+    {
+        if count > 0 {
+            totals += &format!(", {}", counted(count, what));
+        }
+    }
+    page.line("", &totals, BOLD)?;
+    if counts.unjudged_flows > 0 {
+        let flows = counted(counts.unjudged_flows, "flow");
+        page.line(
+            "",
+            &format!("{flows} could not be judged, for lost events or for lack of room"),
+            YELLOW,
+        )?;
+    }
+    table(page, summary, facts)?;
+    for found in &summary.patterns {
+        page.line("", &pattern(found), YELLOW)?;
+    }
+    // A single finding about a single flow has just been shown.
+    if counts.flows <= 1 && summary.findings.len() <= 1 {
+        return Ok(());
+    }
+    for finding in summary.findings.iter().filter(|finding| finding.severity > Severity::Info) {
+        let (code, flows) = (finding.cause.code(), counted(finding.flow_count, "flow"));
+        let text = format!(
+            "{}[{code}] in {flows}, {}: {}",
+            finding.severity,
+            span(finding, zone),
+            describe(finding).message
+        );
+        page.line("", &text, style(finding.severity))?;
+    }
+    Ok(())
+}
+
+fn table(page: &mut Page<impl Write>, summary: &Summary, facts: &Facts) -> io::Result<()> {
+    let mut rows: Vec<&Backend> = summary.backends.iter().collect();
+    let left_out = rows.len().saturating_sub(MAX_ROWS);
+    rows.sort_by_key(|row| std::cmp::Reverse((row.failed, row.attempts())));
+    rows.truncate(MAX_ROWS);
+    rows.sort_by_key(|row| (row.service, row.backend));
+    let named = |at: Endpoint| facts.name(at).map_or(at.to_string(), |name| format!("{at} {name}"));
+    let mut lines = Vec::new();
+    let mut service = None;
+    for row in rows {
+        let translated = row.service != row.backend;
+        if translated && service.replace(row.service) != Some(row.service) {
+            lines.push((named(row.service), String::new(), PLAIN));
+        }
+        let handshake = row.handshake().map_or("-".to_owned(), |took| duration(took).to_string());
+        let numbers =
+            format!("{:>10}{:>10}{:>8}{handshake:>11}", row.attempts(), row.answered, row.failed);
+        let name = format!("{}{}", if translated { "  → " } else { "" }, named(row.backend));
+        lines.push((name, numbers, if row.failed > 0 { RED } else { PLAIN }));
+    }
+    let Some(width) = lines.iter().map(|(name, ..)| name.chars().count()).max() else {
+        return Ok(());
+    };
+    let width = width.clamp("backend".len(), 60);
+    page.line(&format!("{:<width$}  attempts  answered  failed  handshake", "backend"), "", PLAIN)?;
+    for (name, numbers, style) in lines {
+        if name.chars().count() > width {
+            page.line("", &name, style)?;
+            page.line(&format!("{:width$}{numbers}", ""), "", style)?;
+        } else {
+            page.line(&format!("{name:<width$}{numbers}"), "", style)?;
+        }
+    }
+    if left_out > 0 {
+        page.line("", &format!("… and {left_out} more; -o json lists them all"), PLAIN)?;
+    }
+    Ok(())
+}

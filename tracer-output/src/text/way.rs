@@ -1,0 +1,180 @@
+//! One packet's way, a step on each line.
+
+use std::{
+    fmt::{self, Display, Write as _},
+    io::{self, Write},
+    time::Duration,
+};
+
+use jiff::tz::TimeZone;
+use tracer_analysis::{Fate, Flow, Step, StepKind, TracedPacket};
+use tracer_model::{
+    facts::Facts,
+    finding::FlowId,
+    net::{Direction, Endpoint},
+    packet::Fragment,
+    record::LinkKind,
+    time::Time,
+};
+
+use super::{
+    page::{PLAIN, Page, YELLOW, pad},
+    step::{Words, verb},
+};
+
+/// The columns at which a line's time ends, its verb starts, and its words start.
+const TIME_END: usize = 15;
+const VERB: usize = 25;
+const WORDS: usize = 30;
+
+pub fn heading(id: FlowId, flow: &Flow, facts: &Facts) -> impl Display {
+    let named = move |at: Endpoint| {
+        fmt::from_fn(move |out| match (facts.name(at), at.port) {
+            (Some(name), 0) => name.fmt(out),
+            (Some(name), port) => write!(out, "{name}:{port}"),
+            (None, _) => at.fmt(out),
+        })
+    };
+    let (client, service) = (named(flow.ends.original.source()), named(flow.ends.service()));
+    fmt::from_fn(move |out| {
+        write!(out, "#{} {} {client} → {service}", id.0, flow.ends.original.proto)
+    })
+}
+
+pub fn label(traced: &TracedPacket) -> &'static str {
+    let headers = &traced.packet.first().headers;
+    match (headers.transport.label(), &traced.packet.dns) {
+        _ if matches!(headers.fragment, Fragment::Later(_)) => "fragment",
+        (_, Some(dns)) if dns.is_query() => "query",
+        (_, Some(_)) => "answer",
+        ("ACK", _) if headers.payload > 0 => "data",
+        (label, _) => label,
+    }
+}
+
+pub fn duration(took: Duration) -> impl Display {
+    fmt::from_fn(move |out| match took.as_micros() {
+        micros @ ..1_000 => write!(out, "{}µs", micros as u32),
+        micros @ ..1_000_000 => write!(out, "{:.1}ms", micros as f32 / 1e3),
+        _ => write!(out, "{:.1}s", took.as_secs_f32()),
+    })
+}
+
+/// Whether its receiver freed it only because it ends the connection, or comes after the end.
+pub fn is_tidied_away(TracedPacket { transit, flow, .. }: &TracedPacket) -> bool {
+    let (flags, progress) = (transit.transport.tcp_flags(), &flow.progress);
+    transit.arrived() && (flags.rst() || flags.fin() || (progress.closed && progress.answered))
+}
+
+pub struct Way<'a> {
+    pub traced: &'a TracedPacket<'a>,
+    pub facts: &'a Facts,
+    pub verbose: bool,
+    pub zone: &'a TimeZone,
+}
+
+impl Way<'_> {
+    /// The time of day and the kind of packet.
+    fn opening(&self, time: Time, lead: &mut String) {
+        let clock = self.zone.to_datetime(time.timestamp()).time();
+        let [hour, minute, second] = [clock.hour(), clock.minute(), clock.second()].map(i32::from);
+        let micros = clock.subsec_nanosecond() / 1000;
+        for (number, digits, after) in
+            [(hour, 2, ':'), (minute, 2, ':'), (second, 2, '.'), (micros, 6, ' ')]
+        {
+            let digit = |place| char::from(b'0' + (number / 10i32.pow(place) % 10) as u8);
+            lead.extend((0..digits).rev().map(digit).chain([after]));
+        }
+        lead.push_str(label(self.traced));
+        lead.push(' ');
+        pad(lead, VERB);
+    }
+
+    /// The time since the packet's first step.
+    fn offset(&self, time: Time, lead: &mut String) -> fmt::Result {
+        write!(lead, "+{}", duration(time.since(self.traced.transit.time)))?;
+        let room = TIME_END.saturating_sub(lead.chars().count());
+        lead.insert_str(0, &super::page::SPACES[..room]);
+        pad(lead, VERB);
+        Ok(())
+    }
+
+    /// What the packet says, if it is DNS or an ICMP error.
+    fn content(&self) -> Option<String> {
+        let packet = self.traced.packet;
+        let error = packet.first().headers.error().map(|error| {
+            let about = if error.about_tunnel { ", about the tunnel's packet" } else { "" };
+            format!("{}{about}", error.meaning)
+        });
+        packet.dns.as_ref().map(ToString::to_string).or(error)
+    }
+
+    /// One line, for a packet that took a way already shown.
+    pub fn write_brief(&self, page: &mut Page<impl Write>) -> io::Result<()> {
+        let from = match self.traced.transit.direction {
+            Direction::Original => "from the client, the same way",
+            Direction::Reply => "to the client, the same way",
+        };
+        page.compose(PLAIN, |lead, text| {
+            self.opening(self.traced.transit.time, lead);
+            match self.content() {
+                Some(content) => write!(text, "{content}  ({from})"),
+                None => text.write_str(from),
+            }
+        })
+    }
+
+    pub fn write(&self, page: &mut Page<impl Write>) -> io::Result<()> {
+        let TracedPacket { transit, steps, resumed, .. } = self.traced;
+        let below = &super::page::SPACES[..WORDS];
+        let shown = steps.iter().filter(|step| self.verbose || self.is_notable(step));
+        for (place, step) in shown.enumerate() {
+            let is_first = place == 0;
+            let words = Words { way: self, step, is_first };
+            page.compose(words.style(), |lead, text| {
+                match is_first {
+                    true => self.opening(step.time, lead),
+                    false => self.offset(step.time, lead)?,
+                }
+                let verb = verb(step.kind);
+                lead.extend([verb, &below[VERB + verb.len()..]]);
+                words.write(text)?;
+                if is_first && *resumed {
+                    write!(text, ", after waiting {}", duration(step.time.since(transit.time)))?;
+                }
+                Ok(())
+            })?;
+            if let Some(rule) = step.rule().filter(|_| step.kind != StepKind::Drop) {
+                self.write_rule(page, below, rule, step.kind)?;
+            }
+            if let Some(content) = (is_first && !resumed).then(|| self.content()).flatten() {
+                page.line(below, &content, PLAIN)?;
+            }
+        }
+        if matches!(transit.fate, Fate::Inside) {
+            page.line(&format!("{:VERB$}wait ", ""), "not yet seen to leave the node", YELLOW)?;
+        }
+        Ok(())
+    }
+
+    /// What the way cannot do without. The rest is told by the steps around it.
+    fn is_notable(&self, step: &Step) -> bool {
+        let TracedPacket { steps, transit, packet, .. } = self.traced;
+        let is_last = steps.last().is_some_and(|last| std::ptr::eq(last, step));
+        let is_inner = |kind: &LinkKind| {
+            kind.is_bridge() || matches!(kind, LinkKind::Vxlan { .. } | LinkKind::Ipip)
+        };
+        let leads_in = step.hop == 0 && packet.first().is_ingress();
+        !step.spare
+            && match step.kind {
+                StepKind::Ingress | StepKind::Egress => {
+                    leads_in || is_last || !self.facts.link_is(step.link, is_inner)
+                }
+                StepKind::Conntrack => transit.tracking.entry().is_none() || transit.clashed,
+                StepKind::Deliver => step.link.is_none(),
+                StepKind::Hairpin => false,
+                StepKind::Drop => step.hop == 0 || !is_tidied_away(self.traced),
+                _ => true,
+            }
+    }
+}

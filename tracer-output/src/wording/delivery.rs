@@ -1,0 +1,211 @@
+//! Neighbours, links and the receiver.
+
+use std::net::IpAddr;
+
+use tracer_model::{
+    finding::{Bottleneck, DropNote, NeighbourPlace, NeighbourRole, PortNote, Witness},
+    named::{NamedEndpoint, NamedLink},
+    net::Proto,
+};
+
+use super::{
+    draft::{Draft, Label, link_or_node},
+    reasons::{advice, explain_drop},
+};
+
+pub const MTU_FIX: &str =
+    "set the pods' MTU to the smallest on the path, less any tunnel's overhead";
+
+fn discovery(witness: &Witness) -> &'static str {
+    if witness.wire().dst.is_ipv6() { "neighbour discovery" } else { "ARP" }
+}
+
+pub fn neighbour_table_full(draft: Draft<'_>) -> Draft<'_> {
+    draft
+        .message("the neighbour table is full")
+        .packet("was dropped for want of an entry for its next hop")
+        .fix("raise net.ipv4.neigh.default.gc_thresh2 and gc_thresh3, and their IPv6 twins")
+}
+
+pub fn neighbour_silent<'a>(
+    draft: Draft<'a>,
+    address: IpAddr,
+    place: &NeighbourPlace,
+    role: NeighbourRole,
+) -> Draft<'a> {
+    let witness = draft.witness;
+    let place_text = match place {
+        NeighbourPlace::Link(link) => format!("on {}", link_or_node(link)),
+        NeighbourPlace::Pod(link) => format!("in the pod behind {}", link_or_node(link)),
+        NeighbourPlace::Remote(node) => format!("at {node}"),
+    };
+    let draft =
+        draft.message(format!("{address} does not answer {} {place_text}", discovery(witness)));
+    let draft = match role {
+        NeighbourRole::TunnelEnd => draft
+            .seen(format!("{address} is the far end of the tunnel to {}", witness.tuple.dst))
+            .fix("restart the CNI's agent on this node, which writes a tunnel's neighbour entries"),
+        NeighbourRole::TunnelUnderlay => draft
+            .seen(format!("{address} is on the way to the tunnel's remote end, for {}", witness.tuple.dst))
+            .fix(
+                "check that the peer node is up, and the address that it advertises to the CNI; a node with \
+                 several can pick the wrong one",
+            ),
+        NeighbourRole::Backend => draft
+            .seen(format!("{address} is a backend of {}", witness.service))
+            .fix("check that the pod still exists; if not, its endpoint is stale (kubectl get endpointslices)"),
+        NeighbourRole::Other => draft.fix("check that the address is up and on that link"),
+    };
+    match (draft.dropped(), place) {
+        (Some(_), _) => draft.packet("waited for its link-layer address, and was dropped"),
+        (None, NeighbourPlace::Remote(_)) => draft,
+        (None, _) => draft.packet("has not left the node, which is still asking for that address"),
+    }
+}
+
+pub fn gateway_silent<'a>(
+    draft: Draft<'a>,
+    pod: &NamedLink,
+    bridge: Option<&(String, bool)>,
+) -> Draft<'a> {
+    let discovery = discovery(draft.witness);
+    let draft = draft
+        .message(format!("the pod behind {pod} gets no answer to {discovery} from its gateway"))
+        .packet("waited for the gateway's address, and never left the pod");
+    match bridge {
+        Some((bridge, has_address)) => draft
+            .add_if(!has_address, Label::Node, &format!("{bridge} has no address"))
+            .fix(format!("check that {bridge} is up, and has the address that the pod's default route goes by")),
+        None => draft.fix(format!(
+            "check that the node answers for the gateway on {}; with Calico that takes proxy_arp \
+             there, and a default route on the node",
+            pod.name
+        )),
+    }
+}
+
+/// The witness's size, with that of the tunnel's packet around it.
+pub fn size(witness: &Witness) -> String {
+    match witness.tunnel {
+        Some(it) => format!(
+            "{} bytes ({} in {})",
+            witness.length,
+            witness.length + u32::from(it.overhead),
+            it.kind.name()
+        ),
+        None => format!("{} bytes", witness.length),
+    }
+}
+
+pub fn too_big<'a>(draft: Draft<'a>, bottleneck: &Bottleneck) -> Draft<'a> {
+    let witness = draft.witness;
+    let place = match bottleneck {
+        Bottleneck::Link { link, mtu } => format!("{}, whose MTU is {mtu}", link.name),
+        Bottleneck::Remote { from, mtu } => format!("a link of {from}, whose MTU is {mtu}"),
+        Bottleneck::Path { mtu } => format!("the path, whose MTU is {mtu}"),
+        Bottleneck::Beyond(link) => format!("the link beyond {}", link_or_node(link)),
+        Bottleneck::Unknown => "its outgoing link".to_owned(),
+    };
+    let told = match witness.icmp {
+        // The outcome says what became of an error that refused a datagram.
+        Some(_) if witness.tuple.proto != Proto::TCP => None,
+        Some(it) if it.was_dropped => Some(format!(
+            "{} sent ICMP {}, which was dropped short of the sender",
+            it.from, it.error.meaning
+        )),
+        Some(it) => Some(format!(
+            "{} sent ICMP {}, but the sender did not adapt",
+            it.from, it.error.meaning
+        )),
+        None => Some("no ICMP error reached the sender".to_owned()),
+    };
+    draft
+        .message(format!("a packet of {} is too big for {place}", size(witness)))
+        .packet("did not get through")
+        .seen(told)
+        .fix(format!("{MTU_FIX}, and let ICMP \"too big\" errors through"))
+}
+
+pub fn duplicated<'a>(
+    draft: Draft<'a>,
+    receiver: &NamedEndpoint,
+    copies: u8,
+    promiscuous: Option<&str>,
+) -> Draft<'a> {
+    let draft = draft
+        .message(format!("one packet reached {receiver} more than once"))
+        .left(format!(" {copies} times"));
+    match promiscuous {
+        Some(bridge) => draft
+            .node(format!("{bridge} is promiscuous"))
+            .fix("use either a promiscuous bridge or hairpin mode, not both"),
+        None => draft.fix("look for what copies packets: a TEE or dup rule, or a tc mirred action"),
+    }
+}
+
+pub fn port_closed<'a>(
+    draft: Draft<'a>,
+    found_no_socket: bool,
+    note: Option<&PortNote>,
+) -> Draft<'a> {
+    let (backend, has_dnat) = (&draft.witness.backend, draft.witness.has_dnat());
+    let draft =
+        draft.message(format!("nothing listens on {} {backend}", backend.at.proto)).translation();
+    let draft = match found_no_socket {
+        true => draft.packet("arrived, and found no socket"),
+        false => draft.also("a firewall there that rejects would look the same".to_owned()),
+    };
+    let draft = match note {
+        Some(PortNote::TargetPort { service, port, target }) => {
+            draft.node(format!("{service} maps port {port} to targetPort {target}"))
+        }
+        Some(PortNote::OnDummyLink(link)) => draft.also(format!(
+            "the address is on {link}; if it is a service's, that has no port {}",
+            backend.at.port
+        )),
+        None => draft,
+    };
+    draft.fix(match has_dnat {
+        true => {
+            "make the service's targetPort the port that the container listens on, and have it listen on \
+             the pod's address and not only on localhost"
+        }
+        false => "check that the server is running, and listens on this address and port",
+    })
+}
+
+pub fn kernel_drop<'a>(draft: Draft<'a>, note: &DropNote) -> Draft<'a> {
+    let Some((dropped, link)) = draft.dropped() else { return draft };
+    let (source, to) = (draft.source(), draft.witness.tuple.dst);
+    let deed = format!("dropped the packet: {}", explain_drop(dropped));
+    let draft = match dropped.in_pod {
+        true => draft.message(format!("the pod behind {} {deed}", link_or_node(link))),
+        false => draft.node_message(deed),
+    };
+    let draft = draft.packet(format!("came from {source}")).seen(
+        match (&dropped.reason, &dropped.function) {
+            (Some(reason), _) => Some(format!("the kernel's reason: {reason}")),
+            (None, Some(function)) => Some(format!("the kernel's function: {function}")),
+            (None, None) => None,
+        },
+    );
+    match note {
+        DropNote::WrongMacForNode { sent_to, link, own, is_tunnel } => {
+            let own = own.map_or("another".to_owned(), |mac| mac.to_string());
+            draft.node(format!("it was sent to {sent_to}, but the address of {link} is {own}")).fix(match is_tunnel {
+                true => {
+                    "the sending node has an old MAC address for this tunnel end: restart the CNI's agent \
+                     on this node so that it announces the new one"
+                }
+                false => "the sender has a stale neighbour entry: delete it there (ip neigh del)",
+            })
+        }
+        DropNote::WrongMacForPod { sent_to, link } => draft
+            .node(format!("it was sent to {sent_to}, which is not the pod's"))
+            .fix(format!("delete the stale neighbour entry where it was sent from: on the node, ip neigh del {to} dev {link}")),
+        DropNote::NoForwardingEntry { mac, link } => draft
+            .node(format!("{link} has no forwarding entry for {mac}, the tunnel end for {to}"))
+            .fix("restart the CNI's agent on this node, which writes those entries (bridge fdb)"),
+        DropNote::Settings(settings) => settings.iter().fold(draft, Draft::setting).fix(advice(dropped)),
+    }
+}

@@ -1,0 +1,245 @@
+//! A finding's sentences, and the phrases about its witness that many causes share.
+
+use std::fmt::Display;
+
+use tracer_model::{
+    finding::{Finding, LastSeen, Outcome, Witness},
+    named::{NamedLink, NamedRoute, Setting},
+    net::Direction,
+    packet::{Transport, Tunnel, TunnelKind},
+    record::Dropped,
+    rule::{Explanation, Trail},
+};
+
+/// Where a piece of evidence comes from. Evidence is shown in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Label {
+    /// What packets did.
+    Seen,
+    /// A setting, route or link of the node, or an object of the cluster.
+    Node,
+    Rule,
+    /// What else is worth knowing, or could explain it.
+    Also,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Wording {
+    pub message: String,
+    pub evidence: Vec<(Label, String)>,
+    pub fix: String,
+    /// The witness was seen to be dropped.
+    pub(super) is_drop: bool,
+}
+
+pub(super) struct Draft<'a> {
+    pub witness: &'a Witness,
+    pub wording: Wording,
+    outcome: Option<Outcome>,
+    /// The node's name, in the trace of several.
+    node: Option<&'a str>,
+    /// Another sentence says where the packet left.
+    is_way_told: bool,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(finding: &'a Finding, witness: &'a Witness) -> Self {
+        let is_drop = matches!(witness.last_seen, LastSeen::Dropped { .. });
+        let wording = Wording { is_drop, ..Wording::default() };
+        Self {
+            witness,
+            wording,
+            outcome: finding.outcome,
+            node: finding.node.as_deref(),
+            is_way_told: false,
+        }
+    }
+
+    pub fn told_elsewhere(self) -> Self {
+        Self { is_way_told: true, ..self }
+    }
+
+    /// Adds what the caller suffered, which follows all else that was seen.
+    pub fn finish(self) -> Wording {
+        let outcome = self.outcome.and_then(|outcome| describe_outcome(outcome, self.witness));
+        self.seen(outcome).wording
+    }
+
+    pub fn message(mut self, message: impl Display) -> Self {
+        self.wording.message = on_node(self.node, message);
+        self
+    }
+
+    /// A message whose subject is the node, such as "does not forward packets".
+    pub fn node_message(mut self, predicate: impl Display) -> Self {
+        self.wording.message = format!("{} {predicate}", self.node.unwrap_or("the node"));
+        self
+    }
+
+    pub fn fix(mut self, fix: impl Into<String>) -> Self {
+        self.wording.fix = fix.into();
+        self
+    }
+
+    fn with(mut self, label: Label, text: Option<String>) -> Self {
+        self.wording.evidence.extend(text.map(|text| (label, text)));
+        self
+    }
+
+    pub fn seen(self, text: impl Into<Option<String>>) -> Self {
+        self.with(Label::Seen, text.into())
+    }
+
+    pub fn node(self, text: impl Into<Option<String>>) -> Self {
+        self.with(Label::Node, text.into())
+    }
+
+    pub fn also(self, text: impl Into<Option<String>>) -> Self {
+        self.with(Label::Also, text.into())
+    }
+
+    /// Adds evidence that does not vary, if it holds.
+    pub fn add_if(self, holds: bool, label: Label, text: &str) -> Self {
+        if holds { self.with(label, Some(text.to_owned())) } else { self }
+    }
+
+    /// Says what happened to the witness, as in "the SYN A → B was dropped at routing".
+    pub fn packet(self, predicate: impl Display) -> Self {
+        let Witness { transport, direction, tuple, .. } = *self.witness;
+        self.seen(format!("the {} {tuple} {predicate}", noun(transport, direction)))
+    }
+
+    /// Says which link the witness left by, with `manner` after that.
+    pub fn left(self, manner: impl Display) -> Self {
+        let link = link_or_node(&self.witness.out_link);
+        if self.is_way_told { self } else { self.packet(format!("left by {link}{manner}")) }
+    }
+
+    /// Says what DNAT did, if anything.
+    pub fn translation(self) -> Self {
+        let Witness { service, backend, .. } = self.witness;
+        if self.witness.has_dnat() {
+            self.seen(format!("{service} was translated to {backend}"))
+        } else {
+            self
+        }
+    }
+
+    pub fn setting(self, setting: &Setting) -> Self {
+        self.node(setting.value.as_ref().map(|value| format!("{} = {value}", setting.name)))
+    }
+
+    pub fn route(self, route: &NamedRoute) -> Self {
+        self.node(format!("route: {route}"))
+    }
+
+    pub fn rule_of(self, trail: &Option<Trail>) -> Self {
+        self.with(Label::Rule, trail.as_ref().map(rule_line))
+    }
+
+    /// Adds the rule, the way to it, and the others that it could have been.
+    pub fn cite(self, rule: &Explanation) -> Self {
+        let mut draft = self.with(Label::Rule, Some(rule_line(&rule.trail)));
+        if !rule.trail.jumps.is_empty() {
+            let chains: Vec<_> = rule.trail.chains().collect();
+            draft = draft.with(Label::Rule, Some(format!("reached by {}", chains.join(" → "))));
+        }
+        for other in rule.candidates.iter().take(3) {
+            draft = draft.also(format!("or else {}", rule_line(other)));
+        }
+        draft
+    }
+
+    /// The link that the witness came in by.
+    pub fn source(&self) -> String {
+        link_or_node(&self.witness.in_link)
+    }
+
+    /// The drop of the witness, and the pod's link if that was inside a pod.
+    pub fn dropped(&self) -> Option<(&'a Dropped, &'a Option<NamedLink>)> {
+        match &self.witness.last_seen {
+            LastSeen::Dropped { dropped, link } => Some((dropped, link)),
+            _ => None,
+        }
+    }
+}
+
+fn describe_outcome(outcome: Outcome, witness: &Witness) -> Option<String> {
+    Some(match (outcome, witness.icmp) {
+        (Outcome::Waiting(waited), _) => {
+            format!("there was no answer after {:.1} s", waited.as_secs_f32())
+        }
+        (Outcome::Unanswered { waited, sendings: 1 }, _) => {
+            format!("nothing answered it in {:.1} s", waited.as_secs_f32())
+        }
+        (Outcome::Unanswered { waited, sendings }, _) => {
+            format!("it was sent {sendings} times in {:.1} s with no answer", waited.as_secs_f32())
+        }
+        (Outcome::Delayed(took), _) => {
+            format!("it was answered in the end, after {:.1} s", took.as_secs_f32())
+        }
+        (Outcome::Refused, Some(icmp)) if icmp.was_dropped => {
+            format!(
+                "{} sent ICMP {}, which was dropped short of the client",
+                icmp.from, icmp.error.meaning
+            )
+        }
+        (Outcome::Refused, Some(icmp)) => {
+            format!("the client was refused: ICMP {} from {}", icmp.error.meaning, icmp.from)
+        }
+        (Outcome::Refused, None) => "the client was refused with a reset".to_owned(),
+        (Outcome::Reset, _) => "the connection was then reset".to_owned(),
+        (Outcome::Undelivered | Outcome::Duplicated, _) => return None,
+    })
+}
+
+pub(super) fn on_node(node: Option<&str>, message: impl Display) -> String {
+    match node {
+        Some(node) => format!("on {node}, {message}"),
+        None => message.to_string(),
+    }
+}
+
+/// A word for a packet in a sentence.
+pub(super) fn noun(transport: Transport, direction: Direction) -> &'static str {
+    match (transport, direction) {
+        (Transport::Tcp { flags, .. }, _) if flags.syn() || flags.rst() => transport.label(),
+        (Transport::Tcp { .. }, _) => "segment",
+        (_, Direction::Reply) => "reply",
+        (Transport::Udp { .. }, _) => "datagram",
+        (Transport::Echo { .. }, _) => "ping",
+        _ => "packet",
+    }
+}
+
+pub(super) fn link_or_node(link: &Option<NamedLink>) -> String {
+    link.as_ref().map_or("the node".to_owned(), ToString::to_string)
+}
+
+/// What a firewall has to allow for a tunnel.
+pub(super) fn tunnel_traffic(tunnel: Tunnel) -> String {
+    match tunnel.kind {
+        TunnelKind::Vxlan { .. } => format!("UDP port {}", tunnel.outer.dport),
+        TunnelKind::Ipip => format!("IP protocol {}", tunnel.outer.proto.0),
+    }
+}
+
+fn rule_line(trail: &Trail) -> String {
+    format!("{}, table {}: {}", trail.backend, trail.table, trail.rule.text)
+}
+
+/// The first few items, and how many more there are.
+pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    const SHOWN: usize = 5;
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,131 @@
+//! The sentences of findings. [`describe`] is the one place where a cause becomes words.
+
+mod changes;
+mod conntrack;
+mod delivery;
+mod draft;
+mod nat;
+mod nodes;
+mod reasons;
+mod routing;
+mod rules;
+mod silence;
+#[cfg(test)]
+mod tests;
+
+use draft::Draft;
+pub use draft::{Wording, counted, list};
+pub use nodes::{notice, pattern};
+pub use reasons::explain_drop;
+use tracer_model::finding::{Cause, Finding, Outcome};
+
+pub fn describe(finding: &Finding) -> Wording {
+    let mut wording = match (&finding.cause, &finding.witness) {
+        (Cause::NodeChanged { change, count }, _) => {
+            changes::node_changed(change, *count, finding.node.as_deref())
+        }
+        (cause, Some(witness)) => {
+            let draft = Draft::new(finding, witness);
+            describe_cause(cause, draft).finish()
+        }
+        (_, None) => Wording::default(),
+    };
+    nodes::add_remarks(&mut wording, finding);
+    // A guess from silence can still turn out to be something else, so nobody should act on it yet.
+    if matches!(finding.outcome, Some(Outcome::Waiting(_))) && !wording.is_drop {
+        wording.fix = format!(
+            "wait 3 s for this to be confirmed or corrected; if it stands, {}",
+            wording.fix
+        );
+    }
+    wording
+}
+
+fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
+    use Cause::*;
+    match cause {
+        ReplyNotTranslated { reply, bypass, client_reset } => {
+            nat::not_translated(draft, *reply, bypass, *client_reset)
+        }
+        HairpinOff { bridge, port, promiscuous } => {
+            nat::hairpin_off(draft, bridge, port, *promiscuous)
+        }
+        HairpinNotMasqueraded => nat::hairpin_not_masqueraded(draft),
+        NoEndpoints { service, shown_by, endpoints } => {
+            rules::no_endpoints(draft, service, shown_by, endpoints)
+        }
+        NoSuchPort { service, ports, rule, .. } => {
+            rules::no_such_port(draft, service, ports, rule.as_deref())
+        }
+        ExemptFromNat { service } => rules::exempt_from_nat(draft, service),
+        Rule(rule) => rules::rule(draft, rule),
+        UnreadRule => rules::unread_rule(draft),
+        RemoteFirewall(at) => rules::remote_firewall(draft, at),
+        InvalidDropped { why, objection, rule } => {
+            conntrack::invalid_dropped(draft, why, objection.as_deref(), rule.as_deref())
+        }
+        InvalidReply { reply, expected, objection, liberal } => {
+            conntrack::invalid_reply(draft, *reply, *expected, objection.as_deref(), liberal)
+        }
+        TableFull { count, limit } => conntrack::table_full(draft, count, limit),
+        PortsExhausted { wanted, ports, taken, snat } => {
+            conntrack::ports_exhausted(draft, *wanted, *ports, *taken).rule_of(snat)
+        }
+        InsertRace { wanted, has_snat, snat } => {
+            conntrack::insert_race(draft, *wanted, *has_snat).rule_of(snat)
+        }
+        EntryExpired { went_on_as, timeout } => {
+            conntrack::entry_expired(draft, *went_on_as, timeout)
+        }
+        EntryStale { engine, offered } => conntrack::entry_stale(draft, *engine, offered),
+        ForwardingOff(switch) => routing::forwarding_off(draft, switch),
+        Unroutable { to, kind, route } => routing::unroutable(draft, *to, *kind, route),
+        RemoteUnroutable { from, to, route } => {
+            routing::remote_unroutable(draft, *from, *to).route(route)
+        }
+        TtlExpired { at, to, route } => routing::ttl_expired(draft, *at, *to).route(route),
+        LocalhostSource(setting) => routing::localhost_source(draft, setting),
+        TunnelSourceGone { tunnel, source } => routing::tunnel_source_gone(draft, tunnel, *source),
+        TunnelRemoteUnroutable { tunnel, remote, route } => {
+            routing::tunnel_unroutable(draft, tunnel, *remote).route(route)
+        }
+        PodRouteDiverted { priority, taken, bypassed, pods } => {
+            routing::pod_route_diverted(draft, *priority, taken, bypassed, pods)
+        }
+        PodRouteMissing { taken, expected } => routing::pod_route_missing(draft, taken, expected),
+        ReversePath { link, back, own, all } => routing::reverse_path(draft, link, back, own, all),
+        NeighbourTableFull => delivery::neighbour_table_full(draft),
+        NeighbourSilent { address, place, role } => {
+            delivery::neighbour_silent(draft, *address, place, *role)
+        }
+        GatewaySilent { pod, bridge } => delivery::gateway_silent(draft, pod, bridge.as_ref()),
+        TooBig(bottleneck) => delivery::too_big(draft, bottleneck),
+        Duplicated { receiver, copies, promiscuous_bridge } => {
+            delivery::duplicated(draft, receiver, *copies, promiscuous_bridge.as_deref())
+        }
+        PortClosed { found_no_socket, note } => {
+            delivery::port_closed(draft, *found_no_socket, note.as_ref())
+        }
+        KernelDrop(note) => delivery::kernel_drop(draft, note),
+        MtuBlackHole { link, mtu, small_ones_answered } => {
+            silence::mtu_black_hole(draft, link, *mtu, *small_ones_answered)
+        }
+        MtuGap { link, mtu, missing } => silence::mtu_gap(draft, link, *mtu, *missing),
+        OutsidePodNetwork { networks, route, pod } => {
+            silence::outside_pod_network(draft, &list(networks), route, pod.as_ref())
+        }
+        NotMasqueraded { skipped, hint } => {
+            silence::not_masqueraded(draft, hint.as_ref()).rule_of(skipped)
+        }
+        TunnelSilent { peer, fault } => {
+            silence::tunnel_silent(draft, peer.as_ref(), fault.as_ref())
+        }
+        NoReply { receiver, hint, answers_others } => {
+            silence::no_reply(draft, receiver, hint.as_ref(), *answers_others)
+        }
+        NeverArrived { packet, guess } => {
+            nodes::never_arrived(describe_cause(guess, draft.told_elsewhere()), packet, guess)
+        }
+        NodeChanged { .. } => draft,
+    }
+}

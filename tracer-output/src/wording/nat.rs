@@ -1,0 +1,89 @@
+//! Replies that are not translated back, and hairpins.
+
+use tracer_model::{finding::Bypass, named::NamedLink, net::Tuple};
+
+use super::draft::{Draft, Label};
+
+pub fn not_translated<'a>(
+    draft: Draft<'a>,
+    reply: Tuple,
+    bypass: &Bypass,
+    client_reset: bool,
+) -> Draft<'a> {
+    let service = &draft.witness.service;
+    let draft = match reply.source() == service.at {
+        true => {
+            draft.message(format!("the reply went to {}, not to the client", reply.destination()))
+        }
+        false => {
+            draft.message(format!("the reply came from {}, not from {service}", reply.source()))
+        }
+    };
+    let ignored = if client_reset {
+        "the client answered with a reset"
+    } else {
+        "the client cannot match it to its request"
+    };
+    match bypass {
+        Bypass::Untracked => draft
+            .seen(format!("a rule exempted it from conntrack, so NAT was not undone; {ignored}"))
+            .fix("narrow the NOTRACK rule (iptables -t raw -S) so that it spares this traffic"),
+        Bypass::OtherEntry => draft
+            .seen(format!("it passed the node under another conntrack entry; {ignored}"))
+            .fix("look for a rule that puts the two directions in different conntrack zones"),
+        Bypass::Bridge { name, switch } => {
+            let draft = draft
+                .seen(format!("{name} switched it between two ports without conntrack; {ignored}"));
+            match switch {
+                Some(switch) if switch.value.is_some() => {
+                    draft.setting(switch).fix(format!("sysctl -w {}=1", switch.name))
+                }
+                Some(switch) => draft
+                    .node(format!(
+                        "there is no {}: the br_netfilter module is not loaded",
+                        switch.name
+                    ))
+                    .fix(format!("modprobe br_netfilter && sysctl -w {}=1", switch.name)),
+                None => draft.fix("masquerade traffic to services (kube-proxy --masquerade-all)"),
+            }
+        }
+    }
+}
+
+fn called_itself(draft: Draft<'_>) -> Draft<'_> {
+    let (service, backend) = (&draft.witness.service, &draft.witness.backend);
+    draft.seen(format!("{service} was translated to {backend}, the client itself"))
+}
+
+pub fn hairpin_off<'a>(
+    draft: Draft<'a>,
+    bridge: &NamedLink,
+    port: &NamedLink,
+    promiscuous: bool,
+) -> Draft<'a> {
+    let no_stand_in = format!(
+        "{bridge} is promiscuous, but this kernel strips the conntrack entry from the copy that it passes up, \
+         so promiscuous mode does not stand in for hairpin mode"
+    );
+    called_itself(draft)
+        .message(format!("{bridge} did not send the packet back out of {port}, the port that it came in on"))
+        .node(format!("hairpin mode is off on {}", port.name))
+        .add_if(promiscuous, Label::Node, &no_stand_in)
+        .fix(format!(
+            "ip link set {} type bridge_slave hairpin on; for every pod, set \"hairpinMode\": true in \
+             the CNI configuration or the kubelet's --hairpin-mode=hairpin-veth",
+            port.name
+        ))
+}
+
+pub fn hairpin_not_masqueraded(draft: Draft<'_>) -> Draft<'_> {
+    let (pod, was_dropped) = (draft.witness.tuple.dst, draft.dropped().is_some());
+    called_itself(draft)
+        .message(format!("the pod at {pod} got its own packet back, with its own address as source"))
+        .left(" with no SNAT")
+        .add_if(was_dropped, Label::Seen, "the pod dropped it for having a local source")
+        .fix(format!(
+            "restore kube-proxy's rule that marks traffic from the endpoint itself (-s {pod} -j \
+             KUBE-MARK-MASQ) and the MASQUERADE in KUBE-POSTROUTING; restarting kube-proxy does both"
+        ))
+}

@@ -1,0 +1,141 @@
+//! What other flows and other nodes add to a finding.
+
+use tracer_analysis::Notice;
+use tracer_model::{
+    finding::{BackendPlace, Cause, Finding, MissingPacket, Pattern, Remark},
+    packet::Headers,
+};
+
+use super::{
+    changes,
+    draft::{Draft, Label, Wording, list, noun, tunnel_traffic},
+};
+
+pub fn add_remarks(wording: &mut Wording, finding: &Finding) {
+    let mut ways = Vec::new();
+    for remark in &finding.remarks {
+        let text = match remark {
+            Remark::Arrived { headers, direction, from, to } => {
+                let noun = noun(headers.transport, *direction);
+                ways.push((
+                    Label::Seen,
+                    format!("the {noun} left {from}{} and reached {to}", carrier(headers)),
+                ));
+                continue;
+            }
+            Remark::WorkedUntil(change) => {
+                format!("this worked until {}", changes::describe(change))
+            }
+            Remark::Pattern(found) => pattern(found),
+            Remark::ReceiverNotTraced { node } => {
+                format!("the node that it was sent to, {node}, was not being traced then")
+            }
+            Remark::ReceiverFiltered { node, subject, address } => {
+                format!(
+                    "{node} traced {subject}, which may not show this packet; trace {address} there"
+                )
+            }
+        };
+        wording.evidence.push((Label::Also, text));
+    }
+    if let Some(other) = finding.same_as {
+        wording.evidence.push((
+            Label::Also,
+            format!("this has the same cause as finding {other}, which now counts its flows"),
+        ));
+    }
+    wording.evidence.splice(..0, ways);
+    wording.evidence.sort_by_key(|(label, _)| *label);
+}
+
+/// Such as ` in VXLAN`.
+fn carrier(headers: &Headers) -> String {
+    headers
+        .tunnel
+        .map_or(String::new(), |tunnel| format!(" in {}", tunnel.kind.name().to_uppercase()))
+}
+
+/// `draft` has the words of the guess.
+pub(super) fn never_arrived<'a>(
+    draft: Draft<'a>,
+    packet: &MissingPacket,
+    guess: &Cause,
+) -> Draft<'a> {
+    let MissingPacket { headers, from, to, link, .. } = packet;
+    let outer = headers.tunnel.map_or(String::new(), |tunnel| format!(" inside {}", tunnel.outer));
+    let noun = noun(headers.transport, packet.direction);
+    let clocks = match packet.receiver_was_traced {
+        true => format!(
+            "{to} was being traced then if the clocks agree; no packet is in both captures to check that"
+        ),
+        false => format!(
+            "by its own clock {to} was not being traced then; this holds only if the clocks differ"
+        ),
+    };
+    let mut draft = draft
+        .seen(format!("the {noun} {} left {from} by {link}{outer}", headers.tuple))
+        .seen(format!("{to} did not see it arrive"))
+        .add_if(
+            packet.receiver_lost_events,
+            Label::Also,
+            &format!("{to} lost events, and this packet's may be among them"),
+        )
+        .add_if(!packet.clocks_compared, Label::Also, &clocks);
+    let has_own_fix = match guess {
+        Cause::TunnelSilent { fault, .. } => fault.is_some(),
+        Cause::NoReply { hint, .. } => matches!(hint, Some(hint) if hint.is_a_fault()),
+        // Another guess, such as at the MTU, says why packets go missing, and gains only the evidence.
+        _ => return draft,
+    };
+    draft.wording.message =
+        format!("packets left {from}{}, and never reached {to}", carrier(headers));
+    match headers.tunnel {
+        _ if has_own_fix && packet.left_the_guesser => draft,
+        Some(tunnel) => draft.fix(format!(
+            "allow {} from {from} to {to} in the firewalls and security groups between them",
+            tunnel_traffic(tunnel)
+        )),
+        None => draft.fix(format!(
+            "have the network between {from} and {to} carry packets from {} to {}: check its routes, its \
+             firewalls, and a cloud's check of source and destination addresses",
+            headers.tuple.src, headers.tuple.dst
+        )),
+    }
+}
+
+pub fn pattern(Pattern { service, failing, answering, place }: &Pattern) -> String {
+    let (count, tried) = (failing.len(), failing.len() + answering);
+    let sentence = format!(
+        "{count} of the {tried} backends tried for {service} never answered: {}",
+        list(failing)
+    );
+    let place = match place {
+        None => return sentence,
+        Some(BackendPlace::OutsidePodNetwork) => "outside the pod network".to_owned(),
+        Some(BackendPlace::BehindTunnelTo(peer)) => format!("behind the tunnel to {peer}"),
+        Some(BackendPlace::BehindTunnels) => "on other nodes, behind a tunnel".to_owned(),
+        Some(BackendPlace::OtherNodes) => "on other nodes".to_owned(),
+        Some(BackendPlace::ThisNode) => "on this node".to_owned(),
+    };
+    format!("{sentence}; every failing one is {place}, and no answering one is")
+}
+
+pub fn notice(notice: &Notice) -> String {
+    match notice {
+        Notice::Continued { node, time } => {
+            format!("The trace of {node} goes on in a later file, from {:.3}.", time.timestamp())
+        }
+        Notice::CutShort { node, time } => {
+            format!(
+                "warning: the capture of {node} was cut short at {:.3}; what came before is shown",
+                time.timestamp()
+            )
+        }
+        Notice::ClockDiffers { node, reference, by, is_ahead } => {
+            let (by, side) = (by.as_secs_f64(), if *is_ahead { "ahead of" } else { "behind" });
+            format!(
+                "The clock of {node} is {by:.3} s {side} that of {reference}, by which its times are shown."
+            )
+        }
+    }
+}

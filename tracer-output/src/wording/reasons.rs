@@ -1,0 +1,136 @@
+//! The kernel's drop reasons, in words.
+
+use tracer_model::{decision::Engine, record::Dropped};
+
+struct Reason {
+    /// The kernel's names for it; one that ends in `*` stands for all that start so.
+    names: &'static [&'static str],
+    /// For kernels and drops that name no reason: how the freeing function's name starts.
+    functions: &'static [&'static str],
+    meaning: &'static str,
+    advice: &'static str,
+}
+
+macro_rules! reasons {
+    ($([$($name:literal),*] [$($function:literal),*] $meaning:literal, $advice:expr;)+) => {
+        const REASONS: &[Reason] = &[$(Reason {
+            names: &[$($name),*],
+            functions: &[$($function),*],
+            meaning: $meaning,
+            advice: $advice,
+        }),+];
+    };
+}
+
+const SENDER: &str = "check what the sender puts on the wire";
+const OFFLOAD: &str =
+    "turn off checksum offload on the sender's link or tunnel (ethtool -K DEV tx off)";
+const ROUTES: &str = "check the routes where it was dropped (ip route get ADDRESS)";
+const STREAM: &str =
+    "look for something between the two ends that rewrites or replays TCP segments";
+const UNKNOWN: &str = "viptrace has no advice for this drop; please report it, with a capture";
+const HIDDEN: &str = "let viptrace see which function dropped it: give it CAP_SYSLOG, and set \
+                      kernel.kptr_restrict to 1 or less";
+
+reasons! {
+    ["NETFILTER_DROP"] ["nf_hook_slow", "nft_do_chain", "nf_queue", "nf_reinject", "nfqnl_reinject"]
+        "netfilter dropped it", "list the rules (iptables-save, nft list ruleset)";
+    ["OTHERHOST"] ["ip_rcv_core", "ip6_rcv_core"]
+        "the frame was addressed to another MAC address", "delete the sender's neighbour entry (ip neigh del)";
+    ["NO_SOCKET"] []
+        "no socket listens on that port", "check that the server is running, and on which address and port";
+    ["SOCKET_RCVBUFF", "SOCKET_BACKLOG"] ["udp_queue_rcv", "udpv6_queue_rcv"]
+        "the socket's receive buffer was full", "have the program read faster, or give it a larger buffer";
+    ["PROTO_MEM", "NOMEM", "PFMEMALLOC"] []
+        "the kernel had no memory for it", "check the node's memory, and the tcp_mem and udp_mem limits";
+    ["SOCKET_FILTER", "BPF_CGROUP_EGRESS", "SECURITY_HOOK"] []
+        "a socket filter, cgroup program or security module refused it", "list the cgroup's programs (bpftool cgroup tree)";
+    ["SOCKET_CLOSE", "QUEUE_PURGE"] []
+        "its socket or queue was closed before it was read", "check why the program closed the socket";
+    ["IP_CSUM", "TCP_CSUM", "UDP_CSUM", "ICMP_CSUM", "SKB_CSUM"] [] "its checksum was wrong", OFFLOAD;
+    ["PKT_TOO_SMALL", "HDR_TRUNC", "DEV_HDR", "IPV6_BAD_EXTHDR", "IPV6_TOO_MANY_EXTHDRS", "TCP_FLAGS"] []
+        "its headers were malformed or cut short", SENDER;
+    ["IP_INHDR"] [] "its IP header was bad, or its time to live ran out", SENDER;
+    ["IP_RPFILTER"] [] "the route back to its source does not use the link that it came in on", ROUTES;
+    ["IP_LOCAL_SOURCE"] [] "its source is one of the receiver's own addresses", "masquerade it, or find the second owner of that address";
+    ["IP_INVALID_SOURCE", "IP_INVALID_DEST", "IP_LOCALNET"] []
+        "it had an address that is not allowed on the wire, such as 127.0.0.1", "check what translates it to that address";
+    ["IP_INADDRERRORS"] [] "it was not for the receiver, which does not forward", ROUTES;
+    ["IP_INNOROUTES", "IP_OUTNOROUTES"] ["ip_error", "ip6_pkt_", "dst_discard"] "no usable route leads to its destination", ROUTES;
+    [] ["ip_rcv_finish", "br_nf_pre_routing_finish"] "routing refused its source or destination", ROUTES;
+    [] ["ip_forward", "ip6_forward"] "it could not be forwarded", ROUTES;
+    ["IP_NOPROTO", "UNHANDLED_PROTO", "INVALID_PROTO"] []
+        "nothing there handles its protocol", "load the protocol's module where it was dropped";
+    ["IPV6DISABLED"] [] "IPv6 is disabled on the link", "sysctl -w net.ipv6.conf.LINK.disable_ipv6=0";
+    ["UNICAST_IN_L2_MULTICAST"] [] "it was a unicast packet in a multicast frame", SENDER;
+    ["XFRM_POLICY"] [] "an IPsec policy refused it", "compare the two ends' policies (ip xfrm policy)";
+    ["PKT_TOO_BIG"] ["ip_fragment", "ip6_fragment"] "it was too big for the link and may not be fragmented", "lower the sender's MTU";
+    ["DUP_FRAG", "FRAG_TOO_FAR", "FRAG_REASM_TIMEOUT"] ["ip_expire", "inet_frag"]
+        "its fragments could not be put together", "look for lost fragments, or keep datagrams below the MTU";
+    ["NEIGH_CREATEFAIL"] [] "the neighbour table was full", "raise the neighbour table's gc_thresh3";
+    ["NEIGH_*"] ["arp_error_report", "ndisc_error_report", "neigh_"]
+        "its next hop did not answer ARP or neighbour discovery", "check that the next hop is up";
+    ["TC_INGRESS", "TC_EGRESS", "TC_*", "XDP"] []
+        "a tc or XDP program dropped it", "list the link's programs (bpftool net, tc filter show dev LINK ingress)";
+    ["QDISC_*", "FQ_*", "CAKE_FLOOD"] []
+        "the link's queue was full or over its rate", "check the link's qdisc (tc -s qdisc) and the pod's bandwidth limits";
+    ["CPU_BACKLOG"] ["enqueue_to_backlog"] "the CPU's receive queue was full", "raise net.core.netdev_max_backlog";
+    ["FULL_RING"] [] "the device's ring was full", "have the device's reader keep up, or enlarge the ring";
+    ["DEV_READY"] [] "the link was down", "bring the link up, and its other end";
+    [] ["dev_forward_skb", "veth_"] "the link's other end was down, or its MTU too small", "check the link's other end";
+    ["SKB_GSO_SEG", "SKB_BAD_GSO"] [] "it could not be cut into segments", "turn off segmentation offload (ethtool -K DEV gso off tso off)";
+    ["VXLAN_VNI_NOT_FOUND", "VXLAN_INVALID_HDR"] ["vxlan_rcv"]
+        "no VXLAN device here has its network identifier", "give both nodes the same VNI and port";
+    ["NO_TX_TARGET", "VXLAN_NO_REMOTE", "TUNNEL_TXINFO"] ["vxlan_xmit", "ip_tunnel_xmit"]
+        "the device had nowhere to send it: no tunnel peer or bridge port is known for it",
+        "check the forwarding entries (bridge fdb), and restart the CNI's agent if one is missing";
+    ["LOCAL_MAC", "MAC_INVALID_SOURCE", "VXLAN_ENTRY_EXISTS"] []
+        "its source MAC address was invalid or the receiver's own", "give each tunnel end a MAC address of its own";
+    ["IP_TUNNEL_ECN"] [] "the tunnel's and the packet's ECN bits disagreed", SENDER;
+    ["BRIDGE_INGRESS_STP_STATE"] [] "the bridge's port was not forwarding", "check the port's state (bridge link)";
+    [] ["br_handle_frame", "br_forward", "br_flood", "br_dev_queue_push_xmit"]
+        "the bridge did not pass it on to any port", "check the ports' state, MTU, isolation and hairpin mode (bridge -d link)";
+    ["TCP_LISTEN_OVERFLOW"] [] "the listener's accept queue was full", "have the server accept faster, or raise its backlog";
+    ["TCP_MD5*", "TCP_AO*", "TCP_AUTH_HDR"] [] "its TCP signature was missing or wrong", "give both ends the same key";
+    ["TCP_ZEROWINDOW", "TCP_OFO_*"] [] "the receiver had no room for it", "have the program read faster";
+    ["TCP_OLD_*", "TCP_OFOMERGE", "TCP_TOO_OLD_ACK"] [] "the receiver already had it", STREAM;
+    ["TCP_RFC7323_*"] [] "its timestamp was older than the connection's last", STREAM;
+    ["TCP_RESET"] [] "it was a reset, which the receiver acted on", STREAM;
+    ["TCP_CLOSE", "TCP_ABORT_ON_DATA"] [] "the connection was already closed", "check why the program closed the connection";
+    ["TCP_MINTTL"] [] "its time to live was below the socket's minimum", SENDER;
+    ["TCP_*"] [] "it did not fit the connection's state or window", STREAM;
+    [] ["tcp_", "udp", "sctp_", "icmp", "ping_"] "the receiver had no socket or no use for it", "check that the server is running, and on which address and port";
+}
+
+fn find(dropped: &Dropped) -> Option<&'static Reason> {
+    let Some(name) = &dropped.reason else {
+        return REASONS.iter().find(|reason| dropped.freed_in(reason.functions));
+    };
+    let matches = |known: &&str| {
+        known.strip_suffix('*').map_or(known == name, |start| name.starts_with(start))
+    };
+    REASONS.iter().find(|reason| reason.names.iter().any(matches))
+}
+
+/// Why a packet was dropped, as a clause.
+pub fn explain_drop(dropped: &Dropped) -> String {
+    match (find(dropped), &dropped.reason, &dropped.function) {
+        _ if dropped.table_full && dropped.engine() == Engine::Netfilter => {
+            "the conntrack table was full".to_owned()
+        }
+        (Some(reason), ..) => reason.meaning.to_owned(),
+        (None, Some(name), _) => {
+            format!("the kernel calls it \"{}\"", name.to_lowercase().replace('_', " "))
+        }
+        (None, None, Some(function)) => format!("{function} gave no reason"),
+        (None, None, None) => "the kernel gave no reason".to_owned(),
+    }
+}
+
+pub(super) fn advice(dropped: &Dropped) -> &'static str {
+    match find(dropped) {
+        Some(reason) => reason.advice,
+        None if dropped.is_anonymous() => HIDDEN,
+        None => UNKNOWN,
+    }
+}

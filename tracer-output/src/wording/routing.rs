@@ -1,0 +1,153 @@
+//! Forwarding, routes and the reverse path filter.
+
+use std::{fmt::Display, net::IpAddr};
+
+use tracer_model::{
+    finding::ExpectedRoute,
+    named::{NamedLink, NamedRoute, Setting},
+    record::RouteKind,
+};
+
+use super::draft::{Draft, Label};
+
+pub fn forwarding_off<'a>(draft: Draft<'a>, switch: &Setting) -> Draft<'a> {
+    let source = draft.source();
+    draft
+        .node_message("does not forward packets")
+        .packet(format!("came from {source} and was dropped at routing"))
+        .setting(switch)
+        .fix(format!("sysctl -w {}=1", switch.name))
+}
+
+pub fn unroutable<'a>(
+    draft: Draft<'a>,
+    to: IpAddr,
+    kind: Option<RouteKind>,
+    route: &NamedRoute,
+) -> Draft<'a> {
+    let draft = draft.translation().packet("was dropped at routing");
+    let covers_more =
+        matches!(&route.route, Some(it) if it.to.prefix_len() < it.to.max_prefix_len());
+    let is_pod_block =
+        kind == Some(RouteKind::Blackhole) && covers_more && draft.witness.has_dnat();
+    let draft = match kind {
+        None => draft.node_message(format!("has no route to {to}")),
+        Some(RouteKind::Blackhole) => {
+            draft.message(format!("a blackhole route swallows packets to {to}")).route(route)
+        }
+        Some(_) => draft.message(format!("a route declares {to} unreachable")).route(route),
+    };
+    if kind.is_some() && !covers_more {
+        return draft.fix(format!(
+            "find what put that route or rule there, and remove it if {to} should be reachable"
+        ));
+    }
+    draft
+        .add_if(is_pod_block, Label::Also, "a CNI puts such a route over the node's own pod block, so a pod's own route is missing")
+        .fix(format!("add a route to {to}; if that is a pod, check that it exists and restart the CNI's agent"))
+}
+
+pub fn remote_unroutable(draft: Draft<'_>, from: IpAddr, to: IpAddr) -> Draft<'_> {
+    draft
+        .message(format!("{from} has no route to {to}"))
+        .fix(format!("add a route for {to} on {from}"))
+}
+
+pub fn ttl_expired(draft: Draft<'_>, at: Option<IpAddr>, to: IpAddr) -> Draft<'_> {
+    let at = at.map_or("this node".to_owned(), |at| at.to_string());
+    let (source, ttl) = (draft.source(), draft.witness.ttl);
+    draft
+        .message(format!(
+            "the packet's time to live ran out at {at}: the route to {to} may be a loop"
+        ))
+        .packet(format!("came from {source} with TTL {ttl}"))
+        .fix(format!("check that the next hop does not route {to} back here, and the sender's TTL"))
+}
+
+pub fn localhost_source<'a>(draft: Draft<'a>, setting: &Setting) -> Draft<'a> {
+    let source = draft.witness.wire().src;
+    draft
+        .message(format!("a packet from {source} cannot be routed out of the node"))
+        .translation()
+        .packet("was dropped when it was routed again")
+        .setting(setting)
+        .fix(
+            "call the node's own address in place of localhost; kube-proxy serves NodePorts there only \
+             in iptables mode, with --iptables-localhost-nodeports",
+        )
+}
+
+pub fn tunnel_source_gone<'a>(draft: Draft<'a>, tunnel: &NamedLink, source: IpAddr) -> Draft<'a> {
+    draft
+        .message(format!("{tunnel} sends from {source}, which is not one of the node's addresses"))
+        .packet(format!("was dropped by {tunnel} before it was wrapped"))
+        .fix(
+            "restart the CNI's agent, so that it makes the tunnel again with the node's present \
+             address, and keep that address from changing",
+        )
+}
+
+pub fn tunnel_unroutable<'a>(draft: Draft<'a>, tunnel: &NamedLink, remote: IpAddr) -> Draft<'a> {
+    draft
+        .node_message(format!("has no route to {remote}, the remote end of {tunnel}"))
+        .packet(format!("was dropped by {tunnel} before it was wrapped"))
+        .fix(format!("add a route to {remote}, or have that node advertise an address that this one can reach"))
+}
+
+pub fn pod_route_diverted<'a>(
+    draft: Draft<'a>,
+    priority: u32,
+    taken: &NamedRoute,
+    bypassed: &NamedRoute,
+    pods: impl Display,
+) -> Draft<'a> {
+    let (to, ahead) = (draft.witness.tuple.dst, priority.saturating_sub(1));
+    draft
+        .message(format!("an ip rule sends packets for the pod at {to} past the route to it"))
+        .left("")
+        .route(taken)
+        .node(format!("the main table has {bypassed}"))
+        .fix(format!("narrow that rule, or put one ahead of it: ip rule add pref {ahead} to {pods} lookup main"))
+}
+
+pub fn pod_route_missing<'a>(
+    draft: Draft<'a>,
+    taken: &NamedRoute,
+    expected: &ExpectedRoute,
+) -> Draft<'a> {
+    let to = draft.witness.tuple.dst;
+    let draft = if draft.witness.backend.at.address == to { draft.translation() } else { draft };
+    draft
+        .node_message(format!("has no route to the pod at {to}, but for its default route"))
+        .left(", in no tunnel")
+        .route(taken)
+        .node(match expected {
+            ExpectedRoute::TunnelDown(tunnel) => format!("the tunnel {tunnel} is down"),
+            ExpectedRoute::Like(route) => format!("other pods have routes, such as {route}"),
+            ExpectedRoute::Tunnel(tunnel) => format!("other nodes' pods are reached through {tunnel}"),
+        })
+        .fix(
+            "restart the CNI's agent on this node, so that it writes its routes again; if the route \
+             stays away, check that the pod and its node still exist",
+        )
+}
+
+pub fn reverse_path<'a>(
+    draft: Draft<'a>,
+    link: &NamedLink,
+    back: &NamedRoute,
+    own: &Setting,
+    all: &Setting,
+) -> Draft<'a> {
+    let (source, link) = (draft.witness.wire().src, &link.name);
+    draft
+        .message(match &back.link {
+            Some(other) => format!("the reverse path filter dropped a packet that came in on {link}, because {source} is reached by {other}"),
+            None => format!("the reverse path filter dropped a packet on {link}: no route leads back to {source}"),
+        })
+        .packet("was dropped at routing")
+        .setting(own)
+        .setting(all)
+        .node(format!("route back: {back}"))
+        .fix(format!("route {source} back through {link}, or sysctl -w {}=2", own.name))
+}

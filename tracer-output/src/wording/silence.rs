@@ -1,0 +1,177 @@
+//! Packets that left in good order and were not answered.
+
+use tracer_model::{
+    finding::{LastSeen, PodPlacement, SilenceHint, TunnelFault},
+    named::{NamedEndpoint, NamedLink, NamedNode, NamedRoute},
+};
+
+use super::{
+    delivery::{MTU_FIX, size},
+    draft::{Draft, Label, link_or_node, list, tunnel_traffic},
+};
+
+fn mtu_further_on<'a>(draft: Draft<'a>, link: &NamedLink, mtu: u32) -> Draft<'a> {
+    draft
+        .seen("no ICMP \"too big\" error came back".to_owned())
+        .node(format!("{} has MTU {mtu}", link.name))
+        .fix(format!("find the path's MTU (tracepath, or ping -M do -s SIZE), and {MTU_FIX}"))
+}
+
+pub fn mtu_black_hole<'a>(
+    draft: Draft<'a>,
+    link: &NamedLink,
+    mtu: u32,
+    small_ones_answered: bool,
+) -> Draft<'a> {
+    let size = size(draft.witness);
+    let draft = draft
+        .message(format!("packets of {size} vanish beyond {link}, while smaller ones get through"))
+        .packet("was sent again, and never acknowledged")
+        .add_if(small_ones_answered, Label::Seen, "the other end still answers smaller packets");
+    mtu_further_on(draft, link, mtu)
+}
+
+pub fn mtu_gap<'a>(draft: Draft<'a>, link: &NamedLink, mtu: u32, missing: u32) -> Draft<'a> {
+    let sender = draft.witness.tuple.src;
+    let draft = draft
+        .message(format!("full-size packets from {sender} vanish before they reach this node"))
+        .seen(format!(
+            "{missing} bytes of the stream never came, though the small segment after them did"
+        ));
+    mtu_further_on(draft, link, mtu)
+}
+
+pub fn outside_pod_network<'a>(
+    draft: Draft<'a>,
+    networks: &str,
+    route: &NamedRoute,
+    pod: Option<&PodPlacement>,
+) -> Draft<'a> {
+    let (service, backend) = (&draft.witness.service, draft.witness.backend.at);
+    let draft = if draft.witness.last_seen == LastSeen::Left { draft.left("") } else { draft };
+    let draft = draft
+        .message(format!("{service} was sent to {backend}, which is outside every pod network and does not answer"))
+        .node(format!("pod networks: {networks}"))
+        .route(route);
+    let repair = "it got its address from something other than the CNI, such as Docker's docker0: correct the \
+                  CNI configuration on its node, and then have the pod made again";
+    let Some(PodPlacement { name, node, node_cidrs }) = pod else {
+        return draft
+            .also("a hostNetwork pod or an external endpoint may rightly have such an address; then it is down or filtered".to_owned())
+            .fix(format!("see whose address it is (kubectl get pods -A -o wide); if it is an ordinary pod's, {repair}"));
+    };
+    let node = node.as_ref().map_or(String::new(), |node| format!(" on node {node}"));
+    let cidrs = if node_cidrs.is_empty() {
+        String::new()
+    } else {
+        format!(", whose podCIDR is {}", list(node_cidrs))
+    };
+    draft
+        .node(format!("it is pod {name}{node}{cidrs}"))
+        .fix(format!("unless the pod has hostNetwork set, {repair}"))
+}
+
+pub fn not_masqueraded<'a>(draft: Draft<'a>, hint: Option<&SilenceHint>) -> Draft<'a> {
+    let tuple = draft.witness.tuple;
+    let draft = draft
+        .message(format!("the pod's own address {} left the cluster as source, and nothing came back", tuple.src))
+        .left(" with no SNAT")
+        .also(format!("if the network does route pod addresses back, {} is down or filtered instead", tuple.dst))
+        .fix("masquerade pod traffic that leaves the cluster (the CNI's ipMasq or natOutgoing, or ip-masq-agent)");
+    with_hint(draft, hint)
+}
+
+pub fn tunnel_silent<'a>(
+    draft: Draft<'a>,
+    peer: Option<&NamedNode>,
+    fault: Option<&TunnelFault>,
+) -> Draft<'a> {
+    let witness = draft.witness;
+    let draft = draft.translation();
+    let (Some(tunnel), Some(peer)) = (witness.tunnel, peer) else {
+        let link = link_or_node(&witness.out_link);
+        return draft
+            .message(format!("packets left through the tunnel {link}, and nothing came back"))
+            .fix("run viptrace at the tunnel's other end");
+    };
+    let (remote, traffic) = (peer.address, tunnel_traffic(tunnel));
+    let draft = draft
+        .message(format!(
+            "packets left in {} for {peer}, and nothing came back",
+            tunnel.kind.name().to_uppercase()
+        ))
+        .left(format!(" inside {}", tunnel.outer))
+        .seen(witness.icmp.map(|icmp| format!("{} sent ICMP {}", icmp.from, icmp.error.meaning)));
+    match fault {
+        Some(TunnelFault::ForeignSource) => draft
+            .node(format!("it was sent from {}, which the node does not have", tunnel.outer.src))
+            .fix("restart the CNI's agent, so that its tunnel takes the node's present address"),
+        Some(TunnelFault::WrongRemote { node, internal_ips }) => draft
+            .node(format!(
+                "{} is on node {node}, whose InternalIP is {}, not the tunnel's remote {remote}",
+                witness.tuple.dst,
+                list(internal_ips)
+            ))
+            .fix("have that node advertise its InternalIP to the CNI (flannel's --iface, Calico's IP_AUTODETECTION_METHOD)"),
+        Some(TunnelFault::PortClosed) => draft.fix(format!(
+            "nothing on {remote} takes {traffic}: check that its CNI agent is running and uses the same \
+             port, and that its firewall does not reject it"
+        )),
+        None => draft.fix(format!(
+            "allow {traffic} between the nodes, both ways, in firewalls and security groups; viptrace on \
+             {remote} shows whether it arrives"
+        )),
+    }
+}
+
+pub fn no_reply<'a>(
+    draft: Draft<'a>,
+    receiver: &NamedEndpoint,
+    hint: Option<&SilenceHint>,
+    answers_others: bool,
+) -> Draft<'a> {
+    let (source, out_link) = (draft.source(), link_or_node(&draft.witness.out_link));
+    let draft = draft.translation().message(match answers_others {
+        true => format!("{receiver} left a request unanswered, though other packets came from it"),
+        false => format!("nothing came back from {receiver}"),
+    });
+    let draft = match draft.witness.last_seen {
+        LastSeen::DeliveredToPod => draft
+            .packet(format!("was delivered to {out_link}"))
+            .fix("check that the program in the pod is running and keeps up, and the pod's route back"),
+        LastSeen::DeliveredToNode => draft.packet("reached the node itself").fix("check that the program on the node keeps up"),
+        LastSeen::Left => draft
+            .left(" in good order")
+            .fix("look further on: run viptrace where it is going, and check firewalls and routes both ways"),
+        LastSeen::Inside | LastSeen::Dropped { .. } => draft
+            .packet(format!("came from {source}, and was neither sent on nor dropped"))
+            .fix(
+                "look for a queue that holds it (NFQUEUE, a qdisc), an eBPF program that redirects it, or a \
+                 program on the node that does not answer",
+            ),
+    };
+    with_hint(draft, hint)
+}
+
+fn with_hint<'a>(draft: Draft<'a>, hint: Option<&SilenceHint>) -> Draft<'a> {
+    let (src, dst) = (draft.witness.tuple.src, draft.witness.tuple.dst);
+    match hint {
+        None => draft,
+        Some(SilenceHint::ForeignSource(snat)) => draft
+            .node(format!("SNAT gave it the source {src}, which is not one of the node's addresses"))
+            .rule_of(snat)
+            .fix(format!("give the node {src} or route that to it, or correct the SNAT rule")),
+        Some(SilenceHint::DirectReturn) => draft
+            .also(format!("with no SNAT, the backend answers {src} directly, from the wrong address"))
+            .fix("masquerade what is sent on to another node: restore kube-proxy's KUBE-MARK-MASQ and KUBE-POSTROUTING rules"),
+        Some(SilenceHint::PodByDefaultRoute(route)) => draft
+            .route(route)
+            .also(format!("{dst} is a pod's address, so the network has to route it, as a cloud's route table does")),
+        Some(SilenceHint::UntranslatedService(service)) => draft
+            .node(format!("{service} is a service, yet no rule translated it"))
+            .fix("check that kube-proxy is running on this node"),
+        Some(SilenceHint::PerhapsAService(called)) => {
+            draft.also(format!("if {called} is a service, no rule here translates it: check kube-proxy on this node"))
+        }
+    }
+}

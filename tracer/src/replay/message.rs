@@ -1,0 +1,30 @@
+//! What a replay has to say beside its results. The sources' names in it are untrusted text.
+
+use std::fmt;
+
+use tracer_analysis::Notice;
+
+#[derive(Debug)]
+pub enum Message {
+    Notice(Notice),
+    /// A trace is in two sources, and is read from the first.
+    Twice {
+        first: String,
+        second: String,
+    },
+    Empty(String),
+    Unreadable(String, tracer_capture::Error),
+}
+
+impl fmt::Display for Message {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Notice(notice) => out.write_str(&tracer_output::notice(notice)),
+            Self::Twice { first, second } => {
+                write!(out, "A trace in {second} is also in {first}, and is read from there.")
+            }
+            Self::Empty(source) => write!(out, "error: cannot read {source}: it is empty"),
+            Self::Unreadable(source, error) => write!(out, "error: cannot read {source}: {error}"),
+        }
+    }
+}

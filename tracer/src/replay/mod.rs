@@ -1,0 +1,84 @@
+//! Reads the records of one node or several, from files or streams, and gives them to the analysis in the
+//! order of their times.
+
+mod ahead;
+mod merge;
+mod message;
+mod source;
+
+use std::{io, ops::ControlFlow};
+
+use anyhow::Result;
+use merge::{Merge, Next};
+pub use message::Message;
+pub use source::{Source, open};
+use tracer_analysis::{Driver, Options, Output, SelectionError, Status};
+use tracer_capture::TraceId;
+use tracer_model::{filter::UsageError, record::Record};
+
+/// Hears of what is no result. A closure that takes the messages will do.
+pub trait Listener {
+    fn message(&mut self, message: Message);
+
+    /// Each record as it came.
+    fn record(&mut self, _node: TraceId, _record: &Record) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Called after each tick. A break ends the trace without reading on.
+    fn status(&mut self, status: Status) -> ControlFlow<()> {
+        if status.is_satisfied { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+}
+
+impl<F: FnMut(Message)> Listener for F {
+    fn message(&mut self, message: Message) {
+        self(message);
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Replayed {
+    pub status: Status,
+    /// How many sources failed. The listener has been told why.
+    pub failed: usize,
+}
+
+/// Calls the output's `ready` for each node and, if there was any, its `summary` once.
+pub fn run(
+    sources: Vec<Source>,
+    options: Options,
+    out: &mut dyn Output,
+    listener: &mut dyn Listener,
+) -> Result<Replayed> {
+    let (mut merge, mut driver) = (Merge::new(sources), Driver::new(options));
+    let mut failed = 0;
+    while let Some(next) = merge.next() {
+        let (id, record) = match next {
+            Next::Record(id, record) => (id, record),
+            Next::Message(message) => {
+                failed +=
+                    usize::from(matches!(message, Message::Empty(_) | Message::Unreadable(..)));
+                listener.message(message);
+                continue;
+            }
+        };
+        listener.record(TraceId(id.0 as u32), &record)?;
+        let is_tick = matches!(record, Record::Tick(_));
+        driver.record(id, record, &merge, out)?;
+        for notice in driver.take_notices() {
+            listener.message(Message::Notice(notice));
+        }
+        if is_tick && listener.status(driver.status()).is_break() {
+            break;
+        }
+    }
+    match driver.check_selection() {
+        Err(error @ SelectionError::NoInterface { .. }) => {
+            return Err(UsageError(error.to_string()).into());
+        }
+        checked => checked?,
+    }
+    driver.finish(&merge, out)?;
+    Ok(Replayed { status: driver.status(), failed })
+}

@@ -1,0 +1,78 @@
+//! Where a replay's records come from.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tracer_capture::{Error, Reader, TraceId};
+use tracer_model::record::Record;
+
+use super::ahead::ahead;
+
+/// A record, with its trace if the source can hold several.
+pub(super) type Item = Result<(Option<TraceId>, Record), Error>;
+
+pub struct Source {
+    /// For messages.
+    pub(super) name: String,
+    pub(super) records: Box<dyn Iterator<Item = Item> + Send>,
+    /// It may keep its reader waiting.
+    pub(super) is_live: bool,
+}
+
+impl Source {
+    /// A capture that is all there, of any number of nodes.
+    pub fn file(name: impl Into<String>, mut reader: Reader) -> Self {
+        let records = std::iter::from_fn(move || reader.next_traced());
+        let records = Box::new(records.map(|item| item.map(|it| (Some(it.trace), it.record))));
+        Self { name: name.into(), records, is_live: false }
+    }
+
+    /// One node's records as they come. It is read by a thread of its own, and others wait for it for a
+    /// second at most.
+    pub fn live(
+        name: impl Into<String>,
+        records: impl Iterator<Item = Result<Record, Error>> + Send + 'static,
+    ) -> Self {
+        let records = Box::new(records.map(|item| item.map(|record| (None, record))));
+        Self { name: name.into(), records, is_live: true }
+    }
+}
+
+/// A file: the number of its first frame, and its name.
+type Part = (u64, String, Reader);
+
+/// Opens captures; `-` is standard input. The files of one trace, be they its parts or copies, become
+/// one source.
+pub fn open(paths: &[PathBuf]) -> Result<Vec<Source>> {
+    let mut files: Vec<(TraceId, Vec<Part>)> = Vec::new();
+    let mut pipes = Vec::new();
+    for (index, path) in paths.iter().enumerate() {
+        if paths[..index].contains(path) {
+            continue;
+        }
+        let is_stdin = path == Path::new("-");
+        let name = if is_stdin { "standard input".to_owned() } else { path.display().to_string() };
+        let context = || format!("cannot read {name}");
+        let mut reader = Reader::open(path).with_context(context)?;
+        if is_stdin || !(path.is_file() || path.is_dir()) {
+            pipes.push(Source { is_live: true, ..Source::file(name, reader) });
+            continue;
+        }
+        let (trace, number) = reader.first_frame().with_context(context)?;
+        match files.iter_mut().find(|(known, _)| *known == trace) {
+            Some((_, parts)) => parts.push((number, name, reader)),
+            None => files.push((trace, vec![(number, name, reader)])),
+        }
+    }
+    let traces = files.into_iter().filter_map(|(_, mut parts)| {
+        parts.sort_by_key(|(number, ..)| *number);
+        let (_, name, reader) =
+            parts.into_iter().reduce(|(number, names, mut all), (_, name, next)| {
+                all.append(next);
+                (number, format!("{names} or {name}"), all)
+            })?;
+        let source = Source::file(name, reader);
+        Some(Source { records: Box::new(ahead(source.records)), ..source })
+    });
+    Ok(traces.chain(pipes).collect())
+}

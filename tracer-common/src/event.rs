@@ -12,27 +12,22 @@ pub const SMALL_DATA: usize = 104;
 pub const MEDIUM_DATA: usize = 768;
 pub const LARGE_DATA: usize = 4096;
 
-/// An event with text has [`MEDIUM_DATA`], which ends in two strings of this size.
-pub const TEXT_BYTES: usize = 128;
-pub const TEXT_AT: usize = MEDIUM_DATA - 2 * TEXT_BYTES;
-
-/// The probe that an event comes from.
+/// The probe that an event comes from. It says which section follows the [`Event`], if any does.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 pub enum Source {
     Ingress,
     Egress,
-    /// `code` is the kernel's reason, and `detail` the address of the code that freed the packet.
+    /// With a [`DropSection`](crate::DropSection).
     Drop,
-    /// `detail` is the handle of a rule that jumped, and `chain` tells its base chain from others.
+    /// With a [`RuleSection`](crate::RuleSection), and no packet.
     Jump,
-    /// As `Jump`, for the rule that decided, or with handle 0 the policy. `code` is the table's
-    /// family, and the texts are the names of the table and the base chain.
+    /// With a [`VerdictSection`](crate::VerdictSection).
     Verdict,
-    /// No packet. `code` is the kernel's `nf_nat_manip_type`, and the data its `nf_nat_range2`.
+    /// With a [`NatSection`](crate::NatSection), and no packet.
     NatSetup,
-    /// The two ways that conntrack objects to a packet. The texts are its format string and, if
-    /// that is `%s`, the argument.
+    /// The two ways that conntrack objects to a packet, each with an
+    /// [`ObjectionSection`](crate::ObjectionSection).
     InvalidPacket,
     InvalidState,
     Clash,
@@ -55,7 +50,8 @@ impl Source {
     }
 }
 
-/// One sighting of a packet. Its bytes follow, from the IP header on.
+/// What every probe says of a packet. Its source's section follows, and then the packet's bytes from
+/// the IP header on.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 pub struct Event {
@@ -63,13 +59,11 @@ pub struct Event {
     pub time: u64,
     /// The address of the `sk_buff`.
     pub buffer: u64,
-    pub detail: u64,
-    pub chain: u64,
     pub ct_original: Tuple,
     pub ct_reply: Tuple,
     /// The entry's `IPS_*` bits.
     pub ct_status: u32,
-    pub code: u32,
+    pub section_bytes: u32,
     /// The device, or for a packet inside a pod, the node's end of the pod's link.
     pub ifindex: u32,
     pub in_ifindex: u32,
@@ -96,20 +90,18 @@ impl Event {
     pub const HAS_ENTRY: u16 = 1 << 1;
     pub const UNTRACKED: u16 = 1 << 2;
     pub const IN_POD: u16 = 1 << 3;
-    /// Conntrack looked for an entry to evict just before this drop.
-    pub const TABLE_FULL: u16 = 1 << 4;
 }
 
 /// One CPU's counts. Each kind of probe has its own, because one kind can interrupt another.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
-pub struct Counters {
-    pub offered: [u64; 3],
-    pub lost: [u64; 3],
+#[derive(Clone, Copy, Debug, Default, FromBytes, Immutable)]
+pub struct Counters<T = u64> {
+    pub offered: [T; 3],
+    pub lost: [T; 3],
     /// Keys put in the flow table.
-    pub followed: u64,
+    pub followed: T,
     /// Keys that the flow table refused.
-    pub refused: u64,
+    pub refused: T,
     /// When conntrack last found its table full on this CPU.
-    pub table_full_at: u64,
+    pub table_full_at: T,
 }

@@ -8,10 +8,12 @@ mod event;
 mod filter;
 mod layout;
 mod recency;
+mod section;
 mod tuple;
 
 pub use event::*;
 pub use filter::*;
 pub use layout::*;
 pub use recency::*;
+pub use section::*;
 pub use tuple::*;

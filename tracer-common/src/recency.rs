@@ -7,7 +7,7 @@ pub const IDLE_NS: u64 = 120_000_000_000;
 /// Roughly when something was last used, in one byte. It counts periods of 137 s, and wraps.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Recency(u8);
+pub struct Recency(pub u8);
 
 impl Recency {
     pub const NEVER: Self = Self(0);

@@ -30,60 +30,60 @@ plain!(KernelTuple);
 
 /// `sk_buff._nfct`: a pointer to the entry, with the packet's state in its low bits.
 #[derive(Clone, Copy)]
-pub struct Conntrack(pub u64);
+pub(crate) struct Conntrack(pub u64);
 
 impl Conntrack {
     #[inline(always)]
-    pub fn of(skb: Pointer) -> Self {
+    pub(crate) fn of(skb: Pointer) -> Self {
         let offset = constant!(LAYOUT.skb_nfct);
         Self(if offset == ABSENT { 0 } else { skb.read(offset) })
     }
 
     #[inline(always)]
-    pub fn entry(self) -> Pointer {
+    pub(crate) fn entry(self) -> Pointer {
         Pointer(self.0 & !INFO_MASK)
     }
 
     #[inline(always)]
-    pub fn has_entry(self) -> bool {
+    pub(crate) fn has_entry(self) -> bool {
         !self.entry().is_null()
     }
 
     #[inline(always)]
-    pub fn info(self) -> u8 {
+    pub(crate) fn info(self) -> u8 {
         (self.0 & INFO_MASK) as u8
     }
 
     #[inline(always)]
-    pub fn is_untracked(self) -> bool {
+    pub(crate) fn is_untracked(self) -> bool {
         self.info() == IP_CT_UNTRACKED
     }
 
     #[inline(always)]
-    pub fn status(self) -> u32 {
+    pub(crate) fn status(self) -> u32 {
         self.entry().read(constant!(LAYOUT.ct_status))
     }
 
     /// Whether this packet is creating its entry, which is when NAT rules run.
     #[inline(always)]
-    pub fn is_first_packet(self) -> bool {
+    pub(crate) fn is_first_packet(self) -> bool {
         self.info() == IP_CT_NEW && self.status() & IPS_CONFIRMED == 0
     }
 
     /// The original source and destination of an IPv4 entry, in one read.
     #[inline(always)]
-    pub fn original_v4(self) -> (u32, u32) {
+    pub(crate) fn original_v4(self) -> (u32, u32) {
         let words: [u32; 6] = self.entry().read(constant!(LAYOUT.ct_original));
         (words[0], words[core::mem::offset_of!(KernelTuple, dst) / 4])
     }
 
     #[inline(always)]
-    pub fn original(self, tuple: &mut Tuple) {
+    pub(crate) fn original(self, tuple: &mut Tuple) {
         read_tuple(self.entry().at(constant!(LAYOUT.ct_original)), tuple);
     }
 
     #[inline(always)]
-    pub fn reply(self, tuple: &mut Tuple) {
+    pub(crate) fn reply(self, tuple: &mut Tuple) {
         read_tuple(self.entry().at(constant!(LAYOUT.ct_reply)), tuple);
     }
 }

@@ -1,7 +1,7 @@
 //! The tracepoint that sees every dropped packet.
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
-use tracer_common::{ABSENT, Event, Source};
+use tracer_common::{ABSENT, DropSection, Source};
 
 use crate::{emit::emit_packet, follow::Interest, kernel::Pointer, maps::counters, skb::Wanted};
 
@@ -11,13 +11,13 @@ const TABLE_FULL_NS: u64 = 20_000_000;
 /// The kernel refuses a program that can read past a tracepoint's arguments, even in code that never
 /// runs, so a kernel with no drop reasons gets a program of its own.
 #[raw_tracepoint(tracepoint = "kfree_skb")]
-pub fn viptrace_drop(context: RawTracePointContext) -> i32 {
+pub(crate) fn viptrace_drop(context: RawTracePointContext) -> i32 {
     record(&context, context.arg(2));
     0
 }
 
 #[raw_tracepoint(tracepoint = "kfree_skb")]
-pub fn viptrace_free(context: RawTracePointContext) -> i32 {
+pub(crate) fn viptrace_free(context: RawTracePointContext) -> i32 {
     record(&context, ABSENT);
     0
 }
@@ -25,18 +25,22 @@ pub fn viptrace_free(context: RawTracePointContext) -> i32 {
 #[inline(always)]
 fn record(context: &RawTracePointContext, reason: u32) {
     let Some(counters) = counters() else { return };
-    let table_full_at = core::mem::take(&mut counters.table_full_at);
+    let table_full_at = counters.table_full_at.get();
+    counters.table_full_at.set(0);
     let mut packet = Wanted::new(Pointer(context.arg(0)), true);
     if packet.interest() == Interest::None {
         return;
     }
     let interest = if packet.skb.in_pod { Interest::Fresh } else { Interest::Urgent };
-    emit_packet(Source::Drop, interest, &packet.spot, (&packet.skb, &packet.parsed), |event| {
-        packet.describe(event);
-        event.detail = context.arg(1);
-        event.code = reason;
-        if packet.spot.time < table_full_at + TABLE_FULL_NS {
-            event.flags |= Event::TABLE_FULL;
-        }
-    });
+    emit_packet(
+        Source::Drop,
+        interest,
+        &packet.spot,
+        (&packet.skb, &packet.parsed),
+        |event, section| {
+            packet.describe(event);
+            let table_full = u32::from(packet.spot.time < table_full_at + TABLE_FULL_NS);
+            *section = DropSection { location: context.arg(1), reason, table_full };
+        },
+    );
 }

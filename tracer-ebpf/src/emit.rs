@@ -5,6 +5,7 @@ use aya_ebpf::{
     check_bounds_signed,
 };
 use tracer_common::{Event, LARGE_DATA, MEDIUM_DATA, RING_BYTES, SMALL_DATA, Source};
+use zerocopy::FromBytes;
 
 use crate::{
     follow::{Interest, Spot},
@@ -13,8 +14,9 @@ use crate::{
 };
 
 #[repr(C)]
-pub struct Record<const N: usize> {
+pub(crate) struct Record<S, const N: usize> {
     pub event: Event,
+    pub section: S,
     pub data: [u8; N],
 }
 
@@ -30,24 +32,25 @@ fn room_for(interest: Interest) -> bool {
     EVENTS.query(BPF_RB_AVAIL_DATA.into()) < limit.into()
 }
 
-/// Submits a record with `N` bytes of data, which `fill` completes.
+/// Submits a record with a section `S` and `N` bytes of data, which `fill` completes.
 #[inline(always)]
-pub fn emit<const N: usize>(
+pub(crate) fn emit<S: FromBytes + 'static, const N: usize>(
     source: Source,
     interest: Interest,
     spot: &Spot,
-    fill: impl FnOnce(&mut Record<N>),
+    fill: impl FnOnce(&mut Record<S, N>),
 ) {
     let (Some(counters), Some(1..)) = (counters(), RECORDING.get(0)) else { return };
-    counters.offered[source.counter()] += 1;
-    let entry = if room_for(interest) { EVENTS.reserve::<Record<N>>(0) } else { None };
+    counters.offered[source.counter()].add(1);
+    let entry = if room_for(interest) { EVENTS.reserve::<Record<S, N>>(0) } else { None };
     let Some(mut entry) = entry else {
-        counters.lost[source.counter()] += 1;
+        counters.lost[source.counter()].add(1);
         return;
     };
-    // SAFETY: ring buffer memory is initialised, and a record is plain integers.
+    // SAFETY: ring buffer memory is initialised, and any bytes are a valid record.
     let record = unsafe { entry.assume_init_mut() };
     record.event.source = source as u8;
+    record.event.section_bytes = size_of::<S>() as u32;
     begin(&mut record.event, spot);
     fill(record);
     // User space polls. A wake-up would cost more than the rest of the probe.
@@ -60,7 +63,7 @@ fn begin(event: &mut Event, spot: &Spot) {
     event.buffer = spot.buffer;
     event.ifindex = spot.ifindex;
     event.in_ifindex = spot.in_ifindex;
-    (event.detail, event.chain, event.code, event.route_ifindex, event.mark) = (0, 0, 0, 0, 0);
+    (event.route_ifindex, event.mark) = (0, 0);
     (event.gso_size, event.captured, event.inner_at, event.length_kib) = (0, 0, 0, 0);
     let conntrack = spot.conntrack;
     event.ct_info = conntrack.info();
@@ -75,8 +78,8 @@ fn begin(event: &mut Event, spot: &Spot) {
 
 /// Copies up to `limit` bytes of the packet.
 #[inline(always)]
-pub fn capture<const N: usize, B: Bytes>(
-    record: &mut Record<N>,
+pub(crate) fn capture<S, const N: usize, B: Bytes>(
+    record: &mut Record<S, N>,
     bytes: &B,
     parsed: &Parsed,
     limit: usize,
@@ -99,17 +102,17 @@ fn wanted_bytes(parsed: &Parsed) -> u32 {
 
 /// Submits an event with its packet, in the smallest record that holds it.
 #[inline(always)]
-pub fn emit_packet<B: Bytes>(
+pub(crate) fn emit_packet<S: FromBytes + 'static, B: Bytes>(
     source: Source,
     interest: Interest,
     spot: &Spot,
     (bytes, parsed): (&B, &Parsed),
-    fill: impl Fn(&mut Event),
+    fill: impl Fn(&mut Event, &mut S),
 ) {
     macro_rules! sized {
         ($size:expr) => {
-            emit::<$size>(source, interest, spot, |record| {
-                fill(&mut record.event);
+            emit::<S, $size>(source, interest, spot, |record| {
+                fill(&mut record.event, &mut record.section);
                 capture(record, bytes, parsed, $size);
             })
         };

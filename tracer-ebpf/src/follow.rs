@@ -13,8 +13,9 @@ use tracer_common::{Address, Hints, IDLE_NS, Key, Recency, Role, Settings, Tuple
 use crate::{
     conntrack::Conntrack,
     kernel::blur,
-    maps::{CONDITIONS, Carried, FLOWS, HINTS, Seen, counters, memory, settings},
+    maps::{CONDITIONS, FLOWS, HINTS, Seen, counters, memory, settings},
     parse::{Fragment, Parsed},
+    shared::Shared,
 };
 
 /// How long a flow's packets count as its first ones.
@@ -22,7 +23,7 @@ const FRESH_NS: u64 = 2_000_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
-pub enum Interest {
+pub(crate) enum Interest {
     None,
     Routine,
     /// One of a flow's first packets.
@@ -33,7 +34,7 @@ pub enum Interest {
 
 /// Where a packet is.
 #[derive(Clone, Copy)]
-pub struct Spot {
+pub(crate) struct Spot {
     pub buffer: u64,
     pub conntrack: Conntrack,
     /// Set by [`follow`] if the packet is wanted.
@@ -49,14 +50,14 @@ pub struct Spot {
 impl Spot {
     /// On no link, and with no entry.
     #[inline(always)]
-    pub fn new(buffer: u64, dropping: bool) -> Self {
+    pub(crate) fn new(buffer: u64, dropping: bool) -> Self {
         let conntrack = Conntrack(0);
         Self { buffer, conntrack, time: 0, ifindex: 0, in_ifindex: 0, dropping, arriving: false }
     }
 }
 
 #[inline(never)]
-pub fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
+pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
     let mut other = Tuple::default();
     if parsed.fragment == Fragment::Later {
         fragment_key(parsed, &mut other);
@@ -104,7 +105,7 @@ fn has_own_entry(parsed: &Parsed, spot: &Spot) -> bool {
 
 /// Whether either of the entry's tuples is followed or meets the conditions.
 #[inline(always)]
-pub fn entry_is_wanted(spot: &mut Spot, tuple: &mut Tuple) -> bool {
+pub(crate) fn entry_is_wanted(spot: &mut Spot, tuple: &mut Tuple) -> bool {
     spot.conntrack.original(tuple);
     blur(tuple);
     if lookup(tuple, spot) != Interest::None || matches(tuple, spot) {
@@ -120,10 +121,13 @@ pub fn entry_is_wanted(spot: &mut Spot, tuple: &mut Tuple) -> bool {
 
 /// Notes that a wanted packet is in this buffer, and the link that it is leaving by, or 0.
 #[inline(always)]
-pub fn carry(parsed: &Parsed, spot: &Spot, out_ifindex: u32) {
+pub(crate) fn carry(parsed: &Parsed, spot: &Spot, out_ifindex: u32) {
     if let Some(memory) = memory() {
-        let Spot { buffer, in_ifindex, .. } = *spot;
-        *memory.carried(buffer) = Carried { buffer, stamp: parsed.stamp, in_ifindex, out_ifindex };
+        let carried = memory.carried(spot.buffer);
+        carried.buffer.set(spot.buffer);
+        carried.stamp.set(parsed.stamp);
+        carried.in_ifindex.set(spot.in_ifindex);
+        carried.out_ifindex.set(out_ifindex);
     }
 }
 
@@ -131,20 +135,20 @@ pub fn carry(parsed: &Parsed, spot: &Spot, out_ifindex: u32) {
 fn is_carried(parsed: &Parsed, spot: &Spot) -> bool {
     let Some(memory) = memory() else { return false };
     let carried = memory.carried(spot.buffer);
-    if carried.buffer != spot.buffer {
+    if carried.buffer.get() != spot.buffer {
         return false;
     }
     if spot.arriving {
-        carried.buffer = 0;
+        carried.buffer.set(0);
         return false;
     }
-    carried.stamp == parsed.stamp
-        && carried.in_ifindex == spot.in_ifindex
-        && carried.out_ifindex == 0
+    carried.stamp.get() == parsed.stamp
+        && carried.in_ifindex.get() == spot.in_ifindex
+        && carried.out_ifindex.get() == 0
 }
 
 #[inline(always)]
-pub fn now() -> u64 {
+pub(crate) fn now() -> u64 {
     // SAFETY: the helper has no preconditions.
     unsafe { bpf_ktime_get_ns() }
 }
@@ -168,44 +172,48 @@ fn key(tuple: &Tuple) -> Tuple {
 }
 
 #[inline(always)]
-fn flow_hint(tuple: &Tuple) -> Option<&'static mut Recency> {
+fn flow_hint(tuple: &Tuple) -> Option<&'static Shared<u8>> {
     Some(memory()?.flow(tuple.src.last_word(), tuple.dst.last_word(), tuple.sport, tuple.dport))
 }
 
 #[inline(never)]
 fn lookup(tuple: &Tuple, spot: &mut Spot) -> Interest {
-    let Some(hint) = flow_hint(tuple).filter(|hint| **hint != Recency::NEVER) else {
+    let Some(hint) = flow_hint(tuple) else { return Interest::None };
+    let recency = Recency(hint.get());
+    if recency == Recency::NEVER {
         return Interest::None;
-    };
+    }
     let time = now();
-    if hint.is_stale(time) {
+    if recency.is_stale(time) {
         // Every flow that hashes here has been forgotten, so the next packet need not come this far.
-        *hint = Recency::NEVER;
+        hint.set(Recency::NEVER.0);
         return Interest::None;
     }
-    let Some(seen) = FLOWS.get_ptr_mut(key(tuple)) else { return Interest::None };
-    // SAFETY: the map's values are preallocated plain integers. A race leaves either CPU's time.
-    let seen = unsafe { &mut *seen };
-    if time > seen.last + IDLE_NS {
+    // SAFETY: the map's values are preallocated, so one that is evicted meanwhile stays valid memory,
+    // and all of it is shared integers. A race leaves either processor's time.
+    let Some(seen) = (unsafe { FLOWS.get(key(tuple)) }) else { return Interest::None };
+    if time > seen.last.get() + IDLE_NS {
         return Interest::None;
     }
-    (spot.time, seen.last) = (time, time);
+    spot.time = time;
+    seen.last.set(time);
     // Every processor reads the hints, and a needless write would take them out of its cache.
-    if *hint != Recency::at(time) {
-        *hint = Recency::at(time);
+    if recency != Recency::at(time) {
+        hint.set(Recency::at(time).0);
     }
-    if spot.time < seen.first + FRESH_NS { Interest::Fresh } else { Interest::Routine }
+    if time < seen.first.get() + FRESH_NS { Interest::Fresh } else { Interest::Routine }
 }
 
 #[inline(never)]
 fn remember(tuple: &Tuple, time: u64) -> bool {
     let (Some(hint), Some(counters)) = (flow_hint(tuple), counters()) else { return false };
-    *hint = Recency::at(time);
+    hint.set(Recency::at(time).0);
     let key = key(tuple);
     let known = FLOWS.get_ptr(key).is_some();
-    let stored = FLOWS.insert(key, Seen { first: time, last: time }, 0).is_ok();
-    counters.followed += u64::from(stored && !known);
-    counters.refused += u64::from(!stored);
+    let stored =
+        FLOWS.insert(key, Seen { first: Shared::new(time), last: Shared::new(time) }, 0).is_ok();
+    counters.followed.add(u64::from(stored && !known));
+    counters.refused.add(u64::from(!stored));
     stored
 }
 
@@ -215,7 +223,7 @@ fn holds(role: Role, number: u32, address: &Address) -> bool {
 }
 
 #[inline(always)]
-pub fn holds_number(role: Role, number: u32) -> bool {
+pub(crate) fn holds_number(role: Role, number: u32) -> bool {
     holds(role, number, &Address::default())
 }
 

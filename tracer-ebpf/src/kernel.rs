@@ -4,19 +4,20 @@
 use core::mem::MaybeUninit;
 
 use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_probe_read_kernel_str};
+use tracer_common::Text;
 
 use crate::maps::constant;
 
 /// The address of a kernel object.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
-pub struct Pointer(pub u64);
+pub(crate) struct Pointer(pub u64);
 
 /// A type for which any bytes are a value.
 ///
 /// # Safety
 /// The type has no invalid bit pattern.
-pub unsafe trait Plain: Copy {}
+pub(crate) unsafe trait Plain: Copy {}
 
 macro_rules! plain {
     ($($name:ty),+) => {$(
@@ -31,20 +32,20 @@ plain!(u8, u16, u32, u64, i32, Pointer);
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 impl Pointer {
-    pub const NULL: Self = Self(0);
+    pub(crate) const NULL: Self = Self(0);
 
     #[inline(always)]
-    pub fn is_null(self) -> bool {
+    pub(crate) fn is_null(self) -> bool {
         self.0 == 0
     }
 
     #[inline(always)]
-    pub fn at(self, offset: u32) -> Self {
+    pub(crate) fn at(self, offset: u32) -> Self {
         Self(self.0 + u64::from(offset))
     }
 
     #[inline(always)]
-    pub fn read<T: Plain>(self, offset: u32) -> T {
+    pub(crate) fn read<T: Plain>(self, offset: u32) -> T {
         let mut value = MaybeUninit::<T>::uninit();
         // SAFETY: the helper writes all of `value`, with zeros if it faults, and `T` is plain.
         unsafe {
@@ -56,26 +57,25 @@ impl Pointer {
     /// # Safety
     /// `to` has room for `length` bytes.
     #[inline(always)]
-    pub unsafe fn copy(self, to: *mut u8, length: u32) -> bool {
+    pub(crate) unsafe fn copy(self, to: *mut u8, length: u32) -> bool {
         // SAFETY: the caller vouches for `to`, and the helper checks the source.
         unsafe { bpf_probe_read_kernel(to.cast(), length, self.0 as *const _) == 0 }
     }
 
     /// Copies a C string, cut to fit.
-    ///
-    /// # Safety
-    /// `to` has room for `length` bytes.
     #[inline(always)]
-    pub unsafe fn copy_text(self, to: *mut u8, length: u32) {
-        // SAFETY: the caller vouches for `to`, and the helper checks the source.
-        unsafe { bpf_probe_read_kernel_str(to.cast(), length, self.0 as *const _) };
+    pub(crate) fn copy_text(self, to: &mut Text) {
+        // SAFETY: the length is that of `to`, and the helper checks the source.
+        unsafe {
+            bpf_probe_read_kernel_str(to.as_mut_ptr().cast(), to.len() as u32, self.0 as *const _)
+        };
     }
 }
 
 /// Copies a value onto itself, which makes the verifier forget what it knew of it. The many ways to
 /// a value then meet, and the code after them is checked once, which is most of viptrace's start-up.
 #[inline(always)]
-pub fn blur<T>(value: &mut T) {
+pub(crate) fn blur<T>(value: &mut T) {
     let at = (&raw mut *value).cast::<u8>();
     // SAFETY: the stack cannot fault, and every byte is written with the value that it has.
     unsafe { Pointer(at as u64).copy(at, size_of::<T>() as u32) };
@@ -83,30 +83,30 @@ pub fn blur<T>(value: &mut T) {
 
 /// A `struct net_device`, or null.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Device(pub Pointer);
+pub(crate) struct Device(pub Pointer);
 
 impl Device {
     #[inline(always)]
-    pub fn ifindex(self) -> u32 {
+    pub(crate) fn ifindex(self) -> u32 {
         self.0.read(constant!(LAYOUT.dev_ifindex))
     }
 
     #[inline(always)]
-    pub fn netns(self) -> u32 {
+    pub(crate) fn netns(self) -> u32 {
         netns_inode(self.0.read(constant!(LAYOUT.dev_net)))
     }
 
     /// The other end of a pair. Any driver's data is read, and only a pair points back.
     #[inline(always)]
-    pub fn peer(self) -> Option<Self> {
+    pub(crate) fn peer(self) -> Option<Self> {
         let private = constant!(LAYOUT.dev_private);
         let peer: Pointer = self.0.read(private);
-        (peer.read::<Pointer>(private) == self.0).then_some(Self(peer))
+        (!peer.is_null() && peer.read::<Pointer>(private) == self.0).then_some(Self(peer))
     }
 }
 
 /// The inode number of a `struct net`.
 #[inline(always)]
-pub fn netns_inode(net: Pointer) -> u32 {
+pub(crate) fn netns_inode(net: Pointer) -> u32 {
     net.read(constant!(LAYOUT.net_inode))
 }

@@ -2,7 +2,7 @@
 //! an established flow never reaches, except under IPVS, which has none that gives the same fact.
 
 use aya_ebpf::{macros::kprobe, programs::ProbeContext};
-use tracer_common::{SMALL_DATA, Source, Tuple};
+use tracer_common::{NatRange, NatSection, Source, Tuple};
 
 use crate::{
     conntrack::Conntrack,
@@ -13,12 +13,9 @@ use crate::{
     report::Report,
 };
 
-/// The size of `struct nf_nat_range2`, up to its ports.
-const NAT_RANGE_BYTES: u32 = 40;
-
 /// An argument whose position is only known at load time.
 #[inline(always)]
-pub fn argument(context: &ProbeContext, position: u32) -> Pointer {
+pub(crate) fn argument(context: &ProbeContext, position: u32) -> Pointer {
     // The verifier allows constant offsets into the context only, so each is read on its own.
     let read = |n| core::hint::black_box(context.arg::<u64>(n).unwrap_or(0));
     Pointer(match position {
@@ -40,30 +37,30 @@ fn reached(context: &ProbeContext, position: u32, source: Source) -> u32 {
 }
 
 #[kprobe]
-pub fn viptrace_flood(context: ProbeContext) -> u32 {
+pub(crate) fn viptrace_flood(context: ProbeContext) -> u32 {
     reached(&context, 1, Source::Flood)
 }
 
 #[kprobe]
-pub fn viptrace_clash(context: ProbeContext) -> u32 {
+pub(crate) fn viptrace_clash(context: ProbeContext) -> u32 {
     reached(&context, 0, Source::Clash)
 }
 
 #[kprobe]
-pub fn viptrace_ipvs4(context: ProbeContext) -> u32 {
+pub(crate) fn viptrace_ipvs4(context: ProbeContext) -> u32 {
     reached(&context, 0, Source::Ipvs4)
 }
 
 #[kprobe]
-pub fn viptrace_ipvs6(context: ProbeContext) -> u32 {
+pub(crate) fn viptrace_ipvs6(context: ProbeContext) -> u32 {
     reached(&context, 0, Source::Ipvs6)
 }
 
 /// Conntrack has no room. This function gets no packet; if one is dropped for it, that comes next.
 #[kprobe]
-pub fn viptrace_full(_: ProbeContext) -> u32 {
+pub(crate) fn viptrace_full(_: ProbeContext) -> u32 {
     if let Some(counters) = counters() {
-        counters.table_full_at = now();
+        counters.table_full_at.set(now());
     }
     0
 }
@@ -82,18 +79,18 @@ fn invalid(context: &ProbeContext, format_at: u32, source: Source) -> u32 {
 }
 
 #[kprobe]
-pub fn viptrace_packet(context: ProbeContext) -> u32 {
+pub(crate) fn viptrace_packet(context: ProbeContext) -> u32 {
     invalid(&context, constant!(LAYOUT.invalid_packet_arg), Source::InvalidPacket)
 }
 
 #[kprobe]
-pub fn viptrace_state(context: ProbeContext) -> u32 {
+pub(crate) fn viptrace_state(context: ProbeContext) -> u32 {
     invalid(&context, constant!(LAYOUT.invalid_state_arg), Source::InvalidState)
 }
 
 /// `nf_nat_setup_info(entry, range, kind)`: NAT is choosing from this range, whoever asked it to.
 #[kprobe]
-pub fn viptrace_nat(context: ProbeContext) -> u32 {
+pub(crate) fn viptrace_nat(context: ProbeContext) -> u32 {
     let entry = argument(&context, 0);
     if netns_inode(entry.read(constant!(LAYOUT.ct_net))) != settings().netns {
         return 0;
@@ -101,10 +98,13 @@ pub fn viptrace_nat(context: ProbeContext) -> u32 {
     let mut spot = Spot { conntrack: Conntrack(entry.0), ..Spot::new(0, false) };
     if entry_is_wanted(&mut spot, &mut Tuple::default()) {
         spot.time = now();
-        emit::<SMALL_DATA>(Source::NatSetup, Interest::Fresh, &spot, |record| {
-            record.event.code = argument(&context, 2).0 as u32;
-            // SAFETY: the range is smaller than the data.
-            unsafe { argument(&context, 1).copy(record.data.as_mut_ptr(), NAT_RANGE_BYTES) };
+        emit::<NatSection, 0>(Source::NatSetup, Interest::Fresh, &spot, |record| {
+            let NatSection { side, range } = &mut record.section;
+            *side = u64::from(argument(&context, 2).0 as u32);
+            // SAFETY: the length is that of the range, and any bytes are a valid one.
+            unsafe {
+                argument(&context, 1).copy((&raw mut *range).cast(), size_of::<NatRange>() as u32)
+            };
         });
     }
     0

@@ -16,6 +16,7 @@ mod maps;
 mod parse;
 mod report;
 mod rules;
+mod shared;
 mod skb;
 mod tc;
 

@@ -7,15 +7,17 @@ use aya_ebpf::{
     maps::{Array, LpmTrie, LruHashMap, PerCpuArray, RingBuf},
 };
 use tracer_common::{
-    Counters, FLOW_KEYS, Hints, Key, Layout, RING_BYTES, Recency, RuleLayout, Settings, Tuple,
+    Counters, FLOW_KEYS, Hints, Key, Layout, RING_BYTES, RuleLayout, Settings, Tuple,
 };
+
+use crate::shared::Shared;
 
 // SAFETY: all three are plain integers, for which zero is a value. The loader overwrites them.
 #[unsafe(no_mangle)]
-pub static LAYOUT: Layout = unsafe { core::mem::zeroed() };
+pub(crate) static LAYOUT: Layout = unsafe { core::mem::zeroed() };
 // SAFETY: as above.
 #[unsafe(no_mangle)]
-pub static RULE_LAYOUT: RuleLayout = unsafe { core::mem::zeroed() };
+pub(crate) static RULE_LAYOUT: RuleLayout = unsafe { core::mem::zeroed() };
 #[unsafe(no_mangle)]
 static SETTINGS: Global<Settings> = Global::new(Settings { netns: 0, snaplen: 0, flags: 0 });
 
@@ -29,84 +31,84 @@ macro_rules! constant {
 pub(crate) use constant;
 
 #[inline(always)]
-pub fn settings() -> Settings {
+pub(crate) fn settings() -> Settings {
     SETTINGS.load()
 }
 
 #[map]
-pub static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
+pub(crate) static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 
 /// Nonzero while events are wanted. Attaching and detaching take time, and a packet that only some of
 /// the probes see would look lost.
 #[map]
-pub static RECORDING: Array<u32> = Array::with_max_entries(1, 0);
+pub(crate) static RECORDING: Array<u32> = Array::with_max_entries(1, 0);
 
 #[map]
-pub static COUNTERS: PerCpuArray<Counters> = PerCpuArray::with_max_entries(1, 0);
+pub(crate) static COUNTERS: PerCpuArray<Counters<Shared<u64>>> =
+    PerCpuArray::with_max_entries(1, 0);
 
 #[map]
-pub static CONDITIONS: LpmTrie<Key, u8> = LpmTrie::with_max_entries(1 << 17, BPF_F_NO_PREALLOC);
+pub(crate) static CONDITIONS: LpmTrie<Key, u8> =
+    LpmTrie::with_max_entries(1 << 17, BPF_F_NO_PREALLOC);
 
 #[map]
-pub static HINTS: Array<Hints> = Array::with_max_entries(1, 0);
+pub(crate) static HINTS: Array<Hints> = Array::with_max_entries(1, 0);
 
 /// When a followed flow was first and last seen.
 #[repr(C)]
-pub struct Seen {
-    pub first: u64,
-    pub last: u64,
+pub(crate) struct Seen {
+    pub first: Shared<u64>,
+    pub last: Shared<u64>,
 }
 
 /// The flows being followed, each under every tuple that it has had.
 #[map]
-pub static FLOWS: LruHashMap<Tuple, Seen> = LruHashMap::with_max_entries(FLOW_KEYS, 0);
+pub(crate) static FLOWS: LruHashMap<Tuple, Seen> = LruHashMap::with_max_entries(FLOW_KEYS, 0);
 
 /// A wanted packet that is on its way through the node.
 #[repr(C)]
-pub struct Carried {
-    pub buffer: u64,
+pub(crate) struct Carried {
+    pub buffer: Shared<u64>,
     /// Tells this packet from the next one to get the same buffer.
-    pub stamp: u64,
-    pub in_ifindex: u32,
+    pub stamp: Shared<u64>,
+    pub in_ifindex: Shared<u32>,
     /// The link that it left by, or 0 while it is still inside.
-    pub out_ifindex: u32,
+    pub out_ifindex: Shared<u32>,
 }
 
 /// What the probes remember without user space. Every field tolerates a race: the worst outcome is
 /// a look in the flow table that finds nothing, or a packet found by its conntrack entry instead.
 #[repr(C)]
-pub struct Memory {
-    /// When a followed flow that hashes here was last seen.
-    pub flows: [Recency; 1 << 16],
+pub(crate) struct Memory {
+    /// The `Recency` of the last followed flow that hashes here.
+    flows: [Shared<u8>; 1 << 16],
     /// By a hash of the buffer's address.
-    pub carried: [Carried; 1 << 12],
+    carried: [Carried; 1 << 12],
 }
 
 #[map]
-pub static MEMORY: Array<Memory> = Array::with_max_entries(1, 0);
+pub(crate) static MEMORY: Array<Memory> = Array::with_max_entries(1, 0);
 
 #[inline(always)]
-pub fn counters() -> Option<&'static mut Counters> {
-    // SAFETY: the value is this CPU's own, and lives as long as the program.
-    COUNTERS.get_ptr_mut(0).map(|counters| unsafe { &mut *counters })
+pub(crate) fn counters() -> Option<&'static Counters<Shared<u64>>> {
+    COUNTERS.get(0)
 }
 
 #[inline(always)]
-pub fn memory() -> Option<&'static mut Memory> {
-    // SAFETY: the value lives as long as the program and holds plain integers; see `Memory` on races.
-    MEMORY.get_ptr_mut(0).map(|memory| unsafe { &mut *memory })
+pub(crate) fn memory() -> Option<&'static Memory> {
+    MEMORY.get(0)
 }
 
 impl Memory {
     /// The same for both directions of a flow. The addresses are their last four bytes.
     #[inline(always)]
-    pub fn flow(&mut self, src: u32, dst: u32, sport: u16, dport: u16) -> &mut Recency {
+    pub(crate) fn flow(&self, src: u32, dst: u32, sport: u16, dport: u16) -> &Shared<u8> {
         let mixed = (src ^ dst ^ u32::from(sport ^ dport)).wrapping_mul(0x9e37_79b1);
-        &mut self.flows[(mixed >> 16) as usize]
+        &self.flows[(mixed >> 16) as usize]
     }
 
     #[inline(always)]
-    pub fn carried(&mut self, buffer: u64) -> &mut Carried {
-        &mut self.carried[(buffer >> 8) as usize & ((1 << 12) - 1)]
+    pub(crate) fn carried(&self, buffer: u64) -> &Carried {
+        &self.carried[(buffer >> 8) as usize & ((1 << 12) - 1)]
     }
 }

@@ -15,8 +15,8 @@ use crate::{
     maps::HINTS,
 };
 
-pub const TCP: u8 = IpProto::Tcp as u8;
-pub const UDP: u8 = IpProto::Udp as u8;
+pub(crate) const TCP: u8 = IpProto::Tcp as u8;
+pub(crate) const UDP: u8 = IpProto::Udp as u8;
 const SCTP: u8 = IpProto::Sctp as u8;
 const ICMP: u8 = IpProto::Icmp as u8;
 const ICMP6: u8 = IpProto::Ipv6Icmp as u8;
@@ -36,7 +36,7 @@ const MAX_EXTENSION_HEADERS: usize = 6;
 const MAX_LAYERS: usize = 3;
 
 /// A packet's bytes, from its IP header on.
-pub trait Bytes {
+pub(crate) trait Bytes {
     /// How many can be read.
     fn available(&self) -> u32;
 
@@ -57,7 +57,7 @@ pub trait Bytes {
 
 #[repr(u8)]
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Fragment {
+pub(crate) enum Fragment {
     #[default]
     Whole,
     First,
@@ -66,7 +66,7 @@ pub enum Fragment {
 }
 
 #[derive(Default)]
-pub struct Parsed {
+pub(crate) struct Parsed {
     /// Of the innermost packet.
     pub tuple: Tuple,
     /// Of the packet around it, if `nested`.
@@ -88,7 +88,7 @@ pub struct Parsed {
 impl Parsed {
     /// How many bytes user space needs.
     #[inline(always)]
-    pub fn wanted_bytes(&self) -> u32 {
+    pub(crate) fn wanted_bytes(&self) -> u32 {
         if self.tuple.sport == DNS_PORT || self.tuple.dport == DNS_PORT {
             MEDIUM_DATA as u32
         } else {
@@ -98,18 +98,18 @@ impl Parsed {
 
     /// Of the outermost packet.
     #[inline(always)]
-    pub fn outermost(&self) -> &Tuple {
+    pub(crate) fn outermost(&self) -> &Tuple {
         if self.nested { &self.outer } else { &self.tuple }
     }
 }
 
 #[inline(always)]
-pub fn is_ip(ether_type: u16) -> bool {
+pub(crate) fn is_ip(ether_type: u16) -> bool {
     ether_type == EtherType::Ipv4 as u16 || ether_type == EtherType::Ipv6 as u16
 }
 
 #[inline(always)]
-pub fn address_v6(words: &[u32; 4]) -> Address {
+pub(crate) fn address_v6(words: &[u32; 4]) -> Address {
     Address {
         head: u64::from(words[0]) | u64::from(words[1]) << 32,
         tail: u64::from(words[2]) | u64::from(words[3]) << 32,
@@ -118,7 +118,7 @@ pub fn address_v6(words: &[u32; 4]) -> Address {
 
 /// Fills in `parsed`. False if the bytes are no IP packet.
 #[inline(never)]
-pub fn parse<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
+pub(crate) fn parse<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
     parsed.available = bytes.available();
     let is_ip = layers(bytes, parsed);
     blur(parsed);

@@ -9,7 +9,7 @@ use aya_ebpf::{
     maps::{PerCpuArray, ProgramArray},
     programs::ProbeContext,
 };
-use tracer_common::{MEDIUM_DATA, SMALL_DATA, Source, TEXT_AT, TEXT_BYTES};
+use tracer_common::{ObjectionSection, RuleSection, Source, VerdictSection};
 
 use crate::{
     emit::{capture, emit, emit_packet},
@@ -18,10 +18,13 @@ use crate::{
     skb::Wanted,
 };
 
-/// What a kprobe has found out. [`Source`] says which fields each one fills.
+/// The most of a packet that goes with a section that holds text.
+const DATA_WITH_TEXT: usize = 512;
+
+/// What a kprobe has found out. It fills the fields that its source's section needs.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Report {
+pub(crate) struct Report {
     pub skb: Pointer,
     pub handle: u64,
     pub chain: Pointer,
@@ -41,14 +44,14 @@ static REPORTER: ProgramArray = ProgramArray::with_max_entries(1, 0);
 
 impl Report {
     #[inline(always)]
-    pub fn new(source: Source, skb: Pointer) -> Self {
+    pub(crate) fn new(source: Source, skb: Pointer) -> Self {
         let (chain, texts) = (Pointer::NULL, [Pointer::NULL; 2]);
         Self { skb, handle: 0, chain, texts, family: 0, source, dropping: false }
     }
 
     /// Ends the calling program.
     #[inline(always)]
-    pub fn submit(self, context: &ProbeContext) {
+    pub(crate) fn submit(self, context: &ProbeContext) {
         let Some(note) = REPORT.get_ptr_mut(0) else { return };
         // SAFETY: the value is this CPU's own. The callers hold nothing that needs dropping.
         unsafe {
@@ -59,7 +62,7 @@ impl Report {
 }
 
 #[kprobe]
-pub fn viptrace_report(_: ProbeContext) -> u32 {
+pub(crate) fn viptrace_report(_: ProbeContext) -> u32 {
     if let Some(report) = REPORT.get(0) {
         record(report);
     }
@@ -74,27 +77,32 @@ fn record(report: &Report) {
         return;
     }
     let (source, spot) = (report.source, &packet.spot);
-    if source == Source::Jump {
-        emit::<SMALL_DATA>(Source::Jump, Interest::Fresh, spot, |record| {
-            (record.event.detail, record.event.chain) = (report.handle, report.chain.0);
-        });
-    } else if report.texts[0].is_null() {
-        carry(&packet.parsed, spot, 0);
-        let bytes = (&packet.skb, &packet.parsed);
-        emit_packet(source, interest, spot, bytes, |event| packet.describe(event));
-    } else {
-        let interest = if report.dropping { Interest::Urgent } else { Interest::Fresh };
-        emit::<MEDIUM_DATA>(source, interest, spot, |record| {
-            packet.describe(&mut record.event);
-            capture(record, &packet.skb, &packet.parsed, TEXT_AT);
-            (record.event.detail, record.event.chain) = (report.handle, report.chain.0);
-            record.event.code = report.family;
-            // SAFETY: the data ends in two strings of this size.
-            unsafe {
-                let texts = record.data.as_mut_ptr().add(TEXT_AT);
-                report.texts[0].copy_text(texts, TEXT_BYTES as u32);
-                report.texts[1].copy_text(texts.add(TEXT_BYTES), TEXT_BYTES as u32);
-            }
-        });
+    let rule = RuleSection { handle: report.handle, chain: report.chain.0 };
+    match source {
+        Source::Jump => emit::<_, 0>(source, Interest::Fresh, spot, |record| record.section = rule),
+        Source::Verdict => {
+            let interest = if report.dropping { Interest::Urgent } else { Interest::Fresh };
+            emit::<VerdictSection, DATA_WITH_TEXT>(source, interest, spot, |record| {
+                packet.describe(&mut record.event);
+                capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
+                record.section.rule = rule;
+                record.section.family = report.family.into();
+                report.texts[0].copy_text(&mut record.section.table);
+                report.texts[1].copy_text(&mut record.section.base_chain);
+            });
+        }
+        Source::InvalidPacket | Source::InvalidState => {
+            emit::<ObjectionSection, DATA_WITH_TEXT>(source, Interest::Fresh, spot, |record| {
+                packet.describe(&mut record.event);
+                capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
+                report.texts[0].copy_text(&mut record.section.format);
+                report.texts[1].copy_text(&mut record.section.argument);
+            });
+        }
+        _ => {
+            carry(&packet.parsed, spot, 0);
+            let bytes = (&packet.skb, &packet.parsed);
+            emit_packet(source, interest, spot, bytes, |event, (): &mut ()| packet.describe(event));
+        }
     }
 }

@@ -27,7 +27,7 @@ macro_rules! place {
 }
 
 #[kprobe]
-pub fn viptrace_rule(context: ProbeContext) -> u32 {
+pub(crate) fn viptrace_rule(context: ProbeContext) -> u32 {
     trace(&context);
     0
 }

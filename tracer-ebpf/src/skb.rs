@@ -14,7 +14,7 @@ const DST_NOREF: u64 = 1;
 const ETHERNET_HEADER: u16 = 14;
 
 /// The linear part of a packet. The stack has pulled every header that it acted on into it.
-pub struct Skb {
+pub(crate) struct Skb {
     pub address: Pointer,
     network: Pointer,
     available: u32,
@@ -35,7 +35,7 @@ impl Bytes for Skb {
 }
 
 /// A packet that is wanted, and where it is.
-pub struct Wanted {
+pub(crate) struct Wanted {
     pub skb: Skb,
     pub parsed: Parsed,
     pub spot: Spot,
@@ -43,7 +43,7 @@ pub struct Wanted {
 
 impl Wanted {
     #[inline(always)]
-    pub fn new(address: Pointer, dropping: bool) -> Self {
+    pub(crate) fn new(address: Pointer, dropping: bool) -> Self {
         let skb = Skb { address, network: Pointer::NULL, available: 0, in_pod: false };
         Self { skb, parsed: Parsed::default(), spot: Spot::new(address.0, dropping) }
     }
@@ -51,7 +51,7 @@ impl Wanted {
     /// Reads the packet, and says whether it is in scope and followed. Only drops are in scope
     /// inside a pod.
     #[inline(always)]
-    pub fn interest(&mut self) -> Interest {
+    pub(crate) fn interest(&mut self) -> Interest {
         let address = self.skb.address;
         if !is_ip(address.read(constant!(LAYOUT.skb_protocol))) {
             return Interest::None;
@@ -105,8 +105,9 @@ impl Wanted {
     fn last_link(&self) -> u32 {
         let Some(memory) = memory() else { return 0 };
         let carried = memory.carried(self.spot.buffer);
-        let same = carried.buffer == self.spot.buffer && carried.stamp == self.parsed.stamp;
-        if same { carried.out_ifindex } else { 0 }
+        let same =
+            carried.buffer.get() == self.spot.buffer && carried.stamp.get() == self.parsed.stamp;
+        if same { carried.out_ifindex.get() } else { 0 }
     }
 
     #[inline(always)]
@@ -117,7 +118,7 @@ impl Wanted {
 
     /// Adds what the buffer knows beyond its bytes.
     #[inline(never)]
-    pub fn describe(&self, event: &mut Event) {
+    pub(crate) fn describe(&self, event: &mut Event) {
         let address = self.skb.address;
         event.mark = address.read(constant!(LAYOUT.skb_mark));
         event.length_kib = (address.read::<u32>(constant!(LAYOUT.skb_len)) >> 10) as u16;

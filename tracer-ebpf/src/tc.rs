@@ -32,7 +32,7 @@ const VLAN_TAG_BYTES: u32 = 4;
 macro_rules! programs {
     ($($name:ident: $source:expr, $link_header:expr;)+) => {$(
         #[classifier]
-        pub fn $name(context: TcContext) -> i32 {
+        pub(crate) fn $name(context: TcContext) -> i32 {
             if !plainly_unwanted(&context, $source, $link_header) {
                 observe(&context, $source, $link_header as u32);
             }
@@ -96,13 +96,13 @@ fn plainly_unwanted(context: &TcContext, source: Source, link_header: usize) -> 
     let hinted = |address| Hints::get(&hints.addresses, Hints::address_index(address));
     if hinted(src)
         || hinted(dst)
-        || *memory.flow(src, dst, sport, dport) != Recency::NEVER
+        || memory.flow(src, dst, sport, dport).get() != Recency::NEVER.0
         || (proto == UDP && Hints::get(&hints.vxlan_ports, dport))
     {
         return false;
     }
     let low = buffer_low(context);
-    if memory.carried(low.into()).buffer as u32 == low {
+    if memory.carried(low.into()).buffer.get() as u32 == low {
         return false;
     }
     // A packet has an entry on its way in only at a bridge, and then it was carried there.
@@ -185,7 +185,7 @@ fn observe(context: &TcContext, source: Source, link_header: u32) {
     if interest == Interest::None {
         return;
     }
-    emit_packet(source, interest, &spot, (&frame, &parsed), |event| {
+    emit_packet(source, interest, &spot, (&frame, &parsed), |event, (): &mut ()| {
         event.mark = fields(context).mark;
         event.gso_size = fields(context).gso_size as u16;
         event.length_kib = (frame.available() >> 10) as u16;

@@ -1,0 +1,63 @@
+//! Integers in maps, which other processors and interrupting probes use at the same time.
+//!
+//! No `&mut` to such a value can be sound, and this target has atomics of 64 bits only. So each access is
+//! one instruction that the compiler can neither split, merge nor repeat, which is all that a relaxed
+//! atomic access is. A read followed by a write is two accesses, and its user has to tolerate a race.
+
+use core::{arch::asm, cell::UnsafeCell};
+
+#[repr(transparent)]
+pub(crate) struct Shared<T>(UnsafeCell<T>);
+
+// SAFETY: the value is only ever reached through the single instructions below.
+unsafe impl<T> Sync for Shared<T> {}
+
+impl<T> Shared<T> {
+    #[inline(always)]
+    pub(crate) const fn new(value: T) -> Self {
+        Self(UnsafeCell::new(value))
+    }
+}
+
+macro_rules! accessors {
+    ($($type:ident),+) => {$(
+        impl Shared<$type> {
+            #[inline(always)]
+            pub(crate) fn get(&self) -> $type {
+                let value: u64;
+                // SAFETY: the pointer comes from a reference, so it is aligned and valid for this size.
+                unsafe {
+                    asm!(
+                        concat!("{value} = *(", stringify!($type), " *)({at} + 0)"),
+                        value = lateout(reg) value,
+                        at = in(reg) self.0.get(),
+                        options(nostack, readonly),
+                    );
+                }
+                value as $type
+            }
+
+            #[inline(always)]
+            pub(crate) fn set(&self, value: $type) {
+                // SAFETY: as above, and the cell allows writing through a shared reference.
+                unsafe {
+                    asm!(
+                        concat!("*(", stringify!($type), " *)({at} + 0) = {value}"),
+                        value = in(reg) u64::from(value),
+                        at = in(reg) self.0.get(),
+                        options(nostack),
+                    );
+                }
+            }
+        }
+    )+};
+}
+
+accessors!(u8, u32, u64);
+
+impl Shared<u64> {
+    #[inline(always)]
+    pub(crate) fn add(&self, amount: u64) {
+        self.set(self.get() + amount);
+    }
+}

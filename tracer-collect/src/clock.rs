@@ -6,7 +6,7 @@ use tracer_model::time::Time;
 
 /// The probes' monotonic clock, set once against the wall clock.
 #[derive(Clone, Copy)]
-pub struct Clock {
+pub(crate) struct Clock {
     offset: u64,
 }
 
@@ -18,16 +18,16 @@ fn monotonic() -> u64 {
 }
 
 impl Clock {
-    pub fn start() -> Self {
+    pub(crate) fn start() -> Self {
         let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Self { offset: (wall.as_nanos() as u64).wrapping_sub(monotonic()) }
     }
 
-    pub fn at(&self, monotonic: u64) -> Time {
+    pub(crate) fn at(&self, monotonic: u64) -> Time {
         Time(monotonic.wrapping_add(self.offset))
     }
 
-    pub fn now(&self) -> Time {
+    pub(crate) fn now(&self) -> Time {
         self.at(monotonic())
     }
 }

@@ -1,9 +1,29 @@
 //! The kernel and the node, as records.
 //!
+//! Each source has a folder: `links`, `drops`, `netfilter` and `ipvs`. A source implements `Collector`,
+//! and so owns its kprobes, the decoding of its events and the facts that those need. `probe` loads and
+//! attaches the programs, `collectors` takes each event past every source, and `live` runs the threads.
+//!
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
 #![cfg(target_os = "linux")]
 
 mod clock;
+mod collector;
+mod collectors;
+mod drops;
+mod event;
+mod ipvs;
+mod links;
 pub mod live;
-pub mod node;
-pub mod probe;
+mod names;
+mod netfilter;
+mod netlink;
+mod probe;
+mod settings;
+mod survey;
+mod throttle;
+
+pub use ipvs::virtual_services;
+pub use probe::Options;
+pub use settings::{host_name, kernel_release};
+pub use survey::{survey_node, try_probes};

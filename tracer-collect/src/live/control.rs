@@ -27,7 +27,7 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 /// A longer wait for the probes to come off is explained.
 const QUICK_DETACH: Duration = Duration::from_secs(2);
 
-pub struct Control {
+pub(super) struct Control {
     pub cluster: Cluster,
     runtime: Handle,
     attached: Attached,
@@ -48,7 +48,7 @@ async fn until_stalled(progressed: Arc<AtomicBool>) {
 }
 
 impl Control {
-    pub fn start(
+    pub(super) fn start(
         request: &Request,
         node: &str,
         clock: Clock,
@@ -110,7 +110,7 @@ impl Control {
     }
 
     /// Tells the probes what the targets that are names stand for.
-    pub fn resolve(&self) -> Result<()> {
+    pub(super) fn resolve(&self) -> Result<()> {
         if !self.has_names {
             return Ok(());
         }
@@ -128,7 +128,7 @@ impl Control {
     }
 
     /// Starts the clock on the trace's duration.
-    pub fn begin(&self, duration: Option<Duration>) {
+    pub(super) fn begin(&self, duration: Option<Duration>) {
         if let Some(duration) = duration {
             let stop = self.stop.clone();
             self.runtime.spawn(async move {
@@ -138,21 +138,21 @@ impl Control {
         }
     }
 
-    pub fn is_stopping(&self) -> bool {
+    pub(super) fn is_stopping(&self) -> bool {
         *self.stop.borrow()
     }
 
     /// Says that a record was taken, so that a slow reader is not mistaken for none.
-    pub fn note_progress(&self) {
+    pub(super) fn note_progress(&self) {
         self.progressed.store(true, Ordering::Relaxed);
     }
 
-    pub fn stop(&self) {
+    pub(super) fn stop(&self) {
         self.stop.send_if_modified(|stop| !std::mem::replace(stop, true));
     }
 
     /// When the probes stopped. Once it is set, no more events will come.
-    pub fn ended(&self) -> Arc<OnceLock<Time>> {
+    pub(super) fn ended(&self) -> Arc<OnceLock<Time>> {
         self.ended.clone()
     }
 }

@@ -33,8 +33,12 @@ use tracer_model::{
 
 use crate::{
     clock::Clock,
-    node::{self, Enricher, Rules, Watch},
+    collectors::{Collectors, KPROBES},
+    drops,
+    links::Watch,
+    netfilter::Rules,
     probe::{self, Loaded, Tracer},
+    settings,
 };
 
 /// Batches of events, and changes of the node, that can wait for the consumer.
@@ -73,7 +77,7 @@ pub fn trace(
     probe::require_privileges()?;
     let clock = Clock::start();
     let attached = Attached::default();
-    let node = node::host_name();
+    let node = settings::host_name();
     let (cluster_facts, from_cluster) = mpsc::channel::<(Time, Fact)>();
     let control =
         Control::start(request, &node, clock, attached.clone(), notify.clone(), move |fact| {
@@ -87,13 +91,13 @@ pub fn trace(
 
     let mut watch = Watch::open().context("cannot open a netlink socket")?;
     let mut facts = watch.survey().context("cannot read the node's links and routes")?;
-    facts.extend(node::global_settings());
+    facts.extend(settings::global_settings());
     check_interfaces(&request.filter, &watch)?;
-    let Loaded { mut tracer, reader, decoder } = Tracer::load(&request.filter, request.probes)?;
+    let Loaded { mut tracer, reader, abilities } =
+        Tracer::load(&request.filter, request.probes, KPROBES)?;
     let missing = tracer.follow(&watch.facts)?;
-    tracer.probes.missing.extend(missing);
-    let (probes, sees_rules, logger) =
-        (tracer.probes.clone(), tracer.sees_rules(), tracer.logger());
+    tracer.probes.missing.extend(missing.into_iter().chain(drops::why_hidden()));
+    let (probes, logger) = (tracer.probes.clone(), tracer.logger());
     *attached.lock() = Some(tracer);
     control.resolve()?;
     // After a signal during start-up, the probes stay off.
@@ -118,15 +122,15 @@ pub fn trace(
     let start = Start {
         time: clock.now(),
         node,
-        kernel: node::kernel_release(),
+        kernel: settings::kernel_release(),
         subject: request.filter.describe(),
         probes,
         ..Start::default()
     };
     control.begin(request.duration);
 
-    let enricher = Enricher::new(rules, cluster, sees_rules);
-    let merge = Merge::new(enricher, decoder, clock, [from_node, from_cluster], follows_names);
+    let collectors = Collectors::new(rules, cluster, abilities, request.probes.snaplen);
+    let merge = Merge::new(collectors, clock, [from_node, from_cluster], follows_names);
     merge.run(facts, start, &from_pump, |record| {
         control.note_progress();
         if consume(record)?.is_break() {

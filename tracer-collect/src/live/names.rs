@@ -5,13 +5,13 @@ use tracer_kube::{Cluster, Options, Update};
 use tracer_model::cluster::ClusterFact;
 
 use super::{Attached, Notify, Request};
-use crate::node::virtual_services;
+use crate::ipvs::virtual_services;
 
 const NO_SERVICE_NAMES: &str =
     "IPVS mode keeps no service names on the node. To see them, give --kubeconfig.";
 
 /// The sources run on the runtime that has been entered.
-pub fn start(
+pub(super) fn start(
     request: &Request,
     node: &str,
     attached: &Attached,

@@ -26,7 +26,7 @@ const MISSED_CHECK: Duration = Duration::from_secs(1);
 /// How long it waits for the events of probes that were running as the trace ended.
 const STRAGGLERS: Duration = Duration::from_millis(200);
 
-pub enum Message {
+pub(super) enum Message {
     Events(Batch),
     Lost(LostEvents),
     /// With the time up to which the ring buffer has been read, if it has been read to its end.
@@ -37,9 +37,9 @@ pub enum Message {
     Failed(anyhow::Error),
 }
 
-pub type Logger = aya_log::EbpfLogger<&'static dyn log::Log>;
+pub(super) type Logger = aya_log::EbpfLogger<&'static dyn log::Log>;
 
-pub fn run(
+pub(super) fn run(
     mut reader: Reader,
     logger: Option<Logger>,
     clock: Clock,

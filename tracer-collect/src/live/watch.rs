@@ -7,13 +7,13 @@ use tracer_kube::Cluster;
 use tracer_model::{facts::changes_layout, record::Fact, time::Time};
 
 use super::{Attached, Notify};
-use crate::{clock::Clock, node::Watch};
+use crate::{clock::Clock, links::Watch};
 
 /// How long it waits for a change: while a link is waiting to be attached to, and otherwise.
 const SHORT_WAIT: Duration = Duration::from_millis(50);
 const LONG_WAIT: Duration = Duration::from_secs(1);
 
-pub struct Watcher {
+pub(super) struct Watcher {
     pub watch: Watch,
     pub attached: Attached,
     pub clock: Clock,
@@ -23,7 +23,7 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub fn run(mut self) {
+    pub(super) fn run(mut self) {
         if let Err(error) = self.follow() {
             (self.notify)(format!("New pods and routes are no longer followed: {error:#}"));
         }

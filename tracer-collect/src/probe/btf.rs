@@ -27,7 +27,7 @@ const TYPE_TAG: u32 = 18;
 const ENUM64: u32 = 19;
 
 /// The types of the kernel, or of a module on top of them.
-pub struct Btf<'a> {
+pub(super) struct Btf<'a> {
     base: Option<&'a Btf<'a>>,
     bytes: Vec<u8>,
     strings: std::ops::Range<usize>,
@@ -38,14 +38,14 @@ pub struct Btf<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Type<'a> {
+pub(super) struct Type<'a> {
     btf: &'a Btf<'a>,
     at: usize,
 }
 
 /// A member of a struct.
 #[derive(Clone, Copy)]
-pub struct Field<'a> {
+pub(super) struct Field<'a> {
     pub bit_offset: u32,
     /// 0 unless it is a bit field.
     pub bits: u32,
@@ -53,7 +53,7 @@ pub struct Field<'a> {
 }
 
 impl Field<'_> {
-    pub fn offset(&self) -> u32 {
+    pub(super) fn offset(&self) -> u32 {
         self.bit_offset / 8
     }
 }
@@ -67,12 +67,12 @@ fn shelf(kind: u32) -> Option<usize> {
 }
 
 impl<'a> Btf<'a> {
-    pub fn read(path: &Path, base: Option<&'a Btf<'a>>) -> io::Result<Self> {
+    pub(super) fn read(path: &Path, base: Option<&'a Btf<'a>>) -> io::Result<Self> {
         let malformed = || io::Error::new(io::ErrorKind::InvalidData, "it is not well-formed BTF");
         Self::index(fs::read(path)?, base).ok_or_else(malformed)
     }
 
-    pub fn index(bytes: Vec<u8>, base: Option<&'a Btf<'a>>) -> Option<Self> {
+    pub(super) fn index(bytes: Vec<u8>, base: Option<&'a Btf<'a>>) -> Option<Self> {
         let header = |at| word(&bytes, at).map(|value| value as usize);
         (word(&bytes, 0)? & 0xffff == MAGIC).then_some(())?;
         let mut at = header(4)? + header(8)?;
@@ -127,12 +127,12 @@ impl<'a> Btf<'a> {
         own.find(|found| self.is_named(found.word(0), name)).or_else(|| self.base?.find(kind, name))
     }
 
-    pub fn structure(&'a self, name: &str) -> Option<Type<'a>> {
+    pub(super) fn structure(&'a self, name: &str) -> Option<Type<'a>> {
         self.find(STRUCT, name)
     }
 
     /// The names and values of an enum.
-    pub fn enumeration(&'a self, name: &str) -> Option<Vec<(String, u32)>> {
+    pub(super) fn enumeration(&'a self, name: &str) -> Option<Vec<(String, u32)>> {
         let found = self.find(ENUM, name)?;
         let name = |offset| {
             let text = found.btf.text(offset).split(|&byte| byte == 0).next();
@@ -142,7 +142,7 @@ impl<'a> Btf<'a> {
     }
 
     /// The position of a function's parameter.
-    pub fn parameter(&'a self, function: &str, name: &str) -> Option<u32> {
+    pub(super) fn parameter(&'a self, function: &str, name: &str) -> Option<u32> {
         let function = self.find(FUNC, function)?;
         let prototype = function.btf.by_id(function.word(8))?;
         let position =
@@ -171,17 +171,17 @@ impl<'a> Type<'a> {
         chain.take(MAX_FOLLOWED).find(|it| !matches!(it.kind(), TYPEDEF..=RESTRICT | TYPE_TAG))
     }
 
-    pub fn size(self) -> u32 {
+    pub(super) fn size(self) -> u32 {
         self.word(8)
     }
 
     /// An array's element.
-    pub fn element(self) -> Option<Self> {
+    pub(super) fn element(self) -> Option<Self> {
         (self.kind() == ARRAY).then(|| self.btf.by_id(self.word(TYPE_HEADER))?.bare())?
     }
 
     /// A member, also of an anonymous struct or union within. The path may have dots.
-    pub fn field(self, path: &str) -> Option<Field<'a>> {
+    pub(super) fn field(self, path: &str) -> Option<Field<'a>> {
         let start = Field { bit_offset: 0, bits: 0, kind: self };
         path.split('.').try_fold(start, |outer, name| {
             let inner = outer.kind.member(name)?;

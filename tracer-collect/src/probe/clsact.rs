@@ -23,7 +23,7 @@ use netlink_packet_route::{
 };
 use tracer_model::{net::IfIndex, record::Link};
 
-use crate::node::Netlink;
+use crate::netlink::Netlink;
 
 const HANDLE_MAJOR: u16 = 0x7670;
 const ADDED_QDISC: u16 = 1 << 15;
@@ -34,7 +34,7 @@ const QDISC: TcHandle = TcHandle { major: 0xffff, minor: 0xfff1 };
 const SIDES: [TcHandle; 2] =
     [TcHandle { major: 0xffff, minor: 0xfff2 }, TcHandle { major: 0xffff, minor: 0xfff3 }];
 
-pub struct Clsact {
+pub(super) struct Clsact {
     netlink: Netlink,
     run: u16,
     _claim: UnixDatagram,
@@ -72,7 +72,7 @@ fn message(link: IfIndex, parent: TcHandle) -> TcMessage {
 }
 
 impl Clsact {
-    pub fn open() -> Result<Self> {
+    pub(super) fn open() -> Result<Self> {
         let mut numbers = (1..ADDED_QDISC).filter_map(|run| Some((run, claim(run)?)));
         let (run, _claim) = numbers.next().context("too many viptrace processes are running")?;
         let mut clsact = Self { netlink: Netlink::open()?, run, _claim, links: HashMap::new() };
@@ -107,7 +107,7 @@ impl Clsact {
         Ok(filters)
     }
 
-    pub fn attach(
+    pub(super) fn attach(
         &mut self,
         (program, name): (&SchedClassifier, &str),
         link: &Link,

@@ -23,7 +23,7 @@ type HintBytes = [u8; size_of::<Hints>()];
 /// A key, and how many of its bits count.
 type Condition = (Key, u32);
 
-pub fn flags(filter: &Filter) -> u16 {
+pub(super) fn flags(filter: &Filter) -> u16 {
     let switches = [
         (Settings::TARGET, !filter.targets.is_empty()),
         (Settings::SRC, !filter.src.is_empty()),
@@ -36,7 +36,7 @@ pub fn flags(filter: &Filter) -> u16 {
     switches.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag).sum()
 }
 
-pub struct Conditions {
+pub(crate) struct Conditions {
     trie: LpmTrie<MapData, KeyBytes, u8>,
     hints: Array<MapData, HintBytes>,
     written: HashSet<Condition>,
@@ -69,7 +69,7 @@ impl Conditions {
         })
     }
 
-    pub fn set_named(&mut self, selectors: Vec<Selector>) -> Result<()> {
+    pub(crate) fn set_named(&mut self, selectors: Vec<Selector>) -> Result<()> {
         self.named = selectors;
         self.write()
     }

@@ -10,7 +10,7 @@ const CAP_PERFMON: u32 = 38;
 const CAP_BPF: u32 = 39;
 
 /// Fails unless this process may load and attach the probes.
-pub fn require_privileges() -> Result<()> {
+pub(crate) fn require_privileges() -> Result<()> {
     let status = fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
     let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
     if let Some(held) = effective.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok()) {
@@ -30,7 +30,7 @@ pub fn require_privileges() -> Result<()> {
 const LOCKDOWN: &str = "kernel lockdown is set to confidentiality, which forbids eBPF to read kernel \
                         memory; boot with lockdown=integrity, or trace on another node";
 
-pub fn kprobe_support() -> Result<()> {
+pub(super) fn kprobe_support() -> Result<()> {
     ensure!(
         Path::new("/sys/bus/event_source/devices/kprobe").exists(),
         "this kernel has no kprobes"
@@ -39,7 +39,7 @@ pub fn kprobe_support() -> Result<()> {
 }
 
 /// Lifts the limits on open files and on locked memory, which before 5.11 maps count against.
-pub fn lift_limits() {
+pub(super) fn lift_limits() {
     let limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: the pointer is to a live `rlimit`. If this fails, creating the maps says why.
     unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit) };
@@ -61,7 +61,7 @@ fn system_error<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a io::Error> {
 }
 
 /// The cause in a few words. The verifier's log goes to the debug log only.
-pub fn brief(error: &(dyn Error + 'static)) -> String {
+pub(super) fn brief(error: &(dyn Error + 'static)) -> String {
     log::debug!("{error}");
     match system_error(error) {
         Some(system) if system.kind() == io::ErrorKind::NotFound => {
@@ -72,7 +72,7 @@ pub fn brief(error: &(dyn Error + 'static)) -> String {
     }
 }
 
-pub fn refused(what: &str, error: &(dyn Error + 'static)) -> anyhow::Error {
+pub(super) fn refused(what: &str, error: &(dyn Error + 'static)) -> anyhow::Error {
     let next = match system_error(error).and_then(io::Error::raw_os_error) {
         Some(libc::EPERM) => {
             "check that no seccomp profile, security module or user namespace forbids eBPF"

@@ -11,7 +11,7 @@ const BTF_DIRECTORY: &str = "/sys/kernel/btf";
 /// `NETDEV_ALIGN`, to which kernels without a `priv` member round the start of a driver's data.
 const DEVICE_ALIGNMENT: u32 = 32;
 
-pub struct Kernel {
+pub(crate) struct Kernel {
     pub layout: Layout,
     /// None if nftables is not described.
     pub rules: Option<RuleLayout>,
@@ -20,7 +20,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn read() -> Result<Self> {
+    pub(crate) fn read() -> Result<Self> {
         let path = Path::new(BTF_DIRECTORY).join("vmlinux");
         let vmlinux = Btf::read(&path, None).with_context(|| {
             format!(

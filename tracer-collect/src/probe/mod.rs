@@ -3,16 +3,14 @@
 mod btf;
 mod clsact;
 mod conditions;
-mod decode;
 mod errors;
+mod kprobe;
 mod layout;
 mod programs;
 mod ring;
-mod symbols;
-mod table;
 mod tc;
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path, thread};
+use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, path::Path, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
@@ -20,13 +18,12 @@ use aya::{
     maps::{Array, ProgramArray},
     programs::{KProbe, RawTracePoint},
 };
-pub use conditions::Conditions;
-pub use decode::{Decoded, Decoder, RuleHit};
+pub(crate) use conditions::Conditions;
 use errors::kprobe_support;
-pub use errors::require_privileges;
+pub(crate) use errors::require_privileges;
+pub(crate) use kprobe::Kprobe;
 use layout::Kernel;
-pub use ring::{Batch, Reader};
-pub use table::TC;
+pub(crate) use ring::{Batch, Reader};
 use tracer_common::{ABSENT, Settings};
 use tracer_model::{
     facts::Facts,
@@ -41,6 +38,9 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("object/x86_64.bpf.o");
 #[cfg(target_arch = "aarch64")]
 static OBJECT: &[u8] = aya::include_bytes_aligned!("object/aarch64.bpf.o");
 
+/// The names of the probes that every trace has.
+pub(crate) const TC: &str = "tc";
+pub(crate) const DROPS: &str = "kfree_skb";
 /// The program that the kprobes hand their packets to.
 const REPORTER: &str = "viptrace_report";
 
@@ -52,7 +52,7 @@ pub struct Options {
 }
 
 /// The attached probes. Dropping this detaches them.
-pub struct Tracer {
+pub(crate) struct Tracer {
     tc: tc::Attachments,
     pub conditions: Conditions,
     /// What is attached and what is not.
@@ -62,15 +62,23 @@ pub struct Tracer {
     ebpf: Ebpf,
 }
 
-pub struct Loaded {
+pub(crate) struct Loaded {
     pub tracer: Tracer,
     pub reader: Reader,
-    pub decoder: Decoder,
+    pub abilities: Abilities,
+}
+
+/// What the collectors need to know of the kernel and of the probes that it took.
+pub(crate) struct Abilities {
+    /// Empty on a kernel that names none.
+    pub drop_reasons: HashMap<u32, String>,
+    /// A probe sees each nftables rule that drops a packet.
+    pub sees_rules: bool,
 }
 
 impl Tracer {
     /// Loads the probes, and attaches all but the tc programs, which [`Self::follow`] attaches.
-    pub fn load(filter: &Filter, options: Options) -> Result<Loaded> {
+    pub(crate) fn load(filter: &Filter, options: Options, kprobes: &[&[Kprobe]]) -> Result<Loaded> {
         // Making a loader reads the kernel's BTF too.
         let (kernel, mut loader) = thread::scope(|scope| {
             let kernel = scope.spawn(Kernel::read);
@@ -108,49 +116,48 @@ impl Tracer {
         let mut tracer = Self {
             tc: tc::Attachments::default(),
             conditions,
-            probes: Probes { attached: vec![table::TC.to_owned()], missing: Vec::new() },
+            probes: Probes { attached: vec![TC.to_owned()], missing: Vec::new() },
             trace_switch: None,
             ebpf,
         };
         tracer.attach_drops(drops, &kernel)?;
-        let kprobes = tracer.prepare_kprobes();
-        for kprobe in table::KPROBES {
-            tracer.attach_kprobe(kprobe, &kprobes, &kernel, options);
+        let prepared = tracer.prepare_kprobes();
+        for kprobe in kprobes.iter().copied().flatten() {
+            tracer.attach_kprobe(kprobe, &prepared, &kernel, options);
         }
         if kernel.layout.skb_nfct == ABSENT {
             let hides = "conntrack state, and translation of the node's own connections";
             tracer.lacks("conntrack", "BTF does not describe conntrack entries", hides, false);
         }
         let reader = Reader::new(&mut tracer.ebpf)?;
-        Ok(Loaded { tracer, reader, decoder: Decoder::new(kernel.drop_reasons, options.snaplen) })
+        let abilities = Abilities {
+            drop_reasons: kernel.drop_reasons,
+            sees_rules: tracer.trace_switch.is_some(),
+        };
+        Ok(Loaded { tracer, reader, abilities })
     }
 
     /// What the probes write through aya-log, to be flushed now and then.
-    pub fn logger(&mut self) -> Option<aya_log::EbpfLogger<&'static dyn log::Log>> {
+    pub(crate) fn logger(&mut self) -> Option<aya_log::EbpfLogger<&'static dyn log::Log>> {
         log::log_enabled!(log::Level::Debug)
             .then(|| aya_log::EbpfLogger::init(&mut self.ebpf).ok())?
     }
 
-    /// Whether a probe sees each nftables rule that drops a packet.
-    pub fn sees_rules(&self) -> bool {
-        self.trace_switch.is_some()
-    }
-
     /// Brings the tc programs and the conditions in line with the node's links. Returns what could not
     /// be attached.
-    pub fn follow(&mut self, facts: &Facts) -> Result<Vec<MissingProbe>> {
+    pub(crate) fn follow(&mut self, facts: &Facts) -> Result<Vec<MissingProbe>> {
         self.conditions.follow(facts)?;
         self.tc.follow(&mut self.ebpf, facts)
     }
 
     /// Starts or stops the events, of all probes at once. There are none until this is called.
-    pub fn record(&mut self, on: bool) -> Result<()> {
+    pub(crate) fn record(&mut self, on: bool) -> Result<()> {
         let map = self.ebpf.map_mut("RECORDING").context("the probes have no map RECORDING")?;
         Ok(Array::try_from(map)?.set(0, u32::from(on), 0)?)
     }
 
     /// Quicker than dropping it: the kernel waits after each detachment, and two kinds can wait at once.
-    pub fn detach(self) {
+    pub(crate) fn detach(self) {
         let Self { tc, ebpf, .. } = self;
         thread::scope(|scope| {
             scope.spawn(|| drop(ebpf));
@@ -159,7 +166,7 @@ impl Tracer {
     }
 
     /// Whether a link is waiting for [`Self::follow`] to be called again.
-    pub fn has_waiting_links(&self) -> bool {
+    pub(crate) fn has_waiting_links(&self) -> bool {
         self.tc.has_waiting()
     }
 
@@ -171,12 +178,11 @@ impl Tracer {
     fn attach_drops(&mut self, name: &str, kernel: &Kernel) -> Result<()> {
         let program = programs::find(&mut self.ebpf, name)?;
         programs::load(program)
-            .and_then(|()| <&mut RawTracePoint>::try_from(program)?.attach(table::DROPS))
+            .and_then(|()| <&mut RawTracePoint>::try_from(program)?.attach(DROPS))
             .map_err(|error| errors::refused("the drop probe", &error))?;
-        self.probes.attached.push(table::DROPS.to_owned());
+        self.probes.attached.push(DROPS.to_owned());
         if kernel.drop_reasons.is_empty() {
-            let hides =
-                "the kernel's reason for a drop (it is inferred from the function that dropped it)";
+            let hides = "the kernel's reason for a drop";
             self.lacks("drop reasons", "this kernel names none", hides, false);
         }
         Ok(())
@@ -194,12 +200,12 @@ impl Tracer {
 
     fn attach_kprobe(
         &mut self,
-        kprobe: &table::Kprobe,
+        kprobe: &Kprobe,
         prepared: &Result<()>,
         kernel: &Kernel,
         options: Options,
     ) {
-        let names_rules = kprobe.function == table::RULES;
+        let names_rules = kprobe.names_rules;
         let unused = is_unloaded(kprobe.module);
         let mut attach = || {
             ensure!(!(names_rules && options.no_rules), "--no-rules");

@@ -20,27 +20,27 @@ const BATCH_BYTES: usize = 128 << 10;
 
 /// Events as the probes wrote them, copied out so that the ring buffer has room again.
 #[derive(Default)]
-pub struct Batch {
+pub(crate) struct Batch {
     bytes: Bytes,
     events: Vec<Range<usize>>,
 }
 
 impl Batch {
-    pub fn events(&self) -> impl Iterator<Item = Bytes> {
+    pub(crate) fn events(&self) -> impl Iterator<Item = Bytes> {
         self.events.iter().map(|range| self.bytes.slice(range.clone()))
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.events.is_empty()
     }
 
     /// Whether the ring buffer may have more.
-    pub fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.bytes.len() >= BATCH_BYTES
     }
 }
 
-pub struct Reader {
+pub(crate) struct Reader {
     ring: RingBuf<MapData>,
     counters: PerCpuArray<MapData, [u8; size_of::<Counters>()]>,
     /// The tracepoint and kprobe programs, which the kernel skips while another runs on the same CPU.
@@ -62,7 +62,7 @@ impl Reader {
         Ok(Self { ring, counters, programs, reported: [0; 3], offered: 0, delivered: 0 })
     }
 
-    pub fn read(&mut self) -> Batch {
+    pub(crate) fn read(&mut self) -> Batch {
         let (mut bytes, mut events) = (Vec::new(), Vec::new());
         while bytes.len() < BATCH_BYTES
             && let Some(event) = self.ring.next()
@@ -78,12 +78,12 @@ impl Reader {
     }
 
     /// Whether every event that [`Self::losses`] last found offered has been read or counted as lost.
-    pub fn is_balanced(&self) -> bool {
+    pub(crate) fn is_balanced(&self) -> bool {
         self.offered == self.delivered + self.reported[0]
     }
 
     /// What has been lost since the last call. Asking after missed probes takes a system call for each.
-    pub fn losses(&mut self, with_missed: bool) -> Result<Vec<(LossCause, u64)>> {
+    pub(crate) fn losses(&mut self, with_missed: bool) -> Result<Vec<(LossCause, u64)>> {
         let cpus = self.counters.get(&0, 0).context("cannot read the probes' counters")?;
         let cpus: Vec<Counters> = cpus.iter().map(|&bytes| transmute!(bytes)).collect();
         let total = |part: fn(&Counters) -> u64| cpus.iter().map(part).sum::<u64>();

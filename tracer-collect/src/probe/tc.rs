@@ -28,7 +28,7 @@ use super::{clsact::Clsact, errors, programs};
 const CNI_HEAD_START: Duration = Duration::from_millis(300);
 
 /// The programs for ingress and egress, by what a link's packets start with.
-pub const ON_ETHERNET: [&str; 2] = ["viptrace_in", "viptrace_out"];
+pub(super) const ON_ETHERNET: [&str; 2] = ["viptrace_in", "viptrace_out"];
 const ON_BARE_IP: [&str; 2] = ["viptrace_ip_in", "viptrace_ip_out"];
 
 enum State {
@@ -39,7 +39,7 @@ enum State {
 }
 
 #[derive(Default)]
-pub struct Attachments {
+pub(super) struct Attachments {
     links: HashMap<IfIndex, State>,
     /// Set once TCX has been refused.
     clsact: Option<Clsact>,
@@ -47,11 +47,11 @@ pub struct Attachments {
 }
 
 impl Attachments {
-    pub fn has_waiting(&self) -> bool {
+    pub(super) fn has_waiting(&self) -> bool {
         self.links.values().any(|state| matches!(state, State::Waiting(_)))
     }
 
-    pub fn follow(&mut self, ebpf: &mut Ebpf, facts: &Facts) -> Result<Vec<MissingProbe>> {
+    pub(super) fn follow(&mut self, ebpf: &mut Ebpf, facts: &Facts) -> Result<Vec<MissingProbe>> {
         self.links.retain(|&index, _| facts.link(index).is_some());
         let mut missing = Vec::new();
         for link in facts.links() {

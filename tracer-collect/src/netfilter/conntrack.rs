@@ -10,7 +10,7 @@ use tracer_model::net::Tuple;
 
 /// How many entries have this reply tuple but for its destination port, which is the port that SNAT
 /// chooses.
-pub fn ports_taken(reply: Tuple) -> Option<u32> {
+pub(super) fn ports_taken(reply: Tuple) -> Option<u32> {
     let table = BufReader::new(File::open("/proc/thread-self/net/nf_conntrack").ok()?);
     Some(table.lines().map_while(Result::ok).filter(|line| shares(line, reply)).count() as u32)
 }

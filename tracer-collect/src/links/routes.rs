@@ -15,7 +15,7 @@ use tracer_model::{
     record::{PolicyAction, PolicyRule, Route, RouteKind, RouteTable},
 };
 
-use super::links::attribute;
+use super::messages::attribute;
 
 /// Holds a route for each of the node's own addresses, which are known as addresses.
 const LOCAL_TABLE: u32 = 255;
@@ -44,7 +44,7 @@ fn gateway(all: &[RouteAttribute]) -> Option<IpAddr> {
     })
 }
 
-pub fn route(message: &RouteMessage) -> Option<Route> {
+pub(super) fn route(message: &RouteMessage) -> Option<Route> {
     let (header, all) = (&message.header, &message.attributes);
     let table =
         attribute!(all, RouteAttribute::Table(table) => *table).unwrap_or(header.table.into());
@@ -81,7 +81,7 @@ pub fn route(message: &RouteMessage) -> Option<Route> {
     })
 }
 
-pub fn policy_rule(message: &RuleMessage) -> Option<PolicyRule> {
+pub(super) fn policy_rule(message: &RuleMessage) -> Option<PolicyRule> {
     let (header, all) = (&message.header, &message.attributes);
     let net = |address: Option<IpAddr>, length| IpNet::new(address?, length).ok();
     let table =

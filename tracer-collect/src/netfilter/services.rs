@@ -8,7 +8,7 @@ use tracer_model::cluster::{
 use tracer_rules::ServiceFrontend;
 
 /// Gathers the addresses and ports that the rules list one by one.
-pub fn services(frontends: Vec<ServiceFrontend>) -> Vec<Service> {
+pub(super) fn services(frontends: Vec<ServiceFrontend>) -> Vec<Service> {
     let mut services = BTreeMap::new();
     for frontend in frontends {
         let name = ObjectName::new(&frontend.namespace, &frontend.name);

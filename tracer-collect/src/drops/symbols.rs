@@ -5,8 +5,38 @@ use std::{
     io::{BufRead, BufReader},
 };
 
+use tracer_model::record::MissingProbe;
+
+use crate::settings;
+
+/// Says why, if the kernel hides its addresses from this process. It hides either all or none.
+pub(crate) fn why_hidden() -> Option<MissingProbe> {
+    let reason = match File::open("/proc/kallsyms") {
+        Ok(file) => {
+            let mut lines = BufReader::new(file).lines().map_while(Result::ok);
+            let function = lines.find(|line| line.split(' ').nth(1) == Some("T"))?;
+            if !Symbols::parse(function.as_bytes()).functions.is_empty() {
+                return None;
+            }
+            match settings::read("kernel.kptr_restrict").as_deref() {
+                Some("2") => "kernel.kptr_restrict is 2".to_owned(),
+                _ => "viptrace lacks CAP_SYSLOG".to_owned(),
+            }
+        }
+        Err(error) => format!("/proc/kallsyms cannot be read: {error}"),
+    };
+    let hides = "which kernel function dropped a packet".to_owned();
+    Some(MissingProbe {
+        probe: "kernel addresses".to_owned(),
+        reason,
+        hides,
+        unused: false,
+        site: None,
+    })
+}
+
 #[derive(Default)]
-pub struct Symbols {
+pub(super) struct Symbols {
     /// Each function's address, and where its name starts and how long it is.
     functions: Vec<(u64, u32, u16)>,
     names: String,
@@ -14,7 +44,7 @@ pub struct Symbols {
 
 impl Symbols {
     /// Empty if the kernel hides its addresses.
-    pub fn read() -> Self {
+    pub(super) fn read() -> Self {
         File::open("/proc/kallsyms")
             .map(|file| Self::parse(BufReader::new(file)))
             .unwrap_or_default()
@@ -42,7 +72,7 @@ impl Symbols {
     }
 
     /// The function that an address is in.
-    pub fn name(&self, address: u64) -> Option<&str> {
+    pub(super) fn name(&self, address: u64) -> Option<&str> {
         let after = self.functions.partition_point(|&(start, ..)| start <= address);
         let &(_, at, length) = self.functions.get(after.checked_sub(1)?)?;
         self.names.get(at as usize..at as usize + usize::from(length))

@@ -4,6 +4,8 @@ use std::fs;
 
 use tracer_model::{facts::link_setting, record::Fact};
 
+pub(crate) const CONNTRACK_COUNT: &str = "net.netfilter.nf_conntrack_count";
+
 const GLOBAL: &[&str] = &[
     "net.bridge.bridge-nf-call-iptables",
     "net.bridge.bridge-nf-call-ip6tables",
@@ -13,7 +15,7 @@ const GLOBAL: &[&str] = &[
     "net.ipv4.conf.all.route_localnet",
     "net.ipv4.vs.conntrack",
     "net.netfilter.nf_conntrack_max",
-    "net.netfilter.nf_conntrack_count",
+    CONNTRACK_COUNT,
     "net.netfilter.nf_conntrack_tcp_be_liberal",
     "net.netfilter.nf_conntrack_tcp_timeout_established",
     "net.netfilter.nf_conntrack_udp_timeout_stream",
@@ -23,7 +25,7 @@ const GLOBAL: &[&str] = &[
     "net.core.somaxconn",
 ];
 
-fn read(name: &str) -> Option<String> {
+pub(crate) fn read(name: &str) -> Option<String> {
     let swap = |letter| match letter {
         '.' => '/',
         '/' => '.',
@@ -38,11 +40,11 @@ fn setting(name: String) -> Option<Fact> {
 }
 
 /// Those that exist.
-pub fn global_settings() -> impl Iterator<Item = Fact> {
+pub(crate) fn global_settings() -> impl Iterator<Item = Fact> {
     GLOBAL.iter().filter_map(|&name| setting(name.to_owned()))
 }
 
-pub fn link_settings(link: &str) -> impl Iterator<Item = Fact> + use<> {
+pub(crate) fn link_settings(link: &str) -> impl Iterator<Item = Fact> + use<> {
     ["forwarding", "rp_filter"]
         .map(|name| link_setting(false, link, name))
         .into_iter()

@@ -27,7 +27,7 @@ macro_rules! attribute {
 }
 pub(super) use attribute;
 
-pub fn link(message: &LinkMessage) -> Option<Link> {
+pub(super) fn link(message: &LinkMessage) -> Option<Link> {
     let all = &message.attributes;
     let info = attribute!(all, LinkAttribute::LinkInfo(info) => &info[..]).unwrap_or_default();
     let port = attribute!(info, LinkInfo::PortData(InfoPortData::BridgePort(port)) => port);
@@ -76,7 +76,7 @@ fn kind(message: &LinkMessage, info: &[LinkInfo]) -> LinkKind {
     }
 }
 
-pub fn address(message: &AddressMessage) -> Option<Address> {
+pub(super) fn address(message: &AddressMessage) -> Option<Address> {
     // On a point-to-point link, `Address` is the other end's.
     let own = attribute!(message.attributes, AddressAttribute::Local(own) => *own)
         .or(attribute!(message.attributes, AddressAttribute::Address(own) => *own))?;
@@ -87,7 +87,7 @@ pub fn address(message: &AddressMessage) -> Option<Address> {
 }
 
 /// A neighbour, or a VXLAN device's forwarding entry.
-pub fn neighbour(message: &NeighbourMessage, gone: bool) -> Option<Fact> {
+pub(super) fn neighbour(message: &NeighbourMessage, gone: bool) -> Option<Fact> {
     let link = IfIndex::new(message.header.ifindex)?;
     let address = match attribute!(message.attributes, NeighbourAttribute::Destination(to) => to)? {
         NeighbourAddress::Inet(address) => IpAddr::from(*address),

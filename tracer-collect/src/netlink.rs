@@ -3,7 +3,8 @@
 use std::io;
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage,
+    NetlinkPayload,
 };
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
@@ -12,33 +13,39 @@ use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 const DATAGRAM_BYTES: usize = 256 << 10;
 const HEADER_BYTES: usize = 16;
 
-pub struct Netlink {
+pub(crate) struct Netlink {
     socket: Socket,
     buffer: Vec<u8>,
+    was_interrupted: bool,
 }
 
 impl Netlink {
-    pub fn open() -> io::Result<Self> {
+    pub(crate) fn open() -> io::Result<Self> {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket.bind_auto()?;
-        Ok(Self { socket, buffer: Vec::with_capacity(DATAGRAM_BYTES) })
+        Ok(Self { socket, buffer: Vec::with_capacity(DATAGRAM_BYTES), was_interrupted: false })
     }
 
-    pub(super) fn socket(&self) -> &Socket {
+    pub(crate) fn socket(&self) -> &Socket {
         &self.socket
     }
 
-    pub fn dump(&mut self, request: Message) -> io::Result<Vec<Message>> {
+    /// Whether a change came while the last dump was read, which may then lack entries.
+    pub(crate) fn was_interrupted(&self) -> bool {
+        self.was_interrupted
+    }
+
+    pub(crate) fn dump(&mut self, request: Message) -> io::Result<Vec<Message>> {
         let mut replies = Vec::new();
         self.ask(request, NLM_F_DUMP, |reply| replies.push(reply))?;
         Ok(replies)
     }
 
-    pub fn change(&mut self, request: Message, flags: u16) -> io::Result<()> {
+    pub(crate) fn change(&mut self, request: Message, flags: u16) -> io::Result<()> {
         self.ask(request, NLM_F_ACK | flags, |_| ())
     }
 
-    pub(super) fn ask(
+    pub(crate) fn ask(
         &mut self,
         request: Message,
         flags: u16,
@@ -49,13 +56,14 @@ impl Netlink {
         message.finalize();
         let mut bytes = vec![0; message.buffer_len()];
         message.serialize(&mut bytes);
+        self.was_interrupted = false;
         self.socket.send(&bytes, 0)?;
         while !self.receive(0, &mut reply)? {}
         Ok(())
     }
 
     /// Reads one datagram, and says whether it ends a reply.
-    pub(super) fn receive(
+    pub(crate) fn receive(
         &mut self,
         flags: i32,
         mut each: impl FnMut(Message),
@@ -68,7 +76,10 @@ impl Netlink {
         let mut rest = &self.buffer[..];
         while let Some(&length) = rest.first_chunk() {
             let length = (u32::from_ne_bytes(length) as usize).max(HEADER_BYTES);
-            match NetlinkMessage::<Message>::deserialize(rest).map(|message| message.payload) {
+            let message = NetlinkMessage::<Message>::deserialize(rest);
+            self.was_interrupted |=
+                matches!(&message, Ok(it) if it.header.flags & NLM_F_DUMP_INTR != 0);
+            match message.map(|message| message.payload) {
                 Ok(NetlinkPayload::InnerMessage(message)) => each(message),
                 Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
                     return Err(error.to_io());

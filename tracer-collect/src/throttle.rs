@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-pub struct Throttle {
+pub(crate) struct Throttle {
     pause: Duration,
     /// The pause is at least this many times as long as the work took.
     factor: u32,
@@ -10,12 +10,12 @@ pub struct Throttle {
 }
 
 impl Throttle {
-    pub const fn new(pause_millis: u64, factor: u32) -> Self {
+    pub(crate) const fn new(pause_millis: u64, factor: u32) -> Self {
         Self { pause: Duration::from_millis(pause_millis), factor, not_before: None }
     }
 
     /// Does the work, unless it was done too recently.
-    pub fn run<T>(&mut self, work: impl FnOnce() -> T) -> Option<T> {
+    pub(crate) fn run<T>(&mut self, work: impl FnOnce() -> T) -> Option<T> {
         let start = Instant::now();
         if self.not_before.is_some_and(|time| start < time) {
             return None;

@@ -11,10 +11,10 @@ use tracer_model::{
     record::{Entry, EntryState, LinkKind, Observation, Point, Tracking},
     rule::{Explanation, Family, NatExplanation},
 };
-use tracer_rules::{CtState, Hook, Packet, Rulebook};
+use tracer_rules::{CtState, Dropper, Hook, Packet, Rulebook};
 
-use super::{services::services, throttle::Throttle};
-use crate::probe::RuleHit;
+use super::{decode::RuleHit, services::services};
+use crate::throttle::Throttle;
 
 const MAX_CACHED: usize = 4096;
 
@@ -22,7 +22,7 @@ const MAX_CACHED: usize = 4096;
 type NatQuestion = (Tuple, Tuple, [Option<IfIndex>; 2]);
 
 /// The ruleset, first read on a thread of its own so that a large one does not delay the start.
-pub struct Rules {
+pub(crate) struct Rules {
     reading: Option<thread::JoinHandle<Option<Rulebook>>>,
     book: Option<Rulebook>,
     cluster: Cluster,
@@ -34,7 +34,7 @@ pub struct Rules {
 impl Rules {
     /// The services that the rules name are offered to `cluster`, now and after each change.
     /// `are_awaited` is whether a target's name may be waiting for them.
-    pub fn start(
+    pub(crate) fn start(
         cluster: Cluster,
         are_awaited: bool,
         notify: impl Fn(String) + Send + 'static,
@@ -99,17 +99,16 @@ impl Rules {
         )
     }
 
-    /// `by_nftables` is whether nftables did it, if that is known.
     pub(super) fn dropped(
         &mut self,
         observation: &Observation,
         facts: &Facts,
-        by_nftables: Option<bool>,
+        dropper: Dropper,
     ) -> Option<Explanation> {
         self.book.as_mut()?.explain_drop(
             &describe(observation, facts),
             hooks(observation, facts),
-            by_nftables,
+            dropper,
         )
     }
 

@@ -1,0 +1,164 @@
+//! The list of sources, and the way of one event past all of them.
+
+use std::{
+    collections::BTreeMap,
+    hash::{BuildHasher, RandomState},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use rustc_hash::{FxBuildHasher, FxHashSet};
+use tracer_common::Source;
+use tracer_kube::Cluster;
+use tracer_model::{
+    record::{End, Observation, Point, Record},
+    time::Time,
+};
+use zerocopy::TryFromBytes;
+
+use crate::{
+    clock::Clock,
+    collector::{Collector, Decoded, Stream},
+    drops::Drops,
+    event::RawEvent,
+    ipvs::{self, Ipvs},
+    links::{self, Links},
+    names::Names,
+    netfilter::{self, Netfilter, Rules},
+    probe::{self, Abilities, Kprobe},
+};
+
+pub(crate) const KPROBES: &[&[Kprobe]] = &[netfilter::KPROBES, links::KPROBES, ipvs::KPROBES];
+
+/// Beyond this many, the tuples seen are forgotten, and each is looked up once more.
+const MAX_SEEN: usize = 16_384;
+/// A packet that only crosses a link has the sources refreshed no more often than this.
+const ROUTINE_REFRESH: Duration = Duration::from_millis(20);
+
+pub(crate) struct Collectors {
+    all: Vec<Box<dyn Collector>>,
+    pub stream: Stream,
+    /// Hashes of the tuples and entries that the sources have been told of.
+    seen: FxHashSet<u64>,
+    refreshed: Time,
+    snaplen: usize,
+    secret: RandomState,
+    /// The events of each source, and the drops that a full conntrack table came before.
+    counts: [u64; Source::COUNT],
+    table_full: u64,
+}
+
+impl Collectors {
+    pub(crate) fn new(rules: Rules, cluster: Cluster, abilities: Abilities, snaplen: u16) -> Self {
+        Self {
+            all: vec![
+                Box::new(Links::new()),
+                Box::new(Netfilter::new(rules, &abilities)),
+                Box::new(Drops::new(abilities.drop_reasons)),
+                Box::new(Names::new(cluster)),
+                Box::new(Ipvs::new()),
+            ],
+            stream: Stream::default(),
+            seen: FxHashSet::default(),
+            refreshed: Time::default(),
+            snaplen: snaplen.into(),
+            secret: RandomState::new(),
+            counts: [0; Source::COUNT],
+            table_full: 0,
+        }
+    }
+
+    pub(crate) fn read(&mut self, bytes: Bytes, clock: &Clock) -> Option<RawEvent> {
+        let event = RawEvent::read(bytes, clock, &self.secret)?;
+        self.counts[event.source as usize] += 1;
+        Some(event)
+    }
+
+    pub(crate) fn event(&mut self, event: &RawEvent) {
+        let is_routine = matches!(event.source, Source::Ingress | Source::Egress | Source::Jump);
+        if !is_routine || event.time.since(self.refreshed) >= ROUTINE_REFRESH {
+            self.refresh(event.time);
+        }
+        let point = match self.all.iter_mut().find_map(|it| it.decode(event, &self.stream.facts)) {
+            Some(Decoded::Packet(point)) => point,
+            Some(Decoded::Record(record)) => return self.stream.records.push(*record),
+            Some(Decoded::Nothing) | None => return,
+        };
+        let Some(mut observation) = event.observation(point) else { return };
+        // A probe cannot afford to find where the headers end, and takes a little more.
+        if !observation.headers.is_dns() {
+            observation.bytes.truncate(self.snaplen.max(observation.headers.end.into()));
+        }
+        // At a rule, NAT has yet to finish with the packet's entry.
+        if !matches!(observation.context.point, Point::Rule(_)) && self.is_new_flow(&observation) {
+            for collector in &mut self.all {
+                collector.new_flow(&mut observation, &mut self.stream);
+            }
+        }
+        if let Point::Drop(dropped) = &observation.context.point {
+            self.table_full += u64::from(dropped.table_full);
+            if !dropped.in_pod && !dropped.is_misaddressed() {
+                for collector in &mut self.all {
+                    collector.explain_drop(&mut observation, &mut self.stream);
+                }
+            }
+        }
+        self.stream.records.push(Record::Observation(observation));
+    }
+
+    pub(crate) fn refresh(&mut self, time: Time) {
+        self.refreshed = time;
+        let mut has_changed = false;
+        for collector in &mut self.all {
+            has_changed |= collector.refresh(time, &mut self.stream);
+        }
+        if has_changed {
+            self.seen.clear();
+            self.all.iter_mut().for_each(|collector| collector.flows_may_have_changed());
+        }
+    }
+
+    pub(crate) fn tick(&mut self, time: Time) {
+        for collector in &mut self.all {
+            collector.tick(time, &mut self.stream);
+        }
+        self.stream.records.push(Record::Tick(time));
+    }
+
+    pub(crate) fn end(&mut self, time: Time, offered: u64) {
+        let mut probes = BTreeMap::from([(netfilter::TABLE_FULL.to_owned(), self.table_full)]);
+        for (index, count) in self.counts.iter().enumerate() {
+            if let Ok(source) = Source::try_read_from_bytes(&[index as u8]) {
+                *probes.entry(probe_of(source).to_owned()).or_default() += count;
+            }
+        }
+        probes.retain(|_, count| *count > 0);
+        let delivered = self.counts.iter().sum();
+        self.stream.records.push(Record::End(End {
+            time,
+            offered,
+            probes,
+            delivered,
+            ..End::default()
+        }));
+    }
+
+    fn is_new_flow(&mut self, observation: &Observation) -> bool {
+        if self.seen.len() >= MAX_SEEN {
+            self.seen.clear();
+        }
+        self.seen.insert(match observation.flow_entry() {
+            Some(entry) => FxBuildHasher.hash_one((entry.original, entry.reply)),
+            None => FxBuildHasher.hash_one(observation.headers.flow()),
+        })
+    }
+}
+
+/// The name of the probe that a source's events come from.
+fn probe_of(source: Source) -> &'static str {
+    match KPROBES.iter().copied().flatten().find(|kprobe| kprobe.sources.contains(&source)) {
+        Some(kprobe) => kprobe.function,
+        None if source == Source::Drop => probe::DROPS,
+        None => probe::TC,
+    }
+}

@@ -1,0 +1,105 @@
+//! The part of a probe's event that is the same for every source.
+
+use std::hash::{BuildHasher, RandomState};
+
+use bytes::Bytes;
+use tracer_common::{Event, Source, Text};
+use tracer_model::{
+    net::{IfIndex, Mac, Proto, Tuple},
+    record::{BufferId, Context, Entry, EntryState, Macs, Observation, Point, Tracking},
+    time::Time,
+};
+use zerocopy::{FromBytes, TryFromBytes};
+
+use crate::clock::Clock;
+
+// From the kernel's user API.
+const IP_CT_IS_REPLY: u8 = 3;
+const IPS_CONFIRMED: u32 = 1 << 3;
+
+pub(crate) struct RawEvent {
+    pub header: Event,
+    pub source: Source,
+    pub time: Time,
+    buffer: BufferId,
+    /// The section, and then the packet.
+    rest: Bytes,
+}
+
+impl RawEvent {
+    /// `secret` keys the hash that keeps kernel addresses out of the records.
+    pub(crate) fn read(mut bytes: Bytes, clock: &Clock, secret: &RandomState) -> Option<Self> {
+        let (header, _) = Event::read_from_prefix(&bytes).ok()?;
+        bytes::Buf::advance(&mut bytes, size_of::<Event>());
+        Some(Self {
+            header,
+            source: Source::try_read_from_bytes(&[header.source]).ok()?,
+            time: clock.at(header.time),
+            buffer: BufferId(secret.hash_one(header.buffer)),
+            rest: bytes,
+        })
+    }
+
+    pub(crate) fn section<S: FromBytes>(&self) -> Option<S> {
+        S::read_from_bytes(self.rest.get(..self.header.section_bytes as usize)?).ok()
+    }
+
+    /// The packet, as seen at this point.
+    pub(crate) fn observation(&self, point: Point) -> Option<Observation> {
+        let start = self.header.section_bytes as usize;
+        let range = start..start + usize::from(self.header.captured);
+        self.rest.get(range.clone())?;
+        Observation::new(self.context(point), self.rest.slice(range))
+    }
+
+    fn context(&self, point: Point) -> Context {
+        let event = &self.header;
+        let has = |flag| event.flags & flag != 0;
+        let entry = || Entry {
+            state: match event.ct_info % IP_CT_IS_REPLY {
+                0 => EntryState::Established,
+                1 => EntryState::Related,
+                _ => EntryState::New,
+            },
+            is_reply: event.ct_info >= IP_CT_IS_REPLY,
+            confirmed: event.ct_status & IPS_CONFIRMED != 0,
+            original: tuple(event.ct_original),
+            reply: tuple(event.ct_reply),
+        };
+        let [dst, src]: [[u8; 6]; 2] = zerocopy::transmute!(event.macs);
+        Context {
+            time: self.time,
+            point,
+            buffer: self.buffer,
+            link: IfIndex::new(event.ifindex),
+            in_link: IfIndex::new(event.in_ifindex),
+            route_link: IfIndex::new(event.route_ifindex),
+            mark: event.mark,
+            macs: has(Event::HAS_MACS).then_some(Macs { dst: Mac(dst), src: Mac(src) }),
+            gso_size: event.gso_size,
+            length_kib: event.length_kib,
+            inner_at: (event.inner_at != 0).then_some(event.inner_at),
+            tracking: match (has(Event::HAS_ENTRY), has(Event::UNTRACKED)) {
+                (true, _) => Tracking::Entry(entry()),
+                (_, true) => Tracking::Untracked,
+                _ => Tracking::None,
+            },
+            nat: None,
+        }
+    }
+}
+
+pub(crate) fn tuple(raw: tracer_common::Tuple) -> Tuple {
+    Tuple {
+        proto: Proto(raw.proto as u8),
+        src: raw.src.into(),
+        sport: u16::from_be(raw.sport),
+        dst: raw.dst.into(),
+        dport: u16::from_be(raw.dport),
+    }
+}
+
+pub(crate) fn text(text: &Text) -> String {
+    let bytes = text.split(|&byte| byte == 0).next().unwrap_or_default();
+    String::from_utf8_lossy(bytes).into_owned()
+}

@@ -1,0 +1,106 @@
+//! The node's links, routes, neighbours and sysctls, and the packets that cross its links.
+
+mod messages;
+mod routes;
+mod watch;
+
+use std::time::Duration;
+
+use tracer_common::Source;
+use tracer_model::{
+    facts::{Facts, link_setting},
+    record::{Fact, Observation, Point},
+    time::Time,
+};
+pub(crate) use watch::Watch;
+
+use crate::{
+    collector::{Collector, Decoded, Stream},
+    event::RawEvent,
+    probe::Kprobe,
+    settings::{CONNTRACK_COUNT, global_settings, link_settings},
+    throttle::Throttle,
+};
+
+/// For this long after a new flow, one of its packets may be waiting for a neighbour.
+const NEIGHBOUR_WAIT: Duration = Duration::from_secs(3);
+
+pub(crate) const KPROBES: &[Kprobe] = &[Kprobe {
+    function: "br_flood",
+    program: "viptrace_flood",
+    module: "bridge",
+    is_described: |_| true,
+    names_rules: false,
+    hides: "a bridge flooding a packet",
+    sources: &[Source::Flood],
+}];
+
+pub(crate) struct Links {
+    setting_reads: Throttle,
+    drop_reads: Throttle,
+    neighbour_reads: Throttle,
+    last_new_flow: Time,
+}
+
+impl Links {
+    pub(crate) fn new() -> Self {
+        Self {
+            setting_reads: Throttle::new(250, 20),
+            drop_reads: Throttle::new(20, 20),
+            neighbour_reads: Throttle::new(500, 100),
+            last_new_flow: Time::default(),
+        }
+    }
+}
+
+impl Collector for Links {
+    fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
+        Some(Decoded::Packet(match event.source {
+            Source::Ingress => Point::Ingress,
+            Source::Egress => Point::Egress,
+            Source::Flood => Point::Flood,
+            _ => return None,
+        }))
+    }
+
+    fn refresh(&mut self, time: Time, stream: &mut Stream) -> bool {
+        self.setting_reads.run(|| {
+            for setting in global_settings() {
+                // The count moves all the time, and matters at a drop only.
+                if !matches!(&setting, Fact::Setting { name, .. } if name == CONNTRACK_COUNT) {
+                    stream.fact(time, setting);
+                }
+            }
+        });
+        false
+    }
+
+    fn new_flow(&mut self, observation: &mut Observation, _: &mut Stream) {
+        self.last_new_flow = observation.context.time;
+    }
+
+    fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
+        let (context, facts) = (&observation.context, &stream.facts);
+        let mut settings = Vec::new();
+        let is_due = self.drop_reads.run(|| settings.extend(global_settings())).is_some();
+        if let Some(link) = context.in_link {
+            let name = facts.link_name(facts.routed_link(link));
+            if is_due || facts.setting(&link_setting(false, &name, "forwarding")).is_none() {
+                settings.extend(link_settings(&name));
+            }
+        }
+        for setting in settings {
+            stream.fact(context.time, setting);
+        }
+    }
+
+    /// The kernel does not announce that it has begun to ask for a neighbour.
+    fn tick(&mut self, time: Time, stream: &mut Stream) {
+        if time.since(self.last_new_flow) < NEIGHBOUR_WAIT {
+            for fact in self.neighbour_reads.run(watch::unresolved_neighbours).into_iter().flatten()
+            {
+                stream.fact(time, fact);
+            }
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! The node's links, addresses, routes and neighbours: all of them once, then each change.
+
+use std::{io, os::fd::AsRawFd, time::Duration};
+
+use netlink_packet_core::NLM_F_DUMP;
+use netlink_packet_route::{
+    AddressFamily, RouteNetlinkMessage as Message,
+    link::{LinkAttribute, LinkExtentMask, LinkMessage},
+    neighbour::NeighbourMessage,
+};
+use rustc_hash::FxHashSet;
+use tracer_model::{
+    facts::Facts,
+    record::{Fact, Neighbour, NeighbourState},
+};
+
+use super::{messages, routes};
+use crate::netlink::Netlink;
+
+const GROUPS: [u32; 8] = [
+    libc::RTNLGRP_LINK,
+    libc::RTNLGRP_NEIGH,
+    libc::RTNLGRP_IPV4_IFADDR,
+    libc::RTNLGRP_IPV6_IFADDR,
+    libc::RTNLGRP_IPV4_ROUTE,
+    libc::RTNLGRP_IPV6_ROUTE,
+    libc::RTNLGRP_IPV4_RULE,
+    libc::RTNLGRP_IPV6_RULE,
+];
+/// A node that holds the internet's routes has a million. Only these many are kept.
+const MAX_ROUTES: usize = 50_000;
+/// A dump that a change interrupts is asked for up to this many times.
+const DUMP_ATTEMPTS: u32 = 5;
+const QUEUE_BYTES: usize = 4 << 20;
+
+pub(crate) struct Watch {
+    requests: Netlink,
+    notices: Netlink,
+    /// What has been reported so far.
+    pub facts: Facts,
+}
+
+fn fact(message: &Message) -> Option<Fact> {
+    // A bridge also reports its ports, in messages of its own family that say less.
+    let is_whole = |link: &LinkMessage| link.header.interface_family == AddressFamily::Unspec;
+    match message {
+        Message::NewLink(link) if is_whole(link) => messages::link(link).map(Fact::Link),
+        Message::DelLink(link) if is_whole(link) => {
+            messages::link(link).map(|link| Fact::LinkGone(link.index))
+        }
+        Message::NewAddress(address) => messages::address(address).map(Fact::Address),
+        Message::DelAddress(address) => messages::address(address).map(Fact::AddressGone),
+        Message::NewRoute(route) => routes::route(route).map(Fact::Route),
+        Message::DelRoute(route) => routes::route(route).map(Fact::RouteGone),
+        Message::NewNeighbour(neighbour) => messages::neighbour(neighbour, false),
+        Message::DelNeighbour(neighbour) => messages::neighbour(neighbour, true),
+        _ => None,
+    }
+}
+
+impl Watch {
+    pub(crate) fn open() -> io::Result<Self> {
+        let notices = Netlink::open()?;
+        GROUPS.into_iter().try_for_each(|group| notices.socket().add_membership(group))?;
+        notices.socket().set_rx_buf_sz(QUEUE_BYTES as i32)?;
+        Ok(Self { requests: Netlink::open()?, notices, facts: Facts::default() })
+    }
+
+    /// Reads everything, and returns what is not as last reported.
+    pub(crate) fn survey(&mut self) -> io::Result<Vec<Fact>> {
+        let mut news = Vec::new();
+        let links = self.facts.links().into_iter().map(|link| link.index);
+        let mut known: FxHashSet<_> = links.collect();
+        let dump = dump(&mut self.requests, &link_request(0))?;
+        for fact in &dump.facts {
+            if let Fact::Link(link) = fact {
+                known.remove(&link.index);
+            }
+        }
+        if dump.is_whole {
+            news.extend(known.into_iter().map(Fact::LinkGone));
+        }
+        news.extend(dump.facts);
+        let mut news = self.note(news);
+        news.extend(self.survey_addresses()?);
+        news.extend(self.survey_routes()?);
+        let mut rest = neighbours(&mut self.requests, AddressFamily::Unspec)?;
+        rest.extend(neighbours(&mut self.requests, AddressFamily::Bridge)?);
+        rest.push(self.policy_rules());
+        news.extend(self.note(rest));
+        Ok(news)
+    }
+
+    fn survey_addresses(&mut self) -> io::Result<Vec<Fact>> {
+        let dump = dump(&mut self.requests, &Message::GetAddress(Default::default()))?;
+        let known = self.facts.addresses().map(|&it| (Fact::Address(it), Fact::AddressGone(it)));
+        let news = dump.with_removals(known);
+        Ok(self.note(news))
+    }
+
+    fn survey_routes(&mut self) -> io::Result<Vec<Fact>> {
+        let dump = dump(&mut self.requests, &Message::GetRoute(Default::default()))?;
+        let known =
+            self.facts.routes().map(|it| (Fact::Route(it.clone()), Fact::RouteGone(it.clone())));
+        let news = dump.with_removals(known);
+        Ok(self.note(news))
+    }
+
+    /// Waits for changes, but no longer than this.
+    pub(crate) fn changes(&mut self, patience: Duration) -> io::Result<Vec<Fact>> {
+        let mut poll = libc::pollfd {
+            fd: self.notices.socket().as_raw_fd(),
+            events: libc::POLLIN,
+            revents: 0,
+        };
+        // SAFETY: the pointer is to one live `pollfd`. A failure shows when the socket is read.
+        unsafe { libc::poll(&mut poll, 1, patience.as_millis() as i32) };
+        let mut messages = Vec::new();
+        let (mut has_overflowed, mut has_lost_routes) = (false, false);
+        while messages.len() < MAX_ROUTES {
+            match self.notices.receive(libc::MSG_DONTWAIT, |message| messages.push(message)) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => has_overflowed = true,
+                other => drop(other?),
+            }
+        }
+        let mut news = Vec::new();
+        for message in &messages {
+            match (message, fact(message)) {
+                // The kernel drops the IPv4 routes that used an address without a word about each.
+                (_, Some(Fact::AddressGone(gone))) => {
+                    has_lost_routes |=
+                        gone.net.addr().is_ipv4() && !self.facts.is_pod_link(gone.link);
+                    news.push(Fact::AddressGone(gone));
+                }
+                (_, Some(fact)) => news.push(fact),
+                (Message::NewRule(_) | Message::DelRule(_), _) => news.push(self.policy_rules()),
+                // A port's hairpin mode changes with the bridge's message only.
+                (Message::NewLink(port), _) => {
+                    let request = link_request(port.header.index);
+                    let each = |reply| news.extend(fact(&reply));
+                    let _ = self.requests.ask(request, netlink_packet_core::NLM_F_ACK, each);
+                }
+                _ => {}
+            }
+        }
+        let mut news = self.note(news);
+        if has_overflowed {
+            news.extend(self.survey()?);
+        } else if has_lost_routes {
+            news.extend(self.survey_routes()?);
+        }
+        Ok(news)
+    }
+
+    fn note(&mut self, mut news: Vec<Fact>) -> Vec<Fact> {
+        news.retain(|fact| {
+            let is_news = !self.facts.knows(fact);
+            if is_news {
+                self.facts.apply(fact);
+            }
+            is_news
+        });
+        news
+    }
+
+    fn policy_rules(&mut self) -> Fact {
+        // A kernel without policy routing refuses the request.
+        let replies = self.requests.dump(Message::GetRule(Default::default())).unwrap_or_default();
+        let rules = replies.iter().filter_map(|reply| match reply {
+            Message::NewRule(rule) => routes::policy_rule(rule),
+            _ => None,
+        });
+        Fact::PolicyRules(rules.collect())
+    }
+}
+
+/// The answer to a request for a whole table.
+struct Dump {
+    facts: Vec<Fact>,
+    /// Nothing changed while it was read, and nothing was left out. A dump that is interrupted skips
+    /// entries that are still there, so only a whole one shows that something is gone.
+    is_whole: bool,
+}
+
+impl Dump {
+    /// Its facts, after the removals that it shows. `known` pairs each known fact with its removal.
+    fn with_removals(self, known: impl Iterator<Item = (Fact, Fact)>) -> Vec<Fact> {
+        if !self.is_whole {
+            return self.facts;
+        }
+        let mut present = Facts::default();
+        for fact in &self.facts {
+            present.apply(fact);
+        }
+        let removals = known.filter(|(fact, _)| !present.knows(fact)).map(|(_, removal)| removal);
+        removals.chain(self.facts).collect()
+    }
+}
+
+fn dump(socket: &mut Netlink, request: &Message) -> io::Result<Dump> {
+    let mut attempts = 0;
+    loop {
+        let mut facts = Vec::new();
+        socket.ask(request.clone(), NLM_F_DUMP, |reply| {
+            if facts.len() < MAX_ROUTES {
+                facts.extend(fact(&reply));
+            }
+        })?;
+        attempts += 1;
+        if !socket.was_interrupted() || attempts == DUMP_ATTEMPTS {
+            return Ok(Dump {
+                is_whole: !socket.was_interrupted() && facts.len() < MAX_ROUTES,
+                facts,
+            });
+        }
+    }
+}
+
+fn neighbours(socket: &mut Netlink, family: AddressFamily) -> io::Result<Vec<Fact>> {
+    let mut request = NeighbourMessage::default();
+    request.header.family = family;
+    Ok(dump(socket, &Message::GetNeighbour(request))?.facts)
+}
+
+/// The neighbours that the kernel is asking for at this moment. They only add to a finding, so a failure
+/// to read them gives none.
+pub(super) fn unresolved_neighbours() -> Vec<Fact> {
+    let all = Netlink::open().and_then(|mut socket| neighbours(&mut socket, AddressFamily::Unspec));
+    let mut all = all.unwrap_or_default();
+    all.retain(|fact| {
+        matches!(fact, Fact::Neighbour(Neighbour { state: NeighbourState::Resolving, .. }))
+    });
+    all
+}
+
+fn link_request(index: u32) -> Message {
+    let mut request = LinkMessage::default();
+    request.header.index = index;
+    request.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+    Message::GetLink(request)
+}

@@ -1,0 +1,48 @@
+//! Kubernetes' names for the ends of each flow.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashSet;
+use tracer_kube::Cluster;
+use tracer_model::{
+    net::Endpoint,
+    record::{Fact, Observation},
+    time::Time,
+};
+
+use crate::collector::{Collector, Stream};
+
+/// New flows share the names of an address for this long. A service's facts can be large.
+const NAMED_FOR: Duration = Duration::from_millis(50);
+
+pub(crate) struct Names {
+    cluster: Cluster,
+    /// The addresses that have been named lately, and since when.
+    named: FxHashSet<Endpoint>,
+    since: Time,
+}
+
+impl Names {
+    pub(crate) fn new(cluster: Cluster) -> Self {
+        Self { cluster, named: FxHashSet::default(), since: Time::default() }
+    }
+}
+
+impl Collector for Names {
+    fn flows_may_have_changed(&mut self) {
+        self.named.clear();
+    }
+
+    fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
+        let time = observation.context.time;
+        if time.since(self.since) >= NAMED_FOR {
+            self.named.clear();
+            self.since = time;
+        }
+        for end in observation.endpoints().filter(|end| self.named.insert(*end)) {
+            for fact in self.cluster.facts_about(end.socket(), end.proto.0) {
+                stream.fact(time, Fact::Cluster(fact));
+            }
+        }
+    }
+}

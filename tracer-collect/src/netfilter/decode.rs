@@ -1,0 +1,112 @@
+//! Reads the sections of netfilter's events.
+
+use std::{collections::HashMap, net::IpAddr};
+
+use tracer_common::{NatSection, RuleSection, VerdictSection};
+use tracer_model::record::{NatChoice, NatSide};
+
+use crate::event::{RawEvent, text, tuple};
+
+// From the kernel's user API.
+const NF_NAT_RANGE_MAP_IPS: u32 = 1;
+const NF_NAT_RANGE_PROTO_SPECIFIED: u32 = 2;
+
+/// The jumps of this many unfinished chains are kept.
+const MAX_CHAINS: usize = 256;
+
+/// An nftables rule, by the kernel's numbers.
+pub(super) struct RuleHit {
+    pub family: u8,
+    pub table: String,
+    pub base_chain: String,
+    pub jumps: Vec<u64>,
+    /// None for the policy.
+    pub handle: Option<u64>,
+}
+
+/// For each buffer: the base chain that it is in, and the jumps that it has taken there.
+#[derive(Default)]
+pub(super) struct Jumps(HashMap<u64, (u64, Vec<u64>)>);
+
+impl Jumps {
+    pub(super) fn note(&mut self, buffer: u64, rule: RuleSection) {
+        if self.0.len() >= MAX_CHAINS {
+            self.0.clear();
+        }
+        let (chain, jumps) = self.0.entry(buffer).or_default();
+        // A chain that ends in its policy says nothing, so only a new chain or a repeat shows its end.
+        if *chain != rule.chain || jumps.first() == Some(&rule.handle) || jumps.len() >= MAX_CHAINS
+        {
+            jumps.clear();
+        }
+        *chain = rule.chain;
+        jumps.push(rule.handle);
+    }
+
+    pub(super) fn verdict(&mut self, buffer: u64, verdict: &VerdictSection) -> RuleHit {
+        RuleHit {
+            family: verdict.family as u8,
+            table: text(&verdict.table),
+            base_chain: text(&verdict.base_chain),
+            jumps: match self.0.remove(&buffer) {
+                Some((chain, jumps)) if chain == verdict.rule.chain => jumps,
+                _ => Vec::new(),
+            },
+            handle: Some(verdict.rule.handle).filter(|&handle| handle != 0),
+        }
+    }
+}
+
+/// Conntrack's message from its format string, with an ellipsis for each value. None for a message
+/// that only passes another on.
+pub(super) fn objection(format: &str, argument: &str) -> Option<String> {
+    let words = format.split_whitespace().map(|word| match word.find('%') {
+        Some(at) => {
+            format!("{}…{}", &word[..at], word[at + 1..].trim_start_matches(char::is_alphanumeric))
+        }
+        None => word.to_owned(),
+    });
+    match format {
+        "%pV" => None,
+        "%s" => Some(argument.trim().to_owned()),
+        _ => Some(words.collect::<Vec<_>>().join(" ")),
+    }
+}
+
+/// None where NAT only reserves the tuple that the flow already has.
+pub(super) fn nat_choice(event: &RawEvent) -> Option<NatChoice> {
+    let NatSection { side, range } = event.section()?;
+    let original = tuple(event.header.ct_original);
+    let (side, own) = match side {
+        0 => (NatSide::Source, original.src),
+        _ => (NatSide::Destination, original.dst),
+    };
+    let address = match own {
+        _ if range.flags & NF_NAT_RANGE_MAP_IPS == 0 => own,
+        IpAddr::V4(_) => IpAddr::from(*range.addresses[0].first_chunk::<4>()?),
+        IpAddr::V6(_) => IpAddr::from(range.addresses[0]),
+    };
+    let has_ports = range.flags & NF_NAT_RANGE_PROTO_SPECIFIED != 0;
+    if address == own && !has_ports {
+        return None;
+    }
+    let ports = if has_ports { Some(range.ports.map(u16::from_be).into()) } else { None };
+    Some(NatChoice { time: event.time, original, side, address, ports })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::objection;
+
+    #[test]
+    fn conntracks_words_lose_their_format_codes() {
+        let window = objection("SEQ is over upper bound %u (over the window)", "");
+        assert_eq!(window.as_deref(), Some("SEQ is over upper bound … (over the window)"));
+        assert_eq!(
+            objection("packet (index %d) in dir %d", "").as_deref(),
+            Some("packet (index …) in dir …")
+        );
+        assert_eq!(objection("%s", "bad checksum ").as_deref(), Some("bad checksum"));
+        assert_eq!(objection("%pV", ""), None);
+    }
+}

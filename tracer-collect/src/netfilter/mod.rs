@@ -1,0 +1,153 @@
+//! Netfilter: the rules behind drops and rewrites, and what conntrack makes of packets.
+
+mod conntrack;
+mod decode;
+mod probes;
+mod rules;
+mod services;
+
+use std::sync::Arc;
+
+use decode::Jumps;
+pub(crate) use probes::{KPROBES, TABLE_FULL};
+pub(crate) use rules::Rules;
+use rustc_hash::FxHashSet;
+use tracer_common::{ObjectionSection, Source};
+use tracer_model::{
+    decision::Engine,
+    facts::Facts,
+    net::Tuple,
+    record::{BufferId, Fact, Observation, Point, Record},
+    rule::Action,
+    time::Time,
+};
+use tracer_rules::Dropper;
+
+use crate::{
+    collector::{Collector, Decoded, Stream},
+    event::{RawEvent, text},
+    probe::Abilities,
+    throttle::Throttle,
+};
+
+const MAX_CONDEMNED: usize = 16_384;
+
+pub(crate) struct Netfilter {
+    rules: Rules,
+    /// A probe reports each nftables rule that drops a packet.
+    sees_rules: bool,
+    /// The kernel gives netfilter's drops a reason, so a drop without one is not netfilter's.
+    has_reasons: bool,
+    jumps: Jumps,
+    /// Buffers that a rule was seen to drop, and that are yet to be freed.
+    condemned: FxHashSet<BufferId>,
+    /// The last count of ports, and the reply tuple that it is for.
+    ports_taken: Option<(Tuple, Option<u32>)>,
+    port_counts: Throttle,
+}
+
+impl Netfilter {
+    pub(crate) fn new(rules: Rules, abilities: &Abilities) -> Self {
+        Self {
+            rules,
+            sees_rules: abilities.sees_rules,
+            has_reasons: abilities.drop_reasons.values().any(|reason| reason == "NETFILTER_DROP"),
+            jumps: Jumps::default(),
+            condemned: FxHashSet::default(),
+            ports_taken: None,
+            port_counts: Throttle::new(200, 20),
+        }
+    }
+
+    /// None for a rule that is of no interest, such as one that accepts.
+    fn verdict(&mut self, event: &RawEvent, facts: &Facts) -> Option<Point> {
+        let hit = self.jumps.verdict(event.header.buffer, &event.section()?);
+        let packet = event.observation(Point::Ingress)?;
+        let rule = self.rules.observed(&hit, &packet, facts)?;
+        match rule.trail.action {
+            Action::Drop | Action::Reject => {
+                if self.condemned.len() >= MAX_CONDEMNED {
+                    self.condemned.clear();
+                }
+                self.condemned.insert(packet.context.buffer);
+            }
+            Action::Dnat | Action::Snat if packet.headers.tunnel.is_none() => {}
+            _ => return None,
+        }
+        Some(Point::Rule(Arc::new(rule)))
+    }
+
+    fn count_ports(&mut self, reply: Tuple) -> Option<u32> {
+        let reply = Tuple { dport: 0, ..reply };
+        self.port_counts.run(|| self.ports_taken = Some((reply, conntrack::ports_taken(reply))));
+        self.ports_taken.filter(|(counted, _)| *counted == reply)?.1
+    }
+}
+
+impl Collector for Netfilter {
+    fn decode(&mut self, event: &RawEvent, facts: &Facts) -> Option<Decoded> {
+        let point = match event.source {
+            Source::Jump => {
+                self.jumps.note(event.header.buffer, event.section()?);
+                None
+            }
+            Source::Verdict => self.verdict(event, facts),
+            Source::InvalidPacket | Source::InvalidState => {
+                let ObjectionSection { format, argument } = event.section()?;
+                decode::objection(&text(&format), &text(&argument))
+                    .map(|it| Point::Objection(it.into()))
+            }
+            Source::Clash => Some(Point::Clash),
+            Source::NatSetup => {
+                return Some(Decoded::Record(Record::NatChoice(decode::nat_choice(event)?).into()));
+            }
+            _ => return None,
+        };
+        Some(point.map_or(Decoded::Nothing, Decoded::Packet))
+    }
+
+    fn refresh(&mut self, time: Time, stream: &mut Stream) -> bool {
+        let has_changed = self.rules.refresh();
+        if has_changed {
+            stream.fact(time, Fact::ClusterCidrs(self.rules.cluster_cidrs()));
+        }
+        has_changed
+    }
+
+    fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
+        if let Some(entry) = observation.flow_entry().copied() {
+            observation.context.nat = self.rules.nat(observation, &entry, &stream.facts);
+        }
+    }
+
+    fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
+        let Point::Drop(dropped) = &observation.context.point else { return };
+        let dropper = match dropped.engine() {
+            _ if self.condemned.remove(&observation.context.buffer) => return,
+            Engine::Netfilter if dropped.freed_in(&["nft_do_chain"]) => Dropper::Nftables,
+            // The rule probe reports nftables' drops, but not what it queues.
+            Engine::Netfilter if self.sees_rules && !dropped.by_queue() => Dropper::Legacy,
+            Engine::Netfilter => Dropper::Netfilter,
+            Engine::Unknown if dropped.is_anonymous() && !self.has_reasons => Dropper::Anything,
+            _ => return,
+        };
+        let mut rule = self.rules.dropped(observation, &stream.facts, dropper);
+        // A queue is no more than a suspect, and yields to another entry that holds the packet's tuple.
+        let is_settled = matches!(&rule, Some(rule) if rule.trail.action != Action::Queue);
+        let mut ports_taken = None;
+        if let Some(entry) = observation.context.tracking.entry()
+            && !is_settled
+            && dropper != Dropper::Anything
+        {
+            ports_taken = self.count_ports(entry.reply);
+            if !entry.confirmed && ports_taken > Some(0) {
+                rule = None;
+            }
+        }
+        if let Point::Drop(dropped) = &mut observation.context.point {
+            let dropped = Arc::make_mut(dropped);
+            dropped.rule = rule;
+            dropped.ports_taken = ports_taken;
+        }
+    }
+}

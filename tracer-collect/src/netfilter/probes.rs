@@ -1,0 +1,65 @@
+//! The kprobes on nftables, conntrack and NAT.
+
+use tracer_common::{ABSENT, Source};
+
+use crate::probe::Kprobe;
+
+pub(crate) const TABLE_FULL: &str = "early_drop";
+const INVALID: &str = "conntrack's reason for calling a packet invalid";
+
+pub(crate) const KPROBES: &[Kprobe] = &[
+    Kprobe {
+        function: "__nft_trace_packet",
+        program: "viptrace_rule",
+        module: "nf_tables",
+        is_described: |kernel| kernel.rules.is_some(),
+        names_rules: true,
+        hides: "the exact rule that a packet hit",
+        sources: &[Source::Jump, Source::Verdict],
+    },
+    Kprobe {
+        function: "nf_l4proto_log_invalid",
+        program: "viptrace_packet",
+        module: "nf_conntrack",
+        is_described: |kernel| kernel.layout.invalid_packet_arg != ABSENT,
+        names_rules: false,
+        hides: INVALID,
+        sources: &[Source::InvalidPacket],
+    },
+    Kprobe {
+        function: "nf_ct_l4proto_log_invalid",
+        program: "viptrace_state",
+        module: "nf_conntrack",
+        is_described: |kernel| kernel.layout.invalid_state_arg != ABSENT,
+        names_rules: false,
+        hides: INVALID,
+        sources: &[Source::InvalidState],
+    },
+    Kprobe {
+        function: "nf_ct_resolve_clash",
+        program: "viptrace_clash",
+        module: "nf_conntrack",
+        is_described: |_| true,
+        names_rules: false,
+        hides: "conntrack clashes",
+        sources: &[Source::Clash],
+    },
+    Kprobe {
+        function: TABLE_FULL,
+        program: "viptrace_full",
+        module: "nf_conntrack",
+        is_described: |_| true,
+        names_rules: false,
+        hides: "conntrack running out of room",
+        sources: &[],
+    },
+    Kprobe {
+        function: "nf_nat_setup_info",
+        program: "viptrace_nat",
+        module: "nf_nat",
+        is_described: |kernel| kernel.layout.skb_nfct != ABSENT,
+        names_rules: false,
+        hides: "the backend of a packet that is stuck in the node",
+        sources: &[Source::NatSetup],
+    },
+];

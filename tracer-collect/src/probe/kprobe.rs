@@ -1,0 +1,18 @@
+//! How a source describes a kprobe: where it sits, what it needs, and what is hidden without it.
+
+use tracer_common::Source;
+
+use super::layout::Kernel;
+
+pub(crate) struct Kprobe {
+    /// The kernel function, which is also the probe's name.
+    pub function: &'static str,
+    pub program: &'static str,
+    pub module: &'static str,
+    /// Whether BTF describes what it reads.
+    pub is_described: fn(&Kernel) -> bool,
+    /// It sits on the function that nftables calls for packets that it traces.
+    pub names_rules: bool,
+    pub hides: &'static str,
+    pub sources: &'static [Source],
+}

@@ -1,0 +1,52 @@
+//! One look at the node, with no trace.
+
+use anyhow::{Context, Result};
+use tracer_model::{
+    facts::Facts,
+    filter::Filter,
+    net::Proto,
+    record::{Fact, Link, LinkKind, Probes},
+};
+
+use crate::{
+    collectors::KPROBES,
+    drops,
+    links::Watch,
+    probe::{self, Loaded, Tracer},
+    settings,
+};
+
+/// Reserved, so that no packet matches while the probes are tried.
+const NO_PROTOCOL: Proto = Proto(255);
+
+/// The node's links, addresses, routes, neighbours and sysctls.
+pub fn survey_node() -> Result<Facts> {
+    let mut watch = Watch::open().context("cannot open a netlink socket")?;
+    watch.survey().context("cannot read the node's links and routes")?;
+    let mut facts = watch.facts;
+    let of_links = facts.links().into_iter().flat_map(|link| settings::link_settings(&link.name));
+    for setting in settings::global_settings().chain(of_links).collect::<Vec<_>>() {
+        facts.apply(&setting);
+    }
+    Ok(facts)
+}
+
+/// Attaches every probe and detaches it again. The loopback stands for all links.
+pub fn try_probes(facts: &Facts) -> Result<Probes> {
+    probe::require_privileges()?;
+    let filter = Filter { protos: vec![NO_PROTOCOL], ..Filter::default() };
+    // The reader holds maps that the tc programs need when they are loaded.
+    let Loaded { mut tracer, reader: _reader, .. } =
+        Tracer::load(&filter, probe::Options::default(), KPROBES)?;
+    let mut loopback = Facts::default();
+    for link in facts.links().into_iter().filter(|link| link.kind == LinkKind::Loopback) {
+        loopback.apply(&Fact::Link(Link { up: true, ..link.clone() }));
+    }
+    let missing = tracer.follow(&loopback)?;
+    let mut probes = tracer.probes.clone();
+    if !missing.is_empty() {
+        probes.attached.retain(|name| name != probe::TC);
+    }
+    probes.missing.extend(missing.into_iter().chain(drops::why_hidden()));
+    Ok(probes)
+}

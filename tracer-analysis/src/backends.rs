@@ -109,24 +109,37 @@ impl Attempt {
 }
 
 #[derive(Default)]
-pub struct Backends(BTreeMap<RowKey, Backend>);
+pub(crate) struct Backends(BTreeMap<RowKey, Backend>);
 
 impl Backends {
-    pub fn open(&mut self, row: RowKey) -> Attempt {
+    pub(crate) fn open(&mut self, row: RowKey) -> Attempt {
         let mut attempt = Attempt { row, state: State::Open, is_counted: false, has_way: false };
         self.update(&mut attempt, row, State::Open);
         attempt
     }
 
     /// Moves an attempt whose service or backend has been learnt late.
-    pub fn relocate(&mut self, attempt: &mut Attempt, row: RowKey) {
+    pub(crate) fn relocate(&mut self, attempt: &mut Attempt, row: RowKey) {
         if attempt.row != row {
             attempt.has_way = false;
             self.update(attempt, row, attempt.state);
         }
     }
 
-    pub fn answer(&mut self, attempt: &mut Attempt, took: Option<Duration>) {
+    /// Follows an unanswered attempt to the row that its latest packet shows. A retry that is given
+    /// another backend is a new attempt, and the one before it has failed.
+    pub(crate) fn follow(&mut self, attempt: &mut Attempt, row: RowKey, is_retry: bool) {
+        let before = attempt.row;
+        let had_backend = matches!(before.service, Some(service) if service != before.backend);
+        if is_retry && had_backend && before.backend != row.backend {
+            self.fail(attempt);
+            *attempt = self.open(row);
+        } else {
+            self.relocate(attempt, row);
+        }
+    }
+
+    pub(crate) fn answer(&mut self, attempt: &mut Attempt, took: Option<Duration>) {
         if let (Some(row), Some(took)) = (self.update(attempt, attempt.row, State::Answered), took)
         {
             row.handshakes += 1;
@@ -135,12 +148,12 @@ impl Backends {
     }
 
     /// A connection that was answered and fails later counts as failed from then on.
-    pub fn fail(&mut self, attempt: &mut Attempt) {
+    pub(crate) fn fail(&mut self, attempt: &mut Attempt) {
         self.update(attempt, attempt.row, State::Failed);
     }
 
     /// Notes the way to an attempt's backend. `find` is called until it has given one.
-    pub fn learn_way(&mut self, attempt: &mut Attempt, find: impl FnOnce() -> Option<Way>) {
+    pub(crate) fn learn_way(&mut self, attempt: &mut Attempt, find: impl FnOnce() -> Option<Way>) {
         if !attempt.has_way
             && let Some(way) = find()
             && let Some(row) = self.0.get_mut(&attempt.row)
@@ -170,13 +183,13 @@ impl Backends {
         Some(row)
     }
 
-    pub fn of_service(&self, service: Endpoint) -> Vec<Backend> {
+    pub(crate) fn of_service(&self, service: Endpoint) -> Vec<Backend> {
         self.0.values().filter(|row| row.service == service).cloned().collect()
     }
 
     /// The rows of one table or of several nodes' tables, by service and then by backend. Attempts whose
     /// service was not seen join their backend's row, if it has just one.
-    pub fn rows<'a>(tables: impl Iterator<Item = &'a Self> + Clone) -> Vec<Backend> {
+    pub(crate) fn rows<'a>(tables: impl Iterator<Item = &'a Self> + Clone) -> Vec<Backend> {
         let all = || tables.clone().flat_map(|table| &table.0);
         let mut rows = BTreeMap::new();
         for (key, row) in all() {

@@ -7,7 +7,7 @@ use tracer_model::{
 
 /// The places where a cause can act, in the order that a packet meets them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Stage {
+pub(crate) enum Stage {
     SendingPod,
     Ingress,
     Conntrack,
@@ -25,7 +25,7 @@ pub enum Stage {
 
 /// What a candidate rests on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Support {
+pub(crate) enum Support {
     /// A probe saw the cause act.
     Observed,
     /// A probe saw what happened to the packet, and the node's state says why.
@@ -39,16 +39,16 @@ pub enum Support {
 }
 
 impl Support {
-    pub fn observed_if(is_observed: bool) -> Self {
+    pub(crate) fn observed_if(is_observed: bool) -> Self {
         if is_observed { Self::Observed } else { Self::Deduced }
     }
 
     /// Whether something was seen that a later packet cannot take back.
-    pub fn is_seen(self) -> bool {
+    pub(crate) fn is_seen(self) -> bool {
         matches!(self, Self::Observed | Self::Deduced)
     }
 
-    pub fn basis(self) -> Basis {
+    pub(crate) fn basis(self) -> Basis {
         match self {
             Self::Observed | Self::DropOnly => Basis::Observed,
             Self::Deduced | Self::Silence | Self::LastSeen => Basis::Inferred,
@@ -57,7 +57,7 @@ impl Support {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Candidate {
+pub(crate) struct Candidate {
     pub cause: Cause,
     pub stage: Stage,
     pub support: Support,
@@ -67,7 +67,7 @@ impl Candidate {
     /// The lowest is the best. What was seen goes before what is inferred from silence, and that before
     /// what names no cause. Among equals, the earlier on the packet's way is the cause, and the later is
     /// its consequence. The kind of cause makes the order total, so that no list decides anything.
-    pub fn rank(&self) -> impl Ord + use<> {
+    pub(crate) fn rank(&self) -> impl Ord + use<> {
         let strength = self.support.max(Support::Deduced);
         (strength, self.stage, self.support, self.cause.kind())
     }
@@ -75,7 +75,7 @@ impl Candidate {
 
 /// The best candidate for one exchange, with the packet that shows it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Diagnosis {
+pub(crate) struct Diagnosis {
     pub candidate: Candidate,
     pub witness: Witness,
     pub remarks: Vec<Remark>,

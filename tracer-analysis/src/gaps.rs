@@ -8,10 +8,10 @@ use tracer_model::time::Time;
 const MAX_GAPS: usize = 256;
 
 #[derive(Default)]
-pub struct Gaps(VecDeque<(Time, Time)>);
+pub(crate) struct Gaps(VecDeque<(Time, Time)>);
 
 impl Gaps {
-    pub fn add(&mut self, from: Time, to: Time) {
+    pub(crate) fn add(&mut self, from: Time, to: Time) {
         match self.0.back_mut() {
             Some(last) if from <= last.1 => *last = (last.0.min(from), last.1.max(to)),
             _ => self.0.push_back((from, to)),
@@ -23,7 +23,7 @@ impl Gaps {
         }
     }
 
-    pub fn touch(&self, from: Time, to: Time) -> bool {
+    pub(crate) fn touch(&self, from: Time, to: Time) -> bool {
         let mut recent = self.0.iter().rev().take_while(|(_, end)| *end >= from);
         recent.any(|(start, _)| *start <= to)
     }

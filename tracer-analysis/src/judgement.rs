@@ -16,7 +16,7 @@ use crate::{
 pub struct NodeId(pub usize);
 
 #[derive(Clone, Debug)]
-pub struct Judgement {
+pub(crate) struct Judgement {
     pub exchange: ExchangeId,
     pub flow: FlowId,
     pub path: Path,
@@ -32,14 +32,14 @@ pub struct Judgement {
 
 impl Judgement {
     /// Whether another judgement of the same exchange, or word that there will be none, is to come.
-    pub fn is_provisional(&self) -> bool {
+    pub(crate) fn is_provisional(&self) -> bool {
         matches!(self.outcome, Outcome::Waiting(_))
     }
 }
 
 /// An exchange that worked at its first sending.
 #[derive(Clone, Copy, Debug)]
-pub struct Success {
+pub(crate) struct Success {
     pub flow: FlowId,
     pub path: Path,
     pub backend: Endpoint,
@@ -47,7 +47,7 @@ pub struct Success {
     pub length: u32,
 }
 
-pub enum Report {
+pub(crate) enum Report {
     Harm(Box<Judgement>),
     Worked(Success),
     /// No further judgement will follow the warning about this exchange.

@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! observations ─► packets ─► flows ─► exchanges ─► candidates ─► incidents ─► Output
-//!                      flow/           exchange/    diagnose/     incident.rs
+//!                      flow/           exchange/    diagnose/     incident/
 //! ```
 //!
 //! The [`Driver`] takes each record through those stages. The crate is internal to viptrace, and its Rust

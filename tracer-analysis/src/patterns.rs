@@ -8,7 +8,7 @@ use tracer_model::{
 use crate::backends::{Backend, Way};
 
 /// One for each service that has such a pattern. The rows are in the order of their services.
-pub fn patterns(rows: &[Backend], facts: &Facts) -> Vec<Pattern> {
+pub(crate) fn patterns(rows: &[Backend], facts: &Facts) -> Vec<Pattern> {
     let services = rows.chunk_by(|one, other| one.service == other.service);
     services.filter_map(|rows| pattern(rows, facts)).collect()
 }

@@ -16,13 +16,13 @@ use tracer_model::{
 use crate::wire::Print;
 
 #[derive(Default)]
-pub struct Followed {
+pub(crate) struct Followed {
     flows: Recent<Tuple, (), 65_536>,
     /// Datagrams whose first fragment was wanted.
     fragments: Recent<(IpAddr, IpAddr, u32), (), 4096>,
 }
 
-pub struct Selection {
+pub(crate) struct Selection {
     filter: Filter,
     takes_all: bool,
     /// What the targets stand for, unless a fact may have changed that.
@@ -35,19 +35,19 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn new(filter: &Filter) -> Self {
+    pub(crate) fn new(filter: &Filter) -> Self {
         let (selectors, link_names, carried) = Default::default();
         let (takes_all, resolved) = (!filter.selects_flows(), vec![None; filter.targets.len()]);
         Self { filter: filter.clone(), takes_all, selectors, resolved, link_names, carried }
     }
 
     /// The probes have applied the live trace's own filter already, and knew more of its names.
-    pub fn start(&mut self, start: &Start) {
+    pub(crate) fn start(&mut self, start: &Start) {
         let own = Filter { drops: self.filter.drops, ..start.filter.clone().unwrap_or_default() };
         self.takes_all |= own == self.filter;
     }
 
-    pub fn note(&mut self, fact: &Fact) {
+    pub(crate) fn note(&mut self, fact: &Fact) {
         match fact {
             Fact::Cluster(_) => self.selectors = None,
             Fact::Link(link)
@@ -73,7 +73,7 @@ impl Selection {
         self.selectors = Some(selectors);
     }
 
-    pub fn wants(
+    pub(crate) fn wants(
         &mut self,
         observation: &Observation,
         facts: &Facts,
@@ -107,7 +107,12 @@ impl Selection {
     }
 
     /// Whether a packet's own headers meet the filter.
-    pub fn meets(&mut self, headers: &Headers, link: Option<IfIndex>, facts: &Facts) -> bool {
+    pub(crate) fn meets(
+        &mut self,
+        headers: &Headers,
+        link: Option<IfIndex>,
+        facts: &Facts,
+    ) -> bool {
         self.resolve(facts);
         let quoted = headers.error().and_then(|error| error.about);
         let tuples = [Some(headers.tuple), quoted, headers.tunnel.map(|tunnel| tunnel.outer)];
@@ -172,7 +177,7 @@ pub enum SelectionError {
 }
 
 /// Fails if a name meant nothing on any node. Only the end of a capture can tell.
-pub fn check<'a>(
+pub(crate) fn check<'a>(
     nodes: impl Iterator<Item = (&'a mut Selection, &'a Facts)>,
 ) -> Result<(), SelectionError> {
     let resolved = nodes.map(|(selection, facts)| {

@@ -1,1 +1,292 @@
+//! The driver on scripted records, for what is hard to time on a real node.
 
+use std::{io, time::Duration};
+
+use tracer_model::{
+    facts::Facts,
+    finding::{Code, Finding, Severity},
+    net::IfIndex,
+    record::{
+        BufferId, Context, Dropped, Fact, Link, LinkKind, LossCause, LostEvents, Observation,
+        Point, Record, Route, RouteKind, RouteTable, Start,
+    },
+    time::Time,
+};
+
+use crate::{Backend, Counts, Driver, NodeId, OneNode, Output, Summary, TracedPacket};
+
+const CLIENT: [u8; 4] = [192, 0, 2, 1];
+const SERVER: [u8; 4] = [198, 51, 100, 2];
+const TICK: Duration = Duration::from_millis(50);
+
+/// All that the analysis has said, with the time of each finding.
+#[derive(Default)]
+pub(crate) struct Said {
+    now: Time,
+    findings: Vec<(Time, Finding)>,
+    resolved: Vec<Finding>,
+    counts: Counts,
+    backends: Vec<Backend>,
+}
+
+impl Output for Said {
+    fn ready(&mut self, _: &Start, _: &Facts) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn packet(&mut self, _: &TracedPacket, _: &Facts) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn finding(&mut self, finding: &Finding) -> io::Result<()> {
+        self.findings.push((self.now, finding.clone()));
+        Ok(())
+    }
+
+    fn resolved(&mut self, finding: &Finding, _: Time) -> io::Result<()> {
+        self.resolved.push(finding.clone());
+        Ok(())
+    }
+
+    fn lost(&mut self, _: &LostEvents) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn tick(&mut self, _: Time) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn summary(&mut self, summary: &Summary, _: &Facts) -> io::Result<()> {
+        self.counts = summary.counts;
+        self.backends.clone_from(&summary.backends);
+        Ok(())
+    }
+}
+
+impl Said {
+    fn outline(&self) -> Vec<(u64, Code, Severity)> {
+        self.findings.iter().map(|(_, it)| (it.id.0, it.cause.code(), it.severity)).collect()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Trace {
+    driver: Driver,
+    said: Said,
+    packets: u16,
+}
+
+impl Trace {
+    pub(crate) fn feed(&mut self, record: Record) {
+        self.driver.record(NodeId(0), record, &OneNode::default(), &mut self.said).unwrap();
+    }
+
+    pub(crate) fn finish(mut self) -> Said {
+        self.driver.finish(&OneNode::default(), &mut self.said).unwrap();
+        self.said
+    }
+
+    /// A node that has the client behind link 1 and the server behind link 2.
+    fn new() -> Self {
+        let mut trace = Self::default();
+        trace.said.now = Time(1 << 60);
+        for index in [1, 2] {
+            trace.fact(Fact::Link(Link {
+                index: IfIndex::new(index).unwrap(),
+                name: format!("link{index}"),
+                kind: LinkKind::Pair,
+                ethernet: true,
+                up: true,
+                mtu: 1500,
+                mac: None,
+                promiscuous: false,
+                master: None,
+                hairpin: None,
+            }));
+        }
+        trace.route("192.0.2.1/32", RouteKind::Unicast, 1);
+        trace.route("198.51.100.0/24", RouteKind::Unicast, 2);
+        trace.feed(Record::Start(Start { time: trace.said.now, ..Start::default() }));
+        trace
+    }
+
+    fn fact(&mut self, fact: Fact) {
+        self.feed(Record::Fact(self.said.now, fact));
+    }
+
+    fn route(&mut self, to: &str, kind: RouteKind, link: u32) {
+        self.fact(Fact::Route(Route {
+            table: RouteTable::MAIN,
+            to: to.parse().unwrap(),
+            kind,
+            metric: 0,
+            link: IfIndex::new(link),
+            gateway: None,
+            source: None,
+            mtu: None,
+        }));
+    }
+
+    fn wait(&mut self, millis: u64) {
+        let end = self.said.now + Duration::from_millis(millis);
+        while self.said.now < end {
+            self.said.now = self.said.now + TICK;
+            self.feed(Record::Tick(self.said.now));
+        }
+    }
+
+    /// A TCP segment of the client's port `port`, which crosses the node unless it has a drop reason.
+    fn segment(&mut self, port: u16, flags: u8, drop_reason: Option<&str>) {
+        self.packets += 1;
+        let is_reply = flags == SYN_ACK;
+        let (addresses, ports, links) = match is_reply {
+            true => ([SERVER, CLIENT], [80, port], [2, 1]),
+            false => ([CLIENT, SERVER], [port, 80], [1, 2]),
+        };
+        let numbers = [u32::from(flags == ACK), u32::from(flags != SYN)].map(u32::to_be_bytes);
+        let bytes = [
+            &[0x45, 0, 0, 40][..],
+            &self.packets.to_be_bytes(),
+            &[0, 0, 64, 6, 0, 0],
+            addresses.as_flattened(),
+            ports.map(u16::to_be_bytes).as_flattened(),
+            numbers.as_flattened(),
+            &[0x50, flags, 1, 0, 0, 0, 0, 0],
+        ]
+        .concat();
+        let end = match drop_reason {
+            Some(reason) => {
+                let dropped = Dropped { reason: Some(reason.to_owned()), ..Dropped::default() };
+                (Point::Drop(dropped.into()), links[0])
+            }
+            None => (Point::Egress, links[1]),
+        };
+        for (point, link) in [(Point::Ingress, links[0]), end] {
+            self.said.now = self.said.now + Duration::from_micros(10);
+            let context = Context {
+                link: IfIndex::new(link),
+                in_link: IfIndex::new(links[0]),
+                ..Context::bare(self.said.now, point, BufferId(self.packets.into()))
+            };
+            let observation = Observation::new(context, bytes.clone().into()).unwrap();
+            self.feed(Record::Observation(observation));
+        }
+    }
+
+    fn connect(&mut self, port: u16) {
+        for flags in [SYN, SYN_ACK, ACK] {
+            self.segment(port, flags, None);
+        }
+    }
+
+    fn lose_events(&mut self) {
+        let (time, within) = (self.said.now, Some(TICK));
+        self.feed(Record::Lost(LostEvents {
+            time,
+            within,
+            count: 9,
+            cause: LossCause::RingBuffer,
+        }));
+    }
+}
+
+const SYN: u8 = 0x02;
+const ACK: u8 = 0x10;
+const SYN_ACK: u8 = SYN | ACK;
+const FILTERED: Option<&str> = Some("NETFILTER_DROP");
+
+#[test]
+fn a_drop_is_a_warning_at_once_and_an_error_when_nothing_follows() {
+    let mut trace = Trace::new();
+    let start = trace.said.now;
+    trace.segment(1000, SYN, FILTERED);
+    trace.wait(2000);
+    let said = trace.finish();
+    assert_eq!(
+        said.outline(),
+        [(1, Code::RuleDrop, Severity::Warning), (1, Code::RuleDrop, Severity::Error)]
+    );
+    assert!(said.findings[0].0.since(start) <= Duration::from_millis(350));
+}
+
+#[test]
+fn silence_is_a_warning_only_after_a_retransmission_has_had_its_chance() {
+    let mut trace = Trace::new();
+    trace.segment(1000, SYN, None);
+    trace.wait(1050);
+    assert_eq!(trace.said.outline(), []);
+    trace.wait(150);
+    assert_eq!(trace.said.outline(), [(1, Code::NoReply, Severity::Warning)]);
+}
+
+#[test]
+fn a_retransmission_that_gets_through_leaves_a_warning() {
+    let mut trace = Trace::new();
+    trace.segment(1000, SYN, FILTERED);
+    trace.wait(1000);
+    trace.connect(1000);
+    trace.wait(3000);
+    let said = trace.finish();
+    assert_eq!(said.outline(), [(1, Code::RuleDrop, Severity::Warning); 2]);
+    let row = &said.backends[0];
+    assert_eq!((row.attempts(), row.answered, row.failed), (1, 1, 0));
+}
+
+#[test]
+fn a_routing_drop_is_blamed_on_a_route_only_if_there_is_one_to_blame() {
+    for (kind, code) in
+        [(RouteKind::Blackhole, Code::NoRoute), (RouteKind::Unicast, Code::KernelDrop)]
+    {
+        let mut trace = Trace::new();
+        trace.route("198.51.100.2/32", kind, 2);
+        trace.segment(1000, SYN, Some("IP_INNOROUTES"));
+        trace.wait(2000);
+        assert_eq!(trace.finish().outline().last(), Some(&(1, code, Severity::Error)));
+    }
+}
+
+#[test]
+fn an_incident_is_resolved_by_five_good_seconds_and_not_by_quiet() {
+    let mut trace = Trace::new();
+    trace.segment(1000, SYN, FILTERED);
+    trace.wait(20_000);
+    trace.connect(1001);
+    trace.wait(4900);
+    assert_eq!(trace.said.resolved, []);
+    trace.wait(300);
+    assert_eq!(trace.said.resolved.len(), 1);
+    trace.segment(1002, SYN, FILTERED);
+    trace.wait(2000);
+    assert_eq!(trace.finish().outline().last(), Some(&(2, Code::RuleDrop, Severity::Error)));
+}
+
+#[test]
+fn a_failure_among_successes_keeps_an_incident_open() {
+    let mut trace = Trace::new();
+    for port in 1000..1020 {
+        match port % 4 {
+            0 => trace.segment(port, SYN, FILTERED),
+            _ => trace.connect(port),
+        }
+        trace.wait(1000);
+    }
+    let said = trace.finish();
+    assert_eq!(said.resolved, []);
+    assert!(said.outline().iter().all(|(id, ..)| *id == 1), "{:?}", said.outline());
+}
+
+#[test]
+fn lost_events_cast_doubt_on_their_own_moment_only() {
+    let mut trace = Trace::new();
+    trace.segment(1000, SYN, None);
+    trace.wait(100);
+    trace.lose_events();
+    trace.wait(5000);
+    assert_eq!(trace.said.outline(), []);
+    trace.segment(1001, SYN, None);
+    trace.wait(5000);
+    let said = trace.finish();
+    assert_eq!(said.outline().last(), Some(&(1, Code::NoReply, Severity::Error)));
+    assert_eq!(said.findings[0].1.flow_count, 1);
+    assert_eq!(said.counts.unjudged_flows, 1);
+}

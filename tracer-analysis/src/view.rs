@@ -8,7 +8,7 @@ use crate::{
 };
 
 #[derive(Default)]
-pub struct Shown {
+pub(crate) struct Shown {
     pub view: View,
     /// Only what has been shown is counted here.
     pub counts: Counts,
@@ -19,7 +19,7 @@ pub struct Shown {
 
 impl Shown {
     /// Whether as many packets have been shown as were asked for.
-    pub fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         matches!(self.view.limit, Some(limit) if self.counts.packets >= limit)
     }
 
@@ -28,7 +28,12 @@ impl Shown {
     }
 
     /// Whether to show the packet of a lone node.
-    pub fn admit(&mut self, packet: &mut Packet, flow: &mut Flow, transit: &Transit) -> bool {
+    pub(crate) fn admit(
+        &mut self,
+        packet: &mut Packet,
+        flow: &mut Flow,
+        transit: &Transit,
+    ) -> bool {
         if !packet.shown && self.wants(transit) {
             packet.shown = true;
             self.counts.packets += 1;
@@ -40,7 +45,7 @@ impl Shown {
 
     /// Whether to show a packet by the numbers that it has on all nodes, and if so whether some node has
     /// shown it before.
-    pub fn admit_joined(
+    pub(crate) fn admit_joined(
         &mut self,
         packet: PacketId,
         flow: FlowId,

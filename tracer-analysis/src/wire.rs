@@ -13,14 +13,14 @@ use tracer_model::{
 use crate::judgement::NodeId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Side {
+pub(crate) enum Side {
     Leaving,
     Arriving,
 }
 
 impl Side {
     /// `None` for an observation that is not at the node's edge to other machines.
-    pub fn of(at: &Context, facts: &Facts) -> Option<Self> {
+    pub(crate) fn of(at: &Context, facts: &Facts) -> Option<Self> {
         let side = match at.point {
             Point::Ingress => Self::Arriving,
             Point::Egress => Self::Leaving,
@@ -29,7 +29,7 @@ impl Side {
         at.link.filter(|&link| facts.is_exit(link) && !facts.is_pod_link(link)).map(|_| side)
     }
 
-    pub fn opposite(self) -> Self {
+    pub(crate) fn opposite(self) -> Self {
         match self {
             Self::Leaving => Self::Arriving,
             Self::Arriving => Self::Leaving,
@@ -42,7 +42,7 @@ impl Side {
 /// An end with another tuple has been through NAT, which may be that of a third traced node. So such a
 /// pairing leaves the crossing in place, for that node to pair with exactly.
 #[derive(Clone, Copy)]
-pub struct Crossing {
+pub(crate) struct Crossing {
     pub node: NodeId,
     pub time: Time,
     tuple: Tuple,
@@ -50,30 +50,30 @@ pub struct Crossing {
 }
 
 impl Crossing {
-    pub fn new(node: NodeId, time: Time, headers: &Headers) -> Self {
+    pub(crate) fn new(node: NodeId, time: Time, headers: &Headers) -> Self {
         Self { node, time, tuple: headers.tuple, is_paired: false }
     }
 
-    pub fn fits_exactly(&self, other: &Self) -> bool {
+    pub(crate) fn fits_exactly(&self, other: &Self) -> bool {
         self.node != other.node && self.tuple == other.tuple
     }
 
-    pub fn fits(&self, other: &Self) -> bool {
+    pub(crate) fn fits(&self, other: &Self) -> bool {
         self.fits_exactly(other) || (self.node != other.node && !self.is_paired)
     }
 }
 
 /// A hash of the headers that the network between nodes leaves alone; for a tunnel, of the inner ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Print(pub u64);
+pub(crate) struct Print(pub u64);
 
 impl Print {
-    pub fn of(headers: &Headers) -> Self {
+    pub(crate) fn of(headers: &Headers) -> Self {
         let offset = if let Fragment::Later(offset) = headers.fragment { offset } else { 0 };
         let (tuple, numbers) = match headers.transport {
             // Sequence numbers tell flows apart even through a NAT between the nodes. Segmentation changes
             // the length and PSH.
-            Transport::Tcp { seq, ack, flags } => (None, (seq, ack, flags.0 & 0x17)),
+            Transport::Tcp { seq, ack, flags, .. } => (None, (seq, ack, flags.0 & 0x17)),
             Transport::Udp { length } => (Some(headers.tuple), (length.into(), 0, 0)),
             Transport::Echo { request, seq } => {
                 (Some(headers.tuple), (seq.into(), 0, request.into()))
@@ -85,7 +85,7 @@ impl Print {
 
     /// Whether only a retransmission has the same print. Without IPv4's identifier, a keep-alive or a
     /// datagram can look the same every time.
-    pub fn is_telling(headers: &Headers) -> bool {
+    pub(crate) fn is_telling(headers: &Headers) -> bool {
         let flags = headers.transport.tcp_flags();
         headers.id != 0
             || flags.syn()

@@ -111,6 +111,12 @@ impl Dropped {
             || (self.reason.is_none() && self.freed_in(&["ip_rcv_core", "ip6_rcv_core"]))
     }
 
+    /// Whether a TCP receiver had no room for it. Before Linux 6.5, one that is short of memory does
+    /// that in silence, in place of closing its window.
+    pub fn is_for_lack_of_window(&self) -> bool {
+        self.reason_is(&["PROTO_MEM", "TCP_ZEROWINDOW", "TCP_OFO_DROP"])
+    }
+
     pub fn is_too_big(&self) -> bool {
         self.reason_is(&["PKT_TOO_BIG"]) || self.freed_in(&["ip_fragment", "ip6_fragment"])
     }

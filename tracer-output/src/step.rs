@@ -8,7 +8,7 @@ use tracer_model::{
 };
 
 /// Conntrack's state at a `conntrack` step.
-pub fn conntrack_state(step: &Step, traced: &TracedPacket) -> &'static str {
+pub(crate) fn conntrack_state(step: &Step, traced: &TracedPacket) -> &'static str {
     let at = &traced.packet.hops[step.hop].at;
     match (&at.point, at.tracking) {
         (Point::Objection(_), _) | (_, Tracking::None) => "invalid",
@@ -22,7 +22,7 @@ pub fn conntrack_state(step: &Step, traced: &TracedPacket) -> &'static str {
 }
 
 /// The IPVS service that made a `dnat` step.
-pub fn virtual_service<'a>(step: &Step, facts: &'a Facts) -> Option<&'a VirtualService> {
+pub(crate) fn virtual_service<'a>(step: &Step, facts: &'a Facts) -> Option<&'a VirtualService> {
     match step.decision.as_ref()?.engine {
         Engine::Ipvs => facts.virtual_service(step.before?.destination()),
         _ => None,

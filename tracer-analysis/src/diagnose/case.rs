@@ -16,7 +16,7 @@ use crate::{
     flow::{Ends, Fate, Flow, PacketDrop, Transit},
 };
 
-pub struct Case<'a> {
+pub(crate) struct Case<'a> {
     pub exchange: &'a Exchange,
     pub harm: Harm,
     pub flow: &'a Flow,
@@ -26,39 +26,39 @@ pub struct Case<'a> {
 }
 
 impl<'a> Case<'a> {
-    pub fn ends(&self) -> &'a Ends {
+    pub(crate) fn ends(&self) -> &'a Ends {
         &self.exchange.ends
     }
 
     /// The packet that was dropped, or else the one that went unanswered.
-    pub fn packet(&self) -> &'a Transit {
+    pub(crate) fn packet(&self) -> &'a Transit {
         self.exchange.witness()
     }
 
-    pub fn signs(&self) -> Option<&'a Signs> {
+    pub(crate) fn signs(&self) -> Option<&'a Signs> {
         self.exchange.signs.as_deref()
     }
 
     /// The drop of that packet, on the node or inside a pod.
-    pub fn drop(&self) -> Option<&'a PacketDrop> {
+    pub(crate) fn drop(&self) -> Option<&'a PacketDrop> {
         self.packet().packet_drop()
     }
 
     /// A drop by the node itself, on the way through.
-    pub fn node_drop(&self) -> Option<&'a PacketDrop> {
+    pub(crate) fn node_drop(&self) -> Option<&'a PacketDrop> {
         self.drop().filter(|drop| !drop.dropped.in_pod && !drop.at_receiver)
     }
 
-    pub fn node_drop_by(&self, engine: Engine) -> Option<&'a PacketDrop> {
+    pub(crate) fn node_drop_by(&self, engine: Engine) -> Option<&'a PacketDrop> {
         self.node_drop().filter(|drop| drop.decision.engine == engine)
     }
 
-    pub fn icmp(&self) -> Option<IcmpReport> {
+    pub(crate) fn icmp(&self) -> Option<IcmpReport> {
         self.signs()?.icmp
     }
 
     /// An ICMP error from another machine, about a packet that was not seen to be dropped here.
-    pub fn remote_icmp(&self) -> Option<(IpAddr, IcmpMeaning)> {
+    pub(crate) fn remote_icmp(&self) -> Option<(IpAddr, IcmpMeaning)> {
         let icmp = self.icmp()?;
         if self.facts.is_local(icmp.from) || self.drop().is_some() {
             return None;
@@ -67,7 +67,7 @@ impl<'a> Case<'a> {
     }
 
     /// Whether the packet was in a tunnel where it failed. An ICMP error says so by what it quotes.
-    pub fn failed_in_tunnel(&self) -> bool {
+    pub(crate) fn failed_in_tunnel(&self) -> bool {
         match self.icmp() {
             Some(icmp) if self.node_drop().is_none() && !icmp.error.about_tunnel => false,
             _ => self.packet().tunnel.is_some(),
@@ -75,12 +75,12 @@ impl<'a> Case<'a> {
     }
 
     /// The address that the packet did not get to.
-    pub fn unreached(&self) -> IpAddr {
+    pub(crate) fn unreached(&self) -> IpAddr {
         if self.failed_in_tunnel() { self.wire().dst } else { self.packet().tuple.dst }
     }
 
     /// The link that the packet left by, if it went unanswered and nothing more is known of it.
-    pub fn left_by(&self) -> Option<IfIndex> {
+    pub(crate) fn left_by(&self) -> Option<IfIndex> {
         match self.packet().fate {
             Fate::Left(link) if self.harm == Harm::Unanswered => Some(link),
             _ => None,
@@ -88,14 +88,14 @@ impl<'a> Case<'a> {
     }
 
     /// Whether the other end has been heard from since the exchange opened.
-    pub fn receiver_is_alive(&self) -> bool {
+    pub(crate) fn receiver_is_alive(&self) -> bool {
         let direction = self.packet().direction.opposite();
         self.flow.progress.has_heard_since(direction, self.exchange.opened)
     }
 
     /// Whether a request went where its address leads and found nothing there, as opposed to being
     /// stopped on the way. Only then can the address itself be at fault.
-    pub fn found_nobody(&self) -> bool {
+    pub(crate) fn found_nobody(&self) -> bool {
         if self.packet().direction == Direction::Reply || self.receiver_is_alive() {
             return false;
         }
@@ -114,33 +114,33 @@ impl<'a> Case<'a> {
     }
 
     /// The packet's outermost tuple, which is the one that routes and rules see.
-    pub fn wire(&self) -> Tuple {
+    pub(crate) fn wire(&self) -> Tuple {
         let packet = self.packet();
         packet.tunnel.map_or(packet.tuple, |tunnel| tunnel.outer)
     }
 
     /// How the node routes the packet.
-    pub fn route(&self) -> RouteLookup<'a> {
+    pub(crate) fn route(&self) -> RouteLookup<'a> {
         self.route_to(self.wire().dst)
     }
 
     /// How the node would route the packet if this were its destination.
-    pub fn route_to(&self, to: IpAddr) -> RouteLookup<'a> {
+    pub(crate) fn route_to(&self, to: IpAddr) -> RouteLookup<'a> {
         let (packet, source) = (self.packet(), self.wire().src);
         let in_link = if self.facts.is_local(source) { None } else { packet.in_link };
         let in_link = in_link.map(|link| self.facts.routed_link(link));
         self.facts.route(RouteQuery { to, from: Some(source), in_link, mark: packet.mark })
     }
 
-    pub fn named_route(&self) -> NamedRoute {
+    pub(crate) fn named_route(&self) -> NamedRoute {
         self.facts.named_lookup(self.route())
     }
 
-    pub fn named_link(&self, link: Option<IfIndex>) -> Option<NamedLink> {
+    pub(crate) fn named_link(&self, link: Option<IfIndex>) -> Option<NamedLink> {
         link.map(|link| self.facts.named_link(link))
     }
 
-    pub fn witness(&self) -> Witness {
+    pub(crate) fn witness(&self) -> Witness {
         let packet = self.packet();
         let last_seen = match &packet.fate {
             Fate::Left(link) if self.facts.is_pod_link(*link) => LastSeen::DeliveredToPod,

@@ -13,14 +13,14 @@ use super::case::Case;
 use crate::candidate::{Candidate, Stage, Support};
 use crate::exchange::Harm;
 
-pub const BE_LIBERAL: &str = "net.netfilter.nf_conntrack_tcp_be_liberal";
+pub(super) const BE_LIBERAL: &str = "net.netfilter.nf_conntrack_tcp_be_liberal";
 const COUNT: &str = "net.netfilter.nf_conntrack_count";
 const LIMIT: &str = "net.netfilter.nf_conntrack_max";
 /// The source ports that SNAT chooses from when its rule names none.
 const DEFAULT_PORTS: (u16, u16) = (1024, u16::MAX);
 
 /// Conntrack gave the packet no entry, and it was dropped for that.
-pub fn invalid(case: &Case) -> Option<Candidate> {
+pub(super) fn invalid(case: &Case) -> Option<Candidate> {
     let packet = case.packet();
     let rule = case.node_drop_by(Engine::Netfilter)?.decision.rule.clone();
     let is_for_its_state = matches!(&rule, Some(rule) if rule.trail.on_invalid);
@@ -45,7 +45,7 @@ pub fn invalid(case: &Case) -> Option<Candidate> {
     Some(Candidate { cause, stage: Stage::Conntrack, support: Support::observed_if(!is_inferred) })
 }
 
-pub fn full(case: &Case) -> Option<Candidate> {
+pub(super) fn full(case: &Case) -> Option<Candidate> {
     let (facts, drop) = (case.facts, case.node_drop_by(Engine::Netfilter)?);
     // The count is read a moment after the drop, and may have fallen a little.
     let looks_full = match (facts.number(COUNT), facts.number(LIMIT)) {
@@ -63,7 +63,7 @@ pub fn full(case: &Case) -> Option<Candidate> {
 }
 
 /// Another entry held the tuple that the packet's own entry wanted.
-pub fn insert_failed(case: &Case) -> Option<Candidate> {
+pub(super) fn insert_failed(case: &Case) -> Option<Candidate> {
     let (packet, drop) = (case.packet(), case.node_drop_by(Engine::Netfilter)?);
     let entry = packet.tracking.entry()?;
     let wanted = entry.reply.reversed();
@@ -92,7 +92,7 @@ pub fn insert_failed(case: &Case) -> Option<Candidate> {
 }
 
 /// The entry went away while the flow was still using it.
-pub fn expired(case: &Case) -> Option<Candidate> {
+pub(super) fn expired(case: &Case) -> Option<Candidate> {
     let signs = case.signs()?;
     let renewed = signs.renewed.as_ref()?;
     let has_nat = case.ends().translated != case.ends().original;
@@ -110,7 +110,7 @@ pub fn expired(case: &Case) -> Option<Candidate> {
 }
 
 /// The entry sends the flow where today's rules would not, and nothing is there.
-pub fn stale(case: &Case) -> Option<Candidate> {
+pub(super) fn stale(case: &Case) -> Option<Candidate> {
     let ends = case.ends();
     let (engine, mut offered) = case.flow.offered_backends(case.facts)?;
     // An entry that is not in the table yet was made by this packet, and so by today's rules.

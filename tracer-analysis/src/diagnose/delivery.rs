@@ -14,7 +14,7 @@ use crate::{
     flow::{Fate, PacketDrop},
 };
 
-pub fn duplicated(case: &Case) -> Option<Candidate> {
+pub(super) fn duplicated(case: &Case) -> Option<Candidate> {
     let packet = case.packet();
     let (Harm::Duplicated, Fate::Left(link)) = (case.harm, &packet.fate) else { return None };
     let promiscuous = case.facts.bridge_of(*link).filter(|bridge| bridge.promiscuous);
@@ -26,7 +26,7 @@ pub fn duplicated(case: &Case) -> Option<Candidate> {
     Some(Candidate { cause, stage: Stage::Egress, support: Support::Observed })
 }
 
-pub fn port_closed(case: &Case) -> Option<Candidate> {
+pub(super) fn port_closed(case: &Case) -> Option<Candidate> {
     let proto = case.ends().backend().proto;
     let at_receiver = case.drop().filter(|drop| drop.at_receiver);
     let (says_no_socket, says_nothing) = match at_receiver {
@@ -77,7 +77,7 @@ fn port_note(case: &Case) -> Option<PortNote> {
     Some(PortNote::OnDummyLink(dummy.name.clone()))
 }
 
-pub fn dropped(case: &Case) -> Option<Candidate> {
+pub(super) fn dropped(case: &Case) -> Option<Candidate> {
     let drop = case.drop()?;
     let (note, support) = match link_layer_note(case, drop) {
         Some(note) => (note, Support::Observed),

@@ -13,7 +13,7 @@ fn calls_itself(case: &Case) -> bool {
         && !case.facts.is_local(ends.original.src)
 }
 
-pub fn not_masqueraded(case: &Case) -> Option<Candidate> {
+pub(super) fn not_masqueraded(case: &Case) -> Option<Candidate> {
     let packet = case.packet();
     if !case.facts.is_exit(packet.out_link?)
         || !calls_itself(case)
@@ -27,7 +27,7 @@ pub fn not_masqueraded(case: &Case) -> Option<Candidate> {
 
 /// The port that the packet came in by does not let it out again. On a promiscuous bridge a copy goes up
 /// to the node without its conntrack entry, and whatever drops that copy is a consequence.
-pub fn blocked(case: &Case) -> Option<Candidate> {
+pub(super) fn blocked(case: &Case) -> Option<Candidate> {
     let (facts, packet) = (case.facts, case.packet());
     let port = facts.link(packet.in_link?)?;
     let bridge = facts.bridge_of(port.index)?;

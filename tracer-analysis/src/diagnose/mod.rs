@@ -20,7 +20,7 @@ mod tests;
 mod translation;
 mod tunnel;
 
-pub use case::Case;
+pub(crate) use case::Case;
 
 use crate::candidate::{Candidate, Diagnosis};
 
@@ -59,7 +59,7 @@ const DETECTORS: &[Detector] = &[
     tunnel::no_reply,
 ];
 
-pub fn diagnose(case: &Case) -> Option<Diagnosis> {
+pub(crate) fn diagnose(case: &Case) -> Option<Diagnosis> {
     let candidate = best(DETECTORS, case)?;
     #[cfg(test)]
     tests::check_every_order(case, &candidate);

@@ -21,7 +21,7 @@ fn wire_length(case: &Case) -> u32 {
     packet.length + packet.tunnel.map_or(0, |tunnel| tunnel.overhead.into())
 }
 
-pub fn exceeded(case: &Case) -> Option<Candidate> {
+pub(super) fn exceeded(case: &Case) -> Option<Candidate> {
     let was_too_big = matches!(case.drop(), Some(drop) if drop.dropped.is_too_big());
     let suspect =
         case.node_drop().filter(|drop| was_too_big || drop.decision.engine == Engine::Unknown);
@@ -62,7 +62,7 @@ fn narrow_link<'a>(case: &Case<'a>, drop: &PacketDrop) -> Option<&'a Link> {
 }
 
 /// Small packets get through and full-size ones do not, with no word of why.
-pub fn black_hole(case: &Case) -> Option<Candidate> {
+pub(super) fn black_hole(case: &Case) -> Option<Candidate> {
     let (facts, packet, out_link) = (case.facts, case.packet(), case.left_by()?);
     let progress = &case.flow.progress;
     let passed = progress.streams[packet.direction as usize].longest_acknowledged;

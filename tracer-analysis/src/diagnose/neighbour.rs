@@ -18,7 +18,7 @@ use crate::{
     flow::{Fate, PacketDrop},
 };
 
-pub fn failed(case: &Case) -> Option<Candidate> {
+pub(super) fn failed(case: &Case) -> Option<Candidate> {
     if let Some(drop) = case.drop() {
         return if drop.decision.engine == Engine::Neighbour {
             Some(dropped(case, drop))

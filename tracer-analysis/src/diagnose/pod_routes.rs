@@ -24,7 +24,7 @@ fn pod_sent_to_uplink(case: &Case) -> Option<IpAddr> {
 }
 
 /// A policy rule, such as a VPN's, overrode the CNI's route.
-pub fn diverted(case: &Case) -> Option<Candidate> {
+pub(super) fn diverted(case: &Case) -> Option<Candidate> {
     let own = case.facts.main_route(pod_sent_to_uplink(case)?)?;
     let taken = case.route();
     if own.to.prefix_len() == 0 || (own.link?, own.gateway) == (taken.link()?, taken.route?.gateway)
@@ -41,7 +41,7 @@ pub fn diverted(case: &Case) -> Option<Candidate> {
 }
 
 /// A packet for a pod took the default route, on a node that has ways of its own to other nodes' pods.
-pub fn missing(case: &Case) -> Option<Candidate> {
+pub(super) fn missing(case: &Case) -> Option<Candidate> {
     let (facts, to) = (case.facts, pod_sent_to_uplink(case)?);
     let has_own_route = matches!(facts.main_route(to), Some(route) if route.to.prefix_len() > 0);
     if has_own_route || !case.route().is_default() {

@@ -35,7 +35,7 @@ fn routed_from(case: &Case) -> Option<IfIndex> {
     Some(case.facts.routed_link(routing_drop(case)?.in_link?))
 }
 
-pub fn forwarding(case: &Case) -> Option<Candidate> {
+pub(super) fn forwarding(case: &Case) -> Option<Candidate> {
     let (facts, to) = (case.facts, case.wire().dst);
     let own = link_setting(false, &facts.link_name(routed_from(case)?), "forwarding");
     let global = if to.is_ipv6() { "net.ipv6.conf.all.forwarding" } else { "net.ipv4.ip_forward" };
@@ -49,7 +49,7 @@ pub fn forwarding(case: &Case) -> Option<Candidate> {
     Some(Candidate { cause, stage: Stage::Forwarding, support: Support::Observed })
 }
 
-pub fn ttl_expired(case: &Case) -> Option<Candidate> {
+pub(super) fn ttl_expired(case: &Case) -> Option<Candidate> {
     let is_reported =
         matches!(case.icmp(), Some(it) if it.error.meaning == IcmpMeaning::TimeExceeded);
     let is_spent = case.packet().ttl <= 1 && case.route().link().is_some();
@@ -62,7 +62,7 @@ pub fn ttl_expired(case: &Case) -> Option<Candidate> {
     Some(Candidate { cause, stage, support: Support::Observed })
 }
 
-pub fn no_route(case: &Case) -> Option<Candidate> {
+pub(super) fn no_route(case: &Case) -> Option<Candidate> {
     if let Some((from, IcmpMeaning::NetworkUnreachable)) = case.remote_icmp() {
         let cause =
             Cause::RemoteUnroutable { from, to: case.unreached(), route: case.named_route() };
@@ -126,7 +126,7 @@ fn tunnel_unroutable(case: &Case) -> Option<Candidate> {
 }
 
 /// What the node sends is routed again after DNAT, inside netfilter, which drops it if that fails.
-pub fn own_packet(case: &Case) -> Option<Candidate> {
+pub(super) fn own_packet(case: &Case) -> Option<Candidate> {
     const LOCALNET: &str = "net.ipv4.conf.all.route_localnet";
     let (facts, wire) = (case.facts, case.wire());
     let rule = &case.node_drop_by(Engine::Netfilter)?.decision.rule;
@@ -142,7 +142,7 @@ pub fn own_packet(case: &Case) -> Option<Candidate> {
     unroutable(case, wire.dst)
 }
 
-pub fn reverse_path(case: &Case) -> Option<Candidate> {
+pub(super) fn reverse_path(case: &Case) -> Option<Candidate> {
     let (facts, wire, link) = (case.facts, case.wire(), routed_from(case)?);
     let [own, all] =
         [&facts.link_name(link), "all"].map(|name| link_setting(false, name, "rp_filter"));

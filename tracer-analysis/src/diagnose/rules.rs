@@ -8,7 +8,7 @@ use super::case::Case;
 use crate::candidate::{Candidate, Stage, Support};
 use crate::exchange::Harm;
 
-pub fn dropped(case: &Case) -> Option<Candidate> {
+pub(super) fn dropped(case: &Case) -> Option<Candidate> {
     let (packet, drop) = (case.packet(), case.drop()?);
     if drop.decision.engine != Engine::Netfilter {
         return None;
@@ -30,7 +30,7 @@ pub fn dropped(case: &Case) -> Option<Candidate> {
 }
 
 /// An ICMP error that only a firewall sends.
-pub fn rejected_elsewhere(case: &Case) -> Option<Candidate> {
+pub(super) fn rejected_elsewhere(case: &Case) -> Option<Candidate> {
     let (from, meaning) = case.remote_icmp()?;
     let proto = case.ends().original.proto;
     let is_from_firewall = match meaning {

@@ -20,7 +20,7 @@ fn no_endpoints_rule(case: &Case) -> Option<Arc<Explanation>> {
     case.drop()?.decision.rule.clone().filter(|rule| rule.trail.no_endpoints.is_some())
 }
 
-pub fn no_endpoints(case: &Case) -> Option<Candidate> {
+pub(super) fn no_endpoints(case: &Case) -> Option<Candidate> {
     let (facts, called) = (case.facts, case.ends().service());
     let (service, shown_by, support) = if let Some(rule) = no_endpoints_rule(case) {
         let service = rule.trail.no_endpoints.as_ref()?.service.clone();
@@ -53,7 +53,7 @@ fn untranslated<'a>(case: &Case<'a>) -> Option<&'a Service> {
 
 /// A call to a port that the service lacks leaves by the default route, is rejected by a rule, or is
 /// refused by the node itself, as the proxy's mode has it.
-pub fn no_such_port(case: &Case) -> Option<Candidate> {
+pub(super) fn no_such_port(case: &Case) -> Option<Candidate> {
     let (service, called) = (untranslated(case)?, case.ends().service());
     let lacks_port =
         !service.ports.is_empty() && service.port(called.port, called.proto.0).is_none();
@@ -84,7 +84,7 @@ pub fn no_such_port(case: &Case) -> Option<Candidate> {
     Some(Candidate { cause, stage: Stage::Translation, support: Support::Deduced })
 }
 
-pub fn exempt_from_nat(case: &Case) -> Option<Candidate> {
+pub(super) fn exempt_from_nat(case: &Case) -> Option<Candidate> {
     let service = untranslated(case)?;
     // A node-local DNS cache has such a rule, and holds the service's address on the node.
     let is_served_here = case.facts.is_local(case.ends().original.dst);

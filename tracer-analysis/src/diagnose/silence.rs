@@ -11,7 +11,7 @@ use super::case::Case;
 use crate::candidate::{Candidate, Stage, Support};
 use crate::{exchange::Harm, flow::Fate};
 
-pub fn outside_pod_network(case: &Case) -> Option<Candidate> {
+pub(super) fn outside_pod_network(case: &Case) -> Option<Candidate> {
     let (facts, backend) = (case.facts, case.ends().backend().address);
     let was_reached = matches!(case.drop(), Some(drop) if drop.at_receiver)
         || (case.harm == Harm::Refused && case.icmp().is_none());
@@ -50,7 +50,7 @@ fn is_first_request_by_uplink(case: &Case) -> bool {
         && !case.flow.progress.answered
 }
 
-pub fn not_masqueraded(case: &Case) -> Option<Candidate> {
+pub(super) fn not_masqueraded(case: &Case) -> Option<Candidate> {
     let (facts, ends, packet) = (case.facts, case.ends(), case.packet());
     let is_from_pod = facts.is_pod_link(packet.in_link?) && packet.tuple.src == ends.original.src;
     if !is_first_request_by_uplink(case) || !is_from_pod || case.pods_are_routable {
@@ -71,7 +71,7 @@ pub fn not_masqueraded(case: &Case) -> Option<Candidate> {
     Some(Candidate { cause, stage: Stage::SourceTranslation, support: Support::Silence })
 }
 
-pub fn no_reply(case: &Case) -> Option<Candidate> {
+pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
     let packet = case.packet();
     if !matches!(case.harm, Harm::Unanswered | Harm::Refused) || case.drop().is_some() {
         return None;

@@ -12,7 +12,7 @@ use super::conntrack::BE_LIBERAL;
 use crate::candidate::{Candidate, Stage, Support};
 use crate::flow::Transit;
 
-pub fn stray_reply(case: &Case) -> Option<Candidate> {
+pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
     let stray = case.signs()?.stray.as_ref()?;
     let bridge = if stray.switched { case.facts.bridge_of(stray.in_link?) } else { None };
     let switch = bridge_switch(case, stray);

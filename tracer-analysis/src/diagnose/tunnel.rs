@@ -10,7 +10,7 @@ use tracer_model::{
 use super::case::Case;
 use crate::candidate::{Candidate, Stage, Support};
 
-pub fn no_reply(case: &Case) -> Option<Candidate> {
+pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
     let link = case.left_by()?;
     let cause = match case.packet().tunnel {
         _ if case.receiver_is_alive() => return None,

@@ -28,7 +28,7 @@ const WAIT_FOR_ACK: Duration = Duration::from_secs(2);
 /// Neighbour discovery, here or further on, has given up and said so by then.
 const WAIT_FOR_ANSWER: Duration = Duration::from_secs(4);
 /// What is enough when there is no time or no room to wait any longer.
-pub const CUT_SHORT_WAIT: Duration = Duration::from_secs(1);
+pub(crate) const CUT_SHORT_WAIT: Duration = Duration::from_secs(1);
 /// An exchange that can no longer show harm is forgotten after this long.
 const FORGET_AFTER: Duration = Duration::from_secs(10);
 
@@ -36,7 +36,7 @@ const FORGET_AFTER: Duration = Duration::from_secs(10);
 const TRACEROUTE_TTL: u8 = 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Harm {
+pub(crate) enum Harm {
     Refused,
     Reset,
     /// A packet that nothing sends again did not arrive as it should.
@@ -46,7 +46,7 @@ pub enum Harm {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Assessment {
+pub(crate) enum Assessment {
     /// It is too soon to say.
     Wait,
     Likely(Harm),
@@ -57,7 +57,7 @@ pub enum Assessment {
 
 /// When exchanges are assessed.
 #[derive(Clone, Copy)]
-pub struct Moment {
+pub(crate) struct Moment {
     /// Every packet up to this time has been taken in.
     pub now: Time,
     /// The trace ends, so no further packet will come.
@@ -68,20 +68,21 @@ pub struct Moment {
 
 impl Exchange {
     /// The harm that it comes to if nothing more happens.
-    pub fn harm(&self) -> Option<Harm> {
+    pub(crate) fn harm(&self) -> Option<Harm> {
         let is_single = self.request == Request::Single;
         let proto = self.ends.original.proto;
         let Some(signs) = &self.signs else {
             return Some(if is_single { Harm::Duplicated } else { Harm::Unanswered });
         };
         let is_sent_again = proto == Proto::TCP || self.request == Request::Handshake;
+        let went_astray =
+            signs.stray.is_some() && (self.request.expects_answer() || !is_sent_again);
+        let is_gone = self.deciding_drop().is_some() && !is_sent_again;
         if signs.refused {
             Some(Harm::Refused)
         } else if signs.reset {
             Some(Harm::Reset)
-        } else if signs.stray.is_some() && (self.request.expects_answer() || !is_sent_again) {
-            Some(Harm::Undelivered)
-        } else if self.deciding_drop().is_some() && !is_sent_again {
+        } else if went_astray || is_gone {
             Some(Harm::Undelivered)
         } else if is_single {
             None
@@ -90,7 +91,7 @@ impl Exchange {
         }
     }
 
-    pub fn assess(&self, progress: &Progress, moment: Moment) -> Assessment {
+    pub(crate) fn assess(&self, progress: &Progress, moment: Moment) -> Assessment {
         let since = self.signs.as_ref().map_or(self.opened, |signs| signs.since);
         let has_waited = |limit| moment.is_end || moment.now.since(since) >= limit;
         let assessment = match self.harm() {
@@ -111,7 +112,7 @@ impl Exchange {
     }
 
     /// What certain harm meant for the caller. One lost ping in a series that is answered means nothing.
-    pub fn outcome(&self, harm: Harm, progress: &Progress, now: Time) -> Option<Outcome> {
+    pub(crate) fn outcome(&self, harm: Harm, progress: &Progress, now: Time) -> Option<Outcome> {
         let is_one_of_many = self.request == Request::Ping
             && self.signs.is_none()
             && progress.has_heard_since(Direction::Reply, self.opened);

@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use tracer_model::{
     facts::Facts,
-    finding::IcmpReport,
     net::{Direction, Proto},
-    packet::{Fragment, IcmpError, IcmpMeaning, Transport},
+    packet::{Fragment, Transport},
     record::EntryState,
 };
 
@@ -16,15 +15,15 @@ use super::{
     table::{Ending, Exchanges, Slot, slots_of},
 };
 use crate::{
-    backends::{Attempt, Backends, RowKey, State, Way},
-    flow::{Ends, Fate, Flow, Packet, Transit},
+    backends::{Backends, State},
+    flow::{Ends, Flow, Packet, Transit},
 };
 
 /// One packet is held against at most this many of its flow's exchanges.
 const MAX_TOUCHED: usize = 64;
 
 /// One packet on its way into a node's exchanges. A packet that was stuck in the node comes twice.
-pub struct Intake<'a> {
+pub(crate) struct Intake<'a> {
     pub exchanges: &'a mut Exchanges,
     pub backends: &'a mut Backends,
     pub endings: &'a mut Vec<Ending>,
@@ -35,7 +34,7 @@ pub struct Intake<'a> {
 }
 
 impl Intake<'_> {
-    pub fn run(mut self) {
+    pub(crate) fn run(mut self) {
         let transit = self.transit;
         if is_for_a_group(self.packet, self.facts) {
             if matches!(transit.packet_drop(), Some(drop) if drop.decision.rule.is_some()) {
@@ -64,8 +63,8 @@ impl Intake<'_> {
             _ if is_through && transit.direction == Direction::Reply => self.answer(slot),
             _ => {}
         }
-        if let Transport::Tcp { seq, ack, flags } = transit.transport {
-            self.tcp_segment(seq, ack, flags, is_through);
+        if let Transport::Tcp { .. } = transit.transport {
+            self.tcp_segment(is_through);
         } else if is_through && !shown.any() {
             self.datagram_got_through(slot.is_none());
         }
@@ -81,12 +80,6 @@ impl Intake<'_> {
             ends.translated = entry.reply.reversed();
         }
         ends
-    }
-
-    fn row(&self) -> RowKey {
-        let ends = self.ends();
-        let service = if self.flow.was_seen_on_node { Some(ends.service()) } else { None };
-        RowKey { service, backend: ends.backend() }
     }
 
     fn note_progress(&mut self, is_through: bool) {
@@ -136,28 +129,6 @@ impl Intake<'_> {
         }
     }
 
-    /// Keeps the flow's own attempt in the right row of the backend table.
-    fn count_flow(&mut self) {
-        let (row, transit) = (self.row(), self.transit);
-        let progress = &mut self.flow.progress;
-        let Some(attempt) = &mut progress.attempt else {
-            // A lone reset is no attempt, and does not even tell which end is the server. A later fragment
-            // belongs to whatever its first fragment did.
-            let is_attempt = !transit.transport.tcp_flags().rst()
-                && !self.packet.first().headers.fragment.is_later();
-            if is_attempt && !progress.counted_elsewhere {
-                let attempt = progress.attempt.insert(self.backends.open(row));
-                self.backends.learn_way(attempt, || way(transit, self.facts));
-            }
-            return;
-        };
-        let is_retry = transit.direction == Direction::Original && !self.packet.is_resumed();
-        if !progress.answered || attempt.row().service.is_none() {
-            follow(self.backends, attempt, row, is_retry);
-        }
-        self.backends.learn_way(attempt, || way(transit, self.facts));
-    }
-
     /// Opens an exchange, or notes that its request has been seen again.
     pub(super) fn ask(&mut self, slot: Slot, request: Request) {
         let (ends, row, transit) = (self.ends(), self.row(), self.transit);
@@ -168,8 +139,8 @@ impl Intake<'_> {
             exchange.ends = ends;
             exchange.before_change = None;
             if let Some(attempt) = &mut exchange.attempt {
-                follow(self.backends, attempt, row, is_new_packet);
-                self.backends.learn_way(attempt, || way(transit, self.facts));
+                self.backends.follow(attempt, row, is_new_packet);
+                self.backends.learn_way(attempt, || transit.way(self.facts));
             }
         } else if is_new_packet {
             let mut exchange = self.exchanges.make(request, ends, transit);
@@ -177,7 +148,7 @@ impl Intake<'_> {
                 && !self.flow.progress.counted_elsewhere
             {
                 let attempt = exchange.attempt.insert(self.backends.open(row));
-                self.backends.learn_way(attempt, || way(transit, self.facts));
+                self.backends.learn_way(attempt, || transit.way(self.facts));
             }
             self.insert(slot, exchange);
         }
@@ -301,7 +272,7 @@ impl Intake<'_> {
     }
 
     /// The exchange of a packet that expects no answer, which is opened if need be.
-    fn single(&mut self, slot: Slot, sent: &Transit) -> Option<&mut Exchange> {
+    pub(super) fn single(&mut self, slot: Slot, sent: &Transit) -> Option<&mut Exchange> {
         if self.exchanges.get(self.flow, slot).is_none() {
             let exchange = self.exchanges.make(Request::Single, self.ends(), sent);
             self.insert(slot, exchange);
@@ -311,79 +282,5 @@ impl Intake<'_> {
         single.sent = sent.clone();
         single.ends = ends;
         Some(single)
-    }
-
-    fn icmp_error(&mut self, error: IcmpError) {
-        let transit = self.transit;
-        let report = IcmpReport {
-            from: self.packet.first().headers.tuple.src,
-            error,
-            was_dropped: transit.packet_drop().is_some() && !transit.arrived(),
-        };
-        // TCP adapts to a path's MTU, and on an open connection takes other errors as hints. A client
-        // that has gone away sends errors of its own about late replies.
-        let is_tcp = self.flow.ends.original.proto == Proto::TCP;
-        let is_too_big = matches!(error.meaning, IcmpMeaning::TooBig { .. });
-        let is_refusal = transit.direction == Direction::Reply && !error.about_tunnel;
-        let about = transit.direction.opposite();
-        let mut slots = self.slots_where(|it| it.sent.direction == about);
-        slots.retain(|&slot| slot != Slot::Duplicate);
-        if slots.is_empty() && is_refusal && !is_tcp {
-            let slot = Slot::Single(about, None);
-            self.single(slot, &self.quoted_datagram());
-            slots.push(slot);
-        }
-        for slot in slots {
-            if let Some(exchange) = self.exchanges.get(self.flow, slot) {
-                let signs = exchange.signs_mut(transit.time);
-                signs.icmp = Some(report);
-                signs.refused |=
-                    is_refusal && (!is_tcp || (slot == Slot::Handshake && !is_too_big));
-            }
-        }
-    }
-
-    /// A datagram that got through is not kept. What an ICMP error says of it stands in for it.
-    fn quoted_datagram(&self) -> Transit {
-        let error = self.transit;
-        Transit {
-            direction: Direction::Original,
-            transport: Transport::Udp { length: 0 },
-            length: self.flow.last_length,
-            ttl: self.flow.progress.highest_ttl,
-            tuple: self.flow.ends.translated,
-            in_link: error.out_link,
-            out_link: error.in_link,
-            out_mac: None,
-            addressed: None,
-            tunnel: None,
-            fate: error.in_link.map_or(Fate::Local, Fate::Left),
-            ..error.clone()
-        }
-    }
-}
-
-/// Follows an unanswered attempt to the row that its latest packet shows. A retry that is given another
-/// backend is a new attempt, and the one before it has failed.
-fn follow(backends: &mut Backends, attempt: &mut Attempt, row: RowKey, is_retry: bool) {
-    let before = attempt.row();
-    let had_backend = matches!(before.service, Some(service) if service != before.backend);
-    if is_retry && had_backend && before.backend != row.backend {
-        backends.fail(attempt);
-        *attempt = backends.open(row);
-    } else {
-        backends.relocate(attempt, row);
-    }
-}
-
-fn way(transit: &Transit, facts: &Facts) -> Option<Way> {
-    match (&transit.fate, transit.tunnel) {
-        _ if transit.direction == Direction::Reply => None,
-        (_, Some(tunnel)) if !facts.is_local(tunnel.outer.dst) => {
-            Some(Way::Tunnel { peer: tunnel.outer.dst })
-        }
-        (Fate::Left(link), _) if !facts.is_pod_link(*link) => Some(Way::Uplink(*link)),
-        _ if transit.arrived() => Some(Way::OnThisNode),
-        _ => None,
     }
 }

@@ -4,18 +4,20 @@
 //! that met with trouble. Harm belongs to an exchange and not to its flow, so a flow can fail, recover and
 //! fail again.
 //!
-//! `intake` and `tcp` open and answer exchanges as packets come, and attach the [`Signs`] of trouble that
+//! `intake`, `tcp` and `icmp` open and answer exchanges as packets come, and attach the [`Signs`] of trouble that
 //! they show. `harm` says what the signs and the passing of time amount to. Nothing here looks for causes.
 
+mod attempts;
 mod harm;
+mod icmp;
 mod intake;
 mod signs;
 mod state;
 mod table;
 mod tcp;
 
-pub use harm::{Assessment, CUT_SHORT_WAIT, Harm, Moment};
-pub use intake::Intake;
-pub use signs::Signs;
-pub use state::{Exchange, ExchangeId, Path, Request};
-pub use table::{Ending, Exchanges};
+pub(crate) use harm::{Assessment, CUT_SHORT_WAIT, Harm, Moment};
+pub(crate) use intake::Intake;
+pub(crate) use signs::Signs;
+pub(crate) use state::{Exchange, ExchangeId, Path, Request};
+pub(crate) use table::{Ending, Exchanges};

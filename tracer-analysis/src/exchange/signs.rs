@@ -14,7 +14,7 @@ use crate::flow::{Fate, Flow, Packet, PacketDrop, Transit};
 
 /// The packets of one exchange that did not go as they should.
 #[derive(Debug, Default)]
-pub struct Signs {
+pub(crate) struct Signs {
     /// When the first of them was seen.
     pub since: Time,
     pub drop: Option<Transit>,
@@ -67,7 +67,7 @@ impl Signs {
 }
 
 impl Shown {
-    pub fn by(packet: &Packet, transit: &Transit, flow: &Flow) -> Self {
+    pub(super) fn by(packet: &Packet, transit: &Transit, flow: &Flow) -> Self {
         let is_new = matches!(transit.tracking.entry(), Some(it) if it.state == EntryState::New);
         let is_mid_flow = match transit.transport {
             Transport::Tcp { flags, .. } => !flags.syn(),
@@ -84,7 +84,7 @@ impl Shown {
         }
     }
 
-    pub fn any(self) -> bool {
+    pub(super) fn any(self) -> bool {
         self != Self::default()
     }
 }
@@ -100,6 +100,7 @@ fn is_routine(drop: &PacketDrop, transit: &Transit, flow: &Flow) -> bool {
         return false;
     }
     match transit.tuple.proto {
+        Proto::TCP if dropped.is_for_lack_of_window() => true,
         _ if dropped.reason_is(UNREAD) => false,
         _ if transit.direction == Direction::Reply => true,
         Proto::ICMP | Proto::ICMP6 => true,

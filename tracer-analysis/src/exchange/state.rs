@@ -16,10 +16,10 @@ use crate::{
 
 /// Counts one node's exchanges.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ExchangeId(pub u64);
+pub(crate) struct ExchangeId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Request {
+pub(crate) enum Request {
     /// A SYN or an SCTP INIT.
     Handshake,
     /// A DNS query over UDP.
@@ -40,14 +40,14 @@ pub enum Request {
 }
 
 impl Request {
-    pub fn expects_answer(self) -> bool {
+    pub(crate) fn expects_answer(self) -> bool {
         matches!(self, Self::Handshake | Self::Query | Self::Ping)
     }
 }
 
 /// Exchanges on one path are of the same kind: one that works shows that the others can.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Path {
+pub(crate) struct Path {
     pub client: IpAddr,
     pub service: Endpoint,
     /// The direction of the data. Requests that expect an answer have none.
@@ -55,13 +55,13 @@ pub struct Path {
 }
 
 impl Path {
-    pub fn new(ends: &Ends, transfer: Option<Direction>) -> Self {
+    pub(crate) fn new(ends: &Ends, transfer: Option<Direction>) -> Self {
         Self { client: ends.original.src, service: ends.service(), transfer }
     }
 }
 
 #[derive(Debug)]
-pub struct Exchange {
+pub(crate) struct Exchange {
     pub id: ExchangeId,
     pub request: Request,
     /// The flow's ends as its last sending had them. A retry can be given another backend.
@@ -80,20 +80,20 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn path(&self) -> Path {
+    pub(crate) fn path(&self) -> Path {
         let transfer = if self.request.expects_answer() { None } else { Some(self.sent.direction) };
         Path::new(&self.ends, transfer)
     }
 
     /// Whatever the new sign is, it is about the node as it is now.
-    pub fn signs_mut(&mut self, time: Time) -> &mut Signs {
+    pub(crate) fn signs_mut(&mut self, time: Time) -> &mut Signs {
         self.before_change = None;
         self.signs.get_or_insert_with(|| Box::new(Signs::new(time)))
     }
 
     /// The dropped packet that accounts for the exchange's state. A drop does not account for a request
     /// that was sent again, got through and still had no answer.
-    pub fn deciding_drop(&self) -> Option<&Transit> {
+    pub(crate) fn deciding_drop(&self) -> Option<&Transit> {
         let drop = self.signs.as_ref()?.drop.as_ref()?;
         let got_through = matches!(self.sent.fate, Fate::Left(_) | Fate::Local);
         let is_overtaken = got_through && drop.direction == self.sent.direction;
@@ -101,7 +101,7 @@ impl Exchange {
     }
 
     /// The packet that tells most: the one that was dropped, or else the request.
-    pub fn witness(&self) -> &Transit {
+    pub(crate) fn witness(&self) -> &Transit {
         self.deciding_drop().unwrap_or(&self.sent)
     }
 }

@@ -15,7 +15,7 @@ const CROWDED: usize = 12_288;
 
 /// Tells a flow's exchanges apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Slot {
+pub(super) enum Slot {
     Handshake,
     Query(u16),
     Ping(u16),
@@ -26,7 +26,7 @@ pub enum Slot {
 }
 
 /// How an exchange ended, other than in certain harm.
-pub enum Ending {
+pub(crate) enum Ending {
     /// The first sending worked. `length` is that of the packet that got through.
     Worked { path: Path, ends: Ends, time: Time, length: u32 },
     /// It was answered after a warning.
@@ -40,7 +40,7 @@ pub enum Ending {
 }
 
 #[derive(Default)]
-pub struct Exchanges {
+pub(crate) struct Exchanges {
     pub(super) open: BTreeMap<(FlowId, Slot), Box<Exchange>>,
     last_id: u64,
 }
@@ -51,20 +51,20 @@ pub(super) fn slots_of(flow: FlowId) -> RangeInclusive<(FlowId, Slot)> {
 }
 
 impl Exchanges {
-    pub fn is_crowded(&self) -> bool {
+    pub(crate) fn is_crowded(&self) -> bool {
         self.open.len() >= CROWDED
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Exchange> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Exchange> {
         self.open.values().map(AsRef::as_ref)
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = (FlowId, &mut Exchange)> {
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (FlowId, &mut Exchange)> {
         self.open.iter_mut().map(|((flow, _), exchange)| (*flow, &mut **exchange))
     }
 
     /// Keeps the exchanges for which `keep` is true. The caller takes the others off their flows' counts.
-    pub fn retain(&mut self, mut keep: impl FnMut(FlowId, &mut Exchange) -> bool) {
+    pub(crate) fn retain(&mut self, mut keep: impl FnMut(FlowId, &mut Exchange) -> bool) {
         self.open.retain(|(flow, _), exchange| keep(*flow, exchange));
     }
 

@@ -4,21 +4,25 @@
 
 use std::{ops::Range, time::Duration};
 
-use tracer_model::{net::Direction, packet::TcpFlags};
+use tracer_model::{net::Direction, packet::Transport};
 
 use super::{intake::Intake, state::Request, table::Slot};
+use crate::flow::Fate;
 
 /// A gap in the sequence numbers within these sizes is full-size segments that went missing.
 const GAP: Range<u32> = 1200..1 << 20;
 /// Data that has neither been acknowledged nor sent again for this long no longer hides newer data.
 const UNPROVEN: Duration = Duration::from_secs(1);
+/// A pod on the same node answers a segment that it cannot take within this time.
+const PROMPT_ANSWER: Duration = Duration::from_millis(50);
 
 fn is_before(one: u32, other: u32) -> bool {
     one.wrapping_sub(other).cast_signed() < 0
 }
 
 impl Intake<'_> {
-    pub(super) fn tcp_segment(&mut self, seq: u32, ack: u32, flags: TcpFlags, is_through: bool) {
+    pub(super) fn tcp_segment(&mut self, is_through: bool) {
+        let Transport::Tcp { seq, ack, flags, window } = self.transit.transport else { return };
         if flags.rst() {
             return self.reset();
         }
@@ -30,16 +34,36 @@ impl Intake<'_> {
         }
         if is_through && flags.ack() {
             self.acknowledge(direction.opposite(), ack);
+            if window == 0 || self.declines_retransmission() {
+                // The receiver is there and has no room, so its peer is waiting and not stalled.
+                self.abandon(Slot::Stream(direction.opposite()));
+            }
         }
         // A SYN-ACK that does not get through is the handshake's trouble, and not the stream's.
         let length = self.packet.first().headers.payload + u32::from(flags.syn());
         let is_handshake = flags.opens() || (flags.syn() && is_opening);
-        if length > 0 && !is_handshake && !self.flow.progress.closed {
+        if matches!(self.transit.packet_drop(), Some(it) if it.dropped.is_for_lack_of_window()) {
+            self.abandon(Slot::Stream(direction));
+        } else if length > 0 && !is_handshake && !self.flow.progress.closed {
             self.send(seq, seq.wrapping_add(length));
         }
         let progress = &mut self.flow.progress;
         progress.stream(direction).finished |= flags.fin();
         progress.closed |= progress.streams.iter().all(|stream| stream.finished);
+    }
+
+    /// Whether a pod on this node answers a retransmission that reached it, without taking it. Before
+    /// Linux 6.6, that is how a receiver that is short of memory behaves in place of closing its window.
+    fn declines_retransmission(&mut self) -> bool {
+        let slot = Slot::Stream(self.transit.direction.opposite());
+        let Some(exchange) = self.exchanges.get(self.flow, slot) else { return false };
+        let has_arrived = match &exchange.sent.fate {
+            Fate::Left(link) => self.facts.is_pod_link(*link),
+            Fate::Dropped(drop) => drop.at_receiver,
+            Fate::Local | Fate::Inside => false,
+        };
+        let is_prompt = self.transit.time.since(exchange.sent.time) < PROMPT_ANSWER;
+        has_arrived && is_prompt && exchange.repeats > 0 && self.packet.first().headers.payload == 0
     }
 
     fn reset(&mut self) {

@@ -13,8 +13,9 @@ mod tracker;
 mod transit;
 
 pub use packet::{Hop, Packet, PacketId};
-pub use progress::Progress;
-pub use steps::{Step, StepKind, steps};
+pub(crate) use progress::Progress;
+pub(crate) use steps::steps;
+pub use steps::{Step, StepKind};
 pub use table::{Ends, Flow};
-pub use tracker::{Tracker, before_change};
+pub(crate) use tracker::{Tracker, before_change};
 pub use transit::{Fate, PacketDrop, Transit};

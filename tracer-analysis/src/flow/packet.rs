@@ -37,7 +37,7 @@ impl Hop {
         matches!(self.at.point, Point::Ingress)
     }
 
-    pub fn is_egress(&self) -> bool {
+    pub(crate) fn is_egress(&self) -> bool {
         matches!(self.at.point, Point::Egress)
     }
 
@@ -58,7 +58,7 @@ impl Hop {
     fn fingerprint(&self) -> (Proto, u32, u16, u64, u8) {
         let (numbers, flags) = match self.headers.transport {
             // Merging and splitting segments moves PSH, so its bit says whether there is any data.
-            Transport::Tcp { seq, ack, flags } => {
+            Transport::Tcp { seq, ack, flags, .. } => {
                 let has_data = u8::from(self.headers.payload > 0) << 3;
                 (u64::from(seq) << 32 | u64::from(ack), flags.0 & 0x17 | has_data)
             }
@@ -146,7 +146,7 @@ impl Packet {
     }
 
     /// Whether it has been handed on before.
-    pub fn is_resumed(&self) -> bool {
+    pub(crate) fn is_resumed(&self) -> bool {
         self.cursor.hops > 0
     }
 

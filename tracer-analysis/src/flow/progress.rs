@@ -39,7 +39,7 @@ pub struct Stream {
 }
 
 impl Progress {
-    pub fn has_heard_since(&self, direction: Direction, time: Time) -> bool {
+    pub(crate) fn has_heard_since(&self, direction: Direction, time: Time) -> bool {
         self.heard[direction as usize] > Some(time)
     }
 

@@ -64,7 +64,7 @@ impl Step {
 }
 
 /// Replaces `steps` with those that the packet has taken since it was last handed on.
-pub fn steps(
+pub(crate) fn steps(
     packet: &mut Packet,
     transit: &Transit,
     flow: &Flow,

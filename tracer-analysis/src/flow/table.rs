@@ -79,7 +79,7 @@ pub struct Flow {
     /// Some packet has been seen other than as a drop inside a pod, where any translation is over.
     pub was_seen_on_node: bool,
     /// Conntrack has said which end is the client.
-    tracked: bool,
+    pub(super) tracked: bool,
     /// It was first seen by a reply.
     backwards: bool,
     opening_seq: Option<u32>,
@@ -90,7 +90,7 @@ pub struct Flow {
 
 impl Flow {
     /// The engine that translates the flow's service, and where it would send a new flow today.
-    pub fn offered_backends(&self, facts: &Facts) -> Option<(Engine, Vec<Endpoint>)> {
+    pub(crate) fn offered_backends(&self, facts: &Facts) -> Option<(Engine, Vec<Endpoint>)> {
         if let Some(service) = facts.virtual_service(self.ends.service())
             && self.ends.has_dnat()
         {
@@ -158,21 +158,21 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub fn get(&mut self, id: FlowId) -> Option<&mut Flow> {
+    pub(super) fn get(&mut self, id: FlowId) -> Option<&mut Flow> {
         self.flows.get_mut(&id).map(AsMut::as_mut)
     }
 
-    pub fn peek(&self, id: FlowId) -> Option<&Flow> {
+    pub(super) fn peek(&self, id: FlowId) -> Option<&Flow> {
         self.flows.get(&id).map(AsRef::as_ref)
     }
 
     /// The flow with this tuple, and whether the tuple points forward.
-    pub fn find(&self, tuple: Tuple) -> Option<(FlowId, bool)> {
+    pub(super) fn find(&self, tuple: Tuple) -> Option<(FlowId, bool)> {
         let (key, turned) = key(tuple);
         self.keys.get(&key).map(|&(id, forward)| (id, forward != turned))
     }
 
-    pub fn create(&mut self, hop: &Hop) -> FlowId {
+    pub(super) fn create(&mut self, hop: &Hop) -> FlowId {
         self.last_id += 1;
         let (id, time, tuple) = (FlowId(self.last_id), hop.at.time, hop.headers.flow());
         let backwards = looks_like_reply(hop);
@@ -206,7 +206,7 @@ impl Table {
     }
 
     /// Makes the flow the one that is found by this tuple.
-    pub fn add_key(&mut self, id: FlowId, tuple: Tuple, forward: bool) {
+    pub(crate) fn add_key(&mut self, id: FlowId, tuple: Tuple, forward: bool) {
         let (key, turned) = key(tuple);
         if let Some(flow) = self.flows.get_mut(&id)
             && !flow.keys.contains(&key)
@@ -219,7 +219,7 @@ impl Table {
 
     /// Removes a flow if there are too many, and says whether it was still active. A flow with an open
     /// exchange stays until that has been judged, and there are fewer of those than flows are kept.
-    pub fn evict(&mut self, now: Time) -> Option<(Box<Flow>, bool)> {
+    pub(super) fn evict(&mut self, now: Time) -> Option<(Box<Flow>, bool)> {
         while self.flows.len() > MAX_FLOWS {
             let id = self.queue.pop_front()?;
             let flow = self.flows.get_mut(&id)?;

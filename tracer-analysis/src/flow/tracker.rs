@@ -25,13 +25,13 @@ const HOLD: Duration = Duration::from_secs(10);
 const MAX_PACKETS: usize = 2048;
 
 /// The time by which every packet is due that was through the node when a change came.
-pub fn before_change(change: Time) -> Time {
+pub(crate) fn before_change(change: Time) -> Time {
     const ON_ITS_WAY: Duration = Duration::from_micros(200);
     change + (LINGER - ON_ITS_WAY)
 }
 
 #[derive(Default)]
-pub struct Tracker {
+pub(crate) struct Tracker {
     flows: Table,
     packets: FxHashMap<PacketId, Packet>,
     lingering: VecDeque<PacketId>,
@@ -45,20 +45,20 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    pub fn flow(&mut self, id: FlowId) -> Option<&mut Flow> {
+    pub(crate) fn flow(&mut self, id: FlowId) -> Option<&mut Flow> {
         self.flows.get(id)
     }
 
-    pub fn peek(&self, id: FlowId) -> Option<&Flow> {
+    pub(crate) fn peek(&self, id: FlowId) -> Option<&Flow> {
         self.flows.peek(id)
     }
 
     /// A flow that had to make room, and whether it was still active.
-    pub fn evict(&mut self, now: Time) -> Option<(Box<Flow>, bool)> {
+    pub(crate) fn evict(&mut self, now: Time) -> Option<(Box<Flow>, bool)> {
         self.flows.evict(now)
     }
 
-    pub fn observation(&mut self, observation: Observation, facts: &Facts) {
+    pub(crate) fn observation(&mut self, observation: Observation, facts: &Facts) {
         let Observation { context, bytes, headers } = observation;
         let hop = Hop { at: context, headers };
         let by_buffer = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get(id));
@@ -85,7 +85,7 @@ impl Tracker {
         }
     }
 
-    pub fn nat_choice(&mut self, choice: &NatChoice) {
+    pub(crate) fn nat_choice(&mut self, choice: &NatChoice) {
         let Some((id, _)) = self.flows.find(choice.original) else { return };
         let Some(flow) = self.flows.get(id).filter(|flow| flow.ends.original == choice.original)
         else {
@@ -105,7 +105,13 @@ impl Tracker {
         let tuple = hop.headers.flow();
         let by_entry = || {
             let entry = hop.entry()?;
-            self.flows.find(entry.original).map(|(id, forward)| (id, forward != entry.is_reply))
+            if let Some((id, forward)) = self.flows.find(entry.original) {
+                return Some((id, forward != entry.is_reply));
+            }
+            // A flow that has been seen only after its translation is known by that tuple alone.
+            let (id, forward) = self.flows.find(entry.reply).filter(|_| entry.confirmed)?;
+            let is_untracked = !self.flows.peek(id)?.tracked;
+            if is_untracked { Some((id, forward == entry.is_reply)) } else { None }
         };
         let by_fragment = || {
             let key = (tuple.src, tuple.dst, hop.headers.id);
@@ -186,12 +192,12 @@ impl Tracker {
     }
 
     /// When the next packet to hand on was last seen. Every packet from before then has been handed on.
-    pub fn next_due(&self) -> Option<Time> {
+    pub(crate) fn next_due(&self) -> Option<Time> {
         self.lingering.iter().find_map(|id| self.packets.get(id)).map(Packet::last_seen)
     }
 
     /// The next packet to hand on, with its direction. With no time, every packet is due.
-    pub fn due(&mut self, now: Option<Time>) -> Option<(Packet, Direction)> {
+    pub(crate) fn due(&mut self, now: Option<Time>) -> Option<(Packet, Direction)> {
         loop {
             let id = *self.lingering.front()?;
             let quiet = |now: Time| {
@@ -210,7 +216,7 @@ impl Tracker {
     }
 
     /// Keeps a packet that has been handed on, in case it is seen again.
-    pub fn hold(&mut self, mut packet: Packet) {
+    pub(crate) fn hold(&mut self, mut packet: Packet) {
         let now = packet.last_seen();
         packet.held = true;
         self.held.push_back((now, packet.id));
@@ -228,7 +234,7 @@ impl Tracker {
     }
 
     /// Lets go of a packet that has been handed on.
-    pub fn forget(&mut self, mut packet: Packet) {
+    pub(crate) fn forget(&mut self, mut packet: Packet) {
         for hop in &packet.hops {
             if self.buffers.get(&hop.at.buffer) == Some(&packet.id) {
                 self.buffers.remove(&hop.at.buffer);

@@ -119,7 +119,7 @@ impl Transit {
         }
     }
 
-    pub fn packet_drop(&self) -> Option<&PacketDrop> {
+    pub(crate) fn packet_drop(&self) -> Option<&PacketDrop> {
         match &self.fate {
             Fate::Dropped(drop) => Some(drop),
             _ => None,
@@ -138,7 +138,7 @@ impl Transit {
 
 impl Flow {
     /// Learns what only a whole request shows, such as a rewrite that conntrack does not know of.
-    pub fn learn_from(&mut self, packet: &Packet, transit: &Transit) {
+    pub(crate) fn learn_from(&mut self, packet: &Packet, transit: &Transit) {
         if transit.direction != Direction::Original {
             return;
         }

@@ -4,18 +4,18 @@ use super::{join::Join, skew::Skew};
 use crate::{judgement::NodeId, node::Node};
 
 #[derive(Clone, Copy)]
-pub struct Cluster<'a> {
+pub(crate) struct Cluster<'a> {
     pub nodes: &'a [Node],
     pub join: &'a Join,
     pub skew: &'a Skew,
 }
 
 impl<'a> Cluster<'a> {
-    pub fn node(self, id: NodeId) -> &'a Node {
+    pub(crate) fn node(self, id: NodeId) -> &'a Node {
         &self.nodes[id.0]
     }
 
-    pub fn label(self, id: NodeId) -> String {
+    pub(crate) fn label(self, id: NodeId) -> String {
         self.node(id).label.clone()
     }
 }

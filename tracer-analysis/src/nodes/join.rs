@@ -27,13 +27,13 @@ const MAX_FLOWS: usize = 32_768;
 const MAX_PACKETS: usize = 16_384;
 
 #[derive(Clone, Copy)]
-pub struct Ids {
+pub(crate) struct Ids {
     pub flow: FlowId,
     pub packet: PacketId,
 }
 
 /// A flow's passing through one node.
-pub struct Visit {
+pub(crate) struct Visit {
     pub node: NodeId,
     /// The node dropped a packet of it, short of its receiver.
     pub has_dropped: bool,
@@ -57,13 +57,13 @@ impl Visit {
     }
 
     /// The packets that another node may have missed.
-    pub fn departures(&self) -> impl Iterator<Item = &Departure> {
+    pub(crate) fn departures(&self) -> impl Iterator<Item = &Departure> {
         self.earlier.iter().chain(self.last.as_flattened().iter().flatten())
     }
 }
 
 #[derive(Clone, Copy)]
-pub struct Departure {
+pub(crate) struct Departure {
     /// By the node's own clock.
     pub time: Time,
     pub direction: Direction,
@@ -72,7 +72,7 @@ pub struct Departure {
 }
 
 #[derive(Clone, Copy)]
-pub struct Arrival {
+pub(crate) struct Arrival {
     pub from: NodeId,
     pub direction: Direction,
     pub headers: Headers,
@@ -85,7 +85,7 @@ struct End {
 }
 
 #[derive(Default)]
-pub struct Join {
+pub(crate) struct Join {
     /// The highest numbers that a flow and a packet have been given.
     last: (u64, u64),
     /// The numbers up to which a lone node had used its own, before a second came.
@@ -103,18 +103,18 @@ pub struct Join {
 
 impl Join {
     /// Notes the numbers of a lone node, which are shown as they are.
-    pub fn keep(&mut self, packet: &Packet) -> Ids {
+    pub(crate) fn keep(&mut self, packet: &Packet) -> Ids {
         self.kept = (self.kept.0.max(packet.flow.0), self.kept.1.max(packet.id.0));
         self.last = self.kept;
         Ids { flow: packet.flow, packet: packet.id }
     }
 
-    pub fn trace_ended(&mut self, horizon: Time) {
+    pub(crate) fn trace_ended(&mut self, horizon: Time) {
         self.horizons.push(horizon);
     }
 
     /// The common number of one of a node's flows.
-    pub fn flow(&self, node: NodeId, flow: FlowId) -> Option<FlowId> {
+    pub(crate) fn flow(&self, node: NodeId, flow: FlowId) -> Option<FlowId> {
         match self.flows.peek(&(node, flow)) {
             Some(common) => Some(*common),
             None if node.0 == 0 && flow.0 <= self.kept.0 => Some(flow),
@@ -123,12 +123,12 @@ impl Join {
     }
 
     /// Where one of a node's flows has been.
-    pub fn visits(&self, node: NodeId, flow: FlowId) -> &[Visit] {
+    pub(crate) fn visits(&self, node: NodeId, flow: FlowId) -> &[Visit] {
         self.flow(node, flow).and_then(|flow| self.visits.peek(&flow)).map_or(&[], Vec::as_slice)
     }
 
     /// `common` brings the node's times to the common clock.
-    pub fn packet(
+    pub(crate) fn packet(
         &mut self,
         node: NodeId,
         packet: &Packet,

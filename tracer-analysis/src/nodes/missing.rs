@@ -30,7 +30,7 @@ const UNKNOWN_SKEW: Duration = Duration::from_secs(30);
 
 /// What has reached each node from other machines.
 #[derive(Default)]
-pub struct Arrivals {
+pub(super) struct Arrivals {
     packets: Recent<(NodeId, Print), (), 65_536>,
     /// The time of the last packet with each tuple, for when a print has been forgotten.
     flows: Recent<(NodeId, Tuple), Last, 65_536>,
@@ -44,7 +44,7 @@ struct Last {
 }
 
 impl Arrivals {
-    pub fn note(&mut self, node: NodeId, observation: &Observation) {
+    pub(super) fn note(&mut self, node: NodeId, observation: &Observation) {
         let Observation { context, headers, .. } = observation;
         self.packets.insert((node, Print::of(headers)), ());
         let last =
@@ -79,7 +79,7 @@ struct Missing<'a> {
 }
 
 /// Replaces a guess that no other node's finding explains with the packet that went missing, if one did.
-pub fn look_for_missing_packet(
+pub(super) fn look_for_missing_packet(
     guess: &mut Diagnosis,
     guesser: NodeId,
     visits: &[Visit],

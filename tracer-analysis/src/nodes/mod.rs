@@ -10,9 +10,9 @@ mod missing;
 mod settle;
 mod skew;
 
-pub use cluster::Cluster;
-pub use join::Join;
-pub use settle::Settlement;
+pub(crate) use cluster::Cluster;
+pub(crate) use join::Join;
+pub(crate) use settle::Settlement;
 pub use skew::Skew;
 use tracer_model::time::Time;
 

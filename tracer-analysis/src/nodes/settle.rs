@@ -31,7 +31,7 @@ const WARNING_WAIT: Duration = Duration::from_millis(250);
 const ERROR_WAIT: Duration = Duration::from_millis(2500);
 
 #[derive(Default)]
-pub struct Settlement {
+pub(crate) struct Settlement {
     /// By when they are due, and then in the order that they came.
     waiting: BTreeMap<(Time, u64), (NodeId, Report)>,
     submitted: u64,
@@ -42,13 +42,13 @@ pub struct Settlement {
 
 impl Settlement {
     /// Call it for every observation, whether or not the filter wants it.
-    pub fn observe(&mut self, node: NodeId, observation: &Observation, facts: &Facts) {
+    pub(crate) fn observe(&mut self, node: NodeId, observation: &Observation, facts: &Facts) {
         if Side::of(&observation.context, facts) == Some(Side::Arriving) {
             self.arrivals.note(node, observation);
         }
     }
 
-    pub fn submit(&mut self, node: NodeId, report: Report, now: Time, join: &Join) {
+    pub(crate) fn submit(&mut self, node: NodeId, report: Report, now: Time, join: &Join) {
         // Whatever follows a warning must not overtake it.
         let wait = match &report {
             Report::Harm(it) if is_guess(node, it, join) && it.severity == Severity::Error => {
@@ -62,7 +62,12 @@ impl Settlement {
     }
 
     /// Passes on what is due by this time. With none, the traces are over and everything is due.
-    pub fn advance(&mut self, now: Option<Time>, cluster: Cluster, incidents: &mut Incidents) {
+    pub(crate) fn advance(
+        &mut self,
+        now: Option<Time>,
+        cluster: Cluster,
+        incidents: &mut Incidents,
+    ) {
         while let Some(first) = self.waiting.first_entry()
             && first.key().0 <= now.unwrap_or(Time(u64::MAX))
         {

@@ -16,8 +16,8 @@ pub enum Change {
     },
     /// At least one of the two is there.
     Route {
-        before: Option<NamedRoute>,
-        after: Option<NamedRoute>,
+        before: Option<Box<NamedRoute>>,
+        after: Option<Box<NamedRoute>>,
     },
     TunnelPeer {
         link: String,

@@ -184,7 +184,7 @@ proptest! {
         let ([sport, dport], [seq, ack]) = (ports, numbers);
         let (src, dst): (IpAddr, IpAddr) = if is_v6 { (SRC6.into(), DST6.into()) } else { (SRC.into(), DST.into()) };
         prop_assert_eq!(headers.tuple, Tuple { proto: Proto::TCP, src, sport, dst, dport });
-        prop_assert_eq!(headers.transport, Transport::Tcp { seq, ack, flags: TcpFlags(flags) });
+        prop_assert_eq!(headers.transport, Transport::Tcp { seq, ack, flags: TcpFlags(flags), window: 0 });
         prop_assert_eq!(headers.payload as usize, length);
         // A capture keeps no more than this.
         prop_assert_eq!(parse(&bytes[..headers.end.into()]), headers);

@@ -9,6 +9,8 @@ pub enum Transport {
         seq: u32,
         ack: u32,
         flags: TcpFlags,
+        /// As it is on the wire, without the connection's scale.
+        window: u16,
     },
     Udp {
         length: u16,
@@ -93,7 +95,7 @@ impl TcpFlags {
 }
 
 /// The header, its two ports and its length. An ICMP error quotes as few as eight bytes of it.
-pub fn parse(proto: Proto, bytes: Option<&[u8]>) -> (Transport, u16, u16, usize) {
+pub(super) fn parse(proto: Proto, bytes: Option<&[u8]>) -> (Transport, u16, u16, usize) {
     let Some((bytes, head)) = bytes.and_then(|bytes| Some((bytes, field::<8>(bytes, 0)?))) else {
         return (Transport::Other, 0, 0, 0);
     };
@@ -126,5 +128,9 @@ fn tcp(bytes: &[u8]) -> Option<(Transport, usize)> {
     let [offset, flags] = field(bytes, 12)?;
     let seq = u32::from_be_bytes(field(bytes, 4)?);
     let ack = u32::from_be_bytes(field(bytes, 8)?);
-    Some((Transport::Tcp { seq, ack, flags: TcpFlags(flags) }, usize::from(offset >> 4).max(5) * 4))
+    let window = u16::from_be_bytes(field(bytes, 14)?);
+    Some((
+        Transport::Tcp { seq, ack, flags: TcpFlags(flags), window },
+        usize::from(offset >> 4).max(5) * 4,
+    ))
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    net::{IfIndex, Mac, Tuple},
+    net::{Endpoint, IfIndex, Mac, Tuple},
     packet::Headers,
     rule::{Explanation, NatExplanation},
     time::Time,
@@ -26,6 +26,22 @@ impl Observation {
     pub fn new(context: Context, bytes: Bytes) -> Option<Self> {
         let headers = Headers::parse(&bytes, context.inner_at, context.length_kib)?;
         Some(Self { context, bytes, headers })
+    }
+
+    /// The conntrack entry of its flow. A tunnel's packet has the tunnel's, and an ICMP error has no
+    /// tuple of its entry.
+    pub fn flow_entry(&self) -> Option<&Entry> {
+        let is_other = self.headers.tunnel.is_some() || self.headers.error().is_some();
+        if is_other { None } else { self.context.tracking.entry() }
+    }
+
+    /// The two ends of its flow, before and after any NAT.
+    pub fn endpoints(&self) -> impl Iterator<Item = Endpoint> + use<> {
+        let tuples = match self.flow_entry() {
+            Some(entry) => [Some(entry.original), Some(entry.reply)],
+            None => [Some(self.headers.flow()), None],
+        };
+        tuples.into_iter().flatten().flat_map(|tuple| [tuple.source(), tuple.destination()])
     }
 }
 

@@ -13,7 +13,7 @@ use crate::text::duration;
 const MAX_ROWS: usize = 100;
 
 #[derive(Serialize)]
-pub struct Row {
+pub(super) struct Row {
     pub service: Party,
     /// None if nothing translated the address that was called.
     pub backend: Option<Party>,
@@ -25,7 +25,7 @@ pub struct Row {
 }
 
 /// The services with failures come first.
-pub fn rows(backends: &[Backend], facts: &Facts) -> Excerpt<Row> {
+pub(super) fn rows(backends: &[Backend], facts: &Facts) -> Excerpt<Row> {
     let mut all: Vec<_> = backends.iter().collect();
     all.sort_by_key(|row| Reverse((row.failed, row.attempts())));
     let Excerpt { mut shown, more } = Excerpt::first(MAX_ROWS, all);

@@ -7,20 +7,20 @@ use tracer_model::{facts::Facts, net::Endpoint};
 use super::clip;
 
 #[derive(Clone, Default, PartialEq, Eq, Serialize)]
-pub struct Party {
+pub(super) struct Party {
     pub address: String,
     /// Its pod's or service's, or empty.
     pub name: String,
 }
 
 impl Party {
-    pub fn new(at: Endpoint, facts: &Facts) -> Self {
+    pub(super) fn new(at: Endpoint, facts: &Facts) -> Self {
         Self { address: at.to_string(), name: facts.name(at).map(clip).unwrap_or_default() }
     }
 }
 
 #[derive(Default, Serialize)]
-pub struct Ends {
+pub(super) struct Ends {
     pub client: Party,
     pub service: Party,
     pub backend: Party,
@@ -34,7 +34,7 @@ pub struct Ends {
 impl Ends {
     /// The first node knows what was called, and the last to translate it where it went. Any of them may
     /// know a name.
-    pub fn learn(&mut self, flow: &Flow, facts: &Facts) {
+    pub(super) fn learn(&mut self, flow: &Flow, facts: &Facts) {
         let ends = [
             (&mut self.client, flow.ends.original.source(), false, Some(&mut self.client_is_pod)),
             (&mut self.service, flow.ends.service(), false, None),
@@ -54,7 +54,7 @@ impl Ends {
         }
     }
 
-    pub fn backend_role(&self) -> &'static str {
+    pub(crate) fn backend_role(&self) -> &'static str {
         if self.backend == self.service { "server" } else { "backend" }
     }
 }

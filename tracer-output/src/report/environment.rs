@@ -13,7 +13,7 @@ const MAX_LINES: usize = 40;
 const MAX_ADDRESSES: usize = 4;
 
 #[derive(Serialize)]
-pub struct Environment {
+pub(super) struct Environment {
     pub name: String,
     pub kernel: String,
     pub subject: String,
@@ -22,7 +22,7 @@ pub struct Environment {
 }
 
 impl Environment {
-    pub fn new(start: &Start, facts: &Facts) -> Self {
+    pub(super) fn new(start: &Start, facts: &Facts) -> Self {
         let mut links = facts.links();
         links.sort_by_key(|link| facts.is_pod_link(link.index));
         let mut routes: Vec<_> = facts.routes().filter(|it| it.kind != RouteKind::Local).collect();

@@ -15,7 +15,7 @@ use crate::{text::span, wording::describe};
 const MAX_FINDINGS: usize = 50;
 
 #[derive(Serialize)]
-pub struct FindingCard {
+pub(super) struct FindingCard {
     pub code: Code,
     pub severity: Severity,
     inferred: bool,
@@ -34,13 +34,13 @@ pub struct FindingCard {
 }
 
 /// Within a severity, those that hit most flows come first.
-pub fn ranked<'a>(findings: &[&'a Finding]) -> Vec<&'a Finding> {
+pub(super) fn ranked<'a>(findings: &[&'a Finding]) -> Vec<&'a Finding> {
     let mut ranked = findings.to_vec();
     ranked.sort_by_key(|finding| Reverse((finding.severity, finding.flow_count)));
     ranked
 }
 
-pub fn cards(findings: &[&Finding]) -> io::Result<Excerpt<FindingCard>> {
+pub(super) fn cards(findings: &[&Finding]) -> io::Result<Excerpt<FindingCard>> {
     let Excerpt { shown, more } = Excerpt::first(MAX_FINDINGS, ranked(findings));
     Ok(Excerpt { shown: shown.into_iter().map(card).collect::<Result<_, _>>()?, more })
 }
@@ -74,7 +74,7 @@ fn card(finding: &Finding) -> io::Result<FindingCard> {
 }
 
 /// Leaves each finding the flows that can be turned to.
-pub fn link(cards: &mut [FindingCard], shown: &[FlowCard]) {
+pub(super) fn link(cards: &mut [FindingCard], shown: &[FlowCard]) {
     for card in cards {
         card.flows.retain(|id| shown.iter().any(|flow| flow.id == *id));
     }

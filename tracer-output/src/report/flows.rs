@@ -23,7 +23,7 @@ use super::{
     transcript::Transcript,
 };
 
-pub const MAX_HELD: usize = 1024;
+pub(super) const MAX_HELD: usize = 1024;
 const MAX_PINNED: usize = 128;
 const MAX_SHOWN: usize = 24;
 /// A flow that has been quiet for this long has been judged.
@@ -42,7 +42,7 @@ struct Held {
 
 /// A flow, ready to be shown.
 #[derive(Serialize)]
-pub struct FlowCard {
+pub(super) struct FlowCard {
     pub id: FlowId,
     proto: String,
     ends: Ends,
@@ -55,13 +55,18 @@ pub struct FlowCard {
 }
 
 #[derive(Default)]
-pub struct Flows {
+pub(super) struct Flows {
     held: BTreeMap<FlowId, Held>,
     pinned: usize,
 }
 
 impl Flows {
-    pub fn see(&mut self, traced: &TracedPacket, node: &str, facts: &Facts) -> io::Result<()> {
+    pub(super) fn see(
+        &mut self,
+        traced: &TracedPacket,
+        node: &str,
+        facts: &Facts,
+    ) -> io::Result<()> {
         let TracedPacket { flow, transit, .. } = traced;
         if self.held.len() >= MAX_HELD {
             self.make_room(transit.time);
@@ -96,11 +101,11 @@ impl Flows {
     }
 
     #[cfg(test)]
-    pub fn held(&self) -> usize {
+    pub(super) fn held(&self) -> usize {
         self.held.len()
     }
 
-    pub fn pin(&mut self, finding: &Finding) {
+    pub(super) fn pin(&mut self, finding: &Finding) {
         let first = finding.flows.first().and_then(|id| self.held.get_mut(id));
         if let Some(held) = first.filter(|_| finding.severity > Severity::Info)
             && self.pinned < MAX_PINNED
@@ -111,7 +116,7 @@ impl Flows {
     }
 
     /// One flow for each finding, a second for each, and then the others in order.
-    pub fn cards(mut self, summary: &Summary) -> io::Result<Excerpt<FlowCard>> {
+    pub(crate) fn cards(mut self, summary: &Summary) -> io::Result<Excerpt<FlowCard>> {
         let findings = ranked(&summary.findings);
         let nth = |n| {
             let held = |id: &&FlowId| self.held.contains_key(id);

@@ -25,7 +25,7 @@ const MAX_STATIONS: usize = 16;
 
 /// How a packet's time on a node ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub(super) enum Outcome {
     ToPod,
     ToNode,
     /// For another machine.
@@ -40,7 +40,7 @@ pub enum Outcome {
 
 /// A packet's time on one node.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Leg {
+pub(super) struct Leg {
     pub node: String,
     /// As it came in. None if the node sent it.
     pub arriving: Option<Tuple>,
@@ -52,7 +52,7 @@ pub struct Leg {
     pub outcome: Outcome,
 }
 
-pub struct PacketPath {
+pub(super) struct PacketPath {
     id: PacketId,
     pub time: Time,
     pub direction: Direction,
@@ -74,17 +74,17 @@ pub struct PacketPath {
 }
 
 impl PacketPath {
-    pub fn is_broken(&self) -> bool {
+    pub(crate) fn is_broken(&self) -> bool {
         let is_broken = |leg: &Leg| matches!(leg.outcome, Outcome::Dropped(_) | Outcome::Astray(_));
         self.legs.iter().any(is_broken)
     }
 }
 
 #[derive(Default)]
-pub struct PacketPaths(pub VecDeque<PacketPath>);
+pub(super) struct PacketPaths(pub VecDeque<PacketPath>);
 
 impl PacketPaths {
-    pub fn see(&mut self, traced: &TracedPacket, node: &str, facts: &Facts) {
+    pub(super) fn see(&mut self, traced: &TracedPacket, node: &str, facts: &Facts) {
         let known = self.0.iter_mut().rfind(|packet_path| packet_path.id == traced.packet_id);
         let Some(PacketPath { legs, .. }) = known else {
             return self.push(Self::begin(traced, leg(traced, node, Vec::new(), facts)));

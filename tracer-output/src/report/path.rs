@@ -10,7 +10,7 @@ use super::{
 };
 
 #[derive(Serialize)]
-pub struct Path {
+pub(super) struct Path {
     direction: Direction,
     label: &'static str,
     content: String,
@@ -19,13 +19,13 @@ pub struct Path {
 
 /// The stops on one node, or between nodes.
 #[derive(Serialize)]
-pub struct Stretch {
+pub(super) struct Stretch {
     node: Option<String>,
     pub stops: Vec<Stop>,
 }
 
 #[derive(Serialize)]
-pub struct Stop {
+pub(super) struct Stop {
     #[serde(flatten)]
     pub station: Station,
     pub state: State,
@@ -33,7 +33,7 @@ pub struct Stop {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum State {
+pub(super) enum State {
     Passed,
     Broken,
     /// The packet is not known to have got here.
@@ -48,7 +48,7 @@ enum Failure<'a> {
 }
 
 /// In each direction, the packet that tells most: one that came to harm, or else the first.
-pub fn paths(packets: &[PacketPath], ends: &Ends, has_failed: bool) -> Vec<Path> {
+pub(super) fn paths(packets: &[PacketPath], ends: &Ends, has_failed: bool) -> Vec<Path> {
     let unexplained = has_failed && !packets.iter().any(PacketPath::is_broken);
     let culprit = culprit(packets).filter(|_| unexplained);
     let path = |direction| {

@@ -11,14 +11,14 @@ use super::{
 use crate::text::duration;
 
 #[derive(Serialize)]
-pub struct Sequence {
+pub(super) struct Sequence {
     /// Each one's role, and who it is.
     lifelines: Vec<(&'static str, Party)>,
     pub rows: Vec<Row>,
 }
 
 #[derive(Serialize)]
-pub struct Row {
+pub(super) struct Row {
     /// Since the flow's first packet.
     time: String,
     direction: Direction,
@@ -31,7 +31,7 @@ pub struct Row {
 }
 
 #[derive(Clone, PartialEq, Eq, Serialize)]
-pub struct Arrow {
+pub(super) struct Arrow {
     pub label: String,
     /// The addresses that it has there, or why it stops.
     pub detail: String,
@@ -40,7 +40,7 @@ pub struct Arrow {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Style {
+pub(super) enum Style {
     Seen,
     /// It left a node, and no capture shows it arrive.
     Onward,
@@ -51,7 +51,7 @@ pub enum Style {
 }
 
 impl Sequence {
-    pub fn new(packets: &[PacketPath], ends: &Ends) -> Self {
+    pub(super) fn new(packets: &[PacketPath], ends: &Ends) -> Self {
         let nodes = nodes(packets);
         let node =
             |name: &&str| ("node", Party { name: (*name).to_owned(), address: String::new() });

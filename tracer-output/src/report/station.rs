@@ -14,7 +14,7 @@ use crate::wording::explain_drop;
 /// Each has an icon of this name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Kind {
+pub(super) enum Kind {
     Pod,
     Host,
     Veth,
@@ -29,14 +29,14 @@ pub enum Kind {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Station {
+pub(super) struct Station {
     pub kind: Kind,
     pub title: String,
     pub detail: String,
 }
 
 impl Station {
-    pub fn new(kind: Kind, title: impl ToString, detail: impl ToString) -> Self {
+    pub(super) fn new(kind: Kind, title: impl ToString, detail: impl ToString) -> Self {
         Self { kind, title: clip(title), detail: clip(detail) }
     }
 
@@ -52,7 +52,7 @@ impl Station {
 }
 
 /// Adds those of a traced. A link that several steps in a row name is one station.
-pub fn extend(stations: &mut Vec<Station>, traced: &TracedPacket, facts: &Facts) {
+pub(super) fn extend(stations: &mut Vec<Station>, traced: &TracedPacket, facts: &Facts) {
     for step in traced.steps.iter().filter(|step| !step.spare) {
         for station in of_step(step, traced, facts).into_iter().flatten() {
             match stations.last_mut() {
@@ -100,7 +100,7 @@ fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<Station
 }
 
 /// The end of a packet that was dropped.
-pub fn of_drop(drop: &PacketDrop) -> Station {
+pub(super) fn of_drop(drop: &PacketDrop) -> Station {
     let Some(trail) = drop.decision.rule.as_ref().map(|rule| &rule.trail) else {
         let title = if drop.dropped.in_pod { "dropped in the pod" } else { "dropped" };
         return Station::new(Kind::Drop, title, explain_drop(&drop.dropped));

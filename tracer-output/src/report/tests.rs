@@ -4,7 +4,7 @@ use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed},
 };
-use tracer_analysis::Analysis;
+use tracer_analysis::{Driver, NodeId, OneNode};
 use tracer_model::{
     cluster::{ClusterFact, ObjectName, Origin, Pod},
     net::IfIndex,
@@ -20,7 +20,7 @@ const SERVER: [u8; 4] = [192, 0, 2, 2];
 
 /// A node with two pods, on which everything that has a name is called `name`.
 struct Node {
-    analysis: Analysis,
+    driver: Driver,
     report: Report,
     now: Time,
     packets: u16,
@@ -28,8 +28,8 @@ struct Node {
 
 impl Node {
     fn new(name: &str) -> Self {
-        let (analysis, report) = Default::default();
-        let mut node = Self { analysis, report, now: Time(1 << 60), packets: 0 };
+        let (driver, report) = Default::default();
+        let mut node = Self { driver, report, now: Time(1 << 60), packets: 0 };
         let link = |index| Link {
             index: IfIndex::new(index).unwrap(),
             name: format!("{name}{index}"),
@@ -61,7 +61,7 @@ impl Node {
     }
 
     fn feed(&mut self, record: Record) {
-        self.analysis.record(record, &mut self.report).unwrap();
+        self.driver.record(NodeId(0), record, &OneNode::default(), &mut self.report).unwrap();
     }
 
     /// A datagram to the server, which is dropped if there is a reason.
@@ -90,6 +90,7 @@ impl Node {
 
     fn finish(mut self) -> Document {
         self.feed(Record::End(End::early(self.now, Ending::Finished)));
+        self.driver.finish(&OneNode::default(), &mut self.report).unwrap();
         self.report.finish()
     }
 }
@@ -156,7 +157,12 @@ fn markdown_fits_an_issue_and_says_what_it_leaves_out() {
 #[test]
 fn an_empty_trace_with_losses_says_so() {
     let mut node = Node::new("node");
-    node.feed(Record::Lost(LostEvents { time: node.now, count: 7, cause: LossCause::RingBuffer }));
+    node.feed(Record::Lost(LostEvents {
+        time: node.now,
+        within: None,
+        count: 7,
+        cause: LossCause::RingBuffer,
+    }));
     let document = node.finish();
     for text in [document.markdown(), document.html().unwrap()] {
         assert!(text.contains("Events lost: 7") && text.contains("No packet matched"), "{text}");

@@ -32,7 +32,7 @@ impl Write for Buffer {
     }
 }
 
-pub struct Transcript {
+pub(super) struct Transcript {
     text: Text<Buffer>,
     buffer: Buffer,
     lines: VecDeque<String>,
@@ -40,19 +40,19 @@ pub struct Transcript {
 }
 
 impl Transcript {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         let buffer = Buffer::default();
         let text = Text::new(buffer.clone(), false, false, TimeZone::UTC);
         Self { text, buffer, lines: VecDeque::new(), left_out: 0 }
     }
 
-    pub fn of_finding(finding: &Finding, wording: &Wording) -> io::Result<String> {
+    pub(crate) fn of_finding(finding: &Finding, wording: &Wording) -> io::Result<String> {
         let mut transcript = Self::new();
         transcript.text.write_finding(finding, wording)?;
         transcript.finish()
     }
 
-    pub fn see(&mut self, traced: &TracedPacket, facts: &Facts) -> io::Result<()> {
+    pub(super) fn see(&mut self, traced: &TracedPacket, facts: &Facts) -> io::Result<()> {
         self.text.packet(traced, facts)?;
         self.collect();
         Ok(())
@@ -68,7 +68,7 @@ impl Transcript {
         }
     }
 
-    pub fn finish(mut self) -> io::Result<String> {
+    pub(super) fn finish(mut self) -> io::Result<String> {
         // By the end of time, every count of folded packets is due.
         self.text.tick(Time(u64::MAX))?;
         self.collect();

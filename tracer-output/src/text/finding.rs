@@ -13,7 +13,7 @@ use tracer_model::{
 use super::page::{BOLD, GREEN, PLAIN, Page, RED, YELLOW};
 use crate::wording::{Wording, counted};
 
-pub fn style(severity: Severity) -> Style {
+pub(super) fn style(severity: Severity) -> Style {
     match severity {
         Severity::Error => RED,
         Severity::Warning => YELLOW,
@@ -26,7 +26,7 @@ fn clock(time: Time, zone: &TimeZone) -> String {
 }
 
 /// When a finding's flows failed and, if it has been, when it was resolved.
-pub fn span(finding: &Finding, zone: &TimeZone) -> String {
+pub(crate) fn span(finding: &Finding, zone: &TimeZone) -> String {
     let (first, last) = (clock(finding.first_seen, zone), clock(finding.last_seen, zone));
     let span = if first == last { first } else { format!("{first} to {last}") };
     match finding.resolved {
@@ -35,7 +35,7 @@ pub fn span(finding: &Finding, zone: &TimeZone) -> String {
     }
 }
 
-pub fn write(
+pub(super) fn write(
     page: &mut Page<impl Write>,
     finding: &Finding,
     wording: &Wording,
@@ -54,7 +54,7 @@ pub fn write(
     page.out.flush()
 }
 
-pub fn write_resolved(
+pub(super) fn write_resolved(
     page: &mut Page<impl Write>,
     finding: &Finding,
     time: Time,

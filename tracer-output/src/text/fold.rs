@@ -18,14 +18,14 @@ const MAX_WAYS: usize = 32;
 const MAX_FLOWS: usize = 8192;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Novelty {
+pub(super) enum Novelty {
     Way,
     /// A new kind of packet, on a way that has been shown.
     Kind,
     None,
 }
 
-pub struct Count {
+pub(super) struct Count {
     since: Time,
     labels: Vec<(&'static str, u64)>,
 }
@@ -40,13 +40,13 @@ impl fmt::Display for Count {
 }
 
 #[derive(Default)]
-pub struct Folds {
+pub(super) struct Folds {
     shown: FxHashMap<FlowId, Vec<u64>>,
     counts: BTreeMap<FlowId, Count>,
 }
 
 impl Folds {
-    pub fn see(&mut self, traced: &TracedPacket) -> Novelty {
+    pub(super) fn see(&mut self, traced: &TracedPacket) -> Novelty {
         let mut hasher = FxHasher::default();
         (traced.transit.direction, traced.resumed, traced.node).hash(&mut hasher);
         for step in traced.steps.iter().filter(|step| !step.spare) {
@@ -104,13 +104,13 @@ impl Folds {
         Novelty::Way
     }
 
-    pub fn take_due(&mut self, now: Time) -> Vec<(FlowId, Count)> {
+    pub(crate) fn take_due(&mut self, now: Time) -> Vec<(FlowId, Count)> {
         let crowded = self.counts.len() >= MAX_FLOWS;
         self.take(|_, since| crowded || now.since(since) >= COUNT_FOR)
     }
 
     /// The counts of some flows.
-    pub fn take(&mut self, wanted: impl Fn(FlowId, Time) -> bool) -> Vec<(FlowId, Count)> {
+    pub(super) fn take(&mut self, wanted: impl Fn(FlowId, Time) -> bool) -> Vec<(FlowId, Count)> {
         let taken = self.counts.extract_if(.., |flow, count| wanted(*flow, count.since));
         taken.filter(|(_, count)| !count.labels.is_empty()).collect()
     }

@@ -18,8 +18,8 @@ use jiff::tz::TimeZone;
 use page::{BOLD, CYAN, DIM, Page, YELLOW, pad};
 
 use crate::wording::{Wording, describe};
-pub use finding::span;
-pub use way::{duration, label};
+pub(crate) use finding::span;
+pub(crate) use way::{duration, label};
 
 use tracer_analysis::{Output, Summary, TracedPacket};
 use tracer_model::{

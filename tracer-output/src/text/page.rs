@@ -8,25 +8,25 @@ use std::{
 use anstyle::{AnsiColor, Style};
 use tracer_model::text::printable;
 
-pub const PLAIN: Style = Style::new();
-pub const BOLD: Style = Style::new().bold();
-pub const DIM: Style = Style::new().dimmed();
-pub const RED: Style = AnsiColor::Red.on_default().bold();
-pub const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
-pub const GREEN: Style = AnsiColor::Green.on_default().bold();
-pub const CYAN: Style = AnsiColor::Cyan.on_default();
+pub(super) const PLAIN: Style = Style::new();
+pub(super) const BOLD: Style = Style::new().bold();
+pub(super) const DIM: Style = Style::new().dimmed();
+pub(super) const RED: Style = AnsiColor::Red.on_default().bold();
+pub(super) const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
+pub(super) const GREEN: Style = AnsiColor::Green.on_default().bold();
+pub(super) const CYAN: Style = AnsiColor::Cyan.on_default();
 
 const WIDTH: usize = 100;
 /// The least that a wrapped line is indented by: as much as a finding's evidence.
 const HANGING: usize = 8;
-pub const SPACES: &str = "                                                  ";
+pub(super) const SPACES: &str = "                                                  ";
 
 /// Adds spaces up to a column.
-pub fn pad(text: &mut String, column: usize) {
+pub(super) fn pad(text: &mut String, column: usize) {
     text.push_str(&SPACES[..column.saturating_sub(text.chars().count())]);
 }
 
-pub struct Page<W> {
+pub(super) struct Page<W> {
     pub out: W,
     colour: bool,
     /// Something has been written since the last blank line.
@@ -36,12 +36,12 @@ pub struct Page<W> {
 }
 
 impl<W: Write> Page<W> {
-    pub fn new(out: W, colour: bool) -> Self {
+    pub(super) fn new(out: W, colour: bool) -> Self {
         Self { out, colour, in_block: false, drafts: Default::default() }
     }
 
     /// Writes `lead` and then `text`, whose further lines start below its first.
-    pub fn line(&mut self, lead: &str, text: &str, style: Style) -> io::Result<()> {
+    pub(super) fn line(&mut self, lead: &str, text: &str, style: Style) -> io::Result<()> {
         let (lead, text) = (printable(lead), printable(text));
         self.in_block = true;
         let indent = || lead.chars().count();
@@ -57,7 +57,7 @@ impl<W: Write> Page<W> {
     }
 
     /// The same, with a lead and a text that `fill` writes.
-    pub fn compose(
+    pub(crate) fn compose(
         &mut self,
         style: Style,
         fill: impl FnOnce(&mut String, &mut String) -> fmt::Result,
@@ -78,7 +78,7 @@ impl<W: Write> Page<W> {
         [lead, text, "\n"].into_iter().try_for_each(|part| self.out.write_all(part.as_bytes()))
     }
 
-    pub fn gap(&mut self) -> io::Result<()> {
+    pub(super) fn gap(&mut self) -> io::Result<()> {
         if std::mem::take(&mut self.in_block) { writeln!(self.out) } else { Ok(()) }
     }
 }

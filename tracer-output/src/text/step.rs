@@ -20,7 +20,7 @@ use crate::{
 
 const LINK_WIDTH: usize = 12;
 
-pub fn verb(kind: StepKind) -> &'static str {
+pub(super) fn verb(kind: StepKind) -> &'static str {
     match kind {
         StepKind::Ingress => "in",
         StepKind::Egress => "out",
@@ -38,14 +38,14 @@ pub fn verb(kind: StepKind) -> &'static str {
 }
 
 /// A step as a packet's line tells it. The first line also gives the packet's tuple.
-pub struct Words<'a> {
+pub(super) struct Words<'a> {
     pub way: &'a Way<'a>,
     pub step: &'a Step,
     pub is_first: bool,
 }
 
 impl Words<'_> {
-    pub fn style(&self) -> Style {
+    pub(super) fn style(&self) -> Style {
         let transit = self.way.traced.transit;
         match self.step.kind {
             _ if self.step.spare => DIM,
@@ -59,7 +59,7 @@ impl Words<'_> {
     }
 
     /// `text` is empty.
-    pub fn write(&self, text: &mut String) -> fmt::Result {
+    pub(super) fn write(&self, text: &mut String) -> fmt::Result {
         let step = self.step;
         match step.kind {
             StepKind::Ingress | StepKind::Egress => self.crossing(text),

@@ -16,7 +16,7 @@ use crate::wording::{counted, describe, pattern};
 /// With more backends than this, those that failed most are shown.
 const MAX_ROWS: usize = 40;
 
-pub fn write(
+pub(super) fn write(
     page: &mut Page<impl Write>,
     summary: &Summary,
     facts: &Facts,

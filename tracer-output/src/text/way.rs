@@ -27,7 +27,7 @@ const TIME_END: usize = 15;
 const VERB: usize = 25;
 const WORDS: usize = 30;
 
-pub fn heading(id: FlowId, flow: &Flow, facts: &Facts) -> impl Display {
+pub(super) fn heading(id: FlowId, flow: &Flow, facts: &Facts) -> impl Display {
     let named = move |at: Endpoint| {
         fmt::from_fn(move |out| match (facts.name(at), at.port) {
             (Some(name), 0) => name.fmt(out),
@@ -41,7 +41,7 @@ pub fn heading(id: FlowId, flow: &Flow, facts: &Facts) -> impl Display {
     })
 }
 
-pub fn label(traced: &TracedPacket) -> &'static str {
+pub(crate) fn label(traced: &TracedPacket) -> &'static str {
     let headers = &traced.packet.first().headers;
     match (headers.transport.label(), &traced.packet.dns) {
         _ if matches!(headers.fragment, Fragment::Later(_)) => "fragment",
@@ -52,7 +52,7 @@ pub fn label(traced: &TracedPacket) -> &'static str {
     }
 }
 
-pub fn duration(took: Duration) -> impl Display {
+pub(crate) fn duration(took: Duration) -> impl Display {
     fmt::from_fn(move |out| match took.as_micros() {
         micros @ ..1_000 => write!(out, "{}µs", micros as u32),
         micros @ ..1_000_000 => write!(out, "{:.1}ms", micros as f32 / 1e3),
@@ -61,12 +61,12 @@ pub fn duration(took: Duration) -> impl Display {
 }
 
 /// Whether its receiver freed it only because it ends the connection, or comes after the end.
-pub fn is_tidied_away(TracedPacket { transit, flow, .. }: &TracedPacket) -> bool {
+pub(super) fn is_tidied_away(TracedPacket { transit, flow, .. }: &TracedPacket) -> bool {
     let (flags, progress) = (transit.transport.tcp_flags(), &flow.progress);
     transit.arrived() && (flags.rst() || flags.fin() || (progress.closed && progress.answered))
 }
 
-pub struct Way<'a> {
+pub(super) struct Way<'a> {
     pub traced: &'a TracedPacket<'a>,
     pub facts: &'a Facts,
     pub verbose: bool,
@@ -110,7 +110,7 @@ impl Way<'_> {
     }
 
     /// One line, for a packet that took a way already shown.
-    pub fn write_brief(&self, page: &mut Page<impl Write>) -> io::Result<()> {
+    pub(crate) fn write_brief(&self, page: &mut Page<impl Write>) -> io::Result<()> {
         let from = match self.traced.transit.direction {
             Direction::Original => "from the client, the same way",
             Direction::Reply => "to the client, the same way",
@@ -124,7 +124,7 @@ impl Way<'_> {
         })
     }
 
-    pub fn write(&self, page: &mut Page<impl Write>) -> io::Result<()> {
+    pub(super) fn write(&self, page: &mut Page<impl Write>) -> io::Result<()> {
         let TracedPacket { transit, steps, resumed, .. } = self.traced;
         let below = &super::page::SPACES[..WORDS];
         let shown = steps.iter().filter(|step| self.verbose || self.is_notable(step));

@@ -4,7 +4,7 @@ use tracer_model::finding::Change;
 
 use super::draft::{Label, Wording, list, on_node};
 
-pub fn node_changed(change: &Change, count: u32, node: Option<&str>) -> Wording {
+pub(super) fn node_changed(change: &Change, count: u32, node: Option<&str>) -> Wording {
     let next = match change {
         Change::AddressAdded { .. } | Change::AddressRemoved { .. } | Change::InternalIp { .. } => {
             "find what changes it (DHCP, a cloud controller), and pin the node's address with the kubelet's --node-ip"
@@ -30,7 +30,7 @@ pub fn node_changed(change: &Change, count: u32, node: Option<&str>) -> Wording 
     wording
 }
 
-pub fn describe(change: &Change) -> String {
+pub(super) fn describe(change: &Change) -> String {
     match change {
         Change::AddressAdded { address, link } => {
             format!("the node's address {address} was added to {link}")

@@ -15,7 +15,7 @@ use super::{
 
 const FIND_ENTRY: &str = "look for what deletes entries, and for a rule that puts the two directions in different conntrack zones";
 
-pub fn invalid_dropped<'a>(
+pub(super) fn invalid_dropped<'a>(
     draft: Draft<'a>,
     why: &Invalidity,
     objection: Option<&str>,
@@ -43,7 +43,7 @@ pub fn invalid_dropped<'a>(
     }
 }
 
-pub fn invalid_reply<'a>(
+pub(super) fn invalid_reply<'a>(
     draft: Draft<'a>,
     reply: Tuple,
     expected: Tuple,
@@ -65,7 +65,7 @@ pub fn invalid_reply<'a>(
         ))
 }
 
-pub fn table_full<'a>(draft: Draft<'a>, count: &Setting, limit: &Setting) -> Draft<'a> {
+pub(super) fn table_full<'a>(draft: Draft<'a>, count: &Setting, limit: &Setting) -> Draft<'a> {
     draft
         .message("the conntrack table is full")
         .packet("needed a new entry, and was dropped without one")
@@ -82,7 +82,7 @@ fn insert_failed(draft: Draft<'_>, wanted: Tuple) -> Draft<'_> {
     draft.seen(format!("the {noun} was dropped as its entry for {wanted} was inserted"))
 }
 
-pub fn ports_exhausted(
+pub(super) fn ports_exhausted(
     draft: Draft<'_>,
     wanted: Tuple,
     (low, high): (u16, u16),
@@ -96,7 +96,7 @@ pub fn ports_exhausted(
         .fix("widen the port range, add source addresses, or reuse connections to this destination")
 }
 
-pub fn insert_race(draft: Draft<'_>, wanted: Tuple, has_snat: bool) -> Draft<'_> {
+pub(super) fn insert_race(draft: Draft<'_>, wanted: Tuple, has_snat: bool) -> Draft<'_> {
     let backend = &draft.witness.backend;
     insert_failed(draft, wanted)
         .message(format!(
@@ -111,7 +111,11 @@ pub fn insert_race(draft: Draft<'_>, wanted: Tuple, has_snat: bool) -> Draft<'_>
         })
 }
 
-pub fn entry_expired<'a>(draft: Draft<'a>, went_on_as: Tuple, timeout: &Setting) -> Draft<'a> {
+pub(super) fn entry_expired<'a>(
+    draft: Draft<'a>,
+    went_on_as: Tuple,
+    timeout: &Setting,
+) -> Draft<'a> {
     draft
         .message("the flow's conntrack entry expired or was deleted while the flow was alive")
         .seen("conntrack took a packet in mid-flow for a new connection".to_owned())
@@ -123,7 +127,7 @@ pub fn entry_expired<'a>(draft: Draft<'a>, went_on_as: Tuple, timeout: &Setting)
         ))
 }
 
-pub fn entry_stale<'a>(draft: Draft<'a>, engine: Engine, offered: &[Endpoint]) -> Draft<'a> {
+pub(super) fn entry_stale<'a>(draft: Draft<'a>, engine: Engine, offered: &[Endpoint]) -> Draft<'a> {
     let (service, backend) = (&draft.witness.service, draft.witness.backend.at);
     let message = match draft.witness.has_dnat() {
         true => format!(

@@ -13,21 +13,21 @@ use super::{
     reasons::{advice, explain_drop},
 };
 
-pub const MTU_FIX: &str =
+pub(super) const MTU_FIX: &str =
     "set the pods' MTU to the smallest on the path, less any tunnel's overhead";
 
 fn discovery(witness: &Witness) -> &'static str {
     if witness.wire().dst.is_ipv6() { "neighbour discovery" } else { "ARP" }
 }
 
-pub fn neighbour_table_full(draft: Draft<'_>) -> Draft<'_> {
+pub(super) fn neighbour_table_full(draft: Draft<'_>) -> Draft<'_> {
     draft
         .message("the neighbour table is full")
         .packet("was dropped for want of an entry for its next hop")
         .fix("raise net.ipv4.neigh.default.gc_thresh2 and gc_thresh3, and their IPv6 twins")
 }
 
-pub fn neighbour_silent<'a>(
+pub(super) fn neighbour_silent<'a>(
     draft: Draft<'a>,
     address: IpAddr,
     place: &NeighbourPlace,
@@ -63,7 +63,7 @@ pub fn neighbour_silent<'a>(
     }
 }
 
-pub fn gateway_silent<'a>(
+pub(super) fn gateway_silent<'a>(
     draft: Draft<'a>,
     pod: &NamedLink,
     bridge: Option<&(String, bool)>,
@@ -85,7 +85,7 @@ pub fn gateway_silent<'a>(
 }
 
 /// The witness's size, with that of the tunnel's packet around it.
-pub fn size(witness: &Witness) -> String {
+pub(super) fn size(witness: &Witness) -> String {
     match witness.tunnel {
         Some(it) => format!(
             "{} bytes ({} in {})",
@@ -97,7 +97,7 @@ pub fn size(witness: &Witness) -> String {
     }
 }
 
-pub fn too_big<'a>(draft: Draft<'a>, bottleneck: &Bottleneck) -> Draft<'a> {
+pub(super) fn too_big<'a>(draft: Draft<'a>, bottleneck: &Bottleneck) -> Draft<'a> {
     let witness = draft.witness;
     let place = match bottleneck {
         Bottleneck::Link { link, mtu } => format!("{}, whose MTU is {mtu}", link.name),
@@ -126,7 +126,7 @@ pub fn too_big<'a>(draft: Draft<'a>, bottleneck: &Bottleneck) -> Draft<'a> {
         .fix(format!("{MTU_FIX}, and let ICMP \"too big\" errors through"))
 }
 
-pub fn duplicated<'a>(
+pub(super) fn duplicated<'a>(
     draft: Draft<'a>,
     receiver: &NamedEndpoint,
     copies: u8,
@@ -143,7 +143,7 @@ pub fn duplicated<'a>(
     }
 }
 
-pub fn port_closed<'a>(
+pub(super) fn port_closed<'a>(
     draft: Draft<'a>,
     found_no_socket: bool,
     note: Option<&PortNote>,
@@ -174,7 +174,7 @@ pub fn port_closed<'a>(
     })
 }
 
-pub fn kernel_drop<'a>(draft: Draft<'a>, note: &DropNote) -> Draft<'a> {
+pub(super) fn kernel_drop<'a>(draft: Draft<'a>, note: &DropNote) -> Draft<'a> {
     let Some((dropped, link)) = draft.dropped() else { return draft };
     let (source, to) = (draft.source(), draft.witness.tuple.dst);
     let deed = format!("dropped the packet: {}", explain_drop(dropped));

@@ -14,7 +14,7 @@ use tracer_model::{
 /// Where a piece of evidence comes from. Evidence is shown in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 #[strum(serialize_all = "lowercase")]
-pub enum Label {
+pub(crate) enum Label {
     /// What packets did.
     Seen,
     /// A setting, route or link of the node, or an object of the cluster.
@@ -25,7 +25,7 @@ pub enum Label {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Wording {
+pub(crate) struct Wording {
     pub message: String,
     pub evidence: Vec<(Label, String)>,
     pub fix: String,
@@ -44,7 +44,7 @@ pub(super) struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(finding: &'a Finding, witness: &'a Witness) -> Self {
+    pub(super) fn new(finding: &'a Finding, witness: &'a Witness) -> Self {
         let is_drop = matches!(witness.last_seen, LastSeen::Dropped { .. });
         let wording = Wording { is_drop, ..Wording::default() };
         Self {
@@ -56,28 +56,28 @@ impl<'a> Draft<'a> {
         }
     }
 
-    pub fn told_elsewhere(self) -> Self {
+    pub(crate) fn told_elsewhere(self) -> Self {
         Self { is_way_told: true, ..self }
     }
 
     /// Adds what the caller suffered, which follows all else that was seen.
-    pub fn finish(self) -> Wording {
+    pub(super) fn finish(self) -> Wording {
         let outcome = self.outcome.and_then(|outcome| describe_outcome(outcome, self.witness));
         self.seen(outcome).wording
     }
 
-    pub fn message(mut self, message: impl Display) -> Self {
+    pub(super) fn message(mut self, message: impl Display) -> Self {
         self.wording.message = on_node(self.node, message);
         self
     }
 
     /// A message whose subject is the node, such as "does not forward packets".
-    pub fn node_message(mut self, predicate: impl Display) -> Self {
+    pub(crate) fn node_message(mut self, predicate: impl Display) -> Self {
         self.wording.message = format!("{} {predicate}", self.node.unwrap_or("the node"));
         self
     }
 
-    pub fn fix(mut self, fix: impl Into<String>) -> Self {
+    pub(super) fn fix(mut self, fix: impl Into<String>) -> Self {
         self.wording.fix = fix.into();
         self
     }
@@ -87,37 +87,37 @@ impl<'a> Draft<'a> {
         self
     }
 
-    pub fn seen(self, text: impl Into<Option<String>>) -> Self {
+    pub(super) fn seen(self, text: impl Into<Option<String>>) -> Self {
         self.with(Label::Seen, text.into())
     }
 
-    pub fn node(self, text: impl Into<Option<String>>) -> Self {
+    pub(super) fn node(self, text: impl Into<Option<String>>) -> Self {
         self.with(Label::Node, text.into())
     }
 
-    pub fn also(self, text: impl Into<Option<String>>) -> Self {
+    pub(super) fn also(self, text: impl Into<Option<String>>) -> Self {
         self.with(Label::Also, text.into())
     }
 
     /// Adds evidence that does not vary, if it holds.
-    pub fn add_if(self, holds: bool, label: Label, text: &str) -> Self {
+    pub(crate) fn add_if(self, holds: bool, label: Label, text: &str) -> Self {
         if holds { self.with(label, Some(text.to_owned())) } else { self }
     }
 
     /// Says what happened to the witness, as in "the SYN A → B was dropped at routing".
-    pub fn packet(self, predicate: impl Display) -> Self {
+    pub(super) fn packet(self, predicate: impl Display) -> Self {
         let Witness { transport, direction, tuple, .. } = *self.witness;
         self.seen(format!("the {} {tuple} {predicate}", noun(transport, direction)))
     }
 
     /// Says which link the witness left by, with `manner` after that.
-    pub fn left(self, manner: impl Display) -> Self {
+    pub(super) fn left(self, manner: impl Display) -> Self {
         let link = link_or_node(&self.witness.out_link);
         if self.is_way_told { self } else { self.packet(format!("left by {link}{manner}")) }
     }
 
     /// Says what DNAT did, if anything.
-    pub fn translation(self) -> Self {
+    pub(super) fn translation(self) -> Self {
         let Witness { service, backend, .. } = self.witness;
         if self.witness.has_dnat() {
             self.seen(format!("{service} was translated to {backend}"))
@@ -126,20 +126,20 @@ impl<'a> Draft<'a> {
         }
     }
 
-    pub fn setting(self, setting: &Setting) -> Self {
+    pub(super) fn setting(self, setting: &Setting) -> Self {
         self.node(setting.value.as_ref().map(|value| format!("{} = {value}", setting.name)))
     }
 
-    pub fn route(self, route: &NamedRoute) -> Self {
+    pub(super) fn route(self, route: &NamedRoute) -> Self {
         self.node(format!("route: {route}"))
     }
 
-    pub fn rule_of(self, trail: &Option<Trail>) -> Self {
+    pub(crate) fn rule_of(self, trail: &Option<Trail>) -> Self {
         self.with(Label::Rule, trail.as_ref().map(rule_line))
     }
 
     /// Adds the rule, the way to it, and the others that it could have been.
-    pub fn cite(self, rule: &Explanation) -> Self {
+    pub(crate) fn cite(self, rule: &Explanation) -> Self {
         let mut draft = self.with(Label::Rule, Some(rule_line(&rule.trail)));
         if !rule.trail.jumps.is_empty() {
             let chains: Vec<_> = rule.trail.chains().collect();
@@ -152,12 +152,12 @@ impl<'a> Draft<'a> {
     }
 
     /// The link that the witness came in by.
-    pub fn source(&self) -> String {
+    pub(super) fn source(&self) -> String {
         link_or_node(&self.witness.in_link)
     }
 
     /// The drop of the witness, and the pod's link if that was inside a pod.
-    pub fn dropped(&self) -> Option<(&'a Dropped, &'a Option<NamedLink>)> {
+    pub(super) fn dropped(&self) -> Option<(&'a Dropped, &'a Option<NamedLink>)> {
         match &self.witness.last_seen {
             LastSeen::Dropped { dropped, link } => Some((dropped, link)),
             _ => None,
@@ -240,6 +240,6 @@ pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     }
 }
 
-pub fn counted(count: u64, noun: &str) -> String {
+pub(crate) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

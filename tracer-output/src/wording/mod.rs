@@ -14,12 +14,14 @@ mod silence;
 mod tests;
 
 use draft::Draft;
-pub use draft::{Wording, counted, list};
-pub use nodes::{notice, pattern};
-pub use reasons::explain_drop;
+pub use draft::list;
+pub(crate) use draft::{Wording, counted};
+pub use nodes::notice;
+pub(crate) use nodes::pattern;
+pub(crate) use reasons::explain_drop;
 use tracer_model::finding::{Cause, Finding, Outcome};
 
-pub fn describe(finding: &Finding) -> Wording {
+pub(crate) fn describe(finding: &Finding) -> Wording {
     let mut wording = match (&finding.cause, &finding.witness) {
         (Cause::NodeChanged { change, count }, _) => {
             changes::node_changed(change, *count, finding.node.as_deref())

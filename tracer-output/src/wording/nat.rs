@@ -4,7 +4,7 @@ use tracer_model::{finding::Bypass, named::NamedLink, net::Tuple};
 
 use super::draft::{Draft, Label};
 
-pub fn not_translated<'a>(
+pub(super) fn not_translated<'a>(
     draft: Draft<'a>,
     reply: Tuple,
     bypass: &Bypass,
@@ -55,7 +55,7 @@ fn called_itself(draft: Draft<'_>) -> Draft<'_> {
     draft.seen(format!("{service} was translated to {backend}, the client itself"))
 }
 
-pub fn hairpin_off<'a>(
+pub(super) fn hairpin_off<'a>(
     draft: Draft<'a>,
     bridge: &NamedLink,
     port: &NamedLink,
@@ -76,7 +76,7 @@ pub fn hairpin_off<'a>(
         ))
 }
 
-pub fn hairpin_not_masqueraded(draft: Draft<'_>) -> Draft<'_> {
+pub(super) fn hairpin_not_masqueraded(draft: Draft<'_>) -> Draft<'_> {
     let (pod, was_dropped) = (draft.witness.tuple.dst, draft.dropped().is_some());
     called_itself(draft)
         .message(format!("the pod at {pod} got its own packet back, with its own address as source"))

@@ -11,7 +11,7 @@ use super::{
     draft::{Draft, Label, Wording, list, noun, tunnel_traffic},
 };
 
-pub fn add_remarks(wording: &mut Wording, finding: &Finding) {
+pub(super) fn add_remarks(wording: &mut Wording, finding: &Finding) {
     let mut ways = Vec::new();
     for remark in &finding.remarks {
         let text = match remark {
@@ -103,7 +103,7 @@ pub(super) fn never_arrived<'a>(
     }
 }
 
-pub fn pattern(Pattern { service, failing, answering, place }: &Pattern) -> String {
+pub(crate) fn pattern(Pattern { service, failing, answering, place }: &Pattern) -> String {
     let (count, tried) = (failing.len(), failing.len() + answering);
     let sentence = format!(
         "{count} of the {tried} backends tried for {service} never answered: {}",

@@ -113,7 +113,7 @@ fn find(dropped: &Dropped) -> Option<&'static Reason> {
 }
 
 /// Why a packet was dropped, as a clause.
-pub fn explain_drop(dropped: &Dropped) -> String {
+pub(crate) fn explain_drop(dropped: &Dropped) -> String {
     match (find(dropped), &dropped.reason, &dropped.function) {
         _ if dropped.table_full && dropped.engine() == Engine::Netfilter => {
             "the conntrack table was full".to_owned()

@@ -10,7 +10,7 @@ use tracer_model::{
 
 use super::draft::{Draft, Label};
 
-pub fn forwarding_off<'a>(draft: Draft<'a>, switch: &Setting) -> Draft<'a> {
+pub(super) fn forwarding_off<'a>(draft: Draft<'a>, switch: &Setting) -> Draft<'a> {
     let source = draft.source();
     draft
         .node_message("does not forward packets")
@@ -19,7 +19,7 @@ pub fn forwarding_off<'a>(draft: Draft<'a>, switch: &Setting) -> Draft<'a> {
         .fix(format!("sysctl -w {}=1", switch.name))
 }
 
-pub fn unroutable<'a>(
+pub(super) fn unroutable<'a>(
     draft: Draft<'a>,
     to: IpAddr,
     kind: Option<RouteKind>,
@@ -47,13 +47,13 @@ pub fn unroutable<'a>(
         .fix(format!("add a route to {to}; if that is a pod, check that it exists and restart the CNI's agent"))
 }
 
-pub fn remote_unroutable(draft: Draft<'_>, from: IpAddr, to: IpAddr) -> Draft<'_> {
+pub(super) fn remote_unroutable(draft: Draft<'_>, from: IpAddr, to: IpAddr) -> Draft<'_> {
     draft
         .message(format!("{from} has no route to {to}"))
         .fix(format!("add a route for {to} on {from}"))
 }
 
-pub fn ttl_expired(draft: Draft<'_>, at: Option<IpAddr>, to: IpAddr) -> Draft<'_> {
+pub(super) fn ttl_expired(draft: Draft<'_>, at: Option<IpAddr>, to: IpAddr) -> Draft<'_> {
     let at = at.map_or("this node".to_owned(), |at| at.to_string());
     let (source, ttl) = (draft.source(), draft.witness.ttl);
     draft
@@ -64,7 +64,7 @@ pub fn ttl_expired(draft: Draft<'_>, at: Option<IpAddr>, to: IpAddr) -> Draft<'_
         .fix(format!("check that the next hop does not route {to} back here, and the sender's TTL"))
 }
 
-pub fn localhost_source<'a>(draft: Draft<'a>, setting: &Setting) -> Draft<'a> {
+pub(super) fn localhost_source<'a>(draft: Draft<'a>, setting: &Setting) -> Draft<'a> {
     let source = draft.witness.wire().src;
     draft
         .message(format!("a packet from {source} cannot be routed out of the node"))
@@ -77,7 +77,11 @@ pub fn localhost_source<'a>(draft: Draft<'a>, setting: &Setting) -> Draft<'a> {
         )
 }
 
-pub fn tunnel_source_gone<'a>(draft: Draft<'a>, tunnel: &NamedLink, source: IpAddr) -> Draft<'a> {
+pub(super) fn tunnel_source_gone<'a>(
+    draft: Draft<'a>,
+    tunnel: &NamedLink,
+    source: IpAddr,
+) -> Draft<'a> {
     draft
         .message(format!("{tunnel} sends from {source}, which is not one of the node's addresses"))
         .packet(format!("was dropped by {tunnel} before it was wrapped"))
@@ -87,14 +91,18 @@ pub fn tunnel_source_gone<'a>(draft: Draft<'a>, tunnel: &NamedLink, source: IpAd
         )
 }
 
-pub fn tunnel_unroutable<'a>(draft: Draft<'a>, tunnel: &NamedLink, remote: IpAddr) -> Draft<'a> {
+pub(super) fn tunnel_unroutable<'a>(
+    draft: Draft<'a>,
+    tunnel: &NamedLink,
+    remote: IpAddr,
+) -> Draft<'a> {
     draft
         .node_message(format!("has no route to {remote}, the remote end of {tunnel}"))
         .packet(format!("was dropped by {tunnel} before it was wrapped"))
         .fix(format!("add a route to {remote}, or have that node advertise an address that this one can reach"))
 }
 
-pub fn pod_route_diverted<'a>(
+pub(super) fn pod_route_diverted<'a>(
     draft: Draft<'a>,
     priority: u32,
     taken: &NamedRoute,
@@ -110,7 +118,7 @@ pub fn pod_route_diverted<'a>(
         .fix(format!("narrow that rule, or put one ahead of it: ip rule add pref {ahead} to {pods} lookup main"))
 }
 
-pub fn pod_route_missing<'a>(
+pub(super) fn pod_route_missing<'a>(
     draft: Draft<'a>,
     taken: &NamedRoute,
     expected: &ExpectedRoute,
@@ -132,7 +140,7 @@ pub fn pod_route_missing<'a>(
         )
 }
 
-pub fn reverse_path<'a>(
+pub(super) fn reverse_path<'a>(
     draft: Draft<'a>,
     link: &NamedLink,
     back: &NamedRoute,

@@ -13,7 +13,7 @@ use super::{
     reasons::explain_drop,
 };
 
-pub fn no_endpoints<'a>(
+pub(super) fn no_endpoints<'a>(
     draft: Draft<'a>,
     service: &str,
     shown_by: &EmptyService,
@@ -64,7 +64,7 @@ pub fn no_endpoints<'a>(
         )
 }
 
-pub fn no_such_port<'a>(
+pub(super) fn no_such_port<'a>(
     draft: Draft<'a>,
     service: &ObjectName,
     ports: &[ServicePort],
@@ -90,7 +90,7 @@ pub fn no_such_port<'a>(
     }
 }
 
-pub fn exempt_from_nat<'a>(draft: Draft<'a>, service: &ObjectName) -> Draft<'a> {
+pub(super) fn exempt_from_nat<'a>(draft: Draft<'a>, service: &ObjectName) -> Draft<'a> {
     draft
         .message(format!("a rule keeps calls to {service} from conntrack, and so from NAT"))
         .left(", untracked and untranslated")
@@ -116,7 +116,7 @@ fn filtered(draft: Draft<'_>) -> (Draft<'_>, &'static str) {
     )
 }
 
-pub fn rule<'a>(draft: Draft<'a>, rule: &Explanation) -> Draft<'a> {
+pub(super) fn rule<'a>(draft: Draft<'a>, rule: &Explanation) -> Draft<'a> {
     let (draft, what) = filtered(draft);
     let (trail, witness, wire) = (&rule.trail, draft.witness, draft.witness.wire());
     let verb = if trail.action == Action::Reject { "rejected" } else { "dropped" };
@@ -154,7 +154,7 @@ pub fn rule<'a>(draft: Draft<'a>, rule: &Explanation) -> Draft<'a> {
         })
 }
 
-pub fn unread_rule(draft: Draft<'_>) -> Draft<'_> {
+pub(super) fn unread_rule(draft: Draft<'_>) -> Draft<'_> {
     let (draft, what) = filtered(draft);
     match draft.dropped() {
         Some((dropped, link)) if dropped.in_pod => draft
@@ -166,7 +166,7 @@ pub fn unread_rule(draft: Draft<'_>) -> Draft<'_> {
     }
 }
 
-pub fn remote_firewall<'a>(draft: Draft<'a>, at: &NamedNode) -> Draft<'a> {
+pub(super) fn remote_firewall<'a>(draft: Draft<'a>, at: &NamedNode) -> Draft<'a> {
     draft
         .message(format!("a firewall at {at} rejected the packet"))
         .translation()

@@ -17,7 +17,7 @@ fn mtu_further_on<'a>(draft: Draft<'a>, link: &NamedLink, mtu: u32) -> Draft<'a>
         .fix(format!("find the path's MTU (tracepath, or ping -M do -s SIZE), and {MTU_FIX}"))
 }
 
-pub fn mtu_black_hole<'a>(
+pub(super) fn mtu_black_hole<'a>(
     draft: Draft<'a>,
     link: &NamedLink,
     mtu: u32,
@@ -31,7 +31,7 @@ pub fn mtu_black_hole<'a>(
     mtu_further_on(draft, link, mtu)
 }
 
-pub fn mtu_gap<'a>(draft: Draft<'a>, link: &NamedLink, mtu: u32, missing: u32) -> Draft<'a> {
+pub(super) fn mtu_gap<'a>(draft: Draft<'a>, link: &NamedLink, mtu: u32, missing: u32) -> Draft<'a> {
     let sender = draft.witness.tuple.src;
     let draft = draft
         .message(format!("full-size packets from {sender} vanish before they reach this node"))
@@ -41,7 +41,7 @@ pub fn mtu_gap<'a>(draft: Draft<'a>, link: &NamedLink, mtu: u32, missing: u32) -
     mtu_further_on(draft, link, mtu)
 }
 
-pub fn outside_pod_network<'a>(
+pub(super) fn outside_pod_network<'a>(
     draft: Draft<'a>,
     networks: &str,
     route: &NamedRoute,
@@ -71,7 +71,7 @@ pub fn outside_pod_network<'a>(
         .fix(format!("unless the pod has hostNetwork set, {repair}"))
 }
 
-pub fn not_masqueraded<'a>(draft: Draft<'a>, hint: Option<&SilenceHint>) -> Draft<'a> {
+pub(super) fn not_masqueraded<'a>(draft: Draft<'a>, hint: Option<&SilenceHint>) -> Draft<'a> {
     let tuple = draft.witness.tuple;
     let draft = draft
         .message(format!("the pod's own address {} left the cluster as source, and nothing came back", tuple.src))
@@ -81,7 +81,7 @@ pub fn not_masqueraded<'a>(draft: Draft<'a>, hint: Option<&SilenceHint>) -> Draf
     with_hint(draft, hint)
 }
 
-pub fn tunnel_silent<'a>(
+pub(super) fn tunnel_silent<'a>(
     draft: Draft<'a>,
     peer: Option<&NamedNode>,
     fault: Option<&TunnelFault>,
@@ -124,7 +124,7 @@ pub fn tunnel_silent<'a>(
     }
 }
 
-pub fn no_reply<'a>(
+pub(super) fn no_reply<'a>(
     draft: Draft<'a>,
     receiver: &NamedEndpoint,
     hint: Option<&SilenceHint>,

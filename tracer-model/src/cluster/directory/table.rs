@@ -76,7 +76,7 @@ impl<T> Default for Table<T> {
 
 impl<T: Object> Table<T> {
     /// Sets or withdraws what `origin` says of `name`.
-    pub fn set(&mut self, name: &ObjectName, origin: Origin, version: Option<&T>) {
+    pub(super) fn set(&mut self, name: &ObjectName, origin: Origin, version: Option<&T>) {
         let (name, mut entry) = self.entries.remove_entry(name).unwrap_or_else(|| {
             (Arc::new(name.clone()), Entry { versions: Vec::new(), merged: None })
         });
@@ -102,21 +102,21 @@ impl<T: Object> Table<T> {
         }
     }
 
-    pub fn get(&self, name: &ObjectName) -> Option<&T> {
+    pub(super) fn get(&self, name: &ObjectName) -> Option<&T> {
         self.entries.get(name)?.view()
     }
 
     /// What each origin says of `name`, unmerged.
-    pub fn versions(&self, name: &ObjectName) -> &[T] {
+    pub(super) fn versions(&self, name: &ObjectName) -> &[T] {
         self.entries.get(name).map_or(&[], |entry| &entry.versions)
     }
 
     /// The objects that claim `key`, newest claim first.
-    pub fn claiming(&self, key: &Key) -> impl Iterator<Item = &T> + use<'_, T> {
+    pub(super) fn claiming(&self, key: &Key) -> impl Iterator<Item = &T> + use<'_, T> {
         self.claims.get(key).into_iter().flatten().rev().filter_map(|name| self.get(name))
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
         self.entries.values().filter_map(Entry::view)
     }
 }

@@ -17,7 +17,7 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    pub fn parse(word: &str) -> Option<Self> {
+    pub(super) fn parse(word: &str) -> Option<Self> {
         match word.strip_suffix(".apps").unwrap_or(word) {
             "po" | "pod" | "pods" => Some(Self::Pod),
             "svc" | "service" | "services" => Some(Self::Service),

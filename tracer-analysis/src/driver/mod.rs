@@ -4,26 +4,27 @@
 //! judgements go straight there. From the moment that there is a second node, packets and flows get the
 //! same numbers on every node, and judgements go by way of the settlement.
 
+mod findings;
+mod packets;
+
 use std::{io, time::Duration};
 
 use tracer_model::{
     facts::Facts,
     filter::Filter,
-    finding::Remark,
-    record::{End, Ending, Fact, LossCause, LostEvents, Record, Start, View},
+    record::{End, Ending, Fact, LostEvents, Record, Start, View},
     time::Time,
 };
 
 use crate::{
     backends::Backends,
     changes::alters_the_node,
-    exchange::Request,
-    flow::{self, Fate, Packet, Step, Transit},
+    flow::{self, Step},
     incident::Incidents,
-    judgement::{NodeId, Report},
+    judgement::NodeId,
     node::Node,
-    nodes::{Cluster, Join, Settlement, Skew, Timeline},
-    output::{Counts, Notice, Output, Summary, TracedPacket},
+    nodes::{Join, Settlement, Skew, Timeline},
+    output::{Counts, Notice, Output, Summary},
     patterns::patterns,
     select::{self, Followed, Selection, SelectionError},
     view::Shown,
@@ -295,181 +296,6 @@ impl Driver {
                 self.lanes[id.0].is_closing = false;
                 self.judge(id, time, true, skew, out)?;
             }
-        }
-        Ok(())
-    }
-
-    /// Hands on every node's packets that have been quiet for long enough, the earliest first. Left to
-    /// itself, a node would wait for its own next record. `now` is each node's time, or `None` for all.
-    fn pass_in_turn(
-        &mut self,
-        skew: &Skew,
-        now: impl Fn(NodeId) -> Option<Time>,
-        out: &mut dyn Output,
-    ) -> io::Result<()> {
-        loop {
-            let nodes = self.nodes.iter().zip((0..).map(NodeId));
-            let waiting = nodes
-                .filter_map(|(node, id)| Some((skew.common(id, node.tracker.next_due()?), id)));
-            let Some((_, id)) = waiting.min() else { return Ok(()) };
-            if !self.pass_next(id, now(id), skew, out)? {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Hands on one of a node's packets, if one is due.
-    fn pass_next(
-        &mut self,
-        id: NodeId,
-        now: Option<Time>,
-        skew: &Skew,
-        out: &mut dyn Output,
-    ) -> io::Result<bool> {
-        let node = &mut self.nodes[id.0];
-        let Some((mut packet, direction)) = node.tracker.due(now) else { return Ok(false) };
-        let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(true) };
-        let mut transit = Transit::new(&packet, direction, flow, &node.facts);
-        let may_move = matches!(transit.fate, Fate::Inside);
-        self.show(id, &mut packet, &mut transit, skew, out)?;
-        let tracker = &mut self.nodes[id.0].tracker;
-        if may_move {
-            tracker.hold(packet)
-        } else {
-            tracker.forget(packet)
-        }
-        self.collect_reports(id, skew);
-        Ok(true)
-    }
-
-    /// Takes a packet into its node's exchanges, and shows its steps.
-    fn show(
-        &mut self,
-        id: NodeId,
-        packet: &mut Packet,
-        transit: &mut Transit,
-        skew: &Skew,
-        out: &mut dyn Output,
-    ) -> io::Result<()> {
-        let node = &mut self.nodes[id.0];
-        let common = |time| skew.common(id, time);
-        let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(()) };
-        flow.learn_from(packet, transit);
-        let ids = match self.is_joined {
-            true => self.join.packet(id, packet, flow, transit, &node.facts, common),
-            false => self.join.keep(packet),
-        };
-        node.take_in(packet, transit);
-
-        let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(()) };
-        let resumed = if self.is_joined { packet.is_resumed() } else { packet.shown };
-        flow::steps(packet, transit, flow, &node.facts, &mut self.steps);
-        let (is_shown, onward) = match self.is_joined {
-            _ if self.steps.is_empty() => (false, false),
-            true => match self.shown.admit_joined(ids.packet, ids.flow, transit) {
-                Some(was_shown) => (true, was_shown && !resumed),
-                None => (false, false),
-            },
-            false => (self.shown.admit(packet, flow, transit), false),
-        };
-        if !is_shown {
-            return Ok(());
-        }
-        self.shown.counts.events += self.steps.len() as u64;
-        transit.time = common(transit.time);
-        for step in &mut self.steps {
-            step.time = common(step.time);
-        }
-        let traced = TracedPacket {
-            flow,
-            packet,
-            transit,
-            steps: &self.steps,
-            resumed,
-            flow_id: ids.flow,
-            packet_id: ids.packet,
-            node: if self.is_joined { Some(&node.label) } else { None },
-            onward,
-        };
-        out.packet(&traced, &node.facts)
-    }
-
-    fn judge(
-        &mut self,
-        id: NodeId,
-        tick: Time,
-        is_end: bool,
-        skew: &Skew,
-        out: &mut dyn Output,
-    ) -> io::Result<()> {
-        self.nodes[id.0].judge(tick, is_end);
-        self.collect_reports(id, skew);
-        let now = skew.common(id, tick);
-        self.settle(Some(now), skew);
-        self.announce(out)?;
-        let may_yet_fail = |id: NodeId, path, before| {
-            self.nodes[id.0].exchanges.iter().any(|exchange| {
-                let is_suspect =
-                    !matches!(exchange.request, Request::Data { .. }) || exchange.repeats > 0;
-                is_suspect && exchange.path() == path && skew.common(id, exchange.opened) <= before
-            })
-        };
-        for finding in self.incidents.resolve(now, may_yet_fail) {
-            out.resolved(&finding, now)?;
-        }
-        let node = &mut self.nodes[id.0];
-        if node.evicted > 0 {
-            let count = std::mem::take(&mut node.evicted);
-            let lost = LostEvents { time: now, within: None, count, cause: LossCause::FlowTable };
-            node.note_loss(&lost);
-            out.lost(&lost)?;
-        }
-        Ok(())
-    }
-
-    /// Takes what a node has concluded to the incidents, with its times by the common clock.
-    fn collect_reports(&mut self, id: NodeId, skew: &Skew) {
-        let mut reports = std::mem::take(&mut self.nodes[id.0].reports);
-        let node = &self.nodes[id.0];
-        for mut report in reports.drain(..) {
-            if let Report::Harm(judgement) = &mut report {
-                judgement.first_seen = skew.common(id, judgement.first_seen);
-                judgement.last_seen = skew.common(id, judgement.last_seen);
-            }
-            match report {
-                Report::Worked(mut success) => {
-                    success.time = skew.common(id, success.time);
-                    self.incidents
-                        .note_success(id, &success, |it| node.has_lost_backend(success.flow, it));
-                }
-                _ if self.is_joined => {
-                    self.settlement.submit(id, report, skew.common(id, node.now), &self.join)
-                }
-                Report::Harm(judgement) => drop(self.incidents.report(id, None, *judgement)),
-                Report::Abandoned(exchange) => self.incidents.abandon(id, exchange),
-            }
-        }
-        self.nodes[id.0].reports = reports;
-    }
-
-    /// Passes on the judgements of several nodes that are due by this time or, with none, all of them.
-    fn settle(&mut self, now: Option<Time>, skew: &Skew) {
-        let cluster = Cluster { nodes: &self.nodes, join: &self.join, skew };
-        self.settlement.advance(now, cluster, &mut self.incidents);
-    }
-
-    /// Announces the findings that are new or have changed, each with what its service's other flows show.
-    fn announce(&mut self, out: &mut dyn Output) -> io::Result<()> {
-        while let Some((id, finding)) = self.incidents.next_news() {
-            if let Some(witness) = &finding.witness {
-                let node = &self.nodes[id.0];
-                let rows = node.backends.of_service(witness.service.at);
-                finding.remarks.retain(|remark| !matches!(remark, Remark::Pattern(_)));
-                finding
-                    .remarks
-                    .extend(patterns(&rows, &node.facts).into_iter().map(Remark::Pattern));
-            }
-            out.finding(finding)?;
         }
         Ok(())
     }

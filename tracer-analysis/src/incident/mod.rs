@@ -4,14 +4,14 @@
 //! that cause and keeps its number. An incident is resolved once exchanges on one of its paths have worked
 //! for a while and none has failed. Everything here is bounded, and ages out.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+mod assign;
+mod resolve;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 use tracer_model::{
-    finding::{Cause, CauseKind, Code, Finding, FindingId, FlowId, Outcome, Severity, Subject},
+    finding::{Cause, CauseKind, Finding, FindingId, FlowId, Severity, Subject},
     net::Endpoint,
     recent::Recent,
     rule::Basis,
@@ -22,20 +22,13 @@ use crate::{
     candidate::Support,
     changes::Announcement,
     exchange::{ExchangeId, Path},
-    judgement::{Judgement, NodeId, Success},
+    judgement::{Judgement, NodeId},
 };
 
-const RESOLVED_AFTER: Duration = Duration::from_secs(5);
-/// An incident that has neither failed nor been resolved for this long is closed without a word.
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
-/// A drop this soon after one of the same kind on the same path has the same cause.
-const SAME_MOMENT: Duration = Duration::from_secs(1);
 /// With this many open, further causes are told apart by their kind alone. As many ended ones are kept.
 const MAX_INCIDENTS: usize = 1000;
 /// An incident keeps this many of its flows and of its paths, and counts the rest.
 const MAX_NAMED: usize = 64;
-/// A shorter packet does not show that a problem with the MTU is over.
-const FULL_SIZE: u32 = 1200;
 
 /// Cases of a cause with the same key are one incident. A cause between two nodes has no node.
 type Key = (Option<NodeId>, CauseKind, Subject);
@@ -64,7 +57,7 @@ struct Warned {
 }
 
 #[derive(Default)]
-pub struct Incidents {
+pub(crate) struct Incidents {
     all: BTreeMap<FindingId, Incident>,
     by_key: FxHashMap<Key, FindingId>,
     by_path: FxHashMap<(NodeId, Path), Vec<FindingId>>,
@@ -79,86 +72,34 @@ pub struct Incidents {
 
 impl Incidents {
     /// In the order that they opened.
-    pub fn findings(&self) -> impl Iterator<Item = &Finding> {
+    pub(crate) fn findings(&self) -> impl Iterator<Item = &Finding> {
         self.all.values().map(|incident| &incident.finding).filter(|it| it.same_as.is_none())
     }
 
-    pub fn has_error(&self) -> bool {
+    pub(crate) fn has_error(&self) -> bool {
         self.has_error
     }
 
     /// The next finding to announce, with the node that it is on.
-    pub fn next_news(&mut self) -> Option<(NodeId, &mut Finding)> {
+    pub(crate) fn next_news(&mut self) -> Option<(NodeId, &mut Finding)> {
         self.news.retain(|id| self.all.contains_key(id));
         let incident = self.all.get_mut(&self.news.pop_first()?)?;
         Some((incident.node, &mut incident.finding))
     }
 
-    /// Counts a judgement towards its incident, and returns that. `label` is the node's name, if there
-    /// are several.
-    pub fn report(
-        &mut self,
-        node: NodeId,
-        label: Option<&str>,
-        judgement: Judgement,
-    ) -> Option<FindingId> {
-        let warned = self.take_warning(node, judgement.exchange);
-        if let Outcome::Delayed(_) = judgement.outcome {
-            let incident = self.all.get_mut(&warned?.incident)?;
-            if let Some(Outcome::Waiting(_)) = incident.finding.outcome {
-                incident.finding.outcome = Some(judgement.outcome);
-                self.news.insert(incident.finding.id);
-            }
-            return Some(incident.finding.id);
-        }
-        let key = self.key(node, &judgement);
-        let support = judgement.diagnosis.candidate.support;
-        let same_drop = self.with_same_drop(node, &judgement);
-        let refinable = warned.map(|it| it.incident).filter(|id| self.is_guess(*id));
-        let refinable = refinable
-            .or(same_drop.filter(|id| support.is_seen() && !self.all[id].support.is_seen()));
-        let id = if let Some(&id) = self.by_key.get(&key) {
-            if judgement.severity > self.all[&id].finding.severity {
-                self.restate(id, key, node, label, &judgement);
-            }
-            id
-        } else if let Some(id) = refinable {
-            self.restate(id, key, node, label, &judgement);
-            id
-        } else if let Some(id) = same_drop.filter(|_| support == Support::DropOnly) {
-            // The node was repaired between the drop and the look at it.
-            if judgement.severity > self.all[&id].finding.severity {
-                self.escalate(id, &judgement);
-            }
-            id
-        } else if self.adds_nothing(node, &judgement) {
-            return None;
-        } else {
-            let id =
-                self.open(node, judgement.diagnosis.candidate.cause.clone(), judgement.first_seen);
-            self.restate(id, key, node, label, &judgement);
-            id
-        };
-        self.count(id, node, &judgement, matches!(warned, Some(it) if it.incident == id));
-        if let Some(warned) = warned {
-            self.withdraw(warned, id);
-        }
-        Some(id)
-    }
-
     /// Another node has seen the cause of an exchange's harm, and has this incident for it.
-    pub fn defer(&mut self, node: NodeId, exchange: ExchangeId, to: FindingId) {
+    pub(crate) fn defer(&mut self, node: NodeId, exchange: ExchangeId, to: FindingId) {
         if let Some(warned) = self.take_warning(node, exchange) {
             self.withdraw(warned, to);
         }
     }
 
     /// The warning about an exchange stands as it is.
-    pub fn abandon(&mut self, node: NodeId, exchange: ExchangeId) {
+    pub(crate) fn abandon(&mut self, node: NodeId, exchange: ExchangeId) {
         self.take_warning(node, exchange);
     }
 
-    pub fn note_change(
+    pub(crate) fn note_change(
         &mut self,
         node: NodeId,
         label: Option<&str>,
@@ -174,110 +115,6 @@ impl Incidents {
             flows.truncate(MAX_NAMED);
             finding.flows = flows;
         }
-    }
-
-    /// `is_gone` says whether the service no longer has a backend, which then need not work again.
-    pub fn note_success(
-        &mut self,
-        node: NodeId,
-        success: &Success,
-        is_gone: impl Fn(Endpoint) -> bool,
-    ) {
-        for id in self.by_path.get(&(node, success.path)).into_iter().flatten() {
-            let Some(incident) = self.all.get_mut(id) else { continue };
-            let is_too_small =
-                incident.finding.cause.code() == Code::MtuExceeded && success.length < FULL_SIZE;
-            if incident.working_since.is_some()
-                || success.time <= incident.finding.last_seen
-                || is_too_small
-            {
-                continue;
-            }
-            let failed =
-                incident.paths.iter().filter(|(on, path, _)| (*on, *path) == (node, success.path));
-            let mut backends = failed.map(|(.., backend)| *backend);
-            if backends.any(|it| it == success.backend || it == success.path.service || is_gone(it))
-            {
-                incident.working_since = Some(success.time);
-            }
-        }
-    }
-
-    /// Ends the incidents that are over, and returns the findings of those that are resolved.
-    /// `may_yet_fail` says whether a path has an exchange from before a time that is still open.
-    pub fn resolve(
-        &mut self,
-        now: Time,
-        may_yet_fail: impl Fn(NodeId, Path, Time) -> bool,
-    ) -> Vec<Finding> {
-        let mut resolved = Vec::new();
-        let mut ended = Vec::new();
-        for incident in self.all.values_mut().filter(|it| it.key.is_some() && it.provisional == 0) {
-            if let Some(due) = incident.working_since.map(|since| since + RESOLVED_AFTER)
-                && now >= due
-                && !incident.paths.iter().any(|(node, path, _)| may_yet_fail(*node, *path, due))
-            {
-                incident.finding.resolved = Some(now);
-                resolved.push(incident.finding.clone());
-                ended.push(incident.finding.id);
-            } else if now.since(incident.finding.last_seen) >= FORGOTTEN_AFTER {
-                ended.push(incident.finding.id);
-            }
-        }
-        for id in ended {
-            self.end(id);
-        }
-        resolved
-    }
-
-    fn key(&self, node: NodeId, judgement: &Judgement) -> Key {
-        let cause = &judgement.diagnosis.candidate.cause;
-        let node = if matches!(cause, Cause::NeverArrived { .. }) { None } else { Some(node) };
-        let key = (node, cause.kind(), cause.subject(&judgement.diagnosis.witness));
-        if self.by_key.len() >= MAX_INCIDENTS && !self.by_key.contains_key(&key) {
-            return (node, cause.kind(), Subject::Node);
-        }
-        key
-    }
-
-    fn on_path(&self, node: NodeId, path: Path) -> impl Iterator<Item = &Incident> {
-        self.by_path.get(&(node, path)).into_iter().flatten().filter_map(|id| self.all.get(id))
-    }
-
-    /// The incident whose witness was dropped in the same way, on the same path, at about the same time.
-    fn with_same_drop(&self, node: NodeId, judgement: &Judgement) -> Option<FindingId> {
-        let drop = judgement.diagnosis.witness.drop_subject()?;
-        let is_same = |incident: &&Incident| {
-            let Finding { witness: Some(witness), last_seen, .. } = &incident.finding else {
-                return false;
-            };
-            judgement.first_seen.since(*last_seen) <= SAME_MOMENT
-                && witness.drop_subject().as_ref() == Some(&drop)
-        };
-        self.on_path(node, judgement.path).find(is_same).map(|incident| incident.finding.id)
-    }
-
-    /// Whether a judgement is a guess, made before all the evidence could be in, about a backend that an
-    /// open incident accounts for already.
-    fn adds_nothing(&self, node: NodeId, judgement: &Judgement) -> bool {
-        let backend = judgement.diagnosis.witness.backend.at;
-        let is_early = judgement.is_provisional() || judgement.is_cut_short;
-        let accounts_for_it = |incident: &Incident| {
-            let mut backends = incident.paths.iter().map(|(.., it)| *it);
-            incident.working_since.is_none()
-                && incident.finding.severity >= judgement.severity
-                && (backend == judgement.path.service || backends.any(|it| it == backend))
-        };
-        is_early
-            && !judgement.diagnosis.candidate.support.is_seen()
-            && self.on_path(node, judgement.path).any(accounts_for_it)
-    }
-
-    fn is_guess(&self, id: FindingId) -> bool {
-        let Some(incident) = self.all.get(&id) else { return false };
-        incident.key.is_some()
-            && incident.finding.severity < Severity::Error
-            && !incident.support.is_seen()
     }
 
     fn open(&mut self, node: NodeId, cause: Cause, time: Time) -> FindingId {

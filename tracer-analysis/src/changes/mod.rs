@@ -1,0 +1,159 @@
+//! Changes to the node, during the trace, that touch what traced flows use.
+//!
+//! A change to how the node or its peers are addressed is a finding of its own. Pods come and go all the
+//! time, with their links, routes and addresses, so those changes are none. Nor is a route that refuses
+//! packets: if it does harm, the flows that it hits have a finding, which then names the change.
+
+mod effect;
+
+use std::{net::IpAddr, time::Duration};
+
+use rustc_hash::FxHashMap;
+use tracer_model::{
+    facts::Facts,
+    finding::{Change, FlowId, Remark, Severity, Subject},
+    packet::Tunnel,
+    record::Fact,
+    time::Time,
+};
+
+use crate::{
+    exchange::Exchange,
+    flow::{Ends, Flow, Transit},
+};
+
+/// An address that no flow has used for this long is not in use.
+const IN_USE: Duration = Duration::from_secs(120);
+const MAX_ADDRESSES: usize = 4096;
+/// Changes to one thing beyond this many are announced each time that their number doubles.
+const ALWAYS_ANNOUNCED: u32 = 20;
+
+struct Use {
+    flow: FlowId,
+    time: Time,
+    /// A flow that used the address has worked.
+    worked: bool,
+}
+
+pub(crate) struct Announcement {
+    pub change: Change,
+    pub count: u32,
+    pub severity: Severity,
+    pub flows: Vec<FlowId>,
+}
+
+#[derive(Default)]
+pub(crate) struct Changes {
+    used: FxHashMap<IpAddr, Use>,
+    /// The last change that touched each address while it worked.
+    changed: FxHashMap<IpAddr, (Time, Change)>,
+    counts: FxHashMap<Subject, u32>,
+}
+
+/// Whether a fact takes away or alters something that the packets before it went by.
+pub(crate) fn alters_the_node(fact: &Fact, facts: &Facts) -> bool {
+    match fact {
+        Fact::LinkGone(_) | Fact::AddressGone(_) | Fact::Route(_) | Fact::RouteGone(_) => true,
+        Fact::TunnelPeer(_) | Fact::TunnelPeerGone(_) | Fact::PolicyRules(_) => true,
+        Fact::Link(link) => {
+            matches!(facts.link(link.index), Some(known) if known.up && known != link)
+        }
+        // Conntrack's count is a reading, and no setting.
+        Fact::Setting { name, .. } => facts.setting(name).is_some() && !name.ends_with("_count"),
+        Fact::VirtualService(service) => facts.virtual_service(service.address).is_some(),
+        _ => false,
+    }
+}
+
+fn addresses(ends: &Ends, tunnel: Option<Tunnel>) -> impl Iterator<Item = IpAddr> + use<> {
+    let Ends { original, translated } = *ends;
+    let if_other = |address, known| if address == known { None } else { Some(address) };
+    let all = [
+        Some(original.src),
+        Some(translated.dst),
+        if_other(translated.src, original.src),
+        if_other(original.dst, translated.dst),
+        tunnel.map(|tunnel| tunnel.outer.src),
+        tunnel.map(|tunnel| tunnel.outer.dst),
+    ];
+    all.into_iter().flatten()
+}
+
+impl Changes {
+    /// Learns from a packet which addresses the traced flows use.
+    pub(crate) fn observe(&mut self, flow: &Flow, transit: &Transit, facts: &Facts) {
+        if facts.is_group_address(flow.ends.original.dst) {
+            return;
+        }
+        if self.used.len() >= MAX_ADDRESSES {
+            self.used.retain(|_, used| used.worked && transit.time.since(used.time) < IN_USE);
+            if self.used.len() >= MAX_ADDRESSES / 2 {
+                self.used.clear();
+            }
+        }
+        // A flow that expects no answer works when its packets get through.
+        let works =
+            flow.progress.answered || (flow.progress.open_exchanges == 0 && transit.arrived());
+        for address in addresses(&flow.ends, transit.tunnel) {
+            let used = self.used.entry(address).or_insert(Use {
+                flow: flow.id,
+                time: transit.time,
+                worked: false,
+            });
+            *used = Use { flow: flow.id, time: transit.time, worked: used.worked || works };
+        }
+    }
+
+    /// An exchange has worked, so the changes from before it are not to blame for what follows.
+    pub(crate) fn forget(&mut self, ends: &Ends, time: Time) {
+        let backend = ends.translated.dst;
+        if matches!(self.changed.get(&backend), Some((changed_at, _)) if *changed_at < time) {
+            self.changed.remove(&backend);
+        }
+    }
+
+    /// The latest change that came before an exchange on a way that had worked.
+    pub(crate) fn blame(&self, exchange: &Exchange) -> Option<Remark> {
+        let failed_at = exchange.witness().time;
+        let changes = addresses(&exchange.ends, exchange.witness().tunnel)
+            .filter_map(|it| self.changed.get(&it));
+        let recent =
+            changes.filter(|(time, _)| *time <= failed_at && failed_at.since(*time) < IN_USE);
+        Some(Remark::WorkedUntil(recent.max_by_key(|(time, _)| *time)?.1.clone()))
+    }
+
+    /// Call it before the fact is applied.
+    pub(crate) fn note(&mut self, time: Time, fact: &Fact, facts: &Facts) -> Option<Announcement> {
+        let effect::Effect { change, subject, touches, severity } = self.effect(fact, facts)?;
+        if self.changed.len() + self.counts.len() >= MAX_ADDRESSES {
+            self.changed.clear();
+            self.counts.clear();
+        }
+        // The API server's word on a node counts whether or not a traced flow goes there.
+        let mut disrupts = matches!(change, Change::InternalIp { .. });
+        let mut flows = Vec::new();
+        for address in touches {
+            let Some(used) = self.used.get(&address).filter(|it| time.since(it.time) < IN_USE)
+            else {
+                continue;
+            };
+            flows.push(used.flow);
+            if used.worked {
+                disrupts = true;
+                self.changed.insert(address, (time, change.clone()));
+            }
+        }
+        if flows.is_empty() && !disrupts {
+            return None;
+        }
+        flows.sort();
+        flows.dedup();
+        let severity = severity?.min(if disrupts { Severity::Warning } else { Severity::Info });
+        let count = self.counts.entry(subject).or_default();
+        *count = count.saturating_add(1);
+        if *count > ALWAYS_ANNOUNCED && !count.is_power_of_two() {
+            return None;
+        }
+        Some(Announcement { change, count: *count, severity, flows })
+    }
+}

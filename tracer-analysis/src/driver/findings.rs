@@ -1,0 +1,98 @@
+//! Takes the nodes' judgements to the incidents, and the incidents' news to the output.
+
+use super::Driver;
+use crate::{
+    exchange::Request,
+    judgement::{NodeId, Report},
+    nodes::{Cluster, Skew},
+    output::Output,
+    patterns::patterns,
+};
+use std::io;
+use tracer_model::{
+    finding::Remark,
+    record::{LossCause, LostEvents},
+    time::Time,
+};
+
+impl Driver {
+    pub(super) fn judge(
+        &mut self,
+        id: NodeId,
+        tick: Time,
+        is_end: bool,
+        skew: &Skew,
+        out: &mut dyn Output,
+    ) -> io::Result<()> {
+        self.nodes[id.0].judge(tick, is_end);
+        self.collect_reports(id, skew);
+        let now = skew.common(id, tick);
+        self.settle(Some(now), skew);
+        self.announce(out)?;
+        let may_yet_fail = |id: NodeId, path, before| {
+            self.nodes[id.0].exchanges.iter().any(|exchange| {
+                let is_suspect =
+                    !matches!(exchange.request, Request::Data { .. }) || exchange.repeats > 0;
+                is_suspect && exchange.path() == path && skew.common(id, exchange.opened) <= before
+            })
+        };
+        for finding in self.incidents.resolve(now, may_yet_fail) {
+            out.resolved(&finding, now)?;
+        }
+        let node = &mut self.nodes[id.0];
+        if node.evicted > 0 {
+            let count = std::mem::take(&mut node.evicted);
+            let lost = LostEvents { time: now, within: None, count, cause: LossCause::FlowTable };
+            node.note_loss(&lost);
+            out.lost(&lost)?;
+        }
+        Ok(())
+    }
+
+    /// Takes what a node has concluded to the incidents, with its times by the common clock.
+    pub(super) fn collect_reports(&mut self, id: NodeId, skew: &Skew) {
+        let mut reports = std::mem::take(&mut self.nodes[id.0].reports);
+        let node = &self.nodes[id.0];
+        for mut report in reports.drain(..) {
+            if let Report::Harm(judgement) = &mut report {
+                judgement.first_seen = skew.common(id, judgement.first_seen);
+                judgement.last_seen = skew.common(id, judgement.last_seen);
+            }
+            match report {
+                Report::Worked(mut success) => {
+                    success.time = skew.common(id, success.time);
+                    self.incidents
+                        .note_success(id, &success, |it| node.has_lost_backend(success.flow, it));
+                }
+                _ if self.is_joined => {
+                    self.settlement.submit(id, report, skew.common(id, node.now), &self.join)
+                }
+                Report::Harm(judgement) => drop(self.incidents.report(id, None, *judgement)),
+                Report::Abandoned(exchange) => self.incidents.abandon(id, exchange),
+            }
+        }
+        self.nodes[id.0].reports = reports;
+    }
+
+    /// Passes on the judgements of several nodes that are due by this time or, with none, all of them.
+    pub(super) fn settle(&mut self, now: Option<Time>, skew: &Skew) {
+        let cluster = Cluster { nodes: &self.nodes, join: &self.join, skew };
+        self.settlement.advance(now, cluster, &mut self.incidents);
+    }
+
+    /// Announces the findings that are new or have changed, each with what its service's other flows show.
+    pub(super) fn announce(&mut self, out: &mut dyn Output) -> io::Result<()> {
+        while let Some((id, finding)) = self.incidents.next_news() {
+            if let Some(witness) = &finding.witness {
+                let node = &self.nodes[id.0];
+                let rows = node.backends.of_service(witness.service.at);
+                finding.remarks.retain(|remark| !matches!(remark, Remark::Pattern(_)));
+                finding
+                    .remarks
+                    .extend(patterns(&rows, &node.facts).into_iter().map(Remark::Pattern));
+            }
+            out.finding(finding)?;
+        }
+        Ok(())
+    }
+}

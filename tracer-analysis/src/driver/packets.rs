@@ -1,0 +1,108 @@
+//! Hands each packet on, once its way through a node is known: to the exchanges, and to the output.
+
+use super::Driver;
+use crate::{
+    flow::{self, Fate, Packet, Transit},
+    judgement::NodeId,
+    nodes::Skew,
+    output::{Output, TracedPacket},
+};
+use std::io;
+use tracer_model::time::Time;
+
+impl Driver {
+    /// Hands on every node's packets that have been quiet for long enough, the earliest first. Left to
+    /// itself, a node would wait for its own next record. `now` is each node's time, or `None` for all.
+    pub(super) fn pass_in_turn(
+        &mut self,
+        skew: &Skew,
+        now: impl Fn(NodeId) -> Option<Time>,
+        out: &mut dyn Output,
+    ) -> io::Result<()> {
+        loop {
+            let nodes = self.nodes.iter().zip((0..).map(NodeId));
+            let waiting = nodes
+                .filter_map(|(node, id)| Some((skew.common(id, node.tracker.next_due()?), id)));
+            let Some((_, id)) = waiting.min() else { return Ok(()) };
+            if !self.pass_next(id, now(id), skew, out)? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Hands on one of a node's packets, if one is due.
+    pub(super) fn pass_next(
+        &mut self,
+        id: NodeId,
+        now: Option<Time>,
+        skew: &Skew,
+        out: &mut dyn Output,
+    ) -> io::Result<bool> {
+        let node = &mut self.nodes[id.0];
+        let Some((mut packet, direction)) = node.tracker.due(now) else { return Ok(false) };
+        let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(true) };
+        let mut transit = Transit::new(&packet, direction, flow, &node.facts);
+        let may_move = matches!(transit.fate, Fate::Inside);
+        self.show(id, &mut packet, &mut transit, skew, out)?;
+        let tracker = &mut self.nodes[id.0].tracker;
+        if may_move {
+            tracker.hold(packet)
+        } else {
+            tracker.forget(packet)
+        }
+        self.collect_reports(id, skew);
+        Ok(true)
+    }
+
+    /// Takes a packet into its node's exchanges, and shows its steps.
+    fn show(
+        &mut self,
+        id: NodeId,
+        packet: &mut Packet,
+        transit: &mut Transit,
+        skew: &Skew,
+        out: &mut dyn Output,
+    ) -> io::Result<()> {
+        let node = &mut self.nodes[id.0];
+        let common = |time| skew.common(id, time);
+        let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(()) };
+        flow.learn_from(packet, transit);
+        let ids = match self.is_joined {
+            true => self.join.packet(id, packet, flow, transit, &node.facts, common),
+            false => self.join.keep(packet),
+        };
+        node.take_in(packet, transit);
+
+        let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(()) };
+        let resumed = if self.is_joined { packet.is_resumed() } else { packet.shown };
+        flow::steps(packet, transit, flow, &node.facts, &mut self.steps);
+        let (is_shown, onward) = match self.is_joined {
+            _ if self.steps.is_empty() => (false, false),
+            true => match self.shown.admit_joined(ids.packet, ids.flow, transit) {
+                Some(was_shown) => (true, was_shown && !resumed),
+                None => (false, false),
+            },
+            false => (self.shown.admit(packet, flow, transit), false),
+        };
+        if !is_shown {
+            return Ok(());
+        }
+        self.shown.counts.events += self.steps.len() as u64;
+        transit.time = common(transit.time);
+        for step in &mut self.steps {
+            step.time = common(step.time);
+        }
+        let traced = TracedPacket {
+            flow,
+            packet,
+            transit,
+            steps: &self.steps,
+            resumed,
+            flow_id: ids.flow,
+            packet_id: ids.packet,
+            node: if self.is_joined { Some(&node.label) } else { None },
+            onward,
+        };
+        out.packet(&traced, &node.facts)
+    }
+}

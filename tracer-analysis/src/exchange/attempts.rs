@@ -1,0 +1,53 @@
+//! Keeps each attempt in the row of the backend that its packets go to.
+
+use super::intake::Intake;
+use crate::{
+    backends::{RowKey, Way},
+    flow::{Fate, Transit},
+};
+use tracer_model::{facts::Facts, net::Direction};
+
+impl Intake<'_> {
+    pub(super) fn row(&self) -> RowKey {
+        let ends = self.ends();
+        let service = if self.flow.was_seen_on_node { Some(ends.service()) } else { None };
+        RowKey { service, backend: ends.backend() }
+    }
+
+    /// Keeps the flow's own attempt in the right row of the backend table.
+    pub(super) fn count_flow(&mut self) {
+        let (row, transit) = (self.row(), self.transit);
+        let progress = &mut self.flow.progress;
+        let Some(attempt) = &mut progress.attempt else {
+            // A lone reset is no attempt, and does not even tell which end is the server. A later fragment
+            // belongs to whatever its first fragment did.
+            let is_attempt = !transit.transport.tcp_flags().rst()
+                && !self.packet.first().headers.fragment.is_later();
+            if is_attempt && !progress.counted_elsewhere {
+                let attempt = progress.attempt.insert(self.backends.open(row));
+                self.backends.learn_way(attempt, || transit.way(self.facts));
+            }
+            return;
+        };
+        let is_retry = transit.direction == Direction::Original && !self.packet.is_resumed();
+        if !progress.answered || attempt.row().service.is_none() {
+            self.backends.follow(attempt, row, is_retry);
+        }
+        self.backends.learn_way(attempt, || transit.way(self.facts));
+    }
+}
+
+impl Transit {
+    /// How a request got to its backend.
+    pub(super) fn way(&self, facts: &Facts) -> Option<Way> {
+        match (&self.fate, self.tunnel) {
+            _ if self.direction == Direction::Reply => None,
+            (_, Some(tunnel)) if !facts.is_local(tunnel.outer.dst) => {
+                Some(Way::Tunnel { peer: tunnel.outer.dst })
+            }
+            (Fate::Left(link), _) if !facts.is_pod_link(*link) => Some(Way::Uplink(*link)),
+            _ if self.arrived() => Some(Way::OnThisNode),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Which incident a judgement belongs to.
+
+use super::{Incident, Incidents, Key, MAX_INCIDENTS};
+use crate::{
+    candidate::Support,
+    exchange::Path,
+    judgement::{Judgement, NodeId},
+};
+use std::time::Duration;
+use tracer_model::finding::{Cause, Finding, FindingId, Outcome, Severity, Subject};
+
+/// A drop this soon after one of the same kind on the same path has the same cause.
+const SAME_MOMENT: Duration = Duration::from_secs(1);
+
+impl Incidents {
+    /// Counts a judgement towards its incident, and returns that. `label` is the node's name, if there
+    /// are several.
+    pub(crate) fn report(
+        &mut self,
+        node: NodeId,
+        label: Option<&str>,
+        judgement: Judgement,
+    ) -> Option<FindingId> {
+        let warned = self.take_warning(node, judgement.exchange);
+        if let Outcome::Delayed(_) = judgement.outcome {
+            let incident = self.all.get_mut(&warned?.incident)?;
+            if let Some(Outcome::Waiting(_)) = incident.finding.outcome {
+                incident.finding.outcome = Some(judgement.outcome);
+                self.news.insert(incident.finding.id);
+            }
+            return Some(incident.finding.id);
+        }
+        let key = self.key(node, &judgement);
+        let support = judgement.diagnosis.candidate.support;
+        let same_drop = self.with_same_drop(node, &judgement);
+        let refinable = warned.map(|it| it.incident).filter(|id| self.is_guess(*id));
+        let refinable = refinable
+            .or(same_drop.filter(|id| support.is_seen() && !self.all[id].support.is_seen()));
+        let id = if let Some(&id) = self.by_key.get(&key) {
+            if judgement.severity > self.all[&id].finding.severity {
+                self.restate(id, key, node, label, &judgement);
+            }
+            id
+        } else if let Some(id) = refinable {
+            self.restate(id, key, node, label, &judgement);
+            id
+        } else if let Some(id) = same_drop.filter(|_| support == Support::DropOnly) {
+            // The node was repaired between the drop and the look at it.
+            if judgement.severity > self.all[&id].finding.severity {
+                self.escalate(id, &judgement);
+            }
+            id
+        } else if self.adds_nothing(node, &judgement) {
+            return None;
+        } else {
+            let id =
+                self.open(node, judgement.diagnosis.candidate.cause.clone(), judgement.first_seen);
+            self.restate(id, key, node, label, &judgement);
+            id
+        };
+        self.count(id, node, &judgement, matches!(warned, Some(it) if it.incident == id));
+        if let Some(warned) = warned {
+            self.withdraw(warned, id);
+        }
+        Some(id)
+    }
+
+    fn key(&self, node: NodeId, judgement: &Judgement) -> Key {
+        let cause = &judgement.diagnosis.candidate.cause;
+        let node = if matches!(cause, Cause::NeverArrived { .. }) { None } else { Some(node) };
+        let key = (node, cause.kind(), cause.subject(&judgement.diagnosis.witness));
+        if self.by_key.len() >= MAX_INCIDENTS && !self.by_key.contains_key(&key) {
+            return (node, cause.kind(), Subject::Node);
+        }
+        key
+    }
+
+    fn on_path(&self, node: NodeId, path: Path) -> impl Iterator<Item = &Incident> {
+        self.by_path.get(&(node, path)).into_iter().flatten().filter_map(|id| self.all.get(id))
+    }
+
+    /// The incident whose witness was dropped in the same way, on the same path, at about the same time.
+    fn with_same_drop(&self, node: NodeId, judgement: &Judgement) -> Option<FindingId> {
+        let drop = judgement.diagnosis.witness.drop_subject()?;
+        let is_same = |incident: &&Incident| {
+            let Finding { witness: Some(witness), last_seen, .. } = &incident.finding else {
+                return false;
+            };
+            judgement.first_seen.since(*last_seen) <= SAME_MOMENT
+                && witness.drop_subject().as_ref() == Some(&drop)
+        };
+        self.on_path(node, judgement.path).find(is_same).map(|incident| incident.finding.id)
+    }
+
+    /// Whether a judgement is a guess, made before all the evidence could be in, about a backend that an
+    /// open incident accounts for already.
+    fn adds_nothing(&self, node: NodeId, judgement: &Judgement) -> bool {
+        let backend = judgement.diagnosis.witness.backend.at;
+        let is_early = judgement.is_provisional() || judgement.is_cut_short;
+        let accounts_for_it = |incident: &Incident| {
+            let mut backends = incident.paths.iter().map(|(.., it)| *it);
+            incident.working_since.is_none()
+                && incident.finding.severity >= judgement.severity
+                && (backend == judgement.path.service || backends.any(|it| it == backend))
+        };
+        is_early
+            && !judgement.diagnosis.candidate.support.is_seen()
+            && self.on_path(node, judgement.path).any(accounts_for_it)
+    }
+
+    fn is_guess(&self, id: FindingId) -> bool {
+        let Some(incident) = self.all.get(&id) else { return false };
+        incident.key.is_some()
+            && incident.finding.severity < Severity::Error
+            && !incident.support.is_seen()
+    }
+}

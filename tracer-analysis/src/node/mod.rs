@@ -1,0 +1,139 @@
+//! One node's records, from its packets to the judgements of its exchanges.
+
+mod judge;
+
+use std::{net::IpAddr, time::Duration};
+
+use tracer_model::{
+    facts::{Facts, RouteQuery},
+    finding::FlowId,
+    net::{Direction, Endpoint},
+    record::{End, LinkKind, LossCause, LostEvents, Observation, Start},
+    time::Time,
+};
+
+use crate::{
+    backends::Backends,
+    changes::Changes,
+    exchange::{Ending, Exchanges},
+    flow::{Fate, Flow, Tracker, Transit},
+    gaps::Gaps,
+    judgement::Report,
+    output::Counts,
+};
+
+/// A packet that left for a node this shortly before its trace ended may have arrived after it.
+const ON_THE_WAY: Duration = Duration::from_millis(50);
+
+/// Its times are by its own clock.
+#[derive(Default)]
+pub(crate) struct Node {
+    /// Its name, made unique.
+    pub label: String,
+    pub start: Option<Start>,
+    pub end: Option<End>,
+    /// The time of its first record, and of its latest. A later file of a rotation begins long after the
+    /// trace's start.
+    pub since: Time,
+    pub now: Time,
+    pub facts: Facts,
+    pub tracker: Tracker,
+    pub exchanges: Exchanges,
+    pub backends: Backends,
+    pub changes: Changes,
+    pub gaps: Gaps,
+    /// Only its losses are counted here.
+    pub counts: Counts,
+    /// What has been concluded since the driver last took it.
+    pub reports: Vec<Report>,
+    /// Flows that were forgotten since the driver last announced some.
+    pub evicted: u64,
+    last_tick: Time,
+    endings: Vec<Ending>,
+    routable: Routable,
+}
+
+/// Whether the network outside the cluster routes pods' own addresses.
+#[derive(Default)]
+struct Routable {
+    is_proven: bool,
+    /// The last peer whose answer was looked at for that. The next is often the same.
+    last_peer: Option<IpAddr>,
+}
+
+impl Routable {
+    fn learn(&mut self, flow: &Flow, transit: &Transit, facts: &Facts) {
+        let peer = flow.ends.original.dst;
+        let has_nat = flow.ends.translated != flow.ends.original;
+        if self.is_proven || transit.direction != Direction::Reply || has_nat {
+            return;
+        }
+        if let (Some(in_link), Fate::Left(out_link)) = (transit.in_link, &transit.fate)
+            && self.last_peer != Some(peer)
+            && facts.is_uplink(in_link)
+            && facts.is_pod_link(*out_link)
+        {
+            self.last_peer = Some(peer);
+            self.is_proven = !facts.may_be_in_cluster(peer) && !facts.is_node_address(peer);
+        }
+    }
+}
+
+impl Node {
+    pub(crate) fn observe(&mut self, observation: Observation) {
+        let now = observation.context.time;
+        self.tracker.observation(observation, &self.facts);
+        while let Some((_, was_active)) = self.tracker.evict(now) {
+            self.evicted += u64::from(was_active);
+        }
+    }
+
+    pub(crate) fn note_loss(&mut self, lost: &LostEvents) {
+        let count = match lost.cause {
+            LossCause::RingBuffer | LossCause::Capture => {
+                // The counters are read with each tick, so a loss is no older than the last one.
+                self.gaps.add(
+                    lost.within.map_or(self.last_tick, |within| lost.time - within),
+                    lost.time,
+                );
+                &mut self.counts.lost
+            }
+            LossCause::FlowTable => &mut self.counts.evicted_flows,
+            LossCause::ProbeTable => &mut self.counts.evicted_tuples,
+            LossCause::MissedProbe => &mut self.counts.missed_probes,
+        };
+        *count = count.saturating_add(lost.count);
+    }
+
+    /// Whether a flow's service would no longer send new flows to this backend.
+    pub(crate) fn has_lost_backend(&self, flow: FlowId, backend: Endpoint) -> bool {
+        let Some(flow) = self.tracker.peek(flow) else { return false };
+        if let Some((_, offered)) = flow.offered_backends(&self.facts) {
+            return !offered.contains(&backend);
+        }
+        let Some(service) = self.facts.service_at(flow.ends.service()) else { return false };
+        !service.endpoints.iter().any(|it| it.ready && it.address == backend.address)
+    }
+
+    /// The last time at which a packet could leave for this node and be in its records so far.
+    pub(crate) fn horizon(&self) -> Time {
+        self.now - ON_THE_WAY
+    }
+
+    /// An address that tells it from a node of the same name: one on an uplink, if it has any.
+    pub(crate) fn address(&self) -> Option<IpAddr> {
+        let own = self.facts.addresses().filter(|own| !own.net.addr().is_loopback());
+        let is_inner = |link| !self.facts.is_exit(link) || self.facts.is_pod_link(link);
+        Some(own.min_by_key(|own| (is_inner(own.link), own.link, own.net.addr()))?.net.addr())
+    }
+
+    /// Whether the address is the node's, or one that it routes to its own pods.
+    pub(crate) fn owns(&self, address: IpAddr) -> bool {
+        let facts = &self.facts;
+        // IPVS keeps every service's address on a dummy link of every node.
+        let mut links = facts.addresses_like(address).iter().map(|own| Some(own.link));
+        let link = facts.route(RouteQuery::to(address)).link();
+        links.any(|link| !facts.link_is(link, |kind| *kind == LinkKind::Dummy))
+            || facts.pod_links().iter().any(|&pod| Some(facts.routed_link(pod)) == link)
+    }
+}

@@ -10,7 +10,7 @@ use viptrace_tests::traffic::crafted;
 
 use crate::{Test, case, fetch, lab, trace};
 
-pub fn tests() -> Vec<Test> {
+pub(crate) fn tests() -> Vec<Test> {
     vec![
         case!(dnat_rule, Proxy::IptablesNft).also(Environment::RECENT_GUESTS),
         case!(dnat_rule, Proxy::IptablesLegacy).also(Environment::NEWEST_GUEST),

@@ -21,7 +21,7 @@ use crate::{Test, case, fetch, lab};
 const NOBODY: u32 = 65534;
 const SKIP_RULES: &str = "bridge/bridge-nf-call-iptables=0 bridge/bridge-nf-call-ip6tables=0";
 
-pub fn tests() -> Vec<Test> {
+pub(crate) fn tests() -> Vec<Test> {
     vec![
         case!(describes_the_node),
         case!(healthy_nodes, Family::V4),
@@ -49,11 +49,11 @@ fn run(lab: &Lab, command: Command) -> Result<Trace> {
     Ok(trace)
 }
 
-pub fn check(lab: &Lab) -> Result<Trace> {
+pub(crate) fn check(lab: &Lab) -> Result<Trace> {
     run(lab, command(&Tracer::binary()?, "json"))
 }
 
-pub fn warns_of(trace: &Trace, wanted: &[&str]) -> Result<()> {
+pub(crate) fn warns_of(trace: &Trace, wanted: &[&str]) -> Result<()> {
     let concerns = trace.has(json!({"type": "check"}))?["concerns"].as_array();
     let warnings = concerns.into_iter().flatten().filter(|it| it["severity"] != "info");
     let codes: Vec<&Value> = warnings.map(|it| &it["code"]).collect();

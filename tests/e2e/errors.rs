@@ -17,7 +17,7 @@ use crate::{Test, case, lab};
 const NOBODY: u32 = 65534;
 const NONE: Option<&str> = None;
 
-pub fn tests() -> Vec<Test> {
+pub(crate) fn tests() -> Vec<Test> {
     vec![
         case!(not_root),
         case!(unknown_interface),

@@ -32,7 +32,7 @@ const SELECTIONS: &[(&str, &str, &[u16])] = &[
     ("all", "--all", &[SHOP, DNS, OUTWARD, BETWEEN_PODS]),
 ];
 
-pub fn tests() -> Vec<Test> {
+pub(crate) fn tests() -> Vec<Test> {
     let selections = SELECTIONS.iter().map(|&(name, arguments, flows)| {
         Test::new(format!("filters::by_{name}"), move || selects(arguments, flows))
     });

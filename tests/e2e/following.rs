@@ -11,7 +11,7 @@ use viptrace_tests::tracer::Tracer;
 
 use crate::{Test, case, fetch, lab, trace};
 
-pub fn tests() -> Vec<Test> {
+pub(crate) fn tests() -> Vec<Test> {
     vec![
         case!(dnat_and_back, Family::V4).also(Environment::EVERY_GUEST),
         case!(dnat_and_back, Family::V6),

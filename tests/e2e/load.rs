@@ -27,7 +27,7 @@ const FLOOD: usize = 60_000;
 const MEMORY_CAP: u64 = 128 << 20;
 const FIREWALL: &str = "-I FORWARD -p udp --dport 5514 -j DROP";
 
-pub fn tests() -> Vec<Test> {
+pub(crate) fn tests() -> Vec<Test> {
     vec![
         case!(a_stalled_pipe),
         Test::new("load::a_syn_flood", || a_syn_flood("{visitor}")),
@@ -76,7 +76,10 @@ fn resume(child: Child, lab: &Lab, process: Process, packets: usize) -> Result<T
     trace.check(offered >= 2 * packets as u64, "fewer events are counted than there were")?;
     trace.has(json!({"step": "drop", "dport": 5514}))?;
     trace.has(json!({"code": "rule-drop"}))?;
-    let invented = trace.alarms().iter().any(|alarm| alarm["code"] != "rule-drop");
+    // A forged sender really does leave the server's SYN-ACK unanswered, and that is seen being repeated.
+    let forged = trace.matching(&json!({"code": "no-reply", "message": "*{visitor}*"}));
+    let is_true = |alarm: &&Value| alarm["code"] == "rule-drop" || forged.contains(alarm);
+    let invented = !trace.alarms().iter().all(is_true);
     trace.check(!invented, "a gap became a finding")?;
     Ok(trace)
 }

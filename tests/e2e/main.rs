@@ -7,8 +7,10 @@ mod attribution;
 mod capture;
 mod check;
 mod errors;
+mod false_alarms;
 mod filters;
 mod following;
+mod incidents;
 mod kubernetes;
 mod load;
 mod output;
@@ -100,6 +102,8 @@ fn fetch(lab: &Lab) -> Result<()> {
 fn all_tests() -> Vec<Test> {
     let modules = [
         scenarios::tests(),
+        incidents::tests(),
+        false_alarms::tests(),
         following::tests(),
         packets::tests(),
         attribution::tests(),

@@ -15,7 +15,7 @@ use viptrace_tests::traffic::{Client, Symptom};
 
 use crate::{Test, case, fetch, lab, trace};
 
-pub fn tests() -> Vec<Test> {
+pub(crate) fn tests() -> Vec<Test> {
     vec![
         case!(a_fault_fits_one_screen).also(Environment::NEWEST_GUEST),
         case!(closed_pipe_ends_it_quietly),

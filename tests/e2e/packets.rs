@@ -10,7 +10,7 @@ use viptrace_tests::traffic::{ANSWER, QUESTION, crafted};
 
 use crate::{Test, case, lab, trace};
 
-pub fn tests() -> Vec<Test> {
+pub(crate) fn tests() -> Vec<Test> {
     vec![
         case!(ping, Family::V4),
         case!(ping, Family::V6),

@@ -11,7 +11,7 @@ use viptrace_tests::scenario::{self, Scenario};
 
 use crate::Test;
 
-pub fn tests() -> Vec<Test> {
+pub(crate) fn tests() -> Vec<Test> {
     let mut tests = Vec::new();
     for row in scenario::all() {
         let test = |kind: &str, body: fn(&Scenario) -> Result<()>| {

@@ -16,7 +16,7 @@ use viptrace_tests::tracer::Tracer;
 
 use crate::Test;
 
-pub fn tests() -> Vec<Test> {
+pub(crate) fn tests() -> Vec<Test> {
     anonymize::tests().into_iter().chain(report::tests()).collect()
 }
 

@@ -18,7 +18,7 @@ use crate::{Test, case, fetch, lab, trace};
 const WITHOUT_TCX: &[Environment] = &[Environment::Linux6_1, Environment::Linux5_10];
 const LINKS: [&str; 4] = ["ens5", "cbr0", "vethclient", "vethapi"];
 
-pub fn tests() -> Vec<Test> {
+pub(crate) fn tests() -> Vec<Test> {
     vec![
         case!(node_is_unchanged_after, Signal::SIGINT).also(Environment::EVERY_GUEST),
         case!(node_is_unchanged_after, Signal::SIGTERM).also(&[Environment::Linux6_1]),

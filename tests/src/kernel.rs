@@ -22,7 +22,7 @@ struct PerfEventAttr {
 }
 
 /// Whether the kernel lets a kprobe be made. The one that is tried is never enabled.
-pub fn has_kprobes() -> bool {
+pub(crate) fn has_kprobes() -> bool {
     static HAS_KPROBES: LazyLock<bool> = LazyLock::new(|| try_kprobe().is_some());
     *HAS_KPROBES
 }
@@ -45,7 +45,7 @@ fn try_kprobe() -> Option<OwnedFd> {
 }
 
 /// Whether the kernel describes nftables' types, as a module or as a part of itself.
-pub fn has_module_btf() -> bool {
+pub(crate) fn has_module_btf() -> bool {
     let is_module = Path::new("/sys/module/nf_tables/initstate").exists();
     !is_module || Path::new("/sys/kernel/btf/nf_tables").exists()
 }

@@ -18,7 +18,7 @@ use viptrace_tests::tracer::Tracer;
 
 use crate::{Test, case, fetch, lab, trace};
 
-pub fn tests() -> Vec<Test> {
+pub(crate) fn tests() -> Vec<Test> {
     let own = [
         case!(a_file_is_private_and_is_not_overwritten),
         case!(a_pipe_is_read_as_it_is_written),

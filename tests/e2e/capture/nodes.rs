@@ -22,7 +22,7 @@ const READINGS: [(&str, &str); 4] = [
     ("mergecap -w both.pcapng near.pcapng ahead.pcapng", "both.pcapng"),
 ];
 
-pub fn tests() -> Vec<Test> {
+pub(super) fn tests() -> Vec<Test> {
     vec![
         case!(a_packet_is_followed_through_vxlan, Family::V4),
         case!(a_packet_is_followed_through_vxlan, Family::V6),

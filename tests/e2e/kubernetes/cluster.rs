@@ -16,19 +16,19 @@ use viptrace_tests::trace::Trace;
 use viptrace_tests::tracer::Tracer;
 use viptrace_tests::traffic::{Client, Server};
 
-pub const WEB: &str = "10.96.0.10";
-pub const WEB_V6: &str = "fd00:96::10";
-pub const EMPTY: &str = "10.96.0.11";
-pub const NODE_PORT: u16 = 30080;
+pub(super) const WEB: &str = "10.96.0.10";
+pub(super) const WEB_V6: &str = "fd00:96::10";
+pub(super) const EMPTY: &str = "10.96.0.11";
+pub(super) const NODE_PORT: u16 = 30080;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Access {
+pub(super) enum Access {
     Kubeconfig,
     NodeOnly,
 }
 
 /// A pod that runs the lab's servers.
-pub struct Pod {
+pub(super) struct Pod {
     pub wiring: CniPod,
     name: String,
     v4: Host,
@@ -37,45 +37,45 @@ pub struct Pod {
 }
 
 impl Pod {
-    pub fn client(&self, family: Family) -> Client<'_> {
+    pub(super) fn client(&self, family: Family) -> Client<'_> {
         Client::new(family.pick(&self.v4, &self.v6), DEADLINE)
     }
 
     /// For calls that get no answer.
-    pub fn hasty_client(&self) -> Client<'_> {
+    pub(super) fn hasty_client(&self) -> Client<'_> {
         Client::new(&self.v4, Duration::from_millis(200))
     }
 
-    pub fn address(&self, family: Family) -> IpAddr {
+    pub(super) fn address(&self, family: Family) -> IpAddr {
         self.wiring.addresses[family.pick(0, 1)]
     }
 
-    pub fn endpoint(&self, family: Family) -> Value {
+    pub(super) fn endpoint(&self, family: Family) -> Value {
         objects::endpoint(&self.name, self.address(family), "node1")
     }
 }
 
-pub struct Cluster {
+pub(super) struct Cluster {
     pub api: ControlPlane,
     cni: CniBridge,
     pub lab: Lab,
 }
 
 /// A service whose port 80 leads to the lab's echo server.
-pub fn service(name: &str, cluster_ip: &str) -> Value {
+pub(super) fn service(name: &str, cluster_ip: &str) -> Value {
     let mut service = objects::service("shop", name, cluster_ip);
     service["spec"]["ports"][0]["targetPort"] = json!(8443);
     service
 }
 
-pub fn slice(service: &str, endpoints: &[Value]) -> Value {
+pub(super) fn slice(service: &str, endpoints: &[Value]) -> Value {
     let mut slice = objects::slice("shop", service, endpoints);
     slice["ports"][0]["port"] = json!(8443);
     slice
 }
 
 /// A node with an uplink and no pods, in both families.
-pub fn bare_node() -> Result<Lab> {
+pub(super) fn bare_node() -> Result<Lab> {
     crate::lab(|lab| {
         lab.add_backbone()?;
         lab.node().sysctl("ipv6/conf/default/disable_ipv6=0")?;
@@ -89,7 +89,7 @@ pub fn bare_node() -> Result<Lab> {
 }
 
 impl Cluster {
-    pub fn start() -> Result<Self> {
+    pub(super) fn start() -> Result<Self> {
         let lab = bare_node()?;
         let node = Netns::existing(lab.node().path());
         let api = match Environment::current() {
@@ -102,7 +102,7 @@ impl Cluster {
         Ok(Self { api, cni: CniBridge::new(&node, &subnets)?, lab })
     }
 
-    pub fn add_pod(&self, name: &str) -> Result<Pod> {
+    pub(super) fn add_pod(&self, name: &str) -> Result<Pod> {
         let wiring = self.cni.add_pod("shop", name)?;
         self.api.create_pod("shop", name, "node1", &wiring.addresses)?;
         let open = |family| Host::existing(wiring.netns.path(), family);
@@ -112,13 +112,13 @@ impl Cluster {
         Ok(Pod { wiring, name: name.to_owned(), v4, v6, _server: server })
     }
 
-    pub fn remove_pod(&self, pod: Pod) -> Result<()> {
+    pub(super) fn remove_pod(&self, pod: Pod) -> Result<()> {
         self.api.delete(&objects::pod("shop", &pod.name, "node1"))?;
         self.cni.remove_pod(pod.wiring)
     }
 
     /// `web`, dual-stack and with a NodePort, leads to `backend`. `empty` has a pod that is not ready.
-    pub fn add_services(&self, backend: &Pod) -> Result<()> {
+    pub(super) fn add_services(&self, backend: &Pod) -> Result<()> {
         let mut web = service("web", WEB);
         web["spec"]["type"] = json!("NodePort");
         web["spec"]["ports"][0]["nodePort"] = json!(NODE_PORT);
@@ -133,7 +133,7 @@ impl Cluster {
         self.api.create(&[web, first, second, service("empty", EMPTY), slice("empty", &[sick])])
     }
 
-    pub fn start_proxy(&self, mode: ProxyMode) -> Result<KubeProxy> {
+    pub(super) fn start_proxy(&self, mode: ProxyMode) -> Result<KubeProxy> {
         let networks = [Family::V4, Family::V6].map(|family| family.expand("{cluster}"));
         self.lab.settle()?;
         KubeProxy::start(&self.api, mode, "node1", &networks.join(","))
@@ -148,24 +148,24 @@ impl Cluster {
         Ok(command)
     }
 
-    pub fn spawn(&self, access: Access, arguments: &str) -> Result<Tracer> {
+    pub(super) fn spawn(&self, access: Access, arguments: &str) -> Result<Tracer> {
         Tracer::spawn(&self.lab, self.command(access, arguments)?)
     }
 
     /// A JSON trace that is ready.
-    pub fn trace(&self, access: Access, arguments: &str) -> Result<Tracer> {
+    pub(super) fn trace(&self, access: Access, arguments: &str) -> Result<Tracer> {
         self.spawn(access, &format!("{arguments} -o json"))?.ready()
     }
 
     /// A trace never waits for what the API server only adds, so this leaves it time to answer.
-    pub fn informed_trace(&self, arguments: &str) -> Result<Tracer> {
+    pub(super) fn informed_trace(&self, arguments: &str) -> Result<Tracer> {
         let mut tracer = self.trace(Access::Kubeconfig, arguments)?;
         tracer.read_until(Duration::from_secs(3), |_| false);
         Ok(tracer)
     }
 
     /// A text trace of `traffic` comes to hold all of `texts`.
-    pub fn says(
+    pub(super) fn says(
         &self,
         access: Access,
         arguments: &str,
@@ -180,7 +180,7 @@ impl Cluster {
     }
 }
 
-pub fn shows(trace: &Trace, texts: &[&str]) -> Result<()> {
+pub(super) fn shows(trace: &Trace, texts: &[&str]) -> Result<()> {
     let screen = trace.screen();
     texts.iter().try_for_each(|text| {
         trace.check(screen.contains(text), format_args!("it does not say `{text}`"))

@@ -16,7 +16,7 @@ const CLOSED: &str = "10.96.0.31";
 const STRAY: &str = "10.96.0.32";
 const FAR: &str = "10.96.0.33";
 
-pub fn findings_use_the_cluster() -> Result<()> {
+pub(super) fn findings_use_the_cluster() -> Result<()> {
     let cluster = Cluster::start()?;
     let (lab, api) = (&cluster.lab, &cluster.api);
     let (client, backend) = (cluster.add_pod("client")?, cluster.add_pod("web-0")?);

@@ -15,7 +15,7 @@ use self::modes::{pods_from_the_runtime, services_in_ipvs_mode, services_in_mode
 use self::targets::targets_are_followed;
 use crate::{Test, case};
 
-pub fn tests() -> Vec<Test> {
+pub(crate) fn tests() -> Vec<Test> {
     vec![
         case!(services_in_mode, ProxyMode::Iptables),
         case!(services_in_mode, ProxyMode::IptablesLegacy),

@@ -36,7 +36,7 @@ fn passes_the_check(cluster: &Cluster, mode: &str) -> Result<()> {
     warns_of(&trace, &[])
 }
 
-pub fn services_in_mode(mode: ProxyMode) -> Result<()> {
+pub(super) fn services_in_mode(mode: ProxyMode) -> Result<()> {
     let mut cluster = Cluster::start()?;
     cluster.lab.add_outsider()?;
     let (client, backend) = (cluster.add_pod("client")?, cluster.add_pod("web-0")?);
@@ -92,7 +92,7 @@ pub fn services_in_mode(mode: ProxyMode) -> Result<()> {
 }
 
 /// A guest is slow, so this asks the least that tells IPVS mode from the others.
-pub fn services_in_ipvs_mode() -> Result<()> {
+pub(super) fn services_in_ipvs_mode() -> Result<()> {
     let mut cluster = Cluster::start()?;
     let (client, backend) = (cluster.add_pod("client")?, cluster.add_pod("web-0")?);
     cluster.add_services(&backend)?;
@@ -122,7 +122,7 @@ pub fn services_in_ipvs_mode() -> Result<()> {
     )
 }
 
-pub fn pods_from_the_runtime() -> Result<()> {
+pub(super) fn pods_from_the_runtime() -> Result<()> {
     let lab = bare_node()?;
     let runtime = Containerd::start(&Netns::existing(lab.node().path()), &["100.72.5.0/24"])?;
     runtime.run_pod("data", "db-0", false)?;

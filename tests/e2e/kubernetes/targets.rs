@@ -8,7 +8,7 @@ use viptrace_tests::traffic::Symptom;
 
 use super::cluster::{Access, Cluster, Pod, WEB, service, shows, slice};
 
-pub fn targets_are_followed() -> Result<()> {
+pub(super) fn targets_are_followed() -> Result<()> {
     let mut cluster = Cluster::start()?;
     let (client, backend) = (cluster.add_pod("client")?, cluster.add_pod("web-0")?);
     cluster.add_services(&backend)?;

@@ -35,7 +35,7 @@ const NAMES: &str = "mercury neptune retail shop infra resolver vethclient calic
 const ADDRESSES: &str = "router node peer outsider node_vtep node_bridge client api peer_vtep far \
                          stray shop resolver";
 
-pub fn tests() -> Vec<Test> {
+pub(super) fn tests() -> Vec<Test> {
     let scenario = |name| {
         let needs = scenario::named(name).map_or(&[][..], |row| row.needs);
         Test::new(format!("sharing::anonymize::{name}"), move || fault(name)).needs(needs)

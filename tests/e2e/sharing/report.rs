@@ -32,7 +32,7 @@ document.title = encodeURIComponent(JSON.stringify({
 }));
 </script>"#;
 
-pub fn tests() -> Vec<Test> {
+pub(super) fn tests() -> Vec<Test> {
     vec![
         case!(markdown_leads_with_the_finding),
         case!(a_browser_draws_two_nodes),

@@ -24,7 +24,7 @@ const FILTER: &str = "\
     -A FORWARD -m conntrack --ctstate NEW -j KUBE-SERVICES
     -A FORWARD -j KUBE-FORWARD";
 
-pub fn render(rules: Rules) -> String {
+pub(super) fn render(rules: Rules) -> String {
     let mut nat = vec![NAT.to_owned()];
     let mut filter = vec![FILTER.to_owned()];
     for service in rules.services() {

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{Rules, Service};
 use crate::lab::Host;
 
-pub fn apply(node: &Host, rules: Rules) -> Result<()> {
+pub(super) fn apply(node: &Host, rules: Rules) -> Result<()> {
     if !node.run("ip -brief link")?.contains("kube-ipvs0") {
         node.ip("link add kube-ipvs0 type dummy
              addr add {shop} dev kube-ipvs0

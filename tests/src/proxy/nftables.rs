@@ -29,7 +29,7 @@ const SKELETON: &str = "
         }
     }";
 
-pub fn render(rules: Rules) -> String {
+pub(super) fn render(rules: Rules) -> String {
     let mut lines = vec![SKELETON.to_owned()];
     if rules.drop_invalid {
         lines.push(format!("add rule {TABLE} filter-forward ct state invalid drop"));

@@ -52,7 +52,7 @@ const HAIRPIN_BARE: Scenario = Scenario {
 const REPEATED: Scenario =
     Scenario { symptom: Symptom::Repeated, expected: Alarm("duplicate-delivery"), ..HEALTHY };
 
-pub const ALL: &[Scenario] = &[
+pub(super) const ALL: &[Scenario] = &[
     SAME_NODE,
     SAME_NODE.in_ipv6("same_node_reply_ipv6"),
     SAME_NODE.with_proxy("same_node_reply_nftables", Proxy::Nftables),

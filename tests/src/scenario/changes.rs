@@ -14,7 +14,7 @@ const CHANGE: Scenario = Scenario {
     ..HEALTHY
 };
 
-pub const ALL: &[Scenario] = &[
+pub(super) const ALL: &[Scenario] = &[
     Scenario {
         name: "node_address_flaps",
         build: |lab| {

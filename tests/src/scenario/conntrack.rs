@@ -67,7 +67,7 @@ const CLASH: Scenario = Scenario {
     ..SILENT
 };
 
-pub const ALL: &[Scenario] = &[
+pub(super) const ALL: &[Scenario] = &[
     WILD_SEGMENT,
     WILD_SEGMENT.in_ipv6("segment_out_of_window_ipv6"),
     Scenario {

@@ -20,7 +20,7 @@ const VXLAN: Scenario = Scenario {
     ..BRIDGE
 };
 
-pub const ALL: &[Scenario] = &[
+pub(super) const ALL: &[Scenario] = &[
     BRIDGE,
     BRIDGE.in_ipv6("healthy_bridge_ipv6"),
     BRIDGE.with_proxy("healthy_bridge_nftables", Proxy::Nftables),

@@ -5,6 +5,7 @@ mod changes;
 mod conntrack;
 mod healthy;
 mod judge;
+mod ordinary;
 mod pod_network;
 mod routing;
 mod rules;
@@ -88,6 +89,7 @@ const FETCH_OUTSIDE: Action = |lab| lab.client().fetch("{outsider}:8443");
 pub fn all() -> impl Iterator<Item = &'static Scenario> {
     let families = [
         healthy::ALL,
+        ordinary::ALL,
         bridge::ALL,
         rules::ALL,
         services::ALL,

@@ -49,7 +49,7 @@ const FILTERED: Scenario = Scenario {
     ..SILENT
 };
 
-pub const ALL: &[Scenario] = &[
+pub(super) const ALL: &[Scenario] = &[
     STRAY_ENDPOINT,
     STRAY_ENDPOINT.in_ipv6("endpoint_on_the_runtime_bridge_ipv6"),
     STRAY_ENDPOINT.with_proxy("endpoint_on_the_runtime_bridge_nftables", Proxy::Nftables),

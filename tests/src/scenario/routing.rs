@@ -101,7 +101,7 @@ const NO_GATEWAY: Scenario = Scenario {
     ..SILENT
 };
 
-pub const ALL: &[Scenario] = &[
+pub(super) const ALL: &[Scenario] = &[
     Scenario { also: Environment::NEWEST_GUEST, ..BLACKHOLE },
     BLACKHOLE.in_ipv6("pod_route_missing_ipv6"),
     Scenario {

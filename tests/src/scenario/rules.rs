@@ -1,7 +1,7 @@
 //! Packets that a rule or a policy stops, and backends that refuse.
 
 use super::Expected::Alarm;
-use super::{HEALTHY, RESOLVE, SILENT, Scenario};
+use super::{FETCH_OUTSIDE, HEALTHY, RESOLVE, SILENT, Scenario};
 use crate::environment::{Environment, Need};
 use crate::lab::{Action, Role};
 use crate::proxy::{NodePort, Proxy, Rules};
@@ -69,7 +69,7 @@ const PORT_CLOSED: Scenario = Scenario {
     ..HEALTHY
 };
 
-pub const ALL: &[Scenario] = &[
+pub(super) const ALL: &[Scenario] = &[
     NOT_READY,
     NOT_READY.in_ipv6("no_ready_endpoint_ipv6"),
     Scenario {
@@ -182,6 +182,22 @@ pub const ALL: &[Scenario] = &[
         },
         repair: Some(|lab| lab.host(Role::Api).run("iptables-nft -F OUTPUT").map(drop)),
         evidence: &["inside the pod", "never left the pod"],
+        also: &[],
+        ..POLICY
+    },
+    Scenario {
+        name: "firewall_elsewhere_rejects",
+        build: |lab| {
+            lab.with_outsider()?;
+            let reject =
+                "iptables-nft -A INPUT -p tcp -j REJECT --reject-with icmp-admin-prohibited";
+            lab.host(Role::Outsider).run(reject).map(drop)
+        },
+        poke: FETCH_OUTSIDE,
+        symptom: Symptom::Unreachable,
+        repair: Some(|lab| lab.host(Role::Outsider).run("iptables-nft -F INPUT").map(drop)),
+        target: "{outsider}",
+        evidence: &["{outsider}", "prohibited"],
         also: &[],
         ..POLICY
     },

@@ -15,7 +15,7 @@ const WRONG_PORT: Scenario = Scenario {
     ..SILENT
 };
 
-pub const ALL: &[Scenario] = &[
+pub(super) const ALL: &[Scenario] = &[
     WRONG_PORT,
     WRONG_PORT.in_ipv6("call_to_the_target_port_ipv6"),
     Scenario {

@@ -34,7 +34,7 @@ const LOCAL_ADDRESS_GONE: Scenario = Scenario {
     ..SILENT
 };
 
-pub const ALL: &[Scenario] = &[
+pub(super) const ALL: &[Scenario] = &[
     BLOCKED,
     BLOCKED.in_ipv6("vxlan_blocked_between_nodes_ipv6"),
     Scenario {

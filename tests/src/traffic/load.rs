@@ -165,6 +165,21 @@ impl<'a> Load<'a> {
         })
     }
 
+    /// One DNS query each of `count` flows, from the client and its made-up neighbours to the resolver.
+    pub fn queries(&self, count: usize, per_second: f64) -> Result<f64> {
+        const PORTS: usize = 50_000;
+        self.lab.node().sysctl("netfilter/nf_conntrack_udp_timeout=1")?;
+        let (from, to) = (self.address("{client}")?, self.address("{resolver}")?);
+        self.send_raw(count, per_second, |index| {
+            let (mut from, mut packet) = (from.octets(), Vec::new());
+            from[3] += (index / PORTS) as u8;
+            PacketBuilder::ipv4(from, to.octets(), 64)
+                .udp(1024 + (index % PORTS) as u16, 53)
+                .write(&mut packet, &super::dns::query(index as u16))?;
+            Ok(packet)
+        })
+    }
+
     /// The client sends a SYN from each of these ports, with `source` as its address.
     pub fn syn_flood(&self, source: &str, ports: Range<u16>) -> Result<()> {
         let (from, to) = (self.address(source)?, self.address("{shop}")?);

@@ -4,6 +4,7 @@ mod client;
 pub mod crafted;
 mod dns;
 mod gate;
+pub mod habits;
 mod load;
 mod server;
 

@@ -1,7 +1,7 @@
 //! Two nodes' traces: a connection and a DNS query that work, and then a connection that the network
 //! between them drops.
 
-use std::{io, sync::mpsc, time::Duration};
+use std::{collections::BTreeMap, io, sync::mpsc, time::Duration};
 
 use serde_json::{Value, json};
 use tracer_analysis::Options;
@@ -44,11 +44,14 @@ fn ways(run: &Run) -> Vec<[Value; 4]> {
         .collect()
 }
 
+/// Each finding as it was last written.
+fn findings(run: &Run) -> Vec<Value> {
+    let by_id = run.lines("finding").into_iter().map(|finding| (finding["id"].as_u64(), finding));
+    by_id.collect::<BTreeMap<_, _>>().into_values().collect()
+}
+
 fn verdicts(run: &Run) -> Vec<Value> {
-    run.lines("finding")
-        .iter()
-        .map(|finding| json!([finding["message"], finding["basis"]]))
-        .collect()
+    findings(run).iter().map(|finding| json!([finding["message"], finding["basis"]])).collect()
 }
 
 #[test]
@@ -98,7 +101,7 @@ fn absence_proves_less_where_the_receiver_may_have_missed_it() {
     let is_answer =
         |record: &Record| matches!(record, Record::Observation(it) if it.headers.is_dns());
     far.truncate(far.iter().rposition(is_answer).unwrap() + 1);
-    let finding = story(&encode(&far), "").lines("finding").remove(0);
+    let finding = findings(&story(&encode(&far), "")).remove(0);
     assert!(finding["message"].as_str().unwrap().ends_with("nothing came back"));
     assert!(
         finding["evidence"].to_string().contains("far, was not being traced then"),
@@ -172,10 +175,7 @@ fn a_trace_that_turns_up_late_in_a_file_gets_numbers_of_its_own() {
     let nodes: Vec<_> = flows.iter().map(|(_, node)| node.clone()).collect();
     assert_eq!(nodes, ["near", "near", "near", "far", "far"]);
     let summaries = run.lines("summary");
-    assert_eq!(
-        (summaries.len(), &summaries[0]["flows"], run.lines("finding").len()),
-        (1, &json!(5), 1)
-    );
+    assert_eq!((summaries.len(), &summaries[0]["flows"], findings(&run).len()), (1, &json!(5), 1));
 }
 
 #[test]

@@ -15,7 +15,7 @@ const EVENT_FIELDS: &str = "before clash direction dns dport dst dst_name flags 
     function gso_size icmp in_pod interface ipvs length node original outer packet peer pod port proto \
     reason reply rule spare sport src src_name state step time tunnel vni";
 
-pub fn trials() -> Vec<Trial> {
+pub(crate) fn trials() -> Vec<Trial> {
     let rows = include_str!("released.tsv").lines().filter_map(|row| row.split_once('\t'));
     let trial = |(name, promised): (&'static str, &'static str)| {
         Trial::test(format!("released::{name}"), move || {

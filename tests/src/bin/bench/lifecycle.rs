@@ -25,7 +25,7 @@ const COLUMNS: [(&str, usize); 8] = [
     ("seconds for `check`", 2),
 ];
 
-pub fn with_pods(options: &Options) -> Result<Table> {
+pub(crate) fn with_pods(options: &Options) -> Result<Table> {
     let (small, large) = (node(Proxy::IptablesNft)?, node(Proxy::IptablesNft)?);
     let mut rows = vec![(&small, Tool::viptrace("2 pods", "{shop}"))];
     let name = format!("{PODS} pods");
@@ -37,7 +37,7 @@ pub fn with_pods(options: &Options) -> Result<Table> {
     measure("A trace of one short connection.", &rows, options)
 }
 
-pub fn with_services(options: &Options) -> Result<Table> {
+pub(crate) fn with_services(options: &Options) -> Result<Table> {
     let modes = [
         (Proxy::IptablesNft, "iptables-nft"),
         (Proxy::IptablesLegacy, "iptables-legacy"),

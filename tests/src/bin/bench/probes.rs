@@ -20,7 +20,7 @@ const OBJ_GET_INFO_BY_FD: libc::c_int = 15;
 const ENABLE_STATS: libc::c_int = 32;
 const NAME_IN_INFO: std::ops::Range<usize> = 64..80;
 
-pub fn run(options: &Options) -> Result<Table> {
+pub(crate) fn run(options: &Options) -> Result<Table> {
     let columns = [("runs for each", 2), ("ns a run", 0)];
     if !Environment::current().offers(Need::WholeMachine) {
         let why = "Timing probes slows every eBPF program on the machine, so it takes --guest.";

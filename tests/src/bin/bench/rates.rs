@@ -10,10 +10,10 @@ use crate::table::Table;
 use crate::tool::Tool;
 use crate::{Options, node};
 
-pub const PACED_RATE: f64 = 50_000.0;
+pub(crate) const PACED_RATE: f64 = 50_000.0;
 
 #[derive(Clone, Copy)]
-pub enum Traffic {
+pub(crate) enum Traffic {
     Packets,
     Connections,
     Throughput,
@@ -38,7 +38,7 @@ impl Traffic {
 }
 
 /// An untraced run goes before and after each traced one, so that drift in the machine cancels out.
-pub fn compare(traffic: Traffic, options: &Options) -> Result<Table> {
+pub(crate) fn compare(traffic: Traffic, options: &Options) -> Result<Table> {
     let (caption, unit) = traffic.caption_and_unit();
     let caption = format!("{caption}, from a pod through a service to a pod on the same bridge.");
     let columns = [unit, ("rate left", 2), ("seconds to ready", 2), ("events lost", 0)];
@@ -69,7 +69,7 @@ pub fn compare(traffic: Traffic, options: &Options) -> Result<Table> {
     Ok(table)
 }
 
-pub fn loss(options: &Options) -> Result<Table> {
+pub(crate) fn loss(options: &Options) -> Result<Table> {
     let columns = [
         ("packets sent", 0),
         ("a second, in fact", 0),

@@ -16,7 +16,7 @@ use crate::table::Table;
 use crate::tool::Tool;
 use crate::{Options, node};
 
-pub fn run(options: &Options) -> Result<Table> {
+pub(crate) fn run(options: &Options) -> Result<Table> {
     let columns =
         [("MB", 0), ("probes' events", 0), ("million a second", 2), ("million steps a second", 2)];
     let caption = "`viptrace read` to text. A step is what JSON output calls an event.";

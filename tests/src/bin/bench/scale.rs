@@ -13,7 +13,7 @@ use crate::table::Table;
 use crate::tool::Tool;
 use crate::{Options, node};
 
-pub fn run(options: &Options) -> Result<Table> {
+pub(crate) fn run(options: &Options) -> Result<Table> {
     let columns = [
         ("flows shown", 0),
         ("events lost", 0),

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-pub struct Table {
+pub(crate) struct Table {
     caption: String,
     /// The heading of the rows' names.
     subject: &'static str,
@@ -12,12 +12,16 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(caption: &str, subject: &'static str, columns: &[(&'static str, usize)]) -> Self {
+    pub(crate) fn new(
+        caption: &str,
+        subject: &'static str,
+        columns: &[(&'static str, usize)],
+    ) -> Self {
         Self { caption: caption.to_owned(), subject, columns: columns.to_vec(), rows: Vec::new() }
     }
 
     /// Adds a round's samples to a row. Columns at the end may be left out.
-    pub fn add(&mut self, row: &str, samples: impl IntoIterator<Item = f64>) {
+    pub(crate) fn add(&mut self, row: &str, samples: impl IntoIterator<Item = f64>) {
         let cells = match self.rows.iter().position(|(name, _)| name == row) {
             Some(index) => &mut self.rows[index].1,
             None => &mut self.rows.push_mut((row.into(), vec![Vec::new(); self.columns.len()])).1,

@@ -26,7 +26,7 @@ const PEERS: [(&str, &str, &str); 3] = [
     ("retis", "probe(s) loaded", "collect -f"),
 ];
 
-pub struct Tool {
+pub(crate) struct Tool {
     pub name: String,
     /// `None` for viptrace.
     peer: Option<&'static str>,
@@ -43,21 +43,21 @@ fn installed_peers() -> impl Iterator<Item = (&'static str, &'static str, &'stat
 }
 
 impl Tool {
-    pub fn viptrace(name: &str, arguments: &str) -> Self {
+    pub(crate) fn viptrace(name: &str, arguments: &str) -> Self {
         let (name, arguments) = (name.to_owned(), vec![arguments.to_owned()]);
         Self { name, peer: None, arguments, greeting: "Tracing" }
     }
 
     /// No traffic goes to this address.
-    pub fn idle() -> Self {
+    pub(crate) fn idle() -> Self {
         Self::viptrace("viptrace, nothing matches", "{resolver}")
     }
 
-    pub fn busy() -> Self {
+    pub(crate) fn busy() -> Self {
         Self::viptrace("viptrace -w, everything matches", "{shop} -w capture")
     }
 
-    pub fn all() -> Vec<Self> {
+    pub(crate) fn all() -> Vec<Self> {
         let without_rules =
             Self::viptrace("viptrace --no-rules, nothing matches", "{resolver} --no-rules");
         let mut all = vec![Self::idle(), without_rules, Self::busy()];
@@ -73,7 +73,7 @@ impl Tool {
         all
     }
 
-    pub fn versions() -> Result<Vec<String>> {
+    pub(crate) fn versions() -> Result<Vec<String>> {
         let programs = installed_peers().map(|(program, ..)| program.into());
         let version = |program: PathBuf| {
             let output = Command::new(&program).arg("--version").output();
@@ -84,12 +84,12 @@ impl Tool {
         [Tracer::binary()?].into_iter().chain(programs).map(version).collect()
     }
 
-    pub fn is_viptrace(&self) -> bool {
+    pub(crate) fn is_viptrace(&self) -> bool {
         self.peer.is_none()
     }
 
     /// Returns once it is tracing.
-    pub fn start(&self, lab: &Lab) -> Result<Running> {
+    pub(crate) fn start(&self, lab: &Lab) -> Result<Running> {
         let mut command = match self.peer {
             None => Tracer::command(lab, &self.arguments.join(" "))?,
             Some(program) => {
@@ -120,7 +120,7 @@ impl Tool {
 }
 
 /// Dropping it kills it.
-pub struct Running {
+pub(crate) struct Running {
     child: Child,
     folder: TempDir,
     said: mpsc::Receiver<String>,
@@ -128,20 +128,20 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn process(&self) -> Process {
+    pub(crate) fn process(&self) -> Process {
         Process(Pid::from_raw(self.child.id().cast_signed()))
     }
 
-    pub fn file(&self, name: &str) -> PathBuf {
+    pub(crate) fn file(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
 
-    pub fn has_written(&self) -> Result<bool> {
+    pub(crate) fn has_written(&self) -> Result<bool> {
         Ok(fs::metadata(self.file("output"))?.len() > 0)
     }
 
     /// Interrupts it, and returns how long it took to exit.
-    pub fn stop(&mut self) -> Result<Duration> {
+    pub(crate) fn stop(&mut self) -> Result<Duration> {
         ensure!(self.child.try_wait()?.is_none(), "the tool ended during the measurement");
         let start = Instant::now();
         kill(self.process().0, Signal::SIGINT)?;
@@ -152,7 +152,7 @@ impl Running {
     }
 
     /// The counts in the summary of a viptrace that has been stopped.
-    pub fn totals(&self) -> Result<Totals> {
+    pub(crate) fn totals(&self) -> Result<Totals> {
         let (mut file, mut end) = (File::open(self.file("output"))?, Vec::new());
         file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(64 << 10)))?;
         file.read_to_end(&mut end)?;
@@ -166,7 +166,7 @@ impl Running {
     }
 }
 
-pub struct Totals {
+pub(crate) struct Totals {
     pub packets: f64,
     pub flows: f64,
     /// Events, of which a packet has several.

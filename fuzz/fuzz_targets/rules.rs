@@ -1,7 +1,7 @@
 //! A ruleset as the kernel gives it, through to its text and to what it does with a packet.
 #![no_main]
 
-use tracer_rules::{Hook, Packet, Rulebook};
+use tracer_rules::{Hook, Packet, Rulebook, Dropper};
 
 const HOOKS: [Hook; 6] =
     [Hook::Ingress, Hook::Prerouting, Hook::Input, Hook::Forward, Hook::Output, Hook::Postrouting];
@@ -17,6 +17,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let [src, dst] = ends.map(|end| end.parse().expect("it is an address"));
         let packet = Packet { in_interface: Some("eth0".into()), ..Packet::new(6, src, dst) };
         book.explain_nat(&packet);
-        book.explain_drop(&packet, &HOOKS, None);
+        book.explain_drop(&packet, &HOOKS, Dropper::Netfilter);
     }
 });

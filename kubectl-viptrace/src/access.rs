@@ -15,13 +15,13 @@ const NEEDED: [(&str, &str); 5] =
     [("create", ""), ("get", ""), ("delete", ""), ("create", "exec"), ("get", "exec")];
 
 /// Gives up on a server that does not answer.
-pub async fn ask<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+pub(crate) async fn ask<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     let silence = || kube::Error::Service(format!("no answer in {REQUEST_LIMIT:?}").into());
     tokio::time::timeout(REQUEST_LIMIT, request).await.map_err(|_| silence())?
 }
 
 /// The HTTP status of a refusal.
-pub fn code(error: &kube::Error) -> Option<u16> {
+pub(crate) fn code(error: &kube::Error) -> Option<u16> {
     match error {
         kube::Error::Api(status) => Some(status.code),
         _ => None,
@@ -29,7 +29,7 @@ pub fn code(error: &kube::Error) -> Option<u16> {
 }
 
 /// The server's own words, or else the innermost cause.
-pub fn cause(error: &kube::Error) -> String {
+pub(crate) fn cause(error: &kube::Error) -> String {
     if let kube::Error::Api(status) = error {
         return status.message.clone();
     }
@@ -37,7 +37,7 @@ pub fn cause(error: &kube::Error) -> String {
     causes.last().map(ToString::to_string).unwrap_or_default()
 }
 
-pub async fn check_server(client: &Client) -> Result<()> {
+pub(crate) async fn check_server(client: &Client) -> Result<()> {
     match ask(client.apiserver_version()).await {
         Err(error) if code(&error) == Some(401) => Err(anyhow!(
             "the API server does not accept your credentials; log in again, or choose another --context"
@@ -51,7 +51,7 @@ pub async fn check_server(client: &Client) -> Result<()> {
 }
 
 /// Fails before a pod exists that could not be used or removed.
-pub async fn check_permissions(client: &Client, namespace: &str) -> Result<()> {
+pub(crate) async fn check_permissions(client: &Client, namespace: &str) -> Result<()> {
     let reviews = &Api::<SelfSubjectAccessReview>::all(client.clone());
     let refused = NEEDED.map(|(verb, subresource)| async move {
         let review = serde_json::from_value(json!({"spec": {"resourceAttributes": {
@@ -75,7 +75,7 @@ pub async fn check_permissions(client: &Client, namespace: &str) -> Result<()> {
 }
 
 /// Why a pod was not created.
-pub fn explain_creation(error: &kube::Error, namespace: &str) -> anyhow::Error {
+pub(crate) fn explain_creation(error: &kube::Error, namespace: &str) -> anyhow::Error {
     let cause = cause(error);
     match code(error) {
         Some(403) if cause.contains("violates PodSecurity") => anyhow!(

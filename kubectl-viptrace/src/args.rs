@@ -34,7 +34,7 @@ pub struct Args {
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Nodes")]
-pub struct NodeArgs {
+pub(crate) struct NodeArgs {
     /// Trace on these nodes [default: those of the targets' pods]
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = object_name)]
     pub node: Vec<String>,
@@ -48,7 +48,7 @@ pub struct NodeArgs {
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Pods")]
-pub struct PodArgs {
+pub(crate) struct PodArgs {
     /// Where the tracing pods run [default: that of -n, or the context's]
     #[arg(long, value_name = "NAMESPACE", value_parser = object_name)]
     pub pod_namespace: Option<String>,

@@ -35,7 +35,7 @@ impl fmt::Display for Architecture {
     }
 }
 
-pub struct Binary {
+pub(crate) struct Binary {
     path: PathBuf,
     architecture: Architecture,
     /// It needs a C library in the image.
@@ -43,16 +43,16 @@ pub struct Binary {
     pub gzipped: Vec<u8>,
 }
 
-pub struct Binaries(Vec<Binary>);
+pub(crate) struct Binaries(Vec<Binary>);
 
 impl Binaries {
     /// Those `given`, or else the one installed.
-    pub fn load(given: &[PathBuf]) -> Result<Self> {
+    pub(crate) fn load(given: &[PathBuf]) -> Result<Self> {
         let paths = if given.is_empty() { vec![installed()?] } else { given.to_vec() };
         paths.iter().map(|path| Binary::load(path)).collect::<Result<_>>().map(Self)
     }
 
-    pub fn for_architecture(&self, name: &str) -> Result<&Binary> {
+    pub(crate) fn for_architecture(&self, name: &str) -> Result<&Binary> {
         let wanted = Architecture::parse(name).with_context(|| {
             format!("its architecture is {name}, and viptrace runs on amd64 and arm64 only")
         })?;
@@ -82,7 +82,7 @@ impl Binary {
     }
 
     /// What to say when it does not run in the image.
-    pub fn failure(&self, output: &str) -> String {
+    pub(crate) fn failure(&self, output: &str) -> String {
         let path = self.path.display();
         if self.is_dynamic {
             format!(

@@ -7,11 +7,11 @@ use viptrace::cli::console;
 
 /// Each node's reason.
 #[derive(Default)]
-pub struct Missing(RefCell<BTreeMap<String, String>>);
+pub(crate) struct Missing(RefCell<BTreeMap<String, String>>);
 
 impl Missing {
     /// Tells the user at once. A reason that was given for another node is not repeated.
-    pub fn add(&self, node: &str, error: &anyhow::Error) {
+    pub(crate) fn add(&self, node: &str, error: &anyhow::Error) {
         let reason = format!("{error:#}");
         let mut all = self.0.borrow_mut();
         let text = match all.iter().find(|(_, earlier)| **earlier == reason) {
@@ -24,7 +24,7 @@ impl Missing {
 
     /// In the form that puts them in the results and the capture. The reasons stay out, since they
     /// hold names that `anonymize` could not find.
-    pub fn as_probes(&self) -> Vec<MissingProbe> {
+    pub(crate) fn as_probes(&self) -> Vec<MissingProbe> {
         let probe = |node: &String| {
             MissingProbe::at(Site::Node(node.clone()), "its pod did not start".to_owned())
         };
@@ -32,7 +32,7 @@ impl Missing {
     }
 
     /// `None` if none of the `planned` nodes is missing.
-    pub fn verdict(&self, planned: usize) -> Option<String> {
+    pub(crate) fn verdict(&self, planned: usize) -> Option<String> {
         let all = self.0.borrow();
         let names = all.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
         match all.len() {

@@ -18,7 +18,7 @@ use viptrace::cli::{args::ClusterArgs, console};
 const REMEMBERED: usize = 1 << 16;
 
 #[derive(Clone)]
-pub struct Names {
+pub(crate) struct Names {
     pub cluster: Cluster,
     known: Arc<Mutex<Known>>,
 }
@@ -34,7 +34,7 @@ fn lock(known: &Mutex<Known>) -> MutexGuard<'_, Known> {
 }
 
 impl Names {
-    pub fn start(args: &ClusterArgs, targets: &[Target]) -> Self {
+    pub(crate) fn start(args: &ClusterArgs, targets: &[Target]) -> Self {
         let options = Options {
             kubeconfig: args.kubeconfig.clone(),
             context: args.context.clone(),
@@ -61,7 +61,7 @@ impl Names {
     }
 
     /// Starts with what is known now.
-    pub fn feed(&self) -> Feed {
+    pub(crate) fn feed(&self) -> Feed {
         let (sender, updates) = mpsc::channel();
         let mut known = lock(&self.known);
         let directory = &known.directory;
@@ -82,7 +82,7 @@ impl Names {
 }
 
 /// The facts for one node's records.
-pub struct Feed {
+pub(crate) struct Feed {
     cluster: Cluster,
     updates: mpsc::Receiver<ClusterFact>,
     asked: HashSet<Endpoint>,
@@ -91,7 +91,7 @@ pub struct Feed {
 
 impl Feed {
     /// The facts that belong before `record`, timed by the node's clock.
-    pub fn before(&mut self, record: &Record) -> Vec<Record> {
+    pub(crate) fn before(&mut self, record: &Record) -> Vec<Record> {
         let (time, observation): (Time, _) = match record {
             Record::Start(start) => (start.time, None),
             Record::Tick(time) => (*time, None),

@@ -11,24 +11,24 @@ use std::{
 
 /// The first failure of the writers that it made.
 #[derive(Default)]
-pub struct Screen(Rc<RefCell<Option<io::Error>>>);
+pub(crate) struct Screen(Rc<RefCell<Option<io::Error>>>);
 
 /// It never fails, and discards what comes after a failure.
-pub struct Lenient<W> {
+pub(crate) struct Lenient<W> {
     inner: W,
     screen: Screen,
 }
 
 impl Screen {
-    pub fn writer<W>(&self, inner: W) -> Lenient<W> {
+    pub(crate) fn writer<W>(&self, inner: W) -> Lenient<W> {
         Lenient { inner, screen: Self(Rc::clone(&self.0)) }
     }
 
-    pub fn has_failed(&self) -> bool {
+    pub(crate) fn has_failed(&self) -> bool {
         self.0.borrow().is_some()
     }
 
-    pub fn outcome(&self) -> io::Result<()> {
+    pub(crate) fn outcome(&self) -> io::Result<()> {
         self.0.take().map_or(Ok(()), Err)
     }
 

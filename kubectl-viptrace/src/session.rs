@@ -46,7 +46,7 @@ struct Placed {
     manifest: Pod,
 }
 
-pub async fn run(args: Args) -> Result<Exit> {
+pub(crate) async fn run(args: Args) -> Result<Exit> {
     let filter = args.trace.filter.filter()?;
     if !(filter.selects_flows() || filter.drops || args.trace.all) {
         bail!(UsageError(

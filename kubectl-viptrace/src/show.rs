@@ -20,14 +20,14 @@ use viptrace::{
 
 use crate::{names::Feed, screen::Screen};
 
-pub struct Source {
+pub(crate) struct Source {
     pub node: String,
     pub capture: Box<dyn Read + Send>,
     pub feed: Feed,
 }
 
 /// Blocks until every source has ended. It asks for that through `stop` once it has shown enough.
-pub fn run(
+pub(crate) fn run(
     args: &TraceArgs,
     filter: &Filter,
     sources: Vec<Source>,

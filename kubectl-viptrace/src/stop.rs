@@ -6,7 +6,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 #[derive(Clone, Default)]
-pub struct Stop {
+pub(crate) struct Stop {
     /// End in good order. The first signal asks for this.
     pub wanted: CancellationToken,
     /// Wait no longer for the nodes' last records. The second signal asks for this.
@@ -16,7 +16,7 @@ pub struct Stop {
 }
 
 impl Stop {
-    pub fn on_signals() -> io::Result<Self> {
+    pub(crate) fn on_signals() -> io::Result<Self> {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
         let mut hangup = signal(SignalKind::hangup())?;

@@ -3,28 +3,28 @@
 use bytes::BufMut;
 use tracer_model::time::Time;
 
-pub const SECTION: u32 = 0x0a0d_0d0a;
-pub const INTERFACE: u32 = 1;
-pub const PACKET: u32 = 6;
-pub const BYTE_ORDER: u32 = 0x1a2b_3c4d;
+pub(crate) const SECTION: u32 = 0x0a0d_0d0a;
+pub(crate) const INTERFACE: u32 = 1;
+pub(crate) const PACKET: u32 = 6;
+pub(crate) const BYTE_ORDER: u32 = 0x1a2b_3c4d;
 
-pub const COMMENT: u16 = 1;
+pub(crate) const COMMENT: u16 = 1;
 const APPLICATION: u16 = 4;
 const NAME: u16 = 2;
 const DESCRIPTION: u16 = 3;
-pub const RESOLUTION: u16 = 9;
-pub const TIME_OFFSET: u16 = 14;
+pub(crate) const RESOLUTION: u16 = 9;
+pub(crate) const TIME_OFFSET: u16 = 14;
 
 const ETHERNET: u16 = 1;
-pub const ETHERNET_HEADER: usize = 14;
+pub(crate) const ETHERNET_HEADER: usize = 14;
 /// The longest frame that Wireshark and tcpdump take.
 const SNAPLEN: u32 = 262_144;
 
 /// An interface's place among those of its section.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct InterfaceId(pub u32);
+pub(crate) struct InterfaceId(pub u32);
 
-pub struct Frame<'a> {
+pub(crate) struct Frame<'a> {
     pub interface: InterfaceId,
     pub time: Time,
     pub ethernet: [u8; ETHERNET_HEADER],
@@ -34,7 +34,7 @@ pub struct Frame<'a> {
     pub comment: &'a [u8],
 }
 
-pub fn section(out: &mut Vec<u8>) {
+pub(crate) fn section(out: &mut Vec<u8>) {
     block(out, SECTION, |out| {
         out.put_u32_le(BYTE_ORDER);
         out.put_u16_le(1);
@@ -44,7 +44,7 @@ pub fn section(out: &mut Vec<u8>) {
     });
 }
 
-pub fn interface(out: &mut Vec<u8>, name: &str, description: &str) {
+pub(crate) fn interface(out: &mut Vec<u8>, name: &str, description: &str) {
     block(out, INTERFACE, |out| {
         out.put_u16_le(ETHERNET);
         out.put_u16_le(0);
@@ -55,7 +55,7 @@ pub fn interface(out: &mut Vec<u8>, name: &str, description: &str) {
     });
 }
 
-pub fn packet(out: &mut Vec<u8>, frame: &Frame) {
+pub(crate) fn packet(out: &mut Vec<u8>, frame: &Frame) {
     block(out, PACKET, |out| {
         let captured = frame.payload.len() as u32;
         out.put_u32_le(frame.interface.0);

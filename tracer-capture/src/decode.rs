@@ -29,14 +29,14 @@ use super::{
 const MAX_EARLY: usize = 16_384;
 const MAX_EARLY_BYTES: usize = 4 << 20;
 
-pub struct Stamped {
+pub(crate) struct Stamped {
     pub stamp: Stamp,
     pub time: Time,
     pub data: Bytes,
 }
 
 #[derive(Default)]
-pub struct Decoder {
+pub(crate) struct Decoder {
     trace: TraceId,
     /// The number of the frame that is due, once a head has been read.
     due: Option<u64>,
@@ -68,11 +68,11 @@ enum Stage {
 type Out = VecDeque<Traced>;
 
 impl Decoder {
-    pub fn new(trace: TraceId) -> Self {
+    pub(crate) fn new(trace: TraceId) -> Self {
         Self { trace, ..Self::default() }
     }
 
-    pub fn frame(&mut self, mut frame: Stamped, out: &mut Out) -> Result<(), Error> {
+    pub(crate) fn frame(&mut self, mut frame: Stamped, out: &mut Out) -> Result<(), Error> {
         let number = frame.stamp.number;
         if self.due.is_none() && is_head(&frame) {
             (self.due, self.unbroken) = (Some(number), number == 0);
@@ -94,7 +94,7 @@ impl Decoder {
     }
 
     /// There are no more frames.
-    pub fn finish(&mut self, out: &mut Out) -> Result<(), Error> {
+    pub(crate) fn finish(&mut self, out: &mut Out) -> Result<(), Error> {
         self.catch_up(true, out)?;
         match self.stage {
             Stage::Opening => return Err(Error::NoStart),

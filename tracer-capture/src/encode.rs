@@ -24,7 +24,7 @@ const MAX_SLOT_BYTES: usize = 16 << 20;
 
 /// The blocks of a section that are yet to be written.
 #[derive(Default)]
-pub struct Section {
+pub(crate) struct Section {
     pub bytes: Vec<u8>,
     interfaces: u32,
 }
@@ -37,7 +37,7 @@ impl Section {
     }
 }
 
-pub struct Encoder {
+pub(crate) struct Encoder {
     trace: TraceId,
     node: String,
     /// The next frame's.
@@ -55,7 +55,7 @@ pub struct Encoder {
 
 impl Encoder {
     /// Writes what a file needs before the trace's first observation. `number` is that of its first frame.
-    pub fn begin(
+    pub(crate) fn begin(
         start: &Start,
         facts: &[Record],
         number: u64,
@@ -90,7 +90,7 @@ impl Encoder {
     }
 
     /// `earlier_nat` is the explanation of an observation's flow from an earlier file.
-    pub fn record(
+    pub(crate) fn record(
         &mut self,
         record: &Record,
         earlier_nat: Option<&Arc<NatExplanation>>,

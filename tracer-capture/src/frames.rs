@@ -21,7 +21,7 @@ const CHUNK: usize = 64 << 10;
 const FRAMING: usize = 12;
 const NANOS: u128 = 1_000_000_000;
 
-pub struct Frames {
+pub(crate) struct Frames {
     input: Box<dyn Read + Send>,
     buffer: BytesMut,
     /// Where the last block starts, and where the next does.
@@ -31,7 +31,7 @@ pub struct Frames {
     clocks: Vec<Clock>,
 }
 
-pub struct Frame {
+pub(crate) struct Frame {
     pub time: Time,
     pub data: Bytes,
     options: Bytes,
@@ -39,7 +39,7 @@ pub struct Frame {
 }
 
 impl Frame {
-    pub fn comments(&self) -> impl Iterator<Item = &[u8]> {
+    pub(crate) fn comments(&self) -> impl Iterator<Item = &[u8]> {
         let options = self.order.options(&self.options);
         options.filter(|(code, _)| *code == COMMENT).map(|(_, text)| text)
     }
@@ -99,13 +99,13 @@ impl Clock {
 }
 
 impl Frames {
-    pub fn new(input: Box<dyn Read + Send>) -> Self {
+    pub(crate) fn new(input: Box<dyn Read + Send>) -> Self {
         let (buffer, offset, next_offset, clocks) = Default::default();
         Self { input, buffer, offset, next_offset, order: Order::Little, clocks }
     }
 
     /// `None` at the end, even one in the middle of a block.
-    pub fn next(&mut self) -> Result<Option<Frame>, Error> {
+    pub(crate) fn next(&mut self) -> Result<Option<Frame>, Error> {
         while let Some((kind, body)) = self.block()? {
             match kind {
                 SECTION if self.order.u16(&body, 4) != Some(1) => {

@@ -12,7 +12,7 @@ use tracer_model::{
 };
 
 #[derive(Default)]
-pub struct Memory {
+pub(crate) struct Memory {
     pub now: Time,
     start: Option<Start>,
     facts: Facts,
@@ -26,7 +26,7 @@ pub struct Memory {
 impl Memory {
     /// Takes in a record for this file. For an observation, gives its flow's explanation if only an earlier
     /// file has that.
-    pub fn note(&mut self, record: &Record, file: u64) -> Option<Arc<NatExplanation>> {
+    pub(crate) fn note(&mut self, record: &Record, file: u64) -> Option<Arc<NatExplanation>> {
         if !matches!(record, Record::Lost(_)) {
             self.now = self.now.max(record.time());
         }
@@ -46,13 +46,13 @@ impl Memory {
         None
     }
 
-    pub fn unsaid_nat(&self, at: &Context, file: u64) -> Option<&Arc<NatExplanation>> {
+    pub(crate) fn unsaid_nat(&self, at: &Context, file: u64) -> Option<&Arc<NatExplanation>> {
         let (nat, last) = self.nats.peek(&at.tracking.entry()?.original)?;
         (*last != file).then_some(nat)
     }
 
     /// The records that a new file begins with.
-    pub fn opening(&mut self) -> impl Iterator<Item = Record> {
+    pub(crate) fn opening(&mut self) -> impl Iterator<Item = Record> {
         self.forget_outdated();
         let facts = self.log.iter().map(|fact| Record::Fact(self.now, fact.clone()));
         facts.chain(self.start.clone().map(Record::Start))

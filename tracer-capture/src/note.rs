@@ -11,14 +11,14 @@ use tracer_model::{
 use super::stamp::Slot;
 
 /// IEEE 802's first EtherType for local use.
-pub const ETHER_TYPE: u16 = 0x88b5;
+pub(crate) const ETHER_TYPE: u16 = 0x88b5;
 /// A longer note goes into several frames.
-pub const MAX_PIECE: usize = 60_000;
-pub const MAX_NOTE: usize = 8 << 20;
+pub(crate) const MAX_PIECE: usize = 60_000;
+pub(crate) const MAX_NOTE: usize = 8 << 20;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Note<'a> {
+pub(crate) enum Note<'a> {
     /// A trace's first note in each file.
     Head {},
     Start(Cow<'a, Start>),
@@ -40,7 +40,7 @@ pub enum Note<'a> {
 
 impl<'a> Note<'a> {
     /// `None` for an observation.
-    pub fn of(record: &'a Record) -> Option<Self> {
+    pub(crate) fn of(record: &'a Record) -> Option<Self> {
         Some(match record {
             Record::Start(start) => Self::Start(Cow::Borrowed(start)),
             Record::Observation(_) => return None,
@@ -53,7 +53,7 @@ impl<'a> Note<'a> {
     }
 
     /// For its frame's comment.
-    pub fn label(&self) -> &'static str {
+    pub(crate) fn label(&self) -> &'static str {
         match self {
             Self::Head {} => "note: head",
             Self::Start(_) => "note: start",

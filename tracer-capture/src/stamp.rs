@@ -28,17 +28,17 @@ pub struct TraceId(pub u32);
 
 /// Where a reader keeps a point or a NAT explanation that a note has defined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Slot(pub u16);
+pub(crate) struct Slot(pub u16);
 
 impl Slot {
-    pub const INGRESS: Self = Self(0);
-    pub const EGRESS: Self = Self(1);
-    pub const FIRST_FREE: Self = Self(2);
-    pub const COUNT: u16 = 4096;
+    pub(crate) const INGRESS: Self = Self(0);
+    pub(crate) const EGRESS: Self = Self(1);
+    pub(crate) const FIRST_FREE: Self = Self(2);
+    pub(crate) const COUNT: u16 = 4096;
 }
 
 #[derive(Clone, Debug)]
-pub struct Stamp {
+pub(crate) struct Stamp {
     pub trace: TraceId,
     /// Counts the trace's frames, through all its files.
     pub number: u64,
@@ -48,7 +48,7 @@ pub struct Stamp {
 }
 
 #[derive(Clone, Debug)]
-pub enum Kind {
+pub(crate) enum Kind {
     /// A note, or its last piece.
     Note,
     Piece,
@@ -59,7 +59,7 @@ pub enum Kind {
 
 /// The parts of a context that notes define.
 #[derive(Clone, Copy, Debug)]
-pub struct Shared {
+pub(crate) struct Shared {
     pub point: Slot,
     pub nat: Option<Slot>,
     /// The live observation had no NAT explanation; this is the one from an earlier file.
@@ -68,7 +68,7 @@ pub struct Shared {
 
 /// The bytes of a stamp that is being written.
 #[derive(Default)]
-pub struct Draft(Vec<u8>);
+pub(crate) struct Draft(Vec<u8>);
 
 impl Draft {
     fn begin(&mut self, kind: u8, (trace, number): (TraceId, u64), length: usize) {
@@ -79,11 +79,11 @@ impl Draft {
         self.0.put_u32_le(length as u32);
     }
 
-    pub fn note(&mut self, place: (TraceId, u64), length: usize, is_last: bool) {
+    pub(crate) fn note(&mut self, place: (TraceId, u64), length: usize, is_last: bool) {
         self.begin(if is_last { 0 } else { 1 }, place, length);
     }
 
-    pub fn observation(
+    pub(crate) fn observation(
         &mut self,
         place: (TraceId, u64),
         length: usize,
@@ -122,7 +122,7 @@ impl Draft {
         }
     }
 
-    pub fn append_to(&self, comment: &mut Vec<u8>) {
+    pub(crate) fn append_to(&self, comment: &mut Vec<u8>) {
         const { assert!(VERSION < 10) };
         comment.put_u8(b' ');
         comment.put_slice(PREFIX.as_bytes());
@@ -148,7 +148,7 @@ fn put_tuple(out: &mut Vec<u8>, tuple: &Tuple) {
 
 impl Stamp {
     /// `None` if the comment has no stamp.
-    pub fn find(comment: &[u8]) -> Option<Result<Self, Error>> {
+    pub(crate) fn find(comment: &[u8]) -> Option<Result<Self, Error>> {
         let mut words = str::from_utf8(comment).ok()?.rsplit(' ').flat_map(|it| it.rsplit('\n'));
         let (version, text) = words.find_map(|word| {
             let (version, text) = word.strip_prefix(PREFIX)?.split_once(':')?;

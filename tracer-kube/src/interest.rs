@@ -32,7 +32,7 @@ pub(super) enum Subject {
 
 impl Subject {
     /// The object that a qualified target names.
-    pub fn of(target: &Target) -> Option<Self> {
+    pub(crate) fn of(target: &Target) -> Option<Self> {
         let name = target.query()?.object_name()?;
         Some(if matches!(target, Target::Pod(_)) { Self::Pod(name) } else { Self::Service(name) })
     }
@@ -62,7 +62,7 @@ pub(super) struct Interest {
 }
 
 impl Interest {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             addresses: LruCache::new(ADDRESSES),
             ports: LruCache::new(PORTS),
@@ -74,23 +74,23 @@ impl Interest {
         }
     }
 
-    pub fn note_address(&mut self, address: IpAddr) {
+    pub(crate) fn note_address(&mut self, address: IpAddr) {
         self.addresses.get_or_insert(address, || None);
     }
 
-    pub fn note_port(&mut self, port: u16, proto: u8) {
+    pub(crate) fn note_port(&mut self, port: u16, proto: u8) {
         self.ports.put((port, proto), ());
     }
 
-    pub fn has_address(&self, address: &IpAddr) -> bool {
+    pub(crate) fn has_address(&self, address: &IpAddr) -> bool {
         self.addresses.contains(address)
     }
 
-    pub fn has_port(&self, port: u16, proto: u8) -> bool {
+    pub(crate) fn has_port(&self, port: u16, proto: u8) -> bool {
         self.ports.contains(&(port, proto))
     }
 
-    pub fn queue_lookup(&mut self, address: IpAddr) {
+    pub(crate) fn queue_lookup(&mut self, address: IpAddr) {
         let last = self.addresses.get_or_insert_mut(address, || None);
         if last.is_none_or(|at| at.elapsed() > NEGATIVE_TTL) && self.lookups.len() < QUEUED_LOOKUPS
         {
@@ -101,17 +101,17 @@ impl Interest {
     }
 
     /// Lets an address that has lost its holder be looked up again at once.
-    pub fn expire_lookup(&mut self, address: &IpAddr) {
+    pub(crate) fn expire_lookup(&mut self, address: &IpAddr) {
         if let Some(last) = self.addresses.peek_mut(address) {
             *last = None;
         }
     }
 
-    pub fn next_lookup(&mut self) -> Option<IpAddr> {
+    pub(crate) fn next_lookup(&mut self) -> Option<IpAddr> {
         self.lookups.pop_front()
     }
 
-    pub fn follow(&mut self, subject: &Subject) {
+    pub(crate) fn follow(&mut self, subject: &Subject) {
         if self.reported.get(subject).is_none() {
             self.reported.put(subject.clone(), ());
         }
@@ -121,32 +121,32 @@ impl Interest {
         }
     }
 
-    pub fn follow_target(&mut self, subject: Subject) {
+    pub(crate) fn follow_target(&mut self, subject: Subject) {
         self.targets.insert(subject);
         self.signals.tracked_changed.notify_one();
     }
 
-    pub fn forget(&mut self, subject: &Subject) {
+    pub(crate) fn forget(&mut self, subject: &Subject) {
         self.reported.pop(subject);
         if self.tracked.pop(subject).is_some() {
             self.signals.tracked_changed.notify_one();
         }
     }
 
-    pub fn is_target(&self, subject: &Subject) -> bool {
+    pub(crate) fn is_target(&self, subject: &Subject) -> bool {
         self.targets.contains(subject)
     }
 
-    pub fn is_reported(&self, subject: &Subject) -> bool {
+    pub(crate) fn is_reported(&self, subject: &Subject) -> bool {
         self.is_target(subject) || self.reported.contains(subject)
     }
 
-    pub fn is_tracked(&self, subject: &Subject) -> bool {
+    pub(crate) fn is_tracked(&self, subject: &Subject) -> bool {
         self.is_target(subject) || self.tracked.contains(subject)
     }
 
     /// Targets first, then in the order of asking.
-    pub fn tracked(&self) -> impl Iterator<Item = &Subject> {
+    pub(crate) fn tracked(&self) -> impl Iterator<Item = &Subject> {
         self.targets.iter().chain(self.tracked.iter().rev().map(|(subject, ())| subject))
     }
 }

@@ -27,7 +27,7 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(outbox: UnboundedSender<Update>) -> Self {
+    pub(crate) fn new(outbox: UnboundedSender<Update>) -> Self {
         Self {
             directory: Directory::default(),
             catalog: Directory::default(),
@@ -39,12 +39,12 @@ impl State {
         }
     }
 
-    pub fn send(&self, update: Update) {
+    pub(crate) fn send(&self, update: Update) {
         // The receiver goes only when the sources stop.
         let _ = self.outbox.send(update);
     }
 
-    pub fn apply(&mut self, fact: ClusterFact) {
+    pub(crate) fn apply(&mut self, fact: ClusterFact) {
         if !self.directory.is_news(&fact) {
             return;
         }
@@ -92,7 +92,7 @@ impl State {
         }
     }
 
-    pub fn was_asked_about(&self, service: &Service) -> bool {
+    pub(crate) fn was_asked_about(&self, service: &Service) -> bool {
         let mut node_ports = service.ports.iter().filter_map(|it| Some((it.node_port?, it.proto)));
         service.addresses.iter().any(|address| self.interest.has_address(address))
             || node_ports.any(|(port, proto)| self.interest.has_port(port, proto))
@@ -111,7 +111,7 @@ impl State {
     }
 
     /// Sends what is known of `subject`, unless that has been done, and from now on its changes.
-    pub fn follow(&mut self, subject: &Subject) {
+    pub(crate) fn follow(&mut self, subject: &Subject) {
         if !self.interest.is_reported(subject) {
             self.versions(subject).into_iter().for_each(|fact| self.send(Update::Fact(fact)));
         }
@@ -137,7 +137,7 @@ impl State {
         names.into_iter().cloned().map(Subject::Pod).collect()
     }
 
-    pub fn ask(&mut self, address: SocketAddr, proto: u8) -> Vec<ClusterFact> {
+    pub(crate) fn ask(&mut self, address: SocketAddr, proto: u8) -> Vec<ClusterFact> {
         let ip = address.ip().to_canonical();
         self.interest.note_address(ip);
         let pod = self.directory.pod_at(ip);
@@ -171,7 +171,7 @@ impl State {
     }
 
     /// Fixes the meaning of the name targets, and returns what they select.
-    pub fn pin(&mut self, targets: Vec<Target>) -> Vec<Selector> {
+    pub(crate) fn pin(&mut self, targets: Vec<Target>) -> Vec<Selector> {
         for subject in targets.iter().filter_map(Subject::of) {
             self.follow(&subject);
             self.interest.follow_target(subject);
@@ -181,7 +181,7 @@ impl State {
         self.selectors.clone()
     }
 
-    pub fn refresh_selectors(&mut self) {
+    pub(crate) fn refresh_selectors(&mut self) {
         let selectors = self.select();
         if selectors != self.selectors {
             self.send(Update::Selectors(selectors.clone()));

@@ -17,7 +17,7 @@ mod packet;
 mod print;
 mod service;
 
-pub use book::Rulebook;
+pub use book::{Dropper, Rulebook};
 pub use kernel::{Error, TraceSwitch};
 pub use packet::{CtState, Hook, Packet};
 pub use service::{ProxyMode, ServiceFrontend};

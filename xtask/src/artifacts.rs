@@ -25,7 +25,7 @@ const OPTIMISED: [&str; 10] = [
 ];
 
 /// `cargo SUBCOMMAND` for the product and the lab. Equal options let cargo reuse every crate.
-pub fn cargo_for_tests(subcommand: &str) -> Command {
+pub(crate) fn cargo_for_tests(subcommand: &str) -> Command {
     let mut command = cargo();
     command.args([subcommand, "--workspace", "--exclude=xtask", "--exclude=tracer-ebpf"]);
     for name in OPTIMISED {
@@ -35,7 +35,7 @@ pub fn cargo_for_tests(subcommand: &str) -> Command {
     command
 }
 
-pub struct Artifact {
+pub(crate) struct Artifact {
     pub executable: PathBuf,
     /// The directory of its package.
     pub package: PathBuf,
@@ -43,11 +43,11 @@ pub struct Artifact {
     pub is_test: bool,
 }
 
-pub struct Artifacts(pub Vec<Artifact>);
+pub(crate) struct Artifacts(pub Vec<Artifact>);
 
 impl Artifacts {
     /// Builds the binaries and the end-to-end tests, and with `unit_tests` those too.
-    pub fn build(unit_tests: bool) -> Result<Self> {
+    pub(crate) fn build(unit_tests: bool) -> Result<Self> {
         let mut command = if unit_tests || given_viptrace().is_none() {
             cargo_for_tests("build")
         } else {
@@ -65,18 +65,18 @@ impl Artifacts {
     }
 
     /// Runs a `cargo build`.
-    pub fn of(build: &mut Command) -> Result<Self> {
+    pub(crate) fn of(build: &mut Command) -> Result<Self> {
         let messages = build.arg("--message-format=json-render-diagnostics").read()?;
         Ok(Self(messages.lines().filter_map(artifact).collect()))
     }
 
     /// The binary under test: `VIPTRACE_BIN`, or else the one just built.
-    pub fn viptrace(&self) -> Result<PathBuf> {
+    pub(crate) fn viptrace(&self) -> Result<PathBuf> {
         given_viptrace()
             .map_or_else(|| self.find("viptrace", false), |given| Ok(path::absolute(given)?))
     }
 
-    pub fn find(&self, name: &str, is_test: bool) -> Result<PathBuf> {
+    pub(crate) fn find(&self, name: &str, is_test: bool) -> Result<PathBuf> {
         let found = self.0.iter().find(|each| each.name == name && each.is_test == is_test);
         Ok(found.with_context(|| format!("cargo built no `{name}`"))?.executable.clone())
     }

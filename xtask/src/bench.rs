@@ -10,7 +10,7 @@ use crate::process::{Run, cargo, root_env};
 use crate::{paths, setup};
 
 #[derive(clap::Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// Measure in an emulated guest, whose kernel takes every probe; give this first
     #[arg(long, value_name = "SERIES")]
     guest: Option<Series>,
@@ -19,7 +19,7 @@ pub struct Options {
     arguments: Vec<String>,
 }
 
-pub fn run(Options { guest, arguments }: &Options) -> Result<()> {
+pub(crate) fn run(Options { guest, arguments }: &Options) -> Result<()> {
     setup::lab_tools()?;
     setup::apt::ensure_programs("the benchmark", &[("tcpdump", "tcpdump")])?;
     let viptrace = match env::var_os("VIPTRACE_BIN") {

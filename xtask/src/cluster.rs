@@ -13,7 +13,7 @@ use crate::{dist, setup};
 const JOB: &str = r#"sh "$(cat /sys/class/dmi/id/product_serial)""#;
 
 /// Returns the test's command, and the guest whose files it needs until it ends.
-pub fn prepare(test: &Path) -> Result<(Command, Guest)> {
+pub(crate) fn prepare(test: &Path) -> Result<(Command, Guest)> {
     let kubernetes = setup::kubernetes::ensure()?;
     let binaries = dist::binaries::build()?;
 

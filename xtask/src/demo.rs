@@ -6,7 +6,7 @@ use crate::artifacts::Artifacts;
 use crate::process::{Run, root_env};
 use crate::setup;
 
-pub fn run(fault: Option<&str>) -> Result<()> {
+pub(crate) fn run(fault: Option<&str>) -> Result<()> {
     setup::lab_tools()?;
     let built = Artifacts::build(false)?;
     root_env()

@@ -7,16 +7,16 @@ use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-pub fn workspace() -> &'static Path {
+pub(crate) fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
 }
 
-pub fn target() -> PathBuf {
+pub(crate) fn target() -> PathBuf {
     workspace().join(variable("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }
 
 /// The cache directory, created if need be.
-pub fn cache() -> Result<PathBuf> {
+pub(crate) fn cache() -> Result<PathBuf> {
     let home = || Some(env::home_dir()?.join(".cache"));
     let cache_home = || variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(home);
     let cache = variable("VIPTRACE_CACHE")
@@ -28,13 +28,13 @@ pub fn cache() -> Result<PathBuf> {
 }
 
 /// `PATH`, plus the administrator's directories, which Debian leaves out for ordinary users.
-pub fn with_sbin() -> OsString {
+pub(crate) fn with_sbin() -> OsString {
     let mut path = variable("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
     path.push(":/usr/local/sbin:/usr/sbin:/sbin");
     path
 }
 
-pub fn find_program(name: &str) -> Option<PathBuf> {
+pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
     which::which_in(name, Some(with_sbin()), workspace()).ok()
 }
 

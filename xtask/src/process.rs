@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::paths;
 
-pub trait Run {
+pub(crate) trait Run {
     /// Runs to the end, and fails unless the program succeeds.
     fn run(&mut self) -> Result<()>;
     /// Like `run`, and returns the standard output.
@@ -38,7 +38,7 @@ fn line(command: &Command) -> String {
 }
 
 /// The cargo that started xtask, in the workspace.
-pub fn cargo() -> Command {
+pub(crate) fn cargo() -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(paths::workspace());
     // Build scripts that watch these would otherwise rerun whenever xtask and a shell take turns.
@@ -54,7 +54,7 @@ pub fn cargo() -> Command {
 /// `env`, run as root: add `NAME=VALUE` words, then the program and its arguments.
 ///
 /// sudo resets the environment, so variables travel as arguments.
-pub fn root_env() -> Command {
+pub(crate) fn root_env() -> Command {
     let is_root = fs::metadata("/proc/self").is_ok_and(|process| process.uid() == 0);
     let mut command = Command::new(if is_root { "env" } else { "sudo" });
     if !is_root {

@@ -18,7 +18,7 @@ use crate::{paths, setup};
 
 const FOLDER: &str = "tracer/tests/recordings/data";
 
-pub fn run(snapshots_only: bool) -> Result<()> {
+pub(crate) fn run(snapshots_only: bool) -> Result<()> {
     if !snapshots_only {
         record_missing()?;
     }

@@ -5,7 +5,7 @@ use tracer_model::{cluster::Target, filter::Filter};
 use crate::args::Args;
 
 /// `--count` and the output's form are not passed on: they apply to the merged trace.
-pub fn arguments(args: &Args, filter: &Filter, targets: &[Target]) -> Vec<String> {
+pub(super) fn arguments(args: &Args, filter: &Filter, targets: &[Target]) -> Vec<String> {
     fn each<'a>(flag: &'a str, values: &'a [impl ToString]) -> impl Iterator<Item = String> {
         values.iter().map(move |value| format!("{flag}{}", value.to_string()))
     }

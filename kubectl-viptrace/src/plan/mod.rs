@@ -8,7 +8,7 @@ use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Result, anyhow};
 use kube::Client;
-pub use nodes::Node;
+pub(crate) use nodes::Node;
 use scope::Scope;
 use tokio::time::{Instant, sleep};
 use tracer_kube::Cluster;
@@ -22,7 +22,7 @@ use crate::args::Args;
 /// How long the API server gets to say whose an address is. Many are nobody's.
 const LOOKUP_LIMIT: Duration = Duration::from_secs(3);
 
-pub struct Plan {
+pub(crate) struct Plan {
     pub nodes: Vec<Node>,
     /// Nodes that should be traced and cannot be, and why.
     pub left_out: Vec<(String, anyhow::Error)>,
@@ -30,7 +30,7 @@ pub struct Plan {
     pub arguments: Vec<String>,
 }
 
-pub async fn make(
+pub(crate) async fn make(
     args: &Args,
     filter: &Filter,
     client: &Client,

@@ -18,7 +18,7 @@ use crate::{
 
 /// Only the name is known to a user who may not read nodes.
 #[derive(Debug, Default)]
-pub struct Node {
+pub(crate) struct Node {
     pub name: String,
     pub architecture: Option<String>,
     pub addresses: Vec<IpAddr>,
@@ -26,7 +26,11 @@ pub struct Node {
 
 type LeftOut = Vec<(String, anyhow::Error)>;
 
-pub async fn pick(args: &Args, scope: &Scope, client: &Client) -> Result<(Vec<Node>, LeftOut)> {
+pub(super) async fn pick(
+    args: &Args,
+    scope: &Scope,
+    client: &Client,
+) -> Result<(Vec<Node>, LeftOut)> {
     let api = Api::<v1::Node>::all(client.clone());
     let names = if args.nodes.node.is_empty() {
         choose(args, scope, &api).await?

@@ -15,10 +15,10 @@ use tracer_model::{
     net::Proto,
 };
 
-pub const PROTOCOLS: [Proto; 3] = [Proto::TCP, Proto::UDP, Proto::SCTP];
+pub(super) const PROTOCOLS: [Proto; 3] = [Proto::TCP, Proto::UDP, Proto::SCTP];
 
 #[derive(Debug, Default)]
-pub struct Scope {
+pub(super) struct Scope {
     selectors: BTreeSet<Selector>,
     /// The nodes of what was named itself: pods, and node addresses.
     named: BTreeSet<String>,
@@ -27,7 +27,7 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub fn of(filter: &Filter, directory: &Directory) -> Result<Self> {
+    pub(super) fn of(filter: &Filter, directory: &Directory) -> Result<Self> {
         let mut scope = Self::default();
         for target in &filter.targets {
             let target = directory.qualify(target).map_err(|error| anyhow!("{error}"))?;
@@ -78,7 +78,7 @@ impl Scope {
     }
 
     /// The most telling first.
-    pub fn nodes(&self) -> Vec<String> {
+    pub(super) fn nodes(&self) -> Vec<String> {
         let mut backends: Vec<_> =
             self.backends.keys().filter(|it| !self.named.contains(*it)).collect();
         backends.sort_by_key(|node| std::cmp::Reverse(self.backends[*node]));
@@ -86,12 +86,12 @@ impl Scope {
     }
 
     /// Whether only services' backends chose the nodes, so that the clients may run elsewhere.
-    pub fn lacks_clients(&self) -> bool {
+    pub(super) fn lacks_clients(&self) -> bool {
         self.named.is_empty() && !self.backends.is_empty()
     }
 
     /// Targets that a node understands without the API server. A NodePort is on `node_addresses`.
-    pub fn targets(&self, node_addresses: &[IpAddr]) -> Vec<Target> {
+    pub(super) fn targets(&self, node_addresses: &[IpAddr]) -> Vec<Target> {
         let mut targets = Vec::new();
         for &Selector { net, port, .. } in &self.selectors {
             match net {
@@ -109,12 +109,12 @@ impl Scope {
 }
 
 /// The single addresses of `--src` and `--dst`.
-pub fn hosts(filter: &Filter) -> impl Iterator<Item = IpAddr> {
+pub(super) fn hosts(filter: &Filter) -> impl Iterator<Item = IpAddr> {
     let nets = filter.src.iter().chain(&filter.dst);
     nets.filter(|net| net.prefix_len() == net.max_prefix_len()).map(|net| net.addr())
 }
 
-pub fn service_at(directory: &Directory, address: IpAddr, port: u16) -> Option<&Service> {
+pub(super) fn service_at(directory: &Directory, address: IpAddr, port: u16) -> Option<&Service> {
     PROTOCOLS.iter().find_map(|proto| {
         let on_node =
             || directory.node_at(address).and(directory.service_on_node_port(port, proto.0));

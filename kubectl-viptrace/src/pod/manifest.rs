@@ -8,18 +8,23 @@ use serde_json::json;
 
 use crate::args::Args;
 
-pub const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "kubectl-viptrace");
+pub(super) const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "kubectl-viptrace");
 /// How long a pod outlives its client's last heartbeat.
-pub const LEASE: Duration = Duration::from_secs(30);
+pub(super) const LEASE: Duration = Duration::from_secs(30);
 /// A node is not ready when its network is broken, which is a reason to trace it.
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
 
-pub fn is_tolerated(key: &str, tolerated: &[String]) -> bool {
+pub(crate) fn is_tolerated(key: &str, tolerated: &[String]) -> bool {
     key == NOT_READY || tolerated.iter().any(|given| given == key)
 }
 
 /// `arguments` are only noted, for whoever audits the pod.
-pub fn manifest(args: &Args, namespace: &str, node: &str, arguments: &[String]) -> Result<Pod> {
+pub(crate) fn manifest(
+    args: &Args,
+    namespace: &str,
+    node: &str,
+    arguments: &[String],
+) -> Result<Pod> {
     let start = args.pods.start_timeout.as_secs().saturating_add(LEASE.as_secs());
     // The kubelet's own limit also ends a pod that never starts.
     let deadline =

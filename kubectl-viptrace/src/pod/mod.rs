@@ -5,7 +5,7 @@
 
 mod manifest;
 mod progress;
-pub mod remote;
+pub(crate) mod remote;
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use kube::{
     Api, ResourceExt,
     api::{DeleteParams, ListParams},
 };
-pub use manifest::{is_tolerated, manifest};
+pub(crate) use manifest::{is_tolerated, manifest};
 use progress::Progress;
 use remote::Hold;
 
@@ -30,7 +30,7 @@ const CONTAINER: &str = "viptrace";
 const POLL: Duration = Duration::from_millis(500);
 
 /// Waits for a pod to run, and copies viptrace into it. `report` is told of each step.
-pub async fn prepare(
+pub(crate) async fn prepare(
     api: &Api<Pod>,
     name: &str,
     args: &PodArgs,
@@ -73,7 +73,7 @@ pub async fn prepare(
 }
 
 /// Returns the names of those that could not be deleted.
-pub async fn delete(api: &Api<Pod>, names: &[String]) -> Vec<String> {
+pub(crate) async fn delete(api: &Api<Pod>, names: &[String]) -> Vec<String> {
     // With a grace period, a pod stays for as long as its kubelet is away.
     let at_once = &DeleteParams::default().grace_period(0);
     let failures = names.iter().map(|name| async move {
@@ -84,7 +84,7 @@ pub async fn delete(api: &Api<Pod>, names: &[String]) -> Vec<String> {
 }
 
 /// Deletes the pods that ended by themselves after their client died, as far as the user may.
-pub async fn sweep(api: &Api<Pod>) {
+pub(crate) async fn sweep(api: &Api<Pod>) {
     let (key, value) = manifest::LABEL;
     let ours = ListParams::default().labels(&format!("{key}={value}"));
     let Ok(pods) = ask(api.list(&ours)).await else { return };

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use k8s_openapi::api::core::v1::Pod;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Progress {
+pub(super) enum Progress {
     /// No kubelet has reported on it.
     Unclaimed,
     Starting,
@@ -12,7 +12,7 @@ pub enum Progress {
 }
 
 /// Fails for a pod that will not run.
-pub fn of(pod: &Pod, image: &str) -> Result<Progress> {
+pub(super) fn of(pod: &Pod, image: &str) -> Result<Progress> {
     let status = pod.status.clone().unwrap_or_default();
     let containers = status.container_statuses.unwrap_or_default();
     let own = containers.into_iter().find(|container| container.name == super::CONTAINER);

@@ -30,7 +30,7 @@ const TRACE: &str = r#"echo $$ >pid; unset KUBERNETES_SERVICE_HOST; exec 3<&0
 export VIPTRACE_NO_GREETING=1; exec ./viptrace "$@" -w /dev/fd/4 4>&1 >/dev/null"#;
 const BUFFER: usize = 64 << 10;
 
-pub type Output = Box<dyn AsyncRead + Send + Unpin>;
+pub(crate) type Output = Box<dyn AsyncRead + Send + Unpin>;
 
 /// A command's streams. Dropping `process` closes them.
 struct Command {
@@ -76,13 +76,13 @@ async fn outcome(process: &mut AttachedProcess) -> Option<Result<(), String>> {
 }
 
 /// Keeps a pod alive until it is dropped.
-pub struct Hold {
+pub(crate) struct Hold {
     /// As `uname -m` gives it.
     pub machine: String,
     _heartbeats: AbortOnDropHandle<()>,
 }
 
-pub async fn hold(api: &Api<Pod>, pod: &str) -> Result<Hold> {
+pub(crate) async fn hold(api: &Api<Pod>, pod: &str) -> Result<Hold> {
     let mut command = exec(api, pod, HOLD, &[]).await?;
     let machine = BufReader::new(&mut command.stdout).lines().next_line().await?;
     let machine =
@@ -96,7 +96,7 @@ pub async fn hold(api: &Api<Pod>, pod: &str) -> Result<Hold> {
     Ok(Hold { machine, _heartbeats: AbortOnDropHandle::new(heartbeats) })
 }
 
-pub async fn install(api: &Api<Pod>, pod: &str, binary: &Binary) -> Result<()> {
+pub(crate) async fn install(api: &Api<Pod>, pod: &str, binary: &Binary) -> Result<()> {
     let size = [binary.gzipped.len().to_string()];
     let Command { mut stdin, mut stdout, mut stderr, mut process } =
         exec(api, pod, INSTALL, &size).await?;
@@ -130,7 +130,7 @@ pub async fn install(api: &Api<Pod>, pod: &str, binary: &Binary) -> Result<()> {
 /// Starts the tracer, and returns its capture stream and a future that lasts as long as it does.
 ///
 /// It is told to end once `stop` is ready. `notify` gets the lines that it has for the user.
-pub async fn trace<S: Future<Output = ()>, N: Fn(&str)>(
+pub(crate) async fn trace<S: Future<Output = ()>, N: Fn(&str)>(
     api: &Api<Pod>,
     pod: &str,
     arguments: &[String],

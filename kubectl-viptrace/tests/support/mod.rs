@@ -7,14 +7,14 @@ use tempfile::TempDir;
 use viptrace_cluster_lab::{ControlPlane, Daemon, User};
 
 /// A run that has started. Its standard error is the daemon's log.
-pub struct Run {
+pub(crate) struct Run {
     pub daemon: Daemon,
     directory: TempDir,
 }
 
 /// A run that has ended.
 #[derive(Debug)]
-pub struct Ended {
+pub(crate) struct Ended {
     pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
@@ -22,12 +22,17 @@ pub struct Ended {
 
 impl Run {
     /// `kubectl viptrace ARGUMENTS`, with the plugin found in `programs` as kubectl finds it.
-    pub fn start(api: &ControlPlane, user: User, programs: &Path, arguments: &str) -> Result<Self> {
+    pub(crate) fn start(
+        api: &ControlPlane,
+        user: User,
+        programs: &Path,
+        arguments: &str,
+    ) -> Result<Self> {
         Self::in_shell(r#"exec "$@" >stdout"#, api, user, programs, arguments)
     }
 
     /// The same, as `"$@"` in a shell's `script`.
-    pub fn in_shell(
+    pub(crate) fn in_shell(
         script: &str,
         api: &ControlPlane,
         user: User,
@@ -46,15 +51,15 @@ impl Run {
         })
     }
 
-    pub fn stdout(&self) -> String {
+    pub(crate) fn stdout(&self) -> String {
         fs::read_to_string(self.directory.path().join("stdout")).unwrap_or_default()
     }
 
-    pub fn wait_for_notice(&mut self, text: &str) -> Result<()> {
+    pub(crate) fn wait_for_notice(&mut self, text: &str) -> Result<()> {
         self.daemon.wait_until(text, |daemon| daemon.log().contains(text))
     }
 
-    pub fn end(mut self) -> Result<Ended> {
+    pub(crate) fn end(mut self) -> Result<Ended> {
         let status = self.daemon.wait()?.code();
         Ok(Ended { status, stdout: self.stdout(), stderr: self.daemon.log() })
     }
@@ -62,7 +67,7 @@ impl Run {
 
 impl Ended {
     /// Fails unless it ended with `status`, said all of `notices`, and left no pod.
-    pub fn check(self, api: &ControlPlane, status: i32, notices: &[&str]) -> Result<Self> {
+    pub(crate) fn check(self, api: &ControlPlane, status: i32, notices: &[&str]) -> Result<Self> {
         let said = notices.iter().all(|text| self.stderr.contains(text));
         ensure!(self.status == Some(status) && said, "wanted {status} and {notices:?}: {self:#?}");
         let left = tracing_pods(api, ".metadata.name")?;
@@ -72,7 +77,7 @@ impl Ended {
 }
 
 /// One field of each of the plugin's pods.
-pub fn tracing_pods(api: &ControlPlane, field: &str) -> Result<Vec<String>> {
+pub(crate) fn tracing_pods(api: &ControlPlane, field: &str) -> Result<Vec<String>> {
     let output = format!("--output=jsonpath={{.items[*]{field}}}");
     let selector = "--selector=app.kubernetes.io/name=viptrace";
     let fields = api.kubectl(&["get", "pods", "--all-namespaces", selector, &output])?;

@@ -107,7 +107,7 @@ pub(super) mod tests {
     use crate::anonymize::keyed;
 
     /// An answer with a name or an address in each kind of record.
-    pub fn answer() -> Vec<u8> {
+    pub(crate) fn answer() -> Vec<u8> {
         let record = |kind: u16, data: &[u8]| {
             let length = (data.len() as u16).to_be_bytes();
             [&[0xc0, 12][..], &kind.to_be_bytes(), &[0, 1, 0, 0, 0, 30], &length, data].concat()

@@ -5,10 +5,10 @@ use std::sync::LazyLock;
 use rustc_hash::FxHashSet;
 
 /// A list of words, of any case.
-pub struct Words(LazyLock<FxHashSet<&'static str>>);
+pub(super) struct Words(LazyLock<FxHashSet<&'static str>>);
 
 impl Words {
-    pub fn has(&self, word: &str) -> bool {
+    pub(super) fn has(&self, word: &str) -> bool {
         self.0.contains(&*word.to_ascii_lowercase())
     }
 }
@@ -20,22 +20,22 @@ macro_rules! words {
 }
 
 /// The labels that give a DNS name its form, and the names that stand for no one link.
-pub static LABELS: Words =
+pub(super) static LABELS: Words =
     words!("svc pod cluster local localhost arpa in-addr ip6 _tcp _udp _sctp lo all");
 
 /// What the names of links are made of, between their digits and punctuation.
-pub static LINKS: Words = words!(
+pub(super) static LINKS: Words = words!(
     "lo eth en eno ens enp em s p f np d bond team vlan br bridge cbr cni docker virbr dummy tun \
      tap tunl sit gre gretap erspan ip tnl vti wg wireguard vxlan geneve genev sys flannel v calico \
      cali kube ipvs if nodelocaldns cilium host net weave datapath ovs system antrea gw veth lxc"
 );
 
 /// How the names of links start when the rest is a hash of a pod's name, or a MAC address.
-pub const LINK_PREFIXES: [&str; 10] =
+pub(super) const LINK_PREFIXES: [&str; 10] =
     ["veth", "cali", "lxc", "eni", "azv", "gke", "tap", "br-", "enx", "wlx"];
 
 /// What the names of tables, chains and sets start with.
-pub static CHAINS: Words = words!(
+pub(super) static CHAINS: Words = words!(
     "filter nat mangle raw security prerouting input forward output postrouting accept drop reject \
      return queue log nflog nfqueue dnat snat masquerade masquerading redirect mark connmark ct \
      notrack trace tcpmss tproxy checksum kube proxy service services svc svl sep ext xlb fw \
@@ -48,7 +48,7 @@ pub static CHAINS: Words = words!(
 );
 
 /// The syntax of iptables and nft, as viptrace prints it, between the hyphens.
-pub static SYNTAX: Words = words!(
+pub(super) static SYNTAX: Words = words!(
     "a d f g i j m o p s accept ack add addr addrtype adm admin advert advertisement ah alert all \
      any anycast arp assured audit avgpkt balance big blackhole bridged broadcast burst bypass \
      bytes cgroup checksum chunk clamp code comment confirmed connmark conntrack continue counter \
@@ -74,7 +74,7 @@ pub static SYNTAX: Words = words!(
 );
 
 /// What kube-proxy's comments say, after a service's name or without one.
-pub static COMMENTS: Words = words!(
+pub(super) static COMMENTS: Words = words!(
     "has no local endpoints cluster ip external loadbalancer health check node port ports traffic \
      not accepted by masquerade for destinations pod route to kubernetes service services portals \
      externally visible nodeports note this must be the last rule rules in chain postrouting \

@@ -15,7 +15,7 @@ pub(super) enum Resource {
 }
 
 impl Resource {
-    pub fn plural(self) -> &'static str {
+    pub(super) fn plural(self) -> &'static str {
         match self {
             Self::Pods => "pods",
             Self::Services => "services",
@@ -47,20 +47,20 @@ pub(super) struct Scope {
 type Built = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
 
 impl Scope {
-    pub fn all(resource: Resource) -> Self {
+    pub(super) fn all(resource: Resource) -> Self {
         Self { resource, namespace: None, fields: None, labels: None, names_only: false }
     }
 
-    pub fn names(resource: Resource) -> Self {
+    pub(super) fn names(resource: Resource) -> Self {
         Self { names_only: true, ..Self::all(resource) }
     }
 
-    pub fn matching(resource: Resource, field: &str, value: &str) -> Self {
+    pub(super) fn matching(resource: Resource, field: &str, value: &str) -> Self {
         Self { fields: Some(format!("{field}={value}")), ..Self::all(resource) }
     }
 
     /// The objects of this name, or for slices those of the service of this name.
-    pub fn called(resource: Resource, name: &str) -> Self {
+    pub(super) fn called(resource: Resource, name: &str) -> Self {
         match resource {
             Resource::Slices => Self {
                 labels: Some(format!("kubernetes.io/service-name={name}")),
@@ -72,11 +72,11 @@ impl Scope {
 
     /// `None` for a name that no object can have: names from the node are not to be trusted in a
     /// path or a selector.
-    pub fn object(resource: Resource, name: &ObjectName) -> Option<Self> {
+    pub(super) fn object(resource: Resource, name: &ObjectName) -> Option<Self> {
         name.is_valid().then(|| Self::called(resource, &name.name).within(Some(&name.namespace)))
     }
 
-    pub fn within(self, namespace: Option<&str>) -> Self {
+    pub(super) fn within(self, namespace: Option<&str>) -> Self {
         Self { namespace: namespace.map(str::to_owned), ..self }
     }
 
@@ -89,7 +89,7 @@ impl Scope {
         Request::new(format!("{group}{}/{}", namespace.unwrap_or_default(), self.resource.plural()))
     }
 
-    pub fn list(&self, page: Option<String>) -> Built {
+    pub(super) fn list(&self, page: Option<String>) -> Built {
         let mut params = ListParams {
             field_selector: self.fields.clone(),
             label_selector: self.labels.clone(),
@@ -108,7 +108,7 @@ impl Scope {
         }
     }
 
-    pub fn watch(&self, version: &str, seconds: u32) -> Built {
+    pub(super) fn watch(&self, version: &str, seconds: u32) -> Built {
         let params = WatchParams {
             field_selector: self.fields.clone(),
             label_selector: self.labels.clone(),

@@ -36,7 +36,7 @@ pub(super) struct Attachment {
 impl Attachment {
     /// Whether its veth is here, or without one its network namespace. The veth goes first because
     /// it shows from inside a container too, and not from a nested node's namespace.
-    pub fn looks_alive(&self) -> bool {
+    pub(super) fn looks_alive(&self) -> bool {
         match (&self.host_interface, &self.netns) {
             (Some(name), _) => interface_exists(name),
             (None, Some(path)) => path.exists(),

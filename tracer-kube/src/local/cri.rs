@@ -19,7 +19,7 @@ pub(super) struct Sandboxes(HashMap<String, (i64, Pod)>);
 
 impl Sandboxes {
     /// A sandbox's addresses never change, so only new ones are asked for their status.
-    pub async fn refresh(&mut self, socket: &Path) -> Result<(), Error> {
+    pub(super) async fn refresh(&mut self, socket: &Path) -> Result<(), Error> {
         let channel = Channel::open(socket).await?;
         let filter = Filter { state: Some(StateValue { state: SANDBOX_READY }) };
         let list: ListResponse = channel.call(LIST, ListRequest { filter: Some(filter) }).await?;
@@ -40,12 +40,12 @@ impl Sandboxes {
         Ok(())
     }
 
-    pub fn contains(&self, id: &str) -> bool {
+    pub(super) fn contains(&self, id: &str) -> bool {
         self.0.contains_key(id)
     }
 
     /// Each pod once, from its newest sandbox.
-    pub fn pods(&self) -> Vec<Pod> {
+    pub(super) fn pods(&self) -> Vec<Pod> {
         let mut all: Vec<_> = self.0.values().collect();
         all.sort_by_key(|(created, pod)| (&pod.name, std::cmp::Reverse(*created)));
         all.dedup_by_key(|(_, pod)| pod.name.clone());

@@ -33,13 +33,13 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub async fn open(socket: &Path) -> Result<Self, Error> {
+    pub(super) async fn open(socket: &Path) -> Result<Self, Error> {
         let (requests, connection) =
             h2::client::handshake(UnixStream::connect(socket).await?).await?;
         Ok(Self { requests, _connection: JoinSet::from_iter([connection]) })
     }
 
-    pub async fn call<R: Message + Default>(
+    pub(super) async fn call<R: Message + Default>(
         &self,
         path: &str,
         message: impl Message,

@@ -12,7 +12,7 @@ use viptrace_cluster_lab::{
 use crate::tracer::{TCP, Tracer, ip, options, shop};
 
 /// Starts a control plane with two nodes and `shop/web`, and enters its namespace.
-pub fn small_cluster() -> Result<ControlPlane> {
+pub(crate) fn small_cluster() -> Result<ControlPlane> {
     let netns = Netns::node()?;
     netns.enter()?;
     let api = ControlPlane::start(&netns)?;
@@ -26,7 +26,12 @@ pub fn small_cluster() -> Result<ControlPlane> {
     Ok(api)
 }
 
-pub fn as_user(api: &ControlPlane, user: User, namespace: &str, targets: &str) -> Result<Options> {
+pub(crate) fn as_user(
+    api: &ControlPlane,
+    user: User,
+    namespace: &str,
+    targets: &str,
+) -> Result<Options> {
     let kubeconfig = Some(api.kubeconfig(user, namespace)?);
     Ok(Options { kubeconfig, node_only: false, ..options(targets) })
 }

@@ -6,7 +6,7 @@ use tracer_model::cluster::{Origin, Service, ServicePort, Unresolved};
 
 use crate::tracer::{TCP, Tracer, ip, options, shop};
 
-pub fn from_rules(name: &str, address: &str, node_port: Option<u16>) -> Service {
+pub(crate) fn from_rules(name: &str, address: &str, node_port: Option<u16>) -> Service {
     let port = ServicePort { name: None, proto: TCP, port: 80, target_port: None, node_port };
     Service {
         addresses: vec![ip(address)],

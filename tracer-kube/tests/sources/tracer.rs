@@ -11,27 +11,27 @@ use tracer_kube::{Cluster, Options, Update};
 use tracer_model::cluster::{Directory, ObjectName, Selector, Target, Unresolved};
 use viptrace_cluster_lab::wait_for;
 
-pub const TCP: u8 = 6;
+pub(crate) const TCP: u8 = 6;
 
 #[derive(Default)]
-pub struct Seen {
+pub(crate) struct Seen {
     pub directory: Directory,
     pub selectors: Vec<Selector>,
     pub notices: Vec<String>,
 }
 
 impl Seen {
-    pub fn pod_at(&self, address: &str) -> Option<String> {
+    pub(crate) fn pod_at(&self, address: &str) -> Option<String> {
         self.directory.pod_at(ip(address)).map(|pod| pod.name.to_string())
     }
 
     /// Those that are not about the sources that the test left out.
-    pub fn notices(&self) -> Vec<String> {
+    pub(crate) fn notices(&self) -> Vec<String> {
         self.notices.iter().filter(|line| !line.contains(ABSENT)).cloned().collect()
     }
 }
 
-pub struct Tracer {
+pub(crate) struct Tracer {
     pub cluster: Cluster,
     seen: Arc<Mutex<Seen>>,
     runtime: Runtime,
@@ -40,7 +40,7 @@ pub struct Tracer {
 const ABSENT: &str = "/dev/null/absent";
 
 /// Options with every source turned away from the machine's own.
-pub fn options(targets: &str) -> Options {
+pub(crate) fn options(targets: &str) -> Options {
     Options {
         targets: if targets.is_empty() {
             Vec::new()
@@ -56,7 +56,7 @@ pub fn options(targets: &str) -> Options {
 
 impl Tracer {
     /// Runs in the calling thread's network namespace.
-    pub fn start(options: Options) -> Result<Self> {
+    pub(crate) fn start(options: Options) -> Result<Self> {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let seen = Arc::new(Mutex::new(Seen::default()));
@@ -74,35 +74,35 @@ impl Tracer {
     }
 
     /// As on a node that has no kube-proxy.
-    pub fn without_rules(options: Options) -> Result<Self> {
+    pub(crate) fn without_rules(options: Options) -> Result<Self> {
         Self::start(options).inspect(|tracer| tracer.cluster.offer_services(Vec::new()))
     }
 
-    pub fn seen(&self) -> MutexGuard<'_, Seen> {
+    pub(crate) fn seen(&self) -> MutexGuard<'_, Seen> {
         self.seen.lock().expect("no test thread panicked")
     }
 
-    pub fn resolve(&self) -> Result<Vec<String>, Unresolved> {
+    pub(crate) fn resolve(&self) -> Result<Vec<String>, Unresolved> {
         self.runtime.block_on(self.cluster.resolve()).map(|selectors| shown(&selectors))
     }
 
-    pub fn ask(&self, address: &str) {
+    pub(crate) fn ask(&self, address: &str) {
         let mut seen = self.seen();
         let facts = self.cluster.facts_about(address.parse().expect(address), TCP);
         facts.iter().for_each(|fact| seen.directory.apply(fact));
     }
 
-    pub fn until(&self, what: &str, holds: impl Fn(&Seen) -> bool) -> Result<()> {
+    pub(crate) fn until(&self, what: &str, holds: impl Fn(&Seen) -> bool) -> Result<()> {
         wait_for(what, || Ok(holds(&self.seen()).then_some(())))
     }
 
-    pub fn until_named(&self, address: &str, pod: Option<&str>) -> Result<()> {
+    pub(crate) fn until_named(&self, address: &str, pod: Option<&str>) -> Result<()> {
         self.until(&format!("{address} to be {pod:?}"), |seen| {
             seen.pod_at(address).as_deref() == pod
         })
     }
 
-    pub fn until_selecting(&self, expected: &[&str]) -> Result<()> {
+    pub(crate) fn until_selecting(&self, expected: &[&str]) -> Result<()> {
         self.until(&format!("selectors {expected:?}"), |seen| shown(&seen.selectors) == expected)
     }
 }
@@ -115,10 +115,10 @@ fn shown(selectors: &[Selector]) -> Vec<String> {
     selectors.iter().map(show).collect()
 }
 
-pub fn ip(text: &str) -> IpAddr {
+pub(crate) fn ip(text: &str) -> IpAddr {
     text.parse().expect(text)
 }
 
-pub fn shop(name: &str) -> ObjectName {
+pub(crate) fn shop(name: &str) -> ObjectName {
     ObjectName::new("shop", name)
 }

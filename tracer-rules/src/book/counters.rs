@@ -7,14 +7,14 @@ use crate::kernel::{LegacyTable, NftReader};
 use crate::model::{ChainId, Entry, Place, Table};
 
 /// How long after a counter moved it still accounts for a drop: events wait in a queue.
-pub const RECENT: Duration = Duration::from_secs(2);
+pub(super) const RECENT: Duration = Duration::from_secs(2);
 const READS_PER_SECOND: f64 = 500.0;
 /// Copying this much of a legacy table counts as one read.
 const BYTES_PER_READ: f64 = 16_384.0;
 
 /// From the least to the most telling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Evidence {
+pub(super) enum Evidence {
     /// No packet has ever matched.
     Zero,
     /// It has matched, but not since the rules were read.
@@ -27,7 +27,7 @@ pub enum Evidence {
 
 /// A rule, or a base chain's policy.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Counted {
+pub(super) struct Counted {
     pub table_index: usize,
     pub base: ChainId,
     pub rule: Option<Place>,
@@ -39,14 +39,14 @@ struct Reading {
 }
 
 #[derive(Default)]
-pub struct Counters {
+pub(super) struct Counters {
     readings: HashMap<Counted, Reading>,
     /// When the reads made so far will have been paid for.
     paid_until: Option<Instant>,
 }
 
 impl Counters {
-    pub fn forget(&mut self) {
+    pub(super) fn forget(&mut self) {
         self.readings.clear();
     }
 
@@ -62,7 +62,7 @@ impl Counters {
     }
 
     /// Reads the counters of one table again, as far as the rate limit allows.
-    pub fn update(
+    pub(super) fn update(
         &mut self,
         nft: &mut NftReader,
         table: &Table,
@@ -98,7 +98,7 @@ impl Counters {
         }
     }
 
-    pub fn evidence(&self, counted: &Counted) -> Evidence {
+    pub(super) fn evidence(&self, counted: &Counted) -> Evidence {
         match self.readings.get(counted) {
             None => Evidence::Unknown,
             Some(Reading { moved: Some(at), .. }) if at.elapsed() < RECENT => Evidence::JustMoved,

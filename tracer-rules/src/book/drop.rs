@@ -14,6 +14,18 @@ use crate::{
     eval::{Fate, Outcome, Partial, View, Walk},
 };
 
+/// What is known of who dropped a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dropper {
+    /// nftables, which includes iptables-nft.
+    Nftables,
+    /// Netfilter, but not nftables.
+    Legacy,
+    Netfilter,
+    /// It need not have been netfilter, so a rule is named only on evidence of its own.
+    Anything,
+}
+
 /// A way in which the packet can have been dropped.
 struct Suspect {
     counted: Counted,
@@ -25,22 +37,19 @@ struct Suspect {
 impl Rulebook {
     /// Explains why netfilter dropped a packet in one of `hooks`; `None` if no rule can have.
     ///
-    /// `packet` is as it was when it was freed. `nft_hint` says whether nftables, which includes
-    /// iptables-nft, dropped it, if that is known. Reads counters again, at a limited rate.
+    /// `packet` is as it was when it was freed. Reads counters again, at a limited rate.
     pub fn explain_drop(
         &mut self,
         packet: &Packet,
         hooks: &[Hook],
-        nft_hint: Option<bool>,
+        dropper: Dropper,
     ) -> Option<Explanation> {
         // The mark may have been another on the way in, so if it leads nowhere, leave it open.
         let open = packet.mark.filter(|mark| *mark != 0).map(|_| Partial::UNKNOWN);
         std::iter::once(Partial::host(packet.mark)).chain(open).find_map(|mark| {
-            let suspects = hooks
-                .iter()
-                .flat_map(|hook| self.suspects(packet, *hook, mark, nft_hint))
-                .collect();
-            self.weigh(suspects)
+            let suspects =
+                hooks.iter().flat_map(|hook| self.suspects(packet, *hook, mark, dropper)).collect();
+            self.weigh(suspects, dropper)
         })
     }
 
@@ -49,7 +58,7 @@ impl Rulebook {
         packet: &Packet,
         hook: Hook,
         mut mark: Partial,
-        nft_hint: Option<bool>,
+        dropper: Dropper,
     ) -> Vec<Suspect> {
         let view = View::new(packet, Some(hook));
         let (mut suspects, mut stopped_at) = (Vec::new(), None);
@@ -64,8 +73,8 @@ impl Rulebook {
                 .map(|o| o.mark)
                 .reduce(Partial::join);
             mark = passed.unwrap_or(mark);
-            if nft_hint.is_some_and(|nft| nft == (hooked.table.backend == Backend::IptablesLegacy))
-            {
+            let is_legacy = hooked.table.backend == Backend::IptablesLegacy;
+            if dropper == if is_legacy { Dropper::Nftables } else { Dropper::Legacy } {
                 continue;
             }
             let shadowed = stopped_at.is_some_and(|priority| priority < hooked.priority());
@@ -102,7 +111,7 @@ impl Rulebook {
         before.any(|old| old.find(rule.handle).is_some_and(|place| old[place].steps == rule.steps))
     }
 
-    fn weigh(&mut self, mut suspects: Vec<Suspect>) -> Option<Explanation> {
+    fn weigh(&mut self, mut suspects: Vec<Suspect>, dropper: Dropper) -> Option<Explanation> {
         let nft = self.nft_tables.iter().map(|table| (table, None));
         let legacy = self.legacy.tables.iter().map(|legacy| (&legacy.table, Some(legacy)));
         for (index, (table, legacy)) in nft.chain(legacy).enumerate() {
@@ -117,6 +126,13 @@ impl Rulebook {
         let settled = self.rewritten.is_none_or(|at| at.elapsed() > RECENT);
         let kept_count = |suspect: &Suspect| settled || self.survived(&suspect.counted);
         suspects.retain(|suspect| evidence(suspect) != Evidence::Zero || !kept_count(suspect));
+        if dropper == Dropper::Anything {
+            suspects.retain(|suspect| match evidence(suspect) {
+                Evidence::JustMoved => true,
+                Evidence::Unknown => suspect.outcome.doubts == 0,
+                Evidence::Zero | Evidence::Still | Evidence::Moved => false,
+            });
+        }
         if suspects.iter().any(|suspect| !suspect.shadowed) {
             suspects.retain(|suspect| !suspect.shadowed);
         }

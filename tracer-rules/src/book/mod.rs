@@ -9,6 +9,7 @@ mod nat;
 mod observed;
 mod trail;
 
+pub use self::drop::Dropper;
 use std::time::Instant;
 
 use ipnet::IpNet;

@@ -16,7 +16,12 @@ use crate::{
 const MAX_CANDIDATES: usize = 4;
 
 /// `rule` is `None` for the policy of `base`.
-pub fn trail(table: &Table, base: ChainId, jumps: &[Hop], rule: Option<Hop>) -> Option<Trail> {
+pub(super) fn trail(
+    table: &Table,
+    base: ChainId,
+    jumps: &[Hop],
+    rule: Option<Hop>,
+) -> Option<Trail> {
     let print = |hop: &Hop| print::rule(table, hop.place.chain, &table[hop.place]);
     let entry = match rule {
         Some(hop) => &table[hop.place],
@@ -49,7 +54,7 @@ pub fn trail(table: &Table, base: ChainId, jumps: &[Hop], rule: Option<Hop>) -> 
 }
 
 /// Explains with the first of the outcomes, and offers the other rules as candidates.
-pub fn inferred<'a>(
+pub(super) fn inferred<'a>(
     generation: Generation,
     outcomes: impl IntoIterator<Item = (Hooked<'a>, &'a Outcome)>,
 ) -> Option<Explanation> {
@@ -70,7 +75,7 @@ pub fn inferred<'a>(
     })
 }
 
-pub fn verdict_map(rule: &Entry) -> Option<&Lookup> {
+pub(super) fn verdict_map(rule: &Entry) -> Option<&Lookup> {
     rule.steps
         .iter()
         .find_map(|step| if let Step::VerdictMap(lookup) = step { Some(&**lookup) } else { None })

@@ -9,7 +9,7 @@ const TYPE_MASK: u16 = 0x3fff;
 
 /// Iterates over the type and payload of each attribute, and stops at a malformed one.
 #[derive(Clone, Copy)]
-pub struct List<'a>(pub &'a [u8]);
+pub(crate) struct List<'a>(pub &'a [u8]);
 
 impl<'a> Iterator for List<'a> {
     type Item = (u16, &'a [u8]);
@@ -25,44 +25,44 @@ impl<'a> Iterator for List<'a> {
 
 /// Attributes by type. Netfilter's integers are big-endian.
 #[derive(Clone, Copy)]
-pub struct Attrs<'a>(pub &'a [u8]);
+pub(crate) struct Attrs<'a>(pub &'a [u8]);
 
 impl<'a> Attrs<'a> {
-    pub fn get(self, kind: u16) -> Option<&'a [u8]> {
+    pub(crate) fn get(self, kind: u16) -> Option<&'a [u8]> {
         List(self.0).find(|(found, _)| *found == kind).map(|(_, payload)| payload)
     }
 
     /// Empty if absent.
-    pub fn nested(self, kind: u16) -> Self {
+    pub(crate) fn nested(self, kind: u16) -> Self {
         Self(self.get(kind).unwrap_or_default())
     }
 
-    pub fn items(self, kind: u16) -> impl Iterator<Item = Attrs<'a>> {
+    pub(crate) fn items(self, kind: u16) -> impl Iterator<Item = Attrs<'a>> {
         List(self.nested(kind).0).map(|(_, item)| Attrs(item))
     }
 
-    pub fn u8(self, kind: u16) -> Option<u8> {
+    pub(crate) fn u8(self, kind: u16) -> Option<u8> {
         self.get(kind)?.first().copied()
     }
 
-    pub fn u16(self, kind: u16) -> Option<u16> {
+    pub(crate) fn u16(self, kind: u16) -> Option<u16> {
         Some(u16::from_be_bytes(*self.get(kind)?.first_chunk()?))
     }
 
-    pub fn u32(self, kind: u16) -> Option<u32> {
+    pub(crate) fn u32(self, kind: u16) -> Option<u32> {
         Some(u32::from_be_bytes(*self.get(kind)?.first_chunk()?))
     }
 
-    pub fn u64(self, kind: u16) -> Option<u64> {
+    pub(crate) fn u64(self, kind: u16) -> Option<u64> {
         Some(u64::from_be_bytes(*self.get(kind)?.first_chunk()?))
     }
 
-    pub fn text(self, kind: u16) -> Option<Cow<'a, str>> {
+    pub(crate) fn text(self, kind: u16) -> Option<Cow<'a, str>> {
         self.get(kind).map(|bytes| Raw(bytes).text(0, bytes.len()))
     }
 
     /// The comment in an nftables userdata attribute: records of type, length and value.
-    pub fn comment(self, kind: u16) -> Option<Box<str>> {
+    pub(crate) fn comment(self, kind: u16) -> Option<Box<str>> {
         const COMMENT: u8 = 0;
         let mut rest = self.get(kind)?;
         while let [record, len, tail @ ..] = rest {
@@ -78,10 +78,10 @@ impl<'a> Attrs<'a> {
 
 /// Attributes to send.
 #[derive(Default)]
-pub struct Builder(pub Vec<u8>);
+pub(crate) struct Builder(pub Vec<u8>);
 
 impl Builder {
-    pub fn bytes(self, kind: u16, payload: &[u8]) -> Self {
+    pub(crate) fn bytes(self, kind: u16, payload: &[u8]) -> Self {
         let mut out = self.0;
         out.extend(((HEADER + payload.len()) as u16).to_ne_bytes());
         out.extend(kind.to_ne_bytes());
@@ -90,15 +90,15 @@ impl Builder {
         Self(out)
     }
 
-    pub fn text(self, kind: u16, text: &str) -> Self {
+    pub(crate) fn text(self, kind: u16, text: &str) -> Self {
         self.bytes(kind, &[text.as_bytes(), &[0]].concat())
     }
 
-    pub fn u32(self, kind: u16, value: u32) -> Self {
+    pub(crate) fn u32(self, kind: u16, value: u32) -> Self {
         self.bytes(kind, &value.to_be_bytes())
     }
 
-    pub fn nested(self, kind: u16, inner: Self) -> Self {
+    pub(crate) fn nested(self, kind: u16, inner: Self) -> Self {
         self.bytes(kind | libc::NLA_F_NESTED as u16, &inner.0)
     }
 }

@@ -18,7 +18,7 @@ use crate::{
 const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
 
 /// The hooks in the kernel's order, with the name of iptables' chain for each.
-pub const HOOKS: [(Hook, &str); 5] = [
+pub(crate) const HOOKS: [(Hook, &str); 5] = [
     (Hook::Prerouting, "PREROUTING"),
     (Hook::Input, "INPUT"),
     (Hook::Forward, "FORWARD"),
@@ -26,7 +26,7 @@ pub const HOOKS: [(Hook, &str); 5] = [
     (Hook::Postrouting, "POSTROUTING"),
 ];
 
-pub struct TableBuilder {
+pub(crate) struct TableBuilder {
     pub family: Family,
     pub name: String,
     handle: Handle,
@@ -39,7 +39,7 @@ pub struct TableBuilder {
 
 impl TableBuilder {
     /// `None` for a dormant table, which no packet enters.
-    pub fn new(family: Family, table: Attrs<'_>) -> Option<Self> {
+    pub(crate) fn new(family: Family, table: Attrs<'_>) -> Option<Self> {
         const DORMANT: u32 = 1;
         let name = table.text(attr::TABLE)?.into_owned();
         (table.u32(attr::TABLE_FLAGS).unwrap_or(0) & DORMANT == 0).then(|| Self {
@@ -54,7 +54,7 @@ impl TableBuilder {
         })
     }
 
-    pub fn add_chain(&mut self, chain: Attrs<'_>) {
+    pub(crate) fn add_chain(&mut self, chain: Attrs<'_>) {
         let Some(name) = chain.text(attr::CHAIN_NAME) else { return };
         let base = chain.get(attr::CHAIN_HOOK).map(|hook| Box::new(self.base(chain, Attrs(hook))));
         self.chain_ids.insert(name.as_ref().into(), ChainId(self.chains.len() as u32));
@@ -85,7 +85,7 @@ impl TableBuilder {
     }
 
     /// Decides whose table this is. The kernel does not say, but iptables' names are fixed.
-    pub fn end_chains(&mut self) {
+    pub(crate) fn end_chains(&mut self) {
         let mut bases = self.chains.iter().filter(|chain| chain.base.is_some()).peekable();
         let named_by_iptables = matches!(self.family, Family::Ip | Family::Ip6)
             && IPTABLES_TABLES.contains(&self.name.as_str())
@@ -96,7 +96,7 @@ impl TableBuilder {
         }
     }
 
-    pub fn add_set(&mut self, set: Attrs<'_>) {
+    pub(crate) fn add_set(&mut self, set: Attrs<'_>) {
         let Some(set) = nft_set::set(self.handle, set) else { return };
         self.set_ids.insert(set.name.clone(), SetId(self.sets.len() as u32));
         self.sets.push(set);
@@ -106,7 +106,7 @@ impl TableBuilder {
     ///
     /// The kernel finds a set by walking a list, and kube-proxy has an inline one for each service.
     /// Those never change, so they are taken from `old` where it has them.
-    pub fn fill_sets<E>(
+    pub(crate) fn fill_sets<E>(
         &mut self,
         old: Option<&Table>,
         mut fetch: impl FnMut(&Set, &mut dyn FnMut(Attrs<'_>)) -> Result<(), E>,
@@ -146,15 +146,20 @@ impl TableBuilder {
         set.elements.iter().map(carry).collect()
     }
 
-    pub fn chain_ids(&self) -> impl Iterator<Item = ChainId> + use<> {
+    pub(crate) fn chain_ids(&self) -> impl Iterator<Item = ChainId> + use<> {
         (0..self.chains.len() as u32).map(ChainId)
     }
 
-    pub fn chain_name(&self, id: ChainId) -> &str {
+    pub(crate) fn chain_name(&self, id: ChainId) -> &str {
         &self.chains[id.0 as usize].name
     }
 
-    pub fn add_rule(&mut self, id: ChainId, rule: Attrs<'_>, extensions: &mut Extensions<'_>) {
+    pub(crate) fn add_rule(
+        &mut self,
+        id: ChainId,
+        rule: Attrs<'_>,
+        extensions: &mut Extensions<'_>,
+    ) {
         let entry = nft_rule::decode(self, rule, extensions);
         let rules = &mut self.chains[id.0 as usize].rules;
         // Most of kube-proxy's chains hold two or three rules, and there are thousands of them.
@@ -183,18 +188,18 @@ impl TableBuilder {
         })
     }
 
-    pub fn finish(self) -> Table {
+    pub(crate) fn finish(self) -> Table {
         Table::new(self.backend, self.family, self.name, self.chains, self.sets)
     }
 }
 
 /// How many packets have met a base chain's policy, if the chain counts them.
-pub fn policy_packets(chain: Attrs<'_>) -> Option<u64> {
+pub(crate) fn policy_packets(chain: Attrs<'_>) -> Option<u64> {
     chain.nested(attr::CHAIN_COUNTERS).u64(attr::COUNTER_PACKETS)
 }
 
 /// A rule's last counter, which is the one nearest to its verdict.
-pub fn rule_packets(rule: Attrs<'_>) -> Option<u64> {
+pub(crate) fn rule_packets(rule: Attrs<'_>) -> Option<u64> {
     let counters = rule.items(attr::RULE_EXPRESSIONS);
     let counter = counters.filter(|expr| expr.get(attr::EXPR_NAME) == Some(b"counter\0")).last()?;
     counter.nested(attr::EXPR_DATA).u64(attr::COUNTER_PACKETS)

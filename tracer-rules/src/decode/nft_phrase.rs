@@ -10,7 +10,7 @@ use crate::{
     print::names,
 };
 
-pub fn decode(table: &TableBuilder, name: &str, expr: Attrs<'_>) -> Option<Step> {
+pub(super) fn decode(table: &TableBuilder, name: &str, expr: Attrs<'_>) -> Option<Step> {
     let iptables = table.backend == Backend::IptablesNft;
     Some(match name {
         "reject" => Step::phrase(reject(table.family, expr)?, [Step::Verdict(Verdict::Reject)]),

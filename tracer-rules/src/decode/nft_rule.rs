@@ -15,7 +15,11 @@ use crate::model::*;
 /// The kernel's 64 bytes of registers, as slots of four.
 const SLOTS: usize = 16;
 
-pub fn decode(table: &TableBuilder, rule: Attrs<'_>, extensions: &mut Extensions<'_>) -> Entry {
+pub(super) fn decode(
+    table: &TableBuilder,
+    rule: Attrs<'_>,
+    extensions: &mut Extensions<'_>,
+) -> Entry {
     let mut lifter = Lifter {
         table,
         extensions,

@@ -8,7 +8,7 @@ use crate::model::{Element, Handle, Set, Word};
 /// nft's number for the key type of `numgen`'s maps.
 const TYPE_INTEGER: u32 = 4;
 
-pub fn set(table: Handle, set: Attrs<'_>) -> Option<Set> {
+pub(super) fn set(table: Handle, set: Attrs<'_>) -> Option<Set> {
     let flags = set.u32(attr::SET_FLAGS).unwrap_or(0).cast_signed();
     Some(Set {
         name: set.text(attr::SET_NAME)?.into_owned(),
@@ -27,12 +27,12 @@ pub fn set(table: Handle, set: Attrs<'_>) -> Option<Set> {
 
 /// An element as the kernel lists it. An interval over one field comes as two of these: its first
 /// key, and the key after its last.
-pub struct Edge {
+pub(super) struct Edge {
     element: Element,
     ends_interval: bool,
 }
 
-pub fn edge(table: &TableBuilder, element: Attrs<'_>) -> Edge {
+pub(super) fn edge(table: &TableBuilder, element: Attrs<'_>) -> Edge {
     let value = |kind| element.nested(kind).get(attr::DATA_VALUE).map(Box::from);
     let flags = element.u32(attr::ELEMENT_FLAGS).unwrap_or(0).cast_signed();
     Edge {
@@ -48,7 +48,7 @@ pub fn edge(table: &TableBuilder, element: Attrs<'_>) -> Edge {
 }
 
 /// Sorts the elements, and joins the two edges of each interval.
-pub fn elements(intervals: bool, mut edges: Vec<Edge>) -> Vec<Element> {
+pub(super) fn elements(intervals: bool, mut edges: Vec<Edge>) -> Vec<Element> {
     edges.sort_unstable_by(|a, b| {
         a.element.key.cmp(&b.element.key).then(b.ends_interval.cmp(&a.ends_interval))
     });

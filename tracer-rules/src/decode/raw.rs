@@ -3,10 +3,10 @@
 use crate::model::Word;
 
 #[derive(Clone, Copy)]
-pub struct Raw<'a>(pub &'a [u8]);
+pub(super) struct Raw<'a>(pub &'a [u8]);
 
 impl<'a> Raw<'a> {
-    pub fn slice(self, at: usize, len: usize) -> &'a [u8] {
+    pub(super) fn slice(self, at: usize, len: usize) -> &'a [u8] {
         let rest = self.0.get(at..).unwrap_or_default();
         &rest[..len.min(rest.len())]
     }
@@ -15,32 +15,32 @@ impl<'a> Raw<'a> {
         self.slice(at, N).try_into().unwrap_or([0; N])
     }
 
-    pub fn u8(self, at: usize) -> u8 {
+    pub(super) fn u8(self, at: usize) -> u8 {
         self.0.get(at).copied().unwrap_or(0)
     }
 
-    pub fn u16(self, at: usize) -> u16 {
+    pub(super) fn u16(self, at: usize) -> u16 {
         u16::from_ne_bytes(self.array(at))
     }
 
-    pub fn be16(self, at: usize) -> u16 {
+    pub(super) fn be16(self, at: usize) -> u16 {
         u16::from_be_bytes(self.array(at))
     }
 
-    pub fn u32(self, at: usize) -> u32 {
+    pub(super) fn u32(self, at: usize) -> u32 {
         u32::from_ne_bytes(self.array(at))
     }
 
-    pub fn u64(self, at: usize) -> u64 {
+    pub(super) fn u64(self, at: usize) -> u64 {
         u64::from_ne_bytes(self.array(at))
     }
 
-    pub fn word(self, at: usize, len: usize) -> Word {
+    pub(super) fn word(self, at: usize, len: usize) -> Word {
         Word::new(self.slice(at, len)).resized(len)
     }
 
     /// A string that ends at a NUL or after `len` bytes.
-    pub fn text(self, at: usize, len: usize) -> std::borrow::Cow<'a, str> {
+    pub(super) fn text(self, at: usize, len: usize) -> std::borrow::Cow<'a, str> {
         let bytes = self.slice(at, len);
         let text =
             std::ffi::CStr::from_bytes_until_nul(bytes).map_or(bytes, |text| text.to_bytes());

@@ -6,7 +6,7 @@ use super::Truth;
 use crate::Packet;
 use crate::model::{Dimension, Ipset, Member, Side, proto};
 
-pub fn contains(set: &Ipset, sides: &[Side], packet: &Packet) -> Truth {
+pub(super) fn contains(set: &Ipset, sides: &[Side], packet: &Packet) -> Truth {
     let Some(dimensions) = &set.dimensions else { return Truth::Maybe };
     if sides.len() < dimensions.len() {
         return Truth::No;

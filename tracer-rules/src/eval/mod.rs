@@ -6,22 +6,22 @@ mod sets;
 mod view;
 mod walk;
 
-pub use partial::{Partial, Truth};
-pub use view::View;
-pub use walk::{Fate, Hop, Outcome, Walk};
+pub(crate) use partial::{Partial, Truth};
+pub(crate) use view::View;
+pub(crate) use walk::{Fate, Hop, Outcome, Walk};
 
 use crate::model::{Ipsets, Table, Test, Value};
 
 /// One packet before one table.
 #[derive(Clone, Copy)]
-pub struct Judge<'a> {
+pub(crate) struct Judge<'a> {
     pub table: &'a Table,
     pub ipsets: &'a Ipsets,
     pub view: &'a View<'a>,
 }
 
 impl Judge<'_> {
-    pub fn test(&self, test: &Test, mark: Partial) -> Truth {
+    pub(crate) fn test(&self, test: &Test, mark: Partial) -> Truth {
         // A failed load ends the rule, whichever way it would have been compared.
         let with = |value, judge: &dyn Fn(Partial) -> Truth| {
             self.value(value, mark).map_or(Truth::No, judge)
@@ -47,7 +47,7 @@ impl Judge<'_> {
     }
 
     /// `None` if the packet has no such field.
-    pub fn value(&self, value: &Value, mark: Partial) -> Option<Partial> {
+    pub(crate) fn value(&self, value: &Value, mark: Partial) -> Option<Partial> {
         Some(match value {
             Value::Field(field) => self.view.load(*field, self.table.family, mark)?,
             Value::Const(word) => Partial::exact(word),

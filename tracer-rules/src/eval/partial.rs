@@ -4,14 +4,14 @@ use crate::model::{Op, Word};
 
 /// Ordered so that `min` is "and" and `max` is "or".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Truth {
+pub(crate) enum Truth {
     No,
     Maybe,
     Yes,
 }
 
 impl Truth {
-    pub fn inverted(self, invert: bool) -> Self {
+    pub(crate) fn inverted(self, invert: bool) -> Self {
         match self {
             Self::No if invert => Self::Yes,
             Self::Yes if invert => Self::No,
@@ -28,58 +28,58 @@ impl From<bool> for Truth {
 
 /// A register of which some bits are known, laid out as [`Word::bits`]. Unknown bits are zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Partial {
+pub(crate) struct Partial {
     bits: u128,
     known: u128,
 }
 
 impl Partial {
-    pub const UNKNOWN: Self = Self { bits: 0, known: 0 };
+    pub(crate) const UNKNOWN: Self = Self { bits: 0, known: 0 };
 
-    pub fn new(bits: &Word, known: &Word) -> Self {
+    pub(crate) fn new(bits: &Word, known: &Word) -> Self {
         Self { bits: bits.bits() & known.bits(), known: known.bits() }
     }
 
-    pub fn exact(word: &Word) -> Self {
+    pub(crate) fn exact(word: &Word) -> Self {
         Self { bits: word.bits(), known: u128::MAX }
     }
 
-    pub fn bytes(bytes: &[u8]) -> Self {
+    pub(crate) fn bytes(bytes: &[u8]) -> Self {
         Self::exact(&Word::new(bytes))
     }
 
-    pub fn host(value: Option<u32>) -> Self {
+    pub(crate) fn host(value: Option<u32>) -> Self {
         value.map_or(Self::UNKNOWN, |value| Self::exact(&Word::host(value)))
     }
 
     /// Its first `len` bytes, if all are known.
-    pub fn word(self, len: usize) -> Option<Word> {
+    pub(crate) fn word(self, len: usize) -> Option<Word> {
         let word = Word::from_bits(self.bits, len);
         (word.span() & !self.known == 0).then_some(word)
     }
 
     /// What is known if it is either of the two.
-    pub fn join(self, other: Self) -> Self {
+    pub(crate) fn join(self, other: Self) -> Self {
         self.forget(!other.known | (self.bits ^ other.bits))
     }
 
-    pub fn forget(self, bits: u128) -> Self {
+    pub(crate) fn forget(self, bits: u128) -> Self {
         Self { bits: self.bits & !bits, known: self.known & !bits }
     }
 
-    pub fn bitwise(self, mask: &Word, xor: &Word) -> Self {
+    pub(crate) fn bitwise(self, mask: &Word, xor: &Word) -> Self {
         let known = self.known | !mask.bits();
         Self { bits: (self.bits & mask.bits() ^ xor.bits()) & known, known }
     }
 
-    pub fn reversed(self, len: usize) -> Self {
+    pub(crate) fn reversed(self, len: usize) -> Self {
         Self::new(
             &Word::from_bits(self.bits, len).reversed(),
             &Word::from_bits(self.known, len).reversed(),
         )
     }
 
-    pub fn compare(self, op: Op, word: &Word) -> Truth {
+    pub(crate) fn compare(self, op: Op, word: &Word) -> Truth {
         let (span, other) = (word.span(), word.bits());
         let (least, most) = (self.bits & span, (self.bits | !self.known) & span);
         let (always, never) = match op {
@@ -91,7 +91,7 @@ impl Partial {
         truth.inverted(matches!(op, Op::Ne | Op::Ge | Op::Le))
     }
 
-    pub fn within(self, low: &Word, high: &Word) -> Truth {
+    pub(crate) fn within(self, low: &Word, high: &Word) -> Truth {
         if low == high {
             return self.compare(Op::Eq, low);
         }

@@ -6,7 +6,7 @@ use crate::model::{Element, Field, Lookup, Set, Value, Word};
 /// The largest modulus whose every result is tried.
 const MAX_CHOICES: u32 = 1 << 16;
 
-pub struct Found {
+pub(crate) struct Found {
     /// Whether the search finds anything.
     pub any: Truth,
     /// The indices of the elements that it may find.
@@ -18,7 +18,7 @@ type Part = (Partial, usize);
 
 impl Judge<'_> {
     /// `None` if the packet lacks a field of the key.
-    pub fn search(&self, lookup: &Lookup, mark: Partial) -> Option<Found> {
+    pub(crate) fn search(&self, lookup: &Lookup, mark: Partial) -> Option<Found> {
         let set = &self.table[lookup.set];
         if set.volatile {
             return Some(Found { any: Truth::Maybe, elements: Vec::new() });

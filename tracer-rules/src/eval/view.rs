@@ -33,7 +33,7 @@ impl Header {
     }
 }
 
-pub struct View<'a> {
+pub(crate) struct View<'a> {
     pub packet: &'a Packet,
     pub ipv6: bool,
     hook: Option<Hook>,
@@ -44,7 +44,7 @@ pub struct View<'a> {
 }
 
 impl<'a> View<'a> {
-    pub fn new(packet: &'a Packet, hook: Option<Hook>) -> Self {
+    pub(crate) fn new(packet: &'a Packet, hook: Option<Hook>) -> Self {
         let ipv6 = packet.dst.is_ipv6();
         let (mut network, mut transport) = (Header::EMPTY, Header::EMPTY);
         network.put(Field::protocol(ipv6), Word::new(&[packet.proto]));
@@ -69,7 +69,7 @@ impl<'a> View<'a> {
     }
 
     /// `None` if the packet has no such field.
-    pub fn load(&self, field: Field, family: Family, mark: Partial) -> Option<Partial> {
+    pub(crate) fn load(&self, field: Field, family: Family, mark: Partial) -> Option<Partial> {
         let packet = self.packet;
         let ether_type = || Partial::exact(&Word::port(if self.ipv6 { 0x86dd } else { 0x800 }));
         Some(match field {

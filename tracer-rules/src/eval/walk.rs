@@ -15,14 +15,14 @@ const MAX_RULES: u32 = 2_000_000;
 
 /// A rule that fired.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Hop {
+pub(crate) struct Hop {
     pub place: Place,
     /// The element of its verdict map.
     pub element: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub(crate) enum Fate {
     Accept,
     Drop,
     Queue,
@@ -35,7 +35,7 @@ pub enum Fate {
 }
 
 #[derive(Clone, Debug)]
-pub struct Outcome {
+pub(crate) struct Outcome {
     pub jumps: Vec<Hop>,
     /// `None` for the policy.
     pub rule: Option<Hop>,
@@ -52,7 +52,7 @@ struct State {
     doubts: u32,
 }
 
-pub struct Walk<'a> {
+pub(crate) struct Walk<'a> {
     judge: Judge<'a>,
     path: Vec<Hop>,
     budget: u32,
@@ -69,7 +69,12 @@ fn join(a: Option<Partial>, b: Option<Partial>) -> Option<Partial> {
 }
 
 impl<'a> Walk<'a> {
-    pub fn run(judge: Judge<'a>, base: ChainId, mark: Partial, goal: Option<ChainId>) -> Self {
+    pub(crate) fn run(
+        judge: Judge<'a>,
+        base: ChainId,
+        mark: Partial,
+        goal: Option<ChainId>,
+    ) -> Self {
         let (path, outcomes, returns, arrivals) = Default::default();
         let mut walk = Self { judge, path, budget: MAX_RULES, goal, outcomes, returns, arrivals };
         if let Some(mark) = walk.chain(base, State { mark, doubts: 0 }) {
@@ -85,7 +90,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Whether every rule that the packet may reach was tried.
-    pub fn complete(&self) -> bool {
+    pub(crate) fn complete(&self) -> bool {
         self.budget > 0
     }
 

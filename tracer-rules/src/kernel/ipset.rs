@@ -16,7 +16,7 @@ const ATTR_PROTOCOL: u16 = 1;
 const ATTR_NAME: u16 = 2;
 
 #[derive(Default)]
-pub struct IpsetReader {
+pub(crate) struct IpsetReader {
     pub sets: Ipsets,
     wanted: BTreeSet<String>,
     link: Option<Netlink>,
@@ -24,14 +24,14 @@ pub struct IpsetReader {
 }
 
 impl IpsetReader {
-    pub fn want(&mut self, names: BTreeSet<String>) {
+    pub(crate) fn want(&mut self, names: BTreeSet<String>) {
         if names != self.wanted {
             (self.wanted, self.pace) = (names, Pace::default());
         }
     }
 
     /// Whether any member changed.
-    pub fn refresh(&mut self) -> Result<bool, Error> {
+    pub(crate) fn refresh(&mut self) -> Result<bool, Error> {
         if !self.pace.due() {
             return Ok(false);
         }

@@ -15,7 +15,7 @@ const ENTRIES_HEADER: usize = 40;
 /// How often to start again when a table is replaced between the two calls.
 const ATTEMPTS: usize = 5;
 
-pub struct LegacyTable {
+pub(crate) struct LegacyTable {
     pub table: Table,
     info: Info,
     fingerprint: u64,
@@ -23,13 +23,13 @@ pub struct LegacyTable {
 }
 
 #[derive(Default)]
-pub struct LegacyReader {
+pub(crate) struct LegacyReader {
     pub tables: Vec<LegacyTable>,
 }
 
 impl LegacyReader {
     /// Whether anything changed.
-    pub fn refresh(&mut self, extensions: &mut Extensions<'_>) -> Result<bool, Error> {
+    pub(crate) fn refresh(&mut self, extensions: &mut Extensions<'_>) -> Result<bool, Error> {
         let mut changed = false;
         let listed = listed().map_err(Error::while_trying("list iptables-legacy tables"))?;
         for (name, ipv6) in &listed {
@@ -91,12 +91,12 @@ impl LegacyTable {
     }
 
     /// The bytes that reading its counters copies.
-    pub fn size(&self) -> usize {
+    pub(crate) fn size(&self) -> usize {
         self.info.size
     }
 
     /// The counters as they are now. `None` if the table has changed.
-    pub fn counters(&self) -> Option<impl Fn(Handle) -> u64> {
+    pub(crate) fn counters(&self) -> Option<impl Fn(Handle) -> u64> {
         let blob = self.unchanged_blob().ok()??;
         Some(move |rule| self.info.packets(&blob, rule))
     }

@@ -10,10 +10,10 @@ mod sockopt;
 mod switch;
 
 pub use error::Error;
-pub use ipset::IpsetReader;
-pub use legacy::{LegacyReader, LegacyTable};
-pub use nft::NftReader;
-pub use sockopt::KernelNames;
+pub(crate) use ipset::IpsetReader;
+pub(crate) use legacy::{LegacyReader, LegacyTable};
+pub(crate) use nft::NftReader;
+pub(crate) use sockopt::KernelNames;
 pub use switch::TraceSwitch;
 
 use std::time::{Duration, Instant};

@@ -22,7 +22,7 @@ static BUILT_IN: LazyLock<bool> = LazyLock::new(|| {
 });
 
 /// Whether a request to nf_tables is sure not to load it.
-pub fn nftables_safe_to_ask() -> bool {
+pub(super) fn nftables_safe_to_ask() -> bool {
     match has_line("/proc/modules", |line| line.starts_with("nf_tables ") && line.contains(" Live"))
     {
         Ok(loaded) => loaded || *BUILT_IN,

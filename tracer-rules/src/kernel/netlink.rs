@@ -14,7 +14,7 @@ const FAMILY_HEADER: usize = 4;
 /// The kernel fills at most 32 KiB at a time, but a single message may be twice that.
 const BUFFER: usize = 128 << 10;
 
-pub struct Request {
+pub(super) struct Request {
     pub subsystem: i32,
     pub command: i32,
     pub flags: i32,
@@ -22,14 +22,14 @@ pub struct Request {
     pub attrs: Builder,
 }
 
-pub struct Netlink {
+pub(super) struct Netlink {
     socket: Socket,
     buffer: Vec<u8>,
     sequence: u32,
 }
 
 impl Netlink {
-    pub fn open() -> io::Result<Self> {
+    pub(super) fn open() -> io::Result<Self> {
         let protocol = Protocol::from(libc::NETLINK_NETFILTER);
         let socket = Socket::new(Domain::from(libc::AF_NETLINK), Type::RAW, Some(protocol))?;
         socket.set_read_timeout(Some(Duration::from_secs(10)))?;
@@ -49,7 +49,11 @@ impl Netlink {
 
     /// Passes the family and attributes of each answer to `each`. The request must ask for a dump
     /// or an acknowledgement, which ends the answers.
-    pub fn ask(&mut self, request: &Request, each: impl FnMut(u8, Attrs<'_>)) -> io::Result<()> {
+    pub(super) fn ask(
+        &mut self,
+        request: &Request,
+        each: impl FnMut(u8, Attrs<'_>),
+    ) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut out = Vec::new();
         self.frame(request, 0, &mut out);
@@ -58,7 +62,7 @@ impl Netlink {
     }
 
     /// Applies nftables changes as one transaction. Only the last may ask for an acknowledgement.
-    pub fn commit(&mut self, changes: &[Request]) -> io::Result<()> {
+    pub(super) fn commit(&mut self, changes: &[Request]) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let edge = |command| Request {
             subsystem: 0,

@@ -26,7 +26,7 @@ const ATTEMPTS: usize = 3;
 struct Commit(u32);
 
 #[derive(Default)]
-pub struct NftReader {
+pub(crate) struct NftReader {
     link: Option<Netlink>,
     /// Where the last read began.
     seen: Option<Commit>,
@@ -34,13 +34,13 @@ pub struct NftReader {
     pub only_chains: Option<&'static [&'static str]>,
 }
 
-pub fn request(command: i32, flags: i32, family: u8, attrs: Builder) -> Request {
+pub(super) fn request(command: i32, flags: i32, family: u8, attrs: Builder) -> Request {
     Request { subsystem: libc::NFNL_SUBSYS_NFTABLES, command, flags, family, attrs }
 }
 
 impl NftReader {
     /// Whether there has been a transaction since the last read.
-    pub fn changed(&mut self) -> Result<bool, Error> {
+    pub(crate) fn changed(&mut self) -> Result<bool, Error> {
         let now = self.commit().map_err(Error::while_trying("read nftables rules"))?;
         Ok(now != self.seen)
     }
@@ -64,7 +64,7 @@ impl NftReader {
 
     /// If the ruleset never holds still, gives the last attempt, and stays `changed`.
     /// What cannot have changed is taken from `old`.
-    pub fn read(
+    pub(crate) fn read(
         &mut self,
         old: &[Table],
         extensions: &mut Extensions<'_>,
@@ -96,7 +96,12 @@ impl NftReader {
     }
 
     /// The counter of a rule, or of the chain's policy. `None` if the ruleset has changed.
-    pub fn packets(&mut self, table: &Table, chain: ChainId, rule: Option<Handle>) -> Option<u64> {
+    pub(crate) fn packets(
+        &mut self,
+        table: &Table,
+        chain: ChainId,
+        rule: Option<Handle>,
+    ) -> Option<u64> {
         let attrs = Builder::default().text(attr::TABLE, &table.name);
         let chain = &table[chain].name;
         let (command, attrs, count): (_, _, fn(Attrs<'_>) -> _) = match rule {

@@ -8,7 +8,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::decode::Names;
 
-pub fn query(ipv6: bool, option: i32, buffer: &mut [u8]) -> io::Result<()> {
+pub(super) fn query(ipv6: bool, option: i32, buffer: &mut [u8]) -> io::Result<()> {
     let (domain, level) =
         if ipv6 { (Domain::IPV6, libc::SOL_IPV6) } else { (Domain::IPV4, libc::SOL_IP) };
     let socket = Socket::new(domain, Type::DGRAM, None)?;
@@ -25,7 +25,7 @@ fn text(bytes: &[u8]) -> Option<String> {
     (!text.is_empty()).then(|| text.into_owned())
 }
 
-pub struct KernelNames;
+pub(crate) struct KernelNames;
 
 impl Names for KernelNames {
     /// Only a rule that uses a set leads here, so ip_set is loaded.

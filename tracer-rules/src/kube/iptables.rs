@@ -8,9 +8,10 @@ use tracer_model::rule::Family;
 use super::{Frontend, PortName, Services, endpoints};
 use crate::model::{Entry, Field, Op, Side, Table, Test, Value};
 
-pub const DISPATCHERS: [&str; 3] = ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES"];
+pub(crate) const DISPATCHERS: [&str; 3] =
+    ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES"];
 
-pub fn collect<'a>(table: &'a Table, services: &mut Services<'a>) {
+pub(super) fn collect<'a>(table: &'a Table, services: &mut Services<'a>) {
     for rule in
         DISPATCHERS.iter().filter_map(|name| table.chain(name)).flat_map(|chain| &chain.rules)
     {

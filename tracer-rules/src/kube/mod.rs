@@ -8,7 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-pub use self::iptables::DISPATCHERS;
+pub(crate) use self::iptables::DISPATCHERS;
 use tracer_model::rule::{Family, NoEndpoints};
 
 use crate::{ProxyMode, ServiceFrontend, model::*};
@@ -47,7 +47,7 @@ struct Frontend {
 /// A frontend may be met more than once: in each IP family, and in both NAT and filter rules.
 type Services<'a> = BTreeMap<(PortName<'a>, Frontend), BTreeSet<SocketAddr>>;
 
-pub fn services<'a>(tables: impl Iterator<Item = &'a Table>) -> Vec<ServiceFrontend> {
+pub(crate) fn services<'a>(tables: impl Iterator<Item = &'a Table>) -> Vec<ServiceFrontend> {
     let mut services = Services::new();
     for table in tables {
         match table.name.as_str() {
@@ -92,7 +92,7 @@ fn endpoints(table: &Table, from: ChainId) -> Vec<SocketAddr> {
 }
 
 /// kube-proxy masquerades what comes to a cluster IP from outside the cluster's network.
-pub fn cluster_cidrs<'a>(tables: impl Iterator<Item = &'a Table>) -> Vec<IpNet> {
+pub(crate) fn cluster_cidrs<'a>(tables: impl Iterator<Item = &'a Table>) -> Vec<IpNet> {
     let mut networks = BTreeSet::new();
     for table in tables {
         let native = table.name == nftables::TABLE;
@@ -118,7 +118,9 @@ pub fn cluster_cidrs<'a>(tables: impl Iterator<Item = &'a Table>) -> Vec<IpNet> 
     networks.into_iter().collect()
 }
 
-pub fn proxy_mode<'a>(mut tables: impl Iterator<Item = &'a Table> + Clone) -> Option<ProxyMode> {
+pub(crate) fn proxy_mode<'a>(
+    mut tables: impl Iterator<Item = &'a Table> + Clone,
+) -> Option<ProxyMode> {
     let in_nat =
         |chain| tables.clone().any(|table| table.name == "nat" && table.chain(chain).is_some());
     if in_nat("KUBE-LOAD-BALANCER") || in_nat("KUBE-NODE-PORT") {
@@ -129,7 +131,7 @@ pub fn proxy_mode<'a>(mut tables: impl Iterator<Item = &'a Table> + Clone) -> Op
 }
 
 /// Reads the comment of a rule that refused a packet, or of the map element that it chose.
-pub fn no_endpoints(rule: &Entry, element: Option<(&Set, &Element)>) -> Option<NoEndpoints> {
+pub(crate) fn no_endpoints(rule: &Entry, element: Option<(&Set, &Element)>) -> Option<NoEndpoints> {
     if let Some((_, element)) =
         element.filter(|(set, _)| nftables::NO_ENDPOINTS.contains(&set.name.as_str()))
     {

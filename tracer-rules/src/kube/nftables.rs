@@ -3,13 +3,13 @@
 use super::{Frontend, PortName, Services, endpoints};
 use crate::model::{Table, Verdict, Word};
 
-pub const TABLE: &str = "kube-proxy";
+pub(super) const TABLE: &str = "kube-proxy";
 /// These name the service in each element's comment.
-pub const NO_ENDPOINTS: [&str; 2] = ["no-endpoint-services", "no-endpoint-nodeports"];
+pub(super) const NO_ENDPOINTS: [&str; 2] = ["no-endpoint-services", "no-endpoint-nodeports"];
 /// These name it in the chain that each element goes to.
 const SERVED: [&str; 2] = ["service-ips", "service-nodeports"];
 
-pub fn collect<'a>(table: &'a Table, services: &mut Services<'a>) {
+pub(super) fn collect<'a>(table: &'a Table, services: &mut Services<'a>) {
     for element in SERVED
         .iter()
         .chain(&NO_ENDPOINTS)

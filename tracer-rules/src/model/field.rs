@@ -5,7 +5,7 @@ use tracer_model::rule::Family;
 use super::Word;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Layer {
+pub(crate) enum Layer {
     Link,
     Network,
     Transport,
@@ -14,73 +14,73 @@ pub enum Layer {
 
 /// One end of a packet or of a conntrack tuple.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
+pub(crate) enum Side {
     Source,
     Destination,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
+pub(crate) enum Direction {
     Original,
     Reply,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Meta(pub u8);
+pub(crate) struct Meta(pub u8);
 
 impl Meta {
-    pub const LENGTH: Self = Self(0);
-    pub const PROTOCOL: Self = Self(1);
-    pub const MARK: Self = Self(3);
-    pub const IIF: Self = Self(4);
-    pub const OIF: Self = Self(5);
-    pub const IIFNAME: Self = Self(6);
-    pub const OIFNAME: Self = Self(7);
-    pub const IIFTYPE: Self = Self(8);
-    pub const OIFTYPE: Self = Self(9);
-    pub const NFTRACE: Self = Self(12);
-    pub const NFPROTO: Self = Self(15);
-    pub const L4PROTO: Self = Self(16);
-    pub const IBRNAME: Self = Self(17);
-    pub const OBRNAME: Self = Self(18);
-    pub const PKTTYPE: Self = Self(19);
+    pub(crate) const LENGTH: Self = Self(0);
+    pub(crate) const PROTOCOL: Self = Self(1);
+    pub(crate) const MARK: Self = Self(3);
+    pub(crate) const IIF: Self = Self(4);
+    pub(crate) const OIF: Self = Self(5);
+    pub(crate) const IIFNAME: Self = Self(6);
+    pub(crate) const OIFNAME: Self = Self(7);
+    pub(crate) const IIFTYPE: Self = Self(8);
+    pub(crate) const OIFTYPE: Self = Self(9);
+    pub(crate) const NFTRACE: Self = Self(12);
+    pub(crate) const NFPROTO: Self = Self(15);
+    pub(crate) const L4PROTO: Self = Self(16);
+    pub(crate) const IBRNAME: Self = Self(17);
+    pub(crate) const OBRNAME: Self = Self(18);
+    pub(crate) const PKTTYPE: Self = Self(19);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ct(pub u8);
+pub(crate) struct Ct(pub u8);
 
 impl Ct {
-    pub const STATE: Self = Self(0);
-    pub const DIRECTION: Self = Self(1);
-    pub const STATUS: Self = Self(2);
-    pub const MARK: Self = Self(3);
-    pub const HELPER: Self = Self(6);
-    pub const L3PROTO: Self = Self(7);
-    pub const SRC: Self = Self(8);
-    pub const DST: Self = Self(9);
-    pub const PROTOCOL: Self = Self(10);
-    pub const SRC_PORT: Self = Self(11);
-    pub const DST_PORT: Self = Self(12);
-    pub const SRC_IP: Self = Self(19);
-    pub const DST_IP: Self = Self(20);
-    pub const SRC_IP6: Self = Self(21);
-    pub const DST_IP6: Self = Self(22);
+    pub(crate) const STATE: Self = Self(0);
+    pub(crate) const DIRECTION: Self = Self(1);
+    pub(crate) const STATUS: Self = Self(2);
+    pub(crate) const MARK: Self = Self(3);
+    pub(crate) const HELPER: Self = Self(6);
+    pub(crate) const L3PROTO: Self = Self(7);
+    pub(crate) const SRC: Self = Self(8);
+    pub(crate) const DST: Self = Self(9);
+    pub(crate) const PROTOCOL: Self = Self(10);
+    pub(crate) const SRC_PORT: Self = Self(11);
+    pub(crate) const DST_PORT: Self = Self(12);
+    pub(crate) const SRC_IP: Self = Self(19);
+    pub(crate) const DST_IP: Self = Self(20);
+    pub(crate) const SRC_IP6: Self = Self(21);
+    pub(crate) const DST_IP6: Self = Self(22);
 }
 
 /// Bits of [`Ct::STATE`] and [`Ct::STATUS`].
-pub mod ct_bits {
-    pub const INVALID: u32 = 1;
-    pub const ESTABLISHED: u32 = 2;
-    pub const RELATED: u32 = 4;
-    pub const NEW: u32 = 8;
-    pub const UNTRACKED: u32 = 64;
+pub(crate) mod ct_bits {
+    pub(crate) const INVALID: u32 = 1;
+    pub(crate) const ESTABLISHED: u32 = 2;
+    pub(crate) const RELATED: u32 = 4;
+    pub(crate) const NEW: u32 = 8;
+    pub(crate) const UNTRACKED: u32 = 64;
 
-    pub const STATUS_SNAT: u32 = 0x10;
-    pub const STATUS_DNAT: u32 = 0x20;
+    pub(crate) const STATUS_SNAT: u32 = 0x10;
+    pub(crate) const STATUS_DNAT: u32 = 0x20;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FibResult {
+pub(crate) enum FibResult {
     Oif,
     OifName,
     Type,
@@ -88,30 +88,30 @@ pub enum FibResult {
 
 /// The inputs of a route lookup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FibFlags(pub u8);
+pub(crate) struct FibFlags(pub u8);
 
 impl FibFlags {
-    pub const SADDR: u8 = 1;
-    pub const DADDR: u8 = 2;
-    pub const IIF: u8 = 8;
-    pub const OIF: u8 = 16;
-    pub const PRESENT: u8 = 32;
+    pub(crate) const SADDR: u8 = 1;
+    pub(crate) const DADDR: u8 = 2;
+    pub(crate) const IIF: u8 = 8;
+    pub(crate) const OIF: u8 = 16;
+    pub(crate) const PRESENT: u8 = 32;
 
-    pub fn has(self, any_of: u8) -> bool {
+    pub(crate) fn has(self, any_of: u8) -> bool {
         self.0 & any_of != 0
     }
 }
 
 /// How a load balancing rule picks a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Picker {
+pub(crate) enum Picker {
     Random,
     Increment,
     Hash,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Field {
+pub(crate) enum Field {
     Payload {
         layer: Layer,
         offset: u16,
@@ -132,32 +132,33 @@ pub enum Field {
 }
 
 impl Field {
-    pub const MARK: Self = Self::Meta(Meta::MARK);
-    pub const L4PROTO: Self = Self::Meta(Meta::L4PROTO);
-    pub const CT_STATE: Self = Self::Ct(Ct::STATE, None);
-    pub const CT_STATUS: Self = Self::Ct(Ct::STATUS, None);
-    pub const TCP_FLAGS: Self = Self::Payload { layer: Layer::Transport, offset: 13, len: 1 };
-    pub const ICMP_TYPE: Self = Self::Payload { layer: Layer::Transport, offset: 0, len: 1 };
-    pub const FRAGMENT: Self = Self::Payload { layer: Layer::Network, offset: 6, len: 2 };
+    pub(crate) const MARK: Self = Self::Meta(Meta::MARK);
+    pub(crate) const L4PROTO: Self = Self::Meta(Meta::L4PROTO);
+    pub(crate) const CT_STATE: Self = Self::Ct(Ct::STATE, None);
+    pub(crate) const CT_STATUS: Self = Self::Ct(Ct::STATUS, None);
+    pub(crate) const TCP_FLAGS: Self =
+        Self::Payload { layer: Layer::Transport, offset: 13, len: 1 };
+    pub(crate) const ICMP_TYPE: Self = Self::Payload { layer: Layer::Transport, offset: 0, len: 1 };
+    pub(crate) const FRAGMENT: Self = Self::Payload { layer: Layer::Network, offset: 6, len: 2 };
 
-    pub fn address(side: Side, ipv6: bool) -> Self {
+    pub(crate) fn address(side: Side, ipv6: bool) -> Self {
         let (first, len) = if ipv6 { (8, 16) } else { (12, 4) };
         let offset = if side == Side::Source { first } else { first + u16::from(len) };
         Self::Payload { layer: Layer::Network, offset, len }
     }
 
     /// The protocol byte of the IP header.
-    pub fn protocol(ipv6: bool) -> Self {
+    pub(crate) fn protocol(ipv6: bool) -> Self {
         Self::Payload { layer: Layer::Network, offset: if ipv6 { 6 } else { 9 }, len: 1 }
     }
 
-    pub fn port(side: Side) -> Self {
+    pub(crate) fn port(side: Side) -> Self {
         let offset = if side == Side::Source { 0 } else { 2 };
         Self::Payload { layer: Layer::Transport, offset, len: 2 }
     }
 
     /// The IP version that a packet has if this field equals `word`.
-    pub fn selects_family(self, word: &Word) -> Option<Family> {
+    pub(crate) fn selects_family(self, word: &Word) -> Option<Family> {
         const ETHER_TYPE: Field = Field::Payload { layer: Layer::Link, offset: 12, len: 2 };
         match (self, word.as_port()) {
             (Self::Meta(Meta::NFPROTO), _) => Family::from_nfproto(word.as_byte()),
@@ -168,7 +169,7 @@ impl Field {
     }
 
     /// The address that this is, or is the leading bytes of.
-    pub fn as_address(self, ipv6: bool) -> Option<Side> {
+    pub(crate) fn as_address(self, ipv6: bool) -> Option<Side> {
         let Self::Payload { layer: Layer::Network, offset, len } = self else { return None };
         match (ipv6, offset, len) {
             (false, 12, ..=4) | (true, 8, _) => Some(Side::Source),
@@ -178,7 +179,7 @@ impl Field {
     }
 
     /// Its width in bytes.
-    pub fn len(self, ipv6: bool) -> usize {
+    pub(crate) fn len(self, ipv6: bool) -> usize {
         match self {
             Self::Payload { len, .. } => len.into(),
             Self::Meta(Meta::IIFNAME | Meta::OIFNAME | Meta::IBRNAME | Meta::OBRNAME)

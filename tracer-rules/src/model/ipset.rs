@@ -7,20 +7,20 @@ use super::Side;
 
 /// `-m set --match-set NAME src,dst`
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct IpsetMatch {
+pub(crate) struct IpsetMatch {
     pub name: String,
     /// The end of the packet that fills each dimension.
     pub sides: Vec<Side>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dimension {
+pub(crate) enum Dimension {
     Address,
     Port,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Member {
+pub(crate) struct Member {
     /// An address and prefix length for each address dimension.
     pub networks: [Option<(IpAddr, u8)>; 2],
     pub port: Option<u16>,
@@ -30,10 +30,10 @@ pub struct Member {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Ipset {
+pub(crate) struct Ipset {
     /// `None` for a type that is not understood.
     pub dimensions: Option<Vec<Dimension>>,
     pub members: Vec<Member>,
 }
 
-pub type Ipsets = BTreeMap<String, Ipset>;
+pub(crate) type Ipsets = BTreeMap<String, Ipset>;

@@ -8,26 +8,26 @@ mod table;
 mod value;
 mod word;
 
-pub use field::*;
-pub use ipset::*;
-pub use set::*;
-pub use step::*;
-pub use table::*;
-pub use value::*;
-pub use word::*;
+pub(crate) use field::*;
+pub(crate) use ipset::*;
+pub(crate) use set::*;
+pub(crate) use step::*;
+pub(crate) use table::*;
+pub(crate) use value::*;
+pub(crate) use word::*;
 
 /// IP protocol numbers.
-pub mod proto {
-    pub const ICMP: u8 = 1;
-    pub const TCP: u8 = 6;
-    pub const UDP: u8 = 17;
-    pub const DCCP: u8 = 33;
-    pub const ICMPV6: u8 = 58;
-    pub const SCTP: u8 = 132;
-    pub const UDPLITE: u8 = 136;
+pub(crate) mod proto {
+    pub(crate) const ICMP: u8 = 1;
+    pub(crate) const TCP: u8 = 6;
+    pub(crate) const UDP: u8 = 17;
+    pub(crate) const DCCP: u8 = 33;
+    pub(crate) const ICMPV6: u8 = 58;
+    pub(crate) const SCTP: u8 = 132;
+    pub(crate) const UDPLITE: u8 = 136;
 
     /// Whether the protocol's header starts with two ports.
-    pub fn has_ports(proto: u8) -> bool {
+    pub(crate) fn has_ports(proto: u8) -> bool {
         matches!(proto, TCP | UDP | DCCP | SCTP | UDPLITE)
     }
 }

@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use super::{Handle, Verdict, Word};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SetId(pub u32);
+pub(crate) struct SetId(pub u32);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Element {
+pub(crate) struct Element {
     /// The fields of a concatenation are each padded to four bytes. Empty for the catch-all.
     pub key: Box<[u8]>,
     /// The inclusive end of an interval, field by field.
@@ -20,7 +20,7 @@ pub struct Element {
 
 impl Element {
     /// The address in a NAT map's value, and the port after it if there is one.
-    pub fn endpoint(&self, ipv6: bool, default_port: u16) -> Option<SocketAddr> {
+    pub(crate) fn endpoint(&self, ipv6: bool, default_port: u16) -> Option<SocketAddr> {
         let (address, rest) = self.data.as_deref()?.split_at_checked(if ipv6 { 16 } else { 4 })?;
         let port = if rest.is_empty() { default_port } else { Word::new(rest).as_port() };
         Some(SocketAddr::new(Word::new(address).as_ip(), port))
@@ -28,7 +28,7 @@ impl Element {
 }
 
 #[derive(Clone, Debug)]
-pub struct Set {
+pub(crate) struct Set {
     pub name: String,
     /// The handles of its table and itself, which no later set has.
     pub identity: (Handle, Handle),

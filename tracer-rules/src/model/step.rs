@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use super::{ChainId, Field, IpsetMatch, Lookup, Side, Value, Word};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Op {
+pub(crate) enum Op {
     Eq,
     Ne,
     Lt,
@@ -19,7 +19,7 @@ pub enum Op {
 
 /// A condition on a packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Test {
+pub(crate) enum Test {
     /// Compares only as many bytes as the word has.
     Compare(Value, Op, Word),
     Range {
@@ -39,26 +39,26 @@ pub enum Test {
 }
 
 impl Test {
-    pub fn equals(field: Field, word: Word) -> Self {
+    pub(crate) fn equals(field: Field, word: Word) -> Self {
         Self::Compare(Value::Field(field), Op::Eq, word)
     }
 
-    pub fn masked(field: Field, mask: Word, word: Word) -> Self {
+    pub(crate) fn masked(field: Field, mask: Word, word: Word) -> Self {
         Self::Compare(Value::masked(field, mask), Op::Eq, word)
     }
 
-    pub fn any_bit(field: Field, bits: u32) -> Self {
+    pub(crate) fn any_bit(field: Field, bits: u32) -> Self {
         Self::masked(field, Word::host(bits), Word::host(0)).inverted(true)
     }
 
-    pub fn between(value: Value, low: Word, high: Word) -> Self {
+    pub(crate) fn between(value: Value, low: Word, high: Word) -> Self {
         if low == high {
             return Self::Compare(value, Op::Eq, low);
         }
         Self::Range { value, bounds: Box::new((low, high)), invert: false }
     }
 
-    pub fn inverted(self, invert: bool) -> Self {
+    pub(crate) fn inverted(self, invert: bool) -> Self {
         match self {
             test if !invert => test,
             Self::Compare(value, Op::Eq, word) => Self::Compare(value, Op::Ne, word),
@@ -67,7 +67,7 @@ impl Test {
     }
 
     /// Whether it reads a field that `wanted` accepts.
-    pub fn reads(&self, wanted: &dyn Fn(Field) -> bool) -> bool {
+    pub(crate) fn reads(&self, wanted: &dyn Fn(Field) -> bool) -> bool {
         match self {
             Self::Compare(value, ..) | Self::Range { value, .. } => {
                 value.field().is_some_and(wanted)
@@ -80,7 +80,7 @@ impl Test {
     }
 
     /// The network that it compares an address with.
-    pub fn as_network(&self, ipv6: bool) -> Option<(Side, Op, IpNet)> {
+    pub(crate) fn as_network(&self, ipv6: bool) -> Option<(Side, Op, IpNet)> {
         let Self::Compare(value, op, word) = self else { return None };
         let (field, mask) = value.as_masked()?;
         let prefix = mask.map_or(Some(8 * word.len() as u8), |mask| mask.as_prefix())?;
@@ -90,7 +90,7 @@ impl Test {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub(crate) enum Verdict {
     Accept,
     Drop,
     Reject,
@@ -102,7 +102,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    pub fn chain(self) -> Option<ChainId> {
+    pub(crate) fn chain(self) -> Option<ChainId> {
         match self {
             Self::Jump(chain) | Self::Goto(chain) => Some(chain),
             _ => None,
@@ -111,7 +111,7 @@ impl Verdict {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NatKind {
+pub(crate) enum NatKind {
     Dnat,
     Redirect,
     Snat,
@@ -120,7 +120,7 @@ pub enum NatKind {
 
 impl NatKind {
     /// The end of the packet that it rewrites.
-    pub fn side(self) -> Side {
+    pub(crate) fn side(self) -> Side {
         match self {
             Self::Dnat | Self::Redirect => Side::Destination,
             Self::Snat | Self::Masquerade => Side::Source,
@@ -130,22 +130,22 @@ impl NatKind {
 
 /// `NF_NAT_RANGE_*`
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct NatFlags(pub u32);
+pub(crate) struct NatFlags(pub u32);
 
 impl NatFlags {
-    pub const ADDRESSES: u32 = 1;
-    pub const PORTS: u32 = 2;
-    pub const RANDOM: u32 = 4;
-    pub const PERSISTENT: u32 = 8;
-    pub const RANDOM_FULLY: u32 = 16;
+    pub(crate) const ADDRESSES: u32 = 1;
+    pub(crate) const PORTS: u32 = 2;
+    pub(crate) const RANDOM: u32 = 4;
+    pub(crate) const PERSISTENT: u32 = 8;
+    pub(crate) const RANDOM_FULLY: u32 = 16;
 
-    pub fn has(self, flag: u32) -> bool {
+    pub(crate) fn has(self, flag: u32) -> bool {
         self.0 & flag != 0
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Nat {
+pub(crate) struct Nat {
     pub kind: NatKind,
     pub ipv6: bool,
     pub addresses: Option<(IpAddr, IpAddr)>,
@@ -157,13 +157,13 @@ pub struct Nat {
 
 /// A match or target whose text is settled when it is decoded, with what it means.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Phrase {
+pub(crate) struct Phrase {
     pub text: Box<str>,
     pub meaning: Box<[Step]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Step {
+pub(crate) enum Step {
     Test(Test),
     Phrase(Arc<Phrase>),
     Comment(Box<str>),
@@ -177,7 +177,10 @@ pub enum Step {
 }
 
 impl Step {
-    pub fn phrase(text: impl Into<Box<str>>, meaning: impl IntoIterator<Item = Step>) -> Self {
+    pub(crate) fn phrase(
+        text: impl Into<Box<str>>,
+        meaning: impl IntoIterator<Item = Step>,
+    ) -> Self {
         Self::Phrase(Arc::new(Phrase { text: text.into(), meaning: meaning.into_iter().collect() }))
     }
 }

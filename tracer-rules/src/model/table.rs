@@ -8,22 +8,22 @@ use super::{Nat, Set, SetId, Step, Test, Verdict};
 use crate::Hook;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ChainId(pub u32);
+pub(crate) struct ChainId(pub u32);
 
 /// Identifies a rule in its table: the nftables handle, or the offset in a legacy blob.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Handle(pub u64);
+pub(crate) struct Handle(pub u64);
 
 /// Where a rule stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
+pub(crate) struct Place {
     pub chain: ChainId,
     pub index: u32,
 }
 
 /// A rule.
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub(crate) struct Entry {
     pub handle: Handle,
     pub steps: Box<[Step]>,
     /// Its counter when it was read, if it has one.
@@ -32,25 +32,25 @@ pub struct Entry {
 
 impl Entry {
     /// Its steps, with each phrase replaced by what it means.
-    pub fn meaning(&self) -> impl Iterator<Item = &Step> {
+    pub(crate) fn meaning(&self) -> impl Iterator<Item = &Step> {
         self.steps.iter().flat_map(|step| match step {
             Step::Phrase(phrase) => &phrase.meaning[..],
             step => std::slice::from_ref(step),
         })
     }
 
-    pub fn tests(&self) -> impl Iterator<Item = &Test> {
+    pub(crate) fn tests(&self) -> impl Iterator<Item = &Test> {
         self.meaning()
             .filter_map(|step| if let Step::Test(test) = step { Some(test) } else { None })
     }
 
-    pub fn comments(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn comments(&self) -> impl Iterator<Item = &str> {
         self.steps
             .iter()
             .filter_map(|s| if let Step::Comment(text) = s { Some(&**text) } else { None })
     }
 
-    pub fn nat(&self) -> Option<&Nat> {
+    pub(crate) fn nat(&self) -> Option<&Nat> {
         self.steps
             .iter()
             .find_map(|step| if let Step::Nat(nat) = step { Some(&**nat) } else { None })
@@ -59,7 +59,7 @@ impl Entry {
 
 /// What makes a chain a base chain.
 #[derive(Clone, Debug)]
-pub struct Base {
+pub(crate) struct Base {
     /// `None` for the hooks that are not evaluated: netdev egress and ARP's.
     pub hook: Option<Hook>,
     pub priority: i32,
@@ -71,14 +71,14 @@ pub struct Base {
 }
 
 #[derive(Clone, Debug)]
-pub struct Chain {
+pub(crate) struct Chain {
     pub name: Box<str>,
     pub base: Option<Box<Base>>,
     pub rules: Vec<Entry>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Table {
+pub(crate) struct Table {
     pub backend: Backend,
     pub family: Family,
     pub name: String,
@@ -89,7 +89,7 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(
+    pub(crate) fn new(
         backend: Backend,
         family: Family,
         name: String,
@@ -110,29 +110,29 @@ impl Table {
         Self { backend, family, name, chains, sets, bases, by_handle }
     }
 
-    pub fn rule_count(&self) -> usize {
+    pub(crate) fn rule_count(&self) -> usize {
         self.by_handle.len()
     }
 
-    pub fn bases(&self) -> impl Iterator<Item = (ChainId, &Base)> {
+    pub(crate) fn bases(&self) -> impl Iterator<Item = (ChainId, &Base)> {
         self.bases.iter().filter_map(|&id| Some((id, self[id].base.as_deref()?)))
     }
 
-    pub fn chain(&self, name: &str) -> Option<&Chain> {
+    pub(crate) fn chain(&self, name: &str) -> Option<&Chain> {
         self.chains.iter().find(|chain| &*chain.name == name)
     }
 
-    pub fn set(&self, name: &str) -> Option<&Set> {
+    pub(crate) fn set(&self, name: &str) -> Option<&Set> {
         self.sets.iter().find(|set| set.name == name)
     }
 
-    pub fn find(&self, handle: Handle) -> Option<Place> {
+    pub(crate) fn find(&self, handle: Handle) -> Option<Place> {
         let at = self.by_handle.binary_search_by_key(&handle, |&place| self[place].handle).ok()?;
         Some(self.by_handle[at])
     }
 
     /// Every chain that a rule can jump or go to.
-    pub fn targets<'a>(&'a self, rule: &'a Entry) -> impl Iterator<Item = ChainId> + 'a {
+    pub(crate) fn targets<'a>(&'a self, rule: &'a Entry) -> impl Iterator<Item = ChainId> + 'a {
         let verdicts = rule.steps.iter().flat_map(|step| {
             let (direct, mapped) = match step {
                 Step::Verdict(verdict) => (Some(*verdict), &[][..]),

@@ -4,7 +4,7 @@ use super::{Field, SetId, Word};
 
 /// Something that a rule computes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Value {
+pub(crate) enum Value {
     Field(Field),
     Const(Box<Word>),
     Bitwise(Box<Bitwise>),
@@ -16,7 +16,7 @@ pub enum Value {
 
 /// `(value & mask) ^ xor`
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Bitwise {
+pub(crate) struct Bitwise {
     pub value: Value,
     pub mask: Word,
     pub xor: Word,
@@ -24,35 +24,35 @@ pub struct Bitwise {
 
 /// A search of a set or map for the concatenation of `key`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lookup {
+pub(crate) struct Lookup {
     pub key: Vec<Value>,
     pub set: SetId,
 }
 
 /// The result of an expression that is known only by name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Opaque {
+pub(crate) struct Opaque {
     pub name: String,
 }
 
 impl Value {
-    pub fn bitwise(self, mask: Word, xor: Word) -> Self {
+    pub(crate) fn bitwise(self, mask: Word, xor: Word) -> Self {
         Self::Bitwise(Box::new(Bitwise { value: self, mask, xor }))
     }
 
-    pub fn masked(field: Field, mask: Word) -> Self {
+    pub(crate) fn masked(field: Field, mask: Word) -> Self {
         if mask.bits() == mask.span() {
             return Self::Field(field);
         }
         Self::Field(field).bitwise(mask, Word::from_bits(0, mask.len()))
     }
 
-    pub fn opaque(name: &str) -> Self {
+    pub(crate) fn opaque(name: &str) -> Self {
         Self::Opaque(Box::new(Opaque { name: name.to_owned() }))
     }
 
     /// The field that it derives from.
-    pub fn field(&self) -> Option<Field> {
+    pub(crate) fn field(&self) -> Option<Field> {
         match self {
             Self::Field(field) => Some(*field),
             Self::Bitwise(bitwise) => bitwise.value.field(),
@@ -62,7 +62,7 @@ impl Value {
     }
 
     /// The field and mask, if that is all there is to it.
-    pub fn as_masked(&self) -> Option<(Field, Option<Word>)> {
+    pub(crate) fn as_masked(&self) -> Option<(Field, Option<Word>)> {
         match self {
             Self::Field(field) => Some((*field, None)),
             Self::Bitwise(b) if b.xor.bits() == 0 => match b.value {
@@ -74,7 +74,7 @@ impl Value {
     }
 
     /// Its width in bytes.
-    pub fn len(&self, ipv6: bool) -> usize {
+    pub(crate) fn len(&self, ipv6: bool) -> usize {
         match self {
             Self::Field(field) => field.len(ipv6),
             Self::Const(word) => word.len(),

@@ -21,7 +21,7 @@ enum Position {
 }
 
 /// `None` if the rule has something that iptables cannot express.
-pub fn rule(table: &Table, chain: &str, entry: &Entry) -> Option<String> {
+pub(crate) fn rule(table: &Table, chain: &str, entry: &Entry) -> Option<String> {
     let mut line = Line {
         ipv6: table.family == Family::Ip6,
         parts: Vec::new(),
@@ -182,11 +182,11 @@ fn nat(nat: &Nat) -> Option<String> {
 }
 
 /// One value, or both ends of a range.
-pub fn span<T: Display + PartialEq>(low: T, high: T, between: char) -> String {
+pub(crate) fn span<T: Display + PartialEq>(low: T, high: T, between: char) -> String {
     if low == high { low.to_string() } else { format!("{low}{between}{high}") }
 }
 
-pub fn network(address: &Word, mask: &Word) -> String {
+pub(crate) fn network(address: &Word, mask: &Word) -> String {
     match mask.as_prefix() {
         Some(prefix) => format!("{}/{prefix}", address.as_ip()),
         None => format!("{}/{}", address.as_ip(), mask.as_ip()),
@@ -194,16 +194,16 @@ pub fn network(address: &Word, mask: &Word) -> String {
 }
 
 /// A name that does not end in NUL is a prefix.
-pub fn interface(name: &Word) -> String {
+pub(crate) fn interface(name: &Word) -> String {
     let text = String::from_utf8_lossy(name.bytes());
     text.split_once('\0').map_or_else(|| format!("{text}+"), |(exact, _)| exact.to_owned())
 }
 
-pub fn masked_hex(value: u32, mask: u32) -> String {
+pub(crate) fn masked_hex(value: u32, mask: u32) -> String {
     if mask == u32::MAX { format!("{value:#x}") } else { format!("{value:#x}/{mask:#x}") }
 }
 
-pub fn tcp_flags(mask: u8, set: u8) -> String {
+pub(crate) fn tcp_flags(mask: u8, set: u8) -> String {
     let list = |bits: u8| match bits & 0x3f {
         0 => "NONE".to_owned(),
         bits => names::flags(names::TCP_FLAGS, bits.into()).to_uppercase(),
@@ -211,7 +211,7 @@ pub fn tcp_flags(mask: u8, set: u8) -> String {
     format!("--tcp-flags {} {}", list(mask), list(set))
 }
 
-pub fn quoted(text: &str) -> String {
+pub(crate) fn quoted(text: &str) -> String {
     if !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b)) {
         return text.to_owned();
     }

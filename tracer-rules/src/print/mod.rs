@@ -1,7 +1,7 @@
 //! Writes rules as their own tools do.
 
-pub mod iptables;
-pub mod names;
+pub(crate) mod iptables;
+pub(crate) mod names;
 mod nft;
 mod nft_field;
 
@@ -11,7 +11,7 @@ use tracer_model::rule::{Backend, Rule};
 
 use crate::model::{ChainId, Entry, Nat, Step, Table, Verdict};
 
-pub fn rule(table: &Table, chain: ChainId, entry: &Entry) -> Rule {
+pub(crate) fn rule(table: &Table, chain: ChainId, entry: &Entry) -> Rule {
     let chain = table[chain].name.to_string();
     // A rule that nft added to one of iptables' tables may be beyond iptables' syntax.
     let iptables =
@@ -21,7 +21,7 @@ pub fn rule(table: &Table, chain: ChainId, entry: &Entry) -> Rule {
     Rule { chain, text, comment: entry.comments().last().map(Into::into) }
 }
 
-pub fn policy(table: &Table, chain: ChainId, policy: &Entry) -> Rule {
+pub(crate) fn policy(table: &Table, chain: ChainId, policy: &Entry) -> Rule {
     let chain = table[chain].name.to_string();
     let verdict = if *policy.steps == [Step::Verdict(Verdict::Drop)] { "drop" } else { "accept" };
     let text = match table.backend {

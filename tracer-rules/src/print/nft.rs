@@ -11,7 +11,7 @@ use crate::model::*;
 /// An inline set with more elements than this is cut short.
 const MAX_ELEMENTS: usize = 16;
 
-pub fn rule(table: &Table, entry: &Entry) -> String {
+pub(super) fn rule(table: &Table, entry: &Entry) -> String {
     let ipv6 =
         matches!(table.family, Family::Ip | Family::Ip6).then_some(table.family == Family::Ip6);
     let mut printer = Printer {

@@ -5,13 +5,13 @@ use crate::model::*;
 
 /// What a rule has established about the packet so far, which gives raw offsets their names.
 #[derive(Clone, Copy, Default)]
-pub struct Context {
+pub(super) struct Context {
     pub ipv6: Option<bool>,
     pub proto: Option<u8>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub(super) enum Kind {
     Address { len: usize },
     Mac,
     Name,
@@ -22,7 +22,7 @@ pub enum Kind {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Order {
+pub(super) enum Order {
     Host,
     Network,
 }
@@ -35,7 +35,7 @@ const fn named(table: names::Table) -> Kind {
 }
 
 impl Kind {
-    pub fn number(self, word: &Word) -> u128 {
+    pub(super) fn number(self, word: &Word) -> u128 {
         match self {
             Self::Mark | Self::Number(Order::Host, _) | Self::Flags(Order::Host, _) => {
                 word.as_host().into()
@@ -44,7 +44,7 @@ impl Kind {
         }
     }
 
-    pub fn value(self, word: &Word) -> String {
+    pub(super) fn value(self, word: &Word) -> String {
         let number = self.number(word);
         match self {
             Self::Address { len } => word.resized(len).as_ip().to_string(),
@@ -64,7 +64,7 @@ impl Kind {
     }
 
     /// An inclusive range, as a prefix where it is one.
-    pub fn range(self, low: &Word, high: &Word) -> String {
+    pub(super) fn range(self, low: &Word, high: &Word) -> String {
         let fixed = Word::from_bits(!(low.bits() ^ high.bits()), low.len());
         match (self, fixed.as_prefix().filter(|_| low.bits() & !fixed.bits() == 0)) {
             _ if low == high => self.value(low),
@@ -75,7 +75,7 @@ impl Kind {
     }
 }
 
-pub fn describe(field: Field, context: Context) -> (String, Kind) {
+pub(super) fn describe(field: Field, context: Context) -> (String, Kind) {
     match field {
         Field::Payload { layer, offset, len } => payload(field, context).unwrap_or_else(|| {
             let base = match layer {
@@ -156,7 +156,7 @@ fn ct(key: Ct, len: usize) -> Kind {
 }
 
 /// `None` for bytes that have no name here.
-pub fn payload(field: Field, context: Context) -> Option<(String, Kind)> {
+pub(super) fn payload(field: Field, context: Context) -> Option<(String, Kind)> {
     let Field::Payload { layer, offset, len } = field else { return None };
     let (header, (name, kind)) = match layer {
         Layer::Link => (

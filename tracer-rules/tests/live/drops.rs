@@ -1,12 +1,12 @@
 //! The rule behind a drop, worked out from the ruleset and real packets' counts.
 
 use tracer_model::rule::{Action, Backend, Family};
-use tracer_rules::{CtState, Hook, Packet, Rulebook};
+use tracer_rules::{CtState, Dropper, Hook, Packet, Rulebook};
 
 use crate::support::*;
 
 fn blamed(book: &mut Rulebook, packet: &Packet) -> Option<String> {
-    let explanation = book.explain_drop(packet, &[Hook::Output], None)?;
+    let explanation = book.explain_drop(packet, &[Hook::Output], Dropper::Netfilter)?;
     assert_eq!(explanation.candidates, []);
     Some(explanation.trail.rule.text)
 }
@@ -108,16 +108,15 @@ fn one_backend_drops_what_the_other_accepts() {
         run(&format!("{drops} -P OUTPUT DROP"));
         let mut book = Rulebook::read().unwrap();
         let packet = send("127.0.0.1:9");
-        let trail = book.explain_drop(&packet, &[Hook::Output], None).unwrap().trail;
+        let trail = book.explain_drop(&packet, &[Hook::Output], Dropper::Netfilter).unwrap().trail;
         assert_eq!(
             (trail.backend, trail.policy, &*trail.rule.text),
             (backend, true, "-P OUTPUT DROP")
         );
-        assert_eq!(
-            book.explain_drop(&packet, &[Hook::Output], Some(backend == Backend::IptablesLegacy)),
-            None
-        );
-        assert_eq!(book.explain_drop(&packet, &[Hook::Input], None), None);
+        let other =
+            if backend == Backend::IptablesLegacy { Dropper::Nftables } else { Dropper::Legacy };
+        assert_eq!(book.explain_drop(&packet, &[Hook::Output], other), None);
+        assert_eq!(book.explain_drop(&packet, &[Hook::Input], Dropper::Netfilter), None);
     }
 }
 
@@ -137,7 +136,7 @@ fn native_chains_run_in_priority_order() {
         }
         table bridge b { chain c { type filter hook forward priority 0; tcp dport 85 drop; }; }");
     let mut book = Rulebook::read().unwrap();
-    let mut explain = |packet| book.explain_drop(&packet, &[Hook::Forward], None);
+    let mut explain = |packet| book.explain_drop(&packet, &[Hook::Forward], Dropper::Netfilter);
     let routed = |dst| Packet { bridged: Some(false), ..syn("10.0.0.1:1", dst) };
 
     assert_eq!(explain(routed("10.1.1.1:85")), None);

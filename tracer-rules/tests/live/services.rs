@@ -1,7 +1,7 @@
 //! What kube-proxy's rules tell.
 
 use tracer_model::rule::{Backend, NoEndpoints};
-use tracer_rules::{Hook, Packet, ProxyMode, Rulebook, ServiceFrontend};
+use tracer_rules::{Dropper, Hook, Packet, ProxyMode, Rulebook, ServiceFrontend};
 
 use crate::support::*;
 
@@ -46,7 +46,7 @@ fn a_refusal_names_the_service() {
         let timeout = std::time::Duration::from_millis(50);
         assert!(std::net::TcpStream::connect_timeout(&at("192.0.2.1:30082"), timeout).is_err());
         let packet = Packet { dst_local: true, ..syn("192.0.2.1:9", "192.0.2.1:30082") };
-        let trail = book.explain_drop(&packet, &[Hook::Input], None).unwrap().trail;
+        let trail = book.explain_drop(&packet, &[Hook::Input], Dropper::Netfilter).unwrap().trail;
         assert_eq!(
             trail.no_endpoints,
             Some(NoEndpoints { service: "shop/far".into(), local_only: true })

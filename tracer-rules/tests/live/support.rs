@@ -9,18 +9,18 @@ use std::{
 use tracer_model::rule::{Backend, Trail};
 use tracer_rules::{CtState, Packet, Rulebook};
 
-pub const IPTABLES: [(&str, Backend); 2] =
+pub(crate) const IPTABLES: [(&str, Backend); 2] =
     [("iptables-nft", Backend::IptablesNft), ("iptables-legacy", Backend::IptablesLegacy)];
 
 /// Moves this thread, and the programs that it starts, to a new network namespace.
-pub fn isolate() {
+pub(crate) fn isolate() {
     // SAFETY: unshare takes no pointer, and CLONE_NEWNET affects only this thread.
     let result = unsafe { libc::unshare(libc::CLONE_NEWNET) };
     assert_eq!(result, 0, "cannot make a network namespace: {}", std::io::Error::last_os_error());
     run("ip link set lo up");
 }
 
-pub fn feed(command: &str, input: &str) -> String {
+pub(crate) fn feed(command: &str, input: &str) -> String {
     let mut words = command.split_whitespace();
     let mut child = Command::new(words.next().unwrap())
         .args(words)
@@ -36,44 +36,44 @@ pub fn feed(command: &str, input: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-pub fn run(command: &str) -> String {
+pub(crate) fn run(command: &str) -> String {
     feed(command, "")
 }
 
-pub fn restore(tool: &str, rules: &str) {
+pub(crate) fn restore(tool: &str, rules: &str) {
     feed(&format!("{tool}-restore --noflush --wait"), rules);
 }
 
-pub fn nft(rules: &str) {
+pub(crate) fn nft(rules: &str) {
     feed("nft -f -", rules);
 }
 
 /// The handle of the one rule whose line in nft's listing contains `text`.
-pub fn handle(text: &str) -> u64 {
+pub(crate) fn handle(text: &str) -> u64 {
     let listing = run("nft --handle list ruleset");
     let lines: Vec<_> = listing.lines().filter(|line| line.contains(text)).collect();
     assert_eq!(lines.len(), 1, "{text} in {listing}");
     lines[0].rsplit(' ').next().unwrap().parse().unwrap()
 }
 
-pub fn at(address: &str) -> SocketAddr {
+pub(crate) fn at(address: &str) -> SocketAddr {
     address.parse().unwrap()
 }
 
 /// The first packet of a TCP connection.
-pub fn syn(src: &str, dst: &str) -> Packet {
+pub(crate) fn syn(src: &str, dst: &str) -> Packet {
     let packet = Packet::new(6, at(src), at(dst));
     Packet { tcp_flags: Some(2), mark: Some(0), ct_state: Some(CtState::New), ..packet }
 }
 
 /// The same, with what NAT made of it.
-pub fn translated(src: &str, dst: &str, new_src: &str, new_dst: &str) -> Packet {
+pub(crate) fn translated(src: &str, dst: &str, new_src: &str, new_dst: &str) -> Packet {
     let (ct_original, ct_reply) = (Some((at(src), at(dst))), Some((at(new_dst), at(new_src))));
     Packet { ct_original, ct_reply, ..syn(src, dst) }
 }
 
 /// Sends one datagram over this namespace's loopback, and describes it.
-pub fn send(dst: &str) -> Packet {
+pub(crate) fn send(dst: &str) -> Packet {
     let socket = UdpSocket::bind((at(dst).ip(), 0)).unwrap();
     // A rule that drops it on the way out makes this fail.
     let _ = socket.send_to(b"x", dst);
@@ -82,12 +82,12 @@ pub fn send(dst: &str) -> Packet {
 }
 
 /// The chains from the base chain to the deciding rule.
-pub fn chains(trail: &Trail) -> Vec<&str> {
+pub(crate) fn chains(trail: &Trail) -> Vec<&str> {
     trail.jumps.iter().chain([&trail.rule]).map(|rule| rule.chain.as_str()).collect()
 }
 
 /// Runs `check` on the same services in each backend.
-pub fn with_services(check: impl Fn(Rulebook, Backend)) {
+pub(crate) fn with_services(check: impl Fn(Rulebook, Backend)) {
     for (tool, backend) in IPTABLES {
         isolate();
         restore(tool, include_str!("data/proxy.rules"));

@@ -13,14 +13,14 @@ use tracer_model::{
 use super::survey::Survey;
 
 #[derive(Serialize)]
-pub struct Layout {
+pub(super) struct Layout {
     pub cni_plugins: Vec<String>,
     pub pods: Vec<PodGroup>,
     pub tunnels: Vec<Tunnel>,
 }
 
 #[derive(Serialize)]
-pub struct PodGroup {
+pub(super) struct PodGroup {
     /// `None` for the pods that are on no bridge.
     pub bridge: Option<String>,
     pub count: usize,
@@ -28,7 +28,7 @@ pub struct PodGroup {
 }
 
 #[derive(Serialize)]
-pub struct Tunnel {
+pub(super) struct Tunnel {
     pub interface: String,
     pub kind: &'static str,
     pub vni: Option<u32>,
@@ -37,7 +37,7 @@ pub struct Tunnel {
 }
 
 impl Layout {
-    pub fn of(survey: &Survey) -> Self {
+    pub(super) fn of(survey: &Survey) -> Self {
         let facts = &survey.facts;
         let group = |(bridge, pods): (Option<IfIndex>, Vec<&Link>)| PodGroup {
             bridge: bridge.map(|bridge| facts.link_name(bridge).into_owned()),
@@ -60,7 +60,7 @@ impl Layout {
     }
 }
 
-pub fn pods_by_bridge(facts: &Facts) -> BTreeMap<Option<IfIndex>, Vec<&Link>> {
+pub(super) fn pods_by_bridge(facts: &Facts) -> BTreeMap<Option<IfIndex>, Vec<&Link>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for pod in facts.links().into_iter().filter(|link| link.up && facts.is_pod_link(link.index)) {
         groups.entry(facts.bridge_of(pod.index).map(|bridge| bridge.index)).or_default().push(pod);
@@ -69,12 +69,12 @@ pub fn pods_by_bridge(facts: &Facts) -> BTreeMap<Option<IfIndex>, Vec<&Link>> {
 }
 
 /// The kernel makes some tunnel devices by itself, and leaves them down.
-pub fn tunnels(facts: &Facts) -> impl Iterator<Item = &Link> {
+pub(super) fn tunnels(facts: &Facts) -> impl Iterator<Item = &Link> {
     facts.links().into_iter().filter(|link| link.up && link.kind.is_tunnel())
 }
 
 /// What the node routes to a link: a bridge's subnets, or a pod's addresses.
-pub fn networks_on(link: IfIndex, facts: &Facts) -> impl Iterator<Item = IpNet> {
+pub(super) fn networks_on(link: IfIndex, facts: &Facts) -> impl Iterator<Item = IpNet> {
     let is_link_local =
         |net: &IpNet| matches!(net, IpNet::V6(it) if it.addr().is_unicast_link_local());
     facts

@@ -9,7 +9,6 @@ mod text;
 
 use anyhow::Result;
 use serde::Serialize;
-use tracer_collect::node;
 use tracer_model::{record::Probes, rule::Backend};
 use tracer_rules::ProxyMode;
 
@@ -18,7 +17,7 @@ use self::{concerns::Concern, layout::Layout, survey::Survey};
 /// `docs/check.md` lists the fields; they may be added to but never changed.
 #[derive(Serialize)]
 #[serde(tag = "type", rename = "check")]
-pub struct Checkup {
+pub(crate) struct Checkup {
     node: String,
     kernel: String,
     #[serde(flatten)]
@@ -63,7 +62,7 @@ struct Unchecked {
 }
 
 impl Checkup {
-    pub fn take() -> Result<Self> {
+    pub(crate) fn take() -> Result<Self> {
         let survey = Survey::take()?;
         let concerns = concerns::all(&survey);
         let (layout, conntrack) = (Layout::of(&survey), survey.conntrack());
@@ -82,8 +81,8 @@ impl Checkup {
                 .collect()
         });
         Ok(Self {
-            node: node::host_name(),
-            kernel: node::kernel_release(),
+            node: tracer_collect::host_name(),
+            kernel: tracer_collect::kernel_release(),
             layout,
             proxy,
             rules,

@@ -2,27 +2,21 @@
 
 use std::{env, fs, net::SocketAddr, path::PathBuf, thread};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use serde_json::Value;
-use tracer_collect::{
-    node::{self, Watch},
-    probe::{self, Loaded, Tracer},
-};
+use tracer_collect::{survey_node, try_probes, virtual_services};
 use tracer_model::{
     facts::Facts,
-    filter::Filter,
     net::Proto,
-    record::{Fact, LinkKind, Probes},
+    record::{Fact, Probes},
 };
 use tracer_rules::{ProxyMode, Rulebook};
 
 use super::Conntrack;
 
 const CNI_CONFIGURATION: &str = "/etc/cni/net.d";
-/// Reserved, so that no packet matches while the probes are tried.
-const NO_PROTOCOL: Proto = Proto(255);
 
-pub struct Survey {
+pub(super) struct Survey {
     pub facts: Facts,
     pub book: Result<Rulebook>,
     pub probes: Result<Probes>,
@@ -32,7 +26,7 @@ pub struct Survey {
 }
 
 /// An address and port at which a service is called, from the rules or from IPVS.
-pub struct Frontend {
+pub(super) struct Frontend {
     /// The service's name where the node knows it, or else the address.
     pub name: String,
     pub proto: Proto,
@@ -42,20 +36,14 @@ pub struct Frontend {
 }
 
 impl Survey {
-    pub fn take() -> Result<Self> {
+    pub(super) fn take() -> Result<Self> {
         let reading = thread::spawn(Rulebook::read);
-        let mut watch = Watch::open().context("cannot open a netlink socket")?;
-        watch.survey().context("cannot read the node's links and routes")?;
-        let mut facts = watch.facts;
-        let links = facts.links().into_iter().flat_map(|link| node::link_settings(&link.name));
-        for setting in node::global_settings().chain(links).collect::<Vec<_>>() {
-            facts.apply(&setting);
-        }
+        let mut facts = survey_node()?;
         let probes = try_probes(&facts);
         let book = reading.join().map_err(|_| anyhow!("reading the rules failed"))?;
         facts.apply(&Fact::ClusterCidrs(book.iter().flat_map(Rulebook::cluster_cidrs).collect()));
 
-        let by_ipvs = node::virtual_services().into_iter().map(|service| Frontend {
+        let by_ipvs = virtual_services().into_iter().map(|service| Frontend {
             name: service.address.to_string(),
             proto: service.address.proto,
             address: Some(service.address.socket()),
@@ -75,41 +63,21 @@ impl Survey {
         Ok(Self { facts, book, probes, frontends, cni_plugins, has_ipvs_services })
     }
 
-    pub fn proxy_mode(&self) -> Option<ProxyMode> {
+    pub(super) fn proxy_mode(&self) -> Option<ProxyMode> {
         let by_rules = self.book.as_ref().ok().and_then(Rulebook::proxy_mode);
         let has_ipvs_link = || self.facts.links().iter().any(|link| link.name == "kube-ipvs0");
         by_rules.or_else(|| (self.has_ipvs_services || has_ipvs_link()).then_some(ProxyMode::Ipvs))
     }
 
     /// False only where it is known that no proxy translates services' addresses.
-    pub fn may_have_proxy(&self) -> bool {
+    pub(super) fn may_have_proxy(&self) -> bool {
         self.book.is_err() || self.proxy_mode().is_some()
     }
 
-    pub fn conntrack(&self) -> Option<Conntrack> {
+    pub(super) fn conntrack(&self) -> Option<Conntrack> {
         let number = |name| self.facts.number(&format!("net.netfilter.nf_conntrack_{name}"));
         Some(Conntrack { entries: number("count")?, limit: number("max")? })
     }
-}
-
-/// Attaches every probe and detaches it again. The loopback stands for all links.
-fn try_probes(facts: &Facts) -> Result<Probes> {
-    probe::require_privileges()?;
-    let filter = Filter { protos: vec![NO_PROTOCOL], ..Filter::default() };
-    // The reader holds maps that the tc programs need when they are loaded.
-    let Loaded { mut tracer, reader: _reader, .. } =
-        Tracer::load(&filter, probe::Options::default())?;
-    let mut loopback = Facts::default();
-    for link in facts.links().into_iter().filter(|link| link.kind == LinkKind::Loopback) {
-        loopback.apply(&Fact::Link(tracer_model::record::Link { up: true, ..link.clone() }));
-    }
-    let missing = tracer.follow(&loopback)?;
-    let mut probes = tracer.probes.clone();
-    if !missing.is_empty() {
-        probes.attached.retain(|name| name != probe::TC);
-    }
-    probes.missing.extend(missing);
-    Ok(probes)
 }
 
 /// The plugins of the first configuration by name, which is the one that a runtime uses.

@@ -35,7 +35,7 @@ pub struct Args {
     force: bool,
 }
 
-pub fn run(args: &Args) -> Result<Exit> {
+pub(super) fn run(args: &Args) -> Result<Exit> {
     if args.output == Path::new("-") && io::stdout().is_terminal() {
         bail!(UsageError("a capture is not text; give --output a file, or a pipe".to_owned()));
     }

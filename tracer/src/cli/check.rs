@@ -12,7 +12,7 @@ pub struct Args {
     output: Format,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<Exit> {
+pub(super) fn run(args: &Args) -> anyhow::Result<Exit> {
     let checkup = Checkup::take()?;
     let mut out = anstream::AutoStream::auto(io::stdout().lock());
     match args.output {

@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use tracer_model::filter::UsageError;
 
 /// Refuses a path where something would be lost. Not even `--force` overwrites an input.
-pub fn check_output(path: &Path, inputs: &[PathBuf], force: bool) -> Result<()> {
+pub(super) fn check_output(path: &Path, inputs: &[PathBuf], force: bool) -> Result<()> {
     if path == Path::new("-") {
         return Ok(());
     }
@@ -24,7 +24,7 @@ pub fn check_output(path: &Path, inputs: &[PathBuf], force: bool) -> Result<()> 
 }
 
 /// Refuses to wait for a capture to be typed.
-pub fn check_inputs(inputs: &[PathBuf]) -> Result<()> {
+pub(super) fn check_inputs(inputs: &[PathBuf]) -> Result<()> {
     if inputs.iter().any(|path| path == Path::new("-")) && io::stdin().is_terminal() {
         let advice = "standard input is the terminal; pipe a capture in, or name a file";
         bail!(UsageError(advice.to_owned()));
@@ -32,7 +32,7 @@ pub fn check_inputs(inputs: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
-pub fn create(path: &Path, force: bool) -> Result<Box<dyn Write>> {
+pub(super) fn create(path: &Path, force: bool) -> Result<Box<dyn Write>> {
     Ok(if path == Path::new("-") {
         Box::new(io::stdout())
     } else {

@@ -35,7 +35,7 @@ pub struct Args {
     output: OutputArgs,
 }
 
-pub fn run(args: &Args) -> Result<Exit> {
+pub(super) fn run(args: &Args) -> Result<Exit> {
     let mut filter = args.filter.clone();
     let words = std::mem::take(&mut filter.targets);
     let mut paths = Vec::new();

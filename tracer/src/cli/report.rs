@@ -43,7 +43,7 @@ impl Format {
     }
 }
 
-pub fn run(args: &Args) -> Result<Exit> {
+pub(super) fn run(args: &Args) -> Result<Exit> {
     files::check_output(&args.output, &args.files, args.force)?;
     files::check_inputs(&args.files)?;
     let sources = replay::open(&args.files)?;

@@ -5,10 +5,7 @@ use std::{io, ops::ControlFlow, sync::Arc};
 use anyhow::{Result, bail};
 use tracer_analysis::{Driver, NodeId, OneNode, Options, Output};
 use tracer_capture::TraceId;
-use tracer_collect::{
-    live::{self, Request},
-    probe,
-};
+use tracer_collect::live::{self, Request};
 use tracer_model::{
     filter::UsageError,
     record::{Record, View},
@@ -16,7 +13,7 @@ use tracer_model::{
 
 use super::{Exit, args::TraceArgs, console, recorder::Recorder, status::StatusLine};
 
-pub fn run(args: &TraceArgs) -> Result<Exit> {
+pub(super) fn run(args: &TraceArgs) -> Result<Exit> {
     let filter = args.filter.filter()?;
     if !(filter.selects_flows() || filter.drops || args.all) {
         bail!(UsageError(
@@ -30,7 +27,7 @@ pub fn run(args: &TraceArgs) -> Result<Exit> {
     let mut driver = Driver::new(Options { view, ..Options::default() });
     let request = Request {
         filter,
-        probes: probe::Options {
+        probes: tracer_collect::Options {
             no_rules: args.no_rules,
             snaplen: args.capture.snaplen.unwrap_or(0),
         },

@@ -7,7 +7,7 @@ const BATCH: usize = 256;
 const QUEUED_BATCHES: usize = 2;
 
 /// Only for items that are all there: it waits until it has a batch of them.
-pub fn ahead<T: Send + 'static>(
+pub(super) fn ahead<T: Send + 'static>(
     mut items: impl Iterator<Item = T> + Send + 'static,
 ) -> impl Iterator<Item = T> + Send {
     let (sender, batches) = mpsc::sync_channel(QUEUED_BATCHES);

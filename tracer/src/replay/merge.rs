@@ -29,12 +29,12 @@ const MAX_QUEUED: usize = 32_768;
 const PATIENCE: Duration = Duration::from_secs(1);
 
 #[expect(clippy::large_enum_variant, reason = "nearly all are records")]
-pub enum Next {
+pub(super) enum Next {
     Record(NodeId, Record),
     Message(Message),
 }
 
-pub struct Merge {
+pub(super) struct Merge {
     feeds: Vec<Feed>,
     lanes: Vec<Lane>,
     /// From the live sources' threads: a feed's index, and `None` at its end.
@@ -88,7 +88,7 @@ impl Timeline for Merge {
 }
 
 impl Merge {
-    pub fn new(sources: Vec<Source>) -> Self {
+    pub(super) fn new(sources: Vec<Source>) -> Self {
         let (sender, receiver) = mpsc::sync_channel(1024);
         let arrivals = sources.iter().any(|source| source.is_live).then_some(receiver);
         let feeds =
@@ -108,7 +108,7 @@ impl Merge {
         Self { feeds: feeds.collect(), lanes, arrivals, messages, skew, now, queued }
     }
 
-    pub fn next(&mut self) -> Option<Next> {
+    pub(super) fn next(&mut self) -> Option<Next> {
         loop {
             self.fill();
             let heads = self.lanes.iter().zip((0..).map(NodeId)).filter_map(|(lane, id)| {

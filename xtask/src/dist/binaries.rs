@@ -8,11 +8,11 @@ use anyhow::{Result, ensure};
 use crate::paths;
 use crate::process::{Run, cargo};
 
-pub const PROGRAMS: [&str; 2] = ["viptrace", "kubectl-viptrace"];
-pub const ARCHITECTURE: &str = std::env::consts::ARCH;
+pub(crate) const PROGRAMS: [&str; 2] = ["viptrace", "kubectl-viptrace"];
+pub(crate) const ARCHITECTURE: &str = std::env::consts::ARCH;
 
 /// Builds for this machine's architecture, and returns the directory that holds [`PROGRAMS`].
-pub fn build() -> Result<PathBuf> {
+pub(crate) fn build() -> Result<PathBuf> {
     // Naming the target keeps the flag from build scripts and macros, which cannot be static.
     let triple = format!("{ARCHITECTURE}-unknown-linux-gnu");
     let target = paths::target().join("static");

@@ -16,7 +16,7 @@ The programs are linked statically with the GNU C Library, which is under the LG
 ";
 
 /// Packs the files of `prefix` as `/usr`, by way of the new directory `root`. Returns the file's name.
-pub fn pack(prefix: &Path, root: &Path, dist: &Path) -> Result<String> {
+pub(super) fn pack(prefix: &Path, root: &Path, dist: &Path) -> Result<String> {
     let shell = |script| Command::new("sh").args(["-ec", script]).current_dir(root).read();
     fs::create_dir_all(root.join("DEBIAN"))?;
     fs::rename(prefix, root.join("usr"))?;

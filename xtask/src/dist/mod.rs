@@ -1,6 +1,6 @@
 //! The packages: a tarball and a `.deb` of the same files, and their checksums.
 
-pub mod binaries;
+pub(crate) mod binaries;
 mod deb;
 
 use std::fs::{self, File};
@@ -23,7 +23,7 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("zsh", "zsh/vendor-completions/_viptrace"),
 ];
 
-pub fn run() -> Result<()> {
+pub(crate) fn run() -> Result<()> {
     let built = binaries::build()?;
     let scratch = tempfile::tempdir()?;
     let name = format!("viptrace-{VERSION}-{ARCHITECTURE}-linux");

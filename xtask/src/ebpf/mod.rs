@@ -1,6 +1,6 @@
 //! Compiles the probes into the objects that the repository keeps and the binary embeds.
 
-pub mod wrapper;
+pub(crate) mod wrapper;
 
 use std::env;
 use std::fs;
@@ -43,7 +43,7 @@ impl Arch {
     }
 }
 
-pub fn write() -> Result<()> {
+pub(crate) fn write() -> Result<()> {
     fs::create_dir_all(paths::workspace().join(OBJECTS))?;
     for arch in Arch::ALL {
         let object = compile(arch)?;
@@ -56,7 +56,7 @@ pub fn write() -> Result<()> {
     Ok(())
 }
 
-pub fn check() -> Result<()> {
+pub(crate) fn check() -> Result<()> {
     for arch in Arch::ALL {
         ensure!(
             arch.is_kept_as(&compile(arch)?),
@@ -68,7 +68,7 @@ pub fn check() -> Result<()> {
     Ok(())
 }
 
-pub fn clippy() -> Result<()> {
+pub(crate) fn clippy() -> Result<()> {
     cargo_for_probes("clippy", Arch::X86_64)?.args(["--", "--deny=warnings"]).run()
 }
 

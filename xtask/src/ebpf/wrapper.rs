@@ -15,14 +15,14 @@ use anyhow::{Context, Result};
 use crate::paths;
 
 /// The variable that tells xtask it was started in place of rustc.
-pub const SWITCH: &str = "VIPTRACE_XTASK_WRAPS_RUSTC";
+pub(crate) const SWITCH: &str = "VIPTRACE_XTASK_WRAPS_RUSTC";
 
-pub fn is_active() -> bool {
+pub(crate) fn is_active() -> bool {
     env::var_os(SWITCH).is_some()
 }
 
 /// Becomes rustc, and so returns only on failure.
-pub fn exec() -> Result<ExitCode> {
+pub(crate) fn exec() -> Result<ExitCode> {
     let mut words = env::args().skip(1);
     let rustc = words.next().context("cargo named no compiler")?;
     let mut arguments: Vec<_> = words.collect();

@@ -15,7 +15,7 @@ use crate::process::Run;
 const BOOT_MODULES: [&str; 4] = ["virtio_pci", "9pnet_virtio", "9p", "overlay"];
 
 /// Writes an initramfs that runs the shell command `job` into `scratch`, and returns its path.
-pub fn pack(kernel: &Kernel, job: &str, scratch: &Path) -> Result<PathBuf> {
+pub(super) fn pack(kernel: &Kernel, job: &str, scratch: &Path) -> Result<PathBuf> {
     let tree = scratch.join("tree");
     fs::create_dir_all(tree.join("modules"))?;
     fs::copy(paths::find_program("busybox").context("busybox is missing")?, tree.join("busybox"))?;

@@ -14,13 +14,13 @@ use crate::{paths, setup};
 
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
-pub struct Kernel {
+pub(crate) struct Kernel {
     root: PathBuf,
     release: String,
 }
 
 impl Kernel {
-    pub fn ensure(series: Series) -> Result<Self> {
+    pub(crate) fn ensure(series: Series) -> Result<Self> {
         let root = paths::cache()?.join(format!("linux-{}", series.name()));
         if !root.exists() {
             eprintln!("setup: unpacking Debian's Linux {} into {}", series.name(), root.display());
@@ -40,16 +40,16 @@ impl Kernel {
         Ok(Self { release: entry.file_name().to_string_lossy().into_owned(), root })
     }
 
-    pub fn image(&self) -> PathBuf {
+    pub(crate) fn image(&self) -> PathBuf {
         self.root.join(format!("boot/vmlinuz-{}", self.release))
     }
 
-    pub fn modules(&self) -> PathBuf {
+    pub(crate) fn modules(&self) -> PathBuf {
         self.root.join("lib/modules")
     }
 
     /// The files of `modules` and of what they depend on, dependencies first.
-    pub fn load_order(&self, modules: &[&str]) -> Result<Vec<PathBuf>> {
+    pub(crate) fn load_order(&self, modules: &[&str]) -> Result<Vec<PathBuf>> {
         let steps = kmod("modprobe")
             .args(["--all", "--show-depends", "--config=/dev/null", "--set-version", &self.release])
             .arg("--dirname")

@@ -4,7 +4,7 @@
 //! of memory that takes the writes. So it has the same tools and sees the binaries just built.
 
 mod initramfs;
-pub mod kernel;
+pub(crate) mod kernel;
 
 use std::env;
 use std::fs;
@@ -26,7 +26,7 @@ const NODE_MODULES: &str = "br_netfilter veth vxlan ipip dummy nf_conntrack nf_n
     nft_compat nft_chain_nat ip_tables ip_vs ip_vs_rr sch_ingress cls_bpf";
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Series {
+pub(crate) enum Series {
     #[value(name = "6.12")]
     Linux6_12,
     #[value(name = "6.1")]
@@ -36,7 +36,7 @@ pub enum Series {
 }
 
 impl Series {
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Linux6_12 => "6.12",
             Self::Linux6_1 => "6.1",
@@ -45,14 +45,14 @@ impl Series {
     }
 }
 
-pub struct Guest {
+pub(crate) struct Guest {
     /// Boots the guest. Its standard output is the command's output.
     pub qemu: Command,
     scratch: TempDir,
 }
 
 impl Guest {
-    pub fn prepare(series: Series, words: &[String]) -> Result<Self> {
+    pub(crate) fn prepare(series: Series, words: &[String]) -> Result<Self> {
         setup::guest_tools()?;
         let kernel = Kernel::ensure(series)?;
         let scratch = TempDir::with_prefix("viptrace-guest-")?;
@@ -82,7 +82,7 @@ impl Guest {
     }
 
     /// After QEMU has ended, fails unless the command succeeded.
-    pub fn outcome(&self) -> Result<()> {
+    pub(crate) fn outcome(&self) -> Result<()> {
         let report = fs::read_to_string(self.scratch.path().join("status")).unwrap_or_default();
         let status: u8 = report.trim().parse().ok().context("the guest died or ran out of time")?;
         ensure!(status == 0, "the command in the guest exited with status {status}");
@@ -91,12 +91,12 @@ impl Guest {
 }
 
 /// A command that loads the modules that a node has, and then gives these arguments to `env`.
-pub fn as_node(arguments: Vec<String>) -> Vec<String> {
+pub(crate) fn as_node(arguments: Vec<String>) -> Vec<String> {
     let script = format!("modprobe --all {NODE_MODULES} && exec env \"$@\"");
     ["sh", "-c", &script, "sh"].map(String::from).into_iter().chain(arguments).collect()
 }
 
-pub fn run(series: Series, words: &[String]) -> Result<()> {
+pub(crate) fn run(series: Series, words: &[String]) -> Result<()> {
     let mut guest = Guest::prepare(series, words)?;
     guest.qemu.status().context("cannot start QEMU")?;
     guest.outcome()

@@ -8,13 +8,13 @@ use crate::paths;
 use crate::process::{Run, root_env};
 
 /// Installs the packages that are not installed yet.
-pub fn ensure_packages(purpose: &str, packages: &[&str]) -> Result<()> {
+pub(crate) fn ensure_packages(purpose: &str, packages: &[&str]) -> Result<()> {
     let missing: Vec<_> = packages.iter().copied().filter(|name| !is_installed(name)).collect();
     install(purpose, &missing)
 }
 
 /// Installs the package of each `(program, package)` whose program is not found.
-pub fn ensure_programs(purpose: &str, programs: &[(&str, &str)]) -> Result<()> {
+pub(crate) fn ensure_programs(purpose: &str, programs: &[(&str, &str)]) -> Result<()> {
     let absent = programs.iter().filter(|(program, _)| paths::find_program(program).is_none());
     install(purpose, &absent.map(|&(_, package)| package).collect::<Vec<_>>())
 }
@@ -40,7 +40,7 @@ fn install(purpose: &str, packages: &[&str]) -> Result<()> {
     apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages).run()
 }
 
-pub fn update() {
+pub(crate) fn update() {
     // One unreachable third-party source fails the update, yet rarely matters to the install.
     if let Err(error) = apt_get().arg("update").run() {
         eprintln!("setup: {error}; trying with the package lists at hand");

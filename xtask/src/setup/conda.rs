@@ -9,7 +9,7 @@ use crate::paths;
 use crate::process::Run;
 
 /// Installs `packages` into a new `prefix`.
-pub fn create(purpose: &str, prefix: &Path, packages: &[&str]) -> Result<()> {
+pub(super) fn create(purpose: &str, prefix: &Path, packages: &[&str]) -> Result<()> {
     let names = packages.join(" ");
     ensure!(
         paths::find_program("micromamba").is_some(),

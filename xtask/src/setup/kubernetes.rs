@@ -14,7 +14,7 @@ const FILES: [&str; 5] =
     ["bin/kube-apiserver", "bin/kube-proxy", "bin/kubectl", "bin/etcd", "lib/cni/bridge"];
 
 /// Returns the prefix that holds them: `VIPTRACE_K8S`, or else one in the cache.
-pub fn ensure() -> Result<PathBuf> {
+pub(crate) fn ensure() -> Result<PathBuf> {
     let programs = ["containerd", "runc", "curl", "openssl", "ipset"].map(|name| (name, name));
     apt::ensure_programs(PURPOSE, &programs)?;
     if let Some(given) = env::var_os("VIPTRACE_K8S") {

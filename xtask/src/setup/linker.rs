@@ -13,7 +13,7 @@ const VERSION: &str = "0.13.0";
 const LLVM: u32 = 22;
 
 /// Returns the path of a working bpf-linker, building one into the cache if there is none.
-pub fn ensure() -> Result<PathBuf> {
+pub(crate) fn ensure() -> Result<PathBuf> {
     if let Some(linker) = paths::find_program("bpf-linker").filter(|path| works(path)) {
         return Ok(linker);
     }
@@ -39,7 +39,7 @@ pub fn ensure() -> Result<PathBuf> {
     Ok(linker)
 }
 
-pub fn objcopy() -> Result<PathBuf> {
+pub(crate) fn objcopy() -> Result<PathBuf> {
     let objcopy = llvm_bin().join("llvm-objcopy");
     if !objcopy.exists() {
         apt::ensure_packages("stripping the probes", &[&format!("llvm-{LLVM}")])?;

@@ -1,10 +1,10 @@
 //! Installs what a command needs and the machine lacks.
 
-pub mod apt;
+pub(crate) mod apt;
 mod conda;
-pub mod kubernetes;
-pub mod linker;
-pub mod rust_src;
+pub(crate) mod kubernetes;
+pub(crate) mod linker;
+pub(crate) mod rust_src;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -12,7 +12,7 @@ use clap::ValueEnum;
 use crate::guest::Series;
 use crate::guest::kernel::Kernel;
 
-pub fn everything() -> Result<()> {
+pub(crate) fn everything() -> Result<()> {
     lab_tools()?;
     readers()?;
     guest_tools()?;
@@ -27,7 +27,7 @@ pub fn everything() -> Result<()> {
     Ok(())
 }
 
-pub fn lab_tools() -> Result<()> {
+pub(crate) fn lab_tools() -> Result<()> {
     let programs = [
         ("tc", "iproute2"),
         ("iptables-nft", "iptables"),
@@ -39,12 +39,12 @@ pub fn lab_tools() -> Result<()> {
 }
 
 /// What opens captures and reports in the tests.
-pub fn readers() -> Result<()> {
+pub(crate) fn readers() -> Result<()> {
     let programs = [("tshark", "tshark"), ("tcpdump", "tcpdump"), ("chromium", "chromium")];
     apt::ensure_programs("the tests of captures and reports", &programs)
 }
 
-pub fn guest_tools() -> Result<()> {
+pub(crate) fn guest_tools() -> Result<()> {
     let packages =
         ["qemu-system-x86", "busybox-static", "cpio", "kmod", "xz-utils", "debian-archive-keyring"];
     apt::ensure_packages("the guests", &packages)

@@ -10,7 +10,7 @@ use crate::paths;
 use crate::process::Run;
 
 /// Returns the `library` directory that matches the compiler.
-pub fn ensure() -> Result<PathBuf> {
+pub(crate) fn ensure() -> Result<PathBuf> {
     let sysroot = PathBuf::from(rustc(&["--print", "sysroot"])?);
     let version = rustc(&["--version"])?;
     let version = version.split(' ').nth(1).context("rustc printed no version")?;

@@ -20,7 +20,7 @@ const WITH_ROOT_TESTS: [&str; 3] = ["tracer-rules", "tracer-kube", "kubectl-vipt
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]
-pub struct Options {
+pub(crate) struct Options {
     #[command(subcommand)]
     stage: Option<Stage>,
     /// Run only the tests whose name holds this
@@ -41,7 +41,7 @@ enum Stage {
     Cluster,
 }
 
-pub fn run(Options { stage, filter }: Options) -> Result<ExitCode> {
+pub(crate) fn run(Options { stage, filter }: Options) -> Result<ExitCode> {
     if !matches!(stage, Some(Stage::Unit { .. })) {
         setup::lab_tools()?;
         setup::readers()?;

@@ -7,7 +7,7 @@ const REASON_LINES: usize = 4;
 const REASON_WIDTH: usize = 300;
 
 #[derive(Default)]
-pub struct Tally {
+pub(super) struct Tally {
     pub passed: usize,
     pub failures: Vec<String>,
     /// The heading and the first lines of each failed test's report.
@@ -19,7 +19,7 @@ pub struct Tally {
 
 impl Tally {
     /// Takes one line of libtest's output, `test [NOTE] NAME ... RESULT`, from the stage `stage`.
-    pub fn read(&mut self, stage: &str, line: &str) {
+    pub(super) fn read(&mut self, stage: &str, line: &str) {
         self.note_reason(line);
         let Some((name, result)) = line.strip_prefix("test ").and_then(|l| l.split_once(" ... "))
         else {
@@ -52,7 +52,7 @@ impl Tally {
         }
     }
 
-    pub fn never_ran(&self) -> Vec<String> {
+    pub(super) fn never_ran(&self) -> Vec<String> {
         self.ignored.difference(&self.ran).cloned().collect()
     }
 }

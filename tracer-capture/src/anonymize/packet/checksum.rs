@@ -6,7 +6,7 @@ use tracer_model::net::Proto;
 const IPV4_CHECKSUM: std::ops::Range<usize> = 10..12;
 
 /// Each part but the last has an even length.
-pub fn checksum(parts: &[&[u8]]) -> u16 {
+pub(super) fn checksum(parts: &[&[u8]]) -> u16 {
     let word = |pair: &[u8]| u64::from(pair[0]) << 8 | u64::from(pair.get(1).copied().unwrap_or(0));
     let mut sum: u64 = parts.iter().flat_map(|part| part.chunks(2)).map(word).sum();
     while sum > 0xffff {
@@ -15,19 +15,19 @@ pub fn checksum(parts: &[&[u8]]) -> u16 {
     !(sum as u16)
 }
 
-pub fn is_sound(header: &[u8]) -> bool {
+pub(super) fn is_sound(header: &[u8]) -> bool {
     checksum(&[header]) == 0
 }
 
 /// A header whose checksum was wrong keeps a wrong one.
-pub fn set_ipv4(header: &mut [u8], is_sound: bool) {
+pub(super) fn set_ipv4(header: &mut [u8], is_sound: bool) {
     header[IPV4_CHECKSUM].fill(0);
     let sum = checksum(&[header]) ^ u16::from(!is_sound);
     header[IPV4_CHECKSUM].copy_from_slice(&sum.to_be_bytes());
 }
 
 /// `length` is the segment's on the wire. What is missing of it counts as zeros.
-pub fn set_transport(segment: &mut [u8], proto: Proto, addresses: &[u8], length: usize) {
+pub(super) fn set_transport(segment: &mut [u8], proto: Proto, addresses: &[u8], length: usize) {
     let (at, size) = match proto {
         Proto::TCP => (16, 2),
         // Zero says that there is none.

@@ -11,7 +11,7 @@ const IPV6_NEXT_HEADER: usize = 6;
 const ROUTING_EXPERIMENT: u8 = 253;
 
 /// Returns where the header ends, in bytes that hold at least its first eight.
-pub fn blank_tcp(bytes: &mut [u8]) -> usize {
+pub(super) fn blank_tcp(bytes: &mut [u8]) -> usize {
     let Some(offset) = bytes.get(12) else { return bytes.len() };
     let end = (usize::from(offset >> 4) * 4).max(TCP_HEADER).min(bytes.len());
     let mut rest = &mut bytes[end.min(TCP_HEADER)..end];
@@ -32,7 +32,7 @@ pub fn blank_tcp(bytes: &mut [u8]) -> usize {
 }
 
 /// Takes an IPv6 header with the extension headers that `Ip` found after it.
-pub fn blank_extensions(header: &mut [u8]) {
+pub(super) fn blank_extensions(header: &mut [u8]) {
     let mut next = header[IPV6_NEXT_HEADER];
     let mut rest = &mut header[IPV6_HEADER..];
     while rest.len() >= 8 {

@@ -41,14 +41,14 @@ fn state_test(states: u32) -> Test {
 }
 
 /// `struct xt_state_info`, whose bits are those of nftables.
-pub fn state(draft: &mut Draft, info: Raw<'_>) {
+pub(super) fn state(draft: &mut Draft, info: Raw<'_>) {
     let untracked = if info.u32(0) & ct_bits::UNTRACKED != 0 { STATE_UNTRACKED } else { 0 };
     let states = info.u32(0) & 0xf | untracked;
     draft.option(false, format!("--state {}", names::flags(STATES, states)), state_test(states));
 }
 
 /// `struct xt_conntrack_mtinfo3`
-pub fn conntrack(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
+pub(super) fn conntrack(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
     const STATE_ALIAS: u16 = 1 << 13;
     let (present, invert) = (info.u16(146), info.u16(148));
     let (states, statuses) = (info.u16(150).into(), info.u16(152).into());

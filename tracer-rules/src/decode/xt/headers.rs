@@ -22,13 +22,13 @@ fn port_option(draft: &mut Draft, side: Side, info: Raw<'_>, at: usize, invert: 
 }
 
 /// `struct xt_udp`, or the ports of `struct xt_tcp`.
-pub fn ports(draft: &mut Draft, info: Raw<'_>, invert: u8) {
+pub(super) fn ports(draft: &mut Draft, info: Raw<'_>, invert: u8) {
     port_option(draft, Side::Source, info, 0, invert & 1 != 0);
     port_option(draft, Side::Destination, info, 4, invert & 2 != 0);
 }
 
 /// `struct xt_tcp`
-pub fn tcp(draft: &mut Draft, info: Raw<'_>) {
+pub(super) fn tcp(draft: &mut Draft, info: Raw<'_>) {
     let (option, mask, set, invert) = (info.u8(8), info.u8(9), info.u8(10), info.u8(11));
     ports(draft, info, invert);
     if option != 0 {
@@ -41,7 +41,7 @@ pub fn tcp(draft: &mut Draft, info: Raw<'_>) {
 }
 
 /// `struct xt_sctp_info`
-pub fn sctp(draft: &mut Draft, info: Raw<'_>) {
+pub(super) fn sctp(draft: &mut Draft, info: Raw<'_>) {
     let (flags, invert) = (info.u32(284), info.u32(288));
     for (bit, side, at) in [(1, Side::Source, 4), (2, Side::Destination, 0)] {
         if flags & bit != 0 {
@@ -54,7 +54,7 @@ pub fn sctp(draft: &mut Draft, info: Raw<'_>) {
 }
 
 /// `struct xt_multiport_v1`
-pub fn multiport(draft: &mut Draft, info: Raw<'_>) {
+pub(super) fn multiport(draft: &mut Draft, info: Raw<'_>) {
     let (option, sides): (_, &[Side]) = match info.u8(0) {
         0 => ("--sports", &[Side::Source]),
         1 => ("--dports", &[Side::Destination]),
@@ -77,7 +77,7 @@ pub fn multiport(draft: &mut Draft, info: Raw<'_>) {
 }
 
 /// `struct ipt_icmp` and `struct ip6t_icmp`
-pub fn icmp(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
+pub(super) fn icmp(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
     let (kind, low, high, invert) = (info.u8(0), info.u8(1), info.u8(2), info.u8(3) & 1 != 0);
     let option = if ipv6 { "--icmpv6-type" } else { "--icmp-type" };
     if kind == u8::MAX && !ipv6 {
@@ -93,7 +93,7 @@ pub fn icmp(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
 }
 
 /// `struct xt_iprange_mtinfo`
-pub fn iprange(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
+pub(super) fn iprange(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
     let (flags, len) = (info.u8(64), if ipv6 { 16 } else { 4 });
     for (bit, side, name, at) in [(1, Side::Source, "src", 0), (2, Side::Destination, "dst", 32)] {
         if flags & bit != 0 {
@@ -106,7 +106,7 @@ pub fn iprange(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
 }
 
 /// `struct xt_length_info`
-pub fn length(draft: &mut Draft, info: Raw<'_>) {
+pub(super) fn length(draft: &mut Draft, info: Raw<'_>) {
     let (low, high) = (info.u16(0), info.u16(2));
     let mut length = Value::Field(Field::Meta(Meta::LENGTH));
     if cfg!(target_endian = "little") {
@@ -123,13 +123,13 @@ fn pattern(name: &[u8], mask: &[u8]) -> Word {
 }
 
 /// `None` if every interface matches.
-pub fn interface_test(field: Field, name: &[u8], mask: &[u8]) -> Option<Test> {
+pub(crate) fn interface_test(field: Field, name: &[u8], mask: &[u8]) -> Option<Test> {
     (name.first().is_some_and(|first| *first != 0))
         .then(|| Test::equals(field, pattern(name, mask)))
 }
 
 /// `struct xt_physdev_info`
-pub fn physdev(draft: &mut Draft, info: Raw<'_>) {
+pub(super) fn physdev(draft: &mut Draft, info: Raw<'_>) {
     let (invert, present) = (info.u8(64), info.u8(65));
     for (side, word, at, named, any) in
         [(Side::Source, "in", 0, 1, 8), (Side::Destination, "out", 32, 2, 16)]

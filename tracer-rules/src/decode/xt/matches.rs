@@ -8,9 +8,9 @@ use crate::print::iptables::{masked_hex, quoted};
 use crate::print::names;
 
 /// `-m limit` stores the time between packets in these parts of a second.
-pub const LIMIT_SCALE: u64 = 10_000;
+pub(crate) const LIMIT_SCALE: u64 = 10_000;
 
-pub fn decode(blob: Blob<'_>, names: &mut dyn Names) -> Step {
+pub(super) fn decode(blob: Blob<'_>, names: &mut dyn Names) -> Step {
     let (info, ipv6) = (Raw(blob.data), blob.ipv6);
     let mut draft = Draft::new("-m", blob.name);
     let d = &mut draft;
@@ -94,7 +94,7 @@ fn describe(draft: &mut Draft, name: &str, info: Raw<'_>, ipv6: bool) {
     }
 }
 
-pub fn limit_text(period: u64, burst: u32) -> String {
+pub(crate) fn limit_text(period: u64, burst: u32) -> String {
     let period = period.max(1);
     let units = [("day", 86_400), ("hour", 3600), ("min", 60), ("sec", 1)];
     let units = units.map(|(name, seconds)| (name, seconds * LIMIT_SCALE));

@@ -11,9 +11,9 @@ mod targets;
 use std::collections::HashMap;
 use std::fmt::{Display, Write};
 
-pub use headers::interface_test;
-pub use matches::{LIMIT_SCALE, limit_text};
-pub use targets::nflog_text;
+pub(crate) use headers::interface_test;
+pub(crate) use matches::{LIMIT_SCALE, limit_text};
+pub(crate) use targets::nflog_text;
 
 use super::Names;
 use super::raw::Raw;
@@ -21,7 +21,7 @@ use crate::model::{Step, Test};
 
 /// One match or target, as the kernel returns it.
 #[derive(Clone, Copy)]
-pub struct Blob<'a> {
+pub(crate) struct Blob<'a> {
     pub name: &'a str,
     pub revision: u8,
     pub data: &'a [u8],
@@ -29,17 +29,17 @@ pub struct Blob<'a> {
 }
 
 /// Decodes extensions, and shares the matches that recur in thousands of rules.
-pub struct Extensions<'a> {
+pub(crate) struct Extensions<'a> {
     pub names: &'a mut dyn Names,
     seen: HashMap<Vec<u8>, Step>,
 }
 
 impl<'a> Extensions<'a> {
-    pub fn new(names: &'a mut dyn Names) -> Self {
+    pub(crate) fn new(names: &'a mut dyn Names) -> Self {
         Self { names, seen: HashMap::new() }
     }
 
-    pub fn matcher(&mut self, blob: Blob<'_>) -> Step {
+    pub(crate) fn matcher(&mut self, blob: Blob<'_>) -> Step {
         if blob.name == "comment" {
             return Step::Comment(Raw(blob.data).text(0, blob.data.len()).into());
         }
@@ -47,7 +47,7 @@ impl<'a> Extensions<'a> {
         self.seen.entry(key).or_insert_with(|| matches::decode(blob, self.names)).clone()
     }
 
-    pub fn target(&mut self, blob: Blob<'_>) -> Step {
+    pub(crate) fn target(&mut self, blob: Blob<'_>) -> Step {
         targets::decode(blob)
     }
 }

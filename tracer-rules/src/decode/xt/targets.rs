@@ -26,7 +26,7 @@ const REJECTS6: &[(u32, &str)] = &[
     (8, "icmp6-reject-route"),
 ];
 
-pub fn decode(blob: Blob<'_>) -> Step {
+pub(super) fn decode(blob: Blob<'_>) -> Step {
     match blob.name {
         "DNAT" => nat(NatKind::Dnat, blob),
         "SNAT" => nat(NatKind::Snat, blob),
@@ -139,7 +139,7 @@ fn ct(draft: &mut Draft, info: Raw<'_>) {
     draft.meaning.extend((flags & 3 != 0).then_some(Step::Notrack));
 }
 
-pub fn nflog_text(prefix: &str, group: u16, size: Option<u32>, threshold: u16) -> String {
+pub(crate) fn nflog_text(prefix: &str, group: u16, size: Option<u32>, threshold: u16) -> String {
     let mut draft = Draft::new("-j", "NFLOG");
     draft.say_if(!prefix.is_empty(), format!("--nflog-prefix {}", quoted(prefix)));
     draft.say_if(group != 0, format!("--nflog-group {group}"));

@@ -18,7 +18,7 @@ use super::{layout, survey::Survey};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-pub enum Code {
+pub(super) enum Code {
     StaleProxyRules,
     MixedBackends,
     EbpfDataplane,
@@ -28,7 +28,7 @@ pub enum Code {
 }
 
 #[derive(Serialize)]
-pub struct Concern {
+pub(super) struct Concern {
     pub code: Code,
     pub severity: Severity,
     pub message: String,
@@ -73,7 +73,7 @@ fn pods(facts: &Facts) -> Vec<Pods<'_>> {
 }
 
 /// Warnings first.
-pub fn all(survey: &Survey) -> Vec<Concern> {
+pub(super) fn all(survey: &Survey) -> Vec<Concern> {
     let pods = if survey.may_have_proxy() { pods(&survey.facts) } else { Vec::new() };
     let mut all: Vec<_> = [false, true]
         .into_iter()

@@ -19,7 +19,7 @@ use crate::check::{
 
 const CLIENT_PORT: u16 = 49152;
 
-pub fn forwarding(family: &[&Pods], facts: &Facts) -> Option<Concern> {
+pub(super) fn forwarding(family: &[&Pods], facts: &Facts) -> Option<Concern> {
     let is_off = |name: &String| facts.number(name) == Some(0);
     // IPv4 goes by the link's own switch, which the global one sets. IPv6 goes by the global one.
     let switch = if family.first()?.network.addr().is_ipv6() {
@@ -97,7 +97,7 @@ fn skips_rules(pods: &Pods, facts: &Facts) -> bool {
     facts.number(bridge_sysctl(pods)).is_none_or(|on| on == 0 && !own)
 }
 
-pub fn bridge_skips_rules(family: &[&Pods], survey: &Survey) -> Option<Concern> {
+pub(super) fn bridge_skips_rules(family: &[&Pods], survey: &Survey) -> Option<Concern> {
     let facts = &survey.facts;
     let pods = family
         .iter()
@@ -121,7 +121,7 @@ pub fn bridge_skips_rules(family: &[&Pods], survey: &Survey) -> Option<Concern> 
     })
 }
 
-pub fn forward_policy(family: &[&Pods], survey: &Survey) -> Option<Concern> {
+pub(super) fn forward_policy(family: &[&Pods], survey: &Survey) -> Option<Concern> {
     let (book, facts, pods) = (survey.book.as_ref().ok()?, &survey.facts, family.first()?);
     let is_forwarded = |endpoint: &SocketAddr| {
         !pods.network.contains(&endpoint.ip())
@@ -145,7 +145,7 @@ pub fn forward_policy(family: &[&Pods], survey: &Survey) -> Option<Concern> {
     })
 }
 
-pub fn hairpin(pods: &[Pods], facts: &Facts) -> Option<Concern> {
+pub(super) fn hairpin(pods: &[Pods], facts: &Facts) -> Option<Concern> {
     let ports = facts.links().into_iter().filter(|port| {
         port.hairpin == Some(false)
             && facts.is_pod_link(port.index)
@@ -163,7 +163,7 @@ pub fn hairpin(pods: &[Pods], facts: &Facts) -> Option<Concern> {
 }
 
 /// A tunnel whose full packets do not fit the link that the node's default route takes.
-pub fn mtu(facts: &Facts) -> Option<Concern> {
+pub(super) fn mtu(facts: &Facts) -> Option<Concern> {
     let defaults = facts.routes().filter(|route| route.to.prefix_len() == 0);
     let uplinks = defaults.filter_map(|route| facts.link(route.link?));
     let uplink = uplinks.filter(|link| !link.kind.is_tunnel()).max_by_key(|link| link.mtu)?;

@@ -16,7 +16,7 @@ const NEARLY_FULL_PERCENT: u64 = 90;
 /// The links that Cilium and Calico's eBPF mode make.
 const DATAPLANE_LINKS: [&str; 2] = ["cilium_host", "bpfin.cali"];
 
-pub fn conntrack(table: Conntrack) -> Option<Concern> {
+pub(super) fn conntrack(table: Conntrack) -> Option<Concern> {
     (table.percent() >= NEARLY_FULL_PERCENT).then(|| Concern {
         code: Code::Finding(Finding::ConntrackFull),
         severity: Severity::Warning,
@@ -30,7 +30,7 @@ pub fn conntrack(table: Conntrack) -> Option<Concern> {
     })
 }
 
-pub fn stale_rules(survey: &Survey) -> Option<Concern> {
+pub(super) fn stale_rules(survey: &Survey) -> Option<Concern> {
     let book = survey.book.as_ref().ok().filter(|book| book.backends().len() > 1)?;
     let backends = book.proxy_backends();
     (backends.len() > 1).then(|| Concern {
@@ -44,7 +44,7 @@ pub fn stale_rules(survey: &Survey) -> Option<Concern> {
     })
 }
 
-pub fn mixed_backends(survey: &Survey) -> Option<Concern> {
+pub(super) fn mixed_backends(survey: &Survey) -> Option<Concern> {
     let mut backends = survey.book.as_ref().ok()?.backends();
     backends.retain(|(_, count)| *count > 0);
     let has_legacy = backends.iter().any(|(backend, _)| *backend == Backend::IptablesLegacy);
@@ -60,7 +60,7 @@ pub fn mixed_backends(survey: &Survey) -> Option<Concern> {
 }
 
 /// A socket on the node needs a route to the service's address before any rule can translate it.
-pub fn no_route(survey: &Survey) -> Option<Concern> {
+pub(super) fn no_route(survey: &Survey) -> Option<Concern> {
     let facts = &survey.facts;
     let mut addresses = survey.frontends.iter().filter_map(|it| Some((it.address?.ip(), &it.name)));
     let (address, name) = addresses.find(|&(address, _)| {
@@ -75,7 +75,7 @@ pub fn no_route(survey: &Survey) -> Option<Concern> {
     })
 }
 
-pub fn no_endpoints(survey: &Survey) -> Option<Concern> {
+pub(super) fn no_endpoints(survey: &Survey) -> Option<Concern> {
     let mut served = BTreeMap::<_, bool>::new();
     for frontend in &survey.frontends {
         *served.entry(&frontend.name).or_default() |= !frontend.endpoints.is_empty();
@@ -91,7 +91,7 @@ pub fn no_endpoints(survey: &Survey) -> Option<Concern> {
     })
 }
 
-pub fn ebpf_dataplane(facts: &Facts) -> Option<Concern> {
+pub(super) fn ebpf_dataplane(facts: &Facts) -> Option<Concern> {
     let link = facts.links().into_iter().find(|link| DATAPLANE_LINKS.contains(&&*link.name))?;
     Some(Concern {
         code: Code::EbpfDataplane,

@@ -6,6 +6,7 @@
 mod attribution;
 mod capture;
 mod check;
+mod ends;
 mod errors;
 mod false_alarms;
 mod filters;
@@ -105,6 +106,7 @@ fn all_tests() -> Vec<Test> {
         incidents::tests(),
         false_alarms::tests(),
         following::tests(),
+        ends::tests(),
         packets::tests(),
         attribution::tests(),
         filters::tests(),

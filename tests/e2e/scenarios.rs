@@ -4,7 +4,8 @@
 //! - `twin::NAME`: the same node, repaired, raises no alarm.
 //! - `lab::NAME`: without viptrace, the client sees the symptom and the repair ends it.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use serde_json::json;
 use viptrace_tests::capture::Folder;
 use viptrace_tests::environment::Environment;
 use viptrace_tests::scenario::{self, Scenario};
@@ -37,7 +38,13 @@ fn diagnosis(scenario: &Scenario) -> Result<()> {
         folder.replays_as("trace.pcapng", &trace)?;
     }
     if is_host {
-        folder.dissect("trace.pcapng")?;
+        // A call that fails inside its pod has no packet.
+        let has_packets = !trace.matching(&json!({"step": "ingress"})).is_empty();
+        let frames = folder.dissect("trace.pcapng")?;
+        ensure!(
+            frames.contains("ethertype:ip") || !has_packets,
+            "tshark finds no packet:\n{frames}"
+        );
     }
     Ok(())
 }

@@ -77,12 +77,11 @@ impl Folder {
         Ok(String::from_utf8(output.stdout)?)
     }
 
-    /// Checks that tshark finds packets, each frame with an interface and a comment, and none malformed.
+    /// Checks that tshark gives each frame an interface and a comment, and finds none malformed.
     /// Returns a line for each.
     pub fn dissect(&self, name: &str) -> Result<String> {
         let fields = "-e frame.interface_name -e frame.comment -e frame.protocols";
         let frames = self.run(&format!("tshark -n -r {name} -T fields {fields}"))?;
-        ensure!(frames.contains("ethertype:ip"), "tshark finds no packet:\n{frames}");
         for frame in frames.lines() {
             let is_whole = frame.split('\t').filter(|field| !field.is_empty()).count() == 3;
             ensure!(is_whole && !frame.contains("malformed"), "tshark shows {frame}");

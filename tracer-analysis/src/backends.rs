@@ -5,7 +5,12 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
-use tracer_model::net::{Endpoint, IfIndex};
+use tracer_model::{
+    net::{Endpoint, IfIndex},
+    packet::Rcode,
+};
+
+use crate::responses::Responses;
 
 /// Attempts on further backends are traced and judged, but have no row.
 const MAX_ROWS: usize = 4096;
@@ -28,6 +33,11 @@ pub struct Backend {
     pub failed: u64,
     pub open: u64,
     pub way: Option<Way>,
+    /// Open connections that were reset from the backend's side.
+    pub resets: u64,
+    pub retransmissions: u64,
+    pub responses: Responses,
+    pub dns: BTreeMap<Rcode, u64>,
     handshakes: u64,
     handshake_total: Duration,
 }
@@ -41,6 +51,10 @@ impl Backend {
             failed: 0,
             open: 0,
             way: None,
+            resets: 0,
+            retransmissions: 0,
+            responses: Responses::default(),
+            dns: BTreeMap::new(),
             handshakes: 0,
             handshake_total: Duration::ZERO,
         }
@@ -69,6 +83,12 @@ impl Backend {
         self.failed += other.failed;
         self.open += other.open;
         self.way = self.way.or(other.way);
+        self.resets += other.resets;
+        self.retransmissions += other.retransmissions;
+        self.responses.add(&other.responses);
+        for (rcode, count) in &other.dns {
+            *self.dns.entry(*rcode).or_default() += count;
+        }
         self.handshakes += other.handshakes;
         self.handshake_total = self.handshake_total.saturating_add(other.handshake_total);
     }
@@ -181,6 +201,18 @@ impl Backends {
         let row = self.0.entry(key).or_insert_with(|| Backend::new(key));
         *row.count(state) += 1;
         Some(row)
+    }
+
+    pub(crate) fn row_mut(&mut self, key: RowKey) -> Option<&mut Backend> {
+        self.0.get_mut(&key)
+    }
+
+    /// Whether any backend of a service has answered a request with data.
+    pub(crate) fn has_responded(&self, service: Endpoint) -> bool {
+        let lowest = Endpoint { address: IpAddr::from([0; 4]), port: 0, ..service };
+        let from = self.0.range(RowKey { service: Some(service), backend: lowest }..);
+        from.take_while(|(key, _)| key.service == Some(service))
+            .any(|(_, row)| row.responses.count() > 0)
     }
 
     pub(crate) fn of_service(&self, service: Endpoint) -> Vec<Backend> {

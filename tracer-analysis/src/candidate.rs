@@ -20,6 +20,8 @@ pub(crate) enum Stage {
     SourceTranslation,
     Egress,
     Network,
+    /// A pod's routes and rules come before its sockets.
+    ReceivingPod,
     Receiver,
 }
 

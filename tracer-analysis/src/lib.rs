@@ -19,10 +19,13 @@ mod flow;
 mod gaps;
 mod incident;
 mod judgement;
+mod lookups;
+mod losses;
 mod node;
 mod nodes;
 mod output;
 mod patterns;
+mod responses;
 mod select;
 #[cfg(test)]
 mod tests;
@@ -35,4 +38,5 @@ pub use flow::{Ends, Fate, Flow, Hop, Packet, PacketDrop, PacketId, Step, StepKi
 pub use judgement::NodeId;
 pub use nodes::{OneNode, Skew, Timeline};
 pub use output::{Counts, Notice, Output, Summary, TracedPacket};
+pub use responses::{ResponseTimes, Responses};
 pub use select::SelectionError;

@@ -4,7 +4,7 @@ use std::{io, time::Duration};
 
 use tracer_model::{
     facts::Facts,
-    finding::{Finding, FlowId, Pattern},
+    finding::{Finding, FlowId, Pattern, SlowBackend},
     record::{End, LostEvents, Start},
     time::Time,
 };
@@ -61,6 +61,7 @@ pub struct Summary<'a> {
     pub counts: Counts,
     pub backends: Vec<Backend>,
     pub patterns: Vec<Pattern>,
+    pub slow: Vec<SlowBackend>,
     pub findings: Vec<&'a Finding>,
     pub end: End,
 }

@@ -1,11 +1,20 @@
-//! What the backends that never answer have in common, when others of the same service do answer.
+//! What sets some of a service's backends apart from the others: they never answer, or they are slow.
+
+use std::time::Duration;
 
 use tracer_model::{
     facts::Facts,
-    finding::{BackendPlace, Pattern},
+    finding::{BackendPlace, Delayer, Pattern, SlowBackend},
+    net::Proto,
 };
 
 use crate::backends::{Backend, Way};
+
+/// A backend is slow if its median is this many times the others', and longer by this much.
+const SLOW_FACTOR: u32 = 5;
+const SLOW_MARGIN: Duration = Duration::from_millis(20);
+/// Fewer responses say nothing of a backend's habits.
+const MIN_RESPONSES: u64 = 3;
 
 /// One for each service that has such a pattern. The rows are in the order of their services.
 pub(crate) fn patterns(rows: &[Backend], facts: &Facts) -> Vec<Pattern> {
@@ -45,4 +54,47 @@ fn pattern(rows: &[Backend], facts: &Facts) -> Option<Pattern> {
         answering: answering.len(),
         place,
     })
+}
+
+/// The rows are in the order of their services.
+pub(crate) fn slow_backends(rows: &[Backend], facts: &Facts) -> Vec<SlowBackend> {
+    let mut slow = Vec::new();
+    for rows in rows.chunk_by(|one, other| one.service == other.service) {
+        let measured = rows.iter().filter(|row| row.responses.count() >= MIN_RESPONSES);
+        let mut medians: Vec<_> =
+            measured.filter_map(|row| Some((row.responses.times()?.median, row))).collect();
+        medians.sort_by_key(|(median, _)| *median);
+        let Some(&(usual, peer)) = medians.get(medians.len().saturating_sub(1) / 2) else {
+            continue;
+        };
+        for &(took, row) in medians
+            .iter()
+            .filter(|(took, _)| *took >= (usual * SLOW_FACTOR).max(usual + SLOW_MARGIN))
+        {
+            slow.push(SlowBackend {
+                service: facts.named(row.service),
+                backend: facts.named(row.backend),
+                took,
+                others_took: usual,
+                spent_in: delayer(row, peer, took - usual),
+            });
+        }
+    }
+    slow
+}
+
+/// A handshake is answered by the kernel, so it takes as long as the way there and back, and no longer.
+fn delayer(row: &Backend, peer: &Backend, excess: Duration) -> Option<Delayer> {
+    let is_here = row.way == Some(Way::OnThisNode);
+    if row.responses.mean_queued() >= excess / 4 {
+        return Some(Delayer::Node);
+    }
+    if row.service.proto != Proto::TCP {
+        return if is_here { Some(Delayer::Application) } else { None };
+    }
+    if row.handshake()?.saturating_sub(peer.handshake()?) >= excess / 2 {
+        return Some(if is_here { Delayer::Node } else { Delayer::Network });
+    }
+    // The time may have gone in waiting for what was lost.
+    if row.retransmissions >= row.responses.count() / 2 { None } else { Some(Delayer::Application) }
 }

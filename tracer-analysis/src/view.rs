@@ -24,7 +24,7 @@ impl Shown {
     }
 
     fn wants(&self, transit: &Transit) -> bool {
-        !self.is_full() && (!self.view.only_drops || transit.packet_drop().is_some())
+        !self.is_full() && (!self.view.only_drops || transit.has_failed())
     }
 
     /// Whether to show the packet of a lone node.

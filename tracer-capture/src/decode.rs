@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 use tracer_model::{
     net::Mac,
     record::{
-        Context, End, Ending, LossCause, LostEvents, MissingProbe, NatChoice, Observation, Point,
-        Record, Site, Start,
+        Call, Context, End, Ending, LossCause, LostEvents, MissingProbe, NatChoice, Observation,
+        Point, Record, Site, Start,
     },
     rule::NatExplanation,
     time::Time,
@@ -245,6 +245,7 @@ impl Decoder {
             (Note::NatChoice(choice), _) => {
                 Record::NatChoice(NatChoice { time, ..choice.into_owned() })
             }
+            (Note::Call(call), _) => Record::Call(Call { time, ..call.into_owned() }),
             (Note::Lost(lost), _) => Record::Lost(LostEvents { time, ..lost }),
             (Note::Tick {}, _) => Record::Tick(time),
             (Note::End(end), _) if end.ending == Ending::Continued => {

@@ -245,6 +245,7 @@ fn describe(observation: &Observation, link: Option<&str>, out: &mut Vec<u8>) {
         Point::Clash => ("conntrack", Some("clash".to_owned())),
         Point::Flood => ("flood", None),
         Point::Ipvs => ("ipvs", None),
+        Point::Unsent => ("connect", None),
     };
     put(&[step]);
     link.into_iter().for_each(|link| put(&[" ", link]));

@@ -4,7 +4,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use tracer_model::{
-    record::{End, Fact, LostEvents, NatChoice, Point, Record, Start},
+    record::{Call, End, Fact, LostEvents, NatChoice, Point, Record, Start},
     rule::NatExplanation,
 };
 
@@ -24,6 +24,7 @@ pub(crate) enum Note<'a> {
     Start(Cow<'a, Start>),
     Fact(Cow<'a, Fact>),
     NatChoice(Cow<'a, NatChoice>),
+    Call(Cow<'a, Call>),
     Lost(LostEvents),
     Tick {},
     End(Cow<'a, End>),
@@ -45,6 +46,7 @@ impl<'a> Note<'a> {
             Record::Start(start) => Self::Start(Cow::Borrowed(start)),
             Record::Observation(_) => return None,
             Record::NatChoice(choice) => Self::NatChoice(Cow::Borrowed(choice)),
+            Record::Call(call) => Self::Call(Cow::Borrowed(call)),
             Record::Fact(_, fact) => Self::Fact(Cow::Borrowed(fact)),
             Record::Lost(lost) => Self::Lost(*lost),
             Record::Tick(_) => Self::Tick {},
@@ -59,6 +61,7 @@ impl<'a> Note<'a> {
             Self::Start(_) => "note: start",
             Self::Fact(_) => "note: fact",
             Self::NatChoice(_) => "note: nat-choice",
+            Self::Call(_) => "note: call",
             Self::Lost(_) => "note: lost",
             Self::Tick {} => "note: tick",
             Self::End(_) => "note: end",

@@ -1,12 +1,17 @@
 //! What a source of records has to do, and the stream that it writes to.
 
+use std::sync::Arc;
+
 use tracer_model::{
     facts::Facts,
-    record::{Fact, Observation, Point, Record},
+    record::{Call, Fact, Observation, Point, Record},
     time::Time,
 };
 
 use crate::event::RawEvent;
+
+/// Takes a line for the user, from any thread.
+pub type Notify = Arc<dyn Fn(String) + Send + Sync>;
 
 /// What an event turns out to be.
 pub(crate) enum Decoded {
@@ -35,6 +40,12 @@ pub(crate) trait Collector {
 
     /// Called for the first packet with a tuple or a conntrack entry, and again after such a change.
     fn new_flow(&mut self, _observation: &mut Observation, _stream: &mut Stream) {}
+
+    /// Called for every packet, so it has to be quick.
+    fn packet(&mut self, _observation: &mut Observation, _stream: &mut Stream) {}
+
+    /// Called for each call of a program.
+    fn call(&mut self, _call: &Call, _stream: &mut Stream) {}
 
     /// Called for each packet that the node itself drops.
     fn explain_drop(&mut self, _observation: &mut Observation, _stream: &mut Stream) {}

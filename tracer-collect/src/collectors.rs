@@ -18,17 +18,20 @@ use zerocopy::TryFromBytes;
 
 use crate::{
     clock::Clock,
-    collector::{Collector, Decoded, Stream},
+    collector::{Collector, Decoded, Notify, Stream},
     drops::Drops,
+    ends::{self, Ends},
     event::RawEvent,
     ipvs::{self, Ipvs},
+    limiters::Limiters,
     links::{self, Links},
     names::Names,
     netfilter::{self, Netfilter, Rules},
-    probe::{self, Abilities, Kprobe},
+    probe::{self, Abilities, Kprobe, Tracepoint},
 };
 
 pub(crate) const KPROBES: &[&[Kprobe]] = &[netfilter::KPROBES, links::KPROBES, ipvs::KPROBES];
+pub(crate) const TRACEPOINTS: &[Tracepoint] = ends::TRACEPOINTS;
 
 /// Beyond this many, the tuples seen are forgotten, and each is looked up once more.
 const MAX_SEEN: usize = 16_384;
@@ -49,11 +52,19 @@ pub(crate) struct Collectors {
 }
 
 impl Collectors {
-    pub(crate) fn new(rules: Rules, cluster: Cluster, abilities: Abilities, snaplen: u16) -> Self {
+    pub(crate) fn new(
+        rules: Rules,
+        cluster: Cluster,
+        abilities: Abilities,
+        snaplen: u16,
+        notify: Notify,
+    ) -> Self {
         Self {
             all: vec![
                 Box::new(Links::new()),
                 Box::new(Netfilter::new(rules, &abilities)),
+                Box::new(Ends::new(cluster.clone(), &abilities, notify)),
+                Box::new(Limiters::default()),
                 Box::new(Drops::new(abilities.drop_reasons)),
                 Box::new(Names::new(cluster)),
                 Box::new(Ipvs::new()),
@@ -75,13 +86,21 @@ impl Collectors {
     }
 
     pub(crate) fn event(&mut self, event: &RawEvent) {
-        let is_routine = matches!(event.source, Source::Ingress | Source::Egress | Source::Jump);
+        let is_routine = matches!(
+            event.source,
+            Source::Ingress
+                | Source::Egress
+                | Source::Jump
+                | Source::SocketState
+                | Source::Route4
+                | Source::Route6
+        );
         if !is_routine || event.time.since(self.refreshed) >= ROUTINE_REFRESH {
             self.refresh(event.time);
         }
         let point = match self.all.iter_mut().find_map(|it| it.decode(event, &self.stream.facts)) {
             Some(Decoded::Packet(point)) => point,
-            Some(Decoded::Record(record)) => return self.stream.records.push(*record),
+            Some(Decoded::Record(record)) => return self.record(*record),
             Some(Decoded::Nothing) | None => return,
         };
         let Some(mut observation) = event.observation(point) else { return };
@@ -103,7 +122,19 @@ impl Collectors {
                 }
             }
         }
+        for collector in &mut self.all {
+            collector.packet(&mut observation, &mut self.stream);
+        }
         self.stream.records.push(Record::Observation(observation));
+    }
+
+    fn record(&mut self, record: Record) {
+        if let Record::Call(call) = &record {
+            for collector in &mut self.all {
+                collector.call(call, &mut self.stream);
+            }
+        }
+        self.stream.records.push(record);
     }
 
     pub(crate) fn refresh(&mut self, time: Time) {
@@ -156,6 +187,9 @@ impl Collectors {
 
 /// The name of the probe that a source's events come from.
 fn probe_of(source: Source) -> &'static str {
+    if let Some(tracepoint) = TRACEPOINTS.iter().find(|tracepoint| tracepoint.source == source) {
+        return tracepoint.name;
+    }
     match KPROBES.iter().copied().flatten().find(|kprobe| kprobe.sources.contains(&source)) {
         Some(kprobe) => kprobe.function,
         None if source == Source::Drop => probe::DROPS,

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use bytes::Bytes;
-use tracer_common::{Event, Source, Text};
+use tracer_common::{Event, Source};
 use tracer_model::{
     net::{IfIndex, Mac, Proto, Tuple},
     record::{BufferId, Context, Entry, EntryState, Macs, Observation, Point, Tracking},
@@ -21,7 +21,7 @@ pub(crate) struct RawEvent {
     pub header: Event,
     pub source: Source,
     pub time: Time,
-    buffer: BufferId,
+    pub buffer: BufferId,
     /// The section, and then the packet.
     rest: Bytes,
 }
@@ -99,7 +99,7 @@ pub(crate) fn tuple(raw: tracer_common::Tuple) -> Tuple {
     }
 }
 
-pub(crate) fn text(text: &Text) -> String {
+pub(crate) fn text(text: &[u8]) -> String {
     let bytes = text.split(|&byte| byte == 0).next().unwrap_or_default();
     String::from_utf8_lossy(bytes).into_owned()
 }

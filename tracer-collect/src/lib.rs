@@ -1,7 +1,7 @@
 //! The kernel and the node, as records.
 //!
-//! Each source has a folder: `links`, `drops`, `netfilter` and `ipvs`. A source implements `Collector`,
-//! and so owns its kprobes, the decoding of its events and the facts that those need. `probe` loads and
+//! Each source has a folder: `links`, `drops`, `netfilter`, `ipvs`, `ends` and `limiters`. A source
+//! implements `Collector`, and so owns its kprobes, the decoding of its events and the facts that those need. `probe` loads and
 //! attaches the programs, `collectors` takes each event past every source, and `live` runs the threads.
 //!
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
@@ -11,8 +11,10 @@ mod clock;
 mod collector;
 mod collectors;
 mod drops;
+mod ends;
 mod event;
 mod ipvs;
+mod limiters;
 mod links;
 pub mod live;
 mod names;

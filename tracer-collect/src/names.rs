@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use tracer_kube::Cluster;
 use tracer_model::{
     net::Endpoint,
-    record::{Fact, Observation},
+    record::{Call, Fact, Observation},
     time::Time,
 };
 
@@ -34,12 +34,21 @@ impl Collector for Names {
     }
 
     fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
-        let time = observation.context.time;
+        self.name(observation.context.time, observation.endpoints(), stream);
+    }
+
+    fn call(&mut self, call: &Call, stream: &mut Stream) {
+        self.name(call.time, [call.tuple.source(), call.tuple.destination()].into_iter(), stream);
+    }
+}
+
+impl Names {
+    fn name(&mut self, time: Time, ends: impl Iterator<Item = Endpoint>, stream: &mut Stream) {
         if time.since(self.since) >= NAMED_FOR {
             self.named.clear();
             self.since = time;
         }
-        for end in observation.endpoints().filter(|end| self.named.insert(*end)) {
+        for end in ends.filter(|end| self.named.insert(*end)) {
             for fact in self.cluster.facts_about(end.socket(), end.proto.0) {
                 stream.fact(time, Fact::Cluster(fact));
             }

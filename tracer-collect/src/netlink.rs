@@ -1,29 +1,37 @@
-//! A blocking rtnetlink socket.
+//! A blocking netlink socket, for routing unless it says otherwise.
 
-use std::io;
+use std::{io, marker::PhantomData};
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage,
-    NetlinkPayload,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader,
+    NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
-use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
 /// The kernel puts at most 32 KiB in a datagram, unless one message needs more.
 const DATAGRAM_BYTES: usize = 256 << 10;
 const HEADER_BYTES: usize = 16;
 
-pub(crate) struct Netlink {
+pub(crate) struct Netlink<Message = RouteNetlinkMessage> {
     socket: Socket,
     buffer: Vec<u8>,
     was_interrupted: bool,
+    messages: PhantomData<Message>,
 }
 
 impl Netlink {
     pub(crate) fn open() -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        Self::for_protocol(NETLINK_ROUTE)
+    }
+}
+
+impl<Message: NetlinkSerializable + NetlinkDeserializable> Netlink<Message> {
+    pub(crate) fn for_protocol(protocol: isize) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
-        Ok(Self { socket, buffer: Vec::with_capacity(DATAGRAM_BYTES), was_interrupted: false })
+        let buffer = Vec::with_capacity(DATAGRAM_BYTES);
+        Ok(Self { socket, buffer, was_interrupted: false, messages: PhantomData })
     }
 
     pub(crate) fn socket(&self) -> &Socket {
@@ -51,7 +59,8 @@ impl Netlink {
         flags: u16,
         mut reply: impl FnMut(Message),
     ) -> io::Result<()> {
-        let mut message = NetlinkMessage::new(NetlinkHeader::default(), request.into());
+        let mut message =
+            NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(request));
         message.header.flags = NLM_F_REQUEST | flags;
         message.finalize();
         let mut bytes = vec![0; message.buffer_len()];
@@ -83,6 +92,9 @@ impl Netlink {
                 Ok(NetlinkPayload::InnerMessage(message)) => each(message),
                 Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
                     return Err(error.to_io());
+                }
+                Ok(NetlinkPayload::Done(done)) if done.code < 0 => {
+                    return Err(io::Error::from_raw_os_error(-done.code));
                 }
                 Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(true),
                 Ok(_) => {}

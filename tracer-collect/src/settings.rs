@@ -1,6 +1,7 @@
 //! The sysctls that explain what packets do.
 
 use std::fs;
+use tracer_model::record::PORT_RANGE;
 
 use tracer_model::{facts::link_setting, record::Fact};
 
@@ -23,6 +24,7 @@ const GLOBAL: &[&str] = &[
     "net.core.rmem_default",
     "net.core.rmem_max",
     "net.core.somaxconn",
+    PORT_RANGE,
 ];
 
 pub(crate) fn read(name: &str) -> Option<String> {
@@ -42,6 +44,11 @@ fn setting(name: String) -> Option<Fact> {
 /// Those that exist.
 pub(crate) fn global_settings() -> impl Iterator<Item = Fact> {
     GLOBAL.iter().filter_map(|&name| setting(name.to_owned()))
+}
+
+/// Those that matter inside a pod.
+pub(crate) fn pod_settings() -> impl Iterator<Item = Fact> {
+    [PORT_RANGE].into_iter().filter_map(|name| setting(name.to_owned()))
 }
 
 pub(crate) fn link_settings(link: &str) -> impl Iterator<Item = Fact> + use<> {

@@ -9,7 +9,7 @@ use tracer_model::{
 };
 
 use crate::{
-    collectors::KPROBES,
+    collectors::{KPROBES, TRACEPOINTS},
     drops,
     links::Watch,
     probe::{self, Loaded, Tracer},
@@ -37,7 +37,7 @@ pub fn try_probes(facts: &Facts) -> Result<Probes> {
     let filter = Filter { protos: vec![NO_PROTOCOL], ..Filter::default() };
     // The reader holds maps that the tc programs need when they are loaded.
     let Loaded { mut tracer, reader: _reader, .. } =
-        Tracer::load(&filter, probe::Options::default(), KPROBES)?;
+        Tracer::load(&filter, probe::Options::default(), KPROBES, TRACEPOINTS)?;
     let mut loopback = Facts::default();
     for link in facts.links().into_iter().filter(|link| link.kind == LinkKind::Loopback) {
         loopback.apply(&Fact::Link(Link { up: true, ..link.clone() }));

@@ -26,3 +26,30 @@ impl Throttle {
         Some(result)
     }
 }
+
+/// Allows a burst of work, and after that a share of the time.
+#[derive(Default)]
+pub(crate) struct Budget {
+    /// When the work so far will have been paid for.
+    paid_until: Option<Instant>,
+}
+
+impl Budget {
+    /// Work may take one part in this many, and run up this much debt.
+    const SHARE: u32 = 10;
+    const CREDIT: Duration = Duration::from_secs(10);
+
+    /// `None` if the budget is spent.
+    pub(crate) fn begin(&self) -> Option<Instant> {
+        let now = Instant::now();
+        match self.paid_until {
+            Some(until) if until.saturating_duration_since(now) > Self::CREDIT => None,
+            _ => Some(now),
+        }
+    }
+
+    pub(crate) fn end(&mut self, start: Instant) {
+        let from = self.paid_until.map_or(start, |until| until.max(start));
+        self.paid_until = Some(from + start.elapsed() * Self::SHARE);
+    }
+}

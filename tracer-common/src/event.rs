@@ -34,17 +34,25 @@ pub enum Source {
     Flood,
     Ipvs4,
     Ipvs6,
+    /// A TCP socket's change of state, and a route lookup in each family. Each has a
+    /// [`CallSection`](crate::CallSection), and no packet.
+    SocketState,
+    Route4,
+    Route6,
 }
 
 impl Source {
-    pub const COUNT: usize = Self::Ipvs6 as usize + 1;
+    pub const COUNT: usize = Self::Route6 as usize + 1;
 
-    /// Which of the [`Counters`] it uses: that of the tc programs, the tracepoint or the kprobes.
+    /// Which of the [`Counters`] it uses: that of the tc programs, of a tracepoint, or of the kprobes.
     #[inline(always)]
     pub const fn counter(self) -> usize {
         match self {
             Self::Ingress | Self::Egress => 0,
             Self::Drop => 1,
+            Self::SocketState => 3,
+            Self::Route4 => 4,
+            Self::Route6 => 5,
             _ => 2,
         }
     }
@@ -96,8 +104,8 @@ impl Event {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, Immutable)]
 pub struct Counters<T = u64> {
-    pub offered: [T; 3],
-    pub lost: [T; 3],
+    pub offered: [T; 6],
+    pub lost: [T; 6],
     /// Keys put in the flow table.
     pub followed: T,
     /// Keys that the flow table refused.

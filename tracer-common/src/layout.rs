@@ -72,3 +72,48 @@ pub struct RuleLayout {
     pub table_family: u32,
     pub table_family_mask: u32,
 }
+
+/// What the probes on sockets and route lookups read.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+pub struct CallLayout {
+    /// Both addresses are IPv6, or IPv4 mapped into that.
+    pub sock_source: u32,
+    pub sock_destination: u32,
+    pub sock_source_port: u32,
+    pub sock_destination_port: u32,
+    pub sock_protocol: u32,
+    pub sock_error: u32,
+    pub task_leader: u32,
+    pub task_name: u32,
+    /// The pointers that lead from a task to its network namespace, and to its cgroup's name.
+    pub task_net: [u32; 2],
+    pub task_cgroup: [u32; 4],
+    /// The head of a namespace's list of devices, and a device's place in it.
+    pub net_devices: u32,
+    pub dev_list: u32,
+    /// The pointers that lead from a device to its first IPv4 address, and that address's place.
+    pub dev_address4: [u32; 3],
+    /// A device's IPv6 part, its list of addresses, and an entry's link and address.
+    pub dev_ipv6: u32,
+    pub ipv6_addresses: u32,
+    pub address6_list: u32,
+    pub address6: u32,
+    pub flow_link: u32,
+    pub flow_protocol: u32,
+    pub flow4: FlowLayout,
+    pub flow6: FlowLayout,
+    pub result6_route: u32,
+    pub route6_flags: u32,
+    pub table6_id: u32,
+}
+
+/// Offsets in the key of a route lookup.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+pub struct FlowLayout {
+    pub source: u32,
+    pub destination: u32,
+    pub source_port: u32,
+    pub destination_port: u32,
+}

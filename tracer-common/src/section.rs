@@ -1,6 +1,8 @@
 //! What each source adds to an event. A new source adds a section here, and widens no other event.
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+
+use crate::Tuple;
 
 /// A C string, cut to fit.
 pub type Text = [u8; 128];
@@ -60,4 +62,29 @@ pub struct NatRange {
     pub addresses: [[u8; 16]; 2],
     /// In network byte order.
     pub ports: [u16; 2],
+}
+
+/// A program's call. The event's buffer is the socket, and its link is the pod's, or 0 for the node.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct CallSection {
+    pub tuple: Tuple,
+    /// A [`CallStep`].
+    pub step: u32,
+    /// 0 if the probe did not run in the calling process.
+    pub pid: u32,
+    pub name: [u8; 16],
+    /// The last part of the name of the process's cgroup.
+    pub cgroup: Text,
+}
+
+#[repr(u32)]
+#[derive(Clone, Copy, PartialEq, Eq, TryFromBytes)]
+pub enum CallStep {
+    Begun,
+    Established,
+    NoRoute,
+    NoFreePort,
+    Refused,
+    Unanswered,
 }

@@ -4,6 +4,9 @@
 //! goes into `FLOWS`, so that its replies match whether or not anything translates them back. A
 //! rewritten packet is known again by its conntrack entry or, for rewrites that leave none (IPVS,
 //! another tc program), because its buffer is the one that a wanted packet arrived in.
+//!
+//! A UDP server can answer from another address than the one that was called. So for a moment after a
+//! UDP flow begins, any datagram to its client's socket is wanted.
 
 use core::ptr::read_volatile;
 
@@ -14,12 +17,13 @@ use crate::{
     conntrack::Conntrack,
     kernel::blur,
     maps::{CONDITIONS, FLOWS, HINTS, Seen, counters, memory, settings},
-    parse::{Fragment, Parsed},
+    parse::{Fragment, Parsed, UDP},
     shared::Shared,
 };
 
 /// How long a flow's packets count as its first ones.
 const FRESH_NS: u64 = 2_000_000;
+const NEW_CLIENT_TICKS: u32 = 1000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
@@ -70,12 +74,14 @@ pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
         let wanted = matches(&parsed.tuple, spot)
             || (parsed.nested && matches(&parsed.outer, spot))
             || is_carried(parsed, spot)
+            || is_for_new_client(&parsed.tuple)
             || (has_own_entry(parsed, spot) && entry_is_wanted(spot, &mut other));
         if !wanted {
             return Interest::None;
         }
         spot.time = now();
         remember(&parsed.tuple, spot.time);
+        note_client(&parsed.tuple, spot.time);
         if has_own_entry(parsed, spot) {
             spot.conntrack.original(&mut other);
             blur(&mut other);
@@ -147,6 +153,41 @@ fn is_carried(parsed: &Parsed, spot: &Spot) -> bool {
         && carried.out_ifindex.get() == 0
 }
 
+/// A client's port is usually higher than its server's.
+#[inline(always)]
+pub(crate) fn is_from_udp_client(tuple: &Tuple) -> bool {
+    tuple.proto == u32::from(UDP) && u16::from_be(tuple.sport) > u16::from_be(tuple.dport)
+}
+
+#[inline(never)]
+fn note_client(tuple: &Tuple, time: u64) {
+    if let (true, Some(memory)) = (is_from_udp_client(tuple), memory()) {
+        let (place, hash) = memory.client(tuple.src.last_word(), tuple.sport);
+        place.set(u64::from(hash) << 32 | u64::from(ticks(time)));
+    }
+}
+
+#[inline(never)]
+fn is_for_new_client(tuple: &Tuple) -> bool {
+    let (true, Some(memory)) = (tuple.proto == u32::from(UDP), memory()) else { return false };
+    let (place, hash) = memory.client(tuple.dst.last_word(), tuple.dport);
+    let noted = place.get();
+    if (noted >> 32) as u32 != hash {
+        return false;
+    }
+    let is_new = ticks(now()).wrapping_sub(noted as u32) < NEW_CLIENT_TICKS;
+    if !is_new {
+        place.set(0);
+    }
+    is_new
+}
+
+/// Roughly milliseconds.
+#[inline(always)]
+fn ticks(time: u64) -> u32 {
+    (time >> 20) as u32
+}
+
 #[inline(always)]
 pub(crate) fn now() -> u64 {
     // SAFETY: the helper has no preconditions.
@@ -177,7 +218,7 @@ fn flow_hint(tuple: &Tuple) -> Option<&'static Shared<u8>> {
 }
 
 #[inline(never)]
-fn lookup(tuple: &Tuple, spot: &mut Spot) -> Interest {
+pub(crate) fn lookup(tuple: &Tuple, spot: &mut Spot) -> Interest {
     let Some(hint) = flow_hint(tuple) else { return Interest::None };
     let recency = Recency(hint.get());
     if recency == Recency::NEVER {
@@ -238,7 +279,7 @@ fn is_target(address: &Address, port: u16, proto: u32) -> bool {
 
 /// Whether a tuple meets the user's conditions.
 #[inline(never)]
-fn matches(tuple: &Tuple, spot: &Spot) -> bool {
+pub(crate) fn matches(tuple: &Tuple, spot: &Spot) -> bool {
     let on = |flag| settings().has(flag);
     (!on(Settings::FROM_DROP) || spot.dropping)
         && (!on(Settings::TARGET)

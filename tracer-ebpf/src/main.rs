@@ -6,6 +6,7 @@
 #![no_main]
 #![feature(asm_experimental_arch)]
 
+mod calls;
 mod conntrack;
 mod drop;
 mod emit;
@@ -13,6 +14,7 @@ mod follow;
 mod kernel;
 mod kprobes;
 mod maps;
+mod namespace;
 mod parse;
 mod report;
 mod rules;

@@ -7,17 +7,20 @@ use aya_ebpf::{
     maps::{Array, LpmTrie, LruHashMap, PerCpuArray, RingBuf},
 };
 use tracer_common::{
-    Counters, FLOW_KEYS, Hints, Key, Layout, RING_BYTES, RuleLayout, Settings, Tuple,
+    CallLayout, Counters, FLOW_KEYS, Hints, Key, Layout, RING_BYTES, RuleLayout, Settings, Tuple,
 };
 
 use crate::shared::Shared;
 
-// SAFETY: all three are plain integers, for which zero is a value. The loader overwrites them.
+// SAFETY: these are plain integers, for which zero is a value. The loader overwrites them.
 #[unsafe(no_mangle)]
 pub(crate) static LAYOUT: Layout = unsafe { core::mem::zeroed() };
 // SAFETY: as above.
 #[unsafe(no_mangle)]
 pub(crate) static RULE_LAYOUT: RuleLayout = unsafe { core::mem::zeroed() };
+// SAFETY: as above.
+#[unsafe(no_mangle)]
+pub(crate) static CALL_LAYOUT: CallLayout = unsafe { core::mem::zeroed() };
 #[unsafe(no_mangle)]
 static SETTINGS: Global<Settings> = Global::new(Settings { netns: 0, snaplen: 0, flags: 0 });
 
@@ -84,6 +87,8 @@ pub(crate) struct Memory {
     flows: [Shared<u8>; 1 << 16],
     /// By a hash of the buffer's address.
     carried: [Carried; 1 << 12],
+    /// The UDP sockets that have just begun a flow: a hash of each one's address and port, and the time.
+    clients: [Shared<u64>; 1 << 12],
 }
 
 #[map]
@@ -105,6 +110,13 @@ impl Memory {
     pub(crate) fn flow(&self, src: u32, dst: u32, sport: u16, dport: u16) -> &Shared<u8> {
         let mixed = (src ^ dst ^ u32::from(sport ^ dport)).wrapping_mul(0x9e37_79b1);
         &self.flows[(mixed >> 16) as usize]
+    }
+
+    /// The place for a UDP client, and the hash that it has there.
+    #[inline(always)]
+    pub(crate) fn client(&self, address: u32, port: u16) -> (&Shared<u64>, u32) {
+        let hash = (address.wrapping_mul(0x9e37_79b1) ^ u32::from(port)).wrapping_mul(0x85eb_ca6b);
+        (&self.clients[(hash >> 20) as usize], hash)
     }
 
     #[inline(always)]

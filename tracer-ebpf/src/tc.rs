@@ -101,6 +101,10 @@ fn plainly_unwanted(context: &TcContext, source: Source, link_header: usize) -> 
     {
         return false;
     }
+    let (client, hash) = memory.client(dst, dport);
+    if proto == UDP && (client.get() >> 32) as u32 == hash {
+        return false;
+    }
     let low = buffer_low(context);
     if memory.carried(low.into()).buffer.get() as u32 == low {
         return false;

@@ -11,6 +11,7 @@ mod local;
 mod resolve;
 mod state;
 
+use std::collections::HashMap;
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -78,6 +79,7 @@ impl Cluster {
             state: Mutex::new(state),
             progress: watch::Sender::default(),
             links_changed: Notify::new(),
+            containers: Mutex::default(),
             api: OnceLock::new(),
         });
         let mut tasks = JoinSet::new();
@@ -138,6 +140,17 @@ impl Cluster {
     pub fn links_changed(&self) {
         self.shared.links_changed.notify_one();
     }
+
+    /// The name that the container runtime has for this id. For one that it lacks, it is asked again.
+    pub fn container_name(&self, id: &str) -> Option<String> {
+        let mut containers = lock(&self.shared.containers);
+        if let Some(known) = containers.get(id) {
+            return known.clone();
+        }
+        containers.insert(id.to_owned(), None);
+        self.shared.links_changed.notify_one();
+        None
+    }
 }
 
 struct Shared {
@@ -145,6 +158,8 @@ struct Shared {
     state: Mutex<State>,
     progress: watch::Sender<Progress>,
     links_changed: Notify,
+    /// By their ids. One that has been asked for, and that the runtime did not list, has no name.
+    containers: Mutex<HashMap<String, Option<String>>>,
     api: OnceLock<Arc<api::Api>>,
 }
 

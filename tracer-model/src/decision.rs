@@ -19,6 +19,8 @@ pub enum Engine {
     Routing,
     /// ARP and neighbour discovery.
     Neighbour,
+    /// Traffic control: a qdisc, a filter or its action.
+    TrafficControl,
     /// The receiver's transport layer, which also frees packets that it has acted on.
     Socket,
     /// The kernel named a reason that belongs to none of the above.
@@ -61,6 +63,7 @@ const ROUTING_REASONS: &[&str] =
 const SOCKET_REASONS: &[&str] = &["TCP_", "UDP_", "SOCKET_", "NO_SOCKET", "QUEUE_PURGE"];
 const SOCKET_FUNCTIONS: &[&str] =
     &["tcp_", "udp", "icmp", "ping_", "sctp_", "raw", "sk_stream", "inet_sock", "skb_queue"];
+const TC_REASONS: &[&str] = &["QDISC_", "TC_", "FQ_", "CAKE_"];
 const NEIGHBOUR_FUNCTIONS: &[&str] = &["arp_error_report", "ndisc_error_report", "neigh_"];
 
 impl Dropped {
@@ -75,6 +78,10 @@ impl Dropped {
                 Engine::Socket
             }
             Some(reason) if ROUTING_REASONS.contains(&reason) => Engine::Routing,
+            Some(reason) if TC_REASONS.iter().any(|start| reason.starts_with(start)) => {
+                Engine::TrafficControl
+            }
+            _ if self.freed_in(&["tbf_"]) => Engine::TrafficControl,
             Some(_) => Engine::Other,
             None if self.freed_in(&["nf_hook_slow", "nft_do_chain"]) => Engine::Netfilter,
             None if self.by_queue() => Engine::Netfilter,

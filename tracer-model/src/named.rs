@@ -7,7 +7,7 @@ use std::{fmt, net::IpAddr};
 
 use crate::{
     cluster::ObjectName,
-    net::{Endpoint, IfIndex},
+    net::{Endpoint, IfIndex, Mac},
     record::{PolicyAction, PolicyRule, Route, RouteKind, RouteTable},
 };
 
@@ -55,6 +55,25 @@ impl fmt::Display for NamedLink {
             Some(pod) => write!(out, "{} (pod {pod})", self.name),
             None => self.name.fmt(out),
         }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NamedNeighbour {
+    pub address: IpAddr,
+    pub link: String,
+    pub mac: Mac,
+    pub is_permanent: bool,
+}
+
+impl fmt::Display for NamedNeighbour {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { address, link, mac, is_permanent } = self;
+        write!(
+            out,
+            "{address} dev {link} lladdr {mac}{}",
+            if *is_permanent { " PERMANENT" } else { "" }
+        )
     }
 }
 

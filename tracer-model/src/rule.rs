@@ -82,6 +82,13 @@ pub struct Rule {
     pub comment: Option<String>,
 }
 
+impl Rule {
+    /// Its comment, unless that is only the hash by which Calico knows its own rules.
+    pub fn remark(&self) -> Option<&str> {
+        self.comment.as_deref().filter(|comment| !comment.starts_with("cali:"))
+    }
+}
+
 /// What a rule does to a packet that it matches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -125,6 +132,27 @@ pub struct Trail {
     pub snat_ports: Option<(u16, u16)>,
     pub random_fully: bool,
     pub no_endpoints: Option<NoEndpoints>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub purpose: Option<Purpose>,
+}
+
+/// What a rule is for, going by the names and comments that its author is known to write.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Purpose {
+    /// It enforces these network policies. Each is `namespace/name` or a bare name.
+    Policies(Vec<String>),
+    /// Calico's agent has no rules for the pod that the packet comes from, or for the one that it goes to.
+    UnknownSender,
+    UnknownReceiver,
+    HostPort,
+}
+
+/// A translation that a flow would have had, but for the rule that came first.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Shadowed {
+    pub trail: Trail,
+    pub to: SocketAddr,
 }
 
 impl Trail {
@@ -169,4 +197,6 @@ pub struct NatExplanation {
     pub offered: Option<Vec<SocketAddr>>,
     /// When there was no SNAT: the RETURN or ACCEPT rule that exempted the flow by its addresses.
     pub snat_skipped: Option<Trail>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shadowed: Option<Shadowed>,
 }

@@ -20,8 +20,8 @@ use tracer_model::{
 };
 
 use crate::{
-    step::{conntrack_state, virtual_service},
-    wording::{describe, explain_drop, pattern},
+    step::{call_error, conntrack_state, process, virtual_service},
+    wording::{describe, explain_drop, patterns},
 };
 
 const FORMAT: u32 = 1;
@@ -171,6 +171,19 @@ impl<W: Write> Json<W> {
             .maybe("rule", step.rule().map(Rule::new))?
             .maybe("dns", traced.packet.dns.as_deref())?
             .maybe("spare", (step.spare || step.kind == StepKind::Drop).then_some(step.spare))?;
+        event
+            .maybe("process", process(step, traced, facts))?
+            .maybe("error", call_error(step, traced).map(<&str>::from))?
+            .maybe("in_pod", Some(true).filter(|_| step.in_pod))?;
+        if let Transport::Tcp { seq, ack, window, .. } = headers.transport
+            && hop.at.point != Point::Unsent
+        {
+            event
+                .field("seq", seq)?
+                .field("ack", ack)?
+                .field("window", window)?
+                .field("retransmission", traced.transit.is_retransmission)?;
+        }
         if let Some(error) = headers.error() {
             event.field(
                 "icmp",
@@ -302,6 +315,13 @@ impl<W: Write> Output for Json<W> {
                 "failed": row.failed,
                 "open": row.open,
                 "handshake_us": row.handshake().map(|took| took.as_micros() as u64),
+                "resets": row.resets,
+                "retransmissions": row.retransmissions,
+                "response_us": row.responses.times().map(|times| {
+                    let [p50, p99, max] = [times.median, times.p99, times.max].map(|it| it.as_micros() as u64);
+                    json!({ "p50": p50, "p99": p99, "max": max })
+                }),
+                "dns": row.dns,
             })
         });
         let findings = summary.findings.iter().map(|finding| {
@@ -321,7 +341,7 @@ impl<W: Write> Output for Json<W> {
             offered: summary.end.offered,
             delivered: summary.end.delivered,
             backends: backends.collect(),
-            patterns: summary.patterns.iter().map(pattern).collect(),
+            patterns: patterns(summary).collect(),
             findings: findings.collect(),
             probes: &summary.end.probes,
             ending: summary.end.ending,

@@ -2,12 +2,14 @@
 //!
 //! `kernel` fetches bytes, and `decode` lifts nftables bytecode and legacy iptables blobs into one
 //! `model`. From there, `print` writes a rule as its own tool would, `eval` follows a packet through
-//! the chains, and `kube` recognises kube-proxy's rules. `Rulebook` ties them together.
+//! the chains, and `kube` and `cni` recognise the rules of kube-proxy and of network plugins.
+//! `Rulebook` ties them together.
 //!
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
 #![cfg(target_os = "linux")]
 
 mod book;
+mod cni;
 mod decode;
 mod eval;
 mod kernel;
@@ -17,7 +19,7 @@ mod packet;
 mod print;
 mod service;
 
-pub use book::{Dropper, Rulebook};
+pub use book::{Dropper, Rulebook, Translation};
 pub use kernel::{Error, TraceSwitch};
 pub use packet::{CtState, Hook, Packet};
 pub use service::{ProxyMode, ServiceFrontend};

@@ -46,6 +46,8 @@ pub(crate) fn manifest(
         "spec": {
             "nodeName": node,
             "hostNetwork": true,
+            // Pods' namespaces and the owners of sockets are found through the node's processes.
+            "hostPID": true,
             "restartPolicy": "Never",
             "activeDeadlineSeconds": deadline,
             "terminationGracePeriodSeconds": 10,

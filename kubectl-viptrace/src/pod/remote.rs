@@ -24,9 +24,9 @@ const INSTALL: &str =
     r#"head -c "$1" | gzip -d >viptrace && chmod +x viptrace && ./viptrace --version"#;
 /// A line or the end of standard input stops it. The kubelet's variable would send it after a token.
 /// With `-w -` its own results would come back too, among its notices. Its greeting would give
-/// addresses where the user gave names.
+/// addresses where the user gave names. Once it has ended, its id may be that of any process on the node.
 const TRACE: &str = r#"echo $$ >pid; unset KUBERNETES_SERVICE_HOST; exec 3<&0
-{ read -r _; kill $$; } <&3 >/dev/null 2>&1 &
+{ read -r _; [ /proc/$$/cwd -ef . ] && kill $$; } <&3 >/dev/null 2>&1 &
 export VIPTRACE_NO_GREETING=1; exec ./viptrace "$@" -w /dev/fd/4 4>&1 >/dev/null"#;
 const BUFFER: usize = 64 << 10;
 

@@ -33,7 +33,7 @@ pub(super) struct Pod {
     name: String,
     v4: Host,
     v6: Host,
-    _server: Server,
+    _servers: [Server; 2],
 }
 
 impl Pod {
@@ -107,9 +107,8 @@ impl Cluster {
         self.api.create_pod("shop", name, "node1", &wiring.addresses)?;
         let open = |family| Host::existing(wiring.netns.path(), family);
         let (v4, v6) = (open(Family::V4)?, open(Family::V6)?);
-        // An IPv6 listener takes IPv4 connections too.
-        let server = Server::start(&v6)?;
-        Ok(Pod { wiring, name: name.to_owned(), v4, v6, _server: server })
+        let servers = [Server::start(&v6)?, Server::tcp(&v4, "{any}:8443", Server::echo)?];
+        Ok(Pod { wiring, name: name.to_owned(), v4, v6, _servers: servers })
     }
 
     pub(super) fn remove_pod(&self, pod: Pod) -> Result<()> {

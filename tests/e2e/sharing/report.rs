@@ -92,7 +92,8 @@ fn has(page: &Value, wanted: &Value) -> Result<()> {
 
 fn a_browser_draws_two_nodes() -> Result<()> {
     let page = inspect(&Desk::with_two_nodes()?, "peer.pcapng node.pcapng")?;
-    let stops = "client vethclient cbr0 DNAT cbr0 flannel.7 ens5 ens5 flannel.7 dropped backend";
+    let stops =
+        "client call vethclient cbr0 DNAT cbr0 flannel.7 ens5 ens5 flannel.7 dropped backend";
     let wanted = json!({
         "overflows": false,
         "in_line": true,

@@ -1,6 +1,6 @@
 //! One machine or pod of the lab: a network namespace.
 //!
-//! The namespace has no name and lives only as long as a descriptor or socket refers to it. So
+//! The namespace has no name and lives only as long as a thread, descriptor or socket refers to it. So
 //! labs cannot collide, and even a killed test leaves nothing behind.
 
 use std::fs::{self, File};
@@ -8,6 +8,7 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::{self, Command, Stdio};
+use std::sync::mpsc::{self, Sender};
 use std::{panic, thread};
 
 use anyhow::{Context, Result, ensure};
@@ -28,23 +29,27 @@ const BASELINE: &str = "
 
 pub struct Host {
     namespace: File,
+    /// A thread stays in a namespace that the lab made until this is dropped, as a pod's pause container does.
+    _resident: Option<Sender<()>>,
     pub family: Family,
 }
 
 impl Host {
     pub fn new(family: Family) -> Result<Self> {
+        let (resident, dropped) = mpsc::channel();
         let namespace = on_own_thread(|| {
             unshare(CloneFlags::CLONE_NEWNET).context("the lab needs root to make namespaces")?;
+            thread::spawn(move || dropped.recv());
             Ok(File::open("/proc/thread-self/ns/net")?)
         })?;
-        let host = Self { namespace, family };
+        let host = Self { namespace, _resident: Some(resident), family };
         host.sysctl(&format!("{BASELINE} ipv6/conf/default/disable_ipv6={}", family.pick(1, 0)))?;
         Ok(host)
     }
 
     /// A namespace that something else made and set up.
     pub fn existing(path: &Path, family: Family) -> Result<Self> {
-        Ok(Self { namespace: File::open(path)?, family })
+        Ok(Self { namespace: File::open(path)?, _resident: None, family })
     }
 
     /// Runs `work` inside the namespace. Sockets and children that it makes stay there.
@@ -76,6 +81,12 @@ impl Host {
     /// Runs `ip` commands, one a line, in one process.
     pub fn ip(&self, commands: &str) -> Result<()> {
         self.feed("ip -batch -", commands).map(drop)
+    }
+
+    /// Adds to one of its own tables. Each line is as `iptables-restore` takes it.
+    pub fn iptables(&self, table: &str, lines: &str) -> Result<()> {
+        self.feed("{ip}tables-nft-restore --noflush", &format!("*{table}\n{lines}\nCOMMIT"))
+            .map(drop)
     }
 
     /// Runs a command whose words hold no spaces, and returns its output.

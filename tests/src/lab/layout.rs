@@ -21,6 +21,13 @@ impl Lab {
         self.sync(Rules::to(&["{api}"]))
     }
 
+    /// [`Self::routed`], but the services' only backend is `{spare}`, in which nothing runs yet.
+    pub fn with_empty_backend(&self) -> Result<()> {
+        self.one_node(Attachment::Routed)?;
+        self.add_empty_pod(Role::Spare, Attachment::Routed)?;
+        self.sync(Rules::to(&["{spare}"]))
+    }
+
     /// The client is its service's only backend, and its bridge port lets packets turn round.
     pub fn hairpin(&self) -> Result<()> {
         self.one_node(Attachment::Bridged)?;

@@ -83,6 +83,11 @@ impl Lab {
 
     /// A pod that runs the lab's servers.
     pub fn add_pod(&self, role: Role, attachment: Attachment) -> Result<()> {
+        self.add_empty_pod(role, attachment)?;
+        self.serve(role)
+    }
+
+    pub fn add_empty_pod(&self, role: Role, attachment: Attachment) -> Result<()> {
         let node = match role {
             Role::Client | Role::Api | Role::Spare => Role::Node,
             Role::Far => Role::Peer,
@@ -111,8 +116,7 @@ impl Lab {
             ),
         };
         self.host(node).ip(&outside)?;
-        pod.ip(&format!("link set lo up\nlink set eth0 up\n{inside}"))?;
-        self.serve(role)
+        pod.ip(&format!("link set lo up\nlink set eth0 up\n{inside}"))
     }
 
     pub fn add_outsider(&self) -> Result<()> {

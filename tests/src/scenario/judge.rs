@@ -18,6 +18,8 @@ const RIPENING: Duration = Duration::from_millis(1300);
 const NEED_MODULE_BTF: [&str; 3] =
     ["__nft_trace_packet", "nf_l4proto_log_invalid", "nf_ct_l4proto_log_invalid"];
 
+const TRACEPOINTS: [&str; 3] = ["inet_sock_set_state", "fib_table_lookup", "fib6_table_lookup"];
+
 impl Scenario {
     /// Traces `traffic`, with `extra` after the scenario's own arguments.
     pub fn trace(
@@ -74,12 +76,10 @@ impl Scenario {
         trace.has_no_alarm()
     }
 
-    /// Checks that each kprobe that the kernel allows was attached and gave events.
+    /// Checks that each probe that the kernel allows was attached and gave events.
     pub fn judge_probes(&self, trace: &Trace) -> Result<()> {
-        if !has_kprobes() {
-            return Ok(());
-        }
-        for probe in self.fires {
+        for probe in self.fires.iter().filter(|probe| has_kprobes() || TRACEPOINTS.contains(probe))
+        {
             if NEED_MODULE_BTF.contains(probe) && !has_module_btf() {
                 trace.has(json!({"type": "ready", "probes": {"missing": [{"probe": probe}]}}))?;
             } else {

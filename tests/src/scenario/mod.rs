@@ -1,15 +1,23 @@
 //! The table of scenarios: nodes that work, and faults with their repairs.
+//!
+//! A fault that was rebuilt from a public report names the report, as `owner/repository#number` on GitHub.
 
 mod bridge;
 mod changes;
+mod connections;
 mod conntrack;
+mod dns;
 mod healthy;
+mod in_pod;
 mod judge;
+mod leftovers;
 mod ordinary;
 mod pod_network;
+mod policies;
 mod routing;
 mod rules;
 mod services;
+mod sockets;
 mod tunnels;
 
 use std::time::Duration;
@@ -18,7 +26,7 @@ use anyhow::{Result, ensure};
 
 use crate::environment::{Environment, Need, Placement};
 use crate::lab::{Action, DEADLINE, Family, Lab};
-use crate::proxy::Proxy;
+use crate::proxy::{Proxy, Rules};
 use crate::traffic::Symptom;
 
 /// How long a client waits where the scenario expects silence: past the first retransmission.
@@ -44,7 +52,7 @@ pub struct Scenario {
     pub kprobe_evidence: &'static [&'static str],
     /// What its fix holds.
     pub advice: &'static str,
-    /// The kprobes that the poke sets off, where the kernel has them.
+    /// The probes that the poke sets off. A kprobe counts only where the kernel has them.
     pub fires: &'static [&'static str],
     pub needs: &'static [Need],
     /// Where it runs beside the cheapest environment that meets its needs.
@@ -83,6 +91,10 @@ const HEALTHY: Scenario = Scenario {
 /// The same, but nothing comes back.
 const SILENT: Scenario = Scenario { symptom: Symptom::Silence, ..HEALTHY };
 
+const REFUSED: Scenario = Scenario { symptom: Symptom::Refused, ..HEALTHY };
+
+/// Has the services use the healthy backend.
+const REPLACE_BACKEND: Option<Action> = Some(|lab| lab.sync(Rules::to(&["{api}"])));
 const RESOLVE: Action = |lab| lab.client().resolve("{resolver}:53", 1);
 const FETCH_OUTSIDE: Action = |lab| lab.client().fetch("{outsider}:8443");
 
@@ -98,6 +110,12 @@ pub fn all() -> impl Iterator<Item = &'static Scenario> {
         tunnels::ALL,
         routing::ALL,
         changes::ALL,
+        sockets::ALL,
+        in_pod::ALL,
+        connections::ALL,
+        dns::ALL,
+        policies::ALL,
+        leftovers::ALL,
     ];
     families.into_iter().flatten()
 }

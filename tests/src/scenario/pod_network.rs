@@ -94,6 +94,21 @@ pub(super) const ALL: &[Scenario] = &[
         ..FILTERED
     },
     Scenario {
+        name: "node_port_without_masquerade_in_a_tunnel",
+        build: |lab| {
+            lab.flannel()?;
+            lab.add_outsider()?;
+            lab.iptables("nat", "-F KUBE-POSTROUTING")
+        },
+        poke: |lab| lab.from(Role::Outsider).fetch("{node}:31443"),
+        repair: Some(|lab| lab.sync(Rules::to(&["{far}"]))),
+        target: "{node}:31443",
+        expected: Alarm("no-reply"),
+        evidence: &["with no SNAT"],
+        advice: "masquerade",
+        ..SILENT
+    },
+    Scenario {
         name: "routable_pod_meets_a_firewall",
         build: |lab| {
             (BARE_EGRESS.build)(lab)?;

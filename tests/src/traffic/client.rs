@@ -31,7 +31,8 @@ impl<'a> Client<'a> {
 
     pub fn connect(self, to: &str) -> Result<Connection> {
         let socket = self.bound(Type::STREAM)?;
-        socket.connect_timeout(&self.host.family.socket_address(to)?.into(), self.patience)?;
+        let to = self.host.family.socket_address(to)?.into();
+        self.host.enter(|| Ok(socket.connect_timeout(&to, self.patience)?))?;
         socket.set_linger(Some(Duration::ZERO))?;
         Ok(Connection(socket.into()))
     }
@@ -49,7 +50,8 @@ impl<'a> Client<'a> {
 
     pub fn datagrams(self, to: &str) -> Result<UdpSocket> {
         let socket = self.bound(Type::DGRAM)?;
-        socket.connect(&self.host.family.socket_address(to)?.into())?;
+        let to = self.host.family.socket_address(to)?.into();
+        self.host.enter(|| Ok(socket.connect(&to)?))?;
         Ok(socket.into())
     }
 
@@ -68,6 +70,47 @@ impl<'a> Client<'a> {
             receive(&socket, &mut [0; 512])?;
         }
         Ok(())
+    }
+
+    /// Asks all the questions at once from one socket, as a resolver library does, and returns the
+    /// response codes. It asks again over TCP for an answer that comes truncated.
+    pub fn look_up(self, to: &str, questions: &[(&str, u16)]) -> Result<Vec<u8>> {
+        let socket = self.datagrams(to)?;
+        let queries: Vec<_> = (0x5200..)
+            .zip(questions)
+            .map(|(id, (name, kind))| dns::query_for(id, name, *kind))
+            .collect();
+        for query in &queries {
+            socket.send(query)?;
+        }
+        let mut codes = Vec::new();
+        for query in &queries {
+            let mut answer = [0; 512];
+            receive(&socket, &mut answer)?;
+            codes.push(if dns::is_truncated(&answer) {
+                self.ask_over_tcp(to, query)?
+            } else {
+                dns::code(&answer)
+            });
+        }
+        Ok(codes)
+    }
+
+    /// Fails with `InvalidData` unless the lab's one name resolves.
+    pub fn resolve_well(self, to: &str) -> Result<()> {
+        expect_success(self.look_up(to, &[(dns::QUESTION, dns::A)])?[0])
+    }
+
+    pub fn resolve_over_tcp(self, to: &str) -> Result<()> {
+        expect_success(self.ask_over_tcp(to, &dns::query(0x5300))?)
+    }
+
+    fn ask_over_tcp(self, to: &str, query: &[u8]) -> Result<u8> {
+        let mut connection = self.connect(to)?;
+        dns::write_message(&mut connection.0, query)?;
+        let answer = dns::read_message(&mut connection.0)?;
+        connection.close()?;
+        Ok(dns::code(&answer))
     }
 
     /// Like [`Self::echo`], and then fails with `AlreadyExists` if a second copy comes.
@@ -108,10 +151,16 @@ impl<'a> Client<'a> {
 
     fn bound(self, kind: Type) -> Result<Socket> {
         let socket = self.socket(kind, None)?;
-        socket.set_reuse_address(true)?;
-        socket.bind(&SocketAddr::new(self.host.family.address("{any}")?, self.port).into())?;
+        if self.port != 0 {
+            socket.set_reuse_address(true)?;
+            socket.bind(&SocketAddr::new(self.host.family.address("{any}")?, self.port).into())?;
+        }
         Ok(socket)
     }
+}
+
+fn expect_success(code: u8) -> Result<()> {
+    if code == dns::NOERROR { Ok(()) } else { Err(io::Error::from(ErrorKind::InvalidData).into()) }
 }
 
 /// A read with a time limit is not restarted when another test's child process ends.
@@ -141,6 +190,11 @@ impl Connection {
         self.0.read_exact(&mut echoed)?;
         ensure!(echoed == sent, "the echo differs from what was sent");
         Ok(())
+    }
+
+    /// Sends without waiting for anything back.
+    pub fn send(&mut self, bytes: usize) -> Result<()> {
+        Ok(self.0.write_all(&vec![b't'; bytes])?)
     }
 
     pub fn set_patience(&self, patience: Duration) -> Result<()> {

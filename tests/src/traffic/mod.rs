@@ -2,7 +2,7 @@
 
 mod client;
 pub mod crafted;
-mod dns;
+pub mod dns;
 mod gate;
 pub mod habits;
 mod load;
@@ -17,7 +17,7 @@ pub use self::client::{Client, Connection};
 pub use self::dns::{ANSWER, QUESTION};
 pub use self::gate::Gate;
 pub use self::load::Load;
-pub use self::server::Server;
+pub use self::server::{Server, echo_after};
 
 /// What a client makes of an attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +30,9 @@ pub enum Symptom {
     TooBig,
     /// More answers came than it asked for.
     Repeated,
+    /// The answer was a failure.
+    Failure,
+    NoFreePort,
 }
 
 impl Symptom {
@@ -42,6 +45,8 @@ impl Symptom {
             ErrorKind::ConnectionRefused => Self::Refused,
             ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Self::Reset,
             ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => Self::Unreachable,
+            ErrorKind::InvalidData => Self::Failure,
+            ErrorKind::AddrNotAvailable => Self::NoFreePort,
             ErrorKind::AlreadyExists => Self::Repeated,
             _ if cause.raw_os_error() == Some(Errno::EMSGSIZE as i32) => Self::TooBig,
             _ => return Err(error),

@@ -1,15 +1,17 @@
-//! What every backend runs: TCP echo on 8443, UDP echo on 7007, a UDP sink on 5514, and DNS.
+//! Servers. Every backend runs TCP echo on 8443, UDP echo on 7007, a UDP sink on 5514, and DNS.
 
 use std::io::{self, Write};
 use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
-use socket2::{SockRef, Socket};
+use socket2::{Domain, SockRef, Socket, Type};
 
 use super::{client, dns};
 use crate::lab::{DEADLINE, Host};
 
+type Handler = fn(TcpStream) -> io::Result<()>;
 type Responder = fn(&[u8]) -> Option<Vec<u8>>;
 
 const DATAGRAM_SERVICES: [(u16, Responder); 3] =
@@ -22,22 +24,66 @@ pub struct Server {
 
 impl Server {
     pub fn start(host: &Host) -> Result<Self> {
-        let any = host.family.address("{any}")?;
+        let mut server = Self::tcp(host, "{any}:8443", Self::echo)?;
+        for (port, responder) in DATAGRAM_SERVICES {
+            server
+                .sockets
+                .append(&mut Self::udp(host, &format!("{{any}}:{port}"), responder)?.sockets);
+        }
+        Ok(server)
+    }
+
+    /// Gives each connection to `handler`. An IPv6 address takes no IPv4.
+    pub fn tcp(host: &Host, at: &str, handler: Handler) -> Result<Self> {
+        let server = Self::stuck(host, at, 128)?;
+        let listener = TcpListener::from(server.sockets[0].try_clone()?);
         host.enter(|| {
-            let listener = TcpListener::bind((any, 8443))?;
-            let mut server = Self { sockets: vec![SockRef::from(&listener).try_clone()?] };
             thread::spawn(move || {
                 while let Ok((stream, _)) = listener.accept() {
-                    thread::spawn(move || echo(stream));
+                    thread::spawn(move || handler(stream));
                 }
             });
-            for (port, responder) in DATAGRAM_SERVICES {
-                let socket = UdpSocket::bind((any, port))?;
-                server.sockets.push(SockRef::from(&socket).try_clone()?);
-                thread::spawn(move || respond(&socket, responder));
-            }
             Ok(server)
         })
+    }
+
+    /// Listens, and accepts nothing.
+    pub fn stuck(host: &Host, at: &str, backlog: i32) -> Result<Self> {
+        let at = host.family.socket_address(at)?;
+        let socket =
+            host.enter(|| Ok(Socket::new(Domain::for_address(at), Type::STREAM, None)?))?;
+        if at.is_ipv6() {
+            socket.set_only_v6(true)?;
+        }
+        socket.set_reuse_address(true)?;
+        socket.bind(&at.into())?;
+        socket.listen(backlog)?;
+        Ok(Self { sockets: vec![socket] })
+    }
+
+    pub fn udp(host: &Host, at: &str, responder: Responder) -> Result<Self> {
+        let at = host.family.socket_address(at)?;
+        host.enter(|| {
+            let socket = UdpSocket::bind(at)?;
+            let server = Self { sockets: vec![SockRef::from(&socket).try_clone()?] };
+            thread::spawn(move || respond(&socket, responder));
+            Ok(server)
+        })
+    }
+
+    pub fn echo(stream: TcpStream) -> io::Result<()> {
+        echo_after(stream, Duration::ZERO)
+    }
+
+    /// Reads a request, and resets the connection.
+    pub fn reset(stream: TcpStream) -> io::Result<()> {
+        client::receive(&stream, &mut [0; 1024])?;
+        SockRef::from(&stream).set_linger(Some(Duration::ZERO))
+    }
+
+    /// Reads all that comes and sends nothing, as a collector of logs does.
+    pub fn collect(mut stream: TcpStream) -> io::Result<()> {
+        io::copy(&mut stream, &mut io::sink()).map(drop)
     }
 }
 
@@ -50,13 +96,17 @@ impl Drop for Server {
     }
 }
 
-fn echo(mut stream: TcpStream) -> io::Result<()> {
+/// Takes this long over each answer.
+pub fn echo_after(mut stream: TcpStream, delay: Duration) -> io::Result<()> {
     stream.set_read_timeout(Some(DEADLINE * 3))?;
     let mut buffer = vec![0; 1 << 16];
     loop {
         match client::receive(&stream, &mut buffer)? {
             0 => return Ok(()),
-            length => stream.write_all(&buffer[..length])?,
+            length => {
+                thread::sleep(delay);
+                stream.write_all(&buffer[..length])?;
+            }
         }
     }
 }

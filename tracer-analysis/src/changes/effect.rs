@@ -108,7 +108,8 @@ impl Changes {
     }
 
     fn neighbour_effect(&self, neighbour: &Neighbour, facts: &Facts) -> Option<Effect> {
-        let Neighbour { link, address, state: NeighbourState::Resolved(after) } = *neighbour else {
+        let Neighbour { link, address, state: NeighbourState::Resolved(after), .. } = *neighbour
+        else {
             return None;
         };
         let NeighbourState::Resolved(before) = facts.neighbour(link, address)? else { return None };

@@ -9,9 +9,12 @@ use tracer_model::{
     named::{NamedLink, NamedRoute},
     net::{Direction, IfIndex, Tuple},
     packet::IcmpMeaning,
+    record::{CallState, Listener, Namespace},
+    rule::Trail,
 };
 
 use crate::{
+    candidate::{Candidate, Diagnosis},
     exchange::{Exchange, Harm, Signs},
     flow::{Ends, Fate, Flow, PacketDrop, Transit},
 };
@@ -91,12 +94,16 @@ impl<'a> Case<'a> {
     pub(crate) fn receiver_is_alive(&self) -> bool {
         let direction = self.packet().direction.opposite();
         self.flow.progress.has_heard_since(direction, self.exchange.opened)
+            || self.exchange.other_answer.is_some()
     }
 
     /// Whether a request went where its address leads and found nothing there, as opposed to being
     /// stopped on the way. Only then can the address itself be at fault.
     pub(crate) fn found_nobody(&self) -> bool {
-        if self.packet().direction == Direction::Reply || self.receiver_is_alive() {
+        if self.packet().direction == Direction::Reply
+            || self.receiver_is_alive()
+            || self.unsent().is_some()
+        {
             return false;
         }
         let Some(drop) = self.drop() else {
@@ -109,7 +116,7 @@ impl<'a> Case<'a> {
             Engine::Neighbour | Engine::Socket => true,
             _ if drop.dropped.is_misaddressed() => true,
             Engine::Routing | Engine::Unknown => self.route().link().is_none(),
-            Engine::Netfilter | Engine::Ipvs | Engine::Other => false,
+            Engine::Netfilter | Engine::Ipvs | Engine::TrafficControl | Engine::Other => false,
         }
     }
 
@@ -126,10 +133,20 @@ impl<'a> Case<'a> {
 
     /// How the node would route the packet if this were its destination.
     pub(crate) fn route_to(&self, to: IpAddr) -> RouteLookup<'a> {
-        let (packet, source) = (self.packet(), self.wire().src);
+        self.facts.route(self.route_query(to))
+    }
+
+    pub(crate) fn route_query(&self, to: IpAddr) -> RouteQuery {
+        let packet = self.packet();
+        // Routing comes before the source is rewritten.
+        let source = match (packet.tunnel, packet.direction) {
+            (Some(tunnel), _) => tunnel.outer.src,
+            (None, Direction::Original) => self.ends().original.src,
+            (None, Direction::Reply) => self.ends().translated.dst,
+        };
         let in_link = if self.facts.is_local(source) { None } else { packet.in_link };
         let in_link = in_link.map(|link| self.facts.routed_link(link));
-        self.facts.route(RouteQuery { to, from: Some(source), in_link, mark: packet.mark })
+        RouteQuery { to, from: Some(source), in_link, mark: packet.mark }
     }
 
     pub(crate) fn named_route(&self) -> NamedRoute {
@@ -140,13 +157,43 @@ impl<'a> Case<'a> {
         link.map(|link| self.facts.named_link(link))
     }
 
-    pub(crate) fn witness(&self) -> Witness {
+    /// How the call ended, if no packet of it was seen on the node.
+    pub(crate) fn unsent(&self) -> Option<CallState> {
+        match self.packet().fate {
+            Fate::Unsent(state) => Some(state),
+            _ => None,
+        }
+    }
+
+    /// The pod or the node that serves the flow, if that is on this node and the packet shows it.
+    pub(crate) fn server(&self) -> Option<Namespace> {
+        match self.packet().direction {
+            Direction::Original => self.packet().receiver(self.facts),
+            Direction::Reply => self.packet().sender(self.facts),
+        }
+    }
+
+    pub(crate) fn listener(&self) -> Option<&'a Listener> {
+        self.facts.listener(self.server()?, self.ends().backend())
+    }
+
+    /// The rule that translated the flow's destination.
+    pub(crate) fn dnat(&self) -> Option<&'a Trail> {
+        Some(&self.flow.nat.as_ref()?.dnat.as_ref()?.trail)
+    }
+
+    pub(crate) fn diagnosis(&self, candidate: Candidate) -> Diagnosis {
+        Diagnosis { candidate, witness: self.witness(), remarks: Vec::new() }
+    }
+
+    fn witness(&self) -> Witness {
         let packet = self.packet();
         let last_seen = match &packet.fate {
             Fate::Left(link) if self.facts.is_pod_link(*link) => LastSeen::DeliveredToPod,
             Fate::Left(_) => LastSeen::Left,
             Fate::Local => LastSeen::DeliveredToNode,
             Fate::Inside => LastSeen::Inside,
+            Fate::Unsent(_) => LastSeen::Unsent,
             Fate::Dropped(drop) => {
                 let link = if drop.dropped.in_pod { self.named_link(drop.link) } else { None };
                 LastSeen::Dropped { dropped: drop.dropped.clone(), link }
@@ -165,6 +212,10 @@ impl<'a> Case<'a> {
             service: self.facts.named(self.ends().service()),
             backend: self.facts.named(self.ends().backend()),
             icmp: self.icmp(),
+            question: self.exchange.question.clone(),
+            caller: self.flow.caller.as_deref().cloned(),
+            listener: self.listener().cloned(),
+            dnat: self.dnat().cloned().map(Box::new),
         }
     }
 }

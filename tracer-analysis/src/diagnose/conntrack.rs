@@ -67,10 +67,14 @@ pub(super) fn insert_failed(case: &Case) -> Option<Candidate> {
     let (packet, drop) = (case.packet(), case.node_drop_by(Engine::Netfilter)?);
     let entry = packet.tracking.entry()?;
     let wanted = entry.reply.reversed();
-    let may_have_clashed =
-        drop.decision.rule.is_none() && !entry.confirmed && wanted != entry.original;
-    let is_repeated = case.exchange.repeats > 0;
     let taken = drop.dropped.ports_taken;
+    // What a queue gives back meets the rest of netfilter, but its program may as well have dropped it.
+    let may_be_queues_verdict = drop.dropped.by_queue() && taken.unwrap_or(0) == 0;
+    let may_have_clashed = drop.decision.rule.is_none()
+        && !may_be_queues_verdict
+        && !entry.confirmed
+        && wanted != entry.original;
+    let is_repeated = case.exchange.repeats > 0;
     // A tuple that nothing holds cannot have been in the way twice.
     if !packet.clashed && (!may_have_clashed || (is_repeated && taken == Some(0))) {
         return None;

@@ -1,10 +1,9 @@
-//! The end of the way: closed ports, duplicates, and drops that only the kernel's word explains.
+//! The end of the way: duplicates, and drops that only the kernel's word explains.
 
 use tracer_model::{
-    finding::{Cause, DropNote, PortNote},
-    net::{Direction, Proto},
-    packet::IcmpMeaning,
-    record::{Dropped, LinkKind},
+    finding::{Cause, DropNote},
+    net::Mac,
+    record::{Dropped, LinkKind, Namespace, NeighbourState},
 };
 
 use super::case::Case;
@@ -26,57 +25,6 @@ pub(super) fn duplicated(case: &Case) -> Option<Candidate> {
     Some(Candidate { cause, stage: Stage::Egress, support: Support::Observed })
 }
 
-pub(super) fn port_closed(case: &Case) -> Option<Candidate> {
-    let proto = case.ends().backend().proto;
-    let at_receiver = case.drop().filter(|drop| drop.at_receiver);
-    let (says_no_socket, says_nothing) = match at_receiver {
-        Some(drop) if case.packet().direction == Direction::Original => {
-            (drop.dropped.reason_is(&["NO_SOCKET"]), drop.dropped.reason.is_none())
-        }
-        _ => (false, false),
-    };
-    // A closed TCP port answers with a reset, and any other with an ICMP error.
-    let is_refused_as_closed = match case.icmp() {
-        _ if case.harm != Harm::Refused || case.node_drop().is_some() => false,
-        Some(icmp) => icmp.error.meaning == IcmpMeaning::PortUnreachable && proto != Proto::TCP,
-        None => true,
-    };
-    let is_lost_as_closed = says_no_socket && case.harm == Harm::Undelivered;
-    if !proto.has_ports() || !(is_refused_as_closed || is_lost_as_closed) {
-        return None;
-    }
-    let found_no_socket = says_no_socket || says_nothing;
-    let cause = Cause::PortClosed { found_no_socket, note: port_note(case) };
-    Some(Candidate {
-        cause,
-        stage: Stage::Receiver,
-        support: Support::observed_if(found_no_socket),
-    })
-}
-
-fn port_note(case: &Case) -> Option<PortNote> {
-    let (facts, called) = (case.facts, case.ends().service());
-    if let Some(service) = facts.service_at(called) {
-        let port = service.ports.iter().find(|port| {
-            port.proto == called.proto.0
-                && (port.port == called.port || port.node_port == Some(called.port))
-        })?;
-        let target = port.target_port.clone()?;
-        return Some(PortNote::TargetPort {
-            service: service.name.clone(),
-            port: port.port,
-            target,
-        });
-    }
-    if case.ends().has_dnat() || facts.virtual_service(called).is_some() {
-        return None;
-    }
-    let mut links =
-        facts.addresses_like(called.address).iter().filter_map(|own| facts.link(own.link));
-    let dummy = links.find(|link| link.kind == LinkKind::Dummy)?;
-    Some(PortNote::OnDummyLink(dummy.name.clone()))
-}
-
 pub(super) fn dropped(case: &Case) -> Option<Candidate> {
     let drop = case.drop()?;
     let (note, support) = match link_layer_note(case, drop) {
@@ -96,6 +44,9 @@ fn link_layer_note(case: &Case, drop: &PacketDrop) -> Option<DropNote> {
     if drop.dropped.is_misaddressed() && !drop.dropped.in_pod {
         let (link, sent_to) = packet.addressed?;
         let link = facts.link(link)?;
+        if let Some(note) = stale_entry_in_pod(case, sent_to, link.mac) {
+            return Some(note);
+        }
         let is_tunnel = link.kind.is_tunnel();
         return Some(DropNote::WrongMacForNode {
             sent_to,
@@ -105,15 +56,37 @@ fn link_layer_note(case: &Case, drop: &PacketDrop) -> Option<DropNote> {
         });
     }
     let (out_link, mac) = (packet.out_link?, packet.out_mac?);
+    // A bridge floods a frame for an address that it does not know, and each pod drops its copy.
+    if drop.dropped.is_misaddressed()
+        && packet.switched
+        && let Some(note) = stale_entry_in_pod(case, mac, None)
+    {
+        return Some(note);
+    }
     let link = facts.link_name(facts.routed_link(out_link)).into_owned();
     if drop.dropped.is_misaddressed() {
-        return Some(DropNote::WrongMacForPod { sent_to: mac, link });
+        let entry = facts.neighbour_entry(facts.routed_link(out_link), packet.tuple.dst);
+        let is_permanent = matches!(entry, Some(entry) if entry.is_permanent);
+        return Some(DropNote::WrongMacForPod { sent_to: mac, link, is_permanent });
     }
     let needs_entry = matches!(facts.link(out_link)?.kind, LinkKind::Vxlan { remote: None, .. });
     if needs_entry && packet.tunnel.is_none() && facts.tunnel_peer(out_link, mac).is_none() {
         return Some(DropNote::NoForwardingEntry { mac, link });
     }
     None
+}
+
+/// The sending pod's own neighbour entry, if that is where a wrong MAC address came from.
+fn stale_entry_in_pod(case: &Case, sent_to: Mac, own: Option<Mac>) -> Option<DropNote> {
+    let pod = case.packet().in_link?;
+    let inside = case.facts.within(Namespace::Pod(pod))?;
+    let entry =
+        inside.neighbours().find(|entry| entry.state == NeighbourState::Resolved(sent_to))?;
+    Some(DropNote::WrongMacInPod {
+        pod: case.facts.named_link(pod),
+        neighbour: inside.named_neighbour(&entry)?,
+        own,
+    })
 }
 
 /// The node's sysctls that bear on a drop.

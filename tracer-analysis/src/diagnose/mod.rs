@@ -5,28 +5,38 @@
 //! the order of [`DETECTORS`] decides nothing.
 
 mod case;
+mod connection;
 mod conntrack;
 mod delivery;
 mod hairpin;
+mod in_pod;
+mod limits;
 mod mtu;
 mod neighbour;
 mod pod_routes;
+mod remarks;
 mod routing;
 mod rules;
 mod services;
 mod silence;
+mod sockets;
 #[cfg(test)]
 mod tests;
 mod translation;
 mod tunnel;
 
 pub(crate) use case::Case;
+pub(crate) use limits::rate_limited;
+pub(crate) use sockets::full_listener;
 
 use crate::candidate::{Candidate, Diagnosis};
 
 type Detector = fn(&Case) -> Option<Candidate>;
 
 const DETECTORS: &[Detector] = &[
+    connection::broken_off,
+    connection::lost_after_pause,
+    connection::query_ignored,
     conntrack::expired,
     conntrack::full,
     conntrack::insert_failed,
@@ -34,9 +44,12 @@ const DETECTORS: &[Detector] = &[
     conntrack::stale,
     delivery::dropped,
     delivery::duplicated,
-    delivery::port_closed,
     hairpin::blocked,
     hairpin::not_masqueraded,
+    in_pod::redirected,
+    in_pod::reply_route,
+    in_pod::request_route,
+    limits::rate_limited,
     mtu::black_hole,
     mtu::exceeded,
     neighbour::failed,
@@ -46,15 +59,20 @@ const DETECTORS: &[Detector] = &[
     routing::no_route,
     routing::own_packet,
     routing::reverse_path,
+    routing::shadowed_rule,
     routing::ttl_expired,
     rules::dropped,
     rules::rejected_elsewhere,
     services::exempt_from_nat,
     services::no_endpoints,
     services::no_such_port,
+    silence::direct_return,
     silence::no_reply,
     silence::not_masqueraded,
     silence::outside_pod_network,
+    sockets::accept_queue_full,
+    sockets::no_free_port,
+    sockets::port_closed,
     translation::stray_reply,
     tunnel::no_reply,
 ];
@@ -63,7 +81,8 @@ pub(crate) fn diagnose(case: &Case) -> Option<Diagnosis> {
     let candidate = best(DETECTORS, case)?;
     #[cfg(test)]
     tests::check_every_order(case, &candidate);
-    Some(Diagnosis { candidate, witness: case.witness(), remarks: Vec::new() })
+    let remarks = remarks::of(case, &candidate);
+    Some(Diagnosis { remarks, ..case.diagnosis(candidate) })
 }
 
 fn best(detectors: &[Detector], case: &Case) -> Option<Candidate> {

@@ -42,7 +42,8 @@ pub(super) fn exceeded(case: &Case) -> Option<Candidate> {
         && wire_length(case) >= SMALLEST_MTU
         && drop.dropped.freed_in(FAR_END_FUNCTIONS)
     {
-        (Bottleneck::Beyond(case.named_link(drop.link)), Support::observed_if(was_too_big))
+        let beyond = Bottleneck::Beyond(case.named_link(drop.link));
+        (narrow_pod(case, drop).unwrap_or(beyond), Support::observed_if(was_too_big))
     } else if was_too_big {
         (Bottleneck::Unknown, Support::Observed)
     } else {
@@ -59,6 +60,18 @@ fn narrow_link<'a>(case: &Case<'a>, drop: &PacketDrop) -> Option<&'a Link> {
     let routed = drop.route_link.or(case.route().link()).or(bridge);
     let mut links = [device, routed].into_iter().filter_map(|link| facts.link(link?));
     links.find(|link| link.mtu < wire_length(case))
+}
+
+/// The pod's end of the link that dropped the packet, if the packet does not fit it.
+fn narrow_pod(case: &Case, drop: &PacketDrop) -> Option<Bottleneck> {
+    let pod = case.facts.pod(drop.link?)?;
+    let link =
+        pod.facts.link(pod.interior.own_link?).filter(|link| link.mtu < wire_length(case))?;
+    Some(Bottleneck::InPod {
+        pod: case.facts.named_link(drop.link?),
+        link: link.name.clone(),
+        mtu: link.mtu,
+    })
 }
 
 /// Small packets get through and full-size ones do not, with no word of why.

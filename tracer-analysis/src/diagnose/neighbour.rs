@@ -8,7 +8,8 @@ use tracer_model::{
     finding::{Cause, NeighbourPlace, NeighbourRole},
     net::{Direction, IfIndex},
     packet::IcmpMeaning,
-    record::{LinkKind, NeighbourState},
+    record::{LinkKind, Namespace, NeighbourState},
+    rule::Purpose,
 };
 
 use super::case::Case;
@@ -25,6 +26,9 @@ pub(super) fn failed(case: &Case) -> Option<Candidate> {
         } else {
             None
         };
+    }
+    if case.unsent().is_some() {
+        return waited_for_in_pod(case);
     }
     let (address, place, stage) = match case.remote_icmp() {
         Some((from, IcmpMeaning::HostUnreachable)) => {
@@ -49,7 +53,7 @@ fn dropped(case: &Case, drop: &PacketDrop) -> Candidate {
         let place = NeighbourPlace::Pod(case.named_link(drop.link));
         let on_own_subnet =
             Cause::NeighbourSilent { address: to, place, role: role(case, to, out_link) };
-        (gateway(case, drop).unwrap_or(on_own_subnet), Stage::SendingPod)
+        (gateway(case, drop.link).unwrap_or(on_own_subnet), Stage::SendingPod)
     } else {
         let address = case.route().next_hop(to);
         let place =
@@ -69,15 +73,18 @@ fn role(case: &Case, neighbour: IpAddr, asked_on: Option<IfIndex>) -> NeighbourR
     } else if case.failed_in_tunnel() || facts.link_is(packet.out_link, LinkKind::is_tunnel) {
         NeighbourRole::TunnelUnderlay
     } else if neighbour != case.ends().original.dst && destinations(case).contains(&neighbour) {
-        NeighbourRole::Backend
+        match case.dnat() {
+            Some(rule) if rule.purpose == Some(Purpose::HostPort) => NeighbourRole::HostPort,
+            _ => NeighbourRole::Backend,
+        }
     } else {
         NeighbourRole::Other
     }
 }
 
 /// A pod asks for its gateway unless the destination is on its own subnet, which is the node's on that link.
-fn gateway(case: &Case, drop: &PacketDrop) -> Option<Cause> {
-    let (facts, to, pod_link) = (case.facts, case.wire().dst, drop.link?);
+fn gateway(case: &Case, pod_link: Option<IfIndex>) -> Option<Cause> {
+    let (facts, to, pod_link) = (case.facts, case.wire().dst, pod_link?);
     let link = facts.routed_link(pod_link);
     let own = || facts.addresses().filter(|own| own.link == link);
     if own().any(|own| own.net.contains(&to)) {
@@ -120,6 +127,24 @@ fn waited_for(case: &Case) -> Option<(IfIndex, IpAddr)> {
         }
     }
     None
+}
+
+/// A call that never left its pod, which is still asking for its next hop.
+fn waited_for_in_pod(case: &Case) -> Option<Candidate> {
+    let pod = case.packet().in_link.filter(|_| case.harm == Harm::Unanswered)?;
+    let inside = case.facts.within(Namespace::Pod(pod))?;
+    let (link, address) = next_hop(inside, case.wire().dst)?;
+    let (NeighbourState::Resolving | NeighbourState::Failed) = inside.neighbour(link, address)?
+    else {
+        return None;
+    };
+    let place = NeighbourPlace::Pod(case.named_link(Some(pod)));
+    let is_gateway =
+        address != case.wire().dst && Some(link) == case.facts.pod(pod)?.interior.own_link;
+    let gateway = if is_gateway { gateway(case, Some(pod)) } else { None };
+    let cause =
+        gateway.unwrap_or(Cause::NeighbourSilent { address, place, role: NeighbourRole::Other });
+    Some(Candidate { cause, stage: Stage::SendingPod, support: Support::Deduced })
 }
 
 fn next_hop(facts: &Facts, to: IpAddr) -> Option<(IfIndex, IpAddr)> {

@@ -8,7 +8,7 @@ use tracer_model::{
     finding::Cause,
     net::IfIndex,
     packet::IcmpMeaning,
-    record::{LinkKind, RouteKind},
+    record::{CallState, LinkKind, PolicyRule},
     rule::Basis,
 };
 
@@ -63,6 +63,9 @@ pub(super) fn ttl_expired(case: &Case) -> Option<Candidate> {
 }
 
 pub(super) fn no_route(case: &Case) -> Option<Candidate> {
+    if case.unsent() == Some(CallState::NoRoute) && case.packet().in_link.is_none() {
+        return unroutable(case, case.wire().dst);
+    }
     if let Some((from, IcmpMeaning::NetworkUnreachable)) = case.remote_icmp() {
         let cause =
             Cause::RemoteUnroutable { from, to: case.unreached(), route: case.named_route() };
@@ -85,12 +88,8 @@ fn unroutable_server(case: &Case, drop: &PacketDrop) -> Option<IpAddr> {
 fn unroutable(case: &Case, to: IpAddr) -> Option<Candidate> {
     let lookup = case.route_to(to);
     let kind = lookup.kind();
-    let refuses = matches!(
-        kind,
-        None | Some(RouteKind::Blackhole | RouteKind::Unreachable | RouteKind::Prohibit)
-    );
     // The routes to the node's own addresses are not among the facts.
-    if !refuses || case.facts.is_local(to) {
+    if !lookup.refuses() || case.facts.is_local(to) {
         return None;
     }
     let cause = Cause::Unroutable { to, kind, route: case.facts.named_lookup(lookup) };
@@ -167,4 +166,29 @@ pub(super) fn reverse_path(case: &Case) -> Option<Candidate> {
         all: facts.named_setting(&all),
     };
     Some(Candidate { cause, stage: Stage::ReversePath, support: Support::observed_if(is_named) })
+}
+
+/// Two policy rules select the very same packets and send them different ways, so one is not meant.
+pub(super) fn shadowed_rule(case: &Case) -> Option<Candidate> {
+    let (facts, to) = (case.facts, case.wire().dst);
+    if facts.is_pod_link(case.left_by()?) || case.receiver_is_alive() {
+        return None;
+    }
+    let selectors =
+        |rule: &PolicyRule| (rule.from, rule.to, rule.in_link.clone(), rule.mark, rule.inverted);
+    let mut lookups = facts.lookups(case.route_query(to));
+    let (taken, next) = (lookups.next()?, lookups.next()?);
+    let (first, second) = (taken.rule?, next.rule?);
+    // A table with a few routes is often put ahead of another on purpose, and so is one that refuses.
+    let is_same_route = taken.route?.to == next.route?.to && next.link().is_some();
+    let selects_some = first.from.is_some() || first.to.is_some() || first.mark.is_some();
+    let goes_same_way = (taken.link(), taken.next_hop(to)) == (next.link(), next.next_hop(to));
+    if selectors(first) != selectors(second) || !selects_some || !is_same_route || goes_same_way {
+        return None;
+    }
+    let cause = Cause::RuleShadowed {
+        taken: facts.named_lookup(taken),
+        shadowed: facts.named_lookup(next),
+    };
+    Some(Candidate { cause, stage: Stage::Routing, support: Support::Silence })
 }

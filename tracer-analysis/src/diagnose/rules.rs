@@ -1,7 +1,11 @@
 //! Packets that a rule dropped or rejected, here or on another machine.
 
 use tracer_model::{
-    decision::Engine, finding::Cause, net::Proto, packet::IcmpMeaning, rule::Basis,
+    decision::Engine,
+    finding::Cause,
+    net::Proto,
+    packet::IcmpMeaning,
+    rule::{Basis, Purpose},
 };
 
 use super::case::Case;
@@ -13,18 +17,28 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
     if drop.decision.engine != Engine::Netfilter {
         return None;
     }
-    let (cause, stage, support) = match &drop.decision.rule {
+    let stage = match (drop.dropped.in_pod, packet.out_link) {
+        (false, _) => Stage::Filter,
+        (true, Some(_)) => Stage::ReceivingPod,
+        (true, None) => Stage::SendingPod,
+    };
+    let (cause, support) = match &drop.decision.rule {
         // A packet that clashed as its entry was inserted had passed every rule by then.
         Some(rule) if rule.basis == Basis::Inferred && packet.clashed => return None,
-        Some(rule) => (
-            Cause::Rule(rule.clone()),
-            Stage::Filter,
-            Support::observed_if(rule.basis == Basis::Observed),
-        ),
-        None if !drop.dropped.in_pod => (Cause::UnreadRule, Stage::Filter, Support::DropOnly),
-        // A pod's rules come before its sockets.
-        None if packet.out_link.is_some() => (Cause::UnreadRule, Stage::Network, Support::Observed),
-        None => (Cause::UnreadRule, Stage::SendingPod, Support::Observed),
+        Some(rule) => {
+            let unknown_pod =
+                |link| Cause::PodNotProgrammed { link: case.named_link(link), rule: rule.clone() };
+            let cause = match rule.trail.purpose {
+                Some(Purpose::UnknownSender) => unknown_pod(packet.in_link),
+                Some(Purpose::UnknownReceiver) => {
+                    unknown_pod(drop.route_link.or(case.route().link()))
+                }
+                _ => Cause::Rule(rule.clone()),
+            };
+            (cause, Support::observed_if(rule.basis == Basis::Observed))
+        }
+        None if drop.dropped.in_pod => (Cause::UnreadRule, Support::Observed),
+        None => (Cause::UnreadRule, Support::DropOnly),
     };
     Some(Candidate { cause, stage, support })
 }

@@ -28,7 +28,9 @@ pub(super) fn no_endpoints(case: &Case) -> Option<Candidate> {
         (service, EmptyService::Rule(rule), support)
     } else {
         let virtual_service = facts.virtual_service(called)?;
-        if case.ends().has_dnat() || virtual_service.servers.iter().any(|server| server.weight > 0)
+        if case.ends().has_dnat()
+            || case.unsent().is_some()
+            || virtual_service.servers.iter().any(|server| server.weight > 0)
         {
             return None;
         }
@@ -39,13 +41,16 @@ pub(super) fn no_endpoints(case: &Case) -> Option<Candidate> {
         )
     };
     let endpoints = facts.service_at(called).map(|it| it.endpoints.clone()).unwrap_or_default();
-    let cause = Cause::NoEndpoints { service, shown_by, endpoints };
+    let shadows = facts
+        .virtual_service(called)
+        .filter(|it| it.servers.iter().any(|server| server.weight > 0));
+    let cause = Cause::NoEndpoints { service, shown_by, endpoints, shadows: shadows.cloned() };
     Some(Candidate { cause, stage: Stage::Translation, support })
 }
 
 /// The service that was called, if nothing translated the call and nothing has answered it.
 fn untranslated<'a>(case: &Case<'a>) -> Option<&'a Service> {
-    if case.ends().has_dnat() || case.flow.progress.answered {
+    if case.ends().has_dnat() || case.flow.progress.answered || case.unsent().is_some() {
         return None;
     }
     case.facts.service_at(case.ends().service())

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use tracer_model::{
     finding::{Cause, PodPlacement, SilenceHint},
     net::Direction,
@@ -63,11 +64,47 @@ pub(super) fn not_masqueraded(case: &Case) -> Option<Candidate> {
     let is_on_uplink_subnet = facts
         .addresses()
         .any(|own| Some(own.link) == packet.out_link && own.net.contains(&packet.tuple.src));
-    if may_be_in_cluster || is_on_uplink_subnet || packet.tunnel.is_some() {
+    // A policy rule is how CNIs route pods whose addresses the network knows. One that is another
+    // program's is as likely a cause as the source address.
+    let has_own_route = case.route().rule.is_some();
+    if may_be_in_cluster
+        || is_on_uplink_subnet
+        || has_own_route
+        || packet.tunnel.is_some()
+        || may_be_other_nodes_pod(case)
+    {
         return None;
     }
     let skipped = case.flow.nat.as_ref().and_then(|nat| nat.snat_skipped.clone());
     let cause = Cause::NotMasqueraded { skipped, hint: perhaps_a_service(case) };
+    Some(Candidate { cause, stage: Stage::SourceTranslation, support: Support::Silence })
+}
+
+/// A node that knows only its own pods' range takes addresses near it for other nodes' pods.
+fn may_be_other_nodes_pod(case: &Case) -> bool {
+    let tuple = case.packet().tuple;
+    let nearby = IpNet::new(tuple.src, if tuple.src.is_ipv6() { 48 } else { 16 });
+    !case.facts.pod_networks(tuple.dst).cluster_wide
+        && matches!(nearby, Ok(net) if net.contains(&tuple.dst))
+}
+
+/// A call from outside went on to another node with its source unchanged, so the answer passes this node by.
+pub(super) fn direct_return(case: &Case) -> Option<Candidate> {
+    let (facts, ends, packet) = (case.facts, case.ends(), case.packet());
+    let is_first_request = packet.direction == Direction::Original && !case.flow.progress.answered;
+    let is_passed_on = facts.is_uplink(packet.in_link?) && !facts.is_pod_link(case.left_by()?);
+    if !is_first_request
+        || !is_passed_on
+        || !ends.has_dnat()
+        || packet.tuple.src != ends.original.src
+    {
+        return None;
+    }
+    let cause = Cause::NoReply {
+        receiver: facts.named(ends.backend()),
+        hint: Some(SilenceHint::DirectReturn),
+        answers_others: false,
+    };
     Some(Candidate { cause, stage: Stage::SourceTranslation, support: Support::Silence })
 }
 
@@ -87,7 +124,6 @@ pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
 fn address_hint(case: &Case) -> Option<SilenceHint> {
     let (facts, ends, packet) = (case.facts, case.ends(), case.packet());
     let has_snat = packet.tuple.src != ends.original.src;
-    let is_from_outside = matches!(packet.in_link, Some(link) if facts.is_uplink(link));
     let to = packet.tuple.dst;
     if let Some(service) = facts.service_at(ends.service())
         && !ends.has_dnat()
@@ -96,8 +132,6 @@ fn address_hint(case: &Case) -> Option<SilenceHint> {
     } else if has_snat && !facts.is_local(packet.tuple.src) {
         let snat = case.flow.nat.as_ref().and_then(|nat| Some(nat.snat.as_ref()?.trail.clone()));
         Some(SilenceHint::ForeignSource(snat))
-    } else if is_from_outside && ends.has_dnat() && !has_snat {
-        Some(SilenceHint::DirectReturn)
     } else if facts.pod_networks(to).contains(to) && case.route().is_default() {
         Some(SilenceHint::PodByDefaultRoute(case.named_route()))
     } else {

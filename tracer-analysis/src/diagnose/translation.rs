@@ -3,7 +3,7 @@
 use tracer_model::{
     finding::{Bypass, Cause},
     named::Setting,
-    net::Direction,
+    net::{Direction, Proto},
     record::{LinkKind, Tracking},
 };
 
@@ -21,7 +21,14 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
     let has_worked = case.flow.progress.has_passed[Direction::Reply as usize];
     let met_conntrack =
         stray.objection.is_some() || bridge.is_none() || (has_worked && switch.is_none());
+    let ends = case.ends();
     let bypass = match (stray.tracking, bridge) {
+        _ if ![ends.translated.dst, ends.original.dst].contains(&stray.tuple.src)
+            && stray.tuple.proto == Proto::UDP
+            && stray.sender(case.facts).is_some() =>
+        {
+            Bypass::OtherSource
+        }
         (Tracking::None, _) if met_conntrack => return Some(invalid_reply(case, stray)),
         (Tracking::Untracked, _) => Bypass::Untracked,
         (_, Some(bridge)) => Bypass::Bridge { name: bridge.name.clone(), switch },

@@ -25,7 +25,7 @@ use crate::{
     node::Node,
     nodes::{Join, Settlement, Skew, Timeline},
     output::{Counts, Notice, Output, Summary},
-    patterns::patterns,
+    patterns::{patterns, slow_backends},
     select::{self, Followed, Selection, SelectionError},
     view::Shown,
 };
@@ -137,10 +137,16 @@ impl Driver {
                 if self.is_joined {
                     self.settlement.observe(id, &observation, &node.facts);
                 }
+                let call = node.calls.claim(&observation);
                 if lane.selection.wants(&observation, &node.facts, &mut self.followed) {
                     let now = observation.context.time;
-                    node.observe(observation);
+                    node.observe(observation, call);
                     while self.pass_next(id, Some(now), skew, out)? {}
+                }
+            }
+            Record::Call(call) => {
+                if let Some(ended) = node.calls.note(call, &node.facts) {
+                    self.unsent(id, ended);
                 }
             }
             Record::NatChoice(choice) => node.tracker.nat_choice(&choice),
@@ -150,6 +156,7 @@ impl Driver {
                 out.lost(&LostEvents { time: skew.common(id, lost.time), ..lost })?;
             }
             Record::Tick(now) => {
+                self.take_overdue_calls(id, now, false);
                 while self.pass_next(id, Some(now), skew, out)? {}
                 self.judge(id, now, false, skew, out)?;
                 self.compare_clock(id, skew);
@@ -183,6 +190,7 @@ impl Driver {
         self.pass_in_turn(skew, |_| None, out)?;
         self.close_ended(skew, out)?;
         self.settle(None, skew);
+        self.incidents.publish_tallies();
         self.announce(out)?;
         let Some(first) = self.nodes.iter().find(|node| node.start.is_some()) else {
             return Ok(());
@@ -194,10 +202,8 @@ impl Driver {
             end.add(own);
         }
         let (counts, findings) = (self.status().counts, self.incidents.findings().collect());
-        out.summary(
-            &Summary { counts, patterns: patterns(&backends, facts), backends, findings, end },
-            facts,
-        )
+        let (patterns, slow) = (patterns(&backends, facts), slow_backends(&backends, facts));
+        out.summary(&Summary { counts, patterns, slow, backends, findings, end }, facts)
     }
 
     fn add_nodes_up_to(&mut self, id: NodeId) {
@@ -270,6 +276,7 @@ impl Driver {
     }
 
     fn end(&mut self, id: NodeId, end: End, skew: &Skew) {
+        self.take_overdue_calls(id, end.time, true);
         let node = &mut self.nodes[id.0];
         self.join.trace_ended(skew.common(id, node.horizon()));
         match end.ending {

@@ -8,9 +8,28 @@ use crate::{
     output::{Output, TracedPacket},
 };
 use std::io;
-use tracer_model::time::Time;
+use tracer_model::{record::Call, time::Time};
 
 impl Driver {
+    /// Takes in a call of which no packet was seen, as if that packet had been.
+    pub(super) fn unsent(&mut self, id: NodeId, call: Call) {
+        let node = &mut self.nodes[id.0];
+        let stand_in = node.calls.stand_in(&call);
+        if self.lanes[id.0].selection.wants(&stand_in, &node.facts, &mut self.followed) {
+            node.observe(stand_in, Some(Box::new(call)));
+        }
+    }
+
+    pub(super) fn take_overdue_calls(&mut self, id: NodeId, now: Time, is_end: bool) {
+        let node = &mut self.nodes[id.0];
+        for call in node.calls.take_overdue(now, is_end, &node.facts) {
+            // Its packet may be among the events that were lost.
+            if !self.nodes[id.0].gaps.touch(call.time, now) {
+                self.unsent(id, call);
+            }
+        }
+    }
+
     /// Hands on every node's packets that have been quiet for long enough, the earliest first. Left to
     /// itself, a node would wait for its own next record. `now` is each node's time, or `None` for all.
     pub(super) fn pass_in_turn(

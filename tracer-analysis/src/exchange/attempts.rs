@@ -1,17 +1,46 @@
 //! Keeps each attempt in the row of the backend that its packets go to.
 
-use super::intake::Intake;
+use std::time::Duration;
+
+use super::{
+    intake::Intake,
+    state::{Exchange, Request},
+};
 use crate::{
-    backends::{RowKey, Way},
+    backends::{Backend, RowKey, Way},
     flow::{Fate, Transit},
 };
-use tracer_model::{facts::Facts, net::Direction};
+use tracer_model::{
+    facts::Facts,
+    net::{Direction, Proto},
+};
 
 impl Intake<'_> {
     pub(super) fn row(&self) -> RowKey {
         let ends = self.ends();
         let service = if self.flow.was_seen_on_node { Some(ends.service()) } else { None };
         RowKey { service, backend: ends.backend() }
+    }
+
+    /// The row of the packet's flow, for what is counted besides attempts.
+    pub(super) fn tallies(&mut self) -> Option<&mut Backend> {
+        let row = self.row();
+        self.backends.row_mut(row).filter(|_| !self.flow.progress.counted_elsewhere)
+    }
+
+    /// Counts the answer to a query or a ping.
+    pub(super) fn count_answer(&mut self, exchange: &Exchange) {
+        let (transit, packet) = (self.transit, self.packet);
+        if exchange.request == Request::Handshake {
+            return;
+        }
+        let Some(row) = self.tallies() else { return };
+        if transit.tuple.proto != Proto::TCP {
+            row.responses.record(transit.time.since(exchange.sent.time), Duration::ZERO);
+        }
+        if let Some(rcode) = packet.dns.as_ref().and_then(|dns| dns.rcode) {
+            *row.dns.entry(rcode).or_default() += 1;
+        }
     }
 
     /// Keeps the flow's own attempt in the right row of the backend table.

@@ -13,13 +13,16 @@ use tracer_model::{
     time::Time,
 };
 
-use super::state::{Exchange, Request};
+use super::{
+    signs::Breach,
+    state::{Exchange, Request},
+};
 use crate::flow::{Fate, Progress};
 
 /// The time for what follows a sign, such as an ICMP error or a reset, to be seen too.
 const GRACE: Duration = Duration::from_millis(200);
 /// After a drop, TCP's quickest retransmission has had its chance by then.
-const WARN_AFTER_DROP: Duration = Duration::from_millis(250);
+pub(crate) const WARN_AFTER_DROP: Duration = Duration::from_millis(250);
 /// After silence, the first retransmission of a SYN has had its chance by then.
 const WARN_AFTER_SILENCE: Duration = Duration::from_millis(1100);
 /// A dropped request has been sent a second time by then.
@@ -43,6 +46,9 @@ pub(crate) enum Harm {
     Undelivered,
     Duplicated,
     Unanswered,
+    BrokenOff(Breach),
+    /// It was answered, but late or with a failure.
+    Degraded,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +84,9 @@ impl Exchange {
         let went_astray =
             signs.stray.is_some() && (self.request.expects_answer() || !is_sent_again);
         let is_gone = self.deciding_drop().is_some() && !is_sent_again;
-        if signs.refused {
+        if let Some(breach) = signs.breach {
+            Some(Harm::BrokenOff(breach))
+        } else if signs.refused {
             Some(Harm::Refused)
         } else if signs.reset {
             Some(Harm::Reset)
@@ -122,7 +130,9 @@ impl Exchange {
                 Outcome::Unanswered { waited: now.since(self.opened), sendings: self.repeats + 1 }
             }
             Harm::Refused => Outcome::Refused,
-            Harm::Reset => Outcome::Reset,
+            Harm::Reset | Harm::BrokenOff(Breach::Reset { .. }) => Outcome::Reset,
+            Harm::BrokenOff(Breach::GivenUp { waited, .. }) => Outcome::GivenUp(waited),
+            Harm::Degraded => Outcome::Slowed(now.since(self.opened)),
             Harm::Undelivered => Outcome::Undelivered,
             Harm::Duplicated => Outcome::Duplicated,
         })
@@ -143,7 +153,7 @@ impl Exchange {
             }
             _ if moment.is_cut_short => CUT_SHORT_WAIT,
             Fate::Dropped(_) => WAIT_AFTER_DROP,
-            Fate::Inside => WAIT_FOR_ANSWER,
+            Fate::Inside | Fate::Unsent(_) => WAIT_FOR_ANSWER,
             Fate::Left(_) if self.request.expects_answer() => WAIT_FOR_ANSWER,
             Fate::Left(_) | Fate::Local => WAIT_FOR_ACK,
         };
@@ -178,6 +188,7 @@ impl Exchange {
     fn is_traceroute(&self, progress: &Progress) -> bool {
         let is_probe = (1..=TRACEROUTE_TTL).contains(&progress.highest_ttl)
             && self.repeats == 0
+            && self.request != Request::Response
             && self.sent.direction == Direction::Original;
         if !is_probe {
             return false;

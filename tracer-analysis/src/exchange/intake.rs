@@ -1,7 +1,5 @@
 //! Gives each packet to the exchange that it opens, repeats, answers or troubles.
 
-use std::time::Duration;
-
 use tracer_model::{
     facts::Facts,
     net::{Direction, Proto},
@@ -11,12 +9,12 @@ use tracer_model::{
 
 use super::{
     signs::{Shown, is_for_a_group, may_be_spare_copy},
-    state::{Exchange, Path, Request},
+    state::{Exchange, Path, PathKind, Request},
     table::{Ending, Exchanges, Slot, slots_of},
 };
 use crate::{
     backends::{Backends, State},
-    flow::{Ends, Flow, Packet, Transit},
+    flow::{Ends, Fate, Flow, Packet, Transit},
 };
 
 /// One packet is held against at most this many of its flow's exchanges.
@@ -36,6 +34,9 @@ pub(crate) struct Intake<'a> {
 impl Intake<'_> {
     pub(crate) fn run(mut self) {
         let transit = self.transit;
+        if let Fate::Unsent(state) = transit.fate {
+            return self.unsent(state);
+        }
         if is_for_a_group(self.packet, self.facts) {
             if matches!(transit.packet_drop(), Some(drop) if drop.decision.rule.is_some()) {
                 let mut exchange = self.exchanges.make(Request::Single, self.ends(), transit);
@@ -55,7 +56,7 @@ impl Intake<'_> {
         let is_through = transit.arrived() && !shown.stray;
         self.note_progress(is_through);
         let (slot, request) = self.classify();
-        if !matches!(slot, Some(Slot::Query(_) | Slot::Ping(_))) {
+        if !self.has_own_attempt(slot) {
             self.count_flow();
         }
         match (slot, request) {
@@ -71,15 +72,8 @@ impl Intake<'_> {
         self.attach(shown, slot);
     }
 
-    /// The flow's ends as this very packet had them.
     pub(super) fn ends(&self) -> Ends {
-        let mut ends = self.flow.ends;
-        if let Some(entry) = self.transit.tracking.entry()
-            && entry.original == ends.original
-        {
-            ends.translated = entry.reply.reversed();
-        }
-        ends
+        self.flow.ends_of(self.transit)
     }
 
     fn note_progress(&mut self, is_through: bool) {
@@ -117,6 +111,12 @@ impl Intake<'_> {
                     (self.flow.id, Slot::Query(0))..=(self.flow.id, Slot::Query(u16::MAX));
                 (self.exchanges.open.range(queries).next().map(|((_, slot), _)| *slot), None)
             }
+            (Transport::Tcp { .. }, Some(dns))
+                if dns.is_query() && !is_reply && !self.transit.is_retransmission =>
+            {
+                (Some(Slot::Query(dns.id)), Some(Request::Query))
+            }
+            (Transport::Tcp { .. }, Some(dns)) if is_reply => (Some(Slot::Query(dns.id)), None),
             // A client that opens again missed the answer, which is then what waits.
             (Transport::Tcp { flags, .. }, _) if flags.opens() && !self.flow.progress.answered => {
                 (Some(Slot::Handshake), Some(Request::Handshake))
@@ -127,6 +127,12 @@ impl Intake<'_> {
             }
             _ => (None, None),
         }
+    }
+
+    /// Each ping and each query over UDP is an attempt. Anything else is a part of its flow's.
+    fn has_own_attempt(&self, slot: Option<Slot>) -> bool {
+        matches!(slot, Some(Slot::Query(_) | Slot::Ping(_)))
+            && self.transit.tuple.proto != Proto::TCP
     }
 
     /// Opens an exchange, or notes that its request has been seen again.
@@ -144,9 +150,8 @@ impl Intake<'_> {
             }
         } else if is_new_packet {
             let mut exchange = self.exchanges.make(request, ends, transit);
-            if matches!(request, Request::Query | Request::Ping)
-                && !self.flow.progress.counted_elsewhere
-            {
+            exchange.question = self.packet.dns.clone().filter(|_| request == Request::Query);
+            if self.has_own_attempt(Some(slot)) && !self.flow.progress.counted_elsewhere {
                 let attempt = exchange.attempt.insert(self.backends.open(row));
                 self.backends.learn_way(attempt, || transit.way(self.facts));
             }
@@ -154,7 +159,7 @@ impl Intake<'_> {
         }
     }
 
-    fn insert(&mut self, slot: Slot, exchange: Box<Exchange>) {
+    pub(super) fn insert(&mut self, slot: Slot, exchange: Box<Exchange>) {
         if !self.exchanges.insert(self.flow, slot, exchange) {
             self.endings.push(Ending::Unjudged);
         }
@@ -185,23 +190,14 @@ impl Intake<'_> {
             self.backends.answer(attempt, took);
         }
         if let Some(exchange) = exchange {
-            let took = transit.time.since(exchange.opened);
-            self.conclude(exchange, took);
+            self.count_answer(&exchange);
+            self.endings.push(Ending::Answered(exchange));
         }
     }
 
-    /// Says how an exchange that has been answered went.
-    pub(super) fn conclude(&mut self, exchange: Box<Exchange>, took: Duration) {
-        if exchange.warning.is_some() {
-            self.endings.push(Ending::Delayed { exchange, took });
-        } else if exchange.repeats == 0 {
-            self.worked(exchange.path(), exchange.sent.length);
-        }
-    }
-
-    pub(super) fn worked(&mut self, path: Path, length: u32) {
-        let (ends, time) = (self.ends(), self.transit.time);
-        self.endings.push(Ending::Worked { path, ends, time, length });
+    pub(super) fn worked(&mut self, kind: PathKind) {
+        let (path, length) = (Path::new(&self.flow.ends, kind), self.transit.length);
+        self.endings.push(Ending::Worked { path, length });
     }
 
     /// Closes an exchange that there is nothing more to say about.
@@ -217,7 +213,7 @@ impl Intake<'_> {
     fn datagram_got_through(&mut self, expects_nothing: bool) {
         let transit = self.transit;
         if expects_nothing && transit.copies <= 1 {
-            self.worked(Path::new(&self.flow.ends, Some(transit.direction)), transit.length);
+            self.worked(PathKind::Transfer(transit.direction));
         }
         if self.flow.progress.open_exchanges == 0 {
             return;

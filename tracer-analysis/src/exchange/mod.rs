@@ -1,10 +1,10 @@
 //! Flows to exchanges: a request and its answer.
 //!
-//! An exchange is a handshake, a DNS query, a ping, TCP data and its acknowledgement, or a single datagram
-//! that met with trouble. Harm belongs to an exchange and not to its flow, so a flow can fail, recover and
+//! An exchange is a handshake, a DNS query, a ping, TCP data and its acknowledgement, a request and the first
+//! byte back, or a single datagram that met with trouble. Harm belongs to an exchange and not to its flow, so a flow can fail, recover and
 //! fail again.
 //!
-//! `intake`, `tcp` and `icmp` open and answer exchanges as packets come, and attach the [`Signs`] of trouble that
+//! `intake`, `tcp`, `turns`, `icmp` and `unsent` open and answer exchanges as packets come, and attach the [`Signs`] of trouble that
 //! they show. `harm` says what the signs and the passing of time amount to. Nothing here looks for causes.
 
 mod attempts;
@@ -15,9 +15,11 @@ mod signs;
 mod state;
 mod table;
 mod tcp;
+mod turns;
+mod unsent;
 
-pub(crate) use harm::{Assessment, CUT_SHORT_WAIT, Harm, Moment};
+pub(crate) use harm::{Assessment, CUT_SHORT_WAIT, Harm, Moment, WARN_AFTER_DROP};
 pub(crate) use intake::Intake;
-pub(crate) use signs::Signs;
+pub(crate) use signs::{Breach, Signs};
 pub(crate) use state::{Exchange, ExchangeId, Path, Request};
 pub(crate) use table::{Ending, Exchanges};

@@ -1,5 +1,7 @@
 //! The signs of trouble that packets show, as opposed to what is ordinary life on a node.
 
+use std::time::Duration;
+
 use tracer_model::{
     decision::{Engine, Verdict},
     facts::Facts,
@@ -27,6 +29,21 @@ pub(crate) struct Signs {
     pub refused: bool,
     /// An end reset the connection because of one of the above.
     pub reset: bool,
+    pub breach: Option<Breach>,
+}
+
+/// How a request on an open connection ended with no answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Breach {
+    /// A reset came from the server's side, where other packets had come with this time to live.
+    Reset {
+        usual_ttl: u8,
+    },
+    GivenUp {
+        waited: Duration,
+        bytes: u32,
+        window_closed: bool,
+    },
 }
 
 /// The signs that one packet shows.
@@ -73,11 +90,18 @@ impl Shown {
             Transport::Tcp { flags, .. } => !flags.syn(),
             _ => flow.progress.established && transit.direction == Direction::Reply,
         };
+        // A client whose socket is not connected takes a reply from any address. A resolver checks it.
+        let source = packet.first().headers.tuple.src;
+        let may_be_accepted = transit.tuple.proto == Proto::UDP
+            && ![flow.ends.translated.dst, flow.ends.original.dst].contains(&source)
+            && packet.dns.is_none()
+            && transit.packet_drop().is_none();
         Self {
             drop: matches!(transit.packet_drop(), Some(drop) if !is_routine(drop, transit, flow)),
             stray: transit.direction == Direction::Reply
                 && !packet.first().headers.fragment.is_later()
                 && transit.arrived()
+                && !may_be_accepted
                 && !matches!(transit.fate, Fate::Local)
                 && transit.tuple != flow.ends.original.reversed(),
             renewed: is_new && is_mid_flow,
@@ -106,7 +130,11 @@ fn is_routine(drop: &PacketDrop, transit: &Transit, flow: &Flow) -> bool {
         Proto::ICMP | Proto::ICMP6 => true,
         // SCTP frees what it has reassembled and delivered as if it dropped it, and gives no reason.
         Proto::SCTP => dropped.reason.is_none(),
-        Proto::TCP => transit.transport.tcp_flags().opens() && flow.progress.answered,
+        // A listener answers a SYN that it has had before, and then frees it with no reason.
+        Proto::TCP => {
+            let is_known = transit.is_retransmission && dropped.reason.is_none();
+            transit.transport.tcp_flags().opens() && (flow.progress.answered || is_known)
+        }
         // With the function hidden too, nothing says that the receiver had no use for it.
         _ => drop.decision.engine == Engine::Unknown,
     }

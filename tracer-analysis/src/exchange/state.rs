@@ -1,9 +1,11 @@
 //! One exchange, while it is open.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use tracer_model::{
     net::{Direction, Endpoint},
+    packet::Dns,
+    record::Limiter,
     time::Time,
 };
 
@@ -22,7 +24,7 @@ pub(crate) struct ExchangeId(pub u64);
 pub(crate) enum Request {
     /// A SYN or an SCTP INIT.
     Handshake,
-    /// A DNS query over UDP.
+    /// A DNS query.
     Query,
     Ping,
     /// These TCP sequence numbers wait for their acknowledgement.
@@ -35,6 +37,8 @@ pub(crate) enum Request {
         start: u32,
         end: u32,
     },
+    /// Bytes from a TCP client, and the first byte back. It is an exchange only once it has been broken off.
+    Response,
     /// A packet that expects no answer. It is an exchange only because it showed a sign of trouble.
     Single,
 }
@@ -50,13 +54,23 @@ impl Request {
 pub(crate) struct Path {
     pub client: IpAddr,
     pub service: Endpoint,
-    /// The direction of the data. Requests that expect an answer have none.
-    pub transfer: Option<Direction>,
+    pub kind: PathKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum PathKind {
+    /// A handshake, a query or a ping.
+    Call,
+    /// Data that only has to arrive.
+    Transfer(Direction),
+    Response,
+    /// A request on a connection that has been idle.
+    AfterPause,
 }
 
 impl Path {
-    pub(crate) fn new(ends: &Ends, transfer: Option<Direction>) -> Self {
-        Self { client: ends.original.src, service: ends.service(), transfer }
+    pub(crate) fn new(ends: &Ends, kind: PathKind) -> Self {
+        Self { client: ends.original.src, service: ends.service(), kind }
     }
 }
 
@@ -67,10 +81,20 @@ pub(crate) struct Exchange {
     /// The flow's ends as its last sending had them. A retry can be given another backend.
     pub ends: Ends,
     pub opened: Time,
+    /// When its request was first sent. That is before it opened, for the rest of data that has been
+    /// acknowledged in part.
+    pub first_sent: Time,
     /// How often the request was sent again, and the last time that it was sent.
     pub repeats: u32,
     pub sent: Transit,
     pub signs: Option<Box<Signs>>,
+    pub question: Option<Arc<Dns>>,
+    /// An answer that the same server gave the same client, to another question, at about the same time.
+    pub other_answer: Option<Arc<Dns>>,
+    /// How long its connection had been idle, if that was long enough to count.
+    pub pause: Option<Duration>,
+    /// The longest queue that there was on its way while it waited.
+    pub queue: Option<Box<Limiter>>,
     /// The place of a query or a ping in the backend table.
     pub attempt: Option<Attempt>,
     /// The diagnosis that a warning about it gave.
@@ -81,8 +105,15 @@ pub(crate) struct Exchange {
 
 impl Exchange {
     pub(crate) fn path(&self) -> Path {
-        let transfer = if self.request.expects_answer() { None } else { Some(self.sent.direction) };
-        Path::new(&self.ends, transfer)
+        let kind = match self.request {
+            _ if self.pause.is_some() => PathKind::AfterPause,
+            Request::Handshake | Request::Query | Request::Ping => PathKind::Call,
+            Request::Response => PathKind::Response,
+            Request::Data { .. } | Request::Gap { .. } | Request::Single => {
+                PathKind::Transfer(self.sent.direction)
+            }
+        };
+        Path::new(&self.ends, kind)
     }
 
     /// Whatever the new sign is, it is about the node as it is now.

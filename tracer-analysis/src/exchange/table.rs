@@ -1,8 +1,8 @@
 //! The open exchanges of one node.
 
-use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
-use tracer_model::{decision::Engine, finding::FlowId, net::Direction, time::Time};
+use tracer_model::{decision::Engine, finding::FlowId, net::Direction};
 
 use super::state::{Exchange, ExchangeId, Path, Request};
 use crate::flow::{Ends, Flow, Transit};
@@ -20,6 +20,7 @@ pub(super) enum Slot {
     Query(u16),
     Ping(u16),
     Stream(Direction),
+    Response,
     /// Drops by different engines are different exchanges, however close together they come.
     Single(Direction, Option<Engine>),
     Duplicate,
@@ -27,10 +28,10 @@ pub(super) enum Slot {
 
 /// How an exchange ended, other than in certain harm.
 pub(crate) enum Ending {
-    /// The first sending worked. `length` is that of the packet that got through.
-    Worked { path: Path, ends: Ends, time: Time, length: u32 },
-    /// It was answered after a warning.
-    Delayed { exchange: Box<Exchange>, took: Duration },
+    /// Something that has no exchange worked. `length` is that of the packet that got through.
+    Worked { path: Path, length: u32 },
+    /// It was answered, by the packet in hand.
+    Answered(Box<Exchange>),
     /// There is nothing more to say of an exchange that a warning was given for.
     Abandoned(ExchangeId),
     /// There was no room to open it.
@@ -83,9 +84,14 @@ impl Exchanges {
             request,
             ends,
             opened: sent.time,
+            first_sent: sent.time,
             repeats: 0,
             sent: sent.clone(),
             signs: None,
+            question: None,
+            other_answer: None,
+            pause: None,
+            queue: None,
             attempt: None,
             warning: None,
             before_change: None,

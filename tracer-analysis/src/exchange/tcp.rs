@@ -6,8 +6,12 @@ use std::{ops::Range, time::Duration};
 
 use tracer_model::{net::Direction, packet::Transport};
 
-use super::{intake::Intake, state::Request, table::Slot};
-use crate::flow::Fate;
+use super::{
+    intake::Intake,
+    state::Request,
+    table::{Ending, Slot},
+};
+use crate::flow::{Fate, is_before};
 
 /// A gap in the sequence numbers within these sizes is full-size segments that went missing.
 const GAP: Range<u32> = 1200..1 << 20;
@@ -16,13 +20,10 @@ const UNPROVEN: Duration = Duration::from_secs(1);
 /// A pod on the same node answers a segment that it cannot take within this time.
 const PROMPT_ANSWER: Duration = Duration::from_millis(50);
 
-fn is_before(one: u32, other: u32) -> bool {
-    one.wrapping_sub(other).cast_signed() < 0
-}
-
 impl Intake<'_> {
     pub(super) fn tcp_segment(&mut self, is_through: bool) {
         let Transport::Tcp { seq, ack, flags, window } = self.transit.transport else { return };
+        self.take_turn(is_through);
         if flags.rst() {
             return self.reset();
         }
@@ -60,7 +61,7 @@ impl Intake<'_> {
         let has_arrived = match &exchange.sent.fate {
             Fate::Left(link) => self.facts.is_pod_link(*link),
             Fate::Dropped(drop) => drop.at_receiver,
-            Fate::Local | Fate::Inside => false,
+            Fate::Local | Fate::Inside | Fate::Unsent(_) => false,
         };
         let is_prompt = self.transit.time.since(exchange.sent.time) < PROMPT_ANSWER;
         has_arrived && is_prompt && exchange.repeats > 0 && self.packet.first().headers.payload == 0
@@ -74,7 +75,7 @@ impl Intake<'_> {
             // An end that gives up on a stall does not undo the stall.
             let is_young = self.transit.time.since(exchange.opened) < UNPROVEN;
             match (slot, &mut exchange.signs) {
-                (Slot::Stream(_), _) if is_young => self.abandon(slot),
+                (Slot::Stream(_) | Slot::Query(_), _) if is_young => self.abandon(slot),
                 (Slot::Single(..), Some(signs)) if was_open => signs.reset |= signs.provoke_reset(),
                 _ => {}
             }
@@ -105,10 +106,11 @@ impl Intake<'_> {
         {
             let mut remainder = self.exchanges.make(rest, exchange.ends, &exchange.sent);
             remainder.opened = self.transit.time;
+            remainder.first_sent = exchange.first_sent;
+            remainder.queue.clone_from(&exchange.queue);
             self.exchanges.insert(self.flow, slot, remainder);
         }
-        let took = self.transit.time.since(exchange.opened);
-        self.conclude(exchange, took);
+        self.endings.push(Ending::Answered(exchange));
     }
 
     fn send(&mut self, start: u32, end: u32) {
@@ -139,5 +141,12 @@ impl Intake<'_> {
             _ => Request::Data { start, end },
         };
         self.ask(slot, request);
+        if let (Direction::Original, Some(open)) =
+            (transit.direction, self.flow.progress.turns.request)
+            && open.first == transit.time
+            && let Some(exchange) = self.exchanges.get(self.flow, slot)
+        {
+            exchange.pause = open.pause;
+        }
     }
 }

@@ -5,6 +5,7 @@
 //! for a pod may yet be dropped there. A packet that has neither left nor been dropped is waiting in some
 //! queue, and is handed on a second time if it moves.
 
+mod calls;
 mod packet;
 mod progress;
 mod steps;
@@ -12,8 +13,9 @@ mod table;
 mod tracker;
 mod transit;
 
+pub(crate) use calls::Calls;
 pub use packet::{Hop, Packet, PacketId};
-pub(crate) use progress::Progress;
+pub(crate) use progress::{OpenRequest, Progress, is_before};
 pub(crate) use steps::steps;
 pub use steps::{Step, StepKind};
 pub use table::{Ends, Flow};

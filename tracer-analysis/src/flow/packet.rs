@@ -8,7 +8,7 @@ use tracer_model::{
     finding::FlowId,
     net::{Proto, Tuple},
     packet::{Dns, Fragment, Headers, Transport, Tunnel},
-    record::{Context, Dropped, Entry, LinkKind, Point},
+    record::{Call, Context, Dropped, Entry, LinkKind, Point},
     time::Time,
 };
 
@@ -114,7 +114,9 @@ pub struct Packet {
     pub(super) forward: bool,
     /// Never empty.
     pub hops: Vec<Hop>,
-    pub dns: Option<Box<Dns>>,
+    pub dns: Option<Arc<Dns>>,
+    /// The call whose first packet it is, or stands in for.
+    pub call: Option<Box<Call>>,
     /// It has been shown to the user.
     pub shown: bool,
     /// How much of it has been handed on.
@@ -179,7 +181,10 @@ impl Packet {
     /// same. Without IPv4's identifier, many do.
     pub(super) fn continues_with(&self, hop: &Hop, facts: &Facts) -> bool {
         let first = self.first();
-        if first.fingerprint() != hop.fingerprint() || self.hops.len() >= MAX_HOPS {
+        if first.fingerprint() != hop.fingerprint()
+            || first.at.point == Point::Unsent
+            || self.hops.len() >= MAX_HOPS
+        {
             return false;
         }
         let same_buffer = |seen: &&Hop| seen.at.buffer == hop.at.buffer;

@@ -1,5 +1,7 @@
 //! What a flow's packets so far say about its conversation. The exchanges keep it up to date.
 
+use std::time::Duration;
+
 use tracer_model::{net::Direction, time::Time};
 
 use crate::backends::Attempt;
@@ -18,6 +20,7 @@ pub struct Progress {
     /// When each direction last showed that its sender gets the other's packets.
     pub heard: [Option<Time>; 2],
     pub streams: [Stream; 2],
+    pub turns: Turns,
     /// How many of its exchanges are open.
     pub open_exchanges: u32,
     /// One of its exchanges could not be judged.
@@ -36,6 +39,39 @@ pub struct Stream {
     pub longest_sent: u32,
     pub longest_acknowledged: u32,
     pub finished: bool,
+}
+
+/// How the two ends of a TCP connection take turns.
+#[derive(Debug, Default)]
+pub struct Turns {
+    /// What the client has sent since the server last sent data.
+    pub request: Option<OpenRequest>,
+    /// The server has sent data after a request.
+    pub has_responded: bool,
+    /// The server spoke unasked, so what the client sends next is an answer.
+    pub is_server_asking: bool,
+    pub last_packet: Option<Time>,
+    /// The time to live of the server's latest packet, and whether that left the client no window.
+    pub server_ttl: u8,
+    pub is_window_closed: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct OpenRequest {
+    /// When its first and its latest byte were sent.
+    pub first: Time,
+    pub last: Time,
+    pub bytes: u32,
+    /// Nothing suggests that it needs no answer.
+    pub expects_answer: bool,
+    /// How long the connection had been idle before it, if that was long enough to count.
+    pub pause: Option<Duration>,
+    pub is_acknowledged: bool,
+}
+
+/// Compares two TCP sequence numbers, which wrap.
+pub(crate) fn is_before(one: u32, other: u32) -> bool {
+    one.wrapping_sub(other).cast_signed() < 0
 }
 
 impl Progress {

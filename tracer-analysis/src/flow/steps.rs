@@ -10,7 +10,7 @@ use tracer_model::{
     facts::Facts,
     net::{Direction, IfIndex, Tuple},
     packet::Tunnel,
-    record::{Dropped, Entry, Point, Tracking},
+    record::{CallState, Dropped, Entry, Namespace, PodSide, Point, Redirect, Tracking},
     rule::{Action, Explanation},
     time::Time,
 };
@@ -24,6 +24,7 @@ use super::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
 #[strum(serialize_all = "kebab-case")]
 pub enum StepKind {
+    Connect,
     Ingress,
     Egress,
     Dnat,
@@ -55,6 +56,8 @@ pub struct Step {
     pub decision: Option<Decision>,
     /// It happened to a copy, and the packet itself went on.
     pub spare: bool,
+    /// It is a rewrite by a pod's own rules.
+    pub in_pod: bool,
 }
 
 impl Step {
@@ -104,6 +107,7 @@ impl StepMaker<'_> {
             tunnel: hop.headers.tunnel,
             decision: None,
             spare: false,
+            in_pod: false,
         })
     }
 
@@ -116,6 +120,10 @@ impl StepMaker<'_> {
             let before_nat = hop.entry().filter(|_| has_ports_of_flow(hop)).map(arriving);
             let tuple = before_nat.unwrap_or(hop.headers.tuple);
             self.cursor.tuples = Some((tuple, tuple));
+            if let Some(call) = &packet.call {
+                let step = self.push(StepKind::Connect, at);
+                (step.time, step.link, step.tunnel) = (call.time, call.namespace.pod(), None);
+            }
         }
         if was_in.is_some() && tunnel.is_none() && !hop.is_egress() {
             self.push(StepKind::Decap, at).tunnel = was_in;
@@ -124,7 +132,10 @@ impl StepMaker<'_> {
             self.cursor.conntrack_shown = true;
             self.push(StepKind::Conntrack, at);
         }
-        self.rewrite(hop.headers.tuple, at);
+        match hop.at.link.filter(|_| at > 0 && hop.in_pod()) {
+            Some(pod) => self.rewrite_in_pod(pod, hop.headers.tuple, at),
+            None => self.rewrite(hop.headers.tuple, at),
+        }
         if at > 0 && was_in.is_none() && tunnel.is_some() {
             let device = packet.hops[..at].iter().rfind(|hop| hop.is_egress());
             self.push(StepKind::Encap, at).link = device.and_then(|hop| hop.at.link);
@@ -212,6 +223,42 @@ impl StepMaker<'_> {
         }
     }
 
+    /// A drop inside a pod shows the packet as the pod's own rules have left it.
+    fn rewrite_in_pod(&mut self, pod: IfIndex, to: Tuple, at: usize) {
+        let Some((first, now)) = self.cursor.tuples else { return };
+        let called = now.destination();
+        if self.transit.direction == Direction::Reply
+            || [called, first.destination()].contains(&to.destination())
+        {
+            return self.rewrite(to, at);
+        }
+        let rule = self
+            .facts
+            .redirect(Namespace::Pod(pod), PodSide::Inbound, called)
+            .map(|it| it.rule.clone());
+        self.push_redirect(pod, now.with_destination(to), rule, at);
+    }
+
+    /// No probe sees a packet that a pod accepts, so a redirect there is known from the pod's rules alone.
+    fn redirect(&mut self, pod: IfIndex, redirect: &Redirect, at: usize) {
+        let after =
+            Tuple { dst: redirect.to.ip(), dport: redirect.to.port(), ..self.transit.tuple };
+        self.push_redirect(pod, after, Some(redirect.rule.clone()), at);
+    }
+
+    fn push_redirect(&mut self, pod: IfIndex, after: Tuple, rule: Option<Explanation>, at: usize) {
+        let Some((first, before)) = self.cursor.tuples else { return };
+        self.cursor.tuples = Some((first, after));
+        let decision = Decision {
+            engine: Engine::Netfilter,
+            verdict: Verdict::Translate,
+            rule: rule.map(Arc::new),
+        };
+        let step = self.push(StepKind::Dnat, at);
+        (step.link, step.tunnel, step.in_pod) = (Some(pod), None, true);
+        (step.before, step.decision) = (Some(before), Some(decision));
+    }
+
     /// The rule behind a rewrite, on the packets that run NAT rules or first show the entry.
     fn nat_rule(&self, kind: StepKind) -> (Option<Time>, Option<Arc<Explanation>>) {
         let action = match kind {
@@ -241,7 +288,30 @@ impl StepMaker<'_> {
         let outgoing = self.flow.ends.outgoing(self.transit.direction);
         let comparable = has_ports_of_flow(self.packet.first());
         match self.transit.fate {
+            Fate::Unsent(state) => {
+                let (Some(pod), called) = (self.transit.in_link, self.transit.tuple.destination())
+                else {
+                    return;
+                };
+                if let Some(redirect) =
+                    self.facts.redirect(Namespace::Pod(pod), PodSide::Outbound, called)
+                    && !matches!(state, CallState::NoRoute | CallState::NoFreePort)
+                {
+                    self.redirect(pod, redirect, last);
+                }
+                if state == CallState::Established {
+                    self.push(StepKind::Deliver, last);
+                }
+            }
             Fate::Left(link) if self.facts.is_pod_link(link) => {
+                let called = self.transit.tuple.destination();
+                if self.packet.first().at.time == self.flow.first_seen
+                    && let Some(redirect) =
+                        self.facts.redirect(Namespace::Pod(link), PodSide::Inbound, called)
+                    && redirect.is_certain
+                {
+                    self.redirect(link, redirect, last);
+                }
                 let step = self.push(StepKind::Deliver, last);
                 (step.link, step.tunnel) = (Some(link), None);
             }

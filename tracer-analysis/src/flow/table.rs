@@ -7,9 +7,9 @@ use tracer_model::{
     decision::Engine,
     facts::Facts,
     finding::FlowId,
-    net::{Direction, Endpoint, Proto, Tuple},
+    net::{Direction, Endpoint, IfIndex, Proto, Tuple},
     packet::Transport,
-    record::Entry,
+    record::{Entry, Process},
     rule::NatExplanation,
     time::Time,
 };
@@ -71,6 +71,7 @@ pub struct Flow {
     pub nat: Option<Arc<NatExplanation>>,
     /// The ports that SNAT was told to choose from.
     pub snat_ports: Option<(u16, u16)>,
+    pub caller: Option<Box<Process>>,
     pub progress: Progress,
     /// It has been shown to the user.
     pub shown: bool,
@@ -80,6 +81,8 @@ pub struct Flow {
     pub was_seen_on_node: bool,
     /// Conntrack has said which end is the client.
     pub(super) tracked: bool,
+    /// The last link that a datagram of the client's left the node by.
+    pub(super) exit: Option<IfIndex>,
     /// It was first seen by a reply.
     backwards: bool,
     opening_seq: Option<u32>,
@@ -102,6 +105,47 @@ impl Flow {
             Engine::Netfilter,
             offered.map(|to| Endpoint::new(to.ip(), to.port(), proto)).collect(),
         ))
+    }
+
+    /// Whether it is known, and not guessed from the ports, which end is the client.
+    pub(crate) fn has_known_client(&self) -> bool {
+        self.tracked || self.opening_seq.is_some()
+    }
+
+    /// Takes a datagram for a reply from the wrong address, if the server's own machine or pod sent it
+    /// from the port that was called. A socket that is bound to no address sends from whichever its route
+    /// gives.
+    pub(super) fn adopt_reply(&mut self, hop: &Hop, facts: &Facts) -> bool {
+        let source = hop.headers.tuple.source();
+        let sender = if hop.is_ingress() { hop.at.link } else { hop.at.in_link };
+        let is_from_server = match sender {
+            Some(link) => self.exit == Some(link) && facts.is_pod_link(link),
+            None => self.exit.is_none() && facts.is_local(source.address),
+        };
+        // A request that stays on the node is not seen after its translation.
+        let endpoints =
+            facts.service_at(self.ends.service()).into_iter().flat_map(|it| &it.endpoints);
+        let mut on_node = endpoints.filter(|it| {
+            facts.is_local(it.address) && it.ports.iter().any(|it| it.port == source.port)
+        });
+        let backend = match on_node.next() {
+            Some(endpoint) if !self.ends.has_dnat() => {
+                Endpoint { address: endpoint.address, ..source }
+            }
+            _ => self.ends.backend(),
+        };
+        let is_served_there = sender.is_some() || facts.is_local(backend.address);
+        if !is_from_server
+            || !is_served_there
+            || self.backwards
+            || backend.port != source.port
+            || backend == source
+        {
+            return false;
+        }
+        (self.ends.translated.dst, self.ends.translated.dport) = (backend.address, backend.port);
+        self.tracked = true;
+        true
     }
 
     pub(super) fn direction(&self, forward: bool) -> Direction {
@@ -186,6 +230,8 @@ impl Table {
             last_seen: time,
             nat: None,
             snat_ports: None,
+            caller: None,
+            exit: None,
             progress: Progress::default(),
             shown: false,
             two_way: false,

@@ -1,14 +1,15 @@
 //! Gives each observation to its packet and flow.
 
-use std::{collections::VecDeque, net::IpAddr, time::Duration};
+use std::{collections::VecDeque, net::IpAddr, sync::Arc, time::Duration};
 
 use rustc_hash::FxHashMap;
 use tracer_model::{
     facts::Facts,
     finding::FlowId,
-    net::Direction,
-    packet::Fragment,
-    record::{BufferId, NatChoice, NatSide, Observation, Point},
+    net::{Direction, Endpoint, Proto},
+    packet::{Fragment, Transport},
+    recent::Recent,
+    record::{BufferId, Call, NatChoice, NatSide, Observation, Point},
     time::Time,
 };
 
@@ -39,6 +40,8 @@ pub(crate) struct Tracker {
     buffers: FxHashMap<BufferId, PacketId>,
     /// The flow of each datagram whose first fragment was seen. The others have no ports.
     fragments: FxHashMap<(IpAddr, IpAddr, u32), (FlowId, bool)>,
+    /// The latest flow of each client's UDP socket.
+    udp_clients: Recent<Endpoint, FlowId, MAX_PACKETS>,
     /// Emptied lists of hops, to save allocating one for each packet.
     spare: Vec<Vec<Hop>>,
     last_id: u64,
@@ -58,7 +61,12 @@ impl Tracker {
         self.flows.evict(now)
     }
 
-    pub(crate) fn observation(&mut self, observation: Observation, facts: &Facts) {
+    pub(crate) fn observation(
+        &mut self,
+        observation: Observation,
+        call: Option<Box<Call>>,
+        facts: &Facts,
+    ) {
         let Observation { context, bytes, headers } = observation;
         let hop = Hop { at: context, headers };
         let by_buffer = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get(id));
@@ -67,19 +75,25 @@ impl Tracker {
         let (known, (flow, forward)) = match by_buffer {
             Some(packet) => (Some(packet.id), (packet.flow, packet.forward)),
             None => {
-                let place = self.flow_of(&hop);
+                let place = self.flow_of(&hop, facts);
                 (self.copy_of(&hop, place, facts), place)
             }
         };
         let id = known.unwrap_or_else(|| self.begin(flow, forward));
-        self.learn(&hop, flow, forward);
+        self.learn(&hop, flow, forward, facts);
+        if let (Some(call), Some(flow)) = (&call, self.flows.get(flow)) {
+            flow.caller = call.process.clone().map(Box::new);
+        }
         self.buffers.insert(hop.at.buffer, id);
         if let Some(packet) = self.packets.get_mut(&id) {
             if std::mem::take(&mut packet.held) {
                 self.lingering.push_back(id);
             }
             if packet.dns.is_none() {
-                packet.dns = headers.dns(&bytes).map(Box::new);
+                packet.dns = headers.dns(&bytes).map(Arc::new);
+            }
+            if call.is_some() {
+                packet.call = call;
             }
             packet.hops.push(hop);
         }
@@ -101,7 +115,7 @@ impl Tracker {
         }
     }
 
-    fn flow_of(&mut self, hop: &Hop) -> (FlowId, bool) {
+    fn flow_of(&mut self, hop: &Hop, facts: &Facts) -> (FlowId, bool) {
         let tuple = hop.headers.flow();
         let by_entry = || {
             let entry = hop.entry()?;
@@ -120,7 +134,24 @@ impl Tracker {
         let found = by_entry().or_else(by_fragment).or_else(|| self.flows.find(tuple));
         found
             .filter(|(id, _)| self.flows.get(*id).is_some_and(|flow| !flow.is_superseded_by(hop)))
-            .unwrap_or_else(|| (self.flows.create(hop), true))
+            .unwrap_or_else(|| self.flow_of_stranger(hop, facts))
+    }
+
+    /// A packet that no flow is known for begins one, unless it is a reply from the wrong address.
+    fn flow_of_stranger(&mut self, hop: &Hop, facts: &Facts) -> (FlowId, bool) {
+        let Transport::Udp { .. } = hop.headers.transport else {
+            return (self.flows.create(hop), true);
+        };
+        if let Some(&id) = self.udp_clients.peek(&hop.headers.tuple.destination())
+            && let Some(flow) = self.flows.get(id)
+            && hop.at.time.since(flow.last_seen) < HOLD
+            && flow.adopt_reply(hop, facts)
+        {
+            return (id, false);
+        }
+        let id = self.flows.create(hop);
+        self.udp_clients.insert(hop.headers.tuple.source(), id);
+        (id, true)
     }
 
     /// The packet that this is a copy of. Of several that look the same, the oldest that has not been
@@ -144,7 +175,17 @@ impl Tracker {
         let cursor = Default::default();
         self.packets.insert(
             id,
-            Packet { id, flow, forward, hops, dns: None, shown: false, cursor, held: false },
+            Packet {
+                id,
+                flow,
+                forward,
+                hops,
+                dns: None,
+                call: None,
+                shown: false,
+                cursor,
+                held: false,
+            },
         );
         self.lingering.push_back(id);
         if let Some(flow) = self.flows.get(flow) {
@@ -156,10 +197,13 @@ impl Tracker {
     }
 
     /// Lets the flow be found by whatever tuples this observation shows.
-    fn learn(&mut self, hop: &Hop, id: FlowId, forward: bool) {
+    fn learn(&mut self, hop: &Hop, id: FlowId, forward: bool, facts: &Facts) {
         let tuple = hop.headers.flow();
         let Some(flow) = self.flows.get(id) else { return };
         flow.last_seen = hop.at.time;
+        if forward && tuple.proto == Proto::UDP && hop.exits(facts) {
+            flow.exit = hop.at.link;
+        }
         flow.was_seen_on_node |= !hop.in_pod();
         if hop.at.nat.is_some() {
             flow.nat.clone_from(&hop.at.nat);

@@ -5,16 +5,17 @@ use std::sync::Arc;
 use tracer_model::{
     decision::{Decision, Engine},
     facts::Facts,
-    net::{Direction, IfIndex, Mac, Tuple},
+    net::{Direction, Endpoint, IfIndex, Mac, Tuple},
     packet::{Transport, Tunnel},
-    record::{Dropped, LinkKind, Point, Tracking},
+    record::{CallState, Dropped, Limiter, LinkKind, Namespace, Point, Tracking},
     rule::{Action, Explanation},
     time::Time,
 };
 
 use super::{
     packet::{Hop, Packet},
-    table::Flow,
+    progress::is_before,
+    table::{Ends, Flow},
 };
 
 #[derive(Clone, Debug)]
@@ -43,6 +44,8 @@ pub struct Transit {
     /// Conntrack's words, if it then gave the packet no entry.
     pub objection: Option<Arc<str>>,
     pub clashed: bool,
+    /// It is a TCP segment whose sequence numbers had been sent before.
+    pub is_retransmission: bool,
     /// How many times it reached its receiver.
     pub copies: u8,
     pub fate: Fate,
@@ -57,6 +60,8 @@ pub enum Fate {
     Dropped(Box<PacketDrop>),
     /// It was not seen to leave, nor dropped.
     Inside,
+    /// It stands for a call of which no packet was seen on the node.
+    Unsent(CallState),
 }
 
 #[derive(Clone, Debug)]
@@ -65,6 +70,8 @@ pub struct PacketDrop {
     pub decision: Decision,
     /// It had reached its receiver, which threw it away.
     pub at_receiver: bool,
+    /// The packet as it was dropped, which inside a pod is after the pod's own NAT.
+    pub tuple: Tuple,
     pub link: Option<IfIndex>,
     pub in_link: Option<IfIndex>,
     pub route_link: Option<IfIndex>,
@@ -114,6 +121,7 @@ impl Transit {
             switched,
             objection: if tracking.entry().is_none() { packet.objection() } else { None },
             clashed: packet.hops.iter().any(|hop| matches!(hop.at.point, Point::Clash)),
+            is_retransmission: is_retransmission(packet, direction, flow),
             copies,
             fate,
         }
@@ -131,12 +139,68 @@ impl Transit {
         match &self.fate {
             Fate::Left(_) | Fate::Local => true,
             Fate::Dropped(drop) => drop.at_receiver,
-            Fate::Inside => false,
+            Fate::Inside | Fate::Unsent(_) => false,
         }
+    }
+
+    /// Whether it was dropped, or stands for a call that failed.
+    pub fn has_failed(&self) -> bool {
+        match self.fate {
+            Fate::Dropped(_) => true,
+            Fate::Unsent(state) => state.has_failed(),
+            Fate::Left(_) | Fate::Local | Fate::Inside => false,
+        }
+    }
+
+    /// The pod or the node that it was handed to, if that is on this node.
+    pub fn receiver(&self, facts: &Facts) -> Option<Namespace> {
+        match &self.fate {
+            Fate::Left(link) if facts.is_pod_link(*link) => Some(Namespace::Pod(*link)),
+            Fate::Local => Some(Namespace::Node),
+            Fate::Dropped(drop) if drop.dropped.in_pod => {
+                let was_handed_over = self.out_link.is_some() || drop.at_receiver;
+                drop.link.filter(|_| was_handed_over).map(Namespace::Pod)
+            }
+            Fate::Dropped(drop) if drop.at_receiver => Some(Namespace::Node),
+            _ => None,
+        }
+    }
+
+    /// The pod or the node that sent it, if that is on this node.
+    pub(crate) fn sender(&self, facts: &Facts) -> Option<Namespace> {
+        match (self.packet_drop(), self.in_link) {
+            (Some(drop), _) if drop.dropped.in_pod && self.receiver(facts).is_none() => {
+                drop.link.map(Namespace::Pod)
+            }
+            (_, Some(link)) if facts.is_pod_link(link) => Some(Namespace::Pod(link)),
+            (_, None) if facts.is_local(self.tuple.src) || self.direction == Direction::Reply => {
+                Some(Namespace::Node)
+            }
+            _ => None,
+        }
+    }
+
+    /// The limits on the links that it crossed, for either direction.
+    pub(crate) fn limiters<'a>(
+        &self,
+        facts: &'a Facts,
+    ) -> impl Iterator<Item = &'a Limiter> + use<'a> {
+        let ends = [self.in_link, self.out_link].into_iter().flatten();
+        ends.flat_map(|link| [link, facts.routed_link(link)]).flat_map(|link| facts.limiters(link))
     }
 }
 
 impl Flow {
+    /// The flow's ends as this very packet had them.
+    pub(crate) fn ends_of(&self, transit: &Transit) -> Ends {
+        match transit.tracking.entry() {
+            Some(entry) if entry.original == self.ends.original => {
+                Ends { translated: entry.reply.reversed(), ..self.ends }
+            }
+            _ => self.ends,
+        }
+    }
+
     /// Learns what only a whole request shows, such as a rewrite that conntrack does not know of.
     pub(crate) fn learn_from(&mut self, packet: &Packet, transit: &Transit) {
         if transit.direction != Direction::Original {
@@ -153,8 +217,34 @@ impl Flow {
     }
 }
 
+fn is_retransmission(packet: &Packet, direction: Direction, flow: &Flow) -> bool {
+    let first = packet.first();
+    let Transport::Tcp { seq, flags, .. } = first.headers.transport else { return false };
+    if flags.opens() {
+        return first.at.time != flow.first_seen;
+    }
+    // A qdisc cuts a large packet into segments, and one that it then drops has been seen nowhere else.
+    if matches!(first.dropped(), Some(it) if it.engine() == Engine::TrafficControl) {
+        return false;
+    }
+    let has_numbers = first.headers.payload > 0 || flags.syn();
+    let next = flow.progress.streams[direction as usize].next;
+    has_numbers && !packet.is_resumed() && matches!(next, Some(next) if is_before(seq, next))
+}
+
+/// Whether a program on the node takes what is sent to this address. A proxy may hold a socket open on a
+/// NodePort that it only translates.
+fn is_served_by_node(to: Endpoint, facts: &Facts) -> bool {
+    facts.listener(Namespace::Node, to).is_some()
+        && facts.virtual_service(to).is_none()
+        && facts.cluster.service_on_node_port(to.port, to.proto.0).is_none()
+}
+
 /// The packet's fate, the hop that settles it, and how many copies reached the receiver.
 fn fate(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> (Fate, usize, u8) {
+    if let (Point::Unsent, Some(call)) = (&packet.first().at.point, &packet.call) {
+        return (Fate::Unsent(call.state), 0, 0);
+    }
     if let Some((link, at, copies)) = exit(&packet.hops, facts) {
         return (Fate::Left(link), at, copies);
     }
@@ -163,7 +253,8 @@ fn fate(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> (F
         return (Fate::Dropped(Box::new(drop)), at, 0);
     }
     // No probe sees the node's own stack take a packet. A request to a NodePort is addressed to the
-    // node too, and may be waiting to be sent on, so one that expects an answer needs the answer.
+    // node too, and may be waiting to be sent on, so one that expects an answer needs the answer, or a
+    // socket that listens for it.
     let first = &packet.first().headers;
     let asks = first.transport.tcp_flags().opens() || first.is_dns();
     // An ICMP error is addressed to whoever sent the packet, which for a tunnel's packet is the node.
@@ -171,7 +262,7 @@ fn fate(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> (F
         if first.error().is_some() { first.tuple } else { flow.ends.outgoing(direction) };
     let is_local = facts.is_local(receiver.dst)
         && packet.hops.iter().any(|hop| hop.is_ingress() && hop.headers.tunnel.is_none())
-        && (flow.two_way || !asks);
+        && (flow.two_way || !asks || is_served_by_node(receiver.destination(), facts));
     let last = packet.hops.len() - 1;
     if is_local { (Fate::Local, last, 1) } else { (Fate::Inside, last, 0) }
 }
@@ -212,6 +303,7 @@ fn deciding_drop(hops: &[Hop], facts: &Facts) -> Option<PacketDrop> {
     Some(PacketDrop {
         dropped: dropped.clone(),
         at_receiver: decision.engine == Engine::Socket || (is_hidden && was_delivered),
+        tuple: hops[at].headers.tuple,
         decision,
         link: context.link,
         in_link: context.in_link,

@@ -39,6 +39,11 @@ impl Incidents {
         let id = if let Some(&id) = self.by_key.get(&key) {
             if judgement.severity > self.all[&id].finding.severity {
                 self.restate(id, key, node, label, &judgement);
+            } else if let Some(incident) =
+                self.all.get_mut(&id).filter(|it| it.finding.cause.is_tally())
+            {
+                incident.finding.cause = judgement.diagnosis.candidate.cause.clone();
+                incident.has_new_tally = true;
             }
             id
         } else if let Some(id) = refinable {

@@ -45,6 +45,8 @@ struct Incident {
     provisional: u32,
     /// The first success since its last failure.
     working_since: Option<Time>,
+    /// Its totals have grown since it was last announced.
+    has_new_tally: bool,
 }
 
 /// The incident that an exchange's warning went to.
@@ -85,6 +87,12 @@ impl Incidents {
         self.news.retain(|id| self.all.contains_key(id));
         let incident = self.all.get_mut(&self.news.pop_first()?)?;
         Some((incident.node, &mut incident.finding))
+    }
+
+    /// Running totals change with every case, and are announced again only as the trace ends.
+    pub(crate) fn publish_tallies(&mut self) {
+        let grown = self.all.values().filter(|it| it.has_new_tally && it.key.is_some());
+        self.news.extend(grown.map(|incident| incident.finding.id));
     }
 
     /// Another node has seen the cause of an exchange's harm, and has this incident for it.
@@ -151,6 +159,7 @@ impl Incidents {
             paths,
             provisional: 0,
             working_since: None,
+            has_new_tally: false,
         };
         self.all.insert(id, incident);
         self.news.insert(id);

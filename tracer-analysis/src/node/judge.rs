@@ -1,74 +1,33 @@
 //! Judges one node's exchanges: those that a packet ends, and those that time does.
 
-use super::Node;
-use crate::{
-    candidate::Diagnosis,
-    changes::Changes,
-    diagnose::{Case, diagnose},
-    exchange::{Assessment, CUT_SHORT_WAIT, Ending, Exchange, Harm, Intake, Moment},
-    flow::{Flow, Packet, Transit},
-    gaps::Gaps,
-    judgement::{Judgement, Report, Success},
-    output::Counts,
-};
+use std::time::Duration;
+
 use tracer_model::{
     facts::Facts,
-    finding::{Cause, FlowId, Outcome, Severity},
+    finding::{Cause, Outcome, Severity},
     net::Proto,
     time::Time,
 };
 
-/// What a diagnosis needs of the node besides the exchange and its flow.
-#[derive(Clone, Copy)]
-struct Judge<'a> {
-    facts: &'a Facts,
-    changes: &'a Changes,
-    pods_are_routable: bool,
-}
+use super::{
+    Node,
+    examiner::{Examiner, judgement},
+};
+use crate::{
+    diagnose::full_listener,
+    exchange::{
+        Assessment, CUT_SHORT_WAIT, Ending, Exchange, Harm, Intake, Moment, Request,
+        WARN_AFTER_DROP,
+    },
+    flow::{Flow, Packet, Transit},
+    gaps::Gaps,
+    judgement::{Judgement, Report},
+    lookups::Lookups,
+    output::Counts,
+};
 
-impl Judge<'_> {
-    fn diagnose(self, exchange: &Exchange, flow: &Flow, harm: Harm) -> Option<Diagnosis> {
-        let earlier = exchange.before_change.as_deref();
-        // A drop is explained by the node as it was then, and not as it has been repaired since.
-        if let Some(earlier) = earlier
-            && exchange.signs.is_some()
-        {
-            return Some(earlier.clone());
-        }
-        let Self { facts, changes, pods_are_routable } = self;
-        let mut diagnosis = diagnose(&Case { exchange, harm, flow, facts, pods_are_routable })?;
-        diagnosis.remarks.extend(changes.blame(exchange));
-        match earlier {
-            Some(earlier) if earlier.candidate.rank() <= diagnosis.candidate.rank() => {
-                Some(earlier.clone())
-            }
-            _ => Some(diagnosis),
-        }
-    }
-}
-
-fn judgement(
-    exchange: &Exchange,
-    flow: FlowId,
-    diagnosis: Diagnosis,
-    outcome: Outcome,
-) -> Judgement {
-    let severity = match outcome {
-        Outcome::Waiting(_) | Outcome::Delayed(_) | Outcome::Duplicated => Severity::Warning,
-        _ => Severity::Error,
-    };
-    Judgement {
-        exchange: exchange.id,
-        flow,
-        path: exchange.path(),
-        diagnosis,
-        severity,
-        outcome,
-        is_cut_short: false,
-        first_seen: exchange.opened,
-        last_seen: exchange.witness().time.max(exchange.opened),
-    }
-}
+/// A shorter queue holds nothing up.
+const LONG_QUEUE: Duration = Duration::from_millis(50);
 
 impl Node {
     /// Takes a packet that has been handed on into its flow's exchanges.
@@ -79,45 +38,54 @@ impl Node {
         self.changes.observe(flow, transit, facts);
         self.routable.learn(flow, transit, facts);
 
-        for ending in self.endings.drain(..) {
+        let mut endings = std::mem::take(&mut self.endings);
+        for ending in endings.drain(..) {
             match ending {
-                Ending::Worked { path, ends, time, length } => {
-                    self.changes.forget(&ends, time);
-                    let success =
-                        Success { flow: flow.id, path, backend: ends.backend(), time, length };
-                    self.reports.push(Report::Worked(success));
-                }
-                Ending::Delayed { mut exchange, took } => {
-                    let Some(warning) = exchange.warning.take() else { continue };
-                    let delayed = judgement(&exchange, flow.id, *warning, Outcome::Delayed(took));
-                    self.reports.push(Report::Harm(Box::new(delayed)));
-                }
+                Ending::Worked { path, length } => self.worked(path, length, packet, transit),
+                Ending::Answered(exchange) => self.answered(exchange, packet, transit),
                 Ending::Abandoned(id) => self.reports.push(Report::Abandoned(id)),
-                Ending::Unjudged => count_unjudged(flow, &mut self.counts),
-                Ending::GroupDrop(exchange) => {
-                    let judge = Judge { facts, changes: &self.changes, pods_are_routable: false };
-                    if let Some(diagnosis) = judge.diagnose(&exchange, flow, Harm::Undelivered)
-                        && matches!(diagnosis.candidate.cause, Cause::Rule(_))
-                    {
-                        let mut harmless =
-                            judgement(&exchange, flow.id, diagnosis, Outcome::Undelivered);
-                        harmless.severity = Severity::Info;
-                        self.reports.push(Report::Harm(Box::new(harmless)));
+                Ending::Unjudged => {
+                    if let Some(flow) = self.tracker.flow(packet.flow) {
+                        count_unjudged(flow, &mut self.counts);
                     }
                 }
+                Ending::GroupDrop(exchange) => self.group_drop(&exchange, packet),
             }
+        }
+        self.endings = endings;
+    }
+
+    /// Nobody waits for a packet to a group, so the rule that drops it is only mentioned.
+    fn group_drop(&mut self, exchange: &Exchange, packet: &Packet) {
+        let examiner = Examiner {
+            facts: &self.facts,
+            changes: &self.changes,
+            lookups: &self.lookups,
+            pods_are_routable: false,
+        };
+        if let Some(flow) = self.tracker.peek(packet.flow)
+            && let Some(diagnosis) = examiner.diagnose(exchange, flow, Harm::Undelivered)
+            && matches!(diagnosis.candidate.cause, Cause::Rule(_))
+        {
+            let harmless = judgement(exchange, flow.id, diagnosis, Outcome::Undelivered);
+            self.report(Judgement { severity: Severity::Info, ..harmless });
         }
     }
 
     /// Diagnoses the open exchanges against the node as it is, because it is about to change.
     pub(crate) fn prepare_for_change(&mut self) {
         let pods_are_routable = self.routable.is_proven;
-        let judge = Judge { facts: &self.facts, changes: &self.changes, pods_are_routable };
+        let examiner = Examiner {
+            facts: &self.facts,
+            changes: &self.changes,
+            lookups: &self.lookups,
+            pods_are_routable,
+        };
         for (flow, exchange) in self.exchanges.iter_mut() {
             if exchange.before_change.is_none()
                 && let (Some(flow), Some(harm)) = (self.tracker.flow(flow), exchange.harm())
             {
-                exchange.before_change = judge.diagnose(exchange, flow, harm).map(Box::new);
+                exchange.before_change = examiner.diagnose(exchange, flow, harm).map(Box::new);
             }
         }
     }
@@ -128,15 +96,21 @@ impl Node {
         let now = self.tracker.next_due().map_or(tick, |due| due.min(tick));
         let moment = Moment { now, is_end, is_cut_short: is_end || self.exchanges.is_crowded() };
         let pods_are_routable = self.routable.is_proven;
-        let judge = Judge { facts: &self.facts, changes: &self.changes, pods_are_routable };
+        let examiner = Examiner {
+            facts: &self.facts,
+            changes: &self.changes,
+            lookups: &self.lookups,
+            pods_are_routable,
+        };
         self.exchanges.retain(|flow, exchange| {
             let Some(flow) = self.tracker.flow(flow) else { return false };
-            let harm = match exchange.assess(&flow.progress, moment) {
+            look_around(exchange, &self.facts, &self.lookups);
+            let harm = match assess(exchange, flow, &self.facts, moment) {
                 Assessment::Wait if !is_end => return true,
                 Assessment::Likely(harm) if !is_end => {
                     if exchange.warning.is_none()
                         && !is_in_doubt(exchange, flow, &self.gaps)
-                        && let Some(diagnosis) = judge.diagnose(exchange, flow, harm)
+                        && let Some(diagnosis) = examiner.diagnose(exchange, flow, harm)
                     {
                         exchange.warning = Some(Box::new(diagnosis.clone()));
                         let outcome = Outcome::Waiting(now.since(exchange.opened));
@@ -161,7 +135,7 @@ impl Node {
             }
             if let Some(harm) = harm
                 && let Some(outcome) = exchange.outcome(harm, &flow.progress, now)
-                && let Some(diagnosis) = judge.diagnose(exchange, flow, harm)
+                && let Some(diagnosis) = examiner.diagnose(exchange, flow, harm)
             {
                 let mut certain = judgement(exchange, flow.id, diagnosis, outcome);
                 certain.is_cut_short = moment.is_cut_short && harm == Harm::Unanswered;
@@ -171,6 +145,36 @@ impl Node {
             }
             false
         });
+        while let Some(failure) = self.lookups.next_certain(now, is_end) {
+            self.report(failure);
+        }
+    }
+}
+
+/// Notes what will no longer be there to see when the exchange is judged.
+fn look_around(exchange: &mut Exchange, facts: &Facts, lookups: &Lookups) {
+    if exchange.request == Request::Query && exchange.other_answer.is_none() {
+        exchange.other_answer = lookups.other_answer(exchange);
+    }
+    if facts.has_limiters()
+        && let Some(longest) = exchange.sent.limiters(facts).max_by_key(|it| it.delay())
+        && longest.delay() > exchange.queue.as_ref().map_or(LONG_QUEUE, |queue| queue.delay())
+    {
+        exchange.queue = Some(Box::new(longest.clone()));
+    }
+}
+
+/// A listener whose queue is full drops a SYN with no word of it, which is as good as a drop that was seen.
+fn assess(exchange: &Exchange, flow: &Flow, facts: &Facts, moment: Moment) -> Assessment {
+    let assessment = exchange.assess(&flow.progress, moment);
+    let is_kept_waiting = assessment == Assessment::Wait
+        && exchange.request == Request::Handshake
+        && moment.now.since(exchange.opened) >= WARN_AFTER_DROP
+        && exchange.harm() == Some(Harm::Unanswered);
+    if is_kept_waiting && full_listener(&exchange.sent, facts).is_some() {
+        Assessment::Likely(Harm::Unanswered)
+    } else {
+        assessment
     }
 }
 
@@ -191,5 +195,7 @@ fn is_in_doubt(exchange: &Exchange, flow: &Flow, gaps: &Gaps) -> bool {
     };
     let is_proven = exchange.harm() == Some(Harm::Refused)
         || (is_stopped && (!flow.progress.answered || flow.ends.original.proto != Proto::TCP));
-    !is_proven && gaps.touch(exchange.sent.time, exchange.sent.time + CUT_SHORT_WAIT)
+    let from =
+        if exchange.request == Request::Response { exchange.opened } else { exchange.sent.time };
+    !is_proven && gaps.touch(from, exchange.sent.time + CUT_SHORT_WAIT)
 }

@@ -1,5 +1,7 @@
 //! One node's records, from its packets to the judgements of its exchanges.
 
+mod answers;
+mod examiner;
 mod judge;
 
 use std::{net::IpAddr, time::Duration};
@@ -8,7 +10,7 @@ use tracer_model::{
     facts::{Facts, RouteQuery},
     finding::FlowId,
     net::{Direction, Endpoint},
-    record::{End, LinkKind, LossCause, LostEvents, Observation, Start},
+    record::{Call, End, LinkKind, LossCause, LostEvents, Observation, Start},
     time::Time,
 };
 
@@ -16,9 +18,11 @@ use crate::{
     backends::Backends,
     changes::Changes,
     exchange::{Ending, Exchanges},
-    flow::{Fate, Flow, Tracker, Transit},
+    flow::{Calls, Fate, Flow, Tracker, Transit},
     gaps::Gaps,
     judgement::Report,
+    lookups::Lookups,
+    losses::Losses,
     output::Counts,
 };
 
@@ -37,6 +41,7 @@ pub(crate) struct Node {
     pub since: Time,
     pub now: Time,
     pub facts: Facts,
+    pub calls: Calls,
     pub tracker: Tracker,
     pub exchanges: Exchanges,
     pub backends: Backends,
@@ -48,6 +53,8 @@ pub(crate) struct Node {
     pub reports: Vec<Report>,
     /// Flows that were forgotten since the driver last announced some.
     pub evicted: u64,
+    lookups: Lookups,
+    losses: Losses,
     last_tick: Time,
     endings: Vec<Ending>,
     routable: Routable,
@@ -80,9 +87,9 @@ impl Routable {
 }
 
 impl Node {
-    pub(crate) fn observe(&mut self, observation: Observation) {
+    pub(crate) fn observe(&mut self, observation: Observation, call: Option<Box<Call>>) {
         let now = observation.context.time;
-        self.tracker.observation(observation, &self.facts);
+        self.tracker.observation(observation, call, &self.facts);
         while let Some((_, was_active)) = self.tracker.evict(now) {
             self.evicted += u64::from(was_active);
         }

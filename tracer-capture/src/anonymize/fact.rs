@@ -3,8 +3,8 @@
 use tracer_model::{
     facts::link_setting,
     record::{
-        Address, Fact, Link, LinkKind, Neighbour, NeighbourState, PolicyRule, RealServer, Route,
-        TunnelPeer, VirtualService,
+        Address, Fact, Interior, Limiter, Link, LinkKind, Neighbour, NeighbourState, PolicyRule,
+        RealServer, Route, TunnelPeer, VirtualService,
     },
 };
 
@@ -45,6 +45,18 @@ impl Anonymizer {
                 Fact::ClusterCidrs(nets.into_iter().map(|net| self.network(net)).collect())
             }
             Fact::Cluster(fact) => Fact::Cluster(self.cluster_fact(fact)),
+            Fact::Sockets(sockets) => Fact::Sockets(self.sockets(sockets)),
+            Fact::Interior(Interior { pod, own_link, facts, redirects }) => {
+                Fact::Interior(Interior {
+                    pod,
+                    own_link,
+                    facts: facts.into_iter().map(|fact| self.fact(fact)).collect(),
+                    redirects: redirects.into_iter().map(|it| self.redirect(it)).collect(),
+                })
+            }
+            Fact::Limiters(link, limiters) => {
+                Fact::Limiters(link, limiters.into_iter().map(limiter).collect())
+            }
         }
     }
 
@@ -97,12 +109,13 @@ impl Anonymizer {
         }
     }
 
-    fn neighbour(&self, Neighbour { link, address, state }: Neighbour) -> Neighbour {
+    fn neighbour(&self, neighbour: Neighbour) -> Neighbour {
+        let Neighbour { link, address, state, is_permanent } = neighbour;
         let state = match state {
             NeighbourState::Resolved(mac) => NeighbourState::Resolved(self.mac(mac)),
             NeighbourState::Resolving | NeighbourState::Failed | NeighbourState::Gone => state,
         };
-        Neighbour { link, address: self.address(address), state }
+        Neighbour { link, address: self.address(address), state, is_permanent }
     }
 
     /// A link's own sysctl has the link in its name. Only numbers are kept as values.
@@ -120,6 +133,12 @@ impl Anonymizer {
         let is_numbers = value.split_whitespace().all(|word| word.parse::<i64>().is_ok());
         Fact::Setting { name, value: if is_numbers { value } else { self.removed(&value) } }
     }
+}
+
+/// It holds nothing but numbers.
+fn limiter(limiter: Limiter) -> Limiter {
+    let Limiter { link, is_ingress, queue_link, kind, bytes_per_second, backlog } = limiter;
+    Limiter { link, is_ingress, queue_link, kind, bytes_per_second, backlog }
 }
 
 #[cfg(test)]

@@ -10,6 +10,7 @@
 mod address;
 mod cluster;
 mod dns;
+mod ends;
 mod fact;
 mod filter;
 mod key;
@@ -54,6 +55,7 @@ impl Anonymizer {
                 let (original, address) = (self.tuple(original), self.address(address));
                 Record::NatChoice(NatChoice { time, original, side, address, ports })
             }
+            Record::Call(call) => Record::Call(self.call(call)),
             Record::Fact(time, fact) => Record::Fact(time, self.fact(fact)),
             Record::Lost(LostEvents { time: _, within: _, count: _, cause: _ })
             | Record::Tick(_)

@@ -49,7 +49,8 @@ impl Anonymizer {
             | Point::Egress
             | Point::Clash
             | Point::Flood
-            | Point::Ipvs => point,
+            | Point::Ipvs
+            | Point::Unsent => point,
         }
     }
 

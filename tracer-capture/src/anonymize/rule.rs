@@ -1,6 +1,8 @@
 //! Rules, in the syntax of iptables or of nft, and the names of their chains.
 
-use tracer_model::rule::{Explanation, NatExplanation, NoEndpoints, Rule, Trail};
+use tracer_model::rule::{
+    Explanation, NatExplanation, NoEndpoints, Purpose, Rule, Shadowed, Trail,
+};
 
 use super::{Anonymizer, words::CHAINS};
 
@@ -10,12 +12,16 @@ const SERVICE_CHAINS: [&str; 6] =
 
 impl Anonymizer {
     pub(super) fn nat(&self, nat: &NatExplanation) -> NatExplanation {
-        let NatExplanation { dnat, snat, offered, snat_skipped } = nat;
+        let NatExplanation { dnat, snat, offered, snat_skipped, shadowed } = nat;
         NatExplanation {
             dnat: dnat.as_ref().map(|rule| self.explanation(rule)),
             snat: snat.as_ref().map(|rule| self.explanation(rule)),
             offered: offered.as_ref().map(|all| all.iter().map(|&to| self.socket(to)).collect()),
             snat_skipped: snat_skipped.as_ref().map(|trail| self.trail(trail)),
+            shadowed: shadowed.as_ref().map(|Shadowed { trail, to }| Shadowed {
+                trail: self.trail(trail),
+                to: self.socket(*to),
+            }),
         }
     }
 
@@ -39,6 +45,14 @@ impl Anonymizer {
             random_fully: trail.random_fully,
             no_endpoints: trail.no_endpoints.as_ref().map(|NoEndpoints { service, local_only }| {
                 NoEndpoints { service: self.object(service), local_only: *local_only }
+            }),
+            purpose: trail.purpose.as_ref().map(|purpose| match purpose {
+                Purpose::Policies(names) => {
+                    Purpose::Policies(names.iter().map(|name| self.object(name)).collect())
+                }
+                Purpose::UnknownSender | Purpose::UnknownReceiver | Purpose::HostPort => {
+                    purpose.clone()
+                }
             }),
         }
     }

@@ -8,6 +8,7 @@ use symbols::Symbols;
 pub(crate) use symbols::why_hidden;
 use tracer_common::{DropSection, Event, Source};
 use tracer_model::{
+    decision::Engine,
     facts::Facts,
     record::{Dropped, Point},
 };
@@ -36,7 +37,7 @@ impl Collector for Drops {
         }
         let section: DropSection = event.section()?;
         let function = self.symbols.get_or_insert_with(Symbols::read).name(section.location);
-        let dropped = Dropped {
+        let mut dropped = Dropped {
             reason: self
                 .reasons
                 .get(&section.reason)
@@ -47,6 +48,11 @@ impl Collector for Drops {
             table_full: section.table_full != 0,
             ..Dropped::default()
         };
+        // A qdisc's reason is kept where segmentation keeps an offset, and `tbf` does not set it again for
+        // the segments that it cuts. The kernel then passes that offset on as if it were a reason.
+        if dropped.freed_in(&["tcf_kfree_skb_list"]) && dropped.engine() != Engine::TrafficControl {
+            dropped.reason = Some("QDISC_DROP".to_owned());
+        }
         Some(Decoded::Packet(Point::Drop(Arc::new(dropped))))
     }
 }

@@ -110,5 +110,6 @@ pub(super) fn neighbour(message: &NeighbourMessage, gone: bool) -> Option<Fact> 
         (_, Some(mac)) => NeighbourState::Resolved(mac),
         (_, None) => NeighbourState::Resolving,
     };
-    Some(Fact::Neighbour(Neighbour { link, address, state }))
+    let is_permanent = !gone && message.header.state == neighbour::NeighbourState::Permanent;
+    Some(Fact::Neighbour(Neighbour { link, address, state, is_permanent }))
 }

@@ -12,7 +12,7 @@ use tracer_model::{
     record::{Fact, Observation, Point},
     time::Time,
 };
-pub(crate) use watch::Watch;
+pub(crate) use watch::{Watch, far_end};
 
 use crate::{
     collector::{Collector, Decoded, Stream},

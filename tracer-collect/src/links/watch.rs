@@ -11,6 +11,7 @@ use netlink_packet_route::{
 use rustc_hash::FxHashSet;
 use tracer_model::{
     facts::Facts,
+    net::IfIndex,
     record::{Fact, Neighbour, NeighbourState},
 };
 
@@ -239,4 +240,19 @@ fn link_request(index: u32) -> Message {
     request.header.index = index;
     request.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
     Message::GetLink(request)
+}
+
+/// For a link whose other end is in another namespace: the id that this namespace has for that one, and
+/// the other end's index there.
+pub(crate) fn far_end(
+    socket: &mut Netlink,
+    link: IfIndex,
+) -> io::Result<Option<(i32, Option<IfIndex>)>> {
+    let mut found = None;
+    socket.ask(link_request(link.get()), netlink_packet_core::NLM_F_ACK, |reply| {
+        let Message::NewLink(LinkMessage { attributes, .. }) = reply else { return };
+        let peer = messages::attribute!(attributes, LinkAttribute::Link(peer) => IfIndex::new(*peer));
+        found = messages::attribute!(attributes, LinkAttribute::LinkNetNsId(id) => (*id, peer.flatten()));
+    })?;
+    Ok(found)
 }

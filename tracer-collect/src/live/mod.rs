@@ -31,9 +31,10 @@ use tracer_model::{
     time::Time,
 };
 
+pub use crate::collector::Notify;
 use crate::{
     clock::Clock,
-    collectors::{Collectors, KPROBES},
+    collectors::{Collectors, KPROBES, TRACEPOINTS},
     drops,
     links::Watch,
     netfilter::Rules,
@@ -53,9 +54,6 @@ pub struct Request {
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
 }
-
-/// Takes a line for the user, from any thread.
-pub type Notify = Arc<dyn Fn(String) + Send + Sync>;
 
 /// The attached probes, until the trace ends.
 #[derive(Clone, Default)]
@@ -94,7 +92,7 @@ pub fn trace(
     facts.extend(settings::global_settings());
     check_interfaces(&request.filter, &watch)?;
     let Loaded { mut tracer, reader, abilities } =
-        Tracer::load(&request.filter, request.probes, KPROBES)?;
+        Tracer::load(&request.filter, request.probes, KPROBES, TRACEPOINTS)?;
     let missing = tracer.follow(&watch.facts)?;
     tracer.probes.missing.extend(missing.into_iter().chain(drops::why_hidden()));
     let (probes, logger) = (tracer.probes.clone(), tracer.logger());
@@ -112,7 +110,7 @@ pub fn trace(
         watch,
         attached,
         clock,
-        notify,
+        notify: notify.clone(),
         cluster: cluster.clone(),
         facts: node_facts,
     };
@@ -129,7 +127,7 @@ pub fn trace(
     };
     control.begin(request.duration);
 
-    let collectors = Collectors::new(rules, cluster, abilities, request.probes.snaplen);
+    let collectors = Collectors::new(rules, cluster, abilities, request.probes.snaplen, notify);
     let merge = Merge::new(collectors, clock, [from_node, from_cluster], follows_names);
     merge.run(facts, start, &from_pump, |record| {
         control.note_progress();

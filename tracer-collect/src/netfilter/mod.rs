@@ -41,8 +41,8 @@ pub(crate) struct Netfilter {
     jumps: Jumps,
     /// Buffers that a rule was seen to drop, and that are yet to be freed.
     condemned: FxHashSet<BufferId>,
-    /// The last count of ports, and the reply tuple that it is for.
-    ports_taken: Option<(Tuple, Option<u32>)>,
+    /// The ports that were last found taken, and the reply tuple that they are for.
+    ports_taken: Option<(Tuple, Option<Vec<u16>>)>,
     port_counts: Throttle,
 }
 
@@ -77,10 +77,10 @@ impl Netfilter {
         Some(Point::Rule(Arc::new(rule)))
     }
 
-    fn count_ports(&mut self, reply: Tuple) -> Option<u32> {
+    fn ports_taken(&mut self, reply: Tuple) -> Option<&[u16]> {
         let reply = Tuple { dport: 0, ..reply };
         self.port_counts.run(|| self.ports_taken = Some((reply, conntrack::ports_taken(reply))));
-        self.ports_taken.filter(|(counted, _)| *counted == reply)?.1
+        self.ports_taken.as_ref().filter(|(counted, _)| *counted == reply)?.1.as_deref()
     }
 }
 
@@ -139,8 +139,9 @@ impl Collector for Netfilter {
             && !is_settled
             && dropper != Dropper::Anything
         {
-            ports_taken = self.count_ports(entry.reply);
-            if !entry.confirmed && ports_taken > Some(0) {
+            let taken = self.ports_taken(entry.reply);
+            ports_taken = taken.map(|ports| ports.len() as u32);
+            if !entry.confirmed && taken.unwrap_or_default().contains(&entry.reply.dport) {
                 rule = None;
             }
         }

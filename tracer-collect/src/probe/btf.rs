@@ -141,6 +141,10 @@ impl<'a> Btf<'a> {
         Some(found.items(8).map(|at| (name(found.word(at)), found.word(at + 4))).collect())
     }
 
+    pub(super) fn has_function(&'a self, name: &str) -> bool {
+        self.find(FUNC, name).is_some()
+    }
+
     /// The position of a function's parameter.
     pub(super) fn parameter(&'a self, function: &str, name: &str) -> Option<u32> {
         let function = self.find(FUNC, function)?;

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, path::Path};
 
 use anyhow::{Context, Result};
-use tracer_common::{ABSENT, Layout, Place, RuleLayout};
+use tracer_common::{ABSENT, CallLayout, FlowLayout, Layout, Place, RuleLayout};
 
 use super::btf::{Btf, Type};
 
@@ -15,6 +15,10 @@ pub(crate) struct Kernel {
     pub layout: Layout,
     /// None if nftables is not described.
     pub rules: Option<RuleLayout>,
+    /// None if sockets or routes are not as the probes know them.
+    pub calls: Option<CallLayout>,
+    /// The code that lists TCP and UDP sockets for sock_diag is built in.
+    pub has_sock_diag: bool,
     /// Empty on a kernel that names none.
     pub drop_reasons: HashMap<u32, String>,
 }
@@ -42,7 +46,10 @@ impl Kernel {
         layout.invalid_state_arg = format_of("nf_ct_l4proto_log_invalid");
 
         let rules = rules(nftables.as_ref().unwrap_or(&vmlinux));
-        Ok(Self { layout, rules, drop_reasons: drop_reasons(&vmlinux) })
+        let has_sock_diag =
+            ["tcp_diag_dump", "udp_diag_dump"].iter().all(|it| vmlinux.has_function(it));
+        let calls = calls(&vmlinux);
+        Ok(Self { layout, rules, calls, has_sock_diag, drop_reasons: drop_reasons(&vmlinux) })
     }
 }
 
@@ -124,6 +131,55 @@ fn rules(btf: &Btf) -> Option<RuleLayout> {
         table_name: table.field("name")?.offset(),
         table_family: family.offset(),
         table_family_mask: if family.bits == 0 { 0xff } else { (1 << family.bits.min(8)) - 1 },
+    })
+}
+
+fn calls(btf: &Btf) -> Option<CallLayout> {
+    let at = |structure: &str, field: &str| Some(btf.structure(structure)?.field(field)?.offset());
+    let flow = |name| {
+        Some(FlowLayout {
+            source: at(name, "saddr")?,
+            destination: at(name, "daddr")?,
+            source_port: at(name, "uli.ports.sport")?,
+            destination_port: at(name, "uli.ports.dport")?,
+        })
+    };
+    let task = btf.structure("task_struct")?;
+    let of_task = |field| Some(task.field(field)?.offset());
+    Some(CallLayout {
+        sock_source: at("sock", "__sk_common.skc_v6_rcv_saddr")?,
+        sock_destination: at("sock", "__sk_common.skc_v6_daddr")?,
+        sock_source_port: at("inet_sock", "inet_sport")?,
+        sock_destination_port: at("sock", "__sk_common.skc_dport")?,
+        sock_protocol: at("sock", "sk_protocol")?,
+        sock_error: at("sock", "sk_err")?,
+        task_leader: of_task("group_leader")?,
+        task_name: of_task("comm")?,
+        task_net: [of_task("nsproxy")?, at("nsproxy", "net_ns")?],
+        task_cgroup: [
+            of_task("cgroups")?,
+            at("css_set", "dfl_cgrp")?,
+            at("cgroup", "kn")?,
+            at("kernfs_node", "name")?,
+        ],
+        net_devices: at("net", "dev_base_head")?,
+        dev_list: at("net_device", "dev_list")?,
+        dev_address4: [
+            at("net_device", "ip_ptr")?,
+            at("in_device", "ifa_list")?,
+            at("in_ifaddr", "ifa_local")?,
+        ],
+        dev_ipv6: at("net_device", "ip6_ptr")?,
+        ipv6_addresses: at("inet6_dev", "addr_list")?,
+        address6_list: at("inet6_ifaddr", "if_list")?,
+        address6: at("inet6_ifaddr", "addr")?,
+        flow_link: at("flowi_common", "flowic_iif")?,
+        flow_protocol: at("flowi_common", "flowic_proto")?,
+        flow4: flow("flowi4")?,
+        flow6: flow("flowi6")?,
+        result6_route: at("fib6_result", "f6i")?,
+        route6_flags: at("fib6_info", "fib6_flags")?,
+        table6_id: at("fib6_table", "tb6_id")?,
     })
 }
 

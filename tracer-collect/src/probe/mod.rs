@@ -4,10 +4,10 @@ mod btf;
 mod clsact;
 mod conditions;
 mod errors;
-mod kprobe;
 mod layout;
 mod programs;
 mod ring;
+mod site;
 mod tc;
 
 use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, path::Path, thread};
@@ -21,9 +21,9 @@ use aya::{
 pub(crate) use conditions::Conditions;
 use errors::kprobe_support;
 pub(crate) use errors::require_privileges;
-pub(crate) use kprobe::Kprobe;
 use layout::Kernel;
 pub(crate) use ring::{Batch, Reader};
+pub(crate) use site::{Kprobe, Tracepoint};
 use tracer_common::{ABSENT, Settings};
 use tracer_model::{
     facts::Facts,
@@ -74,11 +74,18 @@ pub(crate) struct Abilities {
     pub drop_reasons: HashMap<u32, String>,
     /// A probe sees each nftables rule that drops a packet.
     pub sees_rules: bool,
+    /// sock_diag is built in, so that asking it loads no module.
+    pub has_sock_diag: bool,
 }
 
 impl Tracer {
     /// Loads the probes, and attaches all but the tc programs, which [`Self::follow`] attaches.
-    pub(crate) fn load(filter: &Filter, options: Options, kprobes: &[&[Kprobe]]) -> Result<Loaded> {
+    pub(crate) fn load(
+        filter: &Filter,
+        options: Options,
+        kprobes: &[&[Kprobe]],
+        tracepoints: &[Tracepoint],
+    ) -> Result<Loaded> {
         // Making a loader reads the kernel's BTF too.
         let (kernel, mut loader) = thread::scope(|scope| {
             let kernel = scope.spawn(Kernel::read);
@@ -95,7 +102,7 @@ impl Tracer {
             flags: conditions::flags(filter) | if diagnostics { Settings::DIAGNOSTICS } else { 0 },
         };
         errors::lift_limits();
-        let rules = kernel.rules.unwrap_or_default();
+        let (rules, calls) = (kernel.rules.unwrap_or_default(), kernel.calls.unwrap_or_default());
         let mut ebpf = loader
             .btf(None)
             .verifier_log_level(if diagnostics {
@@ -105,12 +112,14 @@ impl Tracer {
             })
             .override_global("LAYOUT", kernel.layout.as_bytes(), true)
             .override_global("RULE_LAYOUT", rules.as_bytes(), true)
+            .override_global("CALL_LAYOUT", calls.as_bytes(), true)
             .override_global("SETTINGS", settings.as_bytes(), true)
             .load(OBJECT)
             .map_err(|error| errors::refused("the probes' maps", &error))?;
         let drops = if kernel.drop_reasons.is_empty() { "viptrace_free" } else { "viptrace_drop" };
         let mut large = vec![drops, tc::ON_ETHERNET[0], tc::ON_ETHERNET[1]];
         large.extend(kprobe_support().is_ok().then_some(REPORTER));
+        large.extend(tracepoints.iter().map(|tracepoint| tracepoint.program));
         programs::preload(&mut ebpf, &large);
         let conditions = Conditions::new(&mut ebpf, filter)?;
         let mut tracer = Self {
@@ -121,6 +130,9 @@ impl Tracer {
             ebpf,
         };
         tracer.attach_drops(drops, &kernel)?;
+        for tracepoint in tracepoints {
+            tracer.attach_tracepoint(tracepoint, &kernel);
+        }
         let prepared = tracer.prepare_kprobes();
         for kprobe in kprobes.iter().copied().flatten() {
             tracer.attach_kprobe(kprobe, &prepared, &kernel, options);
@@ -133,6 +145,7 @@ impl Tracer {
         let abilities = Abilities {
             drop_reasons: kernel.drop_reasons,
             sees_rules: tracer.trace_switch.is_some(),
+            has_sock_diag: kernel.has_sock_diag,
         };
         Ok(Loaded { tracer, reader, abilities })
     }
@@ -186,6 +199,22 @@ impl Tracer {
             self.lacks("drop reasons", "this kernel names none", hides, false);
         }
         Ok(())
+    }
+
+    fn attach_tracepoint(&mut self, tracepoint: &Tracepoint, kernel: &Kernel) {
+        let mut attach = || {
+            ensure!((tracepoint.is_described)(kernel), "BTF does not describe what it reads");
+            let program = programs::find(&mut self.ebpf, tracepoint.program)?;
+            programs::load(program)
+                .and_then(|()| <&mut RawTracePoint>::try_from(program)?.attach(tracepoint.name))
+                .map_err(|error| anyhow!(errors::brief(&error)))
+        };
+        match attach() {
+            Ok(_) => self.probes.attached.push(tracepoint.name.to_owned()),
+            Err(reason) => {
+                self.lacks(tracepoint.name, &reason.to_string(), tracepoint.hides, false)
+            }
+        }
     }
 
     /// Puts the program that all kprobes share where they find it.

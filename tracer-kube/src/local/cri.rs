@@ -1,4 +1,4 @@
-//! Pods from the container runtime, through the two read-only calls of CRI `runtime.v1` on sandboxes.
+//! Pods and containers' names from the container runtime, through read-only calls of CRI `runtime.v1`.
 
 use std::{collections::HashMap, path::Path};
 
@@ -10,6 +10,7 @@ use crate::addresses;
 
 const LIST: &str = "/runtime.v1.RuntimeService/ListPodSandbox";
 const STATUS: &str = "/runtime.v1.RuntimeService/PodSandboxStatus";
+const CONTAINERS: &str = "/runtime.v1.RuntimeService/ListContainers";
 const SANDBOX_READY: i32 = 0;
 const NAMESPACE_OF_NODE: i32 = 2;
 
@@ -53,6 +54,13 @@ impl Sandboxes {
     }
 }
 
+/// Each container's id and name.
+pub(super) async fn containers(socket: &Path) -> Result<Vec<(String, String)>, Error> {
+    let channel = Channel::open(socket).await?;
+    let list: ContainerList = channel.call(CONTAINERS, ListRequest { filter: None }).await?;
+    Ok(list.containers.into_iter().filter_map(|it| Some((it.id, it.metadata?.name))).collect())
+}
+
 fn pod(status: Status) -> Option<(i64, Pod)> {
     let Metadata { name, namespace } = status.metadata?;
     let Network { ip, additional_ips } = status.network.unwrap_or_default();
@@ -81,6 +89,12 @@ messages! {
     StateValue { state: i32 = (int32, tag = "1") }
     ListResponse { items: Vec<Item> = (message, repeated, tag = "1") }
     Item { id: String = (string, tag = "1") }
+    ContainerList { containers: Vec<Container> = (message, repeated, tag = "1") }
+    Container {
+        id: String = (string, tag = "1"),
+        metadata: Option<ContainerMetadata> = (message, optional, tag = "3")
+    }
+    ContainerMetadata { name: String = (string, tag = "1") }
     StatusRequest { id: String = (string, tag = "1") }
     StatusResponse { status: Option<Status> = (message, optional, tag = "1") }
     Status {

@@ -9,7 +9,7 @@ use std::{collections::HashSet, io::ErrorKind, path::PathBuf, sync::Arc, time::D
 use tokio::time::timeout;
 use tracer_model::cluster::{ClusterFact, ObjectName, Origin, Pod};
 
-use super::{Options, Shared, Update, detached};
+use super::{Options, Shared, Update, detached, lock};
 
 const CNI_CACHE: &str = "/var/lib/cni/results";
 const CRI_SOCKETS: [&str; 5] = [
@@ -19,6 +19,8 @@ const CRI_SOCKETS: [&str; 5] = [
     "/var/snap/microk8s/common/run/containerd.sock",
     "/var/run/cri-dockerd.sock",
 ];
+/// How many ids are remembered that the runtime does not know.
+const MAX_UNLISTED: usize = 1024;
 const CRI_LIMIT: Duration = Duration::from_secs(3);
 /// A veth appears before its result is cached, and that before its sandbox is ready. So after a
 /// link changes the pause between readings starts short, and doubles.
@@ -34,6 +36,7 @@ pub(super) async fn run(shared: Arc<Shared>, options: Options) {
         if reader.read_runtime().await {
             reader.read_cache().await;
         }
+        reader.read_containers().await;
         shared.progress.send_modify(|progress| progress.pods_read = true);
         tokio::time::sleep(FIRST_PAUSE).await;
         pause = match timeout(pause, shared.links_changed.notified()).await {
@@ -105,6 +108,16 @@ impl<'a> Reader<'a> {
             }
             Some(Err(_)) | None => {}
         }
+    }
+
+    /// A runtime that does not answer has been noticed when it was asked for its sandboxes.
+    async fn read_containers(&self) {
+        let Some(socket) = &self.found_socket else { return };
+        let Ok(Ok(listed)) = timeout(CRI_LIMIT, cri::containers(socket)).await else { return };
+        let mut known = lock(&self.shared.containers);
+        let is_crowded = known.len() > listed.len() + MAX_UNLISTED;
+        known.retain(|_, name| name.is_none() && !is_crowded);
+        known.extend(listed.into_iter().map(|(id, name)| (id, Some(name))));
     }
 
     /// Whether the sandboxes changed. A node may run a second runtime that has none, or no CRI.

@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use super::Facts;
 use crate::{
     net::IfIndex,
-    record::{Link, LinkKind, NeighbourState},
+    record::{Link, LinkKind, Namespace, NeighbourState},
 };
 
 impl Facts {
@@ -23,6 +23,9 @@ impl Facts {
         self.links.remove(&index);
         self.remove_routes_through(index);
         self.remove_addresses(|address| address.link == index);
+        self.sockets.remove(&Namespace::Pod(index));
+        self.pods.remove(&index);
+        self.limiters.remove(&index);
         self.neighbours.retain(|(link, _), _| *link != index);
         self.tunnel_peers.retain(|(link, _), _| *link != index);
     }

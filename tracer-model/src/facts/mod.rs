@@ -1,5 +1,6 @@
 //! What the records so far say of the node. Pure: it asks the kernel nothing.
 
+mod ends;
 mod links;
 mod names;
 mod networks;
@@ -7,6 +8,7 @@ mod routes;
 
 use std::{cell::OnceCell, collections::BTreeMap, net::IpAddr};
 
+pub use ends::PodFacts;
 use ipnet::IpNet;
 pub use networks::PodNetworks;
 pub use routes::{RouteLookup, RouteQuery};
@@ -16,8 +18,8 @@ use crate::{
     cluster::{ClusterFact, Directory},
     net::{Endpoint, IfIndex, Mac},
     record::{
-        Address, Fact, Link, Neighbour, NeighbourState, PolicyRule, Route, RouteTable,
-        VirtualService,
+        Address, Fact, Limiter, Link, Namespace, Neighbour, NeighbourState, PolicyRule, Route,
+        RouteTable, Sockets, VirtualService,
     },
 };
 
@@ -29,11 +31,14 @@ pub struct Facts {
     /// The routes to each network, the preferred one first.
     routes: BTreeMap<(RouteTable, IpNet), Vec<Route>>,
     policy_rules: Vec<PolicyRule>,
-    neighbours: BTreeMap<(IfIndex, IpAddr), NeighbourState>,
+    neighbours: BTreeMap<(IfIndex, IpAddr), Neighbour>,
     tunnel_peers: BTreeMap<(IfIndex, Mac), IpAddr>,
     settings: BTreeMap<String, String>,
     virtual_services: FxHashMap<Endpoint, VirtualService>,
     cluster_cidrs: Vec<IpNet>,
+    sockets: FxHashMap<Namespace, Sockets>,
+    pods: FxHashMap<IfIndex, PodFacts>,
+    limiters: FxHashMap<IfIndex, Vec<Limiter>>,
     /// These three are worked out on first use after a change. Pod networks are by IP family.
     pod_links: OnceCell<FxHashSet<IfIndex>>,
     pod_networks: [OnceCell<PodNetworks>; 2],
@@ -61,11 +66,11 @@ impl Facts {
             Fact::Route(route) => self.set_route(route),
             Fact::RouteGone(route) => self.remove_route(route),
             Fact::PolicyRules(rules) => self.policy_rules.clone_from(rules),
-            Fact::Neighbour(Neighbour { link, address, state: NeighbourState::Gone }) => {
+            Fact::Neighbour(Neighbour { link, address, state: NeighbourState::Gone, .. }) => {
                 self.neighbours.remove(&(*link, *address));
             }
-            Fact::Neighbour(Neighbour { link, address, state }) => {
-                self.neighbours.insert((*link, *address), *state);
+            Fact::Neighbour(neighbour) => {
+                self.neighbours.insert((neighbour.link, neighbour.address), *neighbour);
             }
             Fact::TunnelPeer(peer) => {
                 self.tunnel_peers.insert((peer.link, peer.mac), peer.remote);
@@ -83,6 +88,18 @@ impl Facts {
             }
             Fact::ClusterCidrs(cidrs) => self.cluster_cidrs.clone_from(cidrs),
             Fact::Cluster(fact) => self.cluster.apply(fact),
+            Fact::Sockets(sockets) => {
+                self.sockets.insert(sockets.namespace, sockets.clone());
+            }
+            Fact::Interior(interior) => {
+                self.pods.insert(interior.pod, PodFacts::new(interior));
+            }
+            Fact::Limiters(link, limiters) if limiters.is_empty() => {
+                self.limiters.remove(link);
+            }
+            Fact::Limiters(link, limiters) => {
+                self.limiters.insert(*link, limiters.clone());
+            }
         }
         if changes_layout(fact) {
             self.pod_links.take();
@@ -107,10 +124,13 @@ impl Facts {
                 self.routes.get(&(route.table, route.to)).is_some_and(|same| same.contains(route))
             }
             Fact::PolicyRules(rules) => self.policy_rules == *rules,
-            Fact::Neighbour(neighbour) => {
-                let known = self.neighbour(neighbour.link, neighbour.address);
-                known.unwrap_or(NeighbourState::Gone) == neighbour.state
-            }
+            Fact::Neighbour(new) => match self.neighbour_entry(new.link, new.address) {
+                Some(known) => known == new,
+                None => new.state == NeighbourState::Gone,
+            },
+            Fact::Sockets(sockets) => self.sockets(sockets.namespace) == Some(sockets),
+            Fact::Interior(new) => matches!(self.pod(new.pod), Some(pod) if pod.interior == *new),
+            Fact::Limiters(link, limiters) => self.limiters(*link) == limiters,
             Fact::TunnelPeer(peer) => self.tunnel_peer(peer.link, peer.mac) == Some(peer.remote),
             Fact::Setting { name, value } => self.setting(name) == Some(value),
             Fact::VirtualService(service) => self.virtual_service(service.address) == Some(service),
@@ -146,11 +166,23 @@ impl Facts {
     }
 
     pub fn neighbour(&self, link: IfIndex, address: IpAddr) -> Option<NeighbourState> {
-        self.neighbours.get(&(link, address)).copied()
+        self.neighbour_entry(link, address).map(|entry| entry.state)
+    }
+
+    pub fn neighbour_entry(&self, link: IfIndex, address: IpAddr) -> Option<&Neighbour> {
+        self.neighbours.get(&(link, address))
     }
 
     pub fn neighbours(&self) -> impl Iterator<Item = Neighbour> {
-        self.neighbours.iter().map(|(&(link, address), &state)| Neighbour { link, address, state })
+        self.neighbours.values().copied()
+    }
+
+    pub fn limiters(&self, link: IfIndex) -> &[Limiter] {
+        self.limiters.get(&link).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn has_limiters(&self) -> bool {
+        !self.limiters.is_empty()
     }
 
     pub fn tunnel_peer(&self, link: IfIndex, mac: Mac) -> Option<IpAddr> {

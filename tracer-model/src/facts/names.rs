@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use super::{Facts, RouteLookup};
 use crate::{
     cluster::{ObjectName, Service},
-    named::{NamedEndpoint, NamedLink, NamedNode, NamedRoute, Setting},
+    named::{NamedEndpoint, NamedLink, NamedNeighbour, NamedNode, NamedRoute, Setting},
     net::{Endpoint, IfIndex},
-    record::Route,
+    record::{Neighbour, NeighbourState, Route},
 };
 
 impl Facts {
@@ -45,6 +45,16 @@ impl Facts {
     pub fn named_link(&self, index: IfIndex) -> NamedLink {
         let name = self.link_name(index).into_owned();
         NamedLink { index, name, pod: self.pod_behind(index).cloned() }
+    }
+
+    /// `None` unless the neighbour is resolved.
+    pub fn named_neighbour(&self, entry: &Neighbour) -> Option<NamedNeighbour> {
+        let Neighbour { link, address, state: NeighbourState::Resolved(mac), is_permanent } =
+            *entry
+        else {
+            return None;
+        };
+        Some(NamedNeighbour { address, link: self.link_name(link).into_owned(), mac, is_permanent })
     }
 
     pub fn named_setting(&self, name: &str) -> Setting {

@@ -28,6 +28,12 @@ impl PodNetworks {
     }
 }
 
+/// With `--detect-local-mode=NodeCIDR`, kube-proxy's rules name one node's range where they otherwise name
+/// the cluster's. Only the size tells the two apart.
+fn may_be_one_nodes(net: &IpNet) -> bool {
+    net.prefix_len() >= if net.addr().is_ipv6() { 64 } else { 22 }
+}
+
 impl Facts {
     /// The pod networks of the same family as `like`.
     pub fn pod_networks(&self, like: IpAddr) -> &PodNetworks {
@@ -47,7 +53,9 @@ impl Facts {
         let mut nets = declared.clone();
         nets.extend(self.local_pod_networks(&routes, &declared));
         let tunnels = self.pod_tunnels(&routes, &nets);
-        let mut cluster_wide = !declared.is_empty();
+        let mut cluster_wide =
+            self.cluster.nodes().any(|node| node.pod_cidrs.iter().any(is_usable))
+                || self.cluster_cidrs.iter().any(|net| is_usable(net) && !may_be_one_nodes(net));
         for route in routes.iter().filter(|route| route.kind == RouteKind::Unicast) {
             if matches!(route.link, Some(link) if tunnels.contains(&link)) {
                 nets.push(route.to);

@@ -44,6 +44,14 @@ impl RouteLookup<'_> {
         self.route.filter(|route| route.kind == RouteKind::Unicast)?.link
     }
 
+    /// Whether a packet is turned away, for want of a route or by one that says so.
+    pub fn refuses(&self) -> bool {
+        matches!(
+            self.kind(),
+            None | Some(RouteKind::Blackhole | RouteKind::Unreachable | RouteKind::Prohibit)
+        )
+    }
+
     pub fn is_default(&self) -> bool {
         self.route.is_some_and(|route| route.to.prefix_len() == 0)
     }
@@ -82,12 +90,16 @@ impl Facts {
     }
 
     pub fn route(&self, query: RouteQuery) -> RouteLookup<'_> {
-        let mut rules =
-            self.policy_rules.iter().filter(|rule| rule.ipv6 == query.to.is_ipv6()).peekable();
-        if rules.peek().is_none() {
+        if self.policy_rules.iter().all(|rule| rule.ipv6 != query.to.is_ipv6()) {
             return RouteLookup { rule: None, route: self.main_route(query.to) };
         }
-        let decision = rules.filter(|rule| self.selects(rule, query)).find_map(|rule| {
+        self.lookups(query).next().unwrap_or_default()
+    }
+
+    /// The result of every policy rule that has one, in order. The first is the one that counts.
+    pub fn lookups(&self, query: RouteQuery) -> impl Iterator<Item = RouteLookup<'_>> {
+        let rules = self.policy_rules.iter().filter(move |rule| rule.ipv6 == query.to.is_ipv6());
+        rules.filter(move |rule| self.selects(rule, query)).filter_map(move |rule| {
             let PolicyAction::Lookup(table) = rule.action else {
                 return Some(RouteLookup { rule: Some(rule), route: None });
             };
@@ -99,8 +111,13 @@ impl Facts {
                 rule: (table != RouteTable::MAIN).then_some(rule),
                 route: Some(route),
             })
-        });
-        decision.unwrap_or_default()
+        })
+    }
+
+    /// The next route to the very same network, which only its metric keeps from being used.
+    pub fn runner_up(&self, route: &Route) -> Option<&Route> {
+        let same = self.routes.get(&(route.table, route.to))?;
+        same.iter().find(|other| (other.link, other.gateway) != (route.link, route.gateway))
     }
 
     /// The route that the main table has, whatever the policy rules say.

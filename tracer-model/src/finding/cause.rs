@@ -1,21 +1,22 @@
-//! Every cause that viptrace can name, its code, and what makes two cases of it the same.
+//! Every cause that viptrace can name.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use ipnet::IpNet;
 use strum::{EnumDiscriminants, EnumIter};
 
-use super::{change::Change, code::Code, detail::*, witness::Witness};
+use super::{change::Change, code::Code, detail::*};
 use crate::{
     cluster::{self, ObjectName, ServicePort},
     decision::Engine,
     named::{NamedEndpoint, NamedLink, NamedNode, NamedRoute, Setting},
-    net::{Direction, Endpoint, IfIndex, Mac, Tuple},
-    record::RouteKind,
+    net::{Endpoint, Tuple},
+    packet::{Dns, Rcode},
+    record::{Limiter, Listener, PodSide, RouteKind, VirtualService},
     rule::{Explanation, Trail},
 };
 
-/// A cause holds what its [`Witness`] does not.
+/// A cause holds what its witness does not.
 #[derive(Clone, Debug, PartialEq, EnumDiscriminants)]
 #[strum_discriminants(name(CauseKind), derive(EnumIter, PartialOrd, Ord, Hash))]
 pub enum Cause {
@@ -42,6 +43,8 @@ pub enum Cause {
         service: String,
         shown_by: EmptyService,
         endpoints: Vec<cluster::Endpoint>,
+        /// The IPVS service that would take the call, were the rule not in its way.
+        shadows: Option<VirtualService>,
     },
     /// The proxy's mode decides how such a call ends, and so which code it has.
     NoSuchPort {
@@ -57,6 +60,11 @@ pub enum Cause {
     /// Netfilter dropped it, on the node or in a pod, by no rule that can be read.
     UnreadRule,
     RemoteFirewall(NamedNode),
+    /// The CNI's agent has no rules for the pod behind this link.
+    PodNotProgrammed {
+        link: Option<NamedLink>,
+        rule: Arc<Explanation>,
+    },
 
     // Conntrack.
     InvalidDropped {
@@ -132,6 +140,11 @@ pub enum Cause {
         taken: NamedRoute,
         expected: ExpectedRoute,
     },
+    /// Two policy rules select the same packets, and the first sends them another way.
+    RuleShadowed {
+        taken: NamedRoute,
+        shadowed: NamedRoute,
+    },
     ReversePath {
         link: NamedLink,
         back: NamedRoute,
@@ -166,9 +179,76 @@ pub enum Cause {
     },
     PortClosed {
         found_no_socket: bool,
+        /// Everything that does listen there, if that was read.
+        listeners: Option<Vec<Listener>>,
         note: Option<PortNote>,
     },
     KernelDrop(DropNote),
+
+    RateLimited {
+        limiter: Limiter,
+        link: NamedLink,
+        queue_link: String,
+    },
+
+    // Sockets, and the inside of pods.
+    /// `is_syn_queue` is whether the queue is that of the handshakes under way.
+    AcceptQueueFull {
+        listener: Listener,
+        is_syn_queue: bool,
+    },
+    /// The pod's rule is not known if its namespace could not be read.
+    PodRedirect {
+        pod: NamedLink,
+        side: PodSide,
+        to: Endpoint,
+        rule: Option<Explanation>,
+        listeners: Option<Vec<Listener>>,
+    },
+    /// The pod's own routes do not lead to `to` by the link to the node.
+    RouteInPod {
+        pod: NamedLink,
+        to: IpAddr,
+        route: Option<NamedRoute>,
+        is_reply: bool,
+        /// The pod's reverse path filter dropped the request for that.
+        is_filtered: bool,
+    },
+    NoFreePort {
+        pod: Option<NamedLink>,
+        range: Setting,
+    },
+
+    // After the handshake.
+    ConnectionReset(Resetter),
+    RequestUnanswered {
+        bytes: u32,
+        window_closed: bool,
+    },
+    /// With no resetter, the packets after the pause were lost.
+    IdleTimeout {
+        pause: Duration,
+        resetter: Option<Resetter>,
+    },
+    /// Of `sent` requests that left for `peer`, `lost` had to be sent again.
+    PacketLoss {
+        peer: NamedNode,
+        lost: u32,
+        sent: u32,
+    },
+
+    // DNS. The witness has the question.
+    DnsFailure(Rcode),
+    /// The resolver answered another query, but not this one.
+    DnsIgnored {
+        answered: Arc<Dns>,
+    },
+    /// `example` is a name that a search path made, and the name that was then answered.
+    SearchPath {
+        misses: u64,
+        lookups: u64,
+        example: (String, Option<String>),
+    },
 
     // Silence.
     OutsidePodNetwork {
@@ -201,135 +281,4 @@ pub enum Cause {
         change: Change,
         count: u32,
     },
-}
-
-/// What a cause is about. Cases of one kind of cause with the same subject are one finding.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Subject {
-    Node,
-    Link(Option<IfIndex>),
-    Address(IpAddr),
-    Mac(Mac),
-    Endpoint(Endpoint),
-    Backend(Endpoint, Endpoint),
-    Network(Option<IpNet>),
-    /// A service, a sysctl or a bridge.
-    Name(String),
-    Rule(Box<Trail>),
-    /// The kernel's name for a drop, and the pod's link if it was inside a pod.
-    Drop(Option<String>, Option<IfIndex>),
-    Between(Code, String, String),
-    /// One of a cause's few forms, or a policy rule's priority.
-    Number(u32),
-}
-
-impl Cause {
-    pub fn kind(&self) -> CauseKind {
-        self.into()
-    }
-
-    pub fn code(&self) -> Code {
-        use Cause::*;
-        match self {
-            ReplyNotTranslated { .. } => Code::ReplyNotTranslated,
-            HairpinOff { .. } => Code::HairpinBlocked,
-            HairpinNotMasqueraded => Code::HairpinNotMasqueraded,
-            Duplicated { .. } => Code::DuplicateDelivery,
-            NoEndpoints { .. } => Code::NoEndpoints,
-            NoSuchPort { code, .. } => *code,
-            Rule(_) | UnreadRule | RemoteFirewall(_) => Code::RuleDrop,
-            InvalidDropped { .. } | InvalidReply { .. } => Code::ConntrackInvalid,
-            TableFull { .. } => Code::ConntrackFull,
-            PortsExhausted { .. } | InsertRace { .. } => Code::ConntrackInsertFailed,
-            EntryExpired { .. } | EntryStale { .. } => Code::ConntrackStale,
-            ForwardingOff(_) => Code::ForwardingDisabled,
-            Unroutable { .. } | RemoteUnroutable { .. } | TtlExpired { .. } => Code::NoRoute,
-            LocalhostSource(_) | TunnelSourceGone { .. } => Code::NoRoute,
-            TunnelRemoteUnroutable { .. } => Code::NoRoute,
-            PodRouteDiverted { .. } | PodRouteMissing { .. } => Code::NoRoute,
-            ReversePath { .. } => Code::ReversePathFilter,
-            NeighbourTableFull | NeighbourSilent { .. } => Code::NeighbourFailed,
-            GatewaySilent { .. } => Code::NeighbourFailed,
-            TooBig(_) | MtuBlackHole { .. } | MtuGap { .. } => Code::MtuExceeded,
-            PortClosed { .. } => Code::PortClosed,
-            KernelDrop(_) => Code::KernelDrop,
-            OutsidePodNetwork { .. } => Code::EndpointOutsidePodNetwork,
-            NotMasqueraded { .. } => Code::NotMasqueraded,
-            TunnelSilent { .. } => Code::TunnelNoReply,
-            NoReply { .. } | ExemptFromNat { .. } => Code::NoReply,
-            NeverArrived { guess, .. } => guess.code(),
-            NodeChanged { .. } => Code::NodeAddressChanged,
-        }
-    }
-
-    pub fn subject(&self, witness: &Witness) -> Subject {
-        use Cause::*;
-        let out_link = Subject::Link(witness.out_link.as_ref().map(|link| link.index));
-        match self {
-            ReplyNotTranslated { bypass, .. } => match bypass {
-                Bypass::Untracked => Subject::Number(0),
-                Bypass::OtherEntry => Subject::Number(1),
-                Bypass::Bridge { name, .. } => Subject::Name(name.clone()),
-            },
-            InvalidDropped { why, .. } => Subject::Number(match why {
-                Invalidity::Malformed => 0,
-                Invalidity::OneSided => 1,
-                Invalidity::NoEntry | Invalidity::OutOfWindow(_) => 2,
-            }),
-            InsertRace { has_snat, .. } => Subject::Number(u32::from(*has_snat)),
-            PodRouteDiverted { priority, .. } => Subject::Number(*priority),
-            HairpinOff { bridge: link, .. }
-            | TunnelSourceGone { tunnel: link, .. }
-            | ReversePath { link, .. }
-            | GatewaySilent { pod: link, .. }
-            | TooBig(Bottleneck::Link { link, .. } | Bottleneck::Beyond(Some(link)))
-            | MtuBlackHole { link, .. }
-            | MtuGap { link, .. } => Subject::Link(Some(link.index)),
-            Duplicated { .. } | NotMasqueraded { .. } | TunnelSilent { peer: None, .. } => out_link,
-            RemoteFirewall(NamedNode { address, .. })
-            | TunnelSilent { peer: Some(NamedNode { address, .. }), .. }
-            | RemoteUnroutable { from: address, .. }
-            | TtlExpired { to: address, .. }
-            | TunnelRemoteUnroutable { remote: address, .. }
-            | NeighbourSilent { address, .. }
-            | TooBig(Bottleneck::Remote { from: address, .. }) => Subject::Address(*address),
-            HairpinNotMasqueraded => Subject::Address(witness.tuple.dst),
-            // A client's port is another for each connection.
-            NoReply { receiver, .. } if witness.direction == Direction::Reply => {
-                Subject::Address(receiver.at.address)
-            }
-            NoReply { receiver, .. } => Subject::Endpoint(receiver.at),
-            NoSuchPort { .. } | OutsidePodNetwork { .. } => Subject::Endpoint(witness.service.at),
-            PortClosed { .. } => Subject::Endpoint(witness.backend.at),
-            PortsExhausted { wanted, .. } => Subject::Endpoint(wanted.destination()),
-            EntryStale { .. } => Subject::Backend(witness.service.at, witness.backend.at),
-            NoEndpoints { service, .. } => Subject::Name(service.clone()),
-            ExemptFromNat { service } => Subject::Name(service.to_string()),
-            ForwardingOff(setting) => Subject::Name(setting.name.clone()),
-            Unroutable { route, .. } => Subject::Network(route.route.as_ref().map(|it| it.to)),
-            // One rule is one cause, by whichever jumps a packet came to it.
-            Rule(rule) => {
-                Subject::Rule(Box::new(Trail { jumps: Vec::new(), ..rule.trail.clone() }))
-            }
-            UnreadRule | KernelDrop(_) => witness.drop_subject().unwrap_or(Subject::Node),
-            NeverArrived { packet, guess } => {
-                Subject::Between(guess.code(), packet.from.clone(), packet.to.clone())
-            }
-            InvalidReply { .. } | TableFull { .. } | EntryExpired { .. } | LocalhostSource(_) => {
-                Subject::Node
-            }
-            PodRouteMissing { .. } | NeighbourTableFull | TooBig(_) | NodeChanged { .. } => {
-                Subject::Node
-            }
-        }
-    }
-}
-
-impl Witness {
-    /// The same for packets that were dropped in the same place with the same reason.
-    pub fn drop_subject(&self) -> Option<Subject> {
-        let super::LastSeen::Dropped { dropped, link } = &self.last_seen else { return None };
-        let name = dropped.reason.as_ref().or(dropped.function.as_ref());
-        Some(Subject::Drop(name.cloned(), link.as_ref().map(|link| link.index)))
-    }
 }

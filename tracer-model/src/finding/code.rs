@@ -32,6 +32,16 @@ pub enum Code {
     KernelDrop,
     NoReply,
     NodeAddressChanged,
+    ConnectionReset,
+    RequestUnanswered,
+    IdleTimeout,
+    PacketLoss,
+    RateLimited,
+    AcceptQueueFull,
+    PodRedirect,
+    NoFreePort,
+    DnsError,
+    DnsSearchPath,
 }
 
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Serialize)]

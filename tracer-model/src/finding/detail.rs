@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use crate::{
     cluster::{ObjectName, PortRef},
-    named::{NamedLink, NamedNode, NamedRoute, Setting},
+    named::{NamedLink, NamedNeighbour, NamedNode, NamedRoute, Setting},
     net::{Direction, Endpoint, Mac},
     packet::Headers,
     record::VirtualService,
@@ -20,6 +20,8 @@ pub enum Bypass {
     Untracked,
     /// Conntrack gave it another entry.
     OtherEntry,
+    /// The server sent it from another address than the one that was called.
+    OtherSource,
     /// A bridge switched it. `switch` is the sysctl that keeps the bridge from calling iptables, if one does.
     Bridge { name: String, switch: Option<Setting> },
 }
@@ -66,6 +68,7 @@ pub enum NeighbourRole {
     /// The next hop of a tunnel's outer packet.
     TunnelUnderlay,
     Backend,
+    HostPort,
     Other,
 }
 
@@ -95,6 +98,12 @@ pub enum Bottleneck {
     },
     /// The other end of a veth, whose MTU is not known here.
     Beyond(Option<NamedLink>),
+    /// The pod's end of this veth.
+    InPod {
+        pod: NamedLink,
+        link: String,
+        mtu: u32,
+    },
     Unknown,
 }
 
@@ -108,14 +117,35 @@ pub enum PortNote {
     },
     /// The address is on a dummy link, where IPVS mode keeps those of services.
     OnDummyLink(String),
+    /// The node holds a service's address on this link, as it does for a node-local DNS cache.
+    HeldByNode(String),
+    HostPort,
 }
 
 /// What the node's state adds to the kernel's reason for a drop.
 #[derive(Clone, Debug, PartialEq)]
 pub enum DropNote {
-    WrongMacForNode { sent_to: Mac, link: String, own: Option<Mac>, is_tunnel: bool },
-    WrongMacForPod { sent_to: Mac, link: String },
-    NoForwardingEntry { mac: Mac, link: String },
+    WrongMacForNode {
+        sent_to: Mac,
+        link: String,
+        own: Option<Mac>,
+        is_tunnel: bool,
+    },
+    /// The pod's own entry for this neighbour has the wrong address.
+    WrongMacInPod {
+        pod: NamedLink,
+        neighbour: NamedNeighbour,
+        own: Option<Mac>,
+    },
+    WrongMacForPod {
+        sent_to: Mac,
+        link: String,
+        is_permanent: bool,
+    },
+    NoForwardingEntry {
+        mac: Mac,
+        link: String,
+    },
     Settings(Vec<Setting>),
 }
 
@@ -168,4 +198,32 @@ pub struct MissingPacket {
     pub receiver_was_traced: bool,
     /// A packet that both nodes saw has shown how their clocks differ.
     pub clocks_compared: bool,
+}
+
+/// Who reset a connection.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Resetter {
+    /// The reset came out of the server's own pod.
+    Pod(NamedLink),
+    Node,
+    /// It came from another machine, with the time to live of the server's other packets.
+    Server,
+    /// It came from another machine, with another time to live.
+    Between {
+        ttl: u8,
+        usual_ttl: u8,
+    },
+}
+
+/// The entries that chose a packet's way.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct WayChoice {
+    /// The route, if a policy rule chose it or it shadows another.
+    pub route: Option<NamedRoute>,
+    /// The packet's mark, if the policy rule tests it.
+    pub mark: Option<u32>,
+    /// The route that the packet would otherwise have taken.
+    pub shadowed: Option<NamedRoute>,
+    /// The next hop's entry, if it is permanent.
+    pub neighbour: Option<NamedNeighbour>,
 }

@@ -7,22 +7,24 @@ mod cause;
 mod change;
 mod code;
 mod detail;
+mod identity;
 mod witness;
 
-use std::{fmt, net::IpAddr};
+use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
 
-pub use cause::{Cause, CauseKind, Subject};
+pub use cause::{Cause, CauseKind};
 pub use change::Change;
 pub use code::{Code, Severity};
 pub use detail::*;
+pub use identity::Subject;
 use serde::Serialize;
 pub use witness::{IcmpReport, LastSeen, Outcome, Witness};
 
 use crate::{
     named::{NamedEndpoint, NamedNode},
     net::{Direction, Endpoint},
-    packet::Headers,
-    rule::Basis,
+    packet::{Dns, Headers},
+    rule::{Basis, Shadowed},
     time::Time,
 };
 
@@ -69,6 +71,12 @@ pub enum Remark {
     /// The same addresses worked until this change.
     WorkedUntil(Change),
     Pattern(Pattern),
+    /// What chose the way of a packet that left, where that is anything but the plain default.
+    Way(Box<WayChoice>),
+    /// Another rule would have translated the call to another address.
+    Shadowed(Box<Shadowed>),
+    /// The connection was a DNS client's second try, after this answer had come truncated.
+    Truncated(Arc<Dns>),
     /// A packet of the flow got from one traced node to another.
     Arrived {
         headers: Headers,
@@ -105,4 +113,22 @@ pub enum BackendPlace {
     BehindTunnels,
     OtherNodes,
     ThisNode,
+}
+
+/// One backend of a service takes much longer to answer than the others. The times are medians.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SlowBackend {
+    pub service: NamedEndpoint,
+    pub backend: NamedEndpoint,
+    pub took: Duration,
+    pub others_took: Duration,
+    /// Where most of the difference went, if that can be told.
+    pub spent_in: Option<Delayer>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delayer {
+    Node,
+    Network,
+    Application,
 }

@@ -5,8 +5,9 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use crate::{
     named::{NamedEndpoint, NamedLink},
     net::{Direction, Tuple},
-    packet::{IcmpError, Transport, Tunnel},
-    record::Dropped,
+    packet::{Dns, IcmpError, Transport, Tunnel},
+    record::{Dropped, Listener, Process},
+    rule::Trail,
 };
 
 /// The packet that was dropped or, if none was, the one that went unanswered.
@@ -28,6 +29,13 @@ pub struct Witness {
     pub backend: NamedEndpoint,
     /// An ICMP error about it.
     pub icmp: Option<IcmpReport>,
+    /// The DNS query that it is, or answers.
+    pub question: Option<Arc<Dns>>,
+    /// The two ends of its flow, where they are on this node and known.
+    pub caller: Option<Process>,
+    pub listener: Option<Listener>,
+    /// The rule that translated its flow's destination.
+    pub dnat: Option<Box<Trail>>,
 }
 
 impl Witness {
@@ -49,6 +57,8 @@ pub enum LastSeen {
     Left,
     /// It neither left nor was dropped.
     Inside,
+    /// A program made the call, and no packet of it was seen on the node.
+    Unsent,
     /// `link` is the node's end of the pod's link, if the drop was inside a pod.
     Dropped {
         dropped: Arc<Dropped>,
@@ -81,4 +91,12 @@ pub enum Outcome {
     /// A packet that nothing sends again did not arrive as it should.
     Undelivered,
     Duplicated,
+    /// It got through after this long, for having been sent again or kept waiting.
+    Slowed(Duration),
+    /// The caller gave up after this long.
+    GivenUp(Duration),
+    /// An answer came, and it was a failure. A later try may have done better.
+    Failed {
+        has_recovered: bool,
+    },
 }

@@ -5,7 +5,7 @@
 
 use std::{fmt, net::IpAddr};
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use super::field;
 
@@ -18,13 +18,40 @@ pub struct Dns {
     /// The question. Bytes that are not printable ASCII appear as `\DDD`, as in a zone file.
     pub name: String,
     #[serde(rename = "type")]
-    pub kind: String,
+    pub kind: RecordType,
     /// None in a query.
-    pub rcode: Option<String>,
+    pub rcode: Option<Rcode>,
     pub answers: Vec<IpAddr>,
+    /// The answer did not fit, and has to be asked for over TCP.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub truncated: bool,
+    /// Further messages follow it in its TCP segment.
+    #[serde(skip)]
+    pub has_sequel: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RecordType(pub u16);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Rcode(pub u8);
+
+impl Rcode {
+    pub const NOERROR: Self = Self(0);
+    pub const FORMERR: Self = Self(1);
+    pub const SERVFAIL: Self = Self(2);
+    pub const NXDOMAIN: Self = Self(3);
+    pub const REFUSED: Self = Self(5);
+
+    /// That a name does not exist is an answer like any other.
+    pub fn is_failure(self) -> bool {
+        self != Self::NOERROR && self != Self::NXDOMAIN
+    }
 }
 
 impl Dns {
+    pub const PORT: u16 = 53;
+
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let word = |at| field(bytes, at).map(u16::from_be_bytes);
         let flags = word(2)?;
@@ -36,8 +63,10 @@ impl Dns {
         let mut dns = Self {
             id: word(0)?,
             name: if name.is_empty() { ".".to_owned() } else { name },
-            kind: type_name(word(at)?),
-            rcode: (flags & 0x8000 != 0).then(|| rcode_name(flags & 0xf)),
+            kind: RecordType(word(at)?),
+            rcode: (flags & 0x8000 != 0).then_some(Rcode(flags as u8 & 0xf)),
+            truncated: flags & 0x0200 != 0,
+            has_sequel: false,
             answers: Vec::new(),
         };
         at += 4;
@@ -90,34 +119,53 @@ fn push_label(name: &mut String, label: &[u8]) {
     }
 }
 
-fn type_name(number: u16) -> String {
-    match number {
-        1 => "A",
-        2 => "NS",
-        5 => "CNAME",
-        6 => "SOA",
-        12 => "PTR",
-        15 => "MX",
-        16 => "TXT",
-        28 => "AAAA",
-        33 => "SRV",
-        65 => "HTTPS",
-        255 => "ANY",
-        _ => return format!("TYPE{number}"),
+impl fmt::Display for RecordType {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self.0 {
+            1 => "A",
+            2 => "NS",
+            5 => "CNAME",
+            6 => "SOA",
+            12 => "PTR",
+            15 => "MX",
+            16 => "TXT",
+            28 => "AAAA",
+            33 => "SRV",
+            65 => "HTTPS",
+            255 => "ANY",
+            number => return write!(out, "TYPE{number}"),
+        })
     }
-    .to_owned()
 }
 
-fn rcode_name(number: u16) -> String {
-    const NAMES: [&str; 6] = ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];
-    NAMES.get(usize::from(number)).map_or_else(|| format!("RCODE{number}"), |&name| name.to_owned())
+impl fmt::Display for Rcode {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const NAMES: [&str; 6] =
+            ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];
+        match NAMES.get(usize::from(self.0)) {
+            Some(name) => out.write_str(name),
+            None => write!(out, "RCODE{}", self.0),
+        }
+    }
+}
+
+impl Serialize for RecordType {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl Serialize for Rcode {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
 }
 
 impl fmt::Display for Dns {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.kind, self.name)?;
         let Some(rcode) = &self.rcode else { return f.write_str("?") };
-        write!(f, ": {rcode}")?;
+        write!(f, ": {rcode}{}", if self.truncated { ", truncated" } else { "" })?;
         self.answers.iter().try_for_each(|answer| write!(f, " {answer}"))
     }
 }

@@ -5,7 +5,7 @@ mod icmp;
 mod ip;
 mod transport;
 
-pub use dns::Dns;
+pub use dns::{Dns, Rcode, RecordType};
 pub use icmp::{IcmpError, IcmpMeaning};
 pub use ip::{Fragment, Ip};
 use serde::Serialize;
@@ -13,7 +13,6 @@ pub use transport::{TcpFlags, Transport};
 
 use crate::net::{Mac, Proto, Tuple};
 
-const DNS_PORT: u16 = 53;
 /// The UDP, VXLAN and Ethernet headers before an inner packet.
 const VXLAN_OVERHEAD: usize = 30;
 
@@ -131,14 +130,24 @@ impl Headers {
 
     pub fn is_dns(&self) -> bool {
         matches!(self.tuple.proto, Proto::TCP | Proto::UDP)
-            && (self.tuple.sport == DNS_PORT || self.tuple.dport == DNS_PORT)
+            && (self.tuple.sport == Dns::PORT || self.tuple.dport == Dns::PORT)
     }
 
     /// The DNS message in the bytes that these headers came from.
     pub fn dns(&self, bytes: &[u8]) -> Option<Dns> {
-        // Over TCP, a message follows its length.
-        let skip = if self.tuple.proto == Proto::TCP { 2 } else { 0 };
-        self.is_dns().then(|| Dns::parse(bytes.get(usize::from(self.end) + skip..)?))?
+        if !self.is_dns() {
+            return None;
+        }
+        let payload = bytes.get(usize::from(self.end)..)?;
+        if self.tuple.proto != Proto::TCP {
+            return Dns::parse(payload);
+        }
+        // Over TCP a message follows its length, which some programs send in a segment of its own.
+        let length = u32::from(u16::from_be_bytes(field(payload, 0)?));
+        match Dns::parse(&payload[2..]) {
+            Some(dns) => Some(Dns { has_sequel: length + 2 < self.payload, ..dns }),
+            None => Dns::parse(payload),
+        }
     }
 }
 

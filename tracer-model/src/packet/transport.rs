@@ -61,6 +61,8 @@ impl Transport {
 pub struct TcpFlags(pub u8);
 
 impl TcpFlags {
+    pub const SYN: Self = Self(0x02);
+
     pub fn fin(self) -> bool {
         self.0 & 0x01 != 0
     }

@@ -5,6 +5,10 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::{
+    ends::{Redirect, Sockets},
+    limiter::Limiter,
+};
 use crate::{
     cluster::ClusterFact,
     net::{Endpoint, IfIndex, Mac},
@@ -33,6 +37,10 @@ pub enum Fact {
     /// The pod ranges that kube-proxy's rules name.
     ClusterCidrs(Vec<IpNet>),
     Cluster(ClusterFact),
+    Sockets(Sockets),
+    Interior(Interior),
+    /// Those of one link, which may be none.
+    Limiters(IfIndex, Vec<Limiter>),
 }
 
 impl Fact {
@@ -173,6 +181,9 @@ pub struct Neighbour {
     pub link: IfIndex,
     pub address: IpAddr,
     pub state: NeighbourState,
+    /// It was set by hand or by an agent, and the kernel never checks it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_permanent: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -205,4 +216,16 @@ pub struct RealServer {
     pub address: Endpoint,
     /// At 0 it gets no new connections.
     pub weight: u32,
+}
+
+/// What a pod's own namespace holds, as of the last look.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Interior {
+    pub pod: IfIndex,
+    /// The pod's end of that link. This index and those in `facts` are the pod's own.
+    pub own_link: Option<IfIndex>,
+    /// Its links, addresses, routes, neighbours and sysctls.
+    pub facts: Vec<Fact>,
+    /// What its NAT rules do to the traced calls.
+    pub redirects: Vec<Redirect>,
 }

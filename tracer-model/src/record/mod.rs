@@ -3,12 +3,16 @@
 //! They are the only thing that crosses from the kernel and the cluster to the analysis, and they hold
 //! no verdicts, so the same records give the same result live and from a file.
 
+mod ends;
 mod fact;
+mod limiter;
 mod observation;
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
+pub use ends::*;
 pub use fact::*;
+pub use limiter::*;
 pub use observation::*;
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +24,7 @@ pub enum Record {
     Start(Start),
     Observation(Observation),
     NatChoice(NatChoice),
+    Call(Call),
     Fact(Time, Fact),
     Lost(LostEvents),
     /// Every observation up to this time has been passed on. Ticks drive all time-outs.
@@ -33,6 +38,7 @@ impl Record {
             Self::Observation(observation) => observation.context.time,
             Self::Start(Start { time, .. })
             | Self::NatChoice(NatChoice { time, .. })
+            | Self::Call(Call { time, .. })
             | Self::Fact(time, _)
             | Self::Lost(LostEvents { time, .. })
             | Self::Tick(time)

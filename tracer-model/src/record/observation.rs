@@ -121,6 +121,9 @@ pub enum Point {
     Flood,
     /// IPVS is about to rewrite it.
     Ipvs,
+    /// No probe sees this. It stands for the packet of a call that was never seen on the node.
+    #[serde(skip)]
+    Unsent,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use tracer_analysis::{Backend, Way};
 use tracer_model::facts::Facts;
 
 use super::{Excerpt, clip, ends::Party};
-use crate::text::duration;
+use crate::wording::{duration, response_codes, response_times};
 
 /// With more backends than this, those that failed most are shown.
 const MAX_ROWS: usize = 100;
@@ -22,6 +22,11 @@ pub(super) struct Row {
     pub answered: u64,
     pub failed: u64,
     pub handshake: String,
+    pub resets: u64,
+    pub retransmissions: u64,
+    /// The median, the 99th percentile and the maximum.
+    pub response: String,
+    pub dns: String,
 }
 
 /// The services with failures come first.
@@ -50,5 +55,9 @@ fn row(row: &Backend, facts: &Facts) -> Row {
         answered: row.answered,
         failed: row.failed,
         handshake: row.handshake().map(|took| duration(took).to_string()).unwrap_or_default(),
+        resets: row.resets,
+        retransmissions: row.retransmissions,
+        response: response_times(row).unwrap_or_default(),
+        dns: response_codes(row),
     }
 }

@@ -72,8 +72,8 @@ impl Document {
 
         if !self.backends.shown.is_empty() {
             text += "\n### Backends\n\n\
-                     | called | backend | way | attempts | answered | failed | handshake |\n\
-                     |---|---|---|--:|--:|--:|--:|\n";
+                     | called | backend | way | attempts | answered | failed | resets | resent | handshake | first byte: median / p99 / max | DNS |\n\
+                     |---|---|---|--:|--:|--:|--:|--:|--:|--:|---|\n";
             text += &fit(&self.backends, BACKENDS, "Backends", row);
             text += &fit(&self.patterns, NOTES, "Patterns", |it| format!("\n{}\n", span(it)));
         }
@@ -109,11 +109,24 @@ fn environment(node: &Environment, room: usize) -> String {
 
 fn row(row: &Row) -> String {
     let party = |party: &Party| span(&format!("{} {}", party.address, party.name));
-    let Row { service, backend, way, attempts, answered, failed, handshake } = row;
+    let Row {
+        service,
+        backend,
+        way,
+        attempts,
+        answered,
+        failed,
+        handshake,
+        resets,
+        retransmissions,
+        response,
+        dns,
+    } = row;
     let (service, backend) = (party(service), backend.as_ref().map(party).unwrap_or_default());
     let failed = if *failed > 0 { format!("**{failed}**") } else { failed.to_string() };
     let way = span(way);
     format!(
-        "| {service} | {backend} | {way} | {attempts} | {answered} | {failed} | {handshake} |\n"
+        "| {service} | {backend} | {way} | {attempts} | {answered} | {failed} | {resets} | {retransmissions} | \
+         {handshake} | {response} | {dns} |\n"
     )
 }

@@ -33,7 +33,7 @@ use tracer_model::{
     time::Time,
 };
 
-use crate::wording::{counted, pattern};
+use crate::wording::{counted, duration, patterns};
 
 const MAX_NODES: usize = 32;
 const MAX_NOTES: usize = 32;
@@ -174,13 +174,12 @@ impl Output for Report {
             "{} in {}, over {} from {}",
             counted(summary.counts.packets, "packet"),
             counted(summary.counts.flows, "flow"),
-            crate::text::duration(summary.end.time.since(began)),
+            duration(summary.end.time.since(began)),
             began.timestamp().strftime("%F %T UTC"),
         );
         document.findings = findings::cards(&summary.findings)?;
         document.backends = backends::rows(&summary.backends, facts);
-        document.patterns =
-            Excerpt::first(MAX_NOTES, summary.patterns.iter().map(pattern).map(clip));
+        document.patterns = Excerpt::first(MAX_NOTES, patterns(summary).map(clip));
         document.flows = std::mem::take(&mut self.flows).cards(summary)?;
         findings::link(&mut document.findings.shown, &document.flows.shown);
         Ok(())

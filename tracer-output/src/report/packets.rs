@@ -12,9 +12,9 @@ use tracer_model::{
 
 use super::{
     clip,
-    station::{self, Station},
+    station::{self, Kind, Station},
 };
-use crate::text::label;
+use crate::{step::explain_call, text::label};
 
 /// Of a longer flow, the first packets are kept, the last, and between them those that came to harm.
 const MAX_PACKETS: usize = 24;
@@ -28,6 +28,8 @@ const MAX_STATIONS: usize = 16;
 pub(super) enum Outcome {
     ToPod,
     ToNode,
+    /// A proxy in the caller's own pod took the call.
+    InPod,
     /// For another machine.
     Left,
     /// It reached its receiver, which threw it away.
@@ -172,6 +174,10 @@ fn outcome(TracedPacket { transit, packet, flow, .. }: &TracedPacket, facts: &Fa
     match &transit.fate {
         Fate::Local => Outcome::ToNode,
         Fate::Inside => Outcome::Stuck,
+        Fate::Unsent(state) if state.has_failed() => {
+            Outcome::Dropped(Station::new(Kind::Drop, "never sent", explain_call(*state)))
+        }
+        Fate::Unsent(_) => Outcome::InPod,
         Fate::Dropped(drop) if !transit.arrived() => Outcome::Dropped(station::of_drop(drop)),
         _ if is_astray => Outcome::Astray(transit.tuple.source()),
         Fate::Dropped(drop) => Outcome::Discarded(station::of_drop(drop)),

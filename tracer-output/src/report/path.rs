@@ -126,6 +126,9 @@ impl Path {
                 self.inside(silence("not seen again", ""), state);
                 self.outside(receiver, State::Unreached);
             }
+            (Outcome::InPod, _) => {
+                self.inside(Station::new(Kind::Pod, "taken inside the pod", ""), State::Passed)
+            }
             (Outcome::ToNode, None) => self.inside(receiver, State::Passed),
             (_, None) => self.outside(receiver, State::Passed),
             (Outcome::Discarded(drop), _) => self.outside(at_receiver(&drop.detail), State::Broken),

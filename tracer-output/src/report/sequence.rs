@@ -8,7 +8,7 @@ use super::{
     ends::{Ends, Party},
     packets::{Outcome, PacketPath},
 };
-use crate::text::duration;
+use crate::wording::duration;
 
 #[derive(Serialize)]
 pub(super) struct Sequence {
@@ -134,6 +134,7 @@ fn gaps(packet_path: &PacketPath, nodes: &[&str]) -> Vec<Option<Arrow>> {
                 stop(&format!("{} {}", packet_path.label, drop.title), &drop.detail, Style::Dropped)
             }
             Outcome::ToNode => stop(packet_path.label, "delivered to the node", Style::Ends),
+            Outcome::InPod => stop(packet_path.label, "taken inside the pod", Style::Ends),
             Outcome::Stuck => stop(packet_path.label, "not seen again", Style::Ends),
         };
         gaps[after] = Some(onward);

@@ -9,7 +9,7 @@ use tracer_model::{
 };
 
 use super::clip;
-use crate::wording::explain_drop;
+use crate::{step::process, wording::explain_drop};
 
 /// Each has an icon of this name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -85,6 +85,12 @@ fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<Station
     let only = match step.kind {
         StepKind::Ingress => return [link(), bridge()],
         StepKind::Egress => return [bridge(), link()],
+        StepKind::Connect => Some(Station::new(
+            Kind::Host,
+            "call",
+            process(step, traced, facts).map(ToString::to_string).unwrap_or_default(),
+        )),
+        StepKind::Dnat if step.in_pod => nat("redirect in the pod", "to", step.tuple.destination()),
         StepKind::Dnat => nat("DNAT", "to", step.tuple.destination()),
         StepKind::Snat => nat("SNAT", "from", step.tuple.source()),
         StepKind::UndoDnat => nat("undo DNAT", "from", step.tuple.source()),
@@ -107,7 +113,7 @@ pub(super) fn of_drop(drop: &PacketDrop) -> Station {
     };
     let title = if trail.action == Action::Reject { "rejected" } else { "dropped" };
     let place = trail.place();
-    let detail = match (&trail.rule.comment, trail.policy) {
+    let detail = match (trail.rule.remark(), trail.policy) {
         (None, false) if trail.no_endpoints.is_some() => {
             format!("by {place}, for want of an endpoint")
         }

@@ -54,6 +54,9 @@ impl Folds {
                 StepKind::Conntrack => {
                     traced.transit.objection.iter().for_each(|words| words.hash(&mut hasher))
                 }
+                StepKind::Connect if !traced.transit.has_failed() => {}
+                StepKind::Dnat if step.in_pod && traced.transit.arrived() => {}
+                StepKind::Deliver => (step.kind, step.link).hash(&mut hasher),
                 StepKind::Drop if super::way::is_tidied_away(traced) => {}
                 StepKind::Drop => {
                     let dropped = traced.packet.hops[step.hop].dropped();

@@ -19,7 +19,7 @@ use page::{BOLD, CYAN, DIM, Page, YELLOW, pad};
 
 use crate::wording::{Wording, describe};
 pub(crate) use finding::span;
-pub(crate) use way::{duration, label};
+pub(crate) use way::label;
 
 use tracer_analysis::{Output, Summary, TracedPacket};
 use tracer_model::{

@@ -37,7 +37,7 @@ impl Way<'_> {
         let trail = &rule.trail;
         text.extend([&trail.table, "/"]);
         self.name_chain(&trail.rule.chain, text);
-        match (&trail.rule.comment, trail.policy) {
+        match (trail.rule.remark(), trail.policy) {
             (_, true) => text.push_str(" policy"),
             (Some(comment), _) => text.extend([" \"", comment, "\""]),
             (None, _) => {}

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anstyle::Style;
-use tracer_analysis::{Step, StepKind, TracedPacket};
+use tracer_analysis::{Fate, Step, StepKind, TracedPacket};
 use tracer_model::net::{Direction, Endpoint, Tuple};
 
 use super::{
@@ -14,7 +14,7 @@ use super::{
     way::Way,
 };
 use crate::{
-    step::{conntrack_state, virtual_service},
+    step::{call_error, conntrack_state, explain_call, process, virtual_service},
     wording::explain_drop,
 };
 
@@ -22,6 +22,7 @@ const LINK_WIDTH: usize = 12;
 
 pub(super) fn verb(kind: StepKind) -> &'static str {
     match kind {
+        StepKind::Connect => "call",
         StepKind::Ingress => "in",
         StepKind::Egress => "out",
         StepKind::Dnat => "dnat",
@@ -49,7 +50,8 @@ impl Words<'_> {
         let transit = self.way.traced.transit;
         match self.step.kind {
             _ if self.step.spare => DIM,
-            StepKind::Ingress | StepKind::Egress | StepKind::Deliver => PLAIN,
+            StepKind::Connect if call_error(self.step, self.way.traced).is_some() => RED,
+            StepKind::Connect | StepKind::Ingress | StepKind::Egress | StepKind::Deliver => PLAIN,
             StepKind::Rule => YELLOW,
             StepKind::Conntrack if transit.objection.is_some() => YELLOW,
             StepKind::Drop if !transit.arrived() => RED,
@@ -62,6 +64,7 @@ impl Words<'_> {
     pub(super) fn write(&self, text: &mut String) -> fmt::Result {
         let step = self.step;
         match step.kind {
+            StepKind::Connect => self.call(text),
             StepKind::Ingress | StepKind::Egress => self.crossing(text),
             StepKind::Dnat => self.rewrite(step.tuple.destination(), text),
             StepKind::Snat => self.rewrite(step.tuple.source(), text),
@@ -77,8 +80,13 @@ impl Words<'_> {
                 Ok(())
             }
             StepKind::Conntrack => self.conntrack(text),
-            StepKind::Deliver if step.link.is_some() => text.write_str("delivered to the pod"),
-            StepKind::Deliver => text.write_str("delivered to the node"),
+            StepKind::Deliver => {
+                let place = if step.link.is_some() { "the pod" } else { "the node" };
+                match process(step, self.way.traced, self.way.facts) {
+                    Some(process) => write!(text, "delivered to {process} in {place}"),
+                    None => write!(text, "delivered to {place}"),
+                }
+            }
             StepKind::Drop => self.drop(text),
         }
     }
@@ -93,6 +101,21 @@ impl Words<'_> {
             at.fmt(out)?;
             name.map_or(Ok(()), |name| write!(out, " {name}"))
         })
+    }
+
+    fn call(&self, text: &mut String) -> fmt::Result {
+        let (step, traced) = (self.step, self.way.traced);
+        match process(step, traced, self.way.facts) {
+            Some(process) => write!(text, "{process}")?,
+            None => text.push_str("a program"),
+        }
+        if let Fate::Unsent(_) = traced.transit.fate {
+            write!(text, " → {}", step.tuple.destination())?;
+        }
+        match call_error(step, traced) {
+            Some(state) => write!(text, ": {}", explain_call(state)),
+            None => Ok(()),
+        }
     }
 
     fn crossing(&self, text: &mut String) -> fmt::Result {
@@ -149,7 +172,7 @@ impl Words<'_> {
         if let Some(before) = step.before.filter(|_| self.is_first) {
             write!(text, "{before} ")?;
         }
-        write!(text, "→ {}", self.named(to))?;
+        write!(text, "→ {}{}", self.named(to), if step.in_pod { ", in the pod" } else { "" })?;
         if let Some(rule) = step.rule() {
             text.push_str("  ");
             self.way.name_rule(rule, step.kind, text);

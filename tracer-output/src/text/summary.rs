@@ -8,10 +8,9 @@ use tracer_model::{facts::Facts, finding::Severity, net::Endpoint};
 
 use super::{
     finding::{span, style},
-    page::{BOLD, PLAIN, Page, RED, YELLOW},
-    way::duration,
+    page::{BOLD, DIM, PLAIN, Page, RED, YELLOW},
 };
-use crate::wording::{counted, describe, pattern};
+use crate::wording::{counted, describe, duration, patterns, response_codes, response_times};
 
 /// With more backends than this, those that failed most are shown.
 const MAX_ROWS: usize = 40;
@@ -46,8 +45,8 @@ pub(super) fn write(
         )?;
     }
     table(page, summary, facts)?;
-    for found in &summary.patterns {
-        page.line("", &pattern(found), YELLOW)?;
+    for pattern in patterns(summary) {
+        page.line("", &pattern, YELLOW)?;
     }
     // A single finding about a single flow has just been shown.
     if counts.flows <= 1 && summary.findings.len() <= 1 {
@@ -78,29 +77,48 @@ fn table(page: &mut Page<impl Write>, summary: &Summary, facts: &Facts) -> io::R
     for row in rows {
         let translated = row.service != row.backend;
         if translated && service.replace(row.service) != Some(row.service) {
-            lines.push((named(row.service), String::new(), PLAIN));
+            lines.push((named(row.service), String::new(), String::new(), PLAIN));
         }
         let handshake = row.handshake().map_or("-".to_owned(), |took| duration(took).to_string());
         let numbers =
             format!("{:>10}{:>10}{:>8}{handshake:>11}", row.attempts(), row.answered, row.failed);
         let name = format!("{}{}", if translated { "  → " } else { "" }, named(row.backend));
-        lines.push((name, numbers, if row.failed > 0 { RED } else { PLAIN }));
+        lines.push((name, numbers, details(row), if row.failed > 0 { RED } else { PLAIN }));
     }
     let Some(width) = lines.iter().map(|(name, ..)| name.chars().count()).max() else {
         return Ok(());
     };
     let width = width.clamp("backend".len(), 60);
     page.line(&format!("{:<width$}  attempts  answered  failed  handshake", "backend"), "", PLAIN)?;
-    for (name, numbers, style) in lines {
+    for (name, numbers, details, style) in lines {
         if name.chars().count() > width {
             page.line("", &name, style)?;
             page.line(&format!("{:width$}{numbers}", ""), "", style)?;
         } else {
             page.line(&format!("{name:<width$}{numbers}"), "", style)?;
         }
+        if !details.is_empty() {
+            page.line("      ", &details, DIM)?;
+        }
     }
     if left_out > 0 {
         page.line("", &format!("… and {left_out} more; -o json lists them all"), PLAIN)?;
     }
     Ok(())
+}
+
+/// What a row has beyond its columns, for which a terminal is too narrow.
+fn details(row: &Backend) -> String {
+    let mut parts = Vec::from_iter(
+        response_times(row).map(|times| format!("first byte {times} (median / p99 / max)")),
+    );
+    for (count, noun) in [(row.resets, "reset"), (row.retransmissions, "retransmission")] {
+        if count > 0 {
+            parts.push(counted(count, noun));
+        }
+    }
+    if !row.dns.is_empty() {
+        parts.push(response_codes(row));
+    }
+    parts.join(", ")
 }

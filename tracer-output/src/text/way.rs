@@ -3,7 +3,6 @@
 use std::{
     fmt::{self, Display, Write as _},
     io::{self, Write},
-    time::Duration,
 };
 
 use jiff::tz::TimeZone;
@@ -12,7 +11,7 @@ use tracer_model::{
     facts::Facts,
     finding::FlowId,
     net::{Direction, Endpoint},
-    packet::Fragment,
+    packet::{Fragment, Transport},
     record::LinkKind,
     time::Time,
 };
@@ -21,6 +20,7 @@ use super::{
     page::{PLAIN, Page, YELLOW, pad},
     step::{Words, verb},
 };
+use crate::{step::process, wording::duration};
 
 /// The columns at which a line's time ends, its verb starts, and its words start.
 const TIME_END: usize = 15;
@@ -45,19 +45,14 @@ pub(crate) fn label(traced: &TracedPacket) -> &'static str {
     let headers = &traced.packet.first().headers;
     match (headers.transport.label(), &traced.packet.dns) {
         _ if matches!(headers.fragment, Fragment::Later(_)) => "fragment",
+        _ if matches!(traced.transit.fate, Fate::Unsent(_)) => "connect",
         (_, Some(dns)) if dns.is_query() => "query",
         (_, Some(_)) => "answer",
+        ("ACK", _) if traced.transit.is_retransmission => "resent",
         ("ACK", _) if headers.payload > 0 => "data",
+        ("ACK", _) if matches!(headers.transport, Transport::Tcp { window: 0, .. }) => "window 0",
         (label, _) => label,
     }
-}
-
-pub(crate) fn duration(took: Duration) -> impl Display {
-    fmt::from_fn(move |out| match took.as_micros() {
-        micros @ ..1_000 => write!(out, "{}µs", micros as u32),
-        micros @ ..1_000_000 => write!(out, "{:.1}ms", micros as f32 / 1e3),
-        _ => write!(out, "{:.1}s", took.as_secs_f32()),
-    })
 }
 
 /// Whether its receiver freed it only because it ends the connection, or comes after the end.
@@ -92,7 +87,11 @@ impl Way<'_> {
 
     /// The time since the packet's first step.
     fn offset(&self, time: Time, lead: &mut String) -> fmt::Result {
-        write!(lead, "+{}", duration(time.since(self.traced.transit.time)))?;
+        let start = match self.traced.steps.first() {
+            Some(call) if call.kind == StepKind::Connect => call.time,
+            _ => self.traced.transit.time,
+        };
+        write!(lead, "+{}", duration(time.since(start)))?;
         let room = TIME_END.saturating_sub(lead.chars().count());
         lead.insert_str(0, &super::page::SPACES[..room]);
         pad(lead, VERB);
@@ -127,10 +126,14 @@ impl Way<'_> {
     pub(super) fn write(&self, page: &mut Page<impl Write>) -> io::Result<()> {
         let TracedPacket { transit, steps, resumed, .. } = self.traced;
         let below = &super::page::SPACES[..WORDS];
+        let is_unsent = matches!(transit.fate, Fate::Unsent(_));
         let shown = steps.iter().filter(|step| self.verbose || self.is_notable(step));
         for (place, step) in shown.enumerate() {
             let is_first = place == 0;
-            let words = Words { way: self, step, is_first };
+            // A call's line leaves the tuple to the packet's own first line.
+            let gives_tuple =
+                place == usize::from(steps[0].kind == StepKind::Connect) && !is_unsent;
+            let words = Words { way: self, step, is_first: gives_tuple };
             page.compose(words.style(), |lead, text| {
                 match is_first {
                     true => self.opening(step.time, lead),
@@ -171,7 +174,9 @@ impl Way<'_> {
                     leads_in || is_last || !self.facts.link_is(step.link, is_inner)
                 }
                 StepKind::Conntrack => transit.tracking.entry().is_none() || transit.clashed,
-                StepKind::Deliver => step.link.is_none(),
+                StepKind::Deliver => {
+                    step.link.is_none() || process(step, self.traced, self.facts).is_some()
+                }
                 StepKind::Hairpin => false,
                 StepKind::Drop => step.hop == 0 || !is_tidied_away(self.traced),
                 _ => true,

@@ -1,11 +1,11 @@
-//! Neighbours, links and the receiver.
+//! Neighbours, links, and drops that only the kernel's word explains.
 
 use std::net::IpAddr;
 
 use tracer_model::{
-    finding::{Bottleneck, DropNote, NeighbourPlace, NeighbourRole, PortNote, Witness},
+    finding::{Bottleneck, DropNote, NeighbourPlace, NeighbourRole, Witness},
     named::{NamedEndpoint, NamedLink},
-    net::Proto,
+    net::{Direction, Proto},
 };
 
 use super::{
@@ -54,9 +54,15 @@ pub(super) fn neighbour_silent<'a>(
         NeighbourRole::Backend => draft
             .seen(format!("{address} is a backend of {}", witness.service))
             .fix("check that the pod still exists; if not, its endpoint is stale (kubectl get endpointslices)"),
+        NeighbourRole::HostPort => draft
+            .seen(format!("a hostPort rule sent {} to {address}", witness.service))
+            .fix("check that a pod still has that address; if not, its hostPort rule is left over: delete it from CNI-HOSTPORT-DNAT"),
         NeighbourRole::Other => draft.fix("check that the address is up and on that link"),
     };
     match (draft.dropped(), place) {
+        (None, NeighbourPlace::Pod(_)) => {
+            draft.packet("has not left the pod, which is still asking for that address")
+        }
         (Some(_), _) => draft.packet("waited for its link-layer address, and was dropped"),
         (None, NeighbourPlace::Remote(_)) => draft,
         (None, _) => draft.packet("has not left the node, which is still asking for that address"),
@@ -104,6 +110,9 @@ pub(super) fn too_big<'a>(draft: Draft<'a>, bottleneck: &Bottleneck) -> Draft<'a
         Bottleneck::Remote { from, mtu } => format!("a link of {from}, whose MTU is {mtu}"),
         Bottleneck::Path { mtu } => format!("the path, whose MTU is {mtu}"),
         Bottleneck::Beyond(link) => format!("the link beyond {}", link_or_node(link)),
+        Bottleneck::InPod { pod, link, mtu } => {
+            format!("{link} in the pod behind {pod}, whose MTU is {mtu}")
+        }
         Bottleneck::Unknown => "its outgoing link".to_owned(),
     };
     let told = match witness.icmp {
@@ -143,37 +152,6 @@ pub(super) fn duplicated<'a>(
     }
 }
 
-pub(super) fn port_closed<'a>(
-    draft: Draft<'a>,
-    found_no_socket: bool,
-    note: Option<&PortNote>,
-) -> Draft<'a> {
-    let (backend, has_dnat) = (&draft.witness.backend, draft.witness.has_dnat());
-    let draft =
-        draft.message(format!("nothing listens on {} {backend}", backend.at.proto)).translation();
-    let draft = match found_no_socket {
-        true => draft.packet("arrived, and found no socket"),
-        false => draft.also("a firewall there that rejects would look the same".to_owned()),
-    };
-    let draft = match note {
-        Some(PortNote::TargetPort { service, port, target }) => {
-            draft.node(format!("{service} maps port {port} to targetPort {target}"))
-        }
-        Some(PortNote::OnDummyLink(link)) => draft.also(format!(
-            "the address is on {link}; if it is a service's, that has no port {}",
-            backend.at.port
-        )),
-        None => draft,
-    };
-    draft.fix(match has_dnat {
-        true => {
-            "make the service's targetPort the port that the container listens on, and have it listen on \
-             the pod's address and not only on localhost"
-        }
-        false => "check that the server is running, and listens on this address and port",
-    })
-}
-
 pub(super) fn kernel_drop<'a>(draft: Draft<'a>, note: &DropNote) -> Draft<'a> {
     let Some((dropped, link)) = draft.dropped() else { return draft };
     let (source, to) = (draft.source(), draft.witness.tuple.dst);
@@ -189,6 +167,8 @@ pub(super) fn kernel_drop<'a>(draft: Draft<'a>, note: &DropNote) -> Draft<'a> {
             (None, None) => None,
         },
     );
+    let draft =
+        if draft.witness.direction == Direction::Original { draft.listener() } else { draft };
     match note {
         DropNote::WrongMacForNode { sent_to, link, own, is_tunnel } => {
             let own = own.map_or("another".to_owned(), |mac| mac.to_string());
@@ -200,8 +180,18 @@ pub(super) fn kernel_drop<'a>(draft: Draft<'a>, note: &DropNote) -> Draft<'a> {
                 false => "the sender has a stale neighbour entry: delete it there (ip neigh del)",
             })
         }
-        DropNote::WrongMacForPod { sent_to, link } => draft
+        DropNote::WrongMacInPod { pod, neighbour, own } => draft
+            .message(format!("the pod behind {pod} has the wrong MAC address for {}", neighbour.address))
+            .node(format!("the pod's entry: {neighbour}"))
+            .node(own.map(|own| format!("the node's address on that link is {own}")))
+            .fix(format!(
+                "in the pod's network namespace, ip neigh del {} dev {}; if its CNI wrote the entry, find what changed the \
+                 MAC address afterwards, such as udev's MACAddressPolicy",
+                neighbour.address, neighbour.link
+            )),
+        DropNote::WrongMacForPod { sent_to, link, is_permanent } => draft
             .node(format!("it was sent to {sent_to}, which is not the pod's"))
+            .add_if(*is_permanent, Label::Node, "that neighbour entry is permanent, so the kernel never checks it")
             .fix(format!("delete the stale neighbour entry where it was sent from: on the node, ip neigh del {to} dev {link}")),
         DropNote::NoForwardingEntry { mac, link } => draft
             .node(format!("{link} has no forwarding entry for {mac}, the tunnel end for {to}"))

@@ -1,6 +1,9 @@
 //! A finding's sentences, and the phrases about its witness that many causes share.
 
-use std::fmt::Display;
+use std::{
+    fmt::{self, Display},
+    time::Duration,
+};
 
 use tracer_model::{
     finding::{Finding, LastSeen, Outcome, Witness},
@@ -29,8 +32,8 @@ pub(crate) struct Wording {
     pub message: String,
     pub evidence: Vec<(Label, String)>,
     pub fix: String,
-    /// The witness was seen to be dropped.
-    pub(super) is_drop: bool,
+    /// The witness was seen to be dropped, or the cause was read from the node.
+    pub(super) is_seen: bool,
 }
 
 pub(super) struct Draft<'a> {
@@ -41,18 +44,20 @@ pub(super) struct Draft<'a> {
     node: Option<&'a str>,
     /// Another sentence says where the packet left.
     is_way_told: bool,
+    is_question_told: bool,
 }
 
 impl<'a> Draft<'a> {
     pub(super) fn new(finding: &'a Finding, witness: &'a Witness) -> Self {
-        let is_drop = matches!(witness.last_seen, LastSeen::Dropped { .. });
-        let wording = Wording { is_drop, ..Wording::default() };
+        let is_seen = matches!(witness.last_seen, LastSeen::Dropped { .. });
+        let wording = Wording { is_seen, ..Wording::default() };
         Self {
             witness,
             wording,
             outcome: finding.outcome,
             node: finding.node.as_deref(),
             is_way_told: false,
+            is_question_told: false,
         }
     }
 
@@ -63,7 +68,31 @@ impl<'a> Draft<'a> {
     /// Adds what the caller suffered, which follows all else that was seen.
     pub(super) fn finish(self) -> Wording {
         let outcome = self.outcome.and_then(|outcome| describe_outcome(outcome, self.witness));
-        self.seen(outcome).wording
+        let Witness { question, caller, .. } = self.witness;
+        let asked =
+            question.as_ref().map(|dns| format!("the query was for {} {}", dns.kind, dns.name));
+        let call = match (asked.filter(|_| !self.is_question_told), caller) {
+            (Some(asked), Some(caller)) => Some(format!("{asked}, from {caller}")),
+            (None, Some(caller)) => Some(format!("the caller is {caller}")),
+            (asked, None) => asked,
+        };
+        self.seen(outcome).seen(call).wording
+    }
+
+    /// For a cause that is no guess, though no drop was seen.
+    pub(super) fn certain(mut self) -> Self {
+        self.wording.is_seen = true;
+        self
+    }
+
+    /// For a cause whose own sentences name the DNS question.
+    pub(super) fn question_told(self) -> Self {
+        Self { is_question_told: true, ..self }
+    }
+
+    /// For a cause whose own sentences say what the caller suffered.
+    pub(super) fn outcome_told(self) -> Self {
+        Self { outcome: None, ..self }
     }
 
     pub(super) fn message(mut self, message: impl Display) -> Self {
@@ -107,6 +136,10 @@ impl<'a> Draft<'a> {
     /// Says what happened to the witness, as in "the SYN A → B was dropped at routing".
     pub(super) fn packet(self, predicate: impl Display) -> Self {
         let Witness { transport, direction, tuple, .. } = *self.witness;
+        if self.witness.last_seen == LastSeen::Unsent {
+            let called = &self.witness.service;
+            return self.seen(format!("the call to {called} {predicate}"));
+        }
         self.seen(format!("the {} {tuple} {predicate}", noun(transport, direction)))
     }
 
@@ -167,6 +200,15 @@ impl<'a> Draft<'a> {
 
 fn describe_outcome(outcome: Outcome, witness: &Witness) -> Option<String> {
     Some(match (outcome, witness.icmp) {
+        (Outcome::Refused, _) if witness.last_seen == LastSeen::Unsent => return None,
+        (Outcome::Slowed(took), _) => format!("it got through after {}", duration(took)),
+        (Outcome::GivenUp(waited), _) => {
+            format!("the client gave up after {:.1} s", waited.as_secs_f32())
+        }
+        (Outcome::Failed { has_recovered: true }, _) => {
+            "the client's next try was answered".to_owned()
+        }
+        (Outcome::Failed { has_recovered: false }, _) => return None,
         (Outcome::Waiting(waited), _) => {
             format!("there was no answer after {:.1} s", waited.as_secs_f32())
         }
@@ -225,7 +267,7 @@ pub(super) fn tunnel_traffic(tunnel: Tunnel) -> String {
     }
 }
 
-fn rule_line(trail: &Trail) -> String {
+pub(super) fn rule_line(trail: &Trail) -> String {
     format!("{}, table {}: {}", trail.backend, trail.table, trail.rule.text)
 }
 
@@ -242,4 +284,12 @@ pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
 
 pub(crate) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub(crate) fn duration(took: Duration) -> impl Display {
+    fmt::from_fn(move |out| match took.as_micros() {
+        micros @ ..1_000 => write!(out, "{}µs", micros as u32),
+        micros @ ..1_000_000 => write!(out, "{:.1}ms", micros as f32 / 1e3),
+        _ => write!(out, "{:.1}s", took.as_secs_f32()),
+    })
 }

@@ -1,25 +1,31 @@
 //! The sentences of findings. [`describe`] is the one place where a cause becomes words.
 
 mod changes;
+mod connection;
 mod conntrack;
 mod delivery;
+mod dns;
 mod draft;
+mod in_pod;
 mod nat;
 mod nodes;
+mod patterns;
 mod reasons;
+mod remarks;
 mod routing;
 mod rules;
 mod silence;
+mod sockets;
 #[cfg(test)]
 mod tests;
 
 use draft::Draft;
 pub use draft::list;
-pub(crate) use draft::{Wording, counted};
+pub(crate) use draft::{Wording, counted, duration};
 pub use nodes::notice;
-pub(crate) use nodes::pattern;
+pub(crate) use patterns::{patterns, response_codes, response_times};
 pub(crate) use reasons::explain_drop;
-use tracer_model::finding::{Cause, Finding, Outcome};
+use tracer_model::finding::{Cause, EmptyService, Finding, Outcome};
 
 pub(crate) fn describe(finding: &Finding) -> Wording {
     let mut wording = match (&finding.cause, &finding.witness) {
@@ -32,9 +38,9 @@ pub(crate) fn describe(finding: &Finding) -> Wording {
         }
         (_, None) => Wording::default(),
     };
-    nodes::add_remarks(&mut wording, finding);
+    remarks::add(&mut wording, finding);
     // A guess from silence can still turn out to be something else, so nobody should act on it yet.
-    if matches!(finding.outcome, Some(Outcome::Waiting(_))) && !wording.is_drop {
+    if matches!(finding.outcome, Some(Outcome::Waiting(_))) && !wording.is_seen {
         wording.fix = format!(
             "wait 3 s for this to be confirmed or corrected; if it stands, {}",
             wording.fix
@@ -53,7 +59,10 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
             nat::hairpin_off(draft, bridge, port, *promiscuous)
         }
         HairpinNotMasqueraded => nat::hairpin_not_masqueraded(draft),
-        NoEndpoints { service, shown_by, endpoints } => {
+        NoEndpoints {
+            service, shown_by: EmptyService::Rule(rule), shadows: Some(live), ..
+        } => rules::leftover_reject(draft, service, rule, live),
+        NoEndpoints { service, shown_by, endpoints, .. } => {
             rules::no_endpoints(draft, service, shown_by, endpoints)
         }
         NoSuchPort { service, ports, rule, .. } => {
@@ -61,6 +70,7 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
         }
         ExemptFromNat { service } => rules::exempt_from_nat(draft, service),
         Rule(rule) => rules::rule(draft, rule),
+        PodNotProgrammed { link, rule } => rules::pod_not_programmed(draft, link.as_ref(), rule),
         UnreadRule => rules::unread_rule(draft),
         RemoteFirewall(at) => rules::remote_firewall(draft, at),
         InvalidDropped { why, objection, rule } => {
@@ -95,6 +105,7 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
             routing::pod_route_diverted(draft, *priority, taken, bypassed, pods)
         }
         PodRouteMissing { taken, expected } => routing::pod_route_missing(draft, taken, expected),
+        RuleShadowed { taken, shadowed } => routing::rule_shadowed(draft, taken, shadowed),
         ReversePath { link, back, own, all } => routing::reverse_path(draft, link, back, own, all),
         NeighbourTableFull => delivery::neighbour_table_full(draft),
         NeighbourSilent { address, place, role } => {
@@ -105,8 +116,35 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
         Duplicated { receiver, copies, promiscuous_bridge } => {
             delivery::duplicated(draft, receiver, *copies, promiscuous_bridge.as_deref())
         }
-        PortClosed { found_no_socket, note } => {
-            delivery::port_closed(draft, *found_no_socket, note.as_ref())
+        PortClosed { found_no_socket, listeners, note } => {
+            sockets::port_closed(draft, *found_no_socket, listeners.as_deref(), note.as_ref())
+        }
+        AcceptQueueFull { listener, is_syn_queue } => {
+            sockets::queue_full(draft, listener, *is_syn_queue)
+        }
+        NoFreePort { pod, range } => sockets::no_free_port(draft, pod.as_ref(), range),
+        PodRedirect { pod, side, to, rule, listeners } => {
+            in_pod::redirect(draft, pod, *side, *to, rule.as_ref(), listeners.as_deref())
+        }
+        RouteInPod { pod, to, route, is_reply: false, .. } => {
+            in_pod::request_route(draft, pod, *to, route.as_ref())
+        }
+        RouteInPod { pod, to, route, is_filtered, .. } => {
+            in_pod::reply_route(draft, pod, *to, route.as_ref(), *is_filtered)
+        }
+        RateLimited { limiter, link, queue_link } => {
+            connection::rate_limited(draft, limiter, link, queue_link)
+        }
+        ConnectionReset(resetter) => connection::reset(draft, resetter),
+        RequestUnanswered { bytes, window_closed } => {
+            connection::unanswered(draft, *bytes, *window_closed)
+        }
+        IdleTimeout { pause, resetter } => connection::idle(draft, *pause, resetter.as_ref()),
+        PacketLoss { peer, lost, sent } => connection::loss(draft, peer, *lost, *sent),
+        DnsFailure(rcode) => dns::failure(draft, *rcode),
+        DnsIgnored { answered } => dns::ignored(draft, answered),
+        SearchPath { misses, lookups, example } => {
+            dns::search_path(draft, *misses, *lookups, example)
         }
         KernelDrop(note) => delivery::kernel_drop(draft, note),
         MtuBlackHole { link, mtu, small_ones_answered } => {

@@ -28,6 +28,15 @@ pub(super) fn not_translated<'a>(
         Bypass::Untracked => draft
             .seen(format!("a rule exempted it from conntrack, so NAT was not undone; {ignored}"))
             .fix("narrow the NOTRACK rule (iptables -t raw -S) so that it spares this traffic"),
+        Bypass::OtherSource => {
+            let (called, listener) = (draft.witness.backend.at, &draft.witness.listener);
+            let is_unbound = matches!(listener, Some(it) if it.at.address.is_unspecified());
+            draft
+                .seen(format!("the request went to {called}, and the server answered from another of its addresses; {ignored}"))
+                .listener()
+                .add_if(is_unbound, Label::Also, "a UDP socket that is bound to no address sends from the one that its route gives")
+                .fix(format!("have the server bind to {}, or answer from the address that was called (IP_PKTINFO)", called.address))
+        }
         Bypass::OtherEntry => draft
             .seen(format!("it passed the node under another conntrack entry; {ignored}"))
             .fix("look for a rule that puts the two directions in different conntrack zones"),

@@ -1,55 +1,15 @@
-//! What other flows and other nodes add to a finding.
+//! What the traces of several nodes show together.
 
 use tracer_analysis::Notice;
 use tracer_model::{
-    finding::{BackendPlace, Cause, Finding, MissingPacket, Pattern, Remark},
+    finding::{Cause, MissingPacket},
     packet::Headers,
 };
 
-use super::{
-    changes,
-    draft::{Draft, Label, Wording, list, noun, tunnel_traffic},
-};
-
-pub(super) fn add_remarks(wording: &mut Wording, finding: &Finding) {
-    let mut ways = Vec::new();
-    for remark in &finding.remarks {
-        let text = match remark {
-            Remark::Arrived { headers, direction, from, to } => {
-                let noun = noun(headers.transport, *direction);
-                ways.push((
-                    Label::Seen,
-                    format!("the {noun} left {from}{} and reached {to}", carrier(headers)),
-                ));
-                continue;
-            }
-            Remark::WorkedUntil(change) => {
-                format!("this worked until {}", changes::describe(change))
-            }
-            Remark::Pattern(found) => pattern(found),
-            Remark::ReceiverNotTraced { node } => {
-                format!("the node that it was sent to, {node}, was not being traced then")
-            }
-            Remark::ReceiverFiltered { node, subject, address } => {
-                format!(
-                    "{node} traced {subject}, which may not show this packet; trace {address} there"
-                )
-            }
-        };
-        wording.evidence.push((Label::Also, text));
-    }
-    if let Some(other) = finding.same_as {
-        wording.evidence.push((
-            Label::Also,
-            format!("this has the same cause as finding {other}, which now counts its flows"),
-        ));
-    }
-    wording.evidence.splice(..0, ways);
-    wording.evidence.sort_by_key(|(label, _)| *label);
-}
+use super::draft::{Draft, Label, noun, tunnel_traffic};
 
 /// Such as ` in VXLAN`.
-fn carrier(headers: &Headers) -> String {
+pub(super) fn carrier(headers: &Headers) -> String {
     headers
         .tunnel
         .map_or(String::new(), |tunnel| format!(" in {}", tunnel.kind.name().to_uppercase()))
@@ -101,23 +61,6 @@ pub(super) fn never_arrived<'a>(
             headers.tuple.src, headers.tuple.dst
         )),
     }
-}
-
-pub(crate) fn pattern(Pattern { service, failing, answering, place }: &Pattern) -> String {
-    let (count, tried) = (failing.len(), failing.len() + answering);
-    let sentence = format!(
-        "{count} of the {tried} backends tried for {service} never answered: {}",
-        list(failing)
-    );
-    let place = match place {
-        None => return sentence,
-        Some(BackendPlace::OutsidePodNetwork) => "outside the pod network".to_owned(),
-        Some(BackendPlace::BehindTunnelTo(peer)) => format!("behind the tunnel to {peer}"),
-        Some(BackendPlace::BehindTunnels) => "on other nodes, behind a tunnel".to_owned(),
-        Some(BackendPlace::OtherNodes) => "on other nodes".to_owned(),
-        Some(BackendPlace::ThisNode) => "on this node".to_owned(),
-    };
-    format!("{sentence}; every failing one is {place}, and no answering one is")
 }
 
 pub fn notice(notice: &Notice) -> String {

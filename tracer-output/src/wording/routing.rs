@@ -3,7 +3,7 @@
 use std::{fmt::Display, net::IpAddr};
 
 use tracer_model::{
-    finding::ExpectedRoute,
+    finding::{ExpectedRoute, LastSeen},
     named::{NamedLink, NamedRoute, Setting},
     record::RouteKind,
 };
@@ -25,7 +25,12 @@ pub(super) fn unroutable<'a>(
     kind: Option<RouteKind>,
     route: &NamedRoute,
 ) -> Draft<'a> {
-    let draft = draft.translation().packet("was dropped at routing");
+    let is_unsent = draft.witness.last_seen == LastSeen::Unsent;
+    let draft = draft.translation().packet(if is_unsent {
+        "failed before any packet was sent"
+    } else {
+        "was dropped at routing"
+    });
     let covers_more =
         matches!(&route.route, Some(it) if it.to.prefix_len() < it.to.max_prefix_len());
     let is_pod_block =
@@ -116,6 +121,20 @@ pub(super) fn pod_route_diverted<'a>(
         .route(taken)
         .node(format!("the main table has {bypassed}"))
         .fix(format!("narrow that rule, or put one ahead of it: ip rule add pref {ahead} to {pods} lookup main"))
+}
+
+pub(super) fn rule_shadowed<'a>(
+    draft: Draft<'a>,
+    taken: &NamedRoute,
+    shadowed: &NamedRoute,
+) -> Draft<'a> {
+    let (Some(first), Some(second)) = (&taken.rule, &shadowed.rule) else { return draft };
+    draft
+        .message(format!("the ip rule \"{first}\" shadows \"{second}\", and nothing came back its way"))
+        .left("")
+        .route(taken)
+        .node(format!("never reached: {shadowed}"))
+        .fix("see which of the two is meant; a deleted pod can leave its rule behind for the next pod at its address, and `ip rule del` removes that")
 }
 
 pub(super) fn pod_route_missing<'a>(

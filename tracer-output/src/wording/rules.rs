@@ -3,9 +3,10 @@
 use tracer_model::{
     cluster::{Endpoint, ObjectName, ServicePort},
     finding::EmptyService,
-    named::NamedNode,
+    named::{NamedLink, NamedNode},
     net::{Direction, Proto},
-    rule::{Action, Backend, Explanation},
+    record::VirtualService,
+    rule::{Action, Backend, Explanation, Purpose},
 };
 
 use super::{
@@ -64,6 +65,35 @@ pub(super) fn no_endpoints<'a>(
         )
 }
 
+pub(super) fn leftover_reject<'a>(
+    draft: Draft<'a>,
+    service: &str,
+    rule: &Explanation,
+    live: &VirtualService,
+) -> Draft<'a> {
+    let servers = list(live.servers.iter().filter(|it| it.weight > 0).map(|it| it.address));
+    draft
+        .message(format!("a leftover rule says that {service} has no endpoints, and shadows its IPVS service"))
+        .packet("was stopped before IPVS saw it")
+        .node(format!("the IPVS service {} has the real servers {servers}", live.address))
+        .cite(rule)
+        .fix(format!("delete that rule from {}; kube-proxy leaves its iptables rules behind when it is switched to IPVS", rule.trail.place()))
+}
+
+pub(super) fn pod_not_programmed<'a>(
+    draft: Draft<'a>,
+    link: Option<&NamedLink>,
+    rule: &Explanation,
+) -> Draft<'a> {
+    let (draft, what) = filtered(draft);
+    let pod = link.map_or("the pod".to_owned(), |link| format!("the pod behind {link}"));
+    draft
+        .message(format!("Calico's agent has not programmed {pod}, so the {what} was dropped"))
+        .also("no NetworkPolicy is involved: the link has no chain of its own".to_owned())
+        .cite(rule)
+        .fix("read the log of calico-node (Felix) on this node, and check that it reaches the API server or Typha and knows the pod's IP")
+}
+
 pub(super) fn no_such_port<'a>(
     draft: Draft<'a>,
     service: &ObjectName,
@@ -120,8 +150,7 @@ pub(super) fn rule<'a>(draft: Draft<'a>, rule: &Explanation) -> Draft<'a> {
     let (draft, what) = filtered(draft);
     let (trail, witness, wire) = (&rule.trail, draft.witness, draft.witness.wire());
     let verb = if trail.action == Action::Reject { "rejected" } else { "dropped" };
-    let comment =
-        trail.rule.comment.as_ref().map_or(String::new(), |text| format!(" (\"{text}\")"));
+    let comment = trail.rule.remark().map_or(String::new(), |text| format!(" (\"{text}\")"));
     let subject = if trail.policy { "the policy of" } else { "a rule in" };
     let traffic = match (witness.direction, witness.tunnel) {
         // A reply's port is another for each connection.
@@ -135,23 +164,39 @@ pub(super) fn rule<'a>(draft: Draft<'a>, rule: &Explanation) -> Draft<'a> {
     };
     let both_filter = "iptables-legacy and nftables both filter: either can drop what the other accepts, \
                        and each tool lists only its own rules";
+    let place = format!("{subject} {} {}{comment}", trail.backend, trail.place());
+    let pod =
+        draft.dropped().filter(|(dropped, _)| dropped.in_pod).map(|(_, link)| link_or_node(link));
+    let (message, fix) = match (&trail.purpose, pod) {
+        (_, Some(pod)) => (
+            format!("inside the pod behind {pod}, {place} {verb} the {what}"),
+            format!("allow {traffic} in the pod's own rules; a sidecar, an init container or the application writes them"),
+        ),
+        _ if trail.action == Action::Queue => (
+            format!("{place} handed the {what} to a program's queue, and it was dropped there"),
+            "find the program by the rule's queue number in /proc/net/netfilter/nfnetlink_queue: it is often a NetworkPolicy \
+             agent that denies this traffic, or one that is not running"
+                .to_owned(),
+        ),
+        (Some(Purpose::Policies(names)), _) if names.len() == 1 => (
+            format!("the network policy {} {verb} the {what}", list(names)),
+            format!("allow {traffic} in that policy, or in another that selects the same pod"),
+        ),
+        (Some(Purpose::Policies(names)), _) => (
+            format!("none of the network policies {} allows the {what}, so it was {verb}", list(names)),
+            format!("allow {traffic} in one of those policies"),
+        ),
+        _ if trail.policy => (
+            format!("{place} {verb} the {what}"),
+            format!("add a rule to {} that accepts {traffic}, or set its policy to accept", trail.rule.chain),
+        ),
+        _ => (format!("{place} {verb} the {what}"), format!("allow {traffic} in the NetworkPolicy or firewall that wrote this rule")),
+    };
     draft
-        .message(format!(
-            "{subject} {} {}{comment} {verb} the {what}",
-            trail.backend,
-            trail.place()
-        ))
+        .message(message)
         .cite(rule)
         .add_if(trail.backend == Backend::IptablesLegacy, Label::Also, both_filter)
-        .fix(match trail.policy {
-            true => format!(
-                "add a rule to {} that accepts {traffic}, or set its policy to accept",
-                trail.rule.chain
-            ),
-            false => {
-                format!("allow {traffic} in the NetworkPolicy or firewall that wrote this rule")
-            }
-        })
+        .fix(fix)
 }
 
 pub(super) fn unread_rule(draft: Draft<'_>) -> Draft<'_> {
@@ -160,6 +205,9 @@ pub(super) fn unread_rule(draft: Draft<'_>) -> Draft<'_> {
         Some((dropped, link)) if dropped.in_pod => draft
             .message(format!("a rule inside the pod behind {} dropped the {what}", link_or_node(link)))
             .fix("list the rules in that pod's network namespace; a service mesh or the pod itself put them there"),
+        Some((dropped, _)) if dropped.by_queue() => draft
+            .message(format!("the {what} was handed to a program's queue (NFQUEUE), and dropped there"))
+            .fix("find the program in /proc/net/netfilter/nfnetlink_queue: it is often a NetworkPolicy agent"),
         _ => draft
             .message(format!("netfilter dropped the {what}, and no rule that viptrace can read explains it"))
             .fix("look for ebtables rules, a program on an NFQUEUE, or an eBPF netfilter hook"),

@@ -3,11 +3,13 @@
 use tracer_model::{
     finding::{LastSeen, PodPlacement, SilenceHint, TunnelFault},
     named::{NamedEndpoint, NamedLink, NamedNode, NamedRoute},
+    net::Proto,
 };
 
 use super::{
     delivery::{MTU_FIX, size},
     draft::{Draft, Label, link_or_node, list, tunnel_traffic},
+    sockets::owner,
 };
 
 fn mtu_further_on<'a>(draft: Draft<'a>, link: &NamedLink, mtu: u32) -> Draft<'a> {
@@ -135,11 +137,21 @@ pub(super) fn no_reply<'a>(
         true => format!("{receiver} left a request unanswered, though other packets came from it"),
         false => format!("nothing came back from {receiver}"),
     });
+    // It is the kernel that answers a handshake, and the program only a datagram.
+    let reader = draft.witness.listener.as_ref().filter(|it| it.at.proto == Proto::UDP);
+    let unresponsive = reader.map(|it| match it.queued {
+        0 => format!("find why {} reads its requests and does not answer; it may wait for a server of its own", owner(it)),
+        _ => format!("find why {} does not read its requests", owner(it)),
+    });
     let draft = match draft.witness.last_seen {
         LastSeen::DeliveredToPod => draft
             .packet(format!("was delivered to {out_link}"))
-            .fix("check that the program in the pod is running and keeps up, and the pod's route back"),
-        LastSeen::DeliveredToNode => draft.packet("reached the node itself").fix("check that the program on the node keeps up"),
+            .listener()
+            .fix(unresponsive.unwrap_or("check that the program in the pod is running and keeps up, and the pod's route back".to_owned())),
+        LastSeen::DeliveredToNode => draft.packet("reached the node itself").listener().fix(unresponsive.unwrap_or("check that the program on the node keeps up".to_owned())),
+        LastSeen::Unsent => draft
+            .packet(format!("was made behind {source}, and no packet of it was seen on the node"))
+            .fix("look inside the pod, at its other links, its qdiscs and its eBPF programs"),
         LastSeen::Left => draft
             .left(" in good order")
             .fix("look further on: run viptrace where it is going, and check firewalls and routes both ways"),
@@ -162,6 +174,7 @@ fn with_hint<'a>(draft: Draft<'a>, hint: Option<&SilenceHint>) -> Draft<'a> {
             .rule_of(snat)
             .fix(format!("give the node {src} or route that to it, or correct the SNAT rule")),
         Some(SilenceHint::DirectReturn) => draft
+            .message(format!("a call from {src} was sent on to {dst} on another node with no SNAT, and nothing came back"))
             .also(format!("with no SNAT, the backend answers {src} directly, from the wrong address"))
             .fix("masquerade what is sent on to another node: restore kube-proxy's KUBE-MARK-MASQ and KUBE-POSTROUTING rules"),
         Some(SilenceHint::PodByDefaultRoute(route)) => draft

@@ -32,6 +32,10 @@ fn finding(cause: Cause, last_seen: LastSeen, outcome: Outcome) -> Finding {
         service: server.clone(),
         backend: server,
         icmp: None,
+        question: None,
+        caller: None,
+        listener: None,
+        dnat: None,
     };
     Finding {
         id: FindingId(1),

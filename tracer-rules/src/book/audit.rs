@@ -22,7 +22,7 @@ impl Rulebook {
                 match passed.map(|outcome| outcome.mark).reduce(Partial::join) {
                     Some(after) => mark = after,
                     None if walk.complete() && walk.outcomes.iter().any(by_policy) => {
-                        return trail(hooked.table, hooked.chain, &[], None);
+                        return trail(self.judge(hooked.table, &view), hooked.chain, &[], None);
                     }
                     None => return None,
                 }

@@ -7,7 +7,6 @@ use tracer_model::rule::{Backend, Explanation, Family};
 use super::{
     Hooked, Rulebook,
     counters::{Counted, Evidence, RECENT},
-    trail::inferred,
 };
 use crate::{
     CtState, Hook, Packet,
@@ -49,7 +48,7 @@ impl Rulebook {
         std::iter::once(Partial::host(packet.mark)).chain(open).find_map(|mark| {
             let suspects =
                 hooks.iter().flat_map(|hook| self.suspects(packet, *hook, mark, dropper)).collect();
-            self.weigh(suspects, dropper)
+            self.weigh(packet, suspects, dropper)
         })
     }
 
@@ -111,7 +110,12 @@ impl Rulebook {
         before.any(|old| old.find(rule.handle).is_some_and(|place| old[place].steps == rule.steps))
     }
 
-    fn weigh(&mut self, mut suspects: Vec<Suspect>, dropper: Dropper) -> Option<Explanation> {
+    fn weigh(
+        &mut self,
+        packet: &Packet,
+        mut suspects: Vec<Suspect>,
+        dropper: Dropper,
+    ) -> Option<Explanation> {
         let nft = self.nft_tables.iter().map(|table| (table, None));
         let legacy = self.legacy.tables.iter().map(|legacy| (&legacy.table, Some(legacy)));
         for (index, (table, legacy)) in nft.chain(legacy).enumerate() {
@@ -150,7 +154,7 @@ impl Rulebook {
                 outcome,
             ))
         });
-        inferred(self.generation, outcomes)
+        self.inferred(packet, outcomes)
     }
 }
 

@@ -7,9 +7,11 @@ mod drop;
 mod fuzzing;
 mod nat;
 mod observed;
+mod redirect;
+mod shadow;
 mod trail;
 
-pub use self::drop::Dropper;
+pub use self::{drop::Dropper, redirect::Translation};
 use std::time::Instant;
 
 use ipnet::IpNet;

@@ -4,10 +4,7 @@ use std::net::SocketAddr;
 
 use tracer_model::rule::{Explanation, NatExplanation, Trail};
 
-use super::{
-    Hooked, Rulebook,
-    trail::{inferred, trail},
-};
+use super::{Hooked, Rulebook, trail::trail};
 use crate::{
     CtState, Hook, Packet, ProxyMode,
     eval::{Fate, Hop, Outcome, Partial, View, Walk},
@@ -45,8 +42,11 @@ impl Rulebook {
             new_dst,
         );
         let mut result = NatExplanation {
-            dnat: self.choose(&first, dst, new_dst),
+            dnat: self.choose(&packet, &first, dst, new_dst),
             offered: self.offered(&first, dst),
+            shadowed: new_dst
+                .filter(|new| *new != dst)
+                .and_then(|new| self.shadowed(&packet, entry, new)),
             ..NatExplanation::default()
         };
 
@@ -64,14 +64,16 @@ impl Rulebook {
         };
         let last = stage(Hook::Postrouting, mark);
         // IPVS takes a packet for a local address and sends it on, so `delivered` is only a guess.
-        let input = || self.choose(&stage(Hook::Input, first.mark), src, new_src);
+        let input = || self.choose(&packet, &stage(Hook::Input, first.mark), src, new_src);
         result.snat = match delivered {
-            true => input().or_else(|| new_src.and_then(|_| self.choose(&last, src, new_src))),
-            false => self.choose(&last, src, new_src).or_else(input),
+            true => {
+                input().or_else(|| new_src.and_then(|_| self.choose(&packet, &last, src, new_src)))
+            }
+            false => self.choose(&packet, &last, src, new_src).or_else(input),
         };
         if result.snat.is_none() && !delivered && new_src.is_none_or(|new| new.ip() == src.ip()) {
             result.snat_skipped =
-                last.exemption.and_then(|(hooked, path)| exemption(hooked, &path));
+                last.exemption.and_then(|(hooked, path)| self.exemption(hooked, &path, &packet));
         }
         result
     }
@@ -138,6 +140,7 @@ impl Rulebook {
     /// The translations that turn `before` into `actual`, the least doubtful first.
     fn choose(
         &self,
+        packet: &Packet,
         stage: &Stage<'_>,
         before: SocketAddr,
         actual: Option<SocketAddr>,
@@ -156,7 +159,13 @@ impl Rulebook {
                 outcome.rule.is_some_and(|hop| hooked.table[hop.place].packets == Some(0)),
             )
         });
-        inferred(self.generation, fitting)
+        self.inferred(packet, fitting)
+    }
+
+    fn exemption(&self, hooked: Hooked<'_>, path: &[Hop], packet: &Packet) -> Option<Trail> {
+        let (rule, jumps) = path.split_last()?;
+        let view = View::new(packet, hooked.base.hook);
+        trail(self.judge(hooked.table, &view), hooked.chain, jumps, Some(*rule))
     }
 
     fn offered(&self, stage: &Stage<'_>, dst: SocketAddr) -> Option<Vec<SocketAddr>> {
@@ -202,9 +211,4 @@ fn tests_addresses(table: &Table, path: &[Hop], ipv6: bool) -> bool {
     path.last().is_some_and(|hop| {
         table[hop.place].tests().any(|test| is_ipset(test) || test.reads(&is_address))
     })
-}
-
-fn exemption(hooked: Hooked<'_>, path: &[Hop]) -> Option<Trail> {
-    let (rule, jumps) = path.split_last()?;
-    trail(hooked.table, hooked.chain, jumps, Some(*rule))
 }

@@ -62,13 +62,13 @@ impl Rulebook {
         let view = View::new(packet, hook.hook);
         let judge = self.judge(table, &view);
         let (trail, fits) = match rule {
-            None => (trail(table, base, &[], None)?, true),
+            None => (trail(judge, base, &[], None)?, true),
             Some(handle) => {
                 let place = table.find(handle)?;
                 let path = reported_path(judge, base, jumps, place.chain)
                     .or_else(|| fitting_path(judge, base, jumps, place.chain))
                     .unwrap_or_else(|| any_path(judge, base, place.chain));
-                let trail = trail(table, base, &path, Some(hop(judge, place, None)))?;
+                let trail = trail(judge, base, &path, Some(hop(judge, place, None)))?;
                 let matches = table[place]
                     .tests()
                     .all(|test| judge.test(test, Partial::UNKNOWN) != Truth::No);

@@ -2,11 +2,11 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use tracer_model::rule::{Action, Basis, Explanation, Generation, Trail};
+use tracer_model::rule::{Action, Basis, Explanation, Trail};
 
-use super::Hooked;
+use super::{Hooked, Rulebook};
 use crate::{
-    CtState, Packet,
+    CtState, Packet, cni,
     eval::{Hop, Judge, Outcome, Partial, Truth, View},
     kube,
     model::*,
@@ -17,11 +17,12 @@ const MAX_CANDIDATES: usize = 4;
 
 /// `rule` is `None` for the policy of `base`.
 pub(super) fn trail(
-    table: &Table,
+    judge: Judge<'_>,
     base: ChainId,
     jumps: &[Hop],
     rule: Option<Hop>,
 ) -> Option<Trail> {
+    let table = judge.table;
     let print = |hop: &Hop| print::rule(table, hop.place.chain, &table[hop.place]);
     let entry = match rule {
         Some(hop) => &table[hop.place],
@@ -50,29 +51,44 @@ pub(super) fn trail(
         snat_ports: nat.filter(|_| action == Action::Snat).and_then(|nat| nat.ports),
         random_fully: nat.is_some_and(|nat| nat.flags.has(NatFlags::RANDOM_FULLY)),
         no_endpoints: hops().filter(|_| refused).find_map(no_endpoints),
+        purpose: cni::purpose(judge, &Vec::from_iter(hops().filter(|_| rule.is_some())), action),
     })
 }
 
-/// Explains with the first of the outcomes, and offers the other rules as candidates.
-pub(super) fn inferred<'a>(
-    generation: Generation,
-    outcomes: impl IntoIterator<Item = (Hooked<'a>, &'a Outcome)>,
-) -> Option<Explanation> {
-    let (mut seen, mut trails) = (Vec::new(), Vec::new());
-    for (hooked, outcome) in outcomes {
-        let key = (hooked.table_index, outcome.rule.map(|hop| hop.place).ok_or(hooked.chain));
-        if !seen.contains(&key) && seen.len() <= MAX_CANDIDATES {
-            seen.push(key);
-            trails.extend(trail(hooked.table, hooked.chain, &outcome.jumps, outcome.rule));
-        }
+impl Rulebook {
+    /// The trail to one of a walk's outcomes.
+    pub(super) fn trail_to(
+        &self,
+        hooked: Hooked<'_>,
+        outcome: &Outcome,
+        packet: &Packet,
+    ) -> Option<Trail> {
+        let view = View::new(packet, hooked.base.hook);
+        trail(self.judge(hooked.table, &view), hooked.chain, &outcome.jumps, outcome.rule)
     }
-    let mut trails = trails.into_iter();
-    Some(Explanation {
-        basis: Basis::Inferred,
-        generation,
-        trail: trails.next()?,
-        candidates: trails.collect(),
-    })
+
+    /// Explains with the first of the outcomes, and offers the other rules as candidates.
+    pub(super) fn inferred<'a>(
+        &self,
+        packet: &Packet,
+        outcomes: impl IntoIterator<Item = (Hooked<'a>, &'a Outcome)>,
+    ) -> Option<Explanation> {
+        let (mut seen, mut trails) = (Vec::new(), Vec::new());
+        for (hooked, outcome) in outcomes {
+            let key = (hooked.table_index, outcome.rule.map(|hop| hop.place).ok_or(hooked.chain));
+            if !seen.contains(&key) && seen.len() <= MAX_CANDIDATES {
+                seen.push(key);
+                trails.extend(self.trail_to(hooked, outcome, packet));
+            }
+        }
+        let mut trails = trails.into_iter();
+        Some(Explanation {
+            basis: Basis::Inferred,
+            generation: self.generation,
+            trail: trails.next()?,
+            candidates: trails.collect(),
+        })
+    }
 }
 
 pub(super) fn verdict_map(rule: &Entry) -> Option<&Lookup> {

@@ -57,6 +57,8 @@ pub(crate) struct Walk<'a> {
     path: Vec<Hop>,
     budget: u32,
     goal: Option<ChainId>,
+    /// Rules that are taken not to be there.
+    skipped: &'a [Place],
     pub outcomes: Vec<Outcome>,
     /// The RETURN rules that surely fired, each as the last hop of its path.
     pub returns: Vec<Vec<Hop>>,
@@ -75,8 +77,28 @@ impl<'a> Walk<'a> {
         mark: Partial,
         goal: Option<ChainId>,
     ) -> Self {
+        Self::start(judge, base, mark, goal, &[])
+    }
+
+    pub(crate) fn run_without(
+        judge: Judge<'a>,
+        base: ChainId,
+        mark: Partial,
+        skipped: &'a [Place],
+    ) -> Self {
+        Self::start(judge, base, mark, None, skipped)
+    }
+
+    fn start(
+        judge: Judge<'a>,
+        base: ChainId,
+        mark: Partial,
+        goal: Option<ChainId>,
+        skipped: &'a [Place],
+    ) -> Self {
         let (path, outcomes, returns, arrivals) = Default::default();
-        let mut walk = Self { judge, path, budget: MAX_RULES, goal, outcomes, returns, arrivals };
+        let mut walk =
+            Self { judge, path, budget: MAX_RULES, goal, skipped, outcomes, returns, arrivals };
         if let Some(mark) = walk.chain(base, State { mark, doubts: 0 }) {
             let policy = judge.table[base].base.as_ref().map(|base| &*base.policy.steps);
             let drops = policy == Some(&[Step::Verdict(Verdict::Drop)]);
@@ -164,6 +186,7 @@ impl<'a> Walk<'a> {
                     }
                     break;
                 }
+                Step::Nat(_) if self.skipped.contains(&place) => break,
                 Step::Nat(nat) => {
                     decided = self.nat(hop, nat, state);
                     break;

@@ -1,4 +1,4 @@
-//! How a source describes a kprobe: where it sits, what it needs, and what is hidden without it.
+//! How a source describes a kprobe or a tracepoint: where it sits, what it needs, and what is hidden without it.
 
 use tracer_common::Source;
 
@@ -15,4 +15,12 @@ pub(crate) struct Kprobe {
     pub names_rules: bool,
     pub hides: &'static str,
     pub sources: &'static [Source],
+}
+
+pub(crate) struct Tracepoint {
+    pub name: &'static str,
+    pub program: &'static str,
+    pub is_described: fn(&Kernel) -> bool,
+    pub hides: &'static str,
+    pub source: Source,
 }

@@ -1,0 +1,60 @@
+//! Requests that reached a server which was there, and still had no answer.
+
+use tracer_model::{
+    finding::{Cause, Resetter},
+    record::Namespace,
+};
+
+use super::case::Case;
+use crate::{
+    candidate::{Candidate, Stage, Support},
+    exchange::{Breach, Harm},
+};
+
+pub(super) fn broken_off(case: &Case) -> Option<Candidate> {
+    let Harm::BrokenOff(breach) = case.harm else { return None };
+    let cause = match (breach, case.exchange.pause) {
+        (Breach::GivenUp { bytes, window_closed, .. }, _) => {
+            Cause::RequestUnanswered { bytes, window_closed }
+        }
+        (Breach::Reset { usual_ttl }, None) => Cause::ConnectionReset(resetter(case, usual_ttl)),
+        (Breach::Reset { usual_ttl }, Some(pause)) => {
+            Cause::IdleTimeout { pause, resetter: Some(resetter(case, usual_ttl)) }
+        }
+    };
+    Some(Candidate { cause, stage: Stage::Receiver, support: Support::Observed })
+}
+
+/// A machine on the way sends its reset in the server's name, but from another distance.
+fn resetter(case: &Case, usual_ttl: u8) -> Resetter {
+    let reset = case.packet();
+    match reset.sender(case.facts) {
+        Some(Namespace::Pod(link)) => Resetter::Pod(case.facts.named_link(link)),
+        Some(Namespace::Node) => Resetter::Node,
+        None if reset.ttl == usual_ttl => Resetter::Server,
+        None => Resetter::Between { ttl: reset.ttl, usual_ttl },
+    }
+}
+
+/// Nothing between two nodes keeps track of a connection that is inside their tunnel.
+pub(super) fn lost_after_pause(case: &Case) -> Option<Candidate> {
+    let pause = case.exchange.pause?;
+    let is_bare = case.facts.is_uplink(case.left_by()?) && case.packet().tunnel.is_none();
+    if !is_bare || case.receiver_is_alive() || case.icmp().is_some() {
+        return None;
+    }
+    let cause = Cause::IdleTimeout { pause, resetter: None };
+    Some(Candidate { cause, stage: Stage::Network, support: Support::Silence })
+}
+
+pub(super) fn query_ignored(case: &Case) -> Option<Candidate> {
+    let answered = case.exchange.other_answer.clone()?;
+    if case.harm != Harm::Unanswered || case.drop().is_some() || !case.packet().arrived() {
+        return None;
+    }
+    Some(Candidate {
+        cause: Cause::DnsIgnored { answered },
+        stage: Stage::Receiver,
+        support: Support::Silence,
+    })
+}

@@ -1,0 +1,35 @@
+//! Calls of which no packet was seen on the node.
+
+use tracer_model::record::{CallState, Namespace, PodSide};
+
+use super::{
+    intake::Intake,
+    state::{PathKind, Request},
+    table::Slot,
+};
+
+impl Intake<'_> {
+    pub(super) fn unsent(&mut self, state: CallState) {
+        let is_refused = match state {
+            CallState::NoRoute | CallState::NoFreePort | CallState::Refused => true,
+            CallState::Unanswered => false,
+            CallState::Begun if self.is_redirected_to_nobody() => true,
+            // A proxy in the pod has taken the call. Its own call is the attempt on a backend.
+            CallState::Begun | CallState::Established => return self.worked(PathKind::Call),
+        };
+        self.count_flow();
+        self.ask(Slot::Handshake, Request::Handshake);
+        if let Some(exchange) =
+            self.exchanges.get(self.flow, Slot::Handshake).filter(|_| is_refused)
+        {
+            exchange.signs_mut(self.transit.time).refused = true;
+        }
+    }
+
+    fn is_redirected_to_nobody(&self) -> bool {
+        let Some(pod) = self.transit.in_link.map(Namespace::Pod) else { return false };
+        let redirect =
+            self.facts.redirect(pod, PodSide::Outbound, self.transit.tuple.destination());
+        matches!(redirect, Some(it) if it.to.ip().is_loopback() && self.facts.lacks_listener(pod, it.target()))
+    }
+}

@@ -1,0 +1,160 @@
+//! Programs' calls, while they wait for their first packet.
+//!
+//! Most calls are claimed within microseconds, by the packet that they send. One that fails first, that a
+//! rule in its pod turns round, or that is never heard of again has no packet on the node. It is given a
+//! stand-in, so that it takes the same way through the analysis as any other request.
+
+use std::{collections::VecDeque, time::Duration};
+
+use tracer_model::{
+    facts::{Facts, RouteQuery},
+    net::{Proto, Tuple, is_link_local},
+    packet::{Fragment, Headers, TcpFlags, Transport},
+    record::{BufferId, Call, CallState, Context, Observation, PodSide, Point},
+    time::Time,
+};
+
+use crate::exchange::CUT_SHORT_WAIT;
+
+/// A pod's neighbour discovery has given up by then, and dropped the SYN that waited for it.
+const TCP_PATIENCE: Duration = Duration::from_secs(4);
+/// The pod's rules have been read by then.
+const UDP_PATIENCE: Duration = Duration::from_millis(200);
+/// One call can look for a route several times.
+const SAME_CALL: Duration = Duration::from_millis(2);
+/// The oldest call makes room, and its flow then names no process.
+const MAX_PENDING: usize = 512;
+
+#[derive(Default)]
+pub(crate) struct Calls {
+    pending: VecDeque<Call>,
+    last_unrouted: Option<(Tuple, Time)>,
+    stand_ins: u32,
+}
+
+impl Calls {
+    /// Returns the call if it has ended with no packet seen, in a way that is worth showing.
+    pub(crate) fn note(&mut self, call: Call, facts: &Facts) -> Option<Call> {
+        if call.state == CallState::Begun {
+            self.pending.retain(|other| !is_same_socket(other, &call));
+            if self.pending.len() >= MAX_PENDING {
+                self.pending.pop_front();
+            }
+            self.pending.push_back(call);
+            return None;
+        }
+        if call.state == CallState::NoRoute {
+            let last = self.last_unrouted.replace((call.tuple, call.time));
+            let is_repeat = matches!(last, Some((tuple, time)) if tuple == call.tuple && call.time.since(time) < SAME_CALL);
+            return Some(call).filter(|call| !is_repeat && lacks_route(call, facts));
+        }
+        let Some(place) = self.pending.iter().rposition(|other| other.socket == call.socket) else {
+            return Some(call).filter(|call| call.state == CallState::NoFreePort);
+        };
+        // A drop inside the pod may yet say what became of a call that was given up.
+        if call.state == CallState::Unanswered
+            && call.time.since(self.pending[place].time) >= CUT_SHORT_WAIT
+        {
+            self.pending[place].tuple = call.tuple;
+            return None;
+        }
+        let ended = Call { tuple: call.tuple, state: call.state, ..self.pending.remove(place)? };
+        let is_shown = match ended.state {
+            CallState::NoFreePort => true,
+            CallState::Refused => ended.namespace.pod().is_some(),
+            CallState::Established => is_redirected(&ended, facts),
+            _ => false,
+        };
+        Some(ended).filter(|_| is_shown)
+    }
+
+    /// The call that sent this packet, if it is the call's first.
+    pub(crate) fn claim(&mut self, observation: &Observation) -> Option<Box<Call>> {
+        let transport = observation.headers.transport;
+        if self.pending.is_empty()
+            || !(transport.tcp_flags().opens() || matches!(transport, Transport::Udp { .. }))
+        {
+            return None;
+        }
+        // What the node itself sends is first seen after NAT.
+        let tuple = match observation.flow_entry() {
+            Some(entry) if !entry.is_reply => entry.original,
+            _ => observation.headers.tuple,
+        };
+        let place = self.pending.iter().rposition(|call| call.has_sent(tuple))?;
+        self.pending.remove(place).map(Box::new)
+    }
+
+    /// The calls that have waited in vain for a packet.
+    pub(crate) fn take_overdue(&mut self, now: Time, is_end: bool, facts: &Facts) -> Vec<Call> {
+        let mut overdue = Vec::new();
+        self.pending.retain(|call| {
+            let (patience, is_shown) = match call.tuple.proto {
+                Proto::TCP if is_end => (CUT_SHORT_WAIT, call.namespace.pod().is_some()),
+                Proto::TCP => (TCP_PATIENCE, call.namespace.pod().is_some()),
+                // A program may connect a UDP socket and never send.
+                _ if is_end => (Duration::ZERO, is_redirected(call, facts)),
+                _ => (UDP_PATIENCE, is_redirected(call, facts)),
+            };
+            if now.since(call.time) < patience {
+                return true;
+            }
+            if is_shown {
+                let state =
+                    if call.tuple.proto == Proto::TCP { CallState::Unanswered } else { call.state };
+                overdue.push(Call { state, ..call.clone() });
+            }
+            false
+        });
+        overdue
+    }
+
+    /// What the call's first packet would have been.
+    pub(crate) fn stand_in(&mut self, call: &Call) -> Observation {
+        self.stand_ins = self.stand_ins.wrapping_add(1);
+        let transport = match call.tuple.proto {
+            // A number of its own keeps it from passing for a retransmission.
+            Proto::TCP => {
+                Transport::Tcp { seq: self.stand_ins, ack: 0, flags: TcpFlags::SYN, window: 0 }
+            }
+            _ => Transport::Udp { length: 0 },
+        };
+        let headers = Headers {
+            tuple: call.tuple,
+            transport,
+            tunnel: None,
+            fragment: Fragment::Whole,
+            id: self.stand_ins,
+            ttl: 0,
+            length: 0,
+            payload: 0,
+            end: 0,
+        };
+        let link = call.namespace.pod();
+        let context =
+            Context { link, in_link: link, ..Context::bare(call.time, Point::Unsent, BufferId(0)) };
+        Observation { context, bytes: Default::default(), headers }
+    }
+}
+
+/// A UDP call is seen as a route lookup, which names no socket and is made more than once.
+fn is_same_socket(one: &Call, other: &Call) -> bool {
+    match other.tuple.proto {
+        Proto::TCP => one.socket == other.socket,
+        _ => one.has_sent(other.tuple),
+    }
+}
+
+fn is_redirected(call: &Call, facts: &Facts) -> bool {
+    facts.redirect(call.namespace, PodSide::Outbound, call.tuple.destination()).is_some()
+}
+
+/// The probe sees one table fail, and a later policy rule may still have a route. Programs also try the
+/// other IP family as a matter of course, where they have no address in it.
+fn lacks_route(call: &Call, facts: &Facts) -> bool {
+    let (Some(inside), to) = (facts.within(call.namespace), call.tuple.dst) else { return false };
+    let mut own = inside.addresses().map(|own| own.net.addr());
+    own.any(|own| own.is_ipv6() == to.is_ipv6() && !own.is_loopback() && !is_link_local(own))
+        && !inside.is_local(to)
+        && inside.route(RouteQuery::to(to)).refuses()
+}

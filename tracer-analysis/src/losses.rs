@@ -1,0 +1,49 @@
+//! Counts the requests to each other machine that get through only when they are sent again.
+//!
+//! One lost packet is ordinary life. A count starts with a loss, and ends when losses have become rare.
+
+use std::{net::IpAddr, time::Duration};
+
+use tracer_model::{recent::Recent, time::Time};
+
+/// Fewer losses are chance, and so is less than one in this many requests.
+const MIN_LOST: u32 = 2;
+const ONE_IN: u32 = 50;
+const FORGET_AFTER: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Tally {
+    pub lost: u32,
+    pub sent: u32,
+    last_loss: Time,
+}
+
+#[derive(Default)]
+pub(crate) struct Losses(Recent<IpAddr, Tally, 1024>);
+
+impl Losses {
+    pub(crate) fn got_through(&mut self, peer: IpAddr) {
+        let Some(tally) = self.0.get(&peer) else { return };
+        tally.sent = tally.sent.saturating_add(1);
+        if tally.sent / ONE_IN > tally.lost {
+            self.0.remove(&peer);
+        }
+    }
+
+    /// Returns the count, if it is now more than chance.
+    pub(crate) fn lost(&mut self, peer: IpAddr, time: Time) -> Option<Tally> {
+        let before = self
+            .0
+            .peek(&peer)
+            .filter(|it| time.since(it.last_loss) < FORGET_AFTER)
+            .copied()
+            .unwrap_or_default();
+        let tally = Tally {
+            lost: before.lost.saturating_add(1),
+            sent: before.sent.saturating_add(1),
+            last_loss: time,
+        };
+        self.0.insert(peer, tally);
+        Some(tally).filter(|tally| tally.lost >= MIN_LOST)
+    }
+}

@@ -1,0 +1,182 @@
+//! Judges the exchanges that have been answered. An answer can still be late, or a failure.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use tracer_model::{
+    facts::Facts,
+    finding::{Cause, Outcome, Severity},
+    net::Direction,
+    packet::{Dns, Rcode},
+    record::Limiter,
+};
+
+use super::{Node, examiner::judgement};
+use crate::{
+    candidate::{Candidate, Stage, Support},
+    diagnose::{Case, rate_limited},
+    exchange::{Exchange, Harm, Path, Request},
+    flow::{Fate, Packet, Transit},
+    judgement::{Judgement, Report, Success},
+};
+
+/// TCP's shortest time-out. What is made up for sooner is its ordinary way of finding a path's rate.
+const STALL: Duration = Duration::from_millis(200);
+
+impl Node {
+    /// `packet` is the answer.
+    pub(super) fn answered(
+        &mut self,
+        mut exchange: Box<Exchange>,
+        packet: &Packet,
+        transit: &Transit,
+    ) {
+        let took = transit.time.since(exchange.opened);
+        let answer = packet.dns.as_ref().filter(|_| exchange.request == Request::Query);
+        let has_failed =
+            matches!(answer.and_then(|answer| answer.rcode), Some(rcode) if rcode.is_failure());
+        let slowness = self.slowness(&exchange, packet, transit);
+        match (slowness, exchange.warning.take()) {
+            (Some(slowed), _) => self.report(slowed),
+            (None, Some(warning)) => {
+                self.report(judgement(&exchange, packet.flow, *warning, Outcome::Delayed(took)))
+            }
+            (None, None) if exchange.repeats == 0 && !has_failed => {
+                self.worked(exchange.path(), exchange.sent.length, packet, transit)
+            }
+            (None, None) => {}
+        }
+        if let Some(answer) = answer {
+            self.dns_answer(&exchange, answer, packet, transit);
+        }
+    }
+
+    pub(super) fn worked(&mut self, path: Path, length: u32, packet: &Packet, transit: &Transit) {
+        let Some(flow) = self.tracker.peek(packet.flow) else { return };
+        let (ends, time) = (flow.ends_of(transit), transit.time);
+        self.changes.forget(&ends, time);
+        self.reports.push(Report::Worked(Success {
+            flow: flow.id,
+            path,
+            backend: ends.backend(),
+            time,
+            length,
+        }));
+    }
+
+    pub(super) fn report(&mut self, judgement: Judgement) {
+        self.reports.push(Report::Harm(Box::new(judgement)));
+    }
+
+    fn case<'a>(&'a self, exchange: &'a Exchange, packet: &Packet) -> Option<Case<'a>> {
+        let flow = self.tracker.peek(packet.flow)?;
+        Some(Case {
+            exchange,
+            harm: Harm::Degraded,
+            flow,
+            facts: &self.facts,
+            pods_are_routable: false,
+        })
+    }
+
+    fn judge_as(
+        &self,
+        candidate: Candidate,
+        outcome: Outcome,
+        exchange: &Exchange,
+        packet: &Packet,
+    ) -> Option<Judgement> {
+        let diagnosis = self.case(exchange, packet)?.diagnosis(candidate);
+        Some(judgement(exchange, packet.flow, diagnosis, outcome))
+    }
+
+    /// A late answer, if a limit on this node or loss beyond it made it so.
+    fn slowness(
+        &mut self,
+        exchange: &Exchange,
+        packet: &Packet,
+        transit: &Transit,
+    ) -> Option<Judgement> {
+        let took = transit.time.since(exchange.first_sent);
+        if was_held_up(exchange, took)
+            && let Some(limited) = rate_limited(&self.case(exchange, packet)?)
+        {
+            return self.judge_as(limited, Outcome::Slowed(took), exchange, packet);
+        }
+        let peer = remote_peer(exchange, &self.facts)?;
+        if transit.time.since(exchange.opened) < STALL {
+            self.losses.got_through(peer);
+            return None;
+        }
+        let loss = self.loss(exchange, peer, transit)?;
+        self.judge_as(loss, Outcome::Slowed(took), exchange, packet)
+    }
+
+    fn loss(&mut self, exchange: &Exchange, peer: IpAddr, answer: &Transit) -> Option<Candidate> {
+        // A server that is only slow answers as late after a repeat as it would have without.
+        let is_prompt =
+            answer.time.since(exchange.sent.time) < exchange.sent.time.since(exchange.opened) / 2;
+        let is_explained = exchange.signs.is_some()
+            || exchange.before_change.is_some()
+            || self.gaps.touch(exchange.opened, answer.time);
+        if exchange.repeats == 0 || !is_prompt || is_explained {
+            return None;
+        }
+        let tally = self.losses.lost(peer, answer.time)?;
+        let cause = Cause::PacketLoss {
+            peer: self.facts.named_node(peer),
+            lost: tally.lost,
+            sent: tally.sent,
+        };
+        Some(Candidate { cause, stage: Stage::Network, support: Support::Deduced })
+    }
+
+    fn dns_answer(
+        &mut self,
+        query: &Exchange,
+        answer: &Arc<Dns>,
+        packet: &Packet,
+        transit: &Transit,
+    ) {
+        let Some(rcode) = answer.rcode else { return };
+        let observed =
+            |cause| Candidate { cause, stage: Stage::Receiver, support: Support::Observed };
+        let outcome = Outcome::Failed { has_recovered: false };
+        if let Some(totals) = self.lookups.note(&query.ends, transit.time, answer)
+            && let Some(search) = self.judge_as(observed(totals), outcome, query, packet)
+        {
+            self.report(Judgement { severity: Severity::Info, ..search });
+        }
+        if rcode == Rcode::NOERROR {
+            for recovered in self.lookups.recover(query.ends.original.src, answer) {
+                self.report(recovered);
+            }
+        } else if rcode.is_failure()
+            && let Some(failure) =
+                self.judge_as(observed(Cause::DnsFailure(rcode)), outcome, query, packet)
+            && let Some(oldest) = self.lookups.hold(transit.time, failure)
+        {
+            self.report(oldest);
+        }
+    }
+}
+
+/// Whether a drop, or the queue on its way, accounts for a stall.
+fn was_held_up(exchange: &Exchange, took: Duration) -> bool {
+    let queued = exchange.queue.as_deref().map_or(Duration::ZERO, Limiter::delay);
+    if took >= STALL {
+        return exchange.signs.is_some() || queued >= took / 4;
+    }
+    // Only a stream's oldest data is timed, and what was sent after it waits for the whole queue.
+    queued >= STALL && took >= STALL / 4
+}
+
+/// The machine that a client's request left this node for.
+fn remote_peer(exchange: &Exchange, facts: &Facts) -> Option<IpAddr> {
+    let sent = &exchange.sent;
+    match sent.fate {
+        Fate::Left(link) if sent.direction == Direction::Original && !facts.is_pod_link(link) => {
+            Some(sent.tunnel.map_or(sent.tuple.dst, |tunnel| tunnel.outer.dst))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,77 @@
+//! Turns one exchange into a judgement.
+
+use tracer_model::{
+    facts::Facts,
+    finding::{FlowId, Outcome, Remark, Severity},
+};
+
+use crate::{
+    candidate::Diagnosis,
+    changes::Changes,
+    diagnose::{Case, diagnose},
+    exchange::{Exchange, Harm},
+    flow::Flow,
+    judgement::Judgement,
+    lookups::Lookups,
+};
+
+/// What a diagnosis needs of the node besides the exchange and its flow.
+#[derive(Clone, Copy)]
+pub(super) struct Examiner<'a> {
+    pub facts: &'a Facts,
+    pub changes: &'a Changes,
+    pub lookups: &'a Lookups,
+    pub pods_are_routable: bool,
+}
+
+impl Examiner<'_> {
+    pub(super) fn diagnose(
+        self,
+        exchange: &Exchange,
+        flow: &Flow,
+        harm: Harm,
+    ) -> Option<Diagnosis> {
+        let earlier = exchange.before_change.as_deref();
+        // A drop is explained by the node as it was then, and not as it has been repaired since.
+        if let Some(earlier) = earlier
+            && exchange.signs.is_some()
+        {
+            return Some(earlier.clone());
+        }
+        let Self { facts, changes, lookups, pods_are_routable } = self;
+        let mut diagnosis = diagnose(&Case { exchange, harm, flow, facts, pods_are_routable })?;
+        diagnosis.remarks.extend(changes.blame(exchange));
+        diagnosis.remarks.extend(lookups.truncated_before(exchange).map(Remark::Truncated));
+        match earlier {
+            Some(earlier) if earlier.candidate.rank() <= diagnosis.candidate.rank() => {
+                Some(earlier.clone())
+            }
+            _ => Some(diagnosis),
+        }
+    }
+}
+
+pub(super) fn judgement(
+    exchange: &Exchange,
+    flow: FlowId,
+    diagnosis: Diagnosis,
+    outcome: Outcome,
+) -> Judgement {
+    let severity = match outcome {
+        Outcome::Waiting(_) | Outcome::Delayed(_) | Outcome::Slowed(_) | Outcome::Duplicated => {
+            Severity::Warning
+        }
+        _ => Severity::Error,
+    };
+    Judgement {
+        exchange: exchange.id,
+        flow,
+        path: exchange.path(),
+        diagnosis,
+        severity,
+        outcome,
+        is_cut_short: false,
+        first_seen: exchange.opened,
+        last_seen: exchange.witness().time.max(exchange.opened),
+    }
+}

@@ -1,0 +1,103 @@
+//! Reads a pod's links, routes and rules. The calling thread is in the pod's namespace.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use anyhow::Result;
+use tracer_model::{
+    facts::{Facts, RouteQuery},
+    net::{IfIndex, Proto, Tuple},
+    record::{Fact, Interior, Observation, PodSide, Redirect},
+    rule::Explanation,
+};
+use tracer_rules::{CtState, Dropper, Hook, Packet, Rulebook};
+
+use super::agenda::Question;
+use crate::{links::Watch, settings};
+
+/// A pod with more than this is a router, and its routes are not kept.
+const MAX_FACTS: usize = 512;
+const SYN: u8 = 0x02;
+
+pub(super) fn read(
+    pod: IfIndex,
+    own_link: Option<IfIndex>,
+    questions: &[Question],
+) -> Result<Interior> {
+    let mut watch = Watch::open()?;
+    let mut facts = watch.survey()?;
+    if facts.len() > MAX_FACTS {
+        facts.retain(|fact| matches!(fact, Fact::Link(_)));
+        facts.truncate(MAX_FACTS);
+    }
+    facts.extend(settings::pod_settings());
+    let book = Rulebook::read()?;
+    let redirect = |&(side, tuple): &Question| {
+        let mut packet = describe(side, tuple, own_link, &watch.facts);
+        packet.ct_state = Some(CtState::New);
+        packet.tcp_flags = if tuple.proto == Proto::TCP { Some(SYN) } else { None };
+        let translation = book.translation(&packet)?;
+        let address = translation.address.unwrap_or(redirected_address(side, tuple.dst));
+        Some(Redirect {
+            side,
+            called: tuple.destination(),
+            to: SocketAddr::new(address, translation.port),
+            rule: translation.rule,
+            is_certain: translation.is_certain,
+        })
+    };
+    Ok(Interior {
+        pod,
+        own_link,
+        facts,
+        redirects: questions.iter().filter_map(redirect).collect(),
+    })
+}
+
+/// REDIRECT sends what comes in to the address of its link, and what goes out to the loopback.
+fn redirected_address(side: PodSide, called: IpAddr) -> IpAddr {
+    match (side, called) {
+        (PodSide::Inbound, _) => called,
+        (PodSide::Outbound, IpAddr::V4(_)) => Ipv4Addr::LOCALHOST.into(),
+        (PodSide::Outbound, IpAddr::V6(_)) => Ipv6Addr::LOCALHOST.into(),
+    }
+}
+
+/// The pod's rule that dropped a packet.
+pub(super) fn dropping_rule(
+    own_link: Option<IfIndex>,
+    observation: &Observation,
+) -> Result<Option<Explanation>> {
+    let mut watch = Watch::open()?;
+    watch.survey()?;
+    let (headers, facts) = (&observation.headers, &watch.facts);
+    let tuple = headers.tunnel.map_or(headers.tuple, |tunnel| tunnel.outer);
+    let (side, hooks): (_, &[Hook]) = match (facts.is_local(tuple.src), facts.is_local(tuple.dst)) {
+        (true, _) => (PodSide::Outbound, &[Hook::Output, Hook::Postrouting]),
+        (false, true) => (PodSide::Inbound, &[Hook::Ingress, Hook::Prerouting, Hook::Input]),
+        (false, false) => (PodSide::Inbound, &[Hook::Ingress, Hook::Prerouting, Hook::Forward]),
+    };
+    let mut packet = describe(side, tuple, own_link, facts);
+    packet.mark = Some(observation.context.mark);
+    if tuple.proto == Proto::TCP {
+        packet.tcp_flags = Some(headers.transport.tcp_flags().0);
+    }
+    Ok(Rulebook::read()?.explain_drop(&packet, hooks, Dropper::Netfilter))
+}
+
+fn describe(side: PodSide, tuple: Tuple, own_link: Option<IfIndex>, facts: &Facts) -> Packet {
+    let name = |link: Option<IfIndex>| link.map(|link| facts.link_name(link).into_owned());
+    let mut packet =
+        Packet::new(tuple.proto.0, tuple.source().socket(), tuple.destination().socket());
+    packet.src_local = facts.is_local(tuple.src);
+    packet.dst_local = facts.is_local(tuple.dst);
+    packet.mark = Some(0);
+    packet.from_node = side == PodSide::Outbound;
+    match side {
+        PodSide::Inbound => packet.in_interface = name(own_link),
+        PodSide::Outbound if packet.dst_local => packet.out_interface = Some("lo".to_owned()),
+        PodSide::Outbound => {
+            packet.out_interface = name(facts.route(RouteQuery::to(tuple.dst)).link())
+        }
+    }
+    packet
+}

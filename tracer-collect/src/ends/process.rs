@@ -1,0 +1,107 @@
+//! The processes that hold sockets, and their containers.
+
+use std::{fs, os::unix::fs::MetadataExt, path::Path};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tracer_kube::Cluster;
+use tracer_model::{recent::Recent, record::Process};
+
+use super::{
+    namespace::{Entered, entries, pid_of, processes},
+    sockets::Table,
+};
+
+const ID_LENGTH: usize = 64;
+/// The length at which `crictl` and `docker` cut an id.
+const SHORT_ID_LENGTH: usize = 12;
+/// A listener is among the first files that a program opens, however many connections it then has.
+const MAX_FILES: usize = 4096;
+
+/// The container whose id is in the name of a cgroup.
+pub(super) fn container(cgroup: &str, cluster: &Cluster) -> Option<String> {
+    let id = container_id(cgroup)?;
+    Some(cluster.container_name(id).unwrap_or_else(|| id[..SHORT_ID_LENGTH].to_owned()))
+}
+
+fn container_id(cgroup: &str) -> Option<&str> {
+    cgroup.rsplit(|letter: char| !letter.is_ascii_hexdigit()).find(|word| word.len() == ID_LENGTH)
+}
+
+#[derive(Default)]
+pub(super) struct Owners {
+    /// By each socket's inode. The kernel's own sockets have none.
+    pids: Recent<u32, Option<u32>, 4096>,
+}
+
+impl Owners {
+    /// Gives each listener its process.
+    pub(super) fn name(&mut self, table: &mut Table, namespace: &Entered, cluster: &Cluster) {
+        let unknown =
+            table.inodes.iter().filter(|inode| **inode != 0 && self.pids.peek(inode).is_none());
+        self.search(unknown.copied().collect(), namespace.inode);
+        let mut described = FxHashMap::default();
+        for (listener, inode) in table.sockets.listeners.iter_mut().zip(&table.inodes) {
+            if let Some(Some(pid)) = self.pids.get(inode) {
+                listener.process =
+                    described.entry(*pid).or_insert_with(|| describe(*pid, cluster)).clone();
+            }
+        }
+    }
+
+    /// Looks among the processes in the namespace, and then among those with only a thread in it.
+    fn search(&mut self, mut inodes: FxHashSet<u32>, namespace: u64) {
+        if inodes.is_empty() {
+            return;
+        }
+        let is_inside = |task: &Path| matches!(fs::metadata(task.join("ns/net")), Ok(it) if it.ino() == namespace);
+        let visitors = processes()
+            .filter(|it| !is_inside(it) && entries(&it.join("task")).any(|task| is_inside(&task)));
+        for process in processes().filter(|it| is_inside(it)).chain(visitors) {
+            for inode in
+                entries(&process.join("fd")).take(MAX_FILES).filter_map(|file| socket_inode(&file))
+            {
+                if inodes.remove(&inode) {
+                    self.pids.insert(inode, pid_of(&process));
+                }
+            }
+            if inodes.is_empty() {
+                return;
+            }
+        }
+        for inode in inodes {
+            self.pids.insert(inode, None);
+        }
+    }
+}
+
+fn socket_inode(file: &Path) -> Option<u32> {
+    fs::read_link(file).ok()?.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+}
+
+fn describe(pid: u32, cluster: &Cluster) -> Option<Process> {
+    let name = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/comm")).ok()?).into_owned();
+    let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+    Some(Process {
+        pid,
+        name: name.trim_end_matches('\n').to_owned(),
+        container: container(&cgroups, cluster),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::container_id;
+
+    #[test]
+    fn finds_a_containers_id_under_each_runtime() {
+        let id = "c0ffee".repeat(11)[..64].to_owned();
+        for cgroup in [
+            format!("cri-containerd-{id}.scope"),
+            format!("0::/kubepods.slice/kubepods-pod0b1c_22.slice/crio-{id}.scope/container\n"),
+            format!("4:cpu:/kubepods/burstable/pod0b1c-22/{id}\n0::/\n"),
+        ] {
+            assert_eq!(container_id(&cgroup), Some(&*id), "{cgroup}");
+        }
+        assert_eq!(container_id("0::/system.slice/kubelet.service"), None);
+    }
+}

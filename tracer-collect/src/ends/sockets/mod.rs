@@ -1,0 +1,72 @@
+//! Reads the sockets of the calling thread's namespace.
+//!
+//! sock_diag says most, but where it is a module, asking would load it. `/proc` then stands in, which
+//! lacks the limits of queues and whether an IPv6 socket takes IPv4.
+
+mod diag;
+mod procfs;
+mod socket;
+
+use std::{fs, path::Path};
+
+use anyhow::Result;
+use socket::{Socket, State};
+use tracer_model::{
+    net::Proto,
+    record::{Listener, Namespace, Sockets},
+};
+
+const MAX_LISTENERS: usize = 256;
+
+pub(super) struct Table {
+    pub sockets: Sockets,
+    /// That of each listener.
+    pub inodes: Vec<u32>,
+}
+
+pub(super) fn are_modules_loaded() -> bool {
+    ["tcp_diag", "udp_diag"].iter().all(|name| Path::new("/sys/module").join(name).exists())
+}
+
+pub(super) fn read(namespace: Namespace, has_diag: bool, with_connections: bool) -> Result<Table> {
+    let mut all = match has_diag {
+        true => diag::read(with_connections)?,
+        false => procfs::read(with_connections),
+    };
+    // Clients have most of a busy namespace's UDP sockets, and high ports, so they are the first to go.
+    all.sort_by_key(|socket| (socket.at.proto, socket.at.port, socket.at.address, socket.inode));
+    let (mut listening, connections): (Vec<_>, Vec<_>) =
+        all.into_iter().partition(|it| it.state == State::Listening);
+    let is_partial = listening.len() > MAX_LISTENERS;
+    listening.truncate(MAX_LISTENERS);
+    let counters = fs::read_to_string("/proc/thread-self/net/netstat").unwrap_or_default();
+    let sockets = Sockets {
+        namespace,
+        listeners: listening.iter().map(|socket| listener(socket, &connections)).collect(),
+        is_partial,
+        accept_overflows: procfs::counter(&counters, "ListenOverflows").unwrap_or(0),
+        syn_overflows: procfs::counter(&counters, "TCPReqQFullDrop").unwrap_or(0),
+    };
+    Ok(Table { sockets, inodes: listening.iter().map(|socket| socket.inode).collect() })
+}
+
+fn listener(socket: &Socket, connections: &[Socket]) -> Listener {
+    let own = || {
+        connections
+            .iter()
+            .filter(|it| socket.at.proto == Proto::TCP && it.at.port == socket.at.port)
+    };
+    Listener {
+        at: socket.at,
+        ipv6_only: socket.ipv6_only,
+        is_on_one_link: socket.is_on_one_link,
+        process: None,
+        queued: socket.queued,
+        limit: socket.limit,
+        half_open: own().filter(|it| it.state == State::HalfOpen).count() as u32,
+        unread: own()
+            .filter(|it| it.state == State::Connected)
+            .map(|it| u64::from(it.queued))
+            .sum(),
+    }
+}

@@ -1,0 +1,69 @@
+//! The qdiscs and policers that limit the rate of the links that traced packets cross.
+//!
+//! No probe sees a packet wait in a queue. While traced packets cross a limited link, its queue is read
+//! with every tick, and its length and the rate give the wait.
+
+mod tc;
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use tracer_model::{
+    net::IfIndex,
+    record::{Fact, Observation},
+    time::Time,
+};
+
+use crate::{
+    collector::{Collector, Stream},
+    throttle::Budget,
+};
+
+/// A link with no limiter is looked at again after this long, if packets still cross it.
+const UNLIMITED_FOR: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+struct Crossed {
+    has_packets: bool,
+    read: Time,
+}
+
+#[derive(Default)]
+pub(crate) struct Limiters {
+    links: FxHashMap<IfIndex, Crossed>,
+    budget: Budget,
+}
+
+impl Collector for Limiters {
+    fn packet(&mut self, observation: &mut Observation, _: &mut Stream) {
+        if let Some(link) = observation.context.link {
+            self.links.entry(link).or_default().has_packets = true;
+        }
+    }
+
+    fn tick(&mut self, time: Time, stream: &mut Stream) {
+        let facts = &stream.facts;
+        self.links.retain(|&link, _| facts.link(link).is_some());
+        let is_due = |link: IfIndex, crossed: &Crossed| match facts.limiters(link) {
+            [] => crossed.has_packets && time.since(crossed.read) >= UNLIMITED_FOR,
+            limiters => crossed.has_packets || limiters.iter().any(|it| it.backlog > 0),
+        };
+        let mut due: Vec<_> = self
+            .links
+            .iter()
+            .filter(|(link, it)| is_due(**link, it))
+            .map(|(link, _)| *link)
+            .collect();
+        let Some(start) = self.budget.begin().filter(|_| !due.is_empty()) else { return };
+        due.sort();
+        self.links
+            .extend(due.iter().map(|&link| (link, Crossed { has_packets: false, read: time })));
+        match tc::read(&due) {
+            Ok(all) => {
+                all.into_iter().for_each(|(link, it)| stream.fact(time, Fact::Limiters(link, it)))
+            }
+            Err(error) => log::warn!("cannot read the qdiscs: {error}"),
+        }
+        self.budget.end(start);
+    }
+}

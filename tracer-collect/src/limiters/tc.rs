@@ -1,0 +1,195 @@
+//! Rate limits, from traffic control's netlink messages. The layouts are those of `pkt_sched.h` and
+//! `pkt_cls.h`, for the kinds that the netlink crate leaves as bytes.
+
+use std::io;
+
+use netlink_packet_core::{Emitable, NLA_TYPE_MASK, NlasIterator};
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    tc::{TcAttribute, TcHandle, TcMessage, TcOption, TcStats2},
+};
+use tracer_model::{
+    net::IfIndex,
+    record::{Limiter, LimiterKind},
+};
+
+use crate::netlink::Netlink;
+
+const INGRESS_QDISC: TcHandle = TcHandle { major: 0xffff, minor: 0xfff1 };
+const INGRESS_FILTERS: TcHandle = TcHandle { major: 0xffff, minor: 0xfff2 };
+const EGRESS_FILTERS: TcHandle = TcHandle { major: 0xffff, minor: 0xfff3 };
+
+/// Where a kind keeps its rate: an offset in its first attribute, and the attribute for rates over 32 bits.
+struct RatePlace {
+    offset: usize,
+    wide: u16,
+}
+
+const TBF: RatePlace = RatePlace { offset: 8, wide: 4 };
+/// A class may borrow up to its ceiling, so that is its limit.
+const HTB_CEILING: RatePlace = RatePlace { offset: 20, wide: 7 };
+const POLICE: RatePlace = RatePlace { offset: 28, wide: 8 };
+/// An action's attributes, and where `mirred` keeps the link that it redirects to.
+const ACTION_KIND: u16 = 1;
+const ACTION_OPTIONS: u16 = 2;
+const MIRRED_PARAMETERS: u16 = 2;
+const MIRRED_LINK: usize = 24;
+/// An action lies this deep in a filter's options: in the list of actions, under its number.
+const ACTION_DEPTH: usize = 3;
+
+pub(super) fn read(links: &[IfIndex]) -> io::Result<Vec<(IfIndex, Vec<Limiter>)>> {
+    let mut netlink = Netlink::open()?;
+    let qdiscs = dump(&mut netlink, Message::GetQueueDiscipline(TcMessage::default()))?;
+    links.iter().map(|&link| Ok((link, of_link(&mut netlink, &qdiscs, link)?))).collect()
+}
+
+fn of_link(netlink: &mut Netlink, qdiscs: &[TcMessage], link: IfIndex) -> io::Result<Vec<Limiter>> {
+    let mut limiters = Vec::from_iter(shaper(netlink, qdiscs, link)?);
+    let sides: &[_] =
+        match on(qdiscs, link).find(|it| it.header.parent == INGRESS_QDISC).and_then(kind) {
+            Some("ingress") => &[INGRESS_FILTERS],
+            Some("clsact") => &[INGRESS_FILTERS, EGRESS_FILTERS],
+            _ => &[],
+        };
+    for &side in sides {
+        let mut request = TcMessage::with_index(link.get() as i32);
+        request.header.parent = side;
+        let is_ingress = side == INGRESS_FILTERS;
+        for filter in dump(netlink, Message::GetTrafficFilter(request))? {
+            let options = options(&filter);
+            if let Some(bytes_per_second) =
+                action(&options, b"police\0", ACTION_DEPTH).and_then(|it| rate(it, &POLICE))
+            {
+                let kind = LimiterKind::Police;
+                limiters.push(Limiter {
+                    link,
+                    is_ingress,
+                    queue_link: link,
+                    kind,
+                    bytes_per_second,
+                    backlog: 0,
+                });
+            }
+            // The bandwidth plugin limits what a pod sends by redirecting it through an ifb device.
+            let mirred = action(&options, b"mirred\0", ACTION_DEPTH)
+                .and_then(|it| attribute(it, MIRRED_PARAMETERS));
+            if let Some(to) = mirred.and_then(|it| IfIndex::new(word(it, MIRRED_LINK)?)) {
+                limiters.extend(shaper(netlink, qdiscs, to)?.map(|it| Limiter {
+                    link,
+                    is_ingress,
+                    ..it
+                }));
+            }
+        }
+    }
+    Ok(limiters)
+}
+
+/// Of a link's token buckets and HTB classes, the one with the longest queue, or else the slowest.
+fn shaper(
+    netlink: &mut Netlink,
+    qdiscs: &[TcMessage],
+    link: IfIndex,
+) -> io::Result<Option<Limiter>> {
+    let mut classes = Vec::new();
+    if on(qdiscs, link).any(|qdisc| kind(qdisc) == Some("htb")) {
+        classes =
+            dump(netlink, Message::GetTrafficClass(TcMessage::with_index(link.get() as i32)))?;
+    }
+    let buckets = on(qdiscs, link)
+        .filter(|it| kind(it) == Some("tbf"))
+        .map(|it| (it, LimiterKind::Tbf, &TBF));
+    let classes = classes
+        .iter()
+        .filter(|it| kind(it) == Some("htb"))
+        .map(|it| (it, LimiterKind::Htb, &HTB_CEILING));
+    let limiters = buckets.chain(classes).filter_map(|(message, kind, place)| {
+        let bytes_per_second = rate(&options(message), place)?;
+        Some(Limiter {
+            link,
+            is_ingress: false,
+            queue_link: link,
+            kind,
+            bytes_per_second,
+            backlog: backlog(message),
+        })
+    });
+    Ok(limiters.max_by_key(|it| (it.delay(), std::cmp::Reverse(it.bytes_per_second))))
+}
+
+fn dump(netlink: &mut Netlink, request: Message) -> io::Result<Vec<TcMessage>> {
+    let replies = netlink.dump(request)?.into_iter().filter_map(|reply| match reply {
+        Message::NewQueueDiscipline(it)
+        | Message::NewTrafficClass(it)
+        | Message::NewTrafficFilter(it) => Some(it),
+        _ => None,
+    });
+    Ok(replies.collect())
+}
+
+fn on(qdiscs: &[TcMessage], link: IfIndex) -> impl Iterator<Item = &TcMessage> {
+    qdiscs.iter().filter(move |qdisc| qdisc.header.index as u32 == link.get())
+}
+
+fn kind(message: &TcMessage) -> Option<&str> {
+    message.attributes.iter().find_map(|attribute| match attribute {
+        TcAttribute::Kind(kind) => Some(kind.as_str()),
+        _ => None,
+    })
+}
+
+fn backlog(message: &TcMessage) -> u32 {
+    for attribute in &message.attributes {
+        if let TcAttribute::Stats2(all) = attribute
+            && let Some(TcStats2::Queue(queue)) =
+                all.iter().find(|it| matches!(it, TcStats2::Queue(_)))
+        {
+            return queue.backlog;
+        }
+    }
+    0
+}
+
+/// The attributes in a message's options, as the kernel sent them.
+fn options(message: &TcMessage) -> Vec<u8> {
+    for attribute in &message.attributes {
+        let TcAttribute::Options(options) = attribute else { continue };
+        let mut bytes = vec![0; options.as_slice().buffer_len()];
+        options.as_slice().emit(&mut bytes);
+        // The options of a kind that the crate does not know come wrapped in their own attribute.
+        let is_wrapped = matches!(options[..], [TcOption::Other(_)]);
+        return if is_wrapped { bytes.split_off(4) } else { bytes };
+    }
+    Vec::new()
+}
+
+fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    NlasIterator::new(bytes).map_while(Result::ok).filter_map(|it| {
+        let (kind, length) = (it.kind() & NLA_TYPE_MASK, usize::from(it.length()));
+        Some((kind, it.into_inner().get(4..length)?))
+    })
+}
+
+fn attribute(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
+    attributes(bytes).find(|(kind, _)| *kind == wanted).map(|(_, value)| value)
+}
+
+/// The options of the first action of this kind. Each kind of filter has its own number for its actions.
+fn action<'a>(bytes: &'a [u8], kind: &[u8], depth: usize) -> Option<&'a [u8]> {
+    if attribute(bytes, ACTION_KIND) == Some(kind) {
+        return attribute(bytes, ACTION_OPTIONS);
+    }
+    let depth = depth.checked_sub(1)?;
+    attributes(bytes).find_map(|(_, inner)| action(inner, kind, depth))
+}
+
+fn rate(options: &[u8], place: &RatePlace) -> Option<u64> {
+    match attribute(options, place.wide).and_then(|wide| wide.try_into().ok()) {
+        Some(wide) => Some(u64::from_ne_bytes(wide)),
+        None => word(attribute(options, 1)?, place.offset).map(u64::from),
+    }
+}
+
+fn word(bytes: &[u8], at: usize) -> Option<u32> {
+    bytes.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes)
+}

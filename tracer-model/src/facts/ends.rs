@@ -1,0 +1,80 @@
+//! What is known of the sockets and the inside of the node's pods.
+
+use std::net::IpAddr;
+
+use super::{Facts, RouteLookup, RouteQuery};
+use crate::{
+    net::{Endpoint, IfIndex},
+    record::{Interior, Listener, Namespace, PodSide, Redirect, Sockets},
+};
+
+/// A pod's interior, in a form that answers the same questions as the node's facts.
+pub struct PodFacts {
+    pub interior: Interior,
+    pub facts: Box<Facts>,
+}
+
+impl PodFacts {
+    pub fn new(interior: &Interior) -> Self {
+        let mut facts = Box::<Facts>::default();
+        for fact in &interior.facts {
+            facts.apply(fact);
+        }
+        Self { interior: interior.clone(), facts }
+    }
+
+    pub fn redirect(&self, side: PodSide, called: Endpoint) -> Option<&Redirect> {
+        self.interior.redirects.iter().find(|it| (it.side, it.called) == (side, called))
+    }
+
+    /// How the pod routes a packet of its own.
+    pub fn route(&self, from: Option<IpAddr>, to: IpAddr) -> RouteLookup<'_> {
+        self.facts.route(RouteQuery { from, ..RouteQuery::to(to) })
+    }
+}
+
+impl Facts {
+    pub fn sockets(&self, namespace: Namespace) -> Option<&Sockets> {
+        self.sockets.get(&namespace)
+    }
+
+    pub fn pod(&self, link: IfIndex) -> Option<&PodFacts> {
+        self.pods.get(&link)
+    }
+
+    /// The links, routes and settings of a namespace, if they are known.
+    pub fn within(&self, namespace: Namespace) -> Option<&Self> {
+        match namespace {
+            Namespace::Node => Some(self),
+            // Of a pod with very many routes, only the links are kept.
+            Namespace::Pod(link) => {
+                Some(&*self.pod(link)?.facts).filter(|it| !it.addresses.is_empty())
+            }
+        }
+    }
+
+    /// Everything that listens in a namespace, if all of that is known.
+    pub fn listeners(&self, namespace: Namespace) -> Option<&[Listener]> {
+        Some(&self.sockets(namespace).filter(|it| !it.is_partial)?.listeners)
+    }
+
+    /// Whether it is known that no socket in a namespace takes packets for this address.
+    pub fn lacks_listener(&self, namespace: Namespace, to: Endpoint) -> bool {
+        matches!(self.listeners(namespace), Some(all) if !all.iter().any(|it| it.takes(to)))
+    }
+
+    /// The socket that takes a packet for this address, after any redirect of the pod's that is certain.
+    pub fn listener(&self, namespace: Namespace, to: Endpoint) -> Option<&Listener> {
+        let redirect = self.redirect(namespace, PodSide::Inbound, to).filter(|it| it.is_certain);
+        self.sockets(namespace)?.listener(redirect.map_or(to, Redirect::target))
+    }
+
+    pub fn redirect(
+        &self,
+        namespace: Namespace,
+        side: PodSide,
+        called: Endpoint,
+    ) -> Option<&Redirect> {
+        self.pod(namespace.pod()?)?.redirect(side, called)
+    }
+}

@@ -1,0 +1,184 @@
+//! A cause's code, and what makes two cases of it the same.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::{
+    cause::{Cause, CauseKind},
+    code::Code,
+    detail::*,
+    witness::Witness,
+};
+use crate::{
+    named::NamedNode,
+    net::{Direction, Endpoint, IfIndex, Mac},
+    packet::Rcode,
+    rule::Trail,
+};
+
+/// What a cause is about. Cases of one kind of cause with the same subject are one finding.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Subject {
+    Node,
+    Link(Option<IfIndex>),
+    Address(IpAddr),
+    Mac(Mac),
+    Endpoint(Endpoint),
+    Backend(Endpoint, Endpoint),
+    Network(Option<IpNet>),
+    /// A service, a sysctl or a bridge.
+    Name(String),
+    Rule(Box<Trail>),
+    /// The kernel's name for a drop, and the pod's link if it was inside a pod.
+    Drop(Option<String>, Option<IfIndex>),
+    /// A resolver and its response code.
+    Answer(IpAddr, Rcode),
+    Between(Code, String, String),
+    /// One of a cause's few forms, or a policy rule's priority.
+    Number(u32),
+}
+
+impl Cause {
+    pub fn kind(&self) -> CauseKind {
+        self.into()
+    }
+
+    pub fn code(&self) -> Code {
+        use Cause::*;
+        match self {
+            ReplyNotTranslated { .. } => Code::ReplyNotTranslated,
+            HairpinOff { .. } => Code::HairpinBlocked,
+            HairpinNotMasqueraded => Code::HairpinNotMasqueraded,
+            Duplicated { .. } => Code::DuplicateDelivery,
+            NoEndpoints { .. } => Code::NoEndpoints,
+            NoSuchPort { code, .. } => *code,
+            Rule(_) | UnreadRule | RemoteFirewall(_) | PodNotProgrammed { .. } => Code::RuleDrop,
+            InvalidDropped { .. } | InvalidReply { .. } => Code::ConntrackInvalid,
+            TableFull { .. } => Code::ConntrackFull,
+            PortsExhausted { .. } | InsertRace { .. } => Code::ConntrackInsertFailed,
+            EntryExpired { .. } | EntryStale { .. } => Code::ConntrackStale,
+            ForwardingOff(_) => Code::ForwardingDisabled,
+            Unroutable { .. } | RemoteUnroutable { .. } | TtlExpired { .. } => Code::NoRoute,
+            LocalhostSource(_) | TunnelSourceGone { .. } => Code::NoRoute,
+            TunnelRemoteUnroutable { .. } => Code::NoRoute,
+            PodRouteDiverted { .. } | PodRouteMissing { .. } => Code::NoRoute,
+            ReversePath { .. } | RouteInPod { is_filtered: true, .. } => Code::ReversePathFilter,
+            RuleShadowed { .. } | RouteInPod { .. } => Code::NoRoute,
+            RateLimited { .. } => Code::RateLimited,
+            AcceptQueueFull { .. } => Code::AcceptQueueFull,
+            PodRedirect { .. } => Code::PodRedirect,
+            NoFreePort { .. } => Code::NoFreePort,
+            ConnectionReset(_) => Code::ConnectionReset,
+            RequestUnanswered { .. } => Code::RequestUnanswered,
+            IdleTimeout { .. } => Code::IdleTimeout,
+            PacketLoss { .. } => Code::PacketLoss,
+            DnsFailure(_) | DnsIgnored { .. } => Code::DnsError,
+            SearchPath { .. } => Code::DnsSearchPath,
+            NeighbourTableFull | NeighbourSilent { .. } => Code::NeighbourFailed,
+            GatewaySilent { .. } => Code::NeighbourFailed,
+            TooBig(_) | MtuBlackHole { .. } | MtuGap { .. } => Code::MtuExceeded,
+            PortClosed { .. } => Code::PortClosed,
+            KernelDrop(_) => Code::KernelDrop,
+            OutsidePodNetwork { .. } => Code::EndpointOutsidePodNetwork,
+            NotMasqueraded { .. } => Code::NotMasqueraded,
+            TunnelSilent { .. } => Code::TunnelNoReply,
+            NoReply { .. } | ExemptFromNat { .. } => Code::NoReply,
+            NeverArrived { guess, .. } => guess.code(),
+            NodeChanged { .. } => Code::NodeAddressChanged,
+        }
+    }
+
+    /// Whether it holds running totals, so that its latest case says more than its first.
+    pub fn is_tally(&self) -> bool {
+        matches!(self, Self::PacketLoss { .. } | Self::SearchPath { .. })
+    }
+
+    pub fn subject(&self, witness: &Witness) -> Subject {
+        use Cause::*;
+        let out_link = Subject::Link(witness.out_link.as_ref().map(|link| link.index));
+        match self {
+            ReplyNotTranslated { bypass, .. } => match bypass {
+                Bypass::Untracked => Subject::Number(0),
+                Bypass::OtherEntry => Subject::Number(1),
+                Bypass::OtherSource => Subject::Endpoint(witness.backend.at),
+                Bypass::Bridge { name, .. } => Subject::Name(name.clone()),
+            },
+            InvalidDropped { why, .. } => Subject::Number(match why {
+                Invalidity::Malformed => 0,
+                Invalidity::OneSided => 1,
+                Invalidity::NoEntry | Invalidity::OutOfWindow(_) => 2,
+            }),
+            InsertRace { has_snat, .. } => Subject::Number(u32::from(*has_snat)),
+            PodRouteDiverted { priority, .. } => Subject::Number(*priority),
+            RuleShadowed { taken, .. } => {
+                Subject::Number(taken.rule.as_ref().map_or(0, |it| it.priority))
+            }
+            DnsFailure(rcode) => Subject::Answer(witness.service.at.address, *rcode),
+            DnsIgnored { .. } | IdleTimeout { .. } => Subject::Endpoint(witness.service.at),
+            AcceptQueueFull { .. } | ConnectionReset(_) | RequestUnanswered { .. } => {
+                Subject::Endpoint(witness.backend.at)
+            }
+            NoFreePort { pod: link, .. } | PodNotProgrammed { link, .. } => {
+                Subject::Link(link.as_ref().map(|link| link.index))
+            }
+            SearchPath { .. } => Subject::Node,
+            HairpinOff { bridge: link, .. }
+            | RateLimited { link, .. }
+            | PodRedirect { pod: link, .. }
+            | RouteInPod { pod: link, .. }
+            | TunnelSourceGone { tunnel: link, .. }
+            | ReversePath { link, .. }
+            | GatewaySilent { pod: link, .. }
+            | TooBig(Bottleneck::Link { link, .. } | Bottleneck::Beyond(Some(link)))
+            | MtuBlackHole { link, .. }
+            | MtuGap { link, .. } => Subject::Link(Some(link.index)),
+            Duplicated { .. } | NotMasqueraded { .. } | TunnelSilent { peer: None, .. } => out_link,
+            RemoteFirewall(NamedNode { address, .. })
+            | PacketLoss { peer: NamedNode { address, .. }, .. }
+            | TunnelSilent { peer: Some(NamedNode { address, .. }), .. }
+            | RemoteUnroutable { from: address, .. }
+            | TtlExpired { to: address, .. }
+            | TunnelRemoteUnroutable { remote: address, .. }
+            | NeighbourSilent { address, .. }
+            | TooBig(Bottleneck::Remote { from: address, .. }) => Subject::Address(*address),
+            HairpinNotMasqueraded => Subject::Address(witness.tuple.dst),
+            // A client's port is another for each connection.
+            NoReply { receiver, .. } if witness.direction == Direction::Reply => {
+                Subject::Address(receiver.at.address)
+            }
+            NoReply { receiver, .. } => Subject::Endpoint(receiver.at),
+            NoSuchPort { .. } | OutsidePodNetwork { .. } => Subject::Endpoint(witness.service.at),
+            PortClosed { .. } => Subject::Endpoint(witness.backend.at),
+            PortsExhausted { wanted, .. } => Subject::Endpoint(wanted.destination()),
+            EntryStale { .. } => Subject::Backend(witness.service.at, witness.backend.at),
+            NoEndpoints { service, .. } => Subject::Name(service.clone()),
+            ExemptFromNat { service } => Subject::Name(service.to_string()),
+            ForwardingOff(setting) => Subject::Name(setting.name.clone()),
+            Unroutable { route, .. } => Subject::Network(route.route.as_ref().map(|it| it.to)),
+            // One rule is one cause, by whichever jumps a packet came to it.
+            Rule(rule) => {
+                Subject::Rule(Box::new(Trail { jumps: Vec::new(), ..rule.trail.clone() }))
+            }
+            UnreadRule | KernelDrop(_) => witness.drop_subject().unwrap_or(Subject::Node),
+            NeverArrived { packet, guess } => {
+                Subject::Between(guess.code(), packet.from.clone(), packet.to.clone())
+            }
+            InvalidReply { .. } | TableFull { .. } | EntryExpired { .. } | LocalhostSource(_) => {
+                Subject::Node
+            }
+            PodRouteMissing { .. } | NeighbourTableFull | TooBig(_) | NodeChanged { .. } => {
+                Subject::Node
+            }
+        }
+    }
+}
+
+impl Witness {
+    /// The same for packets that were dropped in the same place with the same reason.
+    pub fn drop_subject(&self) -> Option<Subject> {
+        let super::LastSeen::Dropped { dropped, link } = &self.last_seen else { return None };
+        let name = dropped.reason.as_ref().or(dropped.function.as_ref());
+        Some(Subject::Drop(name.cloned(), link.as_ref().map(|link| link.index)))
+    }
+}

@@ -1,0 +1,174 @@
+//! The two ends of a connection: calls, sockets, processes, and the inside of pods.
+
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    net::{Endpoint, IfIndex, Tuple},
+    rule::Explanation,
+    time::Time,
+};
+
+/// A network namespace of the node. A pod's is known by the node's end of its link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Namespace {
+    Node,
+    Pod(IfIndex),
+}
+
+impl Namespace {
+    pub fn pod(self) -> Option<IfIndex> {
+        match self {
+            Self::Node => None,
+            Self::Pod(link) => Some(link),
+        }
+    }
+}
+
+/// The sysctl that gives the ports from which a namespace's calls take their own.
+pub const PORT_RANGE: &str = "net.ipv4.ip_local_port_range";
+
+/// Both names are untrusted text.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+    /// The container's name or, where the runtime has not given that, the start of its id.
+    pub container: Option<String>,
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.container {
+            Some(container) => {
+                write!(out, "{} (pid {}, container {container})", self.name, self.pid)
+            }
+            None => write!(out, "{} (pid {})", self.name, self.pid),
+        }
+    }
+}
+
+/// A program's `connect()`, or its first datagram to an address, as the socket saw it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    pub time: Time,
+    pub namespace: Namespace,
+    pub socket: SocketId,
+    /// A source address or port that the kernel has yet to choose is zero.
+    pub tuple: Tuple,
+    pub process: Option<Process>,
+    pub state: CallState,
+}
+
+/// Tells the sockets that are open at one moment apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SocketId(pub u64);
+
+/// A TCP call is recorded as it begins, and again as it ends if none of its packets was seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum CallState {
+    Begun,
+    Established,
+    NoRoute,
+    NoFreePort,
+    Refused,
+    /// It timed out, met an ICMP error, or was given up.
+    Unanswered,
+}
+
+impl CallState {
+    pub fn has_failed(self) -> bool {
+        !matches!(self, Self::Begun | Self::Established)
+    }
+}
+
+impl Call {
+    /// Whether a packet with this tuple can be the call's first.
+    pub fn has_sent(&self, packet: Tuple) -> bool {
+        let own = self.tuple;
+        own.destination() == packet.destination()
+            && (own.src.is_unspecified() || own.src == packet.src)
+            && (own.sport == 0 || own.sport == packet.sport)
+    }
+}
+
+/// What listens in a namespace, as of the last look.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sockets {
+    pub namespace: Namespace,
+    pub listeners: Vec<Listener>,
+    /// There were more listeners than are kept, so the lack of one proves nothing.
+    pub is_partial: bool,
+    /// The kernel's `ListenOverflows` and `TCPReqQFullDrop` there.
+    pub accept_overflows: u64,
+    pub syn_overflows: u64,
+}
+
+/// A listening TCP socket, or a UDP socket that takes datagrams from anyone.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listener {
+    pub at: Endpoint,
+    /// Whether an IPv6 socket turns IPv4 away, if that is known.
+    pub ipv6_only: Option<bool>,
+    /// It takes only what comes in by one link.
+    pub is_on_one_link: bool,
+    pub process: Option<Process>,
+    /// For TCP, the connections that wait to be accepted. For UDP, the memory that unread datagrams take.
+    pub queued: u32,
+    pub limit: Option<u32>,
+    /// For TCP, the handshakes that are under way, and the bytes that its connections have left unread.
+    pub half_open: u32,
+    pub unread: u64,
+}
+
+impl Listener {
+    /// Whether it would take a packet for this address.
+    pub fn takes(&self, to: Endpoint) -> bool {
+        let has_address = match self.at.address {
+            own if !own.is_unspecified() => own == to.address,
+            IpAddr::V4(_) => to.address.is_ipv4(),
+            IpAddr::V6(_) => to.address.is_ipv6() || self.ipv6_only != Some(true),
+        };
+        has_address && (self.at.proto, self.at.port) == (to.proto, to.port)
+    }
+}
+
+impl Sockets {
+    /// The socket that a packet for this address goes to. Of several that share a port, the fullest.
+    pub fn listener(&self, to: Endpoint) -> Option<&Listener> {
+        let takers = self.listeners.iter().filter(|listener| listener.takes(to));
+        takers.max_by_key(|it| (!it.at.address.is_unspecified(), it.queued))
+    }
+}
+
+/// A translation by a rule inside a pod.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Redirect {
+    pub side: PodSide,
+    pub called: Endpoint,
+    pub to: SocketAddr,
+    pub rule: Explanation,
+    /// The rules test nothing that viptrace cannot know, such as the calling user.
+    pub is_certain: bool,
+}
+
+impl Redirect {
+    pub fn target(&self) -> Endpoint {
+        Endpoint::new(self.to.ip(), self.to.port(), self.called.proto)
+    }
+}
+
+/// Whether a packet is on its way into a pod or out of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PodSide {
+    Inbound,
+    Outbound,
+}

@@ -1,0 +1,135 @@
+//! What goes wrong after the handshake: resets, silence, loss and limits.
+
+use std::time::Duration;
+
+use tracer_model::{
+    finding::Resetter,
+    named::{NamedLink, NamedNode},
+    record::Limiter,
+};
+
+use super::draft::{Draft, Label, counted, duration, link_or_node};
+
+const KEEP_ALIVE: &str = "have the client send TCP keepalives or close idle connections sooner than that, or raise the idle time-out";
+
+/// Says where a reset came from, and returns who sent it.
+fn sender<'a>(draft: Draft<'a>, resetter: &Resetter) -> (Draft<'a>, String) {
+    let (backend, source) = (draft.witness.backend.to_string(), draft.source());
+    let (origin, who) = match resetter {
+        Resetter::Pod(pod) => (format!("came out of {pod}"), backend),
+        Resetter::Node => ("came from the node itself".to_owned(), backend),
+        Resetter::Server => (
+            format!(
+                "came in by {source}, with the same time to live as the server's other packets"
+            ),
+            backend,
+        ),
+        Resetter::Between { ttl, usual_ttl } => (
+            format!(
+                "came in by {source} with TTL {ttl}, where the server's own packets have {usual_ttl}"
+            ),
+            format!("something on the way to {backend}"),
+        ),
+    };
+    (draft.outcome_told().translation().packet(origin), who)
+}
+
+pub(super) fn reset<'a>(draft: Draft<'a>, resetter: &Resetter) -> Draft<'a> {
+    let (draft, who) = sender(draft, resetter);
+    draft.message(format!("{who} reset the connection with a request unanswered")).listener().fix(match resetter {
+        Resetter::Between { .. } => "look for a firewall, proxy or load balancer on the way that refuses this request",
+        Resetter::Pod(_) | Resetter::Node => "read the server's log: it may crash or restart, or expect another protocol, such as TLS",
+        Resetter::Server => "read the server's log, or that of a load balancer in front of it: it may crash, or expect another protocol, such as TLS",
+    })
+}
+
+pub(super) fn unanswered(draft: Draft<'_>, bytes: u32, window_closed: bool) -> Draft<'_> {
+    let backend = &draft.witness.backend;
+    let is_stuck = matches!(&draft.witness.listener, Some(it) if it.queued > 0 || it.unread > 0);
+    draft
+        .message(format!("{backend} took the request and never answered it"))
+        .translation()
+        .seen(format!("the client sent {}, and its server's kernel took them; no byte came back", counted(bytes.into(), "byte")))
+        .add_if(window_closed, Label::Seen, "the server's window was closed, so the program had stopped reading")
+        .listener()
+        .fix(match is_stuck || window_closed {
+            true => "the network is sound: find why the program does not read its requests",
+            false => "the network is sound: find what the program waits for, or give the client a longer time-out",
+        })
+}
+
+pub(super) fn idle<'a>(
+    draft: Draft<'a>,
+    pause: Duration,
+    resetter: Option<&Resetter>,
+) -> Draft<'a> {
+    let pause = duration(pause);
+    let Some(resetter) = resetter else {
+        let backend = &draft.witness.backend;
+        return draft
+            .message(format!("a connection to {backend} went dead after being idle for {pause}"))
+            .left(" right after the pause")
+            .also("a server that went away in that time would look the same; then new connections fail too".to_owned())
+            .fix(format!("{KEEP_ALIVE} of the NAT gateway, firewall or load balancer on the way"));
+    };
+    let (draft, who) = sender(draft, resetter);
+    let holder = if matches!(resetter, Resetter::Between { .. }) {
+        "NAT gateway, firewall or load balancer on the way"
+    } else {
+        "server"
+    };
+    draft
+        .message(format!("{who} reset the connection after it had been idle for {pause}"))
+        .seen("the reset answered the first request after the pause".to_owned())
+        .fix(format!("{KEEP_ALIVE} of the {holder}"))
+}
+
+pub(super) fn loss<'a>(draft: Draft<'a>, peer: &NamedNode, lost: u32, sent: u32) -> Draft<'a> {
+    let (link, percent) =
+        (link_or_node(&draft.witness.out_link), u64::from(lost) * 100 / u64::from(sent.max(1)));
+    let tunnel = draft
+        .witness
+        .tunnel
+        .map_or(String::new(), |it| format!(" in {}", it.kind.name().to_uppercase()));
+    draft
+        .message(format!("packets to {peer} are lost beyond this node: {lost} of {sent} requests ({percent}%) had to be sent again"))
+        .translation()
+        .packet(format!("left by {link}{tunnel} each time, and only its repeat was answered"))
+        .fix(format!("run viptrace on {} too, to see whether requests or replies are lost, and look at the network between", peer.address))
+}
+
+fn rate(bytes_per_second: u64) -> String {
+    match bytes_per_second.saturating_mul(8) {
+        bits @ ..1_000 => format!("{bits} bit/s"),
+        bits @ ..1_000_000 => format!("{} kbit/s", bits as f64 / 1e3),
+        bits @ ..1_000_000_000 => format!("{} Mbit/s", (bits / 1_000) as f64 / 1e3),
+        bits => format!("{} Gbit/s", (bits / 1_000_000) as f64 / 1e3),
+    }
+}
+
+pub(super) fn rate_limited<'a>(
+    draft: Draft<'a>,
+    limiter: &Limiter,
+    link: &NamedLink,
+    queue_link: &str,
+) -> Draft<'a> {
+    let (kind, side) = (limiter.kind, if limiter.is_ingress { "comes in by" } else { "leaves by" });
+    let fate = if draft.dropped().is_some() {
+        "was dropped for being over that rate"
+    } else {
+        "was held up by that limit"
+    };
+    let queue = format!(
+        "its queue on {queue_link} held {}, which take {} to send",
+        counted(limiter.backlog.into(), "byte"),
+        duration(limiter.delay())
+    );
+    let annotation = if limiter.is_ingress { "egress" } else { "ingress" };
+    draft
+        .message(format!("{kind} limits what {side} {link} to {}", rate(limiter.bytes_per_second)))
+        .packet(fate)
+        .add_if(limiter.backlog > 0, Label::Node, &queue)
+        .fix(format!(
+            "raise the limit or send less; for a pod it comes from the annotation kubernetes.io/{annotation}-bandwidth, and `tc -s qdisc show dev {queue_link}` shows it"
+        ))
+}

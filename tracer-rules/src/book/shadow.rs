@@ -1,0 +1,53 @@
+//! Finds a rule that would translate a call, were an earlier one not in its way.
+
+use std::net::SocketAddr;
+
+use tracer_model::rule::Shadowed;
+
+use super::{Hooked, Rulebook};
+use crate::{
+    Hook, Packet,
+    eval::{Fate, Outcome, Partial, View, Walk},
+};
+
+impl Rulebook {
+    /// `actual` is where the call was really sent.
+    ///
+    /// The endpoints that one chain balances between do not shadow each other. So the base chain that
+    /// made the translation is walked again without any of them, and the other base chains as they are.
+    pub(super) fn shadowed(
+        &self,
+        packet: &Packet,
+        hook: Hook,
+        actual: SocketAddr,
+    ) -> Option<Shadowed> {
+        let view = View::new(packet, Some(hook));
+        let mark = Partial::host(packet.mark);
+        let destination = |outcome: &Outcome| destination(outcome, packet.dst);
+        let mut rivals: Vec<(Hooked, Outcome)> = Vec::new();
+        for hooked in self.hooked(hook, packet).into_iter().filter(|hooked| hooked.base.nat) {
+            let judge = self.judge(hooked.table, &view);
+            let mut outcomes = Walk::run(judge, hooked.chain, mark, None).outcomes;
+            let offered: Vec<_> = outcomes.iter().filter_map(destination).collect();
+            if offered.contains(&actual) {
+                let translating = outcomes.iter().filter(|it| destination(it).is_some());
+                let rules: Vec<_> = translating.filter_map(|it| Some(it.rule?.place)).collect();
+                outcomes = Walk::run_without(judge, hooked.chain, mark, &rules).outcomes;
+                outcomes.retain(|it| !matches!(destination(it), Some(to) if offered.contains(&to)));
+            }
+            outcomes.retain(|outcome| destination(outcome).is_some());
+            rivals.extend(outcomes.into_iter().map(|outcome| (hooked, outcome)));
+        }
+        let (hooked, outcome) = rivals.into_iter().min_by_key(|(_, outcome)| outcome.doubts)?;
+        Some(Shadowed {
+            to: destination(&outcome)?,
+            trail: self.trail_to(hooked, &outcome, packet)?,
+        })
+    }
+}
+
+/// Where an outcome sends a call, if its rule names an address.
+fn destination(outcome: &Outcome, called: SocketAddr) -> Option<SocketAddr> {
+    let Fate::Nat { addresses: Some((address, _)), ports, .. } = outcome.fate else { return None };
+    Some(SocketAddr::new(address, ports.map_or(called.port(), |(first, _)| first)))
+}

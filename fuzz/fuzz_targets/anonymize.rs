@@ -3,7 +3,10 @@
 
 use std::io::{Cursor, sink};
 
-use tracer_capture::{anonymize::{Anonymizer, Key}, Reader, Writer};
+use tracer_capture::{
+    Reader, Writer,
+    anonymize::{Anonymizer, Key},
+};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let key = Key::from_secret(&[0; Key::MIN_SECRET]).expect("the secret is long enough");

@@ -3,11 +3,11 @@
 
 use std::io::Cursor;
 
+use tracer_analysis::Options;
 use tracer_capture::Reader;
+use tracer_model::text::printable;
 use tracer_output::Text;
 use viptrace::replay::{self, Source};
-use tracer_analysis::Options;
-use tracer_model::text::printable;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let source = Source::file("input", Reader::new(Cursor::new(bytes.to_vec())));

@@ -19,6 +19,8 @@ mod packets;
 mod record;
 mod scenarios;
 mod sharing;
+mod switch;
+mod tunnels;
 mod watching;
 
 use std::env;
@@ -107,6 +109,8 @@ fn all_tests() -> Vec<Test> {
         false_alarms::tests(),
         following::tests(),
         ends::tests(),
+        switch::tests(),
+        tunnels::tests(),
         packets::tests(),
         attribution::tests(),
         filters::tests(),

@@ -3,11 +3,13 @@
 //! - `trace::NAME`: viptrace says what the row expects, and its capture replays the same.
 //! - `twin::NAME`: the same node, repaired, raises no alarm.
 //! - `lab::NAME`: without viptrace, the client sees the symptom and the repair ends it.
+//!
+//! A lab that loads modules is slow to build, so its `trace` test goes on to be its twin.
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 use viptrace_tests::capture::Folder;
-use viptrace_tests::environment::Environment;
+use viptrace_tests::environment::{Environment, Need};
 use viptrace_tests::scenario::{self, Scenario};
 
 use crate::Test;
@@ -19,7 +21,7 @@ pub(crate) fn tests() -> Vec<Test> {
             Test::new(format!("{kind}::{}", row.name), move || body(row)).needs(row.needs)
         };
         tests.push(test("trace", diagnosis).also(row.also));
-        if row.repair.is_some() {
+        if row.repair.is_some() && !row.needs.contains(&Need::Modules) {
             tests.extend([test("twin", healthy_twin), test("lab", symptom_and_repair)]);
         }
     }
@@ -45,6 +47,10 @@ fn diagnosis(scenario: &Scenario) -> Result<()> {
             frames.contains("ethertype:ip") || !has_packets,
             "tshark finds no packet:\n{frames}"
         );
+    }
+    if scenario.repair.is_some() && scenario.needs.contains(&Need::Modules) {
+        scenario.mend(&lab)?;
+        scenario.judge_healthy(&scenario.trace(&lab, "", Scenario::confirm)?)?;
     }
     Ok(())
 }

@@ -11,6 +11,8 @@ pub enum Need {
     ModuleBtf,
     Ipvs,
     Ipip,
+    /// It loads modules, such as Open vSwitch's or WireGuard's, which is done only in a guest.
+    Modules,
     /// A kernel without TCX, where tc programs attach as filters.
     TcFilters,
     /// It changes a machine-wide setting, so it runs alone in a guest.

@@ -10,7 +10,7 @@ use tracer_model::{
     net::{Endpoint, IfIndex, Tuple},
     packet::{Fragment, Headers},
     recent::Recent,
-    record::{BufferId, Fact, LinkKind, Observation, Point, Start},
+    record::{BufferId, Fact, LinkKind, Observation, Point, Start, Tracking},
 };
 
 use crate::wire::Print;
@@ -84,7 +84,16 @@ impl Selection {
             return true;
         }
         let datagram = (headers.tuple.src, headers.tuple.dst, headers.id);
-        let entry = if headers.is_of_tunnel() { None } else { at.tracking.entry() };
+        let entry = match &at.tracking {
+            Tracking::Entry(entry) | Tracking::Switch { entry, .. } if !headers.is_of_tunnel() => {
+                Some(entry)
+            }
+            _ => None,
+        };
+        // An ESP packet's own flow is everybody's.
+        if at.seal.is_some() && at.point != Point::Ingress {
+            return self.takes_all || self.carried.peek(&at.buffer).is_some();
+        }
         let ends = entry.into_iter().flat_map(|entry| [entry.original, entry.reply.reversed()]);
         let tuples = || ends.clone().chain([headers.flow()]);
         let print = Print::of(&Headers { tuple: blank(headers.tuple), ..*headers });
@@ -96,7 +105,9 @@ impl Selection {
                 && !is_arrival(observation, facts)
             || self.meets(headers, at.link, facts)
             || ends.clone().any(|tuple| self.matches(tuple, at.link, facts));
-        if is_wanted {
+        if !is_wanted {
+            self.carried.remove(&at.buffer);
+        } else {
             tuples().for_each(|tuple| followed.flows.insert(tuple.either_way(), ()));
             self.carried.insert(at.buffer, print);
             if headers.fragment == Fragment::First {

@@ -245,6 +245,8 @@ fn describe(observation: &Observation, link: Option<&str>, out: &mut Vec<u8>) {
         Point::Clash => ("conntrack", Some("clash".to_owned())),
         Point::Flood => ("flood", None),
         Point::Ipvs => ("ipvs", None),
+        Point::Upcall { .. } => ("upcall", None),
+        Point::Recirculation => ("recirculation", None),
         Point::Unsent => ("connect", None),
     };
     put(&[step]);

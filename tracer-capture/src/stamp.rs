@@ -7,7 +7,7 @@ use bytes::{Buf, BufMut};
 use serde::{Deserialize, Serialize};
 use tracer_model::{
     net::{IfIndex, Proto, Tuple},
-    record::{BufferId, Context, Entry, EntryState, Macs, Point, Tracking},
+    record::{BufferId, Context, Entry, EntryState, Macs, Point, Seal, Tracking},
     time::Time,
 };
 
@@ -21,6 +21,8 @@ const HAS_MACS: u8 = 1;
 const NAT_REPEATED: u8 = 1 << 1;
 const IS_REPLY: u8 = 1 << 2;
 const CONFIRMED: u8 = 1 << 3;
+const HAS_SWITCH_ENTRY: u8 = 1 << 4;
+const HAS_SEAL: u8 = 1 << 5;
 
 /// Tells one run on one node from every other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -91,12 +93,18 @@ impl Draft {
         shared: Shared,
     ) {
         self.begin(2, place, length);
-        let (out, entry) = (&mut self.0, at.tracking.entry());
+        let out = &mut self.0;
+        let (entry, zone) = match &at.tracking {
+            Tracking::Switch { zone, entry } => (Some(entry), Some(*zone)),
+            other => (other.entry(), None),
+        };
         let flags = [
             (HAS_MACS, at.macs.is_some()),
             (NAT_REPEATED, shared.nat_repeated),
             (IS_REPLY, entry.is_some_and(|entry| entry.is_reply)),
             (CONFIRMED, entry.is_some_and(|entry| entry.confirmed)),
+            (HAS_SWITCH_ENTRY, zone.is_some()),
+            (HAS_SEAL, at.seal.is_some()),
         ];
         out.put_u8(flags.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag).sum());
         out.put_u16_le(shared.point.0);
@@ -109,16 +117,24 @@ impl Draft {
         out.put_u16_le(at.gso_size);
         out.put_u16_le(at.length_kib);
         out.put_u16_le(at.inner_at.unwrap_or(0));
-        out.put_u8(match at.tracking {
-            Tracking::None => 0,
-            Tracking::Untracked => 1,
-            Tracking::Entry(Entry { state: EntryState::New, .. }) => 2,
-            Tracking::Entry(Entry { state: EntryState::Established, .. }) => 3,
-            Tracking::Entry(Entry { state: EntryState::Related, .. }) => 4,
+        // A release that knows no entries of Open vSwitch's reads the packet as having none.
+        if let Some(zone) = zone {
+            out.put_u8(0);
+            out.put_u16_le(zone);
+        }
+        out.put_u8(match entry.map(|entry| entry.state) {
+            None => u8::from(at.tracking == Tracking::Untracked),
+            Some(EntryState::New) => 2,
+            Some(EntryState::Established) => 3,
+            Some(EntryState::Related) => 4,
         });
         if let Some(entry) = entry {
             put_tuple(out, &entry.original);
             put_tuple(out, &entry.reply);
+        }
+        if let Some(seal) = at.seal {
+            put_tuple(out, &seal.outer);
+            out.put_u32_le(seal.spi);
         }
     }
 
@@ -189,12 +205,7 @@ fn observation(mut bytes: &[u8]) -> Option<Kind> {
         nat: Some(Slot(fixed.get_u16_le())).filter(|slot| slot.0 != 0),
         nat_repeated: has(NAT_REPEATED),
     };
-    let mut entry = |state| {
-        let (original, reply) = (tuple(&mut bytes)?, tuple(&mut bytes)?);
-        let (is_reply, confirmed) = (has(IS_REPLY), has(CONFIRMED));
-        Some(Tracking::Entry(Entry { state, is_reply, confirmed, original, reply }))
-    };
-    let context = Context {
+    let mut context = Context {
         buffer: BufferId(fixed.get_u64_le()),
         link: IfIndex::new(fixed.get_u32_le()),
         in_link: IfIndex::new(fixed.get_u32_le()),
@@ -203,20 +214,36 @@ fn observation(mut bytes: &[u8]) -> Option<Kind> {
         gso_size: fixed.get_u16_le(),
         length_kib: fixed.get_u16_le(),
         inner_at: Some(fixed.get_u16_le()).filter(|&at| at != 0),
-        tracking: match fixed.get_u8() {
-            0 => Tracking::None,
-            1 => Tracking::Untracked,
-            2 => entry(EntryState::New)?,
-            3 => entry(EntryState::Established)?,
-            4 => entry(EntryState::Related)?,
-            _ => return None,
-        },
+        tracking: tracking(fixed.get_u8(), flags, &mut bytes)?,
         macs: has(HAS_MACS).then(Macs::default),
         time: Time::default(),
         point: Point::Ingress,
         nat: None,
+        seal: None,
     };
+    if has(HAS_SWITCH_ENTRY) {
+        let zone = bytes.try_get_u16_le().ok()?;
+        let entry = *tracking(bytes.try_get_u8().ok()?, flags, &mut bytes)?.entry()?;
+        context.tracking = Tracking::Switch { zone, entry };
+    }
+    if has(HAS_SEAL) {
+        context.seal = Some(Seal { outer: tuple(&mut bytes)?, spi: bytes.try_get_u32_le().ok()? });
+    }
     Some(Kind::Observation(context, shared))
+}
+
+fn tracking(number: u8, flags: u8, bytes: &mut &[u8]) -> Option<Tracking> {
+    let state = match number {
+        0 => return Some(Tracking::None),
+        1 => return Some(Tracking::Untracked),
+        2 => EntryState::New,
+        3 => EntryState::Established,
+        4 => EntryState::Related,
+        _ => return None,
+    };
+    let (original, reply) = (tuple(bytes)?, tuple(bytes)?);
+    let (is_reply, confirmed) = (flags & IS_REPLY != 0, flags & CONFIRMED != 0);
+    Some(Tracking::Entry(Entry { state, is_reply, confirmed, original, reply }))
 }
 
 fn tuple(bytes: &mut &[u8]) -> Option<Tuple> {

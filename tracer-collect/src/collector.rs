@@ -29,6 +29,9 @@ pub(crate) trait Collector {
         None
     }
 
+    /// Adds to any source's packet what its event means to this one. It comes before all that follows.
+    fn amend(&mut self, _event: &RawEvent, _observation: &mut Observation, _facts: &Facts) {}
+
     /// Looks for the changes that the kernel does not announce, as often as it can afford to. True if
     /// what it has said of earlier flows may no longer hold.
     fn refresh(&mut self, _time: Time, _stream: &mut Stream) -> bool {
@@ -50,8 +53,16 @@ pub(crate) trait Collector {
     /// Called for each packet that the node itself drops.
     fn explain_drop(&mut self, _observation: &mut Observation, _stream: &mut Stream) {}
 
+    /// Whether this source takes the packet out of the stream, for good or until it knows more of it.
+    fn withholds(&mut self, _observation: &Observation, _stream: &mut Stream) -> bool {
+        false
+    }
+
     /// Called with each tick, before it goes into the stream.
     fn tick(&mut self, _time: Time, _stream: &mut Stream) {}
+
+    /// Called before the last record.
+    fn end(&mut self, _time: Time, _stream: &mut Stream) {}
 }
 
 #[derive(Default)]

@@ -8,10 +8,11 @@ use std::{
 
 use bytes::Bytes;
 use rustc_hash::{FxBuildHasher, FxHashSet};
-use tracer_common::Source;
+use tracer_common::{Event, Source};
 use tracer_kube::Cluster;
 use tracer_model::{
-    record::{End, Observation, Point, Record},
+    decision::Engine,
+    record::{End, Fact, Observation, Point, Record, TunnelDrop},
     time::Time,
 };
 use zerocopy::TryFromBytes;
@@ -20,6 +21,7 @@ use crate::{
     clock::Clock,
     collector::{Collector, Decoded, Notify, Stream},
     drops::Drops,
+    encryption::Encryption,
     ends::{self, Ends},
     event::RawEvent,
     ipvs::{self, Ipvs},
@@ -28,10 +30,12 @@ use crate::{
     names::Names,
     netfilter::{self, Netfilter, Rules},
     probe::{self, Abilities, Kprobe, Tracepoint},
+    stacked,
+    switch::{self, Switch},
 };
 
 pub(crate) const KPROBES: &[&[Kprobe]] = &[netfilter::KPROBES, links::KPROBES, ipvs::KPROBES];
-pub(crate) const TRACEPOINTS: &[Tracepoint] = ends::TRACEPOINTS;
+pub(crate) const TRACEPOINTS: &[&[Tracepoint]] = &[ends::TRACEPOINTS, switch::TRACEPOINTS];
 
 /// Beyond this many, the tuples seen are forgotten, and each is looked up once more.
 const MAX_SEEN: usize = 16_384;
@@ -65,6 +69,8 @@ impl Collectors {
                 Box::new(Netfilter::new(rules, &abilities)),
                 Box::new(Ends::new(cluster.clone(), &abilities, notify)),
                 Box::new(Limiters::default()),
+                Box::new(Switch::default()),
+                Box::new(Encryption::new(abilities.modules.clone())),
                 Box::new(Drops::new(abilities.drop_reasons)),
                 Box::new(Names::new(cluster)),
                 Box::new(Ipvs::new()),
@@ -91,6 +97,10 @@ impl Collectors {
             Source::Ingress
                 | Source::Egress
                 | Source::Jump
+                | Source::Upcall
+                | Source::Recirculation
+                | Source::Decrypted
+                | Source::Stacked
                 | Source::SocketState
                 | Source::Route4
                 | Source::Route6
@@ -104,6 +114,39 @@ impl Collectors {
             Some(Decoded::Nothing) | None => return,
         };
         let Some(mut observation) = event.observation(point) else { return };
+        for collector in &mut self.all {
+            collector.amend(event, &mut observation, &self.stream.facts);
+        }
+        if event.has(Event::UNFOLLOWED) {
+            return self.tunnel_drop(observation);
+        }
+        let delivery = stacked::delivery(&observation, &self.stream.facts);
+        self.packet(observation);
+        delivery.into_iter().for_each(|delivery| self.packet(delivery));
+    }
+
+    /// The drop of an encrypted tunnel's own packet, which has a seal if traced flows use that tunnel.
+    fn tunnel_drop(&mut self, mut observation: Observation) {
+        let Some(seal) = observation.context.seal else { return };
+        for collector in &mut self.all {
+            collector.explain_drop(&mut observation, &mut self.stream);
+        }
+        let (time, is_inbound) =
+            (observation.context.time, self.stream.facts.is_local(seal.outer.dst));
+        if let Point::Drop(dropped) = observation.context.point
+            && matches!(
+                dropped.engine(),
+                Engine::Netfilter | Engine::Ipsec | Engine::Routing | Engine::Neighbour
+            )
+        {
+            self.stream.fact(
+                time,
+                Fact::TunnelDrop(TunnelDrop { time, outer: seal.outer, is_inbound, dropped }),
+            );
+        }
+    }
+
+    fn packet(&mut self, mut observation: Observation) {
         // A probe cannot afford to find where the headers end, and takes a little more.
         if !observation.headers.is_dns() {
             observation.bytes.truncate(self.snaplen.max(observation.headers.end.into()));
@@ -125,7 +168,9 @@ impl Collectors {
         for collector in &mut self.all {
             collector.packet(&mut observation, &mut self.stream);
         }
-        self.stream.records.push(Record::Observation(observation));
+        if !self.all.iter_mut().any(|it| it.withholds(&observation, &mut self.stream)) {
+            self.stream.records.push(Record::Observation(observation));
+        }
     }
 
     fn record(&mut self, record: Record) {
@@ -157,6 +202,9 @@ impl Collectors {
     }
 
     pub(crate) fn end(&mut self, time: Time, offered: u64) {
+        for collector in &mut self.all {
+            collector.end(time, &mut self.stream);
+        }
         let mut probes = BTreeMap::from([(netfilter::TABLE_FULL.to_owned(), self.table_full)]);
         for (index, count) in self.counts.iter().enumerate() {
             if let Ok(source) = Source::try_read_from_bytes(&[index as u8]) {
@@ -187,7 +235,8 @@ impl Collectors {
 
 /// The name of the probe that a source's events come from.
 fn probe_of(source: Source) -> &'static str {
-    if let Some(tracepoint) = TRACEPOINTS.iter().find(|tracepoint| tracepoint.source == source) {
+    let mut tracepoints = TRACEPOINTS.iter().copied().flatten().chain([&stacked::TRACEPOINT]);
+    if let Some(tracepoint) = tracepoints.find(|tracepoint| tracepoint.source == source) {
         return tracepoint.name;
     }
     match KPROBES.iter().copied().flatten().find(|kprobe| kprobe.sources.contains(&source)) {

@@ -40,13 +40,17 @@ impl RawEvent {
         })
     }
 
+    pub(crate) fn has(&self, flag: u16) -> bool {
+        self.header.flags & flag != 0
+    }
+
     pub(crate) fn section<S: FromBytes>(&self) -> Option<S> {
-        S::read_from_bytes(self.rest.get(..self.header.section_bytes as usize)?).ok()
+        S::read_from_bytes(self.rest.get(..usize::from(self.header.section_bytes))?).ok()
     }
 
     /// The packet, as seen at this point.
     pub(crate) fn observation(&self, point: Point) -> Option<Observation> {
-        let start = self.header.section_bytes as usize;
+        let start = usize::from(self.header.section_bytes);
         let range = start..start + usize::from(self.header.captured);
         self.rest.get(range.clone())?;
         Observation::new(self.context(point), self.rest.slice(range))
@@ -54,7 +58,7 @@ impl RawEvent {
 
     fn context(&self, point: Point) -> Context {
         let event = &self.header;
-        let has = |flag| event.flags & flag != 0;
+        let has = |flag| self.has(flag);
         let entry = || Entry {
             state: match event.ct_info % IP_CT_IS_REPLY {
                 0 => EntryState::Established,
@@ -85,6 +89,7 @@ impl RawEvent {
                 _ => Tracking::None,
             },
             nat: None,
+            seal: None,
         }
     }
 }

@@ -1,8 +1,9 @@
 //! The kernel and the node, as records.
 //!
-//! Each source has a folder: `links`, `drops`, `netfilter`, `ipvs`, `ends` and `limiters`. A source
-//! implements `Collector`, and so owns its kprobes, the decoding of its events and the facts that those need. `probe` loads and
-//! attaches the programs, `collectors` takes each event past every source, and `live` runs the threads.
+//! Each source has a folder: `links`, `drops`, `netfilter`, `ipvs`, `ends`, `limiters`, `switch`,
+//! `encryption` and `stacked`. A source implements `Collector`, and so owns its probes, the decoding of its
+//! events and the facts that those need. `probe` loads and attaches the programs, `collectors` takes each
+//! event past every source, and `live` runs the threads.
 //!
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
 #![cfg(target_os = "linux")]
@@ -11,6 +12,7 @@ mod clock;
 mod collector;
 mod collectors;
 mod drops;
+mod encryption;
 mod ends;
 mod event;
 mod ipvs;
@@ -20,12 +22,17 @@ pub mod live;
 mod names;
 mod netfilter;
 mod netlink;
+mod netns;
 mod probe;
 mod settings;
+mod stacked;
 mod survey;
+mod switch;
 mod throttle;
 
+pub use encryption::{EncryptionSurvey, survey_encryption};
 pub use ipvs::virtual_services;
 pub use probe::Options;
 pub use settings::{host_name, kernel_release};
 pub use survey::{survey_node, try_probes};
+pub use switch::{SwitchSurvey, survey_switch};

@@ -14,6 +14,7 @@ use crate::{
     links::Watch,
     probe::{self, Loaded, Tracer},
     settings,
+    stacked::Scan,
 };
 
 /// Reserved, so that no packet matches while the probes are tried.
@@ -24,6 +25,9 @@ pub fn survey_node() -> Result<Facts> {
     let mut watch = Watch::open().context("cannot open a netlink socket")?;
     watch.survey().context("cannot read the node's links and routes")?;
     let mut facts = watch.facts;
+    if let Ok(modules) = probe::modules() {
+        Scan::new(modules).changes().iter().for_each(|link| facts.apply(link));
+    }
     let of_links = facts.links().into_iter().flat_map(|link| settings::link_settings(&link.name));
     for setting in settings::global_settings().chain(of_links).collect::<Vec<_>>() {
         facts.apply(&setting);

@@ -1,6 +1,9 @@
 //! Keeps work that is done on demand to a share of the time.
 
-use std::time::{Duration, Instant};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 pub(crate) struct Throttle {
     pause: Duration,
@@ -16,14 +19,27 @@ impl Throttle {
 
     /// Does the work, unless it was done too recently.
     pub(crate) fn run<T>(&mut self, work: impl FnOnce() -> T) -> Option<T> {
-        let start = Instant::now();
-        if self.not_before.is_some_and(|time| start < time) {
-            return None;
-        }
+        let start = self.begin()?;
         let result = work();
+        self.end(start);
+        Some(result)
+    }
+
+    /// `None` if the work was done too recently.
+    pub(crate) fn begin(&self) -> Option<Instant> {
+        Some(Instant::now()).filter(|now| !matches!(self.not_before, Some(time) if *now < time))
+    }
+
+    pub(crate) fn end(&mut self, start: Instant) {
         let took = start.elapsed();
         self.not_before = Some(start + took + self.pause.max(took * self.factor));
-        Some(result)
+    }
+
+    /// Sleeps until the work may be done again.
+    pub(crate) fn wait(&self) {
+        if let Some(time) = self.not_before {
+            thread::sleep(time.saturating_duration_since(Instant::now()));
+        }
     }
 }
 

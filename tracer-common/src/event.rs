@@ -39,20 +39,32 @@ pub enum Source {
     SocketState,
     Route4,
     Route6,
+    /// Open vSwitch hands a packet to its daemon, or is about to look it up again. Each has a
+    /// [`PassSection`](crate::PassSection).
+    Upcall,
+    Recirculation,
+    /// IPsec has decrypted the packet that comes in next in this buffer. With a
+    /// [`DecryptedSection`](crate::DecryptedSection), and no packet.
+    Decrypted,
+    /// A pod sends a packet on its macvlan or ipvlan link.
+    Stacked,
 }
 
 impl Source {
-    pub const COUNT: usize = Self::Route6 as usize + 1;
+    pub const COUNT: usize = Self::Stacked as usize + 1;
 
     /// Which of the [`Counters`] it uses: that of the tc programs, of a tracepoint, or of the kprobes.
     #[inline(always)]
     pub const fn counter(self) -> usize {
         match self {
-            Self::Ingress | Self::Egress => 0,
+            Self::Ingress | Self::Egress | Self::Decrypted => 0,
             Self::Drop => 1,
             Self::SocketState => 3,
             Self::Route4 => 4,
             Self::Route6 => 5,
+            Self::Upcall => 6,
+            Self::Recirculation => 7,
+            Self::Stacked => 8,
             _ => 2,
         }
     }
@@ -71,7 +83,8 @@ pub struct Event {
     pub ct_reply: Tuple,
     /// The entry's `IPS_*` bits.
     pub ct_status: u32,
-    pub section_bytes: u32,
+    pub ct_zone: u16,
+    pub section_bytes: u16,
     /// The device, or for a packet inside a pod, the node's end of the pod's link.
     pub ifindex: u32,
     pub in_ifindex: u32,
@@ -98,14 +111,20 @@ impl Event {
     pub const HAS_ENTRY: u16 = 1 << 1;
     pub const UNTRACKED: u16 = 1 << 2;
     pub const IN_POD: u16 = 1 << 3;
+    /// It has a VLAN tag.
+    pub const TAGGED: u16 = 1 << 4;
+    /// It is the packet that was last seen in this buffer, now encrypted by IPsec.
+    pub const SEALED: u16 = 1 << 5;
+    /// It is an encrypted tunnel's own packet, of no followed flow, and it is being dropped.
+    pub const UNFOLLOWED: u16 = 1 << 6;
 }
 
 /// One CPU's counts. Each kind of probe has its own, because one kind can interrupt another.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, Immutable)]
 pub struct Counters<T = u64> {
-    pub offered: [T; 6],
-    pub lost: [T; 6],
+    pub offered: [T; 9],
+    pub lost: [T; 9],
     /// Keys put in the flow table.
     pub followed: T,
     /// Keys that the flow table refused.

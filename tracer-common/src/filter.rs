@@ -30,6 +30,8 @@ impl Settings {
     pub const FROM_DROP: u16 = 1 << 6;
     /// Write to aya-log.
     pub const DIAGNOSTICS: u16 = 1 << 7;
+    /// The kernel has the helper that tells whether IPsec decrypted a packet.
+    pub const IPSEC: u16 = 1 << 8;
 
     #[inline(always)]
     pub const fn has(self, flag: u16) -> bool {
@@ -52,6 +54,8 @@ pub enum Role {
     Interface,
     /// Not a condition: the links that lead to pods.
     PodLink,
+    /// Nor this: the links that hand a packet on inside the node, such as a tunnel's device.
+    InnerLink,
 }
 
 /// A key of the one longest-prefix map that holds every condition.
@@ -89,8 +93,10 @@ impl Key {
 pub struct Hints {
     /// A bit for each value of an address's last two bytes: set if such an address may match.
     pub addresses: [u8; 1 << 13],
-    /// A bit for each UDP port, in network order: set if a VXLAN device uses it.
-    pub vxlan_ports: [u8; 1 << 13],
+    /// A bit for each UDP port, in network order: set if a VXLAN or Geneve device uses it.
+    pub tunnel_ports: [u8; 1 << 13],
+    /// The same for Geneve alone.
+    pub geneve_ports: [u8; 1 << 13],
 }
 
 impl Hints {
@@ -108,4 +114,11 @@ impl Hints {
     pub const fn set(bits: &mut [u8; 1 << 13], index: u16) {
         bits[index as usize >> 3] |= 1 << (index & 7);
     }
+}
+
+/// The key of a pod's macvlan or ipvlan link: the inode of the pod's namespace, and the link's index
+/// there. With index 0 it stands for whichever such link the pod has.
+#[inline(always)]
+pub const fn stacked_key(netns: u32, ifindex: u32) -> u64 {
+    (netns as u64) << 32 | ifindex as u64
 }

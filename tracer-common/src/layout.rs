@@ -33,9 +33,37 @@ pub struct Layout {
     pub ct_reply: u32,
     pub ct_status: u32,
     pub ct_net: u32,
+    pub ct_zone: u32,
+}
+
+/// What the probes need to know of modules. A module can be loaded during a trace, so this is in a map.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+pub struct ModuleLayout {
     /// The position of the format string in each function that reports an invalid packet.
     pub invalid_packet_arg: u32,
     pub invalid_state_arg: u32,
+    pub rules: RuleLayout,
+    pub switch: SwitchLayout,
+}
+
+/// Offsets in Open vSwitch's `sw_flow_key`, and that of the command in an upcall.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+pub struct SwitchLayout {
+    pub recirculation: u32,
+    pub hash: u32,
+    pub ether_type: u32,
+    pub proto: u32,
+    /// The source and then the destination, of each.
+    pub ports: u32,
+    pub addresses4: u32,
+    pub addresses6: u32,
+    pub ct_state: u32,
+    pub ct_zone: u32,
+    pub ct_mark: u32,
+    pub ct_label: u32,
+    pub upcall_command: u32,
 }
 
 /// A pointer that `__nft_trace_packet` gets as an argument on some kernels, and inside its

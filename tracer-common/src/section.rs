@@ -88,3 +88,30 @@ pub enum CallStep {
     Refused,
     Unanswered,
 }
+
+/// What Open vSwitch looks a packet up by, besides its headers, in one pass through its flows.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+pub struct PassSection {
+    pub ct_label: [u8; 16],
+    /// 0 for a packet's first pass.
+    pub recirculation: u32,
+    pub hash: u32,
+    pub ct_mark: u32,
+    pub ct_zone: u16,
+    pub ct_state: u16,
+    /// Nonzero for an upcall that an action asked for, and not the lack of a flow.
+    pub is_by_action: u32,
+}
+
+/// The kernel's `struct bpf_xfrm_state`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct DecryptedSection {
+    pub reqid: u32,
+    /// In network byte order.
+    pub spi: u32,
+    pub family: u16,
+    pub unused: u16,
+    pub remote: [u8; 16],
+}

@@ -16,7 +16,7 @@ use crate::{
     follow::{Interest, Spot, is_from_udp_client, lookup, matches, now},
     kernel::{Device, Pointer, blur, netns_inode},
     maps::{HINTS, constant, settings},
-    namespace::{first_address4, first_address6, pod_device},
+    namespace::{first_address4, first_address6, pod_device, pod_link},
     parse::{TCP, UDP, address_v6},
 };
 
@@ -134,7 +134,7 @@ fn routed(source: Source, tuple: Tuple, has_failed: bool) {
         false => is_from_udp_client(&tuple) && may_match(&tuple),
     };
     let is_tunnel = tuple.proto == u32::from(UDP)
-        && matches!(HINTS.get(0), Some(hints) if Hints::get(&hints.vxlan_ports, tuple.dport));
+        && matches!(HINTS.get(0), Some(hints) if Hints::get(&hints.tunnel_ports, tuple.dport));
     if is_wanted && !is_tunnel && tuple.dport != 0 {
         let [proxy, net] = constant!(CALL_LAYOUT.task_net);
         let net = current_task().read::<Pointer>(proxy).read(net);
@@ -156,8 +156,10 @@ fn record(source: Source, call: &mut Call) {
     let mut spot = Spot::new(call.socket.0, has_failed);
     if netns_inode(call.net) != settings().netns {
         let device = pod_device(call.net);
-        let Some(peer) = Device(device).peer() else { return };
-        spot.ifindex = peer.ifindex();
+        if device.is_null() {
+            return;
+        }
+        spot.ifindex = pod_link(Device(device));
         if lacks_source(&call.tuple) {
             call.tuple.src = if source == Source::Route4 {
                 first_address4(device)

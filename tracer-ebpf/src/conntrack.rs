@@ -12,6 +12,7 @@ const INFO_MASK: u64 = 7;
 const IP_CT_NEW: u8 = 2;
 const IP_CT_UNTRACKED: u8 = 7;
 const IPS_CONFIRMED: u32 = 1 << 3;
+const IPS_NAT_MASK: u32 = 3 << 4;
 const AF_INET: u16 = 2;
 
 /// `struct nf_conntrack_tuple`. User space checks this shape against BTF.
@@ -68,6 +69,18 @@ impl Conntrack {
     #[inline(always)]
     pub(crate) fn is_first_packet(self) -> bool {
         self.info() == IP_CT_NEW && self.status() & IPS_CONFIRMED == 0
+    }
+
+    /// Whether NAT has rewritten this packet, and has yet to see an answer.
+    #[inline(always)]
+    pub(crate) fn is_newly_translated(self) -> bool {
+        self.info() == IP_CT_NEW && self.status() & IPS_NAT_MASK != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn zone(self) -> u16 {
+        let offset = constant!(LAYOUT.ct_zone);
+        if offset == ABSENT { 0 } else { self.entry().read(offset) }
     }
 
     /// The original source and destination of an IPv4 entry, in one read.

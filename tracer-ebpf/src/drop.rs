@@ -1,9 +1,15 @@
 //! The tracepoint that sees every dropped packet.
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
-use tracer_common::{ABSENT, DropSection, Source};
+use tracer_common::{ABSENT, DropSection, Event, Source};
 
-use crate::{emit::emit_packet, follow::Interest, kernel::Pointer, maps::counters, skb::Wanted};
+use crate::{
+    emit::emit_packet,
+    follow::{Interest, now},
+    kernel::Pointer,
+    maps::counters,
+    skb::Wanted,
+};
 
 /// How soon after conntrack found its table full a drop on the same CPU is put down to that.
 const TABLE_FULL_NS: u64 = 20_000_000;
@@ -28,10 +34,19 @@ fn record(context: &RawTracePointContext, reason: u32) {
     let table_full_at = counters.table_full_at.get();
     counters.table_full_at.set(0);
     let mut packet = Wanted::new(Pointer(context.arg(0)), true);
-    if packet.interest() == Interest::None {
+    if !packet.read() || !packet.locate() {
         return;
     }
-    let interest = if packet.skb.in_pod { Interest::Fresh } else { Interest::Urgent };
+    let interest = match packet.follow() {
+        // The packets that an encrypted tunnel needs belong to no flow, and their loss harms many.
+        Interest::None if !packet.skb.in_pod && packet.is_encrypted() => {
+            (packet.spot.time, packet.spot.flags) = (now(), Event::UNFOLLOWED);
+            Interest::Routine
+        }
+        Interest::None => return,
+        _ if packet.skb.in_pod => Interest::Fresh,
+        _ => Interest::Urgent,
+    };
     emit_packet(
         Source::Drop,
         interest,

@@ -50,7 +50,7 @@ pub(crate) fn emit<S: FromBytes + 'static, const N: usize>(
     // SAFETY: ring buffer memory is initialised, and any bytes are a valid record.
     let record = unsafe { entry.assume_init_mut() };
     record.event.source = source as u8;
-    record.event.section_bytes = size_of::<S>() as u32;
+    record.event.section_bytes = size_of::<S>() as u16;
     begin(&mut record.event, spot);
     fill(record);
     // User space polls. A wake-up would cost more than the rest of the probe.
@@ -71,9 +71,11 @@ fn begin(event: &mut Event, spot: &Spot) {
     if conntrack.has_entry() {
         event.flags = Event::HAS_ENTRY;
         event.ct_status = conntrack.status();
+        event.ct_zone = conntrack.zone();
         conntrack.original(&mut event.ct_original);
         conntrack.reply(&mut event.ct_reply);
     }
+    event.flags |= spot.flags;
 }
 
 /// Copies up to `limit` bytes of the packet.

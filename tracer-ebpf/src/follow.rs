@@ -6,17 +6,18 @@
 //! another tc program), because its buffer is the one that a wanted packet arrived in.
 //!
 //! A UDP server can answer from another address than the one that was called. So for a moment after a
-//! UDP flow begins, any datagram to its client's socket is wanted.
+//! UDP flow begins, any datagram to its client's socket is wanted. So is whatever IPsec decrypts for a
+//! new client, since IPsec hides where NAT sent its request.
 
 use core::ptr::read_volatile;
 
 use aya_ebpf::{helpers::bpf_ktime_get_ns, maps::lpm_trie};
-use tracer_common::{Address, Hints, IDLE_NS, Key, Recency, Role, Settings, Tuple};
+use tracer_common::{Address, Event, Hints, IDLE_NS, Key, Recency, Role, Settings, Tuple};
 
 use crate::{
     conntrack::Conntrack,
     kernel::blur,
-    maps::{CONDITIONS, FLOWS, HINTS, Seen, counters, memory, settings},
+    maps::{CONDITIONS, Carried, FLOWS, HINTS, Seen, counters, memory, settings},
     parse::{Fragment, Parsed, UDP},
     shared::Shared,
 };
@@ -49,6 +50,9 @@ pub(crate) struct Spot {
     pub dropping: bool,
     /// It has just come in, so that whatever its buffer held before is another packet.
     pub arriving: bool,
+    pub is_decrypted: bool,
+    /// Those of the [`Event`]'s flags that are known before it is written.
+    pub flags: u16,
 }
 
 impl Spot {
@@ -56,12 +60,27 @@ impl Spot {
     #[inline(always)]
     pub(crate) fn new(buffer: u64, dropping: bool) -> Self {
         let conntrack = Conntrack(0);
-        Self { buffer, conntrack, time: 0, ifindex: 0, in_ifindex: 0, dropping, arriving: false }
+        Self {
+            buffer,
+            conntrack,
+            time: 0,
+            ifindex: 0,
+            in_ifindex: 0,
+            dropping,
+            arriving: false,
+            is_decrypted: false,
+            flags: 0,
+        }
     }
 }
 
 #[inline(never)]
 pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
+    // The flow of an encrypted packet is everybody's, and is not to be followed.
+    if parsed.is_esp() && is_sealed(parsed, spot) {
+        (spot.time, spot.flags) = (now(), spot.flags | Event::SEALED);
+        return Interest::Routine;
+    }
     let mut other = Tuple::default();
     if parsed.fragment == Fragment::Later {
         fragment_key(parsed, &mut other);
@@ -74,7 +93,7 @@ pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
         let wanted = matches(&parsed.tuple, spot)
             || (parsed.nested && matches(&parsed.outer, spot))
             || is_carried(parsed, spot)
-            || is_for_new_client(&parsed.tuple)
+            || is_for_new_client(&parsed.tuple, spot)
             || (has_own_entry(parsed, spot) && entry_is_wanted(spot, &mut other));
         if !wanted {
             return Interest::None;
@@ -148,9 +167,26 @@ fn is_carried(parsed: &Parsed, spot: &Spot) -> bool {
         carried.buffer.set(0);
         return false;
     }
-    carried.stamp.get() == parsed.stamp
-        && carried.in_ifindex.get() == spot.in_ifindex
-        && carried.out_ifindex.get() == 0
+    carried.stamp.get() == parsed.stamp && is_still_inside(carried, spot)
+}
+
+#[inline(never)]
+fn is_still_inside(carried: &Carried, spot: &Spot) -> bool {
+    match carried.out_ifindex.get() {
+        0 => carried.in_ifindex.get() == spot.in_ifindex,
+        link => holds_number(Role::InnerLink, link),
+    }
+}
+
+/// Whether an ESP packet is in the buffer of a wanted packet that has yet to leave. IPsec encrypts in place.
+#[inline(never)]
+fn is_sealed(parsed: &Parsed, spot: &Spot) -> bool {
+    let Some(memory) = memory() else { return false };
+    let carried = memory.carried(spot.buffer);
+    !spot.arriving
+        && carried.buffer.get() == spot.buffer
+        && carried.stamp.get() != parsed.stamp
+        && is_still_inside(carried, spot)
 }
 
 /// A client's port is usually higher than its server's.
@@ -161,15 +197,18 @@ pub(crate) fn is_from_udp_client(tuple: &Tuple) -> bool {
 
 #[inline(never)]
 fn note_client(tuple: &Tuple, time: u64) {
-    if let (true, Some(memory)) = (is_from_udp_client(tuple), memory()) {
+    if u16::from_be(tuple.sport) > u16::from_be(tuple.dport)
+        && let Some(memory) = memory()
+    {
         let (place, hash) = memory.client(tuple.src.last_word(), tuple.sport);
         place.set(u64::from(hash) << 32 | u64::from(ticks(time)));
     }
 }
 
 #[inline(never)]
-fn is_for_new_client(tuple: &Tuple) -> bool {
-    let (true, Some(memory)) = (tuple.proto == u32::from(UDP), memory()) else { return false };
+fn is_for_new_client(tuple: &Tuple, spot: &Spot) -> bool {
+    let may_be_stranger = tuple.proto == u32::from(UDP) || spot.is_decrypted;
+    let (true, Some(memory)) = (may_be_stranger, memory()) else { return false };
     let (place, hash) = memory.client(tuple.dst.last_word(), tuple.dport);
     let noted = place.get();
     if (noted >> 32) as u32 != hash {

@@ -96,12 +96,13 @@ impl Device {
         netns_inode(self.0.read(constant!(LAYOUT.dev_net)))
     }
 
-    /// The other end of a pair. Any driver's data is read, and only a pair points back.
+    /// The other end of a pair. Any driver's data is read, and only a pair points to another that points back.
     #[inline(always)]
     pub(crate) fn peer(self) -> Option<Self> {
         let private = constant!(LAYOUT.dev_private);
         let peer: Pointer = self.0.read(private);
-        (!peer.is_null() && peer.read::<Pointer>(private) == self.0).then_some(Self(peer))
+        (!peer.is_null() && peer != self.0 && peer.read::<Pointer>(private) == self.0)
+            .then_some(Self(peer))
     }
 }
 

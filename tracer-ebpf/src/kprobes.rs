@@ -9,11 +9,11 @@ use crate::{
     emit::emit,
     follow::{Interest, Spot, entry_is_wanted, now},
     kernel::{Pointer, netns_inode},
-    maps::{constant, counters, settings},
+    maps::{MODULES, constant, counters, settings},
     report::Report,
 };
 
-/// An argument whose position is only known at load time.
+/// An argument whose position is only known at run time.
 #[inline(always)]
 pub(crate) fn argument(context: &ProbeContext, position: u32) -> Pointer {
     // The verifier allows constant offsets into the context only, so each is read on its own.
@@ -80,12 +80,14 @@ fn invalid(context: &ProbeContext, format_at: u32, source: Source) -> u32 {
 
 #[kprobe]
 pub(crate) fn viptrace_packet(context: ProbeContext) -> u32 {
-    invalid(&context, constant!(LAYOUT.invalid_packet_arg), Source::InvalidPacket)
+    let Some(modules) = MODULES.get(0) else { return 0 };
+    invalid(&context, modules.invalid_packet_arg, Source::InvalidPacket)
 }
 
 #[kprobe]
 pub(crate) fn viptrace_state(context: ProbeContext) -> u32 {
-    invalid(&context, constant!(LAYOUT.invalid_state_arg), Source::InvalidState)
+    let Some(modules) = MODULES.get(0) else { return 0 };
+    invalid(&context, modules.invalid_state_arg, Source::InvalidState)
 }
 
 /// `nf_nat_setup_info(entry, range, kind)`: NAT is choosing from this range, whoever asked it to.

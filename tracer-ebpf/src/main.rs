@@ -20,6 +20,8 @@ mod report;
 mod rules;
 mod shared;
 mod skb;
+mod stacked;
+mod switch;
 mod tc;
 
 #[unsafe(link_section = "license")]

@@ -4,10 +4,10 @@ use aya_ebpf::{
     Global,
     bindings::BPF_F_NO_PREALLOC,
     macros::map,
-    maps::{Array, LpmTrie, LruHashMap, PerCpuArray, RingBuf},
+    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf},
 };
 use tracer_common::{
-    CallLayout, Counters, FLOW_KEYS, Hints, Key, Layout, RING_BYTES, RuleLayout, Settings, Tuple,
+    CallLayout, Counters, FLOW_KEYS, Hints, Key, Layout, ModuleLayout, RING_BYTES, Settings, Tuple,
 };
 
 use crate::shared::Shared;
@@ -15,9 +15,6 @@ use crate::shared::Shared;
 // SAFETY: these are plain integers, for which zero is a value. The loader overwrites them.
 #[unsafe(no_mangle)]
 pub(crate) static LAYOUT: Layout = unsafe { core::mem::zeroed() };
-// SAFETY: as above.
-#[unsafe(no_mangle)]
-pub(crate) static RULE_LAYOUT: RuleLayout = unsafe { core::mem::zeroed() };
 // SAFETY: as above.
 #[unsafe(no_mangle)]
 pub(crate) static CALL_LAYOUT: CallLayout = unsafe { core::mem::zeroed() };
@@ -57,6 +54,14 @@ pub(crate) static CONDITIONS: LpmTrie<Key, u8> =
 #[map]
 pub(crate) static HINTS: Array<Hints> = Array::with_max_entries(1, 0);
 
+#[map]
+pub(crate) static MODULES: Array<ModuleLayout> = Array::with_max_entries(1, 0);
+
+/// The index that the records have for each macvlan or ipvlan link in a pod, by its `stacked_key`.
+#[map]
+pub(crate) static STACKED: HashMap<u64, u32> =
+    HashMap::with_max_entries(1 << 12, BPF_F_NO_PREALLOC);
+
 /// When a followed flow was first and last seen.
 #[repr(C)]
 pub(crate) struct Seen {
@@ -87,7 +92,7 @@ pub(crate) struct Memory {
     flows: [Shared<u8>; 1 << 16],
     /// By a hash of the buffer's address.
     carried: [Carried; 1 << 12],
-    /// The UDP sockets that have just begun a flow: a hash of each one's address and port, and the time.
+    /// The sockets that have just begun a flow: a hash of each one's address and port, and the time.
     clients: [Shared<u64>; 1 << 12],
 }
 
@@ -112,7 +117,7 @@ impl Memory {
         &self.flows[(mixed >> 16) as usize]
     }
 
-    /// The place for a UDP client, and the hash that it has there.
+    /// The place for a client, and the hash that it has there.
     #[inline(always)]
     pub(crate) fn client(&self, address: u32, port: u16) -> (&Shared<u64>, u32) {
         let hash = (address.wrapping_mul(0x9e37_79b1) ^ u32::from(port)).wrapping_mul(0x85eb_ca6b);

@@ -1,11 +1,11 @@
 //! Tells whether a network namespace is one of the node's pods, with no help from user space.
 
-use tracer_common::{Address, Role};
+use tracer_common::{Address, Role, stacked_key};
 
 use crate::{
     follow::holds_number,
     kernel::{Device, Pointer},
-    maps::{constant, settings},
+    maps::{STACKED, constant, settings},
     parse::address_v6,
 };
 
@@ -14,7 +14,7 @@ const MAX_DEVICES: usize = 6;
 /// The place of `prev` in a `struct list_head`.
 const PREVIOUS: u32 = 8;
 
-/// The device in a namespace whose other end is one of the node's pod links, or null.
+/// The device in a namespace that is a pod's link to the node, or null.
 #[inline(never)]
 pub(crate) fn pod_device(net: Pointer) -> Pointer {
     let head = net.at(constant!(CALL_LAYOUT.net_devices));
@@ -25,14 +25,26 @@ pub(crate) fn pod_device(net: Pointer) -> Pointer {
             break;
         }
         let device = Device(Pointer(entry.0 - u64::from(constant!(CALL_LAYOUT.dev_list))));
-        if let Some(peer) = device.peer()
-            && peer.netns() == settings().netns
-            && holds_number(Role::PodLink, peer.ifindex())
-        {
+        if pod_link(device) != 0 {
             return device.0;
         }
     }
     Pointer::NULL
+}
+
+/// The index that the records have for a device in a pod, or 0 if it is no pod's link to the node.
+#[inline(never)]
+pub(crate) fn pod_link(device: Device) -> u32 {
+    let Some(peer) = device.peer() else { return stacked_link(device.netns(), device.ifindex()) };
+    let is_pods = peer.netns() == settings().netns && holds_number(Role::PodLink, peer.ifindex());
+    if is_pods { peer.ifindex() } else { 0 }
+}
+
+/// The same for a macvlan or ipvlan link alone.
+#[inline(always)]
+pub(crate) fn stacked_link(netns: u32, ifindex: u32) -> u32 {
+    // SAFETY: a value is never changed, and one that is removed stays valid while a program runs.
+    unsafe { STACKED.get(stacked_key(netns, ifindex)) }.copied().unwrap_or(0)
 }
 
 #[inline(always)]

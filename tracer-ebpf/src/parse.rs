@@ -6,7 +6,6 @@ use network_types::{
     eth::{EthHdr, EtherType},
     ip::{IpProto, Ipv4Hdr, Ipv6Hdr},
     udp::UdpHdr,
-    vxlan::VxlanHdr,
 };
 use tracer_common::{Address, Hints, MEDIUM_DATA, Tuple};
 
@@ -22,6 +21,8 @@ const ICMP: u8 = IpProto::Icmp as u8;
 const ICMP6: u8 = IpProto::Ipv6Icmp as u8;
 const IPV4_IN_IP: u8 = IpProto::Ipv4 as u8;
 const IPV6_IN_IP: u8 = IpProto::Ipv6 as u8;
+const GRE: u8 = IpProto::Gre as u8;
+const ESP: u8 = IpProto::Esp as u8;
 const HOP_OPTIONS: u8 = IpProto::HopOpt as u8;
 const ROUTING: u8 = IpProto::Ipv6Route as u8;
 const FRAGMENT: u8 = IpProto::Ipv6Frag as u8;
@@ -29,6 +30,13 @@ const DESTINATION_OPTIONS: u8 = IpProto::Ipv6Opts as u8;
 const AUTHENTICATION: u8 = IpProto::Ah as u8;
 
 const DNS_PORT: u16 = 53u16.to_be();
+/// IPsec's port, for ESP that has to pass NAT.
+const ESP_PORT: u16 = 4500u16.to_be();
+/// The part that VXLAN's and Geneve's headers both have, and the part of GRE's that is never left out.
+const UDP_TUNNEL_HEADER: u32 = 8;
+const GRE_HEADER: u32 = 4;
+/// What Geneve and GRE say that they carry when it is a whole frame.
+const ETHERNET_INSIDE: u16 = 0x6558u16.to_be();
 /// The longest TCP header, which is the longest transport header read.
 const TRANSPORT_BYTES: u32 = 60;
 const MAX_EXTENSION_HEADERS: usize = 6;
@@ -94,6 +102,13 @@ impl Parsed {
         } else {
             self.at + TRANSPORT_BYTES
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_esp(&self) -> bool {
+        let Tuple { proto, sport, dport, .. } = self.tuple;
+        proto == u32::from(ESP)
+            || (proto == u32::from(UDP) && (sport == ESP_PORT || dport == ESP_PORT))
     }
 
     /// Of the outermost packet.
@@ -226,13 +241,24 @@ fn transport<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
         }
         (UDP, _) => {
             (parsed.tuple.sport, parsed.tuple.dport) = (words[0], words[1]);
-            if HINTS.get(0).is_some_and(|hints| Hints::get(&hints.vxlan_ports, words[1])) {
-                let inner = parsed.at + (UdpHdr::LEN + size_of::<VxlanHdr>() + EthHdr::LEN) as u32;
-                if bytes.read(inner - 2).is_some_and(is_ip) {
-                    (parsed.at, parsed.inner_at) = (inner, inner);
-                    return true;
-                }
+            if let Some(hints) = HINTS.get(0)
+                && Hints::get(&hints.tunnel_ports, words[1])
+                && let Some(header) = bytes.read::<[u16; 2]>(parsed.at + UdpHdr::LEN as u32)
+            {
+                let length = UdpHdr::LEN as u32 + UDP_TUNNEL_HEADER;
+                return match Hints::get(&hints.geneve_ports, words[1]) {
+                    // Geneve's options are counted in words.
+                    true => {
+                        enter(bytes, parsed, length + u32::from(header[0] & 0x3f) * 4, header[1])
+                    }
+                    false => enter(bytes, parsed, length, ETHERNET_INSIDE),
+                };
             }
+        }
+        // A checksum, a key and a sequence number each take a word, if their flags are set.
+        (GRE, flags) => {
+            let optional = u32::from((flags >> 7) + (flags >> 5 & 1) + (flags >> 4 & 1));
+            return enter(bytes, parsed, GRE_HEADER + optional * 4, words[1]);
         }
         // Echo reply and request.
         (ICMP, 0 | 8) | (ICMP6, 128 | 129) => {
@@ -246,4 +272,19 @@ fn transport<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
         _ => {}
     }
     false
+}
+
+/// Moves past a tunnel's headers, if what they carry is an IP packet or a frame with one.
+#[inline(always)]
+fn enter<B: Bytes>(bytes: &B, parsed: &mut Parsed, length: u32, carried: u16) -> bool {
+    let (mut inner, mut ether_type) = (parsed.at + length, carried);
+    if carried == ETHERNET_INSIDE {
+        inner += EthHdr::LEN as u32;
+        ether_type = bytes.read(inner - 2).unwrap_or(0);
+    }
+    if !is_ip(ether_type) {
+        return false;
+    }
+    (parsed.at, parsed.inner_at) = (inner, inner);
+    true
 }

@@ -4,10 +4,10 @@
 //! rule drops or the packet is a flow's first, the only one that NAT rules see.
 
 use aya_ebpf::{macros::kprobe, programs::ProbeContext};
-use tracer_common::{ABSENT, Source};
+use tracer_common::{ABSENT, Place, RuleLayout, Source};
 
 use crate::{
-    conntrack::Conntrack, kernel::Pointer, kprobes::argument, maps::constant, report::Report,
+    conntrack::Conntrack, kernel::Pointer, kprobes::argument, maps::MODULES, report::Report,
 };
 
 // From the kernel's user API, so the same in every kernel.
@@ -18,27 +18,27 @@ const NFT_GOTO: i32 = -4;
 const NF_DROP: u8 = 0;
 const NF_ACCEPT: u8 = 1;
 
-macro_rules! place {
-    ($context:expr, $name:ident) => {{
-        let argument = argument($context, constant!(RULE_LAYOUT.$name.arg));
-        let field = constant!(RULE_LAYOUT.$name.field);
-        if field == ABSENT { argument } else { argument.read::<Pointer>(field) }
-    }};
+#[inline(always)]
+fn pointer_at(context: &ProbeContext, place: Place) -> Pointer {
+    let argument = argument(context, place.arg);
+    if place.field == ABSENT { argument } else { argument.read(place.field) }
 }
 
 #[kprobe]
 pub(crate) fn viptrace_rule(context: ProbeContext) -> u32 {
-    trace(&context);
+    if let Some(modules) = MODULES.get(0) {
+        trace(&context, &modules.rules);
+    }
     0
 }
 
 #[inline(always)]
-fn trace(context: &ProbeContext) {
-    let kind = argument(context, constant!(RULE_LAYOUT.type_arg)).0 as u32;
+fn trace(context: &ProbeContext, layout: &RuleLayout) {
+    let kind = argument(context, layout.type_arg).0 as u32;
     let code: i32 = match kind {
-        NFT_TRACETYPE_RULE => place!(context, verdict).read(constant!(RULE_LAYOUT.verdict_code)),
+        NFT_TRACETYPE_RULE => pointer_at(context, layout.verdict).read(layout.verdict_code),
         NFT_TRACETYPE_POLICY => {
-            place!(context, base_chain).read::<u8>(constant!(RULE_LAYOUT.chain_policy)).into()
+            pointer_at(context, layout.base_chain).read::<u8>(layout.chain_policy).into()
         }
         _ => return,
     };
@@ -48,32 +48,28 @@ fn trace(context: &ProbeContext) {
     if !(jumps || drops || accepts) {
         return;
     }
-    let skb: Pointer = place!(context, packet).read(constant!(RULE_LAYOUT.packet_skb));
+    let skb: Pointer = pointer_at(context, layout.packet).read(layout.packet_skb);
     if !drops && !Conntrack::of(skb).is_first_packet() {
         return;
     }
-    let chain = place!(context, base_chain);
+    let chain = pointer_at(context, layout.base_chain);
     let mut report = Report::new(Source::Jump, skb);
     report.chain = chain;
     if kind == NFT_TRACETYPE_RULE {
-        report.handle = handle(place!(context, rule));
+        report.handle = handle(pointer_at(context, layout.rule), layout);
     }
     if !jumps {
-        let table: Pointer = chain.read(constant!(RULE_LAYOUT.chain_table));
+        let table: Pointer = chain.read(layout.chain_table);
         report.source = Source::Verdict;
         report.dropping = drops;
-        report.family = u32::from(table.read::<u8>(constant!(RULE_LAYOUT.table_family)))
-            & constant!(RULE_LAYOUT.table_family_mask);
-        report.texts = [
-            table.read(constant!(RULE_LAYOUT.table_name)),
-            chain.read(constant!(RULE_LAYOUT.chain_name)),
-        ];
+        report.family = u32::from(table.read::<u8>(layout.table_family)) & layout.table_family_mask;
+        report.texts = [table.read(layout.table_name), chain.read(layout.chain_name)];
     }
     report.submit(context);
 }
 
 #[inline(always)]
-fn handle(rule: Pointer) -> u64 {
-    let word: u64 = rule.read(constant!(RULE_LAYOUT.handle_word));
-    word >> constant!(RULE_LAYOUT.handle_shift) & ((1 << constant!(RULE_LAYOUT.handle_bits)) - 1)
+fn handle(rule: Pointer, layout: &RuleLayout) -> u64 {
+    let word: u64 = rule.read(layout.handle_word);
+    word >> layout.handle_shift & ((1 << layout.handle_bits) - 1)
 }

@@ -7,7 +7,8 @@ use crate::{
     follow::{Interest, Spot, follow, holds_number},
     kernel::{Device, Pointer, blur, netns_inode},
     maps::{constant, memory, settings},
-    parse::{Bytes, Parsed, is_ip, parse},
+    namespace::{pod_link, stacked_link},
+    parse::{Bytes, Parsed, UDP, is_ip, parse},
 };
 
 const DST_NOREF: u64 = 1;
@@ -52,23 +53,41 @@ impl Wanted {
     /// inside a pod.
     #[inline(always)]
     pub(crate) fn interest(&mut self) -> Interest {
+        if self.read() && self.locate() { self.follow() } else { Interest::None }
+    }
+
+    /// False if it is no IP packet.
+    #[inline(always)]
+    pub(crate) fn read(&mut self) -> bool {
         let address = self.skb.address;
         if !is_ip(address.read(constant!(LAYOUT.skb_protocol))) {
-            return Interest::None;
+            return false;
         }
         let start = u32::from(address.read::<u16>(constant!(LAYOUT.skb_network_header)));
         let tail: u32 = address.read(constant!(LAYOUT.skb_tail));
         self.skb.network = address.read::<Pointer>(constant!(LAYOUT.skb_head)).at(start);
         self.skb.available = tail.saturating_sub(start);
-        if !parse(&self.skb, &mut self.parsed) || !self.locate() {
-            return Interest::None;
-        }
+        parse(&self.skb, &mut self.parsed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn follow(&mut self) -> Interest {
         blur(self);
         follow(&self.parsed, &mut self.spot)
     }
 
+    /// Whether it is IPsec's or WireGuard's. WireGuard's messages start with a word that holds 1 to 4.
+    #[inline(always)]
+    pub(crate) fn is_encrypted(&self) -> bool {
+        const UDP_HEADER: u32 = 8;
+        let is_udp = self.parsed.tuple.proto == u32::from(UDP);
+        self.parsed.is_esp()
+            || (is_udp && matches!(self.skb.read::<u32>(self.parsed.at + UDP_HEADER), Some(1..=4)))
+    }
+
+    /// False if it is not in scope.
     #[inline(never)]
-    fn locate(&mut self) -> bool {
+    pub(crate) fn locate(&mut self) -> bool {
         let address = self.skb.address;
         let node = settings().netns;
         let device = Device(address.read(constant!(LAYOUT.skb_dev)));
@@ -91,13 +110,14 @@ impl Wanted {
             return false;
         }
         let pod_device = if has_device { device } else { self.route_device() };
-        self.spot.ifindex = match pod_device.peer() {
-            Some(peer) if peer.netns() == node => peer.ifindex(),
-            Some(_) => 0,
-            None => self.last_link(),
-        };
         self.skb.in_pod = true;
-        holds_number(Role::PodLink, self.spot.ifindex)
+        self.spot.ifindex = pod_link(pod_device);
+        if self.spot.ifindex == 0 && pod_device.peer().is_none() {
+            let last = self.last_link();
+            let is_pods = holds_number(Role::PodLink, last);
+            self.spot.ifindex = if is_pods { last } else { stacked_link(netns, 0) };
+        }
+        self.spot.ifindex != 0
     }
 
     /// The link that this very packet left the node by. Sockets take a packet's device from it.

@@ -5,7 +5,7 @@ use core::{arch::asm, mem::offset_of};
 use aya_ebpf::{
     EbpfContext,
     bindings::{__sk_buff, TC_ACT_UNSPEC},
-    helpers::bpf_skb_load_bytes,
+    helpers::{bpf_skb_load_bytes, generated::bpf_skb_get_xfrm_state},
     macros::classifier,
     programs::TcContext,
 };
@@ -14,13 +14,13 @@ use network_types::{
     eth::{EthHdr, EtherType},
     ip::Ipv4Hdr,
 };
-use tracer_common::{Event, Hints, Recency, Settings, Source};
+use tracer_common::{DecryptedSection, Event, Hints, Recency, Settings, Source};
 
 use crate::{
     conntrack::Conntrack,
-    emit::emit_packet,
+    emit::{emit, emit_packet},
     follow::{Interest, Spot, carry, follow},
-    kernel::Pointer,
+    kernel::{Pointer, blur},
     maps::{HINTS, constant, memory, settings},
     parse::{Bytes, Parsed, TCP, UDP, is_ip, parse},
 };
@@ -97,12 +97,12 @@ fn plainly_unwanted(context: &TcContext, source: Source, link_header: usize) -> 
     if hinted(src)
         || hinted(dst)
         || memory.flow(src, dst, sport, dport).get() != Recency::NEVER.0
-        || (proto == UDP && Hints::get(&hints.vxlan_ports, dport))
+        || (proto == UDP && Hints::get(&hints.tunnel_ports, dport))
     {
         return false;
     }
     let (client, hash) = memory.client(dst, dport);
-    if proto == UDP && (client.get() >> 32) as u32 == hash {
+    if (client.get() >> 32) as u32 == hash {
         return false;
     }
     let low = buffer_low(context);
@@ -151,6 +151,15 @@ fn leftover(buffer: Pointer) -> u32 {
     network.saturating_sub(buffer.read(constant!(LAYOUT.skb_mac_header))).into()
 }
 
+/// False unless IPsec has decrypted the packet.
+#[inline(always)]
+fn read_ipsec_state(context: &TcContext, state: &mut DecryptedSection) -> bool {
+    let size = size_of::<DecryptedSection>() as u32;
+    settings().has(Settings::IPSEC)
+        // SAFETY: the section has the layout of the helper's struct, and the helper checks its size.
+        && unsafe { bpf_skb_get_xfrm_state(context.skb.skb, 0, (&raw mut *state).cast(), size, 0) } == 0
+}
+
 #[inline(always)]
 fn observe(context: &TcContext, source: Source, link_header: u32) {
     let whole = Frame { context, network_at: 0 };
@@ -171,6 +180,7 @@ fn observe(context: &TcContext, source: Source, link_header: u32) {
         return;
     }
     let buffer = buffer(context);
+    let mut state = DecryptedSection::default();
     let mut spot = Spot {
         buffer: buffer.0,
         conntrack: Conntrack::of(buffer),
@@ -179,7 +189,10 @@ fn observe(context: &TcContext, source: Source, link_header: u32) {
         in_ifindex: fields(context).ingress_ifindex,
         dropping: false,
         arriving: source == Source::Ingress,
+        is_decrypted: source == Source::Ingress && read_ipsec_state(context, &mut state),
+        flags: if fields(context).vlan_present != 0 { Event::TAGGED } else { 0 },
     };
+    blur(&mut spot);
     let interest = follow(&parsed, &mut spot);
     let leaving = source == Source::Egress;
     // Where a drop starts the flow, any packet that leaves for a pod may turn out to be wanted.
@@ -188,6 +201,9 @@ fn observe(context: &TcContext, source: Source, link_header: u32) {
     }
     if interest == Interest::None {
         return;
+    }
+    if spot.is_decrypted {
+        emit::<_, 0>(Source::Decrypted, interest, &spot, |record| record.section = state);
     }
     emit_packet(source, interest, &spot, (&frame, &parsed), |event, (): &mut ()| {
         event.mark = fields(context).mark;

@@ -16,6 +16,9 @@ pub enum Engine {
     /// iptables, nftables and conntrack.
     Netfilter,
     Ipvs,
+    /// Open vSwitch.
+    Switch,
+    Ipsec,
     Routing,
     /// ARP and neighbour discovery.
     Neighbour,
@@ -52,6 +55,9 @@ impl Decision {
                 (Engine::Netfilter, Verdict::Reject)
             }
             Some(_) => (Engine::Netfilter, Verdict::Drop),
+            None if matches!(&dropped.switch, Some(it) if it.rejects()) => {
+                (Engine::Switch, Verdict::Reject)
+            }
             None => (dropped.engine(), Verdict::Drop),
         };
         Self { engine, verdict, rule }
@@ -64,11 +70,16 @@ const SOCKET_REASONS: &[&str] = &["TCP_", "UDP_", "SOCKET_", "NO_SOCKET", "QUEUE
 const SOCKET_FUNCTIONS: &[&str] =
     &["tcp_", "udp", "icmp", "ping_", "sctp_", "raw", "sk_stream", "inet_sock", "skb_queue"];
 const TC_REASONS: &[&str] = &["QDISC_", "TC_", "FQ_", "CAKE_"];
+const SWITCH_FUNCTIONS: &[&str] = &["ovs_", "do_execute_actions", "do_output", "clone_execute"];
 const NEIGHBOUR_FUNCTIONS: &[&str] = &["arp_error_report", "ndisc_error_report", "neigh_"];
 
 impl Dropped {
     pub fn engine(&self) -> Engine {
         match self.reason.as_deref() {
+            _ if self.switch.is_some() => Engine::Switch,
+            _ if self.ipsec.is_some() => Engine::Ipsec,
+            Some(reason) if reason.starts_with("OVS_") => Engine::Switch,
+            None if self.freed_in(SWITCH_FUNCTIONS) => Engine::Switch,
             Some("NETFILTER_DROP") => Engine::Netfilter,
             Some(reason) if reason.starts_with("NEIGH_") => Engine::Neighbour,
             Some(reason) if SOCKET_REASONS.iter().any(|start| reason.starts_with(start)) => {
@@ -103,7 +114,25 @@ impl Dropped {
 
     /// Whether the kernel gave no reason and hid the function too.
     pub fn is_anonymous(&self) -> bool {
-        self.reason.is_none() && self.function.is_none()
+        self.reason.is_none()
+            && self.function.is_none()
+            && self.switch.is_none()
+            && self.ipsec.is_none()
+    }
+
+    /// Whether Open vSwitch's flows had no output for it.
+    pub fn by_flows(&self) -> bool {
+        self.switch.is_some()
+            || self.reason_is(&[
+                "OVS_DROP_LAST_ACTION",
+                "OVS_DROP_EXPLICIT",
+                "OVS_DROP_EXPLICIT_WITH_ERROR",
+            ])
+    }
+
+    /// Whether Open vSwitch's datapath had no flow for it, and could not hand it to the daemon.
+    pub fn is_lost_upcall(&self) -> bool {
+        self.switch.is_none() && self.reason.is_none() && self.freed_in(&["ovs_dp_process_packet"])
     }
 
     /// Whether a rule sent the packet to a program's queue, and it got no further.
@@ -125,6 +154,7 @@ impl Dropped {
     }
 
     pub fn is_too_big(&self) -> bool {
-        self.reason_is(&["PKT_TOO_BIG"]) || self.freed_in(&["ip_fragment", "ip6_fragment"])
+        self.reason_is(&["PKT_TOO_BIG"])
+            || self.freed_in(&["ip_fragment", "ip6_fragment", "ovs_vport_send"])
     }
 }

@@ -16,7 +16,7 @@ impl<K, V, const N: usize> Default for Recent<K, V, N> {
     }
 }
 
-impl<K: Copy + Eq + Hash, V, const N: usize> Recent<K, V, N> {
+impl<K: Clone + Eq + Hash, V, const N: usize> Recent<K, V, N> {
     pub fn insert(&mut self, key: K, value: V) {
         if self.newer.len() >= N {
             std::mem::swap(&mut self.newer, &mut self.older);
@@ -38,7 +38,7 @@ impl<K: Copy + Eq + Hash, V, const N: usize> Recent<K, V, N> {
 
     pub fn get(&mut self, key: &K) -> Option<&mut V> {
         if let Some(value) = self.older.remove(key) {
-            self.insert(*key, value);
+            self.insert(key.clone(), value);
         }
         self.newer.get_mut(key)
     }

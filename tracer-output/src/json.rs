@@ -14,13 +14,13 @@ use tracer_model::{
     finding::Finding,
     net::Tuple,
     packet::{Transport, TunnelKind},
-    record::{Ending, LossCause, LostEvents, Point, Start},
+    record::{Ending, FlowAuthor, LossCause, LostEvents, Point, Start, SwitchEnd, SwitchVerdict},
     rule::{Backend, Basis, Explanation, Trail},
     time::Time,
 };
 
 use crate::{
-    step::{call_error, conntrack_state, process, virtual_service},
+    step::{call_error, conntrack_state, process, switch_rewrite, switch_verdict, virtual_service},
     wording::{describe, explain_drop, patterns},
 };
 
@@ -123,6 +123,37 @@ impl<'a> Rule<'a> {
     }
 }
 
+fn openflow(verdict: &SwitchVerdict) -> serde_json::Value {
+    let flow = verdict.flow.as_ref();
+    let (acl, load_balancer) = match &verdict.author {
+        Some(FlowAuthor::Acl(acl)) => {
+            (Some(json!({ "name": acl.name, "match": acl.matches })), None)
+        }
+        Some(FlowAuthor::EmptyLoadBalancer(balancer)) => (None, Some(&balancer.name)),
+        None => (None, None),
+    };
+    json!({
+        "bridge": verdict.bridge,
+        "table": verdict.table,
+        "end": match verdict.end {
+            SwitchEnd::Drop => "drop",
+            SwitchEnd::TableMiss => "table-miss",
+            SwitchEnd::Failed(_) => "failed-action",
+            SwitchEnd::Controller => "controller",
+            SwitchEnd::Unresolved => "unresolved",
+        },
+        "priority": flow.map(|flow| flow.priority),
+        "match": flow.map(|flow| &flow.matches),
+        "cookie": flow.map(|flow| format!("{:#x}", flow.cookie)),
+        "actions": flow.map(|flow| &flow.actions),
+        "logical_flow": verdict.logical_flow.as_ref().map(|flow| {
+            json!({ "stage": flow.stage, "priority": flow.priority, "match": flow.matches, "actions": flow.actions })
+        }),
+        "acl": acl,
+        "load_balancer": load_balancer,
+    })
+}
+
 impl<W: Write> Json<W> {
     pub fn new(out: W) -> Self {
         Self { out, node: String::new() }
@@ -194,17 +225,23 @@ impl<W: Write> Json<W> {
             let (address, server) = (Shown(service.address), Shown(step.tuple.destination()));
             event.field("ipvs", json!({ "service": address, "scheduler": service.scheduler, "real_server": server }))?;
         }
+        if let Some(rewrite) = switch_rewrite(step, traced, facts) {
+            let load_balancer = rewrite.load_balancer.map(|balancer| &balancer.name);
+            event.field("ovs", json!({ "zone": rewrite.zone, "load_balancer": load_balancer }))?;
+        }
+        event.maybe("openflow", switch_verdict(step, traced).map(openflow))?;
         if let Some(tunnel) = step.tunnel {
             let outer = tunnel.outer;
-            let vni =
-                if let TunnelKind::Vxlan { vni, .. } = tunnel.kind { Some(vni) } else { None };
+            let spi = if let TunnelKind::Ipsec { spi } = tunnel.kind { Some(spi) } else { None };
+            let port = if outer.proto.has_ports() { Some(outer.dport) } else { None };
             let is_inbound = step.kind == StepKind::Decap
                 || (step.kind != StepKind::Encap && !facts.is_local(outer.src));
             event
                 .field("tunnel", tunnel.kind.name())?
                 .field("peer", if is_inbound { outer.src } else { outer.dst })?
-                .field("port", vni.map(|_| outer.dport))?
-                .field("vni", vni)?
+                .field("port", port)?
+                .field("vni", tunnel.kind.vni())?
+                .maybe("spi", spi)?
                 .field("outer", Ends::from(outer))?;
         }
         match (step.kind, &hop.at.point) {
@@ -223,6 +260,9 @@ impl<W: Write> Json<W> {
                     .field("explanation", explain_drop(dropped))?
                     .field("function", &dropped.function)?
                     .field("in_pod", dropped.in_pod)?;
+            }
+            (StepKind::Upcall, Point::Upcall { is_miss }) => {
+                event.field("miss", is_miss)?;
             }
             (StepKind::Egress, _) => {
                 event.maybe("flooded", traced.packet.was_flooded().then_some(true))?;

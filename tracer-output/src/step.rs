@@ -4,7 +4,10 @@ use tracer_analysis::{Fate, Step, StepKind, TracedPacket};
 use tracer_model::{
     decision::Engine,
     facts::Facts,
-    record::{CallState, EntryState, Namespace, Point, Process, Tracking, VirtualService},
+    record::{
+        CallState, EntryState, LoadBalancer, Namespace, Point, Process, SwitchVerdict, Tracking,
+        VirtualService,
+    },
 };
 
 /// Conntrack's state at a `conntrack` step.
@@ -13,7 +16,7 @@ pub(crate) fn conntrack_state(step: &Step, traced: &TracedPacket) -> &'static st
     match (&at.point, at.tracking) {
         (Point::Objection(_), _) | (_, Tracking::None) => "invalid",
         (_, Tracking::Untracked) => "untracked",
-        (_, Tracking::Entry(entry)) => match entry.state {
+        (_, Tracking::Entry(entry) | Tracking::Switch { entry, .. }) => match entry.state {
             EntryState::New => "new",
             EntryState::Established => "established",
             EntryState::Related => "related",
@@ -27,6 +30,39 @@ pub(crate) fn virtual_service<'a>(step: &Step, facts: &'a Facts) -> Option<&'a V
         Engine::Ipvs => facts.virtual_service(step.before?.destination()),
         _ => None,
     }
+}
+
+/// What Open vSwitch's daemon says of a `drop` step.
+pub(crate) fn switch_verdict<'a>(
+    step: &Step,
+    traced: &TracedPacket<'a>,
+) -> Option<&'a SwitchVerdict> {
+    let dropped = traced.packet.hops[step.hop].dropped().filter(|_| step.kind == StepKind::Drop)?;
+    dropped.switch.as_deref()
+}
+
+/// A rewrite by Open vSwitch.
+pub(crate) struct SwitchRewrite<'a> {
+    /// None if it was not by conntrack, or no probe saw the entry.
+    pub zone: Option<u16>,
+    pub load_balancer: Option<&'a LoadBalancer>,
+}
+
+pub(crate) fn switch_rewrite<'a>(
+    step: &Step,
+    traced: &TracedPacket,
+    facts: &'a Facts,
+) -> Option<SwitchRewrite<'a>> {
+    let before = step
+        .before
+        .filter(|_| matches!(&step.decision, Some(it) if it.engine == Engine::Switch))?;
+    let zone = match traced.packet.hops[step.hop].at.tracking {
+        Tracking::Switch { zone, .. } => Some(zone),
+        _ => None,
+    };
+    let load_balancer =
+        facts.load_balancer(before.destination()).filter(|_| step.kind == StepKind::Dnat);
+    Some(SwitchRewrite { zone, load_balancer })
 }
 
 /// The caller at a `connect` step, and the listener at the `deliver` step of a flow's first packet.

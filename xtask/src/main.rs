@@ -48,7 +48,7 @@ enum Task {
     },
     /// Trace a fault on a small node made of network namespaces, repair it, and trace again
     Demo {
-        /// same-node (the default), replicas, dns, not-ready or node-address
+        /// same-node (the default), replicas, dns, not-ready, node-address or flap
         fault: Option<String>,
     },
     /// Build the static programs, and pack them into target/dist

@@ -16,7 +16,7 @@ use viptrace_tests::scenario;
 use super::Desk;
 use crate::{Test, case};
 
-const SCENARIOS: [&str; 10] = [
+const SCENARIOS: [&str; 13] = [
     "same_node_reply_dns",
     "no_ready_endpoint_ipv6",
     "no_ready_endpoint_nftables",
@@ -27,6 +27,9 @@ const SCENARIOS: [&str; 10] = [
     "strict_reverse_path",
     "no_real_server_ipvs",
     "ipip_blocked_between_nodes",
+    "ovn_default_deny",
+    "switch_geneve_is_blocked",
+    "ipsec_has_no_state",
 ];
 
 /// The lab's nodes, services, links, chains and comments.

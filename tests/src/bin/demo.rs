@@ -31,6 +31,8 @@ enum Fault {
     NotReady,
     /// Another node advertises an address that cannot be reached
     NodeAddress,
+    /// On Open vSwitch, another node's address flaps during the trace
+    Flap,
 }
 
 struct Story {
@@ -73,6 +75,13 @@ impl Fault {
                 scenario: "vxlan_peer_address_is_vacant",
                 backends: &[],
                 trouble: "Calls to the service {shop}:443 time out while its backend's node advertises {vacant}.",
+                repair: "That node advertises {peer} again.",
+            },
+            Self::Flap => Story {
+                scenario: "switch_peer_address_flaps",
+                backends: &[],
+                trouble: "The node runs Open vSwitch. A call to the service {shop}:443 works, and then its backend's\n\
+                          node advertises {peer_alias} in place of {peer}. The next call times out.",
                 repair: "That node advertises {peer} again.",
             },
         }

@@ -47,6 +47,11 @@ const PLAN: &[(&str, &str, &str)] = &[
     ("any", "0.0.0.0", "::"),
     ("ip", "ip", "ip6"),
     ("ipv", "ipv4", "ipv6"),
+    // OpenFlow's names.
+    ("of_ip", "ip", "ipv6"),
+    ("of_tcp", "tcp", "tcp6"),
+    ("of_dst", "nw_dst", "ipv6_dst"),
+    ("of_tunnel", "tun", "tun_ipv6"),
 ];
 
 impl Family {

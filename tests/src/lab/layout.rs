@@ -79,14 +79,14 @@ impl Lab {
         self.node().run(&command).map(drop)
     }
 
-    fn one_node(&self, pods: Attachment) -> Result<()> {
+    pub(super) fn one_node(&self, pods: Attachment) -> Result<()> {
         self.add_backbone()?;
         self.add_node(Role::Node, pods)?;
         self.add_pod(Role::Client, pods)?;
         self.add_pod(Role::Api, pods)
     }
 
-    fn two_nodes(&self, pods: Attachment) -> Result<()> {
+    pub(super) fn two_nodes(&self, pods: Attachment) -> Result<()> {
         self.one_node(pods)?;
         self.add_node(Role::Peer, pods)?;
         self.add_pod(Role::Far, pods)?;

@@ -9,9 +9,14 @@
 //! ```
 
 mod crowd;
+mod daemons;
 mod family;
 mod host;
 mod layout;
+mod ovn;
+mod stacked;
+mod switch;
+mod tunnels;
 mod wiring;
 
 use std::any::Any;
@@ -21,10 +26,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
+pub use self::daemons::Daemons;
 pub use self::family::Family;
 pub use self::host::Host;
 pub use self::layout::{NODE_VTEP_MAC, PEER_VTEP_MAC};
+pub use self::tunnels::{IPSEC_KEYS, WIREGUARD_KEYS};
 pub use self::wiring::Attachment;
+use crate::environment::Environment;
 use crate::proxy::Proxy;
 use crate::traffic::Client;
 
@@ -55,6 +63,8 @@ pub struct Lab {
     /// What happens in the pause of [`Lab::converse`].
     pub interruption: Cell<Option<Action>>,
     kept: RefCell<Vec<Box<dyn Any>>>,
+    /// Those of the node, and those of its peer.
+    daemons: [OnceCell<Daemons>; 2],
     hosts: [OnceCell<Host>; Role::Far as usize + 1],
 }
 
@@ -67,6 +77,7 @@ impl Lab {
             patience: Cell::new(DEADLINE),
             interruption: Cell::new(None),
             kept: RefCell::default(),
+            daemons: Default::default(),
             hosts: Default::default(),
         };
         layout(&lab)?;
@@ -94,6 +105,17 @@ impl Lab {
     /// The client, for traffic that works even where the scenario expects silence.
     pub fn patient_client(&self) -> Client<'_> {
         Client::new(self.host(Role::Client), DEADLINE)
+    }
+
+    /// Open vSwitch and OVN on one of the two nodes.
+    pub fn daemons(&self, role: Role) -> &Daemons {
+        self.daemons[usize::from(role == Role::Peer)]
+            .get_or_init(|| Daemons::new().expect("a new folder"))
+    }
+
+    pub fn load_modules(&self, names: &str) -> Result<()> {
+        ensure!(Environment::current() != Environment::Host, "modules are loaded only in a guest");
+        self.node().run(&format!("modprobe --all {names}")).map(drop)
     }
 
     /// Keeps a server, connection or guard for as long as the lab.

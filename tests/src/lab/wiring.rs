@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use super::{Lab, Role};
 use crate::traffic::Server;
 
-const POD_GATEWAY_MAC: &str = "ee:ee:ee:ee:ee:ee";
+pub(super) const POD_GATEWAY_MAC: &str = "ee:ee:ee:ee:ee:ee";
 
 /// How a pod is joined to its node.
 #[derive(Clone, Copy)]
@@ -18,7 +18,7 @@ pub enum Attachment {
 
 impl Role {
     /// Its name in the address plan and in the names of links.
-    fn name(self) -> String {
+    pub(super) fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
 }

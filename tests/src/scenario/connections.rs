@@ -148,6 +148,19 @@ pub(super) const ALL: &[Scenario] = &[
         ..SHAPED
     },
     Scenario {
+        name: "bandwidth_limit_lets_nothing_through",
+        build: |lab| {
+            lab.kubenet()?;
+            lab.node()
+                .run("tc qdisc add dev vethapi root tbf rate 64kbit burst 60 limit 60")
+                .map(drop)
+        },
+        poke: |lab| lab.client().fetch("{shop}:443"),
+        symptom: Symptom::Silence,
+        also: &[],
+        ..SHAPED
+    },
+    Scenario {
         name: "ordinary_long_poll",
         build: |lab| backend(lab, |stream| echo_after(stream, LONG_WAIT)),
         ..HEALTHY

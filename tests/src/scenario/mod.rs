@@ -7,6 +7,7 @@ mod changes;
 mod connections;
 mod conntrack;
 mod dns;
+mod encryption;
 mod healthy;
 mod in_pod;
 mod judge;
@@ -18,6 +19,8 @@ mod routing;
 mod rules;
 mod services;
 mod sockets;
+mod stacked;
+mod switch;
 mod tunnels;
 
 use std::time::Duration;
@@ -116,6 +119,9 @@ pub fn all() -> impl Iterator<Item = &'static Scenario> {
         dns::ALL,
         policies::ALL,
         leftovers::ALL,
+        switch::ALL,
+        encryption::ALL,
+        stacked::ALL,
     ];
     families.into_iter().flatten()
 }

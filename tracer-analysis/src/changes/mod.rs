@@ -13,13 +13,14 @@ use tracer_model::{
     facts::Facts,
     finding::{Change, FlowId, Remark, Severity, Subject},
     packet::Tunnel,
-    record::Fact,
+    recent::Recent,
+    record::{Fact, LinkKind},
     time::Time,
 };
 
 use crate::{
     exchange::Exchange,
-    flow::{Ends, Flow, Transit},
+    flow::{Ends, Flow, Packet, Transit},
 };
 
 /// An address that no flow has used for this long is not in use.
@@ -48,6 +49,8 @@ pub(crate) struct Changes {
     /// The last change that touched each address while it worked.
     changed: FxHashMap<IpAddr, (Time, Change)>,
     counts: FxHashMap<Subject, u32>,
+    /// Where the packets for each address last went, in a tunnel that has no remote end of its own.
+    remotes: Recent<IpAddr, IpAddr, MAX_ADDRESSES>,
 }
 
 /// Whether a fact takes away or alters something that the packets before it went by.
@@ -104,6 +107,35 @@ impl Changes {
         }
     }
 
+    /// No fact says where Open vSwitch sends a tunnel's packets, so a change to that shows in the packets
+    /// alone. Call it before [`Self::observe`].
+    pub(crate) fn note_remote(
+        &mut self,
+        packet: &Packet,
+        transit: &Transit,
+        facts: &Facts,
+    ) -> Option<Announcement> {
+        let (address, after) = (transit.tuple.dst, transit.tunnel?.outer.dst);
+        packet
+            .hops
+            .iter()
+            .find(|hop| hop.is_egress() && facts.link_is(hop.at.link, LinkKind::is_external))?;
+        let before = self.remotes.peek(&address).copied();
+        self.remotes.insert(address, after);
+        let effect = effect::Effect {
+            change: Change::TunnelRemote {
+                address,
+                before: before.filter(|it| *it != after)?,
+                after,
+            },
+            subject: Subject::Address(address),
+            touches: vec![address],
+            // Traffic that is spread over several gateways looks the same.
+            severity: Some(Severity::Info),
+        };
+        self.announce(transit.time, effect)
+    }
+
     /// An exchange has worked, so the changes from before it are not to blame for what follows.
     pub(crate) fn forget(&mut self, ends: &Ends, time: Time) {
         let backend = ends.translated.dst;
@@ -124,7 +156,11 @@ impl Changes {
 
     /// Call it before the fact is applied.
     pub(crate) fn note(&mut self, time: Time, fact: &Fact, facts: &Facts) -> Option<Announcement> {
-        let effect::Effect { change, subject, touches, severity } = self.effect(fact, facts)?;
+        self.announce(time, self.effect(fact, facts)?)
+    }
+
+    fn announce(&mut self, time: Time, effect: effect::Effect) -> Option<Announcement> {
+        let effect::Effect { change, subject, touches, severity } = effect;
         if self.changed.len() + self.counts.len() >= MAX_ADDRESSES {
             self.changed.clear();
             self.counts.clear();

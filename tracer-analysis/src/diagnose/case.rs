@@ -63,7 +63,7 @@ impl<'a> Case<'a> {
     /// An ICMP error from another machine, about a packet that was not seen to be dropped here.
     pub(crate) fn remote_icmp(&self) -> Option<(IpAddr, IcmpMeaning)> {
         let icmp = self.icmp()?;
-        if self.facts.is_local(icmp.from) || self.drop().is_some() {
+        if self.facts.is_local(icmp.from) || self.drop().is_some() || self.is_in_switch() {
             return None;
         }
         Some((icmp.from, icmp.error.meaning))
@@ -90,6 +90,17 @@ impl<'a> Case<'a> {
         }
     }
 
+    /// Whether the packet went into Open vSwitch, and was not seen again.
+    pub(crate) fn is_in_switch(&self) -> bool {
+        matches!(self.packet().fate, Fate::Inside) && self.packet().is_in_switch
+    }
+
+    /// [`Self::left_by`], if it was the node's routes that chose that link.
+    pub(crate) fn routed_out_by(&self) -> Option<IfIndex> {
+        self.left_by()
+            .filter(|_| !self.packet().is_steered_by_switch || self.packet().tunnel.is_some())
+    }
+
     /// Whether the other end has been heard from since the exchange opened.
     pub(crate) fn receiver_is_alive(&self) -> bool {
         let direction = self.packet().direction.opposite();
@@ -103,6 +114,7 @@ impl<'a> Case<'a> {
         if self.packet().direction == Direction::Reply
             || self.receiver_is_alive()
             || self.unsent().is_some()
+            || self.is_in_switch()
         {
             return false;
         }
@@ -116,7 +128,12 @@ impl<'a> Case<'a> {
             Engine::Neighbour | Engine::Socket => true,
             _ if drop.dropped.is_misaddressed() => true,
             Engine::Routing | Engine::Unknown => self.route().link().is_none(),
-            Engine::Netfilter | Engine::Ipvs | Engine::TrafficControl | Engine::Other => false,
+            Engine::Netfilter
+            | Engine::Ipvs
+            | Engine::Switch
+            | Engine::Ipsec
+            | Engine::TrafficControl
+            | Engine::Other => false,
         }
     }
 
@@ -204,6 +221,7 @@ impl<'a> Case<'a> {
             direction: packet.direction,
             tuple: packet.tuple,
             tunnel: packet.tunnel,
+            came_in: packet.came_in,
             length: packet.length,
             ttl: packet.ttl,
             in_link: self.named_link(packet.in_link),

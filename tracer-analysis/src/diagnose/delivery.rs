@@ -69,7 +69,10 @@ fn link_layer_note(case: &Case, drop: &PacketDrop) -> Option<DropNote> {
         let is_permanent = matches!(entry, Some(entry) if entry.is_permanent);
         return Some(DropNote::WrongMacForPod { sent_to: mac, link, is_permanent });
     }
-    let needs_entry = matches!(facts.link(out_link)?.kind, LinkKind::Vxlan { remote: None, .. });
+    let needs_entry = matches!(
+        facts.link(out_link)?.kind,
+        LinkKind::Vxlan { remote: None, is_external: false, .. }
+    );
     if needs_entry && packet.tunnel.is_none() && facts.tunnel_peer(out_link, mac).is_none() {
         return Some(DropNote::NoForwardingEntry { mac, link });
     }

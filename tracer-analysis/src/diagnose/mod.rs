@@ -8,6 +8,7 @@ mod case;
 mod connection;
 mod conntrack;
 mod delivery;
+mod encryption;
 mod hairpin;
 mod in_pod;
 mod limits;
@@ -20,6 +21,7 @@ mod rules;
 mod services;
 mod silence;
 mod sockets;
+mod switch;
 #[cfg(test)]
 mod tests;
 mod translation;
@@ -44,6 +46,9 @@ const DETECTORS: &[Detector] = &[
     conntrack::stale,
     delivery::dropped,
     delivery::duplicated,
+    encryption::ipsec,
+    encryption::tunnel_packet_dropped,
+    encryption::wireguard,
     hairpin::blocked,
     hairpin::not_masqueraded,
     in_pod::redirected,
@@ -73,6 +78,8 @@ const DETECTORS: &[Detector] = &[
     sockets::accept_queue_full,
     sockets::no_free_port,
     sockets::port_closed,
+    switch::dropped,
+    switch::upcall_lost,
     translation::stray_reply,
     tunnel::no_reply,
 ];

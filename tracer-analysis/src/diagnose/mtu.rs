@@ -54,6 +54,10 @@ pub(super) fn exceeded(case: &Case) -> Option<Candidate> {
 
 /// Of the links that the packet was on its way out of, one that it does not fit.
 fn narrow_link<'a>(case: &Case<'a>, drop: &PacketDrop) -> Option<&'a Link> {
+    // Neither the packet's device nor its route says which port Open vSwitch chose.
+    if drop.decision.engine == Engine::Switch {
+        return None;
+    }
     let facts = case.facts;
     let device = if drop.link == drop.in_link { None } else { drop.link };
     let bridge = case.packet().in_link.and_then(|port| Some(facts.bridge_of(port)?.index));

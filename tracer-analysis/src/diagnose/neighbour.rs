@@ -111,7 +111,10 @@ fn destinations(case: &Case) -> Vec<IpAddr> {
 
 /// The unresolved neighbour that a packet which is stuck in the node is waiting for.
 fn waited_for(case: &Case) -> Option<(IfIndex, IpAddr)> {
-    if !matches!(case.packet().fate, Fate::Inside) || case.harm != Harm::Unanswered {
+    if !matches!(case.packet().fate, Fate::Inside)
+        || case.harm != Harm::Unanswered
+        || case.is_in_switch()
+    {
         return None;
     }
     let facts = case.facts;

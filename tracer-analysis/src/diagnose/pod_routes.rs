@@ -15,7 +15,7 @@ use crate::candidate::{Candidate, Stage, Support};
 fn pod_sent_to_uplink(case: &Case) -> Option<IpAddr> {
     let (facts, packet) = (case.facts, case.packet());
     let to = packet.tuple.dst;
-    let is_bare = facts.is_uplink(case.left_by()?) && packet.tunnel.is_none();
+    let is_bare = facts.is_uplink(case.routed_out_by()?) && packet.tunnel.is_none();
     if is_bare && facts.pod_networks(to).contains(to) && !case.receiver_is_alive() {
         Some(to)
     } else {

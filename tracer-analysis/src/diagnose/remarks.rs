@@ -20,7 +20,20 @@ pub(super) fn of(case: &Case, candidate: &Candidate) -> Vec<Remark> {
         let shadowed = case.flow.nat.as_ref().and_then(|nat| nat.shadowed.clone());
         remarks.extend(shadowed.map(|shadowed| Remark::Shadowed(Box::new(shadowed))));
     }
+    remarks.extend(other_tunnel_end(case));
     remarks
+}
+
+/// A node with two addresses can be called at one and answer from the other.
+fn other_tunnel_end(case: &Case) -> Option<Remark> {
+    let sent_to = case.exchange.sent.tunnel?.outer.dst;
+    let came_from = case.packet().came_in.filter(|_| case.node_drop().is_some())?.outer.src;
+    let is_answer = case.packet().direction != case.exchange.sent.direction;
+    if !is_answer || came_from == sent_to {
+        return None;
+    }
+    let [sent_to, came_from] = [sent_to, came_from].map(|it| case.facts.named_node(it));
+    Some(Remark::OtherTunnelEnd { sent_to, came_from })
 }
 
 /// `None` if all is the plain default.
@@ -29,7 +42,7 @@ fn way(case: &Case) -> Option<WayChoice> {
     if case.receiver_is_alive() || case.packet().switched {
         return None;
     }
-    case.left_by()?;
+    case.routed_out_by()?;
     let taken = case.route();
     let link = taken.link()?;
     let goes_another_way = |other: &RouteLookup| {

@@ -171,7 +171,7 @@ pub(super) fn reverse_path(case: &Case) -> Option<Candidate> {
 /// Two policy rules select the very same packets and send them different ways, so one is not meant.
 pub(super) fn shadowed_rule(case: &Case) -> Option<Candidate> {
     let (facts, to) = (case.facts, case.wire().dst);
-    if facts.is_pod_link(case.left_by()?) || case.receiver_is_alive() {
+    if facts.is_pod_link(case.routed_out_by()?) || case.receiver_is_alive() {
         return None;
     }
     let selectors =

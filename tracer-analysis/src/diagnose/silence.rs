@@ -6,6 +6,7 @@ use ipnet::IpNet;
 use tracer_model::{
     finding::{Cause, PodPlacement, SilenceHint},
     net::Direction,
+    record::LinkKind,
 };
 
 use super::case::Case;
@@ -71,6 +72,7 @@ pub(super) fn not_masqueraded(case: &Case) -> Option<Candidate> {
         || is_on_uplink_subnet
         || has_own_route
         || packet.tunnel.is_some()
+        || facts.link_is(packet.in_link, |kind| matches!(kind, LinkKind::Stacked(_)))
         || may_be_other_nodes_pod(case)
     {
         return None;
@@ -113,9 +115,16 @@ pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
     if !matches!(case.harm, Harm::Unanswered | Harm::Refused) || case.drop().is_some() {
         return None;
     }
+    let hint = match is_first_request_by_uplink(case) {
+        _ if case.is_in_switch() => {
+            Some(SilenceHint::InSwitch(case.facts.switch().map(|it| it.daemon)))
+        }
+        true => address_hint(case),
+        false => None,
+    };
     let cause = Cause::NoReply {
         receiver: case.facts.named(case.ends().outgoing(packet.direction).destination()),
-        hint: if is_first_request_by_uplink(case) { address_hint(case) } else { None },
+        hint,
         answers_others: case.receiver_is_alive() && !matches!(packet.fate, Fate::Inside),
     };
     Some(Candidate { cause, stage: Stage::Receiver, support: Support::LastSeen })
@@ -128,7 +137,12 @@ fn address_hint(case: &Case) -> Option<SilenceHint> {
     if let Some(service) = facts.service_at(ends.service())
         && !ends.has_dnat()
     {
-        Some(SilenceHint::UntranslatedService(service.name.clone()))
+        Some(match packet.is_steered_by_switch {
+            true => SilenceHint::UntranslatedBySwitch(service.name.clone()),
+            false => SilenceHint::UntranslatedService(service.name.clone()),
+        })
+    } else if packet.is_steered_by_switch {
+        None
     } else if has_snat && !facts.is_local(packet.tuple.src) {
         let snat = case.flow.nat.as_ref().and_then(|nat| Some(nat.snat.as_ref()?.trail.clone()));
         Some(SilenceHint::ForeignSource(snat))

@@ -29,6 +29,9 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
         {
             Bypass::OtherSource
         }
+        (Tracking::None, _) if stray.is_steered_by_switch && stray.objection.is_none() => {
+            Bypass::Switch
+        }
         (Tracking::None, _) if met_conntrack => return Some(invalid_reply(case, stray)),
         (Tracking::Untracked, _) => Bypass::Untracked,
         (_, Some(bridge)) => Bypass::Bridge { name: bridge.name.clone(), switch },

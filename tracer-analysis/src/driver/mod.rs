@@ -258,21 +258,29 @@ impl Driver {
         }
         let node = &mut self.nodes[id.0];
         if node.start.is_some()
-            && let Some(mut news) = node.changes.note(time, fact, &node.facts)
+            && let Some(news) = node.changes.note(time, fact, &node.facts)
         {
-            let label = if self.is_joined { Some(node.label.as_str()) } else { None };
-            if self.is_joined {
-                news.flows =
-                    news.flows.iter().filter_map(|&flow| self.join.flow(id, flow)).collect();
-            }
-            self.incidents.note_change(id, label, skew.common(id, time), news);
+            node.announcements.push((time, news));
         }
         node.facts.apply(fact);
         self.lanes[id.0].selection.note(fact);
         if matches!(fact, Fact::Cluster(_)) {
             self.names.apply(fact);
         }
+        self.collect_changes(id, skew);
         self.announce(out)
+    }
+
+    fn collect_changes(&mut self, id: NodeId, skew: &Skew) {
+        let node = &mut self.nodes[id.0];
+        let label = if self.is_joined { Some(node.label.as_str()) } else { None };
+        for (time, mut news) in node.announcements.drain(..) {
+            if self.is_joined {
+                news.flows =
+                    news.flows.iter().filter_map(|&flow| self.join.flow(id, flow)).collect();
+            }
+            self.incidents.note_change(id, label, skew.common(id, time), news);
+        }
     }
 
     fn end(&mut self, id: NodeId, end: End, skew: &Skew) {

@@ -58,7 +58,9 @@ impl Driver {
         out: &mut dyn Output,
     ) -> io::Result<bool> {
         let node = &mut self.nodes[id.0];
-        let Some((mut packet, direction)) = node.tracker.due(now) else { return Ok(false) };
+        let Some((mut packet, direction)) = node.tracker.due(now, &node.facts) else {
+            return Ok(false);
+        };
         let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(true) };
         let mut transit = Transit::new(&packet, direction, flow, &node.facts);
         let may_move = matches!(transit.fate, Fate::Inside);
@@ -69,6 +71,7 @@ impl Driver {
         } else {
             tracker.forget(packet)
         }
+        self.collect_changes(id, skew);
         self.collect_reports(id, skew);
         Ok(true)
     }

@@ -54,6 +54,7 @@ impl Intake<'_> {
             out_mac: None,
             addressed: None,
             tunnel: None,
+            came_in: None,
             fate: error.in_link.map_or(Fate::Local, Fate::Left),
             ..error.clone()
         }

@@ -8,6 +8,7 @@
 mod calls;
 mod packet;
 mod progress;
+mod sealed;
 mod steps;
 mod table;
 mod tracker;

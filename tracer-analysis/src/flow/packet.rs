@@ -7,8 +7,8 @@ use tracer_model::{
     facts::Facts,
     finding::FlowId,
     net::{Proto, Tuple},
-    packet::{Dns, Fragment, Headers, Transport, Tunnel},
-    record::{Call, Context, Dropped, Entry, LinkKind, Point},
+    packet::{Dns, Headers, Transport, Tunnel},
+    record::{Call, Context, Dropped, Entry, LinkKind, Point, Tracking},
     time::Time,
 };
 
@@ -54,22 +54,17 @@ impl Hop {
         if self.headers.is_of_tunnel() { None } else { self.at.tracking.entry() }
     }
 
-    /// What NAT, routing and bridging leave alone.
-    fn fingerprint(&self) -> (Proto, u32, u16, u64, u8) {
-        let (numbers, flags) = match self.headers.transport {
-            // Merging and splitting segments moves PSH, so its bit says whether there is any data.
-            Transport::Tcp { seq, ack, flags, .. } => {
-                let has_data = u8::from(self.headers.payload > 0) << 3;
-                (u64::from(seq) << 32 | u64::from(ack), flags.0 & 0x17 | has_data)
-            }
-            Transport::Udp { length } => (length.into(), 0),
-            Transport::Sctp { chunk } => (self.headers.payload.into(), chunk),
-            Transport::Echo { request, seq } => (seq.into(), request.into()),
-            Transport::Error(error) => (error.code.into(), error.kind),
-            Transport::Other => (0, 0),
-        };
-        let offset = if let Fragment::Later(offset) = self.headers.fragment { offset } else { 0 };
-        (self.headers.tuple.proto, self.headers.id, offset, numbers, flags)
+    /// The entry by which Open vSwitch translates the packet's flow.
+    pub(super) fn switch_entry(&self) -> Option<&Entry> {
+        match &self.at.tracking {
+            Tracking::Switch { entry, .. } if !self.headers.is_of_tunnel() => Some(entry),
+            _ => None,
+        }
+    }
+
+    /// Whether it is an ESP packet that was made of the last packet in its buffer.
+    pub(super) fn is_sealed(&self) -> bool {
+        self.at.seal.is_some() && !self.is_ingress()
     }
 
     /// Whether this can be the packet of an earlier hop in the same buffer, though its tuple is another.
@@ -81,7 +76,7 @@ impl Hop {
         if self.headers.id != 0 || self.headers.tuple.proto == Proto::TCP {
             return true;
         }
-        if let Some(entry) = self.entry()
+        if let Some(entry) = self.entry().or(self.switch_entry())
             && [entry.original, entry.reply].contains(&earlier.headers.tuple)
         {
             return true;
@@ -123,6 +118,8 @@ pub struct Packet {
     pub(super) cursor: Cursor,
     /// It has been handed on, and waits to be seen again.
     pub(super) held: bool,
+    /// It was last seen inside Open vSwitch.
+    pub(super) is_in_switch: bool,
 }
 
 impl Packet {
@@ -181,7 +178,7 @@ impl Packet {
     /// same. Without IPv4's identifier, many do.
     pub(super) fn continues_with(&self, hop: &Hop, facts: &Facts) -> bool {
         let first = self.first();
-        if first.fingerprint() != hop.fingerprint()
+        if first.headers.fingerprint() != hop.headers.fingerprint()
             || first.at.point == Point::Unsent
             || self.hops.len() >= MAX_HOPS
         {
@@ -190,7 +187,8 @@ impl Packet {
         let same_buffer = |seen: &&Hop| seen.at.buffer == hop.at.buffer;
         let mut before = self.hops.iter().filter(same_buffer);
         if hop.is_ingress() {
-            let from_inside = facts.link_is(hop.at.link, LinkKind::is_bridge);
+            let from_inside =
+                facts.link_is(hop.at.link, |kind| kind.is_bridge() || *kind == LinkKind::Switch);
             return !self.has_passed(hop)
                 && !matches!(hop.at.link, Some(link) if facts.is_pod_link(link))
                 && (from_inside || !self.hops.iter().any(|seen| seen.exits(facts)))

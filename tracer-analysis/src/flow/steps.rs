@@ -10,7 +10,7 @@ use tracer_model::{
     facts::Facts,
     net::{Direction, IfIndex, Tuple},
     packet::Tunnel,
-    record::{CallState, Dropped, Entry, Namespace, PodSide, Point, Redirect, Tracking},
+    record::{CallState, Dropped, Entry, Namespace, PodSide, Point, Redirect, Seal, Tracking},
     rule::{Action, Explanation},
     time::Time,
 };
@@ -36,6 +36,7 @@ pub enum StepKind {
     Conntrack,
     Encap,
     Decap,
+    Upcall,
     Deliver,
     Drop,
 }
@@ -128,6 +129,11 @@ impl StepMaker<'_> {
         if was_in.is_some() && tunnel.is_none() && !hop.is_egress() {
             self.push(StepKind::Decap, at).tunnel = was_in;
         }
+        if hop.is_ingress()
+            && let Some(sealed) = hop.at.seal.map(Seal::tunnel).or_else(|| self.wireguard(hop))
+        {
+            self.push(StepKind::Decap, at).tunnel = Some(sealed);
+        }
         if self.shows_conntrack(hop) {
             self.cursor.conntrack_shown = true;
             self.push(StepKind::Conntrack, at);
@@ -136,7 +142,8 @@ impl StepMaker<'_> {
             Some(pod) => self.rewrite_in_pod(pod, hop.headers.tuple, at),
             None => self.rewrite(hop.headers.tuple, at),
         }
-        if at > 0 && was_in.is_none() && tunnel.is_some() {
+        let is_sealed_anew = hop.is_sealed() && at > 0 && !packet.hops[at - 1].is_sealed();
+        if (at > 0 && was_in.is_none() && tunnel.is_some()) || is_sealed_anew {
             let device = packet.hops[..at].iter().rfind(|hop| hop.is_egress());
             self.push(StepKind::Encap, at).link = device.and_then(|hop| hop.at.link);
         }
@@ -144,6 +151,7 @@ impl StepMaker<'_> {
             Point::Ingress => StepKind::Ingress,
             Point::Egress => StepKind::Egress,
             Point::Drop(_) => StepKind::Drop,
+            Point::Upcall { .. } => StepKind::Upcall,
             _ => return,
         };
         let returns = hop.at.link == self.transit.in_link
@@ -163,6 +171,22 @@ impl StepMaker<'_> {
         step.tuple = hop.headers.tuple;
         step.decision = decision;
         step.spare = spare;
+        if kind == StepKind::Egress
+            && matches!(self.transit.fate, Fate::Left(_))
+            && let Some(sealed) = self.wireguard(hop)
+        {
+            self.push(StepKind::Encap, at).tunnel = Some(sealed);
+        }
+    }
+
+    /// No probe can tell which of WireGuard's packets holds this one. Its peers' allowed IPs settle it.
+    fn wireguard(&self, hop: &Hop) -> Option<Tunnel> {
+        let (link, wire) = (hop.at.link?, hop.headers.wire());
+        if hop.is_egress() {
+            return self.facts.wireguard_tunnel(link, wire.dst);
+        }
+        let tunnel = self.facts.wireguard_tunnel(link, wire.src)?;
+        Some(Tunnel { outer: tunnel.outer.reversed(), ..tunnel })
     }
 
     /// Once for each packet, at the first hop that tells what conntrack made of it.
@@ -208,8 +232,11 @@ impl StepMaker<'_> {
             }
             now = after;
             self.cursor.tuples = Some((first, now));
-            let (seen_at, rule) = self.nat_rule(kind);
+            let is_by_switch = self.facts.comes_from_switch(&self.packet.hops[at].at)
+                && self.packet.hops[at].headers.tuple == to;
+            let (seen_at, rule) = if is_by_switch { (None, None) } else { self.nat_rule(kind) };
             let engine = match rule {
+                _ if is_by_switch => Some(Engine::Switch),
                 Some(_) => Some(Engine::Netfilter),
                 None if kind != StepKind::Dnat => None,
                 None => self.facts.virtual_service(before.destination()).map(|_| Engine::Ipvs),

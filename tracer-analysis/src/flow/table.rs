@@ -9,7 +9,7 @@ use tracer_model::{
     finding::FlowId,
     net::{Direction, Endpoint, IfIndex, Proto, Tuple},
     packet::Transport,
-    record::{Entry, Process},
+    record::{Entry, Process, Seal},
     rule::NatExplanation,
     time::Time,
 };
@@ -59,6 +59,12 @@ impl Ends {
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SealedExit {
+    pub link: Option<IfIndex>,
+    pub seal: Seal,
+}
+
 #[derive(Debug)]
 pub struct Flow {
     pub id: FlowId,
@@ -83,6 +89,10 @@ pub struct Flow {
     pub(super) tracked: bool,
     /// The last link that a datagram of the client's left the node by.
     pub(super) exit: Option<IfIndex>,
+    /// Open vSwitch translates it, so netfilter sees only a part of its way.
+    is_translated_by_switch: bool,
+    /// How its last packet in each direction left, if IPsec had encrypted that.
+    pub(super) sealed_exits: Option<Box<[Option<SealedExit>; 2]>>,
     /// It was first seen by a reply.
     backwards: bool,
     opening_seq: Option<u32>,
@@ -159,9 +169,38 @@ impl Flow {
             self.backwards = forward == entry.is_reply;
             self.ends.original = entry.original;
         }
-        if entry.original == self.ends.original {
+        if entry.original == self.ends.original
+            && (entry.translates() || !self.is_translated_by_switch)
+        {
             self.ends.translated = entry.reply.reversed();
         }
+    }
+
+    /// The same for an entry of Open vSwitch's, which may be one of several that translate in turn.
+    pub(super) fn learn_from_switch(&mut self, entry: &Entry, forward: bool) {
+        let translated = entry.reply.reversed();
+        if !self.tracked {
+            self.learn(entry, forward);
+        } else if translated == self.ends.original {
+            self.ends.original = entry.original;
+        } else if entry.original == self.ends.translated {
+            self.ends.translated = translated;
+        } else {
+            return;
+        }
+        self.is_translated_by_switch = true;
+    }
+
+    /// Takes a decrypted packet for the reply to a request that IPsec encrypted, which hid the backend that
+    /// NAT had chosen.
+    pub(super) fn adopt_decrypted(&mut self, hop: &Hop) -> bool {
+        let source = hop.headers.tuple.source();
+        let is_backend = !self.ends.has_dnat() || self.ends.backend() == source;
+        if self.two_way || self.backwards || !is_backend {
+            return false;
+        }
+        (self.ends.translated.dst, self.ends.translated.dport) = (source.address, source.port);
+        true
     }
 
     /// Whether this packet has the flow's tuple but begins another.
@@ -236,6 +275,8 @@ impl Table {
             shown: false,
             two_way: false,
             tracked: false,
+            is_translated_by_switch: false,
+            sealed_exits: None,
             backwards,
             opening_seq: match hop.headers.transport {
                 Transport::Tcp { seq, flags, .. } if flags.opens() => Some(seq),

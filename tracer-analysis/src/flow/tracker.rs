@@ -15,11 +15,14 @@ use tracer_model::{
 
 use super::{
     packet::{Hop, Packet, PacketId},
+    sealed,
     table::{Flow, Table},
 };
 
 /// A packet is handed on when it has not been seen for this long.
 const LINGER: Duration = Duration::from_millis(100);
+/// The same inside Open vSwitch, whose daemon takes a while with a packet, and with saying what became of it.
+const LINGER_IN_SWITCH: Duration = Duration::from_millis(400);
 /// How long a packet can wait in a queue and still be known again. Neighbour discovery gives up in 3 s.
 const HOLD: Duration = Duration::from_secs(10);
 /// The limit on packets that linger, on those that are held, and on fragmented datagrams.
@@ -42,6 +45,8 @@ pub(crate) struct Tracker {
     fragments: FxHashMap<(IpAddr, IpAddr, u32), (FlowId, bool)>,
     /// The latest flow of each client's UDP socket.
     udp_clients: Recent<Endpoint, FlowId, MAX_PACKETS>,
+    /// The same for the clients whose last request IPsec encrypted.
+    sealed_clients: Recent<Endpoint, FlowId, MAX_PACKETS>,
     /// Emptied lists of hops, to save allocating one for each packet.
     spare: Vec<Vec<Hop>>,
     last_id: u64,
@@ -70,6 +75,15 @@ impl Tracker {
         let Observation { context, bytes, headers } = observation;
         let hop = Hop { at: context, headers };
         let by_buffer = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get(id));
+        if hop.is_sealed()
+            && let Some(packet) = by_buffer
+            && let Some(hop) = sealed::next_hop(packet, &hop, facts)
+        {
+            if let Some(flow) = self.flows.peek(packet.flow).filter(|flow| !flow.two_way) {
+                self.sealed_clients.insert(flow.ends.original.source(), flow.id);
+            }
+            return self.add_hop(packet.id, hop, facts);
+        }
         let by_buffer = by_buffer
             .filter(|packet| packet.continues_with(&hop, facts) && packet.still_holds(&hop, facts));
         let (known, (flow, forward)) = match by_buffer {
@@ -86,17 +100,23 @@ impl Tracker {
         }
         self.buffers.insert(hop.at.buffer, id);
         if let Some(packet) = self.packets.get_mut(&id) {
-            if std::mem::take(&mut packet.held) {
-                self.lingering.push_back(id);
-            }
             if packet.dns.is_none() {
                 packet.dns = headers.dns(&bytes).map(Arc::new);
             }
             if call.is_some() {
                 packet.call = call;
             }
-            packet.hops.push(hop);
         }
+        self.add_hop(id, hop, facts);
+    }
+
+    fn add_hop(&mut self, id: PacketId, hop: Hop, facts: &Facts) {
+        let Some(packet) = self.packets.get_mut(&id) else { return };
+        if std::mem::take(&mut packet.held) {
+            self.lingering.push_back(id);
+        }
+        packet.is_in_switch = facts.enters_switch(&hop.at);
+        packet.hops.push(hop);
     }
 
     pub(crate) fn nat_choice(&mut self, choice: &NatChoice) {
@@ -118,7 +138,7 @@ impl Tracker {
     fn flow_of(&mut self, hop: &Hop, facts: &Facts) -> (FlowId, bool) {
         let tuple = hop.headers.flow();
         let by_entry = || {
-            let entry = hop.entry()?;
+            let entry = hop.entry().or(hop.switch_entry())?;
             if let Some((id, forward)) = self.flows.find(entry.original) {
                 return Some((id, forward != entry.is_reply));
             }
@@ -139,6 +159,13 @@ impl Tracker {
 
     /// A packet that no flow is known for begins one, unless it is a reply from the wrong address.
     fn flow_of_stranger(&mut self, hop: &Hop, facts: &Facts) -> (FlowId, bool) {
+        if hop.at.seal.is_some()
+            && let Some(&id) = self.sealed_clients.peek(&hop.headers.tuple.destination())
+            && let Some(flow) = self.flows.get(id)
+            && flow.adopt_decrypted(hop)
+        {
+            return (id, false);
+        }
         let Transport::Udp { .. } = hop.headers.transport else {
             return (self.flows.create(hop), true);
         };
@@ -158,9 +185,9 @@ impl Tracker {
     /// here yet.
     fn copy_of(&mut self, hop: &Hop, place: (FlowId, bool), facts: &Facts) -> Option<PacketId> {
         let recent = self.flows.get(place.0)?.recent;
-        // Only the same buffer can come in a second time, except at a bridge or out of a tunnel.
+        // Only the same buffer can come in a second time, except at a bridge, a switch or a tunnel.
         let arrives = hop.is_ingress()
-            && !facts.link_is(hop.at.link, |kind| kind.is_bridge() || kind.is_tunnel());
+            && !facts.link_is(hop.at.link, |kind| kind.is_inner() || kind.is_tunnel());
         let candidates = recent.iter().filter(|_| !arrives).filter_map(|id| self.packets.get(id));
         candidates
             .filter(|packet| packet.forward == place.1 && packet.continues_with(hop, facts))
@@ -185,6 +212,7 @@ impl Tracker {
                 shown: false,
                 cursor,
                 held: false,
+                is_in_switch: false,
             },
         );
         self.lingering.push_back(id);
@@ -212,6 +240,9 @@ impl Tracker {
         let before = flow.ends.translated;
         if let Some(entry) = entry {
             flow.learn(entry, forward);
+        }
+        if let Some(entry) = hop.switch_entry() {
+            flow.learn_from_switch(entry, forward);
         }
         let is_news = flow.ends.translated != before || hop.at.nat.is_some();
         // Until a packet has left, its entry may have the very tuple that another flow holds.
@@ -241,21 +272,28 @@ impl Tracker {
     }
 
     /// The next packet to hand on, with its direction. With no time, every packet is due.
-    pub(crate) fn due(&mut self, now: Option<Time>) -> Option<(Packet, Direction)> {
+    pub(crate) fn due(&mut self, now: Option<Time>, facts: &Facts) -> Option<(Packet, Direction)> {
         loop {
             let id = *self.lingering.front()?;
-            let quiet = |now: Time| {
-                self.packets.get(&id).is_none_or(|packet| now.since(packet.last_seen()) >= LINGER)
+            let quiet = |now: Time| match self.packets.get(&id) {
+                Some(packet) if packet.is_in_switch => {
+                    now.since(packet.last_seen()) >= LINGER_IN_SWITCH
+                }
+                Some(packet) => now.since(packet.last_seen()) >= LINGER,
+                None => true,
             };
             if self.lingering.len() <= MAX_PACKETS && !now.is_none_or(quiet) {
                 return None;
             }
             self.lingering.pop_front();
-            let Some(packet) = self.packets.remove(&id) else { continue };
-            match self.flows.get(packet.flow).map(|flow| flow.direction(packet.forward)) {
-                Some(direction) => return Some((packet, direction)),
-                None => self.forget(packet),
-            }
+            let Some(mut packet) = self.packets.remove(&id) else { continue };
+            let Some(flow) = self.flows.get(packet.flow) else {
+                self.forget(packet);
+                continue;
+            };
+            let direction = flow.direction(packet.forward);
+            sealed::complete(&mut packet, direction, flow, facts);
+            return Some((packet, direction));
         }
     }
 

@@ -7,7 +7,7 @@ use tracer_model::{
     facts::Facts,
     net::{Direction, Endpoint, IfIndex, Mac, Tuple},
     packet::{Transport, Tunnel},
-    record::{CallState, Dropped, Limiter, LinkKind, Namespace, Point, Tracking},
+    record::{CallState, Dropped, Limiter, LinkKind, Namespace, Point, Seal, Tracking},
     rule::{Action, Explanation},
     time::Time,
 };
@@ -39,6 +39,14 @@ pub struct Transit {
     pub mark: u32,
     pub tracking: Tracking,
     pub tunnel: Option<Tunnel>,
+    /// The tunnel that it came to the node in.
+    pub came_in: Option<Tunnel>,
+    /// Open vSwitch chose the last link that it was sent on, and the node's routes did not.
+    pub is_steered_by_switch: bool,
+    /// It was last seen inside Open vSwitch.
+    pub is_in_switch: bool,
+    /// The last that happened to it, but for a drop, is that it was handed to Open vSwitch's daemon.
+    pub was_upcalled: bool,
     /// It went from a bridge's port to a port of the same bridge, and was not routed.
     pub switched: bool,
     /// Conntrack's words, if it then gave the packet no entry.
@@ -86,8 +94,7 @@ impl Transit {
         // Inside a pod, the node's conntrack state is gone.
         let backwards = || packet.hops[..=end].iter().rev().filter(|hop| !hop.in_pod());
         let last = backwards().next().unwrap_or(first);
-        let bare = backwards().find(|hop| hop.headers.tunnel.is_none());
-        let tracking = bare.map_or(Tracking::None, |hop| hop.at.tracking);
+        let tracking = netfilter_tracking(backwards(), last, facts);
         let in_link = if first.is_ingress() { first.at.link } else { first.at.in_link };
         let egress = backwards().find(|hop| hop.is_egress());
         let mut ingresses = backwards().filter(|hop| hop.is_ingress());
@@ -104,7 +111,17 @@ impl Transit {
             }
             _ => false,
         };
+        let last_bare_egress =
+            backwards().find(|hop| hop.is_egress() && hop.headers.tunnel.is_none());
+        let is_steered_by_switch =
+            matches!(last_bare_egress, Some(hop) if facts.comes_from_switch(&hop.at));
+        let before_drop = backwards().find(|hop| hop.dropped().is_none()).map(|hop| &hop.at.point);
+        let decrypted = first.at.seal.map(Seal::tunnel);
         Self {
+            came_in: if first.is_ingress() { first.headers.tunnel.or(decrypted) } else { None },
+            is_steered_by_switch,
+            is_in_switch: packet.is_in_switch,
+            was_upcalled: matches!(before_drop, Some(Point::Upcall { is_miss: true })),
             time: first.at.time,
             direction,
             transport: headers.transport,
@@ -217,6 +234,24 @@ impl Flow {
     }
 }
 
+/// What netfilter last made of a packet, unless Open vSwitch has translated it since. `hops` go backwards.
+fn netfilter_tracking<'a>(
+    mut hops: impl Iterator<Item = &'a Hop>,
+    last: &Hop,
+    facts: &Facts,
+) -> Tracking {
+    let mut was_switched = false;
+    let outside = hops.find(|hop| {
+        let is_inside = facts.comes_from_switch(&hop.at);
+        was_switched |= is_inside;
+        hop.headers.tunnel.is_none() && !is_inside
+    });
+    match outside {
+        Some(hop) if !was_switched || hop.headers.tuple == last.headers.tuple => hop.at.tracking,
+        _ => Tracking::None,
+    }
+}
+
 fn is_retransmission(packet: &Packet, direction: Direction, flow: &Flow) -> bool {
     let first = packet.first();
     let Transport::Tcp { seq, flags, .. } = first.headers.transport else { return false };
@@ -261,6 +296,7 @@ fn fate(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> (F
     let receiver =
         if first.error().is_some() { first.tuple } else { flow.ends.outgoing(direction) };
     let is_local = facts.is_local(receiver.dst)
+        && !packet.is_in_switch
         && packet.hops.iter().any(|hop| hop.is_ingress() && hop.headers.tunnel.is_none())
         && (flow.two_way || !asks || is_served_by_node(receiver.destination(), facts));
     let last = packet.hops.len() - 1;

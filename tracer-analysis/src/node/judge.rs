@@ -35,6 +35,9 @@ impl Node {
         let Some(flow) = self.tracker.flow(packet.flow) else { return };
         let Self { exchanges, backends, endings, facts, .. } = self;
         Intake { exchanges, backends, endings, facts, flow, packet, transit }.run();
+        if let Some(news) = self.changes.note_remote(packet, transit, facts) {
+            self.announcements.push((transit.time, news));
+        }
         self.changes.observe(flow, transit, facts);
         self.routable.learn(flow, transit, facts);
 

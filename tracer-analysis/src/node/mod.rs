@@ -16,7 +16,7 @@ use tracer_model::{
 
 use crate::{
     backends::Backends,
-    changes::Changes,
+    changes::{Announcement, Changes},
     exchange::{Ending, Exchanges},
     flow::{Calls, Fate, Flow, Tracker, Transit},
     gaps::Gaps,
@@ -51,6 +51,8 @@ pub(crate) struct Node {
     pub counts: Counts,
     /// What has been concluded since the driver last took it.
     pub reports: Vec<Report>,
+    /// The same for the changes to the node, with their times.
+    pub announcements: Vec<(Time, Announcement)>,
     /// Flows that were forgotten since the driver last announced some.
     pub evicted: u64,
     lookups: Lookups,

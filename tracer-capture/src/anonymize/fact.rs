@@ -4,7 +4,7 @@ use tracer_model::{
     facts::link_setting,
     record::{
         Address, Fact, Interior, Limiter, Link, LinkKind, Neighbour, NeighbourState, PolicyRule,
-        RealServer, Route, TunnelPeer, VirtualService,
+        RealServer, Route, StackedLink, SwitchState, TunnelDrop, TunnelPeer, VirtualService,
     },
 };
 
@@ -57,19 +57,44 @@ impl Anonymizer {
             Fact::Limiters(link, limiters) => {
                 Fact::Limiters(link, limiters.into_iter().map(limiter).collect())
             }
+            Fact::Switch(SwitchState { daemon: _, lost_upcalls: _ }) => fact,
+            Fact::LoadBalancer(balancer) => Fact::LoadBalancer(self.load_balancer(balancer)),
+            Fact::WireGuard(way) => Fact::WireGuard(self.wireguard_way(way)),
+            Fact::TunnelDrop(TunnelDrop { time, outer, is_inbound, dropped }) => {
+                let (outer, dropped) = (self.tuple(outer), self.dropped(dropped));
+                Fact::TunnelDrop(TunnelDrop { time, outer, is_inbound, dropped })
+            }
         }
     }
 
     fn link(&self, link: Link) -> Link {
+        let end = |end: Option<_>| end.map(|it| self.address(it));
         let kind = match link.kind {
-            LinkKind::Vxlan { vni, port, local, remote } => {
-                let [local, remote] = [local, remote].map(|end| end.map(|it| self.address(it)));
-                LinkKind::Vxlan { vni, port, local, remote }
+            LinkKind::Vxlan { vni, port, local, remote, is_external } => {
+                LinkKind::Vxlan { vni, port, local: end(local), remote: end(remote), is_external }
+            }
+            LinkKind::Geneve { vni, port, remote } => {
+                LinkKind::Geneve { vni, port, remote: end(remote) }
+            }
+            LinkKind::Gre { remote } => LinkKind::Gre { remote: end(remote) },
+            LinkKind::Stacked(stacked) => {
+                let StackedLink { driver, parent, namespace, own_index, addresses } = *stacked;
+                let addresses = addresses.into_iter().map(|own| self.address(own)).collect();
+                LinkKind::Stacked(Box::new(StackedLink {
+                    driver,
+                    parent,
+                    namespace,
+                    own_index,
+                    addresses,
+                }))
             }
             kind @ (LinkKind::Loopback
             | LinkKind::Bridge { calls_iptables: _, calls_ip6tables: _ }
             | LinkKind::Pair
             | LinkKind::Ipip
+            | LinkKind::WireGuard
+            | LinkKind::Ipsec
+            | LinkKind::Switch
             | LinkKind::OpaqueTunnel
             | LinkKind::Dummy
             | LinkKind::Other) => kind,

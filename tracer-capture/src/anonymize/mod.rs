@@ -10,6 +10,7 @@
 mod address;
 mod cluster;
 mod dns;
+mod encryption;
 mod ends;
 mod fact;
 mod filter;
@@ -18,6 +19,7 @@ mod name;
 mod observation;
 mod packet;
 mod rule;
+mod switch;
 mod text;
 mod words;
 

@@ -30,18 +30,13 @@ impl Anonymizer {
             inner_at: context.inner_at,
             tracking: self.tracking(context.tracking),
             nat: context.nat.map(|nat| Arc::new(self.nat(&nat))),
+            seal: context.seal.map(|seal| self.seal(seal)),
         }
     }
 
     fn point(&self, point: Point) -> Point {
         match point {
-            Point::Drop(dropped) => {
-                let Dropped { reason, function, in_pod, table_full, rule, ports_taken } =
-                    Arc::unwrap_or_clone(dropped);
-                let rule = rule.map(|rule| self.explanation(&rule));
-                let dropped = Dropped { reason, function, in_pod, table_full, rule, ports_taken };
-                Point::Drop(Arc::new(dropped))
-            }
+            Point::Drop(dropped) => Point::Drop(self.dropped(dropped)),
             Point::Rule(rule) => Point::Rule(Arc::new(self.explanation(&rule))),
             // An objection is the kernel's format string, without its values.
             Point::Objection(_)
@@ -50,17 +45,36 @@ impl Anonymizer {
             | Point::Clash
             | Point::Flood
             | Point::Ipvs
+            | Point::Upcall { is_miss: _ }
+            | Point::Recirculation
             | Point::Unsent => point,
         }
     }
 
+    pub(super) fn dropped(&self, dropped: Arc<Dropped>) -> Arc<Dropped> {
+        let Dropped { reason, function, in_pod, table_full, rule, ports_taken, switch, ipsec } =
+            Arc::unwrap_or_clone(dropped);
+        let rule = rule.map(|rule| self.explanation(&rule));
+        let switch = switch.map(|it| Arc::new(self.switch_verdict(Arc::unwrap_or_clone(it))));
+        let ipsec = ipsec.map(|fault| Box::new(self.ipsec_fault(*fault)));
+        Arc::new(Dropped { reason, function, in_pod, table_full, rule, ports_taken, switch, ipsec })
+    }
+
     fn tracking(&self, tracking: Tracking) -> Tracking {
         match tracking {
-            Tracking::Entry(Entry { state, is_reply, confirmed, original, reply }) => {
-                let (original, reply) = (self.tuple(original), self.tuple(reply));
-                Tracking::Entry(Entry { state, is_reply, confirmed, original, reply })
-            }
+            Tracking::Entry(entry) => Tracking::Entry(self.entry(entry)),
+            Tracking::Switch { zone, entry } => Tracking::Switch { zone, entry: self.entry(entry) },
             Tracking::None | Tracking::Untracked => tracking,
+        }
+    }
+
+    fn entry(&self, Entry { state, is_reply, confirmed, original, reply }: Entry) -> Entry {
+        Entry {
+            state,
+            is_reply,
+            confirmed,
+            original: self.tuple(original),
+            reply: self.tuple(reply),
         }
     }
 }

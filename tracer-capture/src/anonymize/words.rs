@@ -27,7 +27,8 @@ pub(super) static LABELS: Words =
 pub(super) static LINKS: Words = words!(
     "lo eth en eno ens enp em s p f np d bond team vlan br bridge cbr cni docker virbr dummy tun \
      tap tunl sit gre gretap erspan ip tnl vti wg wireguard vxlan geneve genev sys flannel v calico \
-     cali kube ipvs if nodelocaldns cilium host net weave datapath ovs system antrea gw veth lxc"
+     cali kube ipvs if nodelocaldns cilium host net weave datapath ovs system antrea gw veth lxc \
+     int ex ovn k8s mp ipsec xfrm"
 );
 
 /// How the names of links start when the rest is a hash of a pod's name, or a MAC address.
@@ -80,4 +81,15 @@ pub(super) static COMMENTS: Words = words!(
      externally visible nodeports note this must be the last rule rules in chain postrouting \
      requiring snat forwarding conntrack firewall load balancer dropping marked packets block \
      incoming localnet connections flanneld masq forward"
+);
+
+/// What the fields, actions and stages of OpenFlow and of OVN are made of, and the words of the daemon's
+/// complaints.
+pub(super) static OPENFLOW: Words = words!(
+    "acl action actions adminnetworkpolicy after alert apply arp baselineadminnetworkpolicy blocked \
+     bucket check clone commit conj controller ct dec dl dnat down drop dst egressfirewall est eth \
+     eval exception field flags goto group hint icmp id in info inport input inv ip ipv is l lb lkup \
+     live load log lr ls mark mcast metadata move name nat nd new next no nonexistent ns nw nx nxm \
+     of out outport output pipeline port reg reject rel resubmit routing rpl sctp sec set severity \
+     skipping snat src state table tcp to tp trk ttl tun udp unknown userdata verdict xreg xxreg zone"
 );

@@ -2,11 +2,14 @@
 
 mod symbols;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use symbols::Symbols;
 pub(crate) use symbols::why_hidden;
-use tracer_common::{DropSection, Event, Source};
+use tracer_common::{ABSENT, DropSection, Event, Source};
 use tracer_model::{
     decision::Engine,
     facts::Facts,
@@ -16,17 +19,49 @@ use tracer_model::{
 use crate::{
     collector::{Collector, Decoded},
     event::RawEvent,
+    probe,
+    throttle::Throttle,
 };
+
+/// Each search reads the types of every module.
+const MAX_SOUGHT: usize = 8;
 
 pub(crate) struct Drops {
     reasons: HashMap<u32, String>,
+    /// The numbers that have been looked for in the modules.
+    sought: HashSet<u32>,
     /// Read at the first drop, since reading takes longer than the rest of start-up.
     symbols: Option<Symbols>,
+    /// The modules that were loaded then.
+    modules: Vec<String>,
+    module_checks: Throttle,
 }
 
 impl Drops {
     pub(crate) fn new(reasons: HashMap<u32, String>) -> Self {
-        Self { reasons, symbols: None }
+        let module_checks = Throttle::new(100, 50);
+        Self { reasons, sought: HashSet::new(), symbols: None, modules: Vec::new(), module_checks }
+    }
+
+    fn reason(&mut self, number: u32) -> Option<String> {
+        let is_a_subsystems = number >> 16 != 0 && number != ABSENT;
+        if is_a_subsystems
+            && !self.reasons.contains_key(&number)
+            && self.sought.len() < MAX_SOUGHT
+            && self.sought.insert(number)
+        {
+            self.reasons.extend(probe::module_drop_reasons());
+        }
+        self.reasons.get(&number).filter(|name| *name != "NOT_SPECIFIED").cloned()
+    }
+
+    fn function(&mut self, address: u64) -> Option<String> {
+        if let Some(modules) = self.module_checks.run(probe::loaded_modules)
+            && modules != self.modules
+        {
+            (self.modules, self.symbols) = (modules, None);
+        }
+        self.symbols.get_or_insert_with(Symbols::read).name(address).map(str::to_owned)
     }
 }
 
@@ -36,15 +71,10 @@ impl Collector for Drops {
             return None;
         }
         let section: DropSection = event.section()?;
-        let function = self.symbols.get_or_insert_with(Symbols::read).name(section.location);
         let mut dropped = Dropped {
-            reason: self
-                .reasons
-                .get(&section.reason)
-                .filter(|name| *name != "NOT_SPECIFIED")
-                .cloned(),
-            function: function.map(str::to_owned),
-            in_pod: event.header.flags & Event::IN_POD != 0,
+            reason: self.reason(section.reason),
+            function: self.function(section.location),
+            in_pod: event.has(Event::IN_POD),
             table_full: section.table_full != 0,
             ..Dropped::default()
         };

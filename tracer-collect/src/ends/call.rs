@@ -18,6 +18,7 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
     Tracepoint {
         name: "inet_sock_set_state",
         program: "viptrace_socket",
+        module: None,
         is_described: |kernel| kernel.calls.is_some(),
         hides: "the process that makes a TCP call, and calls that never leave their pod",
         source: Source::SocketState,
@@ -25,6 +26,7 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
     Tracepoint {
         name: "fib_table_lookup",
         program: "viptrace_route4",
+        module: None,
         is_described: |kernel| kernel.calls.is_some(),
         hides: "IPv4 calls that find no route",
         source: Source::Route4,
@@ -32,6 +34,7 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
     Tracepoint {
         name: "fib6_table_lookup",
         program: "viptrace_route6",
+        module: None,
         is_described: |kernel| kernel.calls.is_some(),
         hides: "IPv6 calls that find no route",
         source: Source::Route6,

@@ -70,7 +70,7 @@ impl Ends {
         while let Some(start) = self.budget.begin()
             && let Some(look) = self.agenda.next_due(time)
         {
-            match self.look(&look) {
+            match self.look(&look, &stream.facts) {
                 Ok(facts) => facts.into_iter().for_each(|fact| stream.fact(time, fact)),
                 Err(error) => self.complain(look.namespace, &error, &stream.facts),
             }
@@ -78,8 +78,8 @@ impl Ends {
         }
     }
 
-    fn look(&mut self, look: &Look) -> Result<Vec<Fact>> {
-        let entered = self.namespaces.open(look.namespace)?;
+    fn look(&mut self, look: &Look, facts: &Facts) -> Result<Vec<Fact>> {
+        let entered = self.namespaces.open(look.namespace, facts)?;
         let has_diag = self.has_sock_diag || sockets::are_modules_loaded();
         let (mut table, interior) = entered.run(|| {
             let interior = match (look.namespace, &look.questions) {
@@ -111,7 +111,7 @@ impl Ends {
         let Some(start) = self.budget.begin().filter(|_| !is_fresh) else {
             return known?.1.clone();
         };
-        let read = self.namespaces.open(Namespace::Pod(pod));
+        let read = self.namespaces.open(Namespace::Pod(pod), facts);
         let rule = read.and_then(|it| it.run(|| interior::dropping_rule(it.own_link, observation)));
         let rule = rule.unwrap_or_else(|error| {
             self.complain(Namespace::Pod(pod), &error, facts);

@@ -6,25 +6,23 @@
 
 use std::{
     fs::{self, File},
-    io,
-    os::{fd::AsRawFd, unix::fs::MetadataExt},
-    path::{Path, PathBuf},
-    thread,
+    os::unix::fs::MetadataExt,
+    path::PathBuf,
 };
 
 use anyhow::{Context, Result};
-use netlink_packet_core::NLM_F_ACK;
-use netlink_packet_route::{
-    RouteNetlinkMessage as Message,
-    nsid::{NsidAttribute, NsidMessage},
-};
 use rustc_hash::{FxHashMap, FxHashSet};
-use tracer_model::{net::IfIndex, record::Namespace};
+use tracer_model::{
+    facts::Facts,
+    net::IfIndex,
+    record::{LinkKind, Namespace, StackedLink},
+};
 
-use crate::{links::far_end, netlink::Netlink};
-
-/// Where container runtimes and `ip netns` keep namespaces.
-const FOLDERS: [&str; 2] = ["/run/netns", "/run/docker/netns"];
+use crate::{
+    links::far_end,
+    netlink::Netlink,
+    netns::{self, entries, id_of, processes},
+};
 
 /// A namespace that is open for the length of one look.
 pub(super) struct Entered {
@@ -38,17 +36,10 @@ pub(super) struct Entered {
 impl Entered {
     /// Runs `work` on a thread that is in the namespace, and ends with the work.
     pub(super) fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        let Some(file) = &self.file else { return work() };
-        let inside = || {
-            // SAFETY: the call takes no pointer, and changes only the thread that makes it.
-            if unsafe { libc::setns(file.as_raw_fd(), libc::CLONE_NEWNET) } != 0 {
-                return Err(io::Error::last_os_error()).context("entering it takes CAP_SYS_ADMIN");
-            }
-            work()
-        };
-        thread::scope(|scope| {
-            scope.spawn(inside).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })
+        match &self.file {
+            Some(file) => netns::run_inside(file, work),
+            None => work(),
+        }
     }
 }
 
@@ -59,11 +50,14 @@ pub(super) struct Namespaces {
 }
 
 impl Namespaces {
-    pub(super) fn open(&mut self, namespace: Namespace) -> Result<Entered> {
+    pub(super) fn open(&mut self, namespace: Namespace, facts: &Facts) -> Result<Entered> {
         let Namespace::Pod(link) = namespace else {
-            let inode = fs::metadata("/proc/thread-self/ns/net")?.ino();
+            let inode = fs::metadata(netns::OWN)?.ino();
             return Ok(Entered { file: None, inode, own_link: None });
         };
+        if let Some(LinkKind::Stacked(stacked)) = facts.link(link).map(|link| &link.kind) {
+            return open_stacked(stacked);
+        }
         let mut netlink = Netlink::open()?;
         let (id, own_link) =
             far_end(&mut netlink, link)?.context("its link leads to no namespace")?;
@@ -79,11 +73,9 @@ impl Namespaces {
 
     /// Notes every namespace that it meets on the way.
     fn search(&mut self, netlink: &mut Netlink, wanted: i32) -> Option<File> {
-        let named = FOLDERS.into_iter().flat_map(|folder| entries(Path::new(folder)));
-        let tasks =
-            processes().chain(processes().flat_map(|process| entries(&process.join("task"))));
+        let tasks = processes().flat_map(|process| entries(&process.join("task")));
         let mut seen = FxHashSet::default();
-        for path in named.chain(tasks.map(|task| task.join("ns/net"))) {
+        for path in netns::paths().chain(tasks.map(|task| task.join("ns/net"))) {
             if !matches!(fs::metadata(&path), Ok(it) if seen.insert(it.ino())) {
                 continue;
             }
@@ -98,37 +90,15 @@ impl Namespaces {
     }
 }
 
-/// Asking does not make the kernel give an id to a namespace that has none.
-fn id_of(netlink: &mut Netlink, namespace: &File) -> Option<i32> {
-    let mut request = NsidMessage::default();
-    request.attributes.push(NsidAttribute::Fd(namespace.as_raw_fd() as u32));
-    let mut found = None;
-    let each = |reply| {
-        if let Message::NewNsId(reply) = reply
-            && let [NsidAttribute::Id(id @ 0..), ..] = reply.attributes[..]
-        {
-            found = Some(id);
-        }
-    };
-    netlink.ask(Message::GetNsId(request), NLM_F_ACK, each).ok()?;
-    found
+fn open_stacked(link: &StackedLink) -> Result<Entered> {
+    let inode = link.namespace.into();
+    let path =
+        netns::paths().find(|path| matches!(fs::metadata(path), Ok(it) if it.ino() == inode));
+    let file = File::open(path.context("its namespace is gone")?)?;
+    Ok(Entered { file: Some(file), inode, own_link: Some(link.own_index) })
 }
 
 /// Whether a pod's link has been deleted, perhaps before the records say so.
 pub(super) fn is_gone(link: IfIndex) -> bool {
     !matches!(Netlink::open().and_then(|mut netlink| far_end(&mut netlink, link)), Ok(Some(_)))
-}
-
-/// The folder of every process in `/proc`.
-pub(super) fn processes() -> impl Iterator<Item = PathBuf> {
-    entries(Path::new("/proc")).filter(|path| pid_of(path).is_some())
-}
-
-pub(super) fn pid_of(process: &Path) -> Option<u32> {
-    process.file_name()?.to_str()?.parse().ok()
-}
-
-/// A folder that cannot be read, such as that of a process that has ended, has none.
-pub(super) fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }

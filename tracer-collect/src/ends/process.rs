@@ -6,10 +6,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_kube::Cluster;
 use tracer_model::{recent::Recent, record::Process};
 
-use super::{
-    namespace::{Entered, entries, pid_of, processes},
-    sockets::Table,
-};
+use super::{namespace::Entered, sockets::Table};
+use crate::netns::{entries, pid_of, processes};
 
 const ID_LENGTH: usize = 64;
 /// The length at which `crictl` and `docker` cut an id.

@@ -3,7 +3,7 @@
 
 use std::io;
 
-use netlink_packet_core::{Emitable, NLA_TYPE_MASK, NlasIterator};
+use netlink_packet_core::Emitable;
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     tc::{TcAttribute, TcHandle, TcMessage, TcOption, TcStats2},
@@ -13,7 +13,7 @@ use tracer_model::{
     record::{Limiter, LimiterKind},
 };
 
-use crate::netlink::Netlink;
+use crate::netlink::{Netlink, attribute, attributes, word};
 
 const INGRESS_QDISC: TcHandle = TcHandle { major: 0xffff, minor: 0xfff1 };
 const INGRESS_FILTERS: TcHandle = TcHandle { major: 0xffff, minor: 0xfff2 };
@@ -163,17 +163,6 @@ fn options(message: &TcMessage) -> Vec<u8> {
     Vec::new()
 }
 
-fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    NlasIterator::new(bytes).map_while(Result::ok).filter_map(|it| {
-        let (kind, length) = (it.kind() & NLA_TYPE_MASK, usize::from(it.length()));
-        Some((kind, it.into_inner().get(4..length)?))
-    })
-}
-
-fn attribute(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
-    attributes(bytes).find(|(kind, _)| *kind == wanted).map(|(_, value)| value)
-}
-
 /// The options of the first action of this kind. Each kind of filter has its own number for its actions.
 fn action<'a>(bytes: &'a [u8], kind: &[u8], depth: usize) -> Option<&'a [u8]> {
     if attribute(bytes, ACTION_KIND) == Some(kind) {
@@ -188,8 +177,4 @@ fn rate(options: &[u8], place: &RatePlace) -> Option<u64> {
         Some(wide) => Some(u64::from_ne_bytes(wide)),
         None => word(attribute(options, 1)?, place.offset).map(u64::from),
     }
-}
-
-fn word(bytes: &[u8], at: usize) -> Option<u32> {
-    bytes.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes)
 }

@@ -7,8 +7,8 @@ use netlink_packet_route::{
     AddressFamily,
     address::{AddressAttribute, AddressMessage},
     link::{
-        InfoBridge, InfoBridgePort, InfoData, InfoKind, InfoPortData, InfoVxlan, LinkAttribute,
-        LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+        InfoBridge, InfoBridgePort, InfoData, InfoGeneve, InfoGre, InfoGre6, InfoKind,
+        InfoPortData, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
     },
     neighbour::{self, NeighbourAddress, NeighbourAttribute, NeighbourMessage},
 };
@@ -25,9 +25,9 @@ macro_rules! attribute {
             .find_map(|attribute| if let $pattern = attribute { Some($value) } else { None })
     };
 }
-pub(super) use attribute;
+pub(crate) use attribute;
 
-pub(super) fn link(message: &LinkMessage) -> Option<Link> {
+pub(crate) fn link(message: &LinkMessage) -> Option<Link> {
     let all = &message.attributes;
     let info = attribute!(all, LinkAttribute::LinkInfo(info) => &info[..]).unwrap_or_default();
     let port = attribute!(info, LinkInfo::PortData(InfoPortData::BridgePort(port)) => port);
@@ -64,19 +64,36 @@ fn kind(message: &LinkMessage, info: &[LinkInfo]) -> LinkKind {
                 .or(attribute!(all, InfoVxlan::Local6(local) => IpAddr::from(*local))),
             remote: attribute!(all, InfoVxlan::Group(remote) => IpAddr::from(*remote))
                 .or(attribute!(all, InfoVxlan::Group6(remote) => IpAddr::from(*remote))),
+            is_external: all.contains(&InfoVxlan::CollectMetadata(true)),
         },
+        (_, Some(InfoData::Geneve(all))) => LinkKind::Geneve {
+            vni: attribute!(all, InfoGeneve::Id(vni) => *vni).unwrap_or(0),
+            port: attribute!(all, InfoGeneve::Port(port) => *port).unwrap_or(0),
+            remote: attribute!(all, InfoGeneve::Remote(remote) => IpAddr::from(*remote))
+                .or(attribute!(all, InfoGeneve::Remote6(remote) => IpAddr::from(*remote)))
+                .filter(|remote| !remote.is_unspecified()),
+        },
+        (_, Some(InfoData::GreTun(all) | InfoData::GreTap(all))) => {
+            gre(attribute!(all, InfoGre::Remote(remote) => IpAddr::from(*remote)))
+        }
+        (_, Some(InfoData::GreTun6(all) | InfoData::GreTap6(all))) => {
+            gre(attribute!(all, InfoGre6::Remote(remote) => IpAddr::from(*remote)))
+        }
         (Some(InfoKind::Veth | InfoKind::Netkit), _) if elsewhere => LinkKind::Pair,
         (Some(InfoKind::IpIp | InfoKind::Ip6Tnl | InfoKind::SitTun), _) => LinkKind::Ipip,
-        (Some(InfoKind::Wireguard | InfoKind::Geneve | InfoKind::Xfrm), _)
-        | (Some(InfoKind::GreTun | InfoKind::GreTap | InfoKind::GreTun6 | InfoKind::GreTap6), _) => {
-            LinkKind::OpaqueTunnel
-        }
+        (Some(InfoKind::Wireguard), _) => LinkKind::WireGuard,
+        (Some(InfoKind::Xfrm | InfoKind::Vti), _) => LinkKind::Ipsec,
+        (Some(kind), _) if kind.to_string() == "openvswitch" => LinkKind::Switch,
         (Some(InfoKind::Dummy | InfoKind::Ifb), _) => LinkKind::Dummy,
         _ => LinkKind::Other,
     }
 }
 
-pub(super) fn address(message: &AddressMessage) -> Option<Address> {
+fn gre(remote: Option<IpAddr>) -> LinkKind {
+    LinkKind::Gre { remote: remote.filter(|remote| !remote.is_unspecified()) }
+}
+
+pub(crate) fn address(message: &AddressMessage) -> Option<Address> {
     // On a point-to-point link, `Address` is the other end's.
     let own = attribute!(message.attributes, AddressAttribute::Local(own) => *own)
         .or(attribute!(message.attributes, AddressAttribute::Address(own) => *own))?;

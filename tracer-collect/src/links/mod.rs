@@ -1,6 +1,6 @@
 //! The node's links, routes, neighbours and sysctls, and the packets that cross its links.
 
-mod messages;
+pub(crate) mod messages;
 mod routes;
 mod watch;
 
@@ -56,7 +56,7 @@ impl Links {
 impl Collector for Links {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
         Some(Decoded::Packet(match event.source {
-            Source::Ingress => Point::Ingress,
+            Source::Ingress | Source::Stacked => Point::Ingress,
             Source::Egress => Point::Egress,
             Source::Flood => Point::Flood,
             _ => return None,

@@ -40,6 +40,7 @@ use crate::{
     netfilter::Rules,
     probe::{self, Loaded, Tracer},
     settings,
+    stacked::{self, Scan},
 };
 
 /// Batches of events, and changes of the node, that can wait for the consumer.
@@ -95,6 +96,9 @@ pub fn trace(
         Tracer::load(&request.filter, request.probes, KPROBES, TRACEPOINTS)?;
     let missing = tracer.follow(&watch.facts)?;
     tracer.probes.missing.extend(missing.into_iter().chain(drops::why_hidden()));
+    let mut stacked = Scan::new(abilities.modules.clone());
+    facts.extend(stacked.changes());
+    tracer.follow_stacked(&stacked.links(), &stacked::TRACEPOINT)?;
     let (probes, logger) = (tracer.probes.clone(), tracer.logger());
     *attached.lock() = Some(tracer);
     control.resolve()?;
@@ -108,6 +112,7 @@ pub fn trace(
     let (ended, cluster) = (control.ended(), control.cluster.clone());
     let watcher = watch::Watcher {
         watch,
+        stacked,
         attached,
         clock,
         notify: notify.clone(),

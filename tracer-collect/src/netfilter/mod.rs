@@ -12,7 +12,7 @@ use decode::Jumps;
 pub(crate) use probes::{KPROBES, TABLE_FULL};
 pub(crate) use rules::Rules;
 use rustc_hash::FxHashSet;
-use tracer_common::{ObjectionSection, Source};
+use tracer_common::{Event, ObjectionSection, Source};
 use tracer_model::{
     decision::Engine,
     facts::Facts,
@@ -61,7 +61,12 @@ impl Netfilter {
 
     /// None for a rule that is of no interest, such as one that accepts.
     fn verdict(&mut self, event: &RawEvent, facts: &Facts) -> Option<Point> {
+        // The probe may have been attached since the start.
+        self.sees_rules = true;
         let hit = self.jumps.verdict(event.header.buffer, &event.section()?);
+        if event.has(Event::SEALED) {
+            return None;
+        }
         let packet = event.observation(Point::Ingress)?;
         let rule = self.rules.observed(&hit, &packet, facts)?;
         match rule.trail.action {
@@ -122,11 +127,14 @@ impl Collector for Netfilter {
 
     fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
         let Point::Drop(dropped) = &observation.context.point else { return };
+        let is_sealed = observation.context.seal.is_some();
         let dropper = match dropped.engine() {
             _ if self.condemned.remove(&observation.context.buffer) => return,
             Engine::Netfilter if dropped.freed_in(&["nft_do_chain"]) => Dropper::Nftables,
-            // The rule probe reports nftables' drops, but not what it queues.
-            Engine::Netfilter if self.sees_rules && !dropped.by_queue() => Dropper::Legacy,
+            // The rule probe reports nftables' drops, but not what it queues, nor those of encrypted packets.
+            Engine::Netfilter if self.sees_rules && !dropped.by_queue() && !is_sealed => {
+                Dropper::Legacy
+            }
             Engine::Netfilter => Dropper::Netfilter,
             Engine::Unknown if dropped.is_anonymous() && !self.has_reasons => Dropper::Anything,
             _ => return,

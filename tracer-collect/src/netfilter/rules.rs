@@ -184,7 +184,7 @@ fn describe(observation: &Observation, facts: &Facts) -> Packet {
     packet.ct_state = Some(match &context.tracking {
         Tracking::None => CtState::Invalid,
         Tracking::Untracked => CtState::Untracked,
-        Tracking::Entry(entry) => {
+        Tracking::Entry(entry) | Tracking::Switch { entry, .. } => {
             add_entry(&mut packet, entry);
             match entry.state {
                 EntryState::New => CtState::New,

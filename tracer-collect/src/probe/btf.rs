@@ -133,12 +133,19 @@ impl<'a> Btf<'a> {
 
     /// The names and values of an enum.
     pub(super) fn enumeration(&'a self, name: &str) -> Option<Vec<(String, u32)>> {
-        let found = self.find(ENUM, name)?;
-        let name = |offset| {
-            let text = found.btf.text(offset).split(|&byte| byte == 0).next();
-            String::from_utf8_lossy(text.unwrap_or_default()).into_owned()
-        };
-        Some(found.items(8).map(|at| (name(found.word(at)), found.word(at + 4))).collect())
+        Some(self.find(ENUM, name)?.values())
+    }
+
+    /// The same for each of its own enums whose name ends so.
+    pub(super) fn enumerations_ending(&'a self, end: &str) -> impl Iterator<Item = (String, u32)> {
+        let own = shelf(ENUM).into_iter().flat_map(|shelf| &self.named[shelf]);
+        let own = own.map(|&at| Type { btf: self, at: at as usize });
+        own.filter(move |found| self.name(found.word(0)).ends_with(end)).flat_map(Type::values)
+    }
+
+    fn name(&self, offset: u32) -> String {
+        let text = self.text(offset).split(|&byte| byte == 0).next();
+        String::from_utf8_lossy(text.unwrap_or_default()).into_owned()
     }
 
     pub(super) fn has_function(&'a self, name: &str) -> bool {
@@ -167,6 +174,10 @@ impl<'a> Type<'a> {
     /// Where each member, value or parameter starts.
     fn items(self, size: usize) -> impl Iterator<Item = usize> {
         (0..self.word(4) as usize & 0xffff).map(move |index| TYPE_HEADER + index * size)
+    }
+
+    fn values(self) -> Vec<(String, u32)> {
+        self.items(8).map(|at| (self.btf.name(self.word(at)), self.word(at + 4))).collect()
     }
 
     /// Without typedefs and qualifiers.

@@ -1,19 +1,22 @@
 //! Keeps the probes' maps in line with the filter, as targets move and links come and go.
 
-use std::{collections::HashSet, net::IpAddr};
+use std::{
+    collections::{HashMap, HashSet},
+    net::IpAddr,
+};
 
 use anyhow::{Context, Result};
 use aya::{
     Ebpf,
-    maps::{Array, LpmTrie, MapData, lpm_trie},
+    maps::{self, Array, LpmTrie, MapData, lpm_trie},
 };
 use ipnet::IpNet;
-use tracer_common::{Address, Hints, Key, Role, Settings};
+use tracer_common::{Address, Hints, Key, Role, Settings, stacked_key};
 use tracer_model::{
     cluster::{Directory, Selector},
     facts::Facts,
     filter::Filter,
-    record::LinkKind,
+    record::{Link, LinkKind},
 };
 use zerocopy::{FromZeros, transmute};
 
@@ -39,6 +42,7 @@ pub(super) fn flags(filter: &Filter) -> u16 {
 pub(crate) struct Conditions {
     trie: LpmTrie<MapData, KeyBytes, u8>,
     hints: Array<MapData, HintBytes>,
+    stacked: maps::HashMap<MapData, u64, u32>,
     written: HashSet<Condition>,
     filter: Filter,
     /// What the targets that are names stand for now.
@@ -50,7 +54,9 @@ pub(crate) struct Conditions {
 #[derive(Default, PartialEq)]
 struct Node {
     addresses: Vec<IpAddr>,
-    vxlan_ports: Vec<u16>,
+    /// Each with whether it is Geneve's, and not VXLAN's.
+    tunnel_ports: Vec<(u16, bool)>,
+    inner_links: Vec<u32>,
     pod_links: Vec<u32>,
     chosen_links: Vec<u32>,
 }
@@ -62,6 +68,7 @@ impl Conditions {
         Ok(Self {
             trie: map("CONDITIONS")?.try_into()?,
             hints: map("HINTS")?.try_into()?,
+            stacked: map("STACKED")?.try_into()?,
             written: HashSet::new(),
             filter: filter.clone(),
             named: Vec::new(),
@@ -72,6 +79,22 @@ impl Conditions {
     pub(crate) fn set_named(&mut self, selectors: Vec<Selector>) -> Result<()> {
         self.named = selectors;
         self.write()
+    }
+
+    pub(super) fn set_stacked(&mut self, links: &[Link]) -> Result<()> {
+        let mut wanted = HashMap::new();
+        for link in links {
+            if let LinkKind::Stacked(it) = &link.kind {
+                wanted.extend(
+                    [0, it.own_index.get()]
+                        .map(|own| (stacked_key(it.namespace, own), link.index.get())),
+                );
+            }
+        }
+        let gone: Vec<_> =
+            self.stacked.keys().flatten().filter(|key| !wanted.contains_key(key)).collect();
+        gone.iter().try_for_each(|key| self.stacked.remove(key))?;
+        Ok(wanted.into_iter().try_for_each(|(key, index)| self.stacked.insert(key, index, 0))?)
     }
 
     pub(super) fn follow(&mut self, facts: &Facts) -> Result<()> {
@@ -92,12 +115,10 @@ impl Conditions {
         };
         let node = Node {
             addresses: own.map(|own| own.net.addr()).collect(),
-            vxlan_ports: links
-                .iter()
-                .filter_map(|link| {
-                    if let LinkKind::Vxlan { port, .. } = link.kind { Some(port) } else { None }
-                })
-                .collect(),
+            tunnel_ports: links.iter().filter_map(|link| tunnel_port(&link.kind)).collect(),
+            inner_links: indexes(&|index| {
+                facts.link_is(Some(index), |it| it.is_inner() && !it.is_bridge())
+            }),
             pod_links: indexes(&|index| facts.is_pod_link(index)),
             // What a bridge switches passes its ports only.
             chosen_links: indexes(&|index| is_chosen(index) || is_chosen(facts.routed_link(index))),
@@ -138,10 +159,14 @@ impl Conditions {
         wanted.extend(filter.protos.iter().map(|proto| number(Role::Proto, proto.0.into())));
         wanted.extend(self.node.chosen_links.iter().map(|&index| number(Role::Interface, index)));
         wanted.extend(self.node.pod_links.iter().map(|&index| number(Role::PodLink, index)));
+        wanted.extend(self.node.inner_links.iter().map(|&index| number(Role::InnerLink, index)));
 
         let mut hints = Hints::new_zeroed();
-        for port in &self.node.vxlan_ports {
-            Hints::set(&mut hints.vxlan_ports, port.to_be());
+        for &(port, is_geneve) in &self.node.tunnel_ports {
+            Hints::set(&mut hints.tunnel_ports, port.to_be());
+            if is_geneve {
+                Hints::set(&mut hints.geneve_ports, port.to_be());
+            }
         }
         // Any one list that a packet has to meet will do for turning packets away.
         let narrowest = match (&filter.targets[..], &filter.src[..], &filter.dst[..]) {
@@ -166,6 +191,14 @@ impl Conditions {
         }
         self.written = wanted;
         Ok(())
+    }
+}
+
+fn tunnel_port(kind: &LinkKind) -> Option<(u16, bool)> {
+    match *kind {
+        LinkKind::Vxlan { port, .. } => Some((port, false)),
+        LinkKind::Geneve { port, .. } => Some((port, true)),
+        _ => None,
     }
 }
 

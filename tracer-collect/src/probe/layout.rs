@@ -3,9 +3,14 @@
 use std::{collections::HashMap, path::Path};
 
 use anyhow::{Context, Result};
-use tracer_common::{ABSENT, CallLayout, FlowLayout, Layout, Place, RuleLayout};
+use tracer_common::{
+    ABSENT, CallLayout, FlowLayout, Layout, ModuleLayout, Place, RuleLayout, SwitchLayout,
+};
 
-use super::btf::{Btf, Type};
+use super::{
+    btf::{Btf, Type},
+    modules::{Modules, loaded_modules},
+};
 
 const BTF_DIRECTORY: &str = "/sys/kernel/btf";
 /// `NETDEV_ALIGN`, to which kernels without a `priv` member round the start of a driver's data.
@@ -13,8 +18,13 @@ const DEVICE_ALIGNMENT: u32 = 32;
 
 pub(crate) struct Kernel {
     pub layout: Layout,
-    /// None if nftables is not described.
-    pub rules: Option<RuleLayout>,
+    pub of_modules: ModuleLayout,
+    /// Whether BTF describes nftables, and Open vSwitch.
+    pub describes_rules: bool,
+    pub describes_switch: bool,
+    pub modules: Modules,
+    /// A tc program can ask whether IPsec has decrypted a packet.
+    pub has_ipsec_helper: bool,
     /// None if sockets or routes are not as the probes know them.
     pub calls: Option<CallLayout>,
     /// The code that lists TCP and UDP sockets for sock_diag is built in.
@@ -42,14 +52,26 @@ impl Kernel {
             layout.skb_nfct = ABSENT;
         }
         let format_of = |function| conntrack.parameter(function, "fmt").unwrap_or(ABSENT);
-        layout.invalid_packet_arg = format_of("nf_l4proto_log_invalid");
-        layout.invalid_state_arg = format_of("nf_ct_l4proto_log_invalid");
-
         let rules = rules(nftables.as_ref().unwrap_or(&vmlinux));
-        let has_sock_diag =
-            ["tcp_diag_dump", "udp_diag_dump"].iter().all(|it| vmlinux.has_function(it));
-        let calls = calls(&vmlinux);
-        Ok(Self { layout, rules, calls, has_sock_diag, drop_reasons: drop_reasons(&vmlinux) })
+        let switch = switch(module("openvswitch").as_ref().unwrap_or(&vmlinux));
+        Ok(Self {
+            layout,
+            of_modules: ModuleLayout {
+                invalid_packet_arg: format_of("nf_l4proto_log_invalid"),
+                invalid_state_arg: format_of("nf_ct_l4proto_log_invalid"),
+                rules: rules.unwrap_or_default(),
+                switch: switch.unwrap_or_default(),
+            },
+            describes_rules: rules.is_some(),
+            describes_switch: switch.is_some(),
+            modules: Modules::new(|function| vmlinux.has_function(function)),
+            has_ipsec_helper: vmlinux.has_function("bpf_skb_get_xfrm_state"),
+            calls: calls(&vmlinux),
+            has_sock_diag: ["tcp_diag_dump", "udp_diag_dump"]
+                .iter()
+                .all(|it| vmlinux.has_function(it)),
+            drop_reasons: drop_reasons(&vmlinux),
+        })
     }
 }
 
@@ -99,6 +121,7 @@ fn entries(btf: &Btf, layout: &mut Layout) -> Option<()> {
     layout.ct_original = both.offset() + tuple.offset();
     layout.ct_reply = layout.ct_original + both.kind.element()?.size();
     layout.ct_status = entry.field("status")?.offset();
+    layout.ct_zone = entry.field("zone.id").map_or(ABSENT, |zone| zone.offset());
     layout.ct_net = entry.field("ct_net")?.offset();
     Some(())
 }
@@ -131,6 +154,25 @@ fn rules(btf: &Btf) -> Option<RuleLayout> {
         table_name: table.field("name")?.offset(),
         table_family: family.offset(),
         table_family_mask: if family.bits == 0 { 0xff } else { (1 << family.bits.min(8)) - 1 },
+    })
+}
+
+fn switch(btf: &Btf) -> Option<SwitchLayout> {
+    let key = btf.structure("sw_flow_key")?;
+    let at = |field| Some(key.field(field)?.offset());
+    Some(SwitchLayout {
+        recirculation: at("recirc_id")?,
+        hash: at("ovs_flow_hash")?,
+        ether_type: at("eth.type")?,
+        proto: at("ip.proto")?,
+        ports: at("tp.src")?,
+        addresses4: at("ipv4.addr")?,
+        addresses6: at("ipv6.addr")?,
+        ct_state: at("ct_state")?,
+        ct_zone: at("ct_zone")?,
+        ct_mark: at("ct.mark")?,
+        ct_label: at("ct.labels")?,
+        upcall_command: btf.structure("dp_upcall_info")?.field("cmd")?.offset(),
     })
 }
 
@@ -183,11 +225,30 @@ fn calls(btf: &Btf) -> Option<CallLayout> {
     })
 }
 
-fn drop_reasons(btf: &Btf) -> HashMap<u32, String> {
-    let enums = ["qdisc_drop_reason", "skb_drop_reason"]
-        .into_iter()
-        .filter_map(|name| btf.enumeration(name));
+fn drop_reasons(vmlinux: &Btf) -> HashMap<u32, String> {
+    let core = vmlinux.enumeration("skb_drop_reason").unwrap_or_default().into_iter();
     let short =
         |name: String| name.strip_prefix("SKB_DROP_REASON_").map(str::to_owned).unwrap_or(name);
-    enums.flatten().map(|(name, value)| (value, short(name))).collect()
+    subsystem_reasons(vmlinux).chain(core.map(|(name, value)| (value, short(name)))).collect()
+}
+
+/// A subsystem's reasons have its number in their high half. Names that start with `_` only mark its range.
+fn subsystem_reasons(btf: &Btf) -> impl Iterator<Item = (u32, String)> {
+    let all = btf.enumerations_ending("_drop_reason");
+    all.filter(|(name, value)| value >> 16 != 0 && !name.starts_with('_'))
+        .map(|(name, value)| (value, name))
+}
+
+/// The drop reasons that the loaded modules name.
+pub(crate) fn module_drop_reasons() -> Vec<(u32, String)> {
+    let Ok(vmlinux) = Btf::read(&Path::new(BTF_DIRECTORY).join("vmlinux"), None) else {
+        return Vec::new();
+    };
+    let mut reasons = Vec::new();
+    for name in loaded_modules() {
+        if let Ok(module) = Btf::read(&Path::new(BTF_DIRECTORY).join(name), Some(&vmlinux)) {
+            reasons.extend(subsystem_reasons(&module));
+        }
+    }
+    reasons
 }

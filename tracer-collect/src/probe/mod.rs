@@ -5,32 +5,33 @@ mod clsact;
 mod conditions;
 mod errors;
 mod layout;
+mod modules;
+mod optional;
 mod programs;
 mod ring;
 mod site;
 mod tc;
 
-use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, path::Path, thread};
+use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, thread};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use aya::{
-    Ebpf, EbpfLoader, VerifierLogLevel,
-    maps::{Array, ProgramArray},
-    programs::{KProbe, RawTracePoint},
-};
+use anyhow::{Context, Result};
+use aya::{Ebpf, EbpfLoader, VerifierLogLevel, maps::Array, programs::RawTracePoint};
 pub(crate) use conditions::Conditions;
 use errors::kprobe_support;
 pub(crate) use errors::require_privileges;
 use layout::Kernel;
+pub(crate) use layout::module_drop_reasons;
+pub(crate) use modules::{Modules, loaded_modules};
+use optional::Optional;
 pub(crate) use ring::{Batch, Reader};
+use site::Probe;
 pub(crate) use site::{Kprobe, Tracepoint};
 use tracer_common::{ABSENT, Settings};
 use tracer_model::{
     facts::Facts,
     filter::Filter,
-    record::{MissingProbe, Probes},
+    record::{Link, MissingProbe, Probes},
 };
-use tracer_rules::TraceSwitch;
 use zerocopy::IntoBytes;
 
 #[cfg(target_arch = "x86_64")]
@@ -41,8 +42,6 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("object/aarch64.bpf.o");
 /// The names of the probes that every trace has.
 pub(crate) const TC: &str = "tc";
 pub(crate) const DROPS: &str = "kfree_skb";
-/// The program that the kprobes hand their packets to.
-const REPORTER: &str = "viptrace_report";
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -57,8 +56,9 @@ pub(crate) struct Tracer {
     pub conditions: Conditions,
     /// What is attached and what is not.
     pub probes: Probes,
-    /// Makes nftables call the function that the rule probe sits on.
-    trace_switch: Option<TraceSwitch>,
+    optional: Optional,
+    /// The programs whose skipped runs the reader counts.
+    counted: ring::Programs,
     ebpf: Ebpf,
 }
 
@@ -76,6 +76,11 @@ pub(crate) struct Abilities {
     pub sees_rules: bool,
     /// sock_diag is built in, so that asking it loads no module.
     pub has_sock_diag: bool,
+    pub modules: Modules,
+}
+
+pub(crate) fn modules() -> Result<Modules> {
+    Ok(Kernel::read()?.modules)
 }
 
 impl Tracer {
@@ -83,8 +88,8 @@ impl Tracer {
     pub(crate) fn load(
         filter: &Filter,
         options: Options,
-        kprobes: &[&[Kprobe]],
-        tracepoints: &[Tracepoint],
+        kprobes: &[&'static [Kprobe]],
+        tracepoints: &[&'static [Tracepoint]],
     ) -> Result<Loaded> {
         // Making a loader reads the kernel's BTF too.
         let (kernel, mut loader) = thread::scope(|scope| {
@@ -93,16 +98,17 @@ impl Tracer {
             (kernel.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), loader)
         });
         let kernel = kernel?;
-        let netns =
-            fs::metadata("/proc/thread-self/ns/net").context("cannot read /proc; mount it")?;
+        let netns = fs::metadata(crate::netns::OWN).context("cannot read /proc; mount it")?;
         let diagnostics = log::log_enabled!(log::Level::Debug);
         let settings = Settings {
             netns: netns.ino() as u32,
             snaplen: options.snaplen,
-            flags: conditions::flags(filter) | if diagnostics { Settings::DIAGNOSTICS } else { 0 },
+            flags: conditions::flags(filter)
+                | if kernel.has_ipsec_helper { Settings::IPSEC } else { 0 }
+                | if diagnostics { Settings::DIAGNOSTICS } else { 0 },
         };
         errors::lift_limits();
-        let (rules, calls) = (kernel.rules.unwrap_or_default(), kernel.calls.unwrap_or_default());
+        let calls = kernel.calls.unwrap_or_default();
         let mut ebpf = loader
             .btf(None)
             .verifier_log_level(if diagnostics {
@@ -111,40 +117,45 @@ impl Tracer {
                 VerifierLogLevel::DISABLE
             })
             .override_global("LAYOUT", kernel.layout.as_bytes(), true)
-            .override_global("RULE_LAYOUT", rules.as_bytes(), true)
             .override_global("CALL_LAYOUT", calls.as_bytes(), true)
             .override_global("SETTINGS", settings.as_bytes(), true)
             .load(OBJECT)
             .map_err(|error| errors::refused("the probes' maps", &error))?;
         let drops = if kernel.drop_reasons.is_empty() { "viptrace_free" } else { "viptrace_drop" };
         let mut large = vec![drops, tc::ON_ETHERNET[0], tc::ON_ETHERNET[1]];
-        large.extend(kprobe_support().is_ok().then_some(REPORTER));
-        large.extend(tracepoints.iter().map(|tracepoint| tracepoint.program));
+        large.extend(kprobe_support().is_ok().then_some(optional::REPORTER));
+        let tracepoints = tracepoints.iter().copied().flatten();
+        large.extend(
+            tracepoints.clone().filter(|it| (it.is_described)(&kernel)).map(|it| it.program),
+        );
         programs::preload(&mut ebpf, &large);
         let conditions = Conditions::new(&mut ebpf, filter)?;
+        let optional = Optional::new(&mut ebpf, &kernel, options.no_rules)?;
         let mut tracer = Self {
             tc: tc::Attachments::default(),
             conditions,
             probes: Probes { attached: vec![TC.to_owned()], missing: Vec::new() },
-            trace_switch: None,
+            optional,
+            counted: ring::Programs::default(),
             ebpf,
         };
         tracer.attach_drops(drops, &kernel)?;
-        for tracepoint in tracepoints {
-            tracer.attach_tracepoint(tracepoint, &kernel);
-        }
-        let prepared = tracer.prepare_kprobes();
-        for kprobe in kprobes.iter().copied().flatten() {
-            tracer.attach_kprobe(kprobe, &prepared, &kernel, options);
+        let kprobes = kprobes.iter().copied().flatten().map(Probe::Kprobe);
+        for probe in tracepoints.map(Probe::Tracepoint).chain(kprobes) {
+            match tracer.optional.attach(&mut tracer.ebpf, probe, &kernel) {
+                Ok(()) => tracer.probes.attached.push(probe.name().to_owned()),
+                Err(missing) => tracer.probes.missing.push(missing),
+            }
         }
         if kernel.layout.skb_nfct == ABSENT {
             let hides = "conntrack state, and translation of the node's own connections";
-            tracer.lacks("conntrack", "BTF does not describe conntrack entries", hides, false);
+            tracer.lacks("conntrack", "BTF does not describe conntrack entries", hides);
         }
-        let reader = Reader::new(&mut tracer.ebpf)?;
+        let reader = Reader::new(&mut tracer.ebpf, tracer.counted.clone())?;
         let abilities = Abilities {
             drop_reasons: kernel.drop_reasons,
-            sees_rules: tracer.trace_switch.is_some(),
+            sees_rules: tracer.optional.sees_rules(),
+            modules: kernel.modules,
             has_sock_diag: kernel.has_sock_diag,
         };
         Ok(Loaded { tracer, reader, abilities })
@@ -161,6 +172,41 @@ impl Tracer {
     pub(crate) fn follow(&mut self, facts: &Facts) -> Result<Vec<MissingProbe>> {
         self.conditions.follow(facts)?;
         self.tc.follow(&mut self.ebpf, facts)
+    }
+
+    /// Attaches the probes of the modules that have been loaded since the last call, and says how it went.
+    pub(crate) fn follow_modules(&mut self) -> Result<Vec<String>> {
+        let notices = self.optional.follow_modules(&mut self.ebpf)?;
+        if !notices.is_empty() {
+            self.counted.update(&self.ebpf);
+        }
+        Ok(notices)
+    }
+
+    /// Tells the probes of the pods' macvlan and ipvlan links, and attaches theirs with the first.
+    pub(crate) fn follow_stacked(
+        &mut self,
+        links: &[Link],
+        tracepoint: &'static Tracepoint,
+    ) -> Result<Option<MissingProbe>> {
+        self.conditions.set_stacked(links)?;
+        let is_tried = self
+            .probes
+            .attached
+            .iter()
+            .chain(self.probes.missing.iter().map(|it| &it.probe))
+            .any(|it| it == tracepoint.name);
+        if links.is_empty() || is_tried {
+            return Ok(None);
+        }
+        let outcome =
+            self.optional.attach(&mut self.ebpf, Probe::Tracepoint(tracepoint), &Kernel::read()?);
+        self.counted.update(&self.ebpf);
+        match &outcome {
+            Ok(()) => self.probes.attached.push(tracepoint.name.to_owned()),
+            Err(missing) => self.probes.missing.push(missing.clone()),
+        }
+        Ok(outcome.err())
     }
 
     /// Starts or stops the events, of all probes at once. There are none until this is called.
@@ -183,9 +229,9 @@ impl Tracer {
         self.tc.has_waiting()
     }
 
-    fn lacks(&mut self, probe: &str, reason: &str, hides: &str, unused: bool) {
+    fn lacks(&mut self, probe: &str, reason: &str, hides: &str) {
         let [probe, reason, hides] = [probe, reason, hides].map(str::to_owned);
-        self.probes.missing.push(MissingProbe { probe, reason, hides, unused, site: None });
+        self.probes.missing.push(MissingProbe { probe, reason, hides, unused: false, site: None });
     }
 
     fn attach_drops(&mut self, name: &str, kernel: &Kernel) -> Result<()> {
@@ -196,68 +242,8 @@ impl Tracer {
         self.probes.attached.push(DROPS.to_owned());
         if kernel.drop_reasons.is_empty() {
             let hides = "the kernel's reason for a drop";
-            self.lacks("drop reasons", "this kernel names none", hides, false);
+            self.lacks("drop reasons", "this kernel names none", hides);
         }
         Ok(())
     }
-
-    fn attach_tracepoint(&mut self, tracepoint: &Tracepoint, kernel: &Kernel) {
-        let mut attach = || {
-            ensure!((tracepoint.is_described)(kernel), "BTF does not describe what it reads");
-            let program = programs::find(&mut self.ebpf, tracepoint.program)?;
-            programs::load(program)
-                .and_then(|()| <&mut RawTracePoint>::try_from(program)?.attach(tracepoint.name))
-                .map_err(|error| anyhow!(errors::brief(&error)))
-        };
-        match attach() {
-            Ok(_) => self.probes.attached.push(tracepoint.name.to_owned()),
-            Err(reason) => {
-                self.lacks(tracepoint.name, &reason.to_string(), tracepoint.hides, false)
-            }
-        }
-    }
-
-    /// Puts the program that all kprobes share where they find it.
-    fn prepare_kprobes(&mut self) -> Result<()> {
-        kprobe_support()?;
-        let program = programs::find(&mut self.ebpf, REPORTER)?;
-        programs::load(program).map_err(|error| anyhow!(errors::brief(&error)))?;
-        let shared = program.fd()?.try_clone()?;
-        let map = self.ebpf.map_mut("REPORTER").context("the probes have no map REPORTER")?;
-        Ok(ProgramArray::try_from(map)?.set(0, &shared, 0)?)
-    }
-
-    fn attach_kprobe(
-        &mut self,
-        kprobe: &Kprobe,
-        prepared: &Result<()>,
-        kernel: &Kernel,
-        options: Options,
-    ) {
-        let names_rules = kprobe.names_rules;
-        let unused = is_unloaded(kprobe.module);
-        let mut attach = || {
-            ensure!(!(names_rules && options.no_rules), "--no-rules");
-            prepared.as_ref().map_err(|error| anyhow!("{error}"))?;
-            ensure!(!unused, "the {} module is not loaded", kprobe.module);
-            ensure!((kprobe.is_described)(kernel), "BTF does not describe the function");
-            let switch = names_rules.then(TraceSwitch::hold).transpose()?;
-            let program: &mut KProbe =
-                programs::find(&mut self.ebpf, kprobe.program)?.try_into()?;
-            let attached = program.load().and_then(|()| program.attach(kprobe.function, 0));
-            attached.map_err(|error| anyhow!(errors::brief(&error)))?;
-            self.trace_switch = switch.or(self.trace_switch.take());
-            Ok(())
-        };
-        match attach() {
-            Ok(()) => self.probes.attached.push(kprobe.function.to_owned()),
-            Err(reason) => self.lacks(kprobe.function, &reason.to_string(), kprobe.hides, unused),
-        }
-    }
-}
-
-/// Whether a module is known not to be in the kernel. One that is built in may leave no sign, except
-/// IPVS, so for the others attaching has to tell.
-fn is_unloaded(module: &str) -> bool {
-    module == "ip_vs" && !Path::new("/proc/thread-self/net/ip_vs").exists()
 }

@@ -3,6 +3,7 @@
 use std::{
     ops::Range,
     os::fd::{AsFd, AsRawFd},
+    sync::{Arc, Mutex, PoisonError},
 };
 
 use anyhow::{Context, Result};
@@ -40,22 +41,33 @@ impl Batch {
     }
 }
 
+/// The loaded programs. The kernel skips a tracepoint's or a kprobe's while another runs on the same CPU.
+#[derive(Clone, Default)]
+pub(super) struct Programs(Arc<Mutex<Vec<ProgramFd>>>);
+
+impl Programs {
+    pub(super) fn update(&self, ebpf: &Ebpf) {
+        let loaded = ebpf.programs().filter_map(|(_, program)| program.fd().ok()?.try_clone().ok());
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = loaded.collect();
+    }
+
+    fn misses(&self) -> u64 {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().map(recursion_misses).sum()
+    }
+}
+
 pub(crate) struct Reader {
     ring: RingBuf<MapData>,
     counters: PerCpuArray<MapData, [u8; size_of::<Counters>()]>,
-    /// The tracepoint and kprobe programs, which the kernel skips while another runs on the same CPU.
-    programs: Vec<ProgramFd>,
+    programs: Programs,
     reported: [u64; 3],
     pub offered: u64,
     delivered: u64,
 }
 
 impl Reader {
-    pub(super) fn new(ebpf: &mut Ebpf) -> Result<Self> {
-        let programs = ebpf
-            .programs()
-            .filter_map(|(_, program)| program.fd().ok()?.try_clone().ok())
-            .collect();
+    pub(super) fn new(ebpf: &mut Ebpf, programs: Programs) -> Result<Self> {
+        programs.update(ebpf);
         let mut map =
             |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
         let (ring, counters) = (map("EVENTS")?.try_into()?, map("COUNTERS")?.try_into()?);
@@ -89,7 +101,7 @@ impl Reader {
         let total = |part: fn(&Counters) -> u64| cpus.iter().map(part).sum::<u64>();
         self.offered = total(|cpu| cpu.offered.iter().sum());
         let evicted = total(|cpu| cpu.followed).saturating_sub(FLOW_KEYS.into());
-        let missed = with_missed.then(|| self.programs.iter().map(recursion_misses).sum());
+        let missed = with_missed.then(|| self.programs.misses());
         let totals = [
             (LossCause::RingBuffer, total(|cpu| cpu.lost.iter().sum())),
             (LossCause::ProbeTable, evicted + total(|cpu| cpu.refused)),

@@ -20,7 +20,37 @@ pub(crate) struct Kprobe {
 pub(crate) struct Tracepoint {
     pub name: &'static str,
     pub program: &'static str,
+    pub module: Option<&'static str>,
     pub is_described: fn(&Kernel) -> bool,
     pub hides: &'static str,
     pub source: Source,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Probe {
+    Kprobe(&'static Kprobe),
+    Tracepoint(&'static Tracepoint),
+}
+
+impl Probe {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Kprobe(kprobe) => kprobe.function,
+            Self::Tracepoint(tracepoint) => tracepoint.name,
+        }
+    }
+
+    pub(super) fn module(self) -> Option<&'static str> {
+        match self {
+            Self::Kprobe(kprobe) => Some(kprobe.module),
+            Self::Tracepoint(tracepoint) => tracepoint.module,
+        }
+    }
+
+    pub(super) fn hides(self) -> &'static str {
+        match self {
+            Self::Kprobe(kprobe) => kprobe.hides,
+            Self::Tracepoint(tracepoint) => tracepoint.hides,
+        }
+    }
 }

@@ -16,11 +16,19 @@ impl Facts {
         if !link.up && self.link(link.index).is_some_and(|known| known.up) {
             self.remove_routes_through(link.index);
         }
+        self.has_switch |= link.kind == LinkKind::Switch;
+        if let LinkKind::Stacked(stacked) = &link.kind {
+            let siblings = self.stacked.entry(stacked.parent).or_default();
+            siblings.retain(|other| *other != link.index);
+            siblings.push(link.index);
+        }
         self.links.insert(link.index, link.clone());
     }
 
     pub(super) fn remove_link(&mut self, index: IfIndex) {
         self.links.remove(&index);
+        self.stacked.remove(&index);
+        self.stacked.values_mut().for_each(|siblings| siblings.retain(|other| *other != index));
         self.remove_routes_through(index);
         self.remove_addresses(|address| address.link == index);
         self.sockets.remove(&Namespace::Pod(index));
@@ -49,6 +57,11 @@ impl Facts {
         index.and_then(|index| self.link(index)).is_some_and(|link| test(&link.kind))
     }
 
+    /// The macvlan and ipvlan links of pods that sit on this one.
+    pub fn stacked_on(&self, parent: IfIndex) -> impl Iterator<Item = &Link> {
+        self.stacked.get(&parent).into_iter().flatten().filter_map(|&index| self.link(index))
+    }
+
     /// The bridge that a link is a port of.
     pub fn bridge_of(&self, port: IfIndex) -> Option<&Link> {
         self.link(self.link(port)?.master?).filter(|master| master.kind.is_bridge())
@@ -61,10 +74,7 @@ impl Facts {
 
     /// Whether a packet that is sent on this link is seen no more on the node.
     pub fn is_exit(&self, index: IfIndex) -> bool {
-        use LinkKind::*;
-        !self.link_is(Some(index), |kind| {
-            matches!(kind, Loopback | Bridge { .. } | Vxlan { .. } | Ipip)
-        })
+        !self.link_is(Some(index), |kind| kind.is_inner() || *kind == LinkKind::Loopback)
     }
 
     pub fn is_pod_link(&self, index: IfIndex) -> bool {
@@ -77,7 +87,8 @@ impl Facts {
     }
 
     /// A pair leads to a pod unless the node uses it as an uplink: by having a subnet of its own on it,
-    /// or by reaching a default gateway through it.
+    /// or by reaching a default gateway through it or through the Open vSwitch port that has taken over its
+    /// MAC address.
     pub fn pod_links(&self) -> &FxHashSet<IfIndex> {
         self.pod_links.get_or_init(|| {
             let subnets = self.addresses().filter(|address| {
@@ -89,8 +100,16 @@ impl Facts {
                 .map(|address| address.link)
                 .chain(defaults.filter_map(|r| r.link))
                 .collect();
-            let pairs = self.links.values().filter(|link| link.kind == LinkKind::Pair);
-            pairs.map(|link| link.index).filter(|index| !uplinks.contains(index)).collect()
+            let gateways = self.routes().filter(|route| route.to.prefix_len() == 0);
+            let internal = gateways.filter_map(|route| self.link(route.link?));
+            let taken_over: Vec<_> =
+                internal.filter(|it| it.kind == LinkKind::Switch).map(|it| it.mac).collect();
+            let leads_to_pod = |link: &&Link| match link.kind {
+                LinkKind::Pair => !uplinks.contains(&link.index) && !taken_over.contains(&link.mac),
+                LinkKind::Stacked(_) => true,
+                _ => false,
+            };
+            self.links.values().filter(leads_to_pod).map(|link| link.index).collect()
         })
     }
 
@@ -102,6 +121,7 @@ impl Facts {
     ) -> Option<std::net::IpAddr> {
         match self.link(link)?.kind {
             LinkKind::Ipip => Some(next_hop),
+            LinkKind::Geneve { remote, .. } | LinkKind::Gre { remote } => remote,
             LinkKind::Vxlan { remote, .. } => match self.neighbour(link, next_hop) {
                 Some(NeighbourState::Resolved(mac)) => self.tunnel_peer(link, mac).or(remote),
                 _ => remote,

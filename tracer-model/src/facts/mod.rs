@@ -1,10 +1,12 @@
 //! What the records so far say of the node. Pure: it asks the kernel nothing.
 
+mod encryption;
 mod ends;
 mod links;
 mod names;
 mod networks;
 mod routes;
+mod switch;
 
 use std::{cell::OnceCell, collections::BTreeMap, net::IpAddr};
 
@@ -17,9 +19,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::{
     cluster::{ClusterFact, Directory},
     net::{Endpoint, IfIndex, Mac},
+    recent::Recent,
     record::{
-        Address, Fact, Limiter, Link, Namespace, Neighbour, NeighbourState, PolicyRule, Route,
-        RouteTable, Sockets, VirtualService,
+        Address, Fact, Limiter, Link, LoadBalancer, Namespace, Neighbour, NeighbourState,
+        PolicyRule, Route, RouteTable, Sockets, SwitchState, TunnelDrop, VirtualService,
+        WireGuardWay,
     },
 };
 
@@ -39,6 +43,14 @@ pub struct Facts {
     sockets: FxHashMap<Namespace, Sockets>,
     pods: FxHashMap<IfIndex, PodFacts>,
     limiters: FxHashMap<IfIndex, Vec<Limiter>>,
+    /// The macvlan and ipvlan links of pods, by the link that they sit on.
+    stacked: FxHashMap<IfIndex, Vec<IfIndex>>,
+    has_switch: bool,
+    switch: Option<SwitchState>,
+    load_balancers: FxHashMap<Endpoint, LoadBalancer>,
+    wireguard_ways: Recent<(IfIndex, IpAddr), WireGuardWay, 4096>,
+    /// By the peer.
+    tunnel_drops: Recent<IpAddr, TunnelDrop, 1024>,
     /// These three are worked out on first use after a change. Pod networks are by IP family.
     pod_links: OnceCell<FxHashSet<IfIndex>>,
     pod_networks: [OnceCell<PodNetworks>; 2],
@@ -100,6 +112,14 @@ impl Facts {
             Fact::Limiters(link, limiters) => {
                 self.limiters.insert(*link, limiters.clone());
             }
+            Fact::Switch(state) => self.switch = Some(*state),
+            Fact::LoadBalancer(balancer) => {
+                self.load_balancers.insert(balancer.address, balancer.clone());
+            }
+            Fact::WireGuard(way) => {
+                self.wireguard_ways.insert((way.link, way.address), way.clone())
+            }
+            Fact::TunnelDrop(drop) => self.tunnel_drops.insert(drop.peer(), drop.clone()),
         }
         if changes_layout(fact) {
             self.pod_links.take();
@@ -134,6 +154,9 @@ impl Facts {
             Fact::TunnelPeer(peer) => self.tunnel_peer(peer.link, peer.mac) == Some(peer.remote),
             Fact::Setting { name, value } => self.setting(name) == Some(value),
             Fact::VirtualService(service) => self.virtual_service(service.address) == Some(service),
+            Fact::Switch(state) => self.switch == Some(*state),
+            Fact::LoadBalancer(balancer) => self.load_balancer(balancer.address) == Some(balancer),
+            Fact::WireGuard(way) => self.wireguard_way(way.link, way.address) == Some(way),
             Fact::ClusterCidrs(cidrs) => self.cluster_cidrs == *cidrs,
             Fact::Cluster(cluster) if !fact.is_removal() => !self.cluster.is_news(cluster),
             _ => false,

@@ -7,7 +7,7 @@ use crate::{
     cluster::{ObjectName, Service},
     named::{NamedEndpoint, NamedLink, NamedNeighbour, NamedNode, NamedRoute, Setting},
     net::{Endpoint, IfIndex},
-    record::{Neighbour, NeighbourState, Route},
+    record::{LinkKind, Neighbour, NeighbourState, Route},
 };
 
 impl Facts {
@@ -26,12 +26,21 @@ impl Facts {
     pub fn name(&self, at: Endpoint) -> Option<&ObjectName> {
         match self.service_at(at) {
             Some(service) => Some(&service.name),
-            None => self.cluster.pod_name_at(at.address),
+            None => self
+                .cluster
+                .pod_name_at(at.address)
+                .or_else(|| self.load_balancer(at)?.service.as_ref()),
         }
     }
 
     pub fn pod_behind(&self, link: IfIndex) -> Option<&ObjectName> {
-        self.cluster.pod_behind(&self.link(link)?.name).map(|pod| &pod.name)
+        let link = self.link(link)?;
+        match &link.kind {
+            LinkKind::Stacked(it) => {
+                it.addresses.iter().find_map(|&own| self.cluster.pod_name_at(own))
+            }
+            _ => self.cluster.pod_behind(&link.name).map(|pod| &pod.name),
+        }
     }
 
     pub fn named(&self, at: Endpoint) -> NamedEndpoint {

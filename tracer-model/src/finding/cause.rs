@@ -11,8 +11,11 @@ use crate::{
     decision::Engine,
     named::{NamedEndpoint, NamedLink, NamedNode, NamedRoute, Setting},
     net::{Endpoint, Tuple},
-    packet::{Dns, Rcode},
-    record::{Limiter, Listener, PodSide, RouteKind, VirtualService},
+    packet::{Dns, Rcode, TunnelKind},
+    record::{
+        IpsecFault, Limiter, Listener, PodSide, RouteKind, SwitchDaemon, SwitchState,
+        SwitchVerdict, TunnelDrop, VirtualService, WireGuardWay,
+    },
     rule::{Explanation, Trail},
 };
 
@@ -64,6 +67,25 @@ pub enum Cause {
     PodNotProgrammed {
         link: Option<NamedLink>,
         rule: Arc<Explanation>,
+    },
+
+    // Open vSwitch.
+    SwitchDrop(Arc<SwitchVerdict>),
+    /// The kernel says that the flows had no output for it, and the daemon has not said which.
+    UnreadFlow(Option<SwitchDaemon>),
+    /// The datapath had no flow for it, and the daemon did not take it or did not give it back.
+    UpcallLost(Option<SwitchState>),
+
+    // Encrypted tunnels.
+    WireGuard {
+        link: NamedLink,
+        way: WireGuardWay,
+        fault: WireGuardFault,
+    },
+    Ipsec(IpsecFault),
+    TunnelPacketDropped {
+        kind: TunnelKind,
+        drop: TunnelDrop,
     },
 
     // Conntrack.

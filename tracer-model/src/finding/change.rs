@@ -25,6 +25,12 @@ pub enum Change {
         before: IpAddr,
         after: Option<IpAddr>,
     },
+    /// The packets for `address` now leave in a tunnel to another remote end.
+    TunnelRemote {
+        address: IpAddr,
+        before: IpAddr,
+        after: IpAddr,
+    },
     TunnelSource {
         link: String,
         before: IpAddr,

@@ -1,6 +1,6 @@
 //! The parts of causes that have several forms.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use ipnet::IpNet;
 
@@ -9,7 +9,7 @@ use crate::{
     named::{NamedLink, NamedNeighbour, NamedNode, NamedRoute, Setting},
     net::{Direction, Endpoint, Mac},
     packet::Headers,
-    record::VirtualService,
+    record::{SwitchDaemon, VirtualService},
     rule::{Explanation, Trail},
 };
 
@@ -22,6 +22,8 @@ pub enum Bypass {
     OtherEntry,
     /// The server sent it from another address than the one that was called.
     OtherSource,
+    /// Open vSwitch sent it on as it was.
+    Switch,
     /// A bridge switched it. `switch` is the sysctl that keeps the bridge from calling iptables, if one does.
     Bridge { name: String, switch: Option<Setting> },
 }
@@ -160,6 +162,18 @@ pub enum TunnelFault {
     PortClosed,
 }
 
+/// What a WireGuard device lacks for an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WireGuardFault {
+    NoPeer,
+    NoEndpoint,
+    NoHandshake,
+    /// The last handshake was this long ago, so its session is over.
+    StaleHandshake(Duration),
+    /// It lacks nothing, and still no answer comes.
+    Silent,
+}
+
 /// What the addresses of an unanswered request suggest. None of it is named as the cause.
 #[derive(Clone, Debug, PartialEq)]
 pub enum SilenceHint {
@@ -173,12 +187,19 @@ pub enum SilenceHint {
     UntranslatedService(ObjectName),
     /// It is for a private address that nothing here knows.
     PerhapsAService(Endpoint),
+    /// It was last seen inside Open vSwitch.
+    InSwitch(Option<SwitchDaemon>),
+    /// Open vSwitch sent it out of the node, with the address of this service still on it.
+    UntranslatedBySwitch(ObjectName),
 }
 
 impl SilenceHint {
     /// Whether it is a fault of the node that would keep any answer away.
     pub fn is_a_fault(&self) -> bool {
-        matches!(self, Self::ForeignSource(_) | Self::UntranslatedService(_))
+        matches!(
+            self,
+            Self::ForeignSource(_) | Self::UntranslatedService(_) | Self::UntranslatedBySwitch(_)
+        )
     }
 }
 

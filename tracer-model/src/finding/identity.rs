@@ -11,9 +11,11 @@ use super::{
     witness::Witness,
 };
 use crate::{
+    decision::Engine,
     named::NamedNode,
     net::{Direction, Endpoint, IfIndex, Mac},
     packet::Rcode,
+    record::{FlowAuthor, IpsecFault, SwitchEnd, SwitchVerdict},
     rule::Trail,
 };
 
@@ -30,6 +32,8 @@ pub enum Subject {
     /// A service, a sysctl or a bridge.
     Name(String),
     Rule(Box<Trail>),
+    /// A bridge, a table, and the priority and match of a flow there.
+    OpenFlow(String, u8, Option<(u16, String)>),
     /// The kernel's name for a drop, and the pod's link if it was inside a pod.
     Drop(Option<String>, Option<IfIndex>),
     /// A resolver and its response code.
@@ -54,6 +58,22 @@ impl Cause {
             NoEndpoints { .. } => Code::NoEndpoints,
             NoSuchPort { code, .. } => *code,
             Rule(_) | UnreadRule | RemoteFirewall(_) | PodNotProgrammed { .. } => Code::RuleDrop,
+            SwitchDrop(verdict)
+                if matches!(verdict.author, Some(FlowAuthor::EmptyLoadBalancer(_))) =>
+            {
+                Code::NoEndpoints
+            }
+            SwitchDrop(verdict) if verdict.end == SwitchEnd::Unresolved => Code::NeighbourFailed,
+            SwitchDrop(_) | UnreadFlow(_) => Code::RuleDrop,
+            UpcallLost(_) | Ipsec(_) => Code::KernelDrop,
+            WireGuard { fault: WireGuardFault::NoPeer | WireGuardFault::NoEndpoint, .. } => {
+                Code::NoRoute
+            }
+            WireGuard { .. } => Code::TunnelNoReply,
+            TunnelPacketDropped { drop, .. } if drop.dropped.engine() == Engine::Netfilter => {
+                Code::RuleDrop
+            }
+            TunnelPacketDropped { .. } => Code::KernelDrop,
             InvalidDropped { .. } | InvalidReply { .. } => Code::ConntrackInvalid,
             TableFull { .. } => Code::ConntrackFull,
             PortsExhausted { .. } | InsertRace { .. } => Code::ConntrackInsertFailed,
@@ -101,6 +121,7 @@ impl Cause {
             ReplyNotTranslated { bypass, .. } => match bypass {
                 Bypass::Untracked => Subject::Number(0),
                 Bypass::OtherEntry => Subject::Number(1),
+                Bypass::Switch => Subject::Number(2),
                 Bypass::OtherSource => Subject::Endpoint(witness.backend.at),
                 Bypass::Bridge { name, .. } => Subject::Name(name.clone()),
             },
@@ -122,7 +143,22 @@ impl Cause {
             NoFreePort { pod: link, .. } | PodNotProgrammed { link, .. } => {
                 Subject::Link(link.as_ref().map(|link| link.index))
             }
-            SearchPath { .. } => Subject::Node,
+            SearchPath { .. } | UnreadFlow(_) | UpcallLost(_) => Subject::Node,
+            SwitchDrop(verdict) if verdict.end == SwitchEnd::Unresolved => {
+                Subject::Address(witness.tuple.dst)
+            }
+            SwitchDrop(verdict) => switch_subject(verdict),
+            WireGuard { way, .. } => match way.peer.and_then(|peer| peer.endpoint) {
+                Some(endpoint) => Subject::Address(endpoint.ip()),
+                None => Subject::Link(Some(way.link)),
+            },
+            Ipsec(IpsecFault::NoState { policy, .. } | IpsecFault::Blocked(policy)) => {
+                Subject::Network(Some(policy.to))
+            }
+            Ipsec(IpsecFault::Unencrypted(policy)) => Subject::Network(Some(policy.from)),
+            Ipsec(IpsecFault::NoPolicy { peer }) => Subject::Address(*peer),
+            Ipsec(_) => Subject::Address(witness.wire().src),
+            TunnelPacketDropped { drop, .. } => Subject::Address(drop.peer()),
             HairpinOff { bridge: link, .. }
             | RateLimited { link, .. }
             | PodRedirect { pod: link, .. }
@@ -170,6 +206,18 @@ impl Cause {
             PodRouteMissing { .. } | NeighbourTableFull | TooBig(_) | NodeChanged { .. } => {
                 Subject::Node
             }
+        }
+    }
+}
+
+/// An ACL or a load balancer is one cause, however many flows are made of it.
+fn switch_subject(verdict: &SwitchVerdict) -> Subject {
+    match &verdict.author {
+        Some(FlowAuthor::Acl(acl)) => Subject::Name(acl.matches.clone()),
+        Some(FlowAuthor::EmptyLoadBalancer(balancer)) => Subject::Endpoint(balancer.address),
+        None => {
+            let flow = verdict.flow.as_ref().map(|flow| (flow.priority, flow.matches.clone()));
+            Subject::OpenFlow(verdict.bridge.clone(), verdict.table, flow)
         }
     }
 }

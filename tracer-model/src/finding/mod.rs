@@ -73,6 +73,11 @@ pub enum Remark {
     Pattern(Pattern),
     /// What chose the way of a packet that left, where that is anything but the plain default.
     Way(Box<WayChoice>),
+    /// The reply came out of a tunnel from another address than the request was sent to.
+    OtherTunnelEnd {
+        sent_to: NamedNode,
+        came_from: NamedNode,
+    },
     /// Another rule would have translated the call to another address.
     Shadowed(Box<Shadowed>),
     /// The connection was a DNS client's second try, after this answer had come truncated.

@@ -18,6 +18,8 @@ pub struct Witness {
     /// The packet and the tunnel around it, as they were last seen.
     pub tuple: Tuple,
     pub tunnel: Option<Tunnel>,
+    /// The tunnel that it came to the node in.
+    pub came_in: Option<Tunnel>,
     pub length: u32,
     pub ttl: u8,
     /// The link that it came in by, unless the node sent it, and the last link that it was sent on.

@@ -4,17 +4,15 @@ mod dns;
 mod icmp;
 mod ip;
 mod transport;
+mod tunnel;
 
 pub use dns::{Dns, Rcode, RecordType};
 pub use icmp::{IcmpError, IcmpMeaning};
 pub use ip::{Fragment, Ip};
-use serde::Serialize;
 pub use transport::{TcpFlags, Transport};
+pub use tunnel::{Tunnel, TunnelHeader, TunnelKind};
 
-use crate::net::{Mac, Proto, Tuple};
-
-/// The UDP, VXLAN and Ethernet headers before an inner packet.
-const VXLAN_OVERHEAD: usize = 30;
+use crate::net::{Proto, Tuple};
 
 /// A packet's headers; for a tunnel packet, those of the packet inside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,32 +32,18 @@ pub struct Headers {
     pub end: u16,
 }
 
-/// The packet around a packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Tunnel {
-    pub outer: Tuple,
-    pub kind: TunnelKind,
-    /// The bytes that it adds.
-    pub overhead: u16,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum TunnelKind {
-    Vxlan { vni: u32, to_mac: Mac },
-    Ipip,
-}
-
-impl TunnelKind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Vxlan { .. } => "vxlan",
-            Self::Ipip => "ipip",
-        }
-    }
+/// The header fields that NAT, routing and bridging leave alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Fingerprint {
+    proto: Proto,
+    id: u32,
+    offset: u16,
+    numbers: u64,
+    flags: u8,
 }
 
 impl Headers {
-    /// `inner_at` is where the probe, which knows the node's VXLAN ports, found an inner packet.
+    /// `inner_at` is where the probe, which knows the ports of the node's tunnels, found an inner packet.
     pub fn parse(bytes: &[u8], inner_at: Option<u16>, length_kib: u16) -> Option<Self> {
         let inner_at = inner_at.map(usize::from);
         let mut headers = Self::through_tunnel(bytes, 0, inner_at, u32::from(length_kib) << 10)?;
@@ -76,14 +60,8 @@ impl Headers {
     fn through_tunnel(bytes: &[u8], at: usize, inner_at: Option<usize>, size: u32) -> Option<Self> {
         let (outer, transport_at) = Self::layer(bytes, at, size)?;
         let inner = inner_at.and_then(|inner_at| {
-            let kind = match (outer.tuple.proto, inner_at.checked_sub(transport_at)?) {
-                (Proto::IPIP | Proto::IPV6, 0) => TunnelKind::Ipip,
-                (Proto::UDP, VXLAN_OVERHEAD) => TunnelKind::Vxlan {
-                    vni: u32::from_be_bytes(field(bytes, transport_at + 12)?) >> 8,
-                    to_mac: Mac(field(bytes, transport_at + 16)?),
-                },
-                _ => return None,
-            };
+            let kind =
+                TunnelHeader::parse(outer.tuple.proto, bytes.get(transport_at..inner_at)?)?.kind;
             let tunnel = Tunnel { outer: outer.tuple, kind, overhead: (inner_at - at) as u16 };
             Some(Self { tunnel: Some(tunnel), ..Self::layer(bytes, inner_at, size)?.0 })
         });
@@ -109,6 +87,28 @@ impl Headers {
             end: (transport_at + header_length).min(bytes.len()).try_into().ok()?,
         };
         Some((headers, transport_at))
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        let (numbers, flags) = match self.transport {
+            // Merging and splitting segments moves PSH, so its bit says whether there is any data.
+            Transport::Tcp { seq, ack, flags, .. } => {
+                let has_data = u8::from(self.payload > 0) << 3;
+                (u64::from(seq) << 32 | u64::from(ack), flags.0 & 0x17 | has_data)
+            }
+            Transport::Udp { length } => (length.into(), 0),
+            Transport::Sctp { chunk } => (self.payload.into(), chunk),
+            Transport::Echo { request, seq } => (seq.into(), request.into()),
+            Transport::Error(error) => (error.code.into(), error.kind),
+            Transport::Other => (0, 0),
+        };
+        let offset = if let Fragment::Later(offset) = self.fragment { offset } else { 0 };
+        Fingerprint { proto: self.tuple.proto, id: self.id, offset, numbers, flags }
+    }
+
+    /// The outermost tuple, which is the one that routes, rules and switches see.
+    pub fn wire(&self) -> Tuple {
+        self.tunnel.map_or(self.tuple, |tunnel| tunnel.outer)
     }
 
     pub fn error(&self) -> Option<&IcmpError> {

@@ -6,6 +6,7 @@ use proptest::{
 };
 
 use super::*;
+use crate::net::Mac;
 
 const SRC: [u8; 4] = [192, 0, 2, 1];
 const DST: [u8; 4] = [198, 51, 100, 2];
@@ -212,5 +213,29 @@ proptest! {
         let name = Dns::parse(&response(&[&label, b"svc"], &[])).unwrap().name;
         prop_assert!(name.bytes().all(|byte| byte.is_ascii_graphic()));
         prop_assert_eq!(name.split('.').count(), 2);
+    }
+}
+
+#[test]
+fn geneve_and_gre_are_read_through_their_optional_parts() {
+    let inner = v4(17, &udp(1000, 80, b"ab"));
+    let frame = [&[2; 12][..], &[8, 0]].concat();
+    let geneve = |options: &[u8]| {
+        let header = [options.len() as u8 / 4, 0, 0x65, 0x58, 0, 0, 7, 0];
+        (17, udp(50_000, 6081, &[&header, options, &frame].concat()))
+    };
+    for ((proto, headers), kind) in [
+        (geneve(&[]), TunnelKind::Geneve { vni: 7 }),
+        // Its first byte is then VXLAN's.
+        (geneve(&[1; 32]), TunnelKind::Geneve { vni: 7 }),
+        ((47, vec![0, 0, 8, 0]), TunnelKind::Gre { key: None }),
+        (
+            (47, [&[0xb0, 0, 0x65, 0x58, 1, 1, 0, 0, 0, 0, 0, 9, 0, 0, 0, 1][..], &frame].concat()),
+            TunnelKind::Gre { key: Some(9) },
+        ),
+    ] {
+        let bytes = v4(proto, &[&headers[..], &inner].concat());
+        let parsed = Headers::parse(&bytes, Some(20 + headers.len() as u16), 0).unwrap();
+        assert_eq!((parsed.tunnel.map(|tunnel| tunnel.kind), parsed.tuple.dport), (Some(kind), 80));
     }
 }

@@ -6,8 +6,11 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    encryption::WireGuardWay,
     ends::{Redirect, Sockets},
     limiter::Limiter,
+    observation::TunnelDrop,
+    switch::{LoadBalancer, SwitchState},
 };
 use crate::{
     cluster::ClusterFact,
@@ -41,6 +44,11 @@ pub enum Fact {
     Interior(Interior),
     /// Those of one link, which may be none.
     Limiters(IfIndex, Vec<Limiter>),
+    Switch(SwitchState),
+    LoadBalancer(LoadBalancer),
+    WireGuard(WireGuardWay),
+    /// The latest for one peer.
+    TunnelDrop(TunnelDrop),
 }
 
 impl Fact {
@@ -91,11 +99,30 @@ pub enum LinkKind {
         port: u16,
         local: Option<IpAddr>,
         remote: Option<IpAddr>,
+        /// Each packet brings its own remote end and identifier, from a route or from Open vSwitch.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_external: bool,
+    },
+    /// With no remote end, each packet brings its own.
+    Geneve {
+        vni: u32,
+        port: u16,
+        remote: Option<IpAddr>,
+    },
+    Gre {
+        remote: Option<IpAddr>,
     },
     /// IP in IP, in either family.
     Ipip,
-    /// A tunnel whose outer packets are not read: WireGuard, Geneve, GRE.
+    WireGuard,
+    /// An xfrm or vti device, which hands its packets to IPsec.
+    Ipsec,
+    /// WireGuard, Geneve or GRE, in a capture whose probes did not read their outer packets.
     OpaqueTunnel,
+    /// Open vSwitch's datapath, which is the master of its ports, or one of its internal ports.
+    Switch,
+    /// A pod's macvlan or ipvlan link. It has no end on the node, so its index is made up.
+    Stacked(Box<StackedLink>),
     /// Holds addresses and carries nothing.
     Dummy,
     Other,
@@ -107,8 +134,52 @@ impl LinkKind {
     }
 
     pub fn is_tunnel(&self) -> bool {
-        matches!(self, Self::Vxlan { .. } | Self::Ipip | Self::OpaqueTunnel)
+        self.wraps_in_view() || matches!(self, Self::WireGuard | Self::OpaqueTunnel)
     }
+
+    /// Whether a packet that is sent on it is seen again on the node.
+    pub fn is_inner(&self) -> bool {
+        self.wraps_in_view() || matches!(self, Self::Bridge { .. } | Self::Switch)
+    }
+
+    /// Whether it is a tunnel whose outer packets the probes follow.
+    fn wraps_in_view(&self) -> bool {
+        matches!(
+            self,
+            Self::Vxlan { .. } | Self::Geneve { .. } | Self::Gre { .. } | Self::Ipip | Self::Ipsec
+        )
+    }
+
+    /// Whether it is a tunnel that has no remote end of its own, and is told one for each packet.
+    pub fn is_external(&self) -> bool {
+        matches!(
+            self,
+            Self::Vxlan { is_external: true, .. }
+                | Self::Geneve { remote: None, .. }
+                | Self::Gre { remote: None }
+        )
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StackedLink {
+    pub driver: StackedDriver,
+    /// The node's link that it sits on.
+    pub parent: IfIndex,
+    /// The inode of the pod's namespace, and the link's own index there.
+    pub namespace: u32,
+    pub own_index: IfIndex,
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum StackedDriver {
+    Macvlan,
+    Ipvlan,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,18 +3,22 @@
 //! They are the only thing that crosses from the kernel and the cluster to the analysis, and they hold
 //! no verdicts, so the same records give the same result live and from a file.
 
+mod encryption;
 mod ends;
 mod fact;
 mod limiter;
 mod observation;
+mod switch;
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
+pub use encryption::*;
 pub use ends::*;
 pub use fact::*;
 pub use limiter::*;
 pub use observation::*;
 use serde::{Deserialize, Serialize};
+pub use switch::*;
 
 use crate::{filter::Filter, net::Tuple, time::Time};
 

@@ -1,10 +1,14 @@
 //! A packet, as one probe saw it.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::{
+    encryption::{IpsecFault, Seal},
+    switch::SwitchVerdict,
+};
 use crate::{
     net::{Endpoint, IfIndex, Mac, Tuple},
     packet::Headers,
@@ -68,13 +72,17 @@ pub struct Context {
     pub tracking: Tracking,
     /// What the ruleset says of the flow's NAT. Given when its entry or the ruleset is new.
     pub nat: Option<Arc<NatExplanation>>,
+    /// At ingress, IPsec has decrypted the packet. Anywhere else the bytes are those of the ESP packet, and
+    /// it holds the packet that was last seen in this buffer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seal: Option<Seal>,
 }
 
 impl Context {
     /// Of a packet about which nothing else is known.
     pub fn bare(time: Time, point: Point, buffer: BufferId) -> Self {
         let (link, in_link, route_link, mark, macs) = Default::default();
-        let (gso_size, length_kib, inner_at, nat) = Default::default();
+        let (gso_size, length_kib, inner_at, nat, seal) = Default::default();
         let tracking = Tracking::None;
         Self {
             time,
@@ -90,6 +98,7 @@ impl Context {
             inner_at,
             tracking,
             nat,
+            seal,
         }
     }
 }
@@ -121,6 +130,12 @@ pub enum Point {
     Flood,
     /// IPVS is about to rewrite it.
     Ipvs,
+    /// Open vSwitch's datapath hands it to the daemon, for lack of a flow or because an action says so.
+    Upcall {
+        is_miss: bool,
+    },
+    /// Open vSwitch has passed it through conntrack, and looks it up again.
+    Recirculation,
     /// No probe sees this. It stands for the packet of a call that was never seen on the node.
     #[serde(skip)]
     Unsent,
@@ -139,6 +154,27 @@ pub struct Dropped {
     pub rule: Option<Explanation>,
     /// How many entries held a source port that the packet's own entry could have used.
     pub ports_taken: Option<u32>,
+    /// Where Open vSwitch's daemon says that its flows end the packet's way. The kernel does not report
+    /// every such drop, and one that it did not has no reason and no function.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub switch: Option<Arc<SwitchVerdict>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ipsec: Option<Box<IpsecFault>>,
+}
+
+/// The node dropped one of an encrypted tunnel's own packets, which belong to no traced flow.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TunnelDrop {
+    pub time: Time,
+    pub outer: Tuple,
+    pub is_inbound: bool,
+    pub dropped: Arc<Dropped>,
+}
+
+impl TunnelDrop {
+    pub fn peer(&self) -> IpAddr {
+        if self.is_inbound { self.outer.src } else { self.outer.dst }
+    }
 }
 
 /// What conntrack made of a packet.
@@ -150,13 +186,19 @@ pub enum Tracking {
     /// A rule exempted it.
     Untracked,
     Entry(Entry),
+    /// It is inside Open vSwitch, and has an entry that translates it. No netfilter rule need be behind that.
+    Switch {
+        zone: u16,
+        entry: Entry,
+    },
 }
 
 impl Tracking {
+    /// The entry, if it is netfilter's.
     pub fn entry(&self) -> Option<&Entry> {
         match self {
             Self::Entry(entry) => Some(entry),
-            Self::None | Self::Untracked => None,
+            Self::None | Self::Untracked | Self::Switch { .. } => None,
         }
     }
 }
@@ -170,6 +212,12 @@ pub struct Entry {
     pub confirmed: bool,
     pub original: Tuple,
     pub reply: Tuple,
+}
+
+impl Entry {
+    pub fn translates(&self) -> bool {
+        self.original != self.reply.reversed()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -80,6 +80,12 @@ fn describe(link: &Link, facts: &Facts) -> String {
             let local = local.map_or(String::new(), |local| format!(" local {local}"));
             format!("vxlan id {vni} port {port}{local}")
         }
+        LinkKind::Geneve { vni, port, .. } => format!("geneve id {vni} port {port}"),
+        LinkKind::Gre { .. } => "gre".to_owned(),
+        LinkKind::WireGuard => "wireguard".to_owned(),
+        LinkKind::Ipsec => "ipsec".to_owned(),
+        LinkKind::Switch => "openvswitch".to_owned(),
+        LinkKind::Stacked(it) => format!("{} in a pod", it.driver),
         LinkKind::Ipip => "ipip".to_owned(),
         LinkKind::OpaqueTunnel => "tunnel".to_owned(),
         LinkKind::Dummy => "dummy".to_owned(),

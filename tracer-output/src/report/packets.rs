@@ -159,7 +159,7 @@ fn leg(traced: &TracedPacket, node: &str, mut stations: Vec<Station>, facts: &Fa
         arriving: transit.in_link.map(|_| first.headers.tuple),
         from_pod: transit.in_link.is_some_and(|link| facts.is_pod_link(link)),
         leaving: transit.tuple,
-        tunnel: transit.tunnel.map(|tunnel| tunnel.kind.name()),
+        tunnel: transit.tunnel.map(|tunnel| tunnel.kind.title()),
         stations,
         outcome: outcome(traced, facts),
     }

@@ -126,7 +126,7 @@ fn gaps(packet_path: &PacketPath, nodes: &[&str]) -> Vec<Option<Arrow>> {
             Outcome::ToPod | Outcome::Discarded(_) => arrow(leg.leaving, Style::Seen),
             Outcome::Astray(_) => arrow(leg.leaving, Style::Astray),
             Outcome::Left => {
-                let tunnel = leg.tunnel.map(|kind| format!(" in {}", kind.to_uppercase()));
+                let tunnel = leg.tunnel.map(|kind| format!(" in {kind}"));
                 let label = format!("{label}{}", tunnel.unwrap_or_default());
                 Arrow { label, ..arrow(leg.leaving, Style::Onward) }
             }

@@ -5,6 +5,7 @@ use tracer_analysis::{PacketDrop, Step, StepKind, TracedPacket};
 use tracer_model::{
     facts::Facts,
     net::{Endpoint, IfIndex},
+    record::LinkKind,
     rule::Action,
 };
 
@@ -44,6 +45,8 @@ impl Station {
         let (kind, detail) = match facts.link(link).map(|link| &link.kind) {
             Some(kind) if kind.is_bridge() => (Kind::Bridge, "bridge"),
             Some(kind) if kind.is_tunnel() => (Kind::Tunnel, "tunnel"),
+            Some(LinkKind::Switch) => (Kind::Bridge, "Open vSwitch"),
+            Some(LinkKind::Stacked(_)) => (Kind::Veth, "in the pod"),
             _ if facts.is_pod_link(link) => (Kind::Veth, "veth"),
             _ => (Kind::Uplink, ""),
         };
@@ -76,8 +79,8 @@ fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<Station
         let tunnel = step.tunnel?;
         let name = tunnel.kind.name();
         let detail = match step.kind {
-            StepKind::Encap => format!("{} to {}", name.to_uppercase(), tunnel.outer.dst),
-            _ => format!("{} from {}", name.to_uppercase(), tunnel.outer.src),
+            StepKind::Encap => format!("{} to {}", tunnel.kind.title(), tunnel.outer.dst),
+            _ => format!("{} from {}", tunnel.kind.title(), tunnel.outer.src),
         };
         let title = step.link.map_or(name.into(), |link| facts.link_name(link));
         Some(Station::new(Kind::Tunnel, title, detail))
@@ -100,7 +103,7 @@ fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<Station
         StepKind::Conntrack => (traced.transit.objection.as_ref())
             .map(|words| Station::new(Kind::Conntrack, "invalid", words)),
         // How it ends is drawn from its fate.
-        StepKind::Rule | StepKind::Deliver | StepKind::Drop => None,
+        StepKind::Rule | StepKind::Upcall | StepKind::Deliver | StepKind::Drop => None,
     };
     [only, None]
 }

@@ -56,11 +56,16 @@ impl Folds {
                 }
                 StepKind::Connect if !traced.transit.has_failed() => {}
                 StepKind::Dnat if step.in_pod && traced.transit.arrived() => {}
+                StepKind::Upcall => {}
                 StepKind::Deliver => (step.kind, step.link).hash(&mut hasher),
                 StepKind::Drop if super::way::is_tidied_away(traced) => {}
                 StepKind::Drop => {
                     let dropped = traced.packet.hops[step.hop].dropped();
-                    dropped.map(|dropped| (&dropped.reason, &dropped.function)).hash(&mut hasher);
+                    // The kernel reports a drop by a cached flow, and not the one before it.
+                    match dropped.and_then(|dropped| dropped.switch.as_ref()) {
+                        Some(verdict) => (&verdict.bridge, verdict.table).hash(&mut hasher),
+                        None => dropped.map(|it| (&it.reason, &it.function)).hash(&mut hasher),
+                    }
                 }
                 StepKind::Ingress | StepKind::Egress => (step.kind, step.link).hash(&mut hasher),
                 kind => {

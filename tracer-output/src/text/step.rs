@@ -7,14 +7,17 @@ use std::{
 
 use anstyle::Style;
 use tracer_analysis::{Fate, Step, StepKind, TracedPacket};
-use tracer_model::net::{Direction, Endpoint, Tuple};
+use tracer_model::{
+    net::{Direction, Endpoint, Tuple},
+    record::Point,
+};
 
 use super::{
     page::{CYAN, DIM, PLAIN, RED, YELLOW, pad},
     way::Way,
 };
 use crate::{
-    step::{call_error, conntrack_state, explain_call, process, virtual_service},
+    step::{call_error, conntrack_state, explain_call, process, switch_rewrite, virtual_service},
     wording::explain_drop,
 };
 
@@ -31,6 +34,7 @@ pub(super) fn verb(kind: StepKind) -> &'static str {
         StepKind::Hairpin => "turn",
         StepKind::Encap => "wrap",
         StepKind::Decap => "open",
+        StepKind::Upcall => "ask",
         StepKind::Rule => "rule",
         StepKind::Conntrack => "ct",
         StepKind::Deliver => "done",
@@ -55,7 +59,7 @@ impl Words<'_> {
             StepKind::Rule => YELLOW,
             StepKind::Conntrack if transit.objection.is_some() => YELLOW,
             StepKind::Drop if !transit.arrived() => RED,
-            StepKind::Conntrack | StepKind::Drop => DIM,
+            StepKind::Conntrack | StepKind::Upcall | StepKind::Drop => DIM,
             _ => CYAN,
         }
     }
@@ -80,6 +84,7 @@ impl Words<'_> {
                 Ok(())
             }
             StepKind::Conntrack => self.conntrack(text),
+            StepKind::Upcall => self.upcall(text),
             StepKind::Deliver => {
                 let place = if step.link.is_some() { "the pod" } else { "the node" };
                 match process(step, self.way.traced, self.way.facts) {
@@ -178,6 +183,12 @@ impl Words<'_> {
             self.way.name_rule(rule, step.kind, text);
         } else if let Some(service) = virtual_service(step, self.way.facts) {
             write!(text, "  IPVS {} ({})", service.address, service.scheduler)?;
+        } else if let Some(rewrite) = switch_rewrite(step, self.way.traced, self.way.facts) {
+            text.push_str("  Open vSwitch");
+            rewrite.zone.map_or(Ok(()), |zone| write!(text, ", zone {zone}"))?;
+            rewrite
+                .load_balancer
+                .map_or(Ok(()), |it| write!(text, ", load balancer {}", it.name))?;
         }
         Ok(())
     }
@@ -185,11 +196,24 @@ impl Words<'_> {
     fn tunnel(&self, toward: &str, peer: fn(Tuple) -> IpAddr, text: &mut String) -> fmt::Result {
         let Some(tunnel) = self.step.tunnel else { return Ok(()) };
         let peer = self.way.facts.named_node(peer(tunnel.outer));
-        write!(text, "{} {} {toward} {peer}", self.link(), tunnel.kind.name())?;
+        if self.step.link.is_some() {
+            write!(text, "{} ", self.link())?;
+        }
+        write!(text, "{} {toward} {peer}", tunnel.kind.name())?;
         if tunnel.outer.proto.has_ports() {
             write!(text, " port {}", tunnel.outer.dport)?;
         }
         Ok(())
+    }
+
+    fn upcall(&self, text: &mut String) -> fmt::Result {
+        if self.is_first {
+            write!(text, "{}  ", self.step.tuple)?;
+        }
+        text.write_str(match self.way.traced.packet.hops[self.step.hop].at.point {
+            Point::Upcall { is_miss: false } => "ovs-vswitchd, as an action says",
+            _ => "ovs-vswitchd, as no flow is cached for it",
+        })
     }
 
     fn conntrack(&self, text: &mut String) -> fmt::Result {

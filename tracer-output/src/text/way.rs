@@ -17,10 +17,13 @@ use tracer_model::{
 };
 
 use super::{
-    page::{PLAIN, Page, YELLOW, pad},
+    page::{DIM, PLAIN, Page, YELLOW, pad},
     step::{Words, verb},
 };
-use crate::{step::process, wording::duration};
+use crate::{
+    step::{process, switch_verdict},
+    wording::duration,
+};
 
 /// The columns at which a line's time ends, its verb starts, and its words start.
 const TIME_END: usize = 15;
@@ -59,6 +62,12 @@ pub(crate) fn label(traced: &TracedPacket) -> &'static str {
 pub(super) fn is_tidied_away(TracedPacket { transit, flow, .. }: &TracedPacket) -> bool {
     let (flags, progress) = (transit.transport.tcp_flags(), &flow.progress);
     transit.arrived() && (flags.rst() || flags.fin() || (progress.closed && progress.answered))
+}
+
+/// Whether the steps around a link's crossing say all there is to it. An internal port of Open vSwitch is
+/// where a packet passes between the switch and the node's own stack, which no other step shows.
+fn is_told_by_others(kind: &LinkKind) -> bool {
+    kind.is_inner() && *kind != LinkKind::Switch
 }
 
 pub(super) struct Way<'a> {
@@ -128,11 +137,13 @@ impl Way<'_> {
         let below = &super::page::SPACES[..WORDS];
         let is_unsent = matches!(transit.fate, Fate::Unsent(_));
         let shown = steps.iter().filter(|step| self.verbose || self.is_notable(step));
+        // The line of a call, or of a decryption, leaves the tuple to the packet's own first line.
+        let opening_steps = usize::from(
+            steps[0].kind == StepKind::Connect || (steps[0].kind == StepKind::Decap && !resumed),
+        );
         for (place, step) in shown.enumerate() {
             let is_first = place == 0;
-            // A call's line leaves the tuple to the packet's own first line.
-            let gives_tuple =
-                place == usize::from(steps[0].kind == StepKind::Connect) && !is_unsent;
+            let gives_tuple = place == opening_steps && !is_unsent;
             let words = Words { way: self, step, is_first: gives_tuple };
             page.compose(words.style(), |lead, text| {
                 match is_first {
@@ -150,6 +161,9 @@ impl Way<'_> {
             if let Some(rule) = step.rule().filter(|_| step.kind != StepKind::Drop) {
                 self.write_rule(page, below, rule, step.kind)?;
             }
+            if let Some(verdict) = switch_verdict(step, self.traced) {
+                page.line(below, &verdict.to_string(), DIM)?;
+            }
             if let Some(content) = (is_first && !resumed).then(|| self.content()).flatten() {
                 page.line(below, &content, PLAIN)?;
             }
@@ -164,15 +178,17 @@ impl Way<'_> {
     fn is_notable(&self, step: &Step) -> bool {
         let TracedPacket { steps, transit, packet, .. } = self.traced;
         let is_last = steps.last().is_some_and(|last| std::ptr::eq(last, step));
-        let is_inner = |kind: &LinkKind| {
-            kind.is_bridge() || matches!(kind, LinkKind::Vxlan { .. } | LinkKind::Ipip)
-        };
         let leads_in = step.hop == 0 && packet.first().is_ingress();
         !step.spare
             && match step.kind {
                 StepKind::Ingress | StepKind::Egress => {
-                    leads_in || is_last || !self.facts.link_is(step.link, is_inner)
+                    leads_in || is_last || !self.facts.link_is(step.link, is_told_by_others)
                 }
+                // A new connection can take one for each pass through the flows.
+                StepKind::Upcall => steps
+                    .iter()
+                    .find(|it| it.kind == StepKind::Upcall)
+                    .is_some_and(|it| std::ptr::eq(it, step)),
                 StepKind::Conntrack => transit.tracking.entry().is_none() || transit.clashed,
                 StepKind::Deliver => {
                     step.link.is_none() || process(step, self.traced, self.facts).is_some()

@@ -12,6 +12,9 @@ pub(super) fn node_changed(change: &Change, count: u32, node: Option<&str>) -> W
         Change::TunnelPeer { .. } | Change::TunnelSource { .. } => {
             "pin the address that the CNI takes for its tunnel (flannel's --iface, Calico's IP_AUTODETECTION_METHOD)"
         }
+        Change::TunnelRemote { .. } => {
+            "see which address that node advertises, and pin it with the kubelet's --node-ip"
+        }
         Change::Route { .. } => {
             "find what changes the route: `ip monitor route` shows its protocol"
         }
@@ -50,6 +53,9 @@ pub(super) fn describe(change: &Change) -> String {
         }
         Change::TunnelPeer { link, mac, before, after: None } => {
             format!("the tunnel peer {mac} on {link} at {before} was removed")
+        }
+        Change::TunnelRemote { address, before, after } => {
+            format!("the tunnel's remote end for {address} moved from {before} to {after}")
         }
         Change::TunnelSource { link, before, after } => {
             format!("the local end of {link} moved from {before} to {after}")

@@ -8,8 +8,8 @@ use std::{
 use tracer_model::{
     finding::{Finding, LastSeen, Outcome, Witness},
     named::{NamedLink, NamedRoute, Setting},
-    net::Direction,
-    packet::{Transport, Tunnel, TunnelKind},
+    net::{Direction, Proto},
+    packet::{Transport, Tunnel},
     record::Dropped,
     rule::{Explanation, Trail},
 };
@@ -167,6 +167,10 @@ impl<'a> Draft<'a> {
         self.node(format!("route: {route}"))
     }
 
+    pub(super) fn rule(self, text: impl Into<Option<String>>) -> Self {
+        self.with(Label::Rule, text.into())
+    }
+
     pub(crate) fn rule_of(self, trail: &Option<Trail>) -> Self {
         self.with(Label::Rule, trail.as_ref().map(rule_line))
     }
@@ -261,9 +265,9 @@ pub(super) fn link_or_node(link: &Option<NamedLink>) -> String {
 
 /// What a firewall has to allow for a tunnel.
 pub(super) fn tunnel_traffic(tunnel: Tunnel) -> String {
-    match tunnel.kind {
-        TunnelKind::Vxlan { .. } => format!("UDP port {}", tunnel.outer.dport),
-        TunnelKind::Ipip => format!("IP protocol {}", tunnel.outer.proto.0),
+    match tunnel.outer.proto {
+        Proto::UDP => format!("UDP port {}", tunnel.outer.dport),
+        other => format!("IP protocol {}", other.0),
     }
 }
 

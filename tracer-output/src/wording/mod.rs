@@ -6,6 +6,7 @@ mod conntrack;
 mod delivery;
 mod dns;
 mod draft;
+mod encryption;
 mod in_pod;
 mod nat;
 mod nodes;
@@ -16,6 +17,7 @@ mod routing;
 mod rules;
 mod silence;
 mod sockets;
+mod switch;
 #[cfg(test)]
 mod tests;
 
@@ -73,6 +75,14 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
         PodNotProgrammed { link, rule } => rules::pod_not_programmed(draft, link.as_ref(), rule),
         UnreadRule => rules::unread_rule(draft),
         RemoteFirewall(at) => rules::remote_firewall(draft, at),
+        SwitchDrop(verdict) => switch::dropped(draft, verdict),
+        UnreadFlow(daemon) => switch::unread_flow(draft, *daemon),
+        UpcallLost(state) => switch::upcall_lost(draft, *state),
+
+        WireGuard { link, way, fault } => encryption::wireguard(draft, link, way, *fault),
+        Ipsec(fault) => encryption::ipsec(draft, fault),
+        TunnelPacketDropped { kind, drop } => encryption::tunnel_packet_dropped(draft, *kind, drop),
+
         InvalidDropped { why, objection, rule } => {
             conntrack::invalid_dropped(draft, why, objection.as_deref(), rule.as_deref())
         }

@@ -24,6 +24,7 @@ pub(super) fn not_translated<'a>(
     } else {
         "the client cannot match it to its request"
     };
+    let is_translated_by_rule = draft.witness.dnat.is_some();
     match bypass {
         Bypass::Untracked => draft
             .seen(format!("a rule exempted it from conntrack, so NAT was not undone; {ignored}"))
@@ -37,6 +38,12 @@ pub(super) fn not_translated<'a>(
                 .add_if(is_unbound, Label::Also, "a UDP socket that is bound to no address sends from the one that its route gives")
                 .fix(format!("have the server bind to {}, or answer from the address that was called (IP_PKTINFO)", called.address))
         }
+        Bypass::Switch => draft
+            .seen(format!("Open vSwitch sent it on without undoing the translation; {ignored}"))
+            .fix(match is_translated_by_rule {
+                true => "have replies pass the node's rules again: masquerade what kube-proxy sends back into the switch",
+                false => "have the flows pass replies through ct(nat), in the zone that translated the request",
+            }),
         Bypass::OtherEntry => draft
             .seen(format!("it passed the node under another conntrack entry; {ignored}"))
             .fix("look for a rule that puts the two directions in different conntrack zones"),

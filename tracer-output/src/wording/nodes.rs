@@ -10,9 +10,7 @@ use super::draft::{Draft, Label, noun, tunnel_traffic};
 
 /// Such as ` in VXLAN`.
 pub(super) fn carrier(headers: &Headers) -> String {
-    headers
-        .tunnel
-        .map_or(String::new(), |tunnel| format!(" in {}", tunnel.kind.name().to_uppercase()))
+    headers.tunnel.map_or(String::new(), |tunnel| format!(" in {}", tunnel.kind.title()))
 }
 
 /// `draft` has the words of the guess.

@@ -1,6 +1,9 @@
 //! The kernel's drop reasons, in words.
 
-use tracer_model::{decision::Engine, record::Dropped};
+use tracer_model::{
+    decision::Engine,
+    record::{Dropped, IpsecFault, SwitchEnd},
+};
 
 struct Reason {
     /// The kernel's names for it; one that ends in `*` stands for all that start so.
@@ -28,6 +31,7 @@ const OFFLOAD: &str =
 const ROUTES: &str = "check the routes where it was dropped (ip route get ADDRESS)";
 const STREAM: &str =
     "look for something between the two ends that rewrites or replays TCP segments";
+const FLOWS: &str = "follow the packet through the flows with ovs-appctl ofproto/trace";
 const UNKNOWN: &str = "viptrace has no advice for this drop; please report it, with a capture";
 const HIDDEN: &str = "let viptrace see which function dropped it: give it CAP_SYSLOG, and set \
                       kernel.kptr_restrict to 1 or less";
@@ -90,6 +94,19 @@ reasons! {
     ["BRIDGE_INGRESS_STP_STATE"] [] "the bridge's port was not forwarding", "check the port's state (bridge link)";
     [] ["br_handle_frame", "br_forward", "br_flood", "br_dev_queue_push_xmit"]
         "the bridge did not pass it on to any port", "check the ports' state, MTU, isolation and hairpin mode (bridge -d link)";
+    ["OVS_DROP_LAST_ACTION", "OVS_DROP_EXPLICIT*"] [] "Open vSwitch's flows had no output for it", FLOWS;
+    ["OVS_DROP_METER"] [] "it was over the rate of an OpenFlow meter",
+        "check the meters (ovs-ofctl -O OpenFlow13 meter-stats BRIDGE) and the pod's bandwidth limits";
+    ["OVS_DROP_RECURSION_LIMIT", "OVS_DROP_DEFERRED_LIMIT"] [] "it went round in Open vSwitch too often", FLOWS;
+    ["OVS_DROP_CONNTRACK"] ["ovs_ct_"] "Open vSwitch could not track or translate it",
+        "check the conntrack table's room, and the zones' limits (ovs-appctl dpctl/ct-get-limits)";
+    ["OVS_DROP_IP_TTL"] [] "its time to live ran out in Open vSwitch", FLOWS;
+    ["OVS_DROP_FRAG_*"] ["ovs_fragment"] "Open vSwitch could not cut it into fragments", "lower the sender's MTU";
+    [] ["ovs_dp_process_packet"] "the datapath could not hand it to ovs-vswitchd", "check that ovs-vswitchd is running";
+    [] ["ovs_vport_send"] "it was too big for Open vSwitch's port", "check the port's MTU";
+    ["OVS_*"] ["ovs_", "do_execute_actions", "do_output"] "an action of Open vSwitch's failed", FLOWS;
+    [] ["wg_"] "WireGuard had no peer or no session for it", "check the device's peers (wg show)";
+    [] ["xfrm", "esp"] "IPsec refused it", "see which counter in /proc/net/xfrm_stat rises";
     ["TCP_LISTEN_OVERFLOW"] [] "the listener's accept queue was full", "have the server accept faster, or raise its backlog";
     ["TCP_MD5*", "TCP_AO*", "TCP_AUTH_HDR"] [] "its TCP signature was missing or wrong", "give both ends the same key";
     ["TCP_ZEROWINDOW", "TCP_OFO_*"] [] "the receiver had no room for it", "have the program read faster";
@@ -114,6 +131,19 @@ fn find(dropped: &Dropped) -> Option<&'static Reason> {
 
 /// Why a packet was dropped, as a clause.
 pub(crate) fn explain_drop(dropped: &Dropped) -> String {
+    if let Some(verdict) = &dropped.switch {
+        let place = format!("table {} of {}", verdict.table, verdict.bridge);
+        return match &verdict.end {
+            SwitchEnd::Drop => format!("a flow in {place} has no output for it"),
+            SwitchEnd::TableMiss => format!("no flow in {place} matches it"),
+            SwitchEnd::Failed(words) => format!("an action in {place} failed: {words}"),
+            SwitchEnd::Unresolved => "OVN's router has no MAC address for its next hop".to_owned(),
+            SwitchEnd::Controller => format!("a flow in {place} gave it to the controller"),
+        };
+    }
+    if let Some(IpsecFault::NoState { .. }) = dropped.ipsec.as_deref() {
+        return "IPsec has no state for it".to_owned();
+    }
     match (find(dropped), &dropped.reason, &dropped.function) {
         _ if dropped.table_full && dropped.engine() == Engine::Netfilter => {
             "the conntrack table was full".to_owned()

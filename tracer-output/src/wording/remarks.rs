@@ -35,6 +35,18 @@ pub(super) fn add(wording: &mut Wording, finding: &Finding) {
                 add_shadowed(wording, shadowed, finding);
                 continue;
             }
+            Remark::OtherTunnelEnd { sent_to, came_from } => {
+                wording.evidence.push((
+                    Label::Seen,
+                    format!("the request went in the tunnel to {sent_to}, and the reply came from {came_from}"),
+                ));
+                wording.fix = format!(
+                    "if {} is a second address of that node, have the node advertise {}, which it sends from (the \
+                     kubelet's --node-ip); otherwise, {}",
+                    sent_to.address, came_from.address, wording.fix
+                );
+                continue;
+            }
             Remark::Truncated(answer) => format!(
                 "this is a DNS client's retry over TCP: the answer for {} {} did not fit a datagram, so that name does not resolve",
                 answer.kind, answer.name

@@ -10,6 +10,7 @@ use super::{
     delivery::{MTU_FIX, size},
     draft::{Draft, Label, link_or_node, list, tunnel_traffic},
     sockets::owner,
+    switch::swallowed,
 };
 
 fn mtu_further_on<'a>(draft: Draft<'a>, link: &NamedLink, mtu: u32) -> Draft<'a> {
@@ -100,7 +101,7 @@ pub(super) fn tunnel_silent<'a>(
     let draft = draft
         .message(format!(
             "packets left in {} for {peer}, and nothing came back",
-            tunnel.kind.name().to_uppercase()
+            tunnel.kind.title()
         ))
         .left(format!(" inside {}", tunnel.outer))
         .seen(witness.icmp.map(|icmp| format!("{} sent ICMP {}", icmp.from, icmp.error.meaning)));
@@ -183,6 +184,10 @@ fn with_hint<'a>(draft: Draft<'a>, hint: Option<&SilenceHint>) -> Draft<'a> {
         Some(SilenceHint::UntranslatedService(service)) => draft
             .node(format!("{service} is a service, yet no rule translated it"))
             .fix("check that kube-proxy is running on this node"),
+        Some(SilenceHint::InSwitch(daemon)) => swallowed(draft, *daemon),
+        Some(SilenceHint::UntranslatedBySwitch(service)) => draft
+            .node(format!("{service} is a service, yet Open vSwitch sent the packet on as it was"))
+            .fix("check that the CNI's agent is running on this node, and has written the service's flows"),
         Some(SilenceHint::PerhapsAService(called)) => {
             draft.also(format!("if {called} is a service, no rule here translates it: check kube-proxy on this node"))
         }

@@ -24,6 +24,7 @@ fn finding(cause: Cause, last_seen: LastSeen, outcome: Outcome) -> Finding {
         direction: Direction::Original,
         tuple,
         tunnel: None,
+        came_in: None,
         length: 68,
         ttl: 64,
         in_link: None,

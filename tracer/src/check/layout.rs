@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use ipnet::IpNet;
 use serde::Serialize;
+use tracer_collect::EncryptionSurvey;
 use tracer_model::{
     facts::Facts,
     net::IfIndex,
-    record::{Link, LinkKind, RouteKind, RouteTable},
+    record::{Link, LinkKind, RouteKind, RouteTable, StackedDriver, SwitchDaemon},
 };
 
 use super::survey::Survey;
@@ -17,14 +18,44 @@ pub(super) struct Layout {
     pub cni_plugins: Vec<String>,
     pub pods: Vec<PodGroup>,
     pub tunnels: Vec<Tunnel>,
+    pub ipsec: Option<Ipsec>,
+    pub ovs: Option<Switch>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Ipsec {
+    pub policies: usize,
+    pub states: usize,
+}
+
+#[derive(Serialize)]
+pub(super) struct Switch {
+    pub daemon: SwitchDaemon,
+    pub version: Option<String>,
+    /// How many ports each has.
+    pub bridges: BTreeMap<String, usize>,
+    pub cached_flows: Option<u64>,
+    pub lost_upcalls: Option<u64>,
+    pub ovn: bool,
 }
 
 #[derive(Serialize)]
 pub(super) struct PodGroup {
     /// `None` for the pods that are on no bridge.
     pub bridge: Option<String>,
+    pub attachment: Attachment,
     pub count: usize,
     pub networks: Vec<IpNet>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Attachment {
+    Routed,
+    Bridge,
+    Ovs,
+    #[serde(untagged)]
+    Stacked(StackedDriver),
 }
 
 #[derive(Serialize)]
@@ -34,29 +65,78 @@ pub(super) struct Tunnel {
     pub vni: Option<u32>,
     pub port: Option<u16>,
     pub mtu: u32,
+    /// Each packet brings its own remote end.
+    pub external: bool,
+    /// For WireGuard, how many peers it has, and how many of them have never had a handshake.
+    pub peers: Option<usize>,
+    pub peers_without_handshake: Option<usize>,
 }
 
 impl Layout {
     pub(super) fn of(survey: &Survey) -> Self {
         let facts = &survey.facts;
-        let group = |(bridge, pods): (Option<IfIndex>, Vec<&Link>)| PodGroup {
-            bridge: bridge.map(|bridge| facts.link_name(bridge).into_owned()),
-            count: pods.len(),
-            networks: bridge.iter().flat_map(|&bridge| networks_on(bridge, facts)).collect(),
-        };
-        let tunnel = |link: &Link| {
-            let (kind, vni, port) = match link.kind {
-                LinkKind::Vxlan { vni, port, .. } => ("vxlan", Some(vni), Some(port)),
-                LinkKind::Ipip => ("ipip", None, None),
-                _ => ("other", None, None),
-            };
-            Tunnel { interface: link.name.clone(), kind, vni, port, mtu: link.mtu }
-        };
+        let mut pods = Vec::new();
+        for (bridge, links) in pods_by_bridge(facts) {
+            let mut counts = BTreeMap::new();
+            for link in links {
+                *counts.entry(attachment(link, facts)).or_default() += 1;
+            }
+            pods.extend(counts.into_iter().map(|(attachment, count)| PodGroup {
+                bridge: bridge.map(|bridge| facts.link_name(bridge).into_owned()),
+                attachment,
+                count,
+                networks: bridge.iter().flat_map(|&bridge| networks_on(bridge, facts)).collect(),
+            }));
+        }
+        let EncryptionSurvey { ipsec_policies: policies, ipsec_states: states, .. } =
+            survey.encryption;
         Self {
             cni_plugins: survey.cni_plugins.clone(),
-            pods: pods_by_bridge(facts).into_iter().map(group).collect(),
-            tunnels: tunnels(facts).map(tunnel).collect(),
+            pods,
+            tunnels: tunnels(facts).map(|link| tunnel(link, &survey.encryption)).collect(),
+            ipsec: if policies + states > 0 { Some(Ipsec { policies, states }) } else { None },
+            ovs: survey.switch.as_ref().map(|switch| Switch {
+                daemon: switch.daemon,
+                version: switch.version.clone(),
+                bridges: switch.bridges.clone(),
+                cached_flows: switch.cached_flows,
+                lost_upcalls: switch.lost_upcalls,
+                ovn: switch.has_ovn,
+            }),
         }
+    }
+}
+
+fn attachment(pod: &Link, facts: &Facts) -> Attachment {
+    match &pod.kind {
+        LinkKind::Stacked(stacked) => Attachment::Stacked(stacked.driver),
+        _ if facts.is_switch_port(Some(pod.index)) => Attachment::Ovs,
+        _ if facts.bridge_of(pod.index).is_some() => Attachment::Bridge,
+        _ => Attachment::Routed,
+    }
+}
+
+fn tunnel(link: &Link, encryption: &EncryptionSurvey) -> Tunnel {
+    let wireguard = encryption.wireguard.get(&link.index);
+    let (kind, vni, port) = match link.kind {
+        LinkKind::Vxlan { vni, port, .. } => ("vxlan", Some(vni), Some(port)),
+        LinkKind::Geneve { vni, port, .. } => ("geneve", Some(vni), Some(port)),
+        LinkKind::Gre { .. } => ("gre", None, None),
+        LinkKind::Ipip => ("ipip", None, None),
+        LinkKind::WireGuard => ("wireguard", None, wireguard.map(|(port, _)| *port)),
+        LinkKind::Ipsec => ("ipsec", None, None),
+        _ => ("other", None, None),
+    };
+    Tunnel {
+        interface: link.name.clone(),
+        kind,
+        vni,
+        port,
+        mtu: link.mtu,
+        external: link.kind.is_external(),
+        peers: wireguard.map(|(_, handshakes)| handshakes.len()),
+        peers_without_handshake: wireguard
+            .map(|(_, all)| all.iter().filter(|last| last.is_none()).count()),
     }
 }
 

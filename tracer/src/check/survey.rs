@@ -4,7 +4,10 @@ use std::{env, fs, net::SocketAddr, path::PathBuf, thread};
 
 use anyhow::{Result, anyhow};
 use serde_json::Value;
-use tracer_collect::{survey_node, try_probes, virtual_services};
+use tracer_collect::{
+    EncryptionSurvey, SwitchSurvey, survey_encryption, survey_node, survey_switch, try_probes,
+    virtual_services,
+};
 use tracer_model::{
     facts::Facts,
     net::Proto,
@@ -22,6 +25,8 @@ pub(super) struct Survey {
     pub probes: Result<Probes>,
     pub frontends: Vec<Frontend>,
     pub cni_plugins: Vec<String>,
+    pub switch: Option<SwitchSurvey>,
+    pub encryption: EncryptionSurvey,
     has_ipvs_services: bool,
 }
 
@@ -60,7 +65,18 @@ impl Survey {
             endpoints: service.endpoints,
         }));
         let (book, cni_plugins) = (book.map_err(Into::into), cni_plugins().unwrap_or_default());
-        Ok(Self { facts, book, probes, frontends, cni_plugins, has_ipvs_services })
+        let switch = if facts.has_switch() { Some(survey_switch()) } else { None };
+        let encryption = survey_encryption(&facts);
+        Ok(Self {
+            facts,
+            book,
+            probes,
+            frontends,
+            cni_plugins,
+            switch,
+            encryption,
+            has_ipvs_services,
+        })
     }
 
     pub(super) fn proxy_mode(&self) -> Option<ProxyMode> {

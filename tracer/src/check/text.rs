@@ -3,12 +3,16 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
-use tracer_model::{finding::Severity, record::Probes, text::printable};
+use tracer_model::{
+    finding::Severity,
+    record::{Probes, SwitchDaemon},
+    text::printable,
+};
 use tracer_output::list;
 
 use super::{
     Checkup,
-    layout::{PodGroup, Tunnel},
+    layout::{Attachment, Ipsec, PodGroup, Switch, Tunnel},
 };
 
 const WIDTH: usize = 100;
@@ -70,7 +74,18 @@ impl Checkup {
             ("node", vec![format!("{}, Linux {}", self.node, self.kernel)]),
             ("cni", Vec::from_iter((!plugins.is_empty()).then(|| plugins.join(", ")))),
             ("pods", or_none(self.layout.pods.iter().map(pods).collect())),
-            ("tunnels", or_none(self.layout.tunnels.iter().map(tunnel).collect())),
+            ("ovs", self.layout.ovs.iter().flat_map(switch).collect()),
+            (
+                "tunnels",
+                or_none(
+                    self.layout
+                        .tunnels
+                        .iter()
+                        .map(tunnel)
+                        .chain(self.layout.ipsec.iter().map(ipsec))
+                        .collect(),
+                ),
+            ),
             ("proxy", vec![proxy]),
             ("rules", rules.unwrap_or_else(|| why_not("rules"))),
             ("conntrack", vec![conntrack]),
@@ -91,7 +106,13 @@ fn counted(count: usize, noun: &str) -> String {
 
 fn pods(group: &PodGroup) -> String {
     match (&group.bridge, list(&group.networks)) {
-        (None, _) => format!("{} routed, on no bridge", group.count),
+        (None, _) => match group.attachment {
+            Attachment::Ovs => format!("{} on Open vSwitch", group.count),
+            Attachment::Stacked(driver) => format!("{} with {driver}", group.count),
+            Attachment::Routed | Attachment::Bridge => {
+                format!("{} routed, on no bridge", group.count)
+            }
+        },
         (Some(bridge), nets) if nets.is_empty() => {
             format!("{} on the bridge {bridge}", group.count)
         }
@@ -99,12 +120,63 @@ fn pods(group: &PodGroup) -> String {
     }
 }
 
-fn tunnel(Tunnel { interface, kind, vni, port, mtu }: &Tunnel) -> String {
-    match (*kind, vni.zip(*port)) {
-        (_, Some((vni, port))) => format!("{interface}: VXLAN {vni} on UDP port {port}, MTU {mtu}"),
-        ("ipip", _) => format!("{interface}: IP in IP, MTU {mtu}"),
-        _ => format!("{interface}: MTU {mtu}; its outer packets are not followed"),
+fn tunnel(tunnel: &Tunnel) -> String {
+    let title = match tunnel.kind {
+        "vxlan" => "VXLAN",
+        "geneve" => "Geneve",
+        "gre" => "GRE",
+        "ipip" => "IP in IP",
+        "wireguard" => "WireGuard",
+        _ => "IPsec",
+    };
+    let vni =
+        tunnel.vni.filter(|_| !tunnel.external).map_or(String::new(), |vni| format!(" {vni}"));
+    let port = tunnel.port.map_or(String::new(), |port| format!(" on UDP port {port}"));
+    let more = match (tunnel.peers, tunnel.peers_without_handshake) {
+        (Some(peers), Some(silent @ 1..)) => {
+            format!("; {}, {silent} with no handshake yet", counted(peers, "peer"))
+        }
+        (Some(peers), _) => format!("; {}", counted(peers, "peer")),
+        (None, _) if tunnel.external => "; each packet brings its remote end".to_owned(),
+        (None, _) => String::new(),
+    };
+    format!("{}: {title}{vni}{port}, MTU {}{more}", tunnel.interface, tunnel.mtu)
+}
+
+fn ipsec(Ipsec { policies, states }: &Ipsec) -> String {
+    format!(
+        "IPsec: {policies} {}, {}",
+        if *policies == 1 { "policy" } else { "policies" },
+        counted(*states, "state")
+    )
+}
+
+fn switch(switch: &Switch) -> Vec<String> {
+    let daemon = match (switch.daemon, &switch.version) {
+        (SwitchDaemon::Answers, Some(version)) => format!("ovs-vswitchd {version} answers"),
+        (SwitchDaemon::Answers, None) => "ovs-vswitchd answers".to_owned(),
+        (SwitchDaemon::NotRunning, _) => "ovs-vswitchd is not running".to_owned(),
+        (SwitchDaemon::Hung, _) => "ovs-vswitchd does not answer".to_owned(),
+        (SwitchDaemon::OutOfReach, _) => {
+            "ovs-vswitchd's socket was not found, so flows cannot be named; set OVS_RUNDIR"
+                .to_owned()
+        }
+    };
+    let mut lines = vec![daemon];
+    lines.extend(
+        switch.bridges.iter().map(|(name, ports)| format!("{name}: {}", counted(*ports, "port"))),
+    );
+    if let (Some(flows), Some(lost)) = (switch.cached_flows, switch.lost_upcalls) {
+        lines.push(format!(
+            "the datapath has {}, and has lost {}",
+            counted(flows as usize, "flow"),
+            counted(lost as usize, "upcall")
+        ));
     }
+    if switch.ovn {
+        lines.push("OVN's databases are in reach".to_owned());
+    }
+    lines
 }
 
 /// What the missing probes hide on this node, below each reason.

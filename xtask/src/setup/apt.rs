@@ -1,5 +1,6 @@
 //! Debian packages.
 
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -37,7 +38,36 @@ fn install(purpose: &str, packages: &[&str]) -> Result<()> {
     );
     eprintln!("setup: installing with apt, for {purpose}: {names}");
     update();
+    let _quiet = NoDaemons::start()?;
     apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages).run()
+}
+
+/// Keeps Debian from starting the daemons of what is installed. The tests start their own, in guests.
+struct NoDaemons;
+
+impl NoDaemons {
+    const POLICY: &str = "/usr/sbin/policy-rc.d";
+
+    /// A machine that has a policy of its own keeps it.
+    fn start() -> Result<Option<Self>> {
+        if Path::new(Self::POLICY).exists() {
+            return Ok(None);
+        }
+        let script = "printf '#!/bin/sh\\nexit 101\\n' > \"$0\" && chmod +x \"$0\"";
+        root_env().args(["sh", "-c", script, Self::POLICY]).run()?;
+        Ok(Some(Self))
+    }
+}
+
+impl Drop for NoDaemons {
+    fn drop(&mut self) {
+        if let Err(error) = root_env().args(["rm", Self::POLICY]).run() {
+            eprintln!(
+                "setup: {error}; remove {}, or no package will start its daemon",
+                Self::POLICY
+            );
+        }
+    }
 }
 
 pub(crate) fn update() {

@@ -47,5 +47,7 @@ pub(crate) fn readers() -> Result<()> {
 pub(crate) fn guest_tools() -> Result<()> {
     let packages =
         ["qemu-system-x86", "busybox-static", "cpio", "kmod", "xz-utils", "debian-archive-keyring"];
-    apt::ensure_packages("the guests", &packages)
+    apt::ensure_packages("the guests", &packages)?;
+    let in_guests = ["openvswitch-switch", "ovn-central", "ovn-host", "wireguard-tools"];
+    apt::ensure_packages("the tests in guests", &in_guests)
 }

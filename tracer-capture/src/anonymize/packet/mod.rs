@@ -5,11 +5,9 @@ mod options;
 #[cfg(test)]
 mod tests;
 
-use std::ops::Range;
-
 use tracer_model::{
     net::{Mac, Proto},
-    packet::{Headers, Ip},
+    packet::{Headers, Ip, TunnelHeader},
 };
 
 use super::Anonymizer;
@@ -17,9 +15,6 @@ use super::Anonymizer;
 const UDP_HEADER: usize = 8;
 const ICMP_HEADER: usize = 8;
 const ICMP_REDIRECT: u8 = 5;
-/// From the UDP header of a VXLAN packet: its inner MAC addresses, and its inner IP header.
-const VXLAN_MACS: Range<usize> = 16..28;
-const VXLAN_INNER: usize = 30;
 
 /// The layers that may yet follow. They are those that [`Headers`] reads.
 #[derive(Clone, Copy)]
@@ -64,27 +59,32 @@ impl Anonymizer {
         header.len() + safe
     }
 
+    /// `None` if the bytes are no tunnel's. Geneve's options and GRE's checksum are blanked.
+    fn tunnel(&self, bytes: &mut [u8], proto: Proto, expected: Expected) -> Option<usize> {
+        let (headers, inner) = bytes.split_at_mut_checked(expected.inner_at?)?;
+        let TunnelHeader { kind: _, extras, macs } = TunnelHeader::parse(proto, headers)?;
+        Ip::parse(inner)?;
+        headers[extras].fill(0);
+        for mac in headers[macs.unwrap_or(0..0)].as_chunks_mut().0 {
+            *mac = self.mac(Mac(*mac)).0;
+        }
+        Some(headers.len() + self.ip(inner, Expected { inner_at: None, ..expected }))
+    }
+
     fn transport(&self, bytes: &mut [u8], headers: &Headers, expected: Expected) -> usize {
         if bytes.len() < 8 {
             return 0;
         }
-        let inside = Expected { inner_at: None, ..expected };
+        if let Some(safe) = self.tunnel(bytes, headers.tuple.proto, expected) {
+            return safe;
+        }
         let dns = |message: Option<&mut [u8]>| {
             let message = message.filter(|_| headers.is_dns() && !expected.is_quoted);
             message.map_or(0, |message| self.dns(message))
         };
-        match (headers.tuple.proto, expected.inner_at) {
-            (Proto::IPIP | Proto::IPV6, Some(0)) => self.ip(bytes, inside),
-            (Proto::UDP, Some(VXLAN_INNER))
-                if bytes.get(VXLAN_INNER..).and_then(Ip::parse).is_some() =>
-            {
-                for mac in bytes[VXLAN_MACS].as_chunks_mut().0 {
-                    *mac = self.mac(Mac(*mac)).0;
-                }
-                VXLAN_INNER + self.ip(&mut bytes[VXLAN_INNER..], inside)
-            }
-            (Proto::UDP, _) => UDP_HEADER + dns(bytes.get_mut(UDP_HEADER..)),
-            (Proto::TCP, _) => {
+        match headers.tuple.proto {
+            Proto::UDP => UDP_HEADER + dns(bytes.get_mut(UDP_HEADER..)),
+            Proto::TCP => {
                 let end = options::blank_tcp(bytes);
                 // Over TCP, a message follows its length.
                 match dns(bytes.get_mut(end + 2..)) {
@@ -93,17 +93,17 @@ impl Anonymizer {
                 }
             }
             // The common header, and the header of the first chunk.
-            (Proto::SCTP, _) => bytes.len().min(16),
-            (Proto::ICMP | Proto::ICMP6, _) if headers.error().is_some() && !expected.is_quoted => {
+            Proto::SCTP => bytes.len().min(16),
+            Proto::ICMP | Proto::ICMP6 if headers.error().is_some() && !expected.is_quoted => {
                 let inner_at = expected.inner_at.and_then(|at| at.checked_sub(ICMP_HEADER));
                 let quoted = Expected { inner_at, is_quoted: true };
                 ICMP_HEADER + self.ip(&mut bytes[ICMP_HEADER..], quoted)
             }
-            (Proto::ICMP, _) if bytes[0] == ICMP_REDIRECT => {
+            Proto::ICMP if bytes[0] == ICMP_REDIRECT => {
                 self.address_bytes(&mut bytes[4..ICMP_HEADER]);
                 ICMP_HEADER
             }
-            (Proto::ICMP | Proto::ICMP6, _) => ICMP_HEADER,
+            Proto::ICMP | Proto::ICMP6 => ICMP_HEADER,
             _ => 0,
         }
     }

@@ -173,6 +173,9 @@ pub(super) fn mtu(facts: &Facts) -> Option<Concern> {
         let overhead = match tunnel.kind {
             LinkKind::Vxlan { local: Some(local), .. } if local.is_ipv6() => 70,
             LinkKind::Vxlan { .. } => 50,
+            LinkKind::Geneve { .. } => 50,
+            LinkKind::WireGuard => 60,
+            LinkKind::Gre { .. } => 24,
             LinkKind::Ipip => 20,
             _ => return None,
         };

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use tracer_model::{
     facts::{Facts, RouteQuery},
     finding::{Code as Finding, Severity},
+    record::SwitchDaemon,
     rule::Backend,
 };
 use tracer_output::list;
@@ -27,6 +28,21 @@ pub(super) fn conntrack(table: Conntrack) -> Option<Concern> {
             "raise net.netfilter.nf_conntrack_max (kube-proxy's --conntrack-max-per-core), or find \
               what opens so many connections"
                 .to_owned(),
+    })
+}
+
+pub(super) fn switch_daemon(survey: &Survey) -> Option<Concern> {
+    let evidence = match survey.switch.as_ref()?.daemon {
+        SwitchDaemon::NotRunning => "ovs-vswitchd is not running",
+        SwitchDaemon::Hung => "ovs-vswitchd does not answer",
+        SwitchDaemon::Answers | SwitchDaemon::OutOfReach => return None,
+    };
+    Some(Concern {
+        code: Code::Finding(Finding::KernelDrop),
+        severity: Severity::Warning,
+        message: "Open vSwitch passes no new connection without its daemon".to_owned(),
+        evidence: evidence.to_owned(),
+        fix: "read its log, and start it again".to_owned(),
     })
 }
 

@@ -1,13 +1,18 @@
 //! A blocking netlink socket, for routing unless it says otherwise.
 
+mod attributes;
+mod raw;
+
 use std::{io, marker::PhantomData};
 
+pub(crate) use attributes::{attribute, attributes, field, word};
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader,
     NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
+pub(crate) use raw::{Family, RawNetlink};
 
 /// The kernel puts at most 32 KiB in a datagram, unless one message needs more.
 const DATAGRAM_BYTES: usize = 256 << 10;

@@ -1,0 +1,84 @@
+//! What WireGuard and IPsec lack, and the loss of their own packets.
+
+use std::{net::IpAddr, time::Duration};
+
+use tracer_model::{
+    decision::Engine,
+    finding::{Cause, WireGuardFault},
+    net::IfIndex,
+    packet::TunnelKind,
+    record::{WireGuardPeer, WireGuardWay},
+};
+
+use super::case::Case;
+use crate::candidate::{Candidate, Stage, Support};
+
+/// WireGuard sends nothing in a session that is older, and asks for a new one.
+const SESSION_LIFE: Duration = Duration::from_secs(180);
+/// It asks for a handshake this often, so the last try can be that much older than a packet that waits.
+const HANDSHAKE_RETRY: Duration = Duration::from_secs(6);
+
+pub(super) fn ipsec(case: &Case) -> Option<Candidate> {
+    let fault = case.node_drop_by(Engine::Ipsec)?.dropped.ipsec.as_deref()?;
+    Some(Candidate {
+        cause: Cause::Ipsec(fault.clone()),
+        stage: Stage::Routing,
+        support: Support::Deduced,
+    })
+}
+
+/// The way of the packet through the WireGuard device that it was sent on.
+fn way<'a>(case: &Case<'a>) -> Option<(IfIndex, &'a WireGuardWay)> {
+    let link = case.packet().out_link?;
+    Some((link, case.facts.wireguard_way(link, case.wire().dst)?))
+}
+
+pub(super) fn wireguard(case: &Case) -> Option<Candidate> {
+    let (link, way) = way(case)?;
+    let was_dropped = case.node_drop_by(Engine::Unknown).is_some();
+    let is_silent = case.left_by().is_some() && !case.receiver_is_alive();
+    let fault = match way.peer {
+        None if was_dropped => WireGuardFault::NoPeer,
+        Some(WireGuardPeer { endpoint: None, .. }) if was_dropped => WireGuardFault::NoEndpoint,
+        Some(WireGuardPeer { last_handshake: None, .. }) if is_silent => {
+            WireGuardFault::NoHandshake
+        }
+        Some(WireGuardPeer { last_handshake: Some(then), .. }) if is_silent => {
+            match case.exchange.opened.since(then) {
+                age if age > SESSION_LIFE => WireGuardFault::StaleHandshake(age),
+                _ => WireGuardFault::Silent,
+            }
+        }
+        _ => return None,
+    };
+    let (stage, support) = if was_dropped {
+        (Stage::Egress, Support::Observed)
+    } else {
+        (Stage::Network, Support::Silence)
+    };
+    let cause = Cause::WireGuard { link: case.facts.named_link(link), way: way.clone(), fault };
+    Some(Candidate { cause, stage, support })
+}
+
+/// The packet went into an encrypted tunnel, and the node drops what that tunnel sends or gets.
+pub(super) fn tunnel_packet_dropped(case: &Case) -> Option<Candidate> {
+    case.left_by().filter(|_| !case.receiver_is_alive())?;
+    let (kind, peer) = encrypted_to(case)?;
+    let slack = if lacks_session(case) { HANDSHAKE_RETRY } else { Duration::ZERO };
+    let drop = case.facts.tunnel_drop(peer).filter(|it| it.time + slack >= case.exchange.opened)?;
+    let cause = Cause::TunnelPacketDropped { kind, drop: drop.clone() };
+    Some(Candidate { cause, stage: Stage::Egress, support: Support::Deduced })
+}
+
+fn encrypted_to(case: &Case) -> Option<(TunnelKind, IpAddr)> {
+    if let Some((_, way)) = way(case) {
+        return Some((TunnelKind::WireGuard, way.peer?.endpoint?.ip()));
+    }
+    let tunnel = case.packet().tunnel.filter(|it| matches!(it.kind, TunnelKind::Ipsec { .. }))?;
+    Some((tunnel.kind, tunnel.outer.dst))
+}
+
+fn lacks_session(case: &Case) -> bool {
+    let Some(peer) = way(case).and_then(|(_, way)| way.peer) else { return false };
+    !matches!(peer.last_handshake, Some(then) if case.exchange.opened.since(then) <= SESSION_LIFE)
+}

@@ -1,0 +1,43 @@
+//! Packets that went no further than Open vSwitch.
+
+use tracer_model::{decision::Engine, finding::Cause, record::SwitchDaemon};
+
+use super::case::Case;
+use crate::{
+    candidate::{Candidate, Stage, Support},
+    exchange::Harm,
+};
+
+pub(super) fn dropped(case: &Case) -> Option<Candidate> {
+    let dropped = &case.node_drop_by(Engine::Switch)?.dropped;
+    let (cause, support) = match &dropped.switch {
+        // The daemon works the flow out anew, and does not report what it did to this very packet.
+        Some(verdict) => (Cause::SwitchDrop(verdict.clone()), Support::Deduced),
+        None if dropped.by_flows() => {
+            (Cause::UnreadFlow(case.facts.switch().map(|it| it.daemon)), Support::DropOnly)
+        }
+        None => return None,
+    };
+    Some(Candidate { cause, stage: Stage::Ingress, support })
+}
+
+pub(super) fn upcall_lost(case: &Case) -> Option<Candidate> {
+    let state = case.facts.switch();
+    let is_down =
+        matches!(state.map(|it| it.daemon), Some(SwitchDaemon::NotRunning | SwitchDaemon::Hung));
+    let support = match case.node_drop() {
+        Some(drop) if drop.dropped.is_lost_upcall() => Support::Observed,
+        Some(drop) if drop.dropped.is_anonymous() && case.packet().was_upcalled && is_down => {
+            Support::Deduced
+        }
+        None if case.is_in_switch()
+            && case.packet().was_upcalled
+            && is_down
+            && case.harm == Harm::Unanswered =>
+        {
+            Support::Deduced
+        }
+        _ => return None,
+    };
+    Some(Candidate { cause: Cause::UpcallLost(state), stage: Stage::Ingress, support })
+}

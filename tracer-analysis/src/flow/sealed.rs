@@ -1,0 +1,65 @@
+//! Packets that IPsec encrypts on their way out.
+//!
+//! IPsec takes a packet after NAT and before any probe on a link, so the next that is seen of it is the ESP
+//! packet. That hop is given the headers that the packet must have had, with ESP as their tunnel.
+
+use tracer_model::{
+    facts::Facts,
+    net::Direction,
+    packet::Headers,
+    record::{Context, Point, Tracking},
+};
+
+use super::{
+    packet::{Hop, Packet},
+    table::{Flow, SealedExit},
+};
+
+/// `hop` as the next of `packet`, if that can be what it holds.
+pub(super) fn next_hop(packet: &Packet, hop: &Hop, facts: &Facts) -> Option<Hop> {
+    let (last, seal) = (packet.hops.last()?, hop.at.seal?);
+    if last.at.buffer != hop.at.buffer || last.exits(facts) || last.dropped().is_some() {
+        return None;
+    }
+    Some(Hop {
+        at: hop.at.clone(),
+        headers: Headers { tunnel: Some(seal.tunnel()), ..last.headers },
+    })
+}
+
+/// Completes a packet that is about to be handed on, with what its flow has shown by now.
+pub(super) fn complete(packet: &mut Packet, direction: Direction, flow: &mut Flow, facts: &Facts) {
+    if let Some(exit) = flow.sealed_exits.as_ref().and_then(|exits| exits[direction as usize]) {
+        add_exit_of_segments(packet, exit, facts);
+    }
+    let has_flows_tuple = packet.first().headers.error().is_none();
+    // A tunnel's device shows the packet after NAT.
+    let was_seen_translated = packet.hops.iter().any(|hop| hop.is_egress() && !hop.is_sealed());
+    for hop in packet.hops.iter_mut().filter(|hop| hop.is_sealed()) {
+        if has_flows_tuple && !was_seen_translated {
+            hop.headers.tuple = flow.ends.outgoing(direction);
+        }
+        if let (true, Some(seal)) = (hop.is_egress(), hop.at.seal) {
+            flow.sealed_exits.get_or_insert_default()[direction as usize] =
+                Some(SealedExit { link: hop.at.link, seal });
+        }
+    }
+}
+
+/// IPsec cuts a large packet into new buffers before it encrypts them, and no probe can tell whose they are.
+/// Unless it was dropped, it left as the flow's last small packet did.
+fn add_exit_of_segments(packet: &mut Packet, exit: SealedExit, facts: &Facts) {
+    let has_ended = packet.hops.iter().any(|hop| hop.exits(facts) || hop.dropped().is_some());
+    let Some(last) = packet.hops.last().filter(|last| last.at.gso_size > 0 && !has_ended) else {
+        return;
+    };
+    let at = Context {
+        point: Point::Egress,
+        link: exit.link,
+        seal: Some(exit.seal),
+        tracking: Tracking::None,
+        ..last.at.clone()
+    };
+    let headers = Headers { tunnel: Some(exit.seal.tunnel()), ..last.headers };
+    packet.hops.push(Hop { at, headers });
+}

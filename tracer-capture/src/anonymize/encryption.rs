@@ -1,0 +1,44 @@
+//! WireGuard and IPsec. An SPI is on the wire for anyone to see, and is kept.
+
+use tracer_model::record::{
+    IpsecFault, IpsecPolicy, IpsecTemplate, Seal, WireGuardPeer, WireGuardWay,
+};
+
+use super::Anonymizer;
+
+impl Anonymizer {
+    pub(super) fn seal(&self, Seal { outer, spi }: Seal) -> Seal {
+        Seal { outer: self.tuple(outer), spi }
+    }
+
+    pub(super) fn wireguard_way(&self, way: WireGuardWay) -> WireGuardWay {
+        let WireGuardWay { link, address, port, peer, others_allow } = way;
+        let peer = peer.map(|WireGuardPeer { endpoint, last_handshake }| WireGuardPeer {
+            endpoint: endpoint.map(|it| self.socket(it)),
+            last_handshake,
+        });
+        let others_allow = others_allow.into_iter().map(|net| self.network(net)).collect();
+        WireGuardWay { link, address: self.address(address), port, peer, others_allow }
+    }
+
+    pub(super) fn ipsec_fault(&self, fault: IpsecFault) -> IpsecFault {
+        match fault {
+            IpsecFault::NoState { policy, is_negotiating } => {
+                IpsecFault::NoState { policy: self.ipsec_policy(policy), is_negotiating }
+            }
+            IpsecFault::Blocked(policy) => IpsecFault::Blocked(self.ipsec_policy(policy)),
+            IpsecFault::Unencrypted(policy) => IpsecFault::Unencrypted(self.ipsec_policy(policy)),
+            IpsecFault::NoPolicy { peer } => IpsecFault::NoPolicy { peer: self.address(peer) },
+            IpsecFault::UnknownSpi { spi: _, known: _ } | IpsecFault::WrongKey { spi: _ } => fault,
+        }
+    }
+
+    fn ipsec_policy(&self, IpsecPolicy { from, to, template }: IpsecPolicy) -> IpsecPolicy {
+        let template = template.map(|IpsecTemplate { src, dst, reqid }| IpsecTemplate {
+            src: self.address(src),
+            dst: self.address(dst),
+            reqid,
+        });
+        IpsecPolicy { from: self.network(from), to: self.network(to), template }
+    }
+}

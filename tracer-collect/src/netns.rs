@@ -1,0 +1,75 @@
+//! The machine's network namespaces: where they are found, and how work is done inside one.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::fd::AsRawFd,
+    path::{Path, PathBuf},
+    thread,
+};
+
+use anyhow::{Context, Result};
+use netlink_packet_core::NLM_F_ACK;
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    nsid::{NsidAttribute, NsidMessage},
+};
+
+use crate::netlink::Netlink;
+
+pub(crate) const OWN: &str = "/proc/thread-self/ns/net";
+/// Where container runtimes and `ip netns` keep namespaces.
+const FOLDERS: [&str; 2] = ["/run/netns", "/run/docker/netns"];
+
+/// Those that have a name or a process. One namespace can have many paths.
+pub(crate) fn paths() -> impl Iterator<Item = PathBuf> {
+    let named = FOLDERS.into_iter().flat_map(|folder| entries(Path::new(folder)));
+    named.chain(processes().map(|process| process.join("ns/net")))
+}
+
+/// Runs `work` on a thread that is in the namespace, and ends with the work.
+pub(crate) fn run_inside<T: Send>(
+    namespace: &File,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    let inside = || {
+        // SAFETY: the call takes no pointer, and changes only the thread that makes it.
+        if unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) } != 0 {
+            return Err(io::Error::last_os_error()).context("entering it takes CAP_SYS_ADMIN");
+        }
+        work()
+    };
+    thread::scope(|scope| {
+        scope.spawn(inside).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// Asking does not make the kernel give an id to a namespace that has none.
+pub(crate) fn id_of(netlink: &mut Netlink, namespace: &File) -> Option<i32> {
+    let mut request = NsidMessage::default();
+    request.attributes.push(NsidAttribute::Fd(namespace.as_raw_fd() as u32));
+    let mut found = None;
+    let each = |reply| {
+        if let Message::NewNsId(reply) = reply
+            && let [NsidAttribute::Id(id @ 0..), ..] = reply.attributes[..]
+        {
+            found = Some(id);
+        }
+    };
+    netlink.ask(Message::GetNsId(request), NLM_F_ACK, each).ok()?;
+    found
+}
+
+/// The folder of every process in `/proc`.
+pub(crate) fn processes() -> impl Iterator<Item = PathBuf> {
+    entries(Path::new("/proc")).filter(|path| pid_of(path).is_some())
+}
+
+pub(crate) fn pid_of(process: &Path) -> Option<u32> {
+    process.file_name()?.to_str()?.parse().ok()
+}
+
+/// A folder that cannot be read, such as that of a process that has ended, has none.
+pub(crate) fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}

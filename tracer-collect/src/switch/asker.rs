@@ -1,0 +1,122 @@
+//! The thread that asks the daemons, so that one that hangs holds nothing else up.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, Sender, SyncSender},
+    },
+    thread,
+    time::Duration,
+};
+
+use serde_json::json;
+use tracer_model::record::{LoadBalancer, SwitchDaemon, SwitchState, SwitchVerdict};
+
+use super::{
+    datapath,
+    ovn::{self, Ovn},
+    question::{Question, Topic},
+    sockets, trace,
+};
+use crate::throttle::Throttle;
+
+const QUEUED_JOBS: usize = 16;
+
+pub(super) enum Job {
+    Trace(Box<Question>),
+    /// Only finds out whether `ovs-vswitchd` answers.
+    Ping,
+    LoadBalancers,
+}
+
+pub(super) enum Reply {
+    State(SwitchState),
+    /// With no verdict, the flows send the packet on or the daemon did not say.
+    Traced(Topic, Option<Arc<SwitchVerdict>>),
+    LoadBalancers(Vec<LoadBalancer>),
+}
+
+pub(super) struct Asker {
+    jobs: SyncSender<Job>,
+    replies: Receiver<Reply>,
+}
+
+impl Asker {
+    pub(super) fn start() -> Self {
+        let (jobs, queue) = mpsc::sync_channel(QUEUED_JOBS);
+        let (answers, replies) = mpsc::channel();
+        thread::spawn(move || work(&queue, &answers));
+        Self { jobs, replies }
+    }
+
+    /// False if too many jobs wait.
+    pub(super) fn submit(&self, job: Job) -> bool {
+        self.jobs.try_send(job).is_ok()
+    }
+
+    pub(super) fn next(&self, patience: Duration) -> Option<Reply> {
+        self.replies.recv_timeout(patience).ok()
+    }
+}
+
+/// The daemons carry the node's traffic, so they get at most 20 questions a second, and half of the time.
+fn work(jobs: &Receiver<Job>, replies: &Sender<Reply>) -> Option<()> {
+    let (mut pace, mut ovn) = (Throttle::new(50, 1), Ovn::new());
+    for job in jobs {
+        pace.wait();
+        let start = pace.begin()?;
+        match job {
+            Job::Trace(question) => {
+                let (daemon, verdict) = trace(&question, &mut ovn);
+                replies.send(Reply::State(state(daemon))).ok()?;
+                replies.send(Reply::Traced(question.topic, verdict.map(Arc::new))).ok()?;
+            }
+            Job::Ping => replies.send(Reply::State(state(ping().0))).ok()?,
+            Job::LoadBalancers => {
+                replies
+                    .send(Reply::LoadBalancers(ovn::load_balancers().unwrap_or_default()))
+                    .ok()?;
+                // That was no question for ovs-vswitchd.
+                continue;
+            }
+        }
+        pace.end(start);
+    }
+    Some(())
+}
+
+fn state(daemon: SwitchDaemon) -> SwitchState {
+    let statistics =
+        if daemon == SwitchDaemon::Answers { None } else { datapath::statistics().ok() };
+    SwitchState { daemon, lost_upcalls: statistics.map(|it| it.lost_upcalls) }
+}
+
+/// Gives `ovs-vswitchd` a command.
+fn command(method: &str, arguments: &[String]) -> (SwitchDaemon, Option<String>) {
+    match sockets::vswitchd().map(|mut daemon| daemon.call(method, json!(arguments))) {
+        Ok(Ok(text)) => (SwitchDaemon::Answers, Some(text)),
+        Ok(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => (SwitchDaemon::Hung, None),
+        Ok(Err(error)) => {
+            log::debug!("ovs-vswitchd refused {method} {arguments:?}: {error}");
+            (SwitchDaemon::Answers, None)
+        }
+        Err(state) => (state, None),
+    }
+}
+
+/// With the daemon's version.
+pub(super) fn ping() -> (SwitchDaemon, Option<String>) {
+    command("version", &[])
+}
+
+fn trace(question: &Question, ovn: &mut Ovn) -> (SwitchDaemon, Option<SwitchVerdict>) {
+    let Ok(port) = datapath::port_number(&question.port) else { return (ping().0, None) };
+    let (daemon, text) = command("ofproto/trace", &[format!("in_port({port}),{}", question.key)]);
+    log::debug!("{}", text.as_deref().unwrap_or_default());
+    let Some(mut traced) = text.as_deref().and_then(trace::parse) else { return (daemon, None) };
+    if let Err(error) = ovn.explain(&mut traced, question.topic.destination) {
+        log::warn!("cannot read OVN's databases: {error}");
+    }
+    (daemon, Some(traced.verdict))
+}

@@ -1,0 +1,266 @@
+//! Open vSwitch: a packet's passes through its flows, and which flow ended its way.
+//!
+//! The kernel knows no tables or cookies, and does not report every drop. So each traced packet is kept track
+//! of while it is inside the switch. If it is dropped, or has not come out after a moment, `ovs-vswitchd` is
+//! asked what its flows do with the packet's last pass. A drop goes into the stream with that answer.
+
+mod asker;
+mod datapath;
+mod inside;
+mod oracle;
+mod ovn;
+mod question;
+mod rpc;
+mod sockets;
+mod survey;
+mod trace;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use inside::{Inside, Waiting};
+use oracle::{Answer, Oracle};
+use question::Pass;
+pub use survey::{SwitchSurvey, survey_switch};
+use tracer_common::{Event, PassSection, Source};
+use tracer_model::{
+    decision::Engine,
+    facts::Facts,
+    packet::Fingerprint,
+    recent::Recent,
+    record::{
+        Context, Dropped, Entry, LinkKind, Observation, Point, Record, SwitchVerdict, Tracking,
+    },
+    time::Time,
+};
+
+use crate::{
+    collector::{Collector, Decoded, Stream},
+    event::RawEvent,
+    probe::Tracepoint,
+};
+
+pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
+    Tracepoint {
+        name: "ovs_dp_upcall",
+        program: "viptrace_upcall",
+        module: Some("openvswitch"),
+        is_described: |kernel| kernel.describes_switch,
+        hides: "Open vSwitch's upcalls",
+        source: Source::Upcall,
+    },
+    Tracepoint {
+        name: "ovs_do_execute_action",
+        program: "viptrace_action",
+        module: Some("openvswitch"),
+        is_described: |kernel| kernel.describes_switch,
+        hides: "Open vSwitch's conntrack zones, and the flows that come after conntrack",
+        source: Source::Recirculation,
+    },
+];
+
+/// The daemon is asked about a packet that has been inside for this long, and waited for until the next.
+const OVERDUE: Duration = Duration::from_millis(30);
+const FORGET_AFTER: Duration = Duration::from_secs(3);
+/// The kernel's report of a drop is kept back no longer than this, also at the end of a trace.
+const WITHHOLD_FOR: Duration = Duration::from_secs(1);
+
+/// What the event of the packet at hand says beyond its observation.
+#[derive(Default)]
+struct Extras {
+    section: PassSection,
+    entry: Option<Entry>,
+    is_tagged: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Switch {
+    /// Started once the node has a switch.
+    oracle: Option<Oracle>,
+    inside: Inside,
+    extras: Extras,
+    /// The tunnel that each recent packet came in, as a part of a key.
+    tunnels: Recent<Fingerprint, String, 256>,
+}
+
+impl Switch {
+    fn note_entering(
+        &mut self,
+        observation: &Observation,
+        earlier: Option<Waiting>,
+        facts: &Facts,
+    ) {
+        let (at, fingerprint) = (&observation.context, observation.headers.fingerprint());
+        let Extras { section, entry, is_tagged } = std::mem::take(&mut self.extras);
+        let needs_tunnel =
+            section.recirculation == 0 && facts.link_is(at.link, LinkKind::is_external);
+        let tunnel = self.tunnels.peek(&fingerprint).filter(|_| needs_tunnel).cloned();
+        let pass = match earlier {
+            // The pass goes on, and its earlier actions may have changed the packet.
+            Some(earlier) if section.is_by_action != 0 || earlier.pass.is_none() => earlier.pass,
+            _ if is_tagged || section.is_by_action != 0 || needs_tunnel != tunnel.is_some() => None,
+            _ => Some(Pass { observation: observation.clone(), section, entry, tunnel }),
+        };
+        self.inside.add(fingerprint, Waiting { pass, since: at.time, drop: None });
+    }
+
+    /// Puts into the stream each drop that has been explained, or cannot wait any longer.
+    fn settle(&mut self, now: Time, is_last: bool, stream: &mut Stream) {
+        let Some(oracle) = &mut self.oracle else { return };
+        let mut drops = Vec::new();
+        self.inside.retain(|waiting| {
+            let waited = now.since(waiting.since);
+            if waiting.drop.is_none() && waited < OVERDUE {
+                return true;
+            }
+            let answer =
+                waiting.pass.as_ref().map_or(Answer::None, |pass| oracle.answer(pass, stream));
+            let limit = if waiting.drop.is_some() { WITHHOLD_FOR } else { FORGET_AFTER };
+            match answer {
+                Answer::Pending if waited < limit && !is_last => return true,
+                Answer::Verdict(verdict) => drops.extend(explained(waiting, verdict)),
+                Answer::Pending | Answer::None => drops.extend(waiting.drop.take()),
+            }
+            if waiting.pass.is_none() {
+                oracle.ping(now);
+            }
+            false
+        });
+        drops.sort_by_key(|drop| drop.context.time);
+        stream.records.extend(drops.into_iter().map(Record::Observation));
+    }
+}
+
+/// The kernel's report of a packet's drop, or one in its place, with the daemon's verdict.
+fn explained(waiting: &mut Waiting, verdict: Arc<SwitchVerdict>) -> Option<Observation> {
+    let mut observation = match waiting.drop.take() {
+        Some(reported) => reported,
+        None => {
+            let last = &waiting.pass.as_ref()?.observation;
+            let point = Point::Drop(Arc::default());
+            let context = Context {
+                point,
+                time: waiting.since,
+                nat: None,
+                seal: None,
+                ..last.context.clone()
+            };
+            Observation { context, ..last.clone() }
+        }
+    };
+    if let Point::Drop(dropped) = &mut observation.context.point {
+        Arc::make_mut(dropped).switch = Some(verdict);
+    }
+    Some(observation)
+}
+
+/// Whether the flows can be behind a drop that the kernel has reported.
+fn needs_explaining(dropped: &Dropped) -> bool {
+    dropped.by_flows()
+        || (dropped.engine() == Engine::Switch
+            && dropped.reason.is_none()
+            && dropped.freed_in(&["do_"]))
+}
+
+impl Collector for Switch {
+    fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
+        Some(Decoded::Packet(match event.source {
+            Source::Upcall => {
+                Point::Upcall { is_miss: event.section::<PassSection>()?.is_by_action == 0 }
+            }
+            Source::Recirculation => Point::Recirculation,
+            _ => return None,
+        }))
+    }
+
+    /// Open vSwitch has an entry for a packet in each zone that it passes, most of them never committed. Only
+    /// those that translate it are kept, and are not taken for netfilter's.
+    fn amend(&mut self, event: &RawEvent, observation: &mut Observation, facts: &Facts) {
+        if self.oracle.is_none() {
+            return;
+        }
+        let at = &mut observation.context;
+        let entry = at.tracking.entry().copied();
+        let section = if let Source::Upcall | Source::Recirculation = event.source {
+            event.section()
+        } else {
+            None
+        };
+        self.extras = Extras {
+            section: section.unwrap_or_default(),
+            entry,
+            is_tagged: event.has(Event::TAGGED),
+        };
+        if facts.comes_from_switch(at) {
+            at.tracking = match entry.filter(Entry::translates) {
+                Some(entry) => Tracking::Switch { zone: event.header.ct_zone, entry },
+                None => Tracking::None,
+            };
+        }
+    }
+
+    fn withholds(&mut self, observation: &Observation, stream: &mut Stream) -> bool {
+        let Some(oracle) = &mut self.oracle else { return false };
+        let at = &observation.context;
+        if at.point == Point::Ingress
+            && let Some(key) = question::tunnel_key(observation)
+        {
+            self.tunnels.insert(observation.headers.fingerprint(), key);
+        }
+        if let Tracking::Switch { entry, .. } = at.tracking
+            && entry.original.destination() != entry.reply.source()
+        {
+            oracle.name(entry.original.destination(), at.time, stream);
+        }
+        let has_moved = stream.facts.comes_from_switch(at) || matches!(at.point, Point::Drop(_));
+        let earlier = if has_moved { self.inside.take(observation) } else { None };
+        match &at.point {
+            Point::Drop(dropped) if needs_explaining(dropped) => {
+                let waiting = Waiting {
+                    pass: earlier.and_then(|it| it.pass),
+                    since: at.time,
+                    drop: Some(observation.clone()),
+                };
+                return self.inside.add(observation.headers.fingerprint(), waiting).is_none();
+            }
+            Point::Drop(dropped)
+                if dropped.is_lost_upcall() || (dropped.is_anonymous() && earlier.is_some()) =>
+            {
+                oracle.ping(at.time)
+            }
+            _ if stream.facts.enters_switch(at) => {
+                self.note_entering(observation, earlier, &stream.facts)
+            }
+            _ => {}
+        }
+        // A pass that translates nothing is of use only for asking the daemon.
+        at.point == Point::Recirculation && at.tracking == Tracking::None
+    }
+
+    fn refresh(&mut self, time: Time, stream: &mut Stream) -> bool {
+        if self.oracle.is_none() && stream.facts.has_switch() {
+            self.oracle = Some(Oracle::start(time));
+        }
+        false
+    }
+
+    fn tick(&mut self, time: Time, stream: &mut Stream) {
+        self.refresh(time, stream);
+        if let Some(oracle) = &mut self.oracle {
+            oracle.listen(time, Duration::ZERO, stream);
+        }
+        self.settle(time, false, stream);
+    }
+
+    fn end(&mut self, time: Time, stream: &mut Stream) {
+        let start = Instant::now();
+        while let Some(oracle) = self.oracle.as_mut().filter(|it| it.is_waiting())
+            && let Some(patience) = WITHHOLD_FOR.checked_sub(start.elapsed())
+        {
+            oracle.listen(time, patience, stream);
+        }
+        self.settle(time, true, stream);
+    }
+}

@@ -1,0 +1,246 @@
+//! OVN's part in an OpenFlow flow, from its two databases.
+//!
+//! A flow's cookie is the start of a logical flow's identifier, and that row's `stage-hint` is the start of an
+//! ACL's or a load balancer's. OVSDB cannot select by the start of an identifier, so the identifiers are listed.
+
+use std::{io, net::SocketAddr};
+
+use rustc_hash::FxHashMap;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tracer_model::{
+    cluster::ObjectName,
+    net::{Endpoint, Proto},
+    record::{Acl, AclOwner, FlowAuthor, LoadBalancer, LogicalFlow, SwitchEnd},
+};
+
+use super::{
+    rpc::{Connection, Map, Uuid},
+    sockets::ovn_database,
+    trace::Traced,
+};
+use crate::throttle::Throttle;
+
+const NORTH: &str = "ovnnb_db.sock";
+const SOUTH: &str = "ovnsb_db.sock";
+const LOGICAL_FLOWS: (&str, &str) = ("OVN_Southbound", "Logical_Flow");
+const ACLS: (&str, &str) = ("OVN_Northbound", "ACL");
+const LOAD_BALANCERS: (&str, &str) = ("OVN_Northbound", "Load_Balancer");
+/// From OVN 23.06, an ACL's flow only marks a packet, and one of the next few drops it.
+const FLOWS_SEARCHED: usize = 8;
+
+#[derive(Deserialize)]
+struct Identified {
+    #[serde(rename = "_uuid")]
+    uuid: Uuid,
+}
+
+#[derive(Deserialize)]
+struct FlowRow {
+    #[serde(rename = "_uuid")]
+    uuid: Uuid,
+    priority: u16,
+    r#match: String,
+    actions: String,
+    external_ids: Map,
+}
+
+#[derive(Deserialize)]
+struct AclRow {
+    /// A string, or an empty set.
+    name: Value,
+    r#match: String,
+    action: String,
+    external_ids: Map,
+}
+
+#[derive(Deserialize)]
+struct BalancerRow {
+    name: String,
+    protocol: Value,
+    vips: Map,
+    external_ids: Map,
+}
+
+pub(super) struct Ovn {
+    logical_flows: FxHashMap<u32, Uuid>,
+    listings: Throttle,
+}
+
+impl Ovn {
+    pub(super) fn new() -> Self {
+        Self { logical_flows: FxHashMap::default(), listings: Throttle::new(500, 20) }
+    }
+
+    /// Adds what the databases say, if they are in reach. `called` is where the packet was going.
+    pub(super) fn explain(&mut self, traced: &mut Traced, called: Endpoint) -> io::Result<()> {
+        let cookies: Vec<_> = traced
+            .cookies
+            .iter()
+            .take(FLOWS_SEARCHED)
+            .filter_map(|&it| u32::try_from(it).ok())
+            .collect();
+        let is_ovns = traced.verdict.flow.is_some() && matches!(cookies.first(), Some(1..));
+        let Some(mut south) = (if is_ovns { ovn_database(SOUTH) } else { None }) else {
+            return Ok(());
+        };
+        let rows = self.flow_rows(&mut south, &cookies)?;
+        let Some(last) = rows.first().filter(|row| row.uuid.prefix() == Some(cookies[0])) else {
+            return Ok(());
+        };
+        traced.verdict.logical_flow = Some(LogicalFlow {
+            stage: last.stage().to_owned(),
+            priority: last.priority,
+            matches: last.r#match.clone(),
+            actions: last.actions.clone(),
+        });
+        if last.stage() == "lr_in_arp_request" && traced.verdict.end == SwitchEnd::Controller {
+            traced.verdict.end = SwitchEnd::Unresolved;
+        }
+        let Some(mut north) = ovn_database(NORTH) else { return Ok(()) };
+        let of_acls: Vec<_> = rows
+            .iter()
+            .filter(|row| row.stage().contains("_acl"))
+            .filter_map(FlowRow::hint)
+            .collect();
+        traced.verdict.author = match acl(&mut north, &of_acls)? {
+            Some(acl) => Some(FlowAuthor::Acl(acl)),
+            None => {
+                empty_load_balancer(&mut north, last, called)?.map(FlowAuthor::EmptyLoadBalancer)
+            }
+        };
+        Ok(())
+    }
+
+    /// In the order of the cookies.
+    fn flow_rows(&mut self, south: &mut Connection, cookies: &[u32]) -> io::Result<Vec<FlowRow>> {
+        if !self.logical_flows.contains_key(&cookies[0])
+            && let Some(all) =
+                self.listings.run(|| south.select::<Identified>(LOGICAL_FLOWS, &[], &["_uuid"]))
+        {
+            self.logical_flows =
+                all?.into_iter().filter_map(|row| Some((row.uuid.prefix()?, row.uuid))).collect();
+        }
+        let wanted: Vec<_> = cookies
+            .iter()
+            .filter_map(|it| self.logical_flows.get(it))
+            .map(Uuid::condition)
+            .collect();
+        if wanted.is_empty() {
+            return Ok(Vec::new());
+        }
+        south.select(
+            LOGICAL_FLOWS,
+            &wanted,
+            &["_uuid", "priority", "match", "actions", "external_ids"],
+        )
+    }
+}
+
+impl FlowRow {
+    fn stage(&self) -> &str {
+        self.external_ids.get("stage-name").unwrap_or_default()
+    }
+
+    fn hint(&self) -> Option<u32> {
+        u32::from_str_radix(self.external_ids.get("stage-hint")?, 16).ok()
+    }
+}
+
+/// The first of the rows that these hints point to, among those that meet any of the conditions.
+fn hinted(
+    north: &mut Connection,
+    table: (&str, &str),
+    any_of: &[Value],
+    hints: &[u32],
+) -> io::Result<Option<Uuid>> {
+    if hints.is_empty() {
+        return Ok(None);
+    }
+    let all = north.select::<Identified>(table, any_of, &["_uuid"])?;
+    Ok(hints
+        .iter()
+        .find_map(|&hint| all.iter().find(|row| row.uuid.prefix() == Some(hint)))
+        .map(|row| row.uuid.clone()))
+}
+
+fn acl(north: &mut Connection, hints: &[u32]) -> io::Result<Option<Acl>> {
+    let denying = ["drop", "reject"].map(|action| json!(["action", "==", action]));
+    let Some(uuid) = hinted(north, ACLS, &denying, hints)? else { return Ok(None) };
+    let rows = north.select::<AclRow>(
+        ACLS,
+        &[uuid.condition()],
+        &["name", "match", "action", "external_ids"],
+    )?;
+    Ok(rows.into_iter().next().map(|row| Acl {
+        name: row.name.as_str().map(str::to_owned),
+        rejects: row.action == "reject",
+        owner: acl_owner(&row.external_ids),
+        matches: row.r#match,
+    }))
+}
+
+/// OVN-Kubernetes names the owner with the first two keys, and before 2023 did so with the last two.
+fn acl_owner(ids: &Map) -> Option<AclOwner> {
+    match (ids.get("k8s.ovn.org/owner-type"), ids.get("k8s.ovn.org/name")) {
+        (Some("NetworkPolicy"), Some(name)) => {
+            let (namespace, name) = name.split_once(':')?;
+            Some(AclOwner::NetworkPolicy(ObjectName::new(namespace, name)))
+        }
+        (Some("NetpolNamespace"), Some(namespace)) => {
+            Some(AclOwner::DefaultDeny(namespace.to_owned()))
+        }
+        (Some(kind), Some(name)) => {
+            Some(AclOwner::Other { kind: kind.to_owned(), name: name.to_owned() })
+        }
+        _ => Some(AclOwner::NetworkPolicy(ObjectName::new(
+            ids.get("namespace")?,
+            ids.get("policy")?,
+        ))),
+    }
+}
+
+fn empty_load_balancer(
+    north: &mut Connection,
+    flow: &FlowRow,
+    called: Endpoint,
+) -> io::Result<Option<LoadBalancer>> {
+    let is_balancing = flow.stage().ends_with("_lb") || flow.stage().ends_with("_dnat");
+    let hints = Vec::from_iter(flow.hint().filter(|_| is_balancing));
+    let Some(uuid) = hinted(north, LOAD_BALANCERS, &[], &hints)? else { return Ok(None) };
+    let all = addresses(north, &[uuid.condition()])?;
+    Ok(all.into_iter().find(|(it, is_empty)| *is_empty && it.address == called).map(|(it, _)| it))
+}
+
+/// Each address of the load balancers that meet any of the conditions, with whether it has no backend.
+fn addresses(north: &mut Connection, any_of: &[Value]) -> io::Result<Vec<(LoadBalancer, bool)>> {
+    let mut all = Vec::new();
+    for row in north.select::<BalancerRow>(
+        LOAD_BALANCERS,
+        any_of,
+        &["name", "protocol", "vips", "external_ids"],
+    )? {
+        let proto = row.protocol.as_str().and_then(|name| name.parse().ok()).unwrap_or(Proto::TCP);
+        let owner =
+            row.external_ids.get("k8s.ovn.org/owner").and_then(|owner| owner.split_once('/'));
+        for (vip, backends) in &row.vips.1 {
+            let Ok(vip) = vip.parse::<SocketAddr>() else { continue };
+            let service = owner.map(|(namespace, name)| ObjectName::new(namespace, name));
+            let address = Endpoint::new(vip.ip(), vip.port(), proto);
+            all.push((
+                LoadBalancer { address, name: row.name.clone(), service },
+                backends.is_empty(),
+            ));
+        }
+    }
+    Ok(all)
+}
+
+/// `None` if OVN's northbound database is not in reach.
+pub(super) fn load_balancers() -> Option<Vec<LoadBalancer>> {
+    Some(addresses(&mut ovn_database(NORTH)?, &[]).ok()?.into_iter().map(|(it, _)| it).collect())
+}
+
+pub(super) fn is_in_reach() -> bool {
+    ovn_database(NORTH).is_some() && ovn_database(SOUTH).is_some()
+}

@@ -1,0 +1,181 @@
+//! A packet as a key of the datapath's, in the syntax that `ofproto/trace` takes.
+//!
+//! The daemon is given a key and never a packet, since tracing a packet has side effects.
+
+use std::fmt::Write;
+
+use tracer_common::PassSection;
+use tracer_model::{
+    net::{Endpoint, IfIndex, Proto, Tuple},
+    packet::{Fragment, Headers, Ip, Transport, TunnelHeader, TunnelKind},
+    record::{Entry, Observation},
+};
+
+use crate::netlink::field;
+
+/// The bits of a key's `ct_state`, from the kernel's user API.
+const TRACKED: u16 = 0x20;
+const INVALID: u16 = 0x10;
+
+/// A packet at the start of one pass through the flows.
+#[derive(Clone)]
+pub(super) struct Pass {
+    pub observation: Observation,
+    pub section: PassSection,
+    /// Its conntrack entry, whether or not that translates it.
+    pub entry: Option<Entry>,
+    /// For a packet's first pass after a tunnel, the part of its key that says so.
+    pub tunnel: Option<String>,
+}
+
+pub(super) struct Question {
+    pub topic: Topic,
+    /// The link of the port that the packet came in by.
+    pub port: String,
+    /// The rest of its key.
+    pub key: String,
+}
+
+/// Packets with the same topic share an answer. It leaves out what is another for each connection.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Topic {
+    link: Option<IfIndex>,
+    tuple: Tuple,
+    recirculation: u32,
+    ct: (u16, u32, [u8; 16]),
+    tunnel: Option<String>,
+    pub destination: Endpoint,
+}
+
+impl Pass {
+    pub(super) fn topic(&self) -> Topic {
+        let (wire, section) = (self.observation.headers.wire(), &self.section);
+        // The client's port is the higher one.
+        let tuple = if wire.sport > wire.dport {
+            Tuple { sport: 0, ..wire }
+        } else {
+            Tuple { dport: 0, ..wire }
+        };
+        Topic {
+            link: self.observation.context.link,
+            tuple,
+            recirculation: section.recirculation,
+            ct: (section.ct_state, section.ct_mark, section.ct_label),
+            tunnel: self.tunnel.clone(),
+            destination: tuple.destination(),
+        }
+    }
+
+    /// `None` for a packet that is not known well enough.
+    pub(super) fn key(&self) -> Option<String> {
+        let Observation { context, bytes, .. } = &self.observation;
+        let PassSection { recirculation, hash, ct_state, ct_zone, ct_mark, ct_label, .. } =
+            self.section;
+        let mut key = format!(
+            "recirc_id({recirculation:#x}),dp_hash({hash:#x}),skb_mark({:#x})",
+            context.mark
+        );
+        if let Some(tunnel) = &self.tunnel {
+            write!(key, ",{tunnel}").ok()?;
+        }
+        if ct_state & TRACKED != 0 {
+            let label = u128::from_ne_bytes(ct_label);
+            write!(key, ",ct_state({ct_state:#x}),ct_zone({ct_zone:#x}),ct_mark({ct_mark:#x}),ct_label({label:#x})").ok()?;
+            if let Some(Entry { original, .. }) =
+                self.entry.filter(|it| ct_state & INVALID == 0 && it.original.proto.has_ports())
+            {
+                let Tuple { proto, src, sport, dst, dport } = original;
+                let family = if src.is_ipv6() { 6 } else { 4 };
+                write!(
+                    key,
+                    ",ct_tuple{family}(src={src},dst={dst},proto={},tp_src={sport},tp_dst={dport})",
+                    proto.0
+                )
+                .ok()?;
+            }
+        }
+        let macs = context.macs?;
+        // The switch sees a tunnel's packet as it is, and not what is inside.
+        let outermost = Headers::parse(bytes, None, 0)?;
+        Some(format!(
+            "{key},eth(src={},dst={}),{}",
+            macs.src,
+            macs.dst,
+            network_and_transport(&outermost, bytes)?
+        ))
+    }
+}
+
+fn network_and_transport(headers: &Headers, bytes: &[u8]) -> Option<String> {
+    let (Tuple { proto, src, sport, dst, dport }, ttl) = (headers.tuple, headers.ttl);
+    let fragment = match headers.fragment {
+        Fragment::Whole => "no",
+        Fragment::First => "first",
+        Fragment::Later(_) => return None,
+    };
+    let first = u32::from_be_bytes(field(bytes, 0)?);
+    let (ends, number) = (format!("src={src},dst={dst}"), proto.0);
+    let network = match src.is_ipv6() {
+        false => format!(
+            "eth_type(0x0800),ipv4({ends},proto={number},tos={},ttl={ttl},frag={fragment})",
+            first >> 16 & 0xff
+        ),
+        true => {
+            let (label, class) = (first & 0xf_ffff, first >> 20 & 0xff);
+            format!(
+                "eth_type(0x86dd),ipv6({ends},label={label},proto={number},tclass={class},hlimit={ttl},frag={fragment})"
+            )
+        }
+    };
+    let transport = match (proto, headers.transport) {
+        (_, Transport::Tcp { flags, .. }) => {
+            format!(",tcp(src={sport},dst={dport}),tcp_flags({:#x})", flags.0)
+        }
+        (Proto::UDP | Proto::SCTP, _) => format!(",{proto}(src={sport},dst={dport})"),
+        (Proto::ICMP | Proto::ICMP6, Transport::Echo { .. } | Transport::Error(_)) => {
+            let [kind, code] = field(bytes, Ip::parse(bytes)?.header_length)?;
+            format!(",{proto}(type={kind},code={code})")
+        }
+        (Proto::ICMP | Proto::ICMP6 | Proto::TCP, _) => return None,
+        _ => String::new(),
+    };
+    Some(network + &transport)
+}
+
+/// The part of a key that a tunnel's packet gives to the packet inside it.
+pub(super) fn tunnel_key(observation: &Observation) -> Option<String> {
+    let (outer, bytes) = (observation.headers.tunnel?.outer, &observation.bytes);
+    let ip = Ip::parse(bytes)?;
+    let headers = bytes.get(ip.header_length..observation.context.inner_at?.into())?;
+    let header = TunnelHeader::parse(outer.proto, headers)?;
+    let (id, options) = match header.kind {
+        TunnelKind::Geneve { vni } => (Some(vni), geneve_options(&headers[header.extras])?),
+        TunnelKind::Gre { key } => (key, String::new()),
+        other => (other.vni(), String::new()),
+    };
+    let family = if outer.src.is_ipv6() { "ipv6_" } else { "" };
+    let ends = format!("{family}src={},{family}dst={},ttl={}", outer.src, outer.dst, ip.ttl);
+    Some(match id {
+        Some(id) => format!("tunnel(tun_id={id:#x},{ends}{options},flags(key))"),
+        None => format!("tunnel({ends})"),
+    })
+}
+
+fn geneve_options(mut bytes: &[u8]) -> Option<String> {
+    let mut options = String::new();
+    while let Some(([class @ .., kind, length], rest)) = bytes.split_first_chunk::<4>() {
+        let (data, rest) = rest.split_at_checked(usize::from(length & 0x1f) * 4)?;
+        write!(
+            options,
+            "{{class={:#x},type={kind:#x},len={}",
+            u16::from_be_bytes(*class),
+            data.len()
+        )
+        .ok()?;
+        options.push_str(if data.is_empty() { "" } else { ",0x" });
+        data.iter().try_for_each(|byte| write!(options, "{byte:02x}")).ok()?;
+        options.push('}');
+        bytes = rest;
+    }
+    Some(if options.is_empty() { options } else { format!(",geneve({options})") })
+}

@@ -1,0 +1,103 @@
+//! Finds the sockets of Open vSwitch's and OVN's daemons.
+//!
+//! They are on the host, or only in the daemons' own containers, and viptrace may be in a container too. So
+//! the usual folders are tried below each of those roots, which `/proc` leads to.
+
+use std::{
+    env, fs, io,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use tracer_model::record::SwitchDaemon;
+
+use super::rpc::Connection;
+use crate::netns::{self, entries, processes};
+
+/// Below `/proc/PID/root`, the link `var/run` would lead back to viptrace's own `/run`.
+const OVS_FOLDERS: &[&str] = &["run/openvswitch", "run/antrea/openvswitch"];
+const OVN_FOLDERS: &[&str] = &["run/ovn", "run/ovn-ic", "run/openvswitch"];
+const DAEMONS: [&str; 3] = ["ovs-vswitchd", "ovn-controller", "ovsdb-server"];
+
+/// Goes through the folders only as far as it is asked to, since listing the processes takes a while.
+fn folders(variable: &str, usual: &'static [&'static str]) -> Box<dyn Iterator<Item = PathBuf>> {
+    if let Some(given) = env::var_os(variable).filter(|given| !given.is_empty()) {
+        return Box::new([given.into()].into_iter());
+    }
+    let is_daemon = |process: &PathBuf| {
+        matches!(fs::read_to_string(process.join("comm")), Ok(name) if DAEMONS.contains(&name.trim()))
+            && !is_elsewhere(process)
+    };
+    let daemons = std::iter::once_with(processes)
+        .flatten()
+        .filter(is_daemon)
+        .map(|process| process.join("root"));
+    let roots = ["/", "/proc/1/root"].map(PathBuf::from).into_iter().chain(daemons);
+    Box::new(roots.flat_map(move |root| usual.iter().map(move |folder| root.join(folder))))
+}
+
+/// Whether a process is known to be in another network namespace, and so to serve another node.
+fn is_elsewhere(process: &Path) -> bool {
+    let inode = |path: &Path| fs::metadata(path).map(|it| it.ino());
+    matches!((inode(&process.join("ns/net")), inode(netns::OWN.as_ref())), (Ok(its), Ok(own)) if its != own)
+}
+
+fn serves_another_node(connection: &Connection) -> bool {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut size = size_of::<libc::ucred>() as libc::socklen_t;
+    // SAFETY: both pointers are to live values, and the size is that of the first. A failure leaves pid 0.
+    unsafe {
+        libc::getsockopt(
+            connection.stream().as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut size,
+        )
+    };
+    is_elsewhere(Path::new(&format!("/proc/{}", peer.pid)))
+}
+
+/// The control socket of `ovs-vswitchd`, or else what state the daemon is in.
+pub(super) fn vswitchd() -> Result<Connection, SwitchDaemon> {
+    let mut state = SwitchDaemon::OutOfReach;
+    for folder in folders("OVS_RUNDIR", OVS_FOLDERS) {
+        let is_control = |path: &PathBuf| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            name.starts_with("ovs-vswitchd.") && name.ends_with(".ctl")
+        };
+        // A daemon that was killed leaves its socket behind, and one that ended leaves the database's.
+        let mut is_dead = folder.join("db.sock").exists();
+        for path in entries(&folder).filter(is_control) {
+            match Connection::open(&path).map_err(|error| error.kind()) {
+                Ok(connection) if !serves_another_node(&connection) => return Ok(connection),
+                Err(io::ErrorKind::WouldBlock) => return Err(SwitchDaemon::Hung),
+                Err(io::ErrorKind::ConnectionRefused) => is_dead = true,
+                _ => {
+                    is_dead = false;
+                    break;
+                }
+            }
+        }
+        if is_dead {
+            state = SwitchDaemon::NotRunning;
+        }
+    }
+    // Its socket may be anywhere, so a daemon that has a process is not called dead.
+    let is_running = |process: PathBuf| {
+        matches!(fs::read_to_string(process.join("comm")), Ok(name) if name.trim() == DAEMONS[0])
+            && process.join("ns/net").exists()
+            && !is_elsewhere(&process)
+    };
+    Err(if processes().any(is_running) { SwitchDaemon::OutOfReach } else { state })
+}
+
+pub(super) fn switch_database() -> Option<Connection> {
+    folders("OVS_RUNDIR", OVS_FOLDERS)
+        .find_map(|folder| Connection::open(&folder.join("db.sock")).ok())
+}
+
+/// `file` is `ovnnb_db.sock` or `ovnsb_db.sock`.
+pub(super) fn ovn_database(file: &str) -> Option<Connection> {
+    folders("OVN_RUNDIR", OVN_FOLDERS).find_map(|folder| Connection::open(&folder.join(file)).ok())
+}

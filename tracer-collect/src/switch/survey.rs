@@ -1,0 +1,49 @@
+//! Open vSwitch as it is, for a check-up.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+use tracer_model::record::SwitchDaemon;
+
+use super::{asker, datapath, ovn, sockets};
+
+pub struct SwitchSurvey {
+    pub daemon: SwitchDaemon,
+    pub version: Option<String>,
+    /// How many ports each has.
+    pub bridges: BTreeMap<String, usize>,
+    /// The datapath's own counts, if they may be read.
+    pub cached_flows: Option<u64>,
+    pub lost_upcalls: Option<u64>,
+    pub has_ovn: bool,
+}
+
+#[derive(Deserialize)]
+struct Bridge {
+    name: String,
+    /// One identifier, or `["set", [IDENTIFIER, …]]`.
+    ports: Value,
+}
+
+/// Only for a node that has a link of Open vSwitch's.
+pub fn survey_switch() -> SwitchSurvey {
+    let (daemon, greeting) = asker::ping();
+    let statistics = datapath::statistics().ok();
+    let bridges = sockets::switch_database().and_then(|mut database| {
+        database.select::<Bridge>(("Open_vSwitch", "Bridge"), &[], &["name", "ports"]).ok()
+    });
+    SwitchSurvey {
+        daemon,
+        version: greeting
+            .and_then(|text| Some(text.lines().next()?.rsplit(' ').next()?.to_owned())),
+        bridges: bridges
+            .into_iter()
+            .flatten()
+            .map(|it| (it.name, it.ports[1].as_array().map_or(1, Vec::len)))
+            .collect(),
+        cached_flows: statistics.map(|it| it.cached_flows),
+        lost_upcalls: statistics.map(|it| it.lost_upcalls),
+        has_ovn: ovn::is_in_reach(),
+    }
+}

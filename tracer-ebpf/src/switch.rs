@@ -1,0 +1,119 @@
+//! The two tracepoints of Open vSwitch's datapath.
+//!
+//! A packet that has no cached flow goes to the daemon and comes back in a new buffer. One that passes
+//! conntrack is looked up again, and may lose its entry before it leaves. These probes find the packet
+//! again at each of those points, and record what the next lookup goes by, which is what the daemon has
+//! to be asked about if the packet never comes out.
+
+use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
+use network_types::eth::EtherType;
+use tracer_common::{PassSection, Recency, Source, SwitchLayout};
+
+use crate::{
+    conntrack::Conntrack,
+    emit::{capture, emit},
+    follow::{Interest, carry},
+    kernel::Pointer,
+    maps::{MODULES, constant, memory},
+    parse::{TCP, UDP},
+    skb::Wanted,
+};
+
+// From the kernel's user API.
+const ACTION_RECIRC: u16 = 7;
+const ACTION_SET_MASKED: u16 = 11;
+const ACTION_CT_CLEAR: u16 = 16;
+const PACKET_CMD_MISS: u8 = 1;
+/// The places of a netlink attribute's type and value.
+const ATTRIBUTE_TYPE: u32 = 2;
+const ATTRIBUTE_VALUE: u32 = 4;
+
+/// Enough for the headers of a packet in a tunnel.
+const DATA_BYTES: usize = 256;
+
+/// `ovs_dp_upcall(datapath, skb, key, upcall)`
+#[raw_tracepoint(tracepoint = "ovs_dp_upcall")]
+pub(crate) fn viptrace_upcall(context: RawTracePointContext) -> i32 {
+    let Some(layout) = MODULES.get(0).map(|modules| &modules.switch) else { return 0 };
+    let (skb, key, upcall) =
+        (Pointer(context.arg(1)), Pointer(context.arg(2)), Pointer(context.arg(3)));
+    let mut packet = Wanted::new(skb, false);
+    let interest = packet.interest();
+    if interest != Interest::None {
+        carry(&packet.parsed, &packet.spot, 0);
+        record(Source::Upcall, interest, &packet, (key, layout), |pass| {
+            pass.recirculation = key.read(layout.recirculation);
+            pass.is_by_action =
+                u32::from(upcall.read::<u8>(layout.upcall_command) != PACKET_CMD_MISS);
+        });
+    }
+    0
+}
+
+/// `ovs_do_execute_action(datapath, skb, key, action, rest)`, which comes before each action.
+#[raw_tracepoint(tracepoint = "ovs_do_execute_action")]
+pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
+    let (skb, key, action) =
+        (Pointer(context.arg(1)), Pointer(context.arg(2)), Pointer(context.arg(3)));
+    let kind: u16 = action.read(ATTRIBUTE_TYPE);
+    let may_lose_track = match kind {
+        ACTION_RECIRC | ACTION_CT_CLEAR => true,
+        // A buffer that the daemon made came in by no link, and is known by its tuple alone.
+        ACTION_SET_MASKED => skb.read::<u32>(constant!(LAYOUT.skb_iif)) == 0,
+        _ => false,
+    };
+    let (true, Some(modules)) = (may_lose_track, MODULES.get(0)) else { return 0 };
+    if !may_be_wanted(skb, key, &modules.switch) {
+        return 0;
+    }
+    let mut packet = Wanted::new(skb, false);
+    let interest = packet.interest();
+    if interest == Interest::None {
+        return 0;
+    }
+    carry(&packet.parsed, &packet.spot, 0);
+    if action.read::<u16>(ATTRIBUTE_TYPE) == ACTION_RECIRC {
+        record(Source::Recirculation, interest, &packet, (key, &modules.switch), |pass| {
+            (pass.recirculation, pass.is_by_action) = (action.read(ATTRIBUTE_VALUE), 0);
+        });
+    }
+    0
+}
+
+/// Turns away most packets by their key. A wanted one has passed a tc program, so its flow is followed.
+#[inline(never)]
+fn may_be_wanted(skb: Pointer, key: Pointer, layout: &SwitchLayout) -> bool {
+    let Some(memory) = memory() else { return false };
+    if memory.carried(skb.0).buffer.get() == skb.0 || Conntrack::of(skb).is_newly_translated() {
+        return true;
+    }
+    if !matches!(key.read::<u8>(layout.proto), TCP | UDP) {
+        return true;
+    }
+    let [src, dst] = match key.read::<u16>(layout.ether_type) == EtherType::Ipv4 as u16 {
+        true => key.read::<[u32; 2]>(layout.addresses4),
+        false => key.read::<[[u32; 4]; 2]>(layout.addresses6).map(|address| address[3]),
+    };
+    let [sport, dport] = key.read::<[u16; 2]>(layout.ports);
+    memory.flow(src, dst, sport, dport).get() != Recency::NEVER.0
+}
+
+#[inline(always)]
+fn record(
+    source: Source,
+    interest: Interest,
+    packet: &Wanted,
+    (key, layout): (Pointer, &SwitchLayout),
+    complete: impl FnOnce(&mut PassSection),
+) {
+    emit::<PassSection, DATA_BYTES>(source, interest, &packet.spot, |record| {
+        packet.describe(&mut record.event);
+        capture(record, &packet.skb, &packet.parsed, DATA_BYTES);
+        let pass = &mut record.section;
+        pass.hash = key.read(layout.hash);
+        pass.ct_state = key.read::<u8>(layout.ct_state).into();
+        (pass.ct_zone, pass.ct_mark) = (key.read(layout.ct_zone), key.read(layout.ct_mark));
+        pass.ct_label = key.read(layout.ct_label);
+        complete(pass);
+    });
+}

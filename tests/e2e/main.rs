@@ -16,6 +16,7 @@ mod kubernetes;
 mod load;
 mod output;
 mod packets;
+mod programs;
 mod record;
 mod scenarios;
 mod sharing;
@@ -111,6 +112,7 @@ fn all_tests() -> Vec<Test> {
         ends::tests(),
         switch::tests(),
         tunnels::tests(),
+        programs::tests(),
         packets::tests(),
         attribution::tests(),
         filters::tests(),

@@ -65,8 +65,11 @@ fn closed_pipe_ends_it_quietly() -> Result<()> {
 fn silence_is_explained() -> Result<()> {
     let lab = lab(Lab::routed)?;
     let mut tracer = Tracer::start_text(&lab, "{departed}")?;
-    let explained = tracer.read_until(DEADLINE, |trace| trace.status_text().contains("Cilium"));
-    tracer.signal(Signal::SIGINT)?.check(explained, "it names no likely cause")
+    let explained =
+        tracer.read_until(DEADLINE, |trace| trace.status_text().contains("run on this node?"));
+    let trace = tracer.signal(Signal::SIGINT)?;
+    trace.check(explained, "it names no likely cause")?;
+    trace.check(!trace.status_text().contains("XDP"), "it names a cause that this node cannot have")
 }
 
 fn summary_by_backend() -> Result<()> {

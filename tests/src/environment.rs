@@ -11,10 +11,11 @@ pub enum Need {
     ModuleBtf,
     Ipvs,
     Ipip,
-    /// It loads modules, such as Open vSwitch's or WireGuard's, which is done only in a guest.
+    /// It loads modules, such as Open vSwitch's, or attaches to a cgroup. Both are done only in a guest.
     Modules,
     /// A kernel without TCX, where tc programs attach as filters.
     TcFilters,
+    Netkit,
     /// It changes a machine-wide setting, so it runs alone in a guest.
     WholeMachine,
 }
@@ -52,8 +53,8 @@ impl Environment {
         match self {
             Self::Host => false,
             Self::Linux6_12 => need != Need::TcFilters,
-            Self::Linux6_1 => true,
-            Self::Linux5_10 => need != Need::ModuleBtf,
+            Self::Linux6_1 => need != Need::Netkit,
+            Self::Linux5_10 => !matches!(need, Need::ModuleBtf | Need::Netkit),
         }
     }
 }

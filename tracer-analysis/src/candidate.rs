@@ -8,6 +8,8 @@ use tracer_model::{
 /// The places where a cause can act, in the order that a packet meets them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Stage {
+    /// What a dataplane's agent has written before any packet came.
+    Agent,
     SendingPod,
     Ingress,
     Conntrack,

@@ -10,7 +10,7 @@ use tracer_model::{
     net::{Endpoint, IfIndex, Tuple},
     packet::{Fragment, Headers},
     recent::Recent,
-    record::{BufferId, Fact, LinkKind, Observation, Point, Start, Tracking},
+    record::{BufferId, Call, Fact, LinkKind, Observation, Point, Start, Tracking},
 };
 
 use crate::wire::Print;
@@ -115,6 +115,20 @@ impl Selection {
             }
         }
         is_wanted
+    }
+
+    /// Has a call's packets wanted, if a socket hook translated the address that meets the filter.
+    pub(crate) fn note_call(
+        &mut self,
+        call: &Call,
+        first: &Observation,
+        facts: &Facts,
+        followed: &mut Followed,
+    ) {
+        self.resolve(facts);
+        if call.hook.is_some() && self.matches(call.asked(), first.context.link, facts) {
+            followed.flows.insert(first.headers.flow().either_way(), ());
+        }
     }
 
     /// Whether a packet's own headers meet the filter.

@@ -102,6 +102,7 @@ impl Trace {
                 promiscuous: false,
                 master: None,
                 hairpin: None,
+                is_netkit: false,
             }));
         }
         trace.route("192.0.2.1/32", RouteKind::Unicast, 1);

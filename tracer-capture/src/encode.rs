@@ -247,6 +247,7 @@ fn describe(observation: &Observation, link: Option<&str>, out: &mut Vec<u8>) {
         Point::Ipvs => ("ipvs", None),
         Point::Upcall { .. } => ("upcall", None),
         Point::Recirculation => ("recirculation", None),
+        Point::Rewritten | Point::BeforePrograms => ("rewritten", None),
         Point::Unsent => ("connect", None),
     };
     put(&[step]);

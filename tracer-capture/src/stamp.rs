@@ -50,6 +50,7 @@ pub(crate) struct Stamp {
 }
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly every frame is an observation")]
 pub(crate) enum Kind {
     /// A note, or its last piece.
     Note,

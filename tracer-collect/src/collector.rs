@@ -24,6 +24,9 @@ pub(crate) enum Decoded {
 
 /// One source. Facts that it puts in the stream go ahead of the event that needs them.
 pub(crate) trait Collector {
+    /// Called once the stream has the facts that describe the node as the trace begins.
+    fn begin(&mut self, _time: Time, _stream: &mut Stream) {}
+
     /// `None` if the event is not this source's.
     fn decode(&mut self, _event: &RawEvent, _facts: &Facts) -> Option<Decoded> {
         None
@@ -31,6 +34,11 @@ pub(crate) trait Collector {
 
     /// Adds to any source's packet what its event means to this one. It comes before all that follows.
     fn amend(&mut self, _event: &RawEvent, _observation: &mut Observation, _facts: &Facts) {}
+
+    /// The same packet at an earlier point, which no probe reported at the time.
+    fn earlier(&mut self, _observation: &Observation) -> Option<Observation> {
+        None
+    }
 
     /// Looks for the changes that the kernel does not announce, as often as it can afford to. True if
     /// what it has said of earlier flows may no longer hold.

@@ -29,13 +29,23 @@ use crate::{
     links::{self, Links},
     names::Names,
     netfilter::{self, Netfilter, Rules},
-    probe::{self, Abilities, Kprobe, Tracepoint},
+    probe::{self, Abilities, Kprobe, Probe, Tracepoint},
+    programs::{self, Programs},
     stacked,
     switch::{self, Switch},
 };
 
 pub(crate) const KPROBES: &[&[Kprobe]] = &[netfilter::KPROBES, links::KPROBES, ipvs::KPROBES];
 pub(crate) const TRACEPOINTS: &[&[Tracepoint]] = &[ends::TRACEPOINTS, switch::TRACEPOINTS];
+/// Those that are attached only on a node that needs them.
+const ON_DEMAND: &[Probe] = &[
+    Probe::Tracepoint(&links::TRANSMIT),
+    Probe::Tracepoint(&links::RECEIVE),
+    Probe::Tracepoint(&ends::CALL_RESULT),
+    Probe::Kprobe(&ends::HOOK_RESULT),
+    Probe::Kprobe(&programs::VETH_PEER),
+    Probe::Kprobe(&programs::NETKIT_PEER),
+];
 
 /// Beyond this many, the tuples seen are forgotten, and each is looked up once more.
 const MAX_SEEN: usize = 16_384;
@@ -71,6 +81,7 @@ impl Collectors {
                 Box::new(Limiters::default()),
                 Box::new(Switch::default()),
                 Box::new(Encryption::new(abilities.modules.clone())),
+                Box::new(Programs::new(&abilities)),
                 Box::new(Drops::new(abilities.drop_reasons)),
                 Box::new(Names::new(cluster)),
                 Box::new(Ipvs::new()),
@@ -82,6 +93,12 @@ impl Collectors {
             secret: RandomState::new(),
             counts: [0; Source::COUNT],
             table_full: 0,
+        }
+    }
+
+    pub(crate) fn begin(&mut self, time: Time) {
+        for collector in &mut self.all {
+            collector.begin(time, &mut self.stream);
         }
     }
 
@@ -100,7 +117,14 @@ impl Collectors {
                 | Source::Upcall
                 | Source::Recirculation
                 | Source::Decrypted
-                | Source::Stacked
+                | Source::PodSends
+                | Source::Transmit
+                | Source::Receive
+                | Source::Rewritten
+                | Source::VethPeer
+                | Source::NetkitPeer
+                | Source::PodIngress
+                | Source::Arrival
                 | Source::SocketState
                 | Source::Route4
                 | Source::Route6
@@ -119,6 +143,9 @@ impl Collectors {
         }
         if event.has(Event::UNFOLLOWED) {
             return self.tunnel_drop(observation);
+        }
+        if let Some(earlier) = self.all.iter_mut().find_map(|it| it.earlier(&observation)) {
+            self.packet(earlier);
         }
         let delivery = stacked::delivery(&observation, &self.stream.facts);
         self.packet(observation);
@@ -235,12 +262,14 @@ impl Collectors {
 
 /// The name of the probe that a source's events come from.
 fn probe_of(source: Source) -> &'static str {
-    let mut tracepoints = TRACEPOINTS.iter().copied().flatten().chain([&stacked::TRACEPOINT]);
-    if let Some(tracepoint) = tracepoints.find(|tracepoint| tracepoint.source == source) {
-        return tracepoint.name;
-    }
-    match KPROBES.iter().copied().flatten().find(|kprobe| kprobe.sources.contains(&source)) {
-        Some(kprobe) => kprobe.function,
+    let tracepoints = TRACEPOINTS.iter().copied().flatten().map(Probe::Tracepoint);
+    let kprobes = KPROBES.iter().copied().flatten().map(Probe::Kprobe);
+    match tracepoints
+        .chain(kprobes)
+        .chain(ON_DEMAND.iter().copied())
+        .find(|it| it.sources().contains(&source))
+    {
+        Some(probe) => probe.name(),
         None if source == Source::Drop => probe::DROPS,
         None => probe::TC,
     }

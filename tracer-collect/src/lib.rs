@@ -1,7 +1,7 @@
 //! The kernel and the node, as records.
 //!
 //! Each source has a folder: `links`, `drops`, `netfilter`, `ipvs`, `ends`, `limiters`, `switch`,
-//! `encryption` and `stacked`. A source implements `Collector`, and so owns its probes, the decoding of its
+//! `encryption`, `stacked` and `programs`. A source implements `Collector`, and so owns its probes, the decoding of its
 //! events and the facts that those need. `probe` loads and attaches the programs, `collectors` takes each
 //! event past every source, and `live` runs the threads.
 //!
@@ -24,6 +24,7 @@ mod netfilter;
 mod netlink;
 mod netns;
 mod probe;
+mod programs;
 mod settings;
 mod stacked;
 mod survey;
@@ -33,6 +34,7 @@ mod throttle;
 pub use encryption::{EncryptionSurvey, survey_encryption};
 pub use ipvs::virtual_services;
 pub use probe::Options;
+pub use programs::{ProgramSurvey, survey_programs};
 pub use settings::{host_name, kernel_release};
 pub use survey::{survey_node, try_probes};
 pub use switch::{SwitchSurvey, survey_switch};

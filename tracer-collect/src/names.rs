@@ -38,7 +38,11 @@ impl Collector for Names {
     }
 
     fn call(&mut self, call: &Call, stream: &mut Stream) {
-        self.name(call.time, [call.tuple.source(), call.tuple.destination()].into_iter(), stream);
+        self.name(
+            call.time,
+            [call.tuple.source(), call.tuple.destination(), call.asked().destination()].into_iter(),
+            stream,
+        );
     }
 }
 

@@ -15,7 +15,9 @@ use netlink_packet_route::{
     nsid::{NsidAttribute, NsidMessage},
 };
 
-use crate::netlink::Netlink;
+use tracer_model::net::IfIndex;
+
+use crate::{event::text, netlink::Netlink};
 
 pub(crate) const OWN: &str = "/proc/thread-self/ns/net";
 /// Where container runtimes and `ip netns` keep namespaces.
@@ -42,6 +44,16 @@ pub(crate) fn run_inside<T: Send>(
     thread::scope(|scope| {
         scope.spawn(inside).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
+}
+
+/// The name of a link in the calling thread's namespace.
+pub(crate) fn link_name(link: IfIndex) -> io::Result<String> {
+    let mut name = [0u8; libc::IF_NAMESIZE];
+    // SAFETY: the buffer has the size that the call takes it to have.
+    if unsafe { libc::if_indextoname(link.get(), name.as_mut_ptr().cast()) }.is_null() {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(text(&name))
 }
 
 /// Asking does not make the kernel give an id to a namespace that has none.

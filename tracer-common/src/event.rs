@@ -46,25 +46,44 @@ pub enum Source {
     /// IPsec has decrypted the packet that comes in next in this buffer. With a
     /// [`DecryptedSection`](crate::DecryptedSection), and no packet.
     Decrypted,
-    /// A pod sends a packet on its macvlan or ipvlan link.
-    Stacked,
+    /// A pod sends a packet on its macvlan, ipvlan or netkit link.
+    PodSends,
+    /// A packet leaves, or comes in, by a link that has no tc program of viptrace's.
+    Transmit,
+    Receive,
+    /// A link's egress programs have rewritten the packet that was last seen leaving by it.
+    Rewritten,
+    /// A program redirects a packet straight into a pod, as seen on the node for each kind of pair, and as seen in the pod.
+    VethPeer,
+    NetkitPeer,
+    PodIngress,
+    /// The next packet in this buffer came in with another tuple, which nobody wanted. With an
+    /// [`ArrivalSection`](crate::ArrivalSection), and no packet.
+    Arrival,
+    /// A socket hook has refused a call, as the hook's result and as the system call's shows it. Each has a
+    /// [`CallSection`](crate::CallSection), and no packet.
+    HookResult,
+    CallResult,
 }
 
 impl Source {
-    pub const COUNT: usize = Self::Stacked as usize + 1;
+    pub const COUNT: usize = Self::CallResult as usize + 1;
 
     /// Which of the [`Counters`] it uses: that of the tc programs, of a tracepoint, or of the kprobes.
     #[inline(always)]
     pub const fn counter(self) -> usize {
         match self {
-            Self::Ingress | Self::Egress | Self::Decrypted => 0,
+            Self::Ingress | Self::Egress | Self::Decrypted | Self::PodIngress => 0,
             Self::Drop => 1,
             Self::SocketState => 3,
             Self::Route4 => 4,
             Self::Route6 => 5,
             Self::Upcall => 6,
             Self::Recirculation => 7,
-            Self::Stacked => 8,
+            Self::PodSends | Self::Transmit | Self::Rewritten => 8,
+            Self::Receive => 9,
+            Self::Arrival => 10,
+            Self::CallResult => 11,
             _ => 2,
         }
     }
@@ -88,7 +107,7 @@ pub struct Event {
     /// The device, or for a packet inside a pod, the node's end of the pod's link.
     pub ifindex: u32,
     pub in_ifindex: u32,
-    /// Where the packet's route leads, if it has one yet. Not read by the tc programs.
+    /// Where the packet's route leads, if it has one yet. At egress, only beside others' programs.
     pub route_ifindex: u32,
     pub mark: u32,
     /// Destination and source MAC, if `flags` has [`Event::HAS_MACS`].
@@ -123,8 +142,8 @@ impl Event {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, Immutable)]
 pub struct Counters<T = u64> {
-    pub offered: [T; 9],
-    pub lost: [T; 9],
+    pub offered: [T; 12],
+    pub lost: [T; 12],
     /// Keys put in the flow table.
     pub followed: T,
     /// Keys that the flow table refused.

@@ -32,6 +32,8 @@ impl Settings {
     pub const DIAGNOSTICS: u16 = 1 << 7;
     /// The kernel has the helper that tells whether IPsec decrypted a packet.
     pub const IPSEC: u16 = 1 << 8;
+    /// The kernel has the helper that finds a task's registers.
+    pub const REGISTERS: u16 = 1 << 9;
 
     #[inline(always)]
     pub const fn has(self, flag: u16) -> bool {
@@ -56,6 +58,9 @@ pub enum Role {
     PodLink,
     /// Nor this: the links that hand a packet on inside the node, such as a tunnel's device.
     InnerLink,
+    /// Nor these: the links that tracepoints watch in place of tc programs, and the node's ends of netkit pairs.
+    TappedLink,
+    NetkitLink,
 }
 
 /// A key of the one longest-prefix map that holds every condition.
@@ -97,9 +102,19 @@ pub struct Hints {
     pub tunnel_ports: [u8; 1 << 13],
     /// The same for Geneve alone.
     pub geneve_ports: [u8; 1 << 13],
+    /// Which of the things below the node has. The probes spend nothing on those that it lacks.
+    pub features: u64,
 }
 
 impl Hints {
+    /// Others' programs on links, and at socket hooks.
+    pub const LINK_PROGRAMS: u64 = 1;
+    pub const SOCKET_PROGRAMS: u64 = 1 << 1;
+    /// Pods with a macvlan or ipvlan link, and with a netkit link.
+    pub const STACKED: u64 = 1 << 2;
+    pub const NETKIT: u64 = 1 << 3;
+    pub const TAPPED: u64 = 1 << 4;
+
     /// The index of an address, from its last four bytes as they lie in a packet.
     #[inline(always)]
     pub const fn address_index(last_word: u32) -> u16 {

@@ -19,7 +19,12 @@ pub struct Layout {
     pub skb_mark: u32,
     pub skb_protocol: u32,
     pub skb_head: u32,
+    pub skb_data: u32,
     pub skb_tail: u32,
+    pub skb_end: u32,
+    /// The words that a tc program knows as `cb`.
+    pub skb_control: u32,
+    pub shared_gso_size: u32,
     pub skb_network_header: u32,
     pub skb_mac_header: u32,
     pub dev_ifindex: u32,
@@ -144,4 +149,33 @@ pub struct FlowLayout {
     pub destination: u32,
     pub source_port: u32,
     pub destination_port: u32,
+}
+
+/// What the probes read to learn what a program asked for, and which programs its cgroup has at socket hooks.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+pub struct HookLayout {
+    /// Without the helper, a task's registers are this far into its stack.
+    pub task_stack: u32,
+    pub stack_registers: u32,
+    /// Among the registers, a system call's number and its first five arguments.
+    pub call_number: u32,
+    pub call_arguments: [u32; 5],
+    /// The numbers of those system calls.
+    pub connect: u32,
+    pub sendto: u32,
+    pub sendmsg: u32,
+    pub sendmmsg: u32,
+    /// The pointers that lead from a task to its table of files, and from a file to its `struct sock`.
+    pub task_files: [u32; 3],
+    pub file_sock: [u32; 2],
+    /// Where a cgroup has its programs for each hook, in IPv4 and in IPv6.
+    pub connect_programs: [u32; 2],
+    pub send_programs: [u32; 2],
+    pub receive_programs: [u32; 2],
+    /// The first item of such a list, and an item's size.
+    pub list_items: u32,
+    pub item_size: u32,
+    /// The way from a program to its id.
+    pub program_id: [u32; 2],
 }

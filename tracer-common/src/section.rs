@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
-use crate::Tuple;
+use crate::{Address, Tuple};
 
 /// A C string, cut to fit.
 pub type Text = [u8; 128];
@@ -15,6 +15,15 @@ pub struct DropSection {
     pub reason: u32,
     /// Nonzero if conntrack looked for an entry to evict just before this drop.
     pub table_full: u32,
+    /// What tc programs have left in the buffer's control block, and one word more.
+    pub control: [u32; 6],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct ArrivalSection {
+    pub tuple: Tuple,
+    pub ifindex: u64,
 }
 
 /// An nftables rule that a packet matched.
@@ -76,6 +85,25 @@ pub struct CallSection {
     pub name: [u8; 16],
     /// The last part of the name of the process's cgroup.
     pub cgroup: Text,
+    pub hook: HookSection,
+}
+
+/// The socket hook that a call has passed.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct HookSection {
+    /// The address that the caller gave. Its port is 0 unless the hook changed or refused it.
+    pub address: Address,
+    /// The ids of the first programs at the hook, and then zeros.
+    pub programs: [u32; 4],
+    /// In network byte order.
+    pub port: u16,
+    /// Nonzero for `connect()`, and zero for a datagram that names its receiver.
+    pub is_connect: u8,
+    /// Nonzero if a program sits where the caller receives datagrams.
+    pub has_receive_hook: u8,
+    /// The error that the caller got.
+    pub error: u32,
 }
 
 #[repr(u32)]
@@ -87,6 +115,7 @@ pub enum CallStep {
     NoFreePort,
     Refused,
     Unanswered,
+    Denied,
 }
 
 /// What Open vSwitch looks a packet up by, besides its headers, in one pass through its flows.

@@ -1,21 +1,23 @@
-//! The tracepoints that see a program call an address, before there is any packet.
+//! The probes that see a program call an address, before there is any packet.
 //!
 //! TCP's changes of state give a call's beginning and its end. A call that finds no route fails before its
-//! socket changes state, and UDP has no states, so the route lookups give those. A probe on the system
-//! call itself would slow every system call on the machine.
+//! socket changes state, and UDP has no states, so the route lookups give those. A call that a socket hook
+//! refuses gets to neither, and takes a kprobe. A probe on the system call itself slows every system call on
+//! the machine, so it stands in for that kprobe only where there are such hooks and no kprobes.
 
 use aya_ebpf::{
-    helpers::{bpf_get_current_pid_tgid, generated::bpf_get_current_task},
-    macros::raw_tracepoint,
-    programs::RawTracePointContext,
+    helpers::bpf_get_current_pid_tgid,
+    macros::{kretprobe, raw_tracepoint},
+    programs::{RawTracePointContext, RetProbeContext},
 };
-use tracer_common::{Address, CallSection, CallStep, Hints, Source, Tuple};
+use tracer_common::{Address, CallSection, CallStep, Hints, HookSection, Source, Tuple};
 
 use crate::{
+    caller::{SystemCall, current_cgroup, current_task, read_hook},
     emit::emit,
-    follow::{Interest, Spot, is_from_udp_client, lookup, matches, now},
+    follow::{Interest, Spot, expect, is_expected, is_from_udp_client, lookup, matches, now},
     kernel::{Device, Pointer, blur, netns_inode},
-    maps::{HINTS, constant, settings},
+    maps::{HINTS, constant, memory, node_has, settings},
     namespace::{first_address4, first_address6, pod_device, pod_link},
     parse::{TCP, UDP, address_v6},
 };
@@ -23,7 +25,9 @@ use crate::{
 // From the kernel's user API.
 const TCP_ESTABLISHED: u32 = 1;
 const TCP_SYN_SENT: u32 = 2;
+const EPERM: i32 = 1;
 const ECONNREFUSED: i32 = 111;
+const EHOSTUNREACH: i32 = 113;
 const EAGAIN: i32 = 11;
 const RT_TABLE_MAIN: u32 = 254;
 const RT_TABLE_LOCAL: u32 = 255;
@@ -48,9 +52,6 @@ pub(crate) fn viptrace_socket(context: RawTracePointContext) -> i32 {
         dport: socket.read(constant!(CALL_LAYOUT.sock_destination_port)),
         proto: TCP.into(),
     };
-    if !may_match(&tuple) {
-        return 0;
-    }
     let step = match new {
         TCP_SYN_SENT => CallStep::Begun,
         TCP_ESTABLISHED => CallStep::Established,
@@ -60,13 +61,58 @@ pub(crate) fn viptrace_socket(context: RawTracePointContext) -> i32 {
         }
         _ => CallStep::Unanswered,
     };
+    let mut call = Call::new(tuple, socket, step);
+    if is_in_caller(step) {
+        call.note_translation();
+    }
     // The packets of a flow that is followed tell how its call ended.
-    if !is_in_caller(step) && lookup(&tuple, &mut Spot::new(0, false)) != Interest::None {
+    if call.may_match() && (is_in_caller(step) || !call.is_followed()) {
+        call.net = socket.read(constant!(LAYOUT.sock_net));
+        record(Source::SocketState, &mut call);
+    }
+    0
+}
+
+/// The return of `__cgroup_bpf_run_filter_sock_addr`, which runs a socket hook's programs.
+#[kretprobe]
+pub(crate) fn viptrace_hook(context: RetProbeContext) -> u32 {
+    let result: i32 = context.ret();
+    if result < 0 {
+        denied(Source::HookResult, -result);
+    }
+    0
+}
+
+/// `sys_exit(registers, result)`
+#[raw_tracepoint(tracepoint = "sys_exit")]
+pub(crate) fn viptrace_exit(context: RawTracePointContext) -> i32 {
+    let (call, error) = (SystemCall(Pointer(context.arg(0))), context.arg::<i32>(1).wrapping_neg());
+    let (true, Some(memory)) = (call.may_call(), memory()) else { return 0 };
+    let thread = bpf_get_current_pid_tgid() as u32;
+    if memory.routed(thread).get() == thread {
+        memory.routed(thread).set(0);
         return 0;
     }
-    let net = socket.read(constant!(LAYOUT.sock_net));
-    record(Source::SocketState, &mut Call { tuple, net, socket, step });
+    // A second `connect()` looks for no route either, and fetches the error of the first, which had a port.
+    let is_unused = || call.socket().read::<u16>(constant!(CALL_LAYOUT.sock_source_port)) == 0;
+    if error == EPERM || (error == EHOSTUNREACH && is_unused()) {
+        denied(Source::CallResult, error);
+    }
     0
+}
+
+#[inline(always)]
+fn denied(source: Source, error: i32) {
+    let socket = SystemCall::current().socket();
+    let mut call = Call::new(Tuple::default(), socket, CallStep::Denied);
+    if !read_hook(&mut call.hook) {
+        return;
+    }
+    (call.tuple.dst, call.tuple.dport, call.hook.error) =
+        (call.hook.address, call.hook.port, error as u32);
+    call.tuple.proto = socket.read::<u16>(constant!(CALL_LAYOUT.sock_protocol)).into();
+    call.net = socket.read(constant!(LAYOUT.sock_net));
+    record(source, &mut call);
 }
 
 /// `fib_table_lookup(table, key, next_hop, error)`
@@ -129,16 +175,21 @@ fn protocol_of_call(key: Pointer) -> Option<u32> {
 #[inline(always)]
 fn routed(source: Source, tuple: Tuple, has_failed: bool) {
     let step = if has_failed { CallStep::NoRoute } else { CallStep::Begun };
-    let is_wanted = match has_failed {
-        true => lacks_source(&tuple),
-        false => is_from_udp_client(&tuple) && may_match(&tuple),
-    };
+    let mut call = Call::new(tuple, Pointer::NULL, step);
     let is_tunnel = tuple.proto == u32::from(UDP)
         && matches!(HINTS.get(0), Some(hints) if Hints::get(&hints.tunnel_ports, tuple.dport));
-    if is_wanted && !is_tunnel && tuple.dport != 0 {
+    if is_tunnel || tuple.dport == 0 {
+        return;
+    }
+    call.note_translation();
+    let is_udp_client = is_from_udp_client(&call.tuple)
+        || (call.is_translated() && call.tuple.proto == u32::from(UDP));
+    let is_wanted =
+        if has_failed { lacks_source(&call.tuple) } else { is_udp_client && call.may_match() };
+    if is_wanted {
         let [proxy, net] = constant!(CALL_LAYOUT.task_net);
-        let net = current_task().read::<Pointer>(proxy).read(net);
-        record(source, &mut Call { tuple, net, socket: Pointer::NULL, step });
+        call.net = current_task().read::<Pointer>(proxy).read(net);
+        record(source, &mut call);
     }
 }
 
@@ -147,13 +198,81 @@ struct Call {
     net: Pointer,
     socket: Pointer,
     step: CallStep,
+    hook: HookSection,
+}
+
+impl Call {
+    #[inline(always)]
+    fn new(tuple: Tuple, socket: Pointer, step: CallStep) -> Self {
+        Self { tuple, net: Pointer::NULL, socket, step, hook: HookSection::default() }
+    }
+
+    /// Keeps the hook, if that has sent the call elsewhere than its caller asked.
+    #[inline(always)]
+    fn note_translation(&mut self) {
+        if node_has(Hints::SOCKET_PROGRAMS) {
+            let has_hook = read_hook(&mut self.hook);
+            let HookSection { address, port, .. } = self.hook;
+            if let (true, Some(memory)) = (has_hook, memory()) {
+                let thread = bpf_get_current_pid_tgid() as u32;
+                memory.routed(thread).set(thread);
+            }
+            // The kernel itself takes an address of zeros for the loopback.
+            if !has_hook
+                || is_unspecified(address)
+                || (address, port) == (self.tuple.dst, self.tuple.dport)
+            {
+                self.hook.port = 0;
+            }
+        }
+        blur(self);
+    }
+
+    #[inline(always)]
+    fn is_translated(&self) -> bool {
+        self.hook.port != 0
+    }
+
+    /// Turns most calls away before their namespace is looked at.
+    #[inline(always)]
+    fn may_match(&self) -> bool {
+        let Some(hints) = HINTS.get(0) else { return false };
+        let is_hinted = |address: Address| {
+            Hints::get(&hints.addresses, Hints::address_index(address.last_word()))
+        };
+        is_hinted(self.tuple.src)
+            || is_hinted(self.tuple.dst)
+            || (self.is_translated() && is_hinted(self.hook.address))
+            || self.ends_a_wanted_call()
+    }
+
+    #[inline(always)]
+    fn ends_a_wanted_call(&self) -> bool {
+        !is_in_caller(self.step) && is_expected(&self.tuple)
+    }
+
+    #[inline(never)]
+    fn is_followed(&self) -> bool {
+        lookup(&self.tuple, &mut Spot::new(0, false)) != Interest::None
+    }
+
+    #[inline(never)]
+    fn matches_as_asked(&self, spot: &Spot) -> bool {
+        self.is_translated()
+            && matches(&Tuple { dst: self.hook.address, dport: self.hook.port, ..self.tuple }, spot)
+    }
 }
 
 #[inline(always)]
 fn record(source: Source, call: &mut Call) {
     blur(call);
-    let has_failed = matches!(call.step, CallStep::NoRoute | CallStep::NoFreePort);
+    let has_failed =
+        matches!(call.step, CallStep::NoRoute | CallStep::NoFreePort | CallStep::Denied);
     let mut spot = Spot::new(call.socket.0, has_failed);
+    let is_ipv4 = call.tuple.dst == Address::v4(call.tuple.dst.last_word());
+    if is_ipv4 && lacks_source(&call.tuple) {
+        call.tuple.src = Address::v4(0);
+    }
     if netns_inode(call.net) != settings().netns {
         let device = pod_device(call.net);
         if device.is_null() {
@@ -161,25 +280,26 @@ fn record(source: Source, call: &mut Call) {
         }
         spot.ifindex = pod_link(Device(device));
         if lacks_source(&call.tuple) {
-            call.tuple.src = if source == Source::Route4 {
-                first_address4(device)
-            } else {
-                first_address6(device)
-            };
+            call.tuple.src = if is_ipv4 { first_address4(device) } else { first_address6(device) };
         }
     }
     blur(call);
+    blur(&mut spot);
     // A socket that is not connected looks its route up for every datagram.
-    let is_known = source != Source::SocketState
-        && !has_failed
-        && lookup(&call.tuple, &mut spot) != Interest::None;
-    if is_known || !matches(&call.tuple, &spot) {
+    if source != Source::SocketState && call.step == CallStep::Begun && call.is_followed() {
+        return;
+    }
+    if !matches(&call.tuple, &spot) && !call.matches_as_asked(&spot) && !call.ends_a_wanted_call() {
         return;
     }
     spot.time = now();
+    if call.step == CallStep::Begun && call.is_translated() {
+        expect(&call.tuple, spot.time);
+    }
     emit::<CallSection, 0>(source, Interest::Fresh, &spot, |record| {
         let section = &mut record.section;
         (section.tuple, section.step, section.pid) = (call.tuple, call.step as u32, 0);
+        section.hook = call.hook;
         if is_in_caller(call.step) {
             describe_process(section);
         }
@@ -188,38 +308,26 @@ fn record(source: Source, call: &mut Call) {
 
 #[inline(always)]
 fn describe_process(section: &mut CallSection) {
-    let task = current_task();
     section.pid = (bpf_get_current_pid_tgid() >> 32) as u32;
-    section.name = task
+    section.name = current_task()
         .read::<Pointer>(constant!(CALL_LAYOUT.task_leader))
         .read(constant!(CALL_LAYOUT.task_name));
-    let [set, cgroup, node, name] = constant!(CALL_LAYOUT.task_cgroup);
-    let node = task.read::<Pointer>(set).read::<Pointer>(cgroup).read::<Pointer>(node);
-    node.read::<Pointer>(name).copy_text(&mut section.cgroup);
+    let [.., node, name] = constant!(CALL_LAYOUT.task_cgroup);
+    current_cgroup().read::<Pointer>(node).read::<Pointer>(name).copy_text(&mut section.cgroup);
 }
 
 /// Whether the kernel takes this step while it runs the calling process.
 #[inline(always)]
 fn is_in_caller(step: CallStep) -> bool {
-    matches!(step, CallStep::Begun | CallStep::NoRoute | CallStep::NoFreePort)
-}
-
-#[inline(always)]
-fn current_task() -> Pointer {
-    // SAFETY: the helper has no preconditions.
-    Pointer(unsafe { bpf_get_current_task() })
+    matches!(step, CallStep::Begun | CallStep::NoRoute | CallStep::NoFreePort | CallStep::Denied)
 }
 
 #[inline(always)]
 fn lacks_source(tuple: &Tuple) -> bool {
-    tuple.src == Address::default() || tuple.src == Address::v4(0)
+    is_unspecified(tuple.src)
 }
 
-/// Turns most calls away before their namespace is looked at.
 #[inline(always)]
-fn may_match(tuple: &Tuple) -> bool {
-    let Some(hints) = HINTS.get(0) else { return false };
-    let is_hinted =
-        |address: Address| Hints::get(&hints.addresses, Hints::address_index(address.last_word()));
-    is_hinted(tuple.src) || is_hinted(tuple.dst)
+fn is_unspecified(address: Address) -> bool {
+    address == Address::default() || address == Address::v4(0)
 }

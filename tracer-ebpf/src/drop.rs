@@ -4,10 +4,11 @@ use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use tracer_common::{ABSENT, DropSection, Event, Source};
 
 use crate::{
+    crossing::{recall_link, report_arrival},
     emit::emit_packet,
     follow::{Interest, now},
     kernel::Pointer,
-    maps::counters,
+    maps::{constant, counters},
     skb::Wanted,
 };
 
@@ -37,6 +38,7 @@ fn record(context: &RawTracePointContext, reason: u32) {
     if !packet.read() || !packet.locate() {
         return;
     }
+    recall_link(&packet.parsed, &mut packet.spot);
     let interest = match packet.follow() {
         // The packets that an encrypted tunnel needs belong to no flow, and their loss harms many.
         Interest::None if !packet.skb.in_pod && packet.is_encrypted() => {
@@ -47,6 +49,7 @@ fn record(context: &RawTracePointContext, reason: u32) {
         _ if packet.skb.in_pod => Interest::Fresh,
         _ => Interest::Urgent,
     };
+    report_arrival(&packet.parsed, &packet.spot);
     emit_packet(
         Source::Drop,
         interest,
@@ -55,7 +58,8 @@ fn record(context: &RawTracePointContext, reason: u32) {
         |event, section| {
             packet.describe(event);
             let table_full = u32::from(packet.spot.time < table_full_at + TABLE_FULL_NS);
-            *section = DropSection { location: context.arg(1), reason, table_full };
+            let control = packet.skb.address.read(constant!(LAYOUT.skb_control));
+            *section = DropSection { location: context.arg(1), reason, table_full, control };
         },
     );
 }

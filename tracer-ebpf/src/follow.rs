@@ -8,6 +8,9 @@
 //! A UDP server can answer from another address than the one that was called. So for a moment after a
 //! UDP flow begins, any datagram to its client's socket is wanted. So is whatever IPsec decrypts for a
 //! new client, since IPsec hides where NAT sent its request.
+//!
+//! No packet of a call that a socket hook has translated holds the service's address. So for a moment after
+//! such a call, what its caller sends to the backend is wanted.
 
 use core::ptr::read_volatile;
 
@@ -25,6 +28,10 @@ use crate::{
 /// How long a flow's packets count as its first ones.
 const FRESH_NS: u64 = 2_000_000;
 const NEW_CLIENT_TICKS: u32 = 1000;
+/// A call's first packet can wait for three seconds of neighbour discovery.
+const CALL_TICKS: u32 = 4000;
+/// In place of a time among the clients: it is a backend, and only keeps packets from being turned away early.
+const BACKEND: u32 = u32::MAX;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
@@ -94,6 +101,7 @@ pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
             || (parsed.nested && matches(&parsed.outer, spot))
             || is_carried(parsed, spot)
             || is_for_new_client(&parsed.tuple, spot)
+            || is_expected(&parsed.tuple)
             || (has_own_entry(parsed, spot) && entry_is_wanted(spot, &mut other));
         if !wanted {
             return Interest::None;
@@ -211,7 +219,7 @@ fn is_for_new_client(tuple: &Tuple, spot: &Spot) -> bool {
     let (true, Some(memory)) = (may_be_stranger, memory()) else { return false };
     let (place, hash) = memory.client(tuple.dst.last_word(), tuple.dport);
     let noted = place.get();
-    if (noted >> 32) as u32 != hash {
+    if (noted >> 32) as u32 != hash || noted as u32 == BACKEND {
         return false;
     }
     let is_new = ticks(now()).wrapping_sub(noted as u32) < NEW_CLIENT_TICKS;
@@ -219,6 +227,25 @@ fn is_for_new_client(tuple: &Tuple, spot: &Spot) -> bool {
         place.set(0);
     }
     is_new
+}
+
+/// Has the packets of a call followed. A UDP socket may be connected long before it sends.
+#[inline(never)]
+pub(crate) fn expect(call: &Tuple, time: u64) -> bool {
+    let Some(memory) = memory() else { return false };
+    let (place, hash) = memory.call(call);
+    place.set(u64::from(hash) << 32 | u64::from(ticks(time)));
+    let (place, hash) = memory.client(call.dst.last_word(), call.dport);
+    place.set(u64::from(hash) << 32 | u64::from(BACKEND));
+    call.proto == u32::from(UDP) && remember(call, time)
+}
+
+#[inline(never)]
+pub(crate) fn is_expected(tuple: &Tuple) -> bool {
+    let Some(memory) = memory() else { return false };
+    let (place, hash) = memory.call(tuple);
+    let noted = place.get();
+    (noted >> 32) as u32 == hash && ticks(now()).wrapping_sub(noted as u32) < CALL_TICKS
 }
 
 /// Roughly milliseconds.
@@ -285,7 +312,7 @@ pub(crate) fn lookup(tuple: &Tuple, spot: &mut Spot) -> Interest {
 }
 
 #[inline(never)]
-fn remember(tuple: &Tuple, time: u64) -> bool {
+pub(crate) fn remember(tuple: &Tuple, time: u64) -> bool {
     let (Some(hint), Some(counters)) = (flow_hint(tuple), counters()) else { return false };
     hint.set(Recency::at(time).0);
     let key = key(tuple);

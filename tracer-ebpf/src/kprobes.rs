@@ -1,14 +1,15 @@
-//! Kprobes on NAT, conntrack, the bridge and IPVS. Each sits on a function that an ordinary packet of
-//! an established flow never reaches, except under IPVS, which has none that gives the same fact.
+//! Kprobes on NAT, conntrack, the bridge, IPVS and redirects. Each sits on a function that an ordinary packet
+//! of an established flow never reaches, except for the last two, which have none that gives the same fact.
 
 use aya_ebpf::{macros::kprobe, programs::ProbeContext};
 use tracer_common::{NatRange, NatSection, Source, Tuple};
 
 use crate::{
     conntrack::Conntrack,
+    crossing::{Way, last_crossing},
     emit::emit,
     follow::{Interest, Spot, entry_is_wanted, now},
-    kernel::{Pointer, netns_inode},
+    kernel::{Device, Pointer, netns_inode},
     maps::{MODULES, constant, counters, settings},
     report::Report,
 };
@@ -54,6 +55,32 @@ pub(crate) fn viptrace_ipvs4(context: ProbeContext) -> u32 {
 #[kprobe]
 pub(crate) fn viptrace_ipvs6(context: ProbeContext) -> u32 {
     reached(&context, 0, Source::Ipvs6)
+}
+
+/// `ndo_get_peer_dev(device)`: a program has redirected the packet that just came in to this device's other end.
+#[inline(always)]
+fn redirected_to_peer(context: &ProbeContext, source: Source) -> u32 {
+    let Some(crossing) = last_crossing().filter(|it| it.is(Way::In)) else { return 0 };
+    let skb = Pointer(crossing.buffer.get());
+    let link = Device(argument(context, 0)).ifindex();
+    // The note may be about another namespace's packet, or about one that is long gone.
+    let is_still_there =
+        Device(skb.read(constant!(LAYOUT.skb_dev))).ifindex() == crossing.ifindex.get();
+    if is_still_there && Device(argument(context, 0)).netns() == settings().netns {
+        crossing.leave();
+        Report { link, ..Report::new(source, skb) }.submit(context);
+    }
+    0
+}
+
+#[kprobe]
+pub(crate) fn viptrace_veth(context: ProbeContext) -> u32 {
+    redirected_to_peer(&context, Source::VethPeer)
+}
+
+#[kprobe]
+pub(crate) fn viptrace_netkit(context: ProbeContext) -> u32 {
+    redirected_to_peer(&context, Source::NetkitPeer)
 }
 
 /// Conntrack has no room. This function gets no packet; if one is dropped for it, that comes next.

@@ -6,8 +6,10 @@
 #![no_main]
 #![feature(asm_experimental_arch)]
 
+mod caller;
 mod calls;
 mod conntrack;
+mod crossing;
 mod drop;
 mod emit;
 mod follow;
@@ -20,8 +22,8 @@ mod report;
 mod rules;
 mod shared;
 mod skb;
-mod stacked;
 mod switch;
+mod tap;
 mod tc;
 
 #[unsafe(link_section = "license")]

@@ -6,8 +6,10 @@ use aya_ebpf::{
     macros::map,
     maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf},
 };
+use network_types::ip::IpProto;
 use tracer_common::{
-    CallLayout, Counters, FLOW_KEYS, Hints, Key, Layout, ModuleLayout, RING_BYTES, Settings, Tuple,
+    CallLayout, Counters, FLOW_KEYS, Hints, HookLayout, Key, Layout, ModuleLayout, RING_BYTES,
+    Settings, Tuple,
 };
 
 use crate::shared::Shared;
@@ -18,6 +20,9 @@ pub(crate) static LAYOUT: Layout = unsafe { core::mem::zeroed() };
 // SAFETY: as above.
 #[unsafe(no_mangle)]
 pub(crate) static CALL_LAYOUT: CallLayout = unsafe { core::mem::zeroed() };
+// SAFETY: as above.
+#[unsafe(no_mangle)]
+pub(crate) static HOOK_LAYOUT: HookLayout = unsafe { core::mem::zeroed() };
 #[unsafe(no_mangle)]
 static SETTINGS: Global<Settings> = Global::new(Settings { netns: 0, snaplen: 0, flags: 0 });
 
@@ -53,6 +58,12 @@ pub(crate) static CONDITIONS: LpmTrie<Key, u8> =
 
 #[map]
 pub(crate) static HINTS: Array<Hints> = Array::with_max_entries(1, 0);
+
+/// Whether the node has any of these features.
+#[inline(always)]
+pub(crate) fn node_has(features: u64) -> bool {
+    matches!(HINTS.get(0), Some(hints) if hints.features & features != 0)
+}
 
 #[map]
 pub(crate) static MODULES: Array<ModuleLayout> = Array::with_max_entries(1, 0);
@@ -94,6 +105,10 @@ pub(crate) struct Memory {
     carried: [Carried; 1 << 12],
     /// The sockets that have just begun a flow: a hash of each one's address and port, and the time.
     clients: [Shared<u64>; 1 << 12],
+    /// The same for the wanted calls that a socket hook has sent to a backend.
+    calls: [Shared<u64>; 1 << 12],
+    /// The threads whose present system call has looked for a route, and so has passed its socket hook.
+    routed: [Shared<u32>; 1 << 10],
 }
 
 #[map]
@@ -122,6 +137,22 @@ impl Memory {
     pub(crate) fn client(&self, address: u32, port: u16) -> (&Shared<u64>, u32) {
         let hash = (address.wrapping_mul(0x9e37_79b1) ^ u32::from(port)).wrapping_mul(0x85eb_ca6b);
         (&self.clients[(hash >> 20) as usize], hash)
+    }
+
+    /// The place for a call, and the hash that it has there. Before its first packet, a TCP socket has an
+    /// address and no port, and a UDP socket has a port and perhaps no address.
+    #[inline(always)]
+    pub(crate) fn call(&self, tuple: &Tuple) -> (&Shared<u64>, u32) {
+        let is_tcp = tuple.proto == IpProto::Tcp as u32;
+        let caller = if is_tcp { tuple.src.last_word() } else { tuple.sport.into() };
+        let backend = tuple.dst.last_word().wrapping_mul(0x9e37_79b1) ^ u32::from(tuple.dport);
+        let hash = (backend.wrapping_mul(0x85eb_ca6b) ^ caller).wrapping_mul(0xc2b2_ae35);
+        (&self.calls[(hash >> 20) as usize], hash)
+    }
+
+    #[inline(always)]
+    pub(crate) fn routed(&self, thread: u32) -> &Shared<u32> {
+        &self.routed[thread as usize & ((1 << 10) - 1)]
     }
 
     #[inline(always)]

@@ -40,6 +40,15 @@ pub(crate) fn pod_link(device: Device) -> u32 {
     if is_pods { peer.ifindex() } else { 0 }
 }
 
+/// The same for a netkit link alone.
+#[inline(always)]
+pub(crate) fn netkit_link(device: Device) -> u32 {
+    let Some(peer) = device.peer() else { return 0 };
+    let is_nodes =
+        peer.netns() == settings().netns && holds_number(Role::NetkitLink, peer.ifindex());
+    if is_nodes { peer.ifindex() } else { 0 }
+}
+
 /// The same for a macvlan or ipvlan link alone.
 #[inline(always)]
 pub(crate) fn stacked_link(netns: u32, ifindex: u32) -> u32 {

@@ -12,6 +12,7 @@ use aya_ebpf::{
 use tracer_common::{ObjectionSection, RuleSection, Source, VerdictSection};
 
 use crate::{
+    crossing::report_arrival,
     emit::{capture, emit, emit_packet},
     follow::{Interest, carry},
     kernel::Pointer,
@@ -31,6 +32,8 @@ pub(crate) struct Report {
     /// C strings.
     pub texts: [Pointer; 2],
     pub family: u32,
+    /// The link that the packet is sent to, or 0.
+    pub link: u32,
     pub source: Source,
     pub dropping: bool,
 }
@@ -46,7 +49,7 @@ impl Report {
     #[inline(always)]
     pub(crate) fn new(source: Source, skb: Pointer) -> Self {
         let (chain, texts) = (Pointer::NULL, [Pointer::NULL; 2]);
-        Self { skb, handle: 0, chain, texts, family: 0, source, dropping: false }
+        Self { skb, handle: 0, chain, texts, family: 0, link: 0, source, dropping: false }
     }
 
     /// Ends the calling program.
@@ -76,6 +79,9 @@ fn record(report: &Report) {
     if interest == Interest::None || packet.skb.in_pod {
         return;
     }
+    if report.link != 0 {
+        packet.spot.ifindex = report.link;
+    }
     let (source, spot) = (report.source, &packet.spot);
     let rule = RuleSection { handle: report.handle, chain: report.chain.0 };
     match source {
@@ -97,6 +103,15 @@ fn record(report: &Report) {
                 capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
                 report.texts[0].copy_text(&mut record.section.format);
                 report.texts[1].copy_text(&mut record.section.argument);
+            });
+        }
+        Source::VethPeer | Source::NetkitPeer => {
+            report_arrival(&packet.parsed, spot);
+            carry(&packet.parsed, spot, spot.ifindex);
+            let bytes = (&packet.skb, &packet.parsed);
+            emit_packet(source, interest, spot, bytes, |event, (): &mut ()| {
+                packet.describe(event);
+                (event.gso_size, event.route_ifindex) = (packet.segment_size(), 0);
             });
         }
         _ => {

@@ -59,15 +59,41 @@ impl Wanted {
     /// False if it is no IP packet.
     #[inline(always)]
     pub(crate) fn read(&mut self) -> bool {
-        let address = self.skb.address;
-        if !is_ip(address.read(constant!(LAYOUT.skb_protocol))) {
-            return false;
-        }
-        let start = u32::from(address.read::<u16>(constant!(LAYOUT.skb_network_header)));
-        let tail: u32 = address.read(constant!(LAYOUT.skb_tail));
-        self.skb.network = address.read::<Pointer>(constant!(LAYOUT.skb_head)).at(start);
+        self.is_ip()
+            && self
+                .read_at(self.skb.address.read::<u16>(constant!(LAYOUT.skb_network_header)).into())
+    }
+
+    /// The same for a packet that a driver has just handed over, whose network header has yet to be noted.
+    #[inline(always)]
+    pub(crate) fn read_from_data(&mut self) -> bool {
+        let data: u64 = self.skb.address.read(constant!(LAYOUT.skb_data));
+        self.is_ip() && self.read_at(data.wrapping_sub(self.head().0) as u32)
+    }
+
+    #[inline(always)]
+    fn read_at(&mut self, start: u32) -> bool {
+        let tail: u32 = self.skb.address.read(constant!(LAYOUT.skb_tail));
+        self.skb.network = self.head().at(start);
         self.skb.available = tail.saturating_sub(start);
         parse(&self.skb, &mut self.parsed)
+    }
+
+    #[inline(always)]
+    fn is_ip(&self) -> bool {
+        is_ip(self.skb.address.read(constant!(LAYOUT.skb_protocol)))
+    }
+
+    #[inline(always)]
+    fn head(&self) -> Pointer {
+        self.skb.address.read(constant!(LAYOUT.skb_head))
+    }
+
+    /// The payload of each segment that it will be cut into, or 0.
+    #[inline(never)]
+    pub(crate) fn segment_size(&self) -> u16 {
+        let shared = self.head().at(self.skb.address.read(constant!(LAYOUT.skb_end)));
+        shared.read(constant!(LAYOUT.shared_gso_size))
     }
 
     #[inline(always)]
@@ -132,8 +158,7 @@ impl Wanted {
 
     #[inline(always)]
     fn route_device(&self) -> Device {
-        let route: u64 = self.skb.address.read(constant!(LAYOUT.skb_dst));
-        Device(Pointer(route & !DST_NOREF).read(constant!(LAYOUT.dst_dev)))
+        route_device(self.skb.address)
     }
 
     /// Adds what the buffer knows beyond its bytes.
@@ -156,4 +181,11 @@ impl Wanted {
             event.flags |= Event::HAS_MACS;
         }
     }
+}
+
+/// The device that a buffer's route leads to.
+#[inline(always)]
+pub(crate) fn route_device(skb: Pointer) -> Device {
+    let route: u64 = skb.read(constant!(LAYOUT.skb_dst));
+    Device(Pointer(route & !DST_NOREF).read(constant!(LAYOUT.dst_dev)))
 }

@@ -14,15 +14,21 @@ use network_types::{
     eth::{EthHdr, EtherType},
     ip::Ipv4Hdr,
 };
-use tracer_common::{DecryptedSection, Event, Hints, Recency, Settings, Source};
+use tracer_common::{Address, DecryptedSection, Event, Hints, Recency, Settings, Source, Tuple};
 
 use crate::{
     conntrack::Conntrack,
+    crossing::{
+        Way, crossing_for, forget_crossing, last_crossing, note_crossing, recall_link,
+        report_arrival,
+    },
     emit::{emit, emit_packet},
     follow::{Interest, Spot, carry, follow},
-    kernel::{Pointer, blur},
-    maps::{HINTS, constant, memory, settings},
+    kernel::{Device, Pointer, blur},
+    maps::{HINTS, constant, memory, node_has, settings},
+    namespace::pod_link,
     parse::{Bytes, Parsed, TCP, UDP, is_ip, parse},
+    skb::route_device,
 };
 
 const VLAN_TAGS: [u16; 2] = [0x8100u16.to_be(), 0x88a8u16.to_be()];
@@ -46,6 +52,16 @@ programs! {
     viptrace_out: Source::Egress, EthHdr::LEN;
     viptrace_ip_in: Source::Ingress, 0;
     viptrace_ip_out: Source::Egress, 0;
+}
+
+/// At the ingress of a pod's own end of its link. It sees what a program on the node has redirected there.
+#[classifier]
+pub(crate) fn viptrace_pod_in(context: TcContext) -> i32 {
+    if matches!(last_crossing(), Some(it) if it.is(Way::In) && it.buffer.get() as u32 == buffer_low(&context))
+    {
+        observe(&context, Source::PodIngress, EthHdr::LEN as u32);
+    }
+    TC_ACT_UNSPEC
 }
 
 #[inline(always)]
@@ -111,7 +127,26 @@ fn plainly_unwanted(context: &TcContext, source: Source, link_header: usize) -> 
     }
     // A packet has an entry on its way in only at a bridge, and then it was carried there.
     if source == Source::Ingress {
+        if let Some(crossing) = crossing_for(hints) {
+            let stamp = word(0) & 0xffff_0000 | word(offset_of!(Ipv4Hdr, id)) & 0xffff;
+            let tuple = Tuple {
+                src: Address::v4(src),
+                dst: Address::v4(dst),
+                sport,
+                dport,
+                proto: proto.into(),
+            };
+            crossing.set(
+                (context.as_ptr() as u64, stamp),
+                fields(context).ifindex,
+                Way::In,
+                &tuple,
+            );
+        }
         return true;
+    }
+    if hints.features != 0 {
+        forget_crossing();
     }
     let conntrack = Conntrack::of(Pointer(context.as_ptr() as u64));
     if !conntrack.has_entry() {
@@ -125,6 +160,26 @@ fn plainly_unwanted(context: &TcContext, source: Source, link_header: usize) -> 
 struct Frame<'a> {
     context: &'a TcContext,
     network_at: u32,
+    has_link_header: bool,
+}
+
+impl Frame<'_> {
+    /// Adds what the buffer knows beyond its bytes.
+    #[inline(never)]
+    fn describe(&self, event: &mut Event) {
+        event.mark = fields(self.context).mark;
+        event.gso_size = fields(self.context).gso_size as u16;
+        event.length_kib = (self.available() >> 10) as u16;
+        // A packet that leaves with no route has been redirected.
+        if event.source == Source::Egress as u8 && node_has(Hints::LINK_PROGRAMS) {
+            event.route_ifindex = route_device(Pointer(event.buffer)).ifindex();
+        }
+        let whole = Frame { network_at: 0, ..*self };
+        // SAFETY: the length is that of the field.
+        if self.has_link_header && unsafe { whole.copy(0, event.macs.as_mut_ptr(), 12) } {
+            event.flags |= Event::HAS_MACS;
+        }
+    }
 }
 
 impl Bytes for Frame<'_> {
@@ -160,10 +215,19 @@ fn read_ipsec_state(context: &TcContext, state: &mut DecryptedSection) -> bool {
         && unsafe { bpf_skb_get_xfrm_state(context.skb.skb, 0, (&raw mut *state).cast(), size, 0) } == 0
 }
 
+/// Gives a packet in a pod the node's links that it has crossed. False if it has not just come in there.
+#[inline(never)]
+fn place_on_node(parsed: &Parsed, spot: &mut Spot) -> bool {
+    let Some(crossing) = last_crossing() else { return false };
+    spot.in_ifindex = crossing.ifindex.get();
+    spot.ifindex = pod_link(Device(Pointer(spot.buffer).read(constant!(LAYOUT.skb_dev))));
+    spot.ifindex != 0 && crossing.came_in_as(parsed, spot)
+}
+
 #[inline(always)]
 fn observe(context: &TcContext, source: Source, link_header: u32) {
-    let whole = Frame { context, network_at: 0 };
-    let mut frame = Frame { context, network_at: link_header };
+    let whole = Frame { context, network_at: 0, has_link_header: link_header != 0 };
+    let mut frame = Frame { network_at: link_header, ..whole };
     if link_header == 0 && source == Source::Ingress {
         frame.network_at = leftover(buffer(context));
     }
@@ -177,7 +241,7 @@ fn observe(context: &TcContext, source: Source, link_header: u32) {
     }
     let mut parsed = Parsed::default();
     if !is_ip(ether_type) || !parse(&frame, &mut parsed) {
-        return;
+        return forget_crossing();
     }
     let buffer = buffer(context);
     let mut state = DecryptedSection::default();
@@ -192,9 +256,18 @@ fn observe(context: &TcContext, source: Source, link_header: u32) {
         is_decrypted: source == Source::Ingress && read_ipsec_state(context, &mut state),
         flags: if fields(context).vlan_present != 0 { Event::TAGGED } else { 0 },
     };
+    if source == Source::Egress {
+        recall_link(&parsed, &mut spot);
+    } else if source == Source::PodIngress && !place_on_node(&parsed, &mut spot) {
+        return;
+    }
     blur(&mut spot);
     let interest = follow(&parsed, &mut spot);
-    let leaving = source == Source::Egress;
+    let leaving = source != Source::Ingress;
+    if leaving && interest != Interest::None {
+        report_arrival(&parsed, &spot);
+    }
+    note_crossing(&parsed, &spot, if leaving { Way::Out } else { Way::In }, interest);
     // Where a drop starts the flow, any packet that leaves for a pod may turn out to be wanted.
     if interest != Interest::None || (leaving && settings().has(Settings::FROM_DROP)) {
         carry(&parsed, &spot, if leaving { spot.ifindex } else { 0 });
@@ -206,16 +279,16 @@ fn observe(context: &TcContext, source: Source, link_header: u32) {
         emit::<_, 0>(Source::Decrypted, interest, &spot, |record| record.section = state);
     }
     emit_packet(source, interest, &spot, (&frame, &parsed), |event, (): &mut ()| {
-        event.mark = fields(context).mark;
-        event.gso_size = fields(context).gso_size as u16;
-        event.length_kib = (frame.available() >> 10) as u16;
-        // SAFETY: the length is that of the field.
-        if link_header != 0 && unsafe { whole.copy(0, event.macs.as_mut_ptr(), 12) } {
-            event.flags |= Event::HAS_MACS;
-        }
+        frame.describe(event)
     });
     if settings().has(Settings::DIAGNOSTICS) && interest == Interest::Fresh {
-        let (sport, dport) = (u16::from_be(parsed.tuple.sport), u16::from_be(parsed.tuple.dport));
-        debug!(context, "link {}: following port {} to {}", spot.ifindex, sport, dport);
+        log_new_flow(context, &parsed.tuple, spot.ifindex);
     }
+}
+
+/// A function of its own keeps the log's stack from adding to that of every other call.
+#[inline(never)]
+fn log_new_flow(context: &TcContext, tuple: &Tuple, link: u32) {
+    let (sport, dport) = (u16::from_be(tuple.sport), u16::from_be(tuple.dport));
+    debug!(context, "link {}: following port {} to {}", link, sport, dport);
 }

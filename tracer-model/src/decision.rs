@@ -22,6 +22,8 @@ pub enum Engine {
     Routing,
     /// ARP and neighbour discovery.
     Neighbour,
+    /// An eBPF program on a link or at a socket hook.
+    Program,
     /// Traffic control: a qdisc, a filter or its action.
     TrafficControl,
     /// The receiver's transport layer, which also frees packets that it has acted on.
@@ -38,6 +40,7 @@ pub enum Verdict {
     /// Dropped, with a reset or an ICMP error for the sender.
     Reject,
     Translate,
+    Redirect,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -76,6 +79,7 @@ const NEIGHBOUR_FUNCTIONS: &[&str] = &["arp_error_report", "ndisc_error_report",
 impl Dropped {
     pub fn engine(&self) -> Engine {
         match self.reason.as_deref() {
+            _ if self.program.is_some() => Engine::Program,
             _ if self.switch.is_some() => Engine::Switch,
             _ if self.ipsec.is_some() => Engine::Ipsec,
             Some(reason) if reason.starts_with("OVS_") => Engine::Switch,
@@ -118,6 +122,7 @@ impl Dropped {
             && self.function.is_none()
             && self.switch.is_none()
             && self.ipsec.is_none()
+            && self.program.is_none()
     }
 
     /// Whether Open vSwitch's flows had no output for it.

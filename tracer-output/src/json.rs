@@ -14,13 +14,19 @@ use tracer_model::{
     finding::Finding,
     net::Tuple,
     packet::{Transport, TunnelKind},
-    record::{Ending, FlowAuthor, LossCause, LostEvents, Point, Start, SwitchEnd, SwitchVerdict},
+    record::{
+        CallState, Ending, FlowAuthor, LossCause, LostEvents, Point, Start, SwitchEnd,
+        SwitchVerdict,
+    },
     rule::{Backend, Basis, Explanation, Trail},
     time::Time,
 };
 
 use crate::{
-    step::{call_error, conntrack_state, process, switch_rewrite, switch_verdict, virtual_service},
+    step::{
+        call_error, conntrack_state, process, programs, switch_rewrite, switch_verdict,
+        virtual_service,
+    },
     wording::{describe, explain_drop, patterns},
 };
 
@@ -206,6 +212,13 @@ impl<W: Write> Json<W> {
             .maybe("process", process(step, traced, facts))?
             .maybe("error", call_error(step, traced).map(<&str>::from))?
             .maybe("in_pod", Some(true).filter(|_| step.in_pod))?;
+        let programs = programs(step, traced);
+        event
+            .maybe("program", programs.first())?
+            .maybe("programs", Some(programs).filter(|all| all.len() > 1))?;
+        if let Some(CallState::Denied(errno)) = call_error(step, traced) {
+            event.field("errno", errno)?;
+        }
         if let Transport::Tcp { seq, ack, window, .. } = headers.transport
             && hop.at.point != Point::Unsent
         {
@@ -259,7 +272,8 @@ impl<W: Write> Json<W> {
                     .field("reason", &dropped.reason)?
                     .field("explanation", explain_drop(dropped))?
                     .field("function", &dropped.function)?
-                    .field("in_pod", dropped.in_pod)?;
+                    .field("in_pod", dropped.in_pod)?
+                    .maybe("cilium", dropped.program.as_ref().and_then(|drop| drop.cilium))?;
             }
             (StepKind::Upcall, Point::Upcall { is_miss }) => {
                 event.field("miss", is_miss)?;

@@ -12,4 +12,4 @@ mod wording;
 pub use json::Json;
 pub use report::{Document, Report};
 pub use text::Text;
-pub use wording::{list, notice};
+pub use wording::{list, notice, unseen_xdp};

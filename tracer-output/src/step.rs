@@ -5,10 +5,12 @@ use tracer_model::{
     decision::Engine,
     facts::Facts,
     record::{
-        CallState, EntryState, LoadBalancer, Namespace, Point, Process, SwitchVerdict, Tracking,
-        VirtualService,
+        CallState, EntryState, LoadBalancer, Namespace, Point, Process, Program, SwitchVerdict,
+        Tracking, VirtualService,
     },
 };
+
+use crate::wording::errno;
 
 /// Conntrack's state at a `conntrack` step.
 pub(crate) fn conntrack_state(step: &Step, traced: &TracedPacket) -> &'static str {
@@ -89,12 +91,32 @@ pub(crate) fn call_error(step: &Step, traced: &TracedPacket) -> Option<CallState
     }
 }
 
-pub(crate) fn explain_call(state: CallState) -> &'static str {
-    match state {
+/// The programs of which one took a step.
+pub(crate) fn programs<'a>(step: &Step, traced: &TracedPacket<'a>) -> &'a [Program] {
+    let (packet, hop) = (traced.packet, &traced.packet.hops[step.hop]);
+    let is_denial = matches!(call_error(step, traced), Some(CallState::Denied(_)));
+    let found = match &step.decision {
+        _ if step.is_of_call || is_denial => {
+            packet.call.as_ref().and_then(|call| Some(&call.hook.as_ref()?.programs))
+        }
+        Some(decision) if decision.engine != Engine::Program => None,
+        Some(_) if step.kind == StepKind::Drop => {
+            hop.dropped().and_then(|it| Some(&it.program.as_ref()?.programs))
+        }
+        Some(_) => hop.work.as_ref().map(|work| &work.programs),
+        None => None,
+    };
+    found.map_or(&[], Vec::as_slice)
+}
+
+pub(crate) fn explain_call(state: CallState) -> String {
+    let words = match state {
+        CallState::Denied(error) => return format!("refused with {}", errno(error)),
         CallState::NoRoute => "no route",
         CallState::NoFreePort => "no free source port",
         CallState::Refused => "refused inside the pod",
         CallState::Unanswered => "no packet left the pod",
         CallState::Begun | CallState::Established => "taken inside the pod",
-    }
+    };
+    words.to_owned()
 }

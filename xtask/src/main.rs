@@ -3,6 +3,7 @@
 mod artifacts;
 mod bench;
 mod cluster;
+mod dataplane;
 mod demo;
 mod dist;
 mod ebpf;

@@ -14,7 +14,7 @@ use clap::ValueEnum;
 use crate::artifacts::{Artifacts, cargo_for_tests};
 use crate::guest::{self, Guest, Series};
 use crate::process::{Run, root_env};
-use crate::{paths, setup};
+use crate::{dataplane, paths, setup};
 
 const FOLDER: &str = "tracer/tests/recordings/data";
 
@@ -36,6 +36,7 @@ fn record_missing() -> Result<()> {
     let words = vec![
         format!("VIPTRACE_BIN={}", built.viptrace()?.display()),
         format!("VIPTRACE_RECORD={}", paths::workspace().join(FOLDER).display()),
+        dataplane::compile()?,
         built.find("e2e", true)?.display().to_string(),
     ];
     store_recordings(root_env().args(&words))?;

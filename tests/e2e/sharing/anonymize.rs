@@ -16,7 +16,7 @@ use viptrace_tests::scenario;
 use super::Desk;
 use crate::{Test, case};
 
-const SCENARIOS: [&str; 13] = [
+const SCENARIOS: [&str; 14] = [
     "same_node_reply_dns",
     "no_ready_endpoint_ipv6",
     "no_ready_endpoint_nftables",
@@ -30,6 +30,7 @@ const SCENARIOS: [&str; 13] = [
     "ovn_default_deny",
     "switch_geneve_is_blocked",
     "ipsec_has_no_state",
+    "cilium_map_has_no_backend",
 ];
 
 /// The lab's nodes, services, links, chains and comments.
@@ -149,7 +150,11 @@ fn nothing_is_left(desk: &Desk, family: Family) -> Result<()> {
         ("MACs as bytes", macs.iter().map(mac_octets).collect()),
         ("MACs as text", {
             let as_lists = macs.iter().map(mac_octets).map(as_json);
-            macs.iter().map(|&mac| mac.into()).chain(as_lists).collect()
+            macs.iter()
+                .map(|&mac| mac.into())
+                .chain(as_lists)
+                .chain(macs_of_links(&desk.bytes("node.pcapng")?))
+                .collect()
         }),
     ];
     let [original, copy] = [desk.bytes("node.pcapng")?, desk.bytes("copy.pcapng")?];
@@ -178,6 +183,13 @@ fn decoded(file: &[u8]) -> Vec<u8> {
     let runs = file.split(|byte| !byte.is_ascii_alphanumeric() && !b"+/".contains(byte));
     let whole_groups = runs.map(|run| &run[..run.len() / 4 * 4]);
     whole_groups.flat_map(|run| STANDARD.decode(run).unwrap_or_default()).collect()
+}
+
+/// As the notes spell them. Under OVN, no frame has any of these.
+fn macs_of_links(capture: &[u8]) -> Vec<Vec<u8>> {
+    let text = String::from_utf8_lossy(capture);
+    let lists = text.split("\"mac\":[").skip(1).filter_map(|rest| Some(rest.split_once(']')?.0));
+    lists.filter(|list| *list != "0,0,0,0,0,0").map(|list| format!("[{list}]").into()).collect()
 }
 
 fn is_unicast(mac: &str) -> bool {

@@ -10,9 +10,12 @@
 
 mod crowd;
 mod daemons;
+mod dataplane;
+mod ebpf;
 mod family;
 mod host;
 mod layout;
+mod mounts;
 mod ovn;
 mod stacked;
 mod switch;
@@ -27,6 +30,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 pub use self::daemons::Daemons;
+pub use self::dataplane::{Dataplane, Delivery, Hook, Maps, PodEntry};
 pub use self::family::Family;
 pub use self::host::Host;
 pub use self::layout::{NODE_VTEP_MAC, PEER_VTEP_MAC};
@@ -65,6 +69,7 @@ pub struct Lab {
     kept: RefCell<Vec<Box<dyn Any>>>,
     /// Those of the node, and those of its peer.
     daemons: [OnceCell<Daemons>; 2],
+    dataplane: OnceCell<Dataplane>,
     hosts: [OnceCell<Host>; Role::Far as usize + 1],
 }
 
@@ -78,6 +83,7 @@ impl Lab {
             interruption: Cell::new(None),
             kept: RefCell::default(),
             daemons: Default::default(),
+            dataplane: OnceCell::new(),
             hosts: Default::default(),
         };
         layout(&lab)?;

@@ -18,8 +18,8 @@ const RIPENING: Duration = Duration::from_millis(1300);
 const NEED_MODULE_BTF: [&str; 3] =
     ["__nft_trace_packet", "nf_l4proto_log_invalid", "nf_ct_l4proto_log_invalid"];
 
-const TRACEPOINTS: [&str; 4] =
-    ["inet_sock_set_state", "fib_table_lookup", "fib6_table_lookup", "net_dev_queue"];
+const TRACEPOINTS: [&str; 5] =
+    ["sys_exit", "inet_sock_set_state", "fib_table_lookup", "fib6_table_lookup", "net_dev_queue"];
 
 impl Scenario {
     /// Traces `traffic`, with `extra` after the scenario's own arguments.

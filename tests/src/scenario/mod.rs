@@ -15,6 +15,7 @@ mod leftovers;
 mod ordinary;
 mod pod_network;
 mod policies;
+mod programs;
 mod routing;
 mod rules;
 mod services;
@@ -122,6 +123,7 @@ pub fn all() -> impl Iterator<Item = &'static Scenario> {
         switch::ALL,
         encryption::ALL,
         stacked::ALL,
+        programs::ALL,
     ];
     families.into_iter().flatten()
 }

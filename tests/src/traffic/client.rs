@@ -101,6 +101,15 @@ impl<'a> Client<'a> {
         expect_success(self.look_up(to, &[(dns::QUESTION, dns::A)])?[0])
     }
 
+    /// One query from a socket that is not connected. Fails with `InvalidData` if another address answers.
+    pub fn resolve_unconnected(self, to: &str) -> Result<()> {
+        let (socket, to) =
+            (UdpSocket::from(self.bound(Type::DGRAM)?), self.host.family.socket_address(to)?);
+        self.host.enter(|| Ok(socket.send_to(&dns::query(0x5400), to)?))?;
+        let (_, from) = socket.recv_from(&mut [0; 512])?;
+        if from == to { Ok(()) } else { Err(io::Error::from(ErrorKind::InvalidData).into()) }
+    }
+
     pub fn resolve_over_tcp(self, to: &str) -> Result<()> {
         expect_success(self.ask_over_tcp(to, &dns::query(0x5300))?)
     }

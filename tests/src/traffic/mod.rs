@@ -33,6 +33,7 @@ pub enum Symptom {
     /// The answer was a failure.
     Failure,
     NoFreePort,
+    Forbidden,
 }
 
 impl Symptom {
@@ -47,6 +48,7 @@ impl Symptom {
             ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => Self::Unreachable,
             ErrorKind::InvalidData => Self::Failure,
             ErrorKind::AddrNotAvailable => Self::NoFreePort,
+            ErrorKind::PermissionDenied => Self::Forbidden,
             ErrorKind::AlreadyExists => Self::Repeated,
             _ if cause.raw_os_error() == Some(Errno::EMSGSIZE as i32) => Self::TooBig,
             _ => return Err(error),

@@ -69,7 +69,7 @@ pub(crate) fn alters_the_node(fact: &Fact, facts: &Facts) -> bool {
 }
 
 fn addresses(ends: &Ends, tunnel: Option<Tunnel>) -> impl Iterator<Item = IpAddr> + use<> {
-    let Ends { original, translated } = *ends;
+    let Ends { original, translated, .. } = *ends;
     let if_other = |address, known| if address == known { None } else { Some(address) };
     let all = [
         Some(original.src),

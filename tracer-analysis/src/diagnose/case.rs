@@ -9,7 +9,7 @@ use tracer_model::{
     named::{NamedLink, NamedRoute},
     net::{Direction, IfIndex, Tuple},
     packet::IcmpMeaning,
-    record::{CallState, Listener, Namespace},
+    record::{CallState, Hook, Listener, Namespace, Program},
     rule::Trail,
 };
 
@@ -95,10 +95,19 @@ impl<'a> Case<'a> {
         matches!(self.packet().fate, Fate::Inside) && self.packet().is_in_switch
     }
 
+    /// The programs that had the packet after it was last seen, if it never left.
+    pub(crate) fn last_programs(&self) -> Vec<Program> {
+        let packet = self.packet();
+        match (&packet.fate, packet.out_link) {
+            (Fate::Inside, None) => self.facts.programs_at(packet.in_link, Hook::AFTER_INGRESS),
+            _ => Vec::new(),
+        }
+    }
+
     /// [`Self::left_by`], if it was the node's routes that chose that link.
     pub(crate) fn routed_out_by(&self) -> Option<IfIndex> {
-        self.left_by()
-            .filter(|_| !self.packet().is_steered_by_switch || self.packet().tunnel.is_some())
+        let is_steered = self.packet().is_steered_by_switch || self.packet().is_redirected;
+        self.left_by().filter(|_| !is_steered || self.packet().tunnel.is_some())
     }
 
     /// Whether the other end has been heard from since the exchange opened.
@@ -115,6 +124,7 @@ impl<'a> Case<'a> {
             || self.receiver_is_alive()
             || self.unsent().is_some()
             || self.is_in_switch()
+            || !self.last_programs().is_empty()
         {
             return false;
         }
@@ -132,6 +142,7 @@ impl<'a> Case<'a> {
             | Engine::Ipvs
             | Engine::Switch
             | Engine::Ipsec
+            | Engine::Program
             | Engine::TrafficControl
             | Engine::Other => false,
         }
@@ -234,6 +245,7 @@ impl<'a> Case<'a> {
             caller: self.flow.caller.as_deref().cloned(),
             listener: self.listener().cloned(),
             dnat: self.dnat().cloned().map(Box::new),
+            translators: self.flow.translators().to_vec(),
         }
     }
 }

@@ -15,6 +15,7 @@ mod limits;
 mod mtu;
 mod neighbour;
 mod pod_routes;
+mod programs;
 mod remarks;
 mod routing;
 mod rules;
@@ -60,6 +61,9 @@ const DETECTORS: &[Detector] = &[
     neighbour::failed,
     pod_routes::diverted,
     pod_routes::missing,
+    programs::call_denied,
+    programs::dropped,
+    programs::no_backend,
     routing::forwarding,
     routing::no_route,
     routing::own_packet,

@@ -1,9 +1,10 @@
 //! Why a packet went the way that it did. None of this is named as a cause.
 
 use tracer_model::{
-    facts::RouteLookup,
+    facts::{RouteLookup, RouteQuery},
     finding::{Cause, Remark, WayChoice},
-    record::LinkKind,
+    net::Endpoint,
+    record::{Hook, LinkKind, MapEntry},
 };
 
 use super::case::Case;
@@ -21,7 +22,54 @@ pub(super) fn of(case: &Case, candidate: &Candidate) -> Vec<Remark> {
         remarks.extend(shadowed.map(|shadowed| Remark::Shadowed(Box::new(shadowed))));
     }
     remarks.extend(other_tunnel_end(case));
+    if !matches!(candidate.cause, Cause::NoEndpoints { .. }) && !case.flow.progress.answered {
+        remarks.extend(service_map(case));
+    }
+    if !candidate.support.is_seen() {
+        remarks.extend(driver_xdp(case));
+    }
     remarks
+}
+
+/// `None` if the map has the service, and nothing is odd about the backend.
+fn service_map(case: &Case) -> Option<Remark> {
+    let (service, backend) =
+        (case.facts.mapped_service(case.ends().service())?, case.ends().backend());
+    let is_no_pod = match &service.entry {
+        MapEntry::Backends(all) if all.contains(&backend) && is_no_pod(case, backend) => true,
+        MapEntry::Backends(_) => return None,
+        MapEntry::Missing if case.ends().has_dnat() => return None,
+        MapEntry::Missing | MapEntry::UnknownLayout => false,
+    };
+    Some(Remark::ServiceMap { service: service.clone(), is_no_pod })
+}
+
+/// The API server knows a service's endpoints, and the node knows every pod in its own range.
+fn is_no_pod(case: &Case, backend: Endpoint) -> bool {
+    let (facts, address) = (case.facts, backend.address);
+    if facts.cluster.pod_name_at(address).is_some()
+        || facts.is_node_address(address)
+        || case.server().is_some()
+    {
+        return false;
+    }
+    if let Some(service) = facts.service_at(case.ends().service()) {
+        return !service.endpoints.iter().any(|endpoint| endpoint.address == address);
+    }
+    let route_to = |address| {
+        facts.route(RouteQuery::to(address)).route.filter(|route| route.to.prefix_len() > 0)
+    };
+    let local = facts.cluster.pods().filter(|pod| pod.host_interface.is_some());
+    let mut neighbours = local.flat_map(|pod| &pod.addresses);
+    route_to(address).is_some() && neighbours.any(|&pod| route_to(pod) == route_to(address))
+}
+
+/// A driver frees what its XDP program drops before there is a buffer for any probe to see.
+fn driver_xdp(case: &Case) -> Option<Remark> {
+    let link = case.left_by().filter(|_| !case.receiver_is_alive())?;
+    let program = case.facts.programs_at(Some(link), &[Hook::Xdp]).pop()?;
+    let drops = case.facts.xdp_drops(link).and_then(|drops| drops.count);
+    Some(Remark::Xdp { link: case.facts.link_name(link).into_owned(), program, drops })
 }
 
 /// A node with two addresses can be called at one and answer from the other.

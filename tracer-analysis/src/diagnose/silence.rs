@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use tracer_model::{
     finding::{Cause, PodPlacement, SilenceHint},
     net::Direction,
-    record::LinkKind,
+    record::{Hook, LinkKind},
 };
 
 use super::case::Case;
@@ -119,6 +119,9 @@ pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
         _ if case.is_in_switch() => {
             Some(SilenceHint::InSwitch(case.facts.switch().map(|it| it.daemon)))
         }
+        _ if !case.last_programs().is_empty() => {
+            Some(SilenceHint::InPrograms(case.last_programs()))
+        }
         true => address_hint(case),
         false => None,
     };
@@ -137,7 +140,11 @@ fn address_hint(case: &Case) -> Option<SilenceHint> {
     if let Some(service) = facts.service_at(ends.service())
         && !ends.has_dnat()
     {
+        let programs = facts.programs_at(packet.in_link, Hook::AFTER_INGRESS);
         Some(match packet.is_steered_by_switch {
+            false if !programs.is_empty() => {
+                SilenceHint::UntranslatedByPrograms(service.name.clone(), programs)
+            }
             true => SilenceHint::UntranslatedBySwitch(service.name.clone()),
             false => SilenceHint::UntranslatedService(service.name.clone()),
         })

@@ -2,9 +2,9 @@
 
 use tracer_model::{
     finding::{Bypass, Cause},
-    named::Setting,
+    named::{NamedLink, Setting},
     net::{Direction, Proto},
-    record::{LinkKind, Tracking},
+    record::{Hook, LinkKind, Program, Tracking},
 };
 
 use super::case::Case;
@@ -29,6 +29,8 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
         {
             Bypass::OtherSource
         }
+        _ if stray.tuple == ends.original.reversed() => Bypass::NoReceiveHook,
+        _ if case.flow.translation.is_some() => Bypass::Programs(programs_on_way(case, stray)),
         (Tracking::None, _) if stray.is_steered_by_switch && stray.objection.is_none() => {
             Bypass::Switch
         }
@@ -40,6 +42,17 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
     let client_reset = case.flow.progress.closed;
     let cause = Cause::ReplyNotTranslated { reply: stray.tuple, bypass, client_reset };
     Some(Candidate { cause, stage: Stage::Translation, support: Support::Observed })
+}
+
+fn programs_on_way(case: &Case, reply: &Transit) -> Vec<(NamedLink, Program)> {
+    let mut found = Vec::new();
+    for (link, hooks) in
+        [(reply.in_link, Hook::AFTER_INGRESS), (reply.out_link, Hook::AFTER_EGRESS)]
+    {
+        let programs = case.facts.programs_at(link, hooks).into_iter();
+        found.extend(programs.filter_map(|program| Some((case.named_link(link)?, program))));
+    }
+    found
 }
 
 /// Conntrack saw the reply and gave it no entry, so NAT passed it by.

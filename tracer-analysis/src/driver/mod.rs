@@ -138,6 +138,9 @@ impl Driver {
                     self.settlement.observe(id, &observation, &node.facts);
                 }
                 let call = node.calls.claim(&observation);
+                if let Some(call) = &call {
+                    lane.selection.note_call(call, &observation, &node.facts, &mut self.followed);
+                }
                 if lane.selection.wants(&observation, &node.facts, &mut self.followed) {
                     let now = observation.context.time;
                     node.observe(observation, call);

@@ -15,7 +15,9 @@ impl Driver {
     pub(super) fn unsent(&mut self, id: NodeId, call: Call) {
         let node = &mut self.nodes[id.0];
         let stand_in = node.calls.stand_in(&call);
-        if self.lanes[id.0].selection.wants(&stand_in, &node.facts, &mut self.followed) {
+        let selection = &mut self.lanes[id.0].selection;
+        selection.note_call(&call, &stand_in, &node.facts, &mut self.followed);
+        if selection.wants(&stand_in, &node.facts, &mut self.followed) {
             node.observe(stand_in, Some(Box::new(call)));
         }
     }

@@ -96,6 +96,8 @@ impl Shown {
             && ![flow.ends.translated.dst, flow.ends.original.dst].contains(&source)
             && packet.dns.is_none()
             && transit.packet_drop().is_none();
+        let keeps_backends_address =
+            packet.dns.is_some() && matches!(&flow.hook, Some(hook) if !hook.is_undone);
         Self {
             drop: matches!(transit.packet_drop(), Some(drop) if !is_routine(drop, transit, flow)),
             stray: transit.direction == Direction::Reply
@@ -103,7 +105,7 @@ impl Shown {
                 && transit.arrived()
                 && !may_be_accepted
                 && !matches!(transit.fate, Fate::Local)
-                && transit.tuple != flow.ends.original.reversed(),
+                && (transit.tuple != flow.ends.original.reversed() || keeps_backends_address),
             renewed: is_new && is_mid_flow,
         }
     }
@@ -144,7 +146,10 @@ fn is_routine(drop: &PacketDrop, transit: &Transit, flow: &Flow) -> bool {
 pub(super) fn is_for_a_group(packet: &Packet, facts: &Facts) -> bool {
     let first = packet.first();
     let headers = &first.headers;
-    facts.is_group_address(headers.tuple.dst)
+    // Nobody broadcasts these, and in an anonymized capture any address may look like its subnet's last.
+    let may_be_broadcast = headers.tuple.proto != Proto::TCP && !headers.is_dns();
+    headers.tuple.dst.is_multicast()
+        || (may_be_broadcast && facts.is_group_address(headers.tuple.dst))
         || matches!(first.at.macs, Some(macs) if macs.dst.is_multicast())
         || (headers.tuple.proto.is_icmp() && headers.transport == Transport::Other)
 }

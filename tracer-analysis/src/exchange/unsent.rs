@@ -11,7 +11,10 @@ use super::{
 impl Intake<'_> {
     pub(super) fn unsent(&mut self, state: CallState) {
         let is_refused = match state {
-            CallState::NoRoute | CallState::NoFreePort | CallState::Refused => true,
+            CallState::NoRoute
+            | CallState::NoFreePort
+            | CallState::Refused
+            | CallState::Denied(_) => true,
             CallState::Unanswered => false,
             CallState::Begun if self.is_redirected_to_nobody() => true,
             // A proxy in the pod has taken the call. Its own call is the attempt on a backend.

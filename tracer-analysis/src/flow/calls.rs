@@ -10,6 +10,7 @@ use tracer_model::{
     facts::{Facts, RouteQuery},
     net::{Proto, Tuple, is_link_local},
     packet::{Fragment, Headers, TcpFlags, Transport},
+    recent::Recent,
     record::{BufferId, Call, CallState, Context, Observation, PodSide, Point},
     time::Time,
 };
@@ -28,6 +29,7 @@ const MAX_PENDING: usize = 512;
 #[derive(Default)]
 pub(crate) struct Calls {
     pending: VecDeque<Call>,
+    translated: Recent<Tuple, Call, MAX_PENDING>,
     last_unrouted: Option<(Tuple, Time)>,
     stand_ins: u32,
 }
@@ -42,6 +44,9 @@ impl Calls {
             }
             self.pending.push_back(call);
             return None;
+        }
+        if let CallState::Denied(_) = call.state {
+            return Some(call);
         }
         if call.state == CallState::NoRoute {
             let last = self.last_unrouted.replace((call.tuple, call.time));
@@ -62,7 +67,8 @@ impl Calls {
         let is_shown = match ended.state {
             CallState::NoFreePort => true,
             CallState::Refused => ended.namespace.pod().is_some(),
-            CallState::Established => is_redirected(&ended, facts),
+            // A socket hook can send a pod's call to the pod itself.
+            CallState::Established => is_redirected(&ended, facts) || ended.hook.is_some(),
             _ => false,
         };
         Some(ended).filter(|_| is_shown)
@@ -71,9 +77,7 @@ impl Calls {
     /// The call that sent this packet, if it is the call's first.
     pub(crate) fn claim(&mut self, observation: &Observation) -> Option<Box<Call>> {
         let transport = observation.headers.transport;
-        if self.pending.is_empty()
-            || !(transport.tcp_flags().opens() || matches!(transport, Transport::Udp { .. }))
-        {
+        if !transport.tcp_flags().opens() && !matches!(transport, Transport::Udp { .. }) {
             return None;
         }
         // What the node itself sends is first seen after NAT.
@@ -81,8 +85,19 @@ impl Calls {
             Some(entry) if !entry.is_reply => entry.original,
             _ => observation.headers.tuple,
         };
-        let place = self.pending.iter().rposition(|call| call.has_sent(tuple))?;
-        self.pending.remove(place).map(Box::new)
+        if let Some(place) = self.pending.iter().rposition(|call| call.has_sent(tuple)) {
+            return self.pending.remove(place).map(Box::new);
+        }
+        let call = Call { time: observation.context.time, ..self.translated.peek(&tuple)?.clone() };
+        self.translated.remove(&tuple);
+        Some(Box::new(call))
+    }
+
+    /// Keeps what a connected UDP socket was told, for a first datagram that comes long after.
+    fn keep_translation(kept: &mut Recent<Tuple, Call, MAX_PENDING>, call: &Call) {
+        if call.hook.is_some() && call.tuple.proto == Proto::UDP {
+            kept.insert(call.tuple, call.clone());
+        }
     }
 
     /// The calls that have waited in vain for a packet.
@@ -99,6 +114,7 @@ impl Calls {
             if now.since(call.time) < patience {
                 return true;
             }
+            Self::keep_translation(&mut self.translated, call);
             if is_shown {
                 let state =
                     if call.tuple.proto == Proto::TCP { CallState::Unanswered } else { call.state };

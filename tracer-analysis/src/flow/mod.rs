@@ -7,6 +7,7 @@
 
 mod calls;
 mod packet;
+mod programs;
 mod progress;
 mod sealed;
 mod steps;

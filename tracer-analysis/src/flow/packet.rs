@@ -8,7 +8,7 @@ use tracer_model::{
     finding::FlowId,
     net::{Proto, Tuple},
     packet::{Dns, Headers, Transport, Tunnel},
-    record::{Call, Context, Dropped, Entry, LinkKind, Point, Tracking},
+    record::{Call, Context, Dropped, Entry, Hook, LinkKind, Point, Program, Tracking},
     time::Time,
 };
 
@@ -23,9 +23,30 @@ pub struct PacketId(pub u64);
 pub struct Hop {
     pub at: Context,
     pub headers: Headers,
+    /// What others' programs did to the packet since its last hop.
+    pub work: Option<Arc<ProgramWork>>,
+}
+
+#[derive(Debug)]
+pub struct ProgramWork {
+    /// Never empty.
+    pub programs: Vec<Program>,
+    pub has_rewritten_source: bool,
+    pub has_rewritten_destination: bool,
+    pub is_redirected: bool,
+}
+
+impl ProgramWork {
+    pub(super) fn has_rewritten(&self) -> bool {
+        self.has_rewritten_source || self.has_rewritten_destination
+    }
 }
 
 impl Hop {
+    pub(super) fn new(at: Context, headers: Headers) -> Self {
+        Self { at, headers, work: None }
+    }
+
     pub fn dropped(&self) -> Option<&Dropped> {
         match &self.at.point {
             Point::Drop(dropped) => Some(dropped),
@@ -165,8 +186,9 @@ impl Packet {
             && last.headers.tuple != hop.headers.tuple
         {
             // What has left may yet be dropped under any tuple, since a pod can have NAT of its own.
-            let is_gone =
-                last.dropped().is_some() || (last.exits(facts) && hop.dropped().is_none());
+            let has_left =
+                last.exits(facts) && !facts.has_programs_at(last.at.link, Hook::AFTER_EGRESS);
+            let is_gone = last.dropped().is_some() || (has_left && hop.dropped().is_none());
             if is_gone || !hop.may_be_rewritten(last, facts) {
                 return false;
             }

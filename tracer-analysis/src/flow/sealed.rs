@@ -22,6 +22,7 @@ pub(super) fn next_hop(packet: &Packet, hop: &Hop, facts: &Facts) -> Option<Hop>
         return None;
     }
     Some(Hop {
+        work: None,
         at: hop.at.clone(),
         headers: Headers { tunnel: Some(seal.tunnel()), ..last.headers },
     })
@@ -61,5 +62,5 @@ fn add_exit_of_segments(packet: &mut Packet, exit: SealedExit, facts: &Facts) {
         ..last.at.clone()
     };
     let headers = Headers { tunnel: Some(exit.seal.tunnel()), ..last.headers };
-    packet.hops.push(Hop { at, headers });
+    packet.hops.push(Hop::new(at, headers));
 }

@@ -10,7 +10,9 @@ use tracer_model::{
     facts::Facts,
     net::{Direction, IfIndex, Tuple},
     packet::Tunnel,
-    record::{CallState, Dropped, Entry, Namespace, PodSide, Point, Redirect, Seal, Tracking},
+    record::{
+        Call, CallState, Dropped, Entry, Namespace, PodSide, Point, Redirect, Seal, Tracking,
+    },
     rule::{Action, Explanation},
     time::Time,
 };
@@ -32,6 +34,7 @@ pub enum StepKind {
     UndoDnat,
     UndoSnat,
     Hairpin,
+    Redirect,
     Rule,
     Conntrack,
     Encap,
@@ -59,6 +62,8 @@ pub struct Step {
     pub spare: bool,
     /// It is a rewrite by a pod's own rules.
     pub in_pod: bool,
+    /// It is a rewrite by a socket hook, before there was a packet.
+    pub is_of_call: bool,
 }
 
 impl Step {
@@ -109,6 +114,7 @@ impl StepMaker<'_> {
             decision: None,
             spare: false,
             in_pod: false,
+            is_of_call: false,
         })
     }
 
@@ -122,8 +128,7 @@ impl StepMaker<'_> {
             let tuple = before_nat.unwrap_or(hop.headers.tuple);
             self.cursor.tuples = Some((tuple, tuple));
             if let Some(call) = &packet.call {
-                let step = self.push(StepKind::Connect, at);
-                (step.time, step.link, step.tunnel) = (call.time, call.namespace.pod(), None);
+                self.call(call, tuple, at);
             }
         }
         if was_in.is_some() && tunnel.is_none() && !hop.is_egress() {
@@ -146,6 +151,9 @@ impl StepMaker<'_> {
         if (at > 0 && was_in.is_none() && tunnel.is_some()) || is_sealed_anew {
             let device = packet.hops[..at].iter().rfind(|hop| hop.is_egress());
             self.push(StepKind::Encap, at).link = device.and_then(|hop| hop.at.link);
+        }
+        if matches!(&hop.work, Some(work) if work.is_redirected) {
+            self.push(StepKind::Redirect, at).decision = Some(by_program(Verdict::Redirect));
         }
         let kind = match &hop.at.point {
             Point::Ingress => StepKind::Ingress,
@@ -176,6 +184,20 @@ impl StepMaker<'_> {
             && let Some(sealed) = self.wireguard(hop)
         {
             self.push(StepKind::Encap, at).tunnel = Some(sealed);
+        }
+    }
+
+    /// A call, and its translation by a socket hook into the packet's tuple.
+    fn call(&mut self, call: &Call, sent: Tuple, at: usize) {
+        let asked = if call.hook.is_some() { sent.with_destination(call.asked()) } else { sent };
+        let step = self.push(StepKind::Connect, at);
+        (step.time, step.link, step.tunnel, step.tuple) =
+            (call.time, call.namespace.pod(), None, asked);
+        if asked != sent {
+            let step = self.push(StepKind::Dnat, at);
+            (step.time, step.link, step.tunnel) = (call.time, call.namespace.pod(), None);
+            (step.before, step.decision) = (Some(asked), Some(by_program(Verdict::Translate)));
+            step.is_of_call = true;
         }
     }
 
@@ -234,8 +256,16 @@ impl StepMaker<'_> {
             self.cursor.tuples = Some((first, now));
             let is_by_switch = self.facts.comes_from_switch(&self.packet.hops[at].at)
                 && self.packet.hops[at].headers.tuple == to;
-            let (seen_at, rule) = if is_by_switch { (None, None) } else { self.nat_rule(kind) };
+            let is_by_program = match &self.packet.hops[at].work {
+                _ if self.packet.hops[at].headers.tuple != to => false,
+                Some(work) if kind == of_destination => work.has_rewritten_destination,
+                Some(work) => work.has_rewritten_source,
+                None => false,
+            };
+            let (seen_at, rule) =
+                if is_by_switch || is_by_program { (None, None) } else { self.nat_rule(kind) };
             let engine = match rule {
+                _ if is_by_program => Some(Engine::Program),
                 _ if is_by_switch => Some(Engine::Switch),
                 Some(_) => Some(Engine::Netfilter),
                 None if kind != StepKind::Dnat => None,
@@ -322,7 +352,10 @@ impl StepMaker<'_> {
                 };
                 if let Some(redirect) =
                     self.facts.redirect(Namespace::Pod(pod), PodSide::Outbound, called)
-                    && !matches!(state, CallState::NoRoute | CallState::NoFreePort)
+                    && !matches!(
+                        state,
+                        CallState::NoRoute | CallState::NoFreePort | CallState::Denied(_)
+                    )
                 {
                     self.redirect(pod, redirect, last);
                 }
@@ -364,4 +397,8 @@ fn has_ports_of_flow(hop: &Hop) -> bool {
 /// A packet of this entry, before NAT.
 fn arriving(entry: &Entry) -> Tuple {
     if entry.is_reply { entry.reply } else { entry.original }
+}
+
+fn by_program(verdict: Verdict) -> Decision {
+    Decision { engine: Engine::Program, verdict, rule: None }
 }

@@ -9,13 +9,13 @@ use tracer_model::{
     finding::FlowId,
     net::{Direction, Endpoint, IfIndex, Proto, Tuple},
     packet::Transport,
-    record::{Entry, Process, Seal},
+    record::{Call, Entry, Process, Program, Seal, SocketHook},
     rule::NatExplanation,
     time::Time,
 };
 
 use super::{
-    packet::{Hop, PacketId},
+    packet::{Hop, PacketId, ProgramWork},
     progress::Progress,
 };
 
@@ -35,11 +35,13 @@ pub struct Ends {
     pub original: Tuple,
     /// A request as the server gets it, as far as is known.
     pub translated: Tuple,
+    /// What the client's program asked for, if a socket hook translated that before there was a packet.
+    pub called: Option<Endpoint>,
 }
 
 impl Ends {
     pub fn service(&self) -> Endpoint {
-        self.original.destination()
+        self.called.unwrap_or(self.original.destination())
     }
 
     pub fn backend(&self) -> Endpoint {
@@ -78,6 +80,10 @@ pub struct Flow {
     /// The ports that SNAT was told to choose from.
     pub snat_ports: Option<(u16, u16)>,
     pub caller: Option<Box<Process>>,
+    /// The socket hook that translated or refused its call.
+    pub hook: Option<Box<SocketHook>>,
+    /// The programs on links that translated its destination.
+    pub translation: Option<Arc<ProgramWork>>,
     pub progress: Progress,
     /// It has been shown to the user.
     pub shown: bool,
@@ -89,8 +95,8 @@ pub struct Flow {
     pub(super) tracked: bool,
     /// The last link that a datagram of the client's left the node by.
     pub(super) exit: Option<IfIndex>,
-    /// Open vSwitch translates it, so netfilter sees only a part of its way.
-    is_translated_by_switch: bool,
+    /// Open vSwitch or a program translates it, so netfilter sees only a part of its way.
+    is_translated_elsewhere: bool,
     /// How its last packet in each direction left, if IPsec had encrypted that.
     pub(super) sealed_exits: Option<Box<[Option<SealedExit>; 2]>>,
     /// It was first seen by a reply.
@@ -170,7 +176,7 @@ impl Flow {
             self.ends.original = entry.original;
         }
         if entry.original == self.ends.original
-            && (entry.translates() || !self.is_translated_by_switch)
+            && (entry.translates() || !self.is_translated_elsewhere)
         {
             self.ends.translated = entry.reply.reversed();
         }
@@ -188,7 +194,38 @@ impl Flow {
         } else {
             return;
         }
-        self.is_translated_by_switch = true;
+        self.is_translated_elsewhere = true;
+    }
+
+    pub(super) fn learn_from_call(&mut self, call: &Call) {
+        self.caller = call.process.clone().map(Box::new);
+        self.hook.clone_from(&call.hook);
+        self.ends.called = call.hook.as_ref().map(|hook| hook.called);
+    }
+
+    /// Learns of a translation that no entry records. An entry that is made after it holds only the rest.
+    pub(super) fn learn_from_programs(&mut self, hop: &Hop, forward: bool) {
+        let Some(work) = hop.work.as_ref().filter(|work| work.has_rewritten()) else { return };
+        if self.direction(forward) == Direction::Reply
+            || hop.headers.error().is_some()
+            || hop.headers.fragment.is_later()
+        {
+            return;
+        }
+        (self.tracked, self.is_translated_elsewhere) = (true, true);
+        self.ends.translated = hop.headers.tuple;
+        if work.has_rewritten_destination {
+            self.translation = Some(work.clone());
+        }
+    }
+
+    /// The programs that translated its destination, at a socket hook or on a link.
+    pub(crate) fn translators(&self) -> &[Program] {
+        match (&self.translation, &self.hook) {
+            (Some(work), _) => &work.programs,
+            (None, Some(hook)) if self.ends.has_dnat() => &hook.programs,
+            (None, _) => &[],
+        }
     }
 
     /// Takes a decrypted packet for the reply to a request that IPsec encrypted, which hid the backend that
@@ -262,7 +299,7 @@ impl Table {
         let original = if backwards { tuple.reversed() } else { tuple };
         let flow = Flow {
             id,
-            ends: Ends { original, translated: original },
+            ends: Ends { original, translated: original, called: None },
             last_length: 0,
             was_seen_on_node: false,
             first_seen: time,
@@ -270,12 +307,14 @@ impl Table {
             nat: None,
             snat_ports: None,
             caller: None,
+            hook: None,
+            translation: None,
             exit: None,
             progress: Progress::default(),
             shown: false,
             two_way: false,
             tracked: false,
-            is_translated_by_switch: false,
+            is_translated_elsewhere: false,
             sealed_exits: None,
             backwards,
             opening_seq: match hop.headers.transport {
@@ -345,7 +384,7 @@ mod tests {
             0, 0,
         ];
         let at = Context::bare(Time(1), Point::Ingress, BufferId(1));
-        let hop = Hop { at, headers: Headers::parse(&datagram, None, 0).expect("it is a packet") };
+        let hop = Hop::new(at, Headers::parse(&datagram, None, 0).expect("it is a packet"));
         let mut table = Table::default();
         for _ in 0..MAX_FLOWS {
             let id = table.create(&hop);

@@ -15,7 +15,7 @@ use tracer_model::{
 
 use super::{
     packet::{Hop, Packet, PacketId},
-    sealed,
+    programs, sealed,
     table::{Flow, Table},
 };
 
@@ -73,7 +73,10 @@ impl Tracker {
         facts: &Facts,
     ) {
         let Observation { context, bytes, headers } = observation;
-        let hop = Hop { at: context, headers };
+        let mut hop = Hop::new(context, headers);
+        if hop.at.point == Point::Rewritten && !self.take_for_egress(&mut hop) {
+            return;
+        }
         let by_buffer = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get(id));
         if hop.is_sealed()
             && let Some(packet) = by_buffer
@@ -94,9 +97,10 @@ impl Tracker {
             }
         };
         let id = known.unwrap_or_else(|| self.begin(flow, forward));
+        self.note_programs(&mut hop, id, facts);
         self.learn(&hop, flow, forward, facts);
         if let (Some(call), Some(flow)) = (&call, self.flows.get(flow)) {
-            flow.caller = call.process.clone().map(Box::new);
+            flow.learn_from_call(call);
         }
         self.buffers.insert(hop.at.buffer, id);
         if let Some(packet) = self.packets.get_mut(&id) {
@@ -108,6 +112,28 @@ impl Tracker {
             }
         }
         self.add_hop(id, hop, facts);
+    }
+
+    /// Makes a packet that egress programs have rewritten the one that leaves. False if it is not known.
+    fn take_for_egress(&mut self, hop: &mut Hop) -> bool {
+        let packet = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get_mut(id));
+        let last = packet.and_then(|packet| packet.hops.last_mut());
+        let Some(last) = last.filter(|last| last.is_egress() && last.at.link == hop.at.link) else {
+            return false;
+        };
+        if last.headers.fingerprint() != hop.headers.fingerprint() {
+            return false;
+        }
+        (last.at.point, hop.at.point) = (Point::BeforePrograms, Point::Egress);
+        true
+    }
+
+    fn note_programs(&mut self, hop: &mut Hop, id: PacketId, facts: &Facts) {
+        let Some(packet) = self.packets.get(&id) else { return };
+        let earlier = packet.hops.iter().rfind(|earlier| earlier.at.buffer == hop.at.buffer);
+        let (Some(earlier), Some(flow)) = (earlier, self.flows.get(packet.flow)) else { return };
+        hop.work = programs::work_between(earlier, hop, flow, facts).map(Arc::new);
+        flow.learn_from_programs(hop, packet.forward);
     }
 
     fn add_hop(&mut self, id: PacketId, hop: Hop, facts: &Facts) {

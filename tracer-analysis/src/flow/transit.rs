@@ -43,6 +43,8 @@ pub struct Transit {
     pub came_in: Option<Tunnel>,
     /// Open vSwitch chose the last link that it was sent on, and the node's routes did not.
     pub is_steered_by_switch: bool,
+    /// A program chose a link that it was sent on.
+    pub is_redirected: bool,
     /// It was last seen inside Open vSwitch.
     pub is_in_switch: bool,
     /// The last that happened to it, but for a drop, is that it was handed to Open vSwitch's daemon.
@@ -120,6 +122,10 @@ impl Transit {
         Self {
             came_in: if first.is_ingress() { first.headers.tunnel.or(decrypted) } else { None },
             is_steered_by_switch,
+            is_redirected: packet
+                .hops
+                .iter()
+                .any(|hop| matches!(&hop.work, Some(work) if work.is_redirected)),
             is_in_switch: packet.is_in_switch,
             was_upcalled: matches!(before_drop, Some(Point::Upcall { is_miss: true })),
             time: first.at.time,

@@ -179,7 +179,7 @@ impl Join {
             visit.arrival =
                 Some(Arrival { from: end.crossing.node, direction, headers: hop.headers });
         }
-        if let Some(Hop { at, headers }) = leaving.filter(|hop| hop.headers.error().is_none()) {
+        if let Some(Hop { at, headers, .. }) = leaving.filter(|hop| hop.headers.error().is_none()) {
             let departure =
                 Departure { time: at.time, direction, link: at.link, headers: *headers };
             let has_data = packet.first().headers.payload > 0;

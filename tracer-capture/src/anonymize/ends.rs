@@ -6,9 +6,10 @@ use super::Anonymizer;
 
 impl Anonymizer {
     pub(super) fn call(&self, call: Call) -> Call {
-        let Call { time, namespace, socket, tuple, process, state } = call;
+        let Call { time, namespace, socket, tuple, process, state, hook } = call;
         let process = process.map(|process| self.process(process));
-        Call { time, namespace, socket, tuple: self.tuple(tuple), process, state }
+        let hook = hook.map(|hook| Box::new(self.socket_hook(*hook)));
+        Call { time, namespace, socket, tuple: self.tuple(tuple), process, state, hook }
     }
 
     fn process(&self, Process { pid, name, container }: Process) -> Process {

@@ -5,6 +5,7 @@ use tracer_model::{
     record::{
         Address, Fact, Interior, Limiter, Link, LinkKind, Neighbour, NeighbourState, PolicyRule,
         RealServer, Route, StackedLink, SwitchState, TunnelDrop, TunnelPeer, VirtualService,
+        XdpDrops,
     },
 };
 
@@ -59,6 +60,9 @@ impl Anonymizer {
             }
             Fact::Switch(SwitchState { daemon: _, lost_upcalls: _ }) => fact,
             Fact::LoadBalancer(balancer) => Fact::LoadBalancer(self.load_balancer(balancer)),
+            Fact::Programs(link, programs) => Fact::Programs(link, self.programs(programs)),
+            Fact::SocketPrograms | Fact::XdpDrops(XdpDrops { link: _, count: _ }) => fact,
+            Fact::MappedService(service) => Fact::MappedService(self.mapped_service(service)),
             Fact::WireGuard(way) => Fact::WireGuard(self.wireguard_way(way)),
             Fact::TunnelDrop(TunnelDrop { time, outer, is_inbound, dropped }) => {
                 let (outer, dropped) = (self.tuple(outer), self.dropped(dropped));
@@ -110,6 +114,7 @@ impl Anonymizer {
             promiscuous: link.promiscuous,
             master: link.master,
             hairpin: link.hairpin,
+            is_netkit: link.is_netkit,
         }
     }
 

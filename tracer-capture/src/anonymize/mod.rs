@@ -18,6 +18,7 @@ mod key;
 mod name;
 mod observation;
 mod packet;
+mod program;
 mod rule;
 mod switch;
 mod text;

@@ -47,17 +47,39 @@ impl Anonymizer {
             | Point::Ipvs
             | Point::Upcall { is_miss: _ }
             | Point::Recirculation
+            | Point::Rewritten
+            | Point::BeforePrograms
             | Point::Unsent => point,
         }
     }
 
     pub(super) fn dropped(&self, dropped: Arc<Dropped>) -> Arc<Dropped> {
-        let Dropped { reason, function, in_pod, table_full, rule, ports_taken, switch, ipsec } =
-            Arc::unwrap_or_clone(dropped);
+        let Dropped {
+            reason,
+            function,
+            in_pod,
+            table_full,
+            rule,
+            ports_taken,
+            switch,
+            ipsec,
+            program,
+        } = Arc::unwrap_or_clone(dropped);
         let rule = rule.map(|rule| self.explanation(&rule));
         let switch = switch.map(|it| Arc::new(self.switch_verdict(Arc::unwrap_or_clone(it))));
         let ipsec = ipsec.map(|fault| Box::new(self.ipsec_fault(*fault)));
-        Arc::new(Dropped { reason, function, in_pod, table_full, rule, ports_taken, switch, ipsec })
+        let program = program.map(|it| Arc::new(self.program_drop(Arc::unwrap_or_clone(it))));
+        Arc::new(Dropped {
+            reason,
+            function,
+            in_pod,
+            table_full,
+            rule,
+            ports_taken,
+            switch,
+            ipsec,
+            program,
+        })
     }
 
     fn tracking(&self, tracking: Tracking) -> Tracking {

@@ -152,6 +152,7 @@ impl Agenda {
         let (namespace, tuple) = (call.namespace, Tuple { sport: 0, ..call.tuple });
         match call.state {
             _ if namespace == Namespace::Node => {}
+            CallState::Denied(_) => {}
             CallState::Begun => {
                 let due = call.time + HANDSHAKE_PATIENCE;
                 self.wait(

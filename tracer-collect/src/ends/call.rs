@@ -1,17 +1,17 @@
-//! The tracepoints that see programs' calls, and their events.
+//! The probes that see programs' calls, and their events.
 
-use tracer_common::{CallSection, CallStep, Source};
+use tracer_common::{CallSection, CallStep, HookSection, Source};
 use tracer_kube::Cluster;
 use tracer_model::{
-    net::IfIndex,
-    record::{Call, CallState, Namespace, Process, SocketId},
+    net::{Endpoint, IfIndex, Proto},
+    record::{Call, CallState, Hook, Namespace, Process, Program, SocketHook, SocketId},
 };
 use zerocopy::TryFromBytes;
 
 use super::process::container;
 use crate::{
     event::{RawEvent, text, tuple},
-    probe::Tracepoint,
+    probe::{Kprobe, ProgramNames, Tracepoint},
 };
 
 pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
@@ -21,7 +21,7 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
         module: None,
         is_described: |kernel| kernel.calls.is_some(),
         hides: "the process that makes a TCP call, and calls that never leave their pod",
-        source: Source::SocketState,
+        sources: &[Source::SocketState],
     },
     Tracepoint {
         name: "fib_table_lookup",
@@ -29,7 +29,7 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
         module: None,
         is_described: |kernel| kernel.calls.is_some(),
         hides: "IPv4 calls that find no route",
-        source: Source::Route4,
+        sources: &[Source::Route4],
     },
     Tracepoint {
         name: "fib6_table_lookup",
@@ -37,16 +37,52 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
         module: None,
         is_described: |kernel| kernel.calls.is_some(),
         hides: "IPv6 calls that find no route",
-        source: Source::Route6,
+        sources: &[Source::Route6],
     },
 ];
 
+const DENIALS: &str = "calls that an eBPF program refuses";
+
+pub(crate) const HOOK_RESULT: Kprobe = Kprobe {
+    function: "__cgroup_bpf_run_filter_sock_addr",
+    program: "viptrace_hook",
+    module: None,
+    is_described: |kernel| kernel.calls.is_some() && kernel.hooks.is_some(),
+    names_rules: false,
+    hides: DENIALS,
+    sources: &[Source::HookResult],
+};
+
+pub(crate) const CALL_RESULT: Tracepoint = Tracepoint {
+    name: "sys_exit",
+    program: "viptrace_exit",
+    module: None,
+    is_described: |kernel| kernel.calls.is_some() && kernel.hooks.is_some(),
+    hides: DENIALS,
+    sources: &[Source::CallResult],
+};
+
+pub(super) fn is_call(source: Source) -> bool {
+    matches!(
+        source,
+        Source::SocketState
+            | Source::Route4
+            | Source::Route6
+            | Source::HookResult
+            | Source::CallResult
+    )
+}
+
 /// `None` for a pod's call to its own loopback, which is no business of the node's.
-pub(super) fn decode(event: &RawEvent, cluster: &Cluster) -> Option<Call> {
+pub(super) fn decode(
+    event: &RawEvent,
+    cluster: &Cluster,
+    names: &mut ProgramNames,
+) -> Option<Call> {
     let section: CallSection = event.section()?;
     let namespace = IfIndex::new(event.header.ifindex).map_or(Namespace::Node, Namespace::Pod);
     let tuple = tuple(section.tuple);
-    if namespace != Namespace::Node && tuple.dst.is_loopback() {
+    if namespace != Namespace::Node && tuple.dst.is_loopback() && section.hook.port == 0 {
         return None;
     }
     let state = match CallStep::try_read_from_bytes(&section.step.to_ne_bytes()).ok()? {
@@ -56,6 +92,7 @@ pub(super) fn decode(event: &RawEvent, cluster: &Cluster) -> Option<Call> {
         CallStep::NoFreePort => CallState::NoFreePort,
         CallStep::Refused => CallState::Refused,
         CallStep::Unanswered => CallState::Unanswered,
+        CallStep::Denied => CallState::Denied(section.hook.error as i32),
     };
     let process = match section.pid {
         0 => None,
@@ -72,5 +109,24 @@ pub(super) fn decode(event: &RawEvent, cluster: &Cluster) -> Option<Call> {
         tuple,
         process,
         state,
+        hook: socket_hook(&section.hook, tuple.proto, names).map(Box::new),
+    })
+}
+
+fn socket_hook(
+    section: &HookSection,
+    proto: Proto,
+    names: &mut ProgramNames,
+) -> Option<SocketHook> {
+    if section.port == 0 {
+        return None;
+    }
+    let hook =
+        if section.is_connect != 0 || proto == Proto::TCP { Hook::Connect } else { Hook::Sendmsg };
+    let ids = section.programs.into_iter().take_while(|id| *id != 0);
+    Some(SocketHook {
+        called: Endpoint::new(section.address.into(), u16::from_be(section.port), proto),
+        programs: ids.filter_map(|id| Some(Program { name: names.of(id)?, id, hook })).collect(),
+        is_undone: hook == Hook::Connect || section.has_receive_hook != 0,
     })
 }

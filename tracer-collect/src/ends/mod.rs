@@ -14,8 +14,8 @@ use std::{sync::Arc, time::Duration};
 
 use agenda::{Agenda, Look};
 use anyhow::Result;
-pub(crate) use call::TRACEPOINTS;
-use namespace::Namespaces;
+pub(crate) use call::{CALL_RESULT, HOOK_RESULT, TRACEPOINTS};
+pub(crate) use namespace::{Namespaces, is_gone};
 use process::Owners;
 use rustc_hash::FxHashMap;
 use tracer_kube::Cluster;
@@ -31,7 +31,7 @@ use tracer_model::{
 use crate::{
     collector::{Collector, Decoded, Notify, Stream},
     event::RawEvent,
-    probe::Abilities,
+    probe::{Abilities, ProgramNames},
     throttle::Budget,
 };
 
@@ -44,6 +44,7 @@ pub(crate) struct Ends {
     agenda: Agenda,
     namespaces: Namespaces,
     owners: Owners,
+    programs: ProgramNames,
     has_sock_diag: bool,
     explained: FxHashMap<(IfIndex, Tuple), (Time, Option<Explanation>)>,
     budget: Budget,
@@ -58,6 +59,7 @@ impl Ends {
             agenda: Agenda::default(),
             namespaces: Namespaces::default(),
             owners: Owners::default(),
+            programs: ProgramNames::default(),
             has_sock_diag: abilities.has_sock_diag,
             explained: FxHashMap::default(),
             budget: Budget::default(),
@@ -127,7 +129,7 @@ impl Ends {
 
     fn complain(&mut self, namespace: Namespace, error: &anyhow::Error, facts: &Facts) {
         let place = match namespace.pod().map(|link| (facts.link(link), link)) {
-            Some((Some(link), index)) if !namespace::is_gone(index) => {
+            Some((Some(link), index)) if !is_gone(index) => {
                 format!("the pod behind {}", link.name)
             }
             Some(_) => return,
@@ -143,8 +145,10 @@ impl Ends {
 
 impl Collector for Ends {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
-        TRACEPOINTS.iter().find(|tracepoint| tracepoint.source == event.source)?;
-        Some(match call::decode(event, &self.cluster) {
+        if !call::is_call(event.source) {
+            return None;
+        }
+        Some(match call::decode(event, &self.cluster, &mut self.programs) {
             Some(call) => Decoded::Record(Box::new(Record::Call(call))),
             None => Decoded::Nothing,
         })

@@ -25,9 +25,9 @@ use crate::{
 };
 
 /// A namespace that is open for the length of one look.
-pub(super) struct Entered {
+pub(crate) struct Entered {
     /// The node's own needs no entering.
-    file: Option<File>,
+    pub file: Option<File>,
     pub inode: u64,
     /// The pod's end of its link.
     pub own_link: Option<IfIndex>,
@@ -44,13 +44,13 @@ impl Entered {
 }
 
 #[derive(Default)]
-pub(super) struct Namespaces {
+pub(crate) struct Namespaces {
     /// By the ids that the node has for them.
     paths: FxHashMap<i32, PathBuf>,
 }
 
 impl Namespaces {
-    pub(super) fn open(&mut self, namespace: Namespace, facts: &Facts) -> Result<Entered> {
+    pub(crate) fn open(&mut self, namespace: Namespace, facts: &Facts) -> Result<Entered> {
         let Namespace::Pod(link) = namespace else {
             let inode = fs::metadata(netns::OWN)?.ino();
             return Ok(Entered { file: None, inode, own_link: None });
@@ -99,6 +99,6 @@ fn open_stacked(link: &StackedLink) -> Result<Entered> {
 }
 
 /// Whether a pod's link has been deleted, perhaps before the records say so.
-pub(super) fn is_gone(link: IfIndex) -> bool {
+pub(crate) fn is_gone(link: IfIndex) -> bool {
     !matches!(Netlink::open().and_then(|mut netlink| far_end(&mut netlink, link)), Ok(Some(_)))
 }

@@ -25,7 +25,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
     Kprobe {
         function: "ip_vs_nat_xmit",
         program: "viptrace_ipvs4",
-        module: "ip_vs",
+        module: Some("ip_vs"),
         is_described: |_| true,
         names_rules: false,
         hides: IPVS,
@@ -34,7 +34,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
     Kprobe {
         function: "ip_vs_nat_xmit_v6",
         program: "viptrace_ipvs6",
-        module: "ip_vs",
+        module: Some("ip_vs"),
         is_described: |_| true,
         names_rules: false,
         hides: IPVS,

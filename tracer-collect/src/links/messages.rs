@@ -42,6 +42,7 @@ pub(crate) fn link(message: &LinkMessage) -> Option<Link> {
         mac: attribute!(all, LinkAttribute::Address(mac) => Mac::from_slice(mac)).flatten(),
         promiscuous: attribute!(all, LinkAttribute::Promiscuity(1..) => ()).is_some(),
         master: attribute!(all, LinkAttribute::Controller(index) => IfIndex::new(*index)).flatten(),
+        is_netkit: attribute!(info, LinkInfo::Kind(InfoKind::Netkit) => ()).is_some(),
         hairpin: port.and_then(|port| attribute!(port, InfoBridgePort::HairpinMode(on) => *on)),
     })
 }

@@ -12,12 +12,12 @@ use tracer_model::{
     record::{Fact, Observation, Point},
     time::Time,
 };
-pub(crate) use watch::{Watch, far_end};
+pub(crate) use watch::{Watch, far_end, link_request};
 
 use crate::{
     collector::{Collector, Decoded, Stream},
     event::RawEvent,
-    probe::Kprobe,
+    probe::{Kprobe, Tracepoint},
     settings::{CONNTRACK_COUNT, global_settings, link_settings},
     throttle::Throttle,
 };
@@ -28,12 +28,30 @@ const NEIGHBOUR_WAIT: Duration = Duration::from_secs(3);
 pub(crate) const KPROBES: &[Kprobe] = &[Kprobe {
     function: "br_flood",
     program: "viptrace_flood",
-    module: "bridge",
+    module: Some("bridge"),
     is_described: |_| true,
     names_rules: false,
     hides: "a bridge flooding a packet",
     sources: &[Source::Flood],
 }];
+
+pub(crate) const TRANSMIT: Tracepoint = Tracepoint {
+    name: "net_dev_queue",
+    program: "viptrace_queue",
+    module: None,
+    is_described: |_| true,
+    hides: "packets on macvlan, ipvlan and netkit links, and on those that take no tc program",
+    sources: &[Source::PodSends, Source::Transmit, Source::Rewritten],
+};
+
+pub(crate) const RECEIVE: Tracepoint = Tracepoint {
+    name: "netif_receive_skb",
+    program: "viptrace_receive",
+    module: None,
+    is_described: |_| true,
+    hides: "packets that come in by links that take no tc program",
+    sources: &[Source::Receive],
+};
 
 pub(crate) struct Links {
     setting_reads: Throttle,
@@ -56,8 +74,13 @@ impl Links {
 impl Collector for Links {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
         Some(Decoded::Packet(match event.source {
-            Source::Ingress | Source::Stacked => Point::Ingress,
-            Source::Egress => Point::Egress,
+            Source::Ingress | Source::PodSends | Source::Receive => Point::Ingress,
+            Source::Egress
+            | Source::Transmit
+            | Source::VethPeer
+            | Source::NetkitPeer
+            | Source::PodIngress => Point::Egress,
+            Source::Rewritten => Point::Rewritten,
             Source::Flood => Point::Flood,
             _ => return None,
         }))

@@ -18,7 +18,8 @@ use tracer_model::{
 use super::{messages, routes};
 use crate::netlink::Netlink;
 
-const GROUPS: [u32; 8] = [
+const GROUPS: [u32; 9] = [
+    libc::RTNLGRP_TC,
     libc::RTNLGRP_LINK,
     libc::RTNLGRP_NEIGH,
     libc::RTNLGRP_IPV4_IFADDR,
@@ -39,6 +40,8 @@ pub(crate) struct Watch {
     notices: Netlink,
     /// What has been reported so far.
     pub facts: Facts,
+    /// A qdisc or a filter has changed since this was last cleared.
+    pub has_tc_changed: bool,
 }
 
 fn fact(message: &Message) -> Option<Fact> {
@@ -64,7 +67,12 @@ impl Watch {
         let notices = Netlink::open()?;
         GROUPS.into_iter().try_for_each(|group| notices.socket().add_membership(group))?;
         notices.socket().set_rx_buf_sz(QUEUE_BYTES as i32)?;
-        Ok(Self { requests: Netlink::open()?, notices, facts: Facts::default() })
+        Ok(Self {
+            requests: Netlink::open()?,
+            notices,
+            facts: Facts::default(),
+            has_tc_changed: false,
+        })
     }
 
     /// Reads everything, and returns what is not as last reported.
@@ -136,6 +144,14 @@ impl Watch {
                 }
                 (_, Some(fact)) => news.push(fact),
                 (Message::NewRule(_) | Message::DelRule(_), _) => news.push(self.policy_rules()),
+                (
+                    Message::NewTrafficFilter(_)
+                    | Message::DelTrafficFilter(_)
+                    | Message::DelQueueDiscipline(_),
+                    _,
+                ) => {
+                    self.has_tc_changed = true;
+                }
                 // A port's hairpin mode changes with the bridge's message only.
                 (Message::NewLink(port), _) => {
                     let request = link_request(port.header.index);
@@ -147,6 +163,7 @@ impl Watch {
         }
         let mut news = self.note(news);
         if has_overflowed {
+            self.has_tc_changed = true;
             news.extend(self.survey()?);
         } else if has_lost_routes {
             news.extend(self.survey_routes()?);
@@ -235,7 +252,7 @@ pub(super) fn unresolved_neighbours() -> Vec<Fact> {
     all
 }
 
-fn link_request(index: u32) -> Message {
+pub(crate) fn link_request(index: u32) -> Message {
     let mut request = LinkMessage::default();
     request.header.index = index;
     request.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));

@@ -54,6 +54,7 @@ impl Merge {
         self.early.extend(facts.into_iter().map(|fact| (Time::default(), fact)));
         self.receive_facts();
         self.advance(self.clock.now());
+        self.collectors.begin(self.now);
         consume_all(&mut self.collectors.stream.records, &mut consume)?;
         consume(Record::Start(start))?;
         for message in messages {

@@ -7,6 +7,7 @@
 //! probes shed events and count them.
 
 mod control;
+mod demand;
 mod merge;
 mod names;
 mod pump;
@@ -24,6 +25,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use control::Control;
+use demand::Demand;
 use merge::Merge;
 use tracer_model::{
     filter::{Filter, UsageError},
@@ -40,7 +42,7 @@ use crate::{
     netfilter::Rules,
     probe::{self, Loaded, Tracer},
     settings,
-    stacked::{self, Scan},
+    stacked::Scan,
 };
 
 /// Batches of events, and changes of the node, that can wait for the consumer.
@@ -98,7 +100,10 @@ pub fn trace(
     tracer.probes.missing.extend(missing.into_iter().chain(drops::why_hidden()));
     let mut stacked = Scan::new(abilities.modules.clone());
     facts.extend(stacked.changes());
-    tracer.follow_stacked(&stacked.links(), &stacked::TRACEPOINT)?;
+    tracer.conditions.set_stacked(&stacked.links())?;
+    let mut demand = Demand::new();
+    facts.extend(demand.look(&watch.facts));
+    demand.attach(&mut tracer, &watch.facts, &stacked.links())?;
     let (probes, logger) = (tracer.probes.clone(), tracer.logger());
     *attached.lock() = Some(tracer);
     control.resolve()?;
@@ -113,6 +118,7 @@ pub fn trace(
     let watcher = watch::Watcher {
         watch,
         stacked,
+        demand,
         attached,
         clock,
         notify: notify.clone(),

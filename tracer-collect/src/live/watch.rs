@@ -6,20 +6,16 @@ use anyhow::Result;
 use tracer_kube::Cluster;
 use tracer_model::{facts::changes_layout, record::Fact, time::Time};
 
-use super::{Attached, Notify};
-use crate::{
-    clock::Clock,
-    links::Watch,
-    stacked::{self, Scan},
-};
+use super::{Attached, Notify, demand::Demand};
+use crate::{clock::Clock, links::Watch, netns, stacked::Scan};
 
-/// How long it waits for a change: while a link is waiting to be attached to, and otherwise.
-const SHORT_WAIT: Duration = Duration::from_millis(50);
-const LONG_WAIT: Duration = Duration::from_secs(1);
+/// How long it waits for a change before it looks for those that the kernel does not announce.
+const WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Watcher {
     pub watch: Watch,
     pub stacked: Scan,
+    pub demand: Demand,
     pub attached: Attached,
     pub clock: Clock,
     pub notify: Notify,
@@ -35,13 +31,15 @@ impl Watcher {
     }
 
     fn follow(&mut self) -> Result<()> {
-        let mut waiting = false;
         loop {
-            let mut changes = self.watch.changes(if waiting { SHORT_WAIT } else { LONG_WAIT })?;
+            let mut changes = self.watch.changes(WAIT)?;
             let moved = changes.iter().any(changes_layout);
             let in_pods = self.stacked.changes();
             let has_stacked_moved = !in_pods.is_empty();
             changes.extend(in_pods);
+            let programs = self.demand.look(&self.watch.facts);
+            let mut may_need_probes = moved || has_stacked_moved || !programs.is_empty();
+            changes.extend(programs);
             if changes.iter().any(|fact| matches!(fact, Fact::Link(_) | Fact::LinkGone(_))) {
                 self.cluster.links_changed();
             }
@@ -52,16 +50,29 @@ impl Watcher {
             }
             let mut attached = self.attached.lock();
             let Some(tracer) = attached.as_mut() else { return Ok(()) };
-            let mut missing =
-                if moved || waiting { tracer.follow(&self.watch.facts)? } else { Vec::new() };
+            let facts = &self.watch.facts;
+            let mut missing = if moved { tracer.follow(facts)? } else { Vec::new() };
             if has_stacked_moved {
-                missing.extend(tracer.follow_stacked(&self.stacked.links(), &stacked::TRACEPOINT)?);
+                tracer.conditions.set_stacked(&self.stacked.links())?;
+            }
+            let has_tc_changed = std::mem::take(&mut self.watch.has_tc_changed);
+            let displaced = if has_tc_changed { tracer.tap_displaced(facts)? } else { Vec::new() };
+            may_need_probes |= !displaced.is_empty();
+            if may_need_probes {
+                missing.extend(self.demand.attach(tracer, facts, &self.stacked.links())?);
+            }
+            // A link that is being deleted loses its filters first.
+            for link in displaced.into_iter().filter(|&link| netns::link_name(link).is_ok()) {
+                (self.notify)(format!(
+                    "Another program has taken the place of viptrace's filter on {}. Tracepoints watch that link \
+                     from now on; packets that crossed it in between are missing.",
+                    facts.link_name(link)
+                ));
             }
             for missing in missing {
                 (self.notify)(format!("Cannot see {}: {}", missing.hides, missing.reason));
             }
             tracer.follow_modules()?.into_iter().for_each(&*self.notify);
-            waiting = tracer.has_waiting_links();
         }
     }
 }

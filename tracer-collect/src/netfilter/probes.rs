@@ -11,7 +11,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
     Kprobe {
         function: "__nft_trace_packet",
         program: "viptrace_rule",
-        module: "nf_tables",
+        module: Some("nf_tables"),
         is_described: |kernel| kernel.describes_rules,
         names_rules: true,
         hides: "the exact rule that a packet hit",
@@ -20,7 +20,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
     Kprobe {
         function: "nf_l4proto_log_invalid",
         program: "viptrace_packet",
-        module: "nf_conntrack",
+        module: Some("nf_conntrack"),
         is_described: |kernel| kernel.of_modules.invalid_packet_arg != ABSENT,
         names_rules: false,
         hides: INVALID,
@@ -29,7 +29,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
     Kprobe {
         function: "nf_ct_l4proto_log_invalid",
         program: "viptrace_state",
-        module: "nf_conntrack",
+        module: Some("nf_conntrack"),
         is_described: |kernel| kernel.of_modules.invalid_state_arg != ABSENT,
         names_rules: false,
         hides: INVALID,
@@ -38,7 +38,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
     Kprobe {
         function: "nf_ct_resolve_clash",
         program: "viptrace_clash",
-        module: "nf_conntrack",
+        module: Some("nf_conntrack"),
         is_described: |_| true,
         names_rules: false,
         hides: "conntrack clashes",
@@ -47,7 +47,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
     Kprobe {
         function: TABLE_FULL,
         program: "viptrace_full",
-        module: "nf_conntrack",
+        module: Some("nf_conntrack"),
         is_described: |_| true,
         names_rules: false,
         hides: "conntrack running out of room",
@@ -56,7 +56,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
     Kprobe {
         function: "nf_nat_setup_info",
         program: "viptrace_nat",
-        module: "nf_nat",
+        module: Some("nf_nat"),
         is_described: |kernel| kernel.layout.skb_nfct != ABSENT,
         names_rules: false,
         hides: "the backend of a packet that is stuck in the node",

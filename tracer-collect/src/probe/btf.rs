@@ -52,6 +52,13 @@ pub(super) struct Field<'a> {
     pub kind: Type<'a>,
 }
 
+/// A named member of a struct, or of any struct or union within it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Member {
+    pub name: String,
+    pub offset: usize,
+}
+
 impl Field<'_> {
     pub(super) fn offset(&self) -> u32 {
         self.bit_offset / 8
@@ -146,6 +153,26 @@ impl<'a> Btf<'a> {
     fn name(&self, offset: u32) -> String {
         let text = self.text(offset).split(|&byte| byte == 0).next();
         String::from_utf8_lossy(text.unwrap_or_default()).into_owned()
+    }
+
+    pub(super) fn name_of(&self, id: u32) -> Option<String> {
+        Some(self.name(self.by_id(id)?.word(0)))
+    }
+
+    /// Empty for a type that is no struct or union.
+    pub(super) fn members_of(&self, id: u32) -> Vec<Member> {
+        let mut found = Vec::new();
+        let mut unsearched =
+            Vec::from_iter(self.by_id(id).and_then(Type::bare).map(|outer| (0, outer)));
+        for _ in 0..MAX_FOLLOWED {
+            let Some((start, outer)) = unsearched.pop() else { break };
+            for (name, field) in outer.members() {
+                let offset = start + field.offset() as usize;
+                found.push(Member { name: self.name(name), offset });
+                unsearched.push((offset, field.kind));
+            }
+        }
+        found
     }
 
     pub(super) fn has_function(&'a self, name: &str) -> bool {

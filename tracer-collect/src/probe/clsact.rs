@@ -14,25 +14,23 @@ use std::{
     },
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use aya::programs::{SchedClassifier, TcAttachType};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     tc::{TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption},
 };
-use tracer_model::{net::IfIndex, record::Link};
+use tracer_model::net::IfIndex;
 
-use crate::netlink::Netlink;
+use super::foreign::OWN_PREFIX;
+use crate::netlink::{Netlink, TcSide, filters};
 
 const HANDLE_MAJOR: u16 = 0x7670;
 const ADDED_QDISC: u16 = 1 << 15;
-const PROGRAM_PREFIX: &str = "viptrace_";
-/// Priorities are tried from 1 to this. Among eBPF filters of one priority, the newest runs first.
-const LAST_PRIORITY: u16 = 16;
+/// Among eBPF filters of one priority, the newest runs first.
+const PRIORITY: u32 = 1;
 const QDISC: TcHandle = TcHandle { major: 0xffff, minor: 0xfff1 };
-const SIDES: [TcHandle; 2] =
-    [TcHandle { major: 0xffff, minor: 0xfff2 }, TcHandle { major: 0xffff, minor: 0xfff3 }];
 
 pub(super) struct Clsact {
     netlink: Netlink,
@@ -47,16 +45,9 @@ fn claim(run: u16) -> Option<UnixDatagram> {
     UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("viptrace/{run}")).ok()?).ok()
 }
 
-fn kind(message: &TcMessage) -> Option<&str> {
-    message.attributes.iter().find_map(|attribute| match attribute {
-        TcAttribute::Kind(kind) => Some(kind.as_str()),
-        _ => None,
-    })
-}
-
 /// The run that a filter belongs to, if it is viptrace's.
 fn owner(filter: &TcMessage) -> Option<u16> {
-    let is_ours = |option: &TcOption| matches!(option, TcOption::Bpf(TcFilterBpfOption::ProgName(name)) if name.starts_with(PROGRAM_PREFIX));
+    let is_ours = |option: &TcOption| matches!(option, TcOption::Bpf(TcFilterBpfOption::ProgName(name)) if name.starts_with(OWN_PREFIX));
     let named = filter
         .attributes
         .iter()
@@ -95,39 +86,39 @@ impl Clsact {
     }
 
     fn filters(&mut self, link: IfIndex) -> Result<Vec<TcMessage>> {
-        let mut filters = Vec::new();
-        for side in SIDES {
-            for reply in self.netlink.dump(Message::GetTrafficFilter(message(link, side)))? {
-                if let Message::NewTrafficFilter(mut filter) = reply {
-                    filter.header.parent = side;
-                    filters.push(filter);
-                }
-            }
-        }
-        Ok(filters)
+        Ok([
+            filters(&mut self.netlink, link, TcSide::Ingress)?,
+            filters(&mut self.netlink, link, TcSide::Egress)?,
+        ]
+        .concat())
     }
 
+    /// Fails unless the filter comes first. The filters of one priority must be of one kind and protocol.
     pub(super) fn attach(
         &mut self,
         (program, name): (&SchedClassifier, &str),
-        link: &Link,
+        link: IfIndex,
         side: TcAttachType,
     ) -> Result<()> {
-        let added = match self.links.get(&link.index) {
+        let added = match self.links.get(&link) {
             Some(added) => *added,
-            None => self.prepare(link.index)?,
+            None => self.prepare(link)?,
         };
-        self.links.insert(link.index, added);
-        let is_here = |qdisc: &TcMessage| qdisc.header.index as u32 == link.index.get();
-        if side == TcAttachType::Egress
-            && !added
-            && self.qdiscs()?.iter().any(|qdisc| is_here(qdisc) && kind(qdisc) == Some("ingress"))
-        {
-            bail!("its ingress qdisc takes no egress filter, so only arriving packets are seen");
-        }
-        let mut filter = message(link.index, SIDES[usize::from(side == TcAttachType::Egress)]);
+        self.links.insert(link, added);
+        let is_egress = side == TcAttachType::Egress;
+        let is_ingress_only = |qdisc: &TcMessage| {
+            qdisc.header.index as u32 == link.get()
+                && qdisc.attributes.contains(&TcAttribute::Kind("ingress".to_owned()))
+        };
+        ensure!(
+            added || is_egress || !self.qdiscs()?.iter().any(is_ingress_only),
+            "its qdisc takes no egress filter"
+        );
+        let mut filter =
+            message(link, if is_egress { TcSide::Egress } else { TcSide::Ingress }.parent());
         let minor = self.run | if added { ADDED_QDISC } else { 0 };
         filter.header.handle = TcHandle { major: HANDLE_MAJOR, minor };
+        filter.header.info = PRIORITY << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
         let options = [
             TcFilterBpfOption::ProgFd(program.fd()?.as_fd().as_raw_fd() as u32),
             TcFilterBpfOption::ProgName(name.to_owned()),
@@ -137,20 +128,33 @@ impl Clsact {
             TcAttribute::Kind("bpf".to_owned()),
             TcAttribute::Options(options.map(TcOption::Bpf).into()),
         ];
-        let mut add = |priority: u16, protocol: libc::c_int| {
-            filter.header.info = u32::from(priority) << 16 | u32::from((protocol as u16).to_be());
-            self.netlink
-                .change(Message::NewTrafficFilter(filter.clone()), NLM_F_CREATE | NLM_F_EXCL)
-        };
-        // The filters of one priority must be of one kind and protocol. Where another's has the first,
-        // each family takes the best that it can get.
-        if add(1, libc::ETH_P_ALL).is_err() {
-            for protocol in [libc::ETH_P_IP, libc::ETH_P_IPV6] {
-                let is_added = (1..=LAST_PRIORITY).any(|priority| add(priority, protocol).is_ok());
-                ensure!(is_added, "the kernel takes no eBPF filter there; is cls_bpf built?");
+        let outcome =
+            self.netlink.change(Message::NewTrafficFilter(filter), NLM_F_CREATE | NLM_F_EXCL);
+        if outcome.is_err() && added {
+            self.remove_qdisc_if_empty(link)?;
+        }
+        Ok(outcome?)
+    }
+
+    /// Whether this run's filters are still there, with none but other runs' ahead of them.
+    pub(super) fn is_first(&mut self, link: IfIndex) -> Result<bool> {
+        for side in [TcSide::Ingress, TcSide::Egress] {
+            let all = filters(&mut self.netlink, link, side)?;
+            if !all.iter().map_while(owner).any(|owner| owner == self.run) {
+                return Ok(false);
             }
         }
-        Ok(())
+        Ok(true)
+    }
+
+    pub(super) fn detach(&mut self, link: IfIndex) {
+        let run = self.run;
+        // A link that is gone took its filters along.
+        if self.links.remove(&link).is_some()
+            && let Err(error) = self.remove(link, |owner| owner == run)
+        {
+            log::debug!("link {}: {error:#}", link.get());
+        }
     }
 
     /// Makes sure that the link has a qdisc, and says whether it is viptrace's.
@@ -167,9 +171,10 @@ impl Clsact {
         }
     }
 
-    /// Removes the filters of some runs, and the qdisc if it is viptrace's and nothing else is on it.
+    /// Removes the filters of some runs, and the qdisc if they say that it is viptrace's. Where they are gone, the
+    /// qdisc is another's.
     fn remove(&mut self, link: IfIndex, is_gone: impl Fn(u16) -> bool) -> Result<()> {
-        let mut added = self.links.get(&link).is_some_and(|added| *added);
+        let mut added = false;
         for filter in
             self.filters(link)?.iter().filter(|filter| owner(filter).is_some_and(&is_gone))
         {
@@ -179,7 +184,11 @@ impl Clsact {
             // On an ingress qdisc both sides list the same filter, so the second removal finds none.
             let _ = self.netlink.change(Message::DelTrafficFilter(request), 0);
         }
-        if added && self.filters(link)?.is_empty() {
+        if added { self.remove_qdisc_if_empty(link) } else { Ok(()) }
+    }
+
+    fn remove_qdisc_if_empty(&mut self, link: IfIndex) -> Result<()> {
+        if self.filters(link)?.is_empty() {
             self.netlink.change(Message::DelQueueDiscipline(message(link, QDISC)), 0)?;
         }
         Ok(())
@@ -192,12 +201,8 @@ fn says_added(filter: &TcMessage) -> bool {
 
 impl Drop for Clsact {
     fn drop(&mut self) {
-        let run = self.run;
         for link in self.links.keys().copied().collect::<Vec<_>>() {
-            // A link that is gone took its filters along.
-            if let Err(error) = self.remove(link, |owner| owner == run) {
-                log::debug!("link {}: {error:#}", link.get());
-            }
+            self.detach(link);
         }
     }
 }

@@ -16,6 +16,7 @@ use tracer_model::{
     cluster::{Directory, Selector},
     facts::Facts,
     filter::Filter,
+    net::IfIndex,
     record::{Link, LinkKind},
 };
 use zerocopy::{FromZeros, transmute};
@@ -47,6 +48,8 @@ pub(crate) struct Conditions {
     filter: Filter,
     /// What the targets that are names stand for now.
     named: Vec<Selector>,
+    /// The features in the hints that the node's own links do not show.
+    features: u64,
     node: Node,
 }
 
@@ -59,6 +62,8 @@ struct Node {
     inner_links: Vec<u32>,
     pod_links: Vec<u32>,
     chosen_links: Vec<u32>,
+    tapped_links: Vec<u32>,
+    netkit_links: Vec<u32>,
 }
 
 impl Conditions {
@@ -72,6 +77,7 @@ impl Conditions {
             written: HashSet::new(),
             filter: filter.clone(),
             named: Vec::new(),
+            features: 0,
             node: Node::default(),
         })
     }
@@ -81,7 +87,16 @@ impl Conditions {
         self.write()
     }
 
-    pub(super) fn set_stacked(&mut self, links: &[Link]) -> Result<()> {
+    /// Has the probes look out for one of the features in the hints, from now on.
+    pub(crate) fn add_feature(&mut self, feature: u64) -> Result<()> {
+        if self.features & feature != 0 {
+            return Ok(());
+        }
+        self.features |= feature;
+        self.write()
+    }
+
+    pub(crate) fn set_stacked(&mut self, links: &[Link]) -> Result<()> {
         let mut wanted = HashMap::new();
         for link in links {
             if let LinkKind::Stacked(it) = &link.kind {
@@ -97,7 +112,11 @@ impl Conditions {
         Ok(wanted.into_iter().try_for_each(|(key, index)| self.stacked.insert(key, index, 0))?)
     }
 
-    pub(super) fn follow(&mut self, facts: &Facts) -> Result<()> {
+    pub(super) fn follow(
+        &mut self,
+        facts: &Facts,
+        is_tapped: impl Fn(IfIndex) -> bool,
+    ) -> Result<()> {
         let links = facts.links();
         let is_chosen =
             |index| self.filter.interfaces.iter().any(|name| *name == facts.link_name(index));
@@ -119,6 +138,8 @@ impl Conditions {
             inner_links: indexes(&|index| {
                 facts.link_is(Some(index), |it| it.is_inner() && !it.is_bridge())
             }),
+            tapped_links: indexes(&is_tapped),
+            netkit_links: indexes(&|index| facts.is_netkit_pod(index)),
             pod_links: indexes(&|index| facts.is_pod_link(index)),
             // What a bridge switches passes its ports only.
             chosen_links: indexes(&|index| is_chosen(index) || is_chosen(facts.routed_link(index))),
@@ -162,6 +183,15 @@ impl Conditions {
         wanted.extend(self.node.inner_links.iter().map(|&index| number(Role::InnerLink, index)));
 
         let mut hints = Hints::new_zeroed();
+        hints.features = self.features;
+        let watched = [
+            (Role::TappedLink, Hints::TAPPED, &self.node.tapped_links),
+            (Role::NetkitLink, Hints::NETKIT, &self.node.netkit_links),
+        ];
+        for (role, feature, links) in watched {
+            wanted.extend(links.iter().map(|&index| number(role, index)));
+            hints.features |= if links.is_empty() { 0 } else { feature };
+        }
         for &(port, is_geneve) in &self.node.tunnel_ports {
             Hints::set(&mut hints.tunnel_ports, port.to_be());
             if is_geneve {

@@ -4,7 +4,8 @@ use std::{collections::HashMap, path::Path};
 
 use anyhow::{Context, Result};
 use tracer_common::{
-    ABSENT, CallLayout, FlowLayout, Layout, ModuleLayout, Place, RuleLayout, SwitchLayout,
+    ABSENT, CallLayout, FlowLayout, HookLayout, Layout, ModuleLayout, Place, RuleLayout,
+    SwitchLayout,
 };
 
 use super::{
@@ -16,6 +17,7 @@ const BTF_DIRECTORY: &str = "/sys/kernel/btf";
 /// `NETDEV_ALIGN`, to which kernels without a `priv` member round the start of a driver's data.
 const DEVICE_ALIGNMENT: u32 = 32;
 
+#[derive(Clone)]
 pub(crate) struct Kernel {
     pub layout: Layout,
     pub of_modules: ModuleLayout,
@@ -27,6 +29,9 @@ pub(crate) struct Kernel {
     pub has_ipsec_helper: bool,
     /// None if sockets or routes are not as the probes know them.
     pub calls: Option<CallLayout>,
+    /// The same for system calls and cgroups' programs.
+    pub hooks: Option<HookLayout>,
+    pub has_registers_helper: bool,
     /// The code that lists TCP and UDP sockets for sock_diag is built in.
     pub has_sock_diag: bool,
     /// Empty on a kernel that names none.
@@ -67,6 +72,8 @@ impl Kernel {
             modules: Modules::new(|function| vmlinux.has_function(function)),
             has_ipsec_helper: vmlinux.has_function("bpf_skb_get_xfrm_state"),
             calls: calls(&vmlinux),
+            hooks: hooks(&vmlinux),
+            has_registers_helper: vmlinux.has_function("bpf_task_pt_regs"),
             has_sock_diag: ["tcp_diag_dump", "udp_diag_dump"]
                 .iter()
                 .all(|it| vmlinux.has_function(it)),
@@ -96,7 +103,11 @@ fn packets(btf: &Btf) -> Result<Layout> {
         skb_mark: skb("mark")?,
         skb_protocol: skb("protocol")?,
         skb_head: skb("head")?,
+        skb_data: skb("data")?,
         skb_tail: skb("tail")?,
+        skb_end: skb("end")?,
+        skb_control: skb("cb")? + at("qdisc_skb_cb", "data")?,
+        shared_gso_size: at("skb_shared_info", "gso_size")?,
         skb_network_header: skb("network_header")?,
         skb_mac_header: skb("mac_header")?,
         dev_ifindex: at("net_device", "ifindex")?,
@@ -222,6 +233,49 @@ fn calls(btf: &Btf) -> Option<CallLayout> {
         result6_route: at("fib6_result", "f6i")?,
         route6_flags: at("fib6_info", "fib6_flags")?,
         table6_id: at("fib6_table", "tb6_id")?,
+    })
+}
+
+/// A system call's number and its first five arguments, as members of `pt_regs` and offsets in those.
+#[cfg(target_arch = "x86_64")]
+const REGISTERS: [(&str, u32); 6] =
+    [("orig_ax", 0), ("di", 0), ("si", 0), ("dx", 0), ("r10", 0), ("r8", 0)];
+#[cfg(target_arch = "aarch64")]
+const REGISTERS: [(&str, u32); 6] =
+    [("syscallno", 0), ("orig_x0", 0), ("regs", 8), ("regs", 16), ("regs", 24), ("regs", 32)];
+/// On the kernels that lack the helper, with pages of 4 KiB.
+const STACK_BYTES: u32 = 16 << 10;
+
+fn hooks(btf: &Btf) -> Option<HookLayout> {
+    let at = |structure: &str, field: &str| Some(btf.structure(structure)?.field(field)?.offset());
+    let registers = btf.structure("pt_regs")?;
+    let register =
+        |place: usize| Some(registers.field(REGISTERS[place].0)?.offset() + REGISTERS[place].1);
+    // Linux 5.15 gave a cgroup's hooks numbers of their own.
+    let numbers =
+        btf.enumeration("cgroup_bpf_attach_type").or_else(|| btf.enumeration("bpf_attach_type"))?;
+    let programs = |name: &str| {
+        let (_, number) =
+            numbers.iter().find(|(known, _)| known.trim_start_matches("BPF_") == name)?;
+        Some(at("cgroup", "bpf.effective")? + number * size_of::<usize>() as u32)
+    };
+    Some(HookLayout {
+        task_stack: at("task_struct", "stack")?,
+        stack_registers: STACK_BYTES.checked_sub(registers.size())?,
+        call_number: register(0)?,
+        call_arguments: [register(1)?, register(2)?, register(3)?, register(4)?, register(5)?],
+        connect: libc::SYS_connect as u32,
+        sendto: libc::SYS_sendto as u32,
+        sendmsg: libc::SYS_sendmsg as u32,
+        sendmmsg: libc::SYS_sendmmsg as u32,
+        task_files: [at("task_struct", "files")?, at("files_struct", "fdt")?, at("fdtable", "fd")?],
+        file_sock: [at("file", "private_data")?, at("socket", "sk")?],
+        connect_programs: [programs("CGROUP_INET4_CONNECT")?, programs("CGROUP_INET6_CONNECT")?],
+        send_programs: [programs("CGROUP_UDP4_SENDMSG")?, programs("CGROUP_UDP6_SENDMSG")?],
+        receive_programs: [programs("CGROUP_UDP4_RECVMSG")?, programs("CGROUP_UDP6_RECVMSG")?],
+        list_items: at("bpf_prog_array", "items")?,
+        item_size: btf.structure("bpf_prog_array_item")?.size(),
+        program_id: [at("bpf_prog", "aux")?, at("bpf_prog_aux", "id")?],
     })
 }
 

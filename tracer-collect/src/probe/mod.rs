@@ -4,6 +4,7 @@ mod btf;
 mod clsact;
 mod conditions;
 mod errors;
+mod foreign;
 mod layout;
 mod modules;
 mod optional;
@@ -12,25 +13,36 @@ mod ring;
 mod site;
 mod tc;
 
-use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, thread};
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    os::unix::fs::MetadataExt,
+    thread,
+};
 
 use anyhow::{Context, Result};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel, maps::Array, programs::RawTracePoint};
+#[cfg(test)]
+pub(crate) use btf::Member;
 pub(crate) use conditions::Conditions;
 use errors::kprobe_support;
 pub(crate) use errors::require_privileges;
+pub(crate) use foreign::{
+    AttachType, LoadedKinds, PinnedMap, ProgramNames, ProgramType, Shape, attached_to_cgroup,
+    attached_to_link,
+};
 use layout::Kernel;
 pub(crate) use layout::module_drop_reasons;
 pub(crate) use modules::{Modules, loaded_modules};
 use optional::Optional;
 pub(crate) use ring::{Batch, Reader};
-use site::Probe;
-pub(crate) use site::{Kprobe, Tracepoint};
+pub(crate) use site::{Kprobe, Probe, Tracepoint};
 use tracer_common::{ABSENT, Settings};
 use tracer_model::{
     facts::Facts,
     filter::Filter,
-    record::{Link, MissingProbe, Probes},
+    net::IfIndex,
+    record::{MissingProbe, Probes},
 };
 use zerocopy::IntoBytes;
 
@@ -57,6 +69,7 @@ pub(crate) struct Tracer {
     /// What is attached and what is not.
     pub probes: Probes,
     optional: Optional,
+    kernel: Kernel,
     /// The programs whose skipped runs the reader counts.
     counted: ring::Programs,
     ebpf: Ebpf,
@@ -105,10 +118,11 @@ impl Tracer {
             snaplen: options.snaplen,
             flags: conditions::flags(filter)
                 | if kernel.has_ipsec_helper { Settings::IPSEC } else { 0 }
+                | if kernel.has_registers_helper { Settings::REGISTERS } else { 0 }
                 | if diagnostics { Settings::DIAGNOSTICS } else { 0 },
         };
         errors::lift_limits();
-        let calls = kernel.calls.unwrap_or_default();
+        let (calls, hooks) = (kernel.calls.unwrap_or_default(), kernel.hooks.unwrap_or_default());
         let mut ebpf = loader
             .btf(None)
             .verifier_log_level(if diagnostics {
@@ -118,6 +132,7 @@ impl Tracer {
             })
             .override_global("LAYOUT", kernel.layout.as_bytes(), true)
             .override_global("CALL_LAYOUT", calls.as_bytes(), true)
+            .override_global("HOOK_LAYOUT", hooks.as_bytes(), true)
             .override_global("SETTINGS", settings.as_bytes(), true)
             .load(OBJECT)
             .map_err(|error| errors::refused("the probes' maps", &error))?;
@@ -136,6 +151,7 @@ impl Tracer {
             conditions,
             probes: Probes { attached: vec![TC.to_owned()], missing: Vec::new() },
             optional,
+            kernel: kernel.clone(),
             counted: ring::Programs::default(),
             ebpf,
         };
@@ -170,8 +186,45 @@ impl Tracer {
     /// Brings the tc programs and the conditions in line with the node's links. Returns what could not
     /// be attached.
     pub(crate) fn follow(&mut self, facts: &Facts) -> Result<Vec<MissingProbe>> {
-        self.conditions.follow(facts)?;
-        self.tc.follow(&mut self.ebpf, facts)
+        self.conditions.follow(facts, |link| self.tc.is_tapped(link))?;
+        let missing = self.tc.follow(&mut self.ebpf, facts)?;
+        self.conditions.follow(facts, |link| self.tc.is_tapped(link))?;
+        Ok(missing)
+    }
+
+    /// Has tracepoints take over the links where viptrace's filters have lost their place, and returns those.
+    pub(crate) fn tap_displaced(&mut self, facts: &Facts) -> Result<Vec<IfIndex>> {
+        let displaced = self.tc.tap_displaced();
+        if !displaced.is_empty() {
+            self.conditions.follow(facts, |link| self.tc.is_tapped(link))?;
+        }
+        Ok(displaced)
+    }
+
+    pub(crate) fn has_tapped_links(&self) -> bool {
+        self.tc.has_tapped()
+    }
+
+    pub(crate) fn has_tcx(&self) -> bool {
+        self.tc.has_tcx()
+    }
+
+    pub(crate) fn has_kprobes(&self) -> bool {
+        self.optional.has_kprobes()
+    }
+
+    /// Whether the probes can read system calls and cgroups.
+    pub(crate) fn knows_hooks(&self) -> bool {
+        self.kernel.calls.is_some() && self.kernel.hooks.is_some()
+    }
+
+    pub(crate) fn attach_in_pod(
+        &mut self,
+        link: IfIndex,
+        namespace: &File,
+        own: IfIndex,
+    ) -> Result<()> {
+        self.tc.attach_in_pod(&mut self.ebpf, link, namespace, own)
     }
 
     /// Attaches the probes of the modules that have been loaded since the last call, and says how it went.
@@ -183,30 +236,20 @@ impl Tracer {
         Ok(notices)
     }
 
-    /// Tells the probes of the pods' macvlan and ipvlan links, and attaches theirs with the first.
-    pub(crate) fn follow_stacked(
-        &mut self,
-        links: &[Link],
-        tracepoint: &'static Tracepoint,
-    ) -> Result<Option<MissingProbe>> {
-        self.conditions.set_stacked(links)?;
-        let is_tried = self
-            .probes
-            .attached
-            .iter()
-            .chain(self.probes.missing.iter().map(|it| &it.probe))
-            .any(|it| it == tracepoint.name);
-        if links.is_empty() || is_tried {
-            return Ok(None);
+    /// Attaches a probe that only some nodes need, unless it has been tried. Says so once if it is missing.
+    pub(crate) fn attach_once(&mut self, probe: Probe) -> Option<MissingProbe> {
+        let mut tried =
+            self.probes.attached.iter().chain(self.probes.missing.iter().map(|it| &it.probe));
+        if tried.any(|name| name == probe.name()) {
+            return None;
         }
-        let outcome =
-            self.optional.attach(&mut self.ebpf, Probe::Tracepoint(tracepoint), &Kernel::read()?);
+        let outcome = self.optional.attach(&mut self.ebpf, probe, &self.kernel);
         self.counted.update(&self.ebpf);
         match &outcome {
-            Ok(()) => self.probes.attached.push(tracepoint.name.to_owned()),
+            Ok(()) => self.probes.attached.push(probe.name().to_owned()),
             Err(missing) => self.probes.missing.push(missing.clone()),
         }
-        Ok(outcome.err())
+        outcome.err().filter(|missing| !missing.unused)
     }
 
     /// Starts or stops the events, of all probes at once. There are none until this is called.
@@ -222,11 +265,6 @@ impl Tracer {
             scope.spawn(|| drop(ebpf));
             drop(tc);
         });
-    }
-
-    /// Whether a link is waiting for [`Self::follow`] to be called again.
-    pub(crate) fn has_waiting_links(&self) -> bool {
-        self.tc.has_waiting()
     }
 
     fn lacks(&mut self, probe: &str, reason: &str, hides: &str) {

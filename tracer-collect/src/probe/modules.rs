@@ -3,15 +3,17 @@
 use std::fs;
 
 /// The modules that viptrace asks after, each with a function that shows it to be built in.
-const KNOWN: [(&str, &str); 9] = [
+const KNOWN: [(&str, &str); 11] = [
     ("bridge", "br_handle_frame"),
     ("ip_vs", "ip_vs_nat_xmit"),
     ("ipvlan", "ipvlan_start_xmit"),
     ("macvlan", "macvlan_start_xmit"),
+    ("netkit", "netkit_xmit"),
     ("nf_conntrack", "nf_conntrack_in"),
     ("nf_nat", "nf_nat_setup_info"),
     ("nf_tables", "nft_do_chain"),
     ("openvswitch", "ovs_execute_actions"),
+    ("veth", "veth_xmit"),
     ("xfrm_user", "xfrm_user_rcv_msg"),
 ];
 

@@ -44,6 +44,10 @@ impl Optional {
         Ok(Self { no_rules, kprobes, modules, waiting: BTreeMap::new(), trace_switch: None })
     }
 
+    pub(super) fn has_kprobes(&self) -> bool {
+        self.kprobes.is_ok()
+    }
+
     pub(super) fn sees_rules(&self) -> bool {
         self.trace_switch.is_some()
     }

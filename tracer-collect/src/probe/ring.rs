@@ -2,7 +2,7 @@
 
 use std::{
     ops::Range,
-    os::fd::{AsFd, AsRawFd},
+    os::fd::AsFd,
     sync::{Arc, Mutex, PoisonError},
 };
 
@@ -16,6 +16,8 @@ use bytes::Bytes;
 use tracer_common::{Counters, FLOW_KEYS};
 use tracer_model::record::LossCause;
 use zerocopy::transmute;
+
+use super::foreign::recursion_misses;
 
 const BATCH_BYTES: usize = 128 << 10;
 
@@ -52,7 +54,12 @@ impl Programs {
     }
 
     fn misses(&self) -> u64 {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().map(recursion_misses).sum()
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .iter()
+            .map(|it| recursion_misses(it.as_fd()))
+            .sum()
     }
 }
 
@@ -114,22 +121,5 @@ impl Reader {
         Ok(news
             .map(|((cause, total), reported)| (cause, total - std::mem::replace(reported, total)))
             .collect())
-    }
-}
-
-/// aya reads `bpf_prog_info` but does not give this field. A kernel that lacks it leaves it 0.
-fn recursion_misses(program: &ProgramFd) -> u64 {
-    use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_info};
-    // SAFETY: both structs are plain data, for which zero is a value. `attr` points at `info` with its
-    // true size, and both outlive the call.
-    unsafe {
-        let mut info: bpf_prog_info = std::mem::zeroed();
-        let mut attr: bpf_attr = std::mem::zeroed();
-        attr.info.bpf_fd = program.as_fd().as_raw_fd() as u32;
-        attr.info.info_len = size_of::<bpf_prog_info>() as u32;
-        attr.info.info = &raw mut info as u64;
-        let command = bpf_cmd::BPF_OBJ_GET_INFO_BY_FD as libc::c_int;
-        libc::syscall(libc::SYS_bpf, command, &raw mut attr, size_of::<bpf_attr>());
-        info.recursion_misses
     }
 }

@@ -8,7 +8,7 @@ pub(crate) struct Kprobe {
     /// The kernel function, which is also the probe's name.
     pub function: &'static str,
     pub program: &'static str,
-    pub module: &'static str,
+    pub module: Option<&'static str>,
     /// Whether BTF describes what it reads.
     pub is_described: fn(&Kernel) -> bool,
     /// It sits on the function that nftables calls for packets that it traces.
@@ -23,17 +23,17 @@ pub(crate) struct Tracepoint {
     pub module: Option<&'static str>,
     pub is_described: fn(&Kernel) -> bool,
     pub hides: &'static str,
-    pub source: Source,
+    pub sources: &'static [Source],
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Probe {
+pub(crate) enum Probe {
     Kprobe(&'static Kprobe),
     Tracepoint(&'static Tracepoint),
 }
 
 impl Probe {
-    pub(super) fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Kprobe(kprobe) => kprobe.function,
             Self::Tracepoint(tracepoint) => tracepoint.name,
@@ -42,8 +42,15 @@ impl Probe {
 
     pub(super) fn module(self) -> Option<&'static str> {
         match self {
-            Self::Kprobe(kprobe) => Some(kprobe.module),
+            Self::Kprobe(kprobe) => kprobe.module,
             Self::Tracepoint(tracepoint) => tracepoint.module,
+        }
+    }
+
+    pub(crate) fn sources(self) -> &'static [Source] {
+        match self {
+            Self::Kprobe(kprobe) => kprobe.sources,
+            Self::Tracepoint(tracepoint) => tracepoint.sources,
         }
     }
 

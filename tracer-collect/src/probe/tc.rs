@@ -1,14 +1,13 @@
 //! Attaches the tc programs to links as they come and go, ahead of any other program.
 //!
-//! TCX is tried first: its links end with the process. Where the kernel has none, filters on a `clsact`
-//! qdisc take their place, and `clsact` does the tidying that they need.
+//! TCX is tried first: its links end with the process, and are in nobody's way. Where the kernel has none,
+//! filters on a `clsact` qdisc take their place. That qdisc would make a CNI plugin fail that adds its own to a
+//! new link, and a filter can lose its place to another's. So such links are *tapped*: they get nothing, and
+//! tracepoints watch them.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, fs::File};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use aya::{
     Ebpf,
     programs::{
@@ -23,18 +22,17 @@ use tracer_model::{
 };
 
 use super::{clsact::Clsact, errors, programs};
-
-/// A CNI plugin that adds an ingress qdisc to a new pod's link fails if `clsact` is there first.
-const CNI_HEAD_START: Duration = Duration::from_millis(300);
+use crate::netns;
 
 /// The programs for ingress and egress, by what a link's packets start with.
 pub(super) const ON_ETHERNET: [&str; 2] = ["viptrace_in", "viptrace_out"];
 const ON_BARE_IP: [&str; 2] = ["viptrace_ip_in", "viptrace_ip_out"];
+const IN_POD: &str = "viptrace_pod_in";
 
 enum State {
-    Tcx { _links: Vec<SchedClassifierLink> },
+    Tcx(Vec<SchedClassifierLink>),
     Filters,
-    Waiting(Instant),
+    Tapped,
     Failed,
 }
 
@@ -47,36 +45,50 @@ pub(super) struct Attachments {
 }
 
 impl Attachments {
-    pub(super) fn has_waiting(&self) -> bool {
-        self.links.values().any(|state| matches!(state, State::Waiting(_)))
+    pub(super) fn is_tapped(&self, link: IfIndex) -> bool {
+        matches!(self.links.get(&link), Some(State::Tapped))
+    }
+
+    pub(super) fn has_tapped(&self) -> bool {
+        self.links.values().any(|state| matches!(state, State::Tapped))
+    }
+
+    pub(super) fn has_tcx(&self) -> bool {
+        self.clsact.is_none()
     }
 
     pub(super) fn follow(&mut self, ebpf: &mut Ebpf, facts: &Facts) -> Result<Vec<MissingProbe>> {
         self.links.retain(|&index, _| facts.link(index).is_some());
         let mut missing = Vec::new();
         for link in facts.links() {
-            let due = match self.links.get(&link.index) {
-                _ if link.kind == LinkKind::Dummy => false,
-                Some(State::Waiting(since)) => since.elapsed() >= CNI_HEAD_START,
-                Some(_) => false,
-                // A pod's link is made, moved and brought up in steps, and may carry a packet at once.
-                None if self.clsact.is_none() => link.up || link.kind == LinkKind::Pair,
-                None if link.up && self.started => {
-                    self.links.insert(link.index, State::Waiting(Instant::now()));
-                    false
-                }
-                None => link.up,
-            };
-            if due {
-                let state = self.attach(ebpf, link)?.unwrap_or_else(|reason| {
-                    missing.push(MissingProbe::at(Site::Link(link.name.clone()), reason));
-                    State::Failed
-                });
-                self.links.insert(link.index, state);
+            // A pod's link is made, moved and brought up in steps, and may carry a packet at once.
+            let may_carry =
+                link.kind != LinkKind::Dummy && (link.up || link.kind == LinkKind::Pair);
+            if !may_carry || self.links.contains_key(&link.index) {
+                continue;
             }
+            let state = self.attach(ebpf, link)?.unwrap_or_else(|reason| {
+                missing.push(MissingProbe::at(Site::Link(link.name.clone()), reason));
+                State::Failed
+            });
+            self.links.insert(link.index, state);
         }
         self.started = true;
         Ok(missing)
+    }
+
+    /// Gives up the filters that no longer come first, and returns their links, which are now tapped.
+    pub(super) fn tap_displaced(&mut self) -> Vec<IfIndex> {
+        let Some(clsact) = &mut self.clsact else { return Vec::new() };
+        let mut displaced = Vec::new();
+        for (&link, state) in &mut self.links {
+            if matches!(state, State::Filters) && matches!(clsact.is_first(link), Ok(false)) {
+                clsact.detach(link);
+                *state = State::Tapped;
+                displaced.push(link);
+            }
+        }
+        displaced
     }
 
     /// The outer error is fatal; the inner one is why this link could not be attached to.
@@ -84,25 +96,60 @@ impl Attachments {
         let names = if link.ethernet { ON_ETHERNET } else { ON_BARE_IP };
         let mut links = Vec::new();
         for (name, side) in names.into_iter().zip([TcAttachType::Ingress, TcAttachType::Egress]) {
-            let program = programs::find(ebpf, name)?;
-            programs::load(program).map_err(|error| errors::refused("the tc program", &error))?;
-            let program: &mut SchedClassifier = program.try_into()?;
+            // A tracepoint has seen what a netkit pod sends before it gets here.
+            if side == TcAttachType::Ingress && link.is_netkit && link.kind == LinkKind::Pair {
+                continue;
+            }
+            let program = loaded(ebpf, name)?;
             if self.clsact.is_none() {
-                let first = TcAttachOptions::TcxOrder(LinkOrder::first());
-                match program.attach_with_options(&link.name, side, first) {
-                    Ok(id) => links.push(program.take_link(id)?),
+                match attach_first(program, &link.name, side) {
+                    Ok(attached) => links.push(attached),
                     Err(error) if lacks_tcx(&error) => self.clsact = Some(Clsact::open()?),
                     Err(error) => return Ok(Err(errors::brief(&error))),
                 }
             }
-            if let Some(clsact) = &mut self.clsact
-                && let Err(error) = clsact.attach((program, name), link, side)
+            let Some(clsact) = &mut self.clsact else { continue };
+            if self.started || !link.up || clsact.attach((program, name), link.index, side).is_err()
             {
-                return Ok(Err(error.to_string()));
+                clsact.detach(link.index);
+                return Ok(Ok(State::Tapped));
             }
         }
-        Ok(Ok(if self.clsact.is_some() { State::Filters } else { State::Tcx { _links: links } }))
+        Ok(Ok(if self.clsact.is_some() { State::Filters } else { State::Tcx(links) }))
     }
+
+    /// Attaches to the pod's own end of a link too. That holds on to neither the link nor its namespace.
+    pub(super) fn attach_in_pod(
+        &mut self,
+        ebpf: &mut Ebpf,
+        link: IfIndex,
+        namespace: &File,
+        own: IfIndex,
+    ) -> Result<()> {
+        let Some(State::Tcx(links)) = self.links.get_mut(&link) else { return Ok(()) };
+        let program = loaded(ebpf, IN_POD)?;
+        links.push(netns::run_inside(namespace, || {
+            attach_first(program, &netns::link_name(own)?, TcAttachType::Ingress)
+                .map_err(|error| anyhow!(errors::brief(&error)))
+        })?);
+        Ok(())
+    }
+}
+
+fn loaded<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
+    let program = programs::find(ebpf, name)?;
+    programs::load(program).map_err(|error| errors::refused("the tc program", &error))?;
+    Ok(program.try_into()?)
+}
+
+fn attach_first(
+    program: &mut SchedClassifier,
+    link: &str,
+    side: TcAttachType,
+) -> Result<SchedClassifierLink, ProgramError> {
+    let id =
+        program.attach_with_options(link, side, TcAttachOptions::TcxOrder(LinkOrder::first()))?;
+    program.take_link(id)
 }
 
 fn lacks_tcx(error: &ProgramError) -> bool {

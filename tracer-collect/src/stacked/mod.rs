@@ -6,21 +6,9 @@
 mod scan;
 
 pub(crate) use scan::Scan;
-use tracer_common::Source;
 use tracer_model::{
     facts::Facts,
     record::{Context, Link, LinkKind, Observation, Point, StackedDriver},
-};
-
-use crate::probe::Tracepoint;
-
-pub(crate) const TRACEPOINT: Tracepoint = Tracepoint {
-    name: "net_dev_queue",
-    program: "viptrace_stacked",
-    module: None,
-    is_described: |_| true,
-    hides: "what pods send on macvlan and ipvlan links",
-    source: Source::Stacked,
 };
 
 /// The packet as it goes into a pod, if it has just reached the link below that pod's.

@@ -49,7 +49,7 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
         module: Some("openvswitch"),
         is_described: |kernel| kernel.describes_switch,
         hides: "Open vSwitch's upcalls",
-        source: Source::Upcall,
+        sources: &[Source::Upcall],
     },
     Tracepoint {
         name: "ovs_do_execute_action",
@@ -57,15 +57,16 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
         module: Some("openvswitch"),
         is_described: |kernel| kernel.describes_switch,
         hides: "Open vSwitch's conntrack zones, and the flows that come after conntrack",
-        source: Source::Recirculation,
+        sources: &[Source::Recirculation],
     },
 ];
 
 /// The daemon is asked about a packet that has been inside for this long, and waited for until the next.
 const OVERDUE: Duration = Duration::from_millis(30);
 const FORGET_AFTER: Duration = Duration::from_secs(3);
-/// The kernel's report of a drop is kept back no longer than this, also at the end of a trace.
-const WITHHOLD_FOR: Duration = Duration::from_secs(1);
+/// The kernel's report of a drop is kept back no longer than this, also at the end of a trace. By then a slow
+/// daemon has answered, or has been taken for hung.
+const WITHHOLD_FOR: Duration = Duration::from_secs(2);
 
 /// What the event of the packet at hand says beyond its observation.
 #[derive(Default)]

@@ -34,6 +34,8 @@ impl Facts {
         self.sockets.remove(&Namespace::Pod(index));
         self.pods.remove(&index);
         self.limiters.remove(&index);
+        self.programs.remove(&index);
+        self.xdp_drops.remove(&index);
         self.neighbours.retain(|(link, _), _| *link != index);
         self.tunnel_peers.retain(|(link, _), _| *link != index);
     }
@@ -60,6 +62,15 @@ impl Facts {
     /// The macvlan and ipvlan links of pods that sit on this one.
     pub fn stacked_on(&self, parent: IfIndex) -> impl Iterator<Item = &Link> {
         self.stacked.get(&parent).into_iter().flatten().filter_map(|&index| self.link(index))
+    }
+
+    pub fn is_stacked(&self, link: IfIndex) -> bool {
+        self.link_is(Some(link), |kind| matches!(kind, LinkKind::Stacked(_)))
+    }
+
+    /// Whether it is the node's end of a netkit pair.
+    pub fn is_netkit_pod(&self, link: IfIndex) -> bool {
+        matches!(self.link(link), Some(link) if link.is_netkit && link.kind == LinkKind::Pair)
     }
 
     /// The bridge that a link is a port of.

@@ -5,6 +5,7 @@ mod ends;
 mod links;
 mod names;
 mod networks;
+mod programs;
 mod routes;
 mod switch;
 
@@ -21,9 +22,9 @@ use crate::{
     net::{Endpoint, IfIndex, Mac},
     recent::Recent,
     record::{
-        Address, Fact, Limiter, Link, LoadBalancer, Namespace, Neighbour, NeighbourState,
-        PolicyRule, Route, RouteTable, Sockets, SwitchState, TunnelDrop, VirtualService,
-        WireGuardWay,
+        Address, Fact, Limiter, Link, LoadBalancer, MappedService, Namespace, Neighbour,
+        NeighbourState, PolicyRule, Program, Route, RouteTable, Sockets, SwitchState, TunnelDrop,
+        VirtualService, WireGuardWay, XdpDrops,
     },
 };
 
@@ -51,6 +52,10 @@ pub struct Facts {
     wireguard_ways: Recent<(IfIndex, IpAddr), WireGuardWay, 4096>,
     /// By the peer.
     tunnel_drops: Recent<IpAddr, TunnelDrop, 1024>,
+    programs: FxHashMap<IfIndex, Vec<Program>>,
+    has_socket_programs: bool,
+    mapped_services: Recent<Endpoint, MappedService, 4096>,
+    xdp_drops: FxHashMap<IfIndex, XdpDrops>,
     /// These three are worked out on first use after a change. Pod networks are by IP family.
     pod_links: OnceCell<FxHashSet<IfIndex>>,
     pod_networks: [OnceCell<PodNetworks>; 2],
@@ -120,6 +125,14 @@ impl Facts {
                 self.wireguard_ways.insert((way.link, way.address), way.clone())
             }
             Fact::TunnelDrop(drop) => self.tunnel_drops.insert(drop.peer(), drop.clone()),
+            Fact::Programs(link, programs) => self.set_programs(*link, programs),
+            Fact::SocketPrograms => self.has_socket_programs = true,
+            Fact::MappedService(service) => {
+                self.mapped_services.insert(service.address, service.clone())
+            }
+            Fact::XdpDrops(drops) => {
+                self.xdp_drops.insert(drops.link, *drops);
+            }
         }
         if changes_layout(fact) {
             self.pod_links.take();
@@ -157,6 +170,10 @@ impl Facts {
             Fact::Switch(state) => self.switch == Some(*state),
             Fact::LoadBalancer(balancer) => self.load_balancer(balancer.address) == Some(balancer),
             Fact::WireGuard(way) => self.wireguard_way(way.link, way.address) == Some(way),
+            Fact::Programs(link, programs) => self.programs(*link) == programs,
+            Fact::SocketPrograms => self.has_socket_programs,
+            Fact::MappedService(service) => self.mapped_service(service.address) == Some(service),
+            Fact::XdpDrops(drops) => self.xdp_drops(drops.link) == Some(*drops),
             Fact::ClusterCidrs(cidrs) => self.cluster_cidrs == *cidrs,
             Fact::Cluster(cluster) if !fact.is_removal() => !self.cluster.is_news(cluster),
             _ => false,

@@ -13,8 +13,8 @@ use crate::{
     net::{Endpoint, Tuple},
     packet::{Dns, Rcode, TunnelKind},
     record::{
-        IpsecFault, Limiter, Listener, PodSide, RouteKind, SwitchDaemon, SwitchState,
-        SwitchVerdict, TunnelDrop, VirtualService, WireGuardWay,
+        IpsecFault, Limiter, Listener, PodSide, Program, ProgramDrop, RouteKind, SwitchDaemon,
+        SwitchState, SwitchVerdict, TunnelDrop, VirtualService, WireGuardWay,
     },
     rule::{Explanation, Trail},
 };
@@ -75,6 +75,17 @@ pub enum Cause {
     UnreadFlow(Option<SwitchDaemon>),
     /// The datapath had no flow for it, and the daemon did not take it or did not give it back.
     UpcallLost(Option<SwitchState>),
+
+    // eBPF programs.
+    ProgramDrop {
+        link: NamedLink,
+        drop: Arc<ProgramDrop>,
+    },
+    /// A socket hook refused the call with this `errno`.
+    CallDenied {
+        programs: Vec<Program>,
+        error: i32,
+    },
 
     // Encrypted tunnels.
     WireGuard {

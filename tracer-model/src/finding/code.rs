@@ -42,6 +42,7 @@ pub enum Code {
     NoFreePort,
     DnsError,
     DnsSearchPath,
+    ProgramDrop,
 }
 
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Serialize)]

@@ -9,7 +9,7 @@ use crate::{
     named::{NamedLink, NamedNeighbour, NamedNode, NamedRoute, Setting},
     net::{Direction, Endpoint, Mac},
     packet::Headers,
-    record::{SwitchDaemon, VirtualService},
+    record::{MappedService, Program, SwitchDaemon, VirtualService},
     rule::{Explanation, Trail},
 };
 
@@ -24,6 +24,10 @@ pub enum Bypass {
     OtherSource,
     /// Open vSwitch sent it on as it was.
     Switch,
+    /// Programs translated the request, and these, which may be none, passed the reply as it was.
+    Programs(Vec<(NamedLink, Program)>),
+    /// A program translated the request at `sendmsg()`, and none sits at `recvmsg()`.
+    NoReceiveHook,
     /// A bridge switched it. `switch` is the sysctl that keeps the bridge from calling iptables, if one does.
     Bridge { name: String, switch: Option<Setting> },
 }
@@ -44,6 +48,8 @@ pub enum Invalidity {
 pub enum EmptyService {
     Rule(Arc<Explanation>),
     Ipvs(VirtualService),
+    /// With the programs that dropped or refused the call, if any did.
+    Map(MappedService, Vec<Program>),
 }
 
 /// The pod that holds an address.
@@ -191,6 +197,10 @@ pub enum SilenceHint {
     InSwitch(Option<SwitchDaemon>),
     /// Open vSwitch sent it out of the node, with the address of this service still on it.
     UntranslatedBySwitch(ObjectName),
+    /// It is for this service, and these programs passed it as it was.
+    UntranslatedByPrograms(ObjectName, Vec<Program>),
+    /// It was last seen on its way into these programs.
+    InPrograms(Vec<Program>),
 }
 
 impl SilenceHint {
@@ -198,7 +208,10 @@ impl SilenceHint {
     pub fn is_a_fault(&self) -> bool {
         matches!(
             self,
-            Self::ForeignSource(_) | Self::UntranslatedService(_) | Self::UntranslatedBySwitch(_)
+            Self::ForeignSource(_)
+                | Self::UntranslatedService(_)
+                | Self::UntranslatedBySwitch(_)
+                | Self::UntranslatedByPrograms(..)
         )
     }
 }

@@ -36,6 +36,8 @@ pub enum Subject {
     OpenFlow(String, u8, Option<(u16, String)>),
     /// The kernel's name for a drop, and the pod's link if it was inside a pod.
     Drop(Option<String>, Option<IfIndex>),
+    /// Programs by their names, the reason that they gave, and the backend that they keep callers from.
+    Programs(Vec<String>, Option<u8>, Endpoint),
     /// A resolver and its response code.
     Answer(IpAddr, Rcode),
     Between(Code, String, String),
@@ -65,6 +67,7 @@ impl Cause {
             }
             SwitchDrop(verdict) if verdict.end == SwitchEnd::Unresolved => Code::NeighbourFailed,
             SwitchDrop(_) | UnreadFlow(_) => Code::RuleDrop,
+            ProgramDrop { .. } | CallDenied { .. } => Code::ProgramDrop,
             UpcallLost(_) | Ipsec(_) => Code::KernelDrop,
             WireGuard { fault: WireGuardFault::NoPeer | WireGuardFault::NoEndpoint, .. } => {
                 Code::NoRoute
@@ -122,6 +125,8 @@ impl Cause {
                 Bypass::Untracked => Subject::Number(0),
                 Bypass::OtherEntry => Subject::Number(1),
                 Bypass::Switch => Subject::Number(2),
+                Bypass::Programs(_) => Subject::Number(3),
+                Bypass::NoReceiveHook => Subject::Number(4),
                 Bypass::OtherSource => Subject::Endpoint(witness.backend.at),
                 Bypass::Bridge { name, .. } => Subject::Name(name.clone()),
             },
@@ -148,6 +153,12 @@ impl Cause {
                 Subject::Address(witness.tuple.dst)
             }
             SwitchDrop(verdict) => switch_subject(verdict),
+            // Every pod has a copy of its own of a program, and one policy is behind the drops on all their links.
+            ProgramDrop { drop, .. } => {
+                let names = drop.programs.iter().map(|program| program.name.clone()).collect();
+                Subject::Programs(names, drop.cilium.map(|it| it.reason), witness.backend.at)
+            }
+            CallDenied { .. } => Subject::Endpoint(witness.service.at),
             WireGuard { way, .. } => match way.peer.and_then(|peer| peer.endpoint) {
                 Some(endpoint) => Subject::Address(endpoint.ip()),
                 None => Subject::Link(Some(way.link)),

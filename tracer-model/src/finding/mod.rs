@@ -24,6 +24,7 @@ use crate::{
     named::{NamedEndpoint, NamedNode},
     net::{Direction, Endpoint},
     packet::{Dns, Headers},
+    record::{MappedService, Program},
     rule::{Basis, Shadowed},
     time::Time,
 };
@@ -80,6 +81,17 @@ pub enum Remark {
     },
     /// Another rule would have translated the call to another address.
     Shadowed(Box<Shadowed>),
+    /// What a dataplane's map says of the service that was called. `is_no_pod` is about the flow's backend.
+    ServiceMap {
+        service: MappedService,
+        is_no_pod: bool,
+    },
+    /// An answer would come in by a link whose driver runs this XDP program, and has counted these drops.
+    Xdp {
+        link: String,
+        program: Program,
+        drops: Option<u64>,
+    },
     /// The connection was a DNS client's second try, after this answer had come truncated.
     Truncated(Arc<Dns>),
     /// A packet of the flow got from one traced node to another.

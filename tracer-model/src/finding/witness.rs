@@ -6,7 +6,7 @@ use crate::{
     named::{NamedEndpoint, NamedLink},
     net::{Direction, Tuple},
     packet::{Dns, IcmpError, Transport, Tunnel},
-    record::{Dropped, Listener, Process},
+    record::{Dropped, Listener, Process, Program},
     rule::Trail,
 };
 
@@ -38,6 +38,8 @@ pub struct Witness {
     pub listener: Option<Listener>,
     /// The rule that translated its flow's destination.
     pub dnat: Option<Box<Trail>>,
+    /// The programs that did, in place of a rule.
+    pub translators: Vec<Program>,
 }
 
 impl Witness {

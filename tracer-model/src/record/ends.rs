@@ -7,6 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use super::program::SocketHook;
 use crate::{
     net::{Endpoint, IfIndex, Tuple},
     rule::Explanation,
@@ -63,6 +64,9 @@ pub struct Call {
     pub tuple: Tuple,
     pub process: Option<Process>,
     pub state: CallState,
+    /// Given if a socket hook refused it, or sent it to the tuple's destination in place of another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hook: Option<Box<SocketHook>>,
 }
 
 /// Tells the sockets that are open at one moment apart.
@@ -81,6 +85,8 @@ pub enum CallState {
     Refused,
     /// It timed out, met an ICMP error, or was given up.
     Unanswered,
+    /// A socket hook refused it, with this `errno`.
+    Denied(i32),
 }
 
 impl CallState {
@@ -90,6 +96,14 @@ impl CallState {
 }
 
 impl Call {
+    /// The call as its program made it.
+    pub fn asked(&self) -> Tuple {
+        match &self.hook {
+            Some(hook) => Tuple { dst: hook.called.address, dport: hook.called.port, ..self.tuple },
+            None => self.tuple,
+        }
+    }
+
     /// Whether a packet with this tuple can be the call's first.
     pub fn has_sent(&self, packet: Tuple) -> bool {
         let own = self.tuple;

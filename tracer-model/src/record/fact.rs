@@ -10,6 +10,7 @@ use super::{
     ends::{Redirect, Sockets},
     limiter::Limiter,
     observation::TunnelDrop,
+    program::{MappedService, Program, XdpDrops},
     switch::{LoadBalancer, SwitchState},
 };
 use crate::{
@@ -49,6 +50,12 @@ pub enum Fact {
     WireGuard(WireGuardWay),
     /// The latest for one peer.
     TunnelDrop(TunnelDrop),
+    /// Others' programs on one link, which may be none.
+    Programs(IfIndex, Vec<Program>),
+    /// The machine has programs for socket hooks.
+    SocketPrograms,
+    MappedService(MappedService),
+    XdpDrops(XdpDrops),
 }
 
 impl Fact {
@@ -81,6 +88,8 @@ pub struct Link {
     pub master: Option<IfIndex>,
     /// For a bridge's port, its hairpin mode.
     pub hairpin: Option<bool>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_netkit: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

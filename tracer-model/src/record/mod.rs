@@ -8,6 +8,7 @@ mod ends;
 mod fact;
 mod limiter;
 mod observation;
+mod program;
 mod switch;
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
@@ -17,6 +18,7 @@ pub use ends::*;
 pub use fact::*;
 pub use limiter::*;
 pub use observation::*;
+pub use program::*;
 use serde::{Deserialize, Serialize};
 pub use switch::*;
 

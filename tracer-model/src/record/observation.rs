@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     encryption::{IpsecFault, Seal},
+    program::ProgramDrop,
     switch::SwitchVerdict,
 };
 use crate::{
@@ -59,7 +60,7 @@ pub struct Context {
     pub link: Option<IfIndex>,
     /// The link that it last came in by. None if the node sent it.
     pub in_link: Option<IfIndex>,
-    /// Where its route leads. Not known at ingress and egress.
+    /// Where its route leads. Not known at ingress, and at egress only on a node with others' programs.
     pub route_link: Option<IfIndex>,
     pub mark: u32,
     pub macs: Option<Macs>,
@@ -136,6 +137,11 @@ pub enum Point {
     },
     /// Open vSwitch has passed it through conntrack, and looks it up again.
     Recirculation,
+    /// A link's egress programs have rewritten the packet that was last seen leaving by it.
+    Rewritten,
+    /// No probe reports this. It is what an egress turns out to have been when such a rewrite follows.
+    #[serde(skip)]
+    BeforePrograms,
     /// No probe sees this. It stands for the packet of a call that was never seen on the node.
     #[serde(skip)]
     Unsent,
@@ -160,6 +166,8 @@ pub struct Dropped {
     pub switch: Option<Arc<SwitchVerdict>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ipsec: Option<Box<IpsecFault>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub program: Option<Arc<ProgramDrop>>,
 }
 
 /// The node dropped one of an encrypted tunnel's own packets, which belong to no traced flow.

@@ -100,6 +100,14 @@ fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<Station
         StepKind::UndoSnat => nat("undo SNAT", "to", step.tuple.destination()),
         StepKind::Encap | StepKind::Decap => tunnel(),
         StepKind::Hairpin => Some(Station::new(Kind::Hairpin, "hairpin", "")),
+        StepKind::Redirect => {
+            let names = crate::step::programs(step, traced).iter().map(|program| &program.name);
+            Some(Station::new(
+                Kind::Hairpin,
+                "redirect",
+                format!("by {}", crate::wording::list(names)),
+            ))
+        }
         StepKind::Conntrack => (traced.transit.objection.as_ref())
             .map(|words| Station::new(Kind::Conntrack, "invalid", words)),
         // How it ends is drawn from its fate.

@@ -41,6 +41,7 @@ impl Node {
             promiscuous: false,
             master: None,
             hairpin: None,
+            is_netkit: false,
         };
         let pod = Pod {
             addresses: vec![IpAddr::from(SERVER)],

@@ -56,6 +56,7 @@ impl Folds {
                 }
                 StepKind::Connect if !traced.transit.has_failed() => {}
                 StepKind::Dnat if step.in_pod && traced.transit.arrived() => {}
+                StepKind::Dnat if step.is_of_call => {}
                 StepKind::Upcall => {}
                 StepKind::Deliver => (step.kind, step.link).hash(&mut hasher),
                 StepKind::Drop if super::way::is_tidied_away(traced) => {}

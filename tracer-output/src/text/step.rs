@@ -17,8 +17,11 @@ use super::{
     way::Way,
 };
 use crate::{
-    step::{call_error, conntrack_state, explain_call, process, switch_rewrite, virtual_service},
-    wording::explain_drop,
+    step::{
+        call_error, conntrack_state, explain_call, process, programs, switch_rewrite,
+        virtual_service,
+    },
+    wording::{explain_drop, names_at_hook},
 };
 
 const LINK_WIDTH: usize = 12;
@@ -32,6 +35,7 @@ pub(super) fn verb(kind: StepKind) -> &'static str {
         StepKind::Snat => "snat",
         StepKind::UndoDnat | StepKind::UndoSnat => "undo",
         StepKind::Hairpin => "turn",
+        StepKind::Redirect => "jump",
         StepKind::Encap => "wrap",
         StepKind::Decap => "open",
         StepKind::Upcall => "ask",
@@ -75,6 +79,7 @@ impl Words<'_> {
             StepKind::UndoDnat => write!(text, "dnat: from {}", self.named(step.tuple.source())),
             StepKind::UndoSnat => write!(text, "snat: to {}", self.named(step.tuple.destination())),
             StepKind::Hairpin => write!(text, "hairpin: back out of {}", self.link()),
+            StepKind::Redirect => write!(text, "to {}", self.link()),
             StepKind::Encap => self.tunnel("to", |outer| outer.dst, text),
             StepKind::Decap => self.tunnel("from", |outer| outer.src, text),
             StepKind::Rule => {
@@ -92,7 +97,15 @@ impl Words<'_> {
                     None => write!(text, "delivered to {place}"),
                 }
             }
-            StepKind::Drop => self.drop(text),
+            StepKind::Drop => return self.drop(text),
+        }?;
+        self.programs(text)
+    }
+
+    fn programs(&self, text: &mut String) -> fmt::Result {
+        match programs(self.step, self.way.traced) {
+            [] => Ok(()),
+            programs => write!(text, "  {}", names_at_hook(programs)),
         }
     }
 
@@ -114,7 +127,8 @@ impl Words<'_> {
             Some(process) => write!(text, "{process}")?,
             None => text.push_str("a program"),
         }
-        if let Fate::Unsent(_) = traced.transit.fate {
+        let is_translated = traced.steps.iter().any(|step| step.is_of_call);
+        if is_translated || matches!(traced.transit.fate, Fate::Unsent(_)) {
             write!(text, " → {}", step.tuple.destination())?;
         }
         match call_error(step, traced) {

@@ -138,9 +138,10 @@ impl Way<'_> {
         let is_unsent = matches!(transit.fate, Fate::Unsent(_));
         let shown = steps.iter().filter(|step| self.verbose || self.is_notable(step));
         // The line of a call, or of a decryption, leaves the tuple to the packet's own first line.
-        let opening_steps = usize::from(
-            steps[0].kind == StepKind::Connect || (steps[0].kind == StepKind::Decap && !resumed),
-        );
+        let opening_steps = match steps[0].kind {
+            StepKind::Connect => 1 + steps.iter().filter(|step| step.is_of_call).count(),
+            kind => usize::from(kind == StepKind::Decap && !resumed),
+        };
         for (place, step) in shown.enumerate() {
             let is_first = place == 0;
             let gives_tuple = place == opening_steps && !is_unsent;

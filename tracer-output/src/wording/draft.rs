@@ -151,9 +151,13 @@ impl<'a> Draft<'a> {
 
     /// Says what DNAT did, if anything.
     pub(super) fn translation(self) -> Self {
-        let Witness { service, backend, .. } = self.witness;
+        let Witness { service, backend, translators, .. } = self.witness;
+        let by = match &translators[..] {
+            [] => String::new(),
+            [first, ..] => format!(" by {} at {}", list(translators), first.hook),
+        };
         if self.witness.has_dnat() {
-            self.seen(format!("{service} was translated to {backend}"))
+            self.seen(format!("{service} was translated to {backend}{by}"))
         } else {
             self
         }

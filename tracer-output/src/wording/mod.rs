@@ -1,6 +1,7 @@
 //! The sentences of findings. [`describe`] is the one place where a cause becomes words.
 
 mod changes;
+mod cilium;
 mod connection;
 mod conntrack;
 mod delivery;
@@ -11,6 +12,7 @@ mod in_pod;
 mod nat;
 mod nodes;
 mod patterns;
+mod programs;
 mod reasons;
 mod remarks;
 mod routing;
@@ -26,6 +28,8 @@ pub use draft::list;
 pub(crate) use draft::{Wording, counted, duration};
 pub use nodes::notice;
 pub(crate) use patterns::{patterns, response_codes, response_times};
+pub use programs::unseen_xdp;
+pub(crate) use programs::{errno, names_at_hook};
 pub(crate) use reasons::explain_drop;
 use tracer_model::finding::{Cause, EmptyService, Finding, Outcome};
 
@@ -78,6 +82,9 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
         SwitchDrop(verdict) => switch::dropped(draft, verdict),
         UnreadFlow(daemon) => switch::unread_flow(draft, *daemon),
         UpcallLost(state) => switch::upcall_lost(draft, *state),
+
+        ProgramDrop { link, drop } => programs::dropped(draft, link, drop),
+        CallDenied { programs, error } => programs::call_denied(draft, programs, *error),
 
         WireGuard { link, way, fault } => encryption::wireguard(draft, link, way, *fault),
         Ipsec(fault) => encryption::ipsec(draft, fault),

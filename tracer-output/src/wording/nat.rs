@@ -2,7 +2,10 @@
 
 use tracer_model::{finding::Bypass, named::NamedLink, net::Tuple};
 
-use super::draft::{Draft, Label};
+use super::{
+    draft::{Draft, Label},
+    programs,
+};
 
 pub(super) fn not_translated<'a>(
     draft: Draft<'a>,
@@ -44,6 +47,8 @@ pub(super) fn not_translated<'a>(
                 true => "have replies pass the node's rules again: masquerade what kube-proxy sends back into the switch",
                 false => "have the flows pass replies through ct(nat), in the zone that translated the request",
             }),
+        Bypass::Programs(on_way) => programs::not_translated(draft, on_way, ignored),
+        Bypass::NoReceiveHook => programs::no_receive_hook(draft),
         Bypass::OtherEntry => draft
             .seen(format!("it passed the node under another conntrack entry; {ignored}"))
             .fix("look for a rule that puts the two directions in different conntrack zones"),
@@ -94,12 +99,18 @@ pub(super) fn hairpin_off<'a>(
 
 pub(super) fn hairpin_not_masqueraded(draft: Draft<'_>) -> Draft<'_> {
     let (pod, was_dropped) = (draft.witness.tuple.dst, draft.dropped().is_some());
-    called_itself(draft)
-        .message(format!("the pod at {pod} got its own packet back, with its own address as source"))
-        .left(" with no SNAT")
-        .add_if(was_dropped, Label::Seen, "the pod dropped it for having a local source")
-        .fix(format!(
+    let fix = match draft.witness.translators[..] {
+        [] => format!(
             "restore kube-proxy's rule that marks traffic from the endpoint itself (-s {pod} -j \
              KUBE-MARK-MASQ) and the MASQUERADE in KUBE-POSTROUTING; restarting kube-proxy does both"
+        ),
+        _ => "have the eBPF dataplane give such a call another source, or translate services at connect()".to_owned(),
+    };
+    called_itself(draft)
+        .message(format!(
+            "the pod at {pod} got its own packet back, with its own address as source"
         ))
+        .left(" with no SNAT")
+        .add_if(was_dropped, Label::Seen, "the pod dropped it for having a local source")
+        .fix(fix)
 }

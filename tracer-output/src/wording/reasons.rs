@@ -74,13 +74,14 @@ reasons! {
     ["NEIGH_CREATEFAIL"] [] "the neighbour table was full", "raise the neighbour table's gc_thresh3";
     ["NEIGH_*"] ["arp_error_report", "ndisc_error_report", "neigh_"]
         "its next hop did not answer ARP or neighbour discovery", "check that the next hop is up";
-    ["TC_INGRESS", "TC_EGRESS", "TC_*", "XDP"] []
+    ["TC_INGRESS", "TC_EGRESS", "TC_*", "XDP"] ["veth_xdp_", "do_xdp_generic", "netif_receive_generic_xdp"]
         "a tc or XDP program dropped it", "list the link's programs (bpftool net, tc filter show dev LINK ingress)";
     ["QDISC_*", "FQ_*", "CAKE_FLOOD"] []
         "the link's queue was full or over its rate", "check the link's qdisc (tc -s qdisc) and the pod's bandwidth limits";
     ["CPU_BACKLOG"] ["enqueue_to_backlog"] "the CPU's receive queue was full", "raise net.core.netdev_max_backlog";
     ["FULL_RING"] [] "the device's ring was full", "have the device's reader keep up, or enlarge the ring";
     ["DEV_READY"] [] "the link was down", "bring the link up, and its other end";
+    [] ["netkit_"] "the netkit link's other end was down, or its policy drops what no program takes", "check the link (ip -d link), and that the CNI's agent has attached its programs";
     [] ["dev_forward_skb", "veth_"] "the link's other end was down, or its MTU too small", "check the link's other end";
     ["SKB_GSO_SEG", "SKB_BAD_GSO"] [] "it could not be cut into segments", "turn off segmentation offload (ethtool -K DEV gso off tso off)";
     ["VXLAN_VNI_NOT_FOUND", "VXLAN_INVALID_HDR"] ["vxlan_rcv"]
@@ -131,6 +132,9 @@ fn find(dropped: &Dropped) -> Option<&'static Reason> {
 
 /// Why a packet was dropped, as a clause.
 pub(crate) fn explain_drop(dropped: &Dropped) -> String {
+    if let Some(drop) = &dropped.program {
+        return super::programs::explain(drop);
+    }
     if let Some(verdict) = &dropped.switch {
         let place = format!("table {} of {}", verdict.table, verdict.bridge);
         return match &verdict.end {

@@ -10,6 +10,7 @@ use super::{
     draft::{Label, Wording, noun, rule_line},
     nodes::carrier,
     patterns::pattern,
+    programs,
 };
 
 pub(super) fn add(wording: &mut Wording, finding: &Finding) {
@@ -47,6 +48,13 @@ pub(super) fn add(wording: &mut Wording, finding: &Finding) {
                 );
                 continue;
             }
+            Remark::ServiceMap { service, is_no_pod } => {
+                if let Some(witness) = &finding.witness {
+                    programs::add_service_map(wording, service, *is_no_pod, witness);
+                }
+                continue;
+            }
+            Remark::Xdp { link, program, drops } => programs::unseen_xdp(link, program, *drops),
             Remark::Truncated(answer) => format!(
                 "this is a DNS client's retry over TCP: the answer for {} {} did not fit a datagram, so that name does not resolve",
                 answer.kind, answer.name

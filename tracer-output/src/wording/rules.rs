@@ -9,6 +9,7 @@ use tracer_model::{
     rule::{Action, Backend, Explanation, Purpose},
 };
 
+use super::programs;
 use super::{
     draft::{Draft, Label, link_or_node, list},
     reasons::explain_drop,
@@ -20,8 +21,18 @@ pub(super) fn no_endpoints<'a>(
     shown_by: &EmptyService,
     endpoints: &[Endpoint],
 ) -> Draft<'a> {
-    let draft = draft.packet("was dropped before any DNAT");
+    let draft = match shown_by {
+        EmptyService::Map(mapped, programs) => programs::empty_entry(draft, mapped, programs),
+        EmptyService::Rule(_) | EmptyService::Ipvs(_) => {
+            draft.packet("was dropped before any DNAT")
+        }
+    };
+    let ready: Vec<_> = endpoints.iter().filter(|it| it.ready).collect();
     let (draft, is_local_only) = match shown_by {
+        EmptyService::Map(mapped, _) if !ready.is_empty() => {
+            return programs::lagging_entry(draft, mapped, &ready);
+        }
+        EmptyService::Map(..) => (draft, false),
         EmptyService::Rule(rule) => {
             (draft.cite(rule), matches!(&rule.trail.no_endpoints, Some(it) if it.local_only))
         }
@@ -40,7 +51,7 @@ pub(super) fn no_endpoints<'a>(
         }
     };
     if is_local_only {
-        let nodes = list(endpoints.iter().filter(|it| it.ready).filter_map(|it| it.node.as_ref()));
+        let nodes = list(ready.iter().filter_map(|it| it.node.as_ref()));
         return draft
             .message(format!(
                 "{service} has no local endpoints, and its traffic policy allows no others"

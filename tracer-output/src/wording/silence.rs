@@ -9,6 +9,7 @@ use tracer_model::{
 use super::{
     delivery::{MTU_FIX, size},
     draft::{Draft, Label, link_or_node, list, tunnel_traffic},
+    programs::the_program,
     sockets::owner,
     switch::swallowed,
 };
@@ -188,6 +189,12 @@ fn with_hint<'a>(draft: Draft<'a>, hint: Option<&SilenceHint>) -> Draft<'a> {
         Some(SilenceHint::UntranslatedBySwitch(service)) => draft
             .node(format!("{service} is a service, yet Open vSwitch sent the packet on as it was"))
             .fix("check that the CNI's agent is running on this node, and has written the service's flows"),
+        Some(SilenceHint::UntranslatedByPrograms(service, programs)) => draft
+            .node(format!("{service} is a service, yet neither a rule nor {} translated it", the_program(programs)))
+            .fix("check that the dataplane's agent, or kube-proxy if that does this node's services, is running here"),
+        Some(SilenceHint::InPrograms(programs)) => draft
+            .node(format!("{} had it next, and may have sent it where viptrace does not look", the_program(programs)))
+            .fix("see what that program does with it, in its agent's own tools"),
         Some(SilenceHint::PerhapsAService(called)) => {
             draft.also(format!("if {called} is a service, no rule here translates it: check kube-proxy on this node"))
         }

@@ -37,6 +37,7 @@ fn finding(cause: Cause, last_seen: LastSeen, outcome: Outcome) -> Finding {
         caller: None,
         listener: None,
         dnat: None,
+        translators: Vec::new(),
     };
     Finding {
         id: FindingId(1),

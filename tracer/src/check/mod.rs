@@ -3,6 +3,7 @@
 //! `survey` asks the kernel. `layout` and `concerns` work from its answers, and `text` shows them.
 
 mod concerns;
+mod dataplane;
 mod layout;
 mod survey;
 mod text;
@@ -12,7 +13,12 @@ use serde::Serialize;
 use tracer_model::{record::Probes, rule::Backend};
 use tracer_rules::ProxyMode;
 
-use self::{concerns::Concern, layout::Layout, survey::Survey};
+use self::{
+    concerns::Concern,
+    dataplane::{Dataplane, Ebpf},
+    layout::Layout,
+    survey::Survey,
+};
 
 /// `docs/check.md` lists the fields; they may be added to but never changed.
 #[derive(Serialize)]
@@ -22,6 +28,8 @@ pub(crate) struct Checkup {
     kernel: String,
     #[serde(flatten)]
     layout: Layout,
+    dataplane: Option<Dataplane>,
+    ebpf: Ebpf,
     proxy: Option<Proxy>,
     rules: Option<Vec<RuleCount>>,
     conntrack: Option<Conntrack>,
@@ -68,6 +76,7 @@ impl Checkup {
         let (layout, conntrack) = (Layout::of(&survey), survey.conntrack());
         let proxy =
             survey.proxy_mode().map(|mode| Proxy { mode, frontends: survey.frontends.len() });
+        let (dataplane, ebpf) = (Dataplane::of(&survey), Ebpf::of(&survey));
         let failures =
             [("rules", survey.book.as_ref().err()), ("probes", survey.probes.as_ref().err())];
         let unchecked = failures
@@ -84,6 +93,8 @@ impl Checkup {
             node: tracer_collect::host_name(),
             kernel: tracer_collect::kernel_release(),
             layout,
+            dataplane,
+            ebpf,
             proxy,
             rules,
             conntrack,

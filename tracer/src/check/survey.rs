@@ -5,8 +5,8 @@ use std::{env, fs, net::SocketAddr, path::PathBuf, thread};
 use anyhow::{Result, anyhow};
 use serde_json::Value;
 use tracer_collect::{
-    EncryptionSurvey, SwitchSurvey, survey_encryption, survey_node, survey_switch, try_probes,
-    virtual_services,
+    EncryptionSurvey, ProgramSurvey, SwitchSurvey, survey_encryption, survey_node, survey_programs,
+    survey_switch, try_probes, virtual_services,
 };
 use tracer_model::{
     facts::Facts,
@@ -27,6 +27,7 @@ pub(super) struct Survey {
     pub cni_plugins: Vec<String>,
     pub switch: Option<SwitchSurvey>,
     pub encryption: EncryptionSurvey,
+    pub programs: ProgramSurvey,
     has_ipvs_services: bool,
 }
 
@@ -66,7 +67,7 @@ impl Survey {
         }));
         let (book, cni_plugins) = (book.map_err(Into::into), cni_plugins().unwrap_or_default());
         let switch = if facts.has_switch() { Some(survey_switch()) } else { None };
-        let encryption = survey_encryption(&facts);
+        let (encryption, programs) = (survey_encryption(&facts), survey_programs(&facts));
         Ok(Self {
             facts,
             book,
@@ -75,6 +76,7 @@ impl Survey {
             cni_plugins,
             switch,
             encryption,
+            programs,
             has_ipvs_services,
         })
     }

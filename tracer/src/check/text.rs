@@ -74,6 +74,8 @@ impl Checkup {
             ("node", vec![format!("{}, Linux {}", self.node, self.kernel)]),
             ("cni", Vec::from_iter((!plugins.is_empty()).then(|| plugins.join(", ")))),
             ("pods", or_none(self.layout.pods.iter().map(pods).collect())),
+            ("dataplane", self.dataplane.iter().map(ToString::to_string).collect()),
+            ("ebpf", self.ebpf.lines()),
             ("ovs", self.layout.ovs.iter().flat_map(switch).collect()),
             (
                 "tunnels",

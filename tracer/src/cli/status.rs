@@ -5,17 +5,20 @@ use std::time::Duration;
 use tracer_analysis::Status;
 use tracer_model::{
     facts::Facts,
-    record::{LinkKind, Start},
+    record::{Hook, LinkKind, Start},
     time::Time,
 };
+use tracer_output::unseen_xdp;
 
 use super::console;
 
 /// The plugin sets this variable, since it greets with the names that the user gave.
 const NO_GREETING: &str = "VIPTRACE_NO_GREETING";
 const PATIENCE: Duration = Duration::from_secs(5);
-const NOTHING: &str = "Nothing has matched for 5 s. Does the client or the backend run on this node? An eBPF \
-    dataplane (Cilium, Calico's eBPF mode) rewrites a service's address at connect(), so there trace the pod instead.";
+const NOTHING: &str =
+    "Nothing has matched for 5 s. Does the client or the backend run on this node?";
+const OLD_CONNECTIONS: &str = "This node has eBPF programs at connect(). A connection that they translated before \
+    the trace began holds only its backend's address, so trace the pod to see it.";
 
 #[derive(Default)]
 pub struct StatusLine {
@@ -56,12 +59,29 @@ impl StatusLine {
         self.waiting_since = None;
     }
 
-    pub fn tick(&mut self, now: Time, status: Status) {
+    pub fn tick(&mut self, now: Time, status: Status, facts: &Facts) {
         if self.waiting_since.take_if(|since| now.since(*since) >= PATIENCE).is_some() {
-            textwrap::wrap(NOTHING, 100).iter().for_each(|line| console::tell(line));
+            textwrap::wrap(&why_nothing_matches(facts), 100)
+                .iter()
+                .for_each(|line| console::tell(line));
         }
         show_counts(status);
     }
+}
+
+/// Gives only the causes that are possible on this node.
+fn why_nothing_matches(facts: &Facts) -> String {
+    let mut sentences = vec![NOTHING.to_owned()];
+    if facts.has_socket_programs() {
+        sentences.push(OLD_CONNECTIONS.to_owned());
+    }
+    for link in facts.links() {
+        let drops = facts.xdp_drops(link.index).and_then(|drops| drops.count);
+        for program in facts.programs_at(Some(link.index), &[Hook::Xdp]) {
+            sentences.push(format!("Also, {}.", unseen_xdp(&link.name, &program, drops)));
+        }
+    }
+    sentences.join(" ")
 }
 
 pub fn show_counts(Status { counts, findings, .. }: Status) {

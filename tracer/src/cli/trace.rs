@@ -85,7 +85,7 @@ fn show(
     let (mut tick, mut is_end) = (None, false);
     match (&record, driver.facts(node)) {
         (Record::Start(start), Some(facts)) => status.start(start, facts),
-        (Record::Observation(_), _) => status.matched(),
+        (Record::Observation(_) | Record::Call(_), _) => status.matched(),
         (Record::Tick(_), _) if console::is_stdout_closed() => {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
@@ -94,8 +94,8 @@ fn show(
         _ => {}
     }
     driver.record(node, record, &timeline, output)?;
-    if let Some(now) = tick {
-        status.tick(now, driver.status());
+    if let (Some(now), Some(facts)) = (tick, driver.facts(node)) {
+        status.tick(now, driver.status(), facts);
     }
     if is_end { driver.finish(&timeline, output) } else { Ok(()) }
 }

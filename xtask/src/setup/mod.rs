@@ -15,6 +15,7 @@ use crate::guest::kernel::Kernel;
 pub(crate) fn everything() -> Result<()> {
     lab_tools()?;
     readers()?;
+    dataplane_tools()?;
     guest_tools()?;
     kubernetes::ensure()?;
     linker::ensure()?;
@@ -36,6 +37,11 @@ pub(crate) fn lab_tools() -> Result<()> {
         ("ipvsadm", "ipvsadm"),
     ];
     apt::ensure_programs("the lab", &programs)
+}
+
+pub(crate) fn dataplane_tools() -> Result<()> {
+    apt::ensure_programs("the lab's eBPF dataplane", &[("clang", "clang")])?;
+    apt::ensure_packages("the lab's eBPF dataplane", &["libbpf-dev"])
 }
 
 /// What opens captures and reports in the tests.

@@ -13,7 +13,7 @@ use self::tally::Tally;
 use crate::artifacts::{Artifacts, cargo_for_tests};
 use crate::guest::{self, Guest, Series};
 use crate::process::{cargo, root_env};
-use crate::{cluster, setup};
+use crate::{cluster, dataplane, setup};
 
 /// The packages whose ignored tests need root.
 const WITH_ROOT_TESTS: [&str; 3] = ["tracer-rules", "tracer-kube", "kubectl-viptrace"];
@@ -126,7 +126,10 @@ impl Run {
         let binary = format!("VIPTRACE_BIN={}", self.built.viptrace()?.display());
         let tests = self.built.find("e2e", true)?.display().to_string();
         let kubernetes = format!("VIPTRACE_K8S={}", setup::kubernetes::ensure()?.display());
-        Ok([binary, kubernetes, tests].into_iter().chain(filter.map(String::from)).collect())
+        Ok([binary, kubernetes, dataplane::compile()?, tests]
+            .into_iter()
+            .chain(filter.map(String::from))
+            .collect())
     }
 
     /// Runs one test program, showing and counting its results as they come.

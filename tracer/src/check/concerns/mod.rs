@@ -95,7 +95,7 @@ pub(super) fn all(survey: &Survey) -> Vec<Concern> {
             services::mixed_backends(survey),
             services::no_route(survey),
             services::no_endpoints(survey),
-            services::ebpf_dataplane(&survey.facts),
+            services::ebpf_dataplane(survey),
         ])
         .flatten()
         .collect();

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use tracer_model::{
-    facts::{Facts, RouteQuery},
+    facts::RouteQuery,
     finding::{Code as Finding, Severity},
+    record::Hook,
     record::SwitchDaemon,
     rule::Backend,
 };
@@ -107,15 +108,20 @@ pub(super) fn no_endpoints(survey: &Survey) -> Option<Concern> {
     })
 }
 
-pub(super) fn ebpf_dataplane(facts: &Facts) -> Option<Concern> {
-    let link = facts.links().into_iter().find(|link| DATAPLANE_LINKS.contains(&&*link.name))?;
+pub(super) fn ebpf_dataplane(survey: &Survey) -> Option<Concern> {
+    let link = survey.facts.links().into_iter().find(|link| DATAPLANE_LINKS.contains(&&*link.name));
+    let mut at_hooks = survey.programs.cgroups.iter().flat_map(|(_, programs)| programs);
+    let evidence = match at_hooks.find(|program| program.hook == Hook::Connect) {
+        Some(program) => format!("the program {program} sits at connect()"),
+        None => format!("the node has the interface {}", link?.name),
+    };
     Some(Concern {
         code: Code::EbpfDataplane,
         severity: Severity::Info,
         message: "an eBPF dataplane may rewrite a service's address at connect(), before there is a packet"
             .to_owned(),
-        evidence: format!("the node has the interface {}", link.name),
-        fix: "if tracing a service shows nothing, trace the pod instead".to_owned(),
+        evidence,
+        fix: "tracing a service shows the calls that are made meanwhile; for an older connection, trace the pod".to_owned(),
     })
 }
 

@@ -1,0 +1,92 @@
+//! What others' eBPF programs did to a packet between two hops.
+//!
+//! No probe sits on a program. A rewrite is put down to the programs that had the packet between two hops if
+//! nothing else accounts for it, and a redirect if the packet then left with no route to that link.
+
+use tracer_model::{
+    facts::Facts,
+    net::Tuple,
+    record::{Hook, Point, Program},
+};
+
+use super::{
+    packet::{Hop, ProgramWork},
+    table::Flow,
+};
+
+/// `earlier` is the last hop in the same buffer.
+pub(super) fn work_between(
+    earlier: &Hop,
+    hop: &Hop,
+    flow: &Flow,
+    facts: &Facts,
+) -> Option<ProgramWork> {
+    if !facts.has_link_programs() || hop.in_pod() || facts.comes_from_switch(&hop.at) {
+        return None;
+    }
+    let mut programs = programs_after(earlier, facts);
+    let is_redirected = !programs.is_empty() && is_redirected(earlier, hop, facts);
+    // Without a tc program of viptrace's on it, a link's egress is seen after its programs.
+    if programs.is_empty() && (hop.is_egress() || hop.dropped().is_some()) {
+        programs = facts.programs_at(hop.at.link, Hook::AFTER_EGRESS);
+    }
+    let (before, after) = (earlier.headers.tuple, hop.headers.tuple);
+    let by_rules = translation_by_rules(hop, flow, facts).filter(|_| !is_redirected);
+    let work = ProgramWork {
+        has_rewritten_source: before.source() != after.source()
+            && !by_rules.is_some_and(|it| it.source),
+        has_rewritten_destination: before.destination() != after.destination()
+            && !by_rules.is_some_and(|it| it.destination),
+        is_redirected,
+        programs,
+    };
+    Some(work).filter(|work| !work.programs.is_empty() && (work.has_rewritten() || is_redirected))
+}
+
+/// The programs that have a packet next.
+fn programs_after(hop: &Hop, facts: &Facts) -> Vec<Program> {
+    match hop.at.point {
+        Point::Ingress => facts.programs_at(hop.at.link, Hook::AFTER_INGRESS),
+        Point::Egress | Point::BeforePrograms => facts.programs_at(hop.at.link, Hook::AFTER_EGRESS),
+        _ => Vec::new(),
+    }
+}
+
+fn is_redirected(earlier: &Hop, hop: &Hop, facts: &Facts) -> bool {
+    let (true, Some(from), Some(to)) = (hop.is_egress(), earlier.at.link, hop.at.link) else {
+        return false;
+    };
+    if !earlier.is_ingress() {
+        // A bond or a VLAN hands a packet down to another link too, but never to a pod's.
+        return from != to && facts.is_pod_link(to) && facts.routed_link(to) != from;
+    }
+    let is_switched =
+        facts.bridge_of(from).is_some() && facts.routed_link(from) == facts.routed_link(to);
+    hop.at.route_link.is_none() && !is_switched && !facts.is_stacked(to)
+}
+
+/// Which ends of a packet netfilter or IPVS rewrites.
+#[derive(Clone, Copy)]
+struct Translation {
+    source: bool,
+    destination: bool,
+}
+
+fn translation_by_rules(hop: &Hop, flow: &Flow, facts: &Facts) -> Option<Translation> {
+    if let Some(entry) = hop.entry().filter(|entry| entry.translates()) {
+        let (before, after): (Tuple, Tuple) = match entry.is_reply {
+            true => (entry.reply, entry.original.reversed()),
+            false => (entry.original, entry.reply.reversed()),
+        };
+        return Some(Translation {
+            source: before.source() != after.source(),
+            destination: before.destination() != after.destination(),
+        });
+    }
+    // On a kernel whose entries cannot be read, the rules are all that there is to go by.
+    let has_rule =
+        flow.nat.iter().chain(&hop.at.nat).any(|nat| nat.dnat.is_some() || nat.snat.is_some());
+    let is_translated = has_rule || facts.virtual_service(flow.ends.service()).is_some();
+    Some(Translation { source: true, destination: true })
+        .filter(|_| is_translated && hop.entry().is_none())
+}

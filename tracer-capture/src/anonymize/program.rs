@@ -1,0 +1,50 @@
+//! eBPF programs and their maps.
+
+use tracer_model::record::{
+    CiliumDrop, MapEntry, MappedService, Product, Program, ProgramDrop, SocketHook,
+};
+
+use super::Anonymizer;
+
+impl Anonymizer {
+    /// Of a name, only the start that tells a known product is kept.
+    pub(super) fn programs(&self, programs: Vec<Program>) -> Vec<Program> {
+        let program = |Program { name, id, hook }| {
+            let mut prefixes = Product::PREFIXES.into_iter().map(|(prefix, _)| prefix);
+            let prefix = prefixes.find(|prefix| name.starts_with(prefix)).unwrap_or_default();
+            Program { name: format!("{prefix}{}", self.scramble(&name[prefix.len()..])), id, hook }
+        };
+        programs.into_iter().map(program).collect()
+    }
+
+    pub(super) fn program_drop(&self, drop: ProgramDrop) -> ProgramDrop {
+        let ProgramDrop { programs, has_other_filters, is_failed_redirect, cilium } = drop;
+        // An identity is a number that the cluster has handed out, and means nothing outside it.
+        let (Some(CiliumDrop { reason: _, identities: _ }) | None) = cilium;
+        ProgramDrop {
+            programs: self.programs(programs),
+            has_other_filters,
+            is_failed_redirect,
+            cilium,
+        }
+    }
+
+    pub(super) fn socket_hook(
+        &self,
+        SocketHook { called, programs, is_undone }: SocketHook,
+    ) -> SocketHook {
+        SocketHook { called: self.endpoint(called), programs: self.programs(programs), is_undone }
+    }
+
+    /// A map's name is one that its product gives it.
+    pub(super) fn mapped_service(&self, service: MappedService) -> MappedService {
+        let MappedService { address, product, map, entry } = service;
+        let entry = match entry {
+            MapEntry::Backends(all) => {
+                MapEntry::Backends(all.into_iter().map(|it| self.endpoint(it)).collect())
+            }
+            MapEntry::Missing | MapEntry::UnknownLayout => entry,
+        };
+        MappedService { address: self.endpoint(address), product, map, entry }
+    }
+}

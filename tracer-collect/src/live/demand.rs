@@ -1,0 +1,149 @@
+//! The probes that only some nodes need.
+//!
+//! Each costs something for every packet or call of the machine, so it is attached when the node first has what
+//! it watches, and then stays.
+
+use anyhow::{Context, Result};
+use rustc_hash::FxHashSet;
+use tracer_common::Hints;
+use tracer_model::{
+    facts::Facts,
+    net::IfIndex,
+    record::{Fact, Hook, Link, LinkKind, MissingProbe, Namespace},
+};
+
+use crate::{
+    ends::{self, Namespaces},
+    links,
+    probe::{LoadedKinds, Probe, ProgramType, Tracer},
+    programs::{self, Reader},
+    throttle::Throttle,
+};
+
+pub(super) struct Demand {
+    loaded: LoadedKinds,
+    reader: Reader,
+    scans: Throttle,
+    /// The hooks on links at which others' programs have been seen.
+    hooks: FxHashSet<Hook>,
+    namespaces: Namespaces,
+    /// The pods at whose own end an attachment has been tried.
+    entered: FxHashSet<IfIndex>,
+    has_complained: bool,
+}
+
+impl Demand {
+    pub(super) fn new() -> Self {
+        Self {
+            loaded: LoadedKinds::default(),
+            reader: Reader::default(),
+            scans: Throttle::new(900, 500),
+            hooks: FxHashSet::default(),
+            namespaces: Namespaces::default(),
+            entered: FxHashSet::default(),
+            has_complained: false,
+        }
+    }
+
+    /// Looks for others' programs. The facts are about the kinds of them that the node was not known to have.
+    pub(super) fn look(&mut self, facts: &Facts) -> Vec<Fact> {
+        let had_socket_programs = self.has_socket_programs();
+        self.loaded.refresh();
+        let mut news = Vec::from_iter(
+            Some(Fact::SocketPrograms)
+                .filter(|_| self.has_socket_programs() && !had_socket_programs),
+        );
+        let may_have_more = self.loaded.has(ProgramType::BPF_PROG_TYPE_SCHED_CLS)
+            || self.loaded.has(ProgramType::BPF_PROG_TYPE_XDP);
+        let has_all =
+            [Hook::AFTER_INGRESS, Hook::AFTER_EGRESS].iter().all(|hooks| self.has_any(hooks));
+        if let (true, Some(start)) = (may_have_more && !has_all, self.scans.begin()) {
+            let known = self.hooks.clone();
+            for link in facts.links() {
+                let programs = self.reader.link(link).map(|it| it.programs).unwrap_or_default();
+                if programs.iter().any(|program| !known.contains(&program.hook)) {
+                    self.hooks.extend(programs.iter().map(|program| program.hook));
+                    news.push(Fact::Programs(link.index, programs));
+                }
+            }
+            self.scans.end(start);
+        }
+        news
+    }
+
+    /// Returns what could not be attached.
+    pub(super) fn attach(
+        &mut self,
+        tracer: &mut Tracer,
+        facts: &Facts,
+        stacked: &[Link],
+    ) -> Result<Vec<MissingProbe>> {
+        let has_netkit = facts.links().iter().any(|link| facts.is_netkit_pod(link.index));
+        let may_redirect = self.has_any(&[Hook::TcxIngress, Hook::TcIngress]);
+        let has_hooks = self.has_socket_programs();
+        let has_kprobes = tracer.has_kprobes();
+        let features = [
+            (Hints::STACKED, !stacked.is_empty()),
+            (
+                Hints::LINK_PROGRAMS,
+                self.has_any(Hook::AFTER_INGRESS) || self.has_any(Hook::AFTER_EGRESS),
+            ),
+            (Hints::SOCKET_PROGRAMS, has_hooks && tracer.knows_hooks()),
+        ];
+        for (feature, _) in features.into_iter().filter(|(_, is_there)| *is_there) {
+            tracer.conditions.add_feature(feature)?;
+        }
+        let sees_into_pods = !has_kprobes && tracer.has_tcx();
+        let has_tapped = tracer.has_tapped_links();
+        let is_unseen =
+            !stacked.is_empty() || has_netkit || has_tapped || self.has_any(Hook::AFTER_EGRESS);
+        let probes = [
+            (Probe::Tracepoint(&links::TRANSMIT), is_unseen),
+            (Probe::Tracepoint(&links::RECEIVE), has_tapped),
+            (Probe::Kprobe(&programs::VETH_PEER), may_redirect && !sees_into_pods),
+            (Probe::Kprobe(&programs::NETKIT_PEER), may_redirect && !sees_into_pods && has_netkit),
+            (Probe::Kprobe(&ends::HOOK_RESULT), has_hooks && has_kprobes),
+            (Probe::Tracepoint(&ends::CALL_RESULT), has_hooks && !has_kprobes),
+        ];
+        let needed = probes.into_iter().filter(|(_, is_needed)| *is_needed);
+        let mut missing: Vec<_> =
+            needed.filter_map(|(probe, _)| tracer.attach_once(probe)).collect();
+        if may_redirect && sees_into_pods {
+            missing.extend(self.enter_pods(tracer, facts));
+        }
+        Ok(missing)
+    }
+
+    /// Without kprobes, a packet that is redirected straight into a pod is next seen at the pod's own end.
+    fn enter_pods(&mut self, tracer: &mut Tracer, facts: &Facts) -> Option<MissingProbe> {
+        self.entered.retain(|&link| facts.link(link).is_some());
+        let mut failure = None;
+        for link in facts.links() {
+            let is_ready = link.kind == LinkKind::Pair && link.up && facts.is_pod_link(link.index);
+            if !is_ready || !self.entered.insert(link.index) {
+                continue;
+            }
+            let outcome = self.namespaces.open(Namespace::Pod(link.index), facts).and_then(|pod| {
+                let (namespace, own) =
+                    pod.file.zip(pod.own_link).context("its link has no other end")?;
+                tracer.attach_in_pod(link.index, &namespace, own)
+            });
+            failure = failure.or(outcome.err().filter(|_| !ends::is_gone(link.index)));
+        }
+        let reason =
+            format!("a pod cannot be entered: {:#}", failure.filter(|_| !self.has_complained)?);
+        self.has_complained = true;
+        let (probe, hides) = ("tc in pods".to_owned(), programs::PEER_REDIRECTS.to_owned());
+        let missing = MissingProbe { probe, reason, hides, unused: false, site: None };
+        tracer.probes.missing.push(missing.clone());
+        Some(missing)
+    }
+
+    fn has_any(&self, hooks: &[Hook]) -> bool {
+        hooks.iter().any(|hook| self.hooks.contains(hook))
+    }
+
+    fn has_socket_programs(&self) -> bool {
+        self.loaded.has(ProgramType::BPF_PROG_TYPE_CGROUP_SOCK_ADDR)
+    }
+}

@@ -1,0 +1,39 @@
+//! The packet as it came in, where only a program's rewrite made it wanted.
+//!
+//! The probes noted its link and its tuple then. The rest of it is as it was next seen.
+
+use std::net::IpAddr;
+
+use tracer_model::{
+    net::{IfIndex, Tuple},
+    record::{Context, Observation, Point},
+};
+
+/// `None` for a packet whose tuple is not in its first two headers.
+pub(super) fn as_it_came(later: &Observation, link: IfIndex, tuple: Tuple) -> Option<Observation> {
+    let mut bytes = later.bytes.to_vec();
+    let (addresses_at, addresses, ports_at) = match (tuple.src, tuple.dst) {
+        (IpAddr::V4(src), IpAddr::V4(dst)) => {
+            (12, [src.octets(), dst.octets()].concat(), usize::from(bytes.first()? & 0xf) * 4)
+        }
+        (IpAddr::V6(src), IpAddr::V6(dst)) => (8, [src.octets(), dst.octets()].concat(), 40),
+        _ => return None,
+    };
+    bytes.get_mut(addresses_at..addresses_at + addresses.len())?.copy_from_slice(&addresses);
+    if tuple.proto.has_ports() {
+        let ports = [tuple.sport, tuple.dport].map(u16::to_be_bytes);
+        bytes.get_mut(ports_at..ports_at + 4)?.copy_from_slice(ports.as_flattened());
+    }
+    let Context { time, buffer, gso_size, length_kib, .. } = later.context;
+    let context = Context {
+        link: Some(link),
+        in_link: Some(link),
+        gso_size,
+        length_kib,
+        ..Context::bare(time, Point::Ingress, buffer)
+    };
+    let earlier = Observation::new(context, bytes.into())?;
+    Some(earlier).filter(|it| {
+        it.headers.tuple == tuple && it.headers.fingerprint() == later.headers.fingerprint()
+    })
+}

@@ -1,0 +1,161 @@
+//! The programs that others have attached to the node's links and cgroups.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+};
+
+use netlink_packet_core::NLM_F_ACK;
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    link::{LinkAttribute, LinkXdp},
+    tc::{TcAttribute, TcFilterBpfOption, TcMessage, TcOption},
+};
+use tracer_model::{
+    net::IfIndex,
+    record::{Hook, Link, Program},
+};
+
+use crate::{
+    links::link_request,
+    netlink::{Netlink, TcSide, filters},
+    netns::entries,
+    probe::{AttachType, ProgramNames, attached_to_cgroup, attached_to_link},
+};
+
+/// Where the machine's cgroups are, as seen from a pod with `hostPID`, from the node, and where both kinds are mounted.
+const CGROUP_ROOTS: [&str; 3] =
+    ["/proc/1/root/sys/fs/cgroup", "/sys/fs/cgroup", "/sys/fs/cgroup/unified"];
+const MAX_CGROUPS: usize = 10_000;
+const SOCKET_HOOKS: [(AttachType, Hook); 6] = [
+    (AttachType::BPF_CGROUP_INET4_CONNECT, Hook::Connect),
+    (AttachType::BPF_CGROUP_INET6_CONNECT, Hook::Connect),
+    (AttachType::BPF_CGROUP_UDP4_SENDMSG, Hook::Sendmsg),
+    (AttachType::BPF_CGROUP_UDP6_SENDMSG, Hook::Sendmsg),
+    (AttachType::BPF_CGROUP_UDP4_RECVMSG, Hook::Recvmsg),
+    (AttachType::BPF_CGROUP_UDP6_RECVMSG, Hook::Recvmsg),
+];
+
+#[derive(Default)]
+pub(crate) struct OnLink {
+    /// In the order that a packet meets them.
+    pub programs: Vec<Program>,
+    /// The tc hooks that have filters which are no eBPF programs.
+    pub other_filters: Vec<Hook>,
+}
+
+#[derive(Default)]
+pub(crate) struct Reader {
+    netlink: Option<Netlink>,
+    names: ProgramNames,
+}
+
+impl Reader {
+    pub(crate) fn link(&mut self, link: &Link) -> io::Result<OnLink> {
+        let netlink = match &mut self.netlink {
+            Some(netlink) => netlink,
+            empty => empty.insert(Netlink::open()?),
+        };
+        let mut ids = xdp(netlink, link.index)?;
+        let mut hooks = vec![
+            (AttachType::BPF_TCX_INGRESS, Hook::TcxIngress),
+            (AttachType::BPF_TCX_EGRESS, Hook::TcxEgress),
+        ];
+        if link.is_netkit {
+            hooks.extend([
+                (AttachType::BPF_NETKIT_PEER, Hook::NetkitPeer),
+                (AttachType::BPF_NETKIT_PRIMARY, Hook::NetkitPrimary),
+            ]);
+        }
+        for (kind, hook) in hooks {
+            ids.extend(attached_to_link(link.index, kind).into_iter().map(|id| (hook, id)));
+        }
+        let mut other_filters = Vec::new();
+        let ingress = filters(netlink, link.index, TcSide::Ingress)?;
+        let mut egress = filters(netlink, link.index, TcSide::Egress)?;
+        let is_listed_twice = matches!((&ingress[..], &egress[..]), ([one, ..], [other, ..]) if one.attributes == other.attributes);
+        if is_listed_twice && is_ingress_only(netlink, link.index)? {
+            egress.clear();
+        }
+        for (hook, all) in [(Hook::TcIngress, ingress), (Hook::TcEgress, egress)] {
+            for filter in &all {
+                match program_of(filter) {
+                    Some(id) => ids.push((hook, id)),
+                    None => other_filters.push(hook),
+                }
+            }
+        }
+        ids.sort_by_key(|(hook, _)| *hook);
+        let named = ids
+            .into_iter()
+            .filter_map(|(hook, id)| Some(Program { name: self.names.of(id)?, id, hook }));
+        Ok(OnLink { programs: named.collect(), other_filters })
+    }
+
+    /// The programs at socket hooks, by the path of their cgroup.
+    pub(crate) fn cgroups(&mut self) -> Vec<(PathBuf, Vec<Program>)> {
+        let is_unified = |root: &&Path| root.join("cgroup.controllers").exists();
+        let Some(root) = CGROUP_ROOTS.into_iter().map(Path::new).find(is_unified) else {
+            return Vec::new();
+        };
+        let (mut found, mut unsearched) = (Vec::new(), vec![root.to_owned()]);
+        for _ in 0..MAX_CGROUPS {
+            let Some(path) = unsearched.pop() else { break };
+            let Ok(cgroup) = File::open(&path) else { continue };
+            let mut programs = Vec::new();
+            for (kind, hook) in SOCKET_HOOKS {
+                let ids = attached_to_cgroup(cgroup.as_fd(), kind).into_iter();
+                programs.extend(
+                    ids.filter_map(|id| Some(Program { name: self.names.of(id)?, id, hook })),
+                );
+            }
+            if let (false, Ok(below)) = (programs.is_empty(), path.strip_prefix(root)) {
+                found.push((Path::new("/").join(below), programs));
+            }
+            unsearched.extend(
+                entries(&path)
+                    .filter(|child| matches!(fs::symlink_metadata(child), Ok(it) if it.is_dir())),
+            );
+        }
+        found.sort_by(|one, other| one.0.cmp(&other.0));
+        found
+    }
+}
+
+fn xdp(netlink: &mut Netlink, link: IfIndex) -> io::Result<Vec<(Hook, u32)>> {
+    let mut ids = Vec::new();
+    netlink.ask(link_request(link.get()), NLM_F_ACK, |reply| {
+        let Message::NewLink(reply) = reply else { return };
+        for attribute in reply.attributes {
+            let LinkAttribute::Xdp(all) = attribute else { continue };
+            ids.extend(all.into_iter().filter_map(|it| match it {
+                LinkXdp::DrvProgId(id) | LinkXdp::HwProgId(id) => Some((Hook::Xdp, id)),
+                LinkXdp::SkbProgId(id) => Some((Hook::XdpGeneric, id)),
+                _ => None,
+            }));
+        }
+    })?;
+    Ok(ids)
+}
+
+fn is_ingress_only(netlink: &mut Netlink, link: IfIndex) -> io::Result<bool> {
+    let kind = TcAttribute::Kind("ingress".to_owned());
+    let qdiscs =
+        netlink.dump(Message::GetQueueDiscipline(TcMessage::with_index(link.get() as i32)))?;
+    Ok(qdiscs.iter().any(|reply| {
+        matches!(reply, Message::NewQueueDiscipline(it) if it.header.index as u32 == link.get() && it.attributes.contains(&kind))
+    }))
+}
+
+fn program_of(filter: &TcMessage) -> Option<u32> {
+    let mut options = filter.attributes.iter().flat_map(|attribute| match attribute {
+        TcAttribute::Options(options) => &options[..],
+        _ => &[],
+    });
+    options.find_map(|option| match option {
+        TcOption::Bpf(TcFilterBpfOption::ProgId(id)) => Some(*id),
+        _ => None,
+    })
+}

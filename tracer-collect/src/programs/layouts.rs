@@ -1,0 +1,246 @@
+//! How Cilium and Calico lay their service maps out, and the check that a map is so.
+
+use std::net::IpAddr;
+
+use tracer_model::{net::Endpoint, record::Product};
+
+use crate::{
+    netlink::{field, word},
+    probe::{PinnedMap, Shape},
+};
+
+/// More backends than these are not read.
+const MAX_BACKENDS: u32 = 1024;
+
+/// One product's two maps for one IP family.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    pub product: Product,
+    pub is_ipv6: bool,
+}
+
+/// What a key or a value has to be like: one of these sizes, with a field at each of these offsets.
+struct Expected {
+    sizes: Vec<usize>,
+    fields: Vec<(&'static str, usize)>,
+}
+
+impl Expected {
+    fn new<const N: usize>(sizes: &[usize], fields: [(&'static str, usize); N]) -> Self {
+        Self { sizes: sizes.to_vec(), fields: fields.to_vec() }
+    }
+
+    /// A map that its agent made has no BTF. In one that has, a field may have another name, but no other place.
+    fn fits(&self, shape: &Shape) -> bool {
+        let is_in_place = |&(name, offset): &(&str, usize)| {
+            let has_name = shape.members.iter().any(|member| member.name == name);
+            shape
+                .members
+                .iter()
+                .any(|member| member.offset == offset && (member.name == name || !has_name))
+        };
+        self.sizes.contains(&shape.size)
+            && (shape.members.is_empty() || self.fields.iter().all(is_in_place))
+    }
+}
+
+impl Layout {
+    /// How the name of the map of services starts. The rest is its layout's version.
+    pub(super) fn stem(self) -> String {
+        let family = if self.is_ipv6 { 6 } else { 4 };
+        match self.product {
+            Product::Cilium => format!("cilium_lb{family}_services"),
+            Product::Calico => format!("cali_v{family}_nat_fe"),
+        }
+    }
+
+    /// The name of the map of services, and those that the map of backends may have.
+    pub(super) fn names(self) -> (String, Vec<String>) {
+        let (stem, family) = (self.stem(), if self.is_ipv6 { 6 } else { 4 });
+        match self.product {
+            Product::Cilium => (
+                stem + "_v2",
+                [3, 2].map(|version| format!("cilium_lb{family}_backends_v{version}")).into(),
+            ),
+            Product::Calico => (stem + "3", vec![format!("cali_v{family}_nat_be")]),
+        }
+    }
+
+    fn address_bytes(self) -> usize {
+        if self.is_ipv6 { 16 } else { 4 }
+    }
+
+    pub(super) fn fits(self, services: &PinnedMap, backends: &PinnedMap) -> bool {
+        let address = self.address_bytes();
+        let expected = match self.product {
+            Product::Cilium => [
+                Expected::new(
+                    &[address + 8],
+                    [
+                        ("address", 0),
+                        ("dport", address),
+                        ("backend_slot", address + 2),
+                        ("proto", address + 4),
+                        ("scope", address + 5),
+                    ],
+                ),
+                Expected::new(&[12], [("backend_id", 0), ("count", 4)]),
+                Expected::new(&[4], []),
+                Expected::new(&[address + 4, address + 8], [("address", 0), ("port", address)]),
+            ],
+            Product::Calico => [
+                Expected::new(
+                    &[2 * address + 8],
+                    [("addr", 4), ("port", address + 4), ("protocol", address + 6)],
+                ),
+                Expected::new(&[20], [("id", 0), ("count", 4)]),
+                Expected::new(&[8], [("id", 0), ("ordinal", 4)]),
+                Expected::new(&[address + 4], [("addr", 0), ("port", address)]),
+            ],
+        };
+        let (Some(services), Some(backends)) = (services.shapes(), backends.shapes()) else {
+            return false;
+        };
+        expected
+            .iter()
+            .zip(services.iter().chain(&backends))
+            .all(|(expected, shape)| expected.fits(shape))
+    }
+
+    pub(super) fn look_up(
+        self,
+        service: Endpoint,
+        services: &PinnedMap,
+        backends: &PinnedMap,
+    ) -> Lookup {
+        match self.product {
+            Product::Cilium => self.in_cilium(service, services, backends),
+            Product::Calico => self.in_calico(service, services, backends),
+        }
+    }
+
+    /// Slot 0 counts the backends, and each further slot has one's id. A service whose traffic policy is `Local`
+    /// has a second scope. Before Cilium 1.17 the protocol is 0.
+    fn in_cilium(self, service: Endpoint, services: &PinnedMap, backends: &PinnedMap) -> Lookup {
+        const FLAGS2_AT: usize = 9;
+        const TO_PROXY: u8 = 1 << 2;
+        let mut found = Lookup::Missing;
+        for (proto, scope) in [(service.proto.0, 0), (service.proto.0, 1), (0, 0), (0, 1)] {
+            let slot = |slot: u16| {
+                services.get(
+                    &[
+                        &octets(service.address)[..],
+                        &service.port.to_be_bytes(),
+                        &slot.to_ne_bytes(),
+                        &[proto, scope, 0, 0],
+                    ]
+                    .concat(),
+                )
+            };
+            let Some(head) = slot(0) else { continue };
+            let count = field(&head, 4).map_or(0, u16::from_ne_bytes);
+            if head.get(FLAGS2_AT).is_some_and(|flags| flags & TO_PROXY != 0)
+                || u32::from(count) > MAX_BACKENDS
+            {
+                return Lookup::Opaque;
+            }
+            let read = |place| {
+                self.backend(&backends.get(slot(place)?.get(..4)?)?, service, u16::from_be_bytes)
+            };
+            found = found.with((1..=count).map(read).collect());
+        }
+        found
+    }
+
+    /// The longest prefix is that of the address, the port and the protocol, with no source after them.
+    fn in_calico(self, service: Endpoint, services: &PinnedMap, backends: &PinnedMap) -> Lookup {
+        let address = octets(service.address);
+        let prefix = 8 * (address.len() as u32 + 3);
+        let any_source = vec![0; address.len() + 1];
+        let key = [
+            &prefix.to_ne_bytes()[..],
+            &address,
+            &service.port.to_ne_bytes(),
+            &[service.proto.0],
+            &any_source,
+        ]
+        .concat();
+        let Some(head) = services.get(&key) else { return Lookup::Missing };
+        // A count of all ones turns away the sources outside a load balancer's ranges.
+        let (Some(id), Some(count @ ..=MAX_BACKENDS)) = (word(&head, 0), word(&head, 4)) else {
+            return Lookup::Opaque;
+        };
+        let read = |place: u32| {
+            self.backend(
+                &backends.get([id, place].map(u32::to_ne_bytes).as_flattened())?,
+                service,
+                u16::from_ne_bytes,
+            )
+        };
+        Lookup::Missing.with((0..count).map(read).collect())
+    }
+
+    fn backend(
+        self,
+        value: &[u8],
+        service: Endpoint,
+        port: fn([u8; 2]) -> u16,
+    ) -> Option<Endpoint> {
+        let address = match self.is_ipv6 {
+            true => IpAddr::from(field::<16>(value, 0)?),
+            false => IpAddr::from(field::<4>(value, 0)?),
+        };
+        Some(Endpoint::new(address, port(field(value, self.address_bytes())?), service.proto))
+    }
+}
+
+pub(super) enum Lookup {
+    Missing,
+    Backends(Vec<Endpoint>),
+    /// It has an entry that is no plain list of backends, or one that changed while it was read.
+    Opaque,
+}
+
+impl Lookup {
+    fn with(self, more: Option<Vec<Endpoint>>) -> Self {
+        match (self, more) {
+            (Self::Missing, Some(more)) => Self::Backends(more),
+            (Self::Backends(mut all), Some(more)) => {
+                all.retain(|backend| !more.contains(backend));
+                Self::Backends([all, more].concat())
+            }
+            (Self::Opaque, _) | (_, None) => Self::Opaque,
+        }
+    }
+}
+
+fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::probe::Member;
+
+    #[test]
+    fn a_shape_fits_by_its_size_and_by_the_places_of_its_fields() {
+        let fits = |size, members: &[(&str, usize)]| {
+            let members =
+                members.iter().map(|&(name, offset)| Member { name: name.to_owned(), offset });
+            Expected::new(&[8], [("id", 0), ("count", 4)])
+                .fits(&Shape { size, members: members.collect() })
+        };
+        assert!(
+            fits(8, &[])
+                && fits(8, &[("id", 0), ("count", 4)])
+                && fits(8, &[("index", 0), ("total", 4)])
+        );
+        assert!(!fits(12, &[]));
+        assert!(!fits(8, &[("count", 0), ("id", 4)]));
+        assert!(!fits(8, &[("whole", 0)]));
+    }
+}

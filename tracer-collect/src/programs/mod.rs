@@ -1,0 +1,256 @@
+//! Others' eBPF programs: where they sit, the packets that they drop, and the service maps that they go by.
+//!
+//! viptrace attaches nothing to a program or to its cgroup. The kernel announces no TCX attachment, so a link's
+//! programs are read again while traced packets cross it.
+
+mod arrival;
+mod attached;
+mod counters;
+mod drops;
+mod layouts;
+mod services;
+mod survey;
+
+use std::{sync::Arc, time::Duration};
+
+use attached::OnLink;
+pub(crate) use attached::Reader;
+use rustc_hash::FxHashMap;
+use services::{ServiceMap, ServiceMaps};
+pub use survey::{ProgramSurvey, survey_programs};
+use tracer_common::{ArrivalSection, DropSection, Source};
+use tracer_model::{
+    facts::Facts,
+    net::{Endpoint, IfIndex, Tuple},
+    recent::Recent,
+    record::{
+        BufferId, Call, CallState, Fact, Hook, Link, LinkKind, MapEntry, Observation, Point,
+        XdpDrops,
+    },
+    time::Time,
+};
+
+use crate::{
+    collector::{Collector, Decoded, Stream},
+    event::{RawEvent, tuple},
+    probe::{Abilities, Kprobe},
+    throttle::{Budget, Throttle},
+};
+
+/// How long what was read of a link is good for: when a packet crosses it, and when one is dropped there.
+const FRESH_FOR: Duration = Duration::from_secs(1);
+const FRESH_FOR_DROP: Duration = Duration::from_millis(100);
+const MAX_ARRIVALS: usize = 256;
+
+pub(crate) const PEER_REDIRECTS: &str = "packets that an eBPF program sends straight into a pod";
+
+pub(crate) const VETH_PEER: Kprobe = Kprobe {
+    function: "veth_peer_dev",
+    program: "viptrace_veth",
+    module: Some("veth"),
+    is_described: |_| true,
+    names_rules: false,
+    hides: PEER_REDIRECTS,
+    sources: &[Source::VethPeer],
+};
+
+pub(crate) const NETKIT_PEER: Kprobe = Kprobe {
+    function: "netkit_peer_dev",
+    program: "viptrace_netkit",
+    module: Some("netkit"),
+    sources: &[Source::NetkitPeer],
+    ..VETH_PEER
+};
+
+pub(crate) struct Programs {
+    has_tc_reasons: bool,
+    reader: Reader,
+    links: FxHashMap<IfIndex, (Time, OnLink)>,
+    arrivals: Recent<BufferId, (IfIndex, Tuple), MAX_ARRIVALS>,
+    maps: Vec<ServiceMap>,
+    map_searches: Throttle,
+    services: ServiceMaps,
+    looked_up: Recent<Endpoint, Time, 1024>,
+    /// What each driver had counted when it was first asked.
+    first_counts: FxHashMap<IfIndex, u64>,
+    counter_reads: Throttle,
+    budget: Budget,
+}
+
+impl Programs {
+    pub(crate) fn new(abilities: &Abilities) -> Self {
+        Self {
+            has_tc_reasons: abilities.drop_reasons.values().any(|name| name == "TC_INGRESS"),
+            reader: Reader::default(),
+            links: FxHashMap::default(),
+            arrivals: Recent::default(),
+            maps: Vec::new(),
+            map_searches: Throttle::new(2000, 100),
+            services: ServiceMaps::default(),
+            looked_up: Recent::default(),
+            first_counts: FxHashMap::default(),
+            counter_reads: Throttle::new(250, 200),
+            budget: Budget::default(),
+        }
+    }
+
+    /// Reads a link's programs unless that has just been done, and says whether it did.
+    fn read_link(&mut self, link: &Link, time: Time, fresh_for: Duration) -> bool {
+        let is_fresh =
+            matches!(self.links.get(&link.index), Some((read, _)) if time.since(*read) < fresh_for);
+        if is_fresh || matches!(link.kind, LinkKind::Stacked(_)) {
+            return false;
+        }
+        let Some(start) = self.budget.begin() else { return false };
+        // A link that is gone keeps what it had, for the packets that crossed it.
+        let known = self.links.remove(&link.index).map(|(_, known)| known);
+        let on_link = self.reader.link(link).ok().or(known).unwrap_or_default();
+        self.links.insert(link.index, (time, on_link));
+        self.budget.end(start);
+        true
+    }
+
+    /// That a map lacks an address, or cannot be read, is news only for a service or for a call that has failed.
+    fn look_up(&mut self, address: Endpoint, has_failed: bool, time: Time, stream: &mut Stream) {
+        if let Some(maps) = self.map_searches.run(services::find_maps) {
+            self.maps = maps;
+        }
+        let is_fresh = matches!(self.looked_up.peek(&address), Some(then) if time.since(*then) < FRESH_FOR_DROP);
+        if self.maps.is_empty() || (is_fresh && !has_failed) || !address.proto.has_ports() {
+            return;
+        }
+        let Some(start) = self.budget.begin() else { return };
+        self.looked_up.insert(address, time);
+        let mapped = self.services.look_up(&self.maps, address);
+        self.budget.end(start);
+        let Some(mapped) = mapped else { return };
+        let is_service = stream.facts.service_at(address).is_some()
+            || stream.facts.mapped_service(address).is_some();
+        let is_news = match mapped.entry {
+            MapEntry::Backends(_) => true,
+            MapEntry::Missing => is_service,
+            MapEntry::UnknownLayout => is_service || has_failed,
+        };
+        if is_news {
+            stream.fact(time, Fact::MappedService(mapped));
+        }
+    }
+
+    fn count_xdp_drops(&mut self, time: Time, stream: &mut Stream) {
+        let facts = &stream.facts;
+        let links = facts
+            .links()
+            .into_iter()
+            .filter(|link| facts.has_programs_at(Some(link.index), &[Hook::Xdp]));
+        let counts: Vec<_> =
+            links.map(|link| (link.index, counters::xdp_drops(&link.name))).collect();
+        for (link, total) in counts {
+            let count = total
+                .map(|total| total.saturating_sub(*self.first_counts.entry(link).or_insert(total)));
+            stream.fact(time, Fact::XdpDrops(XdpDrops { link, count }));
+        }
+    }
+}
+
+impl Collector for Programs {
+    fn begin(&mut self, time: Time, stream: &mut Stream) {
+        self.count_xdp_drops(time, stream);
+    }
+
+    fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
+        if event.source != Source::Arrival {
+            return None;
+        }
+        let section: ArrivalSection = event.section()?;
+        self.arrivals
+            .insert(event.buffer, (IfIndex::new(section.ifindex as u32)?, tuple(section.tuple)));
+        Some(Decoded::Nothing)
+    }
+
+    fn amend(&mut self, event: &RawEvent, observation: &mut Observation, facts: &Facts) {
+        let at = &observation.context;
+        let (Point::Drop(dropped), Some(link)) =
+            (&at.point, at.link.and_then(|link| facts.link(link)))
+        else {
+            return;
+        };
+        let hooks = drops::hooks_of(dropped, at, link, self.has_tc_reasons);
+        let (false, Some(section)) = (hooks.is_empty(), event.section::<DropSection>()) else {
+            return;
+        };
+        self.read_link(link, at.time, FRESH_FOR_DROP);
+        let on_link = self.links.get(&link.index);
+        let by_programs = on_link
+            .and_then(|(_, on_link)| drops::by_programs(dropped, hooks, on_link, section.control));
+        if let (Some(by_programs), Point::Drop(dropped)) =
+            (by_programs, &mut observation.context.point)
+        {
+            // XDP comes before the kernel notes where a packet came in.
+            if hooks == Hook::XDP {
+                observation.context.in_link = Some(link.index);
+            }
+            let dropped = Arc::make_mut(dropped);
+            // A netkit pair's program runs when the packet already has the pod's device.
+            (dropped.program, dropped.in_pod) = (Some(Arc::new(by_programs)), false);
+        }
+    }
+
+    fn earlier(&mut self, observation: &Observation) -> Option<Observation> {
+        let &(link, tuple) = self.arrivals.peek(&observation.context.buffer)?;
+        self.arrivals.remove(&observation.context.buffer);
+        arrival::as_it_came(observation, link, tuple)
+    }
+
+    fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
+        if observation.context.point == Point::Ingress && stream.facts.has_link_programs() {
+            self.look_up(
+                observation.headers.tuple.destination(),
+                false,
+                observation.context.time,
+                stream,
+            );
+        }
+    }
+
+    fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
+        if matches!(&observation.context.point, Point::Drop(dropped) if dropped.program.is_some()) {
+            self.look_up(
+                observation.headers.tuple.destination(),
+                true,
+                observation.context.time,
+                stream,
+            );
+        }
+    }
+
+    fn packet(&mut self, observation: &mut Observation, stream: &mut Stream) {
+        let at = &observation.context;
+        let Some(link) = at.link.and_then(|link| stream.facts.link(link)) else { return };
+        let index = link.index;
+        let may_be_news =
+            self.read_link(link, at.time, FRESH_FOR) || matches!(at.point, Point::Drop(_));
+        if let (true, Some((_, on_link))) = (may_be_news, self.links.get(&index)) {
+            stream.fact(at.time, Fact::Programs(index, on_link.programs.clone()));
+        }
+    }
+
+    fn call(&mut self, call: &Call, stream: &mut Stream) {
+        if stream.facts.has_socket_programs() {
+            self.look_up(
+                call.asked().destination(),
+                matches!(call.state, CallState::Denied(_)),
+                call.time,
+                stream,
+            );
+        }
+    }
+
+    fn tick(&mut self, time: Time, stream: &mut Stream) {
+        self.links.retain(|&link, _| stream.facts.link(link).is_some());
+        if let (true, Some(start)) = (stream.facts.has_link_programs(), self.counter_reads.begin())
+        {
+            self.count_xdp_drops(time, stream);
+            self.counter_reads.end(start);
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Finds Cilium's and Calico's service maps where they are pinned, and looks addresses up in them.
+//!
+//! A map is opened by its name, so that no other of the agent's is touched, and only for the length of a lookup.
+
+use std::path::{Path, PathBuf};
+
+use rustc_hash::FxHashMap;
+use tracer_model::{
+    net::Endpoint,
+    record::{MapEntry, MappedService, Product},
+};
+
+use super::layouts::{Layout, Lookup};
+use crate::{netns::entries, probe::PinnedMap};
+
+/// As seen from the node, and from a pod with `hostPID`. Cilium takes the second where the first is not mounted.
+const FOLDERS: [&str; 4] = [
+    "/sys/fs/bpf/tc/globals",
+    "/run/cilium/bpffs/tc/globals",
+    "/proc/1/root/sys/fs/bpf/tc/globals",
+    "/proc/1/root/run/cilium/bpffs/tc/globals",
+];
+
+/// A map of services.
+pub(crate) struct ServiceMap {
+    pub product: Product,
+    pub name: String,
+    layout: Layout,
+    folder: PathBuf,
+}
+
+#[derive(Default)]
+pub(crate) struct ServiceMaps {
+    /// Whether each pair of maps, by their ids, has the layout that their names promise.
+    checked: FxHashMap<[u32; 2], bool>,
+}
+
+pub(crate) fn find_maps() -> Vec<ServiceMap> {
+    let listed =
+        FOLDERS.into_iter().map(|folder| (folder, entries(Path::new(folder)).collect::<Vec<_>>()));
+    let Some((folder, pins)) = listed.into_iter().find(|(_, pins)| !pins.is_empty()) else {
+        return Vec::new();
+    };
+    let names: Vec<_> = pins.iter().filter_map(|pin| pin.file_name()?.to_str()).collect();
+    let mut found = Vec::new();
+    for product in [Product::Cilium, Product::Calico] {
+        for layout in [false, true].map(|is_ipv6| Layout { product, is_ipv6 }) {
+            // An upgrade can leave the map of an older version behind.
+            let newest = names.iter().filter(|name| is_version_of(name, &layout.stem())).max();
+            found.extend(newest.map(|name| ServiceMap {
+                product,
+                name: (*name).to_owned(),
+                layout,
+                folder: folder.into(),
+            }));
+        }
+    }
+    found
+}
+
+fn is_version_of(name: &str, stem: &str) -> bool {
+    matches!(name.strip_prefix(stem), Some(rest) if rest.trim_start_matches("_v").bytes().all(|it| it.is_ascii_digit()))
+}
+
+impl ServiceMaps {
+    /// The maps of services and of backends, if they are as viptrace knows them.
+    fn open(&mut self, map: &ServiceMap) -> Option<(PinnedMap, PinnedMap)> {
+        let (known, of_backends) = map.layout.names();
+        let open = |name: &String| PinnedMap::open(&map.folder.join(name)).ok();
+        let services = open(&known).filter(|_| known == map.name)?;
+        let backends = of_backends.iter().find_map(open)?;
+        let fits = self
+            .checked
+            .entry([services.id(), backends.id()])
+            .or_insert_with(|| map.layout.fits(&services, &backends));
+        if *fits { Some((services, backends)) } else { None }
+    }
+
+    pub(crate) fn is_readable(&mut self, map: &ServiceMap) -> bool {
+        self.open(map).is_some()
+    }
+
+    /// `None` if no map says anything plain of the address.
+    pub(super) fn look_up(
+        &mut self,
+        maps: &[ServiceMap],
+        address: Endpoint,
+    ) -> Option<MappedService> {
+        let map = maps.iter().find(|map| map.layout.is_ipv6 == address.address.is_ipv6())?;
+        let entry = match self
+            .open(map)
+            .map(|(services, backends)| map.layout.look_up(address, &services, &backends))
+        {
+            Some(Lookup::Backends(all)) => MapEntry::Backends(all),
+            Some(Lookup::Missing) => MapEntry::Missing,
+            Some(Lookup::Opaque) => return None,
+            None => MapEntry::UnknownLayout,
+        };
+        Some(MappedService { address, product: map.product, map: map.name.clone(), entry })
+    }
+}

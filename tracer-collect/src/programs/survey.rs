@@ -1,0 +1,43 @@
+//! One look at all of the node's programs, for `viptrace check`.
+
+use std::path::PathBuf;
+
+use tracer_model::{
+    facts::Facts,
+    net::IfIndex,
+    record::{Product, Program},
+};
+
+use super::{
+    attached::Reader,
+    services::{ServiceMaps, find_maps},
+};
+use crate::probe::{LoadedKinds, ProgramType};
+
+pub struct ProgramSurvey {
+    pub links: Vec<(IfIndex, Vec<Program>)>,
+    pub cgroups: Vec<(PathBuf, Vec<Program>)>,
+    /// Each map of services, with whether viptrace knows its layout.
+    pub service_maps: Vec<(Product, String, bool)>,
+}
+
+/// Without root it finds nothing.
+pub fn survey_programs(facts: &Facts) -> ProgramSurvey {
+    let (mut reader, mut loaded, mut maps) =
+        (Reader::default(), LoadedKinds::default(), ServiceMaps::default());
+    let links = facts
+        .links()
+        .into_iter()
+        .filter_map(|link| Some((link.index, reader.link(link).ok()?.programs)));
+    let links = links.filter(|(_, programs)| !programs.is_empty()).collect();
+    loaded.refresh();
+    let has_socket_programs = loaded.has(ProgramType::BPF_PROG_TYPE_CGROUP_SOCK_ADDR);
+    ProgramSurvey {
+        links,
+        cgroups: if has_socket_programs { reader.cgroups() } else { Vec::new() },
+        service_maps: find_maps()
+            .into_iter()
+            .map(|map| (map.product, map.name.clone(), maps.is_readable(&map)))
+            .collect(),
+    }
+}

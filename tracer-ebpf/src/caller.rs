@@ -1,0 +1,158 @@
+//! What the running program asked the kernel for, and which programs its cgroup has at socket hooks.
+//!
+//! A program at such a hook rewrites the kernel's copy of an address, and leaves the caller's own as it was.
+//! So a probe that runs during the system call finds the service in the caller's memory, by way of the
+//! registers that the call was made with. That costs other system calls nothing. It misses io_uring, and
+//! programs of 32 bits.
+
+use core::mem::MaybeUninit;
+
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_task, bpf_get_current_task_btf, bpf_probe_read_user, bpf_task_pt_regs,
+};
+use tracer_common::{Address, HookSection, Settings};
+
+use crate::{
+    kernel::{Plain, Pointer},
+    maps::{constant, settings},
+    parse::address_v6,
+};
+
+// From the kernel's user API.
+const AF_INET: u16 = 2;
+const AF_INET6: u16 = 10;
+const IPV6_ADDRESS_AT: u64 = 8;
+
+#[inline(always)]
+pub(crate) fn current_task() -> Pointer {
+    // SAFETY: the helper has no preconditions.
+    Pointer(unsafe { bpf_get_current_task() })
+}
+
+#[inline(always)]
+pub(crate) fn current_cgroup() -> Pointer {
+    let [set, cgroup, ..] = constant!(CALL_LAYOUT.task_cgroup);
+    current_task().read::<Pointer>(set).read(cgroup)
+}
+
+/// The registers with which a task entered the kernel.
+#[derive(Clone, Copy)]
+pub(crate) struct SystemCall(pub Pointer);
+
+impl SystemCall {
+    #[inline(always)]
+    pub(crate) fn current() -> Self {
+        if !settings().has(Settings::REGISTERS) {
+            let stack: Pointer = current_task().read(constant!(HOOK_LAYOUT.task_stack));
+            return Self(stack.at(constant!(HOOK_LAYOUT.stack_registers)));
+        }
+        // SAFETY: the first helper has no preconditions, and gives what the second takes.
+        let registers = unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64;
+        // Through a helper, the address becomes a plain number.
+        Self(Pointer(&raw const registers as u64).read(0))
+    }
+
+    /// Whether it is one that can name an address to call.
+    #[inline(always)]
+    pub(crate) fn may_call(self) -> bool {
+        let number = self.number();
+        number == constant!(HOOK_LAYOUT.connect)
+            || number == constant!(HOOK_LAYOUT.sendto)
+            || number == constant!(HOOK_LAYOUT.sendmsg)
+            || number == constant!(HOOK_LAYOUT.sendmmsg)
+    }
+
+    #[inline(always)]
+    fn number(self) -> u32 {
+        self.0.read(constant!(HOOK_LAYOUT.call_number))
+    }
+
+    #[inline(always)]
+    fn argument<const N: usize>(self) -> u64 {
+        self.0.read(constant!(HOOK_LAYOUT.call_arguments)[N])
+    }
+
+    /// The `struct sock` of its first argument.
+    #[inline(always)]
+    pub(crate) fn socket(self) -> Pointer {
+        let [files, table, descriptors] = constant!(HOOK_LAYOUT.task_files);
+        let [socket, sock] = constant!(HOOK_LAYOUT.file_sock);
+        let descriptors: Pointer =
+            current_task().read::<Pointer>(files).read::<Pointer>(table).read(descriptors);
+        let file: Pointer = descriptors
+            .read((self.argument::<0>() as u32).wrapping_mul(size_of::<Pointer>() as u32));
+        file.read::<Pointer>(socket).read(sock)
+    }
+
+    /// Where the caller has the address that it gave, or 0. A message starts with a pointer to its address.
+    #[inline(always)]
+    fn address_at(self) -> u64 {
+        match self.number() {
+            number if number == constant!(HOOK_LAYOUT.connect) => self.argument::<1>(),
+            number if number == constant!(HOOK_LAYOUT.sendto) => self.argument::<4>(),
+            number if number == constant!(HOOK_LAYOUT.sendmsg) => read_user(self.argument::<1>()),
+            // Of several messages, nothing says which one is being sent.
+            number
+                if number == constant!(HOOK_LAYOUT.sendmmsg)
+                    && self.argument::<2>() as u32 == 1 =>
+            {
+                read_user(self.argument::<1>())
+            }
+            _ => 0,
+        }
+    }
+}
+
+/// Fills in the hook that the present system call passes. False if it gives no address, or no program is there.
+#[inline(never)]
+pub(crate) fn read_hook(hook: &mut HookSection) -> bool {
+    let call = SystemCall::current();
+    let at = call.address_at();
+    let [family, port] = read_user::<[u16; 2]>(at);
+    hook.address = match family {
+        AF_INET => Address::v4(read_user(at + 4)),
+        AF_INET6 => address_v6(&read_user(at + IPV6_ADDRESS_AT)),
+        _ => return false,
+    };
+    hook.port = port;
+    hook.is_connect = u8::from(call.number() == constant!(HOOK_LAYOUT.connect));
+    // A datagram for an IPv4 address passes the hook for IPv4, whatever its socket's family.
+    let is_ipv4 = family == AF_INET
+        || (hook.is_connect == 0 && hook.address == Address::v4(hook.address.last_word()));
+    let pick = |[ipv4, ipv6]: [u32; 2], is_ipv4| {
+        current_cgroup().read::<Pointer>(if is_ipv4 { ipv4 } else { ipv6 })
+    };
+    let hooks = match hook.is_connect {
+        0 => constant!(HOOK_LAYOUT.send_programs),
+        _ => constant!(HOOK_LAYOUT.connect_programs),
+    };
+    let receiving = pick(constant!(HOOK_LAYOUT.receive_programs), family == AF_INET);
+    hook.has_receive_hook = u8::from(program_id(receiving, 0) != 0);
+    let programs = pick(hooks, is_ipv4);
+    for (place, id) in (0..).zip(&mut hook.programs) {
+        *id = program_id(programs, place);
+        if *id == 0 {
+            break;
+        }
+    }
+    hook.programs[0] != 0
+}
+
+/// 0 at the end of the list.
+#[inline(always)]
+fn program_id(list: Pointer, place: u32) -> u32 {
+    let [details, id] = constant!(HOOK_LAYOUT.program_id);
+    let item =
+        list.at(constant!(HOOK_LAYOUT.list_items) + place * constant!(HOOK_LAYOUT.item_size));
+    item.read::<Pointer>(0).read::<Pointer>(details).read(id)
+}
+
+#[inline(always)]
+fn read_user<T: Plain>(address: u64) -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    // SAFETY: the helper writes all of `value`, with zeros if it faults, and `T` is plain.
+    unsafe {
+        bpf_probe_read_user(value.as_mut_ptr().cast(), size_of::<T>() as u32, address as *const _);
+        value.assume_init()
+    }
+}

@@ -1,0 +1,123 @@
+//! The tracepoints that see a packet cross a link where no tc program can.
+//!
+//! A macvlan or ipvlan link has no end on the node. A netkit link's programs have a pod's packet before the
+//! node's end does. A tc program cannot see what the programs after it do. And without TCX, a filter would
+//! be in the way of whoever sets a link up. These tracepoints fire for every link of the machine, so each is
+//! attached only once the node has such a link.
+
+use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
+use tracer_common::{Hints, Role, Source};
+
+use crate::{
+    crossing::{Way, forget_crossing, last_crossing, note_crossing, recall_link, report_arrival},
+    emit::emit_packet,
+    follow::{Interest, carry, holds_number},
+    kernel::{Device, Pointer},
+    maps::{constant, node_has, settings},
+    namespace::{netkit_link, stacked_link},
+    skb::Wanted,
+};
+
+/// `net_dev_queue(skb)`, which comes after a link's egress programs.
+#[raw_tracepoint(tracepoint = "net_dev_queue")]
+pub(crate) fn viptrace_queue(context: RawTracePointContext) -> i32 {
+    let mut packet = Wanted::new(Pointer(context.arg(0)), false);
+    let has_links = node_has(Hints::STACKED | Hints::NETKIT | Hints::TAPPED);
+    if !has_links && !has_just_left(packet.spot.buffer) {
+        return 0;
+    }
+    let mut place = Place { source: Source::PodSends, way: Way::In };
+    if find_place(&mut packet, &mut place) && packet.read() {
+        observe(&mut packet, &place);
+    }
+    0
+}
+
+/// `netif_receive_skb(skb)`, which comes before a link's ingress programs.
+#[raw_tracepoint(tracepoint = "netif_receive_skb")]
+pub(crate) fn viptrace_receive(context: RawTracePointContext) -> i32 {
+    let mut packet = Wanted::new(Pointer(context.arg(0)), false);
+    let device = device_of(&packet);
+    if device.netns() != settings().netns || !holds_number(Role::TappedLink, device.ifindex()) {
+        return 0;
+    }
+    forget_crossing();
+    packet.locate();
+    (packet.spot.in_ifindex, packet.spot.arriving) = (packet.spot.ifindex, true);
+    if packet.read_from_data() {
+        observe(&mut packet, &Place { source: Source::Receive, way: Way::In });
+    }
+    0
+}
+
+struct Place {
+    source: Source,
+    way: Way,
+}
+
+#[inline(always)]
+fn device_of(packet: &Wanted) -> Device {
+    Device(packet.skb.address.read(constant!(LAYOUT.skb_dev)))
+}
+
+/// Whether viptrace's tc program has just seen a wanted packet leave in this buffer.
+#[inline(always)]
+fn has_just_left(buffer: u64) -> bool {
+    matches!(last_crossing(), Some(it) if it.buffer.get() == buffer && it.is(Way::Out) && it.is_wanted())
+}
+
+/// False if the link that the packet is sent on is none of this probe's business.
+#[inline(never)]
+fn find_place(packet: &mut Wanted, place: &mut Place) -> bool {
+    let device = device_of(packet);
+    let (netns, ifindex) = (device.netns(), device.ifindex());
+    if netns == settings().netns {
+        let is_tapped = node_has(Hints::TAPPED) && holds_number(Role::TappedLink, ifindex);
+        *place = Place {
+            source: if is_tapped { Source::Transmit } else { Source::Rewritten },
+            way: Way::Out,
+        };
+        return (is_tapped || has_just_left(packet.spot.buffer)) && packet.locate();
+    }
+    let mut link = stacked_link(netns, ifindex);
+    if link == 0 && node_has(Hints::NETKIT) {
+        (link, place.way) = (netkit_link(device), Way::InByNetkit);
+    }
+    if link != 0 {
+        forget_crossing();
+    }
+    (packet.spot.ifindex, packet.spot.in_ifindex, packet.spot.arriving) = (link, link, true);
+    link != 0
+}
+
+#[inline(always)]
+fn observe(packet: &mut Wanted, place: &Place) {
+    if place.source == Source::Rewritten && !is_rewritten(packet) {
+        return;
+    }
+    recall_link(&packet.parsed, &mut packet.spot);
+    let interest = packet.follow();
+    let Wanted { skb, parsed, spot } = &*packet;
+    if interest != Interest::None {
+        report_arrival(parsed, spot);
+    }
+    note_crossing(parsed, spot, place.way, interest);
+    if interest == Interest::None {
+        return;
+    }
+    carry(parsed, spot, if place.way == Way::Out { spot.ifindex } else { 0 });
+    emit_packet(place.source, interest, spot, (skb, parsed), |event, (): &mut ()| {
+        packet.describe(event);
+        event.gso_size = packet.segment_size();
+        // A route that it has on its way in is one of the pod's, and means nothing on the node.
+        if spot.arriving {
+            event.route_ifindex = 0;
+        }
+    });
+}
+
+#[inline(never)]
+fn is_rewritten(packet: &Wanted) -> bool {
+    let Some(crossing) = last_crossing() else { return false };
+    crossing.ifindex.get() == packet.spot.ifindex && !crossing.has_tuple(&packet.parsed.tuple)
+}

@@ -1,0 +1,142 @@
+//! Others' eBPF programs, what they do to packets and calls, and the service maps that they go by.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::net::{Endpoint, IfIndex};
+
+/// A program where it is attached. It may hand its work on to others by tail calls.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Program {
+    /// Untrusted text.
+    pub name: String,
+    pub id: u32,
+    pub hook: Hook,
+}
+
+impl Program {
+    pub fn product(&self) -> Option<Product> {
+        let mut prefixes = Product::PREFIXES.into_iter();
+        prefixes.find(|(prefix, _)| self.name.starts_with(prefix)).map(|(_, product)| product)
+    }
+}
+
+impl fmt::Display for Program {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} (id {})", self.name, self.id)
+    }
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum Hook {
+    #[strum(to_string = "XDP")]
+    Xdp,
+    #[strum(to_string = "generic XDP")]
+    XdpGeneric,
+    /// On the pod's end of a netkit pair, for what the pod sends.
+    #[strum(to_string = "netkit peer")]
+    NetkitPeer,
+    #[strum(to_string = "TCX ingress")]
+    TcxIngress,
+    /// A filter on a `clsact` or `ingress` qdisc.
+    #[strum(to_string = "tc ingress")]
+    TcIngress,
+    #[strum(to_string = "TCX egress")]
+    TcxEgress,
+    #[strum(to_string = "tc egress")]
+    TcEgress,
+    /// On the node's end of a netkit pair, for what the pod gets.
+    #[strum(to_string = "netkit primary")]
+    NetkitPrimary,
+    #[strum(to_string = "connect()")]
+    Connect,
+    #[strum(to_string = "sendmsg()")]
+    Sendmsg,
+    #[strum(to_string = "recvmsg()")]
+    Recvmsg,
+}
+
+impl Hook {
+    /// The hooks that have a packet next after it is seen to come in by a link, and to leave by one.
+    pub const AFTER_INGRESS: &[Self] = &[Self::NetkitPeer, Self::TcxIngress, Self::TcIngress];
+    pub const AFTER_EGRESS: &[Self] = &[Self::TcxEgress, Self::TcEgress, Self::NetkitPrimary];
+    pub const XDP: &[Self] = &[Self::Xdp, Self::XdpGeneric];
+}
+
+/// The dataplanes that viptrace knows by name.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum Product {
+    Cilium,
+    Calico,
+}
+
+impl Product {
+    /// How the names of their programs start.
+    pub const PREFIXES: [(&str, Self); 3] =
+        [("cil_", Self::Cilium), ("cali_", Self::Calico), ("calico_", Self::Calico)];
+}
+
+/// A drop at a hook that has programs. The kernel does not say which of several gave the verdict.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProgramDrop {
+    /// Never empty.
+    pub programs: Vec<Program>,
+    /// The hook has tc filters of other kinds too.
+    pub has_other_filters: bool,
+    /// The verdict was a redirect, which the kernel could not carry out.
+    pub is_failed_redirect: bool,
+    pub cilium: Option<CiliumDrop>,
+}
+
+/// What Cilium's programs leave in a packet that they drop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CiliumDrop {
+    pub reason: u8,
+    /// The security identities of the source and the destination. 0 stands for one that Cilium has not looked up.
+    pub identities: Option<(u32, u32)>,
+}
+
+/// The socket hook that translated or refused a call.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SocketHook {
+    /// What the caller asked for.
+    pub called: Endpoint,
+    pub programs: Vec<Program>,
+    /// Whether the caller will take an answer for one from `called`. After `sendmsg()`, another program has to
+    /// see to that.
+    pub is_undone: bool,
+}
+
+/// What a dataplane's map says of an address.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MappedService {
+    pub address: Endpoint,
+    pub product: Product,
+    /// The name that the map is pinned by.
+    pub map: String,
+    pub entry: MapEntry,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum MapEntry {
+    Backends(Vec<Endpoint>),
+    Missing,
+    /// The map is not laid out as viptrace knows it, and was not read.
+    UnknownLayout,
+}
+
+/// What a link's driver has counted since the trace began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct XdpDrops {
+    pub link: IfIndex,
+    /// None if the driver has no such counter.
+    pub count: Option<u64>,
+}

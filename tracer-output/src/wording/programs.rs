@@ -1,0 +1,246 @@
+//! eBPF programs, and the maps of the dataplanes that viptrace knows.
+
+use tracer_model::{
+    cluster,
+    finding::{LastSeen, Witness},
+    named::NamedLink,
+    net::Direction,
+    record::{Hook, MapEntry, MappedService, Product, Program, ProgramDrop},
+};
+
+use super::{
+    cilium,
+    draft::{Draft, Label, Wording, counted, list},
+};
+
+/// Such as `the eBPF program a (id 7)`. Nothing tells which of several programs at a hook has acted.
+pub(super) fn the_program(programs: &[Program]) -> String {
+    match (programs, product(programs)) {
+        ([program], Some(product)) => format!("{product}'s program {program}"),
+        ([program], None) => format!("the eBPF program {program}"),
+        ([], _) => "an eBPF program".to_owned(),
+        _ => format!("one of the eBPF programs {}", list(programs)),
+    }
+}
+
+/// Such as `a at TCX ingress`, for a step's line.
+pub(crate) fn names_at_hook(programs: &[Program]) -> String {
+    let names: Vec<_> = programs.iter().map(|program| program.name.as_str()).collect();
+    names.join(" or ") + &hook(programs)
+}
+
+fn product(programs: &[Program]) -> Option<Product> {
+    programs.iter().find_map(Program::product)
+}
+
+fn hook(programs: &[Program]) -> String {
+    programs.first().map_or(String::new(), |program| format!(" at {}", program.hook))
+}
+
+fn find_owner(programs: &[Program]) -> String {
+    let id = programs.first().map_or("ID".to_owned(), |program| program.id.to_string());
+    format!("bpftool prog show id {id} gives its maps, and the process that holds it")
+}
+
+/// The words for a `drop` step.
+pub(super) fn explain(drop: &ProgramDrop) -> String {
+    let who = names_at_hook(&drop.programs);
+    match drop.cilium {
+        _ if drop.is_failed_redirect => {
+            format!("{who} redirected it to a link that is gone or down")
+        }
+        Some(notice) => format!("{who} dropped it: {}", cilium::reason(notice.reason).0),
+        None if drop.has_other_filters => format!("{who}, or a tc filter there, dropped it"),
+        None => format!("{who} dropped it"),
+    }
+}
+
+pub(super) fn dropped<'a>(draft: Draft<'a>, link: &NamedLink, drop: &ProgramDrop) -> Draft<'a> {
+    let Witness { direction, tuple, .. } = *draft.witness;
+    let programs = &drop.programs[..];
+    let who = format!("{}{} of {link}", the_program(programs), hook(programs));
+    let what = match direction {
+        Direction::Original => format!("a packet for {}", draft.witness.backend),
+        Direction::Reply => format!("a reply from {}", draft.witness.backend),
+    };
+    let source = draft.source();
+    let draft = draft.translation().packet(format!("came from {source}, and got no further"));
+    if drop.is_failed_redirect {
+        return draft.message(format!("{who} redirected {what} to a link that is gone or down")).fix(format!(
+            "check that {} still belongs to a running pod; if so, the agent's map has an old link for it, and \
+             restarting the agent writes that again",
+            tuple.dst
+        ));
+    }
+    if let Some(notice) = drop.cilium {
+        let (meaning, advice) = cilium::reason(notice.reason);
+        return draft
+            .message(format!("{who} dropped {what}: {meaning}"))
+            .seen(format!("Cilium's drop reason is {}", notice.reason))
+            .seen(notice.identities.map(cilium::identities))
+            .fix(advice);
+    }
+    let is_at_ingress = programs.iter().any(|program| Hook::AFTER_INGRESS.contains(&program.hook));
+    let fix = match product(programs) {
+        Some(Product::Cilium) => "see Cilium's reason with cilium-dbg monitor --type drop, which needs its drop notices on".to_owned(),
+        Some(Product::Calico) => format!(
+            "see which of Calico's counters rises (calico-node -bpf counters dump --iface={}); if it is a policy's, \
+             allow this traffic there",
+            link.name
+        ),
+        None => format!("find the policy or the map entry behind that, in the agent that owns the program: {}", find_owner(programs)),
+    };
+    draft
+        .message(format!(
+            "{who}{} dropped {what}",
+            if drop.has_other_filters { ", or a tc filter there," } else { "" }
+        ))
+        .add_if(
+            is_at_ingress,
+            Label::Also,
+            "a program on the sender's link may apply the receiver's policy too",
+        )
+        .fix(fix)
+}
+
+/// Such as `EPERM (Operation not permitted)`.
+pub(crate) fn errno(error: i32) -> String {
+    // These are Linux's numbers, and a capture may be read on another system.
+    match error {
+        1 => "EPERM (operation not permitted)".to_owned(),
+        113 => "EHOSTUNREACH (no route to host)".to_owned(),
+        other => format!("errno {other}"),
+    }
+}
+
+pub(super) fn call_denied<'a>(draft: Draft<'a>, programs: &[Program], error: i32) -> Draft<'a> {
+    let service = &draft.witness.service;
+    draft
+        .certain()
+        .message(format!("{}{} refused the call to {service}", the_program(programs), hook(programs)))
+        .packet(format!("failed with {}, and no packet was made", errno(error)))
+        .also("an eBPF dataplane refuses a call to a service that has no backend in this way".to_owned())
+        .fix(format!(
+            "if that is a service, check that it has a ready endpoint (kubectl get endpointslices); otherwise, {}",
+            find_owner(programs)
+        ))
+}
+
+fn list_services(product: Product) -> &'static str {
+    match product {
+        Product::Cilium => "cilium-dbg bpf lb list",
+        Product::Calico => "calico-node -bpf nat dump",
+    }
+}
+
+/// The evidence for a service whose map entry is empty.
+pub(super) fn empty_entry<'a>(
+    draft: Draft<'a>,
+    mapped: &MappedService,
+    programs: &[Program],
+) -> Draft<'a> {
+    let who = format!("{}{}", the_program(programs), hook(programs));
+    let fate = match &draft.witness.last_seen {
+        _ if programs.is_empty() => "was not translated".to_owned(),
+        LastSeen::Unsent => format!("was refused by {who}"),
+        _ => format!("was dropped by {who}"),
+    };
+    let MappedService { product, map, address, .. } = mapped;
+    draft.certain().packet(fate).node(format!("{product}'s map {map} has no backend for {address}"))
+}
+
+/// For a service whose map entry is empty, though the cluster has ready endpoints for it.
+pub(super) fn lagging_entry<'a>(
+    draft: Draft<'a>,
+    mapped: &MappedService,
+    ready: &[&cluster::Endpoint],
+) -> Draft<'a> {
+    let (service, product) = (&draft.witness.service, mapped.product);
+    draft
+        .message(format!("{product} has no backend for {service} on this node"))
+        .node(format!("the service has ready endpoints: {}", list(ready.iter().map(|it| it.address))))
+        .fix(format!(
+            "if its traffic policy is Local, run one of its pods here; otherwise see in the log of {product}'s agent \
+             why it has not written them"
+        ))
+}
+
+pub(super) fn not_translated<'a>(
+    draft: Draft<'a>,
+    on_way: &[(NamedLink, Program)],
+    ignored: &str,
+) -> Draft<'a> {
+    let passed =
+        on_way.iter().map(|(link, program)| format!("{program} at {} of {link}", program.hook));
+    let owner = find_owner(&draft.witness.translators);
+    match on_way {
+        [] => draft
+            .translation()
+            .seen(format!("no program sits on the reply's way to translate it back; {ignored}"))
+            .fix(format!("have the dataplane's agent attach its programs to the backend's link, by restarting it; {owner}")),
+        _ => draft
+            .translation()
+            .seen(format!("the reply passed {} as it was; {ignored}", list(passed)))
+            .fix(format!("see why the dataplane has no reverse entry for it, such as a full connection map; {owner}")),
+    }
+}
+
+pub(super) fn no_receive_hook(draft: Draft<'_>) -> Draft<'_> {
+    draft
+        .translation()
+        .seen("no program sits at recvmsg() to give the reply the service's address, and a resolver checks that".to_owned())
+        .fix("have the dataplane's agent attach its recvmsg program again, by restarting it (bpftool cgroup tree lists them)")
+}
+
+pub(super) fn add_service_map(
+    wording: &mut Wording,
+    mapped: &MappedService,
+    is_no_pod: bool,
+    witness: &Witness,
+) {
+    let MappedService { product, map, address, entry } = mapped;
+    let mend = format!(
+        "confirm that with {}, and see in the log of {product}'s agent why it has not followed the cluster",
+        list_services(*product)
+    );
+    let (label, text) = match entry {
+        MapEntry::Backends(_) if is_no_pod => {
+            wording.fix = mend;
+            let backend = witness.backend.at;
+            (
+                Label::Node,
+                format!(
+                    "{product}'s map {map} lists {backend} for {address}, and this backend is no pod"
+                ),
+            )
+        }
+        MapEntry::Backends(_) => return,
+        MapEntry::Missing => {
+            wording.fix = mend;
+            (Label::Node, format!("{product}'s map {map} has no entry for {address}"))
+        }
+        MapEntry::UnknownLayout => (
+            Label::Also,
+            format!(
+                "{product}'s map {map} has an unknown layout, and was not read; {} shows it",
+                list_services(*product)
+            ),
+        ),
+    };
+    wording.evidence.push((label, text));
+}
+
+/// What is known of the drops that no probe sees.
+pub fn unseen_xdp(link: &str, program: &Program, drops: Option<u64>) -> String {
+    let counted = match drops {
+        Some(0) => "the driver has counted no XDP drop during the trace".to_owned(),
+        Some(count) => format!(
+            "the driver has counted {} during the trace, of any flow",
+            counted(count, "XDP drop")
+        ),
+        None => "the driver does not count them".to_owned(),
+    };
+    format!(
+        "the driver of {link} runs the XDP program {program}, whose drops viptrace may not see; {counted}"
+    )
+}

@@ -4,14 +4,14 @@
 
 use std::{ops::Range, time::Duration};
 
-use tracer_model::{net::Direction, packet::Transport};
+use tracer_model::{decision::Engine, net::Direction, packet::Transport};
 
 use super::{
     intake::Intake,
-    state::Request,
+    state::{Exchange, Request},
     table::{Ending, Slot},
 };
-use crate::flow::{Fate, is_before};
+use crate::flow::{Fate, Transit, is_before};
 
 /// A gap in the sequence numbers within these sizes is full-size segments that went missing.
 const GAP: Range<u32> = 1200..1 << 20;
@@ -101,7 +101,16 @@ impl Intake<'_> {
         let Some(exchange) = self.exchanges.remove(self.flow, slot) else { return };
         let stream = self.flow.progress.stream(direction);
         stream.longest_acknowledged = stream.longest_acknowledged.max(exchange.sent.length);
-        if let Request::Data { end, .. } | Request::Gap { end, .. } = rest
+        if let Some((dropped, seq)) =
+            dropped_by_queue(&exchange).filter(|(_, seq)| !is_before(*seq, ack))
+        {
+            // Only a stream's oldest data is timed, so what a queue dropped behind that takes its turn now.
+            let rest = Request::Data { start: ack, end: seq.wrapping_add(1) };
+            let mut remainder = self.exchanges.make(rest, exchange.ends, dropped);
+            remainder.opened = self.transit.time;
+            remainder.signs_mut(self.transit.time).drop = Some(dropped.clone());
+            self.exchanges.insert(self.flow, slot, remainder);
+        } else if let Request::Data { end, .. } | Request::Gap { end, .. } = rest
             && is_before(ack, end)
         {
             let mut remainder = self.exchanges.make(rest, exchange.ends, &exchange.sent);
@@ -148,5 +157,19 @@ impl Intake<'_> {
         {
             exchange.pause = open.pause;
         }
+    }
+}
+
+/// The segment of the exchange's stream that a qdisc or a policer has dropped, with its sequence number.
+fn dropped_by_queue(exchange: &Exchange) -> Option<(&Transit, u32)> {
+    let dropped = exchange.signs.as_ref()?.drop.as_ref()?;
+    let is_by_queue = dropped.packet_drop()?.decision.engine == Engine::TrafficControl;
+    match dropped.transport {
+        Transport::Tcp { seq, .. }
+            if is_by_queue && dropped.direction == exchange.sent.direction =>
+        {
+            Some((dropped, seq))
+        }
+        _ => None,
     }
 }

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::Parser;
-use viptrace::cli::args::{TraceArgs, duration};
+use viptrace::cli::args::{ClusterArgs, Format, TraceArgs, duration};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -11,9 +11,13 @@ Examples:
   kubectl viptrace svc/web pod/cart-0 -n shop      Trace on a client's node too
   kubectl viptrace --drops --node worker-3         Show every drop on one node
   kubectl viptrace svc/web -n shop -w web.pcapng   Save one capture of all the nodes
+  kubectl viptrace top svc/web -n shop             See which backends fail or are slow
+  kubectl viptrace findings                        List what the nodes' watches have found
 
 Exit status: 0 finished, 1 could not do its job or a node is missing, 2 usage, 3 an error finding under \
 --fail-on-finding.";
+
+const NOT_FOR_TOP: [&str; 3] = ["output", "verbose", "quiet"];
 
 /// A privileged pod should not outlive a forgotten terminal.
 const USUAL_DURATION: Duration = Duration::from_secs(3600);
@@ -21,9 +25,68 @@ const USUAL_DURATION: Duration = Duration::from_secs(3600);
 /// Traces packets on a cluster's nodes from short-lived privileged pods, and shows one merged trace.
 #[derive(Debug, Parser)]
 #[command(name = "kubectl-viptrace", bin_name = "kubectl viptrace", version, after_help = EXAMPLES)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Option<Command>,
+    #[command(flatten)]
+    pub(crate) args: Args,
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// Show the nodes' services, backends and findings on a screen that keeps up to date
+    #[command(mut_args(|arg| if NOT_FOR_TOP.contains(&arg.get_id().as_str()) { arg.hide(true) } else { arg }))]
+    Top(Box<Args>),
+    /// List the findings of the nodes' watches
+    Findings(FindingsArgs),
+    /// Save a watch's finding, with what the other nodes' watches have of it, as one capture
+    Fetch(FetchArgs),
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct WatchArgs {
+    /// The namespace of the watches' DaemonSet
+    #[arg(short, long, default_value = "viptrace", value_parser = object_name)]
+    pub namespace: String,
+    /// The format of the results
+    #[arg(short, long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
+    pub output: Format,
+    #[command(flatten)]
+    pub cluster: ClusterArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct FindingsArgs {
+    /// Only those of these nodes
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = object_name)]
+    pub node: Vec<String>,
+    #[command(flatten)]
+    pub watches: WatchArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct FetchArgs {
+    /// As `kubectl viptrace findings` lists it, such as worker-3/12
+    #[arg(value_name = "NODE/ID")]
+    pub finding: String,
+    /// The capture's file [default: NODE-ID.pcapng]
+    #[arg(short, long, value_name = "FILE")]
+    pub write: Option<PathBuf>,
+    /// Overwrite that file if it exists
+    #[arg(long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub watches: WatchArgs,
+}
+
+#[derive(Debug, clap::Args)]
 #[command(mut_arg("duration", |arg| arg.help("Stop after this long, such as 10s or 5m [default: 1h]")))]
 #[command(mut_arg("kubeconfig", |arg| arg.help("The kubeconfig [default: $KUBECONFIG or ~/.kube/config]")))]
-pub struct Args {
+pub(crate) struct Args {
+    /// The trace is shown by `top`.
+    #[arg(skip)]
+    pub(crate) is_top: bool,
     #[command(flatten)]
     pub(crate) trace: TraceArgs,
     #[command(flatten)]
@@ -94,7 +157,7 @@ mod tests {
 
     #[test]
     fn the_arguments_are_consistent() {
-        <Args as clap::CommandFactory>::command().debug_assert();
+        <Cli as clap::CommandFactory>::command().debug_assert();
     }
 
     #[test]

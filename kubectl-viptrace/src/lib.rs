@@ -2,7 +2,7 @@
 //!
 //! `plan` turns the arguments into nodes and addresses, `pod` runs the tracer on one node, `show` merges
 //! what the nodes send, and `session` takes them through that in order. Only this side talks to the API
-//! server, so the pods hold no token.
+//! server, so the pods hold no token. `watches` is apart from that: it asks the pods of `viptrace watch`.
 #![doc(hidden)]
 
 mod access;
@@ -16,20 +16,31 @@ mod screen;
 mod session;
 mod show;
 mod stop;
+mod watches;
 
 use std::process::ExitCode;
 
-pub use args::Args;
+pub use args::Cli;
+use args::{Args, Command};
 use clap::Parser;
 
 pub fn main() -> ExitCode {
-    let args = Args::parse();
+    let cli = Cli::parse();
     viptrace::cli::conclude(tokio::runtime::Runtime::new().map_err(Into::into).and_then(
         |runtime| {
-            let outcome = runtime.block_on(session::run(args));
+            let outcome = runtime.block_on(run(cli));
             // Output that nobody reads must not hold up the exit.
             runtime.shutdown_background();
             outcome
         },
     ))
+}
+
+async fn run(cli: Cli) -> anyhow::Result<viptrace::cli::Exit> {
+    match cli.command {
+        None => session::run(cli.args).await,
+        Some(Command::Top(args)) => session::run(Args { is_top: true, ..*args }).await,
+        Some(Command::Findings(args)) => watches::list(&args).await,
+        Some(Command::Fetch(args)) => watches::fetch(args).await,
+    }
 }

@@ -13,7 +13,10 @@ use kube::{Api, Client, ResourceExt, api::PostParams};
 use tokio::time::sleep;
 use tokio_util::io::SyncIoBridge;
 use tracer_model::filter::{Filter, UsageError};
-use viptrace::cli::{Exit, console, recorder::Recorder};
+use viptrace::{
+    cli::{Exit, console, recorder::Recorder},
+    top::Top,
+};
 
 use crate::{
     access::{self, ask},
@@ -46,8 +49,12 @@ struct Placed {
     manifest: Pod,
 }
 
-pub(crate) async fn run(args: Args) -> Result<Exit> {
+pub(crate) async fn run(mut args: Args) -> Result<Exit> {
     let filter = args.trace.filter.filter()?;
+    if args.is_top && !args.pods.dry_run {
+        Top::check_terminal()?;
+    }
+    args.trace.all |= args.is_top && !filter.selects_flows() && !filter.drops;
     if !(filter.selects_flows() || filter.drops || args.trace.all) {
         bail!(UsageError(
             "say what to trace: a target such as svc/web or pod/db-0, or a filter with --node. \
@@ -212,12 +219,12 @@ impl Session {
         if sources.is_empty() {
             return None;
         }
-        let (absent, wanted) = (self.missing.as_probes(), stop.wanted.clone());
+        let (absent, stop) = (self.missing.as_probes(), stop.clone());
         let (args, filter) = (Arc::clone(&self.args), self.filter.clone());
         let shown = tokio::task::spawn_blocking(move || {
             // Success means that the tracers have ended, and must not make that look wanted.
-            let on_failure = wanted.clone().drop_guard();
-            let exit = show::run(&args.trace, &filter, sources, &absent, &wanted)?;
+            let on_failure = stop.wanted.clone().drop_guard();
+            let exit = show::run(&args, &filter, sources, &absent, &stop)?;
             on_failure.disarm();
             Ok(exit)
         });

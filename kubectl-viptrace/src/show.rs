@@ -3,22 +3,23 @@
 use std::{
     io::{self, Read},
     ops::ControlFlow,
+    sync::atomic::Ordering,
 };
 
 use anyhow::Result;
-use tokio_util::sync::CancellationToken;
-use tracer_analysis::{Options, Status};
+use tracer_analysis::{Options, Output, Status};
 use tracer_capture::{Reader, TraceId};
 use tracer_model::{
     filter::Filter,
     record::{MissingProbe, Record, View},
 };
 use viptrace::{
-    cli::{Exit, args::TraceArgs, console, recorder::Recorder, status},
+    cli::{Exit, console, recorder::Recorder, status},
     replay::{self, Listener, Message},
+    top::{self, Top},
 };
 
-use crate::{names::Feed, screen::Screen};
+use crate::{args::Args, names::Feed, screen::Screen, stop::Stop};
 
 pub(crate) struct Source {
     pub node: String,
@@ -28,28 +29,35 @@ pub(crate) struct Source {
 
 /// Blocks until every source has ended. It asks for that through `stop` once it has shown enough.
 pub(crate) fn run(
-    args: &TraceArgs,
+    all: &Args,
     filter: &Filter,
     sources: Vec<Source>,
     absent: &[MissingProbe],
-    stop: &CancellationToken,
+    stop: &Stop,
 ) -> Result<Exit> {
+    let args = &all.trace;
+    let top = if all.is_top { Some(Top::new(top::Source::Live)?) } else { None };
     let view = View { only_drops: filter.drops, limit: args.output.count };
     let sources =
         sources.into_iter().map(|it| completed(it, filter.describe(), view, absent.to_vec()));
     let recorder = Recorder::new(&args.capture)?;
     let screen = Screen::default();
-    let mut output = if recorder.as_ref().is_some_and(Recorder::takes_stdout) {
+    let mut output: Box<dyn Output> = if let Some(top) = &top {
+        Box::new(top.output())
+    } else if recorder.as_ref().is_some_and(Recorder::takes_stdout) {
         console::output_through(&args.output, io::stderr(), |it| screen.writer(it))
     } else {
         console::output_through(&args.output, io::stdout(), |it| screen.writer(it))
     };
     let stop_on_finding = args.stop_on_finding;
-    let mut watcher = Watcher { recorder, recorded: Ok(()), screen, stop, stop_on_finding };
+    let mut watcher = Watcher { recorder, recorded: Ok(()), screen, stop, stop_on_finding, top };
     // The nodes have done the filtering.
     let options = Options { view, ..Options::default() };
     let replayed = replay::run(sources.collect(), options, output.as_mut(), &mut watcher);
     console::clear_status();
+    if let (Some(top), Ok(_)) = (&mut watcher.top, &replayed) {
+        top.wait()?;
+    }
     watcher.recorded.and(watcher.screen.outcome())?;
     Ok(match replayed? {
         replayed if replayed.status.has_error && args.output.fail_on_finding => Exit::Finding,
@@ -84,7 +92,8 @@ struct Watcher<'a> {
     recorder: Option<Recorder<'a>>,
     recorded: io::Result<()>,
     screen: Screen,
-    stop: &'a CancellationToken,
+    stop: &'a Stop,
+    top: Option<Top>,
     stop_on_finding: bool,
 }
 
@@ -107,7 +116,14 @@ impl Listener for Watcher<'_> {
         if let Some(recorder) = self.recorder.as_mut().filter(|_| self.recorded.is_ok()) {
             self.recorded = recorder.write(node, record);
         }
-        Ok(())
+        self.top.iter_mut().try_for_each(|top| top.record(node, record))
+    }
+
+    fn wants_summary(&mut self) -> bool {
+        match &mut self.top {
+            Some(top) => top.wants_summary(),
+            None => self.stop.wants_summary.swap(false, Ordering::Relaxed),
+        }
     }
 
     fn status(&mut self, status: Status) -> ControlFlow<()> {
@@ -115,9 +131,10 @@ impl Listener for Watcher<'_> {
             || (status.has_error && self.stop_on_finding)
             || self.recorded.is_err()
             || self.screen.has_failed()
+            || self.top.as_ref().is_some_and(Top::is_closed)
             || console::is_stdout_closed()
         {
-            self.stop.cancel();
+            self.stop.wanted.cancel();
         }
         status::show_counts(status);
         ControlFlow::Continue(())

@@ -1,6 +1,12 @@
 //! The wish to end the trace, and the signals that express it.
 
-use std::io;
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -13,6 +19,8 @@ pub(crate) struct Stop {
     pub urgent: CancellationToken,
     /// Do not even wait for the pods' deletion.
     pub at_once: CancellationToken,
+    /// Go on, and show the summary so far. SIGUSR1 asks for this.
+    pub wants_summary: Arc<AtomicBool>,
 }
 
 impl Stop {
@@ -21,7 +29,13 @@ impl Stop {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut hangup = signal(SignalKind::hangup())?;
         let this = Self::default();
-        let Self { wanted, urgent, at_once } = this.clone();
+        let Self { wanted, urgent, at_once, wants_summary } = this.clone();
+        let mut requests = signal(SignalKind::user_defined1())?;
+        tokio::spawn(async move {
+            while requests.recv().await.is_some() {
+                wants_summary.store(true, Ordering::Relaxed);
+            }
+        });
         tokio::spawn(async move {
             for token in [wanted, urgent, at_once] {
                 tokio::select! {

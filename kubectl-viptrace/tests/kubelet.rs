@@ -1,6 +1,8 @@
 //! The packaged plugin against two real nodes. `cargo xtask test cluster` runs it.
 
 mod support;
+#[path = "kubelet/watch.rs"]
+mod watch;
 
 use std::{net::IpAddr, path::PathBuf, process::Command, thread, time::Duration};
 
@@ -30,11 +32,12 @@ fn until<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<
 impl Lab {
     /// `cart` on node1 calls the service `web`, whose pod is on node2.
     fn new() -> Result<Self> {
-        let programs =
+        let programs: PathBuf =
             std::env::var("VIPTRACE_DIST").context("run `cargo xtask test cluster`")?.into();
         let api = ControlPlane::start_with_admission(&GuestNode::network()?)?;
         api.create(&objects::namespace("shop", "privileged"))?;
-        let lab = Self { nodes: GuestNode::start_all(&api, 2, IMAGE)?, api, programs };
+        let nodes = GuestNode::start_all(&api, 2, IMAGE, &programs.join("viptrace.oci.tar"))?;
+        let lab = Self { nodes, api, programs };
         let serve = "echo hello >/tmp/index.html; exec httpd -f -p 8080 -h /tmp";
         for (name, node, script) in [("cart", "node1", "exec sleep 1d"), ("web-0", "node2", serve)]
         {
@@ -83,6 +86,8 @@ fn lines_of(json: &str, kind: &str) -> Result<Vec<Value>> {
 #[test]
 fn the_plugin_traces_real_nodes_and_leaves_no_pod() -> Result<()> {
     let mut lab = Lab::new()?;
+    watch::a_fault_raises_an_event_and_an_alert(&lab)?;
+    top_runs_through_the_plugin(&lab)?;
     a_connection_is_traced_on_both_nodes(&lab)?;
     a_count_or_a_finding_ends_it(&lab)?;
     a_closed_pipe_ends_it_quietly(&lab)?;
@@ -134,6 +139,38 @@ fn a_connection_is_traced_on_both_nodes(lab: &Lab) -> Result<()> {
     };
     assert_eq!(lines_of(&String::from_utf8(read("json")?.stdout)?, "event")?.len(), events.len());
     println!("{}{}", ended.stderr, String::from_utf8(read("text")?.stdout)?);
+    Ok(())
+}
+
+fn top_runs_through_the_plugin(lab: &Lab) -> Result<()> {
+    let directory = tempfile::tempdir()?;
+    let tmux = |words: &[&str]| -> Result<String> {
+        let mut command = lab.api.netns().command("tmux");
+        command.env("KUBECONFIG", lab.api.kubeconfig(User::Admin, "shop")?).current_dir(&directory);
+        let output =
+            command.args(["-u", "-f", "/dev/null", "-S", "socket"]).args(words).output()?;
+        Ok(String::from_utf8(output.stdout)?)
+    };
+    let shows = |text: &str| {
+        until(text, || Ok(tmux(&["capture-pane", "-p"])?.contains(text).then_some(())))
+    };
+    let plugin = lab.programs.join("kubectl-viptrace");
+    let script = format!(
+        "{} top svc/web pod/cart --start-timeout 10m --duration 20m; echo status $?; sleep 60",
+        plugin.display()
+    );
+    tmux(&["new-session", "-d", "-x100", "-y24", &script])?;
+    let mut both = ["node1, node2", "node2, node1"].into_iter().cycle();
+    until("both nodes", || {
+        Ok(tmux(&["capture-pane", "-p"])?.contains(both.next().unwrap_or_default()).then_some(()))
+    })?;
+    lab.call()?;
+    shows("→ shop/web-0")?;
+    println!("{}", tmux(&["capture-pane", "-p"])?);
+    tmux(&["send-keys", "q"])?;
+    shows("status 0")?;
+    tmux(&["kill-server"])?;
+    assert_eq!(tracing_pods(&lab.api, ".metadata.name")?, [""; 0]);
     Ok(())
 }
 

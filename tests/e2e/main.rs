@@ -20,8 +20,11 @@ mod programs;
 mod record;
 mod scenarios;
 mod sharing;
+mod stream;
 mod switch;
+mod top;
 mod tunnels;
+mod watch;
 mod watching;
 
 use std::env;
@@ -117,6 +120,9 @@ fn all_tests() -> Vec<Test> {
         attribution::tests(),
         filters::tests(),
         output::tests(),
+        stream::tests(),
+        top::tests(),
+        watch::tests(),
         watching::tests(),
         capture::tests(),
         sharing::tests(),

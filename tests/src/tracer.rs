@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 use crate::lab::{DEADLINE, Family, Lab, Role};
 use crate::trace::{Line, Trace};
+use crate::usage::Process;
 
 /// Loading the probes is slow in an emulated guest that runs several tracers at once.
 const START_DEADLINE: Duration = Duration::from_secs(240);
@@ -134,8 +135,21 @@ impl Tracer {
     }
 
     pub fn signal(self, signal: Signal) -> Result<Trace> {
-        kill(Pid::from_raw(self.child.id().try_into()?), signal)?;
+        self.send(signal)?;
         self.finish()
+    }
+
+    pub fn send(&self, signal: Signal) -> Result<()> {
+        Ok(kill(self.process().0, signal)?)
+    }
+
+    pub fn process(&self) -> Process {
+        Process(Pid::from_raw(self.child.id().cast_signed()))
+    }
+
+    /// What it has written so far.
+    pub fn so_far(&self) -> &Trace {
+        &self.trace
     }
 
     /// Waits for it to end by itself.

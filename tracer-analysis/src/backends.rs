@@ -94,7 +94,7 @@ impl Backend {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RowKey {
     /// It is not known for a flow that was seen only inside a pod, after any translation.
     pub service: Option<Endpoint>,
@@ -201,6 +201,20 @@ impl Backends {
         let row = self.0.entry(key).or_insert_with(|| Backend::new(key));
         *row.count(state) += 1;
         Some(row)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// No attempt may be left in a row that is dropped.
+    pub(crate) fn retain(&mut self, keep: impl Fn(&RowKey) -> bool) {
+        self.0.retain(|key, _| keep(key));
+    }
+
+    /// Whether any attempt has called an address that passes the test.
+    pub(crate) fn has_called(&self, test: impl Fn(Endpoint) -> bool) -> bool {
+        self.0.keys().filter_map(|key| key.service).any(test)
     }
 
     pub(crate) fn row_mut(&mut self, key: RowKey) -> Option<&mut Backend> {

@@ -27,6 +27,7 @@ mod output;
 mod patterns;
 mod responses;
 mod select;
+mod targets;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -37,6 +38,6 @@ pub use driver::{Driver, Options, Status};
 pub use flow::{Ends, Fate, Flow, Hop, Packet, PacketDrop, PacketId, Step, StepKind, Transit};
 pub use judgement::NodeId;
 pub use nodes::{OneNode, Skew, Timeline};
-pub use output::{Counts, Notice, Output, Summary, TracedPacket};
+pub use output::{Changed, Counts, Notice, Output, Summary, TargetChange, TracedPacket};
 pub use responses::{ResponseTimes, Responses};
 pub use select::SelectionError;

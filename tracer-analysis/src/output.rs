@@ -1,11 +1,13 @@
 //! What the analysis gives out, and where it goes.
 
-use std::{io, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
 use tracer_model::{
+    cluster::ObjectName,
     facts::Facts,
     finding::{Finding, FlowId, Pattern, SlowBackend},
-    record::{End, LostEvents, Start},
+    net::{Endpoint, Tuple},
+    record::{End, LostEvents, Start, Tally},
     time::Time,
 };
 
@@ -30,6 +32,18 @@ pub struct TracedPacket<'a> {
     pub node: Option<&'a str>,
     /// The packet has been given before, on another node.
     pub onward: bool,
+}
+
+impl TracedPacket<'_> {
+    /// The tuples that its flow's records are known by, each the same for both directions. Some come twice.
+    pub fn tuples(&self) -> impl Iterator<Item = Tuple> {
+        let seen =
+            self.packet.hops.iter().filter(|hop| !hop.is_sealed()).map(|hop| hop.headers.flow());
+        [self.flow.ends.original, self.flow.ends.translated]
+            .into_iter()
+            .chain(seen)
+            .map(Tuple::either_way)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
@@ -63,7 +77,29 @@ pub struct Summary<'a> {
     pub patterns: Vec<Pattern>,
     pub slow: Vec<SlowBackend>,
     pub findings: Vec<&'a Finding>,
+    /// For a trace that is still running, only its time means anything.
     pub end: End,
+    pub is_running: bool,
+    /// What a watch has counted in the kernel.
+    pub tally: Option<Tally>,
+}
+
+/// A traced service's ready endpoints, or a traced pod's addresses, are no longer what they were.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TargetChange {
+    pub time: Time,
+    pub subject: Changed,
+    /// Both are in order. A pod's address has port 0.
+    pub before: Vec<SocketAddr>,
+    pub after: Vec<SocketAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Changed {
+    Service(ObjectName),
+    /// An IPVS service that has no name.
+    VirtualService(Endpoint),
+    Pod(ObjectName),
 }
 
 /// Something about a trace itself that the user should know.
@@ -86,15 +122,39 @@ pub enum Notice {
     },
 }
 
+/// An output passes over whatever it has no method for.
 pub trait Output {
     /// Called once for each node.
-    fn ready(&mut self, start: &Start, facts: &Facts) -> io::Result<()>;
-    fn packet(&mut self, packet: &TracedPacket, facts: &Facts) -> io::Result<()>;
+    fn ready(&mut self, _start: &Start, _facts: &Facts) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn packet(&mut self, _packet: &TracedPacket, _facts: &Facts) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Called when a finding opens, and again when it escalates or is refined.
     fn finding(&mut self, finding: &Finding) -> io::Result<()>;
-    fn resolved(&mut self, finding: &Finding, time: Time) -> io::Result<()>;
-    fn lost(&mut self, lost: &LostEvents) -> io::Result<()>;
+
+    fn resolved(&mut self, _finding: &Finding, _time: Time) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn change(&mut self, _change: &TargetChange) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn lost(&mut self, _lost: &LostEvents) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Time has passed, and all that was given should now be visible.
-    fn tick(&mut self, now: Time) -> io::Result<()>;
-    fn summary(&mut self, summary: &Summary, facts: &Facts) -> io::Result<()>;
+    fn tick(&mut self, _now: Time) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Called at the end, and before that whenever the summary so far is asked for.
+    fn summary(&mut self, _summary: &Summary, _facts: &Facts) -> io::Result<()> {
+        Ok(())
+    }
 }

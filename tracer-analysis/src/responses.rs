@@ -38,7 +38,7 @@ impl Responses {
         }
     }
 
-    pub(crate) fn add(&mut self, other: &Self) {
+    pub fn add(&mut self, other: &Self) {
         match (&mut self.times, &other.times) {
             (Some(own), Some(others)) => {
                 own.add(&**others).expect("a histogram that grows takes any other")

@@ -11,7 +11,7 @@ use tracer_model::{
     net::Mac,
     record::{
         Call, Context, End, Ending, LossCause, LostEvents, MissingProbe, NatChoice, Observation,
-        Point, Record, Site, Start,
+        Point, Record, Release, Site, Start,
     },
     rule::NatExplanation,
     time::Time,
@@ -246,6 +246,7 @@ impl Decoder {
                 Record::NatChoice(NatChoice { time, ..choice.into_owned() })
             }
             (Note::Call(call), _) => Record::Call(Call { time, ..call.into_owned() }),
+            (Note::Release(release), _) => Record::Release(Release { time, ..release }),
             (Note::Lost(lost), _) => Record::Lost(LostEvents { time, ..lost }),
             (Note::Tick {}, _) => Record::Tick(time),
             (Note::End(end), _) if end.ending == Ending::Continued => {

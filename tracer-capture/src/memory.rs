@@ -14,7 +14,7 @@ use tracer_model::{
 #[derive(Default)]
 pub(crate) struct Memory {
     pub now: Time,
-    start: Option<Start>,
+    pub start: Option<Start>,
     facts: Facts,
     /// The facts in their order, some of them outdated, and how many there were when none was.
     log: Vec<Fact>,
@@ -58,7 +58,12 @@ impl Memory {
         facts.chain(self.start.clone().map(Record::Start))
     }
 
-    fn learn(&mut self, fact: &Fact) {
+    /// The facts in their order. Some may be outdated by later ones.
+    pub(crate) fn facts(&self) -> &[Fact] {
+        &self.log
+    }
+
+    pub(crate) fn learn(&mut self, fact: &Fact) {
         self.facts.apply(fact);
         self.log.push(fact.clone());
         if self.log.len() > 2 * self.current + 1024 {

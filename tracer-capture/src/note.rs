@@ -4,7 +4,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use tracer_model::{
-    record::{Call, End, Fact, LostEvents, NatChoice, Point, Record, Start},
+    record::{Call, End, Fact, LostEvents, NatChoice, Point, Record, Release, Start},
     rule::NatExplanation,
 };
 
@@ -25,6 +25,7 @@ pub(crate) enum Note<'a> {
     Fact(Cow<'a, Fact>),
     NatChoice(Cow<'a, NatChoice>),
     Call(Cow<'a, Call>),
+    Release(Release),
     Lost(LostEvents),
     Tick {},
     End(Cow<'a, End>),
@@ -48,6 +49,7 @@ impl<'a> Note<'a> {
             Record::NatChoice(choice) => Self::NatChoice(Cow::Borrowed(choice)),
             Record::Call(call) => Self::Call(Cow::Borrowed(call)),
             Record::Fact(_, fact) => Self::Fact(Cow::Borrowed(fact)),
+            Record::Release(release) => Self::Release(*release),
             Record::Lost(lost) => Self::Lost(*lost),
             Record::Tick(_) => Self::Tick {},
             Record::End(end) => Self::End(Cow::Borrowed(end)),
@@ -62,6 +64,7 @@ impl<'a> Note<'a> {
             Self::Fact(_) => "note: fact",
             Self::NatChoice(_) => "note: nat-choice",
             Self::Call(_) => "note: call",
+            Self::Release(_) => "note: release",
             Self::Lost(_) => "note: lost",
             Self::Tick {} => "note: tick",
             Self::End(_) => "note: end",

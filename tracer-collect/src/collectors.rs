@@ -8,11 +8,11 @@ use std::{
 
 use bytes::Bytes;
 use rustc_hash::{FxBuildHasher, FxHashSet};
-use tracer_common::{Event, Source};
+use tracer_common::{Event, ReleaseSection, Source};
 use tracer_kube::Cluster;
 use tracer_model::{
     decision::Engine,
-    record::{End, Fact, Observation, Point, Record, TunnelDrop},
+    record::{End, Fact, Observation, Point, Record, Release, TunnelDrop},
     time::Time,
 };
 use zerocopy::TryFromBytes;
@@ -23,7 +23,7 @@ use crate::{
     drops::Drops,
     encryption::Encryption,
     ends::{self, Ends},
-    event::RawEvent,
+    event::{self, RawEvent},
     ipvs::{self, Ipvs},
     limiters::Limiters,
     links::{self, Links},
@@ -36,7 +36,8 @@ use crate::{
 };
 
 pub(crate) const KPROBES: &[&[Kprobe]] = &[netfilter::KPROBES, links::KPROBES, ipvs::KPROBES];
-pub(crate) const TRACEPOINTS: &[&[Tracepoint]] = &[ends::TRACEPOINTS, switch::TRACEPOINTS];
+pub(crate) const TRACEPOINTS: &[&[Tracepoint]] =
+    &[ends::TRACEPOINTS, ends::ROUTE_LOOKUPS, switch::TRACEPOINTS];
 /// Those that are attached only on a node that needs them.
 const ON_DEMAND: &[Probe] = &[
     Probe::Tracepoint(&links::TRANSMIT),
@@ -109,6 +110,13 @@ impl Collectors {
     }
 
     pub(crate) fn event(&mut self, event: &RawEvent) {
+        if event.source == Source::Release {
+            let release = event.section().map(|ReleaseSection { tuple }| Release {
+                time: event.time,
+                tuple: event::tuple(tuple),
+            });
+            return self.stream.records.extend(release.map(Record::Release));
+        }
         let is_routine = matches!(
             event.source,
             Source::Ingress

@@ -6,6 +6,7 @@ use rustc_hash::FxHashSet;
 use tracer_kube::Cluster;
 use tracer_model::{
     net::Endpoint,
+    recent::Recent,
     record::{Call, Fact, Observation},
     time::Time,
 };
@@ -20,11 +21,17 @@ pub(crate) struct Names {
     /// The addresses that have been named lately, and since when.
     named: FxHashSet<Endpoint>,
     since: Time,
+    fetched: Recent<Endpoint, (), 256>,
 }
 
 impl Names {
     pub(crate) fn new(cluster: Cluster) -> Self {
-        Self { cluster, named: FxHashSet::default(), since: Time::default() }
+        Self {
+            cluster,
+            named: FxHashSet::default(),
+            since: Time::default(),
+            fetched: Recent::default(),
+        }
     }
 }
 
@@ -35,6 +42,16 @@ impl Collector for Names {
 
     fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
         self.name(observation.context.time, observation.endpoints(), stream);
+    }
+
+    /// A watch asks the API server only about what comes to harm, and a drop's finding comes soon.
+    fn explain_drop(&mut self, observation: &mut Observation, _: &mut Stream) {
+        let Some(entry) = observation.flow_entry() else { return };
+        let called = entry.original.destination();
+        if self.fetched.get(&called).is_none() {
+            self.fetched.insert(called, ());
+            self.cluster.fetch_about(called.socket(), called.proto.0);
+        }
     }
 
     fn call(&mut self, call: &Call, stream: &mut Stream) {

@@ -64,10 +64,13 @@ pub enum Source {
     /// [`CallSection`](crate::CallSection), and no packet.
     HookResult,
     CallResult,
+    /// A flow has used up its events, and is no longer followed. With a
+    /// [`ReleaseSection`](crate::ReleaseSection), and no packet.
+    Release,
 }
 
 impl Source {
-    pub const COUNT: usize = Self::CallResult as usize + 1;
+    pub const COUNT: usize = Self::Release as usize + 1;
 
     /// Which of the [`Counters`] it uses: that of the tc programs, of a tracepoint, or of the kprobes.
     #[inline(always)]
@@ -84,6 +87,7 @@ impl Source {
             Self::Receive => 9,
             Self::Arrival => 10,
             Self::CallResult => 11,
+            Self::Release => 12,
             _ => 2,
         }
     }
@@ -142,12 +146,17 @@ impl Event {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, Immutable)]
 pub struct Counters<T = u64> {
-    pub offered: [T; 12],
-    pub lost: [T; 12],
+    pub offered: [T; 13],
+    pub lost: [T; 13],
     /// Keys put in the flow table.
     pub followed: T,
     /// Keys that the flow table refused.
     pub refused: T,
     /// When conntrack last found its table full on this CPU.
     pub table_full_at: T,
+    /// A watch counts the packets that enter the node, the calls among them, and the signs of harm that it had
+    /// no allowance to follow.
+    pub packets: T,
+    pub calls: T,
+    pub passed_over: T,
 }

@@ -6,6 +6,8 @@ use crate::Address;
 
 /// The flow table's size. A translated flow takes two or three keys.
 pub const FLOW_KEYS: u32 = 1 << 16;
+/// The same for a watch. It holds the keys of every flow that has a lease.
+pub const WATCHED_KEYS: u32 = 1 << 14;
 
 /// The part of the filter that is fixed for a run. The verifier removes the tests that it turns off.
 #[repr(C)]
@@ -34,6 +36,8 @@ impl Settings {
     pub const IPSEC: u16 = 1 << 8;
     /// The kernel has the helper that finds a task's registers.
     pub const REGISTERS: u16 = 1 << 9;
+    /// There are no conditions. Signs of harm and a sample decide which flows are followed.
+    pub const WATCH: u16 = 1 << 10;
 
     #[inline(always)]
     pub const fn has(self, flag: u16) -> bool {
@@ -102,6 +106,8 @@ pub struct Hints {
     pub tunnel_ports: [u8; 1 << 13],
     /// The same for Geneve alone.
     pub geneve_ports: [u8; 1 << 13],
+    /// A bit for each value of the low half of a link's index: set for a bridge.
+    pub bridges: [u8; 1 << 13],
     /// Which of the things below the node has. The probes spend nothing on those that it lacks.
     pub features: u64,
 }

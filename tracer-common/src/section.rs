@@ -26,6 +26,12 @@ pub struct ArrivalSection {
     pub ifindex: u64,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct ReleaseSection {
+    pub tuple: Tuple,
+}
+
 /// An nftables rule that a packet matched.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

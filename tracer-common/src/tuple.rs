@@ -19,6 +19,12 @@ impl Address {
         Self { head: 0, tail: (bytes as u64) << 32 | 0xffff_0000 }
     }
 
+    #[inline(always)]
+    pub const fn is_loopback(self) -> bool {
+        let is_v4 = self.tail as u32 == 0xffff_0000;
+        self.head == 0 && (self.tail == 1 << 56 || (is_v4 && self.last_word() as u8 == 127))
+    }
+
     /// The last four bytes, as they lie in a packet.
     #[inline(always)]
     pub const fn last_word(self) -> u32 {
@@ -64,6 +70,14 @@ impl Tuple {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_probe_knows_the_loopback_as_user_space_does() {
+        for text in ["127.0.0.1", "127.9.0.6", "1.0.0.127", "::1", "::127", "1::1", "::"] {
+            let address: IpAddr = text.parse().unwrap();
+            assert_eq!(Address::from(address).is_loopback(), address.is_loopback(), "{text}");
+        }
+    }
 
     #[test]
     fn a_probe_and_user_space_spell_an_address_alike() {

@@ -13,13 +13,16 @@ use aya_ebpf::{
 use tracer_common::{Address, CallSection, CallStep, Hints, HookSection, Source, Tuple};
 
 use crate::{
+    allowance::{Occasion, afford},
     caller::{SystemCall, current_cgroup, current_task, read_hook},
     emit::emit,
-    follow::{Interest, Spot, expect, is_expected, is_from_udp_client, lookup, matches, now},
+    follow::{Spot, expect, is_expected, is_from_udp_client, lookup, matches, now},
     kernel::{Device, Pointer, blur, netns_inode},
-    maps::{HINTS, constant, memory, node_has, settings},
+    maps::{HINTS, constant, is_watching, memory, node_has, settings},
     namespace::{first_address4, first_address6, pod_device, pod_link},
     parse::{TCP, UDP, address_v6},
+    ring::Interest,
+    sentry,
 };
 
 // From the kernel's user API.
@@ -40,7 +43,11 @@ const LOOPBACK: u32 = 1;
 pub(crate) fn viptrace_socket(context: RawTracePointContext) -> i32 {
     let (socket, old, new) =
         (Pointer(context.arg(0)), context.arg::<u32>(1), context.arg::<u32>(2));
-    if (old != TCP_SYN_SENT && new != TCP_SYN_SENT)
+    if old != TCP_SYN_SENT && new != TCP_SYN_SENT {
+        return 0;
+    }
+    let is_passed_over = is_watching() && new != TCP_SYN_SENT && !sentry::was_announced(socket.0);
+    if (is_passed_over && new == TCP_ESTABLISHED)
         || socket.read::<u16>(constant!(CALL_LAYOUT.sock_protocol)) != u16::from(TCP)
     {
         return 0;
@@ -65,8 +72,14 @@ pub(crate) fn viptrace_socket(context: RawTracePointContext) -> i32 {
     if is_in_caller(step) {
         call.note_translation();
     }
+    let is_wanted = match step {
+        _ if !is_watching() => call.may_match(),
+        CallStep::Begun => sentry::may_choose_connect(&call.tuple),
+        CallStep::NoFreePort => true,
+        _ => !is_passed_over,
+    };
     // The packets of a flow that is followed tell how its call ended.
-    if call.may_match() && (is_in_caller(step) || !call.is_followed()) {
+    if is_wanted && (is_in_caller(step) || !call.is_followed()) {
         call.net = socket.read(constant!(LAYOUT.sock_net));
         record(Source::SocketState, &mut call);
     }
@@ -121,7 +134,7 @@ pub(crate) fn viptrace_route4(context: RawTracePointContext) -> i32 {
     let (table, key, error) =
         (context.arg::<u32>(0), Pointer(context.arg(1)), context.arg::<i32>(3));
     // That a table has no route is the rule for all but the main one.
-    if error == -EAGAIN && table != RT_TABLE_MAIN {
+    if (error == -EAGAIN && table != RT_TABLE_MAIN) || (error == 0 && wants_only_failures()) {
         return 0;
     }
     let Some(proto) = protocol_of_call(key) else { return 0 };
@@ -162,6 +175,12 @@ pub(crate) fn viptrace_route6(context: RawTracePointContext) -> i32 {
     0
 }
 
+/// A watch usually chooses a UDP flow by its first packet, and so names no process for it.
+#[inline(always)]
+fn wants_only_failures() -> bool {
+    is_watching() && !node_has(Hints::SOCKET_PROGRAMS) && !sentry::wants_udp_calls()
+}
+
 /// `None` for the lookups of forwarded packets, which are most.
 #[inline(always)]
 fn protocol_of_call(key: Pointer) -> Option<u32> {
@@ -184,8 +203,11 @@ fn routed(source: Source, tuple: Tuple, has_failed: bool) {
     call.note_translation();
     let is_udp_client = is_from_udp_client(&call.tuple)
         || (call.is_translated() && call.tuple.proto == u32::from(UDP));
-    let is_wanted =
-        if has_failed { lacks_source(&call.tuple) } else { is_udp_client && call.may_match() };
+    let is_wanted = match is_watching() {
+        _ if has_failed => lacks_source(&call.tuple),
+        true => is_udp_client && sentry::may_choose_connect(&call.tuple),
+        false => is_udp_client && call.may_match(),
+    };
     if is_wanted {
         let [proxy, net] = constant!(CALL_LAYOUT.task_net);
         call.net = current_task().read::<Pointer>(proxy).read(net);
@@ -251,6 +273,23 @@ impl Call {
         !is_in_caller(self.step) && is_expected(&self.tuple)
     }
 
+    /// Whether a watch has an allowance for this step of one of the node's calls.
+    #[inline(never)]
+    fn is_afforded(&self) -> bool {
+        match self.step {
+            CallStep::Begun => {
+                afford(sentry::choose_connect(&self.tuple), now())
+                    && sentry::announce(&self.tuple, self.socket.0)
+            }
+            // Programs try an IP family that they have no route for all the time, so these leave the
+            // allowance for signs to others.
+            CallStep::NoRoute | CallStep::NoFreePort | CallStep::Denied => {
+                sentry::failed(&self.tuple) != Occasion::None && afford(Occasion::Suspect, now())
+            }
+            _ => true,
+        }
+    }
+
     #[inline(never)]
     fn is_followed(&self) -> bool {
         lookup(&self.tuple, &mut Spot::new(0, false)) != Interest::None
@@ -289,11 +328,17 @@ fn record(source: Source, call: &mut Call) {
     if source != Source::SocketState && call.step == CallStep::Begun && call.is_followed() {
         return;
     }
-    if !matches(&call.tuple, &spot) && !call.matches_as_asked(&spot) && !call.ends_a_wanted_call() {
+    let is_wanted = match is_watching() {
+        true => call.is_afforded(),
+        false => {
+            matches(&call.tuple, &spot) || call.matches_as_asked(&spot) || call.ends_a_wanted_call()
+        }
+    };
+    if !is_wanted {
         return;
     }
     spot.time = now();
-    if call.step == CallStep::Begun && call.is_translated() {
+    if call.step == CallStep::Begun && call.is_translated() && !is_watching() {
         expect(&call.tuple, spot.time);
     }
     emit::<CallSection, 0>(source, Interest::Fresh, &spot, |record| {

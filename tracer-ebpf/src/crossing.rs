@@ -9,9 +9,10 @@ use tracer_common::{Address, ArrivalSection, Hints, Source, Tuple};
 
 use crate::{
     emit::emit,
-    follow::{Interest, Spot, remember},
+    follow::{Spot, remember},
     maps::HINTS,
     parse::Parsed,
+    ring::Interest,
     shared::Shared,
 };
 
@@ -164,7 +165,7 @@ pub(crate) fn report_arrival(parsed: &Parsed, spot: &Spot) -> bool {
     let mut tuple = Tuple { proto: parsed.tuple.proto, ..Tuple::default() };
     crossing.read_ends(&mut tuple);
     emit_arrival(&tuple, spot);
-    remember(&tuple, spot.time)
+    remember(&tuple, spot.time, spot.lease)
 }
 
 #[inline(never)]

@@ -6,9 +6,11 @@ use tracer_common::{ABSENT, DropSection, Event, Source};
 use crate::{
     crossing::{recall_link, report_arrival},
     emit::emit_packet,
-    follow::{Interest, now},
+    follow::{may_be_followed, now},
     kernel::Pointer,
-    maps::{constant, counters},
+    maps::{constant, counters, is_watching},
+    ring::Interest,
+    sentry,
     skb::Wanted,
 };
 
@@ -35,8 +37,18 @@ fn record(context: &RawTracePointContext, reason: u32) {
     let table_full_at = counters.table_full_at.get();
     counters.table_full_at.set(0);
     let mut packet = Wanted::new(Pointer(context.arg(0)), true);
-    if !packet.read() || !packet.locate() {
+    if !packet.read() {
         return;
+    }
+    let is_sign = is_watching() && !sentry::is_routine_drop(&packet.skb, &packet.parsed);
+    if is_watching() && !is_sign && !may_be_followed(&packet.parsed.tuple) {
+        return;
+    }
+    if !packet.locate() {
+        return;
+    }
+    if is_sign && !packet.is_encrypted() {
+        packet.spot.occasion = sentry::dropped(&packet.parsed.tuple);
     }
     recall_link(&packet.parsed, &mut packet.spot);
     let interest = match packet.follow() {

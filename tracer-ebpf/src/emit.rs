@@ -1,38 +1,20 @@
-//! Writes an event to the ring buffer, or counts it as lost.
+//! Writes a packet's event.
 
-use aya_ebpf::{
-    bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP},
-    check_bounds_signed,
-};
-use tracer_common::{Event, LARGE_DATA, MEDIUM_DATA, RING_BYTES, SMALL_DATA, Source};
+use aya_ebpf::check_bounds_signed;
+use tracer_common::{Event, LARGE_DATA, MEDIUM_DATA, SMALL_DATA, Source};
 use zerocopy::FromBytes;
 
 use crate::{
-    follow::{Interest, Spot},
-    maps::{EVENTS, RECORDING, counters, settings},
+    follow::Spot,
+    maps::settings,
     parse::{Bytes, Parsed},
+    ring::{Interest, Record, submit},
 };
 
-#[repr(C)]
-pub(crate) struct Record<S, const N: usize> {
-    pub event: Event,
-    pub section: S,
-    pub data: [u8; N],
-}
-
-/// As the ring buffer fills, routine events give way first, then first packets and drops inside pods,
-/// and the node's own drops last.
-#[inline(always)]
-fn room_for(interest: Interest) -> bool {
-    let limit = match interest {
-        Interest::Urgent => return true,
-        Interest::Fresh => RING_BYTES / 8 * 7,
-        _ => RING_BYTES / 8 * 5,
-    };
-    EVENTS.query(BPF_RB_AVAIL_DATA.into()) < limit.into()
-}
-
 /// Submits a record with a section `S` and `N` bytes of data, which `fill` completes.
+///
+/// The closure must not become a function. One that returns nothing may leave a stack pointer where its result would
+/// be, and the verifier of 5.10 refuses that.
 #[inline(always)]
 pub(crate) fn emit<S: FromBytes + 'static, const N: usize>(
     source: Source,
@@ -40,21 +22,15 @@ pub(crate) fn emit<S: FromBytes + 'static, const N: usize>(
     spot: &Spot,
     fill: impl FnOnce(&mut Record<S, N>),
 ) {
-    let (Some(counters), Some(1..)) = (counters(), RECORDING.get(0)) else { return };
-    counters.offered[source.counter()].add(1);
-    let entry = if room_for(interest) { EVENTS.reserve::<Record<S, N>>(0) } else { None };
-    let Some(mut entry) = entry else {
-        counters.lost[source.counter()].add(1);
-        return;
-    };
-    // SAFETY: ring buffer memory is initialised, and any bytes are a valid record.
-    let record = unsafe { entry.assume_init_mut() };
-    record.event.source = source as u8;
-    record.event.section_bytes = size_of::<S>() as u16;
-    begin(&mut record.event, spot);
-    fill(record);
-    // User space polls. A wake-up would cost more than the rest of the probe.
-    entry.submit(BPF_RB_NO_WAKEUP.into());
+    submit(
+        source,
+        interest,
+        #[inline(always)]
+        |record| {
+            begin(&mut record.event, spot);
+            fill(record);
+        },
+    );
 }
 
 #[inline(never)]

@@ -11,6 +11,8 @@
 //!
 //! No packet of a call that a socket hook has translated holds the service's address. So for a moment after
 //! such a call, what its caller sends to the backend is wanted.
+//!
+//! A watch has no conditions. There the sentry gives a packet an occasion, and its flow takes a lease.
 
 use core::ptr::read_volatile;
 
@@ -18,10 +20,12 @@ use aya_ebpf::{helpers::bpf_ktime_get_ns, maps::lpm_trie};
 use tracer_common::{Address, Event, Hints, IDLE_NS, Key, Recency, Role, Settings, Tuple};
 
 use crate::{
+    allowance::{Lease, Occasion, Released, afford},
     conntrack::Conntrack,
     kernel::blur,
-    maps::{CONDITIONS, Carried, FLOWS, HINTS, Seen, counters, memory, settings},
+    maps::{CONDITIONS, Carried, FLOWS, HINTS, Seen, counters, is_watching, memory, settings},
     parse::{Fragment, Parsed, UDP},
+    ring::{Interest, emit_release},
     shared::Shared,
 };
 
@@ -32,17 +36,6 @@ const NEW_CLIENT_TICKS: u32 = 1000;
 const CALL_TICKS: u32 = 4000;
 /// In place of a time among the clients: it is a backend, and only keeps packets from being turned away early.
 const BACKEND: u32 = u32::MAX;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u32)]
-pub(crate) enum Interest {
-    None,
-    Routine,
-    /// One of a flow's first packets.
-    Fresh,
-    /// The node drops it.
-    Urgent,
-}
 
 /// Where a packet is.
 #[derive(Clone, Copy)]
@@ -60,6 +53,9 @@ pub(crate) struct Spot {
     pub is_decrypted: bool,
     /// Those of the [`Event`]'s flags that are known before it is written.
     pub flags: u16,
+    /// These are for a watch alone. [`follow`] sets the lease.
+    pub occasion: Occasion,
+    pub lease: Lease,
 }
 
 impl Spot {
@@ -77,6 +73,8 @@ impl Spot {
             arriving: false,
             is_decrypted: false,
             flags: 0,
+            occasion: Occasion::None,
+            lease: Lease::NONE,
         }
     }
 }
@@ -96,6 +94,9 @@ pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
         }
     }
     let mut interest = lookup(&parsed.tuple, spot);
+    if is_watching() && interest != Interest::None && !spot.lease.spend() {
+        interest = release(&parsed.tuple, spot);
+    }
     if interest == Interest::None {
         let wanted = matches(&parsed.tuple, spot)
             || (parsed.nested && matches(&parsed.outer, spot))
@@ -103,27 +104,64 @@ pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
             || is_for_new_client(&parsed.tuple, spot)
             || is_expected(&parsed.tuple)
             || (has_own_entry(parsed, spot) && entry_is_wanted(spot, &mut other));
-        if !wanted {
+        if !wanted && spot.occasion == Occasion::None {
             return Interest::None;
         }
         spot.time = now();
-        remember(&parsed.tuple, spot.time);
+        if is_watching() && !take_lease(spot) {
+            return Interest::None;
+        }
+        remember(&parsed.tuple, spot.time, spot.lease);
         note_client(&parsed.tuple, spot.time);
         if has_own_entry(parsed, spot) {
             spot.conntrack.original(&mut other);
             blur(&mut other);
-            remember(&other, spot.time);
+            remember(&other, spot.time, spot.lease);
             spot.conntrack.reply(&mut other);
             blur(&mut other);
-            remember(&other, spot.time);
+            remember(&other, spot.time, spot.lease);
         }
         interest = Interest::Fresh;
     }
     if parsed.fragment == Fragment::First {
         fragment_key(parsed, &mut other);
-        remember(&other, spot.time);
+        remember(&other, spot.time, spot.lease);
     }
     interest
+}
+
+/// Has a packet go on with the lease of the flow that it was found to belong to, or else with a new one.
+#[inline(never)]
+fn take_lease(spot: &mut Spot) -> bool {
+    if spot.lease != Lease::NONE && spot.lease.spend() {
+        return true;
+    }
+    // An answer from a stranger is wanted with no lease, and is a sign.
+    let is_stranger = spot.occasion == Occasion::None && spot.lease == Lease::NONE;
+    if !afford(if is_stranger { Occasion::Sign } else { spot.occasion }, spot.time) {
+        return false;
+    }
+    spot.lease = Lease::open();
+    true
+}
+
+/// Lets go of one of the tuples of a flow whose lease is over.
+#[inline(never)]
+fn release(tuple: &Tuple, spot: &Spot) -> Interest {
+    // Another processor may have been quicker.
+    if FLOWS.remove(key(tuple)).is_ok() {
+        note_released(tuple, true);
+        emit_release(tuple, spot.time);
+    }
+    Interest::None
+}
+
+#[inline(always)]
+fn note_released(tuple: &Tuple, is_released: bool) {
+    let (src, dst) = (tuple.src.last_word(), tuple.dst.last_word());
+    if let Some(released) = Released::of(src, dst, tuple.sport, tuple.dport) {
+        released.note(is_released);
+    }
 }
 
 /// A tunnel packet's entry is the tunnel's, and says nothing of the flow inside.
@@ -161,11 +199,12 @@ pub(crate) fn carry(parsed: &Parsed, spot: &Spot, out_ifindex: u32) {
         carried.stamp.set(parsed.stamp);
         carried.in_ifindex.set(spot.in_ifindex);
         carried.out_ifindex.set(out_ifindex);
+        carried.lease.set(spot.lease.0.into());
     }
 }
 
 #[inline(always)]
-fn is_carried(parsed: &Parsed, spot: &Spot) -> bool {
+fn is_carried(parsed: &Parsed, spot: &mut Spot) -> bool {
     let Some(memory) = memory() else { return false };
     let carried = memory.carried(spot.buffer);
     if carried.buffer.get() != spot.buffer {
@@ -175,7 +214,13 @@ fn is_carried(parsed: &Parsed, spot: &Spot) -> bool {
         carried.buffer.set(0);
         return false;
     }
-    carried.stamp.get() == parsed.stamp && is_still_inside(carried, spot)
+    if carried.stamp.get() != parsed.stamp || !is_still_inside(carried, spot) {
+        return false;
+    }
+    if is_watching() {
+        spot.lease = Lease(carried.lease.get() as u16);
+    }
+    true
 }
 
 #[inline(never)]
@@ -237,7 +282,7 @@ pub(crate) fn expect(call: &Tuple, time: u64) -> bool {
     place.set(u64::from(hash) << 32 | u64::from(ticks(time)));
     let (place, hash) = memory.client(call.dst.last_word(), call.dport);
     place.set(u64::from(hash) << 32 | u64::from(BACKEND));
-    call.proto == u32::from(UDP) && remember(call, time)
+    call.proto == u32::from(UDP) && remember(call, time, Lease::NONE)
 }
 
 #[inline(never)]
@@ -283,6 +328,11 @@ fn flow_hint(tuple: &Tuple) -> Option<&'static Shared<u8>> {
     Some(memory()?.flow(tuple.src.last_word(), tuple.dst.last_word(), tuple.sport, tuple.dport))
 }
 
+#[inline(always)]
+pub(crate) fn may_be_followed(tuple: &Tuple) -> bool {
+    matches!(flow_hint(tuple), Some(hint) if hint.get() != Recency::NEVER.0)
+}
+
 #[inline(never)]
 pub(crate) fn lookup(tuple: &Tuple, spot: &mut Spot) -> Interest {
     let Some(hint) = flow_hint(tuple) else { return Interest::None };
@@ -304,6 +354,9 @@ pub(crate) fn lookup(tuple: &Tuple, spot: &mut Spot) -> Interest {
     }
     spot.time = time;
     seen.last.set(time);
+    if is_watching() {
+        spot.lease = Lease(seen.lease.get() as u16);
+    }
     // Every processor reads the hints, and a needless write would take them out of its cache.
     if recency != Recency::at(time) {
         hint.set(Recency::at(time).0);
@@ -312,13 +365,20 @@ pub(crate) fn lookup(tuple: &Tuple, spot: &mut Spot) -> Interest {
 }
 
 #[inline(never)]
-pub(crate) fn remember(tuple: &Tuple, time: u64) -> bool {
+#[expect(
+    clippy::needless_borrows_for_generic_args,
+    reason = "each copy would take room on the stack"
+)]
+pub(crate) fn remember(tuple: &Tuple, time: u64, lease: Lease) -> bool {
     let (Some(hint), Some(counters)) = (flow_hint(tuple), counters()) else { return false };
     hint.set(Recency::at(time).0);
     let key = key(tuple);
-    let known = FLOWS.get_ptr(key).is_some();
-    let stored =
-        FLOWS.insert(key, Seen { first: Shared::new(time), last: Shared::new(time) }, 0).is_ok();
+    let known = FLOWS.get_ptr(&key).is_some();
+    let (first, last, lease) = (Shared::new(time), Shared::new(time), Shared::new(lease.0.into()));
+    let stored = FLOWS.insert(&key, &Seen { first, last, lease }, 0).is_ok();
+    if is_watching() {
+        note_released(tuple, false);
+    }
     counters.followed.add(u64::from(stored && !known));
     counters.refused.add(u64::from(!stored));
     stored
@@ -347,7 +407,8 @@ fn is_target(address: &Address, port: u16, proto: u32) -> bool {
 #[inline(never)]
 pub(crate) fn matches(tuple: &Tuple, spot: &Spot) -> bool {
     let on = |flag| settings().has(flag);
-    (!on(Settings::FROM_DROP) || spot.dropping)
+    !on(Settings::WATCH)
+        && (!on(Settings::FROM_DROP) || spot.dropping)
         && (!on(Settings::TARGET)
             || is_target(&tuple.dst, tuple.dport, tuple.proto)
             || is_target(&tuple.src, tuple.sport, tuple.proto))

@@ -8,10 +8,11 @@ use crate::{
     conntrack::Conntrack,
     crossing::{Way, last_crossing},
     emit::emit,
-    follow::{Interest, Spot, entry_is_wanted, now},
+    follow::{Spot, entry_is_wanted, now},
     kernel::{Device, Pointer, netns_inode},
     maps::{MODULES, constant, counters, settings},
     report::Report,
+    ring::Interest,
 };
 
 /// An argument whose position is only known at run time.

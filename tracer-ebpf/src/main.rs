@@ -6,6 +6,7 @@
 #![no_main]
 #![feature(asm_experimental_arch)]
 
+mod allowance;
 mod caller;
 mod calls;
 mod conntrack;
@@ -19,7 +20,9 @@ mod maps;
 mod namespace;
 mod parse;
 mod report;
+mod ring;
 mod rules;
+mod sentry;
 mod shared;
 mod skb;
 mod switch;

@@ -40,6 +40,11 @@ pub(crate) fn settings() -> Settings {
     SETTINGS.load()
 }
 
+#[inline(always)]
+pub(crate) fn is_watching() -> bool {
+    settings().has(Settings::WATCH)
+}
+
 #[map]
 pub(crate) static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 
@@ -78,6 +83,7 @@ pub(crate) static STACKED: HashMap<u64, u32> =
 pub(crate) struct Seen {
     pub first: Shared<u64>,
     pub last: Shared<u64>,
+    pub lease: Shared<u64>,
 }
 
 /// The flows being followed, each under every tuple that it has had.
@@ -93,6 +99,7 @@ pub(crate) struct Carried {
     pub in_ifindex: Shared<u32>,
     /// The link that it left by, or 0 while it is still inside.
     pub out_ifindex: Shared<u32>,
+    pub lease: Shared<u64>,
 }
 
 /// What the probes remember without user space. Every field tolerates a race: the worst outcome is
@@ -124,12 +131,16 @@ pub(crate) fn memory() -> Option<&'static Memory> {
     MEMORY.get(0)
 }
 
+#[inline(always)]
+pub(crate) fn flow_place(src: u32, dst: u32, sport: u16, dport: u16) -> usize {
+    ((src ^ dst ^ u32::from(sport ^ dport)).wrapping_mul(0x9e37_79b1) >> 16) as usize
+}
+
 impl Memory {
     /// The same for both directions of a flow. The addresses are their last four bytes.
     #[inline(always)]
     pub(crate) fn flow(&self, src: u32, dst: u32, sport: u16, dport: u16) -> &Shared<u8> {
-        let mixed = (src ^ dst ^ u32::from(sport ^ dport)).wrapping_mul(0x9e37_79b1);
-        &self.flows[(mixed >> 16) as usize]
+        &self.flows[flow_place(src, dst, sport, dport)]
     }
 
     /// The place for a client, and the hash that it has there.

@@ -14,8 +14,9 @@ use tracer_common::{ObjectionSection, RuleSection, Source, VerdictSection};
 use crate::{
     crossing::report_arrival,
     emit::{capture, emit, emit_packet},
-    follow::{Interest, carry},
+    follow::carry,
     kernel::Pointer,
+    ring::Interest,
     skb::Wanted,
 };
 

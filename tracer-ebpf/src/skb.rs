@@ -4,11 +4,13 @@ use tracer_common::{Event, Role};
 
 use crate::{
     conntrack::Conntrack,
-    follow::{Interest, Spot, follow, holds_number},
+    follow::{Spot, follow, holds_number},
     kernel::{Device, Pointer, blur, netns_inode},
-    maps::{constant, memory, settings},
-    namespace::{pod_link, stacked_link},
+    maps::{constant, is_watching, memory, settings},
+    namespace::{self, pod_link, stacked_link},
     parse::{Bytes, Parsed, UDP, is_ip, parse},
+    ring::Interest,
+    sentry::Words,
 };
 
 const DST_NOREF: u64 = 1;
@@ -32,6 +34,13 @@ impl Bytes for Skb {
     unsafe fn copy(&self, offset: u32, to: *mut u8, length: u32) -> bool {
         // SAFETY: the caller vouches for `to`.
         offset + length <= self.available && unsafe { self.network.at(offset).copy(to, length) }
+    }
+}
+
+impl Words for Skb {
+    #[inline(always)]
+    fn word(&self, offset: usize) -> Option<u32> {
+        self.read(offset as u32)
     }
 }
 
@@ -142,6 +151,11 @@ impl Wanted {
             let last = self.last_link();
             let is_pods = holds_number(Role::PodLink, last);
             self.spot.ifindex = if is_pods { last } else { stacked_link(netns, 0) };
+            // A watch has not seen the packets of a flow that it does not follow yet.
+            if self.spot.ifindex == 0 && is_watching() {
+                let net = pod_device.0.read(constant!(LAYOUT.dev_net));
+                self.spot.ifindex = pod_link(Device(namespace::pod_device(net)));
+            }
         }
         self.spot.ifindex != 0
     }

@@ -12,10 +12,11 @@ use tracer_common::{PassSection, Recency, Source, SwitchLayout};
 use crate::{
     conntrack::Conntrack,
     emit::{capture, emit},
-    follow::{Interest, carry},
+    follow::carry,
     kernel::Pointer,
     maps::{MODULES, constant, memory},
     parse::{TCP, UDP},
+    ring::Interest,
     skb::Wanted,
 };
 

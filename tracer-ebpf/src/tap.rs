@@ -9,12 +9,15 @@ use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use tracer_common::{Hints, Role, Source};
 
 use crate::{
+    allowance::Occasion,
     crossing::{Way, forget_crossing, last_crossing, note_crossing, recall_link, report_arrival},
     emit::emit_packet,
-    follow::{Interest, carry, holds_number},
+    follow::{carry, holds_number},
     kernel::{Device, Pointer},
-    maps::{constant, node_has, settings},
+    maps::{constant, is_watching, node_has, settings},
     namespace::{netkit_link, stacked_link},
+    ring::Interest,
+    sentry::{self, Post},
     skb::Wanted,
 };
 
@@ -96,6 +99,9 @@ fn observe(packet: &mut Wanted, place: &Place) {
         return;
     }
     recall_link(&packet.parsed, &mut packet.spot);
+    if is_watching() && place.source != Source::Rewritten {
+        packet.spot.occasion = look_for_occasion(packet);
+    }
     let interest = packet.follow();
     let Wanted { skb, parsed, spot } = &*packet;
     if interest != Interest::None {
@@ -114,6 +120,13 @@ fn observe(packet: &mut Wanted, place: &Place) {
             event.route_ifindex = 0;
         }
     });
+}
+
+#[inline(never)]
+fn look_for_occasion(packet: &Wanted) -> Occasion {
+    let spot = &packet.spot;
+    let post = Post { ifindex: spot.ifindex, is_entering: spot.arriving || spot.in_ifindex == 0 };
+    sentry::examine(&packet.skb, post).unwrap_or(Occasion::None)
 }
 
 #[inline(never)]

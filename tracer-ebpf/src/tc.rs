@@ -17,17 +17,20 @@ use network_types::{
 use tracer_common::{Address, DecryptedSection, Event, Hints, Recency, Settings, Source, Tuple};
 
 use crate::{
+    allowance::{Lease, Occasion, Released},
     conntrack::Conntrack,
     crossing::{
         Way, crossing_for, forget_crossing, last_crossing, note_crossing, recall_link,
         report_arrival,
     },
     emit::{emit, emit_packet},
-    follow::{Interest, Spot, carry, follow},
+    follow::{Spot, carry, follow},
     kernel::{Device, Pointer, blur},
-    maps::{HINTS, constant, memory, node_has, settings},
+    maps::{HINTS, constant, is_watching, memory, node_has, settings},
     namespace::pod_link,
     parse::{Bytes, Parsed, TCP, UDP, is_ip, parse},
+    ring::Interest,
+    sentry::{self, Post, Words},
     skb::route_device,
 };
 
@@ -39,8 +42,12 @@ macro_rules! programs {
     ($($name:ident: $source:expr, $link_header:expr;)+) => {$(
         #[classifier]
         pub(crate) fn $name(context: TcContext) -> i32 {
-            if !plainly_unwanted(&context, $source, $link_header) {
-                observe(&context, $source, $link_header as u32);
+            let occasion = match is_watching() {
+                true => look_for_occasion::<{ $link_header }>(&context, $source),
+                false => Occasion::None,
+            };
+            if occasion != Occasion::None || !plainly_unwanted(&context, $source, $link_header) {
+                observe(&context, $source, $link_header as u32, occasion);
             }
             TC_ACT_UNSPEC
         }
@@ -59,7 +66,7 @@ programs! {
 pub(crate) fn viptrace_pod_in(context: TcContext) -> i32 {
     if matches!(last_crossing(), Some(it) if it.is(Way::In) && it.buffer.get() as u32 == buffer_low(&context))
     {
-        observe(&context, Source::PodIngress, EthHdr::LEN as u32);
+        observe(&context, Source::PodIngress, EthHdr::LEN as u32, Occasion::None);
     }
     TC_ACT_UNSPEC
 }
@@ -87,6 +94,42 @@ fn buffer_low(context: &TcContext) -> u32 {
     low as u32
 }
 
+/// The part of a packet that can be read in place, after a link header of this length.
+struct Linear<'a, const LINK_HEADER: usize>(&'a TcContext);
+
+impl<const LINK_HEADER: usize> Words for Linear<'_, LINK_HEADER> {
+    #[inline(always)]
+    fn word(&self, offset: usize) -> Option<u32> {
+        let at = self.0.data() + LINK_HEADER + offset;
+        if at + size_of::<u32>() > self.0.data_end() {
+            return None;
+        }
+        // SAFETY: the bounds are checked above, and both architectures load unaligned words.
+        Some(unsafe { (at as *const u32).read_volatile() })
+    }
+}
+
+#[inline(never)]
+fn look_for_occasion<const LINK_HEADER: usize>(context: &TcContext, source: Source) -> Occasion {
+    if !is_ip(fields(context).protocol as u16) {
+        return Occasion::None;
+    }
+    let is_entering = source == Source::Ingress || fields(context).ingress_ifindex == 0;
+    let post = Post { ifindex: fields(context).ifindex, is_entering };
+    let mut occasion =
+        sentry::examine(&Linear::<LINK_HEADER>(context), post).unwrap_or(Occasion::None);
+    if occasion != Occasion::None {
+        blur(&mut occasion);
+    }
+    occasion
+}
+
+/// Whether a watch has let go of the flow, though its hint is still set.
+#[inline(always)]
+fn is_released(src: u32, dst: u32, sport: u16, dport: u16) -> bool {
+    is_watching() && matches!(Released::of(src, dst, sport, dport), Some(it) if it.is_noted())
+}
+
 /// Turns away the bulk of a node's traffic, plain IPv4 TCP and UDP, from hints alone. Whatever this
 /// is unsure of takes the full way.
 #[inline(always)]
@@ -112,7 +155,8 @@ fn plainly_unwanted(context: &TcContext, source: Source, link_header: usize) -> 
     let hinted = |address| Hints::get(&hints.addresses, Hints::address_index(address));
     if hinted(src)
         || hinted(dst)
-        || memory.flow(src, dst, sport, dport).get() != Recency::NEVER.0
+        || (memory.flow(src, dst, sport, dport).get() != Recency::NEVER.0
+            && !is_released(src, dst, sport, dport))
         || (proto == UDP && Hints::get(&hints.tunnel_ports, dport))
     {
         return false;
@@ -147,6 +191,9 @@ fn plainly_unwanted(context: &TcContext, source: Source, link_header: usize) -> 
     }
     if hints.features != 0 {
         forget_crossing();
+    }
+    if is_watching() {
+        return true;
     }
     let conntrack = Conntrack::of(Pointer(context.as_ptr() as u64));
     if !conntrack.has_entry() {
@@ -225,7 +272,7 @@ fn place_on_node(parsed: &Parsed, spot: &mut Spot) -> bool {
 }
 
 #[inline(always)]
-fn observe(context: &TcContext, source: Source, link_header: u32) {
+fn observe(context: &TcContext, source: Source, link_header: u32, occasion: Occasion) {
     let whole = Frame { context, network_at: 0, has_link_header: link_header != 0 };
     let mut frame = Frame { network_at: link_header, ..whole };
     if link_header == 0 && source == Source::Ingress {
@@ -255,6 +302,8 @@ fn observe(context: &TcContext, source: Source, link_header: u32) {
         arriving: source == Source::Ingress,
         is_decrypted: source == Source::Ingress && read_ipsec_state(context, &mut state),
         flags: if fields(context).vlan_present != 0 { Event::TAGGED } else { 0 },
+        occasion,
+        lease: Lease::NONE,
     };
     if source == Source::Egress {
         recall_link(&parsed, &mut spot);

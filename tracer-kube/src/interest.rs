@@ -59,6 +59,8 @@ pub(super) struct Interest {
     targets: HashSet<Subject>,
     lookups: VecDeque<IpAddr>,
     pub signals: Arc<Signals>,
+    /// Whether what is asked about now is also looked up on the API server, and kept current from there.
+    pub may_fetch: bool,
 }
 
 impl Interest {
@@ -71,6 +73,7 @@ impl Interest {
             targets: HashSet::new(),
             lookups: VecDeque::new(),
             signals: Arc::default(),
+            may_fetch: true,
         }
     }
 
@@ -115,7 +118,7 @@ impl Interest {
         if self.reported.get(subject).is_none() {
             self.reported.put(subject.clone(), ());
         }
-        if self.tracked.get(subject).is_none() {
+        if self.may_fetch && self.tracked.get(subject).is_none() {
             self.tracked.put(subject.clone(), ());
             self.signals.tracked_changed.notify_one();
         }

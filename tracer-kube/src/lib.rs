@@ -6,6 +6,7 @@
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
 
 mod api;
+mod events;
 mod interest;
 mod local;
 mod resolve;
@@ -18,6 +19,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 pub use api::{ClientError, client};
+pub use events::{About, Event, Events};
 use resolve::Progress;
 use state::State;
 use tokio::{
@@ -40,6 +42,9 @@ pub struct Options {
     pub node_only: bool,
     /// Leaves this machine's own pods alone, where it is not the node that is traced.
     pub api_only: bool,
+    /// Asks the API server only about the targets and through [`Cluster::fetch_about`]. A program that runs on
+    /// every node for weeks must not look up all that it sees.
+    pub is_frugal: bool,
     /// The names among these are resolved and followed.
     pub targets: Vec<Target>,
     /// This node's name in the cluster, given to the pods that the node itself reports.
@@ -73,7 +78,8 @@ impl Cluster {
     /// `updates` is called in order from one of the runtime's tasks. It may call this handle.
     pub fn start(options: Options, updates: impl Fn(Update) + Send + Sync + 'static) -> Self {
         let (outbox, mut inbox) = mpsc::unbounded_channel();
-        let state = State::new(outbox);
+        let mut state = State::new(outbox);
+        state.interest.may_fetch = !options.is_frugal;
         let shared = Arc::new(Shared {
             targets: options.targets.iter().filter(|it| it.is_name()).cloned().collect(),
             state: Mutex::new(state),
@@ -122,6 +128,14 @@ impl Cluster {
     /// What is known now about an address. What is learnt later arrives as [`Update::Fact`].
     pub fn facts_about(&self, address: SocketAddr, proto: u8) -> Vec<ClusterFact> {
         self.shared.state().ask(address, proto)
+    }
+
+    /// Has the API server asked about an address, even by sources that are frugal.
+    pub fn fetch_about(&self, address: SocketAddr, proto: u8) {
+        let mut state = self.shared.state();
+        for fact in state.fetching(|state| state.ask(address, proto)) {
+            state.send(Update::Fact(fact));
+        }
     }
 
     /// Whether nothing can name services: no API server is configured, and no rule names any.
@@ -191,7 +205,7 @@ async fn ask_ahead(shared: Arc<Shared>, targets: Vec<Target>) {
     for target in targets {
         let Target::Address(address, port) = target else { continue };
         for proto in [TCP, UDP] {
-            let facts = state.ask((address, port.unwrap_or(0)).into(), proto);
+            let facts = state.fetching(|it| it.ask((address, port.unwrap_or(0)).into(), proto));
             facts.into_iter().for_each(|fact| state.send(Update::Fact(fact)));
         }
     }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use tokio::sync::mpsc::UnboundedSender;
-use tracer_model::cluster::{ClusterFact, Directory, Selector, Service, Target};
+use tracer_model::cluster::{ClusterFact, Directory, Origin, Pod, Selector, Service, Target};
 
 use super::{
     Update,
@@ -45,6 +45,25 @@ impl State {
     }
 
     pub(crate) fn apply(&mut self, fact: ClusterFact) {
+        // What the API server says has been asked for, and so has whatever follows from it.
+        match &fact {
+            ClusterFact::Pod(Pod { origin: Origin::Api, .. })
+            | ClusterFact::Service(Service { origin: Origin::Api, .. }) => {
+                self.fetching(|state| state.learn(fact))
+            }
+            _ => self.learn(fact),
+        }
+    }
+
+    /// Lets a question reach the API server, though others may not.
+    pub(crate) fn fetching<T>(&mut self, question: impl FnOnce(&mut Self) -> T) -> T {
+        let before = std::mem::replace(&mut self.interest.may_fetch, true);
+        let answer = question(self);
+        self.interest.may_fetch = before;
+        answer
+    }
+
+    fn learn(&mut self, fact: ClusterFact) {
         if !self.directory.is_news(&fact) {
             return;
         }
@@ -154,7 +173,9 @@ impl State {
             let service = self.directory.service_on_node_port(port, proto);
             let service = service.or_else(|| self.catalog.service_on_node_port(port, proto));
             subjects.extend(service.map(|service| Subject::Service(service.name.clone())));
-            if holder.is_none() && may_be_in_cluster(ip) {
+            if !self.interest.may_fetch {
+                // The node alone answers.
+            } else if holder.is_none() && may_be_in_cluster(ip) {
                 self.interest.queue_lookup(ip);
             } else if holder.is_some() && !self.rules_name_services {
                 self.interest.signals.catalog_wanted.notify_one();
@@ -207,8 +228,8 @@ impl State {
 
 fn is_from_cni(fact: &ClusterFact) -> bool {
     match fact {
-        ClusterFact::Pod(pod) => pod.origin == tracer_model::cluster::Origin::Cni,
-        ClusterFact::PodGone(_, origin) => *origin == tracer_model::cluster::Origin::Cni,
+        ClusterFact::Pod(pod) => pod.origin == Origin::Cni,
+        ClusterFact::PodGone(_, origin) => *origin == Origin::Cni,
         _ => false,
     }
 }

@@ -8,15 +8,15 @@ use std::{
 
 use serde::{Serialize, Serializer};
 use serde_json::json;
-use tracer_analysis::{Counts, Output, Step, StepKind, Summary, TracedPacket};
+use tracer_analysis::{Counts, Output, Step, StepKind, Summary, TargetChange, TracedPacket};
 use tracer_model::{
     facts::Facts,
     finding::Finding,
     net::Tuple,
     packet::{Transport, TunnelKind},
     record::{
-        CallState, Ending, FlowAuthor, LossCause, LostEvents, Point, Start, SwitchEnd,
-        SwitchVerdict,
+        CallState, End, Ending, FlowAuthor, LossCause, LostEvents, Point, Start, SwitchEnd,
+        SwitchVerdict, Tally,
     },
     rule::{Backend, Basis, Explanation, Trail},
     time::Time,
@@ -27,7 +27,7 @@ use crate::{
         call_error, conntrack_state, process, programs, switch_rewrite, switch_verdict,
         virtual_service,
     },
-    wording::{describe, explain_drop, patterns},
+    wording::{changed, describe, explain_drop, patterns, socket},
 };
 
 const FORMAT: u32 = 1;
@@ -158,6 +158,16 @@ fn openflow(verdict: &SwitchVerdict) -> serde_json::Value {
         "acl": acl,
         "load_balancer": load_balancer,
     })
+}
+
+pub fn loss_name(cause: LossCause) -> &'static str {
+    match cause {
+        LossCause::RingBuffer => "ring-buffer",
+        LossCause::ProbeTable => "probe-table",
+        LossCause::FlowTable => "flow-table",
+        LossCause::MissedProbe => "missed-probe",
+        LossCause::Capture => "capture",
+    }
 }
 
 impl<W: Write> Json<W> {
@@ -314,6 +324,7 @@ impl<W: Write> Output for Json<W> {
             .field("first_seen", instant(finding.first_seen))?
             .field("last_seen", instant(finding.last_seen))?
             .maybe("same_as", finding.same_as)?
+            .maybe("capture", finding.capture.as_ref().map(|path| Shown(path.display())))?
             .end()?;
         self.out.flush()
     }
@@ -326,14 +337,18 @@ impl<W: Write> Output for Json<W> {
         )
     }
 
+    fn change(&mut self, change: &TargetChange) -> io::Result<()> {
+        let [before, after] = [&change.before, &change.after]
+            .map(|all| Vec::from_iter(all.iter().map(|it| socket(*it))));
+        let (time, subject) = (instant(change.time), changed(&change.subject));
+        self.line(
+            "change",
+            json!({ "time": time, "subject": subject, "before": before, "after": after }),
+        )
+    }
+
     fn lost(&mut self, lost: &LostEvents) -> io::Result<()> {
-        let cause = match lost.cause {
-            LossCause::RingBuffer => "ring-buffer",
-            LossCause::ProbeTable => "probe-table",
-            LossCause::FlowTable => "flow-table",
-            LossCause::MissedProbe => "missed-probe",
-            LossCause::Capture => "capture",
-        };
+        let cause = loss_name(lost.cause);
         self.line(
             "lost",
             json!({ "time": Shown(lost.time.timestamp()), "count": lost.count, "cause": cause }),
@@ -349,11 +364,20 @@ impl<W: Write> Output for Json<W> {
         struct Fields<'a> {
             #[serde(flatten)]
             counts: Counts,
-            offered: u64,
-            delivered: u64,
             backends: Vec<serde_json::Value>,
             patterns: Vec<String>,
             findings: Vec<serde_json::Value>,
+            #[serde(flatten)]
+            end: Option<Ended<'a>>,
+            #[serde(skip_serializing_if = "std::ops::Not::not")]
+            running: bool,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            counted: Option<Tally>,
+        }
+        #[derive(Serialize)]
+        struct Ended<'a> {
+            offered: u64,
+            delivered: u64,
             probes: &'a BTreeMap<String, u64>,
             ending: Ending,
         }
@@ -390,15 +414,15 @@ impl<W: Write> Output for Json<W> {
                 "resolved": finding.resolved.map(instant),
             })
         });
+        let End { offered, delivered, ref probes, ending, .. } = summary.end;
         let fields = Fields {
             counts: summary.counts,
-            offered: summary.end.offered,
-            delivered: summary.end.delivered,
             backends: backends.collect(),
             patterns: patterns(summary).collect(),
             findings: findings.collect(),
-            probes: &summary.end.probes,
-            ending: summary.end.ending,
+            end: Some(Ended { offered, delivered, probes, ending }).filter(|_| !summary.is_running),
+            running: summary.is_running,
+            counted: summary.tally,
         };
         self.line("summary", fields)
     }

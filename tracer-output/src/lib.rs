@@ -1,15 +1,18 @@
-//! Every sentence and picture of a trace: text, JSON and reports.
+//! Every sentence and picture of a trace: text, JSON, reports and the screens of `top`.
 //!
 //! `wording` turns typed causes into sentences, once for all the formats. Nothing reads those sentences
 //! again. The crate is internal to viptrace, and its Rust interface may change at any time.
 
 mod json;
+mod quiet;
 mod report;
 mod step;
 mod text;
+pub mod top;
 mod wording;
 
-pub use json::Json;
+pub use json::{Json, loss_name};
+pub use quiet::Quiet;
 pub use report::{Document, Report};
 pub use text::Text;
-pub use wording::{list, notice, unseen_xdp};
+pub use wording::{list, message_and_fix, notice, unseen_xdp};

@@ -7,4 +7,8 @@
 #[cfg(live)]
 mod check;
 pub mod cli;
+pub mod folder;
 pub mod replay;
+pub mod top;
+#[cfg(live)]
+mod watch;

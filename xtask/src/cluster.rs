@@ -17,6 +17,8 @@ pub(crate) fn prepare(test: &Path) -> Result<(Command, Guest)> {
     let kubernetes = setup::kubernetes::ensure()?;
     let binaries = dist::binaries::build()?;
 
+    dist::image::pack(&binaries, &binaries.join("viptrace.oci.tar"))?;
+    setup::prometheus()?;
     let guest = Guest::prepare(Series::Linux6_12, &["sh", "-c", JOB].map(String::from))?;
     let words = [guest.qemu.get_program()].into_iter().chain(guest.qemu.get_args());
     let words: Option<Vec<_>> = words.map(|word| word.to_str()).collect();

@@ -28,15 +28,16 @@ mod tests {
     use clap::Parser;
 
     use super::*;
+    use crate::args::Cli;
 
     #[test]
     fn the_node_gets_the_same_filter() {
         let line = "x [fd00::1]:53 --src 10.0.0.0/8 --dst ::1 --port 1,2 --proto udp,47 -i eth0 --drops \
                     --no-rules --duration 1500ms";
-        let here = Args::parse_from(line.split(' '));
+        let here = Cli::parse_from(line.split(' ')).args;
         let filter = here.trace.filter.filter().unwrap();
         let words = arguments(&here, &filter, &filter.targets);
-        let there = Args::parse_from(["x".to_owned()].into_iter().chain(words));
+        let there = Cli::parse_from(["x".to_owned()].into_iter().chain(words)).args;
         assert_eq!(there.trace.filter.filter().unwrap().describe(), filter.describe());
         assert_eq!((there.trace.no_rules, there.duration()), (true, here.duration()));
     }

@@ -66,7 +66,7 @@ async fn exec(api: &Api<Pod>, pod: &str, script: &str, arguments: &[String]) -> 
 }
 
 /// `None` if the connection ended first.
-async fn outcome(process: &mut AttachedProcess) -> Option<Result<(), String>> {
+pub(crate) async fn outcome(process: &mut AttachedProcess) -> Option<Result<(), String>> {
     let Status { status, message, .. } = process.take_status()?.await?;
     Some(if status.as_deref() == Some("Success") {
         Ok(())

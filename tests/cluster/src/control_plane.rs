@@ -1,4 +1,4 @@
-//! etcd and kube-apiserver, in one namespace. No controller or kubelet runs, so
+//! etcd and kube-apiserver, in one namespace. No controller or kubelet runs unless it is asked for, so
 //! tests write slices and statuses themselves.
 
 use std::fmt::Write;
@@ -132,6 +132,28 @@ impl ControlPlane {
         server.wait_until("kube-apiserver", |_| self.send("GET", "/readyz", None).is_ok())?;
         self.api_server = Some(server);
         Ok(())
+    }
+
+    /// Starts what it takes for a DaemonSet's pods to run on nodes, and to reach this server from there.
+    pub fn run_daemon_sets(&self) -> Result<[Daemon; 2]> {
+        let mut slice =
+            objects::slice("default", "kubernetes", &[json!({"addresses": [self.address]})]);
+        slice["ports"] = json!([{"name": "https", "port": 6443}]);
+        self.create(&[slice])?;
+        let start = |program: &str, options: &[&str]| {
+            let mut command = self.netns.command(installed(&format!("bin/{program}"))?);
+            command
+                .current_dir(&self.directory)
+                .args(["--leader-elect=false", "--secure-port=0"])
+                .args(options);
+            command.arg("--kubeconfig").arg(self.kubeconfig(User::Admin, "default")?);
+            Daemon::start(&mut command, self.directory.path().join(program))
+        };
+        let controllers =
+            "--controllers=daemonset-controller,root-ca-certificate-publisher-controller";
+        let manager =
+            start("kube-controller-manager", &[controllers, "--root-ca-file=apiserver.crt"])?;
+        Ok([manager, start("kube-scheduler", &[])?])
     }
 
     pub fn kill_api_server(&mut self) {

@@ -38,9 +38,14 @@ impl GuestNode {
     }
 
     /// Boots `count` nodes and waits until they are ready. Each holds this machine's static busybox as
-    /// the image `image`.
-    pub fn start_all(api: &ControlPlane, count: u8, image: &str) -> Result<Vec<Self>> {
-        let boot = |number| Self::boot(api, number, count, image);
+    /// the image `image`, and the images in `archive`.
+    pub fn start_all(
+        api: &ControlPlane,
+        count: u8,
+        image: &str,
+        archive: &Path,
+    ) -> Result<Vec<Self>> {
+        let boot = |number| Self::boot(api, number, count, image, archive);
         let mut nodes = (1..=count).map(boot).collect::<Result<Vec<_>>>()?;
         for Self { name, qemu, .. } in &mut nodes {
             let ready = r#"--output=jsonpath={.status.conditions[?(@.type=="Ready")].status}"#;
@@ -52,11 +57,18 @@ impl GuestNode {
         Ok(nodes)
     }
 
-    fn boot(api: &ControlPlane, number: u8, count: u8, image: &str) -> Result<Self> {
+    fn boot(
+        api: &ControlPlane,
+        number: u8,
+        count: u8,
+        image: &str,
+        archive: &Path,
+    ) -> Result<Self> {
         let directory = tempfile::tempdir()?;
         let root = directory.path();
         write_configuration(api, number, root)?;
         image::build(&root.join("image.tar"), &[image, SANDBOX_IMAGE], BUSYBOX, &["sleep", "1d"])?;
+        fs::copy(archive, root.join("more.tar"))?;
         let peers: Vec<_> =
             (1..=count).filter(|&it| it != number).map(|it| it.to_string()).collect();
         let job = format!(

@@ -21,5 +21,7 @@ done
 containerd --config containerd.toml --log-level warn &
 "$prefix/bin/kube-proxy" --kubeconfig kubeconfig --cluster-cidr 10.244.0.0/16 --proxy-mode iptables &
 until [ -S /run/containerd/containerd.sock ]; do sleep 1; done
-ctr --connect-timeout 5m --namespace k8s.io images import image.tar
+for archive in image.tar more.tar; do
+    ctr --connect-timeout 5m --namespace k8s.io images import "$archive"
+done
 exec "$prefix/bin/kubelet" --config kubelet.json --kubeconfig kubeconfig --node-ip "192.0.2.1$n"

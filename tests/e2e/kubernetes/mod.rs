@@ -3,6 +3,7 @@
 //! A control plane takes seconds to start, so each test puts several questions to its own.
 
 mod cluster;
+mod events;
 mod findings;
 mod modes;
 mod targets;
@@ -10,6 +11,7 @@ mod targets;
 use viptrace_cluster_lab::ProxyMode;
 use viptrace_tests::environment::Need;
 
+use self::events::a_watch_writes_events;
 use self::findings::findings_use_the_cluster;
 use self::modes::{pods_from_the_runtime, services_in_ipvs_mode, services_in_mode};
 use self::targets::targets_are_followed;
@@ -24,5 +26,6 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(pods_from_the_runtime),
         case!(targets_are_followed),
         case!(findings_use_the_cluster),
+        case!(a_watch_writes_events),
     ]
 }

@@ -159,11 +159,13 @@ fn nothing_is_left(desk: &Desk, family: Family) -> Result<()> {
     ];
     let [original, copy] = [desk.bytes("node.pcapng")?, desk.bytes("copy.pcapng")?];
     let [original, copy] = [original, copy].map(|file| [decoded(&file), file]);
+    // Only a conntrack entry puts addresses into a stamp.
+    let has_entries = desk.replay("node.pcapng")?.iter().any(|event| event["original"].is_object());
     for (kind, secrets) in kinds {
         let find =
             |file: &[u8]| secrets.iter().find(|it| file.windows(it.len()).any(|at| at == *it));
         let found = original.each_ref().map(|part| find(part).is_some());
-        let is_sighted = found[1] && (found[0] || kind != "addresses as bytes");
+        let is_sighted = found[1] && (found[0] || kind != "addresses as bytes" || !has_entries);
         ensure!(is_sighted, "the search finds no {kind} in the original");
         let left = copy.iter().find_map(|part| find(part)).map(|it| it.escape_ascii().to_string());
         ensure!(left.is_none(), "of the {kind}, {left:?} is left");

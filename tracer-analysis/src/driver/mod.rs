@@ -6,27 +6,28 @@
 
 mod findings;
 mod packets;
+mod summary;
 
-use std::{io, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
 use tracer_model::{
     facts::Facts,
     filter::Filter,
-    record::{End, Ending, Fact, LostEvents, Record, Start, View},
+    recent::Recent,
+    record::{End, Ending, Fact, LostEvents, Record, Start, Tally, View},
     time::Time,
 };
 
 use crate::{
-    backends::Backends,
     changes::alters_the_node,
     flow::{self, Step},
     incident::Incidents,
     judgement::NodeId,
     node::Node,
     nodes::{Join, Settlement, Skew, Timeline},
-    output::{Counts, Notice, Output, Summary},
-    patterns::{patterns, slow_backends},
+    output::{Changed, Counts, Notice, Output},
     select::{self, Followed, Selection, SelectionError},
+    targets::Traced,
     view::Shown,
 };
 
@@ -76,6 +77,9 @@ pub struct Driver {
     names: Facts,
     notices: Vec<Notice>,
     steps: Vec<Step>,
+    tally: Option<Tally>,
+    /// What each subject last changed to. Every node tells of the same change.
+    changed: Recent<Changed, Vec<SocketAddr>, 256>,
 }
 
 impl Driver {
@@ -153,6 +157,7 @@ impl Driver {
                 }
             }
             Record::NatChoice(choice) => node.tracker.nat_choice(&choice),
+            Record::Release(release) => node.tracker.release(&release),
             Record::Fact(time, fact) => self.fact(id, time, &fact, skew, out)?,
             Record::Lost(lost) => {
                 node.note_loss(&lost);
@@ -195,18 +200,7 @@ impl Driver {
         self.settle(None, skew);
         self.incidents.publish_tallies();
         self.announce(out)?;
-        let Some(first) = self.nodes.iter().find(|node| node.start.is_some()) else {
-            return Ok(());
-        };
-        let facts = if self.is_joined { &self.names } else { &first.facts };
-        let backends = Backends::rows(self.nodes.iter().map(|node| &node.backends));
-        let mut end = End::default();
-        for own in self.nodes.iter().filter_map(|node| node.end.as_ref()) {
-            end.add(own);
-        }
-        let (counts, findings) = (self.status().counts, self.incidents.findings().collect());
-        let (patterns, slow) = (patterns(&backends, facts), slow_backends(&backends, facts));
-        out.summary(&Summary { counts, patterns, slow, backends, findings, end }, facts)
+        self.summarize(false, out)
     }
 
     fn add_nodes_up_to(&mut self, id: NodeId) {
@@ -259,6 +253,7 @@ impl Driver {
             while self.pass_next(id, Some(flow::before_change(time)), skew, out)? {}
             self.nodes[id.0].prepare_for_change();
         }
+        self.tell_of_change(id, skew.common(id, time), fact, out)?;
         let node = &mut self.nodes[id.0];
         if node.start.is_some()
             && let Some(news) = node.changes.note(time, fact, &node.facts)
@@ -272,6 +267,32 @@ impl Driver {
         }
         self.collect_changes(id, skew);
         self.announce(out)
+    }
+
+    fn tell_of_change(
+        &mut self,
+        id: NodeId,
+        time: Time,
+        fact: &Fact,
+        out: &mut dyn Output,
+    ) -> io::Result<()> {
+        let Node { start: Some(start), facts, backends, .. } = &self.nodes[id.0] else {
+            return Ok(());
+        };
+        let filter = match &start.filter {
+            Some(own) if !self.options.filter.selects_flows() => own,
+            _ => &self.options.filter,
+        };
+        let called = Some(backends).filter(|_| !start.is_watch);
+        let Some(change) = (Traced { targets: &filter.targets, called, facts }).change(time, fact)
+        else {
+            return Ok(());
+        };
+        if self.changed.peek(&change.subject) == Some(&change.after) {
+            return Ok(());
+        }
+        self.changed.insert(change.subject.clone(), change.after.clone());
+        out.change(&change)
     }
 
     fn collect_changes(&mut self, id: NodeId, skew: &Skew) {

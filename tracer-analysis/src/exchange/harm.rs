@@ -175,7 +175,7 @@ impl Exchange {
 
     /// Whether the sender can make up for the trouble, in which case no harm was done. It can send
     /// smaller packets once it has been told the path's MTU, and SCTP sends again what was dropped.
-    pub(super) fn sender_may_recover(&self) -> bool {
+    pub(crate) fn sender_may_recover(&self) -> bool {
         let Some(signs) = &self.signs else { return false };
         match signs.icmp {
             Some(icmp) => {

@@ -76,15 +76,7 @@ impl Calls {
 
     /// The call that sent this packet, if it is the call's first.
     pub(crate) fn claim(&mut self, observation: &Observation) -> Option<Box<Call>> {
-        let transport = observation.headers.transport;
-        if !transport.tcp_flags().opens() && !matches!(transport, Transport::Udp { .. }) {
-            return None;
-        }
-        // What the node itself sends is first seen after NAT.
-        let tuple = match observation.flow_entry() {
-            Some(entry) if !entry.is_reply => entry.original,
-            _ => observation.headers.tuple,
-        };
+        let tuple = observation.as_first_packet()?;
         if let Some(place) = self.pending.iter().rposition(|call| call.has_sent(tuple)) {
             return self.pending.remove(place).map(Box::new);
         }

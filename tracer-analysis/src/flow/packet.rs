@@ -84,7 +84,7 @@ impl Hop {
     }
 
     /// Whether it is an ESP packet that was made of the last packet in its buffer.
-    pub(super) fn is_sealed(&self) -> bool {
+    pub(crate) fn is_sealed(&self) -> bool {
         self.at.seal.is_some() && !self.is_ingress()
     }
 

@@ -23,6 +23,8 @@ pub struct Progress {
     pub turns: Turns,
     /// How many of its exchanges are open.
     pub open_exchanges: u32,
+    /// A watch has stopped following it.
+    pub is_released: bool,
     /// One of its exchanges could not be judged.
     pub unjudged: bool,
     /// Its place in the backend table. Each DNS query and ping has one of its own instead.

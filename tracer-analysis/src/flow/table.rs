@@ -343,6 +343,30 @@ impl Table {
         }
     }
 
+    /// Makes a later packet with any of the flow's tuples begin another flow.
+    pub(super) fn release(&mut self, tuple: Tuple) {
+        let Some(flow) = self.find(tuple).and_then(|(id, _)| self.flows.get_mut(&id)) else {
+            return;
+        };
+        flow.progress.is_released = true;
+        for key in std::mem::take(&mut flow.keys) {
+            if matches!(self.keys.get(&key), Some((owner, _)) if *owner == flow.id) {
+                self.keys.remove(&key);
+            }
+        }
+    }
+
+    /// Removes the flows that have had no packet since this time, and have nothing left to judge.
+    pub(super) fn forget_idle(&mut self, since: Time) {
+        self.flows.retain(|_, flow| flow.last_seen >= since || flow.progress.open_exchanges > 0);
+        self.keys.retain(|_, (id, _)| self.flows.contains_key(id));
+        self.queue.retain(|id| self.flows.contains_key(id));
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Flow> {
+        self.flows.values().map(AsRef::as_ref)
+    }
+
     /// Removes a flow if there are too many, and says whether it was still active. A flow with an open
     /// exchange stays until that has been judged, and there are fewer of those than flows are kept.
     pub(super) fn evict(&mut self, now: Time) -> Option<(Box<Flow>, bool)> {

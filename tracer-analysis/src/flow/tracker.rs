@@ -9,7 +9,7 @@ use tracer_model::{
     net::{Direction, Endpoint, Proto},
     packet::{Fragment, Transport},
     recent::Recent,
-    record::{BufferId, Call, NatChoice, NatSide, Observation, Point},
+    record::{BufferId, Call, NatChoice, NatSide, Observation, Point, Release},
     time::Time,
 };
 
@@ -59,6 +59,18 @@ impl Tracker {
 
     pub(crate) fn peek(&self, id: FlowId) -> Option<&Flow> {
         self.flows.peek(id)
+    }
+
+    pub(crate) fn flows(&self) -> impl Iterator<Item = &Flow> {
+        self.flows.iter()
+    }
+
+    pub(crate) fn release(&mut self, release: &Release) {
+        self.flows.release(release.tuple);
+    }
+
+    pub(crate) fn forget_idle(&mut self, since: Time) {
+        self.flows.forget_idle(since);
     }
 
     /// A flow that had to make room, and whether it was still active.
@@ -196,7 +208,7 @@ impl Tracker {
             return (self.flows.create(hop), true);
         };
         if let Some(&id) = self.udp_clients.peek(&hop.headers.tuple.destination())
-            && let Some(flow) = self.flows.get(id)
+            && let Some(flow) = self.flows.get(id).filter(|flow| !flow.progress.is_released)
             && hop.at.time.since(flow.last_seen) < HOLD
             && flow.adopt_reply(hop, facts)
         {

@@ -150,7 +150,7 @@ impl Transit {
         }
     }
 
-    pub(crate) fn packet_drop(&self) -> Option<&PacketDrop> {
+    pub fn packet_drop(&self) -> Option<&PacketDrop> {
         match &self.fate {
             Fate::Dropped(drop) => Some(drop),
             _ => None,

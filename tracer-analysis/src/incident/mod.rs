@@ -78,6 +78,10 @@ impl Incidents {
         self.all.values().map(|incident| &incident.finding).filter(|it| it.same_as.is_none())
     }
 
+    pub(crate) fn open_findings(&self) -> impl Iterator<Item = &Finding> {
+        self.by_key.values().filter_map(|id| self.all.get(id)).map(|incident| &incident.finding)
+    }
+
     pub(crate) fn has_error(&self) -> bool {
         self.has_error
     }
@@ -149,6 +153,7 @@ impl Incidents {
             last_seen: time,
             resolved: None,
             same_as: None,
+            capture: None,
         };
         let (support, paths) = (Support::Observed, Vec::new());
         let incident = Incident {

@@ -19,7 +19,7 @@ use crate::{
         Assessment, CUT_SHORT_WAIT, Ending, Exchange, Harm, Intake, Moment, Request,
         WARN_AFTER_DROP,
     },
-    flow::{Flow, Packet, Transit},
+    flow::{Fate, Flow, Packet, Transit},
     gaps::Gaps,
     judgement::{Judgement, Report},
     lookups::Lookups,
@@ -33,6 +33,10 @@ impl Node {
     /// Takes a packet that has been handed on into its flow's exchanges.
     pub(crate) fn take_in(&mut self, packet: &Packet, transit: &Transit) {
         let Some(flow) = self.tracker.flow(packet.flow) else { return };
+        // The probes may have let go of the flow in the middle of this packet's way.
+        if flow.progress.is_released && matches!(transit.fate, Fate::Inside) {
+            return;
+        }
         let Self { exchanges, backends, endings, facts, .. } = self;
         Intake { exchanges, backends, endings, facts, flow, packet, transit }.run();
         if let Some(news) = self.changes.note_remote(packet, transit, facts) {
@@ -96,6 +100,7 @@ impl Node {
     /// Warns of the exchanges whose harm has become likely, and closes those whose fate is certain.
     pub(crate) fn judge(&mut self, tick: Time, is_end: bool) {
         self.last_tick = tick;
+        self.age(tick);
         let now = self.tracker.next_due().map_or(tick, |due| due.min(tick));
         let moment = Moment { now, is_end, is_cut_short: is_end || self.exchanges.is_crowded() };
         let pods_are_routable = self.routable.is_proven;
@@ -169,6 +174,10 @@ fn look_around(exchange: &mut Exchange, facts: &Facts, lookups: &Lookups) {
 
 /// A listener whose queue is full drops a SYN with no word of it, which is as good as a drop that was seen.
 fn assess(exchange: &Exchange, flow: &Flow, facts: &Facts, moment: Moment) -> Assessment {
+    if flow.progress.is_released && !outlasts_release(exchange, flow) {
+        // Its answer may be among the packets that are yet to be handed on.
+        return if moment.now > flow.last_seen { Assessment::Harmless } else { Assessment::Wait };
+    }
     let assessment = exchange.assess(&flow.progress, moment);
     let is_kept_waiting = assessment == Assessment::Wait
         && exchange.request == Request::Handshake
@@ -178,6 +187,18 @@ fn assess(exchange: &Exchange, flow: &Flow, facts: &Facts, moment: Moment) -> As
         Assessment::Likely(Harm::Unanswered)
     } else {
         assessment
+    }
+}
+
+/// Whether the harm to an exchange stands, though a watch has stopped following its flow.
+fn outlasts_release(exchange: &Exchange, flow: &Flow) -> bool {
+    let drop = exchange.deciding_drop();
+    match exchange.harm() {
+        Some(Harm::Unanswered) => {
+            matches!(drop, Some(it) if !it.arrived()) && !flow.progress.answered
+        }
+        Some(Harm::Undelivered) => drop.is_some() && !exchange.sender_may_recover(),
+        _ => true,
     }
 }
 

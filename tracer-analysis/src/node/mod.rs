@@ -1,5 +1,6 @@
 //! One node's records, from its packets to the judgements of its exchanges.
 
+mod aging;
 mod answers;
 mod examiner;
 mod judge;
@@ -58,6 +59,7 @@ pub(crate) struct Node {
     lookups: Lookups,
     losses: Losses,
     last_tick: Time,
+    last_sweep: Time,
     endings: Vec<Ending>,
     routable: Routable,
 }

@@ -32,7 +32,7 @@ pub use key::Key;
 use rustc_hash::FxHashMap;
 use tracer_model::{
     filter::Filter,
-    record::{End, LostEvents, MissingProbe, NatChoice, Probes, Record, Start},
+    record::{End, LostEvents, MissingProbe, NatChoice, Probes, Record, Release, Start},
 };
 
 /// Ends the subject, so that no reader takes the addresses for real ones.
@@ -58,6 +58,9 @@ impl Anonymizer {
                 let (original, address) = (self.tuple(original), self.address(address));
                 Record::NatChoice(NatChoice { time, original, side, address, ports })
             }
+            Record::Release(Release { time, tuple }) => {
+                Record::Release(Release { time, tuple: self.tuple(tuple) })
+            }
             Record::Call(call) => Record::Call(self.call(call)),
             Record::Fact(time, fact) => Record::Fact(time, self.fact(fact)),
             Record::Lost(LostEvents { time: _, within: _, count: _, cause: _ })
@@ -69,14 +72,14 @@ impl Anonymizer {
     }
 
     fn start(&self, start: Start) -> Start {
-        let Start { time, node, kernel, subject, probes, view, filter } = start;
+        let Start { time, node, kernel, subject, probes, view, filter, is_watch } = start;
         let Probes { attached, missing } = probes;
         let missing = missing.into_iter().map(|probe| self.missing_probe(probe)).collect();
         let filter = filter.map(|filter| self.filter(filter));
         let subject =
             filter.as_ref().map_or_else(|| self.removed(&subject), Filter::describe) + MARK;
         let (node, probes) = (self.name(&node), Probes { attached, missing });
-        Start { time, node, kernel, subject, probes, view, filter }
+        Start { time, node, kernel, subject, probes, view, filter, is_watch }
     }
 
     /// The words are viptrace's own, except for those about one link or node, which are made again.

@@ -14,15 +14,16 @@ use crate::{
     probe::{Kprobe, ProgramNames, Tracepoint},
 };
 
-pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
-    Tracepoint {
-        name: "inet_sock_set_state",
-        program: "viptrace_socket",
-        module: None,
-        is_described: |kernel| kernel.calls.is_some(),
-        hides: "the process that makes a TCP call, and calls that never leave their pod",
-        sources: &[Source::SocketState],
-    },
+pub(crate) const TRACEPOINTS: &[Tracepoint] = &[Tracepoint {
+    name: "inet_sock_set_state",
+    program: "viptrace_socket",
+    module: None,
+    is_described: |kernel| kernel.calls.is_some(),
+    hides: "the process that makes a TCP call, and calls that never leave their pod",
+    sources: &[Source::SocketState],
+}];
+
+pub(crate) const ROUTE_LOOKUPS: &[Tracepoint] = &[
     Tracepoint {
         name: "fib_table_lookup",
         program: "viptrace_route4",

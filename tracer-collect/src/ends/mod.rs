@@ -14,7 +14,7 @@ use std::{sync::Arc, time::Duration};
 
 use agenda::{Agenda, Look};
 use anyhow::Result;
-pub(crate) use call::{CALL_RESULT, HOOK_RESULT, TRACEPOINTS};
+pub(crate) use call::{CALL_RESULT, HOOK_RESULT, ROUTE_LOOKUPS, TRACEPOINTS};
 pub(crate) use namespace::{Namespaces, is_gone};
 use process::Owners;
 use rustc_hash::FxHashMap;

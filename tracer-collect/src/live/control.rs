@@ -18,7 +18,10 @@ use tokio::{
 use tracer_kube::Cluster;
 use tracer_model::{cluster::ClusterFact, filter::UsageError, time::Time};
 
-use super::{Attached, Notify, Request, names, signals::Signals};
+use super::{
+    Attached, Notify, Request, names,
+    signals::{Signals, relay_summary_requests},
+};
 use crate::clock::Clock;
 
 /// After a signal, output is given up on once no record has been taken for this long.
@@ -60,6 +63,7 @@ impl Control {
             Builder::new_current_thread().enable_all().build().context("cannot start a runtime")?;
         let entered = runtime.enter();
         let mut signals = Signals::listen().context("cannot listen for signals")?;
+        relay_summary_requests(request.sidelines.clone()).context("cannot listen for signals")?;
         let cluster = names::start(request, node, &attached, &notify, on_fact);
         drop(entered);
 

@@ -11,7 +11,7 @@ use tracer_model::{
 use super::pump::Message;
 use crate::{clock::Clock, collectors::Collectors};
 
-/// How often the rules are read for a named target's endpoints, when no packet calls for them.
+/// How often the rules are read for a target's endpoints, when no packet calls for them.
 const NAME_CHECK: Duration = Duration::from_secs(1);
 
 pub(super) struct Merge {
@@ -22,7 +22,7 @@ pub(super) struct Merge {
     early: VecDeque<(Time, Fact)>,
     /// The latest time in the stream.
     now: Time,
-    /// When the rules were last read for the targets' sake, if there are named targets.
+    /// When the rules were last read for the targets' sake, if there are targets.
     names_checked: Option<Time>,
 }
 
@@ -31,7 +31,7 @@ impl Merge {
         collectors: Collectors,
         clock: Clock,
         sources: [Receiver<(Time, Fact)>; 2],
-        follows_names: bool,
+        has_targets: bool,
     ) -> Self {
         let now = clock.now();
         Self {
@@ -40,7 +40,7 @@ impl Merge {
             sources,
             early: VecDeque::new(),
             now,
-            names_checked: follows_names.then_some(now),
+            names_checked: has_targets.then_some(now),
         }
     }
 

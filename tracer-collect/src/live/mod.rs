@@ -11,7 +11,9 @@ mod demand;
 mod merge;
 mod names;
 mod pump;
+mod sidelines;
 mod signals;
+mod spell;
 mod watch;
 
 use std::{
@@ -27,6 +29,8 @@ use anyhow::{Context, Result, bail};
 use control::Control;
 use demand::Demand;
 use merge::Merge;
+pub use sidelines::Sidelines;
+use spell::{RouteSpell, RuleSpell};
 use tracer_model::{
     filter::{Filter, UsageError},
     record::{Fact, Record, Start},
@@ -37,7 +41,7 @@ pub use crate::collector::Notify;
 use crate::{
     clock::Clock,
     collectors::{Collectors, KPROBES, TRACEPOINTS},
-    drops,
+    drops, ends,
     links::Watch,
     netfilter::Rules,
     probe::{self, Loaded, Tracer},
@@ -49,13 +53,14 @@ use crate::{
 const QUEUED_BATCHES: usize = 16;
 const QUEUED_FACTS: usize = 4096;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Request {
     pub filter: Filter,
     pub probes: probe::Options,
     pub duration: Option<Duration>,
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
+    pub sidelines: Sidelines,
 }
 
 /// The attached probes, until the trace ends.
@@ -66,6 +71,20 @@ impl Attached {
     fn lock(&self) -> MutexGuard<'_, Option<Tracer>> {
         self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
+
+    /// It is left for the next tick if another thread has the probes.
+    fn see_routes(&self, on: bool) -> Result<()> {
+        let Ok(mut attached) = self.0.try_lock() else { return Ok(()) };
+        let Some(tracer) = attached.as_mut() else { return Ok(()) };
+        // Only a route lookup tells the probe on system calls that no socket hook refused a call.
+        let are_needed = tracer.probes.attached.iter().any(|name| name == ends::CALL_RESULT.name);
+        tracer.turn(ends::ROUTE_LOOKUPS, on || are_needed)
+    }
+}
+
+/// For a caller that sets things up before it traces.
+pub fn require_privileges() -> Result<()> {
+    probe::require_privileges()
 }
 
 /// Traces until a signal comes, the duration is over, or `consume` asks to stop, and then gives it the
@@ -84,6 +103,7 @@ pub fn trace(
         Control::start(request, &node, clock, attached.clone(), notify.clone(), move |fact| {
             let _ = cluster_facts.send((clock.now(), Fact::Cluster(fact)));
         })?;
+    request.sidelines.set_cluster(&control.cluster);
     let follows_names = request.filter.has_names();
     let rules = Rules::start(control.cluster.clone(), follows_names, {
         let notify = notify.clone();
@@ -115,18 +135,21 @@ pub fn trace(
     let (batches, from_pump) = mpsc::sync_channel(QUEUED_BATCHES);
     let (node_facts, from_node) = mpsc::sync_channel(QUEUED_FACTS);
     let (ended, cluster) = (control.ended(), control.cluster.clone());
+    let spell = RuleSpell::default();
+    let (trigger, sidelines) = (spell.trigger.clone(), request.sidelines.clone());
     let watcher = watch::Watcher {
+        spell,
         watch,
         stacked,
         demand,
-        attached,
+        attached: attached.clone(),
         clock,
         notify: notify.clone(),
         cluster: cluster.clone(),
         facts: node_facts,
     };
     thread::spawn(move || watcher.run());
-    thread::spawn(move || pump::run(reader, logger, clock, &ended, &batches));
+    thread::spawn(move || pump::run(reader, logger, clock, &ended, &batches, &sidelines));
 
     let start = Start {
         time: clock.now(),
@@ -134,14 +157,31 @@ pub fn trace(
         kernel: settings::kernel_release(),
         subject: request.filter.describe(),
         probes,
+        is_watch: request.probes.is_watch,
         ..Start::default()
     };
     control.begin(request.duration);
 
-    let collectors = Collectors::new(rules, cluster, abilities, request.probes.snaplen, notify);
-    let merge = Merge::new(collectors, clock, [from_node, from_cluster], follows_names);
+    let collectors =
+        Collectors::new(rules, cluster, abilities, request.probes.snaplen, notify.clone());
+    let mut routes = RouteSpell::default();
+    let merge = Merge::new(
+        collectors,
+        clock,
+        [from_node, from_cluster],
+        !request.filter.targets.is_empty(),
+    );
     merge.run(facts, start, &from_pump, |record| {
         control.note_progress();
+        if request.probes.is_watch {
+            trigger.see(&record);
+            if let Record::Tick(now) = record
+                && let Err(error) =
+                    attached.see_routes(routes.is_on(now, request.sidelines.tally().packets))
+            {
+                notify(format!("Cannot see calls that find no route: {error:#}"));
+            }
+        }
         if consume(record)?.is_break() {
             control.stop();
         }

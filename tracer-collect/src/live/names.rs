@@ -22,6 +22,7 @@ pub(super) fn start(
         kubeconfig: request.kubeconfig.clone(),
         context: request.context.clone(),
         targets: request.filter.targets.clone(),
+        is_frugal: request.probes.is_watch,
         node_name: Some(node.to_owned()),
         ..Options::default()
     };

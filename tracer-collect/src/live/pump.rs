@@ -9,6 +9,7 @@ use std::{
 use anyhow::Result;
 use tracer_model::{record::LostEvents, time::Time};
 
+use super::sidelines::Sidelines;
 use crate::{
     clock::Clock,
     probe::{Batch, Reader},
@@ -45,8 +46,9 @@ pub(super) fn run(
     clock: Clock,
     ended: &OnceLock<Time>,
     out: &SyncSender<Message>,
+    sidelines: &Sidelines,
 ) {
-    let message = match pump(&mut reader, logger, clock, ended, out) {
+    let message = match pump(&mut reader, logger, clock, ended, out, sidelines) {
         Ok(()) => Message::End { offered: reader.offered },
         Err(error) => Message::Failed(error),
     };
@@ -59,6 +61,7 @@ fn pump(
     clock: Clock,
     ended: &OnceLock<Time>,
     out: &SyncSender<Message>,
+    sidelines: &Sidelines,
 ) -> Result<()> {
     let send = |message| out.send(message).map_err(|_| anyhow::anyhow!("the trace has ended"));
     let (mut last_event, mut last_tick, mut last_check) =
@@ -88,6 +91,7 @@ fn pump(
                 }))?;
             }
             counted = before;
+            sidelines.set_tally(reader.tally);
             // Silence after the probes have stopped proves nothing, however long the rest takes to read.
             send(Message::Tick(drained.then_some(stopped.unwrap_or(now))))?;
             logger.iter_mut().for_each(Logger::flush);

@@ -1,6 +1,19 @@
-//! The signals that end a trace.
+//! The signals that end a trace, and the one that asks for its summary so far.
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use super::sidelines::Sidelines;
+
+/// Runs on the runtime that has been entered.
+pub(super) fn relay_summary_requests(sidelines: Sidelines) -> std::io::Result<()> {
+    let mut requests = signal(SignalKind::user_defined1())?;
+    tokio::spawn(async move {
+        while requests.recv().await.is_some() {
+            sidelines.request_summary();
+        }
+    });
+    Ok(())
+}
 
 pub(super) struct Signals([Signal; 3]);
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use tracer_kube::Cluster;
 use tracer_model::{facts::changes_layout, record::Fact, time::Time};
 
-use super::{Attached, Notify, demand::Demand};
+use super::{Attached, Notify, demand::Demand, spell::RuleSpell};
 use crate::{clock::Clock, links::Watch, netns, stacked::Scan};
 
 /// How long it waits for a change before it looks for those that the kernel does not announce.
@@ -16,6 +16,7 @@ pub(super) struct Watcher {
     pub watch: Watch,
     pub stacked: Scan,
     pub demand: Demand,
+    pub spell: RuleSpell,
     pub attached: Attached,
     pub clock: Clock,
     pub notify: Notify,
@@ -71,6 +72,9 @@ impl Watcher {
             }
             for missing in missing {
                 (self.notify)(format!("Cannot see {}: {}", missing.hides, missing.reason));
+            }
+            if let Some(Err(error)) = self.spell.turn(now).map(|on| tracer.name_rules(on)) {
+                (self.notify)(format!("Cannot see the exact rule that a packet hit: {error:#}"));
             }
             tracer.follow_modules()?.into_iter().for_each(&*self.notify);
         }

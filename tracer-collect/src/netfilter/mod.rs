@@ -36,6 +36,7 @@ pub(crate) struct Netfilter {
     rules: Rules,
     /// A probe reports each nftables rule that drops a packet.
     sees_rules: bool,
+    has_rule_spells: bool,
     /// The kernel gives netfilter's drops a reason, so a drop without one is not netfilter's.
     has_reasons: bool,
     jumps: Jumps,
@@ -51,6 +52,7 @@ impl Netfilter {
         Self {
             rules,
             sees_rules: abilities.sees_rules,
+            has_rule_spells: abilities.has_rule_spells,
             has_reasons: abilities.drop_reasons.values().any(|reason| reason == "NETFILTER_DROP"),
             jumps: Jumps::default(),
             condemned: FxHashSet::default(),
@@ -62,7 +64,7 @@ impl Netfilter {
     /// None for a rule that is of no interest, such as one that accepts.
     fn verdict(&mut self, event: &RawEvent, facts: &Facts) -> Option<Point> {
         // The probe may have been attached since the start.
-        self.sees_rules = true;
+        self.sees_rules = !self.has_rule_spells;
         let hit = self.jumps.verdict(event.header.buffer, &event.section()?);
         if event.has(Event::SEALED) {
             return None;

@@ -46,6 +46,7 @@ pub(crate) struct Conditions {
     stacked: maps::HashMap<MapData, u64, u32>,
     written: HashSet<Condition>,
     filter: Filter,
+    is_watch: bool,
     /// What the targets that are names stand for now.
     named: Vec<Selector>,
     /// The features in the hints that the node's own links do not show.
@@ -59,6 +60,7 @@ struct Node {
     addresses: Vec<IpAddr>,
     /// Each with whether it is Geneve's, and not VXLAN's.
     tunnel_ports: Vec<(u16, bool)>,
+    bridges: Vec<u32>,
     inner_links: Vec<u32>,
     pod_links: Vec<u32>,
     chosen_links: Vec<u32>,
@@ -67,7 +69,8 @@ struct Node {
 }
 
 impl Conditions {
-    pub(super) fn new(ebpf: &mut Ebpf, filter: &Filter) -> Result<Self> {
+    /// A watch has no filter.
+    pub(super) fn new(ebpf: &mut Ebpf, filter: Option<&Filter>) -> Result<Self> {
         let mut map =
             |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
         Ok(Self {
@@ -75,7 +78,8 @@ impl Conditions {
             hints: map("HINTS")?.try_into()?,
             stacked: map("STACKED")?.try_into()?,
             written: HashSet::new(),
-            filter: filter.clone(),
+            filter: filter.cloned().unwrap_or_default(),
+            is_watch: filter.is_none(),
             named: Vec::new(),
             features: 0,
             node: Node::default(),
@@ -138,6 +142,7 @@ impl Conditions {
             inner_links: indexes(&|index| {
                 facts.link_is(Some(index), |it| it.is_inner() && !it.is_bridge())
             }),
+            bridges: indexes(&|index| facts.link_is(Some(index), LinkKind::is_bridge)),
             tapped_links: indexes(&is_tapped),
             netkit_links: indexes(&|index| facts.is_netkit_pod(index)),
             pod_links: indexes(&|index| facts.is_pod_link(index)),
@@ -192,6 +197,9 @@ impl Conditions {
             wanted.extend(links.iter().map(|&index| number(role, index)));
             hints.features |= if links.is_empty() { 0 } else { feature };
         }
+        for &bridge in &self.node.bridges {
+            Hints::set(&mut hints.bridges, bridge as u16);
+        }
         for &(port, is_geneve) in &self.node.tunnel_ports {
             Hints::set(&mut hints.tunnel_ports, port.to_be());
             if is_geneve {
@@ -200,6 +208,7 @@ impl Conditions {
         }
         // Any one list that a packet has to meet will do for turning packets away.
         let narrowest = match (&filter.targets[..], &filter.src[..], &filter.dst[..]) {
+            _ if self.is_watch => Vec::new(),
             ([], [], []) => vec![IpNet::default()],
             ([], [], nets) | ([], nets, _) => nets.to_vec(),
             _ => targets.iter().map(|(net, _)| *net).collect(),

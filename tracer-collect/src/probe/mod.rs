@@ -8,6 +8,7 @@ mod foreign;
 mod layout;
 mod modules;
 mod optional;
+mod options;
 mod programs;
 mod ring;
 mod site;
@@ -35,9 +36,10 @@ use layout::Kernel;
 pub(crate) use layout::module_drop_reasons;
 pub(crate) use modules::{Modules, loaded_modules};
 use optional::Optional;
+pub use options::Options;
 pub(crate) use ring::{Batch, Reader};
 pub(crate) use site::{Kprobe, Probe, Tracepoint};
-use tracer_common::{ABSENT, Settings};
+use tracer_common::{ABSENT, FLOW_KEYS, Settings, WATCHED_KEYS};
 use tracer_model::{
     facts::Facts,
     filter::Filter,
@@ -54,13 +56,6 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("object/aarch64.bpf.o");
 /// The names of the probes that every trace has.
 pub(crate) const TC: &str = "tc";
 pub(crate) const DROPS: &str = "kfree_skb";
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Options {
-    pub no_rules: bool,
-    /// Bytes to keep of each packet, where that is more than its headers.
-    pub snaplen: u16,
-}
 
 /// The attached probes. Dropping this detaches them.
 pub(crate) struct Tracer {
@@ -87,6 +82,8 @@ pub(crate) struct Abilities {
     pub drop_reasons: HashMap<u32, String>,
     /// A probe sees each nftables rule that drops a packet.
     pub sees_rules: bool,
+    /// That probe is only ever attached for a while, so its silence means nothing.
+    pub has_rule_spells: bool,
     /// sock_diag is built in, so that asking it loads no module.
     pub has_sock_diag: bool,
     pub modules: Modules,
@@ -116,7 +113,7 @@ impl Tracer {
         let settings = Settings {
             netns: netns.ino() as u32,
             snaplen: options.snaplen,
-            flags: conditions::flags(filter)
+            flags: if options.is_watch { Settings::WATCH } else { conditions::flags(filter) }
                 | if kernel.has_ipsec_helper { Settings::IPSEC } else { 0 }
                 | if kernel.has_registers_helper { Settings::REGISTERS } else { 0 }
                 | if diagnostics { Settings::DIAGNOSTICS } else { 0 },
@@ -134,6 +131,7 @@ impl Tracer {
             .override_global("CALL_LAYOUT", calls.as_bytes(), true)
             .override_global("HOOK_LAYOUT", hooks.as_bytes(), true)
             .override_global("SETTINGS", settings.as_bytes(), true)
+            .map_max_entries("FLOWS", if options.is_watch { WATCHED_KEYS } else { FLOW_KEYS })
             .load(OBJECT)
             .map_err(|error| errors::refused("the probes' maps", &error))?;
         let drops = if kernel.drop_reasons.is_empty() { "viptrace_free" } else { "viptrace_drop" };
@@ -144,8 +142,8 @@ impl Tracer {
             tracepoints.clone().filter(|it| (it.is_described)(&kernel)).map(|it| it.program),
         );
         programs::preload(&mut ebpf, &large);
-        let conditions = Conditions::new(&mut ebpf, filter)?;
-        let optional = Optional::new(&mut ebpf, &kernel, options.no_rules)?;
+        let conditions = Conditions::new(&mut ebpf, Some(filter).filter(|_| !options.is_watch))?;
+        let optional = Optional::new(&mut ebpf, &kernel, options)?;
         let mut tracer = Self {
             tc: tc::Attachments::default(),
             conditions,
@@ -167,10 +165,11 @@ impl Tracer {
             let hides = "conntrack state, and translation of the node's own connections";
             tracer.lacks("conntrack", "BTF does not describe conntrack entries", hides);
         }
-        let reader = Reader::new(&mut tracer.ebpf, tracer.counted.clone())?;
+        let reader = Reader::new(&mut tracer.ebpf, tracer.counted.clone(), options.is_watch)?;
         let abilities = Abilities {
             drop_reasons: kernel.drop_reasons,
             sees_rules: tracer.optional.sees_rules(),
+            has_rule_spells: options.is_watch,
             modules: kernel.modules,
             has_sock_diag: kernel.has_sock_diag,
         };
@@ -250,6 +249,15 @@ impl Tracer {
             Err(missing) => self.probes.missing.push(missing.clone()),
         }
         outcome.err().filter(|missing| !missing.unused)
+    }
+
+    /// Attaches or detaches the probe that a watch leaves off until rules drop packets.
+    pub(crate) fn name_rules(&mut self, on: bool) -> Result<()> {
+        self.optional.name_rules(&mut self.ebpf, on)
+    }
+
+    pub(crate) fn turn(&mut self, tracepoints: &[Tracepoint], on: bool) -> Result<()> {
+        tracepoints.iter().try_for_each(|it| self.optional.turn(&mut self.ebpf, it, on))
     }
 
     /// Starts or stops the events, of all probes at once. There are none until this is called.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
     Ebpf,
     maps::{Array, ProgramArray},
-    programs::{KProbe, RawTracePoint},
+    programs::{KProbe, RawTracePoint, kprobe::KProbeLink, raw_trace_point::RawTracePointLinkId},
 };
 use tracer_common::ModuleLayout;
 use tracer_model::record::MissingProbe;
@@ -17,6 +17,7 @@ use super::{
     errors::{brief, kprobe_support},
     layout::Kernel,
     modules::Modules,
+    options::Options,
     programs,
     site::{Kprobe, Probe, Tracepoint},
 };
@@ -27,7 +28,7 @@ pub(super) const REPORTER: &str = "viptrace_report";
 type LayoutBytes = [u8; size_of::<ModuleLayout>()];
 
 pub(super) struct Optional {
-    no_rules: bool,
+    options: Options,
     /// Why no kprobe can work, if none can.
     kprobes: Result<()>,
     modules: Modules,
@@ -35,13 +36,27 @@ pub(super) struct Optional {
     waiting: BTreeMap<&'static str, Vec<Probe>>,
     /// Makes nftables call the function that the rule probe sits on.
     trace_switch: Option<TraceSwitch>,
+    /// A watch loads the rule probe, and attaches it only for a spell. These are its program and function.
+    held_back: Option<(&'static str, &'static str)>,
+    spell: Option<(KProbeLink, TraceSwitch)>,
+    /// By their programs.
+    tracepoints: BTreeMap<&'static str, Option<RawTracePointLinkId>>,
 }
 
 impl Optional {
-    pub(super) fn new(ebpf: &mut Ebpf, kernel: &Kernel, no_rules: bool) -> Result<Self> {
+    pub(super) fn new(ebpf: &mut Ebpf, kernel: &Kernel, options: Options) -> Result<Self> {
         describe_modules(ebpf, kernel)?;
         let (kprobes, modules) = (prepare_kprobes(ebpf), kernel.modules.clone());
-        Ok(Self { no_rules, kprobes, modules, waiting: BTreeMap::new(), trace_switch: None })
+        Ok(Self {
+            options,
+            kprobes,
+            modules,
+            waiting: BTreeMap::new(),
+            trace_switch: None,
+            held_back: None,
+            spell: None,
+            tracepoints: BTreeMap::new(),
+        })
     }
 
     pub(super) fn has_kprobes(&self) -> bool {
@@ -65,7 +80,9 @@ impl Optional {
                 Err(anyhow!("the {module} module is not loaded"))
             }
             (None, Probe::Kprobe(kprobe)) => self.attach_kprobe(ebpf, kprobe, kernel),
-            (None, Probe::Tracepoint(tracepoint)) => attach_tracepoint(ebpf, tracepoint, kernel),
+            (None, Probe::Tracepoint(tracepoint)) => {
+                self.attach_tracepoint(ebpf, tracepoint, kernel)
+            }
         });
         outcome.map_err(|reason| MissingProbe {
             probe: probe.name().to_owned(),
@@ -100,15 +117,33 @@ impl Optional {
         Ok(notices)
     }
 
+    pub(super) fn name_rules(&mut self, ebpf: &mut Ebpf, on: bool) -> Result<()> {
+        let Some((program, function)) = self.held_back.filter(|_| on) else {
+            self.spell = None;
+            return Ok(());
+        };
+        let switch = TraceSwitch::hold()?;
+        let program: &mut KProbe = programs::find(ebpf, program)?.try_into()?;
+        let link = program.attach(function, 0).map_err(|error| anyhow!(brief(&error)))?;
+        self.spell = Some((program.take_link(link)?, switch));
+        Ok(())
+    }
+
     /// Fails if no module would make the probe work.
     fn check(&self, probe: Probe) -> Result<()> {
         let Probe::Kprobe(kprobe) = probe else { return Ok(()) };
-        ensure!(!(kprobe.names_rules && self.no_rules), "--no-rules");
+        ensure!(!(kprobe.names_rules && self.options.no_rules), "--no-rules");
         self.kprobes.as_ref().copied().map_err(|error| anyhow!("{error}"))
     }
 
     fn attach_kprobe(&mut self, ebpf: &mut Ebpf, kprobe: &Kprobe, kernel: &Kernel) -> Result<()> {
         ensure!((kprobe.is_described)(kernel), "BTF does not describe the function");
+        if kprobe.names_rules && self.options.is_watch {
+            let program = programs::find(ebpf, kprobe.program)?;
+            programs::load(program).map_err(|error| anyhow!(brief(&error)))?;
+            self.held_back = Some((kprobe.program, kprobe.function));
+            return Ok(());
+        }
         let switch = if kprobe.names_rules { Some(TraceSwitch::hold()?) } else { None };
         let program: &mut KProbe = programs::find(ebpf, kprobe.program)?.try_into()?;
         let attached = program.load().and_then(|()| program.attach(kprobe.function, 0));
@@ -116,15 +151,38 @@ impl Optional {
         self.trace_switch = switch.or(self.trace_switch.take());
         Ok(())
     }
-}
 
-fn attach_tracepoint(ebpf: &mut Ebpf, tracepoint: &Tracepoint, kernel: &Kernel) -> Result<()> {
-    ensure!((tracepoint.is_described)(kernel), "BTF does not describe what it reads");
-    let program = programs::find(ebpf, tracepoint.program)?;
-    programs::load(program)
-        .and_then(|()| <&mut RawTracePoint>::try_from(program)?.attach(tracepoint.name))
-        .map_err(|error| anyhow!(brief(&error)))?;
-    Ok(())
+    fn attach_tracepoint(
+        &mut self,
+        ebpf: &mut Ebpf,
+        tracepoint: &Tracepoint,
+        kernel: &Kernel,
+    ) -> Result<()> {
+        ensure!((tracepoint.is_described)(kernel), "BTF does not describe what it reads");
+        let program = programs::find(ebpf, tracepoint.program)?;
+        let link = programs::load(program)
+            .and_then(|()| <&mut RawTracePoint>::try_from(program)?.attach(tracepoint.name))
+            .map_err(|error| anyhow!(brief(&error)))?;
+        self.tracepoints.insert(tracepoint.program, Some(link));
+        Ok(())
+    }
+
+    /// Detaches a tracepoint for a while, or attaches it again. One that was never attached stays so.
+    pub(super) fn turn(
+        &mut self,
+        ebpf: &mut Ebpf,
+        tracepoint: &Tracepoint,
+        on: bool,
+    ) -> Result<()> {
+        let Some(link) = self.tracepoints.get_mut(tracepoint.program) else { return Ok(()) };
+        let program: &mut RawTracePoint = programs::find(ebpf, tracepoint.program)?.try_into()?;
+        match (link.take(), on) {
+            (Some(attached), false) => program.detach(attached)?,
+            (None, true) => *link = Some(program.attach(tracepoint.name)?),
+            (unchanged, _) => *link = unchanged,
+        }
+        Ok(())
+    }
 }
 
 fn describe_modules(ebpf: &mut Ebpf, kernel: &Kernel) -> Result<()> {

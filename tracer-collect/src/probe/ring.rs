@@ -14,7 +14,7 @@ use aya::{
 };
 use bytes::Bytes;
 use tracer_common::{Counters, FLOW_KEYS};
-use tracer_model::record::LossCause;
+use tracer_model::record::{LossCause, Tally};
 use zerocopy::transmute;
 
 use super::foreign::recursion_misses;
@@ -70,15 +70,27 @@ pub(crate) struct Reader {
     reported: [u64; 3],
     pub offered: u64,
     delivered: u64,
+    is_watch: bool,
+    /// As of the last look for losses.
+    pub tally: Tally,
 }
 
 impl Reader {
-    pub(super) fn new(ebpf: &mut Ebpf, programs: Programs) -> Result<Self> {
+    pub(super) fn new(ebpf: &mut Ebpf, programs: Programs, is_watch: bool) -> Result<Self> {
         programs.update(ebpf);
         let mut map =
             |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
         let (ring, counters) = (map("EVENTS")?.try_into()?, map("COUNTERS")?.try_into()?);
-        Ok(Self { ring, counters, programs, reported: [0; 3], offered: 0, delivered: 0 })
+        Ok(Self {
+            ring,
+            counters,
+            programs,
+            reported: [0; 3],
+            offered: 0,
+            delivered: 0,
+            is_watch,
+            tally: Tally::default(),
+        })
     }
 
     pub(crate) fn read(&mut self) -> Batch {
@@ -107,7 +119,14 @@ impl Reader {
         let cpus: Vec<Counters> = cpus.iter().map(|&bytes| transmute!(bytes)).collect();
         let total = |part: fn(&Counters) -> u64| cpus.iter().map(part).sum::<u64>();
         self.offered = total(|cpu| cpu.offered.iter().sum());
-        let evicted = total(|cpu| cpu.followed).saturating_sub(FLOW_KEYS.into());
+        self.tally = Tally {
+            packets: total(|cpu| cpu.packets),
+            calls: total(|cpu| cpu.calls),
+            passed_over: total(|cpu| cpu.passed_over),
+        };
+        // A watch evicts only the keys of flows whose leases are over.
+        let followed = if self.is_watch { 0 } else { total(|cpu| cpu.followed) };
+        let evicted = followed.saturating_sub(FLOW_KEYS.into());
         let missed = with_missed.then(|| self.programs.misses());
         let totals = [
             (LossCause::RingBuffer, total(|cpu| cpu.lost.iter().sum())),

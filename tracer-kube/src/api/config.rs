@@ -31,7 +31,7 @@ pub async fn client(
     connect(load(kubeconfig, context).await?).await
 }
 
-pub(super) async fn load(
+pub(crate) async fn load(
     kubeconfig: Option<&Path>,
     context: Option<&str>,
 ) -> Result<Config, ClientError> {
@@ -71,7 +71,7 @@ fn usual_files() -> Vec<PathBuf> {
 }
 
 /// Building a client blocks while it runs the kubeconfig's credential plugin.
-pub(super) async fn connect(config: Config) -> Result<Client, ClientError> {
+pub(crate) async fn connect(config: Config) -> Result<Client, ClientError> {
     let built =
         detached(move || Client::try_from(config).map_err(|error| root_cause(&error))).await;
     built
@@ -80,7 +80,7 @@ pub(super) async fn connect(config: Config) -> Result<Client, ClientError> {
 }
 
 /// The first line of the innermost error. The lines after it may quote a file with credentials.
-pub(super) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
     root.to_string().lines().next().unwrap_or_default().chars().take(200).collect()
 }

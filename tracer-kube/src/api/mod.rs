@@ -19,6 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use config::{ClientError, client};
+pub(super) use config::{connect as connect_with, load, root_cause};
 use futures_util::future::join_all;
 pub(super) use request::Api;
 pub(super) use search::suggest;

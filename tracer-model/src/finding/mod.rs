@@ -10,7 +10,7 @@ mod detail;
 mod identity;
 mod witness;
 
-use std::{fmt, net::IpAddr, sync::Arc, time::Duration};
+use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 
 pub use cause::{Cause, CauseKind};
 pub use change::Change;
@@ -64,6 +64,8 @@ pub struct Finding {
     pub resolved: Option<Time>,
     /// This warning turned out to have the cause of an earlier finding, which now counts its flows.
     pub same_as: Option<FindingId>,
+    /// The file that a watch has saved its evidence in.
+    pub capture: Option<PathBuf>,
 }
 
 /// What other flows or other nodes add to a finding.

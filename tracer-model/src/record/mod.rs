@@ -31,6 +31,7 @@ pub enum Record {
     Observation(Observation),
     NatChoice(NatChoice),
     Call(Call),
+    Release(Release),
     Fact(Time, Fact),
     Lost(LostEvents),
     /// Every observation up to this time has been passed on. Ticks drive all time-outs.
@@ -45,6 +46,7 @@ impl Record {
             Self::Start(Start { time, .. })
             | Self::NatChoice(NatChoice { time, .. })
             | Self::Call(Call { time, .. })
+            | Self::Release(Release { time, .. })
             | Self::Fact(time, _)
             | Self::Lost(LostEvents { time, .. })
             | Self::Tick(time)
@@ -72,6 +74,9 @@ pub struct Start {
     pub probes: Probes,
     /// What the live trace showed, which a replay shows too unless it is told otherwise.
     pub view: View,
+    /// It follows a sample of the flows and those that show harm, each for a while.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_watch: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,6 +113,23 @@ impl MissingProbe {
         };
         Self { probe, reason, hides, unused: false, site: Some(site) }
     }
+}
+
+/// A watch has stopped following the flow that has this tuple. The silence that follows means nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Release {
+    pub time: Time,
+    pub tuple: Tuple,
+}
+
+/// What a watch has counted in the kernel since it began.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Tally {
+    pub packets: u64,
+    /// New connections and flows, DNS queries and pings.
+    pub calls: u64,
+    /// Signs of harm whose flows were not followed, because there were too many.
+    pub passed_over: u64,
 }
 
 /// The kernel's NAT was told to rewrite a new flow.

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     net::{Endpoint, IfIndex, Mac, Tuple},
-    packet::Headers,
+    packet::{Headers, Transport},
     rule::{Explanation, NatExplanation},
     time::Time,
 };
@@ -38,6 +38,19 @@ impl Observation {
     pub fn flow_entry(&self) -> Option<&Entry> {
         let is_other = self.headers.tunnel.is_some() || self.headers.error().is_some();
         if is_other { None } else { self.context.tracking.entry() }
+    }
+
+    /// Its tuple as its sender had it, if it can be the first packet of a call.
+    pub fn as_first_packet(&self) -> Option<Tuple> {
+        let transport = self.headers.transport;
+        if !transport.tcp_flags().opens() && !matches!(transport, Transport::Udp { .. }) {
+            return None;
+        }
+        // What the node itself sends is first seen after NAT.
+        Some(match self.flow_entry() {
+            Some(entry) if !entry.is_reply => entry.original,
+            _ => self.headers.tuple,
+        })
     }
 
     /// The two ends of its flow, before and after any NAT.

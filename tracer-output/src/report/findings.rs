@@ -10,7 +10,7 @@ use tracer_model::{
 };
 
 use super::{Excerpt, clip, counted, flows::FlowCard, transcript::Transcript};
-use crate::{text::span, wording::describe};
+use crate::{text::Clock, wording::describe};
 
 const MAX_FINDINGS: usize = 50;
 
@@ -57,7 +57,7 @@ fn card(finding: &Finding) -> io::Result<FindingCard> {
         severity: finding.severity,
         inferred: finding.basis == Basis::Inferred,
         message: wording.message,
-        when: span(finding, &TimeZone::UTC),
+        when: Clock::new(TimeZone::UTC).span(finding),
         evidence: wording
             .evidence
             .into_iter()

@@ -25,13 +25,7 @@ use findings::FindingCard;
 use flows::{FlowCard, Flows};
 use serde::Serialize;
 use tracer_analysis::{Output, Summary, TracedPacket};
-use tracer_model::{
-    facts::Facts,
-    finding::Finding,
-    record::{LostEvents, Start},
-    text::printable,
-    time::Time,
-};
+use tracer_model::{facts::Facts, finding::Finding, record::Start, text::printable, time::Time};
 
 use crate::wording::{counted, duration, patterns};
 
@@ -149,20 +143,6 @@ impl Output for Report {
 
     fn finding(&mut self, finding: &Finding) -> io::Result<()> {
         self.flows.pin(finding);
-        Ok(())
-    }
-
-    /// The summary's findings have their ends.
-    fn resolved(&mut self, _: &Finding, _: Time) -> io::Result<()> {
-        Ok(())
-    }
-
-    /// The summary has the sums.
-    fn lost(&mut self, _: &LostEvents) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn tick(&mut self, _: Time) -> io::Result<()> {
         Ok(())
     }
 

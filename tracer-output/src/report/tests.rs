@@ -158,7 +158,7 @@ fn markdown_fits_an_issue_and_says_what_it_leaves_out() {
 #[test]
 fn an_empty_trace_with_losses_says_so() {
     let mut node = Node::new("node");
-    node.feed(Record::Lost(LostEvents {
+    node.feed(Record::Lost(tracer_model::record::LostEvents {
         time: node.now,
         within: None,
         count: 7,

@@ -11,19 +11,13 @@ use rustc_hash::{FxHashMap, FxHasher};
 use tracer_analysis::{StepKind, TracedPacket};
 use tracer_model::{finding::FlowId, time::Time};
 
+use super::way::Novelty;
+
 /// A count is shown when it is this old.
 const COUNT_FOR: Duration = Duration::from_secs(5);
 /// What is remembered of each flow, and of how many flows. Forgetting only shows a way once more.
 const MAX_WAYS: usize = 32;
 const MAX_FLOWS: usize = 8192;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Novelty {
-    Way,
-    /// A new kind of packet, on a way that has been shown.
-    Kind,
-    None,
-}
 
 pub(super) struct Count {
     since: Time,
@@ -111,6 +105,10 @@ impl Folds {
         }
         shown.push(way);
         Novelty::Way
+    }
+
+    pub(super) fn forget_count(&mut self, flow: FlowId) {
+        self.counts.remove(&flow);
     }
 
     pub(crate) fn take_due(&mut self, now: Time) -> Vec<(FlowId, Count)> {

@@ -1,8 +1,11 @@
 //! Text for a terminal, 100 columns wide.
 
+mod clock;
 mod finding;
 mod fold;
+mod lines;
 mod page;
+mod repeats;
 mod rule;
 mod step;
 mod summary;
@@ -13,15 +16,18 @@ use std::{
     io::{self, Write},
 };
 
-use fold::{Count, Folds, Novelty};
+use fold::{Count, Folds};
 use jiff::tz::TimeZone;
-use page::{BOLD, CYAN, DIM, Page, YELLOW, pad};
+use page::{CYAN, DIM, Page, YELLOW, pad};
+use repeats::{Draft, Fold, Repeats};
+use way::{Novelty, Way};
 
-use crate::wording::{Wording, describe};
-pub(crate) use finding::span;
-pub(crate) use way::label;
+use crate::wording::{Wording, describe, target_change};
+pub(crate) use clock::Clock;
+pub(crate) use lines::{FlowLines, Narrator, finding_text};
+pub(crate) use way::{label, named};
 
-use tracer_analysis::{Output, Summary, TracedPacket};
+use tracer_analysis::{Output, Summary, TargetChange, TracedPacket};
 use tracer_model::{
     facts::Facts,
     finding::{Finding, FlowId},
@@ -34,11 +40,12 @@ pub struct Text<W> {
     /// Nothing is folded or left out.
     verbose: bool,
     folds: Folds,
+    repeats: Repeats,
     /// The flow whose heading is in force.
     current: Option<FlowId>,
     /// The node that was last named under that heading, in the trace of several.
     node: String,
-    zone: TimeZone,
+    clock: Clock,
     /// Losses not yet shown, by cause, and when some last were.
     losses: [u64; 5],
     losses_shown: Time,
@@ -52,21 +59,37 @@ impl<W: Write> Text<W> {
             folds: Folds::default(),
             current: None,
             node: String::new(),
-            zone,
+            clock: Clock::new(zone),
+            repeats: Repeats::default(),
             losses: [0; 5],
             losses_shown: Time::default(),
         }
     }
 
     pub(crate) fn write_finding(&mut self, finding: &Finding, wording: &Wording) -> io::Result<()> {
+        if let Some((flow, draft)) = self.repeats.reveal_one(&finding.flows) {
+            self.show_draft(flow, draft)?;
+        }
         let folds = self.folds.take(|flow, _| finding.flows.contains(&flow));
         self.show_folds(folds)?;
         self.current = None;
-        finding::write(&mut self.page, finding, wording, &self.zone)
+        finding::write(&mut self.page, finding, wording, &self.clock)
+    }
+
+    fn show_draft(&mut self, flow: FlowId, draft: Draft) -> io::Result<()> {
+        (self.current, self.node) = (Some(flow), draft.node);
+        self.page.gap()?;
+        self.page.add_draft(&draft.lines)
+    }
+
+    fn show_repeats(&mut self, now: Option<Time>) -> io::Result<()> {
+        let Some(count) = self.repeats.take_count(now) else { return Ok(()) };
+        self.current = None;
+        self.page.line("", &count, DIM)
     }
 
     fn show_folds(&mut self, counts: Vec<(FlowId, Count)>) -> io::Result<()> {
-        for (flow, count) in counts {
+        for (flow, count) in counts.into_iter().filter(|(flow, _)| self.repeats.is_shown(*flow)) {
             self.page.compose(DIM, |lead, text| {
                 if self.current != Some(flow) {
                     write!(lead, "#{}", flow.0)?;
@@ -96,7 +119,8 @@ impl<W: Write> Text<W> {
 }
 
 impl<W: Write> Output for Text<W> {
-    fn ready(&mut self, _: &Start, _: &Facts) -> io::Result<()> {
+    fn ready(&mut self, start: &Start, _: &Facts) -> io::Result<()> {
+        self.clock.has_dates |= start.is_watch;
         Ok(())
     }
 
@@ -105,22 +129,35 @@ impl<W: Write> Output for Text<W> {
         if novelty == Novelty::None {
             return Ok(());
         }
+        let zone = self.clock.zone.clone();
+        let way = Way { traced, facts, verbose: self.verbose, zone: &zone };
+        match if self.verbose { Fold::Show(None) } else { self.repeats.see(traced, novelty, facts) }
+        {
+            Fold::Show(None) => {}
+            Fold::Show(Some(draft)) => self.show_draft(traced.flow_id, draft)?,
+            Fold::Hold(Draft { lines, node }) => {
+                let is_first = lines.is_empty();
+                let mut page = self.page.draft(lines);
+                if is_first {
+                    way.write_heading(&mut page)?;
+                }
+                return way.write_as(novelty, node, &mut page);
+            }
+            Fold::Skip => return Ok(()),
+        }
         if self.current.replace(traced.flow_id) != Some(traced.flow_id) {
             self.page.gap()?;
-            let heading = way::heading(traced.flow_id, traced.flow, facts);
-            self.page.compose(BOLD, |_, text| write!(text, "{heading}"))?;
+            way.write_heading(&mut self.page)?;
             self.node.clear();
         }
-        if let Some(node) = traced.node.filter(|node| *node != self.node) {
-            node.clone_into(&mut self.node);
-            self.page.line("", &format!("on {node}"), CYAN)?;
-        }
-        let way = way::Way { traced, facts, verbose: self.verbose, zone: &self.zone };
-        if novelty == Novelty::Way {
-            way.write(&mut self.page)
-        } else {
-            way.write_brief(&mut self.page)
-        }
+        way.write_as(novelty, &mut self.node, &mut self.page)
+    }
+
+    fn change(&mut self, change: &TargetChange) -> io::Result<()> {
+        self.current = None;
+        self.page.gap()?;
+        let lead = format!("{} change: ", self.clock.show(change.time));
+        self.page.line(&lead, &target_change(change), CYAN)
     }
 
     fn finding(&mut self, finding: &Finding) -> io::Result<()> {
@@ -129,7 +166,7 @@ impl<W: Write> Output for Text<W> {
 
     fn resolved(&mut self, finding: &Finding, time: Time) -> io::Result<()> {
         self.current = None;
-        finding::write_resolved(&mut self.page, finding, time, &self.zone)
+        finding::write_resolved(&mut self.page, finding, time, &self.clock)
     }
 
     fn lost(&mut self, lost: &LostEvents) -> io::Result<()> {
@@ -147,6 +184,7 @@ impl<W: Write> Output for Text<W> {
     fn tick(&mut self, now: Time) -> io::Result<()> {
         let folds = self.folds.take_due(now);
         self.show_folds(folds)?;
+        self.show_repeats(Some(now))?;
         if self.losses != [0; 5] && now.since(self.losses_shown).as_secs() >= 1 {
             self.losses_shown = now;
             self.show_losses()?;
@@ -157,9 +195,11 @@ impl<W: Write> Output for Text<W> {
     fn summary(&mut self, summary: &Summary, facts: &Facts) -> io::Result<()> {
         let folds = self.folds.take(|_, _| true);
         self.show_folds(folds)?;
+        self.show_repeats(None)?;
         self.show_losses()?;
+        self.current = None;
         self.page.gap()?;
-        summary::write(&mut self.page, summary, facts, &self.zone)?;
+        summary::write(&mut self.page, summary, facts, &self.clock)?;
         self.page.out.flush()
     }
 }

@@ -29,6 +29,7 @@ pub(super) fn pad(text: &mut String, column: usize) {
 pub(super) struct Page<W> {
     pub out: W,
     colour: bool,
+    width: usize,
     /// Something has been written since the last blank line.
     in_block: bool,
     /// A lead and a text, kept so that a line needs no allocation.
@@ -37,7 +38,22 @@ pub(super) struct Page<W> {
 
 impl<W: Write> Page<W> {
     pub(super) fn new(out: W, colour: bool) -> Self {
-        Self { out, colour, in_block: false, drafts: Default::default() }
+        Self { out, colour, width: WIDTH, in_block: false, drafts: Default::default() }
+    }
+
+    /// For plain lines that are wrapped later, when the width is known.
+    pub(super) fn unwrapped(out: W) -> Self {
+        Self { width: usize::MAX, ..Self::new(out, false) }
+    }
+
+    /// A page like this one, for lines that may be added to it later.
+    pub(super) fn draft<'a>(&self, lines: &'a mut Vec<u8>) -> Page<&'a mut Vec<u8>> {
+        Page::new(lines, self.colour)
+    }
+
+    pub(super) fn add_draft(&mut self, lines: &[u8]) -> io::Result<()> {
+        self.in_block = true;
+        self.out.write_all(lines)
     }
 
     /// Writes `lead` and then `text`, whose further lines start below its first.
@@ -45,11 +61,11 @@ impl<W: Write> Page<W> {
         let (lead, text) = (printable(lead), printable(text));
         self.in_block = true;
         let indent = || lead.chars().count();
-        if lead.len() + text.len() <= WIDTH || indent() + text.chars().count() <= WIDTH {
+        if lead.len() + text.len() <= self.width || indent() + text.chars().count() <= self.width {
             let lead = if text.is_empty() { lead.trim_end() } else { &lead };
             return self.put(lead, &text, style);
         }
-        let options = textwrap::Options::new(WIDTH)
+        let options = textwrap::Options::new(self.width)
             .initial_indent(&lead)
             .subsequent_indent(&SPACES[..indent().clamp(HANGING, SPACES.len())])
             .word_splitter(textwrap::WordSplitter::NoHyphenation);

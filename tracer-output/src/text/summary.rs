@@ -2,12 +2,12 @@
 
 use std::io::{self, Write};
 
-use jiff::tz::TimeZone;
 use tracer_analysis::{Backend, Summary};
-use tracer_model::{facts::Facts, finding::Severity, net::Endpoint};
+use tracer_model::{facts::Facts, finding::Severity, net::Endpoint, record::Tally};
 
 use super::{
-    finding::{span, style},
+    clock::Clock,
+    finding::style,
     page::{BOLD, DIM, PLAIN, Page, RED, YELLOW},
 };
 use crate::wording::{counted, describe, duration, patterns, response_codes, response_times};
@@ -19,7 +19,7 @@ pub(super) fn write(
     page: &mut Page<impl Write>,
     summary: &Summary,
     facts: &Facts,
-    zone: &TimeZone,
+    clock: &Clock,
 ) -> io::Result<()> {
     let counts = summary.counts;
     let mut totals = format!(
@@ -35,7 +35,18 @@ pub(super) fn write(
             totals += &format!(", {}", counted(count, what));
         }
     }
-    page.line("", &totals, BOLD)?;
+    let lead = if summary.is_running { "So far: " } else { "" };
+    match summary.tally {
+        Some(Tally { packets, calls, passed_over }) => {
+            let (packets, calls) = (counted(packets, "packet"), counted(calls, "call"));
+            page.line(lead, &format!("{packets} and {calls} counted; followed {totals}"), BOLD)?;
+            if passed_over > 0 {
+                let signs = counted(passed_over, "sign");
+                page.line("", &format!("{signs} of harm came too fast to be followed"), YELLOW)?;
+            }
+        }
+        None => page.line(lead, &totals, BOLD)?,
+    }
     if counts.unjudged_flows > 0 {
         let flows = counted(counts.unjudged_flows, "flow");
         page.line(
@@ -49,7 +60,7 @@ pub(super) fn write(
         page.line("", &pattern, YELLOW)?;
     }
     // A single finding about a single flow has just been shown.
-    if counts.flows <= 1 && summary.findings.len() <= 1 {
+    if !summary.is_running && counts.flows <= 1 && summary.findings.len() <= 1 {
         return Ok(());
     }
     for finding in summary.findings.iter().filter(|finding| finding.severity > Severity::Info) {
@@ -57,7 +68,7 @@ pub(super) fn write(
         let text = format!(
             "{}[{code}] in {flows}, {}: {}",
             finding.severity,
-            span(finding, zone),
+            clock.span(finding),
             describe(finding).message
         );
         page.line("", &text, style(finding.severity))?;

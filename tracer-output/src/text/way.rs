@@ -17,7 +17,7 @@ use tracer_model::{
 };
 
 use super::{
-    page::{DIM, PLAIN, Page, YELLOW, pad},
+    page::{BOLD, CYAN, DIM, PLAIN, Page, YELLOW, pad},
     step::{Words, verb},
 };
 use crate::{
@@ -30,15 +30,17 @@ const TIME_END: usize = 15;
 const VERB: usize = 25;
 const WORDS: usize = 30;
 
-pub(super) fn heading(id: FlowId, flow: &Flow, facts: &Facts) -> impl Display {
-    let named = move |at: Endpoint| {
-        fmt::from_fn(move |out| match (facts.name(at), at.port) {
-            (Some(name), 0) => name.fmt(out),
-            (Some(name), port) => write!(out, "{name}:{port}"),
-            (None, _) => at.fmt(out),
-        })
-    };
-    let (client, service) = (named(flow.ends.original.source()), named(flow.ends.service()));
+pub(crate) fn named(at: Endpoint, facts: &Facts) -> impl Display {
+    fmt::from_fn(move |out| match (facts.name(at), at.port) {
+        (Some(name), 0) => name.fmt(out),
+        (Some(name), port) => write!(out, "{name}:{port}"),
+        (None, _) => at.fmt(out),
+    })
+}
+
+fn heading(id: FlowId, flow: &Flow, facts: &Facts) -> impl Display {
+    let (client, service) =
+        (named(flow.ends.original.source(), facts), named(flow.ends.service(), facts));
     fmt::from_fn(move |out| {
         write!(out, "#{} {} {client} → {service}", id.0, flow.ends.original.proto)
     })
@@ -68,6 +70,15 @@ pub(super) fn is_tidied_away(TracedPacket { transit, flow, .. }: &TracedPacket) 
 /// where a packet passes between the switch and the node's own stack, which no other step shows.
 fn is_told_by_others(kind: &LinkKind) -> bool {
     kind.is_inner() && *kind != LinkKind::Switch
+}
+
+/// What is new in a packet, among those of its flow.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Novelty {
+    Way,
+    /// A new kind of packet, on a way that has been shown.
+    Kind,
+    None,
 }
 
 pub(super) struct Way<'a> {
@@ -117,8 +128,27 @@ impl Way<'_> {
         packet.dns.as_ref().map(ToString::to_string).or(error)
     }
 
+    /// `node` is the one that was last named under the flow's heading, in the trace of several.
+    pub(super) fn write_as(
+        &self,
+        novelty: Novelty,
+        node: &mut String,
+        page: &mut Page<impl Write>,
+    ) -> io::Result<()> {
+        if let Some(here) = self.traced.node.filter(|here| here != node) {
+            here.clone_into(node);
+            page.line("", &format!("on {here}"), CYAN)?;
+        }
+        if novelty == Novelty::Way { self.write(page) } else { self.write_brief(page) }
+    }
+
+    pub(super) fn write_heading(&self, page: &mut Page<impl Write>) -> io::Result<()> {
+        let heading = heading(self.traced.flow_id, self.traced.flow, self.facts);
+        page.compose(BOLD, |_, text| write!(text, "{heading}"))
+    }
+
     /// One line, for a packet that took a way already shown.
-    pub(crate) fn write_brief(&self, page: &mut Page<impl Write>) -> io::Result<()> {
+    fn write_brief(&self, page: &mut Page<impl Write>) -> io::Result<()> {
         let from = match self.traced.transit.direction {
             Direction::Original => "from the client, the same way",
             Direction::Reply => "to the client, the same way",
@@ -132,7 +162,7 @@ impl Way<'_> {
         })
     }
 
-    pub(super) fn write(&self, page: &mut Page<impl Write>) -> io::Result<()> {
+    fn write(&self, page: &mut Page<impl Write>) -> io::Result<()> {
         let TracedPacket { transit, steps, resumed, .. } = self.traced;
         let below = &super::page::SPACES[..WORDS];
         let is_unsent = matches!(transit.fate, Fate::Unsent(_));

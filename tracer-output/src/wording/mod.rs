@@ -20,6 +20,7 @@ mod rules;
 mod silence;
 mod sockets;
 mod switch;
+mod targets;
 #[cfg(test)]
 mod tests;
 
@@ -31,7 +32,14 @@ pub(crate) use patterns::{patterns, response_codes, response_times};
 pub use programs::unseen_xdp;
 pub(crate) use programs::{errno, names_at_hook};
 pub(crate) use reasons::explain_drop;
+pub(crate) use targets::{changed, socket, target_change};
 use tracer_model::finding::{Cause, EmptyService, Finding, Outcome};
+
+/// What is wrong, and what to do about it.
+pub fn message_and_fix(finding: &Finding) -> (String, String) {
+    let Wording { message, fix, .. } = describe(finding);
+    (message, fix)
+}
 
 pub(crate) fn describe(finding: &Finding) -> Wording {
     let mut wording = match (&finding.cause, &finding.witness) {

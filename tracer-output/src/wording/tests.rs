@@ -54,6 +54,7 @@ fn finding(cause: Cause, last_seen: LastSeen, outcome: Outcome) -> Finding {
         last_seen: Time(0),
         resolved: None,
         same_as: None,
+        capture: None,
     }
 }
 

@@ -16,6 +16,8 @@ Examples:
   viptrace svc/web -n shop         Trace a service by its name
   viptrace pod/db-0 --port 5432    Trace a pod's traffic on one port
   viptrace --drops --duration 30s  Show every drop on the node for half a minute
+  viptrace top                     See which services fail or are slow
+  viptrace watch --dir faults      Wait for a fault, and keep its evidence
 
 Exit status: 0 finished, 1 could not do its job, 2 usage, 3 an error finding under --fail-on-finding.";
 
@@ -31,6 +33,13 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Show services, backends and findings on a screen that keeps up to date
+    Top(super::top::Args),
+    /// Wait for faults on all of the node's traffic, for as long as it takes, and keep their evidence
+    #[cfg(live)]
+    Watch(super::watch::Args),
+    /// List the findings that a watch has kept in its folder
+    Findings(super::findings::Args),
     /// Replay captures, joining those of several nodes
     Read(super::read::Args),
     /// Write a report on captures, for an issue or a browser
@@ -137,6 +146,9 @@ pub struct OutputArgs {
     /// Show every packet and every step
     #[arg(short, long)]
     pub verbose: bool,
+    /// Show only findings, their ends and the summary
+    #[arg(short, long, conflicts_with = "verbose")]
+    pub quiet: bool,
     /// Stop after this many packets
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub count: Option<u64>,
@@ -208,7 +220,7 @@ fn snaplen(text: &str) -> Result<u16, String> {
 }
 
 /// A bare number is bytes. As in Kubernetes, M is a million and Mi is 2^20.
-fn size(text: &str) -> Result<u64, String> {
+pub(super) fn size(text: &str) -> Result<u64, String> {
     let text = text.trim().to_lowercase();
     let number = text.trim_end_matches(char::is_alphabetic);
     let unit = match text[number.len()..].trim_end_matches('b') {

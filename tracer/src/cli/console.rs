@@ -2,16 +2,32 @@
 
 use std::{
     io::{self, BufWriter, IsTerminal, Write},
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use tracer_analysis::Output;
 use tracer_model::text::printable;
-use tracer_output::{Json, Text};
+use tracer_output::{Json, Quiet, Text};
 
 use super::args::{Format, OutputArgs};
 
 static STATUS_SHOWN: AtomicBool = AtomicBool::new(false);
+
+pub(crate) type Diversion = Box<dyn Fn(&str) + Send>;
+
+static DIVERSION: Mutex<Option<Diversion>> = Mutex::new(None);
+
+/// Has the lines for the user go elsewhere, while a whole screen is in use.
+pub(crate) fn divert(diversion: Option<Diversion>) {
+    *DIVERSION.lock().unwrap_or_else(PoisonError::into_inner) = diversion;
+}
+
+fn is_diverted() -> bool {
+    DIVERSION.lock().unwrap_or_else(PoisonError::into_inner).is_some()
+}
 
 /// Takes the status line off the screen, until it is next shown.
 pub fn clear_status() {
@@ -23,7 +39,7 @@ pub fn clear_status() {
 pub fn show_status(line: &str) {
     let is_able =
         io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb");
-    if is_able {
+    if is_able && !is_diverted() {
         STATUS_SHOWN.store(true, Ordering::Relaxed);
         let _ = io::stderr().write_all(format!("\r{line}\x1b[K").as_bytes());
     }
@@ -31,6 +47,9 @@ pub fn show_status(line: &str) {
 
 /// A line for the user that is no result. It is lost if standard error is closed.
 pub fn tell(line: &str) {
+    if let Some(diversion) = &*DIVERSION.lock().unwrap_or_else(PoisonError::into_inner) {
+        return diversion(line);
+    }
     clear_status();
     let _ = io::stderr().write_all(format!("{}\n", printable(line)).as_bytes());
 }
@@ -77,10 +96,11 @@ where
 {
     let colour = anstream::AutoStream::choice(&stream) != anstream::ColorChoice::Never;
     let out = BufWriter::with_capacity(64 << 10, AboveStatus(wrap(stream)));
-    match args.output {
+    let output: Box<dyn Output> = match args.output {
         Format::Text => {
             Box::new(Text::new(out, colour, args.verbose, jiff::tz::TimeZone::system()))
         }
         Format::Json => Box::new(Json::new(out)),
-    }
+    };
+    if args.quiet { Box::new(Quiet(output)) } else { output }
 }

@@ -6,12 +6,16 @@ pub mod args;
 mod check;
 pub mod console;
 mod files;
+pub mod findings;
 mod read;
 pub mod recorder;
 mod report;
 pub mod status;
+mod top;
 #[cfg(live)]
 mod trace;
+#[cfg(live)]
+mod watch;
 
 use std::{io, process::ExitCode};
 
@@ -56,6 +60,10 @@ pub fn conclude(outcome: anyhow::Result<Exit>) -> ExitCode {
 
 fn run(cli: Cli) -> anyhow::Result<Exit> {
     match cli.command {
+        Some(Command::Top(args)) => top::run(&args),
+        #[cfg(live)]
+        Some(Command::Watch(args)) => watch::run(&args),
+        Some(Command::Findings(args)) => findings::run(&args),
         Some(Command::Read(args)) => read::run(&args),
         Some(Command::Report(args)) => report::run(&args),
         Some(Command::Anonymize(args)) => anonymize::run(&args),

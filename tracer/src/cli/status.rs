@@ -31,8 +31,9 @@ impl StatusLine {
         self.waiting_since = Some(start.time);
         if std::env::var_os(NO_GREETING).is_none() {
             let (subject, node) = (&start.subject, &start.node);
+            let verb = if start.is_watch { "Watching" } else { "Tracing" };
             console::tell(&format!(
-                "Tracing {subject} on {node}: {}. Ctrl-C to stop.",
+                "{verb} {subject} on {node}: {}. Ctrl-C to stop.",
                 links(facts)
             ));
         }

@@ -30,10 +30,12 @@ pub(super) fn run(args: &TraceArgs) -> Result<Exit> {
         probes: tracer_collect::Options {
             no_rules: args.no_rules,
             snaplen: args.capture.snaplen.unwrap_or(0),
+            is_watch: false,
         },
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),
         context: args.cluster.context.clone(),
+        ..Request::default()
     };
     let mut output = if recorder.as_ref().is_some_and(Recorder::takes_stdout) {
         console::output(&args.output, io::stderr())
@@ -57,6 +59,9 @@ pub(super) fn run(args: &TraceArgs) -> Result<Exit> {
         if shown.is_ok() {
             let is_tick = matches!(record, Record::Tick(_));
             shown = show(record, &mut driver, &mut status, output.as_mut());
+            if is_tick && shown.is_ok() && request.sidelines.take_summary_request() {
+                shown = driver.summary_so_far(output.as_mut());
+            }
             if is_tick {
                 let status = driver.status();
                 is_done |= status.is_satisfied || (args.stop_on_finding && status.has_error);

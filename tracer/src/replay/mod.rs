@@ -25,6 +25,11 @@ pub trait Listener {
         Ok(())
     }
 
+    /// Asked after each tick.
+    fn wants_summary(&mut self) -> bool {
+        false
+    }
+
     /// Called after each tick. A break ends the trace without reading on.
     fn status(&mut self, status: Status) -> ControlFlow<()> {
         if status.is_satisfied { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
@@ -68,6 +73,9 @@ pub fn run(
         driver.record(id, record, &merge, out)?;
         for notice in driver.take_notices() {
             listener.message(Message::Notice(notice));
+        }
+        if is_tick && listener.wants_summary() {
+            driver.summary_so_far(out)?;
         }
         if is_tick && listener.status(driver.status()).is_break() {
             break;

@@ -15,7 +15,7 @@ fn every_kind_of_record_is_read() {
             Record::Start(_) => "start",
             Record::Observation(_) => "observation",
             Record::NatChoice(_) => "nat-choice",
-            Record::Call(_) => "call",
+            Record::Call(_) | Record::Release(_) => "call",
             Record::Fact(..) => "fact",
             Record::Lost(_) => "lost",
             Record::Tick(_) => "tick",

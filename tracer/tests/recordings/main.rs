@@ -4,6 +4,7 @@
 //! A recording itself is never made again.
 
 mod released;
+mod screens;
 
 use std::{
     fs,
@@ -47,6 +48,7 @@ fn snapshot(name: &str) -> String {
 
 fn main() -> ExitCode {
     let mut trials = released::trials();
+    trials.extend(screens::trials());
     for entry in fs::read_dir(data()).expect("the recordings are there") {
         let file = entry.expect("the folder can be read").file_name();
         let Some(name) = file.to_string_lossy().strip_suffix(".pcapng.gz").map(str::to_owned)

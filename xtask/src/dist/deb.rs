@@ -1,4 +1,4 @@
-//! The Debian package. It depends on nothing, and runs no script.
+//! The Debian package. It depends on nothing, and runs no script, so its unit is not started.
 
 use std::fs;
 use std::path::Path;
@@ -7,8 +7,10 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::VERSION;
+use crate::paths;
 use crate::process::Run;
 
+const UNIT: &str = "viptrace-watch.service";
 const COPYRIGHT: &str =
     "viptrace is under the MIT licence or the Apache License 2.0, at your choice.
 Its probes are under the MIT licence or the GPL 2.0. The texts are beside this file.
@@ -21,6 +23,9 @@ pub(super) fn pack(prefix: &Path, root: &Path, dist: &Path) -> Result<String> {
     fs::create_dir_all(root.join("DEBIAN"))?;
     fs::rename(prefix, root.join("usr"))?;
     fs::write(root.join("usr/share/doc/viptrace/copyright"), COPYRIGHT)?;
+    let units = root.join("usr/lib/systemd/system");
+    fs::create_dir_all(&units)?;
+    fs::copy(paths::workspace().join("deploy").join(UNIT), units.join(UNIT))?;
     shell("gzip -9n usr/share/man/man1/*; find usr -type f -exec md5sum {} + >DEBIAN/md5sums")?;
     let size = shell("du -sk --apparent-size usr | cut -f1")?;
     let architecture =

@@ -1,7 +1,8 @@
-//! The packages: a tarball and a `.deb` of the same files, and their checksums.
+//! The packages: a tarball and a `.deb` of the same files, a container image, and their checksums.
 
 pub(crate) mod binaries;
 mod deb;
+pub(crate) mod image;
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -44,9 +45,16 @@ pub(crate) fn run() -> Result<()> {
         .current_dir(&scratch)
         .run()?;
     let package = deb::pack(&prefix, &scratch.path().join("deb"), &dist)?;
+    let image = format!("{name}.oci.tar");
+    image::pack(&built, &dist.join(&image))?;
+
     let sums = File::create(dist.join("SHA256SUMS"))?;
-    Command::new("sha256sum").args([&tarball, &package]).current_dir(&dist).stdout(sums).run()?;
-    for file in [&tarball, &package, "SHA256SUMS"] {
+    Command::new("sha256sum")
+        .args([&tarball, &package, &image])
+        .current_dir(&dist)
+        .stdout(sums)
+        .run()?;
+    for file in [&tarball, &package, &image, "SHA256SUMS"] {
         println!("{}", dist.join(file).display());
     }
     Ok(())
@@ -62,6 +70,9 @@ fn install(built: &Path, prefix: &Path) -> Result<()> {
     }
     for licence in LICENCES {
         copy(&paths::workspace().join(licence), "share/doc/viptrace")?;
+    }
+    for file in ["viptrace.yaml", "alerts.yaml"] {
+        copy(&paths::workspace().join("deploy").join(file), "share/viptrace")?;
     }
     for (shell, place) in COMPLETIONS {
         let script = Command::new(built.join("viptrace")).args(["completions", shell]).read()?;

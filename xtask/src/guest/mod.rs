@@ -18,7 +18,7 @@ use self::kernel::Kernel;
 use crate::setup;
 
 /// A guest that hangs is ended after this long.
-const TIME_LIMIT: &str = "30m";
+const TIME_LIMIT: &str = "45m";
 /// A processor without what is slow to emulate: byte-wise string copies, AVX, SMAP and five-level paging.
 const CPU: &str = "Nehalem";
 /// A probe attaches only to a module that is loaded.

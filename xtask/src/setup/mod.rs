@@ -15,6 +15,7 @@ use crate::guest::kernel::Kernel;
 pub(crate) fn everything() -> Result<()> {
     lab_tools()?;
     readers()?;
+    prometheus()?;
     dataplane_tools()?;
     guest_tools()?;
     kubernetes::ensure()?;
@@ -44,9 +45,17 @@ pub(crate) fn dataplane_tools() -> Result<()> {
     apt::ensure_packages("the lab's eBPF dataplane", &["libbpf-dev"])
 }
 
-/// What opens captures and reports in the tests.
+pub(crate) fn prometheus() -> Result<()> {
+    apt::ensure_programs(
+        "the tests of metrics",
+        &["prometheus", "promtool"].map(|it| (it, "prometheus")),
+    )
+}
+
+/// What opens captures, reports and screens in the tests.
 pub(crate) fn readers() -> Result<()> {
-    let programs = [("tshark", "tshark"), ("tcpdump", "tcpdump"), ("chromium", "chromium")];
+    let programs =
+        [("tshark", "tshark"), ("tcpdump", "tcpdump"), ("chromium", "chromium"), ("tmux", "tmux")];
     apt::ensure_programs("the tests of captures and reports", &programs)
 }
 

@@ -45,6 +45,7 @@ pub(crate) fn run(Options { stage, filter }: Options) -> Result<ExitCode> {
     if !matches!(stage, Some(Stage::Unit { .. })) {
         setup::lab_tools()?;
         setup::readers()?;
+        setup::prometheus()?;
     }
     let built = match stage {
         Some(Stage::Unit { .. }) => Artifacts(Vec::new()),

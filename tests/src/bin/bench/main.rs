@@ -59,6 +59,8 @@ enum Part {
     Services,
     /// Processor time and memory for many flows, and ten times as many
     Flows,
+    /// The memory of a watch, over a million flows and a thousand pods
+    Watch,
     /// Events a second that `viptrace read` turns into text
     Read,
 }
@@ -107,6 +109,7 @@ fn main() -> Result<()> {
             Part::Lifecycle => lifecycle::with_pods(&options),
             Part::Services => lifecycle::with_services(&options),
             Part::Flows => scale::run(&options),
+            Part::Watch => scale::watch(&options),
             Part::Read => replay::run(&options),
         };
         println!("\n{}", measured.with_context(|| format!("cannot measure {part:?}"))?);

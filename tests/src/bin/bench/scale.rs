@@ -44,6 +44,36 @@ pub(crate) fn run(options: &Options) -> Result<Table> {
     Ok(table)
 }
 
+/// A hundred thousand flows and a hundred pods come and go, ten times over.
+pub(crate) fn watch(options: &Options) -> Result<Table> {
+    const PODS: u8 = 100;
+    let columns = [("pods so far", 0), ("processor seconds", 2), ("peak memory with maps, MB", 1)];
+    let mut table = Table::new(
+        "One `viptrace watch --dir`, while flows and pods come and go.",
+        "flows so far",
+        &columns,
+    );
+    let lab = node(Proxy::IptablesNft)?;
+    let load = Load::new(&lab)?;
+    let mut running = Tool::watch().start(&lab)?;
+    let process = running.process();
+    for step in 1..=10 {
+        lab.add_idle_pods(0..PODS)?;
+        load.flows(options.flows as usize, PACED_RATE)?;
+        lab.remove_idle_pods(0..PODS)?;
+        if [1, 2, 5, 10].contains(&step) {
+            let (busy, memory) =
+                (time_once_quiet(process)?, process.peak_memory()?.total() as f64 / 1e6);
+            table.add(
+                &(step * options.flows).to_string(),
+                [f64::from(step * u32::from(PODS)), busy.as_secs_f64(), memory],
+            );
+        }
+    }
+    running.stop()?;
+    Ok(table)
+}
+
 /// The processor time of a process that has worked off its backlog, or has had a minute to.
 fn time_once_quiet(process: Process) -> Result<Duration> {
     const STEP: Duration = Duration::from_millis(250);

@@ -57,10 +57,14 @@ impl Tool {
         Self::viptrace("viptrace -w, everything matches", "{shop} -w capture")
     }
 
+    pub(crate) fn watch() -> Self {
+        Self { greeting: "Watching", ..Self::viptrace("viptrace watch", "watch --dir findings") }
+    }
+
     pub(crate) fn all() -> Vec<Self> {
         let without_rules =
             Self::viptrace("viptrace --no-rules, nothing matches", "{resolver} --no-rules");
-        let mut all = vec![Self::idle(), without_rules, Self::busy()];
+        let mut all = vec![Self::idle(), without_rules, Self::busy(), Self::watch()];
         for (program, greeting, options) in installed_peers() {
             for (what, filter) in [("nothing", "host {resolver}"), ("everything", "host {client}")]
             {
@@ -157,6 +161,8 @@ impl Running {
         file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(64 << 10)))?;
         file.read_to_end(&mut end)?;
         let totals = String::from_utf8_lossy(&end).lines().rev().find_map(|line| {
+            // A watch first says what it has counted.
+            let line = line.rsplit("followed ").next()?;
             let words: Vec<_> = line.split([' ', ',']).filter(|word| !word.is_empty()).collect();
             let [packets, _, "in", flows, _, lost, _, "lost", ..] = words[..] else { return None };
             let [packets, flows, lost] = [packets, flows, lost].map(|count| count.parse().ok());

@@ -1,0 +1,52 @@
+//! `viptrace watch --events`.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use viptrace_cluster_lab::{ProxyMode, wait_for};
+use viptrace_tests::lab::Family;
+
+use super::cluster::{Access, Cluster, EMPTY, WEB, slice};
+
+pub(super) fn a_watch_writes_events() -> Result<()> {
+    let cluster = Cluster::start()?;
+    let (client, backend) = (cluster.add_pod("client")?, cluster.add_pod("web-0")?);
+    cluster.add_services(&backend)?;
+    let _proxy = cluster.start_proxy(ProxyMode::Iptables)?;
+    let call = |to: &str| client.client(Family::V4).fetch(to);
+    let described = |object: &str, text: &str| {
+        wait_for(text, || {
+            Ok(Some(cluster.api.kubectl(&["describe", "-nshop", object])?)
+                .filter(|it| it.contains(text)))
+        })
+    };
+    let mut watch = cluster.trace(Access::Kubeconfig, "watch --events")?;
+    call(&format!("{WEB}:80"))?;
+
+    ensure!(call(&format!("{EMPTY}:80")).is_err(), "the empty service answered");
+    watch.wait_for(&json!({"code": "no-endpoints"}))?;
+    let service = described("service/empty", "NoEndpoints")?;
+    ensure!(service.contains("Warning") && service.contains("Fix: "), "{service}");
+    let closed = |port: u16| call(&format!("{}:{port}", backend.address(Family::V4))).is_err();
+    ensure!(closed(7100), "the port is open");
+    described("pod/web-0", "PortClosed")?;
+
+    cluster.api.update(&slice("empty", &[backend.endpoint(Family::V4)]))?;
+    watch.call_until_seen(&json!({"type": "resolved", "code": "no-endpoints"}), || {
+        // It fails until kube-proxy has caught up.
+        let _ = call(&format!("{EMPTY}:80"));
+        Ok(())
+    })?;
+    described("service/empty", "Resolved")?;
+    let events = cluster.api.kubectl(&["get", "events", "-nshop", "-oname"])?;
+    ensure!(events.lines().count() == 3, "wanted three Events:\n{events}");
+
+    // More findings than the queue holds all come while the server answers nothing.
+    cluster.api.freeze_api_server(true)?;
+    for port in 7101..7150 {
+        ensure!(closed(port), "the port is open");
+    }
+    watch.wait_for(&json!({"code": "port-closed", "message": "*7149*"}))?;
+    let trace = watch.stop();
+    cluster.api.freeze_api_server(false)?;
+    trace.map(drop)
+}

@@ -1,0 +1,204 @@
+//! What a watch does with its findings: the folder and the metrics. `kubernetes` has the Events.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use serde_json::{Value, json};
+use viptrace_tests::capture::Folder;
+use viptrace_tests::lab::{DEADLINE, Lab};
+use viptrace_tests::tracer::Tracer;
+
+use crate::{Test, case, fetch, lab};
+
+const RULE: &str = "FORWARD -p tcp --dport 8443 -j REJECT";
+const ALERTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/alerts.yaml");
+
+pub(super) fn tests() -> Vec<Test> {
+    vec![
+        case!(a_fault_is_kept_listed_and_measured),
+        case!(the_folder_stays_under_its_limit),
+        case!(a_full_disk_stops_nothing_else),
+        case!(a_target_narrows_it),
+        case!(what_cannot_work_is_refused_at_once),
+    ]
+}
+
+fn get(lab: &Lab, path: &str) -> Result<String> {
+    lab.node().run(&format!("curl -fsS --noproxy * http://127.0.0.1:9753{path}"))
+}
+
+fn metrics_with(lab: &Lab, line: &str) -> Result<String> {
+    let start = Instant::now();
+    loop {
+        let metrics = get(lab, "/metrics")?;
+        if metrics.lines().any(|it| it == line) {
+            return Ok(metrics);
+        }
+        ensure!(start.elapsed() < DEADLINE, "wanted {line} in\n{metrics}");
+        std::thread::sleep(Duration::from_millis(200));
+    }
+}
+
+/// A fault with a cause of its own for each number.
+fn hit_closed_port(lab: &Lab, watch: &mut Tracer, number: u16) -> Result<()> {
+    ensure!(lab.client().fetch(&format!("{{api}}:{}", 7100 + number)).is_err(), "the port is open");
+    watch.wait_for(&json!({"type": "finding", "id": number, "code": "port-closed"}))
+}
+
+fn a_fault_is_kept_listed_and_measured() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    let folder = Folder::new(&lab)?;
+    let mut watch = super::start(&lab, &folder, "--metrics 127.0.0.1:9753")?;
+    ensure!(
+        get(&lab, "/healthz")? == "ok\n" && get(&lab, "/kept").is_err(),
+        "it serves something else"
+    );
+    lab.iptables("filter", &format!("-I {RULE}"))?;
+    ensure!((0..3).all(|_| fetch(&lab).is_err()), "the rule rejected nothing");
+    let series =
+        r#"viptrace_findings_open{code="rule-drop",service="retail/shop",severity="error"}"#;
+    metrics_with(&lab, &format!("{series} 1"))?;
+    let metrics =
+        metrics_with(&lab, r#"viptrace_failures_total{code="rule-drop",service="retail/shop"} 3"#)?;
+    fs::write(folder.path("check"), "promtool check metrics <metrics")?;
+    fs::write(folder.path("metrics"), &metrics)?;
+    folder.run("sh check")?;
+    lab.node().run(&format!("promtool check rules {ALERTS}"))?;
+    let rules = fs::read_to_string(ALERTS)?;
+    for name in rules
+        .split(|it: char| !it.is_alphanumeric() && it != '_')
+        .filter(|it| it.starts_with("viptrace_"))
+    {
+        ensure!(
+            metrics.contains(&format!("# TYPE {name} ")),
+            "an alert uses {name}, which is not served"
+        );
+    }
+
+    lab.iptables("filter", &format!("-D {RULE}"))?;
+    watch.call_until_seen(&json!({"type": "resolved", "id": 1}), || fetch(&lab))?;
+    metrics_with(&lab, &format!("{series} 0"))?;
+    let trace = watch.stop()?;
+    trace.lacks(json!({"type": "event"}))?;
+    super::replay(&folder, &trace, trace.alarms()[0])?
+        .has(json!({"type": "summary", "flows": 3}))?;
+
+    let viptrace = Tracer::binary()?.display().to_string();
+    let listed: Value =
+        serde_json::from_str(&folder.run(&format!("{viptrace} findings kept -o json"))?)?;
+    ensure!(listed["state"] == "resolved" && listed["flows"] == 3, "{listed}");
+    let report = folder.run(&format!(
+        "{viptrace} report kept/{}",
+        listed["capture"].as_str().unwrap_or_default()
+    ))?;
+    ensure!(report.contains("rule-drop"), "{report}");
+    for path in fs::read_dir(folder.path("kept"))?
+        .flatten()
+        .map(|it| it.path())
+        .chain([folder.path("kept")])
+    {
+        ensure!(
+            path.metadata()?.permissions().mode() & 0o077 == 0,
+            "{} is open to others",
+            path.display()
+        );
+    }
+    Ok(())
+}
+
+fn the_folder_stays_under_its_limit() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    let folder = Folder::new(&lab)?;
+    let mut watch = super::start(&lab, &folder, "--max-size 100k")?;
+    ensure!(!lab.node().run("ss -Hltnp")?.contains("viptrace"), "it listens without --metrics");
+    for number in 1..=12 {
+        hit_closed_port(&lab, &mut watch, number)?;
+        let files = fs::read_dir(folder.path("kept"))?.flatten();
+        let size: u64 = files.filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum();
+        ensure!(size <= 100_000, "the folder holds {size} bytes");
+    }
+    let trace = watch.stop()?;
+    let is_kept: Vec<_> = trace
+        .alarms()
+        .iter()
+        .map(|it| it["capture"].as_str().map(|it| fs::exists(it).ok()))
+        .collect();
+    let (gone, kept) = (Some(Some(false)), Some(Some(true)));
+    trace.check(
+        is_kept.is_sorted() && is_kept[0] == gone && is_kept[10] == kept,
+        format_args!("kept: {is_kept:?}"),
+    )
+}
+
+fn a_full_disk_stops_nothing_else() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    let folder = Folder::new(&lab)?;
+    let kept = folder.path("kept");
+    fs::create_dir(&kept)?;
+    let mut command =
+        Tracer::command(&lab, &format!("watch -o json --metrics 9753 --dir {}", kept.display()))?;
+    // The small disk is mounted for this thread and its child alone.
+    let child = lab.node().enter(|| {
+        unshare(CloneFlags::CLONE_NEWNS)?;
+        mount(
+            None::<&str>,
+            "/",
+            None::<&str>,
+            MsFlags::MS_REC | MsFlags::MS_PRIVATE,
+            None::<&str>,
+        )?;
+        mount(Some("tmpfs"), &kept, Some("tmpfs"), MsFlags::empty(), Some("size=256k"))?;
+        fs::write(kept.join("filler"), vec![0; 256 << 10])?;
+        Ok(command.spawn()?)
+    })?;
+    let mut watch = Tracer::adopt(child, lab.family).ready()?;
+    hit_closed_port(&lab, &mut watch, 1)?;
+    hit_closed_port(&lab, &mut watch, 2)?;
+    metrics_with(&lab, "viptrace_captures_failed_total 2")?;
+    fs::remove_file(format!("/proc/{}/root{}/filler", watch.process().0, kept.display()))?;
+    hit_closed_port(&lab, &mut watch, 3)?;
+    let trace = watch.stop()?;
+    trace.has(json!({"type": "finding", "id": 1, "capture": null}))?;
+    trace.has(json!({"type": "finding", "id": 3, "capture": "*.pcapng"}))?;
+    let status = trace.status_text();
+    trace.check(
+        status.matches("No space left").count() == 1 && status.contains("saved again"),
+        "wanted one line for each",
+    )
+}
+
+fn a_target_narrows_it() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    lab.iptables("filter", &format!("-I {RULE}"))?;
+    let mut watch = Tracer::start(&lab, "watch svc/shop -n retail")?;
+    ensure!(lab.client().fetch("{api}:7100").is_err() && fetch(&lab).is_err(), "a call worked");
+    watch.wait_for(&json!({"code": "rule-drop"}))?;
+    watch.stop()?.lacks(json!({"code": "port-closed"}))
+}
+
+fn what_cannot_work_is_refused_at_once() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    let folder = Folder::new(&lab)?;
+    let first = super::start(&lab, &folder, "--metrics 9753")?;
+    for (arguments, status, words) in [
+        (format!("--dir {}", folder.path("kept").display()), 1, "another watch is using"),
+        ("--dir /proc/version".to_owned(), 1, "cannot use the folder"),
+        ("--metrics 9753".to_owned(), 1, "cannot listen on 127.0.0.1:9753"),
+        ("--metrics 10.0.0.1".to_owned(), 2, "not an address with a port"),
+        ("--max-size 1M".to_owned(), 2, "--dir"),
+        ("--events".to_owned(), 1, "--events needs the API server"),
+    ] {
+        let trace =
+            Tracer::spawn(&lab, Tracer::command(&lab, &format!("watch {arguments}"))?)?.finish()?;
+        trace.has_exit_code(status)?;
+        trace.check(
+            trace.status_text().contains(words),
+            format_args!("it does not say `{words}`"),
+        )?;
+    }
+    first.stop().map(drop)
+}

@@ -1,0 +1,58 @@
+//! What the trace amounts to, at its end or so far.
+
+use std::io;
+
+use tracer_model::{
+    finding::Finding,
+    record::{End, Tally},
+};
+
+use super::Driver;
+use crate::{
+    backends::Backends,
+    output::{Output, Summary},
+    patterns::{patterns, slow_backends},
+};
+
+impl Driver {
+    /// The findings that have neither been resolved nor forgotten, in no order.
+    pub fn open_findings(&self) -> impl Iterator<Item = &Finding> {
+        self.incidents.open_findings()
+    }
+
+    /// Has the summaries give what a watch has counted in the kernel.
+    pub fn set_tally(&mut self, tally: Tally) {
+        self.tally = Some(tally);
+    }
+
+    /// Judges nothing early, and so changes nothing that follows.
+    pub fn summary_so_far(&self, out: &mut dyn Output) -> io::Result<()> {
+        self.summarize(true, out)
+    }
+
+    pub(super) fn summarize(&self, is_running: bool, out: &mut dyn Output) -> io::Result<()> {
+        let Some(first) = self.nodes.iter().find(|node| node.start.is_some()) else {
+            return Ok(());
+        };
+        let facts = if self.is_joined { &self.names } else { &first.facts };
+        let backends = Backends::rows(self.nodes.iter().map(|node| &node.backends));
+        let mut end = End::default();
+        for node in &self.nodes {
+            match &node.end {
+                Some(own) => end.add(own),
+                None => end.time = end.time.max(node.now),
+            }
+        }
+        let summary = Summary {
+            counts: self.status().counts,
+            patterns: patterns(&backends, facts),
+            slow: slow_backends(&backends, facts),
+            backends,
+            findings: self.incidents.findings().collect(),
+            end,
+            is_running,
+            tally: self.tally,
+        };
+        out.summary(&summary, facts)
+    }
+}

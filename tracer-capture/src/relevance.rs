@@ -1,0 +1,145 @@
+//! Which records belong to some flows, and which facts those need.
+
+use std::{collections::VecDeque, net::IpAddr};
+
+use rustc_hash::FxHashSet;
+use tracer_model::{
+    cluster::ClusterFact,
+    net::{Endpoint, IfIndex, Tuple},
+    record::{BufferId, Call, CallState, Fact, Observation, Record, Tracking},
+    time::Time,
+};
+
+/// The calls that can wait for their first packet.
+const MAX_BEGUN: usize = 512;
+
+/// What an excerpt is to hold.
+#[derive(Clone, Debug, Default)]
+pub struct Wanted {
+    /// The flows that have had any of these tuples, each the same for both directions.
+    pub tuples: FxHashSet<Tuple>,
+    /// All flows to these addresses too.
+    pub servers: Vec<IpAddr>,
+    /// It begins no later than this, for a finding that has no packet.
+    pub since: Option<Time>,
+}
+
+pub(crate) struct Relevance<'a> {
+    wanted: &'a Wanted,
+    /// The wanted tuples, and those that their packets have turned out to have.
+    tuples: FxHashSet<Tuple>,
+    /// The buffers whose latest packet was chosen.
+    buffers: FxHashSet<BufferId>,
+    ends: FxHashSet<Endpoint>,
+    addresses: FxHashSet<IpAddr>,
+    links: FxHashSet<IfIndex>,
+}
+
+impl<'a> Relevance<'a> {
+    pub(crate) fn new(wanted: &'a Wanted) -> Self {
+        let (buffers, ends, addresses, links) = Default::default();
+        let mut relevance =
+            Self { wanted, tuples: FxHashSet::default(), buffers, ends, addresses, links };
+        wanted.tuples.iter().for_each(|tuple| relevance.add(*tuple));
+        relevance
+    }
+
+    /// Whether each of the records is wanted. Call it before [`Self::needs`].
+    ///
+    /// A call that has just begun has no port yet. It goes with the packet that the analysis will take for its
+    /// first, since a call with no packet would be a fault of its own.
+    pub(crate) fn choose(&mut self, records: &VecDeque<Record>) -> Vec<bool> {
+        let mut chosen = Vec::with_capacity(records.len());
+        let mut begun: Vec<(usize, &Call)> = Vec::new();
+        for record in records {
+            let (is_chosen, claimed) = match record {
+                Record::Observation(observation) => {
+                    let first = observation.as_first_packet();
+                    let claimed =
+                        first.and_then(|it| begun.iter().rposition(|(_, call)| call.has_sent(it)));
+                    (self.chooses_packet(observation), claimed)
+                }
+                Record::NatChoice(choice) => (self.has(choice.original), None),
+                Record::Release(release) => (self.has(release.tuple), None),
+                Record::Call(call) if call.state == CallState::Begun => {
+                    if begun.len() >= MAX_BEGUN {
+                        begun.remove(0);
+                    }
+                    begun.push((chosen.len(), call));
+                    (self.has(call.tuple), None)
+                }
+                Record::Call(call) => (
+                    self.has(call.tuple),
+                    begun.iter().rposition(|(_, it)| it.socket == call.socket),
+                ),
+                _ => (false, None),
+            };
+            if let Some((place, _)) = claimed.map(|it| begun.remove(it)) {
+                chosen[place] = is_chosen || (chosen[place] && matches!(record, Record::Call(_)));
+            }
+            chosen.push(is_chosen);
+        }
+        for (record, _) in records.iter().zip(&chosen).filter(|(_, is_chosen)| **is_chosen) {
+            if let Record::Call(call) = record {
+                self.links.extend(call.namespace.pod());
+                self.add(call.asked());
+            }
+        }
+        chosen
+    }
+
+    /// The node's own links, routes and settings are always needed. What it knows of other pods is not.
+    pub(crate) fn needs(&self, fact: &Fact) -> bool {
+        let has_address = |address: &IpAddr| self.addresses.contains(address);
+        match fact {
+            Fact::Sockets(sockets) => {
+                !matches!(sockets.namespace.pod(), Some(pod) if !self.links.contains(&pod))
+            }
+            Fact::Interior(interior) => self.links.contains(&interior.pod),
+            Fact::VirtualService(service) => self.ends.contains(&service.address),
+            Fact::Cluster(ClusterFact::Pod(pod)) => pod.addresses.iter().any(has_address),
+            Fact::Cluster(ClusterFact::Service(service)) => {
+                let has_port = |port| self.ends.iter().any(|end| end.port == port);
+                service.addresses.iter().any(has_address)
+                    || service.endpoints.iter().any(|it| has_address(&it.address))
+                    || service.ports.iter().filter_map(|it| it.node_port).any(has_port)
+            }
+            _ => true,
+        }
+    }
+
+    fn chooses_packet(&mut self, observation: &Observation) -> bool {
+        let Observation { context, headers, .. } = observation;
+        let entry = match &context.tracking {
+            Tracking::Switch { entry, .. } if headers.tunnel.is_none() => Some(entry),
+            _ => observation.flow_entry(),
+        };
+        let tuples = [Some(headers.flow()), entry.map(|it| it.original), entry.map(|it| it.reply)];
+        // The bytes of a packet that IPsec has encrypted say nothing of its flow.
+        let is_sealed = context.seal.is_some() && self.buffers.contains(&context.buffer);
+        let is_fragment = headers.fragment.is_later()
+            && [headers.tuple.src, headers.tuple.dst].iter().all(|it| self.addresses.contains(it));
+        let is_own = tuples.into_iter().flatten().any(|tuple| self.has(tuple));
+        if is_own {
+            tuples.into_iter().flatten().for_each(|tuple| self.add(tuple));
+        } else if !is_sealed && !is_fragment {
+            self.buffers.remove(&context.buffer);
+            return false;
+        }
+        self.buffers.insert(context.buffer);
+        self.links.extend([context.link, context.in_link].into_iter().flatten());
+        true
+    }
+
+    fn has(&self, tuple: Tuple) -> bool {
+        self.tuples.contains(&tuple.either_way())
+            || [tuple.src, tuple.dst].iter().any(|end| self.wanted.servers.contains(end))
+    }
+
+    fn add(&mut self, tuple: Tuple) {
+        if self.tuples.insert(tuple.either_way()) {
+            self.ends.extend([tuple.source(), tuple.destination()]);
+            self.addresses.extend([tuple.src, tuple.dst]);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! When a watch has its costliest probes attached.
+//!
+//! The rule probe costs every packet of the machine something, so it comes on only after netfilter has dropped a
+//! packet, and for a short while. On a node whose policies drop packets all day, it is off most of the time.
+//!
+//! The probes on route lookups cost every forwarded packet something, and see the calls that fail for lack of a
+//! route, which give no other sign. So they are on while the node is calm, and now and then while it is busy.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use tracer_model::{
+    decision::Engine,
+    record::{Point, Record},
+    time::Time,
+};
+
+const LASTS: Duration = Duration::from_secs(10);
+const AT_MOST_EVERY: Duration = Duration::from_secs(120);
+/// In packets a second.
+const BUSY: f64 = 10_000.0;
+const CALM_AFTER: Duration = Duration::from_secs(5);
+const ROUTES_FOR: Duration = Duration::from_secs(2);
+const ROUTES_EVERY: Duration = Duration::from_secs(30);
+
+/// Notices the drops, on the thread that has the records.
+#[derive(Clone, Default)]
+pub(super) struct Trigger(Arc<AtomicBool>);
+
+impl Trigger {
+    pub(super) fn see(&self, record: &Record) {
+        if let Record::Observation(observation) = record
+            && let Point::Drop(dropped) = &observation.context.point
+            && !dropped.in_pod
+            && dropped.engine() == Engine::Netfilter
+        {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct RuleSpell {
+    pub trigger: Trigger,
+    began: Option<Time>,
+    is_on: bool,
+}
+
+impl RuleSpell {
+    /// Whether the probe is to be on from now, if that is a change.
+    pub(super) fn turn(&mut self, now: Time) -> Option<bool> {
+        let has_dropped = self.trigger.0.swap(false, Ordering::Relaxed);
+        let age = self.began.map_or(Duration::MAX, |began| now.since(began));
+        if has_dropped && age >= AT_MOST_EVERY {
+            (self.began, self.is_on) = (Some(now), true);
+        } else if self.is_on && age >= LASTS {
+            self.is_on = false;
+        } else {
+            return None;
+        }
+        Some(self.is_on)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct RouteSpell {
+    /// The last count of packets, with its time.
+    counted: Option<(Time, u64)>,
+    /// When the node became busy, and when it last was.
+    busy: Option<(Time, Time)>,
+}
+
+impl RouteSpell {
+    /// Whether the probes are to be on now.
+    pub(super) fn is_on(&mut self, now: Time, packets: u64) -> bool {
+        let (then, before) = self.counted.replace((now, packets)).unwrap_or((now, packets));
+        // Two ticks may come close together, and a few packets between them are no rate.
+        let seconds = now.since(then).as_secs_f64().max(0.05);
+        if packets.saturating_sub(before) as f64 > BUSY * seconds {
+            self.busy = Some((self.busy.map_or(now, |(since, _)| since), now));
+        }
+        self.busy.take_if(|(_, last)| now.since(*last) >= CALM_AFTER);
+        let Some((since, _)) = self.busy else { return true };
+        now.since(since).as_secs() % ROUTES_EVERY.as_secs() >= (ROUTES_EVERY - ROUTES_FOR).as_secs()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn routes_are_seen_while_it_is_calm_and_now_and_then_while_it_is_busy() {
+        let (mut spell, mut packets) = (RouteSpell::default(), 0);
+        let on = (0..80).filter(|&second| {
+            packets += if (3..70).contains(&second) { 50_000 } else { 5000 };
+            spell.is_on(Time(0) + Duration::from_secs(second), packets)
+        });
+        assert_eq!(Vec::from_iter(on), [0, 1, 2, 31, 32, 61, 62, 74, 75, 76, 77, 78, 79]);
+    }
+
+    #[test]
+    fn endless_drops_keep_it_on_for_a_twelfth_of_the_time() {
+        let mut spell = RuleSpell::default();
+        assert_eq!(spell.turn(Time(0)), None);
+        let turns = (0..250).filter_map(|second| {
+            spell.trigger.0.store(true, Ordering::Relaxed);
+            Some((second, spell.turn(Time(0) + Duration::from_secs(second))?))
+        });
+        assert_eq!(
+            Vec::from_iter(turns),
+            [(0, true), (10, false), (120, true), (130, false), (240, true)]
+        );
+    }
+}

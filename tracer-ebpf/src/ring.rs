@@ -1,0 +1,69 @@
+//! Takes room in the ring buffer, or counts an event as lost.
+
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP};
+use tracer_common::{Event, RING_BYTES, ReleaseSection, Source, Tuple};
+use zerocopy::FromBytes;
+
+use crate::maps::{EVENTS, RECORDING, counters};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
+pub(crate) enum Interest {
+    None,
+    Routine,
+    /// One of a flow's first packets.
+    Fresh,
+    /// The node drops it.
+    Urgent,
+}
+
+#[repr(C)]
+pub(crate) struct Record<S, const N: usize> {
+    pub event: Event,
+    pub section: S,
+    pub data: [u8; N],
+}
+
+/// As the ring buffer fills, routine events give way first, then first packets and drops inside pods,
+/// and the node's own drops last.
+#[inline(always)]
+fn room_for(interest: Interest) -> bool {
+    let limit = match interest {
+        Interest::Urgent => return true,
+        Interest::Fresh => RING_BYTES / 8 * 7,
+        _ => RING_BYTES / 8 * 5,
+    };
+    EVENTS.query(BPF_RB_AVAIL_DATA.into()) < limit.into()
+}
+
+/// Submits a record with a section `S` and `N` bytes of data, all of which `fill` has to write.
+#[inline(always)]
+pub(crate) fn submit<S: FromBytes + 'static, const N: usize>(
+    source: Source,
+    interest: Interest,
+    fill: impl FnOnce(&mut Record<S, N>),
+) {
+    let (Some(counters), Some(1..)) = (counters(), RECORDING.get(0)) else { return };
+    counters.offered[source.counter()].add(1);
+    let entry = if room_for(interest) { EVENTS.reserve::<Record<S, N>>(0) } else { None };
+    let Some(mut entry) = entry else {
+        counters.lost[source.counter()].add(1);
+        return;
+    };
+    // SAFETY: ring buffer memory is initialised, and any bytes are a valid record.
+    let record = unsafe { entry.assume_init_mut() };
+    record.event.source = source as u8;
+    record.event.section_bytes = size_of::<S>() as u16;
+    fill(record);
+    // User space polls. A wake-up would cost more than the rest of the probe.
+    entry.submit(BPF_RB_NO_WAKEUP.into());
+}
+
+/// Of its header, only the time means anything.
+#[inline(always)]
+pub(crate) fn emit_release(tuple: &Tuple, time: u64) {
+    submit::<ReleaseSection, 0>(Source::Release, Interest::Urgent, |record| {
+        (record.event.time, record.event.flags, record.event.captured) = (time, 0, 0);
+        record.section.tuple = *tuple;
+    });
+}

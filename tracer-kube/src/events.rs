@@ -1,0 +1,216 @@
+//! Writes Kubernetes Events, which `kubectl describe` shows beside the object that they are about.
+//!
+//! They are written by a thread of its own, from a short queue. While the API server is slow or down the queue
+//! fills, and further Events are counted and dropped.
+
+use std::{
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    thread,
+    time::Duration,
+};
+
+use serde_json::{Value, json};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tracer_model::{cluster::ObjectName, time::Time};
+
+use crate::api::{self, ClientError, root_cause};
+
+const QUEUED: usize = 32;
+/// One every ten seconds, after a burst of twenty.
+const INTERVAL: Duration = Duration::from_secs(10);
+const BURST: Duration = Duration::from_secs(200);
+const REQUEST_LIMIT: Duration = Duration::from_secs(15);
+/// The waits before an Event is tried again.
+const RETRIES: [Duration; 3] =
+    [Duration::from_secs(2), Duration::from_secs(10), Duration::from_secs(30)];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum About {
+    Service(ObjectName),
+    Pod(ObjectName),
+    Node,
+}
+
+#[derive(Clone, Debug)]
+pub struct Event {
+    pub about: About,
+    pub is_warning: bool,
+    /// One word in UpperCamelCase.
+    pub reason: String,
+    pub message: String,
+    pub count: u64,
+    pub first_seen: Time,
+    pub last_seen: Time,
+}
+
+pub struct Events {
+    queue: mpsc::Sender<Event>,
+    dropped: Arc<AtomicU64>,
+}
+
+impl Events {
+    /// Fails if there is no way to find an API server. It makes no connection yet.
+    pub fn start(
+        kubeconfig: Option<PathBuf>,
+        context: Option<String>,
+        node: String,
+        notify: impl Fn(String) + Send + 'static,
+    ) -> Result<Self, ClientError> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|error| ClientError::Setup(error.to_string()))?;
+        let config = runtime.block_on(api::load(kubeconfig.as_deref(), context.as_deref()))?;
+        let (queue, queued) = mpsc::channel(QUEUED);
+        let dropped = Arc::<AtomicU64>::default();
+        let writer = Writer { config, client: None, node, dropped: dropped.clone() };
+        thread::spawn(move || runtime.block_on(writer.run(queued, notify)));
+        Ok(Self { queue, dropped })
+    }
+
+    /// It never waits.
+    pub fn write(&self, event: Event) {
+        if self.queue.try_send(event).is_err() {
+            self.dropped.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.dropped.load(Ordering::Relaxed)
+    }
+}
+
+struct Writer {
+    config: kube::Config,
+    client: Option<kube::Client>,
+    node: String,
+    dropped: Arc<AtomicU64>,
+}
+
+struct Failure {
+    cause: String,
+    /// Trying again will not help.
+    is_final: bool,
+}
+
+impl From<kube::Error> for Failure {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => {
+                Self { is_final: matches!(status.code, 400..429), cause: status.message }
+            }
+            other => Self { cause: root_cause(&other), is_final: false },
+        }
+    }
+}
+
+impl From<http::Error> for Failure {
+    fn from(error: http::Error) -> Self {
+        Self { cause: error.to_string(), is_final: true }
+    }
+}
+
+impl Writer {
+    async fn run(mut self, mut queued: mpsc::Receiver<Event>, notify: impl Fn(String)) {
+        let (mut spent_until, mut has_complained) = (Instant::now(), false);
+        while let Some(event) = queued.recv().await {
+            spent_until = spent_until.max(Instant::now()) + INTERVAL;
+            if let Some(turn) = spent_until.checked_sub(BURST) {
+                sleep_until(turn).await;
+            }
+            let mut retries = RETRIES.into_iter();
+            loop {
+                let silence = || Err(Failure { cause: "no answer".to_owned(), is_final: false });
+                let outcome = timeout(REQUEST_LIMIT, self.create(&event)).await;
+                let Err(failure) = outcome.unwrap_or_else(|_| silence()) else {
+                    has_complained = false;
+                    break;
+                };
+                if !std::mem::replace(&mut has_complained, true) {
+                    notify(format!(
+                        "Cannot write Events: {}. Check the API server, and that this user may create events.",
+                        failure.cause
+                    ));
+                }
+                match retries.next() {
+                    Some(wait) if !failure.is_final => sleep(wait).await,
+                    _ => {
+                        self.dropped.fetch_add(1, Ordering::Relaxed);
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn create(&mut self, event: &Event) -> Result<(), Failure> {
+        let client = match &self.client {
+            Some(client) => client.clone(),
+            None => {
+                let client = api::connect_with(self.config.clone()).await;
+                let client =
+                    client.map_err(|it| Failure { cause: it.to_string(), is_final: false })?;
+                self.client.insert(client).clone()
+            }
+        };
+        let object = match &event.about {
+            About::Service(name) => find(&client, "Service", "services", name).await?,
+            About::Pod(name) => find(&client, "Pod", "pods", name).await?,
+            About::Node => None,
+        };
+        // A kubelet gives a node's name as its id too, which is what `kubectl describe` looks for.
+        let node =
+            || json!({"apiVersion": "v1", "kind": "Node", "name": self.node, "uid": self.node});
+        let object = object.unwrap_or_else(node);
+        let namespace = object["namespace"].as_str().unwrap_or("default");
+        let second = |time: Time| format!("{:.0}", time.timestamp());
+        let body = json!({
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"generateName": "viptrace-", "namespace": namespace},
+            "involvedObject": object,
+            "type": if event.is_warning { "Warning" } else { "Normal" },
+            "reason": event.reason,
+            "message": event.message,
+            "count": event.count.clamp(1, i32::MAX as u64),
+            "firstTimestamp": second(event.first_seen),
+            "lastTimestamp": second(event.last_seen),
+            "source": {"component": "viptrace", "host": self.node},
+            "reportingComponent": "viptrace",
+            "reportingInstance": self.node,
+        });
+        let request = http::Request::post(format!("/api/v1/namespaces/{namespace}/events"))
+            .header(http::header::CONTENT_TYPE, "application/json")
+            .body(body.to_string().into_bytes())?;
+        client.request_text(request).await?;
+        Ok(())
+    }
+}
+
+/// A reference to the object, or `None` if there is none by that name. A name may come from a rule's comment.
+/// It lists, since viptrace needs that right anyway.
+async fn find(
+    client: &kube::Client,
+    kind: &str,
+    resource: &str,
+    object: &ObjectName,
+) -> Result<Option<Value>, Failure> {
+    let ObjectName { namespace, name } = object;
+    let is_name = |text: &str| {
+        text.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && text.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it))
+    };
+    if !is_name(namespace) || !is_name(name) {
+        return Ok(None);
+    }
+    let path =
+        format!("/api/v1/namespaces/{namespace}/{resource}?fieldSelector=metadata.name%3D{name}");
+    let list: Value = client.request(http::Request::get(path).body(Vec::new())?).await?;
+    let uid = list["items"][0]["metadata"]["uid"].as_str();
+    Ok(uid.map(|uid| json!({"apiVersion": "v1", "kind": kind, "namespace": namespace, "name": name, "uid": uid})))
+}

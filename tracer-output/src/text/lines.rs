@@ -1,0 +1,59 @@
+//! Flows and findings as plain lines of any length, for a screen that wraps them itself.
+
+use std::io;
+
+use tracer_analysis::TracedPacket;
+use tracer_model::{facts::Facts, finding::Finding};
+
+use super::{
+    clock::Clock,
+    finding,
+    fold::Folds,
+    page::Page,
+    way::{Novelty, Way},
+};
+use crate::wording::describe;
+
+/// A flow that has this much text gets no more.
+const MAX_BYTES: usize = 4096;
+
+#[derive(Clone, Default)]
+pub(crate) struct FlowLines {
+    bytes: Vec<u8>,
+    node: String,
+}
+
+impl FlowLines {
+    pub(crate) fn text(&self) -> String {
+        let more = if self.bytes.len() >= MAX_BYTES { "… the rest is left out\n" } else { "" };
+        String::from_utf8_lossy(&self.bytes).into_owned() + more
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Narrator(Folds);
+
+impl Narrator {
+    /// Adds what is new in the packet.
+    pub(crate) fn packet(
+        &mut self,
+        traced: &TracedPacket,
+        facts: &Facts,
+        clock: &Clock,
+        lines: &mut FlowLines,
+    ) -> io::Result<()> {
+        let novelty = self.0.see(traced);
+        self.0.forget_count(traced.flow_id);
+        if novelty == Novelty::None || lines.bytes.len() >= MAX_BYTES {
+            return Ok(());
+        }
+        let way = Way { traced, facts, verbose: false, zone: &clock.zone };
+        way.write_as(novelty, &mut lines.node, &mut Page::unwrapped(&mut lines.bytes))
+    }
+}
+
+pub(crate) fn finding_text(finding: &Finding, clock: &Clock) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    finding::write(&mut Page::unwrapped(&mut bytes), finding, &describe(finding), clock)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}

@@ -1,0 +1,217 @@
+//! Folds the flows that take ways which have been shown.
+//!
+//! A way is the same whichever pod and port the flow is from, and whichever of the service's pods it goes to. The
+//! lines of a flow that repeats one are held back. They are shown after all if a later packet of it takes a new
+//! way, or if it is the first flow of a finding.
+
+use std::{
+    collections::VecDeque,
+    hash::{Hash, Hasher},
+    time::Duration,
+};
+
+use rustc_hash::{FxHashMap, FxHasher};
+use tracer_analysis::{Fate, StepKind, TracedPacket};
+use tracer_model::{facts::Facts, finding::FlowId, net::Endpoint, recent::Recent, time::Time};
+
+use super::way::{Novelty, is_tidied_away, named};
+use crate::wording::{counted, list};
+
+/// Forgetting a way only shows it once more. Forgetting a flow's lines leaves them out of its finding.
+const MAX_WAYS: usize = 2048;
+const MAX_HELD: usize = 4096;
+const MAX_DRAFT_BYTES: usize = 4096;
+/// The count is first shown when it is this old, and then ever more seldom.
+const COUNT_FOR: Duration = Duration::from_secs(5);
+const COUNT_FOR_AT_MOST: Duration = Duration::from_secs(60);
+/// The services that are counted one by one, and those of them that are named.
+const COUNTED_SERVICES: usize = 64;
+const NAMED_SERVICES: usize = 2;
+
+/// What has been written of a flow that is held back.
+#[derive(Default)]
+pub(super) struct Draft {
+    pub lines: Vec<u8>,
+    /// The node that was last named in it.
+    pub node: String,
+}
+
+pub(super) enum Fold<'a> {
+    /// With what was held back of its flow until now.
+    Show(Option<Draft>),
+    Hold(&'a mut Draft),
+    /// It adds nothing.
+    Skip,
+}
+
+#[derive(Default)]
+pub(super) struct Repeats {
+    ways: Recent<u64, (), MAX_WAYS>,
+    shown: Recent<FlowId, (), MAX_HELD>,
+    held: FxHashMap<FlowId, Draft>,
+    held_order: VecDeque<FlowId>,
+    count: Count,
+}
+
+#[derive(Default)]
+struct Count {
+    /// Each flow that has been counted, with the number of the line that it is counted in.
+    flows: Recent<FlowId, (u32, Endpoint), 16_384>,
+    lines: u32,
+    since: Option<Time>,
+    total: u64,
+    services: Vec<(Endpoint, String, u64)>,
+}
+
+impl Repeats {
+    pub(super) fn see(
+        &mut self,
+        traced: &TracedPacket,
+        novelty: Novelty,
+        facts: &Facts,
+    ) -> Fold<'_> {
+        let (id, way) = (traced.flow_id, way_of(traced, facts));
+        let is_new_way = self.ways.get(&way).is_none();
+        if is_new_way {
+            self.ways.insert(way, ());
+        }
+        let is_shown = self.shown.get(&id).is_some();
+        // A retry that is given another of the service's pods takes the same way.
+        let is_retry =
+            novelty == Novelty::Way && traced.transit.is_retransmission && !traced.resumed;
+        if is_shown && !is_new_way && is_retry {
+            return Fold::Skip;
+        }
+        if is_new_way || is_shown {
+            return Fold::Show(self.reveal(id));
+        }
+        self.count.add(traced, facts);
+        let progress = &traced.flow.progress;
+        let has_ended_well = progress.closed
+            && progress.answered
+            && progress.turns.request.is_none()
+            && progress.open_exchanges == 0;
+        if has_ended_well {
+            self.held.remove(&id);
+            return Fold::Skip;
+        }
+        if !self.held.contains_key(&id) {
+            self.make_room();
+            self.held_order.push_back(id);
+        }
+        let draft = self.held.entry(id).or_default();
+        if draft.lines.len() < MAX_DRAFT_BYTES { Fold::Hold(draft) } else { Fold::Skip }
+    }
+
+    pub(super) fn is_shown(&self, flow: FlowId) -> bool {
+        self.shown.peek(&flow).is_some()
+    }
+
+    /// One of a finding's flows to show, unless one has been.
+    pub(super) fn reveal_one(&mut self, flows: &[FlowId]) -> Option<(FlowId, Draft)> {
+        if flows.iter().any(|flow| self.is_shown(*flow)) {
+            return None;
+        }
+        let flow = *flows.iter().find(|flow| self.held.contains_key(flow))?;
+        Some((flow, self.reveal(flow)?))
+    }
+
+    /// The line that counts the flows which were left out, if it is due by this time or there is none.
+    pub(super) fn take_count(&mut self, now: Option<Time>) -> Option<String> {
+        let count = &mut self.count;
+        let wait =
+            COUNT_FOR.saturating_mul(2u32.saturating_pow(count.lines)).min(COUNT_FOR_AT_MOST);
+        let since = count.since?;
+        if count.total == 0 || matches!(now, Some(now) if now.since(since) < wait) {
+            return None;
+        }
+        let mut services = std::mem::take(&mut count.services);
+        let total = std::mem::take(&mut count.total);
+        (count.since, count.lines) = (None, count.lines.saturating_add(1));
+        services.retain(|(.., flows)| *flows > 0);
+        services.sort_by_key(|(.., flows)| std::cmp::Reverse(*flows));
+        let flows = counted(total, "more flow");
+        Some(match &services[..] {
+            [(_, name, _)] => format!("… and {flows} to {name}, on ways shown above"),
+            _ => {
+                let most = services.iter().take(NAMED_SERVICES);
+                let most = list(most.map(|(_, name, flows)| format!("{flows} to {name}")));
+                format!("… and {flows} on ways shown above, {most}")
+            }
+        })
+    }
+
+    fn reveal(&mut self, flow: FlowId) -> Option<Draft> {
+        self.shown.insert(flow, ());
+        self.count.remove(flow);
+        self.held.remove(&flow)
+    }
+
+    fn make_room(&mut self) {
+        if self.held_order.len() >= 2 * MAX_HELD {
+            self.held_order.retain(|flow| self.held.contains_key(flow));
+        }
+        while self.held.len() >= MAX_HELD
+            && let Some(oldest) = self.held_order.pop_front()
+        {
+            self.held.remove(&oldest);
+        }
+    }
+}
+
+impl Count {
+    fn add(&mut self, traced: &TracedPacket, facts: &Facts) {
+        if self.flows.get(&traced.flow_id).is_some() {
+            return;
+        }
+        let service = traced.flow.ends.service();
+        self.flows.insert(traced.flow_id, (self.lines, service));
+        self.since.get_or_insert(traced.transit.time);
+        self.total += 1;
+        if let Some((.., flows)) = self.services.iter_mut().find(|(at, ..)| *at == service) {
+            *flows += 1;
+        } else if self.services.len() < COUNTED_SERVICES {
+            self.services.push((service, named(service, facts).to_string(), 1));
+        }
+    }
+
+    fn remove(&mut self, flow: FlowId) {
+        let Some(&(line, service)) = self.flows.peek(&flow) else { return };
+        self.flows.remove(&flow);
+        if line == self.lines {
+            self.total -= 1;
+            if let Some((.., flows)) = self.services.iter_mut().find(|(at, ..)| *at == service) {
+                *flows -= 1;
+            }
+        }
+    }
+}
+
+fn way_of(traced: &TracedPacket, facts: &Facts) -> u64 {
+    let TracedPacket { flow, packet, transit, .. } = traced;
+    let mut hasher = FxHasher::default();
+    let service = flow.ends.service();
+    // Calls to many hosts outside differ in nothing but their address.
+    let is_service = flow.ends.has_dnat() || facts.service_at(service).is_some();
+    (service.proto, service.port, Some(service.address).filter(|_| is_service)).hash(&mut hasher);
+    (transit.direction, traced.node, matches!(transit.fate, Fate::Inside)).hash(&mut hasher);
+    let error = packet.first().headers.error().map(|error| error.meaning);
+    (error, packet.dns.as_ref().and_then(|dns| dns.rcode)).hash(&mut hasher);
+    for step in traced.steps.iter().filter(|step| !step.spare) {
+        match step.kind {
+            StepKind::Ingress | StepKind::Egress | StepKind::Deliver => {
+                let link = step.link.filter(|&link| !facts.is_pod_link(link));
+                (step.kind, link).hash(&mut hasher);
+            }
+            StepKind::Drop if !is_tidied_away(traced) => {
+                let Some(drop) = transit.packet_drop() else { continue };
+                let rule = drop.decision.rule.as_ref().map(|rule| &rule.trail.rule.text);
+                (&drop.dropped.reason, drop.dropped.in_pod, rule).hash(&mut hasher);
+            }
+            // These come with some of the packets on a way, and not with others.
+            StepKind::Drop | StepKind::Connect | StepKind::Conntrack | StepKind::Upcall => {}
+            kind => kind.hash(&mut hasher),
+        }
+    }
+    hasher.finish()
+}

@@ -1,0 +1,273 @@
+//! Lays a page out for the terminal's size. Colour only repeats what the text says.
+
+use ratatui::{
+    Frame,
+    layout::{Constraint, Layout, Rect},
+    style::{Color, Style},
+    text::Line,
+    widgets::{Block, Borders, HighlightSpacing, Paragraph, Row, Table, TableState},
+};
+use tracer_model::{finding::Severity, text::printable};
+
+use super::{
+    board::{Board, Selected},
+    items::{BACKEND_COLUMNS, FLOW_COLUMNS, Item},
+};
+use crate::wording::{counted, list};
+
+const CURSOR: &str = "> ";
+const NARROW: u16 = 72;
+/// The most lines that one finding takes in the list.
+const FINDING_LINES: usize = 2;
+
+pub(super) struct Page<'a> {
+    pub board: &'a Board,
+    pub body: Body<'a>,
+    pub notice: &'a str,
+    pub footer: Footer<'a>,
+    pub is_paused: bool,
+    pub colour: bool,
+}
+
+pub(super) struct List {
+    pub items: Vec<Item>,
+    pub picked: usize,
+}
+
+pub(super) enum Body<'a> {
+    Overview(List),
+    Flows {
+        title: String,
+        list: List,
+    },
+    /// `scroll` is brought within the text.
+    Text {
+        title: String,
+        lines: Vec<(String, usize)>,
+        scroll: &'a mut usize,
+    },
+}
+
+pub(super) enum Footer<'a> {
+    Keys { search: &'a str },
+    Typing(&'a str),
+}
+
+struct Painter<'a, 'b> {
+    frame: &'a mut Frame<'b>,
+    colour: bool,
+}
+
+pub(super) fn page(frame: &mut Frame, page: Page) {
+    let notice_height = u16::from(!page.notice.is_empty());
+    let heights = [
+        Constraint::Length(1),
+        Constraint::Fill(1),
+        Constraint::Length(notice_height),
+        Constraint::Length(1),
+    ];
+    let [top, body, notice, bottom] = Layout::vertical(heights).areas(frame.area());
+    let keys = keys(&page);
+    let mut painter = Painter { frame, colour: page.colour };
+    painter.header(top, page.board, page.is_paused);
+    match page.body {
+        Body::Overview(list) => painter.overview(body, &list, page.board),
+        Body::Flows { title, list } => {
+            let body = painter.titled(body, &title);
+            painter.flows(body, &list);
+        }
+        Body::Text { title, lines, scroll } => {
+            let body = painter.titled(body, &title);
+            painter.text(body, &lines, scroll);
+        }
+    }
+    painter.line(notice, page.notice, painter.style(Some(Severity::Warning)));
+    painter.line(bottom, &keys, Style::new().reversed());
+}
+
+fn keys(page: &Page) -> String {
+    let pause = if page.is_paused { "p resume" } else { "p pause" };
+    let search = match page.footer {
+        Footer::Typing(search) => return format!("/{search}▏  Enter keep  Esc clear"),
+        Footer::Keys { search: "" } => "/ search".to_owned(),
+        Footer::Keys { search } => format!("/{search}"),
+    };
+    match page.body {
+        Body::Overview(_) => {
+            format!("↑↓ move  Enter open  Tab findings  {search}  {pause}  s save  q quit")
+        }
+        Body::Flows { .. } => {
+            format!("↑↓ move  Enter open  Esc back  {search}  {pause}  s save  q quit")
+        }
+        Body::Text { .. } => format!("↑↓ scroll  Esc back  {pause}  s save  q quit"),
+    }
+}
+
+/// Cuts a text in the middle, since names and addresses differ at their ends.
+fn fit(text: &str, width: usize) -> String {
+    let characters: Vec<_> = printable(text).chars().collect();
+    if characters.len() <= width {
+        return characters.into_iter().collect();
+    }
+    let tail = width.saturating_sub(1) * 2 / 3;
+    let head = &characters[..width.saturating_sub(1) - tail];
+    head.iter().chain(&['…']).chain(&characters[characters.len() - tail..]).collect()
+}
+
+fn wrap(text: &str, width: u16, indent: usize) -> Vec<String> {
+    let indent = " ".repeat(indent.min(usize::from(width) / 2));
+    let options = textwrap::Options::new(width.into())
+        .subsequent_indent(&indent)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    textwrap::wrap(&printable(text), options).into_iter().map(String::from).collect()
+}
+
+impl Painter<'_, '_> {
+    fn style(&self, severity: Option<Severity>) -> Style {
+        match severity {
+            Some(Severity::Error) if self.colour => Style::new().fg(Color::Red).bold(),
+            Some(Severity::Error) => Style::new().bold(),
+            Some(Severity::Warning) if self.colour => Style::new().fg(Color::Yellow),
+            _ => Style::new(),
+        }
+    }
+
+    fn line(&mut self, area: Rect, text: &str, style: Style) {
+        self.frame.render_widget(Line::styled(printable(text).into_owned(), style), area);
+    }
+
+    /// Draws a rule with a title, and returns the area below it.
+    fn titled(&mut self, area: Rect, title: &str) -> Rect {
+        let title = format!("─ {} ", fit(title, usize::from(area.width).saturating_sub(4)));
+        let block = Block::new().borders(Borders::TOP).title(title);
+        self.frame.render_widget(&block, area);
+        block.inner(area)
+    }
+
+    fn header(&mut self, area: Rect, board: &Board, is_paused: bool) {
+        let mut state = counted(board.counts.flows, "flow");
+        if board.counts.lost > 0 {
+            state += &format!(", {} lost", counted(board.counts.lost, "event"));
+        }
+        let time = board.clock.zone.to_datetime(board.now.timestamp()).strftime("%T");
+        let mode = match (is_paused, board.has_ended) {
+            (true, _) => "PAUSED",
+            (false, true) => "ended",
+            (false, false) => "live",
+        };
+        let state = format!("  {state}  {mode} {time}");
+        let room = usize::from(area.width).saturating_sub(state.chars().count());
+        let subject =
+            fit(&format!("viptrace top: {} on {}", board.subject, list(&board.nodes)), room);
+        self.line(area, &format!("{subject:room$}{state}"), Style::new().reversed());
+    }
+
+    fn overview(&mut self, area: Rect, list: &List, board: &Board) {
+        let first_finding =
+            list.items.partition_point(|it| !matches!(it.selected, Selected::Finding(_)));
+        let (backends, findings) = list.items.split_at(first_finding);
+        let text_width = area.width.saturating_sub(CURSOR.len() as u16);
+        let rows: Vec<_> = findings.iter().map(|item| self.finding_row(item, text_width)).collect();
+        let wanted = 1 + rows
+            .iter()
+            .map(|(_, height)| *height)
+            .fold(0, u16::saturating_add)
+            .clamp(1, u16::MAX - 1);
+        let left_over = area
+            .height
+            .saturating_sub(1)
+            .saturating_sub(backends.len().try_into().unwrap_or(u16::MAX));
+        let height = wanted.min(left_over.max(area.height / 2));
+        let [above, below] =
+            Layout::vertical([Constraint::Fill(1), Constraint::Length(height)]).areas(area);
+
+        // A narrow terminal keeps the failures and the slowest times.
+        let numbers = if area.width < NARROW { [0, 6, 6, 0, 0, 7] } else { [7, 6, 6, 6, 7, 7] };
+        let name = text_width.saturating_sub(numbers.iter().map(|width| width + 1).sum());
+        let widths: Vec<_> = [name].into_iter().chain(numbers).collect();
+        let picked = Some(list.picked).filter(|picked| *picked < backends.len());
+        self.table(above, &BACKEND_COLUMNS, &widths, 1..7, backends, picked);
+
+        let below = self.titled(below, if board.has_ended { "Findings" } else { "Open findings" });
+        if findings.is_empty() {
+            return self.line(below, "  none", Style::new());
+        }
+        let table = Table::new(rows.into_iter().map(|(row, _)| row), [Constraint::Fill(1)]);
+        self.with_cursor(below, table, list.picked.checked_sub(first_finding));
+    }
+
+    fn finding_row(&self, item: &Item, width: u16) -> (Row<'static>, u16) {
+        let mut lines = wrap(&item.cells.concat(), width.saturating_sub(1), 2);
+        if lines.len() > FINDING_LINES {
+            lines.truncate(FINDING_LINES);
+            lines[FINDING_LINES - 1].push('…');
+        }
+        let height = lines.len() as u16;
+        (Row::new([lines.join("\n")]).height(height).style(self.style(item.severity)), height)
+    }
+
+    fn flows(&mut self, area: Rect, list: &List) {
+        if list.items.is_empty() {
+            return self.line(area, "  none is kept", Style::new());
+        }
+        let (began, packets) = (12, 7);
+        let outcome =
+            list.items.iter().filter_map(|it| it.cells.last()).map(|it| it.len() as u16).max();
+        let outcome = outcome.unwrap_or(0).clamp(8, (area.width / 4).max(8));
+        let ends = area.width.saturating_sub(CURSOR.len() as u16 + began + packets + outcome + 4);
+        let widths = [began, ends - ends / 2, ends / 2, packets, outcome];
+        self.table(area, &FLOW_COLUMNS, &widths, 3..4, &list.items, Some(list.picked));
+    }
+
+    fn table(
+        &mut self,
+        area: Rect,
+        columns: &[&str],
+        widths: &[u16],
+        numbers: std::ops::Range<usize>,
+        items: &[Item],
+        picked: Option<usize>,
+    ) {
+        let cell = |(place, text): (usize, &str)| {
+            let line = Line::from(fit(text, widths[place].into()));
+            if numbers.contains(&place) { line.right_aligned() } else { line }
+        };
+        let rows = items.iter().map(|item| {
+            Row::new(item.cells.iter().map(String::as_str).enumerate().map(cell))
+                .style(self.style(item.severity))
+        });
+        let header =
+            Row::new(columns.iter().copied().enumerate().map(cell)).style(Style::new().bold());
+        let table = Table::new(rows, widths.iter().copied()).header(header);
+        self.with_cursor(area, table, picked);
+    }
+
+    fn with_cursor(&mut self, area: Rect, table: Table, picked: Option<usize>) {
+        let table = table
+            .highlight_symbol(CURSOR)
+            .highlight_spacing(HighlightSpacing::Always)
+            .row_highlight_style(Style::new().reversed());
+        self.frame.render_stateful_widget(
+            table,
+            area,
+            &mut TableState::new().with_selected(picked),
+        );
+    }
+
+    fn text(&mut self, area: Rect, lines: &[(String, usize)], scroll: &mut usize) {
+        let lines: Vec<_> =
+            lines.iter().flat_map(|(line, indent)| wrap(line, area.width, *indent)).collect();
+        let height = usize::from(area.height);
+        *scroll = (*scroll).min(lines.len().saturating_sub(height));
+        let mut shown: Vec<_> =
+            lines.iter().skip(*scroll).take(height).map(|it| Line::from(it.as_str())).collect();
+        let below = lines.len().saturating_sub(*scroll + height);
+        if let (1.., Some(last)) = (below, shown.last_mut()) {
+            *last = Line::styled(
+                format!("↓ {}", counted(below as u64 + 1, "more line")),
+                Style::new().bold(),
+            );
+        }
+        self.frame.render_widget(Paragraph::new(shown), area);
+    }
+}

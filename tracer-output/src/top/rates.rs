@@ -1,0 +1,43 @@
+//! How a backend has fared lately.
+
+use std::{collections::VecDeque, time::Duration};
+
+use tracer_analysis::Backend;
+use tracer_model::time::Time;
+
+const WINDOW: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy)]
+struct Reading {
+    time: Time,
+    attempts: u64,
+    failed: u64,
+}
+
+#[derive(Clone)]
+pub(super) struct Rates(VecDeque<Reading>);
+
+impl Rates {
+    /// For a backend that had no attempt by this time.
+    pub(super) fn since(time: Time) -> Self {
+        Self(VecDeque::from([Reading { time, attempts: 0, failed: 0 }]))
+    }
+
+    pub(super) fn read(&mut self, time: Time, row: &Backend) {
+        self.0.push_back(Reading { time, attempts: row.attempts(), failed: row.failed });
+        while self.0.len() > 2 && time.since(self.0[1].time) >= WINDOW {
+            self.0.pop_front();
+        }
+    }
+
+    pub(super) fn attempts_per_second(&self) -> f64 {
+        let (Some(first), Some(last)) = (self.0.front(), self.0.back()) else { return 0.0 };
+        let seconds = last.time.since(first.time).as_secs_f64().max(1.0);
+        last.attempts.saturating_sub(first.attempts) as f64 / seconds
+    }
+
+    pub(super) fn recent_failures(&self) -> u64 {
+        let (Some(first), Some(last)) = (self.0.front(), self.0.back()) else { return 0 };
+        last.failed.saturating_sub(first.failed)
+    }
+}

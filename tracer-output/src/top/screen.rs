@@ -1,0 +1,189 @@
+//! Where the user is, and what each key does there.
+
+use ratatui::Frame;
+
+use super::{
+    board::{Board, Selected},
+    draw::{self, Body, Footer, List, Page},
+    items::{self, Item},
+};
+
+const PAGE_ROWS: isize = 10;
+const MAX_SEARCH: usize = 60;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Key {
+    Up,
+    Down,
+    PageUp,
+    PageDown,
+    Home,
+    End,
+    Enter,
+    Escape,
+    Backspace,
+    Tab,
+    Character(char),
+}
+
+/// What a key asks of the screen's owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Save(Selected),
+    Quit,
+}
+
+/// One of the pages that the user has gone through.
+#[derive(Default)]
+struct Place {
+    /// What it is about. The first page is about everything.
+    of: Option<Selected>,
+    /// The row that the user has moved to. It stays picked while the rows change places.
+    cursor: Option<Selected>,
+    /// The first line that is shown, on a page of text.
+    scroll: usize,
+    search: String,
+}
+
+impl Place {
+    fn is_text(&self) -> bool {
+        matches!(self.of, Some(Selected::Flow(_) | Selected::Finding(_)))
+    }
+
+    /// On the first page the findings follow the backends.
+    fn items(&self, board: &Board) -> Vec<Item> {
+        let search = self.search.trim().to_lowercase();
+        match self.of {
+            _ if self.is_text() => Vec::new(),
+            Some(of) => items::flows(board, of, &search),
+            None => [items::backends(board, &search), items::findings(board, &search)]
+                .into_iter()
+                .flatten()
+                .collect(),
+        }
+    }
+
+    fn position(&self, items: &[Item]) -> usize {
+        items.iter().position(|item| Some(item.selected) == self.cursor).unwrap_or(0)
+    }
+}
+
+pub struct Screen {
+    place: Place,
+    /// The pages that Escape goes back to.
+    behind: Vec<Place>,
+    is_searching: bool,
+    /// The board as it was when the user paused. The trace goes on meanwhile.
+    paused: Option<Box<Board>>,
+    /// An answer to the last key.
+    message: String,
+    colour: bool,
+}
+
+impl Screen {
+    pub fn new(colour: bool) -> Self {
+        let (place, behind, paused, message) = Default::default();
+        Self { place, behind, is_searching: false, paused, message, colour }
+    }
+
+    /// The board that the user is looking at.
+    pub fn shown<'a>(&'a self, live: &'a Board) -> &'a Board {
+        self.paused.as_deref().unwrap_or(live)
+    }
+
+    pub fn tell(&mut self, message: String) {
+        self.message = message;
+    }
+
+    pub fn press(&mut self, key: Key, live: &Board) -> Option<Action> {
+        self.message.clear();
+        if self.is_searching && self.edit_search(key) {
+            return None;
+        }
+        let items = self.place.items(self.shown(live));
+        let picked = items.get(self.place.position(&items)).map(|item| item.selected);
+        match key {
+            Key::Up | Key::Character('k') => self.step(-1, &items),
+            Key::Down | Key::Character('j') => self.step(1, &items),
+            Key::PageUp => self.step(-PAGE_ROWS, &items),
+            Key::PageDown => self.step(PAGE_ROWS, &items),
+            Key::Home | Key::Character('g') => self.step(isize::MIN, &items),
+            Key::End | Key::Character('G') => self.step(isize::MAX, &items),
+            Key::Tab => {
+                let is_finding = |it: Selected| matches!(it, Selected::Finding(_));
+                let other = items
+                    .iter()
+                    .find(|it| is_finding(it.selected) != picked.is_some_and(is_finding));
+                self.place.cursor = other.map(|item| item.selected).or(picked);
+            }
+            Key::Enter if picked.is_some() => {
+                self.place.cursor = picked;
+                self.behind.push(std::mem::replace(
+                    &mut self.place,
+                    Place { of: picked, ..Place::default() },
+                ));
+            }
+            Key::Escape if !self.place.search.is_empty() => self.place.search.clear(),
+            Key::Escape | Key::Backspace => self.place = self.behind.pop().unwrap_or_default(),
+            Key::Character('/') => self.is_searching = !self.place.is_text(),
+            Key::Character('p' | ' ') => {
+                self.paused =
+                    if self.paused.is_some() { None } else { Some(Box::new(live.clone())) };
+            }
+            Key::Character('s') => return picked.or(self.place.of).map(Action::Save),
+            Key::Character('q') => return Some(Action::Quit),
+            Key::Enter | Key::Character(_) => {}
+        }
+        None
+    }
+
+    pub fn draw(&mut self, frame: &mut Frame, live: &Board) {
+        let (board, place) = (self.paused.as_deref().unwrap_or(live), &mut self.place);
+        let items = place.items(board);
+        let list = List { picked: place.position(&items), items };
+        let footer = match (self.is_searching, place.search.as_str()) {
+            (true, search) => Footer::Typing(search),
+            (false, search) => Footer::Keys { search },
+        };
+        let body = match place.of {
+            None => Body::Overview(list),
+            Some(of @ (Selected::Flow(_) | Selected::Finding(_))) => Body::Text {
+                title: items::title(board, of),
+                lines: items::details(board, of),
+                scroll: &mut place.scroll,
+            },
+            Some(of) => Body::Flows { title: items::title(board, of), list },
+        };
+        let notice = if self.message.is_empty() { &live.notice } else { &self.message };
+        let page = Page {
+            board,
+            body,
+            notice,
+            footer,
+            is_paused: self.paused.is_some(),
+            colour: self.colour,
+        };
+        draw::page(frame, page);
+    }
+
+    /// False for a key that has its usual meaning.
+    fn edit_search(&mut self, key: Key) -> bool {
+        let search = &mut self.place.search;
+        match key {
+            Key::Character(_) if search.len() >= MAX_SEARCH => {}
+            Key::Character(character) => search.push(character),
+            Key::Backspace => drop(search.pop()),
+            Key::Escape => (*search, self.is_searching) = (String::new(), false),
+            Key::Enter => self.is_searching = false,
+            _ => return false,
+        }
+        true
+    }
+
+    fn step(&mut self, rows: isize, items: &[Item]) {
+        let place = &mut self.place;
+        place.scroll = place.scroll.saturating_add_signed(rows);
+        let position = place.position(items).saturating_add_signed(rows);
+        place.cursor = items.get(position).or(items.last()).map(|item| item.selected);
+    }
+}

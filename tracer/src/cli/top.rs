@@ -1,0 +1,124 @@
+//! `viptrace top`.
+
+use std::{io, ops::ControlFlow, path::PathBuf, time::Duration};
+
+use anyhow::Result;
+use tracer_analysis::{Options, Status};
+use tracer_capture::TraceId;
+use tracer_model::{
+    filter::Filter,
+    record::{Record, View},
+};
+
+use super::{
+    Exit,
+    args::{ClusterArgs, FilterArgs, duration},
+    console, files,
+};
+use crate::{
+    replay::{self, Listener, Message},
+    top::{Source, Top},
+};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    filter: FilterArgs,
+    /// Show a capture, in place of this node's traffic
+    #[arg(short, long, value_name = "FILE", help_heading = "Source")]
+    read: Vec<PathBuf>,
+    /// Stop tracing after this long, and keep the screen
+    #[arg(long, value_parser = duration, conflicts_with = "read", help_heading = "Source")]
+    duration: Option<Duration>,
+    /// Leave out the costliest probes, those that name rules; rules are then inferred
+    #[arg(long, conflicts_with = "read", help_heading = "Source")]
+    no_rules: bool,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+pub(super) fn run(args: &Args) -> Result<Exit> {
+    let filter = args.filter.filter()?;
+    let mut top = Top::new(if args.read.is_empty() { Source::Live } else { Source::Captures })?;
+    let exit = if args.read.is_empty() {
+        trace(args, filter, &mut top)?
+    } else {
+        read(args, filter, &mut top)?
+    };
+    top.wait()?;
+    Ok(exit)
+}
+
+fn view(filter: &Filter) -> View {
+    View { only_drops: filter.drops, limit: None }
+}
+
+fn read(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
+    files::check_inputs(&args.read)?;
+    let sources = replay::open(&args.read)?;
+    let options = Options { view: view(&filter), filter, as_recorded: false };
+    let replayed = replay::run(sources, options, &mut top.output(), &mut Viewer(top))?;
+    Ok(if replayed.failed > 0 { Exit::Failed } else { Exit::Finished })
+}
+
+struct Viewer<'a>(&'a mut Top);
+
+impl Listener for Viewer<'_> {
+    fn message(&mut self, message: Message) {
+        console::tell(&message.to_string());
+    }
+
+    fn record(&mut self, node: TraceId, record: &Record) -> io::Result<()> {
+        self.0.record(node, record)
+    }
+
+    fn wants_summary(&mut self) -> bool {
+        self.0.wants_summary()
+    }
+
+    fn status(&mut self, _: Status) -> ControlFlow<()> {
+        if self.0.is_closed() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+}
+
+#[cfg(live)]
+fn trace(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
+    use tracer_analysis::{Driver, NodeId, OneNode};
+    use tracer_collect::live::{self, Request};
+
+    let mut driver = Driver::new(Options { view: view(&filter), ..Options::default() });
+    let request = Request {
+        filter,
+        probes: tracer_collect::Options { no_rules: args.no_rules, ..Default::default() },
+        duration: args.duration,
+        kubeconfig: args.cluster.kubeconfig.clone(),
+        context: args.cluster.context.clone(),
+        ..Request::default()
+    };
+    let (mut output, timeline) = (top.output(), OneNode::default());
+    live::trace(&request, std::sync::Arc::new(|line| console::tell(&line)), |mut record| {
+        if let Record::Start(start) = &mut record {
+            start.filter = Some(request.filter.clone());
+        }
+        top.record(TraceId::default(), &record)?;
+        let is_tick = matches!(record, Record::Tick(_));
+        driver.record(NodeId::default(), record, &timeline, &mut output)?;
+        if is_tick && top.wants_summary() {
+            driver.summary_so_far(&mut output)?;
+        }
+        Ok(if is_tick && top.is_closed() {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        })
+    })?;
+    driver.finish(&timeline, &mut output)?;
+    Ok(Exit::Finished)
+}
+
+#[cfg(not(live))]
+fn trace(_: &Args, _: Filter, _: &mut Top) -> Result<Exit> {
+    anyhow::bail!(
+        "this build of viptrace cannot trace; give a capture with -r, or run it on a Linux node"
+    )
+}

@@ -1,0 +1,275 @@
+//! `--dir`: a small capture of each finding.
+//!
+//! A capture is written when its finding is announced, and once more when the flows in it have had time to end.
+//! Each is replayed before it is kept. If the failing flows alone do not give the finding, as with a rate of loss,
+//! the other flows to the same server are added.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Cursor},
+    path::PathBuf,
+    time::Duration,
+};
+
+use tracer_analysis::{Driver, NodeId, OneNode, Options, Output, TracedPacket};
+use tracer_capture::{History, Reader, TraceId, Wanted};
+use tracer_model::{
+    finding::{Code, Finding, FindingId, FlowId},
+    net::Tuple,
+    recent::Recent,
+    record::Record,
+    time::Time,
+};
+
+use crate::{
+    cli::console,
+    folder::{self, Entry, Folder, State},
+};
+
+const KEPT_RECORDS: usize = 12_000;
+/// So many of a finding's flows go into its capture.
+const SAVED_FLOWS: usize = 8;
+const MAX_TUPLES: usize = 8;
+const COMPLETE_AFTER: Duration = Duration::from_secs(5);
+/// Cutting and replaying a capture takes milliseconds, so a storm of findings gets only so many in a round.
+const CAPTURES_IN_A_ROUND: u32 = 16;
+const INDEX_EVERY: Duration = Duration::from_secs(2);
+
+struct Saved {
+    name: String,
+    /// When it is to be written once more, if it is.
+    due: Option<Time>,
+    /// The code that its replay has been seen to give.
+    proves: Option<Code>,
+}
+
+pub(crate) struct Evidence {
+    folder: Folder,
+    history: History,
+    node: String,
+    now: Time,
+    tuples: Recent<FlowId, Vec<Tuple>, 2048>,
+    saved: BTreeMap<FindingId, Saved>,
+    captures_left: u32,
+    index_written: Time,
+    failures: u64,
+    /// The user has been told of a failure, and no capture has been saved since.
+    is_failing: bool,
+}
+
+impl Evidence {
+    pub(crate) fn new(folder: Folder) -> Self {
+        Self {
+            folder,
+            history: History::new(KEPT_RECORDS),
+            node: String::new(),
+            now: Time::default(),
+            tuples: Recent::default(),
+            saved: BTreeMap::new(),
+            captures_left: CAPTURES_IN_A_ROUND,
+            index_written: Time::default(),
+            failures: 0,
+            is_failing: false,
+        }
+    }
+
+    pub(super) fn size(&self) -> u64 {
+        self.folder.size()
+    }
+
+    pub(super) fn failures(&self) -> u64 {
+        self.failures
+    }
+
+    pub(super) fn record(&mut self, record: &Record) {
+        if let Record::Start(start) = record {
+            self.node.clone_from(&start.node);
+        }
+        self.now = self.now.max(record.time());
+        self.history.push(TraceId::default(), record);
+    }
+
+    pub(super) fn packet(&mut self, traced: &TracedPacket) {
+        if self.tuples.get(&traced.flow_id).is_none() {
+            self.tuples.insert(traced.flow_id, Vec::new());
+        }
+        let Some(known) = self.tuples.get(&traced.flow_id) else { return };
+        for tuple in traced.tuples() {
+            if known.len() < MAX_TUPLES && !known.contains(&tuple) {
+                known.push(tuple);
+            }
+        }
+    }
+
+    /// The path of its capture, if it has one.
+    pub(super) fn finding(&mut self, finding: &Finding) -> Option<PathBuf> {
+        if let Some(other) = finding.same_as {
+            if let Some(own) = self.saved.remove(&finding.id) {
+                let removed = self.folder.remove(&own.name);
+                self.report(removed);
+            }
+            return self.folder.path_of(&self.saved.get(&other)?.name);
+        }
+        let name = folder::capture_name(self.now.timestamp(), finding.id.0);
+        let saved = self.saved.entry(finding.id).or_insert(Saved { name, due: None, proves: None });
+        saved.due = Some(self.now + COMPLETE_AFTER);
+        self.save(finding);
+        self.note(finding, State::Open);
+        self.folder.path_of(&self.saved.get(&finding.id)?.name)
+    }
+
+    pub(super) fn resolved(&mut self, finding: &Finding) {
+        self.note(finding, State::Resolved);
+        self.saved.remove(&finding.id);
+    }
+
+    /// `open` is in the order of its ids.
+    pub(super) fn round(&mut self, now: Time, open: &[&Finding]) {
+        self.captures_left = CAPTURES_IN_A_ROUND;
+        for finding in open {
+            let Some(saved) = self.saved.get_mut(&finding.id) else { continue };
+            // One that found no turn in its own round has no file yet.
+            let is_due = matches!(saved.due, Some(due) if due <= now || saved.proves.is_none() && !self.is_failing);
+            if is_due && self.captures_left > CAPTURES_IN_A_ROUND / 2 {
+                saved.due.take_if(|due| *due <= now);
+                self.save(finding);
+            }
+        }
+        if now.since(self.index_written) >= INDEX_EVERY {
+            self.index_written = now;
+            open.iter().for_each(|finding| self.note(finding, State::Open));
+            let is_open = |id: &FindingId| open.binary_search_by_key(id, |it| it.id).is_ok();
+            for (_, ended) in self.saved.extract_if(.., |id, _| !is_open(id)) {
+                self.folder.end(&ended.name);
+            }
+            self.write_index();
+        }
+    }
+
+    pub(super) fn finish(&mut self, driver: &Driver) {
+        for finding in driver.open_findings() {
+            if matches!(self.saved.get(&finding.id), Some(saved) if saved.due.is_some()) {
+                self.save(finding);
+            }
+            self.note(finding, State::Ended);
+        }
+        self.folder.end_all();
+        self.write_index();
+    }
+
+    fn save(&mut self, finding: &Finding) {
+        if self.captures_left == 0 {
+            return;
+        }
+        self.captures_left -= 1;
+        match self.cut_and_save(finding) {
+            Ok(true) if std::mem::take(&mut self.is_failing) => {
+                console::tell("Captures are being saved again.")
+            }
+            outcome => self.report(outcome.map(drop)),
+        }
+    }
+
+    /// False if it has nothing better than what it has saved before.
+    fn cut_and_save(&mut self, finding: &Finding) -> io::Result<bool> {
+        let code = finding.cause.code();
+        let has_made_room =
+            |it: &Saved| it.proves == Some(code) && self.folder.path_of(&it.name).is_none();
+        if self.saved.get(&finding.id).is_some_and(has_made_room) {
+            return Ok(false);
+        }
+        let flows =
+            finding.flows.iter().filter_map(|flow| self.tuples.peek(flow)).take(SAVED_FLOWS);
+        let since = Some(finding.first_seen).filter(|_| finding.witness.is_none());
+        let own = Wanted { tuples: flows.flatten().copied().collect(), servers: Vec::new(), since };
+        let servers = finding
+            .witness
+            .iter()
+            .flat_map(|it| [it.service.at.address, it.backend.at.address])
+            .collect();
+        let wider = Wanted { servers, ..own.clone() };
+        let Some(saved) = self.saved.get_mut(&finding.id) else { return Ok(false) };
+        let mut unproven = None;
+        for wanted in [own, wider] {
+            let Some(capture) = self.history.excerpt(&wanted)? else { continue };
+            if gives(&capture, code)? {
+                self.folder.save(&saved.name, &capture)?;
+                saved.proves = Some(code);
+                return Ok(true);
+            }
+            unproven = unproven.or(Some(capture));
+        }
+        match unproven.filter(|_| saved.proves != Some(code)) {
+            Some(capture) => self.folder.save(&saved.name, &capture).map(|()| true),
+            None => Ok(false),
+        }
+    }
+
+    fn note(&mut self, finding: &Finding, state: State) {
+        let Some(saved) = self.saved.get(&finding.id) else { return };
+        let mut addresses: Vec<_> = finding
+            .witness
+            .iter()
+            .flat_map(|it| [it.service.at, it.backend.at])
+            .map(|it| it.to_string())
+            .collect();
+        addresses.dedup();
+        self.folder.note(Entry {
+            node: self.node.clone(),
+            id: finding.id.0,
+            code: finding.cause.code().to_string(),
+            severity: finding.severity.to_string(),
+            state,
+            message: tracer_output::message_and_fix(finding).0,
+            addresses,
+            flows: finding.flow_count,
+            first_seen: finding.first_seen.timestamp(),
+            last_seen: finding.last_seen.timestamp(),
+            capture: saved.name.clone(),
+        });
+    }
+
+    fn write_index(&mut self) {
+        if let Err(error) = self.folder.write_index() {
+            self.complain(&error);
+        }
+    }
+
+    fn report(&mut self, outcome: io::Result<()>) {
+        if let Err(error) = outcome {
+            self.failures += 1;
+            self.complain(&error);
+        }
+    }
+
+    fn complain(&mut self, error: &io::Error) {
+        if !std::mem::replace(&mut self.is_failing, true) {
+            console::tell(&format!(
+                "Cannot save captures: {error}. Findings go on without them; make room, or give --dir another folder."
+            ));
+        }
+    }
+}
+
+/// Whether a capture's replay has a finding with this code.
+fn gives(capture: &[u8], code: Code) -> io::Result<bool> {
+    struct Search(Code, bool);
+
+    impl Output for Search {
+        fn finding(&mut self, finding: &Finding) -> io::Result<()> {
+            self.1 |= finding.cause.code() == self.0;
+            Ok(())
+        }
+    }
+
+    let (mut driver, mut search) = (Driver::new(Options::default()), Search(code, false));
+    for record in Reader::new(Box::new(Cursor::new(capture.to_vec()))) {
+        driver.record(
+            NodeId::default(),
+            record.map_err(io::Error::other)?,
+            &OneNode::default(),
+            &mut search,
+        )?;
+    }
+    Ok(search.1)
+}

@@ -1,5 +1,6 @@
 # viptrace on busybox, for `kubectl debug node` or as the plugin's --image. See docs/install.md.
 FROM rust:1.95-bookworm AS build
+RUN apt-get update && apt-get install --yes --no-install-recommends libpcap-dev
 WORKDIR /source
 COPY . .
 # Naming the target keeps the flag from build scripts and macros, which cannot be static.

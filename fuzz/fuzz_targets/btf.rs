@@ -11,6 +11,7 @@ use btf::Btf;
 fn ask(btf: &Btf) -> Option<u32> {
     btf.enumeration("a");
     btf.parameter("a", "b");
+    btf.functions_taking("a").for_each(drop);
     let outer = btf.structure("a")?;
     let field = outer.field("b.c").or(outer.field("b"))?;
     Some(field.offset() ^ field.bits ^ field.kind.element()?.size())

@@ -9,6 +9,7 @@ const EXAMPLES: &str = "\
 Examples:
   kubectl viptrace svc/web -n shop                 Trace a service on the nodes of its pods
   kubectl viptrace svc/web pod/cart-0 -n shop      Trace on a client's node too
+  kubectl viptrace deploy/cart -n shop             Trace a workload's pods, as they come and go
   kubectl viptrace --drops --node worker-3         Show every drop on one node
   kubectl viptrace svc/web -n shop -w web.pcapng   Save one capture of all the nodes
   kubectl viptrace top svc/web -n shop             See which backends fail or are slow
@@ -82,6 +83,7 @@ pub(crate) struct FetchArgs {
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("duration", |arg| arg.help("Stop after this long, such as 10s or 5m [default: 1h]")))]
+#[command(mut_arg("btf", |arg| arg.hide(true)))]
 #[command(mut_arg("kubeconfig", |arg| arg.help("The kubeconfig [default: $KUBECONFIG or ~/.kube/config]")))]
 pub(crate) struct Args {
     /// The trace is shown by `top`.

@@ -12,7 +12,6 @@ mod missing;
 mod names;
 mod plan;
 mod pod;
-mod screen;
 mod session;
 mod show;
 mod stop;
@@ -25,6 +24,7 @@ use args::{Args, Command};
 use clap::Parser;
 
 pub fn main() -> ExitCode {
+    viptrace::cli::prepare();
     let cli = Cli::parse();
     viptrace::cli::conclude(tokio::runtime::Runtime::new().map_err(Into::into).and_then(
         |runtime| {

@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
 };
 
+use tokio::sync::Notify;
 use tracer_kube::{Cluster, Options, Update};
 use tracer_model::{
     cluster::{ClusterFact, Directory, Target},
@@ -20,6 +21,8 @@ const REMEMBERED: usize = 1 << 16;
 #[derive(Clone)]
 pub(crate) struct Names {
     pub cluster: Cluster,
+    /// Signalled whenever more is known.
+    pub changed: Arc<Notify>,
     known: Arc<Mutex<Known>>,
 }
 
@@ -43,21 +46,20 @@ impl Names {
             ..Options::default()
         };
         let known = Arc::<Mutex<Known>>::default();
-        let shared = Arc::clone(&known);
+        let changed = Arc::<Notify>::default();
+        let (shared, signal) = (Arc::clone(&known), Arc::clone(&changed));
         let cluster = Cluster::start(options, move |update| match update {
             Update::Fact(fact) => {
                 let mut known = lock(&shared);
                 known.directory.apply(&fact);
                 known.feeds.retain(|feed| feed.send(fact.clone()).is_ok());
+                signal.notify_one();
             }
             Update::Notice(line) => console::tell(&line),
-            Update::Selectors(_) => console::tell(
-                "The targets' addresses have changed. The nodes still trace the old ones; start again \
-                 to follow.",
-            ),
+            Update::Meanings(_) => signal.notify_one(),
         });
         cluster.offer_services(Vec::new());
-        Self { cluster, known }
+        Self { cluster, changed, known }
     }
 
     /// Starts with what is known now.

@@ -50,7 +50,16 @@ struct Placed {
 }
 
 pub(crate) async fn run(mut args: Args) -> Result<Exit> {
-    let filter = args.trace.filter.filter()?;
+    // Where no name needs it, `-n` may still be meant as the place for the tracing pods.
+    let is_for_pods = args.pods.pod_namespace.is_none() && !args.trace.all;
+    let filter =
+        if is_for_pods { args.trace.filter.parse()? } else { args.trace.filter.filter()? };
+    if args.trace.kernel.btf.is_some() {
+        bail!(UsageError(
+            "the plugin cannot send --btf to the nodes; run viptrace on the node itself".to_owned()
+        ));
+    }
+    args.trace.all |= args.trace.filter.takes_any_interface();
     if args.is_top && !args.pods.dry_run {
         Top::check_terminal()?;
     }
@@ -87,12 +96,11 @@ pub(crate) async fn run(mut args: Args) -> Result<Exit> {
 
 impl Session {
     fn new(args: Args, filter: &Filter, client: &Client) -> Self {
-        let of_targets = args.trace.filter.namespace.as_ref().map(|it| it.trim().to_lowercase());
-        let namespace = args.pods.pod_namespace.clone().or(of_targets);
+        let namespace = args.pods.pod_namespace.clone().or(args.trace.filter.namespace());
         let namespace = namespace.unwrap_or_else(|| client.default_namespace().to_owned());
         Self {
             api: Api::namespaced(client.clone(), &namespace),
-            names: Names::start(&args.trace.cluster, &filter.targets),
+            names: Names::start(&args.trace.cluster, &filter.subjects()),
             missing: Missing::default(),
             namespace,
             args: Arc::new(args),
@@ -194,10 +202,18 @@ impl Session {
         stop: &Stop,
     ) -> Option<tokio::task::JoinHandle<Result<Exit>>> {
         let began = Instant::now();
+        let (meanings, _following) = plan.follow(&self.names);
+        let meanings = &meanings;
         let started = join_all(pods.map(|Placed { node, name, .. }| async move {
             let notify = move |line: &str| console::tell(&format!("{node}: {line}"));
-            let started =
-                remote::trace(&self.api, name, &plan.arguments, stop.wanted.cancelled(), notify);
+            let started = remote::trace(
+                &self.api,
+                name,
+                &plan.arguments,
+                meanings.clone(),
+                stop.wanted.cancelled(),
+                notify,
+            );
             Some((node, self.unless_failed(node, started.await)?))
         }));
         let (mut sources, mut tracers) = (Vec::new(), Vec::new());

@@ -14,12 +14,12 @@ use tracer_model::{
     record::{MissingProbe, Record, View},
 };
 use viptrace::{
-    cli::{Exit, console, recorder::Recorder, status},
+    cli::{Exit, console, live_output, recorder::Recorder, status},
     replay::{self, Listener, Message},
     top::{self, Top},
 };
 
-use crate::{args::Args, names::Feed, screen::Screen, stop::Stop};
+use crate::{args::Args, names::Feed, stop::Stop};
 
 pub(crate) struct Source {
     pub node: String,
@@ -41,16 +41,13 @@ pub(crate) fn run(
     let sources =
         sources.into_iter().map(|it| completed(it, filter.describe(), view, absent.to_vec()));
     let recorder = Recorder::new(&args.capture)?;
-    let screen = Screen::default();
-    let mut output: Box<dyn Output> = if let Some(top) = &top {
-        Box::new(top.output())
-    } else if recorder.as_ref().is_some_and(Recorder::takes_stdout) {
-        console::output_through(&args.output, io::stderr(), |it| screen.writer(it))
-    } else {
-        console::output_through(&args.output, io::stdout(), |it| screen.writer(it))
+    // A tracer cannot end while its records are held up, so they are read on though the output fails.
+    let mut output: Box<dyn Output> = match &top {
+        Some(top) => Box::new(top.output()),
+        None => live_output::open(&args.output, recorder.as_ref()),
     };
     let stop_on_finding = args.stop_on_finding;
-    let mut watcher = Watcher { recorder, recorded: Ok(()), screen, stop, stop_on_finding, top };
+    let mut watcher = Watcher { recorder, recorded: Ok(()), stop, stop_on_finding, top };
     // The nodes have done the filtering.
     let options = Options { view, ..Options::default() };
     let replayed = replay::run(sources.collect(), options, output.as_mut(), &mut watcher);
@@ -58,7 +55,7 @@ pub(crate) fn run(
     if let (Some(top), Ok(_)) = (&mut watcher.top, &replayed) {
         top.wait()?;
     }
-    watcher.recorded.and(watcher.screen.outcome())?;
+    watcher.recorded.and(console::drain(true))?;
     Ok(match replayed? {
         replayed if replayed.status.has_error && args.output.fail_on_finding => Exit::Finding,
         replayed if replayed.failed > 0 => Exit::Failed,
@@ -91,7 +88,6 @@ fn completed(
 struct Watcher<'a> {
     recorder: Option<Recorder<'a>>,
     recorded: io::Result<()>,
-    screen: Screen,
     stop: &'a Stop,
     top: Option<Top>,
     stop_on_finding: bool,
@@ -130,7 +126,7 @@ impl Listener for Watcher<'_> {
         if status.is_satisfied
             || (status.has_error && self.stop_on_finding)
             || self.recorded.is_err()
-            || self.screen.has_failed()
+            || console::failure().is_err()
             || self.top.as_ref().is_some_and(Top::is_closed)
             || console::is_stdout_closed()
         {

@@ -22,7 +22,7 @@ use tracer_capture::{Reader, TraceId};
 use tracer_model::{filter::UsageError, record::Record};
 use viptrace::{
     cli::{
-        Exit,
+        Exit, Stream,
         args::{CaptureArgs, OutputArgs},
         console, findings,
         recorder::Recorder,
@@ -101,10 +101,8 @@ pub(crate) async fn fetch(args: FetchArgs) -> Result<Exit> {
         count: None,
         fail_on_finding: false,
     };
-    let mut output = match recorder.takes_stdout() {
-        true => console::output(&shown, io::stderr()),
-        false => console::output(&shown, io::stdout()),
-    };
+    let stream = if recorder.takes_stdout() { Stream::Error } else { Stream::Output };
+    let mut output = console::output(&shown, stream);
     let replayed = replay::run(sources, Options::default(), output.as_mut(), &mut Saver(recorder))?;
     let plural = if replayed.status.nodes == 1 { "" } else { "s" };
     console::tell(&format!(

@@ -42,6 +42,10 @@ impl Lab {
             objects::slice("shop", "web", &endpoints.into_iter().collect::<Result<Vec<_>>>()?),
         ])?;
         api.create_pod("shop", "cart", "tainted", &["10.244.3.2".parse()?])?;
+        api.create_pod("shop", "db-0", "b", &["10.244.2.9".parse()?])?;
+        let mut labelled = objects::pod("shop", "db-0", "b");
+        labelled["metadata"]["labels"] = json!({"app": "db"});
+        api.update(&labelled)?;
         Ok(Self(api))
     }
 
@@ -99,6 +103,10 @@ fn nodes_are_picked(lab: &Lab) -> Result<()> {
         ("svc/web --max-nodes 1", "b", "1 of 2 nodes"),
         ("svc/web pod/cart --tolerate gpu", "tainted b a", ""),
         ("svc/web --node a,a", "a", ""),
+        ("sts/db", "b", ""),
+        ("-l app=db", "b", ""),
+        ("--src pod/db-0 --port 80", "b", ""),
+        ("ns/shop --tolerate gpu", "b tainted", ""),
         ("svc/web --all-nodes --max-nodes 3", "b a arm", "3 of 7 nodes"),
     ] {
         let ended = lab.expect(User::Admin, &format!("{arguments} --dry-run"), 0, &[notice])?;
@@ -108,7 +116,7 @@ fn nodes_are_picked(lab: &Lab) -> Result<()> {
         let output = "--output=jsonpath={.spec.nodeName} ";
         let accepted = lab.0.kubectl(&["create", "--dry-run=server", &from, output])?;
         assert_eq!(accepted.trim(), nodes, "{arguments}");
-        assert!(ended.stdout.contains("10.244.2.3:8080"), "{ended:?}");
+        assert!(ended.stdout.contains("node.kubernetes.io/memory-pressure"), "{ended:?}");
     }
     lab.expect(User::Admin, "--drops", 2, &["--node NAME"])?;
     lab.expect(User::Admin, "--node a", 2, &["say what to trace"])?;

@@ -89,6 +89,7 @@ fn the_plugin_traces_real_nodes_and_leaves_no_pod() -> Result<()> {
     watch::a_fault_raises_an_event_and_an_alert(&lab)?;
     top_runs_through_the_plugin(&lab)?;
     a_connection_is_traced_on_both_nodes(&lab)?;
+    a_new_pod_of_a_workload_is_followed(&lab)?;
     a_count_or_a_finding_ends_it(&lab)?;
     a_closed_pipe_ends_it_quietly(&lab)?;
     failures_in_the_pod_are_explained(&lab)?;
@@ -140,6 +141,19 @@ fn a_connection_is_traced_on_both_nodes(lab: &Lab) -> Result<()> {
     assert_eq!(lines_of(&String::from_utf8(read("json")?.stdout)?, "event")?.len(), events.len());
     println!("{}{}", ended.stderr, String::from_utf8(read("text")?.stdout)?);
     Ok(())
+}
+
+fn a_new_pod_of_a_workload_is_followed(lab: &Lab) -> Result<()> {
+    let mut run = lab.start("sts/web -n shop -o json -f icmp --count 1")?;
+    run.wait_for_notice("on node2")?;
+    let mut pod = objects::pod("shop", "web-1", "node2");
+    let ping = ["ping", "-c", "600", "10.244.2.1"];
+    pod["spec"]["containers"] = json!([{"name": "main", "image": IMAGE, "command": ping}]);
+    lab.api.create(std::slice::from_ref(&pod))?;
+
+    let ended = run.end()?.check(&lab.api, 0, &[])?;
+    assert_eq!(lines_of(&ended.stdout, "event")?[0]["proto"], "icmp", "{ended:#?}");
+    lab.api.delete(&pod)
 }
 
 fn top_runs_through_the_plugin(lab: &Lab) -> Result<()> {

@@ -23,6 +23,8 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(unknown_interface),
         case!(mistyped_address),
         case!(no_target),
+        case!(a_capture_as_a_target),
+        case!(a_filter_that_cannot_match),
         case!(no_btf),
         case!(lockdown).needs(&[Need::WholeMachine]),
     ]
@@ -69,6 +71,14 @@ fn mistyped_address() -> Result<()> {
 
 fn no_target() -> Result<()> {
     explains(&run("")?, &[2], &["--all"])
+}
+
+fn a_capture_as_a_target() -> Result<()> {
+    explains(&run("web.pcapng")?, &[2], &["viptrace read web.pcapng"])
+}
+
+fn a_filter_that_cannot_match() -> Result<()> {
+    explains(&run("--proto icmp --port 80")?, &[2], &["icmp has no ports"])
 }
 
 fn no_btf() -> Result<()> {

@@ -29,6 +29,15 @@ const SELECTIONS: &[(&str, &str, &[u16])] = &[
     ("proto", "--proto udp", &[DNS, BETWEEN_PODS]),
     ("interface", "--interface ens5", &[OUTWARD]),
     ("target_narrowed", "{client} --port 53", &[DNS]),
+    ("port_range", "--port 42002-42003", &[DNS, OUTWARD]),
+    ("not_port", "--port !53,!7000-7999", &[SHOP, OUTWARD]),
+    ("not_proto", "{client} --proto !udp", &[SHOP, OUTWARD]),
+    ("not_src", "--src !{client}", &[BETWEEN_PODS]),
+    ("not_dst", "--proto tcp --dst !172.28.0.0/16", &[OUTWARD]),
+    ("any_interface", "-i any", &[SHOP, DNS, OUTWARD, BETWEEN_PODS]),
+    ("tcpdumps_n", "-n {outsider} --port 8443", &[OUTWARD]),
+    ("bare_expression", "-nn udp and not port 7007", &[DNS]),
+    ("bare_protocol", "udp", &[DNS, BETWEEN_PODS]),
     ("all", "--all", &[SHOP, DNS, OUTWARD, BETWEEN_PODS]),
 ];
 

@@ -6,11 +6,14 @@
 mod attribution;
 mod capture;
 mod check;
+mod depth;
 mod ends;
 mod errors;
+mod expressions;
 mod false_alarms;
 mod filters;
 mod following;
+mod hardship;
 mod incidents;
 mod kubernetes;
 mod load;
@@ -119,6 +122,9 @@ fn all_tests() -> Vec<Test> {
         packets::tests(),
         attribution::tests(),
         filters::tests(),
+        expressions::tests(),
+        depth::tests(),
+        hardship::tests(),
         output::tests(),
         stream::tests(),
         top::tests(),

@@ -2,11 +2,14 @@
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-use crate::lab::{Family, Lab, Role};
+use crate::lab::{DEADLINE, Family, Lab, Role};
 use crate::trace::{Line, Trace};
 use crate::tracer::Tracer;
 
@@ -35,6 +38,50 @@ impl Folder {
         let mut command = Tracer::command(lab, &format!("{arguments} -w {name}.pcapng -o json"))?;
         command.current_dir(&self.directory).env("NODE_NAME", name);
         Tracer::spawn_on(lab, role, command)?.ready()
+    }
+
+    /// Runs tcpdump on the node while `traffic` flows. `arguments` choose links that the client's packets cross.
+    pub fn tcpdump(
+        &self,
+        lab: &Lab,
+        name: &str,
+        arguments: &str,
+        traffic: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        const LAST: &[u8] = b"the last packet";
+        let mut command = Command::new("timeout");
+        command.args([
+            "600",
+            "tcpdump",
+            "-nU",
+            "--immediate-mode",
+            "-B16384",
+            "-s2000",
+            "-Zroot",
+            "-w",
+            name,
+        ]);
+        command
+            .args(arguments.split_whitespace())
+            .current_dir(&self.directory)
+            .stderr(Stdio::piped());
+        let mut tcpdump = Tracer::spawn(lab, command)?;
+        let listens = tcpdump.read_until(DEADLINE, |said| said.screen().contains("listening on"));
+        tcpdump.so_far().check(listens, "tcpdump did not start")?;
+        let sent = traffic().and_then(|()| lab.client().datagrams("{api}:7007"));
+        if let Ok(socket) = &sent {
+            socket.send(LAST)?;
+            let has_last = || {
+                fs::read(self.path(name))
+                    .is_ok_and(|it| it.windows(LAST.len()).any(|it| it == LAST))
+            };
+            let start = Instant::now();
+            while !has_last() && start.elapsed() < DEADLINE {
+                thread::sleep(Duration::from_millis(50));
+            }
+        }
+        tcpdump.signal(Signal::SIGTERM)?;
+        sent.map(drop)
     }
 
     /// `viptrace read` with JSON output, whatever its exit status.

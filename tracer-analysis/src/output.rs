@@ -105,6 +105,10 @@ pub enum Changed {
 /// Something about a trace itself that the user should know.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notice {
+    /// The trace is an ordinary packet capture.
+    PacketsOnly {
+        node: String,
+    },
     Continued {
         node: String,
         time: Time,

@@ -4,13 +4,13 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use tracer_model::{
-    cluster::{Selector, Unresolved},
+    cluster::{Group, Meanings, Members, Selector, Target, Unresolved},
     facts::Facts,
-    filter::Filter,
+    filter::{Filter, Host, Ports},
     net::{Endpoint, IfIndex, Tuple},
     packet::{Fragment, Headers},
     recent::Recent,
-    record::{BufferId, Call, Fact, LinkKind, Observation, Point, Start, Tracking},
+    record::{BufferId, Call, Entry, Fact, LinkKind, Observation, Point, Start, Tracking},
 };
 
 use crate::wire::Print;
@@ -18,6 +18,7 @@ use crate::wire::Print;
 #[derive(Default)]
 pub(crate) struct Followed {
     flows: Recent<Tuple, (), 65_536>,
+    left_out: Recent<Tuple, (), 16_384>,
     /// Datagrams whose first fragment was wanted.
     fragments: Recent<(IpAddr, IpAddr, u32), (), 4096>,
 }
@@ -25,9 +26,12 @@ pub(crate) struct Followed {
 pub(crate) struct Selection {
     filter: Filter,
     takes_all: bool,
-    /// What the targets stand for, unless a fact may have changed that.
-    selectors: Option<Vec<Selector>>,
-    /// For each target: whether it has ever had a meaning, or else why not.
+    /// The targets, and the names that other options were given.
+    subjects: Vec<Target>,
+    /// What they stand for, and whether a fact may have changed that.
+    meanings: Meanings,
+    is_outdated: bool,
+    /// For each of them: whether it has ever had a meaning, or else why not.
     resolved: Vec<Option<Result<(), Unresolved>>>,
     link_names: BTreeSet<String>,
     /// The wanted packet in each buffer, for a rewrite that leaves no conntrack entry.
@@ -36,9 +40,19 @@ pub(crate) struct Selection {
 
 impl Selection {
     pub(crate) fn new(filter: &Filter) -> Self {
-        let (selectors, link_names, carried) = Default::default();
-        let (takes_all, resolved) = (!filter.selects_flows(), vec![None; filter.targets.len()]);
-        Self { filter: filter.clone(), takes_all, selectors, resolved, link_names, carried }
+        let (meanings, link_names, carried) = Default::default();
+        let (takes_all, subjects) = (!filter.selects_flows(), filter.subjects());
+        let (filter, resolved) = (filter.clone(), vec![None; subjects.len()]);
+        Self {
+            filter,
+            takes_all,
+            subjects,
+            meanings,
+            is_outdated: true,
+            resolved,
+            link_names,
+            carried,
+        }
     }
 
     /// The probes have applied the live trace's own filter already, and knew more of its names.
@@ -49,9 +63,9 @@ impl Selection {
 
     pub(crate) fn note(&mut self, fact: &Fact) {
         match fact {
-            Fact::Cluster(_) => self.selectors = None,
+            Fact::Cluster(_) => self.is_outdated = true,
             Fact::Link(link)
-                if !self.filter.interfaces.is_empty() && self.link_names.len() < 4096 =>
+                if self.filter.interfaces().next().is_some() && self.link_names.len() < 4096 =>
             {
                 self.link_names.insert(link.name.clone());
             }
@@ -60,17 +74,19 @@ impl Selection {
     }
 
     fn resolve(&mut self, facts: &Facts) {
-        if self.selectors.is_some() {
+        if !std::mem::take(&mut self.is_outdated) {
             return;
         }
-        let mut selectors = Vec::new();
-        for (target, resolved) in self.filter.targets.iter().zip(&mut self.resolved) {
-            let outcome = facts.cluster.select(target).map(|found| selectors.extend(found));
+        self.meanings.0.clear();
+        for (target, resolved) in self.subjects.iter().zip(&mut self.resolved) {
+            let outcome = facts
+                .cluster
+                .select(target)
+                .map(|found| drop(self.meanings.0.insert(target.clone(), found)));
             if *resolved != Some(Ok(())) {
                 *resolved = Some(outcome);
             }
         }
-        self.selectors = Some(selectors);
     }
 
     pub(crate) fn wants(
@@ -97,14 +113,18 @@ impl Selection {
         let ends = entry.into_iter().flat_map(|entry| [entry.original, entry.reply.reversed()]);
         let tuples = || ends.clone().chain([headers.flow()]);
         let print = Print::of(&Headers { tuple: blank(headers.tuple), ..*headers });
-        let is_wanted = self.takes_all
+        let is_followed = self.takes_all
             || tuples().any(|tuple| followed.flows.peek(&tuple.either_way()).is_some())
             || (headers.fragment.is_later() && followed.fragments.peek(&datagram).is_some())
             || self.carried.peek(&at.buffer) == Some(&print)
                 && at.in_link.is_some()
-                && !is_arrival(observation, facts)
-            || self.meets(headers, at.link, facts)
-            || ends.clone().any(|tuple| self.matches(tuple, at.link, facts));
+                && !is_arrival(observation, facts);
+        self.resolve(facts);
+        let is_wanted = is_followed
+            || (!self.is_left_out(headers.flow(), entry, followed)
+                && self.passes(observation)
+                && (self.meets(headers, at.link, facts)
+                    || ends.clone().any(|tuple| self.matches(tuple, at.link, facts))));
         if !is_wanted {
             self.carried.remove(&at.buffer);
         } else {
@@ -126,45 +146,81 @@ impl Selection {
         followed: &mut Followed,
     ) {
         self.resolve(facts);
-        if call.hook.is_some() && self.matches(call.asked(), first.context.link, facts) {
+        let is_eligible = self.filter.expression.is_none() && !self.excepts(call.tuple);
+        if call.hook.is_some()
+            && is_eligible
+            && self.matches(call.asked(), first.context.link, facts)
+        {
             followed.flows.insert(first.headers.flow().either_way(), ());
         }
     }
 
-    /// Whether a packet's own headers meet the filter.
-    pub(crate) fn meets(
-        &mut self,
-        headers: &Headers,
-        link: Option<IfIndex>,
-        facts: &Facts,
-    ) -> bool {
+    /// Whether the packet, or the one in its tunnel, matches the pcap expression.
+    fn passes(&self, Observation { context, bytes, headers }: &Observation) -> bool {
+        let Some(expression) = &self.filter.expression else { return true };
+        let overhead = headers.tunnel.map_or(0, |tunnel| u32::from(tunnel.overhead));
+        let inner = context.inner_at.and_then(|at| bytes.get(at.into()..));
+        expression.matches(bytes, headers.length.saturating_add(overhead))
+            || matches!(inner, Some(inner) if expression.matches(inner, headers.length))
+    }
+
+    /// A flow is judged as its client sent it. Without an entry, the client is the end with the higher port.
+    fn is_left_out(&self, tuple: Tuple, entry: Option<&Entry>, followed: &mut Followed) -> bool {
+        let guessed = if tuple.sport < tuple.dport { tuple.reversed() } else { tuple };
+        if self.excepts(entry.map_or(guessed, |entry| entry.original)) {
+            followed.left_out.insert(tuple.either_way(), ());
+        }
+        followed.left_out.peek(&tuple.either_way()).is_some()
+    }
+
+    fn excepts(&self, request: Tuple) -> bool {
+        let except = &self.filter.except;
+        self.is_among(request.src, &except.src)
+            || self.is_among(request.dst, &except.dst)
+            || has_port(request, &except.ports)
+            || except.protos.contains(&request.proto)
+    }
+
+    fn is_among(&self, address: IpAddr, hosts: &[Host]) -> bool {
+        Host::nets(hosts, &self.meanings).any(|net| net.contains(&address))
+    }
+
+    /// Whether it would surely take a packet of which only the headers are known.
+    pub(crate) fn would_take(mut self, headers: &Headers, facts: &Facts) -> bool {
         self.resolve(facts);
+        self.filter.expression.is_none()
+            && !self.excepts(headers.flow())
+            && !self.excepts(headers.flow().reversed())
+            && self.meets(headers, None, facts)
+    }
+
+    /// Whether a packet's own headers meet the filter.
+    fn meets(&self, headers: &Headers, link: Option<IfIndex>, facts: &Facts) -> bool {
         let quoted = headers.error().and_then(|error| error.about);
         let tuples = [Some(headers.tuple), quoted, headers.tunnel.map(|tunnel| tunnel.outer)];
         tuples.into_iter().flatten().any(|tuple| self.matches(tuple, link, facts))
     }
 
     fn matches(&self, tuple: Tuple, link: Option<IfIndex>, facts: &Facts) -> bool {
-        fn any<T>(list: &[T], test: impl Fn(&T) -> bool) -> bool {
-            list.is_empty() || list.iter().any(test)
-        }
-        let filter = &self.filter;
-        let is_target = |end| self.selectors.iter().flatten().any(|it| selects(it, end, facts));
+        let (filter, only) = (&self.filter, &self.filter.only);
+        let selectors = || filter.targets.iter().flat_map(|target| self.meanings.of(target));
+        let is_target = |end| selectors().any(|it| selects(it, end, facts));
         // What a bridge switches passes its ports only.
-        let is_on = |name: &String| {
-            link.is_some_and(|link| {
-                [link, facts.routed_link(link)].iter().any(|&it| facts.link_name(it) == *name)
-            })
+        let is_taken = |link| {
+            filter.takes_link([&facts.link_name(link), &facts.link_name(facts.routed_link(link))])
         };
         (filter.targets.is_empty() || is_target(tuple.destination()) || is_target(tuple.source()))
-            && any(&filter.src, |net| net.contains(&tuple.src))
-            && any(&filter.dst, |net| net.contains(&tuple.dst))
-            && any(&filter.protos, |&proto| proto == tuple.proto)
-            && any(&filter.ports, |&port| {
-                port == tuple.source().port || port == tuple.destination().port
-            })
-            && any(&filter.interfaces, is_on)
+            && (only.src.is_empty() || self.is_among(tuple.src, &only.src))
+            && (only.dst.is_empty() || self.is_among(tuple.dst, &only.dst))
+            && (only.protos.is_empty() || only.protos.contains(&tuple.proto))
+            && (only.ports.is_empty() || has_port(tuple, &only.ports))
+            && (filter.interfaces().next().is_none() || link.is_some_and(is_taken))
     }
+}
+
+fn has_port(tuple: Tuple, ports: &[Ports]) -> bool {
+    let ends = [tuple.source(), tuple.destination()];
+    ports.iter().any(|ports| ends.iter().any(|end| ports.range().contains(&end.port)))
 }
 
 /// A tuple without what NAT can change.
@@ -195,6 +251,8 @@ pub enum SelectionError {
         "{0} is not named in the capture; check the name and its namespace (-n), or give an address"
     )]
     Unnamed(String),
+    #[error("a capture holds no labels; give the pods by name, or as deploy/NAME or ns/NAME")]
+    NoLabels,
     #[error("in the capture, {0}")]
     Unresolved(Unresolved),
     #[error("the capture has no interface {name:?}; among its own are {}", known.join(", "))]
@@ -216,6 +274,16 @@ pub(crate) fn check<'a>(
     for (index, outcome) in first.resolved.iter().enumerate() {
         match outcome {
             _ if all.iter().any(|it| it.resolved[index] == Some(Ok(()))) => {}
+            _ if matches!(
+                first.subjects[index],
+                Target::Group(Group { members: Members::Labelled(_), .. })
+            ) =>
+            {
+                return Err(SelectionError::NoLabels);
+            }
+            Some(Err(Unresolved::NoPods { target })) => {
+                return Err(SelectionError::Unnamed(target.clone()));
+            }
             Some(Err(Unresolved::Unknown { target, nearest })) if nearest.is_empty() => {
                 return Err(SelectionError::Unnamed(target.clone()));
             }
@@ -224,9 +292,7 @@ pub(crate) fn check<'a>(
         }
     }
     let names: BTreeSet<_> = all.iter().flat_map(|it| &it.link_names).map(String::as_str).collect();
-    if let Some(unknown) =
-        first.filter.interfaces.iter().find(|name| !names.contains(name.as_str()))
-    {
+    if let Some(unknown) = first.filter.interfaces().find(|name| !names.contains(name.as_str())) {
         let known = names.into_iter().take(20).map(str::to_owned).collect();
         return Err(SelectionError::NoInterface { name: unknown.clone(), known });
     }

@@ -10,12 +10,12 @@ pub(crate) const BYTE_ORDER: u32 = 0x1a2b_3c4d;
 
 pub(crate) const COMMENT: u16 = 1;
 const APPLICATION: u16 = 4;
-const NAME: u16 = 2;
+pub(crate) const NAME: u16 = 2;
 const DESCRIPTION: u16 = 3;
 pub(crate) const RESOLUTION: u16 = 9;
 pub(crate) const TIME_OFFSET: u16 = 14;
 
-const ETHERNET: u16 = 1;
+pub(crate) const ETHERNET: u16 = 1;
 pub(crate) const ETHERNET_HEADER: usize = 14;
 /// The longest frame that Wireshark and tcpdump take.
 const SNAPLEN: u32 = 262_144;

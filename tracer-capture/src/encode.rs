@@ -67,7 +67,7 @@ impl Encoder {
         let node = quote(&start.node);
         let mut encoder = Self {
             trace: TraceId(hasher.finish() as u32),
-            notes: out.interface("viptrace", &format!("notes on {node}")),
+            notes: out.interface(note::INTERFACE, &format!("notes on {node}")),
             nowhere: out.interface("-", &format!("inside {node}")),
             node,
             number,
@@ -248,6 +248,7 @@ fn describe(observation: &Observation, link: Option<&str>, out: &mut Vec<u8>) {
         Point::Upcall { .. } => ("upcall", None),
         Point::Recirculation => ("recirculation", None),
         Point::Rewritten | Point::BeforePrograms => ("rewritten", None),
+        Point::Function(name) => ("function", Some(quote(name))),
         Point::Unsent => ("connect", None),
     };
     put(&[step]);

@@ -10,8 +10,13 @@ pub enum Error {
     Empty,
     /// It is no capture at all. With what it looks like, and what to do about that.
     Foreign(&'static str),
-    /// It has packets, but none with a stamp.
-    Plain,
+    /// viptrace wrote it, and its stamps are gone.
+    Unstamped,
+    /// It is an ordinary capture with no IP packet, or of a kind of link that is not read.
+    NoPackets,
+    LinkType(u16),
+    /// One file of several cannot be read, and the others are.
+    PassedOver(Box<Error>),
     Newer(u32),
     /// It ends before the trace begins.
     NoStart,
@@ -32,10 +37,19 @@ impl fmt::Display for Error {
             Self::Io(error) => return error.fmt(f),
             Self::Empty => "it is empty; the trace that was to write it may not have started",
             Self::Foreign(what) => what,
-            Self::Plain => {
-                "it is a plain packet capture, as tcpdump writes, or has lost its packet comments, so \
-                 it does not say what the node did; record one with `viptrace -w FILE`"
+            Self::Unstamped => {
+                "viptrace wrote it, and it has lost its packet comments, as by being saved as pcap; use the \
+                 original"
             }
+            Self::NoPackets => "it holds no IP packet; check the filter that it was recorded with",
+            Self::LinkType(number) => {
+                return write!(
+                    f,
+                    "its link type is {number}, and viptrace reads Ethernet, raw IP and Linux's cooked forms; \
+                     record with `tcpdump -i any`"
+                );
+            }
+            Self::PassedOver(error) => return error.fmt(f),
             Self::Newer(version) => {
                 return write!(
                     f,

@@ -1,14 +1,14 @@
 //! Opens and creates files.
 
 use std::{
-    fs::{self, File, OpenOptions},
+    fs::{self, File, OpenOptions, TryLockError},
     io::{self, Read},
     path::Path,
 };
 
 use flate2::read::MultiGzDecoder;
 
-use super::{Error, block::SECTION};
+use super::{Error, block::SECTION, frames::is_pcap};
 
 const GZIP: &[u8] = b"\x1f\x8b";
 /// Beyond its first bytes, gzip may unpack to this many times its size. A real capture is far from it.
@@ -27,18 +27,32 @@ pub fn check_free(path: &Path, force: bool) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::AlreadyExists, format!("{} {problem}", path.display())))
 }
 
-/// Creates a file that only its owner can read. Errors name the path.
+/// Creates a file that only its owner can read, and that no other viptrace can write while it is open. Errors name the path.
 pub fn create(path: &Path, force: bool) -> io::Result<File> {
     check_free(path, force)?;
     let mut options = OpenOptions::new();
     match fs::metadata(path) {
         Ok(found) if !found.is_file() => options.write(true),
-        _ if force => options.write(true).create(true).truncate(true),
+        _ if force => options.write(true).create(true).truncate(false),
         _ => options.write(true).create_new(true),
     };
-    open_private(&mut options, path).map_err(|error| {
+    open_private(&mut options, path).and_then(claim).map_err(|error| {
         io::Error::new(error.kind(), format!("cannot create {}: {error}", path.display()))
     })
+}
+
+/// Locks and empties a regular file. Some file systems have no locks.
+fn claim(file: File) -> io::Result<File> {
+    if file.metadata()?.is_file() {
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            return Err(io::Error::new(
+                io::ErrorKind::ResourceBusy,
+                "another viptrace is writing it; give another name",
+            ));
+        }
+        file.set_len(0)?;
+    }
+    Ok(file)
 }
 
 #[cfg(unix)]
@@ -58,12 +72,12 @@ fn open_private(options: &mut OpenOptions, path: &Path) -> io::Result<File> {
     options.open(path)
 }
 
-/// Whether a regular file starts as pcapng or gzip does.
+/// Whether a regular file starts as pcapng, pcap or gzip does.
 pub fn is_capture(path: &Path) -> bool {
     let mut magic = [0; 4];
     path.is_file()
         && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
-        && (magic == SECTION.to_le_bytes() || magic.starts_with(GZIP))
+        && (magic == SECTION.to_le_bytes() || is_pcap(&magic) || magic.starts_with(GZIP))
 }
 
 /// The input's bytes, decompressed if they are gzip's.
@@ -104,13 +118,7 @@ pub(super) fn foreign(start: &[u8]) -> Error {
     Error::Foreign(match start {
         [] => return Error::Empty,
         _ if SECTION.to_le_bytes().starts_with(start) => return Error::NoStart,
-        [0xd4, 0xc3, 0xb2, 0xa1, ..]
-        | [0x4d, 0x3c, 0xb2, 0xa1, ..]
-        | [0xa1, 0xb2, 0xc3, 0xd4, ..]
-        | [0xa1, 0xb2, 0x3c, 0x4d, ..] => {
-            "it is a plain pcap file, as tcpdump writes, which does not say what the node did; record \
-             one with `viptrace -w FILE`, and keep it as pcapng"
-        }
+        _ if is_pcap(start) => return Error::NoPackets,
         [0x1f, 0x8b, ..] => "it is compressed twice; unpack it with gunzip first",
         [b'P', b'K', 3, 4, ..] => "it is a zip archive; unpack it first",
         [0x28, 0xb5, 0x2f, 0xfd, ..] => "it is compressed with zstd; unpack it first",
@@ -126,6 +134,6 @@ pub(super) fn foreign(start: &[u8]) -> Error {
              kubectl no -t"
         }
         [b'{', ..] => "it is JSON, not a capture; record one with `viptrace -w FILE`",
-        _ => "it is not a pcapng file; record one with `viptrace -w FILE`",
+        _ => "it is neither pcapng nor pcap; record one with `viptrace -w FILE`",
     })
 }

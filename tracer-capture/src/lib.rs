@@ -4,6 +4,8 @@
 //! capture relies on nothing else. Each record is a frame whose comment ends in a [`stamp`]. An observation
 //! is the packet itself, with its context in the stamp; any other record is a [`note`] in JSON.
 //!
+//! An ordinary packet capture is read too. [`plain`] makes records of its frames.
+//!
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
 
 pub mod anonymize;
@@ -11,11 +13,13 @@ mod block;
 mod decode;
 mod encode;
 mod error;
+mod excerpt;
 mod file;
 mod frames;
 mod history;
 mod memory;
 mod note;
+mod plain;
 mod reader;
 mod relevance;
 mod rotate;
@@ -23,6 +27,7 @@ mod stamp;
 mod writer;
 
 pub use error::Error;
+pub use excerpt::{Cut, Plan};
 pub use file::{check_free, create, is_capture};
 pub use history::History;
 pub use reader::{Reader, Traced};

@@ -12,12 +12,15 @@ use super::stamp::Slot;
 
 /// IEEE 802's first EtherType for local use.
 pub(crate) const ETHER_TYPE: u16 = 0x88b5;
+/// The name of the interface that a file has for notes.
+pub(crate) const INTERFACE: &str = "viptrace";
 /// A longer note goes into several frames.
 pub(crate) const MAX_PIECE: usize = 60_000;
 pub(crate) const MAX_NOTE: usize = 8 << 20;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[expect(clippy::large_enum_variant, reason = "only one note exists at a time")]
 pub(crate) enum Note<'a> {
     /// A trace's first note in each file.
     Head {},

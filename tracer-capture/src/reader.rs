@@ -15,6 +15,7 @@ use super::{
     error::damaged,
     file::unpack,
     frames::Frames,
+    plain::Importer,
     stamp::Stamp,
 };
 
@@ -31,14 +32,18 @@ pub struct Traced {
 ///
 /// Each trace has facts, a start, and then anything up to its end, which a capture that was cut short is
 /// given. Nothing follows an error. As an iterator it takes a capture of one trace only; see
-/// [`Self::next_traced`].
+/// [`Self::next_traced`]. A file in which nothing is viptrace's is read as an ordinary packet capture.
 pub struct Reader {
     inputs: VecDeque<Input>,
     decoders: BTreeMap<TraceId, Decoder>,
     ready: VecDeque<Traced>,
     /// What to end with, once the records before it have been given.
     failure: Option<Error>,
-    has_packets: bool,
+    /// For the frames of an ordinary capture.
+    importer: Importer,
+    /// Whether viptrace wrote any of it, and whether it has frames that it did not stamp.
+    is_own: bool,
+    has_others: bool,
     only_trace: Option<TraceId>,
 }
 
@@ -46,6 +51,14 @@ enum Input {
     Unread(Box<dyn Read + Send>),
     /// With its next frame, if that has been looked at.
     Open(Box<Frames>, Option<Box<Stamped>>),
+}
+
+#[expect(clippy::large_enum_variant, reason = "nearly all are frames")]
+enum Next {
+    Stamped(Stamped),
+    /// An ordinary frame has been made into records.
+    Imported,
+    End,
 }
 
 impl Reader {
@@ -56,7 +69,9 @@ impl Reader {
             decoders: BTreeMap::new(),
             ready: VecDeque::new(),
             failure: None,
-            has_packets: false,
+            importer: Importer::new("capture".to_owned()),
+            is_own: false,
+            has_others: false,
             only_trace: None,
         }
     }
@@ -66,12 +81,19 @@ impl Reader {
         if path == Path::new("-") {
             return Ok(Self::new(io::stdin()));
         }
-        File::open(path).map(Self::new).map_err(Error::Io)
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        let importer =
+            Importer::new(name.trim_end_matches(".pcap").trim_end_matches(".pcapng").to_owned());
+        Ok(Self { importer, ..Self::new(File::open(path).map_err(Error::Io)?) })
     }
 
     /// The trace of the first frame, and the frame's number in it. Call it before reading.
     pub fn first_frame(&mut self) -> Result<(TraceId, u64), Error> {
-        let frame = self.next_frame()?.ok_or_else(|| self.why_empty())?;
+        let frame = match (self.next_frame()?, self.importer.trace()) {
+            (Next::Stamped(frame), _) => frame,
+            (_, Some(trace)) => return Ok((trace, 0)),
+            (_, None) => return Err(self.why_empty()),
+        };
         let place = (frame.stamp.trace, frame.stamp.number);
         if let Some(Input::Open(_, next)) = self.inputs.front_mut() {
             *next = Some(Box::new(frame));
@@ -81,13 +103,21 @@ impl Reader {
 
     /// Reads another file after this one: the next of a rotation, or a copy, whose frames count once.
     pub fn append(&mut self, other: Self) {
-        self.inputs.extend(other.inputs);
+        // An ordinary capture has no numbers on its frames, and a copy of it adds nothing.
+        if other.importer.trace().is_none() {
+            self.inputs.extend(other.inputs);
+        }
     }
 
     pub fn next_traced(&mut self) -> Option<Result<Traced, Error>> {
         while self.ready.is_empty() && !self.inputs.is_empty() {
-            if let Err(error) = self.advance() {
-                self.failure = Some(error.at(self.offset()));
+            let Err(error) = self.advance() else { continue };
+            let error = error.at(self.offset());
+            if self.inputs.len() > 1 {
+                self.failure = Some(Error::PassedOver(Box::new(error)));
+                self.inputs.pop_front();
+            } else {
+                self.failure = Some(error);
                 self.inputs.clear();
             }
         }
@@ -99,17 +129,27 @@ impl Reader {
     }
 
     fn why_empty(&self) -> Error {
-        if self.has_packets { Error::Plain } else { Error::NoStart }
+        match (self.is_own, self.has_others) {
+            (true, true) => Error::Unstamped,
+            (true, false) => Error::NoStart,
+            (false, _) => self.importer.why_empty(),
+        }
     }
 
     fn advance(&mut self) -> Result<(), Error> {
-        let Some(frame) = self.next_frame()? else {
-            if self.decoders.is_empty() {
+        let frame = match self.next_frame()? {
+            Next::Stamped(frame) => frame,
+            Next::Imported => return Ok(()),
+            Next::End if self.decoders.is_empty() && self.importer.trace().is_none() => {
                 return Err(self.why_empty());
             }
-            // One trace's failure does not cost the others their ends.
-            let ends = self.decoders.values_mut().map(|decoder| decoder.finish(&mut self.ready));
-            return ends.collect::<Vec<_>>().into_iter().collect();
+            Next::End => {
+                self.importer.finish(&mut self.ready);
+                // One trace's failure does not cost the others their ends.
+                let ends =
+                    self.decoders.values_mut().map(|decoder| decoder.finish(&mut self.ready));
+                return ends.collect::<Vec<_>>().into_iter().collect();
+            }
         };
         let trace = frame.stamp.trace;
         if self.decoders.len() >= MAX_TRACES && !self.decoders.contains_key(&trace) {
@@ -121,11 +161,11 @@ impl Reader {
             .frame(frame, &mut self.ready)
     }
 
-    /// Passes over other programs' packets, which a merged file may have.
-    fn next_frame(&mut self) -> Result<Option<Stamped>, Error> {
+    /// Passes over other programs' packets in a file that was merged with viptrace's.
+    fn next_frame(&mut self) -> Result<Next, Error> {
         loop {
             let (frames, next) = match self.inputs.front_mut() {
-                None => return Ok(None),
+                None => return Ok(Next::End),
                 Some(Input::Open(frames, next)) => (frames, next),
                 Some(Input::Unread(input)) => {
                     let input = unpack(std::mem::replace(input, Box::new(io::empty())))
@@ -135,16 +175,27 @@ impl Reader {
                 }
             };
             if let Some(frame) = next.take() {
-                return Ok(Some(*frame));
+                return Ok(Next::Stamped(*frame));
             }
-            let Some(frame) = frames.next().map_err(|error| error.at(frames.offset))? else {
+            let frame = frames.next().map_err(|error| error.at(frames.offset))?;
+            self.is_own |= frames.has_notes;
+            let Some(frame) = frame else {
+                self.importer.is_cut_short = frames.is_cut_short();
                 self.inputs.pop_front();
                 continue;
             };
-            self.has_packets = true;
             let stamp = frame.comments().find_map(Stamp::find);
             if let Some(stamp) = stamp.transpose().map_err(|error| error.at(frames.offset))? {
-                return Ok(Some(Stamped { stamp, time: frame.time, data: frame.data }));
+                self.is_own = true;
+                return Ok(Next::Stamped(Stamped { stamp, time: frame.time, data: frame.data }));
+            }
+            self.has_others = true;
+            if !self.is_own {
+                let interface = frames.interface_of(&frame);
+                self.importer.frame(frame, interface, &mut self.ready)?;
+                if !self.ready.is_empty() {
+                    return Ok(Next::Imported);
+                }
             }
         }
     }

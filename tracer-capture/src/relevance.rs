@@ -1,6 +1,6 @@
 //! Which records belong to some flows, and which facts those need.
 
-use std::{collections::VecDeque, net::IpAddr};
+use std::{net::IpAddr, ops::RangeInclusive};
 
 use rustc_hash::FxHashSet;
 use tracer_model::{
@@ -22,70 +22,85 @@ pub struct Wanted {
     pub servers: Vec<IpAddr>,
     /// It begins no later than this, for a finding that has no packet.
     pub since: Option<Time>,
+    /// Nothing from outside these times is wanted.
+    pub within: Option<RangeInclusive<Time>>,
+    /// It does not end with its last packet. That no more came counts when another node has sent some.
+    pub keeps_silence: bool,
 }
 
 pub(crate) struct Relevance<'a> {
     wanted: &'a Wanted,
-    /// The wanted tuples, and those that their packets have turned out to have.
+    /// The tuples that the wanted packets have turned out to have.
     tuples: FxHashSet<Tuple>,
     /// The buffers whose latest packet was chosen.
     buffers: FxHashSet<BufferId>,
     ends: FxHashSet<Endpoint>,
     addresses: FxHashSet<IpAddr>,
     links: FxHashSet<IfIndex>,
+    /// Whether each record so far is wanted.
+    pub chosen: Vec<bool>,
+    /// The calls that wait for their first packet, each with its place among the records.
+    begun: Vec<(usize, Call)>,
 }
 
 impl<'a> Relevance<'a> {
     pub(crate) fn new(wanted: &'a Wanted) -> Self {
-        let (buffers, ends, addresses, links) = Default::default();
-        let mut relevance =
-            Self { wanted, tuples: FxHashSet::default(), buffers, ends, addresses, links };
-        wanted.tuples.iter().for_each(|tuple| relevance.add(*tuple));
-        relevance
+        let (tuples, buffers, ends, addresses, links, chosen, begun) = Default::default();
+        Self { wanted, tuples, buffers, ends, addresses, links, chosen, begun }
     }
 
-    /// Whether each of the records is wanted. Call it before [`Self::needs`].
+    /// Notes whether the next record is wanted. Give it all of them before calling [`Self::needs`].
     ///
     /// A call that has just begun has no port yet. It goes with the packet that the analysis will take for its
     /// first, since a call with no packet would be a fault of its own.
-    pub(crate) fn choose(&mut self, records: &VecDeque<Record>) -> Vec<bool> {
-        let mut chosen = Vec::with_capacity(records.len());
-        let mut begun: Vec<(usize, &Call)> = Vec::new();
-        for record in records {
-            let (is_chosen, claimed) = match record {
-                Record::Observation(observation) => {
-                    let first = observation.as_first_packet();
-                    let claimed =
-                        first.and_then(|it| begun.iter().rposition(|(_, call)| call.has_sent(it)));
-                    (self.chooses_packet(observation), claimed)
-                }
-                Record::NatChoice(choice) => (self.has(choice.original), None),
-                Record::Release(release) => (self.has(release.tuple), None),
-                Record::Call(call) if call.state == CallState::Begun => {
-                    if begun.len() >= MAX_BEGUN {
-                        begun.remove(0);
-                    }
-                    begun.push((chosen.len(), call));
-                    (self.has(call.tuple), None)
-                }
-                Record::Call(call) => (
-                    self.has(call.tuple),
-                    begun.iter().rposition(|(_, it)| it.socket == call.socket),
-                ),
-                _ => (false, None),
-            };
-            if let Some((place, _)) = claimed.map(|it| begun.remove(it)) {
-                chosen[place] = is_chosen || (chosen[place] && matches!(record, Record::Call(_)));
+    pub(crate) fn see(&mut self, record: &Record) {
+        let is_in_time =
+            !matches!(&self.wanted.within, Some(times) if !times.contains(&record.time()));
+        let (is_chosen, claimed) = match record {
+            Record::Observation(observation) => {
+                let first = observation.as_first_packet();
+                let claimed =
+                    first.and_then(|it| self.begun.iter().rposition(|(_, call)| call.has_sent(it)));
+                (is_in_time && self.chooses_packet(observation), claimed)
             }
-            chosen.push(is_chosen);
-        }
-        for (record, _) in records.iter().zip(&chosen).filter(|(_, is_chosen)| **is_chosen) {
-            if let Record::Call(call) = record {
-                self.links.extend(call.namespace.pod());
-                self.add(call.asked());
+            Record::NatChoice(choice) => (is_in_time && self.has(choice.original), None),
+            Record::Release(release) => (is_in_time && self.has(release.tuple), None),
+            Record::Call(call) if call.state == CallState::Begun => {
+                if self.begun.len() >= MAX_BEGUN {
+                    self.begun.remove(0);
+                }
+                self.begun.push((self.chosen.len(), call.clone()));
+                (is_in_time && self.chooses_call(call), None)
+            }
+            Record::Call(call) => (
+                is_in_time && self.chooses_call(call),
+                self.begun.iter().rposition(|(_, it)| it.socket == call.socket),
+            ),
+            _ => (false, None),
+        };
+        if let Some((place, call)) = claimed.map(|it| self.begun.remove(it)) {
+            self.chosen[place] =
+                is_chosen || (self.chosen[place] && matches!(record, Record::Call(_)));
+            if is_chosen {
+                self.add_call(&call);
             }
         }
-        chosen
+        self.chosen.push(is_chosen);
+    }
+
+    fn chooses_call(&mut self, call: &Call) -> bool {
+        let is_chosen = self.has(call.tuple);
+        if is_chosen {
+            self.add_call(call);
+        }
+        is_chosen
+    }
+
+    /// Only what names its ends is needed. A call with no port yet stands for no flow.
+    fn add_call(&mut self, call: &Call) {
+        self.links.extend(call.namespace.pod());
+        self.add_ends(call.tuple);
+        self.add_ends(call.asked());
     }
 
     /// The node's own links, routes and settings are always needed. What it knows of other pods is not.
@@ -132,14 +147,18 @@ impl<'a> Relevance<'a> {
     }
 
     fn has(&self, tuple: Tuple) -> bool {
-        self.tuples.contains(&tuple.either_way())
+        [&self.wanted.tuples, &self.tuples].iter().any(|known| known.contains(&tuple.either_way()))
             || [tuple.src, tuple.dst].iter().any(|end| self.wanted.servers.contains(end))
     }
 
     fn add(&mut self, tuple: Tuple) {
         if self.tuples.insert(tuple.either_way()) {
-            self.ends.extend([tuple.source(), tuple.destination()]);
-            self.addresses.extend([tuple.src, tuple.dst]);
+            self.add_ends(tuple);
         }
+    }
+
+    fn add_ends(&mut self, tuple: Tuple) {
+        self.ends.extend([tuple.source(), tuple.destination()]);
+        self.addresses.extend([tuple.src, tuple.dst]);
     }
 }

@@ -128,9 +128,11 @@ impl Rotating {
             let _ = fs::remove_file(self.rotation.older(oldest));
         }
         self.writer = Writer::from_frames(create(path, false)?, self.writer.next_frames());
-        for (trace, memory) in &mut self.traces {
-            memory.opening().try_for_each(|record| self.writer.write_from(*trace, &record))?;
-        }
+        let opened = self.traces.iter_mut().try_for_each(|(trace, memory)| {
+            memory.opening().try_for_each(|record| self.writer.write_from(*trace, &record))
+        });
+        // On a full disk it holds nothing that can be read.
+        opened.inspect_err(|_| drop(fs::remove_file(path)))?;
         self.opening = self.writer.size();
         Ok(())
     }

@@ -133,6 +133,8 @@ impl Collectors {
                 | Source::NetkitPeer
                 | Source::PodIngress
                 | Source::Arrival
+                | Source::Stack
+                | Source::Function
                 | Source::SocketState
                 | Source::Route4
                 | Source::Route6
@@ -146,6 +148,11 @@ impl Collectors {
             Some(Decoded::Nothing) | None => return,
         };
         let Some(mut observation) = event.observation(point) else { return };
+        // It is only shown, and no source should take it for a part of the packet's way.
+        if event.source == Source::Function {
+            self.trim(&mut observation);
+            return self.stream.records.push(Record::Observation(observation));
+        }
         for collector in &mut self.all {
             collector.amend(event, &mut observation, &self.stream.facts);
         }
@@ -181,11 +188,15 @@ impl Collectors {
         }
     }
 
-    fn packet(&mut self, mut observation: Observation) {
-        // A probe cannot afford to find where the headers end, and takes a little more.
+    /// A probe cannot afford to find where the headers end, and takes a little more.
+    fn trim(&self, observation: &mut Observation) {
         if !observation.headers.is_dns() {
             observation.bytes.truncate(self.snaplen.max(observation.headers.end.into()));
         }
+    }
+
+    fn packet(&mut self, mut observation: Observation) {
+        self.trim(&mut observation);
         // At a rule, NAT has yet to finish with the packet's entry.
         if !matches!(observation.context.point, Point::Rule(_)) && self.is_new_flow(&observation) {
             for collector in &mut self.all {
@@ -278,7 +289,8 @@ fn probe_of(source: Source) -> &'static str {
         .find(|it| it.sources().contains(&source))
     {
         Some(probe) => probe.name(),
-        None if source == Source::Drop => probe::DROPS,
+        None if matches!(source, Source::Drop | Source::Stack) => probe::DROPS,
+        None if source == Source::Function => probe::FUNCTIONS,
         None => probe::TC,
     }
 }

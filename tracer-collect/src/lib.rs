@@ -33,7 +33,7 @@ mod throttle;
 
 pub use encryption::{EncryptionSurvey, survey_encryption};
 pub use ipvs::virtual_services;
-pub use probe::Options;
+pub use probe::{Options, use_btf};
 pub use programs::{ProgramSurvey, survey_programs};
 pub use settings::{host_name, kernel_release};
 pub use survey::{survey_node, try_probes};

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use tracer_model::{
     facts::Facts,
-    filter::Filter,
+    filter::{Filter, Lists},
     net::Proto,
     record::{Fact, Link, LinkKind, Probes},
 };
@@ -38,7 +38,10 @@ pub fn survey_node() -> Result<Facts> {
 /// Attaches every probe and detaches it again. The loopback stands for all links.
 pub fn try_probes(facts: &Facts) -> Result<Probes> {
     probe::require_privileges()?;
-    let filter = Filter { protos: vec![NO_PROTOCOL], ..Filter::default() };
+    let filter = Filter {
+        only: Lists { protos: vec![NO_PROTOCOL], ..Lists::default() },
+        ..Filter::default()
+    };
     // The reader holds maps that the tc programs need when they are loaded.
     let Loaded { mut tracer, reader: _reader, .. } =
         Tracer::load(&filter, probe::Options::default(), KPROBES, TRACEPOINTS)?;

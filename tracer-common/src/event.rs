@@ -64,6 +64,10 @@ pub enum Source {
     /// [`CallSection`](crate::CallSection), and no packet.
     HookResult,
     CallResult,
+    /// The drop that comes next in this buffer has this [`StackSection`](crate::StackSection). It has no packet.
+    Stack,
+    /// A function that the user chose, with a [`FunctionSection`](crate::FunctionSection).
+    Function,
     /// A flow has used up its events, and is no longer followed. With a
     /// [`ReleaseSection`](crate::ReleaseSection), and no packet.
     Release,
@@ -77,7 +81,7 @@ impl Source {
     pub const fn counter(self) -> usize {
         match self {
             Self::Ingress | Self::Egress | Self::Decrypted | Self::PodIngress => 0,
-            Self::Drop => 1,
+            Self::Drop | Self::Stack => 1,
             Self::SocketState => 3,
             Self::Route4 => 4,
             Self::Route6 => 5,
@@ -140,6 +144,8 @@ impl Event {
     pub const SEALED: u16 = 1 << 5;
     /// It is an encrypted tunnel's own packet, of no followed flow, and it is being dropped.
     pub const UNFOLLOWED: u16 = 1 << 6;
+    /// It matches the user's pcap expression.
+    pub const PASSES: u16 = 1 << 7;
 }
 
 /// One CPU's counts. Each kind of probe has its own, because one kind can interrupt another.

@@ -38,11 +38,31 @@ impl Settings {
     pub const REGISTERS: u16 = 1 << 9;
     /// There are no conditions. Signs of harm and a sample decide which flows are followed.
     pub const WATCH: u16 = 1 << 10;
+    /// Some flows are to be left out.
+    pub const EXCEPT: u16 = 1 << 11;
+    pub const EXPRESSION: u16 = 1 << 12;
+    /// Each drop comes with its stack.
+    pub const STACK: u16 = 1 << 13;
 
     #[inline(always)]
     pub const fn has(self, flag: u16) -> bool {
         self.flags & flag != 0
     }
+}
+
+/// The probes have room for a pcap expression in two places. Each is a run of instructions that load its mark,
+/// which user space replaces before it loads them.
+///
+/// The code there gets its source, the offset of the IP header from that, the number of bytes that can be read
+/// from there on, and the packet's length.
+pub struct Room;
+
+impl Room {
+    pub const INSTRUCTIONS: usize = 2048;
+    /// The source is a tc program's context.
+    pub const IN_CONTEXT: u32 = 0x7669_7001;
+    /// The source is an address in the kernel.
+    pub const IN_MEMORY: u32 = 0x7669_7002;
 }
 
 /// The condition that a [`Key`] belongs to.
@@ -55,9 +75,15 @@ pub enum Role {
     TargetPort,
     Src,
     Dst,
+    /// A block of ports, in the address's place; see [`Key::port_address`].
     Port,
     Proto,
     Interface,
+    /// These four leave a flow out.
+    ExceptSrc,
+    ExceptDst,
+    ExceptPort,
+    ExceptProto,
     /// Not a condition: the links that lead to pods.
     PodLink,
     /// Nor this: the links that hand a packet on inside the node, such as a tunnel's device.
@@ -87,6 +113,12 @@ impl Key {
         let Address { head, tail } = address;
         let address = [head as u32, (head >> 32) as u32, tail as u32, (tail >> 32) as u32];
         Self { role: role as u32, number, address }
+    }
+
+    /// A port in network order as the first two bytes of an address, so that a prefix covers a block of them.
+    #[inline(always)]
+    pub const fn port_address(port: u16) -> Address {
+        Address { head: port as u64, tail: 0 }
     }
 
     /// The `number` of a [`Role::TargetPort`] key. Protocol 0 stands for any.

@@ -21,6 +21,20 @@ pub struct DropSection {
 
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct StackSection {
+    /// Return addresses, the innermost first, and then zeros.
+    pub frames: [u64; 48],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct FunctionSection {
+    /// An address near the function's start.
+    pub address: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 pub struct ArrivalSection {
     pub tuple: Tuple,
     pub ifindex: u64,

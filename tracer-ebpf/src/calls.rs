@@ -16,6 +16,7 @@ use crate::{
     allowance::{Occasion, afford},
     caller::{SystemCall, current_cgroup, current_task, read_hook},
     emit::emit,
+    except::excepts,
     follow::{Spot, expect, is_expected, is_from_udp_client, lookup, matches, now},
     kernel::{Device, Pointer, blur, netns_inode},
     maps::{HINTS, constant, is_watching, memory, node_has, settings},
@@ -331,7 +332,8 @@ fn record(source: Source, call: &mut Call) {
     let is_wanted = match is_watching() {
         true => call.is_afforded(),
         false => {
-            matches(&call.tuple, &spot) || call.matches_as_asked(&spot) || call.ends_a_wanted_call()
+            let is_chosen = matches(&call.tuple, &spot) || call.matches_as_asked(&spot);
+            (is_chosen && !excepts(&call.tuple)) || call.ends_a_wanted_call()
         }
     };
     if !is_wanted {

@@ -1,14 +1,17 @@
 //! The tracepoint that sees every dropped packet.
 
-use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
-use tracer_common::{ABSENT, DropSection, Event, Source};
+use aya_ebpf::{
+    EbpfContext, helpers::generated::bpf_get_stack, macros::raw_tracepoint,
+    programs::RawTracePointContext,
+};
+use tracer_common::{ABSENT, DropSection, Event, Settings, Source, StackSection};
 
 use crate::{
     crossing::{recall_link, report_arrival},
-    emit::emit_packet,
-    follow::{may_be_followed, now},
+    emit::{emit, emit_packet},
+    follow::{Spot, may_be_followed, now},
     kernel::Pointer,
-    maps::{constant, counters, is_watching},
+    maps::{constant, counters, is_watching, settings},
     ring::Interest,
     sentry,
     skb::Wanted,
@@ -62,6 +65,9 @@ fn record(context: &RawTracePointContext, reason: u32) {
         _ => Interest::Urgent,
     };
     report_arrival(&packet.parsed, &packet.spot);
+    if settings().has(Settings::STACK) {
+        report_stack(context, interest, &packet.spot);
+    }
     emit_packet(
         Source::Drop,
         interest,
@@ -74,4 +80,13 @@ fn record(context: &RawTracePointContext, reason: u32) {
             *section = DropSection { location: context.arg(1), reason, table_full, control };
         },
     );
+}
+
+#[inline(always)]
+fn report_stack(context: &RawTracePointContext, interest: Interest, spot: &Spot) {
+    emit::<StackSection, 0>(Source::Stack, interest, spot, |record| {
+        let frames = (&raw mut record.section).cast();
+        // SAFETY: the size is that of the section. The helper fills what it does not need with zeros.
+        unsafe { bpf_get_stack(context.as_ptr(), frames, size_of::<StackSection>() as u32, 0) };
+    });
 }

@@ -16,14 +16,17 @@
 
 use core::ptr::read_volatile;
 
-use aya_ebpf::{helpers::bpf_ktime_get_ns, maps::lpm_trie};
+use aya_ebpf::helpers::bpf_ktime_get_ns;
 use tracer_common::{Address, Event, Hints, IDLE_NS, Key, Recency, Role, Settings, Tuple};
 
 use crate::{
     allowance::{Lease, Occasion, Released, afford},
     conntrack::Conntrack,
+    except,
     kernel::blur,
-    maps::{CONDITIONS, Carried, FLOWS, HINTS, Seen, counters, is_watching, memory, settings},
+    maps::{
+        Carried, FLOWS, HINTS, Seen, counters, holds, holds_number, is_watching, memory, settings,
+    },
     parse::{Fragment, Parsed, UDP},
     ring::{Interest, emit_release},
     shared::Shared,
@@ -98,6 +101,9 @@ pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
         interest = release(&parsed.tuple, spot);
     }
     if interest == Interest::None {
+        if settings().has(Settings::EXCEPT) && is_left_out(parsed, spot, &mut other) {
+            return Interest::None;
+        }
         let wanted = matches(&parsed.tuple, spot)
             || (parsed.nested && matches(&parsed.outer, spot))
             || is_carried(parsed, spot)
@@ -128,6 +134,29 @@ pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
         remember(&other, spot.time, spot.lease);
     }
     interest
+}
+
+/// A flow that is being followed stays so, whatever NAT makes of it.
+#[inline(always)]
+fn is_left_out(parsed: &Parsed, spot: &mut Spot, request: &mut Tuple) -> bool {
+    if has_own_entry(parsed, spot) {
+        spot.conntrack.original(request);
+    } else {
+        *request = parsed.tuple;
+        if u16::from_be(request.sport) < u16::from_be(request.dport) {
+            turn_round(request);
+        }
+    }
+    blur(request);
+    lookup(request, spot) == Interest::None
+        && !is_carried(parsed, spot)
+        && except::is_left_out(&parsed.tuple, request)
+}
+
+#[inline(always)]
+fn turn_round(tuple: &mut Tuple) {
+    (tuple.src, tuple.dst, tuple.sport, tuple.dport) =
+        (tuple.dst, tuple.src, tuple.dport, tuple.sport);
 }
 
 /// Has a packet go on with the lease of the flow that it was found to belong to, or else with a new one.
@@ -185,8 +214,7 @@ pub(crate) fn entry_is_wanted(spot: &mut Spot, tuple: &mut Tuple) -> bool {
     // Turned round, the reply tuple is the request after NAT.
     spot.conntrack.reply(tuple);
     blur(tuple);
-    (tuple.src, tuple.dst, tuple.sport, tuple.dport) =
-        (tuple.dst, tuple.src, tuple.dport, tuple.sport);
+    turn_round(tuple);
     lookup(tuple, spot) != Interest::None || matches(tuple, spot)
 }
 
@@ -384,16 +412,6 @@ pub(crate) fn remember(tuple: &Tuple, time: u64, lease: Lease) -> bool {
     stored
 }
 
-#[inline(never)]
-fn holds(role: Role, number: u32, address: &Address) -> bool {
-    CONDITIONS.get(lpm_trie::Key::new(Key::BITS, Key::new(role, number, *address))).is_some()
-}
-
-#[inline(always)]
-pub(crate) fn holds_number(role: Role, number: u32) -> bool {
-    holds(role, number, &Address::default())
-}
-
 #[inline(always)]
 fn is_target(address: &Address, port: u16, proto: u32) -> bool {
     let index = Hints::address_index(address.last_word());
@@ -409,6 +427,7 @@ pub(crate) fn matches(tuple: &Tuple, spot: &Spot) -> bool {
     let on = |flag| settings().has(flag);
     !on(Settings::WATCH)
         && (!on(Settings::FROM_DROP) || spot.dropping)
+        && (!on(Settings::EXPRESSION) || spot.flags & Event::PASSES != 0)
         && (!on(Settings::TARGET)
             || is_target(&tuple.dst, tuple.dport, tuple.proto)
             || is_target(&tuple.src, tuple.sport, tuple.proto))
@@ -416,7 +435,7 @@ pub(crate) fn matches(tuple: &Tuple, spot: &Spot) -> bool {
         && (!on(Settings::DST) || holds(Role::Dst, 0, &tuple.dst))
         && (!on(Settings::PROTO) || holds_number(Role::Proto, tuple.proto))
         && (!on(Settings::PORT)
-            || holds_number(Role::Port, tuple.dport.into())
-            || holds_number(Role::Port, tuple.sport.into()))
+            || holds(Role::Port, 0, &Key::port_address(tuple.dport))
+            || holds(Role::Port, 0, &Key::port_address(tuple.sport)))
         && (!on(Settings::INTERFACE) || holds_number(Role::Interface, spot.ifindex))
 }

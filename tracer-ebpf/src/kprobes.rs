@@ -58,6 +58,25 @@ pub(crate) fn viptrace_ipvs6(context: ProbeContext) -> u32 {
     reached(&context, 0, Source::Ipvs6)
 }
 
+/// Where `struct pt_regs` has the instruction pointer. That is a part of the user API.
+const INSTRUCTION_POINTER: u32 = if cfg!(bpf_target_arch = "aarch64") { 256 } else { 128 };
+
+/// The programs for the functions that the user chooses, one for each position that the packet can have among
+/// their arguments.
+macro_rules! chosen {
+    ($($name:ident: $position:expr),+) => {$(
+        #[kprobe]
+        pub(crate) fn $name(context: ProbeContext) -> u32 {
+            // SAFETY: the context is the registers, and the verifier checks the offset against their size.
+            let handle = unsafe { context.regs.byte_add(INSTRUCTION_POINTER as usize).cast::<u64>().read() };
+            Report { handle, ..Report::new(Source::Function, argument(&context, $position)) }.submit(&context);
+            0
+        }
+    )+};
+}
+
+chosen!(viptrace_arg0: 0, viptrace_arg1: 1, viptrace_arg2: 2, viptrace_arg3: 3, viptrace_arg4: 4, viptrace_arg5: 5);
+
 /// `ndo_get_peer_dev(device)`: a program has redirected the packet that just came in to this device's other end.
 #[inline(always)]
 fn redirected_to_peer(context: &ProbeContext, source: Source) -> u32 {

@@ -13,6 +13,8 @@ mod conntrack;
 mod crossing;
 mod drop;
 mod emit;
+mod except;
+mod expression;
 mod follow;
 mod kernel;
 mod kprobes;

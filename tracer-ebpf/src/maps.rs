@@ -4,12 +4,12 @@ use aya_ebpf::{
     Global,
     bindings::BPF_F_NO_PREALLOC,
     macros::map,
-    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf},
+    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, lpm_trie},
 };
 use network_types::ip::IpProto;
 use tracer_common::{
-    CallLayout, Counters, FLOW_KEYS, Hints, HookLayout, Key, Layout, ModuleLayout, RING_BYTES,
-    Settings, Tuple,
+    Address, CallLayout, Counters, FLOW_KEYS, Hints, HookLayout, Key, Layout, ModuleLayout,
+    RING_BYTES, Role, Settings, Tuple,
 };
 
 use crate::shared::Shared;
@@ -58,8 +58,17 @@ pub(crate) static COUNTERS: PerCpuArray<Counters<Shared<u64>>> =
     PerCpuArray::with_max_entries(1, 0);
 
 #[map]
-pub(crate) static CONDITIONS: LpmTrie<Key, u8> =
-    LpmTrie::with_max_entries(1 << 17, BPF_F_NO_PREALLOC);
+static CONDITIONS: LpmTrie<Key, u8> = LpmTrie::with_max_entries(1 << 17, BPF_F_NO_PREALLOC);
+
+#[inline(never)]
+pub(crate) fn holds(role: Role, number: u32, address: &Address) -> bool {
+    CONDITIONS.get(lpm_trie::Key::new(Key::BITS, Key::new(role, number, *address))).is_some()
+}
+
+#[inline(always)]
+pub(crate) fn holds_number(role: Role, number: u32) -> bool {
+    holds(role, number, &Address::default())
+}
 
 #[map]
 pub(crate) static HINTS: Array<Hints> = Array::with_max_entries(1, 0);
@@ -116,6 +125,8 @@ pub(crate) struct Memory {
     calls: [Shared<u64>; 1 << 12],
     /// The threads whose present system call has looked for a route, and so has passed its socket hook.
     routed: [Shared<u32>; 1 << 10],
+    /// A hash of each flow that has lately been left out.
+    left_out: [Shared<u32>; 1 << 12],
 }
 
 #[map]
@@ -159,6 +170,18 @@ impl Memory {
         let backend = tuple.dst.last_word().wrapping_mul(0x9e37_79b1) ^ u32::from(tuple.dport);
         let hash = (backend.wrapping_mul(0x85eb_ca6b) ^ caller).wrapping_mul(0xc2b2_ae35);
         (&self.calls[(hash >> 20) as usize], hash)
+    }
+
+    /// The place for a flow, and the hash that it has there. Both are the same for its two directions.
+    #[inline(always)]
+    pub(crate) fn left_out(&self, tuple: &Tuple) -> (&Shared<u32>, u32) {
+        let end = |address: Address, port: u16| {
+            (address.last_word().wrapping_mul(0x9e37_79b1) ^ u32::from(port))
+                .wrapping_mul(0x85eb_ca6b)
+        };
+        let hash =
+            end(tuple.src, tuple.sport).wrapping_add(end(tuple.dst, tuple.dport)) ^ tuple.proto;
+        (&self.left_out[(hash >> 20) as usize], hash | 1 << 31)
     }
 
     #[inline(always)]

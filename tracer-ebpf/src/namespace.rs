@@ -3,8 +3,8 @@
 use tracer_common::{Address, Role, stacked_key};
 
 use crate::{
-    follow::holds_number,
     kernel::{Device, Pointer},
+    maps::holds_number,
     maps::{STACKED, constant, settings},
     parse::address_v6,
 };

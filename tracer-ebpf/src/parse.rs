@@ -48,6 +48,9 @@ pub(crate) trait Bytes {
     /// How many can be read.
     fn available(&self) -> u32;
 
+    /// Whether the IP packet at this offset matches the user's pcap expression.
+    fn passes(&self, offset: u32) -> bool;
+
     /// # Safety
     /// `to` has room for `length` bytes, and `length` is not zero.
     unsafe fn copy(&self, offset: u32, to: *mut u8, length: u32) -> bool;

@@ -9,7 +9,7 @@ use aya_ebpf::{
     maps::{PerCpuArray, ProgramArray},
     programs::ProbeContext,
 };
-use tracer_common::{ObjectionSection, RuleSection, Source, VerdictSection};
+use tracer_common::{FunctionSection, ObjectionSection, RuleSection, Source, VerdictSection};
 
 use crate::{
     crossing::report_arrival,
@@ -28,6 +28,7 @@ const DATA_WITH_TEXT: usize = 512;
 #[derive(Clone, Copy)]
 pub(crate) struct Report {
     pub skb: Pointer,
+    /// A rule's handle, or a function's address.
     pub handle: u64,
     pub chain: Pointer,
     /// C strings.
@@ -104,6 +105,13 @@ fn record(report: &Report) {
                 capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
                 report.texts[0].copy_text(&mut record.section.format);
                 report.texts[1].copy_text(&mut record.section.argument);
+            });
+        }
+        Source::Function => {
+            emit::<FunctionSection, DATA_WITH_TEXT>(source, Interest::Routine, spot, |record| {
+                packet.describe(&mut record.event);
+                capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
+                record.section.address = report.handle;
             });
         }
         Source::VethPeer | Source::NetkitPeer => {

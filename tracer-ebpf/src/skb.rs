@@ -1,12 +1,13 @@
 //! An `sk_buff` as a tracepoint or kprobe sees it.
 
-use tracer_common::{Event, Role};
+use tracer_common::{Event, Role, Room};
 
 use crate::{
     conntrack::Conntrack,
-    follow::{Spot, follow, holds_number},
+    expression,
+    follow::{Spot, follow},
     kernel::{Device, Pointer, blur, netns_inode},
-    maps::{constant, is_watching, memory, settings},
+    maps::{constant, holds_number, is_watching, memory, settings},
     namespace::{self, pod_link, stacked_link},
     parse::{Bytes, Parsed, UDP, is_ip, parse},
     ring::Interest,
@@ -28,6 +29,17 @@ impl Bytes for Skb {
     #[inline(always)]
     fn available(&self) -> u32 {
         self.available
+    }
+
+    #[inline(never)]
+    fn passes(&self, offset: u32) -> bool {
+        // The buffer's own length counts from wherever the stack has got to in it.
+        let data: u64 = self.address.read(constant!(LAYOUT.skb_data));
+        let passed = data.wrapping_sub(self.network.0) as u32;
+        let length = self.address.read::<u32>(constant!(LAYOUT.skb_len)).wrapping_add(passed);
+        let (available, length) =
+            (self.available.saturating_sub(offset), length.saturating_sub(offset));
+        expression::run::<{ Room::IN_MEMORY }>(self.network.0, offset, available, length)
     }
 
     #[inline(always)]
@@ -107,6 +119,7 @@ impl Wanted {
 
     #[inline(always)]
     pub(crate) fn follow(&mut self) -> Interest {
+        expression::test(&self.skb, &self.parsed, &mut self.spot);
         blur(self);
         follow(&self.parsed, &mut self.spot)
     }

@@ -14,7 +14,9 @@ use network_types::{
     eth::{EthHdr, EtherType},
     ip::Ipv4Hdr,
 };
-use tracer_common::{Address, DecryptedSection, Event, Hints, Recency, Settings, Source, Tuple};
+use tracer_common::{
+    Address, DecryptedSection, Event, Hints, Recency, Room, Settings, Source, Tuple,
+};
 
 use crate::{
     allowance::{Lease, Occasion, Released},
@@ -24,6 +26,7 @@ use crate::{
         report_arrival,
     },
     emit::{emit, emit_packet},
+    expression,
     follow::{Spot, carry, follow},
     kernel::{Device, Pointer, blur},
     maps::{HINTS, constant, is_watching, memory, node_has, settings},
@@ -236,6 +239,13 @@ impl Bytes for Frame<'_> {
     }
 
     #[inline(always)]
+    fn passes(&self, offset: u32) -> bool {
+        let (context, length) =
+            (self.context.as_ptr() as u64, self.available().saturating_sub(offset));
+        expression::run::<{ Room::IN_CONTEXT }>(context, self.network_at + offset, length, length)
+    }
+
+    #[inline(always)]
     unsafe fn copy(&self, offset: u32, to: *mut u8, length: u32) -> bool {
         // SAFETY: the caller vouches for `to`, and the helper checks the packet's bounds.
         unsafe {
@@ -310,6 +320,7 @@ fn observe(context: &TcContext, source: Source, link_header: u32, occasion: Occa
     } else if source == Source::PodIngress && !place_on_node(&parsed, &mut spot) {
         return;
     }
+    expression::test(&frame, &parsed, &mut spot);
     blur(&mut spot);
     let interest = follow(&parsed, &mut spot);
     let leaving = source != Source::Ingress;

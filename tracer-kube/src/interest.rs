@@ -10,7 +10,7 @@ use std::{
 
 use lru::LruCache;
 use tokio::sync::Notify;
-use tracer_model::cluster::{ObjectName, Target};
+use tracer_model::cluster::{Group, ObjectName, Target};
 
 const ADDRESSES: NonZeroUsize = bound(8192);
 const PORTS: NonZeroUsize = bound(4096);
@@ -28,11 +28,16 @@ const fn bound(size: usize) -> NonZeroUsize {
 pub(super) enum Subject {
     Pod(ObjectName),
     Service(ObjectName),
+    /// Only a target is one.
+    Group(Group),
 }
 
 impl Subject {
     /// The object that a qualified target names.
     pub(crate) fn of(target: &Target) -> Option<Self> {
+        if let Target::Group(group) = target {
+            return Some(Self::Group(group.clone()));
+        }
         let name = target.query()?.object_name()?;
         Some(if matches!(target, Target::Pod(_)) { Self::Pod(name) } else { Self::Service(name) })
     }

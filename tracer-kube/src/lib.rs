@@ -27,7 +27,7 @@ use tokio::{
     task::JoinSet,
 };
 use tracer_model::cluster::{
-    ClusterFact, Directory, Origin, Selector, Service, Target, Unresolved,
+    ClusterFact, Directory, Group, Meanings, Members, Origin, Service, Target, Unresolved,
 };
 
 const TCP: u8 = 6;
@@ -58,9 +58,9 @@ pub struct Options {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Update {
     Fact(ClusterFact),
-    /// The whole new set for all name targets, after [`Cluster::resolve`] has given the first.
-    /// It is empty while no target has an address, and then matches nothing.
-    Selectors(Vec<Selector>),
+    /// What all name targets now stand for, after [`Cluster::resolve`] has given the first.
+    /// One that has no address stands for nothing.
+    Meanings(Meanings),
     /// One line for the user, at most once for each source.
     Notice(String),
 }
@@ -80,6 +80,10 @@ impl Cluster {
         let (outbox, mut inbox) = mpsc::unbounded_channel();
         let mut state = State::new(outbox);
         state.interest.may_fetch = !options.is_frugal;
+        state.keeps_labels = options
+            .targets
+            .iter()
+            .any(|it| matches!(it, Target::Group(Group { members: Members::Labelled(_), .. })));
         let shared = Arc::new(Shared {
             targets: options.targets.iter().filter(|it| it.is_name()).cloned().collect(),
             state: Mutex::new(state),
@@ -120,8 +124,8 @@ impl Cluster {
         self.shared.progress.send_modify(|progress| progress.rules_offered = true);
     }
 
-    /// What the name targets select now. From then on, changes arrive as [`Update::Selectors`].
-    pub async fn resolve(&self) -> Result<Vec<Selector>, Unresolved> {
+    /// What the name targets select now. From then on, changes arrive as [`Update::Meanings`].
+    pub async fn resolve(&self) -> Result<Meanings, Unresolved> {
         resolve::resolve(&self.shared).await
     }
 
@@ -192,7 +196,7 @@ impl Shared {
         for fact in facts {
             self.state().apply(fact);
         }
-        self.state().refresh_selectors();
+        self.state().refresh_meanings();
         self.progress.send_modify(|_| ());
     }
 }

@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout};
-use tracer_model::cluster::{Directory, Nearest, Selector, Target, Unresolved};
+use tracer_model::cluster::{Directory, Meanings, Nearest, Target, Unresolved};
 
 use super::Shared;
 
 /// How long the API server gets to show a better match than the one that the node knows.
 const API_GRACE: Duration = Duration::from_millis(400);
-/// How long it gets when the node has no answer.
-const API_LIMIT: Duration = Duration::from_secs(6);
+/// How long it gets when the node has no answer, from the moment that there are credentials.
+const API_LIMIT: Duration = Duration::from_secs(10);
+/// How long a credential plugin gets. It may wait for the user to log in.
+const LOGIN_LIMIT: Duration = Duration::from_secs(120);
 /// How long the node's own sources get.
 const NODE_LIMIT: Duration = Duration::from_secs(15);
 const SUGGESTION_LIMIT: Duration = Duration::from_secs(3);
@@ -21,19 +23,34 @@ pub(super) struct Progress {
     pub rules_offered: bool,
     pub pods_read: bool,
     pub kubeconfig_read: bool,
+    /// When the API client had its credentials, or turned out to have none.
+    pub logged_in: Option<Instant>,
     pub api_searched: bool,
+    /// The server could not be reached, or did not answer.
+    pub api_failed: bool,
 }
 
-pub(super) async fn resolve(shared: &Shared) -> Result<Vec<Selector>, Unresolved> {
+impl Progress {
+    /// Until when a target that the node does not know waits for the API server.
+    fn deadline(self, start: Instant) -> Instant {
+        self.logged_in.map_or(start + LOGIN_LIMIT, |time| time.max(start) + API_LIMIT)
+    }
+}
+
+pub(super) async fn resolve(shared: &Shared) -> Result<Meanings, Unresolved> {
     let start = Instant::now();
     let mut changes = shared.progress.subscribe();
     loop {
         let progress = *changes.borrow_and_update();
-        let waited = start.elapsed();
+        let now = Instant::now();
         let failure = {
             let mut state = shared.state();
-            let verdicts =
-                shared.targets.iter().map(|it| judge(&state.directory, it, progress, waited));
+            let verdicts = shared.targets.iter().map(|given| {
+                Some(
+                    judge(&state.directory, given, progress, start, now)?
+                        .map(|qualified| (given.clone(), qualified)),
+                )
+            });
             match verdicts.collect::<Option<Result<Vec<_>, _>>>() {
                 Some(Ok(targets)) => return Ok(state.pin(targets)),
                 Some(Err(failure)) => Some(failure),
@@ -41,12 +58,12 @@ pub(super) async fn resolve(shared: &Shared) -> Result<Vec<Selector>, Unresolved
             }
         };
         if let Some(failure) = failure {
-            return Err(with_suggestions(shared, failure, progress).await);
+            return Err(explain(shared, failure, progress).await);
         }
-        let next = [API_GRACE, API_LIMIT].into_iter().find(|limit| *limit > waited);
+        let limits = [start + API_GRACE, start + NODE_LIMIT, progress.deadline(start)];
         tokio::select! {
             _ = changes.changed() => {}
-            () = sleep_until(start + next.unwrap_or(NODE_LIMIT)) => {}
+            () = sleep_until(limits.into_iter().filter(|limit| *limit > now).min().unwrap_or(now)) => {}
         }
     }
 }
@@ -56,21 +73,40 @@ fn judge(
     directory: &Directory,
     target: &Target,
     progress: Progress,
-    waited: Duration,
+    start: Instant,
+    now: Instant,
 ) -> Option<Result<Target, Unresolved>> {
-    let needs_rules = !matches!(target, Target::Pod(_));
-    let needs_pods = matches!(target, Target::Pod(_) | Target::Either(_));
+    let needs_rules = !matches!(target, Target::Pod(_) | Target::Group(_));
+    let needs_pods = matches!(target, Target::Pod(_) | Target::Either(_) | Target::Group(_));
     let node_done = progress.kubeconfig_read
         && (progress.rules_offered || !needs_rules)
         && (progress.pods_read || !needs_pods);
     let verdict = directory.qualify(target).and_then(|it| directory.select(&it).map(|_| it));
-    let patience = match &verdict {
+    let deadline = match &verdict {
         Ok(found) if is_beyond_doubt(directory, target, found) => return Some(verdict),
-        Ok(_) => API_GRACE,
-        Err(_) => API_LIMIT,
+        Ok(_) => start + API_GRACE,
+        Err(_) => progress.deadline(start),
     };
-    let api_done = progress.api_searched || waited >= patience;
-    ((node_done && api_done) || waited >= NODE_LIMIT).then_some(verdict)
+    let api_done = progress.api_searched || now >= deadline;
+    if api_done && (node_done || now >= start + NODE_LIMIT) { Some(verdict) } else { None }
+}
+
+/// A name is called unknown only if the API server, where there is one, has had its say.
+async fn explain(shared: &Shared, failure: Unresolved, progress: Progress) -> Unresolved {
+    let (Unresolved::Unknown { target, .. } | Unresolved::NoPods { target }) = &failure else {
+        return failure;
+    };
+    let silent = match progress.logged_in {
+        _ if progress.api_searched && !progress.api_failed => {
+            return with_suggestions(shared, failure).await;
+        }
+        Some(_) => "the API server",
+        None => "the kubeconfig's credential plugin",
+    };
+    let cause = format!(
+        "{silent} did not answer, and nothing on this machine has the name; check that kubectl works, or give an address"
+    );
+    Unresolved::Unanswered { target: target.clone(), cause }
 }
 
 /// Whether no object that is still unknown could be a better match.
@@ -79,16 +115,18 @@ fn is_beyond_doubt(directory: &Directory, target: &Target, found: &Target) -> bo
         target.query()?.namespace.as_deref()
     }
     let service_may_exist = matches!((target, found), (Target::Either(_), Target::Pod(_)));
-    !service_may_exist && namespace(found) == namespace(target).or(directory.preferred_namespace())
+    let may_have_more = matches!(target, Target::Group(_));
+    !service_may_exist
+        && !may_have_more
+        && namespace(found) == namespace(target).or(directory.preferred_namespace())
 }
 
 /// Adds the names that only the API server knows to those suggested for an unknown target.
-async fn with_suggestions(shared: &Shared, failure: Unresolved, progress: Progress) -> Unresolved {
+async fn with_suggestions(shared: &Shared, failure: Unresolved) -> Unresolved {
     let Unresolved::Unknown { target: text, .. } = &failure else { return failure };
     let is_unknown =
         |it: &&Target| it.to_string() == *text && shared.state().directory.qualify(it).is_err();
-    let (Some(target), Some(api), true) =
-        (shared.targets.iter().find(is_unknown), shared.api.get(), progress.api_searched)
+    let (Some(target), Some(api)) = (shared.targets.iter().find(is_unknown), shared.api.get())
     else {
         return failure;
     };

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use tokio::sync::mpsc::UnboundedSender;
-use tracer_model::cluster::{ClusterFact, Directory, Origin, Pod, Selector, Service, Target};
+use tracer_model::cluster::{ClusterFact, Directory, Meanings, Origin, Pod, Service, Target};
 
 use super::{
     Update,
@@ -20,9 +20,11 @@ pub(super) struct State {
     pub catalog: Directory,
     pub interest: Interest,
     pub rules_name_services: bool,
-    /// The name targets, qualified; empty until they are resolved.
-    targets: Vec<Target>,
-    selectors: Vec<Selector>,
+    /// Pods' labels are kept only for a target that needs them.
+    pub keeps_labels: bool,
+    /// The name targets, as given and qualified; empty until they are resolved.
+    targets: Vec<(Target, Target)>,
+    meanings: Meanings,
     outbox: UnboundedSender<Update>,
 }
 
@@ -34,7 +36,8 @@ impl State {
             interest: Interest::new(),
             rules_name_services: false,
             targets: Vec::new(),
-            selectors: Vec::new(),
+            keeps_labels: false,
+            meanings: Meanings::default(),
             outbox,
         }
     }
@@ -44,7 +47,10 @@ impl State {
         let _ = self.outbox.send(update);
     }
 
-    pub(crate) fn apply(&mut self, fact: ClusterFact) {
+    pub(crate) fn apply(&mut self, mut fact: ClusterFact) {
+        if let (ClusterFact::Pod(pod), false) = (&mut fact, self.keeps_labels) {
+            pod.labels = None;
+        }
         // What the API server says has been asked for, and so has whatever follows from it.
         match &fact {
             ClusterFact::Pod(Pod { origin: Origin::Api, .. })
@@ -77,7 +83,7 @@ impl State {
                 return self.send(Update::Fact(fact));
             }
         };
-        let had_veth = self.has_veth(&subject);
+        let (had_veth, was_member) = (self.has_veth(&subject), self.is_member(&subject));
         if let ClusterFact::PodGone(name, _) = &fact {
             let addresses = self.directory.pod(name).into_iter().flat_map(|pod| &pod.addresses);
             addresses.for_each(|address| self.interest.expire_lookup(address));
@@ -91,9 +97,20 @@ impl State {
             }
         } else if self.answers_a_question(&fact) {
             self.follow(&subject);
-        } else if (had_veth || self.has_veth(&subject)) && is_from_cni(&fact) {
+        } else if was_member || ((had_veth || self.has_veth(&subject)) && is_from_cni(&fact)) {
             self.send(Update::Fact(fact));
+        } else if self.is_member(&subject) {
+            self.versions(&subject).into_iter().for_each(|fact| self.send(Update::Fact(fact)));
         }
+    }
+
+    /// Whether it is a pod of a target that is a group.
+    fn is_member(&self, subject: &Subject) -> bool {
+        let Subject::Pod(name) = subject else { return false };
+        let Some(pod) = self.directory.pod(name) else { return false };
+        self.targets
+            .iter()
+            .any(|(_, target)| matches!(target, Target::Group(group) if group.has(pod)))
     }
 
     fn has_veth(&self, subject: &Subject) -> bool {
@@ -126,6 +143,11 @@ impl State {
                 let versions = self.directory.service_versions(name).iter();
                 versions.cloned().map(ClusterFact::Service).collect()
             }
+            Subject::Group(group) => self
+                .directory
+                .members(group)
+                .flat_map(|pod| self.versions(&Subject::Pod(pod.name.clone())))
+                .collect(),
         }
     }
 
@@ -192,37 +214,40 @@ impl State {
     }
 
     /// Fixes the meaning of the name targets, and returns what they select.
-    pub(crate) fn pin(&mut self, targets: Vec<Target>) -> Vec<Selector> {
-        for subject in targets.iter().filter_map(Subject::of) {
+    pub(crate) fn pin(&mut self, targets: Vec<(Target, Target)>) -> Meanings {
+        for subject in targets.iter().filter_map(|(_, qualified)| Subject::of(qualified)) {
             self.follow(&subject);
             self.interest.follow_target(subject);
         }
         self.targets = targets;
-        self.selectors = self.select();
-        self.selectors.clone()
+        self.meanings = self.select();
+        self.meanings.clone()
     }
 
-    pub(crate) fn refresh_selectors(&mut self) {
-        let selectors = self.select();
-        if selectors != self.selectors {
-            self.send(Update::Selectors(selectors.clone()));
-            self.selectors = selectors;
+    pub(crate) fn refresh_meanings(&mut self) {
+        let meanings = self.select();
+        if meanings != self.meanings {
+            self.send(Update::Meanings(meanings.clone()));
+            self.meanings = meanings;
         }
     }
 
-    fn select(&self) -> Vec<Selector> {
+    fn select(&self) -> Meanings {
         // Asking for an absent name would search the whole directory for suggestions.
-        let present = |target: &&Target| match Subject::of(target) {
+        let is_present = |target: &Target| match Subject::of(target) {
             Some(Subject::Pod(name)) => self.directory.pod(&name).is_some(),
             Some(Subject::Service(name)) => self.directory.service(&name).is_some(),
+            Some(Subject::Group(_)) => true,
             None => false,
         };
-        let each =
-            self.targets.iter().filter(present).filter_map(|it| self.directory.select(it).ok());
-        let mut selectors: Vec<_> = each.flatten().collect();
-        selectors.sort();
-        selectors.dedup();
-        selectors
+        let present = self.targets.iter().filter(|(_, qualified)| is_present(qualified));
+        Meanings(
+            present
+                .filter_map(|(given, qualified)| {
+                    Some((given.clone(), self.directory.select(qualified).ok()?))
+                })
+                .collect(),
+        )
     }
 }
 

@@ -23,6 +23,7 @@ use tracer_model::{
 };
 
 use crate::{
+    escape::write_json,
     step::{
         call_error, conntrack_state, process, programs, switch_rewrite, switch_verdict,
         virtual_service,
@@ -62,7 +63,7 @@ impl<'a, W: Write> Object<'a, W> {
 
     fn field(&mut self, name: &str, value: impl Serialize) -> io::Result<&mut Self> {
         [",\"", name, "\":"].into_iter().try_for_each(|part| self.0.write_all(part.as_bytes()))?;
-        serde_json::to_writer(&mut *self.0, &value)?;
+        write_json(&mut *self.0, &value)?;
         Ok(self)
     }
 
@@ -167,6 +168,7 @@ pub fn loss_name(cause: LossCause) -> &'static str {
         LossCause::FlowTable => "flow-table",
         LossCause::MissedProbe => "missed-probe",
         LossCause::Capture => "capture",
+        LossCause::Output => "output",
     }
 }
 
@@ -182,7 +184,7 @@ impl<W: Write> Json<W> {
             #[serde(flatten)]
             fields: T,
         }
-        serde_json::to_writer(&mut self.out, &Line { r#type: kind, fields })?;
+        write_json(&mut self.out, &Line { r#type: kind, fields })?;
         self.out.write_all(b"\n")?;
         self.out.flush()
     }
@@ -283,7 +285,11 @@ impl<W: Write> Json<W> {
                     .field("explanation", explain_drop(dropped))?
                     .field("function", &dropped.function)?
                     .field("in_pod", dropped.in_pod)?
+                    .maybe("stack", Some(&dropped.stack).filter(|stack| !stack.is_empty()))?
                     .maybe("cilium", dropped.program.as_ref().and_then(|drop| drop.cilium))?;
+            }
+            (StepKind::Function, _) => {
+                event.field("function", &step.function)?;
             }
             (StepKind::Upcall, Point::Upcall { is_miss }) => {
                 event.field("miss", is_miss)?;

@@ -3,6 +3,7 @@
 //! `wording` turns typed causes into sentences, once for all the formats. Nothing reads those sentences
 //! again. The crate is internal to viptrace, and its Rust interface may change at any time.
 
+mod escape;
 mod json;
 mod quiet;
 mod report;
@@ -11,6 +12,7 @@ mod text;
 pub mod top;
 mod wording;
 
+pub use escape::write_json;
 pub use json::{Json, loss_name};
 pub use quiet::Quiet;
 pub use report::{Document, Report};

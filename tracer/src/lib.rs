@@ -7,6 +7,7 @@
 #[cfg(live)]
 mod check;
 pub mod cli;
+pub mod expression;
 pub mod folder;
 pub mod replay;
 pub mod top;

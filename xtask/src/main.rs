@@ -53,7 +53,11 @@ enum Task {
         fault: Option<String>,
     },
     /// Build the static programs, and pack them into target/dist
-    Dist,
+    Dist {
+        /// The folder that they will be fetched from, for the krew manifest
+        #[arg(long, value_name = "URL")]
+        published_at: Option<String>,
+    },
     /// Measure what tracing costs, as ratios to an untraced node
     Bench(bench::Options),
 }
@@ -72,7 +76,7 @@ fn run() -> Result<ExitCode> {
         Task::Guest { series, command } => guest::run(series, &command)?,
         Task::Bench(options) => bench::run(&options)?,
         Task::Demo { fault } => demo::run(fault.as_deref())?,
-        Task::Dist => dist::run()?,
+        Task::Dist { published_at } => dist::run(published_at.as_deref())?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,26 +1,55 @@
 //! viptrace's command line on a node.
 
-use tracer_model::{cluster::Target, filter::Filter};
+use tracer_model::{
+    cluster::{Group, Members, Target},
+    filter::{Filter, Lists},
+};
 
-use crate::args::Args;
+use crate::{args::Args, pod::remote::MEANINGS};
 
-/// `--count` and the output's form are not passed on: they apply to the merged trace.
-pub(super) fn arguments(args: &Args, filter: &Filter, targets: &[Target]) -> Vec<String> {
-    fn each<'a>(flag: &'a str, values: &'a [impl ToString]) -> impl Iterator<Item = String> {
-        values.iter().map(move |value| format!("{flag}{}", value.to_string()))
+/// `addresses` stand for the targets that are no names. `--count` and the output's form are not passed on: they
+/// apply to the merged trace.
+pub(super) fn arguments(args: &Args, filter: &Filter, addresses: &[Target]) -> Vec<String> {
+    let trace = &args.trace;
+    let mut words: Vec<_> = each("", addresses).collect();
+    words.extend(filter.targets.iter().filter(|target| target.is_name()).map(|name| match name {
+        Target::Group(Group { members: Members::Labelled(selector), .. }) => {
+            format!("--selector={selector}")
+        }
+        name => name.to_string(),
+    }));
+    if filter.has_names() {
+        words.extend(trace.filter.namespace().map(|namespace| format!("--namespace={namespace}")));
+        words.push(format!("--meanings={MEANINGS}"));
     }
-    let switches =
-        [("--drops", filter.drops), ("--all", args.trace.all), ("--no-rules", args.trace.no_rules)];
-    each("", targets)
-        .chain(each("--src=", &filter.src))
-        .chain(each("--dst=", &filter.dst))
-        .chain(each("--port=", &filter.ports))
-        .chain(each("--proto=", &filter.protos))
-        .chain(each("--interface=", &filter.interfaces))
-        .chain(switches.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag.to_owned()))
-        .chain([format!("--duration={}", args.duration().as_secs_f64())])
-        .chain(args.trace.capture.snaplen.map(|bytes| format!("--snaplen={bytes}")))
+    words.extend(lists(&filter.only, "").into_iter().chain(lists(&filter.except, "!")));
+    words.extend(filter.expression.iter().map(|it| format!("--filter={}", it.text)));
+    let switches = [
+        ("--drops", filter.drops),
+        ("--all", trace.all),
+        ("--no-rules", trace.no_rules),
+        ("--stack", trace.stack),
+    ];
+    words.extend(switches.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag.to_owned()));
+    words.extend(each("--probe=", &trace.probe));
+    words.push(format!("--duration={}", args.duration().as_secs_f64()));
+    words.extend(trace.capture.snaplen.map(|bytes| format!("--snaplen={bytes}")));
+    words
+}
+
+fn lists(Lists { src, dst, ports, protos, interfaces }: &Lists, mark: &str) -> Vec<String> {
+    let [to_src, to_dst, to_port, to_proto, to_interface] =
+        ["src", "dst", "port", "proto", "interface"].map(|it| format!("--{it}={mark}"));
+    each(&to_src, src)
+        .chain(each(&to_dst, dst))
+        .chain(each(&to_port, ports))
+        .chain(each(&to_proto, protos))
+        .chain(each(&to_interface, interfaces))
         .collect()
+}
+
+fn each<'a>(flag: &'a str, values: &'a [impl ToString]) -> impl Iterator<Item = String> {
+    values.iter().map(move |value| format!("{flag}{}", value.to_string()))
 }
 
 #[cfg(test)]
@@ -32,13 +61,14 @@ mod tests {
 
     #[test]
     fn the_node_gets_the_same_filter() {
-        let line = "x [fd00::1]:53 --src 10.0.0.0/8 --dst ::1 --port 1,2 --proto udp,47 -i eth0 --drops \
+        let line = "x [fd00::1]:53 deploy/web -l app=db -n shop --src 10.0.0.0/8,pod/cart --dst ::1,!svc/dns --port 1,5-9,!7 \
+                    --proto udp,47 -i eth0 --drops \
                     --no-rules --duration 1500ms";
         let here = Cli::parse_from(line.split(' ')).args;
         let filter = here.trace.filter.filter().unwrap();
-        let words = arguments(&here, &filter, &filter.targets);
+        let words = arguments(&here, &filter, &filter.targets[..1]);
         let there = Cli::parse_from(["x".to_owned()].into_iter().chain(words)).args;
-        assert_eq!(there.trace.filter.filter().unwrap().describe(), filter.describe());
+        assert_eq!(there.trace.filter.filter().unwrap(), filter);
         assert_eq!((there.trace.no_rules, there.duration()), (true, here.duration()));
     }
 }

@@ -1,6 +1,7 @@
 //! From the arguments to the nodes to trace on, and what to trace there.
 
 mod command;
+mod follow;
 mod nodes;
 mod scope;
 
@@ -28,6 +29,10 @@ pub(crate) struct Plan {
     pub left_out: Vec<(String, anyhow::Error)>,
     /// viptrace's arguments, the same on every node.
     pub arguments: Vec<String>,
+    /// The filter's names, as given and qualified.
+    names: Vec<(Target, Target)>,
+    /// The nodes that the targets' pods were on, traced or not.
+    homes: Vec<String>,
 }
 
 pub(crate) async fn make(
@@ -41,8 +46,14 @@ pub(crate) async fn make(
     let scope = Scope::of(filter, &directory)?;
     let (nodes, left_out) = nodes::pick(args, &scope, client).await?;
     let addresses: Vec<_> = nodes.iter().flat_map(|node| node.addresses.iter().copied()).collect();
-    let arguments = command::arguments(args, filter, &scope.targets(&addresses));
-    Ok(Plan { nodes, left_out, arguments })
+    let literal = filter.targets.iter().filter(|target| !target.is_name()).cloned().collect();
+    let literal = Scope::of(&Filter { targets: literal, ..Filter::default() }, &directory)?;
+    let arguments = command::arguments(args, filter, &literal.targets(&addresses));
+    let names = filter.subjects().into_iter().filter(Target::is_name);
+    let names = names
+        .map(|given| Ok((given.clone(), directory.qualify(&given)?)))
+        .collect::<Result<_>>()?;
+    Ok(Plan { nodes, left_out, arguments, names, homes: scope.nodes() })
 }
 
 /// Waits until the filter's addresses have owners.

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Result, anyhow};
 use tracer_model::{
     cluster::{Directory, Selector, Service, Target},
-    filter::Filter,
+    filter::{Filter, Host},
     net::Proto,
 };
 
@@ -19,7 +19,7 @@ pub(super) const PROTOCOLS: [Proto; 3] = [Proto::TCP, Proto::UDP, Proto::SCTP];
 
 #[derive(Debug, Default)]
 pub(super) struct Scope {
-    selectors: BTreeSet<Selector>,
+    pub selectors: BTreeSet<Selector>,
     /// The nodes of what was named itself: pods, and node addresses.
     named: BTreeSet<String>,
     /// How many of the services' endpoints each node has.
@@ -29,7 +29,8 @@ pub(super) struct Scope {
 impl Scope {
     pub(super) fn of(filter: &Filter, directory: &Directory) -> Result<Self> {
         let mut scope = Self::default();
-        for target in &filter.targets {
+        let of_hosts = filter.only.src.iter().chain(&filter.only.dst).filter_map(Host::name);
+        for target in filter.targets.iter().chain(of_hosts) {
             let target = directory.qualify(target).map_err(|error| anyhow!("{error}"))?;
             let selectors = directory.select(&target).map_err(|error| anyhow!("{error}"))?;
             let name = target.query().and_then(|query| query.object_name());
@@ -40,6 +41,10 @@ impl Scope {
                 }
                 (Target::Pod(_), Some(name)) => {
                     scope.named.extend(directory.pod(name).and_then(|pod| pod.node.clone()));
+                    None
+                }
+                (Target::Group(group), _) => {
+                    scope.named.extend(directory.members(group).filter_map(|pod| pod.node.clone()));
                     None
                 }
                 (_, name) => name.as_ref().and_then(|name| directory.service(name)),
@@ -110,8 +115,10 @@ impl Scope {
 
 /// The single addresses of `--src` and `--dst`.
 pub(super) fn hosts(filter: &Filter) -> impl Iterator<Item = IpAddr> {
-    let nets = filter.src.iter().chain(&filter.dst);
-    nets.filter(|net| net.prefix_len() == net.max_prefix_len()).map(|net| net.addr())
+    filter.only.src.iter().chain(&filter.only.dst).filter_map(|host| match host {
+        Host::Net(net) if net.prefix_len() == net.max_prefix_len() => Some(net.addr()),
+        _ => None,
+    })
 }
 
 pub(super) fn service_at(directory: &Directory, address: IpAddr, port: u16) -> Option<&Service> {
@@ -191,7 +198,10 @@ mod tests {
 
     #[test]
     fn a_source_adds_its_node() {
-        let filter = Filter { src: vec!["10.3.0.1/32".parse().unwrap()], ..Filter::default() };
-        assert_eq!(Scope::of(&filter, &directory()).unwrap().nodes(), ["c"]);
+        for source in ["10.3.0.1", "pod/cart", "ns/shop"] {
+            let mut filter = Filter::default();
+            filter.only.src = Host::parse(source, None).unwrap();
+            assert_eq!(Scope::of(&filter, &directory()).unwrap().nodes(), ["c"], "{source}");
+        }
     }
 }

@@ -13,6 +13,7 @@ pub(super) const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "kubectl
 pub(super) const LEASE: Duration = Duration::from_secs(30);
 /// A node is not ready when its network is broken, which is a reason to trace it.
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
+const MEMORY_PRESSURE: &str = "node.kubernetes.io/memory-pressure";
 
 pub(crate) fn is_tolerated(key: &str, tolerated: &[String]) -> bool {
     key == NOT_READY || tolerated.iter().any(|given| given == key)
@@ -30,8 +31,10 @@ pub(crate) fn manifest(
     let deadline =
         args.duration().as_secs().saturating_add(start.saturating_mul(2)).min(i32::MAX as u64);
     let keys = args.pods.tolerate.iter().map(String::as_str).chain([NOT_READY]);
-    let tolerations: Vec<_> =
+    let mut tolerations: Vec<_> =
         keys.map(|key| json!({"key": key, "operator": "Exists", "effect": "NoExecute"})).collect();
+    // A kubelet that is short of memory refuses a pod that asks for none, unless it has this.
+    tolerations.push(json!({"key": MEMORY_PRESSURE, "operator": "Exists", "effect": "NoSchedule"}));
     let host: String = node.chars().take_while(|&it| it != '.').take(40).collect();
     Ok(serde_json::from_value(json!({
         "apiVersion": "v1",

@@ -3,6 +3,8 @@
 //! The records do not go through the container's own output, which the node would keep in its logs. The
 //! heartbeats do not share the records' connection, which stalls whenever the user's pager does.
 
+use std::pin::pin;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Status};
 use kube::{
@@ -10,6 +12,7 @@ use kube::{
     api::{AttachParams, AttachedProcess},
 };
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::manifest::LEASE;
@@ -22,12 +25,17 @@ const HOLD: &str = "uname -m; while read -r _; do echo >beat; done; : >gone";
 /// It counts the bytes, since older servers cannot close standard input alone.
 const INSTALL: &str =
     r#"head -c "$1" | gzip -d >viptrace && chmod +x viptrace && ./viptrace --version"#;
-/// A line or the end of standard input stops it. The kubelet's variable would send it after a token.
+/// Each line of standard input says what the names stand for, and an empty one or the end stops it.
+/// The kubelet's variable would send it after a token.
 /// With `-w -` its own results would come back too, among its notices. Its greeting would give
 /// addresses where the user gave names. Once it has ended, its id may be that of any process on the node.
 const TRACE: &str = r#"echo $$ >pid; unset KUBERNETES_SERVICE_HOST; exec 3<&0
-{ read -r _; [ /proc/$$/cwd -ef . ] && kill $$; } <&3 >/dev/null 2>&1 &
+take() { read -r line && [ -n "$line" ] && printf '%s' "$line" >meanings.new && mv meanings.new meanings; }
+take || exit 0
+{ while take; do :; done; [ /proc/$$/cwd -ef . ] && kill $$; } <&3 >/dev/null 2>&1 &
 export VIPTRACE_NO_GREETING=1; exec ./viptrace "$@" -w /dev/fd/4 4>&1 >/dev/null"#;
+/// The file that `TRACE` keeps.
+pub(crate) const MEANINGS: &str = "meanings";
 const BUFFER: usize = 64 << 10;
 
 pub(crate) type Output = Box<dyn AsyncRead + Send + Unpin>;
@@ -134,6 +142,7 @@ pub(crate) async fn trace<S: Future<Output = ()>, N: Fn(&str)>(
     api: &Api<Pod>,
     pod: &str,
     arguments: &[String],
+    mut meanings: watch::Receiver<String>,
     stop: S,
     notify: N,
 ) -> Result<(Output, impl Future<Output = Result<()>> + use<S, N>)> {
@@ -141,7 +150,15 @@ pub(crate) async fn trace<S: Future<Output = ()>, N: Fn(&str)>(
         exec(api, pod, TRACE, arguments).await?;
     let running = async move {
         let stopping = async {
-            stop.await;
+            let mut stop = pin!(stop);
+            loop {
+                let line = format!("{}\n", *meanings.borrow_and_update());
+                let _ = stdin.write_all(line.as_bytes()).await;
+                tokio::select! {
+                    () = &mut stop => break,
+                    Ok(()) = meanings.changed() => {}
+                }
+            }
             let _ = stdin.write_all(b"\n").await;
             std::future::pending().await
         };

@@ -4,7 +4,7 @@
 use std::fmt::Write;
 use std::fs;
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -93,6 +93,10 @@ impl ControlPlane {
         fs::write(file("tokens.csv"), "admin,admin,1,system:masters\nlimited,limited,2\n")?;
         let key = ["ecparam", "-genkey", "-name", "prime256v1", "-noout", "-out"];
         run(Command::new("openssl").args(key).arg(file("accounts.key")), "")?;
+        let authority = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=clients \
+                         -keyout clients.key -out clients.crt";
+        run(Command::new("openssl").args(authority.split(' ')).current_dir(&directory), "")?;
+
         let mut etcd = netns.command(installed("bin/etcd")?);
         etcd.current_dir(&directory).args(["--data-dir=etcd", "--unsafe-no-fsync"]);
         etcd.args(["--listen-client-urls", ETCD, "--advertise-client-urls", ETCD]);
@@ -122,6 +126,7 @@ impl ControlPlane {
             "--cert-dir=.",
             "--endpoint-reconciler-type=none",
             "--token-auth-file=tokens.csv",
+            "--client-ca-file=clients.crt",
             "--service-account-issuer=https://lab.invalid",
             "--service-account-key-file=accounts.key",
             "--service-account-signing-key-file=accounts.key",
@@ -166,6 +171,11 @@ impl ControlPlane {
         server.signal(if frozen { libc::SIGSTOP } else { libc::SIGCONT })
     }
 
+    /// It holds `apiserver.crt`, and the clients' authority in `clients.crt` and `clients.key`.
+    pub fn directory(&self) -> &Path {
+        self.directory.path()
+    }
+
     pub fn netns(&self) -> &Netns {
         &self.netns
     }
@@ -185,6 +195,15 @@ impl ControlPlane {
         });
         fs::write(&path, config.to_string())?;
         Ok(path)
+    }
+
+    /// `kubectl proxy`, which serves the API to anyone on 127.0.0.1:8001.
+    pub fn start_proxy(&self) -> Result<Daemon> {
+        let mut command = self.netns.command(installed("bin/kubectl")?);
+        command.env("KUBECONFIG", self.kubeconfig(User::Admin, "default")?).arg("proxy");
+        let mut proxy = Daemon::start(&mut command, self.directory.path().join("proxy.log"))?;
+        proxy.wait_until("kubectl proxy", |it| it.log().contains("Starting to serve"))?;
+        Ok(proxy)
     }
 
     pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {

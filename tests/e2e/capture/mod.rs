@@ -1,6 +1,8 @@
 //! Writing captures, and reading them back. `scenarios` replays every scenario's.
 
 mod nodes;
+mod tcpdump;
+pub(crate) mod wireshark;
 
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
@@ -31,7 +33,11 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(each_rotated_file_is_whole),
         case!(stop_on_finding),
     ];
-    own.into_iter().chain(nodes::tests()).collect()
+    own.into_iter()
+        .chain(nodes::tests())
+        .chain(tcpdump::tests())
+        .chain(wireshark::tests())
+        .collect()
 }
 
 fn a_file_is_private_and_is_not_overwritten() -> Result<()> {
@@ -173,7 +179,7 @@ fn wiresharks_tools_keep_it_whole() -> Result<()> {
         folder.replays_as("b.pcapng", &live).context(command)?;
     }
     for (command, cause) in [
-        ("editcap -F pcap a.pcapng b.pcapng", "plain pcap"),
+        ("editcap -F pcap a.pcapng b.pcapng", "saved as pcap"),
         ("editcap -s 60 a.pcapng b.pcapng", "shortened"),
         ("tshark -n -r a.pcapng -Y tcp -w b.pcapng", "display filter"),
     ] {

@@ -5,6 +5,7 @@
 mod cluster;
 mod events;
 mod findings;
+mod groups;
 mod modes;
 mod targets;
 
@@ -13,6 +14,7 @@ use viptrace_tests::environment::Need;
 
 use self::events::a_watch_writes_events;
 use self::findings::findings_use_the_cluster;
+use self::groups::groups_are_followed;
 use self::modes::{pods_from_the_runtime, services_in_ipvs_mode, services_in_mode};
 use self::targets::targets_are_followed;
 use crate::{Test, case};
@@ -25,6 +27,7 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(services_in_ipvs_mode).needs(&[Need::Ipvs]),
         case!(pods_from_the_runtime),
         case!(targets_are_followed),
+        case!(groups_are_followed),
         case!(findings_use_the_cluster),
         case!(a_watch_writes_events),
     ]

@@ -1,5 +1,7 @@
 //! Names in each of kube-proxy's modes, with the API server and from the node alone.
 
+use std::process::{Command, Stdio};
+
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use viptrace_cluster_lab::{Containerd, Netns, ProxyMode, wait_for};
@@ -141,6 +143,21 @@ pub(super) fn pods_from_the_runtime() -> Result<()> {
             let pod = sent["pod"].as_str().context("the veth has no name")?;
             trace.check(pod == "data/db-0", "the veth has the wrong name")?;
         }
+    }
+    // Where k0s has its socket, and cri-dockerd its results.
+    for (place, source) in [
+        ("/run/k0s/containerd.sock", runtime.socket()),
+        ("/var/lib/cni/cache/results", runtime.cni_cache()),
+    ] {
+        const SCRIPT: &str = r#"mount -t tmpfs none /run && mount -t tmpfs none /var/lib &&
+            mkdir -p "${1%/*}" && ln -s "$2" "$1" && exec "$0" pod/db-0 -o json --duration 600s"#;
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-c", SCRIPT]).arg(Tracer::binary()?).arg(place).arg(source);
+        command.env("KUBECONFIG", "/dev/null").env_remove("KUBERNETES_SERVICE_HOST");
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let tracer = Tracer::spawn(&lab, command)?.ready()?;
+        lab.from(Role::Node).ping("100.72.5.2")?;
+        tracer.stop()?.has(json!({"step": "egress", "dst_name": "data/db-0"})).context(place)?;
     }
     Ok(())
 }

@@ -28,7 +28,7 @@ pub(super) fn broken_off(case: &Case) -> Option<Candidate> {
 /// A machine on the way sends its reset in the server's name, but from another distance.
 fn resetter(case: &Case, usual_ttl: u8) -> Resetter {
     let reset = case.packet();
-    match reset.sender(case.facts) {
+    match reset.sender(case.facts).filter(|_| !case.facts.is_packets_only()) {
         Some(Namespace::Pod(link)) => Resetter::Pod(case.facts.named_link(link)),
         Some(Namespace::Node) => Resetter::Node,
         None if reset.ttl == usual_ttl => Resetter::Server,

@@ -14,6 +14,7 @@ mod in_pod;
 mod limits;
 mod mtu;
 mod neighbour;
+mod packets_only;
 mod pod_routes;
 mod programs;
 mod remarks;
@@ -89,6 +90,9 @@ const DETECTORS: &[Detector] = &[
 ];
 
 pub(crate) fn diagnose(case: &Case) -> Option<Diagnosis> {
+    if case.facts.is_packets_only() {
+        return Some(case.diagnosis(best(packets_only::DETECTORS, case)?));
+    }
     let candidate = best(DETECTORS, case)?;
     #[cfg(test)]
     tests::check_every_order(case, &candidate);

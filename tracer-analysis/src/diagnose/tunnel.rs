@@ -30,7 +30,7 @@ pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
 
 fn fault(case: &Case, tunnel: Tunnel) -> Option<TunnelFault> {
     let remote = tunnel.outer.dst;
-    if !case.facts.is_local(tunnel.outer.src) {
+    if !case.facts.is_local(tunnel.outer.src) && !case.facts.is_packets_only() {
         return Some(TunnelFault::ForeignSource);
     }
     if let Some(node) = node_of_receiver(case)

@@ -13,8 +13,9 @@ use std::{io, net::SocketAddr, time::Duration};
 use tracer_model::{
     facts::Facts,
     filter::Filter,
+    finding::FlowId,
     recent::Recent,
-    record::{End, Ending, Fact, LostEvents, Record, Start, Tally, View},
+    record::{End, Ending, Fact, LostEvents, Point, Record, Start, Tally, View},
     time::Time,
 };
 
@@ -41,6 +42,8 @@ pub struct Options {
     pub view: View,
     /// Where `view` is silent, a lone node's trace shows what it showed live.
     pub as_recorded: bool,
+    /// Keeps every flow that came to harm, for [`Driver::take_harmed_flows`].
+    pub lists_harmed_flows: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -86,6 +89,7 @@ impl Driver {
     pub fn new(options: Options) -> Self {
         let mut driver = Self::default();
         driver.shown.view = options.view;
+        driver.incidents.harmed_flows = options.lists_harmed_flows.then(Vec::new);
         driver.options = options;
         driver
     }
@@ -93,6 +97,10 @@ impl Driver {
     /// What is known of a node, if any of its records has come.
     pub fn facts(&self, id: NodeId) -> Option<&Facts> {
         Some(&self.nodes.get(id.0)?.facts)
+    }
+
+    pub fn take_harmed_flows(&mut self) -> Vec<FlowId> {
+        self.incidents.harmed_flows.take().unwrap_or_default()
     }
 
     pub fn take_notices(&mut self) -> Vec<Notice> {
@@ -138,10 +146,11 @@ impl Driver {
         match record {
             Record::Start(start) => self.start(id, start, timeline, out)?,
             Record::Observation(observation) => {
-                if self.is_joined {
+                let is_hop = !matches!(observation.context.point, Point::Function(_));
+                if self.is_joined && is_hop {
                     self.settlement.observe(id, &observation, &node.facts);
                 }
-                let call = node.calls.claim(&observation);
+                let call = if is_hop { node.calls.claim(&observation) } else { None };
                 if let Some(call) = &call {
                     lane.selection.note_call(call, &observation, &node.facts, &mut self.followed);
                 }
@@ -237,6 +246,9 @@ impl Driver {
         let node = &mut self.nodes[id.0];
         node.label.clone_from(&start.node);
         node.since = node.now;
+        if node.facts.is_packets_only() {
+            self.notices.push(Notice::PacketsOnly { node: node.label.clone() });
+        }
         out.ready(node.start.insert(start), &node.facts)
     }
 

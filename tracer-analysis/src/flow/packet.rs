@@ -6,7 +6,7 @@ use serde::Serialize;
 use tracer_model::{
     facts::Facts,
     finding::FlowId,
-    net::{Proto, Tuple},
+    net::{IfIndex, Proto, Tuple},
     packet::{Dns, Headers, Transport, Tunnel},
     record::{Call, Context, Dropped, Entry, Hook, LinkKind, Point, Program, Tracking},
     time::Time,
@@ -14,6 +14,7 @@ use tracer_model::{
 
 /// No way through a node is this long. The limit keeps a loop from growing one packet without end.
 const MAX_HOPS: usize = 64;
+pub(super) const MAX_FUNCTIONS: usize = 1024;
 
 /// Counts from 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
@@ -25,6 +26,17 @@ pub struct Hop {
     pub headers: Headers,
     /// What others' programs did to the packet since its last hop.
     pub work: Option<Arc<ProgramWork>>,
+}
+
+/// A packet's arrival at a kernel function that the user chose.
+#[derive(Clone, Debug)]
+pub(super) struct FunctionCall {
+    pub name: Arc<str>,
+    pub time: Time,
+    pub link: Option<IfIndex>,
+    pub tuple: Tuple,
+    /// How many hops the packet had had.
+    pub hops: usize,
 }
 
 #[derive(Debug)]
@@ -116,6 +128,7 @@ impl Hop {
 #[derive(Debug, Default)]
 pub(super) struct Cursor {
     pub hops: usize,
+    pub functions: usize,
     /// The packet as it came in, and as the steps so far leave it.
     pub tuples: Option<(Tuple, Tuple)>,
     pub tunnel: Option<Tunnel>,
@@ -130,6 +143,7 @@ pub struct Packet {
     pub(super) forward: bool,
     /// Never empty.
     pub hops: Vec<Hop>,
+    pub(super) functions: Vec<FunctionCall>,
     pub dns: Option<Arc<Dns>>,
     /// The call whose first packet it is, or stands in for.
     pub call: Option<Box<Call>>,
@@ -150,6 +164,12 @@ impl Packet {
 
     pub fn last_seen(&self) -> Time {
         self.hops.last().map_or_else(Time::default, |hop| hop.at.time)
+    }
+
+    pub(super) fn add_function(&mut self, call: FunctionCall) {
+        if self.functions.len() < MAX_FUNCTIONS {
+            self.functions.push(FunctionCall { hops: self.hops.len(), ..call });
+        }
     }
 
     /// Whether a bridge copied it to every port.

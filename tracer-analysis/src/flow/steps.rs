@@ -11,7 +11,8 @@ use tracer_model::{
     net::{Direction, IfIndex, Tuple},
     packet::Tunnel,
     record::{
-        Call, CallState, Dropped, Entry, Namespace, PodSide, Point, Redirect, Seal, Tracking,
+        Call, CallState, Dropped, Entry, LinkKind, Namespace, PodSide, Point, Redirect, Seal,
+        Tracking,
     },
     rule::{Action, Explanation},
     time::Time,
@@ -29,6 +30,9 @@ pub enum StepKind {
     Connect,
     Ingress,
     Egress,
+    /// An ordinary capture has it on a link, and does not say which way it went.
+    Seen,
+    Function,
     Dnat,
     Snat,
     UndoDnat,
@@ -64,6 +68,7 @@ pub struct Step {
     pub in_pod: bool,
     /// It is a rewrite by a socket hook, before there was a packet.
     pub is_of_call: bool,
+    pub function: Option<Arc<str>>,
 }
 
 impl Step {
@@ -86,6 +91,7 @@ pub(crate) fn steps(
     for at in maker.cursor.hops..packet.hops.len() {
         maker.hop(at);
     }
+    maker.functions_up_to(packet.hops.len());
     maker.finish();
     cursor.hops = packet.hops.len();
     packet.cursor = cursor;
@@ -115,6 +121,7 @@ impl StepMaker<'_> {
             spare: false,
             in_pod: false,
             is_of_call: false,
+            function: None,
         })
     }
 
@@ -131,6 +138,7 @@ impl StepMaker<'_> {
                 self.call(call, tuple, at);
             }
         }
+        self.functions_up_to(at);
         if was_in.is_some() && tunnel.is_none() && !hop.is_egress() {
             self.push(StepKind::Decap, at).tunnel = was_in;
         }
@@ -157,6 +165,11 @@ impl StepMaker<'_> {
         }
         let kind = match &hop.at.point {
             Point::Ingress => StepKind::Ingress,
+            Point::Egress
+                if self.facts.link_is(hop.at.link, |kind| *kind == LinkKind::Undirected) =>
+            {
+                StepKind::Seen
+            }
             Point::Egress => StepKind::Egress,
             Point::Drop(_) => StepKind::Drop,
             Point::Upcall { .. } => StepKind::Upcall,
@@ -184,6 +197,35 @@ impl StepMaker<'_> {
             && let Some(sealed) = self.wireguard(hop)
         {
             self.push(StepKind::Encap, at).tunnel = Some(sealed);
+        }
+    }
+
+    /// The chosen functions that the packet reached before it had more hops than these.
+    fn functions_up_to(&mut self, hops: usize) {
+        let packet = self.packet;
+        for call in
+            packet.functions[self.cursor.functions..].iter().take_while(|call| call.hops <= hops)
+        {
+            self.cursor.functions += 1;
+            self.rewrite_before_function(call.tuple, call.time, hops);
+            let step = self.push(StepKind::Function, call.hops.saturating_sub(1));
+            (step.time, step.link, step.tuple) = (call.time, call.link, call.tuple);
+            step.function = Some(call.name.clone());
+        }
+    }
+
+    /// A function may have the packet with a rewrite that the next hop would show. It has happened by then.
+    fn rewrite_before_function(&mut self, tuple: Tuple, time: Time, next: usize) {
+        let (Some(hop), Some((_, now))) = (self.packet.hops.get(next), self.cursor.tuples) else {
+            return;
+        };
+        let later = hop.headers.tuple;
+        let is_on_the_way = [now.source(), later.source()].contains(&tuple.source())
+            && [now.destination(), later.destination()].contains(&tuple.destination());
+        if next > 0 && is_on_the_way && !hop.in_pod() {
+            let earlier_steps = self.steps.len();
+            self.rewrite(tuple, next);
+            self.steps[earlier_steps..].iter_mut().for_each(|step| step.time = step.time.min(time));
         }
     }
 
@@ -345,6 +387,7 @@ impl StepMaker<'_> {
         let outgoing = self.flow.ends.outgoing(self.transit.direction);
         let comparable = has_ports_of_flow(self.packet.first());
         match self.transit.fate {
+            _ if self.facts.is_packets_only() => {}
             Fate::Unsent(state) => {
                 let (Some(pod), called) = (self.transit.in_link, self.transit.tuple.destination())
                 else {

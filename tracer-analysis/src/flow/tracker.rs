@@ -7,14 +7,14 @@ use tracer_model::{
     facts::Facts,
     finding::FlowId,
     net::{Direction, Endpoint, Proto},
-    packet::{Fragment, Transport},
+    packet::{Fingerprint, Fragment, Transport},
     recent::Recent,
     record::{BufferId, Call, NatChoice, NatSide, Observation, Point, Release},
     time::Time,
 };
 
 use super::{
-    packet::{Hop, Packet, PacketId},
+    packet::{FunctionCall, Hop, MAX_FUNCTIONS, Packet, PacketId},
     programs, sealed,
     table::{Flow, Table},
 };
@@ -47,6 +47,8 @@ pub(crate) struct Tracker {
     udp_clients: Recent<Endpoint, FlowId, MAX_PACKETS>,
     /// The same for the clients whose last request IPsec encrypted.
     sealed_clients: Recent<Endpoint, FlowId, MAX_PACKETS>,
+    /// The calls in buffers whose packets have had no hop yet.
+    early_functions: Recent<BufferId, (Fingerprint, Vec<FunctionCall>), MAX_PACKETS>,
     /// Emptied lists of hops, to save allocating one for each packet.
     spare: Vec<Vec<Hop>>,
     last_id: u64,
@@ -86,6 +88,18 @@ impl Tracker {
     ) {
         let Observation { context, bytes, headers } = observation;
         let mut hop = Hop::new(context, headers);
+        if let Point::Function(name) = &hop.at.point {
+            return self.function(
+                FunctionCall {
+                    name: name.clone(),
+                    time: hop.at.time,
+                    link: hop.at.link,
+                    tuple: headers.tuple,
+                    hops: 0,
+                },
+                &hop,
+            );
+        }
         if hop.at.point == Point::Rewritten && !self.take_for_egress(&mut hop) {
             return;
         }
@@ -99,13 +113,16 @@ impl Tracker {
             }
             return self.add_hop(packet.id, hop, facts);
         }
-        let by_buffer = by_buffer
-            .filter(|packet| packet.continues_with(&hop, facts) && packet.still_holds(&hop, facts));
+        // Whoever read an ordinary capture has told its packets apart already.
+        let is_settled = facts.is_packets_only();
+        let by_buffer = by_buffer.filter(|packet| {
+            is_settled || (packet.continues_with(&hop, facts) && packet.still_holds(&hop, facts))
+        });
         let (known, (flow, forward)) = match by_buffer {
             Some(packet) => (Some(packet.id), (packet.flow, packet.forward)),
             None => {
                 let place = self.flow_of(&hop, facts);
-                (self.copy_of(&hop, place, facts), place)
+                (if is_settled { None } else { self.copy_of(&hop, place, facts) }, place)
             }
         };
         let id = known.unwrap_or_else(|| self.begin(flow, forward));
@@ -124,6 +141,26 @@ impl Tracker {
             }
         }
         self.add_hop(id, hop, facts);
+    }
+
+    /// A function's call is kept beside its packet's hops, so that asking for it changes no diagnosis.
+    fn function(&mut self, call: FunctionCall, hop: &Hop) {
+        let print = hop.headers.fingerprint();
+        let packet = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get_mut(id));
+        match packet {
+            Some(packet)
+                if packet.first().headers.fingerprint() == print
+                    && call.time.since(packet.last_seen()) < LINGER =>
+            {
+                packet.add_function(call);
+            }
+            _ => match self.early_functions.get(&hop.at.buffer) {
+                Some((known, calls)) if *known == print && calls.len() < MAX_FUNCTIONS => {
+                    calls.push(call)
+                }
+                _ => self.early_functions.insert(hop.at.buffer, (print, vec![call])),
+            },
+        }
     }
 
     /// Makes a packet that egress programs have rewritten the one that leaves. False if it is not known.
@@ -152,6 +189,15 @@ impl Tracker {
         let Some(packet) = self.packets.get_mut(&id) else { return };
         if std::mem::take(&mut packet.held) {
             self.lingering.push_back(id);
+        }
+        if let Some((print, calls)) = self.early_functions.get(&hop.at.buffer) {
+            let is_own = |call: &FunctionCall| {
+                *print == hop.headers.fingerprint() && hop.at.time.since(call.time) < LINGER
+            };
+            std::mem::take(calls)
+                .into_iter()
+                .filter(is_own)
+                .for_each(|call| packet.add_function(call));
         }
         packet.is_in_switch = facts.enters_switch(&hop.at);
         packet.hops.push(hop);
@@ -245,6 +291,7 @@ impl Tracker {
                 flow,
                 forward,
                 hops,
+                functions: Vec::new(),
                 dns: None,
                 call: None,
                 shown: false,

@@ -287,7 +287,8 @@ fn fate(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> (F
         return (Fate::Unsent(call.state), 0, 0);
     }
     if let Some((link, at, copies)) = exit(&packet.hops, facts) {
-        return (Fate::Left(link), at, copies);
+        // An ordinary capture may have all links under one name, so that a packet seems to leave by it twice.
+        return (Fate::Left(link), at, if facts.is_packets_only() { 1 } else { copies });
     }
     if let Some(drop) = deciding_drop(&packet.hops, facts) {
         let at = drop.hop;
@@ -301,7 +302,8 @@ fn fate(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> (F
     // An ICMP error is addressed to whoever sent the packet, which for a tunnel's packet is the node.
     let receiver =
         if first.error().is_some() { first.tuple } else { flow.ends.outgoing(direction) };
-    let is_local = facts.is_local(receiver.dst)
+    // An ordinary capture does not say which addresses are the node's, so there any may be.
+    let is_local = (facts.is_local(receiver.dst) || facts.is_packets_only())
         && !packet.is_in_switch
         && packet.hops.iter().any(|hop| hop.is_ingress() && hop.headers.tunnel.is_none())
         && (flow.two_way || !asks || is_served_by_node(receiver.destination(), facts));

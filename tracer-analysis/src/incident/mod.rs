@@ -60,6 +60,8 @@ struct Warned {
 
 #[derive(Default)]
 pub(crate) struct Incidents {
+    /// Every flow that has had a warning or an error, if that is to be kept.
+    pub harmed_flows: Option<Vec<FlowId>>,
     all: BTreeMap<FindingId, Incident>,
     by_key: FxHashMap<Key, FindingId>,
     by_path: FxHashMap<(NodeId, Path), Vec<FindingId>>,
@@ -213,6 +215,11 @@ impl Incidents {
         finding.last_seen = finding.last_seen.max(judgement.last_seen);
         if incident.working_since <= Some(judgement.last_seen) {
             incident.working_since = None;
+        }
+        if let Some(flows) =
+            self.harmed_flows.as_mut().filter(|_| judgement.severity > Severity::Info)
+        {
+            flows.push(judgement.flow);
         }
         match self.counted.get(&(id, judgement.flow)) {
             _ if is_counted => {}

@@ -112,6 +112,7 @@ impl Node {
             LossCause::FlowTable => &mut self.counts.evicted_flows,
             LossCause::ProbeTable => &mut self.counts.evicted_tuples,
             LossCause::MissedProbe => &mut self.counts.missed_probes,
+            LossCause::Output => return,
         };
         *count = count.saturating_add(lost.count);
     }

@@ -168,7 +168,7 @@ fn blindness(missing: &Missing, cluster: Cluster) -> Option<Remark> {
     };
     let would_match = match &start.filter {
         Some(filter) if filter.selects_flows() || !filter.drops => {
-            Selection::new(filter).meets(headers, None, &receiver.facts)
+            Selection::new(filter).would_take(headers, &receiver.facts)
         }
         _ => false,
     };

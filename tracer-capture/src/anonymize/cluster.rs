@@ -51,6 +51,7 @@ impl Anonymizer {
             host_interface: pod.host_interface.map(|link| self.interface(&link)),
             host_network: pod.host_network,
             ready: pod.ready,
+            labels: None,
             origin: pod.origin,
         }
     }

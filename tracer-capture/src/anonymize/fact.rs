@@ -61,7 +61,9 @@ impl Anonymizer {
             Fact::Switch(SwitchState { daemon: _, lost_upcalls: _ }) => fact,
             Fact::LoadBalancer(balancer) => Fact::LoadBalancer(self.load_balancer(balancer)),
             Fact::Programs(link, programs) => Fact::Programs(link, self.programs(programs)),
-            Fact::SocketPrograms | Fact::XdpDrops(XdpDrops { link: _, count: _ }) => fact,
+            Fact::SocketPrograms
+            | Fact::PacketsOnly
+            | Fact::XdpDrops(XdpDrops { link: _, count: _ }) => fact,
             Fact::MappedService(service) => Fact::MappedService(self.mapped_service(service)),
             Fact::WireGuard(way) => Fact::WireGuard(self.wireguard_way(way)),
             Fact::TunnelDrop(TunnelDrop { time, outer, is_inbound, dropped }) => {
@@ -95,6 +97,7 @@ impl Anonymizer {
             kind @ (LinkKind::Loopback
             | LinkKind::Bridge { calls_iptables: _, calls_ip6tables: _ }
             | LinkKind::Pair
+            | LinkKind::Undirected
             | LinkKind::Ipip
             | LinkKind::WireGuard
             | LinkKind::Ipsec

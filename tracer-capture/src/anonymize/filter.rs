@@ -1,24 +1,57 @@
 //! What the user asked to trace.
 
-use ipnet::IpNet;
 use tracer_model::{
-    cluster::{Query, Target},
-    filter::Filter,
+    cluster::{Group, LabelSelector, Members, Query, Requirement, Target},
+    filter::{Expression, Filter, Host, Lists},
 };
 
 use super::Anonymizer;
 
 impl Anonymizer {
-    pub(super) fn filter(&self, filter: Filter) -> Filter {
-        let nets = |nets: Vec<IpNet>| nets.into_iter().map(|net| self.network(net)).collect();
+    pub(super) fn filter(
+        &self,
+        Filter { targets, only, except, expression, drops }: Filter,
+    ) -> Filter {
         Filter {
-            targets: filter.targets.into_iter().map(|target| self.target(target)).collect(),
-            src: nets(filter.src),
-            dst: nets(filter.dst),
-            ports: filter.ports,
-            protos: filter.protos,
-            interfaces: filter.interfaces.iter().map(|name| self.interface(name)).collect(),
-            drops: filter.drops,
+            targets: targets.into_iter().map(|target| self.target(target)).collect(),
+            only: self.lists(only),
+            except: self.lists(except),
+            expression: expression
+                .map(|it| Expression { text: self.removed(&it.text), program: Vec::new() }),
+            drops,
+        }
+    }
+
+    fn lists(&self, Lists { src, dst, ports, protos, interfaces }: Lists) -> Lists {
+        let host = |host| match host {
+            Host::Net(net) => Host::Net(self.network(net)),
+            Host::Name(name) => Host::Name(self.target(name)),
+        };
+        Lists {
+            src: src.into_iter().map(host).collect(),
+            dst: dst.into_iter().map(host).collect(),
+            ports,
+            protos,
+            interfaces: interfaces.iter().map(|name| self.interface(name)).collect(),
+        }
+    }
+
+    fn pod_group(&self, Group { namespace, members, port }: Group) -> Group {
+        let requirement = |Requirement { key, values, is_negated }| Requirement {
+            key: self.name(&key),
+            values: values.iter().map(|value| self.name(value)).collect(),
+            is_negated,
+        };
+        Group {
+            namespace: namespace.map(|namespace| self.name(&namespace)),
+            members: match members {
+                Members::All => Members::All,
+                Members::Of(workload, name) => Members::Of(workload, self.name(&name)),
+                Members::Labelled(LabelSelector(all)) => {
+                    Members::Labelled(LabelSelector(all.into_iter().map(requirement).collect()))
+                }
+            },
+            port: port.map(|port| self.port_ref(port)),
         }
     }
 
@@ -34,6 +67,7 @@ impl Anonymizer {
             Target::Pod(it) => Target::Pod(query(it)),
             Target::Service(it) => Target::Service(query(it)),
             Target::Either(it) => Target::Either(query(it)),
+            Target::Group(group) => Target::Group(self.pod_group(group)),
             Target::Member(host, it) => Target::Member(self.name(&host), query(it)),
         }
     }
@@ -48,15 +82,26 @@ mod tests {
 
     #[test]
     fn a_start_names_nothing_of_what_was_asked_for() {
-        let targets =
-            "svc/payroll:postgres pod/payroll-0 payroll-1.payroll.finance.svc 10.20.30.40";
-        let filter = Filter {
-            targets: Target::parse_list(targets, Some("finance")).unwrap(),
-            src: vec!["10.20.30.0/24".parse().unwrap()],
-            dst: vec!["10.20.30.0/25".parse().unwrap()],
+        let targets = "svc/payroll:postgres pod/payroll-0 payroll-1.payroll.finance.svc 10.20.30.40 deploy/payroll ns/finance";
+        let hosts = |text| Host::parse(text, Some("finance")).unwrap();
+        let lists = Lists {
+            src: hosts("10.20.30.0/24"),
+            dst: hosts("10.20.30.0/25,sts/payroll"),
             interfaces: vec!["wg-acme".to_owned()],
-            ..Filter::default()
+            ..Lists::default()
         };
+        let mut filter = Filter {
+            targets: Target::parse_list(targets, Some("finance")).unwrap(),
+            only: lists.clone(),
+            except: lists,
+            expression: Some(Expression {
+                text: "host 10.20.30.40 or payroll".to_owned(),
+                program: Vec::new(),
+            }),
+            drops: false,
+        };
+        let members = Members::Labelled("acme=payroll".parse().unwrap());
+        filter.targets.push(Target::Group(Group { namespace: None, members, port: None }));
         let missing =
             MissingProbe::at(Site::Link("wg-acme".to_owned()), "wg-acme is busy".to_owned());
         let start = Start {

@@ -48,6 +48,7 @@ impl Anonymizer {
             | Point::Upcall { is_miss: _ }
             | Point::Recirculation
             | Point::Rewritten
+            | Point::Function(_)
             | Point::BeforePrograms
             | Point::Unsent => point,
         }
@@ -64,6 +65,7 @@ impl Anonymizer {
             switch,
             ipsec,
             program,
+            stack,
         } = Arc::unwrap_or_clone(dropped);
         let rule = rule.map(|rule| self.explanation(&rule));
         let switch = switch.map(|it| Arc::new(self.switch_verdict(Arc::unwrap_or_clone(it))));
@@ -79,6 +81,7 @@ impl Anonymizer {
             switch,
             ipsec,
             program,
+            stack,
         })
     }
 

@@ -1,4 +1,5 @@
-//! The packets that the kernel frees as drops, with its reason and the function that did it.
+//! The packets that the kernel frees as drops, with its reason and the function that did it, and the functions
+//! that the user chose to see. Both need the kernel's symbols.
 
 mod symbols;
 
@@ -9,11 +10,12 @@ use std::{
 
 use symbols::Symbols;
 pub(crate) use symbols::why_hidden;
-use tracer_common::{ABSENT, DropSection, Event, Source};
+use tracer_common::{ABSENT, DropSection, Event, FunctionSection, Source, StackSection};
 use tracer_model::{
     decision::Engine,
     facts::Facts,
-    record::{Dropped, Point},
+    recent::Recent,
+    record::{BufferId, Dropped, Point},
 };
 
 use crate::{
@@ -25,6 +27,8 @@ use crate::{
 
 /// Each search reads the types of every module.
 const MAX_SOUGHT: usize = 8;
+/// For a function whose address the kernel hides.
+const UNNAMED: &str = "?";
 
 pub(crate) struct Drops {
     reasons: HashMap<u32, String>,
@@ -35,12 +39,21 @@ pub(crate) struct Drops {
     /// The modules that were loaded then.
     modules: Vec<String>,
     module_checks: Throttle,
+    /// Of the drops that are yet to come. Another processor's events can lie between the two.
+    stacks: Recent<BufferId, Vec<String>, 256>,
 }
 
 impl Drops {
     pub(crate) fn new(reasons: HashMap<u32, String>) -> Self {
         let module_checks = Throttle::new(100, 50);
-        Self { reasons, sought: HashSet::new(), symbols: None, modules: Vec::new(), module_checks }
+        Self {
+            reasons,
+            sought: HashSet::new(),
+            symbols: None,
+            modules: Vec::new(),
+            module_checks,
+            stacks: Recent::default(),
+        }
     }
 
     fn reason(&mut self, number: u32) -> Option<String> {
@@ -67,17 +80,48 @@ impl Drops {
 
 impl Collector for Drops {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
-        if event.source != Source::Drop {
-            return None;
+        match event.source {
+            Source::Drop => self.dropped(event),
+            Source::Stack => {
+                let stack = self.stack(&event.section()?);
+                self.stacks.insert(event.buffer, stack);
+                Some(Decoded::Nothing)
+            }
+            Source::Function => {
+                let FunctionSection { address } = event.section()?;
+                let name = self.function(address).unwrap_or(UNNAMED.to_owned());
+                Some(Decoded::Packet(Point::Function(name.into())))
+            }
+            _ => None,
         }
+    }
+}
+
+impl Drops {
+    /// Less the frames of the probe itself.
+    fn stack(&mut self, section: &StackSection) -> Vec<String> {
+        const OF_TRACEPOINT: [&str; 3] = ["bpf_trace_run", "__bpf_trace_", "__traceiter_"];
+        let addresses = section.frames.iter().take_while(|&&address| address != 0);
+        // A call that never returns may be its function's last instruction.
+        let mut names: Vec<_> = addresses
+            .map(|address| self.function(address - 1).unwrap_or(UNNAMED.to_owned()))
+            .collect();
+        let own =
+            names.iter().rposition(|name| OF_TRACEPOINT.iter().any(|it| name.starts_with(it)));
+        names.split_off(own.map_or(0, |last| last + 1))
+    }
+
+    fn dropped(&mut self, event: &RawEvent) -> Option<Decoded> {
         let section: DropSection = event.section()?;
         let mut dropped = Dropped {
             reason: self.reason(section.reason),
             function: self.function(section.location),
             in_pod: event.has(Event::IN_POD),
             table_full: section.table_full != 0,
+            stack: self.stacks.peek(&event.buffer).cloned().unwrap_or_default(),
             ..Dropped::default()
         };
+        self.stacks.remove(&event.buffer);
         // A qdisc's reason is kept where segmentation keeps an offset, and `tbf` does not set it again for
         // the segments that it cuts. The kernel then passes that offset on as if it were a reason.
         if dropped.freed_in(&["tcf_kfree_skb_list"]) && dropped.engine() != Engine::TrafficControl {

@@ -16,7 +16,11 @@ use tokio::{
     sync::{Notify as Event, watch},
 };
 use tracer_kube::Cluster;
-use tracer_model::{cluster::ClusterFact, filter::UsageError, time::Time};
+use tracer_model::{
+    cluster::{ClusterFact, Meanings, Unresolved},
+    filter::UsageError,
+    time::Time,
+};
 
 use super::{
     Attached, Notify, Request, names,
@@ -24,8 +28,8 @@ use super::{
 };
 use crate::clock::Clock;
 
-/// After a signal, output is given up on once no record has been taken for this long.
-const DRAIN_LIMIT: Duration = Duration::from_secs(10);
+/// Once the trace has to end, output is given up on if none has been taken for this long.
+const DRAIN_LIMIT: Duration = Duration::from_secs(4);
 
 /// A longer wait for the probes to come off is explained.
 const QUICK_DETACH: Duration = Duration::from_secs(2);
@@ -39,8 +43,18 @@ pub(super) struct Control {
     done: Arc<Event>,
     ended: Arc<OnceLock<Time>>,
     progressed: Arc<AtomicBool>,
+    /// Signalled when the duration is over.
+    expired: Arc<Event>,
     notify: Notify,
     thread: Option<thread::JoinHandle<()>>,
+}
+
+/// A server that does not answer is no mistake of the user's.
+fn unresolved(error: Unresolved) -> anyhow::Error {
+    match error {
+        Unresolved::Unanswered { .. } => error.into(),
+        _ => UsageError(error.to_string()).into(),
+    }
 }
 
 async fn until_stalled(progressed: Arc<AtomicBool>) {
@@ -71,20 +85,23 @@ impl Control {
             cluster,
             runtime: runtime.handle().clone(),
             attached: attached.clone(),
-            has_names: request.filter.has_names(),
+            has_names: request.looks_names_up(),
             stop: watch::Sender::new(false),
             done: Arc::default(),
             ended: Arc::default(),
             progressed: Arc::default(),
+            expired: Arc::default(),
             notify: notify.clone(),
             thread: None,
         };
         let (stop, done, ended) = (control.stop.clone(), control.done.clone(), control.ended());
-        let stalled = until_stalled(control.progressed.clone());
+        let (stalled, expired) =
+            (until_stalled(control.progressed.clone()), control.expired.clone());
         let run = async move {
             let mut stopped = stop.subscribe();
-            let signalled = tokio::select! {
+            let has_to_end = tokio::select! {
                 () = signals.next() => true,
+                () = expired.notified() => true,
                 _ = stopped.wait_for(|stop| *stop) => false,
             };
             stop.send_replace(true);
@@ -99,7 +116,7 @@ impl Control {
             tokio::select! {
                 () = done.notified() => return,
                 () = signals.next() => {}
-                () = stalled, if signalled => {}
+                () = stalled, if has_to_end => {}
             }
             drop(attached.lock().take());
             notify("Stopped before all output was written.".to_owned());
@@ -122,11 +139,11 @@ impl Control {
             (self.cluster.clone(), self.attached.clone(), self.stop.subscribe());
         // On the runtime's own thread, so that no later update can overtake this one.
         let task = self.runtime.spawn(async move {
-            let selectors = tokio::select! {
-                selectors = cluster.resolve() => selectors.map_err(|error| UsageError(error.to_string()))?,
-                _ = stopped.wait_for(|stop| *stop) => Vec::new(),
+            let meanings = tokio::select! {
+                meanings = cluster.resolve() => meanings.map_err(unresolved)?,
+                _ = stopped.wait_for(|stop| *stop) => Meanings::default(),
             };
-            attached.lock().as_mut().map_or(Ok(()), |tracer| tracer.conditions.set_named(selectors))
+            attached.lock().as_mut().map_or(Ok(()), |tracer| tracer.conditions.set_named(meanings))
         });
         self.runtime.block_on(task)?
     }
@@ -134,10 +151,10 @@ impl Control {
     /// Starts the clock on the trace's duration.
     pub(super) fn begin(&self, duration: Option<Duration>) {
         if let Some(duration) = duration {
-            let stop = self.stop.clone();
+            let expired = self.expired.clone();
             self.runtime.spawn(async move {
                 tokio::time::sleep(duration).await;
-                stop.send_replace(true);
+                expired.notify_one();
             });
         }
     }

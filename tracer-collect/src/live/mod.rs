@@ -8,6 +8,7 @@
 
 mod control;
 mod demand;
+mod meanings;
 mod merge;
 mod names;
 mod pump;
@@ -44,7 +45,7 @@ use crate::{
     drops, ends,
     links::Watch,
     netfilter::Rules,
-    probe::{self, Loaded, Tracer},
+    probe::{self, Functions, Loaded, Tracer},
     settings,
     stacked::Scan,
 };
@@ -57,10 +58,20 @@ const QUEUED_FACTS: usize = 4096;
 pub struct Request {
     pub filter: Filter,
     pub probes: probe::Options,
+    /// Patterns for the kernel functions to show.
+    pub functions: Vec<String>,
+    /// A file that says what the filter's names stand for, in place of the cluster's sources.
+    pub meanings_file: Option<PathBuf>,
     pub duration: Option<Duration>,
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
     pub sidelines: Sidelines,
+}
+
+impl Request {
+    fn looks_names_up(&self) -> bool {
+        self.filter.has_names() && self.meanings_file.is_none()
+    }
 }
 
 /// The attached probes, until the trace ends.
@@ -95,6 +106,7 @@ pub fn trace(
     mut consume: impl FnMut(Record) -> io::Result<ControlFlow<()>>,
 ) -> Result<()> {
     probe::require_privileges()?;
+    let functions = Functions::matching(&request.functions)?;
     let clock = Clock::start();
     let attached = Attached::default();
     let node = settings::host_name();
@@ -104,7 +116,7 @@ pub fn trace(
             let _ = cluster_facts.send((clock.now(), Fact::Cluster(fact)));
         })?;
     request.sidelines.set_cluster(&control.cluster);
-    let follows_names = request.filter.has_names();
+    let follows_names = request.looks_names_up();
     let rules = Rules::start(control.cluster.clone(), follows_names, {
         let notify = notify.clone();
         move |line| notify(line)
@@ -116,6 +128,7 @@ pub fn trace(
     check_interfaces(&request.filter, &watch)?;
     let Loaded { mut tracer, reader, abilities } =
         Tracer::load(&request.filter, request.probes, KPROBES, TRACEPOINTS)?;
+    tracer.attach_functions(functions)?;
     let missing = tracer.follow(&watch.facts)?;
     tracer.probes.missing.extend(missing.into_iter().chain(drops::why_hidden()));
     let mut stacked = Scan::new(abilities.modules.clone());
@@ -127,6 +140,9 @@ pub fn trace(
     let (probes, logger) = (tracer.probes.clone(), tracer.logger());
     *attached.lock() = Some(tracer);
     control.resolve()?;
+    if let Some(path) = &request.meanings_file {
+        meanings::follow(path.clone(), attached.clone(), notify.clone())?;
+    }
     // After a signal during start-up, the probes stay off.
     if let Some(tracer) = attached.lock().as_mut().filter(|_| !control.is_stopping()) {
         tracer.record(true)?;
@@ -191,7 +207,7 @@ pub fn trace(
 
 fn check_interfaces(filter: &Filter, watch: &Watch) -> Result<()> {
     let names: Vec<_> = watch.facts.links().into_iter().map(|link| link.name.as_str()).collect();
-    if let Some(unknown) = filter.interfaces.iter().find(|name| !names.contains(&name.as_str())) {
+    if let Some(unknown) = filter.interfaces().find(|name| !names.contains(&name.as_str())) {
         let more = if names.len() > 20 { ", … (see `ip link`)" } else { "" };
         let known = names[..names.len().min(20)].join(", ");
         bail!(UsageError(format!("this node has no interface {unknown:?}; it has {known}{more}")));

@@ -21,7 +21,11 @@ pub(super) fn start(
     let options = Options {
         kubeconfig: request.kubeconfig.clone(),
         context: request.context.clone(),
-        targets: request.filter.targets.clone(),
+        targets: if request.meanings_file.is_none() {
+            request.filter.subjects()
+        } else {
+            Vec::new()
+        },
         is_frugal: request.probes.is_watch,
         node_name: Some(node.to_owned()),
         ..Options::default()
@@ -30,9 +34,9 @@ pub(super) fn start(
     let cluster = Cluster::start(options, move |update| match update {
         Update::Fact(fact) => on_fact(fact),
         Update::Notice(line) => tell(sentence(line)),
-        Update::Selectors(selectors) => {
+        Update::Meanings(meanings) => {
             if let Some(Err(error)) =
-                probes.lock().as_mut().map(|it| it.conditions.set_named(selectors))
+                probes.lock().as_mut().map(|it| it.conditions.set_named(meanings))
             {
                 tell(format!("The filter no longer follows its targets: {error:#}"));
             }

@@ -2,6 +2,7 @@
 
 mod attributes;
 mod filters;
+mod names;
 mod raw;
 mod socket;
 

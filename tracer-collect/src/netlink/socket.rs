@@ -9,6 +9,8 @@ use netlink_packet_core::{
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
+use super::names;
+
 /// The kernel puts at most 32 KiB in a datagram, unless one message needs more.
 const DATAGRAM_BYTES: usize = 256 << 10;
 const HEADER_BYTES: usize = 16;
@@ -85,7 +87,13 @@ impl<Message: NetlinkSerializable + NetlinkDeserializable> Netlink<Message> {
         let mut rest = &self.buffer[..];
         while let Some(&length) = rest.first_chunk() {
             let length = (u32::from_ne_bytes(length) as usize).max(HEADER_BYTES);
-            let message = NetlinkMessage::<Message>::deserialize(rest);
+            let message = NetlinkMessage::<Message>::deserialize(rest).or_else(|error| match rest
+                .get(..length)
+                .and_then(names::made_text)
+            {
+                Some(copy) => NetlinkMessage::deserialize(&copy),
+                None => Err(error),
+            });
             self.was_interrupted |=
                 matches!(&message, Ok(it) if it.header.flags & NLM_F_DUMP_INTR != 0);
             match message.map(|message| message.payload) {

@@ -12,6 +12,7 @@ const MAX_FOLLOWED: usize = 256;
 
 // The kinds of type.
 const INT: u32 = 1;
+const POINTER: u32 = 2;
 const ARRAY: u32 = 3;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
@@ -179,6 +180,23 @@ impl<'a> Btf<'a> {
         self.find(FUNC, name).is_some()
     }
 
+    /// Its own functions that take a pointer to this struct, each with the first such parameter's position.
+    pub(super) fn functions_taking(
+        &'a self,
+        structure: &str,
+    ) -> impl Iterator<Item = (String, usize)> {
+        let own = shelf(FUNC).into_iter().flat_map(|shelf| &self.named[shelf]);
+        own.filter_map(move |&at| {
+            let function = Type { btf: self, at: at as usize };
+            let prototype = self.by_id(function.word(8))?;
+            let mut parameters =
+                prototype.items(8).map(|at| prototype.btf.by_id(prototype.word(at + 4))?.pointee());
+            let is_wanted = |it: Type| it.btf.is_named(it.word(0), structure);
+            let position = parameters.position(|pointee| pointee.is_some_and(is_wanted))?;
+            Some((self.name(function.word(0)), position))
+        })
+    }
+
     /// The position of a function's parameter.
     pub(super) fn parameter(&'a self, function: &str, name: &str) -> Option<u32> {
         let function = self.find(FUNC, function)?;
@@ -211,6 +229,11 @@ impl<'a> Type<'a> {
     fn bare(self) -> Option<Self> {
         let chain = iter::successors(Some(self), |alias| alias.btf.by_id(alias.word(8)));
         chain.take(MAX_FOLLOWED).find(|it| !matches!(it.kind(), TYPEDEF..=RESTRICT | TYPE_TAG))
+    }
+
+    fn pointee(self) -> Option<Self> {
+        let pointer = self.bare().filter(|it| it.kind() == POINTER)?;
+        pointer.btf.by_id(pointer.word(8))?.bare()
     }
 
     pub(super) fn size(self) -> u32 {

@@ -13,9 +13,9 @@ use aya::{
 use ipnet::IpNet;
 use tracer_common::{Address, Hints, Key, Role, Settings, stacked_key};
 use tracer_model::{
-    cluster::{Directory, Selector},
+    cluster::{Directory, Meanings, Selector},
     facts::Facts,
-    filter::Filter,
+    filter::{Filter, Host, Lists},
     net::IfIndex,
     record::{Link, LinkKind},
 };
@@ -28,13 +28,16 @@ type HintBytes = [u8; size_of::<Hints>()];
 type Condition = (Key, u32);
 
 pub(super) fn flags(filter: &Filter) -> u16 {
+    let Filter { only, except, .. } = filter;
     let switches = [
         (Settings::TARGET, !filter.targets.is_empty()),
-        (Settings::SRC, !filter.src.is_empty()),
-        (Settings::DST, !filter.dst.is_empty()),
-        (Settings::PORT, !filter.ports.is_empty()),
-        (Settings::PROTO, !filter.protos.is_empty()),
-        (Settings::INTERFACE, !filter.interfaces.is_empty()),
+        (Settings::SRC, !only.src.is_empty()),
+        (Settings::DST, !only.dst.is_empty()),
+        (Settings::PORT, !only.ports.is_empty()),
+        (Settings::PROTO, !only.protos.is_empty()),
+        (Settings::INTERFACE, filter.interfaces().next().is_some()),
+        (Settings::EXCEPT, !except.is_empty()),
+        (Settings::EXPRESSION, filter.expression.is_some()),
         (Settings::FROM_DROP, filter.drops && !filter.selects_flows()),
     ];
     switches.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag).sum()
@@ -47,8 +50,8 @@ pub(crate) struct Conditions {
     written: HashSet<Condition>,
     filter: Filter,
     is_watch: bool,
-    /// What the targets that are names stand for now.
-    named: Vec<Selector>,
+    /// What the names stand for now.
+    named: Meanings,
     /// The features in the hints that the node's own links do not show.
     features: u64,
     node: Node,
@@ -80,14 +83,14 @@ impl Conditions {
             written: HashSet::new(),
             filter: filter.cloned().unwrap_or_default(),
             is_watch: filter.is_none(),
-            named: Vec::new(),
+            named: Meanings::default(),
             features: 0,
             node: Node::default(),
         })
     }
 
-    pub(crate) fn set_named(&mut self, selectors: Vec<Selector>) -> Result<()> {
-        self.named = selectors;
+    pub(crate) fn set_named(&mut self, meanings: Meanings) -> Result<()> {
+        self.named = meanings;
         self.write()
     }
 
@@ -122,8 +125,14 @@ impl Conditions {
         is_tapped: impl Fn(IfIndex) -> bool,
     ) -> Result<()> {
         let links = facts.links();
-        let is_chosen =
-            |index| self.filter.interfaces.iter().any(|name| *name == facts.link_name(index));
+        // What a bridge switches passes its ports only.
+        let is_chosen = |index| {
+            self.filter.interfaces().next().is_some()
+                && self.filter.takes_link([
+                    &facts.link_name(index),
+                    &facts.link_name(facts.routed_link(index)),
+                ])
+        };
         // IPVS keeps every service's address on a dummy link.
         let own = facts
             .addresses()
@@ -146,8 +155,7 @@ impl Conditions {
             tapped_links: indexes(&is_tapped),
             netkit_links: indexes(&|index| facts.is_netkit_pod(index)),
             pod_links: indexes(&|index| facts.is_pod_link(index)),
-            // What a bridge switches passes its ports only.
-            chosen_links: indexes(&|index| is_chosen(index) || is_chosen(facts.routed_link(index))),
+            chosen_links: indexes(&is_chosen),
         };
         if node == self.node && !self.written.is_empty() {
             return Ok(());
@@ -165,7 +173,19 @@ impl Conditions {
             Some(net) => vec![(net, selector)],
             None => self.node.addresses.iter().map(|&own| (own.into(), selector)).collect(),
         };
-        literal.chain(self.named.iter().copied()).flat_map(nets).collect()
+        let named = self.filter.targets.iter().flat_map(|target| self.named.of(target));
+        literal.chain(named.copied()).flat_map(nets).collect()
+    }
+
+    fn conditions(&self, lists: &Lists, [src, dst, port, proto]: [Role; 4]) -> Vec<Condition> {
+        let mut all = Vec::new();
+        all.extend(Host::nets(&lists.src, &self.named).map(|net| network(src, 0, net)));
+        all.extend(Host::nets(&lists.dst, &self.named).map(|net| network(dst, 0, net)));
+        for (first, bits) in lists.ports.iter().flat_map(|ports| ports.prefixes()) {
+            all.push((Key::new(port, 0, Key::port_address(first.to_be())), Key::FIXED_BITS + bits));
+        }
+        all.extend(lists.protos.iter().map(|it| number(proto, it.0.into())));
+        all
     }
 
     fn write(&mut self) -> Result<()> {
@@ -179,10 +199,10 @@ impl Conditions {
             ),
             None => network(Role::Target, 0, net),
         }));
-        wanted.extend(filter.src.iter().map(|&net| network(Role::Src, 0, net)));
-        wanted.extend(filter.dst.iter().map(|&net| network(Role::Dst, 0, net)));
-        wanted.extend(filter.ports.iter().map(|port| number(Role::Port, port.to_be().into())));
-        wanted.extend(filter.protos.iter().map(|proto| number(Role::Proto, proto.0.into())));
+        wanted
+            .extend(self.conditions(&filter.only, [Role::Src, Role::Dst, Role::Port, Role::Proto]));
+        let exceptions = [Role::ExceptSrc, Role::ExceptDst, Role::ExceptPort, Role::ExceptProto];
+        wanted.extend(self.conditions(&filter.except, exceptions));
         wanted.extend(self.node.chosen_links.iter().map(|&index| number(Role::Interface, index)));
         wanted.extend(self.node.pod_links.iter().map(|&index| number(Role::PodLink, index)));
         wanted.extend(self.node.inner_links.iter().map(|&index| number(Role::InnerLink, index)));
@@ -207,10 +227,10 @@ impl Conditions {
             }
         }
         // Any one list that a packet has to meet will do for turning packets away.
-        let narrowest = match (&filter.targets[..], &filter.src[..], &filter.dst[..]) {
+        let narrowest = match (&filter.targets[..], &filter.only.src[..], &filter.only.dst[..]) {
             _ if self.is_watch => Vec::new(),
             ([], [], []) => vec![IpNet::default()],
-            ([], [], nets) | ([], nets, _) => nets.to_vec(),
+            ([], [], hosts) | ([], hosts, _) => Host::nets(hosts, &self.named).collect(),
             _ => targets.iter().map(|(net, _)| *net).collect(),
         };
         for index in narrowest.into_iter().flat_map(last_two_bytes) {

@@ -8,6 +8,8 @@ const CAP_NET_ADMIN: u32 = 12;
 const CAP_SYS_ADMIN: u32 = 21;
 const CAP_PERFMON: u32 = 38;
 const CAP_BPF: u32 = 39;
+/// Each link takes two descriptors, and a node can have hundreds.
+const ENOUGH_FILES: libc::rlim_t = 16_384;
 
 /// Fails unless this process may load and attach the probes.
 pub(crate) fn require_privileges() -> Result<()> {
@@ -43,16 +45,21 @@ pub(super) fn lift_limits() {
     let limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: the pointer is to a live `rlimit`. If this fails, creating the maps says why.
     unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit) };
-    let mut files = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: as above. Each link takes two descriptors, and a node can have hundreds.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut files) == 0 {
-            libc::setrlimit(
-                libc::RLIMIT_NOFILE,
-                &libc::rlimit { rlim_cur: files.rlim_max, ..files },
-            );
-        }
+    // Only root outside a container may be able to raise the hard limit.
+    let hard = file_limits().rlim_max;
+    for most in [hard, hard.max(ENOUGH_FILES)] {
+        // SAFETY: as above.
+        unsafe {
+            libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: most, rlim_max: most })
+        };
     }
+}
+
+pub(super) fn file_limits() -> libc::rlimit {
+    let mut limits = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the pointer is to a live `rlimit`, and the resource exists.
+    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limits) };
+    limits
 }
 
 fn system_error<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a io::Error> {
@@ -77,6 +84,7 @@ pub(super) fn refused(what: &str, error: &(dyn Error + 'static)) -> anyhow::Erro
         Some(libc::EPERM) => {
             "check that no seccomp profile, security module or user namespace forbids eBPF"
         }
+        Some(libc::EMFILE) => "raise the limit on open files (ulimit -n)",
         Some(libc::ENOMEM) => "free some memory, or raise the container's limit",
         // Lockdown shows only as helpers that the verifier does not know.
         _ => {

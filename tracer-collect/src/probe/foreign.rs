@@ -34,7 +34,7 @@ const BPF_F_RDONLY: u32 = 1 << 3;
 ///
 /// # Safety
 /// Zeros, and whatever else the kernel writes to it, are a value.
-unsafe trait Zeroed: Sized {
+pub(super) unsafe trait Zeroed: Sized {
     fn zeroed() -> Self {
         // SAFETY: the trait promises it.
         unsafe { std::mem::zeroed() }
@@ -51,7 +51,7 @@ zeroed!(bpf_attr, bpf_btf_info, bpf_map_info, bpf_prog_info);
 
 /// # Safety
 /// Each pointer in `attr` that the command uses is valid for the size that the command takes it to have.
-unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<i32> {
+pub(super) unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<i32> {
     // SAFETY: `attr` has the size that is given, and the caller vouches for what it points to.
     match unsafe {
         libc::syscall(libc::SYS_bpf, command as i32, &raw mut *attr, size_of::<bpf_attr>())

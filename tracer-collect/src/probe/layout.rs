@@ -1,6 +1,6 @@
 //! What the probes need to know of the running kernel, from its BTF.
 
-use std::{collections::HashMap, path::Path};
+use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use tracer_common::{
@@ -11,9 +11,9 @@ use tracer_common::{
 use super::{
     btf::{Btf, Type},
     modules::{Modules, loaded_modules},
+    types,
 };
 
-const BTF_DIRECTORY: &str = "/sys/kernel/btf";
 /// `NETDEV_ALIGN`, to which kernels without a `priv` member round the start of a driver's data.
 const DEVICE_ALIGNMENT: u32 = 32;
 
@@ -40,16 +40,8 @@ pub(crate) struct Kernel {
 
 impl Kernel {
     pub(crate) fn read() -> Result<Self> {
-        let path = Path::new(BTF_DIRECTORY).join("vmlinux");
-        let vmlinux = Btf::read(&path, None).with_context(|| {
-            format!(
-                "this kernel has no usable BTF. viptrace needs Linux 5.10 or later, built with \
-                 CONFIG_DEBUG_INFO_BTF; in a container, mount the node's /sys. Cannot read {}",
-                path.display()
-            )
-        })?;
-        // What is built in has no file of its own.
-        let module = |name| Btf::read(&Path::new(BTF_DIRECTORY).join(name), Some(&vmlinux)).ok();
+        let vmlinux = types::of_kernel()?;
+        let module = |name| types::of_module(name, &vmlinux);
         let (conntrack, nftables) = (module("nf_conntrack"), module("nf_tables"));
         let conntrack = conntrack.as_ref().unwrap_or(&vmlinux);
         let mut layout = packets(&vmlinux)?;
@@ -295,14 +287,10 @@ fn subsystem_reasons(btf: &Btf) -> impl Iterator<Item = (u32, String)> {
 
 /// The drop reasons that the loaded modules name.
 pub(crate) fn module_drop_reasons() -> Vec<(u32, String)> {
-    let Ok(vmlinux) = Btf::read(&Path::new(BTF_DIRECTORY).join("vmlinux"), None) else {
-        return Vec::new();
-    };
+    let Ok(vmlinux) = types::of_kernel() else { return Vec::new() };
     let mut reasons = Vec::new();
-    for name in loaded_modules() {
-        if let Ok(module) = Btf::read(&Path::new(BTF_DIRECTORY).join(name), Some(&vmlinux)) {
-            reasons.extend(subsystem_reasons(&module));
-        }
+    for module in loaded_modules().iter().filter_map(|name| types::of_module(name, &vmlinux)) {
+        reasons.extend(subsystem_reasons(&module));
     }
     reasons
 }

@@ -4,7 +4,9 @@ mod btf;
 mod clsact;
 mod conditions;
 mod errors;
+mod expression;
 mod foreign;
+mod functions;
 mod layout;
 mod modules;
 mod optional;
@@ -13,6 +15,7 @@ mod programs;
 mod ring;
 mod site;
 mod tc;
+mod types;
 
 use std::{
     collections::HashMap,
@@ -32,6 +35,7 @@ pub(crate) use foreign::{
     AttachType, LoadedKinds, PinnedMap, ProgramNames, ProgramType, Shape, attached_to_cgroup,
     attached_to_link,
 };
+pub(crate) use functions::Functions;
 use layout::Kernel;
 pub(crate) use layout::module_drop_reasons;
 pub(crate) use modules::{Modules, loaded_modules};
@@ -46,6 +50,7 @@ use tracer_model::{
     net::IfIndex,
     record::{MissingProbe, Probes},
 };
+pub use types::use_btf;
 use zerocopy::IntoBytes;
 
 #[cfg(target_arch = "x86_64")]
@@ -56,6 +61,8 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("object/aarch64.bpf.o");
 /// The names of the probes that every trace has.
 pub(crate) const TC: &str = "tc";
 pub(crate) const DROPS: &str = "kfree_skb";
+/// All the functions that the user chose are counted under this one.
+pub(crate) const FUNCTIONS: &str = "--probe";
 
 /// The attached probes. Dropping this detaches them.
 pub(crate) struct Tracer {
@@ -116,10 +123,21 @@ impl Tracer {
             flags: if options.is_watch { Settings::WATCH } else { conditions::flags(filter) }
                 | if kernel.has_ipsec_helper { Settings::IPSEC } else { 0 }
                 | if kernel.has_registers_helper { Settings::REGISTERS } else { 0 }
+                | if options.has_stacks { Settings::STACK } else { 0 }
                 | if diagnostics { Settings::DIAGNOSTICS } else { 0 },
         };
         errors::lift_limits();
         let (calls, hooks) = (kernel.calls.unwrap_or_default(), kernel.hooks.unwrap_or_default());
+        // The loader wants the object aligned as its headers are.
+        let mut patched = Vec::<u64>::new();
+        let mut object = OBJECT;
+        if let Some(wanted) = filter.expression.as_ref().filter(|_| !options.is_watch) {
+            patched.resize(OBJECT.len().div_ceil(size_of::<u64>()), 0);
+            let bytes = &mut patched.as_mut_bytes()[..OBJECT.len()];
+            bytes.copy_from_slice(OBJECT);
+            expression::insert(bytes, wanted)?;
+            object = bytes;
+        }
         let mut ebpf = loader
             .btf(None)
             .verifier_log_level(if diagnostics {
@@ -132,7 +150,7 @@ impl Tracer {
             .override_global("HOOK_LAYOUT", hooks.as_bytes(), true)
             .override_global("SETTINGS", settings.as_bytes(), true)
             .map_max_entries("FLOWS", if options.is_watch { WATCHED_KEYS } else { FLOW_KEYS })
-            .load(OBJECT)
+            .load(object)
             .map_err(|error| errors::refused("the probes' maps", &error))?;
         let drops = if kernel.drop_reasons.is_empty() { "viptrace_free" } else { "viptrace_drop" };
         let mut large = vec![drops, tc::ON_ETHERNET[0], tc::ON_ETHERNET[1]];
@@ -249,6 +267,17 @@ impl Tracer {
             Err(missing) => self.probes.missing.push(missing.clone()),
         }
         outcome.err().filter(|missing| !missing.unused)
+    }
+
+    pub(crate) fn attach_functions(&mut self, functions: Functions) -> Result<()> {
+        for outcome in functions.attach(&mut self.ebpf)? {
+            match outcome {
+                Ok(name) => self.probes.attached.push(name),
+                Err(missing) => self.probes.missing.push(missing),
+            }
+        }
+        self.counted.update(&self.ebpf);
+        Ok(())
     }
 
     /// Attaches or detaches the probe that a watch leaves off until rules drop packets.

@@ -3,25 +3,33 @@
 //! TCX is tried first: its links end with the process, and are in nobody's way. Where the kernel has none,
 //! filters on a `clsact` qdisc take their place. That qdisc would make a CNI plugin fail that adds its own to a
 //! new link, and a filter can lose its place to another's. So such links are *tapped*: they get nothing, and
-//! tracepoints watch them.
+//! tracepoints watch them. So are the links for which the limit on open files leaves no room.
 
-use std::{collections::HashMap, fs::File};
+use std::{
+    collections::HashMap,
+    fs::File,
+    io,
+    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+};
 
 use anyhow::{Result, anyhow};
 use aya::{
     Ebpf,
-    programs::{
-        LinkOrder, ProgramError, SchedClassifier, TcAttachType,
-        tc::{SchedClassifierLink, TcAttachOptions},
-    },
+    programs::{SchedClassifier, TcAttachType},
 };
+use aya_obj::generated::{BPF_F_BEFORE, bpf_attach_type, bpf_attr, bpf_cmd};
 use tracer_model::{
     facts::Facts,
     net::IfIndex,
     record::{Link, LinkKind, MissingProbe, Site},
 };
 
-use super::{clsact::Clsact, errors, programs};
+use super::{
+    clsact::Clsact,
+    errors,
+    foreign::{Zeroed, bpf},
+    programs,
+};
 use crate::netns;
 
 /// The programs for ingress and egress, by what a link's packets start with.
@@ -29,8 +37,11 @@ pub(super) const ON_ETHERNET: [&str; 2] = ["viptrace_in", "viptrace_out"];
 const ON_BARE_IP: [&str; 2] = ["viptrace_ip_in", "viptrace_ip_out"];
 const IN_POD: &str = "viptrace_pod_in";
 
+/// The descriptors that are left for all else: other probes, sockets, and the files of /proc.
+const SPARE_FILES: u64 = 96;
+
 enum State {
-    Tcx(Vec<SchedClassifierLink>),
+    Tcx(Vec<OwnedFd>),
     Filters,
     Tapped,
     Failed,
@@ -42,6 +53,7 @@ pub(super) struct Attachments {
     /// Set once TCX has been refused.
     clsact: Option<Clsact>,
     started: bool,
+    lacks_files: bool,
 }
 
 impl Attachments {
@@ -59,7 +71,7 @@ impl Attachments {
 
     pub(super) fn follow(&mut self, ebpf: &mut Ebpf, facts: &Facts) -> Result<Vec<MissingProbe>> {
         self.links.retain(|&index, _| facts.link(index).is_some());
-        let mut missing = Vec::new();
+        let (mut missing, lacked_files) = (Vec::new(), self.lacks_files);
         for link in facts.links() {
             // A pod's link is made, moved and brought up in steps, and may carry a packet at once.
             let may_carry =
@@ -72,6 +84,15 @@ impl Attachments {
                 State::Failed
             });
             self.links.insert(link.index, state);
+        }
+        if self.lacks_files && !lacked_files {
+            missing.push(MissingProbe {
+                probe: "tc on every link".to_owned(),
+                reason: format!("ulimit -n is {}", errors::file_limits().rlim_cur),
+                hides: "DNS over TCP and IPsec's steps on some links".to_owned(),
+                unused: false,
+                site: None,
+            });
         }
         self.started = true;
         Ok(missing)
@@ -102,9 +123,16 @@ impl Attachments {
             }
             let program = loaded(ebpf, name)?;
             if self.clsact.is_none() {
-                match attach_first(program, &link.name, side) {
+                match attach_first(program, link.index, side) {
                     Ok(attached) => links.push(attached),
-                    Err(error) if lacks_tcx(&error) => self.clsact = Some(Clsact::open()?),
+                    // A kernel without TCX does not know the type of attachment.
+                    Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                        self.clsact = Some(Clsact::open()?)
+                    }
+                    Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                        self.lacks_files = true;
+                        return Ok(Ok(State::Tapped));
+                    }
                     Err(error) => return Ok(Err(errors::brief(&error))),
                 }
             }
@@ -129,7 +157,7 @@ impl Attachments {
         let Some(State::Tcx(links)) = self.links.get_mut(&link) else { return Ok(()) };
         let program = loaded(ebpf, IN_POD)?;
         links.push(netns::run_inside(namespace, || {
-            attach_first(program, &netns::link_name(own)?, TcAttachType::Ingress)
+            attach_first(program, own, TcAttachType::Ingress)
                 .map_err(|error| anyhow!(errors::brief(&error)))
         })?);
         Ok(())
@@ -142,16 +170,26 @@ fn loaded<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier>
     Ok(program.try_into()?)
 }
 
+/// aya takes a link by its name, which may be no text and may change at any moment.
 fn attach_first(
-    program: &mut SchedClassifier,
-    link: &str,
+    program: &SchedClassifier,
+    link: IfIndex,
     side: TcAttachType,
-) -> Result<SchedClassifierLink, ProgramError> {
-    let id =
-        program.attach_with_options(link, side, TcAttachOptions::TcxOrder(LinkOrder::first()))?;
-    program.take_link(id)
-}
-
-fn lacks_tcx(error: &ProgramError) -> bool {
-    matches!(error, ProgramError::SyscallError(call) if call.io_error.raw_os_error() == Some(libc::EINVAL))
+) -> io::Result<OwnedFd> {
+    let mut attr = bpf_attr::zeroed();
+    attr.link_create.__bindgen_anon_1.prog_fd =
+        program.fd().map_err(io::Error::other)?.as_fd().as_raw_fd() as u32;
+    attr.link_create.__bindgen_anon_2.target_ifindex = link.get();
+    attr.link_create.attach_type = match side {
+        TcAttachType::Ingress => bpf_attach_type::BPF_TCX_INGRESS,
+        _ => bpf_attach_type::BPF_TCX_EGRESS,
+    } as u32;
+    attr.link_create.flags = BPF_F_BEFORE;
+    // A new descriptor is the lowest that is free, and so tells how many are in use.
+    let next = program.fd().map_err(io::Error::other)?.as_fd().try_clone_to_owned()?.as_raw_fd();
+    if next as u64 + SPARE_FILES > errors::file_limits().rlim_cur {
+        return Err(io::Error::from_raw_os_error(libc::EMFILE));
+    }
+    // SAFETY: the command takes no pointer, and returns a descriptor that nothing else owns.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_LINK_CREATE, &mut attr)?)) }
 }

@@ -7,6 +7,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 
+use super::connection;
 use crate::detached;
 
 /// Why there is no client.
@@ -35,8 +36,6 @@ pub(crate) async fn load(
     kubeconfig: Option<&Path>,
     context: Option<&str>,
 ) -> Result<Config, ClientError> {
-    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
-    super::resolver::use_built_in_sources();
     let invalid = |error| ClientError::Kubeconfig(root_cause(&error));
     let files = kubeconfig.map_or_else(usual_files, |path| vec![path.to_owned()]);
     if files.is_empty() {
@@ -57,8 +56,17 @@ pub(crate) async fn load(
         merged =
             merged.merge(Kubeconfig::read_from(&file).map_err(unreadable)?).map_err(invalid)?;
     }
+    add_schemes(&mut merged);
     let options = KubeConfigOptions { context: context.map(str::to_owned), ..Default::default() };
     Config::from_custom_kubeconfig(merged, &options).await.map_err(invalid)
+}
+
+/// To kubectl, a server with no scheme speaks plain HTTP, as `kubectl proxy` does.
+fn add_schemes(kubeconfig: &mut Kubeconfig) {
+    let clusters = kubeconfig.clusters.iter_mut().filter_map(|it| it.cluster.as_mut());
+    for server in clusters.filter_map(|it| it.server.as_mut()).filter(|it| !it.contains("://")) {
+        server.insert_str(0, "http://");
+    }
 }
 
 /// Like kubectl, this passes over the files that do not exist.
@@ -73,7 +81,7 @@ fn usual_files() -> Vec<PathBuf> {
 /// Building a client blocks while it runs the kubeconfig's credential plugin.
 pub(crate) async fn connect(config: Config) -> Result<Client, ClientError> {
     let built =
-        detached(move || Client::try_from(config).map_err(|error| root_cause(&error))).await;
+        detached(move || connection::build(config).map_err(|error| root_cause(&*error))).await;
     built
         .unwrap_or_else(|| Err("no thread could be started".to_owned()))
         .map_err(ClientError::Setup)

@@ -8,7 +8,7 @@ use super::wire::{self, IntOrString, Object};
 use crate::addresses;
 
 pub(super) fn pod(pod: wire::Pod) -> Pod {
-    let name = pod.name();
+    let (name, labels) = (pod.name(), Some(pod.metadata().labels.clone()));
     let wire::Pod { spec, status, .. } = pod;
     // A finished pod keeps its address in its status while the next pod uses it.
     let finished = matches!(status.phase.as_str(), "Succeeded" | "Failed");
@@ -17,6 +17,7 @@ pub(super) fn pod(pod: wire::Pod) -> Pod {
         node: spec.node_name,
         host_network: spec.host_network,
         ready: Some(status.conditions.iter().any(|it| it.r#type == "Ready" && it.status == "True")),
+        labels,
         ..Pod::new(name, Origin::Api)
     }
 }

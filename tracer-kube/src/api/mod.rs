@@ -5,13 +5,14 @@
 //! and not the size of the cluster.
 
 mod config;
+mod connection;
 mod convert;
+mod credential;
 mod mirror;
 mod request;
-#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
-mod resolver;
 mod scope;
 mod search;
+mod tls;
 mod track;
 mod wire;
 
@@ -22,9 +23,10 @@ pub use config::{ClientError, client};
 pub(super) use config::{connect as connect_with, load, root_cause};
 use futures_util::future::join_all;
 pub(super) use request::Api;
+use request::Failure;
 pub(super) use search::suggest;
 use tokio::sync::Notify;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::{Options, Shared, Update};
 
@@ -41,6 +43,7 @@ pub(super) async fn run(shared: Arc<Shared>, options: Options) {
     }
     shared.progress.send_modify(|progress| {
         progress.kubeconfig_read = true;
+        progress.logged_in.get_or_insert_with(Instant::now);
         progress.api_searched = true;
     });
 }
@@ -56,6 +59,7 @@ async fn connect(shared: &Arc<Shared>, options: &Options) -> Result<Arc<Api>, Cl
     let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
     let server = format!("{}{port}", url.host().unwrap_or_default());
     let client = config::connect(config).await?;
+    shared.progress.send_modify(|progress| progress.logged_in = Some(Instant::now()));
     let weak = Arc::downgrade(shared);
     let notifier = Box::new(move |line| {
         if let Some(shared) = weak.upgrade() {
@@ -68,8 +72,12 @@ async fn connect(shared: &Arc<Shared>, options: &Options) -> Result<Arc<Api>, Cl
 async fn serve(shared: &Arc<Shared>, api: &Arc<Api>) {
     let nodes_listed = Notify::new();
     let targets = async {
-        join_all(shared.targets.iter().map(|target| search::target(shared, api, target))).await;
-        shared.progress.send_modify(|progress| progress.api_searched = true);
+        let outcomes =
+            join_all(shared.targets.iter().map(|target| search::target(shared, api, target))).await;
+        shared.progress.send_modify(|progress| {
+            progress.api_searched = true;
+            progress.api_failed = outcomes.contains(&Err(Failure::Transient));
+        });
     };
     let addresses = async {
         let _ = timeout(WAIT_FOR_NODES, nodes_listed.notified()).await;

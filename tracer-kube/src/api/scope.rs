@@ -4,7 +4,7 @@ use kube::{
     api::{ListParams, WatchParams},
     core::Request,
 };
-use tracer_model::cluster::ObjectName;
+use tracer_model::cluster::{LabelSelector, ObjectName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Resource {
@@ -78,6 +78,10 @@ impl Scope {
 
     pub(super) fn within(self, namespace: Option<&str>) -> Self {
         Self { namespace: namespace.map(str::to_owned), ..self }
+    }
+
+    pub(super) fn labelled(self, selector: &LabelSelector) -> Self {
+        Self { labels: Some(selector.to_string()), ..self }
     }
 
     fn request(&self) -> Request {

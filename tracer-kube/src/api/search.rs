@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use tracer_model::cluster::{ClusterFact, Nearest, Target};
+use tracer_model::cluster::{ClusterFact, Group, Members, Nearest, Target};
 
 use super::{
     convert,
@@ -74,20 +74,26 @@ async fn find_holder(shared: &Shared, api: &Api, address: IpAddr) -> Result<(), 
 }
 
 /// Finds the objects that `target` may mean.
-pub(super) async fn target(shared: &Shared, api: &Api, target: &Target) {
-    let Some(query) = target.query() else { return };
+pub(super) async fn target(shared: &Shared, api: &Api, target: &Target) -> Result<(), Failure> {
+    if let Target::Group(wanted) = target {
+        return group(shared, api, wanted).await;
+    }
+    let Some(query) = target.query() else { return Ok(()) };
     let scope = |resource| Scope::called(resource, &query.name).within(query.namespace.as_deref());
     // All matches go in together, or the first would pass for the only one.
     let (mut services, mut slices, mut pods) = (Vec::new(), Vec::new(), Vec::new());
     // A failure has had its notice, and leaves the target to the node's own sources.
+    let mut outcome = Ok(());
     if !matches!(target, Target::Pod(_)) {
-        let _ = api.search(&scope(Resource::Services), |it: wire::Service| services.push(it)).await;
+        outcome =
+            api.search(&scope(Resource::Services), |it: wire::Service| services.push(it)).await;
     }
     if !services.is_empty() {
-        let _ = api.search(&scope(Resource::Slices), |it: wire::Slice| slices.push(it)).await;
+        outcome = api.search(&scope(Resource::Slices), |it: wire::Slice| slices.push(it)).await;
     }
     if matches!(target, Target::Pod(_) | Target::Either(_)) {
-        let _ = api.search(&scope(Resource::Pods), |it| pods.push(convert::pod(it))).await;
+        outcome =
+            outcome.and(api.search(&scope(Resource::Pods), |it| pods.push(convert::pod(it))).await);
     }
     for service in services {
         let own =
@@ -98,6 +104,30 @@ pub(super) async fn target(shared: &Shared, api: &Api, target: &Target) {
     for pod in pods {
         offer(shared, Subject::Pod(pod.name.clone()), ClusterFact::Pod(pod));
     }
+    outcome
+}
+
+/// A group with no namespace is sought in the whole cluster only if the context's has none of its pods.
+async fn group(shared: &Shared, api: &Api, group: &Group) -> Result<(), Failure> {
+    let preferred = shared.state().directory.preferred_namespace().map(str::to_owned);
+    let mut members = Vec::new();
+    for namespace in [group.namespace.as_deref().or(preferred.as_deref()), None] {
+        let mut scope = Scope::all(Resource::Pods).within(namespace);
+        if let Members::Labelled(selector) = &group.members {
+            scope = scope.labelled(selector);
+        }
+        api.search(&scope, |pod| {
+            members.extend(Some(convert::pod(pod)).filter(|pod| group.has(pod)))
+        })
+        .await?;
+        if !members.is_empty() || group.namespace.is_some() {
+            break;
+        }
+    }
+    for pod in members {
+        offer(shared, Subject::Pod(pod.name.clone()), ClusterFact::Pod(pod));
+    }
+    Ok(())
 }
 
 /// Applies a fact, unless a watch may already have a newer one.
@@ -106,10 +136,11 @@ fn offer(shared: &Shared, subject: Subject, fact: ClusterFact) {
     let origin = match &subject {
         Subject::Pod(name) => state.directory.pod(name).map(|pod| pod.origin),
         Subject::Service(name) => state.directory.service(name).map(|service| service.origin),
+        Subject::Group(_) => None,
     };
     if origin != Some(tracer_model::cluster::Origin::Api) || !state.interest.is_tracked(&subject) {
         state.apply(fact);
-        state.refresh_selectors();
+        state.refresh_meanings();
     }
 }
 

@@ -1,7 +1,7 @@
 //! What is kept current from the API server: the nodes, and each pod and service of interest.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -10,7 +10,7 @@ use tokio::{
     sync::Notify,
     task::{AbortHandle, JoinSet},
 };
-use tracer_model::cluster::{ClusterFact, ObjectName, Origin};
+use tracer_model::cluster::{ClusterFact, Group, ObjectName, Origin};
 
 use super::{
     convert,
@@ -60,7 +60,34 @@ async fn track(shared: Arc<Shared>, api: Arc<Api>, subject: Subject, priority: P
     match subject {
         Subject::Pod(name) => Box::pin(pod(&shared, &api, name, priority)).await,
         Subject::Service(name) => Box::pin(service(&shared, &api, name, priority)).await,
+        Subject::Group(wanted) => Box::pin(group(&shared, &api, wanted)).await,
     }
+}
+
+/// It watches the whole namespace, since a watch by labels would take a pod that loses one for deleted.
+async fn group(shared: &Shared, api: &Api, group: Group) {
+    let mut unconfirmed: HashSet<_> =
+        shared.state().directory.members(&group).map(|pod| pod.name.clone()).collect();
+    let is_member = |name: &ObjectName| matches!(shared.state().directory.pod(name), Some(pod) if group.has(pod));
+    let gone = |name| ClusterFact::PodGone(name, Origin::Api);
+    mirror(
+        api,
+        Scope::all(Resource::Pods).within(group.namespace.as_deref()),
+        Priority::High,
+        |change| match change {
+            Change::Put(pod) => {
+                let pod = convert::pod(pod);
+                unconfirmed.remove(&pod.name);
+                if group.has(&pod) || is_member(&pod.name) {
+                    shared.state().apply(ClusterFact::Pod(pod));
+                }
+            }
+            Change::Gone(name) => shared.state().apply(gone(name)),
+            Change::Settled => shared.apply(unconfirmed.drain().map(gone)),
+            Change::Refused => {}
+        },
+    )
+    .await;
 }
 
 async fn pod(shared: &Shared, api: &Api, name: ObjectName, priority: Priority) {

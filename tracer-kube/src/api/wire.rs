@@ -1,6 +1,8 @@
 //! The few fields of the API's objects that matter here. The rest is skipped while parsing, which
 //! keeps a page of pods small.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use tracer_model::cluster::ObjectName;
 
@@ -42,6 +44,7 @@ pub(super) struct List<T> {
 pub(super) struct Metadata {
     pub name: String,
     pub namespace: String,
+    pub labels: BTreeMap<String, String>,
     pub resource_version: String,
     #[serde(rename = "continue")]
     pub next_page: String,

@@ -1,6 +1,9 @@
 //! Pods and containers' names from the container runtime, through read-only calls of CRI `runtime.v1`.
 
-use std::{collections::HashMap, path::Path};
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::Path,
+};
 
 use prost::Message;
 use tracer_model::cluster::{ObjectName, Origin, Pod};
@@ -68,6 +71,7 @@ fn pod(status: Status) -> Option<(i64, Pod)> {
     let pod = Pod {
         addresses: addresses(std::iter::once(ip).chain(additional_ips.into_iter().map(|it| it.ip))),
         host_network: options.is_some_and(|it| it.network == NAMESPACE_OF_NODE),
+        labels: Some(status.labels),
         ..Pod::new(ObjectName { namespace, name }, Origin::Cri)
     };
     Some((status.created_at, pod))
@@ -101,7 +105,8 @@ messages! {
         metadata: Option<Metadata> = (message, optional, tag = "2"),
         created_at: i64 = (int64, tag = "4"),
         network: Option<Network> = (message, optional, tag = "5"),
-        linux: Option<Linux> = (message, optional, tag = "6")
+        linux: Option<Linux> = (message, optional, tag = "6"),
+        labels: BTreeMap<String, String> = (btree_map = "string, string", tag = "7")
     }
     Metadata { name: String = (string, tag = "1"), namespace: String = (string, tag = "3") }
     Network {

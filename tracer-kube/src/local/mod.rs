@@ -11,11 +11,13 @@ use tracer_model::cluster::{ClusterFact, ObjectName, Origin, Pod};
 
 use super::{Options, Shared, Update, detached, lock};
 
-const CNI_CACHE: &str = "/var/lib/cni/results";
-const CRI_SOCKETS: [&str; 5] = [
+/// The second is cri-dockerd's.
+const CNI_CACHES: [&str; 2] = ["/var/lib/cni/results", "/var/lib/cni/cache/results"];
+const CRI_SOCKETS: [&str; 6] = [
     "/run/containerd/containerd.sock",
     "/var/run/crio/crio.sock",
     "/run/k3s/containerd/containerd.sock",
+    "/run/k0s/containerd.sock",
     "/var/snap/microk8s/common/run/containerd.sock",
     "/var/run/cri-dockerd.sock",
 ];
@@ -77,37 +79,43 @@ impl<'a> Reader<'a> {
     }
 
     async fn read_cache(&mut self) {
-        let directory = self.chosen_cache.clone().unwrap_or_else(|| CNI_CACHE.into());
-        let path = directory.clone();
-        let read = detached(move || {
-            cni::read(&path)
-                .map(|all| Vec::from_iter(all.into_iter().map(|it| (it.looks_alive(), it))))
-        });
-        match read.await {
-            Some(Ok(attachments)) => {
-                let running = self.sandboxes.pods();
-                let reused = |it: &cni::Attachment| {
-                    let mut others = running.iter().filter(|pod| pod.name != it.pod);
-                    others.any(|pod| pod.addresses.iter().any(|own| it.addresses.contains(own)))
-                };
-                let alive = attachments.into_iter().filter(|(looks_alive, it)| {
-                    self.sandboxes.contains(&it.sandbox_id) || (*looks_alive && !reused(it))
-                });
-                let pods = cni::pods(alive.map(|(_, attachment)| attachment).collect());
-                self.tell(Origin::Cni, pods);
+        let directories = match &self.chosen_cache {
+            Some(chosen) => vec![chosen.clone()],
+            None => CNI_CACHES.map(PathBuf::from).into(),
+        };
+        let mut attachments = Vec::new();
+        for directory in directories {
+            let path = directory.clone();
+            let read = detached(move || {
+                cni::read(&path)
+                    .map(|all| Vec::from_iter(all.into_iter().map(|it| (it.looks_alive(), it))))
+            });
+            match read.await {
+                Some(Ok(found)) => attachments.extend(found),
+                Some(Err(error))
+                    if error.kind() != ErrorKind::NotFound || self.chosen_cache.is_some() =>
+                {
+                    let line = format!(
+                        "cannot read the CNI cache {} ({error}), so pods' veths have no names; point \
+                         VIPTRACE_CNI_CACHE at it",
+                        directory.display()
+                    );
+                    self.notice(Origin::Cni, line);
+                }
+                Some(Err(_)) => {}
+                None => return,
             }
-            Some(Err(error))
-                if error.kind() != ErrorKind::NotFound || self.chosen_cache.is_some() =>
-            {
-                let line = format!(
-                    "cannot read the CNI cache {} ({error}), so pods' veths have no names; point \
-                     VIPTRACE_CNI_CACHE at it",
-                    directory.display()
-                );
-                self.notice(Origin::Cni, line);
-            }
-            Some(Err(_)) | None => {}
         }
+        let running = self.sandboxes.pods();
+        let reused = |it: &cni::Attachment| {
+            let mut others = running.iter().filter(|pod| pod.name != it.pod);
+            others.any(|pod| pod.addresses.iter().any(|own| it.addresses.contains(own)))
+        };
+        let alive = attachments.into_iter().filter(|(looks_alive, it)| {
+            self.sandboxes.contains(&it.sandbox_id) || (*looks_alive && !reused(it))
+        });
+        let pods = cni::pods(alive.map(|(_, attachment)| attachment).collect());
+        self.tell(Origin::Cni, pods);
     }
 
     /// A runtime that does not answer has been noticed when it was asked for its sandboxes.

@@ -50,7 +50,7 @@ fn a_server_that_dies_or_hangs_loses_nothing() -> Result<()> {
     };
     let (known, unknown) = (start("svc/web")?, start("pod/web-a")?);
     assert_eq!(known.resolve()?, ["10.96.0.10 80"]);
-    assert!(matches!(unknown.resolve(), Err(Unresolved::Unknown { .. })));
+    assert!(matches!(unknown.resolve(), Err(Unresolved::Unanswered { .. })));
     assert_one_notice(&known, "slow")?;
     api.freeze_api_server(false)?;
     known.until("the nodes", |seen| seen.directory.nodes().count() == 2)

@@ -4,6 +4,7 @@
 mod api;
 mod api_trouble;
 mod cache;
+mod kubeconfigs;
 mod offline;
 mod runtime;
 mod scale;

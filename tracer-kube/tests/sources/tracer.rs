@@ -1,6 +1,7 @@
 //! A stand-in for the tracer, which knows only what the updates and its own questions tell it.
 
 use std::{
+    collections::BTreeSet,
     net::IpAddr,
     sync::{Arc, Mutex, MutexGuard},
 };
@@ -8,7 +9,7 @@ use std::{
 use anyhow::Result;
 use tokio::runtime::Runtime;
 use tracer_kube::{Cluster, Options, Update};
-use tracer_model::cluster::{Directory, ObjectName, Selector, Target, Unresolved};
+use tracer_model::cluster::{Directory, Meanings, ObjectName, Selector, Target, Unresolved};
 use viptrace_cluster_lab::wait_for;
 
 pub(crate) const TCP: u8 = 6;
@@ -16,7 +17,7 @@ pub(crate) const TCP: u8 = 6;
 #[derive(Default)]
 pub(crate) struct Seen {
     pub directory: Directory,
-    pub selectors: Vec<Selector>,
+    pub meanings: Meanings,
     pub notices: Vec<String>,
 }
 
@@ -65,7 +66,7 @@ impl Tracer {
             let mut seen = shared.lock().expect("no test thread panicked");
             match update {
                 Update::Fact(fact) => seen.directory.apply(&fact),
-                Update::Selectors(selectors) => seen.selectors = selectors,
+                Update::Meanings(meanings) => seen.meanings = meanings,
                 Update::Notice(line) => seen.notices.push(line),
             }
         };
@@ -83,7 +84,7 @@ impl Tracer {
     }
 
     pub(crate) fn resolve(&self) -> Result<Vec<String>, Unresolved> {
-        self.runtime.block_on(self.cluster.resolve()).map(|selectors| shown(&selectors))
+        self.runtime.block_on(self.cluster.resolve()).map(|meanings| shown(&meanings))
     }
 
     pub(crate) fn ask(&self, address: &str) {
@@ -103,11 +104,12 @@ impl Tracer {
     }
 
     pub(crate) fn until_selecting(&self, expected: &[&str]) -> Result<()> {
-        self.until(&format!("selectors {expected:?}"), |seen| shown(&seen.selectors) == expected)
+        self.until(&format!("selectors {expected:?}"), |seen| shown(&seen.meanings) == expected)
     }
 }
 
-fn shown(selectors: &[Selector]) -> Vec<String> {
+fn shown(meanings: &Meanings) -> Vec<String> {
+    let selectors: BTreeSet<_> = meanings.0.values().flatten().copied().collect();
     let show = |selector: &Selector| {
         let host = selector.net.map_or("node".into(), |net| net.addr().to_string());
         host + &selector.port.map(|port| format!(" {port}")).unwrap_or_default()

@@ -1,5 +1,6 @@
 //! What is known about the cluster, as plain data. All text here is untrusted and unescaped.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 
@@ -50,6 +51,9 @@ pub struct Pod {
     pub host_network: bool,
     /// Only the API server knows.
     pub ready: Option<bool>,
+    /// They are read only for `-l`, and no capture holds them.
+    #[serde(skip)]
+    pub labels: Option<BTreeMap<String, String>>,
     pub origin: Origin,
 }
 
@@ -63,6 +67,7 @@ impl Pod {
             host_interface: None,
             host_network: false,
             ready: None,
+            labels: None,
             origin,
         }
     }

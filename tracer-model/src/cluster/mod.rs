@@ -7,9 +7,11 @@ mod directory;
 mod fact;
 mod target;
 
-pub use directory::{Directory, Selector, Unresolved, nearest::Nearest};
+pub use directory::{Directory, Meanings, Selector, Unresolved, nearest::Nearest};
 pub use fact::{
     ClusterFact, Endpoint, EndpointPort, Node, ObjectName, Origin, Pod, PortRef, Service,
     ServicePort,
 };
-pub use target::{Query, Target, TargetError};
+pub use target::{
+    Group, LabelSelector, Members, Query, Requirement, Target, TargetError, Workload,
+};

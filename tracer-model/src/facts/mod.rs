@@ -54,6 +54,7 @@ pub struct Facts {
     tunnel_drops: Recent<IpAddr, TunnelDrop, 1024>,
     programs: FxHashMap<IfIndex, Vec<Program>>,
     has_socket_programs: bool,
+    is_packets_only: bool,
     mapped_services: Recent<Endpoint, MappedService, 4096>,
     xdp_drops: FxHashMap<IfIndex, XdpDrops>,
     /// These three are worked out on first use after a change. Pod networks are by IP family.
@@ -127,6 +128,7 @@ impl Facts {
             Fact::TunnelDrop(drop) => self.tunnel_drops.insert(drop.peer(), drop.clone()),
             Fact::Programs(link, programs) => self.set_programs(*link, programs),
             Fact::SocketPrograms => self.has_socket_programs = true,
+            Fact::PacketsOnly => self.is_packets_only = true,
             Fact::MappedService(service) => {
                 self.mapped_services.insert(service.address, service.clone())
             }
@@ -172,12 +174,18 @@ impl Facts {
             Fact::WireGuard(way) => self.wireguard_way(way.link, way.address) == Some(way),
             Fact::Programs(link, programs) => self.programs(*link) == programs,
             Fact::SocketPrograms => self.has_socket_programs,
+            Fact::PacketsOnly => self.is_packets_only,
             Fact::MappedService(service) => self.mapped_service(service.address) == Some(service),
             Fact::XdpDrops(drops) => self.xdp_drops(drops.link) == Some(*drops),
             Fact::ClusterCidrs(cidrs) => self.cluster_cidrs == *cidrs,
             Fact::Cluster(cluster) if !fact.is_removal() => !self.cluster.is_news(cluster),
             _ => false,
         }
+    }
+
+    /// Whether the records come from an ordinary packet capture. What is not known then may well exist.
+    pub fn is_packets_only(&self) -> bool {
+        self.is_packets_only
     }
 
     fn has_address(&self, address: &Address) -> bool {

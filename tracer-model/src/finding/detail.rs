@@ -28,6 +28,8 @@ pub enum Bypass {
     Programs(Vec<(NamedLink, Program)>),
     /// A program translated the request at `sendmsg()`, and none sits at `recvmsg()`.
     NoReceiveHook,
+    /// The capture holds only packets, and so does not show why.
+    Unknown { has_worked: bool },
     /// A bridge switched it. `switch` is the sysctl that keeps the bridge from calling iptables, if one does.
     Bridge { name: String, switch: Option<Setting> },
 }
@@ -201,6 +203,8 @@ pub enum SilenceHint {
     UntranslatedByPrograms(ObjectName, Vec<Program>),
     /// It was last seen on its way into these programs.
     InPrograms(Vec<Program>),
+    /// The capture holds only packets, and so does not show why.
+    PacketsOnly,
 }
 
 impl SilenceHint {

@@ -127,6 +127,7 @@ impl Cause {
                 Bypass::Switch => Subject::Number(2),
                 Bypass::Programs(_) => Subject::Number(3),
                 Bypass::NoReceiveHook => Subject::Number(4),
+                Bypass::Unknown { .. } => Subject::Number(5),
                 Bypass::OtherSource => Subject::Endpoint(witness.backend.at),
                 Bypass::Bridge { name, .. } => Subject::Name(name.clone()),
             },

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::field;
+use super::{Ip, field};
 use crate::net::{Mac, Proto, Tuple};
 
 /// UDP's header, and the part that VXLAN's and Geneve's both have.
@@ -86,6 +86,32 @@ pub struct TunnelHeader {
 }
 
 impl TunnelHeader {
+    /// Where a packet's inner IP header starts, going by the ports that tunnels usually have.
+    pub fn find_inner(packet: &[u8]) -> Option<u16> {
+        /// VXLAN's own, the one that Linux and flannel give it, and Geneve's.
+        const PORTS: [u16; 3] = [4789, 8472, 6081];
+        /// With Geneve's longest options.
+        const LONGEST: usize = UDP_TUNNEL_HEADERS + 252 + ETHERNET_HEADER;
+        let outer = Ip::parse(packet).filter(|ip| !ip.fragment.is_later())?;
+        let rest = packet.get(outer.header_length..)?;
+        let is_tunnel = match outer.proto {
+            Proto::UDP => PORTS.contains(&u16::from_be_bytes(field(rest, 2)?)),
+            other => matches!(other, Proto::IPIP | Proto::IPV6 | Proto::GRE),
+        };
+        if !is_tunnel {
+            return None;
+        }
+        let fits = |&length: &usize| match Self::parse(outer.proto, &rest[..length]) {
+            Some(Self { macs: Some(macs), .. }) => {
+                matches!(field(rest, macs.end), Some(kind) if BARE_IP.contains(&u16::from_be_bytes(kind)))
+            }
+            found => found.is_some(),
+        };
+        let length = (0..=LONGEST.min(rest.len())).step_by(2).find(fits)?;
+        Ip::parse(&rest[length..])?;
+        (outer.header_length + length).try_into().ok()
+    }
+
     /// `None` unless `bytes` are the headers of a tunnel, and no more.
     pub fn parse(proto: Proto, bytes: &[u8]) -> Option<Self> {
         match proto {

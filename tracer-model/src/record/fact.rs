@@ -56,6 +56,8 @@ pub enum Fact {
     SocketPrograms,
     MappedService(MappedService),
     XdpDrops(XdpDrops),
+    /// The trace is an ordinary packet capture, which says nothing of the node.
+    PacketsOnly,
 }
 
 impl Fact {
@@ -132,6 +134,8 @@ pub enum LinkKind {
     Switch,
     /// A pod's macvlan or ipvlan link. It has no end on the node, so its index is made up.
     Stacked(Box<StackedLink>),
+    /// A link in an ordinary capture that does not say which way its packets went. All count as leaving.
+    Undirected,
     /// Holds addresses and carries nothing.
     Dummy,
     Other,

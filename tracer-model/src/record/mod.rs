@@ -176,6 +176,9 @@ pub enum LossCause {
     MissedProbe,
     /// Frames that were taken out of a capture, or that only a later release can read.
     Capture,
+    /// Steps that were not shown, because the output's reader was far behind. The capture has them.
+    #[serde(skip)]
+    Output,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -152,6 +152,8 @@ pub enum Point {
     Recirculation,
     /// A link's egress programs have rewritten the packet that was last seen leaving by it.
     Rewritten,
+    /// It has reached a kernel function that the user asked to see.
+    Function(Arc<str>),
     /// No probe reports this. It is what an egress turns out to have been when such a rewrite follows.
     #[serde(skip)]
     BeforePrograms,
@@ -181,6 +183,9 @@ pub struct Dropped {
     pub ipsec: Option<Box<IpsecFault>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub program: Option<Arc<ProgramDrop>>,
+    /// The functions that led to it, the innermost first, if the user asked for them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stack: Vec<String>,
 }
 
 /// The node dropped one of an encrypted tunnel's own packets, which belong to no traced flow.

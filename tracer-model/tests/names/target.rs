@@ -96,7 +96,7 @@ fn says_what_is_wrong() {
         ("svc/web:70000", "from 1 to 65535"),
         ("svc/we_b", "not a Kubernetes name"),
         ("pod/wéb", "not a Kubernetes name"),
-        ("deployment.apps/web", "only pods and services"),
+        ("node/worker-1", "give its address"),
         ("a/b/c", "too many slashes"),
         ("www.shop.example.com", "outside the cluster"),
     ] {

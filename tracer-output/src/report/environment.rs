@@ -89,7 +89,7 @@ fn describe(link: &Link, facts: &Facts) -> String {
         LinkKind::Ipip => "ipip".to_owned(),
         LinkKind::OpaqueTunnel => "tunnel".to_owned(),
         LinkKind::Dummy => "dummy".to_owned(),
-        LinkKind::Other => "device".to_owned(),
+        LinkKind::Other | LinkKind::Undirected => "device".to_owned(),
     };
     let own = facts.addresses().filter(|address| address.link == link.index);
     let mut own: Vec<_> = own.map(|address| address.net).collect();

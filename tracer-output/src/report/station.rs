@@ -110,6 +110,8 @@ fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<Station
         }
         StepKind::Conntrack => (traced.transit.objection.as_ref())
             .map(|words| Station::new(Kind::Conntrack, "invalid", words)),
+        StepKind::Seen => link(),
+        StepKind::Function => None,
         // How it ends is drawn from its fate.
         StepKind::Rule | StepKind::Upcall | StepKind::Deliver | StepKind::Drop => None,
     };

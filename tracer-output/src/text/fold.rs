@@ -62,7 +62,10 @@ impl Folds {
                         None => dropped.map(|it| (&it.reason, &it.function)).hash(&mut hasher),
                     }
                 }
-                StepKind::Ingress | StepKind::Egress => (step.kind, step.link).hash(&mut hasher),
+                StepKind::Function => step.function.hash(&mut hasher),
+                StepKind::Ingress | StepKind::Egress | StepKind::Seen => {
+                    (step.kind, step.link).hash(&mut hasher)
+                }
                 kind => {
                     (kind, step.tuple, step.tunnel.map(|tunnel| tunnel.outer.dst)).hash(&mut hasher)
                 }

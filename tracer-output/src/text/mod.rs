@@ -47,7 +47,7 @@ pub struct Text<W> {
     node: String,
     clock: Clock,
     /// Losses not yet shown, by cause, and when some last were.
-    losses: [u64; 5],
+    losses: [u64; 6],
     losses_shown: Time,
 }
 
@@ -61,7 +61,7 @@ impl<W: Write> Text<W> {
             node: String::new(),
             clock: Clock::new(zone),
             repeats: Repeats::default(),
-            losses: [0; 5],
+            losses: [0; 6],
             losses_shown: Time::default(),
         }
     }
@@ -102,12 +102,13 @@ impl<W: Write> Text<W> {
     }
 
     fn show_losses(&mut self) -> io::Result<()> {
-        const WHAT: [&str; 5] = [
+        const WHAT: [&str; 6] = [
             "events: the ring buffer was full; narrow the filter",
             "flows: the flow table was full",
             "probe runs, of any packet on the machine: another probe was running",
             "frames: they were taken out of the capture, or need a newer viptrace",
             "tuples that the probes followed: their table was full",
+            "steps from this output: its reader was far behind; the capture has them",
         ];
         for (count, what) in std::mem::take(&mut self.losses).into_iter().zip(WHAT) {
             if count > 0 {
@@ -176,6 +177,7 @@ impl<W: Write> Output for Text<W> {
             LossCause::MissedProbe => 2,
             LossCause::Capture => 3,
             LossCause::ProbeTable => 4,
+            LossCause::Output => 5,
         };
         self.losses[index] = self.losses[index].saturating_add(lost.count);
         Ok(())
@@ -185,7 +187,7 @@ impl<W: Write> Output for Text<W> {
         let folds = self.folds.take_due(now);
         self.show_folds(folds)?;
         self.show_repeats(Some(now))?;
-        if self.losses != [0; 5] && now.since(self.losses_shown).as_secs() >= 1 {
+        if self.losses != [0; 6] && now.since(self.losses_shown).as_secs() >= 1 {
             self.losses_shown = now;
             self.show_losses()?;
         }

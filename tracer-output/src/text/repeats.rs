@@ -199,7 +199,7 @@ fn way_of(traced: &TracedPacket, facts: &Facts) -> u64 {
     (error, packet.dns.as_ref().and_then(|dns| dns.rcode)).hash(&mut hasher);
     for step in traced.steps.iter().filter(|step| !step.spare) {
         match step.kind {
-            StepKind::Ingress | StepKind::Egress | StepKind::Deliver => {
+            StepKind::Ingress | StepKind::Egress | StepKind::Seen | StepKind::Deliver => {
                 let link = step.link.filter(|&link| !facts.is_pod_link(link));
                 (step.kind, link).hash(&mut hasher);
             }
@@ -210,7 +210,7 @@ fn way_of(traced: &TracedPacket, facts: &Facts) -> u64 {
             }
             // These come with some of the packets on a way, and not with others.
             StepKind::Drop | StepKind::Connect | StepKind::Conntrack | StepKind::Upcall => {}
-            kind => kind.hash(&mut hasher),
+            kind => (kind, &step.function).hash(&mut hasher),
         }
     }
     hasher.finish()

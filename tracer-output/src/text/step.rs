@@ -31,6 +31,8 @@ pub(super) fn verb(kind: StepKind) -> &'static str {
         StepKind::Connect => "call",
         StepKind::Ingress => "in",
         StepKind::Egress => "out",
+        StepKind::Seen => "on",
+        StepKind::Function => "fn",
         StepKind::Dnat => "dnat",
         StepKind::Snat => "snat",
         StepKind::UndoDnat | StepKind::UndoSnat => "undo",
@@ -59,11 +61,15 @@ impl Words<'_> {
         match self.step.kind {
             _ if self.step.spare => DIM,
             StepKind::Connect if call_error(self.step, self.way.traced).is_some() => RED,
-            StepKind::Connect | StepKind::Ingress | StepKind::Egress | StepKind::Deliver => PLAIN,
+            StepKind::Connect
+            | StepKind::Ingress
+            | StepKind::Egress
+            | StepKind::Seen
+            | StepKind::Deliver => PLAIN,
             StepKind::Rule => YELLOW,
             StepKind::Conntrack if transit.objection.is_some() => YELLOW,
             StepKind::Drop if !transit.arrived() => RED,
-            StepKind::Conntrack | StepKind::Upcall | StepKind::Drop => DIM,
+            StepKind::Conntrack | StepKind::Upcall | StepKind::Function | StepKind::Drop => DIM,
             _ => CYAN,
         }
     }
@@ -73,7 +79,8 @@ impl Words<'_> {
         let step = self.step;
         match step.kind {
             StepKind::Connect => self.call(text),
-            StepKind::Ingress | StepKind::Egress => self.crossing(text),
+            StepKind::Ingress | StepKind::Egress | StepKind::Seen => self.crossing(text),
+            StepKind::Function => text.write_str(step.function.as_deref().unwrap_or_default()),
             StepKind::Dnat => self.rewrite(step.tuple.destination(), text),
             StepKind::Snat => self.rewrite(step.tuple.source(), text),
             StepKind::UndoDnat => write!(text, "dnat: from {}", self.named(step.tuple.source())),

@@ -108,7 +108,9 @@ impl Way<'_> {
     /// The time since the packet's first step.
     fn offset(&self, time: Time, lead: &mut String) -> fmt::Result {
         let start = match self.traced.steps.first() {
-            Some(call) if call.kind == StepKind::Connect => call.time,
+            Some(first) if matches!(first.kind, StepKind::Connect | StepKind::Function) => {
+                first.time
+            }
             _ => self.traced.transit.time,
         };
         write!(lead, "+{}", duration(time.since(start)))?;
@@ -172,9 +174,11 @@ impl Way<'_> {
             StepKind::Connect => 1 + steps.iter().filter(|step| step.is_of_call).count(),
             kind => usize::from(kind == StepKind::Decap && !resumed),
         };
+        let mut functions = 0;
         for (place, step) in shown.enumerate() {
             let is_first = place == 0;
-            let gives_tuple = place == opening_steps && !is_unsent;
+            functions += usize::from(step.kind == StepKind::Function);
+            let gives_tuple = place == opening_steps + functions && !is_unsent;
             let words = Words { way: self, step, is_first: gives_tuple };
             page.compose(words.style(), |lead, text| {
                 match is_first {
@@ -191,6 +195,12 @@ impl Way<'_> {
             })?;
             if let Some(rule) = step.rule().filter(|_| step.kind != StepKind::Drop) {
                 self.write_rule(page, below, rule, step.kind)?;
+            }
+            if let (StepKind::Drop, Some(dropped)) =
+                (step.kind, self.traced.packet.hops[step.hop].dropped())
+                && !dropped.stack.is_empty()
+            {
+                page.line(below, &dropped.stack.join(" ← "), DIM)?;
             }
             if let Some(verdict) = switch_verdict(step, self.traced) {
                 page.line(below, &verdict.to_string(), DIM)?;

@@ -15,19 +15,19 @@ const KEEP_ALIVE: &str = "have the client send TCP keepalives or close idle conn
 /// Says where a reset came from, and returns who sent it.
 fn sender<'a>(draft: Draft<'a>, resetter: &Resetter) -> (Draft<'a>, String) {
     let (backend, source) = (draft.witness.backend.to_string(), draft.source());
+    let came = if draft.witness.in_link.is_some() {
+        format!("came in by {source}")
+    } else {
+        "came".to_owned()
+    };
     let (origin, who) = match resetter {
         Resetter::Pod(pod) => (format!("came out of {pod}"), backend),
         Resetter::Node => ("came from the node itself".to_owned(), backend),
-        Resetter::Server => (
-            format!(
-                "came in by {source}, with the same time to live as the server's other packets"
-            ),
-            backend,
-        ),
+        Resetter::Server => {
+            (format!("{came}, with the same time to live as the server's other packets"), backend)
+        }
         Resetter::Between { ttl, usual_ttl } => (
-            format!(
-                "came in by {source} with TTL {ttl}, where the server's own packets have {usual_ttl}"
-            ),
+            format!("{came} with TTL {ttl}, where the server's own packets have {usual_ttl}"),
             format!("something on the way to {backend}"),
         ),
     };

@@ -85,6 +85,10 @@ impl<'a> Draft<'a> {
         self
     }
 
+    pub(super) fn is_refusal(&self) -> bool {
+        self.outcome == Some(Outcome::Refused)
+    }
+
     /// For a cause whose own sentences name the DNS question.
     pub(super) fn question_told(self) -> Self {
         Self { is_question_told: true, ..self }

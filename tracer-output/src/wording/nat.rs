@@ -49,6 +49,17 @@ pub(super) fn not_translated<'a>(
             }),
         Bypass::Programs(on_way) => programs::not_translated(draft, on_way, ignored),
         Bypass::NoReceiveHook => programs::no_receive_hook(draft),
+        Bypass::Unknown { has_worked } => {
+            let usual = match has_worked {
+                true => "after earlier replies were translated, it is most often conntrack taking one for invalid",
+                false => "where client and backend share a bridge, it is most often net.bridge.bridge-nf-call-iptables = 0",
+            };
+            draft
+                .translation()
+                .seen(format!("the reply {reply} left as it was; {ignored}"))
+                .also(format!("packets alone do not show why; {usual}"))
+                .fix("run viptrace on the node, which reads its bridges, rules and conntrack")
+        }
         Bypass::OtherEntry => draft
             .seen(format!("it passed the node under another conntrack entry; {ignored}"))
             .fix("look for a rule that puts the two directions in different conntrack zones"),

@@ -63,6 +63,10 @@ pub(super) fn never_arrived<'a>(
 
 pub fn notice(notice: &Notice) -> String {
     match notice {
+        Notice::PacketsOnly { node } => format!(
+            "{node} is an ordinary packet capture. It has no drops, rules, conntrack, routes, sockets or names, so \
+             only what packets alone show is found."
+        ),
         Notice::Continued { node, time } => {
             format!("The trace of {node} goes on in a later file, from {:.3}.", time.timestamp())
         }

@@ -139,6 +139,9 @@ pub(super) fn no_reply<'a>(
         true => format!("{receiver} left a request unanswered, though other packets came from it"),
         false => format!("nothing came back from {receiver}"),
     });
+    if hint == Some(&SilenceHint::PacketsOnly) {
+        return last_captured(draft, receiver);
+    }
     // It is the kernel that answers a handshake, and the program only a datagram.
     let reader = draft.witness.listener.as_ref().filter(|it| it.at.proto == Proto::UDP);
     let unresponsive = reader.map(|it| match it.queued {
@@ -167,10 +170,31 @@ pub(super) fn no_reply<'a>(
     with_hint(draft, hint)
 }
 
+/// All that an ordinary capture shows of a request that failed.
+fn last_captured<'a>(draft: Draft<'a>, receiver: &NamedEndpoint) -> Draft<'a> {
+    let (witness, source) = (draft.witness, draft.source());
+    let draft = match witness.icmp {
+        Some(icmp) => {
+            draft.message(format!("a request to {receiver} met ICMP {}", icmp.error.meaning))
+        }
+        None if draft.is_refusal() => draft.message(format!("a request to {receiver} was refused")),
+        None => draft,
+    };
+    let draft = match &witness.out_link {
+        Some(link) => draft.packet(format!("was last seen on {link}")),
+        None => {
+            draft.packet(format!("came in by {source}, and the capture does not show it leaving"))
+        }
+    };
+    draft
+        .certain()
+        .fix("run viptrace on the node: packets alone do not show drops, rules, routes or sockets")
+}
+
 fn with_hint<'a>(draft: Draft<'a>, hint: Option<&SilenceHint>) -> Draft<'a> {
     let (src, dst) = (draft.witness.tuple.src, draft.witness.tuple.dst);
     match hint {
-        None => draft,
+        None | Some(SilenceHint::PacketsOnly) => draft,
         Some(SilenceHint::ForeignSource(snat)) => draft
             .node(format!("SNAT gave it the source {src}, which is not one of the node's addresses"))
             .rule_of(snat)

@@ -83,7 +83,10 @@ pub(super) fn port_closed<'a>(
     let draft = match (found_no_socket, listeners) {
         (true, _) => draft.packet("arrived, and found no socket"),
         (false, Some(_)) => draft.packet("arrived"),
-        (false, None) => draft.also("a firewall there that rejects would look the same".to_owned()),
+        (false, None) => draft.also(
+            "a firewall there that rejects, or a sidecar that is not up, would look the same"
+                .to_owned(),
+        ),
     };
     let draft = match note {
         Some(PortNote::TargetPort { service, port, target }) => draft.node(format!("{service} maps port {port} to targetPort {target}")),

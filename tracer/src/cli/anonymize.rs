@@ -2,80 +2,87 @@
 
 use std::{
     fs::File,
-    io::{self, IsTerminal, Read, Write},
+    io::{self, Read, Write},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail};
+use tempfile::NamedTempFile;
 use tracer_capture::{
-    self, Reader, Traced, Writer,
+    self, Error, Writer,
     anonymize::{Anonymizer, Key},
 };
-use tracer_model::filter::UsageError;
 
-use super::{Exit, console, files};
+use super::{Exit, choice::ChoiceArgs, console, files};
+use crate::replay::{self, Message, Source};
 
 /// A file that is longer than this was given as a key by mistake.
 const MAX_SECRET: u64 = 4096;
+const NO_ROOM: &str = "cannot write a temporary file; set TMPDIR";
 
 #[derive(Debug, clap::Args)]
+#[command(override_usage = "viptrace anonymize [OPTIONS] --output <FILE> <FILE>... [TARGET]...")]
 pub struct Args {
-    /// Captures, or - for standard input. Those of several nodes become one file, and still join
-    #[arg(value_name = "FILE", required = true)]
-    files: Vec<PathBuf>,
+    #[command(flatten)]
+    choice: ChoiceArgs,
     /// Where to write the copy, or - for standard output
-    #[arg(short, long, short_alias = 'w', value_name = "FILE")]
+    #[arg(short, long, short_alias = 'w', value_name = "FILE", help_heading = "Output")]
     output: PathBuf,
     /// Keep the secret key in this file, so that later copies get the same replacements. It is made if
     /// it does not exist [default: a new key, which is forgotten]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
     key: Option<PathBuf>,
     /// Overwrite the output if it exists
-    #[arg(long)]
+    #[arg(long, help_heading = "Output")]
     force: bool,
 }
 
 pub(super) fn run(args: &Args) -> Result<Exit> {
-    if args.output == Path::new("-") && io::stdout().is_terminal() {
-        bail!(UsageError("a capture is not text; give --output a file, or a pipe".to_owned()));
+    files::check_not_terminal(&args.output)?;
+    let mut inputs = args.choice.inputs()?;
+    files::check_output(&args.output, &inputs.paths, args.force)?;
+    if args.choice.narrows(&inputs) {
+        inputs = args.choice.cut(inputs)?;
     }
-    files::check_inputs(&args.files)?;
-    let mut reader = open(&args.files)?;
-    files::check_output(&args.output, &args.files, args.force)?;
+    let sources = replay::open(&inputs.paths)?;
     let anonymizer = Anonymizer::new(key(args.key.as_deref())?);
     // By now the key's file exists, and can be told from the output.
     files::check_output(&args.output, args.key.as_slice(), args.force)?;
-    let mut writer = Writer::new(files::create(&args.output, args.force)?);
-    let cannot_write = || format!("cannot write {}", args.output.display());
-    while let Some(next) = reader.next_traced() {
-        let Traced { trace, record } = next.with_context(|| {
-            let files: Vec<_> = args.files.iter().map(|file| file.display().to_string()).collect();
-            format!("only the start was copied: cannot read all of {}", files.join(", "))
-        })?;
-        let record = anonymizer.record(record).context("a packet of the capture is damaged")?;
-        writer.write_from(trace, &record).with_context(cannot_write)?;
+    let copy = NamedTempFile::new().context("cannot make a temporary file; set TMPDIR")?;
+    let mut writer = Writer::new(copy.as_file());
+    for source in sources {
+        write_copy(source, &anonymizer, &mut writer)?;
     }
-    writer.flush().with_context(cannot_write)?;
+    writer.flush().context(NO_ROOM)?;
+    files::publish(copy.path(), &args.output, args.force)?;
     console::tell(
         "Addresses and names are replaced. Times, ports, sizes and the shape of the network are not: \
          look the copy over with `viptrace read -v` before you publish it.",
     );
-    Ok(Exit::Finished)
+    Ok(if inputs.has_failed { Exit::Failed } else { Exit::Finished })
 }
 
-/// One reader for all the files, with those of a rotation in their order.
-fn open(files: &[PathBuf]) -> Result<Reader> {
-    let open = |path: &PathBuf| {
-        let opened = Reader::open(path).and_then(|mut it| Ok((it.first_frame()?, it)));
-        opened.with_context(|| format!("cannot read {}", path.display()))
-    };
-    let mut readers = files.iter().map(open).collect::<Result<Vec<_>>>()?;
-    readers.sort_by_key(|&((_, number), _)| number);
-    let joined = readers.into_iter().map(|(_, reader)| reader).reduce(|mut all, next| {
-        all.append(next);
-        all
-    });
-    joined.context("no capture was given")
+fn write_copy(
+    Source { name, records, .. }: Source,
+    anonymizer: &Anonymizer,
+    writer: &mut Writer<&File>,
+) -> Result<()> {
+    for item in records {
+        match item {
+            Ok((trace, record)) => {
+                let record =
+                    anonymizer.record(record).context("a packet of the capture is damaged")?;
+                writer.write_from(trace.unwrap_or_default(), &record).context(NO_ROOM)?;
+            }
+            Err(error @ Error::PassedOver(_)) => {
+                console::tell(&Message::Unreadable(name.clone(), error).to_string())
+            }
+            Err(error) => bail!(
+                "cannot read {name}: {error}. Nothing was written; `viptrace read -w` saves what can be read"
+            ),
+        }
+    }
+    Ok(())
 }
 
 fn key(path: Option<&Path>) -> Result<Key> {

@@ -1,20 +1,17 @@
 //! The command line.
 
-use std::{net::IpAddr, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use ipnet::IpNet;
-use tracer_model::{
-    cluster::Target,
-    filter::{Filter, UsageError},
-    net::Proto,
-};
+
+pub use super::filter::FilterArgs;
 
 const EXAMPLES: &str = "\
 Examples:
   viptrace 10.96.0.10:53           Trace a service by its address
   viptrace svc/web -n shop         Trace a service by its name
   viptrace pod/db-0 --port 5432    Trace a pod's traffic on one port
+  viptrace tcp port 80             Trace what tcpdump would show
   viptrace --drops --duration 30s  Show every drop on the node for half a minute
   viptrace top                     See which services fail or are slow
   viptrace watch --dir faults      Wait for a fault, and keep its evidence
@@ -29,6 +26,10 @@ pub struct Cli {
     pub(super) command: Option<Command>,
     #[command(flatten)]
     pub(super) trace: TraceArgs,
+    /// Replay this capture, as `viptrace read` does
+    #[arg(short, long, value_name = "FILE", help_heading = "Capture")]
+    #[arg(conflicts_with_all = ["duration", "no_rules", "stack", "probe", "btf", "stop_on_finding", "snaplen", "max_size"])]
+    pub(super) read: Vec<PathBuf>,
 }
 
 #[derive(Debug, Subcommand)]
@@ -40,7 +41,7 @@ pub enum Command {
     Watch(super::watch::Args),
     /// List the findings that a watch has kept in its folder
     Findings(super::findings::Args),
-    /// Replay captures, joining those of several nodes
+    /// Replay captures, viptrace's or tcpdump's, joining those of several nodes
     Read(super::read::Args),
     /// Write a report on captures, for an issue or a browser
     Report(super::report::Args),
@@ -58,7 +59,7 @@ pub struct TraceArgs {
     #[command(flatten)]
     pub filter: FilterArgs,
     /// Trace all traffic
-    #[arg(long, help_heading = "Filters")]
+    #[arg(long, help_heading = "Tracing")]
     pub all: bool,
     #[command(flatten)]
     pub output: OutputArgs,
@@ -68,6 +69,17 @@ pub struct TraceArgs {
     /// Leave out the costliest probes, those that name rules; rules are then inferred
     #[arg(long, help_heading = "Tracing")]
     pub no_rules: bool,
+    /// Show the kernel's stack at each drop
+    #[arg(long, help_heading = "Tracing")]
+    pub stack: bool,
+    /// Also show when a packet reaches a kernel function that matches, such as 'ip_forward*'; up to 256 of them
+    #[arg(long, value_name = "GLOB", value_delimiter = ',', help_heading = "Tracing")]
+    pub probe: Vec<String>,
+    #[command(flatten)]
+    pub kernel: KernelArgs,
+    /// The kubectl plugin's file of what the names stand for
+    #[arg(long, value_name = "FILE", hide = true)]
+    pub meanings: Option<PathBuf>,
     /// Stop at the first error finding
     #[arg(long, help_heading = "Tracing")]
     pub stop_on_finding: bool,
@@ -87,7 +99,7 @@ pub struct CaptureArgs {
     #[arg(long, requires = "write")]
     pub force: bool,
     /// Keep this many bytes of each packet, up to 4096 [default: its headers, and DNS]
-    #[arg(long, value_name = "BYTES", requires = "write", value_parser = snaplen)]
+    #[arg(short, long, value_name = "BYTES", requires = "write", value_parser = snaplen)]
     pub snaplen: Option<u16>,
     /// Start a new file at this size, such as 100M; the older ones get numbers
     #[arg(long, value_name = "SIZE", requires = "write", value_parser = size)]
@@ -108,36 +120,21 @@ pub struct ClusterArgs {
     pub context: Option<String>,
 }
 
-#[derive(Clone, Debug, Args)]
-#[command(next_help_heading = "Filters")]
-pub struct FilterArgs {
-    /// IP, IP:PORT, [IPv6]:PORT, a CIDR, pod/NAME, svc/NAME or a service's DNS name
-    #[arg(value_name = "TARGET", help_heading = None::<&str>)]
-    pub(super) targets: Vec<String>,
-    /// The namespace of the targets that are names
-    #[arg(short, long)]
-    pub namespace: Option<String>,
-    /// Only flows from this address or network
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
-    src: Vec<IpNet>,
-    /// Only flows to this address or network, before or after NAT
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
-    dst: Vec<IpNet>,
-    /// Only flows with this port at either end, before or after NAT
-    #[arg(long, value_delimiter = ',', value_parser = port)]
-    port: Vec<u16>,
-    /// Only this protocol: tcp, udp, sctp, icmp, icmpv6 or a number
-    #[arg(long, value_delimiter = ',')]
-    proto: Vec<Proto>,
-    /// Only flows that cross this interface
-    #[arg(short, long, value_name = "NAME", value_delimiter = ',')]
-    interface: Vec<String>,
-    /// Show only packets that are dropped
-    #[arg(long)]
-    drops: bool,
+#[derive(Debug, Args)]
+pub struct KernelArgs {
+    /// The kernel's types, for one that was built without them: a BTF file, or a vmlinux that has some
+    #[arg(long, value_name = "FILE", help_heading = "Tracing")]
+    pub btf: Option<PathBuf>,
 }
 
-#[derive(Debug, Args)]
+#[cfg(live)]
+impl KernelArgs {
+    pub(super) fn apply(&self) -> anyhow::Result<()> {
+        self.btf.as_deref().map_or(Ok(()), tracer_collect::use_btf)
+    }
+}
+
+#[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Output")]
 pub struct OutputArgs {
     /// The format of the results
@@ -161,50 +158,6 @@ pub struct OutputArgs {
 pub enum Format {
     Text,
     Json,
-}
-
-impl FilterArgs {
-    pub fn filter(&self) -> Result<Filter, UsageError> {
-        let namespace = self.namespace.as_deref();
-        let lists = self.targets.iter().map(|text| Target::parse_list(text, namespace));
-        let targets: Vec<_> =
-            lists.collect::<Result<_, _>>().map_err(|error| UsageError(error.to_string()))?;
-        let mut protos = self.proto.clone();
-        // Someone who asks for ICMP to an IPv6 address means its ICMP.
-        if protos.contains(&Proto::ICMP) && !protos.contains(&Proto::ICMP6) {
-            protos.push(Proto::ICMP6);
-        }
-        Ok(Filter {
-            targets: targets.concat(),
-            src: self.src.clone(),
-            dst: self.dst.clone(),
-            ports: self.port.clone(),
-            protos,
-            interfaces: self
-                .interface
-                .iter()
-                .map(|name| name.trim().split('@').next().unwrap_or(name).to_owned())
-                .collect(),
-            drops: self.drops,
-        })
-    }
-}
-
-fn network(text: &str) -> Result<IpNet, String> {
-    let text = text.trim();
-    let address =
-        text.trim_matches(['[', ']']).parse::<IpAddr>().map(|it| IpNet::from(it.to_canonical()));
-    address.or(text.parse::<IpNet>().map(|net| net.trunc())).map_err(|_| {
-        "not an address or network such as 192.0.2.7 or 192.0.2.0/24; give names and ports as a TARGET".to_owned()
-    })
-}
-
-fn port(text: &str) -> Result<u16, String> {
-    text.trim()
-        .parse()
-        .ok()
-        .filter(|&port| port != 0)
-        .ok_or_else(|| "not a port from 1 to 65535".to_owned())
 }
 
 /// As for tcpdump, 0 is as much as can be had.
@@ -281,18 +234,6 @@ mod tests {
         for text in ["", "100", "-1M", "big", "1e99", "10 furlongs", "1,5M"] {
             assert!(size(text).is_err(), "{text}");
         }
-    }
-
-    #[test]
-    fn a_network_loses_its_host_bits() {
-        for (text, net) in [
-            ("192.0.2.7/24", "192.0.2.0/24"),
-            (" 192.0.2.7", "192.0.2.7/32"),
-            ("[2001:db8::1]", "2001:db8::1/128"),
-        ] {
-            assert_eq!(network(text).map(|net| net.to_string()).as_deref(), Ok(net));
-        }
-        assert!(network("192.0.2.300").is_err());
     }
 
     #[test]

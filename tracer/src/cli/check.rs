@@ -7,6 +7,8 @@ use crate::check::Checkup;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
+    #[command(flatten)]
+    kernel: super::args::KernelArgs,
     /// The format of the results
     #[arg(short, long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
     output: Format,
@@ -17,7 +19,9 @@ pub(super) fn run(args: &Args) -> anyhow::Result<Exit> {
     let mut out = anstream::AutoStream::auto(io::stdout().lock());
     match args.output {
         Format::Text => checkup.write_text(&mut out)?,
-        Format::Json => writeln!(out, "{}", serde_json::to_string(&checkup)?)?,
+        Format::Json => {
+            tracer_output::write_json(&mut out, &checkup).and_then(|()| writeln!(out))?
+        }
     }
     out.flush()?;
     Ok(Exit::Finished)

@@ -3,16 +3,32 @@
 use std::{
     io::{self, BufWriter, IsTerminal, Write},
     sync::{
-        Mutex, PoisonError,
+        Arc, Mutex, OnceLock, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
+    time::{Duration, Instant},
 };
 
+use signal_hook::consts::TERM_SIGNALS;
 use tracer_analysis::Output;
 use tracer_model::text::printable;
 use tracer_output::{Json, Quiet, Text};
 
-use super::args::{Format, OutputArgs};
+use super::{
+    args::{Format, OutputArgs},
+    files,
+    outlet::{Outlet, Stream},
+};
+
+/// The longest that a line for the user is waited for.
+const BRIEFLY: Duration = Duration::from_millis(200);
+/// The last output of a trace that has to end waits this long.
+const AT_THE_END: Duration = Duration::from_secs(4);
+/// Further lines for the user are lost while their reader is this far behind.
+const MAX_BACKLOG: usize = 32 << 20;
+
+/// For standard output and standard error, from the moment that a live trace needs them.
+static OUTLETS: OnceLock<[Outlet; 2]> = OnceLock::new();
 
 static STATUS_SHOWN: AtomicBool = AtomicBool::new(false);
 
@@ -29,10 +45,51 @@ fn is_diverted() -> bool {
     DIVERSION.lock().unwrap_or_else(PoisonError::into_inner).is_some()
 }
 
+pub(super) fn outlet(stream: Stream) -> &'static Outlet {
+    let outlets = OUTLETS.get_or_init(|| {
+        let output = Outlet::start();
+        let error = if files::are_streams_one() { output.clone() } else { Outlet::start() };
+        [output, error]
+    });
+    &outlets[stream as usize]
+}
+
+/// What went wrong with a live trace's standard output.
+pub fn failure() -> io::Result<()> {
+    OUTLETS.get().map_or(Ok(()), |[output, _]| output.failure())
+}
+
+/// Waits for a live trace's last output to be read, or for a signal. Unless `is_patient`, a reader who stalls is given
+/// up on.
+pub fn drain(is_patient: bool) -> io::Result<()> {
+    let Some(outlets) = OUTLETS.get() else { return Ok(()) };
+    let is_signalled = Arc::<AtomicBool>::default();
+    for &signal in TERM_SIGNALS {
+        signal_hook::flag::register(signal, is_signalled.clone())?;
+    }
+    let gives_up =
+        |stalled| is_signalled.load(Ordering::Relaxed) || (!is_patient && stalled >= AT_THE_END);
+    if !outlets.iter().all(|outlet| outlet.wait(0, gives_up)) {
+        return Err(io::Error::other(
+            "stopped before all output was written, since nothing read it",
+        ));
+    }
+    failure()
+}
+
+/// It is lost if standard error is closed.
+fn write_error(bytes: &[u8]) {
+    match OUTLETS.get() {
+        Some([_, error]) if error.backlog() < MAX_BACKLOG => error.send(Stream::Error, bytes),
+        Some(_) => {}
+        None => drop(Stream::Error.write(bytes)),
+    }
+}
+
 /// Takes the status line off the screen, until it is next shown.
 pub fn clear_status() {
     if STATUS_SHOWN.swap(false, Ordering::Relaxed) {
-        let _ = io::stderr().write_all(b"\r\x1b[K");
+        write_error(b"\r\x1b[K");
     }
 }
 
@@ -41,17 +98,22 @@ pub fn show_status(line: &str) {
         io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb");
     if is_able && !is_diverted() {
         STATUS_SHOWN.store(true, Ordering::Relaxed);
-        let _ = io::stderr().write_all(format!("\r{line}\x1b[K").as_bytes());
+        write_error(format!("\r{line}\x1b[K").as_bytes());
     }
 }
 
-/// A line for the user that is no result. It is lost if standard error is closed.
+/// A line for the user that is no result.
 pub fn tell(line: &str) {
     if let Some(diversion) = &*DIVERSION.lock().unwrap_or_else(PoisonError::into_inner) {
         return diversion(line);
     }
     clear_status();
-    let _ = io::stderr().write_all(format!("{}\n", printable(line)).as_bytes());
+    write_error(format!("{}\n", printable(line)).as_bytes());
+    // The program may be about to end.
+    if let Some([_, error]) = OUTLETS.get() {
+        let told = Instant::now();
+        error.wait(0, |stalled| stalled.max(told.elapsed()) >= BRIEFLY);
+    }
 }
 
 /// Whether whatever read standard output has gone. Writing would tell too, but there may be nothing to
@@ -76,26 +138,26 @@ impl<W: Write> Write for AboveStatus<W> {
     }
 }
 
-/// Results, in the format asked for, on one of the standard streams.
-pub fn output<W>(args: &OutputArgs, stream: W) -> Box<dyn Output>
-where
-    W: anstream::stream::RawStream + 'static,
-{
-    output_through(args, stream, |stream| stream)
+/// A replay's results, in the format asked for.
+pub fn output(args: &OutputArgs, stream: Stream) -> Box<dyn Output> {
+    match stream {
+        Stream::Output => output_to(args, stream, io::stdout()),
+        Stream::Error => output_to(args, stream, io::stderr()),
+    }
 }
 
-/// As [`output`], writing to what `wrap` makes of the stream.
-pub fn output_through<W, V>(
+/// `out` leads to the stream.
+pub(super) fn output_to(
     args: &OutputArgs,
-    stream: W,
-    wrap: impl FnOnce(W) -> V,
-) -> Box<dyn Output>
-where
-    W: anstream::stream::RawStream,
-    V: Write + 'static,
-{
-    let colour = anstream::AutoStream::choice(&stream) != anstream::ColorChoice::Never;
-    let out = BufWriter::with_capacity(64 << 10, AboveStatus(wrap(stream)));
+    stream: Stream,
+    out: impl Write + 'static,
+) -> Box<dyn Output> {
+    let choice = match stream {
+        Stream::Output => anstream::AutoStream::choice(&io::stdout()),
+        Stream::Error => anstream::AutoStream::choice(&io::stderr()),
+    };
+    let colour = choice != anstream::ColorChoice::Never;
+    let out = BufWriter::with_capacity(64 << 10, AboveStatus(out));
     let output: Box<dyn Output> = match args.output {
         Format::Text => {
             Box::new(Text::new(out, colour, args.verbose, jiff::tz::TimeZone::system()))

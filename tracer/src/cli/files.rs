@@ -1,11 +1,12 @@
 //! The files of a command that turns captures into something else. `-` is a standard stream.
 
 use std::{
+    fs::File,
     io::{self, IsTerminal, Write},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use tracer_model::filter::UsageError;
 
 /// Refuses a path where something would be lost. Not even `--force` overwrites an input.
@@ -16,11 +17,19 @@ pub(super) fn check_output(path: &Path, inputs: &[PathBuf], force: bool) -> Resu
     let own = identity(path);
     if own.is_some() && inputs.iter().any(|input| identity(input) == own) {
         bail!(UsageError(format!(
-            "{} is also an input; give --output another name",
+            "{} is also an input; give the output another name",
             path.display()
         )));
     }
     Ok(tracer_capture::check_free(path, force)?)
+}
+
+/// Refuses to write a capture to the terminal.
+pub(super) fn check_not_terminal(path: &Path) -> Result<()> {
+    if path == Path::new("-") && io::stdout().is_terminal() {
+        bail!(UsageError("a capture is not text; write it to a file, or a pipe".to_owned()));
+    }
+    Ok(())
 }
 
 /// Refuses to wait for a capture to be typed.
@@ -38,6 +47,29 @@ pub(super) fn create(path: &Path, force: bool) -> Result<Box<dyn Write>> {
     } else {
         Box::new(tracer_capture::create(path, force)?)
     })
+}
+
+/// Writes a file that is whole already, so that a command which fails leaves nothing and harms nothing.
+pub(super) fn publish(whole: &Path, path: &Path, force: bool) -> Result<()> {
+    let mut out = create(path, force)?;
+    let copied = io::copy(&mut File::open(whole)?, &mut out).and_then(|_| out.flush());
+    copied.with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Whether standard output and standard error lead to the same terminal, pipe or file.
+#[cfg(unix)]
+pub(super) fn are_streams_one() -> bool {
+    use std::os::{fd::AsFd, unix::fs::MetadataExt};
+    let [output, error] =
+        [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()].map(
+            |it| it.and_then(|it| File::from(it).metadata()).map(|it| (it.dev(), it.ino())).ok(),
+        );
+    output == error
+}
+
+#[cfg(not(unix))]
+pub(super) fn are_streams_one() -> bool {
+    true
 }
 
 /// The same for every name of one regular file.

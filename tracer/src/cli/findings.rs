@@ -53,7 +53,8 @@ pub fn list(
     let (mut out, zone) = (io::stdout().lock(), TimeZone::system());
     for entry in entries {
         if format == Format::Json {
-            writeln!(out, "{}", serde_json::to_string(entry)?)?;
+            tracer_output::write_json(&mut out, entry)?;
+            writeln!(out)?;
             continue;
         }
         let Entry { severity, code, state, flows, .. } = entry;

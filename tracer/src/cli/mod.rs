@@ -4,13 +4,20 @@ mod anonymize;
 pub mod args;
 #[cfg(live)]
 mod check;
+mod choice;
 pub mod console;
 mod files;
+mod filter;
 pub mod findings;
+pub mod live_output;
+mod outlet;
 mod read;
 pub mod recorder;
 mod report;
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+mod resolver;
 pub mod status;
+mod tcpdump;
 mod top;
 #[cfg(live)]
 mod trace;
@@ -22,6 +29,7 @@ use std::{io, process::ExitCode};
 pub use args::Cli;
 use args::Command;
 use clap::{CommandFactory, Parser};
+pub use outlet::Stream;
 use tracer_model::filter::UsageError;
 
 /// How a run ends.
@@ -38,7 +46,14 @@ pub fn main() -> ExitCode {
         env_logger::Env::default().default_filter_or("off,viptrace=warn,tracer_collect=warn"),
     )
     .init();
+    prepare();
     conclude(run(Cli::parse()))
+}
+
+/// To be called before anything else.
+pub fn prepare() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    resolver::use_built_in_sources();
 }
 
 /// Tells the user of an error, and gives the exit status.
@@ -75,6 +90,7 @@ fn run(cli: Cli) -> anyhow::Result<Exit> {
             io::Write::write_all(&mut io::stdout(), &script)?;
             Ok(Exit::Finished)
         }
+        None if !cli.read.is_empty() => read::run(&read::Args::of_trace(cli.read, cli.trace)),
         #[cfg(live)]
         None => trace::run(&cli.trace),
         #[cfg(not(live))]

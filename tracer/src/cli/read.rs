@@ -8,72 +8,82 @@ use std::{
 use anyhow::Result;
 use tracer_analysis::Options;
 use tracer_capture::TraceId;
-use tracer_model::{
-    cluster::Target,
-    record::{Record, View},
-};
+use tracer_model::record::{Record, View};
 
 use super::{
     Exit,
-    args::{FilterArgs, OutputArgs},
+    args::{OutputArgs, TraceArgs},
+    choice::{ChoiceArgs, PartArgs},
     console, files,
+    outlet::Stream,
 };
 use crate::replay::{self, Listener, Message};
 
 #[derive(Debug, clap::Args)]
 #[command(override_usage = "viptrace read [OPTIONS] <FILE>... [TARGET]...")]
 pub struct Args {
-    /// Captures, gzipped or not; - is standard input
-    #[arg(value_name = "FILE")]
-    file: PathBuf,
     #[command(flatten)]
-    filter: FilterArgs,
+    choice: ChoiceArgs,
     /// Show every packet, even if the live trace had --drops or --count
-    #[arg(long, help_heading = "Filters")]
+    #[arg(long, help_heading = "Output")]
     all: bool,
     #[command(flatten)]
     output: OutputArgs,
+    /// Also write what is chosen as a capture; with -, to standard output, and the results to standard error
+    #[arg(short, long, value_name = "FILE", help_heading = "Output")]
+    write: Option<PathBuf>,
+    /// Overwrite that file if it exists
+    #[arg(long, requires = "write", help_heading = "Output")]
+    force: bool,
+}
+
+impl Args {
+    /// For `viptrace -r FILE`. There is at least one file.
+    pub(super) fn of_trace(mut files: Vec<PathBuf>, trace: TraceArgs) -> Self {
+        let (file, mut filter) = (files.remove(0), trace.filter);
+        filter.targets.splice(..0, files.iter().map(|file| file.display().to_string()));
+        let choice = ChoiceArgs { file, filter, part: PartArgs::default() };
+        Self {
+            choice,
+            all: trace.all,
+            output: trace.output,
+            write: trace.capture.write,
+            force: trace.capture.force,
+        }
+    }
 }
 
 pub(super) fn run(args: &Args) -> Result<Exit> {
-    let mut filter = args.filter.clone();
-    let words = std::mem::take(&mut filter.targets);
-    let mut paths = Vec::new();
-    for word in std::iter::once(args.file.clone()).chain(words.into_iter().map(PathBuf::from)) {
-        if is_file(&word) {
-            paths.push(word)
-        } else {
-            filter.targets.push(word.display().to_string())
-        }
+    let mut inputs = args.choice.inputs()?;
+    if let Some(path) = &args.write {
+        files::check_not_terminal(path)?;
+        files::check_output(path, &inputs.paths, args.force)?;
+        inputs = args.choice.cut(inputs)?;
+        files::publish(&inputs.paths[0], path, args.force)?;
+    } else if args.choice.needs_cut() {
+        inputs = args.choice.cut(inputs)?;
     }
-    if paths.is_empty() {
-        // Opening it says what is wrong with it.
-        paths.push(args.file.clone());
-        filter.targets.remove(0);
-    }
-    files::check_inputs(&paths)?;
-    let sources = replay::open(&paths)?;
-    let filter = filter.filter()?;
-    let view = View { only_drops: filter.drops, limit: args.output.count };
-    let options = Options { filter, view, as_recorded: !args.all };
-    let mut output = console::output(&args.output, io::stdout());
-    let replayed = replay::run(sources, options, output.as_mut(), &mut Console)?;
+    let sources = replay::open(&inputs.paths)?;
+    let view = View { only_drops: inputs.filter.drops, limit: args.output.count };
+    let options = Options {
+        filter: inputs.filter.clone(),
+        view,
+        as_recorded: !args.all,
+        ..Options::default()
+    };
+    let stream =
+        if args.write.as_deref() == Some(Path::new("-")) { Stream::Error } else { Stream::Output };
+    let replayed = replay::run(
+        sources,
+        options,
+        console::output(&args.output, stream).as_mut(),
+        &mut Console,
+    )?;
     Ok(match replayed {
-        _ if replayed.failed > 0 => Exit::Failed,
+        _ if replayed.failed > 0 || inputs.has_failed => Exit::Failed,
         _ if replayed.status.has_error && args.output.fail_on_finding => Exit::Finding,
         _ => Exit::Finished,
     })
-}
-
-/// A word that can be a target is one, unless a capture has that name or it looks like a capture's.
-fn is_file(word: &Path) -> bool {
-    let Some(text) = word.to_str() else { return true };
-    let is_target = Target::parse_list(text, None).is_ok();
-    let endings = [".pcapng", ".pcap", ".cap", ".gz"];
-    text == "-"
-        || text.starts_with(['/', '.', '~'])
-        || endings.iter().any(|ending| text.to_lowercase().ends_with(ending))
-        || if is_target { tracer_capture::is_capture(word) } else { word.exists() }
 }
 
 struct Console;
@@ -84,7 +94,10 @@ impl Listener for Console {
     }
 
     fn record(&mut self, _: TraceId, record: &Record) -> io::Result<()> {
-        if let Record::Start(start) = record {
+        // An ordinary capture names no kernel, and has a notice of its own.
+        if let Record::Start(start) = record
+            && !start.kernel.is_empty()
+        {
             let (subject, node, kernel, time) =
                 (&start.subject, &start.node, &start.kernel, start.time.timestamp());
             console::tell(&format!(

@@ -6,22 +6,23 @@ use anyhow::{Context, Result};
 use tracer_analysis::Options;
 use tracer_output::Report;
 
-use super::{Exit, console, files};
+use super::{Exit, choice::ChoiceArgs, console, files};
 use crate::replay::{self, Message};
 
 #[derive(Debug, clap::Args)]
+#[command(override_usage = "viptrace report [OPTIONS] <FILE>... [TARGET]...")]
+#[command(mut_arg("expression", |arg| arg.short(None)))]
 pub struct Args {
-    /// Captures, or - for standard input. Those of several nodes are joined
-    #[arg(value_name = "FILE", required = true)]
-    files: Vec<PathBuf>,
+    #[command(flatten)]
+    choice: ChoiceArgs,
     /// The report's format [default: html if the output ends in .html, or else markdown]
-    #[arg(short, long, ignore_case = true)]
+    #[arg(short, long, ignore_case = true, help_heading = "Output")]
     format: Option<Format>,
     /// Where to write it
-    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    #[arg(short, long, value_name = "FILE", default_value = "-", help_heading = "Output")]
     output: PathBuf,
     /// Overwrite the output if it exists
-    #[arg(long)]
+    #[arg(long, help_heading = "Output")]
     force: bool,
 }
 
@@ -44,9 +45,12 @@ impl Format {
 }
 
 pub(super) fn run(args: &Args) -> Result<Exit> {
-    files::check_output(&args.output, &args.files, args.force)?;
-    files::check_inputs(&args.files)?;
-    let sources = replay::open(&args.files)?;
+    let mut inputs = args.choice.inputs()?;
+    files::check_output(&args.output, &inputs.paths, args.force)?;
+    if args.choice.narrows(&inputs) {
+        inputs = args.choice.cut(inputs)?;
+    }
+    let sources = replay::open(&inputs.paths)?;
     let (mut report, mut notices) = (Report::default(), Vec::new());
     let options = Options { as_recorded: true, ..Options::default() };
     let replayed = replay::run(sources, options, &mut report, &mut |message: Message| {
@@ -66,5 +70,5 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     let mut out = files::create(&args.output, args.force)?;
     (out.write_all(text.as_bytes()).and_then(|()| out.flush()))
         .with_context(|| format!("cannot write {}", args.output.display()))?;
-    Ok(if replayed.failed > 0 { Exit::Failed } else { Exit::Finished })
+    Ok(if replayed.failed > 0 || inputs.has_failed { Exit::Failed } else { Exit::Finished })
 }

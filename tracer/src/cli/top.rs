@@ -12,7 +12,7 @@ use tracer_model::{
 
 use super::{
     Exit,
-    args::{ClusterArgs, FilterArgs, duration},
+    args::{ClusterArgs, FilterArgs, KernelArgs, duration},
     console, files,
 };
 use crate::{
@@ -33,6 +33,8 @@ pub struct Args {
     /// Leave out the costliest probes, those that name rules; rules are then inferred
     #[arg(long, conflicts_with = "read", help_heading = "Source")]
     no_rules: bool,
+    #[command(flatten)]
+    kernel: KernelArgs,
     #[command(flatten)]
     cluster: ClusterArgs,
 }
@@ -56,7 +58,7 @@ fn view(filter: &Filter) -> View {
 fn read(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
     files::check_inputs(&args.read)?;
     let sources = replay::open(&args.read)?;
-    let options = Options { view: view(&filter), filter, as_recorded: false };
+    let options = Options { view: view(&filter), filter, ..Options::default() };
     let replayed = replay::run(sources, options, &mut top.output(), &mut Viewer(top))?;
     Ok(if replayed.failed > 0 { Exit::Failed } else { Exit::Finished })
 }
@@ -86,6 +88,7 @@ fn trace(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
     use tracer_analysis::{Driver, NodeId, OneNode};
     use tracer_collect::live::{self, Request};
 
+    args.kernel.apply()?;
     let mut driver = Driver::new(Options { view: view(&filter), ..Options::default() });
     let request = Request {
         filter,

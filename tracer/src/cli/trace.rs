@@ -1,27 +1,50 @@
 //! `viptrace TARGET`: a live trace.
 
-use std::{io, ops::ControlFlow, sync::Arc};
+use std::{io, ops::ControlFlow, path::Path, sync::Arc};
 
 use anyhow::{Result, bail};
 use tracer_analysis::{Driver, NodeId, OneNode, Options, Output};
 use tracer_capture::TraceId;
 use tracer_collect::live::{self, Request};
 use tracer_model::{
-    filter::UsageError,
+    filter::{Filter, UsageError},
     record::{Record, View},
 };
 
-use super::{Exit, args::TraceArgs, console, recorder::Recorder, status::StatusLine};
+use super::{
+    Exit, args::TraceArgs, console, live_output, recorder::Recorder, status::StatusLine, tcpdump,
+};
+use crate::expression;
 
 pub(super) fn run(args: &TraceArgs) -> Result<Exit> {
+    let is_capture = |word: &&String| {
+        word.ends_with(".pcapng")
+            || word.ends_with(".gz")
+            || (word.contains('.') && tracer_capture::is_capture(Path::new(word)))
+    };
+    if let Some(file) = args.filter.targets.iter().find(is_capture) {
+        bail!(UsageError(format!("{file} is a capture; replay it with `viptrace read {file}`")));
+    }
     let filter = args.filter.filter()?;
-    if !(filter.selects_flows() || filter.drops || args.all) {
+    if !(filter.selects_flows() || filter.drops || args.all || args.filter.takes_any_interface()) {
         bail!(UsageError(
             "say what to trace: a target such as 10.96.0.10, svc/web or pod/db-0, a filter such as \
              --port 53, or --all. `viptrace --help` lists them."
                 .to_owned()
         ));
     }
+    args.kernel.apply()?;
+    // A word such as `icmp` is a pod or a service if there is one of that name.
+    match (trace(args, filter.clone()), tcpdump::as_protocol(&filter.targets)) {
+        (Err(error), Some(protocol)) if error.is::<UsageError>() && filter.expression.is_none() => {
+            let expression = Some(expression::compile(protocol)?);
+            trace(args, Filter { targets: Vec::new(), expression, ..filter.clone() })
+        }
+        (outcome, _) => outcome,
+    }
+}
+
+fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
     let mut recorder = Recorder::new(&args.capture)?;
     let view = View { only_drops: filter.drops, limit: args.output.count };
     let mut driver = Driver::new(Options { view, ..Options::default() });
@@ -29,19 +52,18 @@ pub(super) fn run(args: &TraceArgs) -> Result<Exit> {
         filter,
         probes: tracer_collect::Options {
             no_rules: args.no_rules,
+            has_stacks: args.stack,
             snaplen: args.capture.snaplen.unwrap_or(0),
             is_watch: false,
         },
+        functions: args.probe.clone(),
+        meanings_file: args.meanings.clone(),
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),
         context: args.cluster.context.clone(),
         ..Request::default()
     };
-    let mut output = if recorder.as_ref().is_some_and(Recorder::takes_stdout) {
-        console::output(&args.output, io::stderr())
-    } else {
-        console::output(&args.output, io::stdout())
-    };
+    let mut output = live_output::open(&args.output, recorder.as_ref());
     let mut status = StatusLine::default();
     // When the capture or the output fails, the trace stops, and the other is still brought to its end.
     let (mut recorded, mut shown) = (Ok(()), Ok(()));
@@ -63,6 +85,7 @@ pub(super) fn run(args: &TraceArgs) -> Result<Exit> {
                 shown = driver.summary_so_far(output.as_mut());
             }
             if is_tick {
+                shown = std::mem::replace(&mut shown, Ok(())).and(console::failure());
                 let status = driver.status();
                 is_done |= status.is_satisfied || (args.stop_on_finding && status.has_error);
             }
@@ -71,8 +94,10 @@ pub(super) fn run(args: &TraceArgs) -> Result<Exit> {
         Ok(if is_done { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     });
     console::clear_status();
+    // A trace that ended by itself waits for a pager.
+    let drained = console::drain(is_done);
     traced?;
-    recorded.and(shown)?;
+    recorded.and(shown).and(drained)?;
     Ok(if args.output.fail_on_finding && driver.status().has_error {
         Exit::Finding
     } else {

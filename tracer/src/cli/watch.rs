@@ -17,8 +17,8 @@ use tracer_model::record::Record;
 
 use super::{
     Exit,
-    args::{ClusterArgs, FilterArgs, Format, OutputArgs, duration, size},
-    console,
+    args::{ClusterArgs, FilterArgs, Format, KernelArgs, OutputArgs, duration, size},
+    console, live_output,
     status::StatusLine,
 };
 use crate::{
@@ -60,19 +60,26 @@ pub struct Args {
     #[arg(long, help_heading = "Tracing")]
     no_rules: bool,
     #[command(flatten)]
+    kernel: KernelArgs,
+    #[command(flatten)]
     cluster: ClusterArgs,
 }
 
 pub(super) fn run(args: &Args) -> Result<Exit> {
     let request = Request {
         filter: args.filter.filter()?,
-        probes: tracer_collect::Options { no_rules: args.no_rules, snaplen: 0, is_watch: true },
+        probes: tracer_collect::Options {
+            no_rules: args.no_rules,
+            is_watch: true,
+            ..Default::default()
+        },
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),
         context: args.cluster.context.clone(),
         ..Request::default()
     };
     live::require_privileges()?;
+    args.kernel.apply()?;
     let mut watch = Watch::new(&request, outlets(args)?);
     live::trace(&request, Arc::new(|line| console::tell(&line)), |record| {
         match (&record, watch.driver().facts(NodeId::default())) {
@@ -80,10 +87,12 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
             (Record::Tick(_), _) if console::is_stdout_closed() => {
                 return Err(io::ErrorKind::BrokenPipe.into());
             }
+            (Record::Tick(_), _) => console::failure()?,
             _ => {}
         }
         watch.record(record).map(ControlFlow::Continue)
     })?;
+    console::drain(false)?;
     Ok(Exit::Finished)
 }
 
@@ -109,7 +118,7 @@ fn outlets(args: &Args) -> Result<Outlets> {
     // SAFETY: ignoring a signal runs no code. A write over `ulimit -f` then fails as on a full disk.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     Ok(Outlets {
-        shown: console::output(&shown, io::stdout()),
+        shown: live_output::open(&shown, None),
         metrics: metrics.transpose()?,
         herald: herald.transpose()?,
         evidence: args

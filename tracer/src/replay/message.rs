@@ -3,6 +3,7 @@
 use std::fmt;
 
 use tracer_analysis::Notice;
+use tracer_capture::Error;
 
 #[derive(Debug)]
 pub enum Message {
@@ -13,7 +14,18 @@ pub enum Message {
         second: String,
     },
     Empty(String),
-    Unreadable(String, tracer_capture::Error),
+    Unreadable(String, Error),
+}
+
+impl Message {
+    pub fn is_failure(&self) -> bool {
+        match self {
+            Self::Notice(_) | Self::Twice { .. } | Self::Unreadable(_, Error::PassedOver(_)) => {
+                false
+            }
+            Self::Empty(_) | Self::Unreadable(..) => true,
+        }
+    }
 }
 
 impl fmt::Display for Message {
@@ -24,6 +36,9 @@ impl fmt::Display for Message {
                 write!(out, "A trace in {second} is also in {first}, and is read from there.")
             }
             Self::Empty(source) => write!(out, "error: cannot read {source}: it is empty"),
+            Self::Unreadable(source, Error::PassedOver(error)) => {
+                write!(out, "warning: cannot read {source}: {error}. The rest is read")
+            }
             Self::Unreadable(source, error) => write!(out, "error: cannot read {source}: {error}"),
         }
     }

@@ -2,19 +2,23 @@
 //! order of their times.
 
 mod ahead;
+mod cut;
 mod merge;
 mod message;
+mod moment;
 mod source;
 
 use std::{io, ops::ControlFlow};
 
 use anyhow::Result;
+pub use cut::{Choice, cut};
 use merge::{Merge, Next};
 pub use message::Message;
+pub use moment::Moment;
 pub use source::{Source, open};
 use tracer_analysis::{Driver, Options, Output, SelectionError, Status};
 use tracer_capture::TraceId;
-use tracer_model::{filter::UsageError, record::Record};
+use tracer_model::{filter::UsageError, finding::FlowId, record::Record};
 
 /// Hears of what is no result. A closure that takes the messages will do.
 pub trait Listener {
@@ -42,11 +46,13 @@ impl<F: FnMut(Message)> Listener for F {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Replayed {
     pub status: Status,
     /// How many sources failed. The listener has been told why.
     pub failed: usize,
+    /// Empty unless the options ask for them.
+    pub harmed_flows: Vec<FlowId>,
 }
 
 /// Calls the output's `ready` for each node and, if there was any, its `summary` once.
@@ -62,8 +68,7 @@ pub fn run(
         let (id, record) = match next {
             Next::Record(id, record) => (id, record),
             Next::Message(message) => {
-                failed +=
-                    usize::from(matches!(message, Message::Empty(_) | Message::Unreadable(..)));
+                failed += usize::from(message.is_failure());
                 listener.message(message);
                 continue;
             }
@@ -88,5 +93,5 @@ pub fn run(
         checked => checked?,
     }
     driver.finish(&merge, out)?;
-    Ok(Replayed { status: driver.status(), failed })
+    Ok(Replayed { status: driver.status(), failed, harmed_flows: driver.take_harmed_flows() })
 }

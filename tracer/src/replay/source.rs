@@ -9,12 +9,12 @@ use tracer_model::record::Record;
 use super::ahead::ahead;
 
 /// A record, with its trace if the source can hold several.
-pub(super) type Item = Result<(Option<TraceId>, Record), Error>;
+pub(crate) type Item = Result<(Option<TraceId>, Record), Error>;
 
 pub struct Source {
     /// For messages.
-    pub(super) name: String,
-    pub(super) records: Box<dyn Iterator<Item = Item> + Send>,
+    pub(crate) name: String,
+    pub(crate) records: Box<dyn Iterator<Item = Item> + Send>,
     /// It may keep its reader waiting.
     pub(super) is_live: bool,
 }
@@ -42,10 +42,10 @@ impl Source {
 type Part = (u64, String, Reader);
 
 /// Opens captures; `-` is standard input. The files of one trace, be they its parts or copies, become
-/// one source.
+/// one source. A file that is no capture is passed over with a warning, if another is one.
 pub fn open(paths: &[PathBuf]) -> Result<Vec<Source>> {
     let mut files: Vec<(TraceId, Vec<Part>)> = Vec::new();
-    let mut pipes = Vec::new();
+    let (mut pipes, mut unreadable) = (Vec::new(), Vec::new());
     for (index, path) in paths.iter().enumerate() {
         if paths[..index].contains(path) {
             continue;
@@ -58,12 +58,27 @@ pub fn open(paths: &[PathBuf]) -> Result<Vec<Source>> {
             pipes.push(Source { is_live: true, ..Source::file(name, reader) });
             continue;
         }
-        let (trace, number) = reader.first_frame().with_context(context)?;
+        let (trace, number) = match reader.first_frame() {
+            Ok(first) => first,
+            Err(error) => {
+                unreadable.push((name, error));
+                continue;
+            }
+        };
         match files.iter_mut().find(|(known, _)| *known == trace) {
             Some((_, parts)) => parts.push((number, name, reader)),
             None => files.push((trace, vec![(number, name, reader)])),
         }
     }
+    if files.is_empty() && pipes.is_empty() && !unreadable.is_empty() {
+        let (name, error) = unreadable.remove(0);
+        return Err(error).context(format!("cannot read {name}"));
+    }
+    let warnings = unreadable.into_iter().map(|(name, error)| Source {
+        name,
+        records: Box::new(std::iter::once(Err(Error::PassedOver(Box::new(error))))),
+        is_live: false,
+    });
     let traces = files.into_iter().filter_map(|(_, mut parts)| {
         parts.sort_by_key(|(number, ..)| *number);
         let (_, name, reader) =
@@ -74,5 +89,5 @@ pub fn open(paths: &[PathBuf]) -> Result<Vec<Source>> {
         let source = Source::file(name, reader);
         Some(Source { records: Box::new(ahead(source.records)), ..source })
     });
-    Ok(traces.chain(pipes).collect())
+    Ok(traces.chain(pipes).chain(warnings).collect())
 }

@@ -181,7 +181,7 @@ impl Evidence {
         let flows =
             finding.flows.iter().filter_map(|flow| self.tuples.peek(flow)).take(SAVED_FLOWS);
         let since = Some(finding.first_seen).filter(|_| finding.witness.is_none());
-        let own = Wanted { tuples: flows.flatten().copied().collect(), servers: Vec::new(), since };
+        let own = Wanted { tuples: flows.flatten().copied().collect(), since, ..Wanted::default() };
         let servers = finding
             .witness
             .iter()

@@ -87,9 +87,9 @@ fn a_file_that_is_no_capture_is_refused_with_the_cause() {
         (Vec::new(), "it is empty"),
         (
             b"\xd4\xc3\xb2\xa1\x02\0\x04\0\0\0\0\0\0\0\0\0\0\0\x04\0\x01\0\0\0".to_vec(),
-            "as tcpdump writes",
+            "no IP packet",
         ),
-        (replaced(&file, "viptrace1:", "elsewhere "), "as tcpdump writes"),
+        (replaced(&file, "viptrace1:", "elsewhere "), "lost its packet comments"),
         (replaced(&file, "viptrace1:", "viptrace2:"), "version 2 of the capture format"),
         (br#"{"type":"ready","format":1}"#.to_vec(), "it is JSON"),
         (b"PK\x03\x04 and so on".to_vec(), "zip archive"),
@@ -213,5 +213,37 @@ fn targets_and_files_are_told_apart() {
     ] {
         let run = read(arguments, &files);
         assert!(run.code == Some(code) && run.err.contains(cause), "{arguments}: {run:?}");
+    }
+}
+
+#[test]
+fn one_bad_file_among_many_is_a_warning() {
+    let file = unpacked("near");
+    let wanted = read("a -o json", &[("a", &file)]);
+    for bad in [&b""[..], b"no capture", &file[..600]] {
+        let run = read("a b.pcapng -o json", &[("a", &file), ("b.pcapng", bad)]);
+        assert_eq!((run.code, &run.out), (Some(0), &wanted.out), "{}", run.err);
+        assert!(run.err.contains("warning") && run.err.contains("b.pcapng"), "{}", run.err);
+    }
+}
+
+#[test]
+fn a_mistake_in_an_expression_is_pointed_at() {
+    let file = unpacked("near");
+    for (expression, mark) in [
+        ("tcp prot 80", "    ^^^^"),
+        ("tcp port 80 and", "               ^"),
+        ("tcp and and port 80", "        ^^^"),
+        ("port nosuchport or udp", "     ^^^^^^^^^^"),
+        ("( tcp or udp ) ) and port 1", "               ^"),
+        ("tcp[13 = 2", "       ^"),
+    ] {
+        let run = read(&format!("a {expression}"), &[("a", &file)]);
+        if cfg!(libpcap) {
+            assert!(run.err.contains(&format!("\n  {expression}\n  {mark}\n")), "{}", run.err);
+        } else {
+            assert!(run.err.contains("install libpcap-dev"), "{}", run.err);
+        }
+        assert_eq!(run.code, Some(2));
     }
 }

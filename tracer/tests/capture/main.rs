@@ -2,6 +2,7 @@
 //!
 //! The files in `data/` are real traces from the project's lab. `docs/capture-format.md` describes them.
 
+mod choices;
 mod damage;
 mod inputs;
 mod nodes;

@@ -3,6 +3,7 @@
 //! `cargo xtask record` adds the recordings of new scenarios to `data/` and writes the snapshots again.
 //! A recording itself is never made again.
 
+mod packets_only;
 mod released;
 mod screens;
 
@@ -55,6 +56,7 @@ fn main() -> ExitCode {
         else {
             continue;
         };
+        trials.push(packets_only::trial(name.clone()));
         trials.push(Trial::test(format!("snapshot::{name}"), move || {
             expect_test::expect_file![data().join(format!("{name}.txt"))]
                 .assert_eq(&snapshot(&name));

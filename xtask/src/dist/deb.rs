@@ -14,7 +14,8 @@ const UNIT: &str = "viptrace-watch.service";
 const COPYRIGHT: &str =
     "viptrace is under the MIT licence or the Apache License 2.0, at your choice.
 Its probes are under the MIT licence or the GPL 2.0. The texts are beside this file.
-The programs are linked statically with the GNU C Library, which is under the LGPL 2.1 or later.
+The programs are linked statically with the GNU C Library, which is under the LGPL 2.1 or later,
+and with libpcap, whose licence is beside this file too.
 ";
 
 /// Packs the files of `prefix` as `/usr`, by way of the new directory `root`. Returns the file's name.

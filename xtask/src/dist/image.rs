@@ -7,8 +7,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::binaries::ARCHITECTURE;
-use super::{LICENCES, VERSION};
+use super::binaries::go_architecture;
+use super::{LIBPCAP_LICENCE, LICENCES, VERSION};
 use crate::paths;
 use crate::process::Run;
 
@@ -39,8 +39,9 @@ pub(crate) fn pack(built: &Path, archive: &Path) -> Result<()> {
         let name = licence.file_name().context("a licence has a name")?;
         fs::copy(&licence, root.join("files/usr/share/doc/viptrace").join(name))?;
     }
+    fs::copy(LIBPCAP_LICENCE, root.join("files/usr/share/doc/viptrace/LICENSE-libpcap"))?;
     shell(&format!("{TAR} --file layer -C files usr; gzip -9nk layer"))?;
-    let architecture = if ARCHITECTURE == "aarch64" { "arm64" } else { "amd64" };
+    let architecture = go_architecture();
     let config = json!({
         "os": "linux",
         "architecture": architecture,

@@ -3,6 +3,7 @@
 pub(crate) mod binaries;
 mod deb;
 pub(crate) mod image;
+mod krew;
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -17,6 +18,9 @@ use crate::process::Run;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const LICENCES: [&str; 3] = ["LICENSE-APACHE", "LICENSE-MIT", "tracer-ebpf/LICENSE-GPL2"];
+/// It asks that its text go with every binary.
+const LIBPCAP_LICENCE: &str = "/usr/share/doc/libpcap0.8-dev/copyright";
+
 /// Where each shell looks, under `share`.
 const COMPLETIONS: [(&str, &str); 3] = [
     ("bash", "bash-completion/completions/viptrace"),
@@ -24,7 +28,8 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("zsh", "zsh/vendor-completions/_viptrace"),
 ];
 
-pub(crate) fn run() -> Result<()> {
+/// `published_at` is the URL of the folder that the packages will be fetched from.
+pub(crate) fn run(published_at: Option<&str>) -> Result<()> {
     let built = binaries::build()?;
     let scratch = tempfile::tempdir()?;
     let name = format!("viptrace-{VERSION}-{ARCHITECTURE}-linux");
@@ -54,7 +59,8 @@ pub(crate) fn run() -> Result<()> {
         .current_dir(&dist)
         .stdout(sums)
         .run()?;
-    for file in [&tarball, &package, &image, "SHA256SUMS"] {
+    krew::write(&dist, &name, published_at)?;
+    for file in [&tarball, &package, &image, "SHA256SUMS", krew::FILE] {
         println!("{}", dist.join(file).display());
     }
     Ok(())
@@ -71,7 +77,8 @@ fn install(built: &Path, prefix: &Path) -> Result<()> {
     for licence in LICENCES {
         copy(&paths::workspace().join(licence), "share/doc/viptrace")?;
     }
-    for file in ["viptrace.yaml", "alerts.yaml"] {
+    fs::copy(LIBPCAP_LICENCE, prefix.join("share/doc/viptrace/LICENSE-libpcap"))?;
+    for file in ["viptrace.yaml", "alerts.yaml", "viptrace.lua"] {
         copy(&paths::workspace().join("deploy").join(file), "share/viptrace")?;
     }
     for (shell, place) in COMPLETIONS {

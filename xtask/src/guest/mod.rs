@@ -72,9 +72,10 @@ impl Guest {
             .arg(kernel.image())
             .arg("-initrd")
             .arg(initramfs::pack(&kernel, &job, scratch.path())?)
+            // QEMU translates a program again for each address that it is loaded at, hence `norandmaps`.
             .arg("-append")
             .arg(format!(
-                "console=ttyS0 loglevel=1 panic=-1 mitigations=off viptrace.guest={}",
+                "console=ttyS0 loglevel=1 panic=-1 mitigations=off norandmaps viptrace.guest={}",
                 series.name()
             ))
             .stdin(Stdio::null());

@@ -6,11 +6,14 @@ pub(crate) mod kubernetes;
 pub(crate) mod linker;
 pub(crate) mod rust_src;
 
+use std::path::Path;
+
 use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::guest::Series;
 use crate::guest::kernel::Kernel;
+use crate::process::{Run, root_env};
 
 pub(crate) fn everything() -> Result<()> {
     lab_tools()?;
@@ -37,7 +40,26 @@ pub(crate) fn lab_tools() -> Result<()> {
         ("conntrack", "conntrack"),
         ("ipvsadm", "ipvsadm"),
     ];
-    apt::ensure_programs("the lab", &programs)
+    apt::ensure_programs("the lab", &programs)?;
+    libpcap()?;
+    bridge_netfilter()
+}
+
+pub(crate) fn libpcap() -> Result<()> {
+    apt::ensure_packages("pcap expressions", &["libpcap-dev"])
+}
+
+/// The lab's bridges need the module, whose settings are there once it is loaded.
+fn bridge_netfilter() -> Result<()> {
+    if Path::new("/proc/sys/net/bridge").exists() {
+        return Ok(());
+    }
+    apt::ensure_programs("the lab", &[("modprobe", "kmod")])?;
+    eprintln!(
+        "setup: loading br_netfilter for the lab. This machine's own bridges now pass iptables too, \
+         until `modprobe -r br_netfilter`"
+    );
+    root_env().args(["modprobe", "br_netfilter"]).run()
 }
 
 pub(crate) fn dataplane_tools() -> Result<()> {

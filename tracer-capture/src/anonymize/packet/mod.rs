@@ -78,16 +78,23 @@ impl Anonymizer {
         if let Some(safe) = self.tunnel(bytes, headers.tuple.proto, expected) {
             return safe;
         }
-        let dns = |message: Option<&mut [u8]>| {
+        let dns = |message: Option<&mut [u8]>, length: u16| {
             let message = message.filter(|_| headers.is_dns() && !expected.is_quoted);
-            message.map_or(0, |message| self.dns(message))
+            message.map_or(0, |message| self.dns(message, length.into()))
+        };
+        let word = |bytes: &[u8], at: usize| {
+            bytes.get(at..).and_then(<[u8]>::first_chunk).map_or(0, |it| u16::from_be_bytes(*it))
         };
         match headers.tuple.proto {
-            Proto::UDP => UDP_HEADER + dns(bytes.get_mut(UDP_HEADER..)),
+            Proto::UDP => {
+                let length = word(bytes, 4).saturating_sub(UDP_HEADER as u16);
+                UDP_HEADER + dns(bytes.get_mut(UDP_HEADER..), length)
+            }
             Proto::TCP => {
                 let end = options::blank_tcp(bytes);
                 // Over TCP, a message follows its length.
-                match dns(bytes.get_mut(end + 2..)) {
+                let length = word(bytes, end);
+                match dns(bytes.get_mut(end + 2..), length) {
                     0 => end,
                     safe => end + 2 + safe,
                 }

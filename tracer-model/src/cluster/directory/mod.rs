@@ -1,5 +1,6 @@
 //! The index over all facts so far.
 
+mod group;
 pub(crate) mod nearest;
 mod select;
 mod table;
@@ -8,7 +9,7 @@ mod unresolved;
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
-pub use select::Selector;
+pub use select::{Meanings, Selector};
 use table::{Key, Table};
 pub use unresolved::Unresolved;
 

@@ -1,6 +1,6 @@
 //! From a target to the traffic it means.
 
-use std::net::IpAddr;
+use std::{collections::HashMap, net::IpAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,16 @@ impl Selector {
     }
 }
 
+/// What each of some targets stands for now.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Meanings(pub HashMap<Target, Vec<Selector>>);
+
+impl Meanings {
+    pub fn of(&self, target: &Target) -> &[Selector] {
+        self.0.get(target).map_or(&[], Vec::as_slice)
+    }
+}
+
 impl Directory {
     /// The traffic that `target` means now: sorted, and never empty.
     pub fn select(&self, target: &Target) -> Result<Vec<Selector>, Unresolved> {
@@ -39,6 +49,7 @@ impl Directory {
             (Target::Network(net), ..) => {
                 vec![Selector { net: Some(*net), port: None, proto: None }]
             }
+            (Target::Group(group), ..) => self.select_group(group)?,
             (Target::Pod(query), Some(pod), _) => select_pod(pod, query.port.as_ref())?,
             (Target::Service(query), _, Some(service)) if !service.headless => {
                 select_service(service, query.port.as_ref())?
@@ -64,6 +75,9 @@ impl Directory {
     ///
     /// The preferred namespace goes before the others, and a service before a pod of its name.
     pub fn qualify(&self, target: &Target) -> Result<Target, Unresolved> {
+        if let Target::Group(group) = target {
+            return self.qualify_group(group).map(Target::Group);
+        }
         let Some(query) = target.query() else { return Ok(target.clone()) };
         let within =
             |name: &ObjectName| Query { namespace: Some(name.namespace.clone()), ..query.clone() };
@@ -136,7 +150,7 @@ fn matching<'a, T: Object>(table: &'a Table<T>, query: &Query) -> Vec<&'a Object
     names
 }
 
-fn select_pod(pod: &Pod, wanted: Option<&PortRef>) -> Result<Vec<Selector>, Unresolved> {
+pub(super) fn select_pod(pod: &Pod, wanted: Option<&PortRef>) -> Result<Vec<Selector>, Unresolved> {
     let target = format!("pod/{}", pod.name);
     let port = match wanted {
         None if pod.host_network => return Err(Unresolved::HostNetwork { target }),

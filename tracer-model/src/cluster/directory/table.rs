@@ -146,6 +146,7 @@ impl Object for Pod {
             }
         }
         self.node = self.node.take().or_else(|| lesser.node.clone());
+        self.labels = self.labels.take().or_else(|| lesser.labels.clone());
         self.host_interface = self.host_interface.take().or_else(|| lesser.host_interface.clone());
     }
 }

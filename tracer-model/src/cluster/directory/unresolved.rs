@@ -7,6 +7,13 @@ use crate::cluster::{PortRef, Target};
 pub enum Unresolved {
     #[error("{target} is not known{}", advice(.nearest))]
     Unknown { target: String, nearest: Vec<String> },
+    #[error(
+        "no pod of {target} is known: check it and its namespace (-n). Pods on other nodes need the API \
+         server (--kubeconfig), and labels need that or the container runtime"
+    )]
+    NoPods { target: String },
+    #[error("cannot look {target} up: {cause}")]
+    Unanswered { target: String, cause: String },
     #[error("{target} is ambiguous: choose one of {}", list(.matches))]
     Ambiguous { target: String, matches: Vec<String> },
     #[error("{target} has no port {port}: {}", ports_advice(.ports))]

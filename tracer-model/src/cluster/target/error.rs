@@ -2,7 +2,7 @@
 
 const ADDRESSES: &str = "an address is written 10.96.0.1, 10.96.0.1:80, fd00::1, [fd00::1]:80 or \
                          10.96.0.0/16";
-const NAMES: &str = "a target is an address, a CIDR, pod/NAME, svc/NAME, NAMESPACE/NAME or a \
+const NAMES: &str = "a target is an address, a CIDR, pod/NAME, svc/NAME, deploy/NAME, ns/NAME or a \
                      service's DNS name, such as web.shop.svc.cluster.local";
 
 /// Text that is not a target.
@@ -43,8 +43,10 @@ pub(super) enum Problem {
     Name(String),
     #[error("a namespace has up to 63 letters, digits and inner dashes; check -n")]
     Namespace,
-    #[error("only pods and services are traced by name; use pod/NAME or svc/NAME")]
+    #[error("a node is not traced by name; give its address, or run viptrace there")]
     Kind,
+    #[error("{0:?} is none of KEY=VALUE, KEY!=VALUE, KEY, !KEY, KEY in (A,B) and KEY notin (A,B)")]
+    Requirement(String),
     #[error("it has too many slashes; {NAMES}")]
     Path,
     #[error("it is not a name in cluster DNS; for a host outside the cluster, give its address")]

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::{Problem, Query, Target, address};
+use super::{Group, Members, Problem, Query, Target, Workload, address};
 use crate::cluster::{ObjectName, PortRef};
 
 const MAX_LABEL: usize = 63;
@@ -12,6 +12,8 @@ const MAX_SUBDOMAIN: usize = 253;
 pub(super) enum Kind {
     Pod,
     Service,
+    Workload(Workload),
+    Namespace,
     /// A kind that kubectl takes and viptrace does not.
     Other,
 }
@@ -21,9 +23,12 @@ impl Kind {
         match word.strip_suffix(".apps").unwrap_or(word) {
             "po" | "pod" | "pods" => Some(Self::Pod),
             "svc" | "service" | "services" => Some(Self::Service),
-            "deploy" | "deployment" | "deployments" | "sts" | "statefulset" | "statefulsets"
-            | "ds" | "daemonset" | "daemonsets" | "rs" | "replicaset" | "replicasets" | "node"
-            | "nodes" => Some(Self::Other),
+            "deploy" | "deployment" | "deployments" => Some(Self::Workload(Workload::Deployment)),
+            "sts" | "statefulset" | "statefulsets" => Some(Self::Workload(Workload::StatefulSet)),
+            "ds" | "daemonset" | "daemonsets" => Some(Self::Workload(Workload::DaemonSet)),
+            "rs" | "replicaset" | "replicasets" => Some(Self::Workload(Workload::ReplicaSet)),
+            "ns" | "namespace" | "namespaces" => Some(Self::Namespace),
+            "node" | "nodes" => Some(Self::Other),
             _ => None,
         }
     }
@@ -38,6 +43,13 @@ pub(super) fn parse(word: &str, namespace: Option<&str>) -> Result<Target, Probl
         let namespace = namespace.map(label).transpose()?;
         Ok(Query { namespace, name: subdomain(name)?, port: port.clone() })
     };
+    let group = |namespace: Option<&str>, members| {
+        Ok(Target::Group(Group {
+            namespace: namespace.map(label).transpose()?,
+            members,
+            port: port.clone(),
+        }))
+    };
     let parts: Vec<_> = path.split('/').collect();
     match (parts.first().and_then(|first| Kind::parse(first)), parts.as_slice()) {
         (_, [""] | [_, ""]) => Err(Problem::Empty),
@@ -50,6 +62,13 @@ pub(super) fn parse(word: &str, namespace: Option<&str>) -> Result<Target, Probl
         (Some(Kind::Pod), [_, own, name]) => query(Some(own), name).map(Target::Pod),
         (Some(Kind::Service), [_, name]) => query(namespace, name).map(Target::Service),
         (Some(Kind::Service), [_, own, name]) => query(Some(own), name).map(Target::Service),
+        (Some(Kind::Workload(kind)), [_, name]) => {
+            group(namespace, Members::Of(kind, subdomain(name)?))
+        }
+        (Some(Kind::Workload(kind)), [_, own, name]) => {
+            group(Some(own), Members::Of(kind, subdomain(name)?))
+        }
+        (Some(Kind::Namespace), [_, name]) => group(Some(name), Members::All),
         (None, [own, name]) => query(Some(own), name).map(Target::Either),
         _ => Err(Problem::Path),
     }

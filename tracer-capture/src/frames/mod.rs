@@ -1,18 +1,25 @@
-//! Finds the packets among pcapng's blocks, as any program may have written them.
+//! Finds the packets among pcapng's blocks, or in a pcap file, as any program may have written them.
 //!
 //! It asks its input for more only when it has no whole block, and checks a length before it allocates.
 
-use std::io::{self, Read};
+mod pcap;
+
+use std::{
+    io::{self, Read},
+    sync::Arc,
+};
 
 use bytes::{Buf, Bytes, BytesMut};
 use tracer_model::time::Time;
 
 use super::{
     Error,
-    block::{BYTE_ORDER, COMMENT, INTERFACE, PACKET, RESOLUTION, SECTION, TIME_OFFSET},
+    block::{BYTE_ORDER, COMMENT, INTERFACE, NAME, PACKET, RESOLUTION, SECTION, TIME_OFFSET},
     error::damaged,
     file::foreign,
+    note,
 };
+pub(crate) use pcap::is_pcap;
 
 const MAX_BLOCK: usize = 1 << 20;
 const MAX_INTERFACES: usize = 1 << 20;
@@ -28,12 +35,28 @@ pub(crate) struct Frames {
     pub offset: u64,
     next_offset: u64,
     order: Order,
-    clocks: Vec<Clock>,
+    interfaces: Vec<Interface>,
+    /// It is in the older format, which has one interface and no blocks.
+    is_pcap: bool,
+    /// It has the interface that viptrace writes its notes on.
+    pub has_notes: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Interface {
+    /// As in the list at tcpdump.org/linktypes.html.
+    pub link_type: u16,
+    pub name: Option<Arc<str>>,
+    clock: Clock,
 }
 
 pub(crate) struct Frame {
     pub time: Time,
     pub data: Bytes,
+    /// Before it was cut.
+    pub length: u32,
+    /// Its interface's place among those of the section.
+    pub interface: u32,
     options: Bytes,
     order: Order,
 }
@@ -100,18 +123,43 @@ impl Clock {
 
 impl Frames {
     pub(crate) fn new(input: Box<dyn Read + Send>) -> Self {
-        let (buffer, offset, next_offset, clocks) = Default::default();
-        Self { input, buffer, offset, next_offset, order: Order::Little, clocks }
+        let (buffer, offset, next_offset, interfaces, is_pcap, has_notes) = Default::default();
+        Self {
+            input,
+            buffer,
+            offset,
+            next_offset,
+            order: Order::Little,
+            interfaces,
+            is_pcap,
+            has_notes,
+        }
+    }
+
+    /// That of the frame which was given last.
+    pub(crate) fn interface_of(&self, frame: &Frame) -> &Interface {
+        &self.interfaces[frame.interface as usize]
+    }
+
+    /// At the end, whether that came in the middle of a frame.
+    pub(crate) fn is_cut_short(&self) -> bool {
+        self.buffer.iter().any(|&byte| byte != 0)
     }
 
     /// `None` at the end, even one in the middle of a block.
     pub(crate) fn next(&mut self) -> Result<Option<Frame>, Error> {
+        if self.next_offset == 0 && self.fill(FRAMING)? && is_pcap(&self.buffer) {
+            self.begin_pcap()?;
+        }
+        if self.is_pcap {
+            return self.next_of_pcap();
+        }
         while let Some((kind, body)) = self.block()? {
             match kind {
                 SECTION if self.order.u16(&body, 4) != Some(1) => {
                     return Err(damaged("a section is not in version 1 of pcapng"));
                 }
-                SECTION => self.clocks.clear(),
+                SECTION => self.interfaces.clear(),
                 INTERFACE => self.interface(&body)?,
                 PACKET => {
                     let wrong = || damaged("a packet overruns its block or has no interface");
@@ -183,10 +231,11 @@ impl Frames {
     }
 
     fn interface(&mut self, body: &[u8]) -> Result<(), Error> {
-        if self.clocks.len() >= MAX_INTERFACES {
+        if self.interfaces.len() >= MAX_INTERFACES {
             return Err(damaged(format!("a section has over {MAX_INTERFACES} interfaces")));
         }
         let mut clock = Clock { per_second: 1_000_000, offset_seconds: 0 };
+        let mut name = None;
         for option in self.order.options(body.get(8..).unwrap_or_default()) {
             match option {
                 (RESOLUTION, &[power]) => {
@@ -195,20 +244,26 @@ impl Frames {
                         .checked_pow((power & 0x7f).into())
                         .ok_or_else(|| damaged("an interface's unit of time is too small"))?;
                 }
+                (NAME, value) => {
+                    name = Some(String::from_utf8_lossy(value).trim_end_matches('\0').into())
+                }
                 (TIME_OFFSET, value) => {
                     clock.offset_seconds = self.order.field(value, 0).map_or(0, i64::from_le_bytes);
                 }
                 _ => {}
             }
         }
-        self.clocks.push(clock);
+        self.has_notes |= name.as_deref() == Some(note::INTERFACE);
+        let link_type = self.order.u16(body, 0).unwrap_or_default();
+        self.interfaces.push(Interface { link_type, name, clock });
         Ok(())
     }
 
     fn packet(&self, mut body: Bytes) -> Option<Frame> {
         const FIXED: usize = 20;
         let word = |at| self.order.u32(&body, at);
-        let clock = self.clocks.get(word(0)? as usize)?;
+        let (interface, length) = (word(0)?, word(16)?);
+        let clock = self.interfaces.get(interface as usize)?.clock;
         let time = clock.time(u64::from(word(4)?) << 32 | u64::from(word(8)?));
         let captured = word(12)? as usize;
         if captured > body.len().checked_sub(FIXED)? {
@@ -217,6 +272,6 @@ impl Frames {
         let options = body.split_off(FIXED + captured.next_multiple_of(4));
         body.advance(FIXED);
         body.truncate(captured);
-        Some(Frame { time, data: body, options, order: self.order })
+        Some(Frame { time, data: body, length, interface, options, order: self.order })
     }
 }

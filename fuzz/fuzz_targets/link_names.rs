@@ -1,0 +1,17 @@
+//! A netlink message about a link or an address.
+
+#![no_main]
+
+// The module is private to viptrace, and needs nothing else of it.
+#[path = "../../tracer-collect/src/netlink/names.rs"]
+mod names;
+
+libfuzzer_sys::fuzz_target!(|message: &[u8]| {
+    if let Some(text) = names::made_text(message) {
+        assert!(
+            text.iter()
+                .zip(message)
+                .all(|(new, old)| new == old || (*new == b'?' && !old.is_ascii()))
+        );
+    }
+});

@@ -1,0 +1,134 @@
+//! Cuts a small trace out of a large one. A [`Plan`] sees all the records, and then its [`Cut`] sees them again.
+
+use std::time::Duration;
+
+use tracer_model::{
+    record::{End, Ending, Record, Start},
+    time::Time,
+};
+
+use crate::{
+    memory::Memory,
+    relevance::{Relevance, Wanted},
+};
+
+/// Every exchange has been judged this long after its last packet, so later ticks and facts add nothing.
+const JUDGED_WITHIN: Duration = Duration::from_secs(6);
+
+pub struct Plan<'a> {
+    wanted: &'a Wanted,
+    relevance: Relevance<'a>,
+    has_started: bool,
+    /// The place of the first record from the time at which the excerpt has to begin.
+    due: Option<usize>,
+    now: Time,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(wanted: &'a Wanted) -> Self {
+        Self {
+            wanted,
+            relevance: Relevance::new(wanted),
+            has_started: false,
+            due: None,
+            now: Time::default(),
+        }
+    }
+
+    pub fn see(&mut self, record: &Record) {
+        if self.has_started && matches!(self.wanted.since, Some(since) if record.time() >= since) {
+            self.due = self.due.or(Some(self.relevance.chosen.len()));
+        }
+        self.has_started |= matches!(record, Record::Start(_));
+        if !matches!(record, Record::Lost(_)) {
+            self.now = self.now.max(record.time());
+        }
+        self.relevance.see(record);
+    }
+
+    /// `None` if nothing of the trace is wanted.
+    pub fn into_cut(self) -> Option<Cut<'a>> {
+        let chosen = &self.relevance.chosen;
+        let first = chosen.iter().position(|it| *it).into_iter().chain(self.due).min()?;
+        let last = chosen.iter().rposition(|it| *it).unwrap_or(first).max(first);
+        let ends = self.wanted.within.as_ref().map_or(self.now, |times| self.now.min(*times.end()));
+        Some(Cut {
+            relevance: self.relevance,
+            memory: Memory::default(),
+            place: 0,
+            first,
+            last: Some(last).filter(|_| !self.wanted.keeps_silence),
+            latest: Time::default(),
+            ends,
+        })
+    }
+}
+
+pub struct Cut<'a> {
+    relevance: Relevance<'a>,
+    /// What was known before the excerpt.
+    memory: Memory,
+    /// Of the next record, and of the first and last that are chosen.
+    place: usize,
+    first: usize,
+    last: Option<usize>,
+    /// The time of the latest record that was chosen.
+    latest: Time,
+    ends: Time,
+}
+
+/// A capture has a flow's NAT rules once. One that begins later has to repeat them, as the next file of a rotation does.
+const BEFORE: u64 = 0;
+const WITHIN: u64 = 1;
+
+impl Cut<'_> {
+    /// Adds what the next record gives to the excerpt.
+    pub fn take(&mut self, record: &Record, excerpt: &mut Vec<Record>) {
+        let (place, time) = (self.place, record.time());
+        self.place += 1;
+        if place < self.first {
+            if !matches!(record, Record::Fact(_, fact) if !self.relevance.needs(fact)) {
+                self.memory.note(record, BEFORE);
+            }
+            return;
+        }
+        if place == self.first {
+            (self.memory.now, self.latest) = (time, time);
+            self.memory.start = self.memory.start.take().map(|start| Start {
+                time,
+                view: Default::default(),
+                ..start
+            });
+            excerpt.extend(self.memory.opening());
+        }
+        if Some(place) == self.last {
+            self.ends = self.ends.min(time + JUDGED_WITHIN);
+        }
+        let is_chosen = self.relevance.chosen.get(place) == Some(&true);
+        let is_kept = match record {
+            _ if is_chosen => true,
+            _ if time > self.ends => false,
+            Record::Fact(_, fact) => self.relevance.needs(fact),
+            Record::Tick(_) => time.since(self.latest) <= JUDGED_WITHIN,
+            Record::Lost(_) => true,
+            _ => false,
+        };
+        if !is_kept {
+            return;
+        }
+        let mut record = record.clone();
+        if is_chosen {
+            self.latest = time;
+            if let (Some(nat), Record::Observation(observation)) =
+                (self.memory.note(&record, WITHIN), &mut record)
+            {
+                observation.context.nat = Some(nat);
+            }
+        }
+        excerpt.push(record);
+    }
+
+    pub fn end(&self) -> Record {
+        Record::End(End::early(self.ends, Ending::Finished))
+    }
+}

@@ -1,0 +1,205 @@
+//! Makes records of an ordinary packet capture, as tcpdump or Wireshark writes it.
+//!
+//! `tcpdump -i any` sees a packet on each link that it crosses, much as viptrace's tc programs do. So its frames
+//! become observations, and the analysis finds NAT and tunnels between them as it always does.
+
+mod link;
+mod ways;
+
+use std::{collections::VecDeque, hash::Hasher, time::Duration};
+
+use bytes::Buf;
+use link::{Content, Heading, LinkHeader};
+use rustc_hash::FxHashSet;
+use tracer_model::{
+    net::{IfIndex, Mac},
+    packet::{Headers, Ip, TunnelHeader},
+    record::{
+        Context, End, Ending, Fact, Link, LinkKind, Macs, MissingProbe, Observation, Point, Probes,
+        Record, Start,
+    },
+    time::Time,
+};
+use ways::{Place, Ways};
+
+use crate::{
+    Error, TraceId, Traced,
+    frames::{Frame, Interface},
+};
+
+const TICK: Duration = Duration::from_millis(100);
+/// Nothing waits for longer than this after a packet, so a longer silence needs no ticks.
+const TICKS_FOR: Duration = Duration::from_secs(12);
+/// As much as a probe can copy.
+const MAX_BYTES: usize = 4096;
+const MAX_LINKS: usize = 1 << 16;
+/// The indexes of a file's own interfaces are made up, and lie above any of the kernel's.
+const MADE_UP: u32 = 1 << 31;
+
+pub(crate) struct Importer {
+    /// It stands for the node's.
+    name: String,
+    trace: Option<TraceId>,
+    links: FxHashSet<IfIndex>,
+    ways: Ways,
+    now: Time,
+    ticked: Time,
+    unknown_link_type: Option<u16>,
+    pub is_cut_short: bool,
+}
+
+type Out = VecDeque<Traced>;
+
+impl Importer {
+    pub(crate) fn new(name: String) -> Self {
+        let (trace, links, ways, now, ticked, unknown_link_type, is_cut_short) = Default::default();
+        Self { name, trace, links, ways, now, ticked, unknown_link_type, is_cut_short }
+    }
+
+    /// `None` until it has had an IP packet.
+    pub(crate) fn trace(&self) -> Option<TraceId> {
+        self.trace
+    }
+
+    /// Why it has no trace.
+    pub(crate) fn why_empty(&self) -> Error {
+        self.unknown_link_type.map_or(Error::NoPackets, Error::LinkType)
+    }
+
+    pub(crate) fn frame(
+        &mut self,
+        frame: Frame,
+        interface: &Interface,
+        out: &mut Out,
+    ) -> Result<(), Error> {
+        let header = match link::parse(interface.link_type, &frame.data) {
+            Content::Ip(header) if header.length <= frame.data.len() => header,
+            Content::Note => return Err(Error::Unstamped),
+            Content::UnknownLinkType => {
+                self.unknown_link_type = Some(interface.link_type);
+                return Ok(());
+            }
+            Content::Ip(_) | Content::Other => return Ok(()),
+        };
+        let mut bytes = frame.data;
+        bytes.advance(header.length);
+        bytes.truncate(MAX_BYTES);
+        let length_kib = (frame.length >> 10).try_into().unwrap_or(u16::MAX);
+        let inner_at = find_inner(&bytes);
+        let Some(headers) = Headers::parse(&bytes, inner_at, length_kib) else { return Ok(()) };
+        let Some(link) = header.index.or(IfIndex::new(MADE_UP | frame.interface)) else {
+            return Ok(());
+        };
+        if self.trace.is_none() {
+            self.begin(frame.time, &bytes, out);
+        }
+        self.advance(frame.time, out);
+        if self.links.len() < MAX_LINKS && self.links.insert(link) {
+            self.give(
+                Record::Fact(self.now, Fact::Link(describe_link(link, &header, interface))),
+                out,
+            );
+        }
+        let is_any = header.heading != Heading::Unknown && header.index.is_none();
+        let place =
+            Place { link, heading: header.heading, is_any, is_for_other: header.is_for_other };
+        let Some((buffer, in_link)) = self.ways.identify(self.now, place, &headers, &bytes) else {
+            return Ok(());
+        };
+        let point = if header.heading == Heading::In { Point::Ingress } else { Point::Egress };
+        let macs =
+            Some(Macs { dst: Mac([0xff; 6]), ..Macs::default() }).filter(|_| header.is_for_group);
+        let context = Context {
+            link: Some(link),
+            in_link,
+            macs,
+            length_kib,
+            inner_at,
+            ..Context::bare(self.now, point, buffer)
+        };
+        self.give(Record::Observation(Observation { context, bytes, headers }), out);
+        Ok(())
+    }
+
+    pub(crate) fn finish(&mut self, out: &mut Out) {
+        let ending = if self.is_cut_short { Ending::CutShort } else { Ending::Finished };
+        self.give(Record::End(End::early(self.now, ending)), out);
+    }
+
+    fn begin(&mut self, time: Time, packet: &[u8], out: &mut Out) {
+        let mut hasher = siphasher::sip::SipHasher13::new();
+        hasher.write(&time.0.to_le_bytes());
+        hasher.write(packet);
+        (self.trace, self.now, self.ticked) = (Some(TraceId(hasher.finish() as u32)), time, time);
+        let missing = MissingProbe {
+            probe: "viptrace".to_owned(),
+            reason: "it is an ordinary packet capture".to_owned(),
+            hides: "drops, rules, conntrack, routes, sockets and names".to_owned(),
+            unused: false,
+            site: None,
+        };
+        let start = Start {
+            time,
+            node: self.name.clone(),
+            subject: "packets".to_owned(),
+            probes: Probes { attached: Vec::new(), missing: vec![missing] },
+            ..Start::default()
+        };
+        self.give(Record::Fact(time, Fact::PacketsOnly), out);
+        self.give(Record::Start(start), out);
+    }
+
+    /// Time never goes back, though frames from different processors may seem to.
+    fn advance(&mut self, time: Time, out: &mut Out) {
+        let last = time.min(self.now + TICKS_FOR);
+        while last.since(self.ticked) > TICK {
+            self.ticked = self.ticked + TICK;
+            self.give(Record::Tick(self.ticked), out);
+        }
+        if time > last {
+            self.ticked = time;
+        }
+        self.now = self.now.max(time);
+    }
+
+    fn give(&self, record: Record, out: &mut Out) {
+        out.extend(self.trace.map(|trace| Traced { trace, record }));
+    }
+}
+
+/// Of the packet itself, or of the one that it is an ICMP error about.
+fn find_inner(bytes: &[u8]) -> Option<u16> {
+    const ICMP_HEADER: usize = 8;
+    if Headers::parse(bytes, None, 0)?.error().is_none() {
+        return TunnelHeader::find_inner(bytes);
+    }
+    let quoted_at = Ip::parse(bytes)?.header_length + ICMP_HEADER;
+    TunnelHeader::find_inner(bytes.get(quoted_at..)?)?.checked_add(quoted_at.try_into().ok()?)
+}
+
+/// A cooked capture has a link's index and not its name.
+fn describe_link(index: IfIndex, header: &LinkHeader, interface: &Interface) -> Link {
+    let name = match (header.index, &interface.name, header.heading) {
+        (Some(index), ..) => format!("if{}", index.get()),
+        (None, Some(name), _) => name.to_string(),
+        (None, None, Heading::Unknown) => "the link".to_owned(),
+        (None, None, _) => "any".to_owned(),
+    };
+    Link {
+        index,
+        name,
+        kind: if header.heading == Heading::Unknown {
+            LinkKind::Undirected
+        } else {
+            LinkKind::Other
+        },
+        ethernet: true,
+        up: true,
+        mtu: 0,
+        mac: None,
+        promiscuous: false,
+        master: None,
+        hairpin: None,
+        is_netkit: false,
+    }
+}

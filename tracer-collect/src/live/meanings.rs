@@ -1,0 +1,41 @@
+//! Takes what names stand for from a file. The kubectl plugin keeps that up to date, since its pods have no
+//! credentials to ask with.
+
+use std::{fs, path::PathBuf, thread, time::Duration};
+
+use anyhow::{Context, Result};
+use tracer_model::cluster::{Meanings, Selector, Target};
+
+use super::{Attached, Notify};
+
+const POLL: Duration = Duration::from_millis(100);
+
+/// Gives the probes what the file holds now, and from then on its changes.
+pub(super) fn follow(path: PathBuf, attached: Attached, notify: Notify) -> Result<()> {
+    let mut known = Vec::new();
+    let mut update = move || -> Result<bool> {
+        let text = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let mut attached = attached.lock();
+        let Some(tracer) = attached.as_mut() else { return Ok(false) };
+        if text != known {
+            let pairs: Vec<(Target, Vec<Selector>)> = serde_json::from_slice(&text)?;
+            tracer.conditions.set_named(Meanings(pairs.into_iter().collect()))?;
+            known = text;
+        }
+        Ok(true)
+    };
+    update()?;
+    thread::spawn(move || {
+        loop {
+            thread::sleep(POLL);
+            match update() {
+                Ok(true) => {}
+                Ok(false) => return,
+                Err(error) => {
+                    return notify(format!("The filter no longer follows its targets: {error:#}"));
+                }
+            }
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,36 @@
+//! The names of links, which the kernel keeps as bytes and the netlink crates take for UTF-8.
+
+use libc::{IFA_LABEL, IFLA_ALT_IFNAME, IFLA_IFALIAS, IFLA_IFNAME, IFLA_PROP_LIST, NLA_TYPE_MASK};
+
+const MESSAGE_HEADER: usize = 16;
+const ATTRIBUTE_HEADER: usize = 4;
+
+/// A copy of a message about a link or an address, with `?` for each byte of a name that is not UTF-8.
+pub(super) fn made_text(message: &[u8]) -> Option<Vec<u8>> {
+    let (own_header, names): (_, &[u16]) = match word(message, 4)? {
+        libc::RTM_NEWLINK | libc::RTM_DELLINK => {
+            (16, &[IFLA_IFNAME, IFLA_IFALIAS, IFLA_ALT_IFNAME])
+        }
+        libc::RTM_NEWADDR | libc::RTM_DELADDR => (8, &[IFA_LABEL]),
+        _ => return None,
+    };
+    let mut copy = message.to_vec();
+    let mut at = MESSAGE_HEADER + own_header;
+    while let (Some(length), Some(kind)) = (word(&copy, at), word(&copy, at + 2)) {
+        let (length, kind) =
+            (usize::from(length).max(ATTRIBUTE_HEADER), kind & NLA_TYPE_MASK as u16);
+        if names.contains(&kind) {
+            let name = copy.get_mut(at + ATTRIBUTE_HEADER..at + length)?;
+            while let Err(error) = str::from_utf8(name) {
+                name[error.valid_up_to()] = b'?';
+            }
+        }
+        // The other names of a link are attributes inside this one.
+        at += if kind == IFLA_PROP_LIST { ATTRIBUTE_HEADER } else { length.next_multiple_of(4) };
+    }
+    Some(copy)
+}
+
+fn word(bytes: &[u8], at: usize) -> Option<u16> {
+    bytes.get(at..)?.first_chunk().copied().map(u16::from_ne_bytes)
+}

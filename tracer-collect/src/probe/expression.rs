@@ -1,0 +1,271 @@
+//! Turns a pcap expression's classic program into extended BPF, and writes that into the probes' [`Room`].
+//!
+//! The encoding is that of `Documentation/bpf/standardization/instruction-set.rst`.
+
+use anyhow::{Context, Result, ensure};
+use tracer_common::Room;
+use tracer_model::filter::{Expression, Instruction, Operand, Operation, Operator, UsageError};
+
+const BYTES: usize = 8;
+
+// Classes, and what is added to them.
+const LOAD: u8 = 0x61;
+const STORE: u8 = 0x63;
+const ALU32: u8 = 0x04;
+const ALU64: u8 = 0x07;
+const JUMP: u8 = 0x05;
+const JUMP32: u8 = 0x06;
+const FROM_REGISTER: u8 = 0x08;
+const MOVE: u8 = 0xb0;
+const TO_BIG_ENDIAN: u8 = 0xdc;
+const CALL: u8 = 0x85;
+const IF_ZERO: u8 = 0x10;
+const IF_GREATER: u8 = 0x20;
+const IF_NOT_ZERO: u8 = 0x50;
+
+const SKB_LOAD_BYTES: u32 = 26;
+const PROBE_READ_KERNEL: u32 = 113;
+
+#[derive(Clone, Copy)]
+struct Register(u8);
+
+const RESULT: Register = Register(0);
+const ARGUMENTS: [Register; 4] = [Register(1), Register(2), Register(3), Register(4)];
+/// These four survive a helper's call.
+const SOURCE: Register = Register(6);
+const ACCUMULATOR: Register = Register(7);
+const INDEX: Register = Register(8);
+const START: Register = Register(9);
+const FRAME: Register = Register(10);
+
+// Places on the stack. The machine's memory lies below them.
+const READ: i16 = -4;
+const AVAILABLE: i16 = -8;
+const LENGTH: i16 = -12;
+
+#[derive(Clone, Copy)]
+enum Value {
+    Constant(u32),
+    In(Register),
+}
+
+/// Where a jump leads.
+#[derive(Clone, Copy)]
+enum Label {
+    /// The classic instruction with this number.
+    Classic(usize),
+    End,
+}
+
+#[derive(Default)]
+struct Assembler {
+    code: Vec<[u8; BYTES]>,
+    /// Where each classic instruction begins.
+    starts: Vec<usize>,
+    jumps: Vec<(usize, Label)>,
+}
+
+/// The probes' object, with the expression in both of its places.
+pub(super) fn insert(object: &mut [u8], expression: &Expression) -> Result<()> {
+    for mark in [Room::IN_CONTEXT, Room::IN_MEMORY] {
+        let code = translate(&expression.program, mark)
+            .context("libpcap made a jump that leads nowhere")?;
+        let filler = encode(ALU64 | MOVE, RESULT, RESULT, 0, mark);
+        ensure!(
+            code.len() + 2 <= Room::INSTRUCTIONS,
+            UsageError("the expression is too long for the probes; give its addresses as targets, and its ports with --port".to_owned())
+        );
+        // The verifier refuses code that nothing leads to, and removes code that a constant test passes over.
+        let unused = Room::INSTRUCTIONS - code.len() - 2;
+        let mut room = vec![encode(ALU64 | MOVE, RESULT, RESULT, 0, 0)];
+        room.push(encode(JUMP | IF_ZERO, RESULT, RESULT, unused as i16, 0));
+        room.extend(std::iter::repeat_n(filler, unused).chain(code));
+        let at = object.windows(BYTES).position(|bytes| bytes == filler);
+        let place = at.and_then(|at| object.get_mut(at..at + Room::INSTRUCTIONS * BYTES));
+        place
+            .context("the probes have no room for an expression")?
+            .copy_from_slice(room.as_flattened());
+    }
+    Ok(())
+}
+
+fn encode(code: u8, to: Register, from: Register, offset: i16, constant: u32) -> [u8; BYTES] {
+    let ([low, high], [a, b, c, d]) = (offset.to_le_bytes(), constant.to_le_bytes());
+    [code, from.0 << 4 | to.0, low, high, a, b, c, d]
+}
+
+fn memory(word: u8) -> i16 {
+    LENGTH - 4 * (1 + i16::from(word))
+}
+
+fn translate(program: &[Instruction], mark: u32) -> Option<Vec<[u8; BYTES]>> {
+    let mut out = Assembler::default();
+    let [source, start, available, length] = ARGUMENTS;
+    out.put(ALU64 | MOVE, SOURCE, Value::In(source));
+    out.put(ALU64 | MOVE, START, Value::In(start));
+    out.store(AVAILABLE, available);
+    out.put(ALU32 | Operator::Add as u8, length, Value::Constant(Expression::LINK_HEADER));
+    out.store(LENGTH, length);
+    for register in [ACCUMULATOR, INDEX] {
+        out.put(ALU32 | MOVE, register, Value::Constant(0));
+    }
+    for (number, instruction) in program.iter().enumerate() {
+        out.starts.push(out.code.len());
+        out.instruction(*instruction, number + 1, mark);
+    }
+    for (at, label) in std::mem::take(&mut out.jumps) {
+        let to = match label {
+            Label::Classic(number) => *out.starts.get(number)?,
+            Label::End => out.code.len(),
+        };
+        // One that does not fit is in code that is refused for its length.
+        let distance = i16::try_from(to.checked_sub(at + 1)?).unwrap_or(i16::MAX);
+        out.code[at][2..4].copy_from_slice(&distance.to_le_bytes());
+    }
+    Some(out.code)
+}
+
+impl Assembler {
+    fn instruction(&mut self, instruction: Instruction, next: usize, mark: u32) {
+        match instruction {
+            Instruction::Load(operand) => self.assign(ACCUMULATOR, operand),
+            Instruction::LoadIndex(operand) => self.assign(INDEX, operand),
+            Instruction::Read { offset, size, is_indexed } => {
+                self.read(offset, size, is_indexed, mark);
+                self.load_read(ACCUMULATOR, size);
+            }
+            Instruction::ReadHeaderLength { offset } => {
+                self.read(offset, 1, false, mark);
+                self.load_read(INDEX, 1);
+                self.put(ALU32 | Operator::And as u8, INDEX, Value::Constant(0xf));
+                self.put(ALU32 | Operator::ShiftLeft as u8, INDEX, Value::Constant(2));
+            }
+            Instruction::Store { word, is_index } => {
+                self.store(memory(word), if is_index { INDEX } else { ACCUMULATOR })
+            }
+            Instruction::Calculate(Operation { operator, with }) => {
+                let with = if operator == Operator::Negate {
+                    Value::Constant(0)
+                } else {
+                    self.value(with)
+                };
+                if let (Operator::Divide | Operator::Remainder, Value::In(divisor)) =
+                    (operator, with)
+                {
+                    self.fail_if(JUMP32 | IF_ZERO, divisor, Value::Constant(0));
+                }
+                self.put(ALU32 | operator as u8, ACCUMULATOR, with);
+            }
+            Instruction::Jump(over) => {
+                self.go_to(Label::Classic(next.saturating_add(over as usize)))
+            }
+            Instruction::Branch { test, with, if_true, if_false } => {
+                let with = self.value(with);
+                self.jump(
+                    JUMP32 | test as u8,
+                    ACCUMULATOR,
+                    with,
+                    Label::Classic(next + usize::from(if_true)),
+                );
+                if if_false != 0 {
+                    self.go_to(Label::Classic(next + usize::from(if_false)));
+                }
+            }
+            Instruction::Return(operand) => {
+                self.assign(RESULT, operand);
+                self.go_to(Label::End);
+            }
+        }
+    }
+
+    /// Copies some of the packet's bytes to the stack.
+    fn read(&mut self, offset: u32, size: u8, is_indexed: bool, mark: u32) {
+        let [first, second, third, fourth] = ARGUMENTS;
+        let (size, at) = (Value::Constant(size.into()), Register(5));
+        self.put(ALU32 | MOVE, at, Value::Constant(offset));
+        if is_indexed {
+            self.put(ALU64 | Operator::Add as u8, at, Value::In(INDEX));
+        }
+        let buffer = if mark == Room::IN_CONTEXT {
+            // This helper knows where the packet ends, and takes an offset of 32 bits.
+            self.fail_if(JUMP | IF_GREATER, at, Value::Constant(u16::MAX.into()));
+            self.put(ALU64 | MOVE, first, Value::In(SOURCE));
+            self.sum(second, START, Value::In(at));
+            self.put(ALU64 | MOVE, fourth, size);
+            third
+        } else {
+            self.sum(first, at, size);
+            self.code.push(encode(LOAD, second, FRAME, AVAILABLE, 0));
+            self.fail_if(JUMP | IF_GREATER, first, Value::In(second));
+            self.put(ALU64 | MOVE, second, size);
+            self.sum(third, SOURCE, Value::In(START));
+            self.put(ALU64 | Operator::Add as u8, third, Value::In(at));
+            first
+        };
+        self.sum(buffer, FRAME, Value::Constant(i32::from(READ).cast_unsigned()));
+        let helper = if mark == Room::IN_CONTEXT { SKB_LOAD_BYTES } else { PROBE_READ_KERNEL };
+        self.put(CALL, RESULT, Value::Constant(helper));
+        self.put(ALU64 | MOVE, first, Value::In(RESULT));
+        self.fail_if(JUMP | IF_NOT_ZERO, first, Value::Constant(0));
+    }
+
+    fn load_read(&mut self, to: Register, size: u8) {
+        let width = match size {
+            1 => 0x10,
+            2 => 0x08,
+            _ => 0,
+        };
+        self.code.push(encode(LOAD | width, to, FRAME, READ, 0));
+        if size > 1 {
+            self.put(TO_BIG_ENDIAN, to, Value::Constant(8 * u32::from(size)));
+        }
+    }
+
+    fn value(&mut self, operand: Operand) -> Value {
+        let place = match operand {
+            Operand::Constant(constant) => return Value::Constant(constant),
+            Operand::Accumulator => return Value::In(ACCUMULATOR),
+            Operand::Index => return Value::In(INDEX),
+            Operand::Memory(word) => memory(word),
+            Operand::Length => LENGTH,
+        };
+        self.code.push(encode(LOAD, RESULT, FRAME, place, 0));
+        Value::In(RESULT)
+    }
+
+    fn assign(&mut self, to: Register, operand: Operand) {
+        let value = self.value(operand);
+        self.put(ALU32 | MOVE, to, value);
+    }
+
+    fn sum(&mut self, to: Register, left: Register, right: Value) {
+        self.put(ALU64 | MOVE, to, Value::In(left));
+        self.put(ALU64 | Operator::Add as u8, to, right);
+    }
+
+    fn store(&mut self, place: i16, from: Register) {
+        self.code.push(encode(STORE, FRAME, from, place, 0));
+    }
+
+    /// Ends with no match if the test holds.
+    fn fail_if(&mut self, code: u8, left: Register, right: Value) {
+        self.put(ALU64 | MOVE, RESULT, Value::Constant(0));
+        self.jump(code, left, right, Label::End);
+    }
+
+    fn go_to(&mut self, label: Label) {
+        self.jump(JUMP, RESULT, Value::Constant(0), label);
+    }
+
+    fn jump(&mut self, code: u8, left: Register, right: Value, label: Label) {
+        self.jumps.push((self.code.len(), label));
+        self.put(code, left, right);
+    }
+
+    fn put(&mut self, code: u8, to: Register, value: Value) {
+        self.code.push(match value {
+            Value::Constant(constant) => encode(code, to, RESULT, 0, constant),
+            Value::In(from) => encode(code | FROM_REGISTER, to, from, 0, 0),
+        });
+    }
+}

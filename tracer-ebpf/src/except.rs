@@ -1,0 +1,31 @@
+//! The flows that the user wants left out.
+//!
+//! A flow is judged as its client sent it. Its later packets may have other addresses, so each packet that is left
+//! out leaves a note by which the next, and its reply, are known.
+
+use tracer_common::{Key, Role, Settings, Tuple};
+
+use crate::maps::{holds, holds_number, memory, settings};
+
+/// Whether a request has one of the values that are left out.
+#[inline(never)]
+pub(crate) fn excepts(request: &Tuple) -> bool {
+    settings().has(Settings::EXCEPT)
+        && (holds(Role::ExceptSrc, 0, &request.src)
+            || holds(Role::ExceptDst, 0, &request.dst)
+            || holds(Role::ExceptPort, 0, &Key::port_address(request.sport))
+            || holds(Role::ExceptPort, 0, &Key::port_address(request.dport))
+            || holds_number(Role::ExceptProto, request.proto))
+}
+
+/// `request` is the packet's flow as its client sent it, as far as is known here.
+#[inline(always)]
+pub(crate) fn is_left_out(packet: &Tuple, request: &Tuple) -> bool {
+    let is_excepted = excepts(request);
+    let Some(memory) = memory() else { return is_excepted };
+    let (note, hash) = memory.left_out(packet);
+    if is_excepted {
+        note.set(hash);
+    }
+    note.get() == hash
+}

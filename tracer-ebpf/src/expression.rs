@@ -1,0 +1,44 @@
+//! Runs the user's pcap expression, which user space writes into the [`Room`] that is left here.
+
+use core::arch::asm;
+
+use tracer_common::{Event, Room, Settings};
+
+use crate::{
+    follow::Spot,
+    maps::settings,
+    parse::{Bytes, Parsed},
+};
+
+/// The function has to hold nothing else, since the code that takes its place uses its stack.
+#[inline(never)]
+pub(crate) fn run<const MARK: u32>(source: u64, start: u32, available: u32, length: u32) -> bool {
+    let result: u64;
+    // SAFETY: the code that is put here only reads the packet, and every register is given up to it.
+    unsafe {
+        asm!(
+            ".rept {count}",
+            "r0 = {mark}",
+            ".endr",
+            count = const Room::INSTRUCTIONS,
+            mark = const MARK,
+            out("r0") result,
+            inout("r1") source => _,
+            inout("r2") u64::from(start) => _,
+            inout("r3") u64::from(available) => _,
+            inout("r4") u64::from(length) => _,
+            out("r5") _, out("r6") _, out("r7") _, out("r8") _, out("r9") _,
+        );
+    }
+    result != 0
+}
+
+/// Notes whether the packet matches, or the one inside its tunnel does.
+#[inline(always)]
+pub(crate) fn test<B: Bytes>(bytes: &B, parsed: &Parsed, spot: &mut Spot) {
+    if settings().has(Settings::EXPRESSION)
+        && (bytes.passes(0) || (parsed.inner_at != 0 && bytes.passes(parsed.inner_at)))
+    {
+        spot.flags |= Event::PASSES;
+    }
+}

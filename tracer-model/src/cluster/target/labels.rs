@@ -1,0 +1,122 @@
+//! Label selectors, as `kubectl -l` takes them.
+
+use std::{collections::BTreeMap, fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Problem, TargetError};
+
+/// A pod has to meet all of its requirements.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct LabelSelector(pub Vec<Requirement>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Requirement {
+    pub key: String,
+    /// With none, any value will do.
+    pub values: Vec<String>,
+    pub is_negated: bool,
+}
+
+impl LabelSelector {
+    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
+        self.0.iter().all(|Requirement { key, values, is_negated }| {
+            let holds =
+                matches!(labels.get(key), Some(it) if values.is_empty() || values.contains(it));
+            holds != *is_negated
+        })
+    }
+}
+
+impl FromStr for LabelSelector {
+    type Err = TargetError;
+
+    fn from_str(text: &str) -> Result<Self, TargetError> {
+        let mut is_in_list = false;
+        let parts = text.trim().trim_matches(['"', '\'']).split(|letter| {
+            is_in_list = letter == '(' || (is_in_list && letter != ')');
+            letter == ',' && !is_in_list
+        });
+        let requirements = parts.map(|part| {
+            requirement(part.trim())
+                .ok_or_else(|| TargetError::new(text, Problem::Requirement(part.trim().to_owned())))
+        });
+        requirements.collect::<Result<_, _>>().map(Self)
+    }
+}
+
+fn requirement(text: &str) -> Option<Requirement> {
+    let (key, values, is_negated) = if let Some((head, list)) = text.split_once('(') {
+        let (key, operator) = head.trim_end().rsplit_once(char::is_whitespace)?;
+        let is_negated = match operator {
+            "in" => false,
+            "notin" => true,
+            _ => return None,
+        };
+        (key, list.strip_suffix(')')?.split(',').collect(), is_negated)
+    } else if let Some((key, value)) = text.split_once("!=") {
+        (key, vec![value], true)
+    } else if let Some((key, value)) = text.split_once("==").or(text.split_once('=')) {
+        (key, vec![value], false)
+    } else {
+        (text.strip_prefix('!').unwrap_or(text), Vec::new(), text.starts_with('!'))
+    };
+    let (key, values) =
+        (key.trim(), values.into_iter().map(|it| it.trim().to_owned()).collect::<Vec<_>>());
+    let is_word =
+        |text: &str| text.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.".contains(&it));
+    let is_key = key.splitn(2, '/').all(|part| !part.is_empty() && is_word(part));
+    if !is_key || !values.iter().all(|value| is_word(value)) {
+        return None;
+    }
+    Some(Requirement { key: key.to_owned(), values, is_negated })
+}
+
+impl fmt::Display for LabelSelector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = self.0.iter().map(|Requirement { key, values, is_negated }| {
+            match (&values[..], is_negated) {
+                ([], false) => key.clone(),
+                ([], true) => format!("!{key}"),
+                ([value], false) => format!("{key}={value}"),
+                ([value], true) => format!("{key}!={value}"),
+                (_, false) => format!("{key} in ({})", values.join(",")),
+                (_, true) => format!("{key} notin ({})", values.join(",")),
+            }
+        });
+        f.write_str(&parts.collect::<Vec<_>>().join(","))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn selectors_mean_what_they_do_to_kubectl() {
+        let labels = [("app", "web"), ("example.org/tier", "front"), ("empty", "")];
+        let labels = labels.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+        for (text, matches) in [
+            ("app=web", true),
+            (" app == web , example.org/tier ", true),
+            ("app=Web", false),
+            ("app!=web", false),
+            ("absent!=web", true),
+            ("app in (db, web),!absent", true),
+            ("app notin(db,web)", false),
+            ("absent notin (db)", true),
+            ("empty=", true),
+            ("absent=", false),
+            ("!app", false),
+        ] {
+            let selector: LabelSelector = text.parse().expect(text);
+            assert_eq!(selector.matches(&labels), matches, "{text}");
+            assert_eq!(selector.to_string().parse(), Ok(selector), "{text}");
+        }
+        for text in
+            ["", "=web", "app=web,", "app: web", "app in (web", "app is (web)", "a/b/c", "n>1"]
+        {
+            assert!(text.parse::<LabelSelector>().is_err(), "{text}");
+        }
+    }
+}

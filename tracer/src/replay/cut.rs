@@ -1,0 +1,165 @@
+//! Cuts the flows that the user chooses out of captures.
+//!
+//! It reads them three times: to diagnose them, to find the records of the chosen flows, and to write those.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use anyhow::{Result, bail, ensure};
+use jiff::tz::TimeZone;
+use tracer_analysis::{Options, Output, Summary, TracedPacket};
+use tracer_capture::{Plan, TraceId, Wanted, Writer};
+use tracer_model::{
+    facts::Facts,
+    filter::{Filter, UsageError},
+    finding::{Finding, FlowId},
+    net::Tuple,
+    record::{Record, Start, View},
+    time::Time,
+};
+
+use super::{Listener, Moment, Replayed};
+
+/// A flow has to meet all of these.
+pub struct Choice {
+    pub filter: Filter,
+    pub since: Option<Moment>,
+    pub until: Option<Moment>,
+    /// By their numbers in a replay with the same filter.
+    pub flows: Vec<FlowId>,
+    pub only_failed: bool,
+}
+
+/// Notes each flow's tuples, and the times that the captures cover.
+#[derive(Default)]
+struct Survey {
+    flows: HashMap<FlowId, Vec<Tuple>>,
+    start: Option<Time>,
+    end: Time,
+}
+
+impl Output for Survey {
+    fn ready(&mut self, start: &Start, _: &Facts) -> io::Result<()> {
+        self.start = Some(self.start.map_or(start.time, |earlier| earlier.min(start.time)));
+        Ok(())
+    }
+
+    fn packet(&mut self, traced: &TracedPacket, _: &Facts) -> io::Result<()> {
+        let known = self.flows.entry(traced.flow_id).or_default();
+        for tuple in traced.tuples() {
+            if !known.contains(&tuple) {
+                known.push(tuple);
+            }
+        }
+        Ok(())
+    }
+
+    fn finding(&mut self, _: &Finding) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn summary(&mut self, summary: &Summary, _: &Facts) -> io::Result<()> {
+        self.end = summary.end.time;
+        Ok(())
+    }
+}
+
+/// `paths` are files, and no pipes. Returns how their replay went.
+pub fn cut(
+    paths: &[PathBuf],
+    choice: &Choice,
+    out: impl Write,
+    listener: &mut dyn Listener,
+) -> Result<Replayed> {
+    let view = View { only_drops: choice.filter.drops, limit: None };
+    let options = Options {
+        filter: choice.filter.clone(),
+        view,
+        as_recorded: false,
+        lists_harmed_flows: true,
+    };
+    let mut survey = Survey::default();
+    let replayed = super::run(super::open(paths)?, options, &mut survey, listener)?;
+    let mut wanted = choose(choice, survey, &replayed.harmed_flows)?;
+    if replayed.status.nodes > 1 {
+        wanted.since = wanted.within.as_ref().map(|times| *times.start());
+        wanted.keeps_silence = true;
+    }
+
+    let mut plans = BTreeMap::new();
+    for_each_record(paths, |trace, record| {
+        plans.entry(trace).or_insert_with(|| Plan::new(&wanted)).see(&record);
+        Ok(())
+    })?;
+    let mut cuts: BTreeMap<_, _> =
+        plans.into_iter().filter_map(|(trace, plan)| Some((trace, plan.into_cut()?))).collect();
+    ensure!(!cuts.is_empty(), "no packet of the chosen flows lies between those times");
+
+    let (mut writer, mut excerpt) = (Writer::new(out), Vec::new());
+    for_each_record(paths, |trace, record| {
+        if let Some(cut) = cuts.get_mut(&trace) {
+            cut.take(&record, &mut excerpt);
+        }
+        excerpt.drain(..).try_for_each(|record| writer.write_from(trace, &record))
+    })?;
+    cuts.iter().try_for_each(|(trace, cut)| writer.write_from(*trace, &cut.end()))?;
+    Ok(replayed)
+}
+
+fn choose(
+    choice: &Choice,
+    Survey { mut flows, start, end }: Survey,
+    harmed: &[FlowId],
+) -> Result<Wanted> {
+    if let Some(absent) = choice.flows.iter().find(|flow| !flows.contains_key(flow)) {
+        bail!(UsageError(format!(
+            "there is no flow {}; `viptrace read -v` gives each flow's number",
+            absent.0
+        )));
+    }
+    let harmed: HashSet<_> = harmed.iter().collect();
+    flows.retain(|flow, _| {
+        (choice.flows.is_empty() || choice.flows.contains(flow))
+            && (!choice.only_failed || harmed.contains(flow))
+    });
+    ensure!(
+        !flows.is_empty(),
+        "no flow of the capture {}",
+        if choice.only_failed { "that is chosen has failed" } else { "is chosen" }
+    );
+
+    let (span, zone) = (start.unwrap_or(end)..=end, TimeZone::system());
+    let time = |moment: Option<Moment>, otherwise| {
+        moment.map_or(Ok(otherwise), |it| it.in_capture(&span, &zone)).map_err(UsageError)
+    };
+    let within = time(choice.since, Time(0))?..=time(choice.until, Time(u64::MAX))?;
+    if within.is_empty() || within.start() > span.end() || within.end() < span.start() {
+        let [first, last] = [span.start(), span.end()]
+            .map(|it| zone.to_datetime(it.timestamp()).strftime("%F %T%.3f").to_string());
+        bail!(UsageError(format!(
+            "--since and --until leave nothing of the capture, which runs from {first} to {last}"
+        )));
+    }
+    Ok(Wanted {
+        tuples: flows.into_values().flatten().collect(),
+        within: Some(within),
+        ..Wanted::default()
+    })
+}
+
+/// Gives the records of all nodes in the order of their times. What cannot be read has been told of before.
+fn for_each_record(
+    paths: &[PathBuf],
+    mut each: impl FnMut(TraceId, Record) -> io::Result<()>,
+) -> Result<()> {
+    let mut merge = super::Merge::new(super::open(paths)?);
+    while let Some(next) = merge.next() {
+        if let super::Next::Record(node, record) = next {
+            each(TraceId(node.0 as u32), record)?;
+        }
+    }
+    Ok(())
+}

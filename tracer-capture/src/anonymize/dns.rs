@@ -20,7 +20,7 @@ const OPT: u16 = 41;
 /// The EDNS option of RFC 7830.
 const PADDING: u16 = 12;
 
-fn word(bytes: &[u8], at: usize) -> Option<u16> {
+pub(super) fn word(bytes: &[u8], at: usize) -> Option<u16> {
     bytes.get(at..)?.first_chunk().copied().map(u16::from_be_bytes)
 }
 

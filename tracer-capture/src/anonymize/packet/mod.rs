@@ -10,7 +10,7 @@ use tracer_model::{
     packet::{Headers, Ip, TunnelHeader},
 };
 
-use super::Anonymizer;
+use super::{Anonymizer, dns::word};
 
 const UDP_HEADER: usize = 8;
 const ICMP_HEADER: usize = 8;
@@ -82,18 +82,15 @@ impl Anonymizer {
             let message = message.filter(|_| headers.is_dns() && !expected.is_quoted);
             message.map_or(0, |message| self.dns(message, length.into()))
         };
-        let word = |bytes: &[u8], at: usize| {
-            bytes.get(at..).and_then(<[u8]>::first_chunk).map_or(0, |it| u16::from_be_bytes(*it))
-        };
         match headers.tuple.proto {
             Proto::UDP => {
-                let length = word(bytes, 4).saturating_sub(UDP_HEADER as u16);
+                let length = word(bytes, 4).unwrap_or(0).saturating_sub(UDP_HEADER as u16);
                 UDP_HEADER + dns(bytes.get_mut(UDP_HEADER..), length)
             }
             Proto::TCP => {
                 let end = options::blank_tcp(bytes);
                 // Over TCP, a message follows its length.
-                let length = word(bytes, end);
+                let length = word(bytes, end).unwrap_or(0);
                 match dns(bytes.get_mut(end + 2..), length) {
                     0 => end,
                     safe => end + 2 + safe,

@@ -1,8 +1,9 @@
 //! For those who look into the kernel: `--stack`, `--probe` and `--btf`.
 
 use std::fs;
+use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::json;
 use viptrace_tests::capture::Folder;
 use viptrace_tests::environment::{Environment, Need};
@@ -87,6 +88,11 @@ fn types_come_from_a_file() -> Result<()> {
     let arguments = |file| format!("{{shop}} --btf {}", folder.path(file).display());
 
     trace(&lab, &arguments("types"), fetch)?.has(json!({"step": "dnat", "dst": "{api}"}))?;
+    let mut check = Command::new(Tracer::binary()?);
+    check.args(["check", "--btf"]).arg(folder.path("types"));
+    let checked = lab.node().enter(|| Ok(check.output()?))?;
+    let said = String::from_utf8([checked.stdout, checked.stderr].concat())?;
+    ensure!(checked.status.success() && !said.contains("no usable BTF"), "check says: {said}");
     let refusal = Tracer::spawn(&lab, Tracer::command(&lab, &arguments("other"))?)?.finish()?;
     refusal.has_exit_code(1)?;
     refusal.check(refusal.status_text().contains("neither BTF nor"), "it does not name the cause")

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use viptrace_tests::environment::{Environment, Need};
 use viptrace_tests::lab::{Attachment, Family, Lab, Role};
 use viptrace_tests::proxy::Proxy;
+use viptrace_tests::trace::Trace;
 use viptrace_tests::tracer::Tracer;
 
 use crate::{Test, case, fetch, lab, trace};
@@ -17,6 +18,7 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(dnat_and_back, Family::V6),
         case!(snat_and_back, Family::V4).also(Environment::NEWEST_GUEST),
         case!(snat_and_back, Family::V6),
+        case!(the_short_way_reports_what_the_full_way_does).also(Environment::EVERY_GUEST),
         case!(backend_as_target),
         case!(hairpin).also(Environment::NEWEST_GUEST),
         case!(icmp_error, Family::V4),
@@ -29,6 +31,36 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(nothing_from_the_other_node),
         case!(pods_come_and_go).also(&[Environment::Linux6_1]),
     ]
+}
+
+/// With an expression, the probes take no short way with a followed packet.
+fn the_short_way_reports_what_the_full_way_does() -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    let traffic = |lab: &Lab| {
+        lab.converse()?;
+        lab.client().echo("{api}:7007", 300)
+    };
+    // The neighbours are known after this, so that no packet waits or is flooded.
+    traffic(&lab)?;
+    let tracers = [Tracer::start(&lab, "{api}")?, Tracer::start(&lab, "{api} -f ip")?];
+    traffic(&lab)?;
+    let [short, full] = tracers.map(Tracer::stop);
+    let (short, full) = (short?, full?);
+    let crossings = |trace: &Trace| {
+        let mut events: Vec<_> = trace.events().into_iter().cloned().collect();
+        events.retain(|event| event["step"] != "connect");
+        for event in events.iter_mut().filter_map(Value::as_object_mut) {
+            event.retain(|field, _| !["time", "packet", "process"].contains(&field.as_str()));
+        }
+        let mut lines: Vec<_> = events.iter().map(Value::to_string).collect();
+        lines.sort();
+        lines
+    };
+    short.has(json!({"step": "undo-dnat", "flags": "SYN-ACK"}))?;
+    short.check(
+        crossings(&short) == crossings(&full),
+        format!("the full way gives {:#?}", crossings(&full)),
+    )
 }
 
 fn dnat_and_back(family: Family) -> Result<()> {

@@ -14,6 +14,7 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 use viptrace_tests::capture::Folder;
 use viptrace_tests::lab::{Attachment, DEADLINE, Lab, Role};
+use viptrace_tests::programs::Programs;
 use viptrace_tests::proxy::Rules;
 use viptrace_tests::trace::Trace;
 use viptrace_tests::tracer::Tracer;
@@ -36,6 +37,8 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(a_backlog_does_not_lengthen_the_trace),
         case!(the_status_line),
         case!(many_pods_come_and_go),
+        case!(a_large_node_is_left_clean),
+        case!(a_full_flow_table_is_counted),
         case!(rules_are_rewritten),
     ]
 }
@@ -120,7 +123,8 @@ fn a_slow_reader_gets_everything() -> Result<()> {
     let lab = lab(Lab::kubenet)?;
     let load = Load::new(&lab)?;
     let (mut child, process) = start_stalled(&lab, "")?;
-    load.packets(3000, f64::INFINITY)?;
+    // The packets linger, and so all become output at the same moment.
+    load.packets(2000, f64::INFINITY)?;
     kill(process.0, Signal::SIGINT)?;
     let pipe = child.stdout.as_mut().context("no pipe")?;
     for _ in 0..12 {
@@ -129,7 +133,7 @@ fn a_slow_reader_gets_everything() -> Result<()> {
     }
     let trace = Tracer::adopt(child, lab.family).finish()?;
     trace.has_exit_code(0)?;
-    trace.has(json!({"type": "summary", "packets": 3000, "lost": 0})).map(drop)
+    trace.has(json!({"type": "summary", "packets": 2000, "lost": 0})).map(drop)
 }
 
 /// Silence is judged by the trace's time, so that has to end when the probes stop, not when the last of
@@ -206,6 +210,31 @@ fn many_pods_come_and_go() -> Result<()> {
     trace
         .check(!trace.status_text().contains("Cannot see"), "it complains of a pod that is gone")?;
     trace.has_no_alarm()
+}
+
+/// A child takes the programs off so many links, and a link may go while it does.
+fn a_large_node_is_left_clean() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    lab.add_idle_pods(0..30)?;
+    let tracer = Tracer::start(&lab, "{shop}")?;
+    let programs = Programs::of(tracer.process())?;
+    tracer.stop()?;
+    lab.remove_idle_pods(0..10)?;
+    programs.wait_until_gone()
+}
+
+fn a_full_flow_table_is_counted() -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    let load = Load::new(&lab)?;
+    for (flows, overflows) in [(2000, false), (60_000, true)] {
+        let tracer = Tracer::start(&lab, "{shop} -q")?;
+        load.flows(flows, 50_000.0)?;
+        let trace = tracer.signal(Signal::SIGINT)?;
+        let evicted = &trace.has(json!({"type": "summary"}))?["evicted_tuples"];
+        trace
+            .check((evicted != 0) == overflows, format!("{flows} flows evict {evicted} tuples"))?;
+    }
+    Ok(())
 }
 
 fn rules_are_rewritten() -> Result<()> {

@@ -7,6 +7,7 @@ pub mod capture;
 pub mod environment;
 mod kernel;
 pub mod lab;
+pub mod programs;
 pub mod proxy;
 pub mod scenario;
 pub mod trace;

@@ -17,11 +17,18 @@ pub struct Memory {
     /// The most that was ever resident, without the maps' pages that the process has mapped.
     pub own: u64,
     pub maps: u64,
+    /// The part of `own` that is the page cache's, such as the executable.
+    pub files: u64,
 }
 
 impl Memory {
     pub fn total(self) -> u64 {
         self.own + self.maps
+    }
+
+    /// What the kernel cannot take back.
+    pub fn without_files(self) -> u64 {
+        self.total().saturating_sub(self.files)
     }
 }
 
@@ -37,12 +44,16 @@ impl Process {
     }
 
     pub fn peak_memory(self) -> Result<Memory> {
-        let peak = field(&self.read("status")?, "VmHWM").context("the process has ended")?;
+        let status = self.read("status")?;
+        let (peak, files) = field(&status, "VmHWM")
+            .zip(field(&status, "RssFile"))
+            .context("the process has ended")?;
         // A ring buffer is mapped twice over, and the maps' own figure has it already.
         let smaps = self.read("smaps")?;
         let mapped: u64 = smaps.split("bpf-map").skip(1).filter_map(|it| field(it, "Rss")).sum();
         let maps = self.objects("map_id")?.values().filter_map(|it| field(it, "memlock")).sum();
-        Ok(Memory { own: peak.saturating_sub(mapped) << 10, maps })
+        let [own, files] = [peak, files].map(|it| it.saturating_sub(mapped) << 10);
+        Ok(Memory { own, maps, files })
     }
 
     /// Each program's runs and their total time, by its id. They count only while statistics are on.

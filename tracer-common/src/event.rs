@@ -154,10 +154,8 @@ impl Event {
 pub struct Counters<T = u64> {
     pub offered: [T; 13],
     pub lost: [T; 13],
-    /// Keys put in the flow table.
-    pub followed: T,
-    /// Keys that the flow table refused.
-    pub refused: T,
+    /// Tuples that were still followed when they had to make room in the flow table.
+    pub evicted: T,
     /// When conntrack last found its table full on this CPU.
     pub table_full_at: T,
     /// A watch counts the packets that enter the node, the calls among them, and the signs of harm that it had

@@ -4,11 +4,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Address;
 
-/// The flow table's size. A translated flow takes two or three keys.
-pub const FLOW_KEYS: u32 = 1 << 16;
-/// The same for a watch. It holds the keys of every flow that has a lease.
-pub const WATCHED_KEYS: u32 = 1 << 14;
-
 /// The part of the filter that is fixed for a run. The verifier removes the tests that it turns off.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]

@@ -6,14 +6,14 @@
 
 mod event;
 mod filter;
+mod flow_key;
 mod layout;
-mod recency;
 mod section;
 mod tuple;
 
 pub use event::*;
 pub use filter::*;
+pub use flow_key::*;
 pub use layout::*;
-pub use recency::*;
 pub use section::*;
 pub use tuple::*;

@@ -76,8 +76,6 @@ struct Ledger {
     signs: Allowance,
     last_lease: Shared<u64>,
     balances: [Balance; LEASES],
-    /// By the place of a flow's hint: a hash of the last flow there that was let go.
-    released: [Shared<u32>; 1 << 16],
 }
 
 #[map]
@@ -125,30 +123,5 @@ impl Lease {
         }
         balance.events.set(events - 1);
         true
-    }
-}
-
-/// The note that keeps a flow which was let go off the probes' slow way, while its hint is still set.
-pub(crate) struct Released(&'static Shared<u32>, u32);
-
-impl Released {
-    /// The addresses are their last four bytes. It is the same for both directions.
-    #[inline(always)]
-    pub(crate) fn of(src: u32, dst: u32, sport: u16, dport: u16) -> Option<Self> {
-        let end = |address: u32, port: u16| {
-            (address.wrapping_mul(0x85eb_ca6b) ^ u32::from(port)).wrapping_mul(0xc2b2_ae35)
-        };
-        let place = crate::maps::flow_place(src, dst, sport, dport);
-        Some(Self(&LEDGER.get(0)?.released[place], end(src, sport).wrapping_add(end(dst, dport))))
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_noted(&self) -> bool {
-        self.0.get() == self.1
-    }
-
-    #[inline(always)]
-    pub(crate) fn note(&self, is_released: bool) {
-        self.0.set(if is_released { self.1 } else { 0 });
     }
 }

@@ -95,6 +95,13 @@ impl Conntrack {
         read_tuple(self.entry().at(constant!(LAYOUT.ct_original)), tuple);
     }
 
+    /// Both tuples, with no call of a function.
+    #[inline(always)]
+    pub(crate) fn tuples(self, original: &mut Tuple, reply: &mut Tuple) {
+        convert(self.entry().at(constant!(LAYOUT.ct_original)), original);
+        convert(self.entry().at(constant!(LAYOUT.ct_reply)), reply);
+    }
+
     #[inline(always)]
     pub(crate) fn reply(self, tuple: &mut Tuple) {
         read_tuple(self.entry().at(constant!(LAYOUT.ct_reply)), tuple);
@@ -103,6 +110,11 @@ impl Conntrack {
 
 #[inline(never)]
 fn read_tuple(from: Pointer, tuple: &mut Tuple) {
+    convert(from, tuple);
+}
+
+#[inline(always)]
+fn convert(from: Pointer, tuple: &mut Tuple) {
     let raw: KernelTuple = from.read(0);
     if raw.family == AF_INET {
         tuple.src = Address::v4(raw.src[0]);

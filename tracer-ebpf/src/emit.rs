@@ -48,8 +48,7 @@ fn begin(event: &mut Event, spot: &Spot) {
         event.flags = Event::HAS_ENTRY;
         event.ct_status = conntrack.status();
         event.ct_zone = conntrack.zone();
-        conntrack.original(&mut event.ct_original);
-        conntrack.reply(&mut event.ct_reply);
+        conntrack.tuples(&mut event.ct_original, &mut event.ct_reply);
     }
     event.flags |= spot.flags;
 }

@@ -1,7 +1,7 @@
 //! Decides whether a packet is wanted.
 //!
 //! A packet that meets the conditions starts a flow, and every tuple that the flow is then seen with
-//! goes into `FLOWS`, so that its replies match whether or not anything translates them back. A
+//! goes into the flow table, so that its replies match whether or not anything translates them back. A
 //! rewritten packet is known again by its conntrack entry or, for rewrites that leave none (IPVS,
 //! another tc program), because its buffer is the one that a wanted packet arrived in.
 //!
@@ -17,23 +17,19 @@
 use core::ptr::read_volatile;
 
 use aya_ebpf::helpers::bpf_ktime_get_ns;
-use tracer_common::{Address, Event, Hints, IDLE_NS, Key, Recency, Role, Settings, Tuple};
+use tracer_common::{Address, Event, FlowKey, FlowWord, Hints, Key, Role, Settings, Tuple};
 
 use crate::{
-    allowance::{Lease, Occasion, Released, afford},
+    allowance::{Lease, Occasion, afford},
     conntrack::Conntrack,
     except,
+    flows::{self, Slot},
     kernel::blur,
-    maps::{
-        Carried, FLOWS, HINTS, Seen, counters, holds, holds_number, is_watching, memory, settings,
-    },
+    maps::{Carried, HINTS, holds, holds_number, is_watching, memory, settings},
     parse::{Fragment, Parsed, UDP},
     ring::{Interest, emit_release},
-    shared::Shared,
 };
 
-/// How long a flow's packets count as its first ones.
-const FRESH_NS: u64 = 2_000_000;
 const NEW_CLIENT_TICKS: u32 = 1000;
 /// A call's first packet can wait for three seconds of neighbour discovery.
 const CALL_TICKS: u32 = 4000;
@@ -178,19 +174,11 @@ fn take_lease(spot: &mut Spot) -> bool {
 #[inline(never)]
 fn release(tuple: &Tuple, spot: &Spot) -> Interest {
     // Another processor may have been quicker.
-    if FLOWS.remove(key(tuple)).is_ok() {
-        note_released(tuple, true);
+    if let Some(slot) = Slot::find(FlowKey::of(tuple)) {
+        slot.set(FlowWord::EMPTY);
         emit_release(tuple, spot.time);
     }
     Interest::None
-}
-
-#[inline(always)]
-fn note_released(tuple: &Tuple, is_released: bool) {
-    let (src, dst) = (tuple.src.last_word(), tuple.dst.last_word());
-    if let Some(released) = Released::of(src, dst, tuple.sport, tuple.dport) {
-        released.note(is_released);
-    }
 }
 
 /// A tunnel packet's entry is the tunnel's, and says nothing of the flow inside.
@@ -340,76 +328,43 @@ fn fragment_key(parsed: &Parsed, key: &mut Tuple) {
     *key = Tuple { src, dst, sport: id, dport: id, proto: Tuple::FRAGMENTS };
 }
 
-/// One key for both directions of a flow.
-#[inline(always)]
-fn key(tuple: &Tuple) -> Tuple {
-    let Tuple { src, dst, sport, dport, proto } = *tuple;
-    if (src.tail, src.head, sport) <= (dst.tail, dst.head, dport) {
-        *tuple
-    } else {
-        Tuple { src: dst, dst: src, sport: dport, dport: sport, proto }
-    }
-}
-
-#[inline(always)]
-fn flow_hint(tuple: &Tuple) -> Option<&'static Shared<u8>> {
-    Some(memory()?.flow(tuple.src.last_word(), tuple.dst.last_word(), tuple.sport, tuple.dport))
-}
-
-#[inline(always)]
-pub(crate) fn may_be_followed(tuple: &Tuple) -> bool {
-    matches!(flow_hint(tuple), Some(hint) if hint.get() != Recency::NEVER.0)
+/// A packet that has been rewritten since it came in may be known by its buffer alone.
+#[inline(never)]
+pub(crate) fn may_be_followed(tuple: &Tuple, buffer: u64) -> bool {
+    matches!(memory(), Some(memory) if memory.carried(buffer).buffer.get() == buffer)
+        || Slot::find(FlowKey::of(tuple)).is_some()
 }
 
 #[inline(never)]
 pub(crate) fn lookup(tuple: &Tuple, spot: &mut Spot) -> Interest {
-    let Some(hint) = flow_hint(tuple) else { return Interest::None };
-    let recency = Recency(hint.get());
-    if recency == Recency::NEVER {
-        return Interest::None;
+    match Slot::find(FlowKey::of(tuple)) {
+        Some(slot) => touch(&slot, spot),
+        None => Interest::None,
     }
-    let time = now();
-    if recency.is_stale(time) {
-        // Every flow that hashes here has been forgotten, so the next packet need not come this far.
-        hint.set(Recency::NEVER.0);
-        return Interest::None;
-    }
-    // SAFETY: the map's values are preallocated, so one that is evicted meanwhile stays valid memory,
-    // and all of it is shared integers. A race leaves either processor's time.
-    let Some(seen) = (unsafe { FLOWS.get(key(tuple)) }) else { return Interest::None };
-    if time > seen.last.get() + IDLE_NS {
+}
+
+/// Notes a packet of the flow in this slot, unless that has been idle for too long.
+#[inline(always)]
+pub(crate) fn touch(slot: &Slot, spot: &mut Spot) -> Interest {
+    let (word, time) = (slot.get(), now());
+    if !word.is_live(time) {
+        // The next packet need not come this far.
+        slot.set(FlowWord::EMPTY);
         return Interest::None;
     }
     spot.time = time;
-    seen.last.set(time);
-    if is_watching() {
-        spot.lease = Lease(seen.lease.get() as u16);
+    if let Some(lease) = slot.lease() {
+        spot.lease = Lease(lease.get());
     }
-    // Every processor reads the hints, and a needless write would take them out of its cache.
-    if recency != Recency::at(time) {
-        hint.set(Recency::at(time).0);
+    if let Some(refreshed) = word.refreshed(time) {
+        slot.set(refreshed);
     }
-    if time < seen.first.get() + FRESH_NS { Interest::Fresh } else { Interest::Routine }
+    if word.is_fresh(time) { Interest::Fresh } else { Interest::Routine }
 }
 
 #[inline(never)]
-#[expect(
-    clippy::needless_borrows_for_generic_args,
-    reason = "each copy would take room on the stack"
-)]
 pub(crate) fn remember(tuple: &Tuple, time: u64, lease: Lease) -> bool {
-    let (Some(hint), Some(counters)) = (flow_hint(tuple), counters()) else { return false };
-    hint.set(Recency::at(time).0);
-    let key = key(tuple);
-    let known = FLOWS.get_ptr(&key).is_some();
-    let (first, last, lease) = (Shared::new(time), Shared::new(time), Shared::new(lease.0.into()));
-    let stored = FLOWS.insert(&key, &Seen { first, last, lease }, 0).is_ok();
-    if is_watching() {
-        note_released(tuple, false);
-    }
-    counters.followed.add(u64::from(stored && !known));
-    counters.refused.add(u64::from(!stored));
-    stored
+    flows::insert(FlowKey::of(tuple), time, lease)
 }
 
 #[inline(always)]

@@ -81,6 +81,14 @@ pub(crate) fn blur<T>(value: &mut T) {
     unsafe { Pointer(at as u64).copy(at, size_of::<T>() as u32) };
 }
 
+/// Keeps the compiler from turning arithmetic on this value back into branches.
+#[inline(always)]
+pub(crate) fn opaque(mut value: u64) -> u64 {
+    // SAFETY: the instruction changes nothing. Without one, the kernel refuses the object's line numbers.
+    unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack)) };
+    value
+}
+
 /// A `struct net_device`, or null.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Device(pub Pointer);

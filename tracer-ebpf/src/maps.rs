@@ -4,12 +4,12 @@ use aya_ebpf::{
     Global,
     bindings::BPF_F_NO_PREALLOC,
     macros::map,
-    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, lpm_trie},
+    maps::{Array, HashMap, LpmTrie, PerCpuArray, RingBuf, lpm_trie},
 };
 use network_types::ip::IpProto;
 use tracer_common::{
-    Address, CallLayout, Counters, FLOW_KEYS, Hints, HookLayout, Key, Layout, ModuleLayout,
-    RING_BYTES, Role, Settings, Tuple,
+    Address, CallLayout, Counters, Hints, HookLayout, Key, Layout, ModuleLayout, RING_BYTES, Role,
+    Settings, Tuple,
 };
 
 use crate::shared::Shared;
@@ -87,18 +87,6 @@ pub(crate) static MODULES: Array<ModuleLayout> = Array::with_max_entries(1, 0);
 pub(crate) static STACKED: HashMap<u64, u32> =
     HashMap::with_max_entries(1 << 12, BPF_F_NO_PREALLOC);
 
-/// When a followed flow was first and last seen.
-#[repr(C)]
-pub(crate) struct Seen {
-    pub first: Shared<u64>,
-    pub last: Shared<u64>,
-    pub lease: Shared<u64>,
-}
-
-/// The flows being followed, each under every tuple that it has had.
-#[map]
-pub(crate) static FLOWS: LruHashMap<Tuple, Seen> = LruHashMap::with_max_entries(FLOW_KEYS, 0);
-
 /// A wanted packet that is on its way through the node.
 #[repr(C)]
 pub(crate) struct Carried {
@@ -115,8 +103,6 @@ pub(crate) struct Carried {
 /// a look in the flow table that finds nothing, or a packet found by its conntrack entry instead.
 #[repr(C)]
 pub(crate) struct Memory {
-    /// The `Recency` of the last followed flow that hashes here.
-    flows: [Shared<u8>; 1 << 16],
     /// By a hash of the buffer's address.
     carried: [Carried; 1 << 12],
     /// The sockets that have just begun a flow: a hash of each one's address and port, and the time.
@@ -142,18 +128,7 @@ pub(crate) fn memory() -> Option<&'static Memory> {
     MEMORY.get(0)
 }
 
-#[inline(always)]
-pub(crate) fn flow_place(src: u32, dst: u32, sport: u16, dport: u16) -> usize {
-    ((src ^ dst ^ u32::from(sport ^ dport)).wrapping_mul(0x9e37_79b1) >> 16) as usize
-}
-
 impl Memory {
-    /// The same for both directions of a flow. The addresses are their last four bytes.
-    #[inline(always)]
-    pub(crate) fn flow(&self, src: u32, dst: u32, sport: u16, dport: u16) -> &Shared<u8> {
-        &self.flows[flow_place(src, dst, sport, dport)]
-    }
-
     /// The place for a client, and the hash that it has there.
     #[inline(always)]
     pub(crate) fn client(&self, address: u32, port: u16) -> (&Shared<u64>, u32) {

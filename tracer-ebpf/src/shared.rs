@@ -12,13 +12,6 @@ pub(crate) struct Shared<T>(UnsafeCell<T>);
 // SAFETY: the value is only ever reached through the single instructions below.
 unsafe impl<T> Sync for Shared<T> {}
 
-impl<T> Shared<T> {
-    #[inline(always)]
-    pub(crate) const fn new(value: T) -> Self {
-        Self(UnsafeCell::new(value))
-    }
-}
-
 macro_rules! accessors {
     ($($type:ident),+) => {$(
         impl Shared<$type> {
@@ -53,7 +46,7 @@ macro_rules! accessors {
     )+};
 }
 
-accessors!(u8, u32, u64);
+accessors!(u16, u32, u64);
 
 impl Shared<u64> {
     #[inline(always)]

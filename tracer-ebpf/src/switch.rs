@@ -7,15 +7,15 @@
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use network_types::eth::EtherType;
-use tracer_common::{PassSection, Recency, Source, SwitchLayout};
+use tracer_common::{Address, PassSection, Source, SwitchLayout, Tuple};
 
 use crate::{
     conntrack::Conntrack,
     emit::{capture, emit},
-    follow::carry,
+    follow::{carry, may_be_followed},
     kernel::Pointer,
-    maps::{MODULES, constant, memory},
-    parse::{TCP, UDP},
+    maps::{MODULES, constant},
+    parse::{TCP, UDP, address_v6},
     ring::Interest,
     skb::Wanted,
 };
@@ -84,19 +84,19 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
 /// Turns away most packets by their key. A wanted one has passed a tc program, so its flow is followed.
 #[inline(never)]
 fn may_be_wanted(skb: Pointer, key: Pointer, layout: &SwitchLayout) -> bool {
-    let Some(memory) = memory() else { return false };
-    if memory.carried(skb.0).buffer.get() == skb.0 || Conntrack::of(skb).is_newly_translated() {
+    if Conntrack::of(skb).is_newly_translated() {
         return true;
     }
-    if !matches!(key.read::<u8>(layout.proto), TCP | UDP) {
+    let proto: u8 = key.read(layout.proto);
+    if !matches!(proto, TCP | UDP) {
         return true;
     }
     let [src, dst] = match key.read::<u16>(layout.ether_type) == EtherType::Ipv4 as u16 {
-        true => key.read::<[u32; 2]>(layout.addresses4),
-        false => key.read::<[[u32; 4]; 2]>(layout.addresses6).map(|address| address[3]),
+        true => key.read::<[u32; 2]>(layout.addresses4).map(Address::v4),
+        false => key.read::<[[u32; 4]; 2]>(layout.addresses6).map(|address| address_v6(&address)),
     };
     let [sport, dport] = key.read::<[u16; 2]>(layout.ports);
-    memory.flow(src, dst, sport, dport).get() != Recency::NEVER.0
+    may_be_followed(&Tuple { src, dst, sport, dport, proto: proto.into() }, skb.0)
 }
 
 #[inline(always)]

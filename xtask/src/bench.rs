@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::artifacts::Artifacts;
 use crate::guest::{self, Series};
 use crate::process::{Run, cargo, root_env};
-use crate::{paths, setup};
+use crate::{dataplane, paths, setup};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -32,6 +32,8 @@ pub(crate) fn run(Options { guest, arguments }: &Options) -> Result<()> {
     let mut words = vec![
         format!("PATH={}", paths::with_sbin().display()),
         format!("VIPTRACE_BIN={}", viptrace.display()),
+        dataplane::compile()?,
+        dataplane::compile_floor()?,
         bench.find("bench", false)?.display().to_string(),
     ];
     words.extend_from_slice(arguments);

@@ -32,8 +32,8 @@ pub(super) fn a_watch_writes_events() -> Result<()> {
 
     cluster.api.update(&slice("empty", &[backend.endpoint(Family::V4)]))?;
     watch.call_until_seen(&json!({"type": "resolved", "code": "no-endpoints"}), || {
-        // It fails until kube-proxy has caught up.
-        let _ = call(&format!("{EMPTY}:80"));
+        // It fails until kube-proxy has caught up. Between its two tables, a call gets no answer at all.
+        let _ = client.hasty_client().fetch(&format!("{EMPTY}:80"));
         Ok(())
     })?;
     described("service/empty", "Resolved")?;

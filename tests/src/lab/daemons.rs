@@ -89,7 +89,7 @@ impl Daemons {
         Ok(())
     }
 
-    fn vswitchd(&self) -> Result<Pid> {
+    pub fn vswitchd(&self) -> Result<Pid> {
         Ok(Pid::from_raw(
             self.running.borrow().get("vswitchd").context("it does not run")?.id().try_into()?,
         ))

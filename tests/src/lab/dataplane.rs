@@ -171,6 +171,14 @@ impl Dataplane {
         Ok(())
     }
 
+    /// Adds a service on both protocols to Cilium's maps for IPv4.
+    pub fn add_service(&self, service: SocketAddr, backend: SocketAddr) -> Result<()> {
+        let mut all = (SERVICES.len() as u32 + 1..).zip([TCP, UDP]);
+        all.try_for_each(|(id, proto)| {
+            self.set_in_cilium::<12>(4, id, (service, proto), Some(backend))
+        })
+    }
+
     /// A service's key and a backend's value both have `N` bytes.
     fn set_in_cilium<const N: usize>(
         &self,

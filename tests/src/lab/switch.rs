@@ -145,6 +145,17 @@ impl Lab {
         self.change_flows(role, &flows)
     }
 
+    /// Has the switch of [`Self::switch`] translate one more of the shop's ports, on both protocols.
+    pub fn add_switch_service(&self, port: u16, backend: &str) -> Result<()> {
+        let flow = |proto| {
+            format!(
+                "table=12,priority=90,{proto},ct_state=+trk+new,{{of_dst}}={{shop}},tp_dst={port},actions=\
+                     ct(commit,zone={ZONE},nat(dst={backend}),table=16)\n"
+            )
+        };
+        self.change_flows(Role::Node, &["tcp", "udp"].map(flow).concat())
+    }
+
     /// As OVN does, it clears the packet's entry after NAT.
     fn translate_in_switch(&self, backend: &str) -> Result<()> {
         self.change_flows(

@@ -1,4 +1,4 @@
-//! Heavy traffic from the client through the shop's address to `{api}`, in an IPv4 lab with iptables.
+//! Heavy traffic from the client through the shop's address to `{api}`, in an IPv4 lab.
 //!
 //! One thread plays both ends, and a veth delivers on the sender's processor. So a rate is the inverse
 //! of what one packet or connection costs the kernel, with any probe that sees it.
@@ -20,6 +20,7 @@ use crate::lab::{DEADLINE, Lab, Role};
 /// The shop's port for this traffic, and the backend's.
 const SERVICE: &str = "{shop}:9";
 const PORT: u16 = 9009;
+const FIRST_NEIGHBOUR: u8 = 128;
 const BATCH: usize = 32;
 const DATAGRAM_BYTES: usize = 64;
 
@@ -27,7 +28,8 @@ pub struct Load<'a> {
     lab: &'a Lab,
     listener: TcpListener,
     sink: UdpSocket,
-    source: UdpSocket,
+    /// One for each flow of datagrams.
+    sources: Vec<UdpSocket>,
 }
 
 /// Calls `step` for `time`, and returns how much it did a second.
@@ -79,28 +81,56 @@ fn or_none(outcome: io::Result<usize>) -> io::Result<usize> {
 }
 
 impl<'a> Load<'a> {
+    /// iptables translates.
     pub fn new(lab: &'a Lab) -> Result<Self> {
         let rule = |proto| {
             format!("-I KUBE-SERVICES -d {{shop}} -p {proto} --dport 9 -j DNAT --to {{api}}:{PORT}")
         };
         lab.iptables("nat", &["tcp", "udp"].map(rule).join("\n"))?;
+        Self::open(lab)
+    }
+
+    pub fn through_switch(lab: &'a Lab) -> Result<Self> {
+        lab.add_switch_service(9, &format!("{{api}}:{PORT}"))?;
+        Self::open(lab)
+    }
+
+    pub fn through_programs(lab: &'a Lab) -> Result<Self> {
+        let backend = SocketAddr::new(lab.family.address("{api}")?, PORT);
+        lab.dataplane().add_service(lab.family.socket_address(SERVICE)?, backend)?;
+        Self::open(lab)
+    }
+
+    fn open(lab: &'a Lab) -> Result<Self> {
         let here = (Ipv4Addr::UNSPECIFIED, PORT);
         let (listener, sink) =
             lab.host(Role::Api).enter(|| Ok((TcpListener::bind(here)?, UdpSocket::bind(here)?)))?;
         sink.set_read_timeout(Some(DEADLINE))?;
-        // One answer makes it an established flow to conntrack.
-        let source = lab.patient_client().datagrams(SERVICE)?;
-        source.send(b"?")?;
-        super::client::receive(&sink, &mut [0])?;
-        sink.send_to(b"!", source.local_addr()?)?;
-        super::client::receive(&source, &mut [0])?;
-        Ok(Self { lab, listener, sink, source })
+        let mut load = Self { lab, listener, sink, sources: Vec::new() };
+        load.spread(1)?;
+        Ok(load)
     }
 
-    /// Small datagrams of one flow that arrive in a second.
+    /// Has [`Self::packet_rate`] take turns among this many flows.
+    pub fn spread(&mut self, flows: usize) -> Result<()> {
+        while self.sources.len() < flows {
+            // One answer makes it an established flow to conntrack.
+            let source = self.lab.patient_client().datagrams(SERVICE)?;
+            source.send(b"?")?;
+            super::client::receive(&self.sink, &mut [0])?;
+            self.sink.send_to(b"!", source.local_addr()?)?;
+            super::client::receive(&source, &mut [0])?;
+            self.sources.push(source);
+        }
+        Ok(())
+    }
+
+    /// Small datagrams that arrive in a second.
     pub fn packet_rate(&self, time: Duration) -> Result<f64> {
+        let mut turn = 0;
         rate(time, || {
-            batch(&self.source, BATCH, true)?;
+            turn = (turn + 1) % self.sources.len();
+            batch(&self.sources[turn], BATCH, true)?;
             Ok(self.drain()?)
         })
     }
@@ -108,7 +138,10 @@ impl<'a> Load<'a> {
     /// Sends `count` of those datagrams, at no more than this rate. Returns the rate that it kept up.
     pub fn packets(&self, count: usize, per_second: f64) -> Result<f64> {
         pace(count, per_second, |these| {
-            ensure!(batch(&self.source, these.len(), true)? == these.len(), "a send fell short");
+            ensure!(
+                batch(&self.sources[0], these.len(), true)? == these.len(),
+                "a send fell short"
+            );
             Ok(self.drain().map(drop)?)
         })
     }
@@ -144,6 +177,12 @@ impl<'a> Load<'a> {
         bytes
     }
 
+    /// Where the first 60,000 of [`Self::flows`] come from, each from a port of its own from 1024 on.
+    pub fn first_neighbour(&self) -> Result<Ipv4Addr> {
+        let [a, b, c, _] = self.address("{client}")?.octets();
+        Ok(Ipv4Addr::new(a, b, c, FIRST_NEIGHBOUR))
+    }
+
     /// One datagram each of `count` flows, from made-up neighbours of the client.
     pub fn flows(&self, count: usize, per_second: f64) -> Result<f64> {
         const PORTS: usize = 60_000;
@@ -159,7 +198,7 @@ impl<'a> Load<'a> {
         // The kernel fills in the IP checksum, and UDP may do without its own.
         packet[26..28].fill(0);
         self.send_raw(count, per_second, |index| {
-            packet[SOURCE_ADDRESS_END] = 128 + (index / PORTS) as u8;
+            packet[SOURCE_ADDRESS_END] = FIRST_NEIGHBOUR + (index / PORTS) as u8;
             packet[20..22].copy_from_slice(&(1024 + (index % PORTS) as u16).to_be_bytes());
             Ok(packet.clone())
         })

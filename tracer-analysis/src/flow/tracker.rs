@@ -37,7 +37,7 @@ pub(crate) fn before_change(change: Time) -> Time {
 #[derive(Default)]
 pub(crate) struct Tracker {
     flows: Table,
-    packets: FxHashMap<PacketId, Packet>,
+    packets: FxHashMap<PacketId, Box<Packet>>,
     lingering: VecDeque<PacketId>,
     held: VecDeque<(Time, PacketId)>,
     buffers: FxHashMap<BufferId, PacketId>,
@@ -282,11 +282,11 @@ impl Tracker {
     fn begin(&mut self, flow: FlowId, forward: bool) -> PacketId {
         self.last_id += 1;
         let id = PacketId(self.last_id);
-        let hops = self.spare.pop().unwrap_or_default();
+        let hops = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(2));
         let cursor = Default::default();
         self.packets.insert(
             id,
-            Packet {
+            Box::new(Packet {
                 id,
                 flow,
                 forward,
@@ -298,7 +298,7 @@ impl Tracker {
                 cursor,
                 held: false,
                 is_in_switch: false,
-            },
+            }),
         );
         self.lingering.push_back(id);
         if let Some(flow) = self.flows.get(flow) {
@@ -353,11 +353,15 @@ impl Tracker {
 
     /// When the next packet to hand on was last seen. Every packet from before then has been handed on.
     pub(crate) fn next_due(&self) -> Option<Time> {
-        self.lingering.iter().find_map(|id| self.packets.get(id)).map(Packet::last_seen)
+        self.lingering.iter().find_map(|id| self.packets.get(id)).map(|it| it.last_seen())
     }
 
     /// The next packet to hand on, with its direction. With no time, every packet is due.
-    pub(crate) fn due(&mut self, now: Option<Time>, facts: &Facts) -> Option<(Packet, Direction)> {
+    pub(crate) fn due(
+        &mut self,
+        now: Option<Time>,
+        facts: &Facts,
+    ) -> Option<(Box<Packet>, Direction)> {
         loop {
             let id = *self.lingering.front()?;
             let quiet = |now: Time| match self.packets.get(&id) {
@@ -383,7 +387,7 @@ impl Tracker {
     }
 
     /// Keeps a packet that has been handed on, in case it is seen again.
-    pub(crate) fn hold(&mut self, mut packet: Packet) {
+    pub(crate) fn hold(&mut self, mut packet: Box<Packet>) {
         let now = packet.last_seen();
         packet.held = true;
         self.held.push_back((now, packet.id));
@@ -401,7 +405,7 @@ impl Tracker {
     }
 
     /// Lets go of a packet that has been handed on.
-    pub(crate) fn forget(&mut self, mut packet: Packet) {
+    pub(crate) fn forget(&mut self, mut packet: Box<Packet>) {
         for hop in &packet.hops {
             if self.buffers.get(&hop.at.buffer) == Some(&packet.id) {
                 self.buffers.remove(&hop.at.buffer);

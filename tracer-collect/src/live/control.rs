@@ -57,9 +57,9 @@ fn unresolved(error: Unresolved) -> anyhow::Error {
     }
 }
 
-async fn until_stalled(progressed: Arc<AtomicBool>) {
+async fn until_stalled(progressed: Arc<AtomicBool>, is_read: Option<fn(Duration) -> bool>) {
     progressed.store(true, Ordering::Relaxed);
-    while progressed.swap(false, Ordering::Relaxed) {
+    while progressed.swap(false, Ordering::Relaxed) || is_read.is_some_and(|it| it(DRAIN_LIMIT)) {
         tokio::time::sleep(DRAIN_LIMIT).await;
     }
 }
@@ -96,7 +96,7 @@ impl Control {
         };
         let (stop, done, ended) = (control.stop.clone(), control.done.clone(), control.ended());
         let (stalled, expired) =
-            (until_stalled(control.progressed.clone()), control.expired.clone());
+            (until_stalled(control.progressed.clone(), request.is_read), control.expired.clone());
         let run = async move {
             let mut stopped = stop.subscribe();
             let has_to_end = tokio::select! {

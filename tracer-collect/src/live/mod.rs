@@ -8,6 +8,7 @@
 
 mod control;
 mod demand;
+mod heap;
 mod meanings;
 mod merge;
 mod names;
@@ -66,6 +67,8 @@ pub struct Request {
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
     pub sidelines: Sidelines,
+    /// Whether a reader has taken output within this time. One record can give much of it.
+    pub is_read: Option<fn(Duration) -> bool>,
 }
 
 impl Request {
@@ -106,6 +109,7 @@ pub fn trace(
     mut consume: impl FnMut(Record) -> io::Result<ControlFlow<()>>,
 ) -> Result<()> {
     probe::require_privileges()?;
+    heap::free_large_buffers_at_once();
     let functions = Functions::matching(&request.functions)?;
     let clock = Clock::start();
     let attached = Attached::default();
@@ -129,6 +133,7 @@ pub fn trace(
     let Loaded { mut tracer, reader, abilities } =
         Tracer::load(&request.filter, request.probes, KPROBES, TRACEPOINTS)?;
     tracer.attach_functions(functions)?;
+    heap::trim();
     let missing = tracer.follow(&watch.facts)?;
     tracer.probes.missing.extend(missing.into_iter().chain(drops::why_hidden()));
     let mut stacked = Scan::new(abilities.modules.clone());

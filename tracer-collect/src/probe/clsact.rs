@@ -23,6 +23,7 @@ use netlink_packet_route::{
 };
 use tracer_model::net::IfIndex;
 
+use super::courtesy::Courtesy;
 use super::foreign::OWN_PREFIX;
 use crate::netlink::{Netlink, TcSide, filters};
 
@@ -201,8 +202,9 @@ fn says_added(filter: &TcMessage) -> bool {
 
 impl Drop for Clsact {
     fn drop(&mut self) {
+        let mut courtesy = Courtesy::new();
         for link in self.links.keys().copied().collect::<Vec<_>>() {
-            self.detach(link);
+            courtesy.step(|| self.detach(link));
         }
     }
 }

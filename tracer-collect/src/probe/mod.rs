@@ -3,6 +3,8 @@
 mod btf;
 mod clsact;
 mod conditions;
+mod courtesy;
+mod detach;
 mod errors;
 mod expression;
 mod foreign;
@@ -25,7 +27,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use aya::{Ebpf, EbpfLoader, VerifierLogLevel, maps::Array, programs::RawTracePoint};
+use aya::{Ebpf, VerifierLogLevel, maps::Array, programs::RawTracePoint};
 #[cfg(test)]
 pub(crate) use btf::Member;
 pub(crate) use conditions::Conditions;
@@ -43,7 +45,7 @@ use optional::Optional;
 pub use options::Options;
 pub(crate) use ring::{Batch, Reader};
 pub(crate) use site::{Kprobe, Probe, Tracepoint};
-use tracer_common::{ABSENT, FLOW_KEYS, Settings, WATCHED_KEYS};
+use tracer_common::{ABSENT, FLOW_BUCKETS, Settings};
 use tracer_model::{
     facts::Facts,
     filter::Filter,
@@ -108,13 +110,7 @@ impl Tracer {
         kprobes: &[&'static [Kprobe]],
         tracepoints: &[&'static [Tracepoint]],
     ) -> Result<Loaded> {
-        // Making a loader reads the kernel's BTF too.
-        let (kernel, mut loader) = thread::scope(|scope| {
-            let kernel = scope.spawn(Kernel::read);
-            let loader = EbpfLoader::new();
-            (kernel.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), loader)
-        });
-        let kernel = kernel?;
+        let (kernel, mut loader) = (Kernel::read()?, programs::loader());
         let netns = fs::metadata(crate::netns::OWN).context("cannot read /proc; mount it")?;
         let diagnostics = log::log_enabled!(log::Level::Debug);
         let settings = Settings {
@@ -149,7 +145,7 @@ impl Tracer {
             .override_global("CALL_LAYOUT", calls.as_bytes(), true)
             .override_global("HOOK_LAYOUT", hooks.as_bytes(), true)
             .override_global("SETTINGS", settings.as_bytes(), true)
-            .map_max_entries("FLOWS", if options.is_watch { WATCHED_KEYS } else { FLOW_KEYS })
+            .map_max_entries("LEASES", if options.is_watch { FLOW_BUCKETS as u32 } else { 1 })
             .load(object)
             .map_err(|error| errors::refused("the probes' maps", &error))?;
         let drops = if kernel.drop_reasons.is_empty() { "viptrace_free" } else { "viptrace_drop" };
@@ -183,7 +179,7 @@ impl Tracer {
             let hides = "conntrack state, and translation of the node's own connections";
             tracer.lacks("conntrack", "BTF does not describe conntrack entries", hides);
         }
-        let reader = Reader::new(&mut tracer.ebpf, tracer.counted.clone(), options.is_watch)?;
+        let reader = Reader::new(&mut tracer.ebpf, tracer.counted.clone())?;
         let abilities = Abilities {
             drop_reasons: kernel.drop_reasons,
             sees_rules: tracer.optional.sees_rules(),
@@ -297,10 +293,14 @@ impl Tracer {
 
     /// Quicker than dropping it: the kernel waits after each detachment, and two kinds can wait at once.
     pub(crate) fn detach(self) {
-        let Self { tc, ebpf, .. } = self;
+        let Self { mut tc, ebpf, .. } = self;
+        let links = tc.take_tcx_links();
+        // A child that takes the links must not inherit the other probes.
+        let beside = Some(ebpf).filter(|_| !detach::is_slow(&links));
         thread::scope(|scope| {
-            scope.spawn(|| drop(ebpf));
+            scope.spawn(|| drop(beside));
             drop(tc);
+            detach::detach(links);
         });
     }
 

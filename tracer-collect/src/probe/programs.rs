@@ -4,9 +4,25 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use aya::{
-    Ebpf,
+    Ebpf, EbpfLoader,
     programs::{Program, ProgramError},
 };
+
+/// aya parses all of the kernel's BTF when a loader is made, for relocations that the probes do not have. That
+/// would be half of viptrace's memory. So the loader is made on a thread whose own root has no such file.
+pub(super) fn loader<'a>() -> EbpfLoader<'a> {
+    let make = || {
+        // SAFETY: the call takes no pointer, and gives this thread alone a root of its own.
+        if unsafe { libc::unshare(libc::CLONE_FS) } == 0 {
+            // Without the right to this, the loader only takes longer.
+            let _ = std::os::unix::fs::chroot("/proc/thread-self/fdinfo");
+        }
+        EbpfLoader::new()
+    };
+    thread::scope(|scope| {
+        scope.spawn(make).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
 
 pub(super) fn find<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
     ebpf.program_mut(name).with_context(|| format!("the probes have no program {name}"))

@@ -13,7 +13,7 @@ use aya::{
     programs::ProgramFd,
 };
 use bytes::Bytes;
-use tracer_common::{Counters, FLOW_KEYS};
+use tracer_common::Counters;
 use tracer_model::record::{LossCause, Tally};
 use zerocopy::transmute;
 
@@ -70,13 +70,12 @@ pub(crate) struct Reader {
     reported: [u64; 3],
     pub offered: u64,
     delivered: u64,
-    is_watch: bool,
     /// As of the last look for losses.
     pub tally: Tally,
 }
 
 impl Reader {
-    pub(super) fn new(ebpf: &mut Ebpf, programs: Programs, is_watch: bool) -> Result<Self> {
+    pub(super) fn new(ebpf: &mut Ebpf, programs: Programs) -> Result<Self> {
         programs.update(ebpf);
         let mut map =
             |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
@@ -88,7 +87,6 @@ impl Reader {
             reported: [0; 3],
             offered: 0,
             delivered: 0,
-            is_watch,
             tally: Tally::default(),
         })
     }
@@ -124,13 +122,10 @@ impl Reader {
             calls: total(|cpu| cpu.calls),
             passed_over: total(|cpu| cpu.passed_over),
         };
-        // A watch evicts only the keys of flows whose leases are over.
-        let followed = if self.is_watch { 0 } else { total(|cpu| cpu.followed) };
-        let evicted = followed.saturating_sub(FLOW_KEYS.into());
         let missed = with_missed.then(|| self.programs.misses());
         let totals = [
             (LossCause::RingBuffer, total(|cpu| cpu.lost.iter().sum())),
-            (LossCause::ProbeTable, evicted + total(|cpu| cpu.refused)),
+            (LossCause::ProbeTable, total(|cpu| cpu.evicted)),
             (LossCause::MissedProbe, missed.unwrap_or(0)),
         ];
         let news = totals

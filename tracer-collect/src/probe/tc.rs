@@ -26,6 +26,7 @@ use tracer_model::{
 
 use super::{
     clsact::Clsact,
+    courtesy::Courtesy,
     errors,
     foreign::{Zeroed, bpf},
     programs,
@@ -69,9 +70,19 @@ impl Attachments {
         self.clsact.is_none()
     }
 
+    pub(super) fn take_tcx_links(&mut self) -> Vec<OwnedFd> {
+        let of_link = |state: &mut State| match state {
+            State::Tcx(links) => std::mem::take(links),
+            _ => Vec::new(),
+        };
+        self.links.values_mut().flat_map(of_link).collect()
+    }
+
     pub(super) fn follow(&mut self, ebpf: &mut Ebpf, facts: &Facts) -> Result<Vec<MissingProbe>> {
         self.links.retain(|&index, _| facts.link(index).is_some());
         let (mut missing, lacked_files) = (Vec::new(), self.lacks_files);
+        // Later on, the changes are what is being followed, and cannot wait.
+        let mut courtesy = (!self.started).then(Courtesy::new);
         for link in facts.links() {
             // A pod's link is made, moved and brought up in steps, and may carry a packet at once.
             let may_carry =
@@ -79,7 +90,11 @@ impl Attachments {
             if !may_carry || self.links.contains_key(&link.index) {
                 continue;
             }
-            let state = self.attach(ebpf, link)?.unwrap_or_else(|reason| {
+            let outcome = match &mut courtesy {
+                Some(courtesy) => courtesy.step(|| self.attach(ebpf, link)),
+                None => self.attach(ebpf, link),
+            };
+            let state = outcome?.unwrap_or_else(|reason| {
                 missing.push(MissingProbe::at(Site::Link(link.name.clone()), reason));
                 State::Failed
             });

@@ -138,11 +138,12 @@ impl<W: Write> Output for Text<W> {
             Fold::Show(Some(draft)) => self.show_draft(traced.flow_id, draft)?,
             Fold::Hold(Draft { lines, node }) => {
                 let is_first = lines.is_empty();
-                let mut page = self.page.draft(lines);
-                if is_first {
-                    way.write_heading(&mut page)?;
-                }
-                return way.write_as(novelty, node, &mut page);
+                return self.page.draft(lines, |page| {
+                    if is_first {
+                        way.write_heading(page)?;
+                    }
+                    way.write_as(novelty, node, page)
+                });
             }
             Fold::Skip => return Ok(()),
         }

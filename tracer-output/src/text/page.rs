@@ -46,9 +46,17 @@ impl<W: Write> Page<W> {
         Self { width: usize::MAX, ..Self::new(out, false) }
     }
 
-    /// A page like this one, for lines that may be added to it later.
-    pub(super) fn draft<'a>(&self, lines: &'a mut Vec<u8>) -> Page<&'a mut Vec<u8>> {
-        Page::new(lines, self.colour)
+    /// Has `write` fill a page like this one, with lines that may be added to this one later.
+    pub(super) fn draft(
+        &mut self,
+        lines: &mut Vec<u8>,
+        write: impl FnOnce(&mut Page<&mut Vec<u8>>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let drafts = std::mem::take(&mut self.drafts);
+        let mut page = Page { drafts, ..Page::new(lines, self.colour) };
+        let written = write(&mut page);
+        self.drafts = page.drafts;
+        written
     }
 
     pub(super) fn add_draft(&mut self, lines: &[u8]) -> io::Result<()> {

@@ -21,6 +21,8 @@ use crate::wording::{counted, list};
 const MAX_WAYS: usize = 2048;
 const MAX_HELD: usize = 4096;
 const MAX_DRAFT_BYTES: usize = 4096;
+/// A handshake fits.
+const USUAL_DRAFT_BYTES: usize = 896;
 /// The count is first shown when it is this old, and then ever more seldom.
 const COUNT_FOR: Duration = Duration::from_secs(5);
 const COUNT_FOR_AT_MOST: Duration = Duration::from_secs(60);
@@ -29,7 +31,6 @@ const COUNTED_SERVICES: usize = 64;
 const NAMED_SERVICES: usize = 2;
 
 /// What has been written of a flow that is held back.
-#[derive(Default)]
 pub(super) struct Draft {
     pub lines: Vec<u8>,
     /// The node that was last named in it.
@@ -99,7 +100,8 @@ impl Repeats {
             self.make_room();
             self.held_order.push_back(id);
         }
-        let draft = self.held.entry(id).or_default();
+        let blank = || Draft { lines: Vec::with_capacity(USUAL_DRAFT_BYTES), node: String::new() };
+        let draft = self.held.entry(id).or_insert_with(blank);
         if draft.lines.len() < MAX_DRAFT_BYTES { Fold::Hold(draft) } else { Fold::Skip }
     }
 

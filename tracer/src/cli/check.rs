@@ -15,6 +15,7 @@ pub struct Args {
 }
 
 pub(super) fn run(args: &Args) -> anyhow::Result<Exit> {
+    args.kernel.apply()?;
     let checkup = Checkup::take()?;
     let mut out = anstream::AutoStream::auto(io::stdout().lock());
     match args.output {

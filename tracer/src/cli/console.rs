@@ -59,6 +59,16 @@ pub fn failure() -> io::Result<()> {
     OUTLETS.get().map_or(Ok(()), |[output, _]| output.failure())
 }
 
+/// Whether output is waiting, and its reader has taken some within this time.
+#[cfg(live)]
+pub(super) fn is_read(within: Duration) -> bool {
+    OUTLETS
+        .get()
+        .into_iter()
+        .flatten()
+        .any(|outlet| matches!(outlet.waited(), Some(it) if it < within))
+}
+
 /// Waits for a live trace's last output to be read, or for a signal. Unless `is_patient`, a reader who stalls is given
 /// up on.
 pub fn drain(is_patient: bool) -> io::Result<()> {

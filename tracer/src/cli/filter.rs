@@ -18,7 +18,7 @@ pub struct FilterArgs {
     #[arg(value_name = "TARGET", help_heading = None::<&str>)]
     pub(super) targets: Vec<String>,
     /// The namespace of the targets that are names
-    #[arg(short, long, num_args = 0..=1, default_missing_value = "n", overrides_with = "namespace")]
+    #[arg(short, long, num_args = 0..=1, default_missing_value = super::tcpdump::NO_VALUE, overrides_with = "namespace")]
     namespace: Option<String>,
     /// Trace the pods with these labels, such as app=web
     #[arg(short = 'l', long)]
@@ -48,7 +48,12 @@ pub struct FilterArgs {
 
 impl FilterArgs {
     fn words(&self) -> Words {
-        Words::sort(&self.targets, self.namespace.as_deref())
+        // clap does not say how a value was given.
+        let is_apart = |value: &str| {
+            std::env::args_os().any(|word| word.to_string_lossy().rsplit('=').next() == Some(value))
+        };
+        let is_joined = !self.namespace.as_deref().is_some_and(is_apart);
+        Words::sort(&self.targets, self.namespace.as_deref(), is_joined)
     }
 
     /// The value of `-n`, unless that was tcpdump's.
@@ -181,6 +186,7 @@ mod tests {
             ),
             ("-n -i any 10.96.0.80", "10.96.0.80"),
             ("-ni any svc/web", "svc/web"),
+            ("-n ni svc/web", "svc/ni/web"),
             (
                 "--src pod/cart --dst !svc/dns -n shop",
                 "all traffic from pod/shop/cart not to svc/shop/dns",

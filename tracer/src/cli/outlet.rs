@@ -89,6 +89,13 @@ impl Outlet {
         self.lock().backlog
     }
 
+    /// How long the reader has taken nothing, if there is anything to take.
+    #[cfg(live)]
+    pub(super) fn waited(&self) -> Option<Duration> {
+        let queue = self.lock();
+        (queue.backlog > 0).then(|| queue.waiting_since.elapsed())
+    }
+
     pub(super) fn failure(&self) -> io::Result<()> {
         self.lock()
             .failure

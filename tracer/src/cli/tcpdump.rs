@@ -3,6 +3,8 @@
 
 use tracer_model::cluster::Target;
 
+/// What a bare `-n` is given for a value. No namespace is called that.
+pub(super) const NO_VALUE: &str = "-";
 /// What an expression can begin with.
 const OPENERS: &str = "arp dst esp ether greater host icmp icmp6 igmp ip ip6 len less net not port portrange proto \
                        sctp src tcp udp vlan";
@@ -20,24 +22,25 @@ pub(super) struct Words {
 }
 
 impl Words {
-    pub(super) fn sort(typed: &[String], after_n: Option<&str>) -> Self {
+    /// `is_joined` says that no space came between `-n` and its value, as in tcpdump's `-nn`.
+    pub(super) fn sort(typed: &[String], after_n: Option<&str>, is_joined: bool) -> Self {
         let mut sorted = Self::default();
         let mut typed = typed.to_vec();
-        if let Some(value) = after_n {
-            let rest = value.trim_start_matches('n');
+        if let Some(value) = after_n.filter(|value| *value != NO_VALUE) {
+            let rest = if is_joined { value.trim_start_matches('n') } else { value };
             let is_address = value.contains(['.', ':'])
                 && matches!(
                     Target::parse_list(value, None).as_deref(),
                     Ok([Target::Address(..) | Target::Network(_), ..])
                 );
-            if rest == "i" && !typed.is_empty() {
+            if is_joined && rest == "i" && matches!(typed.first(), Some(it) if !it.contains('/')) {
                 sorted.interface = Some(typed.remove(0));
             } else if is_address
                 || (opens_expression(&[&[value.to_owned()], &typed[..]].concat())
                     && !starts_with_name(&typed))
             {
                 typed.insert(0, value.to_owned());
-            } else if value.is_empty() || !rest.is_empty() {
+            } else if !is_joined || !rest.is_empty() || starts_with_name(&typed) {
                 sorted.namespace = Some(value.to_owned());
             }
         }
@@ -97,7 +100,7 @@ mod tests {
                 Some("tcp port 80 and not host 10.0.0.5"),
                 None,
             ),
-            ("tcp port 80", Some("n"), "", Some("tcp port 80"), None),
+            ("tcp port 80", Some(NO_VALUE), "", Some("tcp port 80"), None),
             ("tcp[13]&2!=0", None, "", Some("tcp[13]&2!=0"), None),
             ("80", Some("port"), "", Some("port 80"), None),
             ("svc/web|and|port|80", Some("shop"), "svc/web", Some("port 80"), Some("shop")),
@@ -105,8 +108,11 @@ mod tests {
             ("web|host", None, "web|host", None, None),
             ("udp", None, "udp", None, None),
         ] {
-            let words =
-                Words::sort(&typed.split('|').map(str::to_owned).collect::<Vec<_>>(), after_n);
+            let words = Words::sort(
+                &typed.split('|').map(str::to_owned).collect::<Vec<_>>(),
+                after_n,
+                false,
+            );
             assert_eq!(
                 (
                     &*words.targets.join("|"),
@@ -117,5 +123,17 @@ mod tests {
                 "{typed}"
             );
         }
+    }
+
+    #[test]
+    fn a_namespace_may_look_like_tcpdumps_flags() {
+        let sort =
+            |word: &str, value, is_joined| Words::sort(&[word.to_owned()], Some(value), is_joined);
+        for value in ["n", "nn", "i", "ni"] {
+            assert_eq!(sort("web", value, false).namespace.as_deref(), Some(value));
+            assert_eq!(sort("svc/web", value, true).namespace.as_deref(), Some(value));
+        }
+        assert_eq!(sort("port 80", "n", true).namespace, None);
+        assert_eq!(sort("eth0", "ni", true).interface.as_deref(), Some("eth0"));
     }
 }

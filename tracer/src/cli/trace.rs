@@ -61,6 +61,7 @@ fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),
         context: args.cluster.context.clone(),
+        is_read: Some(console::is_read),
         ..Request::default()
     };
     let mut output = live_output::open(&args.output, recorder.as_ref());

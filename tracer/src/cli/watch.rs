@@ -76,6 +76,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),
         context: args.cluster.context.clone(),
+        is_read: Some(console::is_read),
         ..Request::default()
     };
     live::require_privileges()?;

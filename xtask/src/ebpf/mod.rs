@@ -90,6 +90,8 @@ fn cargo_for_probes(subcommand: &str, arch: Arch) -> Result<Command> {
         &format!("--cfg=bpf_target_arch=\"{}\"", arch.name()),
         "-Cdebuginfo=2",
         "-Clink-arg=--btf",
+        // Otherwise every struct is cleared by a loop over its bytes, which is slow to verify and to run.
+        "-Clink-arg=--disable-expand-memcpy-in-order",
     ];
     let mut command = cargo();
     command

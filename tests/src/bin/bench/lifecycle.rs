@@ -6,22 +6,24 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use viptrace_tests::lab::{DEADLINE, Lab};
+use viptrace_tests::programs::Programs;
 use viptrace_tests::proxy::Proxy;
 use viptrace_tests::tracer::Tracer;
 
 use crate::table::Table;
 use crate::tool::Tool;
-use crate::{Options, node};
+use crate::{Options, PODS, node};
 
-const PODS: u8 = 250;
-const COLUMNS: [(&str, usize); 8] = [
+const COLUMNS: [(&str, usize); 10] = [
     ("seconds to ready", 3),
     ("times the first row's", 2),
     ("seconds from start to first packet shown", 3),
     ("idle processor, %", 2),
     ("peak memory with maps, MB", 1),
+    ("without the executable's pages", 1),
     ("maps alone, MB", 1),
     ("seconds from SIGINT to exit", 3),
+    ("seconds from SIGINT until nothing is attached", 2),
     ("seconds for `check`", 2),
 ];
 
@@ -61,7 +63,7 @@ pub(crate) fn with_services(options: &Options) -> Result<Table> {
 
 fn measure(caption: &str, rows: &[(&Lab, Tool)], options: &Options) -> Result<Table> {
     let mut table = Table::new(caption, "node", &COLUMNS);
-    for _ in 0..options.rounds {
+    for _ in 0..options.rounds() {
         let mut first_row = None;
         for (lab, tool) in rows {
             let mut running = tool.start(lab)?;
@@ -77,14 +79,19 @@ fn measure(caption: &str, rows: &[(&Lab, Tool)], options: &Options) -> Result<Ta
             thread::sleep(2 * options.time());
             let idle = (process.processor_time()? - before).div_duration_f64(since.elapsed());
             let memory = process.peak_memory()?;
+            let (programs, since) = (Programs::of(running.process())?, Instant::now());
+            let exit = running.stop()?;
+            programs.wait_until_gone()?;
             let samples = [
                 ready.as_secs_f64(),
                 ready.div_duration_f64(*first_row.get_or_insert(ready)),
                 shown.as_secs_f64(),
                 100.0 * idle,
                 memory.total() as f64 / 1e6,
+                memory.without_files() as f64 / 1e6,
                 memory.maps as f64 / 1e6,
-                running.stop()?.as_secs_f64(),
+                exit.as_secs_f64(),
+                since.elapsed().as_secs_f64(),
                 time_check(lab)?.as_secs_f64(),
             ];
             table.add(&tool.name, samples);

@@ -1,98 +1,154 @@
-//! The share of a node's traffic that is left while a tool traces it.
+//! The share of a node's work that is left while a tool traces it.
 
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use viptrace_tests::proxy::Proxy;
+use nix::unistd::getppid;
+use viptrace_tests::environment::Environment;
+use viptrace_tests::lab::Lab;
 use viptrace_tests::traffic::Load;
+use viptrace_tests::usage::Process;
 
+use crate::Options;
+use crate::floor::Floor;
+use crate::meter::{Processors, Reading};
 use crate::table::Table;
 use crate::tool::Tool;
-use crate::{Options, node};
 
-pub(crate) const PACED_RATE: f64 = 50_000.0;
+/// The kernel turns nftables' trace calls off a moment after viptrace has ended. QEMU can crash a guest that runs
+/// code while that is being patched.
+const AFTERMATH: Duration = Duration::from_millis(400);
+const FLOOR: &str = "empty programs on viptrace's hooks";
 
 #[derive(Clone, Copy)]
 pub(crate) enum Traffic {
     Packets,
     Connections,
     Throughput,
+    /// No traffic at all.
+    SystemCalls,
 }
 
 impl Traffic {
-    fn measure(self, load: &Load, time: Duration) -> Result<f64> {
-        Ok(match self {
-            Self::Packets => load.packet_rate(time)? / 1e3,
-            Self::Connections => load.connection_rate(time)? / 1e3,
-            Self::Throughput => load.throughput(time)? * 8.0 / 1e9,
-        })
-    }
-
-    fn caption_and_unit(self) -> (&'static str, (&'static str, usize)) {
+    fn run(self, load: &Load, time: Duration) -> Result<f64> {
         match self {
-            Self::Packets => ("64-byte UDP packets of one flow", ("1,000 packets a second", 1)),
-            Self::Connections => ("New TCP connections", ("1,000 connections a second", 2)),
-            Self::Throughput => ("One TCP connection", ("Gbit/s", 2)),
+            Self::Packets => load.packet_rate(time),
+            Self::Connections => load.connection_rate(time),
+            Self::Throughput => Ok(load.throughput(time)? / 1e3),
+            Self::SystemCalls => Ok(system_call_rate(time)),
+        }
+    }
+
+    fn unit(self) -> &'static str {
+        match self {
+            Self::Packets => "1,000 packets a second",
+            Self::Connections => "1,000 connections a second",
+            Self::Throughput => "1,000 kB a second",
+            Self::SystemCalls => "1,000 calls a second",
         }
     }
 }
 
-/// An untraced run goes before and after each traced one, so that drift in the machine cancels out.
-pub(crate) fn compare(traffic: Traffic, options: &Options) -> Result<Table> {
-    let (caption, unit) = traffic.caption_and_unit();
-    let caption = format!("{caption}, from a pod through a service to a pod on the same bridge.");
-    let columns = [unit, ("rate left", 2), ("seconds to ready", 2), ("events lost", 0)];
-    let mut table = Table::new(&caption, "traced by", &columns);
-    let lab = node(Proxy::IptablesNft)?;
-    let load = Load::new(&lab)?;
-    let measure = || traffic.measure(&load, options.time());
-    // The first run fills caches and tables.
-    measure()?;
-    let mut before = measure()?;
-    for _ in 0..options.rounds {
-        table.add("nothing", [before]);
-        for tool in Tool::all().iter().filter(|tool| options.wants(&tool.name)) {
-            let mut running = tool.start(&lab)?;
-            let traced = measure()?;
-            running.stop()?;
-            let lost = tool.is_viptrace().then(|| running.totals()).transpose()?.map(|it| it.lost);
-            let ready = running.ready_after.as_secs_f64();
-            drop(running);
-            let after = measure()?;
-            table.add(
-                &tool.name,
-                [traced, traced / before.midpoint(after), ready].into_iter().chain(lost),
-            );
-            before = after;
+fn system_call_rate(time: Duration) -> f64 {
+    const BATCH: u32 = 1000;
+    let (start, mut calls) = (Instant::now(), 0.0);
+    while start.elapsed() < time {
+        for _ in 0..BATCH {
+            getppid();
         }
+        calls += f64::from(BATCH);
     }
-    Ok(table)
+    calls / start.elapsed().as_secs_f64()
 }
 
-pub(crate) fn loss(options: &Options) -> Result<Table> {
-    let columns = [
-        ("packets sent", 0),
-        ("a second, in fact", 0),
-        ("packets shown", 0),
-        ("events lost", 0),
-        ("processor, %", 0),
-        ("peak memory with maps, MB", 1),
-    ];
-    let mut table = Table::new("UDP packets, paced at 50,000 a second.", "traced by", &columns);
-    let lab = node(Proxy::IptablesNft)?;
-    let (load, tool) = (Load::new(&lab)?, Tool::busy());
-    // Long enough to fill every buffer, were the tracer not keeping up.
-    let count = PACED_RATE * 5.0 * options.time().as_secs_f64();
-    for _ in 0..options.rounds {
-        let mut running = tool.start(&lab)?;
-        let process = running.process();
-        let before = process.processor_time()?;
-        let rate = load.packets(count as usize, PACED_RATE)?;
-        let busy = (process.processor_time()? - before).as_secs_f64() * rate / count;
-        let memory = process.peak_memory()?.total() as f64 / 1e6;
-        running.stop()?;
-        let totals = running.totals()?;
-        table.add(&tool.name, [count, rate, totals.packets, totals.lost, 100.0 * busy, memory]);
+pub(crate) struct Comparison<'a> {
+    pub caption: &'a str,
+    pub traffic: Traffic,
+    pub lab: &'a Lab,
+    pub load: &'a Load<'a>,
+    pub tools: Vec<Tool>,
+    pub has_floor: bool,
+    /// A process of the dataplane's, whose time is counted too.
+    pub daemon: Option<Process>,
+    /// What happens after each tool has started, and before it is measured.
+    pub prelude: &'a dyn Fn() -> Result<()>,
+}
+
+impl<'a> Comparison<'a> {
+    pub(crate) fn new(caption: &'a str, traffic: Traffic, lab: &'a Lab, load: &'a Load) -> Self {
+        let tools = Tool::all();
+        Self {
+            caption,
+            traffic,
+            lab,
+            load,
+            tools,
+            has_floor: false,
+            daemon: None,
+            prelude: &|| Ok(()),
+        }
     }
-    Ok(table)
+
+    /// Each round measures every tool, with an untraced run before and after, so that drift in the machine cancels out.
+    pub(crate) fn run(&self, options: &Options) -> Result<Table> {
+        let mut columns = vec![
+            (self.traffic.unit(), 1),
+            ("rate left", 3),
+            ("ns added to each", 0),
+            ("the tool's own ns for each", 0),
+            ("events or packets lost", 0),
+            ("seconds to ready", 2),
+        ];
+        columns.extend(self.daemon.map(|_| ("the daemon's ns for each", 0)));
+        let mut table = Table::new(self.caption, "traced by", &columns);
+        let processors = Processors::split()?;
+        self.daemon.map(|daemon| processors.keep_off(daemon)).transpose()?;
+        let floor =
+            (self.has_floor && options.wants(FLOOR)).then(|| Floor::new(self.lab)).transpose()?;
+        let measure = |warm_up, tool| -> Result<Reading> {
+            let run = |time| self.traffic.run(self.load, time);
+            processors.measure(warm_up, [None; 2], run)?;
+            processors.measure(options.short_time(), [tool, self.daemon], run)
+        };
+        let untraced = || measure(options.short_time() / 4, None);
+        let mut before = untraced()?;
+        for _ in 0..options.many_rounds() {
+            table.add("nothing", [before.rate / 1e3, 1.0, 0.0, 0.0, 0.0, 0.0, before.daemon_time]);
+            let mut add = |name: &str, traced: Reading, lost: f64, ready: Duration| -> Result<()> {
+                let after = untraced()?;
+                let samples = [
+                    traced.rate / 1e3,
+                    traced.rate / before.rate.midpoint(after.rate),
+                    traced.load_time - before.load_time.midpoint(after.load_time),
+                    traced.tool_time,
+                    lost,
+                    ready.as_secs_f64(),
+                    traced.daemon_time,
+                ];
+                table.add(name, samples);
+                before = after;
+                Ok(())
+            };
+            if let Some(floor) = &floor {
+                let attached = floor.attach(self.lab)?;
+                let traced = measure(options.short_time() / 4, None)?;
+                drop(attached);
+                add(FLOOR, traced, 0.0, Duration::ZERO)?;
+            }
+            for tool in self.tools.iter().filter(|tool| options.wants(&tool.name)) {
+                let mut running = tool.start(self.lab)?;
+                processors.keep_off(running.process())?;
+                (self.prelude)()?;
+                let warm_up = tool.warm_up.max(options.short_time() / 4);
+                let traced = measure(warm_up, Some(running.process()))?;
+                running.stop()?;
+                if Environment::current() != Environment::Host {
+                    thread::sleep(AFTERMATH);
+                }
+                add(&tool.name, traced, running.lost()?, running.ready_after)?;
+            }
+        }
+        Ok(table)
+    }
 }

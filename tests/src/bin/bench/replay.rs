@@ -11,10 +11,9 @@ use viptrace_tests::proxy::Proxy;
 use viptrace_tests::tracer::Tracer;
 use viptrace_tests::traffic::Load;
 
-use crate::rates::PACED_RATE;
 use crate::table::Table;
 use crate::tool::Tool;
-use crate::{Options, node};
+use crate::{Options, PACED_RATE, node};
 
 pub(crate) fn run(options: &Options) -> Result<Table> {
     let columns =
@@ -37,7 +36,7 @@ pub(crate) fn run(options: &Options) -> Result<Table> {
         let count = |field: &str| summary[field].as_f64().context("the summary lacks a count");
         let (events, steps) = (count("delivered")?, count("events")?);
         let megabytes = capture.metadata()?.len() as f64 / 1e6;
-        for _ in 0..options.rounds {
+        for _ in 0..options.rounds() {
             let start = Instant::now();
             let status = read(&capture)?.stdout(Stdio::null()).status()?;
             let micros = start.elapsed().as_micros() as f64;

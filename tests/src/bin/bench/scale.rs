@@ -8,10 +8,9 @@ use viptrace_tests::proxy::Proxy;
 use viptrace_tests::traffic::Load;
 use viptrace_tests::usage::Process;
 
-use crate::rates::PACED_RATE;
 use crate::table::Table;
 use crate::tool::Tool;
-use crate::{Options, node};
+use crate::{Options, PACED_RATE, node};
 
 pub(crate) fn run(options: &Options) -> Result<Table> {
     let columns = [
@@ -27,7 +26,7 @@ pub(crate) fn run(options: &Options) -> Result<Table> {
     let lab = node(Proxy::IptablesNft)?;
     lab.add_idle_pods(2..250)?;
     let load = Load::new(&lab)?;
-    for _ in 0..options.rounds {
+    for _ in 0..options.rounds() {
         for count in [options.flows, 10 * options.flows] {
             let mut running = Tool::viptrace("viptrace", "{shop}").start(&lab)?;
             let process = running.process();

@@ -30,12 +30,30 @@ impl Table {
     }
 }
 
+/// How many samples at each end lie outside the median's 95% confidence interval. It assumes no distribution:
+/// the number of samples below the true median is binomial. Fewer than six reach no such confidence.
+fn outliers(samples: usize) -> usize {
+    let mut chance = 0.5f64.powi(samples as i32);
+    let (mut tail, mut below) = (chance, 0);
+    loop {
+        chance *= (samples - below) as f64 / (below + 1) as f64;
+        tail += chance;
+        if tail > 0.025 {
+            return below;
+        }
+        below += 1;
+    }
+}
+
 fn summarise(samples: &[f64], decimals: usize) -> String {
-    let mut sorted = samples.to_vec();
+    let mut sorted: Vec<_> = samples.iter().copied().filter(|it| !it.is_nan()).collect();
     sorted.sort_by(f64::total_cmp);
-    let (Some(low), Some(high)) = (sorted.first(), sorted.last()) else { return String::new() };
-    let median = sorted[sorted.len() / 2].midpoint(sorted[(sorted.len() - 1) / 2]);
-    match [median, *low, *high].map(|value| format!("{value:.decimals$}")) {
+    let Some(last) = sorted.len().checked_sub(1) else { return String::new() };
+    let median = sorted[sorted.len() / 2].midpoint(sorted[last / 2]);
+    let outside = outliers(sorted.len());
+    match [median, sorted[outside], sorted[last - outside]]
+        .map(|value| format!("{value:.decimals$}"))
+    {
         [median, low, high] if low == high => median,
         [median, low, high] => format!("{median} ({low} to {high})"),
     }
@@ -64,7 +82,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_cell_is_a_median_with_its_range() {
+    fn the_interval_has_the_ranks_that_the_sign_test_gives() {
+        assert_eq!([1, 5, 8, 9, 20, 40, 100].map(outliers), [0, 0, 0, 1, 5, 13, 39]);
+        let samples: Vec<_> = (1..=20).map(f64::from).collect();
+        assert_eq!(summarise(&samples, 1), "10.5 (6.0 to 15.0)");
+    }
+
+    #[test]
+    fn a_cell_of_few_samples_is_a_median_with_its_range() {
         let mut table = Table::new("Caption.", "what", &[("odd", 0), ("even", 1), ("same", 0)]);
         table.add("row", [9.0, 4.0, 7.0]);
         table.add("row", [1.0, 1.0]);

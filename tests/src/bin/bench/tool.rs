@@ -33,6 +33,8 @@ pub(crate) struct Tool {
     arguments: Vec<String>,
     /// What it says on standard error once it is tracing.
     greeting: &'static str,
+    /// How long it takes to settle into a load.
+    pub warm_up: Duration,
 }
 
 fn installed_peers() -> impl Iterator<Item = (&'static str, &'static str, &'static str)> {
@@ -45,7 +47,7 @@ fn installed_peers() -> impl Iterator<Item = (&'static str, &'static str, &'stat
 impl Tool {
     pub(crate) fn viptrace(name: &str, arguments: &str) -> Self {
         let (name, arguments) = (name.to_owned(), vec![arguments.to_owned()]);
-        Self { name, peer: None, arguments, greeting: "Tracing" }
+        Self { name, peer: None, arguments, greeting: "Tracing", warm_up: Duration::ZERO }
     }
 
     /// No traffic goes to this address.
@@ -58,7 +60,12 @@ impl Tool {
     }
 
     pub(crate) fn watch() -> Self {
-        Self { greeting: "Watching", ..Self::viptrace("viptrace watch", "watch --dir findings") }
+        let warm_up = Duration::from_millis(400);
+        Self {
+            greeting: "Watching",
+            warm_up,
+            ..Self::viptrace("viptrace watch", "watch --dir findings")
+        }
     }
 
     pub(crate) fn all() -> Vec<Self> {
@@ -71,7 +78,13 @@ impl Tool {
                 let arguments =
                     options.split_whitespace().chain([filter]).map(String::from).collect();
                 let name = format!("{program}, {what} matches");
-                all.push(Self { name, peer: Some(program), arguments, greeting });
+                all.push(Self {
+                    name,
+                    peer: Some(program),
+                    arguments,
+                    greeting,
+                    warm_up: Duration::ZERO,
+                });
             }
         }
         all
@@ -86,10 +99,6 @@ impl Tool {
             Ok(text.lines().next().unwrap_or_default().to_owned())
         };
         [Tracer::binary()?].into_iter().chain(programs).map(version).collect()
-    }
-
-    pub(crate) fn is_viptrace(&self) -> bool {
-        self.peer.is_none()
     }
 
     /// Returns once it is tracing.
@@ -108,7 +117,13 @@ impl Tool {
         let (start, mut child) = lab.node().enter(|| Ok((Instant::now(), command.spawn()?)))?;
         let lines = BufReader::new(child.stderr.take().context("no pipe")?).lines();
         let (sender, said) = mpsc::channel();
-        let mut running = Running { child, folder, said, ready_after: Duration::ZERO };
+        let mut running = Running {
+            child,
+            folder,
+            said,
+            is_peer: self.peer.is_some(),
+            ready_after: Duration::ZERO,
+        };
         // It reads to the end, so that the tool never finds its standard error closed.
         thread::spawn(move || lines.map_while(Result::ok).for_each(|line| drop(sender.send(line))));
         let mut before = String::new();
@@ -128,6 +143,7 @@ pub(crate) struct Running {
     child: Child,
     folder: TempDir,
     said: mpsc::Receiver<String>,
+    is_peer: bool,
     pub ready_after: Duration,
 }
 
@@ -153,6 +169,15 @@ impl Running {
         let last_words = || self.said.iter().last().unwrap_or_default();
         ensure!(status.success(), "the tool ended with {status}: {}", last_words());
         Ok(start.elapsed())
+    }
+
+    /// What a tool that has been stopped says it has lost. Of the peers, only tcpdump gives a count.
+    pub(crate) fn lost(&self) -> Result<f64> {
+        if !self.is_peer {
+            return Ok(self.totals()?.lost);
+        }
+        let count = |line: String| line.strip_suffix(" packets dropped by kernel")?.parse().ok();
+        Ok(self.said.iter().find_map(count).unwrap_or(f64::NAN))
     }
 
     /// The counts in the summary of a viptrace that has been stopped.

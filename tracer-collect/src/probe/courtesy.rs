@@ -1,0 +1,72 @@
+//! Lets the node's own changes of links go first.
+//!
+//! The kernel waits out an RCU grace period for each tc program that comes off a link, and in some versions for each
+//! that goes on. Meanwhile it holds the lock that every change of a link needs. Setting up a pod takes that lock a
+//! dozen times, and would wait each time. So viptrace stands back from the first change until they have stopped.
+
+use std::{
+    os::fd::{AsRawFd, RawFd},
+    thread,
+    time::{Duration, Instant},
+};
+
+use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
+
+const GROUPS: [u32; 3] = [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_ROUTE, libc::RTNLGRP_IPV6_ROUTE];
+/// In milliseconds.
+const QUIET: i32 = 50;
+/// A node whose links never rest gets this much in all.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// A step that took this long has waited for a grace period.
+const SLOW_STEP: Duration = Duration::from_millis(2);
+/// Enough for a thread that waited for the lock to wake and take it.
+const HANDOVER: Duration = Duration::from_micros(300);
+
+pub(super) struct Courtesy {
+    /// Without it, viptrace only goes on sooner.
+    notices: Option<Socket>,
+    patience: Duration,
+}
+
+impl Courtesy {
+    pub(super) fn new() -> Self {
+        let listen = || {
+            let mut socket = Socket::new(NETLINK_ROUTE)?;
+            socket.bind_auto()?;
+            GROUPS.into_iter().try_for_each(|group| socket.add_membership(group)).map(|()| socket)
+        };
+        Self { notices: listen().ok(), patience: PATIENCE }
+    }
+
+    pub(super) fn descriptor(&self) -> Option<RawFd> {
+        self.notices.as_ref().map(AsRawFd::as_raw_fd)
+    }
+
+    /// Takes a step that needs the lock. Beyond that, it allocates nothing and takes no lock of its own.
+    pub(super) fn step<T>(&mut self, step: impl FnOnce() -> T) -> T {
+        let start = Instant::now();
+        let outcome = step();
+        if start.elapsed() >= SLOW_STEP {
+            thread::sleep(HANDOVER);
+            let (start, mut wait) = (Instant::now(), 0);
+            while start.elapsed() < self.patience && self.takes_notice(wait) {
+                wait = QUIET;
+            }
+            self.patience = self.patience.saturating_sub(start.elapsed());
+        }
+        outcome
+    }
+
+    fn takes_notice(&self, millis: i32) -> bool {
+        let Some(fd) = self.descriptor() else { return false };
+        let mut poll = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+        // SAFETY: the first pointer is to one live `pollfd`, and the second goes with a length of 0.
+        unsafe {
+            let has_notice = libc::poll(&mut poll, 1, millis) > 0;
+            if has_notice {
+                libc::recv(fd, std::ptr::null_mut(), 0, libc::MSG_DONTWAIT);
+            }
+            has_notice
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Takes the TCX programs off their links.
+//!
+//! The kernel takes about 10 ms for each, one at a time. On a large node a child process does the waiting, so that
+//! viptrace can exit. The programs record nothing by then. If the child is killed, the kernel takes them off itself.
+
+use std::{
+    io::{self, Read},
+    mem::MaybeUninit,
+    os::fd::{AsRawFd, OwnedFd, RawFd},
+    ptr,
+};
+
+use super::courtesy::Courtesy;
+
+/// So many come off in a quarter of a second.
+const FEW: usize = 24;
+
+pub(super) fn is_slow(links: &[OwnedFd]) -> bool {
+    links.len() > FEW
+}
+
+pub(super) fn detach(mut links: Vec<OwnedFd>) {
+    let mut courtesy = Courtesy::new();
+    if is_slow(&links) && !leads_session() {
+        // Whatever the child does not get is still done here.
+        let _ = hand_over(&mut links, &mut courtesy);
+    }
+    links.into_iter().for_each(|link| courtesy.step(|| drop(link)));
+}
+
+/// The main process of a container or a service does. What it leaves running is killed.
+fn leads_session() -> bool {
+    // SAFETY: neither call takes a pointer.
+    unsafe { libc::getsid(0) == libc::getpid() }
+}
+
+fn hand_over(links: &mut Vec<OwnedFd>, courtesy: &mut Courtesy) -> io::Result<()> {
+    let (mut turn, parents_turn) = io::pipe()?;
+    let mut kept: Vec<_> = links.iter().map(AsRawFd::as_raw_fd).collect();
+    kept.extend(courtesy.descriptor().into_iter().chain([turn.as_raw_fd()]));
+    kept.sort_unstable();
+    // SAFETY: the child makes only system calls, and so needs nothing that another thread may have held.
+    match unsafe { libc::fork() } {
+        ..0 => Err(io::Error::last_os_error()),
+        0 => {
+            drop(parents_turn);
+            leave_parent(&kept);
+            // Whoever closes a link last waits for it, so the parent goes first.
+            let _ = turn.read(&mut [0]);
+            links.drain(..).for_each(|link| courtesy.step(|| drop(link)));
+            // SAFETY: it runs none of the parent's exit handlers.
+            unsafe { libc::_exit(0) }
+        }
+        _ => {
+            links.clear();
+            Ok(())
+        }
+    }
+}
+
+/// Gives up the parent's signal handlers and files. Whoever reads its output must not wait for the child.
+fn leave_parent(kept: &[RawFd]) {
+    let mut all = MaybeUninit::uninit();
+    let mut first = 0;
+    // SAFETY: the set is filled before it is read, and the name ends in a zero. The child never again uses a
+    // descriptor other than those that are kept.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::sigprocmask(libc::SIG_BLOCK, all.as_ptr(), ptr::null_mut());
+        libc::prctl(libc::PR_SET_NAME, c"viptrace-detach".as_ptr());
+        for &next in kept.iter().chain(&[RawFd::MAX]) {
+            if first < next {
+                libc::syscall(libc::SYS_close_range, first, next - 1, 0);
+            }
+            first = next.saturating_add(1);
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! A packet as a tc program sees it.
+
+use core::arch::asm;
+
+use aya_ebpf::{
+    EbpfContext,
+    bindings::__sk_buff,
+    helpers::{bpf_skb_load_bytes, generated::bpf_skb_get_xfrm_state},
+    programs::TcContext,
+};
+use tracer_common::{DecryptedSection, Event, Hints, Room, Settings, Source};
+
+use crate::{
+    expression,
+    kernel::Pointer,
+    maps::{node_has, settings},
+    parse::Bytes,
+    sentry::Words,
+    skb::route_device,
+};
+
+#[inline(always)]
+pub(crate) fn fields(context: &TcContext) -> &__sk_buff {
+    // SAFETY: the kernel passes a valid context.
+    unsafe { &*context.skb.skb }
+}
+
+/// The context is the `sk_buff` itself. Through a helper, its address becomes a plain number.
+#[inline(always)]
+pub(crate) fn buffer(context: &TcContext) -> Pointer {
+    let address = context.as_ptr() as u64;
+    Pointer(&raw const address as u64).read(0)
+}
+
+/// The low half of [`buffer`]. The verifier lets a 32-bit move make a number of a pointer, and that
+/// saves the helper, which would be half of what an unwanted packet costs.
+#[inline(always)]
+pub(crate) fn buffer_low(context: &TcContext) -> u32 {
+    let low: u64;
+    // SAFETY: the instruction touches only the two registers named.
+    unsafe { asm!("w0 = w1", in("r1") context.as_ptr(), lateout("r0") low, options(nostack)) };
+    low as u32
+}
+
+/// The part of a packet that can be read in place, after a link header of this length.
+pub(crate) struct Linear<'a, const LINK_HEADER: usize>(pub &'a TcContext);
+
+impl<const LINK_HEADER: usize> Words for Linear<'_, LINK_HEADER> {
+    #[inline(always)]
+    fn word(&self, offset: usize) -> Option<u32> {
+        let at = self.0.data() + LINK_HEADER + offset;
+        if at + size_of::<u32>() > self.0.data_end() {
+            return None;
+        }
+        // SAFETY: the bounds are checked above, and both architectures load unaligned words.
+        Some(unsafe { (at as *const u32).read_volatile() })
+    }
+}
+
+/// The packet, linear or not.
+pub(crate) struct Frame<'a> {
+    pub context: &'a TcContext,
+    pub network_at: u32,
+    pub has_link_header: bool,
+}
+
+impl Frame<'_> {
+    /// Adds what the buffer knows beyond its bytes.
+    #[inline(never)]
+    pub(crate) fn describe(&self, event: &mut Event) {
+        event.mark = fields(self.context).mark;
+        event.gso_size = fields(self.context).gso_size as u16;
+        event.length_kib = (self.available() >> 10) as u16;
+        // A packet that leaves with no route has been redirected.
+        if event.source == Source::Egress as u8 && node_has(Hints::LINK_PROGRAMS) {
+            event.route_ifindex = route_device(Pointer(event.buffer)).ifindex();
+        }
+        let whole = Frame { network_at: 0, ..*self };
+        // SAFETY: the length is that of the field.
+        if self.has_link_header && unsafe { whole.copy(0, event.macs.as_mut_ptr(), 12) } {
+            event.flags |= Event::HAS_MACS;
+        }
+    }
+}
+
+impl Bytes for Frame<'_> {
+    #[inline(always)]
+    fn available(&self) -> u32 {
+        self.context.len().saturating_sub(self.network_at)
+    }
+
+    #[inline(always)]
+    fn passes(&self, offset: u32) -> bool {
+        let (context, length) =
+            (self.context.as_ptr() as u64, self.available().saturating_sub(offset));
+        expression::run::<{ Room::IN_CONTEXT }>(context, self.network_at + offset, length, length)
+    }
+
+    #[inline(always)]
+    unsafe fn copy(&self, offset: u32, to: *mut u8, length: u32) -> bool {
+        // SAFETY: the caller vouches for `to`, and the helper checks the packet's bounds.
+        unsafe {
+            bpf_skb_load_bytes(self.context.as_ptr(), self.network_at + offset, to.cast(), length)
+                == 0
+        }
+    }
+}
+
+/// False unless IPsec has decrypted the packet.
+#[inline(always)]
+pub(crate) fn read_ipsec_state(context: &TcContext, state: &mut DecryptedSection) -> bool {
+    let size = size_of::<DecryptedSection>() as u32;
+    settings().has(Settings::IPSEC)
+        // SAFETY: the section has the layout of the helper's struct, and the helper checks its size.
+        && unsafe { bpf_skb_get_xfrm_state(context.skb.skb, 0, (&raw mut *state).cast(), size, 0) } == 0
+}

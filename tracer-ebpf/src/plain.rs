@@ -1,0 +1,196 @@
+//! The short ways for the bulk of a node's traffic: IPv4 TCP and UDP, whole and in no tunnel.
+//!
+//! Such a packet is turned away by hints alone, or reported if its flow is already followed. Either saves most of
+//! the helper calls, which are most of a probe's cost. Whatever this is unsure of takes the full way in `tc.rs`.
+
+use core::mem::offset_of;
+
+use aya_ebpf::{EbpfContext, programs::TcContext};
+use network_types::{
+    eth::{EthHdr, EtherType},
+    ip::Ipv4Hdr,
+};
+use tracer_common::{
+    Address, DecryptedSection, Event, FlowKey, Hints, SMALL_DATA, Settings, Source, Tuple,
+};
+
+use crate::{
+    conntrack::Conntrack,
+    crossing::{Way, crossing_for, forget_crossing},
+    emit::{capture, emit},
+    flows::Slot,
+    follow::{Spot, carry, touch},
+    frame::{Frame, buffer, buffer_low, fields, read_ipsec_state},
+    kernel::Pointer,
+    maps::{HINTS, is_watching, memory, settings},
+    parse::{Bytes, Parsed, TCP, UDP},
+    ring::Interest,
+};
+
+/// The IP header, the ports, and the word after them.
+const HEADER_BYTES: usize = Ipv4Hdr::LEN + 8;
+/// With any of these, a followed packet has more done to it than is done here.
+const NEEDS_FULL_WAY: u16 = Settings::WATCH | Settings::EXPRESSION | Settings::DIAGNOSTICS;
+
+/// The headers of a plain packet, in place.
+#[derive(Clone, Copy)]
+struct Plain(usize);
+
+impl Plain {
+    /// `None` if its first bytes cannot be read in place.
+    #[inline(always)]
+    fn at(context: &TcContext, link_header: usize) -> Option<Self> {
+        let ip = context.data() + link_header;
+        (ip + HEADER_BYTES <= context.data_end()).then_some(Self(ip))
+    }
+
+    #[inline(always)]
+    fn word(self, offset: usize) -> u32 {
+        // SAFETY: every offset here is within the bytes that were checked, and both architectures load unaligned words.
+        unsafe { ((self.0 + offset) as *const u32).read_volatile() }
+    }
+
+    #[inline(always)]
+    fn proto(self) -> u8 {
+        (self.word(offset_of!(Ipv4Hdr, ttl)) >> 8) as u8
+    }
+
+    #[inline(always)]
+    fn is_plain(self) -> bool {
+        let fragment_bits = (self.word(offset_of!(Ipv4Hdr, id)) >> 16) as u16 & 0x3fffu16.to_be();
+        self.word(0) as u8 == 0x45 && fragment_bits == 0 && matches!(self.proto(), TCP | UDP)
+    }
+
+    #[inline(always)]
+    fn tuple(self) -> Tuple {
+        let ports = self.word(Ipv4Hdr::LEN);
+        Tuple {
+            src: Address::v4(self.word(offset_of!(Ipv4Hdr, src_addr))),
+            dst: Address::v4(self.word(offset_of!(Ipv4Hdr, dst_addr))),
+            sport: ports as u16,
+            dport: (ports >> 16) as u16,
+            proto: self.proto().into(),
+        }
+    }
+
+    /// As [`Parsed`] has it.
+    #[inline(always)]
+    fn stamp(self) -> u64 {
+        let sequence = if self.proto() == TCP { self.word(Ipv4Hdr::LEN + 4) } else { 0 };
+        let of_ip = self.word(0) & 0xffff_0000 | self.word(offset_of!(Ipv4Hdr, id)) & 0xffff;
+        u64::from(sequence) << 32 | u64::from(of_ip)
+    }
+}
+
+/// Says whether the packet has been dealt with.
+#[inline(always)]
+pub(crate) fn settle(context: &TcContext, source: Source, link_header: usize) -> bool {
+    if fields(context).protocol != EtherType::Ipv4 as u32 || settings().has(Settings::FROM_DROP) {
+        return false;
+    }
+    let (Some(hints), Some(packet)) = (HINTS.get(0), Plain::at(context, link_header)) else {
+        return false;
+    };
+    if !packet.is_plain() {
+        return false;
+    }
+    let tuple = packet.tuple();
+    if tuple.proto == u32::from(UDP) && Hints::get(&hints.tunnel_ports, tuple.dport) {
+        return false;
+    }
+    if let Some(slot) = Slot::find(FlowKey::of(&tuple)) {
+        let needs_full_way =
+            link_header == 0 || settings().has(NEEDS_FULL_WAY) || crossing_for(hints).is_some();
+        return match source {
+            _ if needs_full_way => false,
+            Source::Ingress => report::<true>(context, &slot),
+            _ => report::<false>(context, &slot),
+        };
+    }
+    if may_be_wanted(context, hints, &tuple) {
+        return false;
+    }
+    // A packet has an entry on its way in only at a bridge, and then it was carried there.
+    if source == Source::Ingress {
+        if let Some(crossing) = crossing_for(hints) {
+            crossing.set(
+                (context.as_ptr() as u64, packet.stamp() as u32),
+                fields(context).ifindex,
+                Way::In,
+                &tuple,
+            );
+        }
+        return true;
+    }
+    if hints.features != 0 {
+        forget_crossing();
+    }
+    is_watching() || !entry_may_be_wanted(context, hints)
+}
+
+#[inline(always)]
+fn is_hinted(hints: &Hints, address: u32) -> bool {
+    Hints::get(&hints.addresses, Hints::address_index(address))
+}
+
+#[inline(always)]
+fn may_be_wanted(context: &TcContext, hints: &Hints, tuple: &Tuple) -> bool {
+    let (src, dst) = (tuple.src.last_word(), tuple.dst.last_word());
+    let Some(memory) = memory() else { return true };
+    let (client, hash) = memory.client(dst, tuple.dport);
+    let low = buffer_low(context);
+    is_hinted(hints, src)
+        || is_hinted(hints, dst)
+        || (client.get() >> 32) as u32 == hash
+        || memory.carried(low.into()).buffer.get() as u32 == low
+}
+
+#[inline(always)]
+fn entry_may_be_wanted(context: &TcContext, hints: &Hints) -> bool {
+    let conntrack = Conntrack::of(Pointer(context.as_ptr() as u64));
+    if !conntrack.has_entry() {
+        return false;
+    }
+    let (src, dst) = conntrack.original_v4();
+    is_hinted(hints, src) || is_hinted(hints, dst)
+}
+
+/// False if the packet takes the full way after all.
+#[inline(never)]
+fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &Slot) -> bool {
+    let Some(packet) = Plain::at(context, EthHdr::LEN) else { return false };
+    let frame = Frame { context, network_at: EthHdr::LEN as u32, has_link_header: true };
+    let parsed = Parsed {
+        tuple: packet.tuple(),
+        stamp: packet.stamp(),
+        at: Ipv4Hdr::LEN as u32,
+        available: frame.available(),
+        ..Parsed::default()
+    };
+    let is_small = parsed.wanted_bytes().max(settings().snaplen.into()) <= SMALL_DATA as u32;
+    if !is_small
+        || parsed.is_esp()
+        || (IS_ARRIVING && read_ipsec_state(context, &mut DecryptedSection::default()))
+    {
+        return false;
+    }
+    let buffer = buffer(context);
+    let mut spot = Spot {
+        conntrack: Conntrack::of(buffer),
+        ifindex: fields(context).ifindex,
+        in_ifindex: fields(context).ingress_ifindex,
+        flags: if fields(context).vlan_present != 0 { Event::TAGGED } else { 0 },
+        ..Spot::new(buffer.0, false)
+    };
+    let interest = touch(slot, &mut spot);
+    if interest == Interest::None {
+        return false;
+    }
+    carry(&parsed, &spot, if IS_ARRIVING { 0 } else { spot.ifindex });
+    let source = if IS_ARRIVING { Source::Ingress } else { Source::Egress };
+    emit::<(), SMALL_DATA>(source, interest, &spot, |record| {
+        frame.describe(&mut record.event);
+        capture(record, &frame, &parsed, SMALL_DATA);
+    });
+    true
+}

@@ -31,11 +31,12 @@ pub(super) fn a_watch_writes_events() -> Result<()> {
     described("pod/web-0", "PortClosed")?;
 
     cluster.api.update(&slice("empty", &[backend.endpoint(Family::V4)]))?;
-    watch.call_until_seen(&json!({"type": "resolved", "code": "no-endpoints"}), || {
-        // It fails until kube-proxy has caught up. Between its two tables, a call gets no answer at all.
-        let _ = client.hasty_client().fetch(&format!("{EMPTY}:80"));
-        Ok(())
+    // kube-proxy writes this table last. A call between its two tables would hang, and be a finding of its own.
+    wait_for("kube-proxy's rule", || {
+        Ok(cluster.lab.node().run("iptables-nft-save -t nat")?.contains(EMPTY).then_some(()))
     })?;
+    let resolved = json!({"type": "resolved", "code": "no-endpoints"});
+    watch.call_until_seen(&resolved, || call(&format!("{EMPTY}:80")))?;
     described("service/empty", "Resolved")?;
     let events = cluster.api.kubectl(&["get", "events", "-nshop", "-oname"])?;
     ensure!(events.lines().count() == 3, "wanted three Events:\n{events}");

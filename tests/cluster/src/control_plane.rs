@@ -9,7 +9,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::process::{Daemon, installed, run};
 use crate::{Netns, objects};
@@ -193,7 +193,10 @@ impl ControlPlane {
                 "cluster": "lab", "user": "lab", "namespace": namespace,
             }}],
         });
-        fs::write(&path, config.to_string())?;
+        // A tracer may be reading the file from an earlier call, and must never find it half written.
+        let draft = NamedTempFile::new_in(self.directory.path())?;
+        fs::write(&draft, config.to_string())?;
+        draft.persist(&path)?;
         Ok(path)
     }
 

@@ -1,11 +1,13 @@
-//! The kernel's eBPF programs, by their ids.
+//! The kernel's eBPF programs, by their ids, and those of an object by their names.
 
 use std::ffi::CStr;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use aya::Ebpf;
+use aya::programs::{Program, ProgramError};
 use nix::libc;
 
 use crate::lab::DEADLINE;
@@ -67,4 +69,12 @@ pub fn name(id: u64) -> Result<String> {
     // SAFETY: the request points at `info` with its true size, and the pointers in that are null.
     unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut request) }?;
     Ok(CStr::from_bytes_until_nul(&info[NAME_IN_INFO])?.to_string_lossy().into_owned())
+}
+
+/// One of an object's programs, as the kind that it is.
+pub fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
+where
+    &'a mut P: TryFrom<&'a mut Program, Error = ProgramError>,
+{
+    Ok(ebpf.program_mut(name).with_context(|| format!("no program {name}"))?.try_into()?)
 }

@@ -1,6 +1,12 @@
 //! Turns one trace's records into frames.
 
-use std::{borrow::Cow, collections::HashMap, hash::Hasher, io, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::{HashMap, VecDeque},
+    hash::Hasher,
+    io,
+    sync::Arc,
+};
 
 use rustc_hash::FxHashMap;
 use tracer_model::{
@@ -37,6 +43,22 @@ impl Section {
     }
 }
 
+/// The values that were last looked up, with their slots. Comparing them is quicker than writing their JSON.
+struct LastUsed<T>(VecDeque<(T, Slot)>);
+
+impl<T: Clone + PartialEq> LastUsed<T> {
+    const KEPT: usize = 8;
+
+    fn find(&self, value: &T) -> Option<Slot> {
+        self.0.iter().find(|(known, _)| known == value).map(|(_, slot)| *slot)
+    }
+
+    fn keep(&mut self, value: &T, slot: Slot) {
+        self.0.truncate(Self::KEPT - 1);
+        self.0.push_front((value.clone(), slot));
+    }
+}
+
 pub(crate) struct Encoder {
     trace: TraceId,
     node: String,
@@ -49,6 +71,8 @@ pub(crate) struct Encoder {
     /// By the JSON of what they hold.
     slots: HashMap<Vec<u8>, Slot>,
     slot_bytes: usize,
+    last_points: LastUsed<Point>,
+    last_nats: LastUsed<Arc<NatExplanation>>,
     stamp: Draft,
     comment: Vec<u8>,
 }
@@ -74,6 +98,8 @@ impl Encoder {
             links: FxHashMap::default(),
             slots: HashMap::new(),
             slot_bytes: 0,
+            last_points: LastUsed(VecDeque::new()),
+            last_nats: LastUsed(VecDeque::new()),
             stamp: Draft::default(),
             comment: Vec::new(),
         };
@@ -159,6 +185,30 @@ impl Encoder {
         Ok(slot)
     }
 
+    fn slot_of_point(&mut self, time: Time, point: &Point, out: &mut Section) -> io::Result<Slot> {
+        if let Some(slot) = self.last_points.find(point) {
+            return Ok(slot);
+        }
+        let slot =
+            self.slot(time, |slot| Note::Point { slot, value: Cow::Borrowed(point) }, out)?;
+        self.last_points.keep(point, slot);
+        Ok(slot)
+    }
+
+    fn slot_of_nat(
+        &mut self,
+        time: Time,
+        nat: &Arc<NatExplanation>,
+        out: &mut Section,
+    ) -> io::Result<Slot> {
+        if let Some(slot) = self.last_nats.find(nat) {
+            return Ok(slot);
+        }
+        let slot = self.slot(time, |slot| Note::Nat { slot, value: nat.clone() }, out)?;
+        self.last_nats.keep(nat, slot);
+        Ok(slot)
+    }
+
     fn observation(
         &mut self,
         observation: &Observation,
@@ -172,17 +222,15 @@ impl Encoder {
         {
             self.slots.clear();
             self.slot_bytes = 0;
+            self.last_points.0.clear();
+            self.last_nats.0.clear();
         }
         let point = match &at.point {
             Point::Ingress => Slot::INGRESS,
             Point::Egress => Slot::EGRESS,
-            point => {
-                self.slot(at.time, |slot| Note::Point { slot, value: Cow::Borrowed(point) }, out)?
-            }
+            point => self.slot_of_point(at.time, point, out)?,
         };
-        let nat = at.nat.as_ref().or(earlier_nat);
-        let nat =
-            nat.map(|nat| self.slot(at.time, |slot| Note::Nat { slot, value: nat.clone() }, out));
+        let nat = at.nat.as_ref().or(earlier_nat).map(|nat| self.slot_of_nat(at.time, nat, out));
         let shared = Shared {
             point,
             nat_repeated: nat.is_some() && at.nat.is_none(),

@@ -29,7 +29,7 @@ pub struct Writer<W: Write> {
 enum Stage {
     /// What came before the start, which names the node.
     Waiting(Vec<Record>),
-    Started(Encoder),
+    Started(Box<Encoder>),
 }
 
 impl<W: Write> Writer<W> {
@@ -66,7 +66,12 @@ impl<W: Write> Writer<W> {
             }
             (Stage::Waiting(facts), Record::Start(start)) => {
                 let first = self.first.get(&trace).copied().unwrap_or(0);
-                *stage = Stage::Started(Encoder::begin(start, facts, first, &mut self.section)?);
+                *stage = Stage::Started(Box::new(Encoder::begin(
+                    start,
+                    facts,
+                    first,
+                    &mut self.section,
+                )?));
             }
             (Stage::Waiting(facts), _) => facts.push(record.clone()),
         }

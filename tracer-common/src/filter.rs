@@ -148,10 +148,10 @@ impl Hints {
     pub const NETKIT: u64 = 1 << 3;
     pub const TAPPED: u64 = 1 << 4;
 
-    /// The index of an address, from its last four bytes as they lie in a packet.
+    /// Whether an address may match, from its last four bytes as they lie in a packet.
     #[inline(always)]
-    pub const fn address_index(last_word: u32) -> u16 {
-        (last_word >> 16) as u16
+    pub const fn has_address(&self, last_word: u32) -> bool {
+        Self::get(&self.addresses, (last_word >> 16) as u16)
     }
 
     #[inline(always)]

@@ -12,7 +12,7 @@ pub const FLOW_BUCKETS: usize = 1 << BUCKET_BITS;
 pub const FLOW_WAYS: usize = 8;
 
 /// A tick is about a millisecond. Their count wraps in 39 hours.
-const TICK_BITS: u32 = 20;
+pub const TICK_BITS: u32 = 20;
 const TIME_BITS: u32 = 27;
 const TIME: u64 = (1 << TIME_BITS) - 1;
 const NEW: u64 = 1 << TIME_BITS;

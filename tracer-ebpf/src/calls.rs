@@ -260,9 +260,7 @@ impl Call {
     #[inline(always)]
     fn may_match(&self) -> bool {
         let Some(hints) = HINTS.get(0) else { return false };
-        let is_hinted = |address: Address| {
-            Hints::get(&hints.addresses, Hints::address_index(address.last_word()))
-        };
+        let is_hinted = |address: Address| hints.has_address(address.last_word());
         is_hinted(self.tuple.src)
             || is_hinted(self.tuple.dst)
             || (self.is_translated() && is_hinted(self.hook.address))

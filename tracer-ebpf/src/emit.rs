@@ -73,7 +73,7 @@ pub(crate) fn capture<S, const N: usize, B: Bytes>(
 }
 
 #[inline(always)]
-fn wanted_bytes(parsed: &Parsed) -> u32 {
+pub(crate) fn wanted_bytes(parsed: &Parsed) -> u32 {
     parsed.wanted_bytes().max(settings().snaplen.into()).min(parsed.available)
 }
 

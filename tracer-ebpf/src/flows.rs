@@ -29,7 +29,7 @@ pub(crate) struct Slot {
     way: u64,
 }
 
-/// Runs the code for each way of a bucket in turn. Kernels verify and run that faster than a loop.
+/// Runs the code for each way of a bucket in turn, with no loop for the verifier to follow.
 macro_rules! for_each_way {
     ($way:ident => $code:expr) => {
         for_each_way!($way => $code; 0 1 2 3 4 5 6 7)

@@ -17,7 +17,7 @@
 use core::ptr::read_volatile;
 
 use aya_ebpf::helpers::bpf_ktime_get_ns;
-use tracer_common::{Address, Event, FlowKey, FlowWord, Hints, Key, Role, Settings, Tuple};
+use tracer_common::{Address, Event, FlowKey, FlowWord, Key, Role, Settings, TICK_BITS, Tuple};
 
 use crate::{
     allowance::{Lease, Occasion, afford},
@@ -309,10 +309,9 @@ pub(crate) fn is_expected(tuple: &Tuple) -> bool {
     (noted >> 32) as u32 == hash && ticks(now()).wrapping_sub(noted as u32) < CALL_TICKS
 }
 
-/// Roughly milliseconds.
 #[inline(always)]
 fn ticks(time: u64) -> u32 {
-    (time >> 20) as u32
+    (time >> TICK_BITS) as u32
 }
 
 #[inline(always)]
@@ -369,8 +368,7 @@ pub(crate) fn remember(tuple: &Tuple, time: u64, lease: Lease) -> bool {
 
 #[inline(always)]
 fn is_target(address: &Address, port: u16, proto: u32) -> bool {
-    let index = Hints::address_index(address.last_word());
-    HINTS.get(0).is_some_and(|hints| Hints::get(&hints.addresses, index))
+    HINTS.get(0).is_some_and(|hints| hints.has_address(address.last_word()))
         && (holds(Role::Target, 0, address)
             || holds(Role::TargetPort, Key::port_number(port, 0), address)
             || holds(Role::TargetPort, Key::port_number(port, proto as u8), address))

@@ -11,7 +11,9 @@ use aya_ebpf::{
 use tracer_common::{DecryptedSection, Event, Hints, Room, Settings, Source};
 
 use crate::{
+    conntrack::Conntrack,
     expression,
+    follow::Spot,
     kernel::Pointer,
     maps::{node_has, settings},
     parse::Bytes,
@@ -40,6 +42,19 @@ pub(crate) fn buffer_low(context: &TcContext) -> u32 {
     // SAFETY: the instruction touches only the two registers named.
     unsafe { asm!("w0 = w1", in("r1") context.as_ptr(), lateout("r0") low, options(nostack)) };
     low as u32
+}
+
+/// What the buffer itself says of where the packet is.
+#[inline(always)]
+pub(crate) fn spot(context: &TcContext) -> Spot {
+    let buffer = buffer(context);
+    Spot {
+        conntrack: Conntrack::of(buffer),
+        ifindex: fields(context).ifindex,
+        in_ifindex: fields(context).ingress_ifindex,
+        flags: if fields(context).vlan_present != 0 { Event::TAGGED } else { 0 },
+        ..Spot::new(buffer.0, false)
+    }
 }
 
 /// The part of a packet that can be read in place, after a link header of this length.

@@ -11,16 +11,16 @@ use network_types::{
     ip::Ipv4Hdr,
 };
 use tracer_common::{
-    Address, DecryptedSection, Event, FlowKey, Hints, SMALL_DATA, Settings, Source, Tuple,
+    Address, DecryptedSection, FlowKey, Hints, SMALL_DATA, Settings, Source, Tuple,
 };
 
 use crate::{
     conntrack::Conntrack,
     crossing::{Way, crossing_for, forget_crossing},
-    emit::{capture, emit},
+    emit::{capture, emit, wanted_bytes},
     flows::Slot,
-    follow::{Spot, carry, touch},
-    frame::{Frame, buffer, buffer_low, fields, read_ipsec_state},
+    follow::{carry, touch},
+    frame::{Frame, buffer_low, fields, read_ipsec_state, spot},
     kernel::Pointer,
     maps::{HINTS, is_watching, memory, settings},
     parse::{Bytes, Parsed, TCP, UDP},
@@ -129,18 +129,13 @@ pub(crate) fn settle(context: &TcContext, source: Source, link_header: usize) ->
 }
 
 #[inline(always)]
-fn is_hinted(hints: &Hints, address: u32) -> bool {
-    Hints::get(&hints.addresses, Hints::address_index(address))
-}
-
-#[inline(always)]
 fn may_be_wanted(context: &TcContext, hints: &Hints, tuple: &Tuple) -> bool {
     let (src, dst) = (tuple.src.last_word(), tuple.dst.last_word());
     let Some(memory) = memory() else { return true };
     let (client, hash) = memory.client(dst, tuple.dport);
     let low = buffer_low(context);
-    is_hinted(hints, src)
-        || is_hinted(hints, dst)
+    hints.has_address(src)
+        || hints.has_address(dst)
         || (client.get() >> 32) as u32 == hash
         || memory.carried(low.into()).buffer.get() as u32 == low
 }
@@ -152,7 +147,7 @@ fn entry_may_be_wanted(context: &TcContext, hints: &Hints) -> bool {
         return false;
     }
     let (src, dst) = conntrack.original_v4();
-    is_hinted(hints, src) || is_hinted(hints, dst)
+    hints.has_address(src) || hints.has_address(dst)
 }
 
 /// False if the packet takes the full way after all.
@@ -167,21 +162,13 @@ fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &Slot) -> bool {
         available: frame.available(),
         ..Parsed::default()
     };
-    let is_small = parsed.wanted_bytes().max(settings().snaplen.into()) <= SMALL_DATA as u32;
-    if !is_small
+    if wanted_bytes(&parsed) > SMALL_DATA as u32
         || parsed.is_esp()
         || (IS_ARRIVING && read_ipsec_state(context, &mut DecryptedSection::default()))
     {
         return false;
     }
-    let buffer = buffer(context);
-    let mut spot = Spot {
-        conntrack: Conntrack::of(buffer),
-        ifindex: fields(context).ifindex,
-        in_ifindex: fields(context).ingress_ifindex,
-        flags: if fields(context).vlan_present != 0 { Event::TAGGED } else { 0 },
-        ..Spot::new(buffer.0, false)
-    };
+    let mut spot = spot(context);
     let interest = touch(slot, &mut spot);
     if interest == Interest::None {
         return false;

@@ -3,16 +3,15 @@
 use aya_ebpf::{bindings::TC_ACT_UNSPEC, macros::classifier, programs::TcContext};
 use aya_log_ebpf::debug;
 use network_types::eth::EthHdr;
-use tracer_common::{DecryptedSection, Event, Settings, Source, Tuple};
+use tracer_common::{DecryptedSection, Settings, Source, Tuple};
 
 use crate::{
-    allowance::{Lease, Occasion},
-    conntrack::Conntrack,
+    allowance::Occasion,
     crossing::{Way, forget_crossing, last_crossing, note_crossing, recall_link, report_arrival},
     emit::{emit, emit_packet},
     expression,
     follow::{Spot, carry, follow},
-    frame::{Frame, Linear, buffer, buffer_low, fields, read_ipsec_state},
+    frame::{Frame, Linear, buffer, buffer_low, fields, read_ipsec_state, spot},
     kernel::{Device, Pointer, blur},
     maps::{constant, is_watching, settings},
     namespace::pod_link,
@@ -106,26 +105,15 @@ fn observe(context: &TcContext, source: Source, link_header: u32, occasion: Occa
             ether_type = whole.read(frame.network_at - 2).unwrap_or(0);
         }
     }
+    // The verifier would check all that follows once for each number of tags.
     blur(&mut frame.network_at);
     let mut parsed = Parsed::default();
     if !is_ip(ether_type) || !parse(&frame, &mut parsed) {
         return forget_crossing();
     }
-    let buffer = buffer(context);
     let mut state = DecryptedSection::default();
-    let mut spot = Spot {
-        buffer: buffer.0,
-        conntrack: Conntrack::of(buffer),
-        time: 0,
-        ifindex: fields(context).ifindex,
-        in_ifindex: fields(context).ingress_ifindex,
-        dropping: false,
-        arriving: source == Source::Ingress,
-        is_decrypted: source == Source::Ingress && read_ipsec_state(context, &mut state),
-        flags: if fields(context).vlan_present != 0 { Event::TAGGED } else { 0 },
-        occasion,
-        lease: Lease::NONE,
-    };
+    let mut spot = Spot { arriving: source == Source::Ingress, occasion, ..spot(context) };
+    spot.is_decrypted = spot.arriving && read_ipsec_state(context, &mut state);
     if source == Source::Egress {
         recall_link(&parsed, &mut spot);
     } else if source == Source::PodIngress && !place_on_node(&parsed, &mut spot) {

@@ -189,6 +189,18 @@ impl Endpoint {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.port == 0 { self.address.fmt(f) } else { self.socket().fmt(f) }
+        match self.address {
+            _ if self.port == 0 => self.address.fmt(f),
+            // Every line of a trace has some, and the standard library takes several times as long.
+            IpAddr::V4(address) if f.width().is_none() && f.precision().is_none() => {
+                let mut digits = itoa::Buffer::new();
+                for (octet, mark) in address.octets().into_iter().zip([".", ".", ".", ":"]) {
+                    f.write_str(digits.format(octet))?;
+                    f.write_str(mark)?;
+                }
+                f.write_str(digits.format(self.port))
+            }
+            _ => self.socket().fmt(f),
+        }
     }
 }

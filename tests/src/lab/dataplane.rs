@@ -19,6 +19,7 @@ use nix::net::if_::if_nametoindex;
 
 use super::{Family, Host};
 use crate::environment::Environment;
+use crate::programs::program;
 
 const PINS: &str = "/sys/fs/bpf/tc/globals";
 const TCP: u8 = 6;
@@ -102,8 +103,7 @@ impl Dataplane {
 
     pub fn attach_xdp(&self, node: &Host, link: &str, mode: XdpMode) -> Result<()> {
         let mut ebpf = self.ebpf.borrow_mut();
-        let program: &mut Xdp =
-            ebpf.program_mut("screen_uplink").context("no program")?.try_into()?;
+        let program = program::<Xdp>(&mut ebpf, "screen_uplink")?;
         program.load()?;
         node.enter(|| Ok(program.attach(link, mode).map(drop)?))
     }
@@ -117,8 +117,7 @@ impl Dataplane {
         let mut ebpf = self.ebpf.borrow_mut();
         for hook in hooks {
             let name = format!("balance_{hook}{}", self.family.pick(4, 6));
-            let program: &mut CgroupSockAddr =
-                ebpf.program_mut(&name).context("no program")?.try_into()?;
+            let program = program::<CgroupSockAddr>(&mut ebpf, &name)?;
             program.load()?;
             program.attach(File::open("/sys/fs/cgroup")?, CgroupAttachMode::Single)?;
         }
@@ -246,7 +245,7 @@ impl Dataplane {
 }
 
 fn classifier<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
-    let program: &mut SchedClassifier = ebpf.program_mut(name).context("no program")?.try_into()?;
+    let program = program::<SchedClassifier>(ebpf, name)?;
     if program.fd().is_err() {
         program.load()?;
     }

@@ -33,7 +33,7 @@ pub struct Load<'a> {
 }
 
 /// Calls `step` for `time`, and returns how much it did a second.
-fn rate(time: Duration, mut step: impl FnMut() -> Result<usize>) -> Result<f64> {
+pub fn rate(time: Duration, mut step: impl FnMut() -> Result<usize>) -> Result<f64> {
     let (start, mut done) = (Instant::now(), 0);
     while start.elapsed() < time {
         done += step()?;

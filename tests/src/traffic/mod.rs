@@ -16,7 +16,7 @@ use nix::errno::Errno;
 pub use self::client::{Client, Connection};
 pub use self::dns::{ANSWER, QUESTION};
 pub use self::gate::Gate;
-pub use self::load::Load;
+pub use self::load::{Load, rate};
 pub use self::server::{Server, echo_after};
 
 /// What a client makes of an attempt.

@@ -27,6 +27,8 @@ const LINGER_IN_SWITCH: Duration = Duration::from_millis(400);
 const HOLD: Duration = Duration::from_secs(10);
 /// The limit on packets that linger, on those that are held, and on fragmented datagrams.
 const MAX_PACKETS: usize = 2048;
+/// So many lingering packets are fetched into the processor's cache at once.
+const FETCHED_TOGETHER: usize = 8;
 
 /// The time by which every packet is due that was through the node when a change came.
 pub(crate) fn before_change(change: Time) -> Time {
@@ -375,6 +377,9 @@ impl Tracker {
                 return None;
             }
             self.lingering.pop_front();
+            if id.0.is_multiple_of(FETCHED_TOGETHER as u64) {
+                self.prefetch_lingering();
+            }
             let Some(mut packet) = self.packets.remove(&id) else { continue };
             let Some(flow) = self.flows.get(packet.flow) else {
                 self.forget(packet);
@@ -383,6 +388,19 @@ impl Tracker {
             let direction = flow.direction(packet.forward);
             sealed::complete(&mut packet, direction, flow, facts);
             return Some((packet, direction));
+        }
+    }
+
+    /// On a busy node, a packet has left the cache by the time that it is due. Fetching several overlaps the waits.
+    fn prefetch_lingering(&self) {
+        let next = self.lingering.iter().take(FETCHED_TOGETHER + 1);
+        let packets = next.filter_map(|id| self.packets.get(id));
+        packets.clone().for_each(|packet| prefetch::<Packet>(packet));
+        for packet in packets {
+            prefetch(&packet.hops[..]);
+            if let Some(flow) = self.flows.peek(packet.flow) {
+                prefetch(flow);
+            }
         }
     }
 
@@ -413,5 +431,14 @@ impl Tracker {
         }
         packet.hops.clear();
         self.spare.push(packet.hops);
+    }
+}
+
+fn prefetch<T: ?Sized>(value: &T) {
+    const CACHE_LINE: usize = 64;
+    const NEAREST_CACHE: i32 = 0;
+    let start = std::ptr::from_ref(value).cast::<u8>();
+    for offset in (0..size_of_val(value)).step_by(CACHE_LINE) {
+        branches::prefetch_read_data::<u8, NEAREST_CACHE>(start.wrapping_add(offset));
     }
 }

@@ -19,13 +19,16 @@ pub(super) fn is_slow(links: &[OwnedFd]) -> bool {
     links.len() > FEW
 }
 
-pub(super) fn detach(mut links: Vec<OwnedFd>) {
+pub(super) fn here(links: Vec<OwnedFd>) {
     let mut courtesy = Courtesy::new();
-    if is_slow(&links) && !leads_session() {
-        // Whatever the child does not get is still done here.
-        let _ = hand_over(&mut links, &mut courtesy);
-    }
     links.into_iter().for_each(|link| courtesy.step(|| drop(link)));
+}
+
+/// Whatever no child can take is done here after all.
+pub(super) fn in_child(mut links: Vec<OwnedFd>) {
+    if leads_session() || hand_over(&mut links).is_err() {
+        here(links);
+    }
 }
 
 /// The main process of a container or a service does. What it leaves running is killed.
@@ -34,7 +37,8 @@ fn leads_session() -> bool {
     unsafe { libc::getsid(0) == libc::getpid() }
 }
 
-fn hand_over(links: &mut Vec<OwnedFd>, courtesy: &mut Courtesy) -> io::Result<()> {
+fn hand_over(links: &mut Vec<OwnedFd>) -> io::Result<()> {
+    let mut courtesy = Courtesy::new();
     let (mut turn, parents_turn) = io::pipe()?;
     let mut kept: Vec<_> = links.iter().map(AsRawFd::as_raw_fd).collect();
     kept.extend(courtesy.descriptor().into_iter().chain([turn.as_raw_fd()]));

@@ -295,12 +295,15 @@ impl Tracer {
     pub(crate) fn detach(self) {
         let Self { mut tc, ebpf, .. } = self;
         let links = tc.take_tcx_links();
-        // A child that takes the links must not inherit the other probes.
-        let beside = Some(ebpf).filter(|_| !detach::is_slow(&links));
+        if detach::is_slow(&links) {
+            // The child that takes the links must not inherit the other probes.
+            drop((ebpf, tc));
+            return detach::in_child(links);
+        }
         thread::scope(|scope| {
-            scope.spawn(|| drop(beside));
+            scope.spawn(|| drop(ebpf));
             drop(tc);
-            detach::detach(links);
+            detach::here(links);
         });
     }
 

@@ -79,7 +79,7 @@ impl<W: Write> Text<W> {
     fn show_draft(&mut self, flow: FlowId, draft: Draft) -> io::Result<()> {
         (self.current, self.node) = (Some(flow), draft.node);
         self.page.gap()?;
-        self.page.add_draft(&draft.lines)
+        self.page.show(&draft.lines)
     }
 
     fn show_repeats(&mut self, now: Option<Time>) -> io::Result<()> {
@@ -137,8 +137,8 @@ impl<W: Write> Output for Text<W> {
             Fold::Show(None) => {}
             Fold::Show(Some(draft)) => self.show_draft(traced.flow_id, draft)?,
             Fold::Hold(Draft { lines, node }) => {
-                let is_first = lines.is_empty();
-                return self.page.draft(lines, |page| {
+                let is_first = lines.size() == 0;
+                return self.page.hold(lines, |page| {
                     if is_first {
                         way.write_heading(page)?;
                     }

@@ -33,12 +33,34 @@ pub(super) struct Page<W> {
     /// Something has been written since the last blank line.
     in_block: bool,
     /// A lead and a text, kept so that a line needs no allocation.
-    drafts: [String; 2],
+    buffers: [String; 2],
+    /// Takes the lines in place of `out`, while it is there.
+    held: Option<HeldLines>,
+}
+
+/// Lines that are held back. Most are never shown, so they are not yet made safe or wrapped.
+#[derive(Default)]
+pub(super) struct HeldLines {
+    /// Each line's lead, and then its text.
+    words: String,
+    /// The lengths of those, and the line's style.
+    lines: Vec<(usize, usize, Style)>,
+}
+
+impl HeldLines {
+    /// With room for a handshake.
+    pub(super) fn new() -> Self {
+        Self { words: String::with_capacity(768), lines: Vec::with_capacity(12) }
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.words.len()
+    }
 }
 
 impl<W: Write> Page<W> {
     pub(super) fn new(out: W, colour: bool) -> Self {
-        Self { out, colour, width: WIDTH, in_block: false, drafts: Default::default() }
+        Self { out, colour, width: WIDTH, in_block: false, buffers: Default::default(), held: None }
     }
 
     /// For plain lines that are wrapped later, when the width is known.
@@ -46,26 +68,36 @@ impl<W: Write> Page<W> {
         Self { width: usize::MAX, ..Self::new(out, false) }
     }
 
-    /// Has `write` fill a page like this one, with lines that may be added to this one later.
-    pub(super) fn draft(
+    /// Has the lines that `write` gives added to `held`, and not shown.
+    pub(super) fn hold(
         &mut self,
-        lines: &mut Vec<u8>,
-        write: impl FnOnce(&mut Page<&mut Vec<u8>>) -> io::Result<()>,
+        held: &mut HeldLines,
+        write: impl FnOnce(&mut Self) -> io::Result<()>,
     ) -> io::Result<()> {
-        let drafts = std::mem::take(&mut self.drafts);
-        let mut page = Page { drafts, ..Page::new(lines, self.colour) };
-        let written = write(&mut page);
-        self.drafts = page.drafts;
+        self.held = Some(std::mem::take(held));
+        let written = write(self);
+        *held = self.held.take().unwrap_or_default();
         written
     }
 
-    pub(super) fn add_draft(&mut self, lines: &[u8]) -> io::Result<()> {
-        self.in_block = true;
-        self.out.write_all(lines)
+    pub(super) fn show(&mut self, held: &HeldLines) -> io::Result<()> {
+        let mut rest = held.words.as_str();
+        for &(lead_length, text_length, style) in &held.lines {
+            let line;
+            (line, rest) = rest.split_at(lead_length + text_length);
+            let (lead, text) = line.split_at(lead_length);
+            self.line(lead, text, style)?;
+        }
+        Ok(())
     }
 
     /// Writes `lead` and then `text`, whose further lines start below its first.
     pub(super) fn line(&mut self, lead: &str, text: &str, style: Style) -> io::Result<()> {
+        if let Some(held) = &mut self.held {
+            held.words.extend([lead, text]);
+            held.lines.push((lead.len(), text.len(), style));
+            return Ok(());
+        }
         let (lead, text) = (printable(lead), printable(text));
         self.in_block = true;
         let indent = || lead.chars().count();
@@ -86,12 +118,12 @@ impl<W: Write> Page<W> {
         style: Style,
         fill: impl FnOnce(&mut String, &mut String) -> fmt::Result,
     ) -> io::Result<()> {
-        let [mut lead, mut text] = std::mem::take(&mut self.drafts);
+        let [mut lead, mut text] = std::mem::take(&mut self.buffers);
         lead.clear();
         text.clear();
         fill(&mut lead, &mut text).map_err(io::Error::other)?;
         self.line(&lead, &text, style)?;
-        self.drafts = [lead, text];
+        self.buffers = [lead, text];
         Ok(())
     }
 

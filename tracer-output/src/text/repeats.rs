@@ -14,15 +14,16 @@ use rustc_hash::{FxHashMap, FxHasher};
 use tracer_analysis::{Fate, StepKind, TracedPacket};
 use tracer_model::{facts::Facts, finding::FlowId, net::Endpoint, recent::Recent, time::Time};
 
-use super::way::{Novelty, is_tidied_away, named};
+use super::{
+    page::HeldLines,
+    way::{Novelty, is_tidied_away, named},
+};
 use crate::wording::{counted, list};
 
 /// Forgetting a way only shows it once more. Forgetting a flow's lines leaves them out of its finding.
 const MAX_WAYS: usize = 2048;
 const MAX_HELD: usize = 4096;
 const MAX_DRAFT_BYTES: usize = 4096;
-/// A handshake fits.
-const USUAL_DRAFT_BYTES: usize = 896;
 /// The count is first shown when it is this old, and then ever more seldom.
 const COUNT_FOR: Duration = Duration::from_secs(5);
 const COUNT_FOR_AT_MOST: Duration = Duration::from_secs(60);
@@ -32,7 +33,7 @@ const NAMED_SERVICES: usize = 2;
 
 /// What has been written of a flow that is held back.
 pub(super) struct Draft {
-    pub lines: Vec<u8>,
+    pub lines: HeldLines,
     /// The node that was last named in it.
     pub node: String,
 }
@@ -100,9 +101,9 @@ impl Repeats {
             self.make_room();
             self.held_order.push_back(id);
         }
-        let blank = || Draft { lines: Vec::with_capacity(USUAL_DRAFT_BYTES), node: String::new() };
+        let blank = || Draft { lines: HeldLines::new(), node: String::new() };
         let draft = self.held.entry(id).or_insert_with(blank);
-        if draft.lines.len() < MAX_DRAFT_BYTES { Fold::Hold(draft) } else { Fold::Skip }
+        if draft.lines.size() < MAX_DRAFT_BYTES { Fold::Hold(draft) } else { Fold::Skip }
     }
 
     pub(super) fn is_shown(&self, flow: FlowId) -> bool {

@@ -1,9 +1,9 @@
 //! Runs an iterator on a thread of its own, so that decoding a file overlaps with analysing it.
 
-use std::{panic, sync::mpsc, thread};
+use std::{collections::VecDeque, iter, mem, panic, sync::mpsc, thread};
 
 /// Items go over in batches, since waking a thread costs more than decoding a record.
-const BATCH: usize = 256;
+const BATCH: usize = 512;
 const QUEUED_BATCHES: usize = 2;
 
 /// Only for items that are all there: it waits until it has a batch of them.
@@ -11,9 +11,11 @@ pub(super) fn ahead<T: Send + 'static>(
     mut items: impl Iterator<Item = T> + Send + 'static,
 ) -> impl Iterator<Item = T> + Send {
     let (sender, batches) = mpsc::sync_channel(QUEUED_BATCHES);
+    // An emptied batch goes back, or the heap would shrink and grow again for each.
+    let (returns, emptied) = mpsc::channel::<VecDeque<T>>();
     let mut thread = Some(thread::spawn(move || {
         loop {
-            let mut batch = Vec::with_capacity(BATCH);
+            let mut batch = emptied.try_recv().unwrap_or_default();
             batch.extend(items.by_ref().take(BATCH));
             let is_last = batch.len() < BATCH;
             if sender.send(batch).is_err() || is_last {
@@ -21,12 +23,18 @@ pub(super) fn ahead<T: Send + 'static>(
             }
         }
     }));
-    // A thread that died must not pass for the end of the items.
-    let end = std::iter::from_fn(move || match thread.take()?.join() {
-        Ok(()) => None,
-        Err(cause) => panic::resume_unwind(cause),
-    });
-    batches.into_iter().flatten().chain(end)
+    let mut batch = VecDeque::new();
+    iter::from_fn(move || {
+        while batch.is_empty() {
+            let Ok(next) = batches.recv() else {
+                // A thread that died must not pass for the end of the items.
+                thread.take()?.join().unwrap_or_else(|cause| panic::resume_unwind(cause));
+                return None;
+            };
+            let _ = returns.send(mem::replace(&mut batch, next));
+        }
+        batch.pop_front()
+    })
 }
 
 #[cfg(test)]

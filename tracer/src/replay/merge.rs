@@ -25,6 +25,7 @@ use super::{
 /// How far it reads ahead: in each trace's time, and in records of them all.
 const LOOK_AHEAD: Duration = Duration::from_secs(30);
 const MAX_QUEUED: usize = 32_768;
+const SHORT_QUEUE: usize = 4;
 /// How long a record waits for live sources that may yet send an earlier one.
 const PATIENCE: Duration = Duration::from_secs(1);
 
@@ -132,7 +133,12 @@ impl Merge {
                 continue;
             }
             let (now, id, _) = head?;
-            let (.., record) = self.lanes[id.0].queue.pop_front()?;
+            let queue = &mut self.lanes[id.0].queue;
+            let (.., record) = queue.pop_front()?;
+            if queue.is_empty() {
+                // Records that are passed straight on would go round all the room that reading ahead took.
+                queue.shrink_to(SHORT_QUEUE);
+            }
             (self.now, self.queued) = (Some(now), self.queued - 1);
             return Some(Next::Record(id, record));
         }

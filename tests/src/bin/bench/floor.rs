@@ -6,10 +6,11 @@ use std::env;
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
-use aya::programs::{KProbe, Program, ProgramError, RawTracePoint, SchedClassifier, TcAttachType};
+use aya::programs::{KProbe, RawTracePoint, SchedClassifier, TcAttachType};
 use nix::net::if_::if_nameindex;
 use serde_json::Value;
 use viptrace_tests::lab::{Host, Lab};
+use viptrace_tests::programs::program;
 use viptrace_tests::tracer::Tracer;
 
 const RULE_PROBE: &str = "__nft_trace_packet";
@@ -22,13 +23,6 @@ pub(crate) struct Floor {
     ebpf: RefCell<Ebpf>,
     /// The tracepoints and functions that viptrace says it has attached to.
     hooks: Vec<String>,
-}
-
-fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
-where
-    &'a mut P: TryFrom<&'a mut Program, Error = ProgramError>,
-{
-    Ok(ebpf.program_mut(name).context("no program")?.try_into()?)
 }
 
 impl Floor {

@@ -18,6 +18,7 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
+use viptrace_tests::environment::Environment;
 use viptrace_tests::lab::{Family, Lab};
 use viptrace_tests::proxy::Proxy;
 
@@ -106,6 +107,10 @@ impl Options {
     fn wants(&self, row: &str) -> bool {
         self.only.is_empty() || self.only.iter().any(|part| row.contains(part))
     }
+}
+
+fn is_guest() -> bool {
+    Environment::current() != Environment::Host
 }
 
 /// Two pods on a bridge, and kube-proxy's rules.

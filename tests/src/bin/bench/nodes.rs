@@ -13,11 +13,7 @@ use viptrace_tests::usage::Process;
 use crate::rates::{Comparison, Traffic};
 use crate::table::Table;
 use crate::tool::Tool;
-use crate::{Options, PACED_RATE, node};
-
-fn is_guest() -> bool {
-    Environment::current().offers(Need::Modules)
-}
+use crate::{Options, PACED_RATE, is_guest, node};
 
 fn ours() -> Vec<Tool> {
     vec![Tool::idle(), Tool::busy(), Tool::watch()]

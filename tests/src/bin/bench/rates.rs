@@ -1,20 +1,19 @@
 //! The share of a node's work that is left while a tool traces it.
 
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use nix::unistd::getppid;
-use viptrace_tests::environment::Environment;
 use viptrace_tests::lab::Lab;
-use viptrace_tests::traffic::Load;
+use viptrace_tests::traffic::{Load, rate};
 use viptrace_tests::usage::Process;
 
-use crate::Options;
 use crate::floor::Floor;
 use crate::meter::{Processors, Reading};
 use crate::table::Table;
 use crate::tool::Tool;
+use crate::{Options, is_guest};
 
 /// The kernel turns nftables' trace calls off a moment after viptrace has ended. QEMU can crash a guest that runs
 /// code while that is being patched.
@@ -36,7 +35,7 @@ impl Traffic {
             Self::Packets => load.packet_rate(time),
             Self::Connections => load.connection_rate(time),
             Self::Throughput => Ok(load.throughput(time)? / 1e3),
-            Self::SystemCalls => Ok(system_call_rate(time)),
+            Self::SystemCalls => system_call_rate(time),
         }
     }
 
@@ -50,16 +49,14 @@ impl Traffic {
     }
 }
 
-fn system_call_rate(time: Duration) -> f64 {
-    const BATCH: u32 = 1000;
-    let (start, mut calls) = (Instant::now(), 0.0);
-    while start.elapsed() < time {
+fn system_call_rate(time: Duration) -> Result<f64> {
+    const BATCH: usize = 1000;
+    rate(time, || {
         for _ in 0..BATCH {
             getppid();
         }
-        calls += f64::from(BATCH);
-    }
-    calls / start.elapsed().as_secs_f64()
+        Ok(BATCH)
+    })
 }
 
 pub(crate) struct Comparison<'a> {
@@ -143,7 +140,7 @@ impl<'a> Comparison<'a> {
                 let warm_up = tool.warm_up.max(options.short_time() / 4);
                 let traced = measure(warm_up, Some(running.process()))?;
                 running.stop()?;
-                if Environment::current() != Environment::Host {
+                if is_guest() {
                     thread::sleep(AFTERMATH);
                 }
                 add(&tool.name, traced, running.lost()?, running.ready_after)?;

@@ -39,7 +39,14 @@ pub struct Layout {
     pub ct_status: u32,
     pub ct_net: u32,
     pub ct_zone: u32,
+    /// The BTF id of a struct of [`CAST_BYTES`] or more, all in plain words. 0 where the kernel has no cast.
+    pub cast_type: u32,
 }
+
+/// The probes call a helper of this number where they cast an address. No kernel has it: the loader replaces each call.
+pub const CAST_MARK: u32 = 0x7669_7063;
+/// The most that is read after one cast.
+pub const CAST_BYTES: usize = 64;
 
 /// What the probes need to know of modules. A module can be loaded during a trace, so this is in a map.
 #[repr(C)]

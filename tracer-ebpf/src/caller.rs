@@ -48,7 +48,7 @@ impl SystemCall {
         }
         // SAFETY: the first helper has no preconditions, and gives what the second takes.
         let registers = unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64;
-        // Through a helper, the address becomes a plain number.
+        // Read back from the stack, the address becomes a plain number.
         Self(Pointer(&raw const registers as u64).read(0))
     }
 
@@ -64,7 +64,7 @@ impl SystemCall {
 
     #[inline(always)]
     fn number(self) -> u32 {
-        self.0.read(constant!(HOOK_LAYOUT.call_number))
+        self.0.load(constant!(HOOK_LAYOUT.call_number))
     }
 
     #[inline(always)]

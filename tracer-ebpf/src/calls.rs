@@ -49,15 +49,15 @@ pub(crate) fn viptrace_socket(context: RawTracePointContext) -> i32 {
     }
     let is_passed_over = is_watching() && new != TCP_SYN_SENT && !sentry::was_announced(socket.0);
     if (is_passed_over && new == TCP_ESTABLISHED)
-        || socket.read::<u16>(constant!(CALL_LAYOUT.sock_protocol)) != u16::from(TCP)
+        || socket.load::<u16>(constant!(CALL_LAYOUT.sock_protocol)) != u16::from(TCP)
     {
         return 0;
     }
     let tuple = Tuple {
-        src: address_v6(&socket.read(constant!(CALL_LAYOUT.sock_source))),
-        dst: address_v6(&socket.read(constant!(CALL_LAYOUT.sock_destination))),
-        sport: socket.read(constant!(CALL_LAYOUT.sock_source_port)),
-        dport: socket.read(constant!(CALL_LAYOUT.sock_destination_port)),
+        src: address_v6(&socket.load(constant!(CALL_LAYOUT.sock_source))),
+        dst: address_v6(&socket.load(constant!(CALL_LAYOUT.sock_destination))),
+        sport: socket.load(constant!(CALL_LAYOUT.sock_source_port)),
+        dport: socket.load(constant!(CALL_LAYOUT.sock_destination_port)),
         proto: TCP.into(),
     };
     let step = match new {
@@ -139,12 +139,12 @@ pub(crate) fn viptrace_route4(context: RawTracePointContext) -> i32 {
         return 0;
     }
     let Some(proto) = protocol_of_call(key) else { return 0 };
-    let source = key.read(constant!(CALL_LAYOUT.flow4.source));
+    let source = key.load(constant!(CALL_LAYOUT.flow4.source));
     let tuple = Tuple {
         src: Address::v4(source),
-        dst: Address::v4(key.read(constant!(CALL_LAYOUT.flow4.destination))),
-        sport: key.read(constant!(CALL_LAYOUT.flow4.source_port)),
-        dport: key.read(constant!(CALL_LAYOUT.flow4.destination_port)),
+        dst: Address::v4(key.load(constant!(CALL_LAYOUT.flow4.destination))),
+        sport: key.load(constant!(CALL_LAYOUT.flow4.source_port)),
+        dport: key.load(constant!(CALL_LAYOUT.flow4.destination_port)),
         proto,
     };
     routed(Source::Route4, tuple, error != 0);
@@ -185,9 +185,9 @@ fn wants_only_failures() -> bool {
 /// `None` for the lookups of forwarded packets, which are most.
 #[inline(always)]
 fn protocol_of_call(key: Pointer) -> Option<u32> {
-    let proto: u8 = key.read(constant!(CALL_LAYOUT.flow_protocol));
+    let proto: u8 = key.load(constant!(CALL_LAYOUT.flow_protocol));
     let is_own = (proto == TCP || proto == UDP)
-        && key.read::<u32>(constant!(CALL_LAYOUT.flow_link)) == LOOPBACK;
+        && key.load::<u32>(constant!(CALL_LAYOUT.flow_link)) == LOOPBACK;
     if is_own { Some(proto.into()) } else { None }
 }
 

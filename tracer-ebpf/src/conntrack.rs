@@ -37,7 +37,7 @@ impl Conntrack {
     #[inline(always)]
     pub(crate) fn of(skb: Pointer) -> Self {
         let offset = constant!(LAYOUT.skb_nfct);
-        Self(if offset == ABSENT { 0 } else { skb.read(offset) })
+        Self(if offset == ABSENT { 0 } else { skb.load(offset) })
     }
 
     #[inline(always)]
@@ -62,7 +62,7 @@ impl Conntrack {
 
     #[inline(always)]
     pub(crate) fn status(self) -> u32 {
-        self.entry().read(constant!(LAYOUT.ct_status))
+        self.entry().load(constant!(LAYOUT.ct_status))
     }
 
     /// Whether this packet is creating its entry, which is when NAT rules run.
@@ -80,13 +80,13 @@ impl Conntrack {
     #[inline(always)]
     pub(crate) fn zone(self) -> u16 {
         let offset = constant!(LAYOUT.ct_zone);
-        if offset == ABSENT { 0 } else { self.entry().read(offset) }
+        if offset == ABSENT { 0 } else { self.entry().load(offset) }
     }
 
     /// The original source and destination of an IPv4 entry, in one read.
     #[inline(always)]
     pub(crate) fn original_v4(self) -> (u32, u32) {
-        let words: [u32; 6] = self.entry().read(constant!(LAYOUT.ct_original));
+        let words: [u32; 6] = self.entry().load(constant!(LAYOUT.ct_original));
         (words[0], words[core::mem::offset_of!(KernelTuple, dst) / 4])
     }
 
@@ -98,8 +98,8 @@ impl Conntrack {
     /// Both tuples, with no call of a function.
     #[inline(always)]
     pub(crate) fn tuples(self, original: &mut Tuple, reply: &mut Tuple) {
-        convert(self.entry().at(constant!(LAYOUT.ct_original)), original);
-        convert(self.entry().at(constant!(LAYOUT.ct_reply)), reply);
+        convert(self.entry().load(constant!(LAYOUT.ct_original)), original);
+        convert(self.entry().load(constant!(LAYOUT.ct_reply)), reply);
     }
 
     #[inline(always)]
@@ -110,12 +110,11 @@ impl Conntrack {
 
 #[inline(never)]
 fn read_tuple(from: Pointer, tuple: &mut Tuple) {
-    convert(from, tuple);
+    convert(from.read(0), tuple);
 }
 
 #[inline(always)]
-fn convert(from: Pointer, tuple: &mut Tuple) {
-    let raw: KernelTuple = from.read(0);
+fn convert(raw: KernelTuple, tuple: &mut Tuple) {
     if raw.family == AF_INET {
         tuple.src = Address::v4(raw.src[0]);
         tuple.dst = Address::v4(raw.dst[0]);

@@ -27,15 +27,15 @@ pub(crate) fn fields(context: &TcContext) -> &__sk_buff {
     unsafe { &*context.skb.skb }
 }
 
-/// The context is the `sk_buff` itself. Through a helper, its address becomes a plain number.
+/// The context is the `sk_buff` itself. Read back from the stack, its address becomes a plain number.
 #[inline(always)]
 pub(crate) fn buffer(context: &TcContext) -> Pointer {
     let address = context.as_ptr() as u64;
-    Pointer(&raw const address as u64).read(0)
+    Pointer(&raw const address as u64).load(0)
 }
 
 /// The low half of [`buffer`]. The verifier lets a 32-bit move make a number of a pointer, and that
-/// saves the helper, which would be half of what an unwanted packet costs.
+/// saves a read, which on older kernels would be half of what an unwanted packet costs.
 #[inline(always)]
 pub(crate) fn buffer_low(context: &TcContext) -> u32 {
     let low: u64;

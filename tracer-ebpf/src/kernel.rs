@@ -1,10 +1,13 @@
 //! Reading kernel memory. A read that faults gives zero, so a chain of reads through a null or stale
 //! pointer ends in zero too.
 
-use core::mem::MaybeUninit;
+use core::{
+    arch::asm,
+    mem::{MaybeUninit, transmute},
+};
 
 use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_probe_read_kernel_str};
-use tracer_common::Text;
+use tracer_common::{CAST_BYTES, CAST_MARK, Text};
 
 use crate::maps::constant;
 
@@ -54,6 +57,46 @@ impl Pointer {
         }
     }
 
+    /// The same with no helper, where the kernel can cast an address to a pointer that is safe to load from. That is
+    /// several times as quick, and takes longer to verify, so it is for the reads that every packet or call pays for.
+    #[inline(always)]
+    pub(crate) fn load<T: Plain>(self, offset: u32) -> T {
+        const { assert!(size_of::<T>() <= CAST_BYTES) };
+        let mut value = MaybeUninit::<T>::uninit();
+        let (from, to, length) = (self.at(offset), value.as_mut_ptr().cast(), size_of::<T>());
+        let cast_type = constant!(LAYOUT.cast_type);
+        // SAFETY: each way writes all of `value`, with zeros if it faults, and `T` is plain.
+        unsafe {
+            match (cast_type, align_of::<T>()) {
+                (0, _) => _ = from.copy(to, length as u32),
+                (_, 1) => from.copy_words::<u8>(cast_type, to, length),
+                (_, 2) => from.copy_words::<u16>(cast_type, to, length),
+                (_, 4) => from.copy_words::<u32>(cast_type, to, length),
+                _ => from.copy_words::<u64>(cast_type, to, length),
+            }
+            value.assume_init()
+        }
+    }
+
+    /// # Safety
+    /// `to` is aligned for words, and has room for `length` bytes, which are no more than [`CAST_BYTES`].
+    #[inline(always)]
+    unsafe fn copy_words<Word>(self, cast_type: u32, to: *mut u8, length: usize) {
+        // SAFETY: the loader makes this a call of `bpf_rdonly_cast`, whose result can be loaded from as far as the
+        // type goes. The caller vouches for `to`, and the instruction changes nothing.
+        unsafe {
+            let cast: extern "C" fn(u64, u32) -> *const Word = transmute(CAST_MARK as usize);
+            let words = cast(self.0, cast_type);
+            for index in 0..length / size_of::<Word>() {
+                to.cast::<Word>().add(index).write(words.add(index).read_volatile());
+            }
+            if length > size_of::<Word>() {
+                // The compiler would keep so many words in registers, and spill them where stacks have no room.
+                asm!("{0} = {0}", in(reg) to, options(nostack));
+            }
+        }
+    }
+
     /// # Safety
     /// `to` has room for `length` bytes.
     #[inline(always)]
@@ -85,7 +128,7 @@ pub(crate) fn blur<T>(value: &mut T) {
 #[inline(always)]
 pub(crate) fn opaque(mut value: u64) -> u64 {
     // SAFETY: the instruction changes nothing. Without one, the kernel refuses the object's line numbers.
-    unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack)) };
+    unsafe { asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack)) };
     value
 }
 

@@ -21,7 +21,7 @@ const NF_ACCEPT: u8 = 1;
 #[inline(always)]
 fn pointer_at(context: &ProbeContext, place: Place) -> Pointer {
     let argument = argument(context, place.arg);
-    if place.field == ABSENT { argument } else { argument.read(place.field) }
+    if place.field == ABSENT { argument } else { argument.load(place.field) }
 }
 
 #[kprobe]
@@ -36,9 +36,9 @@ pub(crate) fn viptrace_rule(context: ProbeContext) -> u32 {
 fn trace(context: &ProbeContext, layout: &RuleLayout) {
     let kind = argument(context, layout.type_arg).0 as u32;
     let code: i32 = match kind {
-        NFT_TRACETYPE_RULE => pointer_at(context, layout.verdict).read(layout.verdict_code),
+        NFT_TRACETYPE_RULE => pointer_at(context, layout.verdict).load(layout.verdict_code),
         NFT_TRACETYPE_POLICY => {
-            pointer_at(context, layout.base_chain).read::<u8>(layout.chain_policy).into()
+            pointer_at(context, layout.base_chain).load::<u8>(layout.chain_policy).into()
         }
         _ => return,
     };
@@ -48,7 +48,7 @@ fn trace(context: &ProbeContext, layout: &RuleLayout) {
     if !(jumps || drops || accepts) {
         return;
     }
-    let skb: Pointer = pointer_at(context, layout.packet).read(layout.packet_skb);
+    let skb: Pointer = pointer_at(context, layout.packet).load(layout.packet_skb);
     if !drops && !Conntrack::of(skb).is_first_packet() {
         return;
     }
@@ -59,17 +59,17 @@ fn trace(context: &ProbeContext, layout: &RuleLayout) {
         report.handle = handle(pointer_at(context, layout.rule), layout);
     }
     if !jumps {
-        let table: Pointer = chain.read(layout.chain_table);
+        let table: Pointer = chain.load(layout.chain_table);
         report.source = Source::Verdict;
         report.dropping = drops;
-        report.family = u32::from(table.read::<u8>(layout.table_family)) & layout.table_family_mask;
-        report.texts = [table.read(layout.table_name), chain.read(layout.chain_name)];
+        report.family = u32::from(table.load::<u8>(layout.table_family)) & layout.table_family_mask;
+        report.texts = [table.load(layout.table_name), chain.load(layout.chain_name)];
     }
     report.submit(context);
 }
 
 #[inline(always)]
 fn handle(rule: Pointer, layout: &RuleLayout) -> u64 {
-    let word: u64 = rule.read(layout.handle_word);
+    let word: u64 = rule.load(layout.handle_word);
     word >> layout.handle_shift & ((1 << layout.handle_bits) - 1)
 }

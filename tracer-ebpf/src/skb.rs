@@ -82,7 +82,7 @@ impl Wanted {
     pub(crate) fn read(&mut self) -> bool {
         self.is_ip()
             && self
-                .read_at(self.skb.address.read::<u16>(constant!(LAYOUT.skb_network_header)).into())
+                .read_at(self.skb.address.load::<u16>(constant!(LAYOUT.skb_network_header)).into())
     }
 
     /// The same for a packet that a driver has just handed over, whose network header has yet to be noted.
@@ -94,7 +94,7 @@ impl Wanted {
 
     #[inline(always)]
     fn read_at(&mut self, start: u32) -> bool {
-        let tail: u32 = self.skb.address.read(constant!(LAYOUT.skb_tail));
+        let tail: u32 = self.skb.address.load(constant!(LAYOUT.skb_tail));
         self.skb.network = self.head().at(start);
         self.skb.available = tail.saturating_sub(start);
         parse(&self.skb, &mut self.parsed)
@@ -102,12 +102,12 @@ impl Wanted {
 
     #[inline(always)]
     fn is_ip(&self) -> bool {
-        is_ip(self.skb.address.read(constant!(LAYOUT.skb_protocol)))
+        is_ip(self.skb.address.load(constant!(LAYOUT.skb_protocol)))
     }
 
     #[inline(always)]
     fn head(&self) -> Pointer {
-        self.skb.address.read(constant!(LAYOUT.skb_head))
+        self.skb.address.load(constant!(LAYOUT.skb_head))
     }
 
     /// The payload of each segment that it will be cut into, or 0.

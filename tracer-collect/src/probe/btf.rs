@@ -176,8 +176,12 @@ impl<'a> Btf<'a> {
         found
     }
 
+    pub(super) fn function(&'a self, name: &str) -> Option<Type<'a>> {
+        self.find(FUNC, name)
+    }
+
     pub(super) fn has_function(&'a self, name: &str) -> bool {
-        self.find(FUNC, name).is_some()
+        self.function(name).is_some()
     }
 
     /// Its own functions that take a pointer to this struct, each with the first such parameter's position.
@@ -210,6 +214,11 @@ impl<'a> Btf<'a> {
 impl<'a> Type<'a> {
     fn word(self, offset: usize) -> u32 {
         word(&self.btf.bytes, self.at + offset).unwrap_or(0)
+    }
+
+    pub(super) fn id(self) -> Option<u32> {
+        let index = self.btf.types.binary_search(&(self.at as u32)).ok()?;
+        Some((self.btf.base.map_or(0, |base| base.types.len()) + index + 1) as u32)
     }
 
     fn kind(self) -> u32 {

@@ -1,36 +1,14 @@
 //! Turns a pcap expression's classic program into extended BPF, and writes that into the probes' [`Room`].
-//!
-//! The encoding is that of `Documentation/bpf/standardization/instruction-set.rst`.
 
 use anyhow::{Context, Result, ensure};
 use tracer_common::Room;
 use tracer_model::filter::{Expression, Instruction, Operand, Operation, Operator, UsageError};
 
-const BYTES: usize = 8;
-
-// Classes, and what is added to them.
-const LOAD: u8 = 0x61;
-const STORE: u8 = 0x63;
-const ALU32: u8 = 0x04;
-const ALU64: u8 = 0x07;
-const JUMP: u8 = 0x05;
-const JUMP32: u8 = 0x06;
-const FROM_REGISTER: u8 = 0x08;
-const MOVE: u8 = 0xb0;
-const TO_BIG_ENDIAN: u8 = 0xdc;
-const CALL: u8 = 0x85;
-const IF_ZERO: u8 = 0x10;
-const IF_GREATER: u8 = 0x20;
-const IF_NOT_ZERO: u8 = 0x50;
+use super::instruction::*;
 
 const SKB_LOAD_BYTES: u32 = 26;
 const PROBE_READ_KERNEL: u32 = 113;
 
-#[derive(Clone, Copy)]
-struct Register(u8);
-
-const RESULT: Register = Register(0);
-const ARGUMENTS: [Register; 4] = [Register(1), Register(2), Register(3), Register(4)];
 /// These four survive a helper's call.
 const SOURCE: Register = Register(6);
 const ACCUMULATOR: Register = Register(7);
@@ -87,11 +65,6 @@ pub(super) fn insert(object: &mut [u8], expression: &Expression) -> Result<()> {
             .copy_from_slice(room.as_flattened());
     }
     Ok(())
-}
-
-fn encode(code: u8, to: Register, from: Register, offset: i16, constant: u32) -> [u8; BYTES] {
-    let ([low, high], [a, b, c, d]) = (offset.to_le_bytes(), constant.to_le_bytes());
-    [code, from.0 << 4 | to.0, low, high, a, b, c, d]
 }
 
 fn memory(word: u8) -> i16 {

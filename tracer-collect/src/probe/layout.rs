@@ -10,6 +10,7 @@ use tracer_common::{
 
 use super::{
     btf::{Btf, Type},
+    cast::Cast,
     modules::{Modules, loaded_modules},
     types,
 };
@@ -32,6 +33,7 @@ pub(crate) struct Kernel {
     /// The same for system calls and cgroups' programs.
     pub hooks: Option<HookLayout>,
     pub has_registers_helper: bool,
+    pub(super) cast: Option<Cast>,
     /// The code that lists TCP and UDP sockets for sock_diag is built in.
     pub has_sock_diag: bool,
     /// Empty on a kernel that names none.
@@ -66,6 +68,7 @@ impl Kernel {
             calls: calls(&vmlinux),
             hooks: hooks(&vmlinux),
             has_registers_helper: vmlinux.has_function("bpf_task_pt_regs"),
+            cast: if types::are_kernels_own() { Cast::find(&vmlinux) } else { None },
             has_sock_diag: ["tcp_diag_dump", "udp_diag_dump"]
                 .iter()
                 .all(|it| vmlinux.has_function(it)),

@@ -1,6 +1,7 @@
 //! Loads the probes, attaches them and reads what they write. The only user of aya.
 
 mod btf;
+mod cast;
 mod clsact;
 mod conditions;
 mod courtesy;
@@ -9,6 +10,7 @@ mod errors;
 mod expression;
 mod foreign;
 mod functions;
+mod instruction;
 mod layout;
 mod modules;
 mod optional;
@@ -30,6 +32,7 @@ use anyhow::{Context, Result};
 use aya::{Ebpf, VerifierLogLevel, maps::Array, programs::RawTracePoint};
 #[cfg(test)]
 pub(crate) use btf::Member;
+use cast::Cast;
 pub(crate) use conditions::Conditions;
 use errors::kprobe_support;
 pub(crate) use errors::require_privileges;
@@ -45,10 +48,10 @@ use optional::Optional;
 pub use options::Options;
 pub(crate) use ring::{Batch, Reader};
 pub(crate) use site::{Kprobe, Probe, Tracepoint};
-use tracer_common::{ABSENT, FLOW_BUCKETS, Settings};
+use tracer_common::{ABSENT, FLOW_BUCKETS, Layout, Settings};
 use tracer_model::{
     facts::Facts,
-    filter::Filter,
+    filter::{Expression, Filter},
     net::IfIndex,
     record::{MissingProbe, Probes},
 };
@@ -102,6 +105,18 @@ pub(crate) fn modules() -> Result<Modules> {
     Ok(Kernel::read()?.modules)
 }
 
+/// The probes, with the code that only the loader can write. It is in words, to be aligned as its headers are.
+fn completed_object(cast: Option<Cast>, expression: Option<&Expression>) -> Result<Vec<u64>> {
+    let mut words = vec![0; OBJECT.len().div_ceil(size_of::<u64>())];
+    let bytes = &mut words.as_mut_bytes()[..OBJECT.len()];
+    bytes.copy_from_slice(OBJECT);
+    cast::insert(bytes, cast);
+    if let Some(expression) = expression {
+        expression::insert(bytes, expression)?;
+    }
+    Ok(words)
+}
+
 impl Tracer {
     /// Loads the probes, and attaches all but the tc programs, which [`Self::follow`] attaches.
     pub(crate) fn load(
@@ -124,16 +139,10 @@ impl Tracer {
         };
         errors::lift_limits();
         let (calls, hooks) = (kernel.calls.unwrap_or_default(), kernel.hooks.unwrap_or_default());
-        // The loader wants the object aligned as its headers are.
-        let mut patched = Vec::<u64>::new();
-        let mut object = OBJECT;
-        if let Some(wanted) = filter.expression.as_ref().filter(|_| !options.is_watch) {
-            patched.resize(OBJECT.len().div_ceil(size_of::<u64>()), 0);
-            let bytes = &mut patched.as_mut_bytes()[..OBJECT.len()];
-            bytes.copy_from_slice(OBJECT);
-            expression::insert(bytes, wanted)?;
-            object = bytes;
-        }
+        let cast = kernel.cast.filter(Cast::works);
+        let layout = Layout { cast_type: cast.map_or(0, |cast| cast.to), ..kernel.layout };
+        let object =
+            completed_object(cast, filter.expression.as_ref().filter(|_| !options.is_watch))?;
         let mut ebpf = loader
             .btf(None)
             .verifier_log_level(if diagnostics {
@@ -141,13 +150,14 @@ impl Tracer {
             } else {
                 VerifierLogLevel::DISABLE
             })
-            .override_global("LAYOUT", kernel.layout.as_bytes(), true)
+            .override_global("LAYOUT", layout.as_bytes(), true)
             .override_global("CALL_LAYOUT", calls.as_bytes(), true)
             .override_global("HOOK_LAYOUT", hooks.as_bytes(), true)
             .override_global("SETTINGS", settings.as_bytes(), true)
             .map_max_entries("LEASES", if options.is_watch { FLOW_BUCKETS as u32 } else { 1 })
-            .load(object)
+            .load(&object.as_bytes()[..OBJECT.len()])
             .map_err(|error| errors::refused("the probes' maps", &error))?;
+        drop(object);
         let drops = if kernel.drop_reasons.is_empty() { "viptrace_free" } else { "viptrace_drop" };
         let mut large = vec![drops, tc::ON_ETHERNET[0], tc::ON_ETHERNET[1]];
         large.extend(kprobe_support().is_ok().then_some(optional::REPORTER));

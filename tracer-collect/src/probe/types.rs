@@ -22,6 +22,11 @@ pub fn use_btf(path: &Path) -> Result<()> {
     of_kernel().map(drop)
 }
 
+/// A file of the user's may give the types other numbers than the kernel does.
+pub(super) fn are_kernels_own() -> bool {
+    GIVEN.get().is_none()
+}
+
 pub(super) fn of_kernel() -> Result<Btf<'static>> {
     if let Some(path) = GIVEN.get() {
         return given(path).with_context(|| format!("cannot use {} for --btf", path.display()));

@@ -43,6 +43,16 @@ impl Process {
         Ok(clock_getcpuclockid(self.0)?.now()?.into())
     }
 
+    /// The part of its processor time that was the kernel's.
+    pub fn kernel_time(self) -> Result<Duration> {
+        /// The place of `stime` among the fields that follow the name, and its unit.
+        const SYSTEM_TIME: usize = 12;
+        const TICK: Duration = Duration::from_millis(10);
+        let status = self.read("stat")?;
+        let fields = status.rsplit(") ").next().unwrap_or_default();
+        Ok(TICK * fields.split(' ').nth(SYSTEM_TIME).context("no time")?.parse()?)
+    }
+
     pub fn peak_memory(self) -> Result<Memory> {
         let status = self.read("status")?;
         let (peak, files) = field(&status, "VmHWM")

@@ -73,3 +73,36 @@ pub(super) fn insert(object: &mut [u8], cast: Option<Cast>) {
         *instruction = call;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::probe::{OBJECT, types};
+
+    #[test]
+    fn no_mark_is_left_and_nothing_else_changes() {
+        let mark = encode(CALL, RESULT, RESULT, 0, CAST_MARK);
+        let marks = OBJECT.windows(BYTES).filter(|bytes| *bytes == mark).count();
+        assert!(marks > 0);
+        for cast in [None, Some(Cast { function: 7, to: 8 })] {
+            let mut object = OBJECT.to_vec();
+            insert(&mut object, cast);
+            assert!(object.windows(BYTES).all(|bytes| bytes != mark));
+            let pairs = object.chunks(BYTES).zip(OBJECT.chunks(BYTES));
+            assert_eq!(pairs.filter(|(new, old)| new != old).count(), marks);
+        }
+    }
+
+    /// Traces work without the cast too, so no other test would notice its loss.
+    #[test]
+    #[ignore = "needs root: run by cargo xtask test"]
+    fn a_kernel_with_the_function_takes_the_cast() -> anyhow::Result<()> {
+        let vmlinux = types::of_kernel()?;
+        let jit = std::fs::read_to_string("/proc/sys/net/core/bpf_jit_enable").unwrap_or_default();
+        let is_offered = vmlinux.has_function("bpf_rdonly_cast") && jit.trim() != "0";
+        let cast = Cast::find(&vmlinux).filter(Cast::works);
+        assert_eq!(cast.is_some(), is_offered);
+        assert!(cast.is_none_or(|cast| !Cast { to: cast.function, ..cast }.works()));
+        Ok(())
+    }
+}

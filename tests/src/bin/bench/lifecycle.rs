@@ -14,9 +14,10 @@ use crate::table::Table;
 use crate::tool::Tool;
 use crate::{Options, PODS, node};
 
-const COLUMNS: [(&str, usize); 10] = [
+const COLUMNS: [(&str, usize); 11] = [
     ("seconds to ready", 3),
     ("times the first row's", 2),
+    ("the kernel's processor seconds to ready", 2),
     ("seconds from start to first packet shown", 3),
     ("idle processor, %", 2),
     ("peak memory with maps, MB", 1),
@@ -68,6 +69,7 @@ fn measure(caption: &str, rows: &[(&Lab, Tool)], options: &Options) -> Result<Ta
         for (lab, tool) in rows {
             let mut running = tool.start(lab)?;
             let (process, ready, since) = (running.process(), running.ready_after, Instant::now());
+            let in_kernel = process.kernel_time()?;
             lab.client().fetch("{shop}:443")?;
             // A packet is shown with its rule, so by then the whole ruleset has been read.
             while !running.has_written()? {
@@ -85,6 +87,7 @@ fn measure(caption: &str, rows: &[(&Lab, Tool)], options: &Options) -> Result<Ta
             let samples = [
                 ready.as_secs_f64(),
                 ready.div_duration_f64(*first_row.get_or_insert(ready)),
+                in_kernel.as_secs_f64(),
                 shown.as_secs_f64(),
                 100.0 * idle,
                 memory.total() as f64 / 1e6,

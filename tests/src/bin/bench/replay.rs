@@ -16,8 +16,14 @@ use crate::tool::Tool;
 use crate::{Options, PACED_RATE, node};
 
 pub(crate) fn run(options: &Options) -> Result<Table> {
-    let columns =
-        [("MB", 0), ("probes' events", 0), ("million a second", 2), ("million steps a second", 2)];
+    let columns = [
+        ("MB", 0),
+        ("probes' events", 0),
+        ("million a second", 2),
+        ("million steps a second", 2),
+        ("the same with no steps shown", 2),
+        ("the same when the file is only decoded", 2),
+    ];
     let caption = "`viptrace read` to text. A step is what JSON output calls an event.";
     let mut table = Table::new(caption, "capture", &columns);
     let lab = node(Proxy::IptablesNft)?;
@@ -37,14 +43,21 @@ pub(crate) fn run(options: &Options) -> Result<Table> {
         let (events, steps) = (count("delivered")?, count("events")?);
         let megabytes = capture.metadata()?.len() as f64 / 1e6;
         for _ in 0..options.rounds() {
-            let start = Instant::now();
-            let status = read(&capture)?.stdout(Stdio::null()).status()?;
-            let micros = start.elapsed().as_micros() as f64;
-            ensure!(status.success(), "viptrace read ended with {status}");
-            table.add(name, [megabytes, events, events / micros, steps / micros]);
+            let whole = microseconds(&capture, &[])?;
+            let quiet = microseconds(&capture, &["--quiet"])?;
+            let decoded = microseconds(&capture, &[&lab.family.expand("{resolver}")])?;
+            let rates = [events / whole, steps / whole, steps / quiet, steps / decoded];
+            table.add(name, [megabytes, events].into_iter().chain(rates));
         }
     }
     Ok(table)
+}
+
+fn microseconds(capture: &Path, arguments: &[&str]) -> Result<f64> {
+    let start = Instant::now();
+    let status = read(capture)?.args(arguments).stdout(Stdio::null()).status()?;
+    ensure!(status.success(), "viptrace read ended with {status}");
+    Ok(start.elapsed().as_micros() as f64)
 }
 
 fn read(capture: &Path) -> Result<Command> {

@@ -16,7 +16,8 @@ use crate::process::{cargo, root_env};
 use crate::{cluster, dataplane, setup};
 
 /// The packages whose ignored tests need root.
-const WITH_ROOT_TESTS: [&str; 3] = ["tracer-rules", "tracer-kube", "kubectl-viptrace"];
+const WITH_ROOT_TESTS: [&str; 4] =
+    ["tracer-collect", "tracer-rules", "tracer-kube", "kubectl-viptrace"];
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]

@@ -16,6 +16,9 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(dnat_rule, Proxy::IptablesLegacy).also(Environment::NEWEST_GUEST),
         case!(nftables_dnat_rule).also(Environment::NEWEST_GUEST),
         case!(snat_rule).also(Environment::NEWEST_GUEST),
+        case!(jumps_by_chance, 0).needs(&[Need::ModuleBtf]).also(&[Environment::Linux6_1]),
+        case!(jumps_by_chance, 10).needs(&[Need::ModuleBtf]),
+        case!(jumps_by_chance, 40).needs(&[Need::ModuleBtf]),
         case!(rules_left_out).needs(&[Need::ModuleBtf]),
         case!(ipvs_real_server).needs(&[Need::Ipvs]).also(&[Environment::Linux6_1]),
         case!(invalid_reasons).needs(&[Need::ModuleBtf]).also(&[Environment::Linux6_1]),
@@ -66,6 +69,38 @@ fn snat_rule() -> Result<()> {
         "basis": basis(&trace, Proxy::IptablesNft),
     });
     trace.has(json!({"step": "snat", "rule": rule})).map(drop)
+}
+
+/// Nothing but the kernel's word tells which way a packet took here, however many jumps came back before.
+fn jumps_by_chance(idle_jumps: usize) -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    let idle = "jump idle\n".repeat(idle_jumps);
+    let rules = format!(
+        "table ip toss {{
+            chain idle {{ counter; }}
+            chain last {{ drop; }}
+            chain heads {{ {idle} jump last; }}
+            chain tails {{ {idle} jump last; }}
+            chain entry {{
+                type filter hook forward priority -10
+                ip protocol udp numgen inc mod 2 0 jump heads
+                ip protocol udp jump tails
+            }}
+        }}"
+    );
+    lab.node().feed("nft -f -", &rules)?;
+    let ways = [(41000, "heads"), (41001, "tails"), (41002, "heads"), (41003, "tails")];
+    let trace = trace(&lab, "{api}", |lab| {
+        for (port, _) in ways {
+            lab.client().port(port).datagrams("{api}:7007")?.send(b"toss")?;
+        }
+        Ok(())
+    })?;
+    for (port, way) in ways {
+        let rule = json!({"chain": "last", "path": [way], "basis": "observed"});
+        trace.has(json!({"step": "rule", "sport": port, "rule": rule}))?;
+    }
+    Ok(())
 }
 
 fn rules_left_out() -> Result<()> {

@@ -20,7 +20,7 @@ pub enum Source {
     Egress,
     /// With a [`DropSection`](crate::DropSection).
     Drop,
-    /// With a [`RuleSection`](crate::RuleSection), and no packet.
+    /// One that a [`JumpList`](crate::JumpList) has no room for. With a [`RuleSection`](crate::RuleSection), and no packet.
     Jump,
     /// With a [`VerdictSection`](crate::VerdictSection).
     Verdict,

@@ -56,11 +56,25 @@ pub struct RuleSection {
     pub chain: u64,
 }
 
+/// The jumps that a flow's first packet has taken in a base chain.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct JumpList {
+    pub taken: u64,
+    /// The handles of the first ones. Each further jump is an event of its own.
+    pub first: [u64; Self::KEPT],
+}
+
+impl JumpList {
+    pub const KEPT: usize = 12;
+}
+
 /// The rule that decided.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 pub struct VerdictSection {
     pub rule: RuleSection,
+    pub jumps: JumpList,
     /// The table's `NFPROTO_*` number.
     pub family: u64,
     pub table: Text,

@@ -18,6 +18,7 @@ mod expression;
 mod flows;
 mod follow;
 mod frame;
+mod jumps;
 mod kernel;
 mod kprobes;
 mod maps;

@@ -15,6 +15,7 @@ use crate::{
     crossing::report_arrival,
     emit::{capture, emit, emit_packet},
     follow::carry,
+    jumps,
     kernel::Pointer,
     ring::Interest,
     skb::Wanted,
@@ -94,6 +95,10 @@ fn record(report: &Report) {
                 packet.describe(&mut record.event);
                 capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
                 record.section.rule = rule;
+                record.section.jumps.taken = 0;
+                if spot.conntrack.is_first_packet() {
+                    jumps::take(report.skb, report.chain, &mut record.section.jumps);
+                }
                 record.section.family = report.family.into();
                 report.texts[0].copy_text(&mut record.section.table);
                 report.texts[1].copy_text(&mut record.section.base_chain);

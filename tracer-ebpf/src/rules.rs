@@ -7,7 +7,7 @@ use aya_ebpf::{macros::kprobe, programs::ProbeContext};
 use tracer_common::{ABSENT, Place, RuleLayout, Source};
 
 use crate::{
-    conntrack::Conntrack, kernel::Pointer, kprobes::argument, maps::MODULES, report::Report,
+    conntrack::Conntrack, jumps, kernel::Pointer, kprobes::argument, maps::MODULES, report::Report,
 };
 
 // From the kernel's user API, so the same in every kernel.
@@ -42,10 +42,10 @@ fn trace(context: &ProbeContext, layout: &RuleLayout) {
         }
         _ => return,
     };
-    let jumps = code == NFT_JUMP || code == NFT_GOTO;
+    let is_jump = code == NFT_JUMP || code == NFT_GOTO;
     let drops = code >= 0 && code as u8 == NF_DROP;
     let accepts = code >= 0 && code as u8 == NF_ACCEPT && kind == NFT_TRACETYPE_RULE;
-    if !(jumps || drops || accepts) {
+    if !(is_jump || drops || accepts) {
         return;
     }
     let skb: Pointer = pointer_at(context, layout.packet).load(layout.packet_skb);
@@ -58,7 +58,10 @@ fn trace(context: &ProbeContext, layout: &RuleLayout) {
     if kind == NFT_TRACETYPE_RULE {
         report.handle = handle(pointer_at(context, layout.rule), layout);
     }
-    if !jumps {
+    if is_jump && jumps::note(skb, chain, report.handle) {
+        return;
+    }
+    if !is_jump {
         let table: Pointer = chain.load(layout.chain_table);
         report.source = Source::Verdict;
         report.dropping = drops;

@@ -11,7 +11,7 @@ use crate::event::{RawEvent, text, tuple};
 const NF_NAT_RANGE_MAP_IPS: u32 = 1;
 const NF_NAT_RANGE_PROTO_SPECIFIED: u32 = 2;
 
-/// The jumps of this many unfinished chains are kept.
+/// The jumps of this many unfinished chains are kept, and at least as many of each.
 const MAX_CHAINS: usize = 256;
 
 /// An nftables rule, by the kernel's numbers.
@@ -24,7 +24,7 @@ pub(super) struct RuleHit {
     pub handle: Option<u64>,
 }
 
-/// For each buffer: the base chain that it is in, and the jumps that it has taken there.
+/// For each buffer: the base chain that it is in, and the jumps there that its verdict will have no room for.
 #[derive(Default)]
 pub(super) struct Jumps(HashMap<u64, (u64, Vec<u64>)>);
 
@@ -34,24 +34,30 @@ impl Jumps {
             self.0.clear();
         }
         let (chain, jumps) = self.0.entry(buffer).or_default();
-        // A chain that ends in its policy says nothing, so only a new chain or a repeat shows its end.
-        if *chain != rule.chain || jumps.first() == Some(&rule.handle) || jumps.len() >= MAX_CHAINS
-        {
+        if *chain != rule.chain {
             jumps.clear();
+        }
+        if jumps.len() >= 2 * MAX_CHAINS {
+            jumps.drain(..MAX_CHAINS);
         }
         *chain = rule.chain;
         jumps.push(rule.handle);
     }
 
     pub(super) fn verdict(&mut self, buffer: u64, verdict: &VerdictSection) -> RuleHit {
+        let taken = verdict.jumps.taken as usize;
+        let mut jumps: Vec<_> = verdict.jumps.first.into_iter().take(taken).collect();
+        if let Some((chain, later)) = self.0.remove(&buffer)
+            && chain == verdict.rule.chain
+        {
+            // The others are of earlier packets in this buffer, which came to no verdict.
+            jumps.extend(&later[later.len().saturating_sub(taken - jumps.len())..]);
+        }
         RuleHit {
             family: verdict.family as u8,
             table: text(&verdict.table),
             base_chain: text(&verdict.base_chain),
-            jumps: match self.0.remove(&buffer) {
-                Some((chain, jumps)) if chain == verdict.rule.chain => jumps,
-                _ => Vec::new(),
-            },
+            jumps,
             handle: Some(verdict.rule.handle).filter(|&handle| handle != 0),
         }
     }

@@ -142,7 +142,11 @@ impl<'a> Load<'a> {
                 batch(&self.sources[0], these.len(), true)? == these.len(),
                 "a send fell short"
             );
-            Ok(self.drain().map(drop)?)
+            // A busy kernel may put delivery off, and what is sent meanwhile would overflow the sink.
+            for _ in self.drain()?..these.len() {
+                super::client::receive(&self.sink, &mut [0])?;
+            }
+            Ok(())
         })
     }
 

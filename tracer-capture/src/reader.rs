@@ -187,7 +187,11 @@ impl Reader {
             let stamp = frame.comments().find_map(Stamp::find);
             if let Some(stamp) = stamp.transpose().map_err(|error| error.at(frames.offset))? {
                 self.is_own = true;
-                return Ok(Next::Stamped(Stamped { stamp, time: frame.time, data: frame.data }));
+                return Ok(Next::Stamped(Stamped {
+                    stamp,
+                    time: frame.time,
+                    data: frame.into_data(),
+                }));
             }
             self.has_others = true;
             if !self.is_own {

@@ -166,10 +166,10 @@ fn put_tuple(out: &mut Vec<u8>, tuple: &Tuple) {
 impl Stamp {
     /// `None` if the comment has no stamp.
     pub(crate) fn find(comment: &[u8]) -> Option<Result<Self, Error>> {
-        let mut words = str::from_utf8(comment).ok()?.rsplit(' ').flat_map(|it| it.rsplit('\n'));
-        let (version, text) = words.find_map(|word| {
-            let (version, text) = word.strip_prefix(PREFIX)?.split_once(':')?;
-            Some((version.parse::<u32>().ok()?, text.trim_end()))
+        let (version, text) = words_from_the_last(comment).find_map(|word| {
+            let word = word.strip_prefix(PREFIX.as_bytes())?;
+            let (version, text) = word.split_at(word.iter().position(|&byte| byte == b':')?);
+            Some((str::from_utf8(version).ok()?.parse::<u32>().ok()?, text[1..].trim_ascii_end()))
         })?;
         if version > VERSION {
             return Some(Err(Error::Newer(version)));
@@ -194,6 +194,13 @@ impl Stamp {
             },
         })
     }
+}
+
+fn words_from_the_last(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let starts = memchr::memrchr2_iter(b' ', b'\n', text).map(|gap| gap + 1).chain([0]);
+    starts.scan(text.len(), |end, start| {
+        Some(&text[start..std::mem::replace(end, start.saturating_sub(1))])
+    })
 }
 
 fn observation(mut bytes: &[u8]) -> Option<Kind> {

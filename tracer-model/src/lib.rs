@@ -3,6 +3,7 @@
 //! Nothing here does I/O or words a finding. The crate is internal to viptrace, and its Rust interface
 //! may change at any time.
 
+pub mod cache;
 pub mod cluster;
 pub mod decision;
 pub mod facts;

@@ -191,16 +191,33 @@ impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.address {
             _ if self.port == 0 => self.address.fmt(f),
-            // Every line of a trace has some, and the standard library takes several times as long.
+            // Every line of a trace has some, and the standard library takes three times as long.
             IpAddr::V4(address) if f.width().is_none() && f.precision().is_none() => {
+                let (mut text, mut length) = ([0; "255.255.255.255:65535".len()], 0);
+                let mut put = |byte| (text[length], length) = (byte, length + 1);
                 let mut digits = itoa::Buffer::new();
-                for (octet, mark) in address.octets().into_iter().zip([".", ".", ".", ":"]) {
-                    f.write_str(digits.format(octet))?;
-                    f.write_str(mark)?;
+                for (octet, mark) in address.octets().into_iter().zip(*b"...:") {
+                    digits.format(octet).bytes().chain([mark]).for_each(&mut put);
                 }
-                f.write_str(digits.format(self.port))
+                digits.format(self.port).bytes().for_each(put);
+                f.write_str(str::from_utf8(&text[..length]).map_err(|_| fmt::Error)?)
             }
             _ => self.socket().fmt(f),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn an_endpoint_reads_as_the_standard_library_has_it(address: IpAddr, port in 1..=u16::MAX) {
+            let endpoint = Endpoint::new(address, port, Proto::TCP);
+            prop_assert_eq!(endpoint.to_string(), endpoint.socket().to_string());
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The answer to "which rule did this?", as captures store it.
 
-use std::{fmt, net::SocketAddr};
+use std::{fmt, net::SocketAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -190,8 +190,8 @@ pub struct Explanation {
 /// The rules behind a flow's address translation.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct NatExplanation {
-    pub dnat: Option<Explanation>,
-    pub snat: Option<Explanation>,
+    pub dnat: Option<Arc<Explanation>>,
+    pub snat: Option<Arc<Explanation>>,
     /// Every destination that today's rules could send the flow to, its original one included if
     /// it may pass with no DNAT. `None` if that cannot be determined.
     pub offered: Option<Vec<SocketAddr>>,

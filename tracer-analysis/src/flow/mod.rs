@@ -6,6 +6,8 @@
 //! queue, and is handed on a second time if it moves.
 
 mod calls;
+mod key;
+mod numbered;
 mod packet;
 mod programs;
 mod progress;

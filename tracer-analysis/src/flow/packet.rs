@@ -20,6 +20,12 @@ pub(super) const MAX_FUNCTIONS: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct PacketId(pub u64);
 
+impl From<PacketId> for u64 {
+    fn from(id: PacketId) -> Self {
+        id.0
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Hop {
     pub at: Context,

@@ -21,7 +21,7 @@ pub(super) fn work_between(
     flow: &Flow,
     facts: &Facts,
 ) -> Option<ProgramWork> {
-    if !facts.has_link_programs() || hop.in_pod() || facts.comes_from_switch(&hop.at) {
+    if hop.in_pod() || facts.comes_from_switch(&hop.at) {
         return None;
     }
     let mut programs = programs_after(earlier, facts);

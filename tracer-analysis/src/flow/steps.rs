@@ -378,7 +378,7 @@ impl StepMaker<'_> {
         let nat = self.flow.nat.as_ref().filter(|_| is_first);
         let rule =
             nat.and_then(|nat| if kind == StepKind::Dnat { &nat.dnat } else { &nat.snat }.clone());
-        (None, rule.map(Arc::new))
+        (None, rule)
     }
 
     /// No probe sees the packet after these ends, so what its flow shows completes the way.

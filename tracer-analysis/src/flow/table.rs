@@ -15,6 +15,8 @@ use tracer_model::{
 };
 
 use super::{
+    key::Key,
+    numbered::Numbered,
     packet::{Hop, PacketId, ProgramWork},
     progress::Progress,
 };
@@ -103,7 +105,7 @@ pub struct Flow {
     backwards: bool,
     opening_seq: Option<u32>,
     pub(super) recent: [PacketId; 8],
-    keys: Vec<Tuple>,
+    keys: Vec<Key>,
     queued_at: Time,
 }
 
@@ -262,33 +264,27 @@ fn looks_like_reply(hop: &Hop) -> bool {
     }
 }
 
-/// One key for both directions, and whether the tuple had to be turned round for it.
-fn key(tuple: Tuple) -> (Tuple, bool) {
-    let turned = (tuple.src, tuple.sport) > (tuple.dst, tuple.dport);
-    (if turned { tuple.reversed() } else { tuple }, turned)
-}
-
 #[derive(Default)]
 pub(super) struct Table {
-    flows: FxHashMap<FlowId, Box<Flow>>,
+    flows: Numbered<FlowId, Box<Flow>>,
     /// With whether the key itself points forward.
-    keys: FxHashMap<Tuple, (FlowId, bool)>,
+    keys: FxHashMap<Key, (FlowId, bool)>,
     queue: VecDeque<FlowId>,
     last_id: u64,
 }
 
 impl Table {
     pub(super) fn get(&mut self, id: FlowId) -> Option<&mut Flow> {
-        self.flows.get_mut(&id).map(AsMut::as_mut)
+        self.flows.get_mut(id).map(AsMut::as_mut)
     }
 
     pub(super) fn peek(&self, id: FlowId) -> Option<&Flow> {
-        self.flows.get(&id).map(AsRef::as_ref)
+        self.flows.get(id).map(AsRef::as_ref)
     }
 
     /// The flow with this tuple, and whether the tuple points forward.
     pub(super) fn find(&self, tuple: Tuple) -> Option<(FlowId, bool)> {
-        let (key, turned) = key(tuple);
+        let (key, turned) = Key::of(&tuple);
         self.keys.get(&key).map(|&(id, forward)| (id, forward != turned))
     }
 
@@ -333,8 +329,8 @@ impl Table {
 
     /// Makes the flow the one that is found by this tuple.
     pub(crate) fn add_key(&mut self, id: FlowId, tuple: Tuple, forward: bool) {
-        let (key, turned) = key(tuple);
-        if let Some(flow) = self.flows.get_mut(&id)
+        let (key, turned) = Key::of(&tuple);
+        if let Some(flow) = self.flows.get_mut(id)
             && !flow.keys.contains(&key)
             && flow.keys.len() < MAX_KEYS
         {
@@ -345,7 +341,7 @@ impl Table {
 
     /// Makes a later packet with any of the flow's tuples begin another flow.
     pub(super) fn release(&mut self, tuple: Tuple) {
-        let Some(flow) = self.find(tuple).and_then(|(id, _)| self.flows.get_mut(&id)) else {
+        let Some(flow) = self.find(tuple).and_then(|(id, _)| self.flows.get_mut(id)) else {
             return;
         };
         flow.progress.is_released = true;
@@ -358,9 +354,9 @@ impl Table {
 
     /// Removes the flows that have had no packet since this time, and have nothing left to judge.
     pub(super) fn forget_idle(&mut self, since: Time) {
-        self.flows.retain(|_, flow| flow.last_seen >= since || flow.progress.open_exchanges > 0);
-        self.keys.retain(|_, (id, _)| self.flows.contains_key(id));
-        self.queue.retain(|id| self.flows.contains_key(id));
+        self.flows.retain(|flow| flow.last_seen >= since || flow.progress.open_exchanges > 0);
+        self.keys.retain(|_, (id, _)| self.flows.get(*id).is_some());
+        self.queue.retain(|id| self.flows.get(*id).is_some());
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Flow> {
@@ -372,14 +368,14 @@ impl Table {
     pub(super) fn evict(&mut self, now: Time) -> Option<(Box<Flow>, bool)> {
         while self.flows.len() > MAX_FLOWS {
             let id = self.queue.pop_front()?;
-            let flow = self.flows.get_mut(&id)?;
+            let flow = self.flows.get_mut(id)?;
             let was_used = flow.last_seen > flow.queued_at && !flow.progress.closed;
             if was_used || flow.progress.open_exchanges > 0 {
                 flow.queued_at = flow.last_seen;
                 self.queue.push_back(id);
                 continue;
             }
-            let flow = self.flows.remove(&id)?;
+            let flow = self.flows.remove(id)?;
             for key in &flow.keys {
                 if self.keys.get(key).is_some_and(|(owner, _)| *owner == id) {
                     self.keys.remove(key);

@@ -4,6 +4,7 @@ use std::{collections::VecDeque, net::IpAddr, sync::Arc, time::Duration};
 
 use rustc_hash::FxHashMap;
 use tracer_model::{
+    cache::prefetch,
     facts::Facts,
     finding::FlowId,
     net::{Direction, Endpoint, Proto},
@@ -14,6 +15,7 @@ use tracer_model::{
 };
 
 use super::{
+    numbered::Numbered,
     packet::{FunctionCall, Hop, MAX_FUNCTIONS, Packet, PacketId},
     programs, sealed,
     table::{Flow, Table},
@@ -39,7 +41,7 @@ pub(crate) fn before_change(change: Time) -> Time {
 #[derive(Default)]
 pub(crate) struct Tracker {
     flows: Table,
-    packets: FxHashMap<PacketId, Box<Packet>>,
+    packets: Numbered<PacketId, Box<Packet>>,
     lingering: VecDeque<PacketId>,
     held: VecDeque<(Time, PacketId)>,
     buffers: FxHashMap<BufferId, PacketId>,
@@ -96,7 +98,7 @@ impl Tracker {
                     name: name.clone(),
                     time: hop.at.time,
                     link: hop.at.link,
-                    tuple: headers.tuple,
+                    tuple: hop.headers.tuple,
                     hops: 0,
                 },
                 &hop,
@@ -105,7 +107,7 @@ impl Tracker {
         if hop.at.point == Point::Rewritten && !self.take_for_egress(&mut hop) {
             return;
         }
-        let by_buffer = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get(id));
+        let by_buffer = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get(*id));
         if hop.is_sealed()
             && let Some(packet) = by_buffer
             && let Some(hop) = sealed::next_hop(packet, &hop, facts)
@@ -128,15 +130,19 @@ impl Tracker {
             }
         };
         let id = known.unwrap_or_else(|| self.begin(flow, forward));
-        self.note_programs(&mut hop, id, facts);
+        if facts.has_link_programs() {
+            self.note_programs(&mut hop, id, facts);
+        }
         self.learn(&hop, flow, forward, facts);
-        if let (Some(call), Some(flow)) = (&call, self.flows.get(flow)) {
+        if let Some(call) = &call
+            && let Some(flow) = self.flows.get(flow)
+        {
             flow.learn_from_call(call);
         }
         self.buffers.insert(hop.at.buffer, id);
-        if let Some(packet) = self.packets.get_mut(&id) {
+        if let Some(packet) = self.packets.get_mut(id) {
             if packet.dns.is_none() {
-                packet.dns = headers.dns(&bytes).map(Arc::new);
+                packet.dns = hop.headers.dns(&bytes).map(Arc::new);
             }
             if call.is_some() {
                 packet.call = call;
@@ -148,7 +154,7 @@ impl Tracker {
     /// A function's call is kept beside its packet's hops, so that asking for it changes no diagnosis.
     fn function(&mut self, call: FunctionCall, hop: &Hop) {
         let print = hop.headers.fingerprint();
-        let packet = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get_mut(id));
+        let packet = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get_mut(*id));
         match packet {
             Some(packet)
                 if packet.first().headers.fingerprint() == print
@@ -167,7 +173,7 @@ impl Tracker {
 
     /// Makes a packet that egress programs have rewritten the one that leaves. False if it is not known.
     fn take_for_egress(&mut self, hop: &mut Hop) -> bool {
-        let packet = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get_mut(id));
+        let packet = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get_mut(*id));
         let last = packet.and_then(|packet| packet.hops.last_mut());
         let Some(last) = last.filter(|last| last.is_egress() && last.at.link == hop.at.link) else {
             return false;
@@ -180,7 +186,7 @@ impl Tracker {
     }
 
     fn note_programs(&mut self, hop: &mut Hop, id: PacketId, facts: &Facts) {
-        let Some(packet) = self.packets.get(&id) else { return };
+        let Some(packet) = self.packets.get(id) else { return };
         let earlier = packet.hops.iter().rfind(|earlier| earlier.at.buffer == hop.at.buffer);
         let (Some(earlier), Some(flow)) = (earlier, self.flows.get(packet.flow)) else { return };
         hop.work = programs::work_between(earlier, hop, flow, facts).map(Arc::new);
@@ -188,7 +194,7 @@ impl Tracker {
     }
 
     fn add_hop(&mut self, id: PacketId, hop: Hop, facts: &Facts) {
-        let Some(packet) = self.packets.get_mut(&id) else { return };
+        let Some(packet) = self.packets.get_mut(id) else { return };
         if std::mem::take(&mut packet.held) {
             self.lingering.push_back(id);
         }
@@ -274,7 +280,7 @@ impl Tracker {
         // Only the same buffer can come in a second time, except at a bridge, a switch or a tunnel.
         let arrives = hop.is_ingress()
             && !facts.link_is(hop.at.link, |kind| kind.is_inner() || kind.is_tunnel());
-        let candidates = recent.iter().filter(|_| !arrives).filter_map(|id| self.packets.get(id));
+        let candidates = recent.iter().filter(|_| !arrives).filter_map(|id| self.packets.get(*id));
         candidates
             .filter(|packet| packet.forward == place.1 && packet.continues_with(hop, facts))
             .min_by_key(|packet| (packet.held, packet.has_passed(hop), packet.id.0))
@@ -355,7 +361,7 @@ impl Tracker {
 
     /// When the next packet to hand on was last seen. Every packet from before then has been handed on.
     pub(crate) fn next_due(&self) -> Option<Time> {
-        self.lingering.iter().find_map(|id| self.packets.get(id)).map(|it| it.last_seen())
+        self.lingering.iter().find_map(|id| self.packets.get(*id)).map(|it| it.last_seen())
     }
 
     /// The next packet to hand on, with its direction. With no time, every packet is due.
@@ -366,7 +372,7 @@ impl Tracker {
     ) -> Option<(Box<Packet>, Direction)> {
         loop {
             let id = *self.lingering.front()?;
-            let quiet = |now: Time| match self.packets.get(&id) {
+            let quiet = |now: Time| match self.packets.get(id) {
                 Some(packet) if packet.is_in_switch => {
                     now.since(packet.last_seen()) >= LINGER_IN_SWITCH
                 }
@@ -380,7 +386,7 @@ impl Tracker {
             if id.0.is_multiple_of(FETCHED_TOGETHER as u64) {
                 self.prefetch_lingering();
             }
-            let Some(mut packet) = self.packets.remove(&id) else { continue };
+            let Some(mut packet) = self.packets.remove(id) else { continue };
             let Some(flow) = self.flows.get(packet.flow) else {
                 self.forget(packet);
                 continue;
@@ -394,7 +400,7 @@ impl Tracker {
     /// On a busy node, a packet has left the cache by the time that it is due. Fetching several overlaps the waits.
     fn prefetch_lingering(&self) {
         let next = self.lingering.iter().take(FETCHED_TOGETHER + 1);
-        let packets = next.filter_map(|id| self.packets.get(id));
+        let packets = next.filter_map(|id| self.packets.get(*id));
         packets.clone().for_each(|packet| prefetch::<Packet>(packet));
         for packet in packets {
             prefetch(&packet.hops[..]);
@@ -414,8 +420,8 @@ impl Tracker {
             && (self.held.len() > MAX_PACKETS || now.since(since) > HOLD)
         {
             self.held.pop_front();
-            if self.packets.get(&id).is_some_and(|packet| packet.held)
-                && let Some(packet) = self.packets.remove(&id)
+            if self.packets.get(id).is_some_and(|packet| packet.held)
+                && let Some(packet) = self.packets.remove(id)
             {
                 self.forget(packet);
             }
@@ -431,14 +437,5 @@ impl Tracker {
         }
         packet.hops.clear();
         self.spare.push(packet.hops);
-    }
-}
-
-fn prefetch<T: ?Sized>(value: &T) {
-    const CACHE_LINE: usize = 64;
-    const NEAREST_CACHE: i32 = 0;
-    let start = std::ptr::from_ref(value).cast::<u8>();
-    for offset in (0..size_of_val(value)).step_by(CACHE_LINE) {
-        branches::prefetch_read_data::<u8, NEAREST_CACHE>(start.wrapping_add(offset));
     }
 }

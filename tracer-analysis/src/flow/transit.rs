@@ -109,7 +109,7 @@ impl Transit {
         let bridge = |link: Option<IfIndex>| Some(facts.bridge_of(link?)?.index);
         let switched = match egress {
             Some(hop) if hop.headers.ttl == headers.ttl => {
-                bridge(in_link).is_some() && bridge(in_link) == bridge(hop.at.link)
+                bridge(in_link).is_some_and(|came_by| bridge(hop.at.link) == Some(came_by))
             }
             _ => false,
         };

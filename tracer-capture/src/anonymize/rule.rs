@@ -14,8 +14,8 @@ impl Anonymizer {
     pub(super) fn nat(&self, nat: &NatExplanation) -> NatExplanation {
         let NatExplanation { dnat, snat, offered, snat_skipped, shadowed } = nat;
         NatExplanation {
-            dnat: dnat.as_ref().map(|rule| self.explanation(rule)),
-            snat: snat.as_ref().map(|rule| self.explanation(rule)),
+            dnat: dnat.as_ref().map(|rule| self.explanation(rule).into()),
+            snat: snat.as_ref().map(|rule| self.explanation(rule).into()),
             offered: offered.as_ref().map(|all| all.iter().map(|&to| self.socket(to)).collect()),
             snat_skipped: snat_skipped.as_ref().map(|trail| self.trail(trail)),
             shadowed: shadowed.as_ref().map(|Shadowed { trail, to }| Shadowed {

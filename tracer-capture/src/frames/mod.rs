@@ -52,19 +52,25 @@ pub(crate) struct Interface {
 
 pub(crate) struct Frame {
     pub time: Time,
-    pub data: Bytes,
+    /// The packet, and then the block's options.
+    bytes: Bytes,
+    captured: usize,
     /// Before it was cut.
     pub length: u32,
     /// Its interface's place among those of the section.
     pub interface: u32,
-    options: Bytes,
     order: Order,
 }
 
 impl Frame {
     pub(crate) fn comments(&self) -> impl Iterator<Item = &[u8]> {
-        let options = self.order.options(&self.options);
-        options.filter(|(code, _)| *code == COMMENT).map(|(_, text)| text)
+        let options = self.bytes.get(self.captured.next_multiple_of(4)..).unwrap_or_default();
+        self.order.options(options).filter(|(code, _)| *code == COMMENT).map(|(_, text)| text)
+    }
+
+    pub(crate) fn into_data(mut self) -> Bytes {
+        self.bytes.truncate(self.captured);
+        self.bytes
     }
 }
 
@@ -269,9 +275,7 @@ impl Frames {
         if captured > body.len().checked_sub(FIXED)? {
             return None;
         }
-        let options = body.split_off(FIXED + captured.next_multiple_of(4));
         body.advance(FIXED);
-        body.truncate(captured);
-        Some(Frame { time, data: body, length, interface, options, order: self.order })
+        Some(Frame { time, bytes: body, captured, length, interface, order: self.order })
     }
 }

@@ -1,6 +1,6 @@
 //! The format that tcpdump writes (`pcap-savefile(5)`).
 
-use bytes::{Buf, Bytes};
+use bytes::Buf;
 
 use super::{Clock, Frame, Frames, Interface, MAX_BLOCK, Order};
 use crate::{Error, error::damaged};
@@ -54,16 +54,16 @@ impl Frames {
             return Ok(None);
         }
         self.next_offset += size as u64;
-        let mut data = self.buffer.split_to(size).freeze();
-        data.advance(PACKET_HEADER);
+        let mut bytes = self.buffer.split_to(size).freeze();
+        bytes.advance(PACKET_HEADER);
         let time = Clock { offset_seconds: seconds.into(), ..self.interfaces[0].clock }
             .time(fraction.into());
         Ok(Some(Frame {
             time,
-            data,
+            bytes,
+            captured: captured as usize,
             length,
             interface: 0,
-            options: Bytes::new(),
             order: self.order,
         }))
     }

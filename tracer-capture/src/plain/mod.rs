@@ -72,8 +72,10 @@ impl Importer {
         interface: &Interface,
         out: &mut Out,
     ) -> Result<(), Error> {
-        let header = match link::parse(interface.link_type, &frame.data) {
-            Content::Ip(header) if header.length <= frame.data.len() => header,
+        let Frame { time, length, interface: place, .. } = frame;
+        let mut bytes = frame.into_data();
+        let header = match link::parse(interface.link_type, &bytes) {
+            Content::Ip(header) if header.length <= bytes.len() => header,
             Content::Note => return Err(Error::Unstamped),
             Content::UnknownLinkType => {
                 self.unknown_link_type = Some(interface.link_type);
@@ -81,19 +83,18 @@ impl Importer {
             }
             Content::Ip(_) | Content::Other => return Ok(()),
         };
-        let mut bytes = frame.data;
         bytes.advance(header.length);
         bytes.truncate(MAX_BYTES);
-        let length_kib = (frame.length >> 10).try_into().unwrap_or(u16::MAX);
+        let length_kib = (length >> 10).try_into().unwrap_or(u16::MAX);
         let inner_at = find_inner(&bytes);
         let Some(headers) = Headers::parse(&bytes, inner_at, length_kib) else { return Ok(()) };
-        let Some(link) = header.index.or(IfIndex::new(MADE_UP | frame.interface)) else {
+        let Some(link) = header.index.or(IfIndex::new(MADE_UP | place)) else {
             return Ok(());
         };
         if self.trace.is_none() {
-            self.begin(frame.time, &bytes, out);
+            self.begin(time, &bytes, out);
         }
-        self.advance(frame.time, out);
+        self.advance(time, out);
         if self.links.len() < MAX_LINKS && self.links.insert(link) {
             self.give(
                 Record::Fact(self.now, Fact::Link(describe_link(link, &header, interface))),

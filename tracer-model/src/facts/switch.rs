@@ -23,12 +23,11 @@ impl Facts {
 
     /// Whether Open vSwitch takes what comes in by a link. Its internal ports work the other way round.
     pub fn is_switch_port(&self, link: Option<IfIndex>) -> bool {
-        let master = link.and_then(|link| self.link(link)?.master);
-        self.link_is(master, |kind| *kind == LinkKind::Switch)
+        self.has_switch && self.is_internal_port(link.and_then(|link| self.link(link)?.master))
     }
 
     fn is_internal_port(&self, link: Option<IfIndex>) -> bool {
-        self.link_is(link, |kind| *kind == LinkKind::Switch)
+        self.has_switch && self.link_is(link, |kind| *kind == LinkKind::Switch)
     }
 
     /// Whether Open vSwitch has the packet after this point.

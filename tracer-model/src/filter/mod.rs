@@ -37,7 +37,8 @@ pub struct Lists {
 
 impl Lists {
     pub fn is_empty(&self) -> bool {
-        *self == Self::default()
+        let Self { src, dst, ports, protos, interfaces } = self;
+        src.len() + dst.len() + ports.len() + protos.len() + interfaces.len() == 0
     }
 
     fn describe(&self, prefix: &str) -> impl Iterator<Item = String> {

@@ -33,6 +33,12 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct FlowId(pub u64);
 
+impl From<FlowId> for u64 {
+    fn from(id: FlowId) -> Self {
+        id.0
+    }
+}
+
 /// Counts from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct FindingId(pub u64);

@@ -114,6 +114,11 @@ impl Folds {
         self.counts.remove(&flow);
     }
 
+    pub(super) fn forget(&mut self, flow: FlowId) {
+        self.shown.remove(&flow);
+        self.forget_count(flow);
+    }
+
     pub(crate) fn take_due(&mut self, now: Time) -> Vec<(FlowId, Count)> {
         let crowded = self.counts.len() >= MAX_FLOWS;
         self.take(|_, since| crowded || now.since(since) >= COUNT_FOR)

@@ -11,6 +11,7 @@ use super::{
     fold::Folds,
     page::Page,
     way::{Novelty, Way},
+    way_lines::WayLines,
 };
 use crate::wording::describe;
 
@@ -47,8 +48,9 @@ impl Narrator {
         if novelty == Novelty::None || lines.bytes.len() >= MAX_BYTES {
             return Ok(());
         }
-        let way = Way { traced, facts, verbose: false, zone: &clock.zone };
-        way.write_as(novelty, &mut lines.node, &mut Page::unwrapped(&mut lines.bytes))
+        let (way, mut new) = (Way { traced, facts, verbose: false }, WayLines::default());
+        way.write_as(novelty, &mut lines.node, &mut new).map_err(io::Error::other)?;
+        new.show(&mut Page::unwrapped(&mut lines.bytes), &clock.zone)
     }
 }
 

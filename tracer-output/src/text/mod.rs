@@ -10,17 +10,16 @@ mod rule;
 mod step;
 mod summary;
 mod way;
+mod way_lines;
 
-use std::{
-    fmt::Write as _,
-    io::{self, Write},
-};
+use std::io::{self, Write};
 
 use fold::{Count, Folds};
 use jiff::tz::TimeZone;
 use page::{CYAN, DIM, Page, YELLOW, pad};
 use repeats::{Draft, Fold, Repeats};
 use way::{Novelty, Way};
+use way_lines::WayLines;
 
 use crate::wording::{Wording, describe, target_change};
 pub(crate) use clock::Clock;
@@ -79,7 +78,7 @@ impl<W: Write> Text<W> {
     fn show_draft(&mut self, flow: FlowId, draft: Draft) -> io::Result<()> {
         (self.current, self.node) = (Some(flow), draft.node);
         self.page.gap()?;
-        self.page.show(&draft.lines)
+        draft.lines.show(&mut self.page, &self.clock.zone)
     }
 
     fn show_repeats(&mut self, now: Option<Time>) -> io::Result<()> {
@@ -90,13 +89,10 @@ impl<W: Write> Text<W> {
 
     fn show_folds(&mut self, counts: Vec<(FlowId, Count)>) -> io::Result<()> {
         for (flow, count) in counts.into_iter().filter(|(flow, _)| self.repeats.is_shown(*flow)) {
-            self.page.compose(DIM, |lead, text| {
-                if self.current != Some(flow) {
-                    write!(lead, "#{}", flow.0)?;
-                }
-                pad(lead, 16);
-                write!(text, "{count}")
-            })?;
+            let is_current = self.current == Some(flow);
+            let mut lead = if is_current { String::new() } else { format!("#{}", flow.0) };
+            pad(&mut lead, 16);
+            self.page.line(&lead, &count.to_string(), DIM)?;
         }
         Ok(())
     }
@@ -130,29 +126,31 @@ impl<W: Write> Output for Text<W> {
         if novelty == Novelty::None {
             return Ok(());
         }
-        let zone = self.clock.zone.clone();
-        let way = Way { traced, facts, verbose: self.verbose, zone: &zone };
+        let way = Way { traced, facts, verbose: self.verbose };
         match if self.verbose { Fold::Show(None) } else { self.repeats.see(traced, novelty, facts) }
         {
             Fold::Show(None) => {}
             Fold::Show(Some(draft)) => self.show_draft(traced.flow_id, draft)?,
             Fold::Hold(Draft { lines, node }) => {
-                let is_first = lines.size() == 0;
-                return self.page.hold(lines, |page| {
-                    if is_first {
-                        way.write_heading(page)?;
-                    }
-                    way.write_as(novelty, node, page)
-                });
+                if lines.size() == 0 {
+                    way.write_heading(lines).map_err(io::Error::other)?;
+                }
+                return way.write_as(novelty, node, lines).map_err(io::Error::other);
             }
             Fold::Skip => return Ok(()),
+            Fold::Forget => {
+                self.folds.forget(traced.flow_id);
+                return Ok(());
+            }
         }
+        let mut lines = WayLines::default();
         if self.current.replace(traced.flow_id) != Some(traced.flow_id) {
             self.page.gap()?;
-            way.write_heading(&mut self.page)?;
+            way.write_heading(&mut lines).map_err(io::Error::other)?;
             self.node.clear();
         }
-        way.write_as(novelty, &mut self.node, &mut self.page)
+        way.write_as(novelty, &mut self.node, &mut lines).map_err(io::Error::other)?;
+        lines.show(&mut self.page, &self.clock.zone)
     }
 
     fn change(&mut self, change: &TargetChange) -> io::Result<()> {

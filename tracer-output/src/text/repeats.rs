@@ -15,8 +15,8 @@ use tracer_analysis::{Fate, StepKind, TracedPacket};
 use tracer_model::{facts::Facts, finding::FlowId, net::Endpoint, recent::Recent, time::Time};
 
 use super::{
-    page::HeldLines,
     way::{Novelty, is_tidied_away, named},
+    way_lines::WayLines,
 };
 use crate::wording::{counted, list};
 
@@ -32,8 +32,9 @@ const COUNTED_SERVICES: usize = 64;
 const NAMED_SERVICES: usize = 2;
 
 /// What has been written of a flow that is held back.
+#[derive(Default)]
 pub(super) struct Draft {
-    pub lines: HeldLines,
+    pub lines: WayLines,
     /// The node that was last named in it.
     pub node: String,
 }
@@ -44,6 +45,8 @@ pub(super) enum Fold<'a> {
     Hold(&'a mut Draft),
     /// It adds nothing.
     Skip,
+    /// Its flow has ended well, and was never shown.
+    Forget,
 }
 
 #[derive(Default)]
@@ -95,14 +98,13 @@ impl Repeats {
             && progress.open_exchanges == 0;
         if has_ended_well {
             self.held.remove(&id);
-            return Fold::Skip;
+            return Fold::Forget;
         }
         if !self.held.contains_key(&id) {
             self.make_room();
             self.held_order.push_back(id);
         }
-        let blank = || Draft { lines: HeldLines::new(), node: String::new() };
-        let draft = self.held.entry(id).or_insert_with(blank);
+        let draft = self.held.entry(id).or_default();
         if draft.lines.size() < MAX_DRAFT_BYTES { Fold::Hold(draft) } else { Fold::Skip }
     }
 

@@ -1,16 +1,14 @@
 //! The rule behind a step, and the jumps that led to it.
 
-use std::{
-    fmt::Write as _,
-    io::{self, Write},
-};
+use std::fmt::{self, Write};
 
 use tracer_analysis::StepKind;
 use tracer_model::rule::{Basis, Explanation};
 
 use super::{
-    page::{DIM, Page},
+    page::DIM,
     way::Way,
+    way_lines::{Lead, WayLines},
 };
 
 fn basis(rule: &Explanation) -> &'static str {
@@ -50,18 +48,18 @@ impl Way<'_> {
 
     pub(super) fn write_rule(
         &self,
-        page: &mut Page<impl Write>,
-        lead: &str,
+        lines: &mut WayLines,
         rule: &Explanation,
         kind: StepKind,
-    ) -> io::Result<()> {
+    ) -> fmt::Result {
         let trail = &rule.trail;
         if self.verbose || kind == StepKind::Rule {
-            page.line(lead, &format!("{}: {}", trail.backend, trail.rule.text), DIM)?;
+            lines.add(Lead::Below, DIM, |text| {
+                write!(text, "{}: {}", trail.backend, trail.rule.text)
+            })?;
         }
         let Some(skip) = self.path_start(rule, kind) else { return Ok(()) };
-        page.compose(DIM, |own_lead, text| {
-            own_lead.push_str(lead);
+        lines.add(Lead::Below, DIM, |text| {
             for (place, chain) in trail.chains().skip(skip).enumerate() {
                 text.push_str(if place > 0 { " → " } else { "" });
                 self.name_chain(chain, text);

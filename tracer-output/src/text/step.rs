@@ -13,7 +13,7 @@ use tracer_model::{
 };
 
 use super::{
-    page::{CYAN, DIM, PLAIN, RED, YELLOW, pad},
+    page::{CYAN, DIM, PLAIN, RED, SPACES, YELLOW},
     way::Way,
 };
 use crate::{
@@ -74,7 +74,6 @@ impl Words<'_> {
         }
     }
 
-    /// `text` is empty.
     pub(super) fn write(&self, text: &mut String) -> fmt::Result {
         let step = self.step;
         match step.kind {
@@ -145,9 +144,10 @@ impl Words<'_> {
     }
 
     fn crossing(&self, text: &mut String) -> fmt::Result {
-        text.push_str(&self.link());
-        pad(text, LINK_WIDTH);
-        text.push(' ');
+        let link = self.link();
+        text.push_str(&link);
+        let link_end = text.len();
+        text.push_str(&SPACES[..=LINK_WIDTH.saturating_sub(link.chars().count())]);
         let start = text.len();
         if self.is_first {
             write!(text, "{}", self.step.tuple)?;
@@ -162,7 +162,9 @@ impl Words<'_> {
             let headers = &self.way.traced.packet.hops[self.step.hop].headers;
             write!(text, " len {} ttl {}", headers.length, headers.ttl)?;
         }
-        text.truncate(text.trim_end().len());
+        if text.len() == start {
+            text.truncate(link_end);
+        }
         Ok(())
     }
 

@@ -1,11 +1,7 @@
 //! One packet's way, a step on each line.
 
-use std::{
-    fmt::{self, Display, Write as _},
-    io::{self, Write},
-};
+use std::fmt::{self, Display, Write};
 
-use jiff::tz::TimeZone;
 use tracer_analysis::{Fate, Flow, Step, StepKind, TracedPacket};
 use tracer_model::{
     facts::Facts,
@@ -13,22 +9,17 @@ use tracer_model::{
     net::{Direction, Endpoint},
     packet::{Fragment, Transport},
     record::LinkKind,
-    time::Time,
 };
 
 use super::{
-    page::{BOLD, CYAN, DIM, PLAIN, Page, YELLOW, pad},
-    step::{Words, verb},
+    page::{BOLD, CYAN, DIM, PLAIN, YELLOW},
+    step::Words,
+    way_lines::{Lead, WayLines},
 };
 use crate::{
     step::{process, switch_verdict},
     wording::duration,
 };
-
-/// The columns at which a line's time ends, its verb starts, and its words start.
-const TIME_END: usize = 15;
-const VERB: usize = 25;
-const WORDS: usize = 30;
 
 pub(crate) fn named(at: Endpoint, facts: &Facts) -> impl Display {
     fmt::from_fn(move |out| match (facts.name(at), at.port) {
@@ -85,39 +76,21 @@ pub(super) struct Way<'a> {
     pub traced: &'a TracedPacket<'a>,
     pub facts: &'a Facts,
     pub verbose: bool,
-    pub zone: &'a TimeZone,
 }
 
 impl Way<'_> {
-    /// The time of day and the kind of packet.
-    fn opening(&self, time: Time, lead: &mut String) {
-        let clock = self.zone.to_datetime(time.timestamp()).time();
-        let [hour, minute, second] = [clock.hour(), clock.minute(), clock.second()].map(i32::from);
-        let micros = clock.subsec_nanosecond() / 1000;
-        for (number, digits, after) in
-            [(hour, 2, ':'), (minute, 2, ':'), (second, 2, '.'), (micros, 6, ' ')]
-        {
-            let digit = |place| char::from(b'0' + (number / 10i32.pow(place) % 10) as u8);
-            lead.extend((0..digits).rev().map(digit).chain([after]));
+    fn lead(&self, step: &Step, is_first: bool) -> Lead {
+        if is_first {
+            let label = label(self.traced);
+            return Lead::Opening { time: step.time, label, step: Some(step.kind) };
         }
-        lead.push_str(label(self.traced));
-        lead.push(' ');
-        pad(lead, VERB);
-    }
-
-    /// The time since the packet's first step.
-    fn offset(&self, time: Time, lead: &mut String) -> fmt::Result {
         let start = match self.traced.steps.first() {
             Some(first) if matches!(first.kind, StepKind::Connect | StepKind::Function) => {
                 first.time
             }
             _ => self.traced.transit.time,
         };
-        write!(lead, "+{}", duration(time.since(start)))?;
-        let room = TIME_END.saturating_sub(lead.chars().count());
-        lead.insert_str(0, &super::page::SPACES[..room]);
-        pad(lead, VERB);
-        Ok(())
+        Lead::Step(step.time.since(start), step.kind)
     }
 
     /// What the packet says, if it is DNS or an ICMP error.
@@ -135,38 +108,35 @@ impl Way<'_> {
         &self,
         novelty: Novelty,
         node: &mut String,
-        page: &mut Page<impl Write>,
-    ) -> io::Result<()> {
+        lines: &mut WayLines,
+    ) -> fmt::Result {
         if let Some(here) = self.traced.node.filter(|here| here != node) {
             here.clone_into(node);
-            page.line("", &format!("on {here}"), CYAN)?;
+            lines.add(Lead::Nothing, CYAN, |text| write!(text, "on {here}"))?;
         }
-        if novelty == Novelty::Way { self.write(page) } else { self.write_brief(page) }
+        if novelty == Novelty::Way { self.write(lines) } else { self.write_brief(lines) }
     }
 
-    pub(super) fn write_heading(&self, page: &mut Page<impl Write>) -> io::Result<()> {
+    pub(super) fn write_heading(&self, lines: &mut WayLines) -> fmt::Result {
         let heading = heading(self.traced.flow_id, self.traced.flow, self.facts);
-        page.compose(BOLD, |_, text| write!(text, "{heading}"))
+        lines.add(Lead::Nothing, BOLD, |text| write!(text, "{heading}"))
     }
 
     /// One line, for a packet that took a way already shown.
-    fn write_brief(&self, page: &mut Page<impl Write>) -> io::Result<()> {
+    fn write_brief(&self, lines: &mut WayLines) -> fmt::Result {
         let from = match self.traced.transit.direction {
             Direction::Original => "from the client, the same way",
             Direction::Reply => "to the client, the same way",
         };
-        page.compose(PLAIN, |lead, text| {
-            self.opening(self.traced.transit.time, lead);
-            match self.content() {
-                Some(content) => write!(text, "{content}  ({from})"),
-                None => text.write_str(from),
-            }
+        let (time, label) = (self.traced.transit.time, label(self.traced));
+        lines.add(Lead::Opening { time, label, step: None }, PLAIN, |text| match self.content() {
+            Some(content) => write!(text, "{content}  ({from})"),
+            None => text.write_str(from),
         })
     }
 
-    fn write(&self, page: &mut Page<impl Write>) -> io::Result<()> {
+    fn write(&self, lines: &mut WayLines) -> fmt::Result {
         let TracedPacket { transit, steps, resumed, .. } = self.traced;
-        let below = &super::page::SPACES[..WORDS];
         let is_unsent = matches!(transit.fate, Fate::Unsent(_));
         let shown = steps.iter().filter(|step| self.verbose || self.is_notable(step));
         // The line of a call, or of a decryption, leaves the tuple to the packet's own first line.
@@ -180,13 +150,7 @@ impl Way<'_> {
             functions += usize::from(step.kind == StepKind::Function);
             let gives_tuple = place == opening_steps + functions && !is_unsent;
             let words = Words { way: self, step, is_first: gives_tuple };
-            page.compose(words.style(), |lead, text| {
-                match is_first {
-                    true => self.opening(step.time, lead),
-                    false => self.offset(step.time, lead)?,
-                }
-                let verb = verb(step.kind);
-                lead.extend([verb, &below[VERB + verb.len()..]]);
+            lines.add(self.lead(step, is_first), words.style(), |text| {
                 words.write(text)?;
                 if is_first && *resumed {
                     write!(text, ", after waiting {}", duration(step.time.since(transit.time)))?;
@@ -194,23 +158,24 @@ impl Way<'_> {
                 Ok(())
             })?;
             if let Some(rule) = step.rule().filter(|_| step.kind != StepKind::Drop) {
-                self.write_rule(page, below, rule, step.kind)?;
+                self.write_rule(lines, rule, step.kind)?;
             }
             if let (StepKind::Drop, Some(dropped)) =
                 (step.kind, self.traced.packet.hops[step.hop].dropped())
                 && !dropped.stack.is_empty()
             {
-                page.line(below, &dropped.stack.join(" ← "), DIM)?;
+                lines.add(Lead::Below, DIM, |text| text.write_str(&dropped.stack.join(" ← ")))?;
             }
             if let Some(verdict) = switch_verdict(step, self.traced) {
-                page.line(below, &verdict.to_string(), DIM)?;
+                lines.add(Lead::Below, DIM, |text| write!(text, "{verdict}"))?;
             }
             if let Some(content) = (is_first && !resumed).then(|| self.content()).flatten() {
-                page.line(below, &content, PLAIN)?;
+                lines.add(Lead::Below, PLAIN, |text| text.write_str(&content))?;
             }
         }
         if matches!(transit.fate, Fate::Inside) {
-            page.line(&format!("{:VERB$}wait ", ""), "not yet seen to leave the node", YELLOW)?;
+            lines
+                .add(Lead::Wait, YELLOW, |text| text.write_str("not yet seen to leave the node"))?;
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Works out which rules translated a flow, by replaying its first packet.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, sync::Arc};
 
 use tracer_model::rule::{Explanation, NatExplanation, Trail};
 
@@ -42,7 +42,7 @@ impl Rulebook {
             new_dst,
         );
         let mut result = NatExplanation {
-            dnat: self.choose(&packet, &first, dst, new_dst),
+            dnat: self.choose(&packet, &first, dst, new_dst).map(Arc::new),
             offered: self.offered(&first, dst),
             shadowed: new_dst
                 .filter(|new| *new != dst)
@@ -65,12 +65,13 @@ impl Rulebook {
         let last = stage(Hook::Postrouting, mark);
         // IPVS takes a packet for a local address and sends it on, so `delivered` is only a guess.
         let input = || self.choose(&packet, &stage(Hook::Input, first.mark), src, new_src);
-        result.snat = match delivered {
+        let snat = match delivered {
             true => {
                 input().or_else(|| new_src.and_then(|_| self.choose(&packet, &last, src, new_src)))
             }
             false => self.choose(&packet, &last, src, new_src).or_else(input),
         };
+        result.snat = snat.map(Arc::new);
         if result.snat.is_none() && !delivered && new_src.is_none_or(|new| new.ip() == src.ip()) {
             result.snat_skipped =
                 last.exemption.and_then(|(hooked, path)| self.exemption(hooked, &path, &packet));

@@ -2,9 +2,13 @@
 
 use std::{collections::VecDeque, iter, mem, panic, sync::mpsc, thread};
 
+use tracer_model::cache::prefetch;
+
 /// Items go over in batches, since waking a thread costs more than decoding a record.
 const BATCH: usize = 512;
 const QUEUED_BATCHES: usize = 2;
+/// An item is in the other processor's cache, and is asked for this many turns before its own.
+const FETCHED_AHEAD: usize = 3;
 
 /// Only for items that are all there: it waits until it has a batch of them.
 pub(super) fn ahead<T: Send + 'static>(
@@ -32,6 +36,9 @@ pub(super) fn ahead<T: Send + 'static>(
                 return None;
             };
             let _ = returns.send(mem::replace(&mut batch, next));
+        }
+        if let Some(item) = batch.get(FETCHED_AHEAD) {
+            prefetch(item);
         }
         batch.pop_front()
     })

@@ -110,6 +110,9 @@ impl Merge {
     }
 
     pub(super) fn next(&mut self) -> Option<Next> {
+        if let Some(record) = self.pass_straight_on() {
+            return Some(Next::Record(NodeId(0), record));
+        }
         loop {
             self.fill();
             let heads = self.lanes.iter().zip((0..).map(NodeId)).filter_map(|(lane, id)| {
@@ -141,6 +144,25 @@ impl Merge {
             }
             (self.now, self.queued) = (Some(now), self.queued - 1);
             return Some(Next::Record(id, record));
+        }
+    }
+
+    /// The next record, if it is a packet of a lone file's only trace, and none waits before it.
+    fn pass_straight_on(&mut self) -> Option<Record> {
+        let ([feed], [lane]) = (&mut self.feeds[..], &mut self.lanes[..]) else { return None };
+        if self.queued > 0 || self.now.is_none() || !feed.is_open || lane.has_ended {
+            return None;
+        }
+        match feed.records.as_mut()?.next() {
+            Some(Ok((trace, record @ Record::Observation(_)))) if trace == feed.lanes[0].0 => {
+                lane.latest = lane.latest.max(record.time());
+                self.now = Some(self.skew.common(NodeId(0), lane.latest));
+                Some(record)
+            }
+            other => {
+                self.take(0, other, None);
+                None
+            }
         }
     }
 

@@ -8,7 +8,7 @@ mod message;
 mod moment;
 mod source;
 
-use std::{io, ops::ControlFlow};
+use std::{io, ops::ControlFlow, thread};
 
 use anyhow::Result;
 pub use cut::{Choice, cut};
@@ -93,5 +93,8 @@ pub fn run(
         checked => checked?,
     }
     driver.finish(&merge, out)?;
-    Ok(Replayed { status: driver.status(), failed, harmed_flows: driver.take_harmed_flows() })
+    let (status, harmed_flows) = (driver.status(), driver.take_harmed_flows());
+    // Freeing a busy node's flows can take a tenth of the time, and the program need not wait for it to end.
+    thread::spawn(move || drop(driver));
+    Ok(Replayed { status, failed, harmed_flows })
 }

@@ -6,9 +6,10 @@ mod select;
 mod table;
 mod unresolved;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
+use rustc_hash::FxHashMap;
 pub use select::{Meanings, Selector};
 use table::{Key, Table};
 pub use unresolved::Unresolved;
@@ -24,7 +25,7 @@ pub struct Directory {
     pods: Table<Pod>,
     services: Table<Service>,
     nodes: BTreeMap<String, Node>,
-    node_addresses: HashMap<IpAddr, Vec<String>>,
+    node_addresses: FxHashMap<IpAddr, Vec<String>>,
     preferred_namespace: Option<String>,
 }
 

@@ -1,10 +1,8 @@
 //! Objects by name, each merged from what several origins say, and indexed by the keys they claim.
 
-use std::{
-    collections::{HashMap, HashSet},
-    net::IpAddr,
-    sync::Arc,
-};
+use std::{net::IpAddr, sync::Arc};
+
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::cluster::{ObjectName, Origin, Pod, Service};
 
@@ -63,14 +61,14 @@ impl<T: Object> Entry<T> {
 
 #[derive(Clone, Debug)]
 pub(super) struct Table<T> {
-    entries: HashMap<Arc<ObjectName>, Entry<T>>,
+    entries: FxHashMap<Arc<ObjectName>, Entry<T>>,
     /// Claimants, oldest claim first.
-    claims: HashMap<Key, Vec<Arc<ObjectName>>>,
+    claims: FxHashMap<Key, Vec<Arc<ObjectName>>>,
 }
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
-        Self { entries: HashMap::new(), claims: HashMap::new() }
+        Self { entries: FxHashMap::default(), claims: FxHashMap::default() }
     }
 }
 
@@ -82,7 +80,7 @@ impl<T: Object> Table<T> {
         });
         let before = entry.keys();
         entry.replace(origin, version);
-        let after: HashSet<_> = entry.keys().into_iter().collect();
+        let after: FxHashSet<_> = entry.keys().into_iter().collect();
         for key in before.iter().filter(|key| !after.contains(key)) {
             if let Some(claimants) = self.claims.get_mut(key) {
                 claimants.retain(|claimant| *claimant != name);

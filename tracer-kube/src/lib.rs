@@ -109,17 +109,17 @@ impl Cluster {
     }
 
     /// Replaces the services known from kube-proxy's rules. Call it once even with none.
-    pub fn offer_services(&self, services: Vec<Service>) {
-        let offered: HashSet<_> = services.iter().map(|service| &service.name).collect();
-        let gone: Vec<_> = {
-            let state = self.shared.state();
-            let names = state.directory.services().map(|service| &service.name);
-            names.filter(|name| !offered.contains(name)).cloned().collect()
-        };
-        let gone = gone.into_iter().map(|name| ClusterFact::ServiceGone(name, Origin::Rules));
-        let services = services.into_iter().map(|it| Service { origin: Origin::Rules, ..it });
-        let any = services.len() > 0;
-        self.shared.apply(gone.chain(services.map(ClusterFact::Service)));
+    pub fn offer_services(&self, services: impl IntoIterator<Item = Service>) {
+        let mut gone: HashSet<_> =
+            self.shared.state().directory.services().map(|it| it.name.clone()).collect();
+        let mut any = false;
+        for service in services {
+            gone.remove(&service.name);
+            any = true;
+            let service = Service { origin: Origin::Rules, ..service };
+            self.shared.state().apply(ClusterFact::Service(service));
+        }
+        self.shared.apply(gone.into_iter().map(|it| ClusterFact::ServiceGone(it, Origin::Rules)));
         self.shared.state().rules_name_services = any;
         self.shared.progress.send_modify(|progress| progress.rules_offered = true);
     }

@@ -41,12 +41,12 @@ impl Rules {
     ) -> Self {
         let handle = cluster.clone();
         let reading = thread::spawn(move || {
-            if are_awaited && let Ok(frontends) = Rulebook::glance_at_services() {
-                handle.offer_services(services(frontends));
-            }
-            let book = Rulebook::read()
-                .inspect_err(|error| notify(format!("Rules will not be named: {error}")))
-                .ok();
+            let book = match are_awaited {
+                true => Rulebook::read_after_glance(|it| handle.offer_services(services(it))),
+                false => Rulebook::read(),
+            };
+            let book =
+                book.inspect_err(|error| notify(format!("Rules will not be named: {error}"))).ok();
             handle.offer_services(services(book.iter().flat_map(Rulebook::services).collect()));
             book
         });

@@ -1,23 +1,30 @@
 //! Services, as kube-proxy's rules name them.
 
-use std::collections::BTreeMap;
+use std::iter;
 
 use tracer_model::cluster::{
     Endpoint, EndpointPort, ObjectName, Origin, PortRef, Service, ServicePort,
 };
 use tracer_rules::ServiceFrontend;
 
-/// Gathers the addresses and ports that the rules list one by one.
-pub(super) fn services(frontends: Vec<ServiceFrontend>) -> Vec<Service> {
-    let mut services = BTreeMap::new();
-    for frontend in frontends {
-        let name = ObjectName::new(&frontend.namespace, &frontend.name);
-        let service = services
-            .entry(name)
-            .or_insert_with_key(|name| Service::new(name.clone(), Origin::Rules));
-        add(service, &frontend);
-    }
-    services.into_values().collect()
+/// Gathers the addresses and ports that the rules list one by one. A large cluster's are never all held at once.
+pub(super) fn services(mut frontends: Vec<ServiceFrontend>) -> impl Iterator<Item = Service> {
+    frontends.sort_by(|one, other| name(one).cmp(&name(other)));
+    let mut frontends = frontends.into_iter().peekable();
+    iter::from_fn(move || {
+        let first = frontends.next()?;
+        let mut service =
+            Service::new(ObjectName::new(&first.namespace, &first.name), Origin::Rules);
+        add(&mut service, &first);
+        while let Some(next) = frontends.next_if(|next| name(next) == name(&first)) {
+            add(&mut service, &next);
+        }
+        Some(service)
+    })
+}
+
+fn name(frontend: &ServiceFrontend) -> (&str, &str) {
+    (&frontend.namespace, &frontend.name)
 }
 
 fn add(service: &mut Service, frontend: &ServiceFrontend) {

@@ -67,7 +67,7 @@ fn trace(count: u32, kubeconfig: std::path::PathBuf) -> Result<()> {
             .collect(),
         ..from_rules(&format!("service-{it:05}"), &vip(it), None)
     });
-    tracer.cluster.offer_services(offered.collect());
+    tracer.cluster.offer_services(offered);
     assert_eq!(tracer.resolve()?, [format!("{} 80", vip(0))]);
 
     tracer.ask(&format!("{}:80", vip(last)));

@@ -58,14 +58,20 @@ struct Hooked<'a> {
 impl Rulebook {
     /// A kernel with no rules, or no netfilter, gives an empty book.
     pub fn read() -> Result<Self, Error> {
-        Self::read_with(NftReader::default())
+        Self::empty(NftReader::default()).first_read()
     }
 
-    /// What [`Self::services`] would give, perhaps without endpoints, in a fraction of a read's time.
-    pub fn glance_at_services() -> Result<Vec<ServiceFrontend>, Error> {
+    /// The same, after `glance` has had what [`Self::services`] will give, perhaps without endpoints, in a fraction of
+    /// the time. It is not called if there are only legacy tables, which cannot be read in part.
+    pub fn read_after_glance(glance: impl FnOnce(Vec<ServiceFrontend>)) -> Result<Self, Error> {
         let mut nft = NftReader::default();
         nft.only_chains = Some(&kube::DISPATCHERS);
-        Ok(Self::read_with(nft)?.services())
+        let mut book = Self::empty(nft).first_read()?;
+        if !book.nft_tables.is_empty() {
+            glance(book.services());
+        }
+        (book.nft, book.nft_tables) = Default::default();
+        book.first_read()
     }
 
     fn empty(nft: NftReader) -> Self {
@@ -82,11 +88,10 @@ impl Rulebook {
         }
     }
 
-    fn read_with(nft: NftReader) -> Result<Self, Error> {
-        let mut book = Self::empty(nft);
-        book.refresh()?;
-        (book.generation, book.rewritten) = (Generation(1), None);
-        Ok(book)
+    fn first_read(mut self) -> Result<Self, Error> {
+        self.refresh()?;
+        (self.generation, self.rewritten) = (Generation(1), None);
+        Ok(self)
     }
 
     /// Catches up with the kernel, and says whether anything changed. Cheap if nothing did.

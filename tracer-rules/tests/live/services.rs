@@ -29,8 +29,11 @@ fn every_mode_gives_the_same_services() {
         let frontends = |all: Vec<ServiceFrontend>| -> Vec<_> {
             all.into_iter().map(|s| (s.namespace, s.name, s.address, s.port)).collect()
         };
-        let glanced = Rulebook::glance_at_services().unwrap();
-        assert_eq!(frontends(glanced), frontends(book.services()), "{backend}");
+        let mut glanced = None;
+        let whole = Rulebook::read_after_glance(|it| glanced = Some(frontends(it))).unwrap();
+        let can_glance = backend != Backend::IptablesLegacy;
+        assert_eq!(glanced, can_glance.then(|| frontends(book.services())), "{backend}");
+        assert_eq!((whole.services(), whole.generation()), (book.services(), book.generation()));
         assert_eq!(book.cluster_cidrs(), ["10.8.0.0/14".parse().unwrap()]);
         let mode =
             if backend == Backend::Nftables { ProxyMode::Nftables } else { ProxyMode::Iptables };

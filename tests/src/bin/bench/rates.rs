@@ -18,6 +18,9 @@ use crate::{Options, is_guest};
 /// The kernel turns nftables' trace calls off a moment after viptrace has ended. QEMU can crash a guest that runs
 /// code while that is being patched.
 const AFTERMATH: Duration = Duration::from_millis(400);
+/// QEMU translates code when it first runs, and again once it has been patched or its page has been reused. That slows
+/// both processors for a while after probes come or go.
+const RETRANSLATION: Duration = Duration::from_millis(800);
 const FLOOR: &str = "empty programs on viptrace's hooks";
 
 #[derive(Clone, Copy)]
@@ -108,7 +111,8 @@ impl<'a> Comparison<'a> {
             processors.measure(warm_up, [None; 2], run)?;
             processors.measure(options.short_time(), [tool, self.daemon], run)
         };
-        let untraced = || measure(options.short_time() / 4, None);
+        let warm_up = if is_guest() { RETRANSLATION } else { options.short_time() / 4 };
+        let untraced = || measure(warm_up, None);
         let mut before = untraced()?;
         for _ in 0..options.many_rounds() {
             table.add("nothing", [before.rate / 1e3, 1.0, 0.0, 0.0, 0.0, 0.0, before.daemon_time]);
@@ -129,7 +133,7 @@ impl<'a> Comparison<'a> {
             };
             if let Some(floor) = &floor {
                 let attached = floor.attach(self.lab)?;
-                let traced = measure(options.short_time() / 4, None)?;
+                let traced = measure(warm_up, None)?;
                 drop(attached);
                 add(FLOOR, traced, 0.0, Duration::ZERO)?;
             }
@@ -137,8 +141,7 @@ impl<'a> Comparison<'a> {
                 let mut running = tool.start(self.lab)?;
                 processors.keep_off(running.process())?;
                 (self.prelude)()?;
-                let warm_up = tool.warm_up.max(options.short_time() / 4);
-                let traced = measure(warm_up, Some(running.process()))?;
+                let traced = measure(warm_up.max(tool.warm_up), Some(running.process()))?;
                 running.stop()?;
                 if is_guest() {
                     thread::sleep(AFTERMATH);

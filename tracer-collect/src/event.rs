@@ -2,8 +2,8 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use bytes::Bytes;
-use tracer_common::{Event, Source};
+use bytes::{Buf, Bytes};
+use tracer_common::{Event, ShortTuple, Source};
 use tracer_model::{
     net::{IfIndex, Mac, Proto, Tuple},
     record::{BufferId, Context, Entry, EntryState, Macs, Observation, Point, Tracking},
@@ -19,6 +19,8 @@ const IPS_CONFIRMED: u32 = 1 << 3;
 
 pub(crate) struct RawEvent {
     pub header: Event,
+    /// The original and reply tuples, if the header says that there is an entry.
+    pub entry: [tracer_common::Tuple; 2],
     pub source: Source,
     pub time: Time,
     pub buffer: BufferId,
@@ -29,10 +31,14 @@ pub(crate) struct RawEvent {
 impl RawEvent {
     /// `secret` keys the hash that keeps kernel addresses out of the records.
     pub(crate) fn read(mut bytes: Bytes, clock: &Clock, secret: &RandomState) -> Option<Self> {
-        let (header, _) = Event::read_from_prefix(&bytes).ok()?;
-        bytes::Buf::advance(&mut bytes, size_of::<Event>());
+        let header: Event = take(&mut bytes)?;
+        let entry = match header.flags & Event::SHORT_TUPLES {
+            0 => take(&mut bytes)?,
+            _ => take::<[ShortTuple; 2]>(&mut bytes)?.map(Into::into),
+        };
         Some(Self {
             header,
+            entry,
             source: Source::try_read_from_bytes(&[header.source]).ok()?,
             time: clock.at(header.time),
             buffer: BufferId(secret.hash_one(header.buffer)),
@@ -67,8 +73,8 @@ impl RawEvent {
             },
             is_reply: event.ct_info >= IP_CT_IS_REPLY,
             confirmed: event.ct_status & IPS_CONFIRMED != 0,
-            original: tuple(event.ct_original),
-            reply: tuple(event.ct_reply),
+            original: tuple(self.entry[0]),
+            reply: tuple(self.entry[1]),
         };
         let [dst, src]: [[u8; 6]; 2] = zerocopy::transmute!(event.macs);
         Context {
@@ -92,6 +98,12 @@ impl RawEvent {
             seal: None,
         }
     }
+}
+
+fn take<T: FromBytes>(bytes: &mut Bytes) -> Option<T> {
+    let (value, _) = T::read_from_prefix(bytes).ok()?;
+    bytes.advance(size_of::<T>());
+    Some(value)
 }
 
 pub(crate) fn tuple(raw: tracer_common::Tuple) -> Tuple {

@@ -42,14 +42,12 @@ pub fn try_probes(facts: &Facts) -> Result<Probes> {
         only: Lists { protos: vec![NO_PROTOCOL], ..Lists::default() },
         ..Filter::default()
     };
-    // The reader holds maps that the tc programs need when they are loaded.
-    let Loaded { mut tracer, reader: _reader, .. } =
-        Tracer::load(&filter, probe::Options::default(), KPROBES, TRACEPOINTS)?;
     let mut loopback = Facts::default();
     for link in facts.links().into_iter().filter(|link| link.kind == LinkKind::Loopback) {
         loopback.apply(&Fact::Link(Link { up: true, ..link.clone() }));
     }
-    let missing = tracer.follow(&loopback)?;
+    let Loaded { tracer, missing_on_links: missing, .. } =
+        Tracer::load(&filter, probe::Options::default(), &loopback, KPROBES, TRACEPOINTS)?;
     let mut probes = tracer.probes.clone();
     if !missing.is_empty() {
         probes.attached.retain(|name| name != probe::TC);

@@ -2,12 +2,8 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
-use crate::Tuple;
-
-/// The size of the ring buffer.
-pub const RING_BYTES: u32 = 8 << 20;
-
 /// The sizes that the data after an [`Event`] comes in. The ring buffer reserves constant sizes only.
+pub const PLAIN_DATA: usize = 80;
 pub const SMALL_DATA: usize = 104;
 pub const MEDIUM_DATA: usize = 768;
 pub const LARGE_DATA: usize = 4096;
@@ -97,8 +93,8 @@ impl Source {
     }
 }
 
-/// What every probe says of a packet. Its source's section follows, and then the packet's bytes from
-/// the IP header on.
+/// What every probe says of a packet. It is followed by its conntrack entry's original and reply tuples, its source's
+/// section, and the packet's bytes from the IP header on.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 pub struct Event {
@@ -106,8 +102,6 @@ pub struct Event {
     pub time: u64,
     /// The address of the `sk_buff`.
     pub buffer: u64,
-    pub ct_original: Tuple,
-    pub ct_reply: Tuple,
     /// The entry's `IPS_*` bits.
     pub ct_status: u32,
     pub ct_zone: u16,
@@ -146,6 +140,8 @@ impl Event {
     pub const UNFOLLOWED: u16 = 1 << 6;
     /// It matches the user's pcap expression.
     pub const PASSES: u16 = 1 << 7;
+    /// Its entry's tuples are [`ShortTuple`](crate::ShortTuple)s.
+    pub const SHORT_TUPLES: u16 = 1 << 8;
 }
 
 /// One CPU's counts. Each kind of probe has its own, because one kind can interrupt another.

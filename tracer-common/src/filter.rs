@@ -10,6 +10,7 @@ use crate::Address;
 pub struct Settings {
     /// The inode of the node's network namespace.
     pub netns: u32,
+    pub ring_bytes: u32,
     /// Bytes to keep of each packet beyond what its headers need.
     pub snaplen: u16,
     /// Which conditions apply, and the other switches below.

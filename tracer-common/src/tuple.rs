@@ -67,6 +67,23 @@ impl Tuple {
     pub const FRAGMENTS: u32 = 256;
 }
 
+/// The same for IPv4 alone.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, Immutable)]
+pub struct ShortTuple {
+    pub src: u32,
+    pub dst: u32,
+    pub sport: u16,
+    pub dport: u16,
+    pub proto: u32,
+}
+
+impl From<ShortTuple> for Tuple {
+    fn from(ShortTuple { src, dst, sport, dport, proto }: ShortTuple) -> Self {
+        Self { src: Address::v4(src), dst: Address::v4(dst), sport, dport, proto }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,7 +1,9 @@
 //! A packet's conntrack entry.
 
+use core::mem::offset_of;
+
 use network_types::ip::IpProto;
-use tracer_common::{ABSENT, Address, Tuple};
+use tracer_common::{ABSENT, Address, ShortTuple, Tuple};
 
 use crate::{
     kernel::{Pointer, plain},
@@ -87,7 +89,7 @@ impl Conntrack {
     #[inline(always)]
     pub(crate) fn original_v4(self) -> (u32, u32) {
         let words: [u32; 6] = self.entry().load(constant!(LAYOUT.ct_original));
-        (words[0], words[core::mem::offset_of!(KernelTuple, dst) / 4])
+        (words[0], words[offset_of!(KernelTuple, dst) / 4])
     }
 
     #[inline(always)]
@@ -102,6 +104,21 @@ impl Conntrack {
         convert(self.entry().load(constant!(LAYOUT.ct_reply)), reply);
     }
 
+    /// Whether its entry is of IPv4, and of this protocol.
+    #[inline(always)]
+    pub(crate) fn is_short(self, proto: u8) -> bool {
+        let original = self.entry().at(constant!(LAYOUT.ct_original));
+        original.load::<u16>(offset_of!(KernelTuple, family) as u32) == AF_INET
+            && original.load::<u8>(offset_of!(KernelTuple, proto) as u32) == proto
+    }
+
+    /// Both tuples of such an entry, for a protocol that has ports.
+    #[inline(always)]
+    pub(crate) fn short_tuples(self, [original, reply]: &mut [ShortTuple; 2]) {
+        *original = shorten(self.entry().load(constant!(LAYOUT.ct_original)));
+        *reply = shorten(self.entry().load(constant!(LAYOUT.ct_reply)));
+    }
+
     #[inline(always)]
     pub(crate) fn reply(self, tuple: &mut Tuple) {
         read_tuple(self.entry().at(constant!(LAYOUT.ct_reply)), tuple);
@@ -111,6 +128,11 @@ impl Conntrack {
 #[inline(never)]
 fn read_tuple(from: Pointer, tuple: &mut Tuple) {
     convert(from.read(0), tuple);
+}
+
+#[inline(always)]
+fn shorten(KernelTuple { src, sport, dst, dport, proto, .. }: KernelTuple) -> ShortTuple {
+    ShortTuple { src: src[0], dst: dst[0], sport, dport, proto: proto.into() }
 }
 
 #[inline(always)]

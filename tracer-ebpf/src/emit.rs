@@ -1,7 +1,7 @@
 //! Writes a packet's event.
 
 use aya_ebpf::check_bounds_signed;
-use tracer_common::{Event, LARGE_DATA, MEDIUM_DATA, SMALL_DATA, Source};
+use tracer_common::{Event, LARGE_DATA, MEDIUM_DATA, SMALL_DATA, Source, Tuple};
 use zerocopy::FromBytes;
 
 use crate::{
@@ -27,14 +27,23 @@ pub(crate) fn emit<S: FromBytes + 'static, const N: usize>(
         interest,
         #[inline(always)]
         |record| {
-            begin(&mut record.event, spot);
+            begin(&mut record.event, &mut record.entry, spot);
             fill(record);
         },
     );
 }
 
 #[inline(never)]
-fn begin(event: &mut Event, spot: &Spot) {
+fn begin(event: &mut Event, [original, reply]: &mut [Tuple; 2], spot: &Spot) {
+    if spot.conntrack.has_entry() {
+        spot.conntrack.tuples(original, reply);
+    }
+    place(event, spot);
+}
+
+/// Says where the packet is, and nothing yet of its buffer or its bytes.
+#[inline(always)]
+pub(crate) fn place(event: &mut Event, spot: &Spot) {
     event.time = spot.time;
     event.buffer = spot.buffer;
     event.ifindex = spot.ifindex;
@@ -48,15 +57,14 @@ fn begin(event: &mut Event, spot: &Spot) {
         event.flags = Event::HAS_ENTRY;
         event.ct_status = conntrack.status();
         event.ct_zone = conntrack.zone();
-        conntrack.tuples(&mut event.ct_original, &mut event.ct_reply);
     }
     event.flags |= spot.flags;
 }
 
 /// Copies up to `limit` bytes of the packet.
 #[inline(always)]
-pub(crate) fn capture<S, const N: usize, B: Bytes>(
-    record: &mut Record<S, N>,
+pub(crate) fn capture<S, const N: usize, T, B: Bytes>(
+    record: &mut Record<S, N, T>,
     bytes: &B,
     parsed: &Parsed,
     limit: usize,

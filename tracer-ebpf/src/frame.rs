@@ -27,11 +27,10 @@ pub(crate) fn fields(context: &TcContext) -> &__sk_buff {
     unsafe { &*context.skb.skb }
 }
 
-/// The context is the `sk_buff` itself. Read back from the stack, its address becomes a plain number.
+/// The context is the `sk_buff` itself.
 #[inline(always)]
 pub(crate) fn buffer(context: &TcContext) -> Pointer {
-    let address = context.as_ptr() as u64;
-    Pointer(&raw const address as u64).load(0)
+    Pointer::of(context.as_ptr())
 }
 
 /// The low half of [`buffer`]. The verifier lets a 32-bit move make a number of a pointer, and that
@@ -80,12 +79,17 @@ pub(crate) struct Frame<'a> {
 }
 
 impl Frame<'_> {
-    /// Adds what the buffer knows beyond its bytes.
-    #[inline(never)]
-    pub(crate) fn describe(&self, event: &mut Event) {
+    #[inline(always)]
+    pub(crate) fn describe_buffer(&self, event: &mut Event) {
         event.mark = fields(self.context).mark;
         event.gso_size = fields(self.context).gso_size as u16;
         event.length_kib = (self.available() >> 10) as u16;
+    }
+
+    /// Adds what the buffer knows beyond its bytes.
+    #[inline(never)]
+    pub(crate) fn describe(&self, event: &mut Event) {
+        self.describe_buffer(event);
         // A packet that leaves with no route has been redirected.
         if event.source == Source::Egress as u8 && node_has(Hints::LINK_PROGRAMS) {
             event.route_ifindex = route_device(Pointer(event.buffer)).ifindex();

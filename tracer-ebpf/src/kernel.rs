@@ -37,6 +37,19 @@ unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 impl Pointer {
     pub(crate) const NULL: Self = Self(0);
 
+    /// Read back from the stack, an address that the verifier knows becomes a plain number.
+    #[inline(always)]
+    pub(crate) fn of<T>(known: *const T) -> Self {
+        let address = known as u64;
+        Self(&raw const address as u64).load(0)
+    }
+
+    /// Whether [`Self::load`] does without a helper.
+    #[inline(always)]
+    pub(crate) fn loads_directly() -> bool {
+        constant!(LAYOUT.cast_type) != 0
+    }
+
     #[inline(always)]
     pub(crate) fn is_null(self) -> bool {
         self.0 == 0
@@ -62,16 +75,18 @@ impl Pointer {
     #[inline(always)]
     pub(crate) fn load<T: Plain>(self, offset: u32) -> T {
         const { assert!(size_of::<T>() <= CAST_BYTES) };
+        let cast_type = constant!(LAYOUT.cast_type);
+        if cast_type == 0 {
+            return self.read(offset);
+        }
         let mut value = MaybeUninit::<T>::uninit();
         let (from, to, length) = (self.at(offset), value.as_mut_ptr().cast(), size_of::<T>());
-        let cast_type = constant!(LAYOUT.cast_type);
         // SAFETY: each way writes all of `value`, with zeros if it faults, and `T` is plain.
         unsafe {
-            match (cast_type, align_of::<T>()) {
-                (0, _) => _ = from.copy(to, length as u32),
-                (_, 1) => from.copy_words::<u8>(cast_type, to, length),
-                (_, 2) => from.copy_words::<u16>(cast_type, to, length),
-                (_, 4) => from.copy_words::<u32>(cast_type, to, length),
+            match align_of::<T>() {
+                1 => from.copy_words::<u8>(cast_type, to, length),
+                2 => from.copy_words::<u16>(cast_type, to, length),
+                4 => from.copy_words::<u32>(cast_type, to, length),
                 _ => from.copy_words::<u64>(cast_type, to, length),
             }
             value.assume_init()

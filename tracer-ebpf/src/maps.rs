@@ -8,8 +8,8 @@ use aya_ebpf::{
 };
 use network_types::ip::IpProto;
 use tracer_common::{
-    Address, CallLayout, Counters, Hints, HookLayout, Key, Layout, ModuleLayout, RING_BYTES, Role,
-    Settings, Tuple,
+    Address, CallLayout, Counters, Hints, HookLayout, Key, Layout, ModuleLayout, Role, Settings,
+    Tuple,
 };
 
 use crate::shared::Shared;
@@ -24,7 +24,8 @@ pub(crate) static CALL_LAYOUT: CallLayout = unsafe { core::mem::zeroed() };
 #[unsafe(no_mangle)]
 pub(crate) static HOOK_LAYOUT: HookLayout = unsafe { core::mem::zeroed() };
 #[unsafe(no_mangle)]
-static SETTINGS: Global<Settings> = Global::new(Settings { netns: 0, snaplen: 0, flags: 0 });
+static SETTINGS: Global<Settings> =
+    Global::new(Settings { netns: 0, ring_bytes: 0, snaplen: 0, flags: 0 });
 
 /// Reads one field of a load-time constant, in a way that the compiler cannot fold to zero.
 macro_rules! constant {
@@ -45,8 +46,9 @@ pub(crate) fn is_watching() -> bool {
     settings().has(Settings::WATCH)
 }
 
+/// The loader gives it its size.
 #[map]
-pub(crate) static EVENTS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
+pub(crate) static EVENTS: RingBuf = RingBuf::with_byte_size(0, 0);
 
 /// Nonzero while events are wanted. Attaching and detaching take time, and a packet that only some of
 /// the probes see would look lost.

@@ -100,11 +100,12 @@ impl Parsed {
     /// How many bytes user space needs.
     #[inline(always)]
     pub(crate) fn wanted_bytes(&self) -> u32 {
-        if self.tuple.sport == DNS_PORT || self.tuple.dport == DNS_PORT {
-            MEDIUM_DATA as u32
-        } else {
-            self.at + TRANSPORT_BYTES
-        }
+        if self.is_dns() { MEDIUM_DATA as u32 } else { self.at + TRANSPORT_BYTES }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_dns(&self) -> bool {
+        self.tuple.sport == DNS_PORT || self.tuple.dport == DNS_PORT
     }
 
     #[inline(always)]

@@ -11,20 +11,21 @@ use network_types::{
     ip::Ipv4Hdr,
 };
 use tracer_common::{
-    Address, DecryptedSection, FlowKey, Hints, SMALL_DATA, Settings, Source, Tuple,
+    Address, DecryptedSection, Event, FlowKey, Hints, PLAIN_DATA, Settings, ShortTuple, Source,
+    Tuple,
 };
 
 use crate::{
     conntrack::Conntrack,
     crossing::{Way, crossing_for, forget_crossing},
-    emit::{capture, emit, wanted_bytes},
+    emit::{capture, place, wanted_bytes},
     flows::Slot,
     follow::{carry, touch},
     frame::{Frame, buffer_low, fields, read_ipsec_state, spot},
     kernel::Pointer,
     maps::{HINTS, is_watching, memory, settings},
     parse::{Bytes, Parsed, TCP, UDP},
-    ring::Interest,
+    ring::{Interest, Record, fetch_ahead, submit},
 };
 
 /// The IP header, the ports, and the word after them.
@@ -48,6 +49,15 @@ impl Plain {
     fn word(self, offset: usize) -> u32 {
         // SAFETY: every offset here is within the bytes that were checked, and both architectures load unaligned words.
         unsafe { ((self.0 + offset) as *const u32).read_volatile() }
+    }
+
+    /// Copies whole words, from within the link's header or those that were checked.
+    #[inline(always)]
+    fn copy<const N: usize>(self, offset: isize, to: &mut [u8; N]) {
+        let from = Self(self.0.wrapping_add_signed(offset));
+        for (index, word) in to.as_chunks_mut().0.iter_mut().enumerate() {
+            *word = from.word(index * size_of::<u32>()).to_ne_bytes();
+        }
     }
 
     #[inline(always)]
@@ -162,22 +172,44 @@ fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &Slot) -> bool {
         available: frame.available(),
         ..Parsed::default()
     };
-    if wanted_bytes(&parsed) > SMALL_DATA as u32
+    if wanted_bytes(&parsed) > PLAIN_DATA as u32
         || parsed.is_esp()
         || (IS_ARRIVING && read_ipsec_state(context, &mut DecryptedSection::default()))
     {
         return false;
     }
     let mut spot = spot(context);
+    if spot.conntrack.has_entry() && !spot.conntrack.is_short(packet.proto()) {
+        return false;
+    }
     let interest = touch(slot, &mut spot);
     if interest == Interest::None {
         return false;
     }
     carry(&parsed, &spot, if IS_ARRIVING { 0 } else { spot.ifindex });
     let source = if IS_ARRIVING { Source::Ingress } else { Source::Egress };
-    emit::<(), SMALL_DATA>(source, interest, &spot, |record| {
-        frame.describe(&mut record.event);
-        capture(record, &frame, &parsed, SMALL_DATA);
-    });
+    let are_headers_enough = packet.proto() == UDP && !parsed.is_dns() && settings().snaplen == 0;
+    spot.flags |= Event::SHORT_TUPLES | Event::HAS_MACS;
+    submit(
+        source,
+        interest,
+        #[inline(always)]
+        |record: &mut Record<(), PLAIN_DATA, ShortTuple>| {
+            fetch_ahead(record);
+            place(&mut record.event, &spot);
+            if spot.conntrack.has_entry() {
+                spot.conntrack.short_tuples(&mut record.entry);
+            }
+            frame.describe_buffer(&mut record.event);
+            packet.copy(-(EthHdr::LEN as isize), &mut record.event.macs);
+            match record.data.first_chunk_mut::<HEADER_BYTES>() {
+                Some(headers) if are_headers_enough => {
+                    packet.copy(0, headers);
+                    record.event.captured = HEADER_BYTES as u16;
+                }
+                _ => capture(record, &frame, &parsed, PLAIN_DATA),
+            }
+        },
+    );
     true
 }

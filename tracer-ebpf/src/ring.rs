@@ -1,10 +1,13 @@
 //! Takes room in the ring buffer, or counts an event as lost.
 
-use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP};
-use tracer_common::{Event, RING_BYTES, ReleaseSection, Source, Tuple};
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP, BPF_RINGBUF_HDR_SZ};
+use tracer_common::{Event, ReleaseSection, Source, Tuple};
 use zerocopy::FromBytes;
 
-use crate::maps::{EVENTS, RECORDING, counters};
+use crate::{
+    kernel::Pointer,
+    maps::{EVENTS, RECORDING, counters, settings},
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
@@ -18,8 +21,9 @@ pub(crate) enum Interest {
 }
 
 #[repr(C)]
-pub(crate) struct Record<S, const N: usize> {
+pub(crate) struct Record<S, const N: usize, T = Tuple> {
     pub event: Event,
+    pub entry: [T; 2],
     pub section: S,
     pub data: [u8; N],
 }
@@ -30,22 +34,22 @@ pub(crate) struct Record<S, const N: usize> {
 fn room_for(interest: Interest) -> bool {
     let limit = match interest {
         Interest::Urgent => return true,
-        Interest::Fresh => RING_BYTES / 8 * 7,
-        _ => RING_BYTES / 8 * 5,
+        Interest::Fresh => settings().ring_bytes / 8 * 7,
+        _ => settings().ring_bytes / 8 * 5,
     };
     EVENTS.query(BPF_RB_AVAIL_DATA.into()) < limit.into()
 }
 
 /// Submits a record with a section `S` and `N` bytes of data, all of which `fill` has to write.
 #[inline(always)]
-pub(crate) fn submit<S: FromBytes + 'static, const N: usize>(
+pub(crate) fn submit<S: FromBytes + 'static, const N: usize, T: FromBytes + 'static>(
     source: Source,
     interest: Interest,
-    fill: impl FnOnce(&mut Record<S, N>),
+    fill: impl FnOnce(&mut Record<S, N, T>),
 ) {
     let (Some(counters), Some(1..)) = (counters(), RECORDING.get(0)) else { return };
     counters.offered[source.counter()].add(1);
-    let entry = if room_for(interest) { EVENTS.reserve::<Record<S, N>>(0) } else { None };
+    let entry = if room_for(interest) { EVENTS.reserve::<Record<S, N, T>>(0) } else { None };
     let Some(mut entry) = entry else {
         counters.lost[source.counter()].add(1);
         return;
@@ -59,10 +63,28 @@ pub(crate) fn submit<S: FromBytes + 'static, const N: usize>(
     entry.submit(BPF_RB_NO_WAKEUP.into());
 }
 
+/// Has the room for the next few records brought into the processor's cache, all at once. Each record would otherwise
+/// wait for its own, which is a fifth of what a reported packet costs. With a helper for each load it would not pay.
+#[inline(always)]
+pub(crate) fn fetch_ahead<R>(record: &R) {
+    const CACHE_LINE: u32 = 64;
+    const STRETCH: u32 = 16 * CACHE_LINE;
+    if !Pointer::loads_directly() {
+        return;
+    }
+    let at = Pointer::of(record);
+    let is_first_of_stretch = at.0 as u32 % STRETCH < BPF_RINGBUF_HDR_SZ + size_of::<R>() as u32;
+    if is_first_of_stretch {
+        for line in 0..STRETCH / CACHE_LINE {
+            at.load::<u64>(STRETCH + line * CACHE_LINE);
+        }
+    }
+}
+
 /// Of its header, only the time means anything.
 #[inline(always)]
 pub(crate) fn emit_release(tuple: &Tuple, time: u64) {
-    submit::<ReleaseSection, 0>(Source::Release, Interest::Urgent, |record| {
+    submit::<ReleaseSection, 0, Tuple>(Source::Release, Interest::Urgent, |record| {
         (record.event.time, record.event.flags, record.event.captured) = (time, 0, 0);
         record.section.tuple = *tuple;
     });

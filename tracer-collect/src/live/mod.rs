@@ -52,7 +52,7 @@ use crate::{
 };
 
 /// Batches of events, and changes of the node, that can wait for the consumer.
-const QUEUED_BATCHES: usize = 16;
+const QUEUED_BATCHES: usize = 48;
 const QUEUED_FACTS: usize = 4096;
 
 #[derive(Clone, Default)]
@@ -130,12 +130,11 @@ pub fn trace(
     let mut facts = watch.survey().context("cannot read the node's links and routes")?;
     facts.extend(settings::global_settings());
     check_interfaces(&request.filter, &watch)?;
-    let Loaded { mut tracer, reader, abilities } =
-        Tracer::load(&request.filter, request.probes, KPROBES, TRACEPOINTS)?;
+    let Loaded { mut tracer, reader, abilities, missing_on_links } =
+        Tracer::load(&request.filter, request.probes, &watch.facts, KPROBES, TRACEPOINTS)?;
     tracer.attach_functions(functions)?;
     heap::trim();
-    let missing = tracer.follow(&watch.facts)?;
-    tracer.probes.missing.extend(missing.into_iter().chain(drops::why_hidden()));
+    tracer.probes.missing.extend(missing_on_links.into_iter().chain(drops::why_hidden()));
     let mut stacked = Scan::new(abilities.modules.clone());
     facts.extend(stacked.changes());
     tracer.conditions.set_stacked(&stacked.links())?;

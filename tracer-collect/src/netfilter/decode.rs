@@ -11,8 +11,10 @@ use crate::event::{RawEvent, text, tuple};
 const NF_NAT_RANGE_MAP_IPS: u32 = 1;
 const NF_NAT_RANGE_PROTO_SPECIFIED: u32 = 2;
 
-/// The jumps of this many unfinished chains are kept, and at least as many of each.
+/// The jumps of this many unfinished chains are kept.
 const MAX_CHAINS: usize = 256;
+/// At least this many of each chain's last jumps are kept.
+const KEPT_JUMPS: usize = 256;
 
 /// An nftables rule, by the kernel's numbers.
 pub(super) struct RuleHit {
@@ -37,8 +39,8 @@ impl Jumps {
         if *chain != rule.chain {
             jumps.clear();
         }
-        if jumps.len() >= 2 * MAX_CHAINS {
-            jumps.drain(..MAX_CHAINS);
+        if jumps.len() >= 2 * KEPT_JUMPS {
+            jumps.drain(..KEPT_JUMPS);
         }
         *chain = rule.chain;
         jumps.push(rule.handle);
@@ -82,7 +84,7 @@ pub(super) fn objection(format: &str, argument: &str) -> Option<String> {
 /// None where NAT only reserves the tuple that the flow already has.
 pub(super) fn nat_choice(event: &RawEvent) -> Option<NatChoice> {
     let NatSection { side, range } = event.section()?;
-    let original = tuple(event.header.ct_original);
+    let original = tuple(event.entry[0]);
     let (side, own) = match side {
         0 => (NatSide::Source, original.src),
         _ => (NatSide::Destination, original.dst),

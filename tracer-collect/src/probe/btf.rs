@@ -118,7 +118,9 @@ impl<'a> Btf<'a> {
     }
 
     fn is_named(&self, offset: u32, name: &str) -> bool {
-        self.text(offset).strip_prefix(name.as_bytes()).is_some_and(|rest| rest.first() == Some(&0))
+        // Nearly all the names that a search passes end elsewhere.
+        let text = self.text(offset);
+        text.get(name.len()) == Some(&0) && text.starts_with(name.as_bytes())
     }
 
     fn by_id(&'a self, id: u32) -> Option<Type<'a>> {

@@ -77,7 +77,7 @@ pub(super) fn insert(object: &mut [u8], cast: Option<Cast>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::probe::{OBJECT, types};
+    use crate::probe::{image::OBJECT, types};
 
     #[test]
     fn no_mark_is_left_and_nothing_else_changes() {

@@ -10,6 +10,7 @@ mod errors;
 mod expression;
 mod foreign;
 mod functions;
+mod image;
 mod instruction;
 mod layout;
 mod modules;
@@ -18,23 +19,17 @@ mod options;
 mod programs;
 mod ring;
 mod site;
+mod start;
 mod tc;
 mod types;
 
-use std::{
-    collections::HashMap,
-    fs::{self, File},
-    os::unix::fs::MetadataExt,
-    thread,
-};
+use std::{fs::File, thread};
 
 use anyhow::{Context, Result};
-use aya::{Ebpf, VerifierLogLevel, maps::Array, programs::RawTracePoint};
+use aya::{Ebpf, maps::Array};
 #[cfg(test)]
 pub(crate) use btf::Member;
-use cast::Cast;
 pub(crate) use conditions::Conditions;
-use errors::kprobe_support;
 pub(crate) use errors::require_privileges;
 pub(crate) use foreign::{
     AttachType, LoadedKinds, PinnedMap, ProgramNames, ProgramType, Shape, attached_to_cgroup,
@@ -46,22 +41,16 @@ pub(crate) use layout::module_drop_reasons;
 pub(crate) use modules::{Modules, loaded_modules};
 use optional::Optional;
 pub use options::Options;
+use programs::Share;
 pub(crate) use ring::{Batch, Reader};
 pub(crate) use site::{Kprobe, Probe, Tracepoint};
-use tracer_common::{ABSENT, FLOW_BUCKETS, Layout, Settings};
+pub(crate) use start::{Abilities, Loaded};
 use tracer_model::{
     facts::Facts,
-    filter::{Expression, Filter},
     net::IfIndex,
     record::{MissingProbe, Probes},
 };
 pub use types::use_btf;
-use zerocopy::IntoBytes;
-
-#[cfg(target_arch = "x86_64")]
-static OBJECT: &[u8] = aya::include_bytes_aligned!("object/x86_64.bpf.o");
-#[cfg(target_arch = "aarch64")]
-static OBJECT: &[u8] = aya::include_bytes_aligned!("object/aarch64.bpf.o");
 
 /// The names of the probes that every trace has.
 pub(crate) const TC: &str = "tc";
@@ -82,124 +71,11 @@ pub(crate) struct Tracer {
     ebpf: Ebpf,
 }
 
-pub(crate) struct Loaded {
-    pub tracer: Tracer,
-    pub reader: Reader,
-    pub abilities: Abilities,
-}
-
-/// What the collectors need to know of the kernel and of the probes that it took.
-pub(crate) struct Abilities {
-    /// Empty on a kernel that names none.
-    pub drop_reasons: HashMap<u32, String>,
-    /// A probe sees each nftables rule that drops a packet.
-    pub sees_rules: bool,
-    /// That probe is only ever attached for a while, so its silence means nothing.
-    pub has_rule_spells: bool,
-    /// sock_diag is built in, so that asking it loads no module.
-    pub has_sock_diag: bool,
-    pub modules: Modules,
-}
-
 pub(crate) fn modules() -> Result<Modules> {
     Ok(Kernel::read()?.modules)
 }
 
-/// The probes, with the code that only the loader can write. It is in words, to be aligned as its headers are.
-fn completed_object(cast: Option<Cast>, expression: Option<&Expression>) -> Result<Vec<u64>> {
-    let mut words = vec![0; OBJECT.len().div_ceil(size_of::<u64>())];
-    let bytes = &mut words.as_mut_bytes()[..OBJECT.len()];
-    bytes.copy_from_slice(OBJECT);
-    cast::insert(bytes, cast);
-    if let Some(expression) = expression {
-        expression::insert(bytes, expression)?;
-    }
-    Ok(words)
-}
-
 impl Tracer {
-    /// Loads the probes, and attaches all but the tc programs, which [`Self::follow`] attaches.
-    pub(crate) fn load(
-        filter: &Filter,
-        options: Options,
-        kprobes: &[&'static [Kprobe]],
-        tracepoints: &[&'static [Tracepoint]],
-    ) -> Result<Loaded> {
-        let (kernel, mut loader) = (Kernel::read()?, programs::loader());
-        let netns = fs::metadata(crate::netns::OWN).context("cannot read /proc; mount it")?;
-        let diagnostics = log::log_enabled!(log::Level::Debug);
-        let settings = Settings {
-            netns: netns.ino() as u32,
-            snaplen: options.snaplen,
-            flags: if options.is_watch { Settings::WATCH } else { conditions::flags(filter) }
-                | if kernel.has_ipsec_helper { Settings::IPSEC } else { 0 }
-                | if kernel.has_registers_helper { Settings::REGISTERS } else { 0 }
-                | if options.has_stacks { Settings::STACK } else { 0 }
-                | if diagnostics { Settings::DIAGNOSTICS } else { 0 },
-        };
-        errors::lift_limits();
-        let (calls, hooks) = (kernel.calls.unwrap_or_default(), kernel.hooks.unwrap_or_default());
-        let cast = kernel.cast.filter(Cast::works);
-        let layout = Layout { cast_type: cast.map_or(0, |cast| cast.to), ..kernel.layout };
-        let object =
-            completed_object(cast, filter.expression.as_ref().filter(|_| !options.is_watch))?;
-        let mut ebpf = loader
-            .btf(None)
-            .verifier_log_level(if diagnostics {
-                VerifierLogLevel::default()
-            } else {
-                VerifierLogLevel::DISABLE
-            })
-            .override_global("LAYOUT", layout.as_bytes(), true)
-            .override_global("CALL_LAYOUT", calls.as_bytes(), true)
-            .override_global("HOOK_LAYOUT", hooks.as_bytes(), true)
-            .override_global("SETTINGS", settings.as_bytes(), true)
-            .map_max_entries("LEASES", if options.is_watch { FLOW_BUCKETS as u32 } else { 1 })
-            .load(&object.as_bytes()[..OBJECT.len()])
-            .map_err(|error| errors::refused("the probes' maps", &error))?;
-        drop(object);
-        let drops = if kernel.drop_reasons.is_empty() { "viptrace_free" } else { "viptrace_drop" };
-        let mut large = vec![drops, tc::ON_ETHERNET[0], tc::ON_ETHERNET[1]];
-        large.extend(kprobe_support().is_ok().then_some(optional::REPORTER));
-        let tracepoints = tracepoints.iter().copied().flatten();
-        large.extend(
-            tracepoints.clone().filter(|it| (it.is_described)(&kernel)).map(|it| it.program),
-        );
-        programs::preload(&mut ebpf, &large);
-        let conditions = Conditions::new(&mut ebpf, Some(filter).filter(|_| !options.is_watch))?;
-        let optional = Optional::new(&mut ebpf, &kernel, options)?;
-        let mut tracer = Self {
-            tc: tc::Attachments::default(),
-            conditions,
-            probes: Probes { attached: vec![TC.to_owned()], missing: Vec::new() },
-            optional,
-            kernel: kernel.clone(),
-            counted: ring::Programs::default(),
-            ebpf,
-        };
-        tracer.attach_drops(drops, &kernel)?;
-        let kprobes = kprobes.iter().copied().flatten().map(Probe::Kprobe);
-        for probe in tracepoints.map(Probe::Tracepoint).chain(kprobes) {
-            match tracer.optional.attach(&mut tracer.ebpf, probe, &kernel) {
-                Ok(()) => tracer.probes.attached.push(probe.name().to_owned()),
-                Err(missing) => tracer.probes.missing.push(missing),
-            }
-        }
-        if kernel.layout.skb_nfct == ABSENT {
-            let hides = "conntrack state, and translation of the node's own connections";
-            tracer.lacks("conntrack", "BTF does not describe conntrack entries", hides);
-        }
-        let reader = Reader::new(&mut tracer.ebpf, tracer.counted.clone())?;
-        let abilities = Abilities {
-            drop_reasons: kernel.drop_reasons,
-            sees_rules: tracer.optional.sees_rules(),
-            has_rule_spells: options.is_watch,
-            modules: kernel.modules,
-            has_sock_diag: kernel.has_sock_diag,
-        };
-        Ok(Loaded { tracer, reader, abilities })
-    }
-
     /// What the probes write through aya-log, to be flushed now and then.
     pub(crate) fn logger(&mut self) -> Option<aya_log::EbpfLogger<&'static dyn log::Log>> {
         log::log_enabled!(log::Level::Debug)
@@ -209,10 +85,7 @@ impl Tracer {
     /// Brings the tc programs and the conditions in line with the node's links. Returns what could not
     /// be attached.
     pub(crate) fn follow(&mut self, facts: &Facts) -> Result<Vec<MissingProbe>> {
-        self.conditions.follow(facts, |link| self.tc.is_tapped(link))?;
-        let missing = self.tc.follow(&mut self.ebpf, facts)?;
-        self.conditions.follow(facts, |link| self.tc.is_tapped(link))?;
-        Ok(missing)
+        follow_links(&mut self.tc, &mut self.conditions, &mut Share::all(&mut self.ebpf), facts)
     }
 
     /// Has tracepoints take over the links where viptrace's filters have lost their place, and returns those.
@@ -247,7 +120,7 @@ impl Tracer {
         namespace: &File,
         own: IfIndex,
     ) -> Result<()> {
-        self.tc.attach_in_pod(&mut self.ebpf, link, namespace, own)
+        self.tc.attach_in_pod(&mut Share::all(&mut self.ebpf), link, namespace, own)
     }
 
     /// Attaches the probes of the modules that have been loaded since the last call, and says how it went.
@@ -266,12 +139,9 @@ impl Tracer {
         if tried.any(|name| name == probe.name()) {
             return None;
         }
-        let outcome = self.optional.attach(&mut self.ebpf, probe, &self.kernel);
+        let outcome = self.optional.attach(&mut Share::all(&mut self.ebpf), probe, &self.kernel);
         self.counted.update(&self.ebpf);
-        match &outcome {
-            Ok(()) => self.probes.attached.push(probe.name().to_owned()),
-            Err(missing) => self.probes.missing.push(missing.clone()),
-        }
+        self.note(probe, outcome.clone());
         outcome.err().filter(|missing| !missing.unused)
     }
 
@@ -317,21 +187,22 @@ impl Tracer {
         });
     }
 
-    fn lacks(&mut self, probe: &str, reason: &str, hides: &str) {
-        let [probe, reason, hides] = [probe, reason, hides].map(str::to_owned);
-        self.probes.missing.push(MissingProbe { probe, reason, hides, unused: false, site: None });
-    }
-
-    fn attach_drops(&mut self, name: &str, kernel: &Kernel) -> Result<()> {
-        let program = programs::find(&mut self.ebpf, name)?;
-        programs::load(program)
-            .and_then(|()| <&mut RawTracePoint>::try_from(program)?.attach(DROPS))
-            .map_err(|error| errors::refused("the drop probe", &error))?;
-        self.probes.attached.push(DROPS.to_owned());
-        if kernel.drop_reasons.is_empty() {
-            let hides = "the kernel's reason for a drop";
-            self.lacks("drop reasons", "this kernel names none", hides);
+    fn note(&mut self, probe: Probe, outcome: Result<(), MissingProbe>) {
+        match outcome {
+            Ok(()) => self.probes.attached.push(probe.name().to_owned()),
+            Err(missing) => self.probes.missing.push(missing),
         }
-        Ok(())
     }
+}
+
+fn follow_links(
+    tc: &mut tc::Attachments,
+    conditions: &mut Conditions,
+    share: &mut Share,
+    facts: &Facts,
+) -> Result<Vec<MissingProbe>> {
+    conditions.follow(facts, |link| tc.is_tapped(link))?;
+    let missing = tc.follow(share, facts)?;
+    conditions.follow(facts, |link| tc.is_tapped(link))?;
+    Ok(missing)
 }

@@ -7,7 +7,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
     Ebpf,
     maps::{Array, ProgramArray},
-    programs::{KProbe, RawTracePoint, kprobe::KProbeLink, raw_trace_point::RawTracePointLinkId},
+    programs::{
+        KProbe, Program, RawTracePoint, kprobe::KProbeLink, raw_trace_point::RawTracePointLinkId,
+    },
 };
 use tracer_common::ModuleLayout;
 use tracer_model::record::MissingProbe;
@@ -18,7 +20,7 @@ use super::{
     layout::Kernel,
     modules::Modules,
     options::Options,
-    programs,
+    programs::{self, Share},
     site::{Kprobe, Probe, Tracepoint},
 };
 
@@ -46,7 +48,7 @@ pub(super) struct Optional {
 impl Optional {
     pub(super) fn new(ebpf: &mut Ebpf, kernel: &Kernel, options: Options) -> Result<Self> {
         describe_modules(ebpf, kernel)?;
-        let (kprobes, modules) = (prepare_kprobes(ebpf), kernel.modules.clone());
+        let (kprobes, modules) = (kprobe_support(), kernel.modules.clone());
         Ok(Self {
             options,
             kprobes,
@@ -67,9 +69,27 @@ impl Optional {
         self.trace_switch.is_some()
     }
 
+    /// Puts the program that all kprobes share where they find it. False if that is refused, which leaves no kprobe
+    /// attached.
+    pub(super) fn connect_reporter(&mut self, ebpf: &mut Ebpf) -> bool {
+        if self.kprobes.is_err() {
+            return true;
+        }
+        let Err(reason) = share_reporter(ebpf) else { return true };
+        for (_, program) in ebpf.programs_mut() {
+            if let Program::KProbe(program) = program {
+                // It fails for one that was never loaded.
+                let _ = program.unload();
+            }
+        }
+        (self.kprobes, self.trace_switch, self.held_back) = (Err(reason), None, None);
+        self.waiting.clear();
+        false
+    }
+
     pub(super) fn attach(
         &mut self,
-        ebpf: &mut Ebpf,
+        share: &mut Share,
         probe: Probe,
         kernel: &Kernel,
     ) -> Result<(), MissingProbe> {
@@ -79,9 +99,11 @@ impl Optional {
                 self.waiting.entry(module).or_default().push(probe);
                 Err(anyhow!("the {module} module is not loaded"))
             }
-            (None, Probe::Kprobe(kprobe)) => self.attach_kprobe(ebpf, kprobe, kernel),
+            (None, Probe::Kprobe(kprobe)) => {
+                self.attach_kprobe(share.find(kprobe.program)?, kprobe, kernel)
+            }
             (None, Probe::Tracepoint(tracepoint)) => {
-                self.attach_tracepoint(ebpf, tracepoint, kernel)
+                self.attach_tracepoint(share.find(tracepoint.program)?, tracepoint, kernel)
             }
         });
         outcome.map_err(|reason| MissingProbe {
@@ -102,10 +124,12 @@ impl Optional {
         }
         let kernel = Kernel::read()?;
         describe_modules(ebpf, &kernel)?;
-        let mut notices = Vec::new();
+        let (mut share, mut notices) = (Share::all(ebpf), Vec::new());
         for (module, probes) in loaded {
-            let missing: Vec<_> =
-                probes.into_iter().filter_map(|it| self.attach(ebpf, it, &kernel).err()).collect();
+            let missing: Vec<_> = probes
+                .into_iter()
+                .filter_map(|it| self.attach(&mut share, it, &kernel).err())
+                .collect();
             if missing.is_empty() {
                 notices.push(format!(
                     "The {module} module has been loaded, and its probes are attached."
@@ -136,16 +160,20 @@ impl Optional {
         self.kprobes.as_ref().copied().map_err(|error| anyhow!("{error}"))
     }
 
-    fn attach_kprobe(&mut self, ebpf: &mut Ebpf, kprobe: &Kprobe, kernel: &Kernel) -> Result<()> {
+    fn attach_kprobe(
+        &mut self,
+        program: &mut Program,
+        kprobe: &Kprobe,
+        kernel: &Kernel,
+    ) -> Result<()> {
         ensure!((kprobe.is_described)(kernel), "BTF does not describe the function");
         if kprobe.names_rules && self.options.is_watch {
-            let program = programs::find(ebpf, kprobe.program)?;
             programs::load(program).map_err(|error| anyhow!(brief(&error)))?;
             self.held_back = Some((kprobe.program, kprobe.function));
             return Ok(());
         }
         let switch = if kprobe.names_rules { Some(TraceSwitch::hold()?) } else { None };
-        let program: &mut KProbe = programs::find(ebpf, kprobe.program)?.try_into()?;
+        let program: &mut KProbe = program.try_into()?;
         let attached = program.load().and_then(|()| program.attach(kprobe.function, 0));
         attached.map_err(|error| anyhow!(brief(&error)))?;
         self.trace_switch = switch.or(self.trace_switch.take());
@@ -154,12 +182,11 @@ impl Optional {
 
     fn attach_tracepoint(
         &mut self,
-        ebpf: &mut Ebpf,
+        program: &mut Program,
         tracepoint: &Tracepoint,
         kernel: &Kernel,
     ) -> Result<()> {
         ensure!((tracepoint.is_described)(kernel), "BTF does not describe what it reads");
-        let program = programs::find(ebpf, tracepoint.program)?;
         let link = programs::load(program)
             .and_then(|()| <&mut RawTracePoint>::try_from(program)?.attach(tracepoint.name))
             .map_err(|error| anyhow!(brief(&error)))?;
@@ -191,9 +218,7 @@ fn describe_modules(ebpf: &mut Ebpf, kernel: &Kernel) -> Result<()> {
     Ok(Array::<_, LayoutBytes>::try_from(map)?.set(0, layout, 0)?)
 }
 
-/// Puts the program that all kprobes share where they find it.
-fn prepare_kprobes(ebpf: &mut Ebpf) -> Result<()> {
-    kprobe_support()?;
+fn share_reporter(ebpf: &mut Ebpf) -> Result<()> {
     let program = programs::find(ebpf, REPORTER)?;
     programs::load(program).map_err(|error| anyhow!(brief(&error)))?;
     let shared = program.fd()?.try_clone()?;

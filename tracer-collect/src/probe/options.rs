@@ -1,5 +1,7 @@
 //! What the user can choose about the probes.
 
+use tracer_common::SMALL_DATA;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
     pub no_rules: bool,
@@ -9,4 +11,12 @@ pub struct Options {
     pub snaplen: u16,
     /// Signs of harm and a sample decide which flows are followed, and the filter is left to the analysis.
     pub is_watch: bool,
+}
+
+impl Options {
+    /// The ring buffer only has to last until it is next read. What waits for longer does so in user space, where it
+    /// takes memory only while it waits.
+    pub(super) fn ring_bytes(self) -> u32 {
+        if usize::from(self.snaplen) > SMALL_DATA { 8 << 20 } else { 4 << 20 }
+    }
 }

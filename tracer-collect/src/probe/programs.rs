@@ -1,6 +1,11 @@
 //! Gets the programs past the verifier.
 
-use std::thread;
+use std::{
+    collections::HashMap,
+    iter,
+    sync::{Mutex, PoisonError},
+    thread::{self, ScopedJoinHandle},
+};
 
 use anyhow::{Context, Result};
 use aya::{
@@ -19,13 +24,15 @@ pub(super) fn loader<'a>() -> EbpfLoader<'a> {
         }
         EbpfLoader::new()
     };
-    thread::scope(|scope| {
-        scope.spawn(make).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+    thread::scope(|scope| outcome(scope.spawn(make)))
 }
 
 pub(super) fn find<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
-    ebpf.program_mut(name).with_context(|| format!("the probes have no program {name}"))
+    ebpf.program_mut(name).with_context(|| lacks(name))
+}
+
+fn lacks(name: &str) -> String {
+    format!("the probes have no program {name}")
 }
 
 /// Loads a program, unless it is loaded.
@@ -39,12 +46,42 @@ pub(super) fn load(program: &mut Program) -> Result<(), ProgramError> {
     }
 }
 
-/// Loads the large programs side by side, since verifying them is most of the start-up. One that is
-/// refused is left for whoever needs it to load again, and to say why.
-pub(super) fn preload(ebpf: &mut Ebpf, names: &[&str]) {
-    thread::scope(|scope| {
-        for (_, program) in ebpf.programs_mut().filter(|(name, _)| names.contains(name)) {
-            scope.spawn(|| load(program).is_ok());
-        }
-    });
+/// Some of the programs, for one thread to work on while other threads have the rest.
+pub(super) struct Share<'a>(HashMap<&'a str, &'a mut Program>);
+
+impl<'a> Share<'a> {
+    pub(super) fn all(ebpf: &'a mut Ebpf) -> Self {
+        Self(ebpf.programs_mut().collect())
+    }
+
+    pub(super) fn split_off(&mut self, names: &[&str]) -> Self {
+        Self(self.0.extract_if(|name, _| names.contains(name)).collect())
+    }
+
+    pub(super) fn find(&mut self, name: &str) -> Result<&mut Program> {
+        self.0.get_mut(name).map(|program| &mut **program).with_context(|| lacks(name))
+    }
+
+    /// Loads these in turn, on two threads. One that is refused is left for whoever needs it to load again, and to say
+    /// why.
+    pub(super) fn preload(&mut self, names: &[&str]) {
+        let mut programs: Vec<_> = (self.0.iter_mut())
+            .filter_map(|(name, program)| Some((names.iter().position(|it| it == name)?, program)))
+            .collect();
+        programs.sort_by_key(|(turn, _)| *turn);
+        let queue = Mutex::new(programs.into_iter());
+        let work = || {
+            let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+            iter::from_fn(next).for_each(|(_, program)| drop(load(program)));
+        };
+        thread::scope(|scope| {
+            scope.spawn(work);
+            work();
+        });
+    }
+}
+
+/// What a thread gave, or its panic.
+pub(super) fn outcome<T>(thread: ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -13,10 +13,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use aya::{
-    Ebpf,
-    programs::{SchedClassifier, TcAttachType},
-};
+use aya::programs::{SchedClassifier, TcAttachType};
 use aya_obj::generated::{BPF_F_BEFORE, bpf_attach_type, bpf_attr, bpf_cmd};
 use tracer_model::{
     facts::Facts,
@@ -29,7 +26,7 @@ use super::{
     courtesy::Courtesy,
     errors,
     foreign::{Zeroed, bpf},
-    programs,
+    programs::{self, Share},
 };
 use crate::netns;
 
@@ -37,9 +34,10 @@ use crate::netns;
 pub(super) const ON_ETHERNET: [&str; 2] = ["viptrace_in", "viptrace_out"];
 const ON_BARE_IP: [&str; 2] = ["viptrace_ip_in", "viptrace_ip_out"];
 const IN_POD: &str = "viptrace_pod_in";
+pub(super) const ON_LINKS: &[&str] = [ON_ETHERNET, ON_BARE_IP].as_flattened();
 
 /// The descriptors that are left for all else: other probes, sockets, and the files of /proc.
-const SPARE_FILES: u64 = 96;
+const SPARE_FILES: u64 = 144;
 
 enum State {
     Tcx(Vec<OwnedFd>),
@@ -78,7 +76,7 @@ impl Attachments {
         self.links.values_mut().flat_map(of_link).collect()
     }
 
-    pub(super) fn follow(&mut self, ebpf: &mut Ebpf, facts: &Facts) -> Result<Vec<MissingProbe>> {
+    pub(super) fn follow(&mut self, share: &mut Share, facts: &Facts) -> Result<Vec<MissingProbe>> {
         self.links.retain(|&index, _| facts.link(index).is_some());
         let (mut missing, lacked_files) = (Vec::new(), self.lacks_files);
         // Later on, the changes are what is being followed, and cannot wait.
@@ -91,8 +89,8 @@ impl Attachments {
                 continue;
             }
             let outcome = match &mut courtesy {
-                Some(courtesy) => courtesy.step(|| self.attach(ebpf, link)),
-                None => self.attach(ebpf, link),
+                Some(courtesy) => courtesy.step(|| self.attach(share, link)),
+                None => self.attach(share, link),
             };
             let state = outcome?.unwrap_or_else(|reason| {
                 missing.push(MissingProbe::at(Site::Link(link.name.clone()), reason));
@@ -128,7 +126,7 @@ impl Attachments {
     }
 
     /// The outer error is fatal; the inner one is why this link could not be attached to.
-    fn attach(&mut self, ebpf: &mut Ebpf, link: &Link) -> Result<Result<State, String>> {
+    fn attach(&mut self, share: &mut Share, link: &Link) -> Result<Result<State, String>> {
         let names = if link.ethernet { ON_ETHERNET } else { ON_BARE_IP };
         let mut links = Vec::new();
         for (name, side) in names.into_iter().zip([TcAttachType::Ingress, TcAttachType::Egress]) {
@@ -136,7 +134,7 @@ impl Attachments {
             if side == TcAttachType::Ingress && link.is_netkit && link.kind == LinkKind::Pair {
                 continue;
             }
-            let program = loaded(ebpf, name)?;
+            let program = loaded(share, name)?;
             if self.clsact.is_none() {
                 match attach_first(program, link.index, side) {
                     Ok(attached) => links.push(attached),
@@ -164,13 +162,13 @@ impl Attachments {
     /// Attaches to the pod's own end of a link too. That holds on to neither the link nor its namespace.
     pub(super) fn attach_in_pod(
         &mut self,
-        ebpf: &mut Ebpf,
+        share: &mut Share,
         link: IfIndex,
         namespace: &File,
         own: IfIndex,
     ) -> Result<()> {
         let Some(State::Tcx(links)) = self.links.get_mut(&link) else { return Ok(()) };
-        let program = loaded(ebpf, IN_POD)?;
+        let program = loaded(share, IN_POD)?;
         links.push(netns::run_inside(namespace, || {
             attach_first(program, own, TcAttachType::Ingress)
                 .map_err(|error| anyhow!(errors::brief(&error)))
@@ -179,8 +177,8 @@ impl Attachments {
     }
 }
 
-fn loaded<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
-    let program = programs::find(ebpf, name)?;
+fn loaded<'a>(share: &'a mut Share, name: &str) -> Result<&'a mut SchedClassifier> {
+    let program = share.find(name)?;
     programs::load(program).map_err(|error| errors::refused("the tc program", &error))?;
     Ok(program.try_into()?)
 }

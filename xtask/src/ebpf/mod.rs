@@ -76,8 +76,12 @@ fn compile(arch: Arch) -> Result<Vec<u8>> {
     cargo_for_probes("build", arch)?.run()?;
     let linked = build_directory().join(TARGET).join("ebpf/probes");
     let stripped = linked.with_extension("bpf.o");
-    // BTF is made from the DWARF at link time, and is not a debug section to objcopy.
-    Command::new(linker::objcopy()?).arg("--strip-debug").args([&linked, &stripped]).run()?;
+    // BTF is made from the DWARF at link time, and is not a debug section to objcopy. Only a linker reads
+    // the relocations of its lines.
+    Command::new(linker::objcopy()?)
+        .args(["--strip-debug", "--remove-section=.rel.BTF.ext"])
+        .args([&linked, &stripped])
+        .run()?;
     fs::read(&stripped).with_context(|| format!("cannot read {}", stripped.display()))
 }
 

@@ -1,0 +1,179 @@
+//! Loads the probes, and attaches those that a trace starts with.
+//!
+//! Nearly all of that time is the kernel's. It verifies the large programs, patches itself for each kprobe, and may
+//! wait out a grace period for each tc program. So the tc programs are verified first, and the rest goes on side by side.
+
+use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, thread};
+
+use anyhow::{Context, Result};
+use aya::{Ebpf, VerifierLogLevel, programs::RawTracePoint};
+use tracer_common::{ABSENT, FLOW_BUCKETS, Layout, Settings};
+use tracer_model::{
+    facts::Facts,
+    filter::Filter,
+    record::{MissingProbe, Probes},
+};
+use zerocopy::IntoBytes;
+
+use super::{
+    DROPS, Kprobe, Modules, Options, Probe, Reader, TC, Tracepoint, Tracer,
+    cast::Cast,
+    conditions::{self, Conditions},
+    errors, follow_links,
+    image::Image,
+    layout::Kernel,
+    optional::{Optional, REPORTER},
+    programs::{self, Share},
+    ring, tc,
+};
+
+pub(crate) struct Loaded {
+    pub tracer: Tracer,
+    pub reader: Reader,
+    pub abilities: Abilities,
+    pub missing_on_links: Vec<MissingProbe>,
+}
+
+/// What the collectors need to know of the kernel and of the probes that it took.
+pub(crate) struct Abilities {
+    /// Empty on a kernel that names none.
+    pub drop_reasons: HashMap<u32, String>,
+    /// A probe sees each nftables rule that drops a packet.
+    pub sees_rules: bool,
+    /// That probe is only ever attached for a while, so its silence means nothing.
+    pub has_rule_spells: bool,
+    /// sock_diag is built in, so that asking it loads no module.
+    pub has_sock_diag: bool,
+    pub modules: Modules,
+}
+
+impl Tracer {
+    /// The tc programs go on the links in `facts`.
+    pub(crate) fn load(
+        filter: &Filter,
+        options: Options,
+        facts: &Facts,
+        kprobes: &[&'static [Kprobe]],
+        tracepoints: &[&'static [Tracepoint]],
+    ) -> Result<Loaded> {
+        let kernel = Kernel::read()?;
+        let mut ebpf = create_maps(filter, options, &kernel)?;
+        let mut conditions =
+            Conditions::new(&mut ebpf, Some(filter).filter(|_| !options.is_watch))?;
+        let mut optional = Optional::new(&mut ebpf, &kernel, options)?;
+        let mut tc = tc::Attachments::default();
+
+        let kprobes = kprobes.iter().copied().flatten().map(Probe::Kprobe);
+        let tracepoints = tracepoints.iter().copied().flatten();
+        let mut large = vec![drop_program(&kernel)];
+        large.extend(optional.has_kprobes().then_some(REPORTER));
+        large.extend(
+            tracepoints.clone().filter(|it| (it.is_described)(&kernel)).map(|it| it.program),
+        );
+        let attach_kprobes = |optional: &mut Optional, share: &mut Share| -> Vec<_> {
+            kprobes.clone().map(|probe| optional.attach(share, probe, &kernel)).collect()
+        };
+
+        let mut rest = Share::all(&mut ebpf);
+        let (mut on_links, mut to_verify) = (rest.split_off(tc::ON_LINKS), rest.split_off(&large));
+        on_links.preload(&tc::ON_ETHERNET);
+        let (of_links, mut of_kprobes) = thread::scope(|scope| {
+            scope.spawn(|| to_verify.preload(&large));
+            let of_kprobes = scope.spawn(|| attach_kprobes(&mut optional, &mut rest));
+            let of_links = follow_links(&mut tc, &mut conditions, &mut on_links, facts);
+            (of_links, programs::outcome(of_kprobes))
+        });
+        let missing_on_links = of_links?;
+        if !optional.connect_reporter(&mut ebpf) {
+            of_kprobes = attach_kprobes(&mut optional, &mut Share::all(&mut ebpf));
+        }
+
+        let probes = Probes { attached: vec![TC.to_owned()], missing: Vec::new() };
+        let counted = ring::Programs::default();
+        let mut tracer =
+            Self { tc, conditions, probes, optional, kernel: kernel.clone(), counted, ebpf };
+        tracer.attach_drops(&kernel)?;
+        for probe in tracepoints.map(Probe::Tracepoint) {
+            let outcome = tracer.optional.attach(&mut Share::all(&mut tracer.ebpf), probe, &kernel);
+            tracer.note(probe, outcome);
+        }
+        for (probe, outcome) in kprobes.zip(of_kprobes) {
+            tracer.note(probe, outcome);
+        }
+        if kernel.layout.skb_nfct == ABSENT {
+            let hides = "conntrack state, and translation of the node's own connections";
+            tracer.lacks("conntrack", "BTF does not describe conntrack entries", hides);
+        }
+        let reader = Reader::new(&mut tracer.ebpf, tracer.counted.clone())?;
+        let abilities = Abilities {
+            drop_reasons: kernel.drop_reasons,
+            sees_rules: tracer.optional.sees_rules(),
+            has_rule_spells: options.is_watch,
+            modules: kernel.modules,
+            has_sock_diag: kernel.has_sock_diag,
+        };
+        Ok(Loaded { tracer, reader, abilities, missing_on_links })
+    }
+
+    fn lacks(&mut self, probe: &str, reason: &str, hides: &str) {
+        let [probe, reason, hides] = [probe, reason, hides].map(str::to_owned);
+        self.probes.missing.push(MissingProbe { probe, reason, hides, unused: false, site: None });
+    }
+
+    fn attach_drops(&mut self, kernel: &Kernel) -> Result<()> {
+        let program = programs::find(&mut self.ebpf, drop_program(kernel))?;
+        programs::load(program)
+            .and_then(|()| <&mut RawTracePoint>::try_from(program)?.attach(DROPS))
+            .map_err(|error| errors::refused("the drop probe", &error))?;
+        self.probes.attached.push(DROPS.to_owned());
+        if kernel.drop_reasons.is_empty() {
+            let hides = "the kernel's reason for a drop";
+            self.lacks("drop reasons", "this kernel names none", hides);
+        }
+        Ok(())
+    }
+}
+
+fn drop_program(kernel: &Kernel) -> &'static str {
+    if kernel.drop_reasons.is_empty() { "viptrace_free" } else { "viptrace_drop" }
+}
+
+/// Fits the probes to the kernel and to the user's choices. No program is loaded yet.
+fn create_maps(filter: &Filter, options: Options, kernel: &Kernel) -> Result<Ebpf> {
+    let netns = fs::metadata(crate::netns::OWN).context("cannot read /proc; mount it")?;
+    let diagnostics = log::log_enabled!(log::Level::Debug);
+    let settings = Settings {
+        netns: netns.ino() as u32,
+        ring_bytes: options.ring_bytes(),
+        snaplen: options.snaplen,
+        flags: if options.is_watch { Settings::WATCH } else { conditions::flags(filter) }
+            | if kernel.has_ipsec_helper { Settings::IPSEC } else { 0 }
+            | if kernel.has_registers_helper { Settings::REGISTERS } else { 0 }
+            | if options.has_stacks { Settings::STACK } else { 0 }
+            | if diagnostics { Settings::DIAGNOSTICS } else { 0 },
+    };
+    errors::lift_limits();
+    let (calls, hooks) = (kernel.calls.unwrap_or_default(), kernel.hooks.unwrap_or_default());
+    let cast = kernel.cast.filter(Cast::works);
+    let layout = Layout { cast_type: cast.map_or(0, |cast| cast.to), ..kernel.layout };
+    let expression = filter.expression.as_ref().filter(|_| !options.is_watch);
+    let mut image = Image::completed(cast, expression)?;
+    if !diagnostics {
+        image.drop_source_lines()?;
+    }
+    programs::loader()
+        .btf(None)
+        .verifier_log_level(if diagnostics {
+            VerifierLogLevel::default()
+        } else {
+            VerifierLogLevel::DISABLE
+        })
+        .override_global("LAYOUT", layout.as_bytes(), true)
+        .override_global("CALL_LAYOUT", calls.as_bytes(), true)
+        .override_global("HOOK_LAYOUT", hooks.as_bytes(), true)
+        .override_global("SETTINGS", settings.as_bytes(), true)
+        .map_max_entries("LEASES", if options.is_watch { FLOW_BUCKETS as u32 } else { 1 })
+        .map_max_entries("EVENTS", settings.ring_bytes)
+        .load(image.bytes())
+        .map_err(|error| errors::refused("the probes' maps", &error))
+}

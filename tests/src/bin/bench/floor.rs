@@ -1,4 +1,4 @@
-//! Programs that do nothing, on the hooks that viptrace takes. No tracer on those hooks can cost less.
+//! Programs that do the least there is, on the hooks that viptrace takes. No tracer on those hooks can cost less.
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -6,6 +6,7 @@ use std::env;
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
+use aya::maps::{MapData, RingBuf};
 use aya::programs::{KProbe, RawTracePoint, SchedClassifier, TcAttachType};
 use nix::net::if_::if_nameindex;
 use serde_json::Value;
@@ -19,14 +20,42 @@ const TRACE_SWITCH: &str = "add table ip floor
     add chain ip floor unhooked
     add rule ip floor unhooked meta nftrace set 1";
 
+/// What the programs on links do. Those on the other hooks do nothing.
+#[derive(Clone, Copy)]
+pub(crate) enum Work {
+    Nothing,
+    /// They put each packet's time and headers in a ring buffer, which nothing reads meanwhile.
+    Recording,
+}
+
+impl Work {
+    pub(crate) const ALL: [Self; 2] = [Self::Nothing, Self::Recording];
+
+    pub(crate) fn row(self) -> &'static str {
+        match self {
+            Self::Nothing => "empty programs on viptrace's hooks",
+            Self::Recording => "the same, recording each packet's headers",
+        }
+    }
+
+    fn program(self) -> &'static str {
+        match self {
+            Self::Nothing => "on_link",
+            Self::Recording => "on_link_recording",
+        }
+    }
+}
+
 pub(crate) struct Floor {
+    pub work: Work,
     ebpf: RefCell<Ebpf>,
+    sightings: RefCell<RingBuf<MapData>>,
     /// The tracepoints and functions that viptrace says it has attached to.
     hooks: Vec<String>,
 }
 
 impl Floor {
-    pub(crate) fn new(lab: &Lab) -> Result<Self> {
+    pub(crate) fn new(lab: &Lab, work: Work) -> Result<Self> {
         let mut command = Tracer::command(lab, "{resolver} -o json --duration 10ms")?;
         let output = lab.node().enter(|| Ok(command.output()?))?.stdout;
         let first_line = output.split(|&byte| byte == b'\n').next().unwrap_or_default();
@@ -36,16 +65,18 @@ impl Floor {
 
         let object = env::var_os("VIPTRACE_FLOOR").context("VIPTRACE_FLOOR is not set")?;
         let mut ebpf = Ebpf::load_file(object)?;
-        program::<SchedClassifier>(&mut ebpf, "on_link")?.load()?;
+        program::<SchedClassifier>(&mut ebpf, work.program())?.load()?;
         program::<RawTracePoint>(&mut ebpf, "on_tracepoint")?.load()?;
-        Ok(Self { ebpf: RefCell::new(ebpf), hooks })
+        let sightings = ebpf.take_map("sightings").context("no ring buffer")?.try_into()?;
+        Ok(Self { work, ebpf: RefCell::new(ebpf), sightings: RefCell::new(sightings), hooks })
     }
 
     /// They stay attached until the result is dropped. It takes a kernel with TCX.
     pub(crate) fn attach(&self, lab: &Lab) -> Result<Vec<Box<dyn Any>>> {
+        while self.sightings.borrow_mut().next().is_some() {}
         let mut attached: Vec<Box<dyn Any>> = Vec::new();
         let ebpf = &mut *self.ebpf.borrow_mut();
-        let on_link = program::<SchedClassifier>(ebpf, "on_link")?;
+        let on_link = program::<SchedClassifier>(ebpf, self.work.program())?;
         attached.push(Box::new(lab.node().enter(|| {
             let mut links = Vec::new();
             for link in if_nameindex()?.iter() {

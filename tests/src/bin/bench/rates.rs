@@ -9,7 +9,7 @@ use viptrace_tests::lab::Lab;
 use viptrace_tests::traffic::{Load, rate};
 use viptrace_tests::usage::Process;
 
-use crate::floor::Floor;
+use crate::floor::{Floor, Work};
 use crate::meter::{Processors, Reading};
 use crate::table::Table;
 use crate::tool::Tool;
@@ -21,7 +21,6 @@ const AFTERMATH: Duration = Duration::from_millis(400);
 /// QEMU translates code when it first runs, and again once it has been patched or its page has been reused. That slows
 /// both processors for a while after probes come or go.
 const RETRANSLATION: Duration = Duration::from_millis(800);
-const FLOOR: &str = "empty programs on viptrace's hooks";
 
 #[derive(Clone, Copy)]
 pub(crate) enum Traffic {
@@ -104,8 +103,9 @@ impl<'a> Comparison<'a> {
         let mut table = Table::new(self.caption, "traced by", &columns);
         let processors = Processors::split()?;
         self.daemon.map(|daemon| processors.keep_off(daemon)).transpose()?;
-        let floor =
-            (self.has_floor && options.wants(FLOOR)).then(|| Floor::new(self.lab)).transpose()?;
+        let works =
+            Work::ALL.into_iter().filter(|work| self.has_floor && options.wants(work.row()));
+        let floors: Vec<_> = works.map(|work| Floor::new(self.lab, work)).collect::<Result<_>>()?;
         let measure = |warm_up, tool| -> Result<Reading> {
             let run = |time| self.traffic.run(self.load, time);
             processors.measure(warm_up, [None; 2], run)?;
@@ -131,11 +131,11 @@ impl<'a> Comparison<'a> {
                 before = after;
                 Ok(())
             };
-            if let Some(floor) = &floor {
+            for floor in &floors {
                 let attached = floor.attach(self.lab)?;
                 let traced = measure(warm_up, None)?;
                 drop(attached);
-                add(FLOOR, traced, 0.0, Duration::ZERO)?;
+                add(floor.work.row(), traced, 0.0, Duration::ZERO)?;
             }
             for tool in self.tools.iter().filter(|tool| options.wants(&tool.name)) {
                 let mut running = tool.start(self.lab)?;

@@ -141,16 +141,13 @@ impl Tracer {
         }
         let outcome = self.optional.attach(&mut Share::all(&mut self.ebpf), probe, &self.kernel);
         self.counted.update(&self.ebpf);
-        self.note(probe, outcome.clone());
+        self.note(outcome.clone().map(|()| probe.name()));
         outcome.err().filter(|missing| !missing.unused)
     }
 
     pub(crate) fn attach_functions(&mut self, functions: Functions) -> Result<()> {
         for outcome in functions.attach(&mut self.ebpf)? {
-            match outcome {
-                Ok(name) => self.probes.attached.push(name),
-                Err(missing) => self.probes.missing.push(missing),
-            }
+            self.note(outcome);
         }
         self.counted.update(&self.ebpf);
         Ok(())
@@ -187,9 +184,10 @@ impl Tracer {
         });
     }
 
-    fn note(&mut self, probe: Probe, outcome: Result<(), MissingProbe>) {
+    /// Takes the name of a probe that is attached, or why it is not.
+    fn note(&mut self, outcome: Result<impl Into<String>, MissingProbe>) {
         match outcome {
-            Ok(()) => self.probes.attached.push(probe.name().to_owned()),
+            Ok(name) => self.probes.attached.push(name.into()),
             Err(missing) => self.probes.missing.push(missing),
         }
     }

@@ -95,10 +95,10 @@ impl Tracer {
         tracer.attach_drops(&kernel)?;
         for probe in tracepoints.map(Probe::Tracepoint) {
             let outcome = tracer.optional.attach(&mut Share::all(&mut tracer.ebpf), probe, &kernel);
-            tracer.note(probe, outcome);
+            tracer.note(outcome.map(|()| probe.name()));
         }
         for (probe, outcome) in kprobes.zip(of_kprobes) {
-            tracer.note(probe, outcome);
+            tracer.note(outcome.map(|()| probe.name()));
         }
         if kernel.layout.skb_nfct == ABSENT {
             let hides = "conntrack state, and translation of the node's own connections";

@@ -18,8 +18,7 @@ use crate::{Options, is_guest};
 /// The kernel turns nftables' trace calls off a moment after viptrace has ended. QEMU can crash a guest that runs
 /// code while that is being patched.
 const AFTERMATH: Duration = Duration::from_millis(400);
-/// QEMU translates code when it first runs, and again once it has been patched or its page has been reused. That slows
-/// both processors for a while after probes come or go.
+/// QEMU translates code when it first runs, and again once it has been patched. This keeps that out of a measurement.
 const RETRANSLATION: Duration = Duration::from_millis(800);
 
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! Overload and scale: nothing is lost in silence, memory stays capped, and a busy node is followed.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::process::Child;
 use std::sync::mpsc;
 use std::thread;
@@ -33,6 +33,7 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(a_stalled_pipe),
         Test::new("load::a_syn_flood", || a_syn_flood("{visitor}")),
         Test::new("load::a_syn_flood_that_a_pod_resets", || a_syn_flood("{client}")),
+        case!(a_stall_under_light_traffic),
         case!(a_slow_reader_gets_everything),
         case!(a_backlog_does_not_lengthen_the_trace),
         case!(the_status_line),
@@ -118,6 +119,18 @@ fn a_syn_flood(source: &str) -> Result<()> {
     resume(child, &lab, process, ports.len()).map(drop)
 }
 
+/// The events come a few at a time, and are more than the ring buffer holds. The queue behind it takes the rest.
+fn a_stall_under_light_traffic() -> Result<()> {
+    const PACKETS: usize = 15_000;
+    let lab = lab(Lab::kubenet)?;
+    let load = Load::new(&lab)?;
+    let (child, process) = start_stalled(&lab, "")?;
+    load.packets(PACKETS, 3000.0)?;
+    kill(process.0, Signal::SIGINT)?;
+    let trace = Tracer::adopt(child, lab.family).finish()?;
+    trace.has(json!({"type": "summary", "packets": PACKETS, "lost": 0})).map(drop)
+}
+
 /// A signal gives up on output that nobody reads, but not on a reader that only takes its time.
 fn a_slow_reader_gets_everything() -> Result<()> {
     let lab = lab(Lab::kubenet)?;
@@ -141,9 +154,8 @@ fn a_slow_reader_gets_everything() -> Result<()> {
 fn a_backlog_does_not_lengthen_the_trace() -> Result<()> {
     let lab = lab(Lab::kubenet)?;
     let (load, folder) = (Load::new(&lab)?, Folder::new(&lab)?);
-    let (child, process) = start_stalled(&lab, &folder.write("trace"))?;
-    // For long enough to fill every queue behind the ring buffer.
-    load.packets(3000, 1000.0)?;
+    let (mut child, process) = start_stalled(&lab, "-w - --quiet")?;
+    load.packets(FLOOD, 100_000.0)?;
     kill(process.0, Signal::SIGINT)?;
     let start = Instant::now();
     while process.has_links()? {
@@ -151,9 +163,11 @@ fn a_backlog_does_not_lengthen_the_trace() -> Result<()> {
         thread::sleep(Duration::from_millis(20));
     }
     let detached = SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64();
-    Tracer::adopt(child, lab.family).finish()?.check_complete()?;
-    let row = folder.run("capinfos -T -r -S -e trace")?;
-    let end: f64 = row.split_whitespace().last().unwrap_or_default().parse()?;
+    io::copy(child.stdout.as_mut().context("no pipe")?, &mut File::create(folder.path("trace"))?)?;
+    Tracer::adopt(child, lab.family).finish()?.has_exit_code(0)?;
+    // The last frame is the end. A loss has the later time at which it was noticed.
+    let times = folder.run("tshark -r trace -T fields -e frame.time_epoch")?;
+    let end: f64 = times.split_whitespace().last().unwrap_or_default().parse()?;
     ensure!(end <= detached, "the trace claims {:.3} s that no probe saw", end - detached);
     Ok(())
 }

@@ -48,7 +48,7 @@ impl Merge {
         mut self,
         facts: Vec<Fact>,
         start: Start,
-        messages: &Receiver<Message>,
+        messages: impl Iterator<Item = Message>,
         mut consume: impl FnMut(Record) -> io::Result<()>,
     ) -> Result<()> {
         self.early.extend(facts.into_iter().map(|fact| (Time::default(), fact)));

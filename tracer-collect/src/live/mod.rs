@@ -51,8 +51,7 @@ use crate::{
     stacked::Scan,
 };
 
-/// Batches of events, and changes of the node, that can wait for the consumer.
-const QUEUED_BATCHES: usize = 48;
+/// So many changes of the node can wait for the consumer.
 const QUEUED_FACTS: usize = 4096;
 
 #[derive(Clone, Default)]
@@ -152,7 +151,7 @@ pub fn trace(
         tracer.record(true)?;
     }
 
-    let (batches, from_pump) = mpsc::sync_channel(QUEUED_BATCHES);
+    let (batches, from_pump) = pump::Queue::new();
     let (node_facts, from_node) = mpsc::sync_channel(QUEUED_FACTS);
     let (ended, cluster) = (control.ended(), control.cluster.clone());
     let spell = RuleSpell::default();
@@ -191,7 +190,7 @@ pub fn trace(
         [from_node, from_cluster],
         !request.filter.targets.is_empty(),
     );
-    merge.run(facts, start, &from_pump, |record| {
+    merge.run(facts, start, from_pump, |record| {
         control.note_progress();
         if request.probes.is_watch {
             trigger.see(&record);

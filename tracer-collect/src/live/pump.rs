@@ -1,12 +1,16 @@
 //! The thread that copies events out of the ring buffer.
 
 use std::{
-    sync::{OnceLock, mpsc::SyncSender},
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicUsize, Ordering},
+        mpsc::{self, SyncSender},
+    },
     thread,
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tracer_model::{record::LostEvents, time::Time};
 
 use super::sidelines::Sidelines;
@@ -26,6 +30,9 @@ const BUSY_TICK_FOR: Duration = Duration::from_secs(6);
 const MISSED_CHECK: Duration = Duration::from_secs(1);
 /// How long it waits for the events of probes that were running as the trace ended.
 const STRAGGLERS: Duration = Duration::from_millis(200);
+/// So much can wait for the consumer. Light traffic gives a small batch or a tick every few milliseconds.
+const QUEUED_BYTES: usize = 6 << 20;
+const QUEUED_MESSAGES: usize = 4096;
 
 pub(super) enum Message {
     Events(Batch),
@@ -38,6 +45,42 @@ pub(super) enum Message {
     Failed(anyhow::Error),
 }
 
+impl Message {
+    fn size(&self) -> usize {
+        if let Self::Events(batch) = self { batch.size() } else { 0 }
+    }
+}
+
+pub(super) struct Queue {
+    sender: SyncSender<Message>,
+    /// The bytes that wait. It is gone with the consumer's end.
+    waiting: Weak<AtomicUsize>,
+}
+
+impl Queue {
+    /// With the consumer's end.
+    pub(super) fn new() -> (Self, impl Iterator<Item = Message>) {
+        let (sender, receiver) = mpsc::sync_channel(QUEUED_MESSAGES);
+        let waiting = Arc::default();
+        let queue = Self { sender, waiting: Arc::downgrade(&waiting) };
+        let taken = receiver.into_iter().inspect(move |message| {
+            waiting.fetch_sub(message.size(), Ordering::Relaxed);
+        });
+        (queue, taken)
+    }
+
+    /// Waits for room.
+    fn send(&self, message: Message) -> Result<()> {
+        const ENDED: &str = "the trace has ended";
+        let waiting = || self.waiting.upgrade().context(ENDED);
+        while waiting()?.load(Ordering::Relaxed) >= QUEUED_BYTES {
+            thread::sleep(BUSY_POLL);
+        }
+        waiting()?.fetch_add(message.size(), Ordering::Relaxed);
+        self.sender.send(message).ok().context(ENDED)
+    }
+}
+
 pub(super) type Logger = aya_log::EbpfLogger<&'static dyn log::Log>;
 
 pub(super) fn run(
@@ -45,7 +88,7 @@ pub(super) fn run(
     logger: Option<Logger>,
     clock: Clock,
     ended: &OnceLock<Time>,
-    out: &SyncSender<Message>,
+    out: &Queue,
     sidelines: &Sidelines,
 ) {
     let message = match pump(&mut reader, logger, clock, ended, out, sidelines) {
@@ -60,10 +103,9 @@ fn pump(
     mut logger: Option<Logger>,
     clock: Clock,
     ended: &OnceLock<Time>,
-    out: &SyncSender<Message>,
+    out: &Queue,
     sidelines: &Sidelines,
 ) -> Result<()> {
-    let send = |message| out.send(message).map_err(|_| anyhow::anyhow!("the trace has ended"));
     let (mut last_event, mut last_tick, mut last_check) =
         (Time::default(), clock.now(), clock.now());
     let mut ended_at = None;
@@ -75,7 +117,7 @@ fn pump(
         let drained = !batch.is_full();
         if !batch.is_empty() {
             last_event = now;
-            send(Message::Events(batch))?;
+            out.send(Message::Events(batch))?;
         }
         let busy = now.since(last_event) < BUSY_TICK_FOR;
         let is_last = stopped.is_some() && drained;
@@ -83,7 +125,7 @@ fn pump(
             let with_missed = is_last || now.since(last_check) >= MISSED_CHECK;
             let (before, losses, time) = (clock.now(), reader.losses(with_missed)?, clock.now());
             for (cause, count) in losses {
-                send(Message::Lost(LostEvents {
+                out.send(Message::Lost(LostEvents {
                     time,
                     within: Some(time.since(counted)),
                     count,
@@ -93,7 +135,7 @@ fn pump(
             counted = before;
             sidelines.set_tally(reader.tally);
             // Silence after the probes have stopped proves nothing, however long the rest takes to read.
-            send(Message::Tick(drained.then_some(stopped.unwrap_or(now))))?;
+            out.send(Message::Tick(drained.then_some(stopped.unwrap_or(now))))?;
             logger.iter_mut().for_each(Logger::flush);
             last_tick = now;
             last_check = if with_missed { now } else { last_check };

@@ -37,6 +37,10 @@ impl Batch {
         self.events.is_empty()
     }
 
+    pub(crate) fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
     /// Whether the ring buffer may have more.
     pub(crate) fn is_full(&self) -> bool {
         self.bytes.len() >= BATCH_BYTES
@@ -103,6 +107,8 @@ impl Reader {
             bytes.extend_from_slice(&event);
         }
         self.delivered += events.len() as u64;
+        // Thousands of small batches may have to wait in a queue.
+        bytes.shrink_to_fit();
         Batch { bytes: bytes.into(), events }
     }
 

@@ -31,7 +31,7 @@ const AHEAD_TICKS: u64 = 1024;
 /// The same for both directions of a flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
-pub struct FlowKey(u64);
+pub struct FlowKey(pub u64);
 
 #[inline(always)]
 const fn stir(value: u64) -> u64 {

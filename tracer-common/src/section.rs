@@ -107,6 +107,12 @@ pub struct NatRange {
     pub ports: [u16; 2],
 }
 
+impl NatRange {
+    /// The flags that say it has addresses, and ports. They are from the kernel's user API.
+    pub const MAP_IPS: u32 = 1;
+    pub const PROTO_SPECIFIED: u32 = 2;
+}
+
 /// A program's call. The event's buffer is the socket, and its link is the pod's, or 0 for the node.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

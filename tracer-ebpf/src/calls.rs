@@ -19,7 +19,7 @@ use crate::{
     except::excepts,
     follow::{Spot, expect, is_expected, is_from_udp_client, lookup, matches, now},
     kernel::{Device, Pointer, blur, netns_inode},
-    maps::{HINTS, constant, is_watching, memory, node_has, settings},
+    maps::{constant, hints, is_watching, memory, node_has, settings},
     namespace::{first_address4, first_address6, pod_device, pod_link},
     parse::{TCP, UDP, address_v6},
     ring::Interest,
@@ -101,10 +101,12 @@ pub(crate) fn viptrace_hook(context: RetProbeContext) -> u32 {
 #[raw_tracepoint(tracepoint = "sys_exit")]
 pub(crate) fn viptrace_exit(context: RawTracePointContext) -> i32 {
     let (call, error) = (SystemCall(Pointer(context.arg(0))), context.arg::<i32>(1).wrapping_neg());
-    let (true, Some(memory)) = (call.may_call(), memory()) else { return 0 };
+    if !call.may_call() {
+        return 0;
+    }
     let thread = bpf_get_current_pid_tgid() as u32;
-    if memory.routed(thread).get() == thread {
-        memory.routed(thread).set(0);
+    if memory().routed(thread).get() == thread {
+        memory().routed(thread).set(0);
         return 0;
     }
     // A second `connect()` looks for no route either, and fetches the error of the first, which had a port.
@@ -196,8 +198,7 @@ fn protocol_of_call(key: Pointer) -> Option<u32> {
 fn routed(source: Source, tuple: Tuple, has_failed: bool) {
     let step = if has_failed { CallStep::NoRoute } else { CallStep::Begun };
     let mut call = Call::new(tuple, Pointer::NULL, step);
-    let is_tunnel = tuple.proto == u32::from(UDP)
-        && matches!(HINTS.get(0), Some(hints) if Hints::get(&hints.tunnel_ports, tuple.dport));
+    let is_tunnel = tuple.proto == u32::from(UDP) && Hints::get(&hints().tunnel_ports, tuple.dport);
     if is_tunnel || tuple.dport == 0 {
         return;
     }
@@ -236,9 +237,9 @@ impl Call {
         if node_has(Hints::SOCKET_PROGRAMS) {
             let has_hook = read_hook(&mut self.hook);
             let HookSection { address, port, .. } = self.hook;
-            if let (true, Some(memory)) = (has_hook, memory()) {
+            if has_hook {
                 let thread = bpf_get_current_pid_tgid() as u32;
-                memory.routed(thread).set(thread);
+                memory().routed(thread).set(thread);
             }
             // The kernel itself takes an address of zeros for the loopback.
             if !has_hook
@@ -259,8 +260,7 @@ impl Call {
     /// Turns most calls away before their namespace is looked at.
     #[inline(always)]
     fn may_match(&self) -> bool {
-        let Some(hints) = HINTS.get(0) else { return false };
-        let is_hinted = |address: Address| hints.has_address(address.last_word());
+        let is_hinted = |address: Address| hints().has_address(address.last_word());
         is_hinted(self.tuple.src)
             || is_hinted(self.tuple.dst)
             || (self.is_translated() && is_hinted(self.hook.address))

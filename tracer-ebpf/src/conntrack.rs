@@ -92,6 +92,14 @@ impl Conntrack {
         (words[0], words[offset_of!(KernelTuple, dst) / 4])
     }
 
+    /// The original source or destination as the kernel has it, an IPv4 address in the first word.
+    #[inline(always)]
+    pub(crate) fn original_words(self, of_source: bool) -> Address {
+        let end =
+            if of_source { offset_of!(KernelTuple, src) } else { offset_of!(KernelTuple, dst) };
+        crate::parse::address_v6(&self.entry().at(constant!(LAYOUT.ct_original)).load(end as u32))
+    }
+
     #[inline(always)]
     pub(crate) fn original(self, tuple: &mut Tuple) {
         read_tuple(self.entry().at(constant!(LAYOUT.ct_original)), tuple);
@@ -100,8 +108,8 @@ impl Conntrack {
     /// Both tuples, with no call of a function.
     #[inline(always)]
     pub(crate) fn tuples(self, original: &mut Tuple, reply: &mut Tuple) {
-        convert(self.entry().load(constant!(LAYOUT.ct_original)), original);
-        convert(self.entry().load(constant!(LAYOUT.ct_reply)), reply);
+        convert(self.entry().read(constant!(LAYOUT.ct_original)), original);
+        convert(self.entry().read(constant!(LAYOUT.ct_reply)), reply);
     }
 
     /// Whether its entry is of IPv4, and of this protocol.

@@ -10,7 +10,7 @@ use tracer_common::{Address, ArrivalSection, Hints, Source, Tuple};
 use crate::{
     emit::emit,
     follow::{Spot, remember},
-    maps::HINTS,
+    maps::node_has,
     parse::Parsed,
     ring::Interest,
     shared::Shared,
@@ -47,16 +47,7 @@ static CROSSING: PerCpuArray<Crossing> = PerCpuArray::with_max_entries(1, 0);
 /// `None` on a node where nothing needs it.
 #[inline(always)]
 pub(crate) fn last_crossing() -> Option<&'static Crossing> {
-    crossing_for(HINTS.get(0)?)
-}
-
-#[inline(always)]
-pub(crate) fn crossing_for(hints: &Hints) -> Option<&'static Crossing> {
-    if hints.features & (Hints::LINK_PROGRAMS | Hints::NETKIT) != 0 {
-        CROSSING.get(0)
-    } else {
-        None
-    }
+    if node_has(Hints::LINK_PROGRAMS | Hints::NETKIT) { CROSSING.get(0) } else { None }
 }
 
 #[inline(never)]

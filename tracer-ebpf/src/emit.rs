@@ -70,7 +70,16 @@ pub(crate) fn capture<S, const N: usize, T, B: Bytes>(
     limit: usize,
 ) {
     record.event.inner_at = parsed.inner_at as u16;
-    let length = i64::from(wanted_bytes(parsed).min(limit as u32));
+    copy_packet(record, bytes, wanted_bytes(parsed).min(limit as u32));
+}
+
+#[inline(always)]
+pub(crate) fn copy_packet<S, const N: usize, T, B: Bytes>(
+    record: &mut Record<S, N, T>,
+    bytes: &B,
+    length: u32,
+) {
+    let length = i64::from(length);
     if !check_bounds_signed(length, 1, N as i64) {
         return;
     }

@@ -22,8 +22,7 @@ pub(crate) fn excepts(request: &Tuple) -> bool {
 #[inline(always)]
 pub(crate) fn is_left_out(packet: &Tuple, request: &Tuple) -> bool {
     let is_excepted = excepts(request);
-    let Some(memory) = memory() else { return is_excepted };
-    let (note, hash) = memory.left_out(packet);
+    let (note, hash) = memory().left_out(packet);
     if is_excepted {
         note.set(hash);
     }

@@ -7,7 +7,6 @@ use aya_ebpf::{macros::map, maps::Array};
 use tracer_common::{FLOW_BUCKETS, FLOW_WAYS, FlowKey, FlowWord};
 
 use crate::{
-    allowance::Lease,
     kernel::opaque,
     maps::{counters, is_watching},
     shared::Shared,
@@ -97,8 +96,10 @@ fn lowest_bit(bits: u64) -> u64 {
 }
 
 /// Begins to follow a tuple, or begins anew.
+#[unsafe(no_mangle)]
 #[inline(never)]
-pub(crate) fn insert(key: FlowKey, time: u64, lease: Lease) -> bool {
+pub(crate) extern "C" fn insert_flow(key: u64, time: u64, lease: u16) -> bool {
+    let key = FlowKey(key);
     let (Some(counters), Some(slot)) =
         (counters(), Slot::find(key).or_else(|| Slot::oldest(key, time)))
     else {
@@ -107,7 +108,7 @@ pub(crate) fn insert(key: FlowKey, time: u64, lease: Lease) -> bool {
     let before = slot.get();
     counters.evicted.add(u64::from(!before.holds(key) && before.is_live(time)));
     if let Some(place) = slot.lease() {
-        place.set(lease.0);
+        place.set(lease);
     }
     slot.set(FlowWord::new(key, time));
     true

@@ -25,7 +25,7 @@ use crate::{
     except,
     flows::{self, Slot},
     kernel::blur,
-    maps::{Carried, HINTS, holds, holds_number, is_watching, memory, settings},
+    maps::{Carried, hints, holds, holds_number, is_watching, memory, settings},
     parse::{Fragment, Parsed, UDP},
     ring::{Interest, emit_release},
 };
@@ -209,20 +209,17 @@ pub(crate) fn entry_is_wanted(spot: &mut Spot, tuple: &mut Tuple) -> bool {
 /// Notes that a wanted packet is in this buffer, and the link that it is leaving by, or 0.
 #[inline(always)]
 pub(crate) fn carry(parsed: &Parsed, spot: &Spot, out_ifindex: u32) {
-    if let Some(memory) = memory() {
-        let carried = memory.carried(spot.buffer);
-        carried.buffer.set(spot.buffer);
-        carried.stamp.set(parsed.stamp);
-        carried.in_ifindex.set(spot.in_ifindex);
-        carried.out_ifindex.set(out_ifindex);
-        carried.lease.set(spot.lease.0.into());
-    }
+    let carried = memory().carried(spot.buffer);
+    carried.buffer.set(spot.buffer);
+    carried.stamp.set(parsed.stamp);
+    carried.in_ifindex.set(spot.in_ifindex);
+    carried.out_ifindex.set(out_ifindex);
+    carried.lease.set(spot.lease.0.into());
 }
 
 #[inline(always)]
 fn is_carried(parsed: &Parsed, spot: &mut Spot) -> bool {
-    let Some(memory) = memory() else { return false };
-    let carried = memory.carried(spot.buffer);
+    let carried = memory().carried(spot.buffer);
     if carried.buffer.get() != spot.buffer {
         return false;
     }
@@ -250,8 +247,7 @@ fn is_still_inside(carried: &Carried, spot: &Spot) -> bool {
 /// Whether an ESP packet is in the buffer of a wanted packet that has yet to leave. IPsec encrypts in place.
 #[inline(never)]
 fn is_sealed(parsed: &Parsed, spot: &Spot) -> bool {
-    let Some(memory) = memory() else { return false };
-    let carried = memory.carried(spot.buffer);
+    let carried = memory().carried(spot.buffer);
     !spot.arriving
         && carried.buffer.get() == spot.buffer
         && carried.stamp.get() != parsed.stamp
@@ -266,10 +262,8 @@ pub(crate) fn is_from_udp_client(tuple: &Tuple) -> bool {
 
 #[inline(never)]
 fn note_client(tuple: &Tuple, time: u64) {
-    if u16::from_be(tuple.sport) > u16::from_be(tuple.dport)
-        && let Some(memory) = memory()
-    {
-        let (place, hash) = memory.client(tuple.src.last_word(), tuple.sport);
+    if u16::from_be(tuple.sport) > u16::from_be(tuple.dport) {
+        let (place, hash) = memory().client(tuple.src.last_word(), tuple.sport);
         place.set(u64::from(hash) << 32 | u64::from(ticks(time)));
     }
 }
@@ -277,8 +271,10 @@ fn note_client(tuple: &Tuple, time: u64) {
 #[inline(never)]
 fn is_for_new_client(tuple: &Tuple, spot: &Spot) -> bool {
     let may_be_stranger = tuple.proto == u32::from(UDP) || spot.is_decrypted;
-    let (true, Some(memory)) = (may_be_stranger, memory()) else { return false };
-    let (place, hash) = memory.client(tuple.dst.last_word(), tuple.dport);
+    if !may_be_stranger {
+        return false;
+    }
+    let (place, hash) = memory().client(tuple.dst.last_word(), tuple.dport);
     let noted = place.get();
     if (noted >> 32) as u32 != hash || noted as u32 == BACKEND {
         return false;
@@ -293,18 +289,16 @@ fn is_for_new_client(tuple: &Tuple, spot: &Spot) -> bool {
 /// Has the packets of a call followed. A UDP socket may be connected long before it sends.
 #[inline(never)]
 pub(crate) fn expect(call: &Tuple, time: u64) -> bool {
-    let Some(memory) = memory() else { return false };
-    let (place, hash) = memory.call(call);
+    let (place, hash) = memory().call(call);
     place.set(u64::from(hash) << 32 | u64::from(ticks(time)));
-    let (place, hash) = memory.client(call.dst.last_word(), call.dport);
+    let (place, hash) = memory().client(call.dst.last_word(), call.dport);
     place.set(u64::from(hash) << 32 | u64::from(BACKEND));
     call.proto == u32::from(UDP) && remember(call, time, Lease::NONE)
 }
 
 #[inline(never)]
 pub(crate) fn is_expected(tuple: &Tuple) -> bool {
-    let Some(memory) = memory() else { return false };
-    let (place, hash) = memory.call(tuple);
+    let (place, hash) = memory().call(tuple);
     let noted = place.get();
     (noted >> 32) as u32 == hash && ticks(now()).wrapping_sub(noted as u32) < CALL_TICKS
 }
@@ -330,8 +324,7 @@ fn fragment_key(parsed: &Parsed, key: &mut Tuple) {
 /// A packet that has been rewritten since it came in may be known by its buffer alone.
 #[inline(never)]
 pub(crate) fn may_be_followed(tuple: &Tuple, buffer: u64) -> bool {
-    matches!(memory(), Some(memory) if memory.carried(buffer).buffer.get() == buffer)
-        || Slot::find(FlowKey::of(tuple)).is_some()
+    memory().carried(buffer).buffer.get() == buffer || Slot::find(FlowKey::of(tuple)).is_some()
 }
 
 #[inline(never)]
@@ -363,12 +356,14 @@ pub(crate) fn touch(slot: &Slot, spot: &mut Spot) -> Interest {
 
 #[inline(never)]
 pub(crate) fn remember(tuple: &Tuple, time: u64, lease: Lease) -> bool {
-    flows::insert(FlowKey::of(tuple), time, lease)
+    flows::insert_flow(FlowKey::of(tuple).0, time, lease.0)
 }
 
-#[inline(always)]
-fn is_target(address: &Address, port: u16, proto: u32) -> bool {
-    HINTS.get(0).is_some_and(|hints| hints.has_address(address.last_word()))
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn is_target(head: u64, tail: u64, port: u16, proto: u32) -> bool {
+    let address = &Address { head, tail };
+    hints().has_address(address.last_word())
         && (holds(Role::Target, 0, address)
             || holds(Role::TargetPort, Key::port_number(port, 0), address)
             || holds(Role::TargetPort, Key::port_number(port, proto as u8), address))
@@ -382,8 +377,8 @@ pub(crate) fn matches(tuple: &Tuple, spot: &Spot) -> bool {
         && (!on(Settings::FROM_DROP) || spot.dropping)
         && (!on(Settings::EXPRESSION) || spot.flags & Event::PASSES != 0)
         && (!on(Settings::TARGET)
-            || is_target(&tuple.dst, tuple.dport, tuple.proto)
-            || is_target(&tuple.src, tuple.sport, tuple.proto))
+            || is_target(tuple.dst.head, tuple.dst.tail, tuple.dport, tuple.proto)
+            || is_target(tuple.src.head, tuple.src.tail, tuple.sport, tuple.proto))
         && (!on(Settings::SRC) || holds(Role::Src, 0, &tuple.src))
         && (!on(Settings::DST) || holds(Role::Dst, 0, &tuple.dst))
         && (!on(Settings::PROTO) || holds_number(Role::Proto, tuple.proto))

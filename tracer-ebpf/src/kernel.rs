@@ -139,6 +139,18 @@ pub(crate) fn blur<T>(value: &mut T) {
     unsafe { Pointer(at as u64).copy(at, size_of::<T>() as u32) };
 }
 
+/// The same for one number, with no helper. The verifier only remembers what is stored at the start of a stack slot.
+#[inline(always)]
+pub(crate) fn blurred(value: u32) -> u32 {
+    let mut slot = MaybeUninit::<u64>::uninit();
+    // SAFETY: the second half of the slot is aligned for the value, and is written before it is read.
+    unsafe {
+        let half = slot.as_mut_ptr().cast::<u32>().add(1);
+        half.write_volatile(value);
+        half.read_volatile()
+    }
+}
+
 /// Keeps the compiler from turning arithmetic on this value back into branches.
 #[inline(always)]
 pub(crate) fn opaque(mut value: u64) -> u64 {

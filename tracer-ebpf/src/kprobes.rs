@@ -1,6 +1,8 @@
 //! Kprobes on NAT, conntrack, the bridge, IPVS and redirects. Each sits on a function that an ordinary packet
 //! of an established flow never reaches, except for the last two, which have none that gives the same fact.
 
+use core::mem::offset_of;
+
 use aya_ebpf::{macros::kprobe, programs::ProbeContext};
 use tracer_common::{NatRange, NatSection, Source, Tuple};
 
@@ -10,10 +12,13 @@ use crate::{
     emit::emit,
     follow::{Spot, entry_is_wanted, now},
     kernel::{Device, Pointer, netns_inode},
-    maps::{MODULES, constant, counters, settings},
+    maps::{constant, counters, modules, settings},
+    parse::address_v6,
     report::Report,
     ring::Interest,
 };
+
+const NF_NAT_MANIP_SRC: u32 = 0;
 
 /// An argument whose position is only known at run time.
 #[inline(always)]
@@ -127,34 +132,44 @@ fn invalid(context: &ProbeContext, format_at: u32, source: Source) -> u32 {
 
 #[kprobe]
 pub(crate) fn viptrace_packet(context: ProbeContext) -> u32 {
-    let Some(modules) = MODULES.get(0) else { return 0 };
-    invalid(&context, modules.invalid_packet_arg, Source::InvalidPacket)
+    invalid(&context, modules().invalid_packet_arg, Source::InvalidPacket)
 }
 
 #[kprobe]
 pub(crate) fn viptrace_state(context: ProbeContext) -> u32 {
-    let Some(modules) = MODULES.get(0) else { return 0 };
-    invalid(&context, modules.invalid_state_arg, Source::InvalidState)
+    invalid(&context, modules().invalid_state_arg, Source::InvalidState)
 }
 
 /// `nf_nat_setup_info(entry, range, kind)`: NAT is choosing from this range, whoever asked it to.
 #[kprobe]
 pub(crate) fn viptrace_nat(context: ProbeContext) -> u32 {
     let entry = argument(&context, 0);
-    if netns_inode(entry.read(constant!(LAYOUT.ct_net))) != settings().netns {
+    let (conntrack, range, side) =
+        (Conntrack(entry.0), argument(&context, 1), argument(&context, 2).0 as u32);
+    if is_null_binding(conntrack, range, side)
+        || netns_inode(entry.read(constant!(LAYOUT.ct_net))) != settings().netns
+    {
         return 0;
     }
-    let mut spot = Spot { conntrack: Conntrack(entry.0), ..Spot::new(0, false) };
+    let mut spot = Spot { conntrack, ..Spot::new(0, false) };
     if entry_is_wanted(&mut spot, &mut Tuple::default()) {
         spot.time = now();
         emit::<NatSection, 0>(Source::NatSetup, Interest::Fresh, &spot, |record| {
-            let NatSection { side, range } = &mut record.section;
-            *side = u64::from(argument(&context, 2).0 as u32);
+            record.section.side = side.into();
             // SAFETY: the length is that of the range, and any bytes are a valid one.
             unsafe {
-                argument(&context, 1).copy((&raw mut *range).cast(), size_of::<NatRange>() as u32)
+                range.copy((&raw mut record.section.range).cast(), size_of::<NatRange>() as u32)
             };
         });
     }
     0
+}
+
+/// Whether the range is only the address that the flow already has. NAT asks for that on each side that no rule
+/// translates, so most calls are of this kind.
+#[inline(always)]
+fn is_null_binding(conntrack: Conntrack, range: Pointer, side: u32) -> bool {
+    let first = address_v6(&range.load(offset_of!(NatRange, addresses) as u32));
+    range.load::<u32>(offset_of!(NatRange, flags) as u32) == NatRange::MAP_IPS
+        && first == conntrack.original_words(side == NF_NAT_MANIP_SRC)
 }

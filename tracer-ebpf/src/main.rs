@@ -2,6 +2,9 @@
 //!
 //! Every probe takes the same three steps: [`parse`] finds the flow that a packet belongs to,
 //! [`follow`] decides whether that flow is wanted, and [`emit`] writes the event.
+//!
+//! The verifier checks a function anew at each call, which is most of viptrace's start-up. It checks an exported one
+//! only once. So those that many places call are exported, and take and give plain integers, as Linux 5.10 demands.
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]

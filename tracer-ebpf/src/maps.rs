@@ -1,10 +1,12 @@
 //! The probes' maps and load-time constants.
 
+use core::cell::UnsafeCell;
+
 use aya_ebpf::{
     Global,
     bindings::BPF_F_NO_PREALLOC,
     macros::map,
-    maps::{Array, HashMap, LpmTrie, PerCpuArray, RingBuf, lpm_trie},
+    maps::{HashMap, LpmTrie, PerCpuArray, RingBuf, lpm_trie},
 };
 use network_types::ip::IpProto;
 use tracer_common::{
@@ -50,10 +52,38 @@ pub(crate) fn is_watching() -> bool {
 #[map]
 pub(crate) static EVENTS: RingBuf = RingBuf::with_byte_size(0, 0);
 
-/// Nonzero while events are wanted. Attaching and detaching take time, and a packet that only some of
-/// the probes see would look lost.
-#[map]
-pub(crate) static RECORDING: Array<u32> = Array::with_max_entries(1, 0);
+/// A value with a section to itself, which the loader makes a map of that name. A probe has its address with no
+/// lookup, and the verifier has no failed lookup to follow.
+#[repr(transparent)]
+struct Section<T>(UnsafeCell<T>);
+
+// SAFETY: the probes write only to its `Shared` fields.
+unsafe impl<T> Sync for Section<T> {}
+
+macro_rules! section {
+    ($(#[$comment:meta])* $section:literal: $name:ident, fn $function:ident() -> $type:ty) => {
+        // SAFETY: each of these types is made of integers, for which zero is a value.
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = $section)]
+        static $name: Section<$type> = unsafe { core::mem::zeroed() };
+
+        $(#[$comment])*
+        #[inline(always)]
+        pub(crate) fn $function() -> &'static $type {
+            // SAFETY: any bytes that user space writes meanwhile are a value.
+            unsafe { &*$name.0.get() }
+        }
+    };
+}
+
+section! {
+    /// Nonzero while events are wanted. Attaching and detaching take time, and a packet that only some of
+    /// the probes see would look lost.
+    ".bss.recording": RECORDING, fn recording() -> u32
+}
+section! { ".bss.hints": HINTS, fn hints() -> Hints }
+section! { ".bss.modules": MODULES, fn modules() -> ModuleLayout }
+section! { ".bss.memory": MEMORY, fn memory() -> Memory }
 
 #[map]
 pub(crate) static COUNTERS: PerCpuArray<Counters<Shared<u64>>> =
@@ -62,9 +92,16 @@ pub(crate) static COUNTERS: PerCpuArray<Counters<Shared<u64>>> =
 #[map]
 static CONDITIONS: LpmTrie<Key, u8> = LpmTrie::with_max_entries(1 << 17, BPF_F_NO_PREALLOC);
 
-#[inline(never)]
+#[inline(always)]
 pub(crate) fn holds(role: Role, number: u32, address: &Address) -> bool {
-    CONDITIONS.get(lpm_trie::Key::new(Key::BITS, Key::new(role, number, *address))).is_some()
+    has_condition(role, number, address.head, address.tail)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn has_condition(role: Role, number: u32, head: u64, tail: u64) -> bool {
+    let key = Key::new(role, number, Address { head, tail });
+    CONDITIONS.get(lpm_trie::Key::new(Key::BITS, key)).is_some()
 }
 
 #[inline(always)]
@@ -72,17 +109,11 @@ pub(crate) fn holds_number(role: Role, number: u32) -> bool {
     holds(role, number, &Address::default())
 }
 
-#[map]
-pub(crate) static HINTS: Array<Hints> = Array::with_max_entries(1, 0);
-
 /// Whether the node has any of these features.
 #[inline(always)]
 pub(crate) fn node_has(features: u64) -> bool {
-    matches!(HINTS.get(0), Some(hints) if hints.features & features != 0)
+    hints().features & features != 0
 }
-
-#[map]
-pub(crate) static MODULES: Array<ModuleLayout> = Array::with_max_entries(1, 0);
 
 /// The index that the records have for each macvlan or ipvlan link in a pod, by its `stacked_key`.
 #[map]
@@ -117,17 +148,9 @@ pub(crate) struct Memory {
     left_out: [Shared<u32>; 1 << 12],
 }
 
-#[map]
-pub(crate) static MEMORY: Array<Memory> = Array::with_max_entries(1, 0);
-
 #[inline(always)]
 pub(crate) fn counters() -> Option<&'static Counters<Shared<u64>>> {
     COUNTERS.get(0)
-}
-
-#[inline(always)]
-pub(crate) fn memory() -> Option<&'static Memory> {
-    MEMORY.get(0)
 }
 
 impl Memory {

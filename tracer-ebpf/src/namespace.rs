@@ -15,26 +15,39 @@ const MAX_DEVICES: usize = 6;
 const PREVIOUS: u32 = 8;
 
 /// The device in a namespace that is a pod's link to the node, or null.
-#[inline(never)]
+#[inline(always)]
 pub(crate) fn pod_device(net: Pointer) -> Pointer {
-    let head = net.at(constant!(CALL_LAYOUT.net_devices));
+    Pointer(find_pod_device(net.0))
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn find_pod_device(net: u64) -> u64 {
+    let head = Pointer(net).at(constant!(CALL_LAYOUT.net_devices));
     let mut entry = head;
     for _ in 0..MAX_DEVICES {
         entry = entry.read(PREVIOUS);
         if entry == head {
             break;
         }
-        let device = Device(Pointer(entry.0 - u64::from(constant!(CALL_LAYOUT.dev_list))));
-        if pod_link(device) != 0 {
-            return device.0;
+        let device = entry.0 - u64::from(constant!(CALL_LAYOUT.dev_list));
+        if find_pod_link(device) != 0 {
+            return device;
         }
     }
-    Pointer::NULL
+    0
 }
 
 /// The index that the records have for a device in a pod, or 0 if it is no pod's link to the node.
-#[inline(never)]
+#[inline(always)]
 pub(crate) fn pod_link(device: Device) -> u32 {
+    find_pod_link(device.0.0)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn find_pod_link(device: u64) -> u32 {
+    let device = Device(Pointer(device));
     let Some(peer) = device.peer() else { return stacked_link(device.netns(), device.ifindex()) };
     let is_pods = peer.netns() == settings().netns && holds_number(Role::PodLink, peer.ifindex());
     if is_pods { peer.ifindex() } else { 0 }

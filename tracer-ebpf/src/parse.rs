@@ -11,7 +11,7 @@ use tracer_common::{Address, Hints, MEDIUM_DATA, Tuple};
 
 use crate::{
     kernel::{Plain, blur},
-    maps::HINTS,
+    maps::hints,
 };
 
 pub(crate) const TCP: u8 = IpProto::Tcp as u8;
@@ -115,6 +115,19 @@ impl Parsed {
             || (proto == u32::from(UDP) && (sport == ESP_PORT || dport == ESP_PORT))
     }
 
+    /// The field is laid out as IPv6 does it: the offset above, and "more fragments" in the lowest bit.
+    #[inline(always)]
+    fn note_fragment(&mut self, field: u16, id: u16) {
+        if !self.nested {
+            self.fragment_id = id;
+        }
+        self.fragment = match field {
+            0 => Fragment::Whole,
+            _ if field >> 3 != 0 => Fragment::Later,
+            _ => Fragment::First,
+        };
+    }
+
     /// Of the outermost packet.
     #[inline(always)]
     pub(crate) fn outermost(&self) -> &Tuple {
@@ -168,65 +181,60 @@ fn layers<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
 #[inline(always)]
 fn network<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> Option<bool> {
     let words: [u32; Ipv4Hdr::LEN / 4] = bytes.read(parsed.at)?;
-    let mut flags_and_offset = 0;
-    let mut id = 0;
-    let mut proto;
     match words[0] as u8 >> 4 {
         4 => {
             parsed.tuple.src = Address::v4(words[offset_of!(Ipv4Hdr, src_addr) / 4]);
             parsed.tuple.dst = Address::v4(words[offset_of!(Ipv4Hdr, dst_addr) / 4]);
+            parsed.tuple.proto = words[2] >> 8 & 0xff;
             parsed.at += (words[0] & 0xf) * 4;
-            id = words[1] as u16;
+            let id = words[1] as u16;
             parsed.stamp = u64::from(words[0] & 0xffff_0000 | u32::from(id));
-            // Laid out as IPv6 does it: the offset above, and "more fragments" in the lowest bit.
             let field = u16::from_be((words[1] >> 16) as u16);
-            flags_and_offset = field << 3 | (field >> 13 & 1);
-            proto = (words[2] >> 8) as u8;
+            parsed.note_fragment(field << 3 | (field >> 13 & 1), id);
         }
         6 => {
             let addresses: [[u32; 4]; 2] =
                 bytes.read(parsed.at + offset_of!(Ipv6Hdr, src_addr) as u32)?;
             parsed.tuple.src = address_v6(&addresses[0]);
             parsed.tuple.dst = address_v6(&addresses[1]);
+            parsed.tuple.proto = words[1] >> 16 & 0xff;
             parsed.at += Ipv6Hdr::LEN as u32;
             parsed.stamp = u64::from(words[0] ^ (words[1] & 0xffff));
-            proto = (words[1] >> 16) as u8;
+            parsed.note_fragment(0, 0);
             for _ in 0..MAX_EXTENSION_HEADERS {
-                let extension = matches!(
-                    proto,
-                    HOP_OPTIONS | ROUTING | FRAGMENT | DESTINATION_OPTIONS | AUTHENTICATION
-                );
-                if !extension || flags_and_offset >> 3 != 0 {
+                if !extension(bytes, parsed) {
                     break;
                 }
-                let Some(header) = bytes.read::<[u16; 4]>(parsed.at) else { break };
-                let length = u32::from(header[0] >> 8);
-                parsed.at += match proto {
-                    AUTHENTICATION => (length + 2) * 4,
-                    FRAGMENT => {
-                        flags_and_offset = u16::from_be(header[1]) & !0b110;
-                        id = header[2] ^ header[3];
-                        8
-                    }
-                    _ => (length + 1) * 8,
-                };
-                proto = header[0] as u8;
+                blur(parsed);
             }
         }
         _ => return None,
     }
-    parsed.tuple.proto = proto.into();
     (parsed.tuple.sport, parsed.tuple.dport) = (0, 0);
-    if !parsed.nested {
-        parsed.fragment_id = id;
+    Some(parsed.fragment != Fragment::Later)
+}
+
+/// Moves past one of IPv6's extension headers, if one comes next.
+#[inline(always)]
+fn extension<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
+    let proto = parsed.tuple.proto as u8;
+    let is_extension =
+        matches!(proto, HOP_OPTIONS | ROUTING | FRAGMENT | DESTINATION_OPTIONS | AUTHENTICATION);
+    if !is_extension || parsed.fragment == Fragment::Later {
+        return false;
     }
-    let later = flags_and_offset >> 3 != 0;
-    parsed.fragment = match flags_and_offset {
-        0 => Fragment::Whole,
-        _ if later => Fragment::Later,
-        _ => Fragment::First,
+    let Some(header) = bytes.read::<[u16; 4]>(parsed.at) else { return false };
+    let length = u32::from(header[0] >> 8);
+    parsed.at += match proto {
+        AUTHENTICATION => (length + 2) * 4,
+        FRAGMENT => {
+            parsed.note_fragment(u16::from_be(header[1]) & !0b110, header[2] ^ header[3]);
+            8
+        }
+        _ => (length + 1) * 8,
     };
-    Some(!later)
+    parsed.tuple.proto = (header[0] & 0xff).into();
+    true
 }
 
 /// Reads a transport header, and says whether another IP header follows it.
@@ -245,12 +253,11 @@ fn transport<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
         }
         (UDP, _) => {
             (parsed.tuple.sport, parsed.tuple.dport) = (words[0], words[1]);
-            if let Some(hints) = HINTS.get(0)
-                && Hints::get(&hints.tunnel_ports, words[1])
+            if Hints::get(&hints().tunnel_ports, words[1])
                 && let Some(header) = bytes.read::<[u16; 2]>(parsed.at + UdpHdr::LEN as u32)
             {
                 let length = UdpHdr::LEN as u32 + UDP_TUNNEL_HEADER;
-                return match Hints::get(&hints.geneve_ports, words[1]) {
+                return match Hints::get(&hints().geneve_ports, words[1]) {
                     // Geneve's options are counted in words.
                     true => {
                         enter(bytes, parsed, length + u32::from(header[0] & 0x3f) * 4, header[1])

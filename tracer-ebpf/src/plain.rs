@@ -17,13 +17,13 @@ use tracer_common::{
 
 use crate::{
     conntrack::Conntrack,
-    crossing::{Way, crossing_for, forget_crossing},
-    emit::{capture, place, wanted_bytes},
+    crossing::{Way, forget_crossing, last_crossing},
+    emit::{copy_packet, place, wanted_bytes},
     flows::Slot,
     follow::{carry, touch},
     frame::{Frame, buffer_low, fields, read_ipsec_state, spot},
-    kernel::Pointer,
-    maps::{HINTS, is_watching, memory, settings},
+    kernel::{Pointer, blurred},
+    maps::{hints, is_watching, memory, settings},
     parse::{Bytes, Parsed, TCP, UDP},
     ring::{Interest, Record, fetch_ahead, submit},
 };
@@ -98,31 +98,29 @@ pub(crate) fn settle(context: &TcContext, source: Source, link_header: usize) ->
     if fields(context).protocol != EtherType::Ipv4 as u32 || settings().has(Settings::FROM_DROP) {
         return false;
     }
-    let (Some(hints), Some(packet)) = (HINTS.get(0), Plain::at(context, link_header)) else {
-        return false;
-    };
+    let Some(packet) = Plain::at(context, link_header) else { return false };
     if !packet.is_plain() {
         return false;
     }
     let tuple = packet.tuple();
-    if tuple.proto == u32::from(UDP) && Hints::get(&hints.tunnel_ports, tuple.dport) {
+    if tuple.proto == u32::from(UDP) && Hints::get(&hints().tunnel_ports, tuple.dport) {
         return false;
     }
     if let Some(slot) = Slot::find(FlowKey::of(&tuple)) {
         let needs_full_way =
-            link_header == 0 || settings().has(NEEDS_FULL_WAY) || crossing_for(hints).is_some();
+            link_header == 0 || settings().has(NEEDS_FULL_WAY) || last_crossing().is_some();
         return match source {
             _ if needs_full_way => false,
             Source::Ingress => report::<true>(context, &slot),
             _ => report::<false>(context, &slot),
         };
     }
-    if may_be_wanted(context, hints, &tuple) {
+    if may_be_wanted(context, &tuple) {
         return false;
     }
     // A packet has an entry on its way in only at a bridge, and then it was carried there.
     if source == Source::Ingress {
-        if let Some(crossing) = crossing_for(hints) {
+        if let Some(crossing) = last_crossing() {
             crossing.set(
                 (context.as_ptr() as u64, packet.stamp() as u32),
                 fields(context).ifindex,
@@ -132,32 +130,31 @@ pub(crate) fn settle(context: &TcContext, source: Source, link_header: usize) ->
         }
         return true;
     }
-    if hints.features != 0 {
+    if hints().features != 0 {
         forget_crossing();
     }
-    is_watching() || !entry_may_be_wanted(context, hints)
+    is_watching() || !entry_may_be_wanted(context)
 }
 
 #[inline(always)]
-fn may_be_wanted(context: &TcContext, hints: &Hints, tuple: &Tuple) -> bool {
+fn may_be_wanted(context: &TcContext, tuple: &Tuple) -> bool {
     let (src, dst) = (tuple.src.last_word(), tuple.dst.last_word());
-    let Some(memory) = memory() else { return true };
-    let (client, hash) = memory.client(dst, tuple.dport);
+    let (client, hash) = memory().client(dst, tuple.dport);
     let low = buffer_low(context);
-    hints.has_address(src)
-        || hints.has_address(dst)
+    hints().has_address(src)
+        || hints().has_address(dst)
         || (client.get() >> 32) as u32 == hash
-        || memory.carried(low.into()).buffer.get() as u32 == low
+        || memory().carried(low.into()).buffer.get() as u32 == low
 }
 
 #[inline(always)]
-fn entry_may_be_wanted(context: &TcContext, hints: &Hints) -> bool {
+fn entry_may_be_wanted(context: &TcContext) -> bool {
     let conntrack = Conntrack::of(Pointer(context.as_ptr() as u64));
     if !conntrack.has_entry() {
         return false;
     }
     let (src, dst) = conntrack.original_v4();
-    hints.has_address(src) || hints.has_address(dst)
+    hints().has_address(src) || hints().has_address(dst)
 }
 
 /// False if the packet takes the full way after all.
@@ -172,7 +169,10 @@ fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &Slot) -> bool {
         available: frame.available(),
         ..Parsed::default()
     };
-    if wanted_bytes(&parsed) > PLAIN_DATA as u32
+    let are_headers_enough = packet.proto() == UDP && !parsed.is_dns() && settings().snaplen == 0;
+    let length =
+        blurred(if are_headers_enough { HEADER_BYTES as u32 } else { wanted_bytes(&parsed) });
+    if length > PLAIN_DATA as u32
         || parsed.is_esp()
         || (IS_ARRIVING && read_ipsec_state(context, &mut DecryptedSection::default()))
     {
@@ -188,7 +188,6 @@ fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &Slot) -> bool {
     }
     carry(&parsed, &spot, if IS_ARRIVING { 0 } else { spot.ifindex });
     let source = if IS_ARRIVING { Source::Ingress } else { Source::Egress };
-    let are_headers_enough = packet.proto() == UDP && !parsed.is_dns() && settings().snaplen == 0;
     spot.flags |= Event::SHORT_TUPLES | Event::HAS_MACS;
     submit(
         source,
@@ -203,11 +202,11 @@ fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &Slot) -> bool {
             frame.describe_buffer(&mut record.event);
             packet.copy(-(EthHdr::LEN as isize), &mut record.event.macs);
             match record.data.first_chunk_mut::<HEADER_BYTES>() {
-                Some(headers) if are_headers_enough => {
+                Some(headers) if length == HEADER_BYTES as u32 => {
                     packet.copy(0, headers);
                     record.event.captured = HEADER_BYTES as u16;
                 }
-                _ => capture(record, &frame, &parsed, PLAIN_DATA),
+                _ => copy_packet(record, &frame, length),
             }
         },
     );

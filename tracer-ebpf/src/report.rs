@@ -16,7 +16,7 @@ use crate::{
     emit::{capture, emit, emit_packet},
     follow::carry,
     jumps,
-    kernel::Pointer,
+    kernel::{Pointer, blur},
     ring::Interest,
     skb::Wanted,
 };
@@ -78,13 +78,16 @@ pub(crate) fn viptrace_report(_: ProbeContext) -> u32 {
 #[inline(always)]
 fn record(report: &Report) {
     let mut packet = Wanted::new(report.skb, report.dropping);
-    let interest = packet.interest();
+    let mut interest = packet.interest();
     if interest == Interest::None || packet.skb.in_pod {
         return;
     }
     if report.link != 0 {
         packet.spot.ifindex = report.link;
     }
+    // Linux 6.1 would check each source's record once for every way here.
+    blur(&mut packet);
+    blur(&mut interest);
     let (source, spot) = (report.source, &packet.spot);
     let rule = RuleSection { handle: report.handle, chain: report.chain.0 };
     match source {

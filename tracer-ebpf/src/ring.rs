@@ -6,8 +6,12 @@ use zerocopy::FromBytes;
 
 use crate::{
     kernel::Pointer,
-    maps::{EVENTS, RECORDING, counters, settings},
+    maps::{EVENTS, counters, recording, settings},
 };
+
+const CACHE_LINE: u32 = 64;
+/// So much of the ring buffer is fetched ahead at once.
+const STRETCH: u32 = 16 * CACHE_LINE;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
@@ -28,16 +32,30 @@ pub(crate) struct Record<S, const N: usize, T = Tuple> {
     pub data: [u8; N],
 }
 
-/// As the ring buffer fills, routine events give way first, then first packets and drops inside pods,
-/// and the node's own drops last.
-#[inline(always)]
-fn room_for(interest: Interest) -> bool {
+/// Counts an event, and says whether it may have room. As the ring buffer fills, routine events give way first, then
+/// first packets and drops inside pods, and the node's own drops last.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn offer_event(counter: usize, interest: Interest) -> bool {
+    let (Some(counters), 1..) = (counters(), recording()) else { return false };
+    let Some(offered) = counters.offered.get(counter) else { return false };
+    offered.add(1);
     let limit = match interest {
         Interest::Urgent => return true,
         Interest::Fresh => settings().ring_bytes / 8 * 7,
         _ => settings().ring_bytes / 8 * 5,
     };
-    EVENTS.query(BPF_RB_AVAIL_DATA.into()) < limit.into()
+    EVENTS.query(BPF_RB_AVAIL_DATA.into()) < limit.into() || lose_event(counter)
+}
+
+/// Counts it, and says that it has no room.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn lose_event(counter: usize) -> bool {
+    if let Some(lost) = counters().and_then(|counters| counters.lost.get(counter)) {
+        lost.add(1);
+    }
+    false
 }
 
 /// Submits a record with a section `S` and `N` bytes of data, all of which `fill` has to write.
@@ -47,11 +65,11 @@ pub(crate) fn submit<S: FromBytes + 'static, const N: usize, T: FromBytes + 'sta
     interest: Interest,
     fill: impl FnOnce(&mut Record<S, N, T>),
 ) {
-    let (Some(counters), Some(1..)) = (counters(), RECORDING.get(0)) else { return };
-    counters.offered[source.counter()].add(1);
-    let entry = if room_for(interest) { EVENTS.reserve::<Record<S, N, T>>(0) } else { None };
-    let Some(mut entry) = entry else {
-        counters.lost[source.counter()].add(1);
+    if !offer_event(source.counter(), interest) {
+        return;
+    }
+    let Some(mut entry) = EVENTS.reserve::<Record<S, N, T>>(0) else {
+        lose_event(source.counter());
         return;
     };
     // SAFETY: ring buffer memory is initialised, and any bytes are a valid record.
@@ -67,18 +85,24 @@ pub(crate) fn submit<S: FromBytes + 'static, const N: usize, T: FromBytes + 'sta
 /// wait for its own, which is a fifth of what a reported packet costs. With a helper for each load it would not pay.
 #[inline(always)]
 pub(crate) fn fetch_ahead<R>(record: &R) {
-    const CACHE_LINE: u32 = 64;
-    const STRETCH: u32 = 16 * CACHE_LINE;
     if !Pointer::loads_directly() {
         return;
     }
     let at = Pointer::of(record);
     let is_first_of_stretch = at.0 as u32 % STRETCH < BPF_RINGBUF_HDR_SZ + size_of::<R>() as u32;
     if is_first_of_stretch {
-        for line in 0..STRETCH / CACHE_LINE {
-            at.load::<u64>(STRETCH + line * CACHE_LINE);
-        }
+        fetch_stretch(at.at(STRETCH).0);
     }
+}
+
+/// Its result is only there because an exported function needs one.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn fetch_stretch(start: u64) -> bool {
+    for line in 0..STRETCH / CACHE_LINE {
+        Pointer(start).load::<u64>(line * CACHE_LINE);
+    }
+    true
 }
 
 /// Of its header, only the time means anything.

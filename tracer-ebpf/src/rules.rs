@@ -7,7 +7,7 @@ use aya_ebpf::{macros::kprobe, programs::ProbeContext};
 use tracer_common::{ABSENT, Place, RuleLayout, Source};
 
 use crate::{
-    conntrack::Conntrack, jumps, kernel::Pointer, kprobes::argument, maps::MODULES, report::Report,
+    conntrack::Conntrack, jumps, kernel::Pointer, kprobes::argument, maps::modules, report::Report,
 };
 
 // From the kernel's user API, so the same in every kernel.
@@ -26,9 +26,7 @@ fn pointer_at(context: &ProbeContext, place: Place) -> Pointer {
 
 #[kprobe]
 pub(crate) fn viptrace_rule(context: ProbeContext) -> u32 {
-    if let Some(modules) = MODULES.get(0) {
-        trace(&context, &modules.rules);
-    }
+    trace(&context, &modules().rules);
     0
 }
 

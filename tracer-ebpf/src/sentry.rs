@@ -17,7 +17,7 @@ use tracer_common::{Hints, Tuple};
 use crate::{
     allowance::{Allowance, Occasion, SECOND},
     follow::now,
-    maps::{HINTS, counters},
+    maps::{counters, hints},
     parse::{Bytes, Parsed, TCP, UDP},
     shared::Shared,
 };
@@ -184,7 +184,7 @@ struct Packet {
 /// A packet with IP options or extension headers, and a fragment, give a reason only by being dropped.
 #[inline(always)]
 pub(crate) fn examine(words: &impl Words, post: Post) -> Option<Occasion> {
-    let (hints, tables) = (HINTS.get(0)?, SENTRY.get(0)?);
+    let (hints, tables) = (hints(), SENTRY.get(0)?);
     if Hints::get(&hints.bridges, post.ifindex as u16) {
         return None;
     }

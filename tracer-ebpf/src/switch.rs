@@ -14,7 +14,7 @@ use crate::{
     emit::{capture, emit},
     follow::{carry, may_be_followed},
     kernel::Pointer,
-    maps::{MODULES, constant},
+    maps::{constant, modules},
     parse::{TCP, UDP, address_v6},
     ring::Interest,
     skb::Wanted,
@@ -35,7 +35,7 @@ const DATA_BYTES: usize = 256;
 /// `ovs_dp_upcall(datapath, skb, key, upcall)`
 #[raw_tracepoint(tracepoint = "ovs_dp_upcall")]
 pub(crate) fn viptrace_upcall(context: RawTracePointContext) -> i32 {
-    let Some(layout) = MODULES.get(0).map(|modules| &modules.switch) else { return 0 };
+    let layout = &modules().switch;
     let (skb, key, upcall) =
         (Pointer(context.arg(1)), Pointer(context.arg(2)), Pointer(context.arg(3)));
     let mut packet = Wanted::new(skb, false);
@@ -63,8 +63,7 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
         ACTION_SET_MASKED => skb.read::<u32>(constant!(LAYOUT.skb_iif)) == 0,
         _ => false,
     };
-    let (true, Some(modules)) = (may_lose_track, MODULES.get(0)) else { return 0 };
-    if !may_be_wanted(skb, key, &modules.switch) {
+    if !may_lose_track || !may_be_wanted(skb, key, &modules().switch) {
         return 0;
     }
     let mut packet = Wanted::new(skb, false);
@@ -74,7 +73,7 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
     }
     carry(&packet.parsed, &packet.spot, 0);
     if action.read::<u16>(ATTRIBUTE_TYPE) == ACTION_RECIRC {
-        record(Source::Recirculation, interest, &packet, (key, &modules.switch), |pass| {
+        record(Source::Recirculation, interest, &packet, (key, &modules().switch), |pass| {
             (pass.recirculation, pass.is_by_action) = (action.read(ATTRIBUTE_VALUE), 0);
         });
     }

@@ -61,6 +61,8 @@ pub(super) const ALL: &[Scenario] = &[
         name: "same_node_reply_by_backend",
         target: "{api}",
         evidence: &["{shop}"],
+        // NAT makes its choice before the flow has that address.
+        fires: &[],
         also: Environment::RECENT_GUESTS,
         ..SAME_NODE
     },

@@ -2,14 +2,10 @@
 
 use std::{collections::HashMap, net::IpAddr};
 
-use tracer_common::{NatSection, RuleSection, VerdictSection};
+use tracer_common::{NatRange, NatSection, RuleSection, VerdictSection};
 use tracer_model::record::{NatChoice, NatSide};
 
 use crate::event::{RawEvent, text, tuple};
-
-// From the kernel's user API.
-const NF_NAT_RANGE_MAP_IPS: u32 = 1;
-const NF_NAT_RANGE_PROTO_SPECIFIED: u32 = 2;
 
 /// The jumps of this many unfinished chains are kept.
 const MAX_CHAINS: usize = 256;
@@ -17,6 +13,7 @@ const MAX_CHAINS: usize = 256;
 const KEPT_JUMPS: usize = 256;
 
 /// An nftables rule, by the kernel's numbers.
+#[derive(PartialEq, Eq, Hash)]
 pub(super) struct RuleHit {
     pub family: u8,
     pub table: String,
@@ -90,11 +87,11 @@ pub(super) fn nat_choice(event: &RawEvent) -> Option<NatChoice> {
         _ => (NatSide::Destination, original.dst),
     };
     let address = match own {
-        _ if range.flags & NF_NAT_RANGE_MAP_IPS == 0 => own,
+        _ if range.flags & NatRange::MAP_IPS == 0 => own,
         IpAddr::V4(_) => IpAddr::from(*range.addresses[0].first_chunk::<4>()?),
         IpAddr::V6(_) => IpAddr::from(range.addresses[0]),
     };
-    let has_ports = range.flags & NF_NAT_RANGE_PROTO_SPECIFIED != 0;
+    let has_ports = range.flags & NatRange::PROTO_SPECIFIED != 0;
     if address == own && !has_ports {
         return None;
     }

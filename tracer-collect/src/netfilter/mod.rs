@@ -70,7 +70,7 @@ impl Netfilter {
             return None;
         }
         let packet = event.observation(Point::Ingress)?;
-        let rule = self.rules.observed(&hit, &packet, facts)?;
+        let rule = self.rules.observed(hit, &packet, facts)?;
         match rule.trail.action {
             Action::Drop | Action::Reject => {
                 if self.condemned.len() >= MAX_CONDEMNED {
@@ -81,7 +81,7 @@ impl Netfilter {
             Action::Dnat | Action::Snat if packet.headers.tunnel.is_none() => {}
             _ => return None,
         }
-        Some(Point::Rule(Arc::new(rule)))
+        Some(Point::Rule(rule))
     }
 
     fn ports_taken(&mut self, reply: Tuple) -> Option<&[u16]> {

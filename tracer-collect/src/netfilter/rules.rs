@@ -9,7 +9,7 @@ use tracer_model::{
     facts::Facts,
     net::{IfIndex, Proto, Tuple},
     record::{Entry, EntryState, LinkKind, Observation, Point, Tracking},
-    rule::{Explanation, Family, NatExplanation},
+    rule::{Action, Explanation, Family, NatExplanation},
 };
 use tracer_rules::{CtState, Dropper, Hook, Packet, Rulebook};
 
@@ -17,9 +17,12 @@ use super::{decode::RuleHit, services::services};
 use crate::throttle::Throttle;
 
 const MAX_CACHED: usize = 4096;
+const MAX_OBSERVED: usize = 512;
 
 /// An entry's two tuples, and the links that its first packet came and went by.
 type NatQuestion = (Tuple, Tuple, [Option<IfIndex>; 2]);
+/// A rule that the kernel has named, with the tuple, links and mark of its packet.
+type RuleQuestion = (RuleHit, Tuple, [Option<IfIndex>; 3], u32);
 
 /// The ruleset, first read on a thread of its own so that a large one does not delay the start.
 pub(crate) struct Rules {
@@ -29,6 +32,8 @@ pub(crate) struct Rules {
     checks: Throttle,
     /// Flows that differ in their source ports alone have the same rules.
     nat: FxHashMap<NatQuestion, Arc<NatExplanation>>,
+    /// The same holds here. Drops are left out, so that their rules are checked against the very packet.
+    observed: FxHashMap<RuleQuestion, Arc<Explanation>>,
 }
 
 impl Rules {
@@ -56,6 +61,7 @@ impl Rules {
             cluster,
             checks: Throttle::new(10, 4),
             nat: FxHashMap::default(),
+            observed: FxHashMap::default(),
         }
     }
 
@@ -71,6 +77,7 @@ impl Rules {
             });
             if changed {
                 self.nat.clear();
+                self.observed.clear();
                 self.cluster.offer_services(services(book.services()));
             }
             changed
@@ -83,20 +90,28 @@ impl Rules {
     }
 
     pub(super) fn observed(
-        &self,
-        hit: &RuleHit,
+        &mut self,
+        hit: RuleHit,
         observation: &Observation,
         facts: &Facts,
-    ) -> Option<Explanation> {
-        let (family, packet) = (Family::from_nfproto(hit.family)?, describe(observation, facts));
-        self.book.as_ref()?.observed(
-            family,
-            &hit.table,
-            &hit.base_chain,
-            &hit.jumps,
-            hit.handle,
-            &packet,
-        )
+    ) -> Option<Arc<Explanation>> {
+        let Observation { context, headers, .. } = observation;
+        let links = [context.in_link, context.link, context.route_link];
+        let key = (hit, Tuple { sport: 0, ..headers.wire() }, links, context.mark);
+        if let Some(known) = self.observed.get(&key) {
+            return Some(known.clone());
+        }
+        let RuleHit { family, table, base_chain, jumps, handle } = &key.0;
+        let (family, packet) = (Family::from_nfproto(*family)?, describe(observation, facts));
+        let book = self.book.as_ref()?;
+        let rule = Arc::new(book.observed(family, table, base_chain, jumps, *handle, &packet)?);
+        if self.observed.len() >= MAX_OBSERVED {
+            self.observed.clear();
+        }
+        if !matches!(rule.trail.action, Action::Drop | Action::Reject) {
+            self.observed.insert(key, rule.clone());
+        }
+        Some(rule)
     }
 
     pub(super) fn dropped(

@@ -34,8 +34,20 @@ pub(super) struct Btf<'a> {
     strings: std::ops::Range<usize>,
     /// Where each type starts.
     types: Vec<u32>,
-    /// Where each struct, enum and function starts, by kind.
-    named: [Vec<u32>; 3],
+    /// The structs, enums and functions, by kind.
+    named: [Vec<Named>; 3],
+}
+
+struct Named {
+    at: u32,
+    /// These spare a search the look at nearly every name.
+    initials: u32,
+}
+
+/// The first bytes of a name, which may end in a NUL.
+fn initials(name: &[u8]) -> u32 {
+    let first = name.iter().take(size_of::<u32>()).take_while(|&&byte| byte != 0);
+    first.fold(0, |word, &byte| word << 8 | u32::from(byte))
 }
 
 #[derive(Clone, Copy)]
@@ -87,13 +99,15 @@ impl<'a> Btf<'a> {
         let end = at + header(12)?;
         let strings_at = header(4)? + header(16)?;
         let strings = strings_at..strings_at + header(20)?;
-        let (mut types, mut named) = (Vec::new(), [Vec::new(), Vec::new(), Vec::new()]);
+        bytes.get(strings.clone())?;
+        let mut btf = Self { base, bytes, strings, types: Vec::new(), named: Default::default() };
         while at < end {
-            let info = word(&bytes, at + 4)?;
+            let info = word(&btf.bytes, at + 4)?;
             let (kind, count) = (info >> 24 & 0x1f, info as usize & 0xffff);
-            types.push(at as u32);
+            btf.types.push(at as u32);
             if let Some(shelf) = shelf(kind) {
-                named[shelf].push(at as u32);
+                let initials = initials(btf.text(word(&btf.bytes, at)?));
+                btf.named[shelf].push(Named { at: at as u32, initials });
             }
             at += TYPE_HEADER
                 + match kind {
@@ -104,8 +118,7 @@ impl<'a> Btf<'a> {
                     _ => 0,
                 };
         }
-        bytes.get(strings.clone())?;
-        Some(Self { base, bytes, strings, types, named })
+        Some(btf)
     }
 
     /// A module's strings and type numbers go on from where the kernel's end.
@@ -118,7 +131,6 @@ impl<'a> Btf<'a> {
     }
 
     fn is_named(&self, offset: u32, name: &str) -> bool {
-        // Nearly all the names that a search passes end elsewhere.
         let text = self.text(offset);
         text.get(name.len()) == Some(&0) && text.starts_with(name.as_bytes())
     }
@@ -132,8 +144,9 @@ impl<'a> Btf<'a> {
     }
 
     fn find(&'a self, kind: u32, name: &str) -> Option<Type<'a>> {
-        let mut own =
-            self.named[shelf(kind)?].iter().map(|&at| Type { btf: self, at: at as usize });
+        let initials = initials(name.as_bytes());
+        let alike = self.named[shelf(kind)?].iter().filter(|named| named.initials == initials);
+        let mut own = alike.map(|named| Type { btf: self, at: named.at as usize });
         own.find(|found| self.is_named(found.word(0), name)).or_else(|| self.base?.find(kind, name))
     }
 
@@ -149,7 +162,7 @@ impl<'a> Btf<'a> {
     /// The same for each of its own enums whose name ends so.
     pub(super) fn enumerations_ending(&'a self, end: &str) -> impl Iterator<Item = (String, u32)> {
         let own = shelf(ENUM).into_iter().flat_map(|shelf| &self.named[shelf]);
-        let own = own.map(|&at| Type { btf: self, at: at as usize });
+        let own = own.map(|named| Type { btf: self, at: named.at as usize });
         own.filter(move |found| self.name(found.word(0)).ends_with(end)).flat_map(Type::values)
     }
 
@@ -192,8 +205,8 @@ impl<'a> Btf<'a> {
         structure: &str,
     ) -> impl Iterator<Item = (String, usize)> {
         let own = shelf(FUNC).into_iter().flat_map(|shelf| &self.named[shelf]);
-        own.filter_map(move |&at| {
-            let function = Type { btf: self, at: at as usize };
+        own.filter_map(move |named| {
+            let function = Type { btf: self, at: named.at as usize };
             let prototype = self.by_id(function.word(8))?;
             let mut parameters =
                 prototype.items(8).map(|at| prototype.btf.by_id(prototype.word(at + 4))?.pointee());

@@ -78,7 +78,7 @@ impl Conditions {
             |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
         Ok(Self {
             trie: map("CONDITIONS")?.try_into()?,
-            hints: map("HINTS")?.try_into()?,
+            hints: map(".bss.hints")?.try_into()?,
             stacked: map("STACKED")?.try_into()?,
             written: HashSet::new(),
             filter: filter.cloned().unwrap_or_default(),

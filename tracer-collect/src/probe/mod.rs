@@ -25,7 +25,7 @@ mod types;
 
 use std::{fs::File, thread};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use aya::{Ebpf, maps::Array};
 #[cfg(test)]
 pub(crate) use btf::Member;
@@ -164,7 +164,7 @@ impl Tracer {
 
     /// Starts or stops the events, of all probes at once. There are none until this is called.
     pub(crate) fn record(&mut self, on: bool) -> Result<()> {
-        let map = self.ebpf.map_mut("RECORDING").context("the probes have no map RECORDING")?;
+        let map = programs::map(&mut self.ebpf, ".bss.recording")?;
         Ok(Array::try_from(map)?.set(0, u32::from(on), 0)?)
     }
 

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use aya::{
     Ebpf,
     maps::{Array, ProgramArray},
@@ -213,7 +213,7 @@ impl Optional {
 }
 
 fn describe_modules(ebpf: &mut Ebpf, kernel: &Kernel) -> Result<()> {
-    let map = ebpf.map_mut("MODULES").context("the probes have no map MODULES")?;
+    let map = programs::map(ebpf, ".bss.modules")?;
     let layout: LayoutBytes = zerocopy::transmute!(kernel.of_modules);
     Ok(Array::<_, LayoutBytes>::try_from(map)?.set(0, layout, 0)?)
 }
@@ -222,6 +222,6 @@ fn share_reporter(ebpf: &mut Ebpf) -> Result<()> {
     let program = programs::find(ebpf, REPORTER)?;
     programs::load(program).map_err(|error| anyhow!(brief(&error)))?;
     let shared = program.fd()?.try_clone()?;
-    let map = ebpf.map_mut("REPORTER").context("the probes have no map REPORTER")?;
+    let map = programs::map(ebpf, "REPORTER")?;
     Ok(ProgramArray::try_from(map)?.set(0, &shared, 0)?)
 }

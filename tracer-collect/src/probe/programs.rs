@@ -10,6 +10,7 @@ use std::{
 use anyhow::{Context, Result};
 use aya::{
     Ebpf, EbpfLoader,
+    maps::Map,
     programs::{Program, ProgramError},
 };
 
@@ -29,6 +30,10 @@ pub(super) fn loader<'a>() -> EbpfLoader<'a> {
 
 pub(super) fn find<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
     ebpf.program_mut(name).with_context(|| lacks(name))
+}
+
+pub(super) fn map<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Map> {
+    ebpf.map_mut(name).with_context(|| format!("the probes have no map {name}"))
 }
 
 fn lacks(name: &str) -> String {

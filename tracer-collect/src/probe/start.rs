@@ -1,7 +1,8 @@
 //! Loads the probes, and attaches those that a trace starts with.
 //!
 //! Nearly all of that time is the kernel's. It verifies the large programs, patches itself for each kprobe, and may
-//! wait out a grace period for each tc program. So the tc programs are verified first, and the rest goes on side by side.
+//! wait out a grace period for each tc program. So the kprobes go on beside all the rest, and the tc programs are
+//! verified first.
 
 use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, thread};
 
@@ -76,10 +77,10 @@ impl Tracer {
 
         let mut rest = Share::all(&mut ebpf);
         let (mut on_links, mut to_verify) = (rest.split_off(tc::ON_LINKS), rest.split_off(&large));
-        on_links.preload(&tc::ON_ETHERNET);
         let (of_links, mut of_kprobes) = thread::scope(|scope| {
-            scope.spawn(|| to_verify.preload(&large));
             let of_kprobes = scope.spawn(|| attach_kprobes(&mut optional, &mut rest));
+            on_links.preload(&tc::ON_ETHERNET);
+            scope.spawn(|| to_verify.preload(&large));
             let of_links = follow_links(&mut tc, &mut conditions, &mut on_links, facts);
             (of_links, programs::outcome(of_kprobes))
         });

@@ -78,7 +78,7 @@ pub(crate) struct Trace {
 
 impl Trace {
     pub(crate) fn feed(&mut self, record: Record) {
-        self.driver.record(NodeId(0), record, &OneNode::default(), &mut self.said).unwrap();
+        self.driver.record(NodeId(0), &record, &OneNode::default(), &mut self.said).unwrap();
     }
 
     pub(crate) fn finish(mut self) -> Said {

@@ -101,6 +101,20 @@ impl Reader {
         Ok(place)
     }
 
+    /// Whether so many frames, or all that there are, are viptrace's and of one trace. It makes no records of them.
+    pub fn begins_with_one_trace(mut self, frames: usize) -> bool {
+        let mut first = None;
+        for _ in 0..frames {
+            match self.next_frame() {
+                Ok(Next::Stamped(Stamped { stamp, .. }))
+                    if *first.get_or_insert(stamp.trace) == stamp.trace => {}
+                Ok(Next::End) => break,
+                _ => return false,
+            }
+        }
+        true
+    }
+
     /// Reads another file after this one: the next of a rotation, or a copy, whose frames count once.
     pub fn append(&mut self, other: Self) {
         // An ordinary capture has no numbers on its frames, and a copy of it adds nothing.

@@ -37,7 +37,8 @@ impl<K: Clone + Eq + Hash, V, const N: usize> Recent<K, V, N> {
     }
 
     pub fn get(&mut self, key: &K) -> Option<&mut V> {
-        if let Some(value) = self.older.remove(key) {
+        if !self.newer.contains_key(key) {
+            let value = self.older.remove(key)?;
             self.insert(key.clone(), value);
         }
         self.newer.get_mut(key)

@@ -128,7 +128,7 @@ impl Driver {
     pub fn record(
         &mut self,
         id: NodeId,
-        record: Record,
+        record: &Record,
         timeline: &dyn Timeline,
         out: &mut dyn Output,
     ) -> io::Result<()> {
@@ -144,35 +144,35 @@ impl Driver {
             node.now = node.now.max(record.time());
         }
         match record {
-            Record::Start(start) => self.start(id, start, timeline, out)?,
+            Record::Start(start) => self.start(id, start.clone(), timeline, out)?,
             Record::Observation(observation) => {
                 let is_hop = !matches!(observation.context.point, Point::Function(_));
                 if self.is_joined && is_hop {
-                    self.settlement.observe(id, &observation, &node.facts);
+                    self.settlement.observe(id, observation, &node.facts);
                 }
-                let call = if is_hop { node.calls.claim(&observation) } else { None };
+                let call = if is_hop { node.calls.claim(observation) } else { None };
                 if let Some(call) = &call {
-                    lane.selection.note_call(call, &observation, &node.facts, &mut self.followed);
+                    lane.selection.note_call(call, observation, &node.facts, &mut self.followed);
                 }
-                if lane.selection.wants(&observation, &node.facts, &mut self.followed) {
+                if lane.selection.wants(observation, &node.facts, &mut self.followed) {
                     let now = observation.context.time;
                     node.observe(observation, call);
                     while self.pass_next(id, Some(now), skew, out)? {}
                 }
             }
             Record::Call(call) => {
-                if let Some(ended) = node.calls.note(call, &node.facts) {
+                if let Some(ended) = node.calls.note(call.clone(), &node.facts) {
                     self.unsent(id, ended);
                 }
             }
-            Record::NatChoice(choice) => node.tracker.nat_choice(&choice),
-            Record::Release(release) => node.tracker.release(&release),
-            Record::Fact(time, fact) => self.fact(id, time, &fact, skew, out)?,
+            Record::NatChoice(choice) => node.tracker.nat_choice(choice),
+            Record::Release(release) => node.tracker.release(release),
+            Record::Fact(time, fact) => self.fact(id, *time, fact, skew, out)?,
             Record::Lost(lost) => {
-                node.note_loss(&lost);
-                out.lost(&LostEvents { time: skew.common(id, lost.time), ..lost })?;
+                node.note_loss(lost);
+                out.lost(&LostEvents { time: skew.common(id, lost.time), ..*lost })?;
             }
-            Record::Tick(now) => {
+            &Record::Tick(now) => {
                 self.take_overdue_calls(id, now, false);
                 while self.pass_next(id, Some(now), skew, out)? {}
                 self.judge(id, now, false, skew, out)?;
@@ -180,7 +180,7 @@ impl Driver {
                 out.tick(skew.common(id, now))?;
             }
             Record::End(end) => {
-                self.end(id, end, skew);
+                self.end(id, end.clone(), skew);
                 if !self.is_joined {
                     while self.pass_next(id, None, skew, out)? {}
                     self.close_ended(skew, out)?;

@@ -18,7 +18,7 @@ impl Driver {
         let selection = &mut self.lanes[id.0].selection;
         selection.note_call(&call, &stand_in, &node.facts, &mut self.followed);
         if selection.wants(&stand_in, &node.facts, &mut self.followed) {
-            node.observe(stand_in, Some(Box::new(call)));
+            node.observe(&stand_in, Some(Box::new(call)));
         }
     }
 

@@ -86,12 +86,12 @@ impl Tracker {
 
     pub(crate) fn observation(
         &mut self,
-        observation: Observation,
+        observation: &Observation,
         call: Option<Box<Call>>,
         facts: &Facts,
     ) {
         let Observation { context, bytes, headers } = observation;
-        let mut hop = Hop::new(context, headers);
+        let mut hop = Hop::new(context.clone(), *headers);
         if let Point::Function(name) = &hop.at.point {
             return self.function(
                 FunctionCall {
@@ -142,7 +142,7 @@ impl Tracker {
         self.buffers.insert(hop.at.buffer, id);
         if let Some(packet) = self.packets.get_mut(id) {
             if packet.dns.is_none() {
-                packet.dns = hop.headers.dns(&bytes).map(Arc::new);
+                packet.dns = hop.headers.dns(bytes).map(Arc::new);
             }
             if call.is_some() {
                 packet.call = call;

@@ -91,7 +91,7 @@ impl Routable {
 }
 
 impl Node {
-    pub(crate) fn observe(&mut self, observation: Observation, call: Option<Box<Call>>) {
+    pub(crate) fn observe(&mut self, observation: &Observation, call: Option<Box<Call>>) {
         let now = observation.context.time;
         self.tracker.observation(observation, call, &self.facts);
         while let Some((_, was_active)) = self.tracker.evict(now) {

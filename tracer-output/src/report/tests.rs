@@ -62,7 +62,7 @@ impl Node {
     }
 
     fn feed(&mut self, record: Record) {
-        self.driver.record(NodeId(0), record, &OneNode::default(), &mut self.report).unwrap();
+        self.driver.record(NodeId(0), &record, &OneNode::default(), &mut self.report).unwrap();
     }
 
     /// A datagram to the server, which is dropped if there is a reason.

@@ -22,6 +22,15 @@ const WAIT_AT: usize = 256 << 10;
 /// With one, the trace goes on, and the reader gets no steps while this far behind.
 const SHED_AT: usize = 16 << 20;
 
+/// Lets a caller get on with other things before [`open`]. Finding the time zone walks the whole of its database.
+#[cfg(live)]
+pub(super) fn prepare(args: &OutputArgs) {
+    console::outlet(Stream::Output);
+    if matches!(args.output, super::args::Format::Text) {
+        std::thread::spawn(jiff::tz::TimeZone::system);
+    }
+}
+
 /// Writing to it never fails. [`console::failure`] tells if the stream has.
 pub fn open(args: &OutputArgs, recorder: Option<&Recorder>) -> Box<dyn Output> {
     let stream =

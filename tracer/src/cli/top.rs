@@ -105,7 +105,7 @@ fn trace(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
         }
         top.record(TraceId::default(), &record)?;
         let is_tick = matches!(record, Record::Tick(_));
-        driver.record(NodeId::default(), record, &timeline, &mut output)?;
+        driver.record(NodeId::default(), &record, &timeline, &mut output)?;
         if is_tick && top.wants_summary() {
             driver.summary_so_far(&mut output)?;
         }

@@ -64,7 +64,8 @@ fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
         is_read: Some(console::is_read),
         ..Request::default()
     };
-    let mut output = live_output::open(&args.output, recorder.as_ref());
+    live_output::prepare(&args.output);
+    let mut output = None;
     let mut status = StatusLine::default();
     // When the capture or the output fails, the trace stops, and the other is still brought to its end.
     let (mut recorded, mut shown) = (Ok(()), Ok(()));
@@ -80,8 +81,10 @@ fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
             }
         }
         if shown.is_ok() {
+            let output =
+                output.get_or_insert_with(|| live_output::open(&args.output, recorder.as_ref()));
             let is_tick = matches!(record, Record::Tick(_));
-            shown = show(record, &mut driver, &mut status, output.as_mut());
+            shown = show(&record, &mut driver, &mut status, output.as_mut());
             if is_tick && shown.is_ok() && request.sidelines.take_summary_request() {
                 shown = driver.summary_so_far(output.as_mut());
             }
@@ -107,14 +110,14 @@ fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
 }
 
 fn show(
-    record: Record,
+    record: &Record,
     driver: &mut Driver,
     status: &mut StatusLine,
     output: &mut dyn Output,
 ) -> io::Result<()> {
     let (node, timeline) = (NodeId::default(), OneNode::default());
     let (mut tick, mut is_end) = (None, false);
-    match (&record, driver.facts(node)) {
+    match (record, driver.facts(node)) {
         (Record::Start(start), Some(facts)) => status.start(start, facts),
         (Record::Observation(_) | Record::Call(_), _) => status.matched(),
         (Record::Tick(_), _) if console::is_stdout_closed() => {

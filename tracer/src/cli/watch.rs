@@ -91,7 +91,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
             (Record::Tick(_), _) => console::failure()?,
             _ => {}
         }
-        watch.record(record).map(ControlFlow::Continue)
+        watch.record(&record).map(ControlFlow::Continue)
     })?;
     console::drain(false)?;
     Ok(Exit::Finished)

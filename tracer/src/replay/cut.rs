@@ -21,7 +21,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{Listener, Moment, Replayed};
+use super::{Listener, Merge, Moment, Next, Replayed};
 
 /// A flow has to meet all of these.
 pub struct Choice {
@@ -91,7 +91,7 @@ pub fn cut(
 
     let mut plans = BTreeMap::new();
     for_each_record(paths, |trace, record| {
-        plans.entry(trace).or_insert_with(|| Plan::new(&wanted)).see(&record);
+        plans.entry(trace).or_insert_with(|| Plan::new(&wanted)).see(record);
         Ok(())
     })?;
     let mut cuts: BTreeMap<_, _> =
@@ -101,7 +101,7 @@ pub fn cut(
     let (mut writer, mut excerpt) = (Writer::new(out), Vec::new());
     for_each_record(paths, |trace, record| {
         if let Some(cut) = cuts.get_mut(&trace) {
-            cut.take(&record, &mut excerpt);
+            cut.take(record, &mut excerpt);
         }
         excerpt.drain(..).try_for_each(|record| writer.write_from(trace, &record))
     })?;
@@ -153,13 +153,13 @@ fn choose(
 /// Gives the records of all nodes in the order of their times. What cannot be read has been told of before.
 fn for_each_record(
     paths: &[PathBuf],
-    mut each: impl FnMut(TraceId, Record) -> io::Result<()>,
+    mut each: impl FnMut(TraceId, &Record) -> io::Result<()>,
 ) -> Result<()> {
-    let mut merge = super::Merge::new(super::open(paths)?);
-    while let Some(next) = merge.next() {
-        if let super::Next::Record(node, record) = next {
-            each(TraceId(node.0 as u32), record)?;
-        }
-    }
+    let mut merge = Merge::new(super::open(paths)?);
+    let mut consume = |next: Next<'_>, _: &Merge| match next {
+        Next::Record(node, record) => each(TraceId(node.0 as u32), record),
+        Next::Message(_) => Ok(()),
+    };
+    while merge.with_next(&mut consume).transpose()?.is_some() {}
     Ok(())
 }

@@ -24,14 +24,13 @@ use super::{
 
 /// How far it reads ahead: in each trace's time, and in records of them all.
 const LOOK_AHEAD: Duration = Duration::from_secs(30);
-const MAX_QUEUED: usize = 32_768;
+pub(super) const MAX_QUEUED: usize = 32_768;
 const SHORT_QUEUE: usize = 4;
 /// How long a record waits for live sources that may yet send an earlier one.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-#[expect(clippy::large_enum_variant, reason = "nearly all are records")]
-pub(super) enum Next {
-    Record(NodeId, Record),
+pub(super) enum Next<'a> {
+    Record(NodeId, &'a Record),
     Message(Message),
 }
 
@@ -52,6 +51,7 @@ struct Feed {
     /// `None` for a live source.
     records: Option<Box<dyn Iterator<Item = Item> + Send>>,
     is_open: bool,
+    is_lone: bool,
     lanes: Vec<(Option<TraceId>, Option<NodeId>)>,
 }
 
@@ -92,10 +92,15 @@ impl Merge {
     pub(super) fn new(sources: Vec<Source>) -> Self {
         let (sender, receiver) = mpsc::sync_channel(1024);
         let arrivals = sources.iter().any(|source| source.is_live).then_some(receiver);
-        let feeds =
-            sources.into_iter().enumerate().map(|(index, Source { name, records, is_live })| {
-                let mut feed =
-                    Feed { name, records: Some(records), is_open: true, lanes: Vec::new() };
+        let feeds = sources.into_iter().enumerate().map(
+            |(index, Source { name, records, is_live, is_lone })| {
+                let mut feed = Feed {
+                    name,
+                    records: Some(records),
+                    is_open: true,
+                    is_lone,
+                    lanes: Vec::new(),
+                };
                 if let Some(records) = feed.records.take_if(|_| is_live) {
                     let sender = sender.clone();
                     let mut items = records.map(Some).chain([None]);
@@ -104,14 +109,27 @@ impl Merge {
                     });
                 }
                 feed
-            });
+            },
+        );
         let (lanes, messages, skew, now, queued) = Default::default();
         Self { feeds: feeds.collect(), lanes, arrivals, messages, skew, now, queued }
     }
 
-    pub(super) fn next(&mut self) -> Option<Next> {
-        if let Some(record) = self.pass_straight_on() {
-            return Some(Next::Record(NodeId(0), record));
+    /// `None` at the end. A record is only lent, since it is large and each move of it costs.
+    pub(super) fn with_next<T>(&mut self, consume: impl FnOnce(Next<'_>, &Self) -> T) -> Option<T> {
+        if let Some(records) = self.lone_file() {
+            let item = records.next();
+            match &item {
+                Some(Ok((trace, record @ (Record::Observation(_) | Record::Call(_)))))
+                    if *trace == self.feeds[0].lanes[0].0 =>
+                {
+                    let lane = &mut self.lanes[0];
+                    lane.latest = lane.latest.max(record.time());
+                    self.now = Some(self.skew.common(NodeId(0), lane.latest));
+                    return Some(consume(Next::Record(NodeId(0), record), self));
+                }
+                _ => self.take(0, item, None),
+            }
         }
         loop {
             self.fill();
@@ -121,7 +139,7 @@ impl Merge {
             let head = heads.min();
             // With one trace, what went wrong is told where it did.
             if !self.messages.is_empty() && (head.is_none() || self.lanes.len() > 1) {
-                return self.messages.pop_front().map(Next::Message);
+                return Some(consume(Next::Message(self.messages.pop_front()?), self));
             }
             let is_waiting =
                 self.queued < MAX_QUEUED && self.feeds.iter().any(|feed| self.lags(feed));
@@ -143,27 +161,17 @@ impl Merge {
                 queue.shrink_to(SHORT_QUEUE);
             }
             (self.now, self.queued) = (Some(now), self.queued - 1);
-            return Some(Next::Record(id, record));
+            return Some(consume(Next::Record(id, &record), self));
         }
     }
 
-    /// The next record, if it is a packet of a lone file's only trace, and none waits before it.
-    fn pass_straight_on(&mut self) -> Option<Record> {
-        let ([feed], [lane]) = (&mut self.feeds[..], &mut self.lanes[..]) else { return None };
+    /// The records of the only source, if that is a file with one trace so far, and none waits before them.
+    fn lone_file(&mut self) -> Option<&mut (dyn Iterator<Item = Item> + Send + 'static)> {
+        let ([feed], [lane]) = (&mut self.feeds[..], &self.lanes[..]) else { return None };
         if self.queued > 0 || self.now.is_none() || !feed.is_open || lane.has_ended {
             return None;
         }
-        match feed.records.as_mut()?.next() {
-            Some(Ok((trace, record @ Record::Observation(_)))) if trace == feed.lanes[0].0 => {
-                lane.latest = lane.latest.max(record.time());
-                self.now = Some(self.skew.common(NodeId(0), lane.latest));
-                Some(record)
-            }
-            other => {
-                self.take(0, other, None);
-                None
-            }
-        }
+        feed.records.as_deref_mut()
     }
 
     fn running<'a>(&'a self, feed: &'a Feed) -> impl Iterator<Item = &'a Lane> {
@@ -187,8 +195,8 @@ impl Merge {
         let is_short = |lane: &Lane| {
             lane.queue.front().is_none_or(|(time, ..)| lane.latest.since(*time) < LOOK_AHEAD)
         };
-        let looks_ahead =
-            (self.now.is_none() || self.lanes.len() > 1) && queued < MAX_QUEUED / self.feeds.len();
+        let may_be_several = (self.now.is_none() && !feed.is_lone) || self.lanes.len() > 1;
+        let looks_ahead = may_be_several && queued < MAX_QUEUED / self.feeds.len();
         queued == 0
             || (looks_ahead
                 && (self.running(feed).next().is_none() || self.running(feed).any(is_short)))

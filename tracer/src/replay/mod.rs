@@ -64,28 +64,29 @@ pub fn run(
 ) -> Result<Replayed> {
     let (mut merge, mut driver) = (Merge::new(sources), Driver::new(options));
     let mut failed = 0;
-    while let Some(next) = merge.next() {
+    let mut consume = |next: Next<'_>, merge: &Merge| -> io::Result<ControlFlow<()>> {
         let (id, record) = match next {
             Next::Record(id, record) => (id, record),
             Next::Message(message) => {
                 failed += usize::from(message.is_failure());
                 listener.message(message);
-                continue;
+                return Ok(ControlFlow::Continue(()));
             }
         };
-        listener.record(TraceId(id.0 as u32), &record)?;
-        let is_tick = matches!(record, Record::Tick(_));
-        driver.record(id, record, &merge, out)?;
+        listener.record(TraceId(id.0 as u32), record)?;
+        driver.record(id, record, merge, out)?;
         for notice in driver.take_notices() {
             listener.message(Message::Notice(notice));
         }
-        if is_tick && listener.wants_summary() {
+        if !matches!(record, Record::Tick(_)) {
+            return Ok(ControlFlow::Continue(()));
+        }
+        if listener.wants_summary() {
             driver.summary_so_far(out)?;
         }
-        if is_tick && listener.status(driver.status()).is_break() {
-            break;
-        }
-    }
+        Ok(listener.status(driver.status()))
+    };
+    while merge.with_next(&mut consume).transpose()? == Some(ControlFlow::Continue(())) {}
     match driver.check_selection() {
         Err(error @ SelectionError::NoInterface { .. }) => {
             return Err(UsageError(error.to_string()).into());

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tracer_capture::{Error, Reader, TraceId};
 use tracer_model::record::Record;
 
-use super::ahead::ahead;
+use super::{ahead::ahead, merge::MAX_QUEUED};
 
 /// A record, with its trace if the source can hold several.
 pub(crate) type Item = Result<(Option<TraceId>, Record), Error>;
@@ -17,6 +17,8 @@ pub struct Source {
     pub(crate) records: Box<dyn Iterator<Item = Item> + Send>,
     /// It may keep its reader waiting.
     pub(super) is_live: bool,
+    /// Reading ahead would find no second trace in it, nor is there another source.
+    pub(super) is_lone: bool,
 }
 
 impl Source {
@@ -24,7 +26,7 @@ impl Source {
     pub fn file(name: impl Into<String>, mut reader: Reader) -> Self {
         let records = std::iter::from_fn(move || reader.next_traced());
         let records = Box::new(records.map(|item| item.map(|it| (Some(it.trace), it.record))));
-        Self { name: name.into(), records, is_live: false }
+        Self { name: name.into(), records, is_live: false, is_lone: false }
     }
 
     /// One node's records as they come. It is read by a thread of its own, and others wait for it for a
@@ -34,7 +36,7 @@ impl Source {
         records: impl Iterator<Item = Result<Record, Error>> + Send + 'static,
     ) -> Self {
         let records = Box::new(records.map(|item| item.map(|record| (None, record))));
-        Self { name: name.into(), records, is_live: true }
+        Self { name: name.into(), records, is_live: true, is_lone: false }
     }
 }
 
@@ -78,7 +80,13 @@ pub fn open(paths: &[PathBuf]) -> Result<Vec<Source>> {
         name,
         records: Box::new(std::iter::once(Err(Error::PassedOver(Box::new(error))))),
         is_live: false,
+        is_lone: false,
     });
+    // This look is far quicker than the merge's, which has to keep the records.
+    let is_lone = match (paths, &files[..]) {
+        ([path], [_]) => Reader::open(path).is_ok_and(|it| it.begins_with_one_trace(MAX_QUEUED)),
+        _ => false,
+    };
     let traces = files.into_iter().filter_map(|(_, mut parts)| {
         parts.sort_by_key(|(number, ..)| *number);
         let (_, name, reader) =
@@ -87,7 +95,7 @@ pub fn open(paths: &[PathBuf]) -> Result<Vec<Source>> {
                 (number, format!("{names} or {name}"), all)
             })?;
         let source = Source::file(name, reader);
-        Some(Source { records: Box::new(ahead(source.records)), ..source })
+        Some(Source { records: Box::new(ahead(source.records)), is_lone, ..source })
     });
     Ok(traces.chain(pipes).chain(warnings).collect())
 }

@@ -266,7 +266,7 @@ fn gives(capture: &[u8], code: Code) -> io::Result<bool> {
     for record in Reader::new(Box::new(Cursor::new(capture.to_vec()))) {
         driver.record(
             NodeId::default(),
-            record.map_err(io::Error::other)?,
+            &record.map_err(io::Error::other)?,
             &OneNode::default(),
             &mut search,
         )?;

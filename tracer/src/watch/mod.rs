@@ -48,9 +48,9 @@ impl Watch {
         &self.driver
     }
 
-    pub(crate) fn record(&mut self, record: Record) -> io::Result<()> {
+    pub(crate) fn record(&mut self, record: &Record) -> io::Result<()> {
         if let Some(evidence) = &mut self.outlets.evidence {
-            evidence.record(&record);
+            evidence.record(record);
         }
         let (time, timeline) = (record.time(), OneNode::default());
         let (is_tick, is_end) =

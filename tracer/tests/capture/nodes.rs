@@ -162,6 +162,13 @@ fn nodes_of_one_name_are_told_apart() {
 }
 
 #[test]
+fn two_traces_in_one_file_give_the_story_of_two_files() {
+    let joined = [unpacked("near"), unpacked("far")].concat();
+    let run = read("a 172.28.0.0/16 -o json", &[("a", &joined)]);
+    assert_eq!(ways(&run), ways(&story(&unpacked("far"), "")));
+}
+
+#[test]
 fn a_trace_that_turns_up_late_in_a_file_gets_numbers_of_its_own() {
     let mut near = records("near");
     let end = near.pop().unwrap();

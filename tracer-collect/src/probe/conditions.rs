@@ -21,6 +21,8 @@ use tracer_model::{
 };
 use zerocopy::{FromZeros, transmute};
 
+use super::programs::take_map;
+
 type KeyBytes = [u8; size_of::<Key>()];
 type HintBytes = [u8; size_of::<Hints>()];
 
@@ -74,8 +76,7 @@ struct Node {
 impl Conditions {
     /// A watch has no filter.
     pub(super) fn new(ebpf: &mut Ebpf, filter: Option<&Filter>) -> Result<Self> {
-        let mut map =
-            |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
+        let mut map = |name| take_map(ebpf, name);
         Ok(Self {
             trie: map("CONDITIONS")?.try_into()?,
             hints: map(".bss.hints")?.try_into()?,

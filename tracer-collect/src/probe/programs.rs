@@ -33,7 +33,15 @@ pub(super) fn find<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program
 }
 
 pub(super) fn map<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Map> {
-    ebpf.map_mut(name).with_context(|| format!("the probes have no map {name}"))
+    ebpf.map_mut(name).with_context(|| lacks_map(name))
+}
+
+pub(super) fn take_map(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
+    ebpf.take_map(name).with_context(|| lacks_map(name))
+}
+
+fn lacks_map(name: &str) -> String {
+    format!("the probes have no map {name}")
 }
 
 fn lacks(name: &str) -> String {

@@ -17,7 +17,7 @@ use tracer_common::Counters;
 use tracer_model::record::{LossCause, Tally};
 use zerocopy::transmute;
 
-use super::foreign::recursion_misses;
+use super::{foreign::recursion_misses, programs::take_map};
 
 const BATCH_BYTES: usize = 128 << 10;
 
@@ -81,8 +81,7 @@ pub(crate) struct Reader {
 impl Reader {
     pub(super) fn new(ebpf: &mut Ebpf, programs: Programs) -> Result<Self> {
         programs.update(ebpf);
-        let mut map =
-            |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
+        let mut map = |name| take_map(ebpf, name);
         let (ring, counters) = (map("EVENTS")?.try_into()?, map("COUNTERS")?.try_into()?);
         Ok(Self {
             ring,

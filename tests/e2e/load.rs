@@ -34,6 +34,7 @@ pub(crate) fn tests() -> Vec<Test> {
         Test::new("load::a_syn_flood", || a_syn_flood("{visitor}")),
         Test::new("load::a_syn_flood_that_a_pod_resets", || a_syn_flood("{client}")),
         case!(a_stall_under_light_traffic),
+        case!(a_stall_beside_a_capture),
         case!(a_slow_reader_gets_everything),
         case!(a_backlog_does_not_lengthen_the_trace),
         case!(the_status_line),
@@ -129,6 +130,15 @@ fn a_stall_under_light_traffic() -> Result<()> {
     kill(process.0, Signal::SIGINT)?;
     let trace = Tracer::adopt(child, lab.family).finish()?;
     trace.has(json!({"type": "summary", "packets": PACKETS, "lost": 0})).map(drop)
+}
+
+fn a_stall_beside_a_capture() -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    let (load, folder) = (Load::new(&lab)?, Folder::new(&lab)?);
+    let (child, process) = start_stalled(&lab, &folder.write("trace"))?;
+    load.packets(3000, 1000.0)?;
+    kill(process.0, Signal::SIGINT)?;
+    Tracer::adopt(child, lab.family).finish()?.check_complete()
 }
 
 /// A signal gives up on output that nobody reads, but not on a reader that only takes its time.

@@ -9,7 +9,7 @@ use tracer_common::{Address, ArrivalSection, Hints, Source, Tuple};
 
 use crate::{
     emit::emit,
-    follow::{Spot, remember},
+    follow::{Spot, carry_past_egress_programs, remember},
     maps::node_has,
     parse::Parsed,
     ring::Interest,
@@ -88,6 +88,12 @@ impl Crossing {
         self.is_wanted.get() != 0
     }
 
+    /// Whether viptrace's tc program has just seen a wanted packet leave in this buffer.
+    #[inline(always)]
+    pub(crate) fn has_just_left(&self, buffer: u64) -> bool {
+        self.buffer.get() == buffer && self.is(Way::Out) && self.is_wanted()
+    }
+
     #[inline(never)]
     pub(crate) fn has_tuple(&self, tuple: &Tuple) -> bool {
         let [src_head, src_tail, dst_head, dst_tail] = &self.addresses;
@@ -138,6 +144,18 @@ pub(crate) fn recall_link(parsed: &Parsed, spot: &mut Spot) -> bool {
         spot.in_ifindex = crossing.ifindex.get();
     }
     is_known
+}
+
+/// An egress program may rewrite a wanted packet and redirect it to another link, as one on `cilium_host` does.
+#[inline(never)]
+pub(crate) fn carry_if_redirected(spot: &Spot) -> bool {
+    let Some(crossing) = last_crossing() else { return false };
+    let is_redirected =
+        crossing.has_just_left(spot.buffer) && crossing.ifindex.get() != spot.ifindex;
+    if is_redirected {
+        carry_past_egress_programs(spot.buffer);
+    }
+    is_redirected
 }
 
 /// For a wanted packet that a program's rewrite has made so, reports and follows the tuple that it came with.

@@ -7,7 +7,8 @@
 //!
 //! A UDP server can answer from another address than the one that was called. So for a moment after a
 //! UDP flow begins, any datagram to its client's socket is wanted. So is whatever IPsec decrypts for a
-//! new client, since IPsec hides where NAT sent its request.
+//! new client, since IPsec hides where NAT sent its request. And so is what the node itself sends to a new client,
+//! since no probe sees a request that a tc program has translated and passed to the node's own stack.
 //!
 //! No packet of a call that a socket hook has translated holds the service's address. So for a moment after
 //! such a call, what its caller sends to the backend is wanted.
@@ -17,7 +18,9 @@
 use core::ptr::read_volatile;
 
 use aya_ebpf::helpers::bpf_ktime_get_ns;
-use tracer_common::{Address, Event, FlowKey, FlowWord, Key, Role, Settings, TICK_BITS, Tuple};
+use tracer_common::{
+    Address, Event, FlowKey, FlowWord, Hints, Key, Role, Settings, TICK_BITS, Tuple,
+};
 
 use crate::{
     allowance::{Lease, Occasion, afford},
@@ -25,7 +28,7 @@ use crate::{
     except,
     flows::{self, Slot},
     kernel::blur,
-    maps::{Carried, hints, holds, holds_number, is_watching, memory, settings},
+    maps::{Carried, hints, holds, holds_number, is_watching, memory, node_has, settings},
     parse::{Fragment, Parsed, UDP},
     ring::{Interest, emit_release},
 };
@@ -217,6 +220,16 @@ pub(crate) fn carry(parsed: &Parsed, spot: &Spot, out_ifindex: u32) {
     carried.lease.set(spot.lease.0.into());
 }
 
+/// The tc program took the packet in this buffer to have left, but a later egress program has rewritten it, as one
+/// that masquerades does. So its new tuple is the same flow's.
+#[inline(always)]
+pub(crate) fn carry_past_egress_programs(buffer: u64) {
+    let carried = memory().carried(buffer);
+    if carried.buffer.get() == buffer {
+        carried.out_ifindex.set(0);
+    }
+}
+
 #[inline(always)]
 fn is_carried(parsed: &Parsed, spot: &mut Spot) -> bool {
     let carried = memory().carried(spot.buffer);
@@ -270,7 +283,11 @@ fn note_client(tuple: &Tuple, time: u64) {
 
 #[inline(never)]
 fn is_for_new_client(tuple: &Tuple, spot: &Spot) -> bool {
-    let may_be_stranger = tuple.proto == u32::from(UDP) || spot.is_decrypted;
+    // A watch would pay for such a reply as for a symptom, and can judge the call without it.
+    let may_be_from_local_backend =
+        spot.in_ifindex == 0 && node_has(Hints::LINK_PROGRAMS) && !is_watching();
+    let may_be_stranger =
+        tuple.proto == u32::from(UDP) || spot.is_decrypted || may_be_from_local_backend;
     if !may_be_stranger {
         return false;
     }

@@ -12,7 +12,7 @@ use crate::{
     allowance::Occasion,
     crossing::{Way, forget_crossing, last_crossing, note_crossing, recall_link, report_arrival},
     emit::emit_packet,
-    follow::carry,
+    follow::{carry, carry_past_egress_programs},
     kernel::{Device, Pointer},
     maps::{constant, holds_number, is_watching, node_has, settings},
     namespace::{netkit_link, stacked_link},
@@ -63,10 +63,9 @@ fn device_of(packet: &Wanted) -> Device {
     Device(packet.skb.address.read(constant!(LAYOUT.skb_dev)))
 }
 
-/// Whether viptrace's tc program has just seen a wanted packet leave in this buffer.
 #[inline(always)]
 fn has_just_left(buffer: u64) -> bool {
-    matches!(last_crossing(), Some(it) if it.buffer.get() == buffer && it.is(Way::Out) && it.is_wanted())
+    matches!(last_crossing(), Some(it) if it.has_just_left(buffer))
 }
 
 /// False if the link that the packet is sent on is none of this probe's business.
@@ -95,8 +94,11 @@ fn find_place(packet: &mut Wanted, place: &mut Place) -> bool {
 
 #[inline(always)]
 fn observe(packet: &mut Wanted, place: &Place) {
-    if place.source == Source::Rewritten && !is_rewritten(packet) {
-        return;
+    if place.source == Source::Rewritten {
+        if !is_rewritten(packet) {
+            return;
+        }
+        carry_past_egress_programs(packet.spot.buffer);
     }
     recall_link(&packet.parsed, &mut packet.spot);
     if is_watching() && place.source != Source::Rewritten {

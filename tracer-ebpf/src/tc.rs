@@ -7,7 +7,10 @@ use tracer_common::{DecryptedSection, Settings, Source, Tuple};
 
 use crate::{
     allowance::Occasion,
-    crossing::{Way, forget_crossing, last_crossing, note_crossing, recall_link, report_arrival},
+    crossing::{
+        Way, carry_if_redirected, forget_crossing, last_crossing, note_crossing, recall_link,
+        report_arrival,
+    },
     emit::{emit, emit_packet},
     expression,
     follow::{Spot, carry, follow},
@@ -116,6 +119,7 @@ fn observe(context: &TcContext, source: Source, link_header: u32, occasion: Occa
     spot.is_decrypted = spot.arriving && read_ipsec_state(context, &mut state);
     if source == Source::Egress {
         recall_link(&parsed, &mut spot);
+        carry_if_redirected(&spot);
     } else if source == Source::PodIngress && !place_on_node(&parsed, &mut spot) {
         return;
     }

@@ -16,6 +16,7 @@ mod steps;
 mod table;
 mod tracker;
 mod transit;
+mod transparent;
 
 pub(crate) use calls::Calls;
 pub use packet::{Hop, Packet, PacketId};

@@ -19,6 +19,7 @@ use super::{
     numbered::Numbered,
     packet::{Hop, PacketId, ProgramWork},
     progress::Progress,
+    transparent::LocalEnd,
 };
 
 /// Beyond this many, the least recently used flows are forgotten.
@@ -101,6 +102,10 @@ pub struct Flow {
     is_translated_elsewhere: bool,
     /// How its last packet in each direction left, if IPsec had encrypted that.
     pub(super) sealed_exits: Option<Box<[Option<SealedExit>; 2]>>,
+    /// The end that the node's own stack holds, if its address does not show that.
+    pub(super) local_end: Option<LocalEnd>,
+    /// The connection on the other side of a transparent proxy, if that has the same tuple.
+    pub(super) other_side: Option<FlowId>,
     /// It was first seen by a reply.
     backwards: bool,
     opening_seq: Option<u32>,
@@ -170,6 +175,17 @@ impl Flow {
         if forward == self.backwards { Direction::Reply } else { Direction::Original }
     }
 
+    /// Whether packets in this direction travel the same way as the one that the flow was first seen by.
+    pub(super) fn is_forward(&self, direction: Direction) -> bool {
+        self.direction(true) == direction
+    }
+
+    pub(super) fn add_packet(&mut self, packet: PacketId, forward: bool) {
+        self.recent.rotate_right(1);
+        self.recent[0] = packet;
+        self.two_way |= !forward;
+    }
+
     /// Learns the flow's two ends from an entry, on a packet that travels `forward` or not.
     pub(super) fn learn(&mut self, entry: &Entry, forward: bool) {
         if !self.tracked {
@@ -219,6 +235,12 @@ impl Flow {
         if work.has_rewritten_destination {
             self.translation = Some(work.clone());
         }
+    }
+
+    /// Learns of a translation that was not seen from a reply, as that was before programs undid it.
+    pub(super) fn learn_from_reply(&mut self, reply: Tuple) {
+        (self.tracked, self.is_translated_elsewhere) = (true, true);
+        self.ends.translated = reply.reversed();
     }
 
     /// The programs that translated its destination, at a socket hook or on a link.
@@ -289,9 +311,14 @@ impl Table {
     }
 
     pub(super) fn create(&mut self, hop: &Hop) -> FlowId {
+        let direction = if looks_like_reply(hop) { Direction::Reply } else { Direction::Original };
+        self.create_in_direction(hop, direction)
+    }
+
+    pub(super) fn create_in_direction(&mut self, hop: &Hop, direction: Direction) -> FlowId {
         self.last_id += 1;
         let (id, time, tuple) = (FlowId(self.last_id), hop.at.time, hop.headers.flow());
-        let backwards = looks_like_reply(hop);
+        let backwards = direction == Direction::Reply;
         let original = if backwards { tuple.reversed() } else { tuple };
         let flow = Flow {
             id,
@@ -312,6 +339,8 @@ impl Table {
             tracked: false,
             is_translated_elsewhere: false,
             sealed_exits: None,
+            local_end: None,
+            other_side: None,
             backwards,
             opening_seq: match hop.headers.transport {
                 Transport::Tcp { seq, flags, .. } if flags.opens() => Some(seq),
@@ -344,12 +373,29 @@ impl Table {
         let Some(flow) = self.find(tuple).and_then(|(id, _)| self.flows.get_mut(id)) else {
             return;
         };
-        flow.progress.is_released = true;
-        for key in std::mem::take(&mut flow.keys) {
-            if matches!(self.keys.get(&key), Some((owner, _)) if *owner == flow.id) {
-                self.keys.remove(&key);
+        // The probes know flows by their tuples, so they let go of both sides of a proxy at once.
+        for id in [Some(flow.id), flow.other_side].into_iter().flatten() {
+            let Some(flow) = self.flows.get_mut(id) else { continue };
+            flow.progress.is_released = true;
+            let keys = std::mem::take(&mut flow.keys);
+            self.remove_keys(id, &keys);
+        }
+    }
+
+    fn remove_keys(&mut self, id: FlowId, keys: &[Key]) {
+        for key in keys {
+            if matches!(self.keys.get(key), Some((owner, _)) if *owner == id) {
+                self.keys.remove(key);
             }
         }
+    }
+
+    /// Removes a flow that has just been made, for a packet that turns out to be another's.
+    pub(super) fn remove_new(&mut self, id: FlowId) -> Option<Box<Flow>> {
+        let flow = self.flows.remove(id)?;
+        self.remove_keys(id, &flow.keys);
+        self.queue.remove(self.queue.iter().rposition(|queued| *queued == id)?);
+        Some(flow)
     }
 
     /// Removes the flows that have had no packet since this time, and have nothing left to judge.
@@ -376,11 +422,7 @@ impl Table {
                 continue;
             }
             let flow = self.flows.remove(id)?;
-            for key in &flow.keys {
-                if self.keys.get(key).is_some_and(|(owner, _)| *owner == id) {
-                    self.keys.remove(key);
-                }
-            }
+            self.remove_keys(id, &flow.keys);
             let active = now.since(flow.last_seen) < ACTIVE && !flow.progress.closed;
             return Some((flow, active));
         }

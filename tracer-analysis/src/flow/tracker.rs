@@ -19,6 +19,7 @@ use super::{
     packet::{FunctionCall, Hop, MAX_FUNCTIONS, Packet, PacketId},
     programs, sealed,
     table::{Flow, Table},
+    transparent::{LocalEnd, is_sent_transparently},
 };
 
 /// A packet is handed on when it has not been seen for this long.
@@ -129,10 +130,11 @@ impl Tracker {
                 (if is_settled { None } else { self.copy_of(&hop, place, facts) }, place)
             }
         };
-        let id = known.unwrap_or_else(|| self.begin(flow, forward));
+        let id = known.unwrap_or_else(|| self.begin(&hop, (flow, forward), facts));
         if facts.has_link_programs() {
             self.note_programs(&mut hop, id, facts);
         }
+        let (flow, forward) = self.move_translated_reply(id, &hop).unwrap_or((flow, forward));
         self.learn(&hop, flow, forward, facts);
         if let Some(call) = &call
             && let Some(flow) = self.flows.get(flow)
@@ -193,6 +195,35 @@ impl Tracker {
         flow.learn_from_programs(hop, packet.forward);
     }
 
+    /// No probe sees a request that a program has translated and passed to the node's own stack, so its reply has an
+    /// unknown tuple until a program translates that back. The packet then moves to the flow that it answers.
+    fn move_translated_reply(&mut self, id: PacketId, hop: &Hop) -> Option<(FlowId, bool)> {
+        hop.work.as_ref().filter(|work| work.has_rewritten())?;
+        let packet = self.packets.get_mut(id).filter(|packet| !packet.is_resumed())?;
+        let (to, forward) = self.flows.find(hop.headers.tuple)?;
+        let flow = self.flows.get(to).filter(|flow| flow.id != packet.flow)?;
+        if flow.ends.original != hop.headers.tuple.reversed() {
+            return None;
+        }
+        let untranslated = packet.first().headers.tuple;
+        flow.learn_from_reply(untranslated);
+        flow.add_packet(id, forward);
+        let from = std::mem::replace(&mut packet.flow, to);
+        packet.forward = forward;
+
+        let is_only_packet = self.flows.peek(from)?.recent[..2] == [id, PacketId::default()];
+        if is_only_packet && let Some(removed) = self.flows.remove_new(from) {
+            self.flows.add_key(to, untranslated, forward);
+            match removed.other_side {
+                Some(upstream) => self.flows.pair(to, LocalEnd::Server, upstream),
+                None => {
+                    self.flows.get(to)?.local_end = removed.local_end.and(Some(LocalEnd::Server))
+                }
+            }
+        }
+        Some((to, forward))
+    }
+
     fn add_hop(&mut self, id: PacketId, hop: Hop, facts: &Facts) {
         let Some(packet) = self.packets.get_mut(id) else { return };
         if std::mem::take(&mut packet.held) {
@@ -245,6 +276,7 @@ impl Tracker {
         };
         let found = by_entry().or_else(by_fragment).or_else(|| self.flows.find(tuple));
         found
+            .map(|found| self.flows.side_of_proxy(found, hop, facts))
             .filter(|(id, _)| self.flows.get(*id).is_some_and(|flow| !flow.is_superseded_by(hop)))
             .unwrap_or_else(|| self.flow_of_stranger(hop, facts))
     }
@@ -287,7 +319,7 @@ impl Tracker {
             .map(|packet| packet.id)
     }
 
-    fn begin(&mut self, flow: FlowId, forward: bool) -> PacketId {
+    fn begin(&mut self, hop: &Hop, (flow, forward): (FlowId, bool), facts: &Facts) -> PacketId {
         self.last_id += 1;
         let id = PacketId(self.last_id);
         let hops = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(2));
@@ -310,9 +342,10 @@ impl Tracker {
         );
         self.lingering.push_back(id);
         if let Some(flow) = self.flows.get(flow) {
-            flow.recent.rotate_right(1);
-            flow.recent[0] = id;
-            flow.two_way |= !forward;
+            flow.add_packet(id, forward);
+            if is_sent_transparently(hop, facts) {
+                flow.local_end = Some(LocalEnd::that_sends(flow.direction(forward)));
+            }
         }
         id
     }

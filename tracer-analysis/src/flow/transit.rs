@@ -16,6 +16,7 @@ use super::{
     packet::{Hop, Packet},
     progress::is_before,
     table::{Ends, Flow},
+    transparent::LocalEnd,
 };
 
 #[derive(Clone, Debug)]
@@ -303,10 +304,12 @@ fn fate(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> (F
     let receiver =
         if first.error().is_some() { first.tuple } else { flow.ends.outgoing(direction) };
     // An ordinary capture does not say which addresses are the node's, so there any may be.
-    let is_local = (facts.is_local(receiver.dst) || facts.is_packets_only())
-        && !packet.is_in_switch
-        && packet.hops.iter().any(|hop| hop.is_ingress() && hop.headers.tunnel.is_none())
+    let is_for_node = (facts.is_local(receiver.dst) || facts.is_packets_only())
         && (flow.two_way || !asks || is_served_by_node(receiver.destination(), facts));
+    let is_for_proxy = flow.local_end == Some(LocalEnd::that_receives(direction));
+    let is_local = (is_for_node || is_for_proxy)
+        && !packet.is_in_switch
+        && packet.hops.iter().any(|hop| hop.is_ingress() && hop.headers.tunnel.is_none());
     let last = packet.hops.len() - 1;
     if is_local { (Fate::Local, last, 1) } else { (Fate::Inside, last, 0) }
 }

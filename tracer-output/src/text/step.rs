@@ -175,7 +175,7 @@ impl Words<'_> {
         let is_reply =
             transit.direction == Direction::Reply && packet.first().headers.error().is_none();
         if is_reply
-            && tuple.src != flow.ends.original.dst
+            && ![tuple.src, transit.tuple.src].contains(&flow.ends.original.dst)
             && link.is_some_and(|it| facts.is_exit(it))
         {
             note(format_args!("still from {}", tuple.source()))?;

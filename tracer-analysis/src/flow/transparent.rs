@@ -1,0 +1,116 @@
+//! Flows that end in the node's own stack, though neither of their addresses is the node's.
+//!
+//! A transparent proxy takes packets by a mark and a local route, and answers in the server's name from an
+//! `IP_TRANSPARENT` socket. No probe sees the stack take a packet, but the answer shows it: it has no `skb_iif`, and
+//! a source that the node lacks. The proxy may also call the server from the client's own address and port. Two
+//! connections then share one tuple, and only whether the node sent a packet tells whose it is.
+
+use tracer_model::{
+    facts::Facts,
+    finding::FlowId,
+    net::Direction,
+    record::{Entry, Point},
+};
+
+use super::{
+    packet::Hop,
+    table::{Flow, Table},
+};
+
+/// The end of a flow that a socket of the node holds under another's address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum LocalEnd {
+    Client,
+    Server,
+}
+
+impl LocalEnd {
+    pub(super) fn that_sends(direction: Direction) -> Self {
+        match direction {
+            Direction::Original => Self::Client,
+            Direction::Reply => Self::Server,
+        }
+    }
+
+    pub(super) fn that_receives(direction: Direction) -> Self {
+        Self::that_sends(direction.opposite())
+    }
+}
+
+/// Whether a packet's first hop shows that the node's own stack sent it.
+fn is_from_stack(hop: &Hop, facts: &Facts) -> bool {
+    // Tunnels and Open vSwitch clear the `skb_iif` of what they forward, and an ordinary capture has none.
+    hop.at.in_link.is_none()
+        && !matches!(hop.at.point, Point::Ingress | Point::Unsent)
+        && !hop.in_pod()
+        && hop.headers.tunnel.is_none()
+        && hop.at.seal.is_none()
+        && !facts.is_packets_only()
+        && !facts.comes_from_switch(&hop.at)
+}
+
+/// Whether it also shows that a socket sent it, from an address that is not the node's.
+pub(super) fn is_sent_transparently(hop: &Hop, facts: &Facts) -> bool {
+    // A REJECT rule sends these in the server's name, from no socket.
+    let is_refusal = || hop.headers.error().is_some() || hop.headers.transport.tcp_flags().rst();
+    let before_nat = |it: &Entry| if it.is_reply { it.reply.src } else { it.original.src };
+    is_from_stack(hop, facts)
+        && !is_refusal()
+        && !facts.is_local(hop.entry().map_or(hop.headers.tuple.src, before_nat))
+}
+
+impl Flow {
+    /// Whether the packets seen so far rule out that the node sends this flow's packets in this direction.
+    fn comes_from_elsewhere(&self, direction: Direction) -> bool {
+        match self.local_end {
+            Some(end) => end != LocalEnd::that_sends(direction),
+            None => self.two_way || self.is_forward(direction),
+        }
+    }
+}
+
+impl Table {
+    /// Of the flows that share the tuple by which `found` was found, the one that a packet's first hop belongs to.
+    pub(super) fn side_of_proxy(
+        &mut self,
+        found: (FlowId, bool),
+        hop: &Hop,
+        facts: &Facts,
+    ) -> (FlowId, bool) {
+        let Some(flow) = self.peek(found.0) else { return found };
+        let direction = flow.direction(found.1);
+        let other = flow.other_side.and_then(|id| self.peek(id));
+        let (own, other) = match other {
+            Some(other) if is_from_stack(hop, facts) != flow.comes_from_elsewhere(direction) => {
+                (Some(flow), other)
+            }
+            Some(other) => (Some(other), flow),
+            None if is_sent_transparently(hop, facts) && flow.comes_from_elsewhere(direction) => {
+                (None, flow)
+            }
+            None => return found,
+        };
+        // When a client uses the tuple again, it is yet to be seen whether the proxy takes that call too.
+        let is_kept = |own: &&Flow| !own.is_superseded_by(hop) || !is_from_stack(hop, facts);
+        if let Some(own) = own.filter(is_kept) {
+            return (own.id, own.is_forward(direction));
+        }
+        let other = other.id;
+        let new = self.create_in_direction(hop, direction);
+        self.pair(new, LocalEnd::that_sends(direction), other);
+        (new, true)
+    }
+
+    /// Makes two flows the two sides of one proxy, which holds this `end` of the first.
+    pub(super) fn pair(&mut self, one: FlowId, end: LocalEnd, other: FlowId) {
+        let other_end = match end {
+            LocalEnd::Client => LocalEnd::Server,
+            LocalEnd::Server => LocalEnd::Client,
+        };
+        for (id, end, other) in [(one, end, other), (other, other_end, one)] {
+            if let Some(flow) = self.get(id) {
+                (flow.local_end, flow.other_side) = (Some(end), Some(other));
+            }
+        }
+    }
+}

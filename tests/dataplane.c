@@ -155,9 +155,17 @@ TABLE(denied, HASH, struct address, __u8, 0);
 TABLE(blocked, HASH, struct address, __u8, 0);
 // What a packet with these ends is to have as its source.
 TABLE(replies, LRU_HASH, struct ends, struct end, 0);
+// The addresses whose packets a transparent proxy on the node takes.
+TABLE(proxied, HASH, struct address, __u8, 0);
+// The address that each pod leaves the node with, and what a packet with these ends is to have as its destination.
+TABLE(masquerades, HASH, struct address, struct address, 0);
+TABLE(masqueraded, LRU_HASH, struct ends, struct end, 0);
 TABLE(stages, PROG_ARRAY, __u32, __u32, 0);
 
 enum { POLICY = 133, SERVICE_IS_EMPTY = 158, CLIENT_IDENTITY = 4711, SERVER_IDENTITY = 4712 };
+
+// An ip rule gives packets with this mark a local route.
+enum { TO_PROXY = 0x200 };
 
 SEC("classifier") int last_stage(struct __sk_buff *packet) { return TC_ACT_SHOT; }
 
@@ -212,7 +220,9 @@ static __always_inline void undo(struct __sk_buff *packet, struct ends *ends) {
   if (service) rewrite(packet, 0, &ends->source, service);
 }
 
-static __always_inline int forward(struct __sk_buff *packet) {
+enum origin { FROM_LINK, FROM_NODE };
+
+static __always_inline int forward(struct __sk_buff *packet, enum origin origin) {
   struct ends ends;
   if (!parse(packet, &ends)) return TC_ACT_OK;
   struct ends reply = {ends.destination, ends.source};
@@ -224,18 +234,47 @@ static __always_inline int forward(struct __sk_buff *packet) {
     ends.destination = reply.source;
   }
   if (bpf_map_lookup_elem(&denied, &ends.destination.address)) return drop(packet, POLICY);
+  if (origin == FROM_LINK &&
+      (bpf_map_lookup_elem(&proxied, &ends.destination.address) || bpf_map_lookup_elem(&proxied, &ends.source.address))) {
+    packet->mark = TO_PROXY;
+    return TC_ACT_OK;
+  }
   struct pod *pod = bpf_map_lookup_elem(&pods, &ends.destination.address);
   if (!pod) return TC_ACT_OK;
   if (pod->undoes_on_way) undo(packet, &ends);
   if (pod->delivery == BY_ROUTES) return TC_ACT_OK;
   bpf_skb_store_bytes(packet, 0, pod->mac, ETH_ALEN, 0);
-  return pod->delivery == BY_PEER ? bpf_redirect_peer(pod->link, 0) : bpf_redirect(pod->link, 0);
+  // Only an ingress program can redirect to a link's peer.
+  return pod->delivery == BY_PEER && origin == FROM_LINK ? bpf_redirect_peer(pod->link, 0) : bpf_redirect(pod->link, 0);
 }
 
 // The same program under the names that tell a product.
-SEC("classifier") int forward_from_pod(struct __sk_buff *packet) { return forward(packet); }
-SEC("classifier") int cil_from_container(struct __sk_buff *packet) { return forward(packet); }
-SEC("classifier") int cali_tc_preamble(struct __sk_buff *packet) { return forward(packet); }
+SEC("classifier") int forward_from_pod(struct __sk_buff *packet) { return forward(packet, FROM_LINK); }
+SEC("classifier") int cil_from_container(struct __sk_buff *packet) { return forward(packet, FROM_LINK); }
+SEC("classifier") int cali_tc_preamble(struct __sk_buff *packet) { return forward(packet, FROM_LINK); }
+
+// At the egress of the link by which the node's own stack sends to pods.
+SEC("classifier") int cil_from_host(struct __sk_buff *packet) { return forward(packet, FROM_NODE); }
+
+// The two sides of the uplink. The first masquerades, and chooses another port as it does so.
+SEC("classifier") int cil_to_netdev(struct __sk_buff *packet) {
+  struct ends ends;
+  if (!parse(packet, &ends)) return TC_ACT_OK;
+  struct address *address = bpf_map_lookup_elem(&masquerades, &ends.source.address);
+  if (!address) return TC_ACT_OK;
+  struct ends reply = {ends.destination, {*address, ends.source.port ^ bpf_htons(0x100), ends.source.proto}};
+  bpf_map_update_elem(&masqueraded, &reply, &ends.source, BPF_ANY);
+  rewrite(packet, 0, &ends.source, &reply.destination);
+  return TC_ACT_OK;
+}
+
+SEC("classifier") int cil_from_netdev(struct __sk_buff *packet) {
+  struct ends ends;
+  if (!parse(packet, &ends)) return TC_ACT_OK;
+  struct end *pod = bpf_map_lookup_elem(&masqueraded, &ends);
+  if (pod) rewrite(packet, 1, &ends.destination, pod);
+  return forward(packet, FROM_LINK);
+}
 
 SEC("classifier") int guard_pod(struct __sk_buff *packet) {
   struct ends ends;

@@ -1,5 +1,6 @@
 //! eBPF dataplanes: a packet's way through their programs, and how viptrace lives beside their agents.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -14,7 +15,7 @@ use viptrace_tests::environment::{Environment, Need};
 use viptrace_tests::lab::{Attachment, DEADLINE, Delivery, Hook, Host, Lab, Maps, PodEntry, Role};
 use viptrace_tests::trace::Trace;
 use viptrace_tests::tracer::Tracer;
-use viptrace_tests::traffic::Symptom;
+use viptrace_tests::traffic::{Symptom, Upstream};
 
 use crate::check::check;
 use crate::{Test, case, fetch, lab, trace};
@@ -26,6 +27,9 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(a_redirected_packet_stays_one_packet).also(Environment::RECENT_GUESTS),
         case!(a_backend_target_shows_the_service),
         case!(an_egress_program_is_seen_to_translate_back),
+        case!(an_egress_program_is_seen_to_masquerade),
+        case!(a_service_on_the_node_is_one_flow),
+        case!(a_proxys_two_connections_are_told_apart),
         case!(a_netkit_pod_is_traced_both_ways).needs(&[Need::Netkit]),
         case!(a_call_is_followed_from_its_translation)
             .needs(ON_CGROUP)
@@ -101,6 +105,52 @@ fn an_egress_program_is_seen_to_translate_back() -> Result<()> {
     ])?;
     trace.lacks(json!({"step": "redirect"}))?;
     trace.lacks(json!({"step": "egress", "interface": "caliclient", "src": "{api}"}))
+}
+
+fn an_egress_program_is_seen_to_masquerade() -> Result<()> {
+    let lab = lab(Lab::cilium_masquerade)?;
+    let trace = trace(&lab, "{client}", |lab| lab.client().fetch("{outsider}:8443"))?;
+    trace.has_path(&[
+        json!({"step": "snat", "src": "{node}", "program": {"name": "cil_to_netdev"}}),
+        json!({"step": "egress", "interface": "ens5", "src": "{node}"}),
+        json!({"step": "undo-snat", "dst": "{client}", "program": {"name": "cil_from_netdev"}}),
+    ])?;
+    trace.has(json!({"type": "summary", "flows": 1, "backends": [{"answered": 1}]})).map(drop)
+}
+
+fn a_service_on_the_node_is_one_flow() -> Result<()> {
+    let lab = lab(Lab::cilium_service_on_node)?;
+    ["{shop}", "{client}"]
+        .iter()
+        .try_for_each(|target| is_served_by_node(&trace(&lab, target, fetch)?))
+}
+
+fn is_served_by_node(trace: &Trace) -> Result<()> {
+    trace.has_path(&[
+        json!({"step": "dnat", "dst": "{node}", "dport": 8443}),
+        json!({"step": "deliver", "flags": "SYN"}),
+        json!({"step": "undo-dnat", "src": "{shop}", "program": {"name": "cil_from_host"}}),
+    ])?;
+    let row =
+        json!({"service": "{shop}:443", "backend": "{node}:8443", "attempts": 1, "answered": 1});
+    trace.has(json!({"type": "summary", "flows": 1, "backends": [row]})).map(drop)
+}
+
+/// Both have one tuple, and sequence numbers of their own.
+fn a_proxys_two_connections_are_told_apart() -> Result<()> {
+    let lab = lab(|lab| lab.cilium_proxies(Upstream::AsClient))?;
+    let trace = trace(&lab, "{client}", |lab| lab.client().fetch("{api}:8443"))?;
+    let flows = |link, dst| {
+        let events = trace.matching(&json!({"interface": link, "dst": dst}));
+        events.iter().map(|it| it["flow"].as_u64()).collect::<BTreeSet<_>>()
+    };
+    let (downstream, upstream) = (flows("caliclient", "{api}"), flows("caliapi", "{api}"));
+    let is_apart = downstream.len() == 1 && upstream.len() == 1 && downstream != upstream;
+    let is_whole =
+        flows("caliclient", "{client}") == downstream && flows("caliapi", "{client}") == upstream;
+    trace.check(is_apart && is_whole, "the two connections are mixed up")?;
+    let row = json!({"attempts": 2, "answered": 2});
+    trace.has(json!({"type": "summary", "flows": 2, "backends": [row]})).map(drop)
 }
 
 fn a_call_is_followed_from_its_translation() -> Result<()> {

@@ -149,6 +149,15 @@ impl Dataplane {
         self.list("blocked", address, is_blocked)
     }
 
+    /// Has the programs hand what goes to or comes from this address to the node's own stack.
+    pub(super) fn proxy(&self, address: &str) -> Result<()> {
+        self.list("proxied", address, true)
+    }
+
+    pub(super) fn masquerade(&self, pod: &str, source: &str) -> Result<()> {
+        self.put::<16, 16>("masquerades", &self.wide(pod)?, &self.wide(source)?)
+    }
+
     /// Gives both services this backend, or none.
     pub fn set_backend(&self, maps: Maps, backend: Option<&str>) -> Result<()> {
         for (id, (service, proto, port)) in (1u32..).zip(SERVICES) {

@@ -8,6 +8,7 @@
 //!          +------------- backbone -------+       it discards what it has no route for
 //! ```
 
+mod cilium;
 mod crowd;
 mod daemons;
 mod dataplane;

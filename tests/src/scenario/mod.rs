@@ -4,6 +4,7 @@
 
 mod bridge;
 mod changes;
+mod cilium;
 mod connections;
 mod conntrack;
 mod dns;
@@ -124,6 +125,8 @@ pub fn all() -> impl Iterator<Item = &'static Scenario> {
         encryption::ALL,
         stacked::ALL,
         programs::ALL,
+        cilium::ALL,
+        bystanders::ALL,
     ];
     families.into_iter().flatten()
 }

@@ -7,6 +7,7 @@ mod gate;
 pub mod habits;
 mod load;
 mod server;
+mod transparent;
 
 use std::io::{self, ErrorKind};
 
@@ -18,6 +19,7 @@ pub use self::dns::{ANSWER, QUESTION};
 pub use self::gate::Gate;
 pub use self::load::{Load, rate};
 pub use self::server::{Server, echo_after};
+pub use self::transparent::Upstream;
 
 /// What a client makes of an attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -19,7 +19,7 @@ const DATAGRAM_SERVICES: [(u16, Responder); 3] =
 
 /// Serves until dropped.
 pub struct Server {
-    sockets: Vec<Socket>,
+    pub(super) sockets: Vec<Socket>,
 }
 
 impl Server {

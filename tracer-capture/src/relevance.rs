@@ -112,6 +112,7 @@ impl<'a> Relevance<'a> {
             }
             Fact::Interior(interior) => self.links.contains(&interior.pod),
             Fact::VirtualService(service) => self.ends.contains(&service.address),
+            Fact::PodsRoutableFrom(peer) => has_address(peer),
             Fact::Cluster(ClusterFact::Pod(pod)) => pod.addresses.iter().any(has_address),
             Fact::Cluster(ClusterFact::Service(service)) => {
                 let has_port = |port| self.ends.iter().any(|end| end.port == port);

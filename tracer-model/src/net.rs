@@ -108,6 +108,16 @@ pub fn is_link_local(address: IpAddr) -> bool {
     }
 }
 
+/// Whether the Internet does not route to it: RFC 1918, RFC 6598 and RFC 4193.
+pub fn is_private(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => {
+            address.is_private() || matches!(address.octets(), [100, 64..128, ..])
+        }
+        IpAddr::V6(address) => address.is_unique_local(),
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Direction {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use tracer_model::{
     finding::{Cause, PodPlacement, SilenceHint},
-    net::Direction,
+    net::{Direction, is_private},
     record::{Hook, LinkKind},
 };
 
@@ -55,7 +55,8 @@ fn is_first_request_by_uplink(case: &Case) -> bool {
 pub(super) fn not_masqueraded(case: &Case) -> Option<Candidate> {
     let (facts, ends, packet) = (case.facts, case.ends(), case.packet());
     let is_from_pod = facts.is_pod_link(packet.in_link?) && packet.tuple.src == ends.original.src;
-    if !is_first_request_by_uplink(case) || !is_from_pod || case.pods_are_routable {
+    let is_routable = case.pods_are_routable || facts.are_pods_routable_from(packet.tuple.dst);
+    if !is_first_request_by_uplink(case) || !is_from_pod || is_routable {
         return None;
     }
     let may_be_in_cluster = facts.may_be_in_cluster(packet.tuple.dst)
@@ -163,16 +164,10 @@ fn address_hint(case: &Case) -> Option<SilenceHint> {
 /// Without its rules or the API server, a service's address looks like any other.
 fn perhaps_a_service(case: &Case) -> Option<SilenceHint> {
     let (facts, called) = (case.facts, case.ends().service());
-    let is_private = match called.address {
-        IpAddr::V4(address) => {
-            address.is_private() || matches!(address.octets(), [100, 64..128, ..])
-        }
-        IpAddr::V6(address) => address.is_unique_local(),
-    };
     let is_known = case.ends().has_dnat()
         || facts.name(called).is_some()
         || facts.is_node_address(called.address);
-    if is_private && !is_known && case.route().is_default() {
+    if is_private(called.address) && !is_known && case.route().is_default() {
         Some(SilenceHint::PerhapsAService(called))
     } else {
         None

@@ -64,6 +64,7 @@ impl Anonymizer {
             Fact::SocketPrograms
             | Fact::PacketsOnly
             | Fact::XdpDrops(XdpDrops { link: _, count: _ }) => fact,
+            Fact::PodsRoutableFrom(peer) => Fact::PodsRoutableFrom(self.address(peer)),
             Fact::MappedService(service) => Fact::MappedService(self.mapped_service(service)),
             Fact::WireGuard(way) => Fact::WireGuard(self.wireguard_way(way)),
             Fact::TunnelDrop(TunnelDrop { time, outer, is_inbound, dropped }) => {

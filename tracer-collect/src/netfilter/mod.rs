@@ -3,6 +3,7 @@
 mod conntrack;
 mod decode;
 mod probes;
+mod routable;
 mod rules;
 mod services;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use decode::Jumps;
 pub(crate) use probes::{KPROBES, TABLE_FULL};
+use routable::Routable;
 pub(crate) use rules::Rules;
 use rustc_hash::FxHashSet;
 use tracer_common::{Event, ObjectionSection, Source};
@@ -26,7 +28,7 @@ use tracer_rules::Dropper;
 use crate::{
     collector::{Collector, Decoded, Stream},
     event::{RawEvent, text},
-    probe::Abilities,
+    probe::{Abilities, Modules},
     throttle::Throttle,
 };
 
@@ -45,6 +47,8 @@ pub(crate) struct Netfilter {
     /// The ports that were last found taken, and the reply tuple that they are for.
     ports_taken: Option<(Tuple, Option<Vec<u16>>)>,
     port_counts: Throttle,
+    routable: Routable,
+    modules: Modules,
 }
 
 impl Netfilter {
@@ -58,6 +62,8 @@ impl Netfilter {
             condemned: FxHashSet::default(),
             ports_taken: None,
             port_counts: Throttle::new(200, 20),
+            routable: Routable::new(),
+            modules: abilities.modules.clone(),
         }
     }
 
@@ -86,7 +92,8 @@ impl Netfilter {
 
     fn ports_taken(&mut self, reply: Tuple) -> Option<&[u16]> {
         let reply = Tuple { dport: 0, ..reply };
-        self.port_counts.run(|| self.ports_taken = Some((reply, conntrack::ports_taken(reply))));
+        self.port_counts
+            .run(|| self.ports_taken = Some((reply, conntrack::ports_taken(&self.modules, reply))));
         self.ports_taken.as_ref().filter(|(counted, _)| *counted == reply)?.1.as_deref()
     }
 }
@@ -124,6 +131,12 @@ impl Collector for Netfilter {
     fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
         if let Some(entry) = observation.flow_entry().copied() {
             observation.context.nat = self.rules.nat(observation, &entry, &stream.facts);
+        }
+    }
+
+    fn packet(&mut self, observation: &mut Observation, stream: &mut Stream) {
+        if let Some(fact) = self.routable.look(observation, &stream.facts, &self.modules) {
+            stream.fact(observation.context.time, fact);
         }
     }
 

@@ -3,7 +3,7 @@
 //! The kernel sends WireGuard's and IPsec's keys along with everything else, and a crate that parses a whole
 //! reply copies them about. Here they stay in one buffer, which is wiped after each datagram.
 
-use std::io;
+use std::{io, ops::ControlFlow};
 
 use netlink_packet_core::{
     DefaultNla, Emitable, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
@@ -36,6 +36,29 @@ impl RawNetlink {
         payload: &[u8],
         mut reply: impl FnMut(&[u8]),
     ) -> io::Result<()> {
+        self.exchange(kind, is_dump, payload, |message| {
+            reply(message);
+            ControlFlow::Continue(())
+        })
+    }
+
+    /// A dump that `reply` can end early. Closing the socket makes the kernel give up the rest.
+    pub(crate) fn dump_until(
+        self,
+        kind: u16,
+        payload: &[u8],
+        reply: impl FnMut(&[u8]) -> ControlFlow<()>,
+    ) -> io::Result<()> {
+        self.exchange(kind, true, payload, reply)
+    }
+
+    fn exchange(
+        &self,
+        kind: u16,
+        is_dump: bool,
+        payload: &[u8],
+        mut reply: impl FnMut(&[u8]) -> ControlFlow<()>,
+    ) -> io::Result<()> {
         let mut request = [&[0; HEADER_BYTES], payload].concat();
         let mut header = NetlinkBuffer::new(&mut request);
         header.set_length((HEADER_BYTES + payload.len()) as u32);
@@ -56,7 +79,9 @@ impl RawNetlink {
                         _ => Ok(()),
                     };
                 }
-                reply(message.payload());
+                if reply(message.payload()).is_break() {
+                    return Ok(());
+                }
                 rest =
                     rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
             }

@@ -3,13 +3,14 @@
 use std::fs;
 
 /// The modules that viptrace asks after, each with a function that shows it to be built in.
-const KNOWN: [(&str, &str); 11] = [
+const KNOWN: [(&str, &str); 12] = [
     ("bridge", "br_handle_frame"),
     ("ip_vs", "ip_vs_nat_xmit"),
     ("ipvlan", "ipvlan_start_xmit"),
     ("macvlan", "macvlan_start_xmit"),
     ("netkit", "netkit_xmit"),
     ("nf_conntrack", "nf_conntrack_in"),
+    ("nf_conntrack_netlink", "ctnetlink_dump_table"),
     ("nf_nat", "nf_nat_setup_info"),
     ("nf_tables", "nft_do_chain"),
     ("openvswitch", "ovs_execute_actions"),

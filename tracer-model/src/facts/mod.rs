@@ -57,6 +57,7 @@ pub struct Facts {
     is_packets_only: bool,
     mapped_services: Recent<Endpoint, MappedService, 4096>,
     xdp_drops: FxHashMap<IfIndex, XdpDrops>,
+    pods_routable_from: Recent<IpAddr, (), 1024>,
     /// These three are worked out on first use after a change. Pod networks are by IP family.
     pod_links: OnceCell<FxHashSet<IfIndex>>,
     pod_networks: [OnceCell<PodNetworks>; 2],
@@ -135,6 +136,7 @@ impl Facts {
             Fact::XdpDrops(drops) => {
                 self.xdp_drops.insert(drops.link, *drops);
             }
+            Fact::PodsRoutableFrom(peer) => self.pods_routable_from.insert(*peer, ()),
         }
         if changes_layout(fact) {
             self.pod_links.take();
@@ -177,6 +179,7 @@ impl Facts {
             Fact::PacketsOnly => self.is_packets_only,
             Fact::MappedService(service) => self.mapped_service(service.address) == Some(service),
             Fact::XdpDrops(drops) => self.xdp_drops(drops.link) == Some(*drops),
+            Fact::PodsRoutableFrom(peer) => self.are_pods_routable_from(*peer),
             Fact::ClusterCidrs(cidrs) => self.cluster_cidrs == *cidrs,
             Fact::Cluster(cluster) if !fact.is_removal() => !self.cluster.is_news(cluster),
             _ => false,

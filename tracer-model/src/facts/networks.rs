@@ -139,6 +139,11 @@ impl Facts {
             || matches!(route, Some(route) if route.to.prefix_len() > 0 && route.gateway.is_some())
     }
 
+    /// Whether conntrack's table has shown that this machine can answer a pod's own address.
+    pub fn are_pods_routable_from(&self, peer: IpAddr) -> bool {
+        self.pods_routable_from.peek(&peer).is_some()
+    }
+
     /// Whether an address stands for many machines: multicast, or a broadcast on one of the node's subnets.
     pub fn is_group_address(&self, address: IpAddr) -> bool {
         let IpAddr::V4(v4) = address else { return address.is_multicast() };

@@ -56,6 +56,8 @@ pub enum Fact {
     SocketPrograms,
     MappedService(MappedService),
     XdpDrops(XdpDrops),
+    /// Conntrack's table shows that this machine outside the cluster, or one like it, can answer a pod's own address.
+    PodsRoutableFrom(IpAddr),
     /// The trace is an ordinary packet capture, which says nothing of the node.
     PacketsOnly,
 }

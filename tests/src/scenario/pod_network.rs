@@ -1,5 +1,8 @@
 //! Packets that leave the node and get no answer, and who is or is not to blame.
 
+use std::thread::sleep;
+use std::time::Duration;
+
 use anyhow::Result;
 
 use super::Expected::Alarm;
@@ -7,6 +10,7 @@ use super::{FETCH_OUTSIDE, SILENT, Scenario};
 use crate::environment::Environment;
 use crate::lab::{Lab, Role};
 use crate::proxy::{Proxy, Rules};
+use crate::traffic::Connection;
 
 const STRAY_ENDPOINT: Scenario = Scenario {
     name: "endpoint_on_the_runtime_bridge",
@@ -47,6 +51,27 @@ const FILTERED: Scenario = Scenario {
     expected: Alarm("no-reply"),
     evidence: &["{outsider}"],
     ..SILENT
+};
+
+/// The only sign that the outside answers pods' own addresses is a connection from before the trace.
+const ROUTABLE: Scenario = Scenario {
+    name: "conntrack_shows_that_pods_are_routable",
+    build: |lab| {
+        (BARE_EGRESS.build)(lab)?;
+        keep_unmasqueraded_connection(lab)?;
+        silence(lab, Role::Outsider)
+    },
+    also: &[Environment::Linux6_1],
+    ..FILTERED
+};
+
+const OUTAGE: Scenario = Scenario {
+    name: "outage_before_a_large_write",
+    build: Lab::with_outsider,
+    poke: |lab| connect_before_outage(lab)?.exchange(3000),
+    repair: None,
+    evidence: &["{outsider}", "first large packet"],
+    ..FILTERED
 };
 
 pub(super) const ALL: &[Scenario] = &[
@@ -122,7 +147,60 @@ pub(super) const ALL: &[Scenario] = &[
         },
         ..FILTERED
     },
+    ROUTABLE,
+    ROUTABLE.in_ipv6("conntrack_shows_that_pods_are_routable_ipv6"),
+    Scenario {
+        name: "conntrack_shows_that_bridged_pods_are_routable",
+        build: |lab| {
+            lab.kubenet()?;
+            lab.add_outsider()?;
+            lab.sync(Rules { egress: "-j RETURN", ..Rules::to(&["{api}"]) })?;
+            keep_unmasqueraded_connection(lab)?;
+            silence(lab, Role::Outsider)
+        },
+        also: &[],
+        ..ROUTABLE
+    },
+    // A network that routes pod addresses says nothing of the Internet beyond it.
+    Scenario {
+        name: "routable_pod_calls_the_internet",
+        build: |lab| {
+            (BARE_EGRESS.build)(lab)?;
+            keep_unmasqueraded_connection(lab)
+        },
+        poke: |lab| lab.client().fetch("{visitor}:8443"),
+        repair: None,
+        target: "{visitor}",
+        ..BARE_EGRESS
+    },
+    OUTAGE,
+    Scenario {
+        name: "outage_after_a_pause",
+        poke: |lab| {
+            let mut connection = connect_before_outage(lab)?;
+            sleep(Duration::from_millis(1200));
+            connection.send(100)?;
+            FETCH_OUTSIDE(lab)
+        },
+        evidence: &["{outsider}"],
+        ..OUTAGE
+    },
 ];
+
+fn keep_unmasqueraded_connection(lab: &Lab) -> Result<()> {
+    lab.host(Role::Outsider).ip("route add {node_pods} via {node}")?;
+    lab.settle()?;
+    lab.keep(lab.patient_client().connect("{outsider}:8443")?);
+    Ok(())
+}
+
+fn connect_before_outage(lab: &Lab) -> Result<Connection> {
+    let mut connection = lab.patient_client().connect("{outsider}:8443")?;
+    connection.exchange(100)?;
+    connection.set_patience(lab.patience.get())?;
+    silence(lab, Role::Outsider)?;
+    Ok(connection)
+}
 
 /// Makes a machine ignore connections to its server.
 fn silence(lab: &Lab, role: Role) -> Result<()> {

@@ -40,7 +40,8 @@ fn resetter(case: &Case, usual_ttl: u8) -> Resetter {
 pub(super) fn lost_after_pause(case: &Case) -> Option<Candidate> {
     let pause = case.exchange.pause?;
     let is_bare = case.facts.is_uplink(case.left_by()?) && case.packet().tunnel.is_none();
-    if !is_bare || case.receiver_is_alive() || case.icmp().is_some() {
+    if !is_bare || case.receiver_is_alive() || case.exchange.is_peer_silent || case.icmp().is_some()
+    {
         return None;
     }
     let cause = Cause::IdleTimeout { pause, resetter: None };

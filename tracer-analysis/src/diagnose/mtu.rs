@@ -78,19 +78,27 @@ fn narrow_pod(case: &Case, drop: &PacketDrop) -> Option<Bottleneck> {
     })
 }
 
+fn longest_acknowledged(case: &Case) -> u32 {
+    case.flow.progress.streams[case.packet().direction as usize].longest_acknowledged
+}
+
+/// Whether the packet is TCP data of a size that some path may not carry, and that this one has not carried yet.
+pub(super) fn is_first_full_size(case: &Case) -> bool {
+    matches!(case.exchange.request, Request::Data { .. })
+        && case.flow.progress.answered
+        && wire_length(case) >= SMALLEST_MTU
+        && case.packet().length > longest_acknowledged(case)
+}
+
 /// Small packets get through and full-size ones do not, with no word of why.
 pub(super) fn black_hole(case: &Case) -> Option<Candidate> {
     let (facts, packet, out_link) = (case.facts, case.packet(), case.left_by()?);
-    let progress = &case.flow.progress;
-    let passed = progress.streams[packet.direction as usize].longest_acknowledged;
-    let is_longest_yet = wire_length(case) >= SMALLEST_MTU && packet.length > passed;
     let cause = match case.exchange.request {
-        Request::Data { .. } if is_longest_yet && progress.answered => Cause::MtuBlackHole {
-            link: facts.named_link(out_link),
-            mtu: facts.link(out_link)?.mtu,
-            small_ones_answered: case.receiver_is_alive(),
-        },
-        Request::Gap { start, end } if passed < SMALLEST_MTU => Cause::MtuGap {
+        // Without an answer to a smaller packet meanwhile, an outage looks the same.
+        _ if is_first_full_size(case) && case.receiver_is_alive() => {
+            Cause::MtuBlackHole { link: facts.named_link(out_link), mtu: facts.link(out_link)?.mtu }
+        }
+        Request::Gap { start, end } if longest_acknowledged(case) < SMALLEST_MTU => Cause::MtuGap {
             link: facts.named_link(packet.in_link?),
             mtu: facts.link(packet.in_link?)?.mtu,
             missing: end.wrapping_sub(start),

@@ -9,7 +9,7 @@ use tracer_model::{
     record::{Hook, LinkKind},
 };
 
-use super::case::Case;
+use super::{case::Case, mtu::is_first_full_size};
 use crate::candidate::{Candidate, Stage, Support};
 use crate::{exchange::Harm, flow::Fate};
 
@@ -124,6 +124,9 @@ pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
             Some(SilenceHint::InPrograms(case.last_programs()))
         }
         true => address_hint(case),
+        false if case.left_by().is_some() && is_first_full_size(case) => {
+            Some(SilenceHint::FirstFullSize)
+        }
         false => None,
     };
     let cause = Cause::NoReply {

@@ -91,6 +91,10 @@ pub(crate) struct Exchange {
     pub question: Option<Arc<Dns>>,
     /// An answer that the same server gave the same client, to another question, at about the same time.
     pub other_answer: Option<Arc<Dns>>,
+    /// A new connection to the same server has gone unanswered too.
+    pub is_peer_silent: bool,
+    /// The kernel skipped a probe while its request was in the node, so a drop may have gone unreported.
+    pub may_lack_drop: bool,
     /// How long its connection had been idle, if that was long enough to count.
     pub pause: Option<Duration>,
     /// The longest queue that there was on its way while it waited.

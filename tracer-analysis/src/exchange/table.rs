@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
+use rustc_hash::FxHashSet;
 use tracer_model::{decision::Engine, finding::FlowId, net::Direction};
 
 use super::state::{Exchange, ExchangeId, Path, Request};
@@ -64,6 +65,20 @@ impl Exchanges {
         self.open.iter_mut().map(|((flow, _), exchange)| (*flow, &mut **exchange))
     }
 
+    /// Marks the requests after a pause whose server leaves a new connection unanswered too. What has forgotten an
+    /// idle connection still takes a new one.
+    pub(crate) fn note_silent_peers(&mut self) {
+        if !self.iter().any(|it| it.pause.is_some() && !it.is_peer_silent) {
+            return;
+        }
+        let is_silent = |it: &&Exchange| it.request == Request::Handshake && it.repeats > 0;
+        let silent: FxHashSet<_> =
+            self.iter().filter(is_silent).map(|it| it.ends.backend()).collect();
+        for exchange in self.open.values_mut().filter(|it| it.pause.is_some()) {
+            exchange.is_peer_silent |= silent.contains(&exchange.ends.backend());
+        }
+    }
+
     /// Keeps the exchanges for which `keep` is true. The caller takes the others off their flows' counts.
     pub(crate) fn retain(&mut self, mut keep: impl FnMut(FlowId, &mut Exchange) -> bool) {
         self.open.retain(|(flow, _), exchange| keep(*flow, exchange));
@@ -90,6 +105,8 @@ impl Exchanges {
             signs: None,
             question: None,
             other_answer: None,
+            is_peer_silent: false,
+            may_lack_drop: false,
             pause: None,
             queue: None,
             attempt: None,

@@ -110,6 +110,7 @@ impl Node {
             lookups: &self.lookups,
             pods_are_routable,
         };
+        self.exchanges.note_silent_peers();
         self.exchanges.retain(|flow, exchange| {
             let Some(flow) = self.tracker.flow(flow) else { return false };
             look_around(exchange, &self.facts, &self.lookups);

@@ -202,7 +202,6 @@ pub enum Cause {
     MtuBlackHole {
         link: NamedLink,
         mtu: u32,
-        small_ones_answered: bool,
     },
     /// Full-size packets vanish before they come in by this link.
     MtuGap {

@@ -203,6 +203,8 @@ pub enum SilenceHint {
     UntranslatedByPrograms(ObjectName, Vec<Program>),
     /// It was last seen on its way into these programs.
     InPrograms(Vec<Program>),
+    /// It is the connection's first full-size packet, and no smaller one has been answered since.
+    FirstFullSize,
     /// The capture holds only packets, and so does not show why.
     PacketsOnly,
 }

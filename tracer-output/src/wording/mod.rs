@@ -172,9 +172,7 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
             dns::search_path(draft, *misses, *lookups, example)
         }
         KernelDrop(note) => delivery::kernel_drop(draft, note),
-        MtuBlackHole { link, mtu, small_ones_answered } => {
-            silence::mtu_black_hole(draft, link, *mtu, *small_ones_answered)
-        }
+        MtuBlackHole { link, mtu } => silence::mtu_black_hole(draft, link, *mtu),
         MtuGap { link, mtu, missing } => silence::mtu_gap(draft, link, *mtu, *missing),
         OutsidePodNetwork { networks, route, pod } => {
             silence::outside_pod_network(draft, &list(networks), route, pod.as_ref())

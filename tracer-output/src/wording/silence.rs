@@ -8,7 +8,7 @@ use tracer_model::{
 
 use super::{
     delivery::{MTU_FIX, size},
-    draft::{Draft, Label, link_or_node, list, tunnel_traffic},
+    draft::{Draft, link_or_node, list, tunnel_traffic},
     programs::the_program,
     sockets::owner,
     switch::swallowed,
@@ -21,17 +21,12 @@ fn mtu_further_on<'a>(draft: Draft<'a>, link: &NamedLink, mtu: u32) -> Draft<'a>
         .fix(format!("find the path's MTU (tracepath, or ping -M do -s SIZE), and {MTU_FIX}"))
 }
 
-pub(super) fn mtu_black_hole<'a>(
-    draft: Draft<'a>,
-    link: &NamedLink,
-    mtu: u32,
-    small_ones_answered: bool,
-) -> Draft<'a> {
+pub(super) fn mtu_black_hole<'a>(draft: Draft<'a>, link: &NamedLink, mtu: u32) -> Draft<'a> {
     let size = size(draft.witness);
     let draft = draft
         .message(format!("packets of {size} vanish beyond {link}, while smaller ones get through"))
         .packet("was sent again, and never acknowledged")
-        .add_if(small_ones_answered, Label::Seen, "the other end still answers smaller packets");
+        .seen("the other end still answers smaller packets".to_owned());
     mtu_further_on(draft, link, mtu)
 }
 
@@ -192,7 +187,8 @@ fn last_captured<'a>(draft: Draft<'a>, receiver: &NamedEndpoint) -> Draft<'a> {
 }
 
 fn with_hint<'a>(draft: Draft<'a>, hint: Option<&SilenceHint>) -> Draft<'a> {
-    let (src, dst) = (draft.witness.tuple.src, draft.witness.tuple.dst);
+    let witness = draft.witness;
+    let (src, dst) = (witness.tuple.src, witness.tuple.dst);
     match hint {
         None | Some(SilenceHint::PacketsOnly) => draft,
         Some(SilenceHint::ForeignSource(snat)) => draft
@@ -219,6 +215,11 @@ fn with_hint<'a>(draft: Draft<'a>, hint: Option<&SilenceHint>) -> Draft<'a> {
         Some(SilenceHint::InPrograms(programs)) => draft
             .node(format!("{} had it next, and may have sent it where viptrace does not look", the_program(programs)))
             .fix("see what that program does with it, in its agent's own tools"),
+        Some(SilenceHint::FirstFullSize) => draft.also(format!(
+            "at {}, it is the connection's first large packet; if a small one, such as a ping, is answered, find the \
+             path's MTU (tracepath {dst})",
+            size(witness)
+        )),
         Some(SilenceHint::PerhapsAService(called)) => {
             draft.also(format!("if {called} is a service, no rule here translates it: check kube-proxy on this node"))
         }

@@ -3,6 +3,7 @@
 //! A fault that was rebuilt from a public report names the report, as `owner/repository#number` on GitHub.
 
 mod bridge;
+mod bystanders;
 mod changes;
 mod cilium;
 mod connections;

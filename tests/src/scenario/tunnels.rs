@@ -105,6 +105,7 @@ pub(super) const ALL: &[Scenario] = &[
         target: "{api}",
         expected: Alarm("kernel-drop"),
         evidence: &[NODE_VTEP_MAC],
+        advice: "restart the CNI's agent on {peer}",
         ..SILENT
     },
     Scenario {

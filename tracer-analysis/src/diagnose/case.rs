@@ -223,8 +223,11 @@ impl<'a> Case<'a> {
             Fate::Inside => LastSeen::Inside,
             Fate::Unsent(_) => LastSeen::Unsent,
             Fate::Dropped(drop) => {
-                let link = if drop.dropped.in_pod { self.named_link(drop.link) } else { None };
-                LastSeen::Dropped { dropped: drop.dropped.clone(), link }
+                let pod = match self.unclaimed_frame() {
+                    Some(frame) => frame.holder.pod(),
+                    None => drop.link.filter(|_| drop.dropped.in_pod),
+                };
+                LastSeen::Dropped { dropped: drop.dropped.clone(), link: self.named_link(pod) }
             }
         };
         Witness {

@@ -117,9 +117,16 @@ pub(super) fn expired(case: &Case) -> Option<Candidate> {
 pub(super) fn stale(case: &Case) -> Option<Candidate> {
     let ends = case.ends();
     let (engine, mut offered) = case.flow.offered_backends(case.facts)?;
-    // An entry that is not in the table yet was made by this packet, and so by today's rules.
-    let is_fresh = matches!(case.packet().tracking.entry(), Some(entry) if !entry.confirmed);
-    if is_fresh || offered.contains(&ends.backend()) || (offered.is_empty() && !ends.has_dnat()) {
+    let follows_older_entry = match case.packet().tracking.entry() {
+        // An entry that is not in the table yet was made by this packet, and so by today's rules.
+        Some(entry) => entry.confirmed,
+        // IPVS has entries of its own. Any other packet was not seen after NAT, so its backend is not known.
+        None => engine == Engine::Ipvs,
+    };
+    if !follows_older_entry
+        || offered.contains(&ends.backend())
+        || (offered.is_empty() && !ends.has_dnat())
+    {
         return None;
     }
     // IPVS itself drops what it has no server for any more.

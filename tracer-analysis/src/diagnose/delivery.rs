@@ -53,6 +53,7 @@ fn link_layer_note(case: &Case, drop: &PacketDrop) -> Option<DropNote> {
             link: link.name.clone(),
             own: link.mac,
             is_tunnel,
+            sender: packet.came_in.map(|tunnel| facts.named_node(tunnel.outer.src)),
         });
     }
     let (out_link, mac) = (packet.out_link?, packet.out_mac?);
@@ -64,6 +65,9 @@ fn link_layer_note(case: &Case, drop: &PacketDrop) -> Option<DropNote> {
         return Some(note);
     }
     let link = facts.link_name(facts.routed_link(out_link)).into_owned();
+    if matches!(case.unclaimed_frame(), Some(frame) if frame.holder.pod().is_none()) {
+        return Some(DropNote::Flooded { sent_to: mac, bridge: link });
+    }
     if drop.dropped.is_misaddressed() {
         let entry = facts.neighbour_entry(facts.routed_link(out_link), packet.tuple.dst);
         let is_permanent = matches!(entry, Some(entry) if entry.is_permanent);

@@ -9,6 +9,7 @@ mod connection;
 mod conntrack;
 mod delivery;
 mod encryption;
+mod flood;
 mod hairpin;
 mod in_pod;
 mod limits;

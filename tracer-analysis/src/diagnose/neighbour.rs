@@ -12,7 +12,7 @@ use tracer_model::{
     rule::Purpose,
 };
 
-use super::case::Case;
+use super::{case::Case, flood::Holder};
 use crate::candidate::{Candidate, Stage, Support};
 use crate::{
     exchange::Harm,
@@ -24,7 +24,7 @@ pub(super) fn failed(case: &Case) -> Option<Candidate> {
         return if drop.decision.engine == Engine::Neighbour {
             Some(dropped(case, drop))
         } else {
-            None
+            gone_from_bridge(case)
         };
     }
     if case.unsent().is_some() {
@@ -41,6 +41,18 @@ pub(super) fn failed(case: &Case) -> Option<Candidate> {
     };
     let cause = Cause::NeighbourSilent { address, place, role: role(case, address, None) };
     Some(Candidate { cause, stage, support: Support::Deduced })
+}
+
+/// A neighbour entry outlives its pod by some seconds. Until it fails, frames go to a MAC address that no port has.
+fn gone_from_bridge(case: &Case) -> Option<Candidate> {
+    let frame = case.unclaimed_frame().filter(|frame| frame.holder == Holder::Nobody)?;
+    let (address, bridge) = (case.wire().dst, frame.bridge.index);
+    let cause = Cause::NeighbourSilent {
+        address,
+        place: NeighbourPlace::Bridge(frame.bridge.name.clone()),
+        role: role(case, address, Some(bridge)),
+    };
+    Some(Candidate { cause, stage: Stage::Egress, support: Support::Deduced })
 }
 
 /// The kernel gave up on the next hop, and dropped what had waited for it.

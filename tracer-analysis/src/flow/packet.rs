@@ -12,8 +12,10 @@ use tracer_model::{
     time::Time,
 };
 
-/// No way through a node is this long. The limit keeps a loop from growing one packet without end.
+/// No skb's path through a node is this long. The limit keeps a loop from growing one packet without end.
 const MAX_HOPS: usize = 64;
+/// A bridge floods a clone to each of its ports, and each pod drops its own.
+const MAX_HOPS_WITH_CLONES: usize = 1024;
 pub(super) const MAX_FUNCTIONS: usize = 1024;
 
 /// Counts from 1.
@@ -222,13 +224,19 @@ impl Packet {
         !self.has_passed(hop)
     }
 
+    fn is_full(&self, next: &Hop) -> bool {
+        let in_same_skb = || self.hops.iter().filter(|hop| hop.at.buffer == next.at.buffer).count();
+        self.hops.len() >= MAX_HOPS_WITH_CLONES
+            || (self.hops.len() >= MAX_HOPS && in_same_skb() >= MAX_HOPS)
+    }
+
     /// Whether an observation can be this packet's, or a copy's, rather than a later packet that looks the
     /// same. Without IPv4's identifier, many do.
     pub(super) fn continues_with(&self, hop: &Hop, facts: &Facts) -> bool {
         let first = self.first();
         if first.headers.fingerprint() != hop.headers.fingerprint()
             || first.at.point == Point::Unsent
-            || self.hops.len() >= MAX_HOPS
+            || self.is_full(hop)
         {
             return false;
         }

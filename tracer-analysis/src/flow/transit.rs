@@ -181,6 +181,7 @@ impl Transit {
         match &self.fate {
             Fate::Left(link) if facts.is_pod_link(*link) => Some(Namespace::Pod(*link)),
             Fate::Local => Some(Namespace::Node),
+            Fate::Dropped(drop) if drop.dropped.is_misaddressed() => None,
             Fate::Dropped(drop) if drop.dropped.in_pod => {
                 let was_handed_over = self.out_link.is_some() || drop.at_receiver;
                 drop.link.filter(|_| was_handed_over).map(Namespace::Pod)
@@ -193,7 +194,9 @@ impl Transit {
     /// The pod or the node that sent it, if that is on this node.
     pub(crate) fn sender(&self, facts: &Facts) -> Option<Namespace> {
         match (self.packet_drop(), self.in_link) {
-            (Some(drop), _) if drop.dropped.in_pod && self.receiver(facts).is_none() => {
+            (Some(drop), _)
+                if drop.dropped.in_pod && self.out_link.is_none() && !drop.at_receiver =>
+            {
                 drop.link.map(Namespace::Pod)
             }
             (_, Some(link)) if facts.is_pod_link(link) => Some(Namespace::Pod(link)),

@@ -97,8 +97,10 @@ impl Agenda {
             Transport::Tcp { flags, .. } if flags.opens() => (HANDSHAKE_PATIENCE, Depth::Interior),
             Transport::Tcp { .. } if headers.payload > 0 => (DATA_PATIENCE, Depth::Connections),
             Transport::Udp { .. } if headers.is_dns() => (DATA_PATIENCE, Depth::Interior),
-            // Nothing says that any other datagram expects an answer.
-            Transport::Udp { .. } => return self.glance(namespace, tuple, time),
+            // Nothing says that any other datagram expects an answer, and a ping needs no listener.
+            Transport::Udp { .. } | Transport::Echo { request: true, .. } => {
+                return self.glance(namespace, tuple, time);
+            }
             _ => return,
         };
         self.glance(namespace, tuple, time);

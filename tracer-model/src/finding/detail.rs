@@ -68,6 +68,8 @@ pub enum NeighbourPlace {
     Link(Option<NamedLink>),
     Pod(Option<NamedLink>),
     Remote(NamedNode),
+    /// It was not asked for: its entry is still there, and this bridge flooded the frame to pods that lack the address.
+    Bridge(String),
 }
 
 /// What a neighbour is to the flow.
@@ -140,6 +142,13 @@ pub enum DropNote {
         link: String,
         own: Option<Mac>,
         is_tunnel: bool,
+        /// The node whose tunnel it came from.
+        sender: Option<NamedNode>,
+    },
+    /// A bridge flooded it and no pod took it, and it is not known whether one has its IP address.
+    Flooded {
+        sent_to: Mac,
+        bridge: String,
     },
     /// The pod's own entry for this neighbour has the wrong address.
     WrongMacInPod {

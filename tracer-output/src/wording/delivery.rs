@@ -34,13 +34,15 @@ pub(super) fn neighbour_silent<'a>(
     role: NeighbourRole,
 ) -> Draft<'a> {
     let witness = draft.witness;
-    let place_text = match place {
-        NeighbourPlace::Link(link) => format!("on {}", link_or_node(link)),
-        NeighbourPlace::Pod(link) => format!("in the pod behind {}", link_or_node(link)),
-        NeighbourPlace::Remote(node) => format!("at {node}"),
-    };
-    let draft =
-        draft.message(format!("{address} does not answer {} {place_text}", discovery(witness)));
+    let is_silent = format!("{address} does not answer {}", discovery(witness));
+    let draft = draft.message(match place {
+        NeighbourPlace::Link(link) => format!("{is_silent} on {}", link_or_node(link)),
+        NeighbourPlace::Pod(link) => {
+            format!("{is_silent} in the pod behind {}", link_or_node(link))
+        }
+        NeighbourPlace::Remote(node) => format!("{is_silent} at {node}"),
+        NeighbourPlace::Bridge(bridge) => format!("no pod on {bridge} has the address {address}"),
+    });
     let draft = match role {
         NeighbourRole::TunnelEnd => draft
             .seen(format!("{address} is the far end of the tunnel to {}", witness.tuple.dst))
@@ -60,6 +62,9 @@ pub(super) fn neighbour_silent<'a>(
         NeighbourRole::Other => draft.fix("check that the address is up and on that link"),
     };
     match (draft.dropped(), place) {
+        (_, NeighbourPlace::Bridge(bridge)) => draft.packet(format!(
+            "went to the MAC address that {address} last had; no port of {bridge} has that any more"
+        )),
         (None, NeighbourPlace::Pod(_)) => {
             draft.packet("has not left the pod, which is still asking for that address")
         }
@@ -170,16 +175,23 @@ pub(super) fn kernel_drop<'a>(draft: Draft<'a>, note: &DropNote) -> Draft<'a> {
     let draft =
         if draft.witness.direction == Direction::Original { draft.listener() } else { draft };
     match note {
-        DropNote::WrongMacForNode { sent_to, link, own, is_tunnel } => {
+        DropNote::WrongMacForNode { sent_to, link, own, is_tunnel, sender } => {
             let own = own.map_or("another".to_owned(), |mac| mac.to_string());
+            let sender = sender.as_ref().map_or("the sending node".to_owned(), ToString::to_string);
             draft.node(format!("it was sent to {sent_to}, but the address of {link} is {own}")).fix(match is_tunnel {
-                true => {
-                    "the sending node has an old MAC address for this tunnel end: restart the CNI's agent \
-                     on this node so that it announces the new one"
-                }
-                false => "the sender has a stale neighbour entry: delete it there (ip neigh del)",
+                true => format!(
+                    "restart the CNI's agent on {sender}, whose neighbour and FDB entries for this tunnel end have the \
+                     old MAC address; if it writes {sent_to} again, the receiving node still announces that"
+                ),
+                false => "the sender has a stale neighbour entry: delete it there (ip neigh del)".to_owned(),
             })
         }
+        DropNote::Flooded { sent_to, bridge } => draft
+            .message(format!("no pod on {bridge} has the MAC address {sent_to}, which the packet for {to} was sent to"))
+            .fix(format!(
+                "check that a pod still has {to} (kubectl get pods -A -o wide); if one does, its sender's neighbour \
+                 entry is stale"
+            )),
         DropNote::WrongMacInPod { pod, neighbour, own } => draft
             .message(format!("the pod behind {pod} has the wrong MAC address for {}", neighbour.address))
             .node(format!("the pod's entry: {neighbour}"))

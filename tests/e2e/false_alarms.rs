@@ -13,7 +13,7 @@ use tracer_model::record::{Fact, Record};
 use viptrace_tests::capture::Folder;
 use viptrace_tests::environment::{Environment, Need};
 use viptrace_tests::lab::{Attachment, Family, Lab, Role};
-use viptrace_tests::proxy::Proxy;
+use viptrace_tests::proxy::{Proxy, Rules};
 use viptrace_tests::tracer::Tracer;
 use viptrace_tests::traffic::Client;
 
@@ -28,6 +28,12 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(an_unrelated_tunnel),
         case!(addresses_that_nobody_touched),
         case!(neighbour_discovery),
+        case!(a_ping_from_a_raw_socket, Family::V4).also(&[Environment::Linux5_10]),
+        case!(a_ping_from_a_raw_socket, Family::V6),
+        case!(a_dropped_error_about_a_late_reply),
+        case!(many_calls_to_a_dead_endpoint),
+        case!(a_packet_that_loops, Family::V4),
+        case!(a_packet_that_loops, Family::V6),
         case!(hidden_addresses).needs(&[Need::WholeMachine]).also(&[Environment::Linux5_10]),
     ]
 }
@@ -117,6 +123,71 @@ fn neighbour_discovery() -> Result<()> {
     trace.lacks(json!({"step": "snat"}))?;
     trace.lacks(json!({"step": "dnat"}))?;
     trace.has_no_alarm()
+}
+
+/// The kernel gives a raw socket a clone of the reply, and then frees the reply for lack of a ping socket.
+fn a_ping_from_a_raw_socket(family: Family) -> Result<()> {
+    let lab = Lab::build(family, Proxy::IptablesNft, Lab::kubenet)?;
+    let trace = trace(&lab, "{api}", |lab| {
+        [Role::Client, Role::Node].into_iter().try_for_each(|role| lab.from(role).raw_ping("{api}"))
+    })?;
+    trace.lacks(json!({"step": "drop", "src": "{api}", "dst": "{client}"}))?;
+    trace.lacks(json!({"step": "drop", "src": "{api}", "dst": "{node_bridge}"}))?;
+    trace.has(json!({"type": "summary", "backends": [{"attempts": 2, "answered": 2}]}))?;
+    trace.has_no_alarm()
+}
+
+/// A watch that has not sampled a flow first learns of it from the drop of its client's ICMP error.
+fn a_dropped_error_about_a_late_reply() -> Result<()> {
+    let lab = lab(Lab::with_outsider)?;
+    lab.host(Role::Outsider).ip("route add {node_pods} via {node}")?;
+    lab.iptables("filter", "-I FORWARD -p icmp -j DROP")?;
+    let late = lab.from(Role::Api).port(7100).datagrams("{outsider}:40100")?;
+    let trace = trace(&lab, "watch", |_| {
+        late.send(b"for a socket that has closed")?;
+        thread::sleep(RIPENING);
+        Ok(())
+    })?;
+    trace.has_no_alarm()
+}
+
+/// Each call waits in the neighbour's queue, where no probe has yet seen which backend it was given.
+fn many_calls_to_a_dead_endpoint() -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    lab.sync(Rules::to(&["{departed}"]))?;
+    let client = Client::new(lab.host(Role::Client), Duration::from_secs(4));
+    let trace = trace(&lab, "{shop}", |_| {
+        thread::scope(|scope| {
+            for _ in 0..100 {
+                scope.spawn(|| client.fetch("{shop}:443"));
+                thread::sleep(Duration::from_millis(30));
+            }
+        });
+        Ok(())
+    })?;
+    trace.has(json!({"code": "neighbour-failed", "severity": "error"}))?;
+    trace.lacks(json!({"code": "conntrack-stale"}))
+}
+
+/// The router's ICMP error is filtered, so the client sends its SYN again.
+fn a_packet_that_loops(family: Family) -> Result<()> {
+    let lab = Lab::build(family, Proxy::IptablesNft, Lab::direct)?;
+    lab.node().ip("route replace {peer_pods} via {router}")?;
+    lab.host(Role::Backbone).ip("route add {peer_pods} via {node}")?;
+    let trace = trace(&lab, "{far}", |lab| {
+        lab.host(Role::Client).iptables("filter", "-A INPUT -j DROP")?;
+        let attempt = Client::new(lab.host(Role::Client), RIPENING).fetch("{far}:8443");
+        ensure!(attempt.is_err(), "the call got through a loop");
+        Ok(())
+    })?;
+    let syns =
+        |link| trace.matching(&json!({"step": "ingress", "flags": "SYN", "interface": link})).len();
+    let (sent, looped) = (syns("caliclient"), syns("ens5"));
+    trace.check(
+        sent > 1 && looped > 20 * sent,
+        format_args!("{sent} SYNs came back {looped} times"),
+    )?;
+    trace.has(json!({"type": "summary", "backends": [{"retransmissions": sent - 1}]})).map(drop)
 }
 
 fn hidden_addresses() -> Result<()> {

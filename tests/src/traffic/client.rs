@@ -150,6 +150,21 @@ impl<'a> Client<'a> {
         Ok(())
     }
 
+    /// As `ping` does where it may not have a ping socket.
+    pub fn raw_ping(self, to: &str) -> Result<()> {
+        let family = self.host.family;
+        let socket =
+            self.socket(Type::RAW, Some(family.pick(Protocol::ICMPV4, Protocol::ICMPV6)))?;
+        socket.connect(&SocketAddr::new(family.address(to)?, 0).into())?;
+        // The kernel fills in only ICMPv6's checksum, and gives only an IPv4 socket the IP header.
+        socket.send(&[family.pick(8, 128), 0, 0xf7, 0xfd, 0, 1, 0, 1])?;
+        let (mut message, (type_at, reply)) = ([0xff; 64], family.pick((20, 0), (0, 129)));
+        while message[type_at] != reply {
+            receive(&socket, &mut message)?;
+        }
+        Ok(())
+    }
+
     pub(super) fn socket(self, kind: Type, protocol: Option<Protocol>) -> Result<Socket> {
         let domain = self.host.family.pick(Domain::IPV4, Domain::IPV6);
         let socket = self.host.enter(|| Ok(Socket::new(domain, kind, protocol)?))?;

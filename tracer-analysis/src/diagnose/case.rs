@@ -42,9 +42,10 @@ impl<'a> Case<'a> {
         self.exchange.signs.as_deref()
     }
 
-    /// The drop of that packet, on the node or inside a pod.
+    /// The drop of that packet, on the node or inside a pod. A receiver's drop of a duplicate is none.
     pub(crate) fn drop(&self) -> Option<&'a PacketDrop> {
-        self.packet().packet_drop()
+        let is_symptom = self.exchange.deciding_drop().is_some();
+        self.packet().packet_drop().filter(|drop| is_symptom || !drop.at_receiver)
     }
 
     /// A drop by the node itself, on the way through.
@@ -222,6 +223,10 @@ impl<'a> Case<'a> {
             Fate::Local => LastSeen::DeliveredToNode,
             Fate::Inside => LastSeen::Inside,
             Fate::Unsent(_) => LastSeen::Unsent,
+            Fate::Dropped(drop) if self.drop().is_none() && drop.dropped.in_pod => {
+                LastSeen::DeliveredToPod
+            }
+            Fate::Dropped(_) if self.drop().is_none() => LastSeen::DeliveredToNode,
             Fate::Dropped(drop) => {
                 let pod = match self.unclaimed_frame() {
                     Some(frame) => frame.holder.pod(),

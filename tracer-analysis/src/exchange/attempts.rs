@@ -58,7 +58,7 @@ impl Intake<'_> {
             }
             return;
         };
-        let is_retry = transit.direction == Direction::Original && !self.packet.is_resumed();
+        let is_retry = transit.direction == Direction::Original && self.packet.is_new_sending();
         if !progress.answered || attempt.row().service.is_none() {
             self.backends.follow(attempt, row, is_retry);
         }

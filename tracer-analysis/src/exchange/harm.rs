@@ -154,10 +154,11 @@ impl Exchange {
                 Duration::ZERO
             }
             _ if moment.is_cut_short => CUT_SHORT_WAIT,
-            Fate::Dropped(_) => WAIT_AFTER_DROP,
+            Fate::Dropped(_) if drop.is_some() || !self.sent.arrived() => WAIT_AFTER_DROP,
             Fate::Inside | Fate::Unsent(_) => WAIT_FOR_ANSWER,
-            Fate::Left(_) if self.request.expects_answer() => WAIT_FOR_ANSWER,
-            Fate::Left(_) | Fate::Local => WAIT_FOR_ACK,
+            // A drop that is left is the receiver's, of a duplicate.
+            Fate::Left(_) | Fate::Dropped(_) if self.request.expects_answer() => WAIT_FOR_ANSWER,
+            Fate::Left(_) | Fate::Dropped(_) | Fate::Local => WAIT_FOR_ACK,
         };
         // A server that answers a flow's later requests is there, and may only be slow with this one.
         let answers_others = matches!(self.request, Request::Query | Request::Ping)
@@ -190,6 +191,7 @@ impl Exchange {
     fn is_traceroute(&self, progress: &Progress) -> bool {
         let is_probe = (1..=TRACEROUTE_TTL).contains(&progress.highest_ttl)
             && self.repeats == 0
+            && !self.has_looped
             && self.request != Request::Response
             && self.sent.direction == Direction::Original;
         if !is_probe {

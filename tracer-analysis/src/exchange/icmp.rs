@@ -1,13 +1,16 @@
 //! Holds an ICMP error against the exchanges of the flow that it quotes.
 
 use super::intake::Intake;
-use super::table::Slot;
+use super::{signs::Shown, table::Slot};
 use crate::flow::{Fate, Transit};
 use tracer_model::{
     finding::IcmpReport,
     net::{Direction, Proto},
     packet::{IcmpError, IcmpMeaning, Transport},
 };
+
+/// The exchange of a datagram that is known only from the error that quotes it.
+const STAND_IN: Slot = Slot::Single(Direction::Original, None);
 
 impl Intake<'_> {
     pub(super) fn icmp_error(&mut self, error: IcmpError) {
@@ -17,27 +20,50 @@ impl Intake<'_> {
             error,
             was_dropped: transit.packet_drop().is_some() && !transit.arrived(),
         };
-        // TCP adapts to a path's MTU, and on an open connection takes other errors as hints. A client
-        // that has gone away sends errors of its own about late replies.
-        let is_tcp = self.flow.ends.original.proto == Proto::TCP;
-        let is_too_big = matches!(error.meaning, IcmpMeaning::TooBig { .. });
-        let is_refusal = transit.direction == Direction::Reply && !error.about_tunnel;
         let about = transit.direction.opposite();
-        let mut slots = self.slots_where(|it| it.sent.direction == about);
-        slots.retain(|&slot| slot != Slot::Duplicate);
-        if slots.is_empty() && is_refusal && !is_tcp {
-            let slot = Slot::Single(about, None);
-            self.single(slot, &self.quoted_datagram());
-            slots.push(slot);
+        let is_tcp = self.flow.ends.original.proto == Proto::TCP;
+        // An error that is dropped, about a datagram that was never seen, says nothing of who called whom. It may as
+        // well be a client's, about a reply that came after it had closed its socket.
+        let is_about_unknown = report.was_dropped && self.flow.last_length == 0;
+        if is_refusal(&report, about)
+            && !is_tcp
+            && !is_about_unknown
+            && self.slots_about(about).is_empty()
+        {
+            self.single(STAND_IN, &self.quoted_datagram());
         }
-        for slot in slots {
+        self.hold_against_exchanges(report, about);
+    }
+
+    pub(super) fn hold_against_exchanges(&mut self, report: IcmpReport, about: Direction) {
+        // TCP adapts to a path's MTU, and on an open connection takes other errors as hints.
+        let is_tcp = self.flow.ends.original.proto == Proto::TCP;
+        let is_too_big = matches!(report.error.meaning, IcmpMeaning::TooBig { .. });
+        for slot in self.slots_about(about) {
             if let Some(exchange) = self.exchanges.get(self.flow, slot) {
-                let signs = exchange.signs_mut(transit.time);
+                let signs = exchange.signs_mut(self.transit.time);
                 signs.icmp = Some(report);
-                signs.refused |=
-                    is_refusal && (!is_tcp || (slot == Slot::Handshake && !is_too_big));
+                signs.refused |= is_refusal(&report, about)
+                    && (!is_tcp || (slot == Slot::Handshake && !is_too_big));
             }
         }
+    }
+
+    /// The kernel sends an ICMP error before it frees the datagram that the error is about. When that drop follows, it
+    /// takes the stand-in's place, and the error with it.
+    pub(super) fn take_early_error(&mut self, shown: Shown) -> Option<IcmpReport> {
+        if !shown.drop || self.transit.direction != Direction::Original {
+            return None;
+        }
+        let report = self.exchanges.get(self.flow, STAND_IN)?.signs.as_ref()?.icmp?;
+        self.abandon(STAND_IN);
+        Some(report)
+    }
+
+    fn slots_about(&self, direction: Direction) -> Vec<Slot> {
+        let mut slots = self.slots_where(|it| it.sent.direction == direction);
+        slots.retain(|&slot| slot != Slot::Duplicate);
+        slots
     }
 
     /// A datagram that got through is not kept. What an ICMP error says of it stands in for it.
@@ -59,4 +85,9 @@ impl Intake<'_> {
             ..error.clone()
         }
     }
+}
+
+/// A client that has gone away sends errors too, about late replies.
+fn is_refusal(report: &IcmpReport, about: Direction) -> bool {
+    about == Direction::Original && !report.error.about_tunnel
 }

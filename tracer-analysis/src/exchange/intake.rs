@@ -69,7 +69,11 @@ impl Intake<'_> {
         } else if is_through && !shown.any() {
             self.datagram_got_through(slot.is_none());
         }
+        let error = self.take_early_error(shown);
         self.attach(shown, slot);
+        if let Some(error) = error {
+            self.hold_against_exchanges(error, Direction::Original);
+        }
     }
 
     pub(super) fn ends(&self) -> Ends {
@@ -138,7 +142,7 @@ impl Intake<'_> {
     /// Opens an exchange, or notes that its request has been seen again.
     pub(super) fn ask(&mut self, slot: Slot, request: Request) {
         let (ends, row, transit) = (self.ends(), self.row(), self.transit);
-        let is_new_packet = !self.packet.is_resumed();
+        let is_new_packet = self.packet.is_new_sending();
         if let Some(exchange) = self.exchanges.get(self.flow, slot) {
             exchange.repeats += u32::from(is_new_packet);
             exchange.sent = transit.clone();

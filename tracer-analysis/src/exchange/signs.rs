@@ -132,10 +132,14 @@ fn is_routine(drop: &PacketDrop, transit: &Transit, flow: &Flow) -> bool {
         Proto::ICMP | Proto::ICMP6 => true,
         // SCTP frees what it has reassembled and delivered as if it dropped it, and gives no reason.
         Proto::SCTP => dropped.reason.is_none(),
-        // A listener answers a SYN that it has had before, and then frees it with no reason.
+        // For a SYN that it has had before, `tcp_check_req` sends the SYN-ACK again and frees the SYN with no reason.
+        Proto::TCP if transit.transport.tcp_flags().opens() => {
+            let is_repeat = flow.has_syn_ack || transit.is_retransmission;
+            flow.progress.answered || (is_repeat && dropped.reason.is_none())
+        }
+        // The receiver has these bytes already, so it is its acknowledgement that went missing.
         Proto::TCP => {
-            let is_known = transit.is_retransmission && dropped.reason.is_none();
-            transit.transport.tcp_flags().opens() && (flow.progress.answered || is_known)
+            transit.is_retransmission && dropped.reason_is(&["TCP_OLD_DATA", "TCP_OLD_SEQUENCE"])
         }
         // With the function hidden too, nothing says that the receiver had no use for it.
         _ => drop.decision.engine == Engine::Unknown,

@@ -87,6 +87,10 @@ pub(crate) struct Exchange {
     /// How often the request was sent again, and the last time that it was sent.
     pub repeats: u32,
     pub sent: Transit,
+    /// How often it was sent again since one of its packets was last dropped.
+    pub(super) sendings_since_drop: u32,
+    /// A routing loop has brought its request back to the node.
+    pub(super) has_looped: bool,
     pub signs: Option<Box<Signs>>,
     pub question: Option<Arc<Dns>>,
     /// An answer that the same server gave the same client, to another question, at about the same time.

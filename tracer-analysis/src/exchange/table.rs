@@ -101,6 +101,8 @@ impl Exchanges {
             opened: sent.time,
             first_sent: sent.time,
             repeats: 0,
+            sendings_since_drop: 0,
+            has_looped: false,
             sent: sent.clone(),
             signs: None,
             question: None,

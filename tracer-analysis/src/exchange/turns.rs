@@ -39,7 +39,7 @@ impl Intake<'_> {
     pub(super) fn take_turn(&mut self, is_through: bool) {
         let transit = self.transit;
         let Transport::Tcp { ack, flags, window, .. } = transit.transport else { return };
-        if self.packet.is_resumed() {
+        if !self.packet.is_new_sending() {
             return;
         }
         if transit.is_retransmission

@@ -6,6 +6,7 @@
 //! queue, and is handed on a second time if it moves.
 
 mod calls;
+mod consumed;
 mod key;
 mod numbered;
 mod packet;

@@ -163,6 +163,8 @@ pub struct Packet {
     pub(super) held: bool,
     /// It was last seen inside Open vSwitch.
     pub(super) is_in_switch: bool,
+    /// It has been through the node before, and a routing loop has brought it back.
+    pub(super) is_looped: bool,
 }
 
 impl Packet {
@@ -196,6 +198,11 @@ impl Packet {
     /// Whether it has been handed on before.
     pub(crate) fn is_resumed(&self) -> bool {
         self.cursor.hops > 0
+    }
+
+    /// Whether its sender has sent it anew, and it is not one that has waited in the node or has come back to it.
+    pub(crate) fn is_new_sending(&self) -> bool {
+        !self.is_resumed() && !self.is_looped
     }
 
     pub(super) fn has_passed(&self, hop: &Hop) -> bool {

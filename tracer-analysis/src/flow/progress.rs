@@ -25,6 +25,8 @@ pub struct Progress {
     pub open_exchanges: u32,
     /// A watch has stopped following it.
     pub is_released: bool,
+    /// Its handshake has been judged by a drop that was seen.
+    pub is_handshake_dropped: bool,
     /// One of its exchanges could not be judged.
     pub unjudged: bool,
     /// Its place in the backend table. Each DNS query and ping has one of its own instead.

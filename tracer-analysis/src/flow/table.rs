@@ -109,6 +109,12 @@ pub struct Flow {
     /// It was first seen by a reply.
     backwards: bool,
     opening_seq: Option<u32>,
+    /// It was first seen by an ICMP error. The kernel sends one before it frees the packet that it is about.
+    is_begun_by_error: bool,
+    /// A SYN-ACK has been seen, whether or not it got through.
+    pub has_syn_ack: bool,
+    /// The highest time to live that a packet in each direction was first seen with.
+    pub(super) highest_ttl: [u8; 2],
     pub(super) recent: [PacketId; 8],
     keys: Vec<Key>,
     queued_at: Time,
@@ -215,6 +221,14 @@ impl Flow {
         self.is_translated_elsewhere = true;
     }
 
+    pub(super) fn learn_from_handshake(&mut self, hop: &Hop) {
+        let Transport::Tcp { seq, flags, .. } = hop.headers.transport else { return };
+        if flags.opens() && self.opening_seq.is_none() {
+            (self.opening_seq, self.first_seen) = (Some(seq), hop.at.time);
+        }
+        self.has_syn_ack |= flags.syn() && flags.ack();
+    }
+
     pub(super) fn learn_from_call(&mut self, call: &Call) {
         self.caller = call.process.clone().map(Box::new);
         self.hook.clone_from(&call.hook);
@@ -267,6 +281,7 @@ impl Flow {
     /// Whether this packet has the flow's tuple but begins another.
     pub(super) fn is_superseded_by(&self, hop: &Hop) -> bool {
         match hop.headers.transport {
+            Transport::Tcp { .. } if self.is_begun_by_error && self.opening_seq.is_none() => false,
             Transport::Tcp { seq, flags, .. } => flags.opens() && self.opening_seq != Some(seq),
             _ => self.ends.original.proto != Proto::TCP && hop.at.time.since(self.last_seen) > IDLE,
         }
@@ -346,6 +361,9 @@ impl Table {
                 Transport::Tcp { seq, flags, .. } if flags.opens() => Some(seq),
                 _ => None,
             },
+            is_begun_by_error: hop.headers.error().is_some(),
+            has_syn_ack: false,
+            highest_ttl: [0; 2],
             recent: Default::default(),
             keys: Vec::with_capacity(2),
             // It gets a second chance like any other, or the newest flow would be the first to go.

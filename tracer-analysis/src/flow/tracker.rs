@@ -15,6 +15,7 @@ use tracer_model::{
 };
 
 use super::{
+    consumed::is_consumed,
     numbered::Numbered,
     packet::{FunctionCall, Hop, MAX_FUNCTIONS, Packet, PacketId},
     programs, sealed,
@@ -105,7 +106,9 @@ impl Tracker {
                 &hop,
             );
         }
-        if hop.at.point == Point::Rewritten && !self.take_for_egress(&mut hop) {
+        if is_consumed(&hop)
+            || (hop.at.point == Point::Rewritten && !self.take_for_egress(&mut hop))
+        {
             return;
         }
         let by_buffer = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get(*id));
@@ -319,11 +322,28 @@ impl Tracker {
             .map(|packet| packet.id)
     }
 
+    /// Whether a packet is one that has just been here, and that a router has sent back. A sender's own
+    /// retransmission starts with the full time to live again.
+    fn is_looped(&mut self, hop: &Hop, (flow, forward): (FlowId, bool)) -> bool {
+        let Some(flow) = self.flows.get(flow) else { return false };
+        let highest = &mut flow.highest_ttl[flow.direction(forward) as usize];
+        *highest = hop.headers.ttl.max(*highest);
+        if hop.headers.ttl == *highest {
+            return false;
+        }
+        flow.recent.iter().filter_map(|id| self.packets.get(*id)).any(|earlier| {
+            let headers = &earlier.first().headers;
+            earlier.forward == forward
+                && headers.ttl > hop.headers.ttl
+                && headers.fingerprint() == hop.headers.fingerprint()
+        })
+    }
+
     fn begin(&mut self, hop: &Hop, (flow, forward): (FlowId, bool), facts: &Facts) -> PacketId {
         self.last_id += 1;
         let id = PacketId(self.last_id);
         let hops = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(2));
-        let cursor = Default::default();
+        let (cursor, is_looped) = (Default::default(), self.is_looped(hop, (flow, forward)));
         self.packets.insert(
             id,
             Box::new(Packet {
@@ -338,6 +358,7 @@ impl Tracker {
                 cursor,
                 held: false,
                 is_in_switch: false,
+                is_looped,
             }),
         );
         self.lingering.push_back(id);
@@ -359,6 +380,7 @@ impl Tracker {
             flow.exit = hop.at.link;
         }
         flow.was_seen_on_node |= !hop.in_pod();
+        flow.learn_from_handshake(hop);
         if hop.at.nat.is_some() {
             flow.nat.clone_from(&hop.at.nat);
         }

@@ -265,6 +265,9 @@ fn netfilter_tracking<'a>(
 fn is_retransmission(packet: &Packet, direction: Direction, flow: &Flow) -> bool {
     let first = packet.first();
     let Transport::Tcp { seq, flags, .. } = first.headers.transport else { return false };
+    if packet.is_looped {
+        return false;
+    }
     if flags.opens() {
         return first.at.time != flow.first_seen;
     }

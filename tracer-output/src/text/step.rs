@@ -260,11 +260,16 @@ impl Words<'_> {
         let Some(dropped) = traced.packet.hops[step.hop].dropped() else { return Ok(()) };
         text.push_str(if dropped.in_pod { "in the pod: " } else { "" });
         let is_reply = traced.transit.direction == Direction::Reply;
+        let is_repeated_syn = traced.transit.transport.tcp_flags().opens()
+            && traced.flow.has_syn_ack
+            && dropped.reason.is_none()
+            && dropped.freed_in(&["tcp_"]);
         match step.rule() {
             Some(_) => text.push_str("by that rule"),
             None if is_reply && dropped.reason_is(&["NO_SOCKET"]) => {
                 text.push_str("no socket expects it");
             }
+            None if is_repeated_syn => text.push_str("a repeat, which the listener answered again"),
             None => text.push_str(&explain_drop(dropped)),
         }
         if self.way.verbose {

@@ -1,0 +1,25 @@
+//! ICMP messages that a receiver acts on and then frees with `kfree_skb`, as if it had dropped them.
+
+use tracer_model::{decision::Engine, packet::Transport};
+
+use super::packet::Hop;
+
+/// Whether a hop is reported as a drop, and is none.
+pub(super) fn is_consumed(hop: &Hop) -> bool {
+    let Some(dropped) = hop.dropped().filter(|it| it.engine() == Engine::Socket) else {
+        return false;
+    };
+    // The stack gives each raw socket a clone, which its filter may refuse and its program need not read.
+    let is_clone = dropped.reason_is(&["SOCKET_FILTER", "QUEUE_PURGE"]);
+    // `ping_rcv` looks only for a ping socket, after a raw socket has had its clone, and `icmpv6_rcv` frees an error
+    // that it has passed on.
+    let is_done_with = dropped.reason.is_none() || dropped.reason_is(&["NO_SOCKET"]);
+    match hop.headers.transport {
+        Transport::Echo { request: true, .. } => is_clone,
+        Transport::Echo { request: false, .. } => is_clone || is_done_with,
+        // The clone in a socket's error queue is a spare copy, and is shown as one.
+        Transport::Error(_) if dropped.freed_in(&["skb_queue_purge"]) => false,
+        Transport::Error(_) => is_clone || is_done_with,
+        _ => false,
+    }
+}

@@ -7,11 +7,10 @@
 //! A lab that loads modules is slow to build, so its `trace` test goes on to be its twin.
 
 use anyhow::{Result, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 use viptrace_tests::capture::Folder;
 use viptrace_tests::environment::{Environment, Need};
 use viptrace_tests::scenario::{self, Scenario};
-use viptrace_tests::trace::Trace;
 
 use crate::Test;
 
@@ -30,23 +29,10 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 fn diagnosis(scenario: &Scenario) -> Result<()> {
-    let run = || -> Result<_> {
-        let lab = scenario.lab()?;
-        let folder = Folder::new(&lab)?;
-        let trace = scenario.trace(&lab, &folder.write("trace.pcapng"), Scenario::provoke)?;
-        Ok((lab, folder, trace))
-    };
+    let lab = scenario.lab()?;
+    let folder = Folder::new(&lab)?;
+    let trace = scenario.trace(&lab, &folder.write("trace.pcapng"), Scenario::provoke)?;
     let is_host = Environment::current() == Environment::Host;
-    let (lab, folder, trace) = match run()? {
-        (.., trace) if is_host && scenario.judge(&trace).is_err() && lacks_a_drop(&trace) => {
-            eprintln!(
-                "{}: a retransmission's drop was not reported, so it runs once more",
-                scenario.name
-            );
-            run()?
-        }
-        first => first,
-    };
     scenario.judge(&trace)?;
     scenario.judge_probes(&trace)?;
     // A guest is slow, so it replays only what cannot run elsewhere, and starts no tshark.
@@ -67,16 +53,6 @@ fn diagnosis(scenario: &Scenario) -> Result<()> {
         scenario.judge_healthy(&scenario.trace(&lab, "", Scenario::confirm)?)?;
     }
     Ok(())
-}
-
-/// Whether a segment was dropped, and its retransmission seems not to have been. A kernel has been seen to call
-/// no program on `kfree_skb` for about one in a thousand of the packets that its timers send.
-fn lacks_a_drop(trace: &Trace) -> bool {
-    let has_drop = |field: &str, event: &Value| {
-        !trace.matching(&json!({"step": "drop", field: event[field]})).is_empty()
-    };
-    let resent = trace.matching(&json!({"type": "event", "retransmission": true}));
-    resent.into_iter().any(|event| has_drop("flow", event) && !has_drop("packet", event))
 }
 
 fn healthy_twin(scenario: &Scenario) -> Result<()> {

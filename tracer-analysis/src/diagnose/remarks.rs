@@ -27,6 +27,7 @@ pub(super) fn of(case: &Case, candidate: &Candidate) -> Vec<Remark> {
     }
     if !candidate.support.is_seen() {
         remarks.extend(driver_xdp(case));
+        remarks.extend(missed_probe(case));
     }
     remarks
 }
@@ -62,6 +63,13 @@ fn is_no_pod(case: &Case, backend: Endpoint) -> bool {
     let local = facts.cluster.pods().filter(|pod| pod.host_interface.is_some());
     let mut neighbours = local.flat_map(|pod| &pod.addresses);
     route_to(address).is_some() && neighbours.any(|&pod| route_to(pod) == route_to(address))
+}
+
+/// Every drop on the node is seen by one probe. A packet that has left for another machine had none to miss.
+fn missed_probe(case: &Case) -> Option<Remark> {
+    let has_left = matches!(case.left_by(), Some(link) if !case.facts.is_pod_link(link));
+    (case.exchange.may_lack_drop && case.drop().is_none() && !has_left)
+        .then_some(Remark::MissedProbe)
 }
 
 /// A driver frees what its XDP program drops before there is a buffer for any probe to see.

@@ -145,6 +145,8 @@ impl Intake<'_> {
         let is_new_packet = self.packet.is_new_sending();
         if let Some(exchange) = self.exchanges.get(self.flow, slot) {
             exchange.repeats += u32::from(is_new_packet);
+            exchange.sendings_since_drop += u32::from(is_new_packet);
+            exchange.has_looped |= !is_new_packet && !self.packet.is_resumed();
             exchange.sent = transit.clone();
             exchange.ends = ends;
             exchange.before_change = None;
@@ -257,17 +259,17 @@ impl Intake<'_> {
             return;
         }
         if let Some(exchange) = slot.and_then(|slot| self.exchanges.get(self.flow, slot)) {
-            return exchange.signs_mut(transit.time).add(shown, transit);
+            return exchange.add_signs(shown, transit);
         }
         // A TCP segment carries one stream's data and the other's acknowledgement.
         for direction in [Direction::Original, Direction::Reply] {
             if let Some(stream) = self.exchanges.get(self.flow, Slot::Stream(direction)) {
-                stream.signs_mut(transit.time).add(shown, transit);
+                stream.add_signs(shown, transit);
             }
         }
         let engine = transit.packet_drop().filter(|_| shown.drop).map(|drop| drop.decision.engine);
         if let Some(single) = self.single(Slot::Single(transit.direction, engine), transit) {
-            single.signs_mut(transit.time).add(shown, transit);
+            single.add_signs(shown, transit);
         }
     }
 

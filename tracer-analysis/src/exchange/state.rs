@@ -9,7 +9,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::signs::Signs;
+use super::signs::{Shown, Signs};
 use crate::{
     backends::Attempt,
     candidate::Diagnosis,
@@ -130,11 +130,24 @@ impl Exchange {
         self.signs.get_or_insert_with(|| Box::new(Signs::new(time)))
     }
 
+    pub(super) fn add_signs(&mut self, shown: Shown, transit: &Transit) {
+        self.signs_mut(transit.time).add(shown, transit);
+        if shown.drop {
+            self.sendings_since_drop = 0;
+        }
+    }
+
     /// The dropped packet that accounts for the exchange's state. A drop does not account for a request
     /// that was sent again, got through and still had no answer.
     pub(crate) fn deciding_drop(&self) -> Option<&Transit> {
         let drop = self.signs.as_ref()?.drop.as_ref()?;
-        let got_through = matches!(self.sent.fate, Fate::Left(_) | Fate::Local);
+        // The kernel can skip the probe on `kfree_skb`, so one drop that is not reported proves nothing. Either the
+        // request is seen further on than the dropped one was, or it goes without a drop a second time.
+        let got_through = match self.sent.fate {
+            Fate::Left(link) if drop.out_link != Some(link) => true,
+            Fate::Left(_) | Fate::Local => self.sendings_since_drop > 1,
+            Fate::Dropped(_) | Fate::Inside | Fate::Unsent(_) => false,
+        };
         let is_overtaken = got_through && drop.direction == self.sent.direction;
         if is_overtaken && self.request != Request::Single { None } else { Some(drop) }
     }

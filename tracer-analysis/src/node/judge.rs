@@ -114,6 +114,7 @@ impl Node {
         self.exchanges.retain(|flow, exchange| {
             let Some(flow) = self.tracker.flow(flow) else { return false };
             look_around(exchange, &self.facts, &self.lookups);
+            exchange.may_lack_drop = self.missed_probes.touch(exchange.opened, exchange.sent.time);
             let harm = match assess(exchange, flow, &self.facts, moment) {
                 Assessment::Wait if !is_end => return true,
                 Assessment::Likely(harm) if !is_end => {
@@ -136,6 +137,9 @@ impl Node {
                 _ => None,
             };
             flow.progress.open_exchanges -= 1;
+            flow.progress.is_handshake_dropped |= harm.is_some()
+                && exchange.request == Request::Handshake
+                && exchange.deciding_drop().is_some();
             let attempt = exchange.attempt.as_mut().or(flow.progress.attempt.as_mut());
             if let (Some(attempt), Some(harm)) = (attempt, harm)
                 && harm != Harm::Duplicated
@@ -180,6 +184,10 @@ fn assess(exchange: &Exchange, flow: &Flow, facts: &Facts, moment: Moment) -> As
         return if moment.now > flow.last_seen { Assessment::Harmless } else { Assessment::Wait };
     }
     let assessment = exchange.assess(&flow.progress, moment);
+    if repeats_unreported_drop(exchange, flow) {
+        let is_over = matches!(assessment, Assessment::Certain(_) | Assessment::Harmless);
+        return if is_over { Assessment::Harmless } else { Assessment::Wait };
+    }
     let is_kept_waiting = assessment == Assessment::Wait
         && exchange.request == Request::Handshake
         && moment.now.since(exchange.opened) >= WARN_AFTER_DROP
@@ -189,6 +197,15 @@ fn assess(exchange: &Exchange, flow: &Flow, facts: &Facts, moment: Moment) -> As
     } else {
         assessment
     }
+}
+
+/// Whether it is a SYN that was dropped before, and has got no further this time, though no drop was reported. The
+/// kernel can skip the probe on `kfree_skb`, and the earlier drop has its finding.
+fn repeats_unreported_drop(exchange: &Exchange, flow: &Flow) -> bool {
+    flow.progress.is_handshake_dropped
+        && exchange.request == Request::Handshake
+        && matches!(exchange.sent.fate, Fate::Inside)
+        && exchange.deciding_drop().is_none()
 }
 
 /// Whether the harm to an exchange stands, though a watch has stopped following its flow.

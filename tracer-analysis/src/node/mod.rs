@@ -11,7 +11,9 @@ use tracer_model::{
     facts::{Facts, RouteQuery},
     finding::FlowId,
     net::{Direction, Endpoint},
-    record::{Call, End, LinkKind, LossCause, LostEvents, Observation, Start},
+    record::{
+        Call, End, LinkKind, LossCause, LostEvents, MISSED_PROBES_READ_EVERY, Observation, Start,
+    },
     time::Time,
 };
 
@@ -48,6 +50,8 @@ pub(crate) struct Node {
     pub backends: Backends,
     pub changes: Changes,
     pub gaps: Gaps,
+    /// When the kernel skipped a probe. That loses no packet on a link, since tc programs are never skipped.
+    missed_probes: Gaps,
     /// Only its losses are counted here.
     pub counts: Counts,
     /// What has been concluded since the driver last took it.
@@ -111,7 +115,11 @@ impl Node {
             }
             LossCause::FlowTable => &mut self.counts.evicted_flows,
             LossCause::ProbeTable => &mut self.counts.evicted_tuples,
-            LossCause::MissedProbe => &mut self.counts.missed_probes,
+            LossCause::MissedProbe => {
+                let within = lost.within.unwrap_or_default() + MISSED_PROBES_READ_EVERY;
+                self.missed_probes.add(lost.time - within, lost.time);
+                &mut self.counts.missed_probes
+            }
             LossCause::Output => return,
         };
         *count = count.saturating_add(lost.count);

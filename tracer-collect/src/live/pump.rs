@@ -11,7 +11,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use tracer_model::{record::LostEvents, time::Time};
+use tracer_model::{
+    record::{LostEvents, MISSED_PROBES_READ_EVERY},
+    time::Time,
+};
 
 use super::sidelines::Sidelines;
 use crate::{
@@ -27,7 +30,6 @@ const BUSY_POLL_FOR: Duration = Duration::from_millis(250);
 const BUSY_TICK: Duration = Duration::from_millis(50);
 const IDLE_TICK: Duration = Duration::from_millis(250);
 const BUSY_TICK_FOR: Duration = Duration::from_secs(6);
-const MISSED_CHECK: Duration = Duration::from_secs(1);
 /// How long it waits for the events of probes that were running as the trace ended.
 const STRAGGLERS: Duration = Duration::from_millis(200);
 /// So much can wait for the consumer. Light traffic gives a small batch or a tick every few milliseconds.
@@ -122,7 +124,7 @@ fn pump(
         let busy = now.since(last_event) < BUSY_TICK_FOR;
         let is_last = stopped.is_some() && drained;
         if is_last || now.since(last_tick) >= if busy { BUSY_TICK } else { IDLE_TICK } {
-            let with_missed = is_last || now.since(last_check) >= MISSED_CHECK;
+            let with_missed = is_last || now.since(last_check) >= MISSED_PROBES_READ_EVERY;
             let (before, losses, time) = (clock.now(), reader.losses(with_missed)?, clock.now());
             for (cause, count) in losses {
                 out.send(Message::Lost(LostEvents {

@@ -100,6 +100,8 @@ pub enum Remark {
         program: Program,
         drops: Option<u64>,
     },
+    /// The kernel skipped a probe while the packet was in the node.
+    MissedProbe,
     /// The connection was a DNS client's second try, after this answer had come truncated.
     Truncated(Arc<Dns>),
     /// A packet of the flow got from one traced node to another.

@@ -161,6 +161,9 @@ pub struct LostEvents {
     pub cause: LossCause,
 }
 
+/// The count of missed probe runs is read less often than the others, so a run can be this much older than `within` says.
+pub const MISSED_PROBES_READ_EVERY: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum LossCause {

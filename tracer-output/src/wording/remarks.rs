@@ -55,6 +55,11 @@ pub(super) fn add(wording: &mut Wording, finding: &Finding) {
                 continue;
             }
             Remark::Xdp { link, program, drops } => programs::unseen_xdp(link, program, *drops),
+            Remark::MissedProbe => {
+                wording.fix =
+                    format!("trace the call again; if no drop shows then either, {}", wording.fix);
+                "the kernel skipped a probe at that moment, so the packet may have been dropped unseen".to_owned()
+            }
             Remark::Truncated(answer) => format!(
                 "this is a DNS client's retry over TCP: the answer for {} {} did not fit a datagram, so that name does not resolve",
                 answer.kind, answer.name

@@ -156,7 +156,7 @@ pub(super) fn no_reply<'a>(
             .left(" in good order")
             .fix("look further on: run viptrace where it is going, and check firewalls and routes both ways"),
         LastSeen::Inside | LastSeen::Dropped { .. } => draft
-            .packet(format!("came from {source}, and was neither sent on nor dropped"))
+            .packet(format!("came from {source}, and was not seen to leave; no drop was reported"))
             .fix(
                 "look for a queue that holds it (NFQUEUE, a qdisc), an eBPF program that redirects it, or a \
                  program on the node that does not answer",

@@ -168,7 +168,9 @@ impl<'a> Draft<'a> {
     }
 
     pub(super) fn setting(self, setting: &Setting) -> Self {
-        self.node(setting.value.as_ref().map(|value| format!("{} = {value}", setting.name)))
+        // The kernel puts tabs between the numbers of a sysctl that has several.
+        let value = setting.value.as_ref().map(|value| value.replace('\t', " "));
+        self.node(value.map(|value| format!("{} = {value}", setting.name)))
     }
 
     pub(super) fn route(self, route: &NamedRoute) -> Self {

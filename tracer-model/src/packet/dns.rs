@@ -7,10 +7,10 @@ use std::{fmt, net::IpAddr};
 
 use serde::{Serialize, Serializer};
 
-use super::field;
-
-const HEADER: usize = 12;
-const MAX_NAME: usize = 255;
+use super::{
+    dns_syntax::{A, AAAA, question_end, records, valid_length, word},
+    field,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Dns {
@@ -52,58 +52,37 @@ impl Rcode {
 impl Dns {
     pub const PORT: u16 = 53;
 
+    /// `None` unless the bytes begin with a message that has a question.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let word = |at| field(bytes, at).map(u16::from_be_bytes);
+        let bytes = &bytes[..valid_length(bytes)?];
+        let word = |at| word(bytes, at);
         let flags = word(2)?;
         if word(4)? != 1 {
             return None;
         }
         let mut name = String::new();
-        let mut at = skip_name(bytes, HEADER, |label| push_label(&mut name, label))?;
-        let mut dns = Self {
+        let end = question_end(bytes, |label| push_label(&mut name, label))?;
+        let answers = records(bytes, end).take(word(6)?.into()).filter_map(|record| {
+            match (record.kind, record.data.len()) {
+                (A, 4) => field::<4>(record.data, 0).map(IpAddr::from),
+                (AAAA, 16) => field::<16>(record.data, 0).map(IpAddr::from),
+                _ => None,
+            }
+        });
+        Some(Self {
             id: word(0)?,
             name: if name.is_empty() { ".".to_owned() } else { name },
-            kind: RecordType(word(at)?),
+            kind: RecordType(word(end - 4)?),
             rcode: (flags & 0x8000 != 0).then_some(Rcode(flags as u8 & 0xf)),
             truncated: flags & 0x0200 != 0,
             has_sequel: false,
-            answers: Vec::new(),
-        };
-        at += 4;
-        for _ in 0..word(6)? {
-            let Some(fixed) = skip_name(bytes, at, |_| ()) else { break };
-            let (Some(kind), Some(length)) = (word(fixed), word(fixed + 8)) else { break };
-            let data = fixed + 10;
-            dns.answers.extend(match (kind, length) {
-                (1, 4) => field::<4>(bytes, data).map(IpAddr::from),
-                (28, 16) => field::<16>(bytes, data).map(IpAddr::from),
-                _ => None,
-            });
-            at = data + usize::from(length);
-        }
-        Some(dns)
+            answers: answers.collect(),
+        })
     }
 
     pub fn is_query(&self) -> bool {
         self.rcode.is_none()
     }
-}
-
-/// Where a name ends. A compression pointer ends it and is not followed; a question has none.
-fn skip_name(bytes: &[u8], start: usize, mut label: impl FnMut(&[u8])) -> Option<usize> {
-    let mut at = start;
-    while at - start < MAX_NAME {
-        match usize::from(*bytes.get(at)?) {
-            0 => return Some(at + 1),
-            0xc0.. => return Some(at + 2),
-            0x40.. => return None,
-            length => {
-                label(bytes.get(at + 1..at + 1 + length)?);
-                at += 1 + length;
-            }
-        }
-    }
-    None
 }
 
 fn push_label(name: &mut String, label: &[u8]) {

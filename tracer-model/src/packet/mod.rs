@@ -1,18 +1,26 @@
 //! Reads a packet's headers. Any bytes give a result or `None`, never a panic.
 
 mod dns;
+mod dns_syntax;
 mod icmp;
 mod ip;
 mod transport;
 mod tunnel;
 
+use std::ops::Range;
+
 pub use dns::{Dns, Rcode, RecordType};
+use dns_syntax::{valid_length, word};
 pub use icmp::{IcmpError, IcmpMeaning};
 pub use ip::{Fragment, Ip};
 pub use transport::{TcpFlags, Transport};
 pub use tunnel::{Tunnel, TunnelHeader, TunnelKind};
 
 use crate::net::{Proto, Tuple};
+
+const UDP_HEADER: usize = 8;
+/// Over TCP a DNS message follows its length (RFC 1035, section 4.2.2).
+const DNS_PREFIX: usize = 2;
 
 /// A packet's headers; for a tunnel packet, those of the packet inside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,22 +141,59 @@ impl Headers {
             && (self.tuple.sport == Dns::PORT || self.tuple.dport == Dns::PORT)
     }
 
-    /// The DNS message in the bytes that these headers came from.
+    /// The first DNS message in the bytes that these headers came from.
     pub fn dns(&self, bytes: &[u8]) -> Option<Dns> {
-        if !self.is_dns() {
-            return None;
-        }
-        let payload = bytes.get(usize::from(self.end)..)?;
-        if self.tuple.proto != Proto::TCP {
-            return Dns::parse(payload);
-        }
-        // Over TCP a message follows its length, which some programs send in a segment of its own.
-        let length = u32::from(u16::from_be_bytes(field(payload, 0)?));
-        match Dns::parse(&payload[2..]) {
-            Some(dns) => Some(Dns { has_sequel: length + 2 < self.payload, ..dns }),
-            None => Dns::parse(payload),
+        let (message, next) = self.first_dns_message(self.without_trailer(bytes))?;
+        let payload_end = usize::from(self.end) + self.payload as usize;
+        let has_sequel = next.is_some_and(|next| next < payload_end);
+        Some(Dns { has_sequel, ..Dns::parse(&bytes[message])? })
+    }
+
+    /// Where in the bytes each DNS message is, as far as it is whole and valid.
+    pub fn dns_messages(&self, bytes: &[u8]) -> impl Iterator<Item = Range<usize>> {
+        let bytes = self.without_trailer(bytes);
+        let messages = std::iter::successors(self.first_dns_message(bytes), |(message, next)| {
+            prefixed_dns_message(bytes, next.filter(|&next| next == message.end)?)
+        });
+        messages.map(|(message, _)| message)
+    }
+
+    /// How many of the bytes are headers or DNS. The rest is payload, which is stored only if the user asks.
+    pub fn length_without_payload(&self, bytes: &[u8]) -> usize {
+        self.dns_messages(bytes).last().map_or(self.end.into(), |message| message.end)
+    }
+
+    fn first_dns_message(&self, bytes: &[u8]) -> Option<DnsMessage> {
+        let start = usize::from(self.end);
+        let bare = |bytes: &[u8]| Some((start..start + valid_length(bytes.get(start..)?)?, None));
+        match self.transport {
+            _ if !self.is_dns() => None,
+            Transport::Udp { length } => {
+                // A jumbogram's length is 0 (RFC 2675).
+                let end = usize::from(length).checked_sub(UDP_HEADER).map(|it| start + it);
+                bare(end.and_then(|end| bytes.get(..end)).unwrap_or(bytes))
+            }
+            // Some programs send the length in a segment of its own.
+            Transport::Tcp { .. } => prefixed_dns_message(bytes, start).or_else(|| bare(bytes)),
+            _ => None,
         }
     }
+
+    /// A frame can go on after its IP packet, with padding or a trailer.
+    fn without_trailer<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
+        let end = usize::from(self.end) + self.payload as usize;
+        bytes.get(..end).filter(|_| self.length > 0).unwrap_or(bytes)
+    }
+}
+
+/// The valid part of a message and, if it has a length before it, where the next would begin.
+type DnsMessage = (Range<usize>, Option<usize>);
+
+fn prefixed_dns_message(bytes: &[u8], at: usize) -> Option<DnsMessage> {
+    let start = at + DNS_PREFIX;
+    let next = start + usize::from(word(bytes, at)?);
+    let length = valid_length(bytes.get(start..next.min(bytes.len()))?)?;
+    Some((start..start + length, Some(next)))
 }
 
 fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {

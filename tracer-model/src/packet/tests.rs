@@ -158,6 +158,51 @@ fn dns_is_read_as_far_as_it_goes() {
     assert_eq!(Dns::parse(&message[..14]), None);
 }
 
+#[test]
+fn only_headers_and_what_parses_as_dns_are_no_payload() {
+    const SECRET: &[u8] = b"password=hunter2";
+    let message = response(&[b"web"], &[(1, &SRC), (16, b"\x02ok")]);
+    let (whole, question) = (message.len(), 21);
+    let changed = |at: usize, byte| [&message[..at], &[byte], &message[at + 1..]].concat();
+    let prefixed = [&[0, whole as u8], &message[..]].concat();
+    let datagram = |payload: &[&[u8]]| v4(17, &udp(53, 1000, &payload.concat()));
+    let segment = |payload: &[&[u8]]| v6(6, &tcp([1000, 53], [0, 0], 0x18, 3, &payload.concat()));
+    let refusal = [0, 7, 0x81, 0x85, 0, 0, 0, 0, 0, 0, 0, 0];
+    let quoting = |quote: Vec<u8>| v4(1, &[&[3, 3, 0, 0, 0, 0, 0, 0], &quote[..]].concat());
+    for (what, bytes, kept) in [
+        ("a message", datagram(&[&message]), whole),
+        ("text", datagram(&[SECRET]), 0),
+        ("text after a message", datagram(&[&message, SECRET]), whole),
+        ("text after a header", datagram(&[&message[..12], SECRET]), 0),
+        ("a name with no class", datagram(&[&message[..12], &[16], SECRET, &[0], SECRET]), 0),
+        ("text for records", datagram(&[&message[..question], SECRET]), question),
+        ("a long address", datagram(&[&response(&[b"web"], &[(1, SECRET)])]), question),
+        ("an update", datagram(&[&changed(2, 0xa8)]), whole),
+        ("an unassigned opcode", datagram(&[&changed(2, 0xf8)]), 0),
+        ("a refusal with no question", datagram(&[&refusal]), 12),
+        ("text after that", datagram(&[&refusal, SECRET]), 0),
+        ("a trailer", [&datagram(&[&message[..question]]), &message[question..]].concat(), question),
+        ("another port", v4(17, &udp(54, 1000, &message)), 0),
+        ("a quote", quoting(datagram(&[SECRET])), 0),
+        ("HTTP", segment(&[b"GET / HTTP/1.1\r\n", SECRET]), 0),
+        ("two messages", segment(&[&prefixed, &prefixed]), 2 * (2 + whole)),
+        ("text after a message over TCP", segment(&[&prefixed, SECRET]), 2 + whole),
+        ("text within its length", segment(&[&[0, 200], &message, SECRET]), 2 + whole),
+        ("a length alone", segment(&[&prefixed[..2]]), 0),
+        ("a message after its length's segment", segment(&[&message, SECRET]), whole),
+        ("a first segment", segment(&[&prefixed[..question + 9]]), 2 + question),
+        ("a later segment", segment(&[&prefixed[question + 9..]]), 0),
+    ] {
+        for (bytes, inner_at) in [(vxlan(7, &bytes), Some(50)), (bytes, None)] {
+            let headers = Headers::parse(&bytes, inner_at, 0).unwrap();
+            let length = headers.length_without_payload(&bytes);
+            assert_eq!(length - usize::from(headers.end), kept, "{what}");
+            assert_eq!(headers.dns(&bytes[..length]), headers.dns(&bytes), "{what}");
+            assert_eq!(headers.dns(&bytes).is_some(), kept >= question, "{what}");
+        }
+    }
+}
+
 fn packets() -> impl Strategy<Value = Vec<u8>> {
     let datagram = v4(17, &udp(53, 1000, &response(&[b"web"], &[(1, &SRC)])));
     prop::sample::select(vec![

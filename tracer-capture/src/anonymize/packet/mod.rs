@@ -5,12 +5,14 @@ mod options;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use tracer_model::{
     net::{Mac, Proto},
     packet::{Headers, Ip, TunnelHeader},
 };
 
-use super::{Anonymizer, dns::word};
+use super::Anonymizer;
 
 const UDP_HEADER: usize = 8;
 const ICMP_HEADER: usize = 8;
@@ -38,6 +40,11 @@ impl Anonymizer {
         let Some(ip) = Ip::parse(bytes) else { return 0 };
         // What the packet's own layer says, without a look inside a tunnel.
         let headers = Headers::parse(bytes, None, 0);
+        let unquoted = headers.iter().filter(|_| !expected.is_quoted);
+        let messages: Vec<_> = unquoted
+            .flat_map(|headers| headers.dns_messages(bytes))
+            .map(|it| it.start - ip.header_length..it.end - ip.header_length)
+            .collect();
         let (header, rest) = bytes.split_at_mut(ip.header_length.min(bytes.len()));
         let addresses = if ip.src.is_ipv4() { 12..20 } else { 8..40 };
         let was_sound = checksum::is_sound(header);
@@ -53,7 +60,7 @@ impl Anonymizer {
             return header.len();
         };
         let inner_at = expected.inner_at.and_then(|at| at.checked_sub(ip.header_length));
-        let safe = self.transport(rest, &headers, Expected { inner_at, ..expected });
+        let safe = self.transport(rest, &headers, &messages, Expected { inner_at, ..expected });
         let length = (ip.length as usize).saturating_sub(ip.header_length);
         checksum::set_transport(&mut rest[..safe], ip.proto, &header[addresses], length);
         header.len() + safe
@@ -71,30 +78,23 @@ impl Anonymizer {
         Some(headers.len() + self.ip(inner, Expected { inner_at: None, ..expected }))
     }
 
-    fn transport(&self, bytes: &mut [u8], headers: &Headers, expected: Expected) -> usize {
+    /// `messages` are the places of DNS in the bytes.
+    fn transport(&self, bytes: &mut [u8], headers: &Headers, messages: &[Range<usize>], expected: Expected) -> usize {
         if bytes.len() < 8 {
             return 0;
         }
         if let Some(safe) = self.tunnel(bytes, headers.tuple.proto, expected) {
             return safe;
         }
-        let dns = |message: Option<&mut [u8]>, length: u16| {
-            let message = message.filter(|_| headers.is_dns() && !expected.is_quoted);
-            message.map_or(0, |message| self.dns(message, length.into()))
+        let dns = |bytes: &mut [u8]| {
+            let rewrite = |it: &Range<usize>| self.dns(&mut bytes[it.clone()]).map(|()| it.end);
+            messages.iter().map_while(rewrite).last()
         };
         match headers.tuple.proto {
-            Proto::UDP => {
-                let length = word(bytes, 4).unwrap_or(0).saturating_sub(UDP_HEADER as u16);
-                UDP_HEADER + dns(bytes.get_mut(UDP_HEADER..), length)
-            }
+            Proto::UDP => dns(bytes).unwrap_or(UDP_HEADER),
             Proto::TCP => {
                 let end = options::blank_tcp(bytes);
-                // Over TCP, a message follows its length.
-                let length = word(bytes, end).unwrap_or(0);
-                match dns(bytes.get_mut(end + 2..), length) {
-                    0 => end,
-                    safe => end + 2 + safe,
-                }
+                dns(bytes).unwrap_or(end)
             }
             // The common header, and the header of the first chunk.
             Proto::SCTP => bytes.len().min(16),

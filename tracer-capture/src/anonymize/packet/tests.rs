@@ -49,9 +49,16 @@ fn samples() -> Vec<(Vec<u8>, Option<u16>)> {
     let data = ipv4(6, &[], &tcp(80, &[], b"secret"));
     let unreachable = [3, 3, 0, 0, 0, 0, 0, 0];
     let routed = [&[60, 2, 4, 1, 0, 0, 0, 0][..], &V6, &[17, 2, 0xc9, 16], &V6, &[0; 4]].concat();
+    let prefixed = [&[0, answer().len() as u8], &answer()[..]].concat();
+    let update = [&answer()[..2], &[0xa8, 5], &answer()[4..]].concat();
     vec![
         (dns.clone(), None),
-        (ipv6(6, &tcp(53, &[], &[&[0, answer().len() as u8], &answer()[..]].concat())), None),
+        (ipv4(17, &[], &udp(53, &update)), None),
+        (ipv4(17, &[], &udp(53, &[&answer()[..], b"secret"].concat())), None),
+        (ipv4(17, &[], &udp(53, b"key=\0\x01secret\0pass and more")), None),
+        (ipv4(6, &[], &tcp(53, &[], &answer())), None),
+        (ipv4(6, &[], &tcp(53, &[], &[&prefixed[..], &prefixed, b"secret"].concat())), None),
+        (ipv6(6, &tcp(53, &[], &prefixed)), None),
         (
             ipv4(6, &[7, 7, 8, 10, 20, 30, 40, 0], &tcp(80, &[254, 8, 0, 0, 10, 20, 30, 40], &V4)),
             None,
@@ -70,14 +77,13 @@ fn samples() -> Vec<(Vec<u8>, Option<u16>)> {
     ]
 }
 
-/// Checks that analysis reads the same from the packet afterwards, but for the addresses. Returns whether a DNS
-/// message was blanked.
-fn check_meaning(bytes: &[u8], inner_at: Option<u16>) -> bool {
+/// Checks that analysis reads the same from the packet afterwards, but for the addresses.
+fn check_meaning(bytes: &[u8], inner_at: Option<u16>) {
     let it = keyed(1);
     let after = it.packet(bytes, inner_at);
     let Some(mut wanted) = Headers::parse(bytes, inner_at, 0) else {
         assert_eq!(after, [0; 0]);
-        return false;
+        return;
     };
     let dns = wanted.dns(bytes).map(|dns| (dns.id, dns.kind, dns.rcode));
     wanted.tuple = it.tuple(wanted.tuple);
@@ -92,15 +98,14 @@ fn check_meaning(bytes: &[u8], inner_at: Option<u16>) -> bool {
     }
     assert_eq!(Headers::parse(&after, inner_at, 0), Some(wanted), "{bytes:02x?}");
     let kept = wanted.dns(&after).map(|dns| (dns.id, dns.kind, dns.rcode));
-    assert!(kept.is_none() || kept == dns, "{bytes:02x?}");
-    kept != dns
+    assert_eq!(kept, dns, "{bytes:02x?}");
 }
 
 #[test]
 fn wherever_a_packet_is_cut_it_means_the_same_and_nothing_is_left() {
     for (packet, inner_at) in samples() {
         for length in 0..=packet.len() {
-            assert!(!check_meaning(&packet[..length], inner_at), "{:02x?}", &packet[..length]);
+            check_meaning(&packet[..length], inner_at);
             let after = keyed(1).packet(&packet[..length], inner_at);
             assert!(!after.windows(3).any(|it| it == MARK || it == b"sec"), "{after:02x?}");
         }

@@ -188,11 +188,11 @@ impl Collectors {
         }
     }
 
-    /// A probe cannot afford to find where the headers end, and takes a little more.
+    /// A probe cannot afford to find where the headers end, and takes a little more. On port 53 it takes
+    /// the payload, be that DNS or not.
     fn trim(&self, observation: &mut Observation) {
-        if !observation.headers.is_dns() {
-            observation.bytes.truncate(self.snaplen.max(observation.headers.end.into()));
-        }
+        let kept = observation.headers.length_without_payload(&observation.bytes);
+        observation.bytes.truncate(self.snaplen.max(kept));
     }
 
     fn packet(&mut self, mut observation: Observation) {

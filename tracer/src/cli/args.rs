@@ -28,7 +28,7 @@ pub struct Cli {
     pub(super) trace: TraceArgs,
     /// Replay this capture, as `viptrace read` does
     #[arg(short, long, value_name = "FILE", help_heading = "Capture")]
-    #[arg(conflicts_with_all = ["duration", "no_rules", "stack", "probe", "btf", "stop_on_finding", "snaplen", "max_size"])]
+    #[arg(conflicts_with_all = ["duration", "no_rules", "stack", "probe", "btf", "stop_on_finding", "max_size"])]
     pub(super) read: Vec<PathBuf>,
 }
 
@@ -161,7 +161,7 @@ pub enum Format {
 }
 
 /// As for tcpdump, 0 is as much as can be had.
-fn snaplen(text: &str) -> Result<u16, String> {
+pub(super) fn snaplen(text: &str) -> Result<u16, String> {
     const MAX: u16 = 4096;
     match text.trim().parse() {
         Ok(0) => Ok(MAX),

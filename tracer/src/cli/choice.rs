@@ -96,7 +96,7 @@ impl ChoiceArgs {
     }
 
     /// One temporary capture of what is chosen, which needs no filter any more.
-    pub(super) fn cut(&self, inputs: Inputs) -> Result<Inputs> {
+    pub(super) fn cut(&self, inputs: Inputs, snaplen: Option<u16>) -> Result<Inputs> {
         let spool = TempDir::new().context("cannot make a temporary folder; set TMPDIR")?;
         let paths: Vec<_> = inputs
             .paths
@@ -112,6 +112,7 @@ impl ChoiceArgs {
             until,
             flows: flow.clone(),
             only_failed: failed,
+            snaplen: snaplen.unwrap_or(0),
         };
         let excerpt = NamedTempFile::new().context("cannot make a temporary file; set TMPDIR")?;
         // The notices come again when the excerpt is read.

@@ -12,7 +12,7 @@ use tracer_model::record::{Record, View};
 
 use super::{
     Exit,
-    args::{OutputArgs, TraceArgs},
+    args::{OutputArgs, TraceArgs, snaplen},
     choice::{ChoiceArgs, PartArgs},
     console, files,
     outlet::Stream,
@@ -35,6 +35,9 @@ pub struct Args {
     /// Overwrite that file if it exists
     #[arg(long, requires = "write", help_heading = "Output")]
     force: bool,
+    /// Write this many bytes of each packet of tcpdump's files, up to 4096 [default: its headers, and DNS]
+    #[arg(short, long, value_name = "BYTES", requires = "write", value_parser = snaplen, help_heading = "Output")]
+    snaplen: Option<u16>,
 }
 
 impl Args {
@@ -49,6 +52,7 @@ impl Args {
             output: trace.output,
             write: trace.capture.write,
             force: trace.capture.force,
+            snaplen: trace.capture.snaplen,
         }
     }
 }
@@ -58,10 +62,10 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     if let Some(path) = &args.write {
         files::check_not_terminal(path)?;
         files::check_output(path, &inputs.paths, args.force)?;
-        inputs = args.choice.cut(inputs)?;
+        inputs = args.choice.cut(inputs, args.snaplen)?;
         files::publish(&inputs.paths[0], path, args.force)?;
     } else if args.choice.needs_cut() {
-        inputs = args.choice.cut(inputs)?;
+        inputs = args.choice.cut(inputs, None)?;
     }
     let sources = replay::open(&inputs.paths)?;
     let view = View { only_drops: inputs.filter.drops, limit: args.output.count };

@@ -48,7 +48,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     let mut inputs = args.choice.inputs()?;
     files::check_output(&args.output, &inputs.paths, args.force)?;
     if args.choice.narrows(&inputs) {
-        inputs = args.choice.cut(inputs)?;
+        inputs = args.choice.cut(inputs, None)?;
     }
     let sources = replay::open(&inputs.paths)?;
     let (mut report, mut notices) = (Report::default(), Vec::new());

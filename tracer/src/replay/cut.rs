@@ -17,7 +17,7 @@ use tracer_model::{
     filter::{Filter, UsageError},
     finding::{Finding, FlowId},
     net::Tuple,
-    record::{Record, Start, View},
+    record::{Fact, Observation, Record, Start, View},
     time::Time,
 };
 
@@ -31,6 +31,8 @@ pub struct Choice {
     /// By their numbers in a replay with the same filter.
     pub flows: Vec<FlowId>,
     pub only_failed: bool,
+    /// How much of an ordinary capture's packets to keep, where that is more than their headers and DNS.
+    pub snaplen: u16,
 }
 
 /// Notes each flow's tuples, and the times that the captures cover.
@@ -90,7 +92,12 @@ pub fn cut(
     }
 
     let mut plans = BTreeMap::new();
+    // A trace of viptrace's own has no more payload than it was asked to keep.
+    let mut ordinary = HashSet::new();
     for_each_record(paths, |trace, record| {
+        if matches!(record, Record::Fact(_, Fact::PacketsOnly)) {
+            ordinary.insert(trace);
+        }
         plans.entry(trace).or_insert_with(|| Plan::new(&wanted)).see(record);
         Ok(())
     })?;
@@ -103,7 +110,14 @@ pub fn cut(
         if let Some(cut) = cuts.get_mut(&trace) {
             cut.take(record, &mut excerpt);
         }
-        excerpt.drain(..).try_for_each(|record| writer.write_from(trace, &record))
+        excerpt.drain(..).try_for_each(|mut record| {
+            if let Record::Observation(Observation { bytes, headers, .. }) = &mut record
+                && ordinary.contains(&trace)
+            {
+                bytes.truncate(headers.length_without_payload(bytes).max(choice.snaplen.into()));
+            }
+            writer.write_from(trace, &record)
+        })
     })?;
     cuts.iter().try_for_each(|(trace, cut)| writer.write_from(*trace, &cut.end()))?;
     Ok(replayed)

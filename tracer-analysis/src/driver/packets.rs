@@ -8,7 +8,7 @@ use crate::{
     output::{Output, TracedPacket},
 };
 use std::io;
-use tracer_model::{record::Call, time::Time};
+use tracer_model::{net::Direction, packet::Transport, record::Call, time::Time};
 
 impl Driver {
     /// Takes in a call of which no packet was seen, as if that packet had been.
@@ -64,6 +64,7 @@ impl Driver {
             return Ok(false);
         };
         let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(true) };
+        let direction = direction_of_self_ping(&packet).unwrap_or(direction);
         let mut transit = Transit::new(&packet, direction, flow, &node.facts);
         let may_move = matches!(transit.fate, Fate::Inside);
         self.show(id, &mut packet, &mut transit, skew, out)?;
@@ -128,5 +129,16 @@ impl Driver {
             onward,
         };
         out.packet(&traced, &node.facts)
+    }
+}
+
+/// A ping to the sender's own address has the same tuple both ways, so only the ICMP type tells its direction.
+fn direction_of_self_ping(packet: &Packet) -> Option<Direction> {
+    let headers = &packet.first().headers;
+    match headers.transport {
+        Transport::Echo { request, .. } if headers.tuple.src == headers.tuple.dst => {
+            Some(if request { Direction::Original } else { Direction::Reply })
+        }
+        _ => None,
     }
 }

@@ -4,9 +4,9 @@ use std::hash::BuildHasher;
 
 use tracer_model::{
     facts::Facts,
-    net::Tuple,
+    net::{Endpoint, Tuple},
     packet::{Fragment, Headers, Transport},
-    record::{Context, Point},
+    record::{Context, LinkKind, Point},
     time::Time,
 };
 
@@ -16,6 +16,8 @@ use crate::judgement::NodeId;
 pub(crate) enum Side {
     Leaving,
     Arriving,
+    /// The capture of a single link does not say which way a packet went.
+    Undirected,
 }
 
 impl Side {
@@ -23,16 +25,21 @@ impl Side {
     pub(crate) fn of(at: &Context, facts: &Facts) -> Option<Self> {
         let side = match at.point {
             Point::Ingress => Self::Arriving,
+            Point::Egress if facts.link_is(at.link, |kind| *kind == LinkKind::Undirected) => {
+                Self::Undirected
+            }
             Point::Egress => Self::Leaving,
             _ => return None,
         };
         at.link.filter(|&link| facts.is_exit(link) && !facts.is_pod_link(link)).map(|_| side)
     }
 
-    pub(crate) fn opposite(self) -> Self {
+    /// Where another node can have seen the same packet.
+    pub(crate) fn counterparts(self) -> &'static [Self] {
         match self {
-            Self::Leaving => Self::Arriving,
-            Self::Arriving => Self::Leaving,
+            Self::Leaving => &[Self::Arriving, Self::Undirected],
+            Self::Arriving => &[Self::Leaving, Self::Undirected],
+            Self::Undirected => &[Self::Leaving, Self::Arriving, Self::Undirected],
         }
     }
 }
@@ -54,6 +61,11 @@ impl Crossing {
         Self { node, time, tuple: headers.tuple, is_paired: false }
     }
 
+    /// Tells the two directions between a pair of hosts apart, without saying which is which.
+    pub(crate) fn is_from_lower_address(&self) -> bool {
+        self.tuple.src < self.tuple.dst
+    }
+
     pub(crate) fn fits_exactly(&self, other: &Self) -> bool {
         self.node != other.node && self.tuple == other.tuple
     }
@@ -70,17 +82,27 @@ pub(crate) struct Print(pub u64);
 impl Print {
     pub(crate) fn of(headers: &Headers) -> Self {
         let offset = if let Fragment::Later(offset) = headers.fragment { offset } else { 0 };
-        let (tuple, numbers) = match headers.transport {
+        let both = |tuple: Tuple| [Some(tuple.source()), Some(tuple.destination())];
+        let (source, destination) = (headers.tuple.source(), headers.tuple.destination());
+        let (ends, numbers): ([Option<Endpoint>; 2], _) = match headers.transport {
             // Sequence numbers tell flows apart even through a NAT between the nodes. Segmentation changes
             // the length and PSH.
-            Transport::Tcp { seq, ack, flags, .. } => (None, (seq, ack, flags.0 & 0x17)),
-            Transport::Udp { length } => (Some(headers.tuple), (length.into(), 0, 0)),
-            Transport::Echo { request, seq } => {
-                (Some(headers.tuple), (seq.into(), 0, request.into()))
+            Transport::Tcp { seq, ack, flags, .. } => ([None; 2], (seq, ack, flags.0 & 0x17)),
+            // With IPv4's identifier the client's end is enough, and a service's DNAT leaves that alone.
+            Transport::Udp { length } if headers.id != 0 && source.port != destination.port => {
+                let client = if source.port > destination.port { source } else { destination };
+                ([Some(client), None], (length.into(), 0, (client == source).into()))
             }
-            _ => (Some(headers.flow()), (headers.length, 0, 0)),
+            Transport::Udp { length } => (both(headers.tuple), (length.into(), 0, 0)),
+            Transport::Echo { request, seq } if headers.id != 0 => {
+                ([None; 2], (seq.into(), source.port.into(), request.into()))
+            }
+            Transport::Echo { request, seq } => {
+                (both(headers.tuple), (seq.into(), 0, request.into()))
+            }
+            _ => (both(headers.flow()), (headers.length, 0, 0)),
         };
-        Self(rustc_hash::FxBuildHasher.hash_one((tuple, numbers, headers.id, offset)))
+        Self(rustc_hash::FxBuildHasher.hash_one((ends, numbers, headers.id, offset)))
     }
 
     /// Whether only a retransmission has the same print. Without IPv4's identifier, a keep-alive or a

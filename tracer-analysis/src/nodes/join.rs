@@ -141,18 +141,25 @@ impl Join {
         let arriving =
             if packet.is_resumed() { None } else { packet.hops.iter().find(on(Side::Arriving)) };
         let has_left = matches!(transit.fate, Fate::Left(_));
-        let leaving = if has_left { packet.hops.iter().rfind(on(Side::Leaving)) } else { None };
-        let edges = [(Side::Arriving, arriving), (Side::Leaving, leaving)];
+        let is_undirected = packet.hops.iter().any(|hop| on(Side::Undirected)(&hop));
+        let exit = if is_undirected { Side::Undirected } else { Side::Leaving };
+        let leaving = if has_left { packet.hops.iter().rfind(on(exit)) } else { None };
+        let edges = [(Side::Arriving, arriving), (exit, leaving)];
         let crossing = |hop: &Hop| Crossing::new(node, common(hop.at.time), &hop.headers);
         let [before, after] = edges
             .map(|(side, hop)| self.other_end((Print::of(&hop?.headers), side), crossing(hop?)));
 
-        let ids = self.number(node, packet, arriving, before.or(after).map(|end| end.ids));
+        // An ordinary capture begins anywhere in a flow, and does not tell the node's pods from other machines.
+        let at_edge = arriving.or(leaving.filter(|_| facts.is_packets_only()));
+        let ids = self.number(node, packet, at_edge, before.or(after).map(|end| end.ids));
         if matches!(transit.fate, Fate::Inside) {
             self.packets.insert((node, packet.id), ids.packet);
         }
         for (edge, other_end) in edges.into_iter().zip([before, after]) {
-            if let ((side, Some(hop)), None) = (edge, other_end) {
+            // The capture of a single link may be one of many along the packet's path.
+            if let (side, Some(hop)) = edge
+                && (other_end.is_none() || (is_undirected && Print::is_telling(&hop.headers)))
+            {
                 self.await_end(
                     (Print::of(&hop.headers), side),
                     End { crossing: crossing(hop), ids },
@@ -171,7 +178,8 @@ impl Join {
         if place == visits.len() {
             visits.reserve_exact(1);
             visits.push(Visit::new(node));
-            flow.progress.counted_elsewhere = place > 0 && !flow.ends.has_dnat();
+            let picks_backend = flow.ends.has_dnat() && !facts.is_packets_only();
+            flow.progress.counted_elsewhere = place > 0 && !picks_backend;
         }
         let (visit, direction) = (&mut visits[place], transit.direction);
         visit.has_dropped |= matches!(transit.packet_drop(), Some(it) if !it.at_receiver && !it.dropped.is_misaddressed());
@@ -201,11 +209,11 @@ impl Join {
         &mut self,
         node: NodeId,
         packet: &Packet,
-        arriving: Option<&Hop>,
+        at_edge: Option<&Hop>,
         partner: Option<Ids>,
     ) -> Ids {
         let by_tuple = || {
-            let headers = &arriving?.headers;
+            let headers = &at_edge?.headers;
             let (other, flow) = *self.tuples.peek(&headers.flow().either_way())?;
             if other == node || headers.transport.tcp_flags().opens() { None } else { Some(flow) }
         };
@@ -218,7 +226,11 @@ impl Join {
     }
 
     fn other_end(&mut self, (print, side): (Print, Side), own: Crossing) -> Option<End> {
-        let ends = self.ends.get(&(print, side.opposite()))?;
+        side.counterparts().iter().find_map(|&other| self.take_end((print, other), own))
+    }
+
+    fn take_end(&mut self, key: (Print, Side), own: Crossing) -> Option<End> {
+        let ends = self.ends.get(&key)?;
         ends.retain(|end| own.time.since(end.crossing.time) <= MAX_TRANSIT);
         let is_exact = ends.iter().any(|end| end.crossing.fits_exactly(&own));
         let fits = if is_exact { Crossing::fits_exactly } else { Crossing::fits };

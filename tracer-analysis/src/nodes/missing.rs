@@ -3,7 +3,7 @@
 //! That rests on absence, so it asks whether the other node could have seen it: by its filter, the time
 //! that it was traced for, and its losses.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use tracer_model::{
     finding::{Cause, Code, MissingPacket, Remark},
@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     candidate::{Diagnosis, Support},
+    gaps::Gaps,
     judgement::NodeId,
     select::Selection,
     wire::Print,
@@ -27,6 +28,8 @@ use crate::{
 
 /// How far apart two clocks may be that no packet has compared.
 const UNKNOWN_SKEW: Duration = Duration::from_secs(30);
+/// A watch's capture ends this long after its last packet, at the latest.
+const CAPTURE_OUTLASTS: Duration = Duration::from_secs(6);
 
 /// What has reached each node from other machines.
 #[derive(Default)]
@@ -34,6 +37,8 @@ pub(super) struct Arrivals {
     packets: Recent<(NodeId, Print), (), 65_536>,
     /// The time of the last packet with each tuple, for when a print has been forgotten.
     flows: Recent<(NodeId, Tuple), Last, 65_536>,
+    /// The times around each node's packets. Between them, a watch may have no capture.
+    coverage: BTreeMap<NodeId, Gaps>,
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +55,14 @@ impl Arrivals {
         let last =
             Last { time: context.time, transport: headers.transport, payload: headers.payload };
         self.flows.insert((node, headers.tuple), last);
+    }
+
+    pub(super) fn note_coverage(&mut self, node: NodeId, time: Time) {
+        self.coverage.entry(node).or_default().add(time, time + CAPTURE_OUTLASTS);
+    }
+
+    fn covers(&self, node: NodeId, time: Time, slack: Duration) -> bool {
+        self.coverage.get(&node).is_some_and(|spans| spans.touch(time - slack, time + slack))
     }
 
     fn has(&self, node: NodeId, departure: &Departure, left_at: Time) -> bool {
@@ -94,11 +107,12 @@ pub(super) fn look_for_missing_packet(
     }
     let Some(missing) = all.into_iter().min_by_key(|it| {
         let is_outside = !outside(it.to, it.time, cluster).is_zero();
-        (blindness(it, cluster).is_some(), is_outside, cluster.skew.common(it.from, it.packet.time))
+        let is_blind = blindness(it, arrivals, cluster).is_some();
+(is_blind, is_outside, cluster.skew.common(it.from, it.packet.time))
     }) else {
         return;
     };
-    if let Some(remark) = blindness(&missing, cluster) {
+    if let Some(remark) = blindness(&missing, arrivals, cluster) {
         return guess.remarks.push(remark);
     }
     let Departure { link, headers, direction, .. } = *missing.packet;
@@ -158,7 +172,7 @@ fn is_compared(missing: &Missing, cluster: Cluster) -> bool {
 }
 
 /// Why the receiver's capture would not have the packet even if it had arrived.
-fn blindness(missing: &Missing, cluster: Cluster) -> Option<Remark> {
+fn blindness(missing: &Missing, arrivals: &Arrivals, cluster: Cluster) -> Option<Remark> {
     let (receiver, headers) = (cluster.node(missing.to), &missing.packet.headers);
     let node = receiver.label.clone();
     let slack = if is_compared(missing, cluster) { Duration::ZERO } else { UNKNOWN_SKEW };
@@ -166,6 +180,9 @@ fn blindness(missing: &Missing, cluster: Cluster) -> Option<Remark> {
         Some(start) if outside(missing.to, missing.time, cluster) <= slack => start,
         _ => return Some(Remark::ReceiverNotTraced { node }),
     };
+    if start.is_watch && !arrivals.covers(missing.to, missing.time, slack) {
+        return Some(Remark::ReceiverNotTraced { node });
+    }
     let would_match = match &start.filter {
         Some(filter) if filter.selects_flows() || !filter.drops => {
             Selection::new(filter).would_take(headers, &receiver.facts)

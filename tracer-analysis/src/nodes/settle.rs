@@ -3,8 +3,10 @@
 //! What a node saw for itself stands. What it inferred of a packet that left it is a guess, and waits
 //! until the other nodes have had time to judge that flow too. The guess then yields to their finding, or
 //! is replaced by where the packet went missing, or stands.
+//!
+//! Ordinary captures from along one path all show the same harm to a flow, so only one of them reports it.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::{BTreeMap, BTreeSet}, time::Duration};
 
 use tracer_model::{
     facts::Facts,
@@ -29,6 +31,8 @@ use crate::{
 /// How much later than the sender another node can be in warning of a flow, and in judging it finally.
 const WARNING_WAIT: Duration = Duration::from_millis(250);
 const ERROR_WAIT: Duration = Duration::from_millis(2500);
+/// So that a turn stays shorter than the wait of a guess.
+const MAX_TURNS: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct Settlement {
@@ -36,13 +40,23 @@ pub(crate) struct Settlement {
     waiting: BTreeMap<(Time, u64), (NodeId, Report)>,
     submitted: u64,
     arrivals: Arrivals,
+    /// The nodes whose traces are ordinary captures.
+    ordinary: BTreeSet<NodeId>,
     /// For each flow, the gravest cause that some node has seen for itself.
-    explained: Recent<FlowId, (NodeId, FindingId, Severity), 32_768>,
+    explained: Recent<FlowId, Reported, 32_768>,
+    /// For each flow, the gravest harm that any node has reported, be its cause a guess or not.
+    reported: Recent<FlowId, Reported, 32_768>,
 }
+
+type Reported = (NodeId, FindingId, Severity);
 
 impl Settlement {
     /// Call it for every observation, whether or not the filter wants it.
     pub(crate) fn observe(&mut self, node: NodeId, observation: &Observation, facts: &Facts) {
+        if facts.is_packets_only() {
+            self.ordinary.insert(node);
+        }
+        self.arrivals.note_coverage(node, observation.context.time);
         if Side::of(&observation.context, facts) == Some(Side::Arriving) {
             self.arrivals.note(node, observation);
         }
@@ -57,6 +71,9 @@ impl Settlement {
             Report::Harm(it) if !is_guess(node, it, join) && it.is_provisional() => Duration::ZERO,
             _ => WARNING_WAIT,
         };
+        // Each ordinary capture ticks at its own moments. They take turns, so that the same one reports every flow.
+        let turn = if self.ordinary.contains(&node) { self.ordinary.range(..node).count() } else { 0 };
+        let wait = wait + WARNING_WAIT * turn.min(MAX_TURNS) as u32;
         self.submitted += 1;
         self.waiting.insert((now + wait, self.submitted), (node, report));
     }
@@ -95,6 +112,14 @@ impl Settlement {
         let is_guess = is_guess(node, &judgement, cluster.join);
         let explained =
             self.explained.peek(&flow).filter(|(.., severity)| *severity >= judgement.severity);
+        let reported = self.reported.peek(&flow).filter(|(.., it)| *it >= judgement.severity);
+        if let Some(&(other, incident, _)) = reported
+            && other != node
+            && cluster.node(node).facts.is_packets_only()
+        {
+            return incidents.defer(node, judgement.exchange, incident);
+        }
+        let is_first_report = reported.is_none();
         if is_guess {
             if let Some(&(other, incident, _)) = explained
                 && other != node
@@ -119,10 +144,13 @@ impl Settlement {
         }
         let severity = judgement.severity;
         judgement.flow = flow;
-        if let Some(incident) = incidents.report(node, Some(&cluster.node(node).label), judgement)
-            && is_news
-        {
+        let label = Some(cluster.node(node).label.as_str());
+        let Some(incident) = incidents.report(node, label, judgement) else { return };
+        if is_news {
             self.explained.insert(flow, (node, incident, severity));
+        }
+        if is_first_report {
+            self.reported.insert(flow, (node, incident, severity));
         }
     }
 }

@@ -37,9 +37,17 @@ const SOME_TRANSIT: i64 = 100_000;
 pub struct Skew {
     nodes: Vec<Clock>,
     unpaired: FxHashMap<(Print, Side), Crossing>,
-    /// By sender and receiver.
-    samples: BTreeMap<(NodeId, NodeId), VecDeque<i64>>,
+    /// The second node's time less the first's.
+    samples: BTreeMap<(NodeId, NodeId, Travel), VecDeque<i64>>,
     since_solved: usize,
+}
+
+/// Which way the packets of a series of samples went.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Travel {
+    FirstToSecond,
+    /// Neither capture has directions. The first node is the one with the lower id.
+    Unknown { is_from_lower_address: bool },
 }
 
 #[derive(Default)]
@@ -88,17 +96,28 @@ impl Skew {
     }
 
     fn pair(&mut self, crossing: Crossing, print: Print, side: Side) {
-        let (id, time, other_end) = (crossing.node, crossing.time, (print, side.opposite()));
-        if let Some(end) = self.unpaired.get_mut(&other_end).filter(|end| end.fits(&crossing)) {
+        let (id, time) = (crossing.node, crossing.time);
+        for &other_side in side.counterparts() {
+            let key = (print, other_side);
+            let Some(end) = self.unpaired.get_mut(&key).filter(|end| end.fits(&crossing)) else {
+                continue;
+            };
             let (other, then) = (end.node, end.time);
             end.is_paired = true;
-            if end.fits_exactly(&crossing) {
-                self.unpaired.remove(&other_end);
+            // The capture of a single link may be one of many along the packet's path.
+            if end.fits_exactly(&crossing) && other_side != Side::Undirected {
+                self.unpaired.remove(&key);
             }
             let later = time.0.wrapping_sub(then.0) as i64;
-            return match side {
-                Side::Arriving => self.sample((other, id), later),
-                Side::Leaving => self.sample((id, other), later.saturating_neg()),
+            let unknown =
+                Travel::Unknown { is_from_lower_address: crossing.is_from_lower_address() };
+            let (travel, is_second) = match (side, other_side) {
+                (Side::Undirected, Side::Undirected) => (unknown, id > other),
+                _ => (Travel::FirstToSecond, side == Side::Arriving || other_side == Side::Leaving),
+            };
+            return match is_second {
+                true => self.sample((other, id, travel), later),
+                false => self.sample((id, other, travel), later.saturating_neg()),
             };
         }
         let kept = &mut self.nodes[id.0].kept;
@@ -118,7 +137,7 @@ impl Skew {
         }
     }
 
-    fn sample(&mut self, way: (NodeId, NodeId), difference: i64) {
+    fn sample(&mut self, way: (NodeId, NodeId, Travel), difference: i64) {
         let samples = self.samples.entry(way).or_default();
         samples.push_front(difference);
         self.since_solved += 1;
@@ -130,21 +149,40 @@ impl Skew {
 
     /// By how much the second node's clock is ahead of the first's.
     fn difference(&self, first: NodeId, second: NodeId) -> Option<i64> {
-        let median = |way| {
-            let mut samples = Vec::from(self.samples.get(&way)?.clone());
-            samples.sort_unstable();
-            samples.get(samples.len().checked_sub(1)? / 2).copied()
-        };
+        let median = |from, to| self.median((from, to, Travel::FirstToSecond));
         let one_way = |sample: i64| match sample {
             0..=MAX_TRANSIT => 0,
             _ => sample.saturating_sub(SOME_TRANSIT),
         };
-        match (median((first, second)), median((second, first))) {
+        match (median(first, second), median(second, first)) {
             (Some(0..=MAX_TRANSIT), Some(0..=MAX_TRANSIT)) => Some(0),
             (Some(there), Some(back)) => Some(there / 2 - back / 2),
             (Some(there), None) => Some(one_way(there)),
-            (None, back) => back.map(|back| one_way(back).saturating_neg()),
+            (None, Some(back)) => Some(one_way(back).saturating_neg()),
+            (None, None) if first < second => self.undirected_difference(first, second),
+            (None, None) => self.undirected_difference(second, first).map(i64::saturating_neg),
         }
+    }
+
+    /// The time in transit adds to the samples of one direction, and is taken from those of the other.
+    fn undirected_difference(&self, first: NodeId, second: NodeId) -> Option<i64> {
+        let medians = [false, true].map(|is_from_lower_address| {
+            self.median((first, second, Travel::Unknown { is_from_lower_address }))
+        });
+        Some(match medians {
+            [Some(one), Some(other)] if one.signum() != other.signum() => 0,
+            [Some(one), Some(other)] => one / 2 + other / 2,
+            [one, other] => match one.or(other)? {
+                only if only.saturating_abs() <= MAX_TRANSIT => 0,
+                only => only,
+            },
+        })
+    }
+
+    fn median(&self, way: (NodeId, NodeId, Travel)) -> Option<i64> {
+        let mut samples = Vec::from(self.samples.get(&way)?.clone());
+        samples.sort_unstable();
+        samples.get(samples.len().checked_sub(1)? / 2).copied()
     }
 
     fn solve(&mut self) {

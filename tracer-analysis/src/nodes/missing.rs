@@ -108,7 +108,7 @@ pub(super) fn look_for_missing_packet(
     let Some(missing) = all.into_iter().min_by_key(|it| {
         let is_outside = !outside(it.to, it.time, cluster).is_zero();
         let is_blind = blindness(it, arrivals, cluster).is_some();
-(is_blind, is_outside, cluster.skew.common(it.from, it.packet.time))
+        (is_blind, is_outside, cluster.skew.common(it.from, it.packet.time))
     }) else {
         return;
     };

@@ -6,7 +6,10 @@
 //!
 //! Ordinary captures from along one path all show the same harm to a flow, so only one of them reports it.
 
-use std::{collections::{BTreeMap, BTreeSet}, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use tracer_model::{
     facts::Facts,
@@ -72,7 +75,8 @@ impl Settlement {
             _ => WARNING_WAIT,
         };
         // Each ordinary capture ticks at its own moments. They take turns, so that the same one reports every flow.
-        let turn = if self.ordinary.contains(&node) { self.ordinary.range(..node).count() } else { 0 };
+        let turn =
+            if self.ordinary.contains(&node) { self.ordinary.range(..node).count() } else { 0 };
         let wait = wait + WARNING_WAIT * turn.min(MAX_TURNS) as u32;
         self.submitted += 1;
         self.waiting.insert((now + wait, self.submitted), (node, report));

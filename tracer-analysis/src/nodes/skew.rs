@@ -47,7 +47,9 @@ pub struct Skew {
 enum Travel {
     FirstToSecond,
     /// Neither capture has directions. The first node is the one with the lower id.
-    Unknown { is_from_lower_address: bool },
+    Unknown {
+        is_from_lower_address: bool,
+    },
 }
 
 #[derive(Default)]

@@ -43,9 +43,8 @@ pub(super) fn valid_length(bytes: &[u8]) -> Option<usize> {
     if flags & RESERVED != 0 || !OPCODES.contains(&(flags >> 11 & 0xf)) {
         return None;
     }
-    let count = usize::from(word(bytes, 6)?)
-        + usize::from(word(bytes, 8)?)
-        + usize::from(word(bytes, 10)?);
+    let count =
+        usize::from(word(bytes, 6)?) + usize::from(word(bytes, 8)?) + usize::from(word(bytes, 10)?);
     let walk =
         |start| records(bytes, start).take(count).fold((0, start), |(n, _), it| (n + 1, it.end));
     match word(bytes, 4)? {

@@ -181,7 +181,11 @@ fn only_headers_and_what_parses_as_dns_are_no_payload() {
         ("an unassigned opcode", datagram(&[&changed(2, 0xf8)]), 0),
         ("a refusal with no question", datagram(&[&refusal]), 12),
         ("text after that", datagram(&[&refusal, SECRET]), 0),
-        ("a trailer", [&datagram(&[&message[..question]]), &message[question..]].concat(), question),
+        (
+            "a trailer",
+            [&datagram(&[&message[..question]]), &message[question..]].concat(),
+            question,
+        ),
         ("another port", v4(17, &udp(54, 1000, &message)), 0),
         ("a quote", quoting(datagram(&[SECRET])), 0),
         ("HTTP", segment(&[b"GET / HTTP/1.1\r\n", SECRET]), 0),

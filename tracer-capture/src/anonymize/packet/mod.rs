@@ -79,7 +79,13 @@ impl Anonymizer {
     }
 
     /// `messages` are the places of DNS in the bytes.
-    fn transport(&self, bytes: &mut [u8], headers: &Headers, messages: &[Range<usize>], expected: Expected) -> usize {
+    fn transport(
+        &self,
+        bytes: &mut [u8],
+        headers: &Headers,
+        messages: &[Range<usize>],
+        expected: Expected,
+    ) -> usize {
         if bytes.len() < 8 {
             return 0;
         }

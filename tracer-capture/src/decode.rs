@@ -248,7 +248,12 @@ impl Decoder {
             (Note::Call(call), _) => Record::Call(Call { time, ..call.into_owned() }),
             (Note::Release(release), _) => Record::Release(Release { time, ..release }),
             (Note::Lost(lost), _) => Record::Lost(LostEvents { time, ..lost }),
-            (Note::Tick {}, _) => Record::Tick(time),
+            (Note::Tick { earlier }, _) => {
+                for tick in earlier.unwrap_or_default().before(time) {
+                    self.give(Record::Tick(tick), out);
+                }
+                Record::Tick(time)
+            }
             (Note::End(end), _) if end.ending == Ending::Continued => {
                 self.pause = Some(End { time, ..end.into_owned() });
                 return Ok(());

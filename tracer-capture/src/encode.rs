@@ -21,6 +21,7 @@ use super::{
     block::{self, ETHERNET_HEADER, Frame, InterfaceId},
     note::{self, MAX_NOTE, MAX_PIECE, Note},
     stamp::{Draft, Shared, Slot, TraceId},
+    ticks::TickRun,
 };
 
 /// The most that a comment quotes of a name or a rule, in characters.
@@ -75,6 +76,9 @@ pub(crate) struct Encoder {
     last_nats: LastUsed<Arc<NatExplanation>>,
     stamp: Draft,
     comment: Vec<u8>,
+    /// Nobody waits for the ticks of an ordinary capture, so they can be held back until their run ends.
+    is_ordinary: bool,
+    ticks: Option<TickRun>,
 }
 
 impl Encoder {
@@ -102,6 +106,8 @@ impl Encoder {
             last_nats: LastUsed(VecDeque::new()),
             stamp: Draft::default(),
             comment: Vec::new(),
+            is_ordinary: facts.iter().any(|it| matches!(it, Record::Fact(_, Fact::PacketsOnly))),
+            ticks: None,
         };
         // mergecap knows only of the interfaces that come before the first packet.
         for record in facts {
@@ -122,7 +128,17 @@ impl Encoder {
         earlier_nat: Option<&Arc<NatExplanation>>,
         out: &mut Section,
     ) -> io::Result<()> {
+        if let (Record::Tick(time), Some(run)) = (record, &mut self.ticks)
+            && run.extend(*time)
+        {
+            return Ok(());
+        }
+        self.end_ticks(out)?;
         match record {
+            Record::Tick(time) if self.is_ordinary => {
+                self.ticks = Some(TickRun::new(*time));
+                return Ok(());
+            }
             Record::Observation(observation) => {
                 return self.observation(observation, earlier_nat, out);
             }
@@ -131,6 +147,12 @@ impl Encoder {
             _ => {}
         }
         Note::of(record).map_or(Ok(()), |note| self.note(record.time(), &note, out))
+    }
+
+    /// Writes the ticks that have been held back.
+    pub(crate) fn end_ticks(&mut self, out: &mut Section) -> io::Result<()> {
+        let Some(run) = self.ticks.take() else { return Ok(()) };
+        self.note(run.last, &Note::Tick { earlier: run.earlier() }, out)
     }
 
     fn link(&mut self, link: &Link, out: &mut Section) {

@@ -24,6 +24,7 @@ mod reader;
 mod relevance;
 mod rotate;
 mod stamp;
+mod ticks;
 mod writer;
 
 pub use error::Error;

@@ -8,7 +8,7 @@ use tracer_model::{
     rule::NatExplanation,
 };
 
-use super::stamp::Slot;
+use super::{stamp::Slot, ticks::EarlierTicks};
 
 /// IEEE 802's first EtherType for local use.
 pub(crate) const ETHER_TYPE: u16 = 0x88b5;
@@ -30,7 +30,10 @@ pub(crate) enum Note<'a> {
     Call(Cow<'a, Call>),
     Release(Release),
     Lost(LostEvents),
-    Tick {},
+    Tick {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        earlier: Option<EarlierTicks>,
+    },
     End(Cow<'a, End>),
     /// What many observations share is stored once, and they give its slot.
     Point {
@@ -54,7 +57,7 @@ impl<'a> Note<'a> {
             Record::Fact(_, fact) => Self::Fact(Cow::Borrowed(fact)),
             Record::Release(release) => Self::Release(*release),
             Record::Lost(lost) => Self::Lost(*lost),
-            Record::Tick(_) => Self::Tick {},
+            Record::Tick(_) => Self::Tick { earlier: None },
             Record::End(end) => Self::End(Cow::Borrowed(end)),
         })
     }
@@ -69,7 +72,7 @@ impl<'a> Note<'a> {
             Self::Call(_) => "note: call",
             Self::Release(_) => "note: release",
             Self::Lost(_) => "note: lost",
-            Self::Tick {} => "note: tick",
+            Self::Tick { .. } => "note: tick",
             Self::End(_) => "note: end",
             Self::Point { .. } => "note: point",
             Self::Nat { .. } => "note: nat",

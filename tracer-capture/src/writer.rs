@@ -59,6 +59,14 @@ impl<W: Write> Writer<W> {
         record: &Record,
         earlier_nat: Option<&Arc<NatExplanation>>,
     ) -> io::Result<()> {
+        // One trace's ticks must not fall behind another's packets.
+        if self.traces.len() > 1 && !matches!(record, Record::Tick(_)) {
+            for stage in self.traces.values_mut() {
+                if let Stage::Started(encoder) = stage {
+                    encoder.end_ticks(&mut self.section)?;
+                }
+            }
+        }
         let stage = self.traces.entry(trace).or_insert(Stage::Waiting(Vec::new()));
         match (&mut *stage, record) {
             (Stage::Started(encoder), _) => {

@@ -5,6 +5,9 @@ use tracer_model::time::Time;
 
 pub(crate) const SECTION: u32 = 0x0a0d_0d0a;
 pub(crate) const INTERFACE: u32 = 1;
+/// The Packet Block, which old programs wrote, and the Simple Packet Block, which has no time.
+pub(crate) const OBSOLETE_PACKET: u32 = 2;
+pub(crate) const SIMPLE_PACKET: u32 = 3;
 pub(crate) const PACKET: u32 = 6;
 pub(crate) const BYTE_ORDER: u32 = 0x1a2b_3c4d;
 

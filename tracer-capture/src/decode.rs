@@ -20,7 +20,7 @@ use tracer_model::{
 use super::{
     Error, Traced,
     block::ETHERNET_HEADER,
-    error::damaged,
+    error::{Limit, damaged},
     note::{MAX_NOTE, Note},
     stamp::{Kind, Shared, Slot, Stamp, TraceId},
 };
@@ -148,7 +148,7 @@ impl Decoder {
                 self.observation(context, shared, data, out)
             }
             Kind::Note | Kind::Piece if self.pieces.len() + data.len() > MAX_NOTE => {
-                Err(damaged(format!("a note is over the limit of {MAX_NOTE} bytes")))
+                Err(Error::OverLimit(Limit::NoteBytes))
             }
             Kind::Piece => {
                 self.pieces.extend_from_slice(&data);
@@ -213,7 +213,7 @@ impl Decoder {
     fn note(&mut self, note: Note, time: Time, out: &mut Out) -> Result<(), Error> {
         let record = match (note, self.stage) {
             (Note::Point { slot, .. } | Note::Nat { slot, .. }, _) if slot.0 >= Slot::COUNT => {
-                return Err(damaged(format!("a slot is over the limit of {}", Slot::COUNT - 1)));
+                return Err(damaged(format!("a note has slot {}, which the format lacks", slot.0)));
             }
             (Note::Point { slot, value }, _) => {
                 self.points.insert(slot, value.into_owned());

@@ -17,6 +17,8 @@ pub enum Error {
     LinkType(u16),
     /// One file of several cannot be read, and the others are.
     PassedOver(Box<Error>),
+    /// It may well be sound, and has more of something than is read.
+    OverLimit(Limit),
     Newer(u32),
     /// It ends before the trace begins.
     NoStart,
@@ -29,6 +31,37 @@ pub enum Error {
         offset: u64,
         what: String,
     },
+}
+
+/// What bounds a reader's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    NoteBytes,
+    Traces,
+    Interfaces,
+}
+
+impl Limit {
+    pub(crate) const fn value(self) -> usize {
+        match self {
+            Self::NoteBytes => 8 << 20,
+            Self::Traces => 256,
+            Self::Interfaces => 1 << 20,
+        }
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (what, advice) = match self {
+            Self::NoteBytes => ("bytes in a note", "use the viptrace that wrote it"),
+            Self::Traces => ("traces in a file", "give the files that it was merged from"),
+            Self::Interfaces => {
+                ("interfaces in a section", "give the files that it was merged from")
+            }
+        };
+        write!(f, "it is over viptrace's limit of {} {what}; {advice}", self.value())
+    }
 }
 
 impl fmt::Display for Error {
@@ -50,6 +83,7 @@ impl fmt::Display for Error {
                 );
             }
             Self::PassedOver(error) => return error.fmt(f),
+            Self::OverLimit(limit) => return limit.fmt(f),
             Self::Newer(version) => {
                 return write!(
                     f,

@@ -11,9 +11,6 @@ use flate2::read::MultiGzDecoder;
 use super::{Error, block::SECTION, frames::is_pcap};
 
 const GZIP: &[u8] = b"\x1f\x8b";
-/// Beyond its first bytes, gzip may unpack to this many times its size. A real capture is far from it.
-const MAX_GROWTH: u64 = 100;
-const FREE_BYTES: u64 = 16 << 20;
 
 /// Refuses a path where a file would be overwritten, unless forced. A pipe or a device loses nothing.
 pub fn check_free(path: &Path, force: bool) -> io::Result<()> {
@@ -80,37 +77,14 @@ pub fn is_capture(path: &Path) -> bool {
         && (magic == SECTION.to_le_bytes() || is_pcap(&magic) || magic.starts_with(GZIP))
 }
 
-/// The input's bytes, decompressed if they are gzip's.
+/// The input's bytes, decompressed if they are gzip's. DEFLATE packs no more than 1,032 to 1, which a
+/// transfer of zeros comes close to, and nothing is held in memory. So the ratio has no limit of its own.
 pub(super) fn unpack(mut input: Box<dyn Read + Send>) -> io::Result<Box<dyn Read + Send>> {
     let mut magic = Vec::new();
     input.by_ref().take(GZIP.len() as u64).read_to_end(&mut magic)?;
     let is_gzip = magic == GZIP;
     let whole = io::Cursor::new(magic).chain(input);
-    Ok(if is_gzip {
-        Box::new(Unpacked(MultiGzDecoder::new(Counted(whole, 0)), 0))
-    } else {
-        Box::new(whole)
-    })
-}
-
-/// With how many bytes have been read.
-struct Counted<R>(R, u64);
-struct Unpacked<R>(MultiGzDecoder<Counted<R>>, u64);
-
-impl<R: Read> Read for Counted<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|&count| self.1 += count as u64)
-    }
-}
-
-impl<R: Read> Read for Unpacked<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.1 > FREE_BYTES + MAX_GROWTH * self.0.get_ref().1 {
-            let text = format!("it unpacks to over {MAX_GROWTH} times its size");
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, text));
-        }
-        self.0.read(buffer).inspect(|&count| self.1 += count as u64)
-    }
+    Ok(if is_gzip { Box::new(MultiGzDecoder::new(whole)) } else { Box::new(whole) })
 }
 
 /// What to say of a file that starts with these bytes rather than with a section.

@@ -27,7 +27,7 @@ mod stamp;
 mod ticks;
 mod writer;
 
-pub use error::Error;
+pub use error::{Error, Limit};
 pub use excerpt::{Cut, Plan};
 pub use file::{check_free, create, is_capture};
 pub use history::History;

@@ -8,7 +8,7 @@ use tracer_model::{
     rule::NatExplanation,
 };
 
-use super::{stamp::Slot, ticks::EarlierTicks};
+use super::{error::Limit, stamp::Slot, ticks::EarlierTicks};
 
 /// IEEE 802's first EtherType for local use.
 pub(crate) const ETHER_TYPE: u16 = 0x88b5;
@@ -16,7 +16,7 @@ pub(crate) const ETHER_TYPE: u16 = 0x88b5;
 pub(crate) const INTERFACE: &str = "viptrace";
 /// A longer note goes into several frames.
 pub(crate) const MAX_PIECE: usize = 60_000;
-pub(crate) const MAX_NOTE: usize = 8 << 20;
+pub(crate) const MAX_NOTE: usize = Limit::NoteBytes.value();
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

@@ -12,14 +12,12 @@ use tracer_model::record::Record;
 use super::{
     Error, TraceId,
     decode::{Decoder, Stamped},
-    error::damaged,
+    error::Limit,
     file::unpack,
     frames::Frames,
     plain::Importer,
     stamp::Stamp,
 };
-
-const MAX_TRACES: usize = 256;
 
 /// A record, and which of a capture's traces it is from.
 #[derive(Clone, Debug, PartialEq)]
@@ -166,8 +164,8 @@ impl Reader {
             }
         };
         let trace = frame.stamp.trace;
-        if self.decoders.len() >= MAX_TRACES && !self.decoders.contains_key(&trace) {
-            return Err(damaged(format!("it has over {MAX_TRACES} traces")));
+        if self.decoders.len() >= Limit::Traces.value() && !self.decoders.contains_key(&trace) {
+            return Err(Error::OverLimit(Limit::Traces));
         }
         self.decoders
             .entry(trace)

@@ -174,6 +174,8 @@ impl Stamp {
         if version > VERSION {
             return Some(Err(Error::Newer(version)));
         }
+        // What lies beyond can only be fields of a later release.
+        let text = text.get(..MAX_BYTES / 3 * 4).unwrap_or(text);
         let mut bytes = [0; MAX_BYTES];
         let length = BASE64.decode_slice(text, &mut bytes).ok();
         let stamp = length.and_then(|length| Self::parse(&bytes[..length]));

@@ -14,15 +14,18 @@ use tracer_model::time::Time;
 
 use super::{
     Error,
-    block::{BYTE_ORDER, COMMENT, INTERFACE, NAME, PACKET, RESOLUTION, SECTION, TIME_OFFSET},
-    error::damaged,
+    block::{
+        BYTE_ORDER, COMMENT, INTERFACE, NAME, OBSOLETE_PACKET, PACKET, RESOLUTION, SECTION,
+        SIMPLE_PACKET, TIME_OFFSET,
+    },
+    error::{Limit, damaged},
     file::foreign,
     note,
 };
 pub(crate) use pcap::is_pcap;
 
-const MAX_BLOCK: usize = 1 << 20;
-const MAX_INTERFACES: usize = 1 << 20;
+/// Of a longer block or packet, only this much is kept.
+const MAX_KEPT: usize = 1 << 20;
 const CHUNK: usize = 64 << 10;
 /// A block's type, its length, and its length again.
 const FRAMING: usize = 12;
@@ -34,6 +37,8 @@ pub(crate) struct Frames {
     /// Where the last block starts, and where the next does.
     pub offset: u64,
     next_offset: u64,
+    /// That of the last packet.
+    time: Time,
     order: Order,
     interfaces: Vec<Interface>,
     /// It is in the older format, which has one interface and no blocks.
@@ -66,6 +71,10 @@ impl Frame {
     pub(crate) fn comments(&self) -> impl Iterator<Item = &[u8]> {
         let options = self.bytes.get(self.captured.next_multiple_of(4)..).unwrap_or_default();
         self.order.options(options).filter(|(code, _)| *code == COMMENT).map(|(_, text)| text)
+    }
+
+    pub(crate) fn data(&self) -> &[u8] {
+        &self.bytes[..self.captured]
     }
 
     pub(crate) fn into_data(mut self) -> Bytes {
@@ -112,13 +121,13 @@ impl Order {
 /// How an interface counts time.
 #[derive(Clone, Copy)]
 struct Clock {
-    per_second: u64,
+    per_second: u128,
     offset_seconds: i64,
 }
 
 impl Clock {
     fn time(self, count: u64) -> Time {
-        let nanos = match u128::from(self.per_second) {
+        let nanos = match self.per_second {
             NANOS => count.into(),
             per_second => u128::from(count) * NANOS / per_second,
         };
@@ -135,6 +144,7 @@ impl Frames {
             buffer,
             offset,
             next_offset,
+            time: Time::default(),
             order: Order::Little,
             interfaces,
             is_pcap,
@@ -145,6 +155,10 @@ impl Frames {
     /// That of the frame which was given last.
     pub(crate) fn interface_of(&self, frame: &Frame) -> &Interface {
         &self.interfaces[frame.interface as usize]
+    }
+
+    pub(crate) fn first_link_type(&self) -> u16 {
+        self.interfaces.first().map_or(0, |interface| interface.link_type)
     }
 
     /// At the end, whether that came in the middle of a frame.
@@ -163,13 +177,17 @@ impl Frames {
         while let Some((kind, body)) = self.block()? {
             match kind {
                 SECTION if self.order.u16(&body, 4) != Some(1) => {
-                    return Err(damaged("a section is not in version 1 of pcapng"));
+                    return Err(Error::Foreign(
+                        "it is not in version 1 of pcapng; save it again with editcap",
+                    ));
                 }
                 SECTION => self.interfaces.clear(),
                 INTERFACE => self.interface(&body)?,
-                PACKET => {
+                PACKET | OBSOLETE_PACKET | SIMPLE_PACKET => {
                     let wrong = || damaged("a packet overruns its block or has no interface");
-                    return self.packet(body).map(Some).ok_or_else(wrong);
+                    let frame = self.packet(kind, body).ok_or_else(wrong)?;
+                    self.time = frame.time;
+                    return Ok(Some(frame));
                 }
                 _ => {}
             }
@@ -216,39 +234,58 @@ impl Frames {
         }
         let [kind, length] = [0, 4].map(|at| self.order.u32(&self.buffer, at).unwrap_or_default());
         let size = length as usize;
-        if !(FRAMING..=MAX_BLOCK).contains(&size) || !size.is_multiple_of(4) {
+        if size < FRAMING || !size.is_multiple_of(4) {
             return Err(damaged(format!(
-                "a block claims {size} bytes, and must have a multiple of 4 from {FRAMING} to {MAX_BLOCK}"
+                "a block claims {size} bytes, and must have a multiple of 4, from {FRAMING} up"
             )));
         }
-        if !self.fill(size)? {
+        // A length that is damaged is mostly far too large, and must not pass for a file that was cut short.
+        let is_long = size - 4 > MAX_KEPT;
+        if !is_long && !self.fill(size)? {
             return Ok(None);
         }
-        match self.order.u32(&self.buffer, size - 4) {
-            Some(0) => return Ok(None),
-            Some(again) if again == length => {}
+        let (Some(mut body), true) = (self.take(size - 4)?, self.fill(4)?) else {
+            return Err(damaged(format!("a block claims {size} bytes, and the file ends first")));
+        };
+        match self.order.u32(&self.buffer, 0) {
+            Some(0) if !is_long => return Ok(None),
+            Some(again) if again == length => self.buffer.advance(4),
             _ => return Err(damaged("a block's two lengths differ")),
         }
         self.next_offset += u64::from(length);
-        let mut body = self.buffer.split_to(size).freeze();
-        body.truncate(size - 4);
         body.advance(8);
         Ok(Some((kind, body)))
     }
 
+    /// Consumes so many bytes, and gives as many of them as are kept. `None` if the input ends first.
+    fn take(&mut self, size: usize) -> Result<Option<Bytes>, Error> {
+        let kept = size.min(MAX_KEPT);
+        if !self.fill(kept)? {
+            return Ok(None);
+        }
+        let (bytes, mut rest) = (self.buffer.split_to(kept).freeze(), size - kept);
+        while rest > 0 {
+            if !self.fill(1)? {
+                return Ok(None);
+            }
+            let count = rest.min(self.buffer.len());
+            self.buffer.advance(count);
+            rest -= count;
+        }
+        Ok(Some(bytes))
+    }
+
     fn interface(&mut self, body: &[u8]) -> Result<(), Error> {
-        if self.interfaces.len() >= MAX_INTERFACES {
-            return Err(damaged(format!("a section has over {MAX_INTERFACES} interfaces")));
+        if self.interfaces.len() >= Limit::Interfaces.value() {
+            return Err(Error::OverLimit(Limit::Interfaces));
         }
         let mut clock = Clock { per_second: 1_000_000, offset_seconds: 0 };
         let mut name = None;
         for option in self.order.options(body.get(8..).unwrap_or_default()) {
             match option {
                 (RESOLUTION, &[power]) => {
-                    let base: u64 = if power & 0x80 == 0 { 10 } else { 2 };
-                    clock.per_second = base
-                        .checked_pow((power & 0x7f).into())
-                        .ok_or_else(|| damaged("an interface's unit of time is too small"))?;
+                    let base: u128 = if power & 0x80 == 0 { 10 } else { 2 };
+                    clock.per_second = base.saturating_pow((power & 0x7f).into());
                 }
                 (NAME, value) => {
                     name = Some(String::from_utf8_lossy(value).trim_end_matches('\0').into())
@@ -265,17 +302,27 @@ impl Frames {
         Ok(())
     }
 
-    fn packet(&self, mut body: Bytes) -> Option<Frame> {
-        const FIXED: usize = 20;
+    fn packet(&self, kind: u32, mut body: Bytes) -> Option<Frame> {
         let word = |at| self.order.u32(&body, at);
-        let (interface, length) = (word(0)?, word(16)?);
+        let interface = match kind {
+            SIMPLE_PACKET => 0,
+            OBSOLETE_PACKET => self.order.u16(&body, 0)?.into(),
+            _ => word(0)?,
+        };
         let clock = self.interfaces.get(interface as usize)?.clock;
-        let time = clock.time(u64::from(word(4)?) << 32 | u64::from(word(8)?));
-        let captured = word(12)? as usize;
-        if captured > body.len().checked_sub(FIXED)? {
+        let (fixed, time, captured, length) = if kind == SIMPLE_PACKET {
+            (4, self.time, word(0)?, word(0)?)
+        } else {
+            let time = clock.time(u64::from(word(4)?) << 32 | u64::from(word(8)?));
+            (20, time, word(12)?, word(16)?)
+        };
+        let room = body.len().checked_sub(fixed)?;
+        let may_be_shorter = kind == SIMPLE_PACKET || body.len() + 8 == MAX_KEPT;
+        if captured as usize > room && !may_be_shorter {
             return None;
         }
-        body.advance(FIXED);
+        body.advance(fixed);
+        let captured = room.min(captured as usize);
         Some(Frame { time, bytes: body, captured, length, interface, order: self.order })
     }
 }

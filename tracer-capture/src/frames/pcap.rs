@@ -2,7 +2,7 @@
 
 use bytes::Buf;
 
-use super::{Clock, Frame, Frames, Interface, MAX_BLOCK, Order};
+use super::{Clock, Frame, Frames, Interface, MAX_KEPT, Order};
 use crate::{Error, error::damaged};
 
 const FILE_HEADER: usize = 24;
@@ -22,6 +22,12 @@ pub(crate) fn is_pcap(start: &[u8]) -> bool {
     form(start).is_some()
 }
 
+/// With the version, 2.4, it cannot be a packet's time but for one microsecond in the year 2055.
+fn is_file_header(start: &[u8]) -> bool {
+    form(start)
+        .is_some_and(|(order, _)| [4, 6].map(|at| order.u16(start, at)) == [Some(2), Some(4)])
+}
+
 impl Frames {
     pub(super) fn begin_pcap(&mut self) -> Result<(), Error> {
         let (true, Some((order, per_second))) = (self.fill(FILE_HEADER)?, form(&self.buffer))
@@ -30,38 +36,44 @@ impl Frames {
         };
         // The high half says whether frames end in a checksum.
         let link_type = order.u32(&self.buffer, 20).unwrap_or_default() as u16;
-        let clock = Clock { per_second, offset_seconds: 0 };
-        self.interfaces.push(Interface { link_type, name: None, clock });
+        let clock = Clock { per_second: per_second.into(), offset_seconds: 0 };
+        self.interfaces = vec![Interface { link_type, name: None, clock }];
         self.buffer.advance(FILE_HEADER);
-        (self.order, self.is_pcap, self.next_offset) = (order, true, FILE_HEADER as u64);
+        (self.order, self.is_pcap) = (order, true);
+        self.next_offset += FILE_HEADER as u64;
         Ok(())
     }
 
     pub(super) fn next_of_pcap(&mut self) -> Result<Option<Frame>, Error> {
+        // `zcat` joins the files of a rotation with their headers.
+        while self.fill(PACKET_HEADER)? && is_file_header(&self.buffer) && self.fill(FILE_HEADER)? {
+            self.begin_pcap()?;
+        }
         self.offset = self.next_offset;
         if !self.fill(PACKET_HEADER)? || self.buffer[..PACKET_HEADER] == [0; PACKET_HEADER] {
             return Ok(None);
         }
         let [seconds, fraction, captured, length] =
             [0, 4, 8, 12].map(|at| self.order.u32(&self.buffer, at).unwrap_or_default());
-        if captured as usize > MAX_BLOCK {
-            return Err(damaged(format!(
-                "a packet claims {captured} bytes, and the limit is {MAX_BLOCK}"
-            )));
+        let size = PACKET_HEADER.saturating_add(captured as usize);
+        // pcap has nothing to check a length against, and one that is damaged is mostly far too large.
+        let is_long = size > MAX_KEPT;
+        if is_long && captured > length {
+            return Err(damaged(format!("a packet claims {captured} bytes, and had {length}")));
         }
-        let size = PACKET_HEADER + captured as usize;
-        if !self.fill(size)? {
-            return Ok(None);
-        }
+        let Some(mut bytes) = self.take(size)? else {
+            let overrun =
+                damaged(format!("a packet claims {captured} bytes, and the file ends first"));
+            return if is_long { Err(overrun) } else { Ok(None) };
+        };
         self.next_offset += size as u64;
-        let mut bytes = self.buffer.split_to(size).freeze();
         bytes.advance(PACKET_HEADER);
         let time = Clock { offset_seconds: seconds.into(), ..self.interfaces[0].clock }
             .time(fraction.into());
         Ok(Some(Frame {
             time,
+            captured: bytes.len(),
             bytes,
-            captured: captured as usize,
             length,
             interface: 0,
             order: self.order,

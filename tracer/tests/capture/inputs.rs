@@ -80,10 +80,7 @@ fn a_file_that_is_no_capture_is_refused_with_the_cause() {
     oversized[word(&file, 4) + 4..][..4].copy_from_slice(&0x7fff_fff0_u32.to_le_bytes());
     let through_a_terminal =
         file.split(|&byte| byte == b'\n').collect::<Vec<_>>().join(&b"\r\n"[..]);
-    let size = (1u32 << 20).to_le_bytes();
-    let padding = gzip(&[&[9, 9, 0, 0], &size, &vec![0; (1 << 20) - 12][..], &size].concat());
     for (bytes, cause) in [
-        ([gzip(blocks(&file)[0]), padding.repeat(1000)].concat(), "unpacks to over 100 times"),
         (Vec::new(), "it is empty"),
         (
             b"\xd4\xc3\xb2\xa1\x02\0\x04\0\0\0\0\0\0\0\0\0\0\0\x04\0\x01\0\0\0".to_vec(),

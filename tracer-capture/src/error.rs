@@ -1,8 +1,8 @@
-//! Why a capture cannot be read.
+//! Why a capture, or a part of it, cannot be read.
 
-use std::{fmt, io};
+use std::{fmt, io, path::PathBuf};
 
-use super::VERSION;
+use super::{Skipped, VERSION};
 
 #[derive(Debug)]
 pub enum Error {
@@ -14,9 +14,17 @@ pub enum Error {
     Unstamped,
     /// It is an ordinary capture with no IP packet, or of a kind of link that is not read.
     NoPackets,
+    /// Any IP packet that it has is in a frame that cannot be read.
+    AllSkipped(Skipped),
     LinkType(u16),
     /// One file of several cannot be read, and the others are.
     PassedOver(Box<Error>),
+    /// It is about this one of the files that are read as one. More records may follow.
+    InFile(PathBuf, Box<Error>),
+    /// These frames gave no record, and the others did.
+    Skipped(Skipped),
+    /// A file that is not the last of its rotation ends within a frame.
+    CutShort,
     /// It may well be sound, and has more of something than is read.
     OverLimit(Limit),
     Newer(u32),
@@ -74,15 +82,21 @@ impl fmt::Display for Error {
                 "viptrace wrote it, and it has lost its packet comments, as by being saved as pcap; use the \
                  original"
             }
+            Self::AllSkipped(skipped) => {
+                return write!(f, "it holds no IP packet that viptrace can read. {skipped}");
+            }
             Self::NoPackets => "it holds no IP packet; check the filter that it was recorded with",
             Self::LinkType(number) => {
                 return write!(
                     f,
-                    "its link type is {number}, and viptrace reads Ethernet, raw IP and Linux's cooked forms; \
+                    "its link type is {number}, and viptrace reads Ethernet, raw IP, PPP and Linux's cooked forms; \
                      record with `tcpdump -i any`"
                 );
             }
             Self::PassedOver(error) => return error.fmt(f),
+            Self::InFile(path, error) => return write!(f, "in {}: {error}", path.display()),
+            Self::Skipped(skipped) => return skipped.fmt(f),
+            Self::CutShort => "it ends in the middle of a frame",
             Self::OverLimit(limit) => return limit.fmt(f),
             Self::Newer(version) => {
                 return write!(
@@ -115,6 +129,11 @@ pub(super) fn damaged(what: impl Into<String>) -> Error {
 }
 
 impl Error {
+    /// Whether its reader has nothing more to give.
+    pub fn is_final(&self) -> bool {
+        !matches!(self, Self::InFile(..) | Self::Skipped(_))
+    }
+
     pub(super) fn at(self, offset: u64) -> Self {
         match self {
             Self::Damaged { what, .. } => Self::Damaged { offset, what },

@@ -23,6 +23,7 @@ mod plain;
 mod reader;
 mod relevance;
 mod rotate;
+mod skipped;
 mod stamp;
 mod ticks;
 mod writer;
@@ -34,6 +35,7 @@ pub use history::History;
 pub use reader::{Reader, Traced};
 pub use relevance::Wanted;
 pub use rotate::{Rotating, Rotation};
+pub use skipped::Skipped;
 pub use stamp::TraceId;
 pub use writer::Writer;
 

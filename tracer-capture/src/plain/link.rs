@@ -1,32 +1,41 @@
 //! The link-layer headers of ordinary captures, as tcpdump.org/linktypes.html gives them.
 
-use tracer_model::net::{IfIndex, Mac};
+use tracer_model::{
+    net::{IfIndex, Mac},
+    record::Macs,
+};
 
-use crate::{block::ETHERNET, note};
+use super::encapsulation::{field, find_ip, find_ip_in_ppp, word};
+use crate::{
+    block::{ETHERNET, ETHERNET_HEADER},
+    note,
+    skipped::Reason,
+};
 
 const NULL: u16 = 0;
 const LOOP: u16 = 108;
 /// Raw IP has had several numbers.
 const RAW: [u16; 5] = [12, 14, 101, 228, 229];
+/// With or without HDLC's address and control bytes.
+const PPP: [u16; 2] = [9, 50];
+const CISCO_HDLC: u16 = 104;
 const COOKED: u16 = 113;
 const COOKED2: u16 = 276;
 
-const IP: [u16; 2] = [0x0800, 0x86dd];
-const VLAN_TAGS: [u16; 3] = [0x8100, 0x88a8, 0x9100];
 // From the kernel's user API.
 const PACKET_BROADCAST: u8 = 1;
 const PACKET_MULTICAST: u8 = 2;
 const PACKET_OTHERHOST: u8 = 3;
 const PACKET_OUTGOING: u8 = 4;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Heading {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Heading {
     In,
     Out,
     Unknown,
 }
 
-pub(super) struct LinkHeader {
+pub(crate) struct LinkHeader {
     /// Where the IP packet starts.
     pub length: usize,
     pub heading: Heading,
@@ -35,61 +44,57 @@ pub(super) struct LinkHeader {
     pub is_for_group: bool,
     /// It came in with another's MAC address.
     pub is_for_other: bool,
+    /// Zeros, where the header has none. A cooked one has only the source.
+    pub macs: Macs,
 }
 
-pub(super) enum Content {
-    Ip(LinkHeader),
-    /// One of viptrace's own notes, which has lost its stamp.
-    Note,
-    Other,
-    UnknownLinkType,
-}
-
-pub(super) fn parse(link_type: u16, frame: &[u8]) -> Content {
+pub(super) fn parse(link_type: u16, frame: &[u8]) -> Result<LinkHeader, Reason> {
     let bare = LinkHeader {
         length: 0,
         heading: Heading::Unknown,
         index: None,
         is_for_group: false,
         is_for_other: false,
+        macs: Macs::default(),
     };
-    let cooked = |length, packet_type: Option<&u8>| LinkHeader {
+    let cooked = |length, packet_type, address_length, address| LinkHeader {
         length,
-        heading: if packet_type == Some(&PACKET_OUTGOING) { Heading::Out } else { Heading::In },
-        is_for_group: matches!(packet_type, Some(&(PACKET_BROADCAST | PACKET_MULTICAST))),
-        is_for_other: packet_type == Some(&PACKET_OTHERHOST),
+        heading: if packet_type == PACKET_OUTGOING { Heading::Out } else { Heading::In },
+        is_for_group: matches!(packet_type, PACKET_BROADCAST | PACKET_MULTICAST),
+        is_for_other: packet_type == PACKET_OTHERHOST,
         index: None,
+        macs: Macs { src: Mac(if address_length == 6 { address } else { [0; 6] }), ..bare.macs },
     };
-    let (mut header, type_at) = match link_type {
-        _ if RAW.contains(&link_type) => return Content::Ip(bare),
-        NULL | LOOP => return Content::Ip(LinkHeader { length: 4, ..bare }),
+    let (header, type_at) = match link_type {
+        _ if RAW.contains(&link_type) => return Ok(bare),
+        NULL | LOOP => return Ok(LinkHeader { length: 4, ..bare }),
+        _ if PPP.contains(&link_type) => {
+            let at = if frame.starts_with(&[0xff, 3]) { 2 } else { 0 };
+            return Ok(LinkHeader { length: find_ip_in_ppp(frame, at)?, ..bare });
+        }
+        CISCO_HDLC => (LinkHeader { length: 4, ..bare }, 2),
         ETHERNET => {
-            let is_for_group = matches!(frame.first_chunk(), Some(&to) if Mac(to).is_multicast());
-            (LinkHeader { length: 14, is_for_group, ..bare }, 12)
+            let macs = Macs { dst: Mac(field(frame, 0)?), src: Mac(field(frame, 6)?) };
+            let is_for_group = macs.dst.is_multicast();
+            (LinkHeader { length: ETHERNET_HEADER, is_for_group, macs, ..bare }, 12)
         }
-        COOKED => (cooked(16, frame.get(1)), 14),
+        COOKED => {
+            let [_, packet_type, _, _, _, address_length] = field(frame, 0)?;
+            (cooked(16, packet_type, address_length, field(frame, 6)?), 14)
+        }
         COOKED2 => {
-            let index = field(frame, 4).and_then(|index| IfIndex::new(u32::from_be_bytes(index)));
-            (LinkHeader { index, ..cooked(20, frame.get(10)) }, 0)
+            let index = IfIndex::new(u32::from_be_bytes(field(frame, 4)?));
+            let [packet_type, address_length] = field(frame, 10)?;
+            (LinkHeader { index, ..cooked(20, packet_type, address_length, field(frame, 12)?) }, 0)
         }
-        _ => return Content::UnknownLinkType,
+        _ => return Err(Reason::LinkType(link_type)),
     };
-    let mut ether_type = field(frame, type_at).map(u16::from_be_bytes);
-    while matches!(ether_type, Some(tag) if VLAN_TAGS.contains(&tag)) {
-        ether_type = field(frame, header.length + 2).map(u16::from_be_bytes);
-        header.length += 4;
-    }
-    match ether_type {
-        Some(kind) if IP.contains(&kind) => Content::Ip(header),
-        Some(note::ETHER_TYPE)
-            if frame[header.length.min(frame.len())..].starts_with(b"{\"head\":") =>
-        {
-            Content::Note
-        }
-        _ => Content::Other,
-    }
+    Ok(LinkHeader { length: find_ip(frame, word(frame, type_at)?, header.length)?, ..header })
 }
 
-fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
-    bytes.get(at..)?.first_chunk().copied()
+/// Whether it is the note that each of viptrace's own files begins with.
+pub(super) fn is_head_note(link_type: u16, frame: &[u8]) -> bool {
+    link_type == ETHERNET
+        && word(frame, 12) == Ok(note::ETHER_TYPE)
+        && frame[ETHERNET_HEADER..].starts_with(b"{\"head\":")
 }

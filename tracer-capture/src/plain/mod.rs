@@ -3,17 +3,19 @@
 //! `tcpdump -i any` sees a packet on each link that it crosses, much as viptrace's tc programs do. So its frames
 //! become observations, and the analysis finds NAT and tunnels between them as it always does.
 
+mod encapsulation;
 mod link;
+mod packet;
 mod ways;
 
 use std::{collections::VecDeque, hash::Hasher, time::Duration};
 
-use bytes::Buf;
-use link::{Content, Heading, LinkHeader};
+pub(crate) use link::Heading;
+use link::LinkHeader;
+pub(crate) use packet::Packet;
 use rustc_hash::FxHashSet;
 use tracer_model::{
     net::{IfIndex, Mac},
-    packet::{Headers, Ip, TunnelHeader},
     record::{
         Context, End, Ending, Fact, Link, LinkKind, Macs, MissingProbe, Observation, Point, Probes,
         Record, Start,
@@ -25,13 +27,12 @@ use ways::{Place, Ways};
 use crate::{
     Error, TraceId, Traced,
     frames::{Frame, Interface},
+    skipped::{Reason, Skipped},
 };
 
 const TICK: Duration = Duration::from_millis(100);
 /// Nothing waits for longer than this after a packet, so a longer silence needs no ticks.
 const TICKS_FOR: Duration = Duration::from_secs(12);
-/// As much as a probe can copy.
-const MAX_BYTES: usize = 4096;
 const MAX_LINKS: usize = 1 << 16;
 /// The indexes of a file's own interfaces are made up, and lie above any of the kernel's.
 const MADE_UP: u32 = 1 << 31;
@@ -44,7 +45,7 @@ pub(crate) struct Importer {
     ways: Ways,
     now: Time,
     ticked: Time,
-    unknown_link_type: Option<u16>,
+    pub skipped: Skipped,
     pub is_cut_short: bool,
 }
 
@@ -52,8 +53,8 @@ type Out = VecDeque<Traced>;
 
 impl Importer {
     pub(crate) fn new(name: String) -> Self {
-        let (trace, links, ways, now, ticked, unknown_link_type, is_cut_short) = Default::default();
-        Self { name, trace, links, ways, now, ticked, unknown_link_type, is_cut_short }
+        let (trace, links, ways, now, ticked, skipped, is_cut_short) = Default::default();
+        Self { name, trace, links, ways, now, ticked, skipped, is_cut_short }
     }
 
     /// `None` until it has had an IP packet.
@@ -63,7 +64,11 @@ impl Importer {
 
     /// Why it has no trace.
     pub(crate) fn why_empty(&self) -> Error {
-        self.unknown_link_type.map_or(Error::NoPackets, Error::LinkType)
+        match self.skipped.unknown_link_type() {
+            Some(number) => Error::LinkType(number),
+            None if self.skipped.may_hide_packets() => Error::AllSkipped(self.skipped.clone()),
+            None => Error::NoPackets,
+        }
     }
 
     pub(crate) fn frame(
@@ -72,22 +77,18 @@ impl Importer {
         interface: &Interface,
         out: &mut Out,
     ) -> Result<(), Error> {
-        let Frame { time, length, interface: place, .. } = frame;
-        let mut bytes = frame.into_data();
-        let header = match link::parse(interface.link_type, &bytes) {
-            Content::Ip(header) if header.length <= bytes.len() => header,
-            Content::Note => return Err(Error::Unstamped),
-            Content::UnknownLinkType => {
-                self.unknown_link_type = Some(interface.link_type);
-                return Ok(());
-            }
-            Content::Ip(_) | Content::Other => return Ok(()),
-        };
-        bytes.advance(header.length);
-        bytes.truncate(MAX_BYTES);
-        let length_kib = (length >> 10).try_into().unwrap_or(u16::MAX);
-        let inner_at = find_inner(&bytes);
-        let Some(headers) = Headers::parse(&bytes, inner_at, length_kib) else { return Ok(()) };
+        if link::is_head_note(interface.link_type, frame.data()) {
+            return Err(Error::Unstamped);
+        }
+        let Frame { time, interface: place, .. } = frame;
+        let Packet { link: header, bytes, headers, inner_at, length_kib } =
+            match Packet::of(frame, interface.link_type) {
+                Ok(packet) => packet,
+                Err(reason) => {
+                    self.skipped.count(reason);
+                    return Ok(());
+                }
+            };
         let Some(link) = header.index.or(IfIndex::new(MADE_UP | place)) else {
             return Ok(());
         };
@@ -105,6 +106,7 @@ impl Importer {
         let place =
             Place { link, heading: header.heading, is_any, is_for_other: header.is_for_other };
         let Some((buffer, in_link)) = self.ways.identify(self.now, place, &headers, &bytes) else {
+            self.skipped.count(Reason::Repeated);
             return Ok(());
         };
         let point = if header.heading == Heading::In { Point::Ingress } else { Point::Egress };
@@ -166,16 +168,6 @@ impl Importer {
     fn give(&self, record: Record, out: &mut Out) {
         out.extend(self.trace.map(|trace| Traced { trace, record }));
     }
-}
-
-/// Of the packet itself, or of the one that it is an ICMP error about.
-fn find_inner(bytes: &[u8]) -> Option<u16> {
-    const ICMP_HEADER: usize = 8;
-    if Headers::parse(bytes, None, 0)?.error().is_none() {
-        return TunnelHeader::find_inner(bytes);
-    }
-    let quoted_at = Ip::parse(bytes)?.header_length + ICMP_HEADER;
-    TunnelHeader::find_inner(bytes.get(quoted_at..)?)?.checked_add(quoted_at.try_into().ok()?)
 }
 
 /// A cooked capture has a link's index and not its name.

@@ -1,0 +1,76 @@
+//! Counts the frames that give no record, so that none is passed over in silence.
+
+use std::{fmt, mem};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reason {
+    /// A protocol that never carries IP, such as ARP or LLDP.
+    NotIp,
+    EtherType(u16),
+    LinkType(u16),
+    /// It ends before its IP header does, or has none where its link header says so.
+    NoIpHeader,
+    /// A bridge's copy of a packet that is shown, or a segment of one.
+    Repeated,
+    /// Another program's, in a file that was merged with viptrace's.
+    Unstamped,
+}
+
+/// Each kind of reason as it first came, and how many frames had one of that kind.
+#[derive(Clone, Debug, Default)]
+pub struct Skipped(Vec<(Reason, u64)>);
+
+impl Skipped {
+    pub(crate) fn count(&mut self, reason: Reason) {
+        let kind = mem::discriminant(&reason);
+        match self.0.iter_mut().find(|(known, _)| mem::discriminant(known) == kind) {
+            Some((_, count)) => *count += 1,
+            None => self.0.push((reason, 1)),
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn unknown_link_type(&self) -> Option<u16> {
+        self.0.iter().find_map(|(reason, _)| match reason {
+            Reason::LinkType(number) => Some(*number),
+            _ => None,
+        })
+    }
+
+    /// Whether the results may lack some IP packet for it.
+    pub fn may_hide_packets(&self) -> bool {
+        self.0.iter().any(|(reason, _)| !matches!(reason, Reason::NotIp | Reason::Repeated))
+    }
+}
+
+impl fmt::Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.iter().map(|(_, count)| count).sum::<u64>() {
+            1 => f.write_str("1 frame is not shown")?,
+            total => write!(f, "{total} frames are not shown")?,
+        }
+        for (place, (reason, count)) in self.0.iter().enumerate() {
+            write!(f, "{} {count} ", if place == 0 { ":" } else { ";" })?;
+            match reason {
+                Reason::NotIp => f.write_str("with no IP packet, such as ARP"),
+                Reason::EtherType(kind) => {
+                    write!(f, "with an EtherType that is not read, such as {kind:#06x}")
+                }
+                Reason::LinkType(kind) => {
+                    write!(f, "with a link type that is not read, such as {kind}")
+                }
+                Reason::NoIpHeader => f.write_str("with an IP header that is cut off or malformed"),
+                Reason::Repeated => {
+                    f.write_str("with a copy or a segment of a packet that is shown")
+                }
+                Reason::Unstamped => {
+                    f.write_str("from another program, to be read from its own file")
+                }
+            }?;
+        }
+        Ok(())
+    }
+}

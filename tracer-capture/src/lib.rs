@@ -24,6 +24,7 @@ mod reader;
 mod relevance;
 mod rotate;
 mod skipped;
+mod splice;
 mod stamp;
 mod ticks;
 mod writer;
@@ -36,6 +37,7 @@ pub use reader::{Reader, Traced};
 pub use relevance::Wanted;
 pub use rotate::{Rotating, Rotation};
 pub use skipped::Skipped;
+pub use splice::{Records, splice};
 pub use stamp::TraceId;
 pub use writer::Writer;
 

@@ -63,6 +63,16 @@ impl Memory {
         &self.log
     }
 
+    /// The facts that still hold, in their order.
+    pub(crate) fn current_facts(&mut self) -> &[Fact] {
+        self.forget_outdated();
+        &self.log
+    }
+
+    pub(crate) fn knows(&self, fact: &Fact) -> bool {
+        self.facts.knows(fact)
+    }
+
     pub(crate) fn learn(&mut self, fact: &Fact) {
         self.facts.apply(fact);
         self.log.push(fact.clone());

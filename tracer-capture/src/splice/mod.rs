@@ -1,0 +1,114 @@
+//! Makes one trace of the captures that a watch has saved on one node.
+//!
+//! Each is a trace of its own, with the flows of one finding. They are cut from the same records, so they can overlap
+//! in time and in content, and they leave gaps.
+
+mod facts;
+mod node;
+mod watch;
+
+use std::collections::{BTreeMap, VecDeque};
+
+use node::Node;
+use tracer_model::record::{Record, Start};
+pub(crate) use watch::Watch;
+
+use crate::{Error, Reader, TraceId, Traced};
+
+pub type Records = Box<dyn Iterator<Item = Result<Traced, Error>> + Send>;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct FileId(pub usize);
+
+/// Earlier releases gave one trace id to two captures that begin with the same record.
+type CaptureId = (FileId, TraceId);
+type Out = VecDeque<Result<Traced, Error>>;
+
+/// A file's records, with one trace for each watch, however many of its captures were merged into the file.
+pub fn splice(mut reader: Reader) -> Records {
+    let records = std::iter::from_fn(move || reader.next_traced());
+    Box::new(Splice::new(records.map(|item| item.map(|traced| (FileId::default(), traced)))))
+}
+
+/// Its input is in the order of time.
+pub(crate) struct Splice<I> {
+    input: std::iter::Fuse<I>,
+    captures: BTreeMap<CaptureId, Stage>,
+    nodes: Vec<Node>,
+    ready: Out,
+}
+
+enum Stage {
+    /// Its facts, which wait for the start to say what it is.
+    Opening(Vec<Record>),
+    /// With its node's place.
+    Watch(usize),
+    /// A trace that is no watch's passes unchanged, from the first file that has it.
+    Other,
+    Copy,
+}
+
+impl<I: Iterator> Splice<I> {
+    pub(crate) fn new(input: I) -> Self {
+        let (captures, nodes, ready) = Default::default();
+        Self { input: input.fuse(), captures, nodes, ready }
+    }
+
+    fn start(&mut self, id: CaptureId, opening: Vec<Record>, start: Start) -> Stage {
+        let (_, trace) = id;
+        let Some(watch) = Watch::of(&start, &opening) else {
+            let mut others = self.captures.iter().filter(|(_, it)| matches!(it, Stage::Other));
+            if others.any(|((_, known), _)| *known == trace) {
+                return Stage::Copy;
+            }
+            let records = opening.into_iter().chain([Record::Start(start)]);
+            self.ready.extend(records.map(|record| Ok(Traced { trace, record })));
+            return Stage::Other;
+        };
+        let place = self.nodes.iter().position(|node| node.watch == watch).unwrap_or_else(|| {
+            self.nodes.push(Node::new(watch, trace));
+            self.nodes.len() - 1
+        });
+        self.nodes[place].begin(id, opening, start, &mut self.ready);
+        Stage::Watch(place)
+    }
+
+    /// Until now, another capture could have followed.
+    fn end_nodes(&mut self) {
+        self.nodes.drain(..).for_each(|node| node.finish(&mut self.ready));
+        self.captures.clear();
+    }
+}
+
+impl<I: Iterator<Item = Result<(FileId, Traced), Error>>> Iterator for Splice<I> {
+    type Item = Result<Traced, Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.ready.is_empty() {
+            let (file, traced) = match self.input.next() {
+                Some(Ok(next)) => next,
+                Some(Err(error)) if !error.is_final() => return Some(Err(error)),
+                last => {
+                    self.end_nodes();
+                    self.ready.extend(last.and_then(Result::err).map(Err));
+                    break;
+                }
+            };
+            let id = (file, traced.trace);
+            match self.captures.entry(id).or_insert(Stage::Opening(Vec::new())) {
+                Stage::Other => return Some(Ok(traced)),
+                Stage::Copy => {}
+                Stage::Watch(place) => self.nodes[*place].take(id, traced.record, &mut self.ready),
+                Stage::Opening(opening) => match traced.record {
+                    Record::Start(start) => {
+                        let opening = std::mem::take(opening);
+                        let stage = self.start(id, opening, start);
+                        self.captures.insert(id, stage);
+                    }
+                    fact => opening.push(fact),
+                },
+            }
+        }
+        self.ready.pop_front()
+    }
+}

@@ -1,0 +1,142 @@
+//! One node's trace, as its captures' records come.
+
+use std::{
+    collections::BTreeMap,
+    hash::{Hash, Hasher},
+    mem,
+    time::Duration,
+};
+
+use rustc_hash::FxHashMap;
+use tracer_model::{
+    net::Tuple,
+    recent::Recent,
+    record::{End, Ending, Observation, Record, Release, Start},
+    time::Time,
+};
+
+use super::{CaptureId, Out, Watch, facts};
+use crate::{TraceId, Traced, memory::Memory, note::Note};
+
+/// At the end of a trace, the analysis does not judge a request that has waited for less than this.
+const TOO_SOON: Duration = Duration::from_secs(1);
+/// More than a watch keeps records.
+const MAX_FLOWS: usize = 16_384;
+
+pub(super) struct Node {
+    pub watch: Watch,
+    /// That of its first capture.
+    trace: TraceId,
+    memory: Memory,
+    /// The capture that first gave each of the latest records, by the record's hash.
+    given: Recent<u64, CaptureId, 65_536>,
+    open: BTreeMap<CaptureId, FxHashMap<Tuple, Turn>>,
+    /// They are given only if the trace goes on.
+    releases: Vec<Release>,
+    ticked: Time,
+    end: Option<End>,
+}
+
+/// The direction of a flow's latest packets, and when the first of them came.
+struct Turn {
+    tuple: Tuple,
+    since: Time,
+}
+
+impl Node {
+    pub(super) fn new(watch: Watch, trace: TraceId) -> Self {
+        let (memory, given, open, releases, ticked, end) = Default::default();
+        Self { watch, trace, memory, given, open, releases, ticked, end }
+    }
+
+    pub(super) fn begin(
+        &mut self,
+        id: CaptureId,
+        opening: Vec<Record>,
+        start: Start,
+        out: &mut Out,
+    ) {
+        self.open.insert(id, FxHashMap::default());
+        if self.memory.start.is_none() {
+            self.memory.start = Some(start.clone());
+            opening.into_iter().chain([Record::Start(start)]).for_each(|it| self.give(it, out));
+            return;
+        }
+        let later = facts::of(&opening);
+        // In reverse, so that a route goes before its link.
+        let known = self.memory.current_facts().iter().rev();
+        let removals: Vec<_> = known.filter_map(|fact| facts::removal(fact, &later)).collect();
+        removals.into_iter().for_each(|fact| self.give(Record::Fact(start.time, fact), out));
+        for record in opening {
+            if !matches!(&record, Record::Fact(_, fact) if self.memory.knows(fact)) {
+                self.give(record, out);
+            }
+        }
+    }
+
+    pub(super) fn take(&mut self, id: CaptureId, record: Record, out: &mut Out) {
+        match &record {
+            Record::End(end) => return self.close(id, end),
+            Record::Tick(time) if *time < self.ticked => return,
+            Record::Tick(time) => self.ticked = *time,
+            Record::Observation(observation) => self.follow(id, observation),
+            _ => {}
+        }
+        let hash = hash(&record);
+        if self.given.peek(&hash).is_none_or(|first| *first == id) {
+            self.given.insert(hash, id);
+            self.give(record, out);
+        }
+    }
+
+    pub(super) fn finish(self, out: &mut Out) {
+        let mut end = self.end.unwrap_or_default();
+        if !self.open.is_empty() {
+            end.add(&End::early(self.memory.now, Ending::CutShort));
+        }
+        out.push_back(Ok(Traced { trace: self.trace, record: Record::End(end) }));
+    }
+
+    fn follow(&mut self, id: CaptureId, observation: &Observation) {
+        let Some(flows) = self.open.get_mut(&id).filter(|it| it.len() < MAX_FLOWS) else { return };
+        let (tuple, since) = (observation.headers.flow(), observation.context.time);
+        let turn = flows.entry(tuple.either_way()).or_insert(Turn { tuple, since });
+        if turn.tuple != tuple {
+            *turn = Turn { tuple, since };
+        }
+    }
+
+    /// An answer that was about to come is in no capture, and the next capture's ticks would make a time-out of that.
+    fn close(&mut self, id: CaptureId, end: &End) {
+        let flows = self.open.remove(&id).unwrap_or_default();
+        let cut_off = flows.into_iter().filter(|(flow, turn)| {
+            end.time.since(turn.since) < TOO_SOON
+                && self.open.values().all(|others| !others.contains_key(flow))
+        });
+        self.releases.extend(cut_off.map(|(tuple, _)| Release { time: end.time, tuple }));
+        self.end.get_or_insert_default().add(end);
+    }
+
+    fn give(&mut self, record: Record, out: &mut Out) {
+        match &record {
+            Record::Fact(_, fact) => self.memory.learn(fact),
+            Record::Lost(_) => {}
+            _ => self.memory.now = self.memory.now.max(record.time()),
+        }
+        let records = self.releases.drain(..).map(Record::Release).chain([record]);
+        out.extend(records.map(|record| Ok(Traced { trace: self.trace, record })));
+    }
+}
+
+/// An observation's leaves out its NAT rules, which a capture repeats with the first packet that it has of a flow.
+fn hash(record: &Record) -> u64 {
+    let mut hasher = siphasher::sip::SipHasher13::new();
+    record.time().hash(&mut hasher);
+    match record {
+        Record::Observation(Observation { context: at, bytes, .. }) => {
+            (at.buffer, at.link, mem::discriminant(&at.point), bytes).hash(&mut hasher)
+        }
+        _ => serde_json::to_vec(&Note::of(record)).ok().hash(&mut hasher),
+    }
+    hasher.finish()
+}

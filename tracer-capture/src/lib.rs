@@ -4,7 +4,8 @@
 //! capture relies on nothing else. Each record is a frame whose comment ends in a [`stamp`]. An observation
 //! is the packet itself, with its context in the stamp; any other record is a [`note`] in JSON.
 //!
-//! An ordinary packet capture is read too. [`plain`] makes records of its frames.
+//! An ordinary packet capture is read too. [`plain`] makes records of its frames. [`series`] tells which of many
+//! files belong together, and [`mod@splice`] makes one trace of a watch's captures.
 //!
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
 
@@ -23,6 +24,7 @@ mod plain;
 mod reader;
 mod relevance;
 mod rotate;
+mod series;
 mod skipped;
 mod splice;
 mod stamp;
@@ -36,6 +38,7 @@ pub use history::History;
 pub use reader::{Reader, Traced};
 pub use relevance::Wanted;
 pub use rotate::{Rotating, Rotation};
+pub use series::Series;
 pub use skipped::Skipped;
 pub use splice::{Records, splice};
 pub use stamp::TraceId;

@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, VecDeque},
     fs::File,
     io::{self, Read},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use tracer_model::record::Record;
@@ -16,6 +16,7 @@ use super::{
     file::unpack,
     frames::Frames,
     plain::Importer,
+    skipped::Reason,
     stamp::Stamp,
 };
 
@@ -29,14 +30,18 @@ pub struct Traced {
 /// The records of a capture, gzipped or not. It waits for no more input than the next record needs.
 ///
 /// Each trace has facts, a start, and then anything up to its end, which a capture that was cut short is
-/// given. Nothing follows an error. As an iterator it takes a capture of one trace only; see
-/// [`Self::next_traced`]. A file in which nothing is viptrace's is read as an ordinary packet capture.
+/// given. Nothing follows an error that [is final](Error::is_final). As an iterator it takes a capture of one
+/// trace only; see [`Self::next_traced`]. A file in which nothing is viptrace's is read as an ordinary packet
+/// capture.
 pub struct Reader {
-    inputs: VecDeque<Input>,
+    input: Input,
+    /// The path of the input, if it is one of several, and those that are yet to be opened.
+    file: Option<PathBuf>,
+    later_files: VecDeque<PathBuf>,
     decoders: BTreeMap<TraceId, Decoder>,
     ready: VecDeque<Traced>,
-    /// What to end with, once the records before it have been given.
-    failure: Option<Error>,
+    /// They follow the records that are ready.
+    errors: VecDeque<Error>,
     /// For the frames of an ordinary capture.
     importer: Importer,
     /// Whether viptrace wrote any of it, and whether it has frames that it did not stamp.
@@ -47,8 +52,17 @@ pub struct Reader {
 
 enum Input {
     Unread(Box<dyn Read + Send>),
-    /// With its next frame, if that has been looked at.
-    Open(Box<Frames>, Option<Box<Stamped>>),
+    Open(Box<Frames>),
+    /// Another file may follow.
+    Closed,
+    Done,
+}
+
+/// What a file begins with.
+pub(crate) enum FirstFrame {
+    /// A frame of viptrace's, with its trace and its number in that.
+    Stamped(TraceId, u64),
+    Ordinary(TraceId),
 }
 
 #[expect(clippy::large_enum_variant, reason = "nearly all are frames")]
@@ -63,10 +77,12 @@ impl Reader {
     /// Reads nothing yet.
     pub fn new(input: impl Read + Send + 'static) -> Self {
         Self {
-            inputs: [Input::Unread(Box::new(input))].into(),
+            input: Input::Unread(Box::new(input)),
+            file: None,
+            later_files: VecDeque::new(),
             decoders: BTreeMap::new(),
             ready: VecDeque::new(),
-            failure: None,
+            errors: VecDeque::new(),
             importer: Importer::new("capture".to_owned()),
             is_own: false,
             has_others: false,
@@ -79,24 +95,24 @@ impl Reader {
         if path == Path::new("-") {
             return Ok(Self::new(io::stdin()));
         }
-        let name = path.file_stem().unwrap_or_default().to_string_lossy();
-        let importer =
-            Importer::new(name.trim_end_matches(".pcap").trim_end_matches(".pcapng").to_owned());
-        Ok(Self { importer, ..Self::new(File::open(path).map_err(Error::Io)?) })
+        Ok(Self { importer: importer(path), ..Self::new(File::open(path).map_err(Error::Io)?) })
     }
 
-    /// The trace of the first frame, and the frame's number in it. Call it before reading.
-    pub fn first_frame(&mut self) -> Result<(TraceId, u64), Error> {
-        let frame = match (self.next_frame()?, self.importer.trace()) {
-            (Next::Stamped(frame), _) => frame,
-            (_, Some(trace)) => return Ok((trace, 0)),
-            (_, None) => return Err(self.why_empty()),
-        };
-        let place = (frame.stamp.trace, frame.stamp.number);
-        if let Some(Input::Open(_, next)) = self.inputs.front_mut() {
-            *next = Some(Box::new(frame));
+    /// Reads files in turn, with one open at a time: those of a rotation, or copies of viptrace's, whose frames
+    /// count once. An ordinary capture is named after the first.
+    pub fn rotation(paths: Vec<PathBuf>) -> Self {
+        let importer = importer(paths.first().map_or(Path::new(""), PathBuf::as_path));
+        Self { input: Input::Closed, later_files: paths.into(), importer, ..Self::new(io::empty()) }
+    }
+
+    pub(crate) fn first_frame(mut self) -> Result<FirstFrame, Error> {
+        match (self.next_frame()?, self.importer.trace()) {
+            (Next::Stamped(Stamped { stamp, .. }), _) => {
+                Ok(FirstFrame::Stamped(stamp.trace, stamp.number))
+            }
+            (_, Some(trace)) => Ok(FirstFrame::Ordinary(trace)),
+            (_, None) => Err(self.why_empty()),
         }
-        Ok(place)
     }
 
     /// Whether so many frames, or all that there are, are viptrace's and of one trace. It makes no records of them.
@@ -113,31 +129,41 @@ impl Reader {
         true
     }
 
-    /// Reads another file after this one: the next of a rotation, or a copy, whose frames count once.
-    pub fn append(&mut self, other: Self) {
-        // An ordinary capture has no numbers on its frames, and a copy of it adds nothing.
-        if other.importer.trace().is_none() {
-            self.inputs.extend(other.inputs);
-        }
-    }
-
     pub fn next_traced(&mut self) -> Option<Result<Traced, Error>> {
-        while self.ready.is_empty() && !self.inputs.is_empty() {
-            let Err(error) = self.advance() else { continue };
-            let error = error.at(self.offset());
-            if self.inputs.len() > 1 {
-                self.failure = Some(Error::PassedOver(Box::new(error)));
-                self.inputs.pop_front();
-            } else {
-                self.failure = Some(error);
-                self.inputs.clear();
+        while self.ready.is_empty() && self.errors.is_empty() && !matches!(self.input, Input::Done)
+        {
+            if let Err(error) = self.advance() {
+                self.give_up_input(error);
             }
         }
-        self.ready.pop_front().map(Ok).or_else(|| self.failure.take().map(Err))
+        self.ready.pop_front().map(Ok).or_else(|| self.errors.pop_front().map(Err))
     }
 
-    fn offset(&self) -> u64 {
-        if let Some(Input::Open(frames, _)) = self.inputs.front() { frames.offset } else { 0 }
+    fn give_up_input(&mut self, error: Error) {
+        let offset = if let Input::Open(frames) = &self.input { frames.offset } else { 0 };
+        let error = error.at(offset);
+        let Some(path) = self.file.take() else {
+            self.input = Input::Done;
+            return self.errors.push_back(error);
+        };
+        // viptrace's frames have numbers, so any that no later file makes up for are counted as lost.
+        let is_counted = self.is_own && !self.later_files.is_empty();
+        let is_harmless = is_counted || matches!(error, Error::NoPackets);
+        let error = if is_harmless { Error::PassedOver(Box::new(error)) } else { error };
+        (self.input, self.importer.is_cut_short) = (Input::Closed, true);
+        self.errors.push_back(Error::InFile(path, Box::new(error)));
+    }
+
+    fn close_input(&mut self, is_cut_short: bool) {
+        (self.input, self.importer.is_cut_short) = (Input::Closed, is_cut_short);
+        if let Some(path) = self.file.take()
+            && is_cut_short
+            && !self.is_own
+            && !self.later_files.is_empty()
+        {
+            let warning = Error::PassedOver(Box::new(Error::CutShort));
+            self.errors.push_back(Error::InFile(path, Box::new(warning)));
+        }
     }
 
     fn why_empty(&self) -> Error {
@@ -156,7 +182,10 @@ impl Reader {
                 return Err(self.why_empty());
             }
             Next::End => {
+                self.input = Input::Done;
                 self.importer.finish(&mut self.ready);
+                let skipped = std::mem::take(&mut self.importer.skipped);
+                self.errors.extend((!skipped.is_empty()).then_some(Error::Skipped(skipped)));
                 // One trace's failure does not cost the others their ends.
                 let ends =
                     self.decoders.values_mut().map(|decoder| decoder.finish(&mut self.ready));
@@ -176,24 +205,27 @@ impl Reader {
     /// Passes over other programs' packets in a file that was merged with viptrace's.
     fn next_frame(&mut self) -> Result<Next, Error> {
         loop {
-            let (frames, next) = match self.inputs.front_mut() {
-                None => return Ok(Next::End),
-                Some(Input::Open(frames, next)) => (frames, next),
-                Some(Input::Unread(input)) => {
+            let frames = match &mut self.input {
+                Input::Done => return Ok(Next::End),
+                Input::Open(frames) => frames,
+                Input::Unread(input) => {
                     let input = unpack(std::mem::replace(input, Box::new(io::empty())))
                         .map_err(Error::Io)?;
-                    self.inputs[0] = Input::Open(Box::new(Frames::new(input)), None);
+                    self.input = Input::Open(Box::new(Frames::new(input)));
+                    continue;
+                }
+                Input::Closed => {
+                    self.file = self.later_files.pop_front();
+                    let Some(path) = &self.file else { return Ok(Next::End) };
+                    self.input = Input::Unread(Box::new(File::open(path).map_err(Error::Io)?));
                     continue;
                 }
             };
-            if let Some(frame) = next.take() {
-                return Ok(Next::Stamped(*frame));
-            }
             let frame = frames.next().map_err(|error| error.at(frames.offset))?;
             self.is_own |= frames.has_notes;
             let Some(frame) = frame else {
-                self.importer.is_cut_short = frames.is_cut_short();
-                self.inputs.pop_front();
+                let is_cut_short = frames.is_cut_short();
+                self.close_input(is_cut_short);
                 continue;
             };
             let stamp = frame.comments().find_map(Stamp::find);
@@ -206,7 +238,9 @@ impl Reader {
                 }));
             }
             self.has_others = true;
-            if !self.is_own {
+            if self.is_own {
+                self.importer.skipped.count(Reason::Unstamped);
+            } else {
                 let interface = frames.interface_of(&frame);
                 self.importer.frame(frame, interface, &mut self.ready)?;
                 if !self.ready.is_empty() {
@@ -217,15 +251,23 @@ impl Reader {
     }
 }
 
+fn importer(path: &Path) -> Importer {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let stem = Path::new(name.trim_end_matches(".gz")).file_stem().unwrap_or_default();
+    Importer::new(stem.to_string_lossy().into_owned())
+}
+
 impl Iterator for Reader {
     type Item = Result<Record, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        Some(self.next_traced()?.and_then(|Traced { trace, record }| {
+        let mut items = std::iter::from_fn(|| self.next_traced());
+        let item = items.find(|item| !matches!(item, Err(Error::Skipped(_))))?;
+        Some(item.and_then(|Traced { trace, record }| {
             if *self.only_trace.get_or_insert(trace) == trace {
                 return Ok(record);
             }
-            (self.inputs, self.ready, self.failure) = Default::default();
+            (self.input, self.ready, self.errors) = (Input::Done, VecDeque::new(), VecDeque::new());
             Err(Error::SeveralTraces)
         }))
     }

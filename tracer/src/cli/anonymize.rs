@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use tempfile::NamedTempFile;
 use tracer_capture::{
-    self, Error, Writer,
+    self, Writer,
     anonymize::{Anonymizer, Key},
 };
 
@@ -74,12 +74,13 @@ fn write_copy(
                     anonymizer.record(record).context("a packet of the capture is damaged")?;
                 writer.write_from(trace.unwrap_or_default(), &record).context(NO_ROOM)?;
             }
-            Err(error @ Error::PassedOver(_)) => {
-                console::tell(&Message::Unreadable(name.clone(), error).to_string())
-            }
-            Err(error) => bail!(
-                "cannot read {name}: {error}. Nothing was written; `viptrace read -w` saves what can be read"
-            ),
+            Err(error) => match Message::about(&name, error) {
+                message if !message.is_failure() => console::tell(&message.to_string()),
+                Message::Unreadable(name, error) => bail!(
+                    "cannot read {name}: {error}. Nothing was written; `viptrace read -w` saves what can be read"
+                ),
+                message => bail!("{message}"),
+            },
         }
     }
     Ok(())

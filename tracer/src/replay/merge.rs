@@ -232,7 +232,10 @@ impl Merge {
                 }
                 return;
             }
-            Some(Err(error)) => Some(Message::Unreadable(feed.name.clone(), error)),
+            Some(Err(error)) if !error.is_final() => {
+                return self.messages.push_back(Message::about(&feed.name, error));
+            }
+            Some(Err(error)) => Some(Message::about(&feed.name, error)),
             None if feed.lanes.is_empty() => Some(Message::Empty(feed.name.clone())),
             None => None,
         };

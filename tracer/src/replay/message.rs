@@ -3,7 +3,7 @@
 use std::fmt;
 
 use tracer_analysis::Notice;
-use tracer_capture::Error;
+use tracer_capture::{Error, Skipped};
 
 #[derive(Debug)]
 pub enum Message {
@@ -15,14 +15,25 @@ pub enum Message {
     },
     Empty(String),
     Unreadable(String, Error),
+    Skipped(String, Skipped),
 }
 
 impl Message {
+    /// What a source's error comes to.
+    pub fn about(source: &str, error: Error) -> Self {
+        match error {
+            Error::InFile(path, error) => Self::about(&path.display().to_string(), *error),
+            Error::Skipped(skipped) => Self::Skipped(source.to_owned(), skipped),
+            error => Self::Unreadable(source.to_owned(), error),
+        }
+    }
+
     pub fn is_failure(&self) -> bool {
         match self {
-            Self::Notice(_) | Self::Twice { .. } | Self::Unreadable(_, Error::PassedOver(_)) => {
-                false
-            }
+            Self::Notice(_)
+            | Self::Twice { .. }
+            | Self::Skipped(..)
+            | Self::Unreadable(_, Error::PassedOver(_)) => false,
             Self::Empty(_) | Self::Unreadable(..) => true,
         }
     }
@@ -35,6 +46,10 @@ impl fmt::Display for Message {
             Self::Twice { first, second } => {
                 write!(out, "A trace in {second} is also in {first}, and is read from there.")
             }
+            Self::Skipped(source, skipped) if skipped.may_hide_packets() => {
+                write!(out, "warning: in {source}, {skipped}")
+            }
+            Self::Skipped(source, skipped) => write!(out, "In {source}, {skipped}."),
             Self::Empty(source) => write!(out, "error: cannot read {source}: it is empty"),
             Self::Unreadable(source, Error::PassedOver(error)) => {
                 write!(out, "warning: cannot read {source}: {error}. The rest is read")

@@ -1,9 +1,12 @@
 //! Where a replay's records come from.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
-use tracer_capture::{Error, Reader, TraceId};
+use tracer_capture::{Error, Reader, Records, Series, TraceId};
 use tracer_model::record::Record;
 
 use super::{ahead::ahead, merge::MAX_QUEUED};
@@ -23,8 +26,11 @@ pub struct Source {
 
 impl Source {
     /// A capture that is all there, of any number of nodes.
-    pub fn file(name: impl Into<String>, mut reader: Reader) -> Self {
-        let records = std::iter::from_fn(move || reader.next_traced());
+    pub fn file(name: impl Into<String>, reader: Reader) -> Self {
+        Self::of_records(name, tracer_capture::splice(reader))
+    }
+
+    fn of_records(name: impl Into<String>, records: Records) -> Self {
         let records = Box::new(records.map(|item| item.map(|it| (Some(it.trace), it.record))));
         Self { name: name.into(), records, is_live: false, is_lone: false }
     }
@@ -40,62 +46,39 @@ impl Source {
     }
 }
 
-/// A file: the number of its first frame, and its name.
-type Part = (u64, String, Reader);
-
-/// Opens captures; `-` is standard input. The files of one trace, be they its parts or copies, become
-/// one source. A file that is no capture is passed over with a warning, if another is one.
+/// Opens captures; `-` is standard input. The files of one trace, be they its parts or copies, become one source, as
+/// do the captures of one watch. A file that is no capture is passed over with a warning, if another is one.
 pub fn open(paths: &[PathBuf]) -> Result<Vec<Source>> {
-    let mut files: Vec<(TraceId, Vec<Part>)> = Vec::new();
-    let (mut pipes, mut unreadable) = (Vec::new(), Vec::new());
-    for (index, path) in paths.iter().enumerate() {
-        if paths[..index].contains(path) {
-            continue;
-        }
+    let (mut files, mut pipes, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+    for path in paths.iter().filter(|&path| seen.insert(path)) {
         let is_stdin = path == Path::new("-");
         let name = if is_stdin { "standard input".to_owned() } else { path.display().to_string() };
-        let context = || format!("cannot read {name}");
-        let mut reader = Reader::open(path).with_context(context)?;
+        let reader = Reader::open(path).with_context(|| format!("cannot read {name}"))?;
         if is_stdin || !(path.is_file() || path.is_dir()) {
             pipes.push(Source { is_live: true, ..Source::file(name, reader) });
-            continue;
-        }
-        let (trace, number) = match reader.first_frame() {
-            Ok(first) => first,
-            Err(error) => {
-                unreadable.push((name, error));
-                continue;
-            }
-        };
-        match files.iter_mut().find(|(known, _)| *known == trace) {
-            Some((_, parts)) => parts.push((number, name, reader)),
-            None => files.push((trace, vec![(number, name, reader)])),
+        } else {
+            files.push(path.clone());
         }
     }
-    if files.is_empty() && pipes.is_empty() && !unreadable.is_empty() {
-        let (name, error) = unreadable.remove(0);
-        return Err(error).context(format!("cannot read {name}"));
+    let (series, mut unreadable) = Series::group(&files);
+    if series.is_empty() && pipes.is_empty() && !unreadable.is_empty() {
+        let (path, error) = unreadable.remove(0);
+        return Err(error).context(format!("cannot read {}", path.display()));
     }
-    let warnings = unreadable.into_iter().map(|(name, error)| Source {
-        name,
+    let warnings = unreadable.into_iter().map(|(path, error)| Source {
+        name: path.display().to_string(),
         records: Box::new(std::iter::once(Err(Error::PassedOver(Box::new(error))))),
         is_live: false,
         is_lone: false,
     });
     // This look is far quicker than the merge's, which has to keep the records.
-    let is_lone = match (paths, &files[..]) {
+    let is_lone = match (paths, &series[..]) {
         ([path], [_]) => Reader::open(path).is_ok_and(|it| it.begins_with_one_trace(MAX_QUEUED)),
         _ => false,
     };
-    let traces = files.into_iter().filter_map(|(_, mut parts)| {
-        parts.sort_by_key(|(number, ..)| *number);
-        let (_, name, reader) =
-            parts.into_iter().reduce(|(number, names, mut all), (_, name, next)| {
-                all.append(next);
-                (number, format!("{names} or {name}"), all)
-            })?;
-        let source = Source::file(name, reader);
-        Some(Source { records: Box::new(ahead(source.records)), is_lone, ..source })
+    let traces = series.into_iter().map(|series| {
+        let source = Source::of_records(series.name(), series.read());
+        Source { records: Box::new(ahead(source.records)), is_lone, ..source }
     });
     Ok(traces.chain(pipes).chain(warnings).collect())
 }

@@ -157,8 +157,7 @@ fn each_file_of_a_rotation_repeats_what_is_known() {
     let older = (1..).map(|number| folder.path().join(format!("t.{number}.pcapng")));
     let paths: Vec<_> = older.take_while(|path| path.exists()).chain([path.clone()]).collect();
     let open = |path: &std::path::PathBuf| Reader::open(path).unwrap();
-    let mut all = open(&paths[0]);
-    paths[1..].iter().for_each(|path| all.append(open(path)));
+    let all = Reader::rotation(paths.clone());
     assert!(paths.len() > 5 && all.map(Result::unwrap).collect::<Vec<_>>() == *REAL);
 
     let facts_of = |records: &[Record]| {

@@ -1,16 +1,8 @@
 //! Files as people pass them on, and arguments as they type them.
 
-use std::io::Write;
-
-use flate2::{Compression, write::GzEncoder};
 use tracer_model::record::{Ending, LossCause, Record};
 
-use crate::{blocks, decode, encode, holds, read, records, replaced, unpacked, word};
-
-fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
-    encoder.write_all(bytes).and_then(|()| encoder.finish()).expect("memory has room")
-}
+use crate::{blocks, decode, encode, gzip, holds, read, records, replaced, unpacked, word};
 
 /// As a big-endian machine would save it.
 fn big_endian(bytes: &[u8]) -> Vec<u8> {

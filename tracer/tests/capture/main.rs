@@ -5,7 +5,10 @@
 mod choices;
 mod damage;
 mod inputs;
+mod limits;
 mod nodes;
+mod ordinary;
+mod pcap;
 mod round_trip;
 mod version1;
 
@@ -15,8 +18,9 @@ use std::{
     process::{Command, Stdio},
 };
 
+use flate2::{Compression, write::GzEncoder};
 use proptest::test_runner::{Config, RngSeed};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tracer_capture::{Error, Reader, Writer};
 use tracer_model::record::Record;
 
@@ -29,6 +33,11 @@ fn unpacked(name: &str) -> Vec<u8> {
     let file = std::fs::File::open(data(name)).expect("the fixture is there");
     flate2::read::GzDecoder::new(file).read_to_end(&mut bytes).expect("the fixture is gzip");
     bytes
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+    encoder.write_all(bytes).and_then(|()| encoder.finish()).expect("memory has room")
 }
 
 fn decode(bytes: &[u8]) -> Result<Vec<Record>, Error> {
@@ -87,15 +96,40 @@ impl Run {
         let all = self.out.lines().map(|line| serde_json::from_str::<Value>(line).expect("JSON"));
         all.filter(|line| line["type"] == kind).collect()
     }
+
+    /// Without their node, which for an ordinary capture is named after its file.
+    fn unnamed_events(&self) -> Vec<Value> {
+        let mut events = self.lines("event");
+        events.iter_mut().for_each(|event| event["node"] = Value::Null);
+        events
+    }
+
+    /// The summary's counts, with each finding's code and number of flows.
+    fn totals(&self) -> Value {
+        let summary = self.lines("summary").pop().unwrap_or_else(|| panic!("{self:?}"));
+        let rows = |key: &str| summary[key].as_array().cloned().unwrap_or_default();
+        let sum =
+            |key: &str| rows("backends").iter().filter_map(|it| it[key].as_u64()).sum::<u64>();
+        let findings = rows("findings").into_iter().map(|it| json!([it["code"], it["flows"]]));
+        json!({
+            "packets": summary["packets"],
+            "flows": summary["flows"],
+            "attempts": sum("attempts"),
+            "failed": sum("failed"),
+            "findings": findings.collect::<Vec<_>>(),
+        })
+    }
 }
 
 /// `viptrace read` in a directory with these files. One named `-` is standard input.
 fn read(arguments: &str, files: &[(&str, &[u8])]) -> Run {
     let run = || -> std::io::Result<Run> {
         let folder = tempfile::tempdir()?;
-        files
-            .iter()
-            .try_for_each(|(name, bytes)| std::fs::write(folder.path().join(name), bytes))?;
+        for (name, bytes) in files {
+            let path = folder.path().join(name);
+            path.parent().map(std::fs::create_dir_all).transpose()?;
+            std::fs::write(path, bytes)?;
+        }
         let mut command = Command::new(env!("CARGO_BIN_EXE_viptrace"));
         command.arg("read").args(arguments.split_whitespace()).current_dir(&folder);
         let mut child =
@@ -109,4 +143,17 @@ fn read(arguments: &str, files: &[(&str, &[u8])]) -> Run {
         Ok(Run { code: output.status.code(), out, err })
     };
     run().expect("viptrace runs")
+}
+
+/// The capture that a command writes to standard output, given one on standard input.
+fn copy(command: &str, input: &[u8]) -> Vec<u8> {
+    let run = || -> std::io::Result<_> {
+        let file = tempfile::NamedTempFile::new()?;
+        std::fs::write(&file, input)?;
+        let mut viptrace = Command::new(env!("CARGO_BIN_EXE_viptrace"));
+        viptrace.args(command.split(' ')).stdin(file.reopen()?).output()
+    };
+    let output = run().expect("viptrace runs");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    output.stdout
 }

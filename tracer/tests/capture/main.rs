@@ -9,8 +9,10 @@ mod limits;
 mod nodes;
 mod ordinary;
 mod pcap;
+mod rotations;
 mod round_trip;
 mod version1;
+mod watch;
 
 use std::{
     io::{Cursor, Read, Write},
@@ -102,6 +104,10 @@ impl Run {
         let mut events = self.lines("event");
         events.iter_mut().for_each(|event| event["node"] = Value::Null);
         events
+    }
+
+    fn nodes(&self) -> Vec<Value> {
+        self.lines("ready").iter().map(|ready| ready["node"].clone()).collect()
     }
 
     /// The summary's counts, with each finding's code and number of flows.

@@ -323,6 +323,7 @@ impl Driver {
         self.take_overdue_calls(id, end.time, true);
         let node = &mut self.nodes[id.0];
         self.join.trace_ended(skew.common(id, node.horizon()));
+        self.settlement.trace_ended(id);
         match end.ending {
             Ending::Finished => {}
             Ending::Continued => {

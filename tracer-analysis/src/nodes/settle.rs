@@ -36,6 +36,8 @@ const WARNING_WAIT: Duration = Duration::from_millis(250);
 const ERROR_WAIT: Duration = Duration::from_millis(2500);
 /// So that a turn stays shorter than the wait of a guess.
 const MAX_TURNS: usize = 8;
+/// A trace that ends judges its open exchanges at once, up to this much sooner than one that goes on.
+const LEAD_AT_END: Duration = Duration::from_millis(3250);
 
 #[derive(Default)]
 pub(crate) struct Settlement {
@@ -45,6 +47,7 @@ pub(crate) struct Settlement {
     arrivals: Arrivals,
     /// The nodes whose traces are ordinary captures.
     ordinary: BTreeSet<NodeId>,
+    ended: BTreeSet<NodeId>,
     /// For each flow, the gravest cause that some node has seen for itself.
     explained: Recent<FlowId, Reported, 32_768>,
     /// For each flow, the gravest harm that any node has reported, be its cause a guess or not.
@@ -65,6 +68,10 @@ impl Settlement {
         }
     }
 
+    pub(crate) fn trace_ended(&mut self, node: NodeId) {
+        self.ended.insert(node);
+    }
+
     pub(crate) fn submit(&mut self, node: NodeId, report: Report, now: Time, join: &Join) {
         // Whatever follows a warning must not overtake it.
         let wait = match &report {
@@ -74,12 +81,18 @@ impl Settlement {
             Report::Harm(it) if !is_guess(node, it, join) && it.is_provisional() => Duration::ZERO,
             _ => WARNING_WAIT,
         };
-        // Each ordinary capture ticks at its own moments. They take turns, so that the same one reports every flow.
-        let turn =
-            if self.ordinary.contains(&node) { self.ordinary.range(..node).count() } else { 0 };
-        let wait = wait + WARNING_WAIT * turn.min(MAX_TURNS) as u32;
         self.submitted += 1;
-        self.waiting.insert((now + wait, self.submitted), (node, report));
+        self.waiting.insert((now + wait + self.turn(node), self.submitted), (node, report));
+    }
+
+    /// Each ordinary capture ticks at its own moments. They take turns, so that the same one reports every flow.
+    fn turn(&self, node: NodeId) -> Duration {
+        let before = self.ordinary.range(..node).count().min(MAX_TURNS) as u32;
+        if before == 0 || !self.ordinary.contains(&node) {
+            return Duration::ZERO;
+        }
+        let lead = if self.ended.contains(&node) { LEAD_AT_END } else { Duration::ZERO };
+        WARNING_WAIT * before + lead
     }
 
     /// Passes on what is due by this time. With none, the traces are over and everything is due.

@@ -186,6 +186,29 @@ fn a_call_through_a_service_counts_once() {
 }
 
 #[test]
+fn a_fault_is_one_finding_though_one_end_stops_first() {
+    let mut traffic = Traffic::default();
+    for call in 0..2 {
+        let ends = [(CLIENT, 42_000 + call), (SERVER, 81)];
+        traffic.tcp(u64::from(call) * 20 * SECOND, ends, [u32::from(call) + 7, 0], 0x02, b"");
+    }
+    let until = |end: u64| {
+        let mut frames = traffic.frames();
+        let mut other = Traffic::default();
+        other.udp(end, [(CLIENT, 41_000), (SERVER, 9)], &end.to_be_bytes());
+        frames.extend(other.frames());
+        pcap::file(RAW, &frames)
+    };
+    for ends in [[30 * SECOND, 30 * SECOND], [30 * SECOND, 21 * SECOND + 50_000]] {
+        let files = ["client", "server"].map(str::to_owned).into_iter().zip(ends.map(until));
+        let mut files: Files = files.collect();
+        // The server's first packet has a time of its own, or the file would pass for a copy.
+        files[1].1[28] = 50;
+        assert_eq!(replay(&files).totals()["findings"], json!([["no-reply", 2]]), "{ends:?}");
+    }
+}
+
+#[test]
 fn unrelated_files_are_different_nodes() {
     let call = |time, client| {
         let mut traffic = Traffic::default();

@@ -83,15 +83,18 @@ pub(crate) struct Encoder {
 
 impl Encoder {
     /// Writes what a file needs before the trace's first observation. `number` is that of its first frame.
+    /// `salt` tells it from another trace with the same node and start.
     pub(crate) fn begin(
         start: &Start,
         facts: &[Record],
         number: u64,
+        salt: &[u8],
         out: &mut Section,
     ) -> io::Result<Self> {
         let mut hasher = siphasher::sip::SipHasher13::new();
         hasher.write(start.node.as_bytes());
         hasher.write(&start.time.0.to_le_bytes());
+        hasher.write(salt);
         let node = quote(&start.node);
         let mut encoder = Self {
             trace: TraceId(hasher.finish() as u32),

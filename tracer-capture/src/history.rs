@@ -58,7 +58,13 @@ impl History {
         let mut writer = Writer::new(&mut bytes);
         let mut is_empty = true;
         for (trace, kept) in &self.traces {
-            for record in kept.excerpt(wanted).unwrap_or_default() {
+            let records = kept.excerpt(wanted).unwrap_or_default();
+            // Two of a watch's captures can begin with the same record. With one trace id, a file that they are
+            // merged into would have the frames of one pass for copies of the other's.
+            if kept.before.start.as_ref().is_some_and(|start| start.is_watch) {
+                writer.salt = records.iter().flat_map(|it| it.time().0.to_le_bytes()).collect();
+            }
+            for record in records {
                 writer.write_from(*trace, &record)?;
                 is_empty = false;
             }

@@ -23,6 +23,8 @@ pub struct Writer<W: Write> {
     traces: BTreeMap<TraceId, Stage>,
     /// The number of each trace's first frame in this file, unless it is 0.
     first: BTreeMap<TraceId, u64>,
+    /// It goes into the ids of the traces that start from now on.
+    pub(super) salt: Vec<u8>,
     flushed: u64,
 }
 
@@ -40,7 +42,7 @@ impl<W: Write> Writer<W> {
     pub(super) fn from_frames(out: W, first: BTreeMap<TraceId, u64>) -> Self {
         let mut section = Section::default();
         block::section(&mut section.bytes);
-        Self { out, section, traces: BTreeMap::new(), first, flushed: 0 }
+        Self { out, section, traces: BTreeMap::new(), first, salt: Vec::new(), flushed: 0 }
     }
 
     /// Writes a record of the capture's only trace.
@@ -78,6 +80,7 @@ impl<W: Write> Writer<W> {
                     start,
                     facts,
                     first,
+                    &self.salt,
                     &mut self.section,
                 )?));
             }

@@ -62,10 +62,12 @@ fn overlapping_captures_give_one_node_and_each_packet_once() {
     assert_eq!(run.nodes(), ["near"]);
     assert_eq!((run.totals(), run.lines("event")), (wanted.totals(), wanted.lines("event")));
 
-    let in_one_file = [capture(&records, &[first, third]), capture(&records, &[second, third])];
-    let run = together(&[in_one_file.concat()]);
-    assert_eq!(run.nodes(), ["near"]);
-    assert_eq!(run.totals()["packets"], wanted.totals()["packets"]);
+    // The second pair begin with the same record.
+    for one in [[second, third], [first, second]] {
+        let run = together(&[[&[first, third], &one].map(|it| capture(&records, it)).concat()]);
+        assert_eq!(run.nodes(), ["near"]);
+        assert_eq!(run.totals()["packets"], wanted.totals()["packets"]);
+    }
 }
 
 #[test]

@@ -25,6 +25,7 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(a_file_is_private_and_is_not_overwritten),
         case!(a_pipe_is_read_as_it_is_written),
         case!(payload_is_kept_only_if_asked_for),
+        case!(only_dns_is_kept_of_port_53),
         case!(a_replay_shows_what_was_shown_live),
         case!(filters_mean_what_they_do_live),
         case!(wiresharks_tools_keep_it_whole),
@@ -92,6 +93,21 @@ fn payload_is_kept_only_if_asked_for() -> Result<()> {
     ensure!(!holds("headers.pcapng", &SECRET[..8])?, "payload was kept");
     ensure!(holds("all.pcapng", SECRET)? && holds("all.pcapng", b"the end")?, "payload is missing");
     Ok(())
+}
+
+fn only_dns_is_kept_of_port_53() -> Result<()> {
+    const SECRET: &[u8] = b"Authorization: Bearer a-token";
+    let lab = lab(Lab::routed)?;
+    let folder = Folder::new(&lab)?;
+    let tracer = folder.record(&lab, Role::Node, "dns", "{api}:53")?;
+    lab.client().resolve("{api}:53", 1)?;
+    lab.client().datagrams("{api}:53")?.send(SECRET)?;
+    let live = tracer.stop()?;
+    live.has(json!({"step": "ingress", "dns": {"rcode": "NOERROR"}}))?;
+    live.has(json!({"type": "summary", "flows": 2}))?;
+    let bytes = fs::read(folder.path("dns.pcapng"))?;
+    ensure!(!bytes.windows(8).any(|it| SECRET.windows(8).any(|part| part == it)), "it was kept");
+    folder.replays_as("dns.pcapng", &live)
 }
 
 fn a_replay_shows_what_was_shown_live() -> Result<()> {

@@ -1,6 +1,6 @@
 //! The shipped manifest, image and alert rules, on the real nodes and in Debian's Prometheus.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeSet, fs, path::Path};
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
@@ -37,17 +37,7 @@ pub(crate) fn a_fault_raises_an_event_and_an_alert(lab: &Lab) -> Result<()> {
     set_port(lab, 8080)?;
     println!("{}", calling_until(lab, "its end", || described_with(lab, "Resolved"))?);
     calling_until(lab, "the alert's end", || Ok((series(lab, ALERT) == 0).then_some(())))?;
-    let logs = lab.api.kubectl(&[
-        "logs",
-        "-nviptrace",
-        "-lapp.kubernetes.io/name=viptrace-watch",
-        "--tail=200",
-    ])?;
-    println!("{logs}");
-    ensure!(
-        !logs.contains("Cannot write Events") && !logs.contains("403"),
-        "the manifest grants too little"
-    );
+    nothing_else_is_logged(lab)?;
     let restarts = [
         "get",
         "pods",
@@ -57,6 +47,24 @@ pub(crate) fn a_fault_raises_an_event_and_an_alert(lab: &Lab) -> Result<()> {
     assert_eq!(lab.api.kubectl(&restarts)?, "0 0");
     lab.api.kubectl(&["delete", "-nviptrace", "daemonset/viptrace-watch"])?;
     lab.api.kubectl(&["delete", "-nviptrace", "pods", "--all"]).map(drop)
+}
+
+/// Each call is made by `kubectl exec`, so the nodes' own traffic includes the kubelet's streams to containerd.
+fn nothing_else_is_logged(lab: &Lab) -> Result<()> {
+    let watches = "-lapp.kubernetes.io/name=viptrace-watch";
+    let logs = lab.api.kubectl(&["logs", "-nviptrace", watches, "--tail=-1"])?;
+    println!("{logs}");
+    let refusals = ["Cannot write Events", "forbids this user"];
+    ensure!(!refusals.iter().any(|it| logs.contains(it)), "the manifest grants too little");
+    assert_eq!(codes_in(&logs), BTreeSet::from(["port-closed"]));
+    Ok(())
+}
+
+/// The codes of all findings, which are headed as in `error[port-closed]`.
+fn codes_in(logs: &str) -> BTreeSet<&str> {
+    let headings = ["error[", "warning[", "info[", "resolved["];
+    let after = headings.into_iter().flat_map(|heading| logs.split(heading).skip(1));
+    after.filter_map(|rest| Some(rest.split_once(']')?.0)).collect()
 }
 
 fn the_plugin_fetches_it(lab: &Lab, directory: &Path) -> Result<()> {

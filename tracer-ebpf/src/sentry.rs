@@ -7,12 +7,16 @@
 //! answers a query with an error, or leaves a call or a request unanswered. Those signs come too late for the
 //! flow that shows them, so it is the calls after it that show the cause.
 //!
+//! Calls to a loopback address are passed over, at `connect()`, on `lo` and at a drop alike. They stay between two
+//! programs of one namespace, such as the kubelet and the runtime's streaming server, which end their connections
+//! with resets in the ordinary course of things.
+//!
 //! A sign costs no more than some events, and is no finding. So every table here may lose an entry to a
 //! collision, and every race is tolerated.
 
 use aya_ebpf::{macros::map, maps::Array};
 use network_types::ip::IpProto;
-use tracer_common::{Hints, Tuple};
+use tracer_common::{Address, Hints, Tuple};
 
 use crate::{
     allowance::{Allowance, Occasion, SECOND},
@@ -26,6 +30,8 @@ const ICMP: u8 = IpProto::Icmp as u8;
 const ICMP6: u8 = IpProto::Ipv6Icmp as u8;
 const SCTP: u8 = IpProto::Sctp as u8;
 const DNS_PORT: u16 = 53u16.to_be();
+/// The last four bytes of `::1`.
+const LOOPBACK6: u32 = 1u32.to_be();
 
 const FIN: u8 = 1;
 const SYN: u8 = 1 << 1;
@@ -182,6 +188,9 @@ struct Packet {
 }
 
 /// A packet with IP options or extension headers, and a fragment, give a reason only by being dropped.
+///
+/// A call to a loopback address has one as its source too. A packet that `REDIRECT` has sent to the loopback keeps
+/// its source, and is examined: its caller asked for another address.
 #[inline(always)]
 pub(crate) fn examine(words: &impl Words, post: Post) -> Option<Occasion> {
     let (hints, tables) = (hints(), SENTRY.get(0)?);
@@ -198,7 +207,12 @@ pub(crate) fn examine(words: &impl Words, post: Post) -> Option<Occasion> {
             proto: (words.word(8)? >> 8) as u8,
             length: u32::from(u16::from_be((first >> 16) as u16)).saturating_sub(20),
         };
-        if is_fragment { None } else { transport::<20>(words, &packet, post, hints, tables) }
+        let is_local =
+            Address::v4(packet.src).is_loopback() && Address::v4(packet.dst).is_loopback();
+        if is_fragment || is_local {
+            return None;
+        }
+        transport::<20>(words, &packet, post, hints, tables)
     } else if first as u8 >> 4 == 6 {
         let packet = Packet {
             src: words.word(20)?,
@@ -206,10 +220,19 @@ pub(crate) fn examine(words: &impl Words, post: Post) -> Option<Occasion> {
             proto: (second >> 16) as u8,
             length: u16::from_be(second as u16).into(),
         };
+        if packet.src == LOOPBACK6 && packet.dst == LOOPBACK6 && has_zero_prefix(words)? {
+            return None;
+        }
         transport::<40>(words, &packet, post, hints, tables)
     } else {
         None
     }
+}
+
+/// Whether the first twelve bytes of an IPv6 packet's destination are zero.
+#[inline(always)]
+fn has_zero_prefix(words: &impl Words) -> Option<bool> {
+    Some(words.word(24)? | words.word(28)? | words.word(32)? == 0)
 }
 
 #[inline(always)]
@@ -411,13 +434,13 @@ pub(crate) fn is_routine_drop(bytes: &impl Bytes, parsed: &Parsed) -> bool {
 /// A drop on a loopback is a pod's own business, unless a rule in it sent a call there. Only that call can tell.
 #[inline(always)]
 pub(crate) fn dropped(tuple: &Tuple) -> Occasion {
-    if !tuple.dst.is_loopback() {
-        return failed(tuple);
-    }
-    if let (true, Some(tables)) = (tuple.proto == u32::from(UDP), SENTRY.get(0)) {
+    if tuple.dst.is_loopback()
+        && tuple.proto == u32::from(UDP)
+        && let Some(tables) = SENTRY.get(0)
+    {
         tables.udp_calls.set(UDP_CALLS);
     }
-    Occasion::None
+    failed(tuple)
 }
 
 /// Seeing UDP's calls takes a look at every route lookup, so it is done only after such a drop.
@@ -429,6 +452,9 @@ pub(crate) fn wants_udp_calls() -> bool {
 /// A packet has been dropped, or a call has failed before it had one.
 #[inline(always)]
 pub(crate) fn failed(tuple: &Tuple) -> Occasion {
+    if tuple.dst.is_loopback() {
+        return Occasion::None;
+    }
     sign(End::destination_of(tuple).hash())
 }
 

@@ -2,6 +2,7 @@
 
 mod busy;
 mod faults;
+mod loopback;
 mod outlets;
 
 use anyhow::{Context, Result};
@@ -14,7 +15,10 @@ use viptrace_tests::tracer::Tracer;
 use crate::Test;
 
 pub(crate) fn tests() -> Vec<Test> {
-    [faults::tests(), busy::tests(), outlets::tests()].into_iter().flatten().collect()
+    [faults::tests(), busy::tests(), loopback::tests(), outlets::tests()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// A watch that keeps its captures in `kept`, within the folder.

@@ -43,13 +43,26 @@ impl Rulebook {
         hooks: &[Hook],
         dropper: Dropper,
     ) -> Option<Explanation> {
-        // The mark may have been another on the way in, so if it leads nowhere, leave it open.
-        let open = packet.mark.filter(|mark| *mark != 0).map(|_| Partial::UNKNOWN);
-        std::iter::once(Partial::host(packet.mark)).chain(open).find_map(|mark| {
-            let suspects =
-                hooks.iter().flat_map(|hook| self.suspects(packet, *hook, mark, dropper)).collect();
-            self.weigh(packet, suspects, dropper)
-        })
+        let walk = |book: &Self, mark| -> Vec<_> {
+            hooks.iter().flat_map(|hook| book.suspects(packet, *hook, mark, dropper)).collect()
+        };
+        let freed_with = Partial::host(packet.mark);
+        let Some(mark) = packet.mark.filter(|mark| *mark != 0) else {
+            return self.weigh(packet, walk(self, freed_with), dropper);
+        };
+        // A rule may set a bit for the next one to drop by, as each of Calico's `Deny` rules does with the same bit.
+        // Taken for the mark on the way in, that bit would blame the first such rule for them all.
+        let unmarked = walk(self, Partial::host(Some(0)));
+        let set_here = unmarked.iter().fold(0, |bits, it| bits | it.outcome.mark.ones());
+        let mut marking = match mark & set_here {
+            0 => Vec::new(),
+            _ => walk(self, Partial::host(Some(mark & !set_here))),
+        };
+        marking.retain(|suspect| suspect.outcome.mark.may_be(mark));
+        self.weigh(packet, marking, dropper)
+            .or_else(|| self.weigh(packet, walk(self, freed_with), dropper))
+            // The mark may have been yet another on the way in, so if these lead nowhere, leave it open.
+            .or_else(|| self.weigh(packet, walk(self, Partial::UNKNOWN), dropper))
     }
 
     fn suspects(

@@ -58,6 +58,15 @@ impl Partial {
         (word.span() & !self.known == 0).then_some(word)
     }
 
+    /// Of a value in host order, the bits that are known to be set.
+    pub(crate) fn ones(self) -> u32 {
+        Word::from_bits(self.bits, 4).bytes().try_into().map_or(0, u32::from_ne_bytes)
+    }
+
+    pub(crate) fn may_be(self, value: u32) -> bool {
+        self.compare(Op::Eq, &Word::host(value)) != Truth::No
+    }
+
     /// What is known if it is either of the two.
     pub(crate) fn join(self, other: Self) -> Self {
         self.forget(!other.known | (self.bits ^ other.bits))

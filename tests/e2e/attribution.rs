@@ -1,4 +1,8 @@
-//! What lies behind a step: the rule, the virtual service, or conntrack's reason.
+//! What lies behind a step: the rule and its network policies, the virtual service, or conntrack's reason.
+
+mod calico;
+mod kube_router;
+mod ruleset;
 
 use anyhow::Result;
 use serde_json::json;
@@ -8,6 +12,8 @@ use viptrace_tests::proxy::Proxy;
 use viptrace_tests::trace::Trace;
 use viptrace_tests::traffic::crafted;
 
+use self::calico::calico_policies;
+use self::kube_router::{Version, kube_router_policies, kube_router_rejects_by_no_policy};
 use crate::{Test, case, fetch, lab, trace};
 
 pub(crate) fn tests() -> Vec<Test> {
@@ -23,6 +29,14 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(ipvs_real_server).needs(&[Need::Ipvs]).also(&[Environment::Linux6_1]),
         case!(invalid_reasons).needs(&[Need::ModuleBtf]).also(&[Environment::Linux6_1]),
         case!(flooded_frame).needs(&[Need::Kprobes]),
+        case!(kube_router_policies, Version::V1_2, Proxy::IptablesNft, Family::V4),
+        case!(kube_router_policies, Version::V2_10, Proxy::IptablesLegacy, Family::V4),
+        case!(kube_router_policies, Version::V2_11, Proxy::IptablesNft, Family::V6),
+        case!(kube_router_policies, Version::Nftables, Proxy::Nftables, Family::V4),
+        case!(kube_router_rejects_by_no_policy),
+        case!(calico_policies, Proxy::IptablesNft, Family::V4),
+        case!(calico_policies, Proxy::IptablesLegacy, Family::V6),
+        case!(calico_policies, Proxy::Nftables, Family::V4).also(Environment::NEWEST_GUEST),
     ]
 }
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, net::SocketAddr, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// The tool that manages a table, and in whose syntax its rules are printed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -83,9 +83,10 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// Its comment, unless that is only the hash by which Calico knows its own rules.
+    /// Its comment, without the hash by which Calico knows its own rules. In nftables the words follow that.
     pub fn remark(&self) -> Option<&str> {
-        self.comment.as_deref().filter(|comment| !comment.starts_with("cali:"))
+        let comment = self.comment.as_deref()?;
+        if comment.starts_with("cali:") { Some(comment.split_once("; ")?.1) } else { Some(comment) }
     }
 }
 
@@ -132,8 +133,24 @@ pub struct Trail {
     pub snat_ports: Option<(u16, u16)>,
     pub random_fully: bool,
     pub no_endpoints: Option<NoEndpoints>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "named_purpose")]
     pub purpose: Option<Purpose>,
+}
+
+/// Captures of 0.1.0 hold the dash of "kube-router netpol - HASH" as a policy's name.
+fn named_purpose<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Purpose>, D::Error> {
+    Ok(match Option::deserialize(from)? {
+        Some(Purpose::Policies(mut names)) => {
+            names.retain(|name| is_policy_name(name));
+            if names.is_empty() { None } else { Some(Purpose::Policies(names)) }
+        }
+        other => other,
+    })
+}
+
+/// The name of a Kubernetes object starts with a letter or a digit.
+pub fn is_policy_name(text: &str) -> bool {
+    text.starts_with(|first: char| first.is_ascii_alphanumeric())
 }
 
 /// What a rule is for, going by the names and comments that its author is known to write.
@@ -199,4 +216,31 @@ pub struct NatExplanation {
     pub snat_skipped: Option<Trail>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shadowed: Option<Shadowed>,
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_stored_dash_names_no_policy() {
+        let read = |names: &[&str]| named_purpose(json!({ "policies": names })).unwrap();
+        assert_eq!(read(&["-"]), None);
+        assert_eq!(read(&["-", "shop/web"]), Some(Purpose::Policies(vec!["shop/web".to_owned()])));
+    }
+
+    #[test]
+    fn calicos_hash_is_no_remark() {
+        for (comment, remark) in [
+            ("cali:r3Tq", None),
+            ("cali:r3Tq;", None),
+            ("cali:r3Tq; Unknown interface", Some("Unknown interface")),
+            ("one; two", Some("one; two")),
+        ] {
+            let (chain, text) = Default::default();
+            assert_eq!(Rule { chain, text, comment: Some(comment.to_owned()) }.remark(), remark);
+        }
+    }
 }

@@ -19,7 +19,7 @@ use tracer_model::rule::{Backend, Family, Generation, Rule};
 
 use self::counters::Counters;
 use crate::{
-    Hook, Packet, ProxyMode, ServiceFrontend,
+    Hook, Packet, ProxyMode, ServiceFrontend, cni,
     decode::xt::Extensions,
     eval::{Judge, View},
     kernel::{Error, IpsetReader, KernelNames, LegacyReader, NftReader},
@@ -105,7 +105,8 @@ impl Rulebook {
             self.proxy_mode = kube::proxy_mode(self.tables());
             let rules =
                 self.tables().flat_map(|table| &table.chains).flat_map(|chain| &chain.rules);
-            self.ipsets.want(rules.flat_map(|rule| rule.tests()).filter_map(ipset_name).collect());
+            let tested = rules.flat_map(|rule| rule.tests()).filter_map(ipset_name);
+            self.ipsets.want(tested.chain(self.tables().flat_map(cni::target_sets)).collect());
         }
         let (rules, members) = (rules?, self.ipsets.refresh()?);
         self.generation.0 += u64::from(members && !rules);

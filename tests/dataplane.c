@@ -152,6 +152,7 @@ struct pod { __u32 link; __u8 mac[ETH_ALEN], delivery, undoes_on_way; };
 TABLE(pods, HASH, struct address, struct pod, 0);
 // The addresses that policy keeps packets from, and those that XDP takes none from.
 TABLE(denied, HASH, struct address, __u8, 0);
+TABLE(isolated, HASH, struct address, __u8, 0);
 TABLE(blocked, HASH, struct address, __u8, 0);
 // What a packet with these ends is to have as its source.
 TABLE(replies, LRU_HASH, struct ends, struct end, 0);
@@ -169,14 +170,18 @@ enum { TO_PROXY = 0x200 };
 
 SEC("classifier") int last_stage(struct __sk_buff *packet) { return TC_ACT_SHOT; }
 
-static __always_inline int drop(struct __sk_buff *packet, __u32 reason) {
+// `receiver` is the endpoint whose ingress policy drops it, or 0.
+static __always_inline int drop_for(struct __sk_buff *packet, __u32 reason, __u32 receiver) {
   packet->cb[0] = CLIENT_IDENTITY;
   packet->cb[1] = SERVER_IDENTITY;
   packet->cb[2] = reason;
+  packet->cb[3] = receiver;
   packet->cb[4] = TC_ACT_SHOT;
   bpf_tail_call(packet, &stages, 0);
   return TC_ACT_SHOT;
 }
+
+static __always_inline int drop(struct __sk_buff *packet, __u32 reason) { return drop_for(packet, reason, 0); }
 
 static __always_inline int parse(struct __sk_buff *packet, struct ends *ends) {
   __be16 ports[2];
@@ -241,6 +246,7 @@ static __always_inline int forward(struct __sk_buff *packet, enum origin origin)
   }
   struct pod *pod = bpf_map_lookup_elem(&pods, &ends.destination.address);
   if (!pod) return TC_ACT_OK;
+  if (bpf_map_lookup_elem(&isolated, &ends.destination.address)) return drop_for(packet, POLICY, pod->link);
   if (pod->undoes_on_way) undo(packet, &ends);
   if (pod->delivery == BY_ROUTES) return TC_ACT_OK;
   bpf_skb_store_bytes(packet, 0, pod->mac, ETH_ALEN, 0);

@@ -37,6 +37,7 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(calico_policies, Proxy::IptablesNft, Family::V4),
         case!(calico_policies, Proxy::IptablesLegacy, Family::V6),
         case!(calico_policies, Proxy::Nftables, Family::V4).also(Environment::NEWEST_GUEST),
+        case!(ciliums_denial_has_its_direction),
     ]
 }
 
@@ -134,6 +135,27 @@ fn ipvs_real_server() -> Result<()> {
     // IPVS takes the packet from netfilter, which is no drop.
     trace.lacks(json!({"step": "drop", "flags": "SYN"}))?;
     trace.has_no_alarm()
+}
+
+/// Both drops are on the client's link, and have the same reason.
+fn ciliums_denial_has_its_direction() -> Result<()> {
+    let lab = lab(Lab::like_cilium)?;
+    lab.dataplane().deny("{api}", true)?;
+    let denial = || trace(&lab, "{shop}", |lab| fetch(lab).or(Ok(())));
+    denial()?.has(json!({
+        "code": "program-drop",
+        "message": "*no policy allows it out of the sending pod (egress)",
+        "fix": "*egress rules*selects the sending pod*",
+    }))?;
+    lab.dataplane().deny("{api}", false)?;
+    lab.dataplane().isolate("{api}")?;
+    let trace = denial()?;
+    trace.has(json!({
+        "code": "program-drop",
+        "message": "*no policy allows it into the receiving pod (ingress)",
+        "fix": "*ingress rules*selects the receiving pod*",
+    }))?;
+    trace.lacks(json!({"message": "*(egress)*"}))
 }
 
 fn invalid_reasons() -> Result<()> {

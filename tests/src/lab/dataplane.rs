@@ -158,6 +158,11 @@ impl Dataplane {
         self.put::<16, 16>("masquerades", &self.wide(pod)?, &self.wide(source)?)
     }
 
+    /// Has the programs that forward drop what goes to this pod, as its own ingress policy would.
+    pub fn isolate(&self, address: &str) -> Result<()> {
+        self.list("isolated", address, true)
+    }
+
     /// Gives both services this backend, or none.
     pub fn set_backend(&self, maps: Maps, backend: Option<&str>) -> Result<()> {
         for (id, (service, proto, port)) in (1u32..).zip(SERVICES) {

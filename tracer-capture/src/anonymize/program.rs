@@ -20,7 +20,7 @@ impl Anonymizer {
     pub(super) fn program_drop(&self, drop: ProgramDrop) -> ProgramDrop {
         let ProgramDrop { programs, has_other_filters, is_failed_redirect, cilium } = drop;
         // An identity is a number that the cluster has handed out, and means nothing outside it.
-        let (Some(CiliumDrop { reason: _, identities: _ }) | None) = cilium;
+        let (Some(CiliumDrop { reason: _, identities: _, receiver: _ }) | None) = cilium;
         ProgramDrop {
             programs: self.programs(programs),
             has_other_filters,

@@ -71,7 +71,9 @@ pub(super) fn by_programs(
 }
 
 /// With its drop notices off, Cilium leaves other things in these words, which are told apart by their range.
-fn cilium_notice([source, destination, reason, _, verdict, _]: [u32; 6]) -> Option<CiliumDrop> {
+fn cilium_notice(
+    [source, destination, reason, endpoint, verdict, _]: [u32; 6],
+) -> Option<CiliumDrop> {
     const FIRST_REASON: u8 = 130;
     const TC_ACT_SHOT: u8 = 2;
     let reason = match reason.cast_signed() {
@@ -80,8 +82,10 @@ fn cilium_notice([source, destination, reason, _, verdict, _]: [u32; 6]) -> Opti
         0..=0xffff => reason as u8,
         _ => return None,
     };
-    let identities = Some((source, destination)).filter(|_| verdict as u8 == TC_ACT_SHOT);
-    Some(CiliumDrop { reason, identities }).filter(|_| reason >= FIRST_REASON)
+    let is_whole = verdict as u8 == TC_ACT_SHOT;
+    let identities = Some((source, destination)).filter(|_| is_whole);
+    let receiver = u16::try_from(endpoint).ok().filter(|_| is_whole);
+    Some(CiliumDrop { reason, identities, receiver }).filter(|_| reason >= FIRST_REASON)
 }
 
 #[cfg(test)]
@@ -97,5 +101,12 @@ mod tests {
         for word in [0, 1, 129, 0x0a00_0085] {
             assert_eq!(reason(word), None, "{word:#x}");
         }
+    }
+
+    #[test]
+    fn the_receiver_is_read_from_a_whole_notice_only() {
+        let receiver = |word, verdict| cilium_notice([0, 0, 133, word, verdict, 0])?.receiver;
+        assert_eq!([receiver(1503, 2), receiver(0, 2)], [Some(1503), Some(0)]);
+        assert_eq!([receiver(1503, 0), receiver(0x0a00_0085, 2)], [None, None]);
     }
 }

@@ -101,6 +101,9 @@ pub struct CiliumDrop {
     pub reason: u8,
     /// The security identities of the source and the destination. 0 stands for one that Cilium has not looked up.
     pub identities: Option<(u32, u32)>,
+    /// The id of the endpoint whose ingress path dropped it, or 0 for a drop anywhere else.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub receiver: Option<u16>,
 }
 
 /// The socket hook that translated or refused a call.

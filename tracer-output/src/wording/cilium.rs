@@ -1,9 +1,53 @@
 //! Cilium's numbers, in words. They are those of its `bpf/lib/drop_reasons.h`, and of its reserved identities.
 
+use tracer_model::record::{CiliumDrop, Program};
+
+const NOT_ALLOWED: u8 = 133;
+const DENIED: u8 = 181;
+/// The program for what a pod sends. It also runs the ingress policy of a receiver on the same node.
+const FROM_POD: &str = "cil_from_container";
+
 const POLICY: &str = "allow this traffic in a network policy that selects the pod (cilium-dbg policy get lists them)";
 const AGENT: &str = "see in the log of Cilium's agent on this node what it has failed to write";
 const MONITOR: &str =
     "cilium-dbg monitor --type drop, in the agent's pod, gives Cilium's own words for it";
+
+/// Whose policy has dropped a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Enforcer {
+    Sender,
+    Receiver,
+}
+
+/// `None` for a drop that is no policy's, for the host firewall's, and where the notice does not tell.
+pub(super) fn enforcer(notice: CiliumDrop, programs: &[Program]) -> Option<Enforcer> {
+    match notice.receiver.filter(|_| matches!(notice.reason, NOT_ALLOWED | DENIED))? {
+        0 => programs.iter().any(|it| it.name == FROM_POD).then_some(Enforcer::Sender),
+        _ => Some(Enforcer::Receiver),
+    }
+}
+
+/// [`reason`] for a policy's drop, with the pod that the policy selects.
+pub(super) fn denial(notice: CiliumDrop, enforcer: Enforcer, pod: &str) -> (String, String) {
+    let (direction, way) = match enforcer {
+        Enforcer::Sender => ("egress", "out of"),
+        Enforcer::Receiver => ("ingress", "into"),
+    };
+    match notice.reason {
+        DENIED => (
+            format!("an {direction} deny rule of a policy that selects {pod} matches it"),
+            format!(
+                "find the {direction}Deny rule that selects {pod} (cilium-dbg policy get), and narrow it"
+            ),
+        ),
+        _ => (
+            format!("no policy allows it {way} {pod} ({direction})"),
+            format!(
+                "allow this traffic in the {direction} rules of a network policy that selects {pod} (cilium-dbg policy get lists them)"
+            ),
+        ),
+    }
+}
 
 /// What a drop reason means, and what to do about it.
 pub(super) fn reason(number: u8) -> (&'static str, &'static str) {
@@ -12,14 +56,22 @@ pub(super) fn reason(number: u8) -> (&'static str, &'static str) {
             "its source is not the pod's own address",
             "have the pod send from the address that Cilium gave it",
         ),
-        133 => ("no policy allows it", POLICY),
-        181 => (
+        NOT_ALLOWED => ("no policy allows it", POLICY),
+        DENIED => (
             "a policy's deny rule matches it",
             "find the deny rule that selects the pod (cilium-dbg policy get), and narrow it",
         ),
         189 => (
             "a policy requires authentication first",
             "check Cilium's mutual authentication and its SPIRE agent",
+        ),
+        136 => (
+            "it is too big for the way out, and may not be fragmented",
+            "give the pod the MTU of Cilium's routes (ip route), and let ICMP's \"fragmentation needed\" reach its sender",
+        ),
+        137 | 142 => (
+            "its IP protocol is one that Cilium does not handle",
+            "use TCP, UDP or ICMP, or set enable-sctp or enable-extended-ip-protocols",
         ),
         140 => ("a part of the datapath is missing (a missed tail call)", AGENT),
         151 => (
@@ -66,6 +118,18 @@ pub(super) fn reason(number: u8) -> (&'static str, &'static str) {
             "check that both nodes have their WireGuard peers (cilium-dbg encrypt status)",
         ),
         196 => ("its time to live ran out", "look for a routing loop"),
+        197 => (
+            "the node that it goes to or comes from has no node id, which IPsec needs",
+            "check that the agent knows that node (cilium-dbg nodeid list), and see in its log why it does not",
+        ),
+        198 => (
+            "it was over a rate limit of the datapath, such as that on its ICMPv6 errors",
+            "find what causes so many, such as calls to a service with no backend (cilium-dbg monitor --type drop)",
+        ),
+        206 => (
+            "its destination has a null route",
+            "see why the address has a null route in Cilium's ipcache (cilium-dbg bpf ipcache get ADDRESS)",
+        ),
         202 | 203 => ("the datapath is not ready for it yet", AGENT),
         _ => ("a reason that viptrace does not know", MONITOR),
     }
@@ -91,4 +155,34 @@ fn identity(number: u32) -> String {
         _ => return number.to_string(),
     };
     format!("{number} ({name})")
+}
+
+#[cfg(test)]
+mod tests {
+    use tracer_model::record::Hook;
+
+    use super::*;
+
+    #[test]
+    fn a_denial_on_the_senders_link_is_the_receivers_if_it_names_an_endpoint() {
+        let whose = |name: &str, reason, receiver| {
+            let program = Program { name: name.to_owned(), id: 1, hook: Hook::TcxIngress };
+            enforcer(CiliumDrop { reason, identities: None, receiver }, &[program])
+        };
+        for reason in [133, 181] {
+            assert_eq!(whose(FROM_POD, reason, Some(1503)), Some(Enforcer::Receiver));
+            assert_eq!(whose("cil_from_netdev", reason, Some(1503)), Some(Enforcer::Receiver));
+            assert_eq!(whose(FROM_POD, reason, Some(0)), Some(Enforcer::Sender));
+            assert_eq!(whose("cil_from_netdev", reason, Some(0)), None);
+            assert_eq!(whose(FROM_POD, reason, None), None);
+        }
+        assert_eq!(whose(FROM_POD, 155, Some(1503)), None);
+    }
+
+    #[test]
+    fn these_reasons_have_words() {
+        for number in [136, 137, 142, 197, 198, 206] {
+            assert_ne!(reason(number), reason(255), "{number}");
+        }
+    }
 }

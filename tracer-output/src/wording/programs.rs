@@ -1,15 +1,15 @@
 //! eBPF programs, and the maps of the dataplanes that viptrace knows.
 
 use tracer_model::{
-    cluster,
+    cluster::{self, ObjectName},
     finding::{LastSeen, Witness},
     named::NamedLink,
     net::Direction,
-    record::{Hook, MapEntry, MappedService, Product, Program, ProgramDrop},
+    record::{CiliumDrop, Hook, MapEntry, MappedService, Product, Program, ProgramDrop},
 };
 
 use super::{
-    cilium,
+    cilium::{self, Enforcer},
     draft::{Draft, Label, Wording, counted, list},
 };
 
@@ -42,6 +42,24 @@ fn find_owner(programs: &[Program]) -> String {
     format!("bpftool prog show id {id} gives its maps, and the process that holds it")
 }
 
+/// What Cilium's drop means, and what to do about it.
+fn cilium_words(
+    notice: CiliumDrop,
+    programs: &[Program],
+    sender: Option<&ObjectName>,
+    receiver: Option<&ObjectName>,
+) -> (String, String) {
+    let Some(enforcer) = cilium::enforcer(notice, programs) else {
+        let (meaning, advice) = cilium::reason(notice.reason);
+        return (meaning.to_owned(), advice.to_owned());
+    };
+    let (pod, role) = match enforcer {
+        Enforcer::Sender => (sender, "the sending pod"),
+        Enforcer::Receiver => (receiver, "the receiving pod"),
+    };
+    cilium::denial(notice, enforcer, &pod.map_or(role.to_owned(), |pod| format!("pod {pod}")))
+}
+
 /// The words for a `drop` step.
 pub(super) fn explain(drop: &ProgramDrop) -> String {
     let who = names_at_hook(&drop.programs);
@@ -49,7 +67,9 @@ pub(super) fn explain(drop: &ProgramDrop) -> String {
         _ if drop.is_failed_redirect => {
             format!("{who} redirected it to a link that is gone or down")
         }
-        Some(notice) => format!("{who} dropped it: {}", cilium::reason(notice.reason).0),
+        Some(notice) => {
+            format!("{who} dropped it: {}", cilium_words(notice, &drop.programs, None, None).0)
+        }
         None if drop.has_other_filters => format!("{who}, or a tc filter there, dropped it"),
         None => format!("{who} dropped it"),
     }
@@ -73,7 +93,9 @@ pub(super) fn dropped<'a>(draft: Draft<'a>, link: &NamedLink, drop: &ProgramDrop
         ));
     }
     if let Some(notice) = drop.cilium {
-        let (meaning, advice) = cilium::reason(notice.reason);
+        let receiver =
+            draft.witness.backend.name.as_ref().filter(|_| direction == Direction::Original);
+        let (meaning, advice) = cilium_words(notice, programs, link.pod.as_ref(), receiver);
         return draft
             .message(format!("{who} dropped {what}: {meaning}"))
             .seen(format!("Cilium's drop reason is {}", notice.reason))

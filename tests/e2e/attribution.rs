@@ -2,18 +2,20 @@
 
 mod calico;
 mod kube_router;
+mod local_policy;
 mod ruleset;
 
 use anyhow::Result;
 use serde_json::json;
 use viptrace_tests::environment::{Environment, Need};
-use viptrace_tests::lab::{Family, Lab, Role};
+use viptrace_tests::lab::{Family, Lab, Maps, Role};
 use viptrace_tests::proxy::Proxy;
 use viptrace_tests::trace::Trace;
 use viptrace_tests::traffic::crafted;
 
 use self::calico::calico_policies;
 use self::kube_router::{Version, kube_router_policies, kube_router_rejects_by_no_policy};
+use self::local_policy::local_policies;
 use crate::{Test, case, fetch, lab, trace};
 
 pub(crate) fn tests() -> Vec<Test> {
@@ -38,6 +40,10 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(calico_policies, Proxy::IptablesLegacy, Family::V6),
         case!(calico_policies, Proxy::Nftables, Family::V4).also(Environment::NEWEST_GUEST),
         case!(ciliums_denial_has_its_direction),
+        case!(local_policies, Maps::Calico, Family::V4),
+        case!(local_policies, Maps::Calico, Family::V6),
+        case!(local_policies, Maps::Cilium, Family::V4),
+        case!(local_policies, Maps::Cilium, Family::V6),
     ]
 }
 

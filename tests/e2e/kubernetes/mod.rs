@@ -6,6 +6,7 @@ mod cluster;
 mod events;
 mod findings;
 mod groups;
+mod local_policy;
 mod modes;
 mod targets;
 
@@ -15,6 +16,7 @@ use viptrace_tests::environment::Need;
 use self::events::a_watch_writes_events;
 use self::findings::findings_use_the_cluster;
 use self::groups::groups_are_followed;
+use self::local_policy::{a_refusal_in_the_services_name_is_no_firewall, local_policies_in_mode};
 use self::modes::{pods_from_the_runtime, services_in_ipvs_mode, services_in_mode};
 use self::targets::targets_are_followed;
 use crate::{Test, case};
@@ -25,6 +27,10 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(services_in_mode, ProxyMode::IptablesLegacy),
         case!(services_in_mode, ProxyMode::Nftables),
         case!(services_in_ipvs_mode).needs(&[Need::Ipvs]),
+        case!(local_policies_in_mode, ProxyMode::Iptables),
+        case!(local_policies_in_mode, ProxyMode::Nftables),
+        case!(local_policies_in_mode, ProxyMode::Ipvs).needs(&[Need::Ipvs]),
+        case!(a_refusal_in_the_services_name_is_no_firewall),
         case!(pods_from_the_runtime),
         case!(targets_are_followed),
         case!(groups_are_followed),

@@ -3,11 +3,15 @@
 use tracer_model::{
     decision::Engine,
     finding::{Cause, EmptyService},
-    record::{CallState, Hook, MapEntry, Program},
+    record::{CallState, Hook, MapEntry, Product, Program, TrafficPolicy},
 };
 
-use super::case::Case;
-use crate::candidate::{Candidate, Stage, Support};
+use super::{case::Case, services};
+use crate::{
+    candidate::{Candidate, Stage, Support},
+    exchange::Harm,
+    flow::Fate,
+};
 
 pub(super) fn dropped(case: &Case) -> Option<Candidate> {
     let drop = case.drop().filter(|drop| drop.decision.engine == Engine::Program)?;
@@ -35,9 +39,16 @@ pub(super) fn call_denied(case: &Case) -> Option<Candidate> {
 /// A program that finds no backend refuses the call, drops its packet, or passes that on as it is.
 pub(super) fn no_backend(case: &Case) -> Option<Candidate> {
     let (facts, called) = (case.facts, case.ends().service());
-    let mapped =
-        facts.mapped_service(called).filter(|it| it.entry == MapEntry::Backends(Vec::new()))?;
+    let mapped = facts.mapped_service(called)?;
+    let MapEntry::Backends(backends) = &mapped.entry else { return None };
     if case.ends().has_dnat() || case.flow.progress.answered {
+        return None;
+    }
+    let flagged =
+        Some(governing(case, mapped.product)).filter(|it| mapped.no_local_backend.contains(it));
+    // Calico sends a NodePort's call on to another node untranslated, which shows that it had a backend for it.
+    let was_sent_on = matches!(case.packet().fate, Fate::Left(_)) && case.packet().tunnel.is_some();
+    if !backends.is_empty() && (flagged.is_none() || (was_sent_on && case.harm != Harm::Refused)) {
         return None;
     }
     let programs: &[Program] =
@@ -47,12 +58,32 @@ pub(super) fn no_backend(case: &Case) -> Option<Candidate> {
             (None, None) => &[],
         };
     let service = facts.service_at(called);
+    let local_policy = match flagged {
+        Some(_) if backends.is_empty() && service.is_some_and(services::has_none_ready) => None,
+        Some(policy) => Some(policy),
+        None => services::local_policy(case),
+    };
     let cause = Cause::NoEndpoints {
         service: service.map_or(called.to_string(), |service| service.name.to_string()),
         shown_by: EmptyService::Map(mapped.clone(), programs.to_vec()),
         endpoints: service.map(|service| service.endpoints.clone()).unwrap_or_default(),
         shadows: None,
+        local_policy,
     };
     // The agent writes the map before any call is made, so it comes before whatever a program does for it.
     Some(Candidate { cause, stage: Stage::Agent, support: Support::Deduced })
+}
+
+/// Both take a call from a pod of this node, or from the node itself, for internal. Calico also takes one from any
+/// other pod or node for that.
+fn governing(case: &Case, product: Product) -> TrafficPolicy {
+    let (facts, caller) = (case.facts, case.ends().original.src);
+    let is_from_here = case.packet().in_link.is_none_or(|link| facts.is_pod_link(link));
+    let is_from_cluster =
+        || facts.may_be_in_cluster(caller) || facts.cluster.pod_at(caller).is_some();
+    if is_from_here || (product == Product::Calico && is_from_cluster()) {
+        TrafficPolicy::Internal
+    } else {
+        TrafficPolicy::External
+    }
 }

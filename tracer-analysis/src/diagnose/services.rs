@@ -1,13 +1,14 @@
 //! Calls to a service that nothing translated.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use tracer_model::{
-    cluster::Service,
+    cluster::{Endpoint, Origin, Service},
     decision::Engine,
+    facts::{Facts, RouteQuery},
     finding::{Cause, Code, EmptyService},
     packet::IcmpMeaning,
-    record::Tracking,
+    record::{LinkKind, Tracking, TrafficPolicy},
     rule::{Basis, Explanation},
 };
 
@@ -26,8 +27,7 @@ pub(super) fn no_endpoints(case: &Case) -> Option<Candidate> {
         let service = rule.trail.no_endpoints.as_ref()?.service.clone();
         let support = Support::observed_if(rule.basis == Basis::Observed);
         (service, EmptyService::Rule(rule), support)
-    } else {
-        let virtual_service = facts.virtual_service(called)?;
+    } else if let Some(virtual_service) = facts.virtual_service(called) {
         if case.ends().has_dnat()
             || case.unsent().is_some()
             || virtual_service.servers.iter().any(|server| server.weight > 0)
@@ -39,13 +39,73 @@ pub(super) fn no_endpoints(case: &Case) -> Option<Candidate> {
             EmptyService::Ipvs(virtual_service.clone()),
             Support::Observed,
         )
+    } else {
+        (
+            refused_for_lack_of_endpoints(case)?.name.to_string(),
+            EmptyService::Refusal,
+            Support::Deduced,
+        )
     };
     let endpoints = facts.service_at(called).map(|it| it.endpoints.clone()).unwrap_or_default();
     let shadows = facts
         .virtual_service(called)
         .filter(|it| it.servers.iter().any(|server| server.weight > 0));
-    let cause = Cause::NoEndpoints { service, shown_by, endpoints, shadows: shadows.cloned() };
+    let cause = Cause::NoEndpoints {
+        service,
+        shown_by,
+        endpoints,
+        shadows: shadows.cloned(),
+        local_policy: local_policy(case),
+    };
     Some(Candidate { cause, stage: Stage::Translation, support })
+}
+
+/// An eBPF dataplane answers in the service's name that the port is unreachable. Where its map cannot be read, the
+/// API server can still tell that it had nowhere to send the call.
+fn refused_for_lack_of_endpoints<'a>(case: &Case<'a>) -> Option<&'a Service> {
+    let (service, called) = (untranslated(case)?, case.ends().service());
+    let is_refused = case.remote_icmp() == Some((called.address, IcmpMeaning::PortUnreachable));
+    let is_cluster_ip = is_cluster_ip(service, called.address);
+    let has_port = service.port(called.port, called.proto.0).is_some();
+    let is_empty = has_none_ready(service) || local_policy(case).is_some();
+    Some(service).filter(|_| is_refused && is_cluster_ip && has_port && is_empty)
+}
+
+/// Only the API server knows the endpoints that this node's proxy has left out.
+pub(super) fn has_none_ready(service: &Service) -> bool {
+    service.origin == Origin::Api && !service.endpoints.iter().any(|it| it.ready)
+}
+
+/// The service's `Local` policy for the address that was called, if all of its ready endpoints are on other nodes.
+pub(super) fn local_policy(case: &Case) -> Option<TrafficPolicy> {
+    let called = case.ends().service();
+    let service = case.facts.service_at(called)?;
+    let policy = match is_cluster_ip(service, called.address) {
+        true => service.internal_local.then_some(TrafficPolicy::Internal),
+        false => service.external_local.then_some(TrafficPolicy::External),
+    };
+    let of_family =
+        service.endpoints.iter().filter(|it| it.address.is_ipv6() == called.address.is_ipv6());
+    let mut ready = of_family.filter(|it| it.ready).peekable();
+    policy.filter(|_| ready.peek().is_some() && !ready.any(|it| is_on_this_node(it, case.facts)))
+}
+
+/// A service has one in each family, ahead of its other addresses.
+fn is_cluster_ip(service: &Service, address: IpAddr) -> bool {
+    service.addresses.iter().find(|own| own.is_ipv6() == address.is_ipv6()) == Some(&address)
+}
+
+fn is_on_this_node(endpoint: &Endpoint, facts: &Facts) -> bool {
+    let node = endpoint.node.as_ref().and_then(|name| facts.cluster.node(name));
+    if let Some(node) = node.filter(|node| !node.addresses.is_empty()) {
+        return node.addresses.iter().any(|&own| facts.is_local(own));
+    }
+    let (address, lookup) = (endpoint.address, facts.route(RouteQuery::to(endpoint.address)));
+    let leads_to_pods =
+        |link| facts.is_pod_link(link) || facts.link_is(Some(link), LinkKind::is_bridge);
+    facts.is_local(address)
+        || matches!(facts.cluster.pod_at(address), Some(pod) if pod.host_interface.is_some())
+        || (lookup.next_hop(address) == address && lookup.link().is_some_and(leads_to_pods))
 }
 
 /// The service that was called, if nothing translated the call and nothing has answered it.

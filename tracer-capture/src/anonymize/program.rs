@@ -38,13 +38,13 @@ impl Anonymizer {
 
     /// A map's name is one that its product gives it.
     pub(super) fn mapped_service(&self, service: MappedService) -> MappedService {
-        let MappedService { address, product, map, entry } = service;
+        let MappedService { address, product, map, entry, no_local_backend } = service;
         let entry = match entry {
             MapEntry::Backends(all) => {
                 MapEntry::Backends(all.into_iter().map(|it| self.endpoint(it)).collect())
             }
             MapEntry::Missing | MapEntry::UnknownLayout => entry,
         };
-        MappedService { address: self.endpoint(address), product, map, entry }
+        MappedService { address: self.endpoint(address), product, map, entry, no_local_backend }
     }
 }

@@ -2,7 +2,10 @@
 
 use std::net::IpAddr;
 
-use tracer_model::{net::Endpoint, record::Product};
+use tracer_model::{
+    net::Endpoint,
+    record::{Product, TrafficPolicy},
+};
 
 use crate::{
     netlink::{field, word},
@@ -93,7 +96,7 @@ impl Layout {
                     &[2 * address + 8],
                     [("addr", 4), ("port", address + 4), ("protocol", address + 6)],
                 ),
-                Expected::new(&[20], [("id", 0), ("count", 4)]),
+                Expected::new(&[20], [("id", 0), ("count", 4), ("local", 8), ("flags", 16)]),
                 Expected::new(&[8], [("id", 0), ("ordinal", 4)]),
                 Expected::new(&[address + 4], [("addr", 0), ("port", address)]),
             ],
@@ -119,37 +122,26 @@ impl Layout {
         }
     }
 
-    /// Slot 0 counts the backends, and each further slot has one's id. A service whose traffic policy is `Local`
-    /// has a second scope. Before Cilium 1.17 the protocol is 0.
+    /// Before Cilium 1.17 the protocol is 0.
     fn in_cilium(self, service: Endpoint, services: &PinnedMap, backends: &PinnedMap) -> Lookup {
-        const FLAGS2_AT: usize = 9;
-        const TO_PROXY: u8 = 1 << 2;
-        let mut found = Lookup::Missing;
-        for (proto, scope) in [(service.proto.0, 0), (service.proto.0, 1), (0, 0), (0, 1)] {
+        let scope = |proto, scope| {
             let slot = |slot: u16| {
+                let (address, port) = (octets(service.address), service.port.to_be_bytes());
                 services.get(
-                    &[
-                        &octets(service.address)[..],
-                        &service.port.to_be_bytes(),
-                        &slot.to_ne_bytes(),
-                        &[proto, scope, 0, 0],
-                    ]
-                    .concat(),
+                    &[&address[..], &port, &slot.to_ne_bytes(), &[proto, scope, 0, 0]].concat(),
                 )
             };
-            let Some(head) = slot(0) else { continue };
-            let count = field(&head, 4).map_or(0, u16::from_ne_bytes);
-            if head.get(FLAGS2_AT).is_some_and(|flags| flags & TO_PROXY != 0)
-                || u32::from(count) > MAX_BACKENDS
-            {
-                return Lookup::Opaque;
-            }
-            let read = |place| {
-                self.backend(&backends.get(slot(place)?.get(..4)?)?, service, u16::from_be_bytes)
-            };
-            found = found.with((1..=count).map(read).collect());
+            let backend = |id: &[u8]| self.backend(&backends.get(id)?, service, u16::from_be_bytes);
+            Some(Scope::read(&slot(0)?, |place| backend(slot(place)?.get(..4)?)))
+        };
+        let found =
+            [service.proto.0, 0].into_iter().find_map(|it| Some((scope(it, 0)?, scope(it, 1))));
+        match found {
+            None => Lookup::Missing,
+            Some((Some(only), None)) => only.alone(),
+            Some((Some(external), Some(Some(internal)))) => Scope::both(external, internal),
+            Some(_) => Lookup::Opaque,
         }
-        found
     }
 
     /// The longest prefix is that of the address, the port and the protocol, with no source after them.
@@ -177,7 +169,12 @@ impl Layout {
                 u16::from_ne_bytes,
             )
         };
-        Lookup::Missing.with((0..count).map(read).collect())
+        let (Some(all), Some(local), Some(flags)) =
+            ((0..count).map(read).collect(), word(&head, 8), word(&head, 16))
+        else {
+            return Lookup::Opaque;
+        };
+        calico_entry(all, local, flags)
     }
 
     fn backend(
@@ -194,23 +191,86 @@ impl Layout {
     }
 }
 
+#[derive(Debug, PartialEq)]
 pub(super) enum Lookup {
     Missing,
-    Backends(Vec<Endpoint>),
+    Backends {
+        all: Vec<Endpoint>,
+        no_local_backend: Vec<TrafficPolicy>,
+    },
     /// It has an entry that is no plain list of backends, or one that changed while it was read.
     Opaque,
 }
 
-impl Lookup {
-    fn with(self, more: Option<Vec<Endpoint>>) -> Self {
-        match (self, more) {
-            (Self::Missing, Some(more)) => Self::Backends(more),
-            (Self::Backends(mut all), Some(more)) => {
-                all.retain(|backend| !more.contains(backend));
-                Self::Backends([all, more].concat())
-            }
-            (Self::Opaque, _) | (_, None) => Self::Opaque,
+/// `calico_nat_lookup` takes the first `local` backends for a caller whose traffic policy has its flag set.
+fn calico_entry(all: Vec<Endpoint>, local: u32, flags: u32) -> Lookup {
+    const EXTERNAL_LOCAL: u32 = 1;
+    const INTERNAL_LOCAL: u32 = 1 << 1;
+    const NAT_EXCLUDE: u32 = 1 << 2;
+    if flags & NAT_EXCLUDE != 0 {
+        return Lookup::Opaque;
+    }
+    let are_all_remote = local == 0 && !all.is_empty();
+    let no_local_backend = policies(
+        are_all_remote && flags & INTERNAL_LOCAL != 0,
+        are_all_remote && flags & EXTERNAL_LOCAL != 0,
+    );
+    Lookup::Backends { all, no_local_backend }
+}
+
+fn policies(internal: bool, external: bool) -> Vec<TrafficPolicy> {
+    let both = [(TrafficPolicy::Internal, internal), (TrafficPolicy::External, external)];
+    both.into_iter().filter_map(|(policy, is_chosen)| is_chosen.then_some(policy)).collect()
+}
+
+/// One of Cilium's lists of a service's backends. Under a `Local` policy the agent leaves other nodes' out of it.
+struct Scope {
+    flags: u16,
+    backends: Vec<Endpoint>,
+}
+
+impl Scope {
+    // `SVC_FLAG_*`, with `flags2` in the high byte. The first are those of an external IP, a NodePort and a load
+    // balancer.
+    const EXPOSED: u16 = 1 | 1 << 1 | 1 << 5;
+    const EXTERNAL_LOCAL: u16 = 1 << 2;
+    const TO_PROXY: u16 = 1 << 10;
+    const INTERNAL_LOCAL: u16 = 1 << 12;
+
+    /// Slot 0 counts the backends, and each further slot has one's id. `None` if it is no plain list.
+    fn read(head: &[u8], in_slot: impl Fn(u16) -> Option<Endpoint>) -> Option<Self> {
+        let (count, flags) =
+            (u16::from_ne_bytes(field(head, 4)?), u16::from_le_bytes(field(head, 8)?));
+        if flags & Self::TO_PROXY != 0 || u32::from(count) > MAX_BACKENDS {
+            return None;
         }
+        Some(Self { flags, backends: (1..=count).map(in_slot).collect::<Option<_>>()? })
+    }
+
+    fn is_empty_under(&self, flag: u16) -> bool {
+        self.backends.is_empty() && self.flags & flag != 0
+    }
+
+    /// A cluster IP has its service's external flag too, which does not apply to it.
+    fn alone(self) -> Lookup {
+        let is_exposed = self.flags & Self::EXPOSED != 0;
+        let no_local_backend = policies(
+            self.is_empty_under(Self::INTERNAL_LOCAL),
+            self.is_empty_under(Self::EXTERNAL_LOCAL) && is_exposed,
+        );
+        Lookup::Backends { all: self.backends, no_local_backend }
+    }
+
+    /// A service of which only one policy is `Local` has scope 1 for callers on the node, and scope 0 for the rest.
+    fn both(external: Self, internal: Self) -> Lookup {
+        let no_local_backend = policies(
+            internal.is_empty_under(Self::INTERNAL_LOCAL) && !external.backends.is_empty(),
+            external.is_empty_under(Self::EXTERNAL_LOCAL) && !internal.backends.is_empty(),
+        );
+        let mut all = external.backends;
+        all.retain(|backend| !internal.backends.contains(backend));
+        all.extend(internal.backends);
+        Lookup::Backends { all, no_local_backend }
     }
 }
 

@@ -87,15 +87,23 @@ impl ServiceMaps {
         address: Endpoint,
     ) -> Option<MappedService> {
         let map = maps.iter().find(|map| map.layout.is_ipv6 == address.address.is_ipv6())?;
-        let entry = match self
+        let (entry, no_local_backend) = match self
             .open(map)
             .map(|(services, backends)| map.layout.look_up(address, &services, &backends))
         {
-            Some(Lookup::Backends(all)) => MapEntry::Backends(all),
-            Some(Lookup::Missing) => MapEntry::Missing,
+            Some(Lookup::Backends { all, no_local_backend }) => {
+                (MapEntry::Backends(all), no_local_backend)
+            }
+            Some(Lookup::Missing) => (MapEntry::Missing, Vec::new()),
             Some(Lookup::Opaque) => return None,
-            None => MapEntry::UnknownLayout,
+            None => (MapEntry::UnknownLayout, Vec::new()),
         };
-        Some(MappedService { address, product: map.product, map: map.name.clone(), entry })
+        Some(MappedService {
+            address,
+            product: map.product,
+            map: map.name.clone(),
+            entry,
+            no_local_backend,
+        })
     }
 }

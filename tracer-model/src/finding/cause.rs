@@ -14,7 +14,7 @@ use crate::{
     packet::{Dns, Rcode, TunnelKind},
     record::{
         IpsecFault, Limiter, Listener, PodSide, Program, ProgramDrop, RouteKind, SwitchDaemon,
-        SwitchState, SwitchVerdict, TunnelDrop, VirtualService, WireGuardWay,
+        SwitchState, SwitchVerdict, TrafficPolicy, TunnelDrop, VirtualService, WireGuardWay,
     },
     rule::{Explanation, Trail},
 };
@@ -48,6 +48,8 @@ pub enum Cause {
         endpoints: Vec<cluster::Endpoint>,
         /// The IPVS service that would take the call, were the rule not in its way.
         shadows: Option<VirtualService>,
+        /// The policy that is `Local`, and keeps the caller from the endpoints on other nodes.
+        local_policy: Option<TrafficPolicy>,
     },
     /// The proxy's mode decides how such a call ends, and so which code it has.
     NoSuchPort {

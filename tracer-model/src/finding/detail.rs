@@ -52,6 +52,8 @@ pub enum EmptyService {
     Ipvs(VirtualService),
     /// With the programs that dropped or refused the call, if any did.
     Map(MappedService, Vec<Program>),
+    /// ICMP port unreachable from its cluster IP, with what the API server says of its endpoints.
+    Refusal,
 }
 
 /// The pod that holds an address.

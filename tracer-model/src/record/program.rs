@@ -125,6 +125,19 @@ pub struct MappedService {
     /// The name that the map is pinned by.
     pub map: String,
     pub entry: MapEntry,
+    /// The traffic policies that are `Local`, and leave their callers no backend on this node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub no_local_backend: Vec<TrafficPolicy>,
+}
+
+/// One of a service's two traffic policies. Each governs its own callers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+pub enum TrafficPolicy {
+    #[strum(to_string = "internalTrafficPolicy")]
+    Internal,
+    #[strum(to_string = "externalTrafficPolicy")]
+    External,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

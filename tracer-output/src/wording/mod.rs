@@ -76,8 +76,8 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
         NoEndpoints {
             service, shown_by: EmptyService::Rule(rule), shadows: Some(live), ..
         } => rules::leftover_reject(draft, service, rule, live),
-        NoEndpoints { service, shown_by, endpoints, .. } => {
-            rules::no_endpoints(draft, service, shown_by, endpoints)
+        NoEndpoints { service, shown_by, endpoints, local_policy, .. } => {
+            rules::no_endpoints(draft, service, shown_by, endpoints, *local_policy)
         }
         NoSuchPort { service, ports, rule, .. } => {
             rules::no_such_port(draft, service, ports, rule.as_deref())

@@ -167,8 +167,14 @@ pub(super) fn empty_entry<'a>(
         LastSeen::Unsent => format!("was refused by {who}"),
         _ => format!("was dropped by {who}"),
     };
-    let MappedService { product, map, address, .. } = mapped;
-    draft.certain().packet(fate).node(format!("{product}'s map {map} has no backend for {address}"))
+    let MappedService { product, map, address, entry, .. } = mapped;
+    let has = match entry {
+        MapEntry::Backends(all) if !all.is_empty() => {
+            format!("no backend on this node for {address}, and has {} elsewhere", list(all))
+        }
+        _ => format!("no backend for {address}"),
+    };
+    draft.certain().packet(fate).node(format!("{product}'s map {map} has {has}"))
 }
 
 /// For a service whose map entry is empty, though the cluster has ready endpoints for it.
@@ -180,11 +186,11 @@ pub(super) fn lagging_entry<'a>(
     let (service, product) = (&draft.witness.service, mapped.product);
     draft
         .message(format!("{product} has no backend for {service} on this node"))
-        .node(format!("the service has ready endpoints: {}", list(ready.iter().map(|it| it.address))))
-        .fix(format!(
-            "if its traffic policy is Local, run one of its pods here; otherwise see in the log of {product}'s agent \
-             why it has not written them"
+        .node(format!(
+            "the service has ready endpoints: {}",
+            list(ready.iter().map(|it| it.address))
         ))
+        .fix(format!("see in the log of {product}'s agent why it has not written them"))
 }
 
 pub(super) fn not_translated<'a>(
@@ -220,7 +226,7 @@ pub(super) fn add_service_map(
     is_no_pod: bool,
     witness: &Witness,
 ) {
-    let MappedService { product, map, address, entry } = mapped;
+    let MappedService { product, map, address, entry, .. } = mapped;
     let mend = format!(
         "confirm that with {}, and see in the log of {product}'s agent why it has not followed the cluster",
         list_services(*product)

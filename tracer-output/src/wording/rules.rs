@@ -1,11 +1,13 @@
 //! Rules that drop, and services that do not translate.
 
+use std::collections::BTreeSet;
+
 use tracer_model::{
     cluster::{Endpoint, ObjectName, ServicePort},
     finding::EmptyService,
     named::{NamedLink, NamedNode},
     net::{Direction, Proto},
-    record::VirtualService,
+    record::{TrafficPolicy, VirtualService},
     rule::{Action, Backend, Explanation, Purpose},
 };
 
@@ -15,52 +17,44 @@ use super::{
     reasons::explain_drop,
 };
 
+const SEND_ELSEWHERE: &str = "send this traffic to a node that runs one of its pods";
+
 pub(super) fn no_endpoints<'a>(
     draft: Draft<'a>,
     service: &str,
     shown_by: &EmptyService,
     endpoints: &[Endpoint],
+    local_policy: Option<TrafficPolicy>,
 ) -> Draft<'a> {
     let draft = match shown_by {
         EmptyService::Map(mapped, programs) => programs::empty_entry(draft, mapped, programs),
-        EmptyService::Rule(_) | EmptyService::Ipvs(_) => {
-            draft.packet("was dropped before any DNAT")
+        EmptyService::Refusal => draft.packet("was not translated"),
+        EmptyService::Rule(rule) => draft.packet("was dropped before any DNAT").cite(rule),
+        EmptyService::Ipvs(empty) => {
+            draft.packet("was dropped before any DNAT").node(empty_in_ipvs(empty))
         }
     };
     let ready: Vec<_> = endpoints.iter().filter(|it| it.ready).collect();
-    let (draft, is_local_only) = match shown_by {
-        EmptyService::Map(mapped, _) if !ready.is_empty() => {
-            return programs::lagging_entry(draft, mapped, &ready);
+    let rule_says_local = matches!(
+        shown_by,
+        EmptyService::Rule(rule) if rule.trail.no_endpoints.as_ref().is_some_and(|it| it.local_only)
+    );
+    if local_policy.is_some() || rule_says_local {
+        return no_local_endpoints(draft, service, local_policy, &ready);
+    }
+    match shown_by {
+        _ if ready.is_empty() => {}
+        EmptyService::Map(mapped, _) => return programs::lagging_entry(draft, mapped, &ready),
+        EmptyService::Ipvs(_) => {
+            return draft
+                .message(format!("IPVS has no real server for {service} on this node"))
+                .node(format!(
+                    "the service has ready endpoints: {}",
+                    list(ready.iter().map(|it| it.address))
+                ))
+                .fix("see in the log of kube-proxy on this node why it has not written them");
         }
-        EmptyService::Map(..) => (draft, false),
-        EmptyService::Rule(rule) => {
-            (draft.cite(rule), matches!(&rule.trail.no_endpoints, Some(it) if it.local_only))
-        }
-        EmptyService::Ipvs(empty) => {
-            let text = match empty.servers.len() {
-                0 => format!(
-                    "the IPVS service {} ({}) has no real server",
-                    empty.address, empty.scheduler
-                ),
-                count => format!(
-                    "all {count} real servers of the IPVS service {} have weight 0",
-                    empty.address
-                ),
-            };
-            (draft.node(text), false)
-        }
-    };
-    if is_local_only {
-        let nodes = list(ready.iter().filter_map(|it| it.node.as_ref()));
-        return draft
-            .message(format!(
-                "{service} has no local endpoints, and its traffic policy allows no others"
-            ))
-            .add_if(!nodes.is_empty(), Label::Node, &format!("its ready pods run on {nodes}"))
-            .fix(
-                "send this traffic to a node that runs one of its pods, or set the service's \
-                 externalTrafficPolicy or internalTrafficPolicy to Cluster",
-            );
+        EmptyService::Rule(_) | EmptyService::Refusal => {}
     }
     let not_ready = list(endpoints.iter().filter(|it| !it.ready).map(|it| match &it.pod {
         Some(pod) => format!("{pod} ({})", it.address),
@@ -74,6 +68,39 @@ pub(super) fn no_endpoints<'a>(
             "see why its pods are not ready (kubectl describe pod), and that the service's selector \
              matches them (kubectl get endpointslices)",
         )
+}
+
+fn empty_in_ipvs(empty: &VirtualService) -> String {
+    let VirtualService { address, scheduler, servers } = empty;
+    match servers.len() {
+        0 => format!("the IPVS service {address} ({scheduler}) has no real server"),
+        count => format!("all {count} real servers of the IPVS service {address} have weight 0"),
+    }
+}
+
+/// kube-proxy's rule does not say which of the two policies it is for.
+fn no_local_endpoints<'a>(
+    draft: Draft<'a>,
+    service: &str,
+    policy: Option<TrafficPolicy>,
+    ready: &[&Endpoint],
+) -> Draft<'a> {
+    let nodes: BTreeSet<_> = ready.iter().filter_map(|it| it.node.as_ref()).collect();
+    let draft = draft
+        .message(format!(
+            "{service} has no local endpoints, and its traffic policy allows no others"
+        ))
+        .add_if(!nodes.is_empty(), Label::Node, &format!("its ready pods run on {}", list(&nodes)));
+    let (remedy, field) = match policy {
+        Some(TrafficPolicy::Internal) => {
+            ("run one of its pods on this node", TrafficPolicy::Internal.to_string())
+        }
+        Some(TrafficPolicy::External) => (SEND_ELSEWHERE, TrafficPolicy::External.to_string()),
+        None => (SEND_ELSEWHERE, "externalTrafficPolicy or internalTrafficPolicy".to_owned()),
+    };
+    draft
+        .add_if(policy.is_some(), Label::Node, &format!("its {field} is Local"))
+        .fix(format!("{remedy}, or set the service's {field} to Cluster"))
 }
 
 pub(super) fn leftover_reject<'a>(

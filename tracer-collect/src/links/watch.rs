@@ -93,11 +93,17 @@ impl Watch {
         let mut news = self.note(news);
         news.extend(self.survey_addresses()?);
         news.extend(self.survey_routes()?);
-        let mut rest = neighbours(&mut self.requests, AddressFamily::Unspec)?;
-        rest.extend(neighbours(&mut self.requests, AddressFamily::Bridge)?);
-        rest.push(self.policy_rules());
-        news.extend(self.note(rest));
+        news.extend(self.survey_neighbours()?);
+        let rules = self.policy_rules();
+        news.extend(self.note(vec![rules]));
         Ok(news)
+    }
+
+    fn survey_neighbours(&mut self) -> io::Result<Vec<Fact>> {
+        let entries = neighbours(&mut self.requests, AddressFamily::Unspec)?;
+        let fdb = neighbours(&mut self.requests, AddressFamily::Bridge)?;
+        let news = neighbour_news(entries, fdb, &self.facts);
+        Ok(self.note(news))
     }
 
     fn survey_addresses(&mut self) -> io::Result<Vec<Fact>> {
@@ -235,17 +241,35 @@ fn dump(socket: &mut Netlink, request: &Message) -> io::Result<Dump> {
     }
 }
 
-fn neighbours(socket: &mut Netlink, family: AddressFamily) -> io::Result<Vec<Fact>> {
+fn neighbours(socket: &mut Netlink, family: AddressFamily) -> io::Result<Dump> {
     let mut request = NeighbourMessage::default();
     request.header.family = family;
-    Ok(dump(socket, &Message::GetNeighbour(request))?.facts)
+    dump(socket, &Message::GetNeighbour(request))
+}
+
+/// The facts of the neighbour table and the FDB, after the removal of the known ones that they lack.
+fn neighbour_news(entries: Dump, fdb: Dump, known: &Facts) -> Vec<Fact> {
+    let listed: FxHashSet<_> = entries
+        .facts
+        .iter()
+        .filter_map(|fact| match fact {
+            Fact::Neighbour(entry) => Some((entry.link, entry.address)),
+            _ => None,
+        })
+        .collect();
+    let gone = known
+        .neighbours()
+        .filter(|it| entries.is_whole && !listed.contains(&(it.link, it.address)))
+        .map(|it| Fact::Neighbour(Neighbour { state: NeighbourState::Gone, ..it }));
+    let peers = known.tunnel_peers().map(|it| (Fact::TunnelPeer(it), Fact::TunnelPeerGone(it)));
+    gone.chain(entries.facts).chain(fdb.with_removals(peers)).collect()
 }
 
 /// The neighbours that the kernel is asking for at this moment. They only add to a finding, so a failure
 /// to read them gives none.
 pub(super) fn unresolved_neighbours() -> Vec<Fact> {
     let all = Netlink::open().and_then(|mut socket| neighbours(&mut socket, AddressFamily::Unspec));
-    let mut all = all.unwrap_or_default();
+    let mut all = all.map(|dump| dump.facts).unwrap_or_default();
     all.retain(|fact| {
         matches!(fact, Fact::Neighbour(Neighbour { state: NeighbourState::Resolving, .. }))
     });
@@ -272,4 +296,40 @@ pub(crate) fn far_end(
         found = messages::attribute!(attributes, LinkAttribute::LinkNetNsId(id) => (*id, peer.flatten()));
     })?;
     Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use tracer_model::{net::Mac, record::TunnelPeer};
+
+    use super::*;
+
+    #[test]
+    fn only_a_whole_dump_removes_the_neighbours_that_it_lacks() {
+        let link = IfIndex::new(2).unwrap();
+        let neighbour = |host: u8| {
+            let (address, state) =
+                ([192, 0, 2, host].into(), NeighbourState::Resolved(Mac([host; 6])));
+            Fact::Neighbour(Neighbour { link, address, state, is_permanent: true })
+        };
+        let peer = |host: u8| {
+            Fact::TunnelPeer(TunnelPeer {
+                link,
+                mac: Mac([host; 6]),
+                remote: [198, 51, 100, host].into(),
+            })
+        };
+        let all = [neighbour(1), peer(1), neighbour(2), peer(2)];
+        for is_whole in [true, false] {
+            let mut facts = Facts::default();
+            all.iter().for_each(|fact| facts.apply(fact));
+            let [entries, fdb] =
+                [neighbour(1), peer(1)].map(|it| Dump { facts: vec![it], is_whole });
+            neighbour_news(entries, fdb, &facts).iter().for_each(|fact| facts.apply(fact));
+            assert_eq!(
+                all.each_ref().map(|it| facts.knows(it)),
+                [true, true, !is_whole, !is_whole]
+            );
+        }
+    }
 }

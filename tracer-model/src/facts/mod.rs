@@ -24,7 +24,7 @@ use crate::{
     record::{
         Address, Fact, Limiter, Link, LoadBalancer, MappedService, Namespace, Neighbour,
         NeighbourState, PolicyRule, Program, Route, RouteTable, Sockets, SwitchState, TunnelDrop,
-        VirtualService, WireGuardWay, XdpDrops,
+        TunnelPeer, VirtualService, WireGuardWay, XdpDrops,
     },
 };
 
@@ -238,6 +238,10 @@ impl Facts {
 
     pub fn tunnel_peer(&self, link: IfIndex, mac: Mac) -> Option<IpAddr> {
         self.tunnel_peers.get(&(link, mac)).copied()
+    }
+
+    pub fn tunnel_peers(&self) -> impl Iterator<Item = TunnelPeer> {
+        self.tunnel_peers.iter().map(|(&(link, mac), &remote)| TunnelPeer { link, mac, remote })
     }
 
     pub fn setting(&self, name: &str) -> Option<&str> {

@@ -21,6 +21,7 @@ mod output;
 mod packets;
 mod programs;
 mod record;
+mod removals;
 mod scenarios;
 mod sharing;
 mod stream;
@@ -121,6 +122,7 @@ fn all_tests() -> Vec<Test> {
         programs::tests(),
         packets::tests(),
         attribution::tests(),
+        removals::tests(),
         filters::tests(),
         expressions::tests(),
         depth::tests(),

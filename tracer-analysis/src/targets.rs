@@ -44,13 +44,15 @@ impl Traced<'_> {
             Fact::Cluster(ClusterFact::PodGone(name, origin)) => {
                 (Changed::Pod(name.clone()), self.pod(name, *origin)?, Vec::new())
             }
-            Fact::VirtualService(new) if self.facts.service_at(new.address).is_none() => {
-                let old = self.facts.virtual_service(new.address)?;
-                let is_traced = self.has_address(new.address.address)
-                    || self.has_called(|at| at == new.address);
-                let subject = Some(Changed::VirtualService(new.address)).filter(|_| is_traced)?;
-                (subject, servers(old), servers(new))
+            Fact::VirtualService(new) => {
+                let old = self.virtual_service(new.address)?;
+                (Changed::VirtualService(new.address), servers(old), servers(new))
             }
+            &Fact::VirtualServiceGone(address) => (
+                Changed::VirtualService(address),
+                servers(self.virtual_service(address)?),
+                Vec::new(),
+            ),
             _ => return None,
         };
         for list in [&mut before, &mut after] {
@@ -58,6 +60,13 @@ impl Traced<'_> {
             list.dedup();
         }
         if before == after { None } else { Some(TargetChange { time, subject, before, after }) }
+    }
+
+    /// A traced IPVS service that has no name.
+    fn virtual_service(&self, address: Endpoint) -> Option<&VirtualService> {
+        let old = self.facts.virtual_service(address)?;
+        let is_traced = self.has_address(address.address) || self.has_called(|at| at == address);
+        Some(old).filter(|_| is_traced && self.facts.service_at(address).is_none())
     }
 
     /// What this source has said of a traced service, if no source of more authority knows it.

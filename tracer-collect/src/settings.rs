@@ -1,6 +1,6 @@
 //! The sysctls that explain what packets do.
 
-use std::fs;
+use std::{fs, io};
 use tracer_model::record::PORT_RANGE;
 
 use tracer_model::{facts::link_setting, record::Fact};
@@ -27,23 +27,33 @@ const GLOBAL: &[&str] = &[
     PORT_RANGE,
 ];
 
-pub(crate) fn read(name: &str) -> Option<String> {
+fn try_read(name: &str) -> io::Result<String> {
     let swap = |letter| match letter {
         '.' => '/',
         '/' => '.',
         other => other,
     };
     let path = format!("/proc/sys/{}", name.chars().map(swap).collect::<String>());
-    fs::read_to_string(path).ok().map(|value| value.trim().to_owned())
+    fs::read_to_string(path).map(|value| value.trim().to_owned())
+}
+
+pub(crate) fn read(name: &str) -> Option<String> {
+    try_read(name).ok()
 }
 
 fn setting(name: String) -> Option<Fact> {
     read(&name).map(|value| Fact::Setting { name, value })
 }
 
-/// Those that exist.
+/// One whose module is not loaded is gone.
 pub(crate) fn global_settings() -> impl Iterator<Item = Fact> {
-    GLOBAL.iter().filter_map(|&name| setting(name.to_owned()))
+    GLOBAL.iter().filter_map(|&name| match try_read(name) {
+        Ok(value) => Some(Fact::Setting { name: name.to_owned(), value }),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Some(Fact::SettingGone(name.to_owned()))
+        }
+        Err(_) => None,
+    })
 }
 
 /// Those that matter inside a pod.

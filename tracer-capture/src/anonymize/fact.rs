@@ -33,6 +33,8 @@ impl Anonymizer {
             Fact::TunnelPeer(it) => Fact::TunnelPeer(peer(it)),
             Fact::TunnelPeerGone(it) => Fact::TunnelPeerGone(peer(it)),
             Fact::Setting { name, value } => self.setting(name, value),
+            Fact::SettingGone(name) => Fact::SettingGone(self.setting_name(name)),
+            Fact::VirtualServiceGone(address) => Fact::VirtualServiceGone(self.endpoint(address)),
             Fact::VirtualService(VirtualService { address, scheduler, servers }) => {
                 let server = |RealServer { address, weight }| RealServer {
                     address: self.endpoint(address),
@@ -152,9 +154,9 @@ impl Anonymizer {
         Neighbour { link, address: self.address(address), state, is_permanent }
     }
 
-    /// A link's own sysctl has the link in its name. Only numbers are kept as values.
-    fn setting(&self, name: String, value: String) -> Fact {
-        let name = match name.split('.').collect::<Vec<_>>()[..] {
+    /// A link's own sysctl has the link in its name.
+    fn setting_name(&self, name: String) -> String {
+        match name.split('.').collect::<Vec<_>>()[..] {
             [_, _, _, "all" | "default", _] => name,
             ["net", family @ ("ipv4" | "ipv6"), "conf", link, own] => {
                 link_setting(family == "ipv6", &self.interface(&link.replace('/', ".")), own)
@@ -163,7 +165,12 @@ impl Anonymizer {
                 format!("net.{family}.{group}.{}.{own}", self.interface(link))
             }
             _ => name,
-        };
+        }
+    }
+
+    /// Only numbers are kept as values.
+    fn setting(&self, name: String, value: String) -> Fact {
+        let name = self.setting_name(name);
         let is_numbers = value.split_whitespace().all(|word| word.parse::<i64>().is_ok());
         Fact::Setting { name, value: if is_numbers { value } else { self.removed(&value) } }
     }

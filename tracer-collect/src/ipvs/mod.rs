@@ -51,6 +51,16 @@ impl Ipvs {
     pub(crate) fn new() -> Self {
         Self { services: FxHashMap::default(), reads: Throttle::new(20, 20) }
     }
+
+    /// Takes in a reading of the whole table. True if it differs from the last.
+    fn replace(&mut self, services: Vec<VirtualService>, time: Time, stream: &mut Stream) -> bool {
+        let services = services.into_iter().map(|service| (service.address, service)).collect();
+        let before = std::mem::replace(&mut self.services, services);
+        for &deleted in before.keys().filter(|address| !self.services.contains_key(address)) {
+            stream.fact(time, Fact::VirtualServiceGone(deleted));
+        }
+        before != self.services
+    }
 }
 
 impl Collector for Ipvs {
@@ -61,10 +71,9 @@ impl Collector for Ipvs {
         }
     }
 
-    fn refresh(&mut self, _: Time, _: &mut Stream) -> bool {
+    fn refresh(&mut self, time: Time, stream: &mut Stream) -> bool {
         let Some(services) = self.reads.run(virtual_services) else { return false };
-        let services = services.into_iter().map(|service| (service.address, service)).collect();
-        std::mem::replace(&mut self.services, services) != self.services
+        self.replace(services, time, stream)
     }
 
     fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
@@ -73,5 +82,31 @@ impl Collector for Ipvs {
                 stream.fact(observation.context.time, Fact::VirtualService(service.clone()));
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tracer_model::{net::Proto, record::Record};
+
+    use super::*;
+
+    #[test]
+    fn a_deleted_service_leaves_the_stream_if_it_was_in_it() {
+        let [kept, deleted, never_called] = [1, 2, 3].map(|port| VirtualService {
+            address: Endpoint::new([192, 0, 2, 1].into(), port, Proto::TCP),
+            scheduler: "rr".to_owned(),
+            servers: Vec::new(),
+        });
+        let (mut ipvs, mut stream, time) = (Ipvs::new(), Stream::default(), Time(1));
+        ipvs.replace(vec![kept.clone(), deleted.clone(), never_called], time, &mut stream);
+        for called in [&kept, &deleted] {
+            stream.facts.apply(&Fact::VirtualService(called.clone()));
+        }
+        assert!(ipvs.replace(vec![kept.clone()], time, &mut stream));
+        assert!(!ipvs.replace(vec![kept.clone()], time, &mut stream));
+        assert_eq!(stream.records, [Record::Fact(time, Fact::VirtualServiceGone(deleted.address))]);
+        assert_eq!(stream.facts.virtual_service(deleted.address), None);
+        assert_eq!(stream.facts.virtual_service(kept.address), Some(&kept));
     }
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use rustc_hash::FxHashSet;
 
-use super::Facts;
+use super::{Facts, link_setting};
 use crate::{
     net::IfIndex,
     record::{Link, LinkKind, Namespace, NeighbourState},
@@ -22,11 +22,25 @@ impl Facts {
             siblings.retain(|other| *other != link.index);
             siblings.push(link.index);
         }
-        self.links.insert(link.index, link.clone());
+        if let Some(old) = self.links.insert(link.index, link.clone())
+            && old.name != link.name
+        {
+            self.remove_settings_of(&old);
+        }
+    }
+
+    /// They are known by the link's name, which a later link may take. A pod's own link has none on the node.
+    fn remove_settings_of(&mut self, link: &Link) {
+        if !matches!(link.kind, LinkKind::Stacked(_)) {
+            let prefixes = [false, true].map(|ipv6| link_setting(ipv6, &link.name, ""));
+            self.settings.retain(|name, _| !prefixes.iter().any(|it| name.starts_with(it)));
+        }
     }
 
     pub(super) fn remove_link(&mut self, index: IfIndex) {
-        self.links.remove(&index);
+        if let Some(link) = self.links.remove(&index) {
+            self.remove_settings_of(&link);
+        }
         self.stacked.remove(&index);
         self.stacked.values_mut().for_each(|siblings| siblings.retain(|other| *other != index));
         self.remove_routes_through(index);
@@ -139,5 +153,65 @@ impl Facts {
             },
             _ => None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::{Fact, StackedDriver, StackedLink};
+
+    fn index(number: u32) -> IfIndex {
+        IfIndex::new(number).unwrap()
+    }
+
+    fn link(number: u32, name: &str, kind: LinkKind) -> Fact {
+        Fact::Link(Link {
+            index: index(number),
+            name: name.to_owned(),
+            kind,
+            ethernet: true,
+            up: true,
+            mtu: 1500,
+            mac: None,
+            promiscuous: false,
+            master: None,
+            hairpin: None,
+            is_netkit: false,
+        })
+    }
+
+    /// The names that still have their sysctl after these facts.
+    fn kept_after(changes: &[Fact]) -> Vec<&'static str> {
+        const NAMES: [&str; 3] = ["eth1", "eth1.7", "eth10"];
+        let sysctl = |name| link_setting(false, name, "rp_filter");
+        let mut facts = Facts::default();
+        for (number, name) in (1..).zip(NAMES) {
+            facts.apply(&link(number, name, LinkKind::Other));
+            facts.apply(&Fact::Setting { name: sysctl(name), value: "1".to_owned() });
+        }
+        changes.iter().for_each(|fact| facts.apply(fact));
+        NAMES.into_iter().filter(|name| facts.setting(&sysctl(name)).is_some()).collect()
+    }
+
+    #[test]
+    fn sysctls_go_with_their_link_or_its_name() {
+        assert_eq!(kept_after(&[Fact::LinkGone(index(1))]), ["eth1.7", "eth10"]);
+        assert_eq!(kept_after(&[Fact::LinkGone(index(2))]), ["eth1", "eth10"]);
+        assert_eq!(kept_after(&[link(1, "wan", LinkKind::Other)]), ["eth1.7", "eth10"]);
+        assert_eq!(kept_after(&[link(1, "eth1", LinkKind::Dummy)]), ["eth1", "eth1.7", "eth10"]);
+    }
+
+    #[test]
+    fn a_pods_link_takes_no_sysctl_from_its_namesake_on_the_node() {
+        let in_pod = LinkKind::Stacked(Box::new(StackedLink {
+            driver: StackedDriver::Macvlan,
+            parent: index(1),
+            namespace: 1,
+            own_index: index(2),
+            addresses: Vec::new(),
+        }));
+        let changes = [link(9, "eth1", in_pod), Fact::LinkGone(index(9))];
+        assert_eq!(kept_after(&changes), ["eth1", "eth1.7", "eth10"]);
     }
 }

@@ -102,6 +102,8 @@ impl Facts {
             Fact::Setting { name, value } => {
                 self.settings.insert(name.clone(), value.clone());
             }
+            Fact::SettingGone(name) => drop(self.settings.remove(name)),
+            Fact::VirtualServiceGone(address) => drop(self.virtual_services.remove(address)),
             Fact::VirtualService(service) => {
                 self.virtual_services.insert(service.address, service.clone());
             }
@@ -171,6 +173,8 @@ impl Facts {
             Fact::TunnelPeer(peer) => self.tunnel_peer(peer.link, peer.mac) == Some(peer.remote),
             Fact::Setting { name, value } => self.setting(name) == Some(value),
             Fact::VirtualService(service) => self.virtual_service(service.address) == Some(service),
+            Fact::SettingGone(name) => self.setting(name).is_none(),
+            Fact::VirtualServiceGone(address) => self.virtual_service(*address).is_none(),
             Fact::Switch(state) => self.switch == Some(*state),
             Fact::LoadBalancer(balancer) => self.load_balancer(balancer.address) == Some(balancer),
             Fact::WireGuard(way) => self.wireguard_way(way.link, way.address) == Some(way),

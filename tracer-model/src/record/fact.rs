@@ -37,7 +37,10 @@ pub enum Fact {
         name: String,
         value: String,
     },
+    /// The name of a sysctl that has gone with its module. An interface's own go with [`Self::LinkGone`].
+    SettingGone(String),
     VirtualService(VirtualService),
+    VirtualServiceGone(Endpoint),
     /// The pod ranges that kube-proxy's rules name.
     ClusterCidrs(Vec<IpNet>),
     Cluster(ClusterFact),
@@ -72,6 +75,8 @@ impl Fact {
                 | Self::AddressGone(_)
                 | Self::RouteGone(_)
                 | Self::TunnelPeerGone(_)
+                | Self::SettingGone(_)
+                | Self::VirtualServiceGone(_)
                 | Self::Neighbour(Neighbour { state: NeighbourState::Gone, .. })
                 | Self::Cluster(PodGone(..) | ServiceGone(..) | NodeGone(_))
         )

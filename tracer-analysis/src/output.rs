@@ -71,6 +71,7 @@ impl Counts {
     }
 }
 
+#[derive(Clone)]
 pub struct Summary<'a> {
     pub counts: Counts,
     pub backends: Vec<Backend>,

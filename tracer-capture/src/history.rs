@@ -7,8 +7,8 @@ use std::{
 
 use bytes::Bytes;
 use tracer_model::{
-    record::{Observation, Record},
-    time::Time,
+    record::{Fact, Observation, Record},
+    time::{ClockOffset, Time},
 };
 
 use crate::{Plan, TraceId, Wanted, Writer, memory::Memory};
@@ -23,6 +23,7 @@ struct Kept {
     /// What was known before the oldest of the records.
     before: Memory,
     records: VecDeque<Record>,
+    clock_offset: ClockOffset,
 }
 
 impl History {
@@ -35,6 +36,7 @@ impl History {
         let kept = self.traces.entry(trace).or_default();
         let record = match record {
             Record::Start(start) => return kept.before.start = Some(start.clone()),
+            Record::Fact(_, Fact::ClockOffset(offset)) => return kept.clock_offset = *offset,
             Record::Fact(_, fact) if kept.before.start.is_none() => return kept.before.learn(fact),
             Record::End(_) => return,
             // Its bytes are a part of a whole batch, which they would keep in memory.
@@ -52,7 +54,8 @@ impl History {
         kept.records.push_back(record);
     }
 
-    /// A whole capture of what is wanted, or `None` if nothing of that is kept.
+    /// A whole capture of what is wanted, or `None` if nothing of that is kept. Its times are by the wall clock
+    /// as it now stands.
     pub fn excerpt(&self, wanted: &Wanted) -> io::Result<Option<Vec<u8>>> {
         let mut bytes = Vec::new();
         let mut writer = Writer::new(&mut bytes);
@@ -86,6 +89,60 @@ impl Kept {
         let (mut cut, mut excerpt) = (plan.into_cut()?, Vec::new());
         records().for_each(|record| cut.take(record, &mut excerpt));
         excerpt.push(cut.end());
+        excerpt.iter_mut().for_each(|record| to_wall_clock(record, self.clock_offset));
         Some(excerpt)
+    }
+}
+
+fn to_wall_clock(record: &mut Record, offset: ClockOffset) {
+    let shift = |time: &mut Time| *time = offset.to_wall(*time);
+    match record {
+        Record::Start(start) => shift(&mut start.time),
+        Record::Observation(observation) => shift(&mut observation.context.time),
+        Record::NatChoice(choice) => shift(&mut choice.time),
+        Record::Call(call) => shift(&mut call.time),
+        Record::Release(release) => shift(&mut release.time),
+        Record::Lost(lost) => shift(&mut lost.time),
+        Record::Tick(time) => shift(time),
+        Record::End(end) => shift(&mut end.time),
+        Record::Fact(time, fact) => {
+            shift(time);
+            match fact {
+                Fact::TunnelDrop(drop) => shift(&mut drop.time),
+                Fact::WireGuard(way) => {
+                    way.peer.iter_mut().flat_map(|peer| &mut peer.last_handshake).for_each(shift)
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tracer_model::record::Start;
+
+    use super::*;
+    use crate::Reader;
+
+    #[test]
+    fn an_excerpt_has_all_its_times_by_the_clock_as_it_now_stands() {
+        let times = |offset: Option<i64>| {
+            let mut history = History::new(2);
+            let start = Record::Start(Start { time: Time(1000), ..Start::default() });
+            let step =
+                offset.map(|it| Record::Fact(Time(2500), Fact::ClockOffset(ClockOffset(it))));
+            let records =
+                [Some(start), Some(Record::Tick(Time(2000))), step, Some(Record::Tick(Time(3000)))];
+            records.iter().flatten().for_each(|record| history.push(TraceId::default(), record));
+            let wanted = Wanted { since: Some(Time(2000)), ..Wanted::default() };
+            let capture = io::Cursor::new(history.excerpt(&wanted).unwrap().unwrap());
+            Reader::new(Box::new(capture))
+                .map(|record| record.unwrap().time().0)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(times(None), [2000, 2000, 3000, 3000]);
+        assert_eq!(times(Some(500)), [2500, 2500, 3500, 3500]);
+        assert_eq!(times(Some(-500)), [1500, 1500, 2500, 2500]);
     }
 }

@@ -8,7 +8,7 @@ use tracer_model::{
     time::Time,
 };
 
-use crate::event::RawEvent;
+use crate::{clock::Offsets, event::RawEvent};
 
 /// Takes a line for the user, from any thread.
 pub type Notify = Arc<dyn Fn(String) + Send + Sync>;
@@ -79,6 +79,7 @@ pub(crate) struct Stream {
     pub facts: Facts,
     /// The records that are yet to be passed on.
     pub records: Vec<Record>,
+    pub clock_offsets: Offsets,
 }
 
 impl Stream {

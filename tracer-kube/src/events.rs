@@ -18,7 +18,10 @@ use tokio::{
     sync::mpsc,
     time::{Instant, sleep, sleep_until, timeout},
 };
-use tracer_model::{cluster::ObjectName, time::Time};
+use tracer_model::{
+    cluster::ObjectName,
+    time::{ClockOffset, Time},
+};
 
 use crate::api::{self, ClientError, root_cause};
 
@@ -52,6 +55,7 @@ pub struct Event {
 
 pub struct Events {
     queue: mpsc::Sender<Event>,
+    clock_offset: ClockOffset,
     dropped: Arc<AtomicU64>,
 }
 
@@ -70,12 +74,19 @@ impl Events {
         let dropped = Arc::<AtomicU64>::default();
         let writer = Writer { config, client: None, node, dropped: dropped.clone() };
         thread::spawn(move || runtime.block_on(writer.run(queued, notify)));
-        Ok(Self { queue, dropped })
+        Ok(Self { queue, clock_offset: ClockOffset::default(), dropped })
+    }
+
+    /// An Event is given with a trace's times, and written with the wall clock's.
+    pub fn set_clock_offset(&mut self, offset: ClockOffset) {
+        self.clock_offset = offset;
     }
 
     /// It never waits.
     pub fn write(&self, event: Event) {
-        if self.queue.try_send(event).is_err() {
+        let [first_seen, last_seen] =
+            [event.first_seen, event.last_seen].map(|time| self.clock_offset.to_wall(time));
+        if self.queue.try_send(Event { first_seen, last_seen, ..event }).is_err() {
             self.dropped.fetch_add(1, Ordering::Relaxed);
         }
     }

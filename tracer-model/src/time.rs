@@ -25,6 +25,20 @@ impl Time {
     }
 }
 
+/// The nanoseconds by which the wall clock is ahead of a trace's [`Time`]: the sum of its steps since the trace began.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClockOffset(pub i64);
+
+impl ClockOffset {
+    pub fn to_wall(self, time: Time) -> Time {
+        Time(time.0.saturating_add_signed(self.0))
+    }
+
+    pub fn to_trace(self, wall: Time) -> Time {
+        Time(wall.0.saturating_sub_signed(self.0))
+    }
+}
+
 impl Add<Duration> for Time {
     type Output = Self;
 

@@ -1,6 +1,7 @@
 //! `viptrace watch`.
 
 mod busy;
+mod clock;
 mod faults;
 mod loopback;
 mod outlets;
@@ -15,7 +16,7 @@ use viptrace_tests::tracer::Tracer;
 use crate::Test;
 
 pub(crate) fn tests() -> Vec<Test> {
-    [faults::tests(), busy::tests(), loopback::tests(), outlets::tests()]
+    [faults::tests(), busy::tests(), clock::tests(), loopback::tests(), outlets::tests()]
         .into_iter()
         .flatten()
         .collect()

@@ -65,6 +65,7 @@ impl Anonymizer {
             Fact::Programs(link, programs) => Fact::Programs(link, self.programs(programs)),
             Fact::SocketPrograms
             | Fact::PacketsOnly
+            | Fact::ClockOffset(_)
             | Fact::XdpDrops(XdpDrops { link: _, count: _ }) => fact,
             Fact::PodsRoutableFrom(peer) => Fact::PodsRoutableFrom(self.address(peer)),
             Fact::MappedService(service) => Fact::MappedService(self.mapped_service(service)),

@@ -80,9 +80,14 @@ impl Encryption {
                 Err(error) => log::warn!("cannot read WireGuard's peers: {error}"),
             }
         }
-        let Some(way) = self.devices.get(&link).map(|(_, device)| device.way(link, address)) else {
+        let Some(mut way) = self.devices.get(&link).map(|(_, device)| device.way(link, address))
+        else {
             return;
         };
+        // WireGuard's `walltime_last_handshake` is compared with the times of packets.
+        if let Some(then) = way.peer.as_mut().and_then(|peer| peer.last_handshake.as_mut()) {
+            *then = stream.clock_offsets.trace_time(*then, time);
+        }
         if let Some(endpoint) = way.peer.and_then(|peer| peer.endpoint) {
             self.note_peer(endpoint.ip());
         }

@@ -101,6 +101,11 @@ impl Merge {
 
     fn tick(&mut self, time: Time) {
         self.advance(time);
+        let stream = &mut self.collectors.stream;
+        if let Some(offset) = self.clock.new_offset(stream.clock_offsets.latest()) {
+            stream.clock_offsets.push(self.clock.now(), offset);
+            stream.fact(time, Fact::ClockOffset(offset));
+        }
         if let Some(checked) =
             self.names_checked.as_mut().filter(|checked| time.since(**checked) >= NAME_CHECK)
         {

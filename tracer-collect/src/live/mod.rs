@@ -36,7 +36,7 @@ use spell::{RouteSpell, RuleSpell};
 use tracer_model::{
     filter::{Filter, UsageError},
     record::{Fact, Record, Start},
-    time::Time,
+    time::{ClockOffset, Time},
 };
 
 pub use crate::collector::Notify;
@@ -192,6 +192,9 @@ pub fn trace(
     );
     merge.run(facts, start, from_pump, |record| {
         control.note_progress();
+        if let Record::Fact(_, Fact::ClockOffset(offset)) = record {
+            notify(clock_notice(offset, request.probes.is_watch));
+        }
         if request.probes.is_watch {
             trigger.see(&record);
             if let Record::Tick(now) = record
@@ -206,6 +209,14 @@ pub fn trace(
         }
         Ok(())
     })
+}
+
+fn clock_notice(offset: ClockOffset, is_watch: bool) -> String {
+    let seconds = offset.0 as f64 / 1e9;
+    let times = if is_watch { "follow it from now on" } else { "go on as if it had not" };
+    format!(
+        "The node's clock has stepped, by {seconds:+.3} s since the start. The times shown {times}."
+    )
 }
 
 fn check_interfaces(filter: &Filter, watch: &Watch) -> Result<()> {

@@ -26,6 +26,7 @@ use crate::{
         NeighbourState, PolicyRule, Program, Route, RouteTable, Sockets, SwitchState, TunnelDrop,
         TunnelPeer, VirtualService, WireGuardWay, XdpDrops,
     },
+    time::ClockOffset,
 };
 
 #[derive(Default)]
@@ -58,6 +59,7 @@ pub struct Facts {
     mapped_services: Recent<Endpoint, MappedService, 4096>,
     xdp_drops: FxHashMap<IfIndex, XdpDrops>,
     pods_routable_from: Recent<IpAddr, (), 1024>,
+    clock_offset: ClockOffset,
     /// These three are worked out on first use after a change. Pod networks are by IP family.
     pod_links: OnceCell<FxHashSet<IfIndex>>,
     pod_networks: [OnceCell<PodNetworks>; 2],
@@ -132,6 +134,7 @@ impl Facts {
             Fact::Programs(link, programs) => self.set_programs(*link, programs),
             Fact::SocketPrograms => self.has_socket_programs = true,
             Fact::PacketsOnly => self.is_packets_only = true,
+            Fact::ClockOffset(offset) => self.clock_offset = *offset,
             Fact::MappedService(service) => {
                 self.mapped_services.insert(service.address, service.clone())
             }
@@ -181,6 +184,7 @@ impl Facts {
             Fact::Programs(link, programs) => self.programs(*link) == programs,
             Fact::SocketPrograms => self.has_socket_programs,
             Fact::PacketsOnly => self.is_packets_only,
+            Fact::ClockOffset(offset) => self.clock_offset == *offset,
             Fact::MappedService(service) => self.mapped_service(service.address) == Some(service),
             Fact::XdpDrops(drops) => self.xdp_drops(drops.link) == Some(*drops),
             Fact::PodsRoutableFrom(peer) => self.are_pods_routable_from(*peer),

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     cluster::ClusterFact,
     net::{Endpoint, IfIndex, Mac},
+    time::ClockOffset,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,6 +62,8 @@ pub enum Fact {
     XdpDrops(XdpDrops),
     /// Conntrack's table shows that this machine outside the cluster, or one like it, can answer a pod's own address.
     PodsRoutableFrom(IpAddr),
+    /// The wall clock has been stepped, or the machine was suspended.
+    ClockOffset(ClockOffset),
     /// The trace is an ordinary packet capture, which says nothing of the node.
     PacketsOnly,
 }

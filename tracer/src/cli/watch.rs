@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     folder::Folder,
-    watch::{Evidence, Herald, Metrics, Outlets, Watch},
+    watch::{Evidence, Herald, Metrics, Outlets, WallClock, Watch},
 };
 
 #[derive(Debug, clap::Args)]
@@ -119,7 +119,7 @@ fn outlets(args: &Args) -> Result<Outlets> {
     // SAFETY: ignoring a signal runs no code. A write over `ulimit -f` then fails as on a full disk.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     Ok(Outlets {
-        shown: live_output::open(&shown, None),
+        shown: WallClock::new(live_output::open(&shown, None)),
         metrics: metrics.transpose()?,
         herald: herald.transpose()?,
         evidence: args

@@ -17,8 +17,8 @@ use tracer_model::{
     finding::{Code, Finding, FindingId, FlowId},
     net::Tuple,
     recent::Recent,
-    record::Record,
-    time::Time,
+    record::{Fact, Record},
+    time::{ClockOffset, Time},
 };
 
 use crate::{
@@ -48,6 +48,7 @@ pub(crate) struct Evidence {
     history: History,
     node: String,
     now: Time,
+    clock_offset: ClockOffset,
     tuples: Recent<FlowId, Vec<Tuple>, 2048>,
     saved: BTreeMap<FindingId, Saved>,
     captures_left: u32,
@@ -64,6 +65,7 @@ impl Evidence {
             history: History::new(KEPT_RECORDS),
             node: String::new(),
             now: Time::default(),
+            clock_offset: ClockOffset::default(),
             tuples: Recent::default(),
             saved: BTreeMap::new(),
             captures_left: CAPTURES_IN_A_ROUND,
@@ -81,9 +83,15 @@ impl Evidence {
         self.failures
     }
 
+    fn date(&self, time: Time) -> jiff::Timestamp {
+        self.clock_offset.to_wall(time).timestamp()
+    }
+
     pub(super) fn record(&mut self, record: &Record) {
-        if let Record::Start(start) = record {
-            self.node.clone_from(&start.node);
+        match record {
+            Record::Start(start) => self.node.clone_from(&start.node),
+            Record::Fact(_, Fact::ClockOffset(offset)) => self.clock_offset = *offset,
+            _ => {}
         }
         self.now = self.now.max(record.time());
         self.history.push(TraceId::default(), record);
@@ -110,7 +118,7 @@ impl Evidence {
             }
             return self.folder.path_of(&self.saved.get(&other)?.name);
         }
-        let name = folder::capture_name(self.now.timestamp(), finding.id.0);
+        let name = folder::capture_name(self.date(self.now), finding.id.0);
         let saved = self.saved.entry(finding.id).or_insert(Saved { name, due: None, proves: None });
         saved.due = Some(self.now + COMPLETE_AFTER);
         self.save(finding);
@@ -223,8 +231,8 @@ impl Evidence {
             message: tracer_output::message_and_fix(finding).0,
             addresses,
             flows: finding.flow_count,
-            first_seen: finding.first_seen.timestamp(),
-            last_seen: finding.last_seen.timestamp(),
+            first_seen: self.date(finding.first_seen),
+            last_seen: self.date(finding.last_seen),
             capture: saved.name.clone(),
         });
     }

@@ -11,7 +11,7 @@ use tracer_model::{
     finding::{Cause, Code, Finding, FindingId, Outcome, Severity},
     net::Direction,
     text::printable,
-    time::Time,
+    time::{ClockOffset, Time},
 };
 
 const REPEAT_AFTER: Duration = Duration::from_secs(1800);
@@ -41,6 +41,10 @@ impl Herald {
 
     pub(super) fn dropped(&self) -> u64 {
         self.events.dropped()
+    }
+
+    pub(super) fn set_clock_offset(&mut self, offset: ClockOffset) {
+        self.events.set_clock_offset(offset);
     }
 
     pub(super) fn finding(&mut self, finding: &Finding) {

@@ -6,6 +6,7 @@ mod evidence;
 mod herald;
 mod metrics;
 mod server;
+mod wall_clock;
 
 use std::{io, time::Duration};
 
@@ -17,15 +18,16 @@ use tracer_collect::live::{Request, Sidelines};
 use tracer_model::{
     facts::Facts,
     finding::{Finding, Severity},
-    record::{LostEvents, Record, Start},
+    record::{Fact, LostEvents, Record, Start},
     time::Time,
 };
+pub(crate) use wall_clock::WallClock;
 
 /// How often the open findings are gone through.
 const ROUND_EVERY: Duration = Duration::from_millis(500);
 
 pub(crate) struct Outlets {
-    pub shown: Box<dyn Output>,
+    pub shown: WallClock,
     pub evidence: Option<Evidence>,
     pub metrics: Option<Metrics>,
     pub herald: Option<Herald>,
@@ -51,6 +53,10 @@ impl Watch {
     pub(crate) fn record(&mut self, record: &Record) -> io::Result<()> {
         if let Some(evidence) = &mut self.outlets.evidence {
             evidence.record(record);
+        }
+        if let Record::Fact(_, Fact::ClockOffset(offset)) = *record {
+            self.outlets.shown.offset = offset;
+            self.outlets.herald.iter_mut().for_each(|herald| herald.set_clock_offset(offset));
         }
         let (time, timeline) = (record.time(), OneNode::default());
         let (is_tick, is_end) =

@@ -1,10 +1,12 @@
 //! What a watch does with its findings: the folder and the metrics. `kubernetes` has the Events.
 
 use std::fs;
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
@@ -22,6 +24,7 @@ pub(super) fn tests() -> Vec<Test> {
         case!(a_fault_is_kept_listed_and_measured),
         case!(the_folder_stays_under_its_limit),
         case!(a_full_disk_stops_nothing_else),
+        case!(idle_clients_do_not_hold_up_health),
         case!(a_target_narrows_it),
         case!(what_cannot_work_is_refused_at_once),
     ]
@@ -43,9 +46,12 @@ fn metrics_with(lab: &Lab, line: &str) -> Result<String> {
     }
 }
 
-/// A fault with a cause of its own for each number.
+/// A service with a fault of its own for each number.
 fn hit_closed_port(lab: &Lab, watch: &mut Tracer, number: u16) -> Result<()> {
-    ensure!(lab.client().fetch(&format!("{{api}}:{}", 7100 + number)).is_err(), "the port is open");
+    let rule =
+        format!("-d {{shop}} -p tcp --dport {number} -j DNAT --to {{api}}:{}", 7100 + number);
+    lab.iptables("nat", &format!("-I PREROUTING {rule}"))?;
+    ensure!(lab.client().fetch(&format!("{{shop}}:{number}")).is_err(), "the port is open");
     watch.wait_for(&json!({"type": "finding", "id": number, "code": "port-closed"}))
 }
 
@@ -169,6 +175,26 @@ fn a_full_disk_stops_nothing_else() -> Result<()> {
         status.matches("No space left").count() == 1 && status.contains("saved again"),
         "wanted one line for each",
     )
+}
+
+fn idle_clients_do_not_hold_up_health() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    let watch = Tracer::start(&lab, "watch --metrics 9753")?;
+    let mut idle = lab.node().enter(|| {
+        let connect = |number: usize| {
+            let mut stream = TcpStream::connect("127.0.0.1:9753")?;
+            stream.write_all(&b"GET /he"[..number % 8])?;
+            Ok(stream)
+        };
+        (0..600).map(connect).collect::<Result<Vec<_>>>()
+    })?;
+    ensure!(get(&lab, "/healthz")? == "ok\n", "it is not healthy");
+    // The answer did not wait for the time-out of those that came before it.
+    let last = idle.last_mut().context("no client")?;
+    last.set_nonblocking(true)?;
+    let waits = matches!(last.read(&mut [0]), Err(it) if it.kind() == ErrorKind::WouldBlock);
+    ensure!(waits, "the idle clients had all timed out");
+    watch.stop().map(drop)
 }
 
 fn a_target_narrows_it() -> Result<()> {

@@ -1,9 +1,13 @@
 //! Serves `/metrics` and `/healthz`, on a thread of its own.
+//!
+//! It never stops accepting. The listen queue is first in, first out, so a kubelet's probe would wait there behind
+//! every idle client. With too many connections, an old one is closed instead.
 
 use std::{
+    collections::{HashMap, VecDeque},
     convert::Infallible,
     io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::{Arc, Mutex, PoisonError},
     thread,
     time::{Duration, Instant},
@@ -15,11 +19,17 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    net::{TcpListener, TcpSocket, TcpStream},
+    task::JoinHandle,
+    time::timeout,
+};
 
 /// Clients that never finish can hold no more than this, and for no longer.
-const CONNECTIONS: usize = 64;
+const CONNECTIONS: usize = 256;
 const CONNECTION_LIMIT: Duration = Duration::from_secs(5);
+/// A SYN that finds the queue full is sent again only after a second. `somaxconn` caps this.
+const BACKLOG: u32 = 4096;
 const REQUEST_BYTES: usize = 16 << 10;
 /// A watch that has taken in nothing for this long is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(60);
@@ -44,47 +54,70 @@ impl Pulse {
 }
 
 pub(super) fn start(address: SocketAddr, registry: Registry, pulse: Arc<Pulse>) -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     // A kernel may have no IPv6 at all.
     let in_ipv4 = SocketAddr::from((Ipv4Addr::UNSPECIFIED, address.port()));
-    let listener = match TcpListener::bind(address) {
+    let listener = match runtime.block_on(async { listen(address) }) {
         Err(error)
             if address.ip() == Ipv6Addr::UNSPECIFIED
                 && error.raw_os_error() == Some(libc::EAFNOSUPPORT) =>
         {
-            TcpListener::bind(in_ipv4)?
+            runtime.block_on(async { listen(in_ipv4) })?
         }
         bound => bound?,
     };
-    listener.set_nonblocking(true)?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
     thread::spawn(move || runtime.block_on(serve(listener, registry, pulse)));
     Ok(())
 }
 
-async fn serve(listener: tokio::net::TcpListener, registry: Registry, pulse: Arc<Pulse>) {
-    let places = Arc::new(Semaphore::new(CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            // There is no file descriptor to be had just now.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let (registry, pulse) = (registry.clone(), pulse.clone());
-        tokio::spawn(async move {
-            let service = service_fn(|request| {
-                std::future::ready(Ok::<_, Infallible>(answer(&request, &registry, &pulse)))
-            });
-            let mut http = http1::Builder::new();
-            let connection = http
-                .keep_alive(false)
-                .max_buf_size(REQUEST_BYTES)
-                .serve_connection(TokioIo::new(stream), service);
-            // A client's failure is its own.
-            let _ = timeout(CONNECTION_LIMIT, connection).await;
-            drop(place);
-        });
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+async fn serve(listener: TcpListener, registry: Registry, pulse: Arc<Pulse>) {
+    let mut open = VecDeque::new();
+    loop {
+        let accepted = listener.accept().await;
+        open.retain(|(_, task): &(IpAddr, JoinHandle<()>)| !task.is_finished());
+        // An error may mean that there is no file descriptor to be had.
+        let has_made_room =
+            (accepted.is_err() || open.len() >= CONNECTIONS) && close_one(&mut open);
+        match accepted {
+            Ok((stream, peer)) => {
+                let task = tokio::spawn(converse(stream, registry.clone(), pulse.clone()));
+                open.push_back((peer.ip(), task));
+            }
+            Err(_) if has_made_room => {}
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+        // The connections that have a request are answered before the next is accepted.
+        tokio::task::yield_now().await;
     }
+}
+
+/// Closes the oldest connection of the peer that has the most, so that one peer's crowd costs no other its own.
+fn close_one(open: &mut VecDeque<(IpAddr, JoinHandle<()>)>) -> bool {
+    let mut counts = HashMap::<IpAddr, usize>::new();
+    open.iter().for_each(|(peer, _)| *counts.entry(*peer).or_default() += 1);
+    let most = counts.values().max();
+    let oldest = open.iter().position(|(peer, _)| counts.get(peer) == most);
+    oldest.and_then(|at| open.remove(at)).map(|(_, task)| task.abort()).is_some()
+}
+
+async fn converse(stream: TcpStream, registry: Registry, pulse: Arc<Pulse>) {
+    let service = service_fn(|request| {
+        std::future::ready(Ok::<_, Infallible>(answer(&request, &registry, &pulse)))
+    });
+    let mut http = http1::Builder::new();
+    let connection = http
+        .keep_alive(false)
+        .max_buf_size(REQUEST_BYTES)
+        .serve_connection(TokioIo::new(stream), service);
+    // A client's failure is its own.
+    let _ = timeout(CONNECTION_LIMIT, connection).await;
 }
 
 fn answer(request: &Request<Incoming>, registry: &Registry, pulse: &Pulse) -> Response<String> {

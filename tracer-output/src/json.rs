@@ -316,6 +316,9 @@ impl<W: Write> Output for Json<W> {
     }
 
     fn finding(&mut self, finding: &Finding) -> io::Result<()> {
+        if let Some(code) = finding.withdraws {
+            self.line("withdrawn", json!({ "id": finding.id, "code": code }))?;
+        }
         let wording = describe(finding);
         let evidence: Vec<_> = wording.evidence.iter().map(|(_, text)| text).collect();
         Object::begin(&mut self.out, "finding")?

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 use tracer_model::{
-    finding::{Cause, CauseKind, Finding, FindingId, FlowId, Severity, Subject},
+    finding::{Callee, Cause, CauseKind, Finding, FindingId, FlowId, Severity, Subject},
     net::Endpoint,
     recent::Recent,
     rule::Basis,
@@ -155,6 +155,8 @@ impl Incidents {
             last_seen: time,
             resolved: None,
             same_as: None,
+            withdraws: None,
+            callee: Callee::Unknown,
             capture: None,
         };
         let (support, paths) = (Support::Observed, Vec::new());

@@ -8,6 +8,7 @@ mod change;
 mod code;
 mod detail;
 mod identity;
+mod premise;
 mod witness;
 
 use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
@@ -17,7 +18,8 @@ pub use change::Change;
 pub use code::{Code, Severity};
 pub use detail::*;
 pub use identity::Subject;
-use serde::Serialize;
+pub use premise::Premise;
+use serde::{Deserialize, Serialize};
 pub use witness::{IcmpReport, LastSeen, Outcome, Witness};
 
 use crate::{
@@ -68,10 +70,43 @@ pub struct Finding {
     pub first_seen: Time,
     pub last_seen: Time,
     pub resolved: Option<Time>,
-    /// This warning turned out to have the cause of an earlier finding, which now counts its flows.
+    /// It turned out to be a part of another finding, which now counts its flows.
     pub same_as: Option<FindingId>,
+    /// Only in the announcement that restates it: later packets have disproved what it said under this code.
+    pub withdraws: Option<Code>,
+    pub callee: Callee,
     /// The file that a watch has saved its evidence in.
     pub capture: Option<PathBuf>,
+}
+
+/// What a finding's flows called. Where room is short, a lower one never takes that of a higher.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Callee {
+    /// Nothing shows that anybody relies on it, as with the ports of a scan.
+    Unknown,
+    /// One client has called it again and again.
+    Retried,
+    /// A service's port, or anything else that has been seen to answer.
+    Service,
+}
+
+/// A flow that was answered, though the premise of a cause says that it would not be.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Counterevidence {
+    pub premise: Premise,
+    pub flow: FlowId,
+    /// It was answered before the failure, so it casts doubt and proves nothing.
+    pub is_earlier: bool,
+}
+
+/// One source has failed to reach many destinations, none of which is known to be a service.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Probing {
+    pub source: IpAddr,
+    /// Each port of an address is one.
+    pub destinations: u64,
+    pub addresses: u64,
 }
 
 /// What other flows or other nodes add to a finding.
@@ -80,6 +115,12 @@ pub enum Remark {
     /// The same addresses worked until this change.
     WorkedUntil(Change),
     Pattern(Pattern),
+    /// Why the finding does not name the cause that silence suggests.
+    Counterevidence(Counterevidence),
+    /// The finding stands for all those calls, and its cause is that of one.
+    Probing(Probing),
+    /// Too many findings are open, so this one counts every further case of its kind of cause.
+    Overflow,
     /// What chose the way of a packet that left, where that is anything but the plain default.
     Way(Box<WayChoice>),
     /// The reply came out of a tunnel from another address than the request was sent to.

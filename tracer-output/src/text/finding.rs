@@ -33,6 +33,13 @@ pub(super) fn write(
     let title =
         format!("{}[{}]: {}{basis}", finding.severity, finding.cause.code(), wording.message);
     page.gap()?;
+    if let Some(code) = finding.withdraws {
+        let text = format!(
+            "withdrawn[{code}]: later packets disprove finding {}; this is what is still known",
+            finding.id
+        );
+        page.line("", &text, GREEN)?;
+    }
     page.line("", &title, style(finding.severity))?;
     page.line("  when: ", &format!("{} (finding {})", clock.span(finding), finding.id), PLAIN)?;
     for (label, text) in &wording.evidence {

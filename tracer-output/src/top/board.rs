@@ -113,7 +113,9 @@ impl Board {
         }
         match finding.same_as {
             Some(_) => self.findings.remove(&finding.id),
-            None => self.findings.insert(finding.id, finding.clone()),
+            None => {
+                self.findings.insert(finding.id, Finding { withdraws: None, ..finding.clone() })
+            }
         };
     }
 

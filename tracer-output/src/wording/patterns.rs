@@ -1,9 +1,13 @@
-//! The words of the backend table, and what sets some of a service's backends apart from the others.
+//! The words of the backend table, and what a finding's flows show together with others.
 
 use tracer_analysis::{Backend, Summary};
-use tracer_model::finding::{BackendPlace, Delayer, Pattern, SlowBackend};
+use tracer_model::finding::{
+    BackendPlace, Counterevidence, Delayer, Pattern, Premise, Probing, SlowBackend,
+};
 
-use super::draft::{duration, list};
+use super::draft::{Wording, duration, list};
+
+pub(super) const OVERFLOW: &str = "too many findings are open, so this one also counts the further failures of its kind that hit no service";
 
 pub(crate) fn patterns<'a>(summary: &'a Summary) -> impl Iterator<Item = String> + 'a {
     summary.patterns.iter().map(pattern).chain(summary.slow.iter().map(slow))
@@ -24,6 +28,41 @@ pub(super) fn pattern(Pattern { service, failing, answering, place }: &Pattern) 
         Some(BackendPlace::ThisNode) => "on this node".to_owned(),
     };
     format!("{sentence}; every failing one is {place}, and no answering one is")
+}
+
+pub(super) fn counterevidence(
+    Counterevidence { premise, is_earlier, .. }: Counterevidence,
+) -> String {
+    let requests = match premise {
+        Premise::Tunnel(peer) => format!("other requests through the tunnel to {}", peer.address),
+        Premise::TunnelDevice(_) => "other requests through that tunnel".to_owned(),
+        Premise::Unmasqueraded(_) => {
+            "other calls that left the cluster with a pod's address".to_owned()
+        }
+        Premise::Route { to, .. } => format!("other calls to {to} by the same route"),
+        Premise::Length { to, length } => format!("other packets of {length} bytes to {to}"),
+    };
+    match is_earlier {
+        true => format!("{requests} were answered before, and none has been seen to fail"),
+        false => format!("{requests} are answered"),
+    }
+}
+
+/// Makes the words about one failed call those about all of a source's.
+pub(super) fn probing(wording: &mut Wording, Probing { source, destinations, addresses }: Probing) {
+    let reach = match addresses {
+        1 => format!("{destinations} ports of one address"),
+        _ if addresses == destinations => format!("{addresses} addresses"),
+        _ => format!("{destinations} ports of {addresses} addresses"),
+    };
+    wording.message = format!(
+        "calls from {source} to {reach} failed, as in a scan; for one, {}",
+        wording.message
+    );
+    wording.fix = format!(
+        "nothing, if {source} is a scanner or a monitor that is meant to probe; otherwise, {}",
+        wording.fix
+    );
 }
 
 fn slow(SlowBackend { service, backend, took, others_took, spent_in }: &SlowBackend) -> String {

@@ -9,7 +9,7 @@ use super::{
     changes,
     draft::{Label, Wording, noun, rule_line},
     nodes::carrier,
-    patterns::pattern,
+    patterns::{self, pattern},
     programs,
 };
 
@@ -65,6 +65,12 @@ pub(super) fn add(wording: &mut Wording, finding: &Finding) {
                 answer.kind, answer.name
             ),
             Remark::Pattern(found) => pattern(found),
+            Remark::Counterevidence(against) => patterns::counterevidence(*against),
+            Remark::Overflow => patterns::OVERFLOW.to_owned(),
+            Remark::Probing(probing) => {
+                patterns::probing(wording, *probing);
+                continue;
+            }
             Remark::ReceiverNotTraced { node } => {
                 format!("the node that it was sent to, {node}, was not being traced then")
             }

@@ -54,6 +54,8 @@ fn finding(cause: Cause, last_seen: LastSeen, outcome: Outcome) -> Finding {
         last_seen: Time(0),
         resolved: None,
         same_as: None,
+        withdraws: None,
+        callee: tracer_model::finding::Callee::Service,
         capture: None,
     }
 }

@@ -1,0 +1,57 @@
+//! What a cause that is inferred from silence assumes. One answered request can show that it is false.
+
+use std::net::IpAddr;
+
+use super::{cause::Cause, witness::Witness};
+use crate::{
+    net::{Endpoint, IfIndex, Proto},
+    record::WireGuardWay,
+};
+
+/// The packets that a cause holds to get no answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Premise {
+    /// Those that are encapsulated for this outer destination.
+    Tunnel(Endpoint),
+    /// Those that leave by a tunnel device whose outer packets are not read.
+    TunnelDevice(IfIndex),
+    /// Those that leave the cluster by this interface with a pod's address as source.
+    Unmasqueraded(IfIndex),
+    /// Those for `to` that leave by this interface, from one source or from any.
+    Route { from: Option<IpAddr>, to: IpAddr, link: IfIndex },
+    /// Those of this length for `to`.
+    Length { to: IpAddr, length: u32 },
+}
+
+impl Premise {
+    pub fn wireguard(way: &WireGuardWay) -> Option<Self> {
+        let peer = way.peer?.endpoint?;
+        Some(Self::Tunnel(Endpoint::new(peer.ip(), peer.port(), Proto::UDP)))
+    }
+}
+
+impl Cause {
+    /// It means something only where the cause was inferred from silence.
+    pub fn premise(&self, witness: &Witness) -> Option<Premise> {
+        let (from, to) = (witness.tuple.src, witness.tuple.dst);
+        let link = witness.out_link.as_ref()?.index;
+        match self {
+            Self::TunnelSilent { .. } => Some(match witness.tunnel {
+                Some(tunnel) => Premise::Tunnel(tunnel.outer.destination()),
+                None => Premise::TunnelDevice(link),
+            }),
+            Self::WireGuard { way, .. } => Premise::wireguard(way),
+            Self::NotMasqueraded { .. } => Some(Premise::Unmasqueraded(link)),
+            Self::OutsidePodNetwork { .. } | Self::PodRouteMissing { .. } => {
+                Some(Premise::Route { from: None, to, link })
+            }
+            // An ip rule can select by source, and a pod's route back is the one to this client.
+            Self::PodRouteDiverted { .. } | Self::RuleShadowed { .. } | Self::RouteInPod { .. } => {
+                Some(Premise::Route { from: Some(from), to, link })
+            }
+            Self::MtuBlackHole { .. } => Some(Premise::Length { to, length: witness.length }),
+            Self::NeverArrived { guess, .. } => guess.premise(witness),
+            _ => None,
+        }
+    }
+}

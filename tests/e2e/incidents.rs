@@ -1,7 +1,7 @@
 //! Findings over time, and the counts behind them.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
@@ -13,7 +13,7 @@ use viptrace_tests::trace::Trace;
 use viptrace_tests::tracer::Tracer;
 use viptrace_tests::traffic::{Client, Load};
 
-use crate::{Test, case, lab};
+use crate::{Test, case, fetch, lab};
 
 const STEP: Duration = Duration::from_millis(250);
 
@@ -22,6 +22,9 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(a_warning_does_not_hide_a_later_error),
         case!(one_way_udp_is_judged_again),
         case!(two_outages_are_two_findings),
+        case!(a_steady_rate_of_failures_is_one_finding),
+        case!(others_resolve_a_clients_fault_only_once_it_has_gone),
+        case!(others_resolve_a_servers_fault),
         case!(a_dead_backend_is_given_no_answers),
         case!(a_drop_inside_a_pod_is_one_row),
         case!(a_storm_gives_a_finding_and_true_counts),
@@ -107,6 +110,54 @@ fn two_outages_are_two_findings() -> Result<()> {
     let times = times.map(Value::as_str);
     trace.check(times[0].is_some() && times.is_sorted(), "the times are out of order")?;
     folder.replays_as("trace", &trace)
+}
+
+/// Calls four times a second for a second longer than it takes to resolve an outage.
+fn keep_calling(mut call: impl FnMut() -> Result<()>) -> Result<()> {
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_secs(6) {
+        call()?;
+        thread::sleep(STEP);
+    }
+    Ok(())
+}
+
+fn a_steady_rate_of_failures_is_one_finding() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    lab.iptables("filter", "-I FORWARD -p tcp --sport 21000:21001 -j REJECT")?;
+    let tracer = Tracer::start(&lab, "{shop}")?;
+    fetch(&lab)?;
+    for port in [21000, 21001] {
+        ensure!(lab.client().port(port).fetch("{shop}:443").is_err(), "the rule rejected nothing");
+        keep_calling(|| fetch(&lab))?;
+    }
+    let trace = tracer.stop()?;
+    trace.lacks(json!({"type": "resolved"}))?;
+    trace.has(json!({"type": "summary", "findings": [{"id": 1, "flows": 2}]})).map(drop)
+}
+
+fn others_resolve_a_clients_fault_only_once_it_has_gone() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    lab.add_pod(Role::Spare, Attachment::Routed)?;
+    lab.iptables("filter", "-I FORWARD -s {spare} -j REJECT")?;
+    let mut tracer = Tracer::start(&lab, "{shop}")?;
+    ensure!(lab.from(Role::Spare).fetch("{shop}:443").is_err(), "the rule rejected nothing");
+    keep_calling(|| fetch(&lab))?;
+    tracer.wait_for(&json!({"code": "rule-drop", "severity": "error"}))?;
+    tracer.so_far().lacks(json!({"type": "resolved"}))?;
+    lab.node().ip("link del calispare")?;
+    tracer.wait_for(&json!({"type": "resolved", "code": "rule-drop"}))?;
+    tracer.stop().map(drop)
+}
+
+fn others_resolve_a_servers_fault() -> Result<()> {
+    let lab = lab(Lab::with_empty_backend)?;
+    let mut tracer = Tracer::start(&lab, "{shop}")?;
+    ensure!(lab.from(Role::Api).fetch("{shop}:443").is_err(), "the port is open");
+    tracer.wait_for(&json!({"code": "port-closed"}))?;
+    lab.serve(Role::Spare)?;
+    tracer.call_until_seen(&json!({"type": "resolved", "code": "port-closed"}), || fetch(&lab))?;
+    tracer.stop().map(drop)
 }
 
 fn a_dead_backend_is_given_no_answers() -> Result<()> {

@@ -35,6 +35,10 @@ impl Judgement {
     pub(crate) fn is_provisional(&self) -> bool {
         matches!(self.outcome, Outcome::Waiting(_))
     }
+
+    pub(crate) fn leg(&self, node: NodeId) -> (NodeId, Path, Endpoint) {
+        (node, self.path, self.diagnosis.witness.backend.at)
+    }
 }
 
 /// An exchange that worked at its first sending.

@@ -16,6 +16,7 @@ use tracer_model::{
 use crate::{Backend, Counts, Driver, NodeId, OneNode, Output, Summary, TracedPacket};
 
 const CLIENT: [u8; 4] = [192, 0, 2, 1];
+const OTHER_CLIENT: [u8; 4] = [192, 0, 2, 9];
 const SERVER: [u8; 4] = [198, 51, 100, 2];
 const TICK: Duration = Duration::from_millis(50);
 
@@ -74,6 +75,8 @@ pub(crate) struct Trace {
     driver: Driver,
     said: Said,
     packets: u16,
+    /// The next segments are those of [`OTHER_CLIENT`].
+    is_other_client: bool,
 }
 
 impl Trace {
@@ -140,9 +143,10 @@ impl Trace {
     fn segment(&mut self, port: u16, flags: u8, drop_reason: Option<&str>) {
         self.packets += 1;
         let is_reply = flags == SYN_ACK;
+        let client = if self.is_other_client { OTHER_CLIENT } else { CLIENT };
         let (addresses, ports, links) = match is_reply {
-            true => ([SERVER, CLIENT], [80, port], [2, 1]),
-            false => ([CLIENT, SERVER], [port, 80], [1, 2]),
+            true => ([SERVER, client], [80, port], [2, 1]),
+            false => ([client, SERVER], [port, 80], [1, 2]),
         };
         let numbers = [u32::from(flags == ACK), u32::from(flags != SYN)].map(u32::to_be_bytes);
         let bytes = [
@@ -178,6 +182,16 @@ impl Trace {
         for flags in [SYN, SYN_ACK, ACK] {
             self.segment(port, flags, None);
         }
+    }
+
+    /// Another client is answered once a second.
+    fn serve_another(&mut self, seconds: u16) {
+        self.is_other_client = true;
+        for _ in 0..seconds {
+            self.connect(2000 + self.packets);
+            self.wait(1000);
+        }
+        self.is_other_client = false;
     }
 
     fn lose_events(&mut self) {
@@ -274,6 +288,48 @@ fn a_failure_among_successes_keeps_an_incident_open() {
     let said = trace.finish();
     assert_eq!(said.resolved, []);
     assert!(said.outline().iter().all(|(id, ..)| *id == 1), "{:?}", said.outline());
+}
+
+#[test]
+fn two_failures_in_a_hundred_stay_one_incident_until_they_stop() {
+    for (seed, millis) in [(1_u32, 50), (2, 100), (3, 250)] {
+        let (mut trace, mut random) = (Trace::new(), seed);
+        for port in 1000..4000 {
+            random = random.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            match random < u32::MAX / 50 {
+                true => trace.segment(port, SYN, FILTERED),
+                false => trace.connect(port),
+            }
+            trace.wait(millis);
+        }
+        assert_eq!(trace.said.resolved, [], "a call every {millis} ms");
+        for port in 4000..5000 {
+            trace.connect(port);
+            trace.wait(millis);
+        }
+        let flows: Vec<_> = trace.said.resolved.iter().map(|it| it.flow_count).collect();
+        assert!(matches!(flows[..], [40..80]), "a call every {millis} ms: {flows:?}");
+    }
+}
+
+#[test]
+fn others_resolve_the_incident_of_a_client_that_has_stopped_calling() {
+    let mut trace = Trace::new();
+    trace.segment(1000, SYN, FILTERED);
+    trace.serve_another(44);
+    assert_eq!(trace.said.resolved, []);
+    trace.serve_another(2);
+    assert_eq!(trace.said.resolved.len(), 1);
+}
+
+#[test]
+fn others_do_not_resolve_the_incident_of_a_client_that_backs_off() {
+    let mut trace = Trace::new();
+    for step in 0..9 {
+        trace.segment(1000 + step, SYN, FILTERED);
+        trace.serve_another(1 << step);
+    }
+    assert_eq!(trace.said.resolved, []);
 }
 
 #[test]

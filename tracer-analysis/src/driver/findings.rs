@@ -2,18 +2,40 @@
 
 use super::Driver;
 use crate::{
-    exchange::Request,
+    exchange::{Path, Request},
+    incident::Surroundings,
     judgement::{NodeId, Report},
+    node::Node,
     nodes::{Cluster, Skew},
     output::Output,
     patterns::patterns,
 };
-use std::io;
+use std::{io, net::IpAddr};
 use tracer_model::{
     finding::Remark,
     record::{LossCause, LostEvents},
     time::Time,
 };
+
+struct Nodes<'a> {
+    nodes: &'a [Node],
+    skew: &'a Skew,
+}
+
+impl Surroundings for Nodes<'_> {
+    fn may_yet_fail(&self, id: NodeId, path: Path, before: Time) -> bool {
+        self.nodes[id.0].exchanges.iter().any(|exchange| {
+            let is_suspect =
+                !matches!(exchange.request, Request::Data { .. }) || exchange.repeats > 0;
+            is_suspect && exchange.path() == path && self.skew.common(id, exchange.opened) <= before
+        })
+    }
+
+    fn is_gone(&self, id: NodeId, client: IpAddr, since: Time) -> bool {
+        let node = &self.nodes[id.0];
+        node.clients.is_gone(client, since, &node.facts)
+    }
+}
 
 impl Driver {
     pub(super) fn judge(
@@ -29,14 +51,7 @@ impl Driver {
         let now = skew.common(id, tick);
         self.settle(Some(now), skew);
         self.announce(out)?;
-        let may_yet_fail = |id: NodeId, path, before| {
-            self.nodes[id.0].exchanges.iter().any(|exchange| {
-                let is_suspect =
-                    !matches!(exchange.request, Request::Data { .. }) || exchange.repeats > 0;
-                is_suspect && exchange.path() == path && skew.common(id, exchange.opened) <= before
-            })
-        };
-        for finding in self.incidents.resolve(now, may_yet_fail) {
+        for finding in self.incidents.resolve(now, &Nodes { nodes: &self.nodes, skew }) {
             out.resolved(&finding, now)?;
         }
         let node = &mut self.nodes[id.0];
@@ -61,8 +76,9 @@ impl Driver {
             match report {
                 Report::Worked(mut success) => {
                     success.time = skew.common(id, success.time);
-                    self.incidents
-                        .note_success(id, &success, |it| node.has_lost_backend(success.flow, it));
+                    let is_dropped = |backend| node.has_lost_backend(success.flow, backend);
+                    let is_local_pod = |client| node.clients.is_local_pod(client);
+                    self.incidents.note_success(id, &success, is_dropped, is_local_pod);
                 }
                 _ if self.is_joined => {
                     self.settlement.submit(id, report, skew.common(id, node.now), &self.join)
@@ -92,6 +108,7 @@ impl Driver {
                     .extend(patterns(&rows, &node.facts).into_iter().map(Remark::Pattern));
             }
             out.finding(finding)?;
+            finding.withdraws = None;
         }
         Ok(())
     }

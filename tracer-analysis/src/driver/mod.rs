@@ -272,6 +272,7 @@ impl Driver {
         {
             node.announcements.push((time, news));
         }
+        node.clients.note_fact(skew.common(id, time), fact, &node.facts);
         node.facts.apply(fact);
         self.lanes[id.0].selection.note(fact);
         if matches!(fact, Fact::Cluster(_)) {

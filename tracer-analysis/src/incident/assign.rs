@@ -3,11 +3,10 @@
 use super::{Incident, Incidents, Key, MAX_INCIDENTS};
 use crate::{
     candidate::Support,
-    exchange::Path,
     judgement::{Judgement, NodeId},
 };
 use std::time::Duration;
-use tracer_model::finding::{Cause, Finding, FindingId, Outcome, Severity, Subject};
+use tracer_model::finding::{Finding, FindingId, Outcome, Severity};
 
 /// A drop this soon after one of the same kind on the same path has the same cause.
 const SAME_MOMENT: Duration = Duration::from_secs(1);
@@ -21,24 +20,34 @@ impl Incidents {
         label: Option<&str>,
         judgement: Judgement,
     ) -> Option<FindingId> {
-        let warned = self.take_warning(node, judgement.exchange);
         if let Outcome::Delayed(_) = judgement.outcome {
-            let incident = self.all.get_mut(&warned?.incident)?;
+            let warned = self.take_warning(node, judgement.exchange)?;
+            let incident = self.all.get_mut(&warned.incident)?;
             if let Some(Outcome::Waiting(_)) = incident.finding.outcome {
                 incident.finding.outcome = Some(judgement.outcome);
                 self.news.insert(incident.finding.id);
             }
             return Some(incident.finding.id);
         }
-        let key = self.key(node, &judgement);
+        self.assign(node, label, &judgement)
+    }
+
+    pub(super) fn assign(
+        &mut self,
+        node: NodeId,
+        label: Option<&str>,
+        judgement: &Judgement,
+    ) -> Option<FindingId> {
+        let key = self.key(node, judgement);
+        let warned = self.take_warning(node, judgement.exchange);
         let support = judgement.diagnosis.candidate.support;
-        let same_drop = self.with_same_drop(node, &judgement);
+        let same_drop = self.with_same_drop(node, judgement);
         let refinable = warned.map(|it| it.incident).filter(|id| self.is_guess(*id));
         let refinable = refinable
             .or(same_drop.filter(|id| support.is_seen() && !self.all[id].support.is_seen()));
         let id = if let Some(&id) = self.by_key.get(&key) {
             if judgement.severity > self.all[&id].finding.severity {
-                self.restate(id, key, node, label, &judgement);
+                self.restate(id, key, node, label, judgement);
             } else if let Some(incident) =
                 self.all.get_mut(&id).filter(|it| it.finding.cause.is_tally())
             {
@@ -47,41 +56,40 @@ impl Incidents {
             }
             id
         } else if let Some(id) = refinable {
-            self.restate(id, key, node, label, &judgement);
+            self.restate(id, key, node, label, judgement);
             id
         } else if let Some(id) = same_drop.filter(|_| support == Support::DropOnly) {
             // The node was repaired between the drop and the look at it.
             if judgement.severity > self.all[&id].finding.severity {
-                self.escalate(id, &judgement);
+                self.escalate(id, judgement);
             }
             id
-        } else if self.adds_nothing(node, &judgement) {
+        } else if self.adds_nothing(node, judgement) {
             return None;
         } else {
             let id =
                 self.open(node, judgement.diagnosis.candidate.cause.clone(), judgement.first_seen);
-            self.restate(id, key, node, label, &judgement);
+            let past = self.past.peek(&key).filter(|it| it.goes_on_at(judgement.first_seen));
+            if let (Some(incident), Some(past)) = (self.all.get_mut(&id), past) {
+                incident.recurrence = past.clone();
+            }
+            self.restate(id, key, node, label, judgement);
             id
         };
-        self.count(id, node, &judgement, matches!(warned, Some(it) if it.incident == id));
+        self.count(id, node, judgement, matches!(warned, Some(it) if it.incident == id));
         if let Some(warned) = warned {
-            self.withdraw(warned, id);
+            self.move_warning(warned, id);
         }
         Some(id)
     }
 
     fn key(&self, node: NodeId, judgement: &Judgement) -> Key {
         let cause = &judgement.diagnosis.candidate.cause;
-        let node = if matches!(cause, Cause::NeverArrived { .. }) { None } else { Some(node) };
-        let key = (node, cause.kind(), cause.subject(&judgement.diagnosis.witness));
+        let key = Key::of(node, cause, &judgement.diagnosis.witness);
         if self.by_key.len() >= MAX_INCIDENTS && !self.by_key.contains_key(&key) {
-            return (node, cause.kind(), Subject::Node);
+            return Key::Overflow(node, cause.kind());
         }
         key
-    }
-
-    fn on_path(&self, node: NodeId, path: Path) -> impl Iterator<Item = &Incident> {
-        self.by_path.get(&(node, path)).into_iter().flatten().filter_map(|id| self.all.get(id))
     }
 
     /// The incident whose witness was dropped in the same way, on the same path, at about the same time.
@@ -91,7 +99,8 @@ impl Incidents {
             let Finding { witness: Some(witness), last_seen, .. } = &incident.finding else {
                 return false;
             };
-            judgement.first_seen.since(*last_seen) <= SAME_MOMENT
+            matches!(incident.key, Some(Key::Cause(..)))
+                && judgement.first_seen.since(*last_seen) <= SAME_MOMENT
                 && witness.drop_subject().as_ref() == Some(&drop)
         };
         self.on_path(node, judgement.path).find(is_same).map(|incident| incident.finding.id)
@@ -115,7 +124,7 @@ impl Incidents {
 
     fn is_guess(&self, id: FindingId) -> bool {
         let Some(incident) = self.all.get(&id) else { return false };
-        incident.key.is_some()
+        matches!(incident.key, Some(Key::Cause(..)))
             && incident.finding.severity < Severity::Error
             && !incident.support.is_seen()
     }

@@ -1,23 +1,36 @@
 //! Judgements to incidents. An incident is one cause over time: it opens, may escalate, and is resolved.
 //!
 //! A warning that rests on silence is provisional. If its exchange then shows a cause, the incident takes
-//! that cause and keeps its number. An incident is resolved once exchanges on one of its paths have worked
-//! for a while and none has failed. Everything here is bounded, and ages out.
+//! that cause and keeps its number. `assign` finds a judgement's incident, and `resolve` says when an incident is over.
+//! Everything here is bounded, and ages out.
 
 mod assign;
+mod merge;
+mod recurrence;
 mod resolve;
+mod successes;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::Hash,
+    net::Ipv4Addr,
+};
 
 use rustc_hash::FxHashMap;
 use tracer_model::{
-    finding::{Callee, Cause, CauseKind, Finding, FindingId, FlowId, Severity, Subject},
-    net::Endpoint,
+    finding::{
+        Callee, Cause, CauseKind, Finding, FindingId, FlowId, Remark, Severity, Subject, Witness,
+    },
     recent::Recent,
     rule::Basis,
     time::Time,
 };
 
+pub(crate) use self::resolve::Surroundings;
+use self::{
+    recurrence::Recurrence,
+    successes::{Leg, Successes},
+};
 use crate::{
     candidate::Support,
     changes::Announcement,
@@ -25,13 +38,26 @@ use crate::{
     judgement::{Judgement, NodeId},
 };
 
-/// With this many open, further causes are told apart by their kind alone. As many ended ones are kept.
+/// No more than this are open, and as many ended ones are kept.
 const MAX_INCIDENTS: usize = 1000;
 /// An incident keeps this many of its flows and of its paths, and counts the rest.
 const MAX_NAMED: usize = 64;
 
-/// Cases of a cause with the same key are one incident. A cause between two nodes has no node.
-type Key = (Option<NodeId>, CauseKind, Subject);
+/// Cases with the same key are one incident.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Key {
+    /// A cause between two nodes has no node.
+    Cause(Option<NodeId>, CauseKind, Subject),
+    /// The cases for whose own incidents there is no room.
+    Overflow(NodeId, CauseKind),
+}
+
+impl Key {
+    fn of(node: NodeId, cause: &Cause, witness: &Witness) -> Self {
+        let node = if matches!(cause, Cause::NeverArrived { .. }) { None } else { Some(node) };
+        Self::Cause(node, cause.kind(), cause.subject(witness))
+    }
+}
 
 struct Incident {
     finding: Finding,
@@ -40,13 +66,31 @@ struct Incident {
     key: Option<Key>,
     support: Support,
     /// Where it has failed, with the backend.
-    paths: Vec<(NodeId, Path, Endpoint)>,
+    paths: Vec<Leg>,
+    /// How many of its exchanges have been judged errors, and not been answered since.
+    errors: u64,
     /// How many of its exchanges are yet to be judged finally.
     provisional: u32,
-    /// The first success since its last failure.
+    /// The first success since its last failure, and the first of another client with the same backend.
     working_since: Option<Time>,
+    serves_others_since: Option<Time>,
+    recurrence: Recurrence,
+    is_announced: bool,
     /// Its totals have grown since it was last announced.
     has_new_tally: bool,
+}
+
+/// The same for all clients' paths to a service.
+fn of_any_client(path: Path) -> Path {
+    Path { client: Ipv4Addr::UNSPECIFIED.into(), ..path }
+}
+
+fn unlist<K: Eq + Hash>(index: &mut FxHashMap<K, Vec<FindingId>>, key: K, id: FindingId) {
+    let Some(ids) = index.get_mut(&key) else { return };
+    ids.retain(|other| *other != id);
+    if ids.is_empty() {
+        index.remove(&key);
+    }
 }
 
 /// The incident that an exchange's warning went to.
@@ -60,38 +104,46 @@ struct Warned {
 
 #[derive(Default)]
 pub(crate) struct Incidents {
-    /// Every flow that has had a warning or an error, if that is to be kept.
+    /// Every flow that has had a warning or an error, or rules out a cause of one, if that is to be kept.
     pub harmed_flows: Option<Vec<FlowId>>,
     all: BTreeMap<FindingId, Incident>,
     by_key: FxHashMap<Key, FindingId>,
-    by_path: FxHashMap<(NodeId, Path), Vec<FindingId>>,
+    /// By [`of_any_client`].
+    by_service: FxHashMap<(NodeId, Path), Vec<FindingId>>,
+    /// How the incidents that were lately resolved had recurred.
+    past: Recent<Key, Recurrence, 256>,
+    successes: Successes,
     warned: FxHashMap<(NodeId, ExchangeId), Warned>,
     /// How many of each flow's exchanges an incident has counted.
     counted: Recent<(FindingId, FlowId), u32, 32_768>,
     /// The findings that are yet to be announced, for the first time or again.
     news: BTreeSet<FindingId>,
     last_id: u64,
-    has_error: bool,
+    /// An error has been removed to make room.
+    has_forgotten_error: bool,
 }
 
 impl Incidents {
     /// In the order that they opened.
     pub(crate) fn findings(&self) -> impl Iterator<Item = &Finding> {
-        self.all.values().map(|incident| &incident.finding).filter(|it| it.same_as.is_none())
+        let shown = self.all.values();
+        shown.map(|incident| &incident.finding).filter(|it| it.same_as.is_none())
     }
 
     pub(crate) fn open_findings(&self) -> impl Iterator<Item = &Finding> {
-        self.by_key.values().filter_map(|id| self.all.get(id)).map(|incident| &incident.finding)
+        let open = self.by_key.values().filter_map(|id| self.all.get(id));
+        open.filter(|incident| incident.is_announced).map(|incident| &incident.finding)
     }
 
     pub(crate) fn has_error(&self) -> bool {
-        self.has_error
+        self.has_forgotten_error || self.findings().any(|it| it.severity == Severity::Error)
     }
 
     /// The next finding to announce, with the node that it is on.
     pub(crate) fn next_news(&mut self) -> Option<(NodeId, &mut Finding)> {
         self.news.retain(|id| self.all.contains_key(id));
         let incident = self.all.get_mut(&self.news.pop_first()?)?;
+        incident.is_announced = true;
         Some((incident.node, &mut incident.finding))
     }
 
@@ -104,7 +156,7 @@ impl Incidents {
     /// Another node has seen the cause of an exchange's harm, and has this incident for it.
     pub(crate) fn defer(&mut self, node: NodeId, exchange: ExchangeId, to: FindingId) {
         if let Some(warned) = self.take_warning(node, exchange) {
-            self.withdraw(warned, to);
+            self.move_warning(warned, to);
         }
     }
 
@@ -123,7 +175,7 @@ impl Incidents {
         let Announcement { change, count, severity, mut flows } = news;
         let id = self.open(node, Cause::NodeChanged { change, count }, time);
         if let Some(Incident { finding, .. }) = self.all.get_mut(&id) {
-            finding.severity = severity;
+            (finding.severity, finding.callee) = (severity, Callee::Service);
             finding.node = label.map(str::to_owned);
             finding.flow_count = flows.len() as u64;
             flows.truncate(MAX_NAMED);
@@ -132,11 +184,8 @@ impl Incidents {
     }
 
     fn open(&mut self, node: NodeId, cause: Cause, time: Time) -> FindingId {
-        if self.all.len() - self.by_key.len() >= MAX_INCIDENTS
-            && let Some(oldest) =
-                self.all.values().find(|it| it.key.is_none()).map(|it| it.finding.id)
-        {
-            self.all.remove(&oldest);
+        if self.all.len() - self.by_key.len() >= MAX_INCIDENTS {
+            self.forget_one();
         }
         self.last_id += 1;
         let id = FindingId(self.last_id);
@@ -166,8 +215,12 @@ impl Incidents {
             key: None,
             support,
             paths,
+            errors: 0,
             provisional: 0,
             working_since: None,
+            serves_others_since: None,
+            recurrence: Recurrence::default(),
+            is_announced: false,
             has_new_tally: false,
         };
         self.all.insert(id, incident);
@@ -190,14 +243,20 @@ impl Incidents {
         finding.basis = diagnosis.candidate.support.basis();
         finding.witness = Some(diagnosis.witness.clone());
         finding.remarks.clone_from(&diagnosis.remarks);
+        finding.remarks.extend(matches!(key, Key::Overflow(..)).then_some(Remark::Overflow));
         finding.node = label.map(str::to_owned);
         incident.support = diagnosis.candidate.support;
         incident.node = node;
+        self.rekey(id, key);
+        self.escalate(id, judgement);
+    }
+
+    fn rekey(&mut self, id: FindingId, key: Key) {
+        let Some(incident) = self.all.get_mut(&id) else { return };
         if let Some(old) = incident.key.replace(key.clone()) {
             self.by_key.remove(&old);
         }
         self.by_key.insert(key, id);
-        self.escalate(id, judgement);
     }
 
     fn escalate(&mut self, id: FindingId, judgement: &Judgement) {
@@ -206,7 +265,6 @@ impl Incidents {
             finding.severity = judgement.severity;
             finding.outcome = Some(judgement.outcome);
         }
-        self.has_error |= finding.severity == Severity::Error;
         self.news.insert(id);
     }
 
@@ -215,8 +273,13 @@ impl Incidents {
         let finding = &mut incident.finding;
         finding.first_seen = finding.first_seen.min(judgement.first_seen);
         finding.last_seen = finding.last_seen.max(judgement.last_seen);
-        if incident.working_since <= Some(judgement.last_seen) {
-            incident.working_since = None;
+        for since in [&mut incident.working_since, &mut incident.serves_others_since] {
+            since.take_if(|since| *since <= judgement.last_seen);
+        }
+        incident.errors += u64::from(judgement.severity == Severity::Error);
+        if !is_counted {
+            let leg = judgement.leg(node);
+            incident.recurrence.note_failure(leg, judgement.first_seen, &self.successes);
         }
         if let Some(flows) =
             self.harmed_flows.as_mut().filter(|_| judgement.severity > Severity::Info)
@@ -234,17 +297,6 @@ impl Incidents {
                 }
             }
         }
-        let path = (node, judgement.path, judgement.diagnosis.witness.backend.at);
-        if judgement.severity > Severity::Info
-            && incident.paths.len() < MAX_NAMED
-            && !incident.paths.contains(&path)
-        {
-            incident.paths.push(path);
-            let on_path = self.by_path.entry((node, judgement.path)).or_default();
-            if !on_path.contains(&id) {
-                on_path.push(id);
-            }
-        }
         if judgement.is_provisional() {
             incident.provisional += 1;
             let is_guess = !judgement.diagnosis.candidate.support.is_seen();
@@ -253,6 +305,27 @@ impl Incidents {
                 Warned { incident: id, flow: judgement.flow, is_guess },
             );
         }
+        if judgement.severity > Severity::Info {
+            self.add_path(id, judgement.leg(node));
+        }
+    }
+
+    fn add_path(&mut self, id: FindingId, leg: Leg) {
+        let Some(Incident { paths, .. }) = self.all.get_mut(&id) else { return };
+        if paths.len() >= MAX_NAMED || paths.contains(&leg) {
+            return;
+        }
+        paths.push(leg);
+        let of_service = self.by_service.entry((leg.0, of_any_client(leg.1))).or_default();
+        if !of_service.contains(&id) {
+            of_service.push(id);
+        }
+    }
+
+    fn on_path(&self, node: NodeId, path: Path) -> impl Iterator<Item = &Incident> {
+        let ids = self.by_service.get(&(node, of_any_client(path))).into_iter().flatten();
+        ids.filter_map(|id| self.all.get(id))
+            .filter(move |it| it.paths.iter().any(|(on, own, _)| (*on, *own) == (node, path)))
     }
 
     fn take_warning(&mut self, node: NodeId, exchange: ExchangeId) -> Option<Warned> {
@@ -261,40 +334,23 @@ impl Incidents {
         Some(warned)
     }
 
-    /// Takes an exchange off the incident that its warning guessed, now that it has another. An incident
-    /// that has nothing left is announced once more, as the same as that other one.
-    fn withdraw(&mut self, warned: Warned, to: FindingId) {
-        if !warned.is_guess || warned.incident == to {
-            return;
-        }
-        let Some(exchanges) = self.counted.get(&(warned.incident, warned.flow)) else { return };
-        *exchanges -= 1;
-        if *exchanges > 0 {
-            return;
-        }
-        self.counted.remove(&(warned.incident, warned.flow));
-        let other = self.all.get(&to).map(|incident| incident.finding.clone());
-        let Some(Incident { finding, .. }) = self.all.get_mut(&warned.incident) else { return };
-        finding.flow_count = finding.flow_count.saturating_sub(1);
-        finding.flows.retain(|flow| *flow != warned.flow);
-        if let (0, Some(other)) = (finding.flow_count, other) {
-            *finding = Finding { id: finding.id, same_as: Some(to), ..other };
-            self.news.insert(warned.incident);
-            self.end(warned.incident);
-        }
-    }
-
     fn end(&mut self, id: FindingId) {
         let Some(incident) = self.all.get_mut(&id) else { return };
         if let Some(key) = incident.key.take() {
             self.by_key.remove(&key);
         }
         for (node, path, _) in std::mem::take(&mut incident.paths) {
-            let Some(on_path) = self.by_path.get_mut(&(node, path)) else { continue };
-            on_path.retain(|other| *other != id);
-            if on_path.is_empty() {
-                self.by_path.remove(&(node, path));
-            }
+            unlist(&mut self.by_service, (node, of_any_client(path)), id);
+        }
+    }
+
+    /// Removes the ended incident that the summary needs least.
+    fn forget_one(&mut self) {
+        let ended = self.all.values().filter(|it| it.key.is_none()).map(|it| &it.finding);
+        let least = ended.min_by_key(|it| (it.same_as.is_none(), it.callee, it.id)).map(|it| it.id);
+        if let Some(Incident { finding, .. }) = least.and_then(|id| self.all.remove(&id)) {
+            self.has_forgotten_error |=
+                finding.severity == Severity::Error && finding.same_as.is_none();
         }
     }
 }

@@ -1,69 +1,135 @@
 //! When an incident is over.
 
-use super::Incidents;
-use crate::{
-    exchange::Path,
-    judgement::{NodeId, Success},
-};
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
+
 use tracer_model::{
-    finding::{Code, Finding},
+    finding::{Cause, Code, Finding, FindingId},
     net::Endpoint,
     time::Time,
 };
 
-const RESOLVED_AFTER: Duration = Duration::from_secs(5);
+use super::{Incident, Incidents, of_any_client};
+use crate::{
+    exchange::Path,
+    judgement::{NodeId, Success},
+};
+
 /// An incident that has neither failed nor been resolved for this long is closed without a word.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
 /// A shorter packet does not show that a problem with the MTU is over.
 const FULL_SIZE: u32 = 1200;
 
+/// What the nodes know, as far as it bears on the end of an incident.
+pub(crate) trait Surroundings {
+    /// Whether a path has an exchange from before this time that is still open.
+    fn may_yet_fail(&self, node: NodeId, path: Path, before: Time) -> bool;
+    /// Whether the pod that had this address at that time has been deleted.
+    fn is_gone(&self, node: NodeId, client: IpAddr, since: Time) -> bool;
+}
+
+impl Incident {
+    /// Whether its cause is a state of the server, which every call meets for as long as it holds.
+    fn is_about_server(&self) -> bool {
+        let backend = self.finding.witness.as_ref().map(|witness| witness.backend.at.address);
+        match &self.finding.cause {
+            // A reset from another machine may be a firewall's, for one client.
+            Cause::PortClosed { found_no_socket, listeners, .. } => {
+                *found_no_socket || listeners.is_some()
+            }
+            Cause::NeighbourSilent { address, .. } => Some(*address) == backend,
+            cause => cause.code() == Code::NoEndpoints,
+        }
+    }
+
+    /// Whether its cause picks no client, so that any client's success speaks for all.
+    fn hits_any_client(&self) -> bool {
+        let is_overload = matches!(self.finding.cause, Cause::AcceptQueueFull { .. });
+        self.is_about_server() || is_overload
+    }
+
+    /// The first success since its last failure that shows a repair. Once all of its own clients have gone,
+    /// another's does.
+    pub(super) fn repaired_since(&self, around: &impl Surroundings) -> Option<Time> {
+        self.working_since.or_else(|| self.serves_others_since.filter(|_| self.is_deserted(around)))
+    }
+
+    fn is_deserted(&self, around: &impl Surroundings) -> bool {
+        let is_gone = |node, client| around.is_gone(node, client, self.finding.first_seen);
+        !self.paths.is_empty()
+            && self.paths.iter().all(|(node, path, _)| is_gone(*node, path.client))
+    }
+
+    fn is_resolved(&self, now: Time, around: &impl Surroundings) -> bool {
+        let due = match (self.repaired_since(around), self.serves_others_since) {
+            (Some(since), _) => since + self.recurrence.wait(self.is_about_server()),
+            // Nothing reports the end of a process, or of a client outside the cluster.
+            (None, Some(since)) => {
+                since.max(self.finding.last_seen + self.recurrence.wait_for_clients())
+            }
+            (None, _) => return false,
+        };
+        now >= due
+            && !self.paths.iter().any(|(node, path, _)| around.may_yet_fail(*node, *path, due))
+    }
+}
+
 impl Incidents {
-    /// `is_gone` says whether the service no longer has a backend, which then need not work again.
+    /// `is_dropped` says whether the service no longer has a backend, which then need not work again.
     pub(crate) fn note_success(
         &mut self,
         node: NodeId,
         success: &Success,
-        is_gone: impl Fn(Endpoint) -> bool,
+        is_dropped: impl Fn(Endpoint) -> bool,
+        is_local_pod: impl Fn(IpAddr) -> bool,
     ) {
-        for id in self.by_path.get(&(node, success.path)).into_iter().flatten() {
+        self.successes.note(node, success);
+        let called = of_any_client(success.path);
+        for id in self.by_service.get(&(node, called)).into_iter().flatten() {
             let Some(incident) = self.all.get_mut(id) else { continue };
-            let is_too_small =
-                incident.finding.cause.code() == Code::MtuExceeded && success.length < FULL_SIZE;
-            if incident.working_since.is_some()
-                || success.time <= incident.finding.last_seen
-                || is_too_small
-            {
+            let code = incident.finding.cause.code();
+            let is_too_small = code == Code::MtuExceeded && success.length < FULL_SIZE;
+            if success.time <= incident.finding.last_seen || is_too_small {
                 continue;
             }
-            let failed =
-                incident.paths.iter().filter(|(on, path, _)| (*on, *path) == (node, success.path));
-            let mut backends = failed.map(|(.., backend)| *backend);
-            if backends.any(|it| it == success.backend || it == success.path.service || is_gone(it))
-            {
-                incident.working_since = Some(success.time);
+            let (mut is_own, mut is_alike, mut is_other) = (false, false, false);
+            for (on, path, backend) in &incident.paths {
+                let is_same_call = (*on, of_any_client(*path)) == (node, called)
+                    && ([success.backend, called.service].contains(backend)
+                        || is_dropped(*backend));
+                // A Local traffic policy can leave callers from outside with no endpoint, while pods have some.
+                let is_served_alike = code != Code::NoEndpoints
+                    || (is_local_pod(path.client) && is_local_pod(success.path.client));
+                is_own |= is_same_call && path.client == success.path.client;
+                is_alike |= is_same_call && is_served_alike;
+                is_other |= is_same_call;
+            }
+            if is_own || (is_alike && incident.hits_any_client()) {
+                incident.working_since.get_or_insert(success.time);
+                incident.recurrence.note_success(success.time);
+            } else if is_other {
+                incident.serves_others_since.get_or_insert(success.time);
             }
         }
     }
 
     /// Ends the incidents that are over, and returns the findings of those that are resolved.
-    /// `may_yet_fail` says whether a path has an exchange from before a time that is still open.
-    pub(crate) fn resolve(
-        &mut self,
-        now: Time,
-        may_yet_fail: impl Fn(NodeId, Path, Time) -> bool,
-    ) -> Vec<Finding> {
+    pub(crate) fn resolve(&mut self, now: Time, around: &impl Surroundings) -> Vec<Finding> {
         let mut resolved = Vec::new();
-        let mut ended = Vec::new();
-        for incident in self.all.values_mut().filter(|it| it.key.is_some() && it.provisional == 0) {
-            if let Some(due) = incident.working_since.map(|since| since + RESOLVED_AFTER)
-                && now >= due
-                && !incident.paths.iter().any(|(node, path, _)| may_yet_fail(*node, *path, due))
-            {
+        let mut ended: Vec<FindingId> = Vec::new();
+        let is_settled = |it: &&mut Incident| it.provisional == 0;
+        for incident in self.all.values_mut().filter(is_settled) {
+            let limit = match &incident.key {
+                None => continue,
+                Some(_) => FORGOTTEN_AFTER,
+            };
+            if incident.is_resolved(now, around) {
                 incident.finding.resolved = Some(now);
                 resolved.push(incident.finding.clone());
                 ended.push(incident.finding.id);
-            } else if now.since(incident.finding.last_seen) >= FORGOTTEN_AFTER {
+                if let Some(key) = incident.key.clone() {
+                    self.past.insert(key, std::mem::take(&mut incident.recurrence));
+                }
+            } else if now.since(incident.finding.last_seen) >= limit {
                 ended.push(incident.finding.id);
             }
         }

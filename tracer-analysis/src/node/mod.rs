@@ -2,6 +2,7 @@
 
 mod aging;
 mod answers;
+mod clients;
 mod examiner;
 mod judge;
 
@@ -17,6 +18,7 @@ use tracer_model::{
     time::Time,
 };
 
+use self::clients::Clients;
 use crate::{
     backends::Backends,
     changes::{Announcement, Changes},
@@ -52,6 +54,7 @@ pub(crate) struct Node {
     pub gaps: Gaps,
     /// When the kernel skipped a probe. That loses no packet on a link, since tc programs are never skipped.
     missed_probes: Gaps,
+    pub clients: Clients,
     /// Only its losses are counted here.
     pub counts: Counts,
     /// What has been concluded since the driver last took it.

@@ -1,0 +1,132 @@
+//! How long a cause must stay away before it is over.
+//!
+//! After an outage, a few good seconds show the repair. A fault that hits one call in fifty leaves such seconds all
+//! the time, so there the wait follows the gaps between its failures.
+
+use std::time::Duration;
+
+use tracer_model::time::Time;
+
+use super::successes::{Leg, Successes};
+
+pub(super) const AFTER_OUTAGE: Duration = Duration::from_secs(5);
+/// One failure among successes has no rate yet. This is less than the `for` of the alert in `deploy/alerts.yaml`, so
+/// that such a failure alone does not fire it.
+const AFTER_LONE_FAILURE: Duration = Duration::from_secs(45);
+/// A rate of 2% lets so many calls pass in one case of 400.
+const CONVINCING_SUCCESSES: u32 = 300;
+/// No wait is longer. A cause that comes back within this time is taken to have gone on.
+const LONGEST: Duration = Duration::from_secs(300);
+/// A failure is among successes if its path works again this soon.
+const PROMPTLY: Duration = Duration::from_secs(1);
+/// The chance, at the first gap, that a fault which goes on is taken to be over.
+const RISK: f64 = 0.001;
+
+/// Failures with no success between them.
+#[derive(Clone, Copy)]
+struct Run {
+    start: Time,
+    latest: Time,
+    failures: u32,
+    follows_success: bool,
+    is_followed_promptly: bool,
+}
+
+impl Run {
+    fn is_lone(self) -> bool {
+        self.failures == 1 && self.follows_success && self.is_followed_promptly
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Recurrence {
+    first: Time,
+    /// The latest run, with the path of its latest failure.
+    run: Option<(Run, Leg)>,
+    earlier_runs: u32,
+    has_had_lone_failure: bool,
+    /// Between any two failures in a row.
+    longest_gap: Duration,
+    /// Since the latest failure.
+    successes: u32,
+}
+
+impl Recurrence {
+    pub(super) fn goes_on_at(&self, time: Time) -> bool {
+        self.run.is_some_and(|(run, _)| time.since(run.latest) <= LONGEST)
+    }
+
+    pub(super) fn note_failure(&mut self, leg: Leg, sent: Time, successes: &Successes) {
+        let had_successes = std::mem::take(&mut self.successes) > 0;
+        let is_followed_promptly = successes.any_between(&leg, sent, sent + PROMPTLY);
+        match &mut self.run {
+            None => self.first = sent,
+            Some((run, last)) => {
+                self.longest_gap = self.longest_gap.max(sent.since(run.latest));
+                // `successes` reaches back six seconds from a path's latest.
+                let is_far_apart = had_successes && sent.since(run.latest) > AFTER_OUTAGE;
+                let has_worked = |leg: &Leg| successes.any_between(leg, run.latest, sent);
+                if !is_far_apart && !has_worked(&leg) && !has_worked(last) {
+                    run.failures = run.failures.saturating_add(1);
+                    (run.latest, *last) = (run.latest.max(sent), leg);
+                    return;
+                }
+                self.has_had_lone_failure |= run.is_lone();
+                self.earlier_runs = self.earlier_runs.saturating_add(1);
+            }
+        }
+        let follows_success = self.earlier_runs > 0 || successes.any_before(&leg, sent);
+        let run =
+            Run { start: sent, latest: sent, failures: 1, follows_success, is_followed_promptly };
+        self.run = Some((run, leg));
+    }
+
+    pub(super) fn note_success(&mut self, time: Time) {
+        self.successes = self.successes.saturating_add(1);
+        if let Some((run, _)) = &mut self.run {
+            run.is_followed_promptly |= time.since(run.latest) <= PROMPTLY;
+        }
+    }
+
+    /// How long its clients must not have called to count as gone. They may be backing off, or run on a schedule.
+    pub(super) fn wait_for_clients(&self) -> Duration {
+        generous_gap(self.longest_gap)
+    }
+
+    /// `is_state` is for a cause that hits every call while it holds, so that one success shows its end.
+    pub(super) fn wait(&self, is_state: bool) -> Duration {
+        let Some((run, _)) = self.run else { return AFTER_OUTAGE };
+        let is_intermittent = !is_state && (self.has_had_lone_failure || run.is_lone());
+        match self.earlier_runs {
+            0 if is_intermittent && self.successes < CONVINCING_SUCCESSES => AFTER_LONE_FAILURE,
+            0 => AFTER_OUTAGE,
+            1 if !is_intermittent => AFTER_OUTAGE,
+            gaps => longest_likely_gap(run.start.since(self.first) / gaps, gaps),
+        }
+    }
+}
+
+/// Given the mean of `n` gaps of a Poisson process, the next exceeds `x` means with the chance `(1 + x / n) ^ -n`.
+/// That chance is set to `RISK / n`, so that the sum over a long incident stays small.
+fn longest_likely_gap(mean: Duration, gaps: u32) -> Duration {
+    let n = f64::from(gaps);
+    let means = n * ((n / RISK).powf(n.recip()) - 1.0);
+    // A few gaps bound the rate so loosely that the formula gives hundreds of means.
+    mean.min(LONGEST).mul_f64(means).clamp(AFTER_OUTAGE, generous_gap(mean))
+}
+
+fn generous_gap(gap: Duration) -> Duration {
+    gap.saturating_mul(10).clamp(AFTER_LONE_FAILURE, LONGEST)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_wait_shrinks_to_a_dozen_gaps_as_the_rate_becomes_known() {
+        let wait = |millis, gaps| longest_likely_gap(Duration::from_millis(millis), gaps).as_secs();
+        assert_eq!([1, 3, 10, 100].map(|gaps| wait(1000, gaps)), [45, 40, 15, 12]);
+        assert_eq!([wait(10, 100), wait(10_000, 5), wait(200_000, 5)], [5, 100, 300]);
+    }
+}

@@ -1,0 +1,73 @@
+//! When each path has lately worked.
+//!
+//! A success is known at once, and a failure up to four seconds after it was sent. So the successes are kept for
+//! long enough to put each failure among them.
+
+use std::time::Duration;
+
+use tracer_model::{net::Endpoint, recent::Recent, time::Time};
+
+use crate::{
+    exchange::Path,
+    judgement::{NodeId, Success},
+};
+
+const SLOT: Duration = Duration::from_millis(50);
+
+/// A path on a node, with its backend. A call that failed before DNAT has its service there.
+pub(super) type Leg = (NodeId, Path, Endpoint);
+
+#[derive(Clone, Copy)]
+struct Times {
+    first: Time,
+    latest: Time,
+    /// Bit `n` is set if there was a success `n` slots before that of `latest`.
+    slots: u128,
+}
+
+fn slot(time: Time) -> u64 {
+    time.0 / SLOT.as_nanos() as u64
+}
+
+fn shifted(bits: u128, by: u64) -> u128 {
+    u32::try_from(by).ok().and_then(|by| bits.checked_shl(by)).unwrap_or(0)
+}
+
+#[derive(Default)]
+pub(super) struct Successes(Recent<Leg, Times, 2048>);
+
+impl Successes {
+    pub(super) fn note(&mut self, node: NodeId, success: &Success) {
+        self.note_on((node, success.path, success.backend), success.time);
+        if success.backend != success.path.service {
+            self.note_on((node, success.path, success.path.service), success.time);
+        }
+    }
+
+    fn note_on(&mut self, leg: Leg, time: Time) {
+        let Some(times) = self.0.get(&leg) else {
+            return self.0.insert(leg, Times { first: time, latest: time, slots: 1 });
+        };
+        let latest = times.latest.max(time);
+        times.slots = shifted(times.slots, slot(latest) - slot(times.latest))
+            | shifted(1, slot(latest) - slot(time));
+        times.latest = latest;
+    }
+
+    pub(super) fn any_before(&self, leg: &Leg, time: Time) -> bool {
+        self.0.peek(leg).is_some_and(|times| times.first < time)
+    }
+
+    pub(super) fn any_after(&self, leg: &Leg, time: Time) -> bool {
+        self.0.peek(leg).is_some_and(|times| times.latest > time)
+    }
+
+    /// A success in the same slot as either time does not count, since their order is not known.
+    pub(super) fn any_between(&self, leg: &Leg, start: Time, end: Time) -> bool {
+        let Some(times) = self.0.peek(leg) else { return false };
+        // The bits of the slots before this one.
+        let before =
+            |slot_of: u64| shifted(u128::MAX, (slot(times.latest) + 1).saturating_sub(slot_of));
+        times.slots & before(slot(end)) & !before(slot(start) + 1) != 0
+    }
+}

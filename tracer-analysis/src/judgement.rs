@@ -1,8 +1,11 @@
 //! What a node concludes of one exchange, on its way to the incidents.
 
+use std::net::IpAddr;
+
 use tracer_model::{
-    finding::{FlowId, Outcome, Severity},
+    finding::{FlowId, Outcome, Premise, Severity},
     net::Endpoint,
+    packet::{Dns, Transport},
     time::Time,
 };
 
@@ -49,6 +52,47 @@ pub(crate) struct Success {
     pub backend: Endpoint,
     pub time: Time,
     pub length: u32,
+}
+
+/// A request that was answered, though this premise says that it would not be.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RoundTrip {
+    pub premise: Premise,
+    pub flow: FlowId,
+    pub client: IpAddr,
+    pub service: Endpoint,
+    pub backend: Endpoint,
+    pub sent: Time,
+    pub answered: Time,
+}
+
+/// A DNS query or a ping, by the number that its answer repeats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct RequestId {
+    pub flow: FlowId,
+    number: u16,
+}
+
+impl RequestId {
+    pub(crate) fn of(flow: FlowId, transport: Transport, dns: Option<&Dns>) -> Option<Self> {
+        let number = match transport {
+            Transport::Echo { seq, .. } => seq,
+            Transport::Udp { .. } => dns?.id,
+            _ => return None,
+        };
+        Some(Self { flow, number })
+    }
+}
+
+/// What a packet that got through shows, apart from the fate of its own exchange.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Evidence {
+    RoundTrip(RoundTrip),
+    /// A watch has stopped sampling a flow that made such round trips.
+    Unsampled(Premise),
+    Request(RequestId),
+    /// Its client's socket has taken it.
+    Answer(RequestId, Time),
 }
 
 pub(crate) enum Report {

@@ -4,7 +4,7 @@ use super::Driver;
 use crate::{
     exchange::{Path, Request},
     incident::Surroundings,
-    judgement::{NodeId, Report},
+    judgement::{Evidence, NodeId, Report},
     node::Node,
     nodes::{Cluster, Skew},
     output::Output,
@@ -88,6 +88,31 @@ impl Driver {
             }
         }
         self.nodes[id.0].reports = reports;
+        self.collect_evidence(id, skew);
+    }
+
+    /// The same for what its packets show besides, with its flows by their numbers in the whole trace.
+    fn collect_evidence(&mut self, id: NodeId, skew: &Skew) {
+        for mut evidence in self.nodes[id.0].evidence.drain(..) {
+            let flow = match &mut evidence {
+                Evidence::RoundTrip(trip) => {
+                    trip.sent = skew.common(id, trip.sent);
+                    trip.answered = skew.common(id, trip.answered);
+                    Some(&mut trip.flow)
+                }
+                Evidence::Answer(request, time) => {
+                    *time = skew.common(id, *time);
+                    Some(&mut request.flow)
+                }
+                Evidence::Request(request) => Some(&mut request.flow),
+                Evidence::Unsampled(_) => None,
+            };
+            if let Some(flow) = flow.filter(|_| self.is_joined) {
+                let Some(joined) = self.join.flow(id, *flow) else { continue };
+                *flow = joined;
+            }
+            self.incidents.note_evidence(id, evidence);
+        }
     }
 
     /// Passes on the judgements of several nodes that are due by this time or, with none, all of them.

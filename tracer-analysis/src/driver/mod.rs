@@ -166,7 +166,7 @@ impl Driver {
                 }
             }
             Record::NatChoice(choice) => node.tracker.nat_choice(choice),
-            Record::Release(release) => node.tracker.release(release),
+            Record::Release(release) => node.release(release),
             Record::Fact(time, fact) => self.fact(id, *time, fact, skew, out)?,
             Record::Lost(lost) => {
                 node.note_loss(lost);

@@ -96,9 +96,7 @@ impl Driver {
             true => self.join.packet(id, packet, flow, transit, &node.facts, common),
             false => self.join.keep(packet),
         };
-        if transit.direction == tracer_model::net::Direction::Original {
-            node.clients.note_sender(flow.ends.original.src, transit.in_link, &node.facts);
-        }
+        node.note_packet(packet, transit);
         node.take_in(packet, transit);
 
         let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(()) };

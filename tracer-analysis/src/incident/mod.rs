@@ -8,6 +8,7 @@ mod assign;
 mod merge;
 mod recurrence;
 mod resolve;
+mod round_trips;
 mod successes;
 
 use std::{
@@ -29,13 +30,14 @@ use tracer_model::{
 pub(crate) use self::resolve::Surroundings;
 use self::{
     recurrence::Recurrence,
+    round_trips::RoundTrips,
     successes::{Leg, Successes},
 };
 use crate::{
     candidate::Support,
     changes::Announcement,
     exchange::{ExchangeId, Path},
-    judgement::{Judgement, NodeId},
+    judgement::{Evidence, Judgement, NodeId},
 };
 
 /// No more than this are open, and as many ended ones are kept.
@@ -113,6 +115,7 @@ pub(crate) struct Incidents {
     /// How the incidents that were lately resolved had recurred.
     past: Recent<Key, Recurrence, 256>,
     successes: Successes,
+    round_trips: RoundTrips,
     warned: FxHashMap<(NodeId, ExchangeId), Warned>,
     /// How many of each flow's exchanges an incident has counted.
     counted: Recent<(FindingId, FlowId), u32, 32_768>,
@@ -157,6 +160,12 @@ impl Incidents {
     pub(crate) fn defer(&mut self, node: NodeId, exchange: ExchangeId, to: FindingId) {
         if let Some(warned) = self.take_warning(node, exchange) {
             self.move_warning(warned, to);
+        }
+    }
+
+    pub(crate) fn note_evidence(&mut self, node: NodeId, evidence: Evidence) {
+        if let Evidence::RoundTrip(trip) = evidence {
+            self.round_trips.note(node, &trip);
         }
     }
 

@@ -15,8 +15,7 @@ const ROWS_KEPT: usize = 512;
 
 impl Node {
     pub(super) fn age(&mut self, now: Time) {
-        let is_watch = matches!(&self.start, Some(start) if start.is_watch);
-        if !is_watch || now.since(self.last_sweep) < SWEEP_EVERY {
+        if !self.is_watch() || now.since(self.last_sweep) < SWEEP_EVERY {
             return;
         }
         self.last_sweep = now;

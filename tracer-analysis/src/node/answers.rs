@@ -30,6 +30,7 @@ impl Node {
         packet: &Packet,
         transit: &Transit,
     ) {
+        self.note_answer(&exchange, packet.flow, transit.time);
         let took = transit.time.since(exchange.opened);
         let answer = packet.dns.as_ref().filter(|_| exchange.request == Request::Query);
         let has_failed =

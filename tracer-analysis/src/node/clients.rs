@@ -15,7 +15,7 @@ pub(crate) struct Clients {
 }
 
 impl Clients {
-    pub(crate) fn note_sender(&mut self, client: IpAddr, link: Option<IfIndex>, facts: &Facts) {
+    pub(super) fn note_sender(&mut self, client: IpAddr, link: Option<IfIndex>, facts: &Facts) {
         if let Some(link) = link
             && self.links.get(&client).copied() != Some(link)
             && facts.is_pod_link(link)

@@ -3,6 +3,7 @@
 mod aging;
 mod answers;
 mod clients;
+mod evidence;
 mod examiner;
 mod judge;
 
@@ -18,14 +19,14 @@ use tracer_model::{
     time::Time,
 };
 
-use self::clients::Clients;
+use self::{clients::Clients, evidence::TunnelFlows};
 use crate::{
     backends::Backends,
     changes::{Announcement, Changes},
     exchange::{Ending, Exchanges},
     flow::{Calls, Fate, Flow, Tracker, Transit},
     gaps::Gaps,
-    judgement::Report,
+    judgement::{Evidence, Report},
     lookups::Lookups,
     losses::Losses,
     output::Counts,
@@ -59,12 +60,14 @@ pub(crate) struct Node {
     pub counts: Counts,
     /// What has been concluded since the driver last took it.
     pub reports: Vec<Report>,
+    pub evidence: Vec<Evidence>,
     /// The same for the changes to the node, with their times.
     pub announcements: Vec<(Time, Announcement)>,
     /// Flows that were forgotten since the driver last announced some.
     pub evicted: u64,
     lookups: Lookups,
     losses: Losses,
+    tunnel_flows: TunnelFlows,
     last_tick: Time,
     last_sweep: Time,
     endings: Vec<Ending>,
@@ -104,6 +107,10 @@ impl Node {
         while let Some((_, was_active)) = self.tracker.evict(now) {
             self.evicted += u64::from(was_active);
         }
+    }
+
+    fn is_watch(&self) -> bool {
+        self.start.as_ref().is_some_and(|start| start.is_watch)
     }
 
     pub(crate) fn note_loss(&mut self, lost: &LostEvents) {

@@ -1,0 +1,118 @@
+//! What packets that get through say against the findings that rest on silence.
+//!
+//! Only a round trip counts. A firewall that blocks a tunnel in one direction still lets the peer's own packets in.
+
+use tracer_model::{
+    finding::{FlowId, Premise},
+    net::{Direction, Endpoint, Tuple},
+    recent::Recent,
+    record::{LinkKind, Release},
+    time::Time,
+};
+
+use super::Node;
+use crate::{
+    exchange::{Exchange, Request},
+    flow::{Ends, Packet, Transit},
+    judgement::{Evidence, RequestId, RoundTrip},
+};
+
+/// No MTU problem is inferred from a shorter packet.
+const FULL_SIZE: u32 = 1200;
+
+/// The tunnel that each of a watch's flows has been answered through, by the flow's tuples.
+pub(super) type TunnelFlows = Recent<Tuple, Premise, 1024>;
+
+impl Node {
+    /// Call it before the packet is taken into its flow's exchanges.
+    pub(crate) fn note_packet(&mut self, packet: &Packet, transit: &Transit) {
+        let Some(flow) = self.tracker.peek(packet.flow) else { return };
+        let request = RequestId::of(flow.id, transit.transport, packet.dns.as_deref());
+        if transit.direction == Direction::Original {
+            self.clients.note_sender(flow.ends.original.src, transit.in_link, &self.facts);
+            return self.evidence.extend(request.map(Evidence::Request));
+        }
+        // A client that has closed its socket drops the answer, and has failed all the same.
+        let was_taken = transit.arrived() && transit.packet_drop().is_none();
+        if let Some(request) =
+            request.filter(|_| was_taken && transit.receiver(&self.facts).is_some())
+        {
+            self.evidence.push(Evidence::Answer(request, transit.time));
+        }
+        if flow.progress.answered || !flow.has_known_client() {
+            return;
+        }
+        let (ends, sent) = (flow.ends_of(transit), flow.first_seen);
+        // A refusal and a plain datagram end no exchange, and still show that the request crossed the tunnel.
+        if let Some(tunnel) = transit.came_in {
+            let peer = Endpoint::new(tunnel.outer.src, tunnel.outer.dport, tunnel.outer.proto);
+            self.round_trip(Premise::Tunnel(peer), packet.flow, &ends, sent, transit.time);
+        }
+    }
+
+    /// Notes every premise that an exchange disproves by having been answered.
+    pub(super) fn note_answer(&mut self, exchange: &Exchange, flow: FlowId, answered: Time) {
+        let (sent, facts) = (&exchange.sent, &self.facts);
+        let Some(link) = sent.out_link.filter(|_| sent.arrived()) else { return };
+        let (from, to) = (sent.tuple.src, sent.tuple.dst);
+        let is_data = matches!(exchange.request, Request::Data { .. });
+        if !is_data && !exchange.request.expects_answer() {
+            return;
+        }
+        let outer = sent.tunnel.map(|tunnel| tunnel.outer.destination());
+        let is_in_device = facts.link_is(Some(link), LinkKind::is_tunnel);
+        let wire_to = outer.map_or(to, |outer| outer.address);
+        // Each connection's first exchange says all that its later ones would about a route.
+        let is_first = !is_data || sent.transport.tcp_flags().syn();
+        let is_unmasqueraded = is_first
+            && outer.is_none()
+            && from == exchange.ends.original.src
+            && sent.in_link.is_some_and(|link| facts.is_pod_link(link))
+            && facts.is_uplink(link)
+            && !facts.may_be_in_cluster(to)
+            && !facts.is_node_address(to);
+        let premises = [
+            outer.map(Premise::Tunnel),
+            facts.wireguard_way(link, wire_to).and_then(Premise::wireguard),
+            (is_in_device && outer.is_none()).then_some(Premise::TunnelDevice(link)),
+            is_unmasqueraded.then_some(Premise::Unmasqueraded(link)),
+            is_first.then_some(Premise::Route { from: None, to, link }),
+            is_first.then_some(Premise::Route { from: Some(from), to, link }),
+            (is_data && sent.length >= FULL_SIZE)
+                .then_some(Premise::Length { to, length: sent.length }),
+        ];
+        for premise in premises.into_iter().flatten() {
+            // Which sending was answered cannot be told, so the first stands for all.
+            self.round_trip(premise, flow, &exchange.ends, exchange.first_sent, answered);
+        }
+    }
+
+    /// The flow has spent its event budget, and goes on unseen.
+    pub(crate) fn release(&mut self, release: &Release) {
+        self.tracker.release(release);
+        let tunnel = self.tunnel_flows.peek(&release.tuple.either_way());
+        self.evidence.extend(tunnel.copied().map(Evidence::Unsampled));
+    }
+
+    fn round_trip(
+        &mut self,
+        premise: Premise,
+        flow: FlowId,
+        ends: &Ends,
+        sent: Time,
+        answered: Time,
+    ) {
+        if matches!(premise, Premise::Tunnel(_)) && self.is_watch() {
+            for tuple in [ends.original, ends.translated] {
+                self.tunnel_flows.insert(tuple.either_way(), premise);
+            }
+            // A packet is handed on a moment after it was seen, which may be after the release.
+            if self.tracker.peek(flow).is_some_and(|flow| flow.progress.is_released) {
+                self.evidence.push(Evidence::Unsampled(premise));
+            }
+        }
+        let (client, service, backend) = (ends.original.src, ends.service(), ends.backend());
+        let trip = RoundTrip { premise, flow, client, service, backend, sent, answered };
+        self.evidence.push(Evidence::RoundTrip(trip));
+    }
+}

@@ -11,7 +11,7 @@ use viptrace_tests::lab::{Attachment, Lab, Role};
 use viptrace_tests::proxy::Rules;
 use viptrace_tests::trace::Trace;
 use viptrace_tests::tracer::Tracer;
-use viptrace_tests::traffic::{Client, Load};
+use viptrace_tests::traffic::{Client, Load, Server, dns};
 
 use crate::{Test, case, fetch, lab};
 
@@ -25,6 +25,7 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(a_steady_rate_of_failures_is_one_finding),
         case!(others_resolve_a_clients_fault_only_once_it_has_gone),
         case!(others_resolve_a_servers_fault),
+        case!(a_late_answer_withdraws_the_error),
         case!(a_dead_backend_is_given_no_answers),
         case!(a_drop_inside_a_pod_is_one_row),
         case!(a_storm_gives_a_finding_and_true_counts),
@@ -158,6 +159,20 @@ fn others_resolve_a_servers_fault() -> Result<()> {
     lab.serve(Role::Spare)?;
     tracer.call_until_seen(&json!({"type": "resolved", "code": "port-closed"}), || fetch(&lab))?;
     tracer.stop().map(drop)
+}
+
+fn a_late_answer_withdraws_the_error() -> Result<()> {
+    let lab = lab(Lab::with_empty_backend)?;
+    lab.keep(Server::udp(lab.host(Role::Spare), "{any}:53", |query| {
+        thread::sleep(Duration::from_millis(4500));
+        dns::response(query)
+    })?);
+    let mut tracer = Tracer::start(&lab, "{resolver} --fail-on-finding")?;
+    Client::new(lab.host(Role::Client), 120 * STEP).resolve("{resolver}:53", 1)?;
+    tracer.wait_for(&json!({"type": "withdrawn", "code": "no-reply"}))?;
+    let trace = tracer.stop()?;
+    trace.has(json!({"severity": "warning", "evidence": ["it was answered in the end*"]}))?;
+    trace.has(json!({"type": "summary", "findings": [{"id": 1, "severity": "warning"}]})).map(drop)
 }
 
 fn a_dead_backend_is_given_no_answers() -> Result<()> {

@@ -1,4 +1,4 @@
-//! Every common tunnel in one flow, and the pods that have no link on the node.
+//! Every common tunnel in one flow, when a tunnel is to blame, and the pods that have no link on the node.
 
 use std::fs;
 use std::time::Duration;
@@ -11,9 +11,10 @@ use viptrace_tests::environment::{Environment, Need};
 use viptrace_tests::lab::{Action, IPSEC_KEYS, Lab, Role, WIREGUARD_KEYS};
 use viptrace_tests::trace::Trace;
 use viptrace_tests::tracer::Tracer;
+use viptrace_tests::traffic::Client;
 
 use crate::check::check;
-use crate::{Test, case, lab, trace};
+use crate::{Test, case, fetch, lab, trace};
 
 pub(crate) fn tests() -> Vec<Test> {
     vec![
@@ -22,6 +23,9 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(external_vxlan).needs(&[Need::Modules]),
         case!(wireguard).needs(&[Need::Modules]).also(Environment::EVERY_GUEST),
         case!(ipsec).needs(&[Need::Modules]).also(Environment::EVERY_GUEST),
+        case!(a_tunnel_that_carries_answers_is_not_blamed),
+        case!(later_answers_withdraw_the_tunnel_as_a_cause),
+        case!(a_blocked_tunnel_is_blamed_and_then_resolved),
         case!(macvlan).also(&[Environment::Linux5_10]),
         case!(ipvlan).needs(&[Need::Modules]),
         case!(a_new_macvlan_pod_is_found),
@@ -103,6 +107,74 @@ fn has_no_trace_of(key: &[u8], written: &[u8]) -> Result<()> {
         ensure!(!written.windows(spelling.len()).any(|it| it == spelling), "a key was written");
     }
     Ok(())
+}
+
+/// VXLAN works, and the other node drops two ports of its pod.
+pub(crate) fn filtered_behind_vxlan(lab: &Lab) -> Result<()> {
+    lab.flannel()?;
+    lab.host(Role::Peer).iptables("filter", "-I FORWARD -p tcp --dport 9090:9091 -j DROP")
+}
+
+/// Sends one SYN, which viptrace goes on waiting for.
+pub(crate) fn call_in_vain(lab: &Lab, to: &str) -> Result<()> {
+    let attempt = Client::new(lab.host(Role::Client), Duration::from_millis(100)).fetch(to);
+    ensure!(attempt.is_err(), "{to} answered");
+    Ok(())
+}
+
+fn a_tunnel_that_carries_answers_is_not_blamed() -> Result<()> {
+    let lab = lab(filtered_behind_vxlan)?;
+    let folder = Folder::new(&lab)?;
+    let mut tracer = Tracer::start(&lab, &format!("{{far}} {}", folder.write("trace")))?;
+    fetch(&lab)?;
+    call_in_vain(&lab, "{far}:9090")?;
+    tracer.call_until_seen(&json!({"type": "finding", "severity": "error"}), || fetch(&lab))?;
+    // The other calls pause, which says nothing new of this one.
+    call_in_vain(&lab, "{far}:9090")?;
+    tracer.read_until(Duration::from_millis(1300), |_| false);
+    let trace = tracer.stop()?;
+    trace.lacks(json!({"code": "tunnel-no-reply"}))?;
+    trace.has(json!({"code": "no-reply", "evidence": ["*the tunnel to {peer} are answered"]}))?;
+    trace.has(json!({"type": "summary", "findings": [{"code": "no-reply", "flows": 2}]}))?;
+    folder.replays_as("trace", &trace)
+}
+
+fn later_answers_withdraw_the_tunnel_as_a_cause() -> Result<()> {
+    let lab = lab(filtered_behind_vxlan)?;
+    let folder = Folder::new(&lab)?;
+    let mut tracer = Tracer::start(&lab, &format!("{{far}} {}", folder.write("trace")))?;
+    call_in_vain(&lab, "{far}:9090")?;
+    call_in_vain(&lab, "{far}:9091")?;
+    tracer.wait_for(&json!({"code": "tunnel-no-reply", "severity": "error"}))?;
+    tracer.read_until(Duration::from_millis(300), |_| false);
+    fetch(&lab)?;
+    let trace = tracer.stop()?;
+    trace.has(json!({"type": "withdrawn", "id": 1, "code": "tunnel-no-reply"}))?;
+    trace.lacks(json!({"type": "resolved"}))?;
+    trace.lacks(json!({"type": "summary", "findings": [{"code": "tunnel-no-reply"}]}))?;
+    for port in [9090, 9091] {
+        let message = format!("nothing came back from {{far}}:{port}");
+        let finding = json!({"message": message, "severity": "error", "flows": 1});
+        trace.has(json!({"type": "summary", "findings": [finding]}))?;
+    }
+    folder.replays_as("trace", &trace)
+}
+
+fn a_blocked_tunnel_is_blamed_and_then_resolved() -> Result<()> {
+    let lab = lab(Lab::flannel)?;
+    let mut tracer = Tracer::start(&lab, "{client}")?;
+    fetch(&lab)?;
+    lab.block_in_backbone("udp dport 8472")?;
+    call_in_vain(&lab, "{shop}:443")?;
+    tracer.wait_for(&json!({"code": "tunnel-no-reply", "severity": "error", "fix": "*8472*"}))?;
+    lab.host(Role::Backbone).run("nft flush ruleset")?;
+    // Another call is the first to find the tunnel open.
+    lab.client().resolve("{resolver}:53", 1)?;
+    tracer
+        .call_until_seen(&json!({"type": "resolved", "code": "tunnel-no-reply"}), || fetch(&lab))?;
+    let trace = tracer.stop()?;
+    trace.lacks(json!({"type": "withdrawn"}))?;
+    trace.check(trace.alarms().len() == 1, "wanted one finding")
 }
 
 fn from_pod_to_pod_and_out(layout: Action, link: &str) -> Result<Trace> {

@@ -14,6 +14,7 @@ use viptrace_tests::proxy::Rules;
 use viptrace_tests::tracer::Tracer;
 use viptrace_tests::traffic::{Client, Load, Server, dns};
 
+use crate::tunnels::{call_in_vain, filtered_behind_vxlan};
 use crate::{Test, case, fetch, lab};
 
 const PATIENCE: Duration = Duration::from_millis(2300);
@@ -42,6 +43,7 @@ pub(super) fn tests() -> Vec<Test> {
         case!(one_backend, Fault::ServerFailure),
         case!(one_backend, Fault::NoAnswer),
         case!(a_long_transfer_that_stalls_is_followed_again),
+        case!(an_unsampled_flow_keeps_its_tunnel_from_blame),
         case!(a_new_pod_is_watched).also(&[Environment::Linux6_1]),
         case!(the_rule_probe_comes_on_after_a_drop).needs(&[Need::Kprobes, Need::ModuleBtf]),
         case!(memory_is_flat),
@@ -183,6 +185,23 @@ fn a_long_transfer_that_stalls_is_followed_again() -> Result<()> {
     let packets = trace.has(json!({"type": "summary", "flows": 2}))?["packets"].as_u64();
     trace.check(packets < Some(400), "the whole transfer was followed")?;
     super::replay(&folder, &trace, trace.alarms()[0]).map(drop)
+}
+
+fn an_unsampled_flow_keeps_its_tunnel_from_blame() -> Result<()> {
+    let lab = lab(filtered_behind_vxlan)?;
+    let mut watch = Tracer::start(&lab, "watch")?;
+    let mut connection = lab.client().connect("{shop}:443")?;
+    (0..200).try_for_each(|_| connection.exchange(100))?;
+    call_in_vain(&lab, "{far}:9090")?;
+    let error = json!({"code": "no-reply", "severity": "error"});
+    watch.call_until_seen(&error, || connection.exchange(100))?;
+    watch.so_far().lacks(json!({"code": "tunnel-no-reply"}))?;
+
+    // When that flow stalls too, its retransmissions have it sampled again.
+    lab.block_in_backbone("udp dport 8472")?;
+    connection.send(100)?;
+    watch.wait_for(&json!({"code": "tunnel-no-reply", "severity": "error"}))?;
+    watch.stop().map(drop)
 }
 
 /// Without TCX, tracepoints watch its link.

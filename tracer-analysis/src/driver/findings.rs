@@ -50,6 +50,7 @@ impl Driver {
         self.collect_reports(id, skew);
         let now = skew.common(id, tick);
         self.settle(Some(now), skew);
+        self.review(Some(now), skew);
         self.announce(out)?;
         for finding in self.incidents.resolve(now, &Nodes { nodes: &self.nodes, skew }) {
             out.resolved(&finding, now)?;
@@ -113,6 +114,11 @@ impl Driver {
             }
             self.incidents.note_evidence(id, evidence);
         }
+    }
+
+    /// Does what is due for the incidents by this time or, with none, all that waits.
+    pub(super) fn review(&mut self, now: Option<Time>, skew: &Skew) {
+        self.incidents.review(now, &Nodes { nodes: &self.nodes, skew });
     }
 
     /// Passes on the judgements of several nodes that are due by this time or, with none, all of them.

@@ -207,6 +207,7 @@ impl Driver {
         self.pass_in_turn(skew, |_| None, out)?;
         self.close_ended(skew, out)?;
         self.settle(None, skew);
+        self.review(None, skew);
         self.incidents.publish_tallies();
         self.announce(out)?;
         self.summarize(false, out)

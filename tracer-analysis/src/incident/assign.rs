@@ -1,6 +1,6 @@
 //! Which incident a judgement belongs to.
 
-use super::{Incident, Incidents, Key, MAX_INCIDENTS};
+use super::{Incident, Incidents, Key, MAX_INCIDENTS, inference::Inference};
 use crate::{
     candidate::Support,
     judgement::{Judgement, NodeId},
@@ -18,7 +18,7 @@ impl Incidents {
         &mut self,
         node: NodeId,
         label: Option<&str>,
-        judgement: Judgement,
+        mut judgement: Judgement,
     ) -> Option<FindingId> {
         if let Outcome::Delayed(_) = judgement.outcome {
             let warned = self.take_warning(node, judgement.exchange)?;
@@ -29,7 +29,8 @@ impl Incidents {
             }
             return Some(incident.finding.id);
         }
-        self.assign(node, label, &judgement)
+        let inference = self.weigh(node, &mut judgement);
+        self.assign(node, label, &judgement, inference)
     }
 
     pub(super) fn assign(
@@ -37,6 +38,7 @@ impl Incidents {
         node: NodeId,
         label: Option<&str>,
         judgement: &Judgement,
+        inference: Option<Inference>,
     ) -> Option<FindingId> {
         let key = self.key(node, judgement);
         let warned = self.take_warning(node, judgement.exchange);
@@ -80,6 +82,7 @@ impl Incidents {
         if let Some(warned) = warned {
             self.move_warning(warned, id);
         }
+        self.remember(id, node, inference, judgement);
         Some(id)
     }
 

@@ -1,8 +1,9 @@
 //! Moves flows from one incident to another, once they turn out to belong there.
 
-use tracer_model::finding::{Finding, FindingId, FlowId};
+use tracer_model::finding::{Finding, FindingId, FlowId, Severity};
 
-use super::{Incident, Incidents, Warned};
+use super::{Incident, Incidents, MAX_NAMED, Warned};
+use crate::judgement::{Judgement, NodeId};
 
 impl Incidents {
     /// Takes an exchange off the incident that its warning guessed, now that it has another.
@@ -11,6 +12,17 @@ impl Incidents {
         if is_moved && self.uncount(warned.incident, warned.flow) == Some(0) {
             self.replace(warned.incident, to);
         }
+    }
+
+    /// Takes back a final judgement, which is about to be counted elsewhere.
+    pub(super) fn discount(&mut self, id: FindingId, node: NodeId, judgement: &Judgement) {
+        self.uncount(id, judgement.flow);
+        let Some(incident) = self.all.get_mut(&id) else { return };
+        let is_error = judgement.severity == Severity::Error;
+        incident.errors = incident.errors.saturating_sub(u64::from(is_error));
+        let (legs, leg) = (std::mem::take(&mut incident.paths), judgement.leg(node));
+        super::unlist(&mut self.by_service, (node, super::of_any_client(judgement.path)), id);
+        legs.into_iter().filter(|other| *other != leg).for_each(|other| self.add_path(id, other));
     }
 
     /// If that was the flow's last exchange there, returns how many flows the incident has left.
@@ -25,6 +37,42 @@ impl Incidents {
         finding.flow_count = finding.flow_count.saturating_sub(1);
         finding.flows.retain(|other| *other != flow);
         Some(finding.flow_count)
+    }
+
+    /// Gives all that one open incident has to another.
+    pub(super) fn merge(&mut self, from: FindingId, to: FindingId) {
+        let Some(source) = self.all.get_mut(&from) else { return };
+        let (part, paths, errors) = (source.finding.clone(), source.paths.clone(), source.errors);
+        let provisional = std::mem::take(&mut source.provisional);
+        let Some(incident) = self.all.get_mut(&to) else { return };
+        let finding = &mut incident.finding;
+        finding.flow_count += part.flow_count;
+        for flow in part.flows {
+            let exchanges = self.counted.peek(&(from, flow)).copied().unwrap_or(1);
+            if let Some(known) = self.counted.get(&(to, flow)) {
+                *known = known.saturating_add(exchanges);
+                finding.flow_count = finding.flow_count.saturating_sub(1);
+                continue;
+            }
+            self.counted.insert((to, flow), exchanges);
+            if finding.flows.len() < MAX_NAMED {
+                finding.flows.push(flow);
+            }
+        }
+        finding.first_seen = finding.first_seen.min(part.first_seen);
+        finding.last_seen = finding.last_seen.max(part.last_seen);
+        if part.severity > finding.severity {
+            (finding.severity, finding.outcome) = (part.severity, part.outcome);
+            self.news.insert(to);
+        }
+        incident.errors += errors;
+        incident.provisional += provisional;
+        if provisional > 0 {
+            let moved = self.warned.values_mut().filter(|warned| warned.incident == from);
+            moved.for_each(|warned| warned.incident = to);
+        }
+        paths.into_iter().for_each(|leg| self.add_path(to, leg));
+        self.replace(from, to);
     }
 
     /// Ends an incident that has nothing left. It is announced once more as the same as the other, if it ever was.

@@ -1,10 +1,12 @@
 //! Judgements to incidents. An incident is one cause over time: it opens, may escalate, and is resolved.
 //!
 //! A warning that rests on silence is provisional. If its exchange then shows a cause, the incident takes
-//! that cause and keeps its number. `assign` finds a judgement's incident, and `resolve` says when an incident is over.
+//! that cause and keeps its number. `assign` finds a judgement's incident, `inference` withdraws the causes that
+//! answers disprove, and `resolve` says when an incident is over.
 //! Everything here is bounded, and ages out.
 
 mod assign;
+mod inference;
 mod merge;
 mod recurrence;
 mod resolve;
@@ -20,7 +22,8 @@ use std::{
 use rustc_hash::FxHashMap;
 use tracer_model::{
     finding::{
-        Callee, Cause, CauseKind, Finding, FindingId, FlowId, Remark, Severity, Subject, Witness,
+        Callee, Cause, CauseKind, Finding, FindingId, FlowId, Premise, Remark, Severity, Subject,
+        Witness,
     },
     recent::Recent,
     rule::Basis,
@@ -29,6 +32,7 @@ use tracer_model::{
 
 pub(crate) use self::resolve::Surroundings;
 use self::{
+    inference::Inference,
     recurrence::Recurrence,
     round_trips::RoundTrips,
     successes::{Leg, Successes},
@@ -37,7 +41,7 @@ use crate::{
     candidate::Support,
     changes::Announcement,
     exchange::{ExchangeId, Path},
-    judgement::{Evidence, Judgement, NodeId},
+    judgement::{Judgement, NodeId, RequestId},
 };
 
 /// No more than this are open, and as many ended ones are kept.
@@ -77,6 +81,7 @@ struct Incident {
     working_since: Option<Time>,
     serves_others_since: Option<Time>,
     recurrence: Recurrence,
+    inference: Option<Inference>,
     is_announced: bool,
     /// Its totals have grown since it was last announced.
     has_new_tally: bool,
@@ -112,10 +117,13 @@ pub(crate) struct Incidents {
     by_key: FxHashMap<Key, FindingId>,
     /// By [`of_any_client`].
     by_service: FxHashMap<(NodeId, Path), Vec<FindingId>>,
+    by_premise: FxHashMap<(NodeId, Premise), Vec<FindingId>>,
     /// How the incidents that were lately resolved had recurred.
     past: Recent<Key, Recurrence, 256>,
     successes: Successes,
     round_trips: RoundTrips,
+    /// The incident that counts each request as unanswered, and when the request was sent.
+    unanswered: Recent<(NodeId, RequestId), (FindingId, Time), 1024>,
     warned: FxHashMap<(NodeId, ExchangeId), Warned>,
     /// How many of each flow's exchanges an incident has counted.
     counted: Recent<(FindingId, FlowId), u32, 32_768>,
@@ -160,12 +168,6 @@ impl Incidents {
     pub(crate) fn defer(&mut self, node: NodeId, exchange: ExchangeId, to: FindingId) {
         if let Some(warned) = self.take_warning(node, exchange) {
             self.move_warning(warned, to);
-        }
-    }
-
-    pub(crate) fn note_evidence(&mut self, node: NodeId, evidence: Evidence) {
-        if let Evidence::RoundTrip(trip) = evidence {
-            self.round_trips.note(node, &trip);
         }
     }
 
@@ -229,6 +231,7 @@ impl Incidents {
             working_since: None,
             serves_others_since: None,
             recurrence: Recurrence::default(),
+            inference: None,
             is_announced: false,
             has_new_tally: false,
         };
@@ -246,6 +249,14 @@ impl Incidents {
         label: Option<&str>,
         judgement: &Judgement,
     ) {
+        let has_other_cause = self.all.get(&id).is_some_and(|it| {
+            it.key.as_ref() != Some(&key)
+                || it.node != node
+                || judgement.diagnosis.candidate.support.is_seen()
+        });
+        if has_other_cause {
+            self.set_inference(id, None);
+        }
         let Some(incident) = self.all.get_mut(&id) else { return };
         let (diagnosis, finding) = (&judgement.diagnosis, &mut incident.finding);
         finding.cause = diagnosis.candidate.cause.clone();
@@ -344,6 +355,7 @@ impl Incidents {
     }
 
     fn end(&mut self, id: FindingId) {
+        self.set_inference(id, None);
         let Some(incident) = self.all.get_mut(&id) else { return };
         if let Some(key) = incident.key.take() {
             self.by_key.remove(&key);

@@ -1,0 +1,417 @@
+//! Holds each cause that is inferred from silence against the answers that the trace shows.
+//!
+//! Such a cause has a [`Premise`], as that nothing gets through a tunnel. An answer to a request from before the
+//! silence proves nothing. One to a later request means that the premise was false, or else that a fault has been
+//! repaired, and the calls that failed tell which:
+//!
+//! - If one of them is answered too, it was an outage. The finding stands, and is resolved like any other.
+//! - If they go on failing, or are not made again, the cause is withdrawn. The finding is restated as what is still
+//!   known: that nothing came back.
+
+use std::time::Duration;
+
+use tracer_model::{
+    finding::{
+        Cause, Counterevidence, FindingId, FlowId, Outcome, Premise, Remark, Severity,
+        WireGuardFault, Witness,
+    },
+    named::NamedEndpoint,
+    net::Direction,
+    packet::Transport,
+    time::Time,
+};
+
+use super::{
+    Incident, Incidents, Key, MAX_NAMED,
+    recurrence::AFTER_OUTAGE,
+    resolve::Surroundings,
+    round_trips::{PAUSE, REGULAR},
+};
+use crate::{
+    candidate::{Candidate, Stage, Support},
+    judgement::{Evidence, Judgement, NodeId, RequestId, RoundTrip},
+};
+
+/// Where an incident stands with a premise.
+pub(super) enum Inference {
+    /// Its cause rests on the premise.
+    Standing(Standing),
+    /// It names no cause yet, because answers may still be passing unseen.
+    Withheld(Counterevidence),
+    /// It names no cause, because its calls have failed while others were answered.
+    RuledOut(Counterevidence),
+}
+
+pub(super) struct Standing {
+    premise: Premise,
+    /// The first round trip since the silence began.
+    answered: Option<(Time, FlowId)>,
+    /// A call that failed has been answered since.
+    was_outage: bool,
+    /// The first of its final judgements. Without the premise, those about other receivers are other incidents.
+    cases: Vec<Judgement>,
+}
+
+impl Inference {
+    pub(super) fn premise(&self) -> Premise {
+        match self {
+            Self::Standing(it) => it.premise,
+            Self::Withheld(it) | Self::RuledOut(it) => it.premise,
+        }
+    }
+
+    fn standing(premise: Premise, answered: Option<(Time, FlowId)>) -> Self {
+        let was_outage = answered.is_some();
+        Self::Standing(Standing { premise, answered, was_outage, cases: Vec::new() })
+    }
+}
+
+/// What is known of a packet that left and was not answered.
+fn no_reply(witness: &Witness) -> Cause {
+    let receiver = match witness.direction {
+        Direction::Original => witness.backend.clone(),
+        Direction::Reply => NamedEndpoint { at: witness.tuple.destination(), name: None },
+    };
+    Cause::NoReply { receiver, hint: None, answers_others: false }
+}
+
+fn strip_cause(judgement: &mut Judgement, against: Counterevidence) {
+    let diagnosis = &mut judgement.diagnosis;
+    let cause = no_reply(&diagnosis.witness);
+    diagnosis.candidate = Candidate { cause, stage: Stage::Receiver, support: Support::LastSeen };
+    diagnosis.remarks.push(Remark::Counterevidence(against));
+}
+
+fn premise_of(judgement: &Judgement) -> Option<Premise> {
+    let Candidate { cause, support, .. } = &judgement.diagnosis.candidate;
+    cause.premise(&judgement.diagnosis.witness).filter(|_| *support == Support::Silence)
+}
+
+/// Whether it blames a tunnel for no other reason than that one request went into it.
+fn is_bare_tunnel(cause: &Cause) -> bool {
+    matches!(
+        cause,
+        Cause::TunnelSilent { fault: None, .. }
+            | Cause::WireGuard { fault: WireGuardFault::Silent, .. }
+    )
+}
+
+impl Incidents {
+    /// Takes the cause out of a judgement if answers speak against it. Returns what its incident is to remember.
+    pub(super) fn weigh(&mut self, node: NodeId, judgement: &mut Judgement) -> Option<Inference> {
+        let premise = premise_of(judgement)?;
+        let inference = self.infer(node, premise, judgement);
+        if let Inference::Withheld(against) | Inference::RuledOut(against) = inference {
+            strip_cause(judgement, against);
+        }
+        Some(inference)
+    }
+
+    fn infer(&mut self, node: NodeId, premise: Premise, judgement: &Judgement) -> Inference {
+        if let Some(against) = self.ruled_out(node, premise, judgement) {
+            return Inference::RuledOut(against);
+        }
+        let Some(answers) = self.round_trips.get(node, premise) else {
+            return Inference::standing(premise, None);
+        };
+        let (flow, pause) = (answers.flow, answers.pause.clone());
+        let is_answering = answers.sent >= judgement.first_seen;
+        let against = Counterevidence { premise, flow, is_earlier: !is_answering };
+
+        let witness = &judgement.diagnosis.witness;
+        let key = Key::of(node, &judgement.diagnosis.candidate.cause, witness);
+        if let Some(&id) = self.by_key.get(&key)
+            && let Some(Inference::Standing(standing)) =
+                self.all.get_mut(&id).and_then(|it| it.inference.as_mut())
+            && standing.premise == premise
+        {
+            let is_after_answer =
+                standing.answered.is_some_and(|(time, _)| judgement.last_seen > time);
+            if is_after_answer && !standing.was_outage {
+                self.withdraw(id);
+                return Inference::RuledOut(Counterevidence { is_earlier: false, ..against });
+            } else if is_after_answer && is_answering {
+                return Inference::RuledOut(against);
+            } else if is_after_answer {
+                standing.answered = None;
+            }
+            return Inference::standing(premise, None);
+        }
+
+        if is_answering {
+            // An outage can be over by the time that its first exchange is judged.
+            let is_within_pause = pause.start < judgement.first_seen
+                && judgement.last_seen < pause.end
+                && pause.end.since(judgement.first_seen) >= PAUSE;
+            let was_repeated = judgement.last_seen > judgement.first_seen;
+            let has_recovered = self.successes.any_after(&judgement.leg(node), judgement.last_seen);
+            return match is_within_pause && was_repeated && has_recovered {
+                true => Inference::standing(premise, Some((pause.end, flow))),
+                false => Inference::RuledOut(against),
+            };
+        }
+        let is_bare = is_bare_tunnel(&judgement.diagnosis.candidate.cause);
+        if is_bare && self.may_be_answering(node, premise, judgement) {
+            return Inference::Withheld(against);
+        }
+        Inference::standing(premise, None)
+    }
+
+    /// A call that has failed while others were answered does not speak for the premise when those others pause.
+    fn ruled_out(
+        &self,
+        node: NodeId,
+        premise: Premise,
+        judgement: &Judgement,
+    ) -> Option<Counterevidence> {
+        let witness = &judgement.diagnosis.witness;
+        let keys = [Key::of(node, &no_reply(witness), witness)];
+        keys.iter().find_map(|key| match self.all.get(self.by_key.get(key)?)?.inference {
+            Some(Inference::RuledOut(against)) if against.premise == premise => Some(against),
+            _ => None,
+        })
+    }
+
+    /// Whether a tunnel that was in use may still be, though no request since this one has been seen answered.
+    fn may_be_answering(&mut self, node: NodeId, premise: Premise, judgement: &Judgement) -> bool {
+        let Some(answers) = self.round_trips.get(node, premise) else { return false };
+        let witness = &judgement.diagnosis.witness;
+        let (Outcome::Waiting(waited) | Outcome::Unanswered { waited, .. }) = judgement.outcome
+        else {
+            return false;
+        };
+        let silence = (judgement.first_seen + waited).since(answers.answered);
+        let is_overdue = silence > answers.gap * 3 / 2;
+        let used_to_work = self.successes.any_before(&judgement.leg(node), judgement.first_seen);
+        if judgement.is_provisional() {
+            // A watch samples a busy destination every two seconds, and a warning comes after one.
+            let has_stopped = silence > REGULAR || (is_overdue && used_to_work);
+            return answers.has_unsampled_flow || !has_stopped;
+        }
+        let is_second_address =
+            *answers.silent.get_or_insert(witness.tuple.dst) != witness.tuple.dst;
+        // An unsampled connection that stalls retransmits, and is sampled again for that.
+        let is_stall = matches!(witness.transport, Transport::Tcp { flags, .. } if !flags.syn());
+        if is_second_address || is_stall {
+            answers.has_unsampled_flow = false;
+            return false;
+        }
+        answers.has_unsampled_flow || !(is_overdue || used_to_work)
+    }
+
+    /// Keeps what [`Self::weigh`] made of a judgement with the incident that it went to.
+    pub(super) fn remember(
+        &mut self,
+        id: FindingId,
+        node: NodeId,
+        inference: Option<Inference>,
+        judgement: &Judgement,
+    ) {
+        let Some(incident) = self.all.get_mut(&id) else { return };
+        let witness = &judgement.diagnosis.witness;
+        if matches!(judgement.outcome, Outcome::Unanswered { .. })
+            && !judgement.diagnosis.candidate.support.is_seen()
+            && let Some(request) =
+                RequestId::of(judgement.flow, witness.transport, witness.question.as_deref())
+        {
+            self.unanswered.insert((node, request), (id, judgement.first_seen));
+        }
+        let Some(inference) = inference else { return };
+        let premise = inference.premise();
+        let is_new = match (&incident.inference, &inference) {
+            (Some(Inference::Standing(_)), _) => false,
+            (_, Inference::Standing(_)) => incident.support == Support::Silence,
+            (Some(Inference::RuledOut(_)), Inference::Withheld(_)) => false,
+            (_, Inference::Withheld(_)) => true,
+            (_, Inference::RuledOut(_)) => true,
+        };
+        if is_new {
+            self.set_inference(id, Some(inference));
+        }
+        let Some(Inference::Standing(standing)) =
+            self.all.get_mut(&id).and_then(|it| it.inference.as_mut())
+        else {
+            return;
+        };
+        if judgement.is_provisional() {
+            return;
+        }
+        if standing.cases.len() < MAX_NAMED {
+            standing.cases.push(judgement.clone());
+        }
+        // The calls for which the cause was withheld were the first of this outage.
+        for other in self.by_premise.get(&(node, premise)).cloned().unwrap_or_default() {
+            if matches!(
+                self.all.get(&other),
+                Some(Incident { inference: Some(Inference::Withheld(_)), finding, .. })
+                    if finding.severity == Severity::Error
+            ) {
+                self.merge(other, id);
+            }
+        }
+    }
+
+    pub(super) fn set_inference(
+        &mut self,
+        id: FindingId,
+        inference: Option<Inference>,
+    ) -> Option<Inference> {
+        // An excerpt of the failed flows alone would give the cause that this flow speaks against.
+        if let (Some(flows), Some(Inference::Withheld(against) | Inference::RuledOut(against))) =
+            (&mut self.harmed_flows, &inference)
+        {
+            flows.push(against.flow);
+        }
+        let incident = self.all.get_mut(&id)?;
+        let old = std::mem::replace(&mut incident.inference, inference);
+        if let Some(old) = &old {
+            super::unlist(&mut self.by_premise, (incident.node, old.premise()), id);
+        }
+        if let Some(new) = &incident.inference {
+            self.by_premise.entry((incident.node, new.premise())).or_default().push(id);
+        }
+        old
+    }
+
+    pub(crate) fn note_evidence(&mut self, node: NodeId, evidence: Evidence) {
+        match evidence {
+            Evidence::RoundTrip(trip) => self.note_round_trip(node, &trip),
+            Evidence::Unsampled(premise) => {
+                if let Some(answers) = self.round_trips.get(node, premise) {
+                    answers.has_unsampled_flow = true;
+                }
+            }
+            // The answer that follows is to this sending, and the earlier ones were lost.
+            Evidence::Request(request) => self.unanswered.remove(&(node, request)),
+            Evidence::Answer(request, time) => {
+                if let Some(&(id, sent)) = self.unanswered.peek(&(node, request)) {
+                    self.unanswered.remove(&(node, request));
+                    self.note_late_answer(id, time.since(sent));
+                }
+            }
+        }
+    }
+
+    fn note_round_trip(&mut self, node: NodeId, trip: &RoundTrip) {
+        self.round_trips.note(node, trip);
+        let Some(ids) = self.by_premise.get(&(node, trip.premise)).cloned() else { return };
+        for id in ids {
+            let Some(incident) = self.all.get_mut(&id) else { continue };
+            if trip.sent < incident.finding.first_seen {
+                continue;
+            }
+            let is_own = incident.paths.iter().any(|(_, path, backend)| {
+                (path.client, path.service, *backend) == (trip.client, trip.service, trip.backend)
+            });
+            let is_error = incident.finding.severity == Severity::Error;
+            match &mut incident.inference {
+                Some(Inference::Standing(standing)) => {
+                    standing.answered.get_or_insert((trip.answered, trip.flow));
+                    standing.was_outage |= is_own;
+                    if !is_error && !standing.was_outage {
+                        self.withdraw(id);
+                    }
+                }
+                Some(Inference::Withheld(_)) if is_error && !is_own => {
+                    let against = Counterevidence {
+                        premise: trip.premise,
+                        flow: trip.flow,
+                        is_earlier: false,
+                    };
+                    incident.inference = Some(Inference::RuledOut(against));
+                }
+                Some(Inference::RuledOut(_)) if !is_own => {}
+                _ => drop(self.set_inference(id, None)),
+            }
+        }
+    }
+
+    /// Withdraws the causes that answers have spoken against for a while, with no failed call among those answered.
+    /// With no time, the trace is over and none will be.
+    pub(crate) fn review(&mut self, now: Option<Time>, around: &impl Surroundings) {
+        let is_disproved = |incident: &&Incident| match &incident.inference {
+            Some(Inference::Standing(Standing {
+                answered: Some((time, _)), was_outage, ..
+            })) => {
+                !was_outage
+                    && now.is_none_or(|now| now >= *time + AFTER_OUTAGE)
+                    && incident.repaired_since(around).is_none()
+            }
+            _ => false,
+        };
+        let inferred = self.by_premise.values().flatten().filter_map(|id| self.all.get(id));
+        let mut disproved: Vec<_> = inferred.filter(is_disproved).map(|it| it.finding.id).collect();
+        disproved.sort();
+        disproved.into_iter().for_each(|id| self.withdraw(id));
+    }
+
+    fn withdraw(&mut self, id: FindingId) {
+        let Some(Inference::Standing(Standing {
+            premise, answered: Some((_, flow)), cases, ..
+        })) = self.set_inference(id, None)
+        else {
+            return;
+        };
+        let Some(Incident { node, finding, .. }) = self.all.get(&id) else { return };
+        let (node, label) = (*node, finding.node.clone());
+        let against = Counterevidence { premise, flow, is_earlier: false };
+        let key_of = |witness: &Witness| Key::of(node, &no_reply(witness), witness);
+        let own_key = finding.witness.as_ref().map(key_of);
+        let mut others = cases;
+        others.retain(|case| Some(key_of(&case.diagnosis.witness)) != own_key);
+        others.iter().for_each(|case| self.discount(id, node, case));
+        if let Some(restated) = self.restate_as_no_reply(id, Some(against)) {
+            self.set_inference(restated, Some(Inference::RuledOut(against)));
+        }
+        for mut case in others {
+            let inference = if premise_of(&case) == Some(premise) {
+                strip_cause(&mut case, against);
+                Some(Inference::RuledOut(against))
+            } else {
+                self.weigh(node, &mut case)
+            };
+            self.assign(node, label.as_deref(), &case, inference);
+        }
+    }
+
+    /// An error all of whose requests have been answered after all is a warning of their delay.
+    fn note_late_answer(&mut self, id: FindingId, took: Duration) {
+        let Some(incident) = self.all.get_mut(&id).filter(|it| it.key.is_some()) else { return };
+        incident.errors = incident.errors.saturating_sub(1);
+        if incident.errors == 0 && !incident.support.is_seen() {
+            incident.finding.severity = Severity::Warning;
+            incident.finding.outcome = Some(Outcome::Delayed(took));
+            self.set_inference(id, None);
+            self.restate_as_no_reply(id, None);
+        }
+    }
+
+    /// Returns the incident that then has its flows.
+    fn restate_as_no_reply(
+        &mut self,
+        id: FindingId,
+        against: Option<Counterevidence>,
+    ) -> Option<FindingId> {
+        let incident = self.all.get_mut(&id)?;
+        let finding = &mut incident.finding;
+        let witness = finding.witness.as_ref()?;
+        let cause = no_reply(witness);
+        let key = Key::of(incident.node, &cause, witness);
+        if incident.is_announced {
+            finding.withdraws.get_or_insert(finding.cause.code());
+        }
+        (finding.cause, incident.support) = (cause, Support::LastSeen);
+        finding.remarks.extend(against.map(Remark::Counterevidence));
+        self.news.insert(id);
+        match self.by_key.get(&key) {
+            Some(&other) if other != id => {
+                self.merge(id, other);
+                Some(other)
+            }
+            _ => {
+                self.rekey(id, key);
+                Some(id)
+            }
+        }
+    }
+}

@@ -26,6 +26,8 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(others_resolve_a_clients_fault_only_once_it_has_gone),
         case!(others_resolve_a_servers_fault),
         case!(a_late_answer_withdraws_the_error),
+        case!(a_scan_is_one_finding),
+        case!(a_few_closed_ports_are_a_finding_each),
         case!(a_dead_backend_is_given_no_answers),
         case!(a_drop_inside_a_pod_is_one_row),
         case!(a_storm_gives_a_finding_and_true_counts),
@@ -173,6 +175,43 @@ fn a_late_answer_withdraws_the_error() -> Result<()> {
     let trace = tracer.stop()?;
     trace.has(json!({"severity": "warning", "evidence": ["it was answered in the end*"]}))?;
     trace.has(json!({"type": "summary", "findings": [{"id": 1, "severity": "warning"}]})).map(drop)
+}
+
+fn a_scan_is_one_finding() -> Result<()> {
+    let lab = lab(Lab::with_empty_backend)?;
+    lab.iptables("filter", "-I FORWARD -p udp --dport 7105:7109 -j DROP")?;
+    let folder = Folder::new(&lab)?;
+    let mut tracer = Tracer::start(&lab, &format!("{{client}} {}", folder.write("trace")))?;
+    for port in 7100..7115 {
+        for pod in ["api", "spare"] {
+            let to = format!("{{{pod}}}:{port}");
+            ensure!(lab.client().fetch(&to).is_err(), "{to} is open");
+            lab.client().datagrams(&to)?.send(b"probe")?;
+        }
+    }
+    tracer.wait_for(&json!({"type": "finding", "message": "*as in a scan*"}))?;
+    // The same source's calls to a service, and to an address that it needs, are no part of that.
+    ensure!(fetch(&lab).is_err(), "the service answered");
+    ensure!((0..4).all(|_| lab.client().fetch("{api}:5432").is_err()), "the port is open");
+    tracer.wait_for(&json!({"code": "port-closed", "message": "*{api}:5432*"}))?;
+    let trace = tracer.stop()?;
+    let scan = "calls from {client} to 61 ports of 2 addresses failed*";
+    trace.has(json!({"type": "summary", "findings": [{"message": scan}]}))?;
+    trace.has(json!({"type": "summary", "findings": [{"message": "nothing*{spare}:8443*"}]}))?;
+    trace.check(trace.alarms().len() == 3, "wanted three findings")?;
+    folder.replays_as("trace", &trace)
+}
+
+fn a_few_closed_ports_are_a_finding_each() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    let mut tracer = Tracer::start(&lab, "{api}")?;
+    for port in 7100..7108 {
+        ensure!(lab.client().fetch(&format!("{{api}}:{port}")).is_err(), "the port is open");
+    }
+    tracer.wait_for(&json!({"type": "finding", "id": 8}))?;
+    let trace = tracer.stop()?;
+    trace.lacks(json!({"message": "*scan*"}))?;
+    trace.check(trace.alarms().len() == 8, "wanted eight findings")
 }
 
 fn a_dead_backend_is_given_no_answers() -> Result<()> {

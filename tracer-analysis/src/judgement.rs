@@ -90,6 +90,8 @@ pub(crate) enum Evidence {
     RoundTrip(RoundTrip),
     /// A watch has stopped sampling a flow that made such round trips.
     Unsampled(Premise),
+    /// Something serves this address.
+    Server(Endpoint),
     Request(RequestId),
     /// Its client's socket has taken it.
     Answer(RequestId, Time),

@@ -12,7 +12,9 @@ use crate::{
 };
 use std::{io, net::IpAddr};
 use tracer_model::{
+    facts::Facts,
     finding::Remark,
+    net::Endpoint,
     record::{LossCause, LostEvents},
     time::Time,
 };
@@ -35,6 +37,15 @@ impl Surroundings for Nodes<'_> {
         let node = &self.nodes[id.0];
         node.clients.is_gone(client, since, &node.facts)
     }
+}
+
+/// A cluster IP names its service on every port, and so on those that a scan tries.
+fn is_service_port(called: Endpoint, facts: &Facts) -> bool {
+    let has_port = facts.service_at(called).is_some_and(|service| {
+        service.port(called.port, called.proto.0).is_some()
+            || service.ports.iter().any(|port| port.node_port == Some(called.port))
+    });
+    has_port || facts.virtual_service(called).is_some() || facts.load_balancer(called).is_some()
 }
 
 impl Driver {
@@ -73,6 +84,9 @@ impl Driver {
             if let Report::Harm(judgement) = &mut report {
                 judgement.first_seen = skew.common(id, judgement.first_seen);
                 judgement.last_seen = skew.common(id, judgement.last_seen);
+                if is_service_port(judgement.path.service, &node.facts) {
+                    self.incidents.note_evidence(id, Evidence::Server(judgement.path.service));
+                }
             }
             match report {
                 Report::Worked(mut success) => {
@@ -106,7 +120,7 @@ impl Driver {
                     Some(&mut request.flow)
                 }
                 Evidence::Request(request) => Some(&mut request.flow),
-                Evidence::Unsampled(_) => None,
+                Evidence::Unsampled(_) | Evidence::Server(_) => None,
             };
             if let Some(flow) = flow.filter(|_| self.is_joined) {
                 let Some(joined) = self.join.flow(id, *flow) else { continue };
@@ -119,6 +133,7 @@ impl Driver {
     /// Does what is due for the incidents by this time or, with none, all that waits.
     pub(super) fn review(&mut self, now: Option<Time>, skew: &Skew) {
         self.incidents.review(now, &Nodes { nodes: &self.nodes, skew });
+        self.incidents.release_held(now);
     }
 
     /// Passes on the judgements of several nodes that are due by this time or, with none, all of them.

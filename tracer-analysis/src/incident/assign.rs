@@ -1,12 +1,12 @@
 //! Which incident a judgement belongs to.
 
-use super::{Incident, Incidents, Key, MAX_INCIDENTS, inference::Inference};
+use super::{Incident, Incidents, Key, MAX_INCIDENTS, MAX_NAMED, inference::Inference};
 use crate::{
     candidate::Support,
     judgement::{Judgement, NodeId},
 };
 use std::time::Duration;
-use tracer_model::finding::{Finding, FindingId, Outcome, Severity};
+use tracer_model::finding::{Callee, Finding, FindingId, Outcome, Severity};
 
 /// A drop this soon after one of the same kind on the same path has the same cause.
 const SAME_MOMENT: Duration = Duration::from_secs(1);
@@ -40,7 +40,10 @@ impl Incidents {
         judgement: &Judgement,
         inference: Option<Inference>,
     ) -> Option<FindingId> {
-        let key = self.key(node, judgement);
+        let is_new = !self.warned.contains_key(&(node, judgement.exchange));
+        let is_inferred = matches!(inference, Some(Inference::Standing(_)));
+        let (callee, probing) = self.classify(node, judgement, is_new, is_inferred);
+        let key = self.key(node, judgement, callee, probing);
         let warned = self.take_warning(node, judgement.exchange);
         let support = judgement.diagnosis.candidate.support;
         let same_drop = self.with_same_drop(node, judgement);
@@ -82,17 +85,71 @@ impl Incidents {
         if let Some(warned) = warned {
             self.move_warning(warned, id);
         }
+        self.raise_callee(id, node, label, judgement, callee);
+        self.note_caller(id, node, judgement.path.client, callee);
         self.remember(id, node, inference, judgement);
         Some(id)
     }
 
-    fn key(&self, node: NodeId, judgement: &Judgement) -> Key {
+    /// Incidents about what nobody is known to rely on get only a part of the room, so a service's always has some.
+    fn key(
+        &mut self,
+        node: NodeId,
+        judgement: &Judgement,
+        callee: Callee,
+        probing: Option<Key>,
+    ) -> Key {
         let cause = &judgement.diagnosis.candidate.cause;
-        let key = Key::of(node, cause, &judgement.diagnosis.witness);
-        if self.by_key.len() >= MAX_INCIDENTS && !self.by_key.contains_key(&key) {
+        let key = probing.unwrap_or_else(|| Key::of(node, cause, &judgement.diagnosis.witness));
+        let room = match callee {
+            Callee::Unknown => MAX_INCIDENTS / 4,
+            Callee::Retried => MAX_INCIDENTS / 2,
+            Callee::Service => MAX_INCIDENTS,
+        };
+        if self.by_key.len() < room || self.by_key.contains_key(&key) {
+            return key;
+        }
+        if callee < Callee::Service {
             return Key::Overflow(node, cause.kind());
         }
+        let open = self.by_key.values().filter_map(|id| self.all.get(id)).map(|it| &it.finding);
+        if let Some(stalest) =
+            open.min_by_key(|it| (it.callee, it.last_seen, it.id)).map(|it| it.id)
+        {
+            self.end(stalest);
+        }
         key
+    }
+
+    /// A rule that has so far dropped only probes may then drop a service's calls. The incident is about those from
+    /// then on, and is announced again.
+    fn raise_callee(
+        &mut self,
+        id: FindingId,
+        node: NodeId,
+        label: Option<&str>,
+        judgement: &Judgement,
+        callee: Callee,
+    ) {
+        let Some(Incident { finding, key: Some(key @ Key::Cause(..)), support, .. }) =
+            self.all.get_mut(&id)
+        else {
+            return;
+        };
+        if callee <= finding.callee || judgement.severity < finding.severity {
+            return;
+        }
+        finding.callee = callee;
+        let called = finding.witness.as_ref().map(|witness| witness.service.at);
+        let is_as_sure = judgement.diagnosis.candidate.support.is_seen() || !support.is_seen();
+        if called != Some(judgement.path.service) && is_as_sure {
+            // A watch saves the first flows.
+            finding.flows.retain(|flow| *flow != judgement.flow);
+            finding.flows.insert(0, judgement.flow);
+            finding.flows.truncate(MAX_NAMED);
+            let key = key.clone();
+            self.restate(id, key, node, label, judgement);
+        }
     }
 
     /// The incident whose witness was dropped in the same way, on the same path, at about the same time.
@@ -117,6 +174,7 @@ impl Incidents {
         let accounts_for_it = |incident: &Incident| {
             let mut backends = incident.paths.iter().map(|(.., it)| *it);
             incident.working_since.is_none()
+                && !incident.is_probing()
                 && incident.finding.severity >= judgement.severity
                 && (backend == judgement.path.service || backends.any(|it| it == backend))
         };

@@ -165,7 +165,8 @@ impl Incidents {
         judgement: &Judgement,
     ) -> Option<Counterevidence> {
         let witness = &judgement.diagnosis.witness;
-        let keys = [Key::of(node, &no_reply(witness), witness)];
+        let keys =
+            [Key::of(node, &no_reply(witness), witness), Key::Probing(node, judgement.path.client)];
         keys.iter().find_map(|key| match self.all.get(self.by_key.get(key)?)?.inference {
             Some(Inference::RuledOut(against)) if against.premise == premise => Some(against),
             _ => None,
@@ -222,7 +223,7 @@ impl Incidents {
             (Some(Inference::Standing(_)), _) => false,
             (_, Inference::Standing(_)) => incident.support == Support::Silence,
             (Some(Inference::RuledOut(_)), Inference::Withheld(_)) => false,
-            (_, Inference::Withheld(_)) => true,
+            (_, Inference::Withheld(_)) => !incident.is_probing(),
             (_, Inference::RuledOut(_)) => true,
         };
         if is_new {
@@ -281,6 +282,7 @@ impl Incidents {
                     answers.has_unsampled_flow = true;
                 }
             }
+            Evidence::Server(called) => self.sources.note_service(called),
             // The answer that follows is to this sending, and the earlier ones were lost.
             Evidence::Request(request) => self.unanswered.remove(&(node, request)),
             Evidence::Answer(request, time) => {
@@ -378,7 +380,7 @@ impl Incidents {
     fn note_late_answer(&mut self, id: FindingId, took: Duration) {
         let Some(incident) = self.all.get_mut(&id).filter(|it| it.key.is_some()) else { return };
         incident.errors = incident.errors.saturating_sub(1);
-        if incident.errors == 0 && !incident.support.is_seen() {
+        if incident.errors == 0 && !incident.support.is_seen() && !incident.is_probing() {
             incident.finding.severity = Severity::Warning;
             incident.finding.outcome = Some(Outcome::Delayed(took));
             self.set_inference(id, None);

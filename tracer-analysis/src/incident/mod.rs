@@ -2,21 +2,23 @@
 //!
 //! A warning that rests on silence is provisional. If its exchange then shows a cause, the incident takes
 //! that cause and keeps its number. `assign` finds a judgement's incident, `inference` withdraws the causes that
-//! answers disprove, and `resolve` says when an incident is over.
+//! answers disprove, `probing` makes one incident of a scan, and `resolve` says when an incident is over.
 //! Everything here is bounded, and ages out.
 
 mod assign;
 mod inference;
 mod merge;
+mod probing;
 mod recurrence;
 mod resolve;
 mod round_trips;
+mod sources;
 mod successes;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     hash::Hash,
-    net::Ipv4Addr,
+    net::{IpAddr, Ipv4Addr},
 };
 
 use rustc_hash::FxHashMap;
@@ -35,6 +37,7 @@ use self::{
     inference::Inference,
     recurrence::Recurrence,
     round_trips::RoundTrips,
+    sources::Sources,
     successes::{Leg, Successes},
 };
 use crate::{
@@ -54,6 +57,8 @@ const MAX_NAMED: usize = 64;
 enum Key {
     /// A cause between two nodes has no node.
     Cause(Option<NodeId>, CauseKind, Subject),
+    /// The calls of a source that probes, whatever they meet.
+    Probing(NodeId, IpAddr),
     /// The cases for whose own incidents there is no room.
     Overflow(NodeId, CauseKind),
 }
@@ -73,6 +78,8 @@ struct Incident {
     support: Support,
     /// Where it has failed, with the backend.
     paths: Vec<Leg>,
+    /// Its clients, less those whose probing has an incident of its own.
+    callers: Vec<IpAddr>,
     /// How many of its exchanges have been judged errors, and not been answered since.
     errors: u64,
     /// How many of its exchanges are yet to be judged finally.
@@ -83,8 +90,16 @@ struct Incident {
     recurrence: Recurrence,
     inference: Option<Inference>,
     is_announced: bool,
+    /// It is not announced before this time, since it may turn out to be a part of a scan.
+    held_until: Option<Time>,
     /// Its totals have grown since it was last announced.
     has_new_tally: bool,
+}
+
+impl Incident {
+    fn is_probing(&self) -> bool {
+        matches!(self.key, Some(Key::Probing(..)))
+    }
 }
 
 /// The same for all clients' paths to a service.
@@ -122,6 +137,7 @@ pub(crate) struct Incidents {
     past: Recent<Key, Recurrence, 256>,
     successes: Successes,
     round_trips: RoundTrips,
+    sources: Sources,
     /// The incident that counts each request as unanswered, and when the request was sent.
     unanswered: Recent<(NodeId, RequestId), (FindingId, Time), 1024>,
     warned: FxHashMap<(NodeId, ExchangeId), Warned>,
@@ -130,6 +146,7 @@ pub(crate) struct Incidents {
     /// The findings that are yet to be announced, for the first time or again.
     news: BTreeSet<FindingId>,
     last_id: u64,
+    now: Time,
     /// An error has been removed to make room.
     has_forgotten_error: bool,
 }
@@ -137,7 +154,7 @@ pub(crate) struct Incidents {
 impl Incidents {
     /// In the order that they opened.
     pub(crate) fn findings(&self) -> impl Iterator<Item = &Finding> {
-        let shown = self.all.values();
+        let shown = self.all.values().filter(|incident| incident.held_until.is_none());
         shown.map(|incident| &incident.finding).filter(|it| it.same_as.is_none())
     }
 
@@ -152,7 +169,7 @@ impl Incidents {
 
     /// The next finding to announce, with the node that it is on.
     pub(crate) fn next_news(&mut self) -> Option<(NodeId, &mut Finding)> {
-        self.news.retain(|id| self.all.contains_key(id));
+        self.news.retain(|id| self.all.get(id).is_some_and(|it| it.held_until.is_none()));
         let incident = self.all.get_mut(&self.news.pop_first()?)?;
         incident.is_announced = true;
         Some((incident.node, &mut incident.finding))
@@ -226,6 +243,7 @@ impl Incidents {
             key: None,
             support,
             paths,
+            callers: Vec::new(),
             errors: 0,
             provisional: 0,
             working_since: None,
@@ -233,6 +251,7 @@ impl Incidents {
             recurrence: Recurrence::default(),
             inference: None,
             is_announced: false,
+            held_until: None,
             has_new_tally: false,
         };
         self.all.insert(id, incident);

@@ -8,7 +8,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{Incident, Incidents, of_any_client};
+use super::{Incident, Incidents, Key, of_any_client};
 use crate::{
     exchange::Path,
     judgement::{NodeId, Success},
@@ -16,6 +16,8 @@ use crate::{
 
 /// An incident that has neither failed nor been resolved for this long is closed without a word.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
+/// What a source has probed is not expected to answer later. nmap's slowest timing sends a probe every five minutes.
+const PROBING_FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
 /// A shorter packet does not show that a problem with the MTU is over.
 const FULL_SIZE: u32 = 1200;
 
@@ -44,7 +46,7 @@ impl Incident {
     /// Whether its cause picks no client, so that any client's success speaks for all.
     fn hits_any_client(&self) -> bool {
         let is_overload = matches!(self.finding.cause, Cause::AcceptQueueFull { .. });
-        self.is_about_server() || is_overload
+        (self.is_about_server() || is_overload) && !self.is_probing()
     }
 
     /// The first success since its last failure that shows a repair. Once all of its own clients have gone,
@@ -60,10 +62,13 @@ impl Incident {
     }
 
     fn is_resolved(&self, now: Time, around: &impl Surroundings) -> bool {
+        if self.is_probing() && self.is_deserted(around) {
+            return true;
+        }
         let due = match (self.repaired_since(around), self.serves_others_since) {
             (Some(since), _) => since + self.recurrence.wait(self.is_about_server()),
             // Nothing reports the end of a process, or of a client outside the cluster.
-            (None, Some(since)) => {
+            (None, Some(since)) if !self.is_probing() => {
                 since.max(self.finding.last_seen + self.recurrence.wait_for_clients())
             }
             (None, _) => return false,
@@ -116,10 +121,11 @@ impl Incidents {
     pub(crate) fn resolve(&mut self, now: Time, around: &impl Surroundings) -> Vec<Finding> {
         let mut resolved = Vec::new();
         let mut ended: Vec<FindingId> = Vec::new();
-        let is_settled = |it: &&mut Incident| it.provisional == 0;
+        let is_settled = |it: &&mut Incident| it.provisional == 0 && it.held_until.is_none();
         for incident in self.all.values_mut().filter(is_settled) {
             let limit = match &incident.key {
                 None => continue,
+                Some(Key::Probing(..)) => PROBING_FORGOTTEN_AFTER,
                 Some(_) => FORGOTTEN_AFTER,
             };
             if incident.is_resolved(now, around) {

@@ -5,6 +5,7 @@
 use tracer_model::{
     finding::{FlowId, Premise},
     net::{Direction, Endpoint, Tuple},
+    packet::Transport,
     recent::Recent,
     record::{LinkKind, Release},
     time::Time,
@@ -43,6 +44,12 @@ impl Node {
             return;
         }
         let (ends, sent) = (flow.ends_of(transit), flow.first_seen);
+        let is_refusal = transit.transport.tcp_flags().rst()
+            || transit.transport == Transport::SCTP_ABORT
+            || packet.first().headers.error().is_some();
+        if !is_refusal {
+            self.evidence.push(Evidence::Server(ends.service()));
+        }
         // A refusal and a plain datagram end no exchange, and still show that the request crossed the tunnel.
         if let Some(tunnel) = transit.came_in {
             let peer = Endpoint::new(tunnel.outer.src, tunnel.outer.dport, tunnel.outer.proto);

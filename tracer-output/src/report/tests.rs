@@ -145,7 +145,7 @@ fn markdown_fits_an_issue_and_says_what_it_leaves_out() {
         let mut node = Node::new(&name);
         for port in 1..=120 {
             node.report.note(&name);
-            node.send(port, port + 100, Some(format!("{port}{name}")));
+            node.send(port, 9, Some(format!("{port}{name}")));
         }
         let markdown = node.finish().markdown();
         assert!(markdown.replace('\n', "\r\n").len() <= 65_536, "{}", markdown.len());

@@ -17,7 +17,8 @@ use tracer_analysis::{Driver, NodeId, OneNode, Options, Output, Summary, TracedP
 use tracer_collect::live::{Request, Sidelines};
 use tracer_model::{
     facts::Facts,
-    finding::{Finding, Severity},
+    finding::{Callee, Finding, Severity},
+    net::{Direction, Endpoint},
     record::{Fact, LostEvents, Record, Start},
     time::Time,
 };
@@ -92,6 +93,13 @@ impl Watch {
             let ends =
                 finding.witness.iter().flat_map(|witness| [witness.service.at, witness.backend.at]);
             ends.for_each(|end| self.sidelines.look_up(end));
+            // Only the API server can tell when a client on another node has been deleted.
+            if let Some(witness) = &finding.witness
+                && finding.callee == Callee::Service
+                && witness.direction == Direction::Original
+            {
+                self.sidelines.look_up(Endpoint { port: 0, ..witness.tuple.source() });
+            }
         }
         let Outlets { evidence, metrics, herald, .. } = &mut self.outlets;
         if let Some(evidence) = evidence {

@@ -1,0 +1,167 @@
+//! Makes one incident of a source's probing, whichever causes its calls meet.
+//!
+//! The incidents that a source has opened by the time that it is seen to probe become one. Its calls to a service
+//! keep their own, and so do those to a destination that it retries far more than the others.
+
+use std::{cmp::Reverse, net::IpAddr, time::Duration};
+
+use tracer_model::{
+    finding::{Callee, FindingId, Probing, Remark},
+    time::Time,
+};
+
+use super::{Incident, Incidents, Key, MAX_NAMED, inference::Inference};
+use crate::judgement::{Judgement, NodeId};
+
+/// A source probes if it fails on more ports than this, or opens more incidents.
+const MAX_DESTINATIONS: usize = 12;
+/// So many of a source's incidents are announced at once. Further ones wait until it has opened none for a while, so
+/// that those of a scan never are.
+const ANNOUNCED_AT_ONCE: usize = 3;
+const HELD_FOR: Duration = Duration::from_secs(2);
+
+impl Incidents {
+    /// What was called, and the key of the source's probing if the call is a part of that.
+    pub(super) fn classify(
+        &mut self,
+        node: NodeId,
+        judgement: &Judgement,
+        is_new: bool,
+        is_inferred: bool,
+    ) -> (Callee, Option<Key>) {
+        if let Some(callee) = self.sources.evident_callee(judgement) {
+            return (callee, None);
+        }
+        let (client, called) = (judgement.path.client, judgement.path.service);
+        let key = Key::Probing(node, client);
+        let was_probing = self.by_key.contains_key(&key);
+        let open = self.incidents_of(node, client);
+        if !was_probing && open.is_empty() {
+            self.sources.forget(node, client);
+        }
+        let callee = self.sources.note_failure(node, judgement, is_new);
+        let is_known = self.on_path(node, judgement.path).any(|it| !it.is_probing());
+        let is_retried =
+            self.on_path(node, judgement.path).any(|it| it.finding.callee > Callee::Unknown);
+        let Some(source) = self.sources.get(node, client) else { return (callee, None) };
+        let has_many_ports = source.ports > MAX_DESTINATIONS as u64 && open.len() > 1;
+        let probes = was_probing || has_many_ports || (open.len() >= MAX_DESTINATIONS && !is_known);
+        // An inferred cause is one incident for all destinations as it is, and may yet be withdrawn.
+        if !probes
+            || is_inferred
+            || source.stands_out(source.tries(called))
+            || (was_probing && is_retried)
+        {
+            return (callee, None);
+        }
+        if !was_probing {
+            self.fold(node, client, open);
+        }
+        (Callee::Unknown, Some(key))
+    }
+
+    /// The open incidents that count the source among their callers.
+    fn incidents_of(&mut self, node: NodeId, client: IpAddr) -> Vec<FindingId> {
+        let Some(source) = self.sources.get(node, client) else { return Vec::new() };
+        source.incidents.retain(|id| self.all.get(id).is_some_and(|it| it.key.is_some()));
+        source.incidents.clone()
+    }
+
+    fn fold(&mut self, node: NodeId, client: IpAddr, mut open: Vec<FindingId>) {
+        let Some(source) = self.sources.get(node, client) else { return };
+        source.incidents.clear();
+        open.retain(|id| {
+            let Some(incident) = self.all.get_mut(id) else { return false };
+            // A full list no longer names them all.
+            if incident.callers.len() < MAX_NAMED {
+                incident.callers.retain(|caller| *caller != client);
+            }
+            let is_probe = match incident.finding.callee {
+                Callee::Unknown => true,
+                Callee::Retried => !source.stands_out(incident.finding.flow_count),
+                Callee::Service => false,
+            };
+            is_probe
+                && incident.callers.is_empty()
+                && !matches!(incident.inference, Some(Inference::Standing(_)))
+        });
+        let rank = |it: &&Incident| {
+            (it.finding.severity, it.is_announced, it.finding.flow_count, Reverse(it.finding.id))
+        };
+        let kept = open.iter().filter_map(|id| self.all.get(id)).max_by_key(rank);
+        let Some(kept) = kept.map(|it| it.finding.id) else { return };
+        self.rekey(kept, Key::Probing(node, client));
+        if let Some(incident) = self.all.get_mut(&kept) {
+            (incident.finding.callee, incident.held_until) = (Callee::Unknown, None);
+        }
+        self.count_probes(kept, node, client);
+        open.into_iter().filter(|id| *id != kept).for_each(|id| self.merge(id, kept));
+        self.news.insert(kept);
+    }
+
+    /// Notes that a call of the source has gone to this incident.
+    pub(super) fn note_caller(
+        &mut self,
+        id: FindingId,
+        node: NodeId,
+        client: IpAddr,
+        callee: Callee,
+    ) {
+        let Some(incident) = self.all.get_mut(&id) else { return };
+        if incident.is_probing() {
+            return self.count_probes(id, node, client);
+        }
+        if !incident.callers.contains(&client) && incident.callers.len() < MAX_NAMED {
+            incident.callers.push(client);
+        }
+        if callee == Callee::Service {
+            if incident.held_until.take().is_some() {
+                self.news.insert(id);
+            }
+            return;
+        }
+        let Some(source) = self.sources.get(node, client) else { return };
+        if source.incidents.contains(&id) || source.incidents.len() >= MAX_NAMED {
+            return;
+        }
+        source.incidents.push(id);
+        if source.incidents.len() <= ANNOUNCED_AT_ONCE || callee == Callee::Retried {
+            return;
+        }
+        for own in &source.incidents {
+            if let Some(incident) = self.all.get_mut(own)
+                && (incident.held_until.is_some() || (*own == id && !incident.is_announced))
+                && incident.finding.callee < Callee::Service
+            {
+                incident.held_until = Some(self.now + HELD_FOR);
+            }
+        }
+    }
+
+    fn count_probes(&mut self, id: FindingId, node: NodeId, client: IpAddr) {
+        let (Some(incident), Some(source)) =
+            (self.all.get_mut(&id), self.sources.get(node, client))
+        else {
+            return;
+        };
+        let probing = Probing {
+            source: client,
+            destinations: source.destinations,
+            addresses: source.addresses,
+        };
+        let remarks = &mut incident.finding.remarks;
+        remarks.retain(|remark| !matches!(remark, Remark::Probing(_)));
+        remarks.push(Remark::Probing(probing));
+        incident.has_new_tally = true;
+    }
+
+    /// Has the incidents announced whose wait is over or, with no time, all that wait.
+    pub(crate) fn release_held(&mut self, now: Option<Time>) {
+        self.now = self.now.max(now.unwrap_or_default());
+        for (id, incident) in &mut self.all {
+            if incident.held_until.take_if(|until| now.is_none_or(|now| now >= *until)).is_some() {
+                self.news.insert(*id);
+            }
+        }
+    }
+}

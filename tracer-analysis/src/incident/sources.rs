@@ -1,0 +1,144 @@
+//! What each source has failed to reach, to tell a failing client from one that probes.
+//!
+//! A client calls a few destinations again and again, and most are services. A scan calls many once or twice each.
+
+use std::{collections::VecDeque, net::IpAddr};
+
+use tracer_model::{
+    finding::{Callee, Code, FindingId, Outcome, Severity, Subject},
+    net::{Direction, Endpoint},
+    packet::Transport,
+    recent::Recent,
+};
+
+use crate::judgement::{Judgement, NodeId};
+
+/// A destination is retried if it has so many of a source's latest failures.
+const RETRIES: u64 = 3;
+const LATEST: usize = 16;
+
+/// Its calls to what is not known to be a service.
+#[derive(Default)]
+pub(super) struct Source {
+    /// The incidents that they have gone to, some of which may have ended.
+    pub incidents: Vec<FindingId>,
+    latest: VecDeque<Endpoint>,
+    failures: u64,
+    /// How many different ones the failures have had.
+    pub destinations: u64,
+    pub addresses: u64,
+    pub ports: u64,
+    /// Tells it from an earlier source with the same address.
+    serial: u64,
+}
+
+impl Source {
+    pub(super) fn tries(&self, called: Endpoint) -> u64 {
+        self.latest.iter().filter(|it| **it == called).count() as u64
+    }
+
+    /// Whether so many tries of one destination are far more than the others have had. A scanner retries all alike.
+    pub(super) fn stands_out(&self, tries: u64) -> bool {
+        tries >= RETRIES && tries.saturating_mul(self.destinations) > 2 * self.failures
+    }
+}
+
+/// What is counted once for each source.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Part {
+    Destination(Endpoint),
+    Address(IpAddr),
+    Port(u16),
+}
+
+#[derive(Default)]
+pub(super) struct Sources {
+    all: Recent<(NodeId, IpAddr), Source, 1024>,
+    seen: Recent<(u64, Part), (), 8192>,
+    /// What the cluster has as a service's port, and what has answered anybody.
+    services: Recent<Endpoint, (), 4096>,
+    last_serial: u64,
+}
+
+impl Sources {
+    pub(super) fn note_service(&mut self, called: Endpoint) {
+        if self.services.get(&called).is_none() {
+            self.services.insert(called, ());
+        }
+    }
+
+    pub(super) fn get(&mut self, node: NodeId, client: IpAddr) -> Option<&mut Source> {
+        self.all.get(&(node, client))
+    }
+
+    pub(super) fn forget(&mut self, node: NodeId, client: IpAddr) {
+        self.all.remove(&(node, client));
+    }
+
+    /// `None` for a call that may be a probe, since only its source's other calls can tell.
+    pub(super) fn evident_callee(&self, judgement: &Judgement) -> Option<Callee> {
+        let (witness, cause) = (&judgement.diagnosis.witness, &judgement.diagnosis.candidate.cause);
+        // A SYN flood gives one such for each address that it forges.
+        let is_about_client = witness.direction == Direction::Reply
+            && cause.subject(witness) == Subject::Address(witness.tuple.dst);
+        if judgement.severity == Severity::Info || is_about_client {
+            return Some(Callee::Unknown);
+        }
+        let (service, backend) = (&witness.service, &witness.backend);
+        // A rule that translates a whole address does so for every port of a scan.
+        let is_translated =
+            witness.has_dnat() && (service.name.is_some() || service.at.port != backend.at.port);
+        let is_service = is_translated
+            || cause.code() == Code::NoEndpoints
+            || self.services.peek(&service.at).is_some();
+        (is_service || has_met_server(judgement)).then_some(Callee::Service)
+    }
+
+    /// `is_new` is false for the second judgement of an exchange.
+    pub(super) fn note_failure(
+        &mut self,
+        node: NodeId,
+        judgement: &Judgement,
+        is_new: bool,
+    ) -> Callee {
+        let (key, called) = ((node, judgement.path.client), judgement.path.service);
+        if self.all.get(&key).is_none() {
+            self.last_serial += 1;
+            self.all.insert(key, Source { serial: self.last_serial, ..Source::default() });
+        }
+        let Some(source) = self.all.get(&key) else { return Callee::Unknown };
+        if is_new {
+            source.failures += 1;
+            if source.latest.len() == LATEST {
+                source.latest.pop_front();
+            }
+            source.latest.push_back(called);
+        }
+        for (part, count) in [
+            (Part::Destination(called), &mut source.destinations),
+            (Part::Address(called.address), &mut source.addresses),
+            (Part::Port(called.port), &mut source.ports),
+        ] {
+            if self.seen.get(&(source.serial, part)).is_none() {
+                self.seen.insert((source.serial, part), ());
+                *count += 1;
+            }
+        }
+        if source.tries(called) >= RETRIES { Callee::Retried } else { Callee::Unknown }
+    }
+}
+
+/// Whether the flow got further than its first request.
+fn has_met_server(judgement: &Judgement) -> bool {
+    let witness = &judgement.diagnosis.witness;
+    match (judgement.outcome, witness.transport) {
+        _ if witness.direction == Direction::Reply => true,
+        // ACK, FIN and Xmas scans send no SYN.
+        (Outcome::Refused | Outcome::Undelivered, _) => false,
+        (Outcome::Waiting(_) | Outcome::Unanswered { .. }, Transport::Tcp { flags, .. }) => {
+            !flags.syn()
+        }
+        (Outcome::Waiting(_) | Outcome::Unanswered { .. }, _) => false,
+        _ => true,
+    }
+}

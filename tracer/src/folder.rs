@@ -1,7 +1,8 @@
 //! The folder in which a watch keeps a capture of each finding, and an index of them.
 //!
 //! It never holds more than its limit, not even while a file is being replaced. Only files with the names that a
-//! watch gives are counted, and only those are ever deleted.
+//! watch gives are counted, and only those are ever deleted. The path is checked before each write, since the
+//! directory that is locked may have been deleted or replaced.
 
 use std::{
     collections::BTreeMap,
@@ -12,6 +13,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
+use tracer_model::finding::Callee;
 
 const PREFIX: &str = "finding-";
 const SUFFIX: &str = ".pcapng";
@@ -38,6 +40,13 @@ pub struct Entry {
     pub last_seen: jiff::Timestamp,
     /// The file's name.
     pub capture: String,
+    #[serde(default = "unlisted_callee")]
+    pub callee: Callee,
+}
+
+/// A capture of which the index does not say may well be a service's.
+fn unlisted_callee() -> Callee {
+    Callee::Service
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -72,50 +81,70 @@ pub fn read_index(folder: &Path) -> io::Result<Vec<Entry>> {
         .collect())
 }
 
+#[derive(Clone, Copy)]
+struct Capture {
+    size: u64,
+    callee: Callee,
+}
+
 pub struct Folder {
     path: PathBuf,
     max_size: u64,
-    /// The size of each capture, and the entries, by the capture's name.
-    sizes: BTreeMap<String, u64>,
+    /// Both are by the capture's name.
+    captures: BTreeMap<String, Capture>,
     entries: BTreeMap<String, Entry>,
-    index_size: u64,
+    /// `None` until there is an index.
+    index_size: Option<u64>,
     is_index_stale: bool,
-    _lock: File,
+    has_lost_files: bool,
+    /// The directory, with a `flock` on it.
+    lock: File,
+}
+
+/// Makes the directory and its parents if need be.
+fn lock(path: &Path) -> Result<File> {
+    let shown = path.display();
+    let mut builder = fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    let opened = builder.recursive(true).create(path).and_then(|()| File::open(path));
+    let lock =
+        opened.with_context(|| format!("cannot use the folder {shown}; give --dir another"))?;
+    if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
+        bail!("another watch is using {shown}; stop that one, or give --dir another folder");
+    }
+    Ok(lock)
+}
+
+/// An inode's number is not given out again while the file is open.
+#[cfg(unix)]
+fn is_at(file: &File, path: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    match (file.metadata(), fs::metadata(path)) {
+        (Ok(own), Ok(found)) => (own.dev(), own.ino()) == (found.dev(), found.ino()),
+        _ => false,
+    }
+}
+
+#[cfg(not(unix))]
+fn is_at(_: &File, path: &Path) -> bool {
+    path.is_dir()
 }
 
 impl Folder {
     pub fn open(path: &Path, max_size: u64) -> Result<Self> {
         let shown = path.display();
-        let mut builder = fs::DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-        let opened = builder.recursive(true).create(path).and_then(|()| File::open(path));
-        let lock =
-            opened.with_context(|| format!("cannot use the folder {shown}; give --dir another"))?;
-        if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
-            bail!("another watch is using {shown}; stop that one, or give --dir another folder");
-        }
-        let mut sizes = BTreeMap::new();
-        for file in fs::read_dir(path).with_context(|| format!("cannot read {shown}"))?.flatten() {
-            if let (Some(name), Ok(found)) = (file.file_name().to_str(), file.metadata())
-                && is_capture_name(name)
-                && found.is_file()
-            {
-                sizes.insert(name.to_owned(), found.len());
-            }
-        }
-        let entries =
-            read_index(path).unwrap_or_default().into_iter().map(|it| (it.capture.clone(), it));
         let mut folder = Self {
+            lock: lock(path)?,
             path: std::path::absolute(path)?,
             max_size,
-            sizes,
-            entries: entries.collect(),
-            index_size: fs::metadata(path.join(INDEX)).map_or(0, |index| index.len()),
+            captures: BTreeMap::new(),
+            entries: BTreeMap::new(),
+            index_size: None,
             is_index_stale: true,
-            _lock: lock,
+            has_lost_files: false,
         };
-        folder.end_all();
+        folder.scan().with_context(|| format!("cannot read {shown}"))?;
         match folder.write_index() {
             // There may be room again by the time of the first finding.
             Err(error) if error.kind() != io::ErrorKind::StorageFull => Err(error)
@@ -124,43 +153,89 @@ impl Folder {
         }
     }
 
+    /// Takes in what the directory holds. What is known already of a capture is newer than its line in the index.
+    fn scan(&mut self) -> io::Result<()> {
+        let listed = read_index(&self.path).unwrap_or_default();
+        for entry in listed {
+            let state = if entry.state == State::Open { State::Ended } else { entry.state };
+            self.entries.entry(entry.capture.clone()).or_insert(Entry { state, ..entry });
+        }
+        self.captures.clear();
+        for file in fs::read_dir(&self.path)?.flatten() {
+            if let (Some(name), Ok(found)) = (file.file_name().to_str(), file.metadata())
+                && is_capture_name(name)
+                && found.is_file()
+            {
+                let callee = self.entries.get(name).map_or(unlisted_callee(), |it| it.callee);
+                self.captures.insert(name.to_owned(), Capture { size: found.len(), callee });
+            }
+        }
+        self.entries.retain(|name, _| self.captures.contains_key(name));
+        self.index_size = fs::metadata(self.path.join(INDEX)).ok().map(|index| index.len());
+        self.is_index_stale = true;
+        Ok(())
+    }
+
+    /// Makes the folder again if it has been deleted, and takes over one that has been put in its place or emptied.
+    fn restore(&mut self) -> io::Result<()> {
+        if !is_at(&self.lock, &self.path) {
+            self.captures.clear();
+            self.index_size = None;
+            self.lock = lock(&self.path)
+                .map_err(|error| io::Error::other(error.root_cause().to_string()))?;
+        } else if self.index_size.is_none() || self.path.join(INDEX).exists() {
+            return Ok(());
+        }
+        self.has_lost_files = true;
+        self.scan()
+    }
+
+    /// Whether the folder has been restored since the last call.
+    pub fn take_loss(&mut self) -> bool {
+        std::mem::take(&mut self.has_lost_files)
+    }
+
     pub fn size(&self) -> u64 {
-        self.sizes.values().sum::<u64>() + self.index_size
+        self.captures.values().map(|it| it.size).sum::<u64>() + self.index_size.unwrap_or(0)
     }
 
     /// `None` if the capture has had to make room, or was never saved.
     pub fn path_of(&self, name: &str) -> Option<PathBuf> {
-        Some(self.path.join(name)).filter(|_| self.sizes.contains_key(name))
+        Some(self.path.join(name)).filter(|_| self.captures.contains_key(name))
     }
 
-    /// Adds a capture, or replaces the one of the same name.
-    pub fn save(&mut self, name: &str, capture: &[u8]) -> io::Result<()> {
+    /// Adds a capture, or replaces the one of the same name. False if those that it may not push out leave no room.
+    pub fn save(&mut self, name: &str, capture: &[u8], callee: Callee) -> io::Result<bool> {
         let size = capture.len() as u64;
         if size > self.max_size / 2 {
             let advice =
                 format!("a capture of {size} bytes is more than half of --max-size; raise that");
             return Err(io::Error::other(advice));
         }
-        self.make_room(size)?;
+        self.restore()?;
+        if !self.make_room(size, callee)? {
+            return Ok(false);
+        }
         self.replace(name, capture)?;
-        self.sizes.insert(name.to_owned(), size);
-        Ok(())
+        self.captures.insert(name.to_owned(), Capture { size, callee });
+        Ok(true)
     }
 
     pub fn remove(&mut self, name: &str) -> io::Result<()> {
         match fs::remove_file(self.path.join(name)) {
             // The user may have taken it away.
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            _ => self.sizes.remove(name),
+            _ => self.captures.remove(name),
         };
         self.is_index_stale |= self.entries.remove(name).is_some();
         Ok(())
     }
 
     pub fn note(&mut self, entry: Entry) {
-        if self.sizes.contains_key(&entry.capture)
+        if let Some(capture) = self.captures.get_mut(&entry.capture)
             && self.entries.get(&entry.capture) != Some(&entry)
         {
+            capture.callee = entry.callee;
             self.entries.insert(entry.capture.clone(), entry);
             self.is_index_stale = true;
         }
@@ -180,13 +255,14 @@ impl Folder {
 
     /// Does nothing unless it has changed.
     pub fn write_index(&mut self) -> io::Result<()> {
+        self.restore()?;
         if !self.is_index_stale {
             return Ok(());
         }
-        self.make_room(self.index()?.len() as u64)?;
+        self.make_room(self.index()?.len() as u64, Callee::Service)?;
         let index = self.index()?;
         self.replace(INDEX, &index)?;
-        (self.index_size, self.is_index_stale) = (index.len() as u64, false);
+        (self.index_size, self.is_index_stale) = (Some(index.len() as u64), false);
         Ok(())
     }
 
@@ -199,13 +275,29 @@ impl Folder {
         Ok(index)
     }
 
-    fn make_room(&mut self, size: u64) -> io::Result<()> {
-        while (self.size() + size > self.max_size || self.sizes.len() > MAX_FILES)
-            && let Some(oldest) = self.sizes.keys().next().cloned()
-        {
-            self.remove(&oldest)?;
+    fn make_room(&mut self, size: u64, callee: Callee) -> io::Result<bool> {
+        while self.size() + size > self.max_size || self.captures.len() > MAX_FILES {
+            let Some(name) = self.next_to_go(callee) else { return Ok(false) };
+            self.remove(&name)?;
         }
-        Ok(())
+        Ok(true)
+    }
+
+    /// The oldest capture of the lowest callee. Higher ones give way only while they hold over three quarters of the
+    /// folder, so that months of them do not keep all others out.
+    fn next_to_go(&self, incoming: Callee) -> Option<String> {
+        for callee in [Callee::Unknown, Callee::Retried, Callee::Service] {
+            let higher = || self.captures.values().filter(|it| it.callee > callee);
+            let is_crowded_out = higher().map(|it| it.size).sum::<u64>() > self.max_size / 4 * 3
+                || higher().count() > MAX_FILES / 4 * 3;
+            match self.captures.iter().find(|(_, it)| it.callee == callee) {
+                _ if callee >= incoming && is_crowded_out => {}
+                Some((name, _)) => return Some(name.clone()),
+                None if callee >= incoming => return None,
+                None => {}
+            }
+        }
+        None
     }
 
     /// A reader finds the old file or the new one, and never a part of either.
@@ -231,6 +323,10 @@ mod tests {
         capture_name(jiff::Timestamp::from_second(id as i64).unwrap(), id)
     }
 
+    fn save(folder: &mut Folder, id: u64, size: usize, callee: Callee) -> bool {
+        folder.save(&name(id), &vec![0; size], callee).unwrap()
+    }
+
     fn names(path: &Path) -> Vec<String> {
         let files =
             fs::read_dir(path).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap());
@@ -245,13 +341,70 @@ mod tests {
         fs::write(scratch.path().join("finding-of-mine.pcapng"), [0; 5000]).unwrap();
         for ids in [1..=2, 3..=5] {
             let mut folder = Folder::open(scratch.path(), 1000).unwrap();
-            ids.into_iter().for_each(|id| folder.save(&name(id), &[0; 300]).unwrap());
-            assert!(folder.save(&name(9), &[0; 501]).is_err());
+            ids.into_iter().for_each(|id| assert!(save(&mut folder, id, 300, Callee::Service)));
+            assert!(folder.save(&name(9), &[0; 501], Callee::Service).is_err());
         }
         assert_eq!(
             names(scratch.path()),
             [INDEX, &name(3), &name(4), &name(5), "finding-of-mine.pcapng"]
         );
+    }
+
+    #[test]
+    fn a_flood_pushes_out_only_its_own_captures() {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut folder = Folder::open(scratch.path(), 1000).unwrap();
+        assert!(save(&mut folder, 1, 400, Callee::Service));
+        assert!(save(&mut folder, 2, 200, Callee::Retried));
+        (3..=20).for_each(|id| assert!(save(&mut folder, id, 200, Callee::Unknown)));
+        assert_eq!(names(scratch.path()), [INDEX, &name(1), &name(2), &name(19), &name(20)]);
+        assert!(save(&mut folder, 21, 300, Callee::Service));
+        assert_eq!(names(scratch.path()), [INDEX, &name(1), &name(2), &name(21)]);
+        // The services' captures keep three quarters of the folder.
+        assert!(!save(&mut folder, 22, 400, Callee::Unknown));
+        assert!(folder.path_of(&name(1)).is_some());
+    }
+
+    #[test]
+    fn a_folder_full_of_services_still_takes_other_captures() {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut folder = Folder::open(scratch.path(), 1000).unwrap();
+        (1..=5).for_each(|id| assert!(save(&mut folder, id, 200, Callee::Service)));
+        assert!(save(&mut folder, 6, 200, Callee::Unknown));
+        assert_eq!(names(scratch.path())[1], name(2));
+    }
+
+    #[test]
+    fn a_folder_that_is_taken_away_is_made_and_locked_again() {
+        let removals: [fn(&Path) -> io::Result<()>; 4] = [
+            |path| fs::remove_dir_all(path),
+            |path| fs::remove_dir_all(path.parent().unwrap()),
+            |path| fs::rename(path, path.with_file_name("old")).and_then(|()| fs::create_dir(path)),
+            |path| fs::read_dir(path)?.try_for_each(|file| fs::remove_file(file?.path())),
+        ];
+        for remove in removals {
+            let scratch = tempfile::tempdir().unwrap();
+            let path = scratch.path().join("parent/kept");
+            let mut folder = Folder::open(&path, 1000).unwrap();
+            assert!(save(&mut folder, 1, 300, Callee::Service) && !folder.take_loss());
+            remove(&path).unwrap();
+            assert!(save(&mut folder, 2, 300, Callee::Service) && folder.take_loss());
+            folder.write_index().unwrap();
+            assert_eq!(names(&path), [INDEX, &name(2)]);
+            assert_eq!((folder.size(), folder.path_of(&name(1))), (300, None));
+            assert!(Folder::open(&path, 1000).is_err());
+        }
+    }
+
+    #[test]
+    fn a_folder_that_another_watch_has_made_again_is_left_to_it() {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = scratch.path().join("kept");
+        let mut first = Folder::open(&path, 1000).unwrap();
+        fs::remove_dir_all(&path).unwrap();
+        let _second = Folder::open(&path, 1000).unwrap();
+        assert!(first.save(&name(1), &[0; 300], Callee::Service).is_err());
+        assert_eq!(names(&path), [INDEX]);
     }
 
     #[test]

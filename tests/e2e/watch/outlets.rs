@@ -24,6 +24,7 @@ pub(super) fn tests() -> Vec<Test> {
         case!(a_fault_is_kept_listed_and_measured),
         case!(the_folder_stays_under_its_limit),
         case!(a_full_disk_stops_nothing_else),
+        case!(a_deleted_folder_is_made_again),
         case!(idle_clients_do_not_hold_up_health),
         case!(a_target_narrows_it),
         case!(what_cannot_work_is_refused_at_once),
@@ -175,6 +176,24 @@ fn a_full_disk_stops_nothing_else() -> Result<()> {
         status.matches("No space left").count() == 1 && status.contains("saved again"),
         "wanted one line for each",
     )
+}
+
+fn listed(folder: &Folder) -> Result<Vec<Value>> {
+    let lines = folder.run(&format!("{} findings kept -o json", Tracer::binary()?.display()))?;
+    lines.lines().map(|line| Ok(serde_json::from_str(line)?)).collect()
+}
+
+fn a_deleted_folder_is_made_again() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    let folder = Folder::new(&lab)?;
+    let mut watch = super::start(&lab, &folder, "")?;
+    hit_closed_port(&lab, &mut watch, 1)?;
+    fs::rename(folder.path("kept"), folder.path("taken"))?;
+    hit_closed_port(&lab, &mut watch, 2)?;
+    let trace = watch.stop()?;
+    super::replay(&folder, &trace, trace.alarms()[1])?;
+    let ids: Vec<_> = listed(&folder)?.iter().map(|entry| entry["id"].as_u64()).collect();
+    trace.check(ids == [Some(1), Some(2)], format_args!("kept: {ids:?}"))
 }
 
 fn idle_clients_do_not_hold_up_health() -> Result<()> {

@@ -5,16 +5,18 @@
 //! the other flows to the same server are added.
 
 use std::{
+    cmp::Reverse,
     collections::BTreeMap,
     io::{self, Cursor},
     path::PathBuf,
     time::Duration,
 };
 
-use tracer_analysis::{Driver, NodeId, OneNode, Options, Output, TracedPacket};
+use tracer_analysis::{Driver, NodeId, OneNode, Options, Output, Summary, TracedPacket};
 use tracer_capture::{History, Reader, TraceId, Wanted};
 use tracer_model::{
-    finding::{Code, Finding, FindingId, FlowId},
+    facts::Facts,
+    finding::{Callee, Code, Finding, FindingId, FlowId, Remark},
     net::Tuple,
     recent::Recent,
     record::{Fact, Record},
@@ -33,6 +35,8 @@ const MAX_TUPLES: usize = 8;
 const COMPLETE_AFTER: Duration = Duration::from_secs(5);
 /// Cutting and replaying a capture takes milliseconds, so a storm of findings gets only so many in a round.
 const CAPTURES_IN_A_ROUND: u32 = 16;
+/// The last of those turns are kept for services.
+const KEPT_FOR_SERVICES: u32 = 4;
 const INDEX_EVERY: Duration = Duration::from_secs(2);
 
 struct Saved {
@@ -41,6 +45,8 @@ struct Saved {
     due: Option<Time>,
     /// The code that its replay has been seen to give.
     proves: Option<Code>,
+    /// It has been neither saved nor counted as a failure.
+    is_owed: bool,
 }
 
 pub(crate) struct Evidence {
@@ -112,14 +118,16 @@ impl Evidence {
     /// The path of its capture, if it has one.
     pub(super) fn finding(&mut self, finding: &Finding) -> Option<PathBuf> {
         if let Some(other) = finding.same_as {
-            if let Some(own) = self.saved.remove(&finding.id) {
-                let removed = self.folder.remove(&own.name);
-                self.report(removed);
+            if let Some(own) = self.saved.remove(&finding.id)
+                && let Err(error) = self.folder.remove(&own.name)
+            {
+                self.complain(&error);
             }
             return self.folder.path_of(&self.saved.get(&other)?.name);
         }
         let name = folder::capture_name(self.date(self.now), finding.id.0);
-        let saved = self.saved.entry(finding.id).or_insert(Saved { name, due: None, proves: None });
+        let new = Saved { name, due: None, proves: None, is_owed: true };
+        let saved = self.saved.entry(finding.id).or_insert(new);
         saved.due = Some(self.now + COMPLETE_AFTER);
         self.save(finding);
         self.note(finding, State::Open);
@@ -128,19 +136,28 @@ impl Evidence {
 
     pub(super) fn resolved(&mut self, finding: &Finding) {
         self.note(finding, State::Resolved);
+        self.give_up(finding.id);
         self.saved.remove(&finding.id);
     }
 
     /// `open` is in the order of its ids.
     pub(super) fn round(&mut self, now: Time, open: &[&Finding]) {
         self.captures_left = CAPTURES_IN_A_ROUND;
-        for finding in open {
+        if self.folder.take_loss() {
+            self.save_again(now);
+        }
+        let mut in_turn = open.to_vec();
+        in_turn.sort_by_key(|finding| Reverse(finding.callee));
+        for finding in in_turn {
             let Some(saved) = self.saved.get_mut(&finding.id) else { continue };
             // One that found no turn in its own round has no file yet.
             let is_due = matches!(saved.due, Some(due) if due <= now || saved.proves.is_none() && !self.is_failing);
             if is_due && self.captures_left > CAPTURES_IN_A_ROUND / 2 {
-                saved.due.take_if(|due| *due <= now);
+                let is_last_try = saved.due.take_if(|due| *due <= now).is_some();
                 self.save(finding);
+                if is_last_try {
+                    self.give_up(finding.id);
+                }
             }
         }
         if now.since(self.index_written) >= INDEX_EVERY {
@@ -149,13 +166,16 @@ impl Evidence {
             let is_open = |id: &FindingId| open.binary_search_by_key(id, |it| it.id).is_ok();
             for (_, ended) in self.saved.extract_if(.., |id, _| !is_open(id)) {
                 self.folder.end(&ended.name);
+                self.failures += u64::from(ended.is_owed);
             }
             self.write_index();
         }
     }
 
     pub(super) fn finish(&mut self, driver: &Driver) {
-        for finding in driver.open_findings() {
+        let mut in_turn: Vec<_> = driver.open_findings().collect();
+        in_turn.sort_by_key(|finding| (Reverse(finding.callee), finding.id));
+        for finding in in_turn {
             if matches!(self.saved.get(&finding.id), Some(saved) if saved.due.is_some()) {
                 self.save(finding);
             }
@@ -166,19 +186,41 @@ impl Evidence {
     }
 
     fn save(&mut self, finding: &Finding) {
-        if self.captures_left == 0 {
+        let kept = if finding.callee == Callee::Service { 0 } else { KEPT_FOR_SERVICES };
+        if self.captures_left <= kept {
             return;
         }
         self.captures_left -= 1;
         match self.cut_and_save(finding) {
-            Ok(true) if std::mem::take(&mut self.is_failing) => {
-                console::tell("Captures are being saved again.")
+            Ok(true) => {
+                self.saved.entry(finding.id).and_modify(|saved| saved.is_owed = false);
+                if std::mem::take(&mut self.is_failing) {
+                    console::tell("Captures are being saved again.");
+                }
             }
-            outcome => self.report(outcome.map(drop)),
+            Ok(false) => {}
+            Err(error) => {
+                self.give_up(finding.id);
+                self.complain(&error);
+            }
         }
     }
 
-    /// False if it has nothing better than what it has saved before.
+    /// Counts a finding that has no capture, once.
+    fn give_up(&mut self, id: FindingId) {
+        if let Some(saved) = self.saved.get_mut(&id) {
+            self.failures += u64::from(std::mem::take(&mut saved.is_owed));
+        }
+    }
+
+    /// The open findings whose files have gone with the folder get what the history still has.
+    fn save_again(&mut self, now: Time) {
+        for saved in self.saved.values_mut().filter(|it| self.folder.path_of(&it.name).is_none()) {
+            (saved.due, saved.proves) = (Some(now), None);
+        }
+    }
+
+    /// False if it has nothing better than what it has saved before, or no room for it.
     fn cut_and_save(&mut self, finding: &Finding) -> io::Result<bool> {
         let code = finding.cause.code();
         let has_made_room =
@@ -188,6 +230,12 @@ impl Evidence {
         }
         let flows =
             finding.flows.iter().filter_map(|flow| self.tuples.peek(flow)).take(SAVED_FLOWS);
+        // Without the flow that was answered, the replay would give the cause that the finding rules out.
+        let answered = finding.remarks.iter().filter_map(|remark| match remark {
+            Remark::Counterevidence(against) => self.tuples.peek(&against.flow),
+            _ => None,
+        });
+        let flows = flows.chain(answered);
         let since = Some(finding.first_seen).filter(|_| finding.witness.is_none());
         let own = Wanted { tuples: flows.flatten().copied().collect(), since, ..Wanted::default() };
         let servers = finding
@@ -201,14 +249,15 @@ impl Evidence {
         for wanted in [own, wider] {
             let Some(capture) = self.history.excerpt(&wanted)? else { continue };
             if gives(&capture, code)? {
-                self.folder.save(&saved.name, &capture)?;
                 saved.proves = Some(code);
-                return Ok(true);
+                let outcome = self.folder.save(&saved.name, &capture, finding.callee);
+                saved.proves.take_if(|_| outcome.is_err());
+                return outcome;
             }
             unproven = unproven.or(Some(capture));
         }
         match unproven.filter(|_| saved.proves != Some(code)) {
-            Some(capture) => self.folder.save(&saved.name, &capture).map(|()| true),
+            Some(capture) => self.folder.save(&saved.name, &capture, finding.callee),
             None => Ok(false),
         }
     }
@@ -234,18 +283,12 @@ impl Evidence {
             first_seen: self.date(finding.first_seen),
             last_seen: self.date(finding.last_seen),
             capture: saved.name.clone(),
+            callee: finding.callee,
         });
     }
 
     fn write_index(&mut self) {
         if let Err(error) = self.folder.write_index() {
-            self.complain(&error);
-        }
-    }
-
-    fn report(&mut self, outcome: io::Result<()>) {
-        if let Err(error) = outcome {
-            self.failures += 1;
             self.complain(&error);
         }
     }
@@ -259,13 +302,17 @@ impl Evidence {
     }
 }
 
-/// Whether a capture's replay has a finding with this code.
+/// Whether a capture's replay ends with a finding that has this code.
 fn gives(capture: &[u8], code: Code) -> io::Result<bool> {
     struct Search(Code, bool);
 
     impl Output for Search {
-        fn finding(&mut self, finding: &Finding) -> io::Result<()> {
-            self.1 |= finding.cause.code() == self.0;
+        fn finding(&mut self, _: &Finding) -> io::Result<()> {
+            Ok(())
+        }
+
+        fn summary(&mut self, summary: &Summary, _: &Facts) -> io::Result<()> {
+            self.1 = summary.findings.iter().any(|finding| finding.cause.code() == self.0);
             Ok(())
         }
     }
@@ -279,5 +326,6 @@ fn gives(capture: &[u8], code: Code) -> io::Result<bool> {
             &mut search,
         )?;
     }
+    driver.finish(&OneNode::default(), &mut search)?;
     Ok(search.1)
 }

@@ -11,9 +11,10 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
 use viptrace_tests::capture::Folder;
-use viptrace_tests::lab::{DEADLINE, Lab};
+use viptrace_tests::lab::{DEADLINE, Lab, Role};
 use viptrace_tests::tracer::Tracer;
 
+use crate::tunnels::{call_in_vain, filtered_behind_vxlan};
 use crate::{Test, case, fetch, lab};
 
 const RULE: &str = "FORWARD -p tcp --dport 8443 -j REJECT";
@@ -25,6 +26,8 @@ pub(super) fn tests() -> Vec<Test> {
         case!(the_folder_stays_under_its_limit),
         case!(a_full_disk_stops_nothing_else),
         case!(a_deleted_folder_is_made_again),
+        case!(a_flood_of_findings_leaves_room_for_services),
+        case!(a_withdrawn_cause_leaves_the_metrics_and_the_folder),
         case!(idle_clients_do_not_hold_up_health),
         case!(a_target_narrows_it),
         case!(what_cannot_work_is_refused_at_once),
@@ -194,6 +197,56 @@ fn a_deleted_folder_is_made_again() -> Result<()> {
     super::replay(&folder, &trace, trace.alarms()[1])?;
     let ids: Vec<_> = listed(&folder)?.iter().map(|entry| entry["id"].as_u64()).collect();
     trace.check(ids == [Some(1), Some(2)], format_args!("kept: {ids:?}"))
+}
+
+/// Each of 40 sources tries one port, so that none is seen to scan.
+fn a_flood_of_findings_leaves_room_for_services() -> Result<()> {
+    let lab = lab(Lab::routed)?;
+    let folder = Folder::new(&lab)?;
+    lab.node().ip("route add 100.72.6.0/24 dev caliclient")?;
+    let mut watch = super::start(&lab, &folder, "--max-size 200k --metrics 9753")?;
+    hit_closed_port(&lab, &mut watch, 1)?;
+    let api = lab.family.address("{api}")?;
+    for host in 1..=40 {
+        lab.host(Role::Client).ip(&format!("addr add 100.72.6.{host}/32 dev eth0"))?;
+        lab.host(Role::Client).enter(|| {
+            let socket = std::net::UdpSocket::bind(format!("100.72.6.{host}:40000"))?;
+            Ok(socket.send_to(b"probe", (api, 9000 + host))?)
+        })?;
+    }
+    watch.wait_for(&json!({"type": "finding", "id": 41}))?;
+    lab.iptables("filter", &format!("-I {RULE}"))?;
+    ensure!(fetch(&lab).is_err(), "the rule rejected nothing");
+    let series = r#"{code="rule-drop",service="retail/shop",severity="error"}"#;
+    let metrics = metrics_with(&lab, &format!("viptrace_findings_open{series} 1"))?;
+    let others =
+        r#"viptrace_findings_open{code="port-closed",service="other",severity="error"} 15"#;
+    ensure!(metrics.contains(others), "wanted {others} in\n{metrics}");
+    let trace = watch.stop()?;
+    let kept = listed(&folder)?;
+    let services: Vec<_> =
+        kept.iter().filter(|it| it["callee"] == "service").map(|it| &it["id"]).collect();
+    trace.check(services == [1, 42] && kept.len() < 42, format_args!("kept: {kept:?}"))
+}
+
+fn a_withdrawn_cause_leaves_the_metrics_and_the_folder() -> Result<()> {
+    let lab = lab(filtered_behind_vxlan)?;
+    let folder = Folder::new(&lab)?;
+    let watch = super::start(&lab, &folder, "--metrics 9753")?;
+    let open = |code| {
+        let labels = format!(r#"code="{code}",service="{{far}}:9090",severity="error""#);
+        format!("viptrace_findings_open{{{}}} 1", lab.family.expand(&labels))
+    };
+    call_in_vain(&lab, "{far}:9090")?;
+    metrics_with(&lab, &open("tunnel-no-reply"))?;
+    fetch(&lab)?;
+    call_in_vain(&lab, "{far}:9090")?;
+    let metrics = metrics_with(&lab, &open("no-reply"))?;
+    ensure!(!metrics.contains("tunnel-no-reply"), "{metrics}");
+    let trace = watch.stop()?;
+    super::replay(&folder, &trace, trace.alarms()[0])?;
+    let codes: Vec<_> = listed(&folder)?.iter().map(|entry| entry["code"].clone()).collect();
+    trace.check(codes == ["no-reply"], format_args!("kept: {codes:?}"))
 }
 
 fn idle_clients_do_not_hold_up_health() -> Result<()> {

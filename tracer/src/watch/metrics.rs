@@ -1,44 +1,22 @@
 //! `--metrics`: what Prometheus is told. `docs/watch.md` lists the series.
 
-use std::{
-    collections::{BTreeMap, HashMap, HashSet},
-    net::SocketAddr,
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::SocketAddr, sync::Arc};
 
 use prometheus::{
     IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, core::Collector,
 };
 use tracer_model::{
     facts::Facts,
-    finding::{Code, Finding, FindingId, Severity},
+    finding::Finding,
     record::{LossCause, LostEvents, Tally},
     time::Time,
 };
 use tracer_output::loss_name;
 
-use super::server::{self, Pulse};
-
-/// Further services share one label. A series that has had no open finding for this long is dropped, to make room.
-const MAX_SERVICES: usize = 100;
-const OTHER: &str = "other";
-const KEPT_FOR: Duration = Duration::from_secs(3600);
-
-/// The labels of one series of open findings.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Series {
-    code: Code,
-    severity: Severity,
-    service: String,
-}
-
-impl Series {
-    /// The failures have the first two.
-    fn labels(&self) -> [String; 3] {
-        [self.code.to_string(), self.service.clone(), self.severity.to_string()]
-    }
-}
+use super::{
+    series::FindingSeries,
+    server::{self, Pulse},
+};
 
 /// What others have counted.
 pub(super) struct Readings {
@@ -50,8 +28,7 @@ pub(super) struct Readings {
 }
 
 pub(crate) struct Metrics {
-    open: IntGaugeVec,
-    failures: IntCounterVec,
+    findings: FindingSeries,
     lost: IntCounterVec,
     packets: IntCounter,
     calls: IntCounter,
@@ -60,10 +37,6 @@ pub(crate) struct Metrics {
     failed_captures: IntCounter,
     dropped_events: IntCounter,
     folder_bytes: IntGauge,
-    /// When each series last had an open finding.
-    in_use: HashMap<Series, Time>,
-    /// How many of each open error's flows are in `failures`.
-    counted: BTreeMap<FindingId, u64>,
     pulse: Arc<Pulse>,
 }
 
@@ -92,12 +65,10 @@ impl Metrics {
         let folder_bytes =
             IntGauge::new("folder_bytes", "The size of the captures that are kept.")?;
         let metrics = Self {
-            open: register(registry, IntGaugeVec::new(open, &["code", "service", "severity"])?)?,
-            failures: counters(
-                "failures_total",
-                "Followed flows that failed.",
-                &["code", "service"],
-            )?,
+            findings: FindingSeries::new(
+                register(registry, IntGaugeVec::new(open, &["code", "service", "severity"])?)?,
+                counters("failures_total", "Followed flows that failed.", &["code", "service"])?,
+            ),
             lost: counters(
                 "lost_total",
                 "Events and flows that there was no room for.",
@@ -116,8 +87,6 @@ impl Metrics {
                 "Kubernetes Events that could not be written.",
             )?,
             folder_bytes: register(registry, folder_bytes)?,
-            in_use: HashMap::new(),
-            counted: BTreeMap::new(),
             pulse: Arc::default(),
         };
         // A rate is only seen in a series that was there before it rose.
@@ -134,6 +103,12 @@ impl Metrics {
 
     pub(super) fn note_life(&self) {
         self.pulse.beat();
+    }
+
+    pub(super) fn finding(&mut self, finding: &Finding) {
+        if finding.withdraws.is_some() || finding.same_as.is_some() {
+            self.findings.retract(finding.id);
+        }
     }
 
     pub(super) fn lost(&self, lost: &LostEvents) {
@@ -159,48 +134,6 @@ impl Metrics {
             counter.inc_by(total.saturating_sub(counter.get()));
         }
         self.folder_bytes.set(readings.folder_bytes.cast_signed());
-        self.count_findings(now, open, facts);
+        self.findings.update(now, open, facts);
     }
-
-    fn count_findings(&mut self, now: Time, open: &[&Finding], facts: &Facts) {
-        let mut services: HashSet<_> =
-            self.in_use.keys().map(|labels| labels.service.clone()).collect();
-        let (mut counts, mut counted) = (HashMap::<_, i64>::new(), BTreeMap::new());
-        for finding in open {
-            let mut service = service_label(finding, facts);
-            if services.len() >= MAX_SERVICES && !services.contains(&service) {
-                OTHER.clone_into(&mut service);
-            }
-            services.insert(service.clone());
-            let series = Series { code: finding.cause.code(), severity: finding.severity, service };
-            if finding.severity == Severity::Error {
-                let before = self.counted.get(&finding.id).copied().unwrap_or(0);
-                let failures = self.failures.with_label_values(&series.labels()[..2]);
-                failures.inc_by(finding.flow_count.saturating_sub(before));
-                counted.insert(finding.id, finding.flow_count.max(before));
-            }
-            self.in_use.insert(series.clone(), now);
-            *counts.entry(series).or_default() += 1;
-        }
-        self.counted = counted;
-        for (series, _) in self.in_use.extract_if(|_, last| now.since(*last) >= KEPT_FOR) {
-            // Removing fails only for a series that is not there.
-            let _ = self.open.remove_label_values(&series.labels());
-            if series.severity == Severity::Error {
-                let _ = self.failures.remove_label_values(&series.labels()[..2]);
-            }
-        }
-        for series in self.in_use.keys() {
-            self.open
-                .with_label_values(&series.labels())
-                .set(counts.get(series).copied().unwrap_or(0));
-        }
-    }
-}
-
-/// The name of what was called, or else its address.
-fn service_label(finding: &Finding, facts: &Facts) -> String {
-    let Some(witness) = &finding.witness else { return String::new() };
-    let name = facts.name(witness.service.at).or(witness.service.name.as_ref());
-    name.map_or(witness.service.at.to_string(), ToString::to_string)
 }

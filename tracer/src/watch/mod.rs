@@ -5,6 +5,7 @@
 mod evidence;
 mod herald;
 mod metrics;
+mod series;
 mod server;
 mod wall_clock;
 
@@ -135,6 +136,7 @@ impl Output for Outlets {
     fn finding(&mut self, finding: &Finding) -> io::Result<()> {
         let capture = self.evidence.as_mut().and_then(|evidence| evidence.finding(finding));
         self.herald.iter_mut().for_each(|herald| herald.finding(finding));
+        self.metrics.iter_mut().for_each(|metrics| metrics.finding(finding));
         self.shown.finding(&Finding { capture, ..finding.clone() })
     }
 

@@ -103,12 +103,18 @@ impl Cluster {
     }
 
     pub(super) fn add_pod(&self, name: &str) -> Result<Pod> {
-        let wiring = self.cni.add_pod("shop", name)?;
-        self.api.create_pod("shop", name, "node1", &wiring.addresses)?;
+        let wiring = self.add_empty_pod(name)?;
         let open = |family| Host::existing(wiring.netns.path(), family);
         let (v4, v6) = (open(Family::V4)?, open(Family::V6)?);
         let servers = [Server::start(&v6)?, Server::tcp(&v4, "{any}:8443", Server::echo)?];
         Ok(Pod { wiring, name: name.to_owned(), v4, v6, _servers: servers })
+    }
+
+    /// Nothing listens in it.
+    pub(super) fn add_empty_pod(&self, name: &str) -> Result<CniPod> {
+        let wiring = self.cni.add_pod("shop", name)?;
+        self.api.create_pod("shop", name, "node1", &wiring.addresses)?;
+        Ok(wiring)
     }
 
     pub(super) fn remove_pod(&self, pod: Pod) -> Result<()> {

@@ -1,9 +1,13 @@
 //! `viptrace watch --events`.
 
-use anyhow::{Result, ensure};
+use std::net::UdpSocket;
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use viptrace_cluster_lab::{ProxyMode, wait_for};
-use viptrace_tests::lab::Family;
+use viptrace_tests::lab::{DEADLINE, Family, Host};
+use viptrace_tests::traffic::dns;
 
 use super::cluster::{Access, Cluster, EMPTY, WEB, slice};
 
@@ -41,10 +45,29 @@ pub(super) fn a_watch_writes_events() -> Result<()> {
     let events = cluster.api.kubectl(&["get", "events", "-nshop", "-oname"])?;
     ensure!(events.lines().count() == 3, "wanted three Events:\n{events}");
 
-    // More findings than the queue holds all come while the server answers nothing.
+    // A query is answered only once its Event has been written.
+    let pod = cluster.add_empty_pod("dns")?;
+    let address = pod.addresses.iter().find(|it| it.is_ipv4()).context("it has no IPv4 address")?;
+    let resolver = format!("{address}:53");
+    let host = Host::existing(pod.netns.path(), Family::V4)?;
+    let socket = host.enter(|| Ok(UdpSocket::bind(&resolver)?))?;
+    socket.set_read_timeout(Some(DEADLINE))?;
+    thread::scope(|scope| {
+        scope.spawn(|| client.client(Family::V4).resolve(&resolver, 1));
+        let mut query = [0; 512];
+        let (length, sender) = socket.recv_from(&mut query)?;
+        described("pod/dns", "NoReply")?;
+        socket.send_to(&dns::response(&query[..length]).context("no query")?, sender)?;
+        described("pod/dns", "Withdrawn")
+    })?;
+
+    // More services fail than the queue holds Events, while the server answers nothing.
     cluster.api.freeze_api_server(true)?;
     for port in 7101..7150 {
-        ensure!(closed(port), "the port is open");
+        let to = format!("{}:{port}", backend.address(Family::V4));
+        let rule = format!("-d {WEB} -p tcp --dport {} -j DNAT --to {to}", port - 1000);
+        cluster.lab.node().run(&format!("iptables-nft -t nat -I PREROUTING {rule}"))?;
+        ensure!(call(&format!("{WEB}:{}", port - 1000)).is_err(), "the port is open");
     }
     watch.wait_for(&json!({"code": "port-closed", "message": "*7149*"}))?;
     let trace = watch.stop();

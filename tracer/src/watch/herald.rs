@@ -2,14 +2,20 @@
 //!
 //! A warning that is still a guess gets none, since an Event cannot be taken back. An open finding is written again
 //! before the API server forgets it, which by default is after an hour.
+//!
+//! The writer's rate is shared, and its queue is first in, first out. So the findings about no known service have
+//! token buckets of their own here, which leave most of that rate to the services.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    time::Duration,
+};
 
 use tracer_kube::{About, Event, Events};
 use tracer_model::{
     facts::Facts,
-    finding::{Cause, Code, Finding, FindingId, Outcome, Severity},
-    net::Direction,
+    finding::{Callee, Cause, Code, Finding, FindingId, Outcome, Severity},
+    net::{Direction, Endpoint},
     text::printable,
     time::{ClockOffset, Time},
 };
@@ -20,11 +26,19 @@ const NAMED_AFTER: Duration = Duration::from_secs(1);
 /// The message and the fix together stay within the kilobyte that an Event's note may have.
 const MAX_SENTENCE: usize = 480;
 const MAX_CHANGES: usize = 32;
+/// The token bucket of each lower callee.
+const LOWER_BURST: u32 = 6;
+const LOWER_INTERVAL: Duration = Duration::from_secs(120);
+/// A finding that has changed this often, as a server that is always late makes it, then waits between Events.
+const FREE_CHANGES: u32 = 4;
+const CHANGE_INTERVAL: Duration = Duration::from_secs(60);
 
 struct Written {
     about: About,
-    said: (Code, Severity),
+    /// `None` once that has been withdrawn.
+    said: Option<(Code, Severity, Option<Endpoint>)>,
     time: Time,
+    count: u32,
 }
 
 pub(crate) struct Herald {
@@ -32,15 +46,30 @@ pub(crate) struct Herald {
     written: BTreeMap<FindingId, Written>,
     /// A change to the node is a finding that is never open.
     changes: Vec<Finding>,
+    /// The time up to which each token bucket has been spent.
+    spent_until: HashMap<Callee, Time>,
+    /// The open findings that wait for a token, and how many have ended while they did.
+    waiting: BTreeSet<FindingId>,
+    passed_over: u64,
+    now: Time,
 }
 
 impl Herald {
     pub(crate) fn new(events: Events) -> Self {
-        Self { events, written: BTreeMap::new(), changes: Vec::new() }
+        let (written, changes, spent_until, waiting) = Default::default();
+        Self {
+            events,
+            written,
+            changes,
+            spent_until,
+            waiting,
+            passed_over: 0,
+            now: Time::default(),
+        }
     }
 
     pub(super) fn dropped(&self) -> u64 {
-        self.events.dropped()
+        self.events.dropped() + self.passed_over
     }
 
     pub(super) fn set_clock_offset(&mut self, offset: ClockOffset) {
@@ -51,10 +80,23 @@ impl Herald {
         if matches!(finding.cause, Cause::NodeChanged { .. }) && self.changes.len() < MAX_CHANGES {
             self.changes.push(finding.clone());
         }
+        if finding.same_as.is_some() {
+            self.waiting.remove(&finding.id);
+        }
+        if finding.withdraws.is_some()
+            && let Some(last) = self.written.get_mut(&finding.id)
+            && let Some((code, ..)) = last.said.take()
+        {
+            let known = clip(&tracer_output::message_and_fix(finding).0);
+            let message =
+                format!("[{code}] Later packets disprove this. What is still known: {known}");
+            self.events.write(closing(last.about.clone(), "Withdrawn", message, self.now));
+        }
     }
 
     /// `open` is in the order of its ids.
     pub(super) fn round(&mut self, now: Time, open: &[&Finding], facts: &Facts) {
+        self.now = now;
         let changes = std::mem::take(&mut self.changes);
         for finding in open.iter().copied().chain(&changes) {
             let is_guess = finding.severity < Severity::Error
@@ -62,35 +104,56 @@ impl Herald {
             if finding.severity == Severity::Info || is_guess {
                 continue;
             }
-            let said = (finding.cause.code(), finding.severity);
-            let is_due = match self.written.get(&finding.id) {
+            let called = finding.witness.as_ref().map(|witness| witness.service.at);
+            let said = Some((finding.cause.code(), finding.severity, called));
+            let last = self.written.get(&finding.id);
+            let count = last.map_or(0, |last| last.count);
+            let is_due = match last {
                 Some(last) if last.said == said => {
                     now.since(last.time) >= REPEAT_AFTER && finding.last_seen > last.time
                 }
+                Some(last) if count >= FREE_CHANGES => now.since(last.time) >= CHANGE_INTERVAL,
                 _ => finding.witness.is_none() || now.since(finding.first_seen) >= NAMED_AFTER,
             };
-            if is_due {
+            if is_due && self.take_token(finding.callee) {
                 let about = about(finding, facts);
                 self.events.write(opening(finding, about.clone()));
-                self.written.insert(finding.id, Written { about, said, time: now });
+                let count = count.saturating_add(1);
+                self.written.insert(finding.id, Written { about, said, time: now, count });
+                self.waiting.remove(&finding.id);
+            } else if is_due {
+                self.waiting.insert(finding.id);
             }
         }
-        self.written.retain(|id, _| open.binary_search_by_key(id, |it| it.id).is_ok());
+        let is_open = |id: &FindingId| open.binary_search_by_key(id, |it| it.id).is_ok();
+        self.written.retain(|id, _| is_open(id));
+        self.passed_over += self.waiting.extract_if(.., |id| !is_open(id)).count() as u64;
+    }
+
+    fn take_token(&mut self, callee: Callee) -> bool {
+        if callee == Callee::Service {
+            return true;
+        }
+        let spent_until = self.spent_until.entry(callee).or_default();
+        let next = self.now.max(*spent_until) + LOWER_INTERVAL;
+        let is_allowed = next <= self.now + LOWER_INTERVAL * LOWER_BURST;
+        if is_allowed {
+            *spent_until = next;
+        }
+        is_allowed
     }
 
     pub(super) fn resolved(&mut self, finding: &Finding, time: Time) {
         let Some(Written { about, .. }) = self.written.remove(&finding.id) else { return };
         let message = clip(&tracer_output::message_and_fix(finding).0);
-        self.events.write(Event {
-            about,
-            is_warning: false,
-            reason: "Resolved".to_owned(),
-            message: format!("[{}] This is over: {message}", finding.cause.code()),
-            count: 1,
-            first_seen: time,
-            last_seen: time,
-        });
+        let message = format!("[{}] This is over: {message}", finding.cause.code());
+        self.events.write(closing(about, "Resolved", message, time));
     }
+}
+
+fn closing(about: About, reason: &str, message: String, time: Time) -> Event {
+    let reason = reason.to_owned();
+    Event { about, is_warning: false, reason, message, count: 1, first_seen: time, last_seen: time }
 }
 
 /// The service that was called, or else the pod that was, or else the pod that called.

@@ -5,6 +5,7 @@ groups:
     rules:
       - alert: ViptraceConnectionsFail
         expr: viptrace_findings_open{severity="error"} > 0
+        # One failure among answered calls is resolved sooner than this. A steady rate of them stays open.
         for: 1m
         labels:
           severity: warning
@@ -25,7 +26,7 @@ groups:
           severity: info
         annotations:
           summary: "viptrace cannot save captures on {{ $labels.instance }}"
-          description: "Its log says why. The disk is probably full."
+          description: "If the disk is full, its log says so. Otherwise there were more findings than it had room or time for."
       - alert: ViptraceDown
         expr: up{job=~".*viptrace.*"} == 0
         for: 10m

@@ -48,6 +48,15 @@ pub(super) const ALL: &[Scenario] = &[
         also: &[],
         ..BLOCKED
     },
+    // The query matches only once it is translated, and so is first seen past the pods' bridge.
+    Scenario {
+        name: "vxlan_blocked_and_traced_by_its_backend",
+        build: |lab| lab.flannel().and_then(|()| lab.block_in_backbone("udp dport 8472")),
+        target: "{far}",
+        evidence: &["8472", "{peer}"],
+        also: &[],
+        ..BLOCKED
+    },
     Scenario {
         name: "vxlan_blocked_on_the_way_back",
         build: |lab| {

@@ -108,7 +108,17 @@ impl Facts {
 
     /// Whether a link leads to other machines without a tunnel.
     pub fn is_uplink(&self, index: IfIndex) -> bool {
-        !self.is_pod_link(index) && !self.link_is(Some(index), LinkKind::is_tunnel)
+        !self.is_pod_link(index)
+            && !self.link_is(Some(index), LinkKind::is_tunnel)
+            && !self.is_bridge_of_pods(index)
+    }
+
+    /// Whether a link is a bridge whose ports all lead to pods. A packet that is first seen once it has been routed
+    /// has the bridge as its `skb_iif`, and not its pod's port.
+    fn is_bridge_of_pods(&self, index: IfIndex) -> bool {
+        let mut ports = self.links.values().filter(|link| link.master == Some(index));
+        self.link_is(Some(index), LinkKind::is_bridge)
+            && ports.all(|port| self.is_pod_link(port.index))
     }
 
     /// A pair leads to a pod unless the node uses it as an uplink: by having a subnet of its own on it,

@@ -70,10 +70,18 @@ pub(super) fn insert_failed(case: &Case) -> Option<Candidate> {
     let taken = drop.dropped.ports_taken;
     // What a queue gives back meets the rest of netfilter, but its program may as well have dropped it.
     let may_be_queues_verdict = drop.dropped.by_queue() && taken.unwrap_or(0) == 0;
-    let may_have_clashed = drop.decision.rule.is_none()
-        && !may_be_queues_verdict
-        && !entry.confirmed
-        && wanted != entry.original;
+    // A rule that has been deleted since its drop cannot be named, so having no rule is no evidence of a clash.
+    let may_be_rules_verdict = drop.decision.rule.is_some()
+        || drop.dropped.freed_in(&["nft_do_chain"])
+        || may_be_queues_verdict;
+    let has_snat = wanted.source() != entry.original.source();
+    // Where two datagrams from one socket race for an entry, the other gets through. Any other clash takes a port
+    // that SNAT chose, or an entry that was found in the table.
+    let has_won_race =
+        entry.original.proto != Proto::TCP && case.flow.progress.has_passed.contains(&true);
+    let has_rival = has_won_race || has_snat || taken > Some(0);
+    let may_have_clashed =
+        !may_be_rules_verdict && has_rival && !entry.confirmed && wanted != entry.original;
     let is_repeated = case.exchange.repeats > 0;
     // A tuple that nothing holds cannot have been in the way twice.
     if !packet.clashed && (!may_have_clashed || (is_repeated && taken == Some(0))) {
@@ -83,7 +91,6 @@ pub(super) fn insert_failed(case: &Case) -> Option<Candidate> {
     let of_rule = snat.as_ref().and_then(|trail| trail.snat_ports);
     let ports = case.flow.snat_ports.or(of_rule).unwrap_or(DEFAULT_PORTS);
     let size = u32::from(ports.1.saturating_sub(ports.0)) + 1;
-    let has_snat = wanted.source() != entry.original.source();
     // The kernel gives up its search well before the last port is taken. Without a count, a race is won
     // by the next try and a shortage is not.
     let is_exhausted = has_snat && taken.map_or(is_repeated, |taken| taken >= size - size / 10);

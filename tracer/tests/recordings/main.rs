@@ -3,7 +3,7 @@
 //! `cargo xtask record` adds the recordings of new scenarios to `data/` and writes the snapshots again.
 //! A recording itself is never made again.
 
-mod missed_drops;
+mod incomplete;
 mod packets_only;
 mod released;
 mod screens;
@@ -51,14 +51,15 @@ fn snapshot(name: &str) -> String {
 fn main() -> ExitCode {
     let mut trials = released::trials();
     trials.extend(screens::trials());
-    trials.push(missed_drops::counted_miss());
+    trials.push(incomplete::counted_miss());
     for entry in fs::read_dir(data()).expect("the recordings are there") {
         let file = entry.expect("the folder can be read").file_name();
         let Some(name) = file.to_string_lossy().strip_suffix(".pcapng.gz").map(str::to_owned)
         else {
             continue;
         };
-        trials.push(missed_drops::trial(name.clone()));
+        trials.push(incomplete::missed_drop(name.clone()));
+        trials.push(incomplete::deleted_rule(name.clone()));
         trials.push(packets_only::trial(name.clone()));
         trials.push(Trial::test(format!("snapshot::{name}"), move || {
             expect_test::expect_file![data().join(format!("{name}.txt"))]

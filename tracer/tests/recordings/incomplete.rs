@@ -1,9 +1,11 @@
-//! Each recording as it would be had the kernel skipped the probe on `kfree_skb` once.
+//! Each recording as it would be had the kernel skipped the probe on `kfree_skb` once, or had a rule been deleted
+//! before it was read.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
     process::Command,
+    sync::Arc,
 };
 
 use libtest_mimic::{Failed, Trial};
@@ -11,12 +13,12 @@ use serde_json::Value;
 use tracer_capture::{Reader, Writer};
 use tracer_model::{
     packet::Transport,
-    record::{LossCause, LostEvents, Point, Record},
+    record::{LossCause, LostEvents, Observation, Point, Record},
 };
 
 use crate::data;
 
-pub(crate) fn trial(name: String) -> Trial {
+pub(crate) fn missed_drop(name: String) -> Trial {
     Trial::test(format!("missed_drops::{name}"), move || {
         let records = read(&name)?;
         let repeats = repeated_drops(&records);
@@ -32,6 +34,32 @@ pub(crate) fn trial(name: String) -> Trial {
             }
         }
         Ok(())
+    })
+}
+
+/// The drop is then all that is known, and nothing else may take the blame.
+pub(crate) fn deleted_rule(name: String) -> Trial {
+    Trial::test(format!("deleted_rule::{name}"), move || {
+        let whole = read(&name)?;
+        let mut rest = whole.clone();
+        for record in &mut rest {
+            if let Record::Observation(Observation { context, .. }) = record
+                && let Point::Drop(dropped) = &mut context.point
+            {
+                Arc::make_mut(dropped).rule = None;
+            }
+        }
+        if rest == whole {
+            return Ok(());
+        }
+        let known = codes(&replay(&whole)?);
+        let mut new = codes(&replay(&rest)?);
+        new.retain(|code| {
+            !known.contains(code)
+                && !code.starts_with("rule-drop")
+                && !code.starts_with("kernel-drop")
+        });
+        if new.is_empty() { Ok(()) } else { Err(format!("{new:?} in place of {known:?}").into()) }
     })
 }
 

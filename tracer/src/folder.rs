@@ -59,7 +59,7 @@ pub enum State {
     Ended,
 }
 
-/// Names sort in the order that their findings were first saved.
+/// Names sort by the time at which their findings were first saved.
 pub fn capture_name(time: jiff::Timestamp, id: u64) -> String {
     format!("{PREFIX}{}-{id:04}{SUFFIX}", time.strftime("%Y%m%dT%H%M%SZ"))
 }
@@ -85,6 +85,8 @@ pub fn read_index(folder: &Path) -> io::Result<Vec<Entry>> {
 struct Capture {
     size: u64,
     callee: Callee,
+    /// Its place among those that this run has saved, from 1; or 0. Names are out of order once the clock steps back.
+    sequence: u64,
 }
 
 pub struct Folder {
@@ -160,14 +162,16 @@ impl Folder {
             let state = if entry.state == State::Open { State::Ended } else { entry.state };
             self.entries.entry(entry.capture.clone()).or_insert(Entry { state, ..entry });
         }
-        self.captures.clear();
+        let known = std::mem::take(&mut self.captures);
         for file in fs::read_dir(&self.path)?.flatten() {
             if let (Some(name), Ok(found)) = (file.file_name().to_str(), file.metadata())
                 && is_capture_name(name)
                 && found.is_file()
             {
                 let callee = self.entries.get(name).map_or(unlisted_callee(), |it| it.callee);
-                self.captures.insert(name.to_owned(), Capture { size: found.len(), callee });
+                let sequence = known.get(name).map_or(0, |it| it.sequence);
+                self.captures
+                    .insert(name.to_owned(), Capture { size: found.len(), callee, sequence });
             }
         }
         self.entries.retain(|name, _| self.captures.contains_key(name));
@@ -217,7 +221,9 @@ impl Folder {
             return Ok(false);
         }
         self.replace(name, capture)?;
-        self.captures.insert(name.to_owned(), Capture { size, callee });
+        let next = || self.captures.values().map(|it| it.sequence).max().unwrap_or(0) + 1;
+        let sequence = self.captures.get(name).map_or_else(next, |it| it.sequence);
+        self.captures.insert(name.to_owned(), Capture { size, callee, sequence });
         Ok(true)
     }
 
@@ -290,7 +296,8 @@ impl Folder {
             let higher = || self.captures.values().filter(|it| it.callee > callee);
             let is_crowded_out = higher().map(|it| it.size).sum::<u64>() > self.max_size / 4 * 3
                 || higher().count() > MAX_FILES / 4 * 3;
-            match self.captures.iter().find(|(_, it)| it.callee == callee) {
+            let of_callee = self.captures.iter().filter(|(_, it)| it.callee == callee);
+            match of_callee.min_by_key(|(_, it)| it.sequence) {
                 _ if callee >= incoming && is_crowded_out => {}
                 Some((name, _)) => return Some(name.clone()),
                 None if callee >= incoming => return None,
@@ -348,6 +355,16 @@ mod tests {
             names(scratch.path()),
             [INDEX, &name(3), &name(4), &name(5), "finding-of-mine.pcapng"]
         );
+    }
+
+    #[test]
+    fn the_newest_captures_stay_after_the_clock_steps_back() {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut folder = Folder::open(scratch.path(), 1000).unwrap();
+        [8, 9, 1, 2, 3]
+            .into_iter()
+            .for_each(|id| assert!(save(&mut folder, id, 300, Callee::Service)));
+        assert_eq!(names(scratch.path()), [INDEX, &name(1), &name(2), &name(3)]);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use tracer_model::{
     finding::FlowId,
     net::{IfIndex, Proto, Tuple},
     packet::{Dns, Headers, Transport, Tunnel},
-    record::{Call, Context, Dropped, Entry, Hook, LinkKind, Point, Program, Tracking},
+    record::{Call, Context, Dropped, Entry, Hook, Link, LinkKind, Point, Program, Tracking},
     time::Time,
 };
 
@@ -80,6 +80,18 @@ impl Hop {
 
     pub(crate) fn is_egress(&self) -> bool {
         matches!(self.at.point, Point::Egress)
+    }
+
+    /// Whether it shows that the node's own stack sent the packet.
+    pub(super) fn is_from_stack(&self, facts: &Facts) -> bool {
+        // Tunnels and Open vSwitch clear the `skb_iif` of what they forward, and an ordinary capture has none.
+        self.at.in_link.is_none()
+            && !matches!(self.at.point, Point::Ingress | Point::Unsent)
+            && !self.in_pod()
+            && self.headers.tunnel.is_none()
+            && self.at.seal.is_none()
+            && !facts.is_packets_only()
+            && !facts.comes_from_switch(&self.at)
     }
 
     pub fn in_pod(&self) -> bool {
@@ -237,6 +249,18 @@ impl Packet {
             || (self.hops.len() >= MAX_HOPS && in_same_skb() >= MAX_HOPS)
     }
 
+    /// Whether the node's own stack has taken this packet, and sends `hop` in its recycled skb. A proxy's datagrams
+    /// have the length of those that it relays. A forwarded skb keeps the `skb_iif` that it got at ingress, though
+    /// netkit and stacked links are tapped before it is set.
+    fn has_ended_in_stack(&self, hop: &Hop, facts: &Facts) -> bool {
+        let Some(last) = self.hops.last().filter(|last| last.is_ingress()) else { return false };
+        let is_tapped = |link: &Link| link.is_netkit || matches!(link.kind, LinkKind::Stacked(_));
+        hop.is_egress()
+            && hop.headers.id == 0
+            && hop.is_from_stack(facts)
+            && !last.at.link.and_then(|link| facts.link(link)).is_none_or(is_tapped)
+    }
+
     /// Whether an observation can be this packet's, or a copy's, rather than a later packet that looks the
     /// same. Without IPv4's identifier, many do.
     pub(super) fn continues_with(&self, hop: &Hop, facts: &Facts) -> bool {
@@ -256,6 +280,9 @@ impl Packet {
                 && !matches!(hop.at.link, Some(link) if facts.is_pod_link(link))
                 && (from_inside || !self.hops.iter().any(|seen| seen.exits(facts)))
                 && !before.any(|seen| seen.dropped().is_some());
+        }
+        if self.has_ended_in_stack(hop, facts) {
+            return false;
         }
         // A copy can take over the buffer of one that is gone. What the node itself sent has no
         // ingress to tell the next packet from a copy, so then only an identifier does.

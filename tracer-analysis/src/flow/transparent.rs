@@ -5,12 +5,7 @@
 //! a source that the node lacks. The proxy may also call the server from the client's own address and port. Two
 //! connections then share one tuple, and only whether the node sent a packet tells whose it is.
 
-use tracer_model::{
-    facts::Facts,
-    finding::FlowId,
-    net::Direction,
-    record::{Entry, Point},
-};
+use tracer_model::{facts::Facts, finding::FlowId, net::Direction, record::Entry};
 
 use super::{
     packet::Hop,
@@ -37,24 +32,12 @@ impl LocalEnd {
     }
 }
 
-/// Whether a packet's first hop shows that the node's own stack sent it.
-fn is_from_stack(hop: &Hop, facts: &Facts) -> bool {
-    // Tunnels and Open vSwitch clear the `skb_iif` of what they forward, and an ordinary capture has none.
-    hop.at.in_link.is_none()
-        && !matches!(hop.at.point, Point::Ingress | Point::Unsent)
-        && !hop.in_pod()
-        && hop.headers.tunnel.is_none()
-        && hop.at.seal.is_none()
-        && !facts.is_packets_only()
-        && !facts.comes_from_switch(&hop.at)
-}
-
-/// Whether it also shows that a socket sent it, from an address that is not the node's.
+/// Whether a packet's first hop shows that a socket of the node sent it, from an address that is not the node's.
 pub(super) fn is_sent_transparently(hop: &Hop, facts: &Facts) -> bool {
     // A REJECT rule sends these in the server's name, from no socket.
     let is_refusal = || hop.headers.error().is_some() || hop.headers.transport.tcp_flags().rst();
     let before_nat = |it: &Entry| if it.is_reply { it.reply.src } else { it.original.src };
-    is_from_stack(hop, facts)
+    hop.is_from_stack(facts)
         && !is_refusal()
         && !facts.is_local(hop.entry().map_or(hop.headers.tuple.src, before_nat))
 }
@@ -81,7 +64,7 @@ impl Table {
         let direction = flow.direction(found.1);
         let other = flow.other_side.and_then(|id| self.peek(id));
         let (own, other) = match other {
-            Some(other) if is_from_stack(hop, facts) != flow.comes_from_elsewhere(direction) => {
+            Some(other) if hop.is_from_stack(facts) != flow.comes_from_elsewhere(direction) => {
                 (Some(flow), other)
             }
             Some(other) => (Some(other), flow),
@@ -91,7 +74,7 @@ impl Table {
             None => return found,
         };
         // When a client uses the tuple again, it is yet to be seen whether the proxy takes that call too.
-        let is_kept = |own: &&Flow| !own.is_superseded_by(hop) || !is_from_stack(hop, facts);
+        let is_kept = |own: &&Flow| !own.is_superseded_by(hop) || !hop.is_from_stack(facts);
         if let Some(own) = own.filter(is_kept) {
             return (own.id, own.is_forward(direction));
         }

@@ -137,7 +137,8 @@ impl Tracker {
         if facts.has_link_programs() {
             self.note_programs(&mut hop, id, facts);
         }
-        let (flow, forward) = self.move_translated_reply(id, &hop).unwrap_or((flow, forward));
+        let (flow, forward) =
+            self.move_translated_reply(id, &hop, facts).unwrap_or((flow, forward));
         self.learn(&hop, flow, forward, facts);
         if let Some(call) = &call
             && let Some(flow) = self.flows.get(flow)
@@ -200,9 +201,24 @@ impl Tracker {
 
     /// No probe sees a request that a program has translated and passed to the node's own stack, so its reply has an
     /// unknown tuple until a program translates that back. The packet then moves to the flow that it answers.
-    fn move_translated_reply(&mut self, id: PacketId, hop: &Hop) -> Option<(FlowId, bool)> {
-        hop.work.as_ref().filter(|work| work.has_rewritten())?;
+    fn move_translated_reply(
+        &mut self,
+        id: PacketId,
+        hop: &Hop,
+        facts: &Facts,
+    ) -> Option<(FlowId, bool)> {
+        let is_by_program = matches!(&hop.work, Some(work) if work.has_rewritten());
+        if !is_by_program && !facts.is_packets_only() {
+            return None;
+        }
         let packet = self.packets.get_mut(id).filter(|packet| !packet.is_resumed())?;
+        // An ordinary capture names no programs, but nothing else rewrites what the node has sent between two links.
+        let first = packet.hops.first()?;
+        let is_rewritten_after_egress =
+            first.is_egress() && hop.is_egress() && first.headers.tuple != hop.headers.tuple;
+        if !is_by_program && !is_rewritten_after_egress {
+            return None;
+        }
         let (to, forward) = self.flows.find(hop.headers.tuple)?;
         let flow = self.flows.get(to).filter(|flow| flow.id != packet.flow)?;
         if flow.ends.original != hop.headers.tuple.reversed() {

@@ -139,24 +139,50 @@ impl Trace {
         }
     }
 
-    /// A TCP segment of the client's port `port`, which crosses the node unless it has a drop reason.
+    /// A segment of the handshake on the client's port `port`, which crosses the node unless it has a drop reason.
     fn segment(&mut self, port: u16, flags: u8, drop_reason: Option<&str>) {
+        let numbers = [u32::from(flags == ACK), u32::from(flags != SYN)];
+        let segment = Segment { is_reply: flags == SYN_ACK, flags, numbers, payload: 0 };
+        self.cross(port, segment, drop_reason);
+    }
+
+    /// The client's first data, in one full-size segment.
+    fn send_full_size(&mut self, port: u16) {
+        let segment = Segment { is_reply: false, flags: ACK, numbers: [1, 1], payload: MSS };
+        self.cross(port, segment, None);
+    }
+
+    fn acknowledge_full_size(&mut self, port: u16) {
+        let numbers = [1, 1 + u32::from(MSS)];
+        self.cross(port, Segment { is_reply: true, flags: ACK, numbers, payload: 0 }, None);
+    }
+
+    /// The same segment is sent again at each of TCP's time-outs, and is never acknowledged.
+    fn lose_full_size(&mut self, port: u16) {
+        for millis in [200, 400, 800, 1600, 3200, 6400, 12_800] {
+            self.send_full_size(port);
+            self.wait(millis);
+        }
+    }
+
+    fn cross(&mut self, port: u16, segment: Segment, drop_reason: Option<&str>) {
         self.packets += 1;
-        let is_reply = flags == SYN_ACK;
+        let Segment { is_reply, flags, numbers, payload } = segment;
         let client = if self.is_other_client { OTHER_CLIENT } else { CLIENT };
         let (addresses, ports, links) = match is_reply {
             true => ([SERVER, client], [80, port], [2, 1]),
             false => ([client, SERVER], [port, 80], [1, 2]),
         };
-        let numbers = [u32::from(flags == ACK), u32::from(flags != SYN)].map(u32::to_be_bytes);
         let bytes = [
-            &[0x45, 0, 0, 40][..],
+            &[0x45, 0][..],
+            &(40 + payload).to_be_bytes(),
             &self.packets.to_be_bytes(),
             &[0, 0, 64, 6, 0, 0],
             addresses.as_flattened(),
             ports.map(u16::to_be_bytes).as_flattened(),
-            numbers.as_flattened(),
+            numbers.map(u32::to_be_bytes).as_flattened(),
             &[0x50, flags, 1, 0, 0, 0, 0, 0],
+            &vec![0; payload.into()],
         ]
         .concat();
         let end = match drop_reason {
@@ -205,6 +231,16 @@ impl Trace {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Segment {
+    is_reply: bool,
+    flags: u8,
+    /// The sequence and the acknowledgement number.
+    numbers: [u32; 2],
+    payload: u16,
+}
+
+const MSS: u16 = 1460;
 const SYN: u8 = 0x02;
 const ACK: u8 = 0x10;
 const SYN_ACK: u8 = SYN | ACK;
@@ -245,6 +281,26 @@ fn a_retransmission_that_gets_through_leaves_a_warning() {
     assert_eq!(said.outline(), [(1, Code::RuleDrop, Severity::Warning); 2]);
     let row = &said.backends[0];
     assert_eq!((row.attempts(), row.answered, row.failed), (1, 1, 0));
+}
+
+#[test]
+fn lost_full_size_data_is_blamed_on_the_mtu_only_right_after_an_answer() {
+    let cases =
+        [(0, false, Code::MtuExceeded), (50, false, Code::NoReply), (0, true, Code::NoReply)];
+    for (millis, has_carried_full_size, code) in cases {
+        let mut trace = Trace::new();
+        if has_carried_full_size {
+            trace.connect(999);
+            trace.send_full_size(999);
+            trace.acknowledge_full_size(999);
+        }
+        trace.connect(1000);
+        trace.wait(millis);
+        trace.lose_full_size(1000);
+        let said = trace.finish().outline();
+        assert_eq!(said.last(), Some(&(1, code, Severity::Error)));
+        assert!(said.iter().all(|(id, ..)| *id == 1), "{said:?}");
+    }
 }
 
 #[test]

@@ -199,6 +199,8 @@ fn connect_before_outage(lab: &Lab) -> Result<Connection> {
     connection.exchange(100)?;
     connection.set_patience(lab.patience.get())?;
     silence(lab, Role::Outsider)?;
+    // A loss in the same instant as an answer is what a black hole looks like.
+    sleep(Duration::from_millis(50));
     Ok(connection)
 }
 

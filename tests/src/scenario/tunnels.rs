@@ -1,5 +1,7 @@
 //! Faults of the overlay between the nodes.
 
+use std::{thread::sleep, time::Duration};
+
 use super::Expected::Alarm;
 use super::{RESOLVE, SILENT, Scenario};
 use crate::environment::{Environment, Need};
@@ -31,6 +33,27 @@ const LOCAL_ADDRESS_GONE: Scenario = Scenario {
     repair: Some(|lab| lab.node().ip("addr add {node}/{subnet} dev ens5")),
     expected: Alarm("no-route"),
     evidence: &["flannel.7 sends from {node}"],
+    ..SILENT
+};
+
+const NARROW_BACKBONE: Scenario = Scenario {
+    name: "backbone_mtu_too_small",
+    build: |lab| {
+        lab.flannel()?;
+        // A veth lets an unsegmented packet of any size through, which no wire does.
+        lab.host(Role::Client).ip("link set eth0 gso_max_segs 1")?;
+        lab.host(Role::Backbone).ip("link set wire-peer mtu 1320")
+    },
+    poke: |lab| {
+        let mut connection = lab.patient_client().connect("{shop}:443")?;
+        connection.exchange(50)?;
+        connection.set_patience(lab.patience.get())?;
+        connection.exchange(6000)?;
+        connection.close()
+    },
+    repair: Some(|lab| lab.host(Role::Backbone).ip("link set wire-peer mtu 1500")),
+    expected: Alarm("mtu-exceeded"),
+    evidence: &["1400|1450|1348"],
     ..SILENT
 };
 
@@ -182,24 +205,20 @@ pub(super) const ALL: &[Scenario] = &[
         advice: "nothing on {peer} takes UDP port 8472",
         ..SILENT
     },
+    NARROW_BACKBONE,
+    // No short segment follows the lost one, so only the other connection shows that the server is there.
     Scenario {
-        name: "backbone_mtu_too_small",
-        build: |lab| {
-            lab.flannel()?;
-            // A veth lets an unsegmented packet of any size through, which no wire does.
-            lab.host(Role::Client).ip("link set eth0 gso_max_segs 1")?;
-            lab.host(Role::Backbone).ip("link set wire-peer mtu 1320")
-        },
+        name: "backbone_mtu_stalls_a_lone_segment",
         poke: |lab| {
             let mut connection = lab.patient_client().connect("{shop}:443")?;
-            connection.exchange(50)?;
             connection.set_patience(lab.patience.get())?;
-            connection.exchange(6000)?;
+            sleep(Duration::from_millis(50));
+            connection.send(1300)?;
+            lab.patient_client().fetch("{shop}:443")?;
+            connection.receive(1300)?;
             connection.close()
         },
-        repair: Some(|lab| lab.host(Role::Backbone).ip("link set wire-peer mtu 1500")),
-        expected: Alarm("mtu-exceeded"),
-        evidence: &["1400|1450|1348"],
-        ..SILENT
+        evidence: &["answered a smaller packet"],
+        ..NARROW_BACKBONE
     },
 ];

@@ -209,10 +209,15 @@ pub struct Connection(TcpStream);
 
 impl Connection {
     pub fn exchange(&mut self, bytes: usize) -> Result<()> {
-        let (sent, mut echoed) = (vec![b't'; bytes], vec![0; bytes]);
-        self.0.write_all(&sent)?;
+        self.send(bytes)?;
+        self.receive(bytes)
+    }
+
+    /// Waits for the echo of what [`Self::send`] sent.
+    pub fn receive(&mut self, bytes: usize) -> Result<()> {
+        let mut echoed = vec![0; bytes];
         self.0.read_exact(&mut echoed)?;
-        ensure!(echoed == sent, "the echo differs from what was sent");
+        ensure!(echoed == vec![b't'; bytes], "the echo differs from what was sent");
         Ok(())
     }
 

@@ -90,12 +90,18 @@ pub(super) fn is_first_full_size(case: &Case) -> bool {
         && case.packet().length > longest_acknowledged(case)
 }
 
+/// Without this an outage looks the same. An answer after the data was last sent may only be the end of one.
+fn smaller_packets_get_through(case: &Case) -> bool {
+    let sent = &case.exchange.sent;
+    let answered = case.flow.progress.streams[sent.direction as usize].smaller_answered;
+    case.receiver_is_alive() || answered.is_some_and(|time| time < sent.time)
+}
+
 /// Small packets get through and full-size ones do not, with no word of why.
 pub(super) fn black_hole(case: &Case) -> Option<Candidate> {
     let (facts, packet, out_link) = (case.facts, case.packet(), case.left_by()?);
     let cause = match case.exchange.request {
-        // Without an answer to a smaller packet meanwhile, an outage looks the same.
-        _ if is_first_full_size(case) && case.receiver_is_alive() => {
+        _ if is_first_full_size(case) && smaller_packets_get_through(case) => {
             Cause::MtuBlackHole { link: facts.named_link(out_link), mtu: facts.link(out_link)?.mtu }
         }
         Request::Gap { start, end } if longest_acknowledged(case) < SMALLEST_MTU => Cause::MtuGap {

@@ -86,6 +86,7 @@ impl Intake<'_> {
         let slot = Slot::Stream(direction);
         let stream = self.flow.progress.stream(direction);
         if matches!(stream.next, Some(next) if !is_before(ack, next)) {
+            stream.smaller_answered = None;
             stream.longest_acknowledged = stream.longest_acknowledged.max(stream.longest_sent);
         }
         let Some(exchange) = self.exchanges.get(self.flow, slot) else { return };

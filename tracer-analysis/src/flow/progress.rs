@@ -42,6 +42,9 @@ pub struct Stream {
     pub next: Option<u32>,
     pub longest_sent: u32,
     pub longest_acknowledged: u32,
+    /// When the receiver answered a smaller packet, while full-size data waits for its acknowledgement or just
+    /// before. It is kept here because a late retransmission opens another exchange.
+    pub smaller_answered: Option<Time>,
     pub finished: bool,
 }
 

@@ -31,6 +31,7 @@ impl Node {
         transit: &Transit,
     ) {
         self.note_answer(&exchange, packet.flow, transit.time);
+        self.peers.note_answer(&exchange, transit.time);
         let took = transit.time.since(exchange.opened);
         let answer = packet.dns.as_ref().filter(|_| exchange.request == Request::Query);
         let has_failed =

@@ -11,15 +11,12 @@ use tracer_model::{
     time::Time,
 };
 
-use super::Node;
+use super::{Node, peers::FULL_SIZE};
 use crate::{
     exchange::{Exchange, Request},
     flow::{Ends, Packet, Transit},
     judgement::{Evidence, RequestId, RoundTrip},
 };
-
-/// No MTU problem is inferred from a shorter packet.
-const FULL_SIZE: u32 = 1200;
 
 /// The tunnel that each of a watch's flows has been answered through, by the flow's tuples.
 pub(super) type TunnelFlows = Recent<Tuple, Premise, 1024>;

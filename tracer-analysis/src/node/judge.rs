@@ -114,6 +114,7 @@ impl Node {
         self.exchanges.retain(|flow, exchange| {
             let Some(flow) = self.tracker.flow(flow) else { return false };
             look_around(exchange, &self.facts, &self.lookups);
+            self.peers.compare(exchange, flow);
             exchange.may_lack_drop = self.missed_probes.touch(exchange.opened, exchange.sent.time);
             let harm = match assess(exchange, flow, &self.facts, moment) {
                 Assessment::Wait if !is_end => return true,

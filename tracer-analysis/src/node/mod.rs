@@ -6,6 +6,7 @@ mod clients;
 mod evidence;
 mod examiner;
 mod judge;
+mod peers;
 
 use std::{net::IpAddr, time::Duration};
 
@@ -19,7 +20,7 @@ use tracer_model::{
     time::Time,
 };
 
-use self::{clients::Clients, evidence::TunnelFlows};
+use self::{clients::Clients, evidence::TunnelFlows, peers::Peers};
 use crate::{
     backends::Backends,
     changes::{Announcement, Changes},
@@ -67,6 +68,7 @@ pub(crate) struct Node {
     pub evicted: u64,
     lookups: Lookups,
     losses: Losses,
+    peers: Peers,
     tunnel_flows: TunnelFlows,
     last_tick: Time,
     last_sweep: Time,

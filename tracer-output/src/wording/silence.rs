@@ -26,7 +26,7 @@ pub(super) fn mtu_black_hole<'a>(draft: Draft<'a>, link: &NamedLink, mtu: u32) -
     let draft = draft
         .message(format!("packets of {size} vanish beyond {link}, while smaller ones get through"))
         .packet("was sent again, and never acknowledged")
-        .seen("the other end still answers smaller packets".to_owned());
+        .seen("the other end answered a smaller packet at the same time".to_owned());
     mtu_further_on(draft, link, mtu)
 }
 

@@ -30,6 +30,8 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(neighbour_discovery),
         case!(a_ping_from_a_raw_socket, Family::V4).also(&[Environment::Linux5_10]),
         case!(a_ping_from_a_raw_socket, Family::V6),
+        case!(a_ping_in_fragments, Family::V4),
+        case!(a_ping_in_fragments, Family::V6),
         case!(a_dropped_error_about_a_late_reply),
         case!(many_calls_to_a_dead_endpoint),
         case!(a_packet_that_loops, Family::V4),
@@ -134,6 +136,15 @@ fn a_ping_from_a_raw_socket(family: Family) -> Result<()> {
     trace.lacks(json!({"step": "drop", "src": "{api}", "dst": "{client}"}))?;
     trace.lacks(json!({"step": "drop", "src": "{api}", "dst": "{node_bridge}"}))?;
     trace.has(json!({"type": "summary", "backends": [{"attempts": 2, "answered": 2}]}))?;
+    trace.has_no_alarm()
+}
+
+fn a_ping_in_fragments(family: Family) -> Result<()> {
+    let lab = Lab::build(family, Proxy::IptablesNft, Lab::kubenet)?;
+    let trace = trace(&lab, "{api}", |lab| lab.client().long_ping("{api}", 4000))?;
+    trace.lacks(json!({"step": "drop", "src": "{client}", "dst": "{api}"}))?;
+    trace.lacks(json!({"step": "drop", "src": "{api}", "dst": "{client}"}))?;
+    trace.has(json!({"type": "summary", "backends": [{"attempts": 1, "answered": 1}]}))?;
     trace.has_no_alarm()
 }
 

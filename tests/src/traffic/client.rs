@@ -140,12 +140,17 @@ impl<'a> Client<'a> {
     }
 
     pub fn ping(self, to: &str) -> Result<()> {
+        self.long_ping(to, 0)
+    }
+
+    pub fn long_ping(self, to: &str, payload: usize) -> Result<()> {
         let family = self.host.family;
         self.host.enter(|| Ok(fs::write("/proc/sys/net/ipv4/ping_group_range", "0 0")?))?;
         let socket =
             self.socket(Type::DGRAM, Some(family.pick(Protocol::ICMPV4, Protocol::ICMPV6)))?;
         socket.connect(&SocketAddr::new(family.address(to)?, 0).into())?;
-        socket.send(&[family.pick(8, 128), 0, 0, 0, 0, 0, 0, 1])?;
+        socket
+            .send(&[&[family.pick(8, 128), 0, 0, 0, 0, 0, 0, 1], &vec![0; payload][..]].concat())?;
         receive(&socket, &mut [0; 64])?;
         Ok(())
     }

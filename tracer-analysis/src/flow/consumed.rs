@@ -1,4 +1,4 @@
-//! ICMP messages that a receiver acts on and then frees with `kfree_skb`, as if it had dropped them.
+//! Packets that a receiver acts on and then frees with `kfree_skb`, as if it had dropped them.
 
 use tracer_model::{decision::Engine, packet::Transport};
 
@@ -6,9 +6,15 @@ use super::packet::Hop;
 
 /// Whether a hop is reported as a drop, and is none.
 pub(super) fn is_consumed(hop: &Hop) -> bool {
-    let Some(dropped) = hop.dropped().filter(|it| it.engine() == Engine::Socket) else {
+    let Some(dropped) = hop.dropped() else { return false };
+    // Reassembly hangs the later fragments on the first one's `frag_list`, which `skb_release_data` frees however
+    // the datagram ends. If that is a drop, the first fragment reports it.
+    if hop.headers.fragment.is_later() && dropped.reason.is_none() {
+        return dropped.freed_in(&["skb_release_data"]);
+    }
+    if dropped.engine() != Engine::Socket {
         return false;
-    };
+    }
     // The stack gives each raw socket a clone, which its filter may refuse and its program need not read.
     let is_clone = dropped.reason_is(&["SOCKET_FILTER", "QUEUE_PURGE"]);
     // `ping_rcv` looks only for a ping socket, after a raw socket has had its clone, and `icmpv6_rcv` frees an error

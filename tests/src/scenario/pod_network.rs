@@ -161,6 +161,21 @@ pub(super) const ALL: &[Scenario] = &[
         also: &[],
         ..ROUTABLE
     },
+    Scenario {
+        name: "default_gateway_shows_that_pods_are_routable",
+        build: |lab| {
+            (BARE_EGRESS.build)(lab)?;
+            lab.node().ip("route replace {default} via {outsider}")?;
+            lab.host(Role::Outsider).ip("addr add {vacant} dev ens5")?;
+            keep_unmasqueraded_connection(lab)?;
+            silence(lab, Role::Outsider)
+        },
+        poke: |lab| lab.client().fetch("{vacant}:8443"),
+        target: "{vacant}",
+        evidence: &["{vacant}"],
+        also: &[],
+        ..ROUTABLE
+    },
     // A network that routes pod addresses says nothing of the Internet beyond it.
     Scenario {
         name: "routable_pod_calls_the_internet",

@@ -49,7 +49,7 @@ fn service_map(case: &Case) -> Option<Remark> {
 fn is_no_pod(case: &Case, backend: Endpoint) -> bool {
     let (facts, address) = (case.facts, backend.address);
     if facts.cluster.pod_name_at(address).is_some()
-        || facts.is_node_address(address)
+        || facts.is_node_or_gateway(address)
         || case.server().is_some()
     {
         return false;

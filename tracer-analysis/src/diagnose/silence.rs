@@ -169,7 +169,7 @@ fn perhaps_a_service(case: &Case) -> Option<SilenceHint> {
     let (facts, called) = (case.facts, case.ends().service());
     let is_known = case.ends().has_dnat()
         || facts.name(called).is_some()
-        || facts.is_node_address(called.address);
+        || facts.is_node_or_gateway(called.address);
     if is_private(called.address) && !is_known && case.route().is_default() {
         Some(SilenceHint::PerhapsAService(called))
     } else {

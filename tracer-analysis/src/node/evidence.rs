@@ -74,7 +74,7 @@ impl Node {
             && sent.in_link.is_some_and(|link| facts.is_pod_link(link))
             && facts.is_uplink(link)
             && !facts.may_be_in_cluster(to)
-            && !facts.is_node_address(to);
+            && !facts.is_node_or_gateway(to);
         let premises = [
             outer.map(Premise::Tunnel),
             facts.wireguard_way(link, wire_to).and_then(Premise::wireguard),

@@ -97,7 +97,7 @@ impl Routable {
             && facts.is_pod_link(*out_link)
         {
             self.last_peer = Some(peer);
-            self.is_proven = !facts.may_be_in_cluster(peer) && !facts.is_node_address(peer);
+            self.is_proven = !facts.may_be_in_cluster(peer) && !facts.is_node_or_gateway(peer);
         }
     }
 }

@@ -101,12 +101,18 @@ impl Facts {
         tunnels
     }
 
-    /// Whether the address is known as a node's: this one's, a tunnel peer's, or one that the API gave.
+    /// Whether the address is a node's, or the default gateway's.
+    pub fn is_node_or_gateway(&self, address: IpAddr) -> bool {
+        self.is_node_address(address) || self.routes().any(|route| route.gateway == Some(address))
+    }
+
+    /// Whether the address is known as a node's: this one's, a tunnel peer's, one that the API gave, or the next hop
+    /// of a route other than the default.
     pub fn is_node_address(&self, address: IpAddr) -> bool {
         self.is_local(address)
             || self.cluster.node_at(address).is_some()
             || self.tunnel_peers.values().any(|&remote| remote == address)
-            || self.routes().any(|route| route.gateway == Some(address))
+            || self.routes().any(|it| it.gateway == Some(address) && it.to.prefix_len() > 0)
     }
 
     /// Whether an address is no pod's as far as this node can tell, and nothing else accounts for it.
@@ -114,7 +120,7 @@ impl Facts {
         let networks = self.pod_networks(address);
         networks.cluster_wide
             && !networks.contains(address)
-            && !self.is_node_address(address)
+            && !self.is_node_or_gateway(address)
             && !self.has_route_to_other_machine(address)
     }
 

@@ -22,6 +22,8 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
     let met_conntrack =
         stray.objection.is_some() || bridge.is_none() || (has_worked && switch.is_none());
     let ends = case.ends();
+    let keeps_program_snat =
+        case.flow.has_program_snat && stray.tuple.destination() == ends.translated.source();
     let bypass = match (stray.tracking, bridge) {
         _ if ![ends.translated.dst, ends.original.dst].contains(&stray.tuple.src)
             && stray.tuple.proto == Proto::UDP
@@ -30,7 +32,9 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
             Bypass::OtherSource
         }
         _ if stray.tuple == ends.original.reversed() => Bypass::NoReceiveHook,
-        _ if case.flow.translation.is_some() => Bypass::Programs(programs_on_way(case, stray)),
+        _ if case.flow.translation.is_some() || keeps_program_snat => {
+            Bypass::Programs(programs_on_way(case, stray))
+        }
         (Tracking::None, _) if stray.is_steered_by_switch && stray.objection.is_none() => {
             Bypass::Switch
         }

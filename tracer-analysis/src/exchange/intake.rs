@@ -52,7 +52,7 @@ impl Intake<'_> {
             return self.icmp_error(*error);
         }
 
-        let shown = Shown::by(self.packet, transit, self.flow);
+        let shown = Shown::by(self.packet, transit, self.flow, self.facts);
         let is_through = transit.arrived() && !shown.stray;
         self.note_progress(is_through);
         let (slot, request) = self.classify();

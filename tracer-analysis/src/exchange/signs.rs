@@ -84,7 +84,7 @@ impl Signs {
 }
 
 impl Shown {
-    pub(super) fn by(packet: &Packet, transit: &Transit, flow: &Flow) -> Self {
+    pub(super) fn by(packet: &Packet, transit: &Transit, flow: &Flow, facts: &Facts) -> Self {
         let is_new = matches!(transit.tracking.entry(), Some(it) if it.state == EntryState::New);
         let is_mid_flow = match transit.transport {
             Transport::Tcp { flags, .. } => !flags.syn(),
@@ -98,12 +98,18 @@ impl Shown {
             && transit.packet_drop().is_none();
         let keeps_backends_address =
             packet.dns.is_some() && matches!(&flow.hook, Some(hook) if !hook.is_undone);
+        // An ordinary capture cannot tell a transparent proxy's two sides apart. What the proxy sends its client has
+        // the tuple of its own call's replies, until a program translates that.
+        let may_be_from_proxy = facts.is_packets_only()
+            && packet.first().is_egress()
+            && packet.first().headers.tuple == flow.ends.original.reversed();
         Self {
             drop: matches!(transit.packet_drop(), Some(drop) if !is_routine(drop, transit, flow)),
             stray: transit.direction == Direction::Reply
                 && !packet.first().headers.fragment.is_later()
                 && transit.arrived()
                 && !may_be_accepted
+                && !may_be_from_proxy
                 && !matches!(transit.fate, Fate::Local)
                 && (transit.tuple != flow.ends.original.reversed() || keeps_backends_address),
             renewed: is_new && is_mid_flow,

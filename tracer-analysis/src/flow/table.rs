@@ -87,6 +87,8 @@ pub struct Flow {
     pub hook: Option<Box<SocketHook>>,
     /// The programs on links that translated its destination.
     pub translation: Option<Arc<ProgramWork>>,
+    /// A program on a link has translated its source.
+    pub has_program_snat: bool,
     pub progress: Progress,
     /// It has been shown to the user.
     pub shown: bool,
@@ -238,16 +240,25 @@ impl Flow {
     /// Learns of a translation that no entry records. An entry that is made after it holds only the rest.
     pub(super) fn learn_from_programs(&mut self, hop: &Hop, forward: bool) {
         let Some(work) = hop.work.as_ref().filter(|work| work.has_rewritten()) else { return };
-        if self.direction(forward) == Direction::Reply
-            || hop.headers.error().is_some()
-            || hop.headers.fragment.is_later()
-        {
+        if hop.headers.error().is_some() || hop.headers.fragment.is_later() {
             return;
+        }
+        if self.direction(forward) == Direction::Reply {
+            return self.learn_from_rewritten_reply(hop.headers.tuple);
         }
         (self.tracked, self.is_translated_elsewhere) = (true, true);
         self.ends.translated = hop.headers.tuple;
+        self.has_program_snat |= work.has_rewritten_source;
         if work.has_rewritten_destination {
             self.translation = Some(work.clone());
+        }
+    }
+
+    /// If no request was seen, a reply as programs leave it is all that shows what the client called.
+    pub(super) fn learn_from_rewritten_reply(&mut self, reply: Tuple) {
+        if self.backwards && !self.two_way && (!self.tracked || self.is_translated_elsewhere) {
+            (self.tracked, self.is_translated_elsewhere) = (true, true);
+            self.ends.original = reply.reversed();
         }
     }
 
@@ -352,6 +363,7 @@ impl Table {
             shown: false,
             two_way: false,
             tracked: false,
+            has_program_snat: false,
             is_translated_elsewhere: false,
             sealed_exits: None,
             local_end: None,

@@ -219,7 +219,12 @@ impl Tracker {
         if !is_by_program && !is_rewritten_after_egress {
             return None;
         }
-        let (to, forward) = self.flows.find(hop.headers.tuple)?;
+        let Some((to, forward)) = self.flows.find(hop.headers.tuple) else {
+            if facts.is_packets_only() && packet.forward {
+                self.flows.get(packet.flow)?.learn_from_rewritten_reply(hop.headers.tuple);
+            }
+            return None;
+        };
         let flow = self.flows.get(to).filter(|flow| flow.id != packet.flow)?;
         if flow.ends.original != hop.headers.tuple.reversed() {
             return None;

@@ -205,7 +205,7 @@ pub(super) fn not_translated<'a>(
         [] => draft
             .translation()
             .seen(format!("no program sits on the reply's way to translate it back; {ignored}"))
-            .fix(format!("have the dataplane's agent attach its programs to the backend's link, by restarting it; {owner}")),
+            .fix(format!("have the dataplane's agent attach its programs to the reply's ingress link, by restarting it; {owner}")),
         _ => draft
             .translation()
             .seen(format!("the reply passed {} as it was; {ignored}", list(passed)))

@@ -35,7 +35,9 @@ pub(super) fn port_closed(case: &Case) -> Option<Candidate> {
         Some(icmp) => icmp.error.meaning == IcmpMeaning::PortUnreachable && proto != Proto::TCP,
         None => true,
     };
-    let is_lost_as_closed = says_no_socket && case.harm == Harm::Undelivered;
+    // IPv4 finds no route for a reset from an address that the node lacks, so the client hears nothing.
+    let is_lost_as_closed =
+        says_no_socket && (case.harm == Harm::Undelivered || is_taken_by_node(case));
     if !proto.has_ports() || !(is_refused_as_closed || is_lost_as_closed) {
         return None;
     }
@@ -50,8 +52,17 @@ pub(super) fn port_closed(case: &Case) -> Option<Candidate> {
     })
 }
 
+/// Whether the node's own stack looked for a socket, though the packet is for an address that the node lacks.
+fn is_taken_by_node(case: &Case) -> bool {
+    case.drop().is_some_and(|drop| !drop.dropped.in_pod && drop.dropped.reason_is(&["NO_SOCKET"]))
+        && !case.facts.is_local(case.packet().tuple.dst)
+}
+
 fn port_note(case: &Case) -> Option<PortNote> {
     let (facts, called) = (case.facts, case.ends().service());
+    if is_taken_by_node(case) {
+        return Some(PortNote::TakenByNode);
+    }
     if matches!(case.dnat(), Some(rule) if rule.purpose == Some(Purpose::HostPort)) {
         return Some(PortNote::HostPort);
     }

@@ -134,6 +134,8 @@ pub enum PortNote {
     /// The node holds a service's address on this link, as it does for a node-local DNS cache.
     HeldByNode(String),
     HostPort,
+    /// The node's own stack took a packet for an address that the node lacks, as it does for a transparent proxy.
+    TakenByNode,
 }
 
 /// What the node's state adds to the kernel's reason for a drop.

@@ -75,6 +75,9 @@ pub(super) fn port_closed<'a>(
 ) -> Draft<'a> {
     let (backend, has_dnat) = (&draft.witness.backend, draft.witness.has_dnat());
     let wanted = backend.at;
+    if note == Some(&PortNote::TakenByNode) {
+        return no_transparent_socket(draft);
+    }
     // The server may have come up since, or have been read before it went away.
     let listeners =
         listeners.filter(|all| !all.iter().any(|it| it.takes(wanted) && !it.is_on_one_link));
@@ -93,7 +96,7 @@ pub(super) fn port_closed<'a>(
         Some(PortNote::OnDummyLink(link)) => draft.also(format!("the address is on {link}; if it is a service's, that has no port {}", wanted.port)),
         Some(PortNote::HeldByNode(link)) => draft.node(format!("the node holds the service's address on {link}, so a program on the node has to serve it")),
         Some(PortNote::HostPort) => draft.node("a hostPort rule made that translation".to_owned()),
-        None => draft,
+        Some(PortNote::TakenByNode) | None => draft,
     };
     let draft = draft.listeners(listeners, wanted);
     let all = listeners.unwrap_or_default();
@@ -118,6 +121,16 @@ pub(super) fn port_closed<'a>(
         ),
         (_, None) => "check that the server is running, and listens on this address and port".to_owned(),
     })
+}
+
+fn no_transparent_socket(draft: Draft<'_>) -> Draft<'_> {
+    let backend = &draft.witness.backend;
+    draft
+        .message(format!("{} {backend} is diverted to this node, where nothing listens for it", backend.at.proto))
+        .translation()
+        .packet("went to the node's own stack, and found no socket")
+        .also(format!("{} is not one of the node's addresses; a mark and a local route divert packets to a transparent proxy in this way", backend.at.address))
+        .fix("start the node's transparent proxy again, such as Cilium's agent or Envoy; if there is none, delete the local route (ip route show table all type local)")
 }
 
 /// A socket has the port, but not on the address that was called.

@@ -9,11 +9,19 @@ use crate::traffic::{Server, Upstream};
 impl Lab {
     /// A program at the uplink's egress masquerades the client, as with `bpf.masquerade`.
     pub fn cilium_masquerade(&self) -> Result<()> {
+        self.masquerade_at_egress()?;
+        self.undo_masquerade_at_ingress()
+    }
+
+    pub fn masquerade_at_egress(&self) -> Result<()> {
         self.like_cilium()?;
         self.add_outsider()?;
         self.dataplane().attach(self.node(), "cil_to_netdev", "ens5", Hook::Tc(Egress))?;
-        self.dataplane().attach(self.node(), "cil_from_netdev", "ens5", Hook::Tc(Ingress))?;
         self.dataplane().masquerade("{client}", "{node}")
+    }
+
+    pub fn undo_masquerade_at_ingress(&self) -> Result<()> {
+        self.dataplane().attach(self.node(), "cil_from_netdev", "ens5", Hook::Tc(Ingress))
     }
 
     /// The services' backend is the node itself, as the API server's is on a control plane node.
@@ -26,13 +34,23 @@ impl Lab {
 
     /// Transparent proxies on the node take the DNS queries and the TCP connections for `{api}`.
     pub fn cilium_proxies(&self, upstream: Upstream) -> Result<()> {
+        self.divert_to_proxies()?;
+        self.start_proxies(upstream)
+    }
+
+    pub fn start_proxies(&self, upstream: Upstream) -> Result<()> {
+        self.keep(Server::dns_proxy(self.node(), "{api}:53", upstream)?);
+        self.keep(Server::tcp_proxy(self.node(), "{api}:8443", upstream)?);
+        Ok(())
+    }
+
+    /// Programs mark the packets for `{api}`, and a local route gives those to the node's own stack.
+    pub fn divert_to_proxies(&self) -> Result<()> {
         self.like_cilium()?;
         self.add_cilium_host()?;
         let family = self.node().family.pick("-4", "-6");
         self.node().run(&format!("ip {family} rule add fwmark 0x200/0xf00 lookup 2004"))?;
         self.node().ip("route add local {default} dev lo table 2004")?;
-        self.keep(Server::dns_proxy(self.node(), "{api}:53", upstream)?);
-        self.keep(Server::tcp_proxy(self.node(), "{api}:8443", upstream)?);
         self.dataplane().proxy("{api}")
     }
 

@@ -6,7 +6,7 @@ use super::Expected::Alarm;
 use super::{FETCH_OUTSIDE, HEALTHY, SILENT, Scenario};
 use crate::environment::Environment;
 use crate::lab::{Lab, Role};
-use crate::traffic::Upstream;
+use crate::traffic::{Symptom, Upstream};
 
 /// Two queries from one socket, one from a socket that checks who answers, and a connection.
 fn call(lab: &Lab, resolver: &str, server: &str) -> Result<()> {
@@ -40,6 +40,18 @@ const PROXIED: Scenario = Scenario {
     ..ON_NODE
 };
 
+const NO_PROXY: Scenario = Scenario {
+    name: "transparent_proxy_is_gone",
+    build: Lab::divert_to_proxies,
+    poke: |lab| lab.client().fetch("{shop}:443"),
+    repair: Some(|lab| lab.start_proxies(Upstream::AsClient)),
+    target: "{client}",
+    expected: Alarm("port-closed"),
+    evidence: &["went to the node's own stack"],
+    advice: "transparent proxy",
+    ..SILENT
+};
+
 pub(super) const ALL: &[Scenario] = &[
     MASQUERADE,
     MASQUERADE.in_ipv6("healthy_egress_program_masquerades_ipv6"),
@@ -56,6 +68,16 @@ pub(super) const ALL: &[Scenario] = &[
         evidence: &["the SYN {node}:", "left by ens5"],
         ..SILENT
     },
+    Scenario {
+        name: "no_program_undoes_a_programs_masquerade",
+        build: Lab::masquerade_at_egress,
+        poke: FETCH_OUTSIDE,
+        repair: Some(Lab::undo_masquerade_at_ingress),
+        target: "{client}",
+        expected: Alarm("reply-not-translated"),
+        evidence: &["no program sits on the reply's way"],
+        ..SILENT
+    },
     ON_NODE,
     ON_NODE.in_ipv6("healthy_program_translates_to_the_node_ipv6"),
     Scenario {
@@ -70,6 +92,24 @@ pub(super) const ALL: &[Scenario] = &[
         target: "{shop} {resolver}",
         also: &[],
         ..PROXIED
+    },
+    Scenario {
+        name: "healthy_transparent_proxies_by_their_backend",
+        target: "{api}",
+        also: &[],
+        ..PROXIED
+    },
+    Scenario {
+        name: "healthy_program_translates_to_the_node_by_its_backend",
+        target: "{node}",
+        ..ON_NODE
+    },
+    NO_PROXY,
+    Scenario { symptom: Symptom::Refused, ..NO_PROXY.in_ipv6("transparent_proxy_is_gone_ipv6") },
+    Scenario {
+        name: "transparent_dns_proxy_is_gone",
+        poke: |lab| lab.client().resolve("{resolver}:53", 1),
+        ..NO_PROXY
     },
     Scenario {
         name: "healthy_transparent_proxies_with_no_service",

@@ -1,8 +1,8 @@
 //! The captures in a watch's folder, read together.
 
-use std::time::Duration;
+use std::{path::Path, process::Command, time::Duration};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tracer_capture::{History, TraceId, Wanted};
 use tracer_model::{
     net::Tuple,
@@ -115,4 +115,20 @@ fn watches_on_two_nodes_stay_apart_though_they_have_one_name() {
     let captures = ["near", "far"].map(|fixture| encode(&watched(fixture, "node1")));
     let run = together(&[&captures[..], &captures].concat());
     assert_eq!(run.nodes(), ["node1@192.168.77.21", "node1@192.168.77.42"]);
+}
+
+#[test]
+fn a_folder_that_a_release_wrote_opens_whole() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/capture/data/watch-4b76547");
+    let mut viptrace = Command::new(env!("CARGO_BIN_EXE_viptrace"));
+    let listing = viptrace.args(["findings", "-o", "json"]).arg(&folder).output().unwrap();
+    let rows = serde_json::Deserializer::from_slice(&listing.stdout).into_iter::<Value>();
+    let rows: Vec<_> = rows.map(Result::unwrap).collect();
+    let listed: Vec<_> = rows.iter().map(|row| json!([row["code"], row["flows"]])).collect();
+    assert_eq!(listed, [json!(["port-closed", 3]), json!(["rule-drop", 3])]);
+
+    let captures = rows.iter().map(|row| folder.join(row["capture"].as_str().unwrap()));
+    let captures: Vec<_> = captures.map(|path| std::fs::read(path).unwrap()).collect();
+    let wanted = json!({"packets": 12, "flows": 6, "attempts": 6, "failed": 6, "findings": listed});
+    assert_eq!(together(&captures).totals(), wanted);
 }

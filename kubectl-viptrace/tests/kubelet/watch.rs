@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, path::Path};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use viptrace_cluster_lab::{Daemon, User};
 
@@ -10,6 +10,8 @@ use crate::{Lab, lines_of, support::Run, until};
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
 const NODES: [&str; 2] = ["192.0.2.11:9753", "192.0.2.12:9753"];
+const LOGS: &[&str] =
+    &["logs", "-nviptrace", "-lapp.kubernetes.io/name=viptrace-watch", "--tail=-1"];
 const ALERT: &str = r#"ALERTS{alertname="ViptraceConnectionsFail",alertstate="firing",code="port-closed",service="shop/web"}"#;
 
 pub(crate) fn a_fault_raises_an_event_and_an_alert(lab: &Lab) -> Result<()> {
@@ -19,7 +21,8 @@ pub(crate) fn a_fault_raises_an_event_and_an_alert(lab: &Lab) -> Result<()> {
     let _prometheus = start_prometheus(lab, directory.path())?;
     let ready =
         ["get", "-nviptrace", "daemonset/viptrace-watch", "-ojsonpath={.status.numberReady}"];
-    until("the watches", || Ok((lab.api.kubectl(&ready)? == "2").then_some(())))?;
+    until("the watches", || Ok((lab.api.kubectl(&ready)? == "2").then_some(())))
+        .with_context(|| state_of_watches(lab))?;
     until("both to be scraped", || Ok((series(lab, "viptrace_packets_total") == 2).then_some(())))?;
     assert_eq!(lab.call()?, "hello\n");
 
@@ -49,10 +52,14 @@ pub(crate) fn a_fault_raises_an_event_and_an_alert(lab: &Lab) -> Result<()> {
     lab.api.kubectl(&["delete", "-nviptrace", "pods", "--all"]).map(drop)
 }
 
+fn state_of_watches(lab: &Lab) -> String {
+    let commands = [&["get", "nodes"], &["describe", "-nviptrace", "daemonsets,pods"][..], LOGS];
+    commands.map(|it| lab.api.kubectl(it).unwrap_or_else(|error| format!("{error:#}"))).join("\n")
+}
+
 /// Each call is made by `kubectl exec`, so the nodes' own traffic includes the kubelet's streams to containerd.
 fn nothing_else_is_logged(lab: &Lab) -> Result<()> {
-    let watches = "-lapp.kubernetes.io/name=viptrace-watch";
-    let logs = lab.api.kubectl(&["logs", "-nviptrace", watches, "--tail=-1"])?;
+    let logs = lab.api.kubectl(LOGS)?;
     println!("{logs}");
     let refusals = ["Cannot write Events", "forbids this user"];
     ensure!(!refusals.iter().any(|it| logs.contains(it)), "the manifest grants too little");

@@ -16,11 +16,20 @@ pub(crate) struct Clock {
     offset: u64,
 }
 
-fn monotonic() -> u64 {
+fn nanoseconds(clock: libc::clockid_t) -> u64 {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is to a live `timespec`, and every Linux has this clock.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
+    // SAFETY: the pointer is to a live `timespec`.
+    unsafe { libc::clock_gettime(clock, &mut now) };
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+fn monotonic() -> u64 {
+    nanoseconds(libc::CLOCK_MONOTONIC)
+}
+
+/// The processor time of all this process's threads so far.
+pub(crate) fn cpu_time() -> Duration {
+    Duration::from_nanos(nanoseconds(libc::CLOCK_PROCESS_CPUTIME_ID))
 }
 
 /// The wall clock, between two readings of the monotonic one. The thread may be preempted between any of them.

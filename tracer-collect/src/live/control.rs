@@ -26,10 +26,13 @@ use super::{
     Attached, Notify, Request, names,
     signals::{Signals, relay_summary_requests},
 };
-use crate::clock::Clock;
+use crate::clock::{Clock, cpu_time};
 
 /// Once the trace has to end, output is given up on if none has been taken for this long.
 const DRAIN_LIMIT: Duration = Duration::from_secs(4);
+/// A process that is blocked on its output uses less processor time than this in [`DRAIN_LIMIT`]. One that uses more
+/// is only slow, as on an overloaded node, and is left to write its summary and close its capture.
+const BUSY: Duration = Duration::from_millis(200);
 
 /// A longer wait for the probes to come off is explained.
 const QUICK_DETACH: Duration = Duration::from_secs(2);
@@ -58,9 +61,16 @@ fn unresolved(error: Unresolved) -> anyhow::Error {
 }
 
 async fn until_stalled(progressed: Arc<AtomicBool>, is_read: Option<fn(Duration) -> bool>) {
-    progressed.store(true, Ordering::Relaxed);
-    while progressed.swap(false, Ordering::Relaxed) || is_read.is_some_and(|it| it(DRAIN_LIMIT)) {
+    progressed.store(false, Ordering::Relaxed);
+    loop {
+        let before = cpu_time();
         tokio::time::sleep(DRAIN_LIMIT).await;
+        let is_moving = progressed.swap(false, Ordering::Relaxed)
+            || is_read.is_some_and(|it| it(DRAIN_LIMIT))
+            || cpu_time().saturating_sub(before) > BUSY;
+        if !is_moving {
+            return;
+        }
     }
 }
 

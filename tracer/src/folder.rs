@@ -217,12 +217,12 @@ impl Folder {
             return Err(io::Error::other(advice));
         }
         self.restore()?;
-        if !self.make_room(size, callee)? {
+        let next = || self.captures.values().map(|it| it.sequence).max().unwrap_or(0) + 1;
+        let sequence = self.captures.get(name).map_or_else(next, |it| it.sequence);
+        if !self.make_room(name, size, callee)? {
             return Ok(false);
         }
         self.replace(name, capture)?;
-        let next = || self.captures.values().map(|it| it.sequence).max().unwrap_or(0) + 1;
-        let sequence = self.captures.get(name).map_or_else(next, |it| it.sequence);
         self.captures.insert(name.to_owned(), Capture { size, callee, sequence });
         Ok(true)
     }
@@ -265,7 +265,7 @@ impl Folder {
         if !self.is_index_stale {
             return Ok(());
         }
-        self.make_room(self.index()?.len() as u64, Callee::Service)?;
+        self.make_room(INDEX, self.index()?.len() as u64, Callee::Service)?;
         let index = self.index()?;
         self.replace(INDEX, &index)?;
         (self.index_size, self.is_index_stale) = (Some(index.len() as u64), false);
@@ -281,10 +281,15 @@ impl Folder {
         Ok(index)
     }
 
-    fn make_room(&mut self, size: u64, callee: Callee) -> io::Result<bool> {
+    /// A capture that is being replaced pushes out none that would have outlasted it.
+    fn make_room(&mut self, name: &str, size: u64, callee: Callee) -> io::Result<bool> {
+        let mut has_gone_itself = false;
         while self.size() + size > self.max_size || self.captures.len() > MAX_FILES {
-            let Some(name) = self.next_to_go(callee) else { return Ok(false) };
-            self.remove(&name)?;
+            let Some(next) = self.next_to_go(callee).filter(|_| !has_gone_itself) else {
+                return Ok(false);
+            };
+            has_gone_itself = next == name;
+            self.remove(&next)?;
         }
         Ok(true)
     }
@@ -365,6 +370,18 @@ mod tests {
             .into_iter()
             .for_each(|id| assert!(save(&mut folder, id, 300, Callee::Service)));
         assert_eq!(names(scratch.path()), [INDEX, &name(1), &name(2), &name(3)]);
+    }
+
+    #[test]
+    fn a_capture_that_is_replaced_stays_the_oldest() {
+        for (size, is_saved) in [(300, true), (450, false)] {
+            let scratch = tempfile::tempdir().unwrap();
+            let mut folder = Folder::open(scratch.path(), 1000).unwrap();
+            (1..=3).for_each(|id| assert!(save(&mut folder, id, 300, Callee::Service)));
+            assert_eq!(save(&mut folder, 1, size, Callee::Service), is_saved);
+            assert!(save(&mut folder, 4, 300, Callee::Service));
+            assert_eq!(names(scratch.path()), [INDEX, &name(2), &name(3), &name(4)]);
+        }
     }
 
     #[test]

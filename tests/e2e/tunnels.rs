@@ -51,6 +51,7 @@ fn one_flow(layout: Action, tunnel: Value, described: Value) -> Result<Vec<u8>> 
         json!({"step": "undo-dnat", "flags": "SYN-ACK", "src": "{shop}"}),
     ])?;
     trace.has(json!({"type": "summary", "flows": 1, "backends": [{"backend": "{far}:8443", "answered": 1}]}))?;
+    trace.lacks(json!({"step": "drop", "function": "skb_release_data"}))?;
     trace.has_no_alarm()?;
     folder.replays_as("trace.pcapng", &trace)?;
     let checked = check(&lab)?;

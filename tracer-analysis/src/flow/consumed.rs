@@ -7,10 +7,10 @@ use super::packet::Hop;
 /// Whether a hop is reported as a drop, and is none.
 pub(super) fn is_consumed(hop: &Hop) -> bool {
     let Some(dropped) = hop.dropped() else { return false };
-    // Reassembly hangs the later fragments on the first one's `frag_list`, which `skb_release_data` frees however
-    // the datagram ends. If that is a drop, the first fragment reports it.
-    if hop.headers.fragment.is_later() && dropped.reason.is_none() {
-        return dropped.freed_in(&["skb_release_data"]);
+    // Reassembly and GRO hang the later skbs on the first one's `frag_list`, which `skb_release_data` frees however
+    // the packet ends. If that is a drop, the first skb reports it.
+    if dropped.reason.is_none() && dropped.freed_in(&["skb_release_data"]) {
+        return true;
     }
     if dropped.engine() != Engine::Socket {
         return false;

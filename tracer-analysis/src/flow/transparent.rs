@@ -37,7 +37,9 @@ pub(super) fn is_sent_transparently(hop: &Hop, facts: &Facts) -> bool {
     // A REJECT rule sends these in the server's name, from no socket.
     let is_refusal = || hop.headers.error().is_some() || hop.headers.transport.tcp_flags().rst();
     let before_nat = |it: &Entry| if it.is_reply { it.reply.src } else { it.original.src };
+    // An skb that is first seen as it is freed may have come in, and not got as far as being given an `skb_iif`.
     hop.is_from_stack(facts)
+        && hop.dropped().is_none()
         && !is_refusal()
         && !facts.is_local(hop.entry().map_or(hop.headers.tuple.src, before_nat))
 }

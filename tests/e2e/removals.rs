@@ -10,15 +10,22 @@ use viptrace_tests::proxy::{Proxy, Rules};
 use crate::{Test, case, fetch};
 
 pub(crate) fn tests() -> Vec<Test> {
-    vec![case!(a_deleted_ipvs_service_is_not_blamed).needs(&[Need::Ipvs])]
+    let tests = [
+        case!(a_deleted_ipvs_service_is_not_blamed, 0),
+        // A large table is slow to read, and so is read seldom.
+        case!(a_deleted_ipvs_service_is_not_blamed, 3000),
+    ];
+    tests.map(|test| test.needs(&[Need::Ipvs])).into()
 }
 
 /// The node keeps the address, so the second call meets a closed port.
-fn a_deleted_ipvs_service_is_not_blamed() -> Result<()> {
+fn a_deleted_ipvs_service_is_not_blamed(other_services: u16) -> Result<()> {
     let lab = Lab::build(Family::V4, Proxy::Ipvs, |lab| {
         lab.routed()?;
         lab.sync(Rules::to(&[]))
     })?;
+    let others = (1..=other_services).map(|port| format!("-A -t 192.0.2.1:{port} -s rr\n"));
+    lab.node().feed("ipvsadm --restore", &others.collect::<String>())?;
     let folder = Folder::new(&lab)?;
     let mut tracer = folder.record(&lab, Role::Node, "trace", "{shop}")?;
     ensure!(fetch(&lab).is_err(), "the empty service answered");
@@ -31,9 +38,11 @@ fn a_deleted_ipvs_service_is_not_blamed() -> Result<()> {
         .as_array()
         .into_iter()
         .flatten()
-        .map(|it| (it["code"] == "no-endpoints", &it["flows"]))
+        .map(|it| (it["code"].as_str(), it["flows"].as_u64()))
         .collect();
-    trace
-        .check(flows == [(true, &json!(1)), (false, &json!(1))], "wanted a cause for each call")?;
+    trace.check(
+        matches!(flows[..], [(Some("no-endpoints"), Some(1)), (Some("port-closed"), Some(1))]),
+        &format!("wanted a cause for each call, and got {flows:?}"),
+    )?;
     folder.replays_as("trace.pcapng", &trace)
 }

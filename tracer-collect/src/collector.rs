@@ -8,7 +8,7 @@ use tracer_model::{
     time::Time,
 };
 
-use crate::{clock::Offsets, event::RawEvent};
+use crate::{clock::Offsets, event::RawEvent, throttle::Urgency};
 
 /// Takes a line for the user, from any thread.
 pub type Notify = Arc<dyn Fn(String) + Send + Sync>;
@@ -42,7 +42,7 @@ pub(crate) trait Collector {
 
     /// Looks for the changes that the kernel does not announce, as often as it can afford to. True if
     /// what it has said of earlier flows may no longer hold.
-    fn refresh(&mut self, _time: Time, _stream: &mut Stream) -> bool {
+    fn refresh(&mut self, _time: Time, _urgency: Urgency, _stream: &mut Stream) -> bool {
         false
     }
 

@@ -33,6 +33,7 @@ use crate::{
     programs::{self, Programs},
     stacked,
     switch::{self, Switch},
+    throttle::Urgency,
 };
 
 pub(crate) const KPROBES: &[&[Kprobe]] = &[netfilter::KPROBES, links::KPROBES, ipvs::KPROBES];
@@ -59,6 +60,8 @@ pub(crate) struct Collectors {
     /// Hashes of the tuples and entries that the sources have been told of.
     seen: FxHashSet<u64>,
     refreshed: Time,
+    /// When a refresh for a drop last began. It serves every drop before then.
+    refreshed_for_drop: Time,
     snaplen: usize,
     secret: RandomState,
     /// The events of each source, and the drops that a full conntrack table came before.
@@ -90,6 +93,7 @@ impl Collectors {
             stream: Stream::default(),
             seen: FxHashSet::default(),
             refreshed: Time::default(),
+            refreshed_for_drop: Time::default(),
             snaplen: snaplen.into(),
             secret: RandomState::new(),
             counts: [0; Source::COUNT],
@@ -109,7 +113,7 @@ impl Collectors {
         Some(event)
     }
 
-    pub(crate) fn event(&mut self, event: &RawEvent) {
+    pub(crate) fn event(&mut self, event: &RawEvent, clock: &Clock) {
         if event.source == Source::Release {
             let release = event.section().map(|ReleaseSection { tuple }| Release {
                 time: event.time,
@@ -139,8 +143,11 @@ impl Collectors {
                 | Source::Route4
                 | Source::Route6
         );
-        if !is_routine || event.time.since(self.refreshed) >= ROUTINE_REFRESH {
-            self.refresh(event.time);
+        if event.source == Source::Drop && event.time > self.refreshed_for_drop {
+            self.refreshed_for_drop = clock.now();
+            self.refresh(event.time, Urgency::Drop);
+        } else if !is_routine || event.time.since(self.refreshed) >= ROUTINE_REFRESH {
+            self.refresh(event.time, Urgency::Routine);
         }
         let point = match self.all.iter_mut().find_map(|it| it.decode(event, &self.stream.facts)) {
             Some(Decoded::Packet(point)) => point,
@@ -228,11 +235,11 @@ impl Collectors {
         self.stream.records.push(record);
     }
 
-    pub(crate) fn refresh(&mut self, time: Time) {
+    pub(crate) fn refresh(&mut self, time: Time, urgency: Urgency) {
         self.refreshed = time;
         let mut has_changed = false;
         for collector in &mut self.all {
-            has_changed |= collector.refresh(time, &mut self.stream);
+            has_changed |= collector.refresh(time, urgency, &mut self.stream);
         }
         if has_changed {
             self.seen.clear();

@@ -5,21 +5,38 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// How many runs may be made for drops while the pauses after earlier ones have yet to pass.
+const BURST: usize = 4;
+
+/// Whether work may wait for the pause after its last run.
+#[derive(Clone, Copy)]
+pub(crate) enum Urgency {
+    Routine,
+    /// A drop is about to be explained. State that was read before a change would give it a wrong cause.
+    Drop,
+}
+
+/// Each run is followed by a pause. Drops may borrow against later pauses, which leaves the share as it is.
 pub(crate) struct Throttle {
     pause: Duration,
     /// The pause is at least this many times as long as the work took.
     factor: u32,
-    not_before: Option<Instant>,
+    /// When the pauses of the latest runs end, oldest first. Each begins no earlier than the one before it ends.
+    pause_ends: [Option<Instant>; BURST],
 }
 
 impl Throttle {
     pub(crate) const fn new(pause_millis: u64, factor: u32) -> Self {
-        Self { pause: Duration::from_millis(pause_millis), factor, not_before: None }
+        Self { pause: Duration::from_millis(pause_millis), factor, pause_ends: [None; BURST] }
     }
 
     /// Does the work, unless it was done too recently.
     pub(crate) fn run<T>(&mut self, work: impl FnOnce() -> T) -> Option<T> {
-        let start = self.begin()?;
+        self.run_at(Urgency::Routine, work)
+    }
+
+    pub(crate) fn run_at<T>(&mut self, urgency: Urgency, work: impl FnOnce() -> T) -> Option<T> {
+        let start = Some(Instant::now()).filter(|&now| self.allows(urgency, now))?;
         let result = work();
         self.end(start);
         Some(result)
@@ -27,19 +44,36 @@ impl Throttle {
 
     /// `None` if the work was done too recently.
     pub(crate) fn begin(&self) -> Option<Instant> {
-        Some(Instant::now()).filter(|now| !matches!(self.not_before, Some(time) if *now < time))
+        Some(Instant::now()).filter(|&now| self.allows(Urgency::Routine, now))
     }
 
     pub(crate) fn end(&mut self, start: Instant) {
-        let took = start.elapsed();
-        self.not_before = Some(start + took + self.pause.max(took * self.factor));
+        self.add_pause(start, Instant::now());
     }
 
     /// Sleeps until the work may be done again.
     pub(crate) fn wait(&self) {
-        if let Some(time) = self.not_before {
+        if let Some(time) = self.not_before(Urgency::Routine) {
             thread::sleep(time.saturating_duration_since(Instant::now()));
         }
+    }
+
+    fn not_before(&self, urgency: Urgency) -> Option<Instant> {
+        match urgency {
+            Urgency::Routine => self.pause_ends[BURST - 1],
+            Urgency::Drop => self.pause_ends[0],
+        }
+    }
+
+    fn allows(&self, urgency: Urgency, now: Instant) -> bool {
+        self.not_before(urgency).is_none_or(|time| now >= time)
+    }
+
+    fn add_pause(&mut self, start: Instant, end: Instant) {
+        let took = end - start;
+        let from = self.not_before(Urgency::Routine).map_or(start, |time| time.max(start));
+        self.pause_ends.rotate_left(1);
+        self.pause_ends[BURST - 1] = Some(from + took + self.pause.max(took * self.factor));
     }
 }
 
@@ -67,5 +101,37 @@ impl Budget {
     pub(crate) fn end(&mut self, start: Instant) {
         let from = self.paid_until.map_or(start, |until| until.max(start));
         self.paid_until = Some(from + start.elapsed() * Self::SHARE);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The milliseconds at which work of 10 ms is run, when it is asked for at each of these.
+    fn runs(requests: impl IntoIterator<Item = (u64, Urgency)>) -> Vec<u64> {
+        let (mut throttle, origin) = (Throttle::new(1, 9), Instant::now());
+        let at = |millis| origin + Duration::from_millis(millis);
+        let mut runs = Vec::new();
+        for (millis, urgency) in requests {
+            if throttle.allows(urgency, at(millis)) {
+                throttle.add_pause(at(millis), at(millis + 10));
+                runs.push(millis);
+            }
+        }
+        runs
+    }
+
+    #[test]
+    fn a_drop_does_not_wait_behind_routine_work() {
+        let urgency = |millis| if millis == 220 { Urgency::Drop } else { Urgency::Routine };
+        let requests = (0..600).step_by(10).map(|millis| (millis, urgency(millis)));
+        assert_eq!(runs(requests), [0, 100, 200, 220, 400, 500]);
+    }
+
+    #[test]
+    fn a_flood_of_drops_gets_one_burst_and_then_the_routine_share() {
+        let requests = (0..400).step_by(10).map(|millis| (millis, Urgency::Drop));
+        assert_eq!(runs(requests), [0, 10, 20, 30, 100, 200, 300]);
     }
 }

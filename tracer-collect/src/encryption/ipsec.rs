@@ -15,7 +15,12 @@ use super::{
     faults::{self, Arrival},
     xfrm::Tables,
 };
-use crate::{event::RawEvent, netlink::field, probe::Modules, throttle::Throttle};
+use crate::{
+    event::RawEvent,
+    netlink::field,
+    probe::Modules,
+    throttle::{Throttle, Urgency},
+};
 
 const UDP_HEADER: usize = 8;
 /// A packet is dropped within microseconds of its arrival, so few need be remembered.
@@ -43,8 +48,8 @@ impl Ipsec {
         }
     }
 
-    fn refresh(&mut self) {
-        self.reads.run(|| {
+    fn refresh(&mut self, urgency: Urgency) {
+        self.reads.run_at(urgency, || {
             if self.modules.has("xfrm_user") {
                 self.tables = Tables::read().unwrap_or_else(|error| {
                     log::warn!("cannot read IPsec's policies: {error}");
@@ -85,7 +90,7 @@ impl Ipsec {
             tables.states.iter().find(|it| (it.src, it.spi) == (src, spi)).map(|it| it.dst)
         };
         if own_end(&self.tables).is_none() {
-            self.refresh();
+            self.refresh(Urgency::Routine);
         }
         // Asking may have to wait, and the packet must not pass for one that came in the clear.
         let dst = own_end(&self.tables).unwrap_or(match src {
@@ -100,7 +105,7 @@ impl Ipsec {
         {
             return;
         }
-        self.refresh();
+        self.refresh(Urgency::Drop);
         let fault = match observation.context.seal {
             Some(seal) if facts.is_local(seal.outer.dst) => faults::of_esp(&self.tables, seal),
             Some(_) => None,

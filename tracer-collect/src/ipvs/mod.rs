@@ -16,7 +16,7 @@ use crate::{
     collector::{Collector, Decoded, Stream},
     event::RawEvent,
     probe::Kprobe,
-    throttle::Throttle,
+    throttle::{Throttle, Urgency},
 };
 
 const IPVS: &str = "IPVS translating the node's own connections without conntrack";
@@ -71,8 +71,8 @@ impl Collector for Ipvs {
         }
     }
 
-    fn refresh(&mut self, time: Time, stream: &mut Stream) -> bool {
-        let Some(services) = self.reads.run(virtual_services) else { return false };
+    fn refresh(&mut self, time: Time, urgency: Urgency, stream: &mut Stream) -> bool {
+        let Some(services) = self.reads.run_at(urgency, virtual_services) else { return false };
         self.replace(services, time, stream)
     }
 

@@ -19,7 +19,7 @@ use crate::{
     event::RawEvent,
     probe::{Kprobe, Tracepoint},
     settings::{CONNTRACK_COUNT, global_settings, link_settings},
-    throttle::Throttle,
+    throttle::{Throttle, Urgency},
 };
 
 /// For this long after a new flow, one of its packets may be waiting for a neighbour.
@@ -86,7 +86,7 @@ impl Collector for Links {
         }))
     }
 
-    fn refresh(&mut self, time: Time, stream: &mut Stream) -> bool {
+    fn refresh(&mut self, time: Time, _: Urgency, stream: &mut Stream) -> bool {
         self.setting_reads.run(|| {
             for setting in global_settings() {
                 // The count moves all the time, and matters at a drop only.
@@ -105,7 +105,8 @@ impl Collector for Links {
     fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
         let (context, facts) = (&observation.context, &stream.facts);
         let mut settings = Vec::new();
-        let is_due = self.drop_reads.run(|| settings.extend(global_settings())).is_some();
+        let is_due =
+            self.drop_reads.run_at(Urgency::Drop, || settings.extend(global_settings())).is_some();
         if let Some(link) = context.in_link {
             let name = facts.link_name(facts.routed_link(link));
             if is_due || facts.setting(&link_setting(false, &name, "forwarding")).is_none() {

@@ -9,7 +9,7 @@ use tracer_model::{
 };
 
 use super::pump::Message;
-use crate::{clock::Clock, collectors::Collectors};
+use crate::{clock::Clock, collectors::Collectors, throttle::Urgency};
 
 /// How often the rules are read for a target's endpoints, when no packet calls for them.
 const NAME_CHECK: Duration = Duration::from_secs(1);
@@ -64,7 +64,7 @@ impl Merge {
                     for event in batch.events() {
                         if let Some(event) = self.collectors.read(event, &self.clock) {
                             self.advance(event.time);
-                            self.collectors.event(&event);
+                            self.collectors.event(&event, &self.clock);
                             consume_all(&mut self.collectors.stream.records, &mut consume)?;
                         }
                     }
@@ -110,7 +110,7 @@ impl Merge {
             self.names_checked.as_mut().filter(|checked| time.since(**checked) >= NAME_CHECK)
         {
             *checked = time;
-            self.collectors.refresh(time);
+            self.collectors.refresh(time, Urgency::Routine);
         }
         self.collectors.tick(time);
     }

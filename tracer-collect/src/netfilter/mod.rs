@@ -29,7 +29,7 @@ use crate::{
     collector::{Collector, Decoded, Stream},
     event::{RawEvent, text},
     probe::{Abilities, Modules},
-    throttle::Throttle,
+    throttle::{Throttle, Urgency},
 };
 
 const MAX_CONDEMNED: usize = 16_384;
@@ -120,8 +120,8 @@ impl Collector for Netfilter {
         Some(point.map_or(Decoded::Nothing, Decoded::Packet))
     }
 
-    fn refresh(&mut self, time: Time, stream: &mut Stream) -> bool {
-        let has_changed = self.rules.refresh();
+    fn refresh(&mut self, time: Time, urgency: Urgency, stream: &mut Stream) -> bool {
+        let has_changed = self.rules.refresh(urgency);
         if has_changed {
             stream.fact(time, Fact::ClusterCidrs(self.rules.cluster_cidrs()));
         }

@@ -14,7 +14,7 @@ use tracer_model::{
 use tracer_rules::{CtState, Dropper, Hook, Packet, Rulebook};
 
 use super::{decode::RuleHit, services::services};
-use crate::throttle::Throttle;
+use crate::throttle::{Throttle, Urgency};
 
 const MAX_CACHED: usize = 4096;
 const MAX_OBSERVED: usize = 512;
@@ -66,11 +66,11 @@ impl Rules {
     }
 
     /// Brings the ruleset up to date, unless that was done a moment ago. True if it is new.
-    pub(super) fn refresh(&mut self) -> bool {
+    pub(super) fn refresh(&mut self, urgency: Urgency) -> bool {
         let first =
             self.reading.take().map(|reading| self.book = reading.join().ok().flatten()).is_some();
         let Some(book) = &mut self.book else { return false };
-        let changed = self.checks.run(|| {
+        let changed = self.checks.run_at(urgency, || {
             let changed = book.refresh().unwrap_or_else(|error| {
                 log::warn!("cannot read the rules again: {error}");
                 true

@@ -40,6 +40,7 @@ use crate::{
     collector::{Collector, Decoded, Stream},
     event::RawEvent,
     probe::Tracepoint,
+    throttle::Urgency,
 };
 
 pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
@@ -240,7 +241,7 @@ impl Collector for Switch {
         at.point == Point::Recirculation && at.tracking == Tracking::None
     }
 
-    fn refresh(&mut self, time: Time, stream: &mut Stream) -> bool {
+    fn refresh(&mut self, time: Time, _: Urgency, stream: &mut Stream) -> bool {
         if self.oracle.is_none() && stream.facts.has_switch() {
             self.oracle = Some(Oracle::start(time));
         }
@@ -248,7 +249,7 @@ impl Collector for Switch {
     }
 
     fn tick(&mut self, time: Time, stream: &mut Stream) {
-        self.refresh(time, stream);
+        self.refresh(time, Urgency::Routine, stream);
         if let Some(oracle) = &mut self.oracle {
             oracle.listen(time, Duration::ZERO, stream);
         }

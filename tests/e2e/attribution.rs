@@ -28,7 +28,8 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(jumps_by_chance, 10).needs(&[Need::ModuleBtf]),
         case!(jumps_by_chance, 40).needs(&[Need::ModuleBtf]),
         case!(rules_left_out).needs(&[Need::ModuleBtf]),
-        case!(ipvs_real_server).needs(&[Need::Ipvs]).also(&[Environment::Linux6_1]),
+        case!(ipvs_real_server, Family::V4).needs(&[Need::Ipvs]).also(&[Environment::Linux6_1]),
+        case!(ipvs_real_server, Family::V6).needs(&[Need::Ipvs]),
         case!(invalid_reasons).needs(&[Need::ModuleBtf]).also(&[Environment::Linux6_1]),
         case!(flooded_frame).needs(&[Need::Kprobes]),
         case!(kube_router_policies, Version::V1_2, Proxy::IptablesNft, Family::V4),
@@ -130,14 +131,14 @@ fn rules_left_out() -> Result<()> {
     trace.has(json!({"step": "dnat", "dst": "{api}"})).map(drop)
 }
 
-fn ipvs_real_server() -> Result<()> {
-    let trace = trace(&Lab::build(Family::V4, Proxy::Ipvs, Lab::routed)?, "{shop}", fetch)?;
+fn ipvs_real_server(family: Family) -> Result<()> {
+    let trace = trace(&Lab::build(family, Proxy::Ipvs, Lab::routed)?, "{shop}", fetch)?;
     let ipvs = json!({"service": "*{shop}:443*", "scheduler": "rr", "real_server": "{api}:8443"});
     trace.has_path(&[
         json!({"step": "dnat", "before": {"dst": "{shop}"}, "dst": "{api}", "ipvs": ipvs}),
         json!({"step": "egress", "interface": "caliclient", "src": "{shop}", "flags": "SYN-ACK"}),
     ])?;
-    trace.has_fired("ip_vs_nat_xmit")?;
+    trace.has_fired(if family == Family::V4 { "ip_vs_nat_xmit" } else { "ip_vs_nat_xmit_v6" })?;
     // IPVS takes the packet from netfilter, which is no drop.
     trace.lacks(json!({"step": "drop", "flags": "SYN"}))?;
     trace.has_no_alarm()

@@ -33,6 +33,7 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(without_root),
         case!(probes_are_those_of_a_trace).also(&[Environment::Linux6_1]),
         case!(ipvs_mode).needs(&[Need::Ipvs]),
+        case!(ipvs_beside_another_namespace).needs(&[Need::Ipvs]).also(Environment::EVERY_GUEST),
     ]
 }
 
@@ -206,4 +207,15 @@ fn ipvs_mode() -> Result<()> {
     let trace = check(&Lab::build(Family::V4, Proxy::Ipvs, Lab::kubenet)?)?;
     trace.has(json!({"proxy": {"mode": "ipvs", "frontends": 4}}))?;
     warns_of(&trace, &[])
+}
+
+/// The kernel keeps all namespaces' services in one hash table. A service that goes by mark is no frontend.
+fn ipvs_beside_another_namespace() -> Result<()> {
+    let lab = Lab::build(Family::V4, Proxy::Ipvs, Lab::kubenet)?;
+    for (role, count) in [(Role::Node, 60), (Role::Client, 300)] {
+        let services = (1..=count).map(|port| format!("-A -t 192.0.2.1:{port} -s rr\n"));
+        lab.host(role).feed("ipvsadm --restore", &services.collect::<String>())?;
+    }
+    lab.node().run("ipvsadm --add-service --fwmark-service 1")?;
+    check(&lab)?.has(json!({"proxy": {"mode": "ipvs", "frontends": 4 + 60}})).map(drop)
 }

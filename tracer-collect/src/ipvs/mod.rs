@@ -2,7 +2,8 @@
 
 mod table;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
+use table::ServiceTable;
 pub use table::virtual_services;
 use tracer_common::Source;
 use tracer_model::{
@@ -43,16 +44,19 @@ pub(crate) const KPROBES: &[Kprobe] = &[
 ];
 
 pub(crate) struct Ipvs {
+    addresses: FxHashSet<Endpoint>,
+    /// The services that flows have met. Real servers take a request for each service, so no others are read.
     services: FxHashMap<Endpoint, VirtualService>,
     reads: Throttle,
 }
 
 impl Ipvs {
     pub(crate) fn new() -> Self {
-        Self { services: FxHashMap::default(), reads: Throttle::new(20, 20) }
+        let (addresses, services) = Default::default();
+        Self { addresses, services, reads: Throttle::new(20, 20) }
     }
 
-    /// Takes in a reading of the whole table. True if it differs from the last.
+    /// Takes in a new reading of the services that flows have met. True if it differs from the last.
     fn replace(&mut self, services: Vec<VirtualService>, time: Time, stream: &mut Stream) -> bool {
         let services = services.into_iter().map(|service| (service.address, service)).collect();
         let before = std::mem::replace(&mut self.services, services);
@@ -72,11 +76,25 @@ impl Collector for Ipvs {
     }
 
     fn refresh(&mut self, time: Time, urgency: Urgency, stream: &mut Stream) -> bool {
-        let Some(services) = self.reads.run_at(urgency, virtual_services) else { return false };
-        self.replace(services, time, stream)
+        let read = |table: &ServiceTable| {
+            Ok((table.addresses()?, table.services(self.services.keys().copied())?))
+        };
+        let Some((addresses, services)) = self.reads.run_at(urgency, || ServiceTable::read(read))
+        else {
+            return false;
+        };
+        let has_new_service = !addresses.is_subset(&self.addresses);
+        self.addresses = addresses;
+        self.replace(services, time, stream) || has_new_service
     }
 
     fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
+        for end in observation.endpoints().filter(|end| self.addresses.contains(end)) {
+            if !self.services.contains_key(&end) {
+                let read = ServiceTable::read(|table| table.services([end]));
+                self.services.extend(read.into_iter().map(|service| (end, service)));
+            }
+        }
         for service in observation.endpoints().filter_map(|end| self.services.get(&end)) {
             if stream.facts.virtual_service(service.address) != Some(service) {
                 stream.fact(observation.context.time, Fact::VirtualService(service.clone()));

@@ -1,83 +1,127 @@
-//! IPVS services, from `/proc/net/ip_vs`. Unlike a netlink request, reading it loads no module.
+//! IPVS services, from generic netlink. The layout is that of `ip_vs.h`.
+//!
+//! `/proc/net/ip_vs` will not do. Its `seq_next` counts the services of every network namespace and its
+//! `seq_start` only the reader's, so it skips some wherever two namespaces use IPVS, as kind's nodes do.
 
-use std::{
-    fs,
-    net::{IpAddr, Ipv4Addr},
-};
+use std::{ffi::CStr, io, net::IpAddr, path::Path};
 
+use netlink_packet_core::{DefaultNla, Emitable};
+use rustc_hash::FxHashSet;
 use tracer_model::{
     net::{Endpoint, Proto},
     record::{RealServer, VirtualService},
 };
 
-pub fn virtual_services() -> Vec<VirtualService> {
-    parse(&fs::read_to_string("/proc/thread-self/net/ip_vs").unwrap_or_default())
-}
+use crate::netlink::{Family, attribute, field, word};
 
-fn parse(text: &str) -> Vec<VirtualService> {
-    let mut services: Vec<VirtualService> = Vec::new();
-    // None under a heading and under a service that goes by firewall mark.
-    let mut proto = None;
-    for line in text.lines() {
-        match line.split_whitespace().collect::<Vec<_>>()[..] {
-            ["->", address, _, weight, ..] => {
-                if let (Some(proto), Some(service), Ok(weight)) =
-                    (proto, services.last_mut(), weight.parse())
-                {
-                    service.servers.extend(
-                        endpoint(address, proto).map(|address| RealServer { address, weight }),
-                    );
-                }
-            }
-            [name, address, scheduler, ..] => {
-                let address = name.parse().ok().and_then(|proto| endpoint(address, proto));
-                proto = address.map(|address| address.proto);
-                let scheduler = scheduler.to_owned();
-                services.extend(address.map(|address| VirtualService {
-                    address,
-                    scheduler,
-                    servers: Vec::new(),
-                }));
-            }
-            _ => proto = None,
+const CMD_GET_SERVICE: u8 = 4;
+const CMD_GET_DEST: u8 = 8;
+const CMD_ATTR_SERVICE: u16 = 1;
+const CMD_ATTR_DEST: u16 = 2;
+const SVC_ATTR_AF: u16 = 1;
+const SVC_ATTR_PROTOCOL: u16 = 2;
+const SVC_ATTR_ADDR: u16 = 3;
+const SVC_ATTR_PORT: u16 = 4;
+const SVC_ATTR_SCHED_NAME: u16 = 6;
+const DEST_ATTR_ADDR: u16 = 1;
+const DEST_ATTR_PORT: u16 = 2;
+const DEST_ATTR_WEIGHT: u16 = 4;
+const DEST_ATTR_ADDR_FAMILY: u16 = 11;
+
+pub(super) struct ServiceTable(Family);
+
+impl ServiceTable {
+    /// Gives the default if `ip_vs` is not loaded, since asking for its family would load it.
+    pub(super) fn read<T: Default>(read: impl FnOnce(&Self) -> io::Result<T>) -> T {
+        if !Path::new("/proc/thread-self/net/ip_vs").exists() {
+            return T::default();
+        }
+        Family::open("IPVS", 1, 0).and_then(|family| read(&Self(family))).unwrap_or_else(|error| {
+            log::warn!("cannot read the IPVS services: {error}");
+            T::default()
+        })
+    }
+
+    /// A service that goes by firewall mark has no address, and is left out.
+    pub(super) fn addresses(&self) -> io::Result<FxHashSet<Endpoint>> {
+        let mut addresses = FxHashSet::default();
+        self.0.ask(CMD_GET_SERVICE, true, None, |reply| {
+            addresses.extend(attribute(reply, CMD_ATTR_SERVICE).and_then(service_address));
+        })?;
+        Ok(addresses)
+    }
+
+    /// Those of the services at these addresses that exist.
+    pub(super) fn services(
+        &self,
+        addresses: impl IntoIterator<Item = Endpoint>,
+    ) -> io::Result<Vec<VirtualService>> {
+        addresses.into_iter().filter_map(|address| self.service(address).transpose()).collect()
+    }
+
+    fn service(&self, address: Endpoint) -> io::Result<Option<VirtualService>> {
+        let key = service_key(address);
+        let argument = Some((CMD_ATTR_SERVICE, &key[..]));
+        let mut servers = Vec::new();
+        self.0.ask(CMD_GET_DEST, true, argument, |reply| {
+            let dest = attribute(reply, CMD_ATTR_DEST);
+            servers.extend(dest.and_then(|dest| real_server(dest, address.proto)));
+        })?;
+        // A deleted service dumps as one with no real servers, so its existence is asked for afterwards.
+        let mut name = None;
+        match self.0.ask(CMD_GET_SERVICE, false, argument, |reply| name = scheduler(reply)) {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(None),
+            Err(error) => Err(error),
+            Ok(()) => Ok(name.map(|scheduler| VirtualService { address, scheduler, servers })),
         }
     }
-    services
 }
 
-fn endpoint(text: &str, proto: Proto) -> Option<Endpoint> {
-    let (address, port) = text.rsplit_once(':')?;
-    let address = match address.strip_prefix('[') {
-        Some(address) => address.strip_suffix(']')?.parse().ok()?,
-        None => IpAddr::from(Ipv4Addr::from_bits(u32::from_str_radix(address, 16).ok()?)),
+pub fn virtual_services() -> Vec<VirtualService> {
+    ServiceTable::read(|table| table.services(table.addresses()?))
+}
+
+/// The attributes by which `ip_vs_genl_parse_service` finds a service.
+fn service_key(service: Endpoint) -> Vec<u8> {
+    let (family, address) = match service.address {
+        IpAddr::V4(address) => (libc::AF_INET, address.octets().to_vec()),
+        IpAddr::V6(address) => (libc::AF_INET6, address.octets().to_vec()),
     };
-    Some(Endpoint::new(address, u16::from_str_radix(port, 16).ok()?, proto))
+    let attributes: &[_] = &[
+        DefaultNla::new(SVC_ATTR_AF, (family as u16).to_ne_bytes().into()),
+        DefaultNla::new(SVC_ATTR_PROTOCOL, u16::from(service.proto.0).to_ne_bytes().into()),
+        DefaultNla::new(SVC_ATTR_ADDR, address),
+        DefaultNla::new(SVC_ATTR_PORT, service.port.to_be_bytes().into()),
+    ];
+    let mut key = vec![0; attributes.buffer_len()];
+    attributes.emit(&mut key);
+    key
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+fn service_address(service: &[u8]) -> Option<Endpoint> {
+    let proto = u16::from_ne_bytes(field(attribute(service, SVC_ATTR_PROTOCOL)?, 0)?);
+    let proto = Proto(proto.try_into().ok()?);
+    endpoint(service, [SVC_ATTR_AF, SVC_ATTR_ADDR, SVC_ATTR_PORT], proto)
+}
 
-    #[test]
-    fn reads_both_families_and_passes_over_marks() {
-        let services = parse(
-            "IP Virtual Server version 1.2.1 (size=4096)\n\
-             Prot LocalAddress:Port Scheduler Flags\n\
-             \x20 -> RemoteAddress:Port Forward Weight ActiveConn InActConn\n\
-             TCP  C0000201:0050 rr  \n\
-             \x20 -> C6336407:1F90      Masq    1      0          0\n\
-             FWM  00000001 wlc\n\
-             \x20 -> C6336408:1F90      Masq    1      0          0\n\
-             UDP  [2001:0db8:0000:0000:0000:0000:0000:0001]:0035 sh\n",
-        );
-        let shown: Vec<_> = services
-            .iter()
-            .map(|s| (s.address.to_string(), &*s.scheduler, s.servers.len()))
-            .collect();
-        assert_eq!(
-            shown,
-            [("192.0.2.1:80".to_owned(), "rr", 1), ("[2001:db8::1]:53".to_owned(), "sh", 0)]
-        );
-        assert_eq!(services[0].servers[0].address.to_string(), "198.51.100.7:8080");
-    }
+fn scheduler(reply: &[u8]) -> Option<String> {
+    let name = attribute(attribute(reply, CMD_ATTR_SERVICE)?, SVC_ATTR_SCHED_NAME)?;
+    Some(CStr::from_bytes_until_nul(name).ok()?.to_string_lossy().into_owned())
+}
+
+fn real_server(dest: &[u8], proto: Proto) -> Option<RealServer> {
+    Some(RealServer {
+        address: endpoint(dest, [DEST_ATTR_ADDR_FAMILY, DEST_ATTR_ADDR, DEST_ATTR_PORT], proto)?,
+        weight: word(attribute(dest, DEST_ATTR_WEIGHT)?, 0)?,
+    })
+}
+
+/// The address is a `union nf_inet_addr`, which has 16 bytes in either family.
+fn endpoint(attributes: &[u8], kinds: [u16; 3], proto: Proto) -> Option<Endpoint> {
+    let [family, address, port] = kinds.map(|kind| attribute(attributes, kind));
+    let address = match i32::from(u16::from_ne_bytes(field(family?, 0)?)) {
+        libc::AF_INET => IpAddr::from(field::<4>(address?, 0)?),
+        _ => IpAddr::from(field::<16>(address?, 0)?),
+    };
+    Some(Endpoint::new(address, u16::from_be_bytes(field(port?, 0)?), proto))
 }

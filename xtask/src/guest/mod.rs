@@ -20,7 +20,8 @@ use crate::setup;
 /// A guest that hangs is ended after this long.
 const TIME_LIMIT: &str = "45m";
 /// A processor without what is slow to emulate: byte-wise string copies, AVX, SMAP and five-level paging.
-const CPU: &str = "Nehalem";
+/// RDRAND seeds the kernel's CRNG at boot. WireGuard's first handshake would wait for that.
+const CPU: &str = "Nehalem,+rdrand";
 /// A probe attaches only to a module that is loaded.
 const NODE_MODULES: &str = "br_netfilter veth vxlan ipip dummy nf_conntrack nf_nat nf_tables \
     nft_compat nft_chain_nat ip_tables ip_vs ip_vs_rr sch_ingress cls_bpf";
@@ -75,7 +76,8 @@ impl Guest {
             // QEMU translates a program again for each address that it is loaded at, hence `norandmaps`.
             .arg("-append")
             .arg(format!(
-                "console=ttyS0 loglevel=1 panic=-1 mitigations=off norandmaps viptrace.guest={}",
+                "console=ttyS0 loglevel=1 panic=-1 log_buf_len=4M mitigations=off norandmaps \
+                 viptrace.guest={}",
                 series.name()
             ))
             .stdin(Stdio::null());

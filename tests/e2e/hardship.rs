@@ -11,6 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::json;
 use viptrace_tests::capture::Folder;
+use viptrace_tests::environment::{Environment, Need};
 use viptrace_tests::lab::{DEADLINE, Lab};
 use viptrace_tests::tracer::Tracer;
 
@@ -35,6 +36,9 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(a_links_name_need_not_be_text),
         case!(few_descriptors_leave_no_link_out),
         case!(a_rules_comment_stays_text_in_json),
+        case!(the_kernel_logs_no_warning)
+            .needs(&[Need::WholeMachine])
+            .also(Environment::EVERY_GUEST),
     ]
 }
 
@@ -204,4 +208,14 @@ fn a_rules_comment_stays_text_in_json() -> Result<()> {
     )?;
     let comment = step["rule"]["comment"].as_str().context("the rule has no comment")?;
     trace.check(comment == COMMENT, "the comment has changed")
+}
+
+/// A `WARN` taints a node's kernel, and with `panic_on_warn` ends it. The log has the earlier tests' traces too.
+fn the_kernel_logs_no_warning() -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    trace(&lab, "{shop}", fetch)?.has_no_alarm()?;
+    let log = lab.node().run("dmesg --level=emerg,alert,crit,err,warn")?;
+    let own: Vec<_> = log.lines().filter(|line| line.contains("viptrace")).collect();
+    ensure!(own.is_empty(), "the kernel warned of viptrace: {own:?}\n{log}");
+    Ok(())
 }

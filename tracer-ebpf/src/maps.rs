@@ -116,9 +116,11 @@ pub(crate) fn node_has(features: u64) -> bool {
 }
 
 /// The index that the records have for each macvlan or ipvlan link in a pod, by its `stacked_key`.
+///
+/// It is preallocated. Before Linux 6.1 the verifier `WARN`s of a tracing program with a hash map that is not,
+/// and with `PREEMPT_RT` refuses it.
 #[map]
-pub(crate) static STACKED: HashMap<u64, u32> =
-    HashMap::with_max_entries(1 << 12, BPF_F_NO_PREALLOC);
+pub(crate) static STACKED: HashMap<u64, u32> = HashMap::with_max_entries(1 << 12, 0);
 
 /// A wanted packet that is on its way through the node.
 #[repr(C)]

@@ -42,7 +42,7 @@ fn a_deleted_ipvs_service_is_not_blamed(other_services: u16) -> Result<()> {
         .collect();
     trace.check(
         matches!(flows[..], [(Some("no-endpoints"), Some(1)), (Some("port-closed"), Some(1))]),
-        &format!("wanted a cause for each call, and got {flows:?}"),
+        format_args!("wanted a cause for each call, and got {flows:?}"),
     )?;
     folder.replays_as("trace.pcapng", &trace)
 }

@@ -4,6 +4,7 @@ mod table;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use table::ServiceTable;
+pub(crate) use table::has_virtual_services;
 pub use table::virtual_services;
 use tracer_common::Source;
 use tracer_model::{

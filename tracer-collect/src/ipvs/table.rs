@@ -77,6 +77,11 @@ impl ServiceTable {
     }
 }
 
+/// One dump, where `virtual_services` also makes two requests for each service.
+pub(crate) fn has_virtual_services() -> bool {
+    !ServiceTable::read(ServiceTable::addresses).is_empty()
+}
+
 pub fn virtual_services() -> Vec<VirtualService> {
     ServiceTable::read(|table| table.services(table.addresses()?))
 }

@@ -5,7 +5,7 @@ use tracer_kube::{Cluster, Options, Update};
 use tracer_model::cluster::ClusterFact;
 
 use super::{Attached, Notify, Request};
-use crate::ipvs::virtual_services;
+use crate::ipvs::has_virtual_services;
 
 const NO_SERVICE_NAMES: &str =
     "IPVS mode keeps no service names on the node. To see them, give --kubeconfig.";
@@ -44,7 +44,7 @@ pub(super) fn start(
     });
     let (sources, tell) = (cluster.clone(), notify.clone());
     tokio::spawn(async move {
-        if sources.lacks_service_names().await && !virtual_services().is_empty() {
+        if sources.lacks_service_names().await && has_virtual_services() {
             tell(NO_SERVICE_NAMES.to_owned());
         }
     });

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use netlink_sys::protocols::NETLINK_XFRM;
 use tracer_model::{net::Tuple, record::IpsecTemplate};
 
-use crate::netlink::{RawNetlink, attribute, attributes, field, word};
+use crate::netlink::{RawNetlink, attribute, attributes, field, ip_address, word};
 
 const GET_STATES: u16 = 18;
 const GET_POLICIES: u16 = 21;
@@ -91,11 +91,7 @@ impl Tables {
 }
 
 fn address(bytes: &[u8], at: usize, family_at: usize) -> Option<IpAddr> {
-    match i32::from(u16::from_ne_bytes(field(bytes, family_at)?)) {
-        libc::AF_INET => field::<4>(bytes, at).map(IpAddr::from),
-        libc::AF_INET6 => field::<16>(bytes, at).map(IpAddr::from),
-        _ => None,
-    }
+    ip_address(bytes.get(at..)?, bytes.get(family_at..)?)
 }
 
 /// From a `struct xfrm_userpolicy_info`. A socket's own policies have other directions, and are left out.

@@ -12,7 +12,7 @@ use tracer_model::{
     record::{RealServer, VirtualService},
 };
 
-use crate::netlink::{Family, attribute, field, word};
+use crate::netlink::{Family, attribute, field, ip_address, word};
 
 const CMD_GET_SERVICE: u8 = 4;
 const CMD_GET_DEST: u8 = 8;
@@ -121,12 +121,8 @@ fn real_server(dest: &[u8], proto: Proto) -> Option<RealServer> {
     })
 }
 
-/// The address is a `union nf_inet_addr`, which has 16 bytes in either family.
 fn endpoint(attributes: &[u8], kinds: [u16; 3], proto: Proto) -> Option<Endpoint> {
     let [family, address, port] = kinds.map(|kind| attribute(attributes, kind));
-    let address = match i32::from(u16::from_ne_bytes(field(family?, 0)?)) {
-        libc::AF_INET => IpAddr::from(field::<4>(address?, 0)?),
-        _ => IpAddr::from(field::<16>(address?, 0)?),
-    };
+    let address = ip_address(address?, family?)?;
     Some(Endpoint::new(address, u16::from_be_bytes(field(port?, 0)?), proto))
 }

@@ -1,5 +1,7 @@
 //! Netlink attributes and fields, read in place.
 
+use std::net::IpAddr;
+
 use netlink_packet_core::{NLA_TYPE_MASK, NlasIterator};
 
 pub(crate) fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
@@ -19,4 +21,13 @@ pub(crate) fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> 
 
 pub(crate) fn word(bytes: &[u8], at: usize) -> Option<u32> {
     field(bytes, at).map(u32::from_ne_bytes)
+}
+
+/// From a union of both families' addresses, such as `xfrm_address_t` or `nf_inet_addr`, and its 16-bit family.
+pub(crate) fn ip_address(union: &[u8], family: &[u8]) -> Option<IpAddr> {
+    match i32::from(u16::from_ne_bytes(field(family, 0)?)) {
+        libc::AF_INET => field::<4>(union, 0).map(IpAddr::from),
+        libc::AF_INET6 => field::<16>(union, 0).map(IpAddr::from),
+        _ => None,
+    }
 }

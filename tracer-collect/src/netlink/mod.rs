@@ -6,7 +6,7 @@ mod names;
 mod raw;
 mod socket;
 
-pub(crate) use attributes::{attribute, attributes, field, word};
+pub(crate) use attributes::{attribute, attributes, field, ip_address, word};
 pub(crate) use filters::{TcSide, filters};
 pub(crate) use raw::{Family, RawNetlink};
 pub(crate) use socket::Netlink;

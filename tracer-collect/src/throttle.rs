@@ -36,7 +36,7 @@ impl Throttle {
     }
 
     pub(crate) fn run_at<T>(&mut self, urgency: Urgency, work: impl FnOnce() -> T) -> Option<T> {
-        let start = Some(Instant::now()).filter(|&now| self.allows(urgency, now))?;
+        let start = self.begin_at(urgency)?;
         let result = work();
         self.end(start);
         Some(result)
@@ -44,7 +44,11 @@ impl Throttle {
 
     /// `None` if the work was done too recently.
     pub(crate) fn begin(&self) -> Option<Instant> {
-        Some(Instant::now()).filter(|&now| self.allows(Urgency::Routine, now))
+        self.begin_at(Urgency::Routine)
+    }
+
+    fn begin_at(&self, urgency: Urgency) -> Option<Instant> {
+        Some(Instant::now()).filter(|&now| self.allows(urgency, now))
     }
 
     pub(crate) fn end(&mut self, start: Instant) {

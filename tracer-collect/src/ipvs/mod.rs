@@ -3,7 +3,7 @@
 mod table;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use table::ServiceTable;
+use table::IpvsClient;
 pub(crate) use table::has_virtual_services;
 pub use table::virtual_services;
 use tracer_common::Source;
@@ -77,10 +77,10 @@ impl Collector for Ipvs {
     }
 
     fn refresh(&mut self, time: Time, urgency: Urgency, stream: &mut Stream) -> bool {
-        let read = |table: &ServiceTable| {
-            Ok((table.addresses()?, table.services(self.services.keys().copied())?))
+        let read = |ipvs: &IpvsClient| {
+            Ok((ipvs.addresses()?, ipvs.services(self.services.keys().copied())?))
         };
-        let Some((addresses, services)) = self.reads.run_at(urgency, || ServiceTable::read(read))
+        let Some((addresses, services)) = self.reads.run_at(urgency, || IpvsClient::read(read))
         else {
             return false;
         };
@@ -92,7 +92,7 @@ impl Collector for Ipvs {
     fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
         for end in observation.endpoints().filter(|end| self.addresses.contains(end)) {
             if !self.services.contains_key(&end) {
-                let read = ServiceTable::read(|table| table.services([end]));
+                let read = IpvsClient::read(|ipvs| ipvs.services([end]));
                 self.services.extend(read.into_iter().map(|service| (end, service)));
             }
         }

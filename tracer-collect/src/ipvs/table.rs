@@ -28,9 +28,9 @@ const DEST_ATTR_PORT: u16 = 2;
 const DEST_ATTR_WEIGHT: u16 = 4;
 const DEST_ATTR_ADDR_FAMILY: u16 = 11;
 
-pub(super) struct ServiceTable(Family);
+pub(super) struct IpvsClient(Family);
 
-impl ServiceTable {
+impl IpvsClient {
     /// Gives the default if `ip_vs` is not loaded, since asking for its family would load it.
     pub(super) fn read<T: Default>(read: impl FnOnce(&Self) -> io::Result<T>) -> T {
         if !Path::new("/proc/thread-self/net/ip_vs").exists() {
@@ -79,11 +79,11 @@ impl ServiceTable {
 
 /// One dump, where `virtual_services` also makes two requests for each service.
 pub(crate) fn has_virtual_services() -> bool {
-    !ServiceTable::read(ServiceTable::addresses).is_empty()
+    !IpvsClient::read(IpvsClient::addresses).is_empty()
 }
 
 pub fn virtual_services() -> Vec<VirtualService> {
-    ServiceTable::read(|table| table.services(table.addresses()?))
+    IpvsClient::read(|ipvs| ipvs.services(ipvs.addresses()?))
 }
 
 /// The attributes by which `ip_vs_genl_parse_service` finds a service.

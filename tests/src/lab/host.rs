@@ -18,14 +18,16 @@ use nix::sched::{CloneFlags, setns, unshare};
 
 use super::Family;
 
-/// A new namespace inherits some of these from the machine.
+/// A new namespace inherits some of these from the machine. By default a new interface repeats its MLD reports
+/// for a second or more, and they would fall into a test's trace.
 const BASELINE: &str = "
     ipv4/ip_forward=0 ipv4/icmp_ratelimit=0 ipv6/icmp/ratelimit=0
     ipv4/conf/all/rp_filter=0 ipv4/conf/default/rp_filter=0
     ipv4/conf/all/send_redirects=0 ipv4/conf/default/send_redirects=0
     ipv4/conf/all/arp_ignore=1 ipv4/conf/all/arp_announce=2
     ipv4/conf/all/promote_secondaries=1
-    ipv6/conf/default/accept_dad=0 ipv6/conf/default/router_solicitations=0";
+    ipv6/conf/default/accept_dad=0 ipv6/conf/default/router_solicitations=0
+    ipv6/conf/default/mldv2_unsolicited_report_interval=1";
 
 pub struct Host {
     namespace: File,

@@ -14,7 +14,7 @@ use crate::process::{Run, cargo};
 use crate::setup::{linker, rust_src};
 
 const TARGET: &str = "bpfel-unknown-none";
-const OBJECTS: &str = "tracer-collect/src/probe/object";
+const OBJECTS: &str = "crates/collect/src/probe/object";
 
 /// A kprobe reads its arguments from registers, so each architecture has its own object.
 #[derive(Clone, Copy)]

@@ -116,7 +116,7 @@ fn the_trace_of_several_nodes_says_where() {
 
 #[test]
 fn the_manual_explains_every_code() {
-    let manual = include_str!("../../../docs/findings.md");
+    let manual = include_str!("../../../../docs/findings.md");
     for code in Code::iter() {
         assert!(manual.contains(&format!("`{code}`")), "{code} is missing");
     }

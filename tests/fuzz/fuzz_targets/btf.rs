@@ -3,7 +3,7 @@
 
 // The module is private to viptrace, and needs nothing else of it.
 #[expect(dead_code, reason = "no file is read here")]
-#[path = "../../tracer-collect/src/probe/btf.rs"]
+#[path = "../../../crates/collect/src/probe/btf.rs"]
 mod btf;
 
 use btf::Btf;

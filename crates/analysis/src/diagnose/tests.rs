@@ -56,7 +56,7 @@ pub(super) fn check_every_order(case: &Case, chosen: &Candidate) {
 
 #[test]
 fn shuffling_the_detectors_changes_no_finding_of_any_recording() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tracer/tests/recordings/data");
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tracer/tests/recordings/data");
     for entry in fs::read_dir(folder).unwrap() {
         let path = entry.unwrap().path();
         if path.extension() != Some("gz".as_ref()) {

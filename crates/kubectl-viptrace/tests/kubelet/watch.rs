@@ -8,7 +8,7 @@ use viptrace_cluster_lab::{Daemon, User};
 
 use crate::{Lab, lines_of, support::Run, until};
 
-const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
+const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy");
 const NODES: [&str; 2] = ["192.0.2.11:9753", "192.0.2.12:9753"];
 const LOGS: &[&str] =
     &["logs", "-nviptrace", "-lapp.kubernetes.io/name=viptrace-watch", "--tail=-1"];

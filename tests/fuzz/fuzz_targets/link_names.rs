@@ -3,7 +3,7 @@
 #![no_main]
 
 // The module is private to viptrace, and needs nothing else of it.
-#[path = "../../tracer-collect/src/netlink/names.rs"]
+#[path = "../../../crates/collect/src/netlink/names.rs"]
 mod names;
 
 libfuzzer_sys::fuzz_target!(|message: &[u8]| {

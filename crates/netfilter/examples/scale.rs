@@ -8,7 +8,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use tracer_rules::{Packet, Rulebook};
+use tracer_netfilter::{Packet, Rulebook};
 
 const ENDPOINTS: u32 = 3;
 

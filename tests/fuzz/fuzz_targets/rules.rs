@@ -1,7 +1,7 @@
 //! A ruleset as the kernel gives it, through to its text and to what it does with a packet.
 #![no_main]
 
-use tracer_rules::{Dropper, Hook, Packet, Rulebook};
+use tracer_netfilter::{Dropper, Hook, Packet, Rulebook};
 
 const HOOKS: [Hook; 6] =
     [Hook::Ingress, Hook::Prerouting, Hook::Input, Hook::Forward, Hook::Output, Hook::Postrouting];

@@ -11,7 +11,7 @@ mod text;
 use anyhow::Result;
 use serde::Serialize;
 use tracer_model::{record::Probes, rule::Backend};
-use tracer_rules::ProxyMode;
+use tracer_netfilter::ProxyMode;
 
 use self::{
     concerns::Concern,

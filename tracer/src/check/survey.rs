@@ -13,7 +13,7 @@ use tracer_model::{
     net::Proto,
     record::{Fact, Probes},
 };
-use tracer_rules::{ProxyMode, Rulebook};
+use tracer_netfilter::{ProxyMode, Rulebook};
 
 use super::Conntrack;
 

@@ -17,7 +17,7 @@ use crate::{cluster, dataplane, setup};
 
 /// The packages whose ignored tests need root.
 const WITH_ROOT_TESTS: [&str; 4] =
-    ["tracer-collect", "tracer-rules", "tracer-kube", "kubectl-viptrace"];
+    ["tracer-collect", "tracer-netfilter", "tracer-kube", "kubectl-viptrace"];
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]

@@ -9,7 +9,7 @@ use tracer_model::{
     record::{Fact, Interior, Observation, PodSide, Redirect},
     rule::Explanation,
 };
-use tracer_rules::{CtState, Dropper, Hook, Packet, Rulebook};
+use tracer_netfilter::{CtState, Dropper, Hook, Packet, Rulebook};
 
 use super::agenda::Question;
 use crate::{links::Watch, settings};

@@ -23,7 +23,7 @@ use tracer_model::{
     rule::Action,
     time::Time,
 };
-use tracer_rules::Dropper;
+use tracer_netfilter::Dropper;
 
 use crate::{
     collector::{Collector, Decoded, Stream},

@@ -11,7 +11,7 @@ use tracer_model::{
     record::{Entry, EntryState, LinkKind, Observation, Point, Tracking},
     rule::{Action, Explanation, Family, NatExplanation},
 };
-use tracer_rules::{CtState, Dropper, Hook, Packet, Rulebook};
+use tracer_netfilter::{CtState, Dropper, Hook, Packet, Rulebook};
 
 use super::{decode::RuleHit, services::services};
 use crate::throttle::{Throttle, Urgency};

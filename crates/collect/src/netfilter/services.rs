@@ -5,7 +5,7 @@ use std::iter;
 use tracer_model::cluster::{
     Endpoint, EndpointPort, ObjectName, Origin, PortRef, Service, ServicePort,
 };
-use tracer_rules::ServiceFrontend;
+use tracer_netfilter::ServiceFrontend;
 
 /// Gathers the addresses and ports that the rules list one by one. A large cluster's are never all held at once.
 pub(super) fn services(mut frontends: Vec<ServiceFrontend>) -> impl Iterator<Item = Service> {

@@ -13,7 +13,7 @@ use aya::{
 };
 use tracer_common::ModuleLayout;
 use tracer_model::record::MissingProbe;
-use tracer_rules::TraceSwitch;
+use tracer_netfilter::TraceSwitch;
 
 use super::{
     errors::{brief, kprobe_support},

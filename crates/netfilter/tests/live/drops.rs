@@ -1,7 +1,7 @@
 //! The rule behind a drop, worked out from the ruleset and real packets' counts.
 
 use tracer_model::rule::{Action, Backend, Family};
-use tracer_rules::{CtState, Dropper, Hook, Packet, Rulebook};
+use tracer_netfilter::{CtState, Dropper, Hook, Packet, Rulebook};
 
 use crate::support::*;
 

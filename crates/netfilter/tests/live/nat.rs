@@ -1,7 +1,7 @@
 //! The rules behind a translation.
 
 use tracer_model::rule::{Action, Basis};
-use tracer_rules::{Packet, Rulebook};
+use tracer_netfilter::{Packet, Rulebook};
 
 use crate::support::*;
 

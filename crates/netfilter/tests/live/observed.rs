@@ -1,7 +1,7 @@
 //! From the handles that the kernel reports to rules.
 
 use tracer_model::rule::{Action, Basis, Family, NoEndpoints};
-use tracer_rules::{CtState, Packet, Rulebook};
+use tracer_netfilter::{CtState, Packet, Rulebook};
 
 use crate::support::*;
 

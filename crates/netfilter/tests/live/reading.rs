@@ -1,7 +1,7 @@
 //! Reading leaves no trace, and notices every change.
 
 use tracer_model::rule::Backend;
-use tracer_rules::{Rulebook, TraceSwitch};
+use tracer_netfilter::{Rulebook, TraceSwitch};
 
 use crate::support::*;
 

@@ -1,7 +1,7 @@
 //! What kube-proxy's rules tell.
 
 use tracer_model::rule::{Backend, NoEndpoints};
-use tracer_rules::{Dropper, Hook, Packet, ProxyMode, Rulebook, ServiceFrontend};
+use tracer_netfilter::{Dropper, Hook, Packet, ProxyMode, Rulebook, ServiceFrontend};
 
 use crate::support::*;
 

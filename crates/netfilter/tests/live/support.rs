@@ -7,7 +7,7 @@ use std::{
 };
 
 use tracer_model::rule::{Backend, Trail};
-use tracer_rules::{CtState, Packet, Rulebook};
+use tracer_netfilter::{CtState, Packet, Rulebook};
 
 pub(crate) const IPTABLES: [(&str, Backend); 2] =
     [("iptables-nft", Backend::IptablesNft), ("iptables-legacy", Backend::IptablesLegacy)];

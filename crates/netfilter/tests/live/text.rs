@@ -1,7 +1,7 @@
 //! Rules print as their own tools print them.
 
 use tracer_model::rule::Backend;
-use tracer_rules::Rulebook;
+use tracer_netfilter::Rulebook;
 
 use crate::support::*;
 

@@ -8,8 +8,8 @@ use tracer_model::{
     net::Proto,
     record::LinkKind,
 };
+use tracer_netfilter::{CtState, Packet};
 use tracer_output::list;
-use tracer_rules::{CtState, Packet};
 
 use super::{Code, Concern, Pods};
 use crate::check::{

@@ -17,7 +17,7 @@ const MAX_ROWS: usize = 4096;
 
 /// How requests get to a backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum BackendPath {
     OnThisNode,
     Tunnel { peer: IpAddr },
     Uplink(IfIndex),
@@ -32,7 +32,7 @@ pub struct Backend {
     pub answered: u64,
     pub failed: u64,
     pub open: u64,
-    pub way: Option<Way>,
+    pub way: Option<BackendPath>,
     /// Open connections that were reset from the backend's side.
     pub resets: u64,
     pub retransmissions: u64,
@@ -173,7 +173,11 @@ impl Backends {
     }
 
     /// Notes the way to an attempt's backend. `find` is called until it has given one.
-    pub(crate) fn learn_way(&mut self, attempt: &mut Attempt, find: impl FnOnce() -> Option<Way>) {
+    pub(crate) fn learn_way(
+        &mut self,
+        attempt: &mut Attempt,
+        find: impl FnOnce() -> Option<BackendPath>,
+    ) {
         if !attempt.has_way
             && let Some(way) = find()
             && let Some(row) = self.0.get_mut(&attempt.row)

@@ -33,9 +33,11 @@ mod tests;
 mod view;
 mod wire;
 
-pub use backends::{Backend, Way};
+pub use backends::{Backend, BackendPath};
 pub use driver::{Driver, Options, Status};
-pub use flow::{Ends, Fate, Flow, Hop, Packet, PacketDrop, PacketId, Step, StepKind, Transit};
+pub use flow::{
+    Disposition, Flow, FlowEnds, Hop, Packet, PacketDrop, PacketId, ProbeHit, Step, StepKind,
+};
 pub use judgement::NodeId;
 pub use nodes::{OneNode, Skew, Timeline};
 pub use output::{Changed, Counts, Notice, Output, Summary, TargetChange, TracedPacket};

@@ -15,7 +15,7 @@ use tracer_model::{
 
 use crate::{
     exchange::{Exchange, Request},
-    flow::Ends,
+    flow::FlowEnds,
     judgement::Judgement,
 };
 
@@ -47,7 +47,7 @@ pub(crate) struct Lookups {
 
 impl Lookups {
     /// Returns the totals of the search paths' misses, if this answer has added to them.
-    pub(crate) fn note(&mut self, ends: &Ends, time: Time, answer: &Arc<Dns>) -> Option<Cause> {
+    pub(crate) fn note(&mut self, ends: &FlowEnds, time: Time, answer: &Arc<Dns>) -> Option<Cause> {
         let client = ends.original.src;
         self.answers.insert((client, ends.backend()), (time, answer.clone()));
         if answer.truncated {

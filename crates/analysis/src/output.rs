@@ -13,7 +13,7 @@ use tracer_model::{
 
 use crate::{
     backends::Backend,
-    flow::{Flow, Packet, PacketId, Step, Transit},
+    flow::{Flow, Hop, Packet, PacketId, Step},
 };
 
 /// A packet's way, or what is new of it.
@@ -21,7 +21,7 @@ use crate::{
 pub struct TracedPacket<'a> {
     pub flow: &'a Flow,
     pub packet: &'a Packet,
-    pub transit: &'a Transit,
+    pub hop: &'a Hop,
     pub steps: &'a [Step],
     /// Its first steps were given before.
     pub resumed: bool,
@@ -38,7 +38,7 @@ impl TracedPacket<'_> {
     /// The tuples that its flow's records are known by, each the same for both directions. Some come twice.
     pub fn tuples(&self) -> impl Iterator<Item = Tuple> {
         let seen =
-            self.packet.hops.iter().filter(|hop| !hop.is_sealed()).map(|hop| hop.headers.flow());
+            self.packet.hits.iter().filter(|hit| !hit.is_sealed()).map(|hit| hit.headers.flow());
         [self.flow.ends.original, self.flow.ends.translated]
             .into_iter()
             .chain(seen)

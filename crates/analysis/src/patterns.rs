@@ -8,7 +8,7 @@ use tracer_model::{
     net::Proto,
 };
 
-use crate::backends::{Backend, Way};
+use crate::backends::{Backend, BackendPath};
 
 /// A backend is slow if its median is this many times the others', and longer by this much.
 const SLOW_FACTOR: u32 = 5;
@@ -35,15 +35,17 @@ fn pattern(rows: &[Backend], facts: &Facts) -> Option<Pattern> {
     };
     let place = if divides(&|row| facts.is_outside_pod_network(row.backend.address)) {
         Some(BackendPlace::OutsidePodNetwork)
-    } else if let Some(Way::Tunnel { peer }) = failing[0].way
+    } else if let Some(BackendPath::Tunnel { peer }) = failing[0].way
         && divides(&|row| row.way == failing[0].way)
     {
         Some(BackendPlace::BehindTunnelTo(facts.named_node(peer)))
-    } else if divides(&|row| matches!(row.way, Some(Way::Tunnel { .. }))) {
+    } else if divides(&|row| matches!(row.way, Some(BackendPath::Tunnel { .. }))) {
         Some(BackendPlace::BehindTunnels)
-    } else if divides(&|row| matches!(row.way, Some(Way::Tunnel { .. } | Way::Uplink(_)))) {
+    } else if divides(&|row| {
+        matches!(row.way, Some(BackendPath::Tunnel { .. } | BackendPath::Uplink(_)))
+    }) {
         Some(BackendPlace::OtherNodes)
-    } else if divides(&|row| row.way == Some(Way::OnThisNode)) {
+    } else if divides(&|row| row.way == Some(BackendPath::OnThisNode)) {
         Some(BackendPlace::ThisNode)
     } else {
         None
@@ -85,7 +87,7 @@ pub(crate) fn slow_backends(rows: &[Backend], facts: &Facts) -> Vec<SlowBackend>
 
 /// A handshake is answered by the kernel, so it takes as long as the way there and back, and no longer.
 fn delayer(row: &Backend, peer: &Backend, excess: Duration) -> Option<Delayer> {
-    let is_here = row.way == Some(Way::OnThisNode);
+    let is_here = row.way == Some(BackendPath::OnThisNode);
     if row.responses.mean_queued() >= excess / 4 {
         return Some(Delayer::Node);
     }

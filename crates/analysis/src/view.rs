@@ -3,7 +3,7 @@
 use tracer_model::{finding::FlowId, recent::Recent, record::View};
 
 use crate::{
-    flow::{Flow, Packet, PacketId, Transit},
+    flow::{Flow, Hop, Packet, PacketId},
     output::Counts,
 };
 
@@ -23,18 +23,13 @@ impl Shown {
         matches!(self.view.limit, Some(limit) if self.counts.packets >= limit)
     }
 
-    fn wants(&self, transit: &Transit) -> bool {
-        !self.is_full() && (!self.view.only_drops || transit.has_failed())
+    fn wants(&self, hop: &Hop) -> bool {
+        !self.is_full() && (!self.view.only_drops || hop.has_failed())
     }
 
     /// Whether to show the packet of a lone node.
-    pub(crate) fn admit(
-        &mut self,
-        packet: &mut Packet,
-        flow: &mut Flow,
-        transit: &Transit,
-    ) -> bool {
-        if !packet.shown && self.wants(transit) {
+    pub(crate) fn admit(&mut self, packet: &mut Packet, flow: &mut Flow, hop: &Hop) -> bool {
+        if !packet.shown && self.wants(hop) {
             packet.shown = true;
             self.counts.packets += 1;
             self.counts.flows += u64::from(!flow.shown);
@@ -49,11 +44,11 @@ impl Shown {
         &mut self,
         packet: PacketId,
         flow: FlowId,
-        transit: &Transit,
+        hop: &Hop,
     ) -> Option<bool> {
         let was_shown = self.packets.peek(&packet).is_some();
         if !was_shown {
-            if !self.wants(transit) {
+            if !self.wants(hop) {
                 return None;
             }
             self.packets.insert(packet, ());

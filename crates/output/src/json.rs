@@ -190,8 +190,8 @@ impl<W: Write> Json<W> {
     }
 
     fn event(&mut self, step: &Step, traced: &TracedPacket, facts: &Facts) -> io::Result<()> {
-        let hop = &traced.packet.hops[step.hop];
-        let (headers, ends) = (&hop.headers, Ends::from(step.tuple));
+        let hit = &traced.packet.hits[step.hit];
+        let (headers, ends) = (&hit.headers, Ends::from(step.tuple));
         let mut event = Object::begin(&mut self.out, "event")?;
         event
             .field("time", instant(step.time))?
@@ -205,14 +205,14 @@ impl<W: Write> Json<W> {
             .field("sport", ends.sport)?
             .field("dst", ends.dst)?
             .field("dport", ends.dport)?
-            .field("direction", traced.transit.direction)?
+            .field("direction", traced.hop.direction)?
             .field("length", headers.length)?
             .maybe(
                 "flags",
                 matches!(headers.transport, Transport::Tcp { .. } | Transport::Sctp { .. })
                     .then(|| headers.transport.label()),
             )?
-            .maybe("gso_size", (hop.at.gso_size != 0).then_some(hop.at.gso_size))?
+            .maybe("gso_size", (hit.at.gso_size != 0).then_some(hit.at.gso_size))?
             .maybe("src_name", facts.name(step.tuple.source()).map(Shown))?
             .maybe("dst_name", facts.name(step.tuple.destination()).map(Shown))?
             .maybe("pod", step.link.and_then(|link| facts.pod_behind(link)).map(Shown))?
@@ -232,13 +232,13 @@ impl<W: Write> Json<W> {
             event.field("errno", errno)?;
         }
         if let Transport::Tcp { seq, ack, window, .. } = headers.transport
-            && hop.at.point != Point::Unsent
+            && hit.at.point != Point::Unsent
         {
             event
                 .field("seq", seq)?
                 .field("ack", ack)?
                 .field("window", window)?
-                .field("retransmission", traced.transit.is_retransmission)?;
+                .field("retransmission", traced.hop.is_retransmission)?;
         }
         if let Some(error) = headers.error() {
             event.field(
@@ -269,15 +269,15 @@ impl<W: Write> Json<W> {
                 .maybe("spi", spi)?
                 .field("outer", Ends::from(outer))?;
         }
-        match (step.kind, &hop.at.point) {
+        match (step.kind, &hit.at.point) {
             (StepKind::Conntrack, _) => {
-                let entry = hop.at.tracking.entry();
+                let entry = hit.at.tracking.entry();
                 event
                     .field("state", conntrack_state(step, traced))?
                     .maybe("original", entry.map(|entry| Ends::from(entry.original)))?
                     .maybe("reply", entry.map(|entry| Ends::from(entry.reply)))?
-                    .maybe("reason", traced.transit.objection.as_deref())?
-                    .maybe("clash", traced.transit.clashed.then_some(true))?;
+                    .maybe("reason", traced.hop.objection.as_deref())?
+                    .maybe("clash", traced.hop.clashed.then_some(true))?;
             }
             (StepKind::Drop, Point::Drop(dropped)) => {
                 event

@@ -1,6 +1,6 @@
 //! What text and JSON both say of a step.
 
-use tracer_analysis::{Fate, Step, StepKind, TracedPacket};
+use tracer_analysis::{Disposition, Step, StepKind, TracedPacket};
 use tracer_model::{
     decision::Engine,
     facts::Facts,
@@ -14,7 +14,7 @@ use crate::wording::errno;
 
 /// Conntrack's state at a `conntrack` step.
 pub(crate) fn conntrack_state(step: &Step, traced: &TracedPacket) -> &'static str {
-    let at = &traced.packet.hops[step.hop].at;
+    let at = &traced.packet.hits[step.hit].at;
     match (&at.point, at.tracking) {
         (Point::Objection(_), _) | (_, Tracking::None) => "invalid",
         (_, Tracking::Untracked) => "untracked",
@@ -39,7 +39,7 @@ pub(crate) fn switch_verdict<'a>(
     step: &Step,
     traced: &TracedPacket<'a>,
 ) -> Option<&'a SwitchVerdict> {
-    let dropped = traced.packet.hops[step.hop].dropped().filter(|_| step.kind == StepKind::Drop)?;
+    let dropped = traced.packet.hits[step.hit].dropped().filter(|_| step.kind == StepKind::Drop)?;
     dropped.switch.as_deref()
 }
 
@@ -58,7 +58,7 @@ pub(crate) fn switch_rewrite<'a>(
     let before = step
         .before
         .filter(|_| matches!(&step.decision, Some(it) if it.engine == Engine::Switch))?;
-    let zone = match traced.packet.hops[step.hop].at.tracking {
+    let zone = match traced.packet.hits[step.hit].at.tracking {
         Tracking::Switch { zone, .. } => Some(zone),
         _ => None,
     };
@@ -85,15 +85,17 @@ pub(crate) fn process<'a>(
 
 /// How the call at a `connect` step failed, if it did so with no packet seen.
 pub(crate) fn call_error(step: &Step, traced: &TracedPacket) -> Option<CallState> {
-    match traced.transit.fate {
-        Fate::Unsent(state) if step.kind == StepKind::Connect && state.has_failed() => Some(state),
+    match traced.hop.disposition {
+        Disposition::Unsent(state) if step.kind == StepKind::Connect && state.has_failed() => {
+            Some(state)
+        }
         _ => None,
     }
 }
 
 /// The programs of which one took a step.
 pub(crate) fn programs<'a>(step: &Step, traced: &TracedPacket<'a>) -> &'a [Program] {
-    let (packet, hop) = (traced.packet, &traced.packet.hops[step.hop]);
+    let (packet, hit) = (traced.packet, &traced.packet.hits[step.hit]);
     let is_denial = matches!(call_error(step, traced), Some(CallState::Denied(_)));
     let found = match &step.decision {
         _ if step.is_of_call || is_denial => {
@@ -101,9 +103,9 @@ pub(crate) fn programs<'a>(step: &Step, traced: &TracedPacket<'a>) -> &'a [Progr
         }
         Some(decision) if decision.engine != Engine::Program => None,
         Some(_) if step.kind == StepKind::Drop => {
-            hop.dropped().and_then(|it| Some(&it.program.as_ref()?.programs))
+            hit.dropped().and_then(|it| Some(&it.program.as_ref()?.programs))
         }
-        Some(_) => hop.work.as_ref().map(|work| &work.programs),
+        Some(_) => hit.work.as_ref().map(|work| &work.programs),
         None => None,
     };
     found.map_or(&[], Vec::as_slice)

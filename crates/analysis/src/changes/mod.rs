@@ -20,7 +20,7 @@ use tracer_model::{
 
 use crate::{
     exchange::Exchange,
-    flow::{Ends, Flow, Packet, Transit},
+    flow::{Flow, FlowEnds, Hop, Packet},
 };
 
 /// An address that no flow has used for this long is not in use.
@@ -69,8 +69,8 @@ pub(crate) fn alters_the_node(fact: &Fact, facts: &Facts) -> bool {
     }
 }
 
-fn addresses(ends: &Ends, tunnel: Option<Tunnel>) -> impl Iterator<Item = IpAddr> + use<> {
-    let Ends { original, translated, .. } = *ends;
+fn addresses(ends: &FlowEnds, tunnel: Option<Tunnel>) -> impl Iterator<Item = IpAddr> + use<> {
+    let FlowEnds { original, translated, .. } = *ends;
     let if_other = |address, known| if address == known { None } else { Some(address) };
     let all = [
         Some(original.src),
@@ -85,26 +85,25 @@ fn addresses(ends: &Ends, tunnel: Option<Tunnel>) -> impl Iterator<Item = IpAddr
 
 impl Changes {
     /// Learns from a packet which addresses the traced flows use.
-    pub(crate) fn observe(&mut self, flow: &Flow, transit: &Transit, facts: &Facts) {
+    pub(crate) fn observe(&mut self, flow: &Flow, hop: &Hop, facts: &Facts) {
         if facts.is_group_address(flow.ends.original.dst) {
             return;
         }
         if self.used.len() >= MAX_ADDRESSES {
-            self.used.retain(|_, used| used.worked && transit.time.since(used.time) < IN_USE);
+            self.used.retain(|_, used| used.worked && hop.time.since(used.time) < IN_USE);
             if self.used.len() >= MAX_ADDRESSES / 2 {
                 self.used.clear();
             }
         }
         // A flow that expects no answer works when its packets get through.
-        let works =
-            flow.progress.answered || (flow.progress.open_exchanges == 0 && transit.arrived());
-        for address in addresses(&flow.ends, transit.tunnel) {
+        let works = flow.progress.answered || (flow.progress.open_exchanges == 0 && hop.arrived());
+        for address in addresses(&flow.ends, hop.tunnel) {
             let used = self.used.entry(address).or_insert(Use {
                 flow: flow.id,
-                time: transit.time,
+                time: hop.time,
                 worked: false,
             });
-            *used = Use { flow: flow.id, time: transit.time, worked: used.worked || works };
+            *used = Use { flow: flow.id, time: hop.time, worked: used.worked || works };
         }
     }
 
@@ -113,14 +112,14 @@ impl Changes {
     pub(crate) fn note_remote(
         &mut self,
         packet: &Packet,
-        transit: &Transit,
+        hop: &Hop,
         facts: &Facts,
     ) -> Option<Announcement> {
-        let (address, after) = (transit.tuple.dst, transit.tunnel?.outer.dst);
+        let (address, after) = (hop.tuple.dst, hop.tunnel?.outer.dst);
         packet
-            .hops
+            .hits
             .iter()
-            .find(|hop| hop.is_egress() && facts.link_is(hop.at.link, LinkKind::is_external))?;
+            .find(|hit| hit.is_egress() && facts.link_is(hit.at.link, LinkKind::is_external))?;
         let before = self.remotes.peek(&address).copied();
         self.remotes.insert(address, after);
         let effect = effect::Effect {
@@ -134,11 +133,11 @@ impl Changes {
             // Traffic that is spread over several gateways looks the same.
             severity: Some(Severity::Info),
         };
-        self.announce(transit.time, effect)
+        self.announce(hop.time, effect)
     }
 
     /// An exchange has worked, so the changes from before it are not to blame for what follows.
-    pub(crate) fn forget(&mut self, ends: &Ends, time: Time) {
+    pub(crate) fn forget(&mut self, ends: &FlowEnds, time: Time) {
         let backend = ends.translated.dst;
         if matches!(self.changed.get(&backend), Some((changed_at, _)) if *changed_at < time) {
             self.changed.remove(&backend);

@@ -16,7 +16,7 @@ use tracer_model::{
 use crate::{
     candidate::{Candidate, Diagnosis},
     exchange::{Exchange, Harm, Signs},
-    flow::{Ends, Fate, Flow, PacketDrop, Transit},
+    flow::{Disposition, Flow, FlowEnds, Hop, PacketDrop},
 };
 
 pub(crate) struct Case<'a> {
@@ -29,12 +29,12 @@ pub(crate) struct Case<'a> {
 }
 
 impl<'a> Case<'a> {
-    pub(crate) fn ends(&self) -> &'a Ends {
+    pub(crate) fn ends(&self) -> &'a FlowEnds {
         &self.exchange.ends
     }
 
     /// The packet that was dropped, or else the one that went unanswered.
-    pub(crate) fn packet(&self) -> &'a Transit {
+    pub(crate) fn packet(&self) -> &'a Hop {
         self.exchange.witness()
     }
 
@@ -85,22 +85,24 @@ impl<'a> Case<'a> {
 
     /// The link that the packet left by, if it went unanswered and nothing more is known of it.
     pub(crate) fn left_by(&self) -> Option<IfIndex> {
-        match self.packet().fate {
-            Fate::Left(link) if self.harm == Harm::Unanswered => Some(link),
+        match self.packet().disposition {
+            Disposition::Left(link) if self.harm == Harm::Unanswered => Some(link),
             _ => None,
         }
     }
 
     /// Whether the packet went into Open vSwitch, and was not seen again.
     pub(crate) fn is_in_switch(&self) -> bool {
-        matches!(self.packet().fate, Fate::Inside) && self.packet().is_in_switch
+        matches!(self.packet().disposition, Disposition::Inside) && self.packet().is_in_switch
     }
 
     /// The programs that had the packet after it was last seen, if it never left.
     pub(crate) fn last_programs(&self) -> Vec<Program> {
         let packet = self.packet();
-        match (&packet.fate, packet.out_link) {
-            (Fate::Inside, None) => self.facts.programs_at(packet.in_link, Hook::AFTER_INGRESS),
+        match (&packet.disposition, packet.out_link) {
+            (Disposition::Inside, None) => {
+                self.facts.programs_at(packet.in_link, Hook::AFTER_INGRESS)
+            }
             _ => Vec::new(),
         }
     }
@@ -188,8 +190,8 @@ impl<'a> Case<'a> {
 
     /// How the call ended, if no packet of it was seen on the node.
     pub(crate) fn unsent(&self) -> Option<CallState> {
-        match self.packet().fate {
-            Fate::Unsent(state) => Some(state),
+        match self.packet().disposition {
+            Disposition::Unsent(state) => Some(state),
             _ => None,
         }
     }
@@ -217,17 +219,17 @@ impl<'a> Case<'a> {
 
     fn witness(&self) -> Witness {
         let packet = self.packet();
-        let last_seen = match &packet.fate {
-            Fate::Left(link) if self.facts.is_pod_link(*link) => LastSeen::DeliveredToPod,
-            Fate::Left(_) => LastSeen::Left,
-            Fate::Local => LastSeen::DeliveredToNode,
-            Fate::Inside => LastSeen::Inside,
-            Fate::Unsent(_) => LastSeen::Unsent,
-            Fate::Dropped(drop) if self.drop().is_none() && drop.dropped.in_pod => {
+        let last_seen = match &packet.disposition {
+            Disposition::Left(link) if self.facts.is_pod_link(*link) => LastSeen::DeliveredToPod,
+            Disposition::Left(_) => LastSeen::Left,
+            Disposition::Local => LastSeen::DeliveredToNode,
+            Disposition::Inside => LastSeen::Inside,
+            Disposition::Unsent(_) => LastSeen::Unsent,
+            Disposition::Dropped(drop) if self.drop().is_none() && drop.dropped.in_pod => {
                 LastSeen::DeliveredToPod
             }
-            Fate::Dropped(_) if self.drop().is_none() => LastSeen::DeliveredToNode,
-            Fate::Dropped(drop) => {
+            Disposition::Dropped(_) if self.drop().is_none() => LastSeen::DeliveredToNode,
+            Disposition::Dropped(drop) => {
                 let pod = match self.unclaimed_frame() {
                     Some(frame) => frame.holder.pod(),
                     None => drop.link.filter(|_| drop.dropped.in_pod),

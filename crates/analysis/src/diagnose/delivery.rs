@@ -10,12 +10,14 @@ use super::case::Case;
 use crate::candidate::{Candidate, Stage, Support};
 use crate::{
     exchange::Harm,
-    flow::{Fate, PacketDrop},
+    flow::{Disposition, PacketDrop},
 };
 
 pub(super) fn duplicated(case: &Case) -> Option<Candidate> {
     let packet = case.packet();
-    let (Harm::Duplicated, Fate::Left(link)) = (case.harm, &packet.fate) else { return None };
+    let (Harm::Duplicated, Disposition::Left(link)) = (case.harm, &packet.disposition) else {
+        return None;
+    };
     let promiscuous = case.facts.bridge_of(*link).filter(|bridge| bridge.promiscuous);
     let cause = Cause::Duplicated {
         receiver: case.facts.named(packet.tuple.destination()),

@@ -10,7 +10,7 @@ use super::case::Case;
 use crate::{
     candidate::{Candidate, Stage, Support},
     exchange::{CUT_SHORT_WAIT, Harm},
-    flow::Transit,
+    flow::Hop,
 };
 
 pub(crate) fn rate_limited(case: &Case) -> Option<Candidate> {
@@ -48,7 +48,7 @@ pub(crate) fn rate_limited(case: &Case) -> Option<Candidate> {
 }
 
 /// The limiter that dropped a packet.
-fn dropper<'a>(case: &Case<'a>, packet: &Transit) -> Option<&'a Limiter> {
+fn dropper<'a>(case: &Case<'a>, packet: &Hop) -> Option<&'a Limiter> {
     let drop = packet.packet_drop().filter(|drop| !drop.dropped.in_pod)?;
     let is_by_filter = drop.dropped.reason_is(&["TC_INGRESS", "TC_EGRESS"]);
     // Before Linux 5.18 the kernel names only the function that frees what a qdisc has turned away.

@@ -16,7 +16,7 @@ use super::{case::Case, flood::Holder};
 use crate::candidate::{Candidate, Stage, Support};
 use crate::{
     exchange::Harm,
-    flow::{Fate, PacketDrop},
+    flow::{Disposition, PacketDrop},
 };
 
 pub(super) fn failed(case: &Case) -> Option<Candidate> {
@@ -123,7 +123,7 @@ fn destinations(case: &Case) -> Vec<IpAddr> {
 
 /// The unresolved neighbour that a packet which is stuck in the node is waiting for.
 fn waited_for(case: &Case) -> Option<(IfIndex, IpAddr)> {
-    if !matches!(case.packet().fate, Fate::Inside)
+    if !matches!(case.packet().disposition, Disposition::Inside)
         || case.harm != Harm::Unanswered
         || case.is_in_switch()
     {
@@ -131,13 +131,13 @@ fn waited_for(case: &Case) -> Option<(IfIndex, IpAddr)> {
     }
     let facts = case.facts;
     for to in destinations(case) {
-        let Some((link, hop)) = next_hop(facts, to) else { continue };
-        let underlay = facts.remote_for(link, hop).and_then(|remote| next_hop(facts, remote));
-        for (link, hop) in [(link, hop)].into_iter().chain(underlay) {
+        let Some((link, hit)) = next_hop(facts, to) else { continue };
+        let underlay = facts.remote_for(link, hit).and_then(|remote| next_hop(facts, remote));
+        for (link, hit) in [(link, hit)].into_iter().chain(underlay) {
             if let Some(NeighbourState::Resolving | NeighbourState::Failed) =
-                facts.neighbour(link, hop)
+                facts.neighbour(link, hit)
             {
-                return Some((link, hop));
+                return Some((link, hit));
             }
         }
     }

@@ -10,7 +10,7 @@ use super::{case::Case, services};
 use crate::{
     candidate::{Candidate, Stage, Support},
     exchange::Harm,
-    flow::Fate,
+    flow::Disposition,
 };
 
 pub(super) fn dropped(case: &Case) -> Option<Candidate> {
@@ -47,7 +47,8 @@ pub(super) fn no_backend(case: &Case) -> Option<Candidate> {
     let flagged =
         Some(governing(case, mapped.product)).filter(|it| mapped.no_local_backend.contains(it));
     // Calico sends a NodePort's call on to another node untranslated, which shows that it had a backend for it.
-    let was_sent_on = matches!(case.packet().fate, Fate::Left(_)) && case.packet().tunnel.is_some();
+    let was_sent_on =
+        matches!(case.packet().disposition, Disposition::Left(_)) && case.packet().tunnel.is_some();
     if !backends.is_empty() && (flagged.is_none() || (was_sent_on && case.harm != Harm::Refused)) {
         return None;
     }

@@ -15,7 +15,7 @@ pub(super) fn of(case: &Case, candidate: &Candidate) -> Vec<Remark> {
     let tells_the_way =
         matches!(candidate.cause, Cause::PodRouteDiverted { .. } | Cause::RuleShadowed { .. });
     if !candidate.support.is_seen() && !tells_the_way {
-        remarks.extend(way(case).map(|way| Remark::Way(Box::new(way))));
+        remarks.extend(way(case).map(|way| Remark::Route(Box::new(way))));
     }
     if case.found_nobody() && !matches!(candidate.cause, Cause::EntryStale { .. }) {
         let shadowed = case.flow.nat.as_ref().and_then(|nat| nat.shadowed.clone());

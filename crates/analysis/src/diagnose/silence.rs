@@ -11,7 +11,7 @@ use tracer_model::{
 
 use super::{case::Case, mtu::is_first_full_size};
 use crate::candidate::{Candidate, Stage, Support};
-use crate::{exchange::Harm, flow::Fate};
+use crate::{exchange::Harm, flow::Disposition};
 
 pub(super) fn outside_pod_network(case: &Case) -> Option<Candidate> {
     let (facts, backend) = (case.facts, case.ends().backend().address);
@@ -132,7 +132,8 @@ pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
     let cause = Cause::NoReply {
         receiver: case.facts.named(case.ends().outgoing(packet.direction).destination()),
         hint,
-        answers_others: case.receiver_is_alive() && !matches!(packet.fate, Fate::Inside),
+        answers_others: case.receiver_is_alive()
+            && !matches!(packet.disposition, Disposition::Inside),
     };
     Some(Candidate { cause, stage: Stage::Receiver, support: Support::LastSeen })
 }

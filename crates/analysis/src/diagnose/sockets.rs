@@ -14,7 +14,7 @@ use super::case::Case;
 use crate::{
     candidate::{Candidate, Stage, Support},
     exchange::{Harm, Request},
-    flow::Transit,
+    flow::Hop,
 };
 
 pub(super) fn port_closed(case: &Case) -> Option<Candidate> {
@@ -106,7 +106,7 @@ pub(super) fn accept_queue_full(case: &Case) -> Option<Candidate> {
 }
 
 /// The cause that holds if the listener that a packet reached has no room for another connection.
-pub(crate) fn full_listener(packet: &Transit, facts: &Facts) -> Option<Cause> {
+pub(crate) fn full_listener(packet: &Hop, facts: &Facts) -> Option<Cause> {
     let (namespace, to) = (packet.receiver(facts)?, packet.tuple.destination());
     let sockets = facts.sockets(namespace).filter(|_| to.proto == Proto::TCP)?;
     let listener = facts.listener(namespace, to)?;

@@ -10,7 +10,7 @@ use tracer_model::{
 use super::case::Case;
 use super::conntrack::BE_LIBERAL;
 use crate::candidate::{Candidate, Stage, Support};
-use crate::flow::Transit;
+use crate::flow::Hop;
 
 pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
     let stray = case.signs()?.stray.as_ref()?;
@@ -48,7 +48,7 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
     Some(Candidate { cause, stage: Stage::Translation, support: Support::Observed })
 }
 
-fn programs_on_way(case: &Case, reply: &Transit) -> Vec<(NamedLink, Program)> {
+fn programs_on_way(case: &Case, reply: &Hop) -> Vec<(NamedLink, Program)> {
     let mut found = Vec::new();
     for (link, hooks) in
         [(reply.in_link, Hook::AFTER_INGRESS), (reply.out_link, Hook::AFTER_EGRESS)]
@@ -60,7 +60,7 @@ fn programs_on_way(case: &Case, reply: &Transit) -> Vec<(NamedLink, Program)> {
 }
 
 /// Conntrack saw the reply and gave it no entry, so NAT passed it by.
-fn invalid_reply(case: &Case, stray: &Transit) -> Candidate {
+fn invalid_reply(case: &Case, stray: &Hop) -> Candidate {
     let cause = Cause::InvalidReply {
         reply: stray.tuple,
         expected: case.ends().original.reversed(),
@@ -75,7 +75,7 @@ fn invalid_reply(case: &Case, stray: &Transit) -> Candidate {
 }
 
 /// The sysctl that keeps the reply's bridge from passing its traffic to iptables.
-fn bridge_switch(case: &Case, stray: &Transit) -> Option<Setting> {
+fn bridge_switch(case: &Case, stray: &Hop) -> Option<Setting> {
     let bridge = case.facts.bridge_of(stray.in_link?)?;
     let LinkKind::Bridge { calls_iptables, calls_ip6tables } = bridge.kind else { return None };
     let (sysctl, own_switch) = match stray.tuple.src.is_ipv6() {

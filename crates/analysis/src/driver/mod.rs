@@ -146,11 +146,11 @@ impl Driver {
         match record {
             Record::Start(start) => self.start(id, start.clone(), timeline, out)?,
             Record::Observation(observation) => {
-                let is_hop = !matches!(observation.context.point, Point::Function(_));
-                if self.is_joined && is_hop {
+                let is_hit = !matches!(observation.context.point, Point::Function(_));
+                if self.is_joined && is_hit {
                     self.settlement.observe(id, observation, &node.facts);
                 }
-                let call = if is_hop { node.calls.claim(observation) } else { None };
+                let call = if is_hit { node.calls.claim(observation) } else { None };
                 if let Some(call) = &call {
                     lane.selection.note_call(call, observation, &node.facts, &mut self.followed);
                 }

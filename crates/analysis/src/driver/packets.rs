@@ -2,7 +2,7 @@
 
 use super::Driver;
 use crate::{
-    flow::{self, Fate, Packet, Transit},
+    flow::{self, Disposition, Hop, Packet},
     judgement::NodeId,
     nodes::Skew,
     output::{Output, TracedPacket},
@@ -65,9 +65,9 @@ impl Driver {
         };
         let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(true) };
         let direction = direction_of_self_ping(&packet).unwrap_or(direction);
-        let mut transit = Transit::new(&packet, direction, flow, &node.facts);
-        let may_move = matches!(transit.fate, Fate::Inside);
-        self.show(id, &mut packet, &mut transit, skew, out)?;
+        let mut hop = Hop::new(&packet, direction, flow, &node.facts);
+        let may_move = matches!(hop.disposition, Disposition::Inside);
+        self.show(id, &mut packet, &mut hop, skew, out)?;
         let tracker = &mut self.nodes[id.0].tracker;
         if may_move {
             tracker.hold(packet)
@@ -84,44 +84,44 @@ impl Driver {
         &mut self,
         id: NodeId,
         packet: &mut Packet,
-        transit: &mut Transit,
+        hop: &mut Hop,
         skew: &Skew,
         out: &mut dyn Output,
     ) -> io::Result<()> {
         let node = &mut self.nodes[id.0];
         let common = |time| skew.common(id, time);
         let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(()) };
-        flow.learn_from(packet, transit);
+        flow.learn_from(packet, hop);
         let ids = match self.is_joined {
-            true => self.join.packet(id, packet, flow, transit, &node.facts, common),
+            true => self.join.packet(id, packet, flow, hop, &node.facts, common),
             false => self.join.keep(packet),
         };
-        node.note_packet(packet, transit);
-        node.take_in(packet, transit);
+        node.note_packet(packet, hop);
+        node.take_in(packet, hop);
 
         let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(()) };
         let resumed = if self.is_joined { packet.is_resumed() } else { packet.shown };
-        flow::steps(packet, transit, flow, &node.facts, &mut self.steps);
+        flow::steps(packet, hop, flow, &node.facts, &mut self.steps);
         let (is_shown, onward) = match self.is_joined {
             _ if self.steps.is_empty() => (false, false),
-            true => match self.shown.admit_joined(ids.packet, ids.flow, transit) {
+            true => match self.shown.admit_joined(ids.packet, ids.flow, hop) {
                 Some(was_shown) => (true, was_shown && !resumed),
                 None => (false, false),
             },
-            false => (self.shown.admit(packet, flow, transit), false),
+            false => (self.shown.admit(packet, flow, hop), false),
         };
         if !is_shown {
             return Ok(());
         }
         self.shown.counts.events += self.steps.len() as u64;
-        transit.time = common(transit.time);
+        hop.time = common(hop.time);
         for step in &mut self.steps {
             step.time = common(step.time);
         }
         let traced = TracedPacket {
             flow,
             packet,
-            transit,
+            hop,
             steps: &self.steps,
             resumed,
             flow_id: ids.flow,

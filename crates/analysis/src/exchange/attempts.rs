@@ -7,8 +7,8 @@ use super::{
     state::{Exchange, Request},
 };
 use crate::{
-    backends::{Backend, RowKey, Way},
-    flow::{Fate, Transit},
+    backends::{Backend, BackendPath, RowKey},
+    flow::{Disposition, Hop},
 };
 use tracer_model::{
     facts::Facts,
@@ -30,13 +30,13 @@ impl Intake<'_> {
 
     /// Counts the answer to a query or a ping.
     pub(super) fn count_answer(&mut self, exchange: &Exchange) {
-        let (transit, packet) = (self.transit, self.packet);
+        let (hop, packet) = (self.hop, self.packet);
         if exchange.request == Request::Handshake {
             return;
         }
         let Some(row) = self.tallies() else { return };
-        if transit.tuple.proto != Proto::TCP {
-            row.responses.record(transit.time.since(exchange.sent.time), Duration::ZERO);
+        if hop.tuple.proto != Proto::TCP {
+            row.responses.record(hop.time.since(exchange.sent.time), Duration::ZERO);
         }
         if let Some(rcode) = packet.dns.as_ref().and_then(|dns| dns.rcode) {
             *row.dns.entry(rcode).or_default() += 1;
@@ -45,37 +45,39 @@ impl Intake<'_> {
 
     /// Keeps the flow's own attempt in the right row of the backend table.
     pub(super) fn count_flow(&mut self) {
-        let (row, transit) = (self.row(), self.transit);
+        let (row, hop) = (self.row(), self.hop);
         let progress = &mut self.flow.progress;
         let Some(attempt) = &mut progress.attempt else {
             // A lone reset is no attempt, and does not even tell which end is the server. A later fragment
             // belongs to whatever its first fragment did.
-            let is_attempt = !transit.transport.tcp_flags().rst()
+            let is_attempt = !hop.transport.tcp_flags().rst()
                 && !self.packet.first().headers.fragment.is_later();
             if is_attempt && !progress.counted_elsewhere {
                 let attempt = progress.attempt.insert(self.backends.open(row));
-                self.backends.learn_way(attempt, || transit.way(self.facts));
+                self.backends.learn_way(attempt, || hop.way(self.facts));
             }
             return;
         };
-        let is_retry = transit.direction == Direction::Original && self.packet.is_new_sending();
+        let is_retry = hop.direction == Direction::Original && self.packet.is_new_sending();
         if !progress.answered || attempt.row().service.is_none() {
             self.backends.follow(attempt, row, is_retry);
         }
-        self.backends.learn_way(attempt, || transit.way(self.facts));
+        self.backends.learn_way(attempt, || hop.way(self.facts));
     }
 }
 
-impl Transit {
+impl Hop {
     /// How a request got to its backend.
-    pub(super) fn way(&self, facts: &Facts) -> Option<Way> {
-        match (&self.fate, self.tunnel) {
+    pub(super) fn way(&self, facts: &Facts) -> Option<BackendPath> {
+        match (&self.disposition, self.tunnel) {
             _ if self.direction == Direction::Reply => None,
             (_, Some(tunnel)) if !facts.is_local(tunnel.outer.dst) => {
-                Some(Way::Tunnel { peer: tunnel.outer.dst })
+                Some(BackendPath::Tunnel { peer: tunnel.outer.dst })
             }
-            (Fate::Left(link), _) if !facts.is_pod_link(*link) => Some(Way::Uplink(*link)),
-            _ if self.arrived() => Some(Way::OnThisNode),
+            (Disposition::Left(link), _) if !facts.is_pod_link(*link) => {
+                Some(BackendPath::Uplink(*link))
+            }
+            _ if self.arrived() => Some(BackendPath::OnThisNode),
             _ => None,
         }
     }

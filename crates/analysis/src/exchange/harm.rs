@@ -17,7 +17,7 @@ use super::{
     signs::Breach,
     state::{Exchange, Request},
 };
-use crate::flow::{Fate, Progress};
+use crate::flow::{Disposition, Progress};
 
 /// The time for what follows a sign, such as an ICMP error or a reset, to be seen too.
 const GRACE: Duration = Duration::from_millis(200);
@@ -149,16 +149,18 @@ impl Exchange {
         }
         let drop = self.deciding_drop();
         let was_stopped = matches!(drop, Some(drop) if !drop.arrived());
-        let limit = match self.sent.fate {
-            Fate::Dropped(_) if moment.is_end && was_stopped && !progress.answered => {
+        let limit = match self.sent.disposition {
+            Disposition::Dropped(_) if moment.is_end && was_stopped && !progress.answered => {
                 Duration::ZERO
             }
             _ if moment.is_cut_short => CUT_SHORT_WAIT,
-            Fate::Dropped(_) if drop.is_some() || !self.sent.arrived() => WAIT_AFTER_DROP,
-            Fate::Inside | Fate::Unsent(_) => WAIT_FOR_ANSWER,
+            Disposition::Dropped(_) if drop.is_some() || !self.sent.arrived() => WAIT_AFTER_DROP,
+            Disposition::Inside | Disposition::Unsent(_) => WAIT_FOR_ANSWER,
             // A drop that is left is the receiver's, of a duplicate.
-            Fate::Left(_) | Fate::Dropped(_) if self.request.expects_answer() => WAIT_FOR_ANSWER,
-            Fate::Left(_) | Fate::Dropped(_) | Fate::Local => WAIT_FOR_ACK,
+            Disposition::Left(_) | Disposition::Dropped(_) if self.request.expects_answer() => {
+                WAIT_FOR_ANSWER
+            }
+            Disposition::Left(_) | Disposition::Dropped(_) | Disposition::Local => WAIT_FOR_ACK,
         };
         // A server that answers a flow's later requests is there, and may only be slow with this one.
         let answers_others = matches!(self.request, Request::Query | Request::Ping)

@@ -2,7 +2,7 @@
 
 use super::intake::Intake;
 use super::{signs::Shown, table::Slot};
-use crate::flow::{Fate, Transit};
+use crate::flow::{Disposition, Hop};
 use tracer_model::{
     finding::IcmpReport,
     net::{Direction, Proto},
@@ -14,13 +14,13 @@ const STAND_IN: Slot = Slot::Single(Direction::Original, None);
 
 impl Intake<'_> {
     pub(super) fn icmp_error(&mut self, error: IcmpError) {
-        let transit = self.transit;
+        let hop = self.hop;
         let report = IcmpReport {
             from: self.packet.first().headers.tuple.src,
             error,
-            was_dropped: transit.packet_drop().is_some() && !transit.arrived(),
+            was_dropped: hop.packet_drop().is_some() && !hop.arrived(),
         };
-        let about = transit.direction.opposite();
+        let about = hop.direction.opposite();
         let is_tcp = self.flow.ends.original.proto == Proto::TCP;
         // An error that is dropped, about a datagram that was never seen, says nothing of who called whom. It may as
         // well be a client's, about a reply that came after it had closed its socket.
@@ -41,7 +41,7 @@ impl Intake<'_> {
         let is_too_big = matches!(report.error.meaning, IcmpMeaning::TooBig { .. });
         for slot in self.slots_about(about) {
             if let Some(exchange) = self.exchanges.get(self.flow, slot) {
-                let signs = exchange.signs_mut(self.transit.time);
+                let signs = exchange.signs_mut(self.hop.time);
                 signs.icmp = Some(report);
                 signs.refused |= is_refusal(&report, about)
                     && (!is_tcp || (slot == Slot::Handshake && !is_too_big));
@@ -52,7 +52,7 @@ impl Intake<'_> {
     /// The kernel sends an ICMP error before it frees the datagram that the error is about. When that drop follows, it
     /// takes the stand-in's place, and the error with it.
     pub(super) fn take_early_error(&mut self, shown: Shown) -> Option<IcmpReport> {
-        if !shown.drop || self.transit.direction != Direction::Original {
+        if !shown.drop || self.hop.direction != Direction::Original {
             return None;
         }
         let report = self.exchanges.get(self.flow, STAND_IN)?.signs.as_ref()?.icmp?;
@@ -67,9 +67,9 @@ impl Intake<'_> {
     }
 
     /// A datagram that got through is not kept. What an ICMP error says of it stands in for it.
-    fn quoted_datagram(&self) -> Transit {
-        let error = self.transit;
-        Transit {
+    fn quoted_datagram(&self) -> Hop {
+        let error = self.hop;
+        Hop {
             direction: Direction::Original,
             transport: Transport::Udp { length: 0 },
             length: self.flow.last_length,
@@ -81,7 +81,7 @@ impl Intake<'_> {
             addressed: None,
             tunnel: None,
             came_in: None,
-            fate: error.in_link.map_or(Fate::Local, Fate::Left),
+            disposition: error.in_link.map_or(Disposition::Local, Disposition::Left),
             ..error.clone()
         }
     }

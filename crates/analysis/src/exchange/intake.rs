@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     backends::{Backends, State},
-    flow::{Ends, Fate, Flow, Packet, Transit},
+    flow::{Disposition, Flow, FlowEnds, Hop, Packet},
 };
 
 /// One packet is held against at most this many of its flow's exchanges.
@@ -28,32 +28,32 @@ pub(crate) struct Intake<'a> {
     pub facts: &'a Facts,
     pub flow: &'a mut Flow,
     pub packet: &'a Packet,
-    pub transit: &'a Transit,
+    pub hop: &'a Hop,
 }
 
 impl Intake<'_> {
     pub(crate) fn run(mut self) {
-        let transit = self.transit;
-        if let Fate::Unsent(state) = transit.fate {
+        let hop = self.hop;
+        if let Disposition::Unsent(state) = hop.disposition {
             return self.unsent(state);
         }
         if is_for_a_group(self.packet, self.facts) {
-            if matches!(transit.packet_drop(), Some(drop) if drop.decision.rule.is_some()) {
-                let mut exchange = self.exchanges.make(Request::Single, self.ends(), transit);
-                exchange.signs_mut(transit.time).drop = Some(transit.clone());
+            if matches!(hop.packet_drop(), Some(drop) if drop.decision.rule.is_some()) {
+                let mut exchange = self.exchanges.make(Request::Single, self.ends(), hop);
+                exchange.signs_mut(hop.time).drop = Some(hop.clone());
                 self.endings.push(Ending::GroupDrop(exchange));
             }
             return;
         }
-        if may_be_spare_copy(self.packet, transit) {
+        if may_be_spare_copy(self.packet, hop) {
             return;
         }
         if let Some(error) = self.packet.first().headers.error() {
             return self.icmp_error(*error);
         }
 
-        let shown = Shown::by(self.packet, transit, self.flow, self.facts);
-        let is_through = transit.arrived() && !shown.stray;
+        let shown = Shown::by(self.packet, hop, self.flow, self.facts);
+        let is_through = hop.arrived() && !shown.stray;
         self.note_progress(is_through);
         let (slot, request) = self.classify();
         if !self.has_own_attempt(slot) {
@@ -61,10 +61,10 @@ impl Intake<'_> {
         }
         match (slot, request) {
             (Some(slot), Some(request)) => self.ask(slot, request),
-            _ if is_through && transit.direction == Direction::Reply => self.answer(slot),
+            _ if is_through && hop.direction == Direction::Reply => self.answer(slot),
             _ => {}
         }
-        if let Transport::Tcp { .. } = transit.transport {
+        if let Transport::Tcp { .. } = hop.transport {
             self.tcp_segment(is_through);
         } else if is_through && !shown.any() {
             self.datagram_got_through(slot.is_none());
@@ -76,31 +76,31 @@ impl Intake<'_> {
         }
     }
 
-    pub(super) fn ends(&self) -> Ends {
-        self.flow.ends_of(self.transit)
+    pub(super) fn ends(&self) -> FlowEnds {
+        self.flow.ends_of(self.hop)
     }
 
     fn note_progress(&mut self, is_through: bool) {
-        let (progress, transit) = (&mut self.flow.progress, self.transit);
-        let state = transit.tracking.entry().map(|entry| entry.state);
+        let (progress, hop) = (&mut self.flow.progress, self.hop);
+        let state = hop.tracking.entry().map(|entry| entry.state);
         progress.established |= state == Some(EntryState::Established);
-        if transit.direction == Direction::Original {
-            progress.highest_ttl = progress.highest_ttl.max(transit.ttl);
+        if hop.direction == Direction::Original {
+            progress.highest_ttl = progress.highest_ttl.max(hop.ttl);
         }
-        progress.has_passed[transit.direction as usize] |= is_through;
+        progress.has_passed[hop.direction as usize] |= is_through;
         // TCP sends a SYN or data again whether or not anything reaches it.
         let has_data = self.packet.first().headers.payload > 0;
         let may_be_repeat =
-            matches!(transit.transport, Transport::Tcp { flags, .. } if flags.opens() || has_data);
+            matches!(hop.transport, Transport::Tcp { flags, .. } if flags.opens() || has_data);
         if is_through && !may_be_repeat {
-            progress.heard[transit.direction as usize] = Some(transit.time);
+            progress.heard[hop.direction as usize] = Some(hop.time);
         }
     }
 
     /// The slot of the request that the packet is or would answer, and the request if it is one.
     fn classify(&self) -> (Option<Slot>, Option<Request>) {
-        let is_reply = self.transit.direction == Direction::Reply;
-        match (self.transit.transport, self.packet.dns.as_deref()) {
+        let is_reply = self.hop.direction == Direction::Reply;
+        match (self.hop.transport, self.packet.dns.as_deref()) {
             (Transport::Echo { request: true, seq }, _) => {
                 (Some(Slot::Ping(seq)), Some(Request::Ping))
             }
@@ -116,7 +116,7 @@ impl Intake<'_> {
                 (self.exchanges.open.range(queries).next().map(|((_, slot), _)| *slot), None)
             }
             (Transport::Tcp { .. }, Some(dns))
-                if dns.is_query() && !is_reply && !self.transit.is_retransmission =>
+                if dns.is_query() && !is_reply && !self.hop.is_retransmission =>
             {
                 (Some(Slot::Query(dns.id)), Some(Request::Query))
             }
@@ -135,31 +135,30 @@ impl Intake<'_> {
 
     /// Each ping and each query over UDP is an attempt. Anything else is a part of its flow's.
     fn has_own_attempt(&self, slot: Option<Slot>) -> bool {
-        matches!(slot, Some(Slot::Query(_) | Slot::Ping(_)))
-            && self.transit.tuple.proto != Proto::TCP
+        matches!(slot, Some(Slot::Query(_) | Slot::Ping(_))) && self.hop.tuple.proto != Proto::TCP
     }
 
     /// Opens an exchange, or notes that its request has been seen again.
     pub(super) fn ask(&mut self, slot: Slot, request: Request) {
-        let (ends, row, transit) = (self.ends(), self.row(), self.transit);
+        let (ends, row, hop) = (self.ends(), self.row(), self.hop);
         let is_new_packet = self.packet.is_new_sending();
         if let Some(exchange) = self.exchanges.get(self.flow, slot) {
             exchange.repeats += u32::from(is_new_packet);
             exchange.sendings_since_drop += u32::from(is_new_packet);
             exchange.has_looped |= !is_new_packet && !self.packet.is_resumed();
-            exchange.sent = transit.clone();
+            exchange.sent = hop.clone();
             exchange.ends = ends;
             exchange.before_change = None;
             if let Some(attempt) = &mut exchange.attempt {
                 self.backends.follow(attempt, row, is_new_packet);
-                self.backends.learn_way(attempt, || transit.way(self.facts));
+                self.backends.learn_way(attempt, || hop.way(self.facts));
             }
         } else if is_new_packet {
-            let mut exchange = self.exchanges.make(request, ends, transit);
+            let mut exchange = self.exchanges.make(request, ends, hop);
             exchange.question = self.packet.dns.clone().filter(|_| request == Request::Query);
             if self.has_own_attempt(Some(slot)) && !self.flow.progress.counted_elsewhere {
                 let attempt = exchange.attempt.insert(self.backends.open(row));
-                self.backends.learn_way(attempt, || transit.way(self.facts));
+                self.backends.learn_way(attempt, || hop.way(self.facts));
             }
             self.insert(slot, exchange);
         }
@@ -173,10 +172,10 @@ impl Intake<'_> {
 
     /// A packet from the server has reached the client.
     pub(super) fn answer(&mut self, slot: Option<Slot>) {
-        let transit = self.transit;
-        if transit.transport.tcp_flags().rst() || transit.transport == Transport::SCTP_ABORT {
+        let hop = self.hop;
+        if hop.transport.tcp_flags().rst() || hop.transport == Transport::SCTP_ABORT {
             if let Some(handshake) = self.exchanges.get(self.flow, Slot::Handshake) {
-                handshake.signs_mut(transit.time).refused = true;
+                handshake.signs_mut(hop.time).refused = true;
             }
             return;
         }
@@ -184,7 +183,7 @@ impl Intake<'_> {
         let was_answered = std::mem::replace(&mut self.flow.progress.answered, true);
         let mut exchange = slot.and_then(|slot| self.exchanges.remove(self.flow, slot));
         // The time is that of the last sending, since an earlier one may have gone to another backend.
-        let took = exchange.as_ref().map(|exchange| transit.time.since(exchange.sent.time));
+        let took = exchange.as_ref().map(|exchange| hop.time.since(exchange.sent.time));
         let own_attempt = exchange.as_mut().and_then(|exchange| exchange.attempt.as_mut());
         let flow_attempt = self.flow.progress.attempt.as_mut().filter(|_| !was_answered);
         if let Some(attempt) = own_attempt.or(flow_attempt) {
@@ -202,7 +201,7 @@ impl Intake<'_> {
     }
 
     pub(super) fn worked(&mut self, kind: PathKind) {
-        let (path, length) = (Path::new(&self.flow.ends, kind), self.transit.length);
+        let (path, length) = (Path::new(&self.flow.ends, kind), self.hop.length);
         self.endings.push(Ending::Worked { path, length });
     }
 
@@ -217,21 +216,21 @@ impl Intake<'_> {
 
     /// A packet that gets through shows that its sender has recovered from what came before it.
     fn datagram_got_through(&mut self, expects_nothing: bool) {
-        let transit = self.transit;
-        if expects_nothing && transit.copies <= 1 {
-            self.worked(PathKind::Transfer(transit.direction));
+        let hop = self.hop;
+        if expects_nothing && hop.copies <= 1 {
+            self.worked(PathKind::Transfer(hop.direction));
         }
         if self.flow.progress.open_exchanges == 0 {
             return;
         }
         let is_fragment = self.packet.first().headers.fragment != Fragment::Whole;
         let is_made_up_for = |exchange: &Exchange| {
-            let has_adapted = is_fragment || transit.length < exchange.sent.length;
+            let has_adapted = is_fragment || hop.length < exchange.sent.length;
             let is_single_stray = exchange.request == Request::Single
                 && matches!(&exchange.signs, Some(it) if it.stray.is_some() && it.drop.is_none());
-            let has_recovered = exchange.sender_may_recover()
-                && (has_adapted || transit.tuple.proto == Proto::SCTP);
-            exchange.sent.direction == transit.direction && (has_recovered || is_single_stray)
+            let has_recovered =
+                exchange.sender_may_recover() && (has_adapted || hop.tuple.proto == Proto::SCTP);
+            exchange.sent.direction == hop.direction && (has_recovered || is_single_stray)
         };
         for slot in self.slots_where(is_made_up_for) {
             self.abandon(slot);
@@ -245,36 +244,36 @@ impl Intake<'_> {
 
     /// Puts a packet's signs on the exchanges that it is a part of, or else on one of its own.
     fn attach(&mut self, shown: Shown, slot: Option<Slot>) {
-        let (transit, progress) = (self.transit, &self.flow.progress);
+        let (hop, progress) = (self.hop, &self.flow.progress);
         // Once a connection is ending, conntrack and the two ends drop what they no longer need.
-        let is_reset = transit.transport.tcp_flags().rst();
+        let is_reset = hop.transport.tcp_flags().rst();
         if (progress.closed && progress.answered) || (is_reset && !shown.stray) {
             return;
         }
-        if transit.copies > 1 && self.exchanges.get(self.flow, Slot::Duplicate).is_none() {
-            let exchange = self.exchanges.make(Request::Single, self.ends(), transit);
+        if hop.copies > 1 && self.exchanges.get(self.flow, Slot::Duplicate).is_none() {
+            let exchange = self.exchanges.make(Request::Single, self.ends(), hop);
             self.insert(Slot::Duplicate, exchange);
         }
         if !shown.any() {
             return;
         }
         if let Some(exchange) = slot.and_then(|slot| self.exchanges.get(self.flow, slot)) {
-            return exchange.add_signs(shown, transit);
+            return exchange.add_signs(shown, hop);
         }
         // A TCP segment carries one stream's data and the other's acknowledgement.
         for direction in [Direction::Original, Direction::Reply] {
             if let Some(stream) = self.exchanges.get(self.flow, Slot::Stream(direction)) {
-                stream.add_signs(shown, transit);
+                stream.add_signs(shown, hop);
             }
         }
-        let engine = transit.packet_drop().filter(|_| shown.drop).map(|drop| drop.decision.engine);
-        if let Some(single) = self.single(Slot::Single(transit.direction, engine), transit) {
-            single.add_signs(shown, transit);
+        let engine = hop.packet_drop().filter(|_| shown.drop).map(|drop| drop.decision.engine);
+        if let Some(single) = self.single(Slot::Single(hop.direction, engine), hop) {
+            single.add_signs(shown, hop);
         }
     }
 
     /// The exchange of a packet that expects no answer, which is opened if need be.
-    pub(super) fn single(&mut self, slot: Slot, sent: &Transit) -> Option<&mut Exchange> {
+    pub(super) fn single(&mut self, slot: Slot, sent: &Hop) -> Option<&mut Exchange> {
         if self.exchanges.get(self.flow, slot).is_none() {
             let exchange = self.exchanges.make(Request::Single, self.ends(), sent);
             self.insert(slot, exchange);

@@ -12,18 +12,18 @@ use tracer_model::{
     time::Time,
 };
 
-use crate::flow::{Fate, Flow, Packet, PacketDrop, Transit};
+use crate::flow::{Disposition, Flow, Hop, Packet, PacketDrop};
 
 /// The packets of one exchange that did not go as they should.
 #[derive(Debug, Default)]
 pub(crate) struct Signs {
     /// When the first of them was seen.
     pub since: Time,
-    pub drop: Option<Transit>,
+    pub drop: Option<Hop>,
     /// A reply that left the node with another tuple than the client expects.
-    pub stray: Option<Transit>,
+    pub stray: Option<Hop>,
     /// A packet in mid-flow that conntrack took for the start of a new flow.
-    pub renewed: Option<Transit>,
+    pub renewed: Option<Hop>,
     pub icmp: Option<IcmpReport>,
     /// A reset or the ICMP error turned the client away.
     pub refused: bool,
@@ -59,24 +59,24 @@ impl Signs {
         Self { since, ..Self::default() }
     }
 
-    pub(super) fn add(&mut self, shown: Shown, transit: &Transit) {
+    pub(super) fn add(&mut self, shown: Shown, hop: &Hop) {
         // An end has no use for a packet that is only sent again because its own answer was dropped.
-        let is_consequence = transit.arrived()
-            && matches!(&self.drop, Some(it) if !it.arrived() && it.direction != transit.direction);
+        let is_consequence = hop.arrived()
+            && matches!(&self.drop, Some(it) if !it.arrived() && it.direction != hop.direction);
         if shown.drop && !is_consequence {
-            self.drop = Some(transit.clone());
+            self.drop = Some(hop.clone());
         }
         if shown.stray {
-            self.stray = Some(transit.clone());
+            self.stray = Some(hop.clone());
         }
         if shown.renewed {
-            self.renewed = Some(transit.clone());
+            self.renewed = Some(hop.clone());
         }
     }
 
     /// Whether something happened that makes an end of a connection reset it.
     pub(super) fn provoke_reset(&self) -> bool {
-        let drop = self.drop.as_ref().and_then(Transit::packet_drop);
+        let drop = self.drop.as_ref().and_then(Hop::packet_drop);
         self.stray.is_some()
             || self.renewed.is_some()
             || matches!(drop, Some(drop) if drop.decision.verdict == Verdict::Reject)
@@ -84,18 +84,18 @@ impl Signs {
 }
 
 impl Shown {
-    pub(super) fn by(packet: &Packet, transit: &Transit, flow: &Flow, facts: &Facts) -> Self {
-        let is_new = matches!(transit.tracking.entry(), Some(it) if it.state == EntryState::New);
-        let is_mid_flow = match transit.transport {
+    pub(super) fn by(packet: &Packet, hop: &Hop, flow: &Flow, facts: &Facts) -> Self {
+        let is_new = matches!(hop.tracking.entry(), Some(it) if it.state == EntryState::New);
+        let is_mid_flow = match hop.transport {
             Transport::Tcp { flags, .. } => !flags.syn(),
-            _ => flow.progress.established && transit.direction == Direction::Reply,
+            _ => flow.progress.established && hop.direction == Direction::Reply,
         };
         // A client whose socket is not connected takes a reply from any address. A resolver checks it.
         let source = packet.first().headers.tuple.src;
-        let may_be_accepted = transit.tuple.proto == Proto::UDP
+        let may_be_accepted = hop.tuple.proto == Proto::UDP
             && ![flow.ends.translated.dst, flow.ends.original.dst].contains(&source)
             && packet.dns.is_none()
-            && transit.packet_drop().is_none();
+            && hop.packet_drop().is_none();
         let keeps_backends_address =
             packet.dns.is_some() && matches!(&flow.hook, Some(hook) if !hook.is_undone);
         // An ordinary capture cannot tell a transparent proxy's two sides apart. What the proxy sends its client has
@@ -104,14 +104,14 @@ impl Shown {
             && packet.first().is_egress()
             && packet.first().headers.tuple == flow.ends.original.reversed();
         Self {
-            drop: matches!(transit.packet_drop(), Some(drop) if !is_routine(drop, transit, flow)),
-            stray: transit.direction == Direction::Reply
+            drop: matches!(hop.packet_drop(), Some(drop) if !is_routine(drop, hop, flow)),
+            stray: hop.direction == Direction::Reply
                 && !packet.first().headers.fragment.is_later()
-                && transit.arrived()
+                && hop.arrived()
                 && !may_be_accepted
                 && !may_be_from_proxy
-                && !matches!(transit.fate, Fate::Local)
-                && (transit.tuple != flow.ends.original.reversed() || keeps_backends_address),
+                && !matches!(hop.disposition, Disposition::Local)
+                && (hop.tuple != flow.ends.original.reversed() || keeps_backends_address),
             renewed: is_new && is_mid_flow,
         }
     }
@@ -122,7 +122,7 @@ impl Shown {
 }
 
 /// Whether a receiver freed the packet in the ordinary course of things.
-fn is_routine(drop: &PacketDrop, transit: &Transit, flow: &Flow) -> bool {
+fn is_routine(drop: &PacketDrop, hop: &Hop, flow: &Flow) -> bool {
     const UNREAD: &[&str] = &["SOCKET_RCVBUFF", "PROTO_MEM", "UDP_CSUM", "TCP_CSUM"];
     let dropped = &drop.dropped;
     if dropped.reason_is(&["QUEUE_PURGE", "SOCKET_CLOSE", "DUP_FRAG"]) {
@@ -131,21 +131,21 @@ fn is_routine(drop: &PacketDrop, transit: &Transit, flow: &Flow) -> bool {
     if !drop.at_receiver {
         return false;
     }
-    match transit.tuple.proto {
+    match hop.tuple.proto {
         Proto::TCP if dropped.is_for_lack_of_window() => true,
         _ if dropped.reason_is(UNREAD) => false,
-        _ if transit.direction == Direction::Reply => true,
+        _ if hop.direction == Direction::Reply => true,
         Proto::ICMP | Proto::ICMP6 => true,
         // SCTP frees what it has reassembled and delivered as if it dropped it, and gives no reason.
         Proto::SCTP => dropped.reason.is_none(),
         // For a SYN that it has had before, `tcp_check_req` sends the SYN-ACK again and frees the SYN with no reason.
-        Proto::TCP if transit.transport.tcp_flags().opens() => {
-            let is_repeat = flow.has_syn_ack || transit.is_retransmission;
+        Proto::TCP if hop.transport.tcp_flags().opens() => {
+            let is_repeat = flow.has_syn_ack || hop.is_retransmission;
             flow.progress.answered || (is_repeat && dropped.reason.is_none())
         }
         // The receiver has these bytes already, so it is its acknowledgement that went missing.
         Proto::TCP => {
-            transit.is_retransmission && dropped.reason_is(&["TCP_OLD_DATA", "TCP_OLD_SEQUENCE"])
+            hop.is_retransmission && dropped.reason_is(&["TCP_OLD_DATA", "TCP_OLD_SEQUENCE"])
         }
         // With the function hidden too, nothing says that the receiver had no use for it.
         _ => drop.decision.engine == Engine::Unknown,
@@ -166,8 +166,8 @@ pub(super) fn is_for_a_group(packet: &Packet, facts: &Facts) -> bool {
 
 /// Whether all that was seen of a packet may be the copies that a bridge flooded to bystanders. That
 /// happens when a drop is what makes the probes follow a flow: the copy that mattered is gone by then.
-pub(super) fn may_be_spare_copy(packet: &Packet, transit: &Transit) -> bool {
-    let Some(drop) = transit.packet_drop() else { return false };
+pub(super) fn may_be_spare_copy(packet: &Packet, hop: &Hop) -> bool {
+    let Some(drop) = hop.packet_drop() else { return false };
     let is_wrong_receiver = drop.dropped.is_misaddressed() || drop.dropped.is_anonymous();
     is_wrong_receiver
         && drop.decision.rule.is_none()

@@ -13,7 +13,7 @@ use super::signs::{Shown, Signs};
 use crate::{
     backends::Attempt,
     candidate::Diagnosis,
-    flow::{Ends, Fate, Transit},
+    flow::{Disposition, FlowEnds, Hop},
 };
 
 /// Counts one node's exchanges.
@@ -69,7 +69,7 @@ pub(crate) enum PathKind {
 }
 
 impl Path {
-    pub(crate) fn new(ends: &Ends, kind: PathKind) -> Self {
+    pub(crate) fn new(ends: &FlowEnds, kind: PathKind) -> Self {
         Self { client: ends.original.src, service: ends.service(), kind }
     }
 }
@@ -79,14 +79,14 @@ pub(crate) struct Exchange {
     pub id: ExchangeId,
     pub request: Request,
     /// The flow's ends as its last sending had them. A retry can be given another backend.
-    pub ends: Ends,
+    pub ends: FlowEnds,
     pub opened: Time,
     /// When its request was first sent. That is before it opened, for the rest of data that has been
     /// acknowledged in part.
     pub first_sent: Time,
     /// How often the request was sent again, and the last time that it was sent.
     pub repeats: u32,
-    pub sent: Transit,
+    pub sent: Hop,
     /// How often it was sent again since one of its packets was last dropped.
     pub(super) sendings_since_drop: u32,
     /// A routing loop has brought its request back to the node.
@@ -130,8 +130,8 @@ impl Exchange {
         self.signs.get_or_insert_with(|| Box::new(Signs::new(time)))
     }
 
-    pub(super) fn add_signs(&mut self, shown: Shown, transit: &Transit) {
-        self.signs_mut(transit.time).add(shown, transit);
+    pub(super) fn add_signs(&mut self, shown: Shown, hop: &Hop) {
+        self.signs_mut(hop.time).add(shown, hop);
         if shown.drop {
             self.sendings_since_drop = 0;
         }
@@ -139,21 +139,21 @@ impl Exchange {
 
     /// The dropped packet that accounts for the exchange's state. A drop does not account for a request
     /// that was sent again, got through and still had no answer.
-    pub(crate) fn deciding_drop(&self) -> Option<&Transit> {
+    pub(crate) fn deciding_drop(&self) -> Option<&Hop> {
         let drop = self.signs.as_ref()?.drop.as_ref()?;
         // The kernel can skip the probe on `kfree_skb`, so one drop that is not reported proves nothing. Either the
         // request is seen further on than the dropped one was, or it goes without a drop a second time.
-        let got_through = match self.sent.fate {
-            Fate::Left(link) if drop.out_link != Some(link) => true,
-            Fate::Left(_) | Fate::Local => self.sendings_since_drop > 1,
-            Fate::Dropped(_) | Fate::Inside | Fate::Unsent(_) => false,
+        let got_through = match self.sent.disposition {
+            Disposition::Left(link) if drop.out_link != Some(link) => true,
+            Disposition::Left(_) | Disposition::Local => self.sendings_since_drop > 1,
+            Disposition::Dropped(_) | Disposition::Inside | Disposition::Unsent(_) => false,
         };
         let is_overtaken = got_through && drop.direction == self.sent.direction;
         if is_overtaken && self.request != Request::Single { None } else { Some(drop) }
     }
 
     /// The packet that tells most: the one that was dropped, or else the request.
-    pub(crate) fn witness(&self) -> &Transit {
+    pub(crate) fn witness(&self) -> &Hop {
         self.deciding_drop().unwrap_or(&self.sent)
     }
 }

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use tracer_model::{decision::Engine, finding::FlowId, net::Direction};
 
 use super::state::{Exchange, ExchangeId, Path, Request};
-use crate::flow::{Ends, Flow, Transit};
+use crate::flow::{Flow, FlowEnds, Hop};
 
 /// With this many open, further requests are counted and not judged. It is less than the number of flows
 /// that are kept, so a flow with an open exchange never has to make room.
@@ -92,7 +92,7 @@ impl Exchanges {
     }
 
     /// A new exchange that is not in the table.
-    pub(super) fn make(&mut self, request: Request, ends: Ends, sent: &Transit) -> Box<Exchange> {
+    pub(super) fn make(&mut self, request: Request, ends: FlowEnds, sent: &Hop) -> Box<Exchange> {
         self.last_id += 1;
         Box::new(Exchange {
             id: ExchangeId(self.last_id),

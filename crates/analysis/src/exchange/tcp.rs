@@ -11,7 +11,7 @@ use super::{
     state::{Exchange, Request},
     table::{Ending, Slot},
 };
-use crate::flow::{Fate, Transit, is_before};
+use crate::flow::{Disposition, Hop, is_before};
 
 /// A gap in the sequence numbers within these sizes is full-size segments that went missing.
 const GAP: Range<u32> = 1200..1 << 20;
@@ -22,12 +22,12 @@ const PROMPT_ANSWER: Duration = Duration::from_millis(50);
 
 impl Intake<'_> {
     pub(super) fn tcp_segment(&mut self, is_through: bool) {
-        let Transport::Tcp { seq, ack, flags, window } = self.transit.transport else { return };
+        let Transport::Tcp { seq, ack, flags, window } = self.hop.transport else { return };
         self.take_turn(is_through);
         if flags.rst() {
             return self.reset();
         }
-        let direction = self.transit.direction;
+        let direction = self.hop.direction;
         let is_opening = self.exchanges.get(self.flow, Slot::Handshake).is_some();
         // Only a client that was answered acknowledges, even if the answer took another way.
         if is_opening && flags.ack() && direction == Direction::Original {
@@ -43,7 +43,7 @@ impl Intake<'_> {
         // A SYN-ACK that does not get through is the handshake's trouble, and not the stream's.
         let length = self.packet.first().headers.payload + u32::from(flags.syn());
         let is_handshake = flags.opens() || (flags.syn() && is_opening);
-        if matches!(self.transit.packet_drop(), Some(it) if it.dropped.is_for_lack_of_window()) {
+        if matches!(self.hop.packet_drop(), Some(it) if it.dropped.is_for_lack_of_window()) {
             self.abandon(Slot::Stream(direction));
         } else if length > 0 && !is_handshake && !self.flow.progress.closed {
             self.send(seq, seq.wrapping_add(length));
@@ -56,14 +56,14 @@ impl Intake<'_> {
     /// Whether a pod on this node answers a retransmission that reached it, without taking it. Before
     /// Linux 6.6, that is how a receiver that is short of memory behaves in place of closing its window.
     fn declines_retransmission(&mut self) -> bool {
-        let slot = Slot::Stream(self.transit.direction.opposite());
+        let slot = Slot::Stream(self.hop.direction.opposite());
         let Some(exchange) = self.exchanges.get(self.flow, slot) else { return false };
-        let has_arrived = match &exchange.sent.fate {
-            Fate::Left(link) => self.facts.is_pod_link(*link),
-            Fate::Dropped(drop) => drop.at_receiver,
-            Fate::Local | Fate::Inside | Fate::Unsent(_) => false,
+        let has_arrived = match &exchange.sent.disposition {
+            Disposition::Left(link) => self.facts.is_pod_link(*link),
+            Disposition::Dropped(drop) => drop.at_receiver,
+            Disposition::Local | Disposition::Inside | Disposition::Unsent(_) => false,
         };
-        let is_prompt = self.transit.time.since(exchange.sent.time) < PROMPT_ANSWER;
+        let is_prompt = self.hop.time.since(exchange.sent.time) < PROMPT_ANSWER;
         has_arrived && is_prompt && exchange.repeats > 0 && self.packet.first().headers.payload == 0
     }
 
@@ -73,7 +73,7 @@ impl Intake<'_> {
         for slot in self.slots_where(|_| true) {
             let Some(exchange) = self.exchanges.get(self.flow, slot) else { continue };
             // An end that gives up on a stall does not undo the stall.
-            let is_young = self.transit.time.since(exchange.opened) < UNPROVEN;
+            let is_young = self.hop.time.since(exchange.opened) < UNPROVEN;
             match (slot, &mut exchange.signs) {
                 (Slot::Stream(_) | Slot::Query(_), _) if is_young => self.abandon(slot),
                 (Slot::Single(..), Some(signs)) if was_open => signs.reset |= signs.provoke_reset(),
@@ -108,14 +108,14 @@ impl Intake<'_> {
             // Only a stream's oldest data is timed, so what a queue dropped behind that takes its turn now.
             let rest = Request::Data { start: ack, end: seq.wrapping_add(1) };
             let mut remainder = self.exchanges.make(rest, exchange.ends, dropped);
-            remainder.opened = self.transit.time;
-            remainder.signs_mut(self.transit.time).drop = Some(dropped.clone());
+            remainder.opened = self.hop.time;
+            remainder.signs_mut(self.hop.time).drop = Some(dropped.clone());
             self.exchanges.insert(self.flow, slot, remainder);
         } else if let Request::Data { end, .. } | Request::Gap { end, .. } = rest
             && is_before(ack, end)
         {
             let mut remainder = self.exchanges.make(rest, exchange.ends, &exchange.sent);
-            remainder.opened = self.transit.time;
+            remainder.opened = self.hop.time;
             remainder.first_sent = exchange.first_sent;
             remainder.queue.clone_from(&exchange.queue);
             self.exchanges.insert(self.flow, slot, remainder);
@@ -124,18 +124,18 @@ impl Intake<'_> {
     }
 
     fn send(&mut self, start: u32, end: u32) {
-        let transit = self.transit;
-        let slot = Slot::Stream(transit.direction);
-        let is_two_way = self.flow.progress.has_passed[transit.direction.opposite() as usize];
-        let stream = self.flow.progress.stream(transit.direction);
+        let hop = self.hop;
+        let slot = Slot::Stream(hop.direction);
+        let is_two_way = self.flow.progress.has_passed[hop.direction.opposite() as usize];
+        let stream = self.flow.progress.stream(hop.direction);
         let expected = stream.next;
-        stream.longest_sent = stream.longest_sent.max(transit.length);
+        stream.longest_sent = stream.longest_sent.max(hop.length);
         if !matches!(expected, Some(next) if !is_before(next, end)) {
             stream.next = Some(end);
         }
         if let Some(open) = self.exchanges.get(self.flow, slot) {
             let covers = |at: u32| !is_before(at, start) && is_before(at, end);
-            let is_unproven = open.repeats == 0 && transit.time.since(open.opened) > UNPROVEN;
+            let is_unproven = open.repeats == 0 && hop.time.since(open.opened) > UNPROVEN;
             match open.request {
                 // This is a retransmission.
                 Request::Data { start: oldest, .. } if covers(oldest) => {}
@@ -151,9 +151,8 @@ impl Intake<'_> {
             _ => Request::Data { start, end },
         };
         self.ask(slot, request);
-        if let (Direction::Original, Some(open)) =
-            (transit.direction, self.flow.progress.turns.request)
-            && open.first == transit.time
+        if let (Direction::Original, Some(open)) = (hop.direction, self.flow.progress.turns.request)
+            && open.first == hop.time
             && let Some(exchange) = self.exchanges.get(self.flow, slot)
         {
             exchange.pause = open.pause;
@@ -162,7 +161,7 @@ impl Intake<'_> {
 }
 
 /// The segment of the exchange's stream that a qdisc or a policer has dropped, with its sequence number.
-fn dropped_by_queue(exchange: &Exchange) -> Option<(&Transit, u32)> {
+fn dropped_by_queue(exchange: &Exchange) -> Option<(&Hop, u32)> {
     let dropped = exchange.signs.as_ref()?.drop.as_ref()?;
     let is_by_queue = dropped.packet_drop()?.decision.engine == Engine::TrafficControl;
     match dropped.transport {

@@ -37,12 +37,12 @@ fn is_control_size(bytes: u32) -> bool {
 impl Intake<'_> {
     /// Call it before the segment's flags and numbers are taken into the flow's progress.
     pub(super) fn take_turn(&mut self, is_through: bool) {
-        let transit = self.transit;
-        let Transport::Tcp { ack, flags, window, .. } = transit.transport else { return };
+        let hop = self.hop;
+        let Transport::Tcp { ack, flags, window, .. } = hop.transport else { return };
         if !self.packet.is_new_sending() {
             return;
         }
-        if transit.is_retransmission
+        if hop.is_retransmission
             && let Some(row) = self.tallies()
         {
             row.retransmissions += 1;
@@ -51,12 +51,11 @@ impl Intake<'_> {
         if !self.flow.has_known_client() || !progress.answered || progress.closed {
             return;
         }
-        let new_bytes =
-            if transit.is_retransmission { 0 } else { self.packet.first().headers.payload };
+        let new_bytes = if hop.is_retransmission { 0 } else { self.packet.first().headers.payload };
         let sent_up_to = progress.streams[Direction::Original as usize].next;
         let takes_request =
             flags.ack() && matches!(sent_up_to, Some(next) if !is_before(ack, next));
-        match transit.direction {
+        match hop.direction {
             Direction::Original => {
                 if new_bytes > 0 {
                     self.client_data(new_bytes);
@@ -73,7 +72,7 @@ impl Intake<'_> {
                     self.server_closes();
                 }
                 let turns = &mut self.flow.progress.turns;
-                (turns.server_ttl, turns.is_window_closed) = (transit.ttl, window == 0);
+                (turns.server_ttl, turns.is_window_closed) = (hop.ttl, window == 0);
                 if let Some(request) = &mut turns.request {
                     request.is_acknowledged |= takes_request || window == 0;
                 }
@@ -82,18 +81,18 @@ impl Intake<'_> {
         // A server that closes an idle connection does not end its pause.
         let progress = &mut self.flow.progress;
         if !flags.fin() && !progress.stream(Direction::Reply).finished {
-            progress.turns.last_packet = Some(transit.time);
+            progress.turns.last_packet = Some(hop.time);
         }
     }
 
     /// How long the connection had been idle before this packet, if that was long enough to count.
     fn pause(&self) -> Option<Duration> {
-        let idle = self.transit.time.since(self.flow.progress.turns.last_packet?);
+        let idle = self.hop.time.since(self.flow.progress.turns.last_packet?);
         Some(idle).filter(|idle| *idle >= PAUSE)
     }
 
     fn client_data(&mut self, bytes: u32) {
-        let (now, pause) = (self.transit.time, self.pause());
+        let (now, pause) = (self.hop.time, self.pause());
         let turns = &mut self.flow.progress.turns;
         let is_courtesy = turns.has_responded && is_control_size(bytes);
         match &mut turns.request {
@@ -128,7 +127,7 @@ impl Intake<'_> {
     fn server_data(&mut self) {
         self.abandon(Slot::Response);
         self.forget_unreadable_answers();
-        let (transit, pause) = (self.transit, self.pause());
+        let (hop, pause) = (self.hop, self.pause());
         let turns = &mut self.flow.progress.turns;
         let Some(request) = turns.request.take().filter(|request| request.expects_answer) else {
             turns.is_server_asking |= turns.has_responded && pause.is_some();
@@ -136,9 +135,9 @@ impl Intake<'_> {
         };
         turns.has_responded = true;
         turns.is_server_asking = false;
-        let queue = transit.limiters(self.facts).map(Limiter::delay).max().unwrap_or_default();
+        let queue = hop.limiters(self.facts).map(Limiter::delay).max().unwrap_or_default();
         if let Some(row) = self.tallies() {
-            row.responses.record(transit.time.since(request.last), queue);
+            row.responses.record(hop.time.since(request.last), queue);
         }
         self.worked(PathKind::Response);
     }
@@ -161,7 +160,7 @@ impl Intake<'_> {
     fn client_leaves(&mut self) {
         let progress = &self.flow.progress;
         let Some(request) = progress.turns.request else { return };
-        let waited = self.transit.time.since(request.last);
+        let waited = self.hop.time.since(request.last);
         let has_server_left = progress.streams.iter().any(|stream| stream.finished);
         // A query over TCP is an exchange of its own.
         let is_query = self.packet.first().headers.is_dns();
@@ -207,7 +206,7 @@ impl Intake<'_> {
             return;
         }
         // An end that has taken the request had not forgotten the connection.
-        let is_from_between = self.transit.ttl != usual_ttl;
+        let is_from_between = self.hop.ttl != usual_ttl;
         let was_forgotten = !request.is_acknowledged
             && (is_from_between || (progress.turns.has_responded && !takes_request));
         self.break_off(
@@ -221,9 +220,9 @@ impl Intake<'_> {
         if self.exchanges.get(self.flow, Slot::Response).is_some() {
             return;
         }
-        let mut exchange = self.exchanges.make(Request::Response, self.ends(), self.transit);
+        let mut exchange = self.exchanges.make(Request::Response, self.ends(), self.hop);
         (exchange.opened, exchange.pause) = (request.first, pause);
-        exchange.signs_mut(self.transit.time).breach = Some(breach);
+        exchange.signs_mut(self.hop.time).breach = Some(breach);
         self.insert(Slot::Response, exchange);
     }
 }

@@ -25,14 +25,13 @@ impl Intake<'_> {
         if let Some(exchange) =
             self.exchanges.get(self.flow, Slot::Handshake).filter(|_| is_refused)
         {
-            exchange.signs_mut(self.transit.time).refused = true;
+            exchange.signs_mut(self.hop.time).refused = true;
         }
     }
 
     fn is_redirected_to_nobody(&self) -> bool {
-        let Some(pod) = self.transit.in_link.map(Namespace::Pod) else { return false };
-        let redirect =
-            self.facts.redirect(pod, PodSide::Outbound, self.transit.tuple.destination());
+        let Some(pod) = self.hop.in_link.map(Namespace::Pod) else { return false };
+        let redirect = self.facts.redirect(pod, PodSide::Outbound, self.hop.tuple.destination());
         matches!(redirect, Some(it) if it.to.ip().is_loopback() && self.facts.lacks_listener(pod, it.target()))
     }
 }

@@ -2,11 +2,11 @@
 
 use tracer_model::{decision::Engine, packet::Transport};
 
-use super::packet::Hop;
+use super::packet::ProbeHit;
 
 /// Whether a hop is reported as a drop, and is none.
-pub(super) fn is_consumed(hop: &Hop) -> bool {
-    let Some(dropped) = hop.dropped() else { return false };
+pub(super) fn is_consumed(hit: &ProbeHit) -> bool {
+    let Some(dropped) = hit.dropped() else { return false };
     // Reassembly and GRO hang the later skbs on the first one's `frag_list`, which `skb_release_data` frees however
     // the packet ends. If that is a drop, the first skb reports it.
     if dropped.reason.is_none() && dropped.freed_in(&["skb_release_data"]) {
@@ -20,7 +20,7 @@ pub(super) fn is_consumed(hop: &Hop) -> bool {
     // `ping_rcv` looks only for a ping socket, after a raw socket has had its clone, and `icmpv6_rcv` frees an error
     // that it has passed on.
     let is_done_with = dropped.reason.is_none() || dropped.reason_is(&["NO_SOCKET"]);
-    match hop.headers.transport {
+    match hit.headers.transport {
         Transport::Echo { request: true, .. } => is_clone,
         Transport::Echo { request: false, .. } => is_clone || is_done_with,
         // The clone in a socket's error queue is a spare copy, and is shown as one.

@@ -7,6 +7,7 @@
 
 mod calls;
 mod consumed;
+mod hop;
 mod key;
 mod numbered;
 mod packet;
@@ -16,14 +17,13 @@ mod sealed;
 mod steps;
 mod table;
 mod tracker;
-mod transit;
 mod transparent;
 
 pub(crate) use calls::Calls;
-pub use packet::{Hop, Packet, PacketId};
+pub use hop::{Disposition, Hop, PacketDrop};
+pub use packet::{Packet, PacketId, ProbeHit};
 pub(crate) use progress::{OpenRequest, Progress, is_before};
 pub(crate) use steps::steps;
 pub use steps::{Step, StepKind};
-pub use table::{Ends, Flow};
+pub use table::{Flow, FlowEnds};
 pub(crate) use tracker::{Tracker, before_change};
-pub use transit::{Fate, PacketDrop, Transit};

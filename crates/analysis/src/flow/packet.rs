@@ -13,9 +13,9 @@ use tracer_model::{
 };
 
 /// No skb's path through a node is this long. The limit keeps a loop from growing one packet without end.
-const MAX_HOPS: usize = 64;
+const MAX_HITS: usize = 64;
 /// A bridge floods a clone to each of its ports, and each pod drops its own.
-const MAX_HOPS_WITH_CLONES: usize = 1024;
+const MAX_HITS_WITH_CLONES: usize = 1024;
 pub(super) const MAX_FUNCTIONS: usize = 1024;
 
 /// Counts from 1.
@@ -29,7 +29,7 @@ impl From<PacketId> for u64 {
 }
 
 #[derive(Clone, Debug)]
-pub struct Hop {
+pub struct ProbeHit {
     pub at: Context,
     pub headers: Headers,
     /// What others' programs did to the packet since its last hop.
@@ -44,7 +44,7 @@ pub(super) struct FunctionCall {
     pub link: Option<IfIndex>,
     pub tuple: Tuple,
     /// How many hops the packet had had.
-    pub hops: usize,
+    pub hits: usize,
 }
 
 #[derive(Debug)]
@@ -62,7 +62,7 @@ impl ProgramWork {
     }
 }
 
-impl Hop {
+impl ProbeHit {
     pub(super) fn new(at: Context, headers: Headers) -> Self {
         Self { at, headers, work: None }
     }
@@ -147,7 +147,7 @@ impl Hop {
 /// Where the making of steps has got to in a packet.
 #[derive(Debug, Default)]
 pub(super) struct Cursor {
-    pub hops: usize,
+    pub hits: usize,
     pub functions: usize,
     /// The packet as it came in, and as the steps so far leave it.
     pub tuples: Option<(Tuple, Tuple)>,
@@ -162,7 +162,7 @@ pub struct Packet {
     /// It travels the same way as the packet that its flow was first seen by.
     pub(super) forward: bool,
     /// Never empty.
-    pub hops: Vec<Hop>,
+    pub hits: Vec<ProbeHit>,
     pub(super) functions: Vec<FunctionCall>,
     pub dns: Option<Arc<Dns>>,
     /// The call whose first packet it is, or stands in for.
@@ -180,28 +180,28 @@ pub struct Packet {
 }
 
 impl Packet {
-    pub fn first(&self) -> &Hop {
-        &self.hops[0]
+    pub fn first(&self) -> &ProbeHit {
+        &self.hits[0]
     }
 
     pub fn last_seen(&self) -> Time {
-        self.hops.last().map_or_else(Time::default, |hop| hop.at.time)
+        self.hits.last().map_or_else(Time::default, |hit| hit.at.time)
     }
 
     pub(super) fn add_function(&mut self, call: FunctionCall) {
         if self.functions.len() < MAX_FUNCTIONS {
-            self.functions.push(FunctionCall { hops: self.hops.len(), ..call });
+            self.functions.push(FunctionCall { hits: self.hits.len(), ..call });
         }
     }
 
     /// Whether a bridge copied it to every port.
     pub fn was_flooded(&self) -> bool {
-        self.hops.iter().any(|hop| matches!(hop.at.point, Point::Flood))
+        self.hits.iter().any(|hit| matches!(hit.at.point, Point::Flood))
     }
 
     /// Conntrack's words about it, if it objected.
     pub(super) fn objection(&self) -> Option<Arc<str>> {
-        self.hops.iter().find_map(|hop| match &hop.at.point {
+        self.hits.iter().find_map(|hit| match &hit.at.point {
             Point::Objection(words) => Some(words.clone()),
             _ => None,
         })
@@ -209,7 +209,7 @@ impl Packet {
 
     /// Whether it has been handed on before.
     pub(crate) fn is_resumed(&self) -> bool {
-        self.cursor.hops > 0
+        self.cursor.hits > 0
     }
 
     /// Whether its sender has sent it anew, and it is not one that has waited in the node or has come back to it.
@@ -217,76 +217,76 @@ impl Packet {
         !self.is_resumed() && !self.is_looped
     }
 
-    pub(super) fn has_passed(&self, hop: &Hop) -> bool {
-        self.hops.iter().any(|seen| {
-            seen.at.link == hop.at.link
-                && seen.headers.tunnel.is_some() == hop.headers.tunnel.is_some()
-                && ((seen.is_ingress() && hop.is_ingress())
-                    || (seen.is_egress() && hop.is_egress()))
+    pub(super) fn has_passed(&self, hit: &ProbeHit) -> bool {
+        self.hits.iter().any(|seen| {
+            seen.at.link == hit.at.link
+                && seen.headers.tunnel.is_some() == hit.headers.tunnel.is_some()
+                && ((seen.is_ingress() && hit.is_ingress())
+                    || (seen.is_egress() && hit.is_egress()))
         })
     }
 
     /// Whether the observation's buffer is surely still this packet's, and not recycled for a look-alike.
-    pub(super) fn still_holds(&self, hop: &Hop, facts: &Facts) -> bool {
-        let last = self.hops.iter().rfind(|seen| seen.at.buffer == hop.at.buffer);
+    pub(super) fn still_holds(&self, hit: &ProbeHit, facts: &Facts) -> bool {
+        let last = self.hits.iter().rfind(|seen| seen.at.buffer == hit.at.buffer);
         if let Some(last) = last
-            && last.headers.tuple != hop.headers.tuple
+            && last.headers.tuple != hit.headers.tuple
         {
             // What has left may yet be dropped under any tuple, since a pod can have NAT of its own.
             let has_left =
                 last.exits(facts) && !facts.has_programs_at(last.at.link, Hook::AFTER_EGRESS);
-            let is_gone = last.dropped().is_some() || (has_left && hop.dropped().is_none());
-            if is_gone || !hop.may_be_rewritten(last, facts) {
+            let is_gone = last.dropped().is_some() || (has_left && hit.dropped().is_none());
+            if is_gone || !hit.may_be_rewritten(last, facts) {
                 return false;
             }
         }
-        !self.has_passed(hop)
+        !self.has_passed(hit)
     }
 
-    fn is_full(&self, next: &Hop) -> bool {
-        let in_same_skb = || self.hops.iter().filter(|hop| hop.at.buffer == next.at.buffer).count();
-        self.hops.len() >= MAX_HOPS_WITH_CLONES
-            || (self.hops.len() >= MAX_HOPS && in_same_skb() >= MAX_HOPS)
+    fn is_full(&self, next: &ProbeHit) -> bool {
+        let in_same_skb = || self.hits.iter().filter(|hit| hit.at.buffer == next.at.buffer).count();
+        self.hits.len() >= MAX_HITS_WITH_CLONES
+            || (self.hits.len() >= MAX_HITS && in_same_skb() >= MAX_HITS)
     }
 
-    /// Whether the node's own stack has taken this packet, and sends `hop` in its recycled skb. A proxy's datagrams
+    /// Whether the node's own stack has taken this packet, and sends `hit` in its recycled skb. A proxy's datagrams
     /// have the length of those that it relays. A forwarded skb keeps the `skb_iif` that it got at ingress, though
     /// netkit and stacked links are tapped before it is set.
-    fn has_ended_in_stack(&self, hop: &Hop, facts: &Facts) -> bool {
-        let Some(last) = self.hops.last().filter(|last| last.is_ingress()) else { return false };
+    fn has_ended_in_stack(&self, hit: &ProbeHit, facts: &Facts) -> bool {
+        let Some(last) = self.hits.last().filter(|last| last.is_ingress()) else { return false };
         let is_tapped = |link: &Link| link.is_netkit || matches!(link.kind, LinkKind::Stacked(_));
-        hop.is_egress()
-            && hop.headers.id == 0
-            && hop.is_from_stack(facts)
+        hit.is_egress()
+            && hit.headers.id == 0
+            && hit.is_from_stack(facts)
             && !last.at.link.and_then(|link| facts.link(link)).is_none_or(is_tapped)
     }
 
     /// Whether an observation can be this packet's, or a copy's, rather than a later packet that looks the
     /// same. Without IPv4's identifier, many do.
-    pub(super) fn continues_with(&self, hop: &Hop, facts: &Facts) -> bool {
+    pub(super) fn continues_with(&self, hit: &ProbeHit, facts: &Facts) -> bool {
         let first = self.first();
-        if first.headers.fingerprint() != hop.headers.fingerprint()
+        if first.headers.fingerprint() != hit.headers.fingerprint()
             || first.at.point == Point::Unsent
-            || self.is_full(hop)
+            || self.is_full(hit)
         {
             return false;
         }
-        let same_buffer = |seen: &&Hop| seen.at.buffer == hop.at.buffer;
-        let mut before = self.hops.iter().filter(same_buffer);
-        if hop.is_ingress() {
+        let same_buffer = |seen: &&ProbeHit| seen.at.buffer == hit.at.buffer;
+        let mut before = self.hits.iter().filter(same_buffer);
+        if hit.is_ingress() {
             let from_inside =
-                facts.link_is(hop.at.link, |kind| kind.is_bridge() || *kind == LinkKind::Switch);
-            return !self.has_passed(hop)
-                && !matches!(hop.at.link, Some(link) if facts.is_pod_link(link))
-                && (from_inside || !self.hops.iter().any(|seen| seen.exits(facts)))
+                facts.link_is(hit.at.link, |kind| kind.is_bridge() || *kind == LinkKind::Switch);
+            return !self.has_passed(hit)
+                && !matches!(hit.at.link, Some(link) if facts.is_pod_link(link))
+                && (from_inside || !self.hits.iter().any(|seen| seen.exits(facts)))
                 && !before.any(|seen| seen.dropped().is_some());
         }
-        if self.has_ended_in_stack(hop, facts) {
+        if self.has_ended_in_stack(hit, facts) {
             return false;
         }
         // A copy can take over the buffer of one that is gone. What the node itself sent has no
         // ingress to tell the next packet from a copy, so then only an identifier does.
-        let sent_again = before.any(|seen| seen.dropped().is_some()) || self.has_passed(hop);
+        let sent_again = before.any(|seen| seen.dropped().is_some()) || self.has_passed(hit);
         !sent_again || first.is_ingress() || first.headers.id != 0
     }
 }

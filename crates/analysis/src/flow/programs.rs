@@ -10,28 +10,28 @@ use tracer_model::{
 };
 
 use super::{
-    packet::{Hop, ProgramWork},
+    packet::{ProbeHit, ProgramWork},
     table::Flow,
 };
 
 /// `earlier` is the last hop in the same buffer.
 pub(super) fn work_between(
-    earlier: &Hop,
-    hop: &Hop,
+    earlier: &ProbeHit,
+    hit: &ProbeHit,
     flow: &Flow,
     facts: &Facts,
 ) -> Option<ProgramWork> {
-    if hop.in_pod() || facts.comes_from_switch(&hop.at) {
+    if hit.in_pod() || facts.comes_from_switch(&hit.at) {
         return None;
     }
     let mut programs = programs_after(earlier, facts);
-    let is_redirected = !programs.is_empty() && is_redirected(earlier, hop, facts);
+    let is_redirected = !programs.is_empty() && is_redirected(earlier, hit, facts);
     // Without a tc program of viptrace's on it, a link's egress is seen after its programs.
-    if programs.is_empty() && (hop.is_egress() || hop.dropped().is_some()) {
-        programs = facts.programs_at(hop.at.link, Hook::AFTER_EGRESS);
+    if programs.is_empty() && (hit.is_egress() || hit.dropped().is_some()) {
+        programs = facts.programs_at(hit.at.link, Hook::AFTER_EGRESS);
     }
-    let (before, after) = (earlier.headers.tuple, hop.headers.tuple);
-    let by_rules = translation_by_rules(hop, flow, facts).filter(|_| !is_redirected);
+    let (before, after) = (earlier.headers.tuple, hit.headers.tuple);
+    let by_rules = translation_by_rules(hit, flow, facts).filter(|_| !is_redirected);
     let work = ProgramWork {
         has_rewritten_source: before.source() != after.source()
             && !by_rules.is_some_and(|it| it.source),
@@ -44,16 +44,16 @@ pub(super) fn work_between(
 }
 
 /// The programs that have a packet next.
-fn programs_after(hop: &Hop, facts: &Facts) -> Vec<Program> {
-    match hop.at.point {
-        Point::Ingress => facts.programs_at(hop.at.link, Hook::AFTER_INGRESS),
-        Point::Egress | Point::BeforePrograms => facts.programs_at(hop.at.link, Hook::AFTER_EGRESS),
+fn programs_after(hit: &ProbeHit, facts: &Facts) -> Vec<Program> {
+    match hit.at.point {
+        Point::Ingress => facts.programs_at(hit.at.link, Hook::AFTER_INGRESS),
+        Point::Egress | Point::BeforePrograms => facts.programs_at(hit.at.link, Hook::AFTER_EGRESS),
         _ => Vec::new(),
     }
 }
 
-fn is_redirected(earlier: &Hop, hop: &Hop, facts: &Facts) -> bool {
-    let (true, Some(from), Some(to)) = (hop.is_egress(), earlier.at.link, hop.at.link) else {
+fn is_redirected(earlier: &ProbeHit, hit: &ProbeHit, facts: &Facts) -> bool {
+    let (true, Some(from), Some(to)) = (hit.is_egress(), earlier.at.link, hit.at.link) else {
         return false;
     };
     if !earlier.is_ingress() {
@@ -62,7 +62,7 @@ fn is_redirected(earlier: &Hop, hop: &Hop, facts: &Facts) -> bool {
     }
     let is_switched =
         facts.bridge_of(from).is_some() && facts.routed_link(from) == facts.routed_link(to);
-    hop.at.route_link.is_none() && !is_switched && !facts.is_stacked(to)
+    hit.at.route_link.is_none() && !is_switched && !facts.is_stacked(to)
 }
 
 /// Which ends of a packet netfilter or IPVS rewrites.
@@ -72,8 +72,8 @@ struct Translation {
     destination: bool,
 }
 
-fn translation_by_rules(hop: &Hop, flow: &Flow, facts: &Facts) -> Option<Translation> {
-    if let Some(entry) = hop.entry().filter(|entry| entry.translates()) {
+fn translation_by_rules(hit: &ProbeHit, flow: &Flow, facts: &Facts) -> Option<Translation> {
+    if let Some(entry) = hit.entry().filter(|entry| entry.translates()) {
         let (before, after): (Tuple, Tuple) = match entry.is_reply {
             true => (entry.reply, entry.original.reversed()),
             false => (entry.original, entry.reply.reversed()),
@@ -85,8 +85,8 @@ fn translation_by_rules(hop: &Hop, flow: &Flow, facts: &Facts) -> Option<Transla
     }
     // On a kernel whose entries cannot be read, the rules are all that there is to go by.
     let has_rule =
-        flow.nat.iter().chain(&hop.at.nat).any(|nat| nat.dnat.is_some() || nat.snat.is_some());
+        flow.nat.iter().chain(&hit.at.nat).any(|nat| nat.dnat.is_some() || nat.snat.is_some());
     let is_translated = has_rule || facts.virtual_service(flow.ends.service()).is_some();
     Some(Translation { source: true, destination: true })
-        .filter(|_| is_translated && hop.entry().is_none())
+        .filter(|_| is_translated && hit.entry().is_none())
 }

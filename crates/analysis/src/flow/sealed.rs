@@ -11,19 +11,19 @@ use tracer_model::{
 };
 
 use super::{
-    packet::{Hop, Packet},
+    packet::{Packet, ProbeHit},
     table::{Flow, SealedExit},
 };
 
-/// `hop` as the next of `packet`, if that can be what it holds.
-pub(super) fn next_hop(packet: &Packet, hop: &Hop, facts: &Facts) -> Option<Hop> {
-    let (last, seal) = (packet.hops.last()?, hop.at.seal?);
-    if last.at.buffer != hop.at.buffer || last.exits(facts) || last.dropped().is_some() {
+/// `hit` as the next of `packet`, if that can be what it holds.
+pub(super) fn next_hop(packet: &Packet, hit: &ProbeHit, facts: &Facts) -> Option<ProbeHit> {
+    let (last, seal) = (packet.hits.last()?, hit.at.seal?);
+    if last.at.buffer != hit.at.buffer || last.exits(facts) || last.dropped().is_some() {
         return None;
     }
-    Some(Hop {
+    Some(ProbeHit {
         work: None,
-        at: hop.at.clone(),
+        at: hit.at.clone(),
         headers: Headers { tunnel: Some(seal.tunnel()), ..last.headers },
     })
 }
@@ -35,14 +35,14 @@ pub(super) fn complete(packet: &mut Packet, direction: Direction, flow: &mut Flo
     }
     let has_flows_tuple = packet.first().headers.error().is_none();
     // A tunnel's device shows the packet after NAT.
-    let was_seen_translated = packet.hops.iter().any(|hop| hop.is_egress() && !hop.is_sealed());
-    for hop in packet.hops.iter_mut().filter(|hop| hop.is_sealed()) {
+    let was_seen_translated = packet.hits.iter().any(|hit| hit.is_egress() && !hit.is_sealed());
+    for hit in packet.hits.iter_mut().filter(|hit| hit.is_sealed()) {
         if has_flows_tuple && !was_seen_translated {
-            hop.headers.tuple = flow.ends.outgoing(direction);
+            hit.headers.tuple = flow.ends.outgoing(direction);
         }
-        if let (true, Some(seal)) = (hop.is_egress(), hop.at.seal) {
+        if let (true, Some(seal)) = (hit.is_egress(), hit.at.seal) {
             flow.sealed_exits.get_or_insert_default()[direction as usize] =
-                Some(SealedExit { link: hop.at.link, seal });
+                Some(SealedExit { link: hit.at.link, seal });
         }
     }
 }
@@ -50,8 +50,8 @@ pub(super) fn complete(packet: &mut Packet, direction: Direction, flow: &mut Flo
 /// IPsec cuts a large packet into new buffers before it encrypts them, and no probe can tell whose they are.
 /// Unless it was dropped, it left as the flow's last small packet did.
 fn add_exit_of_segments(packet: &mut Packet, exit: SealedExit, facts: &Facts) {
-    let has_ended = packet.hops.iter().any(|hop| hop.exits(facts) || hop.dropped().is_some());
-    let Some(last) = packet.hops.last().filter(|last| last.at.gso_size > 0 && !has_ended) else {
+    let has_ended = packet.hits.iter().any(|hit| hit.exits(facts) || hit.dropped().is_some());
+    let Some(last) = packet.hits.last().filter(|last| last.at.gso_size > 0 && !has_ended) else {
         return;
     };
     let at = Context {
@@ -62,5 +62,5 @@ fn add_exit_of_segments(packet: &mut Packet, exit: SealedExit, facts: &Facts) {
         ..last.at.clone()
     };
     let headers = Headers { tunnel: Some(exit.seal.tunnel()), ..last.headers };
-    packet.hops.push(Hop::new(at, headers));
+    packet.hits.push(ProbeHit::new(at, headers));
 }

@@ -19,9 +19,9 @@ use tracer_model::{
 };
 
 use super::{
-    packet::{Cursor, Hop, Packet},
+    hop::{Disposition, Hop, dropping_rule},
+    packet::{Cursor, Packet, ProbeHit},
     table::Flow,
-    transit::{Fate, Transit, dropping_rule},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
@@ -53,7 +53,7 @@ pub struct Step {
     pub kind: StepKind,
     pub time: Time,
     /// The hop that shows it, as an index into the packet's.
-    pub hop: usize,
+    pub hit: usize,
     pub link: Option<IfIndex>,
     /// The packet after the step.
     pub tuple: Tuple,
@@ -80,26 +80,26 @@ impl Step {
 /// Replaces `steps` with those that the packet has taken since it was last handed on.
 pub(crate) fn steps(
     packet: &mut Packet,
-    transit: &Transit,
+    hop: &Hop,
     flow: &Flow,
     facts: &Facts,
     steps: &mut Vec<Step>,
 ) {
     steps.clear();
     let mut cursor = std::mem::take(&mut packet.cursor);
-    let mut maker = StepMaker { packet, transit, flow, facts, steps, cursor: &mut cursor };
-    for at in maker.cursor.hops..packet.hops.len() {
-        maker.hop(at);
+    let mut maker = StepMaker { packet, hop, flow, facts, steps, cursor: &mut cursor };
+    for at in maker.cursor.hits..packet.hits.len() {
+        maker.hit(at);
     }
-    maker.functions_up_to(packet.hops.len());
+    maker.functions_up_to(packet.hits.len());
     maker.finish();
-    cursor.hops = packet.hops.len();
+    cursor.hits = packet.hits.len();
     packet.cursor = cursor;
 }
 
 struct StepMaker<'a> {
     packet: &'a Packet,
-    transit: &'a Transit,
+    hop: &'a Hop,
     flow: &'a Flow,
     facts: &'a Facts,
     steps: &'a mut Vec<Step>,
@@ -108,15 +108,15 @@ struct StepMaker<'a> {
 
 impl StepMaker<'_> {
     fn push(&mut self, kind: StepKind, at: usize) -> &mut Step {
-        let hop = &self.packet.hops[at];
+        let hit = &self.packet.hits[at];
         self.steps.push_mut(Step {
             kind,
-            time: hop.at.time,
-            hop: at,
-            link: hop.at.link,
-            tuple: self.cursor.tuples.map_or(hop.headers.tuple, |(_, now)| now),
+            time: hit.at.time,
+            hit: at,
+            link: hit.at.link,
+            tuple: self.cursor.tuples.map_or(hit.headers.tuple, |(_, now)| now),
             before: None,
-            tunnel: hop.headers.tunnel,
+            tunnel: hit.headers.tunnel,
             decision: None,
             spare: false,
             in_pod: false,
@@ -125,48 +125,48 @@ impl StepMaker<'_> {
         })
     }
 
-    fn hop(&mut self, at: usize) {
+    fn hit(&mut self, at: usize) {
         let packet = self.packet;
-        let hop = &packet.hops[at];
-        let tunnel = hop.headers.tunnel;
+        let hit = &packet.hits[at];
+        let tunnel = hit.headers.tunnel;
         let was_in = std::mem::replace(&mut self.cursor.tunnel, tunnel);
         if self.cursor.tuples.is_none() {
-            let before_nat = hop.entry().filter(|_| has_ports_of_flow(hop)).map(arriving);
-            let tuple = before_nat.unwrap_or(hop.headers.tuple);
+            let before_nat = hit.entry().filter(|_| has_ports_of_flow(hit)).map(arriving);
+            let tuple = before_nat.unwrap_or(hit.headers.tuple);
             self.cursor.tuples = Some((tuple, tuple));
             if let Some(call) = &packet.call {
                 self.call(call, tuple, at);
             }
         }
         self.functions_up_to(at);
-        if was_in.is_some() && tunnel.is_none() && !hop.is_egress() {
+        if was_in.is_some() && tunnel.is_none() && !hit.is_egress() {
             self.push(StepKind::Decap, at).tunnel = was_in;
         }
-        if hop.is_ingress()
-            && let Some(sealed) = hop.at.seal.map(Seal::tunnel).or_else(|| self.wireguard(hop))
+        if hit.is_ingress()
+            && let Some(sealed) = hit.at.seal.map(Seal::tunnel).or_else(|| self.wireguard(hit))
         {
             self.push(StepKind::Decap, at).tunnel = Some(sealed);
         }
-        if self.shows_conntrack(hop) {
+        if self.shows_conntrack(hit) {
             self.cursor.conntrack_shown = true;
             self.push(StepKind::Conntrack, at);
         }
-        match hop.at.link.filter(|_| at > 0 && hop.in_pod()) {
-            Some(pod) => self.rewrite_in_pod(pod, hop.headers.tuple, at),
-            None => self.rewrite(hop.headers.tuple, at),
+        match hit.at.link.filter(|_| at > 0 && hit.in_pod()) {
+            Some(pod) => self.rewrite_in_pod(pod, hit.headers.tuple, at),
+            None => self.rewrite(hit.headers.tuple, at),
         }
-        let is_sealed_anew = hop.is_sealed() && at > 0 && !packet.hops[at - 1].is_sealed();
+        let is_sealed_anew = hit.is_sealed() && at > 0 && !packet.hits[at - 1].is_sealed();
         if (at > 0 && was_in.is_none() && tunnel.is_some()) || is_sealed_anew {
-            let device = packet.hops[..at].iter().rfind(|hop| hop.is_egress());
-            self.push(StepKind::Encap, at).link = device.and_then(|hop| hop.at.link);
+            let device = packet.hits[..at].iter().rfind(|hit| hit.is_egress());
+            self.push(StepKind::Encap, at).link = device.and_then(|hit| hit.at.link);
         }
-        if matches!(&hop.work, Some(work) if work.is_redirected) {
+        if matches!(&hit.work, Some(work) if work.is_redirected) {
             self.push(StepKind::Redirect, at).decision = Some(by_program(Verdict::Redirect));
         }
-        let kind = match &hop.at.point {
+        let kind = match &hit.at.point {
             Point::Ingress => StepKind::Ingress,
             Point::Egress
-                if self.facts.link_is(hop.at.link, |kind| *kind == LinkKind::Undirected) =>
+                if self.facts.link_is(hit.at.link, |kind| *kind == LinkKind::Undirected) =>
             {
                 StepKind::Seen
             }
@@ -175,40 +175,40 @@ impl StepMaker<'_> {
             Point::Upcall { .. } => StepKind::Upcall,
             _ => return,
         };
-        let returns = hop.at.link == self.transit.in_link
-            && matches!(hop.at.link, Some(link) if self.facts.is_pod_link(link));
+        let returns = hit.at.link == self.hop.in_link
+            && matches!(hit.at.link, Some(link) if self.facts.is_pod_link(link));
         if kind == StepKind::Egress && returns && packet.first().is_ingress() {
             self.push(StepKind::Hairpin, at);
         }
         let spare = self.is_spare(at);
         let decision =
-            hop.dropped().map(|it| Decision::of_drop(it, dropping_rule(&packet.hops, at)));
+            hit.dropped().map(|it| Decision::of_drop(it, dropping_rule(&packet.hits, at)));
         if matches!(decision, Some(Decision { rule: Some(_), .. })) {
             let step = self.push(StepKind::Rule, at);
             step.decision.clone_from(&decision);
             step.spare = spare;
         }
         let step = self.push(kind, at);
-        step.tuple = hop.headers.tuple;
+        step.tuple = hit.headers.tuple;
         step.decision = decision;
         step.spare = spare;
         if kind == StepKind::Egress
-            && matches!(self.transit.fate, Fate::Left(_))
-            && let Some(sealed) = self.wireguard(hop)
+            && matches!(self.hop.disposition, Disposition::Left(_))
+            && let Some(sealed) = self.wireguard(hit)
         {
             self.push(StepKind::Encap, at).tunnel = Some(sealed);
         }
     }
 
     /// The chosen functions that the packet reached before it had more hops than these.
-    fn functions_up_to(&mut self, hops: usize) {
+    fn functions_up_to(&mut self, hits: usize) {
         let packet = self.packet;
         for call in
-            packet.functions[self.cursor.functions..].iter().take_while(|call| call.hops <= hops)
+            packet.functions[self.cursor.functions..].iter().take_while(|call| call.hits <= hits)
         {
             self.cursor.functions += 1;
-            self.rewrite_before_function(call.tuple, call.time, hops);
-            let step = self.push(StepKind::Function, call.hops.saturating_sub(1));
+            self.rewrite_before_function(call.tuple, call.time, hits);
+            let step = self.push(StepKind::Function, call.hits.saturating_sub(1));
             (step.time, step.link, step.tuple) = (call.time, call.link, call.tuple);
             step.function = Some(call.name.clone());
         }
@@ -216,13 +216,13 @@ impl StepMaker<'_> {
 
     /// A function may have the packet with a rewrite that the next hop would show. It has happened by then.
     fn rewrite_before_function(&mut self, tuple: Tuple, time: Time, next: usize) {
-        let (Some(hop), Some((_, now))) = (self.packet.hops.get(next), self.cursor.tuples) else {
+        let (Some(hit), Some((_, now))) = (self.packet.hits.get(next), self.cursor.tuples) else {
             return;
         };
-        let later = hop.headers.tuple;
+        let later = hit.headers.tuple;
         let is_on_the_way = [now.source(), later.source()].contains(&tuple.source())
             && [now.destination(), later.destination()].contains(&tuple.destination());
-        if next > 0 && is_on_the_way && !hop.in_pod() {
+        if next > 0 && is_on_the_way && !hit.in_pod() {
             let earlier_steps = self.steps.len();
             self.rewrite(tuple, next);
             self.steps[earlier_steps..].iter_mut().for_each(|step| step.time = step.time.min(time));
@@ -244,9 +244,9 @@ impl StepMaker<'_> {
     }
 
     /// No probe can tell which of WireGuard's packets holds this one. Its peers' allowed IPs settle it.
-    fn wireguard(&self, hop: &Hop) -> Option<Tunnel> {
-        let (link, wire) = (hop.at.link?, hop.headers.wire());
-        if hop.is_egress() {
+    fn wireguard(&self, hit: &ProbeHit) -> Option<Tunnel> {
+        let (link, wire) = (hit.at.link?, hit.headers.wire());
+        if hit.is_egress() {
             return self.facts.wireguard_tunnel(link, wire.dst);
         }
         let tunnel = self.facts.wireguard_tunnel(link, wire.src)?;
@@ -254,26 +254,26 @@ impl StepMaker<'_> {
     }
 
     /// Once for each packet, at the first hop that tells what conntrack made of it.
-    fn shows_conntrack(&self, hop: &Hop) -> bool {
-        let tells = match (&hop.at.point, hop.at.tracking) {
-            (Point::Objection(_), _) => self.transit.objection.is_some(),
+    fn shows_conntrack(&self, hit: &ProbeHit) -> bool {
+        let tells = match (&hit.at.point, hit.at.tracking) {
+            (Point::Objection(_), _) => self.hop.objection.is_some(),
             // NAT has yet to finish with the reply tuple.
             (Point::Rule(rule), _) if rule.trail.action == Action::Snat => false,
-            (_, Tracking::Untracked) => hop.headers.tunnel.is_none(),
-            _ => hop.entry().is_some(),
+            (_, Tracking::Untracked) => hit.headers.tunnel.is_none(),
+            _ => hit.entry().is_some(),
         };
         tells && !self.cursor.conntrack_shown
     }
 
     /// A drop that did not settle the packet's fate, or the hop that led a misaddressed copy to one.
     fn is_spare(&self, at: usize) -> bool {
-        let hops = &self.packet.hops;
-        let deciding = self.transit.packet_drop().map(|drop| drop.hop);
-        if hops[at].dropped().is_some() {
+        let hits = &self.packet.hits;
+        let deciding = self.hop.packet_drop().map(|drop| drop.hit);
+        if hits[at].dropped().is_some() {
             return deciding != Some(at);
         }
-        let next = (at + 1..hops.len()).find(|&next| hops[next].at.buffer == hops[at].at.buffer);
-        let dropped_next = next.and_then(|next| hops[next].dropped());
+        let next = (at + 1..hits.len()).find(|&next| hits[next].at.buffer == hits[at].at.buffer);
+        let dropped_next = next.and_then(|next| hits[next].dropped());
         at > 0 && next != deciding && dropped_next.is_some_and(Dropped::is_misaddressed)
     }
 
@@ -281,7 +281,7 @@ impl StepMaker<'_> {
     /// value again, which is no step.
     fn rewrite(&mut self, to: Tuple, at: usize) {
         let Some((first, now)) = self.cursor.tuples.filter(|(_, now)| *now != to) else { return };
-        let (of_destination, of_source) = match self.transit.direction {
+        let (of_destination, of_source) = match self.hop.direction {
             Direction::Original => (StepKind::Dnat, StepKind::Snat),
             Direction::Reply => (StepKind::UndoSnat, StepKind::UndoDnat),
         };
@@ -296,10 +296,10 @@ impl StepMaker<'_> {
             }
             now = after;
             self.cursor.tuples = Some((first, now));
-            let is_by_switch = self.facts.comes_from_switch(&self.packet.hops[at].at)
-                && self.packet.hops[at].headers.tuple == to;
-            let is_by_program = match &self.packet.hops[at].work {
-                _ if self.packet.hops[at].headers.tuple != to => false,
+            let is_by_switch = self.facts.comes_from_switch(&self.packet.hits[at].at)
+                && self.packet.hits[at].headers.tuple == to;
+            let is_by_program = match &self.packet.hits[at].work {
+                _ if self.packet.hits[at].headers.tuple != to => false,
                 Some(work) if kind == of_destination => work.has_rewritten_destination,
                 Some(work) => work.has_rewritten_source,
                 None => false,
@@ -326,7 +326,7 @@ impl StepMaker<'_> {
     fn rewrite_in_pod(&mut self, pod: IfIndex, to: Tuple, at: usize) {
         let Some((first, now)) = self.cursor.tuples else { return };
         let called = now.destination();
-        if self.transit.direction == Direction::Reply
+        if self.hop.direction == Direction::Reply
             || [called, first.destination()].contains(&to.destination())
         {
             return self.rewrite(to, at);
@@ -340,8 +340,7 @@ impl StepMaker<'_> {
 
     /// No probe sees a packet that a pod accepts, so a redirect there is known from the pod's rules alone.
     fn redirect(&mut self, pod: IfIndex, redirect: &Redirect, at: usize) {
-        let after =
-            Tuple { dst: redirect.to.ip(), dport: redirect.to.port(), ..self.transit.tuple };
+        let after = Tuple { dst: redirect.to.ip(), dport: redirect.to.port(), ..self.hop.tuple };
         self.push_redirect(pod, after, Some(redirect.rule.clone()), at);
     }
 
@@ -365,16 +364,16 @@ impl StepMaker<'_> {
             StepKind::Snat => Action::Snat,
             _ => return (None, None),
         };
-        let hops = &self.packet.hops;
-        let seen = hops.iter().find_map(|hop| match &hop.at.point {
-            Point::Rule(rule) if rule.trail.action == action => Some((hop.at.time, rule.clone())),
+        let hits = &self.packet.hits;
+        let seen = hits.iter().find_map(|hit| match &hit.at.point {
+            Point::Rule(rule) if rule.trail.action == action => Some((hit.at.time, rule.clone())),
             _ => None,
         });
         if let Some((time, rule)) = seen {
             return (Some(time), Some(rule));
         }
         let is_first = self.packet.first().at.time == self.flow.first_seen
-            || hops.iter().any(|hop| hop.at.nat.is_some());
+            || hits.iter().any(|hit| hit.at.nat.is_some());
         let nat = self.flow.nat.as_ref().filter(|_| is_first);
         let rule =
             nat.and_then(|nat| if kind == StepKind::Dnat { &nat.dnat } else { &nat.snat }.clone());
@@ -383,14 +382,13 @@ impl StepMaker<'_> {
 
     /// No probe sees the packet after these ends, so what its flow shows completes the way.
     fn finish(&mut self) {
-        let last = self.packet.hops.len() - 1;
-        let outgoing = self.flow.ends.outgoing(self.transit.direction);
+        let last = self.packet.hits.len() - 1;
+        let outgoing = self.flow.ends.outgoing(self.hop.direction);
         let comparable = has_ports_of_flow(self.packet.first());
-        match self.transit.fate {
+        match self.hop.disposition {
             _ if self.facts.is_packets_only() => {}
-            Fate::Unsent(state) => {
-                let (Some(pod), called) = (self.transit.in_link, self.transit.tuple.destination())
-                else {
+            Disposition::Unsent(state) => {
+                let (Some(pod), called) = (self.hop.in_link, self.hop.tuple.destination()) else {
                     return;
                 };
                 if let Some(redirect) =
@@ -406,8 +404,8 @@ impl StepMaker<'_> {
                     self.push(StepKind::Deliver, last);
                 }
             }
-            Fate::Left(link) if self.facts.is_pod_link(link) => {
-                let called = self.transit.tuple.destination();
+            Disposition::Left(link) if self.facts.is_pod_link(link) => {
+                let called = self.hop.tuple.destination();
                 if self.packet.first().at.time == self.flow.first_seen
                     && let Some(redirect) =
                         self.facts.redirect(Namespace::Pod(link), PodSide::Inbound, called)
@@ -418,14 +416,14 @@ impl StepMaker<'_> {
                 let step = self.push(StepKind::Deliver, last);
                 (step.link, step.tunnel) = (Some(link), None);
             }
-            Fate::Local => {
+            Disposition::Local => {
                 if comparable {
                     self.rewrite(outgoing, last);
                 }
                 self.push(StepKind::Deliver, last).link = None;
             }
-            Fate::Inside if comparable && self.transit.direction == Direction::Original => {
-                self.rewrite(self.transit.tuple.with_destination(outgoing), last);
+            Disposition::Inside if comparable && self.hop.direction == Direction::Original => {
+                self.rewrite(self.hop.tuple.with_destination(outgoing), last);
             }
             _ => {}
         }
@@ -433,8 +431,8 @@ impl StepMaker<'_> {
 }
 
 /// An ICMP error and a later fragment belong to a flow without having its tuple.
-fn has_ports_of_flow(hop: &Hop) -> bool {
-    hop.headers.error().is_none() && !hop.headers.fragment.is_later()
+fn has_ports_of_flow(hit: &ProbeHit) -> bool {
+    hit.headers.error().is_none() && !hit.headers.fragment.is_later()
 }
 
 /// A packet of this entry, before NAT.

@@ -17,7 +17,7 @@ use tracer_model::{
 use super::{
     key::Key,
     numbered::Numbered,
-    packet::{Hop, PacketId, ProgramWork},
+    packet::{PacketId, ProbeHit, ProgramWork},
     progress::Progress,
     transparent::LocalEnd,
 };
@@ -33,7 +33,7 @@ const IDLE: Duration = Duration::from_secs(60);
 
 /// Who a flow is between, before and after NAT.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ends {
+pub struct FlowEnds {
     /// A request as the client sends it.
     pub original: Tuple,
     /// A request as the server gets it, as far as is known.
@@ -42,7 +42,7 @@ pub struct Ends {
     pub called: Option<Endpoint>,
 }
 
-impl Ends {
+impl FlowEnds {
     pub fn service(&self) -> Endpoint {
         self.called.unwrap_or(self.original.destination())
     }
@@ -73,7 +73,7 @@ pub(super) struct SealedExit {
 #[derive(Debug)]
 pub struct Flow {
     pub id: FlowId,
-    pub ends: Ends,
+    pub ends: FlowEnds,
     pub first_seen: Time,
     pub last_seen: Time,
     /// The length of the client's latest packet.
@@ -146,9 +146,9 @@ impl Flow {
     /// Takes a datagram for a reply from the wrong address, if the server's own machine or pod sent it
     /// from the port that was called. A socket that is bound to no address sends from whichever its route
     /// gives.
-    pub(super) fn adopt_reply(&mut self, hop: &Hop, facts: &Facts) -> bool {
-        let source = hop.headers.tuple.source();
-        let sender = if hop.is_ingress() { hop.at.link } else { hop.at.in_link };
+    pub(super) fn adopt_reply(&mut self, hit: &ProbeHit, facts: &Facts) -> bool {
+        let source = hit.headers.tuple.source();
+        let sender = if hit.is_ingress() { hit.at.link } else { hit.at.in_link };
         let is_from_server = match sender {
             Some(link) => self.exit == Some(link) && facts.is_pod_link(link),
             None => self.exit.is_none() && facts.is_local(source.address),
@@ -223,10 +223,10 @@ impl Flow {
         self.is_translated_elsewhere = true;
     }
 
-    pub(super) fn learn_from_handshake(&mut self, hop: &Hop) {
-        let Transport::Tcp { seq, flags, .. } = hop.headers.transport else { return };
+    pub(super) fn learn_from_handshake(&mut self, hit: &ProbeHit) {
+        let Transport::Tcp { seq, flags, .. } = hit.headers.transport else { return };
         if flags.opens() && self.opening_seq.is_none() {
-            (self.opening_seq, self.first_seen) = (Some(seq), hop.at.time);
+            (self.opening_seq, self.first_seen) = (Some(seq), hit.at.time);
         }
         self.has_syn_ack |= flags.syn() && flags.ack();
     }
@@ -238,16 +238,16 @@ impl Flow {
     }
 
     /// Learns of a translation that no entry records. An entry that is made after it holds only the rest.
-    pub(super) fn learn_from_programs(&mut self, hop: &Hop, forward: bool) {
-        let Some(work) = hop.work.as_ref().filter(|work| work.has_rewritten()) else { return };
-        if hop.headers.error().is_some() || hop.headers.fragment.is_later() {
+    pub(super) fn learn_from_programs(&mut self, hit: &ProbeHit, forward: bool) {
+        let Some(work) = hit.work.as_ref().filter(|work| work.has_rewritten()) else { return };
+        if hit.headers.error().is_some() || hit.headers.fragment.is_later() {
             return;
         }
         if self.direction(forward) == Direction::Reply {
-            return self.learn_from_rewritten_reply(hop.headers.tuple);
+            return self.learn_from_rewritten_reply(hit.headers.tuple);
         }
         (self.tracked, self.is_translated_elsewhere) = (true, true);
-        self.ends.translated = hop.headers.tuple;
+        self.ends.translated = hit.headers.tuple;
         self.has_program_snat |= work.has_rewritten_source;
         if work.has_rewritten_destination {
             self.translation = Some(work.clone());
@@ -279,8 +279,8 @@ impl Flow {
 
     /// Takes a decrypted packet for the reply to a request that IPsec encrypted, which hid the backend that
     /// NAT had chosen.
-    pub(super) fn adopt_decrypted(&mut self, hop: &Hop) -> bool {
-        let source = hop.headers.tuple.source();
+    pub(super) fn adopt_decrypted(&mut self, hit: &ProbeHit) -> bool {
+        let source = hit.headers.tuple.source();
         let is_backend = !self.ends.has_dnat() || self.ends.backend() == source;
         if self.two_way || self.backwards || !is_backend {
             return false;
@@ -290,22 +290,22 @@ impl Flow {
     }
 
     /// Whether this packet has the flow's tuple but begins another.
-    pub(super) fn is_superseded_by(&self, hop: &Hop) -> bool {
-        match hop.headers.transport {
+    pub(super) fn is_superseded_by(&self, hit: &ProbeHit) -> bool {
+        match hit.headers.transport {
             Transport::Tcp { .. } if self.is_begun_by_error && self.opening_seq.is_none() => false,
             Transport::Tcp { seq, flags, .. } => flags.opens() && self.opening_seq != Some(seq),
-            _ => self.ends.original.proto != Proto::TCP && hop.at.time.since(self.last_seen) > IDLE,
+            _ => self.ends.original.proto != Proto::TCP && hit.at.time.since(self.last_seen) > IDLE,
         }
     }
 }
 
 /// Whether a flow's first packet comes from the server, going by the packet alone.
-fn looks_like_reply(hop: &Hop) -> bool {
-    let Tuple { sport, dport, .. } = hop.headers.tuple;
-    match hop.headers.transport {
+fn looks_like_reply(hit: &ProbeHit) -> bool {
+    let Tuple { sport, dport, .. } = hit.headers.tuple;
+    match hit.headers.transport {
         Transport::Tcp { flags, .. } if flags.syn() => flags.ack(),
         Transport::Tcp { .. } => sport < dport,
-        Transport::Udp { .. } => hop.headers.is_dns() && sport < dport,
+        Transport::Udp { .. } => hit.headers.is_dns() && sport < dport,
         Transport::Echo { request, .. } => !request,
         Transport::Error(error) => error.about.is_some(),
         other => other == Transport::SCTP_INIT_ACK,
@@ -336,19 +336,19 @@ impl Table {
         self.keys.get(&key).map(|&(id, forward)| (id, forward != turned))
     }
 
-    pub(super) fn create(&mut self, hop: &Hop) -> FlowId {
-        let direction = if looks_like_reply(hop) { Direction::Reply } else { Direction::Original };
-        self.create_in_direction(hop, direction)
+    pub(super) fn create(&mut self, hit: &ProbeHit) -> FlowId {
+        let direction = if looks_like_reply(hit) { Direction::Reply } else { Direction::Original };
+        self.create_in_direction(hit, direction)
     }
 
-    pub(super) fn create_in_direction(&mut self, hop: &Hop, direction: Direction) -> FlowId {
+    pub(super) fn create_in_direction(&mut self, hit: &ProbeHit, direction: Direction) -> FlowId {
         self.last_id += 1;
-        let (id, time, tuple) = (FlowId(self.last_id), hop.at.time, hop.headers.flow());
+        let (id, time, tuple) = (FlowId(self.last_id), hit.at.time, hit.headers.flow());
         let backwards = direction == Direction::Reply;
         let original = if backwards { tuple.reversed() } else { tuple };
         let flow = Flow {
             id,
-            ends: Ends { original, translated: original, called: None },
+            ends: FlowEnds { original, translated: original, called: None },
             last_length: 0,
             was_seen_on_node: false,
             first_seen: time,
@@ -369,11 +369,11 @@ impl Table {
             local_end: None,
             other_side: None,
             backwards,
-            opening_seq: match hop.headers.transport {
+            opening_seq: match hit.headers.transport {
                 Transport::Tcp { seq, flags, .. } if flags.opens() => Some(seq),
                 _ => None,
             },
-            is_begun_by_error: hop.headers.error().is_some(),
+            is_begun_by_error: hit.headers.error().is_some(),
             has_syn_ack: false,
             highest_ttl: [0; 2],
             recent: Default::default(),
@@ -476,13 +476,13 @@ mod tests {
             0, 0,
         ];
         let at = Context::bare(Time(1), Point::Ingress, BufferId(1));
-        let hop = Hop::new(at, Headers::parse(&datagram, None, 0).expect("it is a packet"));
+        let hit = ProbeHit::new(at, Headers::parse(&datagram, None, 0).expect("it is a packet"));
         let mut table = Table::default();
         for _ in 0..MAX_FLOWS {
-            let id = table.create(&hop);
+            let id = table.create(&hit);
             table.get(id).expect("it was just made").last_seen = Time(2);
         }
-        table.create(&hop);
+        table.create(&hit);
         assert_eq!(table.evict(Time(3)).map(|(flow, _)| flow.id), Some(FlowId(1)));
     }
 }

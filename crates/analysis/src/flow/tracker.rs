@@ -17,7 +17,7 @@ use tracer_model::{
 use super::{
     consumed::is_consumed,
     numbered::Numbered,
-    packet::{FunctionCall, Hop, MAX_FUNCTIONS, Packet, PacketId},
+    packet::{FunctionCall, MAX_FUNCTIONS, Packet, PacketId, ProbeHit},
     programs, sealed,
     table::{Flow, Table},
     transparent::{LocalEnd, is_sent_transparently},
@@ -56,7 +56,7 @@ pub(crate) struct Tracker {
     /// The calls in buffers whose packets have had no hop yet.
     early_functions: Recent<BufferId, (Fingerprint, Vec<FunctionCall>), MAX_PACKETS>,
     /// Emptied lists of hops, to save allocating one for each packet.
-    spare: Vec<Vec<Hop>>,
+    spare: Vec<Vec<ProbeHit>>,
     last_id: u64,
 }
 
@@ -93,74 +93,74 @@ impl Tracker {
         facts: &Facts,
     ) {
         let Observation { context, bytes, headers } = observation;
-        let mut hop = Hop::new(context.clone(), *headers);
-        if let Point::Function(name) = &hop.at.point {
+        let mut hit = ProbeHit::new(context.clone(), *headers);
+        if let Point::Function(name) = &hit.at.point {
             return self.function(
                 FunctionCall {
                     name: name.clone(),
-                    time: hop.at.time,
-                    link: hop.at.link,
-                    tuple: hop.headers.tuple,
-                    hops: 0,
+                    time: hit.at.time,
+                    link: hit.at.link,
+                    tuple: hit.headers.tuple,
+                    hits: 0,
                 },
-                &hop,
+                &hit,
             );
         }
-        if is_consumed(&hop)
-            || (hop.at.point == Point::Rewritten && !self.take_for_egress(&mut hop))
+        if is_consumed(&hit)
+            || (hit.at.point == Point::Rewritten && !self.take_for_egress(&mut hit))
         {
             return;
         }
-        let by_buffer = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get(*id));
-        if hop.is_sealed()
+        let by_buffer = self.buffers.get(&hit.at.buffer).and_then(|id| self.packets.get(*id));
+        if hit.is_sealed()
             && let Some(packet) = by_buffer
-            && let Some(hop) = sealed::next_hop(packet, &hop, facts)
+            && let Some(hit) = sealed::next_hop(packet, &hit, facts)
         {
             if let Some(flow) = self.flows.peek(packet.flow).filter(|flow| !flow.two_way) {
                 self.sealed_clients.insert(flow.ends.original.source(), flow.id);
             }
-            return self.add_hop(packet.id, hop, facts);
+            return self.add_hit(packet.id, hit, facts);
         }
         // Whoever read an ordinary capture has told its packets apart already.
         let is_settled = facts.is_packets_only();
         let by_buffer = by_buffer.filter(|packet| {
-            is_settled || (packet.continues_with(&hop, facts) && packet.still_holds(&hop, facts))
+            is_settled || (packet.continues_with(&hit, facts) && packet.still_holds(&hit, facts))
         });
         let (known, (flow, forward)) = match by_buffer {
             Some(packet) => (Some(packet.id), (packet.flow, packet.forward)),
             None => {
-                let place = self.flow_of(&hop, facts);
-                (if is_settled { None } else { self.copy_of(&hop, place, facts) }, place)
+                let place = self.flow_of(&hit, facts);
+                (if is_settled { None } else { self.copy_of(&hit, place, facts) }, place)
             }
         };
-        let id = known.unwrap_or_else(|| self.begin(&hop, (flow, forward), facts));
+        let id = known.unwrap_or_else(|| self.begin(&hit, (flow, forward), facts));
         if facts.has_link_programs() {
-            self.note_programs(&mut hop, id, facts);
+            self.note_programs(&mut hit, id, facts);
         }
         let (flow, forward) =
-            self.move_translated_reply(id, &hop, facts).unwrap_or((flow, forward));
-        self.learn(&hop, flow, forward, facts);
+            self.move_translated_reply(id, &hit, facts).unwrap_or((flow, forward));
+        self.learn(&hit, flow, forward, facts);
         if let Some(call) = &call
             && let Some(flow) = self.flows.get(flow)
         {
             flow.learn_from_call(call);
         }
-        self.buffers.insert(hop.at.buffer, id);
+        self.buffers.insert(hit.at.buffer, id);
         if let Some(packet) = self.packets.get_mut(id) {
             if packet.dns.is_none() {
-                packet.dns = hop.headers.dns(bytes).map(Arc::new);
+                packet.dns = hit.headers.dns(bytes).map(Arc::new);
             }
             if call.is_some() {
                 packet.call = call;
             }
         }
-        self.add_hop(id, hop, facts);
+        self.add_hit(id, hit, facts);
     }
 
     /// A function's call is kept beside its packet's hops, so that asking for it changes no diagnosis.
-    fn function(&mut self, call: FunctionCall, hop: &Hop) {
-        let print = hop.headers.fingerprint();
-        let packet = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get_mut(*id));
+    fn function(&mut self, call: FunctionCall, hit: &ProbeHit) {
+        let print = hit.headers.fingerprint();
+        let packet = self.buffers.get(&hit.at.buffer).and_then(|id| self.packets.get_mut(*id));
         match packet {
             Some(packet)
                 if packet.first().headers.fingerprint() == print
@@ -168,35 +168,35 @@ impl Tracker {
             {
                 packet.add_function(call);
             }
-            _ => match self.early_functions.get(&hop.at.buffer) {
+            _ => match self.early_functions.get(&hit.at.buffer) {
                 Some((known, calls)) if *known == print && calls.len() < MAX_FUNCTIONS => {
                     calls.push(call)
                 }
-                _ => self.early_functions.insert(hop.at.buffer, (print, vec![call])),
+                _ => self.early_functions.insert(hit.at.buffer, (print, vec![call])),
             },
         }
     }
 
     /// Makes a packet that egress programs have rewritten the one that leaves. False if it is not known.
-    fn take_for_egress(&mut self, hop: &mut Hop) -> bool {
-        let packet = self.buffers.get(&hop.at.buffer).and_then(|id| self.packets.get_mut(*id));
-        let last = packet.and_then(|packet| packet.hops.last_mut());
-        let Some(last) = last.filter(|last| last.is_egress() && last.at.link == hop.at.link) else {
+    fn take_for_egress(&mut self, hit: &mut ProbeHit) -> bool {
+        let packet = self.buffers.get(&hit.at.buffer).and_then(|id| self.packets.get_mut(*id));
+        let last = packet.and_then(|packet| packet.hits.last_mut());
+        let Some(last) = last.filter(|last| last.is_egress() && last.at.link == hit.at.link) else {
             return false;
         };
-        if last.headers.fingerprint() != hop.headers.fingerprint() {
+        if last.headers.fingerprint() != hit.headers.fingerprint() {
             return false;
         }
-        (last.at.point, hop.at.point) = (Point::BeforePrograms, Point::Egress);
+        (last.at.point, hit.at.point) = (Point::BeforePrograms, Point::Egress);
         true
     }
 
-    fn note_programs(&mut self, hop: &mut Hop, id: PacketId, facts: &Facts) {
+    fn note_programs(&mut self, hit: &mut ProbeHit, id: PacketId, facts: &Facts) {
         let Some(packet) = self.packets.get(id) else { return };
-        let earlier = packet.hops.iter().rfind(|earlier| earlier.at.buffer == hop.at.buffer);
+        let earlier = packet.hits.iter().rfind(|earlier| earlier.at.buffer == hit.at.buffer);
         let (Some(earlier), Some(flow)) = (earlier, self.flows.get(packet.flow)) else { return };
-        hop.work = programs::work_between(earlier, hop, flow, facts).map(Arc::new);
-        flow.learn_from_programs(hop, packet.forward);
+        hit.work = programs::work_between(earlier, hit, flow, facts).map(Arc::new);
+        flow.learn_from_programs(hit, packet.forward);
     }
 
     /// No probe sees a request that a program has translated and passed to the node's own stack, so its reply has an
@@ -204,29 +204,29 @@ impl Tracker {
     fn move_translated_reply(
         &mut self,
         id: PacketId,
-        hop: &Hop,
+        hit: &ProbeHit,
         facts: &Facts,
     ) -> Option<(FlowId, bool)> {
-        let is_by_program = matches!(&hop.work, Some(work) if work.has_rewritten());
+        let is_by_program = matches!(&hit.work, Some(work) if work.has_rewritten());
         if !is_by_program && !facts.is_packets_only() {
             return None;
         }
         let packet = self.packets.get_mut(id).filter(|packet| !packet.is_resumed())?;
         // An ordinary capture names no programs, but nothing else rewrites what the node has sent between two links.
-        let first = packet.hops.first()?;
+        let first = packet.hits.first()?;
         let is_rewritten_after_egress =
-            first.is_egress() && hop.is_egress() && first.headers.tuple != hop.headers.tuple;
+            first.is_egress() && hit.is_egress() && first.headers.tuple != hit.headers.tuple;
         if !is_by_program && !is_rewritten_after_egress {
             return None;
         }
-        let Some((to, forward)) = self.flows.find(hop.headers.tuple) else {
+        let Some((to, forward)) = self.flows.find(hit.headers.tuple) else {
             if facts.is_packets_only() && packet.forward {
-                self.flows.get(packet.flow)?.learn_from_rewritten_reply(hop.headers.tuple);
+                self.flows.get(packet.flow)?.learn_from_rewritten_reply(hit.headers.tuple);
             }
             return None;
         };
         let flow = self.flows.get(to).filter(|flow| flow.id != packet.flow)?;
-        if flow.ends.original != hop.headers.tuple.reversed() {
+        if flow.ends.original != hit.headers.tuple.reversed() {
             return None;
         }
         let untranslated = packet.first().headers.tuple;
@@ -248,22 +248,22 @@ impl Tracker {
         Some((to, forward))
     }
 
-    fn add_hop(&mut self, id: PacketId, hop: Hop, facts: &Facts) {
+    fn add_hit(&mut self, id: PacketId, hit: ProbeHit, facts: &Facts) {
         let Some(packet) = self.packets.get_mut(id) else { return };
         if std::mem::take(&mut packet.held) {
             self.lingering.push_back(id);
         }
-        if let Some((print, calls)) = self.early_functions.get(&hop.at.buffer) {
+        if let Some((print, calls)) = self.early_functions.get(&hit.at.buffer) {
             let is_own = |call: &FunctionCall| {
-                *print == hop.headers.fingerprint() && hop.at.time.since(call.time) < LINGER
+                *print == hit.headers.fingerprint() && hit.at.time.since(call.time) < LINGER
             };
             std::mem::take(calls)
                 .into_iter()
                 .filter(is_own)
                 .for_each(|call| packet.add_function(call));
         }
-        packet.is_in_switch = facts.enters_switch(&hop.at);
-        packet.hops.push(hop);
+        packet.is_in_switch = facts.enters_switch(&hit.at);
+        packet.hits.push(hit);
     }
 
     pub(crate) fn nat_choice(&mut self, choice: &NatChoice) {
@@ -282,10 +282,10 @@ impl Tracker {
         }
     }
 
-    fn flow_of(&mut self, hop: &Hop, facts: &Facts) -> (FlowId, bool) {
-        let tuple = hop.headers.flow();
+    fn flow_of(&mut self, hit: &ProbeHit, facts: &Facts) -> (FlowId, bool) {
+        let tuple = hit.headers.flow();
         let by_entry = || {
-            let entry = hop.entry().or(hop.switch_entry())?;
+            let entry = hit.entry().or(hit.switch_entry())?;
             if let Some((id, forward)) = self.flows.find(entry.original) {
                 return Some((id, forward != entry.is_reply));
             }
@@ -295,83 +295,93 @@ impl Tracker {
             if is_untracked { Some((id, forward == entry.is_reply)) } else { None }
         };
         let by_fragment = || {
-            let key = (tuple.src, tuple.dst, hop.headers.id);
-            self.fragments.get(&key).copied().filter(|_| hop.headers.fragment.is_later())
+            let key = (tuple.src, tuple.dst, hit.headers.id);
+            self.fragments.get(&key).copied().filter(|_| hit.headers.fragment.is_later())
         };
         let found = by_entry().or_else(by_fragment).or_else(|| self.flows.find(tuple));
         found
-            .map(|found| self.flows.side_of_proxy(found, hop, facts))
-            .filter(|(id, _)| self.flows.get(*id).is_some_and(|flow| !flow.is_superseded_by(hop)))
-            .unwrap_or_else(|| self.flow_of_stranger(hop, facts))
+            .map(|found| self.flows.side_of_proxy(found, hit, facts))
+            .filter(|(id, _)| self.flows.get(*id).is_some_and(|flow| !flow.is_superseded_by(hit)))
+            .unwrap_or_else(|| self.flow_of_stranger(hit, facts))
     }
 
     /// A packet that no flow is known for begins one, unless it is a reply from the wrong address.
-    fn flow_of_stranger(&mut self, hop: &Hop, facts: &Facts) -> (FlowId, bool) {
-        if hop.at.seal.is_some()
-            && let Some(&id) = self.sealed_clients.peek(&hop.headers.tuple.destination())
+    fn flow_of_stranger(&mut self, hit: &ProbeHit, facts: &Facts) -> (FlowId, bool) {
+        if hit.at.seal.is_some()
+            && let Some(&id) = self.sealed_clients.peek(&hit.headers.tuple.destination())
             && let Some(flow) = self.flows.get(id)
-            && flow.adopt_decrypted(hop)
+            && flow.adopt_decrypted(hit)
         {
             return (id, false);
         }
-        let Transport::Udp { .. } = hop.headers.transport else {
-            return (self.flows.create(hop), true);
+        let Transport::Udp { .. } = hit.headers.transport else {
+            return (self.flows.create(hit), true);
         };
-        if let Some(&id) = self.udp_clients.peek(&hop.headers.tuple.destination())
+        if let Some(&id) = self.udp_clients.peek(&hit.headers.tuple.destination())
             && let Some(flow) = self.flows.get(id).filter(|flow| !flow.progress.is_released)
-            && hop.at.time.since(flow.last_seen) < HOLD
-            && flow.adopt_reply(hop, facts)
+            && hit.at.time.since(flow.last_seen) < HOLD
+            && flow.adopt_reply(hit, facts)
         {
             return (id, false);
         }
-        let id = self.flows.create(hop);
-        self.udp_clients.insert(hop.headers.tuple.source(), id);
+        let id = self.flows.create(hit);
+        self.udp_clients.insert(hit.headers.tuple.source(), id);
         (id, true)
     }
 
     /// The packet that this is a copy of. Of several that look the same, the oldest that has not been
     /// here yet.
-    fn copy_of(&mut self, hop: &Hop, place: (FlowId, bool), facts: &Facts) -> Option<PacketId> {
+    fn copy_of(
+        &mut self,
+        hit: &ProbeHit,
+        place: (FlowId, bool),
+        facts: &Facts,
+    ) -> Option<PacketId> {
         let recent = self.flows.get(place.0)?.recent;
         // Only the same buffer can come in a second time, except at a bridge, a switch or a tunnel.
-        let arrives = hop.is_ingress()
-            && !facts.link_is(hop.at.link, |kind| kind.is_inner() || kind.is_tunnel());
+        let arrives = hit.is_ingress()
+            && !facts.link_is(hit.at.link, |kind| kind.is_inner() || kind.is_tunnel());
         let candidates = recent.iter().filter(|_| !arrives).filter_map(|id| self.packets.get(*id));
         candidates
-            .filter(|packet| packet.forward == place.1 && packet.continues_with(hop, facts))
-            .min_by_key(|packet| (packet.held, packet.has_passed(hop), packet.id.0))
+            .filter(|packet| packet.forward == place.1 && packet.continues_with(hit, facts))
+            .min_by_key(|packet| (packet.held, packet.has_passed(hit), packet.id.0))
             .map(|packet| packet.id)
     }
 
     /// Whether a packet is one that has just been here, and that a router has sent back. A sender's own
     /// retransmission starts with the full time to live again.
-    fn is_looped(&mut self, hop: &Hop, (flow, forward): (FlowId, bool)) -> bool {
+    fn is_looped(&mut self, hit: &ProbeHit, (flow, forward): (FlowId, bool)) -> bool {
         let Some(flow) = self.flows.get(flow) else { return false };
         let highest = &mut flow.highest_ttl[flow.direction(forward) as usize];
-        *highest = hop.headers.ttl.max(*highest);
-        if hop.headers.ttl == *highest {
+        *highest = hit.headers.ttl.max(*highest);
+        if hit.headers.ttl == *highest {
             return false;
         }
         flow.recent.iter().filter_map(|id| self.packets.get(*id)).any(|earlier| {
             let headers = &earlier.first().headers;
             earlier.forward == forward
-                && headers.ttl > hop.headers.ttl
-                && headers.fingerprint() == hop.headers.fingerprint()
+                && headers.ttl > hit.headers.ttl
+                && headers.fingerprint() == hit.headers.fingerprint()
         })
     }
 
-    fn begin(&mut self, hop: &Hop, (flow, forward): (FlowId, bool), facts: &Facts) -> PacketId {
+    fn begin(
+        &mut self,
+        hit: &ProbeHit,
+        (flow, forward): (FlowId, bool),
+        facts: &Facts,
+    ) -> PacketId {
         self.last_id += 1;
         let id = PacketId(self.last_id);
-        let hops = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(2));
-        let (cursor, is_looped) = (Default::default(), self.is_looped(hop, (flow, forward)));
+        let hits = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(2));
+        let (cursor, is_looped) = (Default::default(), self.is_looped(hit, (flow, forward)));
         self.packets.insert(
             id,
             Box::new(Packet {
                 id,
                 flow,
                 forward,
-                hops,
+                hits,
                 functions: Vec::new(),
                 dns: None,
                 call: None,
@@ -385,7 +395,7 @@ impl Tracker {
         self.lingering.push_back(id);
         if let Some(flow) = self.flows.get(flow) {
             flow.add_packet(id, forward);
-            if is_sent_transparently(hop, facts) {
+            if is_sent_transparently(hit, facts) {
                 flow.local_end = Some(LocalEnd::that_sends(flow.direction(forward)));
             }
         }
@@ -393,30 +403,30 @@ impl Tracker {
     }
 
     /// Lets the flow be found by whatever tuples this observation shows.
-    fn learn(&mut self, hop: &Hop, id: FlowId, forward: bool, facts: &Facts) {
-        let tuple = hop.headers.flow();
+    fn learn(&mut self, hit: &ProbeHit, id: FlowId, forward: bool, facts: &Facts) {
+        let tuple = hit.headers.flow();
         let Some(flow) = self.flows.get(id) else { return };
-        flow.last_seen = hop.at.time;
-        if forward && tuple.proto == Proto::UDP && hop.exits(facts) {
-            flow.exit = hop.at.link;
+        flow.last_seen = hit.at.time;
+        if forward && tuple.proto == Proto::UDP && hit.exits(facts) {
+            flow.exit = hit.at.link;
         }
-        flow.was_seen_on_node |= !hop.in_pod();
-        flow.learn_from_handshake(hop);
-        if hop.at.nat.is_some() {
-            flow.nat.clone_from(&hop.at.nat);
+        flow.was_seen_on_node |= !hit.in_pod();
+        flow.learn_from_handshake(hit);
+        if hit.at.nat.is_some() {
+            flow.nat.clone_from(&hit.at.nat);
         }
-        let entry = hop.entry();
+        let entry = hit.entry();
         let before = flow.ends.translated;
         if let Some(entry) = entry {
             flow.learn(entry, forward);
         }
-        if let Some(entry) = hop.switch_entry() {
+        if let Some(entry) = hit.switch_entry() {
             flow.learn_from_switch(entry, forward);
         }
-        let is_news = flow.ends.translated != before || hop.at.nat.is_some();
+        let is_news = flow.ends.translated != before || hit.at.nat.is_some();
         // Until a packet has left, its entry may have the very tuple that another flow holds.
-        let tentative = entry.is_some_and(|entry| !entry.confirmed || hop.dropped().is_some())
-            || matches!(hop.at.point, Point::Clash);
+        let tentative = entry.is_some_and(|entry| !entry.confirmed || hit.dropped().is_some())
+            || matches!(hit.at.point, Point::Clash);
         let is_free = |flows: &Table, tuple| !tentative || flows.find(tuple).is_none();
         if is_free(&self.flows, tuple) {
             self.flows.add_key(id, tuple, forward);
@@ -427,11 +437,11 @@ impl Tracker {
                 self.flows.add_key(id, entry.reply, forward == entry.is_reply);
             }
         }
-        if hop.headers.fragment == Fragment::First {
+        if hit.headers.fragment == Fragment::First {
             if self.fragments.len() >= MAX_PACKETS {
                 self.fragments.clear();
             }
-            self.fragments.insert((tuple.src, tuple.dst, hop.headers.id), (id, forward));
+            self.fragments.insert((tuple.src, tuple.dst, hit.headers.id), (id, forward));
         }
     }
 
@@ -479,7 +489,7 @@ impl Tracker {
         let packets = next.filter_map(|id| self.packets.get(*id));
         packets.clone().for_each(|packet| prefetch::<Packet>(packet));
         for packet in packets {
-            prefetch(&packet.hops[..]);
+            prefetch(&packet.hits[..]);
             if let Some(flow) = self.flows.peek(packet.flow) {
                 prefetch(flow);
             }
@@ -506,12 +516,12 @@ impl Tracker {
 
     /// Lets go of a packet that has been handed on.
     pub(crate) fn forget(&mut self, mut packet: Box<Packet>) {
-        for hop in &packet.hops {
-            if self.buffers.get(&hop.at.buffer) == Some(&packet.id) {
-                self.buffers.remove(&hop.at.buffer);
+        for hit in &packet.hits {
+            if self.buffers.get(&hit.at.buffer) == Some(&packet.id) {
+                self.buffers.remove(&hit.at.buffer);
             }
         }
-        packet.hops.clear();
-        self.spare.push(packet.hops);
+        packet.hits.clear();
+        self.spare.push(packet.hits);
     }
 }

@@ -8,7 +8,7 @@
 use tracer_model::{facts::Facts, finding::FlowId, net::Direction, record::Entry};
 
 use super::{
-    packet::Hop,
+    packet::ProbeHit,
     table::{Flow, Table},
 };
 
@@ -33,15 +33,15 @@ impl LocalEnd {
 }
 
 /// Whether a packet's first hop shows that a socket of the node sent it, from an address that is not the node's.
-pub(super) fn is_sent_transparently(hop: &Hop, facts: &Facts) -> bool {
+pub(super) fn is_sent_transparently(hit: &ProbeHit, facts: &Facts) -> bool {
     // A REJECT rule sends these in the server's name, from no socket.
-    let is_refusal = || hop.headers.error().is_some() || hop.headers.transport.tcp_flags().rst();
+    let is_refusal = || hit.headers.error().is_some() || hit.headers.transport.tcp_flags().rst();
     let before_nat = |it: &Entry| if it.is_reply { it.reply.src } else { it.original.src };
     // An skb that is first seen as it is freed may have come in, and not got as far as being given an `skb_iif`.
-    hop.is_from_stack(facts)
-        && hop.dropped().is_none()
+    hit.is_from_stack(facts)
+        && hit.dropped().is_none()
         && !is_refusal()
-        && !facts.is_local(hop.entry().map_or(hop.headers.tuple.src, before_nat))
+        && !facts.is_local(hit.entry().map_or(hit.headers.tuple.src, before_nat))
 }
 
 impl Flow {
@@ -59,29 +59,29 @@ impl Table {
     pub(super) fn side_of_proxy(
         &mut self,
         found: (FlowId, bool),
-        hop: &Hop,
+        hit: &ProbeHit,
         facts: &Facts,
     ) -> (FlowId, bool) {
         let Some(flow) = self.peek(found.0) else { return found };
         let direction = flow.direction(found.1);
         let other = flow.other_side.and_then(|id| self.peek(id));
         let (own, other) = match other {
-            Some(other) if hop.is_from_stack(facts) != flow.comes_from_elsewhere(direction) => {
+            Some(other) if hit.is_from_stack(facts) != flow.comes_from_elsewhere(direction) => {
                 (Some(flow), other)
             }
             Some(other) => (Some(other), flow),
-            None if is_sent_transparently(hop, facts) && flow.comes_from_elsewhere(direction) => {
+            None if is_sent_transparently(hit, facts) && flow.comes_from_elsewhere(direction) => {
                 (None, flow)
             }
             None => return found,
         };
         // When a client uses the tuple again, it is yet to be seen whether the proxy takes that call too.
-        let is_kept = |own: &&Flow| !own.is_superseded_by(hop) || !hop.is_from_stack(facts);
+        let is_kept = |own: &&Flow| !own.is_superseded_by(hit) || !hit.is_from_stack(facts);
         if let Some(own) = own.filter(is_kept) {
             return (own.id, own.is_forward(direction));
         }
         let other = other.id;
-        let new = self.create_in_direction(hop, direction);
+        let new = self.create_in_direction(hit, direction);
         self.pair(new, LocalEnd::that_sends(direction), other);
         (new, true)
     }

@@ -15,7 +15,7 @@ use crate::{
     candidate::{Candidate, Stage, Support},
     diagnose::{Case, rate_limited},
     exchange::{Exchange, Harm, Path, Request},
-    flow::{Fate, Packet, Transit},
+    flow::{Disposition, Hop, Packet},
     judgement::{Judgement, Report, Success},
 };
 
@@ -24,37 +24,32 @@ const STALL: Duration = Duration::from_millis(200);
 
 impl Node {
     /// `packet` is the answer.
-    pub(super) fn answered(
-        &mut self,
-        mut exchange: Box<Exchange>,
-        packet: &Packet,
-        transit: &Transit,
-    ) {
-        self.note_answer(&exchange, packet.flow, transit.time);
-        self.peers.note_answer(&exchange, transit.time);
-        let took = transit.time.since(exchange.opened);
+    pub(super) fn answered(&mut self, mut exchange: Box<Exchange>, packet: &Packet, hop: &Hop) {
+        self.note_answer(&exchange, packet.flow, hop.time);
+        self.peers.note_answer(&exchange, hop.time);
+        let took = hop.time.since(exchange.opened);
         let answer = packet.dns.as_ref().filter(|_| exchange.request == Request::Query);
         let has_failed =
             matches!(answer.and_then(|answer| answer.rcode), Some(rcode) if rcode.is_failure());
-        let slowness = self.slowness(&exchange, packet, transit);
+        let slowness = self.slowness(&exchange, packet, hop);
         match (slowness, exchange.warning.take()) {
             (Some(slowed), _) => self.report(slowed),
             (None, Some(warning)) => {
                 self.report(judgement(&exchange, packet.flow, *warning, Outcome::Delayed(took)))
             }
             (None, None) if exchange.repeats == 0 && !has_failed => {
-                self.worked(exchange.path(), exchange.sent.length, packet, transit)
+                self.worked(exchange.path(), exchange.sent.length, packet, hop)
             }
             (None, None) => {}
         }
         if let Some(answer) = answer {
-            self.dns_answer(&exchange, answer, packet, transit);
+            self.dns_answer(&exchange, answer, packet, hop);
         }
     }
 
-    pub(super) fn worked(&mut self, path: Path, length: u32, packet: &Packet, transit: &Transit) {
+    pub(super) fn worked(&mut self, path: Path, length: u32, packet: &Packet, hop: &Hop) {
         let Some(flow) = self.tracker.peek(packet.flow) else { return };
-        let (ends, time) = (flow.ends_of(transit), transit.time);
+        let (ends, time) = (flow.ends_of(hop), hop.time);
         self.changes.forget(&ends, time);
         self.reports.push(Report::Worked(Success {
             flow: flow.id,
@@ -92,28 +87,23 @@ impl Node {
     }
 
     /// A late answer, if a limit on this node or loss beyond it made it so.
-    fn slowness(
-        &mut self,
-        exchange: &Exchange,
-        packet: &Packet,
-        transit: &Transit,
-    ) -> Option<Judgement> {
-        let took = transit.time.since(exchange.first_sent);
+    fn slowness(&mut self, exchange: &Exchange, packet: &Packet, hop: &Hop) -> Option<Judgement> {
+        let took = hop.time.since(exchange.first_sent);
         if was_held_up(exchange, took)
             && let Some(limited) = rate_limited(&self.case(exchange, packet)?)
         {
             return self.judge_as(limited, Outcome::Slowed(took), exchange, packet);
         }
         let peer = remote_peer(exchange, &self.facts)?;
-        if transit.time.since(exchange.opened) < STALL {
+        if hop.time.since(exchange.opened) < STALL {
             self.losses.got_through(peer);
             return None;
         }
-        let loss = self.loss(exchange, peer, transit)?;
+        let loss = self.loss(exchange, peer, hop)?;
         self.judge_as(loss, Outcome::Slowed(took), exchange, packet)
     }
 
-    fn loss(&mut self, exchange: &Exchange, peer: IpAddr, answer: &Transit) -> Option<Candidate> {
+    fn loss(&mut self, exchange: &Exchange, peer: IpAddr, answer: &Hop) -> Option<Candidate> {
         // A server that is only slow answers as late after a repeat as it would have without.
         let is_prompt =
             answer.time.since(exchange.sent.time) < exchange.sent.time.since(exchange.opened) / 2;
@@ -132,18 +122,12 @@ impl Node {
         Some(Candidate { cause, stage: Stage::Network, support: Support::Deduced })
     }
 
-    fn dns_answer(
-        &mut self,
-        query: &Exchange,
-        answer: &Arc<Dns>,
-        packet: &Packet,
-        transit: &Transit,
-    ) {
+    fn dns_answer(&mut self, query: &Exchange, answer: &Arc<Dns>, packet: &Packet, hop: &Hop) {
         let Some(rcode) = answer.rcode else { return };
         let observed =
             |cause| Candidate { cause, stage: Stage::Receiver, support: Support::Observed };
         let outcome = Outcome::Failed { has_recovered: false };
-        if let Some(totals) = self.lookups.note(&query.ends, transit.time, answer)
+        if let Some(totals) = self.lookups.note(&query.ends, hop.time, answer)
             && let Some(search) = self.judge_as(observed(totals), outcome, query, packet)
         {
             self.report(Judgement { severity: Severity::Info, ..search });
@@ -155,7 +139,7 @@ impl Node {
         } else if rcode.is_failure()
             && let Some(failure) =
                 self.judge_as(observed(Cause::DnsFailure(rcode)), outcome, query, packet)
-            && let Some(oldest) = self.lookups.hold(transit.time, failure)
+            && let Some(oldest) = self.lookups.hold(hop.time, failure)
         {
             self.report(oldest);
         }
@@ -175,8 +159,10 @@ fn was_held_up(exchange: &Exchange, took: Duration) -> bool {
 /// The machine that a client's request left this node for.
 fn remote_peer(exchange: &Exchange, facts: &Facts) -> Option<IpAddr> {
     let sent = &exchange.sent;
-    match sent.fate {
-        Fate::Left(link) if sent.direction == Direction::Original && !facts.is_pod_link(link) => {
+    match sent.disposition {
+        Disposition::Left(link)
+            if sent.direction == Direction::Original && !facts.is_pod_link(link) =>
+        {
             Some(sent.tunnel.map_or(sent.tuple.dst, |tunnel| tunnel.outer.dst))
         }
         _ => None,

@@ -14,7 +14,7 @@ use tracer_model::{
 use super::{Node, peers::FULL_SIZE};
 use crate::{
     exchange::{Exchange, Request},
-    flow::{Ends, Packet, Transit},
+    flow::{FlowEnds, Hop, Packet},
     judgement::{Evidence, RequestId, RoundTrip},
 };
 
@@ -23,34 +23,33 @@ pub(super) type TunnelFlows = Recent<Tuple, Premise, 1024>;
 
 impl Node {
     /// Call it before the packet is taken into its flow's exchanges.
-    pub(crate) fn note_packet(&mut self, packet: &Packet, transit: &Transit) {
+    pub(crate) fn note_packet(&mut self, packet: &Packet, hop: &Hop) {
         let Some(flow) = self.tracker.peek(packet.flow) else { return };
-        let request = RequestId::of(flow.id, transit.transport, packet.dns.as_deref());
-        if transit.direction == Direction::Original {
-            self.clients.note_sender(flow.ends.original.src, transit.in_link, &self.facts);
+        let request = RequestId::of(flow.id, hop.transport, packet.dns.as_deref());
+        if hop.direction == Direction::Original {
+            self.clients.note_sender(flow.ends.original.src, hop.in_link, &self.facts);
             return self.evidence.extend(request.map(Evidence::Request));
         }
         // A client that has closed its socket drops the answer, and has failed all the same.
-        let was_taken = transit.arrived() && transit.packet_drop().is_none();
-        if let Some(request) =
-            request.filter(|_| was_taken && transit.receiver(&self.facts).is_some())
+        let was_taken = hop.arrived() && hop.packet_drop().is_none();
+        if let Some(request) = request.filter(|_| was_taken && hop.receiver(&self.facts).is_some())
         {
-            self.evidence.push(Evidence::Answer(request, transit.time));
+            self.evidence.push(Evidence::Answer(request, hop.time));
         }
         if flow.progress.answered || !flow.has_known_client() {
             return;
         }
-        let (ends, sent) = (flow.ends_of(transit), flow.first_seen);
-        let is_refusal = transit.transport.tcp_flags().rst()
-            || transit.transport == Transport::SCTP_ABORT
+        let (ends, sent) = (flow.ends_of(hop), flow.first_seen);
+        let is_refusal = hop.transport.tcp_flags().rst()
+            || hop.transport == Transport::SCTP_ABORT
             || packet.first().headers.error().is_some();
         if !is_refusal {
             self.evidence.push(Evidence::Server(ends.service()));
         }
         // A refusal and a plain datagram end no exchange, and still show that the request crossed the tunnel.
-        if let Some(tunnel) = transit.came_in {
+        if let Some(tunnel) = hop.came_in {
             let peer = Endpoint::new(tunnel.outer.src, tunnel.outer.dport, tunnel.outer.proto);
-            self.round_trip(Premise::Tunnel(peer), packet.flow, &ends, sent, transit.time);
+            self.round_trip(Premise::Tunnel(peer), packet.flow, &ends, sent, hop.time);
         }
     }
 
@@ -102,7 +101,7 @@ impl Node {
         &mut self,
         premise: Premise,
         flow: FlowId,
-        ends: &Ends,
+        ends: &FlowEnds,
         sent: Time,
         answered: Time,
     ) {

@@ -19,7 +19,7 @@ use crate::{
         Assessment, CUT_SHORT_WAIT, Ending, Exchange, Harm, Intake, Moment, Request,
         WARN_AFTER_DROP,
     },
-    flow::{Fate, Flow, Packet, Transit},
+    flow::{Disposition, Flow, Hop, Packet},
     gaps::Gaps,
     judgement::{Judgement, Report},
     lookups::Lookups,
@@ -31,25 +31,25 @@ const LONG_QUEUE: Duration = Duration::from_millis(50);
 
 impl Node {
     /// Takes a packet that has been handed on into its flow's exchanges.
-    pub(crate) fn take_in(&mut self, packet: &Packet, transit: &Transit) {
+    pub(crate) fn take_in(&mut self, packet: &Packet, hop: &Hop) {
         let Some(flow) = self.tracker.flow(packet.flow) else { return };
         // The probes may have let go of the flow in the middle of this packet's way.
-        if flow.progress.is_released && matches!(transit.fate, Fate::Inside) {
+        if flow.progress.is_released && matches!(hop.disposition, Disposition::Inside) {
             return;
         }
         let Self { exchanges, backends, endings, facts, .. } = self;
-        Intake { exchanges, backends, endings, facts, flow, packet, transit }.run();
-        if let Some(news) = self.changes.note_remote(packet, transit, facts) {
-            self.announcements.push((transit.time, news));
+        Intake { exchanges, backends, endings, facts, flow, packet, hop }.run();
+        if let Some(news) = self.changes.note_remote(packet, hop, facts) {
+            self.announcements.push((hop.time, news));
         }
-        self.changes.observe(flow, transit, facts);
-        self.routable.learn(flow, transit, facts);
+        self.changes.observe(flow, hop, facts);
+        self.routable.learn(flow, hop, facts);
 
         let mut endings = std::mem::take(&mut self.endings);
         for ending in endings.drain(..) {
             match ending {
-                Ending::Worked { path, length } => self.worked(path, length, packet, transit),
-                Ending::Answered(exchange) => self.answered(exchange, packet, transit),
+                Ending::Worked { path, length } => self.worked(path, length, packet, hop),
+                Ending::Answered(exchange) => self.answered(exchange, packet, hop),
                 Ending::Abandoned(id) => self.reports.push(Report::Abandoned(id)),
                 Ending::Unjudged => {
                     if let Some(flow) = self.tracker.flow(packet.flow) {
@@ -205,7 +205,7 @@ fn assess(exchange: &Exchange, flow: &Flow, facts: &Facts, moment: Moment) -> As
 fn repeats_unreported_drop(exchange: &Exchange, flow: &Flow) -> bool {
     flow.progress.is_handshake_dropped
         && exchange.request == Request::Handshake
-        && matches!(exchange.sent.fate, Fate::Inside)
+        && matches!(exchange.sent.disposition, Disposition::Inside)
         && exchange.deciding_drop().is_none()
 }
 

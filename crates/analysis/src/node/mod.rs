@@ -25,7 +25,7 @@ use crate::{
     backends::Backends,
     changes::{Announcement, Changes},
     exchange::{Ending, Exchanges},
-    flow::{Calls, Fate, Flow, Tracker, Transit},
+    flow::{Calls, Disposition, Flow, Hop, Tracker},
     gaps::Gaps,
     judgement::{Evidence, Report},
     lookups::Lookups,
@@ -85,13 +85,13 @@ struct Routable {
 }
 
 impl Routable {
-    fn learn(&mut self, flow: &Flow, transit: &Transit, facts: &Facts) {
+    fn learn(&mut self, flow: &Flow, hop: &Hop, facts: &Facts) {
         let peer = flow.ends.original.dst;
         let has_nat = flow.ends.translated != flow.ends.original;
-        if self.is_proven || transit.direction != Direction::Reply || has_nat {
+        if self.is_proven || hop.direction != Direction::Reply || has_nat {
             return;
         }
-        if let (Some(in_link), Fate::Left(out_link)) = (transit.in_link, &transit.fate)
+        if let (Some(in_link), Disposition::Left(out_link)) = (hop.in_link, &hop.disposition)
             && self.last_peer != Some(peer)
             && facts.is_uplink(in_link)
             && facts.is_pod_link(*out_link)

@@ -12,7 +12,7 @@ use tracer_model::{
 };
 
 use crate::{
-    flow::{Fate, Flow, Hop, Packet, PacketId, Transit},
+    flow::{Disposition, Flow, Hop, Packet, PacketId, ProbeHit},
     judgement::NodeId,
     wire::{Crossing, Print, Side},
 };
@@ -133,41 +133,41 @@ impl Join {
         node: NodeId,
         packet: &Packet,
         flow: &mut Flow,
-        transit: &Transit,
+        hop: &Hop,
         facts: &Facts,
         common: impl Fn(Time) -> Time,
     ) -> Ids {
-        let on = |side| move |hop: &&Hop| Side::of(&hop.at, facts) == Some(side);
+        let on = |side| move |hit: &&ProbeHit| Side::of(&hit.at, facts) == Some(side);
         let arriving =
-            if packet.is_resumed() { None } else { packet.hops.iter().find(on(Side::Arriving)) };
-        let has_left = matches!(transit.fate, Fate::Left(_));
-        let is_undirected = packet.hops.iter().any(|hop| on(Side::Undirected)(&hop));
+            if packet.is_resumed() { None } else { packet.hits.iter().find(on(Side::Arriving)) };
+        let has_left = matches!(hop.disposition, Disposition::Left(_));
+        let is_undirected = packet.hits.iter().any(|hit| on(Side::Undirected)(&hit));
         let exit = if is_undirected { Side::Undirected } else { Side::Leaving };
-        let leaving = if has_left { packet.hops.iter().rfind(on(exit)) } else { None };
+        let leaving = if has_left { packet.hits.iter().rfind(on(exit)) } else { None };
         let edges = [(Side::Arriving, arriving), (exit, leaving)];
-        let crossing = |hop: &Hop| Crossing::new(node, common(hop.at.time), &hop.headers);
+        let crossing = |hit: &ProbeHit| Crossing::new(node, common(hit.at.time), &hit.headers);
         let [before, after] = edges
-            .map(|(side, hop)| self.other_end((Print::of(&hop?.headers), side), crossing(hop?)));
+            .map(|(side, hit)| self.other_end((Print::of(&hit?.headers), side), crossing(hit?)));
 
         // An ordinary capture begins anywhere in a flow, and does not tell the node's pods from other machines.
         let at_edge = arriving.or(leaving.filter(|_| facts.is_packets_only()));
         let ids = self.number(node, packet, at_edge, before.or(after).map(|end| end.ids));
-        if matches!(transit.fate, Fate::Inside) {
+        if matches!(hop.disposition, Disposition::Inside) {
             self.packets.insert((node, packet.id), ids.packet);
         }
         for (edge, other_end) in edges.into_iter().zip([before, after]) {
             // The capture of a single link may be one of many along the packet's path.
-            if let (side, Some(hop)) = edge
-                && (other_end.is_none() || (is_undirected && Print::is_telling(&hop.headers)))
+            if let (side, Some(hit)) = edge
+                && (other_end.is_none() || (is_undirected && Print::is_telling(&hit.headers)))
             {
                 self.await_end(
-                    (Print::of(&hop.headers), side),
-                    End { crossing: crossing(hop), ids },
+                    (Print::of(&hit.headers), side),
+                    End { crossing: crossing(hit), ids },
                 );
             }
         }
-        if let Some(hop) = leaving {
-            self.tuples.insert(hop.headers.flow().either_way(), (node, ids.flow));
+        if let Some(hit) = leaving {
+            self.tuples.insert(hit.headers.flow().either_way(), (node, ids.flow));
         }
 
         if self.visits.peek(&ids.flow).is_none() {
@@ -181,13 +181,15 @@ impl Join {
             let picks_backend = flow.ends.has_dnat() && !facts.is_packets_only();
             flow.progress.counted_elsewhere = place > 0 && !picks_backend;
         }
-        let (visit, direction) = (&mut visits[place], transit.direction);
-        visit.has_dropped |= matches!(transit.packet_drop(), Some(it) if !it.at_receiver && !it.dropped.is_misaddressed());
-        if let (Some(end), Some(hop)) = (before, arriving) {
+        let (visit, direction) = (&mut visits[place], hop.direction);
+        visit.has_dropped |= matches!(hop.packet_drop(), Some(it) if !it.at_receiver && !it.dropped.is_misaddressed());
+        if let (Some(end), Some(hit)) = (before, arriving) {
             visit.arrival =
-                Some(Arrival { from: end.crossing.node, direction, headers: hop.headers });
+                Some(Arrival { from: end.crossing.node, direction, headers: hit.headers });
         }
-        if let Some(Hop { at, headers, .. }) = leaving.filter(|hop| hop.headers.error().is_none()) {
+        if let Some(ProbeHit { at, headers, .. }) =
+            leaving.filter(|hit| hit.headers.error().is_none())
+        {
             let departure =
                 Departure { time: at.time, direction, link: at.link, headers: *headers };
             let has_data = packet.first().headers.payload > 0;
@@ -209,7 +211,7 @@ impl Join {
         &mut self,
         node: NodeId,
         packet: &Packet,
-        at_edge: Option<&Hop>,
+        at_edge: Option<&ProbeHit>,
         partner: Option<Ids>,
     ) -> Ids {
         let by_tuple = || {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use serde::Serialize;
-use tracer_analysis::{Backend, Way};
+use tracer_analysis::{Backend, BackendPath};
 use tracer_model::facts::Facts;
 
 use super::{Excerpt, clip, ends::Party};
@@ -44,9 +44,9 @@ fn row(row: &Backend, facts: &Facts) -> Row {
         service: Party::new(row.service, facts),
         backend: (row.backend != row.service).then(|| Party::new(row.backend, facts)),
         way: clip(match row.way {
-            Some(Way::OnThisNode) => "same node".to_owned(),
-            Some(Way::Tunnel { peer }) => format!("tunnel to {}", facts.named_node(peer)),
-            Some(Way::Uplink(link)) => {
+            Some(BackendPath::OnThisNode) => "same node".to_owned(),
+            Some(BackendPath::Tunnel { peer }) => format!("tunnel to {}", facts.named_node(peer)),
+            Some(BackendPath::Uplink(link)) => {
                 facts.link(link).map_or("uplink", |link| &link.name).to_owned()
             }
             None => String::new(),

@@ -67,9 +67,9 @@ impl Flows {
         node: &str,
         facts: &Facts,
     ) -> io::Result<()> {
-        let TracedPacket { flow, transit, .. } = traced;
+        let TracedPacket { flow, hop, .. } = traced;
         if self.held.len() >= MAX_HELD {
-            self.make_room(transit.time);
+            self.make_room(hop.time);
         }
         let is_first = self.held.len() < MAX_SHOWN;
         let held = self.held.entry(traced.flow_id).or_insert_with(|| Held {
@@ -77,13 +77,13 @@ impl Flows {
             ends: Ends::default(),
             packets: PacketPaths::default(),
             transcript: Transcript::new(),
-            last_seen: transit.time,
+            last_seen: hop.time,
             is_pending: true,
             is_answered: false,
             is_pinned: is_first,
         });
         held.ends.learn(flow, facts);
-        held.last_seen = transit.time;
+        held.last_seen = hop.time;
         held.is_pending = flow.progress.open_exchanges > 0;
         held.is_answered |= flow.progress.answered;
         held.packets.see(traced, node, facts);

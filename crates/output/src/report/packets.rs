@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use tracer_analysis::{Fate, PacketId, TracedPacket};
+use tracer_analysis::{Disposition, PacketId, TracedPacket};
 use tracer_model::{
     facts::Facts,
     net::{Direction, Endpoint, Tuple},
@@ -108,9 +108,9 @@ impl PacketPaths {
     }
 
     fn begin(traced: &TracedPacket, leg: Leg) -> PacketPath {
-        let TracedPacket { transit, packet, .. } = traced;
+        let TracedPacket { hop, packet, .. } = traced;
         let error = packet.first().headers.error().map(|error| clip(error.meaning));
-        let serial = match (transit.transport, &packet.dns) {
+        let serial = match (hop.transport, &packet.dns) {
             (Transport::Tcp { seq, flags, .. }, _) => {
                 (flags.syn() || packet.first().headers.payload > 0).then_some(seq)
             }
@@ -118,13 +118,13 @@ impl PacketPaths {
         };
         PacketPath {
             id: traced.packet_id,
-            time: transit.time,
-            direction: transit.direction,
+            time: hop.time,
+            direction: hop.direction,
             label: label(traced),
             is_notice: error.is_some(),
             refuses: error.is_some()
-                || transit.transport.tcp_flags().rst()
-                || transit.transport == Transport::SCTP_ABORT,
+                || hop.transport.tcp_flags().rst()
+                || hop.transport == Transport::SCTP_ABORT,
             content: packet.dns.as_ref().map(clip).or(error).unwrap_or_default(),
             serial,
             is_repeat: false,
@@ -150,38 +150,38 @@ impl PacketPaths {
 }
 
 fn leg(traced: &TracedPacket, node: &str, mut stations: Vec<Station>, facts: &Facts) -> Leg {
-    let TracedPacket { transit, packet, .. } = traced;
+    let TracedPacket { hop, packet, .. } = traced;
     station::extend(&mut stations, traced, facts);
     stations.truncate(MAX_STATIONS);
     let first = packet.first();
     Leg {
         node: clip(node),
-        arriving: transit.in_link.map(|_| first.headers.tuple),
-        from_pod: transit.in_link.is_some_and(|link| facts.is_pod_link(link)),
-        leaving: transit.tuple,
-        tunnel: transit.tunnel.map(|tunnel| tunnel.kind.title()),
+        arriving: hop.in_link.map(|_| first.headers.tuple),
+        from_pod: hop.in_link.is_some_and(|link| facts.is_pod_link(link)),
+        leaving: hop.tuple,
+        tunnel: hop.tunnel.map(|tunnel| tunnel.kind.title()),
         stations,
         outcome: outcome(traced, facts),
     }
 }
 
-fn outcome(TracedPacket { transit, packet, flow, .. }: &TracedPacket, facts: &Facts) -> Outcome {
+fn outcome(TracedPacket { hop, packet, flow, .. }: &TracedPacket, facts: &Facts) -> Outcome {
     let headers = &packet.first().headers;
-    let is_astray = transit.direction == Direction::Reply
+    let is_astray = hop.direction == Direction::Reply
         && headers.error().is_none()
         && !headers.fragment.is_later()
-        && transit.tuple.source() != flow.ends.service();
-    match &transit.fate {
-        Fate::Local => Outcome::ToNode,
-        Fate::Inside => Outcome::Stuck,
-        Fate::Unsent(state) if state.has_failed() => {
+        && hop.tuple.source() != flow.ends.service();
+    match &hop.disposition {
+        Disposition::Local => Outcome::ToNode,
+        Disposition::Inside => Outcome::Stuck,
+        Disposition::Unsent(state) if state.has_failed() => {
             Outcome::Dropped(Station::new(Kind::Drop, "never sent", explain_call(*state)))
         }
-        Fate::Unsent(_) => Outcome::InPod,
-        Fate::Dropped(drop) if !transit.arrived() => Outcome::Dropped(station::of_drop(drop)),
-        _ if is_astray => Outcome::Astray(transit.tuple.source()),
-        Fate::Dropped(drop) => Outcome::Discarded(station::of_drop(drop)),
-        Fate::Left(link) if facts.is_pod_link(*link) => Outcome::ToPod,
-        Fate::Left(_) => Outcome::Left,
+        Disposition::Unsent(_) => Outcome::InPod,
+        Disposition::Dropped(drop) if !hop.arrived() => Outcome::Dropped(station::of_drop(drop)),
+        _ if is_astray => Outcome::Astray(hop.tuple.source()),
+        Disposition::Dropped(drop) => Outcome::Discarded(station::of_drop(drop)),
+        Disposition::Left(link) if facts.is_pod_link(*link) => Outcome::ToPod,
+        Disposition::Left(_) => Outcome::Left,
     }
 }

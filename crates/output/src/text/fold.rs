@@ -42,20 +42,20 @@ pub(super) struct Folds {
 impl Folds {
     pub(super) fn see(&mut self, traced: &TracedPacket) -> Novelty {
         let mut hasher = FxHasher::default();
-        (traced.transit.direction, traced.resumed, traced.node).hash(&mut hasher);
+        (traced.hop.direction, traced.resumed, traced.node).hash(&mut hasher);
         for step in traced.steps.iter().filter(|step| !step.spare) {
             match step.kind {
                 StepKind::Conntrack => {
-                    traced.transit.objection.iter().for_each(|words| words.hash(&mut hasher))
+                    traced.hop.objection.iter().for_each(|words| words.hash(&mut hasher))
                 }
-                StepKind::Connect if !traced.transit.has_failed() => {}
-                StepKind::Dnat if step.in_pod && traced.transit.arrived() => {}
+                StepKind::Connect if !traced.hop.has_failed() => {}
+                StepKind::Dnat if step.in_pod && traced.hop.arrived() => {}
                 StepKind::Dnat if step.is_of_call => {}
                 StepKind::Upcall => {}
                 StepKind::Deliver => (step.kind, step.link).hash(&mut hasher),
                 StepKind::Drop if super::way::is_tidied_away(traced) => {}
                 StepKind::Drop => {
-                    let dropped = traced.packet.hops[step.hop].dropped();
+                    let dropped = traced.packet.hits[step.hit].dropped();
                     // The kernel reports a drop by a cached flow, and not the one before it.
                     match dropped.and_then(|dropped| dropped.switch.as_ref()) {
                         Some(verdict) => (&verdict.bridge, verdict.table).hash(&mut hasher),
@@ -89,7 +89,7 @@ impl Folds {
         let knows_way = shown.contains(&way);
         let is_middle = matches!(label, "ACK" | "data") && traced.packet.dns.is_none();
         if shown.contains(&kind) || (knows_way && is_middle) {
-            let since = traced.transit.time;
+            let since = traced.hop.time;
             let count =
                 self.counts.entry(traced.flow_id).or_insert(Count { since, labels: Vec::new() });
             match count.labels.iter_mut().find(|(known, _)| *known == label) {

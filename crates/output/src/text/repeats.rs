@@ -11,7 +11,7 @@ use std::{
 };
 
 use rustc_hash::{FxHashMap, FxHasher};
-use tracer_analysis::{Fate, StepKind, TracedPacket};
+use tracer_analysis::{Disposition, StepKind, TracedPacket};
 use tracer_model::{facts::Facts, finding::FlowId, net::Endpoint, recent::Recent, time::Time};
 
 use super::{
@@ -82,8 +82,7 @@ impl Repeats {
         }
         let is_shown = self.shown.get(&id).is_some();
         // A retry that is given another of the service's pods takes the same way.
-        let is_retry =
-            novelty == Novelty::Way && traced.transit.is_retransmission && !traced.resumed;
+        let is_retry = novelty == Novelty::Way && traced.hop.is_retransmission && !traced.resumed;
         if is_shown && !is_new_way && is_retry {
             return Fold::Skip;
         }
@@ -171,7 +170,7 @@ impl Count {
         }
         let service = traced.flow.ends.service();
         self.flows.insert(traced.flow_id, (self.lines, service));
-        self.since.get_or_insert(traced.transit.time);
+        self.since.get_or_insert(traced.hop.time);
         self.total += 1;
         if let Some((.., flows)) = self.services.iter_mut().find(|(at, ..)| *at == service) {
             *flows += 1;
@@ -193,13 +192,13 @@ impl Count {
 }
 
 fn way_of(traced: &TracedPacket, facts: &Facts) -> u64 {
-    let TracedPacket { flow, packet, transit, .. } = traced;
+    let TracedPacket { flow, packet, hop, .. } = traced;
     let mut hasher = FxHasher::default();
     let service = flow.ends.service();
     // Calls to many hosts outside differ in nothing but their address.
     let is_service = flow.ends.has_dnat() || facts.service_at(service).is_some();
     (service.proto, service.port, Some(service.address).filter(|_| is_service)).hash(&mut hasher);
-    (transit.direction, traced.node, matches!(transit.fate, Fate::Inside)).hash(&mut hasher);
+    (hop.direction, traced.node, matches!(hop.disposition, Disposition::Inside)).hash(&mut hasher);
     let error = packet.first().headers.error().map(|error| error.meaning);
     (error, packet.dns.as_ref().and_then(|dns| dns.rcode)).hash(&mut hasher);
     for step in traced.steps.iter().filter(|step| !step.spare) {
@@ -209,7 +208,7 @@ fn way_of(traced: &TracedPacket, facts: &Facts) -> u64 {
                 (step.kind, link).hash(&mut hasher);
             }
             StepKind::Drop if !is_tidied_away(traced) => {
-                let Some(drop) = transit.packet_drop() else { continue };
+                let Some(drop) = hop.packet_drop() else { continue };
                 let rule = drop.decision.rule.as_ref().map(|rule| &rule.trail.rule.text);
                 (&drop.dropped.reason, drop.dropped.in_pod, rule).hash(&mut hasher);
             }

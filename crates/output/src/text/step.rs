@@ -6,7 +6,7 @@ use std::{
 };
 
 use anstyle::Style;
-use tracer_analysis::{Fate, Step, StepKind, TracedPacket};
+use tracer_analysis::{Disposition, Step, StepKind, TracedPacket};
 use tracer_model::{
     net::{Direction, Endpoint, Tuple},
     record::Point,
@@ -57,7 +57,7 @@ pub(super) struct Words<'a> {
 
 impl Words<'_> {
     pub(super) fn style(&self) -> Style {
-        let transit = self.way.traced.transit;
+        let hop = self.way.traced.hop;
         match self.step.kind {
             _ if self.step.spare => DIM,
             StepKind::Connect if call_error(self.step, self.way.traced).is_some() => RED,
@@ -67,8 +67,8 @@ impl Words<'_> {
             | StepKind::Seen
             | StepKind::Deliver => PLAIN,
             StepKind::Rule => YELLOW,
-            StepKind::Conntrack if transit.objection.is_some() => YELLOW,
-            StepKind::Drop if !transit.arrived() => RED,
+            StepKind::Conntrack if hop.objection.is_some() => YELLOW,
+            StepKind::Drop if !hop.arrived() => RED,
             StepKind::Conntrack | StepKind::Upcall | StepKind::Function | StepKind::Drop => DIM,
             _ => CYAN,
         }
@@ -134,7 +134,7 @@ impl Words<'_> {
             None => text.push_str("a program"),
         }
         let is_translated = traced.steps.iter().any(|step| step.is_of_call);
-        if is_translated || matches!(traced.transit.fate, Fate::Unsent(_)) {
+        if is_translated || matches!(traced.hop.disposition, Disposition::Unsent(_)) {
             write!(text, " → {}", step.tuple.destination())?;
         }
         match call_error(step, traced) {
@@ -159,7 +159,7 @@ impl Words<'_> {
             })?;
         }
         if self.way.verbose {
-            let headers = &self.way.traced.packet.hops[self.step.hop].headers;
+            let headers = &self.way.traced.packet.hits[self.step.hit].headers;
             write!(text, " len {} ttl {}", headers.length, headers.ttl)?;
         }
         if text.len() == start {
@@ -169,25 +169,25 @@ impl Words<'_> {
     }
 
     fn leaving(&self, note: &mut dyn FnMut(fmt::Arguments) -> fmt::Result) -> fmt::Result {
-        let (TracedPacket { flow, transit, packet, steps, .. }, facts) =
+        let (TracedPacket { flow, hop, packet, steps, .. }, facts) =
             (self.way.traced, self.way.facts);
-        let Step { link, tuple, hop, .. } = *self.step;
+        let Step { link, tuple, hit, .. } = *self.step;
         let is_reply =
-            transit.direction == Direction::Reply && packet.first().headers.error().is_none();
+            hop.direction == Direction::Reply && packet.first().headers.error().is_none();
         if is_reply
-            && ![tuple.src, transit.tuple.src].contains(&flow.ends.original.dst)
+            && ![tuple.src, hop.tuple.src].contains(&flow.ends.original.dst)
             && link.is_some_and(|it| facts.is_exit(it))
         {
             note(format_args!("still from {}", tuple.source()))?;
         }
-        if steps.iter().any(|other| other.kind == StepKind::Hairpin && other.hop == hop) {
+        if steps.iter().any(|other| other.kind == StepKind::Hairpin && other.hit == hit) {
             note(format_args!("hairpin"))?;
         }
         if let Some(pod) = link.and_then(|link| facts.pod_behind(link)) {
             note(format_args!("to pod {pod}"))?;
         }
         let Some(bridge) = link.and_then(|link| facts.bridge_of(link)) else { return Ok(()) };
-        let how = match transit.switched {
+        let how = match hop.switched {
             _ if packet.was_flooded() => "flooded by",
             true => "switched by",
             false => "routed to",
@@ -233,7 +233,7 @@ impl Words<'_> {
         if self.is_first {
             write!(text, "{}  ", self.step.tuple)?;
         }
-        text.write_str(match self.way.traced.packet.hops[self.step.hop].at.point {
+        text.write_str(match self.way.traced.packet.hits[self.step.hit].at.point {
             Point::Upcall { is_miss: false } => "ovs-vswitchd, as an action says",
             _ => "ovs-vswitchd, as no flow is cached for it",
         })
@@ -242,14 +242,14 @@ impl Words<'_> {
     fn conntrack(&self, text: &mut String) -> fmt::Result {
         let traced = self.way.traced;
         text.push_str(conntrack_state(self.step, traced));
-        match (&traced.transit.objection, traced.packet.hops[self.step.hop].at.tracking.entry()) {
+        match (&traced.hop.objection, traced.packet.hits[self.step.hit].at.tracking.entry()) {
             (Some(words), _) => write!(text, ": {words}")?,
             (_, Some(entry)) if self.way.verbose => {
                 write!(text, " {}, reply {}", entry.original, entry.reply)?;
             }
             _ => {}
         }
-        text.write_str(if traced.transit.clashed { "; its entry clashed with another" } else { "" })
+        text.write_str(if traced.hop.clashed { "; its entry clashed with another" } else { "" })
     }
 
     fn drop(&self, text: &mut String) -> fmt::Result {
@@ -257,10 +257,10 @@ impl Words<'_> {
         if self.is_first {
             write!(text, "{}  ", step.tuple)?;
         }
-        let Some(dropped) = traced.packet.hops[step.hop].dropped() else { return Ok(()) };
+        let Some(dropped) = traced.packet.hits[step.hit].dropped() else { return Ok(()) };
         text.push_str(if dropped.in_pod { "in the pod: " } else { "" });
-        let is_reply = traced.transit.direction == Direction::Reply;
-        let is_repeated_syn = traced.transit.transport.tcp_flags().opens()
+        let is_reply = traced.hop.direction == Direction::Reply;
+        let is_repeated_syn = traced.hop.transport.tcp_flags().opens()
             && traced.flow.has_syn_ack
             && dropped.reason.is_none()
             && dropped.freed_in(&["tcp_"]);

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Write};
 
-use tracer_analysis::{Fate, Flow, Step, StepKind, TracedPacket};
+use tracer_analysis::{Disposition, Flow, Step, StepKind, TracedPacket};
 use tracer_model::{
     facts::Facts,
     finding::FlowId,
@@ -41,10 +41,10 @@ pub(crate) fn label(traced: &TracedPacket) -> &'static str {
     let headers = &traced.packet.first().headers;
     match (headers.transport.label(), &traced.packet.dns) {
         _ if matches!(headers.fragment, Fragment::Later(_)) => "fragment",
-        _ if matches!(traced.transit.fate, Fate::Unsent(_)) => "connect",
+        _ if matches!(traced.hop.disposition, Disposition::Unsent(_)) => "connect",
         (_, Some(dns)) if dns.is_query() => "query",
         (_, Some(_)) => "answer",
-        ("ACK", _) if traced.transit.is_retransmission => "resent",
+        ("ACK", _) if traced.hop.is_retransmission => "resent",
         ("ACK", _) if headers.payload > 0 => "data",
         ("ACK", _) if matches!(headers.transport, Transport::Tcp { window: 0, .. }) => "window 0",
         (label, _) => label,
@@ -52,9 +52,9 @@ pub(crate) fn label(traced: &TracedPacket) -> &'static str {
 }
 
 /// Whether its receiver freed it only because it ends the connection, or comes after the end.
-pub(super) fn is_tidied_away(TracedPacket { transit, flow, .. }: &TracedPacket) -> bool {
-    let (flags, progress) = (transit.transport.tcp_flags(), &flow.progress);
-    transit.arrived() && (flags.rst() || flags.fin() || (progress.closed && progress.answered))
+pub(super) fn is_tidied_away(TracedPacket { hop, flow, .. }: &TracedPacket) -> bool {
+    let (flags, progress) = (hop.transport.tcp_flags(), &flow.progress);
+    hop.arrived() && (flags.rst() || flags.fin() || (progress.closed && progress.answered))
 }
 
 /// Whether the steps around a link's crossing say all there is to it. An internal port of Open vSwitch is
@@ -88,7 +88,7 @@ impl Way<'_> {
             Some(first) if matches!(first.kind, StepKind::Connect | StepKind::Function) => {
                 first.time
             }
-            _ => self.traced.transit.time,
+            _ => self.traced.hop.time,
         };
         Lead::Step(step.time.since(start), step.kind)
     }
@@ -124,11 +124,11 @@ impl Way<'_> {
 
     /// One line, for a packet that took a way already shown.
     fn write_brief(&self, lines: &mut WayLines) -> fmt::Result {
-        let from = match self.traced.transit.direction {
+        let from = match self.traced.hop.direction {
             Direction::Original => "from the client, the same way",
             Direction::Reply => "to the client, the same way",
         };
-        let (time, label) = (self.traced.transit.time, label(self.traced));
+        let (time, label) = (self.traced.hop.time, label(self.traced));
         lines.add(Lead::Opening { time, label, step: None }, PLAIN, |text| match self.content() {
             Some(content) => write!(text, "{content}  ({from})"),
             None => text.write_str(from),
@@ -136,8 +136,8 @@ impl Way<'_> {
     }
 
     fn write(&self, lines: &mut WayLines) -> fmt::Result {
-        let TracedPacket { transit, steps, resumed, .. } = self.traced;
-        let is_unsent = matches!(transit.fate, Fate::Unsent(_));
+        let TracedPacket { hop, steps, resumed, .. } = self.traced;
+        let is_unsent = matches!(hop.disposition, Disposition::Unsent(_));
         let shown = steps.iter().filter(|step| self.verbose || self.is_notable(step));
         // The line of a call, or of a decryption, leaves the tuple to the packet's own first line.
         let opening_steps = match steps[0].kind {
@@ -153,7 +153,7 @@ impl Way<'_> {
             lines.add(self.lead(step, is_first), words.style(), |text| {
                 words.write(text)?;
                 if is_first && *resumed {
-                    write!(text, ", after waiting {}", duration(step.time.since(transit.time)))?;
+                    write!(text, ", after waiting {}", duration(step.time.since(hop.time)))?;
                 }
                 Ok(())
             })?;
@@ -161,7 +161,7 @@ impl Way<'_> {
                 self.write_rule(lines, rule, step.kind)?;
             }
             if let (StepKind::Drop, Some(dropped)) =
-                (step.kind, self.traced.packet.hops[step.hop].dropped())
+                (step.kind, self.traced.packet.hits[step.hit].dropped())
                 && !dropped.stack.is_empty()
             {
                 lines.add(Lead::Below, DIM, |text| text.write_str(&dropped.stack.join(" ← ")))?;
@@ -173,7 +173,7 @@ impl Way<'_> {
                 lines.add(Lead::Below, PLAIN, |text| text.write_str(&content))?;
             }
         }
-        if matches!(transit.fate, Fate::Inside) {
+        if matches!(hop.disposition, Disposition::Inside) {
             lines
                 .add(Lead::Wait, YELLOW, |text| text.write_str("not yet seen to leave the node"))?;
         }
@@ -182,9 +182,9 @@ impl Way<'_> {
 
     /// What the way cannot do without. The rest is told by the steps around it.
     fn is_notable(&self, step: &Step) -> bool {
-        let TracedPacket { steps, transit, packet, .. } = self.traced;
+        let TracedPacket { steps, hop, packet, .. } = self.traced;
         let is_last = steps.last().is_some_and(|last| std::ptr::eq(last, step));
-        let leads_in = step.hop == 0 && packet.first().is_ingress();
+        let leads_in = step.hit == 0 && packet.first().is_ingress();
         !step.spare
             && match step.kind {
                 StepKind::Ingress | StepKind::Egress => {
@@ -195,12 +195,12 @@ impl Way<'_> {
                     .iter()
                     .find(|it| it.kind == StepKind::Upcall)
                     .is_some_and(|it| std::ptr::eq(it, step)),
-                StepKind::Conntrack => transit.tracking.entry().is_none() || transit.clashed,
+                StepKind::Conntrack => hop.tracking.entry().is_none() || hop.clashed,
                 StepKind::Deliver => {
                     step.link.is_none() || process(step, self.traced, self.facts).is_some()
                 }
                 StepKind::Hairpin => false,
-                StepKind::Drop => step.hop == 0 || !is_tidied_away(self.traced),
+                StepKind::Drop => step.hit == 0 || !is_tidied_away(self.traced),
                 _ => true,
             }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use tracer_analysis::{Ends, TracedPacket};
+use tracer_analysis::{FlowEnds, TracedPacket};
 use tracer_model::{
     facts::Facts,
     finding::{FindingId, FlowId},
@@ -19,7 +19,7 @@ const MAX_TUPLES: usize = 8;
 #[derive(Clone)]
 pub(super) struct Flow {
     pub began: Time,
-    pub ends: Ends,
+    pub ends: FlowEnds,
     /// These are as they are shown.
     pub client: String,
     pub backend: String,
@@ -46,7 +46,7 @@ impl Flows {
             self.recent.push_back(id);
         }
         let flow = self.all.entry(id).or_insert_with(|| Flow {
-            began: traced.transit.time,
+            began: traced.hop.time,
             ends,
             client: named(ends.original.source(), facts).to_string(),
             backend: named(ends.backend(), facts).to_string(),

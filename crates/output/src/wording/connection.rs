@@ -114,7 +114,7 @@ pub(super) fn rate_limited<'a>(
     queue_link: &str,
 ) -> Draft<'a> {
     let (kind, side) = (limiter.kind, if limiter.is_ingress { "comes in by" } else { "leaves by" });
-    let fate = if draft.dropped().is_some() {
+    let disposition = if draft.dropped().is_some() {
         "was dropped for being over that rate"
     } else {
         "was held up by that limit"
@@ -127,7 +127,7 @@ pub(super) fn rate_limited<'a>(
     let annotation = if limiter.is_ingress { "egress" } else { "ingress" };
     draft
         .message(format!("{kind} limits what {side} {link} to {}", rate(limiter.bytes_per_second)))
-        .packet(fate)
+        .packet(disposition)
         .add_if(limiter.backlog > 0, Label::Node, &queue)
         .fix(format!(
             "raise the limit or send less; for a pod it comes from the annotation kubernetes.io/{annotation}-bandwidth, and `tc -s qdisc show dev {queue_link}` shows it"

@@ -75,12 +75,12 @@ pub(super) fn reply_route<'a>(
     route: Option<&NamedRoute>,
     is_filtered: bool,
 ) -> Draft<'a> {
-    let fate = if is_filtered {
+    let disposition = if is_filtered {
         "reached the pod, whose reverse path filter dropped it"
     } else {
         "reached the pod, and no reply came out"
     };
-    let draft = with_route(draft, route).translation().packet(fate);
+    let draft = with_route(draft, route).translation().packet(disposition);
     let draft = match other_link(route) {
         Some(link) => draft.message(format!(
             "the pod behind {pod} routes its replies to {client} by its own {link}, past the node"

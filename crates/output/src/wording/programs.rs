@@ -162,7 +162,7 @@ pub(super) fn empty_entry<'a>(
     programs: &[Program],
 ) -> Draft<'a> {
     let who = format!("{}{}", the_program(programs), hook(programs));
-    let fate = match &draft.witness.last_seen {
+    let disposition = match &draft.witness.last_seen {
         _ if programs.is_empty() => "was not translated".to_owned(),
         LastSeen::Unsent => format!("was refused by {who}"),
         _ => format!("was dropped by {who}"),
@@ -174,7 +174,7 @@ pub(super) fn empty_entry<'a>(
         }
         _ => format!("no backend for {address}"),
     };
-    draft.certain().packet(fate).node(format!("{product}'s map {map} has {has}"))
+    draft.certain().packet(disposition).node(format!("{product}'s map {map} has {has}"))
 }
 
 /// For a service whose map entry is empty, though the cluster has ready endpoints for it.

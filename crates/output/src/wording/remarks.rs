@@ -28,7 +28,7 @@ pub(super) fn add(wording: &mut Wording, finding: &Finding) {
             Remark::WorkedUntil(change) => {
                 format!("this worked until {}", changes::describe(change))
             }
-            Remark::Way(way) => {
+            Remark::Route(way) => {
                 add_way(wording, way);
                 continue;
             }

@@ -13,14 +13,14 @@ use tracer_model::{
 };
 
 use super::{
-    packet::{Hop, Packet},
+    packet::{Packet, ProbeHit},
     progress::is_before,
-    table::{Ends, Flow},
+    table::{Flow, FlowEnds},
     transparent::LocalEnd,
 };
 
 #[derive(Clone, Debug)]
-pub struct Transit {
+pub struct Hop {
     pub time: Time,
     pub direction: Direction,
     pub transport: Transport,
@@ -59,11 +59,11 @@ pub struct Transit {
     pub is_retransmission: bool,
     /// How many times it reached its receiver.
     pub copies: u8,
-    pub fate: Fate,
+    pub disposition: Disposition,
 }
 
 #[derive(Clone, Debug)]
-pub enum Fate {
+pub enum Disposition {
     /// It left by this link, for a pod or another machine.
     Left(IfIndex),
     /// It reached the node's own stack.
@@ -87,20 +87,20 @@ pub struct PacketDrop {
     pub in_link: Option<IfIndex>,
     pub route_link: Option<IfIndex>,
     /// Its place among the packet's hops.
-    pub hop: usize,
+    pub hit: usize,
 }
 
-impl Transit {
+impl Hop {
     pub fn new(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> Self {
         let first = packet.first();
-        let (fate, end, copies) = fate(packet, direction, flow, facts);
+        let (disposition, end, copies) = disposition(packet, direction, flow, facts);
         // Inside a pod, the node's conntrack state is gone.
-        let backwards = || packet.hops[..=end].iter().rev().filter(|hop| !hop.in_pod());
+        let backwards = || packet.hits[..=end].iter().rev().filter(|hit| !hit.in_pod());
         let last = backwards().next().unwrap_or(first);
         let tracking = netfilter_tracking(backwards(), last, facts);
         let in_link = if first.is_ingress() { first.at.link } else { first.at.in_link };
-        let egress = backwards().find(|hop| hop.is_egress());
-        let mut ingresses = backwards().filter(|hop| hop.is_ingress());
+        let egress = backwards().find(|hit| hit.is_egress());
+        let mut ingresses = backwards().filter(|hit| hit.is_ingress());
 
         let headers = &first.headers;
         let length = match u32::from(first.at.gso_size) {
@@ -109,24 +109,24 @@ impl Transit {
         };
         let bridge = |link: Option<IfIndex>| Some(facts.bridge_of(link?)?.index);
         let switched = match egress {
-            Some(hop) if hop.headers.ttl == headers.ttl => {
-                bridge(in_link).is_some_and(|came_by| bridge(hop.at.link) == Some(came_by))
+            Some(hit) if hit.headers.ttl == headers.ttl => {
+                bridge(in_link).is_some_and(|came_by| bridge(hit.at.link) == Some(came_by))
             }
             _ => false,
         };
         let last_bare_egress =
-            backwards().find(|hop| hop.is_egress() && hop.headers.tunnel.is_none());
+            backwards().find(|hit| hit.is_egress() && hit.headers.tunnel.is_none());
         let is_steered_by_switch =
-            matches!(last_bare_egress, Some(hop) if facts.comes_from_switch(&hop.at));
-        let before_drop = backwards().find(|hop| hop.dropped().is_none()).map(|hop| &hop.at.point);
+            matches!(last_bare_egress, Some(hit) if facts.comes_from_switch(&hit.at));
+        let before_drop = backwards().find(|hit| hit.dropped().is_none()).map(|hit| &hit.at.point);
         let decrypted = first.at.seal.map(Seal::tunnel);
         Self {
             came_in: if first.is_ingress() { first.headers.tunnel.or(decrypted) } else { None },
             is_steered_by_switch,
             is_redirected: packet
-                .hops
+                .hits
                 .iter()
-                .any(|hop| matches!(&hop.work, Some(work) if work.is_redirected)),
+                .any(|hit| matches!(&hit.work, Some(work) if work.is_redirected)),
             is_in_switch: packet.is_in_switch,
             was_upcalled: matches!(before_drop, Some(Point::Upcall { is_miss: true })),
             time: first.at.time,
@@ -135,58 +135,58 @@ impl Transit {
             length,
             ttl: headers.ttl,
             in_link,
-            addressed: ingresses.find_map(|hop| Some((hop.at.link?, hop.at.macs?.dst))),
-            out_link: egress.and_then(|hop| hop.at.link),
-            out_mac: egress.and_then(|hop| Some(hop.at.macs?.dst)),
+            addressed: ingresses.find_map(|hit| Some((hit.at.link?, hit.at.macs?.dst))),
+            out_link: egress.and_then(|hit| hit.at.link),
+            out_mac: egress.and_then(|hit| Some(hit.at.macs?.dst)),
             tuple: last.headers.tuple,
             mark: last.at.mark,
             tracking,
             tunnel: last.headers.tunnel,
             switched,
             objection: if tracking.entry().is_none() { packet.objection() } else { None },
-            clashed: packet.hops.iter().any(|hop| matches!(hop.at.point, Point::Clash)),
+            clashed: packet.hits.iter().any(|hit| matches!(hit.at.point, Point::Clash)),
             is_retransmission: is_retransmission(packet, direction, flow),
             copies,
-            fate,
+            disposition,
         }
     }
 
     pub fn packet_drop(&self) -> Option<&PacketDrop> {
-        match &self.fate {
-            Fate::Dropped(drop) => Some(drop),
+        match &self.disposition {
+            Disposition::Dropped(drop) => Some(drop),
             _ => None,
         }
     }
 
     /// Whether it got through the node. Its receiver may still have thrown it away.
     pub fn arrived(&self) -> bool {
-        match &self.fate {
-            Fate::Left(_) | Fate::Local => true,
-            Fate::Dropped(drop) => drop.at_receiver,
-            Fate::Inside | Fate::Unsent(_) => false,
+        match &self.disposition {
+            Disposition::Left(_) | Disposition::Local => true,
+            Disposition::Dropped(drop) => drop.at_receiver,
+            Disposition::Inside | Disposition::Unsent(_) => false,
         }
     }
 
     /// Whether it was dropped, or stands for a call that failed.
     pub fn has_failed(&self) -> bool {
-        match self.fate {
-            Fate::Dropped(_) => true,
-            Fate::Unsent(state) => state.has_failed(),
-            Fate::Left(_) | Fate::Local | Fate::Inside => false,
+        match self.disposition {
+            Disposition::Dropped(_) => true,
+            Disposition::Unsent(state) => state.has_failed(),
+            Disposition::Left(_) | Disposition::Local | Disposition::Inside => false,
         }
     }
 
     /// The pod or the node that it was handed to, if that is on this node.
     pub fn receiver(&self, facts: &Facts) -> Option<Namespace> {
-        match &self.fate {
-            Fate::Left(link) if facts.is_pod_link(*link) => Some(Namespace::Pod(*link)),
-            Fate::Local => Some(Namespace::Node),
-            Fate::Dropped(drop) if drop.dropped.is_misaddressed() => None,
-            Fate::Dropped(drop) if drop.dropped.in_pod => {
+        match &self.disposition {
+            Disposition::Left(link) if facts.is_pod_link(*link) => Some(Namespace::Pod(*link)),
+            Disposition::Local => Some(Namespace::Node),
+            Disposition::Dropped(drop) if drop.dropped.is_misaddressed() => None,
+            Disposition::Dropped(drop) if drop.dropped.in_pod => {
                 let was_handed_over = self.out_link.is_some() || drop.at_receiver;
                 drop.link.filter(|_| was_handed_over).map(Namespace::Pod)
             }
-            Fate::Dropped(drop) if drop.at_receiver => Some(Namespace::Node),
+            Disposition::Dropped(drop) if drop.at_receiver => Some(Namespace::Node),
             _ => None,
         }
     }
@@ -219,45 +219,45 @@ impl Transit {
 
 impl Flow {
     /// The flow's ends as this very packet had them.
-    pub(crate) fn ends_of(&self, transit: &Transit) -> Ends {
-        match transit.tracking.entry() {
+    pub(crate) fn ends_of(&self, hop: &Hop) -> FlowEnds {
+        match hop.tracking.entry() {
             Some(entry) if entry.original == self.ends.original => {
-                Ends { translated: entry.reply.reversed(), ..self.ends }
+                FlowEnds { translated: entry.reply.reversed(), ..self.ends }
             }
             _ => self.ends,
         }
     }
 
     /// Learns what only a whole request shows, such as a rewrite that conntrack does not know of.
-    pub(crate) fn learn_from(&mut self, packet: &Packet, transit: &Transit) {
-        if transit.direction != Direction::Original {
+    pub(crate) fn learn_from(&mut self, packet: &Packet, hop: &Hop) {
+        if hop.direction != Direction::Original {
             return;
         }
-        self.last_length = transit.length;
+        self.last_length = hop.length;
         let original = self.ends.original;
-        if transit.tracking.entry().is_none()
+        if hop.tracking.entry().is_none()
             && packet.first().headers.tuple == original
-            && transit.tuple != original
+            && hop.tuple != original
         {
-            self.ends.translated = transit.tuple;
+            self.ends.translated = hop.tuple;
         }
     }
 }
 
-/// What netfilter last made of a packet, unless Open vSwitch has translated it since. `hops` go backwards.
+/// What netfilter last made of a packet, unless Open vSwitch has translated it since. `hits` go backwards.
 fn netfilter_tracking<'a>(
-    mut hops: impl Iterator<Item = &'a Hop>,
-    last: &Hop,
+    mut hits: impl Iterator<Item = &'a ProbeHit>,
+    last: &ProbeHit,
     facts: &Facts,
 ) -> Tracking {
     let mut was_switched = false;
-    let outside = hops.find(|hop| {
-        let is_inside = facts.comes_from_switch(&hop.at);
+    let outside = hits.find(|hit| {
+        let is_inside = facts.comes_from_switch(&hit.at);
         was_switched |= is_inside;
-        hop.headers.tunnel.is_none() && !is_inside
+        hit.headers.tunnel.is_none() && !is_inside
     });
     match outside {
-        Some(hop) if !was_switched || hop.headers.tuple == last.headers.tuple => hop.at.tracking,
+        Some(hit) if !was_switched || hit.headers.tuple == last.headers.tuple => hit.at.tracking,
         _ => Tracking::None,
     }
 }
@@ -289,17 +289,22 @@ fn is_served_by_node(to: Endpoint, facts: &Facts) -> bool {
 }
 
 /// The packet's fate, the hop that settles it, and how many copies reached the receiver.
-fn fate(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> (Fate, usize, u8) {
+fn disposition(
+    packet: &Packet,
+    direction: Direction,
+    flow: &Flow,
+    facts: &Facts,
+) -> (Disposition, usize, u8) {
     if let (Point::Unsent, Some(call)) = (&packet.first().at.point, &packet.call) {
-        return (Fate::Unsent(call.state), 0, 0);
+        return (Disposition::Unsent(call.state), 0, 0);
     }
-    if let Some((link, at, copies)) = exit(&packet.hops, facts) {
+    if let Some((link, at, copies)) = exit(&packet.hits, facts) {
         // An ordinary capture may have all links under one name, so that a packet seems to leave by it twice.
-        return (Fate::Left(link), at, if facts.is_packets_only() { 1 } else { copies });
+        return (Disposition::Left(link), at, if facts.is_packets_only() { 1 } else { copies });
     }
-    if let Some(drop) = deciding_drop(&packet.hops, facts) {
-        let at = drop.hop;
-        return (Fate::Dropped(Box::new(drop)), at, 0);
+    if let Some(drop) = deciding_drop(&packet.hits, facts) {
+        let at = drop.hit;
+        return (Disposition::Dropped(Box::new(drop)), at, 0);
     }
     // No probe sees the node's own stack take a packet. A request to a NodePort is addressed to the
     // node too, and may be waiting to be sent on, so one that expects an answer needs the answer, or a
@@ -315,63 +320,64 @@ fn fate(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> (F
     let is_for_proxy = flow.local_end == Some(LocalEnd::that_receives(direction));
     let is_local = (is_for_node || is_for_proxy)
         && !packet.is_in_switch
-        && packet.hops.iter().any(|hop| hop.is_ingress() && hop.headers.tunnel.is_none());
-    let last = packet.hops.len() - 1;
-    if is_local { (Fate::Local, last, 1) } else { (Fate::Inside, last, 0) }
+        && packet.hits.iter().any(|hit| hit.is_ingress() && hit.headers.tunnel.is_none());
+    let last = packet.hits.len() - 1;
+    if is_local { (Disposition::Local, last, 1) } else { (Disposition::Inside, last, 0) }
 }
 
 /// The link and the hop at which a copy left and was not dropped afterwards, and how many left there.
-fn exit(hops: &[Hop], facts: &Facts) -> Option<(IfIndex, usize, u8)> {
+fn exit(hits: &[ProbeHit], facts: &Facts) -> Option<(IfIndex, usize, u8)> {
     let is_dropped_next = |at: usize| {
-        let next = hops[at + 1..].iter().find(|hop| hop.at.buffer == hops[at].at.buffer);
-        next.and_then(Hop::dropped).is_some()
+        let next = hits[at + 1..].iter().find(|hit| hit.at.buffer == hits[at].at.buffer);
+        next.and_then(ProbeHit::dropped).is_some()
     };
-    let exits = || (0..hops.len()).filter(|&at| hops[at].exits(facts) && !is_dropped_next(at));
+    let exits = || (0..hits.len()).filter(|&at| hits[at].exits(facts) && !is_dropped_next(at));
     // A device on top of another, such as a VLAN or a bond, hands the same buffer down.
-    let lowest = &hops.iter().rfind(|hop| hop.exits(facts))?.at;
-    let is_handed_down = |hop: &Hop| hop.at.buffer == lowest.buffer && hop.at.link != lowest.link;
-    let at = exits().rfind(|&at| !is_handed_down(&hops[at]))?;
-    let copies = exits().filter(|&other| hops[other].at.link == hops[at].at.link).count();
-    Some((hops[at].at.link?, at, copies as u8))
+    let lowest = &hits.iter().rfind(|hit| hit.exits(facts))?.at;
+    let is_handed_down =
+        |hit: &ProbeHit| hit.at.buffer == lowest.buffer && hit.at.link != lowest.link;
+    let at = exits().rfind(|&at| !is_handed_down(&hits[at]))?;
+    let copies = exits().filter(|&other| hits[other].at.link == hits[at].at.link).count();
+    Some((hits[at].at.link?, at, copies as u8))
 }
 
 /// Of the drops of a packet's copies, the one that ended the copy that mattered.
-fn deciding_drop(hops: &[Hop], facts: &Facts) -> Option<PacketDrop> {
-    let drops = hops.iter().enumerate().filter_map(|(at, hop)| match &hop.at.point {
+fn deciding_drop(hits: &[ProbeHit], facts: &Facts) -> Option<PacketDrop> {
+    let drops = hits.iter().enumerate().filter_map(|(at, hit)| match &hit.at.point {
         // This is a sniffer's copy.
         Point::Drop(dropped) if dropped.freed_in(&["packet_rcv", "tpacket_rcv"]) => None,
         Point::Drop(dropped) => Some((at, dropped)),
         _ => None,
     });
     let (at, dropped) = drops.max_by_key(|(_, it)| (!it.is_misaddressed(), it.in_pod))?;
-    let context = &hops[at].at;
-    let decision = Decision::of_drop(dropped, dropping_rule(hops, at));
+    let context = &hits[at].at;
+    let decision = Decision::of_drop(dropped, dropping_rule(hits, at));
     // Receivers free many packets that they have acted on. Where the kernel hides who freed one that
     // had been delivered, that is the likeliest explanation, and the one that blames nobody.
     let was_delivered = match dropped.in_pod {
-        true => hops[..at].iter().any(Hop::is_egress),
+        true => hits[..at].iter().any(ProbeHit::is_egress),
         false => facts.link_is(context.route_link, |kind| *kind == LinkKind::Loopback),
     };
     let is_hidden = decision.engine == Engine::Unknown && dropped.is_anonymous();
     Some(PacketDrop {
         dropped: dropped.clone(),
         at_receiver: decision.engine == Engine::Socket || (is_hidden && was_delivered),
-        tuple: hops[at].headers.tuple,
+        tuple: hits[at].headers.tuple,
         decision,
         link: context.link,
         in_link: context.in_link,
         route_link: context.route_link,
-        hop: at,
+        hit: at,
     })
 }
 
 /// The rule behind the drop at this hop: the one that a probe saw, or else the one worked out.
-pub(super) fn dropping_rule(hops: &[Hop], at: usize) -> Option<Arc<Explanation>> {
-    let before = hops[..at].iter().rfind(|hop| hop.at.buffer == hops[at].at.buffer);
-    match before.map(|hop| &hop.at.point) {
+pub(super) fn dropping_rule(hits: &[ProbeHit], at: usize) -> Option<Arc<Explanation>> {
+    let before = hits[..at].iter().rfind(|hit| hit.at.buffer == hits[at].at.buffer);
+    match before.map(|hit| &hit.at.point) {
         Some(Point::Rule(rule)) if matches!(rule.trail.action, Action::Drop | Action::Reject) => {
             Some(rule.clone())
         }
-        _ => hops[at].dropped()?.rule.clone().map(Arc::new),
+        _ => hits[at].dropped()?.rule.clone().map(Arc::new),
     }
 }

@@ -56,13 +56,13 @@ pub struct ModuleLayout {
     pub invalid_packet_arg: u32,
     pub invalid_state_arg: u32,
     pub rules: RuleLayout,
-    pub switch: SwitchLayout,
+    pub ovs: OvsLayout,
 }
 
 /// Offsets in Open vSwitch's `sw_flow_key`, and that of the command in an upcall.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
-pub struct SwitchLayout {
+pub struct OvsLayout {
     pub recirculation: u32,
     pub hash: u32,
     pub ether_type: u32,

@@ -26,6 +26,7 @@ mod kernel;
 mod kprobes;
 mod maps;
 mod namespace;
+mod ovs;
 mod parse;
 mod plain;
 mod report;
@@ -34,7 +35,6 @@ mod rules;
 mod sentry;
 mod shared;
 mod skb;
-mod switch;
 mod tap;
 mod tc;
 

@@ -101,7 +101,7 @@ impl Selection {
         }
         let datagram = (headers.tuple.src, headers.tuple.dst, headers.id);
         let entry = match &at.tracking {
-            Tracking::Entry(entry) | Tracking::Switch { entry, .. } if !headers.is_of_tunnel() => {
+            Tracking::Entry(entry) | Tracking::Ovs { entry, .. } if !headers.is_of_tunnel() => {
                 Some(entry)
             }
             _ => None,

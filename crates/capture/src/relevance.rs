@@ -127,7 +127,7 @@ impl<'a> Relevance<'a> {
     fn chooses_packet(&mut self, observation: &Observation) -> bool {
         let Observation { context, headers, .. } = observation;
         let entry = match &context.tracking {
-            Tracking::Switch { entry, .. } if headers.tunnel.is_none() => Some(entry),
+            Tracking::Ovs { entry, .. } if headers.tunnel.is_none() => Some(entry),
             _ => observation.flow_entry(),
         };
         let tuples = [Some(headers.flow()), entry.map(|it| it.original), entry.map(|it| it.reply)];

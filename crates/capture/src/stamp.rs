@@ -96,7 +96,7 @@ impl Draft {
         self.begin(2, place, length);
         let out = &mut self.0;
         let (entry, zone) = match &at.tracking {
-            Tracking::Switch { zone, entry } => (Some(entry), Some(*zone)),
+            Tracking::Ovs { zone, entry } => (Some(entry), Some(*zone)),
             other => (other.entry(), None),
         };
         let flags = [
@@ -234,7 +234,7 @@ fn observation(mut bytes: &[u8]) -> Option<Kind> {
     if has(HAS_SWITCH_ENTRY) {
         let zone = bytes.try_get_u16_le().ok()?;
         let entry = *tracking(bytes.try_get_u8().ok()?, flags, &mut bytes)?.entry()?;
-        context.tracking = Tracking::Switch { zone, entry };
+        context.tracking = Tracking::Ovs { zone, entry };
     }
     if has(HAS_SEAL) {
         context.seal = Some(Seal { outer: tuple(&mut bytes)?, spi: bytes.try_get_u32_le().ok()? });

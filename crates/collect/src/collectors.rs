@@ -29,16 +29,16 @@ use crate::{
     links::{self, Links},
     names::Names,
     netfilter::{self, Netfilter, Rules},
+    ovs::{self, Ovs},
     probe::{self, Abilities, Kprobe, Probe, Tracepoint},
     programs::{self, Programs},
     stacked,
-    switch::{self, Switch},
     throttle::Urgency,
 };
 
 pub(crate) const KPROBES: &[&[Kprobe]] = &[netfilter::KPROBES, links::KPROBES, ipvs::KPROBES];
 pub(crate) const TRACEPOINTS: &[&[Tracepoint]] =
-    &[ends::TRACEPOINTS, ends::ROUTE_LOOKUPS, switch::TRACEPOINTS];
+    &[ends::TRACEPOINTS, ends::ROUTE_LOOKUPS, ovs::TRACEPOINTS];
 /// Those that are attached only on a node that needs them.
 const ON_DEMAND: &[Probe] = &[
     Probe::Tracepoint(&links::TRANSMIT),
@@ -83,7 +83,7 @@ impl Collectors {
                 Box::new(Netfilter::new(rules, &abilities)),
                 Box::new(Ends::new(cluster.clone(), &abilities, notify)),
                 Box::new(Limiters::default()),
-                Box::new(Switch::default()),
+                Box::new(Ovs::default()),
                 Box::new(Encryption::new(abilities.modules.clone())),
                 Box::new(Programs::new(&abilities)),
                 Box::new(Drops::new(abilities.drop_reasons)),

@@ -1,6 +1,6 @@
 //! The kernel and the node, as records.
 //!
-//! Each source has a folder: `links`, `drops`, `netfilter`, `ipvs`, `ends`, `limiters`, `switch`,
+//! Each source has a folder: `links`, `drops`, `netfilter`, `ipvs`, `ends`, `limiters`, `ovs`,
 //! `encryption`, `stacked` and `programs`. A source implements `Collector`, and so owns its probes, the decoding of its
 //! events and the facts that those need. `probe` loads and attaches the programs, `collectors` takes each
 //! event past every source, and `live` runs the threads.
@@ -23,18 +23,18 @@ mod names;
 mod netfilter;
 mod netlink;
 mod netns;
+mod ovs;
 mod probe;
 mod programs;
 mod settings;
 mod stacked;
 mod survey;
-mod switch;
 mod throttle;
 
 pub use encryption::{EncryptionSurvey, survey_encryption};
 pub use ipvs::virtual_services;
+pub use ovs::{OvsSurvey, survey_ovs};
 pub use probe::{Options, use_btf};
 pub use programs::{ProgramSurvey, survey_programs};
 pub use settings::{host_name, kernel_release};
 pub use survey::{survey_node, try_probes};
-pub use switch::{SwitchSurvey, survey_switch};

@@ -17,7 +17,7 @@ pub enum Engine {
     Netfilter,
     Ipvs,
     /// Open vSwitch.
-    Switch,
+    Ovs,
     Ipsec,
     Routing,
     /// ARP and neighbour discovery.
@@ -58,8 +58,8 @@ impl Decision {
                 (Engine::Netfilter, Verdict::Reject)
             }
             Some(_) => (Engine::Netfilter, Verdict::Drop),
-            None if matches!(&dropped.switch, Some(it) if it.rejects()) => {
-                (Engine::Switch, Verdict::Reject)
+            None if matches!(&dropped.ovs, Some(it) if it.rejects()) => {
+                (Engine::Ovs, Verdict::Reject)
             }
             None => (dropped.engine(), Verdict::Drop),
         };
@@ -80,10 +80,10 @@ impl Dropped {
     pub fn engine(&self) -> Engine {
         match self.reason.as_deref() {
             _ if self.program.is_some() => Engine::Program,
-            _ if self.switch.is_some() => Engine::Switch,
+            _ if self.ovs.is_some() => Engine::Ovs,
             _ if self.ipsec.is_some() => Engine::Ipsec,
-            Some(reason) if reason.starts_with("OVS_") => Engine::Switch,
-            None if self.freed_in(SWITCH_FUNCTIONS) => Engine::Switch,
+            Some(reason) if reason.starts_with("OVS_") => Engine::Ovs,
+            None if self.freed_in(SWITCH_FUNCTIONS) => Engine::Ovs,
             Some("NETFILTER_DROP") => Engine::Netfilter,
             Some(reason) if reason.starts_with("NEIGH_") => Engine::Neighbour,
             Some(reason) if SOCKET_REASONS.iter().any(|start| reason.starts_with(start)) => {
@@ -120,14 +120,14 @@ impl Dropped {
     pub fn is_anonymous(&self) -> bool {
         self.reason.is_none()
             && self.function.is_none()
-            && self.switch.is_none()
+            && self.ovs.is_none()
             && self.ipsec.is_none()
             && self.program.is_none()
     }
 
     /// Whether Open vSwitch's flows had no output for it.
     pub fn by_flows(&self) -> bool {
-        self.switch.is_some()
+        self.ovs.is_some()
             || self.reason_is(&[
                 "OVS_DROP_LAST_ACTION",
                 "OVS_DROP_EXPLICIT",
@@ -137,7 +137,7 @@ impl Dropped {
 
     /// Whether Open vSwitch's datapath had no flow for it, and could not hand it to the daemon.
     pub fn is_lost_upcall(&self) -> bool {
-        self.switch.is_none() && self.reason.is_none() && self.freed_in(&["ovs_dp_process_packet"])
+        self.ovs.is_none() && self.reason.is_none() && self.freed_in(&["ovs_dp_process_packet"])
     }
 
     /// Whether a rule sent the packet to a program's queue, and it got no further.

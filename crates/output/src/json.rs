@@ -15,8 +15,8 @@ use tracer_model::{
     net::Tuple,
     packet::{Transport, TunnelKind},
     record::{
-        CallState, End, Ending, FlowAuthor, LossCause, LostEvents, Point, Start, SwitchEnd,
-        SwitchVerdict, Tally,
+        CallState, End, Ending, FlowAuthor, LossCause, LostEvents, OvsEnd, OvsVerdict, Point,
+        Start, Tally,
     },
     rule::{Backend, Basis, Explanation, Trail},
     time::Time,
@@ -25,8 +25,7 @@ use tracer_model::{
 use crate::{
     escape::write_json,
     step::{
-        call_error, conntrack_state, process, programs, switch_rewrite, switch_verdict,
-        virtual_service,
+        call_error, conntrack_state, ovs_rewrite, ovs_verdict, process, programs, virtual_service,
     },
     wording::{changed, describe, explain_drop, patterns, socket},
 };
@@ -130,7 +129,7 @@ impl<'a> Rule<'a> {
     }
 }
 
-fn openflow(verdict: &SwitchVerdict) -> serde_json::Value {
+fn openflow(verdict: &OvsVerdict) -> serde_json::Value {
     let flow = verdict.flow.as_ref();
     let (acl, load_balancer) = match &verdict.author {
         Some(FlowAuthor::Acl(acl)) => {
@@ -143,11 +142,11 @@ fn openflow(verdict: &SwitchVerdict) -> serde_json::Value {
         "bridge": verdict.bridge,
         "table": verdict.table,
         "end": match verdict.end {
-            SwitchEnd::Drop => "drop",
-            SwitchEnd::TableMiss => "table-miss",
-            SwitchEnd::Failed(_) => "failed-action",
-            SwitchEnd::Controller => "controller",
-            SwitchEnd::Unresolved => "unresolved",
+            OvsEnd::Drop => "drop",
+            OvsEnd::TableMiss => "table-miss",
+            OvsEnd::Failed(_) => "failed-action",
+            OvsEnd::Controller => "controller",
+            OvsEnd::Unresolved => "unresolved",
         },
         "priority": flow.map(|flow| flow.priority),
         "match": flow.map(|flow| &flow.matches),
@@ -250,11 +249,11 @@ impl<W: Write> Json<W> {
             let (address, server) = (Shown(service.address), Shown(step.tuple.destination()));
             event.field("ipvs", json!({ "service": address, "scheduler": service.scheduler, "real_server": server }))?;
         }
-        if let Some(rewrite) = switch_rewrite(step, traced, facts) {
+        if let Some(rewrite) = ovs_rewrite(step, traced, facts) {
             let load_balancer = rewrite.load_balancer.map(|balancer| &balancer.name);
             event.field("ovs", json!({ "zone": rewrite.zone, "load_balancer": load_balancer }))?;
         }
-        event.maybe("openflow", switch_verdict(step, traced).map(openflow))?;
+        event.maybe("openflow", ovs_verdict(step, traced).map(openflow))?;
         if let Some(tunnel) = step.tunnel {
             let outer = tunnel.outer;
             let spi = if let TunnelKind::Ipsec { spi } = tunnel.kind { Some(spi) } else { None };

@@ -5,7 +5,7 @@ use tracer_model::{
     decision::Engine,
     facts::Facts,
     record::{
-        CallState, EntryState, LoadBalancer, Namespace, Point, Process, Program, SwitchVerdict,
+        CallState, EntryState, LoadBalancer, Namespace, OvsVerdict, Point, Process, Program,
         Tracking, VirtualService,
     },
 };
@@ -18,7 +18,7 @@ pub(crate) fn conntrack_state(step: &Step, traced: &TracedPacket) -> &'static st
     match (&at.point, at.tracking) {
         (Point::Objection(_), _) | (_, Tracking::None) => "invalid",
         (_, Tracking::Untracked) => "untracked",
-        (_, Tracking::Entry(entry) | Tracking::Switch { entry, .. }) => match entry.state {
+        (_, Tracking::Entry(entry) | Tracking::Ovs { entry, .. }) => match entry.state {
             EntryState::New => "new",
             EntryState::Established => "established",
             EntryState::Related => "related",
@@ -35,36 +35,32 @@ pub(crate) fn virtual_service<'a>(step: &Step, facts: &'a Facts) -> Option<&'a V
 }
 
 /// What Open vSwitch's daemon says of a `drop` step.
-pub(crate) fn switch_verdict<'a>(
-    step: &Step,
-    traced: &TracedPacket<'a>,
-) -> Option<&'a SwitchVerdict> {
+pub(crate) fn ovs_verdict<'a>(step: &Step, traced: &TracedPacket<'a>) -> Option<&'a OvsVerdict> {
     let dropped = traced.packet.hits[step.hit].dropped().filter(|_| step.kind == StepKind::Drop)?;
-    dropped.switch.as_deref()
+    dropped.ovs.as_deref()
 }
 
 /// A rewrite by Open vSwitch.
-pub(crate) struct SwitchRewrite<'a> {
+pub(crate) struct OvsRewrite<'a> {
     /// None if it was not by conntrack, or no probe saw the entry.
     pub zone: Option<u16>,
     pub load_balancer: Option<&'a LoadBalancer>,
 }
 
-pub(crate) fn switch_rewrite<'a>(
+pub(crate) fn ovs_rewrite<'a>(
     step: &Step,
     traced: &TracedPacket,
     facts: &'a Facts,
-) -> Option<SwitchRewrite<'a>> {
-    let before = step
-        .before
-        .filter(|_| matches!(&step.decision, Some(it) if it.engine == Engine::Switch))?;
+) -> Option<OvsRewrite<'a>> {
+    let before =
+        step.before.filter(|_| matches!(&step.decision, Some(it) if it.engine == Engine::Ovs))?;
     let zone = match traced.packet.hits[step.hit].at.tracking {
-        Tracking::Switch { zone, .. } => Some(zone),
+        Tracking::Ovs { zone, .. } => Some(zone),
         _ => None,
     };
     let load_balancer =
         facts.load_balancer(before.destination()).filter(|_| step.kind == StepKind::Dnat);
-    Some(SwitchRewrite { zone, load_balancer })
+    Some(OvsRewrite { zone, load_balancer })
 }
 
 /// The caller at a `connect` step, and the listener at the `deliver` step of a flow's first packet.

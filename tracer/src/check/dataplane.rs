@@ -66,7 +66,7 @@ impl Dataplane {
         match product {
             Some(Product::Cilium) => Some(Self::Cilium),
             Some(Product::Calico) => Some(Self::CalicoEbpf),
-            None if survey.facts.has_switch() => Some(Self::Ovs),
+            None if survey.facts.has_ovs() => Some(Self::Ovs),
             None if !on_pods.is_empty() => Some(Self::Ebpf),
             None => Some(Self::Kernel).filter(|_| survey.probes.is_ok()),
         }

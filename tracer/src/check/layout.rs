@@ -8,7 +8,7 @@ use tracer_collect::EncryptionSurvey;
 use tracer_model::{
     facts::Facts,
     net::IfIndex,
-    record::{Link, LinkKind, RouteKind, RouteTable, StackedDriver, SwitchDaemon},
+    record::{Link, LinkKind, OvsDaemon, RouteKind, RouteTable, StackedDriver},
 };
 
 use super::survey::Survey;
@@ -19,7 +19,7 @@ pub(super) struct Layout {
     pub pods: Vec<PodGroup>,
     pub tunnels: Vec<Tunnel>,
     pub ipsec: Option<Ipsec>,
-    pub ovs: Option<Switch>,
+    pub ovs: Option<Ovs>,
 }
 
 #[derive(Serialize)]
@@ -29,8 +29,8 @@ pub(super) struct Ipsec {
 }
 
 #[derive(Serialize)]
-pub(super) struct Switch {
-    pub daemon: SwitchDaemon,
+pub(super) struct Ovs {
+    pub daemon: OvsDaemon,
     pub version: Option<String>,
     /// How many ports each has.
     pub bridges: BTreeMap<String, usize>,
@@ -95,13 +95,13 @@ impl Layout {
             pods,
             tunnels: tunnels(facts).map(|link| tunnel(link, &survey.encryption)).collect(),
             ipsec: if policies + states > 0 { Some(Ipsec { policies, states }) } else { None },
-            ovs: survey.switch.as_ref().map(|switch| Switch {
-                daemon: switch.daemon,
-                version: switch.version.clone(),
-                bridges: switch.bridges.clone(),
-                cached_flows: switch.cached_flows,
-                lost_upcalls: switch.lost_upcalls,
-                ovn: switch.has_ovn,
+            ovs: survey.ovs.as_ref().map(|ovs| Ovs {
+                daemon: ovs.daemon,
+                version: ovs.version.clone(),
+                bridges: ovs.bridges.clone(),
+                cached_flows: ovs.cached_flows,
+                lost_upcalls: ovs.lost_upcalls,
+                ovn: ovs.has_ovn,
             }),
         }
     }
@@ -110,7 +110,7 @@ impl Layout {
 fn attachment(pod: &Link, facts: &Facts) -> Attachment {
     match &pod.kind {
         LinkKind::Stacked(stacked) => Attachment::Stacked(stacked.driver),
-        _ if facts.is_switch_port(Some(pod.index)) => Attachment::Ovs,
+        _ if facts.is_ovs_port(Some(pod.index)) => Attachment::Ovs,
         _ if facts.bridge_of(pod.index).is_some() => Attachment::Bridge,
         _ => Attachment::Routed,
     }

@@ -5,8 +5,8 @@ use std::{env, fs, net::SocketAddr, path::PathBuf, thread};
 use anyhow::{Result, anyhow};
 use serde_json::Value;
 use tracer_collect::{
-    EncryptionSurvey, ProgramSurvey, SwitchSurvey, survey_encryption, survey_node, survey_programs,
-    survey_switch, try_probes, virtual_services,
+    EncryptionSurvey, OvsSurvey, ProgramSurvey, survey_encryption, survey_node, survey_ovs,
+    survey_programs, try_probes, virtual_services,
 };
 use tracer_model::{
     facts::Facts,
@@ -25,7 +25,7 @@ pub(super) struct Survey {
     pub probes: Result<Probes>,
     pub frontends: Vec<Frontend>,
     pub cni_plugins: Vec<String>,
-    pub switch: Option<SwitchSurvey>,
+    pub ovs: Option<OvsSurvey>,
     pub encryption: EncryptionSurvey,
     pub programs: ProgramSurvey,
     has_ipvs_services: bool,
@@ -66,7 +66,7 @@ impl Survey {
             endpoints: service.endpoints,
         }));
         let (book, cni_plugins) = (book.map_err(Into::into), cni_plugins().unwrap_or_default());
-        let switch = if facts.has_switch() { Some(survey_switch()) } else { None };
+        let ovs = if facts.has_ovs() { Some(survey_ovs()) } else { None };
         let (encryption, programs) = (survey_encryption(&facts), survey_programs(&facts));
         Ok(Self {
             facts,
@@ -74,7 +74,7 @@ impl Survey {
             probes,
             frontends,
             cni_plugins,
-            switch,
+            ovs,
             encryption,
             programs,
             has_ipvs_services,

@@ -5,14 +5,14 @@ use std::io::{self, Write};
 use anstyle::{AnsiColor, Style};
 use tracer_model::{
     finding::Severity,
-    record::{Probes, SwitchDaemon},
+    record::{OvsDaemon, Probes},
     text::printable,
 };
 use tracer_output::list;
 
 use super::{
     Checkup,
-    layout::{Attachment, Ipsec, PodGroup, Switch, Tunnel},
+    layout::{Attachment, Ipsec, Ovs, PodGroup, Tunnel},
 };
 
 const WIDTH: usize = 100;
@@ -76,7 +76,7 @@ impl Checkup {
             ("pods", or_none(self.layout.pods.iter().map(pods).collect())),
             ("dataplane", self.dataplane.iter().map(ToString::to_string).collect()),
             ("ebpf", self.ebpf.lines()),
-            ("ovs", self.layout.ovs.iter().flat_map(switch).collect()),
+            ("ovs", self.layout.ovs.iter().flat_map(ovs).collect()),
             (
                 "tunnels",
                 or_none(
@@ -153,29 +153,29 @@ fn ipsec(Ipsec { policies, states }: &Ipsec) -> String {
     )
 }
 
-fn switch(switch: &Switch) -> Vec<String> {
-    let daemon = match (switch.daemon, &switch.version) {
-        (SwitchDaemon::Answers, Some(version)) => format!("ovs-vswitchd {version} answers"),
-        (SwitchDaemon::Answers, None) => "ovs-vswitchd answers".to_owned(),
-        (SwitchDaemon::NotRunning, _) => "ovs-vswitchd is not running".to_owned(),
-        (SwitchDaemon::Hung, _) => "ovs-vswitchd does not answer".to_owned(),
-        (SwitchDaemon::OutOfReach, _) => {
+fn ovs(ovs: &Ovs) -> Vec<String> {
+    let daemon = match (ovs.daemon, &ovs.version) {
+        (OvsDaemon::Answers, Some(version)) => format!("ovs-vswitchd {version} answers"),
+        (OvsDaemon::Answers, None) => "ovs-vswitchd answers".to_owned(),
+        (OvsDaemon::NotRunning, _) => "ovs-vswitchd is not running".to_owned(),
+        (OvsDaemon::Hung, _) => "ovs-vswitchd does not answer".to_owned(),
+        (OvsDaemon::OutOfReach, _) => {
             "ovs-vswitchd's socket was not found, so flows cannot be named; set OVS_RUNDIR"
                 .to_owned()
         }
     };
     let mut lines = vec![daemon];
     lines.extend(
-        switch.bridges.iter().map(|(name, ports)| format!("{name}: {}", counted(*ports, "port"))),
+        ovs.bridges.iter().map(|(name, ports)| format!("{name}: {}", counted(*ports, "port"))),
     );
-    if let (Some(flows), Some(lost)) = (switch.cached_flows, switch.lost_upcalls) {
+    if let (Some(flows), Some(lost)) = (ovs.cached_flows, ovs.lost_upcalls) {
         lines.push(format!(
             "the datapath has {}, and has lost {}",
             counted(flows as usize, "flow"),
             counted(lost as usize, "upcall")
         ));
     }
-    if switch.ovn {
+    if ovs.ovn {
         lines.push("OVN's databases are in reach".to_owned());
     }
     lines

@@ -64,7 +64,7 @@ impl<'a> Case<'a> {
     /// An ICMP error from another machine, about a packet that was not seen to be dropped here.
     pub(crate) fn remote_icmp(&self) -> Option<(IpAddr, IcmpMeaning)> {
         let icmp = self.icmp()?;
-        if self.facts.is_local(icmp.from) || self.drop().is_some() || self.is_in_switch() {
+        if self.facts.is_local(icmp.from) || self.drop().is_some() || self.is_in_ovs() {
             return None;
         }
         Some((icmp.from, icmp.error.meaning))
@@ -92,8 +92,8 @@ impl<'a> Case<'a> {
     }
 
     /// Whether the packet went into Open vSwitch, and was not seen again.
-    pub(crate) fn is_in_switch(&self) -> bool {
-        matches!(self.packet().disposition, Disposition::Inside) && self.packet().is_in_switch
+    pub(crate) fn is_in_ovs(&self) -> bool {
+        matches!(self.packet().disposition, Disposition::Inside) && self.packet().is_in_ovs
     }
 
     /// The programs that had the packet after it was last seen, if it never left.
@@ -109,7 +109,7 @@ impl<'a> Case<'a> {
 
     /// [`Self::left_by`], if it was the node's routes that chose that link.
     pub(crate) fn routed_out_by(&self) -> Option<IfIndex> {
-        let is_steered = self.packet().is_steered_by_switch || self.packet().is_redirected;
+        let is_steered = self.packet().is_steered_by_ovs || self.packet().is_redirected;
         self.left_by().filter(|_| !is_steered || self.packet().tunnel.is_some())
     }
 
@@ -126,7 +126,7 @@ impl<'a> Case<'a> {
         if self.packet().direction == Direction::Reply
             || self.receiver_is_alive()
             || self.unsent().is_some()
-            || self.is_in_switch()
+            || self.is_in_ovs()
             || !self.last_programs().is_empty()
         {
             return false;
@@ -143,7 +143,7 @@ impl<'a> Case<'a> {
             Engine::Routing | Engine::Unknown => self.route().link().is_none(),
             Engine::Netfilter
             | Engine::Ipvs
-            | Engine::Switch
+            | Engine::Ovs
             | Engine::Ipsec
             | Engine::Program
             | Engine::TrafficControl

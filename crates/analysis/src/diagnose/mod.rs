@@ -15,6 +15,7 @@ mod in_pod;
 mod limits;
 mod mtu;
 mod neighbour;
+mod ovs;
 mod packets_only;
 mod pod_routes;
 mod programs;
@@ -24,7 +25,6 @@ mod rules;
 mod services;
 mod silence;
 mod sockets;
-mod switch;
 #[cfg(test)]
 mod tests;
 mod translation;
@@ -84,8 +84,8 @@ const DETECTORS: &[Detector] = &[
     sockets::accept_queue_full,
     sockets::no_free_port,
     sockets::port_closed,
-    switch::dropped,
-    switch::upcall_lost,
+    ovs::dropped,
+    ovs::upcall_lost,
     translation::stray_reply,
     tunnel::no_reply,
 ];

@@ -55,7 +55,7 @@ pub(super) fn exceeded(case: &Case) -> Option<Candidate> {
 /// Of the links that the packet was on its way out of, one that it does not fit.
 fn narrow_link<'a>(case: &Case<'a>, drop: &PacketDrop) -> Option<&'a Link> {
     // Neither the packet's device nor its route says which port Open vSwitch chose.
-    if drop.decision.engine == Engine::Switch {
+    if drop.decision.engine == Engine::Ovs {
         return None;
     }
     let facts = case.facts;

@@ -125,7 +125,7 @@ fn destinations(case: &Case) -> Vec<IpAddr> {
 fn waited_for(case: &Case) -> Option<(IfIndex, IpAddr)> {
     if !matches!(case.packet().disposition, Disposition::Inside)
         || case.harm != Harm::Unanswered
-        || case.is_in_switch()
+        || case.is_in_ovs()
     {
         return None;
     }

@@ -117,9 +117,7 @@ pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
         return None;
     }
     let hint = match is_first_request_by_uplink(case) {
-        _ if case.is_in_switch() => {
-            Some(SilenceHint::InSwitch(case.facts.switch().map(|it| it.daemon)))
-        }
+        _ if case.is_in_ovs() => Some(SilenceHint::InOvs(case.facts.ovs().map(|it| it.daemon))),
         _ if !case.last_programs().is_empty() => {
             Some(SilenceHint::InPrograms(case.last_programs()))
         }
@@ -146,14 +144,14 @@ fn address_hint(case: &Case) -> Option<SilenceHint> {
         && !ends.has_dnat()
     {
         let programs = facts.programs_at(packet.in_link, Hook::AFTER_INGRESS);
-        Some(match packet.is_steered_by_switch {
+        Some(match packet.is_steered_by_ovs {
             false if !programs.is_empty() => {
                 SilenceHint::UntranslatedByPrograms(service.name.clone(), programs)
             }
-            true => SilenceHint::UntranslatedBySwitch(service.name.clone()),
+            true => SilenceHint::UntranslatedByOvs(service.name.clone()),
             false => SilenceHint::UntranslatedService(service.name.clone()),
         })
-    } else if packet.is_steered_by_switch {
+    } else if packet.is_steered_by_ovs {
         None
     } else if has_snat && !facts.is_local(packet.tuple.src) {
         let snat = case.flow.nat.as_ref().and_then(|nat| Some(nat.snat.as_ref()?.trail.clone()));

@@ -19,7 +19,7 @@ use crate::{
 
 pub(super) fn port_closed(case: &Case) -> Option<Candidate> {
     let proto = case.ends().backend().proto;
-    if case.unsent().is_some() || case.is_in_switch() {
+    if case.unsent().is_some() || case.is_in_ovs() {
         return None;
     }
     let at_receiver = case.drop().filter(|drop| drop.at_receiver);

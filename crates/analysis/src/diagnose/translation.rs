@@ -15,12 +15,12 @@ use crate::flow::Hop;
 pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
     let stray = case.signs()?.stray.as_ref()?;
     let bridge = if stray.switched { case.facts.bridge_of(stray.in_link?) } else { None };
-    let switch = bridge_switch(case, stray);
+    let ovs = bridge_switch(case, stray);
     // A reply with no entry either met conntrack and was found invalid, or never met it. On a bridge it
     // met conntrack if earlier replies did and the bridge still calls iptables.
     let has_worked = case.flow.progress.has_passed[Direction::Reply as usize];
     let met_conntrack =
-        stray.objection.is_some() || bridge.is_none() || (has_worked && switch.is_none());
+        stray.objection.is_some() || bridge.is_none() || (has_worked && ovs.is_none());
     let ends = case.ends();
     let keeps_program_snat =
         case.flow.has_program_snat && stray.tuple.destination() == ends.translated.source();
@@ -35,12 +35,10 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
         _ if case.flow.translation.is_some() || keeps_program_snat => {
             Bypass::Programs(programs_on_way(case, stray))
         }
-        (Tracking::None, _) if stray.is_steered_by_switch && stray.objection.is_none() => {
-            Bypass::Switch
-        }
+        (Tracking::None, _) if stray.is_steered_by_ovs && stray.objection.is_none() => Bypass::Ovs,
         (Tracking::None, _) if met_conntrack => return Some(invalid_reply(case, stray)),
         (Tracking::Untracked, _) => Bypass::Untracked,
-        (_, Some(bridge)) => Bypass::Bridge { name: bridge.name.clone(), switch },
+        (_, Some(bridge)) => Bypass::Bridge { name: bridge.name.clone(), ovs },
         (_, None) => Bypass::OtherEntry,
     };
     let client_reset = case.flow.progress.closed;
@@ -78,13 +76,13 @@ fn invalid_reply(case: &Case, stray: &Hop) -> Candidate {
 fn bridge_switch(case: &Case, stray: &Hop) -> Option<Setting> {
     let bridge = case.facts.bridge_of(stray.in_link?)?;
     let LinkKind::Bridge { calls_iptables, calls_ip6tables } = bridge.kind else { return None };
-    let (sysctl, own_switch) = match stray.tuple.src.is_ipv6() {
+    let (sysctl, own_ovs) = match stray.tuple.src.is_ipv6() {
         true => ("net.bridge.bridge-nf-call-ip6tables", calls_ip6tables),
         false => ("net.bridge.bridge-nf-call-iptables", calls_iptables),
     };
     // The bridge's own switch does nothing without the module that has the sysctl.
     match case.facts.number(sysctl) {
-        Some(0) if own_switch => None,
+        Some(0) if own_ovs => None,
         Some(0) | None => Some(case.facts.named_setting(sysctl)),
         Some(_) => None,
     }

@@ -110,7 +110,7 @@ impl Exchange {
                 Assessment::Wait
             }
             // Open vSwitch's controller may have refused it, and the daemon has yet to say so.
-            Some(_) if self.sent.is_in_switch && !has_waited(WAIT_FOR_ACK) => Assessment::Wait,
+            Some(_) if self.sent.is_in_ovs && !has_waited(WAIT_FOR_ACK) => Assessment::Wait,
             Some(harm) if has_waited(GRACE) => Assessment::Certain(harm),
             Some(_) => Assessment::Wait,
         };

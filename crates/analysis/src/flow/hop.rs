@@ -43,11 +43,11 @@ pub struct Hop {
     /// The tunnel that it came to the node in.
     pub came_in: Option<Tunnel>,
     /// Open vSwitch chose the last link that it was sent on, and the node's routes did not.
-    pub is_steered_by_switch: bool,
+    pub is_steered_by_ovs: bool,
     /// A program chose a link that it was sent on.
     pub is_redirected: bool,
     /// It was last seen inside Open vSwitch.
-    pub is_in_switch: bool,
+    pub is_in_ovs: bool,
     /// The last that happened to it, but for a drop, is that it was handed to Open vSwitch's daemon.
     pub was_upcalled: bool,
     /// It went from a bridge's port to a port of the same bridge, and was not routed.
@@ -116,18 +116,18 @@ impl Hop {
         };
         let last_bare_egress =
             backwards().find(|hit| hit.is_egress() && hit.headers.tunnel.is_none());
-        let is_steered_by_switch =
-            matches!(last_bare_egress, Some(hit) if facts.comes_from_switch(&hit.at));
+        let is_steered_by_ovs =
+            matches!(last_bare_egress, Some(hit) if facts.comes_from_ovs(&hit.at));
         let before_drop = backwards().find(|hit| hit.dropped().is_none()).map(|hit| &hit.at.point);
         let decrypted = first.at.seal.map(Seal::tunnel);
         Self {
             came_in: if first.is_ingress() { first.headers.tunnel.or(decrypted) } else { None },
-            is_steered_by_switch,
+            is_steered_by_ovs,
             is_redirected: packet
                 .hits
                 .iter()
                 .any(|hit| matches!(&hit.work, Some(work) if work.is_redirected)),
-            is_in_switch: packet.is_in_switch,
+            is_in_ovs: packet.is_in_ovs,
             was_upcalled: matches!(before_drop, Some(Point::Upcall { is_miss: true })),
             time: first.at.time,
             direction,
@@ -252,7 +252,7 @@ fn netfilter_tracking<'a>(
 ) -> Tracking {
     let mut was_switched = false;
     let outside = hits.find(|hit| {
-        let is_inside = facts.comes_from_switch(&hit.at);
+        let is_inside = facts.comes_from_ovs(&hit.at);
         was_switched |= is_inside;
         hit.headers.tunnel.is_none() && !is_inside
     });
@@ -319,7 +319,7 @@ fn disposition(
         && (flow.two_way || !asks || is_served_by_node(receiver.destination(), facts));
     let is_for_proxy = flow.local_end == Some(LocalEnd::that_receives(direction));
     let is_local = (is_for_node || is_for_proxy)
-        && !packet.is_in_switch
+        && !packet.is_in_ovs
         && packet.hits.iter().any(|hit| hit.is_ingress() && hit.headers.tunnel.is_none());
     let last = packet.hits.len() - 1;
     if is_local { (Disposition::Local, last, 1) } else { (Disposition::Inside, last, 0) }

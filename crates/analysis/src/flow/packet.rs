@@ -91,7 +91,7 @@ impl ProbeHit {
             && self.headers.tunnel.is_none()
             && self.at.seal.is_none()
             && !facts.is_packets_only()
-            && !facts.comes_from_switch(&self.at)
+            && !facts.comes_from_ovs(&self.at)
     }
 
     pub fn in_pod(&self) -> bool {
@@ -108,9 +108,9 @@ impl ProbeHit {
     }
 
     /// The entry by which Open vSwitch translates the packet's flow.
-    pub(super) fn switch_entry(&self) -> Option<&Entry> {
+    pub(super) fn ovs_entry(&self) -> Option<&Entry> {
         match &self.at.tracking {
-            Tracking::Switch { entry, .. } if !self.headers.is_of_tunnel() => Some(entry),
+            Tracking::Ovs { entry, .. } if !self.headers.is_of_tunnel() => Some(entry),
             _ => None,
         }
     }
@@ -129,7 +129,7 @@ impl ProbeHit {
         if self.headers.id != 0 || self.headers.tuple.proto == Proto::TCP {
             return true;
         }
-        if let Some(entry) = self.entry().or(self.switch_entry())
+        if let Some(entry) = self.entry().or(self.ovs_entry())
             && [entry.original, entry.reply].contains(&earlier.headers.tuple)
         {
             return true;
@@ -174,7 +174,7 @@ pub struct Packet {
     /// It has been handed on, and waits to be seen again.
     pub(super) held: bool,
     /// It was last seen inside Open vSwitch.
-    pub(super) is_in_switch: bool,
+    pub(super) is_in_ovs: bool,
     /// It has been through the node before, and a routing loop has brought it back.
     pub(super) is_looped: bool,
 }
@@ -275,7 +275,7 @@ impl Packet {
         let mut before = self.hits.iter().filter(same_buffer);
         if hit.is_ingress() {
             let from_inside =
-                facts.link_is(hit.at.link, |kind| kind.is_bridge() || *kind == LinkKind::Switch);
+                facts.link_is(hit.at.link, |kind| kind.is_bridge() || *kind == LinkKind::Ovs);
             return !self.has_passed(hit)
                 && !matches!(hit.at.link, Some(link) if facts.is_pod_link(link))
                 && (from_inside || !self.hits.iter().any(|seen| seen.exits(facts)))

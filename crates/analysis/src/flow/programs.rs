@@ -21,7 +21,7 @@ pub(super) fn work_between(
     flow: &Flow,
     facts: &Facts,
 ) -> Option<ProgramWork> {
-    if hit.in_pod() || facts.comes_from_switch(&hit.at) {
+    if hit.in_pod() || facts.comes_from_ovs(&hit.at) {
         return None;
     }
     let mut programs = programs_after(earlier, facts);

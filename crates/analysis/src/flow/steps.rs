@@ -296,7 +296,7 @@ impl StepMaker<'_> {
             }
             now = after;
             self.cursor.tuples = Some((first, now));
-            let is_by_switch = self.facts.comes_from_switch(&self.packet.hits[at].at)
+            let is_by_ovs = self.facts.comes_from_ovs(&self.packet.hits[at].at)
                 && self.packet.hits[at].headers.tuple == to;
             let is_by_program = match &self.packet.hits[at].work {
                 _ if self.packet.hits[at].headers.tuple != to => false,
@@ -305,10 +305,10 @@ impl StepMaker<'_> {
                 None => false,
             };
             let (seen_at, rule) =
-                if is_by_switch || is_by_program { (None, None) } else { self.nat_rule(kind) };
+                if is_by_ovs || is_by_program { (None, None) } else { self.nat_rule(kind) };
             let engine = match rule {
                 _ if is_by_program => Some(Engine::Program),
-                _ if is_by_switch => Some(Engine::Switch),
+                _ if is_by_ovs => Some(Engine::Ovs),
                 Some(_) => Some(Engine::Netfilter),
                 None if kind != StepKind::Dnat => None,
                 None => self.facts.virtual_service(before.destination()).map(|_| Engine::Ipvs),

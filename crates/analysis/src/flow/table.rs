@@ -209,7 +209,7 @@ impl Flow {
     }
 
     /// The same for an entry of Open vSwitch's, which may be one of several that translate in turn.
-    pub(super) fn learn_from_switch(&mut self, entry: &Entry, forward: bool) {
+    pub(super) fn learn_from_ovs(&mut self, entry: &Entry, forward: bool) {
         let translated = entry.reply.reversed();
         if !self.tracked {
             self.learn(entry, forward);

@@ -262,7 +262,7 @@ impl Tracker {
                 .filter(is_own)
                 .for_each(|call| packet.add_function(call));
         }
-        packet.is_in_switch = facts.enters_switch(&hit.at);
+        packet.is_in_ovs = facts.enters_ovs(&hit.at);
         packet.hits.push(hit);
     }
 
@@ -285,7 +285,7 @@ impl Tracker {
     fn flow_of(&mut self, hit: &ProbeHit, facts: &Facts) -> (FlowId, bool) {
         let tuple = hit.headers.flow();
         let by_entry = || {
-            let entry = hit.entry().or(hit.switch_entry())?;
+            let entry = hit.entry().or(hit.ovs_entry())?;
             if let Some((id, forward)) = self.flows.find(entry.original) {
                 return Some((id, forward != entry.is_reply));
             }
@@ -388,7 +388,7 @@ impl Tracker {
                 shown: false,
                 cursor,
                 held: false,
-                is_in_switch: false,
+                is_in_ovs: false,
                 is_looped,
             }),
         );
@@ -420,8 +420,8 @@ impl Tracker {
         if let Some(entry) = entry {
             flow.learn(entry, forward);
         }
-        if let Some(entry) = hit.switch_entry() {
-            flow.learn_from_switch(entry, forward);
+        if let Some(entry) = hit.ovs_entry() {
+            flow.learn_from_ovs(entry, forward);
         }
         let is_news = flow.ends.translated != before || hit.at.nat.is_some();
         // Until a packet has left, its entry may have the very tuple that another flow holds.
@@ -459,7 +459,7 @@ impl Tracker {
         loop {
             let id = *self.lingering.front()?;
             let quiet = |now: Time| match self.packets.get(id) {
-                Some(packet) if packet.is_in_switch => {
+                Some(packet) if packet.is_in_ovs => {
                     now.since(packet.last_seen()) >= LINGER_IN_SWITCH
                 }
                 Some(packet) => now.since(packet.last_seen()) >= LINGER,

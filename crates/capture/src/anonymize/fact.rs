@@ -3,8 +3,8 @@
 use tracer_model::{
     facts::link_setting,
     record::{
-        Address, Fact, Interior, Limiter, Link, LinkKind, Neighbour, NeighbourState, PolicyRule,
-        RealServer, Route, StackedLink, SwitchState, TunnelDrop, TunnelPeer, VirtualService,
+        Address, Fact, Interior, Limiter, Link, LinkKind, Neighbour, NeighbourState, OvsState,
+        PolicyRule, RealServer, Route, StackedLink, TunnelDrop, TunnelPeer, VirtualService,
         XdpDrops,
     },
 };
@@ -60,7 +60,7 @@ impl Anonymizer {
             Fact::Limiters(link, limiters) => {
                 Fact::Limiters(link, limiters.into_iter().map(limiter).collect())
             }
-            Fact::Switch(SwitchState { daemon: _, lost_upcalls: _ }) => fact,
+            Fact::Ovs(OvsState { daemon: _, lost_upcalls: _ }) => fact,
             Fact::LoadBalancer(balancer) => Fact::LoadBalancer(self.load_balancer(balancer)),
             Fact::Programs(link, programs) => Fact::Programs(link, self.programs(programs)),
             Fact::SocketPrograms
@@ -105,7 +105,7 @@ impl Anonymizer {
             | LinkKind::Ipip
             | LinkKind::WireGuard
             | LinkKind::Ipsec
-            | LinkKind::Switch
+            | LinkKind::Ovs
             | LinkKind::OpaqueTunnel
             | LinkKind::Dummy
             | LinkKind::Other) => kind,

@@ -17,10 +17,10 @@ mod filter;
 mod key;
 mod name;
 mod observation;
+mod ovs;
 mod packet;
 mod program;
 mod rule;
-mod switch;
 mod text;
 mod words;
 

@@ -62,13 +62,13 @@ impl Anonymizer {
             table_full,
             rule,
             ports_taken,
-            switch,
+            ovs,
             ipsec,
             program,
             stack,
         } = Arc::unwrap_or_clone(dropped);
         let rule = rule.map(|rule| self.explanation(&rule));
-        let switch = switch.map(|it| Arc::new(self.switch_verdict(Arc::unwrap_or_clone(it))));
+        let ovs = ovs.map(|it| Arc::new(self.ovs_verdict(Arc::unwrap_or_clone(it))));
         let ipsec = ipsec.map(|fault| Box::new(self.ipsec_fault(*fault)));
         let program = program.map(|it| Arc::new(self.program_drop(Arc::unwrap_or_clone(it))));
         Arc::new(Dropped {
@@ -78,7 +78,7 @@ impl Anonymizer {
             table_full,
             rule,
             ports_taken,
-            switch,
+            ovs,
             ipsec,
             program,
             stack,
@@ -88,7 +88,7 @@ impl Anonymizer {
     fn tracking(&self, tracking: Tracking) -> Tracking {
         match tracking {
             Tracking::Entry(entry) => Tracking::Entry(self.entry(entry)),
-            Tracking::Switch { zone, entry } => Tracking::Switch { zone, entry: self.entry(entry) },
+            Tracking::Ovs { zone, entry } => Tracking::Ovs { zone, entry: self.entry(entry) },
             Tracking::None | Tracking::Untracked => tracking,
         }
     }

@@ -84,7 +84,7 @@ fn kind(message: &LinkMessage, info: &[LinkInfo]) -> LinkKind {
         (Some(InfoKind::IpIp | InfoKind::Ip6Tnl | InfoKind::SitTun), _) => LinkKind::Ipip,
         (Some(InfoKind::Wireguard), _) => LinkKind::WireGuard,
         (Some(InfoKind::Xfrm | InfoKind::Vti), _) => LinkKind::Ipsec,
-        (Some(kind), _) if kind.to_string() == "openvswitch" => LinkKind::Switch,
+        (Some(kind), _) if kind.to_string() == "openvswitch" => LinkKind::Ovs,
         (Some(InfoKind::Dummy | InfoKind::Ifb), _) => LinkKind::Dummy,
         _ => LinkKind::Other,
     }

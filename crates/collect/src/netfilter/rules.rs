@@ -199,7 +199,7 @@ fn describe(observation: &Observation, facts: &Facts) -> Packet {
     packet.ct_state = Some(match &context.tracking {
         Tracking::None => CtState::Invalid,
         Tracking::Untracked => CtState::Untracked,
-        Tracking::Entry(entry) | Tracking::Switch { entry, .. } => {
+        Tracking::Entry(entry) | Tracking::Ovs { entry, .. } => {
             add_entry(&mut packet, entry);
             match entry.state {
                 EntryState::New => CtState::New,

@@ -4,8 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use tracer_common::{
-    ABSENT, CallLayout, FlowLayout, HookLayout, Layout, ModuleLayout, Place, RuleLayout,
-    SwitchLayout,
+    ABSENT, CallLayout, FlowLayout, HookLayout, Layout, ModuleLayout, OvsLayout, Place, RuleLayout,
 };
 
 use super::{
@@ -24,7 +23,7 @@ pub(crate) struct Kernel {
     pub of_modules: ModuleLayout,
     /// Whether BTF describes nftables, and Open vSwitch.
     pub describes_rules: bool,
-    pub describes_switch: bool,
+    pub describes_ovs: bool,
     pub modules: Modules,
     /// A tc program can ask whether IPsec has decrypted a packet.
     pub has_ipsec_helper: bool,
@@ -52,17 +51,17 @@ impl Kernel {
         }
         let format_of = |function| conntrack.parameter(function, "fmt").unwrap_or(ABSENT);
         let rules = rules(nftables.as_ref().unwrap_or(&vmlinux));
-        let switch = switch(module("openvswitch").as_ref().unwrap_or(&vmlinux));
+        let ovs = ovs(module("openvswitch").as_ref().unwrap_or(&vmlinux));
         Ok(Self {
             layout,
             of_modules: ModuleLayout {
                 invalid_packet_arg: format_of("nf_l4proto_log_invalid"),
                 invalid_state_arg: format_of("nf_ct_l4proto_log_invalid"),
                 rules: rules.unwrap_or_default(),
-                switch: switch.unwrap_or_default(),
+                ovs: ovs.unwrap_or_default(),
             },
             describes_rules: rules.is_some(),
-            describes_switch: switch.is_some(),
+            describes_ovs: ovs.is_some(),
             modules: Modules::new(|function| vmlinux.has_function(function)),
             has_ipsec_helper: vmlinux.has_function("bpf_skb_get_xfrm_state"),
             calls: calls(&vmlinux),
@@ -163,10 +162,10 @@ fn rules(btf: &Btf) -> Option<RuleLayout> {
     })
 }
 
-fn switch(btf: &Btf) -> Option<SwitchLayout> {
+fn ovs(btf: &Btf) -> Option<OvsLayout> {
     let key = btf.structure("sw_flow_key")?;
     let at = |field| Some(key.field(field)?.offset());
-    Some(SwitchLayout {
+    Some(OvsLayout {
         recirculation: at("recirc_id")?,
         hash: at("ovs_flow_hash")?,
         ether_type: at("eth.type")?,

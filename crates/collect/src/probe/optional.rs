@@ -146,10 +146,10 @@ impl Optional {
             self.spell = None;
             return Ok(());
         };
-        let switch = TraceSwitch::hold()?;
+        let ovs = TraceSwitch::hold()?;
         let program: &mut KProbe = programs::find(ebpf, program)?.try_into()?;
         let link = program.attach(function, 0).map_err(|error| anyhow!(brief(&error)))?;
-        self.spell = Some((program.take_link(link)?, switch));
+        self.spell = Some((program.take_link(link)?, ovs));
         Ok(())
     }
 
@@ -172,11 +172,11 @@ impl Optional {
             self.held_back = Some((kprobe.program, kprobe.function));
             return Ok(());
         }
-        let switch = if kprobe.names_rules { Some(TraceSwitch::hold()?) } else { None };
+        let ovs = if kprobe.names_rules { Some(TraceSwitch::hold()?) } else { None };
         let program: &mut KProbe = program.try_into()?;
         let attached = program.load().and_then(|()| program.attach(kprobe.function, 0));
         attached.map_err(|error| anyhow!(brief(&error)))?;
-        self.trace_switch = switch.or(self.trace_switch.take());
+        self.trace_switch = ovs.or(self.trace_switch.take());
         Ok(())
     }
 

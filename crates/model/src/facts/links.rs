@@ -16,7 +16,7 @@ impl Facts {
         if !link.up && self.link(link.index).is_some_and(|known| known.up) {
             self.remove_routes_through(link.index);
         }
-        self.has_switch |= link.kind == LinkKind::Switch;
+        self.has_ovs |= link.kind == LinkKind::Ovs;
         if let LinkKind::Stacked(stacked) = &link.kind {
             let siblings = self.stacked.entry(stacked.parent).or_default();
             siblings.retain(|other| *other != link.index);
@@ -138,7 +138,7 @@ impl Facts {
             let gateways = self.routes().filter(|route| route.to.prefix_len() == 0);
             let internal = gateways.filter_map(|route| self.link(route.link?));
             let taken_over: Vec<_> =
-                internal.filter(|it| it.kind == LinkKind::Switch).map(|it| it.mac).collect();
+                internal.filter(|it| it.kind == LinkKind::Ovs).map(|it| it.mac).collect();
             let leads_to_pod = |link: &&Link| match link.kind {
                 LinkKind::Pair => !uplinks.contains(&link.index) && !taken_over.contains(&link.mac),
                 LinkKind::Stacked(_) => true,

@@ -5,9 +5,9 @@ mod ends;
 mod links;
 mod names;
 mod networks;
+mod ovs;
 mod programs;
 mod routes;
-mod switch;
 
 use std::{cell::OnceCell, collections::BTreeMap, net::IpAddr};
 
@@ -23,7 +23,7 @@ use crate::{
     recent::Recent,
     record::{
         Address, Fact, Limiter, Link, LoadBalancer, MappedService, Namespace, Neighbour,
-        NeighbourState, PolicyRule, Program, Route, RouteTable, Sockets, SwitchState, TunnelDrop,
+        NeighbourState, OvsState, PolicyRule, Program, Route, RouteTable, Sockets, TunnelDrop,
         TunnelPeer, VirtualService, WireGuardWay, XdpDrops,
     },
     time::ClockOffset,
@@ -47,8 +47,8 @@ pub struct Facts {
     limiters: FxHashMap<IfIndex, Vec<Limiter>>,
     /// The macvlan and ipvlan links of pods, by the link that they sit on.
     stacked: FxHashMap<IfIndex, Vec<IfIndex>>,
-    has_switch: bool,
-    switch: Option<SwitchState>,
+    has_ovs: bool,
+    ovs: Option<OvsState>,
     load_balancers: FxHashMap<Endpoint, LoadBalancer>,
     wireguard_ways: Recent<(IfIndex, IpAddr), WireGuardWay, 4096>,
     /// By the peer.
@@ -123,7 +123,7 @@ impl Facts {
             Fact::Limiters(link, limiters) => {
                 self.limiters.insert(*link, limiters.clone());
             }
-            Fact::Switch(state) => self.switch = Some(*state),
+            Fact::Ovs(state) => self.ovs = Some(*state),
             Fact::LoadBalancer(balancer) => {
                 self.load_balancers.insert(balancer.address, balancer.clone());
             }
@@ -178,7 +178,7 @@ impl Facts {
             Fact::VirtualService(service) => self.virtual_service(service.address) == Some(service),
             Fact::SettingGone(name) => self.setting(name).is_none(),
             Fact::VirtualServiceGone(address) => self.virtual_service(*address).is_none(),
-            Fact::Switch(state) => self.switch == Some(*state),
+            Fact::Ovs(state) => self.ovs == Some(*state),
             Fact::LoadBalancer(balancer) => self.load_balancer(balancer.address) == Some(balancer),
             Fact::WireGuard(way) => self.wireguard_way(way.link, way.address) == Some(way),
             Fact::Programs(link, programs) => self.programs(*link) == programs,

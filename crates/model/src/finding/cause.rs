@@ -13,8 +13,8 @@ use crate::{
     net::{Endpoint, Tuple},
     packet::{Dns, Rcode, TunnelKind},
     record::{
-        IpsecFault, Limiter, Listener, PodSide, Program, ProgramDrop, RouteKind, SwitchDaemon,
-        SwitchState, SwitchVerdict, TrafficPolicy, TunnelDrop, VirtualService, WireGuardWay,
+        IpsecFault, Limiter, Listener, OvsDaemon, OvsState, OvsVerdict, PodSide, Program,
+        ProgramDrop, RouteKind, TrafficPolicy, TunnelDrop, VirtualService, WireGuardWay,
     },
     rule::{Explanation, Trail},
 };
@@ -72,11 +72,11 @@ pub enum Cause {
     },
 
     // Open vSwitch.
-    SwitchDrop(Arc<SwitchVerdict>),
+    OvsDrop(Arc<OvsVerdict>),
     /// The kernel says that the flows had no output for it, and the daemon has not said which.
-    UnreadFlow(Option<SwitchDaemon>),
+    UnreadFlow(Option<OvsDaemon>),
     /// The datapath had no flow for it, and the daemon did not take it or did not give it back.
-    UpcallLost(Option<SwitchState>),
+    UpcallLost(Option<OvsState>),
 
     // eBPF programs.
     ProgramDrop {

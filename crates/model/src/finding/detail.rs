@@ -9,7 +9,7 @@ use crate::{
     named::{NamedLink, NamedNeighbour, NamedNode, NamedRoute, Setting},
     net::{Direction, Endpoint, Mac},
     packet::Headers,
-    record::{MappedService, Program, SwitchDaemon, VirtualService},
+    record::{MappedService, OvsDaemon, Program, VirtualService},
     rule::{Explanation, Trail},
 };
 
@@ -23,15 +23,15 @@ pub enum Bypass {
     /// The server sent it from another address than the one that was called.
     OtherSource,
     /// Open vSwitch sent it on as it was.
-    Switch,
+    Ovs,
     /// Programs translated the request, and these, which may be none, passed the reply as it was.
     Programs(Vec<(NamedLink, Program)>),
     /// A program translated the request at `sendmsg()`, and none sits at `recvmsg()`.
     NoReceiveHook,
     /// The capture holds only packets, and so does not show why.
     Unknown { has_worked: bool },
-    /// A bridge switched it. `switch` is the sysctl that keeps the bridge from calling iptables, if one does.
-    Bridge { name: String, switch: Option<Setting> },
+    /// A bridge switched it. `ovs` is the sysctl that keeps the bridge from calling iptables, if one does.
+    Bridge { name: String, ovs: Option<Setting> },
 }
 
 /// Why conntrack gave a packet no entry.
@@ -209,9 +209,9 @@ pub enum SilenceHint {
     /// It is for a private address that nothing here knows.
     PerhapsAService(Endpoint),
     /// It was last seen inside Open vSwitch.
-    InSwitch(Option<SwitchDaemon>),
+    InOvs(Option<OvsDaemon>),
     /// Open vSwitch sent it out of the node, with the address of this service still on it.
-    UntranslatedBySwitch(ObjectName),
+    UntranslatedByOvs(ObjectName),
     /// It is for this service, and these programs passed it as it was.
     UntranslatedByPrograms(ObjectName, Vec<Program>),
     /// It was last seen on its way into these programs.
@@ -229,7 +229,7 @@ impl SilenceHint {
             self,
             Self::ForeignSource(_)
                 | Self::UntranslatedService(_)
-                | Self::UntranslatedBySwitch(_)
+                | Self::UntranslatedByOvs(_)
                 | Self::UntranslatedByPrograms(..)
         )
     }

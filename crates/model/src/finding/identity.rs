@@ -15,7 +15,7 @@ use crate::{
     named::NamedNode,
     net::{Direction, Endpoint, IfIndex, Mac},
     packet::Rcode,
-    record::{FlowAuthor, IpsecFault, SwitchEnd, SwitchVerdict},
+    record::{FlowAuthor, IpsecFault, OvsEnd, OvsVerdict},
     rule::Trail,
 };
 
@@ -60,13 +60,13 @@ impl Cause {
             NoEndpoints { .. } => Code::NoEndpoints,
             NoSuchPort { code, .. } => *code,
             Rule(_) | UnreadRule | RemoteFirewall(_) | PodNotProgrammed { .. } => Code::RuleDrop,
-            SwitchDrop(verdict)
+            OvsDrop(verdict)
                 if matches!(verdict.author, Some(FlowAuthor::EmptyLoadBalancer(_))) =>
             {
                 Code::NoEndpoints
             }
-            SwitchDrop(verdict) if verdict.end == SwitchEnd::Unresolved => Code::NeighbourFailed,
-            SwitchDrop(_) | UnreadFlow(_) => Code::RuleDrop,
+            OvsDrop(verdict) if verdict.end == OvsEnd::Unresolved => Code::NeighbourFailed,
+            OvsDrop(_) | UnreadFlow(_) => Code::RuleDrop,
             ProgramDrop { .. } | CallDenied { .. } => Code::ProgramDrop,
             UpcallLost(_) | Ipsec(_) => Code::KernelDrop,
             WireGuard { fault: WireGuardFault::NoPeer | WireGuardFault::NoEndpoint, .. } => {
@@ -124,7 +124,7 @@ impl Cause {
             ReplyNotTranslated { bypass, .. } => match bypass {
                 Bypass::Untracked => Subject::Number(0),
                 Bypass::OtherEntry => Subject::Number(1),
-                Bypass::Switch => Subject::Number(2),
+                Bypass::Ovs => Subject::Number(2),
                 Bypass::Programs(_) => Subject::Number(3),
                 Bypass::NoReceiveHook => Subject::Number(4),
                 Bypass::Unknown { .. } => Subject::Number(5),
@@ -150,10 +150,10 @@ impl Cause {
                 Subject::Link(link.as_ref().map(|link| link.index))
             }
             SearchPath { .. } | UnreadFlow(_) | UpcallLost(_) => Subject::Node,
-            SwitchDrop(verdict) if verdict.end == SwitchEnd::Unresolved => {
+            OvsDrop(verdict) if verdict.end == OvsEnd::Unresolved => {
                 Subject::Address(witness.tuple.dst)
             }
-            SwitchDrop(verdict) => switch_subject(verdict),
+            OvsDrop(verdict) => ovs_subject(verdict),
             // Every pod has a copy of its own of a program, and one policy is behind the drops on all their links.
             ProgramDrop { drop, .. } => {
                 let names = drop.programs.iter().map(|program| program.name.clone()).collect();
@@ -223,7 +223,7 @@ impl Cause {
 }
 
 /// An ACL or a load balancer is one cause, however many flows are made of it.
-fn switch_subject(verdict: &SwitchVerdict) -> Subject {
+fn ovs_subject(verdict: &OvsVerdict) -> Subject {
     match &verdict.author {
         Some(FlowAuthor::Acl(acl)) => Subject::Name(acl.matches.clone()),
         Some(FlowAuthor::EmptyLoadBalancer(balancer)) => Subject::Endpoint(balancer.address),

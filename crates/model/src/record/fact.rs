@@ -10,8 +10,8 @@ use super::{
     ends::{Redirect, Sockets},
     limiter::Limiter,
     observation::TunnelDrop,
+    ovs::{LoadBalancer, OvsState},
     program::{MappedService, Program, XdpDrops},
-    switch::{LoadBalancer, SwitchState},
 };
 use crate::{
     cluster::ClusterFact,
@@ -49,7 +49,8 @@ pub enum Fact {
     Interior(Interior),
     /// Those of one link, which may be none.
     Limiters(IfIndex, Vec<Limiter>),
-    Switch(SwitchState),
+    #[serde(rename = "switch")]
+    Ovs(OvsState),
     LoadBalancer(LoadBalancer),
     WireGuard(WireGuardWay),
     /// The latest for one peer.
@@ -141,7 +142,8 @@ pub enum LinkKind {
     /// WireGuard, Geneve or GRE, in a capture whose probes did not read their outer packets.
     OpaqueTunnel,
     /// Open vSwitch's datapath, which is the master of its ports, or one of its internal ports.
-    Switch,
+    #[serde(rename = "switch")]
+    Ovs,
     /// A pod's macvlan or ipvlan link. It has no end on the node, so its index is made up.
     Stacked(Box<StackedLink>),
     /// A link in an ordinary capture that does not say which way its packets went. All count as leaving.
@@ -162,7 +164,7 @@ impl LinkKind {
 
     /// Whether a packet that is sent on it is seen again on the node.
     pub fn is_inner(&self) -> bool {
-        self.wraps_in_view() || matches!(self, Self::Bridge { .. } | Self::Switch)
+        self.wraps_in_view() || matches!(self, Self::Bridge { .. } | Self::Ovs)
     }
 
     /// Whether it is a tunnel whose outer packets the probes follow.

@@ -8,8 +8,8 @@ mod ends;
 mod fact;
 mod limiter;
 mod observation;
+mod ovs;
 mod program;
-mod switch;
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
@@ -18,9 +18,9 @@ pub use ends::*;
 pub use fact::*;
 pub use limiter::*;
 pub use observation::*;
+pub use ovs::*;
 pub use program::*;
 use serde::{Deserialize, Serialize};
-pub use switch::*;
 
 use crate::{filter::Filter, net::Tuple, time::Time};
 

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     encryption::{IpsecFault, Seal},
+    ovs::OvsVerdict,
     program::ProgramDrop,
-    switch::SwitchVerdict,
 };
 use crate::{
     net::{Endpoint, IfIndex, Mac, Tuple},
@@ -178,7 +178,8 @@ pub struct Dropped {
     /// Where Open vSwitch's daemon says that its flows end the packet's way. The kernel does not report
     /// every such drop, and one that it did not has no reason and no function.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub switch: Option<Arc<SwitchVerdict>>,
+    #[serde(rename = "switch")]
+    pub ovs: Option<Arc<OvsVerdict>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ipsec: Option<Box<IpsecFault>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -213,7 +214,8 @@ pub enum Tracking {
     Untracked,
     Entry(Entry),
     /// It is inside Open vSwitch, and has an entry that translates it. No netfilter rule need be behind that.
-    Switch {
+    #[serde(rename = "switch")]
+    Ovs {
         zone: u16,
         entry: Entry,
     },
@@ -224,7 +226,7 @@ impl Tracking {
     pub fn entry(&self) -> Option<&Entry> {
         match self {
             Self::Entry(entry) => Some(entry),
-            Self::None | Self::Untracked | Self::Switch { .. } => None,
+            Self::None | Self::Untracked | Self::Ovs { .. } => None,
         }
     }
 }

@@ -84,7 +84,7 @@ fn describe(link: &Link, facts: &Facts) -> String {
         LinkKind::Gre { .. } => "gre".to_owned(),
         LinkKind::WireGuard => "wireguard".to_owned(),
         LinkKind::Ipsec => "ipsec".to_owned(),
-        LinkKind::Switch => "openvswitch".to_owned(),
+        LinkKind::Ovs => "openvswitch".to_owned(),
         LinkKind::Stacked(it) => format!("{} in a pod", it.driver),
         LinkKind::Ipip => "ipip".to_owned(),
         LinkKind::OpaqueTunnel => "tunnel".to_owned(),

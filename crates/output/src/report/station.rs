@@ -45,7 +45,7 @@ impl Station {
         let (kind, detail) = match facts.link(link).map(|link| &link.kind) {
             Some(kind) if kind.is_bridge() => (Kind::Bridge, "bridge"),
             Some(kind) if kind.is_tunnel() => (Kind::Tunnel, "tunnel"),
-            Some(LinkKind::Switch) => (Kind::Bridge, "Open vSwitch"),
+            Some(LinkKind::Ovs) => (Kind::Bridge, "Open vSwitch"),
             Some(LinkKind::Stacked(_)) => (Kind::Veth, "in the pod"),
             _ if facts.is_pod_link(link) => (Kind::Veth, "veth"),
             _ => (Kind::Uplink, ""),

@@ -57,7 +57,7 @@ impl Folds {
                 StepKind::Drop => {
                     let dropped = traced.packet.hits[step.hit].dropped();
                     // The kernel reports a drop by a cached flow, and not the one before it.
-                    match dropped.and_then(|dropped| dropped.switch.as_ref()) {
+                    match dropped.and_then(|dropped| dropped.ovs.as_ref()) {
                         Some(verdict) => (&verdict.bridge, verdict.table).hash(&mut hasher),
                         None => dropped.map(|it| (&it.reason, &it.function)).hash(&mut hasher),
                     }

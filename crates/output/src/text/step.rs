@@ -18,8 +18,7 @@ use super::{
 };
 use crate::{
     step::{
-        call_error, conntrack_state, explain_call, process, programs, switch_rewrite,
-        virtual_service,
+        call_error, conntrack_state, explain_call, ovs_rewrite, process, programs, virtual_service,
     },
     wording::{explain_drop, names_at_hook},
 };
@@ -206,7 +205,7 @@ impl Words<'_> {
             self.way.name_rule(rule, step.kind, text);
         } else if let Some(service) = virtual_service(step, self.way.facts) {
             write!(text, "  IPVS {} ({})", service.address, service.scheduler)?;
-        } else if let Some(rewrite) = switch_rewrite(step, self.way.traced, self.way.facts) {
+        } else if let Some(rewrite) = ovs_rewrite(step, self.way.traced, self.way.facts) {
             text.push_str("  Open vSwitch");
             rewrite.zone.map_or(Ok(()), |zone| write!(text, ", zone {zone}"))?;
             rewrite

@@ -17,7 +17,7 @@ use super::{
     way_lines::{Lead, WayLines},
 };
 use crate::{
-    step::{process, switch_verdict},
+    step::{ovs_verdict, process},
     wording::duration,
 };
 
@@ -60,7 +60,7 @@ pub(super) fn is_tidied_away(TracedPacket { hop, flow, .. }: &TracedPacket) -> b
 /// Whether the steps around a link's crossing say all there is to it. An internal port of Open vSwitch is
 /// where a packet passes between the switch and the node's own stack, which no other step shows.
 fn is_told_by_others(kind: &LinkKind) -> bool {
-    kind.is_inner() && *kind != LinkKind::Switch
+    kind.is_inner() && *kind != LinkKind::Ovs
 }
 
 /// What is new in a packet, among those of its flow.
@@ -166,7 +166,7 @@ impl Way<'_> {
             {
                 lines.add(Lead::Below, DIM, |text| text.write_str(&dropped.stack.join(" ← ")))?;
             }
-            if let Some(verdict) = switch_verdict(step, self.traced) {
+            if let Some(verdict) = ovs_verdict(step, self.traced) {
                 lines.add(Lead::Below, DIM, |text| write!(text, "{verdict}"))?;
             }
             if let Some(content) = (is_first && !resumed).then(|| self.content()).flatten() {

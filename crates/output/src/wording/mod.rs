@@ -11,6 +11,7 @@ mod encryption;
 mod in_pod;
 mod nat;
 mod nodes;
+mod ovs;
 mod patterns;
 mod programs;
 mod reasons;
@@ -19,7 +20,6 @@ mod routing;
 mod rules;
 mod silence;
 mod sockets;
-mod switch;
 mod targets;
 #[cfg(test)]
 mod tests;
@@ -87,9 +87,9 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
         PodNotProgrammed { link, rule } => rules::pod_not_programmed(draft, link.as_ref(), rule),
         UnreadRule => rules::unread_rule(draft),
         RemoteFirewall(at) => rules::remote_firewall(draft, at),
-        SwitchDrop(verdict) => switch::dropped(draft, verdict),
-        UnreadFlow(daemon) => switch::unread_flow(draft, *daemon),
-        UpcallLost(state) => switch::upcall_lost(draft, *state),
+        OvsDrop(verdict) => ovs::dropped(draft, verdict),
+        UnreadFlow(daemon) => ovs::unread_flow(draft, *daemon),
+        UpcallLost(state) => ovs::upcall_lost(draft, *state),
 
         ProgramDrop { link, drop } => programs::dropped(draft, link, drop),
         CallDenied { programs, error } => programs::call_denied(draft, programs, *error),
@@ -115,7 +115,7 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
             conntrack::entry_expired(draft, *went_on_as, timeout)
         }
         EntryStale { engine, offered } => conntrack::entry_stale(draft, *engine, offered),
-        ForwardingOff(switch) => routing::forwarding_off(draft, switch),
+        ForwardingOff(ovs) => routing::forwarding_off(draft, ovs),
         Unroutable { to, kind, route } => routing::unroutable(draft, *to, *kind, route),
         RemoteUnroutable { from, to, route } => {
             routing::remote_unroutable(draft, *from, *to).route(route)

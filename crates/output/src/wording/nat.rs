@@ -41,7 +41,7 @@ pub(super) fn not_translated<'a>(
                 .add_if(is_unbound, Label::Also, "a UDP socket that is bound to no address sends from the one that its route gives")
                 .fix(format!("have the server bind to {}, or answer from the address that was called (IP_PKTINFO)", called.address))
         }
-        Bypass::Switch => draft
+        Bypass::Ovs => draft
             .seen(format!("Open vSwitch sent it on without undoing the translation; {ignored}"))
             .fix(match is_translated_by_rule {
                 true => "have replies pass the node's rules again: masquerade what kube-proxy sends back into the switch",
@@ -63,19 +63,19 @@ pub(super) fn not_translated<'a>(
         Bypass::OtherEntry => draft
             .seen(format!("it passed the node under another conntrack entry; {ignored}"))
             .fix("look for a rule that puts the two directions in different conntrack zones"),
-        Bypass::Bridge { name, switch } => {
+        Bypass::Bridge { name, ovs } => {
             let draft = draft
                 .seen(format!("{name} switched it between two ports without conntrack; {ignored}"));
-            match switch {
-                Some(switch) if switch.value.is_some() => {
-                    draft.setting(switch).fix(format!("sysctl -w {}=1", switch.name))
+            match ovs {
+                Some(ovs) if ovs.value.is_some() => {
+                    draft.setting(ovs).fix(format!("sysctl -w {}=1", ovs.name))
                 }
-                Some(switch) => draft
+                Some(ovs) => draft
                     .node(format!(
                         "there is no {}: the br_netfilter module is not loaded",
-                        switch.name
+                        ovs.name
                     ))
-                    .fix(format!("modprobe br_netfilter && sysctl -w {}=1", switch.name)),
+                    .fix(format!("modprobe br_netfilter && sysctl -w {}=1", ovs.name)),
                 None => draft.fix("masquerade traffic to services (kube-proxy --masquerade-all)"),
             }
         }

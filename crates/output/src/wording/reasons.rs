@@ -2,7 +2,7 @@
 
 use tracer_model::{
     decision::Engine,
-    record::{Dropped, IpsecFault, SwitchEnd},
+    record::{Dropped, IpsecFault, OvsEnd},
 };
 
 struct Reason {
@@ -135,14 +135,14 @@ pub(crate) fn explain_drop(dropped: &Dropped) -> String {
     if let Some(drop) = &dropped.program {
         return super::programs::explain(drop);
     }
-    if let Some(verdict) = &dropped.switch {
+    if let Some(verdict) = &dropped.ovs {
         let place = format!("table {} of {}", verdict.table, verdict.bridge);
         return match &verdict.end {
-            SwitchEnd::Drop => format!("a flow in {place} has no output for it"),
-            SwitchEnd::TableMiss => format!("no flow in {place} matches it"),
-            SwitchEnd::Failed(words) => format!("an action in {place} failed: {words}"),
-            SwitchEnd::Unresolved => "OVN's router has no MAC address for its next hop".to_owned(),
-            SwitchEnd::Controller => format!("a flow in {place} gave it to the controller"),
+            OvsEnd::Drop => format!("a flow in {place} has no output for it"),
+            OvsEnd::TableMiss => format!("no flow in {place} matches it"),
+            OvsEnd::Failed(words) => format!("an action in {place} failed: {words}"),
+            OvsEnd::Unresolved => "OVN's router has no MAC address for its next hop".to_owned(),
+            OvsEnd::Controller => format!("a flow in {place} gave it to the controller"),
         };
     }
     if let Some(IpsecFault::NoState { .. }) = dropped.ipsec.as_deref() {

@@ -10,13 +10,13 @@ use tracer_model::{
 
 use super::draft::{Draft, Label};
 
-pub(super) fn forwarding_off<'a>(draft: Draft<'a>, switch: &Setting) -> Draft<'a> {
+pub(super) fn forwarding_off<'a>(draft: Draft<'a>, ovs: &Setting) -> Draft<'a> {
     let source = draft.source();
     draft
         .node_message("does not forward packets")
         .packet(format!("came from {source} and was dropped at routing"))
-        .setting(switch)
-        .fix(format!("sysctl -w {}=1", switch.name))
+        .setting(ovs)
+        .fix(format!("sysctl -w {}=1", ovs.name))
 }
 
 pub(super) fn unroutable<'a>(

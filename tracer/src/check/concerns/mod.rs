@@ -90,7 +90,7 @@ pub(super) fn all(survey: &Survey) -> Vec<Concern> {
             pods::hairpin(&pods, &survey.facts),
             pods::mtu(&survey.facts),
             survey.conntrack().and_then(services::conntrack),
-            services::switch_daemon(survey),
+            services::ovs_daemon(survey),
             services::stale_rules(survey),
             services::mixed_backends(survey),
             services::no_route(survey),

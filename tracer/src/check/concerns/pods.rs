@@ -22,7 +22,7 @@ const CLIENT_PORT: u16 = 49152;
 pub(super) fn forwarding(family: &[&Pods], facts: &Facts) -> Option<Concern> {
     let is_off = |name: &String| facts.number(name) == Some(0);
     // IPv4 goes by the link's own switch, which the global one sets. IPv6 goes by the global one.
-    let switch = if family.first()?.network.addr().is_ipv6() {
+    let ovs = if family.first()?.network.addr().is_ipv6() {
         Some("net.ipv6.conf.all.forwarding".to_owned()).filter(is_off)?
     } else {
         let mut own = family.iter().map(|pods| link_setting(false, &pods.link.name, "forwarding"));
@@ -33,8 +33,8 @@ pub(super) fn forwarding(family: &[&Pods], facts: &Facts) -> Option<Concern> {
         code: Code::Finding(Finding::ForwardingDisabled),
         severity: Severity::Warning,
         message: "the node does not forward its pods' packets".to_owned(),
-        evidence: format!("{switch} = 0"),
-        fix: format!("sysctl -w {switch}=1"),
+        evidence: format!("{ovs} = 0"),
+        fix: format!("sysctl -w {ovs}=1"),
     })
 }
 

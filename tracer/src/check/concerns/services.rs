@@ -6,7 +6,7 @@ use tracer_model::{
     facts::RouteQuery,
     finding::{Code as Finding, Severity},
     record::Hook,
-    record::SwitchDaemon,
+    record::OvsDaemon,
     rule::Backend,
 };
 use tracer_output::list;
@@ -32,11 +32,11 @@ pub(super) fn conntrack(table: Conntrack) -> Option<Concern> {
     })
 }
 
-pub(super) fn switch_daemon(survey: &Survey) -> Option<Concern> {
-    let evidence = match survey.switch.as_ref()?.daemon {
-        SwitchDaemon::NotRunning => "ovs-vswitchd is not running",
-        SwitchDaemon::Hung => "ovs-vswitchd does not answer",
-        SwitchDaemon::Answers | SwitchDaemon::OutOfReach => return None,
+pub(super) fn ovs_daemon(survey: &Survey) -> Option<Concern> {
+    let evidence = match survey.ovs.as_ref()?.daemon {
+        OvsDaemon::NotRunning => "ovs-vswitchd is not running",
+        OvsDaemon::Hung => "ovs-vswitchd does not answer",
+        OvsDaemon::Answers | OvsDaemon::OutOfReach => return None,
     };
     Some(Concern {
         code: Code::Finding(Finding::KernelDrop),

@@ -1,6 +1,6 @@
 //! Packets that went no further than Open vSwitch.
 
-use tracer_model::{decision::Engine, finding::Cause, record::SwitchDaemon};
+use tracer_model::{decision::Engine, finding::Cause, record::OvsDaemon};
 
 use super::case::Case;
 use crate::{
@@ -9,12 +9,12 @@ use crate::{
 };
 
 pub(super) fn dropped(case: &Case) -> Option<Candidate> {
-    let dropped = &case.node_drop_by(Engine::Switch)?.dropped;
-    let (cause, support) = match &dropped.switch {
+    let dropped = &case.node_drop_by(Engine::Ovs)?.dropped;
+    let (cause, support) = match &dropped.ovs {
         // The daemon works the flow out anew, and does not report what it did to this very packet.
-        Some(verdict) => (Cause::SwitchDrop(verdict.clone()), Support::Deduced),
+        Some(verdict) => (Cause::OvsDrop(verdict.clone()), Support::Deduced),
         None if dropped.by_flows() => {
-            (Cause::UnreadFlow(case.facts.switch().map(|it| it.daemon)), Support::DropOnly)
+            (Cause::UnreadFlow(case.facts.ovs().map(|it| it.daemon)), Support::DropOnly)
         }
         None => return None,
     };
@@ -22,15 +22,15 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
 }
 
 pub(super) fn upcall_lost(case: &Case) -> Option<Candidate> {
-    let state = case.facts.switch();
+    let state = case.facts.ovs();
     let is_down =
-        matches!(state.map(|it| it.daemon), Some(SwitchDaemon::NotRunning | SwitchDaemon::Hung));
+        matches!(state.map(|it| it.daemon), Some(OvsDaemon::NotRunning | OvsDaemon::Hung));
     let support = match case.node_drop() {
         Some(drop) if drop.dropped.is_lost_upcall() => Support::Observed,
         Some(drop) if drop.dropped.is_anonymous() && case.packet().was_upcalled && is_down => {
             Support::Deduced
         }
-        None if case.is_in_switch()
+        None if case.is_in_ovs()
             && case.packet().was_upcalled
             && is_down
             && case.harm == Harm::Unanswered =>

@@ -8,15 +8,15 @@ use crate::{cluster::ObjectName, net::Endpoint};
 
 /// How Open vSwitch was when it was last asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SwitchState {
-    pub daemon: SwitchDaemon,
+pub struct OvsState {
+    pub daemon: OvsDaemon,
     /// The packets that the datapath has failed to hand to the daemon, if the daemon does not answer.
     pub lost_upcalls: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum SwitchDaemon {
+pub enum OvsDaemon {
     Answers,
     /// Its folder is there, and nothing listens on its socket.
     NotRunning,
@@ -28,19 +28,19 @@ pub enum SwitchDaemon {
 
 /// Where `ovs-vswitchd` says that its flows end a packet's way. All its text is untrusted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SwitchVerdict {
+pub struct OvsVerdict {
     pub bridge: String,
     pub table: u8,
     /// None if no flow in the table matches.
     pub flow: Option<OpenFlow>,
-    pub end: SwitchEnd,
+    pub end: OvsEnd,
     pub logical_flow: Option<LogicalFlow>,
     pub author: Option<FlowAuthor>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum SwitchEnd {
+pub enum OvsEnd {
     /// The flow has no output.
     Drop,
     TableMiss,
@@ -109,19 +109,19 @@ pub struct LoadBalancer {
     pub service: Option<ObjectName>,
 }
 
-impl SwitchVerdict {
+impl OvsVerdict {
     /// Whether the sender is told, by a reset or an ICMP error.
     pub fn rejects(&self) -> bool {
         match &self.author {
             Some(FlowAuthor::Acl(acl)) => acl.rejects,
-            Some(FlowAuthor::EmptyLoadBalancer(_)) => self.end == SwitchEnd::Controller,
+            Some(FlowAuthor::EmptyLoadBalancer(_)) => self.end == OvsEnd::Controller,
             None => false,
         }
     }
 }
 
 /// As `ovs-ofctl dump-flows` prints a flow.
-impl fmt::Display for SwitchVerdict {
+impl fmt::Display for OvsVerdict {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(OpenFlow { priority, matches, cookie, actions }) = &self.flow else {
             return write!(out, "table={}, no match", self.table);

@@ -11,7 +11,7 @@ use std::{
 };
 
 use serde_json::json;
-use tracer_model::record::{LoadBalancer, SwitchDaemon, SwitchState, SwitchVerdict};
+use tracer_model::record::{LoadBalancer, OvsDaemon, OvsState, OvsVerdict};
 
 use super::{
     datapath,
@@ -31,9 +31,9 @@ pub(super) enum Job {
 }
 
 pub(super) enum Reply {
-    State(SwitchState),
+    State(OvsState),
     /// With no verdict, the flows send the packet on or the daemon did not say.
-    Traced(Topic, Option<Arc<SwitchVerdict>>),
+    Traced(Topic, Option<Arc<OvsVerdict>>),
     LoadBalancers(Vec<LoadBalancer>),
 }
 
@@ -86,31 +86,30 @@ fn work(jobs: &Receiver<Job>, replies: &Sender<Reply>) -> Option<()> {
     Some(())
 }
 
-fn state(daemon: SwitchDaemon) -> SwitchState {
-    let statistics =
-        if daemon == SwitchDaemon::Answers { None } else { datapath::statistics().ok() };
-    SwitchState { daemon, lost_upcalls: statistics.map(|it| it.lost_upcalls) }
+fn state(daemon: OvsDaemon) -> OvsState {
+    let statistics = if daemon == OvsDaemon::Answers { None } else { datapath::statistics().ok() };
+    OvsState { daemon, lost_upcalls: statistics.map(|it| it.lost_upcalls) }
 }
 
 /// Gives `ovs-vswitchd` a command.
-fn command(method: &str, arguments: &[String]) -> (SwitchDaemon, Option<String>) {
+fn command(method: &str, arguments: &[String]) -> (OvsDaemon, Option<String>) {
     match sockets::vswitchd().map(|mut daemon| daemon.call(method, json!(arguments))) {
-        Ok(Ok(text)) => (SwitchDaemon::Answers, Some(text)),
-        Ok(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => (SwitchDaemon::Hung, None),
+        Ok(Ok(text)) => (OvsDaemon::Answers, Some(text)),
+        Ok(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => (OvsDaemon::Hung, None),
         Ok(Err(error)) => {
             log::debug!("ovs-vswitchd refused {method} {arguments:?}: {error}");
-            (SwitchDaemon::Answers, None)
+            (OvsDaemon::Answers, None)
         }
         Err(state) => (state, None),
     }
 }
 
 /// With the daemon's version.
-pub(super) fn ping() -> (SwitchDaemon, Option<String>) {
+pub(super) fn ping() -> (OvsDaemon, Option<String>) {
     command("version", &[])
 }
 
-fn trace(question: &Question, ovn: &mut Ovn) -> (SwitchDaemon, Option<SwitchVerdict>) {
+fn trace(question: &Question, ovn: &mut Ovn) -> (OvsDaemon, Option<OvsVerdict>) {
     let Ok(port) = datapath::port_number(&question.port) else { return (ping().0, None) };
     let (daemon, text) = command("ofproto/trace", &[format!("in_port({port}),{}", question.key)]);
     log::debug!("{}", text.as_deref().unwrap_or_default());

@@ -23,16 +23,14 @@ use std::{
 use inside::{Inside, Waiting};
 use oracle::{Answer, Oracle};
 use question::Pass;
-pub use survey::{SwitchSurvey, survey_switch};
+pub use survey::{OvsSurvey, survey_ovs};
 use tracer_common::{Event, PassSection, Source};
 use tracer_model::{
     decision::Engine,
     facts::Facts,
     packet::Fingerprint,
     recent::Recent,
-    record::{
-        Context, Dropped, Entry, LinkKind, Observation, Point, Record, SwitchVerdict, Tracking,
-    },
+    record::{Context, Dropped, Entry, LinkKind, Observation, OvsVerdict, Point, Record, Tracking},
     time::Time,
 };
 
@@ -48,7 +46,7 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
         name: "ovs_dp_upcall",
         program: "viptrace_upcall",
         module: Some("openvswitch"),
-        is_described: |kernel| kernel.describes_switch,
+        is_described: |kernel| kernel.describes_ovs,
         hides: "Open vSwitch's upcalls",
         sources: &[Source::Upcall],
     },
@@ -56,7 +54,7 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
         name: "ovs_do_execute_action",
         program: "viptrace_action",
         module: Some("openvswitch"),
-        is_described: |kernel| kernel.describes_switch,
+        is_described: |kernel| kernel.describes_ovs,
         hides: "Open vSwitch's conntrack zones, and the flows that come after conntrack",
         sources: &[Source::Recirculation],
     },
@@ -78,7 +76,7 @@ struct Extras {
 }
 
 #[derive(Default)]
-pub(crate) struct Switch {
+pub(crate) struct Ovs {
     /// Started once the node has a switch.
     oracle: Option<Oracle>,
     inside: Inside,
@@ -87,7 +85,7 @@ pub(crate) struct Switch {
     tunnels: Recent<Fingerprint, String, 256>,
 }
 
-impl Switch {
+impl Ovs {
     fn note_entering(
         &mut self,
         observation: &Observation,
@@ -136,7 +134,7 @@ impl Switch {
 }
 
 /// The kernel's report of a packet's drop, or one in its place, with the daemon's verdict.
-fn explained(waiting: &mut Waiting, verdict: Arc<SwitchVerdict>) -> Option<Observation> {
+fn explained(waiting: &mut Waiting, verdict: Arc<OvsVerdict>) -> Option<Observation> {
     let mut observation = match waiting.drop.take() {
         Some(reported) => reported,
         None => {
@@ -153,7 +151,7 @@ fn explained(waiting: &mut Waiting, verdict: Arc<SwitchVerdict>) -> Option<Obser
         }
     };
     if let Point::Drop(dropped) = &mut observation.context.point {
-        Arc::make_mut(dropped).switch = Some(verdict);
+        Arc::make_mut(dropped).ovs = Some(verdict);
     }
     Some(observation)
 }
@@ -161,12 +159,12 @@ fn explained(waiting: &mut Waiting, verdict: Arc<SwitchVerdict>) -> Option<Obser
 /// Whether the flows can be behind a drop that the kernel has reported.
 fn needs_explaining(dropped: &Dropped) -> bool {
     dropped.by_flows()
-        || (dropped.engine() == Engine::Switch
+        || (dropped.engine() == Engine::Ovs
             && dropped.reason.is_none()
             && dropped.freed_in(&["do_"]))
 }
 
-impl Collector for Switch {
+impl Collector for Ovs {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
         Some(Decoded::Packet(match event.source {
             Source::Upcall => {
@@ -195,9 +193,9 @@ impl Collector for Switch {
             entry,
             is_tagged: event.has(Event::TAGGED),
         };
-        if facts.comes_from_switch(at) {
+        if facts.comes_from_ovs(at) {
             at.tracking = match entry.filter(Entry::translates) {
-                Some(entry) => Tracking::Switch { zone: event.header.ct_zone, entry },
+                Some(entry) => Tracking::Ovs { zone: event.header.ct_zone, entry },
                 None => Tracking::None,
             };
         }
@@ -211,12 +209,12 @@ impl Collector for Switch {
         {
             self.tunnels.insert(observation.headers.fingerprint(), key);
         }
-        if let Tracking::Switch { entry, .. } = at.tracking
+        if let Tracking::Ovs { entry, .. } = at.tracking
             && entry.original.destination() != entry.reply.source()
         {
             oracle.name(entry.original.destination(), at.time, stream);
         }
-        let has_moved = stream.facts.comes_from_switch(at) || matches!(at.point, Point::Drop(_));
+        let has_moved = stream.facts.comes_from_ovs(at) || matches!(at.point, Point::Drop(_));
         let earlier = if has_moved { self.inside.take(observation) } else { None };
         match &at.point {
             Point::Drop(dropped) if needs_explaining(dropped) => {
@@ -232,7 +230,7 @@ impl Collector for Switch {
             {
                 oracle.ping(at.time)
             }
-            _ if stream.facts.enters_switch(at) => {
+            _ if stream.facts.enters_ovs(at) => {
                 self.note_entering(observation, earlier, &stream.facts)
             }
             _ => {}
@@ -242,7 +240,7 @@ impl Collector for Switch {
     }
 
     fn refresh(&mut self, time: Time, _: Urgency, stream: &mut Stream) -> bool {
-        if self.oracle.is_none() && stream.facts.has_switch() {
+        if self.oracle.is_none() && stream.facts.has_ovs() {
             self.oracle = Some(Oracle::start(time));
         }
         false

@@ -2,10 +2,7 @@
 
 use tracer_model::{
     net::Direction,
-    record::{
-        Acl, AclOwner, FlowAuthor, LoadBalancer, SwitchDaemon, SwitchEnd, SwitchState,
-        SwitchVerdict,
-    },
+    record::{Acl, AclOwner, FlowAuthor, LoadBalancer, OvsDaemon, OvsEnd, OvsState, OvsVerdict},
 };
 
 use super::draft::{Draft, counted};
@@ -21,9 +18,9 @@ fn entered(draft: Draft<'_>) -> (Draft<'_>, &'static str) {
     (draft, if witness.direction == Direction::Reply { "reply" } else { "packet" })
 }
 
-pub(super) fn dropped<'a>(draft: Draft<'a>, verdict: &SwitchVerdict) -> Draft<'a> {
+pub(super) fn dropped<'a>(draft: Draft<'a>, verdict: &OvsVerdict) -> Draft<'a> {
     let (draft, what) = entered(draft);
-    let SwitchVerdict { bridge, table, .. } = verdict;
+    let OvsVerdict { bridge, table, .. } = verdict;
     let logical_flow = verdict.logical_flow.as_ref().map(|flow| {
         format!(
             "OVN's logical flow in {}, priority {}: {} → {}",
@@ -44,25 +41,25 @@ pub(super) fn dropped<'a>(draft: Draft<'a>, verdict: &SwitchVerdict) -> Draft<'a
     match (&verdict.author, &verdict.end) {
         (Some(FlowAuthor::Acl(acl)), _) => by_acl(draft, acl, what),
         (Some(FlowAuthor::EmptyLoadBalancer(balancer)), _) => empty_load_balancer(draft, balancer),
-        (None, SwitchEnd::TableMiss) => draft
+        (None, OvsEnd::TableMiss) => draft
             .message(format!("no flow in {place} matches the {what}, so Open vSwitch dropped it"))
             .fix(lacking),
-        (None, SwitchEnd::Drop) if is_last_resort => draft
+        (None, OvsEnd::Drop) if is_last_resort => draft
             .message(format!("the {what} matched only the catch-all flow in {place}, which dropped it"))
             .fix(lacking),
-        (None, SwitchEnd::Drop) => draft
+        (None, OvsEnd::Drop) => draft
             .message(format!("an OpenFlow flow in {place} dropped the {what}"))
             .fix(format!("find the policy behind that flow ({flows}), and allow this traffic there")),
-        (None, SwitchEnd::Failed(words)) => draft
+        (None, OvsEnd::Failed(words)) => draft
             .message(format!("a flow in {place} has an action that cannot be carried out: {words}"))
             .fix(format!(
                 "hold the flow against the bridge's ports and groups (ovs-ofctl show {bridge}, and dump-groups); \
                  if it has outlived its pod, restart the CNI's agent"
             )),
-        (None, SwitchEnd::Unresolved) => draft
+        (None, OvsEnd::Unresolved) => draft
             .message(format!("OVN's router has no MAC address for {to}, or for its next hop, and the {what} went no further"))
             .fix("if that is a pod's address, check that the pod still exists (kubectl get endpointslices); otherwise, that the next hop is up"),
-        (None, SwitchEnd::Controller) => draft
+        (None, OvsEnd::Controller) => draft
             .message(format!("a flow in {place} handed the {what} to the controller, and it went no further"))
             .fix("read the controller's log: it gets the packets that it is to log or to reject"),
     }
@@ -101,32 +98,28 @@ fn empty_load_balancer<'a>(draft: Draft<'a>, balancer: &LoadBalancer) -> Draft<'
         )
 }
 
-fn why_unasked(daemon: Option<SwitchDaemon>) -> &'static str {
+fn why_unasked(daemon: Option<OvsDaemon>) -> &'static str {
     match daemon {
-        Some(SwitchDaemon::OutOfReach) => {
+        Some(OvsDaemon::OutOfReach) => {
             "ovs-vswitchd's socket was not found, so it could not be asked why"
         }
-        Some(SwitchDaemon::NotRunning) => {
-            "ovs-vswitchd is not running, so it could not be asked why"
-        }
-        Some(SwitchDaemon::Hung) => "ovs-vswitchd does not answer, so it could not be asked why",
-        Some(SwitchDaemon::Answers) | None => "ovs-vswitchd named no flow that drops it",
+        Some(OvsDaemon::NotRunning) => "ovs-vswitchd is not running, so it could not be asked why",
+        Some(OvsDaemon::Hung) => "ovs-vswitchd does not answer, so it could not be asked why",
+        Some(OvsDaemon::Answers) | None => "ovs-vswitchd named no flow that drops it",
     }
 }
 
-fn ask_yourself(daemon: Option<SwitchDaemon>) -> &'static str {
+fn ask_yourself(daemon: Option<OvsDaemon>) -> &'static str {
     match daemon {
-        Some(SwitchDaemon::OutOfReach) => FIND_SOCKETS,
-        Some(SwitchDaemon::NotRunning | SwitchDaemon::Hung) => {
-            "see why ovs-vswitchd is down, in its log"
-        }
-        Some(SwitchDaemon::Answers) | None => {
+        Some(OvsDaemon::OutOfReach) => FIND_SOCKETS,
+        Some(OvsDaemon::NotRunning | OvsDaemon::Hung) => "see why ovs-vswitchd is down, in its log",
+        Some(OvsDaemon::Answers) | None => {
             "follow the packet through the flows with ovs-appctl ofproto/trace"
         }
     }
 }
 
-pub(super) fn unread_flow(draft: Draft<'_>, daemon: Option<SwitchDaemon>) -> Draft<'_> {
+pub(super) fn unread_flow(draft: Draft<'_>, daemon: Option<OvsDaemon>) -> Draft<'_> {
     let (draft, what) = entered(draft);
     draft
         .message(format!("Open vSwitch's flows dropped the {what}"))
@@ -135,7 +128,7 @@ pub(super) fn unread_flow(draft: Draft<'_>, daemon: Option<SwitchDaemon>) -> Dra
 }
 
 /// For a packet that was last seen inside the switch.
-pub(super) fn swallowed(draft: Draft<'_>, daemon: Option<SwitchDaemon>) -> Draft<'_> {
+pub(super) fn swallowed(draft: Draft<'_>, daemon: Option<OvsDaemon>) -> Draft<'_> {
     draft
         .message("a packet went into Open vSwitch, and was not seen to come out")
         .also("the kernel does not report every packet that Open vSwitch's flows drop".to_owned())
@@ -143,7 +136,7 @@ pub(super) fn swallowed(draft: Draft<'_>, daemon: Option<SwitchDaemon>) -> Draft
         .fix(ask_yourself(daemon))
 }
 
-pub(super) fn upcall_lost(draft: Draft<'_>, state: Option<SwitchState>) -> Draft<'_> {
+pub(super) fn upcall_lost(draft: Draft<'_>, state: Option<OvsState>) -> Draft<'_> {
     let (draft, what) = entered(draft);
     let lost = state.and_then(|state| state.lost_upcalls).filter(|lost| *lost > 0);
     let draft = draft
@@ -153,16 +146,16 @@ pub(super) fn upcall_lost(draft: Draft<'_>, state: Option<SwitchState>) -> Draft
         ))
         .node(lost.map(|lost| format!("the datapath has lost {}", counted(lost, "upcall"))));
     match state.map(|state| state.daemon) {
-        Some(SwitchDaemon::NotRunning) => draft
+        Some(OvsDaemon::NotRunning) => draft
             .message("ovs-vswitchd is not running, so Open vSwitch passes no new connection")
             .fix("start it, and find in its log why it ended; the CNI's agent then has to write its flows again"),
-        Some(SwitchDaemon::Hung) => draft
+        Some(OvsDaemon::Hung) => draft
             .message("ovs-vswitchd does not answer, and Open vSwitch passes no new connection")
             .fix("see whether it is stopped or starved of processor time; if it stays so, restart it"),
-        Some(SwitchDaemon::Answers) => draft
+        Some(OvsDaemon::Answers) => draft
             .message(format!("ovs-vswitchd did not take the {what} from the datapath"))
             .fix("see whether it keeps up (ovs-appctl upcall/show, ovs-dpctl show), or has just restarted"),
-        Some(SwitchDaemon::OutOfReach) | None => draft
+        Some(OvsDaemon::OutOfReach) | None => draft
             .message(format!("Open vSwitch's datapath could not hand the {what} to ovs-vswitchd"))
             .fix("check that ovs-vswitchd is running and keeps up"),
     }

@@ -7,7 +7,7 @@
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use network_types::eth::EtherType;
-use tracer_common::{Address, PassSection, Source, SwitchLayout, Tuple};
+use tracer_common::{Address, OvsLayout, PassSection, Source, Tuple};
 
 use crate::{
     conntrack::Conntrack,
@@ -35,7 +35,7 @@ const DATA_BYTES: usize = 256;
 /// `ovs_dp_upcall(datapath, skb, key, upcall)`
 #[raw_tracepoint(tracepoint = "ovs_dp_upcall")]
 pub(crate) fn viptrace_upcall(context: RawTracePointContext) -> i32 {
-    let layout = &modules().switch;
+    let layout = &modules().ovs;
     let (skb, key, upcall) =
         (Pointer(context.arg(1)), Pointer(context.arg(2)), Pointer(context.arg(3)));
     let mut packet = Wanted::new(skb, false);
@@ -63,7 +63,7 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
         ACTION_SET_MASKED => skb.read::<u32>(constant!(LAYOUT.skb_iif)) == 0,
         _ => false,
     };
-    if !may_lose_track || !may_be_wanted(skb, key, &modules().switch) {
+    if !may_lose_track || !may_be_wanted(skb, key, &modules().ovs) {
         return 0;
     }
     let mut packet = Wanted::new(skb, false);
@@ -73,7 +73,7 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
     }
     carry(&packet.parsed, &packet.spot, 0);
     if action.read::<u16>(ATTRIBUTE_TYPE) == ACTION_RECIRC {
-        record(Source::Recirculation, interest, &packet, (key, &modules().switch), |pass| {
+        record(Source::Recirculation, interest, &packet, (key, &modules().ovs), |pass| {
             (pass.recirculation, pass.is_by_action) = (action.read(ATTRIBUTE_VALUE), 0);
         });
     }
@@ -82,7 +82,7 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
 
 /// Turns away most packets by their key. A wanted one has passed a tc program, so its flow is followed.
 #[inline(never)]
-fn may_be_wanted(skb: Pointer, key: Pointer, layout: &SwitchLayout) -> bool {
+fn may_be_wanted(skb: Pointer, key: Pointer, layout: &OvsLayout) -> bool {
     if Conntrack::of(skb).is_newly_translated() {
         return true;
     }
@@ -103,7 +103,7 @@ fn record(
     source: Source,
     interest: Interest,
     packet: &Wanted,
-    (key, layout): (Pointer, &SwitchLayout),
+    (key, layout): (Pointer, &OvsLayout),
     complete: impl FnOnce(&mut PassSection),
 ) {
     emit::<PassSection, DATA_BYTES>(source, interest, &packet.spot, |record| {

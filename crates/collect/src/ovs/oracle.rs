@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_model::{
     net::Endpoint,
     recent::Recent,
-    record::{Fact, LoadBalancer, SwitchVerdict},
+    record::{Fact, LoadBalancer, OvsVerdict},
     time::Time,
 };
 
@@ -27,12 +27,12 @@ pub(super) enum Answer {
     Pending,
     /// The flows send the packet on, or there is no asking.
     None,
-    Verdict(Arc<SwitchVerdict>),
+    Verdict(Arc<OvsVerdict>),
 }
 
 pub(super) struct Oracle {
     asker: Asker,
-    answers: Recent<Topic, (Time, Option<Arc<SwitchVerdict>>), 1024>,
+    answers: Recent<Topic, (Time, Option<Arc<OvsVerdict>>), 1024>,
     asked: FxHashSet<Topic>,
     pinged: Time,
     load_balancers: FxHashMap<Endpoint, LoadBalancer>,
@@ -57,7 +57,7 @@ impl Oracle {
     pub(super) fn listen(&mut self, time: Time, mut patience: Duration, stream: &mut Stream) {
         while let Some(reply) = self.asker.next(std::mem::take(&mut patience)) {
             match reply {
-                Reply::State(state) => stream.fact(time, Fact::Switch(state)),
+                Reply::State(state) => stream.fact(time, Fact::Ovs(state)),
                 Reply::Traced(topic, verdict) => {
                     self.asked.remove(&topic);
                     self.answers.insert(topic, (time, verdict));

@@ -13,7 +13,7 @@
 //! A flow's actions and warnings are indented further than the flow. So are the flows that it resubmits to,
 //! unless that is its last action.
 
-use tracer_model::record::{OpenFlow, SwitchEnd, SwitchVerdict};
+use tracer_model::record::{OpenFlow, OvsEnd, OvsVerdict};
 
 /// The datapath's actions that send a packet nowhere. Any other may.
 const NO_OUTPUT: [&str; 10] = [
@@ -33,7 +33,7 @@ const INDENT: usize = 4;
 const MAX_ACTIONS: usize = 400;
 
 pub(super) struct Traced {
-    pub verdict: SwitchVerdict,
+    pub verdict: OvsVerdict,
     /// The cookies of the flows on the way, the last first.
     pub cookies: Vec<u64>,
 }
@@ -60,18 +60,18 @@ pub(super) fn parse(text: &str) -> Option<Traced> {
     }
     let (steps, warning) = steps(text);
     let (at, end) = match warning {
-        Some((at, words)) => (at, SwitchEnd::Failed(words)),
+        Some((at, words)) => (at, OvsEnd::Failed(words)),
         None if actions.contains("controller(") => {
-            (steps.len().checked_sub(1)?, SwitchEnd::Controller)
+            (steps.len().checked_sub(1)?, OvsEnd::Controller)
         }
-        None if steps.last()?.flow.is_none() => (steps.len() - 1, SwitchEnd::TableMiss),
-        None => (steps.len() - 1, SwitchEnd::Drop),
+        None if steps.last()?.flow.is_none() => (steps.len() - 1, OvsEnd::TableMiss),
+        None => (steps.len() - 1, OvsEnd::Drop),
     };
     let cookies =
         steps[..=at].iter().rev().filter_map(|step| Some(step.flow.as_ref()?.cookie)).collect();
     let Step { bridge, table, flow, .. } = steps.into_iter().nth(at)?;
     Some(Traced {
-        verdict: SwitchVerdict { bridge, table, flow, end, logical_flow: None, author: None },
+        verdict: OvsVerdict { bridge, table, flow, end, logical_flow: None, author: None },
         cookies,
     })
 }
@@ -138,7 +138,7 @@ fn table_line(line: &str) -> Option<(u8, Option<OpenFlow>)> {
 mod tests {
     use super::*;
 
-    fn verdict(flows: &str, actions: &str) -> Option<(String, SwitchEnd)> {
+    fn verdict(flows: &str, actions: &str) -> Option<(String, OvsEnd)> {
         let text = format!(
             "Flow: tcp\n\nbridge(\"br0\")\n-------------\n{flows}\n\nFinal flow: unchanged\nDatapath actions: {actions}\n"
         );
@@ -150,10 +150,10 @@ mod tests {
     #[test]
     fn the_last_flow_decides() {
         let flow = "cookie=0xab, table=10, priority=7,tcp,tp_dst=80 actions=drop".to_owned();
-        assert_eq!(verdict(DROP, "drop"), Some((flow.clone(), SwitchEnd::Drop)));
+        assert_eq!(verdict(DROP, "drop"), Some((flow.clone(), OvsEnd::Drop)));
         assert_eq!(
             verdict(DROP, "ct(commit,zone=1,nat(src)),set(ipv4(ttl=63))"),
-            Some((flow, SwitchEnd::Drop))
+            Some((flow, OvsEnd::Drop))
         );
     }
 
@@ -176,7 +176,7 @@ mod tests {
         let flow = "cookie=0x0, table=0, priority=5 actions=resubmit(,1),output:9".to_owned();
         assert_eq!(
             verdict(flows, "drop"),
-            Some((flow, SwitchEnd::Failed("Nonexistent output port".to_owned())))
+            Some((flow, OvsEnd::Failed("Nonexistent output port".to_owned())))
         );
     }
 
@@ -185,7 +185,7 @@ mod tests {
         let flows = " 0. priority 5\n    output:1\n     >> skipping output to input port\n    goto_table:7\n 7. No match.\n    drop";
         assert_eq!(
             verdict(flows, "drop"),
-            Some(("table=7, no match".to_owned(), SwitchEnd::TableMiss))
+            Some(("table=7, no match".to_owned(), OvsEnd::TableMiss))
         );
     }
 

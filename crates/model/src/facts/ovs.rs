@@ -4,12 +4,12 @@ use super::Facts;
 use crate::{
     decision::Engine,
     net::{Endpoint, IfIndex},
-    record::{Context, LinkKind, LoadBalancer, Point, SwitchState},
+    record::{Context, LinkKind, LoadBalancer, OvsState, Point},
 };
 
 impl Facts {
-    pub fn switch(&self) -> Option<SwitchState> {
-        self.switch
+    pub fn ovs(&self) -> Option<OvsState> {
+        self.ovs
     }
 
     pub fn load_balancer(&self, address: Endpoint) -> Option<&LoadBalancer> {
@@ -17,23 +17,23 @@ impl Facts {
     }
 
     /// Whether the node has had a link of Open vSwitch's.
-    pub fn has_switch(&self) -> bool {
-        self.has_switch
+    pub fn has_ovs(&self) -> bool {
+        self.has_ovs
     }
 
     /// Whether Open vSwitch takes what comes in by a link. Its internal ports work the other way round.
-    pub fn is_switch_port(&self, link: Option<IfIndex>) -> bool {
-        self.has_switch && self.is_internal_port(link.and_then(|link| self.link(link)?.master))
+    pub fn is_ovs_port(&self, link: Option<IfIndex>) -> bool {
+        self.has_ovs && self.is_internal_port(link.and_then(|link| self.link(link)?.master))
     }
 
     fn is_internal_port(&self, link: Option<IfIndex>) -> bool {
-        self.has_switch && self.link_is(link, |kind| *kind == LinkKind::Switch)
+        self.has_ovs && self.link_is(link, |kind| *kind == LinkKind::Ovs)
     }
 
     /// Whether Open vSwitch has the packet after this point.
-    pub fn enters_switch(&self, at: &Context) -> bool {
+    pub fn enters_ovs(&self, at: &Context) -> bool {
         match at.point {
-            Point::Ingress => self.is_switch_port(at.link),
+            Point::Ingress => self.is_ovs_port(at.link),
             Point::Egress => self.is_internal_port(at.link),
             Point::Upcall { .. } | Point::Recirculation => true,
             _ => false,
@@ -41,12 +41,12 @@ impl Facts {
     }
 
     /// Whether Open vSwitch had the packet before this point.
-    pub fn comes_from_switch(&self, at: &Context) -> bool {
+    pub fn comes_from_ovs(&self, at: &Context) -> bool {
         match &at.point {
             Point::Ingress => self.is_internal_port(at.link),
-            Point::Egress => self.is_switch_port(at.link),
+            Point::Egress => self.is_ovs_port(at.link),
             Point::Upcall { .. } | Point::Recirculation => true,
-            Point::Drop(dropped) => dropped.engine() == Engine::Switch,
+            Point::Drop(dropped) => dropped.engine() == Engine::Ovs,
             _ => false,
         }
     }

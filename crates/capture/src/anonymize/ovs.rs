@@ -2,17 +2,15 @@
 
 use tracer_model::{
     cluster::ObjectName,
-    record::{
-        Acl, AclOwner, FlowAuthor, LoadBalancer, LogicalFlow, OpenFlow, SwitchEnd, SwitchVerdict,
-    },
+    record::{Acl, AclOwner, FlowAuthor, LoadBalancer, LogicalFlow, OpenFlow, OvsEnd, OvsVerdict},
 };
 
 use super::{Anonymizer, key::Domain, words::OPENFLOW};
 
 impl Anonymizer {
-    pub(super) fn switch_verdict(&self, verdict: SwitchVerdict) -> SwitchVerdict {
-        let SwitchVerdict { bridge, table, flow, end, logical_flow, author } = verdict;
-        SwitchVerdict {
+    pub(super) fn ovs_verdict(&self, verdict: OvsVerdict) -> OvsVerdict {
+        let OvsVerdict { bridge, table, flow, end, logical_flow, author } = verdict;
+        OvsVerdict {
             bridge: self.interface(&bridge),
             table,
             // A cookie can be the hash of a name.
@@ -27,11 +25,8 @@ impl Anonymizer {
                 actions: self.flow_text(&actions),
             }),
             end: match end {
-                SwitchEnd::Failed(words) => SwitchEnd::Failed(self.flow_text(&words)),
-                SwitchEnd::Drop
-                | SwitchEnd::TableMiss
-                | SwitchEnd::Controller
-                | SwitchEnd::Unresolved => end,
+                OvsEnd::Failed(words) => OvsEnd::Failed(self.flow_text(&words)),
+                OvsEnd::Drop | OvsEnd::TableMiss | OvsEnd::Controller | OvsEnd::Unresolved => end,
             },
             logical_flow: logical_flow.map(|LogicalFlow { stage, priority, matches, actions }| {
                 LogicalFlow {

@@ -9,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use tracer_model::record::SwitchDaemon;
+use tracer_model::record::OvsDaemon;
 
 use super::rpc::Connection;
 use crate::netns::{self, entries, processes};
@@ -59,8 +59,8 @@ fn serves_another_node(connection: &Connection) -> bool {
 }
 
 /// The control socket of `ovs-vswitchd`, or else what state the daemon is in.
-pub(super) fn vswitchd() -> Result<Connection, SwitchDaemon> {
-    let mut state = SwitchDaemon::OutOfReach;
+pub(super) fn vswitchd() -> Result<Connection, OvsDaemon> {
+    let mut state = OvsDaemon::OutOfReach;
     for folder in folders("OVS_RUNDIR", OVS_FOLDERS) {
         let is_control = |path: &PathBuf| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -71,7 +71,7 @@ pub(super) fn vswitchd() -> Result<Connection, SwitchDaemon> {
         for path in entries(&folder).filter(is_control) {
             match Connection::open(&path).map_err(|error| error.kind()) {
                 Ok(connection) if !serves_another_node(&connection) => return Ok(connection),
-                Err(io::ErrorKind::WouldBlock) => return Err(SwitchDaemon::Hung),
+                Err(io::ErrorKind::WouldBlock) => return Err(OvsDaemon::Hung),
                 Err(io::ErrorKind::ConnectionRefused) => is_dead = true,
                 _ => {
                     is_dead = false;
@@ -80,7 +80,7 @@ pub(super) fn vswitchd() -> Result<Connection, SwitchDaemon> {
             }
         }
         if is_dead {
-            state = SwitchDaemon::NotRunning;
+            state = OvsDaemon::NotRunning;
         }
     }
     // Its socket may be anywhere, so a daemon that has a process is not called dead.
@@ -89,10 +89,10 @@ pub(super) fn vswitchd() -> Result<Connection, SwitchDaemon> {
             && process.join("ns/net").exists()
             && !is_elsewhere(&process)
     };
-    Err(if processes().any(is_running) { SwitchDaemon::OutOfReach } else { state })
+    Err(if processes().any(is_running) { OvsDaemon::OutOfReach } else { state })
 }
 
-pub(super) fn switch_database() -> Option<Connection> {
+pub(super) fn ovs_database() -> Option<Connection> {
     folders("OVS_RUNDIR", OVS_FOLDERS)
         .find_map(|folder| Connection::open(&folder.join("db.sock")).ok())
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::Value;
-use tracer_model::record::SwitchDaemon;
+use tracer_model::record::OvsDaemon;
 
 use super::{asker, datapath, ovn, sockets};
 
-pub struct SwitchSurvey {
-    pub daemon: SwitchDaemon,
+pub struct OvsSurvey {
+    pub daemon: OvsDaemon,
     pub version: Option<String>,
     /// How many ports each has.
     pub bridges: BTreeMap<String, usize>,
@@ -27,13 +27,13 @@ struct Bridge {
 }
 
 /// Only for a node that has a link of Open vSwitch's.
-pub fn survey_switch() -> SwitchSurvey {
+pub fn survey_ovs() -> OvsSurvey {
     let (daemon, greeting) = asker::ping();
     let statistics = datapath::statistics().ok();
-    let bridges = sockets::switch_database().and_then(|mut database| {
+    let bridges = sockets::ovs_database().and_then(|mut database| {
         database.select::<Bridge>(("Open_vSwitch", "Bridge"), &[], &["name", "ports"]).ok()
     });
-    SwitchSurvey {
+    OvsSurvey {
         daemon,
         version: greeting
             .and_then(|text| Some(text.lines().next()?.rsplit(' ').next()?.to_owned())),

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tracer_model::{
     cluster::ObjectName,
     net::{Endpoint, Proto},
-    record::{Acl, AclOwner, FlowAuthor, LoadBalancer, LogicalFlow, SwitchEnd},
+    record::{Acl, AclOwner, FlowAuthor, LoadBalancer, LogicalFlow, OvsEnd},
 };
 
 use super::{
@@ -94,8 +94,8 @@ impl Ovn {
             matches: last.r#match.clone(),
             actions: last.actions.clone(),
         });
-        if last.stage() == "lr_in_arp_request" && traced.verdict.end == SwitchEnd::Controller {
-            traced.verdict.end = SwitchEnd::Unresolved;
+        if last.stage() == "lr_in_arp_request" && traced.verdict.end == OvsEnd::Controller {
+            traced.verdict.end = OvsEnd::Unresolved;
         }
         let Some(mut north) = ovn_database(NORTH) else { return Ok(()) };
         let of_acls: Vec<_> = rows

@@ -101,7 +101,7 @@ pub struct Event {
     /// `CLOCK_MONOTONIC`, in nanoseconds.
     pub time: u64,
     /// The address of the `sk_buff`.
-    pub buffer: u64,
+    pub skb: u64,
     /// The entry's `IPS_*` bits.
     pub ct_status: u32,
     pub ct_zone: u16,

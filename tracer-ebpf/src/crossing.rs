@@ -30,7 +30,7 @@ pub(crate) enum Way {
 #[repr(C)]
 pub(crate) struct Crossing {
     /// 0 if there is nothing to know.
-    pub buffer: Shared<u64>,
+    pub skb: Shared<u64>,
     /// The source and then the destination.
     addresses: [Shared<u64>; 4],
     ports: Shared<u32>,
@@ -53,14 +53,14 @@ pub(crate) fn last_crossing() -> Option<&'static Crossing> {
 #[inline(never)]
 pub(crate) fn forget_crossing() {
     if let Some(crossing) = last_crossing() {
-        crossing.buffer.set(0);
+        crossing.skb.set(0);
     }
 }
 
 impl Crossing {
     #[inline(always)]
-    pub(crate) fn set(&self, (buffer, stamp): (u64, u32), ifindex: u32, way: Way, tuple: &Tuple) {
-        self.buffer.set(buffer);
+    pub(crate) fn set(&self, (skb, stamp): (u64, u32), ifindex: u32, way: Way, tuple: &Tuple) {
+        self.skb.set(skb);
         self.stamp.set(stamp);
         self.ifindex.set(ifindex);
         self.way.set(way as u32);
@@ -90,8 +90,8 @@ impl Crossing {
 
     /// Whether viptrace's tc program has just seen a wanted packet leave in this buffer.
     #[inline(always)]
-    pub(crate) fn has_just_left(&self, buffer: u64) -> bool {
-        self.buffer.get() == buffer && self.is(Way::Out) && self.is_wanted()
+    pub(crate) fn has_just_left(&self, skb: u64) -> bool {
+        self.skb.get() == skb && self.is(Way::Out) && self.is_wanted()
     }
 
     #[inline(never)]
@@ -115,7 +115,7 @@ impl Crossing {
     pub(crate) fn came_in_as(&self, parsed: &Parsed, spot: &Spot) -> bool {
         let is_answer = self.addresses[1].get() == parsed.tuple.dst.tail
             && self.ports.get() as u16 == parsed.tuple.dport;
-        self.buffer.get() == spot.buffer
+        self.skb.get() == spot.skb
             && self.stamp.get() == parsed.stamp as u32
             && !self.is(Way::Out)
             && !is_answer
@@ -130,7 +130,7 @@ fn ports(tuple: &Tuple) -> u32 {
 #[inline(never)]
 pub(crate) fn note_crossing(parsed: &Parsed, spot: &Spot, way: Way, interest: Interest) -> bool {
     let Some(crossing) = last_crossing() else { return false };
-    crossing.set((spot.buffer, parsed.stamp as u32), spot.ifindex, way, &parsed.tuple);
+    crossing.set((spot.skb, parsed.stamp as u32), spot.ifindex, way, &parsed.tuple);
     crossing.is_wanted.set(interest as u32);
     true
 }
@@ -150,10 +150,9 @@ pub(crate) fn recall_link(parsed: &Parsed, spot: &mut Spot) -> bool {
 #[inline(never)]
 pub(crate) fn carry_if_redirected(spot: &Spot) -> bool {
     let Some(crossing) = last_crossing() else { return false };
-    let is_redirected =
-        crossing.has_just_left(spot.buffer) && crossing.ifindex.get() != spot.ifindex;
+    let is_redirected = crossing.has_just_left(spot.skb) && crossing.ifindex.get() != spot.ifindex;
     if is_redirected {
-        carry_past_egress_programs(spot.buffer);
+        carry_past_egress_programs(spot.skb);
     }
     is_redirected
 }

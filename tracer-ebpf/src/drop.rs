@@ -44,7 +44,7 @@ fn record(context: &RawTracePointContext, reason: u32) {
         return;
     }
     let is_sign = is_watching() && !sentry::is_routine_drop(&packet.skb, &packet.parsed);
-    if is_watching() && !is_sign && !may_be_followed(&packet.parsed.tuple, packet.spot.buffer) {
+    if is_watching() && !is_sign && !may_be_followed(&packet.parsed.tuple, packet.spot.skb) {
         return;
     }
     if !packet.locate() {

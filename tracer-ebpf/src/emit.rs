@@ -45,7 +45,7 @@ fn begin(event: &mut Event, [original, reply]: &mut [Tuple; 2], spot: &Spot) {
 #[inline(always)]
 pub(crate) fn place(event: &mut Event, spot: &Spot) {
     event.time = spot.time;
-    event.buffer = spot.buffer;
+    event.skb = spot.skb;
     event.ifindex = spot.ifindex;
     event.in_ifindex = spot.in_ifindex;
     (event.route_ifindex, event.mark) = (0, 0);

@@ -42,7 +42,7 @@ const BACKEND: u32 = u32::MAX;
 /// Where a packet is.
 #[derive(Clone, Copy)]
 pub(crate) struct Spot {
-    pub buffer: u64,
+    pub skb: u64,
     pub conntrack: Conntrack,
     /// Set by [`follow`] if the packet is wanted.
     pub time: u64,
@@ -63,10 +63,10 @@ pub(crate) struct Spot {
 impl Spot {
     /// On no link, and with no entry.
     #[inline(always)]
-    pub(crate) fn new(buffer: u64, dropping: bool) -> Self {
+    pub(crate) fn new(skb: u64, dropping: bool) -> Self {
         let conntrack = Conntrack(0);
         Self {
-            buffer,
+            skb,
             conntrack,
             time: 0,
             ifindex: 0,
@@ -212,8 +212,8 @@ pub(crate) fn entry_is_wanted(spot: &mut Spot, tuple: &mut Tuple) -> bool {
 /// Notes that a wanted packet is in this buffer, and the link that it is leaving by, or 0.
 #[inline(always)]
 pub(crate) fn carry(parsed: &Parsed, spot: &Spot, out_ifindex: u32) {
-    let carried = memory().carried(spot.buffer);
-    carried.buffer.set(spot.buffer);
+    let carried = memory().carried(spot.skb);
+    carried.skb.set(spot.skb);
     carried.stamp.set(parsed.stamp);
     carried.in_ifindex.set(spot.in_ifindex);
     carried.out_ifindex.set(out_ifindex);
@@ -223,21 +223,21 @@ pub(crate) fn carry(parsed: &Parsed, spot: &Spot, out_ifindex: u32) {
 /// The tc program took the packet in this buffer to have left, but a later egress program has rewritten it, as one
 /// that masquerades does. So its new tuple is the same flow's.
 #[inline(always)]
-pub(crate) fn carry_past_egress_programs(buffer: u64) {
-    let carried = memory().carried(buffer);
-    if carried.buffer.get() == buffer {
+pub(crate) fn carry_past_egress_programs(skb: u64) {
+    let carried = memory().carried(skb);
+    if carried.skb.get() == skb {
         carried.out_ifindex.set(0);
     }
 }
 
 #[inline(always)]
 fn is_carried(parsed: &Parsed, spot: &mut Spot) -> bool {
-    let carried = memory().carried(spot.buffer);
-    if carried.buffer.get() != spot.buffer {
+    let carried = memory().carried(spot.skb);
+    if carried.skb.get() != spot.skb {
         return false;
     }
     if spot.arriving {
-        carried.buffer.set(0);
+        carried.skb.set(0);
         return false;
     }
     if carried.stamp.get() != parsed.stamp || !is_still_inside(carried, spot) {
@@ -260,9 +260,9 @@ fn is_still_inside(carried: &Carried, spot: &Spot) -> bool {
 /// Whether an ESP packet is in the buffer of a wanted packet that has yet to leave. IPsec encrypts in place.
 #[inline(never)]
 fn is_sealed(parsed: &Parsed, spot: &Spot) -> bool {
-    let carried = memory().carried(spot.buffer);
+    let carried = memory().carried(spot.skb);
     !spot.arriving
-        && carried.buffer.get() == spot.buffer
+        && carried.skb.get() == spot.skb
         && carried.stamp.get() != parsed.stamp
         && is_still_inside(carried, spot)
 }
@@ -340,8 +340,8 @@ fn fragment_key(parsed: &Parsed, key: &mut Tuple) {
 
 /// A packet that has been rewritten since it came in may be known by its buffer alone.
 #[inline(never)]
-pub(crate) fn may_be_followed(tuple: &Tuple, buffer: u64) -> bool {
-    memory().carried(buffer).buffer.get() == buffer || Slot::find(FlowKey::of(tuple)).is_some()
+pub(crate) fn may_be_followed(tuple: &Tuple, skb: u64) -> bool {
+    memory().carried(skb).skb.get() == skb || Slot::find(FlowKey::of(tuple)).is_some()
 }
 
 #[inline(never)]

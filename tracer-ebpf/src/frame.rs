@@ -29,14 +29,14 @@ pub(crate) fn fields(context: &TcContext) -> &__sk_buff {
 
 /// The context is the `sk_buff` itself.
 #[inline(always)]
-pub(crate) fn buffer(context: &TcContext) -> Pointer {
+pub(crate) fn skb(context: &TcContext) -> Pointer {
     Pointer::of(context.as_ptr())
 }
 
-/// The low half of [`buffer`]. The verifier lets a 32-bit move make a number of a pointer, and that
+/// The low half of [`skb`]. The verifier lets a 32-bit move make a number of a pointer, and that
 /// saves a read, which on older kernels would be half of what an unwanted packet costs.
 #[inline(always)]
-pub(crate) fn buffer_low(context: &TcContext) -> u32 {
+pub(crate) fn skb_low(context: &TcContext) -> u32 {
     let low: u64;
     // SAFETY: the instruction touches only the two registers named.
     unsafe { asm!("w0 = w1", in("r1") context.as_ptr(), lateout("r0") low, options(nostack)) };
@@ -46,13 +46,13 @@ pub(crate) fn buffer_low(context: &TcContext) -> u32 {
 /// What the buffer itself says of where the packet is.
 #[inline(always)]
 pub(crate) fn spot(context: &TcContext) -> Spot {
-    let buffer = buffer(context);
+    let skb = skb(context);
     Spot {
-        conntrack: Conntrack::of(buffer),
+        conntrack: Conntrack::of(skb),
         ifindex: fields(context).ifindex,
         in_ifindex: fields(context).ingress_ifindex,
         flags: if fields(context).vlan_present != 0 { Event::TAGGED } else { 0 },
-        ..Spot::new(buffer.0, false)
+        ..Spot::new(skb.0, false)
     }
 }
 
@@ -80,7 +80,7 @@ pub(crate) struct Frame<'a> {
 
 impl Frame<'_> {
     #[inline(always)]
-    pub(crate) fn describe_buffer(&self, event: &mut Event) {
+    pub(crate) fn describe_skb(&self, event: &mut Event) {
         event.mark = fields(self.context).mark;
         event.gso_size = fields(self.context).gso_size as u16;
         event.length_kib = (self.available() >> 10) as u16;
@@ -89,10 +89,10 @@ impl Frame<'_> {
     /// Adds what the buffer knows beyond its bytes.
     #[inline(never)]
     pub(crate) fn describe(&self, event: &mut Event) {
-        self.describe_buffer(event);
+        self.describe_skb(event);
         // A packet that leaves with no route has been redirected.
         if event.source == Source::Egress as u8 && node_has(Hints::LINK_PROGRAMS) {
-            event.route_ifindex = route_device(Pointer(event.buffer)).ifindex();
+            event.route_ifindex = route_device(Pointer(event.skb)).ifindex();
         }
         let whole = Frame { network_at: 0, ..*self };
         // SAFETY: the length is that of the field.

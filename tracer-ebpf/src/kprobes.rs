@@ -86,7 +86,7 @@ chosen!(viptrace_arg0: 0, viptrace_arg1: 1, viptrace_arg2: 2, viptrace_arg3: 3, 
 #[inline(always)]
 fn redirected_to_peer(context: &ProbeContext, source: Source) -> u32 {
     let Some(crossing) = last_crossing().filter(|it| it.is(Way::In)) else { return 0 };
-    let skb = Pointer(crossing.buffer.get());
+    let skb = Pointer(crossing.skb.get());
     let link = Device(argument(context, 0)).ifindex();
     // The note may be about another namespace's packet, or about one that is long gone.
     let is_still_there =

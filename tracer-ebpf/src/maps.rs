@@ -125,7 +125,7 @@ pub(crate) static STACKED: HashMap<u64, u32> = HashMap::with_max_entries(1 << 12
 /// A wanted packet that is on its way through the node.
 #[repr(C)]
 pub(crate) struct Carried {
-    pub buffer: Shared<u64>,
+    pub skb: Shared<u64>,
     /// Tells this packet from the next one to get the same buffer.
     pub stamp: Shared<u64>,
     pub in_ifindex: Shared<u32>,
@@ -192,7 +192,7 @@ impl Memory {
     }
 
     #[inline(always)]
-    pub(crate) fn carried(&self, buffer: u64) -> &Carried {
-        &self.carried[(buffer >> 8) as usize & ((1 << 12) - 1)]
+    pub(crate) fn carried(&self, skb: u64) -> &Carried {
+        &self.carried[(skb >> 8) as usize & ((1 << 12) - 1)]
     }
 }

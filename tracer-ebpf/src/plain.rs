@@ -21,7 +21,7 @@ use crate::{
     emit::{copy_packet, place, wanted_bytes},
     flows::Slot,
     follow::{carry, touch},
-    frame::{Frame, buffer_low, fields, read_ipsec_state, spot},
+    frame::{Frame, fields, read_ipsec_state, skb_low, spot},
     kernel::{Pointer, blurred},
     maps::{hints, is_watching, memory, settings},
     parse::{Bytes, Parsed, TCP, UDP},
@@ -140,11 +140,11 @@ pub(crate) fn settle(context: &TcContext, source: Source, link_header: usize) ->
 fn may_be_wanted(context: &TcContext, tuple: &Tuple) -> bool {
     let (src, dst) = (tuple.src.last_word(), tuple.dst.last_word());
     let (client, hash) = memory().client(dst, tuple.dport);
-    let low = buffer_low(context);
+    let low = skb_low(context);
     hints().has_address(src)
         || hints().has_address(dst)
         || (client.get() >> 32) as u32 == hash
-        || memory().carried(low.into()).buffer.get() as u32 == low
+        || memory().carried(low.into()).skb.get() as u32 == low
 }
 
 #[inline(always)]
@@ -199,7 +199,7 @@ fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &Slot) -> bool {
             if spot.conntrack.has_entry() {
                 spot.conntrack.short_tuples(&mut record.entry);
             }
-            frame.describe_buffer(&mut record.event);
+            frame.describe_skb(&mut record.event);
             packet.copy(-(EthHdr::LEN as isize), &mut record.event.macs);
             match record.data.first_chunk_mut::<HEADER_BYTES>() {
                 Some(headers) if length == HEADER_BYTES as u32 => {

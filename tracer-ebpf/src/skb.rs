@@ -176,9 +176,8 @@ impl Wanted {
     /// The link that this very packet left the node by. Sockets take a packet's device from it.
     #[inline(always)]
     fn last_link(&self) -> u32 {
-        let carried = memory().carried(self.spot.buffer);
-        let same =
-            carried.buffer.get() == self.spot.buffer && carried.stamp.get() == self.parsed.stamp;
+        let carried = memory().carried(self.spot.skb);
+        let same = carried.skb.get() == self.spot.skb && carried.stamp.get() == self.parsed.stamp;
         if same { carried.out_ifindex.get() } else { 0 }
     }
 

@@ -26,7 +26,7 @@ use crate::{
 pub(crate) fn viptrace_queue(context: RawTracePointContext) -> i32 {
     let mut packet = Wanted::new(Pointer(context.arg(0)), false);
     let has_links = node_has(Hints::STACKED | Hints::NETKIT | Hints::TAPPED);
-    if !has_links && !has_just_left(packet.spot.buffer) {
+    if !has_links && !has_just_left(packet.spot.skb) {
         return 0;
     }
     let mut place = Place { source: Source::PodSends, way: Way::In };
@@ -64,8 +64,8 @@ fn device_of(packet: &Wanted) -> Device {
 }
 
 #[inline(always)]
-fn has_just_left(buffer: u64) -> bool {
-    matches!(last_crossing(), Some(it) if it.has_just_left(buffer))
+fn has_just_left(skb: u64) -> bool {
+    matches!(last_crossing(), Some(it) if it.has_just_left(skb))
 }
 
 /// False if the link that the packet is sent on is none of this probe's business.
@@ -79,7 +79,7 @@ fn find_place(packet: &mut Wanted, place: &mut Place) -> bool {
             source: if is_tapped { Source::Transmit } else { Source::Rewritten },
             way: Way::Out,
         };
-        return (is_tapped || has_just_left(packet.spot.buffer)) && packet.locate();
+        return (is_tapped || has_just_left(packet.spot.skb)) && packet.locate();
     }
     let mut link = stacked_link(netns, ifindex);
     if link == 0 && node_has(Hints::NETKIT) {
@@ -98,7 +98,7 @@ fn observe(packet: &mut Wanted, place: &Place) {
         if !is_rewritten(packet) {
             return;
         }
-        carry_past_egress_programs(packet.spot.buffer);
+        carry_past_egress_programs(packet.spot.skb);
     }
     recall_link(&packet.parsed, &mut packet.spot);
     if is_watching() && place.source != Source::Rewritten {

@@ -14,7 +14,7 @@ use crate::{
     emit::{emit, emit_packet},
     expression,
     follow::{Spot, carry, follow},
-    frame::{Frame, Linear, buffer, buffer_low, fields, read_ipsec_state, spot},
+    frame::{Frame, Linear, fields, read_ipsec_state, skb, skb_low, spot},
     kernel::{Device, Pointer, blur},
     maps::{constant, is_watching, settings},
     namespace::pod_link,
@@ -54,7 +54,7 @@ programs! {
 /// At the ingress of a pod's own end of its link. It sees what a program on the node has redirected there.
 #[classifier]
 pub(crate) fn viptrace_pod_in(context: TcContext) -> i32 {
-    if matches!(last_crossing(), Some(it) if it.is(Way::In) && it.buffer.get() as u32 == buffer_low(&context))
+    if matches!(last_crossing(), Some(it) if it.is(Way::In) && it.skb.get() as u32 == skb_low(&context))
     {
         observe(&context, Source::PodIngress, EthHdr::LEN as u32, Occasion::None);
     }
@@ -79,9 +79,9 @@ fn look_for_occasion<const LINK_HEADER: usize>(context: &TcContext, source: Sour
 /// What precedes the IP header of a packet that arrives on a link with no header of its own. On 5.10
 /// that is the tunnel's outer headers, which tc puts back as if they were the link's.
 #[inline(always)]
-fn leftover(buffer: Pointer) -> u32 {
-    let network: u16 = buffer.read(constant!(LAYOUT.skb_network_header));
-    network.saturating_sub(buffer.read(constant!(LAYOUT.skb_mac_header))).into()
+fn leftover(skb: Pointer) -> u32 {
+    let network: u16 = skb.read(constant!(LAYOUT.skb_network_header));
+    network.saturating_sub(skb.read(constant!(LAYOUT.skb_mac_header))).into()
 }
 
 /// Gives a packet in a pod the node's links that it has crossed. False if it has not just come in there.
@@ -89,7 +89,7 @@ fn leftover(buffer: Pointer) -> u32 {
 fn place_on_node(parsed: &Parsed, spot: &mut Spot) -> bool {
     let Some(crossing) = last_crossing() else { return false };
     spot.in_ifindex = crossing.ifindex.get();
-    spot.ifindex = pod_link(Device(Pointer(spot.buffer).read(constant!(LAYOUT.skb_dev))));
+    spot.ifindex = pod_link(Device(Pointer(spot.skb).read(constant!(LAYOUT.skb_dev))));
     spot.ifindex != 0 && crossing.came_in_as(parsed, spot)
 }
 
@@ -98,7 +98,7 @@ fn observe(context: &TcContext, source: Source, link_header: u32, occasion: Occa
     let whole = Frame { context, network_at: 0, has_link_header: link_header != 0 };
     let mut frame = Frame { network_at: link_header, ..whole };
     if link_header == 0 && source == Source::Ingress {
-        frame.network_at = leftover(buffer(context));
+        frame.network_at = leftover(skb(context));
     }
     let mut ether_type = fields(context).protocol as u16;
     // The outermost tag is usually held beside the packet, and so needs no skipping.

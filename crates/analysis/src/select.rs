@@ -10,7 +10,7 @@ use tracer_model::{
     net::{Endpoint, IfIndex, Tuple},
     packet::{Fragment, Headers},
     recent::Recent,
-    record::{BufferId, Call, Entry, Fact, LinkKind, Observation, Point, Start, Tracking},
+    record::{Call, Entry, Fact, LinkKind, Observation, Point, SkbId, Start, Tracking},
 };
 
 use crate::wire::Print;
@@ -35,7 +35,7 @@ pub(crate) struct Selection {
     resolved: Vec<Option<Result<(), Unresolved>>>,
     link_names: BTreeSet<String>,
     /// The wanted packet in each buffer, for a rewrite that leaves no conntrack entry.
-    carried: Recent<BufferId, Print, 4096>,
+    carried: Recent<SkbId, Print, 4096>,
 }
 
 impl Selection {
@@ -108,7 +108,7 @@ impl Selection {
         };
         // An ESP packet's own flow is everybody's.
         if at.seal.is_some() && at.point != Point::Ingress {
-            return self.takes_all || self.carried.peek(&at.buffer).is_some();
+            return self.takes_all || self.carried.peek(&at.skb).is_some();
         }
         let ends = entry.into_iter().flat_map(|entry| [entry.original, entry.reply.reversed()]);
         let tuples = || ends.clone().chain([headers.flow()]);
@@ -116,7 +116,7 @@ impl Selection {
         let is_followed = self.takes_all
             || tuples().any(|tuple| followed.flows.peek(&tuple.either_way()).is_some())
             || (headers.fragment.is_later() && followed.fragments.peek(&datagram).is_some())
-            || self.carried.peek(&at.buffer) == Some(&print)
+            || self.carried.peek(&at.skb) == Some(&print)
                 && at.in_link.is_some()
                 && !is_arrival(observation, facts);
         self.resolve(facts);
@@ -126,10 +126,10 @@ impl Selection {
                 && (self.meets(headers, at.link, facts)
                     || ends.clone().any(|tuple| self.matches(tuple, at.link, facts))));
         if !is_wanted {
-            self.carried.remove(&at.buffer);
+            self.carried.remove(&at.skb);
         } else {
             tuples().for_each(|tuple| followed.flows.insert(tuple.either_way(), ()));
-            self.carried.insert(at.buffer, print);
+            self.carried.insert(at.skb, print);
             if headers.fragment == Fragment::First {
                 followed.fragments.insert(datagram, ());
             }

@@ -7,8 +7,8 @@ use tracer_model::{
     finding::{Code, Finding, Severity},
     net::IfIndex,
     record::{
-        BufferId, Context, Dropped, Fact, Link, LinkKind, LossCause, LostEvents, Observation,
-        Point, Record, Route, RouteKind, RouteTable, Start,
+        Context, Dropped, Fact, Link, LinkKind, LossCause, LostEvents, Observation, Point, Record,
+        Route, RouteKind, RouteTable, SkbId, Start,
     },
     time::Time,
 };
@@ -197,7 +197,7 @@ impl Trace {
             let context = Context {
                 link: IfIndex::new(link),
                 in_link: IfIndex::new(links[0]),
-                ..Context::bare(self.said.now, point, BufferId(self.packets.into()))
+                ..Context::bare(self.said.now, point, SkbId(self.packets.into()))
             };
             let observation = Observation::new(context, bytes.clone().into()).unwrap();
             self.feed(Record::Observation(observation));

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use tracer_model::{
     cluster::ClusterFact,
     net::{Endpoint, IfIndex, Tuple},
-    record::{BufferId, Call, CallState, Fact, Observation, Record, Tracking},
+    record::{Call, CallState, Fact, Observation, Record, SkbId, Tracking},
     time::Time,
 };
 
@@ -33,7 +33,7 @@ pub(crate) struct Relevance<'a> {
     /// The tuples that the wanted packets have turned out to have.
     tuples: FxHashSet<Tuple>,
     /// The buffers whose latest packet was chosen.
-    buffers: FxHashSet<BufferId>,
+    skbs: FxHashSet<SkbId>,
     ends: FxHashSet<Endpoint>,
     addresses: FxHashSet<IpAddr>,
     links: FxHashSet<IfIndex>,
@@ -45,8 +45,8 @@ pub(crate) struct Relevance<'a> {
 
 impl<'a> Relevance<'a> {
     pub(crate) fn new(wanted: &'a Wanted) -> Self {
-        let (tuples, buffers, ends, addresses, links, chosen, begun) = Default::default();
-        Self { wanted, tuples, buffers, ends, addresses, links, chosen, begun }
+        let (tuples, skbs, ends, addresses, links, chosen, begun) = Default::default();
+        Self { wanted, tuples, skbs, ends, addresses, links, chosen, begun }
     }
 
     /// Notes whether the next record is wanted. Give it all of them before calling [`Self::needs`].
@@ -132,17 +132,17 @@ impl<'a> Relevance<'a> {
         };
         let tuples = [Some(headers.flow()), entry.map(|it| it.original), entry.map(|it| it.reply)];
         // The bytes of a packet that IPsec has encrypted say nothing of its flow.
-        let is_sealed = context.seal.is_some() && self.buffers.contains(&context.buffer);
+        let is_sealed = context.seal.is_some() && self.skbs.contains(&context.skb);
         let is_fragment = headers.fragment.is_later()
             && [headers.tuple.src, headers.tuple.dst].iter().all(|it| self.addresses.contains(it));
         let is_own = tuples.into_iter().flatten().any(|tuple| self.has(tuple));
         if is_own {
             tuples.into_iter().flatten().for_each(|tuple| self.add(tuple));
         } else if !is_sealed && !is_fragment {
-            self.buffers.remove(&context.buffer);
+            self.skbs.remove(&context.skb);
             return false;
         }
-        self.buffers.insert(context.buffer);
+        self.skbs.insert(context.skb);
         self.links.extend([context.link, context.in_link].into_iter().flatten());
         true
     }

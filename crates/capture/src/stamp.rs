@@ -7,7 +7,7 @@ use bytes::{Buf, BufMut};
 use serde::{Deserialize, Serialize};
 use tracer_model::{
     net::{IfIndex, Proto, Tuple},
-    record::{BufferId, Context, Entry, EntryState, Macs, Point, Seal, Tracking},
+    record::{Context, Entry, EntryState, Macs, Point, Seal, SkbId, Tracking},
     time::Time,
 };
 
@@ -110,7 +110,7 @@ impl Draft {
         out.put_u8(flags.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag).sum());
         out.put_u16_le(shared.point.0);
         out.put_u16_le(shared.nat.map_or(0, |slot| slot.0));
-        out.put_u64_le(at.buffer.0);
+        out.put_u64_le(at.skb.0);
         for link in [at.link, at.in_link, at.route_link] {
             out.put_u32_le(link.map_or(0, IfIndex::get));
         }
@@ -216,7 +216,7 @@ fn observation(mut bytes: &[u8]) -> Option<Kind> {
         nat_repeated: has(NAT_REPEATED),
     };
     let mut context = Context {
-        buffer: BufferId(fixed.get_u64_le()),
+        skb: SkbId(fixed.get_u64_le()),
         link: IfIndex::new(fixed.get_u32_le()),
         in_link: IfIndex::new(fixed.get_u32_le()),
         route_link: IfIndex::new(fixed.get_u32_le()),

@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes};
 use tracer_common::{Event, ShortTuple, Source};
 use tracer_model::{
     net::{IfIndex, Mac, Proto, Tuple},
-    record::{BufferId, Context, Entry, EntryState, Macs, Observation, Point, Tracking},
+    record::{Context, Entry, EntryState, Macs, Observation, Point, SkbId, Tracking},
     time::Time,
 };
 use zerocopy::{FromBytes, TryFromBytes};
@@ -23,7 +23,7 @@ pub(crate) struct RawEvent {
     pub entry: [tracer_common::Tuple; 2],
     pub source: Source,
     pub time: Time,
-    pub buffer: BufferId,
+    pub skb: SkbId,
     /// The section, and then the packet.
     rest: Bytes,
 }
@@ -41,7 +41,7 @@ impl RawEvent {
             entry,
             source: Source::try_read_from_bytes(&[header.source]).ok()?,
             time: clock.at(header.time),
-            buffer: BufferId(secret.hash_one(header.buffer)),
+            skb: SkbId(secret.hash_one(header.skb)),
             rest: bytes,
         })
     }
@@ -80,7 +80,7 @@ impl RawEvent {
         Context {
             time: self.time,
             point,
-            buffer: self.buffer,
+            skb: self.skb,
             link: IfIndex::new(event.ifindex),
             in_link: IfIndex::new(event.in_ifindex),
             route_link: IfIndex::new(event.route_ifindex),

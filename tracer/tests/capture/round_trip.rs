@@ -61,7 +61,7 @@ prop_compose! {
         tracking in tracking(),
     ) -> Record {
         let point = objection.map_or(point.context.point.clone(), |words| Point::Objection(words.into()));
-        let (time, buffer, inner_at, nat) = (Time(time), BufferId(buffer), packet.context.inner_at, nat.context.nat.clone());
+        let (time, buffer, inner_at, nat) = (Time(time), SkbId(buffer), packet.context.inner_at, nat.context.nat.clone());
         let context = Context {
             seal: None,
             time, point, buffer, link, in_link, route_link, mark, macs, gso_size, length_kib, inner_at, tracking, nat,

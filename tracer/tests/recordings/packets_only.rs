@@ -50,7 +50,7 @@ fn replay_packets(name: &str) -> Result<Vec<Value>, Failed> {
     let mut seen = Vec::<Observation>::new();
     for record in Reader::new(File::open(data().join(format!("{name}.pcapng.gz")))?) {
         let Record::Observation(observation) = record? else { continue };
-        let left = seen.iter_mut().rfind(|it| it.context.buffer == observation.context.buffer);
+        let left = seen.iter_mut().rfind(|it| it.context.skb == observation.context.skb);
         match (&observation.context.point, left) {
             // tcpdump sees a packet after a link's egress programs.
             (Point::Rewritten, Some(left)) => left.bytes = observation.bytes,

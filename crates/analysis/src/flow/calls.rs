@@ -11,7 +11,7 @@ use tracer_model::{
     net::{Proto, Tuple, is_link_local},
     packet::{Fragment, Headers, TcpFlags, Transport},
     recent::Recent,
-    record::{BufferId, Call, CallState, Context, Observation, PodSide, Point},
+    record::{Call, CallState, Context, Observation, PodSide, Point, SkbId},
     time::Time,
 };
 
@@ -140,7 +140,7 @@ impl Calls {
         };
         let link = call.namespace.pod();
         let context =
-            Context { link, in_link: link, ..Context::bare(call.time, Point::Unsent, BufferId(0)) };
+            Context { link, in_link: link, ..Context::bare(call.time, Point::Unsent, SkbId(0)) };
         Observation { context, bytes: Default::default(), headers }
     }
 }

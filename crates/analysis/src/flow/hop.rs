@@ -328,14 +328,13 @@ fn disposition(
 /// The link and the hop at which a copy left and was not dropped afterwards, and how many left there.
 fn exit(hits: &[ProbeHit], facts: &Facts) -> Option<(IfIndex, usize, u8)> {
     let is_dropped_next = |at: usize| {
-        let next = hits[at + 1..].iter().find(|hit| hit.at.buffer == hits[at].at.buffer);
+        let next = hits[at + 1..].iter().find(|hit| hit.at.skb == hits[at].at.skb);
         next.and_then(ProbeHit::dropped).is_some()
     };
     let exits = || (0..hits.len()).filter(|&at| hits[at].exits(facts) && !is_dropped_next(at));
     // A device on top of another, such as a VLAN or a bond, hands the same buffer down.
     let lowest = &hits.iter().rfind(|hit| hit.exits(facts))?.at;
-    let is_handed_down =
-        |hit: &ProbeHit| hit.at.buffer == lowest.buffer && hit.at.link != lowest.link;
+    let is_handed_down = |hit: &ProbeHit| hit.at.skb == lowest.skb && hit.at.link != lowest.link;
     let at = exits().rfind(|&at| !is_handed_down(&hits[at]))?;
     let copies = exits().filter(|&other| hits[other].at.link == hits[at].at.link).count();
     Some((hits[at].at.link?, at, copies as u8))
@@ -373,7 +372,7 @@ fn deciding_drop(hits: &[ProbeHit], facts: &Facts) -> Option<PacketDrop> {
 
 /// The rule behind the drop at this hop: the one that a probe saw, or else the one worked out.
 pub(super) fn dropping_rule(hits: &[ProbeHit], at: usize) -> Option<Arc<Explanation>> {
-    let before = hits[..at].iter().rfind(|hit| hit.at.buffer == hits[at].at.buffer);
+    let before = hits[..at].iter().rfind(|hit| hit.at.skb == hits[at].at.skb);
     match before.map(|hit| &hit.at.point) {
         Some(Point::Rule(rule)) if matches!(rule.trail.action, Action::Drop | Action::Reject) => {
             Some(rule.clone())

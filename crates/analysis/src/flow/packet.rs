@@ -228,7 +228,7 @@ impl Packet {
 
     /// Whether the observation's buffer is surely still this packet's, and not recycled for a look-alike.
     pub(super) fn still_holds(&self, hit: &ProbeHit, facts: &Facts) -> bool {
-        let last = self.hits.iter().rfind(|seen| seen.at.buffer == hit.at.buffer);
+        let last = self.hits.iter().rfind(|seen| seen.at.skb == hit.at.skb);
         if let Some(last) = last
             && last.headers.tuple != hit.headers.tuple
         {
@@ -244,7 +244,7 @@ impl Packet {
     }
 
     fn is_full(&self, next: &ProbeHit) -> bool {
-        let in_same_skb = || self.hits.iter().filter(|hit| hit.at.buffer == next.at.buffer).count();
+        let in_same_skb = || self.hits.iter().filter(|hit| hit.at.skb == next.at.skb).count();
         self.hits.len() >= MAX_HITS_WITH_CLONES
             || (self.hits.len() >= MAX_HITS && in_same_skb() >= MAX_HITS)
     }
@@ -271,8 +271,8 @@ impl Packet {
         {
             return false;
         }
-        let same_buffer = |seen: &&ProbeHit| seen.at.buffer == hit.at.buffer;
-        let mut before = self.hits.iter().filter(same_buffer);
+        let same_skb = |seen: &&ProbeHit| seen.at.skb == hit.at.skb;
+        let mut before = self.hits.iter().filter(same_skb);
         if hit.is_ingress() {
             let from_inside =
                 facts.link_is(hit.at.link, |kind| kind.is_bridge() || *kind == LinkKind::Ovs);

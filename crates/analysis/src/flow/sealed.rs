@@ -18,7 +18,7 @@ use super::{
 /// `hit` as the next of `packet`, if that can be what it holds.
 pub(super) fn next_hop(packet: &Packet, hit: &ProbeHit, facts: &Facts) -> Option<ProbeHit> {
     let (last, seal) = (packet.hits.last()?, hit.at.seal?);
-    if last.at.buffer != hit.at.buffer || last.exits(facts) || last.dropped().is_some() {
+    if last.at.skb != hit.at.skb || last.exits(facts) || last.dropped().is_some() {
         return None;
     }
     Some(ProbeHit {

@@ -272,7 +272,7 @@ impl StepMaker<'_> {
         if hits[at].dropped().is_some() {
             return deciding != Some(at);
         }
-        let next = (at + 1..hits.len()).find(|&next| hits[next].at.buffer == hits[at].at.buffer);
+        let next = (at + 1..hits.len()).find(|&next| hits[next].at.skb == hits[at].at.skb);
         let dropped_next = next.and_then(|next| hits[next].dropped());
         at > 0 && next != deciding && dropped_next.is_some_and(Dropped::is_misaddressed)
     }

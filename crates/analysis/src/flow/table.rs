@@ -464,7 +464,7 @@ impl Table {
 mod tests {
     use tracer_model::{
         packet::Headers,
-        record::{BufferId, Context, Point},
+        record::{Context, Point, SkbId},
     };
 
     use super::*;
@@ -475,7 +475,7 @@ mod tests {
             0x45, 0, 0, 28, 0, 1, 0, 0, 64, 17, 0, 0, 192, 0, 2, 1, 192, 0, 2, 2, 4, 0, 0, 9, 0, 8,
             0, 0,
         ];
-        let at = Context::bare(Time(1), Point::Ingress, BufferId(1));
+        let at = Context::bare(Time(1), Point::Ingress, SkbId(1));
         let hit = ProbeHit::new(at, Headers::parse(&datagram, None, 0).expect("it is a packet"));
         let mut table = Table::default();
         for _ in 0..MAX_FLOWS {

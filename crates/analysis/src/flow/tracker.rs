@@ -10,7 +10,7 @@ use tracer_model::{
     net::{Direction, Endpoint, Proto},
     packet::{Fingerprint, Fragment, Transport},
     recent::Recent,
-    record::{BufferId, Call, NatChoice, NatSide, Observation, Point, Release},
+    record::{Call, NatChoice, NatSide, Observation, Point, Release, SkbId},
     time::Time,
 };
 
@@ -46,7 +46,7 @@ pub(crate) struct Tracker {
     packets: Numbered<PacketId, Box<Packet>>,
     lingering: VecDeque<PacketId>,
     held: VecDeque<(Time, PacketId)>,
-    buffers: FxHashMap<BufferId, PacketId>,
+    skbs: FxHashMap<SkbId, PacketId>,
     /// The flow of each datagram whose first fragment was seen. The others have no ports.
     fragments: FxHashMap<(IpAddr, IpAddr, u32), (FlowId, bool)>,
     /// The latest flow of each client's UDP socket.
@@ -54,7 +54,7 @@ pub(crate) struct Tracker {
     /// The same for the clients whose last request IPsec encrypted.
     sealed_clients: Recent<Endpoint, FlowId, MAX_PACKETS>,
     /// The calls in buffers whose packets have had no hop yet.
-    early_functions: Recent<BufferId, (Fingerprint, Vec<FunctionCall>), MAX_PACKETS>,
+    early_functions: Recent<SkbId, (Fingerprint, Vec<FunctionCall>), MAX_PACKETS>,
     /// Emptied lists of hops, to save allocating one for each packet.
     spare: Vec<Vec<ProbeHit>>,
     last_id: u64,
@@ -111,9 +111,9 @@ impl Tracker {
         {
             return;
         }
-        let by_buffer = self.buffers.get(&hit.at.buffer).and_then(|id| self.packets.get(*id));
+        let by_skb = self.skbs.get(&hit.at.skb).and_then(|id| self.packets.get(*id));
         if hit.is_sealed()
-            && let Some(packet) = by_buffer
+            && let Some(packet) = by_skb
             && let Some(hit) = sealed::next_hop(packet, &hit, facts)
         {
             if let Some(flow) = self.flows.peek(packet.flow).filter(|flow| !flow.two_way) {
@@ -123,10 +123,10 @@ impl Tracker {
         }
         // Whoever read an ordinary capture has told its packets apart already.
         let is_settled = facts.is_packets_only();
-        let by_buffer = by_buffer.filter(|packet| {
+        let by_skb = by_skb.filter(|packet| {
             is_settled || (packet.continues_with(&hit, facts) && packet.still_holds(&hit, facts))
         });
-        let (known, (flow, forward)) = match by_buffer {
+        let (known, (flow, forward)) = match by_skb {
             Some(packet) => (Some(packet.id), (packet.flow, packet.forward)),
             None => {
                 let place = self.flow_of(&hit, facts);
@@ -145,7 +145,7 @@ impl Tracker {
         {
             flow.learn_from_call(call);
         }
-        self.buffers.insert(hit.at.buffer, id);
+        self.skbs.insert(hit.at.skb, id);
         if let Some(packet) = self.packets.get_mut(id) {
             if packet.dns.is_none() {
                 packet.dns = hit.headers.dns(bytes).map(Arc::new);
@@ -160,7 +160,7 @@ impl Tracker {
     /// A function's call is kept beside its packet's hops, so that asking for it changes no diagnosis.
     fn function(&mut self, call: FunctionCall, hit: &ProbeHit) {
         let print = hit.headers.fingerprint();
-        let packet = self.buffers.get(&hit.at.buffer).and_then(|id| self.packets.get_mut(*id));
+        let packet = self.skbs.get(&hit.at.skb).and_then(|id| self.packets.get_mut(*id));
         match packet {
             Some(packet)
                 if packet.first().headers.fingerprint() == print
@@ -168,18 +168,18 @@ impl Tracker {
             {
                 packet.add_function(call);
             }
-            _ => match self.early_functions.get(&hit.at.buffer) {
+            _ => match self.early_functions.get(&hit.at.skb) {
                 Some((known, calls)) if *known == print && calls.len() < MAX_FUNCTIONS => {
                     calls.push(call)
                 }
-                _ => self.early_functions.insert(hit.at.buffer, (print, vec![call])),
+                _ => self.early_functions.insert(hit.at.skb, (print, vec![call])),
             },
         }
     }
 
     /// Makes a packet that egress programs have rewritten the one that leaves. False if it is not known.
     fn take_for_egress(&mut self, hit: &mut ProbeHit) -> bool {
-        let packet = self.buffers.get(&hit.at.buffer).and_then(|id| self.packets.get_mut(*id));
+        let packet = self.skbs.get(&hit.at.skb).and_then(|id| self.packets.get_mut(*id));
         let last = packet.and_then(|packet| packet.hits.last_mut());
         let Some(last) = last.filter(|last| last.is_egress() && last.at.link == hit.at.link) else {
             return false;
@@ -193,7 +193,7 @@ impl Tracker {
 
     fn note_programs(&mut self, hit: &mut ProbeHit, id: PacketId, facts: &Facts) {
         let Some(packet) = self.packets.get(id) else { return };
-        let earlier = packet.hits.iter().rfind(|earlier| earlier.at.buffer == hit.at.buffer);
+        let earlier = packet.hits.iter().rfind(|earlier| earlier.at.skb == hit.at.skb);
         let (Some(earlier), Some(flow)) = (earlier, self.flows.get(packet.flow)) else { return };
         hit.work = programs::work_between(earlier, hit, flow, facts).map(Arc::new);
         flow.learn_from_programs(hit, packet.forward);
@@ -253,7 +253,7 @@ impl Tracker {
         if std::mem::take(&mut packet.held) {
             self.lingering.push_back(id);
         }
-        if let Some((print, calls)) = self.early_functions.get(&hit.at.buffer) {
+        if let Some((print, calls)) = self.early_functions.get(&hit.at.skb) {
             let is_own = |call: &FunctionCall| {
                 *print == hit.headers.fingerprint() && hit.at.time.since(call.time) < LINGER
             };
@@ -517,8 +517,8 @@ impl Tracker {
     /// Lets go of a packet that has been handed on.
     pub(crate) fn forget(&mut self, mut packet: Box<Packet>) {
         for hit in &packet.hits {
-            if self.buffers.get(&hit.at.buffer) == Some(&packet.id) {
-                self.buffers.remove(&hit.at.buffer);
+            if self.skbs.get(&hit.at.skb) == Some(&packet.id) {
+                self.skbs.remove(&hit.at.skb);
             }
         }
         packet.hits.clear();

@@ -17,7 +17,7 @@ impl Anonymizer {
         Context {
             time: context.time,
             point: self.point(context.point),
-            buffer: context.buffer,
+            skb: context.skb,
             link: context.link,
             in_link: context.in_link,
             route_link: context.route_link,

@@ -105,7 +105,7 @@ impl Importer {
         let is_any = header.heading != Heading::Unknown && header.index.is_none();
         let place =
             Place { link, heading: header.heading, is_any, is_for_other: header.is_for_other };
-        let Some((buffer, in_link)) = self.ways.identify(self.now, place, &headers, &bytes) else {
+        let Some((skb, in_link)) = self.ways.identify(self.now, place, &headers, &bytes) else {
             self.skipped.count(Reason::Repeated);
             return Ok(());
         };
@@ -118,7 +118,7 @@ impl Importer {
             macs,
             length_kib,
             inner_at,
-            ..Context::bare(self.now, point, buffer)
+            ..Context::bare(self.now, point, skb)
         };
         self.give(Record::Observation(Observation { context, bytes, headers }), out);
         Ok(())

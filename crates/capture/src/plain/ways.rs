@@ -8,7 +8,7 @@ use tracer_model::{
     net::{IfIndex, Tuple},
     packet::{Fingerprint, Headers, Transport},
     recent::Recent,
-    record::BufferId,
+    record::SkbId,
     time::Time,
 };
 
@@ -36,7 +36,7 @@ pub(super) struct Place {
 type Key = (Fingerprint, [u8; 16]);
 
 struct Way {
-    buffer: BufferId,
+    skb: SkbId,
     time: Time,
     places: Vec<Place>,
     /// As it was first and last seen.
@@ -60,7 +60,7 @@ impl Ways {
         place: Place,
         headers: &Headers,
         bytes: &[u8],
-    ) -> Option<(BufferId, Option<IfIndex>)> {
+    ) -> Option<(SkbId, Option<IfIndex>)> {
         let key = (headers.fingerprint(), start_of_payload(headers, bytes));
         let known = self.ways.peek(&key);
         if known.is_some_and(|way| way.is_copied_up(time, place, headers.tuple)) {
@@ -74,7 +74,7 @@ impl Ways {
             self.ways.insert(
                 key,
                 Way {
-                    buffer: BufferId(self.count),
+                    skb: SkbId(self.count),
                     time,
                     places: Vec::new(),
                     tuples: [headers.tuple; 2],
@@ -85,7 +85,7 @@ impl Ways {
         (way.time, way.tuples[1]) = (time, headers.tuple);
         way.places.push(place);
         let came_in = way.places.iter().rfind(|place| place.heading == Heading::In);
-        Some((way.buffer, came_in.map(|place| place.link)))
+        Some((way.skb, came_in.map(|place| place.link)))
     }
 
     /// A large TCP packet is cut into segments just before a link that cannot take it whole. Each would pass for

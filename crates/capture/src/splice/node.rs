@@ -134,7 +134,7 @@ fn hash(record: &Record) -> u64 {
     record.time().hash(&mut hasher);
     match record {
         Record::Observation(Observation { context: at, bytes, .. }) => {
-            (at.buffer, at.link, mem::discriminant(&at.point), bytes).hash(&mut hasher)
+            (at.skb, at.link, mem::discriminant(&at.point), bytes).hash(&mut hasher)
         }
         _ => serde_json::to_vec(&Note::of(record)).ok().hash(&mut hasher),
     }

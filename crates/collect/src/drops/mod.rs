@@ -15,7 +15,7 @@ use tracer_model::{
     decision::Engine,
     facts::Facts,
     recent::Recent,
-    record::{BufferId, Dropped, Point},
+    record::{Dropped, Point, SkbId},
 };
 
 use crate::{
@@ -40,7 +40,7 @@ pub(crate) struct Drops {
     modules: Vec<String>,
     module_checks: Throttle,
     /// Of the drops that are yet to come. Another processor's events can lie between the two.
-    stacks: Recent<BufferId, Vec<String>, 256>,
+    stacks: Recent<SkbId, Vec<String>, 256>,
 }
 
 impl Drops {
@@ -84,7 +84,7 @@ impl Collector for Drops {
             Source::Drop => self.dropped(event),
             Source::Stack => {
                 let stack = self.stack(&event.section()?);
-                self.stacks.insert(event.buffer, stack);
+                self.stacks.insert(event.skb, stack);
                 Some(Decoded::Nothing)
             }
             Source::Function => {
@@ -118,10 +118,10 @@ impl Drops {
             function: self.function(section.location),
             in_pod: event.has(Event::IN_POD),
             table_full: section.table_full != 0,
-            stack: self.stacks.peek(&event.buffer).cloned().unwrap_or_default(),
+            stack: self.stacks.peek(&event.skb).cloned().unwrap_or_default(),
             ..Dropped::default()
         };
-        self.stacks.remove(&event.buffer);
+        self.stacks.remove(&event.skb);
         // A qdisc's reason is kept where segmentation keeps an offset, and `tbf` does not set it again for
         // the segments that it cuts. The kernel then passes that offset on as if it were a reason.
         if dropped.freed_in(&["tcf_kfree_skb_list"]) && dropped.engine() != Engine::TrafficControl {

@@ -8,7 +8,7 @@ use tracer_model::{
     net::{Proto, Tuple},
     packet::{Fingerprint, Ip},
     recent::Recent,
-    record::{BufferId, Observation, Point, Seal},
+    record::{Observation, Point, Seal, SkbId},
 };
 
 use super::{
@@ -31,7 +31,7 @@ pub(super) struct Ipsec {
     tables: Tables,
     reads: Throttle,
     /// What the probe has said of the packet that comes in next in each buffer.
-    decrypted: Recent<BufferId, DecryptedSection, ARRIVALS>,
+    decrypted: Recent<SkbId, DecryptedSection, ARRIVALS>,
     /// By a hash of the buffer.
     arrivals: Box<[Option<(Fingerprint, Arrival)>; ARRIVALS]>,
 }
@@ -61,7 +61,7 @@ impl Ipsec {
 
     pub(super) fn note_decrypted(&mut self, event: &RawEvent) {
         if let Some(section) = event.section() {
-            self.decrypted.insert(event.buffer, section);
+            self.decrypted.insert(event.skb, section);
         }
     }
 
@@ -69,13 +69,13 @@ impl Ipsec {
         if event.has(Event::SEALED) {
             observation.context.seal = Some(seal_of(observation));
         } else if observation.context.point == Point::Ingress {
-            if let Some(section) = self.decrypted.peek(&event.buffer).copied() {
-                self.decrypted.remove(&event.buffer);
+            if let Some(section) = self.decrypted.peek(&event.skb).copied() {
+                self.decrypted.remove(&event.skb);
                 observation.context.seal = self.seal_of_decrypted(section);
             }
             let arrival =
                 Arrival { tuple: observation.headers.wire(), seal: observation.context.seal };
-            self.arrivals[place(event.buffer)] = Some((observation.headers.fingerprint(), arrival));
+            self.arrivals[place(event.skb)] = Some((observation.headers.fingerprint(), arrival));
         }
     }
 
@@ -111,8 +111,8 @@ impl Ipsec {
             Some(_) => None,
             None => {
                 let own = observation.headers.fingerprint();
-                let arrival = self.arrivals[place(observation.context.buffer)]
-                    .filter(|(seen, _)| *seen == own);
+                let arrival =
+                    self.arrivals[place(observation.context.skb)].filter(|(seen, _)| *seen == own);
                 faults::of_plain(
                     &self.tables,
                     observation,
@@ -127,8 +127,8 @@ impl Ipsec {
     }
 }
 
-fn place(buffer: BufferId) -> usize {
-    buffer.0 as usize % ARRIVALS
+fn place(skb: SkbId) -> usize {
+    skb.0 as usize % ARRIVALS
 }
 
 /// Of an ESP packet, which may be inside UDP.

@@ -106,7 +106,7 @@ pub(super) fn decode(
     Some(Call {
         time: event.time,
         namespace,
-        socket: SocketId(event.buffer.0),
+        socket: SocketId(event.skb.0),
         tuple,
         process,
         state,

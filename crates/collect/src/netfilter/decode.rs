@@ -28,11 +28,11 @@ pub(super) struct RuleHit {
 pub(super) struct Jumps(HashMap<u64, (u64, Vec<u64>)>);
 
 impl Jumps {
-    pub(super) fn note(&mut self, buffer: u64, rule: RuleSection) {
+    pub(super) fn note(&mut self, skb: u64, rule: RuleSection) {
         if self.0.len() >= MAX_CHAINS {
             self.0.clear();
         }
-        let (chain, jumps) = self.0.entry(buffer).or_default();
+        let (chain, jumps) = self.0.entry(skb).or_default();
         if *chain != rule.chain {
             jumps.clear();
         }
@@ -43,10 +43,10 @@ impl Jumps {
         jumps.push(rule.handle);
     }
 
-    pub(super) fn verdict(&mut self, buffer: u64, verdict: &VerdictSection) -> RuleHit {
+    pub(super) fn verdict(&mut self, skb: u64, verdict: &VerdictSection) -> RuleHit {
         let taken = verdict.jumps.taken as usize;
         let mut jumps: Vec<_> = verdict.jumps.first.into_iter().take(taken).collect();
-        if let Some((chain, later)) = self.0.remove(&buffer)
+        if let Some((chain, later)) = self.0.remove(&skb)
             && chain == verdict.rule.chain
         {
             // The others are of earlier packets in this buffer, which came to no verdict.

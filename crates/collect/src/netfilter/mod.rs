@@ -19,7 +19,7 @@ use tracer_model::{
     decision::Engine,
     facts::Facts,
     net::Tuple,
-    record::{BufferId, Fact, Observation, Point, Record},
+    record::{Fact, Observation, Point, Record, SkbId},
     rule::Action,
     time::Time,
 };
@@ -43,7 +43,7 @@ pub(crate) struct Netfilter {
     has_reasons: bool,
     jumps: Jumps,
     /// Buffers that a rule was seen to drop, and that are yet to be freed.
-    condemned: FxHashSet<BufferId>,
+    condemned: FxHashSet<SkbId>,
     /// The ports that were last found taken, and the reply tuple that they are for.
     ports_taken: Option<(Tuple, Option<Vec<u16>>)>,
     port_counts: Throttle,
@@ -71,7 +71,7 @@ impl Netfilter {
     fn verdict(&mut self, event: &RawEvent, facts: &Facts) -> Option<Point> {
         // The probe may have been attached since the start.
         self.sees_rules = !self.has_rule_spells;
-        let hit = self.jumps.verdict(event.header.buffer, &event.section()?);
+        let hit = self.jumps.verdict(event.header.skb, &event.section()?);
         if event.has(Event::SEALED) {
             return None;
         }
@@ -82,7 +82,7 @@ impl Netfilter {
                 if self.condemned.len() >= MAX_CONDEMNED {
                     self.condemned.clear();
                 }
-                self.condemned.insert(packet.context.buffer);
+                self.condemned.insert(packet.context.skb);
             }
             Action::Dnat | Action::Snat if packet.headers.tunnel.is_none() => {}
             _ => return None,
@@ -102,7 +102,7 @@ impl Collector for Netfilter {
     fn decode(&mut self, event: &RawEvent, facts: &Facts) -> Option<Decoded> {
         let point = match event.source {
             Source::Jump => {
-                self.jumps.note(event.header.buffer, event.section()?);
+                self.jumps.note(event.header.skb, event.section()?);
                 None
             }
             Source::Verdict => self.verdict(event, facts),
@@ -144,7 +144,7 @@ impl Collector for Netfilter {
         let Point::Drop(dropped) = &observation.context.point else { return };
         let is_sealed = observation.context.seal.is_some();
         let dropper = match dropped.engine() {
-            _ if self.condemned.remove(&observation.context.buffer) => return,
+            _ if self.condemned.remove(&observation.context.skb) => return,
             Engine::Netfilter if dropped.freed_in(&["nft_do_chain"]) => Dropper::Nftables,
             // The rule probe reports nftables' drops, but not what it queues, nor those of encrypted packets.
             Engine::Netfilter if self.sees_rules && !dropped.by_queue() && !is_sealed => {

@@ -39,12 +39,12 @@ impl Inside {
     pub(super) fn take(&mut self, observation: &Observation) -> Option<Waiting> {
         let fingerprint = observation.headers.fingerprint();
         let alike = self.packets.get_mut(&fingerprint)?;
-        let is_in_buffer = |it: &Waiting| matches!(&it.pass, Some(pass) if pass.observation.context.buffer == observation.context.buffer);
+        let is_in_skb = |it: &Waiting| matches!(&it.pass, Some(pass) if pass.observation.context.skb == observation.context.skb);
         let (place, _) = alike
             .iter()
             .enumerate()
             .filter(|(_, it)| it.drop.is_none())
-            .max_by_key(|(_, it)| is_in_buffer(it))?;
+            .max_by_key(|(_, it)| is_in_skb(it))?;
         let waiting = alike.remove(place);
         if alike.is_empty() {
             self.packets.remove(&fingerprint);

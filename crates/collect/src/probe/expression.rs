@@ -159,7 +159,7 @@ impl Assembler {
         if is_indexed {
             self.put(ALU64 | Operator::Add as u8, at, Value::In(INDEX));
         }
-        let buffer = if mark == Room::IN_CONTEXT {
+        let skb = if mark == Room::IN_CONTEXT {
             // This helper knows where the packet ends, and takes an offset of 32 bits.
             self.fail_if(JUMP | IF_GREATER, at, Value::Constant(u16::MAX.into()));
             self.put(ALU64 | MOVE, first, Value::In(SOURCE));
@@ -175,7 +175,7 @@ impl Assembler {
             self.put(ALU64 | Operator::Add as u8, third, Value::In(at));
             first
         };
-        self.sum(buffer, FRAME, Value::Constant(i32::from(READ).cast_unsigned()));
+        self.sum(skb, FRAME, Value::Constant(i32::from(READ).cast_unsigned()));
         let helper = if mark == Room::IN_CONTEXT { SKB_LOAD_BYTES } else { PROBE_READ_KERNEL };
         self.put(CALL, RESULT, Value::Constant(helper));
         self.put(ALU64 | MOVE, first, Value::In(RESULT));

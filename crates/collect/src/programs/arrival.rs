@@ -24,13 +24,13 @@ pub(super) fn as_it_came(later: &Observation, link: IfIndex, tuple: Tuple) -> Op
         let ports = [tuple.sport, tuple.dport].map(u16::to_be_bytes);
         bytes.get_mut(ports_at..ports_at + 4)?.copy_from_slice(ports.as_flattened());
     }
-    let Context { time, buffer, gso_size, length_kib, .. } = later.context;
+    let Context { time, skb, gso_size, length_kib, .. } = later.context;
     let context = Context {
         link: Some(link),
         in_link: Some(link),
         gso_size,
         length_kib,
-        ..Context::bare(time, Point::Ingress, buffer)
+        ..Context::bare(time, Point::Ingress, skb)
     };
     let earlier = Observation::new(context, bytes.into())?;
     Some(earlier).filter(|it| {

@@ -24,8 +24,7 @@ use tracer_model::{
     net::{Endpoint, IfIndex, Tuple},
     recent::Recent,
     record::{
-        BufferId, Call, CallState, Fact, Hook, Link, LinkKind, MapEntry, Observation, Point,
-        XdpDrops,
+        Call, CallState, Fact, Hook, Link, LinkKind, MapEntry, Observation, Point, SkbId, XdpDrops,
     },
     time::Time,
 };
@@ -66,7 +65,7 @@ pub(crate) struct Programs {
     has_tc_reasons: bool,
     reader: Reader,
     links: FxHashMap<IfIndex, (Time, OnLink)>,
-    arrivals: Recent<BufferId, (IfIndex, Tuple), MAX_ARRIVALS>,
+    arrivals: Recent<SkbId, (IfIndex, Tuple), MAX_ARRIVALS>,
     maps: Vec<ServiceMap>,
     map_searches: Throttle,
     services: ServiceMaps,
@@ -163,7 +162,7 @@ impl Collector for Programs {
         }
         let section: ArrivalSection = event.section()?;
         self.arrivals
-            .insert(event.buffer, (IfIndex::new(section.ifindex as u32)?, tuple(section.tuple)));
+            .insert(event.skb, (IfIndex::new(section.ifindex as u32)?, tuple(section.tuple)));
         Some(Decoded::Nothing)
     }
 
@@ -196,8 +195,8 @@ impl Collector for Programs {
     }
 
     fn earlier(&mut self, observation: &Observation) -> Option<Observation> {
-        let &(link, tuple) = self.arrivals.peek(&observation.context.buffer)?;
-        self.arrivals.remove(&observation.context.buffer);
+        let &(link, tuple) = self.arrivals.peek(&observation.context.skb)?;
+        self.arrivals.remove(&observation.context.skb);
         arrival::as_it_came(observation, link, tuple)
     }
 

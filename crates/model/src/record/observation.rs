@@ -68,7 +68,8 @@ impl Observation {
 pub struct Context {
     pub time: Time,
     pub point: Point,
-    pub buffer: BufferId,
+    #[serde(rename = "buffer")]
+    pub skb: SkbId,
     /// The packet's device; for a packet inside a pod, the node's end of the pod's link.
     pub link: Option<IfIndex>,
     /// The link that it last came in by. None if the node sent it.
@@ -94,14 +95,14 @@ pub struct Context {
 
 impl Context {
     /// Of a packet about which nothing else is known.
-    pub fn bare(time: Time, point: Point, buffer: BufferId) -> Self {
+    pub fn bare(time: Time, point: Point, skb: SkbId) -> Self {
         let (link, in_link, route_link, mark, macs) = Default::default();
         let (gso_size, length_kib, inner_at, nat, seal) = Default::default();
         let tracking = Tracking::None;
         Self {
             time,
             point,
-            buffer,
+            skb,
             link,
             in_link,
             route_link,
@@ -120,7 +121,7 @@ impl Context {
 /// Tells the kernel's buffers apart. One is reused as soon as it is free, and means nothing on another
 /// node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct BufferId(pub u64);
+pub struct SkbId(pub u64);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Macs {

@@ -9,8 +9,8 @@ use tracer_model::{
     cluster::{ClusterFact, ObjectName, Origin, Pod},
     net::IfIndex,
     record::{
-        BufferId, Context, Dropped, End, Ending, Fact, Link, LinkKind, LossCause, Observation,
-        Point, Record,
+        Context, Dropped, End, Ending, Fact, Link, LinkKind, LossCause, Observation, Point, Record,
+        SkbId,
     },
 };
 
@@ -79,7 +79,7 @@ impl Node {
             let context = Context {
                 link: IfIndex::new(link),
                 in_link: IfIndex::new(1),
-                ..Context::bare(self.now, point, BufferId(self.packets.into()))
+                ..Context::bare(self.now, point, SkbId(self.packets.into()))
             };
             self.feed(Record::Observation(
                 Observation::new(context, bytes.clone().into()).unwrap(),

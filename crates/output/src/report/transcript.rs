@@ -34,16 +34,16 @@ impl Write for Buffer {
 
 pub(super) struct Transcript {
     text: Text<Buffer>,
-    buffer: Buffer,
+    skb: Buffer,
     lines: VecDeque<String>,
     left_out: u64,
 }
 
 impl Transcript {
     pub(super) fn new() -> Self {
-        let buffer = Buffer::default();
-        let text = Text::new(buffer.clone(), false, false, TimeZone::UTC);
-        Self { text, buffer, lines: VecDeque::new(), left_out: 0 }
+        let skb = Buffer::default();
+        let text = Text::new(skb.clone(), false, false, TimeZone::UTC);
+        Self { text, skb, lines: VecDeque::new(), left_out: 0 }
     }
 
     pub(crate) fn of_finding(finding: &Finding, wording: &Wording) -> io::Result<String> {
@@ -59,7 +59,7 @@ impl Transcript {
     }
 
     fn collect(&mut self) {
-        for line in String::from_utf8_lossy(&self.buffer.0.take()).lines() {
+        for line in String::from_utf8_lossy(&self.skb.0.take()).lines() {
             self.lines.push_back(clip(line));
             if self.lines.len() > HEAD + TAIL {
                 self.lines.remove(HEAD);

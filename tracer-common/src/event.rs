@@ -135,7 +135,7 @@ impl Event {
     /// It has a VLAN tag.
     pub const TAGGED: u16 = 1 << 4;
     /// It is the packet that was last seen in this buffer, now encrypted by IPsec.
-    pub const SEALED: u16 = 1 << 5;
+    pub const ENCRYPTED: u16 = 1 << 5;
     /// It is an encrypted tunnel's own packet, of no followed flow, and it is being dropped.
     pub const UNFOLLOWED: u16 = 1 << 6;
     /// It matches the user's pcap expression.

@@ -84,8 +84,8 @@ impl Spot {
 #[inline(never)]
 pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
     // The flow of an encrypted packet is everybody's, and is not to be followed.
-    if parsed.is_esp() && is_sealed(parsed, spot) {
-        (spot.time, spot.flags) = (now(), spot.flags | Event::SEALED);
+    if parsed.is_esp() && is_encrypted(parsed, spot) {
+        (spot.time, spot.flags) = (now(), spot.flags | Event::ENCRYPTED);
         return Interest::Routine;
     }
     let mut other = Tuple::default();
@@ -259,7 +259,7 @@ fn is_still_inside(carried: &Carried, spot: &Spot) -> bool {
 
 /// Whether an ESP packet is in the buffer of a wanted packet that has yet to leave. IPsec encrypts in place.
 #[inline(never)]
-fn is_sealed(parsed: &Parsed, spot: &Spot) -> bool {
+fn is_encrypted(parsed: &Parsed, spot: &Spot) -> bool {
     let carried = memory().carried(spot.skb);
     !spot.arriving
         && carried.skb.get() == spot.skb

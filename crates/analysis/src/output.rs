@@ -38,7 +38,7 @@ impl TracedPacket<'_> {
     /// The tuples that its flow's records are known by, each the same for both directions. Some come twice.
     pub fn tuples(&self) -> impl Iterator<Item = Tuple> {
         let seen =
-            self.packet.hits.iter().filter(|hit| !hit.is_sealed()).map(|hit| hit.headers.flow());
+            self.packet.hits.iter().filter(|hit| !hit.is_encrypted()).map(|hit| hit.headers.flow());
         [self.flow.ends.original, self.flow.ends.translated]
             .into_iter()
             .chain(seen)

@@ -107,7 +107,7 @@ impl Selection {
             _ => None,
         };
         // An ESP packet's own flow is everybody's.
-        if at.seal.is_some() && at.point != Point::Ingress {
+        if at.esp.is_some() && at.point != Point::Ingress {
             return self.takes_all || self.carried.peek(&at.skb).is_some();
         }
         let ends = entry.into_iter().flat_map(|entry| [entry.original, entry.reply.reversed()]);

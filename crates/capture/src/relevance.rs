@@ -110,7 +110,7 @@ impl<'a> Relevance<'a> {
             Fact::Sockets(sockets) => {
                 !matches!(sockets.namespace.pod(), Some(pod) if !self.links.contains(&pod))
             }
-            Fact::Interior(interior) => self.links.contains(&interior.pod),
+            Fact::PodNetns(pod_netns) => self.links.contains(&pod_netns.pod),
             Fact::VirtualService(service) => self.ends.contains(&service.address),
             Fact::PodsRoutableFrom(peer) => has_address(peer),
             Fact::Cluster(ClusterFact::Pod(pod)) => pod.addresses.iter().any(has_address),
@@ -132,13 +132,13 @@ impl<'a> Relevance<'a> {
         };
         let tuples = [Some(headers.flow()), entry.map(|it| it.original), entry.map(|it| it.reply)];
         // The bytes of a packet that IPsec has encrypted say nothing of its flow.
-        let is_sealed = context.seal.is_some() && self.skbs.contains(&context.skb);
+        let is_encrypted = context.esp.is_some() && self.skbs.contains(&context.skb);
         let is_fragment = headers.fragment.is_later()
             && [headers.tuple.src, headers.tuple.dst].iter().all(|it| self.addresses.contains(it));
         let is_own = tuples.into_iter().flatten().any(|tuple| self.has(tuple));
         if is_own {
             tuples.into_iter().flatten().for_each(|tuple| self.add(tuple));
-        } else if !is_sealed && !is_fragment {
+        } else if !is_encrypted && !is_fragment {
             self.skbs.remove(&context.skb);
             return false;
         }

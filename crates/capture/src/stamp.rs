@@ -7,7 +7,7 @@ use bytes::{Buf, BufMut};
 use serde::{Deserialize, Serialize};
 use tracer_model::{
     net::{IfIndex, Proto, Tuple},
-    record::{Context, Entry, EntryState, Macs, Point, Seal, SkbId, Tracking},
+    record::{Context, Entry, EntryState, Esp, Macs, Point, SkbId, Tracking},
     time::Time,
 };
 
@@ -105,7 +105,7 @@ impl Draft {
             (IS_REPLY, entry.is_some_and(|entry| entry.is_reply)),
             (CONFIRMED, entry.is_some_and(|entry| entry.confirmed)),
             (HAS_SWITCH_ENTRY, zone.is_some()),
-            (HAS_SEAL, at.seal.is_some()),
+            (HAS_SEAL, at.esp.is_some()),
         ];
         out.put_u8(flags.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag).sum());
         out.put_u16_le(shared.point.0);
@@ -133,9 +133,9 @@ impl Draft {
             put_tuple(out, &entry.original);
             put_tuple(out, &entry.reply);
         }
-        if let Some(seal) = at.seal {
-            put_tuple(out, &seal.outer);
-            out.put_u32_le(seal.spi);
+        if let Some(esp) = at.esp {
+            put_tuple(out, &esp.outer);
+            out.put_u32_le(esp.spi);
         }
     }
 
@@ -229,7 +229,7 @@ fn observation(mut bytes: &[u8]) -> Option<Kind> {
         time: Time::default(),
         point: Point::Ingress,
         nat: None,
-        seal: None,
+        esp: None,
     };
     if has(HAS_SWITCH_ENTRY) {
         let zone = bytes.try_get_u16_le().ok()?;
@@ -237,7 +237,7 @@ fn observation(mut bytes: &[u8]) -> Option<Kind> {
         context.tracking = Tracking::Ovs { zone, entry };
     }
     if has(HAS_SEAL) {
-        context.seal = Some(Seal { outer: tuple(&mut bytes)?, spi: bytes.try_get_u32_le().ok()? });
+        context.esp = Some(Esp { outer: tuple(&mut bytes)?, spi: bytes.try_get_u32_le().ok()? });
     }
     Some(Kind::Observation(context, shared))
 }

@@ -176,12 +176,12 @@ impl Collectors {
 
     /// The drop of an encrypted tunnel's own packet, which has a seal if traced flows use that tunnel.
     fn tunnel_drop(&mut self, mut observation: Observation) {
-        let Some(seal) = observation.context.seal else { return };
+        let Some(esp) = observation.context.esp else { return };
         for collector in &mut self.all {
             collector.explain_drop(&mut observation, &mut self.stream);
         }
         let (time, is_inbound) =
-            (observation.context.time, self.stream.facts.is_local(seal.outer.dst));
+            (observation.context.time, self.stream.facts.is_local(esp.outer.dst));
         if let Point::Drop(dropped) = observation.context.point
             && matches!(
                 dropped.engine(),
@@ -190,7 +190,7 @@ impl Collectors {
         {
             self.stream.fact(
                 time,
-                Fact::TunnelDrop(TunnelDrop { time, outer: seal.outer, is_inbound, dropped }),
+                Fact::TunnelDrop(TunnelDrop { time, outer: esp.outer, is_inbound, dropped }),
             );
         }
     }

@@ -95,7 +95,7 @@ impl RawEvent {
                 _ => Tracking::None,
             },
             nat: None,
-            seal: None,
+            esp: None,
         }
     }
 }

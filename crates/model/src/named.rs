@@ -8,7 +8,7 @@ use std::{fmt, net::IpAddr};
 use crate::{
     cluster::ObjectName,
     net::{Endpoint, IfIndex, Mac},
-    record::{PolicyAction, PolicyRule, Route, RouteKind, RouteTable},
+    record::{IpRule, IpRuleAction, Route, RouteKind, RouteTable},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -91,7 +91,7 @@ pub struct NamedRoute {
     /// The name of the route's link.
     pub link: Option<String>,
     /// The policy rule that decided, unless it is the one that looks in the main table for everything.
-    pub rule: Option<PolicyRule>,
+    pub rule: Option<IpRule>,
 }
 
 impl fmt::Display for NamedRoute {
@@ -123,7 +123,7 @@ impl fmt::Display for NamedRoute {
     }
 }
 
-impl fmt::Display for PolicyRule {
+impl fmt::Display for IpRule {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}:{}", self.priority, if self.inverted { " not" } else { "" })?;
         match self.from {
@@ -134,8 +134,8 @@ impl fmt::Display for PolicyRule {
         write_part(out, "fwmark", self.mark.map(|(value, mask)| format!("{value:#x}/{mask:#x}")))?;
         write_part(out, "iif", self.in_link.as_ref())?;
         match self.action {
-            PolicyAction::Lookup(table) => write!(out, " lookup {}", table.0),
-            PolicyAction::Refuse(kind) => write!(out, " {kind}"),
+            IpRuleAction::Lookup(table) => write!(out, " lookup {}", table.0),
+            IpRuleAction::Refuse(kind) => write!(out, " {kind}"),
         }
     }
 }

@@ -63,7 +63,7 @@ prop_compose! {
         let point = objection.map_or(point.context.point.clone(), |words| Point::Objection(words.into()));
         let (time, buffer, inner_at, nat) = (Time(time), SkbId(buffer), packet.context.inner_at, nat.context.nat.clone());
         let context = Context {
-            seal: None,
+            esp: None,
             time, point, buffer, link, in_link, route_link, mark, macs, gso_size, length_kib, inner_at, tracking, nat,
         };
         Record::Observation(Observation::new(context, packet.bytes.clone()).expect("it was read before"))

@@ -35,15 +35,15 @@ impl Changes {
             Fact::Route(route) => self.route_effect(route, false, facts),
             Fact::RouteGone(route) => self.route_effect(route, true, facts),
             Fact::Neighbour(neighbour) => self.neighbour_effect(neighbour, facts),
-            Fact::TunnelPeer(peer) | Fact::TunnelPeerGone(peer) => {
-                let before = facts.tunnel_peer(peer.link, peer.mac)?;
+            Fact::FdbEntry(peer) | Fact::FdbEntryGone(peer) => {
+                let before = facts.fdb_entry(peer.link, peer.mac)?;
                 let after = match fact {
-                    Fact::TunnelPeerGone(_) if before == peer.remote => None,
-                    Fact::TunnelPeer(_) if before != peer.remote => Some(peer.remote),
+                    Fact::FdbEntryGone(_) if before == peer.remote => None,
+                    Fact::FdbEntry(_) if before != peer.remote => Some(peer.remote),
                     _ => return None,
                 };
                 let link = facts.link_name(peer.link).into_owned();
-                let change = Change::TunnelPeer { link, mac: peer.mac, before, after };
+                let change = Change::FdbEntry { link, mac: peer.mac, before, after };
                 Some(warning(change, Subject::Mac(peer.mac), vec![before, peer.remote]))
             }
             Fact::Link(link) => {

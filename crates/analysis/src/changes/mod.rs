@@ -57,7 +57,7 @@ pub(crate) struct Changes {
 pub(crate) fn alters_the_node(fact: &Fact, facts: &Facts) -> bool {
     match fact {
         Fact::LinkGone(_) | Fact::AddressGone(_) | Fact::Route(_) | Fact::RouteGone(_) => true,
-        Fact::TunnelPeer(_) | Fact::TunnelPeerGone(_) | Fact::PolicyRules(_) => true,
+        Fact::FdbEntry(_) | Fact::FdbEntryGone(_) | Fact::IpRules(_) => true,
         Fact::SettingGone(_) | Fact::VirtualServiceGone(_) => true,
         Fact::Link(link) => {
             matches!(facts.link(link.index), Some(known) if known.up && known != link)

@@ -79,7 +79,7 @@ fn link_layer_note(case: &Case, drop: &PacketDrop) -> Option<DropNote> {
         facts.link(out_link)?.kind,
         LinkKind::Vxlan { remote: None, is_external: false, .. }
     );
-    if needs_entry && packet.tunnel.is_none() && facts.tunnel_peer(out_link, mac).is_none() {
+    if needs_entry && packet.tunnel.is_none() && facts.fdb_entry(out_link, mac).is_none() {
         return Some(DropNote::NoForwardingEntry { mac, link });
     }
     None

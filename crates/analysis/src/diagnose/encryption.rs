@@ -7,7 +7,7 @@ use tracer_model::{
     finding::{Cause, WireGuardFault},
     net::IfIndex,
     packet::TunnelKind,
-    record::{WireGuardPeer, WireGuardWay},
+    record::{WireGuardPeer, WireGuardRoute},
 };
 
 use super::case::Case;
@@ -28,9 +28,9 @@ pub(super) fn ipsec(case: &Case) -> Option<Candidate> {
 }
 
 /// The way of the packet through the WireGuard device that it was sent on.
-fn way<'a>(case: &Case<'a>) -> Option<(IfIndex, &'a WireGuardWay)> {
+fn way<'a>(case: &Case<'a>) -> Option<(IfIndex, &'a WireGuardRoute)> {
     let link = case.packet().out_link?;
-    Some((link, case.facts.wireguard_way(link, case.wire().dst)?))
+    Some((link, case.facts.wireguard_route(link, case.wire().dst)?))
 }
 
 pub(super) fn wireguard(case: &Case) -> Option<Candidate> {

@@ -69,7 +69,7 @@ fn stray_route<'a>(
     let facts = case.facts.pod(pod)?;
     let lookup = facts.route(Some(from), to);
     // A device on top of the pod's link, such as a bridge for a virtual machine, leads there too.
-    let own_link = facts.interior.own_link?;
+    let own_link = facts.pod_netns.own_link?;
     let leads_to_node = matches!(lookup.link(), Some(link) if [own_link, inside.routed_link(own_link)].contains(&link));
     let leads_elsewhere = lookup.refuses() || lookup.link().is_some();
     if leads_to_node || !leads_elsewhere || inside.is_local(to) { None } else { Some(lookup) }

@@ -70,7 +70,7 @@ fn narrow_link<'a>(case: &Case<'a>, drop: &PacketDrop) -> Option<&'a Link> {
 fn narrow_pod(case: &Case, drop: &PacketDrop) -> Option<Bottleneck> {
     let pod = case.facts.pod(drop.link?)?;
     let link =
-        pod.facts.link(pod.interior.own_link?).filter(|link| link.mtu < wire_length(case))?;
+        pod.facts.link(pod.pod_netns.own_link?).filter(|link| link.mtu < wire_length(case))?;
     Some(Bottleneck::InPod {
         pod: case.facts.named_link(drop.link?),
         link: link.name.clone(),

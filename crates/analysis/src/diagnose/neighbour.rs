@@ -155,7 +155,7 @@ fn waited_for_in_pod(case: &Case) -> Option<Candidate> {
     };
     let place = NeighbourPlace::Pod(case.named_link(Some(pod)));
     let is_gateway =
-        address != case.wire().dst && Some(link) == case.facts.pod(pod)?.interior.own_link;
+        address != case.wire().dst && Some(link) == case.facts.pod(pod)?.pod_netns.own_link;
     let gateway = if is_gateway { gateway(case, Some(pod)) } else { None };
     let cause =
         gateway.unwrap_or(Cause::NeighbourSilent { address, place, role: NeighbourRole::Other });

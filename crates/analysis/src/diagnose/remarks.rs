@@ -2,7 +2,7 @@
 
 use tracer_model::{
     facts::{RouteLookup, RouteQuery},
-    finding::{Cause, Remark, WayChoice},
+    finding::{Cause, Remark, RouteChoice},
     net::Endpoint,
     record::{Hook, LinkKind, MapEntry},
 };
@@ -93,7 +93,7 @@ fn other_tunnel_end(case: &Case) -> Option<Remark> {
 }
 
 /// `None` if all is the plain default.
-fn way(case: &Case) -> Option<WayChoice> {
+fn way(case: &Case) -> Option<RouteChoice> {
     let (facts, to) = (case.facts, case.wire().dst);
     if case.receiver_is_alive() || case.packet().switched {
         return None;
@@ -117,7 +117,7 @@ fn way(case: &Case) -> Option<WayChoice> {
     let entry = facts
         .neighbour_entry(link, taken.next_hop(to))
         .filter(|entry| entry.is_permanent && !is_agents);
-    let way = WayChoice {
+    let way = RouteChoice {
         route: if taken.rule.is_some() || shadowed.is_some() {
             Some(facts.named_lookup(taken))
         } else {
@@ -127,5 +127,5 @@ fn way(case: &Case) -> Option<WayChoice> {
         shadowed: shadowed.map(|lookup| facts.named_lookup(lookup)),
         neighbour: entry.and_then(|entry| facts.named_neighbour(entry)),
     };
-    Some(way).filter(|way| *way != WayChoice::default())
+    Some(way).filter(|way| *way != RouteChoice::default())
 }

@@ -8,7 +8,7 @@ use tracer_model::{
     finding::Cause,
     net::IfIndex,
     packet::IcmpMeaning,
-    record::{CallState, LinkKind, PolicyRule},
+    record::{CallState, IpRule, LinkKind},
     rule::Basis,
 };
 
@@ -175,7 +175,7 @@ pub(super) fn shadowed_rule(case: &Case) -> Option<Candidate> {
         return None;
     }
     let selectors =
-        |rule: &PolicyRule| (rule.from, rule.to, rule.in_link.clone(), rule.mark, rule.inverted);
+        |rule: &IpRule| (rule.from, rule.to, rule.in_link.clone(), rule.mark, rule.inverted);
     let mut lookups = facts.lookups(case.route_query(to));
     let (taken, next) = (lookups.next()?, lookups.next()?);
     let (first, second) = (taken.rule?, next.rule?);

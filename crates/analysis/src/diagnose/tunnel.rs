@@ -15,7 +15,7 @@ pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
     let cause = match case.packet().tunnel {
         _ if case.receiver_is_alive() => return None,
         // What is known of a WireGuard peer says more, also of a tunnel that is inside WireGuard.
-        _ if case.facts.wireguard_way(link, case.wire().dst).is_some() => return None,
+        _ if case.facts.wireguard_route(link, case.wire().dst).is_some() => return None,
         Some(tunnel) => {
             let peer = Some(case.facts.named_node(tunnel.outer.dst));
             Cause::TunnelSilent { peer, fault: fault(case, tunnel) }

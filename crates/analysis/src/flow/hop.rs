@@ -7,7 +7,7 @@ use tracer_model::{
     facts::Facts,
     net::{Direction, Endpoint, IfIndex, Mac, Tuple},
     packet::{Transport, Tunnel},
-    record::{CallState, Dropped, Limiter, LinkKind, Namespace, Point, Seal, Tracking},
+    record::{CallState, Dropped, Esp, Limiter, LinkKind, Namespace, Point, Tracking},
     rule::{Action, Explanation},
     time::Time,
 };
@@ -119,7 +119,7 @@ impl Hop {
         let is_steered_by_ovs =
             matches!(last_bare_egress, Some(hit) if facts.comes_from_ovs(&hit.at));
         let before_drop = backwards().find(|hit| hit.dropped().is_none()).map(|hit| &hit.at.point);
-        let decrypted = first.at.seal.map(Seal::tunnel);
+        let decrypted = first.at.esp.map(Esp::tunnel);
         Self {
             came_in: if first.is_ingress() { first.headers.tunnel.or(decrypted) } else { None },
             is_steered_by_ovs,

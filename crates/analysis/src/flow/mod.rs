@@ -7,13 +7,13 @@
 
 mod calls;
 mod consumed;
+mod esp;
 mod hop;
 mod key;
 mod numbered;
 mod packet;
 mod programs;
 mod progress;
-mod sealed;
 mod steps;
 mod table;
 mod tracker;

@@ -89,7 +89,7 @@ impl ProbeHit {
             && !matches!(self.at.point, Point::Ingress | Point::Unsent)
             && !self.in_pod()
             && self.headers.tunnel.is_none()
-            && self.at.seal.is_none()
+            && self.at.esp.is_none()
             && !facts.is_packets_only()
             && !facts.comes_from_ovs(&self.at)
     }
@@ -116,8 +116,8 @@ impl ProbeHit {
     }
 
     /// Whether it is an ESP packet that was made of the last packet in its buffer.
-    pub(crate) fn is_sealed(&self) -> bool {
-        self.at.seal.is_some() && !self.is_ingress()
+    pub(crate) fn is_encrypted(&self) -> bool {
+        self.at.esp.is_some() && !self.is_ingress()
     }
 
     /// Whether this can be the packet of an earlier hop in the same buffer, though its tuple is another.

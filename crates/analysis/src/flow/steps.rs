@@ -11,7 +11,7 @@ use tracer_model::{
     net::{Direction, IfIndex, Tuple},
     packet::Tunnel,
     record::{
-        Call, CallState, Dropped, Entry, LinkKind, Namespace, PodSide, Point, Redirect, Seal,
+        Call, CallState, Dropped, Entry, Esp, LinkKind, Namespace, PodSide, Point, Redirect,
         Tracking,
     },
     rule::{Action, Explanation},
@@ -143,9 +143,9 @@ impl StepMaker<'_> {
             self.push(StepKind::Decap, at).tunnel = was_in;
         }
         if hit.is_ingress()
-            && let Some(sealed) = hit.at.seal.map(Seal::tunnel).or_else(|| self.wireguard(hit))
+            && let Some(esp) = hit.at.esp.map(Esp::tunnel).or_else(|| self.wireguard(hit))
         {
-            self.push(StepKind::Decap, at).tunnel = Some(sealed);
+            self.push(StepKind::Decap, at).tunnel = Some(esp);
         }
         if self.shows_conntrack(hit) {
             self.cursor.conntrack_shown = true;
@@ -155,8 +155,8 @@ impl StepMaker<'_> {
             Some(pod) => self.rewrite_in_pod(pod, hit.headers.tuple, at),
             None => self.rewrite(hit.headers.tuple, at),
         }
-        let is_sealed_anew = hit.is_sealed() && at > 0 && !packet.hits[at - 1].is_sealed();
-        if (at > 0 && was_in.is_none() && tunnel.is_some()) || is_sealed_anew {
+        let is_encrypted_anew = hit.is_encrypted() && at > 0 && !packet.hits[at - 1].is_encrypted();
+        if (at > 0 && was_in.is_none() && tunnel.is_some()) || is_encrypted_anew {
             let device = packet.hits[..at].iter().rfind(|hit| hit.is_egress());
             self.push(StepKind::Encap, at).link = device.and_then(|hit| hit.at.link);
         }
@@ -194,9 +194,9 @@ impl StepMaker<'_> {
         step.spare = spare;
         if kind == StepKind::Egress
             && matches!(self.hop.disposition, Disposition::Left(_))
-            && let Some(sealed) = self.wireguard(hit)
+            && let Some(esp) = self.wireguard(hit)
         {
-            self.push(StepKind::Encap, at).tunnel = Some(sealed);
+            self.push(StepKind::Encap, at).tunnel = Some(esp);
         }
     }
 

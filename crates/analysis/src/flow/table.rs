@@ -9,7 +9,7 @@ use tracer_model::{
     finding::FlowId,
     net::{Direction, Endpoint, IfIndex, Proto, Tuple},
     packet::Transport,
-    record::{Call, Entry, Process, Program, Seal, SocketHook},
+    record::{Call, Entry, Esp, Process, Program, SocketHook},
     rule::NatExplanation,
     time::Time,
 };
@@ -65,9 +65,9 @@ impl FlowEnds {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct SealedExit {
+pub(super) struct EspExit {
     pub link: Option<IfIndex>,
-    pub seal: Seal,
+    pub esp: Esp,
 }
 
 #[derive(Debug)]
@@ -103,7 +103,7 @@ pub struct Flow {
     /// Open vSwitch or a program translates it, so netfilter sees only a part of its way.
     is_translated_elsewhere: bool,
     /// How its last packet in each direction left, if IPsec had encrypted that.
-    pub(super) sealed_exits: Option<Box<[Option<SealedExit>; 2]>>,
+    pub(super) esp_exits: Option<Box<[Option<EspExit>; 2]>>,
     /// The end that the node's own stack holds, if its address does not show that.
     pub(super) local_end: Option<LocalEnd>,
     /// The connection on the other side of a transparent proxy, if that has the same tuple.
@@ -365,7 +365,7 @@ impl Table {
             tracked: false,
             has_program_snat: false,
             is_translated_elsewhere: false,
-            sealed_exits: None,
+            esp_exits: None,
             local_end: None,
             other_side: None,
             backwards,

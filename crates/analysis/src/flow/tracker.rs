@@ -16,9 +16,10 @@ use tracer_model::{
 
 use super::{
     consumed::is_consumed,
+    esp,
     numbered::Numbered,
     packet::{FunctionCall, MAX_FUNCTIONS, Packet, PacketId, ProbeHit},
-    programs, sealed,
+    programs,
     table::{Flow, Table},
     transparent::{LocalEnd, is_sent_transparently},
 };
@@ -52,7 +53,7 @@ pub(crate) struct Tracker {
     /// The latest flow of each client's UDP socket.
     udp_clients: Recent<Endpoint, FlowId, MAX_PACKETS>,
     /// The same for the clients whose last request IPsec encrypted.
-    sealed_clients: Recent<Endpoint, FlowId, MAX_PACKETS>,
+    esp_clients: Recent<Endpoint, FlowId, MAX_PACKETS>,
     /// The calls in buffers whose packets have had no hop yet.
     early_functions: Recent<SkbId, (Fingerprint, Vec<FunctionCall>), MAX_PACKETS>,
     /// Emptied lists of hops, to save allocating one for each packet.
@@ -112,12 +113,12 @@ impl Tracker {
             return;
         }
         let by_skb = self.skbs.get(&hit.at.skb).and_then(|id| self.packets.get(*id));
-        if hit.is_sealed()
+        if hit.is_encrypted()
             && let Some(packet) = by_skb
-            && let Some(hit) = sealed::next_hop(packet, &hit, facts)
+            && let Some(hit) = esp::next_hop(packet, &hit, facts)
         {
             if let Some(flow) = self.flows.peek(packet.flow).filter(|flow| !flow.two_way) {
-                self.sealed_clients.insert(flow.ends.original.source(), flow.id);
+                self.esp_clients.insert(flow.ends.original.source(), flow.id);
             }
             return self.add_hit(packet.id, hit, facts);
         }
@@ -307,8 +308,8 @@ impl Tracker {
 
     /// A packet that no flow is known for begins one, unless it is a reply from the wrong address.
     fn flow_of_stranger(&mut self, hit: &ProbeHit, facts: &Facts) -> (FlowId, bool) {
-        if hit.at.seal.is_some()
-            && let Some(&id) = self.sealed_clients.peek(&hit.headers.tuple.destination())
+        if hit.at.esp.is_some()
+            && let Some(&id) = self.esp_clients.peek(&hit.headers.tuple.destination())
             && let Some(flow) = self.flows.get(id)
             && flow.adopt_decrypted(hit)
         {
@@ -478,7 +479,7 @@ impl Tracker {
                 continue;
             };
             let direction = flow.direction(packet.forward);
-            sealed::complete(&mut packet, direction, flow, facts);
+            esp::complete(&mut packet, direction, flow, facts);
             return Some((packet, direction));
         }
     }

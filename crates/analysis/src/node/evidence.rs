@@ -76,7 +76,7 @@ impl Node {
             && !facts.is_node_or_gateway(to);
         let premises = [
             outer.map(Premise::Tunnel),
-            facts.wireguard_way(link, wire_to).and_then(Premise::wireguard),
+            facts.wireguard_route(link, wire_to).and_then(Premise::wireguard),
             (is_in_device && outer.is_none()).then_some(Premise::TunnelDevice(link)),
             is_unmasqueraded.then_some(Premise::Unmasqueraded(link)),
             is_first.then_some(Premise::Route { from: None, to, link }),

@@ -1,24 +1,24 @@
 //! WireGuard and IPsec. An SPI is on the wire for anyone to see, and is kept.
 
 use tracer_model::record::{
-    IpsecFault, IpsecPolicy, IpsecTemplate, Seal, WireGuardPeer, WireGuardWay,
+    Esp, IpsecFault, IpsecPolicy, IpsecTemplate, WireGuardPeer, WireGuardRoute,
 };
 
 use super::Anonymizer;
 
 impl Anonymizer {
-    pub(super) fn seal(&self, Seal { outer, spi }: Seal) -> Seal {
-        Seal { outer: self.tuple(outer), spi }
+    pub(super) fn esp(&self, Esp { outer, spi }: Esp) -> Esp {
+        Esp { outer: self.tuple(outer), spi }
     }
 
-    pub(super) fn wireguard_way(&self, way: WireGuardWay) -> WireGuardWay {
-        let WireGuardWay { link, address, port, peer, others_allow } = way;
+    pub(super) fn wireguard_route(&self, way: WireGuardRoute) -> WireGuardRoute {
+        let WireGuardRoute { link, address, port, peer, others_allow } = way;
         let peer = peer.map(|WireGuardPeer { endpoint, last_handshake }| WireGuardPeer {
             endpoint: endpoint.map(|it| self.socket(it)),
             last_handshake,
         });
         let others_allow = others_allow.into_iter().map(|net| self.network(net)).collect();
-        WireGuardWay { link, address: self.address(address), port, peer, others_allow }
+        WireGuardRoute { link, address: self.address(address), port, peer, others_allow }
     }
 
     pub(super) fn ipsec_fault(&self, fault: IpsecFault) -> IpsecFault {

@@ -3,9 +3,8 @@
 use tracer_model::{
     facts::link_setting,
     record::{
-        Address, Fact, Interior, Limiter, Link, LinkKind, Neighbour, NeighbourState, OvsState,
-        PolicyRule, RealServer, Route, StackedLink, TunnelDrop, TunnelPeer, VirtualService,
-        XdpDrops,
+        Address, Fact, FdbEntry, IpRule, Limiter, Link, LinkKind, Neighbour, NeighbourState,
+        OvsState, PodNetns, RealServer, Route, StackedLink, TunnelDrop, VirtualService, XdpDrops,
     },
 };
 
@@ -14,7 +13,7 @@ use super::Anonymizer;
 impl Anonymizer {
     pub(super) fn fact(&self, fact: Fact) -> Fact {
         let own = |Address { link, net }| Address { link, net: self.host_in(net) };
-        let peer = |TunnelPeer { link, mac, remote }| TunnelPeer {
+        let peer = |FdbEntry { link, mac, remote }| FdbEntry {
             link,
             mac: self.mac(mac),
             remote: self.address(remote),
@@ -26,12 +25,12 @@ impl Anonymizer {
             Fact::AddressGone(address) => Fact::AddressGone(own(address)),
             Fact::Route(route) => Fact::Route(self.route(route)),
             Fact::RouteGone(route) => Fact::RouteGone(self.route(route)),
-            Fact::PolicyRules(rules) => {
-                Fact::PolicyRules(rules.into_iter().map(|rule| self.policy_rule(rule)).collect())
+            Fact::IpRules(rules) => {
+                Fact::IpRules(rules.into_iter().map(|rule| self.ip_rule(rule)).collect())
             }
             Fact::Neighbour(neighbour) => Fact::Neighbour(self.neighbour(neighbour)),
-            Fact::TunnelPeer(it) => Fact::TunnelPeer(peer(it)),
-            Fact::TunnelPeerGone(it) => Fact::TunnelPeerGone(peer(it)),
+            Fact::FdbEntry(it) => Fact::FdbEntry(peer(it)),
+            Fact::FdbEntryGone(it) => Fact::FdbEntryGone(peer(it)),
             Fact::Setting { name, value } => self.setting(name, value),
             Fact::SettingGone(name) => Fact::SettingGone(self.setting_name(name)),
             Fact::VirtualServiceGone(address) => Fact::VirtualServiceGone(self.endpoint(address)),
@@ -49,8 +48,8 @@ impl Anonymizer {
             }
             Fact::Cluster(fact) => Fact::Cluster(self.cluster_fact(fact)),
             Fact::Sockets(sockets) => Fact::Sockets(self.sockets(sockets)),
-            Fact::Interior(Interior { pod, own_link, facts, redirects }) => {
-                Fact::Interior(Interior {
+            Fact::PodNetns(PodNetns { pod, own_link, facts, redirects }) => {
+                Fact::PodNetns(PodNetns {
                     pod,
                     own_link,
                     facts: facts.into_iter().map(|fact| self.fact(fact)).collect(),
@@ -69,7 +68,7 @@ impl Anonymizer {
             | Fact::XdpDrops(XdpDrops { link: _, count: _ }) => fact,
             Fact::PodsRoutableFrom(peer) => Fact::PodsRoutableFrom(self.address(peer)),
             Fact::MappedService(service) => Fact::MappedService(self.mapped_service(service)),
-            Fact::WireGuard(way) => Fact::WireGuard(self.wireguard_way(way)),
+            Fact::WireGuard(way) => Fact::WireGuard(self.wireguard_route(way)),
             Fact::TunnelDrop(TunnelDrop { time, outer, is_inbound, dropped }) => {
                 let (outer, dropped) = (self.tuple(outer), self.dropped(dropped));
                 Fact::TunnelDrop(TunnelDrop { time, outer, is_inbound, dropped })
@@ -131,8 +130,8 @@ impl Anonymizer {
         Route { table, to: self.network(to), kind, metric, link, gateway, source, mtu }
     }
 
-    fn policy_rule(&self, rule: PolicyRule) -> PolicyRule {
-        PolicyRule {
+    fn ip_rule(&self, rule: IpRule) -> IpRule {
+        IpRule {
             ipv6: rule.ipv6,
             priority: rule.priority,
             inverted: rule.inverted,

@@ -30,7 +30,7 @@ impl Anonymizer {
             inner_at: context.inner_at,
             tracking: self.tracking(context.tracking),
             nat: context.nat.map(|nat| Arc::new(self.nat(&nat))),
-            seal: context.seal.map(|seal| self.seal(seal)),
+            esp: context.esp.map(|esp| self.esp(esp)),
         }
     }
 

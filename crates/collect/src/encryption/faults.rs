@@ -4,7 +4,7 @@ use tracer_model::{
     decision::Engine,
     facts::Facts,
     net::Tuple,
-    record::{Dropped, IpsecFault, IpsecPolicy, IpsecTemplate, LinkKind, Observation, Seal},
+    record::{Dropped, Esp, IpsecFault, IpsecPolicy, IpsecTemplate, LinkKind, Observation},
 };
 
 use super::xfrm::{Policy, Side, Tables};
@@ -14,7 +14,7 @@ use super::xfrm::{Policy, Side, Tables};
 pub(super) struct Arrival {
     /// Before any NAT, which is how inbound policies see it.
     pub tuple: Tuple,
-    pub seal: Option<Seal>,
+    pub esp: Option<Esp>,
 }
 
 /// Whether IPsec can be behind a drop. The kernel gives it a reason in few places, and from 5.18 only.
@@ -25,7 +25,7 @@ pub(super) fn may_be_ipsecs(dropped: &Dropped) -> bool {
 }
 
 /// For an ESP packet that came for the node.
-pub(super) fn of_esp(tables: &Tables, Seal { outer, spi }: Seal) -> Option<IpsecFault> {
+pub(super) fn of_esp(tables: &Tables, Esp { outer, spi }: Esp) -> Option<IpsecFault> {
     let usable = tables.states.iter().filter(|state| state.has_keys && state.dst == outer.dst);
     match usable.clone().find(|state| state.spi == spi) {
         Some(state) if state.integrity_failures > 0 => Some(IpsecFault::WrongKey { spi }),
@@ -63,21 +63,21 @@ fn inbound(
         if facts.is_local(observation.headers.wire().dst) { Side::In } else { Side::Forward };
     let at = &observation.context;
     let policy = tables.policy(side, arrival.tuple, at.mark, facts.link_is(at.in_link, is_device));
-    match (policy, policy.and_then(|policy| policy.template), arrival.seal) {
+    match (policy, policy.and_then(|policy| policy.template), arrival.esp) {
         (Some(policy), ..) if policy.blocks => Some(IpsecFault::Blocked(record(policy, None))),
         (Some(policy), Some(wanted), None) => {
             Some(IpsecFault::Unencrypted(record(policy, Some(wanted))))
         }
-        (_, Some(wanted), Some(seal)) if is_made_for(tables, seal, wanted) => None,
-        (.., Some(seal)) => Some(IpsecFault::NoPolicy { peer: seal.outer.src }),
+        (_, Some(wanted), Some(esp)) if is_made_for(tables, esp, wanted) => None,
+        (.., Some(esp)) => Some(IpsecFault::NoPolicy { peer: esp.outer.src }),
         (_, None, None) | (None, ..) => None,
     }
 }
 
-fn is_made_for(tables: &Tables, seal: Seal, wanted: IpsecTemplate) -> bool {
+fn is_made_for(tables: &Tables, esp: Esp, wanted: IpsecTemplate) -> bool {
     let has_reqid = wanted.reqid == 0
-        || tables.states.iter().any(|it| (it.spi, it.reqid) == (seal.spi, wanted.reqid));
-    has_reqid && (wanted.src.is_unspecified() || wanted.src == seal.outer.src)
+        || tables.states.iter().any(|it| (it.spi, it.reqid) == (esp.spi, wanted.reqid));
+    has_reqid && (wanted.src.is_unspecified() || wanted.src == esp.outer.src)
 }
 
 fn outbound(tables: &Tables, observation: &Observation, facts: &Facts) -> Option<IpsecFault> {

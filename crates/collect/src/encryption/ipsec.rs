@@ -8,7 +8,7 @@ use tracer_model::{
     net::{Proto, Tuple},
     packet::{Fingerprint, Ip},
     recent::Recent,
-    record::{Observation, Point, Seal, SkbId},
+    record::{Esp, Observation, Point, SkbId},
 };
 
 use super::{
@@ -66,21 +66,21 @@ impl Ipsec {
     }
 
     pub(super) fn amend(&mut self, event: &RawEvent, observation: &mut Observation) {
-        if event.has(Event::SEALED) {
-            observation.context.seal = Some(seal_of(observation));
+        if event.has(Event::ENCRYPTED) {
+            observation.context.esp = Some(esp_of(observation));
         } else if observation.context.point == Point::Ingress {
             if let Some(section) = self.decrypted.peek(&event.skb).copied() {
                 self.decrypted.remove(&event.skb);
-                observation.context.seal = self.seal_of_decrypted(section);
+                observation.context.esp = self.esp_of_decrypted(section);
             }
             let arrival =
-                Arrival { tuple: observation.headers.wire(), seal: observation.context.seal };
+                Arrival { tuple: observation.headers.wire(), esp: observation.context.esp };
             self.arrivals[place(event.skb)] = Some((observation.headers.fingerprint(), arrival));
         }
     }
 
     /// The probe learns the peer's address, and only the state has the node's own.
-    fn seal_of_decrypted(&mut self, section: DecryptedSection) -> Option<Seal> {
+    fn esp_of_decrypted(&mut self, section: DecryptedSection) -> Option<Esp> {
         let src = match i32::from(section.family) {
             libc::AF_INET => IpAddr::from(field::<4>(&section.remote, 0)?),
             _ => IpAddr::from(section.remote),
@@ -97,7 +97,7 @@ impl Ipsec {
             IpAddr::V4(_) => IpAddr::from([0; 4]),
             IpAddr::V6(_) => IpAddr::from([0; 16]),
         });
-        Some(Seal { outer: Tuple { proto: Proto::ESP, src, sport: 0, dst, dport: 0 }, spi })
+        Some(Esp { outer: Tuple { proto: Proto::ESP, src, sport: 0, dst, dport: 0 }, spi })
     }
 
     pub(super) fn explain_drop(&mut self, observation: &mut Observation, facts: &Facts) {
@@ -106,8 +106,8 @@ impl Ipsec {
             return;
         }
         self.refresh(Urgency::Drop);
-        let fault = match observation.context.seal {
-            Some(seal) if facts.is_local(seal.outer.dst) => faults::of_esp(&self.tables, seal),
+        let fault = match observation.context.esp {
+            Some(esp) if facts.is_local(esp.outer.dst) => faults::of_esp(&self.tables, esp),
             Some(_) => None,
             None => {
                 let own = observation.headers.fingerprint();
@@ -132,9 +132,9 @@ fn place(skb: SkbId) -> usize {
 }
 
 /// Of an ESP packet, which may be inside UDP.
-pub(super) fn seal_of(observation: &Observation) -> Seal {
+pub(super) fn esp_of(observation: &Observation) -> Esp {
     let (outer, bytes) = (observation.headers.tuple, &observation.bytes);
     let udp = if outer.proto == Proto::UDP { UDP_HEADER } else { 0 };
     let spi = Ip::parse(bytes).and_then(|ip| field(bytes, ip.header_length + udp));
-    Seal { outer, spi: spi.map_or(0, u32::from_be_bytes) }
+    Esp { outer, spi: spi.map_or(0, u32::from_be_bytes) }
 }

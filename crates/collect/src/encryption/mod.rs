@@ -120,14 +120,14 @@ impl Collector for Encryption {
         if !event.has(Event::UNFOLLOWED) {
             self.ipsec.amend(event, observation);
         } else if self.is_of_interest(observation, facts) {
-            observation.context.seal = Some(ipsec::seal_of(observation));
+            observation.context.esp = Some(ipsec::esp_of(observation));
         }
     }
 
     fn packet(&mut self, observation: &mut Observation, stream: &mut Stream) {
         let at = &observation.context;
-        if let (Point::Egress, Some(seal)) = (&at.point, at.seal) {
-            self.note_peer(seal.outer.dst);
+        if let (Point::Egress, Some(esp)) = (&at.point, at.esp) {
+            self.note_peer(esp.outer.dst);
         }
         let Some(link) =
             at.link.filter(|_| stream.facts.link_is(at.link, |kind| *kind == LinkKind::WireGuard))
@@ -155,8 +155,10 @@ impl Collector for Encryption {
         self.ways.retain(|_, used| time.since(*used) < IN_USE);
         self.devices.retain(|_, (read, _)| time.since(*read) < IN_USE * 10);
         for (link, address) in self.ways.keys().copied().collect::<Vec<_>>() {
-            let handshake =
-                stream.facts.wireguard_way(link, address).and_then(|way| way.peer?.last_handshake);
+            let handshake = stream
+                .facts
+                .wireguard_route(link, address)
+                .and_then(|way| way.peer?.last_handshake);
             let has_session = matches!(handshake, Some(then) if time.since(then) < FRESH_SESSION);
             self.tell_way(
                 (link, address),

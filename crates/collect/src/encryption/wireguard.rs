@@ -8,7 +8,7 @@ use std::{
 use ipnet::IpNet;
 use tracer_model::{
     net::IfIndex,
-    record::{WireGuardPeer, WireGuardWay},
+    record::{WireGuardPeer, WireGuardRoute},
     time::Time,
 };
 
@@ -61,7 +61,7 @@ impl Device {
         }
     }
 
-    pub(super) fn way(&self, link: IfIndex, address: IpAddr) -> WireGuardWay {
+    pub(super) fn way(&self, link: IfIndex, address: IpAddr) -> WireGuardRoute {
         let all =
             self.peers.iter().flat_map(|(peer, nets)| nets.iter().map(move |net| (*peer, *net)));
         let longest = all
@@ -70,7 +70,7 @@ impl Device {
             .max_by_key(|(_, net)| net.prefix_len());
         let others = if longest.is_none() { MAX_OTHERS } else { 0 };
         let others_allow = all.map(|(_, net)| net).take(others).collect();
-        WireGuardWay {
+        WireGuardRoute {
             link,
             address,
             port: self.port,

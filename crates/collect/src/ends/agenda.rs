@@ -40,7 +40,7 @@ pub(super) struct Look {
 enum Depth {
     Listeners,
     Connections,
-    Interior,
+    PodNetns,
 }
 
 #[derive(Default)]
@@ -94,9 +94,9 @@ impl Agenda {
         };
         let (patience, depth) = match headers.transport {
             _ if is_reply => return,
-            Transport::Tcp { flags, .. } if flags.opens() => (HANDSHAKE_PATIENCE, Depth::Interior),
+            Transport::Tcp { flags, .. } if flags.opens() => (HANDSHAKE_PATIENCE, Depth::PodNetns),
             Transport::Tcp { .. } if headers.payload > 0 => (DATA_PATIENCE, Depth::Connections),
-            Transport::Udp { .. } if headers.is_dns() => (DATA_PATIENCE, Depth::Interior),
+            Transport::Udp { .. } if headers.is_dns() => (DATA_PATIENCE, Depth::PodNetns),
             // Nothing says that any other datagram expects an answer, and a ping needs no listener.
             Transport::Udp { .. } | Transport::Echo { request: true, .. } => {
                 return self.glance(namespace, tuple, time);
@@ -141,10 +141,10 @@ impl Agenda {
             _ if is_routine => {}
             // A bridge floods frames to pods that they are not for.
             Some(_) if dropped.in_pod && dropped.is_misaddressed() => {}
-            Some(pod) if dropped.in_pod => self.ask(Namespace::Pod(pod), Depth::Interior, None),
+            Some(pod) if dropped.in_pod => self.ask(Namespace::Pod(pod), Depth::PodNetns, None),
             _ if engine == Engine::Socket => self.ask(Namespace::Node, Depth::Connections, None),
             Some(pod) if engine != Engine::Netfilter => {
-                self.ask(Namespace::Pod(pod), Depth::Interior, None)
+                self.ask(Namespace::Pod(pod), Depth::PodNetns, None)
             }
             _ => {}
         }
@@ -159,7 +159,7 @@ impl Agenda {
                 let due = call.time + HANDSHAKE_PATIENCE;
                 self.wait(
                     tuple,
-                    Waiting { due, namespace, side: PodSide::Outbound, depth: Depth::Interior },
+                    Waiting { due, namespace, side: PodSide::Outbound, depth: Depth::PodNetns },
                 );
             }
             // Behind a sidecar every call ends so, and the rules are not read again for each.
@@ -168,7 +168,7 @@ impl Agenda {
             }
             _ => {
                 self.waiting.remove(&tuple);
-                self.ask(namespace, Depth::Interior, Some((PodSide::Outbound, tuple)));
+                self.ask(namespace, Depth::PodNetns, Some((PodSide::Outbound, tuple)));
             }
         }
     }
@@ -190,7 +190,7 @@ impl Agenda {
         let depth = place.wanted.take()?;
         place.not_before = now + PAUSE;
         let reads_interior =
-            std::mem::take(&mut place.has_new_question) || depth == Depth::Interior;
+            std::mem::take(&mut place.has_new_question) || depth == Depth::PodNetns;
         let questions = if reads_interior { Some(place.questions.clone()) } else { None };
         Some(Look { namespace, is_thorough: depth > Depth::Listeners, questions })
     }

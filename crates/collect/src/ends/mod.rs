@@ -1,12 +1,12 @@
 //! The two ends of a connection: programs' calls, the sockets that listen, and the inside of pods.
 //!
 //! Only calls have probes. The rest is read from a namespace when its packets give a reason to: `agenda`
-//! decides when, `namespace` finds and enters it, and `sockets`, `process` and `interior` do the reading.
+//! decides when, `namespace` finds and enters it, and `sockets`, `process` and `pod_netns` do the reading.
 
 mod agenda;
 mod call;
-mod interior;
 mod namespace;
+mod pod_netns;
 mod process;
 mod sockets;
 
@@ -83,17 +83,20 @@ impl Ends {
     fn look(&mut self, look: &Look, facts: &Facts) -> Result<Vec<Fact>> {
         let entered = self.namespaces.open(look.namespace, facts)?;
         let has_diag = self.has_sock_diag || sockets::are_modules_loaded();
-        let (mut table, interior) = entered.run(|| {
-            let interior = match (look.namespace, &look.questions) {
+        let (mut table, pod_netns) = entered.run(|| {
+            let pod_netns = match (look.namespace, &look.questions) {
                 (Namespace::Pod(pod), Some(asked)) => {
-                    Some(interior::read(pod, entered.own_link, asked)?)
+                    Some(pod_netns::read(pod, entered.own_link, asked)?)
                 }
                 _ => None,
             };
-            Ok((sockets::read(look.namespace, has_diag, look.is_thorough)?, interior))
+            Ok((sockets::read(look.namespace, has_diag, look.is_thorough)?, pod_netns))
         })?;
         self.owners.name(&mut table, &entered, &self.cluster);
-        Ok([Fact::Sockets(table.sockets)].into_iter().chain(interior.map(Fact::Interior)).collect())
+        Ok([Fact::Sockets(table.sockets)]
+            .into_iter()
+            .chain(pod_netns.map(Fact::PodNetns))
+            .collect())
     }
 
     fn rule_in_pod(
@@ -114,7 +117,8 @@ impl Ends {
             return known?.1.clone();
         };
         let read = self.namespaces.open(Namespace::Pod(pod), facts);
-        let rule = read.and_then(|it| it.run(|| interior::dropping_rule(it.own_link, observation)));
+        let rule =
+            read.and_then(|it| it.run(|| pod_netns::dropping_rule(it.own_link, observation)));
         let rule = rule.unwrap_or_else(|error| {
             self.complain(Namespace::Pod(pod), &error, facts);
             None

@@ -14,7 +14,7 @@ use netlink_packet_route::{
 };
 use tracer_model::{
     net::{IfIndex, Mac},
-    record::{Address, Fact, Link, LinkKind, Neighbour, NeighbourState, TunnelPeer},
+    record::{Address, Fact, FdbEntry, Link, LinkKind, Neighbour, NeighbourState},
 };
 
 /// The first attribute that fits a pattern.
@@ -118,8 +118,8 @@ pub(super) fn neighbour(message: &NeighbourMessage, gone: bool) -> Option<Fact> 
     };
     let mac = attribute!(message.attributes, NeighbourAttribute::LinkLayerAddress(mac) => Mac::from_slice(mac)).flatten();
     if message.header.family == AddressFamily::Bridge {
-        let peer = TunnelPeer { link, mac: mac?, remote: address };
-        return Some(if gone { Fact::TunnelPeerGone(peer) } else { Fact::TunnelPeer(peer) });
+        let peer = FdbEntry { link, mac: mac?, remote: address };
+        return Some(if gone { Fact::FdbEntryGone(peer) } else { Fact::FdbEntry(peer) });
     }
     let state = match (message.header.state, mac) {
         _ if gone => NeighbourState::Gone,

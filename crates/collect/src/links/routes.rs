@@ -12,7 +12,7 @@ use netlink_packet_route::{
 };
 use tracer_model::{
     net::IfIndex,
-    record::{PolicyAction, PolicyRule, Route, RouteKind, RouteTable},
+    record::{IpRule, IpRuleAction, Route, RouteKind, RouteTable},
 };
 
 use super::messages::attribute;
@@ -81,7 +81,7 @@ pub(super) fn route(message: &RouteMessage) -> Option<Route> {
     })
 }
 
-pub(super) fn policy_rule(message: &RuleMessage) -> Option<PolicyRule> {
+pub(super) fn ip_rule(message: &RuleMessage) -> Option<IpRule> {
     let (header, all) = (&message.header, &message.attributes);
     let net = |address: Option<IpAddr>, length| IpNet::new(address?, length).ok();
     let table =
@@ -101,7 +101,7 @@ pub(super) fn policy_rule(message: &RuleMessage) -> Option<PolicyRule> {
                 | DestinationPortRange(_)
         )
     };
-    Some(PolicyRule {
+    Some(IpRule {
         ipv6: unspecified(header.family)?.is_ipv6(),
         priority: attribute!(all, RuleAttribute::Priority(priority) => *priority).unwrap_or(0),
         inverted: header.flags.contains(RuleFlags::Invert),
@@ -112,10 +112,10 @@ pub(super) fn policy_rule(message: &RuleMessage) -> Option<PolicyRule> {
         suppress_length: attribute!(all, RuleAttribute::SuppressPrefixLen(length @ ..=128) => *length),
         opaque: header.tos != 0 || all.iter().any(is_opaque),
         action: match header.action {
-            RuleAction::ToTable => PolicyAction::Lookup(RouteTable(table)),
-            RuleAction::Blackhole => PolicyAction::Refuse(RouteKind::Blackhole),
-            RuleAction::Unreachable => PolicyAction::Refuse(RouteKind::Unreachable),
-            RuleAction::Prohibit => PolicyAction::Refuse(RouteKind::Prohibit),
+            RuleAction::ToTable => IpRuleAction::Lookup(RouteTable(table)),
+            RuleAction::Blackhole => IpRuleAction::Refuse(RouteKind::Blackhole),
+            RuleAction::Unreachable => IpRuleAction::Refuse(RouteKind::Unreachable),
+            RuleAction::Prohibit => IpRuleAction::Refuse(RouteKind::Prohibit),
             _ => return None,
         },
     })

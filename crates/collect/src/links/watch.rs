@@ -94,7 +94,7 @@ impl Watch {
         news.extend(self.survey_addresses()?);
         news.extend(self.survey_routes()?);
         news.extend(self.survey_neighbours()?);
-        let rules = self.policy_rules();
+        let rules = self.ip_rules();
         news.extend(self.note(vec![rules]));
         Ok(news)
     }
@@ -149,7 +149,7 @@ impl Watch {
                     news.push(Fact::AddressGone(gone));
                 }
                 (_, Some(fact)) => news.push(fact),
-                (Message::NewRule(_) | Message::DelRule(_), _) => news.push(self.policy_rules()),
+                (Message::NewRule(_) | Message::DelRule(_), _) => news.push(self.ip_rules()),
                 (
                     Message::NewTrafficFilter(_)
                     | Message::DelTrafficFilter(_)
@@ -188,14 +188,14 @@ impl Watch {
         news
     }
 
-    fn policy_rules(&mut self) -> Fact {
+    fn ip_rules(&mut self) -> Fact {
         // A kernel without policy routing refuses the request.
         let replies = self.requests.dump(Message::GetRule(Default::default())).unwrap_or_default();
         let rules = replies.iter().filter_map(|reply| match reply {
-            Message::NewRule(rule) => routes::policy_rule(rule),
+            Message::NewRule(rule) => routes::ip_rule(rule),
             _ => None,
         });
-        Fact::PolicyRules(rules.collect())
+        Fact::IpRules(rules.collect())
     }
 }
 
@@ -261,7 +261,7 @@ fn neighbour_news(entries: Dump, fdb: Dump, known: &Facts) -> Vec<Fact> {
         .neighbours()
         .filter(|it| entries.is_whole && !listed.contains(&(it.link, it.address)))
         .map(|it| Fact::Neighbour(Neighbour { state: NeighbourState::Gone, ..it }));
-    let peers = known.tunnel_peers().map(|it| (Fact::TunnelPeer(it), Fact::TunnelPeerGone(it)));
+    let peers = known.fdb().map(|it| (Fact::FdbEntry(it), Fact::FdbEntryGone(it)));
     gone.chain(entries.facts).chain(fdb.with_removals(peers)).collect()
 }
 
@@ -300,7 +300,7 @@ pub(crate) fn far_end(
 
 #[cfg(test)]
 mod tests {
-    use tracer_model::{net::Mac, record::TunnelPeer};
+    use tracer_model::{net::Mac, record::FdbEntry};
 
     use super::*;
 
@@ -313,7 +313,7 @@ mod tests {
             Fact::Neighbour(Neighbour { link, address, state, is_permanent: true })
         };
         let peer = |host: u8| {
-            Fact::TunnelPeer(TunnelPeer {
+            Fact::FdbEntry(FdbEntry {
                 link,
                 mac: Mac([host; 6]),
                 remote: [198, 51, 100, host].into(),

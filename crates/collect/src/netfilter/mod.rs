@@ -72,7 +72,7 @@ impl Netfilter {
         // The probe may have been attached since the start.
         self.sees_rules = !self.has_rule_spells;
         let hit = self.jumps.verdict(event.header.skb, &event.section()?);
-        if event.has(Event::SEALED) {
+        if event.has(Event::ENCRYPTED) {
             return None;
         }
         let packet = event.observation(Point::Ingress)?;
@@ -142,12 +142,12 @@ impl Collector for Netfilter {
 
     fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
         let Point::Drop(dropped) = &observation.context.point else { return };
-        let is_sealed = observation.context.seal.is_some();
+        let is_encrypted = observation.context.esp.is_some();
         let dropper = match dropped.engine() {
             _ if self.condemned.remove(&observation.context.skb) => return,
             Engine::Netfilter if dropped.freed_in(&["nft_do_chain"]) => Dropper::Nftables,
             // The rule probe reports nftables' drops, but not what it queues, nor those of encrypted packets.
-            Engine::Netfilter if self.sees_rules && !dropped.by_queue() && !is_sealed => {
+            Engine::Netfilter if self.sees_rules && !dropped.by_queue() && !is_encrypted => {
                 Dropper::Legacy
             }
             Engine::Netfilter => Dropper::Netfilter,

@@ -144,7 +144,7 @@ fn explained(waiting: &mut Waiting, verdict: Arc<OvsVerdict>) -> Option<Observat
                 point,
                 time: waiting.since,
                 nat: None,
-                seal: None,
+                esp: None,
                 ..last.context.clone()
             };
             Observation { context, ..last.clone() }

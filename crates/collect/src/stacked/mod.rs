@@ -28,6 +28,6 @@ pub(crate) fn delivery(observation: &Observation, facts: &Facts) -> Option<Obser
     };
     let pod = facts.stacked_on(parent).filter(|pod| pod.up).find(takes)?;
     let context =
-        Context { point: Point::Egress, link: Some(pod.index), seal: None, ..context.clone() };
+        Context { point: Point::Egress, link: Some(pod.index), esp: None, ..context.clone() };
     Some(Observation { context, ..observation.clone() })
 }

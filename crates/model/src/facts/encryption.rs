@@ -6,12 +6,12 @@ use super::{Facts, RouteQuery};
 use crate::{
     net::{IfIndex, Proto, Tuple},
     packet::{Tunnel, TunnelKind},
-    record::{TunnelDrop, WireGuardWay},
+    record::{TunnelDrop, WireGuardRoute},
 };
 
 impl Facts {
-    pub fn wireguard_way(&self, link: IfIndex, address: IpAddr) -> Option<&WireGuardWay> {
-        self.wireguard_ways.peek(&(link, address))
+    pub fn wireguard_route(&self, link: IfIndex, address: IpAddr) -> Option<&WireGuardRoute> {
+        self.wireguard_routes.peek(&(link, address))
     }
 
     pub fn tunnel_drop(&self, peer: IpAddr) -> Option<&TunnelDrop> {
@@ -21,7 +21,7 @@ impl Facts {
     /// The packet in which a WireGuard device sends what is for this address, if it has ever had a session
     /// with a peer for it. WireGuard takes packets from that address only out of the reverse of this.
     pub fn wireguard_tunnel(&self, link: IfIndex, address: IpAddr) -> Option<Tunnel> {
-        let way = self.wireguard_way(link, address)?;
+        let way = self.wireguard_route(link, address)?;
         let endpoint = way.peer.filter(|peer| peer.last_handshake.is_some())?.endpoint?;
         let (src, dst) = (self.source_for(endpoint.ip()), endpoint.ip());
         let outer = Tuple { proto: Proto::UDP, src, sport: way.port, dst, dport: endpoint.port() };

@@ -5,26 +5,26 @@ use std::net::IpAddr;
 use super::{Facts, RouteLookup, RouteQuery};
 use crate::{
     net::{Endpoint, IfIndex},
-    record::{Interior, Listener, Namespace, PodSide, Redirect, Sockets},
+    record::{Listener, Namespace, PodNetns, PodSide, Redirect, Sockets},
 };
 
 /// A pod's interior, in a form that answers the same questions as the node's facts.
 pub struct PodFacts {
-    pub interior: Interior,
+    pub pod_netns: PodNetns,
     pub facts: Box<Facts>,
 }
 
 impl PodFacts {
-    pub fn new(interior: &Interior) -> Self {
+    pub fn new(pod_netns: &PodNetns) -> Self {
         let mut facts = Box::<Facts>::default();
-        for fact in &interior.facts {
+        for fact in &pod_netns.facts {
             facts.apply(fact);
         }
-        Self { interior: interior.clone(), facts }
+        Self { pod_netns: pod_netns.clone(), facts }
     }
 
     pub fn redirect(&self, side: PodSide, called: Endpoint) -> Option<&Redirect> {
-        self.interior.redirects.iter().find(|it| (it.side, it.called) == (side, called))
+        self.pod_netns.redirects.iter().find(|it| (it.side, it.called) == (side, called))
     }
 
     /// How the pod routes a packet of its own.

@@ -51,7 +51,7 @@ impl Facts {
         self.programs.remove(&index);
         self.xdp_drops.remove(&index);
         self.neighbours.retain(|(link, _), _| *link != index);
-        self.tunnel_peers.retain(|(link, _), _| *link != index);
+        self.fdb.retain(|(link, _), _| *link != index);
     }
 
     pub fn link(&self, index: IfIndex) -> Option<&Link> {
@@ -158,7 +158,7 @@ impl Facts {
             LinkKind::Ipip => Some(next_hop),
             LinkKind::Geneve { remote, .. } | LinkKind::Gre { remote } => remote,
             LinkKind::Vxlan { remote, .. } => match self.neighbour(link, next_hop) {
-                Some(NeighbourState::Resolved(mac)) => self.tunnel_peer(link, mac).or(remote),
+                Some(NeighbourState::Resolved(mac)) => self.fdb_entry(link, mac).or(remote),
                 _ => remote,
             },
             _ => None,

@@ -22,9 +22,9 @@ use crate::{
     net::{Endpoint, IfIndex, Mac},
     recent::Recent,
     record::{
-        Address, Fact, Limiter, Link, LoadBalancer, MappedService, Namespace, Neighbour,
-        NeighbourState, OvsState, PolicyRule, Program, Route, RouteTable, Sockets, TunnelDrop,
-        TunnelPeer, VirtualService, WireGuardWay, XdpDrops,
+        Address, Fact, FdbEntry, IpRule, Limiter, Link, LoadBalancer, MappedService, Namespace,
+        Neighbour, NeighbourState, OvsState, Program, Route, RouteTable, Sockets, TunnelDrop,
+        VirtualService, WireGuardRoute, XdpDrops,
     },
     time::ClockOffset,
 };
@@ -36,9 +36,9 @@ pub struct Facts {
     addresses: FxHashMap<IpAddr, Vec<Address>>,
     /// The routes to each network, the preferred one first.
     routes: BTreeMap<(RouteTable, IpNet), Vec<Route>>,
-    policy_rules: Vec<PolicyRule>,
+    ip_rules: Vec<IpRule>,
     neighbours: BTreeMap<(IfIndex, IpAddr), Neighbour>,
-    tunnel_peers: BTreeMap<(IfIndex, Mac), IpAddr>,
+    fdb: BTreeMap<(IfIndex, Mac), IpAddr>,
     settings: BTreeMap<String, String>,
     virtual_services: FxHashMap<Endpoint, VirtualService>,
     cluster_cidrs: Vec<IpNet>,
@@ -50,7 +50,7 @@ pub struct Facts {
     has_ovs: bool,
     ovs: Option<OvsState>,
     load_balancers: FxHashMap<Endpoint, LoadBalancer>,
-    wireguard_ways: Recent<(IfIndex, IpAddr), WireGuardWay, 4096>,
+    wireguard_routes: Recent<(IfIndex, IpAddr), WireGuardRoute, 4096>,
     /// By the peer.
     tunnel_drops: Recent<IpAddr, TunnelDrop, 1024>,
     programs: FxHashMap<IfIndex, Vec<Program>>,
@@ -86,19 +86,19 @@ impl Facts {
             }
             Fact::Route(route) => self.set_route(route),
             Fact::RouteGone(route) => self.remove_route(route),
-            Fact::PolicyRules(rules) => self.policy_rules.clone_from(rules),
+            Fact::IpRules(rules) => self.ip_rules.clone_from(rules),
             Fact::Neighbour(Neighbour { link, address, state: NeighbourState::Gone, .. }) => {
                 self.neighbours.remove(&(*link, *address));
             }
             Fact::Neighbour(neighbour) => {
                 self.neighbours.insert((neighbour.link, neighbour.address), *neighbour);
             }
-            Fact::TunnelPeer(peer) => {
-                self.tunnel_peers.insert((peer.link, peer.mac), peer.remote);
+            Fact::FdbEntry(peer) => {
+                self.fdb.insert((peer.link, peer.mac), peer.remote);
             }
-            Fact::TunnelPeerGone(peer) => {
-                if self.tunnel_peer(peer.link, peer.mac) == Some(peer.remote) {
-                    self.tunnel_peers.remove(&(peer.link, peer.mac));
+            Fact::FdbEntryGone(peer) => {
+                if self.fdb_entry(peer.link, peer.mac) == Some(peer.remote) {
+                    self.fdb.remove(&(peer.link, peer.mac));
                 }
             }
             Fact::Setting { name, value } => {
@@ -114,8 +114,8 @@ impl Facts {
             Fact::Sockets(sockets) => {
                 self.sockets.insert(sockets.namespace, sockets.clone());
             }
-            Fact::Interior(interior) => {
-                self.pods.insert(interior.pod, PodFacts::new(interior));
+            Fact::PodNetns(pod_netns) => {
+                self.pods.insert(pod_netns.pod, PodFacts::new(pod_netns));
             }
             Fact::Limiters(link, limiters) if limiters.is_empty() => {
                 self.limiters.remove(link);
@@ -128,7 +128,7 @@ impl Facts {
                 self.load_balancers.insert(balancer.address, balancer.clone());
             }
             Fact::WireGuard(way) => {
-                self.wireguard_ways.insert((way.link, way.address), way.clone())
+                self.wireguard_routes.insert((way.link, way.address), way.clone())
             }
             Fact::TunnelDrop(drop) => self.tunnel_drops.insert(drop.peer(), drop.clone()),
             Fact::Programs(link, programs) => self.set_programs(*link, programs),
@@ -165,22 +165,22 @@ impl Facts {
             Fact::Route(route) => {
                 self.routes.get(&(route.table, route.to)).is_some_and(|same| same.contains(route))
             }
-            Fact::PolicyRules(rules) => self.policy_rules == *rules,
+            Fact::IpRules(rules) => self.ip_rules == *rules,
             Fact::Neighbour(new) => match self.neighbour_entry(new.link, new.address) {
                 Some(known) => known == new,
                 None => new.state == NeighbourState::Gone,
             },
             Fact::Sockets(sockets) => self.sockets(sockets.namespace) == Some(sockets),
-            Fact::Interior(new) => matches!(self.pod(new.pod), Some(pod) if pod.interior == *new),
+            Fact::PodNetns(new) => matches!(self.pod(new.pod), Some(pod) if pod.pod_netns == *new),
             Fact::Limiters(link, limiters) => self.limiters(*link) == limiters,
-            Fact::TunnelPeer(peer) => self.tunnel_peer(peer.link, peer.mac) == Some(peer.remote),
+            Fact::FdbEntry(peer) => self.fdb_entry(peer.link, peer.mac) == Some(peer.remote),
             Fact::Setting { name, value } => self.setting(name) == Some(value),
             Fact::VirtualService(service) => self.virtual_service(service.address) == Some(service),
             Fact::SettingGone(name) => self.setting(name).is_none(),
             Fact::VirtualServiceGone(address) => self.virtual_service(*address).is_none(),
             Fact::Ovs(state) => self.ovs == Some(*state),
             Fact::LoadBalancer(balancer) => self.load_balancer(balancer.address) == Some(balancer),
-            Fact::WireGuard(way) => self.wireguard_way(way.link, way.address) == Some(way),
+            Fact::WireGuard(way) => self.wireguard_route(way.link, way.address) == Some(way),
             Fact::Programs(link, programs) => self.programs(*link) == programs,
             Fact::SocketPrograms => self.has_socket_programs,
             Fact::PacketsOnly => self.is_packets_only,
@@ -244,12 +244,12 @@ impl Facts {
         !self.limiters.is_empty()
     }
 
-    pub fn tunnel_peer(&self, link: IfIndex, mac: Mac) -> Option<IpAddr> {
-        self.tunnel_peers.get(&(link, mac)).copied()
+    pub fn fdb_entry(&self, link: IfIndex, mac: Mac) -> Option<IpAddr> {
+        self.fdb.get(&(link, mac)).copied()
     }
 
-    pub fn tunnel_peers(&self) -> impl Iterator<Item = TunnelPeer> {
-        self.tunnel_peers.iter().map(|(&(link, mac), &remote)| TunnelPeer { link, mac, remote })
+    pub fn fdb(&self) -> impl Iterator<Item = FdbEntry> {
+        self.fdb.iter().map(|(&(link, mac), &remote)| FdbEntry { link, mac, remote })
     }
 
     pub fn setting(&self, name: &str) -> Option<&str> {

@@ -111,7 +111,7 @@ impl Facts {
     pub fn is_node_address(&self, address: IpAddr) -> bool {
         self.is_local(address)
             || self.cluster.node_at(address).is_some()
-            || self.tunnel_peers.values().any(|&remote| remote == address)
+            || self.fdb.values().any(|&remote| remote == address)
             || self.routes().any(|it| it.gateway == Some(address) && it.to.prefix_len() > 0)
     }
 

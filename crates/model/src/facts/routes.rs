@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use super::Facts;
 use crate::{
     net::IfIndex,
-    record::{PolicyAction, PolicyRule, Route, RouteKind, RouteTable},
+    record::{IpRule, IpRuleAction, Route, RouteKind, RouteTable},
 };
 
 #[derive(Clone, Copy)]
@@ -27,7 +27,7 @@ impl RouteQuery {
 #[derive(Clone, Copy, Default)]
 pub struct RouteLookup<'a> {
     /// The policy rule that decided, unless it is the one that looks in the main table for everything.
-    pub rule: Option<&'a PolicyRule>,
+    pub rule: Option<&'a IpRule>,
     pub route: Option<&'a Route>,
 }
 
@@ -35,7 +35,7 @@ impl RouteLookup<'_> {
     /// `None` if there is no route at all.
     pub fn kind(&self) -> Option<RouteKind> {
         match self.rule.map(|rule| rule.action) {
-            Some(PolicyAction::Refuse(kind)) => Some(kind),
+            Some(IpRuleAction::Refuse(kind)) => Some(kind),
             _ => self.route.map(|route| route.kind),
         }
     }
@@ -90,7 +90,7 @@ impl Facts {
     }
 
     pub fn route(&self, query: RouteQuery) -> RouteLookup<'_> {
-        if self.policy_rules.iter().all(|rule| rule.ipv6 != query.to.is_ipv6()) {
+        if self.ip_rules.iter().all(|rule| rule.ipv6 != query.to.is_ipv6()) {
             return RouteLookup { rule: None, route: self.main_route(query.to) };
         }
         self.lookups(query).next().unwrap_or_default()
@@ -98,9 +98,9 @@ impl Facts {
 
     /// The result of every policy rule that has one, in order. The first is the one that counts.
     pub fn lookups(&self, query: RouteQuery) -> impl Iterator<Item = RouteLookup<'_>> {
-        let rules = self.policy_rules.iter().filter(move |rule| rule.ipv6 == query.to.is_ipv6());
+        let rules = self.ip_rules.iter().filter(move |rule| rule.ipv6 == query.to.is_ipv6());
         rules.filter(move |rule| self.selects(rule, query)).filter_map(move |rule| {
-            let PolicyAction::Lookup(table) = rule.action else {
+            let IpRuleAction::Lookup(table) = rule.action else {
                 return Some(RouteLookup { rule: Some(rule), route: None });
             };
             let route = self.longest(table, query.to).filter(|route| {
@@ -130,7 +130,7 @@ impl Facts {
             .find_map(|net| self.routes.get(&(table, net))?.first())
     }
 
-    fn selects(&self, rule: &PolicyRule, query: RouteQuery) -> bool {
+    fn selects(&self, rule: &IpRule, query: RouteQuery) -> bool {
         let in_link = || query.in_link.map_or("lo".into(), |link| self.link_name(link));
         let matches = rule.to.is_none_or(|net| net.contains(&query.to))
             && rule.from.is_none_or(|net| query.from.is_some_and(|from| net.contains(&from)))

@@ -14,7 +14,7 @@ use crate::{
     packet::{Dns, Rcode, TunnelKind},
     record::{
         IpsecFault, Limiter, Listener, OvsDaemon, OvsState, OvsVerdict, PodSide, Program,
-        ProgramDrop, RouteKind, TrafficPolicy, TunnelDrop, VirtualService, WireGuardWay,
+        ProgramDrop, RouteKind, TrafficPolicy, TunnelDrop, VirtualService, WireGuardRoute,
     },
     rule::{Explanation, Trail},
 };
@@ -92,7 +92,7 @@ pub enum Cause {
     // Encrypted tunnels.
     WireGuard {
         link: NamedLink,
-        way: WireGuardWay,
+        way: WireGuardRoute,
         fault: WireGuardFault,
     },
     Ipsec(IpsecFault),

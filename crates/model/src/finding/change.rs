@@ -19,7 +19,7 @@ pub enum Change {
         before: Option<Box<NamedRoute>>,
         after: Option<Box<NamedRoute>>,
     },
-    TunnelPeer {
+    FdbEntry {
         link: String,
         mac: Mac,
         before: IpAddr,

@@ -270,7 +270,7 @@ pub enum Resetter {
 
 /// The entries that chose a packet's way.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct WayChoice {
+pub struct RouteChoice {
     /// The route, if a policy rule chose it or it shadows another.
     pub route: Option<NamedRoute>,
     /// The packet's mark, if the policy rule tests it.

@@ -122,7 +122,7 @@ pub enum Remark {
     /// Too many findings are open, so this one counts every further case of its kind of cause.
     Overflow,
     /// What chose the way of a packet that left, where that is anything but the plain default.
-    Route(Box<WayChoice>),
+    Route(Box<RouteChoice>),
     /// The reply came out of a tunnel from another address than the request was sent to.
     OtherTunnelEnd {
         sent_to: NamedNode,

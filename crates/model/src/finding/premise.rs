@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::{cause::Cause, witness::Witness};
 use crate::{
     net::{Endpoint, IfIndex, Proto},
-    record::WireGuardWay,
+    record::WireGuardRoute,
 };
 
 /// The packets that a cause holds to get no answer.
@@ -24,7 +24,7 @@ pub enum Premise {
 }
 
 impl Premise {
-    pub fn wireguard(way: &WireGuardWay) -> Option<Self> {
+    pub fn wireguard(way: &WireGuardRoute) -> Option<Self> {
         let peer = way.peer?.endpoint?;
         Some(Self::Tunnel(Endpoint::new(peer.ip(), peer.port(), Proto::UDP)))
     }

@@ -16,12 +16,12 @@ use crate::{
 
 /// The ESP packet that a packet was taken out of, or has been put into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seal {
+pub struct Esp {
     pub outer: Tuple,
     pub spi: u32,
 }
 
-impl Seal {
+impl Esp {
     pub fn tunnel(self) -> Tunnel {
         Tunnel { outer: self.outer, kind: TunnelKind::Ipsec { spi: self.spi }, overhead: 0 }
     }
@@ -29,7 +29,7 @@ impl Seal {
 
 /// What a WireGuard device does with the packets to and from one address.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct WireGuardWay {
+pub struct WireGuardRoute {
     pub link: IfIndex,
     pub address: IpAddr,
     /// The device's own port.

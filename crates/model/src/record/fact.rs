@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    encryption::WireGuardWay,
+    encryption::WireGuardRoute,
     ends::{Redirect, Sockets},
     limiter::Limiter,
     observation::TunnelDrop,
@@ -29,10 +29,13 @@ pub enum Fact {
     Route(Route),
     RouteGone(Route),
     /// All of them, in order.
-    PolicyRules(Vec<PolicyRule>),
+    #[serde(rename = "policy-rules")]
+    IpRules(Vec<IpRule>),
     Neighbour(Neighbour),
-    TunnelPeer(TunnelPeer),
-    TunnelPeerGone(TunnelPeer),
+    #[serde(rename = "tunnel-peer")]
+    FdbEntry(FdbEntry),
+    #[serde(rename = "tunnel-peer-gone")]
+    FdbEntryGone(FdbEntry),
     /// A sysctl.
     Setting {
         name: String,
@@ -46,13 +49,14 @@ pub enum Fact {
     ClusterCidrs(Vec<IpNet>),
     Cluster(ClusterFact),
     Sockets(Sockets),
-    Interior(Interior),
+    #[serde(rename = "interior")]
+    PodNetns(PodNetns),
     /// Those of one link, which may be none.
     Limiters(IfIndex, Vec<Limiter>),
     #[serde(rename = "switch")]
     Ovs(OvsState),
     LoadBalancer(LoadBalancer),
-    WireGuard(WireGuardWay),
+    WireGuard(WireGuardRoute),
     /// The latest for one peer.
     TunnelDrop(TunnelDrop),
     /// Others' programs on one link, which may be none.
@@ -78,7 +82,7 @@ impl Fact {
             Self::LinkGone(_)
                 | Self::AddressGone(_)
                 | Self::RouteGone(_)
-                | Self::TunnelPeerGone(_)
+                | Self::FdbEntryGone(_)
                 | Self::SettingGone(_)
                 | Self::VirtualServiceGone(_)
                 | Self::Neighbour(Neighbour { state: NeighbourState::Gone, .. })
@@ -249,7 +253,7 @@ pub enum RouteKind {
 
 /// An `ip rule`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PolicyRule {
+pub struct IpRule {
     pub ipv6: bool,
     pub priority: u32,
     pub inverted: bool,
@@ -262,12 +266,12 @@ pub struct PolicyRule {
     pub suppress_length: Option<u32>,
     /// It has a selector that is not read here, and is taken not to match.
     pub opaque: bool,
-    pub action: PolicyAction,
+    pub action: IpRuleAction,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum PolicyAction {
+pub enum IpRuleAction {
     Lookup(RouteTable),
     Refuse(RouteKind),
 }
@@ -293,7 +297,7 @@ pub enum NeighbourState {
 
 /// Where a VXLAN device sends the frames for one MAC address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TunnelPeer {
+pub struct FdbEntry {
     pub link: IfIndex,
     pub mac: Mac,
     pub remote: IpAddr,
@@ -316,7 +320,7 @@ pub struct RealServer {
 
 /// What a pod's own namespace holds, as of the last look.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Interior {
+pub struct PodNetns {
     pub pod: IfIndex,
     /// The pod's end of that link. This index and those in `facts` are the pod's own.
     pub own_link: Option<IfIndex>,

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    encryption::{IpsecFault, Seal},
+    encryption::{Esp, IpsecFault},
     ovs::OvsVerdict,
     program::ProgramDrop,
 };
@@ -90,14 +90,15 @@ pub struct Context {
     /// At ingress, IPsec has decrypted the packet. Anywhere else the bytes are those of the ESP packet, and
     /// it holds the packet that was last seen in this buffer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub seal: Option<Seal>,
+    #[serde(rename = "seal")]
+    pub esp: Option<Esp>,
 }
 
 impl Context {
     /// Of a packet about which nothing else is known.
     pub fn bare(time: Time, point: Point, skb: SkbId) -> Self {
         let (link, in_link, route_link, mark, macs) = Default::default();
-        let (gso_size, length_kib, inner_at, nat, seal) = Default::default();
+        let (gso_size, length_kib, inner_at, nat, esp) = Default::default();
         let tracking = Tracking::None;
         Self {
             time,
@@ -113,7 +114,7 @@ impl Context {
             inner_at,
             tracking,
             nat,
-            seal,
+            esp,
         }
     }
 }

@@ -9,7 +9,7 @@ pub(super) fn node_changed(change: &Change, count: u32, node: Option<&str>) -> W
         Change::AddressAdded { .. } | Change::AddressRemoved { .. } | Change::InternalIp { .. } => {
             "find what changes it (DHCP, a cloud controller), and pin the node's address with the kubelet's --node-ip"
         }
-        Change::TunnelPeer { .. } | Change::TunnelSource { .. } => {
+        Change::FdbEntry { .. } | Change::TunnelSource { .. } => {
             "pin the address that the CNI takes for its tunnel (flannel's --iface, Calico's IP_AUTODETECTION_METHOD)"
         }
         Change::TunnelRemote { .. } => {
@@ -48,10 +48,10 @@ pub(super) fn describe(change: &Change) -> String {
             format!("the route \"{before}\" was removed")
         }
         Change::Route { before: None, after } => format!("the route \"{}\" was added", list(after)),
-        Change::TunnelPeer { link, mac, before, after: Some(after) } => {
+        Change::FdbEntry { link, mac, before, after: Some(after) } => {
             format!("the tunnel peer {mac} on {link} moved from {before} to {after}")
         }
-        Change::TunnelPeer { link, mac, before, after: None } => {
+        Change::FdbEntry { link, mac, before, after: None } => {
             format!("the tunnel peer {mac} on {link} at {before} was removed")
         }
         Change::TunnelRemote { address, before, after } => {

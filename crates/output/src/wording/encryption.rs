@@ -6,7 +6,7 @@ use tracer_model::{
     named::NamedLink,
     net::Proto,
     packet::TunnelKind,
-    record::{IpsecFault, TunnelDrop, WireGuardWay},
+    record::{IpsecFault, TunnelDrop, WireGuardRoute},
 };
 
 use super::{
@@ -17,7 +17,7 @@ use super::{
 pub(super) fn wireguard<'a>(
     draft: Draft<'a>,
     link: &NamedLink,
-    way: &WireGuardWay,
+    way: &WireGuardRoute,
     fault: WireGuardFault,
 ) -> Draft<'a> {
     let (to, source) = (way.address, draft.witness.wire().src);

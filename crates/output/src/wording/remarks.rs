@@ -1,7 +1,7 @@
 //! What other flows, other nodes and the node's own entries add to a finding.
 
 use tracer_model::{
-    finding::{Finding, Remark, WayChoice},
+    finding::{Finding, Remark, RouteChoice},
     rule::Shadowed,
 };
 
@@ -92,7 +92,7 @@ pub(super) fn add(wording: &mut Wording, finding: &Finding) {
     wording.evidence.sort_by_key(|(label, _)| *label);
 }
 
-fn add_way(wording: &mut Wording, WayChoice { route, mark, shadowed, neighbour }: &WayChoice) {
+fn add_way(wording: &mut Wording, RouteChoice { route, mark, shadowed, neighbour }: &RouteChoice) {
     let mut lines = Vec::new();
     lines.extend(route.as_ref().map(|route| format!("route: {route}")));
     lines.extend(mark.map(|mark| format!("the packet had the mark {mark:#x}")));

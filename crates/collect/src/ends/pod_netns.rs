@@ -6,7 +6,7 @@ use anyhow::Result;
 use tracer_model::{
     facts::{Facts, RouteQuery},
     net::{IfIndex, Proto, Tuple},
-    record::{Fact, Interior, Observation, PodSide, Redirect},
+    record::{Fact, Observation, PodNetns, PodSide, Redirect},
     rule::Explanation,
 };
 use tracer_netfilter::{CtState, Dropper, Hook, Packet, Rulebook};
@@ -22,7 +22,7 @@ pub(super) fn read(
     pod: IfIndex,
     own_link: Option<IfIndex>,
     questions: &[Question],
-) -> Result<Interior> {
+) -> Result<PodNetns> {
     let mut watch = Watch::open()?;
     let mut facts = watch.survey()?;
     if facts.len() > MAX_FACTS {
@@ -45,7 +45,7 @@ pub(super) fn read(
             is_certain: translation.is_certain,
         })
     };
-    Ok(Interior {
+    Ok(PodNetns {
         pod,
         own_link,
         facts,

@@ -7,7 +7,7 @@ use crate::Address;
 /// The part of the filter that is fixed for a run. The verifier removes the tests that it turns off.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
-pub struct Settings {
+pub struct ProbeConfig {
     /// The inode of the node's network namespace.
     pub netns: u32,
     pub ring_bytes: u32,
@@ -17,7 +17,7 @@ pub struct Settings {
     pub flags: u16,
 }
 
-impl Settings {
+impl ProbeConfig {
     pub const TARGET: u16 = 1;
     pub const SRC: u16 = 1 << 1;
     pub const DST: u16 = 1 << 2;

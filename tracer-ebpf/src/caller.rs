@@ -10,11 +10,11 @@ use core::mem::MaybeUninit;
 use aya_ebpf::helpers::generated::{
     bpf_get_current_task, bpf_get_current_task_btf, bpf_probe_read_user, bpf_task_pt_regs,
 };
-use tracer_common::{Address, HookSection, Settings};
+use tracer_common::{Address, HookSection, ProbeConfig};
 
 use crate::{
     kernel::{Plain, Pointer, blur},
-    maps::{constant, settings},
+    maps::{config, constant},
     parse::address_v6,
 };
 
@@ -42,7 +42,7 @@ pub(crate) struct SystemCall(pub Pointer);
 impl SystemCall {
     #[inline(always)]
     pub(crate) fn current() -> Self {
-        if !settings().has(Settings::REGISTERS) {
+        if !config().has(ProbeConfig::REGISTERS) {
             let stack: Pointer = current_task().read(constant!(HOOK_LAYOUT.task_stack));
             return Self(stack.at(constant!(HOOK_LAYOUT.stack_registers)));
         }

@@ -19,7 +19,7 @@ use crate::{
     except::excepts,
     follow::{Spot, expect, is_expected, is_from_udp_client, lookup, matches, now},
     kernel::{Device, Pointer, blur, netns_inode},
-    maps::{constant, hints, is_watching, memory, node_has, settings},
+    maps::{config, constant, hints, is_watching, memory, node_has},
     namespace::{first_address4, first_address6, pod_device, pod_link},
     parse::{TCP, UDP, address_v6},
     ring::Interest,
@@ -311,7 +311,7 @@ fn record(source: Source, call: &mut Call) {
     if is_ipv4 && lacks_source(&call.tuple) {
         call.tuple.src = Address::v4(0);
     }
-    if netns_inode(call.net) != settings().netns {
+    if netns_inode(call.net) != config().netns {
         let device = pod_device(call.net);
         if device.is_null() {
             return;

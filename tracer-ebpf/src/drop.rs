@@ -4,14 +4,14 @@ use aya_ebpf::{
     EbpfContext, helpers::generated::bpf_get_stack, macros::raw_tracepoint,
     programs::RawTracePointContext,
 };
-use tracer_common::{ABSENT, DropSection, Event, Settings, Source, StackSection};
+use tracer_common::{ABSENT, DropSection, Event, ProbeConfig, Source, StackSection};
 
 use crate::{
     crossing::{recall_link, report_arrival},
     emit::{emit, emit_packet},
     follow::{Spot, may_be_followed, now},
     kernel::Pointer,
-    maps::{constant, counters, is_watching, settings},
+    maps::{config, constant, counters, is_watching},
     ring::Interest,
     sentry,
     skb::Wanted,
@@ -65,7 +65,7 @@ fn record(context: &RawTracePointContext, reason: u32) {
         _ => Interest::Urgent,
     };
     report_arrival(&packet.parsed, &packet.spot);
-    if settings().has(Settings::STACK) {
+    if config().has(ProbeConfig::STACK) {
         report_stack(context, interest, &packet.spot);
     }
     emit_packet(

@@ -6,7 +6,7 @@ use zerocopy::FromBytes;
 
 use crate::{
     follow::Spot,
-    maps::settings,
+    maps::config,
     parse::{Bytes, Parsed},
     ring::{Interest, Record, submit},
 };
@@ -91,7 +91,7 @@ pub(crate) fn copy_packet<S, const N: usize, T, B: Bytes>(
 
 #[inline(always)]
 pub(crate) fn wanted_bytes(parsed: &Parsed) -> u32 {
-    parsed.wanted_bytes().max(settings().snaplen.into()).min(parsed.available)
+    parsed.wanted_bytes().max(config().snaplen.into()).min(parsed.available)
 }
 
 /// Submits an event with its packet, in the smallest record that holds it.
@@ -114,7 +114,7 @@ pub(crate) fn emit_packet<S: FromBytes + 'static, B: Bytes>(
     let wanted = wanted_bytes(parsed) as usize;
     if wanted <= SMALL_DATA {
         sized!(SMALL_DATA);
-    } else if wanted <= MEDIUM_DATA || usize::from(settings().snaplen) <= MEDIUM_DATA {
+    } else if wanted <= MEDIUM_DATA || usize::from(config().snaplen) <= MEDIUM_DATA {
         sized!(MEDIUM_DATA);
     } else {
         sized!(LARGE_DATA);

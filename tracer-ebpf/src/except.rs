@@ -3,14 +3,14 @@
 //! A flow is judged as its client sent it. Its later packets may have other addresses, so each packet that is left
 //! out leaves a note by which the next, and its reply, are known.
 
-use tracer_common::{Key, Role, Settings, Tuple};
+use tracer_common::{Key, ProbeConfig, Role, Tuple};
 
-use crate::maps::{holds, holds_number, memory, settings};
+use crate::maps::{config, holds, holds_number, memory};
 
 /// Whether a request has one of the values that are left out.
 #[inline(never)]
 pub(crate) fn excepts(request: &Tuple) -> bool {
-    settings().has(Settings::EXCEPT)
+    config().has(ProbeConfig::EXCEPT)
         && (holds(Role::ExceptSrc, 0, &request.src)
             || holds(Role::ExceptDst, 0, &request.dst)
             || holds(Role::ExceptPort, 0, &Key::port_address(request.sport))

@@ -2,11 +2,11 @@
 
 use core::arch::asm;
 
-use tracer_common::{Event, Room, Settings};
+use tracer_common::{Event, ProbeConfig, Room};
 
 use crate::{
     follow::Spot,
-    maps::settings,
+    maps::config,
     parse::{Bytes, Parsed},
 };
 
@@ -36,7 +36,7 @@ pub(crate) fn run<const MARK: u32>(source: u64, start: u32, available: u32, leng
 /// Notes whether the packet matches, or the one inside its tunnel does.
 #[inline(always)]
 pub(crate) fn test<B: Bytes>(bytes: &B, parsed: &Parsed, spot: &mut Spot) {
-    if settings().has(Settings::EXPRESSION)
+    if config().has(ProbeConfig::EXPRESSION)
         && (bytes.passes(0) || (parsed.inner_at != 0 && bytes.passes(parsed.inner_at)))
     {
         spot.flags |= Event::PASSES;

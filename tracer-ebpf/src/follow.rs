@@ -19,7 +19,7 @@ use core::ptr::read_volatile;
 
 use aya_ebpf::helpers::bpf_ktime_get_ns;
 use tracer_common::{
-    Address, Event, FlowKey, FlowWord, Hints, Key, Role, Settings, TICK_BITS, Tuple,
+    Address, Event, FlowKey, FlowWord, Hints, Key, ProbeConfig, Role, TICK_BITS, Tuple,
 };
 
 use crate::{
@@ -28,7 +28,7 @@ use crate::{
     except,
     flows::{self, Slot},
     kernel::blur,
-    maps::{Carried, hints, holds, holds_number, is_watching, memory, node_has, settings},
+    maps::{Carried, config, hints, holds, holds_number, is_watching, memory, node_has},
     parse::{Fragment, Parsed, UDP},
     ring::{Interest, emit_release},
 };
@@ -100,7 +100,7 @@ pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
         interest = release(&parsed.tuple, spot);
     }
     if interest == Interest::None {
-        if settings().has(Settings::EXCEPT) && is_left_out(parsed, spot, &mut other) {
+        if config().has(ProbeConfig::EXCEPT) && is_left_out(parsed, spot, &mut other) {
             return Interest::None;
         }
         let wanted = matches(&parsed.tuple, spot)
@@ -389,18 +389,18 @@ extern "C" fn is_target(head: u64, tail: u64, port: u16, proto: u32) -> bool {
 /// Whether a tuple meets the user's conditions.
 #[inline(never)]
 pub(crate) fn matches(tuple: &Tuple, spot: &Spot) -> bool {
-    let on = |flag| settings().has(flag);
-    !on(Settings::WATCH)
-        && (!on(Settings::FROM_DROP) || spot.dropping)
-        && (!on(Settings::EXPRESSION) || spot.flags & Event::PASSES != 0)
-        && (!on(Settings::TARGET)
+    let on = |flag| config().has(flag);
+    !on(ProbeConfig::WATCH)
+        && (!on(ProbeConfig::FROM_DROP) || spot.dropping)
+        && (!on(ProbeConfig::EXPRESSION) || spot.flags & Event::PASSES != 0)
+        && (!on(ProbeConfig::TARGET)
             || is_target(tuple.dst.head, tuple.dst.tail, tuple.dport, tuple.proto)
             || is_target(tuple.src.head, tuple.src.tail, tuple.sport, tuple.proto))
-        && (!on(Settings::SRC) || holds(Role::Src, 0, &tuple.src))
-        && (!on(Settings::DST) || holds(Role::Dst, 0, &tuple.dst))
-        && (!on(Settings::PROTO) || holds_number(Role::Proto, tuple.proto))
-        && (!on(Settings::PORT)
+        && (!on(ProbeConfig::SRC) || holds(Role::Src, 0, &tuple.src))
+        && (!on(ProbeConfig::DST) || holds(Role::Dst, 0, &tuple.dst))
+        && (!on(ProbeConfig::PROTO) || holds_number(Role::Proto, tuple.proto))
+        && (!on(ProbeConfig::PORT)
             || holds(Role::Port, 0, &Key::port_address(tuple.dport))
             || holds(Role::Port, 0, &Key::port_address(tuple.sport)))
-        && (!on(Settings::INTERFACE) || holds_number(Role::Interface, spot.ifindex))
+        && (!on(ProbeConfig::INTERFACE) || holds_number(Role::Interface, spot.ifindex))
 }

@@ -8,14 +8,14 @@ use aya_ebpf::{
     helpers::{bpf_skb_load_bytes, generated::bpf_skb_get_xfrm_state},
     programs::TcContext,
 };
-use tracer_common::{DecryptedSection, Event, Hints, Room, Settings, Source};
+use tracer_common::{DecryptedSection, Event, Hints, ProbeConfig, Room, Source};
 
 use crate::{
     conntrack::Conntrack,
     expression,
     follow::Spot,
     kernel::Pointer,
-    maps::{node_has, settings},
+    maps::{config, node_has},
     parse::Bytes,
     sentry::Words,
     skb::route_device,
@@ -129,7 +129,7 @@ impl Bytes for Frame<'_> {
 #[inline(always)]
 pub(crate) fn read_ipsec_state(context: &TcContext, state: &mut DecryptedSection) -> bool {
     let size = size_of::<DecryptedSection>() as u32;
-    settings().has(Settings::IPSEC)
+    config().has(ProbeConfig::IPSEC)
         // SAFETY: the section has the layout of the helper's struct, and the helper checks its size.
         && unsafe { bpf_skb_get_xfrm_state(context.skb.skb, 0, (&raw mut *state).cast(), size, 0) } == 0
 }

@@ -12,7 +12,7 @@ use crate::{
     emit::emit,
     follow::{Spot, entry_is_wanted, now},
     kernel::{Device, Pointer, netns_inode},
-    maps::{constant, counters, modules, settings},
+    maps::{config, constant, counters, modules},
     parse::address_v6,
     report::Report,
     ring::Interest,
@@ -91,7 +91,7 @@ fn redirected_to_peer(context: &ProbeContext, source: Source) -> u32 {
     // The note may be about another namespace's packet, or about one that is long gone.
     let is_still_there =
         Device(skb.read(constant!(LAYOUT.skb_dev))).ifindex() == crossing.ifindex.get();
-    if is_still_there && Device(argument(context, 0)).netns() == settings().netns {
+    if is_still_there && Device(argument(context, 0)).netns() == config().netns {
         crossing.leave();
         Report { link, ..Report::new(source, skb) }.submit(context);
     }
@@ -147,7 +147,7 @@ pub(crate) fn viptrace_nat(context: ProbeContext) -> u32 {
     let (conntrack, range, side) =
         (Conntrack(entry.0), argument(&context, 1), argument(&context, 2).0 as u32);
     if is_null_binding(conntrack, range, side)
-        || netns_inode(entry.read(constant!(LAYOUT.ct_net))) != settings().netns
+        || netns_inode(entry.read(constant!(LAYOUT.ct_net))) != config().netns
     {
         return 0;
     }

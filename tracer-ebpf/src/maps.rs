@@ -10,7 +10,7 @@ use aya_ebpf::{
 };
 use network_types::ip::IpProto;
 use tracer_common::{
-    Address, CallLayout, Counters, Hints, HookLayout, Key, Layout, ModuleLayout, Role, Settings,
+    Address, CallLayout, Counters, Hints, HookLayout, Key, Layout, ModuleLayout, ProbeConfig, Role,
     Tuple,
 };
 
@@ -26,8 +26,8 @@ pub(crate) static CALL_LAYOUT: CallLayout = unsafe { core::mem::zeroed() };
 #[unsafe(no_mangle)]
 pub(crate) static HOOK_LAYOUT: HookLayout = unsafe { core::mem::zeroed() };
 #[unsafe(no_mangle)]
-static SETTINGS: Global<Settings> =
-    Global::new(Settings { netns: 0, ring_bytes: 0, snaplen: 0, flags: 0 });
+static CONFIG: Global<ProbeConfig> =
+    Global::new(ProbeConfig { netns: 0, ring_bytes: 0, snaplen: 0, flags: 0 });
 
 /// Reads one field of a load-time constant, in a way that the compiler cannot fold to zero.
 macro_rules! constant {
@@ -39,13 +39,13 @@ macro_rules! constant {
 pub(crate) use constant;
 
 #[inline(always)]
-pub(crate) fn settings() -> Settings {
-    SETTINGS.load()
+pub(crate) fn config() -> ProbeConfig {
+    CONFIG.load()
 }
 
 #[inline(always)]
 pub(crate) fn is_watching() -> bool {
-    settings().has(Settings::WATCH)
+    config().has(ProbeConfig::WATCH)
 }
 
 /// The loader gives it its size.

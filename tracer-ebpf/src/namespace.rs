@@ -5,7 +5,7 @@ use tracer_common::{Address, Role, stacked_key};
 use crate::{
     kernel::{Device, Pointer},
     maps::holds_number,
-    maps::{STACKED, constant, settings},
+    maps::{STACKED, config, constant},
     parse::address_v6,
 };
 
@@ -49,7 +49,7 @@ pub(crate) fn pod_link(device: Device) -> u32 {
 extern "C" fn find_pod_link(device: u64) -> u32 {
     let device = Device(Pointer(device));
     let Some(peer) = device.peer() else { return stacked_link(device.netns(), device.ifindex()) };
-    let is_pods = peer.netns() == settings().netns && holds_number(Role::PodLink, peer.ifindex());
+    let is_pods = peer.netns() == config().netns && holds_number(Role::PodLink, peer.ifindex());
     if is_pods { peer.ifindex() } else { 0 }
 }
 
@@ -57,8 +57,7 @@ extern "C" fn find_pod_link(device: u64) -> u32 {
 #[inline(always)]
 pub(crate) fn netkit_link(device: Device) -> u32 {
     let Some(peer) = device.peer() else { return 0 };
-    let is_nodes =
-        peer.netns() == settings().netns && holds_number(Role::NetkitLink, peer.ifindex());
+    let is_nodes = peer.netns() == config().netns && holds_number(Role::NetkitLink, peer.ifindex());
     if is_nodes { peer.ifindex() } else { 0 }
 }
 

@@ -11,7 +11,7 @@ use network_types::{
     ip::Ipv4Hdr,
 };
 use tracer_common::{
-    Address, DecryptedSection, Event, FlowKey, Hints, PLAIN_DATA, Settings, ShortTuple, Source,
+    Address, DecryptedSection, Event, FlowKey, Hints, PLAIN_DATA, ProbeConfig, ShortTuple, Source,
     Tuple,
 };
 
@@ -23,7 +23,7 @@ use crate::{
     follow::{carry, touch},
     frame::{Frame, fields, read_ipsec_state, skb_low, spot},
     kernel::{Pointer, blurred},
-    maps::{hints, is_watching, memory, settings},
+    maps::{config, hints, is_watching, memory},
     parse::{Bytes, Parsed, TCP, UDP},
     ring::{Interest, Record, fetch_ahead, submit},
 };
@@ -31,7 +31,7 @@ use crate::{
 /// The IP header, the ports, and the word after them.
 const HEADER_BYTES: usize = Ipv4Hdr::LEN + 8;
 /// With any of these, a followed packet has more done to it than is done here.
-const NEEDS_FULL_WAY: u16 = Settings::WATCH | Settings::EXPRESSION | Settings::DIAGNOSTICS;
+const NEEDS_FULL_WAY: u16 = ProbeConfig::WATCH | ProbeConfig::EXPRESSION | ProbeConfig::DIAGNOSTICS;
 
 /// The headers of a plain packet, in place.
 #[derive(Clone, Copy)]
@@ -95,7 +95,7 @@ impl Plain {
 /// Says whether the packet has been dealt with.
 #[inline(always)]
 pub(crate) fn settle(context: &TcContext, source: Source, link_header: usize) -> bool {
-    if fields(context).protocol != EtherType::Ipv4 as u32 || settings().has(Settings::FROM_DROP) {
+    if fields(context).protocol != EtherType::Ipv4 as u32 || config().has(ProbeConfig::FROM_DROP) {
         return false;
     }
     let Some(packet) = Plain::at(context, link_header) else { return false };
@@ -108,7 +108,7 @@ pub(crate) fn settle(context: &TcContext, source: Source, link_header: usize) ->
     }
     if let Some(slot) = Slot::find(FlowKey::of(&tuple)) {
         let needs_full_way =
-            link_header == 0 || settings().has(NEEDS_FULL_WAY) || last_crossing().is_some();
+            link_header == 0 || config().has(NEEDS_FULL_WAY) || last_crossing().is_some();
         return match source {
             _ if needs_full_way => false,
             Source::Ingress => report::<true>(context, &slot),
@@ -169,7 +169,7 @@ fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &Slot) -> bool {
         available: frame.available(),
         ..Parsed::default()
     };
-    let are_headers_enough = packet.proto() == UDP && !parsed.is_dns() && settings().snaplen == 0;
+    let are_headers_enough = packet.proto() == UDP && !parsed.is_dns() && config().snaplen == 0;
     let length =
         blurred(if are_headers_enough { HEADER_BYTES as u32 } else { wanted_bytes(&parsed) });
     if length > PLAIN_DATA as u32

@@ -6,7 +6,7 @@ use zerocopy::FromBytes;
 
 use crate::{
     kernel::Pointer,
-    maps::{EVENTS, counters, recording, settings},
+    maps::{EVENTS, config, counters, recording},
 };
 
 const CACHE_LINE: u32 = 64;
@@ -42,8 +42,8 @@ extern "C" fn offer_event(counter: usize, interest: Interest) -> bool {
     offered.add(1);
     let limit = match interest {
         Interest::Urgent => return true,
-        Interest::Fresh => settings().ring_bytes / 8 * 7,
-        _ => settings().ring_bytes / 8 * 5,
+        Interest::Fresh => config().ring_bytes / 8 * 7,
+        _ => config().ring_bytes / 8 * 5,
     };
     EVENTS.query(BPF_RB_AVAIL_DATA.into()) < limit.into() || lose_event(counter)
 }

@@ -7,7 +7,7 @@ use crate::{
     expression,
     follow::{Spot, follow},
     kernel::{Device, Pointer, blur, netns_inode},
-    maps::{constant, holds_number, is_watching, memory, settings},
+    maps::{config, constant, holds_number, is_watching, memory},
     namespace::{self, pod_link, stacked_link},
     parse::{Bytes, Parsed, UDP, is_ip, parse},
     ring::Interest,
@@ -137,7 +137,7 @@ impl Wanted {
     #[inline(never)]
     pub(crate) fn locate(&mut self) -> bool {
         let address = self.skb.address;
-        let node = settings().netns;
+        let node = config().netns;
         let device = Device(address.read(constant!(LAYOUT.skb_dev)));
         let mut netns = device.netns();
         let has_device = netns != 0;

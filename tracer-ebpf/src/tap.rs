@@ -14,7 +14,7 @@ use crate::{
     emit::emit_packet,
     follow::{carry, carry_past_egress_programs},
     kernel::{Device, Pointer},
-    maps::{constant, holds_number, is_watching, node_has, settings},
+    maps::{config, constant, holds_number, is_watching, node_has},
     namespace::{netkit_link, stacked_link},
     ring::Interest,
     sentry::{self, Post},
@@ -41,7 +41,7 @@ pub(crate) fn viptrace_queue(context: RawTracePointContext) -> i32 {
 pub(crate) fn viptrace_receive(context: RawTracePointContext) -> i32 {
     let mut packet = Wanted::new(Pointer(context.arg(0)), false);
     let device = device_of(&packet);
-    if device.netns() != settings().netns || !holds_number(Role::TappedLink, device.ifindex()) {
+    if device.netns() != config().netns || !holds_number(Role::TappedLink, device.ifindex()) {
         return 0;
     }
     forget_crossing();
@@ -73,7 +73,7 @@ fn has_just_left(skb: u64) -> bool {
 fn find_place(packet: &mut Wanted, place: &mut Place) -> bool {
     let device = device_of(packet);
     let (netns, ifindex) = (device.netns(), device.ifindex());
-    if netns == settings().netns {
+    if netns == config().netns {
         let is_tapped = node_has(Hints::TAPPED) && holds_number(Role::TappedLink, ifindex);
         *place = Place {
             source: if is_tapped { Source::Transmit } else { Source::Rewritten },

@@ -3,7 +3,7 @@
 use aya_ebpf::{bindings::TC_ACT_UNSPEC, macros::classifier, programs::TcContext};
 use aya_log_ebpf::debug;
 use network_types::eth::EthHdr;
-use tracer_common::{DecryptedSection, Settings, Source, Tuple};
+use tracer_common::{DecryptedSection, ProbeConfig, Source, Tuple};
 
 use crate::{
     allowance::Occasion,
@@ -16,7 +16,7 @@ use crate::{
     follow::{Spot, carry, follow},
     frame::{Frame, Linear, fields, read_ipsec_state, skb, skb_low, spot},
     kernel::{Device, Pointer, blur},
-    maps::{constant, is_watching, settings},
+    maps::{config, constant, is_watching},
     namespace::pod_link,
     parse::{Bytes, Parsed, is_ip, parse},
     plain,
@@ -132,7 +132,7 @@ fn observe(context: &TcContext, source: Source, link_header: u32, occasion: Occa
     }
     note_crossing(&parsed, &spot, if leaving { Way::Out } else { Way::In }, interest);
     // Where a drop starts the flow, any packet that leaves for a pod may turn out to be wanted.
-    if interest != Interest::None || (leaving && settings().has(Settings::FROM_DROP)) {
+    if interest != Interest::None || (leaving && config().has(ProbeConfig::FROM_DROP)) {
         carry(&parsed, &spot, if leaving { spot.ifindex } else { 0 });
     }
     if interest == Interest::None {
@@ -144,7 +144,7 @@ fn observe(context: &TcContext, source: Source, link_header: u32, occasion: Occa
     emit_packet(source, interest, &spot, (&frame, &parsed), |event, (): &mut ()| {
         frame.describe(event)
     });
-    if settings().has(Settings::DIAGNOSTICS) && interest == Interest::Fresh {
+    if config().has(ProbeConfig::DIAGNOSTICS) && interest == Interest::Fresh {
         log_new_flow(context, &parsed.tuple, spot.ifindex);
     }
 }

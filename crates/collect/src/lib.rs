@@ -26,9 +26,9 @@ mod netns;
 mod ovs;
 mod probe;
 mod programs;
-mod settings;
 mod stacked;
 mod survey;
+mod sysctls;
 mod throttle;
 
 pub use encryption::{EncryptionSurvey, survey_encryption};
@@ -36,5 +36,5 @@ pub use ipvs::virtual_services;
 pub use ovs::{OvsSurvey, survey_ovs};
 pub use probe::{Options, use_btf};
 pub use programs::{ProgramSurvey, survey_programs};
-pub use settings::{host_name, kernel_release};
 pub use survey::{survey_node, try_probes};
+pub use sysctls::{host_name, kernel_release};

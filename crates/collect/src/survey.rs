@@ -13,8 +13,8 @@ use crate::{
     drops,
     links::Watch,
     probe::{self, Loaded, Tracer},
-    settings,
     stacked::Scan,
+    sysctls,
 };
 
 /// Reserved, so that no packet matches while the probes are tried.
@@ -28,9 +28,9 @@ pub fn survey_node() -> Result<Facts> {
     if let Ok(modules) = probe::modules() {
         Scan::new(modules).changes().iter().for_each(|link| facts.apply(link));
     }
-    let of_links = facts.links().into_iter().flat_map(|link| settings::link_settings(&link.name));
-    for setting in settings::global_settings().chain(of_links).collect::<Vec<_>>() {
-        facts.apply(&setting);
+    let of_links = facts.links().into_iter().flat_map(|link| sysctls::link_sysctls(&link.name));
+    for sysctl in sysctls::global_sysctls().chain(of_links).collect::<Vec<_>>() {
+        facts.apply(&sysctl);
     }
     Ok(facts)
 }

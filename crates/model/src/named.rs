@@ -79,7 +79,7 @@ impl fmt::Display for NamedNeighbour {
 
 /// A sysctl. It has no value if the kernel lacks it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Setting {
+pub struct Sysctl {
     pub name: String,
     pub value: Option<String>,
 }

@@ -75,9 +75,9 @@ fn record() -> impl Strategy<Value = Record> {
     notes.retain(|record| {
         !matches!(record, Record::Start(_) | Record::Observation(_) | Record::End(_))
     });
-    let setting = any::<(u64, String, String)>()
-        .prop_map(|(time, name, value)| Record::Fact(Time(time), Fact::Setting { name, value }));
-    prop_oneof![3 => observation(), 1 => prop::sample::select(notes), 1 => setting]
+    let sysctl = any::<(u64, String, String)>()
+        .prop_map(|(time, name, value)| Record::Fact(Time(time), Fact::Sysctl { name, value }));
+    prop_oneof![3 => observation(), 1 => prop::sample::select(notes), 1 => sysctl]
 }
 
 /// Gives a few bytes at a time, and fails the test if asked for more than there are.
@@ -106,7 +106,7 @@ proptest! {
 fn a_long_note_is_split_and_joined() {
     let records = whole([Record::Fact(
         Time(1),
-        Fact::Setting { name: "x".into(), value: "é".repeat(400_000) },
+        Fact::Sysctl { name: "x".into(), value: "é".repeat(400_000) },
     )]);
     assert!(decode(&encode(&records)).unwrap() == records);
 }

@@ -58,12 +58,12 @@ pub(crate) fn alters_the_node(fact: &Fact, facts: &Facts) -> bool {
     match fact {
         Fact::LinkGone(_) | Fact::AddressGone(_) | Fact::Route(_) | Fact::RouteGone(_) => true,
         Fact::FdbEntry(_) | Fact::FdbEntryGone(_) | Fact::IpRules(_) => true,
-        Fact::SettingGone(_) | Fact::VirtualServiceGone(_) => true,
+        Fact::SysctlGone(_) | Fact::VirtualServiceGone(_) => true,
         Fact::Link(link) => {
             matches!(facts.link(link.index), Some(known) if known.up && known != link)
         }
         // Conntrack's count is a reading, and no setting.
-        Fact::Setting { name, .. } => facts.setting(name).is_some() && !name.ends_with("_count"),
+        Fact::Sysctl { name, .. } => facts.sysctl(name).is_some() && !name.ends_with("_count"),
         Fact::VirtualService(service) => facts.virtual_service(service.address).is_some(),
         _ => false,
     }

@@ -38,7 +38,7 @@ pub(super) fn invalid(case: &Case) -> Option<Candidate> {
         // The window is not checked before the handshake, nor without an entry.
         Invalidity::NoEntry
     } else {
-        Invalidity::OutOfWindow(case.facts.named_setting(BE_LIBERAL))
+        Invalidity::OutOfWindow(case.facts.named_sysctl(BE_LIBERAL))
     };
     let is_inferred = matches!(&rule, Some(rule) if rule.basis == Basis::Inferred);
     let cause = Cause::InvalidDropped { why, objection: packet.objection.clone(), rule };
@@ -58,7 +58,7 @@ pub(super) fn full(case: &Case) -> Option<Candidate> {
         return None;
     }
     let cause =
-        Cause::TableFull { count: facts.named_setting(COUNT), limit: facts.named_setting(LIMIT) };
+        Cause::TableFull { count: facts.named_sysctl(COUNT), limit: facts.named_sysctl(LIMIT) };
     Some(Candidate { cause, stage: Stage::Conntrack, support: Support::observed_if(was_seen_full) })
 }
 
@@ -112,7 +112,7 @@ pub(super) fn expired(case: &Case) -> Option<Candidate> {
     if !has_nat || !has_led_to_harm {
         return None;
     }
-    let timeout = case.facts.named_setting(match renewed.tuple.proto {
+    let timeout = case.facts.named_sysctl(match renewed.tuple.proto {
         Proto::TCP => "net.netfilter.nf_conntrack_tcp_timeout_established",
         _ => "net.netfilter.nf_conntrack_udp_timeout_stream",
     });

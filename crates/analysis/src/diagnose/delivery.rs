@@ -32,9 +32,9 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
     let (note, support) = match link_layer_note(case, drop) {
         Some(note) => (note, Support::Observed),
         None => {
-            let names = if drop.dropped.in_pod { &[] } else { settings_for(&drop.dropped) };
-            let settings = names.iter().map(|name| case.facts.named_setting(name));
-            (DropNote::Settings(settings.collect()), Support::DropOnly)
+            let names = if drop.dropped.in_pod { &[] } else { sysctls_for(&drop.dropped) };
+            let sysctls = names.iter().map(|name| case.facts.named_sysctl(name));
+            (DropNote::Settings(sysctls.collect()), Support::DropOnly)
         }
     };
     Some(Candidate { cause: Cause::KernelDrop(note), stage: Stage::Receiver, support })
@@ -99,7 +99,7 @@ fn stale_entry_in_pod(case: &Case, sent_to: Mac, own: Option<Mac>) -> Option<Dro
 }
 
 /// The node's sysctls that bear on a drop.
-fn settings_for(dropped: &Dropped) -> &'static [&'static str] {
+fn sysctls_for(dropped: &Dropped) -> &'static [&'static str] {
     const BUFFERS: &[&str] = &["net.core.rmem_default", "net.core.rmem_max"];
     const BACKLOG: &[&str] = &["net.core.netdev_max_backlog"];
     match dropped.reason.as_deref() {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use tracer_model::{
     decision::Engine,
-    facts::{RouteQuery, link_setting},
+    facts::{RouteQuery, link_sysctl},
     finding::Cause,
     net::IfIndex,
     packet::IcmpMeaning,
@@ -37,7 +37,7 @@ fn routed_from(case: &Case) -> Option<IfIndex> {
 
 pub(super) fn forwarding(case: &Case) -> Option<Candidate> {
     let (facts, to) = (case.facts, case.wire().dst);
-    let own = link_setting(false, &facts.link_name(routed_from(case)?), "forwarding");
+    let own = link_sysctl(false, &facts.link_name(routed_from(case)?), "forwarding");
     let global = if to.is_ipv6() { "net.ipv6.conf.all.forwarding" } else { "net.ipv4.ip_forward" };
     let is_off = |name: &str| facts.number(name) == Some(0);
     // IPv4 goes by the link's own switch, which the global one sets. IPv6 goes by the global one.
@@ -45,7 +45,7 @@ pub(super) fn forwarding(case: &Case) -> Option<Candidate> {
         return None;
     }
     let cause =
-        Cause::ForwardingOff(facts.named_setting(if is_off(global) { global } else { &own }));
+        Cause::ForwardingOff(facts.named_sysctl(if is_off(global) { global } else { &own }));
     Some(Candidate { cause, stage: Stage::Forwarding, support: Support::Observed })
 }
 
@@ -135,7 +135,7 @@ pub(super) fn own_packet(case: &Case) -> Option<Candidate> {
         return None;
     }
     if wire.src.is_loopback() && wire.src.is_ipv4() && facts.number(LOCALNET) == Some(0) {
-        let cause = Cause::LocalhostSource(facts.named_setting(LOCALNET));
+        let cause = Cause::LocalhostSource(facts.named_sysctl(LOCALNET));
         return Some(Candidate { cause, stage: Stage::Routing, support: Support::Deduced });
     }
     unroutable(case, wire.dst)
@@ -144,7 +144,7 @@ pub(super) fn own_packet(case: &Case) -> Option<Candidate> {
 pub(super) fn reverse_path(case: &Case) -> Option<Candidate> {
     let (facts, wire, link) = (case.facts, case.wire(), routed_from(case)?);
     let [own, all] =
-        [&facts.link_name(link), "all"].map(|name| link_setting(false, name, "rp_filter"));
+        [&facts.link_name(link), "all"].map(|name| link_sysctl(false, name, "rp_filter"));
     let mode = facts.number(&own).max(facts.number(&all)).unwrap_or(0);
     // The kernel routes the packet's mirror image, as if it came from where this one is going.
     let mirror =
@@ -162,8 +162,8 @@ pub(super) fn reverse_path(case: &Case) -> Option<Candidate> {
     let cause = Cause::ReversePath {
         link: facts.named_link(link),
         back: facts.named_lookup(back),
-        own: facts.named_setting(&own),
-        all: facts.named_setting(&all),
+        own: facts.named_sysctl(&own),
+        all: facts.named_sysctl(&all),
     };
     Some(Candidate { cause, stage: Stage::ReversePath, support: Support::observed_if(is_named) })
 }

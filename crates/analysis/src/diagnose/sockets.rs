@@ -3,7 +3,7 @@
 use tracer_model::{
     facts::Facts,
     finding::{Cause, PortNote},
-    named::Setting,
+    named::Sysctl,
     net::{Direction, Proto},
     packet::IcmpMeaning,
     record::{CallState, LinkKind, Listener, Namespace, PORT_RANGE},
@@ -129,9 +129,9 @@ pub(crate) fn full_listener(packet: &Hop, facts: &Facts) -> Option<Cause> {
 pub(super) fn no_free_port(case: &Case) -> Option<Candidate> {
     let (CallState::NoFreePort, pod) = (case.unsent()?, case.packet().in_link) else { return None };
     let inside = case.facts.within(pod.map_or(Namespace::Node, Namespace::Pod));
-    let range = Setting {
+    let range = Sysctl {
         name: PORT_RANGE.to_owned(),
-        value: inside.and_then(|it| it.named_setting(PORT_RANGE).value),
+        value: inside.and_then(|it| it.named_sysctl(PORT_RANGE).value),
     };
     let cause = Cause::NoFreePort { pod: case.named_link(pod), range };
     Some(Candidate { cause, stage: Stage::SendingPod, support: Support::Observed })

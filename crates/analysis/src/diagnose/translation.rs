@@ -2,7 +2,7 @@
 
 use tracer_model::{
     finding::{Bypass, Cause},
-    named::{NamedLink, Setting},
+    named::{NamedLink, Sysctl},
     net::{Direction, Proto},
     record::{Hook, LinkKind, Program, Tracking},
 };
@@ -63,7 +63,7 @@ fn invalid_reply(case: &Case, stray: &Hop) -> Candidate {
         reply: stray.tuple,
         expected: case.ends().original.reversed(),
         objection: stray.objection.clone(),
-        liberal: case.facts.named_setting(BE_LIBERAL),
+        liberal: case.facts.named_sysctl(BE_LIBERAL),
     };
     Candidate {
         cause,
@@ -73,7 +73,7 @@ fn invalid_reply(case: &Case, stray: &Hop) -> Candidate {
 }
 
 /// The sysctl that keeps the reply's bridge from passing its traffic to iptables.
-fn bridge_switch(case: &Case, stray: &Hop) -> Option<Setting> {
+fn bridge_switch(case: &Case, stray: &Hop) -> Option<Sysctl> {
     let bridge = case.facts.bridge_of(stray.in_link?)?;
     let LinkKind::Bridge { calls_iptables, calls_ip6tables } = bridge.kind else { return None };
     let (sysctl, own_ovs) = match stray.tuple.src.is_ipv6() {
@@ -83,7 +83,7 @@ fn bridge_switch(case: &Case, stray: &Hop) -> Option<Setting> {
     // The bridge's own switch does nothing without the module that has the sysctl.
     match case.facts.number(sysctl) {
         Some(0) if own_ovs => None,
-        Some(0) | None => Some(case.facts.named_setting(sysctl)),
+        Some(0) | None => Some(case.facts.named_sysctl(sysctl)),
         Some(_) => None,
     }
 }

@@ -1,7 +1,7 @@
 //! Facts about the node.
 
 use tracer_model::{
-    facts::link_setting,
+    facts::link_sysctl,
     record::{
         Address, Fact, FdbEntry, IpRule, Limiter, Link, LinkKind, Neighbour, NeighbourState,
         OvsState, PodNetns, RealServer, Route, StackedLink, TunnelDrop, VirtualService, XdpDrops,
@@ -31,8 +31,8 @@ impl Anonymizer {
             Fact::Neighbour(neighbour) => Fact::Neighbour(self.neighbour(neighbour)),
             Fact::FdbEntry(it) => Fact::FdbEntry(peer(it)),
             Fact::FdbEntryGone(it) => Fact::FdbEntryGone(peer(it)),
-            Fact::Setting { name, value } => self.setting(name, value),
-            Fact::SettingGone(name) => Fact::SettingGone(self.setting_name(name)),
+            Fact::Sysctl { name, value } => self.sysctl(name, value),
+            Fact::SysctlGone(name) => Fact::SysctlGone(self.sysctl_name(name)),
             Fact::VirtualServiceGone(address) => Fact::VirtualServiceGone(self.endpoint(address)),
             Fact::VirtualService(VirtualService { address, scheduler, servers }) => {
                 let server = |RealServer { address, weight }| RealServer {
@@ -155,11 +155,11 @@ impl Anonymizer {
     }
 
     /// A link's own sysctl has the link in its name.
-    fn setting_name(&self, name: String) -> String {
+    fn sysctl_name(&self, name: String) -> String {
         match name.split('.').collect::<Vec<_>>()[..] {
             [_, _, _, "all" | "default", _] => name,
             ["net", family @ ("ipv4" | "ipv6"), "conf", link, own] => {
-                link_setting(family == "ipv6", &self.interface(&link.replace('/', ".")), own)
+                link_sysctl(family == "ipv6", &self.interface(&link.replace('/', ".")), own)
             }
             ["net", family, group, link, own] => {
                 format!("net.{family}.{group}.{}.{own}", self.interface(link))
@@ -169,10 +169,10 @@ impl Anonymizer {
     }
 
     /// Only numbers are kept as values.
-    fn setting(&self, name: String, value: String) -> Fact {
-        let name = self.setting_name(name);
+    fn sysctl(&self, name: String, value: String) -> Fact {
+        let name = self.sysctl_name(name);
         let is_numbers = value.split_whitespace().all(|word| word.parse::<i64>().is_ok());
-        Fact::Setting { name, value: if is_numbers { value } else { self.removed(&value) } }
+        Fact::Sysctl { name, value: if is_numbers { value } else { self.removed(&value) } }
     }
 }
 
@@ -190,12 +190,12 @@ mod tests {
     #[test]
     fn a_links_setting_follows_its_name() {
         let it = keyed(1);
-        let setting = |link: &str| Fact::Setting {
-            name: link_setting(false, link, "rp_filter"),
+        let sysctl = |link: &str| Fact::Sysctl {
+            name: link_sysctl(false, link, "rp_filter"),
             value: "1".to_owned(),
         };
-        assert_eq!(it.fact(setting("acme.20")), setting(&it.interface("acme.20")));
-        assert_eq!(it.fact(setting("all")), setting("all"));
+        assert_eq!(it.fact(sysctl("acme.20")), sysctl(&it.interface("acme.20")));
+        assert_eq!(it.fact(sysctl("all")), sysctl("all"));
     }
 
     #[test]

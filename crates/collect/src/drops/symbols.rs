@@ -7,7 +7,7 @@ use std::{
 
 use tracer_model::record::MissingProbe;
 
-use crate::settings;
+use crate::sysctls;
 
 /// Says why, if the kernel hides its addresses from this process. It hides either all or none.
 pub(crate) fn why_hidden() -> Option<MissingProbe> {
@@ -18,7 +18,7 @@ pub(crate) fn why_hidden() -> Option<MissingProbe> {
             if !Symbols::parse(function.as_bytes()).functions.is_empty() {
                 return None;
             }
-            match settings::read("kernel.kptr_restrict").as_deref() {
+            match sysctls::read("kernel.kptr_restrict").as_deref() {
                 Some("2") => "kernel.kptr_restrict is 2".to_owned(),
                 _ => "viptrace lacks CAP_SYSLOG".to_owned(),
             }

@@ -12,7 +12,7 @@ use tracer_model::{
 use tracer_netfilter::{CtState, Dropper, Hook, Packet, Rulebook};
 
 use super::agenda::Question;
-use crate::{links::Watch, settings};
+use crate::{links::Watch, sysctls};
 
 /// A pod with more than this is a router, and its routes are not kept.
 const MAX_FACTS: usize = 512;
@@ -29,7 +29,7 @@ pub(super) fn read(
         facts.retain(|fact| matches!(fact, Fact::Link(_)));
         facts.truncate(MAX_FACTS);
     }
-    facts.extend(settings::pod_settings());
+    facts.extend(sysctls::pod_sysctls());
     let book = Rulebook::read()?;
     let redirect = |&(side, tuple): &Question| {
         let mut packet = describe(side, tuple, own_link, &watch.facts);

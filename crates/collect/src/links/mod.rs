@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tracer_common::Source;
 use tracer_model::{
-    facts::{Facts, link_setting},
+    facts::{Facts, link_sysctl},
     record::{Fact, Observation, Point},
     time::Time,
 };
@@ -18,7 +18,7 @@ use crate::{
     collector::{Collector, Decoded, Stream},
     event::RawEvent,
     probe::{Kprobe, Tracepoint},
-    settings::{CONNTRACK_COUNT, global_settings, link_settings},
+    sysctls::{CONNTRACK_COUNT, global_sysctls, link_sysctls},
     throttle::{Throttle, Urgency},
 };
 
@@ -54,7 +54,7 @@ pub(crate) const RECEIVE: Tracepoint = Tracepoint {
 };
 
 pub(crate) struct Links {
-    setting_reads: Throttle,
+    sysctl_reads: Throttle,
     drop_reads: Throttle,
     neighbour_reads: Throttle,
     last_new_flow: Time,
@@ -63,7 +63,7 @@ pub(crate) struct Links {
 impl Links {
     pub(crate) fn new() -> Self {
         Self {
-            setting_reads: Throttle::new(250, 20),
+            sysctl_reads: Throttle::new(250, 20),
             drop_reads: Throttle::new(20, 20),
             neighbour_reads: Throttle::new(500, 100),
             last_new_flow: Time::default(),
@@ -87,11 +87,11 @@ impl Collector for Links {
     }
 
     fn refresh(&mut self, time: Time, _: Urgency, stream: &mut Stream) -> bool {
-        self.setting_reads.run(|| {
-            for setting in global_settings() {
+        self.sysctl_reads.run(|| {
+            for sysctl in global_sysctls() {
                 // The count moves all the time, and matters at a drop only.
-                if !matches!(&setting, Fact::Setting { name, .. } if name == CONNTRACK_COUNT) {
-                    stream.fact(time, setting);
+                if !matches!(&sysctl, Fact::Sysctl { name, .. } if name == CONNTRACK_COUNT) {
+                    stream.fact(time, sysctl);
                 }
             }
         });
@@ -104,17 +104,17 @@ impl Collector for Links {
 
     fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
         let (context, facts) = (&observation.context, &stream.facts);
-        let mut settings = Vec::new();
+        let mut sysctls = Vec::new();
         let is_due =
-            self.drop_reads.run_at(Urgency::Drop, || settings.extend(global_settings())).is_some();
+            self.drop_reads.run_at(Urgency::Drop, || sysctls.extend(global_sysctls())).is_some();
         if let Some(link) = context.in_link {
             let name = facts.link_name(facts.routed_link(link));
-            if is_due || facts.setting(&link_setting(false, &name, "forwarding")).is_none() {
-                settings.extend(link_settings(&name));
+            if is_due || facts.sysctl(&link_sysctl(false, &name, "forwarding")).is_none() {
+                sysctls.extend(link_sysctls(&name));
             }
         }
-        for setting in settings {
-            stream.fact(context.time, setting);
+        for sysctl in sysctls {
+            stream.fact(context.time, sysctl);
         }
     }
 

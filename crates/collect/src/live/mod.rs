@@ -47,8 +47,8 @@ use crate::{
     links::Watch,
     netfilter::Rules,
     probe::{self, Functions, Loaded, Tracer},
-    settings,
     stacked::Scan,
+    sysctls,
 };
 
 /// So many changes of the node can wait for the consumer.
@@ -112,7 +112,7 @@ pub fn trace(
     let functions = Functions::matching(&request.functions)?;
     let clock = Clock::start();
     let attached = Attached::default();
-    let node = settings::host_name();
+    let node = sysctls::host_name();
     let (cluster_facts, from_cluster) = mpsc::channel::<(Time, Fact)>();
     let control =
         Control::start(request, &node, clock, attached.clone(), notify.clone(), move |fact| {
@@ -127,7 +127,7 @@ pub fn trace(
 
     let mut watch = Watch::open().context("cannot open a netlink socket")?;
     let mut facts = watch.survey().context("cannot read the node's links and routes")?;
-    facts.extend(settings::global_settings());
+    facts.extend(sysctls::global_sysctls());
     check_interfaces(&request.filter, &watch)?;
     let Loaded { mut tracer, reader, abilities, missing_on_links } =
         Tracer::load(&request.filter, request.probes, &watch.facts, KPROBES, TRACEPOINTS)?;
@@ -173,7 +173,7 @@ pub fn trace(
     let start = Start {
         time: clock.now(),
         node,
-        kernel: settings::kernel_release(),
+        kernel: sysctls::kernel_release(),
         subject: request.filter.describe(),
         probes,
         is_watch: request.probes.is_watch,

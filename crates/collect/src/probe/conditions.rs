@@ -11,7 +11,7 @@ use aya::{
     maps::{self, Array, LpmTrie, MapData, lpm_trie},
 };
 use ipnet::IpNet;
-use tracer_common::{Address, Hints, Key, Role, Settings, stacked_key};
+use tracer_common::{Address, Hints, Key, ProbeConfig, Role, stacked_key};
 use tracer_model::{
     cluster::{Directory, Meanings, Selector},
     facts::Facts,
@@ -32,15 +32,15 @@ type Condition = (Key, u32);
 pub(super) fn flags(filter: &Filter) -> u16 {
     let Filter { only, except, .. } = filter;
     let switches = [
-        (Settings::TARGET, !filter.targets.is_empty()),
-        (Settings::SRC, !only.src.is_empty()),
-        (Settings::DST, !only.dst.is_empty()),
-        (Settings::PORT, !only.ports.is_empty()),
-        (Settings::PROTO, !only.protos.is_empty()),
-        (Settings::INTERFACE, filter.interfaces().next().is_some()),
-        (Settings::EXCEPT, !except.is_empty()),
-        (Settings::EXPRESSION, filter.expression.is_some()),
-        (Settings::FROM_DROP, filter.drops && !filter.selects_flows()),
+        (ProbeConfig::TARGET, !filter.targets.is_empty()),
+        (ProbeConfig::SRC, !only.src.is_empty()),
+        (ProbeConfig::DST, !only.dst.is_empty()),
+        (ProbeConfig::PORT, !only.ports.is_empty()),
+        (ProbeConfig::PROTO, !only.protos.is_empty()),
+        (ProbeConfig::INTERFACE, filter.interfaces().next().is_some()),
+        (ProbeConfig::EXCEPT, !except.is_empty()),
+        (ProbeConfig::EXPRESSION, filter.expression.is_some()),
+        (ProbeConfig::FROM_DROP, filter.drops && !filter.selects_flows()),
     ];
     switches.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag).sum()
 }

@@ -8,7 +8,7 @@ use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, thread};
 
 use anyhow::{Context, Result};
 use aya::{Ebpf, VerifierLogLevel, programs::RawTracePoint};
-use tracer_common::{ABSENT, FLOW_BUCKETS, Layout, Settings};
+use tracer_common::{ABSENT, FLOW_BUCKETS, Layout, ProbeConfig};
 use tracer_model::{
     facts::Facts,
     filter::Filter,
@@ -143,15 +143,15 @@ fn drop_program(kernel: &Kernel) -> &'static str {
 fn create_maps(filter: &Filter, options: Options, kernel: &Kernel) -> Result<Ebpf> {
     let netns = fs::metadata(crate::netns::OWN).context("cannot read /proc; mount it")?;
     let diagnostics = log::log_enabled!(log::Level::Debug);
-    let settings = Settings {
+    let config = ProbeConfig {
         netns: netns.ino() as u32,
         ring_bytes: options.ring_bytes(),
         snaplen: options.snaplen,
-        flags: if options.is_watch { Settings::WATCH } else { conditions::flags(filter) }
-            | if kernel.has_ipsec_helper { Settings::IPSEC } else { 0 }
-            | if kernel.has_registers_helper { Settings::REGISTERS } else { 0 }
-            | if options.has_stacks { Settings::STACK } else { 0 }
-            | if diagnostics { Settings::DIAGNOSTICS } else { 0 },
+        flags: if options.is_watch { ProbeConfig::WATCH } else { conditions::flags(filter) }
+            | if kernel.has_ipsec_helper { ProbeConfig::IPSEC } else { 0 }
+            | if kernel.has_registers_helper { ProbeConfig::REGISTERS } else { 0 }
+            | if options.has_stacks { ProbeConfig::STACK } else { 0 }
+            | if diagnostics { ProbeConfig::DIAGNOSTICS } else { 0 },
     };
     errors::lift_limits();
     let (calls, hooks) = (kernel.calls.unwrap_or_default(), kernel.hooks.unwrap_or_default());
@@ -172,9 +172,9 @@ fn create_maps(filter: &Filter, options: Options, kernel: &Kernel) -> Result<Ebp
         .override_global("LAYOUT", layout.as_bytes(), true)
         .override_global("CALL_LAYOUT", calls.as_bytes(), true)
         .override_global("HOOK_LAYOUT", hooks.as_bytes(), true)
-        .override_global("SETTINGS", settings.as_bytes(), true)
+        .override_global("CONFIG", config.as_bytes(), true)
         .map_max_entries("LEASES", if options.is_watch { FLOW_BUCKETS as u32 } else { 1 })
-        .map_max_entries("EVENTS", settings.ring_bytes)
+        .map_max_entries("EVENTS", config.ring_bytes)
         .load(image.bytes())
         .map_err(|error| errors::refused("the probes' maps", &error))
 }

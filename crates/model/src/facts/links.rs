@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use rustc_hash::FxHashSet;
 
-use super::{Facts, link_setting};
+use super::{Facts, link_sysctl};
 use crate::{
     net::IfIndex,
     record::{Link, LinkKind, Namespace, NeighbourState},
@@ -25,21 +25,21 @@ impl Facts {
         if let Some(old) = self.links.insert(link.index, link.clone())
             && old.name != link.name
         {
-            self.remove_settings_of(&old);
+            self.remove_sysctls_of(&old);
         }
     }
 
     /// They are known by the link's name, which a later link may take. A pod's own link has none on the node.
-    fn remove_settings_of(&mut self, link: &Link) {
+    fn remove_sysctls_of(&mut self, link: &Link) {
         if !matches!(link.kind, LinkKind::Stacked(_)) {
-            let prefixes = [false, true].map(|ipv6| link_setting(ipv6, &link.name, ""));
-            self.settings.retain(|name, _| !prefixes.iter().any(|it| name.starts_with(it)));
+            let prefixes = [false, true].map(|ipv6| link_sysctl(ipv6, &link.name, ""));
+            self.sysctls.retain(|name, _| !prefixes.iter().any(|it| name.starts_with(it)));
         }
     }
 
     pub(super) fn remove_link(&mut self, index: IfIndex) {
         if let Some(link) = self.links.remove(&index) {
-            self.remove_settings_of(&link);
+            self.remove_sysctls_of(&link);
         }
         self.stacked.remove(&index);
         self.stacked.values_mut().for_each(|siblings| siblings.retain(|other| *other != index));
@@ -194,14 +194,14 @@ mod tests {
     /// The names that still have their sysctl after these facts.
     fn kept_after(changes: &[Fact]) -> Vec<&'static str> {
         const NAMES: [&str; 3] = ["eth1", "eth1.7", "eth10"];
-        let sysctl = |name| link_setting(false, name, "rp_filter");
+        let sysctl = |name| link_sysctl(false, name, "rp_filter");
         let mut facts = Facts::default();
         for (number, name) in (1..).zip(NAMES) {
             facts.apply(&link(number, name, LinkKind::Other));
-            facts.apply(&Fact::Setting { name: sysctl(name), value: "1".to_owned() });
+            facts.apply(&Fact::Sysctl { name: sysctl(name), value: "1".to_owned() });
         }
         changes.iter().for_each(|fact| facts.apply(fact));
-        NAMES.into_iter().filter(|name| facts.setting(&sysctl(name)).is_some()).collect()
+        NAMES.into_iter().filter(|name| facts.sysctl(&sysctl(name)).is_some()).collect()
     }
 
     #[test]

@@ -39,7 +39,7 @@ pub struct Facts {
     ip_rules: Vec<IpRule>,
     neighbours: BTreeMap<(IfIndex, IpAddr), Neighbour>,
     fdb: BTreeMap<(IfIndex, Mac), IpAddr>,
-    settings: BTreeMap<String, String>,
+    sysctls: BTreeMap<String, String>,
     virtual_services: FxHashMap<Endpoint, VirtualService>,
     cluster_cidrs: Vec<IpNet>,
     sockets: FxHashMap<Namespace, Sockets>,
@@ -101,10 +101,10 @@ impl Facts {
                     self.fdb.remove(&(peer.link, peer.mac));
                 }
             }
-            Fact::Setting { name, value } => {
-                self.settings.insert(name.clone(), value.clone());
+            Fact::Sysctl { name, value } => {
+                self.sysctls.insert(name.clone(), value.clone());
             }
-            Fact::SettingGone(name) => drop(self.settings.remove(name)),
+            Fact::SysctlGone(name) => drop(self.sysctls.remove(name)),
             Fact::VirtualServiceGone(address) => drop(self.virtual_services.remove(address)),
             Fact::VirtualService(service) => {
                 self.virtual_services.insert(service.address, service.clone());
@@ -174,9 +174,9 @@ impl Facts {
             Fact::PodNetns(new) => matches!(self.pod(new.pod), Some(pod) if pod.pod_netns == *new),
             Fact::Limiters(link, limiters) => self.limiters(*link) == limiters,
             Fact::FdbEntry(peer) => self.fdb_entry(peer.link, peer.mac) == Some(peer.remote),
-            Fact::Setting { name, value } => self.setting(name) == Some(value),
+            Fact::Sysctl { name, value } => self.sysctl(name) == Some(value),
             Fact::VirtualService(service) => self.virtual_service(service.address) == Some(service),
-            Fact::SettingGone(name) => self.setting(name).is_none(),
+            Fact::SysctlGone(name) => self.sysctl(name).is_none(),
             Fact::VirtualServiceGone(address) => self.virtual_service(*address).is_none(),
             Fact::Ovs(state) => self.ovs == Some(*state),
             Fact::LoadBalancer(balancer) => self.load_balancer(balancer.address) == Some(balancer),
@@ -252,16 +252,16 @@ impl Facts {
         self.fdb.iter().map(|(&(link, mac), &remote)| FdbEntry { link, mac, remote })
     }
 
-    pub fn setting(&self, name: &str) -> Option<&str> {
-        self.settings.get(name).map(String::as_str)
+    pub fn sysctl(&self, name: &str) -> Option<&str> {
+        self.sysctls.get(name).map(String::as_str)
     }
 
-    pub fn settings(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.settings.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    pub fn sysctls(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.sysctls.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
-    pub fn number(&self, setting: &str) -> Option<u64> {
-        self.setting(setting)?.parse().ok()
+    pub fn number(&self, sysctl: &str) -> Option<u64> {
+        self.sysctl(sysctl)?.parse().ok()
     }
 
     pub fn virtual_service(&self, address: Endpoint) -> Option<&VirtualService> {
@@ -283,6 +283,6 @@ pub fn changes_layout(fact: &Fact) -> bool {
 }
 
 /// The name of a link's own sysctl. As `sysctl` spells it, a dot in the link's name is a slash.
-pub fn link_setting(ipv6: bool, link: &str, name: &str) -> String {
+pub fn link_sysctl(ipv6: bool, link: &str, name: &str) -> String {
     format!("net.ipv{}.conf.{}.{name}", if ipv6 { 6 } else { 4 }, link.replace('.', "/"))
 }

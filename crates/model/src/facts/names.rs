@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::{Facts, RouteLookup};
 use crate::{
     cluster::{ObjectName, Service},
-    named::{NamedEndpoint, NamedLink, NamedNeighbour, NamedNode, NamedRoute, Setting},
+    named::{NamedEndpoint, NamedLink, NamedNeighbour, NamedNode, NamedRoute, Sysctl},
     net::{Endpoint, IfIndex},
     record::{LinkKind, Neighbour, NeighbourState, Route},
 };
@@ -66,8 +66,8 @@ impl Facts {
         Some(NamedNeighbour { address, link: self.link_name(link).into_owned(), mac, is_permanent })
     }
 
-    pub fn named_setting(&self, name: &str) -> Setting {
-        Setting { name: name.to_owned(), value: self.setting(name).map(str::to_owned) }
+    pub fn named_sysctl(&self, name: &str) -> Sysctl {
+        Sysctl { name: name.to_owned(), value: self.sysctl(name).map(str::to_owned) }
     }
 
     pub fn named_route(&self, route: &Route) -> NamedRoute {

@@ -9,7 +9,7 @@ use super::{change::Change, code::Code, detail::*};
 use crate::{
     cluster::{self, ObjectName, ServicePort},
     decision::Engine,
-    named::{NamedEndpoint, NamedLink, NamedNode, NamedRoute, Setting},
+    named::{NamedEndpoint, NamedLink, NamedNode, NamedRoute, Sysctl},
     net::{Endpoint, Tuple},
     packet::{Dns, Rcode, TunnelKind},
     record::{
@@ -111,11 +111,11 @@ pub enum Cause {
         reply: Tuple,
         expected: Tuple,
         objection: Option<Arc<str>>,
-        liberal: Setting,
+        liberal: Sysctl,
     },
     TableFull {
-        count: Setting,
-        limit: Setting,
+        count: Sysctl,
+        limit: Sysctl,
     },
     PortsExhausted {
         wanted: Tuple,
@@ -130,7 +130,7 @@ pub enum Cause {
     },
     EntryExpired {
         went_on_as: Tuple,
-        timeout: Setting,
+        timeout: Sysctl,
     },
     EntryStale {
         engine: Engine,
@@ -138,7 +138,7 @@ pub enum Cause {
     },
 
     // Routing.
-    ForwardingOff(Setting),
+    ForwardingOff(Sysctl),
     Unroutable {
         to: IpAddr,
         kind: Option<RouteKind>,
@@ -155,7 +155,7 @@ pub enum Cause {
         to: IpAddr,
         route: NamedRoute,
     },
-    LocalhostSource(Setting),
+    LocalhostSource(Sysctl),
     TunnelSourceGone {
         tunnel: NamedLink,
         source: IpAddr,
@@ -183,8 +183,8 @@ pub enum Cause {
     ReversePath {
         link: NamedLink,
         back: NamedRoute,
-        own: Setting,
-        all: Setting,
+        own: Sysctl,
+        all: Sysctl,
     },
 
     // Links and delivery.
@@ -250,7 +250,7 @@ pub enum Cause {
     },
     NoFreePort {
         pod: Option<NamedLink>,
-        range: Setting,
+        range: Sysctl,
     },
 
     // After the handshake.

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use crate::{
     cluster::{ObjectName, PortRef},
-    named::{NamedLink, NamedNeighbour, NamedNode, NamedRoute, Setting},
+    named::{NamedLink, NamedNeighbour, NamedNode, NamedRoute, Sysctl},
     net::{Direction, Endpoint, Mac},
     packet::Headers,
     record::{MappedService, OvsDaemon, Program, VirtualService},
@@ -31,7 +31,7 @@ pub enum Bypass {
     /// The capture holds only packets, and so does not show why.
     Unknown { has_worked: bool },
     /// A bridge switched it. `ovs` is the sysctl that keeps the bridge from calling iptables, if one does.
-    Bridge { name: String, ovs: Option<Setting> },
+    Bridge { name: String, ovs: Option<Sysctl> },
 }
 
 /// Why conntrack gave a packet no entry.
@@ -42,7 +42,7 @@ pub enum Invalidity {
     OneSided,
     NoEntry,
     /// With `nf_conntrack_tcp_be_liberal`.
-    OutOfWindow(Setting),
+    OutOfWindow(Sysctl),
 }
 
 /// What shows that a service has nothing behind it.
@@ -169,7 +169,7 @@ pub enum DropNote {
         mac: Mac,
         link: String,
     },
-    Settings(Vec<Setting>),
+    Settings(Vec<Sysctl>),
 }
 
 /// What is odd about a tunnel that gives no answer.

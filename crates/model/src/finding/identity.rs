@@ -202,7 +202,7 @@ impl Cause {
             EntryStale { .. } => Subject::Backend(witness.service.at, witness.backend.at),
             NoEndpoints { service, .. } => Subject::Name(service.clone()),
             ExemptFromNat { service } => Subject::Name(service.to_string()),
-            ForwardingOff(setting) => Subject::Name(setting.name.clone()),
+            ForwardingOff(sysctl) => Subject::Name(sysctl.name.clone()),
             Unroutable { route, .. } => Subject::Network(route.route.as_ref().map(|it| it.to)),
             // One rule is one cause, by whichever jumps a packet came to it.
             Rule(rule) => {

@@ -37,12 +37,14 @@ pub enum Fact {
     #[serde(rename = "tunnel-peer-gone")]
     FdbEntryGone(FdbEntry),
     /// A sysctl.
-    Setting {
+    #[serde(rename = "setting")]
+    Sysctl {
         name: String,
         value: String,
     },
     /// The name of a sysctl that has gone with its module. An interface's own go with [`Self::LinkGone`].
-    SettingGone(String),
+    #[serde(rename = "setting-gone")]
+    SysctlGone(String),
     VirtualService(VirtualService),
     VirtualServiceGone(Endpoint),
     /// The pod ranges that kube-proxy's rules name.
@@ -83,7 +85,7 @@ impl Fact {
                 | Self::AddressGone(_)
                 | Self::RouteGone(_)
                 | Self::FdbEntryGone(_)
-                | Self::SettingGone(_)
+                | Self::SysctlGone(_)
                 | Self::VirtualServiceGone(_)
                 | Self::Neighbour(Neighbour { state: NeighbourState::Gone, .. })
                 | Self::Cluster(PodGone(..) | ServiceGone(..) | NodeGone(_))

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use tracer_model::{
-    facts::{Facts, link_setting},
+    facts::{Facts, link_sysctl},
     record::{Link, LinkKind, RouteKind, Start},
 };
 
@@ -28,7 +28,7 @@ impl Environment {
         let mut routes: Vec<_> = facts.routes().filter(|it| it.kind != RouteKind::Local).collect();
         routes.sort_by_key(|route| (route.to.addr().is_ipv6(), route.to.prefix_len()));
         let mut lists = vec![
-            ("Settings", list(settings(facts))),
+            ("Settings", list(sysctls(facts))),
             ("Links", Excerpt::map_first(MAX_LINES, links, |link| clip(describe(link, facts)))),
             ("Routes", list(routes.into_iter().map(|route| facts.named_route(route).to_string()))),
             ("Probes", list(probes(start))),
@@ -44,7 +44,7 @@ fn list(lines: impl Iterator<Item = String>) -> Excerpt<String> {
 }
 
 /// The node's own, and those of a link where they differ from the node's.
-fn settings(facts: &Facts) -> impl Iterator<Item = String> {
+fn sysctls(facts: &Facts) -> impl Iterator<Item = String> {
     let repeats = |name: &str, value: &str| {
         let Some((link, own)) =
             name.strip_prefix("net.ipv4.conf.").and_then(|it| it.split_once('.'))
@@ -53,11 +53,11 @@ fn settings(facts: &Facts) -> impl Iterator<Item = String> {
         };
         let global = match own {
             "forwarding" => "net.ipv4.ip_forward".to_owned(),
-            _ => link_setting(false, "all", own),
+            _ => link_sysctl(false, "all", own),
         };
-        link != "all" && facts.setting(&global) == Some(value)
+        link != "all" && facts.sysctl(&global) == Some(value)
     };
-    let telling = facts.settings().filter(move |(name, value)| !repeats(name, value));
+    let telling = facts.sysctls().filter(move |(name, value)| !repeats(name, value));
     let mut telling: Vec<_> = telling.collect();
     telling.sort_by_key(|(name, _)| name.contains(".conf.") && !name.contains(".all."));
     telling.into_iter().map(|(name, value)| format!("{name} = {value}"))

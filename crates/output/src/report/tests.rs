@@ -49,7 +49,7 @@ impl Node {
         };
         let others = [
             Fact::Cluster(ClusterFact::Pod(pod)),
-            Fact::Setting { name: name.to_owned(), value: name.to_owned() },
+            Fact::Sysctl { name: name.to_owned(), value: name.to_owned() },
         ];
         for fact in (1..100).map(|index| Fact::Link(link(index))).chain(others) {
             node.feed(Record::Fact(node.now, fact));

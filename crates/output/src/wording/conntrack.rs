@@ -3,7 +3,7 @@
 use tracer_model::{
     decision::Engine,
     finding::Invalidity,
-    named::Setting,
+    named::Sysctl,
     net::{Endpoint, Tuple},
     rule::Explanation,
 };
@@ -37,7 +37,7 @@ pub(super) fn invalid_dropped<'a>(
             .fix("route both directions through the same node, or exempt this traffic from the rule that drops invalid packets"),
         Invalidity::NoEntry => draft.fix(format!("conntrack has no entry for its connection: {FIND_ENTRY}")),
         Invalidity::OutOfWindow(liberal) => draft
-            .setting(liberal)
+            .sysctl(liberal)
             .add_if(objection.is_none(), Label::Also, &format!("if its entry is gone instead, {FIND_ENTRY}"))
             .fix(format!("sysctl -w {}=1", liberal.name)),
     }
@@ -48,7 +48,7 @@ pub(super) fn invalid_reply<'a>(
     reply: Tuple,
     expected: Tuple,
     objection: Option<&str>,
-    liberal: &Setting,
+    liberal: &Sysctl,
 ) -> Draft<'a> {
     draft
         .message("conntrack judged a reply invalid, so it went on without being translated back")
@@ -58,19 +58,19 @@ pub(super) fn invalid_reply<'a>(
                 .to_owned(),
         })
         .seen(format!("it went on as {reply}, not {expected}"))
-        .setting(liberal)
+        .sysctl(liberal)
         .fix(format!(
             "sysctl -w {}=1, or drop such packets with a rule on --ctstate INVALID",
             liberal.name
         ))
 }
 
-pub(super) fn table_full<'a>(draft: Draft<'a>, count: &Setting, limit: &Setting) -> Draft<'a> {
+pub(super) fn table_full<'a>(draft: Draft<'a>, count: &Sysctl, limit: &Sysctl) -> Draft<'a> {
     draft
         .message("the conntrack table is full")
         .packet("needed a new entry, and was dropped without one")
-        .setting(count)
-        .setting(limit)
+        .sysctl(count)
+        .sysctl(limit)
         .fix(format!(
             "raise {} (kube-proxy's conntrack.maxPerCore), or find what opens so many connections (conntrack -L)",
             limit.name
@@ -114,13 +114,13 @@ pub(super) fn insert_race(draft: Draft<'_>, wanted: Tuple, has_snat: bool) -> Dr
 pub(super) fn entry_expired<'a>(
     draft: Draft<'a>,
     went_on_as: Tuple,
-    timeout: &Setting,
+    timeout: &Sysctl,
 ) -> Draft<'a> {
     draft
         .message("the flow's conntrack entry expired or was deleted while the flow was alive")
         .seen("conntrack took a packet in mid-flow for a new connection".to_owned())
         .seen(format!("the old translation was lost: it went on as {went_on_as}"))
-        .setting(timeout)
+        .sysctl(timeout)
         .fix(format!(
             "send keepalives more often than {}, raise it, or find what deletes entries",
             timeout.name

@@ -208,6 +208,6 @@ pub(super) fn kernel_drop<'a>(draft: Draft<'a>, note: &DropNote) -> Draft<'a> {
         DropNote::NoForwardingEntry { mac, link } => draft
             .node(format!("{link} has no forwarding entry for {mac}, the tunnel end for {to}"))
             .fix("restart the CNI's agent on this node, which writes those entries (bridge fdb)"),
-        DropNote::Settings(settings) => settings.iter().fold(draft, Draft::setting).fix(advice(dropped)),
+        DropNote::Settings(sysctls) => sysctls.iter().fold(draft, Draft::sysctl).fix(advice(dropped)),
     }
 }

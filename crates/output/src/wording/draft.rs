@@ -7,7 +7,7 @@ use std::{
 
 use tracer_model::{
     finding::{Finding, LastSeen, Outcome, Witness},
-    named::{NamedLink, NamedRoute, Setting},
+    named::{NamedLink, NamedRoute, Sysctl},
     net::{Direction, Proto},
     packet::{Transport, Tunnel},
     record::Dropped,
@@ -167,10 +167,10 @@ impl<'a> Draft<'a> {
         }
     }
 
-    pub(super) fn setting(self, setting: &Setting) -> Self {
+    pub(super) fn sysctl(self, sysctl: &Sysctl) -> Self {
         // The kernel puts tabs between the numbers of a sysctl that has several.
-        let value = setting.value.as_ref().map(|value| value.replace('\t', " "));
-        self.node(value.map(|value| format!("{} = {value}", setting.name)))
+        let value = sysctl.value.as_ref().map(|value| value.replace('\t', " "));
+        self.node(value.map(|value| format!("{} = {value}", sysctl.name)))
     }
 
     pub(super) fn route(self, route: &NamedRoute) -> Self {

@@ -121,7 +121,7 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
             routing::remote_unroutable(draft, *from, *to).route(route)
         }
         TtlExpired { at, to, route } => routing::ttl_expired(draft, *at, *to).route(route),
-        LocalhostSource(setting) => routing::localhost_source(draft, setting),
+        LocalhostSource(sysctl) => routing::localhost_source(draft, sysctl),
         TunnelSourceGone { tunnel, source } => routing::tunnel_source_gone(draft, tunnel, *source),
         TunnelRemoteUnroutable { tunnel, remote, route } => {
             routing::tunnel_unroutable(draft, tunnel, *remote).route(route)

@@ -68,7 +68,7 @@ pub(super) fn not_translated<'a>(
                 .seen(format!("{name} switched it between two ports without conntrack; {ignored}"));
             match ovs {
                 Some(ovs) if ovs.value.is_some() => {
-                    draft.setting(ovs).fix(format!("sysctl -w {}=1", ovs.name))
+                    draft.sysctl(ovs).fix(format!("sysctl -w {}=1", ovs.name))
                 }
                 Some(ovs) => draft
                     .node(format!(

@@ -4,18 +4,18 @@ use std::{fmt::Display, net::IpAddr};
 
 use tracer_model::{
     finding::{ExpectedRoute, LastSeen},
-    named::{NamedLink, NamedRoute, Setting},
+    named::{NamedLink, NamedRoute, Sysctl},
     record::RouteKind,
 };
 
 use super::draft::{Draft, Label};
 
-pub(super) fn forwarding_off<'a>(draft: Draft<'a>, ovs: &Setting) -> Draft<'a> {
+pub(super) fn forwarding_off<'a>(draft: Draft<'a>, ovs: &Sysctl) -> Draft<'a> {
     let source = draft.source();
     draft
         .node_message("does not forward packets")
         .packet(format!("came from {source} and was dropped at routing"))
-        .setting(ovs)
+        .sysctl(ovs)
         .fix(format!("sysctl -w {}=1", ovs.name))
 }
 
@@ -69,13 +69,13 @@ pub(super) fn ttl_expired(draft: Draft<'_>, at: Option<IpAddr>, to: IpAddr) -> D
         .fix(format!("check that the next hop does not route {to} back here, and the sender's TTL"))
 }
 
-pub(super) fn localhost_source<'a>(draft: Draft<'a>, setting: &Setting) -> Draft<'a> {
+pub(super) fn localhost_source<'a>(draft: Draft<'a>, sysctl: &Sysctl) -> Draft<'a> {
     let source = draft.witness.wire().src;
     draft
         .message(format!("a packet from {source} cannot be routed out of the node"))
         .translation()
         .packet("was dropped when it was routed again")
-        .setting(setting)
+        .sysctl(sysctl)
         .fix(
             "call the node's own address in place of localhost; kube-proxy serves NodePorts there only \
              in iptables mode, with --iptables-localhost-nodeports",
@@ -163,8 +163,8 @@ pub(super) fn reverse_path<'a>(
     draft: Draft<'a>,
     link: &NamedLink,
     back: &NamedRoute,
-    own: &Setting,
-    all: &Setting,
+    own: &Sysctl,
+    all: &Sysctl,
 ) -> Draft<'a> {
     let (source, link) = (draft.witness.wire().src, &link.name);
     draft
@@ -173,8 +173,8 @@ pub(super) fn reverse_path<'a>(
             None => format!("the reverse path filter dropped a packet on {link}: no route leads back to {source}"),
         })
         .packet("was dropped at routing")
-        .setting(own)
-        .setting(all)
+        .sysctl(own)
+        .sysctl(all)
         .node(format!("route back: {back}"))
         .fix(format!("route {source} back through {link}, or sysctl -w {}=2", own.name))
 }

@@ -2,7 +2,7 @@
 
 use tracer_model::{
     finding::PortNote,
-    named::{NamedLink, Setting},
+    named::{NamedLink, Sysctl},
     net::{Endpoint, Proto},
     record::Listener,
 };
@@ -176,14 +176,14 @@ pub(super) fn queue_full<'a>(
 pub(super) fn no_free_port<'a>(
     draft: Draft<'a>,
     pod: Option<&NamedLink>,
-    range: &Setting,
+    range: &Sysctl,
 ) -> Draft<'a> {
     let predicate = format!("has no free source port for a call to {}", draft.witness.service);
     let draft = match pod {
         Some(pod) => draft.message(format!("the pod behind {pod} {predicate}")),
         None => draft.node_message(predicate),
     };
-    draft.packet("failed in connect(), before any packet was sent").setting(range).fix(format!(
+    draft.packet("failed in connect(), before any packet was sent").sysctl(range).fix(format!(
         "have the program close or reuse its connections (ss -tan shows what holds the ports), or widen {} there",
         range.name
     ))

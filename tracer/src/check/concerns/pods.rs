@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use tracer_model::{
-    facts::{Facts, RouteQuery, link_setting},
+    facts::{Facts, RouteQuery, link_sysctl},
     finding::{Code as Finding, Severity},
     net::Proto,
     record::LinkKind,
@@ -25,7 +25,7 @@ pub(super) fn forwarding(family: &[&Pods], facts: &Facts) -> Option<Concern> {
     let ovs = if family.first()?.network.addr().is_ipv6() {
         Some("net.ipv6.conf.all.forwarding".to_owned()).filter(is_off)?
     } else {
-        let mut own = family.iter().map(|pods| link_setting(false, &pods.link.name, "forwarding"));
+        let mut own = family.iter().map(|pods| link_sysctl(false, &pods.link.name, "forwarding"));
         let own = own.find(is_off)?;
         Some("net.ipv4.ip_forward".to_owned()).filter(is_off).unwrap_or(own)
     };
@@ -103,7 +103,7 @@ pub(super) fn bridge_skips_rules(family: &[&Pods], survey: &Survey) -> Option<Co
         .iter()
         .find(|pods| skips_rules(pods, facts) && masquerades(pods, survey) != Some(true))?;
     let sysctl = bridge_sysctl(pods);
-    let (evidence, load) = match facts.setting(sysctl) {
+    let (evidence, load) = match facts.sysctl(sysctl) {
         Some(value) => (format!("{sysctl} = {value}"), ""),
         None => ("the br_netfilter module is not loaded".to_owned(), "modprobe br_netfilter && "),
     };

@@ -3,7 +3,7 @@
 use std::{fs, io};
 use tracer_model::record::PORT_RANGE;
 
-use tracer_model::{facts::link_setting, record::Fact};
+use tracer_model::{facts::link_sysctl, record::Fact};
 
 pub(crate) const CONNTRACK_COUNT: &str = "net.netfilter.nf_conntrack_count";
 
@@ -41,31 +41,31 @@ pub(crate) fn read(name: &str) -> Option<String> {
     try_read(name).ok()
 }
 
-fn setting(name: String) -> Option<Fact> {
-    read(&name).map(|value| Fact::Setting { name, value })
+fn sysctl(name: String) -> Option<Fact> {
+    read(&name).map(|value| Fact::Sysctl { name, value })
 }
 
 /// One whose module is not loaded is gone.
-pub(crate) fn global_settings() -> impl Iterator<Item = Fact> {
+pub(crate) fn global_sysctls() -> impl Iterator<Item = Fact> {
     GLOBAL.iter().filter_map(|&name| match try_read(name) {
-        Ok(value) => Some(Fact::Setting { name: name.to_owned(), value }),
+        Ok(value) => Some(Fact::Sysctl { name: name.to_owned(), value }),
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            Some(Fact::SettingGone(name.to_owned()))
+            Some(Fact::SysctlGone(name.to_owned()))
         }
         Err(_) => None,
     })
 }
 
 /// Those that matter inside a pod.
-pub(crate) fn pod_settings() -> impl Iterator<Item = Fact> {
-    [PORT_RANGE].into_iter().filter_map(|name| setting(name.to_owned()))
+pub(crate) fn pod_sysctls() -> impl Iterator<Item = Fact> {
+    [PORT_RANGE].into_iter().filter_map(|name| sysctl(name.to_owned()))
 }
 
-pub(crate) fn link_settings(link: &str) -> impl Iterator<Item = Fact> + use<> {
+pub(crate) fn link_sysctls(link: &str) -> impl Iterator<Item = Fact> + use<> {
     ["forwarding", "rp_filter"]
-        .map(|name| link_setting(false, link, name))
+        .map(|name| link_sysctl(false, link, name))
         .into_iter()
-        .filter_map(setting)
+        .filter_map(sysctl)
 }
 
 /// The node's name: `NODE_NAME`, as a pod is told it, or else the host name as the kubelet spells it.

@@ -23,7 +23,7 @@ pub enum Source {
     /// With a [`NatSection`](crate::NatSection), and no packet.
     NatSetup,
     /// The two ways that conntrack objects to a packet, each with an
-    /// [`ObjectionSection`](crate::ObjectionSection).
+    /// [`CtInvalidSection`](crate::ObjectionSection).
     InvalidPacket,
     InvalidState,
     Clash,
@@ -65,12 +65,12 @@ pub enum Source {
     /// A function that the user chose, with a [`FunctionSection`](crate::FunctionSection).
     Function,
     /// A flow has used up its events, and is no longer followed. With a
-    /// [`ReleaseSection`](crate::ReleaseSection), and no packet.
-    Release,
+    /// [`SamplingEndSection`](crate::ReleaseSection), and no packet.
+    SamplingEnd,
 }
 
 impl Source {
-    pub const COUNT: usize = Self::Release as usize + 1;
+    pub const COUNT: usize = Self::SamplingEnd as usize + 1;
 
     /// Which of the [`Counters`] it uses: that of the tc programs, of a tracepoint, or of the kprobes.
     #[inline(always)]
@@ -87,7 +87,7 @@ impl Source {
             Self::Receive => 9,
             Self::Arrival => 10,
             Self::CallResult => 11,
-            Self::Release => 12,
+            Self::SamplingEnd => 12,
             _ => 2,
         }
     }

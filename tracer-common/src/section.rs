@@ -42,7 +42,7 @@ pub struct ArrivalSection {
 
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-pub struct ReleaseSection {
+pub struct SamplingEndSection {
     pub tuple: Tuple,
 }
 
@@ -83,7 +83,7 @@ pub struct VerdictSection {
 
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-pub struct ObjectionSection {
+pub struct CtInvalidSection {
     /// Conntrack's format string and, if that is `%s`, its argument.
     pub format: Text,
     pub argument: Text,

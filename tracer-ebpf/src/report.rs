@@ -9,7 +9,7 @@ use aya_ebpf::{
     maps::{PerCpuArray, ProgramArray},
     programs::ProbeContext,
 };
-use tracer_common::{FunctionSection, ObjectionSection, RuleSection, Source, VerdictSection};
+use tracer_common::{CtInvalidSection, FunctionSection, RuleSection, Source, VerdictSection};
 
 use crate::{
     crossing::report_arrival,
@@ -108,7 +108,7 @@ fn record(report: &Report) {
             });
         }
         Source::InvalidPacket | Source::InvalidState => {
-            emit::<ObjectionSection, DATA_WITH_TEXT>(source, Interest::Fresh, spot, |record| {
+            emit::<CtInvalidSection, DATA_WITH_TEXT>(source, Interest::Fresh, spot, |record| {
                 packet.describe(&mut record.event);
                 capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
                 report.texts[0].copy_text(&mut record.section.format);

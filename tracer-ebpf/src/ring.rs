@@ -1,7 +1,7 @@
 //! Takes room in the ring buffer, or counts an event as lost.
 
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP, BPF_RINGBUF_HDR_SZ};
-use tracer_common::{Event, ReleaseSection, Source, Tuple};
+use tracer_common::{Event, SamplingEndSection, Source, Tuple};
 use zerocopy::FromBytes;
 
 use crate::{
@@ -108,7 +108,7 @@ extern "C" fn fetch_stretch(start: u64) -> bool {
 /// Of its header, only the time means anything.
 #[inline(always)]
 pub(crate) fn emit_release(tuple: &Tuple, time: u64) {
-    submit::<ReleaseSection, 0, Tuple>(Source::Release, Interest::Urgent, |record| {
+    submit::<SamplingEndSection, 0, Tuple>(Source::SamplingEnd, Interest::Urgent, |record| {
         (record.event.time, record.event.flags, record.event.captured) = (time, 0, 0);
         record.section.tuple = *tuple;
     });

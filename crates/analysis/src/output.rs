@@ -7,7 +7,7 @@ use tracer_model::{
     facts::Facts,
     finding::{Finding, FlowId, Pattern, SlowBackend},
     net::{Endpoint, Tuple},
-    record::{End, LostEvents, Start, Tally},
+    record::{End, LostEvents, Start, WatchCounters},
     time::Time,
 };
 
@@ -82,7 +82,7 @@ pub struct Summary<'a> {
     pub end: End,
     pub is_running: bool,
     /// What a watch has counted in the kernel.
-    pub tally: Option<Tally>,
+    pub tally: Option<WatchCounters>,
 }
 
 /// A traced service's ready endpoints, or a traced pod's addresses, are no longer what they were.

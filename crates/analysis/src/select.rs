@@ -4,13 +4,13 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use tracer_model::{
-    cluster::{Group, Meanings, Members, Selector, Target, Unresolved},
+    cluster::{Group, Members, ResolvedTargets, Selector, Target, Unresolved},
     facts::Facts,
     filter::{Filter, Host, Ports},
     net::{Endpoint, IfIndex, Tuple},
     packet::{Fragment, Headers},
     recent::Recent,
-    record::{Call, Entry, Fact, LinkKind, Observation, Point, SkbId, Start, Tracking},
+    record::{Call, CtEntry, Fact, LinkKind, Observation, Point, SkbId, Start, Tracking},
 };
 
 use crate::wire::Print;
@@ -29,7 +29,7 @@ pub(crate) struct Selection {
     /// The targets, and the names that other options were given.
     subjects: Vec<Target>,
     /// What they stand for, and whether a fact may have changed that.
-    meanings: Meanings,
+    resolved_targets: ResolvedTargets,
     is_outdated: bool,
     /// For each of them: whether it has ever had a meaning, or else why not.
     resolved: Vec<Option<Result<(), Unresolved>>>,
@@ -40,14 +40,14 @@ pub(crate) struct Selection {
 
 impl Selection {
     pub(crate) fn new(filter: &Filter) -> Self {
-        let (meanings, link_names, carried) = Default::default();
+        let (resolved_targets, link_names, carried) = Default::default();
         let (takes_all, subjects) = (!filter.selects_flows(), filter.subjects());
         let (filter, resolved) = (filter.clone(), vec![None; subjects.len()]);
         Self {
             filter,
             takes_all,
             subjects,
-            meanings,
+            resolved_targets,
             is_outdated: true,
             resolved,
             link_names,
@@ -77,12 +77,12 @@ impl Selection {
         if !std::mem::take(&mut self.is_outdated) {
             return;
         }
-        self.meanings.0.clear();
+        self.resolved_targets.0.clear();
         for (target, resolved) in self.subjects.iter().zip(&mut self.resolved) {
             let outcome = facts
                 .cluster
                 .select(target)
-                .map(|found| drop(self.meanings.0.insert(target.clone(), found)));
+                .map(|found| drop(self.resolved_targets.0.insert(target.clone(), found)));
             if *resolved != Some(Ok(())) {
                 *resolved = Some(outcome);
             }
@@ -165,7 +165,7 @@ impl Selection {
     }
 
     /// A flow is judged as its client sent it. Without an entry, the client is the end with the higher port.
-    fn is_left_out(&self, tuple: Tuple, entry: Option<&Entry>, followed: &mut Followed) -> bool {
+    fn is_left_out(&self, tuple: Tuple, entry: Option<&CtEntry>, followed: &mut Followed) -> bool {
         let guessed = if tuple.sport < tuple.dport { tuple.reversed() } else { tuple };
         if self.excepts(entry.map_or(guessed, |entry| entry.original)) {
             followed.left_out.insert(tuple.either_way(), ());
@@ -182,7 +182,7 @@ impl Selection {
     }
 
     fn is_among(&self, address: IpAddr, hosts: &[Host]) -> bool {
-        Host::nets(hosts, &self.meanings).any(|net| net.contains(&address))
+        Host::nets(hosts, &self.resolved_targets).any(|net| net.contains(&address))
     }
 
     /// Whether it would surely take a packet of which only the headers are known.
@@ -203,7 +203,8 @@ impl Selection {
 
     fn matches(&self, tuple: Tuple, link: Option<IfIndex>, facts: &Facts) -> bool {
         let (filter, only) = (&self.filter, &self.filter.only);
-        let selectors = || filter.targets.iter().flat_map(|target| self.meanings.of(target));
+        let selectors =
+            || filter.targets.iter().flat_map(|target| self.resolved_targets.of(target));
         let is_target = |end| selectors().any(|it| selects(it, end, facts));
         // What a bridge switches passes its ports only.
         let is_taken = |link| {

@@ -11,7 +11,7 @@ use tracer_model::{
     net::Mac,
     record::{
         Call, Context, End, Ending, LossCause, LostEvents, MissingProbe, NatChoice, Observation,
-        Point, Record, Release, Site, Start,
+        Point, Record, SamplingEnd, Site, Start,
     },
     rule::NatExplanation,
     time::Time,
@@ -246,7 +246,7 @@ impl Decoder {
                 Record::NatChoice(NatChoice { time, ..choice.into_owned() })
             }
             (Note::Call(call), _) => Record::Call(Call { time, ..call.into_owned() }),
-            (Note::Release(release), _) => Record::Release(Release { time, ..release }),
+            (Note::SamplingEnd(release), _) => Record::SamplingEnd(SamplingEnd { time, ..release }),
             (Note::Lost(lost), _) => Record::Lost(LostEvents { time, ..lost }),
             (Note::Tick { earlier }, _) => {
                 for tick in earlier.unwrap_or_default().before(time) {

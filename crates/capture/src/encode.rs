@@ -314,7 +314,7 @@ fn describe(observation: &Observation, link: Option<&str>, out: &mut Vec<u8>) {
             ("drop", dropped.reason.as_deref().or(dropped.function.as_deref()).map(quote))
         }
         Point::Rule(rule) => ("rule", Some(quote(&rule.trail.place()))),
-        Point::Objection(words) => ("conntrack", Some(quote(words))),
+        Point::CtInvalid(words) => ("conntrack", Some(quote(words))),
         Point::Clash => ("conntrack", Some("clash".to_owned())),
         Point::Flood => ("flood", None),
         Point::Ipvs => ("ipvs", None),

@@ -101,7 +101,7 @@ fn to_wall_clock(record: &mut Record, offset: ClockOffset) {
         Record::Observation(observation) => shift(&mut observation.context.time),
         Record::NatChoice(choice) => shift(&mut choice.time),
         Record::Call(call) => shift(&mut call.time),
-        Record::Release(release) => shift(&mut release.time),
+        Record::SamplingEnd(release) => shift(&mut release.time),
         Record::Lost(lost) => shift(&mut lost.time),
         Record::Tick(time) => shift(time),
         Record::End(end) => shift(&mut end.time),

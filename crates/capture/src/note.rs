@@ -4,7 +4,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use tracer_model::{
-    record::{Call, End, Fact, LostEvents, NatChoice, Point, Record, Release, Start},
+    record::{Call, End, Fact, LostEvents, NatChoice, Point, Record, SamplingEnd, Start},
     rule::NatExplanation,
 };
 
@@ -28,7 +28,8 @@ pub(crate) enum Note<'a> {
     Fact(Cow<'a, Fact>),
     NatChoice(Cow<'a, NatChoice>),
     Call(Cow<'a, Call>),
-    Release(Release),
+    #[serde(rename = "release")]
+    SamplingEnd(SamplingEnd),
     Lost(LostEvents),
     Tick {
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -55,7 +56,7 @@ impl<'a> Note<'a> {
             Record::NatChoice(choice) => Self::NatChoice(Cow::Borrowed(choice)),
             Record::Call(call) => Self::Call(Cow::Borrowed(call)),
             Record::Fact(_, fact) => Self::Fact(Cow::Borrowed(fact)),
-            Record::Release(release) => Self::Release(*release),
+            Record::SamplingEnd(release) => Self::SamplingEnd(*release),
             Record::Lost(lost) => Self::Lost(*lost),
             Record::Tick(_) => Self::Tick { earlier: None },
             Record::End(end) => Self::End(Cow::Borrowed(end)),
@@ -70,7 +71,7 @@ impl<'a> Note<'a> {
             Self::Fact(_) => "note: fact",
             Self::NatChoice(_) => "note: nat-choice",
             Self::Call(_) => "note: call",
-            Self::Release(_) => "note: release",
+            Self::SamplingEnd(_) => "note: release",
             Self::Lost(_) => "note: lost",
             Self::Tick { .. } => "note: tick",
             Self::End(_) => "note: end",

@@ -7,7 +7,7 @@ use bytes::{Buf, BufMut};
 use serde::{Deserialize, Serialize};
 use tracer_model::{
     net::{IfIndex, Proto, Tuple},
-    record::{Context, Entry, EntryState, Esp, Macs, Point, SkbId, Tracking},
+    record::{Context, CtEntry, CtEntryState, Esp, Macs, Point, SkbId, Tracking},
     time::Time,
 };
 
@@ -125,9 +125,9 @@ impl Draft {
         }
         out.put_u8(match entry.map(|entry| entry.state) {
             None => u8::from(at.tracking == Tracking::Untracked),
-            Some(EntryState::New) => 2,
-            Some(EntryState::Established) => 3,
-            Some(EntryState::Related) => 4,
+            Some(CtEntryState::New) => 2,
+            Some(CtEntryState::Established) => 3,
+            Some(CtEntryState::Related) => 4,
         });
         if let Some(entry) = entry {
             put_tuple(out, &entry.original);
@@ -246,14 +246,14 @@ fn tracking(number: u8, flags: u8, bytes: &mut &[u8]) -> Option<Tracking> {
     let state = match number {
         0 => return Some(Tracking::None),
         1 => return Some(Tracking::Untracked),
-        2 => EntryState::New,
-        3 => EntryState::Established,
-        4 => EntryState::Related,
+        2 => CtEntryState::New,
+        3 => CtEntryState::Established,
+        4 => CtEntryState::Related,
         _ => return None,
     };
     let (original, reply) = (tuple(bytes)?, tuple(bytes)?);
     let (is_reply, confirmed) = (flags & IS_REPLY != 0, flags & CONFIRMED != 0);
-    Some(Tracking::Entry(Entry { state, is_reply, confirmed, original, reply }))
+    Some(Tracking::Entry(CtEntry { state, is_reply, confirmed, original, reply }))
 }
 
 fn tuple(bytes: &mut &[u8]) -> Option<Tuple> {

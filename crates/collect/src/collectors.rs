@@ -8,11 +8,11 @@ use std::{
 
 use bytes::Bytes;
 use rustc_hash::{FxBuildHasher, FxHashSet};
-use tracer_common::{Event, ReleaseSection, Source};
+use tracer_common::{Event, SamplingEndSection, Source};
 use tracer_kube::Cluster;
 use tracer_model::{
     decision::Engine,
-    record::{End, Fact, Observation, Point, Record, Release, TunnelDrop},
+    record::{End, Fact, Observation, Point, Record, SamplingEnd, TunnelDrop},
     time::Time,
 };
 use zerocopy::TryFromBytes;
@@ -114,12 +114,12 @@ impl Collectors {
     }
 
     pub(crate) fn event(&mut self, event: &RawEvent, clock: &Clock) {
-        if event.source == Source::Release {
-            let release = event.section().map(|ReleaseSection { tuple }| Release {
+        if event.source == Source::SamplingEnd {
+            let release = event.section().map(|SamplingEndSection { tuple }| SamplingEnd {
                 time: event.time,
                 tuple: event::tuple(tuple),
             });
-            return self.stream.records.extend(release.map(Record::Release));
+            return self.stream.records.extend(release.map(Record::SamplingEnd));
         }
         let is_routine = matches!(
             event.source,

@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes};
 use tracer_common::{Event, ShortTuple, Source};
 use tracer_model::{
     net::{IfIndex, Mac, Proto, Tuple},
-    record::{Context, Entry, EntryState, Macs, Observation, Point, SkbId, Tracking},
+    record::{Context, CtEntry, CtEntryState, Macs, Observation, Point, SkbId, Tracking},
     time::Time,
 };
 use zerocopy::{FromBytes, TryFromBytes};
@@ -65,11 +65,11 @@ impl RawEvent {
     fn context(&self, point: Point) -> Context {
         let event = &self.header;
         let has = |flag| self.has(flag);
-        let entry = || Entry {
+        let entry = || CtEntry {
             state: match event.ct_info % IP_CT_IS_REPLY {
-                0 => EntryState::Established,
-                1 => EntryState::Related,
-                _ => EntryState::New,
+                0 => CtEntryState::Established,
+                1 => CtEntryState::Related,
+                _ => CtEntryState::New,
             },
             is_reply: event.ct_info >= IP_CT_IS_REPLY,
             confirmed: event.ct_status & IPS_CONFIRMED != 0,

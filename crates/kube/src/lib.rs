@@ -27,7 +27,7 @@ use tokio::{
     task::JoinSet,
 };
 use tracer_model::cluster::{
-    ClusterFact, Directory, Group, Meanings, Members, Origin, Service, Target, Unresolved,
+    ClusterFact, Directory, Group, Members, Origin, ResolvedTargets, Service, Target, Unresolved,
 };
 
 const TCP: u8 = 6;
@@ -60,7 +60,7 @@ pub enum Update {
     Fact(ClusterFact),
     /// What all name targets now stand for, after [`Cluster::resolve`] has given the first.
     /// One that has no address stands for nothing.
-    Meanings(Meanings),
+    ResolvedTargets(ResolvedTargets),
     /// One line for the user, at most once for each source.
     Notice(String),
 }
@@ -124,8 +124,8 @@ impl Cluster {
         self.shared.progress.send_modify(|progress| progress.rules_offered = true);
     }
 
-    /// What the name targets select now. From then on, changes arrive as [`Update::Meanings`].
-    pub async fn resolve(&self) -> Result<Meanings, Unresolved> {
+    /// What the name targets select now. From then on, changes arrive as [`Update::ResolvedTargets`].
+    pub async fn resolve(&self) -> Result<ResolvedTargets, Unresolved> {
         resolve::resolve(&self.shared).await
     }
 
@@ -196,7 +196,7 @@ impl Shared {
         for fact in facts {
             self.state().apply(fact);
         }
-        self.state().refresh_meanings();
+        self.state().refresh_resolved_targets();
         self.progress.send_modify(|_| ());
     }
 }

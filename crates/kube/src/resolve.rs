@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout};
-use tracer_model::cluster::{Directory, Meanings, Nearest, Target, Unresolved};
+use tracer_model::cluster::{Directory, Nearest, ResolvedTargets, Target, Unresolved};
 
 use super::Shared;
 
@@ -37,7 +37,7 @@ impl Progress {
     }
 }
 
-pub(super) async fn resolve(shared: &Shared) -> Result<Meanings, Unresolved> {
+pub(super) async fn resolve(shared: &Shared) -> Result<ResolvedTargets, Unresolved> {
     let start = Instant::now();
     let mut changes = shared.progress.subscribe();
     loop {

@@ -3,7 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 
 use tokio::sync::mpsc::UnboundedSender;
-use tracer_model::cluster::{ClusterFact, Directory, Meanings, Origin, Pod, Service, Target};
+use tracer_model::cluster::{
+    ClusterFact, Directory, Origin, Pod, ResolvedTargets, Service, Target,
+};
 
 use super::{
     Update,
@@ -24,7 +26,7 @@ pub(super) struct State {
     pub keeps_labels: bool,
     /// The name targets, as given and qualified; empty until they are resolved.
     targets: Vec<(Target, Target)>,
-    meanings: Meanings,
+    resolved_targets: ResolvedTargets,
     outbox: UnboundedSender<Update>,
 }
 
@@ -37,7 +39,7 @@ impl State {
             rules_name_services: false,
             targets: Vec::new(),
             keeps_labels: false,
-            meanings: Meanings::default(),
+            resolved_targets: ResolvedTargets::default(),
             outbox,
         }
     }
@@ -214,25 +216,25 @@ impl State {
     }
 
     /// Fixes the meaning of the name targets, and returns what they select.
-    pub(crate) fn pin(&mut self, targets: Vec<(Target, Target)>) -> Meanings {
+    pub(crate) fn pin(&mut self, targets: Vec<(Target, Target)>) -> ResolvedTargets {
         for subject in targets.iter().filter_map(|(_, qualified)| Subject::of(qualified)) {
             self.follow(&subject);
             self.interest.follow_target(subject);
         }
         self.targets = targets;
-        self.meanings = self.select();
-        self.meanings.clone()
+        self.resolved_targets = self.select();
+        self.resolved_targets.clone()
     }
 
-    pub(crate) fn refresh_meanings(&mut self) {
-        let meanings = self.select();
-        if meanings != self.meanings {
-            self.send(Update::Meanings(meanings.clone()));
-            self.meanings = meanings;
+    pub(crate) fn refresh_resolved_targets(&mut self) {
+        let resolved_targets = self.select();
+        if resolved_targets != self.resolved_targets {
+            self.send(Update::ResolvedTargets(resolved_targets.clone()));
+            self.resolved_targets = resolved_targets;
         }
     }
 
-    fn select(&self) -> Meanings {
+    fn select(&self) -> ResolvedTargets {
         // Asking for an absent name would search the whole directory for suggestions.
         let is_present = |target: &Target| match Subject::of(target) {
             Some(Subject::Pod(name)) => self.directory.pod(&name).is_some(),
@@ -241,7 +243,7 @@ impl State {
             None => false,
         };
         let present = self.targets.iter().filter(|(_, qualified)| is_present(qualified));
-        Meanings(
+        ResolvedTargets(
             present
                 .filter_map(|(given, qualified)| {
                     Some((given.clone(), self.directory.select(qualified).ok()?))

@@ -56,7 +56,7 @@ impl Names {
                 signal.notify_one();
             }
             Update::Notice(line) => console::tell(&line),
-            Update::Meanings(_) => signal.notify_one(),
+            Update::ResolvedTargets(_) => signal.notify_one(),
         });
         cluster.offer_services(Vec::new());
         Self { cluster, changed, known }

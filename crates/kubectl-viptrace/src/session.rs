@@ -202,15 +202,15 @@ impl Session {
         stop: &Stop,
     ) -> Option<tokio::task::JoinHandle<Result<Exit>>> {
         let began = Instant::now();
-        let (meanings, _following) = plan.follow(&self.names);
-        let meanings = &meanings;
+        let (resolved_targets, _following) = plan.follow(&self.names);
+        let resolved_targets = &resolved_targets;
         let started = join_all(pods.map(|Placed { node, name, .. }| async move {
             let notify = move |line: &str| console::tell(&format!("{node}: {line}"));
             let started = remote::trace(
                 &self.api,
                 name,
                 &plan.arguments,
-                meanings.clone(),
+                resolved_targets.clone(),
                 stop.wanted.cancelled(),
                 notify,
             );

@@ -23,7 +23,7 @@ pub enum Engine {
     /// ARP and neighbour discovery.
     Neighbour,
     /// An eBPF program on a link or at a socket hook.
-    Program,
+    BpfProgram,
     /// Traffic control: a qdisc, a filter or its action.
     TrafficControl,
     /// The receiver's transport layer, which also frees packets that it has acted on.
@@ -79,7 +79,7 @@ const NEIGHBOUR_FUNCTIONS: &[&str] = &["arp_error_report", "ndisc_error_report",
 impl Dropped {
     pub fn engine(&self) -> Engine {
         match self.reason.as_deref() {
-            _ if self.program.is_some() => Engine::Program,
+            _ if self.program.is_some() => Engine::BpfProgram,
             _ if self.ovs.is_some() => Engine::Ovs,
             _ if self.ipsec.is_some() => Engine::Ipsec,
             Some(reason) if reason.starts_with("OVS_") => Engine::Ovs,

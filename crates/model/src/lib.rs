@@ -5,13 +5,13 @@
 
 pub mod cache;
 pub mod cluster;
+pub mod ct_invalid;
 pub mod decision;
 pub mod facts;
 pub mod filter;
 pub mod finding;
 pub mod named;
 pub mod net;
-pub mod objection;
 pub mod packet;
 pub mod recent;
 pub mod record;

@@ -16,7 +16,7 @@ use tracer_model::{
     packet::{Transport, TunnelKind},
     record::{
         CallState, End, Ending, FlowAuthor, LossCause, LostEvents, OvsEnd, OvsVerdict, Point,
-        Start, Tally,
+        Start, WatchCounters,
     },
     rule::{Backend, Basis, Explanation, Trail},
     time::Time,
@@ -275,7 +275,7 @@ impl<W: Write> Json<W> {
                     .field("state", conntrack_state(step, traced))?
                     .maybe("original", entry.map(|entry| Ends::from(entry.original)))?
                     .maybe("reply", entry.map(|entry| Ends::from(entry.reply)))?
-                    .maybe("reason", traced.hop.objection.as_deref())?
+                    .maybe("reason", traced.hop.ct_invalid.as_deref())?
                     .maybe("clash", traced.hop.clashed.then_some(true))?;
             }
             (StepKind::Drop, Point::Drop(dropped)) => {
@@ -380,7 +380,7 @@ impl<W: Write> Output for Json<W> {
             #[serde(skip_serializing_if = "std::ops::Not::not")]
             running: bool,
             #[serde(skip_serializing_if = "Option::is_none")]
-            counted: Option<Tally>,
+            counted: Option<WatchCounters>,
         }
         #[derive(Serialize)]
         struct Ended<'a> {

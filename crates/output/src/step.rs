@@ -5,7 +5,7 @@ use tracer_model::{
     decision::Engine,
     facts::Facts,
     record::{
-        CallState, EntryState, LoadBalancer, Namespace, OvsVerdict, Point, Process, Program,
+        BpfProgram, CallState, CtEntryState, LoadBalancer, Namespace, OvsVerdict, Point, Process,
         Tracking, VirtualService,
     },
 };
@@ -16,12 +16,12 @@ use crate::wording::errno;
 pub(crate) fn conntrack_state(step: &Step, traced: &TracedPacket) -> &'static str {
     let at = &traced.packet.hits[step.hit].at;
     match (&at.point, at.tracking) {
-        (Point::Objection(_), _) | (_, Tracking::None) => "invalid",
+        (Point::CtInvalid(_), _) | (_, Tracking::None) => "invalid",
         (_, Tracking::Untracked) => "untracked",
         (_, Tracking::Entry(entry) | Tracking::Ovs { entry, .. }) => match entry.state {
-            EntryState::New => "new",
-            EntryState::Established => "established",
-            EntryState::Related => "related",
+            CtEntryState::New => "new",
+            CtEntryState::Established => "established",
+            CtEntryState::Related => "related",
         },
     }
 }
@@ -90,14 +90,14 @@ pub(crate) fn call_error(step: &Step, traced: &TracedPacket) -> Option<CallState
 }
 
 /// The programs of which one took a step.
-pub(crate) fn programs<'a>(step: &Step, traced: &TracedPacket<'a>) -> &'a [Program] {
+pub(crate) fn programs<'a>(step: &Step, traced: &TracedPacket<'a>) -> &'a [BpfProgram] {
     let (packet, hit) = (traced.packet, &traced.packet.hits[step.hit]);
     let is_denial = matches!(call_error(step, traced), Some(CallState::Denied(_)));
     let found = match &step.decision {
         _ if step.is_of_call || is_denial => {
             packet.call.as_ref().and_then(|call| Some(&call.hook.as_ref()?.programs))
         }
-        Some(decision) if decision.engine != Engine::Program => None,
+        Some(decision) if decision.engine != Engine::BpfProgram => None,
         Some(_) if step.kind == StepKind::Drop => {
             hit.dropped().and_then(|it| Some(&it.program.as_ref()?.programs))
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use tracer_model::record::{Hook, Product, Program};
+use tracer_model::record::{BpfProgram, Hook, Product};
 use tracer_output::list;
 
 use super::survey::Survey;
@@ -17,7 +17,7 @@ pub(super) struct Ebpf {
 #[derive(Serialize)]
 pub(super) struct Attached {
     #[serde(flatten)]
-    pub program: Program,
+    pub program: BpfProgram,
     #[serde(flatten)]
     pub place: Place,
 }
@@ -62,7 +62,7 @@ impl Dataplane {
         let on_links = survey.programs.links.iter().flat_map(|(_, programs)| programs);
         let product = on_links
             .filter(|program| !Hook::XDP.contains(&program.hook))
-            .find_map(Program::product);
+            .find_map(BpfProgram::product);
         match product {
             Some(Product::Cilium) => Some(Self::Cilium),
             Some(Product::Calico) => Some(Self::CalicoEbpf),

@@ -78,8 +78,8 @@ pub struct TraceArgs {
     #[command(flatten)]
     pub kernel: KernelArgs,
     /// The kubectl plugin's file of what the names stand for
-    #[arg(long, value_name = "FILE", hide = true)]
-    pub meanings: Option<PathBuf>,
+    #[arg(long = "meanings", value_name = "FILE", hide = true)]
+    pub resolved_targets: Option<PathBuf>,
     /// Stop at the first error finding
     #[arg(long, help_heading = "Tracing")]
     pub stop_on_finding: bool,

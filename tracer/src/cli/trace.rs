@@ -57,7 +57,7 @@ fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
             is_watch: false,
         },
         functions: args.probe.clone(),
-        meanings_file: args.meanings.clone(),
+        resolved_targets_file: args.resolved_targets.clone(),
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),
         context: args.cluster.context.clone(),

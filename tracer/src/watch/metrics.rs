@@ -8,7 +8,7 @@ use prometheus::{
 use tracer_model::{
     facts::Facts,
     finding::Finding,
-    record::{LossCause, LostEvents, Tally},
+    record::{LossCause, LostEvents, WatchCounters},
     time::Time,
 };
 use tracer_output::loss_name;
@@ -20,7 +20,7 @@ use super::{
 
 /// What others have counted.
 pub(super) struct Readings {
-    pub tally: Tally,
+    pub tally: WatchCounters,
     pub followed_flows: u64,
     pub folder_bytes: u64,
     pub failed_captures: u64,

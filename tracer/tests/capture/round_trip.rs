@@ -39,11 +39,14 @@ fn tuple() -> impl Strategy<Value = Tuple> {
 }
 
 fn tracking() -> impl Strategy<Value = Tracking> {
-    let state =
-        prop::sample::select(&[EntryState::New, EntryState::Established, EntryState::Related]);
+    let state = prop::sample::select(&[
+        CtEntryState::New,
+        CtEntryState::Established,
+        CtEntryState::Related,
+    ]);
     let entry = (state, any::<[bool; 2]>(), tuple(), tuple()).prop_map(
         |(state, [is_reply, confirmed], original, reply)| {
-            Tracking::Entry(Entry { state, is_reply, confirmed, original, reply })
+            Tracking::Entry(CtEntry { state, is_reply, confirmed, original, reply })
         },
     );
     prop_oneof![1 => Just(Tracking::None), 1 => Just(Tracking::Untracked), 4 => entry]
@@ -53,14 +56,14 @@ prop_compose! {
     /// A real packet, in any context.
     fn observation()(
         [packet, point, nat] in [(); 3].map(|()| prop::sample::select(real_observations().collect::<Vec<_>>())),
-        objection in option::weighted(0.1, any::<String>()),
+        ct_invalid in option::weighted(0.1, any::<String>()),
         [time, buffer] in any::<[u64; 2]>(),
         [link, in_link, route_link] in [(); 3].map(|()| prop_oneof![0..4u32, any::<u32>()].prop_map(IfIndex::new)),
         (mark, gso_size, length_kib) in any::<(u32, u16, u16)>(),
         macs in option::of(any::<[[u8; 6]; 2]>().prop_map(|[dst, src]| Macs { dst: Mac(dst), src: Mac(src) })),
         tracking in tracking(),
     ) -> Record {
-        let point = objection.map_or(point.context.point.clone(), |words| Point::Objection(words.into()));
+        let point = ct_invalid.map_or(point.context.point.clone(), |words| Point::CtInvalid(words.into()));
         let (time, buffer, inner_at, nat) = (Time(time), SkbId(buffer), packet.context.inner_at, nat.context.nat.clone());
         let context = Context {
             esp: None,
@@ -115,7 +118,7 @@ fn a_long_note_is_split_and_joined() {
 fn slots_are_reused_when_there_are_no_more() {
     let packet = real_observations().find(|it| it.context.nat.is_some()).unwrap();
     let records = whole((0..9000).map(|number| {
-        let point = Point::Objection(Arc::from((number % 5000).to_string()));
+        let point = Point::CtInvalid(Arc::from((number % 5000).to_string()));
         Record::Observation(Observation {
             context: Context { point, ..packet.context.clone() },
             ..packet.clone()

@@ -15,7 +15,7 @@ fn every_kind_of_record_is_read() {
             Record::Start(_) => "start",
             Record::Observation(_) => "observation",
             Record::NatChoice(_) => "nat-choice",
-            Record::Call(_) | Record::Release(_) => "call",
+            Record::Call(_) | Record::SamplingEnd(_) => "call",
             Record::Fact(..) => "fact",
             Record::Lost(_) => "lost",
             Record::Tick(_) => "tick",
@@ -54,7 +54,7 @@ fn a_observations_fields_are_where_they_were() {
         .unwrap();
     assert_eq!(
         (entry.state, entry.confirmed, entry.original),
-        (EntryState::Established, true, headers.tuple)
+        (CtEntryState::Established, true, headers.tuple)
     );
     assert_eq!(entry.reply.to_string(), "100.72.9.73:8443 → 100.72.5.34:42447");
 }

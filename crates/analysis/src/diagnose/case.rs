@@ -9,7 +9,7 @@ use tracer_model::{
     named::{NamedLink, NamedRoute},
     net::{Direction, IfIndex, Tuple},
     packet::IcmpMeaning,
-    record::{CallState, Hook, Listener, Namespace, Program},
+    record::{BpfProgram, CallState, Hook, Listener, Namespace},
     rule::Trail,
 };
 
@@ -97,7 +97,7 @@ impl<'a> Case<'a> {
     }
 
     /// The programs that had the packet after it was last seen, if it never left.
-    pub(crate) fn last_programs(&self) -> Vec<Program> {
+    pub(crate) fn last_programs(&self) -> Vec<BpfProgram> {
         let packet = self.packet();
         match (&packet.disposition, packet.out_link) {
             (Disposition::Inside, None) => {
@@ -145,7 +145,7 @@ impl<'a> Case<'a> {
             | Engine::Ipvs
             | Engine::Ovs
             | Engine::Ipsec
-            | Engine::Program
+            | Engine::BpfProgram
             | Engine::TrafficControl
             | Engine::Other => false,
         }

@@ -1,10 +1,10 @@
 //! Conntrack's own faults: invalid packets, a full table, and clashing or stale entries.
 
 use tracer_model::{
+    ct_invalid::CtInvalidKind,
     decision::Engine,
     finding::{Cause, Invalidity},
     net::{Endpoint, Proto},
-    objection::ObjectionKind,
     record::Tracking,
     rule::Basis,
 };
@@ -24,24 +24,24 @@ pub(super) fn invalid(case: &Case) -> Option<Candidate> {
     let packet = case.packet();
     let rule = case.node_drop_by(Engine::Netfilter)?.decision.rule.clone();
     let is_for_its_state = matches!(&rule, Some(rule) if rule.trail.on_invalid);
-    if packet.tracking != Tracking::None || !(is_for_its_state || packet.objection.is_some()) {
+    if packet.tracking != Tracking::None || !(is_for_its_state || packet.ct_invalid.is_some()) {
         return None;
     }
     let flags = packet.transport.tcp_flags();
-    let objection = packet.objection.as_deref().map(ObjectionKind::of);
+    let ct_invalid = packet.ct_invalid.as_deref().map(CtInvalidKind::of);
     let has_bad_flags = flags.syn() && (flags.fin() || flags.rst());
-    let why = if has_bad_flags || objection == Some(ObjectionKind::Malformed) {
+    let why = if has_bad_flags || ct_invalid == Some(CtInvalidKind::Malformed) {
         Invalidity::Malformed
     } else if !case.flow.two_way {
         Invalidity::OneSided
-    } else if flags.syn() || objection == Some(ObjectionKind::NoEntry) {
+    } else if flags.syn() || ct_invalid == Some(CtInvalidKind::NoEntry) {
         // The window is not checked before the handshake, nor without an entry.
         Invalidity::NoEntry
     } else {
         Invalidity::OutOfWindow(case.facts.named_sysctl(BE_LIBERAL))
     };
     let is_inferred = matches!(&rule, Some(rule) if rule.basis == Basis::Inferred);
-    let cause = Cause::InvalidDropped { why, objection: packet.objection.clone(), rule };
+    let cause = Cause::InvalidDropped { why, ct_invalid: packet.ct_invalid.clone(), rule };
     Some(Candidate { cause, stage: Stage::Conntrack, support: Support::observed_if(!is_inferred) })
 }
 

@@ -3,7 +3,7 @@
 use tracer_model::{
     decision::Engine,
     finding::{Cause, EmptyService},
-    record::{CallState, Hook, MapEntry, Product, Program, TrafficPolicy},
+    record::{BpfProgram, CallState, Hook, MapEntry, Product, TrafficPolicy},
 };
 
 use super::{case::Case, services};
@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub(super) fn dropped(case: &Case) -> Option<Candidate> {
-    let drop = case.drop().filter(|drop| drop.decision.engine == Engine::Program)?;
+    let drop = case.drop().filter(|drop| drop.decision.engine == Engine::BpfProgram)?;
     let by_programs = drop.dropped.program.clone()?;
     let support = match by_programs.programs[..] {
         _ if by_programs.has_other_filters && by_programs.cilium.is_none() => Support::DropOnly,
@@ -22,7 +22,7 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
         _ => Support::Deduced,
     };
     let is_leaving = Hook::AFTER_EGRESS.contains(&by_programs.programs.first()?.hook);
-    let cause = Cause::ProgramDrop { link: case.facts.named_link(drop.link?), drop: by_programs };
+    let cause = Cause::BpfDrop { link: case.facts.named_link(drop.link?), drop: by_programs };
     Some(Candidate {
         cause,
         stage: if is_leaving { Stage::Egress } else { Stage::Ingress },
@@ -52,7 +52,7 @@ pub(super) fn no_backend(case: &Case) -> Option<Candidate> {
     if !backends.is_empty() && (flagged.is_none() || (was_sent_on && case.harm != Harm::Refused)) {
         return None;
     }
-    let programs: &[Program] =
+    let programs: &[BpfProgram] =
         match (case.drop().and_then(|drop| drop.dropped.program.as_ref()), &case.flow.hook) {
             (Some(drop), _) => &drop.programs,
             (None, Some(hook)) => &hook.programs,

@@ -4,7 +4,7 @@ use tracer_model::{
     finding::{Bypass, Cause},
     named::{NamedLink, Sysctl},
     net::{Direction, Proto},
-    record::{Hook, LinkKind, Program, Tracking},
+    record::{BpfProgram, Hook, LinkKind, Tracking},
 };
 
 use super::case::Case;
@@ -20,7 +20,7 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
     // met conntrack if earlier replies did and the bridge still calls iptables.
     let has_worked = case.flow.progress.has_passed[Direction::Reply as usize];
     let met_conntrack =
-        stray.objection.is_some() || bridge.is_none() || (has_worked && ovs.is_none());
+        stray.ct_invalid.is_some() || bridge.is_none() || (has_worked && ovs.is_none());
     let ends = case.ends();
     let keeps_program_snat =
         case.flow.has_program_snat && stray.tuple.destination() == ends.translated.source();
@@ -35,7 +35,7 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
         _ if case.flow.translation.is_some() || keeps_program_snat => {
             Bypass::Programs(programs_on_way(case, stray))
         }
-        (Tracking::None, _) if stray.is_steered_by_ovs && stray.objection.is_none() => Bypass::Ovs,
+        (Tracking::None, _) if stray.is_steered_by_ovs && stray.ct_invalid.is_none() => Bypass::Ovs,
         (Tracking::None, _) if met_conntrack => return Some(invalid_reply(case, stray)),
         (Tracking::Untracked, _) => Bypass::Untracked,
         (_, Some(bridge)) => Bypass::Bridge { name: bridge.name.clone(), ovs },
@@ -46,7 +46,7 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
     Some(Candidate { cause, stage: Stage::Translation, support: Support::Observed })
 }
 
-fn programs_on_way(case: &Case, reply: &Hop) -> Vec<(NamedLink, Program)> {
+fn programs_on_way(case: &Case, reply: &Hop) -> Vec<(NamedLink, BpfProgram)> {
     let mut found = Vec::new();
     for (link, hooks) in
         [(reply.in_link, Hook::AFTER_INGRESS), (reply.out_link, Hook::AFTER_EGRESS)]
@@ -62,13 +62,13 @@ fn invalid_reply(case: &Case, stray: &Hop) -> Candidate {
     let cause = Cause::InvalidReply {
         reply: stray.tuple,
         expected: case.ends().original.reversed(),
-        objection: stray.objection.clone(),
+        ct_invalid: stray.ct_invalid.clone(),
         liberal: case.facts.named_sysctl(BE_LIBERAL),
     };
     Candidate {
         cause,
         stage: Stage::Translation,
-        support: Support::observed_if(stray.objection.is_some()),
+        support: Support::observed_if(stray.ct_invalid.is_some()),
     }
 }
 

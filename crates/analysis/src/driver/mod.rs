@@ -15,7 +15,7 @@ use tracer_model::{
     filter::Filter,
     finding::FlowId,
     recent::Recent,
-    record::{End, Ending, Fact, LostEvents, Point, Record, Start, Tally, View},
+    record::{End, Ending, Fact, LostEvents, Point, Record, Start, View, WatchCounters},
     time::Time,
 };
 
@@ -80,7 +80,7 @@ pub struct Driver {
     names: Facts,
     notices: Vec<Notice>,
     steps: Vec<Step>,
-    tally: Option<Tally>,
+    tally: Option<WatchCounters>,
     /// What each subject last changed to. Every node tells of the same change.
     changed: Recent<Changed, Vec<SocketAddr>, 256>,
 }
@@ -166,7 +166,7 @@ impl Driver {
                 }
             }
             Record::NatChoice(choice) => node.tracker.nat_choice(choice),
-            Record::Release(release) => node.release(release),
+            Record::SamplingEnd(release) => node.release(release),
             Record::Fact(time, fact) => self.fact(id, *time, fact, skew, out)?,
             Record::Lost(lost) => {
                 node.note_loss(lost);

@@ -4,7 +4,7 @@ use std::io;
 
 use tracer_model::{
     finding::Finding,
-    record::{End, Tally},
+    record::{End, WatchCounters},
 };
 
 use super::Driver;
@@ -21,7 +21,7 @@ impl Driver {
     }
 
     /// Has the summaries give what a watch has counted in the kernel.
-    pub fn set_tally(&mut self, tally: Tally) {
+    pub fn set_tally(&mut self, tally: WatchCounters) {
         self.tally = Some(tally);
     }
 

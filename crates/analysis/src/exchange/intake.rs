@@ -4,7 +4,7 @@ use tracer_model::{
     facts::Facts,
     net::{Direction, Proto},
     packet::{Fragment, Transport},
-    record::EntryState,
+    record::CtEntryState,
 };
 
 use super::{
@@ -83,7 +83,7 @@ impl Intake<'_> {
     fn note_progress(&mut self, is_through: bool) {
         let (progress, hop) = (&mut self.flow.progress, self.hop);
         let state = hop.tracking.entry().map(|entry| entry.state);
-        progress.established |= state == Some(EntryState::Established);
+        progress.established |= state == Some(CtEntryState::Established);
         if hop.direction == Direction::Original {
             progress.highest_ttl = progress.highest_ttl.max(hop.ttl);
         }

@@ -8,7 +8,7 @@ use tracer_model::{
     finding::IcmpReport,
     net::{Direction, Proto},
     packet::Transport,
-    record::EntryState,
+    record::CtEntryState,
     time::Time,
 };
 
@@ -85,7 +85,7 @@ impl Signs {
 
 impl Shown {
     pub(super) fn by(packet: &Packet, hop: &Hop, flow: &Flow, facts: &Facts) -> Self {
-        let is_new = matches!(hop.tracking.entry(), Some(it) if it.state == EntryState::New);
+        let is_new = matches!(hop.tracking.entry(), Some(it) if it.state == CtEntryState::New);
         let is_mid_flow = match hop.transport {
             Transport::Tcp { flags, .. } => !flags.syn(),
             _ => flow.progress.established && hop.direction == Direction::Reply,

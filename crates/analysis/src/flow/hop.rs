@@ -53,7 +53,7 @@ pub struct Hop {
     /// It went from a bridge's port to a port of the same bridge, and was not routed.
     pub switched: bool,
     /// Conntrack's words, if it then gave the packet no entry.
-    pub objection: Option<Arc<str>>,
+    pub ct_invalid: Option<Arc<str>>,
     pub clashed: bool,
     /// It is a TCP segment whose sequence numbers had been sent before.
     pub is_retransmission: bool,
@@ -143,7 +143,7 @@ impl Hop {
             tracking,
             tunnel: last.headers.tunnel,
             switched,
-            objection: if tracking.entry().is_none() { packet.objection() } else { None },
+            ct_invalid: if tracking.entry().is_none() { packet.ct_invalid() } else { None },
             clashed: packet.hits.iter().any(|hit| matches!(hit.at.point, Point::Clash)),
             is_retransmission: is_retransmission(packet, direction, flow),
             copies,

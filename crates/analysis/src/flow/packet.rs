@@ -8,7 +8,7 @@ use tracer_model::{
     finding::FlowId,
     net::{IfIndex, Proto, Tuple},
     packet::{Dns, Headers, Transport, Tunnel},
-    record::{Call, Context, Dropped, Entry, Hook, Link, LinkKind, Point, Program, Tracking},
+    record::{BpfProgram, Call, Context, CtEntry, Dropped, Hook, Link, LinkKind, Point, Tracking},
     time::Time,
 };
 
@@ -33,7 +33,7 @@ pub struct ProbeHit {
     pub at: Context,
     pub headers: Headers,
     /// What others' programs did to the packet since its last hop.
-    pub work: Option<Arc<ProgramWork>>,
+    pub work: Option<Arc<BpfEffect>>,
 }
 
 /// A packet's arrival at a kernel function that the user chose.
@@ -48,15 +48,15 @@ pub(super) struct FunctionCall {
 }
 
 #[derive(Debug)]
-pub struct ProgramWork {
+pub struct BpfEffect {
     /// Never empty.
-    pub programs: Vec<Program>,
+    pub programs: Vec<BpfProgram>,
     pub has_rewritten_source: bool,
     pub has_rewritten_destination: bool,
     pub is_redirected: bool,
 }
 
-impl ProgramWork {
+impl BpfEffect {
     pub(super) fn has_rewritten(&self) -> bool {
         self.has_rewritten_source || self.has_rewritten_destination
     }
@@ -103,12 +103,12 @@ impl ProbeHit {
     }
 
     /// The conntrack entry of the packet's flow. That of a tunnel packet is the tunnel's.
-    pub fn entry(&self) -> Option<&Entry> {
+    pub fn entry(&self) -> Option<&CtEntry> {
         if self.headers.is_of_tunnel() { None } else { self.at.tracking.entry() }
     }
 
     /// The entry by which Open vSwitch translates the packet's flow.
-    pub(super) fn ovs_entry(&self) -> Option<&Entry> {
+    pub(super) fn ovs_entry(&self) -> Option<&CtEntry> {
         match &self.at.tracking {
             Tracking::Ovs { entry, .. } if !self.headers.is_of_tunnel() => Some(entry),
             _ => None,
@@ -200,9 +200,9 @@ impl Packet {
     }
 
     /// Conntrack's words about it, if it objected.
-    pub(super) fn objection(&self) -> Option<Arc<str>> {
+    pub(super) fn ct_invalid(&self) -> Option<Arc<str>> {
         self.hits.iter().find_map(|hit| match &hit.at.point {
-            Point::Objection(words) => Some(words.clone()),
+            Point::CtInvalid(words) => Some(words.clone()),
             _ => None,
         })
     }

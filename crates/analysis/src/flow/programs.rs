@@ -6,11 +6,11 @@
 use tracer_model::{
     facts::Facts,
     net::Tuple,
-    record::{Hook, Point, Program},
+    record::{BpfProgram, Hook, Point},
 };
 
 use super::{
-    packet::{ProbeHit, ProgramWork},
+    packet::{BpfEffect, ProbeHit},
     table::Flow,
 };
 
@@ -20,7 +20,7 @@ pub(super) fn work_between(
     hit: &ProbeHit,
     flow: &Flow,
     facts: &Facts,
-) -> Option<ProgramWork> {
+) -> Option<BpfEffect> {
     if hit.in_pod() || facts.comes_from_ovs(&hit.at) {
         return None;
     }
@@ -32,7 +32,7 @@ pub(super) fn work_between(
     }
     let (before, after) = (earlier.headers.tuple, hit.headers.tuple);
     let by_rules = translation_by_rules(hit, flow, facts).filter(|_| !is_redirected);
-    let work = ProgramWork {
+    let work = BpfEffect {
         has_rewritten_source: before.source() != after.source()
             && !by_rules.is_some_and(|it| it.source),
         has_rewritten_destination: before.destination() != after.destination()
@@ -44,7 +44,7 @@ pub(super) fn work_between(
 }
 
 /// The programs that have a packet next.
-fn programs_after(hit: &ProbeHit, facts: &Facts) -> Vec<Program> {
+fn programs_after(hit: &ProbeHit, facts: &Facts) -> Vec<BpfProgram> {
     match hit.at.point {
         Point::Ingress => facts.programs_at(hit.at.link, Hook::AFTER_INGRESS),
         Point::Egress | Point::BeforePrograms => facts.programs_at(hit.at.link, Hook::AFTER_EGRESS),

@@ -11,7 +11,7 @@ use tracer_model::{
     net::{Direction, IfIndex, Tuple},
     packet::Tunnel,
     record::{
-        Call, CallState, Dropped, Entry, Esp, LinkKind, Namespace, PodSide, Point, Redirect,
+        Call, CallState, CtEntry, Dropped, Esp, LinkKind, Namespace, PodSide, Point, Redirect,
         Tracking,
     },
     rule::{Action, Explanation},
@@ -256,7 +256,7 @@ impl StepMaker<'_> {
     /// Once for each packet, at the first hop that tells what conntrack made of it.
     fn shows_conntrack(&self, hit: &ProbeHit) -> bool {
         let tells = match (&hit.at.point, hit.at.tracking) {
-            (Point::Objection(_), _) => self.hop.objection.is_some(),
+            (Point::CtInvalid(_), _) => self.hop.ct_invalid.is_some(),
             // NAT has yet to finish with the reply tuple.
             (Point::Rule(rule), _) if rule.trail.action == Action::Snat => false,
             (_, Tracking::Untracked) => hit.headers.tunnel.is_none(),
@@ -307,7 +307,7 @@ impl StepMaker<'_> {
             let (seen_at, rule) =
                 if is_by_ovs || is_by_program { (None, None) } else { self.nat_rule(kind) };
             let engine = match rule {
-                _ if is_by_program => Some(Engine::Program),
+                _ if is_by_program => Some(Engine::BpfProgram),
                 _ if is_by_ovs => Some(Engine::Ovs),
                 Some(_) => Some(Engine::Netfilter),
                 None if kind != StepKind::Dnat => None,
@@ -436,10 +436,10 @@ fn has_ports_of_flow(hit: &ProbeHit) -> bool {
 }
 
 /// A packet of this entry, before NAT.
-fn arriving(entry: &Entry) -> Tuple {
+fn arriving(entry: &CtEntry) -> Tuple {
     if entry.is_reply { entry.reply } else { entry.original }
 }
 
 fn by_program(verdict: Verdict) -> Decision {
-    Decision { engine: Engine::Program, verdict, rule: None }
+    Decision { engine: Engine::BpfProgram, verdict, rule: None }
 }

@@ -9,7 +9,7 @@ use tracer_model::{
     finding::FlowId,
     net::{Direction, Endpoint, IfIndex, Proto, Tuple},
     packet::Transport,
-    record::{Call, Entry, Esp, Process, Program, SocketHook},
+    record::{BpfProgram, Call, CtEntry, Esp, Process, SocketHook},
     rule::NatExplanation,
     time::Time,
 };
@@ -17,7 +17,7 @@ use tracer_model::{
 use super::{
     key::Key,
     numbered::Numbered,
-    packet::{PacketId, ProbeHit, ProgramWork},
+    packet::{BpfEffect, PacketId, ProbeHit},
     progress::Progress,
     transparent::LocalEnd,
 };
@@ -86,7 +86,7 @@ pub struct Flow {
     /// The socket hook that translated or refused its call.
     pub hook: Option<Box<SocketHook>>,
     /// The programs on links that translated its destination.
-    pub translation: Option<Arc<ProgramWork>>,
+    pub translation: Option<Arc<BpfEffect>>,
     /// A program on a link has translated its source.
     pub has_program_snat: bool,
     pub progress: Progress,
@@ -195,7 +195,7 @@ impl Flow {
     }
 
     /// Learns the flow's two ends from an entry, on a packet that travels `forward` or not.
-    pub(super) fn learn(&mut self, entry: &Entry, forward: bool) {
+    pub(super) fn learn(&mut self, entry: &CtEntry, forward: bool) {
         if !self.tracked {
             self.tracked = true;
             self.backwards = forward == entry.is_reply;
@@ -209,7 +209,7 @@ impl Flow {
     }
 
     /// The same for an entry of Open vSwitch's, which may be one of several that translate in turn.
-    pub(super) fn learn_from_ovs(&mut self, entry: &Entry, forward: bool) {
+    pub(super) fn learn_from_ovs(&mut self, entry: &CtEntry, forward: bool) {
         let translated = entry.reply.reversed();
         if !self.tracked {
             self.learn(entry, forward);
@@ -269,7 +269,7 @@ impl Flow {
     }
 
     /// The programs that translated its destination, at a socket hook or on a link.
-    pub(crate) fn translators(&self) -> &[Program] {
+    pub(crate) fn translators(&self) -> &[BpfProgram] {
         match (&self.translation, &self.hook) {
             (Some(work), _) => &work.programs,
             (None, Some(hook)) if self.ends.has_dnat() => &hook.programs,

@@ -10,7 +10,7 @@ use tracer_model::{
     net::{Direction, Endpoint, Proto},
     packet::{Fingerprint, Fragment, Transport},
     recent::Recent,
-    record::{Call, NatChoice, NatSide, Observation, Point, Release, SkbId},
+    record::{Call, NatChoice, NatSide, Observation, Point, SamplingEnd, SkbId},
     time::Time,
 };
 
@@ -74,7 +74,7 @@ impl Tracker {
         self.flows.iter()
     }
 
-    pub(crate) fn release(&mut self, release: &Release) {
+    pub(crate) fn release(&mut self, release: &SamplingEnd) {
         self.flows.release(release.tuple);
     }
 

@@ -5,7 +5,7 @@
 //! a source that the node lacks. The proxy may also call the server from the client's own address and port. Two
 //! connections then share one tuple, and only whether the node sent a packet tells whose it is.
 
-use tracer_model::{facts::Facts, finding::FlowId, net::Direction, record::Entry};
+use tracer_model::{facts::Facts, finding::FlowId, net::Direction, record::CtEntry};
 
 use super::{
     packet::ProbeHit,
@@ -36,7 +36,7 @@ impl LocalEnd {
 pub(super) fn is_sent_transparently(hit: &ProbeHit, facts: &Facts) -> bool {
     // A REJECT rule sends these in the server's name, from no socket.
     let is_refusal = || hit.headers.error().is_some() || hit.headers.transport.tcp_flags().rst();
-    let before_nat = |it: &Entry| if it.is_reply { it.reply.src } else { it.original.src };
+    let before_nat = |it: &CtEntry| if it.is_reply { it.reply.src } else { it.original.src };
     // An skb that is first seen as it is freed may have come in, and not got as far as being given an `skb_iif`.
     hit.is_from_stack(facts)
         && hit.dropped().is_none()

@@ -7,7 +7,7 @@ use tracer_model::{
     net::{Direction, Endpoint, Tuple},
     packet::Transport,
     recent::Recent,
-    record::{LinkKind, Release},
+    record::{LinkKind, SamplingEnd},
     time::Time,
 };
 
@@ -91,7 +91,7 @@ impl Node {
     }
 
     /// The flow has spent its event budget, and goes on unseen.
-    pub(crate) fn release(&mut self, release: &Release) {
+    pub(crate) fn release(&mut self, release: &SamplingEnd) {
         self.tracker.release(release);
         let tunnel = self.tunnel_flows.peek(&release.tuple.either_way());
         self.evidence.extend(tunnel.copied().map(Evidence::Unsampled));

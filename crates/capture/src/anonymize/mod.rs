@@ -32,7 +32,7 @@ pub use key::Key;
 use rustc_hash::FxHashMap;
 use tracer_model::{
     filter::Filter,
-    record::{End, LostEvents, MissingProbe, NatChoice, Probes, Record, Release, Start},
+    record::{End, LostEvents, MissingProbe, NatChoice, Probes, Record, SamplingEnd, Start},
 };
 
 /// Ends the subject, so that no reader takes the addresses for real ones.
@@ -58,8 +58,8 @@ impl Anonymizer {
                 let (original, address) = (self.tuple(original), self.address(address));
                 Record::NatChoice(NatChoice { time, original, side, address, ports })
             }
-            Record::Release(Release { time, tuple }) => {
-                Record::Release(Release { time, tuple: self.tuple(tuple) })
+            Record::SamplingEnd(SamplingEnd { time, tuple }) => {
+                Record::SamplingEnd(SamplingEnd { time, tuple: self.tuple(tuple) })
             }
             Record::Call(call) => Record::Call(self.call(call)),
             Record::Fact(time, fact) => Record::Fact(time, self.fact(fact)),

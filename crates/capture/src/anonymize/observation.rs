@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tracer_model::record::{Context, Dropped, Entry, Macs, Observation, Point, Tracking};
+use tracer_model::record::{Context, CtEntry, Dropped, Macs, Observation, Point, Tracking};
 
 use super::Anonymizer;
 
@@ -39,7 +39,7 @@ impl Anonymizer {
             Point::Drop(dropped) => Point::Drop(self.dropped(dropped)),
             Point::Rule(rule) => Point::Rule(Arc::new(self.explanation(&rule))),
             // An objection is the kernel's format string, without its values.
-            Point::Objection(_)
+            Point::CtInvalid(_)
             | Point::Ingress
             | Point::Egress
             | Point::Clash
@@ -93,8 +93,8 @@ impl Anonymizer {
         }
     }
 
-    fn entry(&self, Entry { state, is_reply, confirmed, original, reply }: Entry) -> Entry {
-        Entry {
+    fn entry(&self, CtEntry { state, is_reply, confirmed, original, reply }: CtEntry) -> CtEntry {
+        CtEntry {
             state,
             is_reply,
             confirmed,

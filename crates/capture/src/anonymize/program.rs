@@ -1,32 +1,31 @@
 //! eBPF programs and their maps.
 
 use tracer_model::record::{
-    CiliumDrop, MapEntry, MappedService, Product, Program, ProgramDrop, SocketHook,
+    BpfDrop, BpfProgram, CiliumDrop, MapEntry, MappedService, Product, SocketHook,
 };
 
 use super::Anonymizer;
 
 impl Anonymizer {
     /// Of a name, only the start that tells a known product is kept.
-    pub(super) fn programs(&self, programs: Vec<Program>) -> Vec<Program> {
-        let program = |Program { name, id, hook }| {
+    pub(super) fn programs(&self, programs: Vec<BpfProgram>) -> Vec<BpfProgram> {
+        let program = |BpfProgram { name, id, hook }| {
             let mut prefixes = Product::PREFIXES.into_iter().map(|(prefix, _)| prefix);
             let prefix = prefixes.find(|prefix| name.starts_with(prefix)).unwrap_or_default();
-            Program { name: format!("{prefix}{}", self.scramble(&name[prefix.len()..])), id, hook }
+            BpfProgram {
+                name: format!("{prefix}{}", self.scramble(&name[prefix.len()..])),
+                id,
+                hook,
+            }
         };
         programs.into_iter().map(program).collect()
     }
 
-    pub(super) fn program_drop(&self, drop: ProgramDrop) -> ProgramDrop {
-        let ProgramDrop { programs, has_other_filters, is_failed_redirect, cilium } = drop;
+    pub(super) fn program_drop(&self, drop: BpfDrop) -> BpfDrop {
+        let BpfDrop { programs, has_other_filters, is_failed_redirect, cilium } = drop;
         // An identity is a number that the cluster has handed out, and means nothing outside it.
         let (Some(CiliumDrop { reason: _, identities: _, receiver: _ }) | None) = cilium;
-        ProgramDrop {
-            programs: self.programs(programs),
-            has_other_filters,
-            is_failed_redirect,
-            cilium,
-        }
+        BpfDrop { programs: self.programs(programs), has_other_filters, is_failed_redirect, cilium }
     }
 
     pub(super) fn socket_hook(

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use tracer_model::{
     net::Tuple,
     recent::Recent,
-    record::{End, Ending, Observation, Record, Release, Start},
+    record::{End, Ending, Observation, Record, SamplingEnd, Start},
     time::Time,
 };
 
@@ -32,7 +32,7 @@ pub(super) struct Node {
     given: Recent<u64, CaptureId, 65_536>,
     open: BTreeMap<CaptureId, FxHashMap<Tuple, Turn>>,
     /// They are given only if the trace goes on.
-    releases: Vec<Release>,
+    releases: Vec<SamplingEnd>,
     ticked: Time,
     end: Option<End>,
 }
@@ -113,7 +113,7 @@ impl Node {
             end.time.since(turn.since) < TOO_SOON
                 && self.open.values().all(|others| !others.contains_key(flow))
         });
-        self.releases.extend(cut_off.map(|(tuple, _)| Release { time: end.time, tuple }));
+        self.releases.extend(cut_off.map(|(tuple, _)| SamplingEnd { time: end.time, tuple }));
         self.end.get_or_insert_default().add(end);
     }
 
@@ -123,7 +123,7 @@ impl Node {
             Record::Lost(_) => {}
             _ => self.memory.now = self.memory.now.max(record.time()),
         }
-        let records = self.releases.drain(..).map(Record::Release).chain([record]);
+        let records = self.releases.drain(..).map(Record::SamplingEnd).chain([record]);
         out.extend(records.map(|record| Ok(Traced { trace: self.trace, record })));
     }
 }

@@ -4,7 +4,7 @@ use tracer_common::{CallSection, CallStep, HookSection, Source};
 use tracer_kube::Cluster;
 use tracer_model::{
     net::{Endpoint, IfIndex, Proto},
-    record::{Call, CallState, Hook, Namespace, Process, Program, SocketHook, SocketId},
+    record::{BpfProgram, Call, CallState, Hook, Namespace, Process, SocketHook, SocketId},
 };
 use zerocopy::TryFromBytes;
 
@@ -127,7 +127,7 @@ fn socket_hook(
     let ids = section.programs.into_iter().take_while(|id| *id != 0);
     Some(SocketHook {
         called: Endpoint::new(section.address.into(), u16::from_be(section.port), proto),
-        programs: ids.filter_map(|id| Some(Program { name: names.of(id)?, id, hook })).collect(),
+        programs: ids.filter_map(|id| Some(BpfProgram { name: names.of(id)?, id, hook })).collect(),
         is_undone: hook == Hook::Connect || section.has_receive_hook != 0,
     })
 }

@@ -17,7 +17,7 @@ use tokio::{
 };
 use tracer_kube::Cluster;
 use tracer_model::{
-    cluster::{ClusterFact, Meanings, Unresolved},
+    cluster::{ClusterFact, ResolvedTargets, Unresolved},
     filter::UsageError,
     time::Time,
 };
@@ -149,11 +149,14 @@ impl Control {
             (self.cluster.clone(), self.attached.clone(), self.stop.subscribe());
         // On the runtime's own thread, so that no later update can overtake this one.
         let task = self.runtime.spawn(async move {
-            let meanings = tokio::select! {
-                meanings = cluster.resolve() => meanings.map_err(unresolved)?,
-                _ = stopped.wait_for(|stop| *stop) => Meanings::default(),
+            let resolved_targets = tokio::select! {
+                resolved_targets = cluster.resolve() => resolved_targets.map_err(unresolved)?,
+                _ = stopped.wait_for(|stop| *stop) => ResolvedTargets::default(),
             };
-            attached.lock().as_mut().map_or(Ok(()), |tracer| tracer.conditions.set_named(meanings))
+            attached
+                .lock()
+                .as_mut()
+                .map_or(Ok(()), |tracer| tracer.conditions.set_named(resolved_targets))
         });
         self.runtime.block_on(task)?
     }

@@ -9,10 +9,10 @@
 mod control;
 mod demand;
 mod heap;
-mod meanings;
 mod merge;
 mod names;
 mod pump;
+mod resolved_targets;
 mod sidelines;
 mod signals;
 mod spell;
@@ -61,7 +61,7 @@ pub struct Request {
     /// Patterns for the kernel functions to show.
     pub functions: Vec<String>,
     /// A file that says what the filter's names stand for, in place of the cluster's sources.
-    pub meanings_file: Option<PathBuf>,
+    pub resolved_targets_file: Option<PathBuf>,
     pub duration: Option<Duration>,
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
@@ -72,7 +72,7 @@ pub struct Request {
 
 impl Request {
     fn looks_names_up(&self) -> bool {
-        self.filter.has_names() && self.meanings_file.is_none()
+        self.filter.has_names() && self.resolved_targets_file.is_none()
     }
 }
 
@@ -143,8 +143,8 @@ pub fn trace(
     let (probes, logger) = (tracer.probes.clone(), tracer.logger());
     *attached.lock() = Some(tracer);
     control.resolve()?;
-    if let Some(path) = &request.meanings_file {
-        meanings::follow(path.clone(), attached.clone(), notify.clone())?;
+    if let Some(path) = &request.resolved_targets_file {
+        resolved_targets::follow(path.clone(), attached.clone(), notify.clone())?;
     }
     // After a signal during start-up, the probes stay off.
     if let Some(tracer) = attached.lock().as_mut().filter(|_| !control.is_stopping()) {

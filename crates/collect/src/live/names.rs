@@ -21,7 +21,7 @@ pub(super) fn start(
     let options = Options {
         kubeconfig: request.kubeconfig.clone(),
         context: request.context.clone(),
-        targets: if request.meanings_file.is_none() {
+        targets: if request.resolved_targets_file.is_none() {
             request.filter.subjects()
         } else {
             Vec::new()
@@ -34,9 +34,9 @@ pub(super) fn start(
     let cluster = Cluster::start(options, move |update| match update {
         Update::Fact(fact) => on_fact(fact),
         Update::Notice(line) => tell(sentence(line)),
-        Update::Meanings(meanings) => {
+        Update::ResolvedTargets(resolved_targets) => {
             if let Some(Err(error)) =
-                probes.lock().as_mut().map(|it| it.conditions.set_named(meanings))
+                probes.lock().as_mut().map(|it| it.conditions.set_named(resolved_targets))
             {
                 tell(format!("The filter no longer follows its targets: {error:#}"));
             }

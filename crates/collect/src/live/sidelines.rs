@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use tracer_kube::Cluster;
-use tracer_model::{net::Endpoint, record::Tally};
+use tracer_model::{net::Endpoint, record::WatchCounters};
 
 /// Clones share their state.
 #[derive(Clone, Default)]
@@ -14,14 +14,14 @@ pub struct Sidelines(Arc<State>);
 
 #[derive(Default)]
 struct State {
-    tally: Mutex<Tally>,
+    tally: Mutex<WatchCounters>,
     wants_summary: AtomicBool,
     cluster: OnceLock<Cluster>,
 }
 
 impl Sidelines {
     /// What a watch has counted in the kernel, as of the last tick.
-    pub fn tally(&self) -> Tally {
+    pub fn tally(&self) -> WatchCounters {
         *self.0.tally.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -41,7 +41,7 @@ impl Sidelines {
         self.0.cluster.get_or_init(|| cluster.clone());
     }
 
-    pub(super) fn set_tally(&self, tally: Tally) {
+    pub(super) fn set_tally(&self, tally: WatchCounters) {
         *self.0.tally.lock().unwrap_or_else(PoisonError::into_inner) = tally;
     }
 

@@ -64,7 +64,7 @@ impl Jumps {
 
 /// Conntrack's message from its format string, with an ellipsis for each value. None for a message
 /// that only passes another on.
-pub(super) fn objection(format: &str, argument: &str) -> Option<String> {
+pub(super) fn ct_invalid(format: &str, argument: &str) -> Option<String> {
     let words = format.split_whitespace().map(|word| match word.find('%') {
         Some(at) => {
             format!("{}…{}", &word[..at], word[at + 1..].trim_start_matches(char::is_alphanumeric))
@@ -101,17 +101,17 @@ pub(super) fn nat_choice(event: &RawEvent) -> Option<NatChoice> {
 
 #[cfg(test)]
 mod tests {
-    use super::objection;
+    use super::ct_invalid;
 
     #[test]
     fn conntracks_words_lose_their_format_codes() {
-        let window = objection("SEQ is over upper bound %u (over the window)", "");
+        let window = ct_invalid("SEQ is over upper bound %u (over the window)", "");
         assert_eq!(window.as_deref(), Some("SEQ is over upper bound … (over the window)"));
         assert_eq!(
-            objection("packet (index %d) in dir %d", "").as_deref(),
+            ct_invalid("packet (index %d) in dir %d", "").as_deref(),
             Some("packet (index …) in dir …")
         );
-        assert_eq!(objection("%s", "bad checksum ").as_deref(), Some("bad checksum"));
-        assert_eq!(objection("%pV", ""), None);
+        assert_eq!(ct_invalid("%s", "bad checksum ").as_deref(), Some("bad checksum"));
+        assert_eq!(ct_invalid("%pV", ""), None);
     }
 }

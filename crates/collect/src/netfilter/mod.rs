@@ -14,7 +14,7 @@ pub(crate) use probes::{KPROBES, TABLE_FULL};
 use routable::Routable;
 pub(crate) use rules::Rules;
 use rustc_hash::FxHashSet;
-use tracer_common::{Event, ObjectionSection, Source};
+use tracer_common::{CtInvalidSection, Event, Source};
 use tracer_model::{
     decision::Engine,
     facts::Facts,
@@ -107,9 +107,9 @@ impl Collector for Netfilter {
             }
             Source::Verdict => self.verdict(event, facts),
             Source::InvalidPacket | Source::InvalidState => {
-                let ObjectionSection { format, argument } = event.section()?;
-                decode::objection(&text(&format), &text(&argument))
-                    .map(|it| Point::Objection(it.into()))
+                let CtInvalidSection { format, argument } = event.section()?;
+                decode::ct_invalid(&text(&format), &text(&argument))
+                    .map(|it| Point::CtInvalid(it.into()))
             }
             Source::Clash => Some(Point::Clash),
             Source::NatSetup => {

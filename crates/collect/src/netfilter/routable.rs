@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use tracer_model::{
     facts::Facts,
     net::is_private,
-    record::{EntryState, Fact, Observation, Point},
+    record::{CtEntryState, Fact, Observation, Point},
 };
 
 use super::conntrack::{TableEntry, for_each_entry};
@@ -56,7 +56,7 @@ impl Routable {
 /// The destination outside the cluster, if this is a pod's first packet to it, leaving with no SNAT.
 fn unmasqueraded_call(observation: &Observation, facts: &Facts) -> Option<IpAddr> {
     let context = &observation.context;
-    let entry = observation.flow_entry().filter(|entry| entry.state == EntryState::New)?;
+    let entry = observation.flow_entry().filter(|entry| entry.state == CtEntryState::New)?;
     let is_such = context.point == Point::Egress
         && !entry.translates()
         && is_pod(entry.original.src, facts)

@@ -8,7 +8,7 @@ use tracer_kube::Cluster;
 use tracer_model::{
     facts::Facts,
     net::{IfIndex, Proto, Tuple},
-    record::{Entry, EntryState, LinkKind, Observation, Point, Tracking},
+    record::{CtEntry, CtEntryState, LinkKind, Observation, Point, Tracking},
     rule::{Action, Explanation, Family, NatExplanation},
 };
 use tracer_netfilter::{CtState, Dropper, Hook, Packet, Rulebook};
@@ -131,7 +131,7 @@ impl Rules {
     pub(super) fn nat(
         &mut self,
         observation: &Observation,
-        entry: &Entry,
+        entry: &CtEntry,
         facts: &Facts,
     ) -> Option<Arc<NatExplanation>> {
         let context = &observation.context;
@@ -175,7 +175,7 @@ fn packet(tuple: Tuple, [in_link, out_link]: [Option<IfIndex>; 2], facts: &Facts
     }
 }
 
-fn add_entry(packet: &mut Packet, entry: &Entry) {
+fn add_entry(packet: &mut Packet, entry: &CtEntry) {
     let ends = |tuple: Tuple| Some((tuple.source().socket(), tuple.destination().socket()));
     (packet.ct_original, packet.ct_reply) = (ends(entry.original), ends(entry.reply));
 }
@@ -202,9 +202,9 @@ fn describe(observation: &Observation, facts: &Facts) -> Packet {
         Tracking::Entry(entry) | Tracking::Ovs { entry, .. } => {
             add_entry(&mut packet, entry);
             match entry.state {
-                EntryState::New => CtState::New,
-                EntryState::Established => CtState::Established,
-                EntryState::Related => CtState::Related,
+                CtEntryState::New => CtState::New,
+                CtEntryState::Established => CtState::Established,
+                CtEntryState::Related => CtState::Related,
             }
         }
     });

@@ -30,7 +30,9 @@ use tracer_model::{
     facts::Facts,
     packet::Fingerprint,
     recent::Recent,
-    record::{Context, Dropped, Entry, LinkKind, Observation, OvsVerdict, Point, Record, Tracking},
+    record::{
+        Context, CtEntry, Dropped, LinkKind, Observation, OvsVerdict, Point, Record, Tracking,
+    },
     time::Time,
 };
 
@@ -71,7 +73,7 @@ const WITHHOLD_FOR: Duration = Duration::from_secs(2);
 #[derive(Default)]
 struct Extras {
     section: PassSection,
-    entry: Option<Entry>,
+    entry: Option<CtEntry>,
     is_tagged: bool,
 }
 
@@ -194,7 +196,7 @@ impl Collector for Ovs {
             is_tagged: event.has(Event::TAGGED),
         };
         if facts.comes_from_ovs(at) {
-            at.tracking = match entry.filter(Entry::translates) {
+            at.tracking = match entry.filter(CtEntry::translates) {
                 Some(entry) => Tracking::Ovs { zone: event.header.ct_zone, entry },
                 None => Tracking::None,
             };

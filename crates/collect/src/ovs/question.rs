@@ -8,7 +8,7 @@ use tracer_common::PassSection;
 use tracer_model::{
     net::{Endpoint, IfIndex, Proto, Tuple},
     packet::{Fragment, Headers, Ip, Transport, TunnelHeader, TunnelKind},
-    record::{Entry, Observation},
+    record::{CtEntry, Observation},
 };
 
 use crate::netlink::field;
@@ -23,7 +23,7 @@ pub(super) struct Pass {
     pub observation: Observation,
     pub section: PassSection,
     /// Its conntrack entry, whether or not that translates it.
-    pub entry: Option<Entry>,
+    pub entry: Option<CtEntry>,
     /// For a packet's first pass after a tunnel, the part of its key that says so.
     pub tunnel: Option<String>,
 }
@@ -81,7 +81,7 @@ impl Pass {
         if ct_state & TRACKED != 0 {
             let label = u128::from_ne_bytes(ct_label);
             write!(key, ",ct_state({ct_state:#x}),ct_zone({ct_zone:#x}),ct_mark({ct_mark:#x}),ct_label({label:#x})").ok()?;
-            if let Some(Entry { original, .. }) =
+            if let Some(CtEntry { original, .. }) =
                 self.entry.filter(|it| ct_state & INVALID == 0 && it.original.proto.has_ports())
             {
                 let Tuple { proto, src, sport, dst, dport } = original;

@@ -13,7 +13,7 @@ use aya::{
 use ipnet::IpNet;
 use tracer_common::{Address, Hints, Key, ProbeConfig, Role, stacked_key};
 use tracer_model::{
-    cluster::{Directory, Meanings, Selector},
+    cluster::{Directory, ResolvedTargets, Selector},
     facts::Facts,
     filter::{Filter, Host, Lists},
     net::IfIndex,
@@ -53,7 +53,7 @@ pub(crate) struct Conditions {
     filter: Filter,
     is_watch: bool,
     /// What the names stand for now.
-    named: Meanings,
+    named: ResolvedTargets,
     /// The features in the hints that the node's own links do not show.
     features: u64,
     node: Node,
@@ -84,14 +84,14 @@ impl Conditions {
             written: HashSet::new(),
             filter: filter.cloned().unwrap_or_default(),
             is_watch: filter.is_none(),
-            named: Meanings::default(),
+            named: ResolvedTargets::default(),
             features: 0,
             node: Node::default(),
         })
     }
 
-    pub(crate) fn set_named(&mut self, meanings: Meanings) -> Result<()> {
-        self.named = meanings;
+    pub(crate) fn set_named(&mut self, resolved_targets: ResolvedTargets) -> Result<()> {
+        self.named = resolved_targets;
         self.write()
     }
 

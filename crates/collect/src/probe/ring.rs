@@ -14,7 +14,7 @@ use aya::{
 };
 use bytes::Bytes;
 use tracer_common::Counters;
-use tracer_model::record::{LossCause, Tally};
+use tracer_model::record::{LossCause, WatchCounters};
 use zerocopy::transmute;
 
 use super::{foreign::recursion_misses, programs::take_map};
@@ -75,7 +75,7 @@ pub(crate) struct Reader {
     pub offered: u64,
     delivered: u64,
     /// As of the last look for losses.
-    pub tally: Tally,
+    pub tally: WatchCounters,
 }
 
 impl Reader {
@@ -90,7 +90,7 @@ impl Reader {
             reported: [0; 3],
             offered: 0,
             delivered: 0,
-            tally: Tally::default(),
+            tally: WatchCounters::default(),
         })
     }
 
@@ -122,7 +122,7 @@ impl Reader {
         let cpus: Vec<Counters> = cpus.iter().map(|&bytes| transmute!(bytes)).collect();
         let total = |part: fn(&Counters) -> u64| cpus.iter().map(part).sum::<u64>();
         self.offered = total(|cpu| cpu.offered.iter().sum());
-        self.tally = Tally {
+        self.tally = WatchCounters {
             packets: total(|cpu| cpu.packets),
             calls: total(|cpu| cpu.calls),
             passed_over: total(|cpu| cpu.passed_over),

@@ -15,7 +15,7 @@ use netlink_packet_route::{
 };
 use tracer_model::{
     net::IfIndex,
-    record::{Hook, Link, Program},
+    record::{BpfProgram, Hook, Link},
 };
 
 use crate::{
@@ -41,7 +41,7 @@ const SOCKET_HOOKS: [(AttachType, Hook); 6] = [
 #[derive(Default)]
 pub(crate) struct OnLink {
     /// In the order that a packet meets them.
-    pub programs: Vec<Program>,
+    pub programs: Vec<BpfProgram>,
     /// The tc hooks that have filters which are no eBPF programs.
     pub other_filters: Vec<Hook>,
 }
@@ -90,12 +90,12 @@ impl Reader {
         ids.sort_by_key(|(hook, _)| *hook);
         let named = ids
             .into_iter()
-            .filter_map(|(hook, id)| Some(Program { name: self.names.of(id)?, id, hook }));
+            .filter_map(|(hook, id)| Some(BpfProgram { name: self.names.of(id)?, id, hook }));
         Ok(OnLink { programs: named.collect(), other_filters })
     }
 
     /// The programs at socket hooks, by the path of their cgroup.
-    pub(crate) fn cgroups(&mut self) -> Vec<(PathBuf, Vec<Program>)> {
+    pub(crate) fn cgroups(&mut self) -> Vec<(PathBuf, Vec<BpfProgram>)> {
         let is_unified = |root: &&Path| root.join("cgroup.controllers").exists();
         let Some(root) = CGROUP_ROOTS.into_iter().map(Path::new).find(is_unified) else {
             return Vec::new();
@@ -108,7 +108,7 @@ impl Reader {
             for (kind, hook) in SOCKET_HOOKS {
                 let ids = attached_to_cgroup(cgroup.as_fd(), kind).into_iter();
                 programs.extend(
-                    ids.filter_map(|id| Some(Program { name: self.names.of(id)?, id, hook })),
+                    ids.filter_map(|id| Some(BpfProgram { name: self.names.of(id)?, id, hook })),
                 );
             }
             if let (false, Ok(below)) = (programs.is_empty(), path.strip_prefix(root)) {

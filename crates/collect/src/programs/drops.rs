@@ -1,6 +1,6 @@
 //! Which hook a drop came from, and what its programs left in the packet.
 
-use tracer_model::record::{CiliumDrop, Context, Dropped, Hook, Link, Product, ProgramDrop};
+use tracer_model::record::{BpfDrop, CiliumDrop, Context, Dropped, Hook, Link, Product};
 
 use super::attached::OnLink;
 
@@ -53,7 +53,7 @@ pub(super) fn by_programs(
     hooks: &[Hook],
     on_link: &OnLink,
     control: [u32; 6],
-) -> Option<ProgramDrop> {
+) -> Option<BpfDrop> {
     let programs: Vec<_> =
         on_link.programs.iter().filter(|it| hooks.contains(&it.hook)).cloned().collect();
     let is_failed_redirect = is_failed_redirect(dropped);
@@ -61,7 +61,7 @@ pub(super) fn by_programs(
     let has_notice = !is_failed_redirect
         && !Hook::XDP.contains(&programs.first()?.hook)
         && programs.iter().any(|program| program.product() == Some(Product::Cilium));
-    let drop = ProgramDrop {
+    let drop = BpfDrop {
         has_other_filters: on_link.other_filters.iter().any(|hook| hooks.contains(hook)),
         is_failed_redirect,
         cilium: cilium_notice(control).filter(|_| has_notice),

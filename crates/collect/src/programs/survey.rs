@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use tracer_model::{
     facts::Facts,
     net::IfIndex,
-    record::{Product, Program},
+    record::{BpfProgram, Product},
 };
 
 use super::{
@@ -15,8 +15,8 @@ use super::{
 use crate::probe::{LoadedKinds, ProgramType};
 
 pub struct ProgramSurvey {
-    pub links: Vec<(IfIndex, Vec<Program>)>,
-    pub cgroups: Vec<(PathBuf, Vec<Program>)>,
+    pub links: Vec<(IfIndex, Vec<BpfProgram>)>,
+    pub cgroups: Vec<(PathBuf, Vec<BpfProgram>)>,
     /// Each map of services, with whether viptrace knows its layout.
     pub service_maps: Vec<(Product, String, bool)>,
 }

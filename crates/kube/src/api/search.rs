@@ -140,7 +140,7 @@ fn offer(shared: &Shared, subject: Subject, fact: ClusterFact) {
     };
     if origin != Some(tracer_model::cluster::Origin::Api) || !state.interest.is_tracked(&subject) {
         state.apply(fact);
-        state.refresh_meanings();
+        state.refresh_resolved_targets();
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 use tokio::runtime::Runtime;
 use tracer_kube::{Cluster, Options, Update};
-use tracer_model::cluster::{Directory, Meanings, ObjectName, Selector, Target, Unresolved};
+use tracer_model::cluster::{Directory, ObjectName, ResolvedTargets, Selector, Target, Unresolved};
 use viptrace_cluster_lab::wait_for;
 
 pub(crate) const TCP: u8 = 6;
@@ -17,7 +17,7 @@ pub(crate) const TCP: u8 = 6;
 #[derive(Default)]
 pub(crate) struct Seen {
     pub directory: Directory,
-    pub meanings: Meanings,
+    pub resolved_targets: ResolvedTargets,
     pub notices: Vec<String>,
 }
 
@@ -66,7 +66,9 @@ impl Tracer {
             let mut seen = shared.lock().expect("no test thread panicked");
             match update {
                 Update::Fact(fact) => seen.directory.apply(&fact),
-                Update::Meanings(meanings) => seen.meanings = meanings,
+                Update::ResolvedTargets(resolved_targets) => {
+                    seen.resolved_targets = resolved_targets
+                }
                 Update::Notice(line) => seen.notices.push(line),
             }
         };
@@ -84,7 +86,9 @@ impl Tracer {
     }
 
     pub(crate) fn resolve(&self) -> Result<Vec<String>, Unresolved> {
-        self.runtime.block_on(self.cluster.resolve()).map(|meanings| shown(&meanings))
+        self.runtime
+            .block_on(self.cluster.resolve())
+            .map(|resolved_targets| shown(&resolved_targets))
     }
 
     pub(crate) fn ask(&self, address: &str) {
@@ -104,12 +108,14 @@ impl Tracer {
     }
 
     pub(crate) fn until_selecting(&self, expected: &[&str]) -> Result<()> {
-        self.until(&format!("selectors {expected:?}"), |seen| shown(&seen.meanings) == expected)
+        self.until(&format!("selectors {expected:?}"), |seen| {
+            shown(&seen.resolved_targets) == expected
+        })
     }
 }
 
-fn shown(meanings: &Meanings) -> Vec<String> {
-    let selectors: BTreeSet<_> = meanings.0.values().flatten().copied().collect();
+fn shown(resolved_targets: &ResolvedTargets) -> Vec<String> {
+    let selectors: BTreeSet<_> = resolved_targets.0.values().flatten().copied().collect();
     let show = |selector: &Selector| {
         let host = selector.net.map_or("node".into(), |net| net.addr().to_string());
         host + &selector.port.map(|port| format!(" {port}")).unwrap_or_default()

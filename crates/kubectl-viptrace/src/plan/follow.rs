@@ -17,7 +17,7 @@ use crate::names::Names;
 const SETTLE: Duration = Duration::from_millis(100);
 
 impl Plan {
-    /// Gives lines of JSON for `--meanings`, for as long as the task is kept.
+    /// Gives lines of JSON for `--resolved_targets`, for as long as the task is kept.
     pub(crate) fn follow(
         &self,
         sources: &Names,
@@ -25,11 +25,12 @@ impl Plan {
         let (names, sources) = (self.names.clone(), sources.clone());
         let mut known_nodes: HashSet<_> =
             self.nodes.iter().map(|node| &node.name).chain(&self.homes).cloned().collect();
-        let (sender, receiver) = watch::channel(meanings(&names, &sources.cluster.directory()).0);
+        let (sender, receiver) =
+            watch::channel(resolved_targets(&names, &sources.cluster.directory()).0);
         let task = tokio::spawn(async move {
             loop {
                 sources.changed.notified().await;
-                let (line, nodes) = meanings(&names, &sources.cluster.directory());
+                let (line, nodes) = resolved_targets(&names, &sources.cluster.directory());
                 sender.send_if_modified(|known| std::mem::replace(known, line.clone()) != line);
                 for node in nodes.into_iter().filter(|node| known_nodes.insert(node.clone())) {
                     console::tell(&format!(
@@ -44,7 +45,7 @@ impl Plan {
 }
 
 /// With the nodes that the names' pods are on. A name that is gone stands for nothing.
-fn meanings(names: &[(Target, Target)], directory: &Directory) -> (String, Vec<String>) {
+fn resolved_targets(names: &[(Target, Target)], directory: &Directory) -> (String, Vec<String>) {
     let (mut pairs, mut nodes) = (Vec::new(), Vec::new());
     for (given, qualified) in names {
         let scope =

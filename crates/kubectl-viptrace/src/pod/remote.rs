@@ -142,7 +142,7 @@ pub(crate) async fn trace<S: Future<Output = ()>, N: Fn(&str)>(
     api: &Api<Pod>,
     pod: &str,
     arguments: &[String],
-    mut meanings: watch::Receiver<String>,
+    mut resolved_targets: watch::Receiver<String>,
     stop: S,
     notify: N,
 ) -> Result<(Output, impl Future<Output = Result<()>> + use<S, N>)> {
@@ -152,11 +152,11 @@ pub(crate) async fn trace<S: Future<Output = ()>, N: Fn(&str)>(
         let stopping = async {
             let mut stop = pin!(stop);
             loop {
-                let line = format!("{}\n", *meanings.borrow_and_update());
+                let line = format!("{}\n", *resolved_targets.borrow_and_update());
                 let _ = stdin.write_all(line.as_bytes()).await;
                 tokio::select! {
                     () = &mut stop => break,
-                    Ok(()) = meanings.changed() => {}
+                    Ok(()) = resolved_targets.changed() => {}
                 }
             }
             let _ = stdin.write_all(b"\n").await;

@@ -7,7 +7,7 @@ mod directory;
 mod fact;
 mod target;
 
-pub use directory::{Directory, Meanings, Selector, Unresolved, nearest::Nearest};
+pub use directory::{Directory, ResolvedTargets, Selector, Unresolved, nearest::Nearest};
 pub use fact::{
     ClusterFact, Endpoint, EndpointPort, Node, ObjectName, Origin, Pod, PortRef, Service,
     ServicePort,

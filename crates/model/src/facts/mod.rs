@@ -22,8 +22,8 @@ use crate::{
     net::{Endpoint, IfIndex, Mac},
     recent::Recent,
     record::{
-        Address, Fact, FdbEntry, IpRule, Limiter, Link, LoadBalancer, MappedService, Namespace,
-        Neighbour, NeighbourState, OvsState, Program, Route, RouteTable, Sockets, TunnelDrop,
+        Address, BpfProgram, Fact, FdbEntry, IpRule, Limiter, Link, LoadBalancer, MappedService,
+        Namespace, Neighbour, NeighbourState, OvsState, Route, RouteTable, Sockets, TunnelDrop,
         VirtualService, WireGuardRoute, XdpDrops,
     },
     time::ClockOffset,
@@ -53,7 +53,7 @@ pub struct Facts {
     wireguard_routes: Recent<(IfIndex, IpAddr), WireGuardRoute, 4096>,
     /// By the peer.
     tunnel_drops: Recent<IpAddr, TunnelDrop, 1024>,
-    programs: FxHashMap<IfIndex, Vec<Program>>,
+    programs: FxHashMap<IfIndex, Vec<BpfProgram>>,
     has_socket_programs: bool,
     is_packets_only: bool,
     mapped_services: Recent<Endpoint, MappedService, 4096>,

@@ -3,11 +3,11 @@
 use super::Facts;
 use crate::{
     net::{Endpoint, IfIndex},
-    record::{Hook, MappedService, Program, XdpDrops},
+    record::{BpfProgram, Hook, MappedService, XdpDrops},
 };
 
 impl Facts {
-    pub(super) fn set_programs(&mut self, link: IfIndex, programs: &[Program]) {
+    pub(super) fn set_programs(&mut self, link: IfIndex, programs: &[BpfProgram]) {
         match programs {
             [] => self.programs.remove(&link),
             _ => self.programs.insert(link, programs.to_vec()),
@@ -15,11 +15,11 @@ impl Facts {
     }
 
     /// In the order that they run at each hook.
-    pub fn programs(&self, link: IfIndex) -> &[Program] {
+    pub fn programs(&self, link: IfIndex) -> &[BpfProgram] {
         self.programs.get(&link).map_or(&[], Vec::as_slice)
     }
 
-    pub fn programs_at(&self, link: Option<IfIndex>, hooks: &[Hook]) -> Vec<Program> {
+    pub fn programs_at(&self, link: Option<IfIndex>, hooks: &[Hook]) -> Vec<BpfProgram> {
         let all = link.map_or(&[][..], |link| self.programs(link));
         all.iter().filter(|program| hooks.contains(&program.hook)).cloned().collect()
     }

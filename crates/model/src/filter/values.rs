@@ -5,7 +5,7 @@ use std::{fmt, net::IpAddr, str::FromStr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Meanings, Target};
+use crate::cluster::{ResolvedTargets, Target};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]
@@ -42,11 +42,14 @@ impl Host {
     }
 
     /// The addresses that these hosts have now.
-    pub fn nets<'a>(hosts: &'a [Self], meanings: &'a Meanings) -> impl Iterator<Item = IpNet> {
+    pub fn nets<'a>(
+        hosts: &'a [Self],
+        resolved_targets: &'a ResolvedTargets,
+    ) -> impl Iterator<Item = IpNet> {
         hosts.iter().flat_map(move |host| {
             let (literal, named) = match host {
                 Self::Net(net) => (Some(*net), &[][..]),
-                Self::Name(name) => (None, meanings.of(name)),
+                Self::Name(name) => (None, resolved_targets.of(name)),
             };
             literal.into_iter().chain(named.iter().filter_map(|selector| selector.net))
         })

@@ -13,8 +13,8 @@ use crate::{
     net::{Endpoint, Tuple},
     packet::{Dns, Rcode, TunnelKind},
     record::{
-        IpsecFault, Limiter, Listener, OvsDaemon, OvsState, OvsVerdict, PodSide, Program,
-        ProgramDrop, RouteKind, TrafficPolicy, TunnelDrop, VirtualService, WireGuardRoute,
+        BpfDrop, BpfProgram, IpsecFault, Limiter, Listener, OvsDaemon, OvsState, OvsVerdict,
+        PodSide, RouteKind, TrafficPolicy, TunnelDrop, VirtualService, WireGuardRoute,
     },
     rule::{Explanation, Trail},
 };
@@ -79,13 +79,13 @@ pub enum Cause {
     UpcallLost(Option<OvsState>),
 
     // eBPF programs.
-    ProgramDrop {
+    BpfDrop {
         link: NamedLink,
-        drop: Arc<ProgramDrop>,
+        drop: Arc<BpfDrop>,
     },
     /// A socket hook refused the call with this `errno`.
     CallDenied {
-        programs: Vec<Program>,
+        programs: Vec<BpfProgram>,
         error: i32,
     },
 
@@ -104,13 +104,13 @@ pub enum Cause {
     // Conntrack.
     InvalidDropped {
         why: Invalidity,
-        objection: Option<Arc<str>>,
+        ct_invalid: Option<Arc<str>>,
         rule: Option<Arc<Explanation>>,
     },
     InvalidReply {
         reply: Tuple,
         expected: Tuple,
-        objection: Option<Arc<str>>,
+        ct_invalid: Option<Arc<str>>,
         liberal: Sysctl,
     },
     TableFull {

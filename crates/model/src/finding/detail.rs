@@ -9,7 +9,7 @@ use crate::{
     named::{NamedLink, NamedNeighbour, NamedNode, NamedRoute, Sysctl},
     net::{Direction, Endpoint, Mac},
     packet::Headers,
-    record::{MappedService, OvsDaemon, Program, VirtualService},
+    record::{BpfProgram, MappedService, OvsDaemon, VirtualService},
     rule::{Explanation, Trail},
 };
 
@@ -25,7 +25,7 @@ pub enum Bypass {
     /// Open vSwitch sent it on as it was.
     Ovs,
     /// Programs translated the request, and these, which may be none, passed the reply as it was.
-    Programs(Vec<(NamedLink, Program)>),
+    Programs(Vec<(NamedLink, BpfProgram)>),
     /// A program translated the request at `sendmsg()`, and none sits at `recvmsg()`.
     NoReceiveHook,
     /// The capture holds only packets, and so does not show why.
@@ -51,7 +51,7 @@ pub enum EmptyService {
     Rule(Arc<Explanation>),
     Ipvs(VirtualService),
     /// With the programs that dropped or refused the call, if any did.
-    Map(MappedService, Vec<Program>),
+    Map(MappedService, Vec<BpfProgram>),
     /// ICMP port unreachable from its cluster IP, with what the API server says of its endpoints.
     Refusal,
 }
@@ -213,9 +213,9 @@ pub enum SilenceHint {
     /// Open vSwitch sent it out of the node, with the address of this service still on it.
     UntranslatedByOvs(ObjectName),
     /// It is for this service, and these programs passed it as it was.
-    UntranslatedByPrograms(ObjectName, Vec<Program>),
+    UntranslatedByPrograms(ObjectName, Vec<BpfProgram>),
     /// It was last seen on its way into these programs.
-    InPrograms(Vec<Program>),
+    InPrograms(Vec<BpfProgram>),
     /// It is the connection's first full-size packet, and no smaller one has been answered since.
     FirstFullSize,
     /// The capture holds only packets, and so does not show why.

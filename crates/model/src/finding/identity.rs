@@ -67,7 +67,7 @@ impl Cause {
             }
             OvsDrop(verdict) if verdict.end == OvsEnd::Unresolved => Code::NeighbourFailed,
             OvsDrop(_) | UnreadFlow(_) => Code::RuleDrop,
-            ProgramDrop { .. } | CallDenied { .. } => Code::ProgramDrop,
+            BpfDrop { .. } | CallDenied { .. } => Code::ProgramDrop,
             UpcallLost(_) | Ipsec(_) => Code::KernelDrop,
             WireGuard { fault: WireGuardFault::NoPeer | WireGuardFault::NoEndpoint, .. } => {
                 Code::NoRoute
@@ -155,7 +155,7 @@ impl Cause {
             }
             OvsDrop(verdict) => ovs_subject(verdict),
             // Every pod has a copy of its own of a program, and one policy is behind the drops on all their links.
-            ProgramDrop { drop, .. } => {
+            BpfDrop { drop, .. } => {
                 let names = drop.programs.iter().map(|program| program.name.clone()).collect();
                 Subject::Programs(names, drop.cilium.map(|it| it.reason), witness.backend.at)
             }

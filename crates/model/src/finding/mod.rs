@@ -26,7 +26,7 @@ use crate::{
     named::{NamedEndpoint, NamedNode},
     net::{Direction, Endpoint},
     packet::{Dns, Headers},
-    record::{MappedService, Program},
+    record::{BpfProgram, MappedService},
     rule::{Basis, Shadowed},
     time::Time,
 };
@@ -138,7 +138,7 @@ pub enum Remark {
     /// An answer would come in by a link whose driver runs this XDP program, and has counted these drops.
     Xdp {
         link: String,
-        program: Program,
+        program: BpfProgram,
         drops: Option<u64>,
     },
     /// The kernel skipped a probe while the packet was in the node.

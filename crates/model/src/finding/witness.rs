@@ -6,7 +6,7 @@ use crate::{
     named::{NamedEndpoint, NamedLink},
     net::{Direction, Tuple},
     packet::{Dns, IcmpError, Transport, Tunnel},
-    record::{Dropped, Listener, Process, Program},
+    record::{BpfProgram, Dropped, Listener, Process},
     rule::Trail,
 };
 
@@ -39,7 +39,7 @@ pub struct Witness {
     /// The rule that translated its flow's destination.
     pub dnat: Option<Box<Trail>>,
     /// The programs that did, in place of a rule.
-    pub translators: Vec<Program>,
+    pub translators: Vec<BpfProgram>,
 }
 
 impl Witness {

@@ -11,7 +11,7 @@ use super::{
     limiter::Limiter,
     observation::TunnelDrop,
     ovs::{LoadBalancer, OvsState},
-    program::{MappedService, Program, XdpDrops},
+    program::{BpfProgram, MappedService, XdpDrops},
 };
 use crate::{
     cluster::ClusterFact,
@@ -62,7 +62,7 @@ pub enum Fact {
     /// The latest for one peer.
     TunnelDrop(TunnelDrop),
     /// Others' programs on one link, which may be none.
-    Programs(IfIndex, Vec<Program>),
+    Programs(IfIndex, Vec<BpfProgram>),
     /// The machine has programs for socket hooks.
     SocketPrograms,
     MappedService(MappedService),

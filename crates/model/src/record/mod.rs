@@ -31,7 +31,7 @@ pub enum Record {
     Observation(Observation),
     NatChoice(NatChoice),
     Call(Call),
-    Release(Release),
+    SamplingEnd(SamplingEnd),
     Fact(Time, Fact),
     Lost(LostEvents),
     /// Every observation up to this time has been passed on. Ticks drive all time-outs.
@@ -46,7 +46,7 @@ impl Record {
             Self::Start(Start { time, .. })
             | Self::NatChoice(NatChoice { time, .. })
             | Self::Call(Call { time, .. })
-            | Self::Release(Release { time, .. })
+            | Self::SamplingEnd(SamplingEnd { time, .. })
             | Self::Fact(time, _)
             | Self::Lost(LostEvents { time, .. })
             | Self::Tick(time)
@@ -117,14 +117,14 @@ impl MissingProbe {
 
 /// A watch has stopped following the flow that has this tuple. The silence that follows means nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Release {
+pub struct SamplingEnd {
     pub time: Time,
     pub tuple: Tuple,
 }
 
 /// What a watch has counted in the kernel since it began.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Tally {
+pub struct WatchCounters {
     pub packets: u64,
     /// New connections and flows, DNS queries and pings.
     pub calls: u64,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     encryption::{Esp, IpsecFault},
     ovs::OvsVerdict,
-    program::ProgramDrop,
+    program::BpfDrop,
 };
 use crate::{
     net::{Endpoint, IfIndex, Mac, Tuple},
@@ -35,7 +35,7 @@ impl Observation {
 
     /// The conntrack entry of its flow. A tunnel's packet has the tunnel's, and an ICMP error has no
     /// tuple of its entry.
-    pub fn flow_entry(&self) -> Option<&Entry> {
+    pub fn flow_entry(&self) -> Option<&CtEntry> {
         let is_other = self.headers.tunnel.is_some() || self.headers.error().is_some();
         if is_other { None } else { self.context.tracking.entry() }
     }
@@ -139,7 +139,8 @@ pub enum Point {
     /// An nftables rule dropped, rejected or translated it.
     Rule(Arc<Explanation>),
     /// Conntrack objected, in these words. It may accept the packet all the same.
-    Objection(Arc<str>),
+    #[serde(rename = "objection")]
+    CtInvalid(Arc<str>),
     /// Its conntrack entry met another with the same tuple.
     Clash,
     /// A bridge did not know its destination, and copied it to every port.
@@ -185,7 +186,7 @@ pub struct Dropped {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ipsec: Option<Box<IpsecFault>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub program: Option<Arc<ProgramDrop>>,
+    pub program: Option<Arc<BpfDrop>>,
     /// The functions that led to it, the innermost first, if the user asked for them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stack: Vec<String>,
@@ -214,18 +215,18 @@ pub enum Tracking {
     None,
     /// A rule exempted it.
     Untracked,
-    Entry(Entry),
+    Entry(CtEntry),
     /// It is inside Open vSwitch, and has an entry that translates it. No netfilter rule need be behind that.
     #[serde(rename = "switch")]
     Ovs {
         zone: u16,
-        entry: Entry,
+        entry: CtEntry,
     },
 }
 
 impl Tracking {
     /// The entry, if it is netfilter's.
-    pub fn entry(&self) -> Option<&Entry> {
+    pub fn entry(&self) -> Option<&CtEntry> {
         match self {
             Self::Entry(entry) => Some(entry),
             Self::None | Self::Untracked | Self::Ovs { .. } => None,
@@ -234,8 +235,8 @@ impl Tracking {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
-    pub state: EntryState,
+pub struct CtEntry {
+    pub state: CtEntryState,
     /// The packet travels in the entry's reply direction.
     pub is_reply: bool,
     /// The entry is in the table. Until then it belongs to this packet alone.
@@ -244,7 +245,7 @@ pub struct Entry {
     pub reply: Tuple,
 }
 
-impl Entry {
+impl CtEntry {
     pub fn translates(&self) -> bool {
         self.original != self.reply.reversed()
     }
@@ -252,7 +253,7 @@ impl Entry {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum EntryState {
+pub enum CtEntryState {
     New,
     Established,
     Related,

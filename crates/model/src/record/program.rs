@@ -8,21 +8,21 @@ use crate::net::{Endpoint, IfIndex};
 
 /// A program where it is attached. It may hand its work on to others by tail calls.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Program {
+pub struct BpfProgram {
     /// Untrusted text.
     pub name: String,
     pub id: u32,
     pub hook: Hook,
 }
 
-impl Program {
+impl BpfProgram {
     pub fn product(&self) -> Option<Product> {
         let mut prefixes = Product::PREFIXES.into_iter();
         prefixes.find(|(prefix, _)| self.name.starts_with(prefix)).map(|(_, product)| product)
     }
 }
 
-impl fmt::Display for Program {
+impl fmt::Display for BpfProgram {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{} (id {})", self.name, self.id)
     }
@@ -85,9 +85,9 @@ impl Product {
 
 /// A drop at a hook that has programs. The kernel does not say which of several gave the verdict.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ProgramDrop {
+pub struct BpfDrop {
     /// Never empty.
-    pub programs: Vec<Program>,
+    pub programs: Vec<BpfProgram>,
     /// The hook has tc filters of other kinds too.
     pub has_other_filters: bool,
     /// The verdict was a redirect, which the kernel could not carry out.
@@ -111,7 +111,7 @@ pub struct CiliumDrop {
 pub struct SocketHook {
     /// What the caller asked for.
     pub called: Endpoint,
-    pub programs: Vec<Program>,
+    pub programs: Vec<BpfProgram>,
     /// Whether the caller will take an answer for one from `called`. After `sendmsg()`, another program has to
     /// see to that.
     pub is_undone: bool,

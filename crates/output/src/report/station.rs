@@ -108,7 +108,7 @@ fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<Station
                 format!("by {}", crate::wording::list(names)),
             ))
         }
-        StepKind::Conntrack => (traced.hop.objection.as_ref())
+        StepKind::Conntrack => (traced.hop.ct_invalid.as_ref())
             .map(|words| Station::new(Kind::Conntrack, "invalid", words)),
         StepKind::Seen => link(),
         StepKind::Function => None,

@@ -46,7 +46,7 @@ impl Folds {
         for step in traced.steps.iter().filter(|step| !step.spare) {
             match step.kind {
                 StepKind::Conntrack => {
-                    traced.hop.objection.iter().for_each(|words| words.hash(&mut hasher))
+                    traced.hop.ct_invalid.iter().for_each(|words| words.hash(&mut hasher))
                 }
                 StepKind::Connect if !traced.hop.has_failed() => {}
                 StepKind::Dnat if step.in_pod && traced.hop.arrived() => {}

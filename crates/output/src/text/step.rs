@@ -66,7 +66,7 @@ impl Words<'_> {
             | StepKind::Seen
             | StepKind::Deliver => PLAIN,
             StepKind::Rule => YELLOW,
-            StepKind::Conntrack if hop.objection.is_some() => YELLOW,
+            StepKind::Conntrack if hop.ct_invalid.is_some() => YELLOW,
             StepKind::Drop if !hop.arrived() => RED,
             StepKind::Conntrack | StepKind::Upcall | StepKind::Function | StepKind::Drop => DIM,
             _ => CYAN,
@@ -241,7 +241,7 @@ impl Words<'_> {
     fn conntrack(&self, text: &mut String) -> fmt::Result {
         let traced = self.way.traced;
         text.push_str(conntrack_state(self.step, traced));
-        match (&traced.hop.objection, traced.packet.hits[self.step.hit].at.tracking.entry()) {
+        match (&traced.hop.ct_invalid, traced.packet.hits[self.step.hit].at.tracking.entry()) {
             (Some(words), _) => write!(text, ": {words}")?,
             (_, Some(entry)) if self.way.verbose => {
                 write!(text, " {}, reply {}", entry.original, entry.reply)?;

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use tracer_analysis::{Backend, Summary};
-use tracer_model::{facts::Facts, finding::Severity, net::Endpoint, record::Tally};
+use tracer_model::{facts::Facts, finding::Severity, net::Endpoint, record::WatchCounters};
 
 use super::{
     clock::Clock,
@@ -37,7 +37,7 @@ pub(super) fn write(
     }
     let lead = if summary.is_running { "So far: " } else { "" };
     match summary.tally {
-        Some(Tally { packets, calls, passed_over }) => {
+        Some(WatchCounters { packets, calls, passed_over }) => {
             let (packets, calls) = (counted(packets, "packet"), counted(calls, "call"));
             page.line(lead, &format!("{packets} and {calls} counted; followed {totals}"), BOLD)?;
             if passed_over > 0 {

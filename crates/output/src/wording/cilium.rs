@@ -1,6 +1,6 @@
 //! Cilium's numbers, in words. They are those of its `bpf/lib/drop_reasons.h`, and of its reserved identities.
 
-use tracer_model::record::{CiliumDrop, Program};
+use tracer_model::record::{BpfProgram, CiliumDrop};
 
 const NOT_ALLOWED: u8 = 133;
 const DENIED: u8 = 181;
@@ -20,7 +20,7 @@ pub(super) enum Enforcer {
 }
 
 /// `None` for a drop that is no policy's, for the host firewall's, and where the notice does not tell.
-pub(super) fn enforcer(notice: CiliumDrop, programs: &[Program]) -> Option<Enforcer> {
+pub(super) fn enforcer(notice: CiliumDrop, programs: &[BpfProgram]) -> Option<Enforcer> {
     match notice.receiver.filter(|_| matches!(notice.reason, NOT_ALLOWED | DENIED))? {
         0 => programs.iter().any(|it| it.name == FROM_POD).then_some(Enforcer::Sender),
         _ => Some(Enforcer::Receiver),
@@ -166,7 +166,7 @@ mod tests {
     #[test]
     fn a_denial_on_the_senders_link_is_the_receivers_if_it_names_an_endpoint() {
         let whose = |name: &str, reason, receiver| {
-            let program = Program { name: name.to_owned(), id: 1, hook: Hook::TcxIngress };
+            let program = BpfProgram { name: name.to_owned(), id: 1, hook: Hook::TcxIngress };
             enforcer(CiliumDrop { reason, identities: None, receiver }, &[program])
         };
         for reason in [133, 181] {

@@ -18,13 +18,13 @@ const FIND_ENTRY: &str = "look for what deletes entries, and for a rule that put
 pub(super) fn invalid_dropped<'a>(
     draft: Draft<'a>,
     why: &Invalidity,
-    objection: Option<&str>,
+    ct_invalid: Option<&str>,
     rule: Option<&Explanation>,
 ) -> Draft<'a> {
     let source = draft.source();
     let mut draft = draft
         .message("conntrack judged the packet invalid, and it was dropped for that")
-        .seen(objection.map(|words| format!("conntrack's reason: {words}")))
+        .seen(ct_invalid.map(|words| format!("conntrack's reason: {words}")))
         .packet(format!("came from {source} and got no entry"));
     if let Some(rule) = rule {
         draft = draft.cite(rule);
@@ -38,7 +38,7 @@ pub(super) fn invalid_dropped<'a>(
         Invalidity::NoEntry => draft.fix(format!("conntrack has no entry for its connection: {FIND_ENTRY}")),
         Invalidity::OutOfWindow(liberal) => draft
             .sysctl(liberal)
-            .add_if(objection.is_none(), Label::Also, &format!("if its entry is gone instead, {FIND_ENTRY}"))
+            .add_if(ct_invalid.is_none(), Label::Also, &format!("if its entry is gone instead, {FIND_ENTRY}"))
             .fix(format!("sysctl -w {}=1", liberal.name)),
     }
 }
@@ -47,12 +47,12 @@ pub(super) fn invalid_reply<'a>(
     draft: Draft<'a>,
     reply: Tuple,
     expected: Tuple,
-    objection: Option<&str>,
+    ct_invalid: Option<&str>,
     liberal: &Sysctl,
 ) -> Draft<'a> {
     draft
         .message("conntrack judged a reply invalid, so it went on without being translated back")
-        .seen(match objection {
+        .seen(match ct_invalid {
             Some(words) => format!("conntrack's reason: {words}"),
             None => "it had no conntrack entry, as happens to a segment outside the TCP window"
                 .to_owned(),

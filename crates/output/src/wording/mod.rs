@@ -91,18 +91,18 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
         UnreadFlow(daemon) => ovs::unread_flow(draft, *daemon),
         UpcallLost(state) => ovs::upcall_lost(draft, *state),
 
-        ProgramDrop { link, drop } => programs::dropped(draft, link, drop),
+        BpfDrop { link, drop } => programs::dropped(draft, link, drop),
         CallDenied { programs, error } => programs::call_denied(draft, programs, *error),
 
         WireGuard { link, way, fault } => encryption::wireguard(draft, link, way, *fault),
         Ipsec(fault) => encryption::ipsec(draft, fault),
         TunnelPacketDropped { kind, drop } => encryption::tunnel_packet_dropped(draft, *kind, drop),
 
-        InvalidDropped { why, objection, rule } => {
-            conntrack::invalid_dropped(draft, why, objection.as_deref(), rule.as_deref())
+        InvalidDropped { why, ct_invalid, rule } => {
+            conntrack::invalid_dropped(draft, why, ct_invalid.as_deref(), rule.as_deref())
         }
-        InvalidReply { reply, expected, objection, liberal } => {
-            conntrack::invalid_reply(draft, *reply, *expected, objection.as_deref(), liberal)
+        InvalidReply { reply, expected, ct_invalid, liberal } => {
+            conntrack::invalid_reply(draft, *reply, *expected, ct_invalid.as_deref(), liberal)
         }
         TableFull { count, limit } => conntrack::table_full(draft, count, limit),
         PortsExhausted { wanted, ports, taken, snat } => {

@@ -5,7 +5,7 @@ use tracer_model::{
     finding::{LastSeen, Witness},
     named::NamedLink,
     net::Direction,
-    record::{CiliumDrop, Hook, MapEntry, MappedService, Product, Program, ProgramDrop},
+    record::{BpfDrop, BpfProgram, CiliumDrop, Hook, MapEntry, MappedService, Product},
 };
 
 use super::{
@@ -14,7 +14,7 @@ use super::{
 };
 
 /// Such as `the eBPF program a (id 7)`. Nothing tells which of several programs at a hook has acted.
-pub(super) fn the_program(programs: &[Program]) -> String {
+pub(super) fn the_program(programs: &[BpfProgram]) -> String {
     match (programs, product(programs)) {
         ([program], Some(product)) => format!("{product}'s program {program}"),
         ([program], None) => format!("the eBPF program {program}"),
@@ -24,20 +24,20 @@ pub(super) fn the_program(programs: &[Program]) -> String {
 }
 
 /// Such as `a at TCX ingress`, for a step's line.
-pub(crate) fn names_at_hook(programs: &[Program]) -> String {
+pub(crate) fn names_at_hook(programs: &[BpfProgram]) -> String {
     let names: Vec<_> = programs.iter().map(|program| program.name.as_str()).collect();
     names.join(" or ") + &hook(programs)
 }
 
-fn product(programs: &[Program]) -> Option<Product> {
-    programs.iter().find_map(Program::product)
+fn product(programs: &[BpfProgram]) -> Option<Product> {
+    programs.iter().find_map(BpfProgram::product)
 }
 
-fn hook(programs: &[Program]) -> String {
+fn hook(programs: &[BpfProgram]) -> String {
     programs.first().map_or(String::new(), |program| format!(" at {}", program.hook))
 }
 
-fn find_owner(programs: &[Program]) -> String {
+fn find_owner(programs: &[BpfProgram]) -> String {
     let id = programs.first().map_or("ID".to_owned(), |program| program.id.to_string());
     format!("bpftool prog show id {id} gives its maps, and the process that holds it")
 }
@@ -45,7 +45,7 @@ fn find_owner(programs: &[Program]) -> String {
 /// What Cilium's drop means, and what to do about it.
 fn cilium_words(
     notice: CiliumDrop,
-    programs: &[Program],
+    programs: &[BpfProgram],
     sender: Option<&ObjectName>,
     receiver: Option<&ObjectName>,
 ) -> (String, String) {
@@ -61,7 +61,7 @@ fn cilium_words(
 }
 
 /// The words for a `drop` step.
-pub(super) fn explain(drop: &ProgramDrop) -> String {
+pub(super) fn explain(drop: &BpfDrop) -> String {
     let who = names_at_hook(&drop.programs);
     match drop.cilium {
         _ if drop.is_failed_redirect => {
@@ -75,7 +75,7 @@ pub(super) fn explain(drop: &ProgramDrop) -> String {
     }
 }
 
-pub(super) fn dropped<'a>(draft: Draft<'a>, link: &NamedLink, drop: &ProgramDrop) -> Draft<'a> {
+pub(super) fn dropped<'a>(draft: Draft<'a>, link: &NamedLink, drop: &BpfDrop) -> Draft<'a> {
     let Witness { direction, tuple, .. } = *draft.witness;
     let programs = &drop.programs[..];
     let who = format!("{}{} of {link}", the_program(programs), hook(programs));
@@ -135,7 +135,7 @@ pub(crate) fn errno(error: i32) -> String {
     }
 }
 
-pub(super) fn call_denied<'a>(draft: Draft<'a>, programs: &[Program], error: i32) -> Draft<'a> {
+pub(super) fn call_denied<'a>(draft: Draft<'a>, programs: &[BpfProgram], error: i32) -> Draft<'a> {
     let service = &draft.witness.service;
     draft
         .certain()
@@ -159,7 +159,7 @@ fn list_services(product: Product) -> &'static str {
 pub(super) fn empty_entry<'a>(
     draft: Draft<'a>,
     mapped: &MappedService,
-    programs: &[Program],
+    programs: &[BpfProgram],
 ) -> Draft<'a> {
     let who = format!("{}{}", the_program(programs), hook(programs));
     let disposition = match &draft.witness.last_seen {
@@ -195,7 +195,7 @@ pub(super) fn lagging_entry<'a>(
 
 pub(super) fn not_translated<'a>(
     draft: Draft<'a>,
-    on_way: &[(NamedLink, Program)],
+    on_way: &[(NamedLink, BpfProgram)],
     ignored: &str,
 ) -> Draft<'a> {
     let passed =
@@ -259,7 +259,7 @@ pub(super) fn add_service_map(
 }
 
 /// What is known of the drops that no probe sees.
-pub fn unseen_xdp(link: &str, program: &Program, drops: Option<u64>) -> String {
+pub fn unseen_xdp(link: &str, program: &BpfProgram, drops: Option<u64>) -> String {
     let counted = match drops {
         Some(0) => "the driver has counted no XDP drop during the trace".to_owned(),
         Some(count) => format!(

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use rustc_hash::FxHashMap;
-pub use select::{Meanings, Selector};
+pub use select::{ResolvedTargets, Selector};
 use table::{Key, Table};
 pub use unresolved::Unresolved;
 

@@ -29,9 +29,9 @@ impl Selector {
 
 /// What each of some targets stands for now.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Meanings(pub HashMap<Target, Vec<Selector>>);
+pub struct ResolvedTargets(pub HashMap<Target, Vec<Selector>>);
 
-impl Meanings {
+impl ResolvedTargets {
     pub fn of(&self, target: &Target) -> &[Selector] {
         self.0.get(target).map_or(&[], Vec::as_slice)
     }

@@ -4,7 +4,7 @@
 use std::{fs, path::PathBuf, thread, time::Duration};
 
 use anyhow::{Context, Result};
-use tracer_model::cluster::{Meanings, Selector, Target};
+use tracer_model::cluster::{ResolvedTargets, Selector, Target};
 
 use super::{Attached, Notify};
 
@@ -19,7 +19,7 @@ pub(super) fn follow(path: PathBuf, attached: Attached, notify: Notify) -> Resul
         let Some(tracer) = attached.as_mut() else { return Ok(false) };
         if text != known {
             let pairs: Vec<(Target, Vec<Selector>)> = serde_json::from_slice(&text)?;
-            tracer.conditions.set_named(Meanings(pairs.into_iter().collect()))?;
+            tracer.conditions.set_named(ResolvedTargets(pairs.into_iter().collect()))?;
             known = text;
         }
         Ok(true)

@@ -5,7 +5,7 @@
 
 /// The kinds of reason that call for different fixes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ObjectionKind {
+pub enum CtInvalidKind {
     /// Conntrack would refuse the packet in any state of its connection.
     Malformed,
     /// There is no entry, and the packet cannot start one.
@@ -13,7 +13,7 @@ pub enum ObjectionKind {
     Other,
 }
 
-impl ObjectionKind {
+impl CtInvalidKind {
     pub fn of(kernel_message: &str) -> Self {
         const MALFORMED: [&str; 4] = ["flag combination", "checksum", "short", "truncated"];
         if MALFORMED.iter().any(|name| kernel_message.contains(name)) {

@@ -4,8 +4,6 @@
 //! interface may change at any time.
 #![doc(hidden)]
 
-#[cfg(live)]
-mod check;
 pub mod cli;
 pub mod expression;
 pub mod folder;

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::{Exit, args::Format};
-use crate::check::Checkup;
+use tracer_check::Checkup;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -12,7 +12,7 @@ use tracer_netfilter::{CtState, Packet};
 use tracer_output::list;
 
 use super::{Code, Concern, Pods};
-use crate::check::{
+use crate::{
     layout,
     survey::{Frontend, Survey},
 };

@@ -1,6 +1,7 @@
 //! What a node is, which probes work on it, and which of its settings are likely to break services.
 //!
 //! `survey` asks the kernel. `layout` and `concerns` work from its answers, and `text` shows them.
+#![cfg(target_os = "linux")]
 
 mod concerns;
 mod dataplane;
@@ -23,7 +24,7 @@ use self::{
 /// `docs/check.md` lists the fields; they may be added to but never changed.
 #[derive(Serialize)]
 #[serde(tag = "type", rename = "check")]
-pub(crate) struct Checkup {
+pub struct Checkup {
     node: String,
     kernel: String,
     #[serde(flatten)]
@@ -70,7 +71,7 @@ struct Unchecked {
 }
 
 impl Checkup {
-    pub(crate) fn take() -> Result<Self> {
+    pub fn take() -> Result<Self> {
         let survey = Survey::take()?;
         let concerns = concerns::all(&survey);
         let (layout, conntrack) = (Layout::of(&survey), survey.conntrack());

@@ -21,7 +21,7 @@ const BOLD: Style = Style::new().bold();
 const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
 
 impl Checkup {
-    pub(crate) fn write_text(&self, out: &mut impl Write) -> io::Result<()> {
+    pub fn write_text(&self, out: &mut impl Write) -> io::Result<()> {
         for (label, lines) in self.rows() {
             let labels = std::iter::once(label).chain(std::iter::repeat(""));
             for (label, text) in labels.zip(lines) {

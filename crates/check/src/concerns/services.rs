@@ -12,7 +12,7 @@ use tracer_model::{
 use tracer_output::list;
 
 use super::{Code, Concern};
-use crate::check::{Conntrack, survey::Survey};
+use crate::{Conntrack, survey::Survey};
 
 const NEARLY_FULL_PERCENT: u64 = 90;
 /// The links that Cilium and Calico's eBPF mode make.

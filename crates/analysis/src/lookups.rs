@@ -6,10 +6,10 @@
 use std::{collections::VecDeque, net::IpAddr, sync::Arc, time::Duration};
 
 use tracer_model::{
+    bounded_map::BoundedMap,
     finding::{Cause, Outcome, Severity},
     net::{Endpoint, Proto},
     packet::{Dns, Rcode},
-    recent::Recent,
     time::Time,
 };
 
@@ -34,11 +34,11 @@ type Answer = (Time, Arc<Dns>);
 #[derive(Default)]
 pub(crate) struct Lookups {
     /// The latest answer that each client has had from each server.
-    answers: Recent<(IpAddr, Endpoint), Answer, 1024>,
+    answers: BoundedMap<(IpAddr, Endpoint), Answer, 1024>,
     /// The latest truncated answer, by client and called address.
-    truncated: Recent<(IpAddr, IpAddr), Answer, 256>,
+    truncated: BoundedMap<(IpAddr, IpAddr), Answer, 256>,
     /// Each client's NXDOMAINs that no later query has yet shown to come from a search path.
-    misses: Recent<IpAddr, VecDeque<Answer>, 256>,
+    misses: BoundedMap<IpAddr, VecDeque<Answer>, 256>,
     search_misses: u64,
     search_lookups: u64,
     /// Failures that a retry may yet make up for, each with when it came.

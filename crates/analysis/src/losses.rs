@@ -4,7 +4,7 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use tracer_model::{recent::Recent, time::Time};
+use tracer_model::{bounded_map::BoundedMap, time::Time};
 
 /// Fewer losses are chance, and so is less than one in this many requests.
 const MIN_LOST: u32 = 2;
@@ -19,7 +19,7 @@ pub(crate) struct Tally {
 }
 
 #[derive(Default)]
-pub(crate) struct Losses(Recent<IpAddr, Tally, 1024>);
+pub(crate) struct Losses(BoundedMap<IpAddr, Tally, 1024>);
 
 impl Losses {
     pub(crate) fn got_through(&mut self, peer: IpAddr) {

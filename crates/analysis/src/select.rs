@@ -4,12 +4,12 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use tracer_model::{
+    bounded_map::BoundedMap,
     cluster::{Group, Members, ResolvedTargets, Selector, Target, Unresolved},
     facts::Facts,
     filter::{Filter, Host, Ports},
     net::{Endpoint, IfIndex, Tuple},
     packet::{Fragment, Headers},
-    recent::Recent,
     record::{Call, CtEntry, Fact, LinkKind, Observation, Point, SkbId, Start, Tracking},
 };
 
@@ -17,10 +17,10 @@ use crate::wire::Print;
 
 #[derive(Default)]
 pub(crate) struct Followed {
-    flows: Recent<Tuple, (), 65_536>,
-    left_out: Recent<Tuple, (), 16_384>,
+    flows: BoundedMap<Tuple, (), 65_536>,
+    left_out: BoundedMap<Tuple, (), 16_384>,
     /// Datagrams whose first fragment was wanted.
-    fragments: Recent<(IpAddr, IpAddr, u32), (), 4096>,
+    fragments: BoundedMap<(IpAddr, IpAddr, u32), (), 4096>,
 }
 
 pub(crate) struct Selection {
@@ -35,7 +35,7 @@ pub(crate) struct Selection {
     resolved: Vec<Option<Result<(), Unresolved>>>,
     link_names: BTreeSet<String>,
     /// The wanted packet in each buffer, for a rewrite that leaves no conntrack entry.
-    carried: Recent<SkbId, Print, 4096>,
+    carried: BoundedMap<SkbId, Print, 4096>,
 }
 
 impl Selection {

@@ -1,6 +1,6 @@
 //! Decides which packets are shown, and counts them. Every packet is diagnosed, shown or not.
 
-use tracer_model::{finding::FlowId, recent::Recent, record::View};
+use tracer_model::{bounded_map::BoundedMap, finding::FlowId, record::View};
 
 use crate::{
     flow::{Flow, Hop, Packet, PacketId},
@@ -13,8 +13,8 @@ pub(crate) struct Shown {
     /// Only what has been shown is counted here.
     pub counts: Counts,
     /// With several nodes, the packets and flows that any of them has shown.
-    packets: Recent<PacketId, (), 16_384>,
-    flows: Recent<FlowId, (), 32_768>,
+    packets: BoundedMap<PacketId, (), 16_384>,
+    flows: BoundedMap<FlowId, (), 32_768>,
 }
 
 impl Shown {

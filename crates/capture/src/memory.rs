@@ -3,9 +3,9 @@
 use std::{collections::HashSet, sync::Arc};
 
 use tracer_model::{
+    bounded_map::BoundedMap,
     facts::Facts,
     net::Tuple,
-    recent::Recent,
     record::{Context, Fact, Record, Start},
     rule::NatExplanation,
     time::Time,
@@ -20,7 +20,7 @@ pub(crate) struct Memory {
     log: Vec<Fact>,
     current: usize,
     /// By a flow's original tuple: its explanation, and the number of the last file that has it.
-    nats: Recent<Tuple, (Arc<NatExplanation>, u64), 16_384>,
+    nats: BoundedMap<Tuple, (Arc<NatExplanation>, u64), 16_384>,
 }
 
 impl Memory {

@@ -5,8 +5,8 @@ use std::time::Duration;
 use rustc_hash::FxHashSet;
 use tracer_kube::Cluster;
 use tracer_model::{
+    bounded_map::BoundedMap,
     net::Endpoint,
-    recent::Recent,
     record::{Call, Fact, Observation},
     time::Time,
 };
@@ -21,7 +21,7 @@ pub(crate) struct Names {
     /// The addresses that have been named lately, and since when.
     named: FxHashSet<Endpoint>,
     since: Time,
-    fetched: Recent<Endpoint, (), 256>,
+    fetched: BoundedMap<Endpoint, (), 256>,
 }
 
 impl Names {
@@ -30,7 +30,7 @@ impl Names {
             cluster,
             named: FxHashSet::default(),
             since: Time::default(),
-            fetched: Recent::default(),
+            fetched: BoundedMap::default(),
         }
     }
 }

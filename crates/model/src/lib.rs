@@ -3,6 +3,7 @@
 //! Nothing here does I/O or words a finding. The crate is internal to viptrace, and its Rust interface
 //! may change at any time.
 
+pub mod bounded_map;
 pub mod cache;
 pub mod cluster;
 pub mod ct_invalid;
@@ -13,7 +14,6 @@ pub mod finding;
 pub mod named;
 pub mod net;
 pub mod packet;
-pub mod recent;
 pub mod record;
 pub mod rule;
 pub mod text;

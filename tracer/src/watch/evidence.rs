@@ -15,10 +15,10 @@ use std::{
 use tracer_analysis::{Driver, NodeId, OneNode, Options, Output, Summary, TracedPacket};
 use tracer_capture::{History, Reader, TraceId, Wanted};
 use tracer_model::{
+    bounded_map::BoundedMap,
     facts::Facts,
     finding::{Callee, Code, Finding, FindingId, FlowId, Remark},
     net::Tuple,
-    recent::Recent,
     record::{Fact, Record},
     time::{ClockOffset, Time},
 };
@@ -55,7 +55,7 @@ pub(crate) struct Evidence {
     node: String,
     now: Time,
     clock_offset: ClockOffset,
-    tuples: Recent<FlowId, Vec<Tuple>, 2048>,
+    tuples: BoundedMap<FlowId, Vec<Tuple>, 2048>,
     saved: BTreeMap<FindingId, Saved>,
     captures_left: u32,
     index_written: Time,
@@ -72,7 +72,7 @@ impl Evidence {
             node: String::new(),
             now: Time::default(),
             clock_offset: ClockOffset::default(),
-            tuples: Recent::default(),
+            tuples: BoundedMap::default(),
             saved: BTreeMap::new(),
             captures_left: CAPTURES_IN_A_ROUND,
             index_written: Time::default(),

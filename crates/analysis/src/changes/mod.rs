@@ -10,10 +10,10 @@ use std::{net::IpAddr, time::Duration};
 
 use rustc_hash::FxHashMap;
 use tracer_model::{
+    bounded_map::BoundedMap,
     facts::Facts,
     finding::{Change, FlowId, Remark, Severity, Subject},
     packet::Tunnel,
-    recent::Recent,
     record::{Fact, LinkKind},
     time::Time,
 };
@@ -50,7 +50,7 @@ pub(crate) struct Changes {
     changed: FxHashMap<IpAddr, (Time, Change)>,
     counts: FxHashMap<Subject, u32>,
     /// Where the packets for each address last went, in a tunnel that has no remote end of its own.
-    remotes: Recent<IpAddr, IpAddr, MAX_ADDRESSES>,
+    remotes: BoundedMap<IpAddr, IpAddr, MAX_ADDRESSES>,
 }
 
 /// Whether a fact takes away or alters something that the packets before it went by.

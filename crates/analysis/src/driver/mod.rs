@@ -11,10 +11,10 @@ mod summary;
 use std::{io, net::SocketAddr, time::Duration};
 
 use tracer_model::{
+    bounded_map::BoundedMap,
     facts::Facts,
     filter::Filter,
     finding::FlowId,
-    recent::Recent,
     record::{End, Ending, Fact, LostEvents, Point, Record, Start, View, WatchCounters},
     time::Time,
 };
@@ -82,7 +82,7 @@ pub struct Driver {
     steps: Vec<Step>,
     tally: Option<WatchCounters>,
     /// What each subject last changed to. Every node tells of the same change.
-    changed: Recent<Changed, Vec<SocketAddr>, 256>,
+    changed: BoundedMap<Changed, Vec<SocketAddr>, 256>,
 }
 
 impl Driver {

@@ -7,10 +7,10 @@
 use std::{collections::VecDeque, time::Duration};
 
 use tracer_model::{
+    bounded_map::BoundedMap,
     facts::{Facts, RouteQuery},
     net::{Proto, Tuple, is_link_local},
     packet::{Fragment, Headers, TcpFlags, Transport},
-    recent::Recent,
     record::{Call, CallState, Context, Observation, PodSide, Point, SkbId},
     time::Time,
 };
@@ -29,7 +29,7 @@ const MAX_PENDING: usize = 512;
 #[derive(Default)]
 pub(crate) struct Calls {
     pending: VecDeque<Call>,
-    translated: Recent<Tuple, Call, MAX_PENDING>,
+    translated: BoundedMap<Tuple, Call, MAX_PENDING>,
     last_unrouted: Option<(Tuple, Time)>,
     stand_ins: u32,
 }
@@ -86,7 +86,7 @@ impl Calls {
     }
 
     /// Keeps what a connected UDP socket was told, for a first datagram that comes long after.
-    fn keep_translation(kept: &mut Recent<Tuple, Call, MAX_PENDING>, call: &Call) {
+    fn keep_translation(kept: &mut BoundedMap<Tuple, Call, MAX_PENDING>, call: &Call) {
         if call.hook.is_some() && call.tuple.proto == Proto::UDP {
             kept.insert(call.tuple, call.clone());
         }

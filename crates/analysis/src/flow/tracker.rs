@@ -4,12 +4,12 @@ use std::{collections::VecDeque, net::IpAddr, sync::Arc, time::Duration};
 
 use rustc_hash::FxHashMap;
 use tracer_model::{
+    bounded_map::BoundedMap,
     cache::prefetch,
     facts::Facts,
     finding::FlowId,
     net::{Direction, Endpoint, Proto},
     packet::{Fingerprint, Fragment, Transport},
-    recent::Recent,
     record::{Call, NatChoice, NatSide, Observation, Point, SamplingEnd, SkbId},
     time::Time,
 };
@@ -51,11 +51,11 @@ pub(crate) struct Tracker {
     /// The flow of each datagram whose first fragment was seen. The others have no ports.
     fragments: FxHashMap<(IpAddr, IpAddr, u32), (FlowId, bool)>,
     /// The latest flow of each client's UDP socket.
-    udp_clients: Recent<Endpoint, FlowId, MAX_PACKETS>,
+    udp_clients: BoundedMap<Endpoint, FlowId, MAX_PACKETS>,
     /// The same for the clients whose last request IPsec encrypted.
-    esp_clients: Recent<Endpoint, FlowId, MAX_PACKETS>,
+    esp_clients: BoundedMap<Endpoint, FlowId, MAX_PACKETS>,
     /// The calls in buffers whose packets have had no hop yet.
-    early_functions: Recent<SkbId, (Fingerprint, Vec<FunctionCall>), MAX_PACKETS>,
+    early_functions: BoundedMap<SkbId, (Fingerprint, Vec<FunctionCall>), MAX_PACKETS>,
     /// Emptied lists of hops, to save allocating one for each packet.
     spare: Vec<Vec<ProbeHit>>,
     last_id: u64,

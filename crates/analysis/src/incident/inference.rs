@@ -284,7 +284,9 @@ impl Incidents {
             }
             Evidence::Server(called) => self.sources.note_service(called),
             // The answer that follows is to this sending, and the earlier ones were lost.
-            Evidence::Request(request) => self.unanswered.remove(&(node, request)),
+            Evidence::Request(request) => {
+                self.unanswered.remove(&(node, request));
+            }
             Evidence::Answer(request, time) => {
                 if let Some(&(id, sent)) = self.unanswered.peek(&(node, request)) {
                     self.unanswered.remove(&(node, request));

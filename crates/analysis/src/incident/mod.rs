@@ -23,11 +23,11 @@ use std::{
 
 use rustc_hash::FxHashMap;
 use tracer_model::{
+    bounded_map::BoundedMap,
     finding::{
         Callee, Cause, CauseKind, Finding, FindingId, FlowId, Premise, Remark, Severity, Subject,
         Witness,
     },
-    recent::Recent,
     rule::Basis,
     time::Time,
 };
@@ -134,15 +134,15 @@ pub(crate) struct Incidents {
     by_service: FxHashMap<(NodeId, Path), Vec<FindingId>>,
     by_premise: FxHashMap<(NodeId, Premise), Vec<FindingId>>,
     /// How the incidents that were lately resolved had recurred.
-    past: Recent<Key, Recurrence, 256>,
+    past: BoundedMap<Key, Recurrence, 256>,
     successes: Successes,
     round_trips: RoundTrips,
     sources: Sources,
     /// The incident that counts each request as unanswered, and when the request was sent.
-    unanswered: Recent<(NodeId, RequestId), (FindingId, Time), 1024>,
+    unanswered: BoundedMap<(NodeId, RequestId), (FindingId, Time), 1024>,
     warned: FxHashMap<(NodeId, ExchangeId), Warned>,
     /// How many of each flow's exchanges an incident has counted.
-    counted: Recent<(FindingId, FlowId), u32, 32_768>,
+    counted: BoundedMap<(FindingId, FlowId), u32, 32_768>,
     /// The findings that are yet to be announced, for the first time or again.
     news: BTreeSet<FindingId>,
     last_id: u64,

@@ -3,8 +3,8 @@
 use std::{net::IpAddr, ops::Range, time::Duration};
 
 use tracer_model::{
+    bounded_map::BoundedMap,
     finding::{FlowId, Premise},
-    recent::Recent,
     time::Time,
 };
 
@@ -34,8 +34,8 @@ pub(super) struct Answers {
 #[derive(Default)]
 pub(super) struct RoundTrips {
     /// These are apart, so that calls to many addresses do not push out what is known of a tunnel.
-    tunnels: Recent<(NodeId, Premise), Answers, 2048>,
-    others: Recent<(NodeId, Premise), Answers, 2048>,
+    tunnels: BoundedMap<(NodeId, Premise), Answers, 2048>,
+    others: BoundedMap<(NodeId, Premise), Answers, 2048>,
 }
 
 impl RoundTrips {
@@ -43,7 +43,7 @@ impl RoundTrips {
         self.table(premise).get(&(node, premise))
     }
 
-    fn table(&mut self, premise: Premise) -> &mut Recent<(NodeId, Premise), Answers, 2048> {
+    fn table(&mut self, premise: Premise) -> &mut BoundedMap<(NodeId, Premise), Answers, 2048> {
         match premise {
             Premise::Tunnel(_) | Premise::TunnelDevice(_) => &mut self.tunnels,
             _ => &mut self.others,

@@ -5,10 +5,10 @@
 use std::{collections::VecDeque, net::IpAddr};
 
 use tracer_model::{
+    bounded_map::BoundedMap,
     finding::{Callee, Code, FindingId, Outcome, Severity, Subject},
     net::{Direction, Endpoint},
     packet::Transport,
-    recent::Recent,
 };
 
 use crate::judgement::{Judgement, NodeId};
@@ -53,10 +53,10 @@ enum Part {
 
 #[derive(Default)]
 pub(super) struct Sources {
-    all: Recent<(NodeId, IpAddr), Source, 1024>,
-    seen: Recent<(u64, Part), (), 8192>,
+    all: BoundedMap<(NodeId, IpAddr), Source, 1024>,
+    seen: BoundedMap<(u64, Part), (), 8192>,
     /// What the cluster has as a service's port, and what has answered anybody.
-    services: Recent<Endpoint, (), 4096>,
+    services: BoundedMap<Endpoint, (), 4096>,
     last_serial: u64,
 }
 

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use tracer_model::{net::Endpoint, recent::Recent, time::Time};
+use tracer_model::{bounded_map::BoundedMap, net::Endpoint, time::Time};
 
 use crate::{
     exchange::Path,
@@ -34,7 +34,7 @@ fn shifted(bits: u128, by: u64) -> u128 {
 }
 
 #[derive(Default)]
-pub(super) struct Successes(Recent<Leg, Times, 2048>);
+pub(super) struct Successes(BoundedMap<Leg, Times, 2048>);
 
 impl Successes {
     pub(super) fn note(&mut self, node: NodeId, success: &Success) {

@@ -3,15 +3,16 @@
 use std::net::IpAddr;
 
 use tracer_model::{
-    cluster::ClusterFact, facts::Facts, net::IfIndex, recent::Recent, record::Fact, time::Time,
+    bounded_map::BoundedMap, cluster::ClusterFact, facts::Facts, net::IfIndex, record::Fact,
+    time::Time,
 };
 
 #[derive(Default)]
 pub(crate) struct Clients {
     /// The node's end of the interface of each pod that has called.
-    links: Recent<IpAddr, IfIndex, 1024>,
+    links: BoundedMap<IpAddr, IfIndex, 1024>,
     /// When a pod, on any node, last gave up each address.
-    released: Recent<IpAddr, Time, 1024>,
+    released: BoundedMap<IpAddr, Time, 1024>,
 }
 
 impl Clients {

@@ -3,10 +3,10 @@
 //! Only a round trip counts. A firewall that blocks a tunnel in one direction still lets the peer's own packets in.
 
 use tracer_model::{
+    bounded_map::BoundedMap,
     finding::{FlowId, Premise},
     net::{Direction, Endpoint, Tuple},
     packet::Transport,
-    recent::Recent,
     record::{LinkKind, SamplingEnd},
     time::Time,
 };
@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// The tunnel that each of a watch's flows has been answered through, by the flow's tuples.
-pub(super) type TunnelFlows = Recent<Tuple, Premise, 1024>;
+pub(super) type TunnelFlows = BoundedMap<Tuple, Premise, 1024>;
 
 impl Node {
     /// Call it before the packet is taken into its flow's exchanges.

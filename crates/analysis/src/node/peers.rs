@@ -4,7 +4,7 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use tracer_model::{recent::Recent, time::Time};
+use tracer_model::{bounded_map::BoundedMap, time::Time};
 
 use crate::{
     exchange::{Exchange, Request},
@@ -21,8 +21,8 @@ const LATELY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Peers {
-    last_handshake: Recent<IpAddr, Time, 1024>,
-    last_full_size_ack: Recent<IpAddr, Time, 1024>,
+    last_handshake: BoundedMap<IpAddr, Time, 1024>,
+    last_full_size_ack: BoundedMap<IpAddr, Time, 1024>,
 }
 
 impl Peers {

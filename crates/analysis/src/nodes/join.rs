@@ -3,11 +3,11 @@
 use std::{collections::VecDeque, time::Duration};
 
 use tracer_model::{
+    bounded_map::BoundedMap,
     facts::Facts,
     finding::FlowId,
     net::{Direction, IfIndex, Tuple},
     packet::Headers,
-    recent::Recent,
     time::Time,
 };
 
@@ -90,13 +90,13 @@ pub(crate) struct Join {
     last: (u64, u64),
     /// The numbers up to which a lone node had used its own, before a second came.
     kept: (u64, u64),
-    flows: Recent<(NodeId, FlowId), FlowId, MAX_FLOWS>,
-    packets: Recent<(NodeId, PacketId), PacketId, MAX_PACKETS>,
+    flows: BoundedMap<(NodeId, FlowId), FlowId, MAX_FLOWS>,
+    packets: BoundedMap<(NodeId, PacketId), PacketId, MAX_PACKETS>,
     /// Each flow's way through the nodes.
-    visits: Recent<FlowId, Vec<Visit>, MAX_FLOWS>,
-    ends: Recent<(Print, Side), VecDeque<End>, MAX_PACKETS>,
+    visits: BoundedMap<FlowId, Vec<Visit>, MAX_FLOWS>,
+    ends: BoundedMap<(Print, Side), VecDeque<End>, MAX_PACKETS>,
     /// The last flow to leave a node with each tuple, for packets that were cut or merged on the way.
-    tuples: Recent<Tuple, (NodeId, FlowId), MAX_FLOWS>,
+    tuples: BoundedMap<Tuple, (NodeId, FlowId), MAX_FLOWS>,
     /// For each trace that has ended, the last time at which a packet could leave and be in it.
     horizons: Vec<Time>,
 }

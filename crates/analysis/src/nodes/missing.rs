@@ -6,10 +6,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use tracer_model::{
+    bounded_map::BoundedMap,
     finding::{Cause, Code, MissingPacket, Remark},
     net::Tuple,
     packet::Transport,
-    recent::Recent,
     record::Observation,
     time::Time,
 };
@@ -34,9 +34,9 @@ const CAPTURE_OUTLASTS: Duration = Duration::from_secs(6);
 /// What has reached each node from other machines.
 #[derive(Default)]
 pub(super) struct Arrivals {
-    packets: Recent<(NodeId, Print), (), 65_536>,
+    packets: BoundedMap<(NodeId, Print), (), 65_536>,
     /// The time of the last packet with each tuple, for when a print has been forgotten.
-    flows: Recent<(NodeId, Tuple), Last, 65_536>,
+    flows: BoundedMap<(NodeId, Tuple), Last, 65_536>,
     /// The times around each node's packets. Between them, a watch may have no capture.
     coverage: BTreeMap<NodeId, Gaps>,
 }

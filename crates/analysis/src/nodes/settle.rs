@@ -12,9 +12,9 @@ use std::{
 };
 
 use tracer_model::{
+    bounded_map::BoundedMap,
     facts::Facts,
     finding::{FindingId, FlowId, Remark, Severity},
-    recent::Recent,
     record::Observation,
     rule::Basis,
     time::Time,
@@ -49,9 +49,9 @@ pub(crate) struct Settlement {
     ordinary: BTreeSet<NodeId>,
     ended: BTreeSet<NodeId>,
     /// For each flow, the gravest cause that some node has seen for itself.
-    explained: Recent<FlowId, Reported, 32_768>,
+    explained: BoundedMap<FlowId, Reported, 32_768>,
     /// For each flow, the gravest harm that any node has reported, be its cause a guess or not.
-    reported: Recent<FlowId, Reported, 32_768>,
+    reported: BoundedMap<FlowId, Reported, 32_768>,
 }
 
 type Reported = (NodeId, FindingId, Severity);

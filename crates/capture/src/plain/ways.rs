@@ -5,9 +5,9 @@
 use std::time::Duration;
 
 use tracer_model::{
+    bounded_map::BoundedMap,
     net::{IfIndex, Tuple},
     packet::{Fingerprint, Headers, Transport},
-    recent::Recent,
     record::SkbId,
     time::Time,
 };
@@ -45,9 +45,9 @@ struct Way {
 
 #[derive(Default)]
 pub(super) struct Ways {
-    ways: Recent<Key, Way, REMEMBERED>,
+    ways: BoundedMap<Key, Way, REMEMBERED>,
     /// The latest TCP packet with data, by its acknowledgement: its time, first number and length.
-    data: Recent<u32, (Time, u32, u32), REMEMBERED>,
+    data: BoundedMap<u32, (Time, u32, u32), REMEMBERED>,
     count: u64,
 }
 

@@ -9,8 +9,8 @@ use std::{
 
 use rustc_hash::FxHashMap;
 use tracer_model::{
+    bounded_map::BoundedMap,
     net::Tuple,
-    recent::Recent,
     record::{End, Ending, Observation, Record, SamplingEnd, Start},
     time::Time,
 };
@@ -29,7 +29,7 @@ pub(super) struct Node {
     trace: TraceId,
     memory: Memory,
     /// The capture that first gave each of the latest records, by the record's hash.
-    given: Recent<u64, CaptureId, 65_536>,
+    given: BoundedMap<u64, CaptureId, 65_536>,
     open: BTreeMap<CaptureId, FxHashMap<Tuple, Turn>>,
     /// They are given only if the trace goes on.
     releases: Vec<SamplingEnd>,

@@ -12,9 +12,9 @@ use symbols::Symbols;
 pub(crate) use symbols::why_hidden;
 use tracer_common::{ABSENT, DropSection, Event, FunctionSection, Source, StackSection};
 use tracer_model::{
+    bounded_map::BoundedMap,
     decision::Engine,
     facts::Facts,
-    recent::Recent,
     record::{Dropped, Point, SkbId},
 };
 
@@ -40,7 +40,7 @@ pub(crate) struct Drops {
     modules: Vec<String>,
     module_checks: Throttle,
     /// Of the drops that are yet to come. Another processor's events can lie between the two.
-    stacks: Recent<SkbId, Vec<String>, 256>,
+    stacks: BoundedMap<SkbId, Vec<String>, 256>,
 }
 
 impl Drops {
@@ -52,7 +52,7 @@ impl Drops {
             symbols: None,
             modules: Vec::new(),
             module_checks,
-            stacks: Recent::default(),
+            stacks: BoundedMap::default(),
         }
     }
 

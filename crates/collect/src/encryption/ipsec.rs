@@ -4,10 +4,10 @@ use std::{net::IpAddr, sync::Arc};
 
 use tracer_common::{DecryptedSection, Event};
 use tracer_model::{
+    bounded_map::BoundedMap,
     facts::Facts,
     net::{Proto, Tuple},
     packet::{Fingerprint, Ip},
-    recent::Recent,
     record::{Esp, Observation, Point, SkbId},
 };
 
@@ -31,7 +31,7 @@ pub(super) struct Ipsec {
     tables: Tables,
     reads: Throttle,
     /// What the probe has said of the packet that comes in next in each buffer.
-    decrypted: Recent<SkbId, DecryptedSection, ARRIVALS>,
+    decrypted: BoundedMap<SkbId, DecryptedSection, ARRIVALS>,
     /// By a hash of the buffer.
     arrivals: Box<[Option<(Fingerprint, Arrival)>; ARRIVALS]>,
 }

@@ -12,9 +12,9 @@ use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 use ipsec::Ipsec;
 use tracer_common::{Event, Source};
 use tracer_model::{
+    bounded_map::BoundedMap,
     facts::Facts,
     net::IfIndex,
-    recent::Recent,
     record::{Fact, LinkKind, Observation, Point},
     time::Time,
 };
@@ -43,7 +43,7 @@ pub(crate) struct Encryption {
     /// When a packet last took each way through a WireGuard device.
     ways: BTreeMap<(IfIndex, IpAddr), Time>,
     /// The peers that traced packets have been encrypted for, and when one's packet was last seen dropped.
-    peers: Recent<IpAddr, Time, MAX_WAYS>,
+    peers: BoundedMap<IpAddr, Time, MAX_WAYS>,
 }
 
 impl Encryption {

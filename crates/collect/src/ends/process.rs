@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_kube::Cluster;
-use tracer_model::{recent::Recent, record::Process};
+use tracer_model::{bounded_map::BoundedMap, record::Process};
 
 use super::{namespace::Entered, sockets::Table};
 use crate::netns::{entries, pid_of, processes};
@@ -28,7 +28,7 @@ fn container_id(cgroup: &str) -> Option<&str> {
 #[derive(Default)]
 pub(super) struct Owners {
     /// By each socket's inode. The kernel's own sockets have none.
-    pids: Recent<u32, Option<u32>, 4096>,
+    pids: BoundedMap<u32, Option<u32>, 4096>,
 }
 
 impl Owners {

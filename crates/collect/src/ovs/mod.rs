@@ -26,10 +26,10 @@ use question::Pass;
 pub use survey::{OvsSurvey, survey_ovs};
 use tracer_common::{Event, PassSection, Source};
 use tracer_model::{
+    bounded_map::BoundedMap,
     decision::Engine,
     facts::Facts,
     packet::Fingerprint,
-    recent::Recent,
     record::{
         Context, CtEntry, Dropped, LinkKind, Observation, OvsVerdict, Point, Record, Tracking,
     },
@@ -84,7 +84,7 @@ pub(crate) struct Ovs {
     inside: Inside,
     extras: Extras,
     /// The tunnel that each recent packet came in, as a part of a key.
-    tunnels: Recent<Fingerprint, String, 256>,
+    tunnels: BoundedMap<Fingerprint, String, 256>,
 }
 
 impl Ovs {

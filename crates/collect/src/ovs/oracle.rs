@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_model::{
+    bounded_map::BoundedMap,
     net::Endpoint,
-    recent::Recent,
     record::{Fact, LoadBalancer, OvsVerdict},
     time::Time,
 };
@@ -32,7 +32,7 @@ pub(super) enum Answer {
 
 pub(super) struct Oracle {
     asker: Asker,
-    answers: Recent<Topic, (Time, Option<Arc<OvsVerdict>>), 1024>,
+    answers: BoundedMap<Topic, (Time, Option<Arc<OvsVerdict>>), 1024>,
     asked: FxHashSet<Topic>,
     pinged: Time,
     load_balancers: FxHashMap<Endpoint, LoadBalancer>,

@@ -20,9 +20,9 @@ use services::{ServiceMap, ServiceMaps};
 pub use survey::{ProgramSurvey, survey_programs};
 use tracer_common::{ArrivalSection, DropSection, Source};
 use tracer_model::{
+    bounded_map::BoundedMap,
     facts::Facts,
     net::{Endpoint, IfIndex, Tuple},
-    recent::Recent,
     record::{
         Call, CallState, Fact, Hook, Link, LinkKind, MapEntry, Observation, Point, SkbId, XdpDrops,
     },
@@ -65,11 +65,11 @@ pub(crate) struct Programs {
     has_tc_reasons: bool,
     reader: Reader,
     links: FxHashMap<IfIndex, (Time, OnLink)>,
-    arrivals: Recent<SkbId, (IfIndex, Tuple), MAX_ARRIVALS>,
+    arrivals: BoundedMap<SkbId, (IfIndex, Tuple), MAX_ARRIVALS>,
     maps: Vec<ServiceMap>,
     map_searches: Throttle,
     services: ServiceMaps,
-    looked_up: Recent<Endpoint, Time, 1024>,
+    looked_up: BoundedMap<Endpoint, Time, 1024>,
     /// What each driver had counted when it was first asked.
     first_counts: FxHashMap<IfIndex, u64>,
     counter_reads: Throttle,
@@ -82,11 +82,11 @@ impl Programs {
             has_tc_reasons: abilities.drop_reasons.values().any(|name| name == "TC_INGRESS"),
             reader: Reader::default(),
             links: FxHashMap::default(),
-            arrivals: Recent::default(),
+            arrivals: BoundedMap::default(),
             maps: Vec::new(),
             map_searches: Throttle::new(2000, 100),
             services: ServiceMaps::default(),
-            looked_up: Recent::default(),
+            looked_up: BoundedMap::default(),
             first_counts: FxHashMap::default(),
             counter_reads: Throttle::new(250, 200),
             budget: Budget::default(),

@@ -18,9 +18,9 @@ pub use routes::{RouteLookup, RouteQuery};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
+    bounded_map::BoundedMap,
     cluster::{ClusterFact, Directory},
     net::{Endpoint, IfIndex, Mac},
-    recent::Recent,
     record::{
         Address, BpfProgram, Fact, FdbEntry, IpRule, Limiter, Link, LoadBalancer, MappedService,
         Namespace, Neighbour, NeighbourState, OvsState, Route, RouteTable, Sockets, TunnelDrop,
@@ -50,15 +50,15 @@ pub struct Facts {
     has_ovs: bool,
     ovs: Option<OvsState>,
     load_balancers: FxHashMap<Endpoint, LoadBalancer>,
-    wireguard_routes: Recent<(IfIndex, IpAddr), WireGuardRoute, 4096>,
+    wireguard_routes: BoundedMap<(IfIndex, IpAddr), WireGuardRoute, 4096>,
     /// By the peer.
-    tunnel_drops: Recent<IpAddr, TunnelDrop, 1024>,
+    tunnel_drops: BoundedMap<IpAddr, TunnelDrop, 1024>,
     programs: FxHashMap<IfIndex, Vec<BpfProgram>>,
     has_socket_programs: bool,
     is_packets_only: bool,
-    mapped_services: Recent<Endpoint, MappedService, 4096>,
+    mapped_services: BoundedMap<Endpoint, MappedService, 4096>,
     xdp_drops: FxHashMap<IfIndex, XdpDrops>,
-    pods_routable_from: Recent<IpAddr, (), 1024>,
+    pods_routable_from: BoundedMap<IpAddr, (), 1024>,
     clock_offset: ClockOffset,
     /// These three are worked out on first use after a change. Pod networks are by IP family.
     pod_links: OnceCell<FxHashSet<IfIndex>>,

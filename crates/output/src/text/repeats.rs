@@ -12,7 +12,9 @@ use std::{
 
 use rustc_hash::{FxHashMap, FxHasher};
 use tracer_analysis::{Disposition, StepKind, TracedPacket};
-use tracer_model::{facts::Facts, finding::FlowId, net::Endpoint, recent::Recent, time::Time};
+use tracer_model::{
+    bounded_map::BoundedMap, facts::Facts, finding::FlowId, net::Endpoint, time::Time,
+};
 
 use super::{
     way::{Novelty, is_tidied_away, named},
@@ -51,8 +53,8 @@ pub(super) enum Fold<'a> {
 
 #[derive(Default)]
 pub(super) struct Repeats {
-    ways: Recent<u64, (), MAX_WAYS>,
-    shown: Recent<FlowId, (), MAX_HELD>,
+    ways: BoundedMap<u64, (), MAX_WAYS>,
+    shown: BoundedMap<FlowId, (), MAX_HELD>,
     held: FxHashMap<FlowId, Draft>,
     held_order: VecDeque<FlowId>,
     count: Count,
@@ -61,7 +63,7 @@ pub(super) struct Repeats {
 #[derive(Default)]
 struct Count {
     /// Each flow that has been counted, with the number of the line that it is counted in.
-    flows: Recent<FlowId, (u32, Endpoint), 16_384>,
+    flows: BoundedMap<FlowId, (u32, Endpoint), 16_384>,
     lines: u32,
     since: Option<Time>,
     total: u64,

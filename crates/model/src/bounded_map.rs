@@ -1,0 +1,68 @@
+//! The one way that state keyed by traffic is bounded: a map that evicts its least recently used entry.
+
+use std::{hash::Hash, num::NonZeroUsize};
+
+use lru::LruCache;
+use rustc_hash::FxBuildHasher;
+
+/// Holds the `N` entries that were inserted or used last. It allocates as it fills, since most stay nearly empty.
+pub struct BoundedMap<K, V, const N: usize>(LruCache<K, V, FxBuildHasher>);
+
+impl<K: Eq + Hash, V, const N: usize> Default for BoundedMap<K, V, N> {
+    fn default() -> Self {
+        // Given its capacity at once, the cache would allocate its whole hash table.
+        let mut cache = LruCache::unbounded_with_hasher(FxBuildHasher);
+        cache.resize(const { NonZeroUsize::new(N).expect("a map holds at least one entry") });
+        Self(cache)
+    }
+}
+
+impl<K: Eq + Hash, V, const N: usize> BoundedMap<K, V, N> {
+    pub fn insert(&mut self, key: K, value: V) {
+        self.0.put(key, value);
+    }
+
+    /// Counts as a use.
+    pub fn get(&mut self, key: &K) -> Option<&mut V> {
+        self.0.get_mut(key)
+    }
+
+    /// Does not count as a use.
+    pub fn peek(&self, key: &K) -> Option<&V> {
+        self.0.peek(key)
+    }
+
+    pub fn remove(&mut self, key: &K) -> Option<V> {
+        self.0.pop(key)
+    }
+}
+
+/// The rest of [`LruCache`] applies as it is, such as `iter`, `pop_lru`, and `push`, which returns what it evicts.
+impl<K, V, const N: usize> std::ops::Deref for BoundedMap<K, V, N> {
+    type Target = LruCache<K, V, FxBuildHasher>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<K, V, const N: usize> std::ops::DerefMut for BoundedMap<K, V, N> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::BoundedMap;
+
+    #[test]
+    fn what_is_in_use_outlasts_what_is_not() {
+        let mut map = BoundedMap::<u32, u32, 4>::default();
+        for key in 0..100 {
+            map.insert(key, key);
+            assert_eq!(map.get(&0), Some(&mut 0));
+        }
+        assert_eq!(map.iter().map(|(key, _)| *key).collect::<Vec<_>>(), [0, 99, 98, 97]);
+    }
+}

@@ -2,16 +2,16 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
-/// The sizes that the data after an [`Event`] comes in. The ring buffer reserves constant sizes only.
+/// The sizes that the data after an [`EventHeader`] comes in. The ring buffer reserves constant sizes only.
 pub const PLAIN_DATA: usize = 80;
 pub const SMALL_DATA: usize = 104;
 pub const MEDIUM_DATA: usize = 768;
 pub const LARGE_DATA: usize = 4096;
 
-/// The probe that an event comes from. It says which section follows the [`Event`], if any does.
+/// The probe that an event comes from. It says which section follows the [`EventHeader`], if any does.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
-pub enum Source {
+pub enum EventSource {
     Ingress,
     Egress,
     /// With a [`DropSection`](crate::DropSection).
@@ -36,7 +36,7 @@ pub enum Source {
     Route4,
     Route6,
     /// Open vSwitch hands a packet to its daemon, or is about to look it up again. Each has a
-    /// [`PassSection`](crate::PassSection).
+    /// [`OvsKeySection`](crate::PassSection).
     Upcall,
     Recirculation,
     /// IPsec has decrypted the packet that comes in next in this buffer. With a
@@ -69,10 +69,10 @@ pub enum Source {
     SamplingEnd,
 }
 
-impl Source {
+impl EventSource {
     pub const COUNT: usize = Self::SamplingEnd as usize + 1;
 
-    /// Which of the [`Counters`] it uses: that of the tc programs, of a tracepoint, or of the kprobes.
+    /// Which of the [`ProbeCounters`] it uses: that of the tc programs, of a tracepoint, or of the kprobes.
     #[inline(always)]
     pub const fn counter(self) -> usize {
         match self {
@@ -97,7 +97,7 @@ impl Source {
 /// section, and the packet's bytes from the IP header on.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
-pub struct Event {
+pub struct EventHeader {
     /// `CLOCK_MONOTONIC`, in nanoseconds.
     pub time: u64,
     /// The address of the `sk_buff`.
@@ -112,7 +112,7 @@ pub struct Event {
     /// Where the packet's route leads, if it has one yet. At egress, only beside others' programs.
     pub route_ifindex: u32,
     pub mark: u32,
-    /// Destination and source MAC, if `flags` has [`Event::HAS_MACS`].
+    /// Destination and source MAC, if `flags` has [`EventHeader::HAS_MACS`].
     pub macs: [u8; 12],
     pub gso_size: u16,
     pub captured: u16,
@@ -121,13 +121,13 @@ pub struct Event {
     /// The `sk_buff`'s length, for packets too long for their IP header to say.
     pub length_kib: u16,
     pub flags: u16,
-    /// A [`Source`].
+    /// A [`EventSource`].
     pub source: u8,
-    /// The kernel's `ip_conntrack_info`, if `flags` has [`Event::HAS_ENTRY`].
+    /// The kernel's `ip_conntrack_info`, if `flags` has [`EventHeader::HAS_ENTRY`].
     pub ct_info: u8,
 }
 
-impl Event {
+impl EventHeader {
     pub const HAS_MACS: u16 = 1;
     pub const HAS_ENTRY: u16 = 1 << 1;
     pub const UNTRACKED: u16 = 1 << 2;
@@ -147,7 +147,7 @@ impl Event {
 /// One CPU's counts. Each kind of probe has its own, because one kind can interrupt another.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, Immutable)]
-pub struct Counters<T = u64> {
+pub struct ProbeCounters<T = u64> {
     pub offered: [T; 13],
     pub lost: [T; 13],
     /// Tuples that were still followed when they had to make room in the flow table.

@@ -51,9 +51,9 @@ impl ProbeConfig {
 ///
 /// The code there gets its source, the offset of the IP header from that, the number of bytes that can be read
 /// from there on, and the packet's length.
-pub struct Room;
+pub struct ExpressionSlot;
 
-impl Room {
+impl ExpressionSlot {
     pub const INSTRUCTIONS: usize = 2048;
     /// The source is a tc program's context.
     pub const IN_CONTEXT: u32 = 0x7669_7001;
@@ -61,17 +61,17 @@ impl Room {
     pub const IN_MEMORY: u32 = 0x7669_7002;
 }
 
-/// The condition that a [`Key`] belongs to.
+/// The condition that a [`ConditionKey`] belongs to.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Role {
+pub enum ConditionKind {
     /// A target on any port.
     Target,
-    /// A target on one port; see [`Key::port_number`].
+    /// A target on one port; see [`ConditionKey::port_number`].
     TargetPort,
     Src,
     Dst,
-    /// A block of ports, in the address's place; see [`Key::port_address`].
+    /// A block of ports, in the address's place; see [`ConditionKey::port_address`].
     Port,
     Proto,
     Interface,
@@ -92,20 +92,20 @@ pub enum Role {
 /// A key of the one longest-prefix map that holds every condition.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
-pub struct Key {
+pub struct ConditionKey {
     pub role: u32,
     /// A port in network order, a protocol or an interface index; 0 where the role has none.
     pub number: u32,
     pub address: [u32; 4],
 }
 
-impl Key {
+impl ConditionKey {
     /// The bits before the address, which always have to match.
     pub const FIXED_BITS: u32 = 64;
     pub const BITS: u32 = Self::FIXED_BITS + 128;
 
     #[inline(always)]
-    pub const fn new(role: Role, number: u32, address: Address) -> Self {
+    pub const fn new(role: ConditionKind, number: u32, address: Address) -> Self {
         let Address { head, tail } = address;
         let address = [head as u32, (head >> 32) as u32, tail as u32, (tail >> 32) as u32];
         Self { role: role as u32, number, address }
@@ -117,7 +117,7 @@ impl Key {
         Address { head: port as u64, tail: 0 }
     }
 
-    /// The `number` of a [`Role::TargetPort`] key. Protocol 0 stands for any.
+    /// The `number` of a [`ConditionKind::TargetPort`] key. Protocol 0 stands for any.
     #[inline(always)]
     pub const fn port_number(port: u16, proto: u8) -> u32 {
         (proto as u32) << 16 | port as u32
@@ -127,7 +127,7 @@ impl Key {
 /// What lets a probe turn most packets away without a map search.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-pub struct Hints {
+pub struct Prefilter {
     /// A bit for each value of an address's last two bytes: set if such an address may match.
     pub addresses: [u8; 1 << 13],
     /// A bit for each UDP port, in network order: set if a VXLAN or Geneve device uses it.
@@ -140,7 +140,7 @@ pub struct Hints {
     pub features: u64,
 }
 
-impl Hints {
+impl Prefilter {
     /// Others' programs on links, and at socket hooks.
     pub const LINK_PROGRAMS: u64 = 1;
     pub const SOCKET_PROGRAMS: u64 = 1 << 1;

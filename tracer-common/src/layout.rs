@@ -82,7 +82,7 @@ pub struct OvsLayout {
 /// `nft_traceinfo` on others.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
-pub struct Place {
+pub struct ArgumentSource {
     pub arg: u32,
     /// The field of that argument, or [`ABSENT`] for the argument itself.
     pub field: u32,
@@ -92,10 +92,10 @@ pub struct Place {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 pub struct RuleLayout {
-    pub packet: Place,
-    pub verdict: Place,
-    pub rule: Place,
-    pub base_chain: Place,
+    pub packet: ArgumentSource,
+    pub verdict: ArgumentSource,
+    pub rule: ArgumentSource,
+    pub base_chain: ArgumentSource,
     pub type_arg: u32,
     pub packet_skb: u32,
     pub verdict_code: u32,

@@ -161,7 +161,7 @@ pub enum CallStep {
 /// What Open vSwitch looks a packet up by, besides its headers, in one pass through its flows.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
-pub struct PassSection {
+pub struct OvsKeySection {
     pub ct_label: [u8; 16],
     /// 0 for a packet's first pass.
     pub recirculation: u32,

@@ -10,7 +10,7 @@ use aya_ebpf::{
     macros::{kretprobe, raw_tracepoint},
     programs::{RawTracePointContext, RetProbeContext},
 };
-use tracer_common::{Address, CallSection, CallStep, Hints, HookSection, Source, Tuple};
+use tracer_common::{Address, CallSection, CallStep, EventSource, HookSection, Prefilter, Tuple};
 
 use crate::{
     allowance::{Occasion, afford},
@@ -19,7 +19,7 @@ use crate::{
     except::excepts,
     follow::{Spot, expect, is_expected, is_from_udp_client, lookup, matches, now},
     kernel::{Device, Pointer, blur, netns_inode},
-    maps::{config, constant, hints, is_watching, memory, node_has},
+    maps::{config, constant, is_watching, memory, node_has, prefilter},
     namespace::{first_address4, first_address6, pod_device, pod_link},
     parse::{TCP, UDP, address_v6},
     ring::Interest,
@@ -82,7 +82,7 @@ pub(crate) fn viptrace_socket(context: RawTracePointContext) -> i32 {
     // The packets of a flow that is followed tell how its call ended.
     if is_wanted && (is_in_caller(step) || !call.is_followed()) {
         call.net = socket.read(constant!(LAYOUT.sock_net));
-        record(Source::SocketState, &mut call);
+        record(EventSource::SocketState, &mut call);
     }
     0
 }
@@ -92,7 +92,7 @@ pub(crate) fn viptrace_socket(context: RawTracePointContext) -> i32 {
 pub(crate) fn viptrace_hook(context: RetProbeContext) -> u32 {
     let result: i32 = context.ret();
     if result < 0 {
-        denied(Source::HookResult, -result);
+        denied(EventSource::HookResult, -result);
     }
     0
 }
@@ -112,13 +112,13 @@ pub(crate) fn viptrace_exit(context: RawTracePointContext) -> i32 {
     // A second `connect()` looks for no route either, and fetches the error of the first, which had a port.
     let is_unused = || call.socket().read::<u16>(constant!(CALL_LAYOUT.sock_source_port)) == 0;
     if error == EPERM || (error == EHOSTUNREACH && is_unused()) {
-        denied(Source::CallResult, error);
+        denied(EventSource::CallResult, error);
     }
     0
 }
 
 #[inline(always)]
-fn denied(source: Source, error: i32) {
+fn denied(source: EventSource, error: i32) {
     let socket = SystemCall::current().socket();
     let mut call = Call::new(Tuple::default(), socket, CallStep::Denied);
     if !read_hook(&mut call.hook) {
@@ -149,7 +149,7 @@ pub(crate) fn viptrace_route4(context: RawTracePointContext) -> i32 {
         dport: key.load(constant!(CALL_LAYOUT.flow4.destination_port)),
         proto,
     };
-    routed(Source::Route4, tuple, error != 0);
+    routed(EventSource::Route4, tuple, error != 0);
     0
 }
 
@@ -171,7 +171,7 @@ pub(crate) fn viptrace_route6(context: RawTracePointContext) -> i32 {
         proto,
     };
     routed(
-        Source::Route6,
+        EventSource::Route6,
         tuple,
         route.read::<u32>(constant!(CALL_LAYOUT.route6_flags)) & RTF_REJECT != 0,
     );
@@ -181,7 +181,7 @@ pub(crate) fn viptrace_route6(context: RawTracePointContext) -> i32 {
 /// A watch usually chooses a UDP flow by its first packet, and so names no process for it.
 #[inline(always)]
 fn wants_only_failures() -> bool {
-    is_watching() && !node_has(Hints::SOCKET_PROGRAMS) && !sentry::wants_udp_calls()
+    is_watching() && !node_has(Prefilter::SOCKET_PROGRAMS) && !sentry::wants_udp_calls()
 }
 
 /// `None` for the lookups of forwarded packets, which are most.
@@ -195,10 +195,11 @@ fn protocol_of_call(key: Pointer) -> Option<u32> {
 
 /// A lookup names no socket and no namespace. One that has no source yet is made by the calling process.
 #[inline(always)]
-fn routed(source: Source, tuple: Tuple, has_failed: bool) {
+fn routed(source: EventSource, tuple: Tuple, has_failed: bool) {
     let step = if has_failed { CallStep::NoRoute } else { CallStep::Begun };
     let mut call = Call::new(tuple, Pointer::NULL, step);
-    let is_tunnel = tuple.proto == u32::from(UDP) && Hints::get(&hints().tunnel_ports, tuple.dport);
+    let is_tunnel =
+        tuple.proto == u32::from(UDP) && Prefilter::get(&prefilter().tunnel_ports, tuple.dport);
     if is_tunnel || tuple.dport == 0 {
         return;
     }
@@ -234,7 +235,7 @@ impl Call {
     /// Keeps the hook, if that has sent the call elsewhere than its caller asked.
     #[inline(always)]
     fn note_translation(&mut self) {
-        if node_has(Hints::SOCKET_PROGRAMS) {
+        if node_has(Prefilter::SOCKET_PROGRAMS) {
             let has_hook = read_hook(&mut self.hook);
             let HookSection { address, port, .. } = self.hook;
             if has_hook {
@@ -260,7 +261,7 @@ impl Call {
     /// Turns most calls away before their namespace is looked at.
     #[inline(always)]
     fn may_match(&self) -> bool {
-        let is_hinted = |address: Address| hints().has_address(address.last_word());
+        let is_hinted = |address: Address| prefilter().has_address(address.last_word());
         is_hinted(self.tuple.src)
             || is_hinted(self.tuple.dst)
             || (self.is_translated() && is_hinted(self.hook.address))
@@ -302,7 +303,7 @@ impl Call {
 }
 
 #[inline(always)]
-fn record(source: Source, call: &mut Call) {
+fn record(source: EventSource, call: &mut Call) {
     blur(call);
     let has_failed =
         matches!(call.step, CallStep::NoRoute | CallStep::NoFreePort | CallStep::Denied);
@@ -324,7 +325,7 @@ fn record(source: Source, call: &mut Call) {
     blur(call);
     blur(&mut spot);
     // A socket that is not connected looks its route up for every datagram.
-    if source != Source::SocketState && call.step == CallStep::Begun && call.is_followed() {
+    if source != EventSource::SocketState && call.step == CallStep::Begun && call.is_followed() {
         return;
     }
     let is_wanted = match is_watching() {

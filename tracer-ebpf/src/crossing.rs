@@ -5,7 +5,7 @@
 //! packet was, and tells a probe that gets no packet which one it is about.
 
 use aya_ebpf::{macros::map, maps::PerCpuArray};
-use tracer_common::{Address, ArrivalSection, Hints, Source, Tuple};
+use tracer_common::{Address, ArrivalSection, EventSource, Prefilter, Tuple};
 
 use crate::{
     emit::emit,
@@ -47,7 +47,7 @@ static CROSSING: PerCpuArray<Crossing> = PerCpuArray::with_max_entries(1, 0);
 /// `None` on a node where nothing needs it.
 #[inline(always)]
 pub(crate) fn last_crossing() -> Option<&'static Crossing> {
-    if node_has(Hints::LINK_PROGRAMS | Hints::NETKIT) { CROSSING.get(0) } else { None }
+    if node_has(Prefilter::LINK_PROGRAMS | Prefilter::NETKIT) { CROSSING.get(0) } else { None }
 }
 
 #[inline(never)]
@@ -178,7 +178,7 @@ pub(crate) fn report_arrival(parsed: &Parsed, spot: &Spot) -> bool {
 
 #[inline(never)]
 fn emit_arrival(tuple: &Tuple, spot: &Spot) {
-    emit::<ArrivalSection, 0>(Source::Arrival, Interest::Fresh, spot, |record| {
+    emit::<ArrivalSection, 0>(EventSource::Arrival, Interest::Fresh, spot, |record| {
         (record.section.tuple, record.section.ifindex) = (*tuple, spot.in_ifindex.into());
     });
 }

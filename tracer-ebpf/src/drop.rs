@@ -4,7 +4,7 @@ use aya_ebpf::{
     EbpfContext, helpers::generated::bpf_get_stack, macros::raw_tracepoint,
     programs::RawTracePointContext,
 };
-use tracer_common::{ABSENT, DropSection, Event, ProbeConfig, Source, StackSection};
+use tracer_common::{ABSENT, DropSection, EventHeader, EventSource, ProbeConfig, StackSection};
 
 use crate::{
     crossing::{recall_link, report_arrival},
@@ -57,7 +57,7 @@ fn record(context: &RawTracePointContext, reason: u32) {
     let interest = match packet.follow() {
         // The packets that an encrypted tunnel needs belong to no flow, and their loss harms many.
         Interest::None if !packet.skb.in_pod && packet.is_encrypted() => {
-            (packet.spot.time, packet.spot.flags) = (now(), Event::UNFOLLOWED);
+            (packet.spot.time, packet.spot.flags) = (now(), EventHeader::UNFOLLOWED);
             Interest::Routine
         }
         Interest::None => return,
@@ -69,7 +69,7 @@ fn record(context: &RawTracePointContext, reason: u32) {
         report_stack(context, interest, &packet.spot);
     }
     emit_packet(
-        Source::Drop,
+        EventSource::Drop,
         interest,
         &packet.spot,
         (&packet.skb, &packet.parsed),
@@ -84,7 +84,7 @@ fn record(context: &RawTracePointContext, reason: u32) {
 
 #[inline(always)]
 fn report_stack(context: &RawTracePointContext, interest: Interest, spot: &Spot) {
-    emit::<StackSection, 0>(Source::Stack, interest, spot, |record| {
+    emit::<StackSection, 0>(EventSource::Stack, interest, spot, |record| {
         let frames = (&raw mut record.section).cast();
         // SAFETY: the size is that of the section. The helper fills what it does not need with zeros.
         unsafe { bpf_get_stack(context.as_ptr(), frames, size_of::<StackSection>() as u32, 0) };

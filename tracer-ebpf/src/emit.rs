@@ -1,7 +1,7 @@
 //! Writes a packet's event.
 
 use aya_ebpf::check_bounds_signed;
-use tracer_common::{Event, LARGE_DATA, MEDIUM_DATA, SMALL_DATA, Source, Tuple};
+use tracer_common::{EventHeader, EventSource, LARGE_DATA, MEDIUM_DATA, SMALL_DATA, Tuple};
 use zerocopy::FromBytes;
 
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
 /// be, and the verifier of 5.10 refuses that.
 #[inline(always)]
 pub(crate) fn emit<S: FromBytes + 'static, const N: usize>(
-    source: Source,
+    source: EventSource,
     interest: Interest,
     spot: &Spot,
     fill: impl FnOnce(&mut Record<S, N>),
@@ -34,7 +34,7 @@ pub(crate) fn emit<S: FromBytes + 'static, const N: usize>(
 }
 
 #[inline(never)]
-fn begin(event: &mut Event, [original, reply]: &mut [Tuple; 2], spot: &Spot) {
+fn begin(event: &mut EventHeader, [original, reply]: &mut [Tuple; 2], spot: &Spot) {
     if spot.conntrack.has_entry() {
         spot.conntrack.tuples(original, reply);
     }
@@ -43,7 +43,7 @@ fn begin(event: &mut Event, [original, reply]: &mut [Tuple; 2], spot: &Spot) {
 
 /// Says where the packet is, and nothing yet of its buffer or its bytes.
 #[inline(always)]
-pub(crate) fn place(event: &mut Event, spot: &Spot) {
+pub(crate) fn place(event: &mut EventHeader, spot: &Spot) {
     event.time = spot.time;
     event.skb = spot.skb;
     event.ifindex = spot.ifindex;
@@ -52,9 +52,9 @@ pub(crate) fn place(event: &mut Event, spot: &Spot) {
     (event.gso_size, event.captured, event.inner_at, event.length_kib) = (0, 0, 0, 0);
     let conntrack = spot.conntrack;
     event.ct_info = conntrack.info();
-    event.flags = if conntrack.is_untracked() { Event::UNTRACKED } else { 0 };
+    event.flags = if conntrack.is_untracked() { EventHeader::UNTRACKED } else { 0 };
     if conntrack.has_entry() {
-        event.flags = Event::HAS_ENTRY;
+        event.flags = EventHeader::HAS_ENTRY;
         event.ct_status = conntrack.status();
         event.ct_zone = conntrack.zone();
     }
@@ -97,11 +97,11 @@ pub(crate) fn wanted_bytes(parsed: &Parsed) -> u32 {
 /// Submits an event with its packet, in the smallest record that holds it.
 #[inline(always)]
 pub(crate) fn emit_packet<S: FromBytes + 'static, B: Bytes>(
-    source: Source,
+    source: EventSource,
     interest: Interest,
     spot: &Spot,
     (bytes, parsed): (&B, &Parsed),
-    fill: impl Fn(&mut Event, &mut S),
+    fill: impl Fn(&mut EventHeader, &mut S),
 ) {
     macro_rules! sized {
         ($size:expr) => {

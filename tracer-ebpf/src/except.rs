@@ -3,7 +3,7 @@
 //! A flow is judged as its client sent it. Its later packets may have other addresses, so each packet that is left
 //! out leaves a note by which the next, and its reply, are known.
 
-use tracer_common::{Key, ProbeConfig, Role, Tuple};
+use tracer_common::{ConditionKey, ConditionKind, ProbeConfig, Tuple};
 
 use crate::maps::{config, holds, holds_number, memory};
 
@@ -11,11 +11,11 @@ use crate::maps::{config, holds, holds_number, memory};
 #[inline(never)]
 pub(crate) fn excepts(request: &Tuple) -> bool {
     config().has(ProbeConfig::EXCEPT)
-        && (holds(Role::ExceptSrc, 0, &request.src)
-            || holds(Role::ExceptDst, 0, &request.dst)
-            || holds(Role::ExceptPort, 0, &Key::port_address(request.sport))
-            || holds(Role::ExceptPort, 0, &Key::port_address(request.dport))
-            || holds_number(Role::ExceptProto, request.proto))
+        && (holds(ConditionKind::ExceptSrc, 0, &request.src)
+            || holds(ConditionKind::ExceptDst, 0, &request.dst)
+            || holds(ConditionKind::ExceptPort, 0, &ConditionKey::port_address(request.sport))
+            || holds(ConditionKind::ExceptPort, 0, &ConditionKey::port_address(request.dport))
+            || holds_number(ConditionKind::ExceptProto, request.proto))
 }
 
 /// `request` is the packet's flow as its client sent it, as far as is known here.

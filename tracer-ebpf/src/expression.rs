@@ -1,8 +1,8 @@
-//! Runs the user's pcap expression, which user space writes into the [`Room`] that is left here.
+//! Runs the user's pcap expression, which user space writes into the [`ExpressionSlot`] that is left here.
 
 use core::arch::asm;
 
-use tracer_common::{Event, ProbeConfig, Room};
+use tracer_common::{EventHeader, ExpressionSlot, ProbeConfig};
 
 use crate::{
     follow::Spot,
@@ -20,7 +20,7 @@ pub(crate) fn run<const MARK: u32>(source: u64, start: u32, available: u32, leng
             ".rept {count}",
             "r0 = {mark}",
             ".endr",
-            count = const Room::INSTRUCTIONS,
+            count = const ExpressionSlot::INSTRUCTIONS,
             mark = const MARK,
             out("r0") result,
             inout("r1") source => _,
@@ -39,6 +39,6 @@ pub(crate) fn test<B: Bytes>(bytes: &B, parsed: &Parsed, spot: &mut Spot) {
     if config().has(ProbeConfig::EXPRESSION)
         && (bytes.passes(0) || (parsed.inner_at != 0 && bytes.passes(parsed.inner_at)))
     {
-        spot.flags |= Event::PASSES;
+        spot.flags |= EventHeader::PASSES;
     }
 }

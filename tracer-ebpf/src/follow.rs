@@ -19,7 +19,8 @@ use core::ptr::read_volatile;
 
 use aya_ebpf::helpers::bpf_ktime_get_ns;
 use tracer_common::{
-    Address, Event, FlowKey, FlowWord, Hints, Key, ProbeConfig, Role, TICK_BITS, Tuple,
+    Address, ConditionKey, ConditionKind, EventHeader, FlowKey, FlowWord, Prefilter, ProbeConfig,
+    TICK_BITS, Tuple,
 };
 
 use crate::{
@@ -28,7 +29,7 @@ use crate::{
     except,
     flows::{self, Slot},
     kernel::blur,
-    maps::{Carried, config, hints, holds, holds_number, is_watching, memory, node_has},
+    maps::{Carried, config, holds, holds_number, is_watching, memory, node_has, prefilter},
     parse::{Fragment, Parsed, UDP},
     ring::{Interest, emit_release},
 };
@@ -53,7 +54,7 @@ pub(crate) struct Spot {
     /// It has just come in, so that whatever its buffer held before is another packet.
     pub arriving: bool,
     pub is_decrypted: bool,
-    /// Those of the [`Event`]'s flags that are known before it is written.
+    /// Those of the [`EventHeader`]'s flags that are known before it is written.
     pub flags: u16,
     /// These are for a watch alone. [`follow`] sets the lease.
     pub occasion: Occasion,
@@ -85,7 +86,7 @@ impl Spot {
 pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
     // The flow of an encrypted packet is everybody's, and is not to be followed.
     if parsed.is_esp() && is_encrypted(parsed, spot) {
-        (spot.time, spot.flags) = (now(), spot.flags | Event::ENCRYPTED);
+        (spot.time, spot.flags) = (now(), spot.flags | EventHeader::ENCRYPTED);
         return Interest::Routine;
     }
     let mut other = Tuple::default();
@@ -253,7 +254,7 @@ fn is_carried(parsed: &Parsed, spot: &mut Spot) -> bool {
 fn is_still_inside(carried: &Carried, spot: &Spot) -> bool {
     match carried.out_ifindex.get() {
         0 => carried.in_ifindex.get() == spot.in_ifindex,
-        link => holds_number(Role::InnerLink, link),
+        link => holds_number(ConditionKind::InnerLink, link),
     }
 }
 
@@ -285,7 +286,7 @@ fn note_client(tuple: &Tuple, time: u64) {
 fn is_for_new_client(tuple: &Tuple, spot: &Spot) -> bool {
     // A watch would pay for such a reply as for a symptom, and can judge the call without it.
     let may_be_from_local_backend =
-        spot.in_ifindex == 0 && node_has(Hints::LINK_PROGRAMS) && !is_watching();
+        spot.in_ifindex == 0 && node_has(Prefilter::LINK_PROGRAMS) && !is_watching();
     let may_be_stranger =
         tuple.proto == u32::from(UDP) || spot.is_decrypted || may_be_from_local_backend;
     if !may_be_stranger {
@@ -380,10 +381,14 @@ pub(crate) fn remember(tuple: &Tuple, time: u64, lease: Lease) -> bool {
 #[inline(never)]
 extern "C" fn is_target(head: u64, tail: u64, port: u16, proto: u32) -> bool {
     let address = &Address { head, tail };
-    hints().has_address(address.last_word())
-        && (holds(Role::Target, 0, address)
-            || holds(Role::TargetPort, Key::port_number(port, 0), address)
-            || holds(Role::TargetPort, Key::port_number(port, proto as u8), address))
+    prefilter().has_address(address.last_word())
+        && (holds(ConditionKind::Target, 0, address)
+            || holds(ConditionKind::TargetPort, ConditionKey::port_number(port, 0), address)
+            || holds(
+                ConditionKind::TargetPort,
+                ConditionKey::port_number(port, proto as u8),
+                address,
+            ))
 }
 
 /// Whether a tuple meets the user's conditions.
@@ -392,15 +397,15 @@ pub(crate) fn matches(tuple: &Tuple, spot: &Spot) -> bool {
     let on = |flag| config().has(flag);
     !on(ProbeConfig::WATCH)
         && (!on(ProbeConfig::FROM_DROP) || spot.dropping)
-        && (!on(ProbeConfig::EXPRESSION) || spot.flags & Event::PASSES != 0)
+        && (!on(ProbeConfig::EXPRESSION) || spot.flags & EventHeader::PASSES != 0)
         && (!on(ProbeConfig::TARGET)
             || is_target(tuple.dst.head, tuple.dst.tail, tuple.dport, tuple.proto)
             || is_target(tuple.src.head, tuple.src.tail, tuple.sport, tuple.proto))
-        && (!on(ProbeConfig::SRC) || holds(Role::Src, 0, &tuple.src))
-        && (!on(ProbeConfig::DST) || holds(Role::Dst, 0, &tuple.dst))
-        && (!on(ProbeConfig::PROTO) || holds_number(Role::Proto, tuple.proto))
+        && (!on(ProbeConfig::SRC) || holds(ConditionKind::Src, 0, &tuple.src))
+        && (!on(ProbeConfig::DST) || holds(ConditionKind::Dst, 0, &tuple.dst))
+        && (!on(ProbeConfig::PROTO) || holds_number(ConditionKind::Proto, tuple.proto))
         && (!on(ProbeConfig::PORT)
-            || holds(Role::Port, 0, &Key::port_address(tuple.dport))
-            || holds(Role::Port, 0, &Key::port_address(tuple.sport)))
-        && (!on(ProbeConfig::INTERFACE) || holds_number(Role::Interface, spot.ifindex))
+            || holds(ConditionKind::Port, 0, &ConditionKey::port_address(tuple.dport))
+            || holds(ConditionKind::Port, 0, &ConditionKey::port_address(tuple.sport)))
+        && (!on(ProbeConfig::INTERFACE) || holds_number(ConditionKind::Interface, spot.ifindex))
 }

@@ -8,7 +8,9 @@ use aya_ebpf::{
     helpers::{bpf_skb_load_bytes, generated::bpf_skb_get_xfrm_state},
     programs::TcContext,
 };
-use tracer_common::{DecryptedSection, Event, Hints, ProbeConfig, Room, Source};
+use tracer_common::{
+    DecryptedSection, EventHeader, EventSource, ExpressionSlot, Prefilter, ProbeConfig,
+};
 
 use crate::{
     conntrack::Conntrack,
@@ -51,7 +53,7 @@ pub(crate) fn spot(context: &TcContext) -> Spot {
         conntrack: Conntrack::of(skb),
         ifindex: fields(context).ifindex,
         in_ifindex: fields(context).ingress_ifindex,
-        flags: if fields(context).vlan_present != 0 { Event::TAGGED } else { 0 },
+        flags: if fields(context).vlan_present != 0 { EventHeader::TAGGED } else { 0 },
         ..Spot::new(skb.0, false)
     }
 }
@@ -80,7 +82,7 @@ pub(crate) struct Frame<'a> {
 
 impl Frame<'_> {
     #[inline(always)]
-    pub(crate) fn describe_skb(&self, event: &mut Event) {
+    pub(crate) fn describe_skb(&self, event: &mut EventHeader) {
         event.mark = fields(self.context).mark;
         event.gso_size = fields(self.context).gso_size as u16;
         event.length_kib = (self.available() >> 10) as u16;
@@ -88,16 +90,16 @@ impl Frame<'_> {
 
     /// Adds what the buffer knows beyond its bytes.
     #[inline(never)]
-    pub(crate) fn describe(&self, event: &mut Event) {
+    pub(crate) fn describe(&self, event: &mut EventHeader) {
         self.describe_skb(event);
         // A packet that leaves with no route has been redirected.
-        if event.source == Source::Egress as u8 && node_has(Hints::LINK_PROGRAMS) {
+        if event.source == EventSource::Egress as u8 && node_has(Prefilter::LINK_PROGRAMS) {
             event.route_ifindex = route_device(Pointer(event.skb)).ifindex();
         }
         let whole = Frame { network_at: 0, ..*self };
         // SAFETY: the length is that of the field.
         if self.has_link_header && unsafe { whole.copy(0, event.macs.as_mut_ptr(), 12) } {
-            event.flags |= Event::HAS_MACS;
+            event.flags |= EventHeader::HAS_MACS;
         }
     }
 }
@@ -112,7 +114,12 @@ impl Bytes for Frame<'_> {
     fn passes(&self, offset: u32) -> bool {
         let (context, length) =
             (self.context.as_ptr() as u64, self.available().saturating_sub(offset));
-        expression::run::<{ Room::IN_CONTEXT }>(context, self.network_at + offset, length, length)
+        expression::run::<{ ExpressionSlot::IN_CONTEXT }>(
+            context,
+            self.network_at + offset,
+            length,
+            length,
+        )
     }
 
     #[inline(always)]

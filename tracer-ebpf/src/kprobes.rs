@@ -4,7 +4,7 @@
 use core::mem::offset_of;
 
 use aya_ebpf::{macros::kprobe, programs::ProbeContext};
-use tracer_common::{NatRange, NatSection, Source, Tuple};
+use tracer_common::{EventSource, NatRange, NatSection, Tuple};
 
 use crate::{
     conntrack::Conntrack,
@@ -38,29 +38,29 @@ pub(crate) fn argument(context: &ProbeContext, position: u32) -> Pointer {
 
 /// Records that a packet got as far as this function.
 #[inline(always)]
-fn reached(context: &ProbeContext, position: u32, source: Source) -> u32 {
+fn reached(context: &ProbeContext, position: u32, source: EventSource) -> u32 {
     Report::new(source, argument(context, position)).submit(context);
     0
 }
 
 #[kprobe]
 pub(crate) fn viptrace_flood(context: ProbeContext) -> u32 {
-    reached(&context, 1, Source::Flood)
+    reached(&context, 1, EventSource::Flood)
 }
 
 #[kprobe]
 pub(crate) fn viptrace_clash(context: ProbeContext) -> u32 {
-    reached(&context, 0, Source::Clash)
+    reached(&context, 0, EventSource::Clash)
 }
 
 #[kprobe]
 pub(crate) fn viptrace_ipvs4(context: ProbeContext) -> u32 {
-    reached(&context, 0, Source::Ipvs4)
+    reached(&context, 0, EventSource::Ipvs4)
 }
 
 #[kprobe]
 pub(crate) fn viptrace_ipvs6(context: ProbeContext) -> u32 {
-    reached(&context, 0, Source::Ipvs6)
+    reached(&context, 0, EventSource::Ipvs6)
 }
 
 /// Where `struct pt_regs` has the instruction pointer. That is a part of the user API.
@@ -74,7 +74,7 @@ macro_rules! chosen {
         pub(crate) fn $name(context: ProbeContext) -> u32 {
             // SAFETY: the context is the registers, and the verifier checks the offset against their size.
             let handle = unsafe { context.regs.byte_add(INSTRUCTION_POINTER as usize).cast::<u64>().read() };
-            Report { handle, ..Report::new(Source::Function, argument(&context, $position)) }.submit(&context);
+            Report { handle, ..Report::new(EventSource::Function, argument(&context, $position)) }.submit(&context);
             0
         }
     )+};
@@ -84,7 +84,7 @@ chosen!(viptrace_arg0: 0, viptrace_arg1: 1, viptrace_arg2: 2, viptrace_arg3: 3, 
 
 /// `ndo_get_peer_dev(device)`: a program has redirected the packet that just came in to this device's other end.
 #[inline(always)]
-fn redirected_to_peer(context: &ProbeContext, source: Source) -> u32 {
+fn redirected_to_peer(context: &ProbeContext, source: EventSource) -> u32 {
     let Some(crossing) = last_crossing().filter(|it| it.is(Way::In)) else { return 0 };
     let skb = Pointer(crossing.skb.get());
     let link = Device(argument(context, 0)).ifindex();
@@ -100,12 +100,12 @@ fn redirected_to_peer(context: &ProbeContext, source: Source) -> u32 {
 
 #[kprobe]
 pub(crate) fn viptrace_veth(context: ProbeContext) -> u32 {
-    redirected_to_peer(&context, Source::VethPeer)
+    redirected_to_peer(&context, EventSource::VethPeer)
 }
 
 #[kprobe]
 pub(crate) fn viptrace_netkit(context: ProbeContext) -> u32 {
-    redirected_to_peer(&context, Source::NetkitPeer)
+    redirected_to_peer(&context, EventSource::NetkitPeer)
 }
 
 /// Conntrack has no room. This function gets no packet; if one is dropped for it, that comes next.
@@ -118,7 +118,7 @@ pub(crate) fn viptrace_full(_: ProbeContext) -> u32 {
 }
 
 #[inline(always)]
-fn invalid(context: &ProbeContext, format_at: u32, source: Source) -> u32 {
+fn invalid(context: &ProbeContext, format_at: u32, source: EventSource) -> u32 {
     let (format, first) = (argument(context, format_at), argument(context, format_at + 1));
     let texts = match &format.read::<[u8; 4]>(0) {
         [b'%', b's', 0, _] => [format, first],
@@ -132,12 +132,12 @@ fn invalid(context: &ProbeContext, format_at: u32, source: Source) -> u32 {
 
 #[kprobe]
 pub(crate) fn viptrace_packet(context: ProbeContext) -> u32 {
-    invalid(&context, modules().invalid_packet_arg, Source::InvalidPacket)
+    invalid(&context, modules().invalid_packet_arg, EventSource::InvalidPacket)
 }
 
 #[kprobe]
 pub(crate) fn viptrace_state(context: ProbeContext) -> u32 {
-    invalid(&context, modules().invalid_state_arg, Source::InvalidState)
+    invalid(&context, modules().invalid_state_arg, EventSource::InvalidState)
 }
 
 /// `nf_nat_setup_info(entry, range, kind)`: NAT is choosing from this range, whoever asked it to.
@@ -154,7 +154,7 @@ pub(crate) fn viptrace_nat(context: ProbeContext) -> u32 {
     let mut spot = Spot { conntrack, ..Spot::new(0, false) };
     if entry_is_wanted(&mut spot, &mut Tuple::default()) {
         spot.time = now();
-        emit::<NatSection, 0>(Source::NatSetup, Interest::Fresh, &spot, |record| {
+        emit::<NatSection, 0>(EventSource::NatSetup, Interest::Fresh, &spot, |record| {
             record.section.side = side.into();
             // SAFETY: the length is that of the range, and any bytes are a valid one.
             unsafe {

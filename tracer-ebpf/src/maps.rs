@@ -10,8 +10,8 @@ use aya_ebpf::{
 };
 use network_types::ip::IpProto;
 use tracer_common::{
-    Address, CallLayout, Counters, Hints, HookLayout, Key, Layout, ModuleLayout, ProbeConfig, Role,
-    Tuple,
+    Address, CallLayout, ConditionKey, ConditionKind, HookLayout, Layout, ModuleLayout, Prefilter,
+    ProbeConfig, ProbeCounters, Tuple,
 };
 
 use crate::shared::Shared;
@@ -81,38 +81,39 @@ section! {
     /// the probes see would look lost.
     ".bss.recording": RECORDING, fn recording() -> u32
 }
-section! { ".bss.hints": HINTS, fn hints() -> Hints }
+section! { ".bss.prefilter": PREFILTER, fn prefilter() -> Prefilter }
 section! { ".bss.modules": MODULES, fn modules() -> ModuleLayout }
 section! { ".bss.memory": MEMORY, fn memory() -> Memory }
 
 #[map]
-pub(crate) static COUNTERS: PerCpuArray<Counters<Shared<u64>>> =
+pub(crate) static COUNTERS: PerCpuArray<ProbeCounters<Shared<u64>>> =
     PerCpuArray::with_max_entries(1, 0);
 
 #[map]
-static CONDITIONS: LpmTrie<Key, u8> = LpmTrie::with_max_entries(1 << 17, BPF_F_NO_PREALLOC);
+static CONDITIONS: LpmTrie<ConditionKey, u8> =
+    LpmTrie::with_max_entries(1 << 17, BPF_F_NO_PREALLOC);
 
 #[inline(always)]
-pub(crate) fn holds(role: Role, number: u32, address: &Address) -> bool {
+pub(crate) fn holds(role: ConditionKind, number: u32, address: &Address) -> bool {
     has_condition(role, number, address.head, address.tail)
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn has_condition(role: Role, number: u32, head: u64, tail: u64) -> bool {
-    let key = Key::new(role, number, Address { head, tail });
-    CONDITIONS.get(lpm_trie::Key::new(Key::BITS, key)).is_some()
+extern "C" fn has_condition(role: ConditionKind, number: u32, head: u64, tail: u64) -> bool {
+    let key = ConditionKey::new(role, number, Address { head, tail });
+    CONDITIONS.get(lpm_trie::Key::new(ConditionKey::BITS, key)).is_some()
 }
 
 #[inline(always)]
-pub(crate) fn holds_number(role: Role, number: u32) -> bool {
+pub(crate) fn holds_number(role: ConditionKind, number: u32) -> bool {
     holds(role, number, &Address::default())
 }
 
 /// Whether the node has any of these features.
 #[inline(always)]
 pub(crate) fn node_has(features: u64) -> bool {
-    hints().features & features != 0
+    prefilter().features & features != 0
 }
 
 /// The index that the records have for each macvlan or ipvlan link in a pod, by its `stacked_key`.
@@ -151,7 +152,7 @@ pub(crate) struct Memory {
 }
 
 #[inline(always)]
-pub(crate) fn counters() -> Option<&'static Counters<Shared<u64>>> {
+pub(crate) fn counters() -> Option<&'static ProbeCounters<Shared<u64>>> {
     COUNTERS.get(0)
 }
 

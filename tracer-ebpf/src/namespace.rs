@@ -1,6 +1,6 @@
 //! Tells whether a network namespace is one of the node's pods, with no help from user space.
 
-use tracer_common::{Address, Role, stacked_key};
+use tracer_common::{Address, ConditionKind, stacked_key};
 
 use crate::{
     kernel::{Device, Pointer},
@@ -49,7 +49,8 @@ pub(crate) fn pod_link(device: Device) -> u32 {
 extern "C" fn find_pod_link(device: u64) -> u32 {
     let device = Device(Pointer(device));
     let Some(peer) = device.peer() else { return stacked_link(device.netns(), device.ifindex()) };
-    let is_pods = peer.netns() == config().netns && holds_number(Role::PodLink, peer.ifindex());
+    let is_pods =
+        peer.netns() == config().netns && holds_number(ConditionKind::PodLink, peer.ifindex());
     if is_pods { peer.ifindex() } else { 0 }
 }
 
@@ -57,7 +58,8 @@ extern "C" fn find_pod_link(device: u64) -> u32 {
 #[inline(always)]
 pub(crate) fn netkit_link(device: Device) -> u32 {
     let Some(peer) = device.peer() else { return 0 };
-    let is_nodes = peer.netns() == config().netns && holds_number(Role::NetkitLink, peer.ifindex());
+    let is_nodes =
+        peer.netns() == config().netns && holds_number(ConditionKind::NetkitLink, peer.ifindex());
     if is_nodes { peer.ifindex() } else { 0 }
 }
 

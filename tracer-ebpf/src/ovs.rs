@@ -7,7 +7,7 @@
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use network_types::eth::EtherType;
-use tracer_common::{Address, OvsLayout, PassSection, Source, Tuple};
+use tracer_common::{Address, EventSource, OvsKeySection, OvsLayout, Tuple};
 
 use crate::{
     conntrack::Conntrack,
@@ -42,7 +42,7 @@ pub(crate) fn viptrace_upcall(context: RawTracePointContext) -> i32 {
     let interest = packet.interest();
     if interest != Interest::None {
         carry(&packet.parsed, &packet.spot, 0);
-        record(Source::Upcall, interest, &packet, (key, layout), |pass| {
+        record(EventSource::Upcall, interest, &packet, (key, layout), |pass| {
             pass.recirculation = key.read(layout.recirculation);
             pass.is_by_action =
                 u32::from(upcall.read::<u8>(layout.upcall_command) != PACKET_CMD_MISS);
@@ -73,7 +73,7 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
     }
     carry(&packet.parsed, &packet.spot, 0);
     if action.read::<u16>(ATTRIBUTE_TYPE) == ACTION_RECIRC {
-        record(Source::Recirculation, interest, &packet, (key, &modules().ovs), |pass| {
+        record(EventSource::Recirculation, interest, &packet, (key, &modules().ovs), |pass| {
             (pass.recirculation, pass.is_by_action) = (action.read(ATTRIBUTE_VALUE), 0);
         });
     }
@@ -100,13 +100,13 @@ fn may_be_wanted(skb: Pointer, key: Pointer, layout: &OvsLayout) -> bool {
 
 #[inline(always)]
 fn record(
-    source: Source,
+    source: EventSource,
     interest: Interest,
     packet: &Wanted,
     (key, layout): (Pointer, &OvsLayout),
-    complete: impl FnOnce(&mut PassSection),
+    complete: impl FnOnce(&mut OvsKeySection),
 ) {
-    emit::<PassSection, DATA_BYTES>(source, interest, &packet.spot, |record| {
+    emit::<OvsKeySection, DATA_BYTES>(source, interest, &packet.spot, |record| {
         packet.describe(&mut record.event);
         capture(record, &packet.skb, &packet.parsed, DATA_BYTES);
         let pass = &mut record.section;

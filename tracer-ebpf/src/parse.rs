@@ -7,11 +7,11 @@ use network_types::{
     ip::{IpProto, Ipv4Hdr, Ipv6Hdr},
     udp::UdpHdr,
 };
-use tracer_common::{Address, Hints, MEDIUM_DATA, Tuple};
+use tracer_common::{Address, MEDIUM_DATA, Prefilter, Tuple};
 
 use crate::{
     kernel::{Plain, blur},
-    maps::hints,
+    maps::prefilter,
 };
 
 pub(crate) const TCP: u8 = IpProto::Tcp as u8;
@@ -253,11 +253,11 @@ fn transport<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
         }
         (UDP, _) => {
             (parsed.tuple.sport, parsed.tuple.dport) = (words[0], words[1]);
-            if Hints::get(&hints().tunnel_ports, words[1])
+            if Prefilter::get(&prefilter().tunnel_ports, words[1])
                 && let Some(header) = bytes.read::<[u16; 2]>(parsed.at + UdpHdr::LEN as u32)
             {
                 let length = UdpHdr::LEN as u32 + UDP_TUNNEL_HEADER;
-                return match Hints::get(&hints().geneve_ports, words[1]) {
+                return match Prefilter::get(&prefilter().geneve_ports, words[1]) {
                     // Geneve's options are counted in words.
                     true => {
                         enter(bytes, parsed, length + u32::from(header[0] & 0x3f) * 4, header[1])

@@ -11,8 +11,8 @@ use network_types::{
     ip::Ipv4Hdr,
 };
 use tracer_common::{
-    Address, DecryptedSection, Event, FlowKey, Hints, PLAIN_DATA, ProbeConfig, ShortTuple, Source,
-    Tuple,
+    Address, DecryptedSection, EventHeader, EventSource, FlowKey, PLAIN_DATA, Prefilter,
+    ProbeConfig, ShortTuple, Tuple,
 };
 
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
     follow::{carry, touch},
     frame::{Frame, fields, read_ipsec_state, skb_low, spot},
     kernel::{Pointer, blurred},
-    maps::{config, hints, is_watching, memory},
+    maps::{config, is_watching, memory, prefilter},
     parse::{Bytes, Parsed, TCP, UDP},
     ring::{Interest, Record, fetch_ahead, submit},
 };
@@ -94,7 +94,7 @@ impl Plain {
 
 /// Says whether the packet has been dealt with.
 #[inline(always)]
-pub(crate) fn settle(context: &TcContext, source: Source, link_header: usize) -> bool {
+pub(crate) fn settle(context: &TcContext, source: EventSource, link_header: usize) -> bool {
     if fields(context).protocol != EtherType::Ipv4 as u32 || config().has(ProbeConfig::FROM_DROP) {
         return false;
     }
@@ -103,7 +103,7 @@ pub(crate) fn settle(context: &TcContext, source: Source, link_header: usize) ->
         return false;
     }
     let tuple = packet.tuple();
-    if tuple.proto == u32::from(UDP) && Hints::get(&hints().tunnel_ports, tuple.dport) {
+    if tuple.proto == u32::from(UDP) && Prefilter::get(&prefilter().tunnel_ports, tuple.dport) {
         return false;
     }
     if let Some(slot) = Slot::find(FlowKey::of(&tuple)) {
@@ -111,7 +111,7 @@ pub(crate) fn settle(context: &TcContext, source: Source, link_header: usize) ->
             link_header == 0 || config().has(NEEDS_FULL_WAY) || last_crossing().is_some();
         return match source {
             _ if needs_full_way => false,
-            Source::Ingress => report::<true>(context, &slot),
+            EventSource::Ingress => report::<true>(context, &slot),
             _ => report::<false>(context, &slot),
         };
     }
@@ -119,7 +119,7 @@ pub(crate) fn settle(context: &TcContext, source: Source, link_header: usize) ->
         return false;
     }
     // A packet has an entry on its way in only at a bridge, and then it was carried there.
-    if source == Source::Ingress {
+    if source == EventSource::Ingress {
         if let Some(crossing) = last_crossing() {
             crossing.set(
                 (context.as_ptr() as u64, packet.stamp() as u32),
@@ -130,7 +130,7 @@ pub(crate) fn settle(context: &TcContext, source: Source, link_header: usize) ->
         }
         return true;
     }
-    if hints().features != 0 {
+    if prefilter().features != 0 {
         forget_crossing();
     }
     is_watching() || !entry_may_be_wanted(context)
@@ -141,8 +141,8 @@ fn may_be_wanted(context: &TcContext, tuple: &Tuple) -> bool {
     let (src, dst) = (tuple.src.last_word(), tuple.dst.last_word());
     let (client, hash) = memory().client(dst, tuple.dport);
     let low = skb_low(context);
-    hints().has_address(src)
-        || hints().has_address(dst)
+    prefilter().has_address(src)
+        || prefilter().has_address(dst)
         || (client.get() >> 32) as u32 == hash
         || memory().carried(low.into()).skb.get() as u32 == low
 }
@@ -154,7 +154,7 @@ fn entry_may_be_wanted(context: &TcContext) -> bool {
         return false;
     }
     let (src, dst) = conntrack.original_v4();
-    hints().has_address(src) || hints().has_address(dst)
+    prefilter().has_address(src) || prefilter().has_address(dst)
 }
 
 /// False if the packet takes the full way after all.
@@ -187,8 +187,8 @@ fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &Slot) -> bool {
         return false;
     }
     carry(&parsed, &spot, if IS_ARRIVING { 0 } else { spot.ifindex });
-    let source = if IS_ARRIVING { Source::Ingress } else { Source::Egress };
-    spot.flags |= Event::SHORT_TUPLES | Event::HAS_MACS;
+    let source = if IS_ARRIVING { EventSource::Ingress } else { EventSource::Egress };
+    spot.flags |= EventHeader::SHORT_TUPLES | EventHeader::HAS_MACS;
     submit(
         source,
         interest,

@@ -9,7 +9,7 @@ use aya_ebpf::{
     maps::{PerCpuArray, ProgramArray},
     programs::ProbeContext,
 };
-use tracer_common::{CtInvalidSection, FunctionSection, RuleSection, Source, VerdictSection};
+use tracer_common::{CtInvalidSection, EventSource, FunctionSection, RuleSection, VerdictSection};
 
 use crate::{
     crossing::report_arrival,
@@ -37,7 +37,7 @@ pub(crate) struct Report {
     pub family: u32,
     /// The link that the packet is sent to, or 0.
     pub link: u32,
-    pub source: Source,
+    pub source: EventSource,
     pub dropping: bool,
 }
 
@@ -50,7 +50,7 @@ static REPORTER: ProgramArray = ProgramArray::with_max_entries(1, 0);
 
 impl Report {
     #[inline(always)]
-    pub(crate) fn new(source: Source, skb: Pointer) -> Self {
+    pub(crate) fn new(source: EventSource, skb: Pointer) -> Self {
         let (chain, texts) = (Pointer::NULL, [Pointer::NULL; 2]);
         Self { skb, handle: 0, chain, texts, family: 0, link: 0, source, dropping: false }
     }
@@ -91,8 +91,10 @@ fn record(report: &Report) {
     let (source, spot) = (report.source, &packet.spot);
     let rule = RuleSection { handle: report.handle, chain: report.chain.0 };
     match source {
-        Source::Jump => emit::<_, 0>(source, Interest::Fresh, spot, |record| record.section = rule),
-        Source::Verdict => {
+        EventSource::Jump => {
+            emit::<_, 0>(source, Interest::Fresh, spot, |record| record.section = rule)
+        }
+        EventSource::Verdict => {
             let interest = if report.dropping { Interest::Urgent } else { Interest::Fresh };
             emit::<VerdictSection, DATA_WITH_TEXT>(source, interest, spot, |record| {
                 packet.describe(&mut record.event);
@@ -107,7 +109,7 @@ fn record(report: &Report) {
                 report.texts[1].copy_text(&mut record.section.base_chain);
             });
         }
-        Source::InvalidPacket | Source::InvalidState => {
+        EventSource::InvalidPacket | EventSource::InvalidState => {
             emit::<CtInvalidSection, DATA_WITH_TEXT>(source, Interest::Fresh, spot, |record| {
                 packet.describe(&mut record.event);
                 capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
@@ -115,14 +117,14 @@ fn record(report: &Report) {
                 report.texts[1].copy_text(&mut record.section.argument);
             });
         }
-        Source::Function => {
+        EventSource::Function => {
             emit::<FunctionSection, DATA_WITH_TEXT>(source, Interest::Routine, spot, |record| {
                 packet.describe(&mut record.event);
                 capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
                 record.section.address = report.handle;
             });
         }
-        Source::VethPeer | Source::NetkitPeer => {
+        EventSource::VethPeer | EventSource::NetkitPeer => {
             report_arrival(&packet.parsed, spot);
             carry(&packet.parsed, spot, spot.ifindex);
             let bytes = (&packet.skb, &packet.parsed);

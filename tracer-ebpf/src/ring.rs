@@ -1,7 +1,7 @@
 //! Takes room in the ring buffer, or counts an event as lost.
 
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP, BPF_RINGBUF_HDR_SZ};
-use tracer_common::{Event, SamplingEndSection, Source, Tuple};
+use tracer_common::{EventHeader, EventSource, SamplingEndSection, Tuple};
 use zerocopy::FromBytes;
 
 use crate::{
@@ -26,7 +26,7 @@ pub(crate) enum Interest {
 
 #[repr(C)]
 pub(crate) struct Record<S, const N: usize, T = Tuple> {
-    pub event: Event,
+    pub event: EventHeader,
     pub entry: [T; 2],
     pub section: S,
     pub data: [u8; N],
@@ -61,7 +61,7 @@ extern "C" fn lose_event(counter: usize) -> bool {
 /// Submits a record with a section `S` and `N` bytes of data, all of which `fill` has to write.
 #[inline(always)]
 pub(crate) fn submit<S: FromBytes + 'static, const N: usize, T: FromBytes + 'static>(
-    source: Source,
+    source: EventSource,
     interest: Interest,
     fill: impl FnOnce(&mut Record<S, N, T>),
 ) {
@@ -108,7 +108,7 @@ extern "C" fn fetch_stretch(start: u64) -> bool {
 /// Of its header, only the time means anything.
 #[inline(always)]
 pub(crate) fn emit_release(tuple: &Tuple, time: u64) {
-    submit::<SamplingEndSection, 0, Tuple>(Source::SamplingEnd, Interest::Urgent, |record| {
+    submit::<SamplingEndSection, 0, Tuple>(EventSource::SamplingEnd, Interest::Urgent, |record| {
         (record.event.time, record.event.flags, record.event.captured) = (time, 0, 0);
         record.section.tuple = *tuple;
     });

@@ -4,7 +4,7 @@
 //! rule drops or the packet is a flow's first, the only one that NAT rules see.
 
 use aya_ebpf::{macros::kprobe, programs::ProbeContext};
-use tracer_common::{ABSENT, Place, RuleLayout, Source};
+use tracer_common::{ABSENT, ArgumentSource, EventSource, RuleLayout};
 
 use crate::{
     conntrack::Conntrack, jumps, kernel::Pointer, kprobes::argument, maps::modules, report::Report,
@@ -19,7 +19,7 @@ const NF_DROP: u8 = 0;
 const NF_ACCEPT: u8 = 1;
 
 #[inline(always)]
-fn pointer_at(context: &ProbeContext, place: Place) -> Pointer {
+fn pointer_at(context: &ProbeContext, place: ArgumentSource) -> Pointer {
     let argument = argument(context, place.arg);
     if place.field == ABSENT { argument } else { argument.load(place.field) }
 }
@@ -51,7 +51,7 @@ fn trace(context: &ProbeContext, layout: &RuleLayout) {
         return;
     }
     let chain = pointer_at(context, layout.base_chain);
-    let mut report = Report::new(Source::Jump, skb);
+    let mut report = Report::new(EventSource::Jump, skb);
     report.chain = chain;
     if kind == NFT_TRACETYPE_RULE {
         report.handle = handle(pointer_at(context, layout.rule), layout);
@@ -61,7 +61,7 @@ fn trace(context: &ProbeContext, layout: &RuleLayout) {
     }
     if !is_jump {
         let table: Pointer = chain.load(layout.chain_table);
-        report.source = Source::Verdict;
+        report.source = EventSource::Verdict;
         report.dropping = drops;
         report.family = u32::from(table.load::<u8>(layout.table_family)) & layout.table_family_mask;
         report.texts = [table.load(layout.table_name), chain.load(layout.chain_name)];

@@ -16,12 +16,12 @@
 
 use aya_ebpf::{macros::map, maps::Array};
 use network_types::ip::IpProto;
-use tracer_common::{Address, Hints, Tuple};
+use tracer_common::{Address, Prefilter, Tuple};
 
 use crate::{
     allowance::{Allowance, Occasion, SECOND},
     follow::now,
-    maps::{counters, hints},
+    maps::{counters, prefilter},
     parse::{Bytes, Parsed, TCP, UDP},
     shared::Shared,
 };
@@ -193,8 +193,8 @@ struct Packet {
 /// its source, and is examined: its caller asked for another address.
 #[inline(always)]
 pub(crate) fn examine(words: &impl Words, post: Post) -> Option<Occasion> {
-    let (hints, tables) = (hints(), SENTRY.get(0)?);
-    if Hints::get(&hints.bridges, post.ifindex as u16) {
+    let (prefilter, tables) = (prefilter(), SENTRY.get(0)?);
+    if Prefilter::get(&prefilter.bridges, post.ifindex as u16) {
         return None;
     }
     let first = words.word(0)?;
@@ -212,7 +212,7 @@ pub(crate) fn examine(words: &impl Words, post: Post) -> Option<Occasion> {
         if is_fragment || is_local {
             return None;
         }
-        transport::<20>(words, &packet, post, hints, tables)
+        transport::<20>(words, &packet, post, prefilter, tables)
     } else if first as u8 >> 4 == 6 {
         let packet = Packet {
             src: words.word(20)?,
@@ -223,7 +223,7 @@ pub(crate) fn examine(words: &impl Words, post: Post) -> Option<Occasion> {
         if packet.src == LOOPBACK6 && packet.dst == LOOPBACK6 && has_zero_prefix(words)? {
             return None;
         }
-        transport::<40>(words, &packet, post, hints, tables)
+        transport::<40>(words, &packet, post, prefilter, tables)
     } else {
         None
     }
@@ -240,13 +240,13 @@ fn transport<const AT: usize>(
     words: &impl Words,
     packet: &Packet,
     post: Post,
-    hints: &Hints,
+    prefilter: &Prefilter,
     tables: &Tables,
 ) -> Option<Occasion> {
     let ports = words.word(AT)?;
     let (from, to) = (End(packet.src, ports as u16), End(packet.dst, (ports >> 16) as u16));
     // The packet inside is examined on the tunnel's own link.
-    if packet.proto == UDP && Hints::get(&hints.tunnel_ports, to.1) {
+    if packet.proto == UDP && Prefilter::get(&prefilter.tunnel_ports, to.1) {
         return None;
     }
     if post.is_entering {

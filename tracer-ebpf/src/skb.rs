@@ -1,6 +1,6 @@
 //! An `sk_buff` as a tracepoint or kprobe sees it.
 
-use tracer_common::{Event, Role, Room};
+use tracer_common::{ConditionKind, EventHeader, ExpressionSlot};
 
 use crate::{
     conntrack::Conntrack,
@@ -39,7 +39,7 @@ impl Bytes for Skb {
         let length = self.address.read::<u32>(constant!(LAYOUT.skb_len)).wrapping_add(passed);
         let (available, length) =
             (self.available.saturating_sub(offset), length.saturating_sub(offset));
-        expression::run::<{ Room::IN_MEMORY }>(self.network.0, offset, available, length)
+        expression::run::<{ ExpressionSlot::IN_MEMORY }>(self.network.0, offset, available, length)
     }
 
     #[inline(always)]
@@ -162,7 +162,7 @@ impl Wanted {
         self.spot.ifindex = pod_link(pod_device);
         if self.spot.ifindex == 0 && pod_device.peer().is_none() {
             let last = self.last_link();
-            let is_pods = holds_number(Role::PodLink, last);
+            let is_pods = holds_number(ConditionKind::PodLink, last);
             self.spot.ifindex = if is_pods { last } else { stacked_link(netns, 0) };
             // A watch has not seen the packets of a flow that it does not follow yet.
             if self.spot.ifindex == 0 && is_watching() {
@@ -188,12 +188,12 @@ impl Wanted {
 
     /// Adds what the buffer knows beyond its bytes.
     #[inline(never)]
-    pub(crate) fn describe(&self, event: &mut Event) {
+    pub(crate) fn describe(&self, event: &mut EventHeader) {
         let address = self.skb.address;
         event.mark = address.read(constant!(LAYOUT.skb_mark));
         event.length_kib = (address.read::<u32>(constant!(LAYOUT.skb_len)) >> 10) as u16;
         if self.skb.in_pod {
-            event.flags |= Event::IN_POD;
+            event.flags |= EventHeader::IN_POD;
         } else {
             event.route_ifindex = self.route_device().ifindex();
         }
@@ -203,7 +203,7 @@ impl Wanted {
             let header = Pointer(self.skb.network.0 - u64::from(ETHERNET_HEADER));
             // SAFETY: the length is that of the field.
             unsafe { header.copy(event.macs.as_mut_ptr(), 12) };
-            event.flags |= Event::HAS_MACS;
+            event.flags |= EventHeader::HAS_MACS;
         }
     }
 }

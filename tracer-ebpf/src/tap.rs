@@ -6,7 +6,7 @@
 //! attached only once the node has such a link.
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
-use tracer_common::{Hints, Role, Source};
+use tracer_common::{ConditionKind, EventSource, Prefilter};
 
 use crate::{
     allowance::Occasion,
@@ -25,11 +25,11 @@ use crate::{
 #[raw_tracepoint(tracepoint = "net_dev_queue")]
 pub(crate) fn viptrace_queue(context: RawTracePointContext) -> i32 {
     let mut packet = Wanted::new(Pointer(context.arg(0)), false);
-    let has_links = node_has(Hints::STACKED | Hints::NETKIT | Hints::TAPPED);
+    let has_links = node_has(Prefilter::STACKED | Prefilter::NETKIT | Prefilter::TAPPED);
     if !has_links && !has_just_left(packet.spot.skb) {
         return 0;
     }
-    let mut place = Place { source: Source::PodSends, way: Way::In };
+    let mut place = Place { source: EventSource::PodSends, way: Way::In };
     if find_place(&mut packet, &mut place) && packet.read() {
         observe(&mut packet, &place);
     }
@@ -41,20 +41,22 @@ pub(crate) fn viptrace_queue(context: RawTracePointContext) -> i32 {
 pub(crate) fn viptrace_receive(context: RawTracePointContext) -> i32 {
     let mut packet = Wanted::new(Pointer(context.arg(0)), false);
     let device = device_of(&packet);
-    if device.netns() != config().netns || !holds_number(Role::TappedLink, device.ifindex()) {
+    if device.netns() != config().netns
+        || !holds_number(ConditionKind::TappedLink, device.ifindex())
+    {
         return 0;
     }
     forget_crossing();
     packet.locate();
     (packet.spot.in_ifindex, packet.spot.arriving) = (packet.spot.ifindex, true);
     if packet.read_from_data() {
-        observe(&mut packet, &Place { source: Source::Receive, way: Way::In });
+        observe(&mut packet, &Place { source: EventSource::Receive, way: Way::In });
     }
     0
 }
 
 struct Place {
-    source: Source,
+    source: EventSource,
     way: Way,
 }
 
@@ -74,15 +76,16 @@ fn find_place(packet: &mut Wanted, place: &mut Place) -> bool {
     let device = device_of(packet);
     let (netns, ifindex) = (device.netns(), device.ifindex());
     if netns == config().netns {
-        let is_tapped = node_has(Hints::TAPPED) && holds_number(Role::TappedLink, ifindex);
+        let is_tapped =
+            node_has(Prefilter::TAPPED) && holds_number(ConditionKind::TappedLink, ifindex);
         *place = Place {
-            source: if is_tapped { Source::Transmit } else { Source::Rewritten },
+            source: if is_tapped { EventSource::Transmit } else { EventSource::Rewritten },
             way: Way::Out,
         };
         return (is_tapped || has_just_left(packet.spot.skb)) && packet.locate();
     }
     let mut link = stacked_link(netns, ifindex);
-    if link == 0 && node_has(Hints::NETKIT) {
+    if link == 0 && node_has(Prefilter::NETKIT) {
         (link, place.way) = (netkit_link(device), Way::InByNetkit);
     }
     if link != 0 {
@@ -94,14 +97,14 @@ fn find_place(packet: &mut Wanted, place: &mut Place) -> bool {
 
 #[inline(always)]
 fn observe(packet: &mut Wanted, place: &Place) {
-    if place.source == Source::Rewritten {
+    if place.source == EventSource::Rewritten {
         if !is_rewritten(packet) {
             return;
         }
         carry_past_egress_programs(packet.spot.skb);
     }
     recall_link(&packet.parsed, &mut packet.spot);
-    if is_watching() && place.source != Source::Rewritten {
+    if is_watching() && place.source != EventSource::Rewritten {
         packet.spot.occasion = look_for_occasion(packet);
     }
     let interest = packet.follow();

@@ -3,7 +3,7 @@
 use aya_ebpf::{bindings::TC_ACT_UNSPEC, macros::classifier, programs::TcContext};
 use aya_log_ebpf::debug;
 use network_types::eth::EthHdr;
-use tracer_common::{DecryptedSection, ProbeConfig, Source, Tuple};
+use tracer_common::{DecryptedSection, EventSource, ProbeConfig, Tuple};
 
 use crate::{
     allowance::Occasion,
@@ -45,10 +45,10 @@ macro_rules! programs {
 }
 
 programs! {
-    viptrace_in: Source::Ingress, EthHdr::LEN;
-    viptrace_out: Source::Egress, EthHdr::LEN;
-    viptrace_ip_in: Source::Ingress, 0;
-    viptrace_ip_out: Source::Egress, 0;
+    viptrace_in: EventSource::Ingress, EthHdr::LEN;
+    viptrace_out: EventSource::Egress, EthHdr::LEN;
+    viptrace_ip_in: EventSource::Ingress, 0;
+    viptrace_ip_out: EventSource::Egress, 0;
 }
 
 /// At the ingress of a pod's own end of its link. It sees what a program on the node has redirected there.
@@ -56,17 +56,20 @@ programs! {
 pub(crate) fn viptrace_pod_in(context: TcContext) -> i32 {
     if matches!(last_crossing(), Some(it) if it.is(Way::In) && it.skb.get() as u32 == skb_low(&context))
     {
-        observe(&context, Source::PodIngress, EthHdr::LEN as u32, Occasion::None);
+        observe(&context, EventSource::PodIngress, EthHdr::LEN as u32, Occasion::None);
     }
     TC_ACT_UNSPEC
 }
 
 #[inline(never)]
-fn look_for_occasion<const LINK_HEADER: usize>(context: &TcContext, source: Source) -> Occasion {
+fn look_for_occasion<const LINK_HEADER: usize>(
+    context: &TcContext,
+    source: EventSource,
+) -> Occasion {
     if !is_ip(fields(context).protocol as u16) {
         return Occasion::None;
     }
-    let is_entering = source == Source::Ingress || fields(context).ingress_ifindex == 0;
+    let is_entering = source == EventSource::Ingress || fields(context).ingress_ifindex == 0;
     let post = Post { ifindex: fields(context).ifindex, is_entering };
     let mut occasion =
         sentry::examine(&Linear::<LINK_HEADER>(context), post).unwrap_or(Occasion::None);
@@ -94,10 +97,10 @@ fn place_on_node(parsed: &Parsed, spot: &mut Spot) -> bool {
 }
 
 #[inline(always)]
-fn observe(context: &TcContext, source: Source, link_header: u32, occasion: Occasion) {
+fn observe(context: &TcContext, source: EventSource, link_header: u32, occasion: Occasion) {
     let whole = Frame { context, network_at: 0, has_link_header: link_header != 0 };
     let mut frame = Frame { network_at: link_header, ..whole };
-    if link_header == 0 && source == Source::Ingress {
+    if link_header == 0 && source == EventSource::Ingress {
         frame.network_at = leftover(skb(context));
     }
     let mut ether_type = fields(context).protocol as u16;
@@ -115,18 +118,18 @@ fn observe(context: &TcContext, source: Source, link_header: u32, occasion: Occa
         return forget_crossing();
     }
     let mut state = DecryptedSection::default();
-    let mut spot = Spot { arriving: source == Source::Ingress, occasion, ..spot(context) };
+    let mut spot = Spot { arriving: source == EventSource::Ingress, occasion, ..spot(context) };
     spot.is_decrypted = spot.arriving && read_ipsec_state(context, &mut state);
-    if source == Source::Egress {
+    if source == EventSource::Egress {
         recall_link(&parsed, &mut spot);
         carry_if_redirected(&spot);
-    } else if source == Source::PodIngress && !place_on_node(&parsed, &mut spot) {
+    } else if source == EventSource::PodIngress && !place_on_node(&parsed, &mut spot) {
         return;
     }
     expression::test(&frame, &parsed, &mut spot);
     blur(&mut spot);
     let interest = follow(&parsed, &mut spot);
-    let leaving = source != Source::Ingress;
+    let leaving = source != EventSource::Ingress;
     if leaving && interest != Interest::None {
         report_arrival(&parsed, &spot);
     }
@@ -139,7 +142,7 @@ fn observe(context: &TcContext, source: Source, link_header: u32, occasion: Occa
         return;
     }
     if spot.is_decrypted {
-        emit::<_, 0>(Source::Decrypted, interest, &spot, |record| record.section = state);
+        emit::<_, 0>(EventSource::Decrypted, interest, &spot, |record| record.section = state);
     }
     emit_packet(source, interest, &spot, (&frame, &parsed), |event, (): &mut ()| {
         frame.describe(event)

@@ -24,7 +24,7 @@ pub enum BackendPath {
 }
 
 #[derive(Clone, Debug)]
-pub struct Backend {
+pub struct BackendStats {
     /// The address that clients called.
     pub service: Endpoint,
     /// It is the same as the service if nothing translated the call.
@@ -42,7 +42,7 @@ pub struct Backend {
     handshake_total: Duration,
 }
 
-impl Backend {
+impl BackendStats {
     fn new(RowKey { service, backend }: RowKey) -> Self {
         Self {
             service: service.unwrap_or(backend),
@@ -129,7 +129,7 @@ impl Attempt {
 }
 
 #[derive(Default)]
-pub(crate) struct Backends(BTreeMap<RowKey, Backend>);
+pub(crate) struct Backends(BTreeMap<RowKey, BackendStats>);
 
 impl Backends {
     pub(crate) fn open(&mut self, row: RowKey) -> Attempt {
@@ -187,7 +187,12 @@ impl Backends {
         }
     }
 
-    fn update(&mut self, attempt: &mut Attempt, key: RowKey, state: State) -> Option<&mut Backend> {
+    fn update(
+        &mut self,
+        attempt: &mut Attempt,
+        key: RowKey,
+        state: State,
+    ) -> Option<&mut BackendStats> {
         if attempt.is_counted
             && let Some(row) = self.0.get_mut(&attempt.row)
         {
@@ -202,7 +207,7 @@ impl Backends {
         if !attempt.is_counted {
             return None;
         }
-        let row = self.0.entry(key).or_insert_with(|| Backend::new(key));
+        let row = self.0.entry(key).or_insert_with(|| BackendStats::new(key));
         *row.count(state) += 1;
         Some(row)
     }
@@ -221,7 +226,7 @@ impl Backends {
         self.0.keys().filter_map(|key| key.service).any(test)
     }
 
-    pub(crate) fn row_mut(&mut self, key: RowKey) -> Option<&mut Backend> {
+    pub(crate) fn row_mut(&mut self, key: RowKey) -> Option<&mut BackendStats> {
         self.0.get_mut(&key)
     }
 
@@ -233,13 +238,13 @@ impl Backends {
             .any(|(_, row)| row.responses.count() > 0)
     }
 
-    pub(crate) fn of_service(&self, service: Endpoint) -> Vec<Backend> {
+    pub(crate) fn of_service(&self, service: Endpoint) -> Vec<BackendStats> {
         self.0.values().filter(|row| row.service == service).cloned().collect()
     }
 
     /// The rows of one table or of several nodes' tables, by service and then by backend. Attempts whose
     /// service was not seen join their backend's row, if it has just one.
-    pub(crate) fn rows<'a>(tables: impl Iterator<Item = &'a Self> + Clone) -> Vec<Backend> {
+    pub(crate) fn rows<'a>(tables: impl Iterator<Item = &'a Self> + Clone) -> Vec<BackendStats> {
         let all = || tables.clone().flat_map(|table| &table.0);
         let mut rows = BTreeMap::new();
         for (key, row) in all() {
@@ -250,7 +255,7 @@ impl Backends {
                 let first = services.next().filter(|&first| services.all(|other| other == first));
                 key.service = first.or(Some(key.backend));
             }
-            rows.entry(key).or_insert_with(|| Backend::new(key)).add(row);
+            rows.entry(key).or_insert_with(|| BackendStats::new(key)).add(row);
         }
         rows.into_values().collect()
     }

@@ -33,7 +33,7 @@ mod tests;
 mod view;
 mod wire;
 
-pub use backends::{Backend, BackendPath};
+pub use backends::{BackendPath, BackendStats};
 pub use driver::{Driver, Options, Status};
 pub use flow::{
     Disposition, Flow, FlowEnds, Hop, Packet, PacketDrop, PacketId, ProbeHit, Step, StepKind,

@@ -12,7 +12,7 @@ use tracer_model::{
 };
 
 use crate::{
-    backends::Backend,
+    backends::BackendStats,
     flow::{Flow, Hop, Packet, PacketId, Step},
 };
 
@@ -74,7 +74,7 @@ impl Counts {
 #[derive(Clone)]
 pub struct Summary<'a> {
     pub counts: Counts,
-    pub backends: Vec<Backend>,
+    pub backends: Vec<BackendStats>,
     pub patterns: Vec<Pattern>,
     pub slow: Vec<SlowBackend>,
     pub findings: Vec<&'a Finding>,

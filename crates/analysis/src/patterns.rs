@@ -8,7 +8,7 @@ use tracer_model::{
     net::Proto,
 };
 
-use crate::backends::{Backend, BackendPath};
+use crate::backends::{BackendPath, BackendStats};
 
 /// A backend is slow if its median is this many times the others', and longer by this much.
 const SLOW_FACTOR: u32 = 5;
@@ -17,20 +17,20 @@ const SLOW_MARGIN: Duration = Duration::from_millis(20);
 const MIN_RESPONSES: u64 = 3;
 
 /// One for each service that has such a pattern. The rows are in the order of their services.
-pub(crate) fn patterns(rows: &[Backend], facts: &Facts) -> Vec<Pattern> {
+pub(crate) fn patterns(rows: &[BackendStats], facts: &Facts) -> Vec<Pattern> {
     let services = rows.chunk_by(|one, other| one.service == other.service);
     services.filter_map(|rows| pattern(rows, facts)).collect()
 }
 
-fn pattern(rows: &[Backend], facts: &Facts) -> Option<Pattern> {
+fn pattern(rows: &[BackendStats], facts: &Facts) -> Option<Pattern> {
     let is_failing =
-        |row: &&Backend| row.answered == 0 && row.failed > 0 && row.backend != row.service;
+        |row: &&BackendStats| row.answered == 0 && row.failed > 0 && row.backend != row.service;
     let failing: Vec<_> = rows.iter().filter(is_failing).collect();
     let answering: Vec<_> = rows.iter().filter(|row| row.answered > 0).collect();
     if failing.is_empty() || answering.is_empty() {
         return None;
     }
-    let divides = |has: &dyn Fn(&Backend) -> bool| {
+    let divides = |has: &dyn Fn(&BackendStats) -> bool| {
         failing.iter().all(|row| has(row)) && !answering.iter().any(|row| has(row))
     };
     let place = if divides(&|row| facts.is_outside_pod_network(row.backend.address)) {
@@ -59,7 +59,7 @@ fn pattern(rows: &[Backend], facts: &Facts) -> Option<Pattern> {
 }
 
 /// The rows are in the order of their services.
-pub(crate) fn slow_backends(rows: &[Backend], facts: &Facts) -> Vec<SlowBackend> {
+pub(crate) fn slow_backends(rows: &[BackendStats], facts: &Facts) -> Vec<SlowBackend> {
     let mut slow = Vec::new();
     for rows in rows.chunk_by(|one, other| one.service == other.service) {
         let measured = rows.iter().filter(|row| row.responses.count() >= MIN_RESPONSES);
@@ -86,7 +86,7 @@ pub(crate) fn slow_backends(rows: &[Backend], facts: &Facts) -> Vec<SlowBackend>
 }
 
 /// A handshake is answered by the kernel, so it takes as long as the way there and back, and no longer.
-fn delayer(row: &Backend, peer: &Backend, excess: Duration) -> Option<Delayer> {
+fn delayer(row: &BackendStats, peer: &BackendStats, excess: Duration) -> Option<Delayer> {
     let is_here = row.way == Some(BackendPath::OnThisNode);
     if row.responses.mean_queued() >= excess / 4 {
         return Some(Delayer::Node);

@@ -13,7 +13,7 @@ use tracer_model::{
     time::Time,
 };
 
-use crate::{Backend, Counts, Driver, NodeId, OneNode, Output, Summary, TracedPacket};
+use crate::{BackendStats, Counts, Driver, NodeId, OneNode, Output, Summary, TracedPacket};
 
 const CLIENT: [u8; 4] = [192, 0, 2, 1];
 const OTHER_CLIENT: [u8; 4] = [192, 0, 2, 9];
@@ -27,7 +27,7 @@ pub(crate) struct Said {
     findings: Vec<(Time, Finding)>,
     resolved: Vec<Finding>,
     counts: Counts,
-    backends: Vec<Backend>,
+    backends: Vec<BackendStats>,
 }
 
 impl Output for Said {

@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use rustc_hash::{FxBuildHasher, FxHashSet};
-use tracer_common::{Event, SamplingEndSection, Source};
+use tracer_common::{EventHeader, EventSource, SamplingEndSection};
 use tracer_kube::Cluster;
 use tracer_model::{
     decision::Engine,
@@ -65,7 +65,7 @@ pub(crate) struct Collectors {
     snaplen: usize,
     secret: RandomState,
     /// The events of each source, and the drops that a full conntrack table came before.
-    counts: [u64; Source::COUNT],
+    counts: [u64; EventSource::COUNT],
     table_full: u64,
 }
 
@@ -96,7 +96,7 @@ impl Collectors {
             refreshed_for_drop: Time::default(),
             snaplen: snaplen.into(),
             secret: RandomState::new(),
-            counts: [0; Source::COUNT],
+            counts: [0; EventSource::COUNT],
             table_full: 0,
         }
     }
@@ -114,7 +114,7 @@ impl Collectors {
     }
 
     pub(crate) fn event(&mut self, event: &RawEvent, clock: &Clock) {
-        if event.source == Source::SamplingEnd {
+        if event.source == EventSource::SamplingEnd {
             let release = event.section().map(|SamplingEndSection { tuple }| SamplingEnd {
                 time: event.time,
                 tuple: event::tuple(tuple),
@@ -123,27 +123,27 @@ impl Collectors {
         }
         let is_routine = matches!(
             event.source,
-            Source::Ingress
-                | Source::Egress
-                | Source::Jump
-                | Source::Upcall
-                | Source::Recirculation
-                | Source::Decrypted
-                | Source::PodSends
-                | Source::Transmit
-                | Source::Receive
-                | Source::Rewritten
-                | Source::VethPeer
-                | Source::NetkitPeer
-                | Source::PodIngress
-                | Source::Arrival
-                | Source::Stack
-                | Source::Function
-                | Source::SocketState
-                | Source::Route4
-                | Source::Route6
+            EventSource::Ingress
+                | EventSource::Egress
+                | EventSource::Jump
+                | EventSource::Upcall
+                | EventSource::Recirculation
+                | EventSource::Decrypted
+                | EventSource::PodSends
+                | EventSource::Transmit
+                | EventSource::Receive
+                | EventSource::Rewritten
+                | EventSource::VethPeer
+                | EventSource::NetkitPeer
+                | EventSource::PodIngress
+                | EventSource::Arrival
+                | EventSource::Stack
+                | EventSource::Function
+                | EventSource::SocketState
+                | EventSource::Route4
+                | EventSource::Route6
         );
-        if event.source == Source::Drop && event.time > self.refreshed_for_drop {
+        if event.source == EventSource::Drop && event.time > self.refreshed_for_drop {
             self.refreshed_for_drop = clock.now();
             self.refresh(event.time, Urgency::Drop);
         } else if !is_routine || event.time.since(self.refreshed) >= ROUTINE_REFRESH {
@@ -156,14 +156,14 @@ impl Collectors {
         };
         let Some(mut observation) = event.observation(point) else { return };
         // It is only shown, and no source should take it for a part of the packet's way.
-        if event.source == Source::Function {
+        if event.source == EventSource::Function {
             self.trim(&mut observation);
             return self.stream.records.push(Record::Observation(observation));
         }
         for collector in &mut self.all {
             collector.amend(event, &mut observation, &self.stream.facts);
         }
-        if event.has(Event::UNFOLLOWED) {
+        if event.has(EventHeader::UNFOLLOWED) {
             return self.tunnel_drop(observation);
         }
         if let Some(earlier) = self.all.iter_mut().find_map(|it| it.earlier(&observation)) {
@@ -260,7 +260,7 @@ impl Collectors {
         }
         let mut probes = BTreeMap::from([(netfilter::TABLE_FULL.to_owned(), self.table_full)]);
         for (index, count) in self.counts.iter().enumerate() {
-            if let Ok(source) = Source::try_read_from_bytes(&[index as u8]) {
+            if let Ok(source) = EventSource::try_read_from_bytes(&[index as u8]) {
                 *probes.entry(probe_of(source).to_owned()).or_default() += count;
             }
         }
@@ -287,7 +287,7 @@ impl Collectors {
 }
 
 /// The name of the probe that a source's events come from.
-fn probe_of(source: Source) -> &'static str {
+fn probe_of(source: EventSource) -> &'static str {
     let tracepoints = TRACEPOINTS.iter().copied().flatten().map(Probe::Tracepoint);
     let kprobes = KPROBES.iter().copied().flatten().map(Probe::Kprobe);
     match tracepoints
@@ -296,8 +296,8 @@ fn probe_of(source: Source) -> &'static str {
         .find(|it| it.sources().contains(&source))
     {
         Some(probe) => probe.name(),
-        None if matches!(source, Source::Drop | Source::Stack) => probe::DROPS,
-        None if source == Source::Function => probe::FUNCTIONS,
+        None if matches!(source, EventSource::Drop | EventSource::Stack) => probe::DROPS,
+        None if source == EventSource::Function => probe::FUNCTIONS,
         None => probe::TC,
     }
 }

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use bytes::{Buf, Bytes};
-use tracer_common::{Event, ShortTuple, Source};
+use tracer_common::{EventHeader, EventSource, ShortTuple};
 use tracer_model::{
     net::{IfIndex, Mac, Proto, Tuple},
     record::{Context, CtEntry, CtEntryState, Macs, Observation, Point, SkbId, Tracking},
@@ -18,10 +18,10 @@ const IP_CT_IS_REPLY: u8 = 3;
 const IPS_CONFIRMED: u32 = 1 << 3;
 
 pub(crate) struct RawEvent {
-    pub header: Event,
+    pub header: EventHeader,
     /// The original and reply tuples, if the header says that there is an entry.
     pub entry: [tracer_common::Tuple; 2],
-    pub source: Source,
+    pub source: EventSource,
     pub time: Time,
     pub skb: SkbId,
     /// The section, and then the packet.
@@ -31,15 +31,15 @@ pub(crate) struct RawEvent {
 impl RawEvent {
     /// `secret` keys the hash that keeps kernel addresses out of the records.
     pub(crate) fn read(mut bytes: Bytes, clock: &Clock, secret: &RandomState) -> Option<Self> {
-        let header: Event = take(&mut bytes)?;
-        let entry = match header.flags & Event::SHORT_TUPLES {
+        let header: EventHeader = take(&mut bytes)?;
+        let entry = match header.flags & EventHeader::SHORT_TUPLES {
             0 => take(&mut bytes)?,
             _ => take::<[ShortTuple; 2]>(&mut bytes)?.map(Into::into),
         };
         Some(Self {
             header,
             entry,
-            source: Source::try_read_from_bytes(&[header.source]).ok()?,
+            source: EventSource::try_read_from_bytes(&[header.source]).ok()?,
             time: clock.at(header.time),
             skb: SkbId(secret.hash_one(header.skb)),
             rest: bytes,
@@ -85,11 +85,11 @@ impl RawEvent {
             in_link: IfIndex::new(event.in_ifindex),
             route_link: IfIndex::new(event.route_ifindex),
             mark: event.mark,
-            macs: has(Event::HAS_MACS).then_some(Macs { dst: Mac(dst), src: Mac(src) }),
+            macs: has(EventHeader::HAS_MACS).then_some(Macs { dst: Mac(dst), src: Mac(src) }),
             gso_size: event.gso_size,
             length_kib: event.length_kib,
             inner_at: (event.inner_at != 0).then_some(event.inner_at),
-            tracking: match (has(Event::HAS_ENTRY), has(Event::UNTRACKED)) {
+            tracking: match (has(EventHeader::HAS_ENTRY), has(EventHeader::UNTRACKED)) {
                 (true, _) => Tracking::Entry(entry()),
                 (_, true) => Tracking::Untracked,
                 _ => Tracking::None,

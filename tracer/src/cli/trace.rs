@@ -85,7 +85,7 @@ fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
                 output.get_or_insert_with(|| live_output::open(&args.output, recorder.as_ref()));
             let is_tick = matches!(record, Record::Tick(_));
             shown = show(&record, &mut driver, &mut status, output.as_mut());
-            if is_tick && shown.is_ok() && request.sidelines.take_summary_request() {
+            if is_tick && shown.is_ok() && request.handle.take_summary_request() {
                 shown = driver.summary_so_far(output.as_mut());
             }
             if is_tick {

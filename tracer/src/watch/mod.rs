@@ -15,7 +15,7 @@ pub(crate) use evidence::Evidence;
 pub(crate) use herald::Herald;
 pub(crate) use metrics::Metrics;
 use tracer_analysis::{Driver, NodeId, OneNode, Options, Output, Summary, TracedPacket};
-use tracer_collect::live::{Request, Sidelines};
+use tracer_collect::live::{Request, TraceHandle};
 use tracer_model::{
     facts::Facts,
     finding::{Callee, Finding, Severity},
@@ -38,14 +38,14 @@ pub(crate) struct Outlets {
 pub(crate) struct Watch {
     driver: Driver,
     outlets: Outlets,
-    sidelines: Sidelines,
+    handle: TraceHandle,
     last_round: Time,
 }
 
 impl Watch {
     pub(crate) fn new(request: &Request, outlets: Outlets) -> Self {
         let driver = Driver::new(Options { filter: request.filter.clone(), ..Options::default() });
-        Self { driver, outlets, sidelines: request.sidelines.clone(), last_round: Time::default() }
+        Self { driver, outlets, handle: request.handle.clone(), last_round: Time::default() }
     }
 
     pub(crate) fn driver(&self) -> &Driver {
@@ -67,7 +67,7 @@ impl Watch {
         if !is_tick && !is_end {
             return Ok(());
         }
-        self.driver.set_tally(self.sidelines.tally());
+        self.driver.set_tally(self.handle.tally());
         if is_end || time.since(self.last_round) >= ROUND_EVERY {
             self.last_round = time;
             self.round(time);
@@ -75,7 +75,7 @@ impl Watch {
         if is_end {
             self.outlets.evidence.iter_mut().for_each(|evidence| evidence.finish(&self.driver));
             self.driver.finish(&timeline, &mut self.outlets)?;
-        } else if self.sidelines.take_summary_request() {
+        } else if self.handle.take_summary_request() {
             self.driver.summary_so_far(&mut self.outlets)?;
         }
         Ok(())
@@ -93,13 +93,13 @@ impl Watch {
         {
             let ends =
                 finding.witness.iter().flat_map(|witness| [witness.service.at, witness.backend.at]);
-            ends.for_each(|end| self.sidelines.look_up(end));
+            ends.for_each(|end| self.handle.look_up(end));
             // Only the API server can tell when a client on another node has been deleted.
             if let Some(witness) = &finding.witness
                 && finding.callee == Callee::Service
                 && witness.direction == Direction::Original
             {
-                self.sidelines.look_up(Endpoint { port: 0, ..witness.tuple.source() });
+                self.handle.look_up(Endpoint { port: 0, ..witness.tuple.source() });
             }
         }
         let Outlets { evidence, metrics, herald, .. } = &mut self.outlets;
@@ -111,7 +111,7 @@ impl Watch {
         }
         if let Some(metrics) = metrics {
             let readings = metrics::Readings {
-                tally: self.sidelines.tally(),
+                tally: self.handle.tally(),
                 followed_flows: self.driver.status().counts.flows,
                 folder_bytes: evidence.as_ref().map_or(0, Evidence::size),
                 failed_captures: evidence.as_ref().map_or(0, Evidence::failures),

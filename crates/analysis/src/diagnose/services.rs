@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use tracer_model::{
-    cluster::{Endpoint, Origin, Service},
+    cluster::{Origin, Service, ServiceEndpoint},
     decision::Engine,
     facts::{Facts, RouteQuery},
     finding::{Cause, Code, EmptyService},
@@ -95,7 +95,7 @@ fn is_cluster_ip(service: &Service, address: IpAddr) -> bool {
     service.addresses.iter().find(|own| own.is_ipv6() == address.is_ipv6()) == Some(&address)
 }
 
-fn is_on_this_node(endpoint: &Endpoint, facts: &Facts) -> bool {
+fn is_on_this_node(endpoint: &ServiceEndpoint, facts: &Facts) -> bool {
     let node = endpoint.node.as_ref().and_then(|name| facts.cluster.node(name));
     if let Some(node) = node.filter(|node| !node.addresses.is_empty()) {
         return node.addresses.iter().any(|&own| facts.is_local(own));

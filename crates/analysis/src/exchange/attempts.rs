@@ -7,7 +7,7 @@ use super::{
     state::{Exchange, Request},
 };
 use crate::{
-    backends::{Backend, BackendPath, RowKey},
+    backends::{BackendPath, BackendStats, RowKey},
     flow::{Disposition, Hop},
 };
 use tracer_model::{
@@ -23,7 +23,7 @@ impl Intake<'_> {
     }
 
     /// The row of the packet's flow, for what is counted besides attempts.
-    pub(super) fn tallies(&mut self) -> Option<&mut Backend> {
+    pub(super) fn tallies(&mut self) -> Option<&mut BackendStats> {
         let row = self.row();
         self.backends.row_mut(row).filter(|_| !self.flow.progress.counted_elsewhere)
     }

@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 
 use tracer_model::cluster::{
-    ClusterFact, Endpoint, EndpointPort, Node, ObjectName, Pod, PortRef, Service, ServicePort,
+    ClusterFact, EndpointPort, Node, ObjectName, Pod, PortRef, Service, ServiceEndpoint,
+    ServicePort,
 };
 
 use super::Anonymizer;
@@ -78,14 +79,14 @@ impl Anonymizer {
 
     fn member(
         &self,
-        Endpoint { address, ports, ready, pod, node, hostname }: Endpoint,
-    ) -> Endpoint {
+        ServiceEndpoint { address, ports, ready, pod, node, hostname }: ServiceEndpoint,
+    ) -> ServiceEndpoint {
         let port = |EndpointPort { name, proto, port }| EndpointPort {
             name: name.map(|name| self.port(&name)),
             proto,
             port,
         };
-        Endpoint {
+        ServiceEndpoint {
             address: self.address(address),
             ports: ports.into_iter().map(port).collect(),
             ready,
@@ -129,12 +130,12 @@ mod tests {
                     target_port: port.clone().map(PortRef::Name),
                     node_port: None,
                 }],
-                endpoints: vec![Endpoint {
+                endpoints: vec![ServiceEndpoint {
                     ports: vec![EndpointPort { name: port, proto: 6, port: 5432 }],
                     pod: Some(pod.clone()),
                     node: Some(node.clone()),
                     hostname: Some("ledger-0".to_owned()),
-                    ..Endpoint::new(address)
+                    ..ServiceEndpoint::new(address)
                 }],
                 ..Service::new(ObjectName::new("finance", "ledger"), Origin::Api)
             }),

@@ -10,7 +10,7 @@ use std::{
 
 use symbols::Symbols;
 pub(crate) use symbols::why_hidden;
-use tracer_common::{ABSENT, DropSection, Event, FunctionSection, Source, StackSection};
+use tracer_common::{ABSENT, DropSection, EventHeader, EventSource, FunctionSection, StackSection};
 use tracer_model::{
     bounded_map::BoundedMap,
     decision::Engine,
@@ -81,13 +81,13 @@ impl Drops {
 impl Collector for Drops {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
         match event.source {
-            Source::Drop => self.dropped(event),
-            Source::Stack => {
+            EventSource::Drop => self.dropped(event),
+            EventSource::Stack => {
                 let stack = self.stack(&event.section()?);
                 self.stacks.insert(event.skb, stack);
                 Some(Decoded::Nothing)
             }
-            Source::Function => {
+            EventSource::Function => {
                 let FunctionSection { address } = event.section()?;
                 let name = self.function(address).unwrap_or(UNNAMED.to_owned());
                 Some(Decoded::Packet(Point::Function(name.into())))
@@ -116,7 +116,7 @@ impl Drops {
         let mut dropped = Dropped {
             reason: self.reason(section.reason),
             function: self.function(section.location),
-            in_pod: event.has(Event::IN_POD),
+            in_pod: event.has(EventHeader::IN_POD),
             table_full: section.table_full != 0,
             stack: self.stacks.peek(&event.skb).cloned().unwrap_or_default(),
             ..Dropped::default()

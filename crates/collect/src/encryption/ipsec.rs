@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use tracer_common::{DecryptedSection, Event};
+use tracer_common::{DecryptedSection, EventHeader};
 use tracer_model::{
     bounded_map::BoundedMap,
     facts::Facts,
@@ -66,7 +66,7 @@ impl Ipsec {
     }
 
     pub(super) fn amend(&mut self, event: &RawEvent, observation: &mut Observation) {
-        if event.has(Event::ENCRYPTED) {
+        if event.has(EventHeader::ENCRYPTED) {
             observation.context.esp = Some(esp_of(observation));
         } else if observation.context.point == Point::Ingress {
             if let Some(section) = self.decrypted.peek(&event.skb).copied() {

@@ -10,7 +10,7 @@ mod xfrm;
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use ipsec::Ipsec;
-use tracer_common::{Event, Source};
+use tracer_common::{EventHeader, EventSource};
 use tracer_model::{
     bounded_map::BoundedMap,
     facts::Facts,
@@ -109,7 +109,7 @@ impl Encryption {
 
 impl Collector for Encryption {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
-        if event.source != Source::Decrypted {
+        if event.source != EventSource::Decrypted {
             return None;
         }
         self.ipsec.note_decrypted(event);
@@ -117,7 +117,7 @@ impl Collector for Encryption {
     }
 
     fn amend(&mut self, event: &RawEvent, observation: &mut Observation, facts: &Facts) {
-        if !event.has(Event::UNFOLLOWED) {
+        if !event.has(EventHeader::UNFOLLOWED) {
             self.ipsec.amend(event, observation);
         } else if self.is_of_interest(observation, facts) {
             observation.context.esp = Some(ipsec::esp_of(observation));

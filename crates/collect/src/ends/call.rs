@@ -1,6 +1,6 @@
 //! The probes that see programs' calls, and their events.
 
-use tracer_common::{CallSection, CallStep, HookSection, Source};
+use tracer_common::{CallSection, CallStep, EventSource, HookSection};
 use tracer_kube::Cluster;
 use tracer_model::{
     net::{Endpoint, IfIndex, Proto},
@@ -20,7 +20,7 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[Tracepoint {
     module: None,
     is_described: |kernel| kernel.calls.is_some(),
     hides: "the process that makes a TCP call, and calls that never leave their pod",
-    sources: &[Source::SocketState],
+    sources: &[EventSource::SocketState],
 }];
 
 pub(crate) const ROUTE_LOOKUPS: &[Tracepoint] = &[
@@ -30,7 +30,7 @@ pub(crate) const ROUTE_LOOKUPS: &[Tracepoint] = &[
         module: None,
         is_described: |kernel| kernel.calls.is_some(),
         hides: "IPv4 calls that find no route",
-        sources: &[Source::Route4],
+        sources: &[EventSource::Route4],
     },
     Tracepoint {
         name: "fib6_table_lookup",
@@ -38,7 +38,7 @@ pub(crate) const ROUTE_LOOKUPS: &[Tracepoint] = &[
         module: None,
         is_described: |kernel| kernel.calls.is_some(),
         hides: "IPv6 calls that find no route",
-        sources: &[Source::Route6],
+        sources: &[EventSource::Route6],
     },
 ];
 
@@ -51,7 +51,7 @@ pub(crate) const HOOK_RESULT: Kprobe = Kprobe {
     is_described: |kernel| kernel.calls.is_some() && kernel.hooks.is_some(),
     names_rules: false,
     hides: DENIALS,
-    sources: &[Source::HookResult],
+    sources: &[EventSource::HookResult],
 };
 
 pub(crate) const CALL_RESULT: Tracepoint = Tracepoint {
@@ -60,17 +60,17 @@ pub(crate) const CALL_RESULT: Tracepoint = Tracepoint {
     module: None,
     is_described: |kernel| kernel.calls.is_some() && kernel.hooks.is_some(),
     hides: DENIALS,
-    sources: &[Source::CallResult],
+    sources: &[EventSource::CallResult],
 };
 
-pub(super) fn is_call(source: Source) -> bool {
+pub(super) fn is_call(source: EventSource) -> bool {
     matches!(
         source,
-        Source::SocketState
-            | Source::Route4
-            | Source::Route6
-            | Source::HookResult
-            | Source::CallResult
+        EventSource::SocketState
+            | EventSource::Route4
+            | EventSource::Route6
+            | EventSource::HookResult
+            | EventSource::CallResult
     )
 }
 

@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use table::IpvsClient;
 pub(crate) use table::has_virtual_services;
 pub use table::virtual_services;
-use tracer_common::Source;
+use tracer_common::EventSource;
 use tracer_model::{
     facts::Facts,
     net::Endpoint,
@@ -31,7 +31,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
         is_described: |_| true,
         names_rules: false,
         hides: IPVS,
-        sources: &[Source::Ipvs4],
+        sources: &[EventSource::Ipvs4],
     },
     Kprobe {
         function: "ip_vs_nat_xmit_v6",
@@ -40,7 +40,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
         is_described: |_| true,
         names_rules: false,
         hides: IPVS,
-        sources: &[Source::Ipvs6],
+        sources: &[EventSource::Ipvs6],
     },
 ];
 
@@ -71,7 +71,7 @@ impl Ipvs {
 impl Collector for Ipvs {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
         match event.source {
-            Source::Ipvs4 | Source::Ipvs6 => Some(Decoded::Packet(Point::Ipvs)),
+            EventSource::Ipvs4 | EventSource::Ipvs6 => Some(Decoded::Packet(Point::Ipvs)),
             _ => None,
         }
     }

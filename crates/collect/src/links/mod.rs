@@ -6,7 +6,7 @@ mod watch;
 
 use std::time::Duration;
 
-use tracer_common::Source;
+use tracer_common::EventSource;
 use tracer_model::{
     facts::{Facts, link_sysctl},
     record::{Fact, Observation, Point},
@@ -32,7 +32,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[Kprobe {
     is_described: |_| true,
     names_rules: false,
     hides: "a bridge flooding a packet",
-    sources: &[Source::Flood],
+    sources: &[EventSource::Flood],
 }];
 
 pub(crate) const TRANSMIT: Tracepoint = Tracepoint {
@@ -41,7 +41,7 @@ pub(crate) const TRANSMIT: Tracepoint = Tracepoint {
     module: None,
     is_described: |_| true,
     hides: "packets on macvlan, ipvlan and netkit links, and on those that take no tc program",
-    sources: &[Source::PodSends, Source::Transmit, Source::Rewritten],
+    sources: &[EventSource::PodSends, EventSource::Transmit, EventSource::Rewritten],
 };
 
 pub(crate) const RECEIVE: Tracepoint = Tracepoint {
@@ -50,7 +50,7 @@ pub(crate) const RECEIVE: Tracepoint = Tracepoint {
     module: None,
     is_described: |_| true,
     hides: "packets that come in by links that take no tc program",
-    sources: &[Source::Receive],
+    sources: &[EventSource::Receive],
 };
 
 pub(crate) struct Links {
@@ -74,14 +74,14 @@ impl Links {
 impl Collector for Links {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
         Some(Decoded::Packet(match event.source {
-            Source::Ingress | Source::PodSends | Source::Receive => Point::Ingress,
-            Source::Egress
-            | Source::Transmit
-            | Source::VethPeer
-            | Source::NetkitPeer
-            | Source::PodIngress => Point::Egress,
-            Source::Rewritten => Point::Rewritten,
-            Source::Flood => Point::Flood,
+            EventSource::Ingress | EventSource::PodSends | EventSource::Receive => Point::Ingress,
+            EventSource::Egress
+            | EventSource::Transmit
+            | EventSource::VethPeer
+            | EventSource::NetkitPeer
+            | EventSource::PodIngress => Point::Egress,
+            EventSource::Rewritten => Point::Rewritten,
+            EventSource::Flood => Point::Flood,
             _ => return None,
         }))
     }

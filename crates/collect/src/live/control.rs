@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result};
 use tokio::{
     runtime::{Builder, Handle},
-    sync::{Notify as Event, watch},
+    sync::{Notify as EventHeader, watch},
 };
 use tracer_kube::Cluster;
 use tracer_model::{
@@ -43,11 +43,11 @@ pub(super) struct Control {
     attached: Attached,
     has_names: bool,
     stop: watch::Sender<bool>,
-    done: Arc<Event>,
+    done: Arc<EventHeader>,
     ended: Arc<OnceLock<Time>>,
     progressed: Arc<AtomicBool>,
     /// Signalled when the duration is over.
-    expired: Arc<Event>,
+    expired: Arc<EventHeader>,
     notify: Notify,
     thread: Option<thread::JoinHandle<()>>,
 }
@@ -87,7 +87,7 @@ impl Control {
             Builder::new_current_thread().enable_all().build().context("cannot start a runtime")?;
         let entered = runtime.enter();
         let mut signals = Signals::listen().context("cannot listen for signals")?;
-        relay_summary_requests(request.sidelines.clone()).context("cannot listen for signals")?;
+        relay_summary_requests(request.handle.clone()).context("cannot listen for signals")?;
         let cluster = names::start(request, node, &attached, &notify, on_fact);
         drop(entered);
 

@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result};
 use rustc_hash::FxHashSet;
-use tracer_common::Hints;
+use tracer_common::Prefilter;
 use tracer_model::{
     facts::Facts,
     net::IfIndex,
@@ -83,12 +83,12 @@ impl Demand {
         let has_hooks = self.has_socket_programs();
         let has_kprobes = tracer.has_kprobes();
         let features = [
-            (Hints::STACKED, !stacked.is_empty()),
+            (Prefilter::STACKED, !stacked.is_empty()),
             (
-                Hints::LINK_PROGRAMS,
+                Prefilter::LINK_PROGRAMS,
                 self.has_any(Hook::AFTER_INGRESS) || self.has_any(Hook::AFTER_EGRESS),
             ),
-            (Hints::SOCKET_PROGRAMS, has_hooks && tracer.knows_hooks()),
+            (Prefilter::SOCKET_PROGRAMS, has_hooks && tracer.knows_hooks()),
         ];
         for (feature, _) in features.into_iter().filter(|(_, is_there)| *is_there) {
             tracer.conditions.add_feature(feature)?;

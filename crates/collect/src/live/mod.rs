@@ -8,12 +8,12 @@
 
 mod control;
 mod demand;
+mod handle;
 mod heap;
 mod merge;
 mod names;
 mod pump;
 mod resolved_targets;
-mod sidelines;
 mod signals;
 mod spell;
 mod watch;
@@ -30,8 +30,8 @@ use std::{
 use anyhow::{Context, Result, bail};
 use control::Control;
 use demand::Demand;
+pub use handle::TraceHandle;
 use merge::Merge;
-pub use sidelines::Sidelines;
 use spell::{RouteSpell, RuleSpell};
 use tracer_model::{
     filter::{Filter, UsageError},
@@ -65,7 +65,7 @@ pub struct Request {
     pub duration: Option<Duration>,
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
-    pub sidelines: Sidelines,
+    pub handle: TraceHandle,
     /// Whether a reader has taken output within this time. One record can give much of it.
     pub is_read: Option<fn(Duration) -> bool>,
 }
@@ -118,7 +118,7 @@ pub fn trace(
         Control::start(request, &node, clock, attached.clone(), notify.clone(), move |fact| {
             let _ = cluster_facts.send((clock.now(), Fact::Cluster(fact)));
         })?;
-    request.sidelines.set_cluster(&control.cluster);
+    request.handle.set_cluster(&control.cluster);
     let follows_names = request.looks_names_up();
     let rules = Rules::start(control.cluster.clone(), follows_names, {
         let notify = notify.clone();
@@ -155,7 +155,7 @@ pub fn trace(
     let (node_facts, from_node) = mpsc::sync_channel(QUEUED_FACTS);
     let (ended, cluster) = (control.ended(), control.cluster.clone());
     let spell = RuleSpell::default();
-    let (trigger, sidelines) = (spell.trigger.clone(), request.sidelines.clone());
+    let (trigger, handle) = (spell.trigger.clone(), request.handle.clone());
     let watcher = watch::Watcher {
         spell,
         watch,
@@ -168,7 +168,7 @@ pub fn trace(
         facts: node_facts,
     };
     thread::spawn(move || watcher.run());
-    thread::spawn(move || pump::run(reader, logger, clock, &ended, &batches, &sidelines));
+    thread::spawn(move || pump::run(reader, logger, clock, &ended, &batches, &handle));
 
     let start = Start {
         time: clock.now(),
@@ -199,7 +199,7 @@ pub fn trace(
             trigger.see(&record);
             if let Record::Tick(now) = record
                 && let Err(error) =
-                    attached.see_routes(routes.is_on(now, request.sidelines.tally().packets))
+                    attached.see_routes(routes.is_on(now, request.handle.tally().packets))
             {
                 notify(format!("Cannot see calls that find no route: {error:#}"));
             }

@@ -16,7 +16,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::sidelines::Sidelines;
+use super::handle::TraceHandle;
 use crate::{
     clock::Clock,
     probe::{Batch, Reader},
@@ -91,9 +91,9 @@ pub(super) fn run(
     clock: Clock,
     ended: &OnceLock<Time>,
     out: &Queue,
-    sidelines: &Sidelines,
+    handle: &TraceHandle,
 ) {
-    let message = match pump(&mut reader, logger, clock, ended, out, sidelines) {
+    let message = match pump(&mut reader, logger, clock, ended, out, handle) {
         Ok(()) => Message::End { offered: reader.offered },
         Err(error) => Message::Failed(error),
     };
@@ -106,7 +106,7 @@ fn pump(
     clock: Clock,
     ended: &OnceLock<Time>,
     out: &Queue,
-    sidelines: &Sidelines,
+    handle: &TraceHandle,
 ) -> Result<()> {
     let (mut last_event, mut last_tick, mut last_check) =
         (Time::default(), clock.now(), clock.now());
@@ -135,7 +135,7 @@ fn pump(
                 }))?;
             }
             counted = before;
-            sidelines.set_tally(reader.tally);
+            handle.set_tally(reader.tally);
             // Silence after the probes have stopped proves nothing, however long the rest takes to read.
             out.send(Message::Tick(drained.then_some(stopped.unwrap_or(now))))?;
             logger.iter_mut().for_each(Logger::flush);

@@ -2,14 +2,14 @@
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::sidelines::Sidelines;
+use super::handle::TraceHandle;
 
 /// Runs on the runtime that has been entered.
-pub(super) fn relay_summary_requests(sidelines: Sidelines) -> std::io::Result<()> {
+pub(super) fn relay_summary_requests(handle: TraceHandle) -> std::io::Result<()> {
     let mut requests = signal(SignalKind::user_defined1())?;
     tokio::spawn(async move {
         while requests.recv().await.is_some() {
-            sidelines.request_summary();
+            handle.request_summary();
         }
     });
     Ok(())

@@ -14,7 +14,7 @@ pub(crate) use probes::{KPROBES, TABLE_FULL};
 use routable::Routable;
 pub(crate) use rules::Rules;
 use rustc_hash::FxHashSet;
-use tracer_common::{CtInvalidSection, Event, Source};
+use tracer_common::{CtInvalidSection, EventHeader, EventSource};
 use tracer_model::{
     decision::Engine,
     facts::Facts,
@@ -72,7 +72,7 @@ impl Netfilter {
         // The probe may have been attached since the start.
         self.sees_rules = !self.has_rule_spells;
         let hit = self.jumps.verdict(event.header.skb, &event.section()?);
-        if event.has(Event::ENCRYPTED) {
+        if event.has(EventHeader::ENCRYPTED) {
             return None;
         }
         let packet = event.observation(Point::Ingress)?;
@@ -101,18 +101,18 @@ impl Netfilter {
 impl Collector for Netfilter {
     fn decode(&mut self, event: &RawEvent, facts: &Facts) -> Option<Decoded> {
         let point = match event.source {
-            Source::Jump => {
+            EventSource::Jump => {
                 self.jumps.note(event.header.skb, event.section()?);
                 None
             }
-            Source::Verdict => self.verdict(event, facts),
-            Source::InvalidPacket | Source::InvalidState => {
+            EventSource::Verdict => self.verdict(event, facts),
+            EventSource::InvalidPacket | EventSource::InvalidState => {
                 let CtInvalidSection { format, argument } = event.section()?;
                 decode::ct_invalid(&text(&format), &text(&argument))
                     .map(|it| Point::CtInvalid(it.into()))
             }
-            Source::Clash => Some(Point::Clash),
-            Source::NatSetup => {
+            EventSource::Clash => Some(Point::Clash),
+            EventSource::NatSetup => {
                 return Some(Decoded::Record(Record::NatChoice(decode::nat_choice(event)?).into()));
             }
             _ => return None,

@@ -1,6 +1,6 @@
 //! The kprobes on nftables, conntrack and NAT.
 
-use tracer_common::{ABSENT, Source};
+use tracer_common::{ABSENT, EventSource};
 
 use crate::probe::Kprobe;
 
@@ -15,7 +15,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
         is_described: |kernel| kernel.describes_rules,
         names_rules: true,
         hides: "the exact rule that a packet hit",
-        sources: &[Source::Jump, Source::Verdict],
+        sources: &[EventSource::Jump, EventSource::Verdict],
     },
     Kprobe {
         function: "nf_l4proto_log_invalid",
@@ -24,7 +24,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
         is_described: |kernel| kernel.of_modules.invalid_packet_arg != ABSENT,
         names_rules: false,
         hides: INVALID,
-        sources: &[Source::InvalidPacket],
+        sources: &[EventSource::InvalidPacket],
     },
     Kprobe {
         function: "nf_ct_l4proto_log_invalid",
@@ -33,7 +33,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
         is_described: |kernel| kernel.of_modules.invalid_state_arg != ABSENT,
         names_rules: false,
         hides: INVALID,
-        sources: &[Source::InvalidState],
+        sources: &[EventSource::InvalidState],
     },
     Kprobe {
         function: "nf_ct_resolve_clash",
@@ -42,7 +42,7 @@ pub(crate) const KPROBES: &[Kprobe] = &[
         is_described: |_| true,
         names_rules: false,
         hides: "conntrack clashes",
-        sources: &[Source::Clash],
+        sources: &[EventSource::Clash],
     },
     Kprobe {
         function: TABLE_FULL,
@@ -60,6 +60,6 @@ pub(crate) const KPROBES: &[Kprobe] = &[
         is_described: |kernel| kernel.layout.skb_nfct != ABSENT,
         names_rules: false,
         hides: "the backend of a packet that is stuck in the node",
-        sources: &[Source::NatSetup],
+        sources: &[EventSource::NatSetup],
     },
 ];

@@ -3,7 +3,7 @@
 use std::iter;
 
 use tracer_model::cluster::{
-    Endpoint, EndpointPort, ObjectName, Origin, PortRef, Service, ServicePort,
+    EndpointPort, ObjectName, Origin, PortRef, Service, ServiceEndpoint, ServicePort,
 };
 use tracer_netfilter::ServiceFrontend;
 
@@ -54,7 +54,7 @@ fn add(service: &mut Service, frontend: &ServiceFrontend) {
     for to in &frontend.endpoints {
         let endpoint = match service.endpoints.iter().position(|known| known.address == to.ip()) {
             Some(index) => &mut service.endpoints[index],
-            None => service.endpoints.push_mut(Endpoint::new(to.ip())),
+            None => service.endpoints.push_mut(ServiceEndpoint::new(to.ip())),
         };
         let port = EndpointPort { name: name.clone(), proto, port: to.port() };
         if !endpoint.ports.contains(&port) {

@@ -24,7 +24,7 @@ use inside::{Inside, Waiting};
 use oracle::{Answer, Oracle};
 use question::Pass;
 pub use survey::{OvsSurvey, survey_ovs};
-use tracer_common::{Event, PassSection, Source};
+use tracer_common::{EventHeader, EventSource, OvsKeySection};
 use tracer_model::{
     bounded_map::BoundedMap,
     decision::Engine,
@@ -50,7 +50,7 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
         module: Some("openvswitch"),
         is_described: |kernel| kernel.describes_ovs,
         hides: "Open vSwitch's upcalls",
-        sources: &[Source::Upcall],
+        sources: &[EventSource::Upcall],
     },
     Tracepoint {
         name: "ovs_do_execute_action",
@@ -58,7 +58,7 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
         module: Some("openvswitch"),
         is_described: |kernel| kernel.describes_ovs,
         hides: "Open vSwitch's conntrack zones, and the flows that come after conntrack",
-        sources: &[Source::Recirculation],
+        sources: &[EventSource::Recirculation],
     },
 ];
 
@@ -72,7 +72,7 @@ const WITHHOLD_FOR: Duration = Duration::from_secs(2);
 /// What the event of the packet at hand says beyond its observation.
 #[derive(Default)]
 struct Extras {
-    section: PassSection,
+    section: OvsKeySection,
     entry: Option<CtEntry>,
     is_tagged: bool,
 }
@@ -169,10 +169,10 @@ fn needs_explaining(dropped: &Dropped) -> bool {
 impl Collector for Ovs {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
         Some(Decoded::Packet(match event.source {
-            Source::Upcall => {
-                Point::Upcall { is_miss: event.section::<PassSection>()?.is_by_action == 0 }
+            EventSource::Upcall => {
+                Point::Upcall { is_miss: event.section::<OvsKeySection>()?.is_by_action == 0 }
             }
-            Source::Recirculation => Point::Recirculation,
+            EventSource::Recirculation => Point::Recirculation,
             _ => return None,
         }))
     }
@@ -185,7 +185,7 @@ impl Collector for Ovs {
         }
         let at = &mut observation.context;
         let entry = at.tracking.entry().copied();
-        let section = if let Source::Upcall | Source::Recirculation = event.source {
+        let section = if let EventSource::Upcall | EventSource::Recirculation = event.source {
             event.section()
         } else {
             None
@@ -193,7 +193,7 @@ impl Collector for Ovs {
         self.extras = Extras {
             section: section.unwrap_or_default(),
             entry,
-            is_tagged: event.has(Event::TAGGED),
+            is_tagged: event.has(EventHeader::TAGGED),
         };
         if facts.comes_from_ovs(at) {
             at.tracking = match entry.filter(CtEntry::translates) {

@@ -152,21 +152,21 @@ fn hinted(
     north: &mut Connection,
     table: (&str, &str),
     any_of: &[Value],
-    hints: &[u32],
+    prefilter: &[u32],
 ) -> io::Result<Option<Uuid>> {
-    if hints.is_empty() {
+    if prefilter.is_empty() {
         return Ok(None);
     }
     let all = north.select::<Identified>(table, any_of, &["_uuid"])?;
-    Ok(hints
+    Ok(prefilter
         .iter()
         .find_map(|&hint| all.iter().find(|row| row.uuid.prefix() == Some(hint)))
         .map(|row| row.uuid.clone()))
 }
 
-fn acl(north: &mut Connection, hints: &[u32]) -> io::Result<Option<Acl>> {
+fn acl(north: &mut Connection, prefilter: &[u32]) -> io::Result<Option<Acl>> {
     let denying = ["drop", "reject"].map(|action| json!(["action", "==", action]));
-    let Some(uuid) = hinted(north, ACLS, &denying, hints)? else { return Ok(None) };
+    let Some(uuid) = hinted(north, ACLS, &denying, prefilter)? else { return Ok(None) };
     let rows = north.select::<AclRow>(
         ACLS,
         &[uuid.condition()],
@@ -206,8 +206,8 @@ fn empty_load_balancer(
     called: Endpoint,
 ) -> io::Result<Option<LoadBalancer>> {
     let is_balancing = flow.stage().ends_with("_lb") || flow.stage().ends_with("_dnat");
-    let hints = Vec::from_iter(flow.hint().filter(|_| is_balancing));
-    let Some(uuid) = hinted(north, LOAD_BALANCERS, &[], &hints)? else { return Ok(None) };
+    let prefilter = Vec::from_iter(flow.hint().filter(|_| is_balancing));
+    let Some(uuid) = hinted(north, LOAD_BALANCERS, &[], &prefilter)? else { return Ok(None) };
     let all = addresses(north, &[uuid.condition()])?;
     Ok(all.into_iter().find(|(it, is_empty)| *is_empty && it.address == called).map(|(it, _)| it))
 }

@@ -4,7 +4,7 @@
 
 use std::fmt::Write;
 
-use tracer_common::PassSection;
+use tracer_common::OvsKeySection;
 use tracer_model::{
     net::{Endpoint, IfIndex, Proto, Tuple},
     packet::{Fragment, Headers, Ip, Transport, TunnelHeader, TunnelKind},
@@ -21,7 +21,7 @@ const INVALID: u16 = 0x10;
 #[derive(Clone)]
 pub(super) struct Pass {
     pub observation: Observation,
-    pub section: PassSection,
+    pub section: OvsKeySection,
     /// Its conntrack entry, whether or not that translates it.
     pub entry: Option<CtEntry>,
     /// For a packet's first pass after a tunnel, the part of its key that says so.
@@ -69,7 +69,7 @@ impl Pass {
     /// `None` for a packet that is not known well enough.
     pub(super) fn key(&self) -> Option<String> {
         let Observation { context, bytes, .. } = &self.observation;
-        let PassSection { recirculation, hash, ct_state, ct_zone, ct_mark, ct_label, .. } =
+        let OvsKeySection { recirculation, hash, ct_state, ct_zone, ct_mark, ct_label, .. } =
             self.section;
         let mut key = format!(
             "recirc_id({recirculation:#x}),dp_hash({hash:#x}),skb_mark({:#x})",

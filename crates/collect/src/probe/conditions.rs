@@ -11,7 +11,7 @@ use aya::{
     maps::{self, Array, LpmTrie, MapData, lpm_trie},
 };
 use ipnet::IpNet;
-use tracer_common::{Address, Hints, Key, ProbeConfig, Role, stacked_key};
+use tracer_common::{Address, ConditionKey, ConditionKind, Prefilter, ProbeConfig, stacked_key};
 use tracer_model::{
     cluster::{Directory, ResolvedTargets, Selector},
     facts::Facts,
@@ -23,11 +23,11 @@ use zerocopy::{FromZeros, transmute};
 
 use super::programs::take_map;
 
-type KeyBytes = [u8; size_of::<Key>()];
-type HintBytes = [u8; size_of::<Hints>()];
+type KeyBytes = [u8; size_of::<ConditionKey>()];
+type HintBytes = [u8; size_of::<Prefilter>()];
 
 /// A key, and how many of its bits count.
-type Condition = (Key, u32);
+type Condition = (ConditionKey, u32);
 
 pub(super) fn flags(filter: &Filter) -> u16 {
     let Filter { only, except, .. } = filter;
@@ -47,7 +47,7 @@ pub(super) fn flags(filter: &Filter) -> u16 {
 
 pub(crate) struct Conditions {
     trie: LpmTrie<MapData, KeyBytes, u8>,
-    hints: Array<MapData, HintBytes>,
+    prefilter: Array<MapData, HintBytes>,
     stacked: maps::HashMap<MapData, u64, u32>,
     written: HashSet<Condition>,
     filter: Filter,
@@ -79,7 +79,7 @@ impl Conditions {
         let mut map = |name| take_map(ebpf, name);
         Ok(Self {
             trie: map("CONDITIONS")?.try_into()?,
-            hints: map(".bss.hints")?.try_into()?,
+            prefilter: map(".bss.prefilter")?.try_into()?,
             stacked: map("STACKED")?.try_into()?,
             written: HashSet::new(),
             filter: filter.cloned().unwrap_or_default(),
@@ -178,12 +178,19 @@ impl Conditions {
         literal.chain(named.copied()).flat_map(nets).collect()
     }
 
-    fn conditions(&self, lists: &Lists, [src, dst, port, proto]: [Role; 4]) -> Vec<Condition> {
+    fn conditions(
+        &self,
+        lists: &Lists,
+        [src, dst, port, proto]: [ConditionKind; 4],
+    ) -> Vec<Condition> {
         let mut all = Vec::new();
         all.extend(Host::nets(&lists.src, &self.named).map(|net| network(src, 0, net)));
         all.extend(Host::nets(&lists.dst, &self.named).map(|net| network(dst, 0, net)));
         for (first, bits) in lists.ports.iter().flat_map(|ports| ports.prefixes()) {
-            all.push((Key::new(port, 0, Key::port_address(first.to_be())), Key::FIXED_BITS + bits));
+            all.push((
+                ConditionKey::new(port, 0, ConditionKey::port_address(first.to_be())),
+                ConditionKey::FIXED_BITS + bits,
+            ));
         }
         all.extend(lists.protos.iter().map(|it| number(proto, it.0.into())));
         all
@@ -194,37 +201,49 @@ impl Conditions {
         let mut wanted: HashSet<Condition> = HashSet::new();
         wanted.extend(targets.iter().map(|&(net, selector)| match selector.port {
             Some(port) => network(
-                Role::TargetPort,
-                Key::port_number(port.to_be(), selector.proto.unwrap_or(0)),
+                ConditionKind::TargetPort,
+                ConditionKey::port_number(port.to_be(), selector.proto.unwrap_or(0)),
                 net,
             ),
-            None => network(Role::Target, 0, net),
+            None => network(ConditionKind::Target, 0, net),
         }));
-        wanted
-            .extend(self.conditions(&filter.only, [Role::Src, Role::Dst, Role::Port, Role::Proto]));
-        let exceptions = [Role::ExceptSrc, Role::ExceptDst, Role::ExceptPort, Role::ExceptProto];
+        wanted.extend(self.conditions(
+            &filter.only,
+            [ConditionKind::Src, ConditionKind::Dst, ConditionKind::Port, ConditionKind::Proto],
+        ));
+        let exceptions = [
+            ConditionKind::ExceptSrc,
+            ConditionKind::ExceptDst,
+            ConditionKind::ExceptPort,
+            ConditionKind::ExceptProto,
+        ];
         wanted.extend(self.conditions(&filter.except, exceptions));
-        wanted.extend(self.node.chosen_links.iter().map(|&index| number(Role::Interface, index)));
-        wanted.extend(self.node.pod_links.iter().map(|&index| number(Role::PodLink, index)));
-        wanted.extend(self.node.inner_links.iter().map(|&index| number(Role::InnerLink, index)));
+        wanted.extend(
+            self.node.chosen_links.iter().map(|&index| number(ConditionKind::Interface, index)),
+        );
+        wanted
+            .extend(self.node.pod_links.iter().map(|&index| number(ConditionKind::PodLink, index)));
+        wanted.extend(
+            self.node.inner_links.iter().map(|&index| number(ConditionKind::InnerLink, index)),
+        );
 
-        let mut hints = Hints::new_zeroed();
-        hints.features = self.features;
+        let mut prefilter = Prefilter::new_zeroed();
+        prefilter.features = self.features;
         let watched = [
-            (Role::TappedLink, Hints::TAPPED, &self.node.tapped_links),
-            (Role::NetkitLink, Hints::NETKIT, &self.node.netkit_links),
+            (ConditionKind::TappedLink, Prefilter::TAPPED, &self.node.tapped_links),
+            (ConditionKind::NetkitLink, Prefilter::NETKIT, &self.node.netkit_links),
         ];
         for (role, feature, links) in watched {
             wanted.extend(links.iter().map(|&index| number(role, index)));
-            hints.features |= if links.is_empty() { 0 } else { feature };
+            prefilter.features |= if links.is_empty() { 0 } else { feature };
         }
         for &bridge in &self.node.bridges {
-            Hints::set(&mut hints.bridges, bridge as u16);
+            Prefilter::set(&mut prefilter.bridges, bridge as u16);
         }
         for &(port, is_geneve) in &self.node.tunnel_ports {
-            Hints::set(&mut hints.tunnel_ports, port.to_be());
+            Prefilter::set(&mut prefilter.tunnel_ports, port.to_be());
             if is_geneve {
-                Hints::set(&mut hints.geneve_ports, port.to_be());
+                Prefilter::set(&mut prefilter.geneve_ports, port.to_be());
             }
         }
         // Any one list that a packet has to meet will do for turning packets away.
@@ -235,7 +254,7 @@ impl Conditions {
             _ => targets.iter().map(|(net, _)| *net).collect(),
         };
         for index in narrowest.into_iter().flat_map(last_two_bytes) {
-            Hints::set(&mut hints.addresses, index.to_be());
+            Prefilter::set(&mut prefilter.addresses, index.to_be());
         }
 
         let key = |&(key, bits): &Condition| lpm_trie::Key::<KeyBytes>::new(bits, transmute!(key));
@@ -244,8 +263,8 @@ impl Conditions {
                 .insert(&key(condition), 1, 0)
                 .context("cannot add to the filter; give fewer targets")?;
         }
-        let hints: HintBytes = transmute!(hints);
-        self.hints.set(0, hints, 0)?;
+        let prefilter: HintBytes = transmute!(prefilter);
+        self.prefilter.set(0, prefilter, 0)?;
         for condition in self.written.difference(&wanted) {
             self.trie.remove(&key(condition))?;
         }
@@ -262,13 +281,13 @@ fn tunnel_port(kind: &LinkKind) -> Option<(u16, bool)> {
     }
 }
 
-fn network(role: Role, number: u32, net: IpNet) -> Condition {
+fn network(role: ConditionKind, number: u32, net: IpNet) -> Condition {
     let host_bits = u32::from(net.max_prefix_len() - net.prefix_len());
-    (Key::new(role, number, net.network().into()), Key::BITS - host_bits)
+    (ConditionKey::new(role, number, net.network().into()), ConditionKey::BITS - host_bits)
 }
 
-fn number(role: Role, number: u32) -> Condition {
-    (Key::new(role, number, Address::default()), Key::BITS)
+fn number(role: ConditionKind, number: u32) -> Condition {
+    (ConditionKey::new(role, number, Address::default()), ConditionKey::BITS)
 }
 
 /// Every value that the last two bytes of a network's addresses have.

@@ -1,7 +1,7 @@
-//! Turns a pcap expression's classic program into extended BPF, and writes that into the probes' [`Room`].
+//! Turns a pcap expression's classic program into extended BPF, and writes that into the probes' [`ExpressionSlot`].
 
 use anyhow::{Context, Result, ensure};
-use tracer_common::Room;
+use tracer_common::ExpressionSlot;
 use tracer_model::filter::{Expression, Instruction, Operand, Operation, Operator, UsageError};
 
 use super::instruction::*;
@@ -45,21 +45,21 @@ struct Assembler {
 
 /// The probes' object, with the expression in both of its places.
 pub(super) fn insert(object: &mut [u8], expression: &Expression) -> Result<()> {
-    for mark in [Room::IN_CONTEXT, Room::IN_MEMORY] {
+    for mark in [ExpressionSlot::IN_CONTEXT, ExpressionSlot::IN_MEMORY] {
         let code = translate(&expression.program, mark)
             .context("libpcap made a jump that leads nowhere")?;
         let filler = encode(ALU64 | MOVE, RESULT, RESULT, 0, mark);
         ensure!(
-            code.len() + 2 <= Room::INSTRUCTIONS,
+            code.len() + 2 <= ExpressionSlot::INSTRUCTIONS,
             UsageError("the expression is too long for the probes; give its addresses as targets, and its ports with --port".to_owned())
         );
         // The verifier refuses code that nothing leads to, and removes code that a constant test passes over.
-        let unused = Room::INSTRUCTIONS - code.len() - 2;
+        let unused = ExpressionSlot::INSTRUCTIONS - code.len() - 2;
         let mut room = vec![encode(ALU64 | MOVE, RESULT, RESULT, 0, 0)];
         room.push(encode(JUMP | IF_ZERO, RESULT, RESULT, unused as i16, 0));
         room.extend(std::iter::repeat_n(filler, unused).chain(code));
         let at = object.windows(BYTES).position(|bytes| bytes == filler);
-        let place = at.and_then(|at| object.get_mut(at..at + Room::INSTRUCTIONS * BYTES));
+        let place = at.and_then(|at| object.get_mut(at..at + ExpressionSlot::INSTRUCTIONS * BYTES));
         place
             .context("the probes have no room for an expression")?
             .copy_from_slice(room.as_flattened());
@@ -159,7 +159,7 @@ impl Assembler {
         if is_indexed {
             self.put(ALU64 | Operator::Add as u8, at, Value::In(INDEX));
         }
-        let skb = if mark == Room::IN_CONTEXT {
+        let skb = if mark == ExpressionSlot::IN_CONTEXT {
             // This helper knows where the packet ends, and takes an offset of 32 bits.
             self.fail_if(JUMP | IF_GREATER, at, Value::Constant(u16::MAX.into()));
             self.put(ALU64 | MOVE, first, Value::In(SOURCE));
@@ -176,7 +176,8 @@ impl Assembler {
             first
         };
         self.sum(skb, FRAME, Value::Constant(i32::from(READ).cast_unsigned()));
-        let helper = if mark == Room::IN_CONTEXT { SKB_LOAD_BYTES } else { PROBE_READ_KERNEL };
+        let helper =
+            if mark == ExpressionSlot::IN_CONTEXT { SKB_LOAD_BYTES } else { PROBE_READ_KERNEL };
         self.put(CALL, RESULT, Value::Constant(helper));
         self.put(ALU64 | MOVE, first, Value::In(RESULT));
         self.fail_if(JUMP | IF_NOT_ZERO, first, Value::Constant(0));

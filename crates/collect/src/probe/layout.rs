@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 use tracer_common::{
-    ABSENT, CallLayout, FlowLayout, HookLayout, Layout, ModuleLayout, OvsLayout, Place, RuleLayout,
+    ABSENT, ArgumentSource, CallLayout, FlowLayout, HookLayout, Layout, ModuleLayout, OvsLayout,
+    RuleLayout,
 };
 
 use super::{
@@ -135,8 +136,8 @@ fn rules(btf: &Btf) -> Option<RuleLayout> {
     let argument = |name| btf.parameter("__nft_trace_packet", name);
     let info = btf.structure("nft_traceinfo")?;
     let place = |name| match argument(name) {
-        Some(arg) => Some(Place { arg, field: ABSENT }),
-        None => Some(Place { arg: argument("info")?, field: info.field(name)?.offset() }),
+        Some(arg) => Some(ArgumentSource { arg, field: ABSENT }),
+        None => Some(ArgumentSource { arg: argument("info")?, field: info.field(name)?.offset() }),
     };
     let rule = btf.structure("nft_rule_dp").or_else(|| btf.structure("nft_rule"))?;
     let handle = rule.field("handle")?;

@@ -13,7 +13,7 @@ use aya::{
     programs::ProgramFd,
 };
 use bytes::Bytes;
-use tracer_common::Counters;
+use tracer_common::ProbeCounters;
 use tracer_model::record::{LossCause, WatchCounters};
 use zerocopy::transmute;
 
@@ -69,7 +69,7 @@ impl Programs {
 
 pub(crate) struct Reader {
     ring: RingBuf<MapData>,
-    counters: PerCpuArray<MapData, [u8; size_of::<Counters>()]>,
+    counters: PerCpuArray<MapData, [u8; size_of::<ProbeCounters>()]>,
     programs: Programs,
     reported: [u64; 3],
     pub offered: u64,
@@ -119,8 +119,8 @@ impl Reader {
     /// What has been lost since the last call. Asking after missed probes takes a system call for each.
     pub(crate) fn losses(&mut self, with_missed: bool) -> Result<Vec<(LossCause, u64)>> {
         let cpus = self.counters.get(&0, 0).context("cannot read the probes' counters")?;
-        let cpus: Vec<Counters> = cpus.iter().map(|&bytes| transmute!(bytes)).collect();
-        let total = |part: fn(&Counters) -> u64| cpus.iter().map(part).sum::<u64>();
+        let cpus: Vec<ProbeCounters> = cpus.iter().map(|&bytes| transmute!(bytes)).collect();
+        let total = |part: fn(&ProbeCounters) -> u64| cpus.iter().map(part).sum::<u64>();
         self.offered = total(|cpu| cpu.offered.iter().sum());
         self.tally = WatchCounters {
             packets: total(|cpu| cpu.packets),

@@ -1,6 +1,6 @@
 //! How a source describes a kprobe or a tracepoint: where it sits, what it needs, and what is hidden without it.
 
-use tracer_common::Source;
+use tracer_common::EventSource;
 
 use super::layout::Kernel;
 
@@ -14,7 +14,7 @@ pub(crate) struct Kprobe {
     /// It sits on the function that nftables calls for packets that it traces.
     pub names_rules: bool,
     pub hides: &'static str,
-    pub sources: &'static [Source],
+    pub sources: &'static [EventSource],
 }
 
 pub(crate) struct Tracepoint {
@@ -23,7 +23,7 @@ pub(crate) struct Tracepoint {
     pub module: Option<&'static str>,
     pub is_described: fn(&Kernel) -> bool,
     pub hides: &'static str,
-    pub sources: &'static [Source],
+    pub sources: &'static [EventSource],
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +47,7 @@ impl Probe {
         }
     }
 
-    pub(crate) fn sources(self) -> &'static [Source] {
+    pub(crate) fn sources(self) -> &'static [EventSource] {
         match self {
             Self::Kprobe(kprobe) => kprobe.sources,
             Self::Tracepoint(tracepoint) => tracepoint.sources,

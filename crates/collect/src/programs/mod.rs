@@ -18,7 +18,7 @@ pub(crate) use attached::Reader;
 use rustc_hash::FxHashMap;
 use services::{ServiceMap, ServiceMaps};
 pub use survey::{ProgramSurvey, survey_programs};
-use tracer_common::{ArrivalSection, DropSection, Source};
+use tracer_common::{ArrivalSection, DropSection, EventSource};
 use tracer_model::{
     bounded_map::BoundedMap,
     facts::Facts,
@@ -50,14 +50,14 @@ pub(crate) const VETH_PEER: Kprobe = Kprobe {
     is_described: |_| true,
     names_rules: false,
     hides: PEER_REDIRECTS,
-    sources: &[Source::VethPeer],
+    sources: &[EventSource::VethPeer],
 };
 
 pub(crate) const NETKIT_PEER: Kprobe = Kprobe {
     function: "netkit_peer_dev",
     program: "viptrace_netkit",
     module: Some("netkit"),
-    sources: &[Source::NetkitPeer],
+    sources: &[EventSource::NetkitPeer],
     ..VETH_PEER
 };
 
@@ -157,7 +157,7 @@ impl Collector for Programs {
     }
 
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
-        if event.source != Source::Arrival {
+        if event.source != EventSource::Arrival {
             return None;
         }
         let section: ArrivalSection = event.section()?;

@@ -1,7 +1,7 @@
 //! From the API's objects to facts.
 
 use tracer_model::cluster::{
-    Endpoint, EndpointPort, Node, ObjectName, Origin, Pod, PortRef, Service, ServicePort,
+    EndpointPort, Node, ObjectName, Origin, Pod, PortRef, Service, ServiceEndpoint, ServicePort,
 };
 
 use super::wire::{self, IntOrString, Object};
@@ -66,7 +66,7 @@ fn number(port: i64) -> Option<u16> {
 }
 
 /// In order of address. An endpoint is in two slices while it moves from one to the other.
-fn endpoints<'a>(slices: impl IntoIterator<Item = &'a wire::Slice>) -> Vec<Endpoint> {
+fn endpoints<'a>(slices: impl IntoIterator<Item = &'a wire::Slice>) -> Vec<ServiceEndpoint> {
     let mut all = Vec::new();
     for slice in slices {
         let ports: Vec<_> = slice.ports.iter().filter_map(endpoint_port).collect();
@@ -77,7 +77,7 @@ fn endpoints<'a>(slices: impl IntoIterator<Item = &'a wire::Slice>) -> Vec<Endpo
                     &it.name,
                 )
             });
-            Some(Endpoint {
+            Some(ServiceEndpoint {
                 // The API gives the addresses after the first no meaning.
                 address: endpoint.addresses.first()?.parse().ok()?,
                 ports: ports.clone(),

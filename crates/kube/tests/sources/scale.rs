@@ -5,7 +5,7 @@
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
-use tracer_model::cluster::{Endpoint, Service};
+use tracer_model::cluster::{Service, ServiceEndpoint};
 use viptrace_cluster_lab::{
     User,
     objects::{pod, running, service},
@@ -63,7 +63,7 @@ fn trace(count: u32, kubeconfig: std::path::PathBuf) -> Result<()> {
     let last = count - 1;
     let offered = (0..last).map(|it| Service {
         endpoints: (0..3)
-            .map(|own| Endpoint::new(nth([10, 200, 0, 0], 3 * it + own).into()))
+            .map(|own| ServiceEndpoint::new(nth([10, 200, 0, 0], 3 * it + own).into()))
             .collect(),
         ..from_rules(&format!("service-{it:05}"), &vip(it), None)
     });

@@ -84,7 +84,7 @@ pub struct Service {
     pub internal_local: bool,
     /// `externalTrafficPolicy: Local`.
     pub external_local: bool,
-    pub endpoints: Vec<Endpoint>,
+    pub endpoints: Vec<ServiceEndpoint>,
     pub origin: Origin,
 }
 
@@ -138,7 +138,7 @@ impl fmt::Display for PortRef {
 
 /// One address behind a service. A dual-stack pod is two endpoints.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Endpoint {
+pub struct ServiceEndpoint {
     pub address: IpAddr,
     pub ports: Vec<EndpointPort>,
     pub ready: bool,
@@ -147,7 +147,7 @@ pub struct Endpoint {
     pub hostname: Option<String>,
 }
 
-impl Endpoint {
+impl ServiceEndpoint {
     /// A ready endpoint of which only the address is known.
     pub fn new(address: IpAddr) -> Self {
         Self { address, ports: Vec::new(), ready: true, pod: None, node: None, hostname: None }

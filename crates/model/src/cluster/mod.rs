@@ -9,7 +9,7 @@ mod target;
 
 pub use directory::{Directory, ResolvedTargets, Selector, Unresolved, nearest::Nearest};
 pub use fact::{
-    ClusterFact, Endpoint, EndpointPort, Node, ObjectName, Origin, Pod, PortRef, Service,
+    ClusterFact, EndpointPort, Node, ObjectName, Origin, Pod, PortRef, Service, ServiceEndpoint,
     ServicePort,
 };
 pub use target::{

@@ -45,7 +45,7 @@ pub enum Cause {
     NoEndpoints {
         service: String,
         shown_by: EmptyService,
-        endpoints: Vec<cluster::Endpoint>,
+        endpoints: Vec<cluster::ServiceEndpoint>,
         /// The IPVS service that would take the call, were the rule not in its way.
         shadows: Option<VirtualService>,
         /// The policy that is `Local`, and keeps the caller from the endpoints on other nodes.

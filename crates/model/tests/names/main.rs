@@ -7,7 +7,7 @@ mod target;
 use std::net::IpAddr;
 
 use tracer_model::cluster::{
-    ClusterFact, Directory, Endpoint, EndpointPort, Node, ObjectName, Origin, Pod, Service,
+    ClusterFact, Directory, EndpointPort, Node, ObjectName, Origin, Pod, Service, ServiceEndpoint,
     ServicePort,
 };
 
@@ -40,10 +40,10 @@ fn service(text: &str, addresses: &[&str], ports: &[ServicePort]) -> Service {
 }
 
 fn headless(text: &str, members: &[(&str, &str)]) -> Service {
-    let endpoint = |(host, address): &(&str, &str)| Endpoint {
+    let endpoint = |(host, address): &(&str, &str)| ServiceEndpoint {
         hostname: Some((*host).into()),
         ports: vec![EndpointPort { name: Some("sql".into()), proto: TCP, port: 15432 }],
-        ..Endpoint::new(ip(address))
+        ..ServiceEndpoint::new(ip(address))
     };
     Service {
         headless: true,

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use serde::Serialize;
-use tracer_analysis::{Backend, BackendPath};
+use tracer_analysis::{BackendPath, BackendStats};
 use tracer_model::facts::Facts;
 
 use super::{Excerpt, clip, ends::Party};
@@ -30,7 +30,7 @@ pub(super) struct Row {
 }
 
 /// The services with failures come first.
-pub(super) fn rows(backends: &[Backend], facts: &Facts) -> Excerpt<Row> {
+pub(super) fn rows(backends: &[BackendStats], facts: &Facts) -> Excerpt<Row> {
     let mut all: Vec<_> = backends.iter().collect();
     all.sort_by_key(|row| Reverse((row.failed, row.attempts())));
     let Excerpt { mut shown, more } = Excerpt::first(MAX_ROWS, all);
@@ -39,7 +39,7 @@ pub(super) fn rows(backends: &[Backend], facts: &Facts) -> Excerpt<Row> {
     Excerpt { shown: shown.into_iter().map(|it| row(it, facts)).collect(), more }
 }
 
-fn row(row: &Backend, facts: &Facts) -> Row {
+fn row(row: &BackendStats, facts: &Facts) -> Row {
     Row {
         service: Party::new(row.service, facts),
         backend: (row.backend != row.service).then(|| Party::new(row.backend, facts)),

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use tracer_analysis::{Backend, Summary};
+use tracer_analysis::{BackendStats, Summary};
 use tracer_model::{facts::Facts, finding::Severity, net::Endpoint, record::WatchCounters};
 
 use super::{
@@ -77,7 +77,7 @@ pub(super) fn write(
 }
 
 fn table(page: &mut Page<impl Write>, summary: &Summary, facts: &Facts) -> io::Result<()> {
-    let mut rows: Vec<&Backend> = summary.backends.iter().collect();
+    let mut rows: Vec<&BackendStats> = summary.backends.iter().collect();
     let left_out = rows.len().saturating_sub(MAX_ROWS);
     rows.sort_by_key(|row| std::cmp::Reverse((row.failed, row.attempts())));
     rows.truncate(MAX_ROWS);
@@ -119,7 +119,7 @@ fn table(page: &mut Page<impl Write>, summary: &Summary, facts: &Facts) -> io::R
 }
 
 /// What a row has beyond its columns, for which a terminal is too narrow.
-fn details(row: &Backend) -> String {
+fn details(row: &BackendStats) -> String {
     let mut parts = Vec::from_iter(
         response_times(row).map(|times| format!("first byte {times} (median / p99 / max)")),
     );

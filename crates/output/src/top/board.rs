@@ -7,7 +7,7 @@ use std::{
 };
 
 use jiff::tz::TimeZone;
-use tracer_analysis::{Backend, Counts, Output, Summary, TargetChange, TracedPacket};
+use tracer_analysis::{BackendStats, Counts, Output, Summary, TargetChange, TracedPacket};
 use tracer_model::{
     facts::Facts,
     finding::{Finding, FindingId, FlowId},
@@ -27,7 +27,7 @@ use crate::{
 
 #[derive(Clone)]
 pub(super) struct Row {
-    pub counts: Backend,
+    pub counts: BackendStats,
     /// These are as they are shown.
     pub service: String,
     pub backend: String,

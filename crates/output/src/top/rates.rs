@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use tracer_analysis::Backend;
+use tracer_analysis::BackendStats;
 use tracer_model::time::Time;
 
 const WINDOW: Duration = Duration::from_secs(5);
@@ -23,7 +23,7 @@ impl Rates {
         Self(VecDeque::from([Reading { time, attempts: 0, failed: 0 }]))
     }
 
-    pub(super) fn read(&mut self, time: Time, row: &Backend) {
+    pub(super) fn read(&mut self, time: Time, row: &BackendStats) {
         self.0.push_back(Reading { time, attempts: row.attempts(), failed: row.failed });
         while self.0.len() > 2 && time.since(self.0[1].time) >= WINDOW {
             self.0.pop_front();

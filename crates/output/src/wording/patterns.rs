@@ -1,6 +1,6 @@
 //! The words of the backend table, and what a finding's flows show together with others.
 
-use tracer_analysis::{Backend, Summary};
+use tracer_analysis::{BackendStats, Summary};
 use tracer_model::finding::{
     BackendPlace, Counterevidence, Delayer, Pattern, Premise, Probing, SlowBackend,
 };
@@ -81,11 +81,11 @@ fn slow(SlowBackend { service, backend, took, others_took, spent_in }: &SlowBack
 }
 
 /// The median, the 99th percentile and the maximum.
-pub(crate) fn response_times(row: &Backend) -> Option<String> {
+pub(crate) fn response_times(row: &BackendStats) -> Option<String> {
     let times = row.responses.times()?;
     Some([times.median, times.p99, times.max].map(|took| duration(took).to_string()).join(" / "))
 }
 
-pub(crate) fn response_codes(row: &Backend) -> String {
+pub(crate) fn response_codes(row: &BackendStats) -> String {
     list(row.dns.iter().map(|(rcode, count)| format!("{count} {rcode}")))
 }

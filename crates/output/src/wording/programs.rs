@@ -181,7 +181,7 @@ pub(super) fn empty_entry<'a>(
 pub(super) fn lagging_entry<'a>(
     draft: Draft<'a>,
     mapped: &MappedService,
-    ready: &[&cluster::Endpoint],
+    ready: &[&cluster::ServiceEndpoint],
 ) -> Draft<'a> {
     let (service, product) = (&draft.witness.service, mapped.product);
     draft

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use tracer_model::{
-    cluster::{Endpoint, ObjectName, ServicePort},
+    cluster::{ObjectName, ServiceEndpoint, ServicePort},
     finding::EmptyService,
     named::{NamedLink, NamedNode},
     net::{Direction, Proto},
@@ -23,7 +23,7 @@ pub(super) fn no_endpoints<'a>(
     draft: Draft<'a>,
     service: &str,
     shown_by: &EmptyService,
-    endpoints: &[Endpoint],
+    endpoints: &[ServiceEndpoint],
     local_policy: Option<TrafficPolicy>,
 ) -> Draft<'a> {
     let draft = match shown_by {
@@ -83,7 +83,7 @@ fn no_local_endpoints<'a>(
     draft: Draft<'a>,
     service: &str,
     policy: Option<TrafficPolicy>,
-    ready: &[&Endpoint],
+    ready: &[&ServiceEndpoint],
 ) -> Draft<'a> {
     let nodes: BTreeSet<_> = ready.iter().filter_map(|it| it.node.as_ref()).collect();
     let draft = draft

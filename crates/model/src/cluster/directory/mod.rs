@@ -101,7 +101,7 @@ impl Directory {
     pub fn pod_name_at(&self, address: IpAddr) -> Option<&ObjectName> {
         let address = address.to_canonical();
         self.pod_at(address).map(|pod| &pod.name).or_else(|| {
-            let service = self.services.claiming(&Key::Endpoint(address)).next()?;
+            let service = self.services.claiming(&Key::ServiceEndpoint(address)).next()?;
             let name = service.endpoints.iter().find(|it| it.address == address)?.pod.as_ref()?;
             // A pod that is known, and not at this address, has moved or is on the host's network.
             (self.pod(name).is_none() && self.node_at(address).is_none()).then_some(name)

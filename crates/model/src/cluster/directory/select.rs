@@ -10,7 +10,9 @@ use super::{
     nearest::Nearest,
     table::{Object, Table},
 };
-use crate::cluster::{Endpoint, ObjectName, Pod, PortRef, Query, Service, ServicePort, Target};
+use crate::cluster::{
+    ObjectName, Pod, PortRef, Query, Service, ServiceEndpoint, ServicePort, Target,
+};
 
 /// One end of the traffic to trace. A field that is `None` matches anything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -114,7 +116,7 @@ impl Directory {
     fn select_endpoints<'a>(
         &self,
         service: &Service,
-        endpoints: impl Iterator<Item = &'a Endpoint>,
+        endpoints: impl Iterator<Item = &'a ServiceEndpoint>,
         wanted: Option<&PortRef>,
     ) -> Result<Vec<Selector>, Unresolved> {
         let name = match wanted {
@@ -216,7 +218,7 @@ fn ports_of<'a>(
 }
 
 /// Cluster DNS calls an endpoint by its hostname, or else by its address with dashes.
-fn is_called(endpoint: &Endpoint, host: &str) -> bool {
+fn is_called(endpoint: &ServiceEndpoint, host: &str) -> bool {
     endpoint.hostname.as_deref() == Some(host)
         || endpoint.pod.as_ref().is_some_and(|pod| pod.name == host)
         || crate::cluster::target::dashed_address(host) == Some(endpoint.address)

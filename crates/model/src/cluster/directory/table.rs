@@ -15,7 +15,7 @@ pub(super) enum Key {
         proto: u8,
     },
     /// The address of an endpoint whose pod is named.
-    Endpoint(IpAddr),
+    ServiceEndpoint(IpAddr),
 }
 
 pub(super) trait Object: Clone {
@@ -164,7 +164,7 @@ impl Object for Service {
             .iter()
             .filter_map(|port| Some(Key::NodePort { port: port.node_port?, proto: port.proto }));
         let named = self.endpoints.iter().filter(|endpoint| endpoint.pod.is_some());
-        let endpoints = named.map(|endpoint| Key::Endpoint(endpoint.address));
+        let endpoints = named.map(|endpoint| Key::ServiceEndpoint(endpoint.address));
         self.addresses
             .iter()
             .copied()

@@ -10,7 +10,7 @@ use tracer_model::{net::Endpoint, record::WatchCounters};
 
 /// Clones share their state.
 #[derive(Clone, Default)]
-pub struct Sidelines(Arc<State>);
+pub struct TraceHandle(Arc<State>);
 
 #[derive(Default)]
 struct State {
@@ -19,7 +19,7 @@ struct State {
     cluster: OnceLock<Cluster>,
 }
 
-impl Sidelines {
+impl TraceHandle {
     /// What a watch has counted in the kernel, as of the last tick.
     pub fn tally(&self) -> WatchCounters {
         *self.0.tally.lock().unwrap_or_else(PoisonError::into_inner)

@@ -57,17 +57,17 @@ prop_compose! {
     fn observation()(
         [packet, point, nat] in [(); 3].map(|()| prop::sample::select(real_observations().collect::<Vec<_>>())),
         ct_invalid in option::weighted(0.1, any::<String>()),
-        [time, buffer] in any::<[u64; 2]>(),
+        [time, skb] in any::<[u64; 2]>(),
         [link, in_link, route_link] in [(); 3].map(|()| prop_oneof![0..4u32, any::<u32>()].prop_map(IfIndex::new)),
         (mark, gso_size, length_kib) in any::<(u32, u16, u16)>(),
         macs in option::of(any::<[[u8; 6]; 2]>().prop_map(|[dst, src]| Macs { dst: Mac(dst), src: Mac(src) })),
         tracking in tracking(),
     ) -> Record {
         let point = ct_invalid.map_or(point.context.point.clone(), |words| Point::CtInvalid(words.into()));
-        let (time, buffer, inner_at, nat) = (Time(time), SkbId(buffer), packet.context.inner_at, nat.context.nat.clone());
+        let (time, skb, inner_at, nat) = (Time(time), SkbId(skb), packet.context.inner_at, nat.context.nat.clone());
         let context = Context {
             esp: None,
-            time, point, buffer, link, in_link, route_link, mark, macs, gso_size, length_kib, inner_at, tracking, nat,
+            time, point, skb, link, in_link, route_link, mark, macs, gso_size, length_kib, inner_at, tracking, nat,
         };
         Record::Observation(Observation::new(context, packet.bytes.clone()).expect("it was read before"))
     }

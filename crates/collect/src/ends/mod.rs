@@ -3,21 +3,21 @@
 //! Only calls have probes. The rest is read from a namespace when its packets give a reason to: `agenda`
 //! decides when, `namespace` finds and enters it, and `sockets`, `process` and `pod_netns` do the reading.
 
-mod agenda;
 mod call;
 mod namespace;
 mod pod_netns;
 mod process;
+mod scheduler;
 mod sockets;
 
 use std::{sync::Arc, time::Duration};
 
-use agenda::{Agenda, Look};
 use anyhow::Result;
 pub(crate) use call::{CALL_RESULT, HOOK_RESULT, ROUTE_LOOKUPS, TRACEPOINTS};
 pub(crate) use namespace::{Namespaces, is_gone};
 use process::Owners;
 use rustc_hash::FxHashMap;
+use scheduler::{Agenda, Look};
 use tracer_kube::Cluster;
 use tracer_model::{
     decision::Engine,

@@ -11,7 +11,7 @@ use tracer_model::{
 };
 use tracer_netfilter::{CtState, Dropper, Hook, Packet, Rulebook};
 
-use super::agenda::Question;
+use super::scheduler::Question;
 use crate::{links::Watch, sysctls};
 
 /// A pod with more than this is a router, and its routes are not kept.

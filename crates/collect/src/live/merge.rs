@@ -8,7 +8,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::pump::Message;
+use super::ring_reader::Message;
 use crate::{clock::Clock, collectors::Collectors, throttle::Urgency};
 
 /// How often the rules are read for a target's endpoints, when no packet calls for them.

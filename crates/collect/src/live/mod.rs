@@ -6,17 +6,17 @@
 //! that traffic can fill is bounded, so a slow consumer ends up filling the ring buffer, where the
 //! probes shed events and count them.
 
-mod control;
-mod demand;
+mod cluster;
+mod duty_cycle;
 mod handle;
 mod heap;
 mod merge;
-mod names;
-mod pump;
+mod node_monitor;
+mod on_demand;
 mod resolved_targets;
+mod ring_reader;
 mod signals;
-mod spell;
-mod watch;
+mod supervisor;
 
 use std::{
     io,
@@ -28,11 +28,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use control::Control;
-use demand::Demand;
+use duty_cycle::{RouteSpell, RuleSpell};
 pub use handle::TraceHandle;
 use merge::Merge;
-use spell::{RouteSpell, RuleSpell};
+use on_demand::Demand;
+use supervisor::Control;
 use tracer_model::{
     filter::{Filter, UsageError},
     record::{Fact, Record, Start},
@@ -151,12 +151,12 @@ pub fn trace(
         tracer.record(true)?;
     }
 
-    let (batches, from_pump) = pump::Queue::new();
+    let (batches, from_pump) = ring_reader::Queue::new();
     let (node_facts, from_node) = mpsc::sync_channel(QUEUED_FACTS);
     let (ended, cluster) = (control.ended(), control.cluster.clone());
     let spell = RuleSpell::default();
     let (trigger, handle) = (spell.trigger.clone(), request.handle.clone());
-    let watcher = watch::Watcher {
+    let watcher = node_monitor::Watcher {
         spell,
         watch,
         stacked,
@@ -168,7 +168,7 @@ pub fn trace(
         facts: node_facts,
     };
     thread::spawn(move || watcher.run());
-    thread::spawn(move || pump::run(reader, logger, clock, &ended, &batches, &handle));
+    thread::spawn(move || ring_reader::run(reader, logger, clock, &ended, &batches, &handle));
 
     let start = Start {
         time: clock.now(),

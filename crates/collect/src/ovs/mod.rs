@@ -4,25 +4,25 @@
 //! of while it is inside the switch. If it is dropped, or has not come out after a moment, `ovs-vswitchd` is
 //! asked what its flows do with the packet's last pass. A drop goes into the stream with that answer.
 
-mod asker;
+mod client;
 mod datapath;
-mod inside;
-mod oracle;
+mod flow_key;
+mod in_flight;
 mod ovn;
-mod question;
 mod rpc;
 mod sockets;
 mod survey;
 mod trace;
+mod worker;
 
 use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use inside::{Inside, Waiting};
-use oracle::{Answer, Oracle};
-use question::Pass;
+use client::{Answer, Oracle};
+use flow_key::Pass;
+use in_flight::{Inside, Waiting};
 pub use survey::{OvsSurvey, survey_ovs};
 use tracer_common::{EventHeader, EventSource, OvsKeySection};
 use tracer_model::{
@@ -207,7 +207,7 @@ impl Collector for Ovs {
         let Some(oracle) = &mut self.oracle else { return false };
         let at = &observation.context;
         if at.point == Point::Ingress
-            && let Some(key) = question::tunnel_key(observation)
+            && let Some(key) = flow_key::tunnel_key(observation)
         {
             self.tunnels.insert(observation.headers.fingerprint(), key);
         }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tracer_model::record::OvsDaemon;
 
-use super::{asker, datapath, ovn, sockets};
+use super::{datapath, ovn, sockets, worker};
 
 pub struct OvsSurvey {
     pub daemon: OvsDaemon,
@@ -28,7 +28,7 @@ struct Bridge {
 
 /// Only for a node that has a link of Open vSwitch's.
 pub fn survey_ovs() -> OvsSurvey {
-    let (daemon, greeting) = asker::ping();
+    let (daemon, greeting) = worker::ping();
     let statistics = datapath::statistics().ok();
     let bridges = sockets::ovs_database().and_then(|mut database| {
         database.select::<Bridge>(("Open_vSwitch", "Bridge"), &[], &["name", "ports"]).ok()

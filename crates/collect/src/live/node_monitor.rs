@@ -6,7 +6,7 @@ use anyhow::Result;
 use tracer_kube::Cluster;
 use tracer_model::{facts::changes_layout, record::Fact, time::Time};
 
-use super::{Attached, Notify, demand::Demand, spell::RuleSpell};
+use super::{Attached, Notify, duty_cycle::RuleSpell, on_demand::Demand};
 use crate::{clock::Clock, links::Watch, netns, stacked::Scan};
 
 /// How long it waits for a change before it looks for those that the kernel does not announce.

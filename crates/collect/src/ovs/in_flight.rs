@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 use tracer_model::{packet::Fingerprint, record::Observation, time::Time};
 
-use super::question::Pass;
+use super::flow_key::Pass;
 
 const MAX_PACKETS: usize = 4096;
 

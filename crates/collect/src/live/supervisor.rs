@@ -23,7 +23,7 @@ use tracer_model::{
 };
 
 use super::{
-    Attached, Notify, Request, names,
+    Attached, Notify, Request, cluster,
     signals::{Signals, relay_summary_requests},
 };
 use crate::clock::{Clock, cpu_time};
@@ -88,7 +88,7 @@ impl Control {
         let entered = runtime.enter();
         let mut signals = Signals::listen().context("cannot listen for signals")?;
         relay_summary_requests(request.handle.clone()).context("cannot listen for signals")?;
-        let cluster = names::start(request, node, &attached, &notify, on_fact);
+        let cluster = cluster::start(request, node, &attached, &notify, on_fact);
         drop(entered);
 
         let mut control = Self {

@@ -11,8 +11,8 @@ use tracer_model::{
 };
 
 use super::{
-    asker::{Asker, Job, Reply},
-    question::{Pass, Question, Topic},
+    flow_key::{Pass, Question, Topic},
+    worker::{Asker, Job, Reply},
 };
 use crate::collector::Stream;
 

@@ -15,8 +15,8 @@ use tracer_model::record::{LoadBalancer, OvsDaemon, OvsState, OvsVerdict};
 
 use super::{
     datapath,
+    flow_key::{Question, Topic},
     ovn::{self, Ovn},
-    question::{Question, Topic},
     sockets, trace,
 };
 use crate::throttle::Throttle;

@@ -12,7 +12,7 @@ const MIN_STEP: Duration = Duration::from_millis(10);
 
 /// The probes' monotonic clock, set once against the wall clock, so that no step of that one ends a time-out.
 #[derive(Clone, Copy)]
-pub(crate) struct Clock {
+pub(crate) struct TraceClock {
     offset: u64,
 }
 
@@ -34,13 +34,13 @@ pub(crate) fn cpu_time() -> Duration {
 
 /// The wall clock, between two readings of the monotonic one. The thread may be preempted between any of them.
 #[derive(Clone, Copy)]
-struct Reading {
+struct ClockSample {
     before: u64,
     wall: u64,
     after: u64,
 }
 
-impl Reading {
+impl ClockSample {
     /// The narrowest of a few.
     fn take() -> Self {
         let read = || {
@@ -58,10 +58,10 @@ impl Reading {
     }
 }
 
-impl Clock {
+impl TraceClock {
     pub(crate) fn start() -> Self {
-        let reading = Reading::take();
-        Self { offset: reading.wall.wrapping_sub(reading.after) }
+        let sample = ClockSample::take();
+        Self { offset: sample.wall.wrapping_sub(sample.after) }
     }
 
     pub(crate) fn at(&self, monotonic: u64) -> Time {
@@ -74,26 +74,26 @@ impl Clock {
 
     /// The wall clock's offset, if it is no longer the known one.
     pub(crate) fn new_offset(&self, known: ClockOffset) -> Option<ClockOffset> {
-        self.offset_in(Reading::take(), known)
+        self.offset_in(ClockSample::take(), known)
     }
 
-    fn offset_in(&self, reading: Reading, known: ClockOffset) -> Option<ClockOffset> {
-        let offset = reading.wall.wrapping_sub(self.at(reading.after).0).cast_signed();
-        let step = Duration::from_nanos(offset.abs_diff(known.0).saturating_sub(reading.width()));
+    fn offset_in(&self, sample: ClockSample, known: ClockOffset) -> Option<ClockOffset> {
+        let offset = sample.wall.wrapping_sub(self.at(sample.after).0).cast_signed();
+        let step = Duration::from_nanos(offset.abs_diff(known.0).saturating_sub(sample.width()));
         (step >= MIN_STEP).then_some(ClockOffset(offset))
     }
 }
 
 /// The wall clock's latest offsets, each with the time at which it was noticed.
-pub(crate) struct Offsets(VecDeque<(Time, ClockOffset)>);
+pub(crate) struct OffsetHistory(VecDeque<(Time, ClockOffset)>);
 
-impl Default for Offsets {
+impl Default for OffsetHistory {
     fn default() -> Self {
         Self([Default::default()].into())
     }
 }
 
-impl Offsets {
+impl OffsetHistory {
     const KEPT: usize = 16;
     /// A step is noticed at the next tick, and a stamp may be cut to whole seconds.
     const SLACK: Duration = Duration::from_secs(2);
@@ -127,26 +127,26 @@ mod tests {
 
     const SECOND: u64 = 1_000_000_000;
     const HOUR: i64 = 3600 * SECOND as i64;
-    const CLOCK: Clock = Clock { offset: 1_000_000 * SECOND };
+    const CLOCK: TraceClock = TraceClock { offset: 1_000_000 * SECOND };
 
     /// The wall clock is read at once, and the thread is then held up.
-    fn reading(offset: i64, held_up: u64) -> Reading {
+    fn sample(offset: i64, preempted: u64) -> ClockSample {
         let wall = ClockOffset(offset).to_wall(CLOCK.at(50 * SECOND)).0;
-        Reading { before: 50 * SECOND, wall, after: 50 * SECOND + held_up }
+        ClockSample { before: 50 * SECOND, wall, after: 50 * SECOND + preempted }
     }
 
     #[test]
     fn a_step_either_way_is_noticed_once() {
         for (known, now) in [(0, HOUR), (0, -HOUR), (HOUR, 0), (HOUR, HOUR + 20_000_000)] {
-            let found = |known| CLOCK.offset_in(reading(now, 0), ClockOffset(known));
+            let found = |known| CLOCK.offset_in(sample(now, 0), ClockOffset(known));
             assert_eq!([found(known), found(now)], [Some(ClockOffset(now)), None]);
         }
     }
 
     #[test]
     fn jitter_and_preemption_are_no_step() {
-        for reading in [reading(40_000, 100), reading(-40_000, 100), reading(0, 3 * SECOND)] {
-            assert_eq!(CLOCK.offset_in(reading, ClockOffset(0)), None);
+        for sample in [sample(40_000, 100), sample(-40_000, 100), sample(0, 3 * SECOND)] {
+            assert_eq!(CLOCK.offset_in(sample, ClockOffset(0)), None);
         }
     }
 
@@ -154,7 +154,7 @@ mod tests {
     fn a_stamp_is_read_by_the_offset_of_its_own_time() {
         let at = |seconds| CLOCK.at(seconds * SECOND);
         for offset in [HOUR, -HOUR].map(ClockOffset) {
-            let mut offsets = Offsets::default();
+            let mut offsets = OffsetHistory::default();
             assert_eq!(offsets.trace_time(at(70), at(90)), at(70));
             offsets.push(at(100), offset);
             assert_eq!(offsets.trace_time(at(70), at(160)), at(70));

@@ -8,7 +8,7 @@ use tracer_model::{
     time::Time,
 };
 
-use crate::{clock::Offsets, event::RawEvent, throttle::Urgency};
+use crate::{clock::OffsetHistory, event::RawEvent, throttle::Urgency};
 
 /// Takes a line for the user, from any thread.
 pub type Notify = Arc<dyn Fn(String) + Send + Sync>;
@@ -36,7 +36,7 @@ pub(crate) trait Collector {
     fn amend(&mut self, _event: &RawEvent, _observation: &mut Observation, _facts: &Facts) {}
 
     /// The same packet at an earlier point, which no probe reported at the time.
-    fn earlier(&mut self, _observation: &Observation) -> Option<Observation> {
+    fn before_rewrite(&mut self, _observation: &Observation) -> Option<Observation> {
         None
     }
 
@@ -62,7 +62,7 @@ pub(crate) trait Collector {
     fn explain_drop(&mut self, _observation: &mut Observation, _stream: &mut Stream) {}
 
     /// Whether this source takes the packet out of the stream, for good or until it knows more of it.
-    fn withholds(&mut self, _observation: &Observation, _stream: &mut Stream) -> bool {
+    fn holds_back(&mut self, _observation: &Observation, _stream: &mut Stream) -> bool {
         false
     }
 
@@ -79,7 +79,7 @@ pub(crate) struct Stream {
     pub facts: Facts,
     /// The records that are yet to be passed on.
     pub records: Vec<Record>,
-    pub clock_offsets: Offsets,
+    pub clock_offsets: OffsetHistory,
 }
 
 impl Stream {

@@ -18,20 +18,20 @@ use tracer_model::{
 use zerocopy::TryFromBytes;
 
 use crate::{
-    clock::Clock,
+    clock::TraceClock,
     collector::{Collector, Decoded, Notify, Stream},
-    drops::Drops,
+    drops::DropCollector,
     encryption::Encryption,
-    ends::{self, Ends},
+    ends::{self, SocketCollector},
     event::{self, RawEvent},
     ipvs::{self, Ipvs},
     limiters::Limiters,
     links::{self, Links},
-    names::Names,
+    names::NameCollector,
     netfilter::{self, Netfilter, Rules},
-    ovs::{self, Ovs},
+    ovs::{self, OvsCollector},
     probe::{self, Abilities, Kprobe, Probe, Tracepoint},
-    programs::{self, Programs},
+    programs::{self, BpfProgramCollector},
     stacked,
     throttle::Urgency,
 };
@@ -50,7 +50,7 @@ const ON_DEMAND: &[Probe] = &[
 ];
 
 /// Beyond this many, the tuples seen are forgotten, and each is looked up once more.
-const MAX_SEEN: usize = 16_384;
+const MAX_KNOWN_FLOWS: usize = 16_384;
 /// A packet that only crosses a link has the sources refreshed no more often than this.
 const ROUTINE_REFRESH: Duration = Duration::from_millis(20);
 
@@ -58,7 +58,7 @@ pub(crate) struct Collectors {
     all: Vec<Box<dyn Collector>>,
     pub stream: Stream,
     /// Hashes of the tuples and entries that the sources have been told of.
-    seen: FxHashSet<u64>,
+    known_flows: FxHashSet<u64>,
     refreshed: Time,
     /// When a refresh for a drop last began. It serves every drop before then.
     refreshed_for_drop: Time,
@@ -81,17 +81,17 @@ impl Collectors {
             all: vec![
                 Box::new(Links::new()),
                 Box::new(Netfilter::new(rules, &abilities)),
-                Box::new(Ends::new(cluster.clone(), &abilities, notify)),
+                Box::new(SocketCollector::new(cluster.clone(), &abilities, notify)),
                 Box::new(Limiters::default()),
-                Box::new(Ovs::default()),
+                Box::new(OvsCollector::default()),
                 Box::new(Encryption::new(abilities.modules.clone())),
-                Box::new(Programs::new(&abilities)),
-                Box::new(Drops::new(abilities.drop_reasons)),
-                Box::new(Names::new(cluster)),
+                Box::new(BpfProgramCollector::new(&abilities)),
+                Box::new(DropCollector::new(abilities.drop_reasons)),
+                Box::new(NameCollector::new(cluster)),
                 Box::new(Ipvs::new()),
             ],
             stream: Stream::default(),
-            seen: FxHashSet::default(),
+            known_flows: FxHashSet::default(),
             refreshed: Time::default(),
             refreshed_for_drop: Time::default(),
             snaplen: snaplen.into(),
@@ -107,19 +107,19 @@ impl Collectors {
         }
     }
 
-    pub(crate) fn read(&mut self, bytes: Bytes, clock: &Clock) -> Option<RawEvent> {
+    pub(crate) fn read(&mut self, bytes: Bytes, clock: &TraceClock) -> Option<RawEvent> {
         let event = RawEvent::read(bytes, clock, &self.secret)?;
         self.counts[event.source as usize] += 1;
         Some(event)
     }
 
-    pub(crate) fn event(&mut self, event: &RawEvent, clock: &Clock) {
+    pub(crate) fn event(&mut self, event: &RawEvent, clock: &TraceClock) {
         if event.source == EventSource::SamplingEnd {
-            let release = event.section().map(|SamplingEndSection { tuple }| SamplingEnd {
+            let end = event.section().map(|SamplingEndSection { tuple }| SamplingEnd {
                 time: event.time,
                 tuple: event::tuple(tuple),
             });
-            return self.stream.records.extend(release.map(Record::SamplingEnd));
+            return self.stream.records.extend(end.map(Record::SamplingEnd));
         }
         let is_routine = matches!(
             event.source,
@@ -166,8 +166,10 @@ impl Collectors {
         if event.has(EventHeader::UNFOLLOWED) {
             return self.tunnel_drop(observation);
         }
-        if let Some(earlier) = self.all.iter_mut().find_map(|it| it.earlier(&observation)) {
-            self.packet(earlier);
+        if let Some(before_rewrite) =
+            self.all.iter_mut().find_map(|it| it.before_rewrite(&observation))
+        {
+            self.packet(before_rewrite);
         }
         let delivery = stacked::delivery(&observation, &self.stream.facts);
         self.packet(observation);
@@ -221,7 +223,7 @@ impl Collectors {
         for collector in &mut self.all {
             collector.packet(&mut observation, &mut self.stream);
         }
-        if !self.all.iter_mut().any(|it| it.withholds(&observation, &mut self.stream)) {
+        if !self.all.iter_mut().any(|it| it.holds_back(&observation, &mut self.stream)) {
             self.stream.records.push(Record::Observation(observation));
         }
     }
@@ -242,7 +244,7 @@ impl Collectors {
             has_changed |= collector.refresh(time, urgency, &mut self.stream);
         }
         if has_changed {
-            self.seen.clear();
+            self.known_flows.clear();
             self.all.iter_mut().for_each(|collector| collector.flows_may_have_changed());
         }
     }
@@ -276,10 +278,10 @@ impl Collectors {
     }
 
     fn is_new_flow(&mut self, observation: &Observation) -> bool {
-        if self.seen.len() >= MAX_SEEN {
-            self.seen.clear();
+        if self.known_flows.len() >= MAX_KNOWN_FLOWS {
+            self.known_flows.clear();
         }
-        self.seen.insert(match observation.flow_entry() {
+        self.known_flows.insert(match observation.flow_entry() {
             Some(entry) => FxBuildHasher.hash_one((entry.original, entry.reply)),
             None => FxBuildHasher.hash_one(observation.headers.flow()),
         })

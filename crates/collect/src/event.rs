@@ -11,7 +11,7 @@ use tracer_model::{
 };
 use zerocopy::{FromBytes, TryFromBytes};
 
-use crate::clock::Clock;
+use crate::clock::TraceClock;
 
 // From the kernel's user API.
 const IP_CT_IS_REPLY: u8 = 3;
@@ -30,7 +30,7 @@ pub(crate) struct RawEvent {
 
 impl RawEvent {
     /// `secret` keys the hash that keeps kernel addresses out of the records.
-    pub(crate) fn read(mut bytes: Bytes, clock: &Clock, secret: &RandomState) -> Option<Self> {
+    pub(crate) fn read(mut bytes: Bytes, clock: &TraceClock, secret: &RandomState) -> Option<Self> {
         let header: EventHeader = take(&mut bytes)?;
         let entry = match header.flags & EventHeader::SHORT_TUPLES {
             0 => take(&mut bytes)?,

@@ -16,7 +16,7 @@ use crate::collector::{Collector, Stream};
 /// New flows share the names of an address for this long. A service's facts can be large.
 const NAMED_FOR: Duration = Duration::from_millis(50);
 
-pub(crate) struct Names {
+pub(crate) struct NameCollector {
     cluster: Cluster,
     /// The addresses that have been named lately, and since when.
     named: FxHashSet<Endpoint>,
@@ -24,7 +24,7 @@ pub(crate) struct Names {
     fetched: BoundedMap<Endpoint, (), 256>,
 }
 
-impl Names {
+impl NameCollector {
     pub(crate) fn new(cluster: Cluster) -> Self {
         Self {
             cluster,
@@ -35,7 +35,7 @@ impl Names {
     }
 }
 
-impl Collector for Names {
+impl Collector for NameCollector {
     fn flows_may_have_changed(&mut self) {
         self.named.clear();
     }
@@ -47,10 +47,10 @@ impl Collector for Names {
     /// A watch asks the API server only about what comes to harm, and a drop's finding comes soon.
     fn explain_drop(&mut self, observation: &mut Observation, _: &mut Stream) {
         let Some(entry) = observation.flow_entry() else { return };
-        let called = entry.original.destination();
-        if self.fetched.get(&called).is_none() {
-            self.fetched.insert(called, ());
-            self.cluster.fetch_about(called.socket(), called.proto.0);
+        let destination = entry.original.destination();
+        if self.fetched.get(&destination).is_none() {
+            self.fetched.insert(destination, ());
+            self.cluster.fetch_about(destination.socket(), destination.proto.0);
         }
     }
 
@@ -63,14 +63,14 @@ impl Collector for Names {
     }
 }
 
-impl Names {
-    fn name(&mut self, time: Time, ends: impl Iterator<Item = Endpoint>, stream: &mut Stream) {
+impl NameCollector {
+    fn name(&mut self, time: Time, endpoints: impl Iterator<Item = Endpoint>, stream: &mut Stream) {
         if time.since(self.since) >= NAMED_FOR {
             self.named.clear();
             self.since = time;
         }
-        for end in ends.filter(|end| self.named.insert(*end)) {
-            for fact in self.cluster.facts_about(end.socket(), end.proto.0) {
+        for endpoint in endpoints.filter(|endpoint| self.named.insert(*endpoint)) {
+            for fact in self.cluster.facts_about(endpoint.socket(), endpoint.proto.0) {
                 stream.fact(time, Fact::Cluster(fact));
             }
         }

@@ -52,6 +52,6 @@ pub fn try_probes(facts: &Facts) -> Result<Probes> {
     if !missing.is_empty() {
         probes.attached.retain(|name| name != probe::TC);
     }
-    probes.missing.extend(missing.into_iter().chain(drops::why_hidden()));
+    probes.missing.extend(missing.into_iter().chain(drops::why_addresses_are_hidden()));
     Ok(probes)
 }

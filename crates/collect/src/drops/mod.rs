@@ -9,7 +9,7 @@ use std::{
 };
 
 use symbols::Symbols;
-pub(crate) use symbols::why_hidden;
+pub(crate) use symbols::why_addresses_are_hidden;
 use tracer_common::{ABSENT, DropSection, EventHeader, EventSource, FunctionSection, StackSection};
 use tracer_model::{
     bounded_map::BoundedMap,
@@ -26,14 +26,14 @@ use crate::{
 };
 
 /// Each search reads the types of every module.
-const MAX_SOUGHT: usize = 8;
+const MAX_REASON_SEARCHES: usize = 8;
 /// For a function whose address the kernel hides.
 const UNNAMED: &str = "?";
 
-pub(crate) struct Drops {
+pub(crate) struct DropCollector {
     reasons: HashMap<u32, String>,
     /// The numbers that have been looked for in the modules.
-    sought: HashSet<u32>,
+    searched_reasons: HashSet<u32>,
     /// Read at the first drop, since reading takes longer than the rest of start-up.
     symbols: Option<Symbols>,
     /// The modules that were loaded then.
@@ -43,12 +43,12 @@ pub(crate) struct Drops {
     stacks: BoundedMap<SkbId, Vec<String>, 256>,
 }
 
-impl Drops {
+impl DropCollector {
     pub(crate) fn new(reasons: HashMap<u32, String>) -> Self {
         let module_checks = Throttle::new(100, 50);
         Self {
             reasons,
-            sought: HashSet::new(),
+            searched_reasons: HashSet::new(),
             symbols: None,
             modules: Vec::new(),
             module_checks,
@@ -57,11 +57,11 @@ impl Drops {
     }
 
     fn reason(&mut self, number: u32) -> Option<String> {
-        let is_a_subsystems = number >> 16 != 0 && number != ABSENT;
-        if is_a_subsystems
+        let has_subsystem = number >> 16 != 0 && number != ABSENT;
+        if has_subsystem
             && !self.reasons.contains_key(&number)
-            && self.sought.len() < MAX_SOUGHT
-            && self.sought.insert(number)
+            && self.searched_reasons.len() < MAX_REASON_SEARCHES
+            && self.searched_reasons.insert(number)
         {
             self.reasons.extend(probe::module_drop_reasons());
         }
@@ -78,7 +78,7 @@ impl Drops {
     }
 }
 
-impl Collector for Drops {
+impl Collector for DropCollector {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
         match event.source {
             EventSource::Drop => self.dropped(event),
@@ -97,18 +97,18 @@ impl Collector for Drops {
     }
 }
 
-impl Drops {
+impl DropCollector {
     /// Less the frames of the probe itself.
     fn stack(&mut self, section: &StackSection) -> Vec<String> {
-        const OF_TRACEPOINT: [&str; 3] = ["bpf_trace_run", "__bpf_trace_", "__traceiter_"];
+        const TRACING_FRAMES: [&str; 3] = ["bpf_trace_run", "__bpf_trace_", "__traceiter_"];
         let addresses = section.frames.iter().take_while(|&&address| address != 0);
         // A call that never returns may be its function's last instruction.
         let mut names: Vec<_> = addresses
             .map(|address| self.function(address - 1).unwrap_or(UNNAMED.to_owned()))
             .collect();
-        let own =
-            names.iter().rposition(|name| OF_TRACEPOINT.iter().any(|it| name.starts_with(it)));
-        names.split_off(own.map_or(0, |last| last + 1))
+        let last_tracing_frame =
+            names.iter().rposition(|name| TRACING_FRAMES.iter().any(|it| name.starts_with(it)));
+        names.split_off(last_tracing_frame.map_or(0, |last| last + 1))
     }
 
     fn dropped(&mut self, event: &RawEvent) -> Option<Decoded> {

@@ -10,7 +10,7 @@ use tracer_model::record::MissingProbe;
 use crate::sysctls;
 
 /// Says why, if the kernel hides its addresses from this process. It hides either all or none.
-pub(crate) fn why_hidden() -> Option<MissingProbe> {
+pub(crate) fn why_addresses_are_hidden() -> Option<MissingProbe> {
     let reason = match File::open("/proc/kallsyms") {
         Ok(file) => {
             let mut lines = BufReader::new(file).lines().map_while(Result::ok);

@@ -1,6 +1,6 @@
 //! The two ends of a connection: programs' calls, the sockets that listen, and the inside of pods.
 //!
-//! Only calls have probes. The rest is read from a namespace when its packets give a reason to: `agenda`
+//! Only calls have probes. The rest is read from a namespace when its packets give a reason to: `scheduler`
 //! decides when, `namespace` finds and enters it, and `sockets`, `process` and `pod_netns` do the reading.
 
 mod call;
@@ -14,10 +14,10 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 pub(crate) use call::{CALL_RESULT, HOOK_RESULT, ROUTE_LOOKUPS, TRACEPOINTS};
-pub(crate) use namespace::{Namespaces, is_gone};
-use process::Owners;
+pub(crate) use namespace::{NetnsResolver, is_gone};
+use process::SocketOwners;
 use rustc_hash::FxHashMap;
-use scheduler::{Agenda, Look};
+use scheduler::{Inspection, InspectionScheduler};
 use tracer_kube::Cluster;
 use tracer_model::{
     decision::Engine,
@@ -36,63 +36,66 @@ use crate::{
 };
 
 /// Drops of like packets in one pod share their explanation for this long.
-const EXPLAINED_FOR: Duration = Duration::from_secs(1);
-const MAX_EXPLAINED: usize = 1024;
+const DROP_RULE_TTL: Duration = Duration::from_secs(1);
+const MAX_DROP_RULES: usize = 1024;
 
-pub(crate) struct Ends {
+pub(crate) struct SocketCollector {
     cluster: Cluster,
-    agenda: Agenda,
-    namespaces: Namespaces,
-    owners: Owners,
+    scheduler: InspectionScheduler,
+    namespaces: NetnsResolver,
+    owners: SocketOwners,
     programs: ProgramNames,
     has_sock_diag: bool,
-    explained: FxHashMap<(IfIndex, Tuple), (Time, Option<Explanation>)>,
+    drop_rules: FxHashMap<(IfIndex, Tuple), (Time, Option<Explanation>)>,
     budget: Budget,
     /// Taken when the user has been told that a pod could not be read.
     notify: Option<Notify>,
 }
 
-impl Ends {
+impl SocketCollector {
     pub(crate) fn new(cluster: Cluster, abilities: &Abilities, notify: Notify) -> Self {
         Self {
             cluster,
-            agenda: Agenda::default(),
-            namespaces: Namespaces::default(),
-            owners: Owners::default(),
+            scheduler: InspectionScheduler::default(),
+            namespaces: NetnsResolver::default(),
+            owners: SocketOwners::default(),
             programs: ProgramNames::default(),
             has_sock_diag: abilities.has_sock_diag,
-            explained: FxHashMap::default(),
+            drop_rules: FxHashMap::default(),
             budget: Budget::default(),
             notify: Some(notify),
         }
     }
 
     /// Takes the looks that are due, as far as the budget allows.
-    fn take_looks(&mut self, time: Time, stream: &mut Stream) {
+    fn run_due_inspections(&mut self, time: Time, stream: &mut Stream) {
         while let Some(start) = self.budget.begin()
-            && let Some(look) = self.agenda.next_due(time)
+            && let Some(inspection) = self.scheduler.next_due(time)
         {
-            match self.look(&look, &stream.facts) {
+            match self.inspect(&inspection, &stream.facts) {
                 Ok(facts) => facts.into_iter().for_each(|fact| stream.fact(time, fact)),
-                Err(error) => self.complain(look.namespace, &error, &stream.facts),
+                Err(error) => self.report_failure(inspection.namespace, &error, &stream.facts),
             }
             self.budget.end(start);
         }
     }
 
-    fn look(&mut self, look: &Look, facts: &Facts) -> Result<Vec<Fact>> {
-        let entered = self.namespaces.open(look.namespace, facts)?;
+    fn inspect(&mut self, inspection: &Inspection, facts: &Facts) -> Result<Vec<Fact>> {
+        let netns = self.namespaces.open(inspection.namespace, facts)?;
         let has_diag = self.has_sock_diag || sockets::are_modules_loaded();
-        let (mut table, pod_netns) = entered.run(|| {
-            let pod_netns = match (look.namespace, &look.questions) {
+        let (mut table, pod_netns) = netns.run(|| {
+            let pod_netns = match (inspection.namespace, &inspection.redirect_queries) {
                 (Namespace::Pod(pod), Some(asked)) => {
-                    Some(pod_netns::read(pod, entered.own_link, asked)?)
+                    Some(pod_netns::read(pod, netns.own_link, asked)?)
                 }
                 _ => None,
             };
-            Ok((sockets::read(look.namespace, has_diag, look.is_thorough)?, pod_netns))
+            Ok((
+                sockets::read(inspection.namespace, has_diag, inspection.with_connections)?,
+                pod_netns,
+            ))
         })?;
-        self.owners.name(&mut table, &entered, &self.cluster);
+        self.owners.name(&mut table, &netns, &self.cluster);
         Ok([Fact::Sockets(table.sockets)]
             .into_iter()
             .chain(pod_netns.map(Fact::PodNetns))
@@ -111,8 +114,8 @@ impl Ends {
             true => (pod, Tuple { sport: 0, ..tuple }),
             false => (pod, Tuple { dport: 0, ..tuple }),
         };
-        let known = self.explained.get(&key);
-        let is_fresh = matches!(known, Some((then, _)) if time.since(*then) < EXPLAINED_FOR);
+        let known = self.drop_rules.get(&key);
+        let is_fresh = matches!(known, Some((then, _)) if time.since(*then) < DROP_RULE_TTL);
         let Some(start) = self.budget.begin().filter(|_| !is_fresh) else {
             return known?.1.clone();
         };
@@ -120,18 +123,18 @@ impl Ends {
         let rule =
             read.and_then(|it| it.run(|| pod_netns::dropping_rule(it.own_link, observation)));
         let rule = rule.unwrap_or_else(|error| {
-            self.complain(Namespace::Pod(pod), &error, facts);
+            self.report_failure(Namespace::Pod(pod), &error, facts);
             None
         });
         self.budget.end(start);
-        if self.explained.len() >= MAX_EXPLAINED {
-            self.explained.clear();
+        if self.drop_rules.len() >= MAX_DROP_RULES {
+            self.drop_rules.clear();
         }
-        self.explained.insert(key, (time, rule.clone()));
+        self.drop_rules.insert(key, (time, rule.clone()));
         rule
     }
 
-    fn complain(&mut self, namespace: Namespace, error: &anyhow::Error, facts: &Facts) {
+    fn report_failure(&mut self, namespace: Namespace, error: &anyhow::Error, facts: &Facts) {
         let place = match namespace.pod().map(|link| (facts.link(link), link)) {
             Some((Some(link), index)) if !is_gone(index) => {
                 format!("the pod behind {}", link.name)
@@ -147,7 +150,7 @@ impl Ends {
     }
 }
 
-impl Collector for Ends {
+impl Collector for SocketCollector {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
         if !call::is_call(event.source) {
             return None;
@@ -159,7 +162,7 @@ impl Collector for Ends {
     }
 
     fn packet(&mut self, observation: &mut Observation, stream: &mut Stream) {
-        self.agenda.packet(observation, &stream.facts);
+        self.scheduler.packet(observation, &stream.facts);
         let (Point::Drop(dropped), Some(pod)) =
             (&observation.context.point, observation.context.link)
         else {
@@ -174,15 +177,15 @@ impl Collector for Ends {
     }
 
     fn call(&mut self, call: &Call, stream: &mut Stream) {
-        self.agenda.call(call);
+        self.scheduler.call(call);
         // The analysis acts on the end of a call at once, so it cannot wait for the next tick.
         if call.state != CallState::Begun {
-            self.take_looks(call.time, stream);
+            self.run_due_inspections(call.time, stream);
         }
     }
 
     fn tick(&mut self, time: Time, stream: &mut Stream) {
-        self.agenda.tick(time, &stream.facts);
-        self.take_looks(time, stream);
+        self.scheduler.tick(time, &stream.facts);
+        self.run_due_inspections(time, stream);
     }
 }

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// A namespace that is open for the length of one look.
-pub(crate) struct Entered {
+pub(crate) struct OpenNetns {
     /// The node's own needs no entering.
     pub file: Option<File>,
     pub inode: u64,
@@ -33,7 +33,7 @@ pub(crate) struct Entered {
     pub own_link: Option<IfIndex>,
 }
 
-impl Entered {
+impl OpenNetns {
     /// Runs `work` on a thread that is in the namespace, and ends with the work.
     pub(super) fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         match &self.file {
@@ -44,16 +44,16 @@ impl Entered {
 }
 
 #[derive(Default)]
-pub(crate) struct Namespaces {
+pub(crate) struct NetnsResolver {
     /// By the ids that the node has for them.
     paths: FxHashMap<i32, PathBuf>,
 }
 
-impl Namespaces {
-    pub(crate) fn open(&mut self, namespace: Namespace, facts: &Facts) -> Result<Entered> {
+impl NetnsResolver {
+    pub(crate) fn open(&mut self, namespace: Namespace, facts: &Facts) -> Result<OpenNetns> {
         let Namespace::Pod(link) = namespace else {
             let inode = fs::metadata(netns::OWN)?.ino();
-            return Ok(Entered { file: None, inode, own_link: None });
+            return Ok(OpenNetns { file: None, inode, own_link: None });
         };
         if let Some(LinkKind::Stacked(stacked)) = facts.link(link).map(|link| &link.kind) {
             return open_stacked(stacked);
@@ -68,7 +68,7 @@ impl Namespaces {
                 "its namespace is in neither /run/netns nor /proc; in a pod, viptrace needs hostPID",
             )?,
         };
-        Ok(Entered { inode: file.metadata()?.ino(), file: Some(file), own_link })
+        Ok(OpenNetns { inode: file.metadata()?.ino(), file: Some(file), own_link })
     }
 
     /// Notes every namespace that it meets on the way.
@@ -90,12 +90,12 @@ impl Namespaces {
     }
 }
 
-fn open_stacked(link: &StackedLink) -> Result<Entered> {
+fn open_stacked(link: &StackedLink) -> Result<OpenNetns> {
     let inode = link.namespace.into();
     let path =
         netns::paths().find(|path| matches!(fs::metadata(path), Ok(it) if it.ino() == inode));
     let file = File::open(path.context("its namespace is gone")?)?;
-    Ok(Entered { file: Some(file), inode, own_link: Some(link.own_index) })
+    Ok(OpenNetns { file: Some(file), inode, own_link: Some(link.own_index) })
 }
 
 /// Whether a pod's link has been deleted, perhaps before the records say so.

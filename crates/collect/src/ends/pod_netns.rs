@@ -11,7 +11,7 @@ use tracer_model::{
 };
 use tracer_netfilter::{CtState, Dropper, Hook, Packet, Rulebook};
 
-use super::scheduler::Question;
+use super::scheduler::RedirectQuery;
 use crate::{links::Watch, sysctls};
 
 /// A pod with more than this is a router, and its routes are not kept.
@@ -21,7 +21,7 @@ const SYN: u8 = 0x02;
 pub(super) fn read(
     pod: IfIndex,
     own_link: Option<IfIndex>,
-    questions: &[Question],
+    redirect_queries: &[RedirectQuery],
 ) -> Result<PodNetns> {
     let mut watch = Watch::open()?;
     let mut facts = watch.survey()?;
@@ -31,7 +31,7 @@ pub(super) fn read(
     }
     facts.extend(sysctls::pod_sysctls());
     let book = Rulebook::read()?;
-    let redirect = |&(side, tuple): &Question| {
+    let redirect = |&(side, tuple): &RedirectQuery| {
         let mut packet = describe(side, tuple, own_link, &watch.facts);
         packet.ct_state = Some(CtState::New);
         packet.tcp_flags = if tuple.proto == Proto::TCP { Some(SYN) } else { None };
@@ -49,7 +49,7 @@ pub(super) fn read(
         pod,
         own_link,
         facts,
-        redirects: questions.iter().filter_map(redirect).collect(),
+        redirects: redirect_queries.iter().filter_map(redirect).collect(),
     })
 }
 

@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_kube::Cluster;
 use tracer_model::{bounded_map::BoundedMap, record::Process};
 
-use super::{namespace::Entered, sockets::Table};
+use super::{namespace::OpenNetns, sockets::Table};
 use crate::netns::{entries, pid_of, processes};
 
 const ID_LENGTH: usize = 64;
@@ -26,14 +26,14 @@ fn container_id(cgroup: &str) -> Option<&str> {
 }
 
 #[derive(Default)]
-pub(super) struct Owners {
+pub(super) struct SocketOwners {
     /// By each socket's inode. The kernel's own sockets have none.
     pids: BoundedMap<u32, Option<u32>, 4096>,
 }
 
-impl Owners {
+impl SocketOwners {
     /// Gives each listener its process.
-    pub(super) fn name(&mut self, table: &mut Table, namespace: &Entered, cluster: &Cluster) {
+    pub(super) fn name(&mut self, table: &mut Table, namespace: &OpenNetns, cluster: &Cluster) {
         let unknown =
             table.inodes.iter().filter(|inode| **inode != 0 && self.pids.peek(inode).is_none());
         self.search(unknown.copied().collect(), namespace.inode);

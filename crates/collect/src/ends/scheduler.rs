@@ -17,57 +17,57 @@ use tracer_model::{
 };
 
 /// How long a SYN or a call waits before a look, and how long data or a query does.
-const HANDSHAKE_PATIENCE: Duration = Duration::from_millis(40);
-const DATA_PATIENCE: Duration = Duration::from_millis(600);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(40);
+const DATA_TIMEOUT: Duration = Duration::from_millis(600);
 /// The least time between two looks at one namespace, unless there is a new question.
-const PAUSE: Duration = Duration::from_millis(100);
-const GLANCE_EVERY: Duration = Duration::from_secs(30);
-const MAX_WAITING: usize = 4096;
-const MAX_QUESTIONS: usize = 32;
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
+const CHECK_LISTENERS_EVERY: Duration = Duration::from_secs(30);
+const MAX_PENDING: usize = 4096;
+const MAX_REDIRECT_QUERIES: usize = 32;
 
 /// Asks what a pod's rules do to a call.
-pub(super) type Question = (PodSide, Tuple);
+pub(super) type RedirectQuery = (PodSide, Tuple);
 
-pub(super) struct Look {
+pub(super) struct Inspection {
     pub namespace: Namespace,
     /// The connections are read too, and not only the listeners.
-    pub is_thorough: bool,
+    pub with_connections: bool,
     /// If there are any, even none, the pod's rules and routes are read too.
-    pub questions: Option<Vec<Question>>,
+    pub redirect_queries: Option<Vec<RedirectQuery>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Depth {
+enum InspectionLevel {
     Listeners,
     Connections,
     PodNetns,
 }
 
 #[derive(Default)]
-struct Place {
-    wanted: Option<Depth>,
-    has_new_question: bool,
+struct NamespaceSchedule {
+    wanted: Option<InspectionLevel>,
+    has_new_query: bool,
     not_before: Time,
     /// The latest ones, which each look at the interior answers again.
-    questions: Vec<Question>,
+    redirect_queries: Vec<RedirectQuery>,
 }
 
-struct Waiting {
+struct PendingRequest {
     due: Time,
     namespace: Namespace,
     side: PodSide,
-    depth: Depth,
+    level: InspectionLevel,
 }
 
 #[derive(Default)]
-pub(super) struct Agenda {
-    places: BTreeMap<Namespace, Place>,
+pub(super) struct InspectionScheduler {
+    schedules: BTreeMap<Namespace, NamespaceSchedule>,
     /// Requests that have reached a namespace, and calls that have yet to leave one.
-    waiting: FxHashMap<Tuple, Waiting>,
-    glanced: FxHashMap<(Namespace, Endpoint), Time>,
+    pending: FxHashMap<Tuple, PendingRequest>,
+    listeners_checked: FxHashMap<(Namespace, Endpoint), Time>,
 }
 
-impl Agenda {
+impl InspectionScheduler {
     pub(super) fn packet(&mut self, observation: &Observation, facts: &Facts) {
         let Observation { context, headers, .. } = observation;
         let pod = context.link.filter(|&link| facts.is_pod_link(link));
@@ -92,21 +92,25 @@ impl Agenda {
             Some(entry) => entry.is_reply,
             None => tuple.sport < tuple.dport && !headers.transport.tcp_flags().opens(),
         };
-        let (patience, depth) = match headers.transport {
+        let (timeout, level) = match headers.transport {
             _ if is_reply => return,
-            Transport::Tcp { flags, .. } if flags.opens() => (HANDSHAKE_PATIENCE, Depth::PodNetns),
-            Transport::Tcp { .. } if headers.payload > 0 => (DATA_PATIENCE, Depth::Connections),
-            Transport::Udp { .. } if headers.is_dns() => (DATA_PATIENCE, Depth::PodNetns),
+            Transport::Tcp { flags, .. } if flags.opens() => {
+                (HANDSHAKE_TIMEOUT, InspectionLevel::PodNetns)
+            }
+            Transport::Tcp { .. } if headers.payload > 0 => {
+                (DATA_TIMEOUT, InspectionLevel::Connections)
+            }
+            Transport::Udp { .. } if headers.is_dns() => (DATA_TIMEOUT, InspectionLevel::PodNetns),
             // Nothing says that any other datagram expects an answer, and a ping needs no listener.
             Transport::Udp { .. } | Transport::Echo { request: true, .. } => {
-                return self.glance(namespace, tuple, time);
+                return self.check_listeners(namespace, tuple, time);
             }
             _ => return,
         };
-        self.glance(namespace, tuple, time);
-        self.wait(
+        self.check_listeners(namespace, tuple, time);
+        self.await_answer(
             tuple,
-            Waiting { due: time + patience, namespace, side: PodSide::Inbound, depth },
+            PendingRequest { due: time + timeout, namespace, side: PodSide::Inbound, level },
         );
     }
 
@@ -114,19 +118,19 @@ impl Agenda {
         let headers = &observation.headers;
         let flags = headers.transport.tcp_flags();
         // A bare acknowledgement answers no request.
-        if self.waiting.is_empty()
+        if self.pending.is_empty()
             || (flags.ack() && headers.payload == 0 && !flags.syn() && !flags.rst())
         {
             return;
         }
         let request = headers.flow().reversed();
-        if let Some(waiting) = self.waiting.remove(&request)
+        if let Some(pending) = self.pending.remove(&request)
             && (flags.rst() || headers.error().is_some())
         {
-            self.ask(namespace, waiting.depth, Some((PodSide::Inbound, request)));
+            self.schedule(namespace, pending.level, Some((PodSide::Inbound, request)));
         }
         if flags.opens() || headers.tuple.proto == Proto::UDP {
-            self.waiting.remove(&Tuple { sport: 0, ..headers.tuple });
+            self.pending.remove(&Tuple { sport: 0, ..headers.tuple });
         }
     }
 
@@ -141,10 +145,14 @@ impl Agenda {
             _ if is_routine => {}
             // A bridge floods frames to pods that they are not for.
             Some(_) if dropped.in_pod && dropped.is_misaddressed() => {}
-            Some(pod) if dropped.in_pod => self.ask(Namespace::Pod(pod), Depth::PodNetns, None),
-            _ if engine == Engine::Socket => self.ask(Namespace::Node, Depth::Connections, None),
+            Some(pod) if dropped.in_pod => {
+                self.schedule(Namespace::Pod(pod), InspectionLevel::PodNetns, None)
+            }
+            _ if engine == Engine::Socket => {
+                self.schedule(Namespace::Node, InspectionLevel::Connections, None)
+            }
             Some(pod) if engine != Engine::Netfilter => {
-                self.ask(Namespace::Pod(pod), Depth::PodNetns, None)
+                self.schedule(Namespace::Pod(pod), InspectionLevel::PodNetns, None)
             }
             _ => {}
         }
@@ -156,82 +164,101 @@ impl Agenda {
             _ if namespace == Namespace::Node => {}
             CallState::Denied(_) => {}
             CallState::Begun => {
-                let due = call.time + HANDSHAKE_PATIENCE;
-                self.wait(
+                let due = call.time + HANDSHAKE_TIMEOUT;
+                self.await_answer(
                     tuple,
-                    Waiting { due, namespace, side: PodSide::Outbound, depth: Depth::PodNetns },
+                    PendingRequest {
+                        due,
+                        namespace,
+                        side: PodSide::Outbound,
+                        level: InspectionLevel::PodNetns,
+                    },
                 );
             }
             // Behind a sidecar every call ends so, and the rules are not read again for each.
-            CallState::Established if self.has_asked(namespace, (PodSide::Outbound, tuple)) => {
-                self.waiting.remove(&tuple);
+            CallState::Established if self.has_query(namespace, (PodSide::Outbound, tuple)) => {
+                self.pending.remove(&tuple);
             }
             _ => {
-                self.waiting.remove(&tuple);
-                self.ask(namespace, Depth::PodNetns, Some((PodSide::Outbound, tuple)));
+                self.pending.remove(&tuple);
+                self.schedule(
+                    namespace,
+                    InspectionLevel::PodNetns,
+                    Some((PodSide::Outbound, tuple)),
+                );
             }
         }
     }
 
     pub(super) fn tick(&mut self, now: Time, facts: &Facts) {
-        let overdue: Vec<_> = self.waiting.extract_if(|_, waiting| waiting.due <= now).collect();
-        for (tuple, Waiting { namespace, side, depth, .. }) in overdue {
-            self.ask(namespace, depth, Some((side, tuple)));
+        let overdue: Vec<_> = self.pending.extract_if(|_, pending| pending.due <= now).collect();
+        for (tuple, PendingRequest { namespace, side, level, .. }) in overdue {
+            self.schedule(namespace, level, Some((side, tuple)));
         }
-        self.places.retain(
+        self.schedules.retain(
             |namespace, _| !matches!(namespace.pod(), Some(it) if facts.link(it).is_none()),
         );
     }
 
-    pub(super) fn next_due(&mut self, now: Time) -> Option<Look> {
+    pub(super) fn next_due(&mut self, now: Time) -> Option<Inspection> {
         let due =
-            self.places.iter_mut().filter(|(_, it)| it.wanted.is_some() && it.not_before <= now);
-        let (&namespace, place) = due.min_by_key(|(_, place)| place.not_before)?;
-        let depth = place.wanted.take()?;
-        place.not_before = now + PAUSE;
-        let reads_interior =
-            std::mem::take(&mut place.has_new_question) || depth == Depth::PodNetns;
-        let questions = if reads_interior { Some(place.questions.clone()) } else { None };
-        Some(Look { namespace, is_thorough: depth > Depth::Listeners, questions })
+            self.schedules.iter_mut().filter(|(_, it)| it.wanted.is_some() && it.not_before <= now);
+        let (&namespace, schedule) = due.min_by_key(|(_, schedule)| schedule.not_before)?;
+        let level = schedule.wanted.take()?;
+        schedule.not_before = now + MIN_INTERVAL;
+        let reads_pod_netns =
+            std::mem::take(&mut schedule.has_new_query) || level == InspectionLevel::PodNetns;
+        let redirect_queries =
+            if reads_pod_netns { Some(schedule.redirect_queries.clone()) } else { None };
+        Some(Inspection {
+            namespace,
+            with_connections: level > InspectionLevel::Listeners,
+            redirect_queries,
+        })
     }
 
-    fn wait(&mut self, tuple: Tuple, waiting: Waiting) {
-        if self.waiting.len() < MAX_WAITING {
-            self.waiting.entry(tuple).or_insert(waiting);
+    fn await_answer(&mut self, tuple: Tuple, pending: PendingRequest) {
+        if self.pending.len() < MAX_PENDING {
+            self.pending.entry(tuple).or_insert(pending);
         }
     }
 
-    fn glance(&mut self, namespace: Namespace, tuple: Tuple, time: Time) {
+    fn check_listeners(&mut self, namespace: Namespace, tuple: Tuple, time: Time) {
         let at = tuple.destination();
-        if matches!(self.glanced.get(&(namespace, at)), Some(then) if time.since(*then) < GLANCE_EVERY)
+        if matches!(self.listeners_checked.get(&(namespace, at)), Some(then) if time.since(*then) < CHECK_LISTENERS_EVERY)
         {
             return;
         }
-        if self.glanced.len() >= MAX_WAITING {
-            self.glanced.clear();
+        if self.listeners_checked.len() >= MAX_PENDING {
+            self.listeners_checked.clear();
         }
-        self.glanced.insert((namespace, at), time);
-        self.ask(namespace, Depth::Listeners, Some((PodSide::Inbound, tuple)));
+        self.listeners_checked.insert((namespace, at), time);
+        self.schedule(namespace, InspectionLevel::Listeners, Some((PodSide::Inbound, tuple)));
     }
 
-    fn has_asked(&self, namespace: Namespace, (side, tuple): Question) -> bool {
-        let Some(place) = self.places.get(&namespace) else { return false };
-        place
-            .questions
+    fn has_query(&self, namespace: Namespace, (side, tuple): RedirectQuery) -> bool {
+        let Some(schedule) = self.schedules.get(&namespace) else { return false };
+        schedule
+            .redirect_queries
             .iter()
             .any(|(asked, of)| *asked == side && of.destination() == tuple.destination())
     }
 
-    fn ask(&mut self, namespace: Namespace, depth: Depth, question: Option<Question>) {
-        let question =
-            question.filter(|it| depth != Depth::Connections && !self.has_asked(namespace, *it));
-        let place = self.places.entry(namespace).or_default();
-        place.wanted = place.wanted.max(Some(depth));
-        if let Some(question) = question {
-            place.questions.truncate(MAX_QUESTIONS - 1);
-            place.questions.insert(0, question);
-            place.has_new_question = true;
-            place.not_before = Time::default();
+    fn schedule(
+        &mut self,
+        namespace: Namespace,
+        level: InspectionLevel,
+        query: Option<RedirectQuery>,
+    ) {
+        let query = query
+            .filter(|it| level != InspectionLevel::Connections && !self.has_query(namespace, *it));
+        let schedule = self.schedules.entry(namespace).or_default();
+        schedule.wanted = schedule.wanted.max(Some(level));
+        if let Some(query) = query {
+            schedule.redirect_queries.truncate(MAX_REDIRECT_QUERIES - 1);
+            schedule.redirect_queries.insert(0, query);
+            schedule.has_new_query = true;
+            schedule.not_before = Time::default();
         }
     }
 }

@@ -4,7 +4,7 @@
 use tracer_kube::{Cluster, Options, Update};
 use tracer_model::cluster::ClusterFact;
 
-use super::{Attached, Notify, Request};
+use super::{Notify, Request, SharedTracer};
 use crate::ipvs::has_virtual_services;
 
 const NO_SERVICE_NAMES: &str =
@@ -14,7 +14,7 @@ const NO_SERVICE_NAMES: &str =
 pub(super) fn start(
     request: &Request,
     node: &str,
-    attached: &Attached,
+    attached: &SharedTracer,
     notify: &Notify,
     on_fact: impl Fn(ClusterFact) + Send + Sync + 'static,
 ) -> Cluster {

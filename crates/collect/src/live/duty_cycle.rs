@@ -20,20 +20,20 @@ use tracer_model::{
     time::Time,
 };
 
-const LASTS: Duration = Duration::from_secs(10);
-const AT_MOST_EVERY: Duration = Duration::from_secs(120);
+const RULES_FOR: Duration = Duration::from_secs(10);
+const RULES_AT_MOST_EVERY: Duration = Duration::from_secs(120);
 /// In packets a second.
-const BUSY: f64 = 10_000.0;
+const BUSY_PACKET_RATE: f64 = 10_000.0;
 const CALM_AFTER: Duration = Duration::from_secs(5);
 const ROUTES_FOR: Duration = Duration::from_secs(2);
 const ROUTES_EVERY: Duration = Duration::from_secs(30);
 
 /// Notices the drops, on the thread that has the records.
 #[derive(Clone, Default)]
-pub(super) struct Trigger(Arc<AtomicBool>);
+pub(super) struct NetfilterDropFlag(Arc<AtomicBool>);
 
-impl Trigger {
-    pub(super) fn see(&self, record: &Record) {
+impl NetfilterDropFlag {
+    pub(super) fn note(&self, record: &Record) {
         if let Record::Observation(observation) = record
             && let Point::Drop(dropped) = &observation.context.point
             && !dropped.in_pod
@@ -45,20 +45,20 @@ impl Trigger {
 }
 
 #[derive(Default)]
-pub(super) struct RuleSpell {
-    pub trigger: Trigger,
+pub(super) struct RuleProbeDutyCycle {
+    pub drop_flag: NetfilterDropFlag,
     began: Option<Time>,
     is_on: bool,
 }
 
-impl RuleSpell {
+impl RuleProbeDutyCycle {
     /// Whether the probe is to be on from now, if that is a change.
-    pub(super) fn turn(&mut self, now: Time) -> Option<bool> {
-        let has_dropped = self.trigger.0.swap(false, Ordering::Relaxed);
+    pub(super) fn update(&mut self, now: Time) -> Option<bool> {
+        let saw_drop = self.drop_flag.0.swap(false, Ordering::Relaxed);
         let age = self.began.map_or(Duration::MAX, |began| now.since(began));
-        if has_dropped && age >= AT_MOST_EVERY {
+        if saw_drop && age >= RULES_AT_MOST_EVERY {
             (self.began, self.is_on) = (Some(now), true);
-        } else if self.is_on && age >= LASTS {
+        } else if self.is_on && age >= RULES_FOR {
             self.is_on = false;
         } else {
             return None;
@@ -68,20 +68,20 @@ impl RuleSpell {
 }
 
 #[derive(Default)]
-pub(super) struct RouteSpell {
+pub(super) struct RouteProbeDutyCycle {
     /// The last count of packets, with its time.
     counted: Option<(Time, u64)>,
     /// When the node became busy, and when it last was.
     busy: Option<(Time, Time)>,
 }
 
-impl RouteSpell {
+impl RouteProbeDutyCycle {
     /// Whether the probes are to be on now.
     pub(super) fn is_on(&mut self, now: Time, packets: u64) -> bool {
         let (then, before) = self.counted.replace((now, packets)).unwrap_or((now, packets));
         // Two ticks may come close together, and a few packets between them are no rate.
         let seconds = now.since(then).as_secs_f64().max(0.05);
-        if packets.saturating_sub(before) as f64 > BUSY * seconds {
+        if packets.saturating_sub(before) as f64 > BUSY_PACKET_RATE * seconds {
             self.busy = Some((self.busy.map_or(now, |(since, _)| since), now));
         }
         self.busy.take_if(|(_, last)| now.since(*last) >= CALM_AFTER);
@@ -96,21 +96,21 @@ mod tests {
 
     #[test]
     fn routes_are_seen_while_it_is_calm_and_now_and_then_while_it_is_busy() {
-        let (mut spell, mut packets) = (RouteSpell::default(), 0);
+        let (mut duty_cycle, mut packets) = (RouteProbeDutyCycle::default(), 0);
         let on = (0..80).filter(|&second| {
             packets += if (3..70).contains(&second) { 50_000 } else { 5000 };
-            spell.is_on(Time(0) + Duration::from_secs(second), packets)
+            duty_cycle.is_on(Time(0) + Duration::from_secs(second), packets)
         });
         assert_eq!(Vec::from_iter(on), [0, 1, 2, 31, 32, 61, 62, 74, 75, 76, 77, 78, 79]);
     }
 
     #[test]
     fn endless_drops_keep_it_on_for_a_twelfth_of_the_time() {
-        let mut spell = RuleSpell::default();
-        assert_eq!(spell.turn(Time(0)), None);
+        let mut duty_cycle = RuleProbeDutyCycle::default();
+        assert_eq!(duty_cycle.update(Time(0)), None);
         let turns = (0..250).filter_map(|second| {
-            spell.trigger.0.store(true, Ordering::Relaxed);
-            Some((second, spell.turn(Time(0) + Duration::from_secs(second))?))
+            duty_cycle.drop_flag.0.store(true, Ordering::Relaxed);
+            Some((second, duty_cycle.update(Time(0) + Duration::from_secs(second))?))
         });
         assert_eq!(
             Vec::from_iter(turns),

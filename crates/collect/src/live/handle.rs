@@ -10,10 +10,10 @@ use tracer_model::{net::Endpoint, record::WatchCounters};
 
 /// Clones share their state.
 #[derive(Clone, Default)]
-pub struct TraceHandle(Arc<State>);
+pub struct TraceHandle(Arc<HandleState>);
 
 #[derive(Default)]
-struct State {
+struct HandleState {
     tally: Mutex<WatchCounters>,
     wants_summary: AtomicBool,
     cluster: OnceLock<Cluster>,
@@ -41,7 +41,7 @@ impl TraceHandle {
         self.0.cluster.get_or_init(|| cluster.clone());
     }
 
-    pub(super) fn set_tally(&self, tally: WatchCounters) {
+    pub(super) fn set_watch_counters(&self, tally: WatchCounters) {
         *self.0.tally.lock().unwrap_or_else(PoisonError::into_inner) = tally;
     }
 

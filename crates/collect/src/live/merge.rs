@@ -8,28 +8,28 @@ use tracer_model::{
     time::Time,
 };
 
-use super::ring_reader::Message;
-use crate::{clock::Clock, collectors::Collectors, throttle::Urgency};
+use super::ring_reader::RingMessage;
+use crate::{clock::TraceClock, collectors::Collectors, throttle::Urgency};
 
 /// How often the rules are read for a target's endpoints, when no packet calls for them.
-const NAME_CHECK: Duration = Duration::from_secs(1);
+const TARGET_REFRESH: Duration = Duration::from_secs(1);
 
-pub(super) struct Merge {
+pub(super) struct RecordMerger {
     collectors: Collectors,
-    clock: Clock,
+    clock: TraceClock,
     sources: [Receiver<(Time, Fact)>; 2],
     /// Facts that are newer than the events so far.
-    early: VecDeque<(Time, Fact)>,
+    pending_facts: VecDeque<(Time, Fact)>,
     /// The latest time in the stream.
     now: Time,
     /// When the rules were last read for the targets' sake, if there are targets.
-    names_checked: Option<Time>,
+    targets_refreshed: Option<Time>,
 }
 
-impl Merge {
+impl RecordMerger {
     pub(super) fn new(
         collectors: Collectors,
-        clock: Clock,
+        clock: TraceClock,
         sources: [Receiver<(Time, Fact)>; 2],
         has_targets: bool,
     ) -> Self {
@@ -38,9 +38,9 @@ impl Merge {
             collectors,
             clock,
             sources,
-            early: VecDeque::new(),
+            pending_facts: VecDeque::new(),
             now,
-            names_checked: has_targets.then_some(now),
+            targets_refreshed: has_targets.then_some(now),
         }
     }
 
@@ -48,10 +48,10 @@ impl Merge {
         mut self,
         facts: Vec<Fact>,
         start: Start,
-        messages: impl Iterator<Item = Message>,
+        messages: impl Iterator<Item = RingMessage>,
         mut consume: impl FnMut(Record) -> io::Result<()>,
     ) -> Result<()> {
-        self.early.extend(facts.into_iter().map(|fact| (Time::default(), fact)));
+        self.pending_facts.extend(facts.into_iter().map(|fact| (Time::default(), fact)));
         self.receive_facts();
         self.advance(self.clock.now());
         self.collectors.begin(self.now);
@@ -60,7 +60,7 @@ impl Merge {
         for message in messages {
             self.receive_facts();
             match message {
-                Message::Events(batch) => {
+                RingMessage::Events(batch) => {
                     for event in batch.events() {
                         if let Some(event) = self.collectors.read(event, &self.clock) {
                             self.advance(event.time);
@@ -69,13 +69,13 @@ impl Merge {
                         }
                     }
                 }
-                Message::Lost(lost) => self.collectors.stream.records.push(Record::Lost(lost)),
-                Message::Tick(read_up_to) => self.tick(read_up_to.unwrap_or(self.now)),
-                Message::End { offered } => {
+                RingMessage::Lost(lost) => self.collectors.stream.records.push(Record::Lost(lost)),
+                RingMessage::Tick(read_up_to) => self.tick(read_up_to.unwrap_or(self.now)),
+                RingMessage::End { offered } => {
                     self.collectors.end(self.now, offered);
                     return Ok(consume_all(&mut self.collectors.stream.records, &mut consume)?);
                 }
-                Message::Failed(error) => return Err(error),
+                RingMessage::Failed(error) => return Err(error),
             }
             consume_all(&mut self.collectors.stream.records, &mut consume)?;
         }
@@ -83,19 +83,21 @@ impl Merge {
     }
 
     fn receive_facts(&mut self) {
-        let before = self.early.len();
-        self.early.extend(self.sources.iter().flat_map(Receiver::try_iter));
-        if self.early.len() > before {
-            self.early.make_contiguous().sort_by_key(|(time, _)| *time);
+        let before = self.pending_facts.len();
+        self.pending_facts.extend(self.sources.iter().flat_map(Receiver::try_iter));
+        if self.pending_facts.len() > before {
+            self.pending_facts.make_contiguous().sort_by_key(|(time, _)| *time);
         }
     }
 
     /// Passes on the facts up to this time.
     fn advance(&mut self, time: Time) {
         self.now = self.now.max(time);
-        while let Some((learnt, fact)) = self.early.pop_front_if(|(learnt, _)| *learnt <= time) {
-            let learnt = if learnt == Time::default() { time } else { learnt };
-            self.collectors.stream.fact(learnt, fact);
+        while let Some((fact_time, fact)) =
+            self.pending_facts.pop_front_if(|(fact_time, _)| *fact_time <= time)
+        {
+            let fact_time = if fact_time == Time::default() { time } else { fact_time };
+            self.collectors.stream.fact(fact_time, fact);
         }
     }
 
@@ -106,10 +108,12 @@ impl Merge {
             stream.clock_offsets.push(self.clock.now(), offset);
             stream.fact(time, Fact::ClockOffset(offset));
         }
-        if let Some(checked) =
-            self.names_checked.as_mut().filter(|checked| time.since(**checked) >= NAME_CHECK)
+        if let Some(refreshed) = self
+            .targets_refreshed
+            .as_mut()
+            .filter(|refreshed| time.since(**refreshed) >= TARGET_REFRESH)
         {
-            *checked = time;
+            *refreshed = time;
             self.collectors.refresh(time, Urgency::Routine);
         }
         self.collectors.tick(time);

@@ -1,7 +1,7 @@
 //! A live trace: the probes, the node and the cluster as one stream of records.
 //!
-//! Four threads take part. `pump` copies events out of the ring buffer. `watch` follows the node's links
-//! and routes, and moves the probes with them. `control` runs the cluster's sources and waits for the
+//! Four threads take part. `read_until_end` copies events out of the ring buffer. `watch` follows the node's links
+//! and routes, and moves the probes with them. `supervisor` runs the cluster's sources and waits for the
 //! end. The caller's thread merges what they send, in the order of its times. Every queue between them
 //! that traffic can fill is bounded, so a slow consumer ends up filling the ring buffer, where the
 //! probes shed events and count them.
@@ -28,11 +28,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use duty_cycle::{RouteSpell, RuleSpell};
+use duty_cycle::{RouteProbeDutyCycle, RuleProbeDutyCycle};
 pub use handle::TraceHandle;
-use merge::Merge;
-use on_demand::Demand;
-use supervisor::Control;
+use merge::RecordMerger;
+use on_demand::OnDemandProbes;
+use supervisor::Supervisor;
 use tracer_model::{
     filter::{Filter, UsageError},
     record::{Fact, Record, Start},
@@ -41,7 +41,7 @@ use tracer_model::{
 
 pub use crate::collector::Notify;
 use crate::{
-    clock::Clock,
+    clock::TraceClock,
     collectors::{Collectors, KPROBES, TRACEPOINTS},
     drops, ends,
     links::Watch,
@@ -71,22 +71,22 @@ pub struct Request {
 }
 
 impl Request {
-    fn looks_names_up(&self) -> bool {
+    fn resolves_target_names(&self) -> bool {
         self.filter.has_names() && self.resolved_targets_file.is_none()
     }
 }
 
 /// The attached probes, until the trace ends.
 #[derive(Clone, Default)]
-struct Attached(Arc<Mutex<Option<Tracer>>>);
+struct SharedTracer(Arc<Mutex<Option<Tracer>>>);
 
-impl Attached {
+impl SharedTracer {
     fn lock(&self) -> MutexGuard<'_, Option<Tracer>> {
         self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
 
     /// It is left for the next tick if another thread has the probes.
-    fn see_routes(&self, on: bool) -> Result<()> {
+    fn set_route_probes(&self, on: bool) -> Result<()> {
         let Ok(mut attached) = self.0.try_lock() else { return Ok(()) };
         let Some(tracer) = attached.as_mut() else { return Ok(()) };
         // Only a route lookup tells the probe on system calls that no socket hook refused a call.
@@ -110,17 +110,17 @@ pub fn trace(
     probe::require_privileges()?;
     heap::free_large_buffers_at_once();
     let functions = Functions::matching(&request.functions)?;
-    let clock = Clock::start();
-    let attached = Attached::default();
+    let clock = TraceClock::start();
+    let attached = SharedTracer::default();
     let node = sysctls::host_name();
     let (cluster_facts, from_cluster) = mpsc::channel::<(Time, Fact)>();
-    let control =
-        Control::start(request, &node, clock, attached.clone(), notify.clone(), move |fact| {
+    let supervisor =
+        Supervisor::start(request, &node, clock, attached.clone(), notify.clone(), move |fact| {
             let _ = cluster_facts.send((clock.now(), Fact::Cluster(fact)));
         })?;
-    request.handle.set_cluster(&control.cluster);
-    let follows_names = request.looks_names_up();
-    let rules = Rules::start(control.cluster.clone(), follows_names, {
+    request.handle.set_cluster(&supervisor.cluster);
+    let follows_names = request.resolves_target_names();
+    let rules = Rules::start(supervisor.cluster.clone(), follows_names, {
         let notify = notify.clone();
         move |line| notify(line)
     });
@@ -133,41 +133,44 @@ pub fn trace(
         Tracer::load(&request.filter, request.probes, &watch.facts, KPROBES, TRACEPOINTS)?;
     tracer.attach_functions(functions)?;
     heap::trim();
-    tracer.probes.missing.extend(missing_on_links.into_iter().chain(drops::why_hidden()));
+    tracer
+        .probes
+        .missing
+        .extend(missing_on_links.into_iter().chain(drops::why_addresses_are_hidden()));
     let mut stacked = Scan::new(abilities.modules.clone());
     facts.extend(stacked.changes());
     tracer.conditions.set_stacked(&stacked.links())?;
-    let mut demand = Demand::new();
-    facts.extend(demand.look(&watch.facts));
-    demand.attach(&mut tracer, &watch.facts, &stacked.links())?;
+    let mut on_demand = OnDemandProbes::new();
+    facts.extend(on_demand.scan(&watch.facts));
+    on_demand.attach(&mut tracer, &watch.facts, &stacked.links())?;
     let (probes, logger) = (tracer.probes.clone(), tracer.logger());
     *attached.lock() = Some(tracer);
-    control.resolve()?;
+    supervisor.resolve()?;
     if let Some(path) = &request.resolved_targets_file {
         resolved_targets::follow(path.clone(), attached.clone(), notify.clone())?;
     }
     // After a signal during start-up, the probes stay off.
-    if let Some(tracer) = attached.lock().as_mut().filter(|_| !control.is_stopping()) {
+    if let Some(tracer) = attached.lock().as_mut().filter(|_| !supervisor.is_stopping()) {
         tracer.record(true)?;
     }
 
-    let (batches, from_pump) = ring_reader::Queue::new();
+    let (batches, from_ring) = ring_reader::RingSender::new();
     let (node_facts, from_node) = mpsc::sync_channel(QUEUED_FACTS);
-    let (ended, cluster) = (control.ended(), control.cluster.clone());
-    let spell = RuleSpell::default();
-    let (trigger, handle) = (spell.trigger.clone(), request.handle.clone());
-    let watcher = node_monitor::Watcher {
-        spell,
+    let (ended, cluster) = (supervisor.ended(), supervisor.cluster.clone());
+    let duty_cycle = RuleProbeDutyCycle::default();
+    let (drop_flag, handle) = (duty_cycle.drop_flag.clone(), request.handle.clone());
+    let monitor = node_monitor::NodeMonitor {
+        duty_cycle,
         watch,
         stacked,
-        demand,
+        on_demand,
         attached: attached.clone(),
         clock,
         notify: notify.clone(),
         cluster: cluster.clone(),
         facts: node_facts,
     };
-    thread::spawn(move || watcher.run());
+    thread::spawn(move || monitor.run());
     thread::spawn(move || ring_reader::run(reader, logger, clock, &ended, &batches, &handle));
 
     let start = Start {
@@ -179,33 +182,33 @@ pub fn trace(
         is_watch: request.probes.is_watch,
         ..Start::default()
     };
-    control.begin(request.duration);
+    supervisor.start_timer(request.duration);
 
     let collectors =
         Collectors::new(rules, cluster, abilities, request.probes.snaplen, notify.clone());
-    let mut routes = RouteSpell::default();
-    let merge = Merge::new(
+    let mut routes = RouteProbeDutyCycle::default();
+    let merge = RecordMerger::new(
         collectors,
         clock,
         [from_node, from_cluster],
         !request.filter.targets.is_empty(),
     );
-    merge.run(facts, start, from_pump, |record| {
-        control.note_progress();
+    merge.run(facts, start, from_ring, |record| {
+        supervisor.note_progress();
         if let Record::Fact(_, Fact::ClockOffset(offset)) = record {
             notify(clock_notice(offset, request.probes.is_watch));
         }
         if request.probes.is_watch {
-            trigger.see(&record);
+            drop_flag.note(&record);
             if let Record::Tick(now) = record
                 && let Err(error) =
-                    attached.see_routes(routes.is_on(now, request.handle.tally().packets))
+                    attached.set_route_probes(routes.is_on(now, request.handle.tally().packets))
             {
                 notify(format!("Cannot see calls that find no route: {error:#}"));
             }
         }
         if consume(record)?.is_break() {
-            control.stop();
+            supervisor.stop();
         }
         Ok(())
     })

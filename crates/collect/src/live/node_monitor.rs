@@ -6,25 +6,25 @@ use anyhow::Result;
 use tracer_kube::Cluster;
 use tracer_model::{facts::changes_layout, record::Fact, time::Time};
 
-use super::{Attached, Notify, duty_cycle::RuleSpell, on_demand::Demand};
-use crate::{clock::Clock, links::Watch, netns, stacked::Scan};
+use super::{Notify, SharedTracer, duty_cycle::RuleProbeDutyCycle, on_demand::OnDemandProbes};
+use crate::{clock::TraceClock, links::Watch, netns, stacked::Scan};
 
 /// How long it waits for a change before it looks for those that the kernel does not announce.
 const WAIT: Duration = Duration::from_secs(1);
 
-pub(super) struct Watcher {
+pub(super) struct NodeMonitor {
     pub watch: Watch,
     pub stacked: Scan,
-    pub demand: Demand,
-    pub spell: RuleSpell,
-    pub attached: Attached,
-    pub clock: Clock,
+    pub on_demand: OnDemandProbes,
+    pub duty_cycle: RuleProbeDutyCycle,
+    pub attached: SharedTracer,
+    pub clock: TraceClock,
     pub notify: Notify,
     pub cluster: Cluster,
     pub facts: SyncSender<(Time, Fact)>,
 }
 
-impl Watcher {
+impl NodeMonitor {
     pub(super) fn run(mut self) {
         if let Err(error) = self.follow() {
             (self.notify)(format!("New pods and routes are no longer followed: {error:#}"));
@@ -38,7 +38,7 @@ impl Watcher {
             let in_pods = self.stacked.changes();
             let has_stacked_moved = !in_pods.is_empty();
             changes.extend(in_pods);
-            let programs = self.demand.look(&self.watch.facts);
+            let programs = self.on_demand.scan(&self.watch.facts);
             let mut may_need_probes = moved || has_stacked_moved || !programs.is_empty();
             changes.extend(programs);
             if changes.iter().any(|fact| matches!(fact, Fact::Link(_) | Fact::LinkGone(_))) {
@@ -60,7 +60,7 @@ impl Watcher {
             let displaced = if has_tc_changed { tracer.tap_displaced(facts)? } else { Vec::new() };
             may_need_probes |= !displaced.is_empty();
             if may_need_probes {
-                missing.extend(self.demand.attach(tracer, facts, &self.stacked.links())?);
+                missing.extend(self.on_demand.attach(tracer, facts, &self.stacked.links())?);
             }
             // A link that is being deleted loses its filters first.
             for link in displaced.into_iter().filter(|&link| netns::link_name(link).is_ok()) {
@@ -73,7 +73,7 @@ impl Watcher {
             for missing in missing {
                 (self.notify)(format!("Cannot see {}: {}", missing.hides, missing.reason));
             }
-            if let Some(Err(error)) = self.spell.turn(now).map(|on| tracer.name_rules(on)) {
+            if let Some(Err(error)) = self.duty_cycle.update(now).map(|on| tracer.name_rules(on)) {
                 (self.notify)(format!("Cannot see the exact rule that a packet hit: {error:#}"));
             }
             tracer.follow_modules()?.into_iter().for_each(&*self.notify);

@@ -13,43 +13,43 @@ use tracer_model::{
 };
 
 use crate::{
-    ends::{self, Namespaces},
+    ends::{self, NetnsResolver},
     links,
     probe::{LoadedKinds, Probe, ProgramType, Tracer},
-    programs::{self, Reader},
+    programs::{self, AttachmentReader},
     throttle::Throttle,
 };
 
-pub(super) struct Demand {
+pub(super) struct OnDemandProbes {
     loaded: LoadedKinds,
-    reader: Reader,
+    reader: AttachmentReader,
     scans: Throttle,
     /// The hooks on links at which others' programs have been seen.
     hooks: FxHashSet<Hook>,
-    namespaces: Namespaces,
+    namespaces: NetnsResolver,
     /// The pods at whose own end an attachment has been tried.
-    entered: FxHashSet<IfIndex>,
-    has_complained: bool,
+    tried_pods: FxHashSet<IfIndex>,
+    has_reported_failure: bool,
 }
 
-impl Demand {
+impl OnDemandProbes {
     pub(super) fn new() -> Self {
         Self {
             loaded: LoadedKinds::default(),
-            reader: Reader::default(),
+            reader: AttachmentReader::default(),
             scans: Throttle::new(900, 500),
             hooks: FxHashSet::default(),
-            namespaces: Namespaces::default(),
-            entered: FxHashSet::default(),
-            has_complained: false,
+            namespaces: NetnsResolver::default(),
+            tried_pods: FxHashSet::default(),
+            has_reported_failure: false,
         }
     }
 
     /// Looks for others' programs. The facts are about the kinds of them that the node was not known to have.
-    pub(super) fn look(&mut self, facts: &Facts) -> Vec<Fact> {
+    pub(super) fn scan(&mut self, facts: &Facts) -> Vec<Fact> {
         let had_socket_programs = self.has_socket_programs();
         self.loaded.refresh();
-        let mut news = Vec::from_iter(
+        let mut new_facts = Vec::from_iter(
             Some(Fact::SocketPrograms)
                 .filter(|_| self.has_socket_programs() && !had_socket_programs),
         );
@@ -63,12 +63,12 @@ impl Demand {
                 let programs = self.reader.link(link).map(|it| it.programs).unwrap_or_default();
                 if programs.iter().any(|program| !known.contains(&program.hook)) {
                     self.hooks.extend(programs.iter().map(|program| program.hook));
-                    news.push(Fact::Programs(link.index, programs));
+                    new_facts.push(Fact::Programs(link.index, programs));
                 }
             }
             self.scans.end(start);
         }
-        news
+        new_facts
     }
 
     /// Returns what could not be attached.
@@ -80,7 +80,7 @@ impl Demand {
     ) -> Result<Vec<MissingProbe>> {
         let has_netkit = facts.links().iter().any(|link| facts.is_netkit_pod(link.index));
         let may_redirect = self.has_any(&[Hook::TcxIngress, Hook::TcIngress]);
-        let has_hooks = self.has_socket_programs();
+        let has_socket_programs = self.has_socket_programs();
         let has_kprobes = tracer.has_kprobes();
         let features = [
             (Prefilter::STACKED, !stacked.is_empty()),
@@ -88,7 +88,7 @@ impl Demand {
                 Prefilter::LINK_PROGRAMS,
                 self.has_any(Hook::AFTER_INGRESS) || self.has_any(Hook::AFTER_EGRESS),
             ),
-            (Prefilter::SOCKET_PROGRAMS, has_hooks && tracer.knows_hooks()),
+            (Prefilter::SOCKET_PROGRAMS, has_socket_programs && tracer.knows_hooks()),
         ];
         for (feature, _) in features.into_iter().filter(|(_, is_there)| *is_there) {
             tracer.conditions.add_feature(feature)?;
@@ -102,25 +102,25 @@ impl Demand {
             (Probe::Tracepoint(&links::RECEIVE), has_tapped),
             (Probe::Kprobe(&programs::VETH_PEER), may_redirect && !sees_into_pods),
             (Probe::Kprobe(&programs::NETKIT_PEER), may_redirect && !sees_into_pods && has_netkit),
-            (Probe::Kprobe(&ends::HOOK_RESULT), has_hooks && has_kprobes),
-            (Probe::Tracepoint(&ends::CALL_RESULT), has_hooks && !has_kprobes),
+            (Probe::Kprobe(&ends::HOOK_RESULT), has_socket_programs && has_kprobes),
+            (Probe::Tracepoint(&ends::CALL_RESULT), has_socket_programs && !has_kprobes),
         ];
         let needed = probes.into_iter().filter(|(_, is_needed)| *is_needed);
         let mut missing: Vec<_> =
             needed.filter_map(|(probe, _)| tracer.attach_once(probe)).collect();
         if may_redirect && sees_into_pods {
-            missing.extend(self.enter_pods(tracer, facts));
+            missing.extend(self.attach_in_pods(tracer, facts));
         }
         Ok(missing)
     }
 
     /// Without kprobes, a packet that is redirected straight into a pod is next seen at the pod's own end.
-    fn enter_pods(&mut self, tracer: &mut Tracer, facts: &Facts) -> Option<MissingProbe> {
-        self.entered.retain(|&link| facts.link(link).is_some());
+    fn attach_in_pods(&mut self, tracer: &mut Tracer, facts: &Facts) -> Option<MissingProbe> {
+        self.tried_pods.retain(|&link| facts.link(link).is_some());
         let mut failure = None;
         for link in facts.links() {
             let is_ready = link.kind == LinkKind::Pair && link.up && facts.is_pod_link(link.index);
-            if !is_ready || !self.entered.insert(link.index) {
+            if !is_ready || !self.tried_pods.insert(link.index) {
                 continue;
             }
             let outcome = self.namespaces.open(Namespace::Pod(link.index), facts).and_then(|pod| {
@@ -130,9 +130,11 @@ impl Demand {
             });
             failure = failure.or(outcome.err().filter(|_| !ends::is_gone(link.index)));
         }
-        let reason =
-            format!("a pod cannot be entered: {:#}", failure.filter(|_| !self.has_complained)?);
-        self.has_complained = true;
+        let reason = format!(
+            "a pod cannot be entered: {:#}",
+            failure.filter(|_| !self.has_reported_failure)?
+        );
+        self.has_reported_failure = true;
         let (probe, hides) = ("tc in pods".to_owned(), programs::PEER_REDIRECTS.to_owned());
         let missing = MissingProbe { probe, reason, hides, unused: false, site: None };
         tracer.probes.missing.push(missing.clone());

@@ -6,12 +6,12 @@ use std::{fs, path::PathBuf, thread, time::Duration};
 use anyhow::{Context, Result};
 use tracer_model::cluster::{ResolvedTargets, Selector, Target};
 
-use super::{Attached, Notify};
+use super::{Notify, SharedTracer};
 
 const POLL: Duration = Duration::from_millis(100);
 
 /// Gives the probes what the file holds now, and from then on its changes.
-pub(super) fn follow(path: PathBuf, attached: Attached, notify: Notify) -> Result<()> {
+pub(super) fn follow(path: PathBuf, attached: SharedTracer, notify: Notify) -> Result<()> {
     let mut known = Vec::new();
     let mut update = move || -> Result<bool> {
         let text = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;

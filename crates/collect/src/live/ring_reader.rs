@@ -18,7 +18,7 @@ use tracer_model::{
 
 use super::handle::TraceHandle;
 use crate::{
-    clock::Clock,
+    clock::TraceClock,
     probe::{Batch, Reader},
 };
 
@@ -31,12 +31,12 @@ const BUSY_TICK: Duration = Duration::from_millis(50);
 const IDLE_TICK: Duration = Duration::from_millis(250);
 const BUSY_TICK_FOR: Duration = Duration::from_secs(6);
 /// How long it waits for the events of probes that were running as the trace ended.
-const STRAGGLERS: Duration = Duration::from_millis(200);
+const LATE_EVENT_WAIT: Duration = Duration::from_millis(200);
 /// So much can wait for the consumer. Light traffic gives a small batch or a tick every few milliseconds.
 const QUEUED_BYTES: usize = 6 << 20;
 const QUEUED_MESSAGES: usize = 4096;
 
-pub(super) enum Message {
+pub(super) enum RingMessage {
     Events(Batch),
     Lost(LostEvents),
     /// With the time up to which the ring buffer has been read, if it has been read to its end.
@@ -47,21 +47,21 @@ pub(super) enum Message {
     Failed(anyhow::Error),
 }
 
-impl Message {
+impl RingMessage {
     fn size(&self) -> usize {
         if let Self::Events(batch) = self { batch.size() } else { 0 }
     }
 }
 
-pub(super) struct Queue {
-    sender: SyncSender<Message>,
+pub(super) struct RingSender {
+    sender: SyncSender<RingMessage>,
     /// The bytes that wait. It is gone with the consumer's end.
     waiting: Weak<AtomicUsize>,
 }
 
-impl Queue {
+impl RingSender {
     /// With the consumer's end.
-    pub(super) fn new() -> (Self, impl Iterator<Item = Message>) {
+    pub(super) fn new() -> (Self, impl Iterator<Item = RingMessage>) {
         let (sender, receiver) = mpsc::sync_channel(QUEUED_MESSAGES);
         let waiting = Arc::default();
         let queue = Self { sender, waiting: Arc::downgrade(&waiting) };
@@ -72,7 +72,7 @@ impl Queue {
     }
 
     /// Waits for room.
-    fn send(&self, message: Message) -> Result<()> {
+    fn send(&self, message: RingMessage) -> Result<()> {
         const ENDED: &str = "the trace has ended";
         let waiting = || self.waiting.upgrade().context(ENDED);
         while waiting()?.load(Ordering::Relaxed) >= QUEUED_BYTES {
@@ -88,24 +88,24 @@ pub(super) type Logger = aya_log::EbpfLogger<&'static dyn log::Log>;
 pub(super) fn run(
     mut reader: Reader,
     logger: Option<Logger>,
-    clock: Clock,
+    clock: TraceClock,
     ended: &OnceLock<Time>,
-    out: &Queue,
+    out: &RingSender,
     handle: &TraceHandle,
 ) {
-    let message = match pump(&mut reader, logger, clock, ended, out, handle) {
-        Ok(()) => Message::End { offered: reader.offered },
-        Err(error) => Message::Failed(error),
+    let message = match read_until_end(&mut reader, logger, clock, ended, out, handle) {
+        Ok(()) => RingMessage::End { offered: reader.offered },
+        Err(error) => RingMessage::Failed(error),
     };
     let _ = out.send(message);
 }
 
-fn pump(
+fn read_until_end(
     reader: &mut Reader,
     mut logger: Option<Logger>,
-    clock: Clock,
+    clock: TraceClock,
     ended: &OnceLock<Time>,
-    out: &Queue,
+    out: &RingSender,
     handle: &TraceHandle,
 ) -> Result<()> {
     let (mut last_event, mut last_tick, mut last_check) =
@@ -119,7 +119,7 @@ fn pump(
         let drained = !batch.is_full();
         if !batch.is_empty() {
             last_event = now;
-            out.send(Message::Events(batch))?;
+            out.send(RingMessage::Events(batch))?;
         }
         let busy = now.since(last_event) < BUSY_TICK_FOR;
         let is_last = stopped.is_some() && drained;
@@ -127,7 +127,7 @@ fn pump(
             let with_missed = is_last || now.since(last_check) >= MISSED_PROBES_READ_EVERY;
             let (before, losses, time) = (clock.now(), reader.losses(with_missed)?, clock.now());
             for (cause, count) in losses {
-                out.send(Message::Lost(LostEvents {
+                out.send(RingMessage::Lost(LostEvents {
                     time,
                     within: Some(time.since(counted)),
                     count,
@@ -135,16 +135,16 @@ fn pump(
                 }))?;
             }
             counted = before;
-            handle.set_tally(reader.tally);
+            handle.set_watch_counters(reader.tally);
             // Silence after the probes have stopped proves nothing, however long the rest takes to read.
-            out.send(Message::Tick(drained.then_some(stopped.unwrap_or(now))))?;
+            out.send(RingMessage::Tick(drained.then_some(stopped.unwrap_or(now))))?;
             logger.iter_mut().for_each(Logger::flush);
             last_tick = now;
             last_check = if with_missed { now } else { last_check };
         }
 
         if is_last
-            && (reader.is_balanced() || now.since(*ended_at.get_or_insert(now)) >= STRAGGLERS)
+            && (reader.is_balanced() || now.since(*ended_at.get_or_insert(now)) >= LATE_EVENT_WAIT)
         {
             return Ok(());
         }

@@ -15,9 +15,9 @@ pub(super) fn relay_summary_requests(handle: TraceHandle) -> std::io::Result<()>
     Ok(())
 }
 
-pub(super) struct Signals([Signal; 3]);
+pub(super) struct StopSignals([Signal; 3]);
 
-impl Signals {
+impl StopSignals {
     pub(super) fn listen() -> std::io::Result<Self> {
         Ok(Self([
             signal(SignalKind::interrupt())?,

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result};
 use tokio::{
     runtime::{Builder, Handle},
-    sync::{Notify as EventHeader, watch},
+    sync::{Notify as AsyncNotify, watch},
 };
 use tracer_kube::Cluster;
 use tracer_model::{
@@ -23,10 +23,10 @@ use tracer_model::{
 };
 
 use super::{
-    Attached, Notify, Request, cluster,
-    signals::{Signals, relay_summary_requests},
+    Notify, Request, SharedTracer, cluster,
+    signals::{StopSignals, relay_summary_requests},
 };
-use crate::clock::{Clock, cpu_time};
+use crate::clock::{TraceClock, cpu_time};
 
 /// Once the trace has to end, output is given up on if none has been taken for this long.
 const DRAIN_LIMIT: Duration = Duration::from_secs(4);
@@ -37,17 +37,17 @@ const BUSY: Duration = Duration::from_millis(200);
 /// A longer wait for the probes to come off is explained.
 const QUICK_DETACH: Duration = Duration::from_secs(2);
 
-pub(super) struct Control {
+pub(super) struct Supervisor {
     pub cluster: Cluster,
     runtime: Handle,
-    attached: Attached,
+    attached: SharedTracer,
     has_names: bool,
     stop: watch::Sender<bool>,
-    done: Arc<EventHeader>,
+    done: Arc<AsyncNotify>,
     ended: Arc<OnceLock<Time>>,
     progressed: Arc<AtomicBool>,
     /// Signalled when the duration is over.
-    expired: Arc<EventHeader>,
+    expired: Arc<AsyncNotify>,
     notify: Notify,
     thread: Option<thread::JoinHandle<()>>,
 }
@@ -74,28 +74,28 @@ async fn until_stalled(progressed: Arc<AtomicBool>, is_read: Option<fn(Duration)
     }
 }
 
-impl Control {
+impl Supervisor {
     pub(super) fn start(
         request: &Request,
         node: &str,
-        clock: Clock,
-        attached: Attached,
+        clock: TraceClock,
+        attached: SharedTracer,
         notify: Notify,
         on_fact: impl Fn(ClusterFact) + Send + Sync + 'static,
     ) -> Result<Self> {
         let runtime =
             Builder::new_current_thread().enable_all().build().context("cannot start a runtime")?;
         let entered = runtime.enter();
-        let mut signals = Signals::listen().context("cannot listen for signals")?;
+        let mut signals = StopSignals::listen().context("cannot listen for signals")?;
         relay_summary_requests(request.handle.clone()).context("cannot listen for signals")?;
         let cluster = cluster::start(request, node, &attached, &notify, on_fact);
         drop(entered);
 
-        let mut control = Self {
+        let mut supervisor = Self {
             cluster,
             runtime: runtime.handle().clone(),
             attached: attached.clone(),
-            has_names: request.looks_names_up(),
+            has_names: request.resolves_target_names(),
             stop: watch::Sender::new(false),
             done: Arc::default(),
             ended: Arc::default(),
@@ -104,12 +104,15 @@ impl Control {
             notify: notify.clone(),
             thread: None,
         };
-        let (stop, done, ended) = (control.stop.clone(), control.done.clone(), control.ended());
-        let (stalled, expired) =
-            (until_stalled(control.progressed.clone(), request.is_read), control.expired.clone());
+        let (stop, done, ended) =
+            (supervisor.stop.clone(), supervisor.done.clone(), supervisor.ended());
+        let (stalled, expired) = (
+            until_stalled(supervisor.progressed.clone(), request.is_read),
+            supervisor.expired.clone(),
+        );
         let run = async move {
             let mut stopped = stop.subscribe();
-            let has_to_end = tokio::select! {
+            let is_forced = tokio::select! {
                 () = signals.next() => true,
                 () = expired.notified() => true,
                 _ = stopped.wait_for(|stop| *stop) => false,
@@ -117,27 +120,27 @@ impl Control {
             stop.send_replace(true);
             // Detaching takes a while on a large node, and the last output need not wait for it.
             let mut tracer = attached.lock().take();
-            let last_watched = clock.now();
+            let stopped_at = clock.now();
             tracer.take_if(|tracer| tracer.record(false).is_err());
-            ended.get_or_init(|| last_watched);
+            ended.get_or_init(|| stopped_at);
             if let Some(tracer) = tracer {
                 tracer.detach();
             }
             tokio::select! {
                 () = done.notified() => return,
                 () = signals.next() => {}
-                () = stalled, if has_to_end => {}
+                () = stalled, if is_forced => {}
             }
             drop(attached.lock().take());
             notify("Stopped before all output was written.".to_owned());
             std::process::exit(1);
         };
-        control.thread = Some(thread::spawn(move || {
+        supervisor.thread = Some(thread::spawn(move || {
             runtime.block_on(run);
             // A look-up that is under way is of no more use.
             runtime.shutdown_background();
         }));
-        Ok(control)
+        Ok(supervisor)
     }
 
     /// Tells the probes what the targets that are names stand for.
@@ -162,7 +165,7 @@ impl Control {
     }
 
     /// Starts the clock on the trace's duration.
-    pub(super) fn begin(&self, duration: Option<Duration>) {
+    pub(super) fn start_timer(&self, duration: Option<Duration>) {
         if let Some(duration) = duration {
             let expired = self.expired.clone();
             self.runtime.spawn(async move {
@@ -191,7 +194,7 @@ impl Control {
     }
 }
 
-impl Drop for Control {
+impl Drop for Supervisor {
     fn drop(&mut self) {
         self.stop();
         self.done.notify_one();

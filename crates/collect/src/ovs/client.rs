@@ -11,29 +11,29 @@ use tracer_model::{
 };
 
 use super::{
-    flow_key::{Pass, Question, Topic},
-    worker::{Asker, Job, Reply},
+    flow_key::{FlowLookup, TraceQuery, VerdictKey},
+    worker::{OvsJob, OvsReply, OvsWorker},
 };
 use crate::collector::Stream;
 
 /// An answer holds for the packets of this long after it.
-const ANSWER_HOLDS: Duration = Duration::from_secs(1);
+const VERDICT_TTL: Duration = Duration::from_secs(1);
 /// When there are more questions than may be asked, an older answer has to do.
-const OLD_ANSWER_HOLDS: Duration = Duration::from_secs(30);
+const STALE_VERDICT_TTL: Duration = Duration::from_secs(30);
 const PING_EVERY: Duration = Duration::from_millis(500);
 const LIST_BALANCERS_EVERY: Duration = Duration::from_secs(10);
 
-pub(super) enum Answer {
+pub(super) enum TraceResult {
     Pending,
     /// The flows send the packet on, or there is no asking.
     None,
     Verdict(Arc<OvsVerdict>),
 }
 
-pub(super) struct Oracle {
-    asker: Asker,
-    answers: BoundedMap<Topic, (Time, Option<Arc<OvsVerdict>>), 1024>,
-    asked: FxHashSet<Topic>,
+pub(super) struct OvsClient {
+    worker: OvsWorker,
+    verdicts: BoundedMap<VerdictKey, (Time, Option<Arc<OvsVerdict>>), 1024>,
+    pending: FxHashSet<VerdictKey>,
     pinged: Time,
     load_balancers: FxHashMap<Endpoint, LoadBalancer>,
     listed: Time,
@@ -41,28 +41,28 @@ pub(super) struct Oracle {
     unnamed: FxHashSet<Endpoint>,
 }
 
-impl Oracle {
+impl OvsClient {
     pub(super) fn start(time: Time) -> Self {
-        let asker = Asker::start();
-        asker.submit(Job::LoadBalancers);
-        let (answers, asked, pinged, load_balancers, unnamed) = Default::default();
-        Self { asker, answers, asked, pinged, load_balancers, listed: time, unnamed }
+        let worker = OvsWorker::start();
+        worker.submit(OvsJob::LoadBalancers);
+        let (verdicts, pending, pinged, load_balancers, unnamed) = Default::default();
+        Self { worker, verdicts, pending, pinged, load_balancers, listed: time, unnamed }
     }
 
     pub(super) fn is_waiting(&self) -> bool {
-        !self.asked.is_empty()
+        !self.pending.is_empty()
     }
 
     /// Takes in the replies that have come, and waits this long for the first.
-    pub(super) fn listen(&mut self, time: Time, mut patience: Duration, stream: &mut Stream) {
-        while let Some(reply) = self.asker.next(std::mem::take(&mut patience)) {
+    pub(super) fn poll(&mut self, time: Time, mut timeout: Duration, stream: &mut Stream) {
+        while let Some(reply) = self.worker.next(std::mem::take(&mut timeout)) {
             match reply {
-                Reply::State(state) => stream.fact(time, Fact::Ovs(state)),
-                Reply::Traced(topic, verdict) => {
-                    self.asked.remove(&topic);
-                    self.answers.insert(topic, (time, verdict));
+                OvsReply::State(state) => stream.fact(time, Fact::Ovs(state)),
+                OvsReply::Traced(verdict_key, verdict) => {
+                    self.pending.remove(&verdict_key);
+                    self.verdicts.insert(verdict_key, (time, verdict));
                 }
-                Reply::LoadBalancers(all) => {
+                OvsReply::LoadBalancers(all) => {
                     self.load_balancers = all.into_iter().map(|it| (it.address, it)).collect();
                     for known in self.unnamed.drain().filter_map(|it| self.load_balancers.get(&it))
                     {
@@ -74,36 +74,44 @@ impl Oracle {
     }
 
     /// Asks, unless it has or knows the answer.
-    pub(super) fn answer(&mut self, pass: &Pass, stream: &Stream) -> Answer {
-        let (topic, at) = (pass.topic(), &pass.observation.context);
-        let known = self.answers.peek(&topic).map(|(then, verdict)| {
-            (at.time.since(*then), verdict.clone().map_or(Answer::None, Answer::Verdict))
+    pub(super) fn trace(&mut self, lookup: &FlowLookup, stream: &Stream) -> TraceResult {
+        let (verdict_key, at) = (lookup.verdict_key(), &lookup.observation.context);
+        let known = self.verdicts.peek(&verdict_key).map(|(then, verdict)| {
+            (at.time.since(*then), verdict.clone().map_or(TraceResult::None, TraceResult::Verdict))
         });
         let known = match known {
-            Some((age, answer)) if age < ANSWER_HOLDS => return answer,
-            _ if self.asked.contains(&topic) => return Answer::Pending,
+            Some((age, result)) if age < VERDICT_TTL => return result,
+            _ if self.pending.contains(&verdict_key) => return TraceResult::Pending,
             other => other,
         };
-        let (Some(link), Some(key)) = (at.link, pass.key()) else { return Answer::None };
-        let question =
-            Question { topic: topic.clone(), port: stream.facts.link_name(link).into_owned(), key };
-        if self.asker.submit(Job::Trace(Box::new(question))) {
-            self.asked.insert(topic);
-            return Answer::Pending;
+        let (Some(link), Some(key)) = (at.link, lookup.key()) else { return TraceResult::None };
+        let query = TraceQuery {
+            verdict_key: verdict_key.clone(),
+            port: stream.facts.link_name(link).into_owned(),
+            key,
+        };
+        if self.worker.submit(OvsJob::Trace(Box::new(query))) {
+            self.pending.insert(verdict_key);
+            return TraceResult::Pending;
         }
         known
-            .filter(|(age, _)| *age < OLD_ANSWER_HOLDS)
-            .map_or(Answer::Pending, |(_, answer)| answer)
+            .filter(|(age, _)| *age < STALE_VERDICT_TTL)
+            .map_or(TraceResult::Pending, |(_, result)| result)
     }
 
     pub(super) fn ping(&mut self, time: Time) {
-        if time.since(self.pinged) >= PING_EVERY && self.asker.submit(Job::Ping) {
+        if time.since(self.pinged) >= PING_EVERY && self.worker.submit(OvsJob::Ping) {
             self.pinged = time;
         }
     }
 
     /// Puts the load balancer with this address into the stream, now or once it is known.
-    pub(super) fn name(&mut self, address: Endpoint, time: Time, stream: &mut Stream) {
+    pub(super) fn emit_load_balancer(
+        &mut self,
+        address: Endpoint,
+        time: Time,
+        stream: &mut Stream,
+    ) {
         if let Some(known) = self.load_balancers.get(&address) {
             if stream.facts.load_balancer(address) != Some(known) {
                 stream.fact(time, Fact::LoadBalancer(known.clone()));
@@ -111,7 +119,8 @@ impl Oracle {
             return;
         }
         self.unnamed.insert(address);
-        if time.since(self.listed) >= LIST_BALANCERS_EVERY && self.asker.submit(Job::LoadBalancers)
+        if time.since(self.listed) >= LIST_BALANCERS_EVERY
+            && self.worker.submit(OvsJob::LoadBalancers)
         {
             self.listed = time;
         }

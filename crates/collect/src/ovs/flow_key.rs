@@ -19,7 +19,7 @@ const INVALID: u16 = 0x10;
 
 /// A packet at the start of one pass through the flows.
 #[derive(Clone)]
-pub(super) struct Pass {
+pub(super) struct FlowLookup {
     pub observation: Observation,
     pub section: OvsKeySection,
     /// Its conntrack entry, whether or not that translates it.
@@ -28,8 +28,8 @@ pub(super) struct Pass {
     pub tunnel: Option<String>,
 }
 
-pub(super) struct Question {
-    pub topic: Topic,
+pub(super) struct TraceQuery {
+    pub verdict_key: VerdictKey,
     /// The link of the port that the packet came in by.
     pub port: String,
     /// The rest of its key.
@@ -38,7 +38,7 @@ pub(super) struct Question {
 
 /// Packets with the same topic share an answer. It leaves out what is another for each connection.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Topic {
+pub(super) struct VerdictKey {
     link: Option<IfIndex>,
     tuple: Tuple,
     recirculation: u32,
@@ -47,8 +47,8 @@ pub(super) struct Topic {
     pub destination: Endpoint,
 }
 
-impl Pass {
-    pub(super) fn topic(&self) -> Topic {
+impl FlowLookup {
+    pub(super) fn verdict_key(&self) -> VerdictKey {
         let (wire, section) = (self.observation.headers.wire(), &self.section);
         // The client's port is the higher one.
         let tuple = if wire.sport > wire.dport {
@@ -56,7 +56,7 @@ impl Pass {
         } else {
             Tuple { dport: 0, ..wire }
         };
-        Topic {
+        VerdictKey {
             link: self.observation.context.link,
             tuple,
             recirculation: section.recirculation,
@@ -114,16 +114,16 @@ fn network_and_transport(headers: &Headers, bytes: &[u8]) -> Option<String> {
         Fragment::Later(_) => return None,
     };
     let first = u32::from_be_bytes(field(bytes, 0)?);
-    let (ends, number) = (format!("src={src},dst={dst}"), proto.0);
+    let (addresses, number) = (format!("src={src},dst={dst}"), proto.0);
     let network = match src.is_ipv6() {
         false => format!(
-            "eth_type(0x0800),ipv4({ends},proto={number},tos={},ttl={ttl},frag={fragment})",
+            "eth_type(0x0800),ipv4({addresses},proto={number},tos={},ttl={ttl},frag={fragment})",
             first >> 16 & 0xff
         ),
         true => {
             let (label, class) = (first & 0xf_ffff, first >> 20 & 0xff);
             format!(
-                "eth_type(0x86dd),ipv6({ends},label={label},proto={number},tclass={class},hlimit={ttl},frag={fragment})"
+                "eth_type(0x86dd),ipv6({addresses},label={label},proto={number},tclass={class},hlimit={ttl},frag={fragment})"
             )
         }
     };
@@ -154,10 +154,10 @@ pub(super) fn tunnel_key(observation: &Observation) -> Option<String> {
         other => (other.vni(), String::new()),
     };
     let family = if outer.src.is_ipv6() { "ipv6_" } else { "" };
-    let ends = format!("{family}src={},{family}dst={},ttl={}", outer.src, outer.dst, ip.ttl);
+    let addresses = format!("{family}src={},{family}dst={},ttl={}", outer.src, outer.dst, ip.ttl);
     Some(match id {
-        Some(id) => format!("tunnel(tun_id={id:#x},{ends}{options},flags(key))"),
-        None => format!("tunnel({ends})"),
+        Some(id) => format!("tunnel(tun_id={id:#x},{addresses}{options},flags(key))"),
+        None => format!("tunnel({addresses})"),
     })
 }
 

@@ -20,9 +20,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use client::{Answer, Oracle};
-use flow_key::Pass;
-use in_flight::{Inside, Waiting};
+use client::{OvsClient, TraceResult};
+use flow_key::FlowLookup;
+use in_flight::{InFlightPacket, InFlightPackets};
 pub use survey::{OvsSurvey, survey_ovs};
 use tracer_common::{EventHeader, EventSource, OvsKeySection};
 use tracer_model::{
@@ -67,66 +67,70 @@ const OVERDUE: Duration = Duration::from_millis(30);
 const FORGET_AFTER: Duration = Duration::from_secs(3);
 /// The kernel's report of a drop is kept back no longer than this, also at the end of a trace. By then a slow
 /// daemon has answered, or has been taken for hung.
-const WITHHOLD_FOR: Duration = Duration::from_secs(2);
+const HOLD_BACK_FOR: Duration = Duration::from_secs(2);
 
 /// What the event of the packet at hand says beyond its observation.
 #[derive(Default)]
-struct Extras {
+struct EventMetadata {
     section: OvsKeySection,
     entry: Option<CtEntry>,
     is_tagged: bool,
 }
 
 #[derive(Default)]
-pub(crate) struct Ovs {
+pub(crate) struct OvsCollector {
     /// Started once the node has a switch.
-    oracle: Option<Oracle>,
-    inside: Inside,
-    extras: Extras,
+    client: Option<OvsClient>,
+    in_flight: InFlightPackets,
+    metadata: EventMetadata,
     /// The tunnel that each recent packet came in, as a part of a key.
     tunnels: BoundedMap<Fingerprint, String, 256>,
 }
 
-impl Ovs {
-    fn note_entering(
+impl OvsCollector {
+    fn track(
         &mut self,
         observation: &Observation,
-        earlier: Option<Waiting>,
+        previous: Option<InFlightPacket>,
         facts: &Facts,
     ) {
         let (at, fingerprint) = (&observation.context, observation.headers.fingerprint());
-        let Extras { section, entry, is_tagged } = std::mem::take(&mut self.extras);
+        let EventMetadata { section, entry, is_tagged } = std::mem::take(&mut self.metadata);
         let needs_tunnel =
             section.recirculation == 0 && facts.link_is(at.link, LinkKind::is_external);
         let tunnel = self.tunnels.peek(&fingerprint).filter(|_| needs_tunnel).cloned();
-        let pass = match earlier {
+        let lookup = match previous {
             // The pass goes on, and its earlier actions may have changed the packet.
-            Some(earlier) if section.is_by_action != 0 || earlier.pass.is_none() => earlier.pass,
+            Some(previous) if section.is_by_action != 0 || previous.lookup.is_none() => {
+                previous.lookup
+            }
             _ if is_tagged || section.is_by_action != 0 || needs_tunnel != tunnel.is_some() => None,
-            _ => Some(Pass { observation: observation.clone(), section, entry, tunnel }),
+            _ => Some(FlowLookup { observation: observation.clone(), section, entry, tunnel }),
         };
-        self.inside.add(fingerprint, Waiting { pass, since: at.time, drop: None });
+        self.in_flight.add(fingerprint, InFlightPacket { lookup, since: at.time, drop: None });
     }
 
     /// Puts into the stream each drop that has been explained, or cannot wait any longer.
-    fn settle(&mut self, now: Time, is_last: bool, stream: &mut Stream) {
-        let Some(oracle) = &mut self.oracle else { return };
+    fn flush_drops(&mut self, now: Time, is_last: bool, stream: &mut Stream) {
+        let Some(client) = &mut self.client else { return };
         let mut drops = Vec::new();
-        self.inside.retain(|waiting| {
-            let waited = now.since(waiting.since);
-            if waiting.drop.is_none() && waited < OVERDUE {
+        self.in_flight.retain(|packet| {
+            let waited = now.since(packet.since);
+            if packet.drop.is_none() && waited < OVERDUE {
                 return true;
             }
-            let answer =
-                waiting.pass.as_ref().map_or(Answer::None, |pass| oracle.answer(pass, stream));
-            let limit = if waiting.drop.is_some() { WITHHOLD_FOR } else { FORGET_AFTER };
-            match answer {
-                Answer::Pending if waited < limit && !is_last => return true,
-                Answer::Verdict(verdict) => drops.extend(explained(waiting, verdict)),
-                Answer::Pending | Answer::None => drops.extend(waiting.drop.take()),
+            let result = packet
+                .lookup
+                .as_ref()
+                .map_or(TraceResult::None, |lookup| client.trace(lookup, stream));
+            let limit = if packet.drop.is_some() { HOLD_BACK_FOR } else { FORGET_AFTER };
+            match result {
+                TraceResult::Pending if waited < limit && !is_last => return true,
+                TraceResult::Verdict(verdict) => drops.extend(drop_with_verdict(packet, verdict)),
+                TraceResult::Pending | TraceResult::None => drops.extend(packet.drop.take()),
             }
-            if waiting.pass.is_none() {
-                oracle.ping(now);
+            if packet.lookup.is_none() {
+                client.ping(now);
             }
             false
         });
@@ -136,19 +140,14 @@ impl Ovs {
 }
 
 /// The kernel's report of a packet's drop, or one in its place, with the daemon's verdict.
-fn explained(waiting: &mut Waiting, verdict: Arc<OvsVerdict>) -> Option<Observation> {
-    let mut observation = match waiting.drop.take() {
+fn drop_with_verdict(packet: &mut InFlightPacket, verdict: Arc<OvsVerdict>) -> Option<Observation> {
+    let mut observation = match packet.drop.take() {
         Some(reported) => reported,
         None => {
-            let last = &waiting.pass.as_ref()?.observation;
+            let last = &packet.lookup.as_ref()?.observation;
             let point = Point::Drop(Arc::default());
-            let context = Context {
-                point,
-                time: waiting.since,
-                nat: None,
-                esp: None,
-                ..last.context.clone()
-            };
+            let context =
+                Context { point, time: packet.since, nat: None, esp: None, ..last.context.clone() };
             Observation { context, ..last.clone() }
         }
     };
@@ -159,14 +158,14 @@ fn explained(waiting: &mut Waiting, verdict: Arc<OvsVerdict>) -> Option<Observat
 }
 
 /// Whether the flows can be behind a drop that the kernel has reported.
-fn needs_explaining(dropped: &Dropped) -> bool {
+fn may_be_by_flows(dropped: &Dropped) -> bool {
     dropped.by_flows()
         || (dropped.engine() == Engine::Ovs
             && dropped.reason.is_none()
             && dropped.freed_in(&["do_"]))
 }
 
-impl Collector for Ovs {
+impl Collector for OvsCollector {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
         Some(Decoded::Packet(match event.source {
             EventSource::Upcall => {
@@ -180,7 +179,7 @@ impl Collector for Ovs {
     /// Open vSwitch has an entry for a packet in each zone that it passes, most of them never committed. Only
     /// those that translate it are kept, and are not taken for netfilter's.
     fn amend(&mut self, event: &RawEvent, observation: &mut Observation, facts: &Facts) {
-        if self.oracle.is_none() {
+        if self.client.is_none() {
             return;
         }
         let at = &mut observation.context;
@@ -190,7 +189,7 @@ impl Collector for Ovs {
         } else {
             None
         };
-        self.extras = Extras {
+        self.metadata = EventMetadata {
             section: section.unwrap_or_default(),
             entry,
             is_tagged: event.has(EventHeader::TAGGED),
@@ -203,8 +202,8 @@ impl Collector for Ovs {
         }
     }
 
-    fn withholds(&mut self, observation: &Observation, stream: &mut Stream) -> bool {
-        let Some(oracle) = &mut self.oracle else { return false };
+    fn holds_back(&mut self, observation: &Observation, stream: &mut Stream) -> bool {
+        let Some(client) = &mut self.client else { return false };
         let at = &observation.context;
         if at.point == Point::Ingress
             && let Some(key) = flow_key::tunnel_key(observation)
@@ -214,27 +213,25 @@ impl Collector for Ovs {
         if let Tracking::Ovs { entry, .. } = at.tracking
             && entry.original.destination() != entry.reply.source()
         {
-            oracle.name(entry.original.destination(), at.time, stream);
+            client.emit_load_balancer(entry.original.destination(), at.time, stream);
         }
         let has_moved = stream.facts.comes_from_ovs(at) || matches!(at.point, Point::Drop(_));
-        let earlier = if has_moved { self.inside.take(observation) } else { None };
+        let previous = if has_moved { self.in_flight.take(observation) } else { None };
         match &at.point {
-            Point::Drop(dropped) if needs_explaining(dropped) => {
-                let waiting = Waiting {
-                    pass: earlier.and_then(|it| it.pass),
+            Point::Drop(dropped) if may_be_by_flows(dropped) => {
+                let packet = InFlightPacket {
+                    lookup: previous.and_then(|it| it.lookup),
                     since: at.time,
                     drop: Some(observation.clone()),
                 };
-                return self.inside.add(observation.headers.fingerprint(), waiting).is_none();
+                return self.in_flight.add(observation.headers.fingerprint(), packet).is_none();
             }
             Point::Drop(dropped)
-                if dropped.is_lost_upcall() || (dropped.is_anonymous() && earlier.is_some()) =>
+                if dropped.is_lost_upcall() || (dropped.is_anonymous() && previous.is_some()) =>
             {
-                oracle.ping(at.time)
+                client.ping(at.time)
             }
-            _ if stream.facts.enters_ovs(at) => {
-                self.note_entering(observation, earlier, &stream.facts)
-            }
+            _ if stream.facts.enters_ovs(at) => self.track(observation, previous, &stream.facts),
             _ => {}
         }
         // A pass that translates nothing is of use only for asking the daemon.
@@ -242,27 +239,27 @@ impl Collector for Ovs {
     }
 
     fn refresh(&mut self, time: Time, _: Urgency, stream: &mut Stream) -> bool {
-        if self.oracle.is_none() && stream.facts.has_ovs() {
-            self.oracle = Some(Oracle::start(time));
+        if self.client.is_none() && stream.facts.has_ovs() {
+            self.client = Some(OvsClient::start(time));
         }
         false
     }
 
     fn tick(&mut self, time: Time, stream: &mut Stream) {
         self.refresh(time, Urgency::Routine, stream);
-        if let Some(oracle) = &mut self.oracle {
-            oracle.listen(time, Duration::ZERO, stream);
+        if let Some(client) = &mut self.client {
+            client.poll(time, Duration::ZERO, stream);
         }
-        self.settle(time, false, stream);
+        self.flush_drops(time, false, stream);
     }
 
     fn end(&mut self, time: Time, stream: &mut Stream) {
         let start = Instant::now();
-        while let Some(oracle) = self.oracle.as_mut().filter(|it| it.is_waiting())
-            && let Some(patience) = WITHHOLD_FOR.checked_sub(start.elapsed())
+        while let Some(client) = self.client.as_mut().filter(|it| it.is_waiting())
+            && let Some(timeout) = HOLD_BACK_FOR.checked_sub(start.elapsed())
         {
-            oracle.listen(time, patience, stream);
+            client.poll(time, timeout, stream);
         }
-        self.settle(time, true, stream);
+        self.flush_drops(time, true, stream);
     }
 }

@@ -15,9 +15,9 @@ use tracer_model::{
 };
 
 use super::{
-    rpc::{Connection, Map, Uuid},
+    rpc::{OvsdbMap, RpcConnection, Uuid},
     sockets::ovn_database,
-    trace::Traced,
+    trace::ParsedTrace,
 };
 use crate::throttle::Throttle;
 
@@ -30,7 +30,7 @@ const LOAD_BALANCERS: (&str, &str) = ("OVN_Northbound", "Load_Balancer");
 const FLOWS_SEARCHED: usize = 8;
 
 #[derive(Deserialize)]
-struct Identified {
+struct UuidRow {
     #[serde(rename = "_uuid")]
     uuid: Uuid,
 }
@@ -42,7 +42,7 @@ struct FlowRow {
     priority: u16,
     r#match: String,
     actions: String,
-    external_ids: Map,
+    external_ids: OvsdbMap,
 }
 
 #[derive(Deserialize)]
@@ -51,15 +51,15 @@ struct AclRow {
     name: Value,
     r#match: String,
     action: String,
-    external_ids: Map,
+    external_ids: OvsdbMap,
 }
 
 #[derive(Deserialize)]
 struct BalancerRow {
     name: String,
     protocol: Value,
-    vips: Map,
-    external_ids: Map,
+    vips: OvsdbMap,
+    external_ids: OvsdbMap,
 }
 
 pub(super) struct Ovn {
@@ -73,7 +73,7 @@ impl Ovn {
     }
 
     /// Adds what the databases say, if they are in reach. `called` is where the packet was going.
-    pub(super) fn explain(&mut self, traced: &mut Traced, called: Endpoint) -> io::Result<()> {
+    pub(super) fn explain(&mut self, traced: &mut ParsedTrace, called: Endpoint) -> io::Result<()> {
         let cookies: Vec<_> = traced
             .cookies
             .iter()
@@ -113,10 +113,14 @@ impl Ovn {
     }
 
     /// In the order of the cookies.
-    fn flow_rows(&mut self, south: &mut Connection, cookies: &[u32]) -> io::Result<Vec<FlowRow>> {
+    fn flow_rows(
+        &mut self,
+        south: &mut RpcConnection,
+        cookies: &[u32],
+    ) -> io::Result<Vec<FlowRow>> {
         if !self.logical_flows.contains_key(&cookies[0])
             && let Some(all) =
-                self.listings.run(|| south.select::<Identified>(LOGICAL_FLOWS, &[], &["_uuid"]))
+                self.listings.run(|| south.select::<UuidRow>(LOGICAL_FLOWS, &[], &["_uuid"]))
         {
             self.logical_flows =
                 all?.into_iter().filter_map(|row| Some((row.uuid.prefix()?, row.uuid))).collect();
@@ -148,25 +152,25 @@ impl FlowRow {
 }
 
 /// The first of the rows that these hints point to, among those that meet any of the conditions.
-fn hinted(
-    north: &mut Connection,
+fn find_by_hint(
+    north: &mut RpcConnection,
     table: (&str, &str),
     any_of: &[Value],
-    prefilter: &[u32],
+    hints: &[u32],
 ) -> io::Result<Option<Uuid>> {
-    if prefilter.is_empty() {
+    if hints.is_empty() {
         return Ok(None);
     }
-    let all = north.select::<Identified>(table, any_of, &["_uuid"])?;
-    Ok(prefilter
+    let all = north.select::<UuidRow>(table, any_of, &["_uuid"])?;
+    Ok(hints
         .iter()
         .find_map(|&hint| all.iter().find(|row| row.uuid.prefix() == Some(hint)))
         .map(|row| row.uuid.clone()))
 }
 
-fn acl(north: &mut Connection, prefilter: &[u32]) -> io::Result<Option<Acl>> {
+fn acl(north: &mut RpcConnection, hints: &[u32]) -> io::Result<Option<Acl>> {
     let denying = ["drop", "reject"].map(|action| json!(["action", "==", action]));
-    let Some(uuid) = hinted(north, ACLS, &denying, prefilter)? else { return Ok(None) };
+    let Some(uuid) = find_by_hint(north, ACLS, &denying, hints)? else { return Ok(None) };
     let rows = north.select::<AclRow>(
         ACLS,
         &[uuid.condition()],
@@ -181,7 +185,7 @@ fn acl(north: &mut Connection, prefilter: &[u32]) -> io::Result<Option<Acl>> {
 }
 
 /// OVN-Kubernetes names the owner with the first two keys, and before 2023 did so with the last two.
-fn acl_owner(ids: &Map) -> Option<AclOwner> {
+fn acl_owner(ids: &OvsdbMap) -> Option<AclOwner> {
     match (ids.get("k8s.ovn.org/owner-type"), ids.get("k8s.ovn.org/name")) {
         (Some("NetworkPolicy"), Some(name)) => {
             let (namespace, name) = name.split_once(':')?;
@@ -201,19 +205,19 @@ fn acl_owner(ids: &Map) -> Option<AclOwner> {
 }
 
 fn empty_load_balancer(
-    north: &mut Connection,
+    north: &mut RpcConnection,
     flow: &FlowRow,
     called: Endpoint,
 ) -> io::Result<Option<LoadBalancer>> {
     let is_balancing = flow.stage().ends_with("_lb") || flow.stage().ends_with("_dnat");
-    let prefilter = Vec::from_iter(flow.hint().filter(|_| is_balancing));
-    let Some(uuid) = hinted(north, LOAD_BALANCERS, &[], &prefilter)? else { return Ok(None) };
+    let hints = Vec::from_iter(flow.hint().filter(|_| is_balancing));
+    let Some(uuid) = find_by_hint(north, LOAD_BALANCERS, &[], &hints)? else { return Ok(None) };
     let all = addresses(north, &[uuid.condition()])?;
     Ok(all.into_iter().find(|(it, is_empty)| *is_empty && it.address == called).map(|(it, _)| it))
 }
 
 /// Each address of the load balancers that meet any of the conditions, with whether it has no backend.
-fn addresses(north: &mut Connection, any_of: &[Value]) -> io::Result<Vec<(LoadBalancer, bool)>> {
+fn addresses(north: &mut RpcConnection, any_of: &[Value]) -> io::Result<Vec<(LoadBalancer, bool)>> {
     let mut all = Vec::new();
     for row in north.select::<BalancerRow>(
         LOAD_BALANCERS,
@@ -241,6 +245,6 @@ pub(super) fn load_balancers() -> Option<Vec<LoadBalancer>> {
     Some(addresses(&mut ovn_database(NORTH)?, &[]).ok()?.into_iter().map(|(it, _)| it).collect())
 }
 
-pub(super) fn is_in_reach() -> bool {
+pub(super) fn is_reachable() -> bool {
     ovn_database(NORTH).is_some() && ovn_database(SOUTH).is_some()
 }

@@ -12,30 +12,30 @@ use serde_json::{Value, json};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 /// A daemon that takes longer to accept a connection, or to go on with its answer, is taken to hang.
-const PATIENCE: Duration = Duration::from_millis(1500);
+const TIMEOUT: Duration = Duration::from_millis(1500);
 /// The identifiers of half a million logical flows fit.
-const MAX_ANSWER_BYTES: u64 = 32 << 20;
+const MAX_RESPONSE_BYTES: u64 = 32 << 20;
 
-pub(super) struct Connection(UnixStream);
+pub(super) struct RpcConnection(UnixStream);
 
 #[derive(Deserialize)]
-struct Answer<T> {
+struct RpcResponse<T> {
     result: Option<T>,
     #[serde(default)]
     error: Value,
 }
 
 #[derive(Deserialize)]
-struct Selected<Row> {
+struct SelectResult<Row> {
     rows: Vec<Row>,
 }
 
-impl Connection {
+impl RpcConnection {
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
         // The time-out for writing is also the one for a listener whose queue is full.
-        socket.set_write_timeout(Some(PATIENCE))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_write_timeout(Some(TIMEOUT))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
         socket.connect(&SockAddr::unix(path)?)?;
         Ok(Self(socket.into()))
     }
@@ -53,12 +53,13 @@ impl Connection {
         self.0.write_all(
             json!({ "method": method, "params": params, "id": 0 }).to_string().as_bytes(),
         )?;
-        let mut reader =
-            serde_json::Deserializer::from_reader(BufReader::new((&self.0).take(MAX_ANSWER_BYTES)));
-        let answer = Answer::deserialize(&mut reader)?;
-        answer
+        let mut reader = serde_json::Deserializer::from_reader(BufReader::new(
+            (&self.0).take(MAX_RESPONSE_BYTES),
+        ));
+        let response = RpcResponse::deserialize(&mut reader)?;
+        response
             .result
-            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, answer.error.to_string()))
+            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, response.error.to_string()))
     }
 
     /// The rows of a table that meet any of these conditions, or all if there is none.
@@ -74,7 +75,7 @@ impl Connection {
             [] => params.push(select(&[])),
             _ => params.extend(any_of.iter().map(|condition| select(&[condition]))),
         }
-        let selected: Vec<Selected<Row>> = self.call("transact", params.into())?;
+        let selected: Vec<SelectResult<Row>> = self.call("transact", params.into())?;
         Ok(selected.into_iter().flat_map(|selected| selected.rows).collect())
     }
 }
@@ -96,9 +97,9 @@ impl Uuid {
 
 /// OVSDB's `["map", [[KEY, VALUE], …]]`.
 #[derive(Deserialize)]
-pub(super) struct Map(serde::de::IgnoredAny, pub Vec<(String, String)>);
+pub(super) struct OvsdbMap(serde::de::IgnoredAny, pub Vec<(String, String)>);
 
-impl Map {
+impl OvsdbMap {
     pub(super) fn get(&self, key: &str) -> Option<&str> {
         self.1.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
     }

@@ -11,7 +11,7 @@ use std::{
 
 use tracer_model::record::OvsDaemon;
 
-use super::rpc::Connection;
+use super::rpc::RpcConnection;
 use crate::netns::{self, entries, processes};
 
 /// Below `/proc/PID/root`, the link `var/run` would lead back to viptrace's own `/run`.
@@ -26,7 +26,7 @@ fn folders(variable: &str, usual: &'static [&'static str]) -> Box<dyn Iterator<I
     }
     let is_daemon = |process: &PathBuf| {
         matches!(fs::read_to_string(process.join("comm")), Ok(name) if DAEMONS.contains(&name.trim()))
-            && !is_elsewhere(process)
+            && !is_in_other_netns(process)
     };
     let daemons = std::iter::once_with(processes)
         .flatten()
@@ -37,12 +37,12 @@ fn folders(variable: &str, usual: &'static [&'static str]) -> Box<dyn Iterator<I
 }
 
 /// Whether a process is known to be in another network namespace, and so to serve another node.
-fn is_elsewhere(process: &Path) -> bool {
+fn is_in_other_netns(process: &Path) -> bool {
     let inode = |path: &Path| fs::metadata(path).map(|it| it.ino());
     matches!((inode(&process.join("ns/net")), inode(netns::OWN.as_ref())), (Ok(its), Ok(own)) if its != own)
 }
 
-fn serves_another_node(connection: &Connection) -> bool {
+fn serves_another_node(connection: &RpcConnection) -> bool {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut size = size_of::<libc::ucred>() as libc::socklen_t;
     // SAFETY: both pointers are to live values, and the size is that of the first. A failure leaves pid 0.
@@ -55,11 +55,11 @@ fn serves_another_node(connection: &Connection) -> bool {
             &mut size,
         )
     };
-    is_elsewhere(Path::new(&format!("/proc/{}", peer.pid)))
+    is_in_other_netns(Path::new(&format!("/proc/{}", peer.pid)))
 }
 
 /// The control socket of `ovs-vswitchd`, or else what state the daemon is in.
-pub(super) fn vswitchd() -> Result<Connection, OvsDaemon> {
+pub(super) fn vswitchd() -> Result<RpcConnection, OvsDaemon> {
     let mut state = OvsDaemon::OutOfReach;
     for folder in folders("OVS_RUNDIR", OVS_FOLDERS) {
         let is_control = |path: &PathBuf| {
@@ -69,7 +69,7 @@ pub(super) fn vswitchd() -> Result<Connection, OvsDaemon> {
         // A daemon that was killed leaves its socket behind, and one that ended leaves the database's.
         let mut is_dead = folder.join("db.sock").exists();
         for path in entries(&folder).filter(is_control) {
-            match Connection::open(&path).map_err(|error| error.kind()) {
+            match RpcConnection::open(&path).map_err(|error| error.kind()) {
                 Ok(connection) if !serves_another_node(&connection) => return Ok(connection),
                 Err(io::ErrorKind::WouldBlock) => return Err(OvsDaemon::Hung),
                 Err(io::ErrorKind::ConnectionRefused) => is_dead = true,
@@ -87,17 +87,18 @@ pub(super) fn vswitchd() -> Result<Connection, OvsDaemon> {
     let is_running = |process: PathBuf| {
         matches!(fs::read_to_string(process.join("comm")), Ok(name) if name.trim() == DAEMONS[0])
             && process.join("ns/net").exists()
-            && !is_elsewhere(&process)
+            && !is_in_other_netns(&process)
     };
     Err(if processes().any(is_running) { OvsDaemon::OutOfReach } else { state })
 }
 
-pub(super) fn ovs_database() -> Option<Connection> {
+pub(super) fn ovs_database() -> Option<RpcConnection> {
     folders("OVS_RUNDIR", OVS_FOLDERS)
-        .find_map(|folder| Connection::open(&folder.join("db.sock")).ok())
+        .find_map(|folder| RpcConnection::open(&folder.join("db.sock")).ok())
 }
 
 /// `file` is `ovnnb_db.sock` or `ovnsb_db.sock`.
-pub(super) fn ovn_database(file: &str) -> Option<Connection> {
-    folders("OVN_RUNDIR", OVN_FOLDERS).find_map(|folder| Connection::open(&folder.join(file)).ok())
+pub(super) fn ovn_database(file: &str) -> Option<RpcConnection> {
+    folders("OVN_RUNDIR", OVN_FOLDERS)
+        .find_map(|folder| RpcConnection::open(&folder.join(file)).ok())
 }

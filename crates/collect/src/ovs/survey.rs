@@ -44,6 +44,6 @@ pub fn survey_ovs() -> OvsSurvey {
             .collect(),
         cached_flows: statistics.map(|it| it.cached_flows),
         lost_upcalls: statistics.map(|it| it.lost_upcalls),
-        has_ovn: ovn::is_in_reach(),
+        has_ovn: ovn::is_reachable(),
     }
 }

@@ -32,13 +32,13 @@ const INDENT: usize = 4;
 /// A flow's actions are cut after this many bytes.
 const MAX_ACTIONS: usize = 400;
 
-pub(super) struct Traced {
+pub(super) struct ParsedTrace {
     pub verdict: OvsVerdict,
     /// The cookies of the flows on the way, the last first.
     pub cookies: Vec<u64>,
 }
 
-struct Step {
+struct TableLookup {
     bridge: String,
     table: u8,
     depth: usize,
@@ -46,7 +46,7 @@ struct Step {
 }
 
 /// `None` if the packet is sent somewhere, or is looked up again. The daemon can only guess at that next pass.
-pub(super) fn parse(text: &str) -> Option<Traced> {
+pub(super) fn parse(text: &str) -> Option<ParsedTrace> {
     let mut all_actions = text.lines().filter_map(|line| line.strip_prefix("Datapath actions:"));
     let actions = all_actions.next()?.trim();
     if !top_level(actions)
@@ -58,19 +58,22 @@ pub(super) fn parse(text: &str) -> Option<Traced> {
     if actions.contains("continuation=1") {
         return None;
     }
-    let (steps, warning) = steps(text);
+    let (lookups, warning) = lookups(text);
     let (at, end) = match warning {
         Some((at, words)) => (at, OvsEnd::Failed(words)),
         None if actions.contains("controller(") => {
-            (steps.len().checked_sub(1)?, OvsEnd::Controller)
+            (lookups.len().checked_sub(1)?, OvsEnd::Controller)
         }
-        None if steps.last()?.flow.is_none() => (steps.len() - 1, OvsEnd::TableMiss),
-        None => (steps.len() - 1, OvsEnd::Drop),
+        None if lookups.last()?.flow.is_none() => (lookups.len() - 1, OvsEnd::TableMiss),
+        None => (lookups.len() - 1, OvsEnd::Drop),
     };
-    let cookies =
-        steps[..=at].iter().rev().filter_map(|step| Some(step.flow.as_ref()?.cookie)).collect();
-    let Step { bridge, table, flow, .. } = steps.into_iter().nth(at)?;
-    Some(Traced {
+    let cookies = lookups[..=at]
+        .iter()
+        .rev()
+        .filter_map(|lookup| Some(lookup.flow.as_ref()?.cookie))
+        .collect();
+    let TableLookup { bridge, table, flow, .. } = lookups.into_iter().nth(at)?;
+    Some(ParsedTrace {
         verdict: OvsVerdict { bridge, table, flow, end, logical_flow: None, author: None },
         cookies,
     })
@@ -86,8 +89,8 @@ fn top_level(actions: &str) -> impl Iterator<Item = &str> {
 }
 
 /// The flows on the way and, if a warning follows the last of them, that with the place of its own flow.
-fn steps(text: &str) -> (Vec<Step>, Option<(usize, String)>) {
-    let (mut steps, mut warning, mut bridge) = (Vec::<Step>::new(), None, "");
+fn lookups(text: &str) -> (Vec<TableLookup>, Option<(usize, String)>) {
+    let (mut lookups, mut warning, mut bridge) = (Vec::<TableLookup>::new(), None, "");
     for line in text.lines().take_while(|line| !line.starts_with("Final flow:")) {
         let words = line.trim();
         let depth = (line.len() - line.trim_start().len()) / INDENT;
@@ -96,14 +99,14 @@ fn steps(text: &str) -> (Vec<Step>, Option<(usize, String)>) {
         {
             bridge = name;
         } else if let Some((table, flow)) = table_line(words) {
-            steps.push(Step { bridge: bridge.to_owned(), table, depth, flow });
+            lookups.push(TableLookup { bridge: bridge.to_owned(), table, depth, flow });
             warning = None;
-        } else if let Some(at) = steps.iter().rposition(|step| step.depth < depth) {
+        } else if let Some(at) = lookups.iter().rposition(|lookup| lookup.depth < depth) {
             if words.starts_with(">>") {
                 warning = Some((at, words.trim_matches(['>', '<', ' ']).to_owned()));
             } else if words == "no live bucket" || words == "-> no live bucket" {
                 warning = Some((at, "no live bucket".to_owned()));
-            } else if let Some(flow) = &mut steps[at].flow
+            } else if let Some(flow) = &mut lookups[at].flow
                 && !words.starts_with('-')
                 && flow.actions.len() < MAX_ACTIONS
             {
@@ -113,7 +116,7 @@ fn steps(text: &str) -> (Vec<Step>, Option<(usize, String)>) {
             }
         }
     }
-    (steps, warning)
+    (lookups, warning)
 }
 
 /// `TABLE. MATCH, priority NUMBER, cookie NUMBER`, less what the flow does not have, or `TABLE. No match.`

@@ -15,7 +15,7 @@ use tracer_model::record::{LoadBalancer, OvsDaemon, OvsState, OvsVerdict};
 
 use super::{
     datapath,
-    flow_key::{Question, Topic},
+    flow_key::{TraceQuery, VerdictKey},
     ovn::{self, Ovn},
     sockets, trace,
 };
@@ -23,59 +23,59 @@ use crate::throttle::Throttle;
 
 const QUEUED_JOBS: usize = 16;
 
-pub(super) enum Job {
-    Trace(Box<Question>),
+pub(super) enum OvsJob {
+    Trace(Box<TraceQuery>),
     /// Only finds out whether `ovs-vswitchd` answers.
     Ping,
     LoadBalancers,
 }
 
-pub(super) enum Reply {
+pub(super) enum OvsReply {
     State(OvsState),
     /// With no verdict, the flows send the packet on or the daemon did not say.
-    Traced(Topic, Option<Arc<OvsVerdict>>),
+    Traced(VerdictKey, Option<Arc<OvsVerdict>>),
     LoadBalancers(Vec<LoadBalancer>),
 }
 
-pub(super) struct Asker {
-    jobs: SyncSender<Job>,
-    replies: Receiver<Reply>,
+pub(super) struct OvsWorker {
+    jobs: SyncSender<OvsJob>,
+    replies: Receiver<OvsReply>,
 }
 
-impl Asker {
+impl OvsWorker {
     pub(super) fn start() -> Self {
         let (jobs, queue) = mpsc::sync_channel(QUEUED_JOBS);
-        let (answers, replies) = mpsc::channel();
-        thread::spawn(move || work(&queue, &answers));
+        let (sender, replies) = mpsc::channel();
+        thread::spawn(move || work(&queue, &sender));
         Self { jobs, replies }
     }
 
     /// False if too many jobs wait.
-    pub(super) fn submit(&self, job: Job) -> bool {
+    pub(super) fn submit(&self, job: OvsJob) -> bool {
         self.jobs.try_send(job).is_ok()
     }
 
-    pub(super) fn next(&self, patience: Duration) -> Option<Reply> {
-        self.replies.recv_timeout(patience).ok()
+    pub(super) fn next(&self, timeout: Duration) -> Option<OvsReply> {
+        self.replies.recv_timeout(timeout).ok()
     }
 }
 
 /// The daemons carry the node's traffic, so they get at most 20 questions a second, and half of the time.
-fn work(jobs: &Receiver<Job>, replies: &Sender<Reply>) -> Option<()> {
+fn work(jobs: &Receiver<OvsJob>, replies: &Sender<OvsReply>) -> Option<()> {
     let (mut pace, mut ovn) = (Throttle::new(50, 1), Ovn::new());
     for job in jobs {
         pace.wait();
         let start = pace.begin()?;
         match job {
-            Job::Trace(question) => {
-                let (daemon, verdict) = trace(&question, &mut ovn);
-                replies.send(Reply::State(state(daemon))).ok()?;
-                replies.send(Reply::Traced(question.topic, verdict.map(Arc::new))).ok()?;
+            OvsJob::Trace(query) => {
+                let (daemon, verdict) = trace(&query, &mut ovn);
+                replies.send(OvsReply::State(state(daemon))).ok()?;
+                replies.send(OvsReply::Traced(query.verdict_key, verdict.map(Arc::new))).ok()?;
             }
-            Job::Ping => replies.send(Reply::State(state(ping().0))).ok()?,
-            Job::LoadBalancers => {
+            OvsJob::Ping => replies.send(OvsReply::State(state(ping().0))).ok()?,
+            OvsJob::LoadBalancers => {
                 replies
-                    .send(Reply::LoadBalancers(ovn::load_balancers().unwrap_or_default()))
+                    .send(OvsReply::LoadBalancers(ovn::load_balancers().unwrap_or_default()))
                     .ok()?;
                 // That was no question for ovs-vswitchd.
                 continue;
@@ -109,12 +109,12 @@ pub(super) fn ping() -> (OvsDaemon, Option<String>) {
     command("version", &[])
 }
 
-fn trace(question: &Question, ovn: &mut Ovn) -> (OvsDaemon, Option<OvsVerdict>) {
-    let Ok(port) = datapath::port_number(&question.port) else { return (ping().0, None) };
-    let (daemon, text) = command("ofproto/trace", &[format!("in_port({port}),{}", question.key)]);
+fn trace(query: &TraceQuery, ovn: &mut Ovn) -> (OvsDaemon, Option<OvsVerdict>) {
+    let Ok(port) = datapath::port_number(&query.port) else { return (ping().0, None) };
+    let (daemon, text) = command("ofproto/trace", &[format!("in_port({port}),{}", query.key)]);
     log::debug!("{}", text.as_deref().unwrap_or_default());
     let Some(mut traced) = text.as_deref().and_then(trace::parse) else { return (daemon, None) };
-    if let Err(error) = ovn.explain(&mut traced, question.topic.destination) {
+    if let Err(error) = ovn.explain(&mut traced, query.verdict_key.destination) {
         log::warn!("cannot read OVN's databases: {error}");
     }
     (daemon, Some(traced.verdict))

@@ -10,7 +10,11 @@ use tracer_model::{
 };
 
 /// `None` for a packet whose tuple is not in its first two headers.
-pub(super) fn as_it_came(later: &Observation, link: IfIndex, tuple: Tuple) -> Option<Observation> {
+pub(super) fn restore_ingress(
+    later: &Observation,
+    link: IfIndex,
+    tuple: Tuple,
+) -> Option<Observation> {
     let mut bytes = later.bytes.to_vec();
     let (addresses_at, addresses, ports_at) = match (tuple.src, tuple.dst) {
         (IpAddr::V4(src), IpAddr::V4(dst)) => {

@@ -39,7 +39,7 @@ const SOCKET_HOOKS: [(AttachType, Hook); 6] = [
 ];
 
 #[derive(Default)]
-pub(crate) struct OnLink {
+pub(crate) struct LinkAttachments {
     /// In the order that a packet meets them.
     pub programs: Vec<BpfProgram>,
     /// The tc hooks that have filters which are no eBPF programs.
@@ -47,13 +47,13 @@ pub(crate) struct OnLink {
 }
 
 #[derive(Default)]
-pub(crate) struct Reader {
+pub(crate) struct AttachmentReader {
     netlink: Option<Netlink>,
     names: ProgramNames,
 }
 
-impl Reader {
-    pub(crate) fn link(&mut self, link: &Link) -> io::Result<OnLink> {
+impl AttachmentReader {
+    pub(crate) fn link(&mut self, link: &Link) -> io::Result<LinkAttachments> {
         let netlink = match &mut self.netlink {
             Some(netlink) => netlink,
             empty => empty.insert(Netlink::open()?),
@@ -91,7 +91,7 @@ impl Reader {
         let named = ids
             .into_iter()
             .filter_map(|(hook, id)| Some(BpfProgram { name: self.names.of(id)?, id, hook }));
-        Ok(OnLink { programs: named.collect(), other_filters })
+        Ok(LinkAttachments { programs: named.collect(), other_filters })
     }
 
     /// The programs at socket hooks, by the path of their cgroup.

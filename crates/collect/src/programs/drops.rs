@@ -2,7 +2,7 @@
 
 use tracer_model::record::{BpfDrop, CiliumDrop, Context, Dropped, Hook, Link, Product};
 
-use super::attached::OnLink;
+use super::attached::LinkAttachments;
 
 const TC_INGRESS: &[Hook] = &[Hook::TcxIngress, Hook::TcIngress];
 const TC_EGRESS: &[Hook] = &[Hook::TcxEgress, Hook::TcEgress];
@@ -12,17 +12,17 @@ const REDIRECT_FUNCTIONS: &[&str] = &["skb_do_redirect", "bpf_redirect", "bpf_ou
 
 /// The hooks whose programs would have had a packet freed in this way. `has_reasons` is whether the kernel has
 /// a reason for tc's drops.
-pub(super) fn hooks_of(
+pub(super) fn suspect_hooks(
     dropped: &Dropped,
     at: &Context,
     link: &Link,
     has_reasons: bool,
 ) -> &'static [Hook] {
-    let has_come_in = at.in_link == at.link;
+    let is_on_ingress = at.in_link == at.link;
     match dropped.reason.as_deref() {
         // A netkit pair gives the packet to its other end before its programs run. It also drops for a link that is down.
         None if dropped.freed_in(&["netkit_xmit"]) && link.up => {
-            match (dropped.in_pod, has_come_in) {
+            match (dropped.in_pod, is_on_ingress) {
                 (true, _) => &[Hook::NetkitPrimary],
                 (false, true) => &[Hook::NetkitPeer],
                 (false, false) => &[],
@@ -33,7 +33,7 @@ pub(super) fn hooks_of(
         Some("TC_EGRESS") => TC_EGRESS,
         Some("XDP") => Hook::XDP,
         None if dropped.freed_in(XDP_FUNCTIONS) => Hook::XDP,
-        None if is_failed_redirect(dropped) && has_come_in => Hook::AFTER_INGRESS,
+        None if is_failed_redirect(dropped) && is_on_ingress => Hook::AFTER_INGRESS,
         None if is_failed_redirect(dropped) => Hook::AFTER_EGRESS,
         _ if has_reasons => &[],
         // Before Linux 5.18 the kernel names only the function, which has tc's hook inlined.
@@ -48,21 +48,21 @@ fn is_failed_redirect(dropped: &Dropped) -> bool {
 }
 
 /// `None` if no program sits at these hooks.
-pub(super) fn by_programs(
+pub(super) fn bpf_drop(
     dropped: &Dropped,
     hooks: &[Hook],
-    on_link: &OnLink,
+    attachments: &LinkAttachments,
     control: [u32; 6],
 ) -> Option<BpfDrop> {
     let programs: Vec<_> =
-        on_link.programs.iter().filter(|it| hooks.contains(&it.hook)).cloned().collect();
+        attachments.programs.iter().filter(|it| hooks.contains(&it.hook)).cloned().collect();
     let is_failed_redirect = is_failed_redirect(dropped);
     // XDP has no control block.
     let has_notice = !is_failed_redirect
         && !Hook::XDP.contains(&programs.first()?.hook)
         && programs.iter().any(|program| program.product() == Some(Product::Cilium));
     let drop = BpfDrop {
-        has_other_filters: on_link.other_filters.iter().any(|hook| hooks.contains(hook)),
+        has_other_filters: attachments.other_filters.iter().any(|hook| hooks.contains(hook)),
         is_failed_redirect,
         cilium: cilium_notice(control).filter(|_| has_notice),
         programs,
@@ -82,9 +82,9 @@ fn cilium_notice(
         0..=0xffff => reason as u8,
         _ => return None,
     };
-    let is_whole = verdict as u8 == TC_ACT_SHOT;
-    let identities = Some((source, destination)).filter(|_| is_whole);
-    let receiver = u16::try_from(endpoint).ok().filter(|_| is_whole);
+    let is_complete = verdict as u8 == TC_ACT_SHOT;
+    let identities = Some((source, destination)).filter(|_| is_complete);
+    let receiver = u16::try_from(endpoint).ok().filter(|_| is_complete);
     Some(CiliumDrop { reason, identities, receiver }).filter(|_| reason >= FIRST_REASON)
 }
 

@@ -17,25 +17,25 @@ const MAX_BACKENDS: u32 = 1024;
 
 /// One product's two maps for one IP family.
 #[derive(Clone, Copy)]
-pub(super) struct Layout {
+pub(super) struct ServiceMapLayout {
     pub product: Product,
     pub is_ipv6: bool,
 }
 
 /// What a key or a value has to be like: one of these sizes, with a field at each of these offsets.
-struct Expected {
+struct ExpectedShape {
     sizes: Vec<usize>,
     fields: Vec<(&'static str, usize)>,
 }
 
-impl Expected {
+impl ExpectedShape {
     fn new<const N: usize>(sizes: &[usize], fields: [(&'static str, usize); N]) -> Self {
         Self { sizes: sizes.to_vec(), fields: fields.to_vec() }
     }
 
     /// A map that its agent made has no BTF. In one that has, a field may have another name, but no other place.
     fn fits(&self, shape: &Shape) -> bool {
-        let is_in_place = |&(name, offset): &(&str, usize)| {
+        let is_at_offset = |&(name, offset): &(&str, usize)| {
             let has_name = shape.members.iter().any(|member| member.name == name);
             shape
                 .members
@@ -43,13 +43,13 @@ impl Expected {
                 .any(|member| member.offset == offset && (member.name == name || !has_name))
         };
         self.sizes.contains(&shape.size)
-            && (shape.members.is_empty() || self.fields.iter().all(is_in_place))
+            && (shape.members.is_empty() || self.fields.iter().all(is_at_offset))
     }
 }
 
-impl Layout {
+impl ServiceMapLayout {
     /// How the name of the map of services starts. The rest is its layout's version.
-    pub(super) fn stem(self) -> String {
+    pub(super) fn name_prefix(self) -> String {
         let family = if self.is_ipv6 { 6 } else { 4 };
         match self.product {
             Product::Cilium => format!("cilium_lb{family}_services"),
@@ -59,13 +59,13 @@ impl Layout {
 
     /// The name of the map of services, and those that the map of backends may have.
     pub(super) fn names(self) -> (String, Vec<String>) {
-        let (stem, family) = (self.stem(), if self.is_ipv6 { 6 } else { 4 });
+        let (name_prefix, family) = (self.name_prefix(), if self.is_ipv6 { 6 } else { 4 });
         match self.product {
             Product::Cilium => (
-                stem + "_v2",
+                name_prefix + "_v2",
                 [3, 2].map(|version| format!("cilium_lb{family}_backends_v{version}")).into(),
             ),
-            Product::Calico => (stem + "3", vec![format!("cali_v{family}_nat_be")]),
+            Product::Calico => (name_prefix + "3", vec![format!("cali_v{family}_nat_be")]),
         }
     }
 
@@ -77,7 +77,7 @@ impl Layout {
         let address = self.address_bytes();
         let expected = match self.product {
             Product::Cilium => [
-                Expected::new(
+                ExpectedShape::new(
                     &[address + 8],
                     [
                         ("address", 0),
@@ -87,18 +87,21 @@ impl Layout {
                         ("scope", address + 5),
                     ],
                 ),
-                Expected::new(&[12], [("backend_id", 0), ("count", 4)]),
-                Expected::new(&[4], []),
-                Expected::new(&[address + 4, address + 8], [("address", 0), ("port", address)]),
+                ExpectedShape::new(&[12], [("backend_id", 0), ("count", 4)]),
+                ExpectedShape::new(&[4], []),
+                ExpectedShape::new(
+                    &[address + 4, address + 8],
+                    [("address", 0), ("port", address)],
+                ),
             ],
             Product::Calico => [
-                Expected::new(
+                ExpectedShape::new(
                     &[2 * address + 8],
                     [("addr", 4), ("port", address + 4), ("protocol", address + 6)],
                 ),
-                Expected::new(&[20], [("id", 0), ("count", 4), ("local", 8), ("flags", 16)]),
-                Expected::new(&[8], [("id", 0), ("ordinal", 4)]),
-                Expected::new(&[address + 4], [("addr", 0), ("port", address)]),
+                ExpectedShape::new(&[20], [("id", 0), ("count", 4), ("local", 8), ("flags", 16)]),
+                ExpectedShape::new(&[8], [("id", 0), ("ordinal", 4)]),
+                ExpectedShape::new(&[address + 4], [("addr", 0), ("port", address)]),
             ],
         };
         let (Some(services), Some(backends)) = (services.shapes(), backends.shapes()) else {
@@ -115,7 +118,7 @@ impl Layout {
         service: Endpoint,
         services: &PinnedMap,
         backends: &PinnedMap,
-    ) -> Lookup {
+    ) -> ServiceLookup {
         match self.product {
             Product::Cilium => self.in_cilium(service, services, backends),
             Product::Calico => self.in_calico(service, services, backends),
@@ -123,7 +126,12 @@ impl Layout {
     }
 
     /// Before Cilium 1.17 the protocol is 0.
-    fn in_cilium(self, service: Endpoint, services: &PinnedMap, backends: &PinnedMap) -> Lookup {
+    fn in_cilium(
+        self,
+        service: Endpoint,
+        services: &PinnedMap,
+        backends: &PinnedMap,
+    ) -> ServiceLookup {
         let scope = |proto, scope| {
             let slot = |slot: u16| {
                 let (address, port) = (octets(service.address), service.port.to_be_bytes());
@@ -132,20 +140,25 @@ impl Layout {
                 )
             };
             let backend = |id: &[u8]| self.backend(&backends.get(id)?, service, u16::from_be_bytes);
-            Some(Scope::read(&slot(0)?, |place| backend(slot(place)?.get(..4)?)))
+            Some(CiliumScope::read(&slot(0)?, |index| backend(slot(index)?.get(..4)?)))
         };
         let found =
             [service.proto.0, 0].into_iter().find_map(|it| Some((scope(it, 0)?, scope(it, 1))));
         match found {
-            None => Lookup::Missing,
+            None => ServiceLookup::Missing,
             Some((Some(only), None)) => only.alone(),
-            Some((Some(external), Some(Some(internal)))) => Scope::both(external, internal),
-            Some(_) => Lookup::Opaque,
+            Some((Some(external), Some(Some(internal)))) => CiliumScope::both(external, internal),
+            Some(_) => ServiceLookup::Opaque,
         }
     }
 
     /// The longest prefix is that of the address, the port and the protocol, with no source after them.
-    fn in_calico(self, service: Endpoint, services: &PinnedMap, backends: &PinnedMap) -> Lookup {
+    fn in_calico(
+        self,
+        service: Endpoint,
+        services: &PinnedMap,
+        backends: &PinnedMap,
+    ) -> ServiceLookup {
         let address = octets(service.address);
         let prefix = 8 * (address.len() as u32 + 3);
         let any_source = vec![0; address.len() + 1];
@@ -157,14 +170,14 @@ impl Layout {
             &any_source,
         ]
         .concat();
-        let Some(head) = services.get(&key) else { return Lookup::Missing };
+        let Some(head) = services.get(&key) else { return ServiceLookup::Missing };
         // A count of all ones turns away the sources outside a load balancer's ranges.
         let (Some(id), Some(count @ ..=MAX_BACKENDS)) = (word(&head, 0), word(&head, 4)) else {
-            return Lookup::Opaque;
+            return ServiceLookup::Opaque;
         };
-        let read = |place: u32| {
+        let read = |index: u32| {
             self.backend(
-                &backends.get([id, place].map(u32::to_ne_bytes).as_flattened())?,
+                &backends.get([id, index].map(u32::to_ne_bytes).as_flattened())?,
                 service,
                 u16::from_ne_bytes,
             )
@@ -172,7 +185,7 @@ impl Layout {
         let (Some(all), Some(local), Some(flags)) =
             ((0..count).map(read).collect(), word(&head, 8), word(&head, 16))
         else {
-            return Lookup::Opaque;
+            return ServiceLookup::Opaque;
         };
         calico_entry(all, local, flags)
     }
@@ -192,7 +205,7 @@ impl Layout {
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Lookup {
+pub(super) enum ServiceLookup {
     Missing,
     Backends {
         all: Vec<Endpoint>,
@@ -203,19 +216,19 @@ pub(super) enum Lookup {
 }
 
 /// `calico_nat_lookup` takes the first `local` backends for a caller whose traffic policy has its flag set.
-fn calico_entry(all: Vec<Endpoint>, local: u32, flags: u32) -> Lookup {
+fn calico_entry(all: Vec<Endpoint>, local: u32, flags: u32) -> ServiceLookup {
     const EXTERNAL_LOCAL: u32 = 1;
     const INTERNAL_LOCAL: u32 = 1 << 1;
     const NAT_EXCLUDE: u32 = 1 << 2;
     if flags & NAT_EXCLUDE != 0 {
-        return Lookup::Opaque;
+        return ServiceLookup::Opaque;
     }
     let are_all_remote = local == 0 && !all.is_empty();
     let no_local_backend = policies(
         are_all_remote && flags & INTERNAL_LOCAL != 0,
         are_all_remote && flags & EXTERNAL_LOCAL != 0,
     );
-    Lookup::Backends { all, no_local_backend }
+    ServiceLookup::Backends { all, no_local_backend }
 }
 
 fn policies(internal: bool, external: bool) -> Vec<TrafficPolicy> {
@@ -224,12 +237,12 @@ fn policies(internal: bool, external: bool) -> Vec<TrafficPolicy> {
 }
 
 /// One of Cilium's lists of a service's backends. Under a `Local` policy the agent leaves other nodes' out of it.
-struct Scope {
+struct CiliumScope {
     flags: u16,
     backends: Vec<Endpoint>,
 }
 
-impl Scope {
+impl CiliumScope {
     // `SVC_FLAG_*`, with `flags2` in the high byte. The first are those of an external IP, a NodePort and a load
     // balancer.
     const EXPOSED: u16 = 1 | 1 << 1 | 1 << 5;
@@ -252,17 +265,17 @@ impl Scope {
     }
 
     /// A cluster IP has its service's external flag too, which does not apply to it.
-    fn alone(self) -> Lookup {
+    fn alone(self) -> ServiceLookup {
         let is_exposed = self.flags & Self::EXPOSED != 0;
         let no_local_backend = policies(
             self.is_empty_under(Self::INTERNAL_LOCAL),
             self.is_empty_under(Self::EXTERNAL_LOCAL) && is_exposed,
         );
-        Lookup::Backends { all: self.backends, no_local_backend }
+        ServiceLookup::Backends { all: self.backends, no_local_backend }
     }
 
     /// A service of which only one policy is `Local` has scope 1 for callers on the node, and scope 0 for the rest.
-    fn both(external: Self, internal: Self) -> Lookup {
+    fn both(external: Self, internal: Self) -> ServiceLookup {
         let no_local_backend = policies(
             internal.is_empty_under(Self::INTERNAL_LOCAL) && !external.backends.is_empty(),
             external.is_empty_under(Self::EXTERNAL_LOCAL) && !internal.backends.is_empty(),
@@ -270,7 +283,7 @@ impl Scope {
         let mut all = external.backends;
         all.retain(|backend| !internal.backends.contains(backend));
         all.extend(internal.backends);
-        Lookup::Backends { all, no_local_backend }
+        ServiceLookup::Backends { all, no_local_backend }
     }
 }
 
@@ -291,7 +304,7 @@ mod tests {
         let fits = |size, members: &[(&str, usize)]| {
             let members =
                 members.iter().map(|&(name, offset)| Member { name: name.to_owned(), offset });
-            Expected::new(&[8], [("id", 0), ("count", 4)])
+            ExpectedShape::new(&[8], [("id", 0), ("count", 4)])
                 .fits(&Shape { size, members: members.collect() })
         };
         assert!(

@@ -13,10 +13,10 @@ mod survey;
 
 use std::{sync::Arc, time::Duration};
 
-use attached::OnLink;
-pub(crate) use attached::Reader;
+pub(crate) use attached::AttachmentReader;
+use attached::LinkAttachments;
 use rustc_hash::FxHashMap;
-use services::{ServiceMap, ServiceMaps};
+use services::{PinnedServiceMap, ServiceMapReader};
 pub use survey::{ProgramSurvey, survey_programs};
 use tracer_common::{ArrivalSection, DropSection, EventSource};
 use tracer_model::{
@@ -61,33 +61,33 @@ pub(crate) const NETKIT_PEER: Kprobe = Kprobe {
     ..VETH_PEER
 };
 
-pub(crate) struct Programs {
+pub(crate) struct BpfProgramCollector {
     has_tc_reasons: bool,
-    reader: Reader,
-    links: FxHashMap<IfIndex, (Time, OnLink)>,
+    reader: AttachmentReader,
+    links: FxHashMap<IfIndex, (Time, LinkAttachments)>,
     arrivals: BoundedMap<SkbId, (IfIndex, Tuple), MAX_ARRIVALS>,
-    maps: Vec<ServiceMap>,
+    maps: Vec<PinnedServiceMap>,
     map_searches: Throttle,
-    services: ServiceMaps,
+    services: ServiceMapReader,
     looked_up: BoundedMap<Endpoint, Time, 1024>,
     /// What each driver had counted when it was first asked.
-    first_counts: FxHashMap<IfIndex, u64>,
+    xdp_baselines: FxHashMap<IfIndex, u64>,
     counter_reads: Throttle,
     budget: Budget,
 }
 
-impl Programs {
+impl BpfProgramCollector {
     pub(crate) fn new(abilities: &Abilities) -> Self {
         Self {
             has_tc_reasons: abilities.drop_reasons.values().any(|name| name == "TC_INGRESS"),
-            reader: Reader::default(),
+            reader: AttachmentReader::default(),
             links: FxHashMap::default(),
             arrivals: BoundedMap::default(),
             maps: Vec::new(),
             map_searches: Throttle::new(2000, 100),
-            services: ServiceMaps::default(),
+            services: ServiceMapReader::default(),
             looked_up: BoundedMap::default(),
-            first_counts: FxHashMap::default(),
+            xdp_baselines: FxHashMap::default(),
             counter_reads: Throttle::new(250, 200),
             budget: Budget::default(),
         }
@@ -103,8 +103,8 @@ impl Programs {
         let Some(start) = self.budget.begin() else { return false };
         // A link that is gone keeps what it had, for the packets that crossed it.
         let known = self.links.remove(&link.index).map(|(_, known)| known);
-        let on_link = self.reader.link(link).ok().or(known).unwrap_or_default();
-        self.links.insert(link.index, (time, on_link));
+        let attachments = self.reader.link(link).ok().or(known).unwrap_or_default();
+        self.links.insert(link.index, (time, attachments));
         self.budget.end(start);
         true
     }
@@ -125,12 +125,12 @@ impl Programs {
         let Some(mapped) = mapped else { return };
         let is_service = stream.facts.service_at(address).is_some()
             || stream.facts.mapped_service(address).is_some();
-        let is_news = match mapped.entry {
+        let is_relevant = match mapped.entry {
             MapEntry::Backends(_) => true,
             MapEntry::Missing => is_service,
             MapEntry::UnknownLayout => is_service || has_failed,
         };
-        if is_news {
+        if is_relevant {
             stream.fact(time, Fact::MappedService(mapped));
         }
     }
@@ -144,14 +144,15 @@ impl Programs {
         let counts: Vec<_> =
             links.map(|link| (link.index, counters::xdp_drops(&link.name))).collect();
         for (link, total) in counts {
-            let count = total
-                .map(|total| total.saturating_sub(*self.first_counts.entry(link).or_insert(total)));
+            let count = total.map(|total| {
+                total.saturating_sub(*self.xdp_baselines.entry(link).or_insert(total))
+            });
             stream.fact(time, Fact::XdpDrops(XdpDrops { link, count }));
         }
     }
 }
 
-impl Collector for Programs {
+impl Collector for BpfProgramCollector {
     fn begin(&mut self, time: Time, stream: &mut Stream) {
         self.count_xdp_drops(time, stream);
     }
@@ -173,31 +174,30 @@ impl Collector for Programs {
         else {
             return;
         };
-        let hooks = drops::hooks_of(dropped, at, link, self.has_tc_reasons);
+        let hooks = drops::suspect_hooks(dropped, at, link, self.has_tc_reasons);
         let (false, Some(section)) = (hooks.is_empty(), event.section::<DropSection>()) else {
             return;
         };
         self.read_link(link, at.time, FRESH_FOR_DROP);
-        let on_link = self.links.get(&link.index);
-        let by_programs = on_link
-            .and_then(|(_, on_link)| drops::by_programs(dropped, hooks, on_link, section.control));
-        if let (Some(by_programs), Point::Drop(dropped)) =
-            (by_programs, &mut observation.context.point)
-        {
+        let attachments = self.links.get(&link.index);
+        let bpf_drop = attachments.and_then(|(_, attachments)| {
+            drops::bpf_drop(dropped, hooks, attachments, section.control)
+        });
+        if let (Some(bpf_drop), Point::Drop(dropped)) = (bpf_drop, &mut observation.context.point) {
             // XDP comes before the kernel notes where a packet came in.
             if hooks == Hook::XDP {
                 observation.context.in_link = Some(link.index);
             }
             let dropped = Arc::make_mut(dropped);
             // A netkit pair's program runs when the packet already has the pod's device.
-            (dropped.program, dropped.in_pod) = (Some(Arc::new(by_programs)), false);
+            (dropped.program, dropped.in_pod) = (Some(Arc::new(bpf_drop)), false);
         }
     }
 
-    fn earlier(&mut self, observation: &Observation) -> Option<Observation> {
+    fn before_rewrite(&mut self, observation: &Observation) -> Option<Observation> {
         let &(link, tuple) = self.arrivals.peek(&observation.context.skb)?;
         self.arrivals.remove(&observation.context.skb);
-        arrival::as_it_came(observation, link, tuple)
+        arrival::restore_ingress(observation, link, tuple)
     }
 
     fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
@@ -228,8 +228,8 @@ impl Collector for Programs {
         let index = link.index;
         let may_be_news =
             self.read_link(link, at.time, FRESH_FOR) || matches!(at.point, Point::Drop(_));
-        if let (true, Some((_, on_link))) = (may_be_news, self.links.get(&index)) {
-            stream.fact(at.time, Fact::Programs(index, on_link.programs.clone()));
+        if let (true, Some((_, attachments))) = (may_be_news, self.links.get(&index)) {
+            stream.fact(at.time, Fact::Programs(index, attachments.programs.clone()));
         }
     }
 

@@ -10,7 +10,7 @@ use tracer_model::{
     record::{MapEntry, MappedService, Product},
 };
 
-use super::layouts::{Layout, Lookup};
+use super::layouts::{ServiceLookup, ServiceMapLayout};
 use crate::{netns::entries, probe::PinnedMap};
 
 /// As seen from the node, and from a pod with `hostPID`. Cilium takes the second where the first is not mounted.
@@ -22,20 +22,20 @@ const FOLDERS: [&str; 4] = [
 ];
 
 /// A map of services.
-pub(crate) struct ServiceMap {
+pub(crate) struct PinnedServiceMap {
     pub product: Product,
     pub name: String,
-    layout: Layout,
+    layout: ServiceMapLayout,
     folder: PathBuf,
 }
 
 #[derive(Default)]
-pub(crate) struct ServiceMaps {
+pub(crate) struct ServiceMapReader {
     /// Whether each pair of maps, by their ids, has the layout that their names promise.
     checked: FxHashMap<[u32; 2], bool>,
 }
 
-pub(crate) fn find_maps() -> Vec<ServiceMap> {
+pub(crate) fn find_maps() -> Vec<PinnedServiceMap> {
     let listed =
         FOLDERS.into_iter().map(|folder| (folder, entries(Path::new(folder)).collect::<Vec<_>>()));
     let Some((folder, pins)) = listed.into_iter().find(|(_, pins)| !pins.is_empty()) else {
@@ -44,10 +44,11 @@ pub(crate) fn find_maps() -> Vec<ServiceMap> {
     let names: Vec<_> = pins.iter().filter_map(|pin| pin.file_name()?.to_str()).collect();
     let mut found = Vec::new();
     for product in [Product::Cilium, Product::Calico] {
-        for layout in [false, true].map(|is_ipv6| Layout { product, is_ipv6 }) {
+        for layout in [false, true].map(|is_ipv6| ServiceMapLayout { product, is_ipv6 }) {
             // An upgrade can leave the map of an older version behind.
-            let newest = names.iter().filter(|name| is_version_of(name, &layout.stem())).max();
-            found.extend(newest.map(|name| ServiceMap {
+            let newest =
+                names.iter().filter(|name| is_version_of(name, &layout.name_prefix())).max();
+            found.extend(newest.map(|name| PinnedServiceMap {
                 product,
                 name: (*name).to_owned(),
                 layout,
@@ -58,13 +59,13 @@ pub(crate) fn find_maps() -> Vec<ServiceMap> {
     found
 }
 
-fn is_version_of(name: &str, stem: &str) -> bool {
-    matches!(name.strip_prefix(stem), Some(rest) if rest.trim_start_matches("_v").bytes().all(|it| it.is_ascii_digit()))
+fn is_version_of(name: &str, name_prefix: &str) -> bool {
+    matches!(name.strip_prefix(name_prefix), Some(rest) if rest.trim_start_matches("_v").bytes().all(|it| it.is_ascii_digit()))
 }
 
-impl ServiceMaps {
+impl ServiceMapReader {
     /// The maps of services and of backends, if they are as viptrace knows them.
-    fn open(&mut self, map: &ServiceMap) -> Option<(PinnedMap, PinnedMap)> {
+    fn open(&mut self, map: &PinnedServiceMap) -> Option<(PinnedMap, PinnedMap)> {
         let (known, of_backends) = map.layout.names();
         let open = |name: &String| PinnedMap::open(&map.folder.join(name)).ok();
         let services = open(&known).filter(|_| known == map.name)?;
@@ -76,14 +77,14 @@ impl ServiceMaps {
         if *fits { Some((services, backends)) } else { None }
     }
 
-    pub(crate) fn is_readable(&mut self, map: &ServiceMap) -> bool {
+    pub(crate) fn is_readable(&mut self, map: &PinnedServiceMap) -> bool {
         self.open(map).is_some()
     }
 
     /// `None` if no map says anything plain of the address.
     pub(super) fn look_up(
         &mut self,
-        maps: &[ServiceMap],
+        maps: &[PinnedServiceMap],
         address: Endpoint,
     ) -> Option<MappedService> {
         let map = maps.iter().find(|map| map.layout.is_ipv6 == address.address.is_ipv6())?;
@@ -91,11 +92,11 @@ impl ServiceMaps {
             .open(map)
             .map(|(services, backends)| map.layout.look_up(address, &services, &backends))
         {
-            Some(Lookup::Backends { all, no_local_backend }) => {
+            Some(ServiceLookup::Backends { all, no_local_backend }) => {
                 (MapEntry::Backends(all), no_local_backend)
             }
-            Some(Lookup::Missing) => (MapEntry::Missing, Vec::new()),
-            Some(Lookup::Opaque) => return None,
+            Some(ServiceLookup::Missing) => (MapEntry::Missing, Vec::new()),
+            Some(ServiceLookup::Opaque) => return None,
             None => (MapEntry::UnknownLayout, Vec::new()),
         };
         Some(MappedService {

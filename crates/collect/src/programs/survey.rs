@@ -9,8 +9,8 @@ use tracer_model::{
 };
 
 use super::{
-    attached::Reader,
-    services::{ServiceMaps, find_maps},
+    attached::AttachmentReader,
+    services::{ServiceMapReader, find_maps},
 };
 use crate::probe::{LoadedKinds, ProgramType};
 
@@ -24,7 +24,7 @@ pub struct ProgramSurvey {
 /// Without root it finds nothing.
 pub fn survey_programs(facts: &Facts) -> ProgramSurvey {
     let (mut reader, mut loaded, mut maps) =
-        (Reader::default(), LoadedKinds::default(), ServiceMaps::default());
+        (AttachmentReader::default(), LoadedKinds::default(), ServiceMapReader::default());
     let links = facts
         .links()
         .into_iter()

@@ -1,16 +1,17 @@
-//! Passes on what the cluster's sources learn: facts to the records, addresses to the probes, and
-//! notices to the user.
+//! Starts the clients for Kubernetes state (the API server, the container runtime and the CNI
+//! cache), and routes their updates: facts to the records, the targets' addresses to the probes'
+//! filter, and notices to the user.
 
 use tracer_kube::{Cluster, Options, Update};
 use tracer_model::cluster::ClusterFact;
 
-use super::{Notify, Request, SharedTracer};
-use crate::ipvs::has_virtual_services;
+use super::{request::Request, shared_tracer::SharedTracer};
+use crate::{collector::Notify, ipvs::has_virtual_services};
 
 const NO_SERVICE_NAMES: &str =
     "IPVS mode keeps no service names on the node. To see them, give --kubeconfig.";
 
-/// The sources run on the runtime that has been entered.
+/// Must be called within a tokio runtime, on which the clients then run.
 pub(super) fn start(
     request: &Request,
     node: &str,

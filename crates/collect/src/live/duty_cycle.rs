@@ -1,10 +1,12 @@
-//! When a watch has its costliest probes attached.
+//! When the two costliest kinds of probe are attached in watch mode, which runs for days.
 //!
-//! The rule probe costs every packet of the machine something, so it comes on only after netfilter has dropped a
-//! packet, and for a short while. On a node whose policies drop packets all day, it is off most of the time.
+//! The kprobe that names the matching nftables rule fires for every packet on the machine. It is
+//! attached only after netfilter has dropped a packet, and only briefly. Even on a node whose
+//! network policies drop packets all day, it is detached most of the time.
 //!
-//! The probes on route lookups cost every forwarded packet something, and see the calls that fail for lack of a
-//! route, which give no other sign. So they are on while the node is calm, and now and then while it is busy.
+//! The FIB lookup tracepoints fire for every forwarded packet. They show the calls that fail for
+//! lack of a route, which send no packet and so have no other symptom. They stay attached while the
+//! packet rate is low, and are attached at intervals while it is high.
 
 use std::{
     sync::{
@@ -22,13 +24,15 @@ use tracer_model::{
 
 const RULES_FOR: Duration = Duration::from_secs(10);
 const RULES_AT_MOST_EVERY: Duration = Duration::from_secs(120);
-/// In packets a second.
+/// The node counts as busy above this many packets a second, and for `CALM_AFTER` afterwards.
 const BUSY_PACKET_RATE: f64 = 10_000.0;
 const CALM_AFTER: Duration = Duration::from_secs(5);
+/// On a busy node the FIB tracepoints are attached for this long in each `ROUTES_EVERY`.
 const ROUTES_FOR: Duration = Duration::from_secs(2);
 const ROUTES_EVERY: Duration = Duration::from_secs(30);
 
-/// Notices the drops, on the thread that has the records.
+/// Set by the thread that sees the records, and cleared by the node monitor, which attaches the
+/// probe.
 #[derive(Clone, Default)]
 pub(super) struct NetfilterDropFlag(Arc<AtomicBool>);
 
@@ -52,7 +56,7 @@ pub(super) struct RuleProbeDutyCycle {
 }
 
 impl RuleProbeDutyCycle {
-    /// Whether the probe is to be on from now, if that is a change.
+    /// `Some(true)` to attach the probe now, `Some(false)` to detach it, and `None` for no change.
     pub(super) fn update(&mut self, now: Time) -> Option<bool> {
         let saw_drop = self.drop_flag.0.swap(false, Ordering::Relaxed);
         let age = self.began.map_or(Duration::MAX, |began| now.since(began));
@@ -71,15 +75,15 @@ impl RuleProbeDutyCycle {
 pub(super) struct RouteProbeDutyCycle {
     /// The last count of packets, with its time.
     counted: Option<(Time, u64)>,
-    /// When the node became busy, and when it last was.
+    /// When the current busy period began, and when the rate was last above the limit.
     busy: Option<(Time, Time)>,
 }
 
 impl RouteProbeDutyCycle {
-    /// Whether the probes are to be on now.
+    /// Whether the tracepoints should be attached now. `packets` is the running total.
     pub(super) fn is_on(&mut self, now: Time, packets: u64) -> bool {
         let (then, before) = self.counted.replace((now, packets)).unwrap_or((now, packets));
-        // Two ticks may come close together, and a few packets between them are no rate.
+        // Two ticks can be so close that a few packets between them would look like a high rate.
         let seconds = now.since(then).as_secs_f64().max(0.05);
         if packets.saturating_sub(before) as f64 > BUSY_PACKET_RATE * seconds {
             self.busy = Some((self.busy.map_or(now, |(since, _)| since), now));
@@ -95,7 +99,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn routes_are_seen_while_it_is_calm_and_now_and_then_while_it_is_busy() {
+    fn route_probes_stay_on_at_a_low_packet_rate_and_cycle_at_a_high_one() {
         let (mut duty_cycle, mut packets) = (RouteProbeDutyCycle::default(), 0);
         let on = (0..80).filter(|&second| {
             packets += if (3..70).contains(&second) { 50_000 } else { 5000 };
@@ -105,7 +109,7 @@ mod tests {
     }
 
     #[test]
-    fn endless_drops_keep_it_on_for_a_twelfth_of_the_time() {
+    fn endless_drops_keep_the_rule_probe_on_for_a_twelfth_of_the_time() {
         let mut duty_cycle = RuleProbeDutyCycle::default();
         assert_eq!(duty_cycle.update(Time(0)), None);
         let turns = (0..250).filter_map(|second| {

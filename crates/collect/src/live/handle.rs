@@ -1,4 +1,5 @@
-//! What passes between a live trace and its caller beside the records.
+//! Lets the caller of a live trace read its counters and signals, and request lookups, while it
+//! runs.
 
 use std::sync::{
     Arc, Mutex, OnceLock, PoisonError,
@@ -14,15 +15,15 @@ pub struct TraceHandle(Arc<HandleState>);
 
 #[derive(Default)]
 struct HandleState {
-    tally: Mutex<WatchCounters>,
+    watch_counters: Mutex<WatchCounters>,
     wants_summary: AtomicBool,
     cluster: OnceLock<Cluster>,
 }
 
 impl TraceHandle {
-    /// What a watch has counted in the kernel, as of the last tick.
+    /// The probes' counters in watch mode, as of the last tick.
     pub fn tally(&self) -> WatchCounters {
-        *self.0.tally.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.0.watch_counters.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Whether SIGUSR1 has come since the last call.
@@ -30,7 +31,8 @@ impl TraceHandle {
         self.0.wants_summary.swap(false, Ordering::Relaxed)
     }
 
-    /// Has a watch ask the API server about an address. The answer comes among the records.
+    /// In watch mode, queries the API server about an address. The result arrives as facts among
+    /// the records.
     pub fn look_up(&self, at: Endpoint) {
         if let Some(cluster) = self.0.cluster.get() {
             cluster.fetch_about(at.socket(), at.proto.0);
@@ -41,8 +43,8 @@ impl TraceHandle {
         self.0.cluster.get_or_init(|| cluster.clone());
     }
 
-    pub(super) fn set_watch_counters(&self, tally: WatchCounters) {
-        *self.0.tally.lock().unwrap_or_else(PoisonError::into_inner) = tally;
+    pub(super) fn set_watch_counters(&self, counters: WatchCounters) {
+        *self.0.watch_counters.lock().unwrap_or_else(PoisonError::into_inner) = counters;
     }
 
     pub(super) fn request_summary(&self) {

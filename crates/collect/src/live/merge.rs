@@ -1,4 +1,7 @@
-//! Merges events and facts into one stream of records, in the order of their times.
+//! Merges ring buffer events with facts from the other threads, in the order of their times.
+//!
+//! Events can wait in the ring buffer and the queue while the node changes. Each fact is therefore
+//! held until the events reach its time, so that a packet is explained by the state that it met.
 
 use std::{collections::VecDeque, io, sync::mpsc::Receiver, time::Duration};
 
@@ -11,7 +14,8 @@ use tracer_model::{
 use super::ring_reader::RingMessage;
 use crate::{clock::TraceClock, collectors::Collectors, throttle::Urgency};
 
-/// How often the rules are read for a target's endpoints, when no packet calls for them.
+/// How often the collectors are refreshed even if no packet arrives. A target's endpoints may come
+/// from kube-proxy's rules, and the filter has to follow them.
 const TARGET_REFRESH: Duration = Duration::from_secs(1);
 
 pub(super) struct RecordMerger {
@@ -22,7 +26,7 @@ pub(super) struct RecordMerger {
     pending_facts: VecDeque<(Time, Fact)>,
     /// The latest time in the stream.
     now: Time,
-    /// When the rules were last read for the targets' sake, if there are targets.
+    /// When the last such refresh was made. `None` if the filter has no targets.
     targets_refreshed: Option<Time>,
 }
 
@@ -90,7 +94,8 @@ impl RecordMerger {
         }
     }
 
-    /// Passes on the facts up to this time.
+    /// Emits the pending facts up to `time`. Those of the initial state have no time, and get this
+    /// one.
     fn advance(&mut self, time: Time) {
         self.now = self.now.max(time);
         while let Some((fact_time, fact)) =

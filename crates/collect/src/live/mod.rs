@@ -1,10 +1,15 @@
-//! A live trace: the probes, the node and the cluster as one stream of records.
+//! A live trace: merges the probes' events, the node's state and the cluster's into one stream of
+//! records.
 //!
-//! Four threads take part. `read_until_end` copies events out of the ring buffer. `watch` follows the node's links
-//! and routes, and moves the probes with them. `supervisor` runs the cluster's sources and waits for the
-//! end. The caller's thread merges what they send, in the order of its times. Every queue between them
-//! that traffic can fill is bounded, so a slow consumer ends up filling the ring buffer, where the
-//! probes shed events and count them.
+//! Four threads take part:
+//!
+//! - `ring_reader` copies events out of the BPF ring buffer.
+//! - `node_monitor` follows rtnetlink notifications, and attaches probes to new interfaces.
+//! - `supervisor` runs the Kubernetes clients, waits for the trace to end, and detaches the probes.
+//! - The caller's thread runs `merge`, which orders their output by time and runs the collectors.
+//!
+//! Every queue between them that traffic can fill is bounded. A slow consumer therefore ends up
+//! filling the ring buffer, where the probes discard events and count each one.
 
 mod cluster;
 mod duty_cycle;
@@ -13,25 +18,22 @@ mod heap;
 mod merge;
 mod node_monitor;
 mod on_demand;
+mod request;
 mod resolved_targets;
 mod ring_reader;
+mod shared_tracer;
 mod signals;
 mod supervisor;
 
-use std::{
-    io,
-    ops::ControlFlow,
-    path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, mpsc},
-    thread,
-    time::Duration,
-};
+use std::{io, ops::ControlFlow, sync::mpsc, thread};
 
 use anyhow::{Context, Result, bail};
 use duty_cycle::{RouteProbeDutyCycle, RuleProbeDutyCycle};
 pub use handle::TraceHandle;
 use merge::RecordMerger;
 use on_demand::OnDemandProbes;
+pub use request::Request;
+use shared_tracer::SharedTracer;
 use supervisor::Supervisor;
 use tracer_model::{
     filter::{Filter, UsageError},
@@ -43,7 +45,7 @@ pub use crate::collector::Notify;
 use crate::{
     clock::TraceClock,
     collectors::{Collectors, KPROBES, TRACEPOINTS},
-    drops, ends,
+    drops,
     links::Watch,
     netfilter::Rules,
     probe::{self, Functions, Loaded, Tracer},
@@ -51,57 +53,17 @@ use crate::{
     sysctls,
 };
 
-/// So many changes of the node can wait for the consumer.
+/// The capacity of the queue from the node monitor.
 const QUEUED_FACTS: usize = 4096;
 
-#[derive(Clone, Default)]
-pub struct Request {
-    pub filter: Filter,
-    pub probes: probe::Options,
-    /// Patterns for the kernel functions to show.
-    pub functions: Vec<String>,
-    /// A file that says what the filter's names stand for, in place of the cluster's sources.
-    pub resolved_targets_file: Option<PathBuf>,
-    pub duration: Option<Duration>,
-    pub kubeconfig: Option<PathBuf>,
-    pub context: Option<String>,
-    pub handle: TraceHandle,
-    /// Whether a reader has taken output within this time. One record can give much of it.
-    pub is_read: Option<fn(Duration) -> bool>,
-}
-
-impl Request {
-    fn resolves_target_names(&self) -> bool {
-        self.filter.has_names() && self.resolved_targets_file.is_none()
-    }
-}
-
-/// The attached probes, until the trace ends.
-#[derive(Clone, Default)]
-struct SharedTracer(Arc<Mutex<Option<Tracer>>>);
-
-impl SharedTracer {
-    fn lock(&self) -> MutexGuard<'_, Option<Tracer>> {
-        self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-    }
-
-    /// It is left for the next tick if another thread has the probes.
-    fn set_route_probes(&self, on: bool) -> Result<()> {
-        let Ok(mut attached) = self.0.try_lock() else { return Ok(()) };
-        let Some(tracer) = attached.as_mut() else { return Ok(()) };
-        // Only a route lookup tells the probe on system calls that no socket hook refused a call.
-        let are_needed = tracer.probes.attached.iter().any(|name| name == ends::CALL_RESULT.name);
-        tracer.turn(ends::ROUTE_LOOKUPS, on || are_needed)
-    }
-}
-
-/// For a caller that sets things up before it traces.
+/// Fails without the privileges to trace. [`trace`] checks this too, but a caller may want to know
+/// before it sets anything up.
 pub fn require_privileges() -> Result<()> {
     probe::require_privileges()
 }
 
-/// Traces until a signal comes, the duration is over, or `consume` asks to stop, and then gives it the
-/// remaining records. The last is [`Record::End`].
+/// Traces until a signal arrives, the duration is over, or `consume` breaks. `consume` then still
+/// gets the remaining records, of which the last is [`Record::End`].
 pub fn trace(
     request: &Request,
     notify: Notify,
@@ -126,7 +88,7 @@ pub fn trace(
     });
 
     let mut watch = Watch::open().context("cannot open a netlink socket")?;
-    let mut facts = watch.survey().context("cannot read the node's links and routes")?;
+    let mut facts = watch.survey().context("cannot read the node's interfaces and routes")?;
     facts.extend(sysctls::global_sysctls());
     check_interfaces(&request.filter, &watch)?;
     let Loaded { mut tracer, reader, abilities, missing_on_links } =
@@ -149,7 +111,7 @@ pub fn trace(
     if let Some(path) = &request.resolved_targets_file {
         resolved_targets::follow(path.clone(), attached.clone(), notify.clone())?;
     }
-    // After a signal during start-up, the probes stay off.
+    // If a signal arrived during start-up, the probes never begin to report.
     if let Some(tracer) = attached.lock().as_mut().filter(|_| !supervisor.is_stopping()) {
         tracer.record(true)?;
     }

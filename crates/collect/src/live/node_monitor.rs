@@ -1,4 +1,6 @@
-//! The thread that follows the node's links and routes, and moves the probes with them.
+//! The thread that follows changes to the node's interfaces, addresses and routes over rtnetlink.
+//! It emits them as facts, and keeps the probes attached to the right interfaces as pods come and
+//! go.
 
 use std::{sync::mpsc::SyncSender, time::Duration};
 
@@ -6,10 +8,13 @@ use anyhow::Result;
 use tracer_kube::Cluster;
 use tracer_model::{facts::changes_layout, record::Fact, time::Time};
 
-use super::{Notify, SharedTracer, duty_cycle::RuleProbeDutyCycle, on_demand::OnDemandProbes};
-use crate::{clock::TraceClock, links::Watch, netns, stacked::Scan};
+use super::{
+    duty_cycle::RuleProbeDutyCycle, on_demand::OnDemandProbes, shared_tracer::SharedTracer,
+};
+use crate::{clock::TraceClock, collector::Notify, links::Watch, netns, stacked::Scan};
 
-/// How long it waits for a change before it looks for those that the kernel does not announce.
+/// How long to wait for a notification before polling for what the kernel does not announce: BPF
+/// programs, modules, and macvlan or ipvlan interfaces inside pods.
 const WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct NodeMonitor {
@@ -44,7 +49,8 @@ impl NodeMonitor {
             if changes.iter().any(|fact| matches!(fact, Fact::Link(_) | Fact::LinkGone(_))) {
                 self.cluster.links_changed();
             }
-            // The facts go first, so that no event names a link that is not known.
+            // The facts are sent before the probes are attached, so that no event refers to an
+            // unknown interface.
             let now = self.clock.now();
             if changes.into_iter().any(|fact| self.facts.send((now, fact)).is_err()) {
                 return Ok(());
@@ -62,11 +68,12 @@ impl NodeMonitor {
             if may_need_probes {
                 missing.extend(self.on_demand.attach(tracer, facts, &self.stacked.links())?);
             }
-            // A link that is being deleted loses its filters first.
+            // An interface that is being deleted loses its tc filters first, which is not worth a
+            // notice.
             for link in displaced.into_iter().filter(|&link| netns::link_name(link).is_ok()) {
                 (self.notify)(format!(
-                    "Another program has taken the place of viptrace's filter on {}. Tracepoints watch that link \
-                     from now on; packets that crossed it in between are missing.",
+                    "Another program has taken the place of viptrace's filter on {}. Tracepoints watch that \
+                     interface from now on; packets that crossed it in between are missing.",
                     facts.link_name(link)
                 ));
             }

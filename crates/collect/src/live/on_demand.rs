@@ -1,7 +1,9 @@
-//! The probes that only some nodes need.
+//! Attaches the probes that only some nodes need.
 //!
-//! Each costs something for every packet or call of the machine, so it is attached when the node first has what
-//! it watches, and then stays.
+//! Third-party BPF programs, netkit, macvlan and ipvlan can all move or refuse traffic where
+//! viptrace's tc programs do not see it. The probes that fill those gaps fire for every packet or
+//! system call on the machine. So each is attached when the node first has such a feature, and then
+//! stays attached.
 
 use anyhow::{Context, Result};
 use rustc_hash::FxHashSet;
@@ -24,10 +26,10 @@ pub(super) struct OnDemandProbes {
     loaded: LoadedKinds,
     reader: AttachmentReader,
     scans: Throttle,
-    /// The hooks on links at which others' programs have been seen.
+    /// The XDP, tc and netkit hooks at which a third-party program has been seen, on any interface.
     hooks: FxHashSet<Hook>,
     namespaces: NetnsResolver,
-    /// The pods at whose own end an attachment has been tried.
+    /// The pods in whose namespace attaching a tc program has been tried, by their host-side veth.
     tried_pods: FxHashSet<IfIndex>,
     has_reported_failure: bool,
 }
@@ -45,7 +47,7 @@ impl OnDemandProbes {
         }
     }
 
-    /// Looks for others' programs. The facts are about the kinds of them that the node was not known to have.
+    /// Scans for third-party BPF programs. Returns facts only for hooks at which none was known.
     pub(super) fn scan(&mut self, facts: &Facts) -> Vec<Fact> {
         let had_socket_programs = self.has_socket_programs();
         self.loaded.refresh();
@@ -55,9 +57,13 @@ impl OnDemandProbes {
         );
         let may_have_more = self.loaded.has(ProgramType::BPF_PROG_TYPE_SCHED_CLS)
             || self.loaded.has(ProgramType::BPF_PROG_TYPE_XDP);
+        // Once programs are known in both directions, the scan of all interfaces is not repeated.
         let has_all =
             [Hook::AFTER_INGRESS, Hook::AFTER_EGRESS].iter().all(|hooks| self.has_any(hooks));
-        if let (true, Some(start)) = (may_have_more && !has_all, self.scans.begin()) {
+        if may_have_more
+            && !has_all
+            && let Some(start) = self.scans.begin()
+        {
             let known = self.hooks.clone();
             for link in facts.links() {
                 let programs = self.reader.link(link).map(|it| it.programs).unwrap_or_default();
@@ -71,7 +77,7 @@ impl OnDemandProbes {
         new_facts
     }
 
-    /// Returns what could not be attached.
+    /// Attaches the probes that the node now needs, and returns those that could not be attached.
     pub(super) fn attach(
         &mut self,
         tracer: &mut Tracer,
@@ -79,6 +85,7 @@ impl OnDemandProbes {
         stacked: &[Link],
     ) -> Result<Vec<MissingProbe>> {
         let has_netkit = facts.links().iter().any(|link| facts.is_netkit_pod(link.index));
+        // Only a program at tc ingress can call `bpf_redirect_peer`.
         let may_redirect = self.has_any(&[Hook::TcxIngress, Hook::TcIngress]);
         let has_socket_programs = self.has_socket_programs();
         let has_kprobes = tracer.has_kprobes();
@@ -114,7 +121,9 @@ impl OnDemandProbes {
         Ok(missing)
     }
 
-    /// Without kprobes, a packet that is redirected straight into a pod is next seen at the pod's own end.
+    /// Attaches a TCX program to each pod's own end of its veth pair. `bpf_redirect_peer` skips the
+    /// egress hook of the host's end, so without kprobes this is the only place to see such a
+    /// packet.
     fn attach_in_pods(&mut self, tracer: &mut Tracer, facts: &Facts) -> Option<MissingProbe> {
         self.tried_pods.retain(|&link| facts.link(link).is_some());
         let mut failure = None;
@@ -125,7 +134,7 @@ impl OnDemandProbes {
             }
             let outcome = self.namespaces.open(Namespace::Pod(link.index), facts).and_then(|pod| {
                 let (namespace, own) =
-                    pod.file.zip(pod.own_link).context("its link has no other end")?;
+                    pod.file.zip(pod.own_link).context("its interface has no peer")?;
                 tracer.attach_in_pod(link.index, &namespace, own)
             });
             failure = failure.or(outcome.err().filter(|_| !ends::is_gone(link.index)));

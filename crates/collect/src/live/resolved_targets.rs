@@ -1,18 +1,20 @@
-//! Takes what names stand for from a file. The kubectl plugin keeps that up to date, since its pods have no
-//! credentials to ask with.
+//! Polls a file for the addresses of named targets, such as a Service's. The kubectl plugin keeps
+//! the file up to date, since its pods have no credentials for the API server.
 
 use std::{fs, path::PathBuf, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use tracer_model::cluster::{ResolvedTargets, Selector, Target};
 
-use super::{Notify, SharedTracer};
+use super::shared_tracer::SharedTracer;
+use crate::collector::Notify;
 
 const POLL: Duration = Duration::from_millis(100);
 
-/// Gives the probes what the file holds now, and from then on its changes.
+/// Loads the file into the probes' filter, and starts a thread that reloads it when it changes.
 pub(super) fn follow(path: PathBuf, attached: SharedTracer, notify: Notify) -> Result<()> {
     let mut known = Vec::new();
+    // Returns false once the trace has ended.
     let mut update = move || -> Result<bool> {
         let text = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
         let mut attached = attached.lock();

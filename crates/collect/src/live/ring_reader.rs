@@ -1,4 +1,9 @@
-//! The thread that copies events out of the ring buffer.
+//! The thread that drains the BPF ring buffer.
+//!
+//! It only copies events into batches, so that the ring buffer has room again even while the main
+//! thread is busy reading rules. It polls, because a wake-up would cost a probe more than all its
+//! other work. It also reads the probes' loss counters, and sends the ticks that drive every
+//! time-out of the analysis.
 
 use std::{
     sync::{
@@ -22,26 +27,29 @@ use crate::{
     probe::{Batch, Reader},
 };
 
-/// How long it sleeps when the ring buffer is empty: while events are coming, and while none are.
+/// The sleep when the ring buffer is empty: short for `BUSY_POLL_FOR` after an event, then longer.
 const BUSY_POLL: Duration = Duration::from_millis(10);
 const IDLE_POLL: Duration = Duration::from_millis(25);
 const BUSY_POLL_FOR: Duration = Duration::from_millis(250);
-/// The time between ticks: while a recent packet may still time out, and after that.
+/// The time between ticks: short for `BUSY_TICK_FOR` after an event, while a packet may still time
+/// out, and then longer.
 const BUSY_TICK: Duration = Duration::from_millis(50);
 const IDLE_TICK: Duration = Duration::from_millis(250);
 const BUSY_TICK_FOR: Duration = Duration::from_secs(6);
-/// How long it waits for the events of probes that were running as the trace ended.
+/// How long to wait for the events of probes that were still running when the trace ended.
 const LATE_EVENT_WAIT: Duration = Duration::from_millis(200);
-/// So much can wait for the consumer. Light traffic gives a small batch or a tick every few milliseconds.
+/// The limits of the queue to the main thread. Heavy traffic reaches the first. Light traffic gives
+/// a small batch or a tick every few milliseconds, and reaches the second.
 const QUEUED_BYTES: usize = 6 << 20;
 const QUEUED_MESSAGES: usize = 4096;
 
 pub(super) enum RingMessage {
     Events(Batch),
     Lost(LostEvents),
-    /// With the time up to which the ring buffer has been read, if it has been read to its end.
+    /// Holds the time up to which all events have been read, or `None` if the ring buffer has more.
     Tick(Option<Time>),
     End {
+        /// The number of events that the probes tried to write, lost ones included.
         offered: u64,
     },
     Failed(anyhow::Error),
@@ -55,12 +63,13 @@ impl RingMessage {
 
 pub(super) struct RingSender {
     sender: SyncSender<RingMessage>,
-    /// The bytes that wait. It is gone with the consumer's end.
+    /// The bytes in the queue. The receiver owns the counter, so a blocked sender notices when the
+    /// receiver is dropped.
     waiting: Weak<AtomicUsize>,
 }
 
 impl RingSender {
-    /// With the consumer's end.
+    /// Returns the sender and the receiving iterator.
     pub(super) fn new() -> (Self, impl Iterator<Item = RingMessage>) {
         let (sender, receiver) = mpsc::sync_channel(QUEUED_MESSAGES);
         let waiting = Arc::default();
@@ -71,7 +80,7 @@ impl RingSender {
         (queue, taken)
     }
 
-    /// Waits for room.
+    /// Blocks while the queue is full.
     fn send(&self, message: RingMessage) -> Result<()> {
         const ENDED: &str = "the trace has ended";
         let waiting = || self.waiting.upgrade().context(ENDED);
@@ -111,7 +120,7 @@ fn read_until_end(
     let (mut last_event, mut last_tick, mut last_check) =
         (Time::default(), clock.now(), clock.now());
     let mut ended_at = None;
-    // No loss that is yet to be announced is older than this.
+    // When the loss counters were last read. Any loss found next happened after this.
     let mut counted = clock.now();
     loop {
         let (now, stopped) = (clock.now(), ended.get().copied());
@@ -123,7 +132,8 @@ fn read_until_end(
         }
         let busy = now.since(last_event) < BUSY_TICK_FOR;
         let is_last = stopped.is_some() && drained;
-        if is_last || now.since(last_tick) >= if busy { BUSY_TICK } else { IDLE_TICK } {
+        let tick_interval = if busy { BUSY_TICK } else { IDLE_TICK };
+        if is_last || now.since(last_tick) >= tick_interval {
             let with_missed = is_last || now.since(last_check) >= MISSED_PROBES_READ_EVERY;
             let (before, losses, time) = (clock.now(), reader.losses(with_missed)?, clock.now());
             for (cause, count) in losses {
@@ -136,17 +146,19 @@ fn read_until_end(
             }
             counted = before;
             handle.set_watch_counters(reader.tally);
-            // Silence after the probes have stopped proves nothing, however long the rest takes to read.
+            // Trace time ends when the probes stop. A later tick would time out requests whose
+            // answers could no longer be seen.
             out.send(RingMessage::Tick(drained.then_some(stopped.unwrap_or(now))))?;
             logger.iter_mut().for_each(Logger::flush);
             last_tick = now;
             last_check = if with_missed { now } else { last_check };
         }
 
-        if is_last
-            && (reader.is_balanced() || now.since(*ended_at.get_or_insert(now)) >= LATE_EVENT_WAIT)
-        {
-            return Ok(());
+        if is_last {
+            let waited = now.since(*ended_at.get_or_insert(now));
+            if reader.is_balanced() || waited >= LATE_EVENT_WAIT {
+                return Ok(());
+            }
         }
         if drained {
             thread::sleep(if now.since(last_event) < BUSY_POLL_FOR {

@@ -1,10 +1,10 @@
-//! The signals that end a trace, and the one that asks for its summary so far.
+//! SIGINT, SIGTERM and SIGHUP end a trace. SIGUSR1 requests its summary so far.
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::handle::TraceHandle;
 
-/// Runs on the runtime that has been entered.
+/// Must be called within a tokio runtime.
 pub(super) fn relay_summary_requests(handle: TraceHandle) -> std::io::Result<()> {
     let mut requests = signal(SignalKind::user_defined1())?;
     tokio::spawn(async move {

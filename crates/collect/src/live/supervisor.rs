@@ -1,4 +1,8 @@
-//! The thread that runs the cluster's sources, waits for the end of the trace, and detaches the probes.
+//! The thread that runs the tokio runtime, waits for the end of the trace, and detaches the probes.
+//!
+//! The main thread can block for ever on a pipe that nobody reads. Signals are handled here so that
+//! the probes are detached even then. If the output stays blocked, or a further signal arrives,
+//! this thread exits the process.
 
 use std::{
     sync::{
@@ -23,18 +27,24 @@ use tracer_model::{
 };
 
 use super::{
-    Notify, Request, SharedTracer, cluster,
+    cluster,
+    request::Request,
+    shared_tracer::SharedTracer,
     signals::{StopSignals, relay_summary_requests},
 };
-use crate::clock::{TraceClock, cpu_time};
+use crate::{
+    clock::{TraceClock, cpu_time},
+    collector::Notify,
+};
 
-/// Once the trace has to end, output is given up on if none has been taken for this long.
+/// After a signal or the end of the duration, the process exits if no output is read for this long.
 const DRAIN_LIMIT: Duration = Duration::from_secs(4);
-/// A process that is blocked on its output uses less processor time than this in [`DRAIN_LIMIT`]. One that uses more
-/// is only slow, as on an overloaded node, and is left to write its summary and close its capture.
+/// A process that is blocked on its output uses less CPU time than this in [`DRAIN_LIMIT`]. One
+/// that uses more is only slow, as on an overloaded node, and may finish its summary and its
+/// capture.
 const BUSY: Duration = Duration::from_millis(200);
 
-/// A longer wait for the probes to come off is explained.
+/// If detaching takes longer than this, the user is told why.
 const QUICK_DETACH: Duration = Duration::from_secs(2);
 
 pub(super) struct Supervisor {
@@ -43,8 +53,10 @@ pub(super) struct Supervisor {
     attached: SharedTracer,
     has_names: bool,
     stop: watch::Sender<bool>,
+    /// Signalled when the main thread has finished with the records.
     done: Arc<AsyncNotify>,
     ended: Arc<OnceLock<Time>>,
+    /// Set whenever the consumer takes a record.
     progressed: Arc<AtomicBool>,
     /// Signalled when the duration is over.
     expired: Arc<AsyncNotify>,
@@ -52,7 +64,7 @@ pub(super) struct Supervisor {
     thread: Option<thread::JoinHandle<()>>,
 }
 
-/// A server that does not answer is no mistake of the user's.
+/// A target that does not resolve is a usage error, unless the server failed to answer.
 fn unresolved(error: Unresolved) -> anyhow::Error {
     match error {
         Unresolved::Unanswered { .. } => error.into(),
@@ -137,20 +149,21 @@ impl Supervisor {
         };
         supervisor.thread = Some(thread::spawn(move || {
             runtime.block_on(run);
-            // A look-up that is under way is of no more use.
+            // Do not wait for lookups that are still in progress.
             runtime.shutdown_background();
         }));
         Ok(supervisor)
     }
 
-    /// Tells the probes what the targets that are names stand for.
+    /// Resolves the named targets, and writes their addresses to the probes' filter.
     pub(super) fn resolve(&self) -> Result<()> {
         if !self.has_names {
             return Ok(());
         }
         let (cluster, attached, mut stopped) =
             (self.cluster.clone(), self.attached.clone(), self.stop.subscribe());
-        // On the runtime's own thread, so that no later update can overtake this one.
+        // Later updates are applied on the runtime's thread. This one is too, so that it cannot
+        // overwrite a newer one.
         let task = self.runtime.spawn(async move {
             let resolved_targets = tokio::select! {
                 resolved_targets = cluster.resolve() => resolved_targets.map_err(unresolved)?,
@@ -164,7 +177,7 @@ impl Supervisor {
         self.runtime.block_on(task)?
     }
 
-    /// Starts the clock on the trace's duration.
+    /// Ends the trace after `duration`, counted from now.
     pub(super) fn start_timer(&self, duration: Option<Duration>) {
         if let Some(duration) = duration {
             let expired = self.expired.clone();
@@ -179,7 +192,7 @@ impl Supervisor {
         *self.stop.borrow()
     }
 
-    /// Says that a record was taken, so that a slow reader is not mistaken for none.
+    /// Notes that the consumer took a record, so that a slow reader does not count as stalled.
     pub(super) fn note_progress(&self) {
         self.progressed.store(true, Ordering::Relaxed);
     }
@@ -188,7 +201,7 @@ impl Supervisor {
         self.stop.send_if_modified(|stop| !std::mem::replace(stop, true));
     }
 
-    /// When the probes stopped. Once it is set, no more events will come.
+    /// The time at which the probes stopped reporting. It is unset until then.
     pub(super) fn ended(&self) -> Arc<OnceLock<Time>> {
         self.ended.clone()
     }

@@ -1,0 +1,32 @@
+//! What the caller of a live trace asks for.
+
+use std::{path::PathBuf, time::Duration};
+
+use tracer_model::filter::Filter;
+
+use super::handle::TraceHandle;
+use crate::probe;
+
+#[derive(Clone, Default)]
+pub struct Request {
+    pub filter: Filter,
+    pub probes: probe::Options,
+    /// The patterns of `--probe`: kernel functions to attach kprobes to.
+    pub functions: Vec<String>,
+    /// A file with the addresses of the filter's named targets. With it, the cluster is not queried
+    /// for them.
+    pub resolved_targets_file: Option<PathBuf>,
+    pub duration: Option<Duration>,
+    pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
+    pub handle: TraceHandle,
+    /// Whether any output has been read within the given time. One record can produce a lot of
+    /// output, so a slow reader may take no new record for long without being stalled.
+    pub is_read: Option<fn(Duration) -> bool>,
+}
+
+impl Request {
+    pub(super) fn resolves_target_names(&self) -> bool {
+        self.filter.has_names() && self.resolved_targets_file.is_none()
+    }
+}

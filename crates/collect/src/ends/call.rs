@@ -1,4 +1,11 @@
-//! The probes that see programs' calls, and their events.
+//! The probes that see a process call an address, and the decoding of their events. A call can fail
+//! before it sends any packet, and only here is the calling process known.
+//!
+//! - `inet_sock_set_state` shows a TCP socket enter and leave `SYN_SENT`.
+//! - `fib_table_lookup` and `fib6_table_lookup` show UDP calls, since UDP has no such states, and
+//!   calls that find no route, which fail before the state changes.
+//! - A cgroup `sock_addr` program can refuse a call before either. A kretprobe on the function that
+//!   runs those programs shows that. Without kprobes, `sys_exit` shows the system call's error.
 
 use tracer_common::{CallSection, CallStep, EventSource, HookSection};
 use tracer_kube::Cluster;
@@ -74,7 +81,8 @@ pub(super) fn is_call(source: EventSource) -> bool {
     )
 }
 
-/// `None` for a pod's call to its own loopback, which is no business of the node's.
+/// `None` for a pod's call to its own loopback address, which never reaches the node, unless a
+/// cgroup hook rewrote or refused it.
 pub(super) fn decode(
     event: &RawEvent,
     cluster: &Cluster,
@@ -114,6 +122,8 @@ pub(super) fn decode(
     })
 }
 
+/// The cgroup `sock_addr` hook that rewrote or refused the call. The probe leaves the port 0 if
+/// none did.
 fn socket_hook(
     section: &HookSection,
     proto: Proto,

@@ -1,7 +1,10 @@
-//! The two ends of a connection: programs' calls, the sockets that listen, and the inside of pods.
+//! The socket layer: `connect()` calls, listening sockets, and the inside of pods' network
+//! namespaces.
 //!
-//! Only calls have probes. The rest is read from a namespace when its packets give a reason to: `scheduler`
-//! decides when, `namespace` finds and enters it, and `sockets`, `process` and `pod_netns` do the reading.
+//! Only calls have probes, in `call`. The rest is read on demand, by a thread that enters the
+//! namespace with `setns`, so a healthy pod costs next to nothing. `scheduler` decides when a
+//! namespace is inspected, and `namespace` finds and opens it. `sockets` reads its sockets,
+//! `process` their owners, and `pod_netns` its routes and netfilter rules.
 
 mod call;
 mod namespace;
@@ -16,10 +19,10 @@ use anyhow::Result;
 pub(crate) use call::{CALL_RESULT, HOOK_RESULT, ROUTE_LOOKUPS, TRACEPOINTS};
 pub(crate) use namespace::{NetnsResolver, is_gone};
 use process::SocketOwners;
-use rustc_hash::FxHashMap;
 use scheduler::{Inspection, InspectionScheduler};
 use tracer_kube::Cluster;
 use tracer_model::{
+    bounded_map::BoundedMap,
     decision::Engine,
     facts::Facts,
     net::{IfIndex, Tuple},
@@ -35,7 +38,8 @@ use crate::{
     throttle::Budget,
 };
 
-/// Drops of like packets in one pod share their explanation for this long.
+/// How long the rule that dropped a packet in a pod is reused for later packets between the same
+/// addresses and to the same server port.
 const DROP_RULE_TTL: Duration = Duration::from_secs(1);
 const MAX_DROP_RULES: usize = 1024;
 
@@ -46,9 +50,10 @@ pub(crate) struct SocketCollector {
     owners: SocketOwners,
     programs: ProgramNames,
     has_sock_diag: bool,
-    drop_rules: FxHashMap<(IfIndex, Tuple), (Time, Option<Explanation>)>,
+    drop_rules: BoundedMap<(IfIndex, Tuple), (Time, Option<Explanation>), MAX_DROP_RULES>,
     budget: Budget,
-    /// Taken when the user has been told that a pod could not be read.
+    /// `None` once the user has been told that a namespace could not be read. That is said only
+    /// once.
     notify: Option<Notify>,
 }
 
@@ -61,13 +66,13 @@ impl SocketCollector {
             owners: SocketOwners::default(),
             programs: ProgramNames::default(),
             has_sock_diag: abilities.has_sock_diag,
-            drop_rules: FxHashMap::default(),
+            drop_rules: BoundedMap::default(),
             budget: Budget::default(),
             notify: Some(notify),
         }
     }
 
-    /// Takes the looks that are due, as far as the budget allows.
+    /// Runs the inspections that are due, as far as the time budget allows.
     fn run_due_inspections(&mut self, time: Time, stream: &mut Stream) {
         while let Some(start) = self.budget.begin()
             && let Some(inspection) = self.scheduler.next_due(time)
@@ -102,6 +107,8 @@ impl SocketCollector {
             .collect())
     }
 
+    /// The netfilter rule in a pod's namespace that dropped this packet. Once the time budget is
+    /// spent, an expired result is used if there is one.
     fn rule_in_pod(
         &mut self,
         pod: IfIndex,
@@ -109,12 +116,12 @@ impl SocketCollector {
         facts: &Facts,
     ) -> Option<Explanation> {
         let (time, tuple) = (observation.context.time, observation.headers.tuple);
-        // The client's port is the higher one, and another for each connection.
+        // The higher port is taken for the client's ephemeral one, and left out of the key.
         let key = match tuple.sport > tuple.dport {
             true => (pod, Tuple { sport: 0, ..tuple }),
             false => (pod, Tuple { dport: 0, ..tuple }),
         };
-        let known = self.drop_rules.get(&key);
+        let known = self.drop_rules.peek(&key);
         let is_fresh = matches!(known, Some((then, _)) if time.since(*then) < DROP_RULE_TTL);
         let Some(start) = self.budget.begin().filter(|_| !is_fresh) else {
             return known?.1.clone();
@@ -127,9 +134,6 @@ impl SocketCollector {
             None
         });
         self.budget.end(start);
-        if self.drop_rules.len() >= MAX_DROP_RULES {
-            self.drop_rules.clear();
-        }
         self.drop_rules.insert(key, (time, rule.clone()));
         rule
     }
@@ -139,6 +143,7 @@ impl SocketCollector {
             Some((Some(link), index)) if !is_gone(index) => {
                 format!("the pod behind {}", link.name)
             }
+            // The pod has been deleted, which is no failure.
             Some(_) => return,
             None => "the node".to_owned(),
         };
@@ -178,7 +183,8 @@ impl Collector for SocketCollector {
 
     fn call(&mut self, call: &Call, stream: &mut Stream) {
         self.scheduler.call(call);
-        // The analysis acts on the end of a call at once, so it cannot wait for the next tick.
+        // The analysis diagnoses a call as soon as it ends, so the facts cannot wait for the next
+        // tick.
         if call.state != CallState::Begun {
             self.run_due_inspections(call.time, stream);
         }

@@ -1,8 +1,9 @@
-//! Finds the network namespace behind a pod's link, and works inside it.
+//! Finds and opens the network namespace at the other end of a pod's interface.
 //!
-//! The kernel names the other end's namespace by an id, and offers no way from an id to a namespace. So
-//! every namespace in reach is asked for its id. Only paths are kept, since an open namespace would
-//! outlive its pod.
+//! rtnetlink identifies the peer's namespace by an nsid, and has no way to open a namespace from
+//! its nsid. So each namespace under `/run/netns` and `/proc` is opened and its nsid queried with
+//! `RTM_GETNSID`. Only paths are cached, since an open file would keep a namespace alive after its
+//! pod is deleted.
 
 use std::{
     fs::{self, File},
@@ -24,17 +25,18 @@ use crate::{
     netns::{self, entries, id_of, processes},
 };
 
-/// A namespace that is open for the length of one look.
+/// A network namespace, held open for one inspection.
 pub(crate) struct OpenNetns {
-    /// The node's own needs no entering.
+    /// `None` for the node's own namespace, which needs no `setns`.
     pub file: Option<File>,
     pub inode: u64,
-    /// The pod's end of its link.
+    /// The index of the pod's end of the interface pair, in the pod's namespace.
     pub own_link: Option<IfIndex>,
 }
 
 impl OpenNetns {
-    /// Runs `work` on a thread that is in the namespace, and ends with the work.
+    /// Runs `work` in the namespace. For a pod that takes a short-lived thread, which calls
+    /// `setns`.
     pub(super) fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         match &self.file {
             Some(file) => netns::run_inside(file, work),
@@ -45,7 +47,7 @@ impl OpenNetns {
 
 #[derive(Default)]
 pub(crate) struct NetnsResolver {
-    /// By the ids that the node has for them.
+    /// By nsid. An nsid or a pid can be reused, so a path is verified each time it is opened.
     paths: FxHashMap<i32, PathBuf>,
 }
 
@@ -59,8 +61,8 @@ impl NetnsResolver {
             return open_stacked(stacked);
         }
         let mut netlink = Netlink::open()?;
-        let (id, own_link) =
-            far_end(&mut netlink, link)?.context("its link leads to no namespace")?;
+        let (id, own_link) = far_end(&mut netlink, link)?
+            .context("its interface has no peer in another namespace")?;
         let known = self.paths.get(&id).and_then(|path| File::open(path).ok());
         let file = match known.filter(|file| id_of(&mut netlink, file) == Some(id)) {
             Some(file) => file,
@@ -71,7 +73,7 @@ impl NetnsResolver {
         Ok(OpenNetns { inode: file.metadata()?.ino(), file: Some(file), own_link })
     }
 
-    /// Notes every namespace that it meets on the way.
+    /// Searches for the namespace with this nsid, and caches the paths of those that it passes.
     fn search(&mut self, netlink: &mut Netlink, wanted: i32) -> Option<File> {
         let tasks = processes().flat_map(|process| entries(&process.join("task")));
         let mut seen = FxHashSet::default();
@@ -90,6 +92,7 @@ impl NetnsResolver {
     }
 }
 
+/// A macvlan or ipvlan interface has no peer on the node, so its namespace is found by inode.
 fn open_stacked(link: &StackedLink) -> Result<OpenNetns> {
     let inode = link.namespace.into();
     let path =
@@ -98,7 +101,7 @@ fn open_stacked(link: &StackedLink) -> Result<OpenNetns> {
     Ok(OpenNetns { file: Some(file), inode, own_link: Some(link.own_index) })
 }
 
-/// Whether a pod's link has been deleted, perhaps before the records say so.
+/// Whether a pod's interface has been deleted. It asks the kernel, since the facts may lag behind.
 pub(crate) fn is_gone(link: IfIndex) -> bool {
     !matches!(Netlink::open().and_then(|mut netlink| far_end(&mut netlink, link)), Ok(Some(_)))
 }

@@ -1,4 +1,5 @@
-//! Reads a pod's links, routes and rules. The calling thread is in the pod's namespace.
+//! Reads a pod's interfaces, routes and netfilter rules, and evaluates the rules in user space to
+//! find redirects and drops. The calling thread must be in the pod's network namespace.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -14,7 +15,7 @@ use tracer_netfilter::{CtState, Dropper, Hook, Packet, Rulebook};
 use super::scheduler::RedirectQuery;
 use crate::{links::Watch, sysctls};
 
-/// A pod with more than this is a router, and its routes are not kept.
+/// A pod with more facts than this is taken for a router, and only its interfaces are kept.
 const MAX_FACTS: usize = 512;
 const SYN: u8 = 0x02;
 
@@ -53,7 +54,8 @@ pub(super) fn read(
     })
 }
 
-/// REDIRECT sends what comes in to the address of its link, and what goes out to the loopback.
+/// The address that netfilter's `REDIRECT` target picks: that of the incoming interface for an
+/// inbound packet, and the loopback address for a locally generated one.
 fn redirected_address(side: PodSide, called: IpAddr) -> IpAddr {
     match (side, called) {
         (PodSide::Inbound, _) => called,
@@ -84,6 +86,7 @@ pub(super) fn dropping_rule(
     Ok(Rulebook::read()?.explain_drop(&packet, hooks, Dropper::Netfilter))
 }
 
+/// The packet as the pod's rules would see it.
 fn describe(side: PodSide, tuple: Tuple, own_link: Option<IfIndex>, facts: &Facts) -> Packet {
     let name = |link: Option<IfIndex>| link.map(|link| facts.link_name(link).into_owned());
     let mut packet =

@@ -1,4 +1,7 @@
-//! The processes that hold sockets, and their containers.
+//! Finds the process and the container that own a listening socket.
+//!
+//! The kernel reports a socket's inode and no pid. So, as in `ss -p`, the links in `/proc/PID/fd`
+//! are searched for the inode. The container's id is a part of the process's cgroup path.
 
 use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
@@ -12,10 +15,11 @@ use crate::netns::{entries, pid_of, processes};
 const ID_LENGTH: usize = 64;
 /// The length at which `crictl` and `docker` cut an id.
 const SHORT_ID_LENGTH: usize = 12;
-/// A listener is among the first files that a program opens, however many connections it then has.
+/// How many file descriptors are searched in each process. A listener is among the first that a
+/// server opens, however many connections it then has.
 const MAX_FILES: usize = 4096;
 
-/// The container whose id is in the name of a cgroup.
+/// The name of the container whose id is in a cgroup path, or else its short id.
 pub(super) fn container(cgroup: &str, cluster: &Cluster) -> Option<String> {
     let id = container_id(cgroup)?;
     Some(cluster.container_name(id).unwrap_or_else(|| id[..SHORT_ID_LENGTH].to_owned()))
@@ -27,12 +31,12 @@ fn container_id(cgroup: &str) -> Option<&str> {
 
 #[derive(Default)]
 pub(super) struct SocketOwners {
-    /// By each socket's inode. The kernel's own sockets have none.
+    /// By socket inode. `None` if no process was found, as for the kernel's own sockets.
     pids: BoundedMap<u32, Option<u32>, 4096>,
 }
 
 impl SocketOwners {
-    /// Gives each listener its process.
+    /// Fills in the process of each listener.
     pub(super) fn name(&mut self, table: &mut Table, namespace: &OpenNetns, cluster: &Cluster) {
         let unknown =
             table.inodes.iter().filter(|inode| **inode != 0 && self.pids.peek(inode).is_none());
@@ -46,7 +50,7 @@ impl SocketOwners {
         }
     }
 
-    /// Looks among the processes in the namespace, and then among those with only a thread in it.
+    /// Searches the processes in the namespace, and then those that have only a thread in it.
     fn search(&mut self, mut inodes: FxHashSet<u32>, namespace: u64) {
         if inodes.is_empty() {
             return;

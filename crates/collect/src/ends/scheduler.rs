@@ -1,13 +1,18 @@
-//! Decides when a namespace is looked into.
+//! Decides when a network namespace is inspected, and how much of it is read.
 //!
-//! The analysis cannot ask for facts, so they have to be in the stream before it needs them. A first packet
-//! for a port brings a glance at the listeners and at any redirect. A refusal, a drop, or a request or call that stays
-//! unanswered for a moment brings a thorough look. Healthy traffic costs a glance now and then.
+//! The analysis cannot request facts, so they have to be in the stream before it declares a
+//! failure. This module therefore tracks requests and answers itself, with short time-outs:
+//!
+//! - The first packet to a port has the listeners read, and the pod's NAT rules checked for a
+//!   redirect. That is all that healthy traffic costs, once in a while.
+//! - A reset, an ICMP error, a drop, or a request or call that stays unanswered has the connections
+//!   read too, and in most cases the pod's routes and rules.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use rustc_hash::FxHashMap;
 use tracer_model::{
+    bounded_map::BoundedMap,
     decision::Engine,
     facts::Facts,
     net::{Endpoint, IfIndex, Proto, Tuple},
@@ -16,26 +21,28 @@ use tracer_model::{
     time::Time,
 };
 
-/// How long a SYN or a call waits before a look, and how long data or a query does.
+/// How long a SYN or a call may stay unanswered before its namespace is inspected.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(40);
+/// The same for TCP data and DNS queries.
 const DATA_TIMEOUT: Duration = Duration::from_millis(600);
-/// The least time between two looks at one namespace, unless there is a new question.
+/// The least time between two inspections of a namespace, unless there is a new [`RedirectQuery`].
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 const CHECK_LISTENERS_EVERY: Duration = Duration::from_secs(30);
 const MAX_PENDING: usize = 4096;
 const MAX_REDIRECT_QUERIES: usize = 32;
 
-/// Asks what a pod's rules do to a call.
+/// A flow to evaluate against a pod's NAT rules, to find a redirect such as a sidecar's.
 pub(super) type RedirectQuery = (PodSide, Tuple);
 
 pub(super) struct Inspection {
     pub namespace: Namespace,
-    /// The connections are read too, and not only the listeners.
+    /// Whether to read connected sockets as well as listeners.
     pub with_connections: bool,
-    /// If there are any, even none, the pod's rules and routes are read too.
+    /// If this is `Some`, even of an empty list, the pod's routes and rules are read too.
     pub redirect_queries: Option<Vec<RedirectQuery>>,
 }
 
+/// Each level includes those before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum InspectionLevel {
     Listeners,
@@ -48,7 +55,7 @@ struct NamespaceSchedule {
     wanted: Option<InspectionLevel>,
     has_new_query: bool,
     not_before: Time,
-    /// The latest ones, which each look at the interior answers again.
+    /// The latest queries, newest first. Each read of the pod's rules evaluates all of them again.
     redirect_queries: Vec<RedirectQuery>,
 }
 
@@ -62,15 +69,18 @@ struct PendingRequest {
 #[derive(Default)]
 pub(super) struct InspectionScheduler {
     schedules: BTreeMap<Namespace, NamespaceSchedule>,
-    /// Requests that have reached a namespace, and calls that have yet to leave one.
+    /// Requests that a namespace has yet to answer, and calls whose first packet has yet to leave
+    /// their pod. A call's key has source port 0. When the map is full, new entries are refused, so
+    /// that the older ones still reach their time-out.
     pending: FxHashMap<Tuple, PendingRequest>,
-    listeners_checked: FxHashMap<(Namespace, Endpoint), Time>,
+    listeners_checked: BoundedMap<(Namespace, Endpoint), Time, 4096>,
 }
 
 impl InspectionScheduler {
     pub(super) fn packet(&mut self, observation: &Observation, facts: &Facts) {
         let Observation { context, headers, .. } = observation;
         let pod = context.link.filter(|&link| facts.is_pod_link(link));
+        // The probes sit on the host's end of a pod's interface, so egress there is into the pod.
         match (&context.point, pod) {
             (Point::Egress, Some(pod)) => self.arrival(Namespace::Pod(pod), observation),
             (Point::Ingress, Some(pod)) => self.departure(Namespace::Pod(pod), observation),
@@ -90,6 +100,7 @@ impl InspectionScheduler {
         let (tuple, time) = (headers.tuple, context.time);
         let is_reply = match context.tracking.entry() {
             Some(entry) => entry.is_reply,
+            // Without conntrack, the lower port is taken for the server's.
             None => tuple.sport < tuple.dport && !headers.transport.tcp_flags().opens(),
         };
         let (timeout, level) = match headers.transport {
@@ -101,7 +112,8 @@ impl InspectionScheduler {
                 (DATA_TIMEOUT, InspectionLevel::Connections)
             }
             Transport::Udp { .. } if headers.is_dns() => (DATA_TIMEOUT, InspectionLevel::PodNetns),
-            // Nothing says that any other datagram expects an answer, and a ping needs no listener.
+            // Other datagrams may expect no answer, and a ping needs no listener, so neither is
+            // timed.
             Transport::Udp { .. } | Transport::Echo { request: true, .. } => {
                 return self.check_listeners(namespace, tuple, time);
             }
@@ -117,10 +129,9 @@ impl InspectionScheduler {
     fn departure(&mut self, namespace: Namespace, observation: &Observation) {
         let headers = &observation.headers;
         let flags = headers.transport.tcp_flags();
-        // A bare acknowledgement answers no request.
-        if self.pending.is_empty()
-            || (flags.ack() && headers.payload == 0 && !flags.syn() && !flags.rst())
-        {
+        // The kernel sends a pure ACK by itself, so it is not the application's answer.
+        let is_pure_ack = flags.ack() && headers.payload == 0 && !flags.syn() && !flags.rst();
+        if self.pending.is_empty() || is_pure_ack {
             return;
         }
         let request = headers.flow().reversed();
@@ -129,6 +140,7 @@ impl InspectionScheduler {
         {
             self.schedule(namespace, pending.level, Some((PodSide::Inbound, request)));
         }
+        // The first packet of a call has left the pod.
         if flags.opens() || headers.tuple.proto == Proto::UDP {
             self.pending.remove(&Tuple { sport: 0, ..headers.tuple });
         }
@@ -137,13 +149,14 @@ impl InspectionScheduler {
     fn drop(&mut self, pod: Option<IfIndex>, observation: &Observation) {
         let Point::Drop(dropped) = &observation.context.point else { return };
         let (headers, engine) = (&observation.headers, dropped.engine());
-        // TCP frees many segments in the ordinary course of things.
+        // TCP drops many segments of healthy connections, such as duplicates. Only a SYN counts.
         let is_routine = engine == Engine::Socket
             && headers.tuple.proto == Proto::TCP
             && !headers.transport.tcp_flags().opens();
         match pod {
             _ if is_routine => {}
-            // A bridge floods frames to pods that they are not for.
+            // A bridge floods frames to every pod, and those that they are not addressed to drop
+            // them.
             Some(_) if dropped.in_pod && dropped.is_misaddressed() => {}
             Some(pod) if dropped.in_pod => {
                 self.schedule(Namespace::Pod(pod), InspectionLevel::PodNetns, None)
@@ -175,7 +188,8 @@ impl InspectionScheduler {
                     },
                 );
             }
-            // Behind a sidecar every call ends so, and the rules are not read again for each.
+            // With a sidecar, every call is established without a packet leaving the pod. The rules
+            // are read once for each destination, and not for each call.
             CallState::Established if self.has_query(namespace, (PodSide::Outbound, tuple)) => {
                 self.pending.remove(&tuple);
             }
@@ -224,15 +238,12 @@ impl InspectionScheduler {
     }
 
     fn check_listeners(&mut self, namespace: Namespace, tuple: Tuple, time: Time) {
-        let at = tuple.destination();
-        if matches!(self.listeners_checked.get(&(namespace, at)), Some(then) if time.since(*then) < CHECK_LISTENERS_EVERY)
-        {
+        let key = (namespace, tuple.destination());
+        let checked = self.listeners_checked.get(&key);
+        if checked.is_some_and(|then| time.since(*then) < CHECK_LISTENERS_EVERY) {
             return;
         }
-        if self.listeners_checked.len() >= MAX_PENDING {
-            self.listeners_checked.clear();
-        }
-        self.listeners_checked.insert((namespace, at), time);
+        self.listeners_checked.insert(key, time);
         self.schedule(namespace, InspectionLevel::Listeners, Some((PodSide::Inbound, tuple)));
     }
 

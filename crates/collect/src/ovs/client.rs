@@ -1,4 +1,5 @@
-//! What the daemons have said, and what they are yet to be asked.
+//! The collector's non-blocking interface to the Open vSwitch and OVN daemons. It queues requests
+//! for the worker thread, and caches verdicts and load balancers.
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,16 +17,16 @@ use super::{
 };
 use crate::collector::Stream;
 
-/// An answer holds for the packets of this long after it.
+/// A cached verdict applies to packets seen up to this long after it arrived.
 const VERDICT_TTL: Duration = Duration::from_secs(1);
-/// When there are more questions than may be asked, an older answer has to do.
+/// While the worker's queue is full, a verdict up to this old is used.
 const STALE_VERDICT_TTL: Duration = Duration::from_secs(30);
 const PING_EVERY: Duration = Duration::from_millis(500);
 const LIST_BALANCERS_EVERY: Duration = Duration::from_secs(10);
 
 pub(super) enum TraceResult {
     Pending,
-    /// The flows send the packet on, or there is no asking.
+    /// The flows forward the packet, or it cannot be traced.
     None,
     Verdict(Arc<OvsVerdict>),
 }
@@ -37,8 +38,9 @@ pub(super) struct OvsClient {
     pinged: Time,
     load_balancers: FxHashMap<Endpoint, LoadBalancer>,
     listed: Time,
-    /// The translated addresses that no load balancer is known for.
-    unnamed: FxHashSet<Endpoint>,
+    /// Destinations of DNAT that match no known load balancer. They are tried again after the next
+    /// listing.
+    unnamed: BoundedMap<Endpoint, (), 4096>,
 }
 
 impl OvsClient {
@@ -53,7 +55,7 @@ impl OvsClient {
         !self.pending.is_empty()
     }
 
-    /// Takes in the replies that have come, and waits this long for the first.
+    /// Handles the worker's replies. It waits up to `timeout` for the first one only.
     pub(super) fn poll(&mut self, time: Time, mut timeout: Duration, stream: &mut Stream) {
         while let Some(reply) = self.worker.next(std::mem::take(&mut timeout)) {
             match reply {
@@ -64,16 +66,18 @@ impl OvsClient {
                 }
                 OvsReply::LoadBalancers(all) => {
                     self.load_balancers = all.into_iter().map(|it| (it.address, it)).collect();
-                    for known in self.unnamed.drain().filter_map(|it| self.load_balancers.get(&it))
-                    {
-                        stream.fact(time, Fact::LoadBalancer(known.clone()));
+                    while let Some((address, ())) = self.unnamed.pop_lru() {
+                        if let Some(known) = self.load_balancers.get(&address) {
+                            stream.fact(time, Fact::LoadBalancer(known.clone()));
+                        }
                     }
                 }
             }
         }
     }
 
-    /// Asks, unless it has or knows the answer.
+    /// The cached result for this lookup. Without one, it queues an `ofproto/trace` unless one is
+    /// pending.
     pub(super) fn trace(&mut self, lookup: &FlowLookup, stream: &Stream) -> TraceResult {
         let (verdict_key, at) = (lookup.verdict_key(), &lookup.observation.context);
         let known = self.verdicts.peek(&verdict_key).map(|(then, verdict)| {
@@ -99,13 +103,14 @@ impl OvsClient {
             .map_or(TraceResult::Pending, |(_, result)| result)
     }
 
+    /// Checks that `ovs-vswitchd` responds. The result arrives as a [`Fact::Ovs`].
     pub(super) fn ping(&mut self, time: Time) {
         if time.since(self.pinged) >= PING_EVERY && self.worker.submit(OvsJob::Ping) {
             self.pinged = time;
         }
     }
 
-    /// Puts the load balancer with this address into the stream, now or once it is known.
+    /// Emits the OVN load balancer that has this VIP, now or after the next listing.
     pub(super) fn emit_load_balancer(
         &mut self,
         address: Endpoint,
@@ -118,7 +123,7 @@ impl OvsClient {
             }
             return;
         }
-        self.unnamed.insert(address);
+        self.unnamed.insert(address, ());
         if time.since(self.listed) >= LIST_BALANCERS_EVERY
             && self.worker.submit(OvsJob::LoadBalancers)
         {

@@ -1,6 +1,6 @@
-//! A packet as a key of the datapath's, in the syntax that `ofproto/trace` takes.
+//! Formats a packet as a datapath flow key, in the syntax that `ofproto/trace` takes.
 //!
-//! The daemon is given a key and never a packet, since tracing a packet has side effects.
+//! The daemon is given a key and never the packet itself, since tracing a packet has side effects.
 
 use std::fmt::Write;
 
@@ -13,30 +13,32 @@ use tracer_model::{
 
 use crate::netlink::field;
 
-/// The bits of a key's `ct_state`, from the kernel's user API.
+/// `OVS_CS_F_TRACKED` and `OVS_CS_F_INVALID`, two bits of `ct_state`.
 const TRACKED: u16 = 0x20;
 const INVALID: u16 = 0x10;
 
-/// A packet at the start of one pass through the flows.
+/// A packet at the start of one lookup in the datapath's flow table: its first, or a recirculation.
 #[derive(Clone)]
 pub(super) struct FlowLookup {
     pub observation: Observation,
     pub section: OvsKeySection,
-    /// Its conntrack entry, whether or not that translates it.
+    /// Its conntrack entry, with or without NAT.
     pub entry: Option<CtEntry>,
-    /// For a packet's first pass after a tunnel, the part of its key that says so.
+    /// The `tunnel(...)` part of the key, for the first lookup after decapsulation.
     pub tunnel: Option<String>,
 }
 
+/// The arguments of one `ofproto/trace`.
 pub(super) struct TraceQuery {
     pub verdict_key: VerdictKey,
-    /// The link of the port that the packet came in by.
+    /// The name of the interface that the packet came in by, from which `in_port` is looked up.
     pub port: String,
-    /// The rest of its key.
+    /// The flow key, without `in_port`.
     pub key: String,
 }
 
-/// Packets with the same topic share an answer. It leaves out what is another for each connection.
+/// The key under which verdicts are cached. It leaves out the client's port, so that repeated
+/// connections share one `ofproto/trace`.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct VerdictKey {
     link: Option<IfIndex>,
@@ -50,7 +52,7 @@ pub(super) struct VerdictKey {
 impl FlowLookup {
     pub(super) fn verdict_key(&self) -> VerdictKey {
         let (wire, section) = (self.observation.headers.wire(), &self.section);
-        // The client's port is the higher one.
+        // The higher port is taken for the client's ephemeral one.
         let tuple = if wire.sport > wire.dport {
             Tuple { sport: 0, ..wire }
         } else {
@@ -66,7 +68,8 @@ impl FlowLookup {
         }
     }
 
-    /// `None` for a packet that is not known well enough.
+    /// The flow key without `in_port`. `None` if the captured headers do not give all of its
+    /// fields.
     pub(super) fn key(&self) -> Option<String> {
         let Observation { context, bytes, .. } = &self.observation;
         let OvsKeySection { recirculation, hash, ct_state, ct_zone, ct_mark, ct_label, .. } =
@@ -95,7 +98,7 @@ impl FlowLookup {
             }
         }
         let macs = context.macs?;
-        // The switch sees a tunnel's packet as it is, and not what is inside.
+        // The datapath matches an encapsulated packet by its outer headers.
         let outermost = Headers::parse(bytes, None, 0)?;
         Some(format!(
             "{key},eth(src={},dst={}),{}",
@@ -142,7 +145,7 @@ fn network_and_transport(headers: &Headers, bytes: &[u8]) -> Option<String> {
     Some(network + &transport)
 }
 
-/// The part of a key that a tunnel's packet gives to the packet inside it.
+/// The `tunnel(...)` attribute that the inner packet will have once this packet is decapsulated.
 pub(super) fn tunnel_key(observation: &Observation) -> Option<String> {
     let (outer, bytes) = (observation.headers.tunnel?.outer, &observation.bytes);
     let ip = Ip::parse(bytes)?;

@@ -1,7 +1,8 @@
-//! The packets that are inside Open vSwitch.
+//! The packets that have entered the Open vSwitch datapath and have not been seen to leave it.
 //!
-//! A packet changes its buffer with each upcall and its tuple with each NAT, so it is known by the rest of its
-//! headers. Taking a look-alike for it does no harm: a packet is only called dropped if the daemon says so.
+//! An upcall gives a packet a new skb, and NAT gives it a new tuple, so it is identified by a
+//! fingerprint of its other header fields. Mistaking one packet for another does no harm: a drop is
+//! only synthesized if `ofproto/trace` confirms it.
 
 use rustc_hash::FxHashMap;
 use tracer_model::{packet::Fingerprint, record::Observation, time::Time};
@@ -11,10 +12,10 @@ use super::flow_key::FlowLookup;
 const MAX_PACKETS: usize = 4096;
 
 pub(super) struct InFlightPacket {
-    /// None if the daemon cannot be asked about it.
+    /// Its latest lookup. `None` if no complete flow key is known for it.
     pub lookup: Option<FlowLookup>,
     pub since: Time,
-    /// The kernel's report of its drop, which is kept back until the daemon has explained it.
+    /// Its drop, if the kernel reported one. It is held back until the verdict arrives.
     pub drop: Option<Observation>,
 }
 
@@ -25,7 +26,8 @@ pub(super) struct InFlightPackets {
 }
 
 impl InFlightPackets {
-    /// Gives it back if there is no room.
+    /// Returns the packet if the table is full. Nothing is evicted, since that could lose a held
+    /// drop.
     pub(super) fn add(
         &mut self,
         fingerprint: Fingerprint,
@@ -39,11 +41,15 @@ impl InFlightPackets {
         None
     }
 
-    /// Takes out the packet that has been seen again: the one in the same buffer, or else the latest.
+    /// Removes the packet that `observation` shows again: the one with the same skb, or else the
+    /// latest with the same fingerprint.
     pub(super) fn take(&mut self, observation: &Observation) -> Option<InFlightPacket> {
         let fingerprint = observation.headers.fingerprint();
         let same_fingerprint = self.packets.get_mut(&fingerprint)?;
-        let is_in_skb = |it: &InFlightPacket| matches!(&it.lookup, Some(lookup) if lookup.observation.context.skb == observation.context.skb);
+        let skb = observation.context.skb;
+        let is_in_skb = |packet: &InFlightPacket| {
+            packet.lookup.as_ref().is_some_and(|it| it.observation.context.skb == skb)
+        };
         let (index, _) = same_fingerprint
             .iter()
             .enumerate()

@@ -1,8 +1,16 @@
-//! Open vSwitch: a packet's passes through its flows, and which flow ended its way.
+//! Open vSwitch: follows packets through the kernel datapath, and finds the OpenFlow flow that
+//! dropped one.
 //!
-//! The kernel knows no tables or cookies, and does not report every drop. So each traced packet is kept track
-//! of while it is inside the switch. If it is dropped, or has not come out after a moment, `ovs-vswitchd` is
-//! asked what its flows do with the packet's last pass. A drop goes into the stream with that answer.
+//! The datapath only has a cache of flows. On a miss it makes an upcall to `ovs-vswitchd`, which
+//! runs the OpenFlow tables and sends the packet back in a new skb. After conntrack, a packet is
+//! recirculated: looked up again under a new `recirc_id`. Tracepoints show both, with the key of
+//! each lookup.
+//!
+//! The kernel knows no OpenFlow tables or cookies, and does not report every drop. So each traced
+//! packet is tracked from entering the datapath until it leaves. If it is dropped, or is overdue,
+//! its last lookup is replayed in `ovs-vswitchd` with `ofproto/trace`. A drop that the kernel
+//! reported is held back until that verdict arrives. For one that it did not report, a drop record
+//! is synthesized.
 
 mod client;
 mod datapath;
@@ -62,32 +70,35 @@ pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
     },
 ];
 
-/// The daemon is asked about a packet that has been inside for this long, and waited for until the next.
+/// A packet that has not left the datapath after this long is traced in `ovs-vswitchd`.
 const OVERDUE: Duration = Duration::from_millis(30);
+/// An overdue packet is forgotten at this age if the daemon has still not answered.
 const FORGET_AFTER: Duration = Duration::from_secs(3);
-/// The kernel's report of a drop is kept back no longer than this, also at the end of a trace. By then a slow
-/// daemon has answered, or has been taken for hung.
+/// The longest that a reported drop is held back, also at the end of a trace. By then a slow daemon
+/// has answered, or its socket has timed out.
 const HOLD_BACK_FOR: Duration = Duration::from_secs(2);
 
-/// What the event of the packet at hand says beyond its observation.
+/// The data from the current event that its observation lacks. `amend` saves it for `holds_back`.
 #[derive(Default)]
 struct EventMetadata {
     section: OvsKeySection,
     entry: Option<CtEntry>,
+    /// Whether the packet has a VLAN tag.
     is_tagged: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct OvsCollector {
-    /// Started once the node has a switch.
+    /// Started once the node has an Open vSwitch interface.
     client: Option<OvsClient>,
     in_flight: InFlightPackets,
     metadata: EventMetadata,
-    /// The tunnel that each recent packet came in, as a part of a key.
+    /// The `tunnel(...)` part of the flow key, for each packet that recently arrived encapsulated.
     tunnels: BoundedMap<Fingerprint, String, 256>,
 }
 
 impl OvsCollector {
+    /// Notes that a packet is in the datapath, with the lookup to replay if it does not come out.
     fn track(
         &mut self,
         observation: &Observation,
@@ -99,18 +110,21 @@ impl OvsCollector {
         let needs_tunnel =
             section.recirculation == 0 && facts.link_is(at.link, LinkKind::is_external);
         let tunnel = self.tunnels.peek(&fingerprint).filter(|_| needs_tunnel).cloned();
+        // An upcall from a `userspace` action comes in the middle of a lookup's actions.
+        let is_mid_actions = section.is_by_action != 0;
+        let is_key_incomplete = is_tagged || (needs_tunnel && tunnel.is_none());
         let lookup = match previous {
-            // The pass goes on, and its earlier actions may have changed the packet.
-            Some(previous) if section.is_by_action != 0 || previous.lookup.is_none() => {
-                previous.lookup
-            }
-            _ if is_tagged || section.is_by_action != 0 || needs_tunnel != tunnel.is_some() => None,
+            // Earlier actions may have changed the packet, so the key from the lookup's start is
+            // kept. A packet that could not be replayed before cannot be now either.
+            Some(previous) if is_mid_actions || previous.lookup.is_none() => previous.lookup,
+            _ if is_mid_actions || is_key_incomplete => None,
             _ => Some(FlowLookup { observation: observation.clone(), section, entry, tunnel }),
         };
         self.in_flight.add(fingerprint, InFlightPacket { lookup, since: at.time, drop: None });
     }
 
-    /// Puts into the stream each drop that has been explained, or cannot wait any longer.
+    /// Traces the dropped and overdue packets, and emits each drop that has its verdict or cannot
+    /// wait any longer.
     fn flush_drops(&mut self, now: Time, is_last: bool, stream: &mut Stream) {
         let Some(client) = &mut self.client else { return };
         let mut drops = Vec::new();
@@ -139,7 +153,8 @@ impl OvsCollector {
     }
 }
 
-/// The kernel's report of a packet's drop, or one in its place, with the daemon's verdict.
+/// Attaches the verdict to the drop that the kernel reported, or else to one synthesized from the
+/// packet's last lookup.
 fn drop_with_verdict(packet: &mut InFlightPacket, verdict: Arc<OvsVerdict>) -> Option<Observation> {
     let mut observation = match packet.drop.take() {
         Some(reported) => reported,
@@ -157,7 +172,8 @@ fn drop_with_verdict(packet: &mut InFlightPacket, verdict: Arc<OvsVerdict>) -> O
     Some(observation)
 }
 
-/// Whether the flows can be behind a drop that the kernel has reported.
+/// Whether OpenFlow flows may have caused a reported drop. A kernel without drop reasons for Open
+/// vSwitch shows only a function, such as `do_execute_actions` or `do_output`.
 fn may_be_by_flows(dropped: &Dropped) -> bool {
     dropped.by_flows()
         || (dropped.engine() == Engine::Ovs
@@ -176,8 +192,8 @@ impl Collector for OvsCollector {
         }))
     }
 
-    /// Open vSwitch has an entry for a packet in each zone that it passes, most of them never committed. Only
-    /// those that translate it are kept, and are not taken for netfilter's.
+    /// Open vSwitch gives a packet a conntrack entry in each zone that it passes, and commits few
+    /// of them. Only entries with NAT are kept, marked so that they are not taken for netfilter's.
     fn amend(&mut self, event: &RawEvent, observation: &mut Observation, facts: &Facts) {
         if self.client.is_none() {
             return;
@@ -218,6 +234,7 @@ impl Collector for OvsCollector {
         let has_moved = stream.facts.comes_from_ovs(at) || matches!(at.point, Point::Drop(_));
         let previous = if has_moved { self.in_flight.take(observation) } else { None };
         match &at.point {
+            // The drop waits for its verdict, unless there is no room to hold it.
             Point::Drop(dropped) if may_be_by_flows(dropped) => {
                 let packet = InFlightPacket {
                     lookup: previous.and_then(|it| it.lookup),
@@ -229,12 +246,13 @@ impl Collector for OvsCollector {
             Point::Drop(dropped)
                 if dropped.is_lost_upcall() || (dropped.is_anonymous() && previous.is_some()) =>
             {
+                // The upcall failed, or may have, so the daemon may be dead or hung.
                 client.ping(at.time)
             }
             _ if stream.facts.enters_ovs(at) => self.track(observation, previous, &stream.facts),
             _ => {}
         }
-        // A pass that translates nothing is of use only for asking the daemon.
+        // A recirculation without NAT shows the user nothing. It was needed only for its flow key.
         at.point == Point::Recirculation && at.tracking == Tracking::None
     }
 

@@ -1,7 +1,10 @@
-//! OVN's part in an OpenFlow flow, from its two databases.
+//! Traces an OpenFlow flow back to the OVN logical flow, and the ACL or load balancer, that it was
+//! compiled from.
 //!
-//! A flow's cookie is the start of a logical flow's identifier, and that row's `stage-hint` is the start of an
-//! ACL's or a load balancer's. OVSDB cannot select by the start of an identifier, so the identifiers are listed.
+//! An OpenFlow cookie is the first 32 bits of the UUID of a southbound `Logical_Flow` row. That
+//! row's `stage-hint` is in turn the first 32 bits of the UUID of a northbound `ACL` or
+//! `Load_Balancer`. OVSDB cannot select by a prefix of a UUID, so all UUIDs are listed and matched
+//! here.
 
 use std::{io, net::SocketAddr};
 
@@ -26,7 +29,8 @@ const SOUTH: &str = "ovnsb_db.sock";
 const LOGICAL_FLOWS: (&str, &str) = ("OVN_Southbound", "Logical_Flow");
 const ACLS: (&str, &str) = ("OVN_Northbound", "ACL");
 const LOAD_BALANCERS: (&str, &str) = ("OVN_Northbound", "Load_Balancer");
-/// From OVN 23.06, an ACL's flow only marks a packet, and one of the next few drops it.
+/// How many of the last matched flows are searched for an ACL. From OVN 23.06, an ACL's flow only
+/// marks the packet, and one of the next few flows drops it.
 const FLOWS_SEARCHED: usize = 8;
 
 #[derive(Deserialize)]
@@ -63,6 +67,7 @@ struct BalancerRow {
 }
 
 pub(super) struct Ovn {
+    /// Each logical flow's UUID, by its cookie. It is listed again when a cookie is unknown.
     logical_flows: FxHashMap<u32, Uuid>,
     listings: Throttle,
 }
@@ -72,7 +77,8 @@ impl Ovn {
         Self { logical_flows: FxHashMap::default(), listings: Throttle::new(500, 20) }
     }
 
-    /// Adds what the databases say, if they are in reach. `called` is where the packet was going.
+    /// Adds the logical flow and its ACL or load balancer to the verdict, if the databases are
+    /// reachable. `called` is the packet's destination.
     pub(super) fn explain(&mut self, traced: &mut ParsedTrace, called: Endpoint) -> io::Result<()> {
         let cookies: Vec<_> = traced
             .cookies
@@ -94,6 +100,8 @@ impl Ovn {
             matches: last.r#match.clone(),
             actions: last.actions.clone(),
         });
+        // A logical router sends the packet to the controller here if it lacks the next hop's MAC
+        // address.
         if last.stage() == "lr_in_arp_request" && traced.verdict.end == OvsEnd::Controller {
             traced.verdict.end = OvsEnd::Unresolved;
         }
@@ -112,7 +120,7 @@ impl Ovn {
         Ok(())
     }
 
-    /// In the order of the cookies.
+    /// The logical flows with these cookies, in the same order.
     fn flow_rows(
         &mut self,
         south: &mut RpcConnection,
@@ -151,7 +159,7 @@ impl FlowRow {
     }
 }
 
-/// The first of the rows that these hints point to, among those that meet any of the conditions.
+/// The UUID for the first hint that matches a row, among the rows that meet any of the conditions.
 fn find_by_hint(
     north: &mut RpcConnection,
     table: (&str, &str),
@@ -184,7 +192,8 @@ fn acl(north: &mut RpcConnection, hints: &[u32]) -> io::Result<Option<Acl>> {
     }))
 }
 
-/// OVN-Kubernetes names the owner with the first two keys, and before 2023 did so with the last two.
+/// OVN-Kubernetes records an ACL's owner in the `k8s.ovn.org/` keys of `external_ids`. Before 2023
+/// it used `namespace` and `policy`.
 fn acl_owner(ids: &OvsdbMap) -> Option<AclOwner> {
     match (ids.get("k8s.ovn.org/owner-type"), ids.get("k8s.ovn.org/name")) {
         (Some("NetworkPolicy"), Some(name)) => {
@@ -216,7 +225,7 @@ fn empty_load_balancer(
     Ok(all.into_iter().find(|(it, is_empty)| *is_empty && it.address == called).map(|(it, _)| it))
 }
 
-/// Each address of the load balancers that meet any of the conditions, with whether it has no backend.
+/// Each VIP of the load balancers that meet any of the conditions, and whether it lacks backends.
 fn addresses(north: &mut RpcConnection, any_of: &[Value]) -> io::Result<Vec<(LoadBalancer, bool)>> {
     let mut all = Vec::new();
     for row in north.select::<BalancerRow>(
@@ -240,7 +249,7 @@ fn addresses(north: &mut RpcConnection, any_of: &[Value]) -> io::Result<Vec<(Loa
     Ok(all)
 }
 
-/// `None` if OVN's northbound database is not in reach.
+/// `None` if OVN's northbound database is unreachable.
 pub(super) fn load_balancers() -> Option<Vec<LoadBalancer>> {
     Some(addresses(&mut ovn_database(NORTH)?, &[]).ok()?.into_iter().map(|(it, _)| it).collect())
 }

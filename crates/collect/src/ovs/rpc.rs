@@ -11,9 +11,9 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-/// A daemon that takes longer to accept a connection, or to go on with its answer, is taken to hang.
+/// A daemon counts as hung if a connect, a read or a write takes longer than this.
 const TIMEOUT: Duration = Duration::from_millis(1500);
-/// The identifiers of half a million logical flows fit.
+/// Enough for the UUIDs of half a million logical flows.
 const MAX_RESPONSE_BYTES: u64 = 32 << 20;
 
 pub(super) struct RpcConnection(UnixStream);
@@ -33,7 +33,7 @@ struct SelectResult<Row> {
 impl RpcConnection {
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-        // The time-out for writing is also the one for a listener whose queue is full.
+        // `SO_SNDTIMEO` also limits `connect()`, which blocks while the listener's backlog is full.
         socket.set_write_timeout(Some(TIMEOUT))?;
         socket.set_read_timeout(Some(TIMEOUT))?;
         socket.connect(&SockAddr::unix(path)?)?;
@@ -44,7 +44,7 @@ impl RpcConnection {
         &self.0
     }
 
-    /// An answer that is a refusal, or cannot be read, is an error of the kind `InvalidData`.
+    /// An error response, or one that cannot be parsed, gives an error of the kind `InvalidData`.
     pub(super) fn call<T: DeserializeOwned>(
         &mut self,
         method: &str,
@@ -62,7 +62,8 @@ impl RpcConnection {
             .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, response.error.to_string()))
     }
 
-    /// The rows of a table that meet any of these conditions, or all if there is none.
+    /// The rows that meet any of these conditions, or all rows if there is none. OVSDB ANDs the
+    /// conditions of one `select`, so each gets its own within the transaction.
     pub(super) fn select<Row: DeserializeOwned>(
         &mut self,
         (database, table): (&str, &str),

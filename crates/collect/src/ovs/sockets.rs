@@ -1,7 +1,8 @@
-//! Finds the sockets of Open vSwitch's and OVN's daemons.
+//! Finds the Unix sockets of the Open vSwitch and OVN daemons.
 //!
-//! They are on the host, or only in the daemons' own containers, and viptrace may be in a container too. So
-//! the usual folders are tried below each of those roots, which `/proc` leads to.
+//! They may be on the host or only in the daemons' containers, and viptrace may be in a container
+//! too. So the usual run directories are tried under viptrace's own root, the host's
+//! (`/proc/1/root`) and each daemon's (`/proc/PID/root`).
 
 use std::{
     env, fs, io,
@@ -14,20 +15,20 @@ use tracer_model::record::OvsDaemon;
 use super::rpc::RpcConnection;
 use crate::netns::{self, entries, processes};
 
-/// Below `/proc/PID/root`, the link `var/run` would lead back to viptrace's own `/run`.
+/// These avoid `var/run`. It is an absolute symlink, so under `/proc/PID/root` it would lead back
+/// to viptrace's own `/run`.
 const OVS_FOLDERS: &[&str] = &["run/openvswitch", "run/antrea/openvswitch"];
 const OVN_FOLDERS: &[&str] = &["run/ovn", "run/ovn-ic", "run/openvswitch"];
-const DAEMONS: [&str; 3] = ["ovs-vswitchd", "ovn-controller", "ovsdb-server"];
+const VSWITCHD: &str = "ovs-vswitchd";
+const DAEMONS: [&str; 3] = [VSWITCHD, "ovn-controller", "ovsdb-server"];
 
-/// Goes through the folders only as far as it is asked to, since listing the processes takes a while.
+/// The directories to try, or only the one that the environment variable gives. The iterator is
+/// lazy, since listing the processes is slow.
 fn folders(variable: &str, usual: &'static [&'static str]) -> Box<dyn Iterator<Item = PathBuf>> {
     if let Some(given) = env::var_os(variable).filter(|given| !given.is_empty()) {
         return Box::new([given.into()].into_iter());
     }
-    let is_daemon = |process: &PathBuf| {
-        matches!(fs::read_to_string(process.join("comm")), Ok(name) if DAEMONS.contains(&name.trim()))
-            && !is_in_other_netns(process)
-    };
+    let is_daemon = |process: &PathBuf| is_named(process, &DAEMONS) && !is_in_other_netns(process);
     let daemons = std::iter::once_with(processes)
         .flatten()
         .filter(is_daemon)
@@ -36,12 +37,17 @@ fn folders(variable: &str, usual: &'static [&'static str]) -> Box<dyn Iterator<I
     Box::new(roots.flat_map(move |root| usual.iter().map(move |folder| root.join(folder))))
 }
 
+fn is_named(process: &Path, names: &[&str]) -> bool {
+    fs::read_to_string(process.join("comm")).is_ok_and(|name| names.contains(&name.trim()))
+}
+
 /// Whether a process is known to be in another network namespace, and so to serve another node.
 fn is_in_other_netns(process: &Path) -> bool {
     let inode = |path: &Path| fs::metadata(path).map(|it| it.ino());
     matches!((inode(&process.join("ns/net")), inode(netns::OWN.as_ref())), (Ok(its), Ok(own)) if its != own)
 }
 
+/// Whether the daemon at the other end, by `SO_PEERCRED`, is in another network namespace.
 fn serves_another_node(connection: &RpcConnection) -> bool {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut size = size_of::<libc::ucred>() as libc::socklen_t;
@@ -66,7 +72,8 @@ pub(super) fn vswitchd() -> Result<RpcConnection, OvsDaemon> {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             name.starts_with("ovs-vswitchd.") && name.ends_with(".ctl")
         };
-        // A daemon that was killed leaves its socket behind, and one that ended leaves the database's.
+        // A killed daemon leaves its control socket behind, which refuses connections. After a
+        // clean exit only the database's socket remains.
         let mut is_dead = folder.join("db.sock").exists();
         for path in entries(&folder).filter(is_control) {
             match RpcConnection::open(&path).map_err(|error| error.kind()) {
@@ -83,9 +90,10 @@ pub(super) fn vswitchd() -> Result<RpcConnection, OvsDaemon> {
             state = OvsDaemon::NotRunning;
         }
     }
-    // Its socket may be anywhere, so a daemon that has a process is not called dead.
+    // The control socket may be in an unusual place, so a daemon that has a process is not reported
+    // as dead.
     let is_running = |process: PathBuf| {
-        matches!(fs::read_to_string(process.join("comm")), Ok(name) if name.trim() == DAEMONS[0])
+        is_named(&process, &[VSWITCHD])
             && process.join("ns/net").exists()
             && !is_in_other_netns(&process)
     };

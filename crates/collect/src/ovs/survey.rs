@@ -1,4 +1,4 @@
-//! Open vSwitch as it is, for a check-up.
+//! Reads the state of Open vSwitch once, for `viptrace check`.
 
 use std::collections::BTreeMap;
 
@@ -11,9 +11,9 @@ use super::{datapath, ovn, sockets, worker};
 pub struct OvsSurvey {
     pub daemon: OvsDaemon,
     pub version: Option<String>,
-    /// How many ports each has.
+    /// The number of ports of each bridge.
     pub bridges: BTreeMap<String, usize>,
-    /// The datapath's own counts, if they may be read.
+    /// The kernel datapath's statistics, if they can be read.
     pub cached_flows: Option<u64>,
     pub lost_upcalls: Option<u64>,
     pub has_ovn: bool,
@@ -22,11 +22,11 @@ pub struct OvsSurvey {
 #[derive(Deserialize)]
 struct Bridge {
     name: String,
-    /// One identifier, or `["set", [IDENTIFIER, …]]`.
+    /// One UUID, or `["set", [UUID, …]]`.
     ports: Value,
 }
 
-/// Only for a node that has a link of Open vSwitch's.
+/// Call this only on a node that has an Open vSwitch interface.
 pub fn survey_ovs() -> OvsSurvey {
     let (daemon, greeting) = worker::ping();
     let statistics = datapath::statistics().ok();

@@ -1,4 +1,4 @@
-//! Reads the answer to `ofproto/trace`, which `ovs-vswitchd(8)` gives as text only.
+//! Parses the output of `ofproto/trace`, which `ovs-vswitchd(8)` offers only as text.
 //!
 //! ```text
 //! bridge("br0")
@@ -15,7 +15,7 @@
 
 use tracer_model::record::{OpenFlow, OvsEnd, OvsVerdict};
 
-/// The datapath's actions that send a packet nowhere. Any other may.
+/// The datapath actions that output the packet to no port. Any other action might.
 const NO_OUTPUT: [&str; 10] = [
     "drop",
     "set",
@@ -34,10 +34,11 @@ const MAX_ACTIONS: usize = 400;
 
 pub(super) struct ParsedTrace {
     pub verdict: OvsVerdict,
-    /// The cookies of the flows on the way, the last first.
+    /// The cookies of the matched flows, from the deciding one backwards.
     pub cookies: Vec<u64>,
 }
 
+/// One lookup in an OpenFlow table. `flow` is `None` for a table miss.
 struct TableLookup {
     bridge: String,
     table: u8,
@@ -45,7 +46,8 @@ struct TableLookup {
     flow: Option<OpenFlow>,
 }
 
-/// `None` if the packet is sent somewhere, or is looked up again. The daemon can only guess at that next pass.
+/// The flow at which the packet ended. `None` if it is output or recirculated, since the daemon can
+/// only guess the conntrack state of the next lookup.
 pub(super) fn parse(text: &str) -> Option<ParsedTrace> {
     let mut all_actions = text.lines().filter_map(|line| line.strip_prefix("Datapath actions:"));
     let actions = all_actions.next()?.trim();
@@ -54,7 +56,7 @@ pub(super) fn parse(text: &str) -> Option<ParsedTrace> {
     {
         return None;
     }
-    // The controller is to give such a packet back.
+    // With a continuation, the controller resumes the packet's processing, so this is no drop.
     if actions.contains("continuation=1") {
         return None;
     }
@@ -79,7 +81,7 @@ pub(super) fn parse(text: &str) -> Option<ParsedTrace> {
     })
 }
 
-/// Splits at the commas that are in no parentheses.
+/// Splits at the commas outside parentheses.
 fn top_level(actions: &str) -> impl Iterator<Item = &str> {
     let mut depth = 0;
     actions.split(move |letter| {
@@ -88,7 +90,8 @@ fn top_level(actions: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// The flows on the way and, if a warning follows the last of them, that with the place of its own flow.
+/// The table lookups in order. If a `>>` warning follows the last one, it is returned too, with the
+/// index of the lookup whose action caused it.
 fn lookups(text: &str) -> (Vec<TableLookup>, Option<(usize, String)>) {
     let (mut lookups, mut warning, mut bridge) = (Vec::<TableLookup>::new(), None, "");
     for line in text.lines().take_while(|line| !line.starts_with("Final flow:")) {
@@ -110,7 +113,7 @@ fn lookups(text: &str) -> (Vec<TableLookup>, Option<(usize, String)>) {
                 && !words.starts_with('-')
                 && flow.actions.len() < MAX_ACTIONS
             {
-                // What follows is data that only the controller can read.
+                // This action's arguments are opaque data for the controller.
                 let words = if words.starts_with("controller(") { "controller" } else { words };
                 flow.actions.extend([if flow.actions.is_empty() { "" } else { "," }, words]);
             }
@@ -119,7 +122,8 @@ fn lookups(text: &str) -> (Vec<TableLookup>, Option<(usize, String)>) {
     (lookups, warning)
 }
 
-/// `TABLE. MATCH, priority NUMBER, cookie NUMBER`, less what the flow does not have, or `TABLE. No match.`
+/// Parses `TABLE. MATCH, priority NUMBER, cookie NUMBER`, in which the match and the cookie are
+/// optional, or `TABLE. No match.`
 fn table_line(line: &str) -> Option<(u8, Option<OpenFlow>)> {
     let (table, rest) = line.split_once(". ")?;
     let table = table.parse().ok()?;

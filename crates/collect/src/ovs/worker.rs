@@ -1,4 +1,5 @@
-//! The thread that asks the daemons, so that one that hangs holds nothing else up.
+//! The thread that makes the blocking calls to `ovs-vswitchd` and OVN's databases, so that a hung
+//! daemon does not stall the trace.
 
 use std::{
     io,
@@ -32,7 +33,7 @@ pub(super) enum OvsJob {
 
 pub(super) enum OvsReply {
     State(OvsState),
-    /// With no verdict, the flows send the packet on or the daemon did not say.
+    /// The verdict is `None` if the flows forward the packet, or the daemon gave no usable answer.
     Traced(VerdictKey, Option<Arc<OvsVerdict>>),
     LoadBalancers(Vec<LoadBalancer>),
 }
@@ -50,7 +51,7 @@ impl OvsWorker {
         Self { jobs, replies }
     }
 
-    /// False if too many jobs wait.
+    /// False if the queue is full.
     pub(super) fn submit(&self, job: OvsJob) -> bool {
         self.jobs.try_send(job).is_ok()
     }
@@ -60,7 +61,8 @@ impl OvsWorker {
     }
 }
 
-/// The daemons carry the node's traffic, so they get at most 20 questions a second, and half of the time.
+/// `ovs-vswitchd` also handles the node's upcalls, so it gets at most 20 requests a second, and is
+/// kept busy for at most half of the time.
 fn work(jobs: &Receiver<OvsJob>, replies: &Sender<OvsReply>) -> Option<()> {
     let (mut pace, mut ovn) = (Throttle::new(50, 1), Ovn::new());
     for job in jobs {
@@ -77,7 +79,7 @@ fn work(jobs: &Receiver<OvsJob>, replies: &Sender<OvsReply>) -> Option<()> {
                 replies
                     .send(OvsReply::LoadBalancers(ovn::load_balancers().unwrap_or_default()))
                     .ok()?;
-                // That was no question for ovs-vswitchd.
+                // This did not load `ovs-vswitchd`, so no pause follows.
                 continue;
             }
         }
@@ -86,12 +88,14 @@ fn work(jobs: &Receiver<OvsJob>, replies: &Sender<OvsReply>) -> Option<()> {
     Some(())
 }
 
+/// If the daemon does not respond, the datapath's count of lost upcalls shows the effect.
 fn state(daemon: OvsDaemon) -> OvsState {
     let statistics = if daemon == OvsDaemon::Answers { None } else { datapath::statistics().ok() };
     OvsState { daemon, lost_upcalls: statistics.map(|it| it.lost_upcalls) }
 }
 
-/// Gives `ovs-vswitchd` a command.
+/// Runs a unixctl command, as `ovs-appctl` does. Returns the daemon's state and the command's
+/// output.
 fn command(method: &str, arguments: &[String]) -> (OvsDaemon, Option<String>) {
     match sockets::vswitchd().map(|mut daemon| daemon.call(method, json!(arguments))) {
         Ok(Ok(text)) => (OvsDaemon::Answers, Some(text)),
@@ -104,7 +108,7 @@ fn command(method: &str, arguments: &[String]) -> (OvsDaemon, Option<String>) {
     }
 }
 
-/// With the daemon's version.
+/// The daemon's state, and its version if it responds.
 pub(super) fn ping() -> (OvsDaemon, Option<String>) {
     command("version", &[])
 }

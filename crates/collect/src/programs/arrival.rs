@@ -1,6 +1,8 @@
-//! The packet as it came in, where only a program's rewrite made it wanted.
+//! Reconstructs the ingress observation of a packet that matched the filter only after a BPF
+//! program rewrote it.
 //!
-//! The probes noted its link and its tuple then. The rest of it is as it was next seen.
+//! At ingress the probes only noted its interface and its tuple. That tuple is written back into
+//! the bytes from its next observation.
 
 use std::net::IpAddr;
 
@@ -9,7 +11,8 @@ use tracer_model::{
     record::{Context, Observation, Point},
 };
 
-/// `None` for a packet whose tuple is not in its first two headers.
+/// `None` unless the tuple is in the packet's first IP header and the transport header right after
+/// it.
 pub(super) fn restore_ingress(
     later: &Observation,
     link: IfIndex,

@@ -1,4 +1,7 @@
-//! The programs that others have attached to the node's links and cgroups.
+//! Lists the third-party BPF programs that are attached to interfaces and cgroups.
+//!
+//! XDP programs and `cls_bpf` filters come from rtnetlink. TCX, netkit and cgroup `sock_addr`
+//! programs come from `BPF_PROG_QUERY`.
 
 use std::{
     fs::{self, File},
@@ -25,7 +28,8 @@ use crate::{
     probe::{AttachType, ProgramNames, attached_to_cgroup, attached_to_link},
 };
 
-/// Where the machine's cgroups are, as seen from a pod with `hostPID`, from the node, and where both kinds are mounted.
+/// Where the cgroup v2 root may be: seen from a pod with `hostPID`, from the node, and on a node
+/// that mounts both v1 and v2.
 const CGROUP_ROOTS: [&str; 3] =
     ["/proc/1/root/sys/fs/cgroup", "/sys/fs/cgroup", "/sys/fs/cgroup/unified"];
 const MAX_CGROUPS: usize = 10_000;
@@ -42,7 +46,8 @@ const SOCKET_HOOKS: [(AttachType, Hook); 6] = [
 pub(crate) struct LinkAttachments {
     /// In the order that a packet meets them.
     pub programs: Vec<BpfProgram>,
-    /// The tc hooks that have filters which are no eBPF programs.
+    /// The tc hooks that also have filters other than BPF programs, which could have dropped a
+    /// packet too.
     pub other_filters: Vec<Hook>,
 }
 
@@ -75,7 +80,11 @@ impl AttachmentReader {
         let mut other_filters = Vec::new();
         let ingress = filters(netlink, link.index, TcSide::Ingress)?;
         let mut egress = filters(netlink, link.index, TcSide::Egress)?;
-        let is_listed_twice = matches!((&ingress[..], &egress[..]), ([one, ..], [other, ..]) if one.attributes == other.attributes);
+        // Unlike `clsact`, the `ingress` qdisc has one filter block, and returns it for egress too.
+        let is_listed_twice = ingress
+            .first()
+            .zip(egress.first())
+            .is_some_and(|(one, other)| one.attributes == other.attributes);
         if is_listed_twice && is_ingress_only(netlink, link.index)? {
             egress.clear();
         }
@@ -94,7 +103,7 @@ impl AttachmentReader {
         Ok(LinkAttachments { programs: named.collect(), other_filters })
     }
 
-    /// The programs at socket hooks, by the path of their cgroup.
+    /// The programs at the `sock_addr` hooks, by the path of their cgroup.
     pub(crate) fn cgroups(&mut self) -> Vec<(PathBuf, Vec<BpfProgram>)> {
         let is_unified = |root: &&Path| root.join("cgroup.controllers").exists();
         let Some(root) = CGROUP_ROOTS.into_iter().map(Path::new).find(is_unified) else {
@@ -111,7 +120,9 @@ impl AttachmentReader {
                     ids.filter_map(|id| Some(BpfProgram { name: self.names.of(id)?, id, hook })),
                 );
             }
-            if let (false, Ok(below)) = (programs.is_empty(), path.strip_prefix(root)) {
+            if !programs.is_empty()
+                && let Ok(below) = path.strip_prefix(root)
+            {
                 found.push((Path::new("/").join(below), programs));
             }
             unsearched.extend(
@@ -140,12 +151,14 @@ fn xdp(netlink: &mut Netlink, link: IfIndex) -> io::Result<Vec<(Hook, u32)>> {
     Ok(ids)
 }
 
+/// Whether the interface has the `ingress` qdisc, and not `clsact`.
 fn is_ingress_only(netlink: &mut Netlink, link: IfIndex) -> io::Result<bool> {
     let kind = TcAttribute::Kind("ingress".to_owned());
     let qdiscs =
         netlink.dump(Message::GetQueueDiscipline(TcMessage::with_index(link.get() as i32)))?;
     Ok(qdiscs.iter().any(|reply| {
-        matches!(reply, Message::NewQueueDiscipline(it) if it.header.index as u32 == link.get() && it.attributes.contains(&kind))
+        let Message::NewQueueDiscipline(qdisc) = reply else { return false };
+        qdisc.header.index as u32 == link.get() && qdisc.attributes.contains(&kind)
     }))
 }
 

@@ -1,4 +1,8 @@
-//! Which hook a drop came from, and what its programs left in the packet.
+//! Attributes a `kfree_skb` event to the BPF programs at an XDP, tc or netkit hook.
+//!
+//! The kernel does not say which program returned the verdict. The drop reason or the freeing
+//! function gives the hook, and all programs there are reported. Cilium also leaves its own reason
+//! in `skb->cb`.
 
 use tracer_model::record::{BpfDrop, CiliumDrop, Context, Dropped, Hook, Link, Product};
 
@@ -10,8 +14,8 @@ const XDP_FUNCTIONS: &[&str] =
     &["do_xdp_generic", "netif_receive_generic_xdp", "veth_xdp_", "veth_poll"];
 const REDIRECT_FUNCTIONS: &[&str] = &["skb_do_redirect", "bpf_redirect", "bpf_out_neigh"];
 
-/// The hooks whose programs would have had a packet freed in this way. `has_reasons` is whether the kernel has
-/// a reason for tc's drops.
+/// The hooks whose programs could have caused this drop. `has_reasons` is whether the kernel has
+/// drop reasons for tc.
 pub(super) fn suspect_hooks(
     dropped: &Dropped,
     at: &Context,
@@ -20,7 +24,8 @@ pub(super) fn suspect_hooks(
 ) -> &'static [Hook] {
     let is_on_ingress = at.in_link == at.link;
     match dropped.reason.as_deref() {
-        // A netkit pair gives the packet to its other end before its programs run. It also drops for a link that is down.
+        // `netkit_xmit` assigns the skb to the peer device before it runs the programs, so the
+        // device tells the direction. It also drops when the interface is down.
         None if dropped.freed_in(&["netkit_xmit"]) && link.up => {
             match (dropped.in_pod, is_on_ingress) {
                 (true, _) => &[Hook::NetkitPrimary],
@@ -36,7 +41,8 @@ pub(super) fn suspect_hooks(
         None if is_failed_redirect(dropped) && is_on_ingress => Hook::AFTER_INGRESS,
         None if is_failed_redirect(dropped) => Hook::AFTER_EGRESS,
         _ if has_reasons => &[],
-        // Before Linux 5.18 the kernel names only the function, which has tc's hook inlined.
+        // Before Linux 5.18 there is only the freeing function, into which the tc hook may be
+        // inlined.
         None if dropped.freed_in(&["netif_receive_skb_core", "sch_handle_ingress"]) => TC_INGRESS,
         None if dropped.freed_in(&["dev_queue_xmit", "sch_handle_egress"]) && link.up => TC_EGRESS,
         _ => &[],
@@ -47,7 +53,7 @@ fn is_failed_redirect(dropped: &Dropped) -> bool {
     dropped.freed_in(REDIRECT_FUNCTIONS)
 }
 
-/// `None` if no program sits at these hooks.
+/// `None` if no program is attached at these hooks. `control` is the start of `skb->cb`.
 pub(super) fn bpf_drop(
     dropped: &Dropped,
     hooks: &[Hook],
@@ -57,7 +63,7 @@ pub(super) fn bpf_drop(
     let programs: Vec<_> =
         attachments.programs.iter().filter(|it| hooks.contains(&it.hook)).cloned().collect();
     let is_failed_redirect = is_failed_redirect(dropped);
-    // XDP has no control block.
+    // An XDP program cannot write to `skb->cb`.
     let has_notice = !is_failed_redirect
         && !Hook::XDP.contains(&programs.first()?.hook)
         && programs.iter().any(|program| program.product() == Some(Product::Cilium));
@@ -70,7 +76,8 @@ pub(super) fn bpf_drop(
     Some(drop).filter(|drop| !drop.programs.is_empty())
 }
 
-/// With its drop notices off, Cilium leaves other things in these words, which are told apart by their range.
+/// Decodes the drop notification that Cilium prepares in `skb->cb`. With notifications disabled
+/// these words hold other values, so only a reason in Cilium's range is accepted.
 fn cilium_notice(
     [source, destination, reason, endpoint, verdict, _]: [u32; 6],
 ) -> Option<CiliumDrop> {

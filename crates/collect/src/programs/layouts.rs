@@ -1,4 +1,7 @@
-//! How Cilium and Calico lay their service maps out, and the check that a map is so.
+//! The key and value layouts of Cilium's and Calico's service and backend maps.
+//!
+//! These are internal to each product and change between releases. A map is read only if its name,
+//! its sizes and any BTF that it has match a known layout.
 
 use std::net::IpAddr;
 
@@ -12,17 +15,17 @@ use crate::{
     probe::{PinnedMap, Shape},
 };
 
-/// More backends than these are not read.
+/// An entry with more backends than this is not read.
 const MAX_BACKENDS: u32 = 1024;
 
-/// One product's two maps for one IP family.
+/// The layout of one product's service map and backend map, for one IP family.
 #[derive(Clone, Copy)]
 pub(super) struct ServiceMapLayout {
     pub product: Product,
     pub is_ipv6: bool,
 }
 
-/// What a key or a value has to be like: one of these sizes, with a field at each of these offsets.
+/// The allowed sizes of a key or a value, and the offsets of the fields that are read.
 struct ExpectedShape {
     sizes: Vec<usize>,
     fields: Vec<(&'static str, usize)>,
@@ -33,7 +36,8 @@ impl ExpectedShape {
         Self { sizes: sizes.to_vec(), fields: fields.to_vec() }
     }
 
-    /// A map that its agent made has no BTF. In one that has, a field may have another name, but no other place.
+    /// A map that the agent created has no BTF, so only its size is checked. With BTF, a field may
+    /// have been renamed, but must not have moved.
     fn fits(&self, shape: &Shape) -> bool {
         let is_at_offset = |&(name, offset): &(&str, usize)| {
             let has_name = shape.members.iter().any(|member| member.name == name);
@@ -48,7 +52,7 @@ impl ExpectedShape {
 }
 
 impl ServiceMapLayout {
-    /// How the name of the map of services starts. The rest is its layout's version.
+    /// The service map's name, without the suffix that gives its layout's version.
     pub(super) fn name_prefix(self) -> String {
         let family = if self.is_ipv6 { 6 } else { 4 };
         match self.product {
@@ -57,7 +61,7 @@ impl ServiceMapLayout {
         }
     }
 
-    /// The name of the map of services, and those that the map of backends may have.
+    /// The name of the supported service map, and the names that its backend map may have.
     pub(super) fn names(self) -> (String, Vec<String>) {
         let (name_prefix, family) = (self.name_prefix(), if self.is_ipv6 { 6 } else { 4 });
         match self.product {
@@ -75,6 +79,7 @@ impl ServiceMapLayout {
 
     pub(super) fn fits(self, services: &PinnedMap, backends: &PinnedMap) -> bool {
         let address = self.address_bytes();
+        // In order: service key, service value, backend key, backend value.
         let expected = match self.product {
             Product::Cilium => [
                 ExpectedShape::new(
@@ -125,7 +130,7 @@ impl ServiceMapLayout {
         }
     }
 
-    /// Before Cilium 1.17 the protocol is 0.
+    /// Before Cilium 1.17 the protocol in the key is always 0, so that is tried second.
     fn in_cilium(
         self,
         service: Endpoint,
@@ -152,7 +157,8 @@ impl ServiceMapLayout {
         }
     }
 
-    /// The longest prefix is that of the address, the port and the protocol, with no source after them.
+    /// Calico's service map is an LPM trie. The key's prefix covers the address, the port and the
+    /// protocol, and none of the source address after them.
     fn in_calico(
         self,
         service: Endpoint,
@@ -171,7 +177,8 @@ impl ServiceMapLayout {
         ]
         .concat();
         let Some(head) = services.get(&key) else { return ServiceLookup::Missing };
-        // A count of all ones turns away the sources outside a load balancer's ranges.
+        // A count of `u32::MAX` marks the entry that drops sources outside
+        // `loadBalancerSourceRanges`.
         let (Some(id), Some(count @ ..=MAX_BACKENDS)) = (word(&head, 0), word(&head, 4)) else {
             return ServiceLookup::Opaque;
         };
@@ -211,11 +218,12 @@ pub(super) enum ServiceLookup {
         all: Vec<Endpoint>,
         no_local_backend: Vec<TrafficPolicy>,
     },
-    /// It has an entry that is no plain list of backends, or one that changed while it was read.
+    /// The entry is not a simple list of backends, or it changed while it was read.
     Opaque,
 }
 
-/// `calico_nat_lookup` takes the first `local` backends for a caller whose traffic policy has its flag set.
+/// If the flag for the caller's traffic policy is set, `calico_nat_lookup` uses only the first
+/// `local` backends.
 fn calico_entry(all: Vec<Endpoint>, local: u32, flags: u32) -> ServiceLookup {
     const EXTERNAL_LOCAL: u32 = 1;
     const INTERNAL_LOCAL: u32 = 1 << 1;
@@ -236,21 +244,23 @@ fn policies(internal: bool, external: bool) -> Vec<TrafficPolicy> {
     both.into_iter().filter_map(|(policy, is_chosen)| is_chosen.then_some(policy)).collect()
 }
 
-/// One of Cilium's lists of a service's backends. Under a `Local` policy the agent leaves other nodes' out of it.
+/// A Service's backends in one of Cilium's lookup scopes. Under a `Local` traffic policy, the agent
+/// leaves out the backends on other nodes.
 struct CiliumScope {
     flags: u16,
     backends: Vec<Endpoint>,
 }
 
 impl CiliumScope {
-    // `SVC_FLAG_*`, with `flags2` in the high byte. The first are those of an external IP, a NodePort and a load
-    // balancer.
+    // Cilium's `SVC_FLAG_*`, with `flags2` in the high byte. `EXPOSED` joins the flags for an
+    // external IP, a NodePort and a load balancer.
     const EXPOSED: u16 = 1 | 1 << 1 | 1 << 5;
     const EXTERNAL_LOCAL: u16 = 1 << 2;
     const TO_PROXY: u16 = 1 << 10;
     const INTERNAL_LOCAL: u16 = 1 << 12;
 
-    /// Slot 0 counts the backends, and each further slot has one's id. `None` if it is no plain list.
+    /// Slot 0, `head`, has the number of backends, and each further slot has one backend's id.
+    /// `None` if the entry is not a simple list, as when it redirects to a proxy.
     fn read(head: &[u8], in_slot: impl Fn(u16) -> Option<Endpoint>) -> Option<Self> {
         let (count, flags) =
             (u16::from_ne_bytes(field(head, 4)?), u16::from_le_bytes(field(head, 8)?));
@@ -264,7 +274,8 @@ impl CiliumScope {
         self.backends.is_empty() && self.flags & flag != 0
     }
 
-    /// A cluster IP has its service's external flag too, which does not apply to it.
+    /// The result for a Service with one scope. A ClusterIP's entry has the flag for
+    /// `externalTrafficPolicy` too, although that does not apply to it.
     fn alone(self) -> ServiceLookup {
         let is_exposed = self.flags & Self::EXPOSED != 0;
         let no_local_backend = policies(
@@ -274,7 +285,8 @@ impl CiliumScope {
         ServiceLookup::Backends { all: self.backends, no_local_backend }
     }
 
-    /// A service of which only one policy is `Local` has scope 1 for callers on the node, and scope 0 for the rest.
+    /// If only one of its two traffic policies is `Local`, a Service has scope 1 for callers on the
+    /// node and scope 0 for all others.
     fn both(external: Self, internal: Self) -> ServiceLookup {
         let no_local_backend = policies(
             internal.is_empty_under(Self::INTERNAL_LOCAL) && !external.backends.is_empty(),
@@ -300,7 +312,7 @@ mod tests {
     use crate::probe::Member;
 
     #[test]
-    fn a_shape_fits_by_its_size_and_by_the_places_of_its_fields() {
+    fn a_shape_fits_by_its_size_and_by_the_offsets_of_its_fields() {
         let fits = |size, members: &[(&str, usize)]| {
             let members =
                 members.iter().map(|&(name, offset)| Member { name: name.to_owned(), offset });

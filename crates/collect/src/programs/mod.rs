@@ -1,7 +1,10 @@
-//! Others' eBPF programs: where they sit, the packets that they drop, and the service maps that they go by.
+//! Third-party BPF programs, such as Cilium's and Calico's: where they are attached, which drops
+//! are theirs, and what their service maps hold.
 //!
-//! viptrace attaches nothing to a program or to its cgroup. The kernel announces no TCX attachment, so a link's
-//! programs are read again while traced packets cross it.
+//! viptrace attaches nothing to those programs or to their cgroups. It lists them through rtnetlink
+//! and `bpf()`, and attributes a drop to them by its `kfree_skb` reason or function. The kernel
+//! sends no notification for a TCX attachment, so an interface's programs are listed again from
+//! time to time while traced packets cross it.
 
 mod arrival;
 mod attached;
@@ -36,13 +39,16 @@ use crate::{
     throttle::{Budget, Throttle},
 };
 
-/// How long what was read of a link is good for: when a packet crosses it, and when one is dropped there.
+/// How long the list of an interface's programs is cached.
 const FRESH_FOR: Duration = Duration::from_secs(1);
+/// The same when a drop is to be explained. It also applies to lookups in the service maps.
 const FRESH_FOR_DROP: Duration = Duration::from_millis(100);
 const MAX_ARRIVALS: usize = 256;
 
 pub(crate) const PEER_REDIRECTS: &str = "packets that an eBPF program sends straight into a pod";
 
+/// `bpf_redirect_peer` moves a packet into a pod without passing the egress hook of the host's
+/// interface. It finds the pod's device through `ndo_get_peer_dev`, which these kprobes are on.
 pub(crate) const VETH_PEER: Kprobe = Kprobe {
     function: "veth_peer_dev",
     program: "viptrace_veth",
@@ -62,15 +68,17 @@ pub(crate) const NETKIT_PEER: Kprobe = Kprobe {
 };
 
 pub(crate) struct BpfProgramCollector {
+    /// Whether the kernel has the drop reason `TC_INGRESS`.
     has_tc_reasons: bool,
     reader: AttachmentReader,
     links: FxHashMap<IfIndex, (Time, LinkAttachments)>,
+    /// The ingress interface and original tuple of each skb whose next event shows it rewritten.
     arrivals: BoundedMap<SkbId, (IfIndex, Tuple), MAX_ARRIVALS>,
     maps: Vec<PinnedServiceMap>,
     map_searches: Throttle,
     services: ServiceMapReader,
     looked_up: BoundedMap<Endpoint, Time, 1024>,
-    /// What each driver had counted when it was first asked.
+    /// Each driver's count of XDP drops when it was first read.
     xdp_baselines: FxHashMap<IfIndex, u64>,
     counter_reads: Throttle,
     budget: Budget,
@@ -93,7 +101,7 @@ impl BpfProgramCollector {
         }
     }
 
-    /// Reads a link's programs unless that has just been done, and says whether it did.
+    /// Lists an interface's programs unless the cached list is fresh. Returns whether it did.
     fn read_link(&mut self, link: &Link, time: Time, fresh_for: Duration) -> bool {
         let is_fresh =
             matches!(self.links.get(&link.index), Some((read, _)) if time.since(*read) < fresh_for);
@@ -101,7 +109,7 @@ impl BpfProgramCollector {
             return false;
         }
         let Some(start) = self.budget.begin() else { return false };
-        // A link that is gone keeps what it had, for the packets that crossed it.
+        // A deleted interface keeps its last list, for the packets that crossed it earlier.
         let known = self.links.remove(&link.index).map(|(_, known)| known);
         let attachments = self.reader.link(link).ok().or(known).unwrap_or_default();
         self.links.insert(link.index, (time, attachments));
@@ -109,13 +117,17 @@ impl BpfProgramCollector {
         true
     }
 
-    /// That a map lacks an address, or cannot be read, is news only for a service or for a call that has failed.
+    /// Looks an address up in the service maps, and emits the result if it is relevant. Most
+    /// addresses are no Service's, so a missing entry matters only for a known Service. An
+    /// unreadable map matters also when the traffic has failed.
     fn look_up(&mut self, address: Endpoint, has_failed: bool, time: Time, stream: &mut Stream) {
         if let Some(maps) = self.map_searches.run(services::find_maps) {
             self.maps = maps;
         }
-        let is_fresh = matches!(self.looked_up.peek(&address), Some(then) if time.since(*then) < FRESH_FOR_DROP);
-        if self.maps.is_empty() || (is_fresh && !has_failed) || !address.proto.has_ports() {
+        let looked_up = self.looked_up.peek(&address);
+        let is_fresh = looked_up.is_some_and(|then| time.since(*then) < FRESH_FOR_DROP);
+        let is_due = has_failed || !is_fresh;
+        if self.maps.is_empty() || !is_due || !address.proto.has_ports() {
             return;
         }
         let Some(start) = self.budget.begin() else { return };
@@ -135,6 +147,7 @@ impl BpfProgramCollector {
         }
     }
 
+    /// XDP in a driver drops a frame before it has an skb, so only the driver's counters show it.
     fn count_xdp_drops(&mut self, time: Time, stream: &mut Stream) {
         let facts = &stream.facts;
         let links = facts
@@ -175,21 +188,23 @@ impl Collector for BpfProgramCollector {
             return;
         };
         let hooks = drops::suspect_hooks(dropped, at, link, self.has_tc_reasons);
-        let (false, Some(section)) = (hooks.is_empty(), event.section::<DropSection>()) else {
+        if hooks.is_empty() {
             return;
-        };
+        }
+        let Some(section) = event.section::<DropSection>() else { return };
         self.read_link(link, at.time, FRESH_FOR_DROP);
         let attachments = self.links.get(&link.index);
         let bpf_drop = attachments.and_then(|(_, attachments)| {
             drops::bpf_drop(dropped, hooks, attachments, section.control)
         });
         if let (Some(bpf_drop), Point::Drop(dropped)) = (bpf_drop, &mut observation.context.point) {
-            // XDP comes before the kernel notes where a packet came in.
+            // XDP runs before the kernel sets `skb->skb_iif`.
             if hooks == Hook::XDP {
                 observation.context.in_link = Some(link.index);
             }
             let dropped = Arc::make_mut(dropped);
-            // A netkit pair's program runs when the packet already has the pod's device.
+            // A netkit program runs when `skb->dev` is already the pod's device, but the drop is
+            // not the pod's.
             (dropped.program, dropped.in_pod) = (Some(Arc::new(bpf_drop)), false);
         }
     }
@@ -226,9 +241,10 @@ impl Collector for BpfProgramCollector {
         let at = &observation.context;
         let Some(link) = at.link.and_then(|link| stream.facts.link(link)) else { return };
         let index = link.index;
-        let may_be_news =
+        // For a drop, `amend` may have just listed the programs again.
+        let may_have_changed =
             self.read_link(link, at.time, FRESH_FOR) || matches!(at.point, Point::Drop(_));
-        if let (true, Some((_, attachments))) = (may_be_news, self.links.get(&index)) {
+        if may_have_changed && let Some((_, attachments)) = self.links.get(&index) {
             stream.fact(at.time, Fact::Programs(index, attachments.programs.clone()));
         }
     }
@@ -246,7 +262,8 @@ impl Collector for BpfProgramCollector {
 
     fn tick(&mut self, time: Time, stream: &mut Stream) {
         self.links.retain(|&link, _| stream.facts.link(link).is_some());
-        if let (true, Some(start)) = (stream.facts.has_link_programs(), self.counter_reads.begin())
+        if stream.facts.has_link_programs()
+            && let Some(start) = self.counter_reads.begin()
         {
             self.count_xdp_drops(time, stream);
             self.counter_reads.end(start);

@@ -1,6 +1,8 @@
-//! Finds Cilium's and Calico's service maps where they are pinned, and looks addresses up in them.
+//! Finds Cilium's and Calico's service maps in bpffs, and looks addresses up in them. Where they
+//! replace kube-proxy, these maps decide a Service's backends.
 //!
-//! A map is opened by its name, so that no other of the agent's is touched, and only for the length of a lookup.
+//! A map is opened by its pinned name, so that none of the agent's other maps is touched. It stays
+//! open only for one lookup.
 
 use std::path::{Path, PathBuf};
 
@@ -13,7 +15,8 @@ use tracer_model::{
 use super::layouts::{ServiceLookup, ServiceMapLayout};
 use crate::{netns::entries, probe::PinnedMap};
 
-/// As seen from the node, and from a pod with `hostPID`. Cilium takes the second where the first is not mounted.
+/// The pin directories, as seen from the node and from a pod with `hostPID`. Cilium mounts its own
+/// bpffs under `/run/cilium` if `/sys/fs/bpf` is not mounted.
 const FOLDERS: [&str; 4] = [
     "/sys/fs/bpf/tc/globals",
     "/run/cilium/bpffs/tc/globals",
@@ -21,7 +24,7 @@ const FOLDERS: [&str; 4] = [
     "/proc/1/root/run/cilium/bpffs/tc/globals",
 ];
 
-/// A map of services.
+/// A service map that was found in bpffs.
 pub(crate) struct PinnedServiceMap {
     pub product: Product,
     pub name: String,
@@ -31,7 +34,8 @@ pub(crate) struct PinnedServiceMap {
 
 #[derive(Default)]
 pub(crate) struct ServiceMapReader {
-    /// Whether each pair of maps, by their ids, has the layout that their names promise.
+    /// Whether each pair of service and backend maps, by their ids, has the layout that their names
+    /// imply.
     checked: FxHashMap<[u32; 2], bool>,
 }
 
@@ -60,11 +64,12 @@ pub(crate) fn find_maps() -> Vec<PinnedServiceMap> {
 }
 
 fn is_version_of(name: &str, name_prefix: &str) -> bool {
-    matches!(name.strip_prefix(name_prefix), Some(rest) if rest.trim_start_matches("_v").bytes().all(|it| it.is_ascii_digit()))
+    let Some(version) = name.strip_prefix(name_prefix) else { return false };
+    version.trim_start_matches("_v").bytes().all(|byte| byte.is_ascii_digit())
 }
 
 impl ServiceMapReader {
-    /// The maps of services and of backends, if they are as viptrace knows them.
+    /// The service map and its backend map, if both have a known layout.
     fn open(&mut self, map: &PinnedServiceMap) -> Option<(PinnedMap, PinnedMap)> {
         let (known, of_backends) = map.layout.names();
         let open = |name: &String| PinnedMap::open(&map.folder.join(name)).ok();
@@ -81,7 +86,8 @@ impl ServiceMapReader {
         self.open(map).is_some()
     }
 
-    /// `None` if no map says anything plain of the address.
+    /// `None` if there is no map for the address's family, or its entry is
+    /// [`ServiceLookup::Opaque`].
     pub(super) fn look_up(
         &mut self,
         maps: &[PinnedServiceMap],

@@ -1,4 +1,4 @@
-//! One look at all of the node's programs, for `viptrace check`.
+//! Lists the node's third-party BPF programs and service maps once, for `viptrace check`.
 
 use std::path::PathBuf;
 
@@ -17,7 +17,7 @@ use crate::probe::{LoadedKinds, ProgramType};
 pub struct ProgramSurvey {
     pub links: Vec<(IfIndex, Vec<BpfProgram>)>,
     pub cgroups: Vec<(PathBuf, Vec<BpfProgram>)>,
-    /// Each map of services, with whether viptrace knows its layout.
+    /// Each service map's product and name, and whether viptrace knows its layout.
     pub service_maps: Vec<(Product, String, bool)>,
 }
 

@@ -1,4 +1,8 @@
-//! The time of live records, and the wall clock's steps away from it.
+//! Converts the probes' `CLOCK_MONOTONIC` timestamps to the times of records.
+//!
+//! Trace time is monotonic time plus the wall clock's offset at start-up. A later step of
+//! `CLOCK_REALTIME` thus cannot reorder records or fire a time-out. Steps are detected at each tick
+//! and recorded as a [`ClockOffset`], the difference between wall time and trace time.
 
 use std::{
     collections::VecDeque,
@@ -7,10 +11,11 @@ use std::{
 
 use tracer_model::time::{ClockOffset, Time};
 
-/// NTP slews `CLOCK_MONOTONIC` along with `CLOCK_REALTIME`, so only a step or a suspend moves them this far apart.
+/// NTP slews `CLOCK_MONOTONIC` along with `CLOCK_REALTIME`, so only a step or a suspend moves them
+/// this far apart.
 const MIN_STEP: Duration = Duration::from_millis(10);
 
-/// The probes' monotonic clock, set once against the wall clock, so that no step of that one ends a time-out.
+/// `CLOCK_MONOTONIC`, shifted to agree with the wall clock at the start of the trace.
 #[derive(Clone, Copy)]
 pub(crate) struct TraceClock {
     offset: u64,
@@ -27,12 +32,13 @@ fn monotonic() -> u64 {
     nanoseconds(libc::CLOCK_MONOTONIC)
 }
 
-/// The processor time of all this process's threads so far.
+/// The CPU time that all threads of this process have used.
 pub(crate) fn cpu_time() -> Duration {
     Duration::from_nanos(nanoseconds(libc::CLOCK_PROCESS_CPUTIME_ID))
 }
 
-/// The wall clock, between two readings of the monotonic one. The thread may be preempted between any of them.
+/// A reading of the wall clock between two of the monotonic clock. The thread may be preempted
+/// between them, so their distance bounds the error.
 #[derive(Clone, Copy)]
 struct ClockSample {
     before: u64,
@@ -41,7 +47,7 @@ struct ClockSample {
 }
 
 impl ClockSample {
-    /// The narrowest of a few.
+    /// The most precise of three samples.
     fn take() -> Self {
         let read = || {
             let before = monotonic();
@@ -72,7 +78,7 @@ impl TraceClock {
         self.at(monotonic())
     }
 
-    /// The wall clock's offset, if it is no longer the known one.
+    /// The wall clock's offset from trace time, if it has stepped away from `known`.
     pub(crate) fn new_offset(&self, known: ClockOffset) -> Option<ClockOffset> {
         self.offset_in(ClockSample::take(), known)
     }
@@ -95,7 +101,7 @@ impl Default for OffsetHistory {
 
 impl OffsetHistory {
     const KEPT: usize = 16;
-    /// A step is noticed at the next tick, and a stamp may be cut to whole seconds.
+    /// A step is not noticed until the next tick, and a timestamp may be truncated to seconds.
     const SLACK: Duration = Duration::from_secs(2);
 
     pub(crate) fn latest(&self) -> ClockOffset {
@@ -107,7 +113,8 @@ impl OffsetHistory {
         self.0.push_front((time, offset));
     }
 
-    /// When the wall clock last showed this. It is for what the kernel stamps by `CLOCK_REALTIME`.
+    /// Converts a `CLOCK_REALTIME` timestamp from the kernel, such as a WireGuard handshake's, to
+    /// trace time. It uses the latest offset under which the wall clock could have shown `wall`.
     pub(crate) fn trace_time(&self, wall: Time, now: Time) -> Time {
         let mut until = now;
         for &(since, offset) in &self.0 {
@@ -129,7 +136,7 @@ mod tests {
     const HOUR: i64 = 3600 * SECOND as i64;
     const CLOCK: TraceClock = TraceClock { offset: 1_000_000 * SECOND };
 
-    /// The wall clock is read at once, and the thread is then held up.
+    /// A sample in which the thread is preempted just after it reads the wall clock.
     fn sample(offset: i64, preempted: u64) -> ClockSample {
         let wall = ClockOffset(offset).to_wall(CLOCK.at(50 * SECOND)).0;
         ClockSample { before: 50 * SECOND, wall, after: 50 * SECOND + preempted }
@@ -151,7 +158,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stamp_is_read_by_the_offset_of_its_own_time() {
+    fn a_timestamp_is_converted_by_the_offset_of_its_own_time() {
         let at = |seconds| CLOCK.at(seconds * SECOND);
         for offset in [HOUR, -HOUR].map(ClockOffset) {
             let mut offsets = OffsetHistory::default();

@@ -1,4 +1,4 @@
-//! The list of sources, and the way of one event past all of them.
+//! The list of all collectors and their probes, and the dispatch of each event to their hooks.
 
 use std::{
     collections::BTreeMap,
@@ -7,10 +7,11 @@ use std::{
 };
 
 use bytes::Bytes;
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use rustc_hash::FxBuildHasher;
 use tracer_common::{EventHeader, EventSource, SamplingEndSection};
 use tracer_kube::Cluster;
 use tracer_model::{
+    bounded_map::BoundedMap,
     decision::Engine,
     record::{End, Fact, Observation, Point, Record, SamplingEnd, TunnelDrop},
     time::Time,
@@ -39,7 +40,7 @@ use crate::{
 pub(crate) const KPROBES: &[&[Kprobe]] = &[netfilter::KPROBES, links::KPROBES, ipvs::KPROBES];
 pub(crate) const TRACEPOINTS: &[&[Tracepoint]] =
     &[ends::TRACEPOINTS, ends::ROUTE_LOOKUPS, ovs::TRACEPOINTS];
-/// Those that are attached only on a node that needs them.
+/// The probes that `live::on_demand` attaches only on a node that needs them.
 const ON_DEMAND: &[Probe] = &[
     Probe::Tracepoint(&links::TRANSMIT),
     Probe::Tracepoint(&links::RECEIVE),
@@ -49,23 +50,25 @@ const ON_DEMAND: &[Probe] = &[
     Probe::Kprobe(&programs::NETKIT_PEER),
 ];
 
-/// Beyond this many, the tuples seen are forgotten, and each is looked up once more.
+/// A flow that is evicted from this many is treated as new at its next packet.
 const MAX_KNOWN_FLOWS: usize = 16_384;
-/// A packet that only crosses a link has the sources refreshed no more often than this.
+/// Routine events trigger a refresh no more often than this.
 const ROUTINE_REFRESH: Duration = Duration::from_millis(20);
 
 pub(crate) struct Collectors {
     all: Vec<Box<dyn Collector>>,
     pub stream: Stream,
-    /// Hashes of the tuples and entries that the sources have been told of.
-    known_flows: FxHashSet<u64>,
+    /// Hashes of the tuples and conntrack entries that `new_flow` has been called for.
+    known_flows: BoundedMap<u64, (), MAX_KNOWN_FLOWS>,
     refreshed: Time,
-    /// When a refresh for a drop last began. It serves every drop before then.
+    /// When the last refresh for a drop began. Earlier drops need no refresh of their own.
     refreshed_for_drop: Time,
     snaplen: usize,
+    /// Keys the hash that replaces skb addresses.
     secret: RandomState,
-    /// The events of each source, and the drops that a full conntrack table came before.
+    /// The number of events from each probe.
     counts: [u64; EventSource::COUNT],
+    /// The number of drops that followed conntrack finding its table full.
     table_full: u64,
 }
 
@@ -91,7 +94,7 @@ impl Collectors {
                 Box::new(Ipvs::new()),
             ],
             stream: Stream::default(),
-            known_flows: FxHashSet::default(),
+            known_flows: BoundedMap::default(),
             refreshed: Time::default(),
             refreshed_for_drop: Time::default(),
             snaplen: snaplen.into(),
@@ -121,32 +124,10 @@ impl Collectors {
             });
             return self.stream.records.extend(end.map(Record::SamplingEnd));
         }
-        let is_routine = matches!(
-            event.source,
-            EventSource::Ingress
-                | EventSource::Egress
-                | EventSource::Jump
-                | EventSource::Upcall
-                | EventSource::Recirculation
-                | EventSource::Decrypted
-                | EventSource::PodSends
-                | EventSource::Transmit
-                | EventSource::Receive
-                | EventSource::Rewritten
-                | EventSource::VethPeer
-                | EventSource::NetkitPeer
-                | EventSource::PodIngress
-                | EventSource::Arrival
-                | EventSource::Stack
-                | EventSource::Function
-                | EventSource::SocketState
-                | EventSource::Route4
-                | EventSource::Route6
-        );
         if event.source == EventSource::Drop && event.time > self.refreshed_for_drop {
             self.refreshed_for_drop = clock.now();
             self.refresh(event.time, Urgency::Drop);
-        } else if !is_routine || event.time.since(self.refreshed) >= ROUTINE_REFRESH {
+        } else if !is_routine(event.source) || event.time.since(self.refreshed) >= ROUTINE_REFRESH {
             self.refresh(event.time, Urgency::Routine);
         }
         let point = match self.all.iter_mut().find_map(|it| it.decode(event, &self.stream.facts)) {
@@ -155,7 +136,8 @@ impl Collectors {
             Some(Decoded::Nothing) | None => return,
         };
         let Some(mut observation) = event.observation(point) else { return };
-        // It is only shown, and no source should take it for a part of the packet's way.
+        // A hit of `--probe` is only displayed. No collector should take it for a part of the
+        // packet's path.
         if event.source == EventSource::Function {
             self.trim(&mut observation);
             return self.stream.records.push(Record::Observation(observation));
@@ -176,7 +158,9 @@ impl Collectors {
         delivery.into_iter().for_each(|delivery| self.packet(delivery));
     }
 
-    /// The drop of an encrypted tunnel's own packet, which has a seal if traced flows use that tunnel.
+    /// Handles the drop of an encrypted tunnel's own packet, which belongs to no traced flow.
+    /// `amend` has set its `esp` if traced flows use the tunnel. Only then is the drop emitted, and
+    /// as a fact, since it can harm any of them.
     fn tunnel_drop(&mut self, mut observation: Observation) {
         let Some(esp) = observation.context.esp else { return };
         for collector in &mut self.all {
@@ -197,8 +181,9 @@ impl Collectors {
         }
     }
 
-    /// A probe cannot afford to find where the headers end, and takes a little more. On port 53 it takes
-    /// the payload, be that DNS or not.
+    /// Cuts the packet to the snap length, but never within its headers. The probes capture a
+    /// little more than that, since finding the end of the headers is too costly there. On port 53
+    /// they capture the payload, whether or not it is DNS.
     fn trim(&self, observation: &mut Observation) {
         let kept = observation.headers.length_without_payload(&observation.bytes);
         observation.bytes.truncate(self.snaplen.max(kept));
@@ -206,7 +191,7 @@ impl Collectors {
 
     fn packet(&mut self, mut observation: Observation) {
         self.trim(&mut observation);
-        // At a rule, NAT has yet to finish with the packet's entry.
+        // While netfilter's rules run, NAT has not finished with the conntrack entry's reply tuple.
         if !matches!(observation.context.point, Point::Rule(_)) && self.is_new_flow(&observation) {
             for collector in &mut self.all {
                 collector.new_flow(&mut observation, &mut self.stream);
@@ -214,6 +199,8 @@ impl Collectors {
         }
         if let Point::Drop(dropped) = &observation.context.point {
             self.table_full += u64::from(dropped.table_full);
+            // The node's state explains neither a drop in a pod's namespace, nor that of a frame
+            // for another host's MAC address.
             if !dropped.in_pod && !dropped.is_misaddressed() {
                 for collector in &mut self.all {
                     collector.explain_drop(&mut observation, &mut self.stream);
@@ -278,17 +265,43 @@ impl Collectors {
     }
 
     fn is_new_flow(&mut self, observation: &Observation) -> bool {
-        if self.known_flows.len() >= MAX_KNOWN_FLOWS {
-            self.known_flows.clear();
-        }
-        self.known_flows.insert(match observation.flow_entry() {
+        let flow = match observation.flow_entry() {
             Some(entry) => FxBuildHasher.hash_one((entry.original, entry.reply)),
             None => FxBuildHasher.hash_one(observation.headers.flow()),
-        })
+        };
+        self.known_flows.put(flow, ()).is_none()
     }
 }
 
-/// The name of the probe that a source's events come from.
+/// Whether healthy traffic gives such events in bulk. The others, such as a rule's verdict, are
+/// rare and need current state, so each of them triggers a refresh.
+fn is_routine(source: EventSource) -> bool {
+    use EventSource::*;
+    matches!(
+        source,
+        Ingress
+            | Egress
+            | Jump
+            | Upcall
+            | Recirculation
+            | Decrypted
+            | PodSends
+            | Transmit
+            | Receive
+            | Rewritten
+            | VethPeer
+            | NetkitPeer
+            | PodIngress
+            | Arrival
+            | Stack
+            | Function
+            | SocketState
+            | Route4
+            | Route6
+    )
+}
+
+/// The name under which the summary counts the events from `source`.
 fn probe_of(source: EventSource) -> &'static str {
     let tracepoints = TRACEPOINTS.iter().copied().flatten().map(Probe::Tracepoint);
     let kprobes = KPROBES.iter().copied().flatten().map(Probe::Kprobe);

@@ -1,4 +1,7 @@
-//! The part of a probe's event that is the same for every source.
+//! Parses the part of a ring buffer event that all probes share.
+//!
+//! An event is an [`EventHeader`], two conntrack tuples, a section whose type depends on the probe,
+//! and the packet from its IP header on.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -13,18 +16,19 @@ use zerocopy::{FromBytes, TryFromBytes};
 
 use crate::clock::TraceClock;
 
-// From the kernel's user API.
+// From `nf_conntrack_common.h`. In `enum ip_conntrack_info`, the reply direction adds
+// `IP_CT_IS_REPLY` to the state.
 const IP_CT_IS_REPLY: u8 = 3;
 const IPS_CONFIRMED: u32 = 1 << 3;
 
 pub(crate) struct RawEvent {
     pub header: EventHeader,
-    /// The original and reply tuples, if the header says that there is an entry.
+    /// The conntrack entry's original and reply tuples. Valid only with [`EventHeader::HAS_ENTRY`].
     pub entry: [tracer_common::Tuple; 2],
     pub source: EventSource,
     pub time: Time,
     pub skb: SkbId,
-    /// The section, and then the packet.
+    /// The probe's section, followed by the packet.
     rest: Bytes,
 }
 
@@ -116,6 +120,7 @@ pub(crate) fn tuple(raw: tracer_common::Tuple) -> Tuple {
     }
 }
 
+/// A NUL-terminated string from a fixed-size kernel array.
 pub(crate) fn text(text: &[u8]) -> String {
     let bytes = text.split(|&byte| byte == 0).next().unwrap_or_default();
     String::from_utf8_lossy(bytes).into_owned()

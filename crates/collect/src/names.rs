@@ -1,4 +1,5 @@
-//! Kubernetes' names for the ends of each flow.
+//! Emits the Kubernetes objects, such as pods and Services, that own the addresses of each new
+//! flow.
 
 use std::time::Duration;
 
@@ -13,14 +14,16 @@ use tracer_model::{
 
 use crate::collector::{Collector, Stream};
 
-/// New flows share the names of an address for this long. A service's facts can be large.
+/// An address is looked up once in this time, however many flows use it. A Service's facts can be
+/// large.
 const NAMED_FOR: Duration = Duration::from_millis(50);
 
 pub(crate) struct NameCollector {
     cluster: Cluster,
-    /// The addresses that have been named lately, and since when.
+    /// The addresses that have been looked up since `since`.
     named: FxHashSet<Endpoint>,
     since: Time,
+    /// The addresses that the API server has been queried about after a drop.
     fetched: BoundedMap<Endpoint, (), 256>,
 }
 
@@ -44,7 +47,8 @@ impl Collector for NameCollector {
         self.name(observation.context.time, observation.endpoints(), stream);
     }
 
-    /// A watch asks the API server only about what comes to harm, and a drop's finding comes soon.
+    /// In watch mode the API server is queried only about addresses whose traffic fails. The
+    /// finding for a drop follows quickly, so the query starts now.
     fn explain_drop(&mut self, observation: &mut Observation, _: &mut Stream) {
         let Some(entry) = observation.flow_entry() else { return };
         let destination = entry.original.destination();

@@ -1,4 +1,4 @@
-//! One look at the node, with no trace.
+//! Reads the node's network state once and tests the probes, for `viptrace check`.
 
 use anyhow::{Context, Result};
 use tracer_model::{
@@ -17,13 +17,13 @@ use crate::{
     sysctls,
 };
 
-/// Reserved, so that no packet matches while the probes are tried.
+/// A reserved IP protocol number, so that no packet matches while the probes are tested.
 const NO_PROTOCOL: Proto = Proto(255);
 
-/// The node's links, addresses, routes, neighbours and sysctls.
+/// The node's interfaces, addresses, routes, neighbours and sysctls.
 pub fn survey_node() -> Result<Facts> {
     let mut watch = Watch::open().context("cannot open a netlink socket")?;
-    watch.survey().context("cannot read the node's links and routes")?;
+    watch.survey().context("cannot read the node's interfaces and routes")?;
     let mut facts = watch.facts;
     if let Ok(modules) = probe::modules() {
         Scan::new(modules).changes().iter().for_each(|link| facts.apply(link));
@@ -35,7 +35,8 @@ pub fn survey_node() -> Result<Facts> {
     Ok(facts)
 }
 
-/// Attaches every probe and detaches it again. The loopback stands for all links.
+/// Attaches every probe and detaches it again, to find which ones the kernel accepts. The tc
+/// programs are tried on the loopback interface only.
 pub fn try_probes(facts: &Facts) -> Result<Probes> {
     probe::require_privileges()?;
     let filter = Filter {

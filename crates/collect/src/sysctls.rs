@@ -1,4 +1,6 @@
-//! The sysctls that explain what packets do.
+//! Reads the sysctls that affect forwarding, conntrack and socket queues from `/proc/sys`.
+//!
+//! `/proc/sys/net` shows the network namespace of the calling thread.
 
 use std::{fs, io};
 use tracer_model::record::PORT_RANGE;
@@ -27,6 +29,7 @@ const GLOBAL: &[&str] = &[
     PORT_RANGE,
 ];
 
+/// As in `sysctl(8)`, a dot separates the parts of a name, and a slash stands for a literal dot.
 fn try_read(name: &str) -> io::Result<String> {
     let swap = |letter| match letter {
         '.' => '/',
@@ -45,7 +48,7 @@ fn sysctl(name: String) -> Option<Fact> {
     read(&name).map(|value| Fact::Sysctl { name, value })
 }
 
-/// One whose module is not loaded is gone.
+/// A sysctl whose module is not loaded has no file, and yields [`Fact::SysctlGone`].
 pub(crate) fn global_sysctls() -> impl Iterator<Item = Fact> {
     GLOBAL.iter().filter_map(|&name| match try_read(name) {
         Ok(value) => Some(Fact::Sysctl { name: name.to_owned(), value }),
@@ -56,7 +59,7 @@ pub(crate) fn global_sysctls() -> impl Iterator<Item = Fact> {
     })
 }
 
-/// Those that matter inside a pod.
+/// The sysctls that are read in a pod's network namespace.
 pub(crate) fn pod_sysctls() -> impl Iterator<Item = Fact> {
     [PORT_RANGE].into_iter().filter_map(|name| sysctl(name.to_owned()))
 }
@@ -68,7 +71,8 @@ pub(crate) fn link_sysctls(link: &str) -> impl Iterator<Item = Fact> + use<> {
         .filter_map(sysctl)
 }
 
-/// The node's name: `NODE_NAME`, as a pod is told it, or else the host name as the kubelet spells it.
+/// The node's name: `NODE_NAME`, which a pod's manifest sets, or else the host name in lower case,
+/// as the kubelet registers it.
 pub fn host_name() -> String {
     let given = std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty());
     given.or_else(|| read("kernel.hostname").map(|name| name.to_lowercase())).unwrap_or_default()

@@ -1,27 +1,35 @@
-//! Keeps work that is done on demand to a share of the time.
+//! Limits the share of time that is spent on reading kernel state.
+//!
+//! Dumping a ruleset or entering a namespace takes longer on a larger node, so a fixed rate would
+//! not bound the cost. Both types here measure how long the work took, and delay the next run in
+//! proportion.
 
 use std::{
     thread,
     time::{Duration, Instant},
 };
 
-/// How many runs may be made for drops while the pauses after earlier ones have yet to pass.
+/// How many pauses may be outstanding before a run for a drop has to wait too.
 const BURST: usize = 4;
 
-/// Whether work may wait for the pause after its last run.
+/// Whether a run has to wait for the pause that follows the previous one.
 #[derive(Clone, Copy)]
 pub(crate) enum Urgency {
     Routine,
-    /// A drop is about to be explained. State that was read before a change would give it a wrong cause.
+    /// A drop is about to be explained. Stale state could give it a wrong cause, so the run may
+    /// start during a pause.
     Drop,
 }
 
-/// Each run is followed by a pause. Drops may borrow against later pauses, which leaves the share as it is.
+/// Enforces a pause after each run. A run for a drop may start early. Its pause is then queued
+/// behind the outstanding ones, so the long-term share of time stays the same.
 pub(crate) struct Throttle {
+    /// The shortest pause.
     pause: Duration,
     /// The pause is at least this many times as long as the work took.
     factor: u32,
-    /// When the pauses of the latest runs end, oldest first. Each begins no earlier than the one before it ends.
+    /// When the pauses of the latest runs end, oldest first. Each begins no earlier than the one
+    /// before it ends.
     pause_ends: [Option<Instant>; BURST],
 }
 
@@ -42,7 +50,7 @@ impl Throttle {
         Some(result)
     }
 
-    /// `None` if the work was done too recently.
+    /// The start time to pass to [`Self::end`], or `None` if the work was done too recently.
     pub(crate) fn begin(&self) -> Option<Instant> {
         self.begin_at(Urgency::Routine)
     }
@@ -81,19 +89,20 @@ impl Throttle {
     }
 }
 
-/// Allows a burst of work, and after that a share of the time.
+/// A token bucket of time: it allows a burst of work, and then a fixed share of the time.
 #[derive(Default)]
 pub(crate) struct Budget {
-    /// When the work so far will have been paid for.
+    /// When the bucket will be full again.
     paid_until: Option<Instant>,
 }
 
 impl Budget {
-    /// Work may take one part in this many, and run up this much debt.
+    /// In the long run, work may take one part in this many of the time.
     const SHARE: u32 = 10;
+    /// How long an empty bucket takes to fill. A burst can thus do `CREDIT / SHARE` of work.
     const CREDIT: Duration = Duration::from_secs(10);
 
-    /// `None` if the budget is spent.
+    /// The start time to pass to [`Self::end`], or `None` if the bucket is empty.
     pub(crate) fn begin(&self) -> Option<Instant> {
         let now = Instant::now();
         match self.paid_until {
@@ -112,7 +121,7 @@ impl Budget {
 mod tests {
     use super::*;
 
-    /// The milliseconds at which work of 10 ms is run, when it is asked for at each of these.
+    /// The times, in milliseconds, at which 10 ms of work runs when it is requested at these times.
     fn runs(requests: impl IntoIterator<Item = (u64, Urgency)>) -> Vec<u64> {
         let (mut throttle, origin) = (Throttle::new(1, 9), Instant::now());
         let at = |millis| origin + Duration::from_millis(millis);

@@ -1,5 +1,9 @@
-//! The packets that the kernel frees as drops, with its reason and the function that did it, and the functions
-//! that the user chose to see. Both need the kernel's symbols.
+//! Decodes the events of the `kfree_skb` tracepoint, which fires when the kernel drops a packet.
+//!
+//! The tracepoint gives the address of the code that freed the skb and, on newer kernels, an
+//! `enum skb_drop_reason`. The enum's numbers differ between kernels, so their names come from BTF.
+//! Addresses are resolved through `/proc/kallsyms`. Stack traces and the hits of `--probe` are
+//! decoded here too, since they need the same symbols.
 
 mod symbols;
 
@@ -25,21 +29,23 @@ use crate::{
     throttle::Throttle,
 };
 
-/// Each search reads the types of every module.
+/// Limits the searches for unknown drop reasons, since each reads the BTF of every module.
 const MAX_REASON_SEARCHES: usize = 8;
 /// For a function whose address the kernel hides.
 const UNNAMED: &str = "?";
 
 pub(crate) struct DropCollector {
+    /// The name of each drop reason, without `SKB_DROP_REASON_`.
     reasons: HashMap<u32, String>,
-    /// The numbers that have been looked for in the modules.
+    /// The unknown reasons that the modules' BTF has been searched for.
     searched_reasons: HashSet<u32>,
     /// Read at the first drop, since reading takes longer than the rest of start-up.
     symbols: Option<Symbols>,
-    /// The modules that were loaded then.
+    /// The modules that were loaded when `symbols` was read. A change invalidates it.
     modules: Vec<String>,
     module_checks: Throttle,
-    /// Of the drops that are yet to come. Another processor's events can lie between the two.
+    /// A drop's stack trace is a separate event that comes first. Events from other CPUs can lie
+    /// between the two, so stacks wait here for their drops.
     stacks: BoundedMap<SkbId, Vec<String>, 256>,
 }
 
@@ -57,6 +63,8 @@ impl DropCollector {
     }
 
     fn reason(&mut self, number: u32) -> Option<String> {
+        // The bits from `SKB_DROP_REASON_SUBSYS_SHIFT` up name a subsystem, such as Open vSwitch.
+        // Its reasons are in its module's BTF, and the module may have been loaded since start-up.
         let has_subsystem = number >> 16 != 0 && number != ABSENT;
         if has_subsystem
             && !self.reasons.contains_key(&number)
@@ -98,11 +106,13 @@ impl Collector for DropCollector {
 }
 
 impl DropCollector {
-    /// Less the frames of the probe itself.
+    /// The function names of a stack trace, without the frames of the tracepoint and the BPF
+    /// program.
     fn stack(&mut self, section: &StackSection) -> Vec<String> {
         const TRACING_FRAMES: [&str; 3] = ["bpf_trace_run", "__bpf_trace_", "__traceiter_"];
         let addresses = section.frames.iter().take_while(|&&address| address != 0);
-        // A call that never returns may be its function's last instruction.
+        // These are return addresses. If a call is its function's last instruction, the return
+        // address lies in the next function, so the byte before it is looked up.
         let mut names: Vec<_> = addresses
             .map(|address| self.function(address - 1).unwrap_or(UNNAMED.to_owned()))
             .collect();
@@ -118,12 +128,12 @@ impl DropCollector {
             function: self.function(section.location),
             in_pod: event.has(EventHeader::IN_POD),
             table_full: section.table_full != 0,
-            stack: self.stacks.peek(&event.skb).cloned().unwrap_or_default(),
+            stack: self.stacks.remove(&event.skb).unwrap_or_default(),
             ..Dropped::default()
         };
-        self.stacks.remove(&event.skb);
-        // A qdisc's reason is kept where segmentation keeps an offset, and `tbf` does not set it again for
-        // the segments that it cuts. The kernel then passes that offset on as if it were a reason.
+        // A qdisc's drop reason is stored in `skb->cb`, where segmentation keeps an offset. `tbf`
+        // does not reset it in the segments that it makes of a GSO packet, so the kernel reports
+        // that offset as if it were a reason.
         if dropped.freed_in(&["tcf_kfree_skb_list"]) && dropped.engine() != Engine::TrafficControl {
             dropped.reason = Some("QDISC_DROP".to_owned());
         }

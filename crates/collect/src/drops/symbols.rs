@@ -1,4 +1,4 @@
-//! The names of kernel functions.
+//! Resolves kernel addresses to function names, from `/proc/kallsyms`.
 
 use std::{
     fs::File,
@@ -9,7 +9,8 @@ use tracer_model::record::MissingProbe;
 
 use crate::sysctls;
 
-/// Says why, if the kernel hides its addresses from this process. It hides either all or none.
+/// The reason, if `/proc/kallsyms` hides addresses from this process. It shows either all or none
+/// as zero, so one symbol is enough to tell.
 pub(crate) fn why_addresses_are_hidden() -> Option<MissingProbe> {
     let reason = match File::open("/proc/kallsyms") {
         Ok(file) => {
@@ -37,7 +38,7 @@ pub(crate) fn why_addresses_are_hidden() -> Option<MissingProbe> {
 
 #[derive(Default)]
 pub(super) struct Symbols {
-    /// Each function's address, and where its name starts and how long it is.
+    /// Each function's address, and the offset and length of its name in `names`. Sorted.
     functions: Vec<(u64, u32, u16)>,
     names: String,
 }

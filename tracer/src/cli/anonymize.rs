@@ -13,7 +13,7 @@ use tracer_capture::{
     anonymize::{Anonymizer, Key},
 };
 
-use super::{Exit, choice::ChoiceArgs, console, files};
+use super::{choice::ChoiceArgs, console, exit::Exit, files};
 use crate::replay::{self, Message, Source};
 
 /// A file that is longer than this was given as a key by mistake.
@@ -22,7 +22,7 @@ const NO_ROOM: &str = "cannot write a temporary file; set TMPDIR";
 
 #[derive(Debug, clap::Args)]
 #[command(override_usage = "viptrace anonymize [OPTIONS] --output <FILE> <FILE>... [TARGET]...")]
-pub struct Args {
+pub(super) struct Args {
     #[command(flatten)]
     choice: ChoiceArgs,
     /// Where to write the copy, or - for standard output

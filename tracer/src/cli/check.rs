@@ -2,11 +2,11 @@
 
 use std::io::{self, Write};
 
-use super::{Exit, args::Format};
+use super::{args::Format, exit::Exit};
 use tracer_check::Checkup;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     #[command(flatten)]
     kernel: super::args::KernelArgs,
     /// The format of the results

@@ -10,11 +10,11 @@ use anyhow::{Context, Result, bail};
 use jiff::tz::TimeZone;
 use tracer_model::{filter::UsageError, text::printable};
 
-use super::{Exit, args::Format, console};
+use super::{args::Format, console, exit::Exit};
 use crate::folder::{self, Entry};
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     /// The folder that was given to `viptrace watch --dir`
     #[arg(default_value = "/var/lib/viptrace")]
     dir: PathBuf,

@@ -5,7 +5,9 @@ pub mod args;
 #[cfg(live)]
 mod check;
 mod choice;
+mod command;
 pub mod console;
+mod exit;
 mod files;
 mod filter;
 pub mod findings;
@@ -26,20 +28,11 @@ mod watch;
 
 use std::{io, process::ExitCode};
 
-pub use args::Cli;
-use args::Command;
 use clap::{CommandFactory, Parser};
+pub use command::Cli;
+use command::Command;
+pub use exit::{Exit, conclude};
 pub use outlet::Stream;
-use tracer_model::filter::UsageError;
-
-/// How a run ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exit {
-    Finished = 0,
-    Failed = 1,
-    Usage = 2,
-    Finding = 3,
-}
 
 pub fn main() -> ExitCode {
     env_logger::Builder::from_env(
@@ -54,23 +47,6 @@ pub fn main() -> ExitCode {
 pub fn prepare() {
     #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
     resolver::use_built_in_sources();
-}
-
-/// Tells the user of an error, and gives the exit status.
-pub fn conclude(outcome: anyhow::Result<Exit>) -> ExitCode {
-    let exit = outcome.unwrap_or_else(|error| {
-        if error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-        {
-            return Exit::Finished;
-        }
-        for line in format!("error: {error:#}").lines() {
-            console::tell(line);
-        }
-        if error.is::<UsageError>() { Exit::Usage } else { Exit::Failed }
-    });
-    ExitCode::from(exit as u8)
 }
 
 fn run(cli: Cli) -> anyhow::Result<Exit> {

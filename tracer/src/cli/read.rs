@@ -11,17 +11,18 @@ use tracer_capture::TraceId;
 use tracer_model::record::{Record, View};
 
 use super::{
-    Exit,
     args::{OutputArgs, TraceArgs, snaplen},
     choice::{ChoiceArgs, PartArgs},
-    console, files,
+    console,
+    exit::Exit,
+    files,
     outlet::Stream,
 };
 use crate::replay::{self, Listener, Message};
 
 #[derive(Debug, clap::Args)]
 #[command(override_usage = "viptrace read [OPTIONS] <FILE>... [TARGET]...")]
-pub struct Args {
+pub(super) struct Args {
     #[command(flatten)]
     choice: ChoiceArgs,
     /// Show every packet, even if the live trace had --drops or --count

@@ -6,13 +6,13 @@ use anyhow::{Context, Result};
 use tracer_analysis::Options;
 use tracer_output::Report;
 
-use super::{Exit, choice::ChoiceArgs, console, files};
+use super::{choice::ChoiceArgs, console, exit::Exit, files};
 use crate::replay::{self, Message};
 
 #[derive(Debug, clap::Args)]
 #[command(override_usage = "viptrace report [OPTIONS] <FILE>... [TARGET]...")]
 #[command(mut_arg("expression", |arg| arg.short(None)))]
-pub struct Args {
+pub(super) struct Args {
     #[command(flatten)]
     choice: ChoiceArgs,
     /// The report's format [default: html if the output ends in .html, or else markdown]

@@ -11,9 +11,10 @@ use tracer_model::{
 };
 
 use super::{
-    Exit,
     args::{ClusterArgs, FilterArgs, KernelArgs, duration},
-    console, files,
+    console,
+    exit::Exit,
+    files,
 };
 use crate::{
     replay::{self, Listener, Message},
@@ -21,7 +22,7 @@ use crate::{
 };
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     #[command(flatten)]
     filter: FilterArgs,
     /// Show a capture, in place of this node's traffic

@@ -12,7 +12,8 @@ use tracer_model::{
 };
 
 use super::{
-    Exit, args::TraceArgs, console, live_output, recorder::Recorder, status::StatusLine, tcpdump,
+    args::TraceArgs, console, exit::Exit, live_output, recorder::Recorder, status::StatusLine,
+    tcpdump,
 };
 use crate::expression;
 

@@ -16,9 +16,10 @@ use tracer_kube::Events;
 use tracer_model::record::Record;
 
 use super::{
-    Exit,
     args::{ClusterArgs, FilterArgs, Format, KernelArgs, OutputArgs, duration, size},
-    console, live_output,
+    console,
+    exit::Exit,
+    live_output,
     status::StatusLine,
 };
 use crate::{
@@ -28,7 +29,7 @@ use crate::{
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("drops", |arg| arg.hide(true)))]
-pub struct Args {
+pub(super) struct Args {
     #[command(flatten)]
     filter: FilterArgs,
     /// The format of the results

@@ -3,7 +3,10 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::Parser;
-use viptrace::cli::args::{ClusterArgs, Format, TraceArgs, duration};
+use viptrace::cli::{
+    args::{ClusterArgs, TraceArgs, duration},
+    results::Format,
+};
 
 const EXAMPLES: &str = "\
 Examples:

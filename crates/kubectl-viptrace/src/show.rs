@@ -44,7 +44,7 @@ pub(crate) fn run(
     // A tracer cannot end while its records are held up, so they are read on though the output fails.
     let mut output: Box<dyn Output> = match &top {
         Some(top) => Box::new(top.output()),
-        None => live_output::open(&args.output, recorder.as_ref()),
+        None => live_output::open(args.output.style(), recorder.as_ref().map(Recorder::target)),
     };
     let stop_on_finding = args.stop_on_finding;
     let mut watcher = Watcher { recorder, recorded: Ok(()), stop, stop_on_finding, top };

@@ -22,10 +22,11 @@ use tracer_capture::{Reader, TraceId};
 use tracer_model::{filter::UsageError, record::Record};
 use viptrace::{
     cli::{
-        Exit, Stream,
-        args::{CaptureArgs, OutputArgs},
+        Exit,
+        args::CaptureArgs,
         console, findings,
         recorder::Recorder,
+        results::{self, OutputStyle},
     },
     folder::Entry,
     replay::{self, Listener, Message, Source},
@@ -94,15 +95,8 @@ pub(crate) async fn fetch(args: FetchArgs) -> Result<Exit> {
         }
     }
 
-    let shown = OutputArgs {
-        output: args.watches.output,
-        verbose: false,
-        quiet: false,
-        count: None,
-        fail_on_finding: false,
-    };
-    let stream = if recorder.takes_stdout() { Stream::Error } else { Stream::Output };
-    let mut output = console::output(&shown, stream);
+    let style = OutputStyle { format: args.watches.output, verbose: false, quiet: false };
+    let mut output = results::open(style, recorder.target().stream_for_results());
     let replayed = replay::run(sources, Options::default(), output.as_mut(), &mut Saver(recorder))?;
     let plural = if replayed.status.nodes == 1 { "" } else { "s" };
     console::tell(&format!(

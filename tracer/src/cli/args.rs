@@ -2,9 +2,10 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 
 pub use super::filter::FilterArgs;
+use super::results::{Format, OutputStyle};
 
 #[derive(Debug, Args)]
 pub struct TraceArgs {
@@ -86,7 +87,7 @@ impl KernelArgs {
     }
 }
 
-#[derive(Clone, Debug, Args)]
+#[derive(Debug, Args)]
 #[command(next_help_heading = "Output")]
 pub struct OutputArgs {
     /// The format of the results
@@ -106,10 +107,10 @@ pub struct OutputArgs {
     pub fail_on_finding: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
+impl OutputArgs {
+    pub fn style(&self) -> OutputStyle {
+        OutputStyle { format: self.output, verbose: self.verbose, quiet: self.quiet }
+    }
 }
 
 /// As for tcpdump, 0 is as much as can be had.

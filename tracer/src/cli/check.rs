@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::{args::Format, exit::Exit};
+use super::{exit::Exit, results::Format};
 use tracer_check::Checkup;
 
 #[derive(Debug, clap::Args)]

@@ -1,7 +1,7 @@
 //! Standard output and standard error, with a status line that stays below what they write.
 
 use std::{
-    io::{self, BufWriter, IsTerminal, Write},
+    io::{self, IsTerminal, Write},
     sync::{
         Arc, Mutex, OnceLock, PoisonError,
         atomic::{AtomicBool, Ordering},
@@ -10,15 +10,9 @@ use std::{
 };
 
 use signal_hook::consts::TERM_SIGNALS;
-use tracer_analysis::Output;
 use tracer_model::text::printable;
-use tracer_output::{Json, Quiet, Text};
 
-use super::{
-    args::{Format, OutputArgs},
-    files,
-    outlet::{Outlet, Stream},
-};
+use super::outlet::{Outlet, Stream, are_streams_one};
 
 /// The longest that a line for the user is waited for.
 const BRIEFLY: Duration = Duration::from_millis(200);
@@ -48,7 +42,7 @@ fn is_diverted() -> bool {
 pub(super) fn outlet(stream: Stream) -> &'static Outlet {
     let outlets = OUTLETS.get_or_init(|| {
         let output = Outlet::start();
-        let error = if files::are_streams_one() { output.clone() } else { Outlet::start() };
+        let error = if are_streams_one() { output.clone() } else { Outlet::start() };
         [output, error]
     });
     &outlets[stream as usize]
@@ -60,8 +54,7 @@ pub fn failure() -> io::Result<()> {
 }
 
 /// Whether output is waiting, and its reader has taken some within this time.
-#[cfg(live)]
-pub(super) fn is_read(within: Duration) -> bool {
+pub fn is_read(within: Duration) -> bool {
     OUTLETS
         .get()
         .into_iter()
@@ -133,46 +126,4 @@ pub fn is_stdout_closed() -> bool {
     let mut poll = libc::pollfd { fd: libc::STDOUT_FILENO, events: 0, revents: 0 };
     // SAFETY: the pointer is to one live `pollfd`.
     unsafe { libc::poll(&mut poll, 1, 0) == 1 && poll.revents & libc::POLLERR != 0 }
-}
-
-struct AboveStatus<W>(W);
-
-impl<W: Write> Write for AboveStatus<W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        clear_status();
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
-    }
-}
-
-/// A replay's results, in the format asked for.
-pub fn output(args: &OutputArgs, stream: Stream) -> Box<dyn Output> {
-    match stream {
-        Stream::Output => output_to(args, stream, io::stdout()),
-        Stream::Error => output_to(args, stream, io::stderr()),
-    }
-}
-
-/// `out` leads to the stream.
-pub(super) fn output_to(
-    args: &OutputArgs,
-    stream: Stream,
-    out: impl Write + 'static,
-) -> Box<dyn Output> {
-    let choice = match stream {
-        Stream::Output => anstream::AutoStream::choice(&io::stdout()),
-        Stream::Error => anstream::AutoStream::choice(&io::stderr()),
-    };
-    let colour = choice != anstream::ColorChoice::Never;
-    let out = BufWriter::with_capacity(64 << 10, AboveStatus(out));
-    let output: Box<dyn Output> = match args.output {
-        Format::Text => {
-            Box::new(Text::new(out, colour, args.verbose, jiff::tz::TimeZone::system()))
-        }
-        Format::Json => Box::new(Json::new(out)),
-    };
-    if args.quiet { Box::new(Quiet(output)) } else { output }
 }

@@ -56,22 +56,6 @@ pub(super) fn publish(whole: &Path, path: &Path, force: bool) -> Result<()> {
     copied.with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Whether standard output and standard error lead to the same terminal, pipe or file.
-#[cfg(unix)]
-pub(super) fn are_streams_one() -> bool {
-    use std::os::{fd::AsFd, unix::fs::MetadataExt};
-    let [output, error] =
-        [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()].map(
-            |it| it.and_then(|it| File::from(it).metadata()).map(|it| (it.dev(), it.ino())).ok(),
-        );
-    output == error
-}
-
-#[cfg(not(unix))]
-pub(super) fn are_streams_one() -> bool {
-    true
-}
-
 /// The same for every name of one regular file.
 #[cfg(unix)]
 fn identity(path: &Path) -> Option<(u64, u64)> {

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use jiff::tz::TimeZone;
 use tracer_model::{filter::UsageError, text::printable};
 
-use super::{args::Format, console, exit::Exit};
+use super::{console, exit::Exit, results::Format};
 use crate::folder::{self, Entry};
 
 #[derive(Debug, clap::Args)]

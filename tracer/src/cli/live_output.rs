@@ -11,10 +11,9 @@ use tracer_model::{
 };
 
 use super::{
-    args::OutputArgs,
     console,
     outlet::{Outlet, Stream},
-    recorder::Recorder,
+    results::{self, Format, OutputStyle},
 };
 
 /// With no capture, the trace waits for a reader who is this far behind, and the probes count what they lose.
@@ -22,23 +21,34 @@ const WAIT_AT: usize = 256 << 10;
 /// With one, the trace goes on, and the reader gets no steps while this far behind.
 const SHED_AT: usize = 16 << 20;
 
+/// Where a trace writes its capture.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CaptureTarget {
+    File,
+    Stdout,
+}
+
+impl CaptureTarget {
+    pub fn stream_for_results(self) -> Stream {
+        if self == Self::Stdout { Stream::Error } else { Stream::Output }
+    }
+}
+
 /// Lets a caller get on with other things before [`open`]. Finding the time zone walks the whole of its database.
-#[cfg(live)]
-pub(super) fn prepare(args: &OutputArgs) {
+pub fn prepare(format: Format) {
     console::outlet(Stream::Output);
-    if matches!(args.output, super::args::Format::Text) {
+    if format == Format::Text {
         std::thread::spawn(jiff::tz::TimeZone::system);
     }
 }
 
 /// Writing to it never fails. [`console::failure`] tells if the stream has.
-pub fn open(args: &OutputArgs, recorder: Option<&Recorder>) -> Box<dyn Output> {
-    let stream =
-        if recorder.is_some_and(Recorder::takes_stdout) { Stream::Error } else { Stream::Output };
+pub fn open(style: OutputStyle, capture: Option<CaptureTarget>) -> Box<dyn Output> {
+    let stream = capture.map_or(Stream::Output, CaptureTarget::stream_for_results);
     let outlet = console::outlet(stream).clone();
-    let limit = if recorder.is_some() { usize::MAX } else { WAIT_AT };
-    let inner = console::output_to(args, stream, Queued { outlet: outlet.clone(), stream, limit });
-    if recorder.is_some() && !args.quiet {
+    let limit = if capture.is_some() { usize::MAX } else { WAIT_AT };
+    let inner = results::open_with(style, stream, Queued { outlet: outlet.clone(), stream, limit });
+    if capture.is_some() && !style.quiet {
         Box::new(Shedding { inner, outlet, shed: 0 })
     } else {
         inner

@@ -18,6 +18,7 @@ pub mod recorder;
 mod report;
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 mod resolver;
+pub mod results;
 pub mod status;
 mod tcpdump;
 mod top;

@@ -90,7 +90,6 @@ impl Outlet {
     }
 
     /// How long the reader has taken nothing, if there is anything to take.
-    #[cfg(live)]
     pub(super) fn waited(&self) -> Option<Duration> {
         let queue = self.lock();
         (queue.backlog > 0).then(|| queue.waiting_since.elapsed())
@@ -116,4 +115,23 @@ impl Outlet {
         }
         true
     }
+}
+
+/// Whether standard output and standard error lead to the same terminal, pipe or file.
+#[cfg(unix)]
+pub(super) fn are_streams_one() -> bool {
+    use std::{
+        fs::File,
+        os::{fd::AsFd, unix::fs::MetadataExt},
+    };
+    let [output, error] =
+        [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()].map(
+            |it| it.and_then(|it| File::from(it).metadata()).map(|it| (it.dev(), it.ino())).ok(),
+        );
+    output == error
+}
+
+#[cfg(not(unix))]
+pub(super) fn are_streams_one() -> bool {
+    true
 }

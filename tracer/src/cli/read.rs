@@ -17,6 +17,7 @@ use super::{
     exit::Exit,
     files,
     outlet::Stream,
+    results,
 };
 use crate::replay::{self, Listener, Message};
 
@@ -81,7 +82,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     let replayed = replay::run(
         sources,
         options,
-        console::output(&args.output, stream).as_mut(),
+        results::open(args.output.style(), stream).as_mut(),
         &mut Console,
     )?;
     Ok(match replayed {

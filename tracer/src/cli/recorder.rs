@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use tracer_capture::{Rotating, Rotation, TraceId, Writer};
 use tracer_model::{filter::UsageError, record::Record};
 
-use super::args::CaptureArgs;
+use super::{args::CaptureArgs, live_output::CaptureTarget};
 
 pub struct Recorder<'a> {
     path: &'a Path,
@@ -57,7 +57,11 @@ impl<'a> Recorder<'a> {
         Ok(Some(recorder))
     }
 
-    pub fn takes_stdout(&self) -> bool {
+    pub fn target(&self) -> CaptureTarget {
+        if self.takes_stdout() { CaptureTarget::Stdout } else { CaptureTarget::File }
+    }
+
+    fn takes_stdout(&self) -> bool {
         self.path == Path::new("-") || self.path == Path::new("/dev/stdout")
     }
 

@@ -65,7 +65,7 @@ fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
         is_read: Some(console::is_read),
         ..Request::default()
     };
-    live_output::prepare(&args.output);
+    live_output::prepare(args.output.output);
     let mut output = None;
     let mut status = StatusLine::default();
     // When the capture or the output fails, the trace stops, and the other is still brought to its end.
@@ -82,8 +82,9 @@ fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
             }
         }
         if shown.is_ok() {
-            let output =
-                output.get_or_insert_with(|| live_output::open(&args.output, recorder.as_ref()));
+            let output = output.get_or_insert_with(|| {
+                live_output::open(args.output.style(), recorder.as_ref().map(Recorder::target))
+            });
             let is_tick = matches!(record, Record::Tick(_));
             shown = show(&record, &mut driver, &mut status, output.as_mut());
             if is_tick && shown.is_ok() && request.handle.take_summary_request() {

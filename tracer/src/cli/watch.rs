@@ -16,10 +16,11 @@ use tracer_kube::Events;
 use tracer_model::record::Record;
 
 use super::{
-    args::{ClusterArgs, FilterArgs, Format, KernelArgs, OutputArgs, duration, size},
+    args::{ClusterArgs, FilterArgs, KernelArgs, duration, size},
     console,
     exit::Exit,
     live_output,
+    results::{Format, OutputStyle},
     status::StatusLine,
 };
 use crate::{
@@ -99,13 +100,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
 }
 
 fn outlets(args: &Args) -> Result<Outlets> {
-    let shown = OutputArgs {
-        output: args.output,
-        verbose: false,
-        quiet: true,
-        count: None,
-        fail_on_finding: false,
-    };
+    let style = OutputStyle { format: args.output, verbose: false, quiet: true };
     let metrics = args.metrics.map(|address| {
         Metrics::serve(address)
             .with_context(|| format!("cannot listen on {address}; give --metrics another address"))
@@ -117,17 +112,16 @@ fn outlets(args: &Args) -> Result<Outlets> {
             Events::start(kubeconfig.clone(), context.clone(), node, |line| console::tell(&line));
         events.map(Herald::new).context("--events needs the API server")
     });
+    let saver = |dir: &PathBuf| {
+        Folder::open(dir, args.max_size).map(|folder| Evidence::new(folder, console::tell))
+    };
     // SAFETY: ignoring a signal runs no code. A write over `ulimit -f` then fails as on a full disk.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     Ok(Outlets {
-        shown: WallClock::new(live_output::open(&shown, None)),
+        shown: WallClock::new(live_output::open(style, None)),
         metrics: metrics.transpose()?,
         herald: herald.transpose()?,
-        evidence: args
-            .dir
-            .as_ref()
-            .map(|dir| Folder::open(dir, args.max_size).map(Evidence::new))
-            .transpose()?,
+        evidence: args.dir.as_ref().map(saver).transpose()?,
     })
 }
 

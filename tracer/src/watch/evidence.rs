@@ -23,10 +23,7 @@ use tracer_model::{
     time::{ClockOffset, Time},
 };
 
-use crate::{
-    cli::console,
-    folder::{self, Entry, Folder, State},
-};
+use crate::folder::{self, Entry, Folder, State};
 
 const KEPT_RECORDS: usize = 12_000;
 /// So many of a finding's flows go into its capture.
@@ -51,6 +48,8 @@ struct Saved {
 
 pub(crate) struct Evidence {
     folder: Folder,
+    /// Takes a line for the user.
+    notify: fn(&str),
     history: History,
     node: String,
     now: Time,
@@ -65,9 +64,10 @@ pub(crate) struct Evidence {
 }
 
 impl Evidence {
-    pub(crate) fn new(folder: Folder) -> Self {
+    pub(crate) fn new(folder: Folder, notify: fn(&str)) -> Self {
         Self {
             folder,
+            notify,
             history: History::new(KEPT_RECORDS),
             node: String::new(),
             now: Time::default(),
@@ -195,7 +195,7 @@ impl Evidence {
             Ok(true) => {
                 self.saved.entry(finding.id).and_modify(|saved| saved.is_owed = false);
                 if std::mem::take(&mut self.is_failing) {
-                    console::tell("Captures are being saved again.");
+                    (self.notify)("Captures are being saved again.");
                 }
             }
             Ok(false) => {}
@@ -295,7 +295,7 @@ impl Evidence {
 
     fn complain(&mut self, error: &io::Error) {
         if !std::mem::replace(&mut self.is_failing, true) {
-            console::tell(&format!(
+            (self.notify)(&format!(
                 "Cannot save captures: {error}. Findings go on without them; make room, or give --dir another folder."
             ));
         }

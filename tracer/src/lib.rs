@@ -6,7 +6,7 @@
 
 pub mod cli;
 pub mod expression;
-pub mod folder;
+pub mod index;
 pub mod replay;
 pub mod top;
 #[cfg(live)]

@@ -28,7 +28,7 @@ use viptrace::{
         recorder::Recorder,
         results::{self, OutputStyle},
     },
-    folder::Entry,
+    index::Entry,
     replay::{self, Listener, Message, Source},
 };
 

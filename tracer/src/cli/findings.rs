@@ -11,7 +11,7 @@ use jiff::tz::TimeZone;
 use tracer_model::{filter::UsageError, text::printable};
 
 use super::{console, exit::Exit, results::Format};
-use crate::folder::{self, Entry};
+use crate::index::{self, Entry};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
@@ -29,7 +29,7 @@ pub(super) struct Args {
 pub(super) fn run(args: &Args) -> Result<Exit> {
     let dir = args.dir.display();
     if let Some(name) = &args.capture {
-        if !folder::is_capture_name(name) {
+        if !index::is_capture_name(name) {
             bail!(UsageError(format!("{name:?} is not the name of a finding's capture")));
         }
         let mut file = File::open(args.dir.join(name))
@@ -37,7 +37,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
         io::copy(&mut file, &mut io::stdout())?;
         return Ok(Exit::Finished);
     }
-    let entries = folder::read_index(&args.dir).with_context(|| {
+    let entries = index::read_index(&args.dir).with_context(|| {
         format!("cannot read {dir}; as root, name the folder of `viptrace watch --dir`")
     })?;
     list(&entries, args.output, |entry| args.dir.join(&entry.capture).display().to_string())?;

@@ -23,10 +23,7 @@ use super::{
     results::{Format, OutputStyle},
     status::StatusLine,
 };
-use crate::{
-    folder::Folder,
-    watch::{Evidence, Herald, Metrics, Outlets, WallClock, Watch},
-};
+use crate::watch::{Evidence, Folder, Herald, Metrics, Outlets, WallClock, Watch};
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("drops", |arg| arg.hide(true)))]

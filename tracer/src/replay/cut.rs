@@ -21,7 +21,13 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{Listener, Merge, Moment, Next, Replayed};
+use super::{
+    merge::{Merge, Next},
+    moment::Moment,
+    observer::Listener,
+    run::{Replayed, run},
+    source::open,
+};
 
 /// A flow has to meet all of these.
 pub struct Choice {
@@ -84,7 +90,7 @@ pub fn cut(
         lists_harmed_flows: true,
     };
     let mut survey = Survey::default();
-    let replayed = super::run(super::open(paths)?, options, &mut survey, listener)?;
+    let replayed = run(open(paths)?, options, &mut survey, listener)?;
     let mut wanted = choose(choice, survey, &replayed.harmed_flows)?;
     if replayed.status.nodes > 1 {
         wanted.since = wanted.within.as_ref().map(|times| *times.start());
@@ -169,7 +175,7 @@ fn for_each_record(
     paths: &[PathBuf],
     mut each: impl FnMut(TraceId, &Record) -> io::Result<()>,
 ) -> Result<()> {
-    let mut merge = Merge::new(super::open(paths)?);
+    let mut merge = Merge::new(open(paths)?);
     let mut consume = |next: Next<'_>, _: &Merge| match next {
         Next::Record(node, record) => each(TraceId(node.0 as u32), record),
         Next::Message(_) => Ok(()),

@@ -19,12 +19,11 @@ use tracer_model::{
 
 use super::{
     message::Message,
-    source::{Item, Source},
+    source::{Item, MAX_QUEUED, Source},
 };
 
-/// How far it reads ahead: in each trace's time, and in records of them all.
+/// How far the merge reads ahead, in each trace's own time.
 const LOOK_AHEAD: Duration = Duration::from_secs(30);
-pub(super) const MAX_QUEUED: usize = 32_768;
 const SHORT_QUEUE: usize = 4;
 /// How long a record waits for live sources that may yet send an earlier one.
 const PATIENCE: Duration = Duration::from_secs(1);

@@ -9,7 +9,10 @@ use anyhow::{Context, Result};
 use tracer_capture::{Error, Reader, Records, Series, TraceId};
 use tracer_model::record::Record;
 
-use super::{ahead::ahead, merge::MAX_QUEUED};
+use super::ahead::ahead;
+
+/// How far the merge reads ahead, in records of all sources together.
+pub(super) const MAX_QUEUED: usize = 32_768;
 
 /// A record, with its trace if the source can hold several.
 pub(crate) type Item = Result<(Option<TraceId>, Record), Error>;

@@ -23,7 +23,8 @@ use tracer_model::{
     time::{ClockOffset, Time},
 };
 
-use crate::folder::{self, Entry, Folder, State};
+use super::folder::Folder;
+use crate::index::{self, Entry, State};
 
 const KEPT_RECORDS: usize = 12_000;
 /// So many of a finding's flows go into its capture.
@@ -125,7 +126,7 @@ impl Evidence {
             }
             return self.folder.path_of(&self.saved.get(&other)?.name);
         }
-        let name = folder::capture_name(self.date(self.now), finding.id.0);
+        let name = index::capture_name(self.date(self.now), finding.id.0);
         let new = Saved { name, due: None, proves: None, is_owed: true };
         let saved = self.saved.entry(finding.id).or_insert(new);
         saved.due = Some(self.now + COMPLETE_AFTER);

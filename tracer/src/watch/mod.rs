@@ -3,7 +3,9 @@
 //! Nothing that fails here ends the watch, except its own standard output.
 
 mod evidence;
+mod folder;
 mod herald;
+mod lock;
 mod metrics;
 mod series;
 mod server;
@@ -12,6 +14,7 @@ mod wall_clock;
 use std::{io, time::Duration};
 
 pub(crate) use evidence::Evidence;
+pub(crate) use folder::Folder;
 pub(crate) use herald::Herald;
 pub(crate) use metrics::Metrics;
 use tracer_analysis::{Driver, NodeId, OneNode, Options, Output, Summary, TracedPacket};

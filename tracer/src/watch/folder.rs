@@ -11,75 +11,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail};
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result};
 use tracer_model::finding::Callee;
 
-const PREFIX: &str = "finding-";
-const SUFFIX: &str = ".pcapng";
-/// A line of JSON for each capture.
-const INDEX: &str = ".findings";
+use super::lock::{is_at, lock};
+use crate::index::{Entry, INDEX, State, is_capture_name, read_index, unlisted_callee};
+
 /// A file is written under this name, and then renamed.
 const DRAFT: &str = ".draft";
 /// The oldest captures make room for the index's sake too.
 const MAX_FILES: usize = 1000;
-
-/// A finding, as `viptrace findings` lists it. `docs/json.md` has the fields.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
-    pub node: String,
-    pub id: u64,
-    pub code: String,
-    pub severity: String,
-    pub state: State,
-    pub message: String,
-    /// The addresses that its flows called and were sent to.
-    pub addresses: Vec<String>,
-    pub flows: u64,
-    pub first_seen: jiff::Timestamp,
-    pub last_seen: jiff::Timestamp,
-    /// The file's name.
-    pub capture: String,
-    #[serde(default = "unlisted_callee")]
-    pub callee: Callee,
-}
-
-/// A capture of which the index does not say may well be a service's.
-fn unlisted_callee() -> Callee {
-    Callee::Service
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case")]
-pub enum State {
-    Open,
-    Resolved,
-    /// It is no longer followed, and was not seen to be resolved.
-    Ended,
-}
-
-/// Names sort by the time at which their findings were first saved.
-pub fn capture_name(time: jiff::Timestamp, id: u64) -> String {
-    format!("{PREFIX}{}-{id:04}{SUFFIX}", time.strftime("%Y%m%dT%H%M%SZ"))
-}
-
-pub fn is_capture_name(name: &str) -> bool {
-    let middle = name.strip_prefix(PREFIX).and_then(|rest| rest.strip_suffix(SUFFIX));
-    matches!(middle, Some(it) if it.len() > 16 && it.bytes().all(|it| it.is_ascii_digit() || b"TZ-".contains(&it)))
-}
-
-/// The entries whose captures are still there, oldest first.
-pub fn read_index(folder: &Path) -> io::Result<Vec<Entry>> {
-    let text = match fs::read_to_string(folder.join(INDEX)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound && folder.is_dir() => String::new(),
-        text => text?,
-    };
-    let entries = text.lines().filter_map(|line| serde_json::from_str::<Entry>(line).ok());
-    Ok(entries
-        .filter(|it| is_capture_name(&it.capture) && folder.join(&it.capture).is_file())
-        .collect())
-}
 
 #[derive(Clone, Copy)]
 struct Capture {
@@ -89,7 +30,7 @@ struct Capture {
     sequence: u64,
 }
 
-pub struct Folder {
+pub(crate) struct Folder {
     path: PathBuf,
     max_size: u64,
     /// Both are by the capture's name.
@@ -103,38 +44,8 @@ pub struct Folder {
     lock: File,
 }
 
-/// Makes the directory and its parents if need be.
-fn lock(path: &Path) -> Result<File> {
-    let shown = path.display();
-    let mut builder = fs::DirBuilder::new();
-    #[cfg(unix)]
-    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-    let opened = builder.recursive(true).create(path).and_then(|()| File::open(path));
-    let lock =
-        opened.with_context(|| format!("cannot use the folder {shown}; give --dir another"))?;
-    if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
-        bail!("another watch is using {shown}; stop that one, or give --dir another folder");
-    }
-    Ok(lock)
-}
-
-/// An inode's number is not given out again while the file is open.
-#[cfg(unix)]
-fn is_at(file: &File, path: &Path) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    match (file.metadata(), fs::metadata(path)) {
-        (Ok(own), Ok(found)) => (own.dev(), own.ino()) == (found.dev(), found.ino()),
-        _ => false,
-    }
-}
-
-#[cfg(not(unix))]
-fn is_at(_: &File, path: &Path) -> bool {
-    path.is_dir()
-}
-
 impl Folder {
-    pub fn open(path: &Path, max_size: u64) -> Result<Self> {
+    pub(crate) fn open(path: &Path, max_size: u64) -> Result<Self> {
         let shown = path.display();
         let mut folder = Self {
             lock: lock(path)?,
@@ -195,21 +106,21 @@ impl Folder {
     }
 
     /// Whether the folder has been restored since the last call.
-    pub fn take_loss(&mut self) -> bool {
+    pub(super) fn take_loss(&mut self) -> bool {
         std::mem::take(&mut self.has_lost_files)
     }
 
-    pub fn size(&self) -> u64 {
+    pub(super) fn size(&self) -> u64 {
         self.captures.values().map(|it| it.size).sum::<u64>() + self.index_size.unwrap_or(0)
     }
 
     /// `None` if the capture has had to make room, or was never saved.
-    pub fn path_of(&self, name: &str) -> Option<PathBuf> {
+    pub(super) fn path_of(&self, name: &str) -> Option<PathBuf> {
         Some(self.path.join(name)).filter(|_| self.captures.contains_key(name))
     }
 
     /// Adds a capture, or replaces the one of the same name. False if those that it may not push out leave no room.
-    pub fn save(&mut self, name: &str, capture: &[u8], callee: Callee) -> io::Result<bool> {
+    pub(super) fn save(&mut self, name: &str, capture: &[u8], callee: Callee) -> io::Result<bool> {
         let size = capture.len() as u64;
         if size > self.max_size / 2 {
             let advice =
@@ -227,7 +138,7 @@ impl Folder {
         Ok(true)
     }
 
-    pub fn remove(&mut self, name: &str) -> io::Result<()> {
+    pub(super) fn remove(&mut self, name: &str) -> io::Result<()> {
         match fs::remove_file(self.path.join(name)) {
             // The user may have taken it away.
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
@@ -237,7 +148,7 @@ impl Folder {
         Ok(())
     }
 
-    pub fn note(&mut self, entry: Entry) {
+    pub(super) fn note(&mut self, entry: Entry) {
         if let Some(capture) = self.captures.get_mut(&entry.capture)
             && self.entries.get(&entry.capture) != Some(&entry)
         {
@@ -248,19 +159,19 @@ impl Folder {
     }
 
     /// Marks an open finding as ended.
-    pub fn end(&mut self, name: &str) {
+    pub(super) fn end(&mut self, name: &str) {
         if let Some(entry) = self.entries.get_mut(name).filter(|it| it.state == State::Open) {
             entry.state = State::Ended;
             self.is_index_stale = true;
         }
     }
 
-    pub fn end_all(&mut self) {
+    pub(super) fn end_all(&mut self) {
         Vec::from_iter(self.entries.keys().cloned()).iter().for_each(|name| self.end(name));
     }
 
     /// Does nothing unless it has changed.
-    pub fn write_index(&mut self) -> io::Result<()> {
+    pub(super) fn write_index(&mut self) -> io::Result<()> {
         self.restore()?;
         if !self.is_index_stale {
             return Ok(());
@@ -330,6 +241,7 @@ impl Folder {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::index::capture_name;
 
     fn name(id: u64) -> String {
         capture_name(jiff::Timestamp::from_second(id as i64).unwrap(), id)

@@ -1,0 +1,68 @@
+//! The layout of a watch's folder: the names of its captures, and the index that describes them.
+
+use std::{fs, io, path::Path};
+
+use serde::{Deserialize, Serialize};
+use tracer_model::finding::Callee;
+
+const PREFIX: &str = "finding-";
+const SUFFIX: &str = ".pcapng";
+/// A line of JSON for each capture.
+pub(crate) const INDEX: &str = ".findings";
+
+/// A finding, as `viptrace findings` lists it. `docs/json.md` has the fields.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub node: String,
+    pub id: u64,
+    pub code: String,
+    pub severity: String,
+    pub state: State,
+    pub message: String,
+    /// The addresses that its flows called and were sent to.
+    pub addresses: Vec<String>,
+    pub flows: u64,
+    pub first_seen: jiff::Timestamp,
+    pub last_seen: jiff::Timestamp,
+    /// The file's name.
+    pub capture: String,
+    #[serde(default = "unlisted_callee")]
+    pub callee: Callee,
+}
+
+/// A capture of which the index does not say may well be a service's.
+pub(crate) fn unlisted_callee() -> Callee {
+    Callee::Service
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum State {
+    Open,
+    Resolved,
+    /// It is no longer followed, and was not seen to be resolved.
+    Ended,
+}
+
+/// Names sort by the time at which their findings were first saved.
+pub fn capture_name(time: jiff::Timestamp, id: u64) -> String {
+    format!("{PREFIX}{}-{id:04}{SUFFIX}", time.strftime("%Y%m%dT%H%M%SZ"))
+}
+
+pub fn is_capture_name(name: &str) -> bool {
+    let middle = name.strip_prefix(PREFIX).and_then(|rest| rest.strip_suffix(SUFFIX));
+    matches!(middle, Some(it) if it.len() > 16 && it.bytes().all(|it| it.is_ascii_digit() || b"TZ-".contains(&it)))
+}
+
+/// The entries whose captures are still there, oldest first.
+pub fn read_index(folder: &Path) -> io::Result<Vec<Entry>> {
+    let text = match fs::read_to_string(folder.join(INDEX)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound && folder.is_dir() => String::new(),
+        text => text?,
+    };
+    let entries = text.lines().filter_map(|line| serde_json::from_str::<Entry>(line).ok());
+    Ok(entries
+        .filter(|it| is_capture_name(&it.capture) && folder.join(&it.capture).is_file())
+        .collect())
+}

@@ -1,0 +1,35 @@
+//! How a caller follows a replay, and stops it.
+
+use std::{io, ops::ControlFlow};
+
+use tracer_analysis::Status;
+use tracer_capture::TraceId;
+use tracer_model::record::Record;
+
+use super::message::Message;
+
+/// Hears of what is no result. A closure that takes the messages will do.
+pub trait Listener {
+    fn message(&mut self, message: Message);
+
+    /// Each record as it came.
+    fn record(&mut self, _node: TraceId, _record: &Record) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Asked after each tick.
+    fn wants_summary(&mut self) -> bool {
+        false
+    }
+
+    /// Called after each tick. A break ends the trace without reading on.
+    fn status(&mut self, status: Status) -> ControlFlow<()> {
+        if status.is_satisfied { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+}
+
+impl<F: FnMut(Message)> Listener for F {
+    fn message(&mut self, message: Message) {
+        self(message);
+    }
+}

@@ -7,7 +7,6 @@
 pub mod cli;
 pub mod expression;
 pub mod index;
-pub mod replay;
 pub mod top;
 #[cfg(live)]
 mod watch;

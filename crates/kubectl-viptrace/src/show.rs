@@ -13,9 +13,9 @@ use tracer_model::{
     filter::Filter,
     record::{MissingProbe, Record, View},
 };
+use tracer_replay::{Listener, Message};
 use viptrace::{
     cli::{Exit, console, live_output, recorder::Recorder, status},
-    replay::{self, Listener, Message},
     top::{self, Top},
 };
 
@@ -50,7 +50,7 @@ pub(crate) fn run(
     let mut watcher = Watcher { recorder, recorded: Ok(()), stop, stop_on_finding, top };
     // The nodes have done the filtering.
     let options = Options { view, ..Options::default() };
-    let replayed = replay::run(sources.collect(), options, output.as_mut(), &mut watcher);
+    let replayed = tracer_replay::run(sources.collect(), options, output.as_mut(), &mut watcher);
     console::clear_status();
     if let (Some(top), Ok(_)) = (&mut watcher.top, &replayed) {
         top.wait()?;
@@ -69,7 +69,7 @@ fn completed(
     subject: String,
     view: View,
     absent: Vec<MissingProbe>,
-) -> replay::Source {
+) -> tracer_replay::Source {
     let Source { node, capture, mut feed } = source;
     let records =
         Reader::new(capture).filter(|item| !matches!(item, Err(tracer_capture::Error::Empty)));
@@ -82,7 +82,7 @@ fn completed(
         let facts = item.as_ref().map(|record| feed.before(record)).unwrap_or_default();
         facts.into_iter().map(Ok).chain([item])
     });
-    replay::Source::live(node, records)
+    tracer_replay::Source::live(node, records)
 }
 
 struct Watcher<'a> {

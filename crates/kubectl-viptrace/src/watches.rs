@@ -20,6 +20,7 @@ use tokio::{io::AsyncReadExt, time::timeout};
 use tracer_analysis::Options;
 use tracer_capture::{Reader, TraceId};
 use tracer_model::{filter::UsageError, record::Record};
+use tracer_replay::{Listener, Message, Source};
 use viptrace::{
     cli::{
         Exit,
@@ -29,7 +30,6 @@ use viptrace::{
         results::{self, OutputStyle},
     },
     index::Entry,
-    replay::{self, Listener, Message, Source},
 };
 
 use crate::{
@@ -97,7 +97,8 @@ pub(crate) async fn fetch(args: FetchArgs) -> Result<Exit> {
 
     let style = OutputStyle { format: args.watches.output, verbose: false, quiet: false };
     let mut output = results::open(style, recorder.target().stream_for_results());
-    let replayed = replay::run(sources, Options::default(), output.as_mut(), &mut Saver(recorder))?;
+    let replayed =
+        tracer_replay::run(sources, Options::default(), output.as_mut(), &mut Saver(recorder))?;
     let plural = if replayed.status.nodes == 1 { "" } else { "s" };
     console::tell(&format!(
         "Saved {}, from {} node{plural}.",

@@ -6,13 +6,13 @@ use std::io::Cursor;
 use tracer_analysis::Options;
 use tracer_capture::Reader;
 use tracer_model::text::printable;
+use tracer_replay::{Source};
 use tracer_output::Text;
-use viptrace::replay::{self, Source};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let source = Source::file("input", Reader::new(Cursor::new(bytes.to_vec())));
     let mut screen = Vec::new();
     let mut out = Text::new(&mut screen, false, true, jiff::tz::TimeZone::UTC);
-    replay::run(vec![source], Options::default(), &mut out, &mut |_| ()).expect("memory has room");
+    tracer_replay::run(vec![source], Options::default(), &mut out, &mut |_| ()).expect("memory has room");
     assert!(String::from_utf8_lossy(&screen).lines().all(|line| printable(line) == line));
 });

@@ -12,9 +12,9 @@ use tracer_capture::{
     self, Writer,
     anonymize::{Anonymizer, Key},
 };
+use tracer_replay::{Message, Source};
 
 use super::{choice::ChoiceArgs, console, exit::Exit, files};
-use crate::replay::{self, Message, Source};
 
 /// A file that is longer than this was given as a key by mistake.
 const MAX_SECRET: u64 = 4096;
@@ -44,7 +44,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     if args.choice.narrows(&inputs) {
         inputs = args.choice.cut(inputs, None)?;
     }
-    let sources = replay::open(&inputs.paths)?;
+    let sources = tracer_replay::open(&inputs.paths)?;
     let anonymizer = Anonymizer::new(key(args.key.as_deref())?);
     // By now the key's file exists, and can be told from the output.
     files::check_output(&args.output, args.key.as_slice(), args.force)?;

@@ -9,9 +9,9 @@ use std::{
 use anyhow::{Context, Result};
 use tempfile::{NamedTempFile, TempDir};
 use tracer_model::{cluster::Target, filter::Filter, finding::FlowId};
+use tracer_replay::{Choice, Message, Moment};
 
 use super::{args::FilterArgs, console, files, tcpdump};
-use crate::replay::{self, Choice, Message, Moment};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct ChoiceArgs {
@@ -116,11 +116,12 @@ impl ChoiceArgs {
         };
         let excerpt = NamedTempFile::new().context("cannot make a temporary file; set TMPDIR")?;
         // The notices come again when the excerpt is read.
-        let replayed = replay::cut(&paths, &choice, excerpt.as_file(), &mut |message: Message| {
-            if !matches!(message, Message::Notice(_)) {
-                console::tell(&message.to_string());
-            }
-        })?;
+        let replayed =
+            tracer_replay::cut(&paths, &choice, excerpt.as_file(), &mut |message: Message| {
+                if !matches!(message, Message::Notice(_)) {
+                    console::tell(&message.to_string());
+                }
+            })?;
         Ok(Inputs {
             paths: vec![excerpt.path().to_owned()],
             filter: view,

@@ -9,6 +9,7 @@ use anyhow::Result;
 use tracer_analysis::Options;
 use tracer_capture::TraceId;
 use tracer_model::record::{Record, View};
+use tracer_replay::{Listener, Message};
 
 use super::{
     args::{OutputArgs, TraceArgs, snaplen},
@@ -19,7 +20,6 @@ use super::{
     outlet::Stream,
     results,
 };
-use crate::replay::{self, Listener, Message};
 
 #[derive(Debug, clap::Args)]
 #[command(override_usage = "viptrace read [OPTIONS] <FILE>... [TARGET]...")]
@@ -69,7 +69,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     } else if args.choice.needs_cut() {
         inputs = args.choice.cut(inputs, None)?;
     }
-    let sources = replay::open(&inputs.paths)?;
+    let sources = tracer_replay::open(&inputs.paths)?;
     let view = View { only_drops: inputs.filter.drops, limit: args.output.count };
     let options = Options {
         filter: inputs.filter.clone(),
@@ -79,7 +79,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     };
     let stream =
         if args.write.as_deref() == Some(Path::new("-")) { Stream::Error } else { Stream::Output };
-    let replayed = replay::run(
+    let replayed = tracer_replay::run(
         sources,
         options,
         results::open(args.output.style(), stream).as_mut(),

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use tracer_analysis::Options;
 use tracer_output::Report;
+use tracer_replay::Message;
 
 use super::{choice::ChoiceArgs, console, exit::Exit, files};
-use crate::replay::{self, Message};
 
 #[derive(Debug, clap::Args)]
 #[command(override_usage = "viptrace report [OPTIONS] <FILE>... [TARGET]...")]
@@ -50,10 +50,10 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     if args.choice.narrows(&inputs) {
         inputs = args.choice.cut(inputs, None)?;
     }
-    let sources = replay::open(&inputs.paths)?;
+    let sources = tracer_replay::open(&inputs.paths)?;
     let (mut report, mut notices) = (Report::default(), Vec::new());
     let options = Options { as_recorded: true, ..Options::default() };
-    let replayed = replay::run(sources, options, &mut report, &mut |message: Message| {
+    let replayed = tracer_replay::run(sources, options, &mut report, &mut |message: Message| {
         let line = message.to_string();
         console::tell(&line);
         notices.push(line);

@@ -9,6 +9,7 @@ use tracer_model::{
     filter::Filter,
     record::{Record, View},
 };
+use tracer_replay::{Listener, Message};
 
 use super::{
     args::{ClusterArgs, FilterArgs, KernelArgs, duration},
@@ -16,10 +17,7 @@ use super::{
     exit::Exit,
     files,
 };
-use crate::{
-    replay::{self, Listener, Message},
-    top::{Source, Top},
-};
+use crate::top::{Source, Top};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
@@ -58,9 +56,9 @@ fn view(filter: &Filter) -> View {
 
 fn read(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
     files::check_inputs(&args.read)?;
-    let sources = replay::open(&args.read)?;
+    let sources = tracer_replay::open(&args.read)?;
     let options = Options { view: view(&filter), filter, ..Options::default() };
-    let replayed = replay::run(sources, options, &mut top.output(), &mut Viewer(top))?;
+    let replayed = tracer_replay::run(sources, options, &mut top.output(), &mut Viewer(top))?;
     Ok(if replayed.failed > 0 { Exit::Failed } else { Exit::Finished })
 }
 

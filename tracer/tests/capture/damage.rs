@@ -7,7 +7,7 @@ use tracer_analysis::Options;
 use tracer_capture::Reader;
 use tracer_model::text::printable;
 use tracer_output::Text;
-use viptrace::replay::{self, Source};
+use tracer_replay::Source;
 
 use crate::{blocks, seeded, unpacked};
 
@@ -18,7 +18,7 @@ fn check(damaged: Vec<u8>) -> Result<(), TestCaseError> {
         [damaged, FILES[1].clone()].map(|bytes| Source::file("x", Reader::new(Cursor::new(bytes))));
     let mut screen = Vec::new();
     let mut out = Text::new(&mut screen, false, true, jiff::tz::TimeZone::UTC);
-    let replayed = replay::run(sources.into(), Options::default(), &mut out, &mut |_| ());
+    let replayed = tracer_replay::run(sources.into(), Options::default(), &mut out, &mut |_| ());
     prop_assert!(
         replayed.is_ok_and(|replayed| replayed.status.nodes > 0),
         "the other file's trace was lost"

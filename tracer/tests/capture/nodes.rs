@@ -11,7 +11,7 @@ use tracer_model::{
     time::Time,
 };
 use tracer_output::Json;
-use viptrace::replay::{self, Source};
+use tracer_replay::Source;
 
 use crate::{Run, blocks, encode, read, records, unpacked, word};
 
@@ -207,11 +207,11 @@ fn a_live_source_that_fails_or_stalls_leaves_the_others_be() {
         Source::live("four", records("far").into_iter().map(Ok)),
     ];
     let (mut out, mut notices) = (Out(Vec::new(), Some(stall)), Vec::new());
-    let replayed = replay::run(
+    let replayed = tracer_replay::run(
         sources,
         Options::default(),
         &mut Json::new(&mut out),
-        &mut |message: replay::Message| notices.push(message.to_string()),
+        &mut |message: tracer_replay::Message| notices.push(message.to_string()),
     );
     assert!(replayed.is_ok_and(|replayed| (
         replayed.status.nodes,
@@ -239,6 +239,7 @@ fn a_count_ends_a_lone_live_source_that_has_the_same_count() {
     records.pop_if(|record| matches!(record, Record::End(_))).unwrap();
     let source = Source::live("near", records.into_iter().map(Ok).chain(never));
     let options = Options { view, ..Options::default() };
-    let replayed = replay::run(vec![source], options, &mut Json::new(io::sink()), &mut |_| ());
+    let replayed =
+        tracer_replay::run(vec![source], options, &mut Json::new(io::sink()), &mut |_| ());
     assert_eq!(replayed.unwrap().failed, 0);
 }

@@ -7,7 +7,6 @@ use libtest_mimic::Trial;
 use ratatui::{Terminal, backend::TestBackend};
 use tracer_analysis::Options;
 use tracer_output::top::{Board, Gatherer, Key, Screen};
-use viptrace::replay;
 
 const RECORDINGS: [&str; 3] = [
     "same_node_reply@host",
@@ -42,8 +41,8 @@ pub(crate) fn trials() -> Vec<Trial> {
 fn board(name: &str) -> Board {
     let board = Arc::new(Mutex::new(Board::new(TimeZone::UTC)));
     let sources =
-        replay::open(&[super::data().join(format!("{name}.pcapng.gz"))]).expect("it opens");
-    replay::run(sources, Options::default(), &mut Gatherer::new(board.clone()), &mut |_| {})
+        tracer_replay::open(&[super::data().join(format!("{name}.pcapng.gz"))]).expect("it opens");
+    tracer_replay::run(sources, Options::default(), &mut Gatherer::new(board.clone()), &mut |_| {})
         .expect("it replays");
     board.lock().expect("nothing has panicked").clone()
 }

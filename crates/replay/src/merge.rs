@@ -17,7 +17,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{
+use crate::{
     message::Message,
     source::{Item, MAX_QUEUED, Source},
 };
@@ -28,12 +28,12 @@ const SHORT_QUEUE: usize = 4;
 /// How long a record waits for live sources that may yet send an earlier one.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-pub(super) enum Next<'a> {
+pub(crate) enum Next<'a> {
     Record(NodeId, &'a Record),
     Message(Message),
 }
 
-pub(super) struct Merge {
+pub(crate) struct Merge {
     feeds: Vec<Feed>,
     lanes: Vec<Lane>,
     /// From the live sources' threads: a feed's index, and `None` at its end.
@@ -88,7 +88,7 @@ impl Timeline for Merge {
 }
 
 impl Merge {
-    pub(super) fn new(sources: Vec<Source>) -> Self {
+    pub(crate) fn new(sources: Vec<Source>) -> Self {
         let (sender, receiver) = mpsc::sync_channel(1024);
         let arrivals = sources.iter().any(|source| source.is_live).then_some(receiver);
         let feeds = sources.into_iter().enumerate().map(
@@ -115,7 +115,7 @@ impl Merge {
     }
 
     /// `None` at the end. A record is only lent, since it is large and each move of it costs.
-    pub(super) fn with_next<T>(&mut self, consume: impl FnOnce(Next<'_>, &Self) -> T) -> Option<T> {
+    pub(crate) fn with_next<T>(&mut self, consume: impl FnOnce(Next<'_>, &Self) -> T) -> Option<T> {
         if let Some(records) = self.lone_file() {
             let item = records.next();
             match &item {

@@ -9,22 +9,22 @@ use anyhow::{Context, Result};
 use tracer_capture::{Error, Reader, Records, Series, TraceId};
 use tracer_model::record::Record;
 
-use super::ahead::ahead;
+use crate::ahead::ahead;
 
 /// How far the merge reads ahead, in records of all sources together.
-pub(super) const MAX_QUEUED: usize = 32_768;
+pub(crate) const MAX_QUEUED: usize = 32_768;
 
 /// A record, with its trace if the source can hold several.
 pub(crate) type Item = Result<(Option<TraceId>, Record), Error>;
 
 pub struct Source {
     /// For messages.
-    pub(crate) name: String,
-    pub(crate) records: Box<dyn Iterator<Item = Item> + Send>,
+    pub name: String,
+    pub records: Box<dyn Iterator<Item = Item> + Send>,
     /// It may keep its reader waiting.
-    pub(super) is_live: bool,
+    pub(crate) is_live: bool,
     /// Reading ahead would find no second trace in it, nor is there another source.
-    pub(super) is_lone: bool,
+    pub(crate) is_lone: bool,
 }
 
 impl Source {

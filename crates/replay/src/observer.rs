@@ -6,7 +6,7 @@ use tracer_analysis::Status;
 use tracer_capture::TraceId;
 use tracer_model::record::Record;
 
-use super::message::Message;
+use crate::message::Message;
 
 /// Hears of what is no result. A closure that takes the messages will do.
 pub trait Listener {

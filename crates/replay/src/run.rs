@@ -7,7 +7,7 @@ use tracer_analysis::{Driver, Options, Output, SelectionError, Status};
 use tracer_capture::TraceId;
 use tracer_model::{filter::UsageError, finding::FlowId, record::Record};
 
-use super::{
+use crate::{
     merge::{Merge, Next},
     message::Message,
     observer::Listener,

@@ -21,7 +21,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{
+use crate::{
     merge::{Merge, Next},
     moment::Moment,
     observer::Listener,

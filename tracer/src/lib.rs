@@ -7,6 +7,5 @@
 pub mod cli;
 pub mod expression;
 pub mod index;
-pub mod top;
 #[cfg(live)]
 mod watch;

@@ -3,10 +3,8 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::Parser;
-use viptrace::cli::{
-    args::{ClusterArgs, TraceArgs, duration},
-    results::Format,
-};
+use tracer_terminal::results::Format;
+use viptrace::cli::args::{ClusterArgs, TraceArgs, duration};
 
 const EXAMPLES: &str = "\
 Examples:

@@ -3,7 +3,7 @@
 use std::{cell::RefCell, collections::BTreeMap};
 
 use tracer_model::record::{MissingProbe, Site};
-use viptrace::cli::console;
+use tracer_terminal::console;
 
 /// Each node's reason.
 #[derive(Default)]

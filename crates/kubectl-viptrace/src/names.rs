@@ -13,7 +13,8 @@ use tracer_model::{
     record::{Fact, Observation, Record},
     time::Time,
 };
-use viptrace::cli::{args::ClusterArgs, console};
+use tracer_terminal::console;
+use viptrace::cli::args::ClusterArgs;
 
 /// How many addresses a node's feed remembers having asked about.
 const REMEMBERED: usize = 1 << 16;

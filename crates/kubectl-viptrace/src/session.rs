@@ -13,10 +13,8 @@ use kube::{Api, Client, ResourceExt, api::PostParams};
 use tokio::time::sleep;
 use tokio_util::io::SyncIoBridge;
 use tracer_model::filter::{Filter, UsageError};
-use viptrace::{
-    cli::{Exit, console, recorder::Recorder},
-    top::Top,
-};
+use tracer_terminal::{console, top::Top};
+use viptrace::cli::{Exit, recorder::Recorder};
 
 use crate::{
     access::{self, ask},

@@ -14,10 +14,11 @@ use tracer_model::{
     record::{MissingProbe, Record, View},
 };
 use tracer_replay::{Listener, Message};
-use viptrace::{
-    cli::{Exit, console, live_output, recorder::Recorder, status},
+use tracer_terminal::{
+    console, live_output, status,
     top::{self, Top},
 };
+use viptrace::cli::{Exit, recorder::Recorder};
 
 use crate::{args::Args, names::Feed, stop::Stop};
 

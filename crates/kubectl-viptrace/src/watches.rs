@@ -21,14 +21,12 @@ use tracer_analysis::Options;
 use tracer_capture::{Reader, TraceId};
 use tracer_model::{filter::UsageError, record::Record};
 use tracer_replay::{Listener, Message, Source};
+use tracer_terminal::{
+    console,
+    results::{self, OutputStyle},
+};
 use viptrace::{
-    cli::{
-        Exit,
-        args::CaptureArgs,
-        console, findings,
-        recorder::Recorder,
-        results::{self, OutputStyle},
-    },
+    cli::{Exit, args::CaptureArgs, findings, recorder::Recorder},
     index::Entry,
 };
 

@@ -13,8 +13,9 @@ use tracer_capture::{
     anonymize::{Anonymizer, Key},
 };
 use tracer_replay::{Message, Source};
+use tracer_terminal::console;
 
-use super::{choice::ChoiceArgs, console, exit::Exit, files};
+use super::{choice::ChoiceArgs, exit::Exit, files};
 
 /// A file that is longer than this was given as a key by mistake.
 const MAX_SECRET: u64 = 4096;

@@ -3,9 +3,9 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
+use tracer_terminal::results::{Format, OutputStyle};
 
 pub use super::filter::FilterArgs;
-use super::results::{Format, OutputStyle};
 
 #[derive(Debug, Args)]
 pub struct TraceArgs {

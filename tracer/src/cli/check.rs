@@ -2,8 +2,9 @@
 
 use std::io::{self, Write};
 
-use super::{exit::Exit, results::Format};
+use super::exit::Exit;
 use tracer_check::Checkup;
+use tracer_terminal::results::Format;
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {

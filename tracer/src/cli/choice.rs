@@ -10,8 +10,9 @@ use anyhow::{Context, Result};
 use tempfile::{NamedTempFile, TempDir};
 use tracer_model::{cluster::Target, filter::Filter, finding::FlowId};
 use tracer_replay::{Choice, Message, Moment};
+use tracer_terminal::console;
 
-use super::{args::FilterArgs, console, files, tcpdump};
+use super::{args::FilterArgs, files, tcpdump};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct ChoiceArgs {

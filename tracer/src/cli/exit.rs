@@ -3,8 +3,7 @@
 use std::{io, process::ExitCode};
 
 use tracer_model::filter::UsageError;
-
-use super::console;
+use tracer_terminal::console;
 
 /// How a run ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,8 +6,9 @@ use tracer_model::{
     filter::{Filter, Host, Lists, UsageError},
     net::Proto,
 };
+use tracer_terminal::console;
 
-use super::{console, tcpdump::Words};
+use super::tcpdump::Words;
 use crate::expression;
 
 #[derive(Clone, Debug, Args)]

@@ -9,8 +9,9 @@ use std::{
 use anyhow::{Context, Result, bail};
 use jiff::tz::TimeZone;
 use tracer_model::{filter::UsageError, text::printable};
+use tracer_terminal::{console, results::Format};
 
-use super::{console, exit::Exit, results::Format};
+use super::exit::Exit;
 use crate::index::{self, Entry};
 
 #[derive(Debug, clap::Args)]

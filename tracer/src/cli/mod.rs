@@ -6,20 +6,15 @@ pub mod args;
 mod check;
 mod choice;
 mod command;
-pub mod console;
 mod exit;
 mod files;
 mod filter;
 pub mod findings;
-pub mod live_output;
-mod outlet;
 mod read;
 pub mod recorder;
 mod report;
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 mod resolver;
-pub mod results;
-pub mod status;
 mod tcpdump;
 mod top;
 #[cfg(live)]
@@ -33,7 +28,6 @@ use clap::{CommandFactory, Parser};
 pub use command::Cli;
 use command::Command;
 pub use exit::{Exit, conclude};
-pub use outlet::Stream;
 
 pub fn main() -> ExitCode {
     env_logger::Builder::from_env(

@@ -10,15 +10,13 @@ use tracer_analysis::Options;
 use tracer_capture::TraceId;
 use tracer_model::record::{Record, View};
 use tracer_replay::{Listener, Message};
+use tracer_terminal::{Stream, console, results};
 
 use super::{
     args::{OutputArgs, TraceArgs, snaplen},
     choice::{ChoiceArgs, PartArgs},
-    console,
     exit::Exit,
     files,
-    outlet::Stream,
-    results,
 };
 
 #[derive(Debug, clap::Args)]

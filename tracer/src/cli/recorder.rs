@@ -8,8 +8,9 @@ use std::{
 use anyhow::{Result, bail};
 use tracer_capture::{Rotating, Rotation, TraceId, Writer};
 use tracer_model::{filter::UsageError, record::Record};
+use tracer_terminal::live_output::CaptureTarget;
 
-use super::{args::CaptureArgs, live_output::CaptureTarget};
+use super::args::CaptureArgs;
 
 pub struct Recorder<'a> {
     path: &'a Path,

@@ -6,8 +6,9 @@ use anyhow::{Context, Result};
 use tracer_analysis::Options;
 use tracer_output::Report;
 use tracer_replay::Message;
+use tracer_terminal::console;
 
-use super::{choice::ChoiceArgs, console, exit::Exit, files};
+use super::{choice::ChoiceArgs, exit::Exit, files};
 
 #[derive(Debug, clap::Args)]
 #[command(override_usage = "viptrace report [OPTIONS] <FILE>... [TARGET]...")]

@@ -10,14 +10,16 @@ use tracer_model::{
     record::{Record, View},
 };
 use tracer_replay::{Listener, Message};
+use tracer_terminal::{
+    console,
+    top::{Source, Top},
+};
 
 use super::{
     args::{ClusterArgs, FilterArgs, KernelArgs, duration},
-    console,
     exit::Exit,
     files,
 };
-use crate::top::{Source, Top};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {

@@ -10,11 +10,9 @@ use tracer_model::{
     filter::{Filter, UsageError},
     record::{Record, View},
 };
+use tracer_terminal::{console, live_output, status::StatusLine};
 
-use super::{
-    args::TraceArgs, console, exit::Exit, live_output, recorder::Recorder, status::StatusLine,
-    tcpdump,
-};
+use super::{args::TraceArgs, exit::Exit, recorder::Recorder, tcpdump};
 use crate::expression;
 
 pub(super) fn run(args: &TraceArgs) -> Result<Exit> {

@@ -14,14 +14,15 @@ use tracer_analysis::NodeId;
 use tracer_collect::live::{self, Request};
 use tracer_kube::Events;
 use tracer_model::record::Record;
+use tracer_terminal::{
+    console, live_output,
+    results::{Format, OutputStyle},
+    status::StatusLine,
+};
 
 use super::{
     args::{ClusterArgs, FilterArgs, KernelArgs, duration, size},
-    console,
     exit::Exit,
-    live_output,
-    results::{Format, OutputStyle},
-    status::StatusLine,
 };
 use crate::watch::{Evidence, Folder, Herald, Metrics, Outlets, WallClock, Watch};
 

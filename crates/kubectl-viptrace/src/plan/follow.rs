@@ -8,7 +8,7 @@ use tracer_model::{
     cluster::{Directory, Target},
     filter::Filter,
 };
-use viptrace::cli::console;
+use tracer_terminal::console;
 
 use super::{Plan, scope::Scope};
 use crate::names::Names;

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use k8s_openapi::api::core::v1;
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use tracer_model::filter::UsageError;
-use viptrace::cli::console;
+use tracer_terminal::console;
 
 use super::scope::Scope;
 use crate::{

@@ -18,7 +18,7 @@ pub enum Stream {
 }
 
 impl Stream {
-    pub(super) fn write(self, bytes: &[u8]) -> io::Result<()> {
+    pub(crate) fn write(self, bytes: &[u8]) -> io::Result<()> {
         match self {
             Self::Output => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
             Self::Error => io::stderr().write_all(bytes),
@@ -28,7 +28,7 @@ impl Stream {
 
 /// It may carry both streams, which then keep their order.
 #[derive(Clone)]
-pub(super) struct Outlet(Arc<(Mutex<Queue>, Condvar)>);
+pub(crate) struct Outlet(Arc<(Mutex<Queue>, Condvar)>);
 
 struct Queue {
     pieces: VecDeque<(Stream, Vec<u8>)>,
@@ -41,7 +41,7 @@ struct Queue {
 }
 
 impl Outlet {
-    pub(super) fn start() -> Self {
+    pub(crate) fn start() -> Self {
         let queue = Queue {
             pieces: VecDeque::new(),
             backlog: 0,
@@ -75,7 +75,7 @@ impl Outlet {
     }
 
     /// It never waits.
-    pub(super) fn send(&self, stream: Stream, bytes: &[u8]) {
+    pub(crate) fn send(&self, stream: Stream, bytes: &[u8]) {
         let mut queue = self.lock();
         if queue.backlog == 0 {
             queue.waiting_since = Instant::now();
@@ -85,17 +85,17 @@ impl Outlet {
         self.0.1.notify_all();
     }
 
-    pub(super) fn backlog(&self) -> usize {
+    pub(crate) fn backlog(&self) -> usize {
         self.lock().backlog
     }
 
     /// How long the reader has taken nothing, if there is anything to take.
-    pub(super) fn waited(&self) -> Option<Duration> {
+    pub(crate) fn waited(&self) -> Option<Duration> {
         let queue = self.lock();
         (queue.backlog > 0).then(|| queue.waiting_since.elapsed())
     }
 
-    pub(super) fn failure(&self) -> io::Result<()> {
+    pub(crate) fn failure(&self) -> io::Result<()> {
         self.lock()
             .failure
             .as_ref()
@@ -104,7 +104,7 @@ impl Outlet {
 
     /// Waits until the backlog is no more than this, and says whether it is. `gives_up` is asked now and then, with how
     /// long the reader has taken nothing.
-    pub(super) fn wait(&self, backlog: usize, gives_up: impl Fn(Duration) -> bool) -> bool {
+    pub(crate) fn wait(&self, backlog: usize, gives_up: impl Fn(Duration) -> bool) -> bool {
         const GLANCE: Duration = Duration::from_millis(50);
         let mut queue = self.lock();
         while queue.backlog > backlog {
@@ -119,7 +119,7 @@ impl Outlet {
 
 /// Whether standard output and standard error lead to the same terminal, pipe or file.
 #[cfg(unix)]
-pub(super) fn are_streams_one() -> bool {
+pub(crate) fn are_streams_one() -> bool {
     use std::{
         fs::File,
         os::{fd::AsFd, unix::fs::MetadataExt},
@@ -132,6 +132,6 @@ pub(super) fn are_streams_one() -> bool {
 }
 
 #[cfg(not(unix))]
-pub(super) fn are_streams_one() -> bool {
+pub(crate) fn are_streams_one() -> bool {
     true
 }

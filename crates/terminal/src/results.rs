@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use tracer_analysis::Output;
 use tracer_output::{Json, Quiet, Text};
 
-use super::{console::clear_status, outlet::Stream};
+use crate::{console::clear_status, outlet::Stream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -42,7 +42,7 @@ pub fn open(style: OutputStyle, stream: Stream) -> Box<dyn Output> {
 }
 
 /// `out` leads to the stream.
-pub(super) fn open_with(
+pub(crate) fn open_with(
     style: OutputStyle,
     stream: Stream,
     out: impl Write + 'static,

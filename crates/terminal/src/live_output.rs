@@ -10,7 +10,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{
+use crate::{
     console,
     outlet::{Outlet, Stream},
     results::{self, Format, OutputStyle},

@@ -26,7 +26,7 @@ use ratatui::{
 use tracer_capture::{History, Wanted};
 use tracer_output::top::{Action, Board, Key, Screen};
 
-use crate::cli::console;
+use crate::console;
 
 /// How long it waits for a key before it looks for a signal, and before it draws anyway.
 const POLL: Duration = Duration::from_millis(50);

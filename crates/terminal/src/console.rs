@@ -1,7 +1,7 @@
 //! Standard output and standard error, with a status line that stays below what they write.
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, IsTerminal},
     sync::{
         Arc, Mutex, OnceLock, PoisonError,
         atomic::{AtomicBool, Ordering},
@@ -12,7 +12,7 @@ use std::{
 use signal_hook::consts::TERM_SIGNALS;
 use tracer_model::text::printable;
 
-use super::outlet::{Outlet, Stream, are_streams_one};
+use crate::outlet::{Outlet, Stream, are_streams_one};
 
 /// The longest that a line for the user is waited for.
 const BRIEFLY: Duration = Duration::from_millis(200);
@@ -39,7 +39,7 @@ fn is_diverted() -> bool {
     DIVERSION.lock().unwrap_or_else(PoisonError::into_inner).is_some()
 }
 
-pub(super) fn outlet(stream: Stream) -> &'static Outlet {
+pub(crate) fn outlet(stream: Stream) -> &'static Outlet {
     let outlets = OUTLETS.get_or_init(|| {
         let output = Outlet::start();
         let error = if are_streams_one() { output.clone() } else { Outlet::start() };

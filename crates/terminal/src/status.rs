@@ -10,7 +10,7 @@ use tracer_model::{
 };
 use tracer_output::unseen_xdp;
 
-use super::console;
+use crate::console;
 
 /// The plugin sets this variable, since it greets with the names that the user gave.
 const NO_GREETING: &str = "VIPTRACE_NO_GREETING";

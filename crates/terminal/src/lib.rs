@@ -1,0 +1,11 @@
+//! The user's terminal, for viptrace and the kubectl plugin: results on standard output, notices and a status line on
+//! standard error, and the full screen of `top`.
+
+pub mod console;
+pub mod live_output;
+mod outlet;
+pub mod results;
+pub mod status;
+pub mod top;
+
+pub use outlet::Stream;

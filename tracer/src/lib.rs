@@ -6,6 +6,3 @@
 
 pub mod cli;
 pub mod expression;
-pub mod index;
-#[cfg(live)]
-mod watch;

@@ -25,10 +25,8 @@ use tracer_terminal::{
     console,
     results::{self, OutputStyle},
 };
-use viptrace::{
-    cli::{Exit, args::CaptureArgs, findings, recorder::Recorder},
-    index::Entry,
-};
+use tracer_watch::index::Entry;
+use viptrace::cli::{Exit, args::CaptureArgs, findings, recorder::Recorder};
 
 use crate::{
     access::{self, ask, cause},

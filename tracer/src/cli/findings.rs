@@ -10,9 +10,9 @@ use anyhow::{Context, Result, bail};
 use jiff::tz::TimeZone;
 use tracer_model::{filter::UsageError, text::printable};
 use tracer_terminal::{console, results::Format};
+use tracer_watch::index::{self, Entry};
 
 use super::exit::Exit;
-use crate::index::{self, Entry};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {

@@ -19,12 +19,12 @@ use tracer_terminal::{
     results::{Format, OutputStyle},
     status::StatusLine,
 };
+use tracer_watch::live::{Evidence, Folder, Herald, Metrics, Outlets, WallClock, Watch};
 
 use super::{
     args::{ClusterArgs, FilterArgs, KernelArgs, duration, size},
     exit::Exit,
 };
-use crate::watch::{Evidence, Folder, Herald, Metrics, Outlets, WallClock, Watch};
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("drops", |arg| arg.hide(true)))]

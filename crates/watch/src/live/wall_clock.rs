@@ -13,13 +13,13 @@ use tracer_model::{
     time::{ClockOffset, Time},
 };
 
-pub(crate) struct WallClock {
+pub struct WallClock {
     inner: Box<dyn Output>,
     pub(super) offset: ClockOffset,
 }
 
 impl WallClock {
-    pub(crate) fn new(inner: Box<dyn Output>) -> Self {
+    pub fn new(inner: Box<dyn Output>) -> Self {
         Self { inner, offset: ClockOffset::default() }
     }
 

@@ -27,7 +27,7 @@ pub(super) struct Readings {
     pub dropped_events: u64,
 }
 
-pub(crate) struct Metrics {
+pub struct Metrics {
     findings: FindingSeries,
     lost: IntCounterVec,
     packets: IntCounter,
@@ -49,7 +49,7 @@ fn register<M: Collector + Clone + 'static>(
 }
 
 impl Metrics {
-    pub(crate) fn serve(address: SocketAddr) -> anyhow::Result<Self> {
+    pub fn serve(address: SocketAddr) -> anyhow::Result<Self> {
         let registry = Registry::new_custom(Some("viptrace".to_owned()), None)?;
         let metrics = Self::new(&registry)?;
         server::start(address, registry, metrics.pulse.clone())?;

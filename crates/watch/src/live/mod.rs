@@ -13,10 +13,10 @@ mod wall_clock;
 
 use std::{io, time::Duration};
 
-pub(crate) use evidence::Evidence;
-pub(crate) use folder::Folder;
-pub(crate) use herald::Herald;
-pub(crate) use metrics::Metrics;
+pub use evidence::Evidence;
+pub use folder::Folder;
+pub use herald::Herald;
+pub use metrics::Metrics;
 use tracer_analysis::{Driver, NodeId, OneNode, Options, Output, Summary, TracedPacket};
 use tracer_collect::live::{Request, TraceHandle};
 use tracer_model::{
@@ -26,19 +26,19 @@ use tracer_model::{
     record::{Fact, LostEvents, Record, Start},
     time::Time,
 };
-pub(crate) use wall_clock::WallClock;
+pub use wall_clock::WallClock;
 
 /// How often the open findings are gone through.
 const ROUND_EVERY: Duration = Duration::from_millis(500);
 
-pub(crate) struct Outlets {
+pub struct Outlets {
     pub shown: WallClock,
     pub evidence: Option<Evidence>,
     pub metrics: Option<Metrics>,
     pub herald: Option<Herald>,
 }
 
-pub(crate) struct Watch {
+pub struct Watch {
     driver: Driver,
     outlets: Outlets,
     handle: TraceHandle,
@@ -46,16 +46,16 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
-    pub(crate) fn new(request: &Request, outlets: Outlets) -> Self {
+    pub fn new(request: &Request, outlets: Outlets) -> Self {
         let driver = Driver::new(Options { filter: request.filter.clone(), ..Options::default() });
         Self { driver, outlets, handle: request.handle.clone(), last_round: Time::default() }
     }
 
-    pub(crate) fn driver(&self) -> &Driver {
+    pub fn driver(&self) -> &Driver {
         &self.driver
     }
 
-    pub(crate) fn record(&mut self, record: &Record) -> io::Result<()> {
+    pub fn record(&mut self, record: &Record) -> io::Result<()> {
         if let Some(evidence) = &mut self.outlets.evidence {
             evidence.record(record);
         }

@@ -47,7 +47,7 @@ struct Saved {
     is_owed: bool,
 }
 
-pub(crate) struct Evidence {
+pub struct Evidence {
     folder: Folder,
     /// Takes a line for the user.
     notify: fn(&str),
@@ -65,7 +65,7 @@ pub(crate) struct Evidence {
 }
 
 impl Evidence {
-    pub(crate) fn new(folder: Folder, notify: fn(&str)) -> Self {
+    pub fn new(folder: Folder, notify: fn(&str)) -> Self {
         Self {
             folder,
             notify,

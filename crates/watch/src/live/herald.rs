@@ -41,7 +41,7 @@ struct Written {
     count: u32,
 }
 
-pub(crate) struct Herald {
+pub struct Herald {
     events: Events,
     written: BTreeMap<FindingId, Written>,
     /// A change to the node is a finding that is never open.
@@ -55,7 +55,7 @@ pub(crate) struct Herald {
 }
 
 impl Herald {
-    pub(crate) fn new(events: Events) -> Self {
+    pub fn new(events: Events) -> Self {
         let (written, changes, spent_until, waiting) = Default::default();
         Self {
             events,

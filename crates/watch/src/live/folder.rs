@@ -30,7 +30,7 @@ struct Capture {
     sequence: u64,
 }
 
-pub(crate) struct Folder {
+pub struct Folder {
     path: PathBuf,
     max_size: u64,
     /// Both are by the capture's name.
@@ -45,7 +45,7 @@ pub(crate) struct Folder {
 }
 
 impl Folder {
-    pub(crate) fn open(path: &Path, max_size: u64) -> Result<Self> {
+    pub fn open(path: &Path, max_size: u64) -> Result<Self> {
         let shown = path.display();
         let mut folder = Self {
             lock: lock(path)?,

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::Parser;
-use tracer_terminal::results::Format;
+use tracer_terminal::results::OutputFormat;
 use viptrace::cli::args::{ClusterArgs, TraceArgs, duration};
 
 const EXAMPLES: &str = "\
@@ -53,7 +53,7 @@ pub(crate) struct WatchArgs {
     pub namespace: String,
     /// The format of the results
     #[arg(short, long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
-    pub output: Format,
+    pub output: OutputFormat,
     #[command(flatten)]
     pub cluster: ClusterArgs,
 }

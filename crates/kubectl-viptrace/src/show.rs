@@ -16,7 +16,7 @@ use tracer_model::{
 use tracer_replay::{Listener, Message};
 use tracer_terminal::{
     console, live_output, status,
-    top::{self, Top},
+    top::{Top, TopMode},
 };
 use viptrace::cli::{Exit, recorder::Recorder};
 
@@ -37,7 +37,7 @@ pub(crate) fn run(
     stop: &Stop,
 ) -> Result<Exit> {
     let args = &all.trace;
-    let top = if all.is_top { Some(Top::new(top::Source::Live)?) } else { None };
+    let top = if all.is_top { Some(Top::new(TopMode::Live)?) } else { None };
     let view = View { only_drops: filter.drops, limit: args.output.count };
     let sources =
         sources.into_iter().map(|it| completed(it, filter.describe(), view, absent.to_vec()));

@@ -12,67 +12,68 @@ use std::{
 use signal_hook::consts::TERM_SIGNALS;
 use tracer_model::text::printable;
 
-use crate::outlet::{Outlet, Stream, are_streams_one};
+use crate::stream_writer::{StdStream, StreamWriter, are_streams_same_file};
 
 /// The longest that a line for the user is waited for.
-const BRIEFLY: Duration = Duration::from_millis(200);
+const NOTICE_TIMEOUT: Duration = Duration::from_millis(200);
 /// The last output of a trace that has to end waits this long.
-const AT_THE_END: Duration = Duration::from_secs(4);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(4);
 /// Further lines for the user are lost while their reader is this far behind.
 const MAX_BACKLOG: usize = 32 << 20;
 
 /// For standard output and standard error, from the moment that a live trace needs them.
-static OUTLETS: OnceLock<[Outlet; 2]> = OnceLock::new();
+static WRITERS: OnceLock<[StreamWriter; 2]> = OnceLock::new();
 
 static STATUS_SHOWN: AtomicBool = AtomicBool::new(false);
 
-pub(crate) type Diversion = Box<dyn Fn(&str) + Send>;
+pub(crate) type NoticeHandler = Box<dyn Fn(&str) + Send>;
 
-static DIVERSION: Mutex<Option<Diversion>> = Mutex::new(None);
+static NOTICE_HANDLER: Mutex<Option<NoticeHandler>> = Mutex::new(None);
 
 /// Has the lines for the user go elsewhere, while a whole screen is in use.
-pub(crate) fn divert(diversion: Option<Diversion>) {
-    *DIVERSION.lock().unwrap_or_else(PoisonError::into_inner) = diversion;
+pub(crate) fn redirect_notices(handler: Option<NoticeHandler>) {
+    *NOTICE_HANDLER.lock().unwrap_or_else(PoisonError::into_inner) = handler;
 }
 
-fn is_diverted() -> bool {
-    DIVERSION.lock().unwrap_or_else(PoisonError::into_inner).is_some()
+fn are_notices_redirected() -> bool {
+    NOTICE_HANDLER.lock().unwrap_or_else(PoisonError::into_inner).is_some()
 }
 
-pub(crate) fn outlet(stream: Stream) -> &'static Outlet {
-    let outlets = OUTLETS.get_or_init(|| {
-        let output = Outlet::start();
-        let error = if are_streams_one() { output.clone() } else { Outlet::start() };
+pub(crate) fn writer(stream: StdStream) -> &'static StreamWriter {
+    let writers = WRITERS.get_or_init(|| {
+        let output = StreamWriter::start();
+        let error = if are_streams_same_file() { output.clone() } else { StreamWriter::start() };
         [output, error]
     });
-    &outlets[stream as usize]
+    &writers[stream as usize]
 }
 
 /// What went wrong with a live trace's standard output.
 pub fn failure() -> io::Result<()> {
-    OUTLETS.get().map_or(Ok(()), |[output, _]| output.failure())
+    WRITERS.get().map_or(Ok(()), |[output, _]| output.failure())
 }
 
 /// Whether output is waiting, and its reader has taken some within this time.
-pub fn is_read(within: Duration) -> bool {
-    OUTLETS
+pub fn is_reader_active(within: Duration) -> bool {
+    WRITERS
         .get()
         .into_iter()
         .flatten()
-        .any(|outlet| matches!(outlet.waited(), Some(it) if it < within))
+        .any(|writer| matches!(writer.stalled_for(), Some(it) if it < within))
 }
 
-/// Waits for a live trace's last output to be read, or for a signal. Unless `is_patient`, a reader who stalls is given
-/// up on.
-pub fn drain(is_patient: bool) -> io::Result<()> {
-    let Some(outlets) = OUTLETS.get() else { return Ok(()) };
+/// Waits for a live trace's last output to be read, or for a signal. Unless `waits_for_pager`, a reader who stalls is
+/// given up on.
+pub fn drain(waits_for_pager: bool) -> io::Result<()> {
+    let Some(writers) = WRITERS.get() else { return Ok(()) };
     let is_signalled = Arc::<AtomicBool>::default();
     for &signal in TERM_SIGNALS {
         signal_hook::flag::register(signal, is_signalled.clone())?;
     }
-    let gives_up =
-        |stalled| is_signalled.load(Ordering::Relaxed) || (!is_patient && stalled >= AT_THE_END);
-    if !outlets.iter().all(|outlet| outlet.wait(0, gives_up)) {
+    let gives_up = |stalled| {
+        is_signalled.load(Ordering::Relaxed) || (!waits_for_pager && stalled >= DRAIN_TIMEOUT)
+    };
+    if !writers.iter().all(|writer| writer.wait(0, gives_up)) {
         return Err(io::Error::other(
             "stopped before all output was written, since nothing read it",
         ));
@@ -82,10 +83,10 @@ pub fn drain(is_patient: bool) -> io::Result<()> {
 
 /// It is lost if standard error is closed.
 fn write_error(bytes: &[u8]) {
-    match OUTLETS.get() {
-        Some([_, error]) if error.backlog() < MAX_BACKLOG => error.send(Stream::Error, bytes),
+    match WRITERS.get() {
+        Some([_, error]) if error.backlog() < MAX_BACKLOG => error.send(StdStream::Stderr, bytes),
         Some(_) => {}
-        None => drop(Stream::Error.write(bytes)),
+        None => drop(StdStream::Stderr.write(bytes)),
     }
 }
 
@@ -99,7 +100,7 @@ pub fn clear_status() {
 pub fn show_status(line: &str) {
     let is_able =
         io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb");
-    if is_able && !is_diverted() {
+    if is_able && !are_notices_redirected() {
         STATUS_SHOWN.store(true, Ordering::Relaxed);
         write_error(format!("\r{line}\x1b[K").as_bytes());
     }
@@ -107,15 +108,15 @@ pub fn show_status(line: &str) {
 
 /// A line for the user that is no result.
 pub fn tell(line: &str) {
-    if let Some(diversion) = &*DIVERSION.lock().unwrap_or_else(PoisonError::into_inner) {
-        return diversion(line);
+    if let Some(handler) = &*NOTICE_HANDLER.lock().unwrap_or_else(PoisonError::into_inner) {
+        return handler(line);
     }
     clear_status();
     write_error(format!("{}\n", printable(line)).as_bytes());
     // The program may be about to end.
-    if let Some([_, error]) = OUTLETS.get() {
-        let told = Instant::now();
-        error.wait(0, |stalled| stalled.max(told.elapsed()) >= BRIEFLY);
+    if let Some([_, error]) = WRITERS.get() {
+        let sent = Instant::now();
+        error.wait(0, |stalled| stalled.max(sent.elapsed()) >= NOTICE_TIMEOUT);
     }
 }
 

@@ -3,9 +3,9 @@
 
 pub mod console;
 pub mod live_output;
-mod outlet;
 pub mod results;
 pub mod status;
+mod stream_writer;
 pub mod top;
 
-pub use outlet::Stream;
+pub use stream_writer::StdStream;

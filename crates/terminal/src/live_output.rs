@@ -12,14 +12,14 @@ use tracer_model::{
 
 use crate::{
     console,
-    outlet::{Outlet, Stream},
-    results::{self, Format, OutputStyle},
+    results::{self, OutputFormat, OutputStyle},
+    stream_writer::{StdStream, StreamWriter},
 };
 
 /// With no capture, the trace waits for a reader who is this far behind, and the probes count what they lose.
 const WAIT_AT: usize = 256 << 10;
 /// With one, the trace goes on, and the reader gets no steps while this far behind.
-const SHED_AT: usize = 16 << 20;
+const SKIP_AT: usize = 16 << 20;
 
 /// Where a trace writes its capture.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,42 +29,43 @@ pub enum CaptureTarget {
 }
 
 impl CaptureTarget {
-    pub fn stream_for_results(self) -> Stream {
-        if self == Self::Stdout { Stream::Error } else { Stream::Output }
+    pub fn stream_for_results(self) -> StdStream {
+        if self == Self::Stdout { StdStream::Stderr } else { StdStream::Stdout }
     }
 }
 
 /// Lets a caller get on with other things before [`open`]. Finding the time zone walks the whole of its database.
-pub fn prepare(format: Format) {
-    console::outlet(Stream::Output);
-    if format == Format::Text {
+pub fn prepare(format: OutputFormat) {
+    console::writer(StdStream::Stdout);
+    if format == OutputFormat::Text {
         std::thread::spawn(jiff::tz::TimeZone::system);
     }
 }
 
 /// Writing to it never fails. [`console::failure`] tells if the stream has.
 pub fn open(style: OutputStyle, capture: Option<CaptureTarget>) -> Box<dyn Output> {
-    let stream = capture.map_or(Stream::Output, CaptureTarget::stream_for_results);
-    let outlet = console::outlet(stream).clone();
+    let stream = capture.map_or(StdStream::Stdout, CaptureTarget::stream_for_results);
+    let writer = console::writer(stream).clone();
     let limit = if capture.is_some() { usize::MAX } else { WAIT_AT };
-    let inner = results::open_with(style, stream, Queued { outlet: outlet.clone(), stream, limit });
+    let inner =
+        results::open_with(style, stream, QueuedWrites { writer: writer.clone(), stream, limit });
     if capture.is_some() && !style.quiet {
-        Box::new(Shedding { inner, outlet, shed: 0 })
+        Box::new(LossyOutput { inner, writer, skipped: 0 })
     } else {
         inner
     }
 }
 
-struct Queued {
-    outlet: Outlet,
-    stream: Stream,
+struct QueuedWrites {
+    writer: StreamWriter,
+    stream: StdStream,
     limit: usize,
 }
 
-impl Write for Queued {
+impl Write for QueuedWrites {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.outlet.wait(self.limit, |_| false);
-        self.outlet.send(self.stream, bytes);
+        self.writer.wait(self.limit, |_| false);
+        self.writer.send(self.stream, bytes);
         Ok(bytes.len())
     }
 
@@ -73,16 +74,16 @@ impl Write for Queued {
     }
 }
 
-struct Shedding {
+struct LossyOutput {
     inner: Box<dyn Output>,
-    outlet: Outlet,
+    writer: StreamWriter,
     /// The steps that have been left out, and not yet told of.
-    shed: u64,
+    skipped: u64,
 }
 
-impl Shedding {
-    fn tell(&mut self, time: Time) -> io::Result<()> {
-        match std::mem::take(&mut self.shed) {
+impl LossyOutput {
+    fn report_skipped(&mut self, time: Time) -> io::Result<()> {
+        match std::mem::take(&mut self.skipped) {
             0 => Ok(()),
             count => {
                 self.inner.lost(&LostEvents { time, within: None, count, cause: LossCause::Output })
@@ -91,14 +92,14 @@ impl Shedding {
     }
 }
 
-impl Output for Shedding {
+impl Output for LossyOutput {
     fn ready(&mut self, start: &Start, facts: &Facts) -> io::Result<()> {
         self.inner.ready(start, facts)
     }
 
     fn packet(&mut self, packet: &TracedPacket, facts: &Facts) -> io::Result<()> {
-        if self.shed > 0 || self.outlet.backlog() > SHED_AT {
-            self.shed += packet.steps.len() as u64;
+        if self.skipped > 0 || self.writer.backlog() > SKIP_AT {
+            self.skipped += packet.steps.len() as u64;
             return Ok(());
         }
         self.inner.packet(packet, facts)
@@ -121,14 +122,14 @@ impl Output for Shedding {
     }
 
     fn tick(&mut self, now: Time) -> io::Result<()> {
-        if self.outlet.backlog() <= SHED_AT / 2 {
-            self.tell(now)?;
+        if self.writer.backlog() <= SKIP_AT / 2 {
+            self.report_skipped(now)?;
         }
         self.inner.tick(now)
     }
 
     fn summary(&mut self, summary: &Summary, facts: &Facts) -> io::Result<()> {
-        self.tell(summary.end.time)?;
+        self.report_skipped(summary.end.time)?;
         self.inner.summary(summary, facts)
     }
 }

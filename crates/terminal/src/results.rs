@@ -5,17 +5,17 @@ use std::io::{self, BufWriter, Write};
 use tracer_analysis::Output;
 use tracer_output::{Json, Quiet, Text};
 
-use crate::{console::clear_status, outlet::Stream};
+use crate::{console::clear_status, stream_writer::StdStream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
+pub enum OutputFormat {
     Text,
     Json,
 }
 
 #[derive(Clone, Copy)]
 pub struct OutputStyle {
-    pub format: Format,
+    pub format: OutputFormat,
     pub verbose: bool,
     pub quiet: bool,
 }
@@ -34,30 +34,30 @@ impl<W: Write> Write for AboveStatus<W> {
 }
 
 /// A replay's results, in the format asked for.
-pub fn open(style: OutputStyle, stream: Stream) -> Box<dyn Output> {
+pub fn open(style: OutputStyle, stream: StdStream) -> Box<dyn Output> {
     match stream {
-        Stream::Output => open_with(style, stream, io::stdout()),
-        Stream::Error => open_with(style, stream, io::stderr()),
+        StdStream::Stdout => open_with(style, stream, io::stdout()),
+        StdStream::Stderr => open_with(style, stream, io::stderr()),
     }
 }
 
 /// `out` leads to the stream.
 pub(crate) fn open_with(
     style: OutputStyle,
-    stream: Stream,
+    stream: StdStream,
     out: impl Write + 'static,
 ) -> Box<dyn Output> {
     let choice = match stream {
-        Stream::Output => anstream::AutoStream::choice(&io::stdout()),
-        Stream::Error => anstream::AutoStream::choice(&io::stderr()),
+        StdStream::Stdout => anstream::AutoStream::choice(&io::stdout()),
+        StdStream::Stderr => anstream::AutoStream::choice(&io::stderr()),
     };
     let colour = choice != anstream::ColorChoice::Never;
     let out = BufWriter::with_capacity(64 << 10, AboveStatus(out));
     let output: Box<dyn Output> = match style.format {
-        Format::Text => {
+        OutputFormat::Text => {
             Box::new(Text::new(out, colour, style.verbose, jiff::tz::TimeZone::system()))
         }
-        Format::Json => Box::new(Json::new(out)),
+        OutputFormat::Json => Box::new(Json::new(out)),
     };
     if style.quiet { Box::new(Quiet(output)) } else { output }
 }

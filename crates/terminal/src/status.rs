@@ -14,7 +14,7 @@ use crate::console;
 
 /// The plugin sets this variable, since it greets with the names that the user gave.
 const NO_GREETING: &str = "VIPTRACE_NO_GREETING";
-const PATIENCE: Duration = Duration::from_secs(5);
+const HINT_AFTER: Duration = Duration::from_secs(5);
 const NOTHING: &str =
     "Nothing has matched for 5 s. Does the client or the backend run on this node?";
 const OLD_CONNECTIONS: &str = "This node has eBPF programs at connect(). A connection that they translated before \
@@ -34,7 +34,7 @@ impl StatusLine {
             let verb = if start.is_watch { "Watching" } else { "Tracing" };
             console::tell(&format!(
                 "{verb} {subject} on {node}: {}. Ctrl-C to stop.",
-                links(facts)
+                interface_list(facts)
             ));
         }
         let mut reasons: Vec<(&str, Vec<&str>)> = Vec::new();
@@ -61,7 +61,7 @@ impl StatusLine {
     }
 
     pub fn tick(&mut self, now: Time, status: Status, facts: &Facts) {
-        if self.waiting_since.take_if(|since| now.since(*since) >= PATIENCE).is_some() {
+        if self.waiting_since.take_if(|since| now.since(*since) >= HINT_AFTER).is_some() {
             textwrap::wrap(&why_nothing_matches(facts), 100)
                 .iter()
                 .for_each(|line| console::tell(line));
@@ -93,7 +93,7 @@ pub fn show_counts(Status { counts, findings, .. }: Status) {
 }
 
 /// Such as `cbr0, eth0 and 14 pod interfaces`.
-fn links(facts: &Facts) -> String {
+fn interface_list(facts: &Facts) -> String {
     const NAMED: usize = 6;
     let traced = facts
         .links()

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
-use tracer_terminal::results::{Format, OutputStyle};
+use tracer_terminal::results::{OutputFormat, OutputStyle};
 
 pub use super::filter::FilterArgs;
 
@@ -92,7 +92,7 @@ impl KernelArgs {
 pub struct OutputArgs {
     /// The format of the results
     #[arg(short, long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
-    pub output: Format,
+    pub output: OutputFormat,
     /// Show every packet and every step
     #[arg(short, long)]
     pub verbose: bool,

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::exit::Exit;
 use tracer_check::Checkup;
-use tracer_terminal::results::Format;
+use tracer_terminal::results::OutputFormat;
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
@@ -12,7 +12,7 @@ pub(super) struct Args {
     kernel: super::args::KernelArgs,
     /// The format of the results
     #[arg(short, long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
-    output: Format,
+    output: OutputFormat,
 }
 
 pub(super) fn run(args: &Args) -> anyhow::Result<Exit> {
@@ -20,8 +20,8 @@ pub(super) fn run(args: &Args) -> anyhow::Result<Exit> {
     let checkup = Checkup::take()?;
     let mut out = anstream::AutoStream::auto(io::stdout().lock());
     match args.output {
-        Format::Text => checkup.write_text(&mut out)?,
-        Format::Json => {
+        OutputFormat::Text => checkup.write_text(&mut out)?,
+        OutputFormat::Json => {
             tracer_output::write_json(&mut out, &checkup).and_then(|()| writeln!(out))?
         }
     }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use jiff::tz::TimeZone;
 use tracer_model::{filter::UsageError, text::printable};
-use tracer_terminal::{console, results::Format};
+use tracer_terminal::{console, results::OutputFormat};
 use tracer_watch::index::{self, Entry};
 
 use super::exit::Exit;
@@ -21,7 +21,7 @@ pub(super) struct Args {
     dir: PathBuf,
     /// The format of the list
     #[arg(short, long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
-    output: Format,
+    output: OutputFormat,
     /// Write this capture to standard output, for an image that has no `cat`
     #[arg(long, value_name = "NAME", hide = true)]
     capture: Option<String>,
@@ -48,12 +48,12 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
 /// `handle` gives what the user needs to get at an entry's capture.
 pub fn list(
     entries: &[Entry],
-    format: Format,
+    format: OutputFormat,
     handle: impl Fn(&Entry) -> String,
 ) -> io::Result<()> {
     let (mut out, zone) = (io::stdout().lock(), TimeZone::system());
     for entry in entries {
-        if format == Format::Json {
+        if format == OutputFormat::Json {
             tracer_output::write_json(&mut out, entry)?;
             writeln!(out)?;
             continue;
@@ -69,7 +69,7 @@ pub fn list(
         let options = textwrap::Options::new(100).initial_indent("  ").subsequent_indent("    ");
         writeln!(out, "{}", textwrap::fill(&printable(&text), options))?;
     }
-    if entries.is_empty() && format == Format::Text {
+    if entries.is_empty() && format == OutputFormat::Text {
         console::tell("No finding has been kept.");
     }
     Ok(())

@@ -10,7 +10,7 @@ use tracer_analysis::Options;
 use tracer_capture::TraceId;
 use tracer_model::record::{Record, View};
 use tracer_replay::{Listener, Message};
-use tracer_terminal::{Stream, console, results};
+use tracer_terminal::{StdStream, console, results};
 
 use super::{
     args::{OutputArgs, TraceArgs, snaplen},
@@ -75,8 +75,11 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
         as_recorded: !args.all,
         ..Options::default()
     };
-    let stream =
-        if args.write.as_deref() == Some(Path::new("-")) { Stream::Error } else { Stream::Output };
+    let stream = if args.write.as_deref() == Some(Path::new("-")) {
+        StdStream::Stderr
+    } else {
+        StdStream::Stdout
+    };
     let replayed = tracer_replay::run(
         sources,
         options,

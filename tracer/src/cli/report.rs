@@ -18,7 +18,7 @@ pub(super) struct Args {
     choice: ChoiceArgs,
     /// The report's format [default: html if the output ends in .html, or else markdown]
     #[arg(short, long, ignore_case = true, help_heading = "Output")]
-    format: Option<Format>,
+    format: Option<ReportFormat>,
     /// Where to write it
     #[arg(short, long, value_name = "FILE", default_value = "-", help_heading = "Output")]
     output: PathBuf,
@@ -28,7 +28,7 @@ pub(super) struct Args {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
+enum ReportFormat {
     /// For a GitHub issue, and within its size limit
     #[value(alias = "md")]
     Markdown,
@@ -36,7 +36,7 @@ enum Format {
     Html,
 }
 
-impl Format {
+impl ReportFormat {
     fn of(path: &Path) -> Self {
         match path.extension().map(|it| it.to_ascii_lowercase()) {
             Some(extension) if extension == "html" || extension == "htm" => Self::Html,
@@ -64,9 +64,9 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     }
     notices.iter().for_each(|notice| report.note(notice));
     let document = report.finish();
-    let text = match args.format.unwrap_or(Format::of(&args.output)) {
-        Format::Markdown => document.markdown(),
-        Format::Html => document.html().context("cannot draw the report")?,
+    let text = match args.format.unwrap_or(ReportFormat::of(&args.output)) {
+        ReportFormat::Markdown => document.markdown(),
+        ReportFormat::Html => document.html().context("cannot draw the report")?,
     };
     let mut out = files::create(&args.output, args.force)?;
     (out.write_all(text.as_bytes()).and_then(|()| out.flush()))

@@ -12,7 +12,7 @@ use tracer_model::{
 use tracer_replay::{Listener, Message};
 use tracer_terminal::{
     console,
-    top::{Source, Top},
+    top::{Top, TopMode},
 };
 
 use super::{
@@ -42,7 +42,7 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<Exit> {
     let filter = args.filter.filter()?;
-    let mut top = Top::new(if args.read.is_empty() { Source::Live } else { Source::Captures })?;
+    let mut top = Top::new(if args.read.is_empty() { TopMode::Live } else { TopMode::Captures })?;
     let exit = if args.read.is_empty() {
         trace(args, filter, &mut top)?
     } else {

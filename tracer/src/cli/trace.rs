@@ -60,7 +60,7 @@ fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),
         context: args.cluster.context.clone(),
-        is_read: Some(console::is_read),
+        is_read: Some(console::is_reader_active),
         ..Request::default()
     };
     live_output::prepare(args.output.output);

@@ -16,7 +16,7 @@ use tracer_kube::Events;
 use tracer_model::record::Record;
 use tracer_terminal::{
     console, live_output,
-    results::{Format, OutputStyle},
+    results::{OutputFormat, OutputStyle},
     status::StatusLine,
 };
 use tracer_watch::live::{Evidence, Folder, Herald, Metrics, Outlets, WallClock, Watch};
@@ -40,7 +40,7 @@ pub(super) struct Args {
         ignore_case = true,
         help_heading = "Output"
     )]
-    output: Format,
+    output: OutputFormat,
     /// Keep a small capture of each finding in this folder
     #[arg(long, help_heading = "Output")]
     dir: Option<PathBuf>,
@@ -76,7 +76,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),
         context: args.cluster.context.clone(),
-        is_read: Some(console::is_read),
+        is_read: Some(console::is_reader_active),
         ..Request::default()
     };
     live::require_privileges()?;

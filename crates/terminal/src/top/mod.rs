@@ -1,6 +1,6 @@
 //! Runs the screens of `top` in a terminal, beside whatever feeds them records.
 
-mod terminal;
+mod event_loop;
 
 use std::{
     io::{self, IsTerminal},
@@ -13,8 +13,8 @@ use std::{
 };
 
 use anyhow::{Result, bail};
+use event_loop::TopState;
 use jiff::tz::TimeZone;
-use terminal::Shared;
 use tracer_capture::{History, TraceId};
 use tracer_model::{filter::UsageError, record::Record};
 use tracer_output::top::{Board, Gatherer};
@@ -22,14 +22,14 @@ use tracer_output::top::{Board, Gatherer};
 const SUMMARY_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
-pub enum Source {
+pub enum TopMode {
     Live,
     Captures,
 }
 
 /// Dropping it closes the screen.
 pub struct Top {
-    shared: Shared,
+    shared: TopState,
     /// The screen opens with the first trace, so that a failure to start is told as usual.
     screen: Option<JoinHandle<io::Result<()>>>,
     last_summary: Option<Instant>,
@@ -48,14 +48,14 @@ impl Top {
         Ok(())
     }
 
-    pub fn new(source: Source) -> Result<Self> {
+    pub fn new(source: TopMode) -> Result<Self> {
         Self::check_terminal()?;
         // These are the records that a capture can be saved from.
         let kept = match source {
-            Source::Live => 100_000,
-            Source::Captures => 1_000_000,
+            TopMode::Live => 100_000,
+            TopMode::Captures => 1_000_000,
         };
-        let shared = Shared {
+        let shared = TopState {
             board: Arc::new(Mutex::new(Board::new(TimeZone::system()))),
             history: Arc::new(Mutex::new(History::new(kept))),
             is_closing: Arc::new(AtomicBool::new(false)),
@@ -71,9 +71,9 @@ impl Top {
     pub fn record(&mut self, trace: TraceId, record: &Record) -> io::Result<()> {
         self.shared.history.lock().unwrap_or_else(PoisonError::into_inner).push(trace, record);
         if matches!(record, Record::Start(_)) && self.screen.is_none() {
-            terminal::close_on_signals(&self.shared.is_closing)?;
+            event_loop::close_on_signals(&self.shared.is_closing)?;
             let shared = self.shared.clone();
-            self.screen = Some(thread::spawn(move || terminal::run(&shared)));
+            self.screen = Some(thread::spawn(move || event_loop::run(&shared)));
         }
         Ok(())
     }

@@ -32,10 +32,10 @@ use crate::console;
 const POLL: Duration = Duration::from_millis(50);
 const DRAW_EVERY: Duration = Duration::from_millis(250);
 /// So many of the lines for the user are told again once the screen has gone.
-const TOLD_AGAIN: usize = 20;
+const REPEATED_NOTICES: usize = 20;
 
 #[derive(Clone)]
-pub(super) struct Shared {
+pub(super) struct TopState {
     pub board: Arc<Mutex<Board>>,
     pub history: Arc<Mutex<History>>,
     pub is_closing: Arc<AtomicBool>,
@@ -60,8 +60,8 @@ pub(super) fn close_on_signals(is_closing: &Arc<AtomicBool>) -> io::Result<()> {
 }
 
 /// Puts the terminal back as it was, however the thread ends.
-struct Takeover {
-    told: Arc<Mutex<VecDeque<String>>>,
+struct RawModeGuard {
+    notices: Arc<Mutex<VecDeque<String>>>,
 }
 
 fn restore() {
@@ -70,17 +70,17 @@ fn restore() {
     let _ = execute!(io::stdout(), LeaveAlternateScreen, cursor::Show);
 }
 
-impl Takeover {
+impl RawModeGuard {
     fn begin(board: Arc<Mutex<Board>>) -> io::Result<Self> {
-        let takeover = Self { told: Arc::default() };
-        let told = takeover.told.clone();
-        console::divert(Some(Box::new(move |line| {
+        let guard = Self { notices: Arc::default() };
+        let notices = guard.notices.clone();
+        console::redirect_notices(Some(Box::new(move |line| {
             lock(&board).tell(line);
-            let mut told = lock(&told);
-            if told.len() >= TOLD_AGAIN {
-                told.pop_front();
+            let mut notices = lock(&notices);
+            if notices.len() >= REPEATED_NOTICES {
+                notices.pop_front();
             }
-            told.push_back(line.to_owned());
+            notices.push_back(line.to_owned());
         })));
         // A panic's message would be lost with the screen that it is written on.
         let report = std::panic::take_hook();
@@ -90,20 +90,20 @@ impl Takeover {
         }));
         terminal::enable_raw_mode()?;
         execute!(io::stdout(), EnterAlternateScreen)?;
-        Ok(takeover)
+        Ok(guard)
     }
 }
 
-impl Drop for Takeover {
+impl Drop for RawModeGuard {
     fn drop(&mut self) {
         restore();
-        console::divert(None);
-        lock(&self.told).iter().for_each(|line| console::tell(line));
+        console::redirect_notices(None);
+        lock(&self.notices).iter().for_each(|line| console::tell(line));
     }
 }
 
-pub(super) fn run(shared: &Shared) -> io::Result<()> {
-    let _takeover = Takeover::begin(shared.board.clone())?;
+pub(super) fn run(shared: &TopState) -> io::Result<()> {
+    let _guard = RawModeGuard::begin(shared.board.clone())?;
     let mut terminal = Terminal::new(CrosstermBackend::new(io::stdout()))?;
     let colour = anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
     let mut screen = Screen::new(colour);

@@ -8,80 +8,80 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A slow reader shows that it is alive by taking this much.
-const PIECE: usize = 16 << 10;
+/// Writes are no larger than this, so that a slow reader can be told from one that has stalled.
+const CHUNK: usize = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stream {
-    Output,
-    Error,
+pub enum StdStream {
+    Stdout,
+    Stderr,
 }
 
-impl Stream {
+impl StdStream {
     pub(crate) fn write(self, bytes: &[u8]) -> io::Result<()> {
         match self {
-            Self::Output => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
-            Self::Error => io::stderr().write_all(bytes),
+            Self::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+            Self::Stderr => io::stderr().write_all(bytes),
         }
     }
 }
 
 /// It may carry both streams, which then keep their order.
 #[derive(Clone)]
-pub(crate) struct Outlet(Arc<(Mutex<Queue>, Condvar)>);
+pub(crate) struct StreamWriter(Arc<(Mutex<WriteQueue>, Condvar)>);
 
-struct Queue {
-    pieces: VecDeque<(Stream, Vec<u8>)>,
-    /// The bytes that have yet to be written, those of the piece in hand too.
+struct WriteQueue {
+    chunks: VecDeque<(StdStream, Vec<u8>)>,
+    /// The bytes that have yet to be written, including the chunk that is being written.
     backlog: usize,
     /// Since when nothing has been written though there is something to write.
     waiting_since: Instant,
-    /// The first that a write met.
+    /// The first error that a write returned.
     failure: Option<io::Error>,
 }
 
-impl Outlet {
+impl StreamWriter {
     pub(crate) fn start() -> Self {
-        let queue = Queue {
-            pieces: VecDeque::new(),
+        let queue = WriteQueue {
+            chunks: VecDeque::new(),
             backlog: 0,
             waiting_since: Instant::now(),
             failure: None,
         };
-        let outlet = Self(Arc::new((Mutex::new(queue), Condvar::new())));
-        let writer = outlet.clone();
-        thread::spawn(move || writer.run());
-        outlet
+        let writer = Self(Arc::new((Mutex::new(queue), Condvar::new())));
+        let background = writer.clone();
+        thread::spawn(move || background.run());
+        writer
     }
 
-    fn lock(&self) -> MutexGuard<'_, Queue> {
+    fn lock(&self) -> MutexGuard<'_, WriteQueue> {
         self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn run(&self) {
         loop {
-            let waited = self.0.1.wait_while(self.lock(), |queue| queue.pieces.is_empty());
-            let Some((stream, piece)) =
-                waited.unwrap_or_else(PoisonError::into_inner).pieces.pop_front()
+            let queue = self.0.1.wait_while(self.lock(), |queue| queue.chunks.is_empty());
+            let Some((stream, chunk)) =
+                queue.unwrap_or_else(PoisonError::into_inner).chunks.pop_front()
             else {
                 continue;
             };
-            let written = stream.write(&piece);
+            let written = stream.write(&chunk);
             let mut queue = self.lock();
-            (queue.backlog, queue.waiting_since) = (queue.backlog - piece.len(), Instant::now());
+            (queue.backlog, queue.waiting_since) = (queue.backlog - chunk.len(), Instant::now());
             queue.failure = queue.failure.take().or(written.err());
             self.0.1.notify_all();
         }
     }
 
     /// It never waits.
-    pub(crate) fn send(&self, stream: Stream, bytes: &[u8]) {
+    pub(crate) fn send(&self, stream: StdStream, bytes: &[u8]) {
         let mut queue = self.lock();
         if queue.backlog == 0 {
             queue.waiting_since = Instant::now();
         }
         queue.backlog += bytes.len();
-        queue.pieces.extend(bytes.chunks(PIECE).map(|piece| (stream, piece.to_vec())));
+        queue.chunks.extend(bytes.chunks(CHUNK).map(|chunk| (stream, chunk.to_vec())));
         self.0.1.notify_all();
     }
 
@@ -90,7 +90,7 @@ impl Outlet {
     }
 
     /// How long the reader has taken nothing, if there is anything to take.
-    pub(crate) fn waited(&self) -> Option<Duration> {
+    pub(crate) fn stalled_for(&self) -> Option<Duration> {
         let queue = self.lock();
         (queue.backlog > 0).then(|| queue.waiting_since.elapsed())
     }
@@ -105,13 +105,14 @@ impl Outlet {
     /// Waits until the backlog is no more than this, and says whether it is. `gives_up` is asked now and then, with how
     /// long the reader has taken nothing.
     pub(crate) fn wait(&self, backlog: usize, gives_up: impl Fn(Duration) -> bool) -> bool {
-        const GLANCE: Duration = Duration::from_millis(50);
+        const POLL_EVERY: Duration = Duration::from_millis(50);
         let mut queue = self.lock();
         while queue.backlog > backlog {
             if gives_up(queue.waiting_since.elapsed()) {
                 return false;
             }
-            queue = self.0.1.wait_timeout(queue, GLANCE).unwrap_or_else(PoisonError::into_inner).0;
+            queue =
+                self.0.1.wait_timeout(queue, POLL_EVERY).unwrap_or_else(PoisonError::into_inner).0;
         }
         true
     }
@@ -119,7 +120,7 @@ impl Outlet {
 
 /// Whether standard output and standard error lead to the same terminal, pipe or file.
 #[cfg(unix)]
-pub(crate) fn are_streams_one() -> bool {
+pub(crate) fn are_streams_same_file() -> bool {
     use std::{
         fs::File,
         os::{fd::AsFd, unix::fs::MetadataExt},
@@ -132,6 +133,6 @@ pub(crate) fn are_streams_one() -> bool {
 }
 
 #[cfg(not(unix))]
-pub(crate) fn are_streams_one() -> bool {
+pub(crate) fn are_streams_same_file() -> bool {
     true
 }

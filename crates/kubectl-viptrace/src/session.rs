@@ -24,7 +24,7 @@ use crate::{
     names::Names,
     plan::{self, Plan},
     pod::{self, remote},
-    show::{self, Source},
+    show::{self, NodeStream},
     stop::Stop,
 };
 
@@ -217,7 +217,7 @@ impl Session {
         let (mut sources, mut tracers) = (Vec::new(), Vec::new());
         for (node, (output, running)) in started.await.into_iter().flatten() {
             let capture = Box::new(SyncIoBridge::new(output));
-            sources.push(Source { node: node.clone(), capture, feed: self.names.feed() });
+            sources.push(NodeStream { node: node.clone(), capture, feed: self.names.feed() });
             tracers.push(async move {
                 let outcome = tokio::select! {
                     outcome = running => outcome,

@@ -13,7 +13,7 @@ use tracer_model::{
     filter::Filter,
     record::{MissingProbe, Record, View},
 };
-use tracer_replay::{Listener, Message};
+use tracer_replay::{ReplayMessage, ReplayObserver};
 use tracer_terminal::{
     console, live_output, status,
     top::{Top, TopMode},
@@ -22,7 +22,7 @@ use viptrace::cli::{Exit, recorder::Recorder};
 
 use crate::{args::Args, names::Feed, stop::Stop};
 
-pub(crate) struct Source {
+pub(crate) struct NodeStream {
     pub node: String,
     pub capture: Box<dyn Read + Send>,
     pub feed: Feed,
@@ -32,7 +32,7 @@ pub(crate) struct Source {
 pub(crate) fn run(
     all: &Args,
     filter: &Filter,
-    sources: Vec<Source>,
+    sources: Vec<NodeStream>,
     absent: &[MissingProbe],
     stop: &Stop,
 ) -> Result<Exit> {
@@ -66,12 +66,12 @@ pub(crate) fn run(
 
 /// A node's records, with what only this side knows: names, and what the user asked for.
 fn completed(
-    source: Source,
+    source: NodeStream,
     subject: String,
     view: View,
     absent: Vec<MissingProbe>,
-) -> tracer_replay::Source {
-    let Source { node, capture, mut feed } = source;
+) -> tracer_replay::RecordSource {
+    let NodeStream { node, capture, mut feed } = source;
     let records =
         Reader::new(capture).filter(|item| !matches!(item, Err(tracer_capture::Error::Empty)));
     let records = records.flat_map(move |mut item| {
@@ -83,7 +83,7 @@ fn completed(
         let facts = item.as_ref().map(|record| feed.before(record)).unwrap_or_default();
         facts.into_iter().map(Ok).chain([item])
     });
-    tracer_replay::Source::live(node, records)
+    tracer_replay::RecordSource::live(node, records)
 }
 
 struct Watcher<'a> {
@@ -94,10 +94,10 @@ struct Watcher<'a> {
     stop_on_finding: bool,
 }
 
-impl Listener for Watcher<'_> {
-    fn message(&mut self, message: Message) {
+impl ReplayObserver for Watcher<'_> {
+    fn message(&mut self, message: ReplayMessage) {
         // Why a tracer did not start comes from its pod.
-        if !matches!(message, Message::Empty(_)) {
+        if !matches!(message, ReplayMessage::Empty(_)) {
             console::tell(&message.to_string());
         }
     }

@@ -20,7 +20,7 @@ use tokio::{io::AsyncReadExt, time::timeout};
 use tracer_analysis::Options;
 use tracer_capture::{Reader, TraceId};
 use tracer_model::{filter::UsageError, record::Record};
-use tracer_replay::{Listener, Message, Source};
+use tracer_replay::{RecordSource, ReplayMessage, ReplayObserver};
 use tracer_terminal::{
     console,
     results::{self, OutputStyle},
@@ -132,8 +132,8 @@ fn kin<'a>(wanted: &Entry, all: &'a [Entry]) -> Vec<&'a Entry> {
 
 struct Saver<'a>(Recorder<'a>);
 
-impl Listener for Saver<'_> {
-    fn message(&mut self, message: Message) {
+impl ReplayObserver for Saver<'_> {
+    fn message(&mut self, message: ReplayMessage) {
         console::tell(&message.to_string());
     }
 
@@ -197,7 +197,7 @@ impl Watches {
         entries.context("its list cannot be read; use a plugin that is as new as its viptrace")
     }
 
-    async fn capture(&self, entry: &Entry) -> Result<Source> {
+    async fn capture(&self, entry: &Entry) -> Result<RecordSource> {
         let name = format!("{}/{}", entry.node, entry.id);
         let (_, pod) = self
             .pods
@@ -206,7 +206,7 @@ impl Watches {
             .context("its node has no watch")?;
         let bytes = self.run(pod, &format!("--capture={}", entry.capture)).await;
         let bytes = bytes.with_context(|| format!("cannot fetch {name}"))?;
-        Ok(Source::file(name, Reader::new(Box::new(Cursor::new(bytes)))))
+        Ok(RecordSource::file(name, Reader::new(Box::new(Cursor::new(bytes)))))
     }
 
     /// The output of `viptrace findings` in a pod.

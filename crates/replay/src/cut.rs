@@ -22,18 +22,18 @@ use tracer_model::{
 };
 
 use crate::{
-    merge::{Merge, Next},
-    moment::Moment,
-    observer::Listener,
+    merge::{MergeItem, RecordMerge},
+    observer::ReplayObserver,
     run::{Replayed, run},
     source::open,
+    time_spec::TimeSpec,
 };
 
 /// A flow has to meet all of these.
-pub struct Choice {
+pub struct FlowSelection {
     pub filter: Filter,
-    pub since: Option<Moment>,
-    pub until: Option<Moment>,
+    pub since: Option<TimeSpec>,
+    pub until: Option<TimeSpec>,
     /// By their numbers in a replay with the same filter.
     pub flows: Vec<FlowId>,
     pub only_failed: bool,
@@ -43,13 +43,13 @@ pub struct Choice {
 
 /// Notes each flow's tuples, and the times that the captures cover.
 #[derive(Default)]
-struct Survey {
+struct FlowInventory {
     flows: HashMap<FlowId, Vec<Tuple>>,
     start: Option<Time>,
     end: Time,
 }
 
-impl Output for Survey {
+impl Output for FlowInventory {
     fn ready(&mut self, start: &Start, _: &Facts) -> io::Result<()> {
         self.start = Some(self.start.map_or(start.time, |earlier| earlier.min(start.time)));
         Ok(())
@@ -78,20 +78,20 @@ impl Output for Survey {
 /// `paths` are files, and no pipes. Returns how their replay went.
 pub fn cut(
     paths: &[PathBuf],
-    choice: &Choice,
+    selection: &FlowSelection,
     out: impl Write,
-    listener: &mut dyn Listener,
+    observer: &mut dyn ReplayObserver,
 ) -> Result<Replayed> {
-    let view = View { only_drops: choice.filter.drops, limit: None };
+    let view = View { only_drops: selection.filter.drops, limit: None };
     let options = Options {
-        filter: choice.filter.clone(),
+        filter: selection.filter.clone(),
         view,
         as_recorded: false,
         lists_harmed_flows: true,
     };
-    let mut survey = Survey::default();
-    let replayed = run(open(paths)?, options, &mut survey, listener)?;
-    let mut wanted = choose(choice, survey, &replayed.harmed_flows)?;
+    let mut inventory = FlowInventory::default();
+    let replayed = run(open(paths)?, options, &mut inventory, observer)?;
+    let mut wanted = select(selection, inventory, &replayed.harmed_flows)?;
     if replayed.status.nodes > 1 {
         wanted.since = wanted.within.as_ref().map(|times| *times.start());
         wanted.keeps_silence = true;
@@ -99,10 +99,10 @@ pub fn cut(
 
     let mut plans = BTreeMap::new();
     // A trace of viptrace's own has no more payload than it was asked to keep.
-    let mut ordinary = HashSet::new();
+    let mut from_tcpdump = HashSet::new();
     for_each_record(paths, |trace, record| {
         if matches!(record, Record::Fact(_, Fact::PacketsOnly)) {
-            ordinary.insert(trace);
+            from_tcpdump.insert(trace);
         }
         plans.entry(trace).or_insert_with(|| Plan::new(&wanted)).see(record);
         Ok(())
@@ -118,9 +118,9 @@ pub fn cut(
         }
         excerpt.drain(..).try_for_each(|mut record| {
             if let Record::Observation(Observation { bytes, headers, .. }) = &mut record
-                && ordinary.contains(&trace)
+                && from_tcpdump.contains(&trace)
             {
-                bytes.truncate(headers.length_without_payload(bytes).max(choice.snaplen.into()));
+                bytes.truncate(headers.length_without_payload(bytes).max(selection.snaplen.into()));
             }
             writer.write_from(trace, &record)
         })
@@ -129,12 +129,12 @@ pub fn cut(
     Ok(replayed)
 }
 
-fn choose(
-    choice: &Choice,
-    Survey { mut flows, start, end }: Survey,
+fn select(
+    selection: &FlowSelection,
+    FlowInventory { mut flows, start, end }: FlowInventory,
     harmed: &[FlowId],
 ) -> Result<Wanted> {
-    if let Some(absent) = choice.flows.iter().find(|flow| !flows.contains_key(flow)) {
+    if let Some(absent) = selection.flows.iter().find(|flow| !flows.contains_key(flow)) {
         bail!(UsageError(format!(
             "there is no flow {}; `viptrace read -v` gives each flow's number",
             absent.0
@@ -142,20 +142,20 @@ fn choose(
     }
     let harmed: HashSet<_> = harmed.iter().collect();
     flows.retain(|flow, _| {
-        (choice.flows.is_empty() || choice.flows.contains(flow))
-            && (!choice.only_failed || harmed.contains(flow))
+        (selection.flows.is_empty() || selection.flows.contains(flow))
+            && (!selection.only_failed || harmed.contains(flow))
     });
     ensure!(
         !flows.is_empty(),
         "no flow of the capture {}",
-        if choice.only_failed { "that is chosen has failed" } else { "is chosen" }
+        if selection.only_failed { "that is chosen has failed" } else { "is chosen" }
     );
 
     let (span, zone) = (start.unwrap_or(end)..=end, TimeZone::system());
-    let time = |moment: Option<Moment>, otherwise| {
-        moment.map_or(Ok(otherwise), |it| it.in_capture(&span, &zone)).map_err(UsageError)
+    let time = |spec: Option<TimeSpec>, otherwise| {
+        spec.map_or(Ok(otherwise), |it| it.in_capture(&span, &zone)).map_err(UsageError)
     };
-    let within = time(choice.since, Time(0))?..=time(choice.until, Time(u64::MAX))?;
+    let within = time(selection.since, Time(0))?..=time(selection.until, Time(u64::MAX))?;
     if within.is_empty() || within.start() > span.end() || within.end() < span.start() {
         let [first, last] = [span.start(), span.end()]
             .map(|it| zone.to_datetime(it.timestamp()).strftime("%F %T%.3f").to_string());
@@ -175,10 +175,10 @@ fn for_each_record(
     paths: &[PathBuf],
     mut each: impl FnMut(TraceId, &Record) -> io::Result<()>,
 ) -> Result<()> {
-    let mut merge = Merge::new(open(paths)?);
-    let mut consume = |next: Next<'_>, _: &Merge| match next {
-        Next::Record(node, record) => each(TraceId(node.0 as u32), record),
-        Next::Message(_) => Ok(()),
+    let mut merge = RecordMerge::new(open(paths)?);
+    let mut consume = |next: MergeItem<'_>, _: &RecordMerge| match next {
+        MergeItem::Record(node, record) => each(TraceId(node.0 as u32), record),
+        MergeItem::Message(_) => Ok(()),
     };
     while merge.with_next(&mut consume).transpose()?.is_some() {}
     Ok(())

@@ -6,7 +6,7 @@ use tracer_analysis::Notice;
 use tracer_capture::{Error, Skipped};
 
 #[derive(Debug)]
-pub enum Message {
+pub enum ReplayMessage {
     Notice(Notice),
     /// A trace is in two sources, and is read from the first.
     Twice {
@@ -18,7 +18,7 @@ pub enum Message {
     Skipped(String, Skipped),
 }
 
-impl Message {
+impl ReplayMessage {
     /// What a source's error comes to.
     pub fn about(source: &str, error: Error) -> Self {
         match error {
@@ -39,7 +39,7 @@ impl Message {
     }
 }
 
-impl fmt::Display for Message {
+impl fmt::Display for ReplayMessage {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Notice(notice) => out.write_str(&tracer_output::notice(notice)),

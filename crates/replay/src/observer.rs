@@ -6,11 +6,11 @@ use tracer_analysis::Status;
 use tracer_capture::TraceId;
 use tracer_model::record::Record;
 
-use crate::message::Message;
+use crate::message::ReplayMessage;
 
 /// Hears of what is no result. A closure that takes the messages will do.
-pub trait Listener {
-    fn message(&mut self, message: Message);
+pub trait ReplayObserver {
+    fn message(&mut self, message: ReplayMessage);
 
     /// Each record as it came.
     fn record(&mut self, _node: TraceId, _record: &Record) -> io::Result<()> {
@@ -28,8 +28,8 @@ pub trait Listener {
     }
 }
 
-impl<F: FnMut(Message)> Listener for F {
-    fn message(&mut self, message: Message) {
+impl<F: FnMut(ReplayMessage)> ReplayObserver for F {
+    fn message(&mut self, message: ReplayMessage) {
         self(message);
     }
 }

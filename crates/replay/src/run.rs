@@ -8,10 +8,10 @@ use tracer_capture::TraceId;
 use tracer_model::{filter::UsageError, finding::FlowId, record::Record};
 
 use crate::{
-    merge::{Merge, Next},
-    message::Message,
-    observer::Listener,
-    source::Source,
+    merge::{MergeItem, RecordMerge},
+    message::ReplayMessage,
+    observer::ReplayObserver,
+    source::RecordSource,
 };
 
 #[derive(Clone, Debug)]
@@ -25,34 +25,34 @@ pub struct Replayed {
 
 /// Calls the output's `ready` for each node and, if there was any, its `summary` once.
 pub fn run(
-    sources: Vec<Source>,
+    sources: Vec<RecordSource>,
     options: Options,
     out: &mut dyn Output,
-    listener: &mut dyn Listener,
+    observer: &mut dyn ReplayObserver,
 ) -> Result<Replayed> {
-    let (mut merge, mut driver) = (Merge::new(sources), Driver::new(options));
+    let (mut merge, mut driver) = (RecordMerge::new(sources), Driver::new(options));
     let mut failed = 0;
-    let mut consume = |next: Next<'_>, merge: &Merge| -> io::Result<ControlFlow<()>> {
+    let mut consume = |next: MergeItem<'_>, merge: &RecordMerge| -> io::Result<ControlFlow<()>> {
         let (id, record) = match next {
-            Next::Record(id, record) => (id, record),
-            Next::Message(message) => {
+            MergeItem::Record(id, record) => (id, record),
+            MergeItem::Message(message) => {
                 failed += usize::from(message.is_failure());
-                listener.message(message);
+                observer.message(message);
                 return Ok(ControlFlow::Continue(()));
             }
         };
-        listener.record(TraceId(id.0 as u32), record)?;
+        observer.record(TraceId(id.0 as u32), record)?;
         driver.record(id, record, merge, out)?;
         for notice in driver.take_notices() {
-            listener.message(Message::Notice(notice));
+            observer.message(ReplayMessage::Notice(notice));
         }
         if !matches!(record, Record::Tick(_)) {
             return Ok(ControlFlow::Continue(()));
         }
-        if listener.wants_summary() {
+        if observer.wants_summary() {
             driver.summary_so_far(out)?;
         }
-        Ok(listener.status(driver.status()))
+        Ok(observer.status(driver.status()))
     };
     while merge.with_next(&mut consume).transpose()? == Some(ControlFlow::Continue(())) {}
     match driver.check_selection() {

@@ -6,11 +6,11 @@ use std::io::Cursor;
 use tracer_analysis::Options;
 use tracer_capture::Reader;
 use tracer_model::text::printable;
-use tracer_replay::{Source};
+use tracer_replay::{RecordSource};
 use tracer_output::Text;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let source = Source::file("input", Reader::new(Cursor::new(bytes.to_vec())));
+    let source = RecordSource::file("input", Reader::new(Cursor::new(bytes.to_vec())));
     let mut screen = Vec::new();
     let mut out = Text::new(&mut screen, false, true, jiff::tz::TimeZone::UTC);
     tracer_replay::run(vec![source], Options::default(), &mut out, &mut |_| ()).expect("memory has room");

@@ -3,7 +3,7 @@
 #![no_main]
 
 use jiff::tz::TimeZone;
-use tracer_replay::{Moment};
+use tracer_replay::{TimeSpec};
 use tracer_model::{
     cluster::LabelSelector,
     filter::{Host, Ports},
@@ -18,7 +18,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         assert_eq!(ports.to_string().parse(), Ok(ports));
     }
     let _ = Host::parse(text, None);
-    if let Ok(moment) = text.parse::<Moment>() {
-        let _ = moment.in_capture(&(Time(1 << 60)..=Time(1 << 60 | 1 << 40)), &TimeZone::UTC);
+    if let Ok(time) = text.parse::<TimeSpec>() {
+        let _ = time.in_capture(&(Time(1 << 60)..=Time(1 << 60 | 1 << 40)), &TimeZone::UTC);
     }
 });

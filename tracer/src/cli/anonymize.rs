@@ -12,10 +12,10 @@ use tracer_capture::{
     self, Writer,
     anonymize::{Anonymizer, Key},
 };
-use tracer_replay::{Message, Source};
+use tracer_replay::{RecordSource, ReplayMessage};
 use tracer_terminal::console;
 
-use super::{choice::ChoiceArgs, exit::Exit, files};
+use super::{exit::Exit, files, selection::SelectionArgs};
 
 /// A file that is longer than this was given as a key by mistake.
 const MAX_SECRET: u64 = 4096;
@@ -25,7 +25,7 @@ const NO_ROOM: &str = "cannot write a temporary file; set TMPDIR";
 #[command(override_usage = "viptrace anonymize [OPTIONS] --output <FILE> <FILE>... [TARGET]...")]
 pub(super) struct Args {
     #[command(flatten)]
-    choice: ChoiceArgs,
+    selection: SelectionArgs,
     /// Where to write the copy, or - for standard output
     #[arg(short, long, short_alias = 'w', value_name = "FILE", help_heading = "Output")]
     output: PathBuf,
@@ -40,10 +40,10 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<Exit> {
     files::check_not_terminal(&args.output)?;
-    let mut inputs = args.choice.inputs()?;
+    let mut inputs = args.selection.inputs()?;
     files::check_output(&args.output, &inputs.paths, args.force)?;
-    if args.choice.narrows(&inputs) {
-        inputs = args.choice.cut(inputs, None)?;
+    if args.selection.narrows(&inputs) {
+        inputs = args.selection.cut(inputs, None)?;
     }
     let sources = tracer_replay::open(&inputs.paths)?;
     let anonymizer = Anonymizer::new(key(args.key.as_deref())?);
@@ -64,7 +64,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
 }
 
 fn write_copy(
-    Source { name, records, .. }: Source,
+    RecordSource { name, records, .. }: RecordSource,
     anonymizer: &Anonymizer,
     writer: &mut Writer<&File>,
 ) -> Result<()> {
@@ -75,9 +75,9 @@ fn write_copy(
                     anonymizer.record(record).context("a packet of the capture is damaged")?;
                 writer.write_from(trace.unwrap_or_default(), &record).context(NO_ROOM)?;
             }
-            Err(error) => match Message::about(&name, error) {
+            Err(error) => match ReplayMessage::about(&name, error) {
                 message if !message.is_failure() => console::tell(&message.to_string()),
-                Message::Unreadable(name, error) => bail!(
+                ReplayMessage::Unreadable(name, error) => bail!(
                     "cannot read {name}: {error}. Nothing was written; `viptrace read -w` saves what can be read"
                 ),
                 message => bail!("{message}"),

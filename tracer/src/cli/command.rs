@@ -18,12 +18,12 @@ Examples:
 
 Exit status: 0 finished, 1 could not do its job, 2 usage, 3 an error finding under --fail-on-finding.";
 
-/// Shows each packet's way through a Kubernetes node, and says why a connection fails.
+/// Shows each packet's path through a Kubernetes node, and says why a connection fails.
 #[derive(Debug, Parser)]
 #[command(name = "viptrace", version, args_conflicts_with_subcommands = true, after_help = EXAMPLES)]
 pub struct Cli {
     #[command(subcommand)]
-    pub(super) command: Option<Command>,
+    pub(super) command: Option<CliCommand>,
     #[command(flatten)]
     pub(super) trace: TraceArgs,
     /// Replay this capture, as `viptrace read` does
@@ -33,7 +33,7 @@ pub struct Cli {
 }
 
 #[derive(Debug, Subcommand)]
-pub(super) enum Command {
+pub(super) enum CliCommand {
     /// Show services, backends and findings on a screen that keeps up to date
     Top(super::top::Args),
     /// Wait for faults on all of the node's traffic, for as long as it takes, and keep their evidence

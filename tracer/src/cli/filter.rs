@@ -8,7 +8,7 @@ use tracer_model::{
 };
 use tracer_terminal::console;
 
-use super::tcpdump::Words;
+use super::tcpdump::TcpdumpWords;
 use crate::expression;
 
 #[derive(Clone, Debug, Args)]
@@ -48,13 +48,13 @@ pub struct FilterArgs {
 }
 
 impl FilterArgs {
-    fn words(&self) -> Words {
+    fn words(&self) -> TcpdumpWords {
         // clap does not say how a value was given.
         let is_apart = |value: &str| {
             std::env::args_os().any(|word| word.to_string_lossy().rsplit('=').next() == Some(value))
         };
         let is_joined = !self.namespace.as_deref().is_some_and(is_apart);
-        Words::sort(&self.targets, self.namespace.as_deref(), is_joined)
+        TcpdumpWords::sort(&self.targets, self.namespace.as_deref(), is_joined)
     }
 
     /// The value of `-n`, unless that was tcpdump's.

@@ -4,7 +4,6 @@ mod anonymize;
 pub mod args;
 #[cfg(live)]
 mod check;
-mod choice;
 mod command;
 mod exit;
 mod files;
@@ -15,6 +14,7 @@ pub mod recorder;
 mod report;
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 mod resolver;
+mod selection;
 mod tcpdump;
 mod top;
 #[cfg(live)]
@@ -26,7 +26,7 @@ use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, Parser};
 pub use command::Cli;
-use command::Command;
+use command::CliCommand;
 pub use exit::{Exit, conclude};
 
 pub fn main() -> ExitCode {
@@ -46,16 +46,16 @@ pub fn prepare() {
 
 fn run(cli: Cli) -> anyhow::Result<Exit> {
     match cli.command {
-        Some(Command::Top(args)) => top::run(&args),
+        Some(CliCommand::Top(args)) => top::run(&args),
         #[cfg(live)]
-        Some(Command::Watch(args)) => watch::run(&args),
-        Some(Command::Findings(args)) => findings::run(&args),
-        Some(Command::Read(args)) => read::run(&args),
-        Some(Command::Report(args)) => report::run(&args),
-        Some(Command::Anonymize(args)) => anonymize::run(&args),
+        Some(CliCommand::Watch(args)) => watch::run(&args),
+        Some(CliCommand::Findings(args)) => findings::run(&args),
+        Some(CliCommand::Read(args)) => read::run(&args),
+        Some(CliCommand::Report(args)) => report::run(&args),
+        Some(CliCommand::Anonymize(args)) => anonymize::run(&args),
         #[cfg(live)]
-        Some(Command::Check(args)) => check::run(&args),
-        Some(Command::Completions { shell }) => {
+        Some(CliCommand::Check(args)) => check::run(&args),
+        Some(CliCommand::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "viptrace", &mut script);
             io::Write::write_all(&mut io::stdout(), &script)?;

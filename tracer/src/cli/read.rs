@@ -9,21 +9,21 @@ use anyhow::Result;
 use tracer_analysis::Options;
 use tracer_capture::TraceId;
 use tracer_model::record::{Record, View};
-use tracer_replay::{Listener, Message};
+use tracer_replay::{ReplayMessage, ReplayObserver};
 use tracer_terminal::{StdStream, console, results};
 
 use super::{
     args::{OutputArgs, TraceArgs, snaplen},
-    choice::{ChoiceArgs, PartArgs},
     exit::Exit,
     files,
+    selection::{PartArgs, SelectionArgs},
 };
 
 #[derive(Debug, clap::Args)]
 #[command(override_usage = "viptrace read [OPTIONS] <FILE>... [TARGET]...")]
 pub(super) struct Args {
     #[command(flatten)]
-    choice: ChoiceArgs,
+    selection: SelectionArgs,
     /// Show every packet, even if the live trace had --drops or --count
     #[arg(long, help_heading = "Output")]
     all: bool,
@@ -45,9 +45,9 @@ impl Args {
     pub(super) fn of_trace(mut files: Vec<PathBuf>, trace: TraceArgs) -> Self {
         let (file, mut filter) = (files.remove(0), trace.filter);
         filter.targets.splice(..0, files.iter().map(|file| file.display().to_string()));
-        let choice = ChoiceArgs { file, filter, part: PartArgs::default() };
+        let selection = SelectionArgs { file, filter, part: PartArgs::default() };
         Self {
-            choice,
+            selection,
             all: trace.all,
             output: trace.output,
             write: trace.capture.write,
@@ -58,14 +58,14 @@ impl Args {
 }
 
 pub(super) fn run(args: &Args) -> Result<Exit> {
-    let mut inputs = args.choice.inputs()?;
+    let mut inputs = args.selection.inputs()?;
     if let Some(path) = &args.write {
         files::check_not_terminal(path)?;
         files::check_output(path, &inputs.paths, args.force)?;
-        inputs = args.choice.cut(inputs, args.snaplen)?;
+        inputs = args.selection.cut(inputs, args.snaplen)?;
         files::publish(&inputs.paths[0], path, args.force)?;
-    } else if args.choice.needs_cut() {
-        inputs = args.choice.cut(inputs, None)?;
+    } else if args.selection.needs_cut() {
+        inputs = args.selection.cut(inputs, None)?;
     }
     let sources = tracer_replay::open(&inputs.paths)?;
     let view = View { only_drops: inputs.filter.drops, limit: args.output.count };
@@ -84,7 +84,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
         sources,
         options,
         results::open(args.output.style(), stream).as_mut(),
-        &mut Console,
+        &mut ConsoleObserver,
     )?;
     Ok(match replayed {
         _ if replayed.failed > 0 || inputs.has_failed => Exit::Failed,
@@ -93,10 +93,10 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     })
 }
 
-struct Console;
+struct ConsoleObserver;
 
-impl Listener for Console {
-    fn message(&mut self, message: Message) {
+impl ReplayObserver for ConsoleObserver {
+    fn message(&mut self, message: ReplayMessage) {
         console::tell(&message.to_string());
     }
 

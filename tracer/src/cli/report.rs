@@ -5,17 +5,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use tracer_analysis::Options;
 use tracer_output::Report;
-use tracer_replay::Message;
+use tracer_replay::ReplayMessage;
 use tracer_terminal::console;
 
-use super::{choice::ChoiceArgs, exit::Exit, files};
+use super::{exit::Exit, files, selection::SelectionArgs};
 
 #[derive(Debug, clap::Args)]
 #[command(override_usage = "viptrace report [OPTIONS] <FILE>... [TARGET]...")]
 #[command(mut_arg("expression", |arg| arg.short(None)))]
 pub(super) struct Args {
     #[command(flatten)]
-    choice: ChoiceArgs,
+    selection: SelectionArgs,
     /// The report's format [default: html if the output ends in .html, or else markdown]
     #[arg(short, long, ignore_case = true, help_heading = "Output")]
     format: Option<ReportFormat>,
@@ -46,19 +46,20 @@ impl ReportFormat {
 }
 
 pub(super) fn run(args: &Args) -> Result<Exit> {
-    let mut inputs = args.choice.inputs()?;
+    let mut inputs = args.selection.inputs()?;
     files::check_output(&args.output, &inputs.paths, args.force)?;
-    if args.choice.narrows(&inputs) {
-        inputs = args.choice.cut(inputs, None)?;
+    if args.selection.narrows(&inputs) {
+        inputs = args.selection.cut(inputs, None)?;
     }
     let sources = tracer_replay::open(&inputs.paths)?;
     let (mut report, mut notices) = (Report::default(), Vec::new());
     let options = Options { as_recorded: true, ..Options::default() };
-    let replayed = tracer_replay::run(sources, options, &mut report, &mut |message: Message| {
-        let line = message.to_string();
-        console::tell(&line);
-        notices.push(line);
-    })?;
+    let replayed =
+        tracer_replay::run(sources, options, &mut report, &mut |message: ReplayMessage| {
+            let line = message.to_string();
+            console::tell(&line);
+            notices.push(line);
+        })?;
     if replayed.status.nodes == 0 {
         return Ok(Exit::Failed);
     }

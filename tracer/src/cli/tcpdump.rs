@@ -13,7 +13,7 @@ const OPENERS: &str = "arp dst esp ether greater host icmp icmp6 igmp ip ip6 len
 const PROTOCOLS: [&str; 7] = ["tcp", "udp", "sctp", "icmp", "icmp6", "ip", "ip6"];
 
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Words {
+pub(super) struct TcpdumpWords {
     pub targets: Vec<String>,
     pub expression: Option<String>,
     pub namespace: Option<String>,
@@ -21,7 +21,7 @@ pub(super) struct Words {
     pub interface: Option<String>,
 }
 
-impl Words {
+impl TcpdumpWords {
     /// `is_joined` says that no space came between `-n` and its value, as in tcpdump's `-nn`.
     pub(super) fn sort(typed: &[String], after_n: Option<&str>, is_joined: bool) -> Self {
         let mut sorted = Self::default();
@@ -52,12 +52,12 @@ impl Words {
     }
 }
 
-/// Whether a word that would be a path or standard input is a sign in the expression that has begun before it.
+/// Whether a word that would be a path or standard input is an operator in the expression that has begun before it.
 pub(super) fn is_operator(word: &str, before: &[String]) -> bool {
     matches!(word, "-" | "/") && (0..before.len()).any(|at| opens_expression(&before[at..]))
 }
 
-/// One plain word is a name, as it has always been.
+/// One plain word is a name.
 fn opens_expression(words: &[String]) -> bool {
     let Some(first) = words.first().map(|word| word.trim()) else { return false };
     let head = first.split([' ', '[']).next().unwrap_or(first);
@@ -108,7 +108,7 @@ mod tests {
             ("web|host", None, "web|host", None, None),
             ("udp", None, "udp", None, None),
         ] {
-            let words = Words::sort(
+            let words = TcpdumpWords::sort(
                 &typed.split('|').map(str::to_owned).collect::<Vec<_>>(),
                 after_n,
                 false,
@@ -127,8 +127,9 @@ mod tests {
 
     #[test]
     fn a_namespace_may_look_like_tcpdumps_flags() {
-        let sort =
-            |word: &str, value, is_joined| Words::sort(&[word.to_owned()], Some(value), is_joined);
+        let sort = |word: &str, value, is_joined| {
+            TcpdumpWords::sort(&[word.to_owned()], Some(value), is_joined)
+        };
         for value in ["n", "nn", "i", "ni"] {
             assert_eq!(sort("web", value, false).namespace.as_deref(), Some(value));
             assert_eq!(sort("svc/web", value, true).namespace.as_deref(), Some(value));

@@ -9,7 +9,7 @@ use tracer_model::{
     filter::Filter,
     record::{Record, View},
 };
-use tracer_replay::{Listener, Message};
+use tracer_replay::{ReplayMessage, ReplayObserver};
 use tracer_terminal::{
     console,
     top::{Top, TopMode},
@@ -60,14 +60,14 @@ fn read(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
     files::check_inputs(&args.read)?;
     let sources = tracer_replay::open(&args.read)?;
     let options = Options { view: view(&filter), filter, ..Options::default() };
-    let replayed = tracer_replay::run(sources, options, &mut top.output(), &mut Viewer(top))?;
+    let replayed = tracer_replay::run(sources, options, &mut top.output(), &mut TopObserver(top))?;
     Ok(if replayed.failed > 0 { Exit::Failed } else { Exit::Finished })
 }
 
-struct Viewer<'a>(&'a mut Top);
+struct TopObserver<'a>(&'a mut Top);
 
-impl Listener for Viewer<'_> {
-    fn message(&mut self, message: Message) {
+impl ReplayObserver for TopObserver<'_> {
+    fn message(&mut self, message: ReplayMessage) {
         console::tell(&message.to_string());
     }
 

@@ -13,7 +13,7 @@ const SNAPLEN: c_int = 262_144;
 const NETMASK_UNKNOWN: c_uint = c_uint::MAX;
 
 #[repr(C)]
-struct Program {
+struct PcapProgram {
     length: c_uint,
     instructions: *mut Classic,
 }
@@ -23,20 +23,20 @@ unsafe extern "C" {
     fn pcap_open_dead(link_type: c_int, snaplen: c_int) -> *mut c_void;
     fn pcap_compile(
         handle: *mut c_void,
-        program: *mut Program,
+        program: *mut PcapProgram,
         text: *const c_char,
         optimize: c_int,
         netmask: c_uint,
     ) -> c_int;
     fn pcap_geterr(handle: *mut c_void) -> *const c_char;
-    fn pcap_freecode(program: *mut Program);
+    fn pcap_freecode(program: *mut PcapProgram);
     fn pcap_close(handle: *mut c_void);
 }
 
 /// The error is in libpcap's words.
 pub(super) fn compile(text: &str) -> Result<Vec<Classic>, String> {
     let text = CString::new(text).map_err(|_| "it holds a NUL")?;
-    let mut program = Program { length: 0, instructions: ptr::null_mut() };
+    let mut program = PcapProgram { length: 0, instructions: ptr::null_mut() };
     // SAFETY: the calls are those of pcap_compile(3). The handle is checked, and it and the program are read only
     // before they are freed. A program that compiled has `length` instructions, laid out as `Classic` is.
     unsafe {

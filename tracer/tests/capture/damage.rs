@@ -7,15 +7,15 @@ use tracer_analysis::Options;
 use tracer_capture::Reader;
 use tracer_model::text::printable;
 use tracer_output::Text;
-use tracer_replay::Source;
+use tracer_replay::RecordSource;
 
 use crate::{blocks, seeded, unpacked};
 
 static FILES: LazyLock<[Vec<u8>; 2]> = LazyLock::new(|| ["near", "far"].map(unpacked));
 
 fn check(damaged: Vec<u8>) -> Result<(), TestCaseError> {
-    let sources =
-        [damaged, FILES[1].clone()].map(|bytes| Source::file("x", Reader::new(Cursor::new(bytes))));
+    let sources = [damaged, FILES[1].clone()]
+        .map(|bytes| RecordSource::file("x", Reader::new(Cursor::new(bytes))));
     let mut screen = Vec::new();
     let mut out = Text::new(&mut screen, false, true, jiff::tz::TimeZone::UTC);
     let replayed = tracer_replay::run(sources.into(), Options::default(), &mut out, &mut |_| ());

@@ -11,7 +11,7 @@ use tracer_model::{
     time::Time,
 };
 use tracer_output::Json;
-use tracer_replay::Source;
+use tracer_replay::RecordSource;
 
 use crate::{Run, blocks, encode, read, records, unpacked, word};
 
@@ -37,7 +37,7 @@ fn story(far: &[u8], more: &str) -> Run {
     )
 }
 
-fn ways(run: &Run) -> Vec<[Value; 4]> {
+fn steps_by_node(run: &Run) -> Vec<[Value; 4]> {
     run.lines("event")
         .iter()
         .map(|event| ["flow", "packet", "node", "step"].map(|it| event[it].clone()))
@@ -58,8 +58,11 @@ fn verdicts(run: &Run) -> Vec<Value> {
 fn the_story_does_not_depend_on_the_clocks() {
     let wanted = story(&unpacked("far"), "");
     assert_eq!(verdicts(&wanted), [json!([NEVER_REACHED, "observed"])]);
-    let mut first: Vec<_> =
-        ways(&wanted).into_iter().filter(|way| way[1] == 1).map(|way| way[2].clone()).collect();
+    let mut first: Vec<_> = steps_by_node(&wanted)
+        .into_iter()
+        .filter(|step| step[1] == 1)
+        .map(|step| step[2].clone())
+        .collect();
     first.dedup();
     assert_eq!(first, ["near", "far"]);
     assert!(!wanted.err.contains("clock"));
@@ -67,7 +70,11 @@ fn the_story_does_not_depend_on_the_clocks() {
         [(-2500, "2.500 s behind"), (20, "0.020 s ahead of"), (3_600_000, "3600.000 s ahead of")]
     {
         let run = story(&shifted(&unpacked("far"), millis), "");
-        assert_eq!((ways(&run), verdicts(&run)), (ways(&wanted), verdicts(&wanted)), "{millis}");
+        assert_eq!(
+            (steps_by_node(&run), verdicts(&run)),
+            (steps_by_node(&wanted), verdicts(&wanted)),
+            "{millis}"
+        );
         assert!(run.err.contains(notice), "{}", run.err);
     }
 }
@@ -77,7 +84,7 @@ fn a_packet_counts_once() {
     let run = story(&unpacked("far"), "--count 2");
     assert_eq!(run.lines("summary")[0]["packets"], 2);
     let mut seen: Vec<_> =
-        ways(&run).into_iter().map(|[_, packet, node, _]| json!([packet, node])).collect();
+        steps_by_node(&run).into_iter().map(|[_, packet, node, _]| json!([packet, node])).collect();
     seen.dedup();
     assert_eq!(
         seen,
@@ -138,7 +145,8 @@ fn a_packet_is_missed_though_its_retransmission_left_after_the_receiver_stopped(
 
 #[test]
 fn the_last_packets_before_a_trace_ends_keep_their_order() {
-    let of_first_flow = |run| Vec::from_iter(ways(&run).into_iter().filter(|way| way[0] == 1));
+    let of_first_flow =
+        |run| Vec::from_iter(steps_by_node(&run).into_iter().filter(|step| step[0] == 1));
     let wanted = of_first_flow(story(&unpacked("far"), ""));
     let end = *times(1, "deliver").last().unwrap() + Duration::from_millis(5);
     let (near, far) = (stopped("near", end), stopped("far", end));
@@ -165,7 +173,7 @@ fn nodes_of_one_name_are_told_apart() {
 fn two_traces_in_one_file_give_the_story_of_two_files() {
     let joined = [unpacked("near"), unpacked("far")].concat();
     let run = read("a 172.28.0.0/16 -o json", &[("a", &joined)]);
-    assert_eq!(ways(&run), ways(&story(&unpacked("far"), "")));
+    assert_eq!(steps_by_node(&run), steps_by_node(&story(&unpacked("far"), "")));
 }
 
 #[test]
@@ -176,7 +184,7 @@ fn a_trace_that_turns_up_late_in_a_file_gets_numbers_of_its_own() {
     let near = encode(&near.into_iter().chain(idle).chain([end.clone()]).collect::<Vec<_>>());
     let run = read("a -o json", &[("a", &[near, shifted(&unpacked("far"), 200_000)].concat())]);
     let mut flows: Vec<_> =
-        ways(&run).into_iter().map(|[flow, _, node, _]| (flow.as_u64(), node)).collect();
+        steps_by_node(&run).into_iter().map(|[flow, _, node, _]| (flow.as_u64(), node)).collect();
     flows.sort_by_key(|(flow, _)| *flow);
     flows.dedup();
     let nodes: Vec<_> = flows.iter().map(|(_, node)| node.clone()).collect();
@@ -201,17 +209,17 @@ fn a_live_source_that_fails_or_stalls_leaves_the_others_be() {
     }
     let broken = [Err(Error::Io(io::Error::other("the pod is gone")))];
     let sources = vec![
-        Source::live("one", records("near").into_iter().map(Ok)),
-        Source::live("two", broken.into_iter()),
-        Source::live("three", stalled.into_iter()),
-        Source::live("four", records("far").into_iter().map(Ok)),
+        RecordSource::live("one", records("near").into_iter().map(Ok)),
+        RecordSource::live("two", broken.into_iter()),
+        RecordSource::live("three", stalled.into_iter()),
+        RecordSource::live("four", records("far").into_iter().map(Ok)),
     ];
     let (mut out, mut notices) = (Out(Vec::new(), Some(stall)), Vec::new());
     let replayed = tracer_replay::run(
         sources,
         Options::default(),
         &mut Json::new(&mut out),
-        &mut |message: tracer_replay::Message| notices.push(message.to_string()),
+        &mut |message: tracer_replay::ReplayMessage| notices.push(message.to_string()),
     );
     assert!(replayed.is_ok_and(|replayed| (
         replayed.status.nodes,
@@ -237,7 +245,7 @@ fn a_count_ends_a_lone_live_source_that_has_the_same_count() {
     }
     let never = [Err(Error::Io(io::Error::other("read to the end")))];
     records.pop_if(|record| matches!(record, Record::End(_))).unwrap();
-    let source = Source::live("near", records.into_iter().map(Ok).chain(never));
+    let source = RecordSource::live("near", records.into_iter().map(Ok).chain(never));
     let options = Options { view, ..Options::default() };
     let replayed =
         tracer_replay::run(vec![source], options, &mut Json::new(io::sink()), &mut |_| ());

@@ -52,7 +52,7 @@ fn replay_packets(name: &str) -> Result<Vec<Value>, Failed> {
         let Record::Observation(observation) = record? else { continue };
         let left = seen.iter_mut().rfind(|it| it.context.skb == observation.context.skb);
         match (&observation.context.point, left) {
-            // tcpdump sees a packet after a link's egress programs.
+            // tcpdump sees a packet after an interface's egress programs.
             (Point::Rewritten, Some(left)) => left.bytes = observation.bytes,
             _ => seen.push(observation),
         }

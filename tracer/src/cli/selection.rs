@@ -9,13 +9,13 @@ use std::{
 use anyhow::{Context, Result};
 use tempfile::{NamedTempFile, TempDir};
 use tracer_model::{cluster::Target, filter::Filter, finding::FlowId};
-use tracer_replay::{Choice, Message, Moment};
+use tracer_replay::{FlowSelection, ReplayMessage, TimeSpec};
 use tracer_terminal::console;
 
 use super::{args::FilterArgs, files, tcpdump};
 
 #[derive(Debug, clap::Args)]
-pub(super) struct ChoiceArgs {
+pub(super) struct SelectionArgs {
     /// Captures, viptrace's or tcpdump's, gzipped or not; - is standard input. Those of several nodes are joined
     #[arg(value_name = "FILE")]
     pub file: PathBuf,
@@ -30,10 +30,10 @@ pub(super) struct ChoiceArgs {
 pub(super) struct PartArgs {
     /// Only from this time on: 14:03:20, a date and time, +30s after the start, or 5m before the end
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
-    since: Option<Moment>,
+    since: Option<TimeSpec>,
     /// Only up to this time
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
-    until: Option<Moment>,
+    until: Option<TimeSpec>,
     /// Only the flow with this number
     #[arg(long, value_name = "N", value_delimiter = ',', value_parser = flow)]
     flow: Vec<FlowId>,
@@ -60,7 +60,7 @@ pub(super) struct Inputs {
     _excerpt: Option<NamedTempFile>,
 }
 
-impl ChoiceArgs {
+impl SelectionArgs {
     /// Tells the files from the targets.
     pub(super) fn inputs(&self) -> Result<Inputs> {
         let mut filter = self.filter.clone();
@@ -107,7 +107,7 @@ impl ChoiceArgs {
             .collect::<Result<_>>()?;
         let PartArgs { since, until, ref flow, failed } = self.part;
         let view = Filter { drops: inputs.filter.drops, ..Filter::default() };
-        let choice = Choice {
+        let selection = FlowSelection {
             filter: inputs.filter,
             since,
             until,
@@ -117,12 +117,16 @@ impl ChoiceArgs {
         };
         let excerpt = NamedTempFile::new().context("cannot make a temporary file; set TMPDIR")?;
         // The notices come again when the excerpt is read.
-        let replayed =
-            tracer_replay::cut(&paths, &choice, excerpt.as_file(), &mut |message: Message| {
-                if !matches!(message, Message::Notice(_)) {
+        let replayed = tracer_replay::cut(
+            &paths,
+            &selection,
+            excerpt.as_file(),
+            &mut |message: ReplayMessage| {
+                if !matches!(message, ReplayMessage::Notice(_)) {
                     console::tell(&message.to_string());
                 }
-            })?;
+            },
+        )?;
         Ok(Inputs {
             paths: vec![excerpt.path().to_owned()],
             filter: view,

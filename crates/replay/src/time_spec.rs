@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp, civil, tz::TimeZone};
 use tracer_model::time::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Moment {
+pub enum TimeSpec {
     Instant(Timestamp),
     /// These two are in the zone that text is shown in.
     Local(civil::DateTime),
@@ -15,7 +15,7 @@ pub enum Moment {
     BeforeEnd(Duration),
 }
 
-impl FromStr for Moment {
+impl FromStr for TimeSpec {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -31,7 +31,7 @@ impl FromStr for Moment {
             Duration::try_from(length).ok()
         };
         let of_day = if text.find(':') == Some(1) { format!("0{text}") } else { text.to_owned() };
-        let moment = if let Some(rest) = text.strip_prefix('+') {
+        let spec = if let Some(rest) = text.strip_prefix('+') {
             length(rest).map(Self::AfterStart)
         } else if let Some(length) = length(text.trim_start_matches('-')) {
             Some(Self::BeforeEnd(length))
@@ -40,23 +40,23 @@ impl FromStr for Moment {
         } else {
             text.parse().map(Self::Instant).or(text.parse().map(Self::Local)).ok()
         };
-        moment.ok_or_else(|| {
+        spec.ok_or_else(|| {
             "not a time such as 14:03:20 or 2026-03-01T14:03:20Z, +30s after the capture's start, or 5m before its end".to_owned()
         })
     }
 }
 
-impl Moment {
+impl TimeSpec {
     /// `span` is the capture's.
     pub fn in_capture(self, span: &RangeInclusive<Time>, zone: &TimeZone) -> Result<Time, String> {
         let time =
             |instant: Timestamp| Time(instant.as_nanosecond().clamp(0, u64::MAX.into()) as u64);
-        let local = |moment: civil::DateTime| {
-            zone.to_timestamp(moment).map(time).map_err(|error| error.to_string())
+        let local = |spec: civil::DateTime| {
+            zone.to_timestamp(spec).map(time).map_err(|error| error.to_string())
         };
         match self {
             Self::Instant(instant) => Ok(time(instant)),
-            Self::Local(moment) => local(moment),
+            Self::Local(spec) => local(spec),
             Self::AfterStart(length) => Ok(*span.start() + length),
             Self::BeforeEnd(length) => Ok(*span.end() - length),
             Self::OfDay(_) if span.end().since(*span.start()) > Duration::from_hours(24) => {
@@ -93,15 +93,15 @@ mod tests {
             ("-5 min", "2026-03-02T00:15:00+02"),
         ] {
             assert_eq!(
-                text.parse::<Moment>().and_then(|it| it.in_capture(&span, &zone)),
+                text.parse::<TimeSpec>().and_then(|it| it.in_capture(&span, &zone)),
                 Ok(at(meant)),
                 "{text}"
             );
         }
         for text in ["", "30", "25:00", "yesterday", "01/02/2026", "14:00+02"] {
-            assert!(text.parse::<Moment>().is_err(), "{text}");
+            assert!(text.parse::<TimeSpec>().is_err(), "{text}");
         }
         let days = *span.start()..=at("2026-03-04T00:00:00Z");
-        assert!(Moment::OfDay(civil::Time::midnight()).in_capture(&days, &zone).is_err());
+        assert!(TimeSpec::OfDay(civil::Time::midnight()).in_capture(&days, &zone).is_err());
     }
 }

@@ -29,7 +29,7 @@ use crate::{
     time_spec::TimeSpec,
 };
 
-/// A flow has to meet all of these.
+/// What to keep of a capture. A flow is kept only if it meets every condition.
 pub struct FlowSelection {
     pub filter: Filter,
     pub since: Option<TimeSpec>,
@@ -37,7 +37,7 @@ pub struct FlowSelection {
     /// By their numbers in a replay with the same filter.
     pub flows: Vec<FlowId>,
     pub only_failed: bool,
-    /// How much of an ordinary capture's packets to keep, where that is more than their headers and DNS.
+    /// How many bytes to keep of each packet of tcpdump's files. Headers and DNS messages are kept in any case.
     pub snaplen: u16,
 }
 
@@ -75,7 +75,7 @@ impl Output for FlowInventory {
     }
 }
 
-/// `paths` are files, and no pipes. Returns how their replay went.
+/// Writes the selected flows to `out`. `paths` are read three times, so they cannot be pipes.
 pub fn cut(
     paths: &[PathBuf],
     selection: &FlowSelection,
@@ -98,7 +98,7 @@ pub fn cut(
     }
 
     let mut plans = BTreeMap::new();
-    // A trace of viptrace's own has no more payload than it was asked to keep.
+    // Only tcpdump's packets are truncated. viptrace's own captures had their snaplen applied when they were made.
     let mut from_tcpdump = HashSet::new();
     for_each_record(paths, |trace, record| {
         if matches!(record, Record::Fact(_, Fact::PacketsOnly)) {
@@ -170,7 +170,7 @@ fn select(
     })
 }
 
-/// Gives the records of all nodes in the order of their times. What cannot be read has been told of before.
+/// Gives the records of all nodes in the order of their times. Errors are skipped, as the first pass reported them.
 fn for_each_record(
     paths: &[PathBuf],
     mut each: impl FnMut(TraceId, &Record) -> io::Result<()>,

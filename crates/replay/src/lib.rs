@@ -1,5 +1,8 @@
 //! Reads the records of one node or several, from files or streams, and gives them to the analysis in the
 //! order of their times.
+//!
+//! `source` opens the inputs, `merge` orders their records, and `run` drives the analysis. `cut` uses all three to
+//! write a capture of the flows that the user selects.
 
 mod ahead;
 mod cut;

@@ -1,7 +1,14 @@
 //! Puts the records of several sources in the order of their times.
 //!
-//! It reads ahead, so that the clocks are compared before the order depends on them. Once a file has
-//! shown only one trace for that far, it is passed straight on.
+//! Each input is a file or a live stream, and holds one trace or several. A trace is one node's records, timed by that
+//! node's clock. Every trace has a queue, and the record that goes next is the earliest at the head of any queue, once
+//! [`Skew`] has put their times on a common clock.
+//!
+//! `Skew` needs packets that two nodes have both seen. So files are read ahead, and the clocks are compared before the
+//! order depends on them. If that shows only one trace in one file, its packets bypass the queue from then on.
+//!
+//! A live input cannot be read ahead. While it may still send an earlier record, the others wait, but only for
+//! [`LIVE_WAIT`], so that one silent node does not stop the output.
 
 use std::{
     collections::VecDeque,
@@ -24,6 +31,7 @@ use crate::{
 
 /// How far the merge reads ahead, in each trace's own time.
 const LOOK_AHEAD: Duration = Duration::from_secs(30);
+/// The capacity that a queue keeps when it is empty.
 const SHORT_QUEUE: usize = 4;
 /// How long a record waits for live sources that may yet send an earlier one.
 const LIVE_WAIT: Duration = Duration::from_secs(1);
@@ -35,31 +43,35 @@ pub(crate) enum MergeItem<'a> {
 
 pub(crate) struct RecordMerge {
     inputs: Vec<MergeInput>,
+    /// Indexed by `NodeId`.
     traces: Vec<TraceQueue>,
-    /// From the live sources' threads: a feed's index, and `None` at its end.
+    /// From the live sources' threads: the input's index, with an item or with `None` at its end.
     arrivals: Option<Receiver<(usize, Option<Item>)>>,
     messages: VecDeque<ReplayMessage>,
     skew: Skew,
     /// The common time of the last record that was given, if any was.
     now: Option<Time>,
+    /// The records in all queues together.
     queued: usize,
 }
 
 struct MergeInput {
     name: String,
-    /// `None` for a live source.
+    /// `None` for a live source, whose thread has the iterator.
     records: Option<Box<dyn Iterator<Item = Item> + Send>>,
     is_open: bool,
     is_only_trace: bool,
+    /// The traces seen in it so far. One has no `NodeId` if it is a duplicate, and is read from another input.
     traces: Vec<(Option<TraceId>, Option<NodeId>)>,
 }
 
-/// One trace.
+/// The records of one trace that have been read and not yet passed on.
 #[derive(Default)]
 struct TraceQueue {
-    /// With the trace's time at each, which never goes back, and when a live one came.
+    /// Each has the trace's latest time up to it, which never decreases, and its time of arrival if it is live.
     records: VecDeque<(Time, Option<Instant>, Record)>,
     latest: Time,
+    /// The node's name, once the trace's `Start` has been read.
     node: Option<String>,
     has_ended: bool,
 }
@@ -114,7 +126,7 @@ impl RecordMerge {
         Self { inputs: inputs.collect(), traces, arrivals, messages, skew, now, queued }
     }
 
-    /// `None` at the end. A record is only lent, since it is large and each move of it costs.
+    /// `None` at the end. The record is passed by reference, since it is large and every move copies it.
     pub(crate) fn with_next<T>(
         &mut self,
         consume: impl FnOnce(MergeItem<'_>, &Self) -> T,
@@ -142,7 +154,7 @@ impl RecordMerge {
                     .map(|(time, arrived, _)| (self.skew.common(id, *time), id, *arrived))
             });
             let head = heads.min();
-            // With one trace, what went wrong is told where it did.
+            // With one trace, an error is reported after the records that came before it in the file.
             if !self.messages.is_empty() && (head.is_none() || self.traces.len() > 1) {
                 return Some(consume(MergeItem::Message(self.messages.pop_front()?), self));
             }
@@ -161,7 +173,7 @@ impl RecordMerge {
             let records = &mut self.traces[id.0].records;
             let (.., record) = records.pop_front()?;
             if records.is_empty() {
-                // Records that are passed straight on would go round all the room that reading ahead took.
+                // Reading ahead left a large ring, and single records would cycle through all of its memory.
                 records.shrink_to(SHORT_QUEUE);
             }
             (self.now, self.queued) = (Some(now), self.queued - 1);
@@ -169,7 +181,7 @@ impl RecordMerge {
         }
     }
 
-    /// The records of the only source, if that is a file with one trace so far, and none waits before them.
+    /// The iterator of the only input, if that is a file with one trace so far, and nothing is queued.
     fn only_file(&mut self) -> Option<&mut (dyn Iterator<Item = Item> + Send + 'static)> {
         let ([input], [trace]) = (&mut self.inputs[..], &self.traces[..]) else { return None };
         if self.queued > 0 || self.now.is_none() || !input.is_open || trace.has_ended {
@@ -178,6 +190,7 @@ impl RecordMerge {
         input.records.as_deref_mut()
     }
 
+    /// The input's traces that have not ended.
     fn running<'a>(&'a self, input: &'a MergeInput) -> impl Iterator<Item = &'a TraceQueue> {
         let traces = input.traces.iter().filter_map(|(_, id)| self.traces.get((*id)?.0));
         traces.filter(|trace| !trace.has_ended)
@@ -190,6 +203,7 @@ impl RecordMerge {
         input.is_open && input.records.is_none() && (self.now.is_none() || is_idle() || has_gap())
     }
 
+    /// Whether to read on in a file: because none of its records is queued, or to look ahead.
     fn wants_more(&self, input: &MergeInput) -> bool {
         if !input.is_open || input.records.is_none() {
             return false;
@@ -201,9 +215,8 @@ impl RecordMerge {
         };
         let may_be_several = (self.now.is_none() && !input.is_only_trace) || self.traces.len() > 1;
         let looks_ahead = may_be_several && queued < MAX_QUEUED / self.inputs.len();
-        queued == 0
-            || (looks_ahead
-                && (self.running(input).next().is_none() || self.running(input).any(is_short)))
+        let is_between_traces = || self.running(input).next().is_none();
+        queued == 0 || (looks_ahead && (is_between_traces() || self.running(input).any(is_short)))
     }
 
     fn fill(&mut self) {
@@ -226,6 +239,7 @@ impl RecordMerge {
         arrival.map(|(index, item)| self.take(index, item, Some(Instant::now()))).is_some()
     }
 
+    /// Handles an input's next item. At its end, or a fatal error, traces that lack an `End` are given one.
     fn take(&mut self, index: usize, item: Option<Item>, arrived: Option<Instant>) {
         let input = &mut self.inputs[index];
         let failure = match item {
@@ -253,7 +267,7 @@ impl RecordMerge {
         }
     }
 
-    /// `None` for a trace that another source has given first.
+    /// Gives a new trace its queue. `None` if another input has supplied the same trace first.
     fn node_of(&mut self, index: usize, trace: Option<TraceId>) -> Option<NodeId> {
         let find = |input: &MergeInput| {
             input.traces.iter().find(|(known, _)| *known == trace).map(|(_, id)| *id)
@@ -288,7 +302,7 @@ impl RecordMerge {
             Record::End(_) => trace.has_ended = true,
             _ => {}
         }
-        // A loss has the time that it was noticed at, which the observations may be far behind.
+        // A loss is stamped when it is noticed, and the observations that follow it may be much older.
         if !matches!(record, Record::Lost(_)) {
             trace.latest = trace.latest.max(record.time());
         }

@@ -1,4 +1,4 @@
-//! What a replay has to say beside its results. The sources' names in it are untrusted text.
+//! A replay's notices, warnings and errors. The sources' names in it are untrusted text.
 
 use std::fmt;
 
@@ -19,7 +19,7 @@ pub enum ReplayMessage {
 }
 
 impl ReplayMessage {
-    /// What a source's error comes to.
+    /// The message for a source's error. It names the file that the error was in, if the source has several.
     pub fn about(source: &str, error: Error) -> Self {
         match error {
             Error::InFile(path, error) => Self::about(&path.display().to_string(), *error),
@@ -28,6 +28,7 @@ impl ReplayMessage {
         }
     }
 
+    /// Whether the command should exit with a failure because of it.
     pub fn is_failure(&self) -> bool {
         match self {
             Self::Notice(_)

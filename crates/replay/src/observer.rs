@@ -8,16 +8,16 @@ use tracer_model::record::Record;
 
 use crate::message::ReplayMessage;
 
-/// Hears of what is no result. A closure that takes the messages will do.
+/// Receives what a replay produces besides its results. A closure that takes the messages implements it.
 pub trait ReplayObserver {
     fn message(&mut self, message: ReplayMessage);
 
-    /// Each record as it came.
+    /// Called with each record, before the analysis sees it.
     fn record(&mut self, _node: TraceId, _record: &Record) -> io::Result<()> {
         Ok(())
     }
 
-    /// Asked after each tick.
+    /// Called after each tick. If true, the output is given the summary so far.
     fn wants_summary(&mut self) -> bool {
         false
     }

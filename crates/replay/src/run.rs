@@ -17,7 +17,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Replayed {
     pub status: Status,
-    /// How many sources failed. The listener has been told why.
+    /// How many sources failed. The observer has been told why.
     pub failed: usize,
     /// Empty unless the options ask for them.
     pub harmed_flows: Vec<FlowId>,

@@ -18,17 +18,17 @@ pub(crate) const MAX_QUEUED: usize = 32_768;
 pub(crate) type Item = Result<(Option<TraceId>, Record), Error>;
 
 pub struct RecordSource {
-    /// For messages.
+    /// What messages call it.
     pub name: String,
     pub records: Box<dyn Iterator<Item = Item> + Send>,
-    /// It may keep its reader waiting.
+    /// Reading it may block, as with a pipe, so the merge gives it a thread.
     pub(crate) is_live: bool,
-    /// Reading ahead would find no second trace in it, nor is there another source.
+    /// It is the only source and begins with a single trace, so the merge has no clocks to compare by reading ahead.
     pub(crate) is_only_trace: bool,
 }
 
 impl RecordSource {
-    /// A capture that is all there, of any number of nodes.
+    /// A complete capture, of any number of nodes.
     pub fn file(name: impl Into<String>, reader: Reader) -> Self {
         Self::of_records(name, tracer_capture::splice(reader))
     }
@@ -74,7 +74,7 @@ pub fn open(paths: &[PathBuf]) -> Result<Vec<RecordSource>> {
         is_live: false,
         is_only_trace: false,
     });
-    // This look is far quicker than the merge's, which has to keep the records.
+    // This scan is far quicker than the merge's read-ahead, which has to keep the records.
     let is_only_trace = match (paths, &series[..]) {
         ([path], [_]) => Reader::open(path).is_ok_and(|it| it.begins_with_one_trace(MAX_QUEUED)),
         _ => false,

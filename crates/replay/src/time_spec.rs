@@ -1,4 +1,4 @@
-//! A time in a capture, as people type it.
+//! The values of `--since` and `--until`: a time in a capture, as people type it.
 
 use std::{ops::RangeInclusive, str::FromStr, time::Duration};
 
@@ -8,7 +8,7 @@ use tracer_model::time::Time;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TimeSpec {
     Instant(Timestamp),
-    /// These two are in the zone that text is shown in.
+    /// This and `OfDay` are in the time zone that the text output uses.
     Local(civil::DateTime),
     OfDay(civil::Time),
     AfterStart(Duration),
@@ -47,7 +47,8 @@ impl FromStr for TimeSpec {
 }
 
 impl TimeSpec {
-    /// `span` is the capture's.
+    /// The time that it means in a capture that covers `span`. Where that crosses midnight, a time of day is taken on
+    /// the day that puts it nearest to the capture.
     pub fn in_capture(self, span: &RangeInclusive<Time>, zone: &TimeZone) -> Result<Time, String> {
         let time =
             |instant: Timestamp| Time(instant.as_nanosecond().clamp(0, u64::MAX.into()) as u64);

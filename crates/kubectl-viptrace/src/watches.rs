@@ -25,7 +25,7 @@ use tracer_terminal::{
     console,
     results::{self, OutputStyle},
 };
-use tracer_watch::index::Entry;
+use tracer_watch::index::IndexEntry;
 use viptrace::cli::{Exit, args::CaptureArgs, findings, recorder::Recorder};
 
 use crate::{
@@ -46,7 +46,7 @@ struct Watches {
     api: Api<Pod>,
     /// Each node that has answered, with its pod.
     pods: Vec<(String, String)>,
-    entries: Vec<Entry>,
+    entries: Vec<IndexEntry>,
     is_complete: bool,
 }
 
@@ -74,7 +74,8 @@ pub(crate) async fn fetch(args: FetchArgs) -> Result<Exit> {
     let recorder = Recorder::new(&capture)?.context("no file is named")?;
 
     let watches = Watches::ask(&args.watches, &[]).await?;
-    let is_named = |it: &&Entry| it.node == node && (it.capture == id || it.id.to_string() == id);
+    let is_named =
+        |it: &&IndexEntry| it.node == node && (it.capture == id || it.id.to_string() == id);
     let wanted = watches.entries.iter().rfind(is_named);
     let wanted = wanted.with_context(|| {
         format!("{node} has no finding {id}; `kubectl viptrace findings` lists those that are kept")
@@ -105,7 +106,7 @@ pub(crate) async fn fetch(args: FetchArgs) -> Result<Exit> {
 }
 
 /// Numbers begin again with each run of a watch, so an older finding goes by its file's name.
-fn handle(entry: &Entry, all: &[Entry]) -> String {
+fn handle(entry: &IndexEntry, all: &[IndexEntry]) -> String {
     match all.iter().rfind(|other| other.node == entry.node && other.id == entry.id) {
         Some(latest) if latest == entry => format!("{}/{}", entry.node, entry.id),
         _ => format!("{}/{}", entry.node, entry.capture),
@@ -113,8 +114,8 @@ fn handle(entry: &Entry, all: &[Entry]) -> String {
 }
 
 /// For each other node, the finding that is about one of the same addresses and began closest in time.
-fn kin<'a>(wanted: &Entry, all: &'a [Entry]) -> Vec<&'a Entry> {
-    let is_before = |one: &Entry, other: &Entry| {
+fn kin<'a>(wanted: &IndexEntry, all: &'a [IndexEntry]) -> Vec<&'a IndexEntry> {
+    let is_before = |one: &IndexEntry, other: &IndexEntry| {
         other.first_seen.duration_since(one.last_seen).as_secs_f64() > SAME_TIME.as_secs_f64()
     };
     let mut kin: Vec<_> = all
@@ -122,7 +123,7 @@ fn kin<'a>(wanted: &Entry, all: &'a [Entry]) -> Vec<&'a Entry> {
         .filter(|it| it.node != wanted.node && !is_before(it, wanted) && !is_before(wanted, it))
         .filter(|it| it.addresses.iter().any(|address| wanted.addresses.contains(address)))
         .collect();
-    let distance = |it: &Entry| it.first_seen.duration_since(wanted.first_seen).abs();
+    let distance = |it: &IndexEntry| it.first_seen.duration_since(wanted.first_seen).abs();
     kin.sort_by_key(|it| (&it.node, distance(it)));
     kin.dedup_by_key(|it| &it.node);
     kin.sort_by_key(|it| distance(it));
@@ -175,9 +176,9 @@ impl Watches {
         for ((node, pod), answer) in pods.into_iter().zip(answers) {
             match answer {
                 Ok(entries) => {
-                    watches
-                        .entries
-                        .extend(entries.into_iter().map(|it| Entry { node: node.clone(), ..it }));
+                    watches.entries.extend(
+                        entries.into_iter().map(|it| IndexEntry { node: node.clone(), ..it }),
+                    );
                     watches.pods.push((node, pod));
                 }
                 Err(error) => {
@@ -190,14 +191,14 @@ impl Watches {
         Ok(watches)
     }
 
-    async fn entries_in(&self, pod: &str) -> Result<Vec<Entry>> {
+    async fn entries_in(&self, pod: &str) -> Result<Vec<IndexEntry>> {
         let lines = self.run(pod, "--output=json").await?;
         let entries =
             serde_json::Deserializer::from_slice(&lines).into_iter().collect::<Result<_, _>>();
         entries.context("its list cannot be read; use a plugin that is as new as its viptrace")
     }
 
-    async fn capture(&self, entry: &Entry) -> Result<RecordSource> {
+    async fn capture(&self, entry: &IndexEntry) -> Result<RecordSource> {
         let name = format!("{}/{}", entry.node, entry.id);
         let (_, pod) = self
             .pods

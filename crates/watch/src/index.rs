@@ -12,12 +12,12 @@ pub(crate) const INDEX: &str = ".findings";
 
 /// A finding, as `viptrace findings` lists it. `docs/json.md` has the fields.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct IndexEntry {
     pub node: String,
     pub id: u64,
     pub code: String,
     pub severity: String,
-    pub state: State,
+    pub state: FindingState,
     pub message: String,
     /// The addresses that its flows called and were sent to.
     pub addresses: Vec<String>,
@@ -26,19 +26,19 @@ pub struct Entry {
     pub last_seen: jiff::Timestamp,
     /// The file's name.
     pub capture: String,
-    #[serde(default = "unlisted_callee")]
+    #[serde(default = "default_callee")]
     pub callee: Callee,
 }
 
 /// A capture of which the index does not say may well be a service's.
-pub(crate) fn unlisted_callee() -> Callee {
+pub(crate) fn default_callee() -> Callee {
     Callee::Service
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-pub enum State {
+pub enum FindingState {
     Open,
     Resolved,
     /// It is no longer followed, and was not seen to be resolved.
@@ -56,12 +56,12 @@ pub fn is_capture_name(name: &str) -> bool {
 }
 
 /// The entries whose captures are still there, oldest first.
-pub fn read_index(folder: &Path) -> io::Result<Vec<Entry>> {
+pub fn read_index(folder: &Path) -> io::Result<Vec<IndexEntry>> {
     let text = match fs::read_to_string(folder.join(INDEX)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound && folder.is_dir() => String::new(),
         text => text?,
     };
-    let entries = text.lines().filter_map(|line| serde_json::from_str::<Entry>(line).ok());
+    let entries = text.lines().filter_map(|line| serde_json::from_str::<IndexEntry>(line).ok());
     Ok(entries
         .filter(|it| is_capture_name(&it.capture) && folder.join(&it.capture).is_file())
         .collect())

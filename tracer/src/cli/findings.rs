@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use jiff::tz::TimeZone;
 use tracer_model::{filter::UsageError, text::printable};
 use tracer_terminal::{console, results::OutputFormat};
-use tracer_watch::index::{self, Entry};
+use tracer_watch::index::{self, IndexEntry};
 
 use super::exit::Exit;
 
@@ -47,9 +47,9 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
 
 /// `handle` gives what the user needs to get at an entry's capture.
 pub fn list(
-    entries: &[Entry],
+    entries: &[IndexEntry],
     format: OutputFormat,
-    handle: impl Fn(&Entry) -> String,
+    handle: impl Fn(&IndexEntry) -> String,
 ) -> io::Result<()> {
     let (mut out, zone) = (io::stdout().lock(), TimeZone::system());
     for entry in entries {
@@ -58,7 +58,7 @@ pub fn list(
             writeln!(out)?;
             continue;
         }
-        let Entry { severity, code, state, flows, .. } = entry;
+        let IndexEntry { severity, code, state, flows, .. } = entry;
         let time = zone.to_datetime(entry.first_seen).strftime("%F %T");
         let plural = if *flows == 1 { "" } else { "s" };
         writeln!(out, "{}", printable(&handle(entry)))?;

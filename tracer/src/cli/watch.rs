@@ -19,7 +19,9 @@ use tracer_terminal::{
     results::{OutputFormat, OutputStyle},
     status::StatusLine,
 };
-use tracer_watch::live::{Evidence, Folder, Herald, Metrics, Outlets, WallClock, Watch};
+use tracer_watch::live::{
+    CaptureSaver, EventPublisher, FindingSinks, Folder, Metrics, WallClockOutput, Watch,
+};
 
 use super::{
     args::{ClusterArgs, FilterArgs, KernelArgs, duration, size},
@@ -81,7 +83,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     };
     live::require_privileges()?;
     args.kernel.apply()?;
-    let mut watch = Watch::new(&request, outlets(args)?);
+    let mut watch = Watch::new(&request, sinks(args)?);
     live::trace(&request, Arc::new(|line| console::tell(&line)), |record| {
         match (&record, watch.driver().facts(NodeId::default())) {
             (Record::Start(start), Some(facts)) => StatusLine::default().start(start, facts),
@@ -97,29 +99,29 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     Ok(Exit::Finished)
 }
 
-fn outlets(args: &Args) -> Result<Outlets> {
+fn sinks(args: &Args) -> Result<FindingSinks> {
     let style = OutputStyle { format: args.output, verbose: false, quiet: true };
     let metrics = args.metrics.map(|address| {
         Metrics::serve(address)
             .with_context(|| format!("cannot listen on {address}; give --metrics another address"))
     });
-    let herald = args.events.then(|| {
+    let publisher = args.events.then(|| {
         let ClusterArgs { kubeconfig, context } = &args.cluster;
         let node = tracer_collect::host_name();
         let events =
             Events::start(kubeconfig.clone(), context.clone(), node, |line| console::tell(&line));
-        events.map(Herald::new).context("--events needs the API server")
+        events.map(EventPublisher::new).context("--events needs the API server")
     });
     let saver = |dir: &PathBuf| {
-        Folder::open(dir, args.max_size).map(|folder| Evidence::new(folder, console::tell))
+        Folder::open(dir, args.max_size).map(|folder| CaptureSaver::new(folder, console::tell))
     };
     // SAFETY: ignoring a signal runs no code. A write over `ulimit -f` then fails as on a full disk.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    Ok(Outlets {
-        shown: WallClock::new(live_output::open(style, None)),
+    Ok(FindingSinks {
+        terminal: WallClockOutput::new(live_output::open(style, None)),
         metrics: metrics.transpose()?,
-        herald: herald.transpose()?,
-        evidence: args.dir.as_ref().map(saver).transpose()?,
+        publisher: publisher.transpose()?,
+        saver: args.dir.as_ref().map(saver).transpose()?,
     })
 }
 

@@ -15,15 +15,15 @@ use anyhow::{Context, Result};
 use tracer_model::finding::Callee;
 
 use super::lock::{is_at, lock};
-use crate::index::{Entry, INDEX, State, is_capture_name, read_index, unlisted_callee};
+use crate::index::{FindingState, INDEX, IndexEntry, default_callee, is_capture_name, read_index};
 
 /// A file is written under this name, and then renamed.
-const DRAFT: &str = ".draft";
+const TEMPORARY: &str = ".draft";
 /// The oldest captures make room for the index's sake too.
 const MAX_FILES: usize = 1000;
 
 #[derive(Clone, Copy)]
-struct Capture {
+struct StoredCapture {
     size: u64,
     callee: Callee,
     /// Its place among those that this run has saved, from 1; or 0. Names are out of order once the clock steps back.
@@ -34,12 +34,12 @@ pub struct Folder {
     path: PathBuf,
     max_size: u64,
     /// Both are by the capture's name.
-    captures: BTreeMap<String, Capture>,
-    entries: BTreeMap<String, Entry>,
+    captures: BTreeMap<String, StoredCapture>,
+    entries: BTreeMap<String, IndexEntry>,
     /// `None` until there is an index.
     index_size: Option<u64>,
     is_index_stale: bool,
-    has_lost_files: bool,
+    was_restored: bool,
     /// The directory, with a `flock` on it.
     lock: File,
 }
@@ -55,7 +55,7 @@ impl Folder {
             entries: BTreeMap::new(),
             index_size: None,
             is_index_stale: true,
-            has_lost_files: false,
+            was_restored: false,
         };
         folder.scan().with_context(|| format!("cannot read {shown}"))?;
         match folder.write_index() {
@@ -70,8 +70,9 @@ impl Folder {
     fn scan(&mut self) -> io::Result<()> {
         let listed = read_index(&self.path).unwrap_or_default();
         for entry in listed {
-            let state = if entry.state == State::Open { State::Ended } else { entry.state };
-            self.entries.entry(entry.capture.clone()).or_insert(Entry { state, ..entry });
+            let state =
+                if entry.state == FindingState::Open { FindingState::Ended } else { entry.state };
+            self.entries.entry(entry.capture.clone()).or_insert(IndexEntry { state, ..entry });
         }
         let known = std::mem::take(&mut self.captures);
         for file in fs::read_dir(&self.path)?.flatten() {
@@ -79,10 +80,10 @@ impl Folder {
                 && is_capture_name(name)
                 && found.is_file()
             {
-                let callee = self.entries.get(name).map_or(unlisted_callee(), |it| it.callee);
+                let callee = self.entries.get(name).map_or(default_callee(), |it| it.callee);
                 let sequence = known.get(name).map_or(0, |it| it.sequence);
                 self.captures
-                    .insert(name.to_owned(), Capture { size: found.len(), callee, sequence });
+                    .insert(name.to_owned(), StoredCapture { size: found.len(), callee, sequence });
             }
         }
         self.entries.retain(|name, _| self.captures.contains_key(name));
@@ -101,13 +102,13 @@ impl Folder {
         } else if self.index_size.is_none() || self.path.join(INDEX).exists() {
             return Ok(());
         }
-        self.has_lost_files = true;
+        self.was_restored = true;
         self.scan()
     }
 
     /// Whether the folder has been restored since the last call.
-    pub(super) fn take_loss(&mut self) -> bool {
-        std::mem::take(&mut self.has_lost_files)
+    pub(super) fn take_restored(&mut self) -> bool {
+        std::mem::take(&mut self.was_restored)
     }
 
     pub(super) fn size(&self) -> u64 {
@@ -134,7 +135,7 @@ impl Folder {
             return Ok(false);
         }
         self.replace(name, capture)?;
-        self.captures.insert(name.to_owned(), Capture { size, callee, sequence });
+        self.captures.insert(name.to_owned(), StoredCapture { size, callee, sequence });
         Ok(true)
     }
 
@@ -148,7 +149,7 @@ impl Folder {
         Ok(())
     }
 
-    pub(super) fn note(&mut self, entry: Entry) {
+    pub(super) fn update_entry(&mut self, entry: IndexEntry) {
         if let Some(capture) = self.captures.get_mut(&entry.capture)
             && self.entries.get(&entry.capture) != Some(&entry)
         {
@@ -160,8 +161,9 @@ impl Folder {
 
     /// Marks an open finding as ended.
     pub(super) fn end(&mut self, name: &str) {
-        if let Some(entry) = self.entries.get_mut(name).filter(|it| it.state == State::Open) {
-            entry.state = State::Ended;
+        if let Some(entry) = self.entries.get_mut(name).filter(|it| it.state == FindingState::Open)
+        {
+            entry.state = FindingState::Ended;
             self.is_index_stale = true;
         }
     }
@@ -194,12 +196,12 @@ impl Folder {
 
     /// A capture that is being replaced pushes out none that would have outlasted it.
     fn make_room(&mut self, name: &str, size: u64, callee: Callee) -> io::Result<bool> {
-        let mut has_gone_itself = false;
+        let mut has_evicted_itself = false;
         while self.size() + size > self.max_size || self.captures.len() > MAX_FILES {
-            let Some(next) = self.next_to_go(callee).filter(|_| !has_gone_itself) else {
+            let Some(next) = self.next_to_evict(callee).filter(|_| !has_evicted_itself) else {
                 return Ok(false);
             };
-            has_gone_itself = next == name;
+            has_evicted_itself = next == name;
             self.remove(&next)?;
         }
         Ok(true)
@@ -207,7 +209,7 @@ impl Folder {
 
     /// The oldest capture of the lowest callee. Higher ones give way only while they hold over three quarters of the
     /// folder, so that months of them do not keep all others out.
-    fn next_to_go(&self, incoming: Callee) -> Option<String> {
+    fn next_to_evict(&self, incoming: Callee) -> Option<String> {
         for callee in [Callee::Unknown, Callee::Retried, Callee::Service] {
             let higher = || self.captures.values().filter(|it| it.callee > callee);
             let is_crowded_out = higher().map(|it| it.size).sum::<u64>() > self.max_size / 4 * 3
@@ -225,14 +227,14 @@ impl Folder {
 
     /// A reader finds the old file or the new one, and never a part of either.
     fn replace(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let draft = self.path.join(DRAFT);
+        let temporary = self.path.join(TEMPORARY);
         // One that is left over may be a link to somewhere else.
-        let _ = fs::remove_file(&draft);
+        let _ = fs::remove_file(&temporary);
         let written =
-            tracer_capture::create(&draft, false).and_then(|mut file| file.write_all(bytes));
-        let replaced = written.and_then(|()| fs::rename(&draft, self.path.join(name)));
+            tracer_capture::create(&temporary, false).and_then(|mut file| file.write_all(bytes));
+        let replaced = written.and_then(|()| fs::rename(&temporary, self.path.join(name)));
         if replaced.is_err() {
-            let _ = fs::remove_file(&draft);
+            let _ = fs::remove_file(&temporary);
         }
         replaced
     }
@@ -332,9 +334,9 @@ mod tests {
             let scratch = tempfile::tempdir().unwrap();
             let path = scratch.path().join("parent/kept");
             let mut folder = Folder::open(&path, 1000).unwrap();
-            assert!(save(&mut folder, 1, 300, Callee::Service) && !folder.take_loss());
+            assert!(save(&mut folder, 1, 300, Callee::Service) && !folder.take_restored());
             remove(&path).unwrap();
-            assert!(save(&mut folder, 2, 300, Callee::Service) && folder.take_loss());
+            assert!(save(&mut folder, 2, 300, Callee::Service) && folder.take_restored());
             folder.write_index().unwrap();
             assert_eq!(names(&path), [INDEX, &name(2)]);
             assert_eq!((folder.size(), folder.path_of(&name(1))), (300, None));

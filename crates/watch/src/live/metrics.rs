@@ -15,12 +15,12 @@ use tracer_output::loss_name;
 
 use super::{
     series::FindingSeries,
-    server::{self, Pulse},
+    server::{self, Heartbeat},
 };
 
 /// What others have counted.
-pub(super) struct Readings {
-    pub tally: WatchCounters,
+pub(super) struct Totals {
+    pub kernel: WatchCounters,
     pub followed_flows: u64,
     pub folder_bytes: u64,
     pub failed_captures: u64,
@@ -37,7 +37,7 @@ pub struct Metrics {
     failed_captures: IntCounter,
     dropped_events: IntCounter,
     folder_bytes: IntGauge,
-    pulse: Arc<Pulse>,
+    heartbeat: Arc<Heartbeat>,
 }
 
 fn register<M: Collector + Clone + 'static>(
@@ -52,7 +52,7 @@ impl Metrics {
     pub fn serve(address: SocketAddr) -> anyhow::Result<Self> {
         let registry = Registry::new_custom(Some("viptrace".to_owned()), None)?;
         let metrics = Self::new(&registry)?;
-        server::start(address, registry, metrics.pulse.clone())?;
+        server::start(address, registry, metrics.heartbeat.clone())?;
         Ok(metrics)
     }
 
@@ -87,7 +87,7 @@ impl Metrics {
                 "Kubernetes Events that could not be written.",
             )?,
             folder_bytes: register(registry, folder_bytes)?,
-            pulse: Arc::default(),
+            heartbeat: Arc::default(),
         };
         // A rate is only seen in a series that was there before it rose.
         for cause in [
@@ -101,8 +101,8 @@ impl Metrics {
         Ok(metrics)
     }
 
-    pub(super) fn note_life(&self) {
-        self.pulse.beat();
+    pub(super) fn mark_alive(&self) {
+        self.heartbeat.beat();
     }
 
     pub(super) fn finding(&mut self, finding: &Finding) {
@@ -115,25 +115,19 @@ impl Metrics {
         self.lost.with_label_values(&[loss_name(lost.cause)]).inc_by(lost.count);
     }
 
-    pub(super) fn round(
-        &mut self,
-        now: Time,
-        open: &[&Finding],
-        facts: &Facts,
-        readings: Readings,
-    ) {
-        self.note_life();
+    pub(super) fn round(&mut self, now: Time, open: &[&Finding], facts: &Facts, totals: Totals) {
+        self.mark_alive();
         for (counter, total) in [
-            (&self.packets, readings.tally.packets),
-            (&self.calls, readings.tally.calls),
-            (&self.passed_over, readings.tally.passed_over),
-            (&self.followed_flows, readings.followed_flows),
-            (&self.failed_captures, readings.failed_captures),
-            (&self.dropped_events, readings.dropped_events),
+            (&self.packets, totals.kernel.packets),
+            (&self.calls, totals.kernel.calls),
+            (&self.passed_over, totals.kernel.passed_over),
+            (&self.followed_flows, totals.followed_flows),
+            (&self.failed_captures, totals.failed_captures),
+            (&self.dropped_events, totals.dropped_events),
         ] {
             counter.inc_by(total.saturating_sub(counter.get()));
         }
-        self.folder_bytes.set(readings.folder_bytes.cast_signed());
+        self.folder_bytes.set(totals.folder_bytes.cast_signed());
         self.findings.update(now, open, facts);
     }
 }

@@ -2,9 +2,9 @@
 //!
 //! Nothing that fails here ends the watch, except its own standard output.
 
-mod evidence;
+mod capture_saver;
+mod event_publisher;
 mod folder;
-mod herald;
 mod lock;
 mod metrics;
 mod series;
@@ -13,9 +13,9 @@ mod wall_clock;
 
 use std::{io, time::Duration};
 
-pub use evidence::Evidence;
+pub use capture_saver::CaptureSaver;
+pub use event_publisher::EventPublisher;
 pub use folder::Folder;
-pub use herald::Herald;
 pub use metrics::Metrics;
 use tracer_analysis::{Driver, NodeId, OneNode, Options, Output, Summary, TracedPacket};
 use tracer_collect::live::{Request, TraceHandle};
@@ -26,29 +26,29 @@ use tracer_model::{
     record::{Fact, LostEvents, Record, Start},
     time::Time,
 };
-pub use wall_clock::WallClock;
+pub use wall_clock::WallClockOutput;
 
 /// How often the open findings are gone through.
 const ROUND_EVERY: Duration = Duration::from_millis(500);
 
-pub struct Outlets {
-    pub shown: WallClock,
-    pub evidence: Option<Evidence>,
+pub struct FindingSinks {
+    pub terminal: WallClockOutput,
+    pub saver: Option<CaptureSaver>,
     pub metrics: Option<Metrics>,
-    pub herald: Option<Herald>,
+    pub publisher: Option<EventPublisher>,
 }
 
 pub struct Watch {
     driver: Driver,
-    outlets: Outlets,
+    sinks: FindingSinks,
     handle: TraceHandle,
     last_round: Time,
 }
 
 impl Watch {
-    pub fn new(request: &Request, outlets: Outlets) -> Self {
+    pub fn new(request: &Request, sinks: FindingSinks) -> Self {
         let driver = Driver::new(Options { filter: request.filter.clone(), ..Options::default() });
-        Self { driver, outlets, handle: request.handle.clone(), last_round: Time::default() }
+        Self { driver, sinks, handle: request.handle.clone(), last_round: Time::default() }
     }
 
     pub fn driver(&self) -> &Driver {
@@ -56,17 +56,20 @@ impl Watch {
     }
 
     pub fn record(&mut self, record: &Record) -> io::Result<()> {
-        if let Some(evidence) = &mut self.outlets.evidence {
-            evidence.record(record);
+        if let Some(saver) = &mut self.sinks.saver {
+            saver.record(record);
         }
         if let Record::Fact(_, Fact::ClockOffset(offset)) = *record {
-            self.outlets.shown.offset = offset;
-            self.outlets.herald.iter_mut().for_each(|herald| herald.set_clock_offset(offset));
+            self.sinks.terminal.offset = offset;
+            self.sinks
+                .publisher
+                .iter_mut()
+                .for_each(|publisher| publisher.set_clock_offset(offset));
         }
         let (time, timeline) = (record.time(), OneNode::default());
         let (is_tick, is_end) =
             (matches!(record, Record::Tick(_)), matches!(record, Record::End(_)));
-        self.driver.record(NodeId::default(), record, &timeline, &mut self.outlets)?;
+        self.driver.record(NodeId::default(), record, &timeline, &mut self.sinks)?;
         if !is_tick && !is_end {
             return Ok(());
         }
@@ -76,10 +79,10 @@ impl Watch {
             self.round(time);
         }
         if is_end {
-            self.outlets.evidence.iter_mut().for_each(|evidence| evidence.finish(&self.driver));
-            self.driver.finish(&timeline, &mut self.outlets)?;
+            self.sinks.saver.iter_mut().for_each(|saver| saver.finish(&self.driver));
+            self.driver.finish(&timeline, &mut self.sinks)?;
         } else if self.handle.take_summary_request() {
-            self.driver.summary_so_far(&mut self.outlets)?;
+            self.driver.summary_so_far(&mut self.sinks)?;
         }
         Ok(())
     }
@@ -89,11 +92,8 @@ impl Watch {
         let Some(facts) = self.driver.facts(NodeId::default()) else { return };
         let mut open: Vec<_> = self.driver.open_findings().collect();
         open.sort_by_key(|finding| finding.id);
-        let since_last_round =
-            |finding: &&&Finding| now.since(finding.last_seen) < 10 * ROUND_EVERY;
-        for finding in
-            open.iter().filter(|it| it.severity > Severity::Info).filter(since_last_round)
-        {
+        let is_recent = |finding: &&&Finding| now.since(finding.last_seen) < 10 * ROUND_EVERY;
+        for finding in open.iter().filter(|it| it.severity > Severity::Info).filter(is_recent) {
             let ends =
                 finding.witness.iter().flat_map(|witness| [witness.service.at, witness.backend.at]);
             ends.for_each(|end| self.handle.look_up(end));
@@ -105,60 +105,60 @@ impl Watch {
                 self.handle.look_up(Endpoint { port: 0, ..witness.tuple.source() });
             }
         }
-        let Outlets { evidence, metrics, herald, .. } = &mut self.outlets;
-        if let Some(evidence) = evidence {
-            evidence.round(now, &open);
+        let FindingSinks { saver, metrics, publisher, .. } = &mut self.sinks;
+        if let Some(saver) = saver {
+            saver.round(now, &open);
         }
-        if let Some(herald) = herald {
-            herald.round(now, &open, facts);
+        if let Some(publisher) = publisher {
+            publisher.round(now, &open, facts);
         }
         if let Some(metrics) = metrics {
-            let readings = metrics::Readings {
-                tally: self.handle.tally(),
+            let totals = metrics::Totals {
+                kernel: self.handle.tally(),
                 followed_flows: self.driver.status().counts.flows,
-                folder_bytes: evidence.as_ref().map_or(0, Evidence::size),
-                failed_captures: evidence.as_ref().map_or(0, Evidence::failures),
-                dropped_events: herald.as_ref().map_or(0, Herald::dropped),
+                folder_bytes: saver.as_ref().map_or(0, CaptureSaver::size),
+                failed_captures: saver.as_ref().map_or(0, CaptureSaver::failures),
+                dropped_events: publisher.as_ref().map_or(0, EventPublisher::dropped),
             };
-            metrics.round(now, &open, facts, readings);
+            metrics.round(now, &open, facts, totals);
         }
     }
 }
 
-impl Output for Outlets {
+impl Output for FindingSinks {
     fn ready(&mut self, start: &Start, facts: &Facts) -> io::Result<()> {
-        self.metrics.iter().for_each(Metrics::note_life);
-        self.shown.ready(start, facts)
+        self.metrics.iter().for_each(Metrics::mark_alive);
+        self.terminal.ready(start, facts)
     }
 
     fn packet(&mut self, traced: &TracedPacket, _: &Facts) -> io::Result<()> {
-        self.evidence.iter_mut().for_each(|evidence| evidence.packet(traced));
+        self.saver.iter_mut().for_each(|saver| saver.packet(traced));
         Ok(())
     }
 
     fn finding(&mut self, finding: &Finding) -> io::Result<()> {
-        let capture = self.evidence.as_mut().and_then(|evidence| evidence.finding(finding));
-        self.herald.iter_mut().for_each(|herald| herald.finding(finding));
+        let capture = self.saver.as_mut().and_then(|saver| saver.finding(finding));
+        self.publisher.iter_mut().for_each(|publisher| publisher.finding(finding));
         self.metrics.iter_mut().for_each(|metrics| metrics.finding(finding));
-        self.shown.finding(&Finding { capture, ..finding.clone() })
+        self.terminal.finding(&Finding { capture, ..finding.clone() })
     }
 
     fn resolved(&mut self, finding: &Finding, time: Time) -> io::Result<()> {
-        self.evidence.iter_mut().for_each(|evidence| evidence.resolved(finding));
-        self.herald.iter_mut().for_each(|herald| herald.resolved(finding, time));
-        self.shown.resolved(finding, time)
+        self.saver.iter_mut().for_each(|saver| saver.resolved(finding));
+        self.publisher.iter_mut().for_each(|publisher| publisher.resolved(finding, time));
+        self.terminal.resolved(finding, time)
     }
 
     fn lost(&mut self, lost: &LostEvents) -> io::Result<()> {
         self.metrics.iter().for_each(|metrics| metrics.lost(lost));
-        self.shown.lost(lost)
+        self.terminal.lost(lost)
     }
 
     fn tick(&mut self, now: Time) -> io::Result<()> {
-        self.shown.tick(now)
+        self.terminal.tick(now)
     }
 
     fn summary(&mut self, summary: &Summary, facts: &Facts) -> io::Result<()> {
-        self.shown.summary(summary, facts)
+        self.terminal.summary(summary, facts)
     }
 }

@@ -16,7 +16,7 @@ use tracer_model::{
 const OTHER: &str = "other";
 /// A series that has had no open finding for this long is dropped.
 const KEPT_FOR: Duration = Duration::from_secs(3600);
-const SERIES_OF_A_FINDING: usize = 8;
+const MAX_SERIES_PER_FINDING: usize = 8;
 
 /// How many values of the `service` label each callee may have, so that none takes another's.
 fn max_labels(callee: Callee) -> usize {
@@ -28,13 +28,13 @@ fn max_labels(callee: Callee) -> usize {
 
 /// The labels of one series of open findings.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Series {
+struct SeriesLabels {
     code: Code,
     severity: Severity,
     service: String,
 }
 
-impl Series {
+impl SeriesLabels {
     /// The failures have the first two.
     fn labels(&self) -> [String; 3] {
         [self.code.to_string(), self.service.clone(), self.severity.to_string()]
@@ -43,9 +43,9 @@ impl Series {
 
 /// An open finding's part in the metrics.
 #[derive(Default)]
-struct Share {
+struct Contribution {
     /// The latest that it has been in. It moves as it becomes an error, or its cause or service gets a name.
-    series: VecDeque<Series>,
+    series: VecDeque<SeriesLabels>,
     /// How many of its flows are among the failures.
     flows: u64,
 }
@@ -54,22 +54,22 @@ pub(super) struct FindingSeries {
     open: IntGaugeVec,
     failures: IntCounterVec,
     /// How many findings each series has had, and when it last had one.
-    in_use: HashMap<Series, (u64, Time)>,
+    in_use: HashMap<SeriesLabels, (u64, Time)>,
     /// Whose room each value of `service` takes, and when it last had a finding.
     labels: HashMap<String, (Callee, Time)>,
-    shares: BTreeMap<FindingId, Share>,
+    contributions: BTreeMap<FindingId, Contribution>,
 }
 
 impl FindingSeries {
     pub(super) fn new(open: IntGaugeVec, failures: IntCounterVec) -> Self {
-        let (in_use, labels, shares) = Default::default();
-        Self { open, failures, in_use, labels, shares }
+        let (in_use, labels, contributions) = Default::default();
+        Self { open, failures, in_use, labels, contributions }
     }
 
     /// Drops the series of a finding that should not have been, unless others are in it too. Prometheus would take a
     /// counter that only falls for one that was reset, and count the rest again.
     pub(super) fn retract(&mut self, id: FindingId) {
-        let Some(Share { series, .. }) = self.shares.remove(&id) else { return };
+        let Some(Contribution { series, .. }) = self.contributions.remove(&id) else { return };
         for series in series {
             let Some((findings, _)) = self.in_use.get_mut(&series) else { continue };
             *findings = findings.saturating_sub(1);
@@ -87,28 +87,29 @@ impl FindingSeries {
                 (*callee, *last) = (finding.callee.max(*callee), now);
             }
         }
-        let (mut counts, mut shares) = (HashMap::<_, i64>::new(), BTreeMap::new());
+        let (mut counts, mut contributions) = (HashMap::<_, i64>::new(), BTreeMap::new());
         for (finding, service) in wanted {
             let has_label = self.take_label(&service, finding.callee, now);
             let service = if has_label { service } else { OTHER.to_owned() };
-            let series = Series { code: finding.cause.code(), severity: finding.severity, service };
-            let mut share = self.shares.remove(&finding.id).unwrap_or_default();
+            let series =
+                SeriesLabels { code: finding.cause.code(), severity: finding.severity, service };
+            let mut contribution = self.contributions.remove(&finding.id).unwrap_or_default();
             if finding.severity == Severity::Error {
                 let failures = self.failures.with_label_values(&series.labels()[..2]);
-                failures.inc_by(finding.flow_count.saturating_sub(share.flows));
-                share.flows = share.flows.max(finding.flow_count);
+                failures.inc_by(finding.flow_count.saturating_sub(contribution.flows));
+                contribution.flows = contribution.flows.max(finding.flow_count);
             }
             let (findings, last) = self.in_use.entry(series.clone()).or_default();
             *last = now;
-            if !share.series.contains(&series) {
+            if !contribution.series.contains(&series) {
                 *findings += 1;
-                share.series.push_front(series.clone());
-                share.series.truncate(SERIES_OF_A_FINDING);
+                contribution.series.push_front(series.clone());
+                contribution.series.truncate(MAX_SERIES_PER_FINDING);
             }
             *counts.entry(series).or_default() += 1;
-            shares.insert(finding.id, share);
+            contributions.insert(finding.id, contribution);
         }
-        self.shares = shares;
+        self.contributions = contributions;
         self.drop_series(|_, last| now.since(last) >= KEPT_FOR);
         self.labels.retain(|_, (_, last)| now.since(*last) < KEPT_FOR);
         for series in self.in_use.keys() {
@@ -136,7 +137,7 @@ impl FindingSeries {
         true
     }
 
-    fn drop_series(&mut self, is_dropped: impl Fn(&Series, Time) -> bool) {
+    fn drop_series(&mut self, is_dropped: impl Fn(&SeriesLabels, Time) -> bool) {
         for (series, _) in self.in_use.extract_if(|series, (_, last)| is_dropped(series, *last)) {
             // Removing fails only for a series that is not there.
             let _ = self.open.remove_label_values(&series.labels());

@@ -26,8 +26,8 @@ use tokio::{
 };
 
 /// Clients that never finish can hold no more than this, and for no longer.
-const CONNECTIONS: usize = 256;
-const CONNECTION_LIMIT: Duration = Duration::from_secs(5);
+const MAX_CONNECTIONS: usize = 256;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 /// A SYN that finds the queue full is sent again only after a second. `somaxconn` caps this.
 const BACKLOG: u32 = 4096;
 const REQUEST_BYTES: usize = 16 << 10;
@@ -37,9 +37,9 @@ const PLAIN: &str = "text/plain; charset=utf-8";
 
 /// When the watch last showed that it works.
 #[derive(Default)]
-pub(super) struct Pulse(Mutex<Option<Instant>>);
+pub(super) struct Heartbeat(Mutex<Option<Instant>>);
 
-impl Pulse {
+impl Heartbeat {
     pub(super) fn beat(&self) {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
     }
@@ -53,7 +53,11 @@ impl Pulse {
     }
 }
 
-pub(super) fn start(address: SocketAddr, registry: Registry, pulse: Arc<Pulse>) -> io::Result<()> {
+pub(super) fn start(
+    address: SocketAddr,
+    registry: Registry,
+    heartbeat: Arc<Heartbeat>,
+) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     // A kernel may have no IPv6 at all.
     let in_ipv4 = SocketAddr::from((Ipv4Addr::UNSPECIFIED, address.port()));
@@ -66,7 +70,7 @@ pub(super) fn start(address: SocketAddr, registry: Registry, pulse: Arc<Pulse>) 
         }
         bound => bound?,
     };
-    thread::spawn(move || runtime.block_on(serve(listener, registry, pulse)));
+    thread::spawn(move || runtime.block_on(serve(listener, registry, heartbeat)));
     Ok(())
 }
 
@@ -77,17 +81,18 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-async fn serve(listener: TcpListener, registry: Registry, pulse: Arc<Pulse>) {
+async fn serve(listener: TcpListener, registry: Registry, heartbeat: Arc<Heartbeat>) {
     let mut open = VecDeque::new();
     loop {
         let accepted = listener.accept().await;
         open.retain(|(_, task): &(IpAddr, JoinHandle<()>)| !task.is_finished());
         // An error may mean that there is no file descriptor to be had.
         let has_made_room =
-            (accepted.is_err() || open.len() >= CONNECTIONS) && close_one(&mut open);
+            (accepted.is_err() || open.len() >= MAX_CONNECTIONS) && close_one(&mut open);
         match accepted {
             Ok((stream, peer)) => {
-                let task = tokio::spawn(converse(stream, registry.clone(), pulse.clone()));
+                let task =
+                    tokio::spawn(serve_connection(stream, registry.clone(), heartbeat.clone()));
                 open.push_back((peer.ip(), task));
             }
             Err(_) if has_made_room => {}
@@ -107,9 +112,9 @@ fn close_one(open: &mut VecDeque<(IpAddr, JoinHandle<()>)>) -> bool {
     oldest.and_then(|at| open.remove(at)).map(|(_, task)| task.abort()).is_some()
 }
 
-async fn converse(stream: TcpStream, registry: Registry, pulse: Arc<Pulse>) {
+async fn serve_connection(stream: TcpStream, registry: Registry, heartbeat: Arc<Heartbeat>) {
     let service = service_fn(|request| {
-        std::future::ready(Ok::<_, Infallible>(answer(&request, &registry, &pulse)))
+        std::future::ready(Ok::<_, Infallible>(answer(&request, &registry, &heartbeat)))
     });
     let mut http = http1::Builder::new();
     let connection = http
@@ -117,10 +122,14 @@ async fn converse(stream: TcpStream, registry: Registry, pulse: Arc<Pulse>) {
         .max_buf_size(REQUEST_BYTES)
         .serve_connection(TokioIo::new(stream), service);
     // A client's failure is its own.
-    let _ = timeout(CONNECTION_LIMIT, connection).await;
+    let _ = timeout(CONNECTION_TIMEOUT, connection).await;
 }
 
-fn answer(request: &Request<Incoming>, registry: &Registry, pulse: &Pulse) -> Response<String> {
+fn answer(
+    request: &Request<Incoming>,
+    registry: &Registry,
+    heartbeat: &Heartbeat,
+) -> Response<String> {
     let (status, kind, body) = match request.uri().path() {
         _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
             (StatusCode::METHOD_NOT_ALLOWED, PLAIN, String::new())
@@ -130,7 +139,7 @@ fn answer(request: &Request<Incoming>, registry: &Registry, pulse: &Pulse) -> Re
             Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, PLAIN, error.to_string()),
         },
         "/healthz" | "/readyz" | "/livez" => {
-            let (status, word) = pulse.health();
+            let (status, word) = heartbeat.health();
             (status, PLAIN, word.to_owned())
         }
         _ => (StatusCode::NOT_FOUND, PLAIN, "There are /metrics and /healthz.\n".to_owned()),

@@ -13,12 +13,12 @@ use tracer_model::{
     time::{ClockOffset, Time},
 };
 
-pub struct WallClock {
+pub struct WallClockOutput {
     inner: Box<dyn Output>,
     pub(super) offset: ClockOffset,
 }
 
-impl WallClock {
+impl WallClockOutput {
     pub fn new(inner: Box<dyn Output>) -> Self {
         Self { inner, offset: ClockOffset::default() }
     }
@@ -33,7 +33,7 @@ impl WallClock {
     }
 }
 
-impl Output for WallClock {
+impl Output for WallClockOutput {
     fn ready(&mut self, start: &Start, facts: &Facts) -> io::Result<()> {
         self.inner.ready(start, facts)
     }

@@ -27,49 +27,49 @@ const NAMED_AFTER: Duration = Duration::from_secs(1);
 const MAX_SENTENCE: usize = 480;
 const MAX_CHANGES: usize = 32;
 /// The token bucket of each lower callee.
-const LOWER_BURST: u32 = 6;
-const LOWER_INTERVAL: Duration = Duration::from_secs(120);
+const BUCKET_SIZE: u32 = 6;
+const TOKEN_INTERVAL: Duration = Duration::from_secs(120);
 /// A finding that has changed this often, as a server that is always late makes it, then waits between Events.
 const FREE_CHANGES: u32 = 4;
 const CHANGE_INTERVAL: Duration = Duration::from_secs(60);
 
-struct Written {
+struct PublishedEvent {
     about: About,
     /// `None` once that has been withdrawn.
-    said: Option<(Code, Severity, Option<Endpoint>)>,
+    content: Option<(Code, Severity, Option<Endpoint>)>,
     time: Time,
     count: u32,
 }
 
-pub struct Herald {
+pub struct EventPublisher {
     events: Events,
-    written: BTreeMap<FindingId, Written>,
+    published: BTreeMap<FindingId, PublishedEvent>,
     /// A change to the node is a finding that is never open.
     changes: Vec<Finding>,
     /// The time up to which each token bucket has been spent.
     spent_until: HashMap<Callee, Time>,
     /// The open findings that wait for a token, and how many have ended while they did.
     waiting: BTreeSet<FindingId>,
-    passed_over: u64,
+    never_published: u64,
     now: Time,
 }
 
-impl Herald {
+impl EventPublisher {
     pub fn new(events: Events) -> Self {
-        let (written, changes, spent_until, waiting) = Default::default();
+        let (published, changes, spent_until, waiting) = Default::default();
         Self {
             events,
-            written,
+            published,
             changes,
             spent_until,
             waiting,
-            passed_over: 0,
+            never_published: 0,
             now: Time::default(),
         }
     }
 
     pub(super) fn dropped(&self) -> u64 {
-        self.events.dropped() + self.passed_over
+        self.events.dropped() + self.never_published
     }
 
     pub(super) fn set_clock_offset(&mut self, offset: ClockOffset) {
@@ -84,13 +84,13 @@ impl Herald {
             self.waiting.remove(&finding.id);
         }
         if finding.withdraws.is_some()
-            && let Some(last) = self.written.get_mut(&finding.id)
-            && let Some((code, ..)) = last.said.take()
+            && let Some(last) = self.published.get_mut(&finding.id)
+            && let Some((code, ..)) = last.content.take()
         {
-            let known = clip(&tracer_output::message_and_fix(finding).0);
+            let known = truncate(&tracer_output::message_and_fix(finding).0);
             let message =
                 format!("[{code}] Later packets disprove this. What is still known: {known}");
-            self.events.write(closing(last.about.clone(), "Withdrawn", message, self.now));
+            self.events.write(closing_event(last.about.clone(), "Withdrawn", message, self.now));
         }
     }
 
@@ -99,17 +99,17 @@ impl Herald {
         self.now = now;
         let changes = std::mem::take(&mut self.changes);
         for finding in open.iter().copied().chain(&changes) {
-            let is_guess = finding.severity < Severity::Error
+            let is_tentative = finding.severity < Severity::Error
                 && matches!(finding.outcome, Some(Outcome::Waiting(_)));
-            if finding.severity == Severity::Info || is_guess {
+            if finding.severity == Severity::Info || is_tentative {
                 continue;
             }
             let called = finding.witness.as_ref().map(|witness| witness.service.at);
-            let said = Some((finding.cause.code(), finding.severity, called));
-            let last = self.written.get(&finding.id);
+            let content = Some((finding.cause.code(), finding.severity, called));
+            let last = self.published.get(&finding.id);
             let count = last.map_or(0, |last| last.count);
             let is_due = match last {
-                Some(last) if last.said == said => {
+                Some(last) if last.content == content => {
                     now.since(last.time) >= REPEAT_AFTER && finding.last_seen > last.time
                 }
                 Some(last) if count >= FREE_CHANGES => now.since(last.time) >= CHANGE_INTERVAL,
@@ -117,17 +117,18 @@ impl Herald {
             };
             if is_due && self.take_token(finding.callee) {
                 let about = about(finding, facts);
-                self.events.write(opening(finding, about.clone()));
+                self.events.write(warning_event(finding, about.clone()));
                 let count = count.saturating_add(1);
-                self.written.insert(finding.id, Written { about, said, time: now, count });
+                self.published
+                    .insert(finding.id, PublishedEvent { about, content, time: now, count });
                 self.waiting.remove(&finding.id);
             } else if is_due {
                 self.waiting.insert(finding.id);
             }
         }
         let is_open = |id: &FindingId| open.binary_search_by_key(id, |it| it.id).is_ok();
-        self.written.retain(|id, _| is_open(id));
-        self.passed_over += self.waiting.extract_if(.., |id| !is_open(id)).count() as u64;
+        self.published.retain(|id, _| is_open(id));
+        self.never_published += self.waiting.extract_if(.., |id| !is_open(id)).count() as u64;
     }
 
     fn take_token(&mut self, callee: Callee) -> bool {
@@ -135,8 +136,8 @@ impl Herald {
             return true;
         }
         let spent_until = self.spent_until.entry(callee).or_default();
-        let next = self.now.max(*spent_until) + LOWER_INTERVAL;
-        let is_allowed = next <= self.now + LOWER_INTERVAL * LOWER_BURST;
+        let next = self.now.max(*spent_until) + TOKEN_INTERVAL;
+        let is_allowed = next <= self.now + TOKEN_INTERVAL * BUCKET_SIZE;
         if is_allowed {
             *spent_until = next;
         }
@@ -144,14 +145,14 @@ impl Herald {
     }
 
     pub(super) fn resolved(&mut self, finding: &Finding, time: Time) {
-        let Some(Written { about, .. }) = self.written.remove(&finding.id) else { return };
-        let message = clip(&tracer_output::message_and_fix(finding).0);
+        let Some(PublishedEvent { about, .. }) = self.published.remove(&finding.id) else { return };
+        let message = truncate(&tracer_output::message_and_fix(finding).0);
         let message = format!("[{}] This is over: {message}", finding.cause.code());
-        self.events.write(closing(about, "Resolved", message, time));
+        self.events.write(closing_event(about, "Resolved", message, time));
     }
 }
 
-fn closing(about: About, reason: &str, message: String, time: Time) -> Event {
+fn closing_event(about: About, reason: &str, message: String, time: Time) -> Event {
     let reason = reason.to_owned();
     Event { about, is_warning: false, reason, message, count: 1, first_seen: time, last_seen: time }
 }
@@ -170,21 +171,21 @@ fn about(finding: &Finding, facts: &Facts) -> About {
     called.or(caller.and_then(|link| link.pod.as_ref())).cloned().map_or(About::Node, About::Pod)
 }
 
-fn opening(finding: &Finding, about: About) -> Event {
+fn warning_event(finding: &Finding, about: About) -> Event {
     let (message, fix) = tracer_output::message_and_fix(finding);
     let code = finding.cause.code().to_string();
     Event {
         about,
         is_warning: true,
         reason: heck::AsUpperCamelCase(&code).to_string(),
-        message: format!("[{code}] {}. Fix: {}", clip(&message), clip(&fix)),
+        message: format!("[{code}] {}. Fix: {}", truncate(&message), truncate(&fix)),
         count: finding.flow_count,
         first_seen: finding.first_seen,
         last_seen: finding.last_seen,
     }
 }
 
-fn clip(sentence: &str) -> String {
+fn truncate(sentence: &str) -> String {
     let sentence = printable(sentence);
     let end = sentence.floor_char_boundary(MAX_SENTENCE);
     if end < sentence.len() { format!("{}…", &sentence[..end]) } else { sentence.into_owned() }

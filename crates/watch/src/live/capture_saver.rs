@@ -24,7 +24,7 @@ use tracer_model::{
 };
 
 use super::folder::Folder;
-use crate::index::{self, Entry, State};
+use crate::index::{self, FindingState, IndexEntry};
 
 const KEPT_RECORDS: usize = 12_000;
 /// So many of a finding's flows go into its capture.
@@ -32,22 +32,22 @@ const SAVED_FLOWS: usize = 8;
 const MAX_TUPLES: usize = 8;
 const COMPLETE_AFTER: Duration = Duration::from_secs(5);
 /// Cutting and replaying a capture takes milliseconds, so a storm of findings gets only so many in a round.
-const CAPTURES_IN_A_ROUND: u32 = 16;
+const CAPTURES_PER_ROUND: u32 = 16;
 /// The last of those turns are kept for services.
-const KEPT_FOR_SERVICES: u32 = 4;
+const RESERVED_FOR_SERVICES: u32 = 4;
 const INDEX_EVERY: Duration = Duration::from_secs(2);
 
-struct Saved {
+struct CaptureProgress {
     name: String,
     /// When it is to be written once more, if it is.
-    due: Option<Time>,
+    rewrite_at: Option<Time>,
     /// The code that its replay has been seen to give.
-    proves: Option<Code>,
+    reproduces: Option<Code>,
     /// It has been neither saved nor counted as a failure.
-    is_owed: bool,
+    is_pending: bool,
 }
 
-pub struct Evidence {
+pub struct CaptureSaver {
     folder: Folder,
     /// Takes a line for the user.
     notify: fn(&str),
@@ -56,7 +56,7 @@ pub struct Evidence {
     now: Time,
     clock_offset: ClockOffset,
     tuples: BoundedMap<FlowId, Vec<Tuple>, 2048>,
-    saved: BTreeMap<FindingId, Saved>,
+    saved: BTreeMap<FindingId, CaptureProgress>,
     captures_left: u32,
     index_written: Time,
     failures: u64,
@@ -64,7 +64,7 @@ pub struct Evidence {
     is_failing: bool,
 }
 
-impl Evidence {
+impl CaptureSaver {
     pub fn new(folder: Folder, notify: fn(&str)) -> Self {
         Self {
             folder,
@@ -75,7 +75,7 @@ impl Evidence {
             clock_offset: ClockOffset::default(),
             tuples: BoundedMap::default(),
             saved: BTreeMap::new(),
-            captures_left: CAPTURES_IN_A_ROUND,
+            captures_left: CAPTURES_PER_ROUND,
             index_written: Time::default(),
             failures: 0,
             is_failing: false,
@@ -122,111 +122,113 @@ impl Evidence {
             if let Some(own) = self.saved.remove(&finding.id)
                 && let Err(error) = self.folder.remove(&own.name)
             {
-                self.complain(&error);
+                self.report_error(&error);
             }
             return self.folder.path_of(&self.saved.get(&other)?.name);
         }
         let name = index::capture_name(self.date(self.now), finding.id.0);
-        let new = Saved { name, due: None, proves: None, is_owed: true };
+        let new = CaptureProgress { name, rewrite_at: None, reproduces: None, is_pending: true };
         let saved = self.saved.entry(finding.id).or_insert(new);
-        saved.due = Some(self.now + COMPLETE_AFTER);
+        saved.rewrite_at = Some(self.now + COMPLETE_AFTER);
         self.save(finding);
-        self.note(finding, State::Open);
+        self.update_entry(finding, FindingState::Open);
         self.folder.path_of(&self.saved.get(&finding.id)?.name)
     }
 
     pub(super) fn resolved(&mut self, finding: &Finding) {
-        self.note(finding, State::Resolved);
-        self.give_up(finding.id);
+        self.update_entry(finding, FindingState::Resolved);
+        self.count_if_pending(finding.id);
         self.saved.remove(&finding.id);
     }
 
     /// `open` is in the order of its ids.
     pub(super) fn round(&mut self, now: Time, open: &[&Finding]) {
-        self.captures_left = CAPTURES_IN_A_ROUND;
-        if self.folder.take_loss() {
+        self.captures_left = CAPTURES_PER_ROUND;
+        if self.folder.take_restored() {
             self.save_again(now);
         }
-        let mut in_turn = open.to_vec();
-        in_turn.sort_by_key(|finding| Reverse(finding.callee));
-        for finding in in_turn {
+        let mut by_priority = open.to_vec();
+        by_priority.sort_by_key(|finding| Reverse(finding.callee));
+        for finding in by_priority {
             let Some(saved) = self.saved.get_mut(&finding.id) else { continue };
             // One that found no turn in its own round has no file yet.
-            let is_due = matches!(saved.due, Some(due) if due <= now || saved.proves.is_none() && !self.is_failing);
-            if is_due && self.captures_left > CAPTURES_IN_A_ROUND / 2 {
-                let is_last_try = saved.due.take_if(|due| *due <= now).is_some();
+            let is_due = matches!(saved.rewrite_at, Some(rewrite_at) if rewrite_at <= now || saved.reproduces.is_none() && !self.is_failing);
+            if is_due && self.captures_left > CAPTURES_PER_ROUND / 2 {
+                let is_last_try =
+                    saved.rewrite_at.take_if(|rewrite_at| *rewrite_at <= now).is_some();
                 self.save(finding);
                 if is_last_try {
-                    self.give_up(finding.id);
+                    self.count_if_pending(finding.id);
                 }
             }
         }
         if now.since(self.index_written) >= INDEX_EVERY {
             self.index_written = now;
-            open.iter().for_each(|finding| self.note(finding, State::Open));
+            open.iter().for_each(|finding| self.update_entry(finding, FindingState::Open));
             let is_open = |id: &FindingId| open.binary_search_by_key(id, |it| it.id).is_ok();
             for (_, ended) in self.saved.extract_if(.., |id, _| !is_open(id)) {
                 self.folder.end(&ended.name);
-                self.failures += u64::from(ended.is_owed);
+                self.failures += u64::from(ended.is_pending);
             }
             self.write_index();
         }
     }
 
     pub(super) fn finish(&mut self, driver: &Driver) {
-        let mut in_turn: Vec<_> = driver.open_findings().collect();
-        in_turn.sort_by_key(|finding| (Reverse(finding.callee), finding.id));
-        for finding in in_turn {
-            if matches!(self.saved.get(&finding.id), Some(saved) if saved.due.is_some()) {
+        let mut by_priority: Vec<_> = driver.open_findings().collect();
+        by_priority.sort_by_key(|finding| (Reverse(finding.callee), finding.id));
+        for finding in by_priority {
+            if matches!(self.saved.get(&finding.id), Some(saved) if saved.rewrite_at.is_some()) {
                 self.save(finding);
             }
-            self.note(finding, State::Ended);
+            self.update_entry(finding, FindingState::Ended);
         }
         self.folder.end_all();
         self.write_index();
     }
 
     fn save(&mut self, finding: &Finding) {
-        let kept = if finding.callee == Callee::Service { 0 } else { KEPT_FOR_SERVICES };
-        if self.captures_left <= kept {
+        let reserved = if finding.callee == Callee::Service { 0 } else { RESERVED_FOR_SERVICES };
+        if self.captures_left <= reserved {
             return;
         }
         self.captures_left -= 1;
         match self.cut_and_save(finding) {
             Ok(true) => {
-                self.saved.entry(finding.id).and_modify(|saved| saved.is_owed = false);
+                self.saved.entry(finding.id).and_modify(|saved| saved.is_pending = false);
                 if std::mem::take(&mut self.is_failing) {
                     (self.notify)("Captures are being saved again.");
                 }
             }
             Ok(false) => {}
             Err(error) => {
-                self.give_up(finding.id);
-                self.complain(&error);
+                self.count_if_pending(finding.id);
+                self.report_error(&error);
             }
         }
     }
 
     /// Counts a finding that has no capture, once.
-    fn give_up(&mut self, id: FindingId) {
+    fn count_if_pending(&mut self, id: FindingId) {
         if let Some(saved) = self.saved.get_mut(&id) {
-            self.failures += u64::from(std::mem::take(&mut saved.is_owed));
+            self.failures += u64::from(std::mem::take(&mut saved.is_pending));
         }
     }
 
     /// The open findings whose files have gone with the folder get what the history still has.
     fn save_again(&mut self, now: Time) {
         for saved in self.saved.values_mut().filter(|it| self.folder.path_of(&it.name).is_none()) {
-            (saved.due, saved.proves) = (Some(now), None);
+            (saved.rewrite_at, saved.reproduces) = (Some(now), None);
         }
     }
 
     /// False if it has nothing better than what it has saved before, or no room for it.
     fn cut_and_save(&mut self, finding: &Finding) -> io::Result<bool> {
         let code = finding.cause.code();
-        let has_made_room =
-            |it: &Saved| it.proves == Some(code) && self.folder.path_of(&it.name).is_none();
-        if self.saved.get(&finding.id).is_some_and(has_made_room) {
+        let was_evicted = |it: &CaptureProgress| {
+            it.reproduces == Some(code) && self.folder.path_of(&it.name).is_none()
+        };
+        if self.saved.get(&finding.id).is_some_and(was_evicted) {
             return Ok(false);
         }
         let flows =
@@ -246,24 +248,24 @@ impl Evidence {
             .collect();
         let wider = Wanted { servers, ..own.clone() };
         let Some(saved) = self.saved.get_mut(&finding.id) else { return Ok(false) };
-        let mut unproven = None;
+        let mut fallback = None;
         for wanted in [own, wider] {
             let Some(capture) = self.history.excerpt(&wanted)? else { continue };
-            if gives(&capture, code)? {
-                saved.proves = Some(code);
+            if replay_finds(&capture, code)? {
+                saved.reproduces = Some(code);
                 let outcome = self.folder.save(&saved.name, &capture, finding.callee);
-                saved.proves.take_if(|_| outcome.is_err());
+                saved.reproduces.take_if(|_| outcome.is_err());
                 return outcome;
             }
-            unproven = unproven.or(Some(capture));
+            fallback = fallback.or(Some(capture));
         }
-        match unproven.filter(|_| saved.proves != Some(code)) {
+        match fallback.filter(|_| saved.reproduces != Some(code)) {
             Some(capture) => self.folder.save(&saved.name, &capture, finding.callee),
             None => Ok(false),
         }
     }
 
-    fn note(&mut self, finding: &Finding, state: State) {
+    fn update_entry(&mut self, finding: &Finding, state: FindingState) {
         let Some(saved) = self.saved.get(&finding.id) else { return };
         let mut addresses: Vec<_> = finding
             .witness
@@ -272,7 +274,7 @@ impl Evidence {
             .map(|it| it.to_string())
             .collect();
         addresses.dedup();
-        self.folder.note(Entry {
+        self.folder.update_entry(IndexEntry {
             node: self.node.clone(),
             id: finding.id.0,
             code: finding.cause.code().to_string(),
@@ -290,11 +292,11 @@ impl Evidence {
 
     fn write_index(&mut self) {
         if let Err(error) = self.folder.write_index() {
-            self.complain(&error);
+            self.report_error(&error);
         }
     }
 
-    fn complain(&mut self, error: &io::Error) {
+    fn report_error(&mut self, error: &io::Error) {
         if !std::mem::replace(&mut self.is_failing, true) {
             (self.notify)(&format!(
                 "Cannot save captures: {error}. Findings go on without them; make room, or give --dir another folder."
@@ -304,7 +306,7 @@ impl Evidence {
 }
 
 /// Whether a capture's replay ends with a finding that has this code.
-fn gives(capture: &[u8], code: Code) -> io::Result<bool> {
+fn replay_finds(capture: &[u8], code: Code) -> io::Result<bool> {
     struct Search(Code, bool);
 
     impl Output for Search {

@@ -30,7 +30,7 @@ pub struct IndexEntry {
     pub callee: Callee,
 }
 
-/// A capture of which the index does not say may well be a service's.
+/// A capture whose callee the index does not give may be a service's, so it gets the rank that is evicted last.
 pub(crate) fn default_callee() -> Callee {
     Callee::Service
 }
@@ -41,7 +41,7 @@ pub(crate) fn default_callee() -> Callee {
 pub enum FindingState {
     Open,
     Resolved,
-    /// It is no longer followed, and was not seen to be resolved.
+    /// The watch stopped, or the finding expired, before it was seen to be resolved.
     Ended,
 }
 

@@ -1,8 +1,11 @@
 //! `--dir`: a small capture of each finding.
 //!
-//! A capture is written when its finding is announced, and once more when the flows in it have had time to end.
-//! Each is replayed before it is kept. If the failing flows alone do not give the finding, as with a rate of loss,
-//! the other flows to the same server are added.
+//! Captures are cut from a history of the latest records. One is written when its finding is announced, and once more
+//! when the flows in it have had time to end.
+//!
+//! Each is replayed before it is kept, to check that it reproduces the finding.
+//! If the failing flows alone do not, as with a rate of loss, the other flows to the same server are added. If that
+//! fails too, the smaller capture is kept, but it never replaces one that did reproduce the finding.
 
 use std::{
     cmp::Reverse,
@@ -26,22 +29,26 @@ use tracer_model::{
 use super::folder::Folder;
 use crate::index::{self, FindingState, IndexEntry};
 
+/// The length of the history.
 const KEPT_RECORDS: usize = 12_000;
-/// So many of a finding's flows go into its capture.
+/// The most flows of one finding that go into its capture.
 const SAVED_FLOWS: usize = 8;
+/// NAT and tunnels give one flow several tuples, and its records are found by them.
 const MAX_TUPLES: usize = 8;
+/// A capture is written again this long after its finding's latest announcement.
 const COMPLETE_AFTER: Duration = Duration::from_secs(5);
-/// Cutting and replaying a capture takes milliseconds, so a storm of findings gets only so many in a round.
+/// Cutting and replaying a capture takes milliseconds, so this limits what a flood of findings costs.
 const CAPTURES_PER_ROUND: u32 = 16;
-/// The last of those turns are kept for services.
+/// Findings about anything but a service leave this many of a round's captures unused.
 const RESERVED_FOR_SERVICES: u32 = 4;
 const INDEX_EVERY: Duration = Duration::from_secs(2);
 
 struct CaptureProgress {
+    /// The file's name.
     name: String,
     /// When it is to be written once more, if it is.
     rewrite_at: Option<Time>,
-    /// The code that its replay has been seen to give.
+    /// The code of the finding that its replay has reproduced.
     reproduces: Option<Code>,
     /// It has been neither saved nor counted as a failure.
     is_pending: bool,
@@ -57,8 +64,10 @@ pub struct CaptureSaver {
     clock_offset: ClockOffset,
     tuples: BoundedMap<FlowId, Vec<Tuple>, 2048>,
     saved: BTreeMap<FindingId, CaptureProgress>,
+    /// In this round.
     captures_left: u32,
     index_written: Time,
+    /// The findings that got no capture.
     failures: u64,
     /// The user has been told of a failure, and no capture has been saved since.
     is_failing: bool,
@@ -105,10 +114,7 @@ impl CaptureSaver {
     }
 
     pub(super) fn packet(&mut self, traced: &TracedPacket) {
-        if self.tuples.get(&traced.flow_id).is_none() {
-            self.tuples.insert(traced.flow_id, Vec::new());
-        }
-        let Some(known) = self.tuples.get(&traced.flow_id) else { return };
+        let known = self.tuples.get_or_insert_mut(traced.flow_id, Vec::new);
         for tuple in traced.tuples() {
             if known.len() < MAX_TUPLES && !known.contains(&tuple) {
                 known.push(tuple);
@@ -116,7 +122,8 @@ impl CaptureSaver {
         }
     }
 
-    /// The path of its capture, if it has one.
+    /// Saves a capture of a finding that is announced, and returns its path. A finding that has turned out to be part
+    /// of another loses its own capture, and gets the other's path.
     pub(super) fn finding(&mut self, finding: &Finding) -> Option<PathBuf> {
         if let Some(other) = finding.same_as {
             if let Some(own) = self.saved.remove(&finding.id)
@@ -141,7 +148,7 @@ impl CaptureSaver {
         self.saved.remove(&finding.id);
     }
 
-    /// `open` is in the order of its ids.
+    /// Writes the captures that are due, and the index. `open` is sorted by id.
     pub(super) fn round(&mut self, now: Time, open: &[&Finding]) {
         self.captures_left = CAPTURES_PER_ROUND;
         if self.folder.take_restored() {
@@ -151,11 +158,13 @@ impl CaptureSaver {
         by_priority.sort_by_key(|finding| Reverse(finding.callee));
         for finding in by_priority {
             let Some(saved) = self.saved.get_mut(&finding.id) else { continue };
-            // One that found no turn in its own round has no file yet.
-            let is_due = matches!(saved.rewrite_at, Some(rewrite_at) if rewrite_at <= now || saved.reproduces.is_none() && !self.is_failing);
-            if is_due && self.captures_left > CAPTURES_PER_ROUND / 2 {
-                let is_last_try =
-                    saved.rewrite_at.take_if(|rewrite_at| *rewrite_at <= now).is_some();
+            let Some(rewrite_at) = saved.rewrite_at else { continue };
+            let is_last_try = rewrite_at <= now;
+            // It has no file yet, since its round had no captures left, or one that does not reproduce the finding.
+            let is_worth_retrying = saved.reproduces.is_none() && !self.is_failing;
+            // Half of a round's captures are left for the findings that are announced during it.
+            if (is_last_try || is_worth_retrying) && self.captures_left > CAPTURES_PER_ROUND / 2 {
+                saved.rewrite_at.take_if(|_| is_last_try);
                 self.save(finding);
                 if is_last_try {
                     self.count_if_pending(finding.id);
@@ -208,23 +217,24 @@ impl CaptureSaver {
         }
     }
 
-    /// Counts a finding that has no capture, once.
+    /// Counts a finding as a failure if it has no capture. Each is counted only once.
     fn count_if_pending(&mut self, id: FindingId) {
         if let Some(saved) = self.saved.get_mut(&id) {
             self.failures += u64::from(std::mem::take(&mut saved.is_pending));
         }
     }
 
-    /// The open findings whose files have gone with the folder get what the history still has.
+    /// After the folder was deleted or emptied, makes the lost captures due again, from what the history still holds.
     fn save_again(&mut self, now: Time) {
         for saved in self.saved.values_mut().filter(|it| self.folder.path_of(&it.name).is_none()) {
             (saved.rewrite_at, saved.reproduces) = (Some(now), None);
         }
     }
 
-    /// False if it has nothing better than what it has saved before, or no room for it.
+    /// False if nothing was written: the new capture is no better than the saved one, or the folder has no room.
     fn cut_and_save(&mut self, finding: &Finding) -> io::Result<bool> {
         let code = finding.cause.code();
+        // Saving a capture that the folder has evicted would only evict another.
         let was_evicted = |it: &CaptureProgress| {
             it.reproduces == Some(code) && self.folder.path_of(&it.name).is_none()
         };
@@ -233,7 +243,7 @@ impl CaptureSaver {
         }
         let flows =
             finding.flows.iter().filter_map(|flow| self.tuples.peek(flow)).take(SAVED_FLOWS);
-        // Without the flow that was answered, the replay would give the cause that the finding rules out.
+        // An answered flow may have disproved a cause. Without that flow, the replay would name that cause again.
         let answered = finding.remarks.iter().filter_map(|remark| match remark {
             Remark::Counterevidence(against) => self.tuples.peek(&against.flow),
             _ => None,

@@ -1,10 +1,10 @@
 //! `--events`: which findings become Kubernetes Events, and when.
 //!
-//! A warning that is still a guess gets none, since an Event cannot be taken back. An open finding is written again
-//! before the API server forgets it, which by default is after an hour.
+//! A warning about a request that may still be answered gets no Event, since an Event cannot be taken back. An open
+//! finding is published again before the API server expires its Event, by default after an hour (`--event-ttl`).
 //!
-//! The writer's rate is shared, and its queue is first in, first out. So the findings about no known service have
-//! token buckets of their own here, which leave most of that rate to the services.
+//! [`Events`] has one rate limit and one FIFO queue for all Events. So findings that are not about a service first pass
+//! a token bucket here, one for each [`Callee`], which leaves most of that rate to the services.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -21,35 +21,38 @@ use tracer_model::{
 };
 
 const REPEAT_AFTER: Duration = Duration::from_secs(1800);
-/// The API server has had time to name the finding's service by then.
+/// A finding's first Event waits this long, so that the API server can say which service the address belongs to.
 const NAMED_AFTER: Duration = Duration::from_secs(1);
 /// The message and the fix together stay within the kilobyte that an Event's note may have.
 const MAX_SENTENCE: usize = 480;
+/// The most `NodeChanged` findings that one round publishes.
 const MAX_CHANGES: usize = 32;
-/// The token bucket of each lower callee.
+/// The token bucket of each callee below `Service`.
 const BUCKET_SIZE: u32 = 6;
 const TOKEN_INTERVAL: Duration = Duration::from_secs(120);
-/// A finding that has changed this often, as a server that is always late makes it, then waits between Events.
+/// A finding can flap, as when a server always answers late. After this many Events, `CHANGE_INTERVAL` separates them.
 const FREE_CHANGES: u32 = 4;
 const CHANGE_INTERVAL: Duration = Duration::from_secs(60);
 
 struct PublishedEvent {
     about: About,
-    /// `None` once that has been withdrawn.
+    /// The code, the severity and the address that was called. A change of any is a new Event. `None` once withdrawn.
     content: Option<(Code, Severity, Option<Endpoint>)>,
     time: Time,
+    /// How many Events the finding has had.
     count: u32,
 }
 
 pub struct EventPublisher {
     events: Events,
     published: BTreeMap<FindingId, PublishedEvent>,
-    /// A change to the node is a finding that is never open.
+    /// `NodeChanged` findings are announced but never open, so they are kept here for the next round.
     changes: Vec<Finding>,
-    /// The time up to which each token bucket has been spent.
+    /// Each token bucket, as the time at which it will be full again.
     spent_until: HashMap<Callee, Time>,
-    /// The open findings that wait for a token, and how many have ended while they did.
+    /// The open findings that wait for a token.
     waiting: BTreeSet<FindingId>,
+    /// How many findings ended while they waited.
     never_published: u64,
     now: Time,
 }
@@ -94,7 +97,7 @@ impl EventPublisher {
         }
     }
 
-    /// `open` is in the order of its ids.
+    /// Publishes the Events that are due. `open` is sorted by id.
     pub(super) fn round(&mut self, now: Time, open: &[&Finding], facts: &Facts) {
         self.now = now;
         let changes = std::mem::take(&mut self.changes);

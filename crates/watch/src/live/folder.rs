@@ -3,6 +3,9 @@
 //! It never holds more than its limit, not even while a file is being replaced. Only files with the names that a
 //! watch gives are counted, and only those are ever deleted. The path is checked before each write, since the
 //! directory that is locked may have been deleted or replaced.
+//!
+//! Captures are evicted by their [`Callee`] first and their age second, so that a port scan cannot push out the
+//! captures of a service's failures.
 
 use std::{
     collections::BTreeMap,
@@ -19,21 +22,22 @@ use crate::index::{FindingState, INDEX, IndexEntry, default_callee, is_capture_n
 
 /// A file is written under this name, and then renamed.
 const TEMPORARY: &str = ".draft";
-/// The oldest captures make room for the index's sake too.
+/// This bounds the index, which has a line for each capture and is rewritten whole.
 const MAX_FILES: usize = 1000;
 
 #[derive(Clone, Copy)]
 struct StoredCapture {
     size: u64,
     callee: Callee,
-    /// Its place among those that this run has saved, from 1; or 0. Names are out of order once the clock steps back.
+    /// The order in which this run saved it, from 1, or 0 if an earlier run did. Names hold the wall-clock time, so
+    /// they are out of order once the clock steps back.
     sequence: u64,
 }
 
 pub struct Folder {
     path: PathBuf,
     max_size: u64,
-    /// Both are by the capture's name.
+    /// Both maps are keyed by the capture's file name.
     captures: BTreeMap<String, StoredCapture>,
     entries: BTreeMap<String, IndexEntry>,
     /// `None` until there is an index.
@@ -66,7 +70,8 @@ impl Folder {
         }
     }
 
-    /// Takes in what the directory holds. What is known already of a capture is newer than its line in the index.
+    /// Reads the directory and its index. Entries in memory are newer than the index, and are kept. One that the index
+    /// lists as open belongs to an earlier run, and so has ended.
     fn scan(&mut self) -> io::Result<()> {
         let listed = read_index(&self.path).unwrap_or_default();
         for entry in listed {
@@ -115,12 +120,12 @@ impl Folder {
         self.captures.values().map(|it| it.size).sum::<u64>() + self.index_size.unwrap_or(0)
     }
 
-    /// `None` if the capture has had to make room, or was never saved.
+    /// `None` if the capture has been evicted, or was never saved.
     pub(super) fn path_of(&self, name: &str) -> Option<PathBuf> {
         Some(self.path.join(name)).filter(|_| self.captures.contains_key(name))
     }
 
-    /// Adds a capture, or replaces the one of the same name. False if those that it may not push out leave no room.
+    /// Adds a capture, or replaces the one of the same name. False if the captures that it may not evict leave no room.
     pub(super) fn save(&mut self, name: &str, capture: &[u8], callee: Callee) -> io::Result<bool> {
         let size = capture.len() as u64;
         if size > self.max_size / 2 {
@@ -141,7 +146,7 @@ impl Folder {
 
     pub(super) fn remove(&mut self, name: &str) -> io::Result<()> {
         match fs::remove_file(self.path.join(name)) {
-            // The user may have taken it away.
+            // The user may have deleted or moved it.
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => self.captures.remove(name),
         };
@@ -172,7 +177,7 @@ impl Folder {
         Vec::from_iter(self.entries.keys().cloned()).iter().for_each(|name| self.end(name));
     }
 
-    /// Does nothing unless it has changed.
+    /// Does nothing unless the index has changed.
     pub(super) fn write_index(&mut self) -> io::Result<()> {
         self.restore()?;
         if !self.is_index_stale {
@@ -194,7 +199,8 @@ impl Folder {
         Ok(index)
     }
 
-    /// A capture that is being replaced pushes out none that would have outlasted it.
+    /// Evicts captures until `size` more bytes fit. A capture that is being replaced may evict itself, but then no
+    /// more: the rest would have outlasted it.
     fn make_room(&mut self, name: &str, size: u64, callee: Callee) -> io::Result<bool> {
         let mut has_evicted_itself = false;
         while self.size() + size > self.max_size || self.captures.len() > MAX_FILES {
@@ -207,8 +213,8 @@ impl Folder {
         Ok(true)
     }
 
-    /// The oldest capture of the lowest callee. Higher ones give way only while they hold over three quarters of the
-    /// folder, so that months of them do not keep all others out.
+    /// The oldest capture of the lowest callee. Captures of a higher callee than `incoming` are evicted only while they
+    /// hold over three quarters of the folder, so that months of them do not keep all others out.
     fn next_to_evict(&self, incoming: Callee) -> Option<String> {
         for callee in [Callee::Unknown, Callee::Retried, Callee::Service] {
             let higher = || self.captures.values().filter(|it| it.callee > callee);
@@ -225,10 +231,10 @@ impl Folder {
         None
     }
 
-    /// A reader finds the old file or the new one, and never a part of either.
+    /// `rename` is atomic, so a reader finds the old file or the new one, and never a part of either.
     fn replace(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let temporary = self.path.join(TEMPORARY);
-        // One that is left over may be a link to somewhere else.
+        // A leftover file may be a symlink, which must not be written through.
         let _ = fs::remove_file(&temporary);
         let written =
             tracer_capture::create(&temporary, false).and_then(|mut file| file.write_all(bytes));

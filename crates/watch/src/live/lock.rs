@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
-/// Makes the directory and its parents if need be.
+/// Opens the directory and locks it, after making it and its parents if need be.
 pub(super) fn lock(path: &Path) -> Result<File> {
     let shown = path.display();
     let opened = fs::DirBuilder::new()
@@ -24,7 +24,7 @@ pub(super) fn lock(path: &Path) -> Result<File> {
     Ok(lock)
 }
 
-/// An inode's number is not given out again while the file is open.
+/// Whether `path` still names the open file. Its inode number cannot be reused while it is open.
 pub(super) fn is_at(file: &File, path: &Path) -> bool {
     match (file.metadata(), fs::metadata(path)) {
         (Ok(own), Ok(found)) => (own.dev(), own.ino()) == (found.dev(), found.ino()),

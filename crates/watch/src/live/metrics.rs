@@ -18,7 +18,7 @@ use super::{
     server::{self, Heartbeat},
 };
 
-/// What others have counted.
+/// Running totals that other parts of the watch keep, and that each round copies into the metrics.
 pub(super) struct Totals {
     pub kernel: WatchCounters,
     pub followed_flows: u64,
@@ -89,7 +89,7 @@ impl Metrics {
             folder_bytes: register(registry, folder_bytes)?,
             heartbeat: Arc::default(),
         };
-        // A rate is only seen in a series that was there before it rose.
+        // Start these at 0: `rate()` misses the first increase of a series that did not exist before it.
         for cause in [
             LossCause::RingBuffer,
             LossCause::ProbeTable,

@@ -1,6 +1,11 @@
-//! `viptrace watch`: takes a watch's records through the analysis, and its findings to wherever they are wanted.
+//! Takes a watch's records through the analysis, and its findings to the terminal, the folder, the metrics and
+//! Kubernetes Events.
 //!
-//! Nothing that fails here ends the watch, except its own standard output.
+//! The analysis announces a finding when it opens, changes or is resolved. Its counts also grow, and it may expire,
+//! with no announcement. So twice a second a *round* hands all open findings to each sink.
+//!
+//! Findings are ranked by their [`Callee`]. A port scan can open hundreds, so each sink keeps most of its room or rate
+//! for the findings about services. No failure of a sink ends the watch, except one of standard output.
 
 mod capture_saver;
 mod event_publisher;
@@ -28,9 +33,10 @@ use tracer_model::{
 };
 pub use wall_clock::WallClockOutput;
 
-/// How often the open findings are gone through.
+/// The time between rounds.
 const ROUND_EVERY: Duration = Duration::from_millis(500);
 
+/// Where findings go. Each optional one has a flag that turns it on.
 pub struct FindingSinks {
     pub terminal: WallClockOutput,
     pub saver: Option<CaptureSaver>,
@@ -87,23 +93,13 @@ impl Watch {
         Ok(())
     }
 
-    /// A finding's counts change, and it may be forgotten, without any announcement.
     fn round(&mut self, now: Time) {
         let Some(facts) = self.driver.facts(NodeId::default()) else { return };
         let mut open: Vec<_> = self.driver.open_findings().collect();
         open.sort_by_key(|finding| finding.id);
-        let is_recent = |finding: &&&Finding| now.since(finding.last_seen) < 10 * ROUND_EVERY;
-        for finding in open.iter().filter(|it| it.severity > Severity::Info).filter(is_recent) {
-            let ends =
-                finding.witness.iter().flat_map(|witness| [witness.service.at, witness.backend.at]);
-            ends.for_each(|end| self.handle.look_up(end));
-            // Only the API server can tell when a client on another node has been deleted.
-            if let Some(witness) = &finding.witness
-                && finding.callee == Callee::Service
-                && witness.direction == Direction::Original
-            {
-                self.handle.look_up(Endpoint { port: 0, ..witness.tuple.source() });
-            }
+        let is_recent = |finding: &Finding| now.since(finding.last_seen) < 10 * ROUND_EVERY;
+        for finding in open.iter().filter(|it| it.severity > Severity::Info && is_recent(it)) {
+            self.look_up_addresses(finding);
         }
         let FindingSinks { saver, metrics, publisher, .. } = &mut self.sinks;
         if let Some(saver) = saver {
@@ -121,6 +117,17 @@ impl Watch {
                 dropped_events: publisher.as_ref().map_or(0, EventPublisher::dropped),
             };
             metrics.round(now, &open, facts, totals);
+        }
+    }
+
+    /// A watch asks the API server only about the addresses of its findings. The answers come among the records.
+    fn look_up_addresses(&self, finding: &Finding) {
+        let Some(witness) = &finding.witness else { return };
+        self.handle.look_up(witness.service.at);
+        self.handle.look_up(witness.backend.at);
+        // Only the API server can tell when a client on another node has been deleted.
+        if finding.callee == Callee::Service && witness.direction == Direction::Original {
+            self.handle.look_up(Endpoint { port: 0, ..witness.tuple.source() });
         }
     }
 }

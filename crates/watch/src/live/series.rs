@@ -1,4 +1,7 @@
 //! The metrics that have a series for each service, and the bound on their labels.
+//!
+//! Every value of `service` costs Prometheus a time series, and a port scan would supply values without end. So each
+//! [`Callee`] has a quota of them, and findings beyond it are counted under `other`.
 
 use std::{
     cmp::Reverse,
@@ -18,7 +21,7 @@ const OTHER: &str = "other";
 const KEPT_FOR: Duration = Duration::from_secs(3600);
 const MAX_SERIES_PER_FINDING: usize = 8;
 
-/// How many values of the `service` label each callee may have, so that none takes another's.
+/// How many values of the `service` label each callee may have, whatever the others use.
 fn max_labels(callee: Callee) -> usize {
     match callee {
         Callee::Service => 100,
@@ -35,7 +38,7 @@ struct SeriesLabels {
 }
 
 impl SeriesLabels {
-    /// The failures have the first two.
+    /// `findings_open` has all three, and `failures_total` the first two.
     fn labels(&self) -> [String; 3] {
         [self.code.to_string(), self.service.clone(), self.severity.to_string()]
     }
@@ -44,9 +47,10 @@ impl SeriesLabels {
 /// An open finding's part in the metrics.
 #[derive(Default)]
 struct Contribution {
-    /// The latest that it has been in. It moves as it becomes an error, or its cause or service gets a name.
+    /// The series that it has counted in, newest first. It moves when it becomes an error, or its cause or service
+    /// gets a name.
     series: VecDeque<SeriesLabels>,
-    /// How many of its flows are among the failures.
+    /// How many of its flows `failures_total` has counted.
     flows: u64,
 }
 
@@ -55,7 +59,7 @@ pub(super) struct FindingSeries {
     failures: IntCounterVec,
     /// How many findings each series has had, and when it last had one.
     in_use: HashMap<SeriesLabels, (u64, Time)>,
-    /// Whose room each value of `service` takes, and when it last had a finding.
+    /// The callee whose quota each value of `service` counts against, and when it last had a finding.
     labels: HashMap<String, (Callee, Time)>,
     contributions: BTreeMap<FindingId, Contribution>,
 }
@@ -66,8 +70,8 @@ impl FindingSeries {
         Self { open, failures, in_use, labels, contributions }
     }
 
-    /// Drops the series of a finding that should not have been, unless others are in it too. Prometheus would take a
-    /// counter that only falls for one that was reset, and count the rest again.
+    /// Drops the series of a finding that was withdrawn or merged into another, unless other findings are in them too.
+    /// Subtracting is no option: Prometheus takes any fall of a counter for a reset, and counts the rest again.
     pub(super) fn retract(&mut self, id: FindingId) {
         let Some(Contribution { series, .. }) = self.contributions.remove(&id) else { return };
         for series in series {
@@ -118,7 +122,8 @@ impl FindingSeries {
         }
     }
 
-    /// Where there is no room, it takes the place of the label that has gone longest without an open finding.
+    /// Whether `service` may be a label. If the quota is full, it replaces the label that has gone longest without an
+    /// open finding. A label that has one is never replaced.
     fn take_label(&mut self, service: &str, callee: Callee, now: Time) -> bool {
         if self.labels.contains_key(service) {
             return true;

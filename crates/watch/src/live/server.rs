@@ -25,17 +25,17 @@ use tokio::{
     time::timeout,
 };
 
-/// Clients that never finish can hold no more than this, and for no longer.
+/// These two limit what clients that never finish a request can hold.
 const MAX_CONNECTIONS: usize = 256;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
-/// A SYN that finds the queue full is sent again only after a second. `somaxconn` caps this.
+/// A SYN that finds the accept queue full is dropped, and retransmitted only after a second. `somaxconn` caps this.
 const BACKLOG: u32 = 4096;
 const REQUEST_BYTES: usize = 16 << 10;
 /// A watch that has taken in nothing for this long is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(60);
 const PLAIN: &str = "text/plain; charset=utf-8";
 
-/// When the watch last showed that it works.
+/// When the watch last processed its records, for `/healthz`.
 #[derive(Default)]
 pub(super) struct Heartbeat(Mutex<Option<Instant>>);
 
@@ -86,7 +86,7 @@ async fn serve(listener: TcpListener, registry: Registry, heartbeat: Arc<Heartbe
     loop {
         let accepted = listener.accept().await;
         open.retain(|(_, task): &(IpAddr, JoinHandle<()>)| !task.is_finished());
-        // An error may mean that there is no file descriptor to be had.
+        // `accept` may have failed with EMFILE, which closing a connection cures.
         let has_made_room =
             (accepted.is_err() || open.len() >= MAX_CONNECTIONS) && close_one(&mut open);
         match accepted {
@@ -103,7 +103,7 @@ async fn serve(listener: TcpListener, registry: Registry, heartbeat: Arc<Heartbe
     }
 }
 
-/// Closes the oldest connection of the peer that has the most, so that one peer's crowd costs no other its own.
+/// Closes the oldest connection of the peer that has the most, so that one peer cannot crowd out the others.
 fn close_one(open: &mut VecDeque<(IpAddr, JoinHandle<()>)>) -> bool {
     let mut counts = HashMap::<IpAddr, usize>::new();
     open.iter().for_each(|(peer, _)| *counts.entry(*peer).or_default() += 1);
@@ -121,7 +121,7 @@ async fn serve_connection(stream: TcpStream, registry: Registry, heartbeat: Arc<
         .keep_alive(false)
         .max_buf_size(REQUEST_BYTES)
         .serve_connection(TokioIo::new(stream), service);
-    // A client's failure is its own.
+    // A client that fails or times out is no error of the watch.
     let _ = timeout(CONNECTION_TIMEOUT, connection).await;
 }
 

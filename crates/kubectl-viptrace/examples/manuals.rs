@@ -6,7 +6,7 @@ use clap::CommandFactory;
 fn main() -> Result<()> {
     let directory = std::env::args_os().nth(1).context("usage: manuals DIRECTORY")?;
     std::fs::create_dir_all(&directory)?;
-    for command in [viptrace::cli::Cli::command(), kubectl_viptrace::Cli::command()] {
+    for command in [viptrace::cli::Cli::command(), kubectl_viptrace::PluginCli::command()] {
         clap_mangen::generate_to(command, &directory)?;
     }
     Ok(())

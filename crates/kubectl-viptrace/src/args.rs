@@ -28,15 +28,15 @@ const USUAL_DURATION: Duration = Duration::from_secs(3600);
 #[derive(Debug, Parser)]
 #[command(name = "kubectl-viptrace", bin_name = "kubectl viptrace", version, after_help = EXAMPLES)]
 #[command(args_conflicts_with_subcommands = true)]
-pub struct Cli {
+pub struct PluginCli {
     #[command(subcommand)]
-    pub(crate) command: Option<Command>,
+    pub(crate) command: Option<PluginCommand>,
     #[command(flatten)]
     pub(crate) args: Args,
 }
 
 #[derive(Debug, clap::Subcommand)]
-pub(crate) enum Command {
+pub(crate) enum PluginCommand {
     /// Show the nodes' services, backends and findings on a screen that keeps up to date
     #[command(mut_args(|arg| if NOT_FOR_TOP.contains(&arg.get_id().as_str()) { arg.hide(true) } else { arg }))]
     Top(Box<Args>),
@@ -160,7 +160,7 @@ mod tests {
 
     #[test]
     fn the_arguments_are_consistent() {
-        <Cli as clap::CommandFactory>::command().debug_assert();
+        <PluginCli as clap::CommandFactory>::command().debug_assert();
     }
 
     #[test]

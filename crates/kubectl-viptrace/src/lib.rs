@@ -14,18 +14,18 @@ mod plan;
 mod pod;
 mod session;
 mod show;
-mod stop;
+mod shutdown;
 mod watches;
 
 use std::process::ExitCode;
 
-pub use args::Cli;
-use args::{Args, Command};
+pub use args::PluginCli;
+use args::{Args, PluginCommand};
 use clap::Parser;
 
 pub fn main() -> ExitCode {
     viptrace::cli::prepare();
-    let cli = Cli::parse();
+    let cli = PluginCli::parse();
     viptrace::cli::conclude(tokio::runtime::Runtime::new().map_err(Into::into).and_then(
         |runtime| {
             let outcome = runtime.block_on(run(cli));
@@ -36,11 +36,11 @@ pub fn main() -> ExitCode {
     ))
 }
 
-async fn run(cli: Cli) -> anyhow::Result<viptrace::cli::Exit> {
+async fn run(cli: PluginCli) -> anyhow::Result<viptrace::cli::Exit> {
     match cli.command {
         None => session::run(cli.args).await,
-        Some(Command::Top(args)) => session::run(Args { is_top: true, ..*args }).await,
-        Some(Command::Findings(args)) => watches::list(&args).await,
-        Some(Command::Fetch(args)) => watches::fetch(args).await,
+        Some(PluginCommand::Top(args)) => session::run(Args { is_top: true, ..*args }).await,
+        Some(PluginCommand::Findings(args)) => watches::list(&args).await,
+        Some(PluginCommand::Fetch(args)) => watches::fetch(args).await,
     }
 }

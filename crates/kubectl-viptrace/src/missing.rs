@@ -7,9 +7,9 @@ use tracer_terminal::console;
 
 /// Each node's reason.
 #[derive(Default)]
-pub(crate) struct Missing(RefCell<BTreeMap<String, String>>);
+pub(crate) struct MissingNodes(RefCell<BTreeMap<String, String>>);
 
-impl Missing {
+impl MissingNodes {
     /// Tells the user at once. A reason that was given for another node is not repeated.
     pub(crate) fn add(&self, node: &str, error: &anyhow::Error) {
         let reason = format!("{error:#}");

@@ -17,27 +17,27 @@ use tracer_terminal::console;
 use viptrace::cli::args::ClusterArgs;
 
 /// How many addresses a node's feed remembers having asked about.
-const REMEMBERED: usize = 1 << 16;
+const MAX_ASKED: usize = 1 << 16;
 
 #[derive(Clone)]
-pub(crate) struct Names {
+pub(crate) struct ClusterNames {
     pub cluster: Cluster,
     /// Signalled whenever more is known.
     pub changed: Arc<Notify>,
-    known: Arc<Mutex<Known>>,
+    state: Arc<Mutex<NamesState>>,
 }
 
 #[derive(Default)]
-struct Known {
+struct NamesState {
     directory: Directory,
     feeds: Vec<mpsc::Sender<ClusterFact>>,
 }
 
-fn lock(known: &Mutex<Known>) -> MutexGuard<'_, Known> {
-    known.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock(state: &Mutex<NamesState>) -> MutexGuard<'_, NamesState> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Names {
+impl ClusterNames {
     pub(crate) fn start(args: &ClusterArgs, targets: &[Target]) -> Self {
         let options = Options {
             kubeconfig: args.kubeconfig.clone(),
@@ -46,36 +46,36 @@ impl Names {
             api_only: true,
             ..Options::default()
         };
-        let known = Arc::<Mutex<Known>>::default();
+        let state = Arc::<Mutex<NamesState>>::default();
         let changed = Arc::<Notify>::default();
-        let (shared, signal) = (Arc::clone(&known), Arc::clone(&changed));
+        let (shared, signal) = (Arc::clone(&state), Arc::clone(&changed));
         let cluster = Cluster::start(options, move |update| match update {
             Update::Fact(fact) => {
-                let mut known = lock(&shared);
-                known.directory.apply(&fact);
-                known.feeds.retain(|feed| feed.send(fact.clone()).is_ok());
+                let mut state = lock(&shared);
+                state.directory.apply(&fact);
+                state.feeds.retain(|feed| feed.send(fact.clone()).is_ok());
                 signal.notify_one();
             }
             Update::Notice(line) => console::tell(&line),
             Update::ResolvedTargets(_) => signal.notify_one(),
         });
         cluster.offer_services(Vec::new());
-        Self { cluster, changed, known }
+        Self { cluster, changed, state }
     }
 
     /// Starts with what is known now.
-    pub(crate) fn feed(&self) -> Feed {
+    pub(crate) fn feed(&self) -> FactFeed {
         let (sender, updates) = mpsc::channel();
-        let mut known = lock(&self.known);
-        let directory = &known.directory;
+        let mut state = lock(&self.state);
+        let directory = &state.directory;
         let nodes = directory.nodes().cloned().map(ClusterFact::Node);
         let services = directory.services().cloned().map(ClusterFact::Service);
         let pods = directory.pods().cloned().map(ClusterFact::Pod);
         // The receiver is right here.
         let _ =
             nodes.chain(services).chain(pods).try_for_each(|fact| sender.send(fact).map_err(drop));
-        known.feeds.push(sender);
-        Feed {
+        state.feeds.push(sender);
+        FactFeed {
             cluster: self.cluster.clone(),
             updates,
             asked: HashSet::new(),
@@ -85,14 +85,14 @@ impl Names {
 }
 
 /// The facts for one node's records.
-pub(crate) struct Feed {
+pub(crate) struct FactFeed {
     cluster: Cluster,
     updates: mpsc::Receiver<ClusterFact>,
     asked: HashSet<Endpoint>,
     told: Directory,
 }
 
-impl Feed {
+impl FactFeed {
     /// The facts that belong before `record`, timed by the node's clock.
     pub(crate) fn before(&mut self, record: &Record) -> Vec<Record> {
         let (time, observation): (Time, _) = match record {
@@ -102,7 +102,7 @@ impl Feed {
             _ => return Vec::new(),
         };
         let mut facts: Vec<_> = self.updates.try_iter().collect();
-        if self.asked.len() > REMEMBERED {
+        if self.asked.len() > MAX_ASKED {
             self.asked.clear();
         }
         for end in observation.into_iter().flat_map(ends).filter(|&end| self.asked.insert(end)) {

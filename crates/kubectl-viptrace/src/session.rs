@@ -20,12 +20,12 @@ use crate::{
     access::{self, ask},
     args::Args,
     binary::Binaries,
-    missing::Missing,
-    names::Names,
-    plan::{self, Plan},
+    missing::MissingNodes,
+    names::ClusterNames,
+    plan::{self, TracePlan},
     pod::{self, remote},
     show::{self, NodeStream},
-    stop::Stop,
+    shutdown::Shutdown,
 };
 
 /// How long the nodes get to send their last records.
@@ -36,12 +36,12 @@ struct Session {
     filter: Filter,
     api: Api<Pod>,
     namespace: String,
-    names: Names,
-    missing: Missing,
+    names: ClusterNames,
+    missing: MissingNodes,
 }
 
 /// A pod that is planned or exists.
-struct Placed {
+struct TracerPod {
     node: String,
     name: String,
     manifest: Pod,
@@ -98,22 +98,22 @@ impl Session {
         let namespace = namespace.unwrap_or_else(|| client.default_namespace().to_owned());
         Self {
             api: Api::namespaced(client.clone(), &namespace),
-            names: Names::start(&args.trace.cluster, &filter.subjects()),
-            missing: Missing::default(),
+            names: ClusterNames::start(&args.trace.cluster, &filter.subjects()),
+            missing: MissingNodes::default(),
             namespace,
             args: Arc::new(args),
             filter: filter.clone(),
         }
     }
 
-    fn place(&self, node: &str, plan: &Plan) -> Result<Placed> {
+    fn tracer_pod(&self, node: &str, plan: &TracePlan) -> Result<TracerPod> {
         let manifest = pod::manifest(&self.args, &self.namespace, node, &plan.arguments)?;
-        Ok(Placed { node: node.to_owned(), name: manifest.name_any(), manifest })
+        Ok(TracerPod { node: node.to_owned(), name: manifest.name_any(), manifest })
     }
 
-    fn print(&self, plan: &Plan) -> Result<Exit> {
+    fn print(&self, plan: &TracePlan) -> Result<Exit> {
         for node in &plan.nodes {
-            let manifest = serde_saphyr::to_string(&self.place(&node.name, plan)?.manifest)?;
+            let manifest = serde_saphyr::to_string(&self.tracer_pod(&node.name, plan)?.manifest)?;
             write!(io::stdout(), "---\n{manifest}")?;
         }
         Ok(Exit::Finished)
@@ -124,31 +124,32 @@ impl Session {
         outcome.inspect_err(|error| self.missing.add(node, error)).ok()
     }
 
-    async fn trace(&self, plan: &Plan) -> Result<Exit> {
+    async fn trace(&self, plan: &TracePlan) -> Result<Exit> {
         let binaries = Binaries::load(&self.args.pods.binary)?;
         let able = plan.nodes.iter().filter(|node| {
             let fitting = node.architecture.as_deref().map(|it| binaries.for_architecture(it));
             self.unless_failed(&node.name, fitting.transpose()).is_some()
         });
-        let pods = able.map(|node| self.place(&node.name, plan)).collect::<Result<Vec<_>>>()?;
+        let pods =
+            able.map(|node| self.tracer_pod(&node.name, plan)).collect::<Result<Vec<_>>>()?;
 
         // From here on there is something to clean up. No creation is abandoned half-way, or its pod
         // could appear after its deletion.
-        let stop = Stop::on_signals()?;
+        let shutdown = Shutdown::on_signals()?;
         let (created, ()) =
             tokio::join!(join_all(pods.iter().map(|it| self.create(it))), pod::sweep(&self.api));
         let created = created.into_iter().flatten();
         let prepared = join_all(created.map(|pod| self.prepare(pod, &binaries)));
-        let ready = stop.wanted.run_until_cancelled(prepared).await.unwrap_or_default();
+        let ready = shutdown.wanted.run_until_cancelled(prepared).await.unwrap_or_default();
         let ready: Vec<_> = ready.into_iter().flatten().collect();
-        let shown = self.stream(ready.iter().map(|(pod, _)| *pod), plan, &stop).await;
+        let shown = self.stream(ready.iter().map(|(pod, _)| *pod), plan, &shutdown).await;
 
         let names: Vec<_> = pods.iter().map(|pod| pod.name.clone()).collect();
-        let left = stop.at_once.run_until_cancelled(pod::delete(&self.api, &names)).await;
+        let left = shutdown.at_once.run_until_cancelled(pod::delete(&self.api, &names)).await;
         drop(ready);
         let left = left.unwrap_or(names).join(" ");
         let given_up = async {
-            stop.urgent.cancelled().await;
+            shutdown.urgent.cancelled().await;
             sleep(Duration::from_secs(1)).await;
         };
         let exit = match shown {
@@ -168,7 +169,7 @@ impl Session {
         exit
     }
 
-    async fn create<'a>(&self, pod: &'a Placed) -> Option<&'a Placed> {
+    async fn create<'a>(&self, pod: &'a TracerPod) -> Option<&'a TracerPod> {
         let created = ask(self.api.create(&PostParams::default(), &pod.manifest)).await;
         let created = created.map_err(|error| access::explain_creation(&error, &self.namespace));
         self.unless_failed(&pod.node, created)?;
@@ -178,9 +179,9 @@ impl Session {
 
     async fn prepare<'a>(
         &self,
-        pod: &'a Placed,
+        pod: &'a TracerPod,
         binaries: &Binaries,
-    ) -> Option<(&'a Placed, remote::Hold)> {
+    ) -> Option<(&'a TracerPod, remote::Hold)> {
         let report = |step| console::tell(&format!("{}: {step}", pod.node));
         let prepared = pod::prepare(&self.api, &pod.name, &self.args.pods, binaries, report).await;
         let hold = self.unless_failed(&pod.node, prepared);
@@ -195,21 +196,21 @@ impl Session {
     /// The output may still be under way then.
     async fn stream(
         &self,
-        pods: impl Iterator<Item = &Placed>,
-        plan: &Plan,
-        stop: &Stop,
+        pods: impl Iterator<Item = &TracerPod>,
+        plan: &TracePlan,
+        shutdown: &Shutdown,
     ) -> Option<tokio::task::JoinHandle<Result<Exit>>> {
         let began = Instant::now();
         let (resolved_targets, _following) = plan.follow(&self.names);
         let resolved_targets = &resolved_targets;
-        let started = join_all(pods.map(|Placed { node, name, .. }| async move {
+        let started = join_all(pods.map(|TracerPod { node, name, .. }| async move {
             let notify = move |line: &str| console::tell(&format!("{node}: {line}"));
             let started = remote::trace(
                 &self.api,
                 name,
                 &plan.arguments,
                 resolved_targets.clone(),
-                stop.wanted.cancelled(),
+                shutdown.wanted.cancelled(),
                 notify,
             );
             Some((node, self.unless_failed(node, started.await)?))
@@ -221,10 +222,10 @@ impl Session {
             tracers.push(async move {
                 let outcome = tokio::select! {
                     outcome = running => outcome,
-                    () = self.patience(stop) => Err(anyhow!("its last records did not arrive")),
+                    () = self.drain_deadline(shutdown) => Err(anyhow!("its last records did not arrive")),
                 };
                 // A tracer ends in good order also when its pod is taken from it.
-                let is_due = stop.wanted.is_cancelled() || began.elapsed() >= self.args.duration();
+                let is_due = shutdown.wanted.is_cancelled() || began.elapsed() >= self.args.duration();
                 let early =
                     anyhow!("its pod was deleted, or lost touch with this program; start again");
                 self.unless_failed(node, outcome.and(is_due.then_some(()).ok_or(early)));
@@ -233,12 +234,12 @@ impl Session {
         if sources.is_empty() {
             return None;
         }
-        let (absent, stop) = (self.missing.as_probes(), stop.clone());
+        let (absent, shutdown) = (self.missing.as_probes(), shutdown.clone());
         let (args, filter) = (Arc::clone(&self.args), self.filter.clone());
         let shown = tokio::task::spawn_blocking(move || {
             // Success means that the tracers have ended, and must not make that look wanted.
-            let on_failure = stop.wanted.clone().drop_guard();
-            let exit = show::run(&args, &filter, sources, &absent, &stop)?;
+            let on_failure = shutdown.wanted.clone().drop_guard();
+            let exit = show::run(&args, &filter, sources, &absent, &shutdown)?;
             on_failure.disarm();
             Ok(exit)
         });
@@ -247,9 +248,9 @@ impl Session {
     }
 
     /// Ends when a tracer that should have ended is given up on.
-    async fn patience(&self, stop: &Stop) {
+    async fn drain_deadline(&self, shutdown: &Shutdown) {
         let overdue = self.args.duration().saturating_add(self.args.pods.start_timeout);
-        stop.wanted.run_until_cancelled(sleep(overdue)).await;
-        stop.urgent.run_until_cancelled(sleep(DRAIN_LIMIT)).await;
+        shutdown.wanted.run_until_cancelled(sleep(overdue)).await;
+        shutdown.urgent.run_until_cancelled(sleep(DRAIN_LIMIT)).await;
     }
 }

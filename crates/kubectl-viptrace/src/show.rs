@@ -20,21 +20,21 @@ use tracer_terminal::{
 };
 use viptrace::cli::{Exit, recorder::Recorder};
 
-use crate::{args::Args, names::Feed, stop::Stop};
+use crate::{args::Args, names::FactFeed, shutdown::Shutdown};
 
 pub(crate) struct NodeStream {
     pub node: String,
     pub capture: Box<dyn Read + Send>,
-    pub feed: Feed,
+    pub feed: FactFeed,
 }
 
-/// Blocks until every source has ended. It asks for that through `stop` once it has shown enough.
+/// Blocks until every source has ended. It asks for that through `shutdown` once it has shown enough.
 pub(crate) fn run(
     all: &Args,
     filter: &Filter,
     sources: Vec<NodeStream>,
     absent: &[MissingProbe],
-    stop: &Stop,
+    shutdown: &Shutdown,
 ) -> Result<Exit> {
     let args = &all.trace;
     let top = if all.is_top { Some(Top::new(TopMode::Live)?) } else { None };
@@ -48,15 +48,15 @@ pub(crate) fn run(
         None => live_output::open(args.output.style(), recorder.as_ref().map(Recorder::target)),
     };
     let stop_on_finding = args.stop_on_finding;
-    let mut watcher = Watcher { recorder, recorded: Ok(()), stop, stop_on_finding, top };
+    let mut observer = LiveObserver { recorder, recorded: Ok(()), shutdown, stop_on_finding, top };
     // The nodes have done the filtering.
     let options = Options { view, ..Options::default() };
-    let replayed = tracer_replay::run(sources.collect(), options, output.as_mut(), &mut watcher);
+    let replayed = tracer_replay::run(sources.collect(), options, output.as_mut(), &mut observer);
     console::clear_status();
-    if let (Some(top), Ok(_)) = (&mut watcher.top, &replayed) {
+    if let (Some(top), Ok(_)) = (&mut observer.top, &replayed) {
         top.wait()?;
     }
-    watcher.recorded.and(console::drain(true))?;
+    observer.recorded.and(console::drain(true))?;
     Ok(match replayed? {
         replayed if replayed.status.has_error && args.output.fail_on_finding => Exit::Finding,
         replayed if replayed.failed > 0 => Exit::Failed,
@@ -86,15 +86,15 @@ fn completed(
     tracer_replay::RecordSource::live(node, records)
 }
 
-struct Watcher<'a> {
+struct LiveObserver<'a> {
     recorder: Option<Recorder<'a>>,
     recorded: io::Result<()>,
-    stop: &'a Stop,
+    shutdown: &'a Shutdown,
     top: Option<Top>,
     stop_on_finding: bool,
 }
 
-impl ReplayObserver for Watcher<'_> {
+impl ReplayObserver for LiveObserver<'_> {
     fn message(&mut self, message: ReplayMessage) {
         // Why a tracer did not start comes from its pod.
         if !matches!(message, ReplayMessage::Empty(_)) {
@@ -119,7 +119,7 @@ impl ReplayObserver for Watcher<'_> {
     fn wants_summary(&mut self) -> bool {
         match &mut self.top {
             Some(top) => top.wants_summary(),
-            None => self.stop.wants_summary.swap(false, Ordering::Relaxed),
+            None => self.shutdown.wants_summary.swap(false, Ordering::Relaxed),
         }
     }
 
@@ -131,7 +131,7 @@ impl ReplayObserver for Watcher<'_> {
             || self.top.as_ref().is_some_and(Top::is_closed)
             || console::is_stdout_closed()
         {
-            self.stop.wanted.cancel();
+            self.shutdown.wanted.cancel();
         }
         status::show_counts(status);
         ControlFlow::Continue(())

@@ -82,7 +82,7 @@ pub(crate) async fn fetch(args: FetchArgs) -> Result<Exit> {
     })?;
     let mut sources = vec![watches.capture(wanted).await?];
     let mut is_complete = watches.is_complete;
-    for other in kin(wanted, &watches.entries) {
+    for other in related(wanted, &watches.entries) {
         match watches.capture(other).await {
             Ok(source) => sources.push(source),
             Err(error) => {
@@ -94,8 +94,12 @@ pub(crate) async fn fetch(args: FetchArgs) -> Result<Exit> {
 
     let style = OutputStyle { format: args.watches.output, verbose: false, quiet: false };
     let mut output = results::open(style, recorder.target().stream_for_results());
-    let replayed =
-        tracer_replay::run(sources, Options::default(), output.as_mut(), &mut Saver(recorder))?;
+    let replayed = tracer_replay::run(
+        sources,
+        Options::default(),
+        output.as_mut(),
+        &mut FetchObserver(recorder),
+    )?;
     let plural = if replayed.status.nodes == 1 { "" } else { "s" };
     console::tell(&format!(
         "Saved {}, from {} node{plural}.",
@@ -114,26 +118,26 @@ fn handle(entry: &IndexEntry, all: &[IndexEntry]) -> String {
 }
 
 /// For each other node, the finding that is about one of the same addresses and began closest in time.
-fn kin<'a>(wanted: &IndexEntry, all: &'a [IndexEntry]) -> Vec<&'a IndexEntry> {
+fn related<'a>(wanted: &IndexEntry, all: &'a [IndexEntry]) -> Vec<&'a IndexEntry> {
     let is_before = |one: &IndexEntry, other: &IndexEntry| {
         other.first_seen.duration_since(one.last_seen).as_secs_f64() > SAME_TIME.as_secs_f64()
     };
-    let mut kin: Vec<_> = all
+    let mut related: Vec<_> = all
         .iter()
         .filter(|it| it.node != wanted.node && !is_before(it, wanted) && !is_before(wanted, it))
         .filter(|it| it.addresses.iter().any(|address| wanted.addresses.contains(address)))
         .collect();
     let distance = |it: &IndexEntry| it.first_seen.duration_since(wanted.first_seen).abs();
-    kin.sort_by_key(|it| (&it.node, distance(it)));
-    kin.dedup_by_key(|it| &it.node);
-    kin.sort_by_key(|it| distance(it));
-    kin.truncate(MAX_JOINED - 1);
-    kin
+    related.sort_by_key(|it| (&it.node, distance(it)));
+    related.dedup_by_key(|it| &it.node);
+    related.sort_by_key(|it| distance(it));
+    related.truncate(MAX_JOINED - 1);
+    related
 }
 
-struct Saver<'a>(Recorder<'a>);
+struct FetchObserver<'a>(Recorder<'a>);
 
-impl ReplayObserver for Saver<'_> {
+impl ReplayObserver for FetchObserver<'_> {
     fn message(&mut self, message: ReplayMessage) {
         console::tell(&message.to_string());
     }

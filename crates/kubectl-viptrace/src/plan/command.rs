@@ -24,13 +24,13 @@ pub(super) fn arguments(args: &Args, filter: &Filter, addresses: &[Target]) -> V
     }
     words.extend(lists(&filter.only, "").into_iter().chain(lists(&filter.except, "!")));
     words.extend(filter.expression.iter().map(|it| format!("--filter={}", it.text)));
-    let switches = [
+    let flags = [
         ("--drops", filter.drops),
         ("--all", trace.all),
         ("--no-rules", trace.no_rules),
         ("--stack", trace.stack),
     ];
-    words.extend(switches.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag.to_owned()));
+    words.extend(flags.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag.to_owned()));
     words.extend(each("--probe=", &trace.probe));
     words.push(format!("--duration={}", args.duration().as_secs_f64()));
     words.extend(trace.capture.snaplen.map(|bytes| format!("--snaplen={bytes}")));
@@ -57,17 +57,17 @@ mod tests {
     use clap::Parser;
 
     use super::*;
-    use crate::args::Cli;
+    use crate::args::PluginCli;
 
     #[test]
     fn the_node_gets_the_same_filter() {
         let line = "x [fd00::1]:53 deploy/web -l app=db -n shop --src 10.0.0.0/8,pod/cart --dst ::1,!svc/dns --port 1,5-9,!7 \
                     --proto udp,47 -i eth0 --drops \
                     --no-rules --duration 1500ms";
-        let here = Cli::parse_from(line.split(' ')).args;
+        let here = PluginCli::parse_from(line.split(' ')).args;
         let filter = here.trace.filter.filter().unwrap();
         let words = arguments(&here, &filter, &filter.targets[..1]);
-        let there = Cli::parse_from(["x".to_owned()].into_iter().chain(words)).args;
+        let there = PluginCli::parse_from(["x".to_owned()].into_iter().chain(words)).args;
         assert_eq!(there.trace.filter.filter().unwrap(), filter);
         assert_eq!((there.trace.no_rules, there.duration()), (true, here.duration()));
     }

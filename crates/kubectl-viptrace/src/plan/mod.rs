@@ -9,8 +9,8 @@ use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Result, anyhow};
 use kube::Client;
-pub(crate) use nodes::Node;
-use scope::Scope;
+pub(crate) use nodes::PlannedNode;
+use scope::TargetScope;
 use tokio::time::{Instant, sleep};
 use tracer_kube::Cluster;
 use tracer_model::{
@@ -23,8 +23,8 @@ use crate::args::Args;
 /// How long the API server gets to say whose an address is. Many are nobody's.
 const LOOKUP_LIMIT: Duration = Duration::from_secs(3);
 
-pub(crate) struct Plan {
-    pub nodes: Vec<Node>,
+pub(crate) struct TracePlan {
+    pub nodes: Vec<PlannedNode>,
     /// Nodes that should be traced and cannot be, and why.
     pub left_out: Vec<(String, anyhow::Error)>,
     /// viptrace's arguments, the same on every node.
@@ -32,7 +32,7 @@ pub(crate) struct Plan {
     /// The filter's names, as given and qualified.
     names: Vec<(Target, Target)>,
     /// The nodes that the targets' pods were on, traced or not.
-    homes: Vec<String>,
+    target_nodes: Vec<String>,
 }
 
 pub(crate) async fn make(
@@ -40,20 +40,20 @@ pub(crate) async fn make(
     filter: &Filter,
     client: &Client,
     cluster: &Cluster,
-) -> Result<Plan> {
+) -> Result<TracePlan> {
     cluster.resolve().await.map_err(|error| anyhow!("{error}"))?;
     let directory = look_up(filter, cluster).await;
-    let scope = Scope::of(filter, &directory)?;
+    let scope = TargetScope::of(filter, &directory)?;
     let (nodes, left_out) = nodes::pick(args, &scope, client).await?;
     let addresses: Vec<_> = nodes.iter().flat_map(|node| node.addresses.iter().copied()).collect();
     let literal = filter.targets.iter().filter(|target| !target.is_name()).cloned().collect();
-    let literal = Scope::of(&Filter { targets: literal, ..Filter::default() }, &directory)?;
+    let literal = TargetScope::of(&Filter { targets: literal, ..Filter::default() }, &directory)?;
     let arguments = command::arguments(args, filter, &literal.targets(&addresses));
     let names = filter.subjects().into_iter().filter(Target::is_name);
     let names = names
         .map(|given| Ok((given.clone(), directory.qualify(&given)?)))
         .collect::<Result<_>>()?;
-    Ok(Plan { nodes, left_out, arguments, names, homes: scope.nodes() })
+    Ok(TracePlan { nodes, left_out, arguments, names, target_nodes: scope.nodes() })
 }
 
 /// Waits until the filter's addresses have owners.

@@ -9,7 +9,7 @@ use kube::{Api, Client, ResourceExt, api::ListParams};
 use tracer_model::filter::UsageError;
 use tracer_terminal::console;
 
-use super::scope::Scope;
+use super::scope::TargetScope;
 use crate::{
     access::{ask, cause, code},
     args::Args,
@@ -18,7 +18,7 @@ use crate::{
 
 /// Only the name is known to a user who may not read nodes.
 #[derive(Debug, Default)]
-pub(crate) struct Node {
+pub(crate) struct PlannedNode {
     pub name: String,
     pub architecture: Option<String>,
     pub addresses: Vec<IpAddr>,
@@ -28,9 +28,9 @@ type LeftOut = Vec<(String, anyhow::Error)>;
 
 pub(super) async fn pick(
     args: &Args,
-    scope: &Scope,
+    scope: &TargetScope,
     client: &Client,
-) -> Result<(Vec<Node>, LeftOut)> {
+) -> Result<(Vec<PlannedNode>, LeftOut)> {
     let api = Api::<v1::Node>::all(client.clone());
     let names = if args.nodes.node.is_empty() {
         choose(args, scope, &api).await?
@@ -45,8 +45,8 @@ pub(super) async fn pick(
             Err(error) if code(&error) == Some(404) => {
                 Err(anyhow!("there is no such node; `kubectl get nodes` lists them"))
             }
-            // The pod's fate tells the rest.
-            Err(_) => Ok(Node { name: name.clone(), ..Node::default() }),
+            // The user may not read nodes. Any problem then shows when the pod is created.
+            Err(_) => Ok(PlannedNode { name: name.clone(), ..PlannedNode::default() }),
         };
         match node {
             Ok(node) => nodes.push(node),
@@ -56,7 +56,7 @@ pub(super) async fn pick(
     Ok((nodes, left_out))
 }
 
-async fn choose(args: &Args, scope: &Scope, api: &Api<v1::Node>) -> Result<Vec<String>> {
+async fn choose(args: &Args, scope: &TargetScope, api: &Api<v1::Node>) -> Result<Vec<String>> {
     let mut names = scope.nodes();
     if args.nodes.all_nodes {
         let linux = ListParams::default().labels("kubernetes.io/os!=windows");
@@ -88,7 +88,7 @@ async fn choose(args: &Args, scope: &Scope, api: &Api<v1::Node>) -> Result<Vec<S
     Ok(names)
 }
 
-fn examine(node: &v1::Node, tolerated: &[String]) -> Result<Node> {
+fn examine(node: &v1::Node, tolerated: &[String]) -> Result<PlannedNode> {
     let name = node.name_any();
     let status = node.status.clone().unwrap_or_default();
     let info = status.node_info.unwrap_or_default();
@@ -106,7 +106,7 @@ fn examine(node: &v1::Node, tolerated: &[String]) -> Result<Node> {
         keys.is_empty(),
         "a NoExecute taint keeps pods off it; to run anyway, add --tolerate {keys}"
     );
-    Ok(Node {
+    Ok(PlannedNode {
         name,
         architecture: Some(info.architecture).filter(|it| !it.is_empty()),
         addresses: status

@@ -18,7 +18,7 @@ use tracer_model::{
 pub(super) const PROTOCOLS: [Proto; 3] = [Proto::TCP, Proto::UDP, Proto::SCTP];
 
 #[derive(Debug, Default)]
-pub(super) struct Scope {
+pub(super) struct TargetScope {
     pub selectors: BTreeSet<Selector>,
     /// The nodes of what was named itself: pods, and node addresses.
     named: BTreeSet<String>,
@@ -26,7 +26,7 @@ pub(super) struct Scope {
     backends: BTreeMap<String, usize>,
 }
 
-impl Scope {
+impl TargetScope {
     pub(super) fn of(filter: &Filter, directory: &Directory) -> Result<Self> {
         let mut scope = Self::default();
         let of_hosts = filter.only.src.iter().chain(&filter.only.dst).filter_map(Host::name);
@@ -185,7 +185,7 @@ mod tests {
         ] {
             let filter =
                 Filter { targets: Target::parse_list(given, None).unwrap(), ..Filter::default() };
-            let scope = Scope::of(&filter, &directory()).unwrap();
+            let scope = TargetScope::of(&filter, &directory()).unwrap();
             let targets = scope.targets(&["192.0.2.1".parse().unwrap()]);
             let targets: Vec<_> = targets.iter().map(Target::to_string).collect();
             assert_eq!(
@@ -201,7 +201,7 @@ mod tests {
         for source in ["10.3.0.1", "pod/cart", "ns/shop"] {
             let mut filter = Filter::default();
             filter.only.src = Host::parse(source, None).unwrap();
-            assert_eq!(Scope::of(&filter, &directory()).unwrap().nodes(), ["c"], "{source}");
+            assert_eq!(TargetScope::of(&filter, &directory()).unwrap().nodes(), ["c"], "{source}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The wish to end the trace, and the signals that express it.
+//! The stages of ending a trace, and the signals that ask for them.
 
 use std::{
     io,
@@ -12,7 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 #[derive(Clone, Default)]
-pub(crate) struct Stop {
+pub(crate) struct Shutdown {
     /// End in good order. The first signal asks for this.
     pub wanted: CancellationToken,
     /// Wait no longer for the nodes' last records. The second signal asks for this.
@@ -23,7 +23,7 @@ pub(crate) struct Stop {
     pub wants_summary: Arc<AtomicBool>,
 }
 
-impl Stop {
+impl Shutdown {
     pub(crate) fn on_signals() -> io::Result<Self> {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;

@@ -1,13 +1,11 @@
 //! What the API server says of the cluster, gathered here and added to each node's records.
 
-use std::{
-    collections::HashSet,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
-};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 
 use tokio::sync::Notify;
 use tracer_kube::{Cluster, Options, Update};
 use tracer_model::{
+    bounded_map::BoundedMap,
     cluster::{ClusterFact, Directory, Target},
     net::Endpoint,
     record::{Fact, Observation, Record},
@@ -78,7 +76,7 @@ impl ClusterNames {
         FactFeed {
             cluster: self.cluster.clone(),
             updates,
-            asked: HashSet::new(),
+            asked: BoundedMap::default(),
             told: Directory::default(),
         }
     }
@@ -88,7 +86,7 @@ impl ClusterNames {
 pub(crate) struct FactFeed {
     cluster: Cluster,
     updates: mpsc::Receiver<ClusterFact>,
-    asked: HashSet<Endpoint>,
+    asked: BoundedMap<Endpoint, (), MAX_ASKED>,
     told: Directory,
 }
 
@@ -102,10 +100,8 @@ impl FactFeed {
             _ => return Vec::new(),
         };
         let mut facts: Vec<_> = self.updates.try_iter().collect();
-        if self.asked.len() > MAX_ASKED {
-            self.asked.clear();
-        }
-        for end in observation.into_iter().flat_map(ends).filter(|&end| self.asked.insert(end)) {
+        let is_new = |end: &Endpoint| self.asked.put(*end, ()).is_none();
+        for end in observation.into_iter().flat_map(ends).filter(is_new) {
             facts.append(&mut self.cluster.facts_about(end.socket(), end.proto.0));
         }
         let is_news =

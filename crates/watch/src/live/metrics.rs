@@ -19,7 +19,7 @@ use super::{
 };
 
 /// Running totals that other parts of the watch keep, and that each round copies into the metrics.
-pub(super) struct Totals {
+pub(super) struct RunningTotals {
     pub kernel: WatchCounters,
     pub followed_flows: u64,
     pub folder_bytes: u64,
@@ -115,7 +115,13 @@ impl Metrics {
         self.lost.with_label_values(&[loss_name(lost.cause)]).inc_by(lost.count);
     }
 
-    pub(super) fn round(&mut self, now: Time, open: &[&Finding], facts: &Facts, totals: Totals) {
+    pub(super) fn round(
+        &mut self,
+        now: Time,
+        open: &[&Finding],
+        facts: &Facts,
+        totals: RunningTotals,
+    ) {
         self.mark_alive();
         for (counter, total) in [
             (&self.packets, totals.kernel.packets),

@@ -109,7 +109,7 @@ impl Watch {
             publisher.round(now, &open, facts);
         }
         if let Some(metrics) = metrics {
-            let totals = metrics::Totals {
+            let totals = metrics::RunningTotals {
                 kernel: self.handle.tally(),
                 followed_flows: self.driver.status().counts.flows,
                 folder_bytes: saver.as_ref().map_or(0, CaptureSaver::size),

@@ -4,6 +4,7 @@
 //! All that a document holds is untrusted text, which each format escapes as it writes.
 
 mod backends;
+mod element;
 mod ends;
 mod environment;
 mod findings;
@@ -13,7 +14,6 @@ mod markdown;
 mod packets;
 mod path;
 mod sequence;
-mod station;
 #[cfg(test)]
 mod tests;
 mod transcript;

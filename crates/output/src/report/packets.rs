@@ -12,7 +12,7 @@ use tracer_model::{
 
 use super::{
     clip,
-    station::{self, Kind, Station},
+    element::{self, Kind, Station},
 };
 use crate::{step::explain_call, text::label};
 
@@ -151,7 +151,7 @@ impl PacketPaths {
 
 fn leg(traced: &TracedPacket, node: &str, mut stations: Vec<Station>, facts: &Facts) -> Leg {
     let TracedPacket { hop, packet, .. } = traced;
-    station::extend(&mut stations, traced, facts);
+    element::extend(&mut stations, traced, facts);
     stations.truncate(MAX_STATIONS);
     let first = packet.first();
     Leg {
@@ -178,9 +178,9 @@ fn outcome(TracedPacket { hop, packet, flow, .. }: &TracedPacket, facts: &Facts)
             Outcome::Dropped(Station::new(Kind::Drop, "never sent", explain_call(*state)))
         }
         Disposition::Unsent(_) => Outcome::InPod,
-        Disposition::Dropped(drop) if !hop.arrived() => Outcome::Dropped(station::of_drop(drop)),
+        Disposition::Dropped(drop) if !hop.arrived() => Outcome::Dropped(element::of_drop(drop)),
         _ if is_astray => Outcome::Astray(hop.tuple.source()),
-        Disposition::Dropped(drop) => Outcome::Discarded(station::of_drop(drop)),
+        Disposition::Dropped(drop) => Outcome::Discarded(element::of_drop(drop)),
         Disposition::Left(link) if facts.is_pod_link(*link) => Outcome::ToPod,
         Disposition::Left(_) => Outcome::Left,
     }

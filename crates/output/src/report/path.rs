@@ -4,9 +4,9 @@ use serde::Serialize;
 use tracer_model::net::Direction;
 
 use super::{
+    element::{Kind, Station},
     ends::{Ends, Party},
     packets::{Outcome, PacketPath},
-    station::{Kind, Station},
 };
 
 #[derive(Serialize)]

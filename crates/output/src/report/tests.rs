@@ -14,7 +14,7 @@ use tracer_model::{
     },
 };
 
-use super::{path::State, station::Kind, *};
+use super::{element::Kind, path::State, *};
 
 const SERVER: [u8; 4] = [192, 0, 2, 2];
 

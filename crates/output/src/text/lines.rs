@@ -10,8 +10,8 @@ use super::{
     finding,
     fold::Folds,
     page::Page,
-    way::{Novelty, Way},
-    way_lines::WayLines,
+    path::{Novelty, Way},
+    path_lines::WayLines,
 };
 use crate::wording::describe;
 

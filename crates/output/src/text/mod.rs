@@ -5,26 +5,26 @@ mod finding;
 mod fold;
 mod lines;
 mod page;
+mod path;
+mod path_lines;
 mod repeats;
 mod rule;
 mod step;
 mod summary;
-mod way;
-mod way_lines;
 
 use std::io::{self, Write};
 
 use fold::{Count, Folds};
 use jiff::tz::TimeZone;
 use page::{CYAN, DIM, Page, YELLOW, pad};
+use path::{Novelty, Way};
+use path_lines::WayLines;
 use repeats::{Draft, Fold, Repeats};
-use way::{Novelty, Way};
-use way_lines::WayLines;
 
 use crate::wording::{Wording, describe, target_change};
 pub(crate) use clock::Clock;
 pub(crate) use lines::{FlowLines, Narrator, finding_text};
-pub(crate) use way::{label, named};
+pub(crate) use path::{label, named};
 
 use tracer_analysis::{Output, Summary, TargetChange, TracedPacket};
 use tracer_model::{

@@ -17,8 +17,8 @@ use tracer_model::{
 };
 
 use super::{
-    way::{Novelty, is_tidied_away, named},
-    way_lines::WayLines,
+    path::{Novelty, is_tidied_away, named},
+    path_lines::WayLines,
 };
 use crate::wording::{counted, list};
 

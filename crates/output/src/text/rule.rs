@@ -7,8 +7,8 @@ use tracer_model::rule::{Basis, Explanation};
 
 use super::{
     page::DIM,
-    way::Way,
-    way_lines::{Lead, WayLines},
+    path::Way,
+    path_lines::{Lead, WayLines},
 };
 
 fn basis(rule: &Explanation) -> &'static str {

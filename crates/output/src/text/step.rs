@@ -14,7 +14,7 @@ use tracer_model::{
 
 use super::{
     page::{CYAN, DIM, PLAIN, RED, SPACES, YELLOW},
-    way::Way,
+    path::Way,
 };
 use crate::{
     step::{

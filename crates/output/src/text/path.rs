@@ -13,8 +13,8 @@ use tracer_model::{
 
 use super::{
     page::{BOLD, CYAN, DIM, PLAIN, YELLOW},
+    path_lines::{Lead, WayLines},
     step::Words,
-    way_lines::{Lead, WayLines},
 };
 use crate::{
     step::{ovs_verdict, process},

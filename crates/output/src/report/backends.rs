@@ -6,7 +6,10 @@ use serde::Serialize;
 use tracer_analysis::{BackendPath, BackendStats};
 use tracer_model::facts::Facts;
 
-use super::{Excerpt, clip, ends::Party};
+use super::{
+    ends::Party,
+    excerpt::{Excerpt, clip},
+};
 use crate::wording::{duration, response_codes, response_times};
 
 /// With more backends than this, those that failed most are shown.

@@ -9,7 +9,7 @@ use tracer_model::{
     rule::Action,
 };
 
-use super::clip;
+use super::excerpt::clip;
 use crate::{step::process, wording::explain_drop};
 
 /// Each has an icon of this name.

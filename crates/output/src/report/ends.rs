@@ -4,7 +4,7 @@ use serde::Serialize;
 use tracer_analysis::Flow;
 use tracer_model::{facts::Facts, net::Endpoint};
 
-use super::clip;
+use super::excerpt::clip;
 
 #[derive(Clone, Default, PartialEq, Eq, Serialize)]
 pub(super) struct Party {

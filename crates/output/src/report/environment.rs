@@ -6,7 +6,7 @@ use tracer_model::{
     record::{Link, LinkKind, RouteKind, Start},
 };
 
-use super::{Excerpt, clip};
+use super::excerpt::{Excerpt, clip};
 
 const MAX_LINES: usize = 40;
 /// kube-proxy's IPVS mode puts every service's address on one link.

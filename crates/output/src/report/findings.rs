@@ -9,8 +9,14 @@ use tracer_model::{
     rule::Basis,
 };
 
-use super::{Excerpt, clip, counted, flows::FlowCard, transcript::Transcript};
-use crate::{text::Clock, wording::describe};
+use super::{
+    excerpt::{Excerpt, clip},
+    transcript::Transcript,
+};
+use crate::{
+    text::Clock,
+    wording::{counted, describe},
+};
 
 const MAX_FINDINGS: usize = 50;
 
@@ -27,7 +33,7 @@ pub(super) struct FindingCard {
     /// How many flows it hit, in words. Empty for none.
     pub reach: String,
     /// Those of them that the document shows.
-    flows: Vec<FlowId>,
+    pub flows: Vec<FlowId>,
     /// As a terminal shows it.
     #[serde(skip)]
     pub text: String,
@@ -71,11 +77,4 @@ fn card(finding: &Finding) -> io::Result<FindingCard> {
         },
         flows: finding.flows.clone(),
     })
-}
-
-/// Leaves each finding the flows that can be turned to.
-pub(super) fn link(cards: &mut [FindingCard], shown: &[FlowCard]) {
-    for card in cards {
-        card.flows.retain(|id| shown.iter().any(|flow| flow.id == *id));
-    }
 }

@@ -14,8 +14,8 @@ use tracer_model::{
 };
 
 use super::{
-    Excerpt,
     ends::Ends,
+    excerpt::Excerpt,
     findings::ranked,
     packets::PacketPaths,
     path::{self, Path},

@@ -3,7 +3,7 @@
 //! Text from a capture stands only in code blocks and code spans. Backslashes would keep it from being
 //! markup, but not from being a link, a mention of a person or a reference to an issue.
 
-use super::{Document, Excerpt, backends::Row, ends::Party, environment::Environment};
+use super::{Document, backends::Row, ends::Party, environment::Environment, excerpt::Excerpt};
 
 /// An issue holds 65,536 characters. This leaves some for the reporter's own words.
 const LIMIT: usize = 60_000;

@@ -7,6 +7,7 @@ mod backends;
 mod element;
 mod ends;
 mod environment;
+mod excerpt;
 mod findings;
 mod flows;
 mod html;
@@ -21,18 +22,17 @@ mod transcript;
 use std::io;
 
 use environment::Environment;
+use excerpt::{Excerpt, clip};
 use findings::FindingCard;
 use flows::{FlowCard, Flows};
 use serde::Serialize;
 use tracer_analysis::{Output, Summary, TracedPacket};
-use tracer_model::{facts::Facts, finding::Finding, record::Start, text::printable, time::Time};
+use tracer_model::{facts::Facts, finding::Finding, record::Start, time::Time};
 
 use crate::wording::{counted, duration, patterns};
 
 const MAX_NODES: usize = 32;
 const MAX_NOTES: usize = 32;
-/// No name or sentence of an honest capture is longer, in characters.
-const MAX_TEXT: usize = 600;
 
 #[derive(Default)]
 pub struct Report {
@@ -54,44 +54,6 @@ pub struct Document {
     flows: Excerpt<FlowCard>,
     #[serde(skip)]
     began: Option<Time>,
-}
-
-/// The first of a list, and how many are left out.
-#[derive(Serialize)]
-struct Excerpt<T> {
-    shown: Vec<T>,
-    more: u64,
-}
-
-impl<T> Default for Excerpt<T> {
-    fn default() -> Self {
-        Self { shown: Vec::new(), more: 0 }
-    }
-}
-
-impl<T> Excerpt<T> {
-    fn first(limit: usize, items: impl IntoIterator<Item = T>) -> Self {
-        Self::map_first(limit, items, |item| item)
-    }
-
-    fn map_first<I>(
-        limit: usize,
-        items: impl IntoIterator<Item = I>,
-        map: impl Fn(I) -> T,
-    ) -> Self {
-        let mut items = items.into_iter();
-        Self { shown: items.by_ref().take(limit).map(map).collect(), more: items.count() as u64 }
-    }
-}
-
-/// Text from a capture, printable and of a bounded length.
-fn clip(text: impl ToString) -> String {
-    let text = text.to_string();
-    let text = printable(&text);
-    match text.char_indices().nth(MAX_TEXT) {
-        Some((end, _)) => format!("{}…", &text[..end]),
-        None => text.into_owned(),
-    }
 }
 
 impl Report {
@@ -161,7 +123,10 @@ impl Output for Report {
         document.backends = backends::rows(&summary.backends, facts);
         document.patterns = Excerpt::first(MAX_NOTES, patterns(summary).map(clip));
         document.flows = std::mem::take(&mut self.flows).cards(summary)?;
-        findings::link(&mut document.findings.shown, &document.flows.shown);
+        // A finding refers only to the flows that the document shows.
+        for card in &mut document.findings.shown {
+            card.flows.retain(|id| document.flows.shown.iter().any(|flow| flow.id == *id));
+        }
         Ok(())
     }
 }

@@ -11,8 +11,8 @@ use tracer_model::{
 };
 
 use super::{
-    clip,
     element::{self, Kind, Station},
+    excerpt::clip,
 };
 use crate::{step::explain_call, text::label};
 

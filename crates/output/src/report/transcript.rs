@@ -11,8 +11,11 @@ use jiff::tz::TimeZone;
 use tracer_analysis::{Output, TracedPacket};
 use tracer_model::{facts::Facts, finding::Finding, time::Time};
 
-use super::{clip, counted};
-use crate::{text::Text, wording::Wording};
+use super::excerpt::clip;
+use crate::{
+    text::Text,
+    wording::{Wording, counted},
+};
 
 /// How many lines are kept of its start, and of its end.
 const HEAD: usize = 40;

@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHasher};
 use tracer_analysis::{StepKind, TracedPacket};
 use tracer_model::{finding::FlowId, time::Time};
 
-use super::path::Novelty;
+use super::packet::{Novelty, is_tidied_away, label};
 
 /// A count is shown when it is this old.
 const COUNT_FOR: Duration = Duration::from_secs(5);
@@ -53,7 +53,7 @@ impl Folds {
                 StepKind::Dnat if step.is_of_call => {}
                 StepKind::Upcall => {}
                 StepKind::Deliver => (step.kind, step.link).hash(&mut hasher),
-                StepKind::Drop if super::path::is_tidied_away(traced) => {}
+                StepKind::Drop if is_tidied_away(traced) => {}
                 StepKind::Drop => {
                     let dropped = traced.packet.hits[step.hit].dropped();
                     // The kernel reports a drop by a cached flow, and not the one before it.
@@ -72,7 +72,7 @@ impl Folds {
             }
         }
         let way = hasher.finish();
-        let label = super::path::label(traced);
+        let label = label(traced);
         let headers = &traced.packet.first().headers;
         // Acknowledgements and data are the steady middle.
         (if label == "data" { "ACK" } else { label }, headers.error().map(|error| error.meaning))

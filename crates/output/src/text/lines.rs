@@ -9,8 +9,8 @@ use super::{
     clock::Clock,
     finding,
     fold::Folds,
+    packet::{Novelty, Way},
     page::Page,
-    path::{Novelty, Way},
     path_lines::WayLines,
 };
 use crate::wording::describe;

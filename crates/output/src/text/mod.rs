@@ -4,6 +4,7 @@ mod clock;
 mod finding;
 mod fold;
 mod lines;
+mod packet;
 mod page;
 mod path;
 mod path_lines;
@@ -16,15 +17,15 @@ use std::io::{self, Write};
 
 use fold::{Count, Folds};
 use jiff::tz::TimeZone;
+use packet::{Novelty, Way};
 use page::{CYAN, DIM, Page, YELLOW, pad};
-use path::{Novelty, Way};
 use path_lines::WayLines;
 use repeats::{Draft, Fold, Repeats};
 
 use crate::wording::{Wording, describe, target_change};
 pub(crate) use clock::Clock;
 pub(crate) use lines::{FlowLines, Narrator, finding_text};
-pub(crate) use path::{label, named};
+pub(crate) use packet::{label, named};
 
 use tracer_analysis::{Output, Summary, TargetChange, TracedPacket};
 use tracer_model::{

@@ -3,15 +3,10 @@
 use std::fmt::{self, Display, Write};
 
 use tracer_analysis::{Disposition, Flow, Step, StepKind, TracedPacket};
-use tracer_model::{
-    facts::Facts,
-    finding::FlowId,
-    net::{Direction, Endpoint},
-    packet::{Fragment, Transport},
-    record::LinkKind,
-};
+use tracer_model::{facts::Facts, finding::FlowId, net::Direction, record::LinkKind};
 
 use super::{
+    packet::{Novelty, Way, is_tidied_away, label, named},
     page::{BOLD, CYAN, DIM, PLAIN, YELLOW},
     path_lines::{Lead, WayLines},
     step::Words,
@@ -21,14 +16,6 @@ use crate::{
     wording::duration,
 };
 
-pub(crate) fn named(at: Endpoint, facts: &Facts) -> impl Display {
-    fmt::from_fn(move |out| match (facts.name(at), at.port) {
-        (Some(name), 0) => name.fmt(out),
-        (Some(name), port) => write!(out, "{name}:{port}"),
-        (None, _) => at.fmt(out),
-    })
-}
-
 fn heading(id: FlowId, flow: &Flow, facts: &Facts) -> impl Display {
     let (client, service) =
         (named(flow.ends.original.source(), facts), named(flow.ends.service(), facts));
@@ -37,45 +24,10 @@ fn heading(id: FlowId, flow: &Flow, facts: &Facts) -> impl Display {
     })
 }
 
-pub(crate) fn label(traced: &TracedPacket) -> &'static str {
-    let headers = &traced.packet.first().headers;
-    match (headers.transport.label(), &traced.packet.dns) {
-        _ if matches!(headers.fragment, Fragment::Later(_)) => "fragment",
-        _ if matches!(traced.hop.disposition, Disposition::Unsent(_)) => "connect",
-        (_, Some(dns)) if dns.is_query() => "query",
-        (_, Some(_)) => "answer",
-        ("ACK", _) if traced.hop.is_retransmission => "resent",
-        ("ACK", _) if headers.payload > 0 => "data",
-        ("ACK", _) if matches!(headers.transport, Transport::Tcp { window: 0, .. }) => "window 0",
-        (label, _) => label,
-    }
-}
-
-/// Whether its receiver freed it only because it ends the connection, or comes after the end.
-pub(super) fn is_tidied_away(TracedPacket { hop, flow, .. }: &TracedPacket) -> bool {
-    let (flags, progress) = (hop.transport.tcp_flags(), &flow.progress);
-    hop.arrived() && (flags.rst() || flags.fin() || (progress.closed && progress.answered))
-}
-
 /// Whether the steps around a link's crossing say all there is to it. An internal port of Open vSwitch is
 /// where a packet passes between the switch and the node's own stack, which no other step shows.
 fn is_told_by_others(kind: &LinkKind) -> bool {
     kind.is_inner() && *kind != LinkKind::Ovs
-}
-
-/// What is new in a packet, among those of its flow.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Novelty {
-    Way,
-    /// A new kind of packet, on a way that has been shown.
-    Kind,
-    None,
-}
-
-pub(super) struct Way<'a> {
-    pub traced: &'a TracedPacket<'a>,
-    pub facts: &'a Facts,
-    pub verbose: bool,
 }
 
 impl Way<'_> {

@@ -14,16 +14,35 @@ use jiff::tz::TimeZone;
 use tracer_analysis::StepKind;
 use tracer_model::time::Time;
 
-use super::{
-    page::{Page, SPACES, pad},
-    step::verb,
-};
+use super::page::{Page, SPACES, pad};
 use crate::wording::duration;
 
 /// The columns at which a line's time ends, its verb starts, and its words start.
 const TIME_END: usize = 15;
 const VERB: usize = 25;
 const WORDS: usize = 30;
+
+fn verb(kind: StepKind) -> &'static str {
+    match kind {
+        StepKind::Connect => "call",
+        StepKind::Ingress => "in",
+        StepKind::Egress => "out",
+        StepKind::Seen => "on",
+        StepKind::Function => "fn",
+        StepKind::Dnat => "dnat",
+        StepKind::Snat => "snat",
+        StepKind::UndoDnat | StepKind::UndoSnat => "undo",
+        StepKind::Hairpin => "turn",
+        StepKind::Redirect => "jump",
+        StepKind::Encap => "wrap",
+        StepKind::Decap => "open",
+        StepKind::Upcall => "ask",
+        StepKind::Rule => "rule",
+        StepKind::Conntrack => "ct",
+        StepKind::Deliver => "done",
+        StepKind::Drop => "drop",
+    }
+}
 
 /// What comes before a line's words.
 #[derive(Clone, Copy)]

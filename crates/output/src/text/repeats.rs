@@ -17,7 +17,7 @@ use tracer_model::{
 };
 
 use super::{
-    path::{Novelty, is_tidied_away, named},
+    packet::{Novelty, is_tidied_away, named},
     path_lines::WayLines,
 };
 use crate::wording::{counted, list};

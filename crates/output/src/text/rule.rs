@@ -6,8 +6,8 @@ use tracer_analysis::StepKind;
 use tracer_model::rule::{Basis, Explanation};
 
 use super::{
+    packet::Way,
     page::DIM,
-    path::Way,
     path_lines::{Lead, WayLines},
 };
 

@@ -13,8 +13,8 @@ use tracer_model::{
 };
 
 use super::{
+    packet::Way,
     page::{CYAN, DIM, PLAIN, RED, SPACES, YELLOW},
-    path::Way,
 };
 use crate::{
     step::{
@@ -24,28 +24,6 @@ use crate::{
 };
 
 const LINK_WIDTH: usize = 12;
-
-pub(super) fn verb(kind: StepKind) -> &'static str {
-    match kind {
-        StepKind::Connect => "call",
-        StepKind::Ingress => "in",
-        StepKind::Egress => "out",
-        StepKind::Seen => "on",
-        StepKind::Function => "fn",
-        StepKind::Dnat => "dnat",
-        StepKind::Snat => "snat",
-        StepKind::UndoDnat | StepKind::UndoSnat => "undo",
-        StepKind::Hairpin => "turn",
-        StepKind::Redirect => "jump",
-        StepKind::Encap => "wrap",
-        StepKind::Decap => "open",
-        StepKind::Upcall => "ask",
-        StepKind::Rule => "rule",
-        StepKind::Conntrack => "ct",
-        StepKind::Deliver => "done",
-        StepKind::Drop => "drop",
-    }
-}
 
 /// A step as a packet's line tells it. The first line also gives the packet's tuple.
 pub(super) struct Words<'a> {

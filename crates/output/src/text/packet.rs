@@ -1,0 +1,53 @@
+//! What the writers of paths, steps and rules all need to know of a packet.
+
+use std::fmt::{self, Display};
+
+use tracer_analysis::{Disposition, TracedPacket};
+use tracer_model::{
+    facts::Facts,
+    net::Endpoint,
+    packet::{Fragment, Transport},
+};
+
+/// What is new in a packet, among those of its flow.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Novelty {
+    Way,
+    /// A new kind of packet, on a way that has been shown.
+    Kind,
+    None,
+}
+
+pub(super) struct Way<'a> {
+    pub traced: &'a TracedPacket<'a>,
+    pub facts: &'a Facts,
+    pub verbose: bool,
+}
+
+pub(crate) fn named(at: Endpoint, facts: &Facts) -> impl Display {
+    fmt::from_fn(move |out| match (facts.name(at), at.port) {
+        (Some(name), 0) => name.fmt(out),
+        (Some(name), port) => write!(out, "{name}:{port}"),
+        (None, _) => at.fmt(out),
+    })
+}
+
+pub(crate) fn label(traced: &TracedPacket) -> &'static str {
+    let headers = &traced.packet.first().headers;
+    match (headers.transport.label(), &traced.packet.dns) {
+        _ if matches!(headers.fragment, Fragment::Later(_)) => "fragment",
+        _ if matches!(traced.hop.disposition, Disposition::Unsent(_)) => "connect",
+        (_, Some(dns)) if dns.is_query() => "query",
+        (_, Some(_)) => "answer",
+        ("ACK", _) if traced.hop.is_retransmission => "resent",
+        ("ACK", _) if headers.payload > 0 => "data",
+        ("ACK", _) if matches!(headers.transport, Transport::Tcp { window: 0, .. }) => "window 0",
+        (label, _) => label,
+    }
+}
+
+/// Whether its receiver freed it only because it ends the connection, or comes after the end.
+pub(super) fn is_tidied_away(TracedPacket { hop, flow, .. }: &TracedPacket) -> bool {
+    let (flags, progress) = (hop.transport.tcp_flags(), &flow.progress);
+    hop.arrived() && (flags.rst() || flags.fin() || (progress.closed && progress.answered))
+}

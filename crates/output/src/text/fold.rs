@@ -7,9 +7,9 @@ use std::{
     time::Duration,
 };
 
-use rustc_hash::{FxHashMap, FxHasher};
+use rustc_hash::FxHasher;
 use tracer_analysis::{StepKind, TracedPacket};
-use tracer_model::{finding::FlowId, time::Time};
+use tracer_model::{bounded_map::BoundedMap, finding::FlowId, time::Time};
 
 use super::packet::{Novelty, is_tidied_away, label};
 
@@ -35,7 +35,7 @@ impl fmt::Display for Count {
 
 #[derive(Default)]
 pub(super) struct Folds {
-    shown: FxHashMap<FlowId, Vec<u64>>,
+    shown: BoundedMap<FlowId, Vec<u64>, MAX_FLOWS>,
     counts: BTreeMap<FlowId, Count>,
 }
 
@@ -82,10 +82,7 @@ impl Folds {
         }
         let kind = hasher.finish();
 
-        if self.shown.len() >= MAX_FLOWS && !self.shown.contains_key(&traced.flow_id) {
-            self.shown.clear();
-        }
-        let shown = self.shown.entry(traced.flow_id).or_default();
+        let shown = self.shown.get_or_insert_mut(traced.flow_id, Vec::new);
         let knows_way = shown.contains(&way);
         let is_middle = matches!(label, "ACK" | "data") && traced.packet.dns.is_none();
         if shown.contains(&kind) || (knows_way && is_middle) {

@@ -5,12 +5,11 @@
 //! way, or if it is the first flow of a finding.
 
 use std::{
-    collections::VecDeque,
     hash::{Hash, Hasher},
     time::Duration,
 };
 
-use rustc_hash::{FxHashMap, FxHasher};
+use rustc_hash::FxHasher;
 use tracer_analysis::{Disposition, StepKind, TracedPacket};
 use tracer_model::{
     bounded_map::BoundedMap, facts::Facts, finding::FlowId, net::Endpoint, time::Time,
@@ -55,8 +54,7 @@ pub(super) enum Fold<'a> {
 pub(super) struct Repeats {
     ways: BoundedMap<u64, (), MAX_WAYS>,
     shown: BoundedMap<FlowId, (), MAX_HELD>,
-    held: FxHashMap<FlowId, Draft>,
-    held_order: VecDeque<FlowId>,
+    held: BoundedMap<FlowId, Draft, MAX_HELD>,
     count: Count,
 }
 
@@ -101,11 +99,7 @@ impl Repeats {
             self.held.remove(&id);
             return Fold::Forget;
         }
-        if !self.held.contains_key(&id) {
-            self.make_room();
-            self.held_order.push_back(id);
-        }
-        let draft = self.held.entry(id).or_default();
+        let draft = self.held.get_or_insert_mut(id, Draft::default);
         if draft.lines.size() < MAX_DRAFT_BYTES { Fold::Hold(draft) } else { Fold::Skip }
     }
 
@@ -118,7 +112,7 @@ impl Repeats {
         if flows.iter().any(|flow| self.is_shown(*flow)) {
             return None;
         }
-        let flow = *flows.iter().find(|flow| self.held.contains_key(flow))?;
+        let flow = *flows.iter().find(|flow| self.held.contains(*flow))?;
         Some((flow, self.reveal(flow)?))
     }
 
@@ -151,17 +145,6 @@ impl Repeats {
         self.shown.insert(flow, ());
         self.count.remove(flow);
         self.held.remove(&flow)
-    }
-
-    fn make_room(&mut self) {
-        if self.held_order.len() >= 2 * MAX_HELD {
-            self.held_order.retain(|flow| self.held.contains_key(flow));
-        }
-        while self.held.len() >= MAX_HELD
-            && let Some(oldest) = self.held_order.pop_front()
-        {
-            self.held.remove(&oldest);
-        }
     }
 }
 

@@ -38,9 +38,9 @@ pub struct Json<W> {
 }
 
 /// Serialises as its text.
-struct Shown<T>(T);
+struct AsString<T>(T);
 
-impl<T: std::fmt::Display> Serialize for Shown<T> {
+impl<T: std::fmt::Display> Serialize for AsString<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(&self.0)
     }
@@ -48,13 +48,13 @@ impl<T: std::fmt::Display> Serialize for Shown<T> {
 
 /// Always with nine decimals, so that times sort as text.
 fn instant(time: Time) -> impl Serialize {
-    Shown(std::fmt::from_fn(move |out| write!(out, "{:.9}", time.timestamp())))
+    AsString(std::fmt::from_fn(move |out| write!(out, "{:.9}", time.timestamp())))
 }
 
 /// Writes the fields of one object, leaving out those that have no value.
-struct Object<'a, W>(&'a mut W);
+struct ObjectWriter<'a, W>(&'a mut W);
 
-impl<'a, W: Write> Object<'a, W> {
+impl<'a, W: Write> ObjectWriter<'a, W> {
     fn begin(out: &'a mut W, kind: &str) -> io::Result<Self> {
         write!(out, "{{\"type\":\"{kind}\"")?;
         Ok(Self(out))
@@ -79,14 +79,14 @@ impl<'a, W: Write> Object<'a, W> {
 }
 
 #[derive(Serialize)]
-struct Ends {
+struct JsonTuple {
     src: IpAddr,
     sport: Option<u16>,
     dst: IpAddr,
     dport: Option<u16>,
 }
 
-impl From<Tuple> for Ends {
+impl From<Tuple> for JsonTuple {
     fn from(tuple: Tuple) -> Self {
         let port = |port| (tuple.proto.has_ports() && port != 0).then_some(port);
         Self { src: tuple.src, sport: port(tuple.sport), dst: tuple.dst, dport: port(tuple.dport) }
@@ -94,7 +94,7 @@ impl From<Tuple> for Ends {
 }
 
 #[derive(Serialize)]
-struct Rule<'a> {
+struct JsonRule<'a> {
     backend: Backend,
     table: &'a str,
     chain: &'a str,
@@ -104,10 +104,10 @@ struct Rule<'a> {
     path: Vec<&'a str>,
     jumps: Vec<&'a str>,
     basis: Basis,
-    candidates: Vec<Rule<'a>>,
+    candidates: Vec<JsonRule<'a>>,
 }
 
-impl<'a> Rule<'a> {
+impl<'a> JsonRule<'a> {
     fn of_trail(trail: &'a Trail, basis: Basis) -> Self {
         Self {
             backend: trail.backend,
@@ -178,20 +178,20 @@ impl<W: Write> Json<W> {
 
     fn line(&mut self, kind: &'static str, fields: impl Serialize) -> io::Result<()> {
         #[derive(Serialize)]
-        struct Line<T> {
+        struct TypedLine<T> {
             r#type: &'static str,
             #[serde(flatten)]
             fields: T,
         }
-        write_json(&mut self.out, &Line { r#type: kind, fields })?;
+        write_json(&mut self.out, &TypedLine { r#type: kind, fields })?;
         self.out.write_all(b"\n")?;
         self.out.flush()
     }
 
     fn event(&mut self, step: &Step, traced: &TracedPacket, facts: &Facts) -> io::Result<()> {
         let hit = &traced.packet.hits[step.hit];
-        let (headers, ends) = (&hit.headers, Ends::from(step.tuple));
-        let mut event = Object::begin(&mut self.out, "event")?;
+        let (headers, ends) = (&hit.headers, JsonTuple::from(step.tuple));
+        let mut event = ObjectWriter::begin(&mut self.out, "event")?;
         event
             .field("time", instant(step.time))?
             .field("node", traced.node.unwrap_or(&self.node))?
@@ -199,7 +199,7 @@ impl<W: Write> Json<W> {
             .field("packet", traced.packet_id)?
             .field("step", <&str>::from(step.kind))?
             .field("interface", step.link.map(|link| facts.link_name(link)))?
-            .field("proto", Shown(step.tuple.proto))?
+            .field("proto", AsString(step.tuple.proto))?
             .field("src", ends.src)?
             .field("sport", ends.sport)?
             .field("dst", ends.dst)?
@@ -212,11 +212,11 @@ impl<W: Write> Json<W> {
                     .then(|| headers.transport.label()),
             )?
             .maybe("gso_size", (hit.at.gso_size != 0).then_some(hit.at.gso_size))?
-            .maybe("src_name", facts.name(step.tuple.source()).map(Shown))?
-            .maybe("dst_name", facts.name(step.tuple.destination()).map(Shown))?
-            .maybe("pod", step.link.and_then(|link| facts.pod_behind(link)).map(Shown))?
-            .maybe("before", step.before.map(Ends::from))?
-            .maybe("rule", step.rule().map(Rule::new))?
+            .maybe("src_name", facts.name(step.tuple.source()).map(AsString))?
+            .maybe("dst_name", facts.name(step.tuple.destination()).map(AsString))?
+            .maybe("pod", step.link.and_then(|link| facts.pod_behind(link)).map(AsString))?
+            .maybe("before", step.before.map(JsonTuple::from))?
+            .maybe("rule", step.rule().map(JsonRule::new))?
             .maybe("dns", traced.packet.dns.as_deref())?
             .maybe("spare", (step.spare || step.kind == StepKind::Drop).then_some(step.spare))?;
         event
@@ -242,11 +242,11 @@ impl<W: Write> Json<W> {
         if let Some(error) = headers.error() {
             event.field(
                 "icmp",
-                json!({ "type": error.kind, "code": error.code, "meaning": Shown(error.meaning) }),
+                json!({ "type": error.kind, "code": error.code, "meaning": AsString(error.meaning) }),
             )?;
         }
         if let Some(service) = virtual_service(step, facts) {
-            let (address, server) = (Shown(service.address), Shown(step.tuple.destination()));
+            let (address, server) = (AsString(service.address), AsString(step.tuple.destination()));
             event.field("ipvs", json!({ "service": address, "scheduler": service.scheduler, "real_server": server }))?;
         }
         if let Some(rewrite) = ovs_rewrite(step, traced, facts) {
@@ -266,15 +266,15 @@ impl<W: Write> Json<W> {
                 .field("port", port)?
                 .field("vni", tunnel.kind.vni())?
                 .maybe("spi", spi)?
-                .field("outer", Ends::from(outer))?;
+                .field("outer", JsonTuple::from(outer))?;
         }
         match (step.kind, &hit.at.point) {
             (StepKind::Conntrack, _) => {
                 let entry = hit.at.tracking.entry();
                 event
                     .field("state", conntrack_state(step, traced))?
-                    .maybe("original", entry.map(|entry| Ends::from(entry.original)))?
-                    .maybe("reply", entry.map(|entry| Ends::from(entry.reply)))?
+                    .maybe("original", entry.map(|entry| JsonTuple::from(entry.original)))?
+                    .maybe("reply", entry.map(|entry| JsonTuple::from(entry.reply)))?
                     .maybe("reason", traced.hop.ct_invalid.as_deref())?
                     .maybe("clash", traced.hop.clashed.then_some(true))?;
             }
@@ -306,7 +306,7 @@ impl<W: Write> Output for Json<W> {
     fn ready(&mut self, start: &Start, _: &Facts) -> io::Result<()> {
         self.node.clone_from(&start.node);
         let Start { node, kernel, probes, time, .. } = start;
-        let time = Shown(time.timestamp());
+        let time = AsString(time.timestamp());
         self.line("ready", json!({ "format": FORMAT, "time": time, "node": node, "kernel": kernel, "probes": probes }))
     }
 
@@ -320,7 +320,7 @@ impl<W: Write> Output for Json<W> {
         }
         let wording = describe(finding);
         let evidence: Vec<_> = wording.evidence.iter().map(|(_, text)| text).collect();
-        Object::begin(&mut self.out, "finding")?
+        ObjectWriter::begin(&mut self.out, "finding")?
             .field("id", finding.id)?
             .field("code", finding.cause.code())?
             .field("severity", finding.severity)?
@@ -332,7 +332,7 @@ impl<W: Write> Output for Json<W> {
             .field("first_seen", instant(finding.first_seen))?
             .field("last_seen", instant(finding.last_seen))?
             .maybe("same_as", finding.same_as)?
-            .maybe("capture", finding.capture.as_ref().map(|path| Shown(path.display())))?
+            .maybe("capture", finding.capture.as_ref().map(|path| AsString(path.display())))?
             .end()?;
         self.out.flush()
     }
@@ -359,7 +359,7 @@ impl<W: Write> Output for Json<W> {
         let cause = loss_name(lost.cause);
         self.line(
             "lost",
-            json!({ "time": Shown(lost.time.timestamp()), "count": lost.count, "cause": cause }),
+            json!({ "time": AsString(lost.time.timestamp()), "count": lost.count, "cause": cause }),
         )
     }
 
@@ -369,21 +369,21 @@ impl<W: Write> Output for Json<W> {
 
     fn summary(&mut self, summary: &Summary, facts: &Facts) -> io::Result<()> {
         #[derive(Serialize)]
-        struct Fields<'a> {
+        struct SummaryFields<'a> {
             #[serde(flatten)]
             counts: Counts,
             backends: Vec<serde_json::Value>,
             patterns: Vec<String>,
             findings: Vec<serde_json::Value>,
             #[serde(flatten)]
-            end: Option<Ended<'a>>,
+            end: Option<EndFields<'a>>,
             #[serde(skip_serializing_if = "std::ops::Not::not")]
             running: bool,
             #[serde(skip_serializing_if = "Option::is_none")]
             counted: Option<WatchCounters>,
         }
         #[derive(Serialize)]
-        struct Ended<'a> {
+        struct EndFields<'a> {
             offered: u64,
             delivered: u64,
             probes: &'a BTreeMap<String, u64>,
@@ -391,11 +391,11 @@ impl<W: Write> Output for Json<W> {
         }
         let backends = summary.backends.iter().map(|row| {
             json!({
-                "service": Shown(row.service),
-                "service_name": facts.name(row.service).map(Shown),
-                "backend": Shown(row.backend),
-                "backend_name": facts.name(row.backend).map(Shown),
-                "proto": Shown(row.service.proto),
+                "service": AsString(row.service),
+                "service_name": facts.name(row.service).map(AsString),
+                "backend": AsString(row.backend),
+                "backend_name": facts.name(row.backend).map(AsString),
+                "proto": AsString(row.service.proto),
                 "attempts": row.attempts(),
                 "answered": row.answered,
                 "failed": row.failed,
@@ -423,12 +423,13 @@ impl<W: Write> Output for Json<W> {
             })
         });
         let End { offered, delivered, ref probes, ending, .. } = summary.end;
-        let fields = Fields {
+        let fields = SummaryFields {
             counts: summary.counts,
             backends: backends.collect(),
             patterns: patterns(summary).collect(),
             findings: findings.collect(),
-            end: Some(Ended { offered, delivered, probes, ending }).filter(|_| !summary.is_running),
+            end: Some(EndFields { offered, delivered, probes, ending })
+                .filter(|_| !summary.is_running),
             running: summary.is_running,
             counted: summary.tally,
         };

@@ -17,14 +17,14 @@ const HOSTILE: &str = "</pre><img src=x onerror=alert(1)>```|@all\x1b[2J";
 const INSPECT: &str = r#"<script>
 const all = selector => [...document.querySelectorAll(selector)];
 const texts = selector => all(selector).map(it => it.textContent.trim());
-const lefts = all(".path.original .stop svg").map(it => it.getBoundingClientRect().left);
+const lefts = all(".path.original .element svg").map(it => it.getBoundingClientRect().left);
 document.title = encodeURIComponent(JSON.stringify({
     foreign: all("img, iframe, link, [onerror]").length + all("script").length - 1,
     overflows: document.documentElement.scrollWidth > innerWidth,
     in_line: lefts.every((left, at) => at == 0 || left > lefts[at - 1] + 34),
     nodes: texts(".path .where"),
-    stops: texts(".path .stop b"),
-    broken: texts(".stop.broken b"),
+    elements: texts(".path .element b"),
+    broken: texts(".element.broken b"),
     lifelines: texts(".sequence th small"),
     arrows: all(".arrow").map(it => it.classList[1]),
     failed: texts(".backends .failed"),
@@ -59,7 +59,7 @@ fn markdown_leads_with_the_finding() -> Result<()> {
         rest = found.with_context(|| format!("`{part}` is not in its place\n{report}"))?.1;
     }
     let page = desk.run("report node.pcapng --format html")?;
-    for part in ["stop nat broken", "arrow astray", "SYN again"] {
+    for part in ["element nat broken", "arrow untranslated", "SYN again"] {
         ensure!(page.contains(part), "`{part}` is not in\n{page}");
     }
     Ok(())
@@ -92,13 +92,13 @@ fn has(page: &Value, wanted: &Value) -> Result<()> {
 
 fn a_browser_draws_two_nodes() -> Result<()> {
     let page = inspect(&Desk::with_two_nodes()?, "peer.pcapng node.pcapng")?;
-    let stops =
+    let elements =
         "client call vethclient cbr0 DNAT cbr0 flannel.7 ens5 ens5 flannel.7 dropped backend";
     let wanted = json!({
         "overflows": false,
         "in_line": true,
         "nodes": ["mercury", "neptune"],
-        "stops": stops.split(' ').collect::<Vec<_>>(),
+        "elements": elements.split(' ').collect::<Vec<_>>(),
         "broken": ["dropped"],
         "lifelines": ["client", "node", "node", "backend"],
         "arrows": ["seen", "seen", "dropped"],

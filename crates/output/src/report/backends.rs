@@ -7,7 +7,7 @@ use tracer_analysis::{BackendPath, BackendStats};
 use tracer_model::facts::Facts;
 
 use super::{
-    ends::Party,
+    ends::NamedAddress,
     excerpt::{Excerpt, clip},
 };
 use crate::wording::{duration, response_codes, response_times};
@@ -16,11 +16,11 @@ use crate::wording::{duration, response_codes, response_times};
 const MAX_ROWS: usize = 100;
 
 #[derive(Serialize)]
-pub(super) struct Row {
-    pub service: Party,
+pub(super) struct BackendRow {
+    pub service: NamedAddress,
     /// None if nothing translated the address that was called.
-    pub backend: Option<Party>,
-    pub way: String,
+    pub backend: Option<NamedAddress>,
+    pub path: String,
     pub attempts: u64,
     pub answered: u64,
     pub failed: u64,
@@ -33,7 +33,7 @@ pub(super) struct Row {
 }
 
 /// The services with failures come first.
-pub(super) fn rows(backends: &[BackendStats], facts: &Facts) -> Excerpt<Row> {
+pub(super) fn rows(backends: &[BackendStats], facts: &Facts) -> Excerpt<BackendRow> {
     let mut all: Vec<_> = backends.iter().collect();
     all.sort_by_key(|row| Reverse((row.failed, row.attempts())));
     let Excerpt { mut shown, more } = Excerpt::first(MAX_ROWS, all);
@@ -42,11 +42,11 @@ pub(super) fn rows(backends: &[BackendStats], facts: &Facts) -> Excerpt<Row> {
     Excerpt { shown: shown.into_iter().map(|it| row(it, facts)).collect(), more }
 }
 
-fn row(row: &BackendStats, facts: &Facts) -> Row {
-    Row {
-        service: Party::new(row.service, facts),
-        backend: (row.backend != row.service).then(|| Party::new(row.backend, facts)),
-        way: clip(match row.way {
+fn row(row: &BackendStats, facts: &Facts) -> BackendRow {
+    BackendRow {
+        service: NamedAddress::new(row.service, facts),
+        backend: (row.backend != row.service).then(|| NamedAddress::new(row.backend, facts)),
+        path: clip(match row.way {
             Some(BackendPath::OnThisNode) => "same node".to_owned(),
             Some(BackendPath::Tunnel { peer }) => format!("tunnel to {}", facts.named_node(peer)),
             Some(BackendPath::Uplink(link)) => {

@@ -1,4 +1,4 @@
-//! The places on a packet's way that are worth drawing.
+//! The elements of a path diagram: the interfaces, translations and drops that are worth drawing.
 
 use serde::Serialize;
 use tracer_analysis::{PacketDrop, Step, StepKind, TracedPacket};
@@ -12,10 +12,10 @@ use tracer_model::{
 use super::excerpt::clip;
 use crate::{step::process, wording::explain_drop};
 
-/// Each has an icon of this name.
+/// `icons.html` has a symbol for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Kind {
+pub(super) enum Icon {
     Pod,
     Host,
     Veth,
@@ -30,51 +30,52 @@ pub(super) enum Kind {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub(super) struct Station {
-    pub kind: Kind,
+pub(super) struct PathElement {
+    pub icon: Icon,
     pub title: String,
     pub detail: String,
 }
 
-impl Station {
-    pub(super) fn new(kind: Kind, title: impl ToString, detail: impl ToString) -> Self {
-        Self { kind, title: clip(title), detail: clip(detail) }
+impl PathElement {
+    pub(super) fn new(icon: Icon, title: impl ToString, detail: impl ToString) -> Self {
+        Self { icon, title: clip(title), detail: clip(detail) }
     }
 
     fn of_link(link: IfIndex, facts: &Facts) -> Self {
-        let (kind, detail) = match facts.link(link).map(|link| &link.kind) {
-            Some(kind) if kind.is_bridge() => (Kind::Bridge, "bridge"),
-            Some(kind) if kind.is_tunnel() => (Kind::Tunnel, "tunnel"),
-            Some(LinkKind::Ovs) => (Kind::Bridge, "Open vSwitch"),
-            Some(LinkKind::Stacked(_)) => (Kind::Veth, "in the pod"),
-            _ if facts.is_pod_link(link) => (Kind::Veth, "veth"),
-            _ => (Kind::Uplink, ""),
+        let (icon, detail) = match facts.link(link).map(|link| &link.kind) {
+            Some(kind) if kind.is_bridge() => (Icon::Bridge, "bridge"),
+            Some(kind) if kind.is_tunnel() => (Icon::Tunnel, "tunnel"),
+            Some(LinkKind::Ovs) => (Icon::Bridge, "Open vSwitch"),
+            Some(LinkKind::Stacked(_)) => (Icon::Veth, "in the pod"),
+            _ if facts.is_pod_link(link) => (Icon::Veth, "veth"),
+            _ => (Icon::Uplink, ""),
         };
-        Self::new(kind, facts.link_name(link), detail)
+        Self::new(icon, facts.link_name(link), detail)
     }
 }
 
-/// Adds those of a traced. A link that several steps in a row name is one station.
-pub(super) fn extend(stations: &mut Vec<Station>, traced: &TracedPacket, facts: &Facts) {
+/// Adds a packet's elements on one node. An interface that several steps in a row name is drawn once.
+pub(super) fn extend(elements: &mut Vec<PathElement>, traced: &TracedPacket, facts: &Facts) {
     for step in traced.steps.iter().filter(|step| !step.spare) {
-        for station in of_step(step, traced, facts).into_iter().flatten() {
-            match stations.last_mut() {
-                Some(last) if (last.kind, &last.title) == (station.kind, &station.title) => {
+        for element in of_step(step, traced, facts).into_iter().flatten() {
+            match elements.last_mut() {
+                Some(last) if (last.icon, &last.title) == (element.icon, &element.title) => {
                     if step.kind == StepKind::Encap {
-                        *last = station;
+                        *last = element;
                     }
                 }
-                _ => stations.push(station),
+                _ => elements.push(element),
             }
         }
     }
 }
 
-fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<Station>; 2] {
-    let link = || step.link.map(|link| Station::of_link(link, facts));
-    let bridge = || Some(Station::of_link(facts.bridge_of(step.link?)?.index, facts));
-    let nat =
-        |title, word, at: Endpoint| Some(Station::new(Kind::Nat, title, format!("{word} {at}")));
+fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<PathElement>; 2] {
+    let link = || step.link.map(|link| PathElement::of_link(link, facts));
+    let bridge = || Some(PathElement::of_link(facts.bridge_of(step.link?)?.index, facts));
+    let nat = |title, word, at: Endpoint| {
+        Some(PathElement::new(Icon::Nat, title, format!("{word} {at}")))
+    };
     let tunnel = || {
         let tunnel = step.tunnel?;
         let name = tunnel.kind.name();
@@ -83,13 +84,13 @@ fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<Station
             _ => format!("{} from {}", tunnel.kind.title(), tunnel.outer.src),
         };
         let title = step.link.map_or(name.into(), |link| facts.link_name(link));
-        Some(Station::new(Kind::Tunnel, title, detail))
+        Some(PathElement::new(Icon::Tunnel, title, detail))
     };
     let only = match step.kind {
         StepKind::Ingress => return [link(), bridge()],
         StepKind::Egress => return [bridge(), link()],
-        StepKind::Connect => Some(Station::new(
-            Kind::Host,
+        StepKind::Connect => Some(PathElement::new(
+            Icon::Host,
             "call",
             process(step, traced, facts).map(ToString::to_string).unwrap_or_default(),
         )),
@@ -99,30 +100,30 @@ fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<Station
         StepKind::UndoDnat => nat("undo DNAT", "from", step.tuple.source()),
         StepKind::UndoSnat => nat("undo SNAT", "to", step.tuple.destination()),
         StepKind::Encap | StepKind::Decap => tunnel(),
-        StepKind::Hairpin => Some(Station::new(Kind::Hairpin, "hairpin", "")),
+        StepKind::Hairpin => Some(PathElement::new(Icon::Hairpin, "hairpin", "")),
         StepKind::Redirect => {
             let names = crate::step::programs(step, traced).iter().map(|program| &program.name);
-            Some(Station::new(
-                Kind::Hairpin,
+            Some(PathElement::new(
+                Icon::Hairpin,
                 "redirect",
                 format!("by {}", crate::wording::list(names)),
             ))
         }
         StepKind::Conntrack => (traced.hop.ct_invalid.as_ref())
-            .map(|words| Station::new(Kind::Conntrack, "invalid", words)),
+            .map(|words| PathElement::new(Icon::Conntrack, "invalid", words)),
         StepKind::Seen => link(),
         StepKind::Function => None,
-        // How it ends is drawn from its fate.
+        // How it ends is drawn from its disposition.
         StepKind::Rule | StepKind::Upcall | StepKind::Deliver | StepKind::Drop => None,
     };
     [only, None]
 }
 
 /// The end of a packet that was dropped.
-pub(super) fn of_drop(drop: &PacketDrop) -> Station {
+pub(super) fn of_drop(drop: &PacketDrop) -> PathElement {
     let Some(trail) = drop.decision.rule.as_ref().map(|rule| &rule.trail) else {
         let title = if drop.dropped.in_pod { "dropped in the pod" } else { "dropped" };
-        return Station::new(Kind::Drop, title, explain_drop(&drop.dropped));
+        return PathElement::new(Icon::Drop, title, explain_drop(&drop.dropped));
     };
     let title = if trail.action == Action::Reject { "rejected" } else { "dropped" };
     let place = trail.place();
@@ -134,5 +135,5 @@ pub(super) fn of_drop(drop: &PacketDrop) -> Station {
         (Some(comment), _) => format!("by {place} \"{comment}\""),
         (None, _) => format!("by {place}"),
     };
-    Station::new(Kind::Drop, title, detail)
+    PathElement::new(Icon::Drop, title, detail)
 }

@@ -7,23 +7,23 @@ use tracer_model::{facts::Facts, net::Endpoint};
 use super::excerpt::clip;
 
 #[derive(Clone, Default, PartialEq, Eq, Serialize)]
-pub(super) struct Party {
+pub(super) struct NamedAddress {
     pub address: String,
     /// Its pod's or service's, or empty.
     pub name: String,
 }
 
-impl Party {
+impl NamedAddress {
     pub(super) fn new(at: Endpoint, facts: &Facts) -> Self {
         Self { address: at.to_string(), name: facts.name(at).map(clip).unwrap_or_default() }
     }
 }
 
 #[derive(Default, Serialize)]
-pub(super) struct Ends {
-    pub client: Party,
-    pub service: Party,
-    pub backend: Party,
+pub(super) struct NamedEnds {
+    pub client: NamedAddress,
+    pub service: NamedAddress,
+    pub backend: NamedAddress,
     pub client_is_pod: bool,
     pub backend_is_pod: bool,
     /// Where each of the three is.
@@ -31,7 +31,7 @@ pub(super) struct Ends {
     places: [Option<Endpoint>; 3],
 }
 
-impl Ends {
+impl NamedEnds {
     /// The first node knows what was called, and the last to translate it where it went. Any of them may
     /// know a name.
     pub(super) fn learn(&mut self, flow: &Flow, facts: &Facts) {
@@ -45,10 +45,10 @@ impl Ends {
                 Some(&mut self.backend_is_pod),
             ),
         ];
-        for (place, (party, at, overrules, is_pod)) in self.places.iter_mut().zip(ends) {
+        for (place, (named, at, overrules, is_pod)) in self.places.iter_mut().zip(ends) {
             let moves = place.is_none_or(|known| overrules && known != at);
-            if moves || (*place == Some(at) && party.name.is_empty() && facts.name(at).is_some()) {
-                (*place, *party) = (Some(at), Party::new(at, facts));
+            if moves || (*place == Some(at) && named.name.is_empty() && facts.name(at).is_some()) {
+                (*place, *named) = (Some(at), NamedAddress::new(at, facts));
                 is_pod.into_iter().for_each(|is_pod| *is_pod = is_a_pods(at, facts));
             }
         }

@@ -9,7 +9,7 @@ use tracer_model::{
 use super::excerpt::{Excerpt, clip};
 
 const MAX_LINES: usize = 40;
-/// kube-proxy's IPVS mode puts every service's address on one link.
+/// kube-proxy's IPVS mode puts every service's address on one interface.
 const MAX_ADDRESSES: usize = 4;
 
 #[derive(Serialize)]
@@ -43,7 +43,7 @@ fn list(lines: impl Iterator<Item = String>) -> Excerpt<String> {
     Excerpt::map_first(MAX_LINES, lines, clip)
 }
 
-/// The node's own, and those of a link where they differ from the node's.
+/// The node's own, and those of an interface where they differ from the node's.
 fn sysctls(facts: &Facts) -> impl Iterator<Item = String> {
     let repeats = |name: &str, value: &str| {
         let Some((link, own)) =

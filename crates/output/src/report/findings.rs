@@ -14,7 +14,7 @@ use super::{
     transcript::Transcript,
 };
 use crate::{
-    text::Clock,
+    text::DisplayClock,
     wording::{counted, describe},
 };
 
@@ -63,7 +63,7 @@ fn card(finding: &Finding) -> io::Result<FindingCard> {
         severity: finding.severity,
         inferred: finding.basis == Basis::Inferred,
         message: wording.message,
-        when: Clock::new(TimeZone::UTC).span(finding),
+        when: DisplayClock::new(TimeZone::UTC).span(finding),
         evidence: wording
             .evidence
             .into_iter()

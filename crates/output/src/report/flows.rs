@@ -14,11 +14,11 @@ use tracer_model::{
 };
 
 use super::{
-    ends::Ends,
+    ends::NamedEnds,
     excerpt::Excerpt,
     findings::ranked,
     packets::PacketPaths,
-    path::{self, Path},
+    path::{self, PathDiagram},
     sequence::Sequence,
     transcript::Transcript,
 };
@@ -29,9 +29,9 @@ const MAX_SHOWN: usize = 24;
 /// A flow that has been quiet for this long has been judged.
 const JUDGED_WITHIN: Duration = Duration::from_secs(10);
 
-struct Held {
+struct HeldFlow {
     proto: String,
-    ends: Ends,
+    ends: NamedEnds,
     packets: PacketPaths,
     transcript: Transcript,
     last_seen: Time,
@@ -45,22 +45,22 @@ struct Held {
 pub(super) struct FlowCard {
     pub id: FlowId,
     proto: String,
-    ends: Ends,
+    ends: NamedEnds,
     /// The gravest finding that names it.
-    pub blame: Option<(Severity, Code)>,
+    pub finding: Option<(Severity, Code)>,
     answered: bool,
-    pub paths: Vec<Path>,
+    pub paths: Vec<PathDiagram>,
     pub sequence: Sequence,
     pub text: String,
 }
 
 #[derive(Default)]
-pub(super) struct Flows {
-    held: BTreeMap<FlowId, Held>,
+pub(super) struct FlowSelection {
+    held: BTreeMap<FlowId, HeldFlow>,
     pinned: usize,
 }
 
-impl Flows {
+impl FlowSelection {
     pub(super) fn see(
         &mut self,
         traced: &TracedPacket,
@@ -69,12 +69,12 @@ impl Flows {
     ) -> io::Result<()> {
         let TracedPacket { flow, hop, .. } = traced;
         if self.held.len() >= MAX_HELD {
-            self.make_room(hop.time);
+            self.evict(hop.time);
         }
         let is_first = self.held.len() < MAX_SHOWN;
-        let held = self.held.entry(traced.flow_id).or_insert_with(|| Held {
+        let held = self.held.entry(traced.flow_id).or_insert_with(|| HeldFlow {
             proto: flow.ends.original.proto.to_string(),
-            ends: Ends::default(),
+            ends: NamedEnds::default(),
             packets: PacketPaths::default(),
             transcript: Transcript::new(),
             last_seen: hop.time,
@@ -91,7 +91,7 @@ impl Flows {
     }
 
     /// Of too many flows in trouble, the first are kept, because those are the ones that findings name.
-    fn make_room(&mut self, now: Time) {
+    fn evict(&mut self, now: Time) {
         let mut room = MAX_HELD / 2;
         self.held.retain(|_, held| {
             let waits = held.is_pending && now.since(held.last_seen) < JUDGED_WITHIN && room > 0;
@@ -124,7 +124,7 @@ impl Flows {
         };
         let order: Vec<_> = nth(0).chain(nth(1)).chain(self.held.keys()).copied().collect();
         let chosen = order.into_iter().filter_map(|id| self.held.remove_entry(&id));
-        let card = |(id, held): (FlowId, Held)| {
+        let card = |(id, held): (FlowId, HeldFlow)| {
             let finding = findings.iter().find(|finding| finding.flows.contains(&id));
             held.card(id, finding.map(|finding| (finding.severity, finding.cause.code())))
         };
@@ -133,10 +133,10 @@ impl Flows {
     }
 }
 
-impl Held {
-    fn card(self, id: FlowId, blame: Option<(Severity, Code)>) -> io::Result<FlowCard> {
+impl HeldFlow {
+    fn card(self, id: FlowId, finding: Option<(Severity, Code)>) -> io::Result<FlowCard> {
         let packets = Vec::from(self.packets.0);
-        let has_failed = blame.is_some_and(|(severity, _)| severity == Severity::Error);
+        let has_failed = finding.is_some_and(|(severity, _)| severity == Severity::Error);
         Ok(FlowCard {
             paths: path::paths(&packets, &self.ends, has_failed),
             sequence: Sequence::new(&packets, &self.ends),
@@ -145,7 +145,7 @@ impl Held {
             proto: self.proto,
             ends: self.ends,
             id,
-            blame,
+            finding,
         })
     }
 }

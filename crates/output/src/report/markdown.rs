@@ -3,7 +3,9 @@
 //! Text from a capture stands only in code blocks and code spans. Backslashes would keep it from being
 //! markup, but not from being a link, a mention of a person or a reference to an issue.
 
-use super::{Document, backends::Row, ends::Party, environment::Environment, excerpt::Excerpt};
+use super::{
+    Document, backends::BackendRow, ends::NamedAddress, environment::Environment, excerpt::Excerpt,
+};
 
 /// An issue holds 65,536 characters. This leaves some for the reporter's own words.
 const LIMIT: usize = 60_000;
@@ -107,12 +109,12 @@ fn environment(node: &Environment, room: usize) -> String {
     text
 }
 
-fn row(row: &Row) -> String {
-    let party = |party: &Party| span(&format!("{} {}", party.address, party.name));
-    let Row {
+fn row(row: &BackendRow) -> String {
+    let named = |named: &NamedAddress| span(&format!("{} {}", named.address, named.name));
+    let BackendRow {
         service,
         backend,
-        way,
+        path,
         attempts,
         answered,
         failed,
@@ -122,11 +124,11 @@ fn row(row: &Row) -> String {
         response,
         dns,
     } = row;
-    let (service, backend) = (party(service), backend.as_ref().map(party).unwrap_or_default());
+    let (service, backend) = (named(service), backend.as_ref().map(named).unwrap_or_default());
     let failed = if *failed > 0 { format!("**{failed}**") } else { failed.to_string() };
-    let way = span(way);
+    let path = span(path);
     format!(
-        "| {service} | {backend} | {way} | {attempts} | {answered} | {failed} | {resets} | {retransmissions} | \
+        "| {service} | {backend} | {path} | {attempts} | {answered} | {failed} | {resets} | {retransmissions} | \
          {handshake} | {response} | {dns} |\n"
     )
 }

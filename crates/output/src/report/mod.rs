@@ -24,7 +24,7 @@ use std::io;
 use environment::Environment;
 use excerpt::{Excerpt, clip};
 use findings::FindingCard;
-use flows::{FlowCard, Flows};
+use flows::{FlowCard, FlowSelection};
 use serde::Serialize;
 use tracer_analysis::{Output, Summary, TracedPacket};
 use tracer_model::{facts::Facts, finding::Finding, record::Start, time::Time};
@@ -37,7 +37,7 @@ const MAX_NOTES: usize = 32;
 #[derive(Default)]
 pub struct Report {
     document: Document,
-    flows: Flows,
+    flows: FlowSelection,
 }
 
 #[derive(Default, Serialize)]
@@ -49,7 +49,7 @@ pub struct Document {
     notes: Vec<String>,
     findings: Excerpt<FindingCard>,
     nodes: Excerpt<Environment>,
-    backends: Excerpt<backends::Row>,
+    backends: Excerpt<backends::BackendRow>,
     patterns: Excerpt<String>,
     flows: Excerpt<FlowCard>,
     #[serde(skip)]

@@ -11,7 +11,7 @@ use tracer_model::{
 };
 
 use super::{
-    element::{self, Kind, Station},
+    element::{self, Icon, PathElement},
     excerpt::clip,
 };
 use crate::{step::explain_call, text::label};
@@ -20,12 +20,12 @@ use crate::{step::explain_call, text::label};
 const MAX_PACKETS: usize = 24;
 const HEAD: usize = 10;
 const TAIL: usize = 8;
-const MAX_LEGS: usize = 4;
-const MAX_STATIONS: usize = 16;
+const MAX_HOPS: usize = 4;
+const MAX_ELEMENTS: usize = 16;
 
 /// How a packet's time on a node ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Outcome {
+pub(super) enum HopEnd {
     ToPod,
     ToNode,
     /// A proxy in the caller's own pod took the call.
@@ -33,16 +33,16 @@ pub(super) enum Outcome {
     /// For another machine.
     Left,
     /// It reached its receiver, which threw it away.
-    Discarded(Station),
-    Dropped(Station),
+    Discarded(PathElement),
+    Dropped(PathElement),
     /// A reply went on from this address, which is not the one that the client called.
-    Astray(Endpoint),
+    Untranslated(Endpoint),
     Stuck,
 }
 
 /// A packet's time on one node.
 #[derive(Clone, PartialEq, Eq)]
-pub(super) struct Leg {
+pub(super) struct NodeHop {
     pub node: String,
     /// As it came in. None if the node sent it.
     pub arriving: Option<Tuple>,
@@ -50,8 +50,8 @@ pub(super) struct Leg {
     pub leaving: Tuple,
     /// The kind of tunnel that it left in.
     pub tunnel: Option<&'static str>,
-    pub stations: Vec<Station>,
-    pub outcome: Outcome,
+    pub elements: Vec<PathElement>,
+    pub outcome: HopEnd,
 }
 
 pub(super) struct PacketPath {
@@ -66,19 +66,21 @@ pub(super) struct PacketPath {
     /// It was sent again for want of an answer.
     pub is_repeat: bool,
     /// It is an ICMP error.
-    pub is_notice: bool,
+    pub is_icmp_error: bool,
     /// It is that, a reset or an abort.
     pub refuses: bool,
     /// Never empty.
-    pub legs: Vec<Leg>,
+    pub hops: Vec<NodeHop>,
     /// How many packets before it are left out.
     pub skipped: u64,
 }
 
 impl PacketPath {
     pub(crate) fn is_broken(&self) -> bool {
-        let is_broken = |leg: &Leg| matches!(leg.outcome, Outcome::Dropped(_) | Outcome::Astray(_));
-        self.legs.iter().any(is_broken)
+        let is_broken = |node_hop: &NodeHop| {
+            matches!(node_hop.outcome, HopEnd::Dropped(_) | HopEnd::Untranslated(_))
+        };
+        self.hops.iter().any(is_broken)
     }
 }
 
@@ -88,26 +90,27 @@ pub(super) struct PacketPaths(pub VecDeque<PacketPath>);
 impl PacketPaths {
     pub(super) fn see(&mut self, traced: &TracedPacket, node: &str, facts: &Facts) {
         let known = self.0.iter_mut().rfind(|packet_path| packet_path.id == traced.packet_id);
-        let Some(PacketPath { legs, .. }) = known else {
-            return self.push(Self::begin(traced, leg(traced, node, Vec::new(), facts)));
+        let Some(PacketPath { hops, .. }) = known else {
+            return self.push(Self::begin(traced, node_hop(traced, node, Vec::new(), facts)));
         };
-        match legs.iter_mut().rfind(|leg| traced.resumed && leg.node == node) {
+        match hops.iter_mut().rfind(|node_hop| traced.resumed && node_hop.node == node) {
             Some(known) => {
-                let stations = std::mem::take(&mut known.stations);
-                *known = Leg { arriving: known.arriving, ..leg(traced, node, stations, facts) };
+                let elements = std::mem::take(&mut known.elements);
+                *known =
+                    NodeHop { arriving: known.arriving, ..node_hop(traced, node, elements, facts) };
             }
             None => {
-                legs.push(leg(traced, node, Vec::new(), facts));
-                legs.truncate(MAX_LEGS);
+                hops.push(node_hop(traced, node, Vec::new(), facts));
+                hops.truncate(MAX_HOPS);
             }
         }
         // The nodes' clocks may differ by more than the packet took between them.
-        legs.sort_by_key(|leg| {
-            (leg.arriving.is_some() && !leg.from_pod, leg.outcome != Outcome::Left)
+        hops.sort_by_key(|node_hop| {
+            (node_hop.arriving.is_some() && !node_hop.from_pod, node_hop.outcome != HopEnd::Left)
         });
     }
 
-    fn begin(traced: &TracedPacket, leg: Leg) -> PacketPath {
+    fn begin(traced: &TracedPacket, node_hop: NodeHop) -> PacketPath {
         let TracedPacket { hop, packet, .. } = traced;
         let error = packet.first().headers.error().map(|error| clip(error.meaning));
         let serial = match (hop.transport, &packet.dns) {
@@ -121,14 +124,14 @@ impl PacketPaths {
             time: hop.time,
             direction: hop.direction,
             label: label(traced),
-            is_notice: error.is_some(),
+            is_icmp_error: error.is_some(),
             refuses: error.is_some()
                 || hop.transport.tcp_flags().rst()
                 || hop.transport == Transport::SCTP_ABORT,
             content: packet.dns.as_ref().map(clip).or(error).unwrap_or_default(),
             serial,
             is_repeat: false,
-            legs: vec![leg],
+            hops: vec![node_hop],
             skipped: 0,
         }
     }
@@ -149,39 +152,44 @@ impl PacketPaths {
     }
 }
 
-fn leg(traced: &TracedPacket, node: &str, mut stations: Vec<Station>, facts: &Facts) -> Leg {
+fn node_hop(
+    traced: &TracedPacket,
+    node: &str,
+    mut elements: Vec<PathElement>,
+    facts: &Facts,
+) -> NodeHop {
     let TracedPacket { hop, packet, .. } = traced;
-    element::extend(&mut stations, traced, facts);
-    stations.truncate(MAX_STATIONS);
+    element::extend(&mut elements, traced, facts);
+    elements.truncate(MAX_ELEMENTS);
     let first = packet.first();
-    Leg {
+    NodeHop {
         node: clip(node),
         arriving: hop.in_link.map(|_| first.headers.tuple),
         from_pod: hop.in_link.is_some_and(|link| facts.is_pod_link(link)),
         leaving: hop.tuple,
         tunnel: hop.tunnel.map(|tunnel| tunnel.kind.title()),
-        stations,
+        elements,
         outcome: outcome(traced, facts),
     }
 }
 
-fn outcome(TracedPacket { hop, packet, flow, .. }: &TracedPacket, facts: &Facts) -> Outcome {
+fn outcome(TracedPacket { hop, packet, flow, .. }: &TracedPacket, facts: &Facts) -> HopEnd {
     let headers = &packet.first().headers;
-    let is_astray = hop.direction == Direction::Reply
+    let is_untranslated = hop.direction == Direction::Reply
         && headers.error().is_none()
         && !headers.fragment.is_later()
         && hop.tuple.source() != flow.ends.service();
     match &hop.disposition {
-        Disposition::Local => Outcome::ToNode,
-        Disposition::Inside => Outcome::Stuck,
+        Disposition::Local => HopEnd::ToNode,
+        Disposition::Inside => HopEnd::Stuck,
         Disposition::Unsent(state) if state.has_failed() => {
-            Outcome::Dropped(Station::new(Kind::Drop, "never sent", explain_call(*state)))
+            HopEnd::Dropped(PathElement::new(Icon::Drop, "never sent", explain_call(*state)))
         }
-        Disposition::Unsent(_) => Outcome::InPod,
-        Disposition::Dropped(drop) if !hop.arrived() => Outcome::Dropped(element::of_drop(drop)),
-        _ if is_astray => Outcome::Astray(hop.tuple.source()),
-        Disposition::Dropped(drop) => Outcome::Discarded(element::of_drop(drop)),
-        Disposition::Left(link) if facts.is_pod_link(*link) => Outcome::ToPod,
-        Disposition::Left(_) => Outcome::Left,
+        Disposition::Unsent(_) => HopEnd::InPod,
+        Disposition::Dropped(drop) if !hop.arrived() => HopEnd::Dropped(element::of_drop(drop)),
+        _ if is_untranslated => HopEnd::Untranslated(hop.tuple.source()),
+        Disposition::Dropped(drop) => HopEnd::Discarded(element::of_drop(drop)),
+        Disposition::Left(link) if facts.is_pod_link(*link) => HopEnd::ToPod,
+        Disposition::Left(_) => HopEnd::Left,
     }
 }

@@ -1,39 +1,39 @@
-//! A flow's way there and back, with the place where it broke.
+//! The diagrams of a flow's request and reply paths, with the element at which it broke.
 
 use serde::Serialize;
 use tracer_model::net::Direction;
 
 use super::{
-    element::{Kind, Station},
-    ends::{Ends, Party},
-    packets::{Outcome, PacketPath},
+    element::{Icon, PathElement},
+    ends::{NamedAddress, NamedEnds},
+    packets::{HopEnd, PacketPath},
 };
 
 #[derive(Serialize)]
-pub(super) struct Path {
+pub(super) struct PathDiagram {
     direction: Direction,
     label: &'static str,
     content: String,
-    pub stretches: Vec<Stretch>,
+    pub segments: Vec<PathSegment>,
 }
 
-/// The stops on one node, or between nodes.
+/// The elements on one node, or between nodes.
 #[derive(Serialize)]
-pub(super) struct Stretch {
+pub(super) struct PathSegment {
     node: Option<String>,
-    pub stops: Vec<Stop>,
+    pub elements: Vec<DrawnElement>,
 }
 
 #[derive(Serialize)]
-pub(super) struct Stop {
+pub(super) struct DrawnElement {
     #[serde(flatten)]
-    pub station: Station,
-    pub state: State,
+    pub element: PathElement,
+    pub state: ElementState,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum State {
+pub(super) enum ElementState {
     Passed,
     Broken,
     /// The packet is not known to have got here.
@@ -42,47 +42,53 @@ pub(super) enum State {
 
 /// What became of the packet that a failure is put down to, where none came to harm on a node.
 #[derive(Clone, Copy)]
-enum Failure<'a> {
+enum PathFailure<'a> {
     Unanswered,
     RefusedBy(&'a PacketPath),
 }
 
 /// In each direction, the packet that tells most: one that came to harm, or else the first.
-pub(super) fn paths(packets: &[PacketPath], ends: &Ends, has_failed: bool) -> Vec<Path> {
+pub(super) fn paths(
+    packets: &[PacketPath],
+    ends: &NamedEnds,
+    has_failed: bool,
+) -> Vec<PathDiagram> {
     let unexplained = has_failed && !packets.iter().any(PacketPath::is_broken);
     let culprit = culprit(packets).filter(|_| unexplained);
     let path = |direction| {
         if let Some((packet_path, failure)) = culprit.filter(|(it, _)| it.direction == direction) {
-            return Some(Path::new(packet_path, ends, Some(failure)));
+            return Some(PathDiagram::new(packet_path, ends, Some(failure)));
         }
         let mut all = packets.iter().filter(|packet_path| packet_path.direction == direction);
         let broken = all.clone().find(|packet_path| has_failed && packet_path.is_broken());
-        Some(Path::new(broken.or(all.next())?, ends, None))
+        Some(PathDiagram::new(broken.or(all.next())?, ends, None))
     };
     [Direction::Original, Direction::Reply].into_iter().filter_map(path).collect()
 }
 
-fn culprit(packets: &[PacketPath]) -> Option<(&PacketPath, Failure<'_>)> {
+fn culprit(packets: &[PacketPath]) -> Option<(&PacketPath, PathFailure<'_>)> {
     let first = |direction| packets.iter().find(|packet_path| packet_path.direction == direction);
     let repeated = packets.iter().rfind(|packet_path| packet_path.is_repeat);
     match (first(Direction::Original), first(Direction::Reply)) {
-        (Some(request), None) => Some((request, Failure::Unanswered)),
-        (Some(request), Some(reply)) if reply.refuses => Some((request, Failure::RefusedBy(reply))),
-        _ => Some((repeated?, Failure::Unanswered)),
+        (Some(request), None) => Some((request, PathFailure::Unanswered)),
+        (Some(request), Some(reply)) if reply.refuses => {
+            Some((request, PathFailure::RefusedBy(reply)))
+        }
+        _ => Some((repeated?, PathFailure::Unanswered)),
     }
 }
 
 /// An end goes by its name, or else by its role.
-fn end(role: &str, party: &Party, is_pod: bool) -> Station {
-    let title = if party.name.is_empty() { role } else { &party.name };
-    Station::new(if is_pod { Kind::Pod } else { Kind::Host }, title, &party.address)
+fn end(role: &str, named: &NamedAddress, is_pod: bool) -> PathElement {
+    let title = if named.name.is_empty() { role } else { &named.name };
+    PathElement::new(if is_pod { Icon::Pod } else { Icon::Host }, title, &named.address)
 }
 
-impl Path {
-    fn new(packet_path: &PacketPath, ends: &Ends, failure: Option<Failure>) -> Self {
-        let PacketPath { direction, label, ref content, ref legs, .. } = *packet_path;
-        let mut path = Self { direction, label, content: content.clone(), stretches: Vec::new() };
-        let (Some(first), Some(last)) = (legs.first(), legs.last()) else { return path };
+impl PathDiagram {
+    fn new(packet_path: &PacketPath, ends: &NamedEnds, failure: Option<PathFailure>) -> Self {
+        let PacketPath { direction, label, ref content, ref hops, .. } = *packet_path;
+        let mut path = Self { direction, label, content: content.clone(), segments: Vec::new() };
+        let (Some(first), Some(last)) = (hops.first(), hops.last()) else { return path };
         let client = end("client", &ends.client, ends.client_is_pod);
         let backend = end(ends.backend_role(), &ends.backend, ends.backend_is_pod);
         let (sender, receiver) = match direction {
@@ -90,78 +96,95 @@ impl Path {
             Direction::Reply => (backend, client),
         };
         if let Some(tuple) = first.arriving {
-            // An ICMP error can come from any machine on the way.
-            let other = Station::new(Kind::Host, "sender", tuple.src);
-            let is_other = packet_path.is_notice && !first.from_pod;
-            path.outside(if is_other { other } else { sender }, State::Passed);
+            // An ICMP error can come from any machine on the path.
+            let other = PathElement::new(Icon::Host, "sender", tuple.src);
+            let is_other = packet_path.is_icmp_error && !first.from_pod;
+            path.outside(if is_other { other } else { sender }, ElementState::Passed);
         }
-        for leg in legs {
-            let own =
-                leg.arriving.is_none().then(|| Station::new(Kind::Host, "sent by the node", ""));
-            let stations = own.into_iter().chain(leg.stations.iter().cloned());
-            let stops = stations.map(|station| Stop { station, state: State::Passed }).collect();
-            path.stretches.push(Stretch { node: Some(leg.node.clone()), stops });
+        for node_hop in hops {
+            let own = node_hop
+                .arriving
+                .is_none()
+                .then(|| PathElement::new(Icon::Host, "sent by the node", ""));
+            let elements = own.into_iter().chain(node_hop.elements.iter().cloned());
+            let elements = elements
+                .map(|element| DrawnElement { element, state: ElementState::Passed })
+                .collect();
+            path.segments.push(PathSegment { node: Some(node_hop.node.clone()), elements });
         }
         path.finish(&last.outcome, receiver, failure);
         path
     }
 
-    fn finish(&mut self, outcome: &Outcome, receiver: Station, failure: Option<Failure>) {
-        let silence = |title, detail| Station::new(Kind::Silence, title, detail);
+    fn finish(&mut self, outcome: &HopEnd, receiver: PathElement, failure: Option<PathFailure>) {
+        let silence = |title, detail| PathElement::new(Icon::Silence, title, detail);
         let at_receiver = |what: &str| {
-            Station::new(receiver.kind, &receiver.title, format!("{}: {what}", receiver.detail))
+            PathElement::new(receiver.icon, &receiver.title, format!("{}: {what}", receiver.detail))
         };
         match (outcome, failure) {
-            (Outcome::Dropped(drop), _) => {
-                self.inside(drop.clone(), State::Broken);
-                self.outside(receiver, State::Unreached);
+            (HopEnd::Dropped(drop), _) => {
+                self.inside(drop.clone(), ElementState::Broken);
+                self.outside(receiver, ElementState::Unreached);
             }
-            (Outcome::Astray(from), _) => {
-                let stray = Station::new(Kind::Nat, "not translated", format!("still from {from}"));
-                self.before_exit(stray);
-                self.outside(receiver, State::Passed);
+            (HopEnd::Untranslated(from), _) => {
+                let untranslated =
+                    PathElement::new(Icon::Nat, "not translated", format!("still from {from}"));
+                self.before_exit(untranslated);
+                self.outside(receiver, ElementState::Passed);
             }
-            (Outcome::Stuck, _) => {
-                let state = if failure.is_some() { State::Broken } else { State::Unreached };
+            (HopEnd::Stuck, _) => {
+                let state =
+                    if failure.is_some() { ElementState::Broken } else { ElementState::Unreached };
                 self.inside(silence("not seen again", ""), state);
-                self.outside(receiver, State::Unreached);
+                self.outside(receiver, ElementState::Unreached);
             }
-            (Outcome::InPod, _) => {
-                self.inside(Station::new(Kind::Pod, "taken inside the pod", ""), State::Passed)
+            (HopEnd::InPod, _) => self.inside(
+                PathElement::new(Icon::Pod, "taken inside the pod", ""),
+                ElementState::Passed,
+            ),
+            (HopEnd::ToNode, None) => self.inside(receiver, ElementState::Passed),
+            (_, None) => self.outside(receiver, ElementState::Passed),
+            (HopEnd::Discarded(drop), _) => {
+                self.outside(at_receiver(&drop.detail), ElementState::Broken)
             }
-            (Outcome::ToNode, None) => self.inside(receiver, State::Passed),
-            (_, None) => self.outside(receiver, State::Passed),
-            (Outcome::Discarded(drop), _) => self.outside(at_receiver(&drop.detail), State::Broken),
-            (Outcome::Left, Some(failure)) => {
+            (HopEnd::Left, Some(failure)) => {
                 let end = match failure {
-                    Failure::Unanswered => silence("no answer", "left the node"),
-                    Failure::RefusedBy(reply) => Station::new(
-                        Kind::Drop,
+                    PathFailure::Unanswered => silence("no answer", "left the node"),
+                    PathFailure::RefusedBy(reply) => PathElement::new(
+                        Icon::Drop,
                         "refused",
                         format!("{} {}", reply.label, reply.content),
                     ),
                 };
-                self.outside(end, State::Broken);
-                self.outside(receiver, State::Unreached);
+                self.outside(end, ElementState::Broken);
+                self.outside(receiver, ElementState::Unreached);
             }
-            (_, Some(Failure::Unanswered)) => self.outside(at_receiver("no answer"), State::Broken),
-            (_, Some(Failure::RefusedBy(_))) => self.outside(at_receiver("refused"), State::Broken),
+            (_, Some(PathFailure::Unanswered)) => {
+                self.outside(at_receiver("no answer"), ElementState::Broken)
+            }
+            (_, Some(PathFailure::RefusedBy(_))) => {
+                self.outside(at_receiver("refused"), ElementState::Broken)
+            }
         }
     }
 
-    fn outside(&mut self, station: Station, state: State) {
-        self.stretches.push(Stretch { node: None, stops: vec![Stop { station, state }] });
+    fn outside(&mut self, element: PathElement, state: ElementState) {
+        self.segments
+            .push(PathSegment { node: None, elements: vec![DrawnElement { element, state }] });
     }
 
-    fn inside(&mut self, station: Station, state: State) {
-        if let Some(stretch) = self.stretches.last_mut() {
-            stretch.stops.push(Stop { station, state });
+    fn inside(&mut self, element: PathElement, state: ElementState) {
+        if let Some(segment) = self.segments.last_mut() {
+            segment.elements.push(DrawnElement { element, state });
         }
     }
 
-    fn before_exit(&mut self, station: Station) {
-        if let Some(Stretch { stops, .. }) = self.stretches.last_mut() {
-            stops.insert(stops.len().saturating_sub(1), Stop { station, state: State::Broken });
+    fn before_exit(&mut self, element: PathElement) {
+        if let Some(PathSegment { elements, .. }) = self.segments.last_mut() {
+            elements.insert(
+                elements.len().saturating_sub(1),
+                DrawnElement { element, state: ElementState::Broken },
+            );
         }
     }
 }

@@ -5,20 +5,20 @@ use serde::Serialize;
 use tracer_model::net::{Direction, Tuple};
 
 use super::{
-    ends::{Ends, Party},
-    packets::{Outcome, PacketPath},
+    ends::{NamedAddress, NamedEnds},
+    packets::{HopEnd, PacketPath},
 };
 use crate::wording::duration;
 
 #[derive(Serialize)]
 pub(super) struct Sequence {
     /// Each one's role, and who it is.
-    lifelines: Vec<(&'static str, Party)>,
-    pub rows: Vec<Row>,
+    lifelines: Vec<(&'static str, NamedAddress)>,
+    pub rows: Vec<SequenceRow>,
 }
 
 #[derive(Serialize)]
-pub(super) struct Row {
+pub(super) struct SequenceRow {
     /// Since the flow's first packet.
     time: String,
     direction: Direction,
@@ -35,29 +35,30 @@ pub(super) struct Arrow {
     pub label: String,
     /// The addresses that it has there, or why it stops.
     pub detail: String,
-    pub style: Style,
+    pub style: ArrowStyle,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Style {
+pub(super) enum ArrowStyle {
     Seen,
     /// It left a node, and no capture shows it arrive.
     Onward,
-    Astray,
+    Untranslated,
     /// It goes no further than the node that it starts at.
     Dropped,
     Ends,
 }
 
 impl Sequence {
-    pub(super) fn new(packets: &[PacketPath], ends: &Ends) -> Self {
+    pub(super) fn new(packets: &[PacketPath], ends: &NamedEnds) -> Self {
         let nodes = nodes(packets);
-        let node =
-            |name: &&str| ("node", Party { name: (*name).to_owned(), address: String::new() });
+        let node = |name: &&str| {
+            ("node", NamedAddress { name: (*name).to_owned(), address: String::new() })
+        };
         let lifelines = [("client", ends.client.clone())].into_iter().chain(nodes.iter().map(node));
         let began = packets.first().map(|first| first.time).unwrap_or_default();
-        let mut rows: Vec<Row> = Vec::new();
+        let mut rows: Vec<SequenceRow> = Vec::new();
         for packet_path in packets {
             let PacketPath { direction, skipped, .. } = *packet_path;
             let gaps = gaps(packet_path, &nodes);
@@ -67,7 +68,7 @@ impl Sequence {
                 }
                 _ => {
                     let time = format!("+{}", duration(packet_path.time.since(began)));
-                    rows.push(Row { time, direction, count: 1, skipped, gaps });
+                    rows.push(SequenceRow { time, direction, count: 1, skipped, gaps });
                 }
             }
         }
@@ -79,10 +80,11 @@ impl Sequence {
 /// In the order that requests pass them.
 fn nodes(packets: &[PacketPath]) -> Vec<&str> {
     let mut longest_first: Vec<_> = packets.iter().collect();
-    longest_first.sort_by_key(|packet_path| std::cmp::Reverse(packet_path.legs.len()));
+    longest_first.sort_by_key(|packet_path| std::cmp::Reverse(packet_path.hops.len()));
     let mut nodes = Vec::new();
     for packet_path in longest_first {
-        let mut names: Vec<_> = packet_path.legs.iter().map(|leg| leg.node.as_str()).collect();
+        let mut names: Vec<_> =
+            packet_path.hops.iter().map(|node_hop| node_hop.node.as_str()).collect();
         if packet_path.direction == Direction::Reply {
             names.reverse();
         }
@@ -107,35 +109,38 @@ fn gaps(packet_path: &PacketPath, nodes: &[&str]) -> Vec<Option<Arrow>> {
         Arrow { label: label.clone(), detail, style }
     };
     let mut gaps = vec![None; nodes.len() + 1];
-    for leg in &packet_path.legs {
-        let Some(at) = nodes.iter().position(|node| *node == leg.node) else { continue };
+    for node_hop in &packet_path.hops {
+        let Some(at) = nodes.iter().position(|node| *node == node_hop.node) else { continue };
         let (before, after) = match packet_path.direction {
             Direction::Original => (at, at + 1),
             Direction::Reply => (at + 1, at),
         };
-        if let Some(tuple) = leg.arriving {
+        if let Some(tuple) = node_hop.arriving {
             // The node before has said what it left in.
-            gaps[before].get_or_insert_with(|| arrow(tuple, Style::Seen)).style = Style::Seen;
+            gaps[before].get_or_insert_with(|| arrow(tuple, ArrowStyle::Seen)).style =
+                ArrowStyle::Seen;
         }
-        let stop = |label: &str, detail: &str, style| Arrow {
+        let ending = |label: &str, detail: &str, style| Arrow {
             label: label.to_owned(),
             detail: detail.to_owned(),
             style,
         };
-        let onward = match &leg.outcome {
-            Outcome::ToPod | Outcome::Discarded(_) => arrow(leg.leaving, Style::Seen),
-            Outcome::Astray(_) => arrow(leg.leaving, Style::Astray),
-            Outcome::Left => {
-                let tunnel = leg.tunnel.map(|kind| format!(" in {kind}"));
+        let onward = match &node_hop.outcome {
+            HopEnd::ToPod | HopEnd::Discarded(_) => arrow(node_hop.leaving, ArrowStyle::Seen),
+            HopEnd::Untranslated(_) => arrow(node_hop.leaving, ArrowStyle::Untranslated),
+            HopEnd::Left => {
+                let tunnel = node_hop.tunnel.map(|kind| format!(" in {kind}"));
                 let label = format!("{label}{}", tunnel.unwrap_or_default());
-                Arrow { label, ..arrow(leg.leaving, Style::Onward) }
+                Arrow { label, ..arrow(node_hop.leaving, ArrowStyle::Onward) }
             }
-            Outcome::Dropped(drop) => {
-                stop(&format!("{} {}", packet_path.label, drop.title), &drop.detail, Style::Dropped)
-            }
-            Outcome::ToNode => stop(packet_path.label, "delivered to the node", Style::Ends),
-            Outcome::InPod => stop(packet_path.label, "taken inside the pod", Style::Ends),
-            Outcome::Stuck => stop(packet_path.label, "not seen again", Style::Ends),
+            HopEnd::Dropped(drop) => ending(
+                &format!("{} {}", packet_path.label, drop.title),
+                &drop.detail,
+                ArrowStyle::Dropped,
+            ),
+            HopEnd::ToNode => ending(packet_path.label, "delivered to the node", ArrowStyle::Ends),
+            HopEnd::InPod => ending(packet_path.label, "taken inside the pod", ArrowStyle::Ends),
+            HopEnd::Stuck => ending(packet_path.label, "not seen again", ArrowStyle::Ends),
         };
         gaps[after] = Some(onward);
     }

@@ -14,7 +14,7 @@ use tracer_model::{
     },
 };
 
-use super::{element::Kind, path::State, *};
+use super::{element::Icon, path::ElementState, *};
 
 const SERVER: [u8; 4] = [192, 0, 2, 2];
 
@@ -96,9 +96,12 @@ impl Node {
     }
 }
 
-fn broken(flow: &FlowCard) -> Vec<Kind> {
-    let stops = flow.paths.iter().flat_map(|path| &path.stretches).flat_map(|it| &it.stops);
-    stops.filter(|stop| stop.state == State::Broken).map(|stop| stop.station.kind).collect()
+fn broken(flow: &FlowCard) -> Vec<Icon> {
+    let elements = flow.paths.iter().flat_map(|path| &path.segments).flat_map(|it| &it.elements);
+    elements
+        .filter(|drawn| drawn.state == ElementState::Broken)
+        .map(|drawn| drawn.element.icon)
+        .collect()
 }
 
 /// What Markdown has outside its code blocks and spans.
@@ -121,7 +124,7 @@ fn the_one_flow_that_fails_among_thousands_comes_first() {
     }
     let flows = node.finish().flows;
     assert!(flows.shown[0].text.contains("192.0.2.1:2500"), "{}", flows.shown[0].text);
-    assert_eq!(broken(&flows.shown[0]), [Kind::Drop]);
+    assert_eq!(broken(&flows.shown[0]), [Icon::Drop]);
     assert_eq!(broken(&flows.shown[1]), []);
     assert_eq!(flows.shown.len() as u64 + flows.more, 6000);
 }
@@ -133,7 +136,7 @@ fn a_long_flow_keeps_the_packet_that_was_dropped_and_counts_the_rest() {
         node.send(1000, 9, (number == 250).then(|| "NOMEM".to_owned()));
     }
     let flow = &node.finish().flows.shown[0];
-    assert_eq!(broken(flow), [Kind::Drop]);
+    assert_eq!(broken(flow), [Icon::Drop]);
     let rows = &flow.sequence.rows;
     assert!(rows.len() < 8);
     assert_eq!(rows.iter().map(|row| row.count + row.skipped).sum::<u64>(), 500);

@@ -23,9 +23,9 @@ const TAIL: usize = 30;
 
 /// Lets what [`Text`] has written be taken while it goes on writing.
 #[derive(Clone, Default)]
-struct Buffer(Rc<RefCell<Vec<u8>>>);
+struct SharedBuffer(Rc<RefCell<Vec<u8>>>);
 
-impl Write for Buffer {
+impl Write for SharedBuffer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.borrow_mut().write(bytes)
     }
@@ -36,17 +36,17 @@ impl Write for Buffer {
 }
 
 pub(super) struct Transcript {
-    text: Text<Buffer>,
-    skb: Buffer,
+    text: Text<SharedBuffer>,
+    buffer: SharedBuffer,
     lines: VecDeque<String>,
     left_out: u64,
 }
 
 impl Transcript {
     pub(super) fn new() -> Self {
-        let skb = Buffer::default();
-        let text = Text::new(skb.clone(), false, false, TimeZone::UTC);
-        Self { text, skb, lines: VecDeque::new(), left_out: 0 }
+        let buffer = SharedBuffer::default();
+        let text = Text::new(buffer.clone(), false, false, TimeZone::UTC);
+        Self { text, buffer, lines: VecDeque::new(), left_out: 0 }
     }
 
     pub(crate) fn of_finding(finding: &Finding, wording: &Wording) -> io::Result<String> {
@@ -62,7 +62,7 @@ impl Transcript {
     }
 
     fn collect(&mut self) {
-        for line in String::from_utf8_lossy(&self.skb.0.take()).lines() {
+        for line in String::from_utf8_lossy(&self.buffer.0.take()).lines() {
             self.lines.push_back(clip(line));
             if self.lines.len() > HEAD + TAIL {
                 self.lines.remove(HEAD);

@@ -4,13 +4,13 @@ use jiff::tz::TimeZone;
 use tracer_model::{finding::Finding, time::Time};
 
 #[derive(Clone)]
-pub(crate) struct Clock {
+pub(crate) struct DisplayClock {
     pub zone: TimeZone,
     /// A watch runs for weeks, so its times have their days.
     pub has_dates: bool,
 }
 
-impl Clock {
+impl DisplayClock {
     pub(crate) fn new(zone: TimeZone) -> Self {
         Self { zone, has_dates: false }
     }

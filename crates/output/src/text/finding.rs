@@ -10,8 +10,8 @@ use tracer_model::{
 };
 
 use super::{
-    clock::Clock,
-    page::{BOLD, GREEN, PLAIN, Page, RED, YELLOW},
+    clock::DisplayClock,
+    page::{BOLD, GREEN, PLAIN, RED, TextPage, YELLOW},
 };
 use crate::wording::{Wording, counted};
 
@@ -24,10 +24,10 @@ pub(super) fn style(severity: Severity) -> Style {
 }
 
 pub(super) fn write(
-    page: &mut Page<impl Write>,
+    page: &mut TextPage<impl Write>,
     finding: &Finding,
     wording: &Wording,
-    clock: &Clock,
+    clock: &DisplayClock,
 ) -> io::Result<()> {
     let basis = if finding.basis == Basis::Inferred { " (inferred)" } else { "" };
     let title =
@@ -53,10 +53,10 @@ pub(super) fn write(
 }
 
 pub(super) fn write_resolved(
-    page: &mut Page<impl Write>,
+    page: &mut TextPage<impl Write>,
     finding: &Finding,
     time: Time,
-    clock: &Clock,
+    clock: &DisplayClock,
 ) -> io::Result<()> {
     let (code, flows) = (finding.cause.code(), counted(finding.flow_count, "flow"));
     let [time, first, last] =

@@ -11,20 +11,20 @@ use rustc_hash::FxHasher;
 use tracer_analysis::{StepKind, TracedPacket};
 use tracer_model::{bounded_map::BoundedMap, finding::FlowId, time::Time};
 
-use super::packet::{Novelty, is_tidied_away, label};
+use super::packet::{PacketDetail, is_teardown_drop, label};
 
 /// A count is shown when it is this old.
 const COUNT_FOR: Duration = Duration::from_secs(5);
-/// What is remembered of each flow, and of how many flows. Forgetting only shows a way once more.
-const MAX_WAYS: usize = 32;
+/// What is remembered of each flow, and of how many flows. Forgetting only shows a path once more.
+const MAX_PATHS: usize = 32;
 const MAX_FLOWS: usize = 8192;
 
-pub(super) struct Count {
+pub(super) struct FoldedPackets {
     since: Time,
     labels: Vec<(&'static str, u64)>,
 }
 
-impl fmt::Display for Count {
+impl fmt::Display for FoldedPackets {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str("… and more the same way")?;
         let marks = std::iter::once(':').chain(std::iter::repeat(','));
@@ -34,13 +34,13 @@ impl fmt::Display for Count {
 }
 
 #[derive(Default)]
-pub(super) struct Folds {
+pub(super) struct PacketFolds {
     shown: BoundedMap<FlowId, Vec<u64>, MAX_FLOWS>,
-    counts: BTreeMap<FlowId, Count>,
+    counts: BTreeMap<FlowId, FoldedPackets>,
 }
 
-impl Folds {
-    pub(super) fn see(&mut self, traced: &TracedPacket) -> Novelty {
+impl PacketFolds {
+    pub(super) fn see(&mut self, traced: &TracedPacket) -> PacketDetail {
         let mut hasher = FxHasher::default();
         (traced.hop.direction, traced.resumed, traced.node).hash(&mut hasher);
         for step in traced.steps.iter().filter(|step| !step.spare) {
@@ -53,7 +53,7 @@ impl Folds {
                 StepKind::Dnat if step.is_of_call => {}
                 StepKind::Upcall => {}
                 StepKind::Deliver => (step.kind, step.link).hash(&mut hasher),
-                StepKind::Drop if is_tidied_away(traced) => {}
+                StepKind::Drop if is_teardown_drop(traced) => {}
                 StepKind::Drop => {
                     let dropped = traced.packet.hits[step.hit].dropped();
                     // The kernel reports a drop by a cached flow, and not the one before it.
@@ -71,7 +71,7 @@ impl Folds {
                 }
             }
         }
-        let way = hasher.finish();
+        let path = hasher.finish();
         let label = label(traced);
         let headers = &traced.packet.first().headers;
         // Acknowledgements and data are the steady middle.
@@ -83,28 +83,30 @@ impl Folds {
         let kind = hasher.finish();
 
         let shown = self.shown.get_or_insert_mut(traced.flow_id, Vec::new);
-        let knows_way = shown.contains(&way);
+        let knows_path = shown.contains(&path);
         let is_middle = matches!(label, "ACK" | "data") && traced.packet.dns.is_none();
-        if shown.contains(&kind) || (knows_way && is_middle) {
+        if shown.contains(&kind) || (knows_path && is_middle) {
             let since = traced.hop.time;
-            let count =
-                self.counts.entry(traced.flow_id).or_insert(Count { since, labels: Vec::new() });
+            let count = self
+                .counts
+                .entry(traced.flow_id)
+                .or_insert(FoldedPackets { since, labels: Vec::new() });
             match count.labels.iter_mut().find(|(known, _)| *known == label) {
                 _ if traced.resumed || traced.onward => {}
                 Some((_, count)) => *count += 1,
                 None => count.labels.push((label, 1)),
             }
-            return Novelty::None;
+            return PacketDetail::Folded;
         }
-        if shown.len() >= MAX_WAYS {
+        if shown.len() >= MAX_PATHS {
             shown.clear();
         }
         shown.push(kind);
-        if knows_way {
-            return if traced.onward { Novelty::None } else { Novelty::Kind };
+        if knows_path {
+            return if traced.onward { PacketDetail::Folded } else { PacketDetail::OneLine };
         }
-        shown.push(way);
-        Novelty::Way
+        shown.push(path);
+        PacketDetail::Path
     }
 
     pub(super) fn forget_count(&mut self, flow: FlowId) {
@@ -116,13 +118,16 @@ impl Folds {
         self.forget_count(flow);
     }
 
-    pub(crate) fn take_due(&mut self, now: Time) -> Vec<(FlowId, Count)> {
+    pub(crate) fn take_due(&mut self, now: Time) -> Vec<(FlowId, FoldedPackets)> {
         let crowded = self.counts.len() >= MAX_FLOWS;
         self.take(|_, since| crowded || now.since(since) >= COUNT_FOR)
     }
 
     /// The counts of some flows.
-    pub(super) fn take(&mut self, wanted: impl Fn(FlowId, Time) -> bool) -> Vec<(FlowId, Count)> {
+    pub(super) fn take(
+        &mut self,
+        wanted: impl Fn(FlowId, Time) -> bool,
+    ) -> Vec<(FlowId, FoldedPackets)> {
         let taken = self.counts.extract_if(.., |flow, count| wanted(*flow, count.since));
         taken.filter(|(_, count)| !count.labels.is_empty()).collect()
     }

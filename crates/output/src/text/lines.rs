@@ -6,12 +6,12 @@ use tracer_analysis::TracedPacket;
 use tracer_model::{facts::Facts, finding::Finding};
 
 use super::{
-    clock::Clock,
+    clock::DisplayClock,
     finding,
-    fold::Folds,
-    packet::{Novelty, Way},
-    page::Page,
-    path_lines::WayLines,
+    fold::PacketFolds,
+    packet::{PacketDetail, PacketText},
+    page::TextPage,
+    path_lines::PathLines,
 };
 use crate::wording::describe;
 
@@ -32,30 +32,31 @@ impl FlowLines {
 }
 
 #[derive(Default)]
-pub(crate) struct Narrator(Folds);
+pub(crate) struct FlowLinesWriter(PacketFolds);
 
-impl Narrator {
+impl FlowLinesWriter {
     /// Adds what is new in the packet.
     pub(crate) fn packet(
         &mut self,
         traced: &TracedPacket,
         facts: &Facts,
-        clock: &Clock,
+        clock: &DisplayClock,
         lines: &mut FlowLines,
     ) -> io::Result<()> {
-        let novelty = self.0.see(traced);
+        let detail = self.0.see(traced);
         self.0.forget_count(traced.flow_id);
-        if novelty == Novelty::None || lines.bytes.len() >= MAX_BYTES {
+        if detail == PacketDetail::Folded || lines.bytes.len() >= MAX_BYTES {
             return Ok(());
         }
-        let (way, mut new) = (Way { traced, facts, verbose: false }, WayLines::default());
-        way.write_as(novelty, &mut lines.node, &mut new).map_err(io::Error::other)?;
-        new.show(&mut Page::unwrapped(&mut lines.bytes), &clock.zone)
+        let (packet, mut new) =
+            (PacketText { traced, facts, verbose: false }, PathLines::default());
+        packet.write_as(detail, &mut lines.node, &mut new).map_err(io::Error::other)?;
+        new.show(&mut TextPage::unwrapped(&mut lines.bytes), &clock.zone)
     }
 }
 
-pub(crate) fn finding_text(finding: &Finding, clock: &Clock) -> io::Result<String> {
+pub(crate) fn finding_text(finding: &Finding, clock: &DisplayClock) -> io::Result<String> {
     let mut bytes = Vec::new();
-    finding::write(&mut Page::unwrapped(&mut bytes), finding, &describe(finding), clock)?;
+    finding::write(&mut TextPage::unwrapped(&mut bytes), finding, &describe(finding), clock)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

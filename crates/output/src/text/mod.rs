@@ -15,16 +15,16 @@ mod summary;
 
 use std::io::{self, Write};
 
-use fold::{Count, Folds};
+use fold::{FoldedPackets, PacketFolds};
 use jiff::tz::TimeZone;
-use packet::{Novelty, Way};
-use page::{CYAN, DIM, Page, YELLOW, pad};
-use path_lines::WayLines;
-use repeats::{Draft, Fold, Repeats};
+use packet::{PacketDetail, PacketText};
+use page::{CYAN, DIM, TextPage, YELLOW, pad};
+use path_lines::PathLines;
+use repeats::{FlowFolds, FoldAction, HeldLines};
 
 use crate::wording::{Wording, describe, target_change};
-pub(crate) use clock::Clock;
-pub(crate) use lines::{FlowLines, Narrator, finding_text};
+pub(crate) use clock::DisplayClock;
+pub(crate) use lines::{FlowLines, FlowLinesWriter, finding_text};
 pub(crate) use packet::{label, named};
 
 use tracer_analysis::{Output, Summary, TargetChange, TracedPacket};
@@ -36,16 +36,16 @@ use tracer_model::{
 };
 
 pub struct Text<W> {
-    page: Page<W>,
+    page: TextPage<W>,
     /// Nothing is folded or left out.
     verbose: bool,
-    folds: Folds,
-    repeats: Repeats,
+    folds: PacketFolds,
+    repeats: FlowFolds,
     /// The flow whose heading is in force.
     current: Option<FlowId>,
     /// The node that was last named under that heading, in the trace of several.
     node: String,
-    clock: Clock,
+    clock: DisplayClock,
     /// Losses not yet shown, by cause, and when some last were.
     losses: [u64; 6],
     losses_shown: Time,
@@ -54,21 +54,21 @@ pub struct Text<W> {
 impl<W: Write> Text<W> {
     pub fn new(out: W, colour: bool, verbose: bool, zone: TimeZone) -> Self {
         Self {
-            page: Page::new(out, colour),
+            page: TextPage::new(out, colour),
             verbose,
-            folds: Folds::default(),
+            folds: PacketFolds::default(),
             current: None,
             node: String::new(),
-            clock: Clock::new(zone),
-            repeats: Repeats::default(),
+            clock: DisplayClock::new(zone),
+            repeats: FlowFolds::default(),
             losses: [0; 6],
             losses_shown: Time::default(),
         }
     }
 
     pub(crate) fn write_finding(&mut self, finding: &Finding, wording: &Wording) -> io::Result<()> {
-        if let Some((flow, draft)) = self.repeats.reveal_one(&finding.flows) {
-            self.show_draft(flow, draft)?;
+        if let Some((flow, held)) = self.repeats.reveal_one(&finding.flows) {
+            self.show_held(flow, held)?;
         }
         let folds = self.folds.take(|flow, _| finding.flows.contains(&flow));
         self.show_folds(folds)?;
@@ -76,10 +76,10 @@ impl<W: Write> Text<W> {
         finding::write(&mut self.page, finding, wording, &self.clock)
     }
 
-    fn show_draft(&mut self, flow: FlowId, draft: Draft) -> io::Result<()> {
-        (self.current, self.node) = (Some(flow), draft.node);
+    fn show_held(&mut self, flow: FlowId, held: HeldLines) -> io::Result<()> {
+        (self.current, self.node) = (Some(flow), held.node);
         self.page.gap()?;
-        draft.lines.show(&mut self.page, &self.clock.zone)
+        held.lines.show(&mut self.page, &self.clock.zone)
     }
 
     fn show_repeats(&mut self, now: Option<Time>) -> io::Result<()> {
@@ -88,12 +88,12 @@ impl<W: Write> Text<W> {
         self.page.line("", &count, DIM)
     }
 
-    fn show_folds(&mut self, counts: Vec<(FlowId, Count)>) -> io::Result<()> {
+    fn show_folds(&mut self, counts: Vec<(FlowId, FoldedPackets)>) -> io::Result<()> {
         for (flow, count) in counts.into_iter().filter(|(flow, _)| self.repeats.is_shown(*flow)) {
             let is_current = self.current == Some(flow);
-            let mut lead = if is_current { String::new() } else { format!("#{}", flow.0) };
-            pad(&mut lead, 16);
-            self.page.line(&lead, &count.to_string(), DIM)?;
+            let mut prefix = if is_current { String::new() } else { format!("#{}", flow.0) };
+            pad(&mut prefix, 16);
+            self.page.line(&prefix, &count.to_string(), DIM)?;
         }
         Ok(())
     }
@@ -123,42 +123,45 @@ impl<W: Write> Output for Text<W> {
     }
 
     fn packet(&mut self, traced: &TracedPacket, facts: &Facts) -> io::Result<()> {
-        let novelty = if self.verbose { Novelty::Way } else { self.folds.see(traced) };
-        if novelty == Novelty::None {
+        let detail = if self.verbose { PacketDetail::Path } else { self.folds.see(traced) };
+        if detail == PacketDetail::Folded {
             return Ok(());
         }
-        let way = Way { traced, facts, verbose: self.verbose };
-        match if self.verbose { Fold::Show(None) } else { self.repeats.see(traced, novelty, facts) }
-        {
-            Fold::Show(None) => {}
-            Fold::Show(Some(draft)) => self.show_draft(traced.flow_id, draft)?,
-            Fold::Hold(Draft { lines, node }) => {
+        let packet = PacketText { traced, facts, verbose: self.verbose };
+        match if self.verbose {
+            FoldAction::Show(None)
+        } else {
+            self.repeats.see(traced, detail, facts)
+        } {
+            FoldAction::Show(None) => {}
+            FoldAction::Show(Some(held)) => self.show_held(traced.flow_id, held)?,
+            FoldAction::Hold(HeldLines { lines, node }) => {
                 if lines.size() == 0 {
-                    way.write_heading(lines).map_err(io::Error::other)?;
+                    packet.write_heading(lines).map_err(io::Error::other)?;
                 }
-                return way.write_as(novelty, node, lines).map_err(io::Error::other);
+                return packet.write_as(detail, node, lines).map_err(io::Error::other);
             }
-            Fold::Skip => return Ok(()),
-            Fold::Forget => {
+            FoldAction::Skip => return Ok(()),
+            FoldAction::Forget => {
                 self.folds.forget(traced.flow_id);
                 return Ok(());
             }
         }
-        let mut lines = WayLines::default();
+        let mut lines = PathLines::default();
         if self.current.replace(traced.flow_id) != Some(traced.flow_id) {
             self.page.gap()?;
-            way.write_heading(&mut lines).map_err(io::Error::other)?;
+            packet.write_heading(&mut lines).map_err(io::Error::other)?;
             self.node.clear();
         }
-        way.write_as(novelty, &mut self.node, &mut lines).map_err(io::Error::other)?;
+        packet.write_as(detail, &mut self.node, &mut lines).map_err(io::Error::other)?;
         lines.show(&mut self.page, &self.clock.zone)
     }
 
     fn change(&mut self, change: &TargetChange) -> io::Result<()> {
         self.current = None;
         self.page.gap()?;
-        let lead = format!("{} change: ", self.clock.show(change.time));
-        self.page.line(&lead, &target_change(change), CYAN)
+        let prefix = format!("{} change: ", self.clock.show(change.time));
+        self.page.line(&prefix, &target_change(change), CYAN)
     }
 
     fn finding(&mut self, finding: &Finding) -> io::Result<()> {

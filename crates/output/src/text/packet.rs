@@ -9,16 +9,19 @@ use tracer_model::{
     packet::{Fragment, Transport},
 };
 
-/// What is new in a packet, among those of its flow.
+/// How much to print of a packet, given what its flow has shown already.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Novelty {
-    Way,
-    /// A new kind of packet, on a way that has been shown.
-    Kind,
-    None,
+pub(super) enum PacketDetail {
+    /// It takes a new path, so each step is printed.
+    Path,
+    /// A new kind of packet, on a path that has been shown.
+    OneLine,
+    /// Nothing is new, so it is only counted.
+    Folded,
 }
 
-pub(super) struct Way<'a> {
+/// A packet to print, with the facts that name what it meets.
+pub(super) struct PacketText<'a> {
     pub traced: &'a TracedPacket<'a>,
     pub facts: &'a Facts,
     pub verbose: bool,
@@ -46,8 +49,8 @@ pub(crate) fn label(traced: &TracedPacket) -> &'static str {
     }
 }
 
-/// Whether its receiver freed it only because it ends the connection, or comes after the end.
-pub(super) fn is_tidied_away(TracedPacket { hop, flow, .. }: &TracedPacket) -> bool {
+/// Whether the receiver's stack freed the skb only because it ends the connection, or comes after the end.
+pub(super) fn is_teardown_drop(TracedPacket { hop, flow, .. }: &TracedPacket) -> bool {
     let (flags, progress) = (hop.transport.tcp_flags(), &flow.progress);
     hop.arrived() && (flags.rst() || flags.fin() || (progress.closed && progress.answered))
 }

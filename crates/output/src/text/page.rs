@@ -23,7 +23,7 @@ pub(super) fn pad(text: &mut String, column: usize) {
     text.push_str(&SPACES[..column.saturating_sub(text.chars().count())]);
 }
 
-pub(super) struct Page<W> {
+pub(super) struct TextPage<W> {
     pub out: W,
     colour: bool,
     width: usize,
@@ -31,7 +31,7 @@ pub(super) struct Page<W> {
     in_block: bool,
 }
 
-impl<W: Write> Page<W> {
+impl<W: Write> TextPage<W> {
     pub(super) fn new(out: W, colour: bool) -> Self {
         Self { out, colour, width: WIDTH, in_block: false }
     }
@@ -41,27 +41,28 @@ impl<W: Write> Page<W> {
         Self { width: usize::MAX, ..Self::new(out, false) }
     }
 
-    /// Writes `lead` and then `text`, whose further lines start below its first.
-    pub(super) fn line(&mut self, lead: &str, text: &str, style: Style) -> io::Result<()> {
-        let (lead, text) = (printable(lead), printable(text));
+    /// Writes `prefix` and then `text`, whose further lines start below its first.
+    pub(super) fn line(&mut self, prefix: &str, text: &str, style: Style) -> io::Result<()> {
+        let (prefix, text) = (printable(prefix), printable(text));
         self.in_block = true;
-        let indent = || lead.chars().count();
-        if lead.len() + text.len() <= self.width || indent() + text.chars().count() <= self.width {
-            let lead = if text.is_empty() { lead.trim_end() } else { &lead };
-            return self.put(lead, &text, style);
+        let indent = || prefix.chars().count();
+        if prefix.len() + text.len() <= self.width || indent() + text.chars().count() <= self.width
+        {
+            let prefix = if text.is_empty() { prefix.trim_end() } else { &prefix };
+            return self.put(prefix, &text, style);
         }
         let options = textwrap::Options::new(self.width)
-            .initial_indent(&lead)
+            .initial_indent(&prefix)
             .subsequent_indent(&SPACES[..indent().clamp(HANGING, SPACES.len())])
             .word_splitter(textwrap::WordSplitter::NoHyphenation);
         textwrap::wrap(&text, options).iter().try_for_each(|line| self.put("", line, style))
     }
 
-    fn put(&mut self, lead: &str, text: &str, style: Style) -> io::Result<()> {
+    fn put(&mut self, prefix: &str, text: &str, style: Style) -> io::Result<()> {
         if self.colour {
-            return writeln!(self.out, "{style}{lead}{text}{style:#}");
+            return writeln!(self.out, "{style}{prefix}{text}{style:#}");
         }
-        [lead, text, "\n"].into_iter().try_for_each(|part| self.out.write_all(part.as_bytes()))
+        [prefix, text, "\n"].into_iter().try_for_each(|part| self.out.write_all(part.as_bytes()))
     }
 
     pub(super) fn gap(&mut self) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! One packet's way, a step on each line.
+//! One packet's path, a step on each line.
 
 use std::fmt::{self, Display, Write};
 
@@ -6,10 +6,10 @@ use tracer_analysis::{Disposition, Flow, Step, StepKind, TracedPacket};
 use tracer_model::{facts::Facts, finding::FlowId, net::Direction, record::LinkKind};
 
 use super::{
-    packet::{Novelty, Way, is_tidied_away, label, named},
+    packet::{PacketDetail, PacketText, is_teardown_drop, label, named},
     page::{BOLD, CYAN, DIM, PLAIN, YELLOW},
-    path_lines::{Lead, WayLines},
-    step::Words,
+    path_lines::{LinePrefix, PathLines},
+    step::StepText,
 };
 use crate::{
     step::{ovs_verdict, process},
@@ -24,17 +24,17 @@ fn heading(id: FlowId, flow: &Flow, facts: &Facts) -> impl Display {
     })
 }
 
-/// Whether the steps around a link's crossing say all there is to it. An internal port of Open vSwitch is
-/// where a packet passes between the switch and the node's own stack, which no other step shows.
-fn is_told_by_others(kind: &LinkKind) -> bool {
+/// Whether the steps around an interface's ingress or egress say all there is to it. An internal port of Open vSwitch is
+/// where a packet passes between Open vSwitch and the node's own stack, which no other step shows.
+fn is_implied_by_other_steps(kind: &LinkKind) -> bool {
     kind.is_inner() && *kind != LinkKind::Ovs
 }
 
-impl Way<'_> {
-    fn lead(&self, step: &Step, is_first: bool) -> Lead {
+impl PacketText<'_> {
+    fn prefix(&self, step: &Step, is_first: bool) -> LinePrefix {
         if is_first {
             let label = label(self.traced);
-            return Lead::Opening { time: step.time, label, step: Some(step.kind) };
+            return LinePrefix::Opening { time: step.time, label, step: Some(step.kind) };
         }
         let start = match self.traced.steps.first() {
             Some(first) if matches!(first.kind, StepKind::Connect | StepKind::Function) => {
@@ -42,7 +42,7 @@ impl Way<'_> {
             }
             _ => self.traced.hop.time,
         };
-        Lead::Step(step.time.since(start), step.kind)
+        LinePrefix::Step(step.time.since(start), step.kind)
     }
 
     /// What the packet says, if it is DNS or an ICMP error.
@@ -58,36 +58,38 @@ impl Way<'_> {
     /// `node` is the one that was last named under the flow's heading, in the trace of several.
     pub(super) fn write_as(
         &self,
-        novelty: Novelty,
+        detail: PacketDetail,
         node: &mut String,
-        lines: &mut WayLines,
+        lines: &mut PathLines,
     ) -> fmt::Result {
         if let Some(here) = self.traced.node.filter(|here| here != node) {
             here.clone_into(node);
-            lines.add(Lead::Nothing, CYAN, |text| write!(text, "on {here}"))?;
+            lines.add(LinePrefix::Nothing, CYAN, |text| write!(text, "on {here}"))?;
         }
-        if novelty == Novelty::Way { self.write(lines) } else { self.write_brief(lines) }
+        if detail == PacketDetail::Path { self.write(lines) } else { self.write_brief(lines) }
     }
 
-    pub(super) fn write_heading(&self, lines: &mut WayLines) -> fmt::Result {
+    pub(super) fn write_heading(&self, lines: &mut PathLines) -> fmt::Result {
         let heading = heading(self.traced.flow_id, self.traced.flow, self.facts);
-        lines.add(Lead::Nothing, BOLD, |text| write!(text, "{heading}"))
+        lines.add(LinePrefix::Nothing, BOLD, |text| write!(text, "{heading}"))
     }
 
-    /// One line, for a packet that took a way already shown.
-    fn write_brief(&self, lines: &mut WayLines) -> fmt::Result {
+    /// One line, for a packet that took a path already shown.
+    fn write_brief(&self, lines: &mut PathLines) -> fmt::Result {
         let from = match self.traced.hop.direction {
             Direction::Original => "from the client, the same way",
             Direction::Reply => "to the client, the same way",
         };
         let (time, label) = (self.traced.hop.time, label(self.traced));
-        lines.add(Lead::Opening { time, label, step: None }, PLAIN, |text| match self.content() {
-            Some(content) => write!(text, "{content}  ({from})"),
-            None => text.write_str(from),
+        lines.add(LinePrefix::Opening { time, label, step: None }, PLAIN, |text| {
+            match self.content() {
+                Some(content) => write!(text, "{content}  ({from})"),
+                None => text.write_str(from),
+            }
         })
     }
 
-    fn write(&self, lines: &mut WayLines) -> fmt::Result {
+    fn write(&self, lines: &mut PathLines) -> fmt::Result {
         let TracedPacket { hop, steps, resumed, .. } = self.traced;
         let is_unsent = matches!(hop.disposition, Disposition::Unsent(_));
         let shown = steps.iter().filter(|step| self.verbose || self.is_notable(step));
@@ -101,9 +103,9 @@ impl Way<'_> {
             let is_first = place == 0;
             functions += usize::from(step.kind == StepKind::Function);
             let gives_tuple = place == opening_steps + functions && !is_unsent;
-            let words = Words { way: self, step, is_first: gives_tuple };
-            lines.add(self.lead(step, is_first), words.style(), |text| {
-                words.write(text)?;
+            let step_text = StepText { packet: self, step, is_first: gives_tuple };
+            lines.add(self.prefix(step, is_first), step_text.style(), |text| {
+                step_text.write(text)?;
                 if is_first && *resumed {
                     write!(text, ", after waiting {}", duration(step.time.since(hop.time)))?;
                 }
@@ -116,23 +118,26 @@ impl Way<'_> {
                 (step.kind, self.traced.packet.hits[step.hit].dropped())
                 && !dropped.stack.is_empty()
             {
-                lines.add(Lead::Below, DIM, |text| text.write_str(&dropped.stack.join(" ← ")))?;
+                lines.add(LinePrefix::Below, DIM, |text| {
+                    text.write_str(&dropped.stack.join(" ← "))
+                })?;
             }
             if let Some(verdict) = ovs_verdict(step, self.traced) {
-                lines.add(Lead::Below, DIM, |text| write!(text, "{verdict}"))?;
+                lines.add(LinePrefix::Below, DIM, |text| write!(text, "{verdict}"))?;
             }
             if let Some(content) = (is_first && !resumed).then(|| self.content()).flatten() {
-                lines.add(Lead::Below, PLAIN, |text| text.write_str(&content))?;
+                lines.add(LinePrefix::Below, PLAIN, |text| text.write_str(&content))?;
             }
         }
         if matches!(hop.disposition, Disposition::Inside) {
-            lines
-                .add(Lead::Wait, YELLOW, |text| text.write_str("not yet seen to leave the node"))?;
+            lines.add(LinePrefix::Wait, YELLOW, |text| {
+                text.write_str("not yet seen to leave the node")
+            })?;
         }
         Ok(())
     }
 
-    /// What the way cannot do without. The rest is told by the steps around it.
+    /// Whether the step is printed without `-v`. The others follow from the steps around them.
     fn is_notable(&self, step: &Step) -> bool {
         let TracedPacket { steps, hop, packet, .. } = self.traced;
         let is_last = steps.last().is_some_and(|last| std::ptr::eq(last, step));
@@ -140,7 +145,7 @@ impl Way<'_> {
         !step.spare
             && match step.kind {
                 StepKind::Ingress | StepKind::Egress => {
-                    leads_in || is_last || !self.facts.link_is(step.link, is_told_by_others)
+                    leads_in || is_last || !self.facts.link_is(step.link, is_implied_by_other_steps)
                 }
                 // A new connection can take one for each pass through the flows.
                 StepKind::Upcall => steps
@@ -152,7 +157,7 @@ impl Way<'_> {
                     step.link.is_none() || process(step, self.traced, self.facts).is_some()
                 }
                 StepKind::Hairpin => false,
-                StepKind::Drop => step.hit == 0 || !is_tidied_away(self.traced),
+                StepKind::Drop => step.hit == 0 || !is_teardown_drop(self.traced),
                 _ => true,
             }
     }

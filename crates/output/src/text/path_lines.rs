@@ -1,7 +1,7 @@
-//! The lines of packets' ways, before they are laid out.
+//! The lines of packets' paths, before they are laid out.
 //!
-//! On a busy node most are held back and never shown. So their times are not yet in words, and their words are not
-//! yet made safe or wrapped.
+//! On a busy node most are held back and never shown. So their times are not yet formatted, and their text is not
+//! yet escaped or wrapped.
 
 use std::{
     fmt::{self, Write as _},
@@ -14,13 +14,13 @@ use jiff::tz::TimeZone;
 use tracer_analysis::StepKind;
 use tracer_model::time::Time;
 
-use super::page::{Page, SPACES, pad};
+use super::page::{SPACES, TextPage, pad};
 use crate::wording::duration;
 
-/// The columns at which a line's time ends, its verb starts, and its words start.
+/// The columns at which a line's time ends, its verb starts, and its text starts.
 const TIME_END: usize = 15;
 const VERB: usize = 25;
-const WORDS: usize = 30;
+const TEXT: usize = 30;
 
 fn verb(kind: StepKind) -> &'static str {
     match kind {
@@ -44,9 +44,9 @@ fn verb(kind: StepKind) -> &'static str {
     }
 }
 
-/// What comes before a line's words.
+/// What comes before a line's text.
 #[derive(Clone, Copy)]
-pub(super) enum Lead {
+pub(super) enum LinePrefix {
     Nothing,
     /// A packet's first line, with its kind. One that is its only line has no step.
     Opening {
@@ -61,7 +61,7 @@ pub(super) enum Lead {
     Wait,
 }
 
-impl Lead {
+impl LinePrefix {
     fn write(self, zone: &TimeZone, out: &mut String) -> fmt::Result {
         let verb = match self {
             Self::Nothing => return Ok(()),
@@ -79,55 +79,55 @@ impl Lead {
         };
         pad(out, VERB);
         if let Some(verb) = verb {
-            out.extend([verb, &SPACES[VERB + verb.len()..WORDS]]);
+            out.extend([verb, &SPACES[VERB + verb.len()..TEXT]]);
         }
         Ok(())
     }
 }
 
-struct Line {
-    lead: Lead,
-    /// Where in the words it ends.
+struct PathLine {
+    prefix: LinePrefix,
+    /// Where in the text it ends.
     end: usize,
     style: Style,
 }
 
-pub(super) struct WayLines {
-    words: String,
-    lines: Vec<Line>,
+pub(super) struct PathLines {
+    text: String,
+    lines: Vec<PathLine>,
 }
 
 /// With room for a handshake.
-impl Default for WayLines {
+impl Default for PathLines {
     fn default() -> Self {
-        Self { words: String::with_capacity(512), lines: Vec::with_capacity(12) }
+        Self { text: String::with_capacity(512), lines: Vec::with_capacity(12) }
     }
 }
 
-impl WayLines {
+impl PathLines {
     /// About how many bytes they will take.
     pub(super) fn size(&self) -> usize {
-        self.words.len() + self.lines.len() * WORDS
+        self.text.len() + self.lines.len() * TEXT
     }
 
-    /// `write` appends the line's words to those of the lines before it.
+    /// `write` appends the line's text to that of the lines before it.
     pub(super) fn add(
         &mut self,
-        lead: Lead,
+        prefix: LinePrefix,
         style: Style,
         write: impl FnOnce(&mut String) -> fmt::Result,
     ) -> fmt::Result {
-        write(&mut self.words)?;
-        self.lines.push(Line { lead, end: self.words.len(), style });
+        write(&mut self.text)?;
+        self.lines.push(PathLine { prefix, end: self.text.len(), style });
         Ok(())
     }
 
-    pub(super) fn show(self, page: &mut Page<impl Write>, zone: &TimeZone) -> io::Result<()> {
-        let (mut start, mut lead) = (0, String::new());
+    pub(super) fn show(self, page: &mut TextPage<impl Write>, zone: &TimeZone) -> io::Result<()> {
+        let (mut start, mut prefix) = (0, String::new());
         for line in self.lines {
-            lead.clear();
-            line.lead.write(zone, &mut lead).map_err(io::Error::other)?;
-            page.line(&lead, &self.words[start..line.end], line.style)?;
+            prefix.clear();
+            line.prefix.write(zone, &mut prefix).map_err(io::Error::other)?;
+            page.line(&prefix, &self.text[start..line.end], line.style)?;
             start = line.end;
         }
         Ok(())

@@ -1,8 +1,8 @@
-//! Folds the flows that take ways which have been shown.
+//! Folds the flows that take paths which have been shown.
 //!
-//! A way is the same whichever pod and port the flow is from, and whichever of the service's pods it goes to. The
+//! A path is the same whichever pod and port the flow is from, and whichever of the service's pods it goes to. The
 //! lines of a flow that repeats one are held back. They are shown after all if a later packet of it takes a new
-//! way, or if it is the first flow of a finding.
+//! path, or if it is the first flow of a finding.
 
 use std::{
     hash::{Hash, Hasher},
@@ -16,15 +16,15 @@ use tracer_model::{
 };
 
 use super::{
-    packet::{Novelty, is_tidied_away, named},
-    path_lines::WayLines,
+    packet::{PacketDetail, is_teardown_drop, named},
+    path_lines::PathLines,
 };
 use crate::wording::{counted, list};
 
-/// Forgetting a way only shows it once more. Forgetting a flow's lines leaves them out of its finding.
-const MAX_WAYS: usize = 2048;
+/// Forgetting a path only shows it once more. Forgetting a flow's lines leaves them out of its finding.
+const MAX_PATHS: usize = 2048;
 const MAX_HELD: usize = 4096;
-const MAX_DRAFT_BYTES: usize = 4096;
+const MAX_HELD_BYTES: usize = 4096;
 /// The count is first shown when it is this old, and then ever more seldom.
 const COUNT_FOR: Duration = Duration::from_secs(5);
 const COUNT_FOR_AT_MOST: Duration = Duration::from_secs(60);
@@ -34,16 +34,16 @@ const NAMED_SERVICES: usize = 2;
 
 /// What has been written of a flow that is held back.
 #[derive(Default)]
-pub(super) struct Draft {
-    pub lines: WayLines,
+pub(super) struct HeldLines {
+    pub lines: PathLines,
     /// The node that was last named in it.
     pub node: String,
 }
 
-pub(super) enum Fold<'a> {
+pub(super) enum FoldAction<'a> {
     /// With what was held back of its flow until now.
-    Show(Option<Draft>),
-    Hold(&'a mut Draft),
+    Show(Option<HeldLines>),
+    Hold(&'a mut HeldLines),
     /// It adds nothing.
     Skip,
     /// Its flow has ended well, and was never shown.
@@ -51,15 +51,15 @@ pub(super) enum Fold<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct Repeats {
-    ways: BoundedMap<u64, (), MAX_WAYS>,
+pub(super) struct FlowFolds {
+    paths: BoundedMap<u64, (), MAX_PATHS>,
     shown: BoundedMap<FlowId, (), MAX_HELD>,
-    held: BoundedMap<FlowId, Draft, MAX_HELD>,
-    count: Count,
+    held: BoundedMap<FlowId, HeldLines, MAX_HELD>,
+    count: FoldedFlows,
 }
 
 #[derive(Default)]
-struct Count {
+struct FoldedFlows {
     /// Each flow that has been counted, with the number of the line that it is counted in.
     flows: BoundedMap<FlowId, (u32, Endpoint), 16_384>,
     lines: u32,
@@ -68,26 +68,27 @@ struct Count {
     services: Vec<(Endpoint, String, u64)>,
 }
 
-impl Repeats {
+impl FlowFolds {
     pub(super) fn see(
         &mut self,
         traced: &TracedPacket,
-        novelty: Novelty,
+        detail: PacketDetail,
         facts: &Facts,
-    ) -> Fold<'_> {
-        let (id, way) = (traced.flow_id, way_of(traced, facts));
-        let is_new_way = self.ways.get(&way).is_none();
-        if is_new_way {
-            self.ways.insert(way, ());
+    ) -> FoldAction<'_> {
+        let (id, path) = (traced.flow_id, path_hash(traced, facts));
+        let is_new_path = self.paths.get(&path).is_none();
+        if is_new_path {
+            self.paths.insert(path, ());
         }
         let is_shown = self.shown.get(&id).is_some();
-        // A retry that is given another of the service's pods takes the same way.
-        let is_retry = novelty == Novelty::Way && traced.hop.is_retransmission && !traced.resumed;
-        if is_shown && !is_new_way && is_retry {
-            return Fold::Skip;
+        // A retry that is given another of the service's pods takes the same path.
+        let is_retry =
+            detail == PacketDetail::Path && traced.hop.is_retransmission && !traced.resumed;
+        if is_shown && !is_new_path && is_retry {
+            return FoldAction::Skip;
         }
-        if is_new_way || is_shown {
-            return Fold::Show(self.reveal(id));
+        if is_new_path || is_shown {
+            return FoldAction::Show(self.reveal(id));
         }
         self.count.add(traced, facts);
         let progress = &traced.flow.progress;
@@ -97,10 +98,10 @@ impl Repeats {
             && progress.open_exchanges == 0;
         if has_ended_well {
             self.held.remove(&id);
-            return Fold::Forget;
+            return FoldAction::Forget;
         }
-        let draft = self.held.get_or_insert_mut(id, Draft::default);
-        if draft.lines.size() < MAX_DRAFT_BYTES { Fold::Hold(draft) } else { Fold::Skip }
+        let held = self.held.get_or_insert_mut(id, HeldLines::default);
+        if held.lines.size() < MAX_HELD_BYTES { FoldAction::Hold(held) } else { FoldAction::Skip }
     }
 
     pub(super) fn is_shown(&self, flow: FlowId) -> bool {
@@ -108,7 +109,7 @@ impl Repeats {
     }
 
     /// One of a finding's flows to show, unless one has been.
-    pub(super) fn reveal_one(&mut self, flows: &[FlowId]) -> Option<(FlowId, Draft)> {
+    pub(super) fn reveal_one(&mut self, flows: &[FlowId]) -> Option<(FlowId, HeldLines)> {
         if flows.iter().any(|flow| self.is_shown(*flow)) {
             return None;
         }
@@ -141,14 +142,14 @@ impl Repeats {
         })
     }
 
-    fn reveal(&mut self, flow: FlowId) -> Option<Draft> {
+    fn reveal(&mut self, flow: FlowId) -> Option<HeldLines> {
         self.shown.insert(flow, ());
         self.count.remove(flow);
         self.held.remove(&flow)
     }
 }
 
-impl Count {
+impl FoldedFlows {
     fn add(&mut self, traced: &TracedPacket, facts: &Facts) {
         if self.flows.get(&traced.flow_id).is_some() {
             return;
@@ -176,7 +177,7 @@ impl Count {
     }
 }
 
-fn way_of(traced: &TracedPacket, facts: &Facts) -> u64 {
+fn path_hash(traced: &TracedPacket, facts: &Facts) -> u64 {
     let TracedPacket { flow, packet, hop, .. } = traced;
     let mut hasher = FxHasher::default();
     let service = flow.ends.service();
@@ -192,12 +193,12 @@ fn way_of(traced: &TracedPacket, facts: &Facts) -> u64 {
                 let link = step.link.filter(|&link| !facts.is_pod_link(link));
                 (step.kind, link).hash(&mut hasher);
             }
-            StepKind::Drop if !is_tidied_away(traced) => {
+            StepKind::Drop if !is_teardown_drop(traced) => {
                 let Some(drop) = hop.packet_drop() else { continue };
                 let rule = drop.decision.rule.as_ref().map(|rule| &rule.trail.rule.text);
                 (&drop.dropped.reason, drop.dropped.in_pod, rule).hash(&mut hasher);
             }
-            // These come with some of the packets on a way, and not with others.
+            // These come with some of the packets on a path, and not with others.
             StepKind::Drop | StepKind::Connect | StepKind::Conntrack | StepKind::Upcall => {}
             kind => (kind, &step.function).hash(&mut hasher),
         }

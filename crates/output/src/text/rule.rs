@@ -6,16 +6,16 @@ use tracer_analysis::StepKind;
 use tracer_model::rule::{Basis, Explanation};
 
 use super::{
-    packet::Way,
+    packet::PacketText,
     page::DIM,
-    path_lines::{Lead, WayLines},
+    path_lines::{LinePrefix, PathLines},
 };
 
 fn basis(rule: &Explanation) -> &'static str {
     if rule.basis == Basis::Inferred { " (inferred)" } else { "" }
 }
 
-impl Way<'_> {
+impl PacketText<'_> {
     /// Which chain the line of jumps starts at, if there is one. For NAT, the base chain goes without saying.
     fn path_start(&self, rule: &Explanation, kind: StepKind) -> Option<usize> {
         let start = usize::from(!self.verbose && kind != StepKind::Rule);
@@ -48,18 +48,18 @@ impl Way<'_> {
 
     pub(super) fn write_rule(
         &self,
-        lines: &mut WayLines,
+        lines: &mut PathLines,
         rule: &Explanation,
         kind: StepKind,
     ) -> fmt::Result {
         let trail = &rule.trail;
         if self.verbose || kind == StepKind::Rule {
-            lines.add(Lead::Below, DIM, |text| {
+            lines.add(LinePrefix::Below, DIM, |text| {
                 write!(text, "{}: {}", trail.backend, trail.rule.text)
             })?;
         }
         let Some(skip) = self.path_start(rule, kind) else { return Ok(()) };
-        lines.add(Lead::Below, DIM, |text| {
+        lines.add(LinePrefix::Below, DIM, |text| {
             for (place, chain) in trail.chains().skip(skip).enumerate() {
                 text.push_str(if place > 0 { " → " } else { "" });
                 self.name_chain(chain, text);

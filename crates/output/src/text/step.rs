@@ -1,4 +1,4 @@
-//! The words for one step.
+//! The text of one step.
 
 use std::{
     fmt::{self, Display, Write},
@@ -13,7 +13,7 @@ use tracer_model::{
 };
 
 use super::{
-    packet::Way,
+    packet::PacketText,
     page::{CYAN, DIM, PLAIN, RED, SPACES, YELLOW},
 };
 use crate::{
@@ -26,18 +26,18 @@ use crate::{
 const LINK_WIDTH: usize = 12;
 
 /// A step as a packet's line tells it. The first line also gives the packet's tuple.
-pub(super) struct Words<'a> {
-    pub way: &'a Way<'a>,
+pub(super) struct StepText<'a> {
+    pub packet: &'a PacketText<'a>,
     pub step: &'a Step,
     pub is_first: bool,
 }
 
-impl Words<'_> {
+impl StepText<'_> {
     pub(super) fn style(&self) -> Style {
-        let hop = self.way.traced.hop;
+        let hop = self.packet.traced.hop;
         match self.step.kind {
             _ if self.step.spare => DIM,
-            StepKind::Connect if call_error(self.step, self.way.traced).is_some() => RED,
+            StepKind::Connect if call_error(self.step, self.packet.traced).is_some() => RED,
             StepKind::Connect
             | StepKind::Ingress
             | StepKind::Egress
@@ -67,7 +67,7 @@ impl Words<'_> {
             StepKind::Decap => self.tunnel("from", |outer| outer.src, text),
             StepKind::Rule => {
                 if let Some(rule) = step.rule() {
-                    self.way.name_rule(rule, step.kind, text);
+                    self.packet.name_rule(rule, step.kind, text);
                 }
                 Ok(())
             }
@@ -75,7 +75,7 @@ impl Words<'_> {
             StepKind::Upcall => self.upcall(text),
             StepKind::Deliver => {
                 let place = if step.link.is_some() { "the pod" } else { "the node" };
-                match process(step, self.way.traced, self.way.facts) {
+                match process(step, self.packet.traced, self.packet.facts) {
                     Some(process) => write!(text, "delivered to {process} in {place}"),
                     None => write!(text, "delivered to {place}"),
                 }
@@ -86,18 +86,18 @@ impl Words<'_> {
     }
 
     fn programs(&self, text: &mut String) -> fmt::Result {
-        match programs(self.step, self.way.traced) {
+        match programs(self.step, self.packet.traced) {
             [] => Ok(()),
             programs => write!(text, "  {}", names_at_hook(programs)),
         }
     }
 
     fn link(&self) -> std::borrow::Cow<'_, str> {
-        self.step.link.map_or("".into(), |link| self.way.facts.link_name(link))
+        self.step.link.map_or("".into(), |link| self.packet.facts.link_name(link))
     }
 
     fn named(&self, at: Endpoint) -> impl Display {
-        let name = self.way.facts.name(at);
+        let name = self.packet.facts.name(at);
         fmt::from_fn(move |out| {
             at.fmt(out)?;
             name.map_or(Ok(()), |name| write!(out, " {name}"))
@@ -105,8 +105,8 @@ impl Words<'_> {
     }
 
     fn call(&self, text: &mut String) -> fmt::Result {
-        let (step, traced) = (self.step, self.way.traced);
-        match process(step, traced, self.way.facts) {
+        let (step, traced) = (self.step, self.packet.traced);
+        match process(step, traced, self.packet.facts) {
             Some(process) => write!(text, "{process}")?,
             None => text.push_str("a program"),
         }
@@ -135,8 +135,8 @@ impl Words<'_> {
                 text.write_fmt(note)
             })?;
         }
-        if self.way.verbose {
-            let headers = &self.way.traced.packet.hits[self.step.hit].headers;
+        if self.packet.verbose {
+            let headers = &self.packet.traced.packet.hits[self.step.hit].headers;
             write!(text, " len {} ttl {}", headers.length, headers.ttl)?;
         }
         if text.len() == start {
@@ -147,7 +147,7 @@ impl Words<'_> {
 
     fn leaving(&self, note: &mut dyn FnMut(fmt::Arguments) -> fmt::Result) -> fmt::Result {
         let (TracedPacket { flow, hop, packet, steps, .. }, facts) =
-            (self.way.traced, self.way.facts);
+            (self.packet.traced, self.packet.facts);
         let Step { link, tuple, hit, .. } = *self.step;
         let is_reply =
             hop.direction == Direction::Reply && packet.first().headers.error().is_none();
@@ -180,10 +180,10 @@ impl Words<'_> {
         write!(text, "→ {}{}", self.named(to), if step.in_pod { ", in the pod" } else { "" })?;
         if let Some(rule) = step.rule() {
             text.push_str("  ");
-            self.way.name_rule(rule, step.kind, text);
-        } else if let Some(service) = virtual_service(step, self.way.facts) {
+            self.packet.name_rule(rule, step.kind, text);
+        } else if let Some(service) = virtual_service(step, self.packet.facts) {
             write!(text, "  IPVS {} ({})", service.address, service.scheduler)?;
-        } else if let Some(rewrite) = ovs_rewrite(step, self.way.traced, self.way.facts) {
+        } else if let Some(rewrite) = ovs_rewrite(step, self.packet.traced, self.packet.facts) {
             text.push_str("  Open vSwitch");
             rewrite.zone.map_or(Ok(()), |zone| write!(text, ", zone {zone}"))?;
             rewrite
@@ -195,7 +195,7 @@ impl Words<'_> {
 
     fn tunnel(&self, toward: &str, peer: fn(Tuple) -> IpAddr, text: &mut String) -> fmt::Result {
         let Some(tunnel) = self.step.tunnel else { return Ok(()) };
-        let peer = self.way.facts.named_node(peer(tunnel.outer));
+        let peer = self.packet.facts.named_node(peer(tunnel.outer));
         if self.step.link.is_some() {
             write!(text, "{} ", self.link())?;
         }
@@ -210,18 +210,18 @@ impl Words<'_> {
         if self.is_first {
             write!(text, "{}  ", self.step.tuple)?;
         }
-        text.write_str(match self.way.traced.packet.hits[self.step.hit].at.point {
+        text.write_str(match self.packet.traced.packet.hits[self.step.hit].at.point {
             Point::Upcall { is_miss: false } => "ovs-vswitchd, as an action says",
             _ => "ovs-vswitchd, as no flow is cached for it",
         })
     }
 
     fn conntrack(&self, text: &mut String) -> fmt::Result {
-        let traced = self.way.traced;
+        let traced = self.packet.traced;
         text.push_str(conntrack_state(self.step, traced));
         match (&traced.hop.ct_invalid, traced.packet.hits[self.step.hit].at.tracking.entry()) {
             (Some(words), _) => write!(text, ": {words}")?,
-            (_, Some(entry)) if self.way.verbose => {
+            (_, Some(entry)) if self.packet.verbose => {
                 write!(text, " {}, reply {}", entry.original, entry.reply)?;
             }
             _ => {}
@@ -230,7 +230,7 @@ impl Words<'_> {
     }
 
     fn drop(&self, text: &mut String) -> fmt::Result {
-        let (traced, step) = (self.way.traced, self.step);
+        let (traced, step) = (self.packet.traced, self.step);
         if self.is_first {
             write!(text, "{}  ", step.tuple)?;
         }
@@ -249,7 +249,7 @@ impl Words<'_> {
             None if is_repeated_syn => text.push_str("a repeat, which the listener answered again"),
             None => text.push_str(&explain_drop(dropped)),
         }
-        if self.way.verbose {
+        if self.packet.verbose {
             let technical = [&dropped.reason, &dropped.function].into_iter().flatten();
             write!(text, " ({})", technical.map(String::as_str).collect::<Vec<_>>().join(" in "))?;
         }

@@ -6,9 +6,9 @@ use tracer_analysis::{BackendStats, Summary};
 use tracer_model::{facts::Facts, finding::Severity, net::Endpoint, record::WatchCounters};
 
 use super::{
-    clock::Clock,
+    clock::DisplayClock,
     finding::style,
-    page::{BOLD, DIM, PLAIN, Page, RED, YELLOW},
+    page::{BOLD, DIM, PLAIN, RED, TextPage, YELLOW},
 };
 use crate::wording::{counted, describe, duration, patterns, response_codes, response_times};
 
@@ -16,10 +16,10 @@ use crate::wording::{counted, describe, duration, patterns, response_codes, resp
 const MAX_ROWS: usize = 40;
 
 pub(super) fn write(
-    page: &mut Page<impl Write>,
+    page: &mut TextPage<impl Write>,
     summary: &Summary,
     facts: &Facts,
-    clock: &Clock,
+    clock: &DisplayClock,
 ) -> io::Result<()> {
     let counts = summary.counts;
     let mut totals = format!(
@@ -35,17 +35,17 @@ pub(super) fn write(
             totals += &format!(", {}", counted(count, what));
         }
     }
-    let lead = if summary.is_running { "So far: " } else { "" };
+    let prefix = if summary.is_running { "So far: " } else { "" };
     match summary.tally {
         Some(WatchCounters { packets, calls, passed_over }) => {
             let (packets, calls) = (counted(packets, "packet"), counted(calls, "call"));
-            page.line(lead, &format!("{packets} and {calls} counted; followed {totals}"), BOLD)?;
+            page.line(prefix, &format!("{packets} and {calls} counted; followed {totals}"), BOLD)?;
             if passed_over > 0 {
                 let signs = counted(passed_over, "sign");
                 page.line("", &format!("{signs} of harm came too fast to be followed"), YELLOW)?;
             }
         }
-        None => page.line(lead, &totals, BOLD)?,
+        None => page.line(prefix, &totals, BOLD)?,
     }
     if counts.unjudged_flows > 0 {
         let flows = counted(counts.unjudged_flows, "flow");
@@ -76,7 +76,7 @@ pub(super) fn write(
     Ok(())
 }
 
-fn table(page: &mut Page<impl Write>, summary: &Summary, facts: &Facts) -> io::Result<()> {
+fn table(page: &mut TextPage<impl Write>, summary: &Summary, facts: &Facts) -> io::Result<()> {
     let mut rows: Vec<&BackendStats> = summary.backends.iter().collect();
     let left_out = rows.len().saturating_sub(MAX_ROWS);
     rows.sort_by_key(|row| std::cmp::Reverse((row.failed, row.attempts())));

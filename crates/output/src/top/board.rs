@@ -17,16 +17,16 @@ use tracer_model::{
 };
 
 use super::{
-    flows::{Flow, Flows},
+    flows::{BoardFlow, BoardFlows},
     rates::Rates,
 };
 use crate::{
-    text::{Clock, Narrator},
+    text::{DisplayClock, FlowLinesWriter},
     wording::target_change,
 };
 
 #[derive(Clone)]
-pub(super) struct Row {
+pub(super) struct BoardRow {
     pub counts: BackendStats,
     /// These are as they are shown.
     pub service: String,
@@ -36,7 +36,7 @@ pub(super) struct Row {
 
 /// Something that the user can pick.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Selected {
+pub enum Selection {
     Service(Endpoint),
     Backend { service: Endpoint, backend: Endpoint },
     Finding(FindingId),
@@ -45,7 +45,7 @@ pub enum Selected {
 
 #[derive(Clone)]
 pub struct Board {
-    pub(super) clock: Clock,
+    pub(super) clock: DisplayClock,
     pub(super) subject: String,
     pub(super) nodes: Vec<String>,
     /// When the trace began, and the time of the latest summary.
@@ -54,9 +54,9 @@ pub struct Board {
     pub(super) has_ended: bool,
     pub(super) counts: Counts,
     /// By the service, and then the backend.
-    pub(super) rows: BTreeMap<(Endpoint, Endpoint), Row>,
+    pub(super) rows: BTreeMap<(Endpoint, Endpoint), BoardRow>,
     pub(super) findings: BTreeMap<FindingId, Finding>,
-    pub(super) flows: Flows,
+    pub(super) flows: BoardFlows,
     /// The latest line for the user that is no result.
     pub(super) notice: String,
 }
@@ -65,7 +65,7 @@ impl Board {
     pub fn new(zone: TimeZone) -> Self {
         let (subject, nodes, began, now, counts, rows, findings, flows, notice) =
             Default::default();
-        let clock = Clock::new(zone);
+        let clock = DisplayClock::new(zone);
         Self {
             clock,
             subject,
@@ -86,20 +86,23 @@ impl Board {
     }
 
     /// The tuples of the flows that make up something picked.
-    pub fn tuples(&self, selected: Selected) -> impl Iterator<Item = Tuple> {
+    pub fn tuples(&self, selected: Selection) -> impl Iterator<Item = Tuple> {
         self.flows_of(selected).flat_map(|(_, flow)| flow.tuples.iter().copied())
     }
 
-    pub(super) fn flows_of(&self, selected: Selected) -> impl Iterator<Item = (FlowId, &Flow)> {
+    pub(super) fn flows_of(
+        &self,
+        selected: Selection,
+    ) -> impl Iterator<Item = (FlowId, &BoardFlow)> {
         let all = self.flows.all.iter().map(|(id, flow)| (*id, flow));
-        all.filter(move |(id, Flow { ends, finding, .. })| match selected {
-            Selected::Service(service) => ends.service() == service,
+        all.filter(move |(id, BoardFlow { ends, finding, .. })| match selected {
+            Selection::Service(service) => ends.service() == service,
             // A flow that was seen only inside its backend's pod is counted with the service's.
-            Selected::Backend { service, backend } => {
+            Selection::Backend { service, backend } => {
                 ends.backend() == backend && (ends.service() == service || !ends.has_dnat())
             }
-            Selected::Finding(own) => *finding == Some(own),
-            Selected::Flow(own) => *id == own,
+            Selection::Finding(own) => *finding == Some(own),
+            Selection::Flow(own) => *id == own,
         })
     }
 
@@ -133,7 +136,7 @@ impl Board {
             };
             rates.read(summary.end.time, counts);
             let (service, backend) = (named(counts.service), named(counts.backend));
-            self.rows.insert(key, Row { counts: counts.clone(), service, backend, rates });
+            self.rows.insert(key, BoardRow { counts: counts.clone(), service, backend, rates });
         }
         self.findings.clear();
         summary.findings.iter().for_each(|finding| self.note_finding(finding));
@@ -145,12 +148,12 @@ impl Board {
 /// Fills a board that another thread shows. It needs the summary so far now and then.
 pub struct Gatherer {
     board: Arc<Mutex<Board>>,
-    narrator: Narrator,
+    flow_lines: FlowLinesWriter,
 }
 
 impl Gatherer {
     pub fn new(board: Arc<Mutex<Board>>) -> Self {
-        Self { board, narrator: Narrator::default() }
+        Self { board, flow_lines: FlowLinesWriter::default() }
     }
 }
 
@@ -171,7 +174,7 @@ impl Output for Gatherer {
 
     fn packet(&mut self, traced: &TracedPacket, facts: &Facts) -> io::Result<()> {
         let Board { flows, clock, .. } = &mut *lock(&self.board);
-        self.narrator.packet(traced, facts, clock, &mut flows.see(traced, facts).lines)
+        self.flow_lines.packet(traced, facts, clock, &mut flows.see(traced, facts).lines)
     }
 
     fn finding(&mut self, finding: &Finding) -> io::Result<()> {

@@ -10,7 +10,7 @@ use ratatui::{
 use tracer_model::{finding::Severity, text::printable};
 
 use super::{
-    board::{Board, Selected},
+    board::{Board, Selection},
     items::{BACKEND_COLUMNS, FLOW_COLUMNS, Item},
 };
 use crate::wording::{counted, list};
@@ -20,7 +20,7 @@ const NARROW: u16 = 72;
 /// The most lines that one finding takes in the list.
 const FINDING_LINES: usize = 2;
 
-pub(super) struct Page<'a> {
+pub(super) struct TopPage<'a> {
     pub board: &'a Board,
     pub body: Body<'a>,
     pub notice: &'a str,
@@ -29,16 +29,16 @@ pub(super) struct Page<'a> {
     pub colour: bool,
 }
 
-pub(super) struct List {
+pub(super) struct ItemList {
     pub items: Vec<Item>,
     pub picked: usize,
 }
 
 pub(super) enum Body<'a> {
-    Overview(List),
+    Overview(ItemList),
     Flows {
         title: String,
-        list: List,
+        list: ItemList,
     },
     /// `scroll` is brought within the text.
     Text {
@@ -53,12 +53,12 @@ pub(super) enum Footer<'a> {
     Typing(&'a str),
 }
 
-struct Painter<'a, 'b> {
+struct Renderer<'a, 'b> {
     frame: &'a mut Frame<'b>,
     colour: bool,
 }
 
-pub(super) fn page(frame: &mut Frame, page: Page) {
+pub(super) fn page(frame: &mut Frame, page: TopPage) {
     let notice_height = u16::from(!page.notice.is_empty());
     let heights = [
         Constraint::Length(1),
@@ -68,24 +68,24 @@ pub(super) fn page(frame: &mut Frame, page: Page) {
     ];
     let [top, body, notice, bottom] = Layout::vertical(heights).areas(frame.area());
     let keys = keys(&page);
-    let mut painter = Painter { frame, colour: page.colour };
-    painter.header(top, page.board, page.is_paused);
+    let mut renderer = Renderer { frame, colour: page.colour };
+    renderer.header(top, page.board, page.is_paused);
     match page.body {
-        Body::Overview(list) => painter.overview(body, &list, page.board),
+        Body::Overview(list) => renderer.overview(body, &list, page.board),
         Body::Flows { title, list } => {
-            let body = painter.titled(body, &title);
-            painter.flows(body, &list);
+            let body = renderer.titled(body, &title);
+            renderer.flows(body, &list);
         }
         Body::Text { title, lines, scroll } => {
-            let body = painter.titled(body, &title);
-            painter.text(body, &lines, scroll);
+            let body = renderer.titled(body, &title);
+            renderer.text(body, &lines, scroll);
         }
     }
-    painter.line(notice, page.notice, painter.style(Some(Severity::Warning)));
-    painter.line(bottom, &keys, Style::new().reversed());
+    renderer.line(notice, page.notice, renderer.style(Some(Severity::Warning)));
+    renderer.line(bottom, &keys, Style::new().reversed());
 }
 
-fn keys(page: &Page) -> String {
+fn keys(page: &TopPage) -> String {
     let pause = if page.is_paused { "p resume" } else { "p pause" };
     let search = match page.footer {
         Footer::Typing(search) => return format!("/{search}▏  Enter keep  Esc clear"),
@@ -122,7 +122,7 @@ fn wrap(text: &str, width: u16, indent: usize) -> Vec<String> {
     textwrap::wrap(&printable(text), options).into_iter().map(String::from).collect()
 }
 
-impl Painter<'_, '_> {
+impl Renderer<'_, '_> {
     fn style(&self, severity: Option<Severity>) -> Style {
         match severity {
             Some(Severity::Error) if self.colour => Style::new().fg(Color::Red).bold(),
@@ -162,9 +162,9 @@ impl Painter<'_, '_> {
         self.line(area, &format!("{subject:room$}{state}"), Style::new().reversed());
     }
 
-    fn overview(&mut self, area: Rect, list: &List, board: &Board) {
+    fn overview(&mut self, area: Rect, list: &ItemList, board: &Board) {
         let first_finding =
-            list.items.partition_point(|it| !matches!(it.selected, Selected::Finding(_)));
+            list.items.partition_point(|it| !matches!(it.selected, Selection::Finding(_)));
         let (backends, findings) = list.items.split_at(first_finding);
         let text_width = area.width.saturating_sub(CURSOR.len() as u16);
         let rows: Vec<_> = findings.iter().map(|item| self.finding_row(item, text_width)).collect();
@@ -206,7 +206,7 @@ impl Painter<'_, '_> {
         (Row::new([lines.join("\n")]).height(height).style(self.style(item.severity)), height)
     }
 
-    fn flows(&mut self, area: Rect, list: &List) {
+    fn flows(&mut self, area: Rect, list: &ItemList) {
         if list.items.is_empty() {
             return self.line(area, "  none is kept", Style::new());
         }

@@ -17,7 +17,7 @@ const MAX_TROUBLED: usize = 1024;
 const MAX_TUPLES: usize = 8;
 
 #[derive(Clone)]
-pub(super) struct Flow {
+pub(super) struct BoardFlow {
     pub began: Time,
     pub ends: FlowEnds,
     /// These are as they are shown.
@@ -31,21 +31,21 @@ pub(super) struct Flow {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Flows {
-    pub all: BTreeMap<FlowId, Flow>,
+pub(super) struct BoardFlows {
+    pub all: BTreeMap<FlowId, BoardFlow>,
     recent: VecDeque<FlowId>,
     /// Older ones that have a finding, or may yet get one.
     troubled: VecDeque<FlowId>,
 }
 
-impl Flows {
-    pub(super) fn see(&mut self, traced: &TracedPacket, facts: &Facts) -> &mut Flow {
+impl BoardFlows {
+    pub(super) fn see(&mut self, traced: &TracedPacket, facts: &Facts) -> &mut BoardFlow {
         let (id, ends) = (traced.flow_id, traced.flow.ends);
         if !self.all.contains_key(&id) {
-            self.make_room();
+            self.evict();
             self.recent.push_back(id);
         }
-        let flow = self.all.entry(id).or_insert_with(|| Flow {
+        let flow = self.all.entry(id).or_insert_with(|| BoardFlow {
             began: traced.hop.time,
             ends,
             client: named(ends.original.source(), facts).to_string(),
@@ -56,7 +56,7 @@ impl Flows {
             lines: FlowLines::default(),
             tuples: Vec::new(),
         });
-        // A later node on its way knows nothing of the service.
+        // A later node on its path knows nothing of the service.
         if ends.has_dnat() && ends != flow.ends {
             (flow.ends, flow.backend) = (ends, named(ends.backend(), facts).to_string());
         }
@@ -70,7 +70,7 @@ impl Flows {
         flow
     }
 
-    fn make_room(&mut self) {
+    fn evict(&mut self) {
         if self.recent.len() < MAX_RECENT {
             return;
         }

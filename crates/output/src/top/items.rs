@@ -5,7 +5,7 @@ use std::{cmp::Reverse, time::Duration};
 use tracer_analysis::{ResponseTimes, Responses};
 use tracer_model::finding::{Finding, Severity};
 
-use super::board::{Board, Row, Selected};
+use super::board::{Board, BoardRow, Selection};
 use crate::{
     text::finding_text,
     wording::{counted, describe, duration},
@@ -16,7 +16,7 @@ pub(super) const BACKEND_COLUMNS: [&str; 7] =
 pub(super) const FLOW_COLUMNS: [&str; 5] = ["BEGAN", "CLIENT", "BACKEND", "PACKETS", "OUTCOME"];
 
 pub(super) struct Item {
-    pub selected: Selected,
+    pub selected: Selection,
     pub cells: Vec<String>,
     /// How bad it is, if it is.
     pub severity: Option<Severity>,
@@ -40,9 +40,9 @@ struct Totals {
 }
 
 impl Totals {
-    fn of(rows: &[&Row]) -> Self {
+    fn of(rows: &[&BoardRow]) -> Self {
         let (mut totals, mut responses) = (Self::default(), Responses::default());
-        for Row { counts, rates, .. } in rows {
+        for BoardRow { counts, rates, .. } in rows {
             totals.rate += rates.attempts_per_second();
             totals.attempts += counts.attempts();
             totals.recent_failures += rates.recent_failures();
@@ -59,7 +59,7 @@ impl Totals {
         Reverse((self.recent_failures, self.failed, self.resets, slowness))
     }
 
-    fn item(&self, selected: Selected, name: String) -> Item {
+    fn item(&self, selected: Selection, name: String) -> Item {
         let time = |pick: fn(ResponseTimes) -> Duration| {
             self.times.map_or("-".to_owned(), |times| duration(pick(times)).to_string())
         };
@@ -95,7 +95,7 @@ pub(super) fn backends(board: &Board, search: &str) -> Vec<Item> {
     let mut services = Vec::new();
     for rows in rows.chunk_by(|one, other| one.counts.service == other.counts.service) {
         let (service, totals) = (rows[0].counts.service, Totals::of(rows));
-        let head = totals.item(Selected::Service(service), rows[0].service.clone());
+        let head = totals.item(Selection::Service(service), rows[0].service.clone());
         let translated = rows.iter().filter(|row| rows.len() > 1 || row.counts.backend != service);
         let mut backends: Vec<_> = translated.map(|row| (Totals::of(&[row]), row)).collect();
         backends.sort_by_key(|(totals, _)| totals.badness());
@@ -104,7 +104,7 @@ pub(super) fn backends(board: &Board, search: &str) -> Vec<Item> {
             .map(|(totals, row)| {
                 let backend = row.counts.backend;
                 let name = if backend == service { "no backend" } else { &row.backend };
-                totals.item(Selected::Backend { service, backend }, format!("  → {name}"))
+                totals.item(Selection::Backend { service, backend }, format!("  → {name}"))
             })
             .filter(|item| head.holds(search) || item.holds(search))
             .collect();
@@ -130,7 +130,7 @@ pub(super) fn findings(board: &Board, search: &str) -> Vec<Item> {
         };
         let (code, flows) = (finding.cause.code(), counted(finding.flow_count, "flow"));
         Item {
-            selected: Selected::Finding(finding.id),
+            selected: Selection::Finding(finding.id),
             cells: vec![format!("{state}[{code}] in {flows}: {}", describe(finding).message)],
             severity: Some(finding.severity)
                 .filter(|it| *it > Severity::Info && finding.resolved.is_none()),
@@ -140,8 +140,8 @@ pub(super) fn findings(board: &Board, search: &str) -> Vec<Item> {
 }
 
 /// Those with a finding come first, and the newest first among equals.
-pub(super) fn flows(board: &Board, of: Selected, search: &str) -> Vec<Item> {
-    let item = |(id, flow): (_, &super::flows::Flow)| {
+pub(super) fn flows(board: &Board, of: Selection, search: &str) -> Vec<Item> {
+    let item = |(id, flow): (_, &super::flows::BoardFlow)| {
         let finding = flow.finding.and_then(|id| board.findings.get(&id));
         let outcome = match finding {
             Some(finding) => finding.cause.code().to_string(),
@@ -150,7 +150,7 @@ pub(super) fn flows(board: &Board, of: Selected, search: &str) -> Vec<Item> {
         };
         let (client, backend) = (flow.client.clone(), flow.backend.clone());
         Item {
-            selected: Selected::Flow(id),
+            selected: Selection::Flow(id),
             cells: vec![
                 board.clock.show(flow.began),
                 client,
@@ -168,18 +168,18 @@ pub(super) fn flows(board: &Board, of: Selected, search: &str) -> Vec<Item> {
     items
 }
 
-pub(super) fn title(board: &Board, selected: Selected) -> String {
+pub(super) fn title(board: &Board, selected: Selection) -> String {
     match selected {
-        Selected::Service(service) => {
+        Selection::Service(service) => {
             let row = board.rows.values().find(|row| row.counts.service == service);
             format!("Flows to {}", row.map_or(service.to_string(), |row| row.service.clone()))
         }
-        Selected::Backend { service, backend } => match board.rows.get(&(service, backend)) {
+        Selection::Backend { service, backend } => match board.rows.get(&(service, backend)) {
             Some(row) => format!("Flows to {} → {}", row.service, row.backend),
             None => format!("Flows to {service} → {backend}"),
         },
-        Selected::Finding(id) => format!("Finding {id}"),
-        Selected::Flow(id) => match board.flows.all.get(&id) {
+        Selection::Finding(id) => format!("Finding {id}"),
+        Selection::Flow(id) => match board.flows.all.get(&id) {
             Some(flow) => format!(
                 "#{} {} {} → {}",
                 id.0,
@@ -192,21 +192,21 @@ pub(super) fn title(board: &Board, selected: Selected) -> String {
     }
 }
 
-/// A flow's way with its finding, or a finding with the way of one of its flows. Each line has the column that
+/// A flow's path with its finding, or a finding with the path of one of its flows. Each line has the column that
 /// it goes on in if it has to be wrapped.
-pub(super) fn details(board: &Board, selected: Selected) -> Vec<(String, usize)> {
-    const WAY_INDENT: usize = 30;
+pub(super) fn details(board: &Board, selected: Selection) -> Vec<(String, usize)> {
+    const PATH_INDENT: usize = 30;
     const FINDING_INDENT: usize = 8;
     let flow = board.flows_of(selected).next().map(|(_, flow)| flow);
     let finding = match selected {
-        Selected::Finding(id) => Some(id),
+        Selection::Finding(id) => Some(id),
         _ => flow.and_then(|flow| flow.finding),
     };
     let finding = finding.and_then(|id| board.findings.get(&id));
     let finding = finding.and_then(|it| finding_text(it, &board.clock).ok()).unwrap_or_default();
-    let way = flow.map_or("Its packets are no longer kept.".to_owned(), |flow| flow.lines.text());
-    let mut parts = [(way, WAY_INDENT), (finding, FINDING_INDENT)];
-    if let Selected::Finding(_) = selected {
+    let path = flow.map_or("Its packets are no longer kept.".to_owned(), |flow| flow.lines.text());
+    let mut parts = [(path, PATH_INDENT), (finding, FINDING_INDENT)];
+    if let Selection::Finding(_) = selected {
         parts.reverse();
     }
     let mut lines = Vec::new();

@@ -10,5 +10,5 @@ mod items;
 mod rates;
 mod screen;
 
-pub use board::{Board, Gatherer, Selected};
+pub use board::{Board, Gatherer, Selection};
 pub use screen::{Action, Key, Screen};

@@ -8,23 +8,23 @@ use tracer_model::time::Time;
 const WINDOW: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
-struct Reading {
+struct RateSample {
     time: Time,
     attempts: u64,
     failed: u64,
 }
 
 #[derive(Clone)]
-pub(super) struct Rates(VecDeque<Reading>);
+pub(super) struct Rates(VecDeque<RateSample>);
 
 impl Rates {
     /// For a backend that had no attempt by this time.
     pub(super) fn since(time: Time) -> Self {
-        Self(VecDeque::from([Reading { time, attempts: 0, failed: 0 }]))
+        Self(VecDeque::from([RateSample { time, attempts: 0, failed: 0 }]))
     }
 
     pub(super) fn read(&mut self, time: Time, row: &BackendStats) {
-        self.0.push_back(Reading { time, attempts: row.attempts(), failed: row.failed });
+        self.0.push_back(RateSample { time, attempts: row.attempts(), failed: row.failed });
         while self.0.len() > 2 && time.since(self.0[1].time) >= WINDOW {
             self.0.pop_front();
         }

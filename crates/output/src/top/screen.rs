@@ -3,8 +3,8 @@
 use ratatui::Frame;
 
 use super::{
-    board::{Board, Selected},
-    draw::{self, Body, Footer, List, Page},
+    board::{Board, Selection},
+    draw::{self, Body, Footer, ItemList, TopPage},
     items::{self, Item},
 };
 
@@ -29,25 +29,25 @@ pub enum Key {
 /// What a key asks of the screen's owner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    Save(Selected),
+    Save(Selection),
     Quit,
 }
 
 /// One of the pages that the user has gone through.
 #[derive(Default)]
-struct Place {
+struct PageState {
     /// What it is about. The first page is about everything.
-    of: Option<Selected>,
+    of: Option<Selection>,
     /// The row that the user has moved to. It stays picked while the rows change places.
-    cursor: Option<Selected>,
+    cursor: Option<Selection>,
     /// The first line that is shown, on a page of text.
     scroll: usize,
     search: String,
 }
 
-impl Place {
+impl PageState {
     fn is_text(&self) -> bool {
-        matches!(self.of, Some(Selected::Flow(_) | Selected::Finding(_)))
+        matches!(self.of, Some(Selection::Flow(_) | Selection::Finding(_)))
     }
 
     /// On the first page the findings follow the backends.
@@ -69,9 +69,9 @@ impl Place {
 }
 
 pub struct Screen {
-    place: Place,
+    page: PageState,
     /// The pages that Escape goes back to.
-    behind: Vec<Place>,
+    behind: Vec<PageState>,
     is_searching: bool,
     /// The board as it was when the user paused. The trace goes on meanwhile.
     paused: Option<Box<Board>>,
@@ -82,8 +82,8 @@ pub struct Screen {
 
 impl Screen {
     pub fn new(colour: bool) -> Self {
-        let (place, behind, paused, message) = Default::default();
-        Self { place, behind, is_searching: false, paused, message, colour }
+        let (page, behind, paused, message) = Default::default();
+        Self { page, behind, is_searching: false, paused, message, colour }
     }
 
     /// The board that the user is looking at.
@@ -100,8 +100,8 @@ impl Screen {
         if self.is_searching && self.edit_search(key) {
             return None;
         }
-        let items = self.place.items(self.shown(live));
-        let picked = items.get(self.place.position(&items)).map(|item| item.selected);
+        let items = self.page.items(self.shown(live));
+        let picked = items.get(self.page.position(&items)).map(|item| item.selected);
         match key {
             Key::Up | Key::Character('k') => self.step(-1, &items),
             Key::Down | Key::Character('j') => self.step(1, &items),
@@ -110,27 +110,27 @@ impl Screen {
             Key::Home | Key::Character('g') => self.step(isize::MIN, &items),
             Key::End | Key::Character('G') => self.step(isize::MAX, &items),
             Key::Tab => {
-                let is_finding = |it: Selected| matches!(it, Selected::Finding(_));
+                let is_finding = |it: Selection| matches!(it, Selection::Finding(_));
                 let other = items
                     .iter()
                     .find(|it| is_finding(it.selected) != picked.is_some_and(is_finding));
-                self.place.cursor = other.map(|item| item.selected).or(picked);
+                self.page.cursor = other.map(|item| item.selected).or(picked);
             }
             Key::Enter if picked.is_some() => {
-                self.place.cursor = picked;
+                self.page.cursor = picked;
                 self.behind.push(std::mem::replace(
-                    &mut self.place,
-                    Place { of: picked, ..Place::default() },
+                    &mut self.page,
+                    PageState { of: picked, ..PageState::default() },
                 ));
             }
-            Key::Escape if !self.place.search.is_empty() => self.place.search.clear(),
-            Key::Escape | Key::Backspace => self.place = self.behind.pop().unwrap_or_default(),
-            Key::Character('/') => self.is_searching = !self.place.is_text(),
+            Key::Escape if !self.page.search.is_empty() => self.page.search.clear(),
+            Key::Escape | Key::Backspace => self.page = self.behind.pop().unwrap_or_default(),
+            Key::Character('/') => self.is_searching = !self.page.is_text(),
             Key::Character('p' | ' ') => {
                 self.paused =
                     if self.paused.is_some() { None } else { Some(Box::new(live.clone())) };
             }
-            Key::Character('s') => return picked.or(self.place.of).map(Action::Save),
+            Key::Character('s') => return picked.or(self.page.of).map(Action::Save),
             Key::Character('q') => return Some(Action::Quit),
             Key::Enter | Key::Character(_) => {}
         }
@@ -138,24 +138,24 @@ impl Screen {
     }
 
     pub fn draw(&mut self, frame: &mut Frame, live: &Board) {
-        let (board, place) = (self.paused.as_deref().unwrap_or(live), &mut self.place);
-        let items = place.items(board);
-        let list = List { picked: place.position(&items), items };
-        let footer = match (self.is_searching, place.search.as_str()) {
+        let (board, page) = (self.paused.as_deref().unwrap_or(live), &mut self.page);
+        let items = page.items(board);
+        let list = ItemList { picked: page.position(&items), items };
+        let footer = match (self.is_searching, page.search.as_str()) {
             (true, search) => Footer::Typing(search),
             (false, search) => Footer::Keys { search },
         };
-        let body = match place.of {
+        let body = match page.of {
             None => Body::Overview(list),
-            Some(of @ (Selected::Flow(_) | Selected::Finding(_))) => Body::Text {
+            Some(of @ (Selection::Flow(_) | Selection::Finding(_))) => Body::Text {
                 title: items::title(board, of),
                 lines: items::details(board, of),
-                scroll: &mut place.scroll,
+                scroll: &mut page.scroll,
             },
             Some(of) => Body::Flows { title: items::title(board, of), list },
         };
         let notice = if self.message.is_empty() { &live.notice } else { &self.message };
-        let page = Page {
+        let content = TopPage {
             board,
             body,
             notice,
@@ -163,12 +163,12 @@ impl Screen {
             is_paused: self.paused.is_some(),
             colour: self.colour,
         };
-        draw::page(frame, page);
+        draw::page(frame, content);
     }
 
     /// False for a key that has its usual meaning.
     fn edit_search(&mut self, key: Key) -> bool {
-        let search = &mut self.place.search;
+        let search = &mut self.page.search;
         match key {
             Key::Character(_) if search.len() >= MAX_SEARCH => {}
             Key::Character(character) => search.push(character),
@@ -181,9 +181,9 @@ impl Screen {
     }
 
     fn step(&mut self, rows: isize, items: &[Item]) {
-        let place = &mut self.place;
-        place.scroll = place.scroll.saturating_add_signed(rows);
-        let position = place.position(items).saturating_add_signed(rows);
-        place.cursor = items.get(position).or(items.last()).map(|item| item.selected);
+        let page = &mut self.page;
+        page.scroll = page.scroll.saturating_add_signed(rows);
+        let position = page.position(items).saturating_add_signed(rows);
+        page.cursor = items.get(position).or(items.last()).map(|item| item.selected);
     }
 }

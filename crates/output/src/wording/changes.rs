@@ -2,7 +2,7 @@
 
 use tracer_model::finding::Change;
 
-use super::draft::{Label, Wording, list, on_node};
+use super::draft::{EvidenceLabel, Wording, list, on_node};
 
 pub(super) fn node_changed(change: &Change, count: u32, node: Option<&str>) -> Wording {
     let next = match change {
@@ -28,7 +28,7 @@ pub(super) fn node_changed(change: &Change, count: u32, node: Option<&str>) -> W
     if count > 1 {
         wording
             .evidence
-            .push((Label::Also, format!("it has changed {count} times during this trace")));
+            .push((EvidenceLabel::Also, format!("it has changed {count} times during this trace")));
     }
     wording
 }

@@ -29,7 +29,7 @@ pub(super) fn enforcer(notice: CiliumDrop, programs: &[BpfProgram]) -> Option<En
 
 /// [`reason`] for a policy's drop, with the pod that the policy selects.
 pub(super) fn denial(notice: CiliumDrop, enforcer: Enforcer, pod: &str) -> (String, String) {
-    let (direction, way) = match enforcer {
+    let (direction, preposition) = match enforcer {
         Enforcer::Sender => ("egress", "out of"),
         Enforcer::Receiver => ("ingress", "into"),
     };
@@ -41,7 +41,7 @@ pub(super) fn denial(notice: CiliumDrop, enforcer: Enforcer, pod: &str) -> (Stri
             ),
         ),
         _ => (
-            format!("no policy allows it {way} {pod} ({direction})"),
+            format!("no policy allows it {preposition} {pod} ({direction})"),
             format!(
                 "allow this traffic in the {direction} rules of a network policy that selects {pod} (cilium-dbg policy get lists them)"
             ),
@@ -164,7 +164,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_denial_on_the_senders_link_is_the_receivers_if_it_names_an_endpoint() {
+    fn a_denial_on_the_senders_interface_is_the_receivers_if_it_names_an_endpoint() {
         let whose = |name: &str, reason, receiver| {
             let program = BpfProgram { name: name.to_owned(), id: 1, hook: Hook::TcxIngress };
             enforcer(CiliumDrop { reason, identities: None, receiver }, &[program])

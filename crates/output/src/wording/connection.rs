@@ -8,7 +8,7 @@ use tracer_model::{
     record::Limiter,
 };
 
-use super::draft::{Draft, Label, counted, duration, link_or_node};
+use super::draft::{Draft, EvidenceLabel, counted, duration, link_or_node};
 
 const KEEP_ALIVE: &str = "have the client send TCP keepalives or close idle connections sooner than that, or raise the idle time-out";
 
@@ -50,7 +50,7 @@ pub(super) fn unanswered(draft: Draft<'_>, bytes: u32, window_closed: bool) -> D
         .message(format!("{backend} took the request and never answered it"))
         .translation()
         .seen(format!("the client sent {}, and its server's kernel took them; no byte came back", counted(bytes.into(), "byte")))
-        .add_if(window_closed, Label::Seen, "the server's window was closed, so the program had stopped reading")
+        .add_if(window_closed, EvidenceLabel::Seen, "the server's window was closed, so the program had stopped reading")
         .listener()
         .fix(match is_stuck || window_closed {
             true => "the network is sound: find why the program does not read its requests",
@@ -128,7 +128,7 @@ pub(super) fn rate_limited<'a>(
     draft
         .message(format!("{kind} limits what {side} {link} to {}", rate(limiter.bytes_per_second)))
         .packet(disposition)
-        .add_if(limiter.backlog > 0, Label::Node, &queue)
+        .add_if(limiter.backlog > 0, EvidenceLabel::Node, &queue)
         .fix(format!(
             "raise the limit or send less; for a pod it comes from the annotation kubernetes.io/{annotation}-bandwidth, and `tc -s qdisc show dev {queue_link}` shows it"
         ))

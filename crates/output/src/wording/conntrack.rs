@@ -9,7 +9,7 @@ use tracer_model::{
 };
 
 use super::{
-    draft::{Draft, Label, list, noun},
+    draft::{Draft, EvidenceLabel, list, noun},
     reasons::explain_drop,
 };
 
@@ -38,7 +38,7 @@ pub(super) fn invalid_dropped<'a>(
         Invalidity::NoEntry => draft.fix(format!("conntrack has no entry for its connection: {FIND_ENTRY}")),
         Invalidity::OutOfWindow(liberal) => draft
             .sysctl(liberal)
-            .add_if(ct_invalid.is_none(), Label::Also, &format!("if its entry is gone instead, {FIND_ENTRY}"))
+            .add_if(ct_invalid.is_none(), EvidenceLabel::Also, &format!("if its entry is gone instead, {FIND_ENTRY}"))
             .fix(format!("sysctl -w {}=1", liberal.name)),
     }
 }

@@ -1,4 +1,4 @@
-//! Neighbours, links, and drops that only the kernel's word explains.
+//! Neighbours, MTUs, and drops that only the kernel's drop reason explains.
 
 use std::net::IpAddr;
 
@@ -9,7 +9,7 @@ use tracer_model::{
 };
 
 use super::{
-    draft::{Draft, Label, link_or_node},
+    draft::{Draft, EvidenceLabel, link_or_node},
     reasons::{advice, explain_drop},
 };
 
@@ -85,7 +85,7 @@ pub(super) fn gateway_silent<'a>(
         .packet("waited for the gateway's address, and never left the pod");
     match bridge {
         Some((bridge, has_address)) => draft
-            .add_if(!has_address, Label::Node, &format!("{bridge} has no address"))
+            .add_if(!has_address, EvidenceLabel::Node, &format!("{bridge} has no address"))
             .fix(format!("check that {bridge} is up, and has the address that the pod's default route goes by")),
         None => draft.fix(format!(
             "check that the node answers for the gateway on {}; with Calico that takes proxy_arp \
@@ -203,7 +203,7 @@ pub(super) fn kernel_drop<'a>(draft: Draft<'a>, note: &DropNote) -> Draft<'a> {
             )),
         DropNote::WrongMacForPod { sent_to, link, is_permanent } => draft
             .node(format!("it was sent to {sent_to}, which is not the pod's"))
-            .add_if(*is_permanent, Label::Node, "that neighbour entry is permanent, so the kernel never checks it")
+            .add_if(*is_permanent, EvidenceLabel::Node, "that neighbour entry is permanent, so the kernel never checks it")
             .fix(format!("delete the stale neighbour entry where it was sent from: on the node, ip neigh del {to} dev {link}")),
         DropNote::NoForwardingEntry { mac, link } => draft
             .node(format!("{link} has no forwarding entry for {mac}, the tunnel end for {to}"))

@@ -17,10 +17,10 @@ use tracer_model::{
 /// Where a piece of evidence comes from. Evidence is shown in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 #[strum(serialize_all = "lowercase")]
-pub(crate) enum Label {
+pub(crate) enum EvidenceLabel {
     /// What packets did.
     Seen,
-    /// A setting, route or link of the node, or an object of the cluster.
+    /// A sysctl, route or interface of the node, or an object of the cluster.
     Node,
     Rule,
     /// What else is worth knowing, or could explain it.
@@ -30,7 +30,7 @@ pub(crate) enum Label {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Wording {
     pub message: String,
-    pub evidence: Vec<(Label, String)>,
+    pub evidence: Vec<(EvidenceLabel, String)>,
     pub fix: String,
     /// The witness was seen to be dropped, or the cause was read from the node.
     pub(super) is_seen: bool,
@@ -43,7 +43,7 @@ pub(super) struct Draft<'a> {
     /// The node's name, in the trace of several.
     node: Option<&'a str>,
     /// Another sentence says where the packet left.
-    is_way_told: bool,
+    is_egress_told: bool,
     is_question_told: bool,
 }
 
@@ -56,13 +56,13 @@ impl<'a> Draft<'a> {
             wording,
             outcome: finding.outcome,
             node: finding.node.as_deref(),
-            is_way_told: false,
+            is_egress_told: false,
             is_question_told: false,
         }
     }
 
     pub(crate) fn told_elsewhere(self) -> Self {
-        Self { is_way_told: true, ..self }
+        Self { is_egress_told: true, ..self }
     }
 
     /// Adds what the caller suffered, which follows all else that was seen.
@@ -115,25 +115,25 @@ impl<'a> Draft<'a> {
         self
     }
 
-    fn with(mut self, label: Label, text: Option<String>) -> Self {
+    fn with(mut self, label: EvidenceLabel, text: Option<String>) -> Self {
         self.wording.evidence.extend(text.map(|text| (label, text)));
         self
     }
 
     pub(super) fn seen(self, text: impl Into<Option<String>>) -> Self {
-        self.with(Label::Seen, text.into())
+        self.with(EvidenceLabel::Seen, text.into())
     }
 
     pub(super) fn node(self, text: impl Into<Option<String>>) -> Self {
-        self.with(Label::Node, text.into())
+        self.with(EvidenceLabel::Node, text.into())
     }
 
     pub(super) fn also(self, text: impl Into<Option<String>>) -> Self {
-        self.with(Label::Also, text.into())
+        self.with(EvidenceLabel::Also, text.into())
     }
 
     /// Adds evidence that does not vary, if it holds.
-    pub(crate) fn add_if(self, holds: bool, label: Label, text: &str) -> Self {
+    pub(crate) fn add_if(self, holds: bool, label: EvidenceLabel, text: &str) -> Self {
         if holds { self.with(label, Some(text.to_owned())) } else { self }
     }
 
@@ -147,10 +147,10 @@ impl<'a> Draft<'a> {
         self.seen(format!("the {} {tuple} {predicate}", noun(transport, direction)))
     }
 
-    /// Says which link the witness left by, with `manner` after that.
+    /// Says which interface the witness left by, with `manner` after that.
     pub(super) fn left(self, manner: impl Display) -> Self {
         let link = link_or_node(&self.witness.out_link);
-        if self.is_way_told { self } else { self.packet(format!("left by {link}{manner}")) }
+        if self.is_egress_told { self } else { self.packet(format!("left by {link}{manner}")) }
     }
 
     /// Says what DNAT did, if anything.
@@ -178,19 +178,20 @@ impl<'a> Draft<'a> {
     }
 
     pub(super) fn rule(self, text: impl Into<Option<String>>) -> Self {
-        self.with(Label::Rule, text.into())
+        self.with(EvidenceLabel::Rule, text.into())
     }
 
     pub(crate) fn rule_of(self, trail: &Option<Trail>) -> Self {
-        self.with(Label::Rule, trail.as_ref().map(rule_line))
+        self.with(EvidenceLabel::Rule, trail.as_ref().map(rule_line))
     }
 
-    /// Adds the rule, the way to it, and the others that it could have been.
+    /// Adds the rule, the jumps to it, and the others that it could have been.
     pub(crate) fn cite(self, rule: &Explanation) -> Self {
-        let mut draft = self.with(Label::Rule, Some(rule_line(&rule.trail)));
+        let mut draft = self.with(EvidenceLabel::Rule, Some(rule_line(&rule.trail)));
         if !rule.trail.jumps.is_empty() {
             let chains: Vec<_> = rule.trail.chains().collect();
-            draft = draft.with(Label::Rule, Some(format!("reached by {}", chains.join(" → "))));
+            draft =
+                draft.with(EvidenceLabel::Rule, Some(format!("reached by {}", chains.join(" → "))));
         }
         for other in rule.candidates.iter().take(3) {
             draft = draft.also(format!("or else {}", rule_line(other)));
@@ -198,12 +199,12 @@ impl<'a> Draft<'a> {
         draft
     }
 
-    /// The link that the witness came in by.
+    /// The interface that the witness came in by.
     pub(super) fn source(&self) -> String {
         link_or_node(&self.witness.in_link)
     }
 
-    /// The drop of the witness, and the pod's link if that was inside a pod.
+    /// The drop of the witness, and the pod's interface if that was inside a pod.
     pub(super) fn dropped(&self) -> Option<(&'a Dropped, &'a Option<NamedLink>)> {
         match &self.witness.last_seen {
             LastSeen::Dropped { dropped, link } => Some((dropped, link)),

@@ -17,23 +17,23 @@ use super::{
 pub(super) fn wireguard<'a>(
     draft: Draft<'a>,
     link: &NamedLink,
-    way: &WireGuardRoute,
+    route: &WireGuardRoute,
     fault: WireGuardFault,
 ) -> Draft<'a> {
-    let (to, source) = (way.address, draft.witness.wire().src);
-    let endpoint = way.peer.and_then(|peer| peer.endpoint);
+    let (to, source) = (route.address, draft.witness.wire().src);
+    let endpoint = route.peer.and_then(|peer| peer.endpoint);
     let peer = endpoint.map_or(format!("the peer for {to}"), |it| format!("the peer at {it}"));
     let reach = format!(
         "check that UDP gets through between {peer} and port {} here, both ways, and that each end has the \
          other's present public key",
-        way.port
+        route.port
     );
     let draft = draft.translation();
     match fault {
         WireGuardFault::NoPeer => draft
             .message(format!("no WireGuard peer on {link} has {to} among its allowed IPs"))
             .packet(format!("was routed to {link}, which dropped it"))
-            .node(match &way.others_allow[..] {
+            .node(match &route.others_allow[..] {
                 [] => format!("{link} has no peer with allowed IPs"),
                 nets => format!("its peers' allowed IPs: {}", list(nets)),
             })

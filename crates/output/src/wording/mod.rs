@@ -115,7 +115,7 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
             conntrack::entry_expired(draft, *went_on_as, timeout)
         }
         EntryStale { engine, offered } => conntrack::entry_stale(draft, *engine, offered),
-        ForwardingOff(ovs) => routing::forwarding_off(draft, ovs),
+        ForwardingOff(sysctl) => routing::forwarding_off(draft, sysctl),
         Unroutable { to, kind, route } => routing::unroutable(draft, *to, *kind, route),
         RemoteUnroutable { from, to, route } => {
             routing::remote_unroutable(draft, *from, *to).route(route)

@@ -3,7 +3,7 @@
 use tracer_model::{finding::Bypass, named::NamedLink, net::Tuple};
 
 use super::{
-    draft::{Draft, Label},
+    draft::{Draft, EvidenceLabel},
     programs,
 };
 
@@ -38,7 +38,7 @@ pub(super) fn not_translated<'a>(
             draft
                 .seen(format!("the request went to {called}, and the server answered from another of its addresses; {ignored}"))
                 .listener()
-                .add_if(is_unbound, Label::Also, "a UDP socket that is bound to no address sends from the one that its route gives")
+                .add_if(is_unbound, EvidenceLabel::Also, "a UDP socket that is bound to no address sends from the one that its route gives")
                 .fix(format!("have the server bind to {}, or answer from the address that was called (IP_PKTINFO)", called.address))
         }
         Bypass::Ovs => draft
@@ -47,7 +47,7 @@ pub(super) fn not_translated<'a>(
                 true => "have replies pass the node's rules again: masquerade what kube-proxy sends back into the switch",
                 false => "have the flows pass replies through ct(nat), in the zone that translated the request",
             }),
-        Bypass::Programs(on_way) => programs::not_translated(draft, on_way, ignored),
+        Bypass::Programs(on_path) => programs::not_translated(draft, on_path, ignored),
         Bypass::NoReceiveHook => programs::no_receive_hook(draft),
         Bypass::Unknown { has_worked } => {
             let usual = match has_worked {
@@ -63,19 +63,19 @@ pub(super) fn not_translated<'a>(
         Bypass::OtherEntry => draft
             .seen(format!("it passed the node under another conntrack entry; {ignored}"))
             .fix("look for a rule that puts the two directions in different conntrack zones"),
-        Bypass::Bridge { name, ovs } => {
+        Bypass::Bridge { name, ovs: sysctl } => {
             let draft = draft
                 .seen(format!("{name} switched it between two ports without conntrack; {ignored}"));
-            match ovs {
-                Some(ovs) if ovs.value.is_some() => {
-                    draft.sysctl(ovs).fix(format!("sysctl -w {}=1", ovs.name))
+            match sysctl {
+                Some(sysctl) if sysctl.value.is_some() => {
+                    draft.sysctl(sysctl).fix(format!("sysctl -w {}=1", sysctl.name))
                 }
-                Some(ovs) => draft
+                Some(sysctl) => draft
                     .node(format!(
                         "there is no {}: the br_netfilter module is not loaded",
-                        ovs.name
+                        sysctl.name
                     ))
-                    .fix(format!("modprobe br_netfilter && sysctl -w {}=1", ovs.name)),
+                    .fix(format!("modprobe br_netfilter && sysctl -w {}=1", sysctl.name)),
                 None => draft.fix("masquerade traffic to services (kube-proxy --masquerade-all)"),
             }
         }
@@ -100,7 +100,7 @@ pub(super) fn hairpin_off<'a>(
     called_itself(draft)
         .message(format!("{bridge} did not send the packet back out of {port}, the port that it came in on"))
         .node(format!("hairpin mode is off on {}", port.name))
-        .add_if(promiscuous, Label::Node, &no_stand_in)
+        .add_if(promiscuous, EvidenceLabel::Node, &no_stand_in)
         .fix(format!(
             "ip link set {} type bridge_slave hairpin on; for every pod, set \"hairpinMode\": true in \
              the CNI configuration or the kubelet's --hairpin-mode=hairpin-veth",
@@ -122,6 +122,6 @@ pub(super) fn hairpin_not_masqueraded(draft: Draft<'_>) -> Draft<'_> {
             "the pod at {pod} got its own packet back, with its own address as source"
         ))
         .left(" with no SNAT")
-        .add_if(was_dropped, Label::Seen, "the pod dropped it for having a local source")
+        .add_if(was_dropped, EvidenceLabel::Seen, "the pod dropped it for having a local source")
         .fix(fix)
 }

@@ -6,7 +6,7 @@ use tracer_model::{
     packet::Headers,
 };
 
-use super::draft::{Draft, Label, noun, tunnel_traffic};
+use super::draft::{Draft, EvidenceLabel, noun, tunnel_traffic};
 
 /// Such as ` in VXLAN`.
 pub(super) fn carrier(headers: &Headers) -> String {
@@ -35,10 +35,10 @@ pub(super) fn never_arrived<'a>(
         .seen(format!("{to} did not see it arrive"))
         .add_if(
             packet.receiver_lost_events,
-            Label::Also,
+            EvidenceLabel::Also,
             &format!("{to} lost events, and this packet's may be among them"),
         )
-        .add_if(!packet.clocks_compared, Label::Also, &clocks);
+        .add_if(!packet.clocks_compared, EvidenceLabel::Also, &clocks);
     let has_own_fix = match guess {
         Cause::TunnelSilent { fault, .. } => fault.is_some(),
         Cause::NoReply { hint, .. } => matches!(hint, Some(hint) if hint.is_a_fault()),

@@ -127,8 +127,8 @@ pub(super) fn unread_flow(draft: Draft<'_>, daemon: Option<OvsDaemon>) -> Draft<
         .fix(ask_yourself(daemon))
 }
 
-/// For a packet that was last seen inside the switch.
-pub(super) fn swallowed(draft: Draft<'_>, daemon: Option<OvsDaemon>) -> Draft<'_> {
+/// For a packet that was last seen inside Open vSwitch.
+pub(super) fn lost_inside(draft: Draft<'_>, daemon: Option<OvsDaemon>) -> Draft<'_> {
     draft
         .message("a packet went into Open vSwitch, and was not seen to come out")
         .also("the kernel does not report every packet that Open vSwitch's flows drop".to_owned())

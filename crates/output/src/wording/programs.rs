@@ -10,7 +10,7 @@ use tracer_model::{
 
 use super::{
     cilium::{self, Enforcer},
-    draft::{Draft, Label, Wording, counted, list},
+    draft::{Draft, EvidenceLabel, Wording, counted, list},
 };
 
 /// Such as `the eBPF program a (id 7)`. Nothing tells which of several programs at a hook has acted.
@@ -119,7 +119,7 @@ pub(super) fn dropped<'a>(draft: Draft<'a>, link: &NamedLink, drop: &BpfDrop) ->
         ))
         .add_if(
             is_at_ingress,
-            Label::Also,
+            EvidenceLabel::Also,
             "a program on the sender's link may apply the receiver's policy too",
         )
         .fix(fix)
@@ -195,13 +195,13 @@ pub(super) fn lagging_entry<'a>(
 
 pub(super) fn not_translated<'a>(
     draft: Draft<'a>,
-    on_way: &[(NamedLink, BpfProgram)],
+    on_path: &[(NamedLink, BpfProgram)],
     ignored: &str,
 ) -> Draft<'a> {
     let passed =
-        on_way.iter().map(|(link, program)| format!("{program} at {} of {link}", program.hook));
+        on_path.iter().map(|(link, program)| format!("{program} at {} of {link}", program.hook));
     let owner = find_owner(&draft.witness.translators);
-    match on_way {
+    match on_path {
         [] => draft
             .translation()
             .seen(format!("no program sits on the reply's way to translate it back; {ignored}"))
@@ -236,7 +236,7 @@ pub(super) fn add_service_map(
             wording.fix = mend;
             let backend = witness.backend.at;
             (
-                Label::Node,
+                EvidenceLabel::Node,
                 format!(
                     "{product}'s map {map} lists {backend} for {address}, and this backend is no pod"
                 ),
@@ -245,10 +245,10 @@ pub(super) fn add_service_map(
         MapEntry::Backends(_) => return,
         MapEntry::Missing => {
             wording.fix = mend;
-            (Label::Node, format!("{product}'s map {map} has no entry for {address}"))
+            (EvidenceLabel::Node, format!("{product}'s map {map} has no entry for {address}"))
         }
         MapEntry::UnknownLayout => (
-            Label::Also,
+            EvidenceLabel::Also,
             format!(
                 "{product}'s map {map} has an unknown layout, and was not read; {} shows it",
                 list_services(*product)

@@ -5,7 +5,7 @@ use tracer_model::{
     record::{Dropped, IpsecFault, OvsEnd},
 };
 
-struct Reason {
+struct DropReasonText {
     /// The kernel's names for it; one that ends in `*` stands for all that start so.
     names: &'static [&'static str],
     /// For kernels and drops that name no reason: how the freeing function's name starts.
@@ -16,7 +16,7 @@ struct Reason {
 
 macro_rules! reasons {
     ($([$($name:literal),*] [$($function:literal),*] $meaning:literal, $advice:expr;)+) => {
-        const REASONS: &[Reason] = &[$(Reason {
+        const REASONS: &[DropReasonText] = &[$(DropReasonText {
             names: &[$($name),*],
             functions: &[$($function),*],
             meaning: $meaning,
@@ -120,7 +120,7 @@ reasons! {
     [] ["tcp_", "udp", "sctp_", "icmp", "ping_"] "the receiver had no socket or no use for it", "check that the server is running, and on which address and port";
 }
 
-fn find(dropped: &Dropped) -> Option<&'static Reason> {
+fn find(dropped: &Dropped) -> Option<&'static DropReasonText> {
     let Some(name) = &dropped.reason else {
         return REASONS.iter().find(|reason| dropped.freed_in(reason.functions));
     };

@@ -7,20 +7,20 @@ use tracer_model::{
 
 use super::{
     changes,
-    draft::{Label, Wording, noun, rule_line},
+    draft::{EvidenceLabel, Wording, noun, rule_line},
     nodes::carrier,
     patterns::{self, pattern},
     programs,
 };
 
 pub(super) fn add(wording: &mut Wording, finding: &Finding) {
-    let mut ways = Vec::new();
+    let mut arrivals = Vec::new();
     for remark in &finding.remarks {
         let text = match remark {
             Remark::Arrived { headers, direction, from, to } => {
                 let noun = noun(headers.transport, *direction);
-                ways.push((
-                    Label::Seen,
+                arrivals.push((
+                    EvidenceLabel::Seen,
                     format!("the {noun} left {from}{} and reached {to}", carrier(headers)),
                 ));
                 continue;
@@ -28,8 +28,8 @@ pub(super) fn add(wording: &mut Wording, finding: &Finding) {
             Remark::WorkedUntil(change) => {
                 format!("this worked until {}", changes::describe(change))
             }
-            Remark::Route(way) => {
-                add_way(wording, way);
+            Remark::Route(choice) => {
+                add_route(wording, choice);
                 continue;
             }
             Remark::Shadowed(shadowed) => {
@@ -38,7 +38,7 @@ pub(super) fn add(wording: &mut Wording, finding: &Finding) {
             }
             Remark::OtherTunnelEnd { sent_to, came_from } => {
                 wording.evidence.push((
-                    Label::Seen,
+                    EvidenceLabel::Seen,
                     format!("the request went in the tunnel to {sent_to}, and the reply came from {came_from}"),
                 ));
                 wording.fix = format!(
@@ -80,19 +80,22 @@ pub(super) fn add(wording: &mut Wording, finding: &Finding) {
                 )
             }
         };
-        wording.evidence.push((Label::Also, text));
+        wording.evidence.push((EvidenceLabel::Also, text));
     }
     if let Some(other) = finding.same_as {
         wording.evidence.push((
-            Label::Also,
+            EvidenceLabel::Also,
             format!("this has the same cause as finding {other}, which now counts its flows"),
         ));
     }
-    wording.evidence.splice(..0, ways);
+    wording.evidence.splice(..0, arrivals);
     wording.evidence.sort_by_key(|(label, _)| *label);
 }
 
-fn add_way(wording: &mut Wording, RouteChoice { route, mark, shadowed, neighbour }: &RouteChoice) {
+fn add_route(
+    wording: &mut Wording,
+    RouteChoice { route, mark, shadowed, neighbour }: &RouteChoice,
+) {
     let mut lines = Vec::new();
     lines.extend(route.as_ref().map(|route| format!("route: {route}")));
     lines.extend(mark.map(|mark| format!("the packet had the mark {mark:#x}")));
@@ -108,7 +111,7 @@ fn add_way(wording: &mut Wording, RouteChoice { route, mark, shadowed, neighbour
     }
     // The cause's own sentences may have given the route.
     lines.retain(|line| !wording.evidence.iter().any(|(_, known)| known == line));
-    wording.evidence.extend(lines.into_iter().map(|line| (Label::Node, line)));
+    wording.evidence.extend(lines.into_iter().map(|line| (EvidenceLabel::Node, line)));
 }
 
 fn add_shadowed(wording: &mut Wording, Shadowed { trail, to }: &Shadowed, finding: &Finding) {
@@ -116,8 +119,8 @@ fn add_shadowed(wording: &mut Wording, Shadowed { trail, to }: &Shadowed, findin
         return;
     };
     wording.evidence.extend([
-        (Label::Rule, format!("in force, and perhaps left over: {}", rule_line(first))),
-        (Label::Rule, format!("shadowed by it, and leading to {to}: {}", rule_line(trail))),
+        (EvidenceLabel::Rule, format!("in force, and perhaps left over: {}", rule_line(first))),
+        (EvidenceLabel::Rule, format!("shadowed by it, and leading to {to}: {}", rule_line(trail))),
     ]);
     wording.fix = match first.backend == trail.backend {
         true => format!(

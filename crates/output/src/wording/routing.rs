@@ -8,15 +8,15 @@ use tracer_model::{
     record::RouteKind,
 };
 
-use super::draft::{Draft, Label};
+use super::draft::{Draft, EvidenceLabel};
 
-pub(super) fn forwarding_off<'a>(draft: Draft<'a>, ovs: &Sysctl) -> Draft<'a> {
+pub(super) fn forwarding_off<'a>(draft: Draft<'a>, sysctl: &Sysctl) -> Draft<'a> {
     let source = draft.source();
     draft
         .node_message("does not forward packets")
         .packet(format!("came from {source} and was dropped at routing"))
-        .sysctl(ovs)
-        .fix(format!("sysctl -w {}=1", ovs.name))
+        .sysctl(sysctl)
+        .fix(format!("sysctl -w {}=1", sysctl.name))
 }
 
 pub(super) fn unroutable<'a>(
@@ -48,7 +48,7 @@ pub(super) fn unroutable<'a>(
         ));
     }
     draft
-        .add_if(is_pod_block, Label::Also, "a CNI puts such a route over the node's own pod block, so a pod's own route is missing")
+        .add_if(is_pod_block, EvidenceLabel::Also, "a CNI puts such a route over the node's own pod block, so a pod's own route is missing")
         .fix(format!("add a route to {to}; if that is a pod, check that it exists and restart the CNI's agent"))
 }
 

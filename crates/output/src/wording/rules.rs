@@ -13,7 +13,7 @@ use tracer_model::{
 
 use super::programs;
 use super::{
-    draft::{Draft, Label, link_or_node, list},
+    draft::{Draft, EvidenceLabel, link_or_node, list},
     reasons::explain_drop,
 };
 
@@ -62,7 +62,7 @@ pub(super) fn no_endpoints<'a>(
     }));
     draft
         .message(format!("{service} has no ready endpoint"))
-        .add_if(!not_ready.is_empty(), Label::Node, &format!("not ready: {not_ready}"))
+        .add_if(!not_ready.is_empty(), EvidenceLabel::Node, &format!("not ready: {not_ready}"))
         .also("a pod that is not ready is left out of its service, but its own address and DNS name still answer".to_owned())
         .fix(
             "see why its pods are not ready (kubectl describe pod), and that the service's selector \
@@ -90,7 +90,11 @@ fn no_local_endpoints<'a>(
         .message(format!(
             "{service} has no local endpoints, and its traffic policy allows no others"
         ))
-        .add_if(!nodes.is_empty(), Label::Node, &format!("its ready pods run on {}", list(&nodes)));
+        .add_if(
+            !nodes.is_empty(),
+            EvidenceLabel::Node,
+            &format!("its ready pods run on {}", list(&nodes)),
+        );
     let (remedy, field) = match policy {
         Some(TrafficPolicy::Internal) => {
             ("run one of its pods on this node", TrafficPolicy::Internal.to_string())
@@ -99,7 +103,7 @@ fn no_local_endpoints<'a>(
         None => (SEND_ELSEWHERE, "externalTrafficPolicy or internalTrafficPolicy".to_owned()),
     };
     draft
-        .add_if(policy.is_some(), Label::Node, &format!("its {field} is Local"))
+        .add_if(policy.is_some(), EvidenceLabel::Node, &format!("its {field} is Local"))
         .fix(format!("{remedy}, or set the service's {field} to Cluster"))
 }
 
@@ -233,7 +237,7 @@ pub(super) fn rule<'a>(draft: Draft<'a>, rule: &Explanation) -> Draft<'a> {
     draft
         .message(message)
         .cite(rule)
-        .add_if(trail.backend == Backend::IptablesLegacy, Label::Also, both_filter)
+        .add_if(trail.backend == Backend::IptablesLegacy, EvidenceLabel::Also, both_filter)
         .fix(fix)
 }
 

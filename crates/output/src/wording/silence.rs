@@ -9,7 +9,7 @@ use tracer_model::{
 use super::{
     delivery::{MTU_FIX, size},
     draft::{Draft, link_or_node, list, tunnel_traffic},
-    ovs::swallowed,
+    ovs::lost_inside,
     programs::the_program,
     sockets::owner,
 };
@@ -205,7 +205,7 @@ fn with_hint<'a>(draft: Draft<'a>, hint: Option<&SilenceHint>) -> Draft<'a> {
         Some(SilenceHint::UntranslatedService(service)) => draft
             .node(format!("{service} is a service, yet no rule translated it"))
             .fix("check that kube-proxy is running on this node"),
-        Some(SilenceHint::InOvs(daemon)) => swallowed(draft, *daemon),
+        Some(SilenceHint::InOvs(daemon)) => lost_inside(draft, *daemon),
         Some(SilenceHint::UntranslatedByOvs(service)) => draft
             .node(format!("{service} is a service, yet Open vSwitch sent the packet on as it was"))
             .fix("check that the CNI's agent is running on this node, and has written the service's flows"),

@@ -75,7 +75,7 @@ pub(super) const ALL: &[Scenario] = &[
         repair: Some(Lab::undo_masquerade_at_ingress),
         target: "{client}",
         expected: Alarm("reply-not-translated"),
-        evidence: &["no program sits on the reply's way"],
+        evidence: &["no program sits on the reply's path"],
         ..SILENT
     },
     ON_NODE,

@@ -57,7 +57,7 @@ const IDLE: Scenario = Scenario {
     }),
     target: "{outsider}",
     expected: Alarm("idle-timeout"),
-    evidence: &["something on the way", "idle for"],
+    evidence: &["something on the path", "idle for"],
     advice: "keepalives",
     ..HEALTHY
 };

@@ -164,7 +164,7 @@ pub(super) const ALL: &[Scenario] = &[
             lab.dataplane().set_pod("{api}", gone)
         },
         repair: Some(|lab| lab.register(Role::Api, Delivery::Peer, true)),
-        evidence: &["forward_from_pod (id", "to a link that is gone"],
+        evidence: &["forward_from_pod (id", "to an interface that is gone"],
         advice: "{api} still belongs to a running pod",
         also: &[],
         ..POLICY

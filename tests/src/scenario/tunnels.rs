@@ -148,7 +148,7 @@ pub(super) const ALL: &[Scenario] = &[
         },
         repair: Some(|lab| lab.set_tunnel_peer("flannel.7", "{peer}")),
         expected: Alarm("kernel-drop"),
-        evidence: &["flannel.7 has no forwarding entry", PEER_VTEP_MAC],
+        evidence: &["flannel.7 has no FDB entry", PEER_VTEP_MAC],
         ..SILENT
     },
     Scenario {

@@ -28,8 +28,11 @@ impl Environment {
         let mut routes: Vec<_> = facts.routes().filter(|it| it.kind != RouteKind::Local).collect();
         routes.sort_by_key(|route| (route.to.addr().is_ipv6(), route.to.prefix_len()));
         let mut lists = vec![
-            ("Settings", list(sysctls(facts))),
-            ("Links", Excerpt::map_first(MAX_LINES, links, |link| clip(describe(link, facts)))),
+            ("Sysctls", list(sysctls(facts))),
+            (
+                "Interfaces",
+                Excerpt::map_first(MAX_LINES, links, |link| clip(describe(link, facts))),
+            ),
             ("Routes", list(routes.into_iter().map(|route| facts.named_route(route).to_string()))),
             ("Probes", list(probes(start))),
         ];

@@ -74,7 +74,7 @@ impl Document {
 
         if !self.backends.shown.is_empty() {
             text += "\n### Backends\n\n\
-                     | called | backend | way | attempts | answered | failed | resets | resent | handshake | first byte: median / p99 / max | DNS |\n\
+                     | called | backend | path | attempts | answered | failed | resets | resent | handshake | first byte: median / p99 / max | DNS |\n\
                      |---|---|---|--:|--:|--:|--:|--:|--:|--:|---|\n";
             text += &fit(&self.backends, BACKENDS, "Backends", row);
             text += &fit(&self.patterns, NOTES, "Patterns", |it| format!("\n{}\n", span(it)));

@@ -26,7 +26,7 @@ pub(super) struct FoldedPackets {
 
 impl fmt::Display for FoldedPackets {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("… and more the same way")?;
+        out.write_str("… and more on the same path")?;
         let marks = std::iter::once(':').chain(std::iter::repeat(','));
         (self.labels.iter().zip(marks))
             .try_for_each(|((label, count), mark)| write!(out, "{mark} {count} {label}"))

@@ -26,6 +26,7 @@ use crate::wording::{Wording, describe, target_change};
 pub(crate) use clock::DisplayClock;
 pub(crate) use lines::{FlowLines, FlowLinesWriter, finding_text};
 pub(crate) use packet::{label, named};
+pub(crate) use path_lines::TEXT_COLUMN;
 
 use tracer_analysis::{Output, Summary, TargetChange, TracedPacket};
 use tracer_model::{

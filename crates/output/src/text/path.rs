@@ -77,8 +77,8 @@ impl PacketText<'_> {
     /// One line, for a packet that took a path already shown.
     fn write_brief(&self, lines: &mut PathLines) -> fmt::Result {
         let from = match self.traced.hop.direction {
-            Direction::Original => "from the client, the same way",
-            Direction::Reply => "to the client, the same way",
+            Direction::Original => "from the client, on the same path",
+            Direction::Reply => "to the client, on the same path",
         };
         let (time, label) = (self.traced.hop.time, label(self.traced));
         lines.add(LinePrefix::Opening { time, label, step: None }, PLAIN, |text| {

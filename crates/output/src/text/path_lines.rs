@@ -17,10 +17,11 @@ use tracer_model::time::Time;
 use super::page::{SPACES, TextPage, pad};
 use crate::wording::duration;
 
-/// The columns at which a line's time ends, its verb starts, and its text starts.
+/// The columns at which a line's time ends, and at which its text starts: with no verb before it, and with one.
+/// Verbs are right-aligned, so that long ones use the room of the packet's label and a tuple fits in 80 columns.
 const TIME_END: usize = 15;
-const VERB: usize = 25;
-const TEXT: usize = 30;
+const BRIEF_TEXT: usize = 25;
+pub(crate) const TEXT_COLUMN: usize = 30;
 
 fn verb(kind: StepKind) -> &'static str {
     match kind {
@@ -32,14 +33,14 @@ fn verb(kind: StepKind) -> &'static str {
         StepKind::Dnat => "dnat",
         StepKind::Snat => "snat",
         StepKind::UndoDnat | StepKind::UndoSnat => "undo",
-        StepKind::Hairpin => "turn",
-        StepKind::Redirect => "jump",
-        StepKind::Encap => "wrap",
-        StepKind::Decap => "open",
-        StepKind::Upcall => "ask",
+        StepKind::Hairpin => "hairpin",
+        StepKind::Redirect => "redirect",
+        StepKind::Encap => "encap",
+        StepKind::Decap => "decap",
+        StepKind::Upcall => "upcall",
         StepKind::Rule => "rule",
         StepKind::Conntrack => "ct",
-        StepKind::Deliver => "done",
+        StepKind::Deliver => "deliver",
         StepKind::Drop => "drop",
     }
 }
@@ -77,9 +78,12 @@ impl LinePrefix {
             Self::Below => Some(""),
             Self::Wait => Some("wait"),
         };
-        pad(out, VERB);
-        if let Some(verb) = verb {
-            out.extend([verb, &SPACES[VERB + verb.len()..TEXT]]);
+        match verb {
+            Some(verb) => {
+                pad(out, TEXT_COLUMN - 1 - verb.len());
+                out.extend([verb, " "]);
+            }
+            None => pad(out, BRIEF_TEXT),
         }
         Ok(())
     }
@@ -107,7 +111,7 @@ impl Default for PathLines {
 impl PathLines {
     /// About how many bytes they will take.
     pub(super) fn size(&self) -> usize {
-        self.text.len() + self.lines.len() * TEXT
+        self.text.len() + self.lines.len() * TEXT_COLUMN
     }
 
     /// `write` appends the line's text to that of the lines before it.

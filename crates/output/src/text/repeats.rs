@@ -133,11 +133,11 @@ impl FlowFolds {
         services.sort_by_key(|(.., flows)| std::cmp::Reverse(*flows));
         let flows = counted(total, "more flow");
         Some(match &services[..] {
-            [(_, name, _)] => format!("… and {flows} to {name}, on ways shown above"),
+            [(_, name, _)] => format!("… and {flows} to {name}, on paths shown above"),
             _ => {
                 let most = services.iter().take(NAMED_SERVICES);
                 let most = list(most.map(|(_, name, flows)| format!("{flows} to {name}")));
-                format!("… and {flows} on ways shown above, {most}")
+                format!("… and {flows} on paths shown above, {most}")
             }
         })
     }

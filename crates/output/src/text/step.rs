@@ -61,7 +61,7 @@ impl StepText<'_> {
             StepKind::Snat => self.rewrite(step.tuple.source(), text),
             StepKind::UndoDnat => write!(text, "dnat: from {}", self.named(step.tuple.source())),
             StepKind::UndoSnat => write!(text, "snat: to {}", self.named(step.tuple.destination())),
-            StepKind::Hairpin => write!(text, "hairpin: back out of {}", self.link()),
+            StepKind::Hairpin => write!(text, "back out of {}", self.link()),
             StepKind::Redirect => write!(text, "to {}", self.link()),
             StepKind::Encap => self.tunnel("to", |outer| outer.dst, text),
             StepKind::Decap => self.tunnel("from", |outer| outer.src, text),
@@ -76,8 +76,8 @@ impl StepText<'_> {
             StepKind::Deliver => {
                 let place = if step.link.is_some() { "the pod" } else { "the node" };
                 match process(step, self.packet.traced, self.packet.facts) {
-                    Some(process) => write!(text, "delivered to {process} in {place}"),
-                    None => write!(text, "delivered to {place}"),
+                    Some(process) => write!(text, "to {process} in {place}"),
+                    None => write!(text, "to {place}"),
                 }
             }
             StepKind::Drop => return self.drop(text),

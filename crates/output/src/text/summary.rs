@@ -41,8 +41,8 @@ pub(super) fn write(
             let (packets, calls) = (counted(packets, "packet"), counted(calls, "call"));
             page.line(prefix, &format!("{packets} and {calls} counted; followed {totals}"), BOLD)?;
             if passed_over > 0 {
-                let signs = counted(passed_over, "sign");
-                page.line("", &format!("{signs} of harm came too fast to be followed"), YELLOW)?;
+                let symptoms = counted(passed_over, "symptom");
+                page.line("", &format!("{symptoms} came too fast to be sampled"), YELLOW)?;
             }
         }
         None => page.line(prefix, &totals, BOLD)?,

@@ -7,7 +7,7 @@ use tracer_model::finding::{Finding, Severity};
 
 use super::board::{Board, BoardRow, Selection};
 use crate::{
-    text::finding_text,
+    text::{TEXT_COLUMN, finding_text},
     wording::{counted, describe, duration},
 };
 
@@ -195,7 +195,6 @@ pub(super) fn title(board: &Board, selected: Selection) -> String {
 /// A flow's path with its finding, or a finding with the path of one of its flows. Each line has the column that
 /// it goes on in if it has to be wrapped.
 pub(super) fn details(board: &Board, selected: Selection) -> Vec<(String, usize)> {
-    const PATH_INDENT: usize = 30;
     const FINDING_INDENT: usize = 8;
     let flow = board.flows_of(selected).next().map(|(_, flow)| flow);
     let finding = match selected {
@@ -205,7 +204,7 @@ pub(super) fn details(board: &Board, selected: Selection) -> Vec<(String, usize)
     let finding = finding.and_then(|id| board.findings.get(&id));
     let finding = finding.and_then(|it| finding_text(it, &board.clock).ok()).unwrap_or_default();
     let path = flow.map_or("Its packets are no longer kept.".to_owned(), |flow| flow.lines.text());
-    let mut parts = [(path, PATH_INDENT), (finding, FINDING_INDENT)];
+    let mut parts = [(path, TEXT_COLUMN), (finding, FINDING_INDENT)];
     if let Selection::Finding(_) = selected {
         parts.reverse();
     }

@@ -49,10 +49,10 @@ pub(super) fn describe(change: &Change) -> String {
         }
         Change::Route { before: None, after } => format!("the route \"{}\" was added", list(after)),
         Change::FdbEntry { link, mac, before, after: Some(after) } => {
-            format!("the tunnel peer {mac} on {link} moved from {before} to {after}")
+            format!("the tunnel's FDB entry for {mac} on {link} moved from {before} to {after}")
         }
         Change::FdbEntry { link, mac, before, after: None } => {
-            format!("the tunnel peer {mac} on {link} at {before} was removed")
+            format!("the tunnel's FDB entry for {mac} on {link}, to {before}, was removed")
         }
         Change::TunnelRemote { address, before, after } => {
             format!("the tunnel's remote end for {address} moved from {before} to {after}")

@@ -66,7 +66,7 @@ pub(super) fn reason(number: u8) -> (&'static str, &'static str) {
             "check Cilium's mutual authentication and its SPIRE agent",
         ),
         136 => (
-            "it is too big for the way out, and may not be fragmented",
+            "it is too big for the outgoing interface, and may not be fragmented",
             "give the pod the MTU of Cilium's routes (ip route), and let ICMP's \"fragmentation needed\" reach its sender",
         ),
         137 | 142 => (

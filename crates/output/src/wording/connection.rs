@@ -28,7 +28,7 @@ fn sender<'a>(draft: Draft<'a>, resetter: &Resetter) -> (Draft<'a>, String) {
         }
         Resetter::Between { ttl, usual_ttl } => (
             format!("{came} with TTL {ttl}, where the server's own packets have {usual_ttl}"),
-            format!("something on the way to {backend}"),
+            format!("something on the path to {backend}"),
         ),
     };
     (draft.outcome_told().translation().packet(origin), who)
@@ -37,7 +37,7 @@ fn sender<'a>(draft: Draft<'a>, resetter: &Resetter) -> (Draft<'a>, String) {
 pub(super) fn reset<'a>(draft: Draft<'a>, resetter: &Resetter) -> Draft<'a> {
     let (draft, who) = sender(draft, resetter);
     draft.message(format!("{who} reset the connection with a request unanswered")).listener().fix(match resetter {
-        Resetter::Between { .. } => "look for a firewall, proxy or load balancer on the way that refuses this request",
+        Resetter::Between { .. } => "look for a firewall, proxy or load balancer on the path that refuses this request",
         Resetter::Pod(_) | Resetter::Node => "read the server's log: it may crash or restart, or expect another protocol, such as TLS",
         Resetter::Server => "read the server's log, or that of a load balancer in front of it: it may crash, or expect another protocol, such as TLS",
     })
@@ -70,11 +70,11 @@ pub(super) fn idle<'a>(
             .message(format!("a connection to {backend} went dead after being idle for {pause}"))
             .left(" right after the pause")
             .also("a server that went away in that time would look the same; then new connections fail too".to_owned())
-            .fix(format!("{KEEP_ALIVE} of the NAT gateway, firewall or load balancer on the way"));
+            .fix(format!("{KEEP_ALIVE} of the NAT gateway, firewall or load balancer on the path"));
     };
     let (draft, who) = sender(draft, resetter);
     let holder = if matches!(resetter, Resetter::Between { .. }) {
-        "NAT gateway, firewall or load balancer on the way"
+        "NAT gateway, firewall or load balancer on the path"
     } else {
         "server"
     };

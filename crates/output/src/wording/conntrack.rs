@@ -30,7 +30,7 @@ pub(super) fn invalid_dropped<'a>(
         draft = draft.cite(rule);
     }
     match why {
-        Invalidity::Malformed => draft.fix("the packet itself is malformed: check its sender, and checksum offload on the way"),
+        Invalidity::Malformed => draft.fix("the packet itself is malformed: check its sender, and checksum offload along the path"),
         Invalidity::OneSided => draft
             .message("conntrack judged the packet invalid, because this node sees only one direction of its connection")
             .seen("no packet in the other direction passed this node".to_owned())

@@ -48,7 +48,7 @@ pub(super) fn neighbour_silent<'a>(
             .seen(format!("{address} is the far end of the tunnel to {}", witness.tuple.dst))
             .fix("restart the CNI's agent on this node, which writes a tunnel's neighbour entries"),
         NeighbourRole::TunnelUnderlay => draft
-            .seen(format!("{address} is on the way to the tunnel's remote end, for {}", witness.tuple.dst))
+            .seen(format!("{address} is on the path to the tunnel's remote end, for {}", witness.tuple.dst))
             .fix(
                 "check that the peer node is up, and the address that it advertises to the CNI; a node with \
                  several can pick the wrong one",
@@ -59,7 +59,7 @@ pub(super) fn neighbour_silent<'a>(
         NeighbourRole::HostPort => draft
             .seen(format!("a hostPort rule sent {} to {address}", witness.service))
             .fix("check that a pod still has that address; if not, its hostPort rule is left over: delete it from CNI-HOSTPORT-DNAT"),
-        NeighbourRole::Other => draft.fix("check that the address is up and on that link"),
+        NeighbourRole::Other => draft.fix("check that the address is up, and reachable on that interface"),
     };
     match (draft.dropped(), place) {
         (_, NeighbourPlace::Bridge(bridge)) => draft.packet(format!(
@@ -112,13 +112,13 @@ pub(super) fn too_big<'a>(draft: Draft<'a>, bottleneck: &Bottleneck) -> Draft<'a
     let witness = draft.witness;
     let place = match bottleneck {
         Bottleneck::Link { link, mtu } => format!("{}, whose MTU is {mtu}", link.name),
-        Bottleneck::Remote { from, mtu } => format!("a link of {from}, whose MTU is {mtu}"),
+        Bottleneck::Remote { from, mtu } => format!("an interface of {from}, whose MTU is {mtu}"),
         Bottleneck::Path { mtu } => format!("the path, whose MTU is {mtu}"),
-        Bottleneck::Beyond(link) => format!("the link beyond {}", link_or_node(link)),
+        Bottleneck::Beyond(link) => format!("the interface beyond {}", link_or_node(link)),
         Bottleneck::InPod { pod, link, mtu } => {
             format!("{link} in the pod behind {pod}, whose MTU is {mtu}")
         }
-        Bottleneck::Unknown => "its outgoing link".to_owned(),
+        Bottleneck::Unknown => "its outgoing interface".to_owned(),
     };
     let told = match witness.icmp {
         // The outcome says what became of an error that refused a datagram.
@@ -195,7 +195,7 @@ pub(super) fn kernel_drop<'a>(draft: Draft<'a>, note: &DropNote) -> Draft<'a> {
         DropNote::WrongMacInPod { pod, neighbour, own } => draft
             .message(format!("the pod behind {pod} has the wrong MAC address for {}", neighbour.address))
             .node(format!("the pod's entry: {neighbour}"))
-            .node(own.map(|own| format!("the node's address on that link is {own}")))
+            .node(own.map(|own| format!("the node's address on that interface is {own}")))
             .fix(format!(
                 "in the pod's network namespace, ip neigh del {} dev {}; if its CNI wrote the entry, find what changed the \
                  MAC address afterwards, such as udev's MACAddressPolicy",
@@ -206,7 +206,7 @@ pub(super) fn kernel_drop<'a>(draft: Draft<'a>, note: &DropNote) -> Draft<'a> {
             .add_if(*is_permanent, EvidenceLabel::Node, "that neighbour entry is permanent, so the kernel never checks it")
             .fix(format!("delete the stale neighbour entry where it was sent from: on the node, ip neigh del {to} dev {link}")),
         DropNote::NoForwardingEntry { mac, link } => draft
-            .node(format!("{link} has no forwarding entry for {mac}, the tunnel end for {to}"))
+            .node(format!("{link} has no FDB entry for {mac}, the tunnel end for {to}"))
             .fix("restart the CNI's agent on this node, which writes those entries (bridge fdb)"),
         DropNote::Settings(sysctls) => sysctls.iter().fold(draft, Draft::sysctl).fix(advice(dropped)),
     }

@@ -18,7 +18,7 @@ pub(super) fn failure(draft: Draft<'_>, rcode: Rcode) -> Draft<'_> {
         .question_told()
         .message(format!("{server} answered {rcode} to {question}"))
         .translation()
-        .packet("was answered, so the way to the resolver is sound")
+        .packet("was answered, so the path to the resolver is sound")
         .listener()
         .fix(match rcode {
             Rcode::SERVFAIL => "read the resolver's log: it cannot reach its upstream servers or the API server, or they fail for this name",

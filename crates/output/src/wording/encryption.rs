@@ -24,7 +24,7 @@ pub(super) fn wireguard<'a>(
     let endpoint = route.peer.and_then(|peer| peer.endpoint);
     let peer = endpoint.map_or(format!("the peer for {to}"), |it| format!("the peer at {it}"));
     let reach = format!(
-        "check that UDP gets through between {peer} and port {} here, both ways, and that each end has the \
+        "check that UDP gets through between {peer} and port {} here, in both directions, and that each end has the \
          other's present public key",
         route.port
     );

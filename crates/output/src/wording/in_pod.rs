@@ -87,5 +87,5 @@ pub(super) fn reply_route<'a>(
         )),
         None => draft.message(format!("the pod behind {pod} has no route back to {client}")),
     };
-    draft.fix(format!("in the pod, route {client} by the link to the node; a VPN or a second network that takes the default route has to leave it out"))
+    draft.fix(format!("in the pod, route {client} by its interface to the node; a VPN or a second network that takes the default route has to leave it out"))
 }

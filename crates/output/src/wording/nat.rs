@@ -44,7 +44,7 @@ pub(super) fn not_translated<'a>(
         Bypass::Ovs => draft
             .seen(format!("Open vSwitch sent it on without undoing the translation; {ignored}"))
             .fix(match is_translated_by_rule {
-                true => "have replies pass the node's rules again: masquerade what kube-proxy sends back into the switch",
+                true => "have replies pass the node's rules again: masquerade what kube-proxy sends back into Open vSwitch",
                 false => "have the flows pass replies through ct(nat), in the zone that translated the request",
             }),
         Bypass::Programs(on_path) => programs::not_translated(draft, on_path, ignored),

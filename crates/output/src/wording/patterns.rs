@@ -67,7 +67,7 @@ pub(super) fn probing(wording: &mut Wording, Probing { source, destinations, add
 
 fn slow(SlowBackend { service, backend, took, others_took, spent_in }: &SlowBackend) -> String {
     let place = match spent_in {
-        Some(Delayer::Node) => "the time goes on this node, in a queue or on the way to the pod",
+        Some(Delayer::Node) => "the time goes on this node, in a queue or on the path to the pod",
         Some(Delayer::Network) => "the time goes in the network, since its handshakes are as slow",
         Some(Delayer::Application) => {
             "the time goes in the application, since packets reach it promptly"

@@ -65,7 +65,7 @@ pub(super) fn explain(drop: &BpfDrop) -> String {
     let who = names_at_hook(&drop.programs);
     match drop.cilium {
         _ if drop.is_failed_redirect => {
-            format!("{who} redirected it to a link that is gone or down")
+            format!("{who} redirected it to an interface that is gone or down")
         }
         Some(notice) => {
             format!("{who} dropped it: {}", cilium_words(notice, &drop.programs, None, None).0)
@@ -86,8 +86,8 @@ pub(super) fn dropped<'a>(draft: Draft<'a>, link: &NamedLink, drop: &BpfDrop) ->
     let source = draft.source();
     let draft = draft.translation().packet(format!("came from {source}, and got no further"));
     if drop.is_failed_redirect {
-        return draft.message(format!("{who} redirected {what} to a link that is gone or down")).fix(format!(
-            "check that {} still belongs to a running pod; if so, the agent's map has an old link for it, and \
+        return draft.message(format!("{who} redirected {what} to an interface that is gone or down")).fix(format!(
+            "check that {} still belongs to a running pod; if so, the agent's map has an old interface for it, and \
              restarting the agent writes that again",
             tuple.dst
         ));
@@ -120,7 +120,7 @@ pub(super) fn dropped<'a>(draft: Draft<'a>, link: &NamedLink, drop: &BpfDrop) ->
         .add_if(
             is_at_ingress,
             EvidenceLabel::Also,
-            "a program on the sender's link may apply the receiver's policy too",
+            "a program on the sender's interface may apply the receiver's policy too",
         )
         .fix(fix)
 }
@@ -204,8 +204,8 @@ pub(super) fn not_translated<'a>(
     match on_path {
         [] => draft
             .translation()
-            .seen(format!("no program sits on the reply's way to translate it back; {ignored}"))
-            .fix(format!("have the dataplane's agent attach its programs to the reply's ingress link, by restarting it; {owner}")),
+            .seen(format!("no program sits on the reply's path to translate it back; {ignored}"))
+            .fix(format!("have the dataplane's agent attach its programs to the reply's ingress interface, by restarting it; {owner}")),
         _ => draft
             .translation()
             .seen(format!("the reply passed {} as it was; {ignored}", list(passed)))

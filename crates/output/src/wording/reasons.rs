@@ -27,7 +27,7 @@ macro_rules! reasons {
 
 const SENDER: &str = "check what the sender puts on the wire";
 const OFFLOAD: &str =
-    "turn off checksum offload on the sender's link or tunnel (ethtool -K DEV tx off)";
+    "turn off checksum offload on the sender's interface or tunnel (ethtool -K DEV tx off)";
 const ROUTES: &str = "check the routes where it was dropped (ip route get ADDRESS)";
 const STREAM: &str =
     "look for something between the two ends that rewrites or replays TCP segments";
@@ -55,7 +55,7 @@ reasons! {
     ["PKT_TOO_SMALL", "HDR_TRUNC", "DEV_HDR", "IPV6_BAD_EXTHDR", "IPV6_TOO_MANY_EXTHDRS", "TCP_FLAGS"] []
         "its headers were malformed or cut short", SENDER;
     ["IP_INHDR"] [] "its IP header was bad, or its time to live ran out", SENDER;
-    ["IP_RPFILTER"] [] "the route back to its source does not use the link that it came in on", ROUTES;
+    ["IP_RPFILTER"] [] "the route back to its source does not use the interface that it came in on", ROUTES;
     ["IP_LOCAL_SOURCE"] [] "its source is one of the receiver's own addresses", "masquerade it, or find the second owner of that address";
     ["IP_INVALID_SOURCE", "IP_INVALID_DEST", "IP_LOCALNET"] []
         "it had an address that is not allowed on the wire, such as 127.0.0.1", "check what translates it to that address";
@@ -65,30 +65,30 @@ reasons! {
     [] ["ip_forward", "ip6_forward"] "it could not be forwarded", ROUTES;
     ["IP_NOPROTO", "UNHANDLED_PROTO", "INVALID_PROTO"] []
         "nothing there handles its protocol", "load the protocol's module where it was dropped";
-    ["IPV6DISABLED"] [] "IPv6 is disabled on the link", "sysctl -w net.ipv6.conf.LINK.disable_ipv6=0";
+    ["IPV6DISABLED"] [] "IPv6 is disabled on the interface", "sysctl -w net.ipv6.conf.DEV.disable_ipv6=0";
     ["UNICAST_IN_L2_MULTICAST"] [] "it was a unicast packet in a multicast frame", SENDER;
     ["XFRM_POLICY"] [] "an IPsec policy refused it", "compare the two ends' policies (ip xfrm policy)";
-    ["PKT_TOO_BIG"] ["ip_fragment", "ip6_fragment"] "it was too big for the link and may not be fragmented", "lower the sender's MTU";
+    ["PKT_TOO_BIG"] ["ip_fragment", "ip6_fragment"] "it was too big for the interface and may not be fragmented", "lower the sender's MTU";
     ["DUP_FRAG", "FRAG_TOO_FAR", "FRAG_REASM_TIMEOUT"] ["ip_expire", "inet_frag"]
         "its fragments could not be put together", "look for lost fragments, or keep datagrams below the MTU";
     ["NEIGH_CREATEFAIL"] [] "the neighbour table was full", "raise the neighbour table's gc_thresh3";
     ["NEIGH_*"] ["arp_error_report", "ndisc_error_report", "neigh_"]
         "its next hop did not answer ARP or neighbour discovery", "check that the next hop is up";
     ["TC_INGRESS", "TC_EGRESS", "TC_*", "XDP"] ["veth_xdp_", "do_xdp_generic", "netif_receive_generic_xdp"]
-        "a tc or XDP program dropped it", "list the link's programs (bpftool net, tc filter show dev LINK ingress)";
+        "a tc or XDP program dropped it", "list the interface's programs (bpftool net, tc filter show dev DEV ingress)";
     ["QDISC_*", "FQ_*", "CAKE_FLOOD"] []
-        "the link's queue was full or over its rate", "check the link's qdisc (tc -s qdisc) and the pod's bandwidth limits";
+        "the interface's queue was full or over its rate", "check the interface's qdisc (tc -s qdisc) and the pod's bandwidth limits";
     ["CPU_BACKLOG"] ["enqueue_to_backlog"] "the CPU's receive queue was full", "raise net.core.netdev_max_backlog";
     ["FULL_RING"] [] "the device's ring was full", "have the device's reader keep up, or enlarge the ring";
-    ["DEV_READY"] [] "the link was down", "bring the link up, and its other end";
-    [] ["netkit_"] "the netkit link's other end was down, or its policy drops what no program takes", "check the link (ip -d link), and that the CNI's agent has attached its programs";
-    [] ["dev_forward_skb", "veth_"] "the link's other end was down, or its MTU too small", "check the link's other end";
+    ["DEV_READY"] [] "the interface was down", "bring the interface up, and its other end";
+    [] ["netkit_"] "the netkit interface's other end was down, or its policy drops what no program takes", "check the interface (ip -d link), and that the CNI's agent has attached its programs";
+    [] ["dev_forward_skb", "veth_"] "the interface's other end was down, or its MTU too small", "check the interface's other end";
     ["SKB_GSO_SEG", "SKB_BAD_GSO"] [] "it could not be cut into segments", "turn off segmentation offload (ethtool -K DEV gso off tso off)";
     ["VXLAN_VNI_NOT_FOUND", "VXLAN_INVALID_HDR"] ["vxlan_rcv"]
         "no VXLAN device here has its network identifier", "give both nodes the same VNI and port";
     ["NO_TX_TARGET", "VXLAN_NO_REMOTE", "TUNNEL_TXINFO"] ["vxlan_xmit", "ip_tunnel_xmit"]
-        "the device had nowhere to send it: no tunnel peer or bridge port is known for it",
-        "check the forwarding entries (bridge fdb), and restart the CNI's agent if one is missing";
+        "the device had nowhere to send it: no tunnel endpoint or bridge port is known for it",
+        "check the FDB entries (bridge fdb), and restart the CNI's agent if one is missing";
     ["LOCAL_MAC", "MAC_INVALID_SOURCE", "VXLAN_ENTRY_EXISTS"] []
         "its source MAC address was invalid or the receiver's own", "give each tunnel end a MAC address of its own";
     ["IP_TUNNEL_ECN"] [] "the tunnel's and the packet's ECN bits disagreed", SENDER;

@@ -89,7 +89,7 @@ pub(super) fn tunnel_source_gone<'a>(
 ) -> Draft<'a> {
     draft
         .message(format!("{tunnel} sends from {source}, which is not one of the node's addresses"))
-        .packet(format!("was dropped by {tunnel} before it was wrapped"))
+        .packet(format!("was dropped by {tunnel} before it was encapsulated"))
         .fix(
             "restart the CNI's agent, so that it makes the tunnel again with the node's present \
              address, and keep that address from changing",
@@ -103,7 +103,7 @@ pub(super) fn tunnel_unroutable<'a>(
 ) -> Draft<'a> {
     draft
         .node_message(format!("has no route to {remote}, the remote end of {tunnel}"))
-        .packet(format!("was dropped by {tunnel} before it was wrapped"))
+        .packet(format!("was dropped by {tunnel} before it was encapsulated"))
         .fix(format!("add a route to {remote}, or have that node advertise an address that this one can reach"))
 }
 
@@ -130,7 +130,7 @@ pub(super) fn rule_shadowed<'a>(
 ) -> Draft<'a> {
     let (Some(first), Some(second)) = (&taken.rule, &shadowed.rule) else { return draft };
     draft
-        .message(format!("the ip rule \"{first}\" shadows \"{second}\", and nothing came back its way"))
+        .message(format!("the ip rule \"{first}\" shadows \"{second}\", and nothing came back on its path"))
         .left("")
         .route(taken)
         .node(format!("never reached: {shadowed}"))

@@ -131,7 +131,7 @@ pub(super) fn pod_not_programmed<'a>(
     let pod = link.map_or("the pod".to_owned(), |link| format!("the pod behind {link}"));
     draft
         .message(format!("Calico's agent has not programmed {pod}, so the {what} was dropped"))
-        .also("no NetworkPolicy is involved: the link has no chain of its own".to_owned())
+        .also("no NetworkPolicy is involved: the interface has no chain of its own".to_owned())
         .cite(rule)
         .fix("read the log of calico-node (Felix) on this node, and check that it reaches the API server or Typha and knows the pod's IP")
 }

@@ -117,7 +117,7 @@ pub(super) fn tunnel_silent<'a>(
              port, and that its firewall does not reject it"
         )),
         None => draft.fix(format!(
-            "allow {traffic} between the nodes, both ways, in firewalls and security groups; viptrace on \
+            "allow {traffic} between the nodes, in both directions, in firewalls and security groups; viptrace on \
              {remote} shows whether it arrives"
         )),
     }
@@ -151,10 +151,10 @@ pub(super) fn no_reply<'a>(
         LastSeen::DeliveredToNode => draft.packet("reached the node itself").listener().fix(unresponsive.unwrap_or("check that the program on the node keeps up".to_owned())),
         LastSeen::Unsent => draft
             .packet(format!("was made behind {source}, and no packet of it was seen on the node"))
-            .fix("look inside the pod, at its other links, its qdiscs and its eBPF programs"),
+            .fix("look inside the pod, at its other interfaces, its qdiscs and its eBPF programs"),
         LastSeen::Left => draft
             .left(" in good order")
-            .fix("look further on: run viptrace where it is going, and check firewalls and routes both ways"),
+            .fix("look further on: run viptrace where it is going, and check firewalls and routes in both directions"),
         LastSeen::Inside | LastSeen::Dropped { .. } => draft
             .packet(format!("came from {source}, and was not seen to leave; no drop was reported"))
             .fix(

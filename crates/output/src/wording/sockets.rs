@@ -139,7 +139,7 @@ fn wrong_address<'a>(draft: Draft<'a>, near: &Listener) -> Draft<'a> {
     let (any, family) =
         if backend.at.address.is_ipv6() { ("[::]", "IPv4") } else { ("0.0.0.0", "IPv6") };
     let place = match near.is_on_one_link {
-        true => "on one link only".to_owned(),
+        true => "on one interface only".to_owned(),
         false if own.is_unspecified() => format!("for {family} only"),
         false => format!("on {own} only"),
     };

@@ -8,7 +8,7 @@ spec:
   shortDescription: Say why a pod's or a service's connections fail
   description: |
     Traces a pod's or a service's packets on the nodes that they cross, shows
-    each packet's way as one story, and names the cause of a failure.
+    each packet's path, and names the cause of a failure.
   caveats: |
     It starts a privileged pod on each traced node, and deletes it at the end.
   platforms:

@@ -93,7 +93,7 @@ fn snat_rule() -> Result<()> {
     trace.has(json!({"step": "snat", "rule": rule})).map(drop)
 }
 
-/// Nothing but the kernel's word tells which way a packet took here, however many jumps came back before.
+/// Nothing but the kernel's word tells which path a packet took here, however many jumps came back before.
 fn jumps_by_chance(idle_jumps: usize) -> Result<()> {
     let lab = lab(Lab::routed)?;
     let idle = "jump idle\n".repeat(idle_jumps);
@@ -111,15 +111,15 @@ fn jumps_by_chance(idle_jumps: usize) -> Result<()> {
         }}"
     );
     lab.node().feed("nft -f -", &rules)?;
-    let ways = [(41000, "heads"), (41001, "tails"), (41002, "heads"), (41003, "tails")];
+    let branches = [(41000, "heads"), (41001, "tails"), (41002, "heads"), (41003, "tails")];
     let trace = trace(&lab, "{api}", |lab| {
-        for (port, _) in ways {
+        for (port, _) in branches {
             lab.client().port(port).datagrams("{api}:7007")?.send(b"toss")?;
         }
         Ok(())
     })?;
-    for (port, way) in ways {
-        let rule = json!({"chain": "last", "path": [way], "basis": "observed"});
+    for (port, branch) in branches {
+        let rule = json!({"chain": "last", "path": [branch], "basis": "observed"});
         trace.has(json!({"step": "rule", "sport": port, "rule": rule}))?;
     }
     Ok(())
@@ -144,7 +144,7 @@ fn ipvs_real_server(family: Family) -> Result<()> {
     trace.has_no_alarm()
 }
 
-/// Both drops are on the client's link, and have the same reason.
+/// Both drops are on the client's interface, and have the same reason.
 fn ciliums_denial_has_its_direction() -> Result<()> {
     let lab = lab(Lab::like_cilium)?;
     lab.dataplane().deny("{api}", true)?;

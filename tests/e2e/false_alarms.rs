@@ -107,7 +107,7 @@ fn addresses_that_nobody_touched() -> Result<()> {
     Ok(())
 }
 
-/// These packets have no ports or identifiers, and the kernel soon gives one's buffer to the next.
+/// These packets have no ports or identifiers, and the kernel soon gives one's skb to the next.
 fn neighbour_discovery() -> Result<()> {
     let lab = Lab::build(Family::V6, Proxy::IptablesNft, Lab::kubenet)?;
     let trace = trace(&lab, "--all", |lab| {
@@ -202,13 +202,13 @@ fn a_packet_that_loops(family: Family) -> Result<()> {
 }
 
 fn hidden_addresses() -> Result<()> {
-    const SETTING: &str = "/proc/sys/kernel/kptr_restrict";
+    const SYSCTL: &str = "/proc/sys/kernel/kptr_restrict";
     let lab = lab(Lab::routed)?;
     lab.iptables("filter", "-I FORWARD -p udp --dport 5514 -j DROP")?;
-    let before = fs::read_to_string(SETTING)?;
-    fs::write(SETTING, "2")?;
+    let before = fs::read_to_string(SYSCTL)?;
+    fs::write(SYSCTL, "2")?;
     let started = Tracer::start(&lab, "{shop}");
-    fs::write(SETTING, before)?;
+    fs::write(SYSCTL, before)?;
     let mut tracer = started?;
     lab.client().datagrams("{shop}:514")?.send(b"dropped")?;
     tracer.wait_for(&json!({"type": "finding", "severity": "error"}))?;

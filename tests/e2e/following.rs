@@ -33,7 +33,7 @@ pub(crate) fn tests() -> Vec<Test> {
     ]
 }
 
-/// With an expression, the probes take no short way with a followed packet.
+/// With an expression, the probes take no fast path for a followed packet.
 fn the_short_way_reports_what_the_full_way_does() -> Result<()> {
     let lab = lab(Lab::kubenet)?;
     let traffic = |lab: &Lab| {
@@ -59,7 +59,7 @@ fn the_short_way_reports_what_the_full_way_does() -> Result<()> {
     short.has(json!({"step": "undo-dnat", "flags": "SYN-ACK"}))?;
     short.check(
         crossings(&short) == crossings(&full),
-        format!("the full way gives {:#?}", crossings(&full)),
+        format!("the slow path gives {:#?}", crossings(&full)),
     )
 }
 
@@ -188,7 +188,7 @@ fn pods_come_and_go() -> Result<()> {
     let mut tracer = Tracer::start(&lab, "{shop}")?;
     lab.add_pod(Role::Spare, Attachment::Routed)?;
     lab.settle()?;
-    // Nothing announces that the new link is watched, so call until a call is seen.
+    // Nothing announces that the new interface is watched, so call until a call is seen.
     let seen = json!({"step": "ingress", "interface": "calispare", "flags": "SYN"});
     for _ in 0..60 {
         lab.from(Role::Spare).fetch("{shop}:443")?;

@@ -168,7 +168,7 @@ fn a_links_name_need_not_be_text() -> Result<()> {
     let lab = lab(Lab::routed)?;
     let mut rename = Command::new("sh");
     rename.args(["-c", RENAME, &lab.family.expand("{api}")]);
-    ensure!(lab.node().enter(|| Ok(rename.status()?))?.success(), "cannot rename the link");
+    ensure!(lab.node().enter(|| Ok(rename.status()?))?.success(), "cannot rename the interface");
 
     let trace = trace(&lab, "{shop}", |lab| lab.patient_client().fetch("{shop}:443"))?;
     trace.has(json!({"step": "egress", "dst": "{api}", "interface": "cali?"}))?;

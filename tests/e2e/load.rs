@@ -77,7 +77,7 @@ fn resume(child: Child, lab: &Lab, process: Process, packets: usize) -> Result<T
     let announced: u64 = notices.iter().map(|notice| count(notice, "count")).sum();
     trace.check(lost > 0, "the load did not overwhelm it")?;
     trace.check(delivered + lost == offered && announced == lost, "the counts do not add up")?;
-    // Each packet comes in by one link and leaves by another.
+    // Each packet comes in by one interface and leaves by another.
     trace.check(offered >= 2 * packets as u64, "fewer events are counted than there were")?;
     trace.has(json!({"step": "drop", "dport": 5514}))?;
     trace.has(json!({"code": "rule-drop"}))?;
@@ -236,7 +236,7 @@ fn many_pods_come_and_go() -> Result<()> {
     trace.has_no_alarm()
 }
 
-/// A child takes the programs off so many links, and a link may go while it does.
+/// A child takes the programs off so many interfaces, and an interface may go while it does.
 fn a_large_node_is_left_clean() -> Result<()> {
     let lab = lab(Lab::routed)?;
     lab.add_idle_pods(0..30)?;

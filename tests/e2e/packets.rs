@@ -27,7 +27,7 @@ pub(crate) fn tests() -> Vec<Test> {
     ]
 }
 
-/// IPv6 has no identifier, and a promiscuous bridge sends each packet on in a recycled buffer.
+/// IPv6 has no identifier, and a promiscuous bridge sends each packet on in a recycled skb.
 fn look_alikes_are_told_apart() -> Result<()> {
     const COUNT: usize = 50;
     let lab = Lab::build(Family::V6, Proxy::IptablesNft, Lab::kubenet)?;

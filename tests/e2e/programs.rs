@@ -1,4 +1,4 @@
-//! eBPF dataplanes: a packet's way through their programs, and how viptrace lives beside their agents.
+//! eBPF dataplanes: a packet's path through their programs, and how viptrace lives beside their agents.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -164,7 +164,7 @@ fn a_call_is_followed_from_its_translation() -> Result<()> {
             lab.from(Role::Node).resolve_unconnected("{resolver}:53")?;
             lab.from(Role::Api).fetch("{shop}:443")
         })?;
-    let way = |service: &str, program: &str, hook: &str| {
+    let path = |service: &str, program: &str, hook: &str| {
         [
             json!({"step": "connect", "dst": service, "interface": "caliclient"}),
             json!({"step": "dnat", "dst": "{api}", "before": {"dst": service}, "program": {"name": program, "hook": hook}}),
@@ -172,8 +172,8 @@ fn a_call_is_followed_from_its_translation() -> Result<()> {
             json!({"step": "deliver", "interface": "caliclient"}),
         ]
     };
-    trace.has_path(&way("{shop}", "balance_connect4", "connect"))?;
-    trace.has_path(&way("{resolver}", "balance_sendmsg4", "sendmsg"))?;
+    trace.has_path(&path("{shop}", "balance_connect4", "connect"))?;
+    trace.has_path(&path("{resolver}", "balance_sendmsg4", "sendmsg"))?;
     trace.has(json!({"step": "dnat", "interface": "caliapi", "dst": "{api}", "dport": 8443}))?;
     trace.lacks(json!({"dst": "{client}", "dport": 8443}))?;
     let queries =
@@ -181,7 +181,7 @@ fn a_call_is_followed_from_its_translation() -> Result<()> {
     trace.has(json!({"type": "summary", "backends": [queries]}))?;
     trace.has_no_alarm()?;
     let replay = folder.read("trace.pcapng {shop}")?;
-    replay.has_path(&way("{shop}", "balance_connect4", "connect"))?;
+    replay.has_path(&path("{shop}", "balance_connect4", "connect"))?;
     replay.lacks(json!({"dport": 53}))?;
     let listed = json!({"name": "balance_connect4", "hook": "connect", "cgroup": "/"});
     check(&lab)?
@@ -271,7 +271,7 @@ fn a_new_pod_can_be_set_up_and_is_traced() -> Result<()> {
     let by_tracepoint =
         trace.has(json!({"type": "summary"}))?["probes"]["netif_receive_skb"].is_number();
     let has_tcx = matches!(Environment::current(), Environment::Host | Environment::Linux6_12);
-    trace.check(by_tracepoint != has_tcx, "the wrong probe saw the new link")
+    trace.check(by_tracepoint != has_tcx, "the wrong probe saw the new interface")
 }
 
 fn a_displaced_filter_is_noticed() -> Result<()> {

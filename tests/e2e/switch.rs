@@ -1,4 +1,4 @@
-//! Open vSwitch: a packet's way through it, and how viptrace lives beside its daemon.
+//! Open vSwitch: a packet's path through it, and how viptrace lives beside its daemon.
 
 use std::time::{Duration, Instant};
 use std::{fs, thread};

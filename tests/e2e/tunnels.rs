@@ -1,4 +1,4 @@
-//! Every common tunnel in one flow, when a tunnel is to blame, and the pods that have no link on the node.
+//! Every common tunnel in one flow, when a tunnel is to blame, and the pods that have no interface on the node.
 
 use std::fs;
 use std::time::Duration;

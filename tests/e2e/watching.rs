@@ -29,7 +29,7 @@ pub(crate) fn tests() -> Vec<Test> {
     ]
 }
 
-/// The node's rules, settings and promiscuous flags, which hold during a trace too.
+/// The node's rules, sysctls and promiscuous flags, which hold during a trace too.
 fn configuration(lab: &Lab) -> Result<BTreeSet<String>> {
     let node = lab.node();
     let mut facts: BTreeSet<_> =
@@ -59,10 +59,11 @@ fn configuration(lab: &Lab) -> Result<BTreeSet<String>> {
     Ok(facts)
 }
 
-/// The lines of `tc filter show` that stand for a filter, each with its link and direction.
+/// The lines of `tc filter show` that stand for a filter, each with its interface and direction.
 fn filters(lab: &Lab) -> Result<BTreeSet<String>> {
-    let places =
-        LINKS.iter().flat_map(|link| ["ingress", "egress"].map(|way| format!("{link} {way}")));
+    let places = LINKS
+        .iter()
+        .flat_map(|link| ["ingress", "egress"].map(|direction| format!("{link} {direction}")));
     let mut filters = BTreeSet::new();
     for place in places {
         let shown = lab.node().run(&format!("tc filter show dev {place}"))?;
@@ -87,13 +88,13 @@ fn ensure_same(before: &BTreeSet<String>, after: &BTreeSet<String>, when: &str) 
 fn node_is_unchanged_after(signal: Signal) -> Result<()> {
     let lab = lab(Lab::kubenet)?;
     fetch(&lab)?;
-    let (settings, attachments) = (configuration(&lab)?, traffic_control(&lab)?);
+    let (before, attachments) = (configuration(&lab)?, traffic_control(&lab)?);
     let mut tracer = Tracer::start(&lab, "{shop}")?;
     fetch(&lab)?;
     tracer.wait_for(&json!({"step": "undo-dnat"}))?;
-    ensure_same(&settings, &configuration(&lab)?, "during the trace")?;
+    ensure_same(&before, &configuration(&lab)?, "during the trace")?;
     tracer.signal(signal)?.check_complete()?;
-    ensure_same(&settings, &configuration(&lab)?, "after the trace")?;
+    ensure_same(&before, &configuration(&lab)?, "after the trace")?;
     ensure_same(&attachments, &traffic_control(&lab)?, "after the trace")
 }
 

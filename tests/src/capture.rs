@@ -40,7 +40,7 @@ impl Folder {
         Tracer::spawn_on(lab, role, command)?.ready()
     }
 
-    /// Runs tcpdump on the node while `traffic` flows. `arguments` choose links that the client's packets cross.
+    /// Runs tcpdump on the node while `traffic` flows. `arguments` choose interfaces that the client's packets cross.
     pub fn tcpdump(
         &self,
         lab: &Lab,

@@ -16,7 +16,7 @@ pub enum Need {
     /// A kernel without TCX, where tc programs attach as filters.
     TcFilters,
     Netkit,
-    /// It changes a machine-wide setting, so it runs alone in a guest.
+    /// It changes a machine-wide sysctl, so it runs alone in a guest.
     WholeMachine,
 }
 

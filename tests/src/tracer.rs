@@ -94,7 +94,7 @@ impl Tracer {
         self.trace.check(seen, format_args!("no record like {pattern} came"))
     }
 
-    /// Nothing announces that a new link, rule or target is in force, so this calls until it shows.
+    /// Nothing announces that a new interface, rule or target is in force, so this calls until it shows.
     pub fn call_until_seen(
         &mut self,
         pattern: &Value,

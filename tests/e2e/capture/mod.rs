@@ -140,17 +140,17 @@ fn filters_mean_what_they_do_live() -> Result<()> {
     let live = tracers.into_iter().map(|tracer| tracer?.stop()).collect::<Result<Vec<_>>>()?;
     all.stop()?;
     // Two tracers can see two processors' packets in different orders.
-    let ways = |trace: &Trace| {
+    let paths = |trace: &Trace| {
         let fields = ["step", "interface", "src", "sport", "dst", "dport", "length"];
-        let mut ways: Vec<_> =
+        let mut paths: Vec<_> =
             trace.events().iter().map(|event| fields.map(|it| event[it].to_string())).collect();
-        ways.sort();
-        ways.dedup();
-        ways
+        paths.sort();
+        paths.dedup();
+        paths
     };
     FILTERS.iter().zip(live).try_for_each(|(filter, live)| {
         let replay = folder.read(&format!("all.pcapng {filter}"))?;
-        let (wanted, got) = (ways(&live), ways(&replay));
+        let (wanted, got) = (paths(&live), paths(&replay));
         let odd: Vec<_> = wanted
             .iter()
             .chain(&got)
@@ -168,7 +168,7 @@ fn wiresharks_tools_keep_it_whole() -> Result<()> {
     let folder = Folder::new(&lab)?;
     let mut tracer = folder.record(&lab, Role::Node, "a", "{shop}")?;
     fetch(&lab)?;
-    // Its link becomes an interface in the middle of the file.
+    // Its interface becomes an interface in the middle of the file.
     lab.add_pod(Role::Spare, Attachment::Bridged)?;
     lab.settle()?;
     tracer.read_until(Duration::from_millis(300), |_| false);

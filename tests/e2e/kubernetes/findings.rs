@@ -38,7 +38,7 @@ pub(super) fn findings_use_the_cluster() -> Result<()> {
          neigh add {{peer_vtep}} lladdr {PEER_VTEP_MAC} dev flannel.7
          route add {{peer_pods}} via {{peer_vtep}} dev flannel.7 onlink"
     ))?;
-    lab.set_tunnel_peer("flannel.7", NODE2)?;
+    lab.set_fdb_entry("flannel.7", NODE2)?;
     let _proxy = cluster.start_proxy(ProxyMode::Nftables)?;
 
     // Addresses, unlike names, leave the tracer to find out by itself what they are.

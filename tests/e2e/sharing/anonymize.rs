@@ -33,7 +33,7 @@ const SCENARIOS: [&str; 14] = [
     "cilium_map_has_no_backend",
 ];
 
-/// The lab's nodes, services, links, chains and comments.
+/// The lab's nodes, services, interfaces, chains and comments.
 const NAMES: &str = "mercury neptune retail shop infra resolver vethclient caliclient caliapi \
                      tw-api guard denies audit quarantine payroll";
 const ADDRESSES: &str = "router node peer outsider node_vtep node_bridge client api peer_vtep far \
@@ -117,7 +117,7 @@ fn tell_the_same(original: &[Value], copy: &[Value]) -> Result<()> {
     Ok(())
 }
 
-/// The words of a sentence that can be no address, link, object or quoted comment, nor a node's name.
+/// The words of a sentence that can be no address, interface, object or quoted comment, nor a node's name.
 fn plain_words(sentence: &Value) -> Vec<String> {
     let unquoted = sentence.as_str().unwrap_or_default().split('"').step_by(2);
     let is_plain = |word: &&str| word.len() < 7 && word.bytes().all(|it| it.is_ascii_alphabetic());

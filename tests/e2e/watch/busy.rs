@@ -1,4 +1,4 @@
-//! A watch on a node whose healthy traffic leaves no allowance for following a call by chance.
+//! A watch on a node whose healthy traffic leaves no token for sampling a call by chance.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -72,7 +72,7 @@ fn healthy_traffic_is_only_counted() -> Result<()> {
         "packets are miscounted",
     )?;
     trace.check((2 * CALLS..2 * CALLS + 20).contains(&calls), "calls are miscounted")?;
-    // The allowance grows with time, and a machine that is busy enough to send a segment again makes it grow faster.
+    // The token buckets refill with time, and on a busy machine retransmissions trigger further sampling.
     let allowed = 100 + 10 * start.elapsed().as_secs();
     trace.check(summary["flows"].as_u64() < Some(allowed), "too many flows were followed")?;
     trace.check(summary["offered"].as_u64() < Some(500 + 40 * allowed), "there are too many events")
@@ -167,7 +167,7 @@ fn one_backend(fault: Fault) -> Result<()> {
     }
     // Samples alone come to four, and one more every two seconds.
     let followed = trace.has(json!({"type": "summary"}))?["flows"].as_u64();
-    trace.check(followed > Some(12), "no sign of harm had more calls followed")
+    trace.check(followed > Some(12), "no symptom had more calls sampled")
 }
 
 fn a_long_transfer_that_stalls_is_followed_again() -> Result<()> {
@@ -204,7 +204,7 @@ fn an_unsampled_flow_keeps_its_tunnel_from_blame() -> Result<()> {
     watch.stop().map(drop)
 }
 
-/// Without TCX, tracepoints watch its link.
+/// Without TCX, tracepoints watch its interface.
 fn a_new_pod_is_watched() -> Result<()> {
     let lab = lab(Lab::direct)?;
     lab.block_in_backbone("tcp dport 8443")?;

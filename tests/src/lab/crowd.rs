@@ -20,7 +20,7 @@ fn endpoints(service: u32) -> impl Iterator<Item = (u32, Ipv4Addr)> {
 }
 
 impl Lab {
-    /// Links named `idle` and a number, each with a host route. They all end in the spare namespace.
+    /// Interfaces named `idle` and a number, each with a host route. They all end in the spare namespace.
     pub fn add_idle_pods(&self, numbers: Range<u8>) -> Result<()> {
         let far_end = self.host(Role::Spare).path();
         let pod = |number| {
@@ -35,7 +35,7 @@ impl Lab {
     }
 
     pub fn remove_idle_pods(&self, numbers: Range<u8>) -> Result<()> {
-        // Links that are deleted as a group share one of the kernel's waits.
+        // Interfaces that are deleted as a group share one of the kernel's waits.
         let marks: String =
             numbers.map(|number| format!("link set idle{number} group 9\n")).collect();
         self.node().ip(&format!("{marks}link del group 9"))

@@ -30,13 +30,13 @@ const SERVICES: [(&str, u8, u16); 2] = [("{shop}:443", TCP, 8443), ("{resolver}:
 /// How a packet gets to a pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delivery {
-    /// `bpf_redirect_peer`, which passes no hook on the node's end of the pod's link.
+    /// `bpf_redirect_peer`, which passes no hook on the node's end of the pod's interface.
     Peer,
     Egress,
     Routes,
 }
 
-/// Where a program for links goes.
+/// Where a program for interfaces goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {
     /// TCX where the kernel has it, and otherwise a filter.
@@ -92,7 +92,8 @@ impl Dataplane {
                 let first =
                     TcAttachOptions::Netlink(NlOptions { priority: 1, ..NlOptions::default() });
                 let id = node.enter(|| Ok(program.attach_with_options(link, side, first)?))?;
-                // It would be taken off by the link's index, in whichever namespace drops it. It goes with the link.
+                // It would be taken off by the interface's index, in whichever namespace drops it.
+                // It goes with the interface.
                 mem::forget(program.take_link(id)?);
                 Ok(())
             }
@@ -266,7 +267,7 @@ fn classifier<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassif
     Ok(program)
 }
 
-/// aya has no call for netkit. The program stays for as long as the link.
+/// aya has no call for netkit. The program stays for as long as the interface.
 fn attach_to_netkit(program: &SchedClassifier, link: &str, attach_type: u32) -> Result<()> {
     const BPF_PROG_ATTACH: libc::c_int = 8;
     let attr = [if_nametoindex(link)?, program.fd()?.as_fd().as_raw_fd() as u32, attach_type];

@@ -18,7 +18,7 @@ impl Lab {
             .get_or_init(|| Dataplane::load(self.family).expect("the lab's dataplane loads"))
     }
 
-    /// Programs on the pods' links translate, and redirect straight into the pods.
+    /// Programs on the pods' interfaces translate, and redirect straight into the pods.
     pub fn tc_balancer(&self) -> Result<()> {
         self.balancer(PLAIN, Hook::Tc(Ingress), Delivery::Peer, Maps::Cilium)
     }
@@ -67,7 +67,7 @@ impl Lab {
         self.dataplane().attach_to_sockets(hooks)
     }
 
-    /// The pods have netkit links, whose programs translate and redirect.
+    /// The pods have netkit interfaces, whose programs translate and redirect.
     pub fn netkit_balancer(&self) -> Result<()> {
         self.netkit()?;
         for role in PODS {
@@ -84,7 +84,7 @@ impl Lab {
         self.dataplane().set_backend(Maps::Cilium, Some("{api}"))
     }
 
-    /// The pods have netkit links with no program, and the node routes.
+    /// The pods have netkit interfaces with no program, and the node routes.
     pub fn netkit(&self) -> Result<()> {
         self.add_backbone()?;
         self.add_node(Role::Node, Attachment::Routed)?;

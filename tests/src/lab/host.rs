@@ -68,13 +68,13 @@ impl Host {
     }
 
     /// Sets each `path=value`, with the path below `/proc/sys/net`.
-    pub fn sysctl(&self, settings: &str) -> Result<()> {
+    pub fn sysctl(&self, sysctls: &str) -> Result<()> {
         self.enter(|| {
-            for setting in self.family.expand(settings).split_whitespace() {
-                let (path, value) = setting.split_once('=').context("a setting needs a value")?;
+            for sysctl in self.family.expand(sysctls).split_whitespace() {
+                let (path, value) = sysctl.split_once('=').context("a sysctl needs a value")?;
                 let hint = if path.starts_with("bridge/") { ": modprobe br_netfilter" } else { "" };
                 fs::write(format!("/proc/sys/net/{path}"), value)
-                    .with_context(|| format!("cannot set net/{setting}{hint}"))?;
+                    .with_context(|| format!("cannot set net/{sysctl}{hint}"))?;
             }
             Ok(())
         })
@@ -116,7 +116,7 @@ impl Host {
         Ok(String::from_utf8(output.stdout)?)
     }
 
-    /// The kernel finishes bringing links and IPv6 addresses up in the background.
+    /// The kernel finishes bringing interfaces and IPv6 addresses up in the background.
     pub(super) fn is_settled(&self) -> Result<bool> {
         const TENTATIVE: u32 = 0x40;
         self.enter(|| {

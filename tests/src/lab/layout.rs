@@ -74,7 +74,7 @@ impl Lab {
     }
 
     /// Points the node's tunnel for the peer's pods at `address`.
-    pub fn set_tunnel_peer(&self, link: &str, address: &str) -> Result<()> {
+    pub fn set_fdb_entry(&self, link: &str, address: &str) -> Result<()> {
         let command = format!("bridge fdb replace {PEER_VTEP_MAC} dev {link} dst {address}");
         self.node().run(&command).map(drop)
     }

@@ -130,12 +130,16 @@ impl Lab {
         self.kept.borrow_mut().push(Box::new(resource));
     }
 
-    /// Waits until every link that is up carries packets.
+    /// Waits until every interface that is up carries packets.
     pub fn settle(&self) -> Result<()> {
         let start = Instant::now();
         for host in self.hosts.iter().filter_map(OnceCell::get) {
             while !host.is_settled()? {
-                ensure!(start.elapsed() < DEADLINE, "a link stays down: {}", host.run("ip addr")?);
+                ensure!(
+                    start.elapsed() < DEADLINE,
+                    "an interface stays down: {}",
+                    host.run("ip addr")?
+                );
                 thread::sleep(Duration::from_millis(40));
             }
         }

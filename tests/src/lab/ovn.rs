@@ -49,7 +49,7 @@ impl Lab {
         self.forget_cached_flows(Role::Node)
     }
 
-    /// An ACL on the way into `{api}`'s port 8443. `columns` are as `ovn-nbctl create` takes them.
+    /// An ACL on traffic into `{api}`'s port 8443. `columns` are as `ovn-nbctl create` takes them.
     pub fn add_acl(&self, columns: &str) -> Result<()> {
         self.nbctl(&format!(
             "-- --id=@acl create ACL direction=to-lport priority=1000 match=\"ip4.dst=={{api}}&&tcp.dst==8443\" {columns} \

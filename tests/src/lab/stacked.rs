@@ -1,4 +1,4 @@
-//! Pods whose link sits on the node's uplink, and has no end on the node.
+//! Pods whose interface sits on the node's uplink, and has no end on the node.
 
 use std::process::{Child, Command};
 

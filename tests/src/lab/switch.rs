@@ -1,7 +1,7 @@
 //! Nodes whose pods are on Open vSwitch, with flows that a CNI's agent might write.
 //!
 //! The tables are 0 for the port, 4 for the tunnel's known sources, 8 and 12 for services, 16 for policy and
-//! 24 for the way out. Port 1 is the tunnel, and port 2 the node's own.
+//! 24 for egress. Port 1 is the tunnel, and port 2 the node's own.
 
 use anyhow::Result;
 
@@ -22,7 +22,7 @@ impl Role {
 }
 
 impl Lab {
-    /// One node, whose switch translates the shop to `{api}` as OVN-Kubernetes and Antrea do.
+    /// One node, whose Open vSwitch translates the shop to `{api}` as OVN-Kubernetes and Antrea do.
     pub fn switch(&self) -> Result<()> {
         self.load_modules("openvswitch vport-geneve")?;
         self.one_node(Attachment::Routed)?;
@@ -145,7 +145,7 @@ impl Lab {
         self.change_flows(role, &flows)
     }
 
-    /// Has the switch of [`Self::switch`] translate one more of the shop's ports, on both protocols.
+    /// Has the bridge of [`Self::switch`] translate one more of the shop's ports, on both protocols.
     pub fn add_switch_service(&self, port: u16, backend: &str) -> Result<()> {
         let flow = |proto| {
             format!(

@@ -12,12 +12,12 @@ pub(super) const POD_GATEWAY_MAC: &str = "ee:ee:ee:ee:ee:ee";
 pub enum Attachment {
     /// A port of `cbr0`, named `veth` and the pod's name.
     Bridged,
-    /// A host route through a link named `cali` and the pod's name.
+    /// A host route through an interface named `cali` and the pod's name.
     Routed,
 }
 
 impl Role {
-    /// Its name in the address plan and in the names of links.
+    /// Its name in the address plan and in the names of interfaces.
     pub(super) fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }

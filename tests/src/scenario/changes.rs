@@ -32,7 +32,7 @@ pub(super) const ALL: &[Scenario] = &[
         name: "tunnel_peer_moves",
         build: |lab| {
             lab.flannel()?;
-            lab.interruption.set(Some(|lab| lab.set_tunnel_peer("flannel.7", "{peer_alias}")));
+            lab.interruption.set(Some(|lab| lab.set_fdb_entry("flannel.7", "{peer_alias}")));
             lab.host(Role::Peer).ip("addr add {peer_alias}/{subnet} dev ens5")
         },
         evidence: &["{peer_alias}"],

@@ -13,7 +13,7 @@ fn start_proxy(lab: &Lab, pod: Role, port: u16) -> Result<()> {
     Ok(())
 }
 
-/// Gives a pod a link of its own that takes all its traffic, as a VPN client does.
+/// Gives a pod an interface of its own that takes all its traffic, as a VPN client does.
 fn start_vpn(lab: &Lab, pod: Role) -> Result<()> {
     lab.host(pod).ip("link add tun0 up type veth peer name tun0-end
          link set tun0-end up arp off

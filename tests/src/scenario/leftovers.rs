@@ -9,7 +9,7 @@ use crate::lab::{Lab, Role};
 use crate::proxy::{Proxy, Rules};
 use crate::traffic::Symptom;
 
-/// Gives the node a second link, on which the backbone takes nothing from pods, and a table that uses it.
+/// Gives the node a second interface, on which the backbone takes nothing from pods, and a table that uses it.
 fn second_link(lab: &Lab) -> Result<()> {
     lab.with_outsider()?;
     lab.sync(Rules { egress: "-j RETURN", ..Rules::to(&["{api}"]) })?;

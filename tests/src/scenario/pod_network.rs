@@ -53,7 +53,7 @@ const FILTERED: Scenario = Scenario {
     ..SILENT
 };
 
-/// The only sign that the outside answers pods' own addresses is a connection from before the trace.
+/// The only evidence that the outside answers pods' own addresses is a connection from before the trace.
 const ROUTABLE: Scenario = Scenario {
     name: "conntrack_shows_that_pods_are_routable",
     build: |lab| {

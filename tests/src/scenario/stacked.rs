@@ -1,4 +1,4 @@
-//! Faults of pods with a macvlan or ipvlan link.
+//! Faults of pods with a macvlan or ipvlan interface.
 
 use super::Expected::Alarm;
 use super::{REFUSED, SILENT, Scenario};

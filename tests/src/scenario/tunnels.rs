@@ -97,9 +97,9 @@ pub(super) const ALL: &[Scenario] = &[
         build: |lab| {
             lab.flannel()?;
             lab.hurry_neighbours("ens5")?;
-            lab.set_tunnel_peer("flannel.7", "{vacant}")
+            lab.set_fdb_entry("flannel.7", "{vacant}")
         },
-        repair: Some(|lab| lab.set_tunnel_peer("flannel.7", "{peer}")),
+        repair: Some(|lab| lab.set_fdb_entry("flannel.7", "{peer}")),
         expected: Alarm("neighbour-failed"),
         evidence: &["{vacant}"],
         also: Environment::EVERY_GUEST,
@@ -146,7 +146,7 @@ pub(super) const ALL: &[Scenario] = &[
             lab.flannel()?;
             lab.node().run(&format!("bridge fdb del {PEER_VTEP_MAC} dev flannel.7")).map(drop)
         },
-        repair: Some(|lab| lab.set_tunnel_peer("flannel.7", "{peer}")),
+        repair: Some(|lab| lab.set_fdb_entry("flannel.7", "{peer}")),
         expected: Alarm("kernel-drop"),
         evidence: &["flannel.7 has no FDB entry", PEER_VTEP_MAC],
         ..SILENT

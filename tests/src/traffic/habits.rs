@@ -45,7 +45,7 @@ pub fn broadcast(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// The outsider's first datagram is too big for the pod's link, and it sends the next in fragments.
+/// The outsider's first datagram is too big for the pod's interface, and it sends the next in fragments.
 pub fn discover_the_path_mtu(lab: &Lab) -> Result<()> {
     let socket = lab.from(Role::Outsider).datagrams("{api}:7007")?;
     match echo_on(&socket, 1460).map_err(|error| error.downcast::<io::Error>()) {

@@ -36,7 +36,7 @@ pub(super) struct BoardRow {
 
 /// Something that the user can pick.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Selection {
+pub enum SelectedItem {
     Service(Endpoint),
     Backend { service: Endpoint, backend: Endpoint },
     Finding(FindingId),
@@ -86,23 +86,23 @@ impl Board {
     }
 
     /// The tuples of the flows that make up something picked.
-    pub fn tuples(&self, selected: Selection) -> impl Iterator<Item = Tuple> {
+    pub fn tuples(&self, selected: SelectedItem) -> impl Iterator<Item = Tuple> {
         self.flows_of(selected).flat_map(|(_, flow)| flow.tuples.iter().copied())
     }
 
     pub(super) fn flows_of(
         &self,
-        selected: Selection,
+        selected: SelectedItem,
     ) -> impl Iterator<Item = (FlowId, &BoardFlow)> {
         let all = self.flows.all.iter().map(|(id, flow)| (*id, flow));
         all.filter(move |(id, BoardFlow { ends, finding, .. })| match selected {
-            Selection::Service(service) => ends.service() == service,
+            SelectedItem::Service(service) => ends.service() == service,
             // A flow that was seen only inside its backend's pod is counted with the service's.
-            Selection::Backend { service, backend } => {
+            SelectedItem::Backend { service, backend } => {
                 ends.backend() == backend && (ends.service() == service || !ends.has_dnat())
             }
-            Selection::Finding(own) => *finding == Some(own),
-            Selection::Flow(own) => *id == own,
+            SelectedItem::Finding(own) => *finding == Some(own),
+            SelectedItem::Flow(own) => *id == own,
         })
     }
 

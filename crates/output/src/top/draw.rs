@@ -10,7 +10,7 @@ use ratatui::{
 use tracer_model::{finding::Severity, text::printable};
 
 use super::{
-    board::{Board, Selection},
+    board::{Board, SelectedItem},
     items::{BACKEND_COLUMNS, FLOW_COLUMNS, Item},
 };
 use crate::wording::{counted, list};
@@ -164,7 +164,7 @@ impl Renderer<'_, '_> {
 
     fn overview(&mut self, area: Rect, list: &ItemList, board: &Board) {
         let first_finding =
-            list.items.partition_point(|it| !matches!(it.selected, Selection::Finding(_)));
+            list.items.partition_point(|it| !matches!(it.selected, SelectedItem::Finding(_)));
         let (backends, findings) = list.items.split_at(first_finding);
         let text_width = area.width.saturating_sub(CURSOR.len() as u16);
         let rows: Vec<_> = findings.iter().map(|item| self.finding_row(item, text_width)).collect();

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, time::Duration};
 use tracer_analysis::{ResponseTimes, Responses};
 use tracer_model::finding::{Finding, Severity};
 
-use super::board::{Board, BoardRow, Selection};
+use super::board::{Board, BoardRow, SelectedItem};
 use crate::{
     text::{TEXT_COLUMN, finding_text},
     wording::{counted, describe, duration},
@@ -16,7 +16,7 @@ pub(super) const BACKEND_COLUMNS: [&str; 7] =
 pub(super) const FLOW_COLUMNS: [&str; 5] = ["BEGAN", "CLIENT", "BACKEND", "PACKETS", "OUTCOME"];
 
 pub(super) struct Item {
-    pub selected: Selection,
+    pub selected: SelectedItem,
     pub cells: Vec<String>,
     /// How bad it is, if it is.
     pub severity: Option<Severity>,
@@ -59,7 +59,7 @@ impl Totals {
         Reverse((self.recent_failures, self.failed, self.resets, slowness))
     }
 
-    fn item(&self, selected: Selection, name: String) -> Item {
+    fn item(&self, selected: SelectedItem, name: String) -> Item {
         let time = |pick: fn(ResponseTimes) -> Duration| {
             self.times.map_or("-".to_owned(), |times| duration(pick(times)).to_string())
         };
@@ -95,7 +95,7 @@ pub(super) fn backends(board: &Board, search: &str) -> Vec<Item> {
     let mut services = Vec::new();
     for rows in rows.chunk_by(|one, other| one.counts.service == other.counts.service) {
         let (service, totals) = (rows[0].counts.service, Totals::of(rows));
-        let head = totals.item(Selection::Service(service), rows[0].service.clone());
+        let head = totals.item(SelectedItem::Service(service), rows[0].service.clone());
         let translated = rows.iter().filter(|row| rows.len() > 1 || row.counts.backend != service);
         let mut backends: Vec<_> = translated.map(|row| (Totals::of(&[row]), row)).collect();
         backends.sort_by_key(|(totals, _)| totals.badness());
@@ -104,7 +104,7 @@ pub(super) fn backends(board: &Board, search: &str) -> Vec<Item> {
             .map(|(totals, row)| {
                 let backend = row.counts.backend;
                 let name = if backend == service { "no backend" } else { &row.backend };
-                totals.item(Selection::Backend { service, backend }, format!("  → {name}"))
+                totals.item(SelectedItem::Backend { service, backend }, format!("  → {name}"))
             })
             .filter(|item| head.holds(search) || item.holds(search))
             .collect();
@@ -130,7 +130,7 @@ pub(super) fn findings(board: &Board, search: &str) -> Vec<Item> {
         };
         let (code, flows) = (finding.cause.code(), counted(finding.flow_count, "flow"));
         Item {
-            selected: Selection::Finding(finding.id),
+            selected: SelectedItem::Finding(finding.id),
             cells: vec![format!("{state}[{code}] in {flows}: {}", describe(finding).message)],
             severity: Some(finding.severity)
                 .filter(|it| *it > Severity::Info && finding.resolved.is_none()),
@@ -140,7 +140,7 @@ pub(super) fn findings(board: &Board, search: &str) -> Vec<Item> {
 }
 
 /// Those with a finding come first, and the newest first among equals.
-pub(super) fn flows(board: &Board, of: Selection, search: &str) -> Vec<Item> {
+pub(super) fn flows(board: &Board, of: SelectedItem, search: &str) -> Vec<Item> {
     let item = |(id, flow): (_, &super::flows::BoardFlow)| {
         let finding = flow.finding.and_then(|id| board.findings.get(&id));
         let outcome = match finding {
@@ -150,7 +150,7 @@ pub(super) fn flows(board: &Board, of: Selection, search: &str) -> Vec<Item> {
         };
         let (client, backend) = (flow.client.clone(), flow.backend.clone());
         Item {
-            selected: Selection::Flow(id),
+            selected: SelectedItem::Flow(id),
             cells: vec![
                 board.clock.show(flow.began),
                 client,
@@ -168,18 +168,18 @@ pub(super) fn flows(board: &Board, of: Selection, search: &str) -> Vec<Item> {
     items
 }
 
-pub(super) fn title(board: &Board, selected: Selection) -> String {
+pub(super) fn title(board: &Board, selected: SelectedItem) -> String {
     match selected {
-        Selection::Service(service) => {
+        SelectedItem::Service(service) => {
             let row = board.rows.values().find(|row| row.counts.service == service);
             format!("Flows to {}", row.map_or(service.to_string(), |row| row.service.clone()))
         }
-        Selection::Backend { service, backend } => match board.rows.get(&(service, backend)) {
+        SelectedItem::Backend { service, backend } => match board.rows.get(&(service, backend)) {
             Some(row) => format!("Flows to {} → {}", row.service, row.backend),
             None => format!("Flows to {service} → {backend}"),
         },
-        Selection::Finding(id) => format!("Finding {id}"),
-        Selection::Flow(id) => match board.flows.all.get(&id) {
+        SelectedItem::Finding(id) => format!("Finding {id}"),
+        SelectedItem::Flow(id) => match board.flows.all.get(&id) {
             Some(flow) => format!(
                 "#{} {} {} → {}",
                 id.0,
@@ -194,18 +194,18 @@ pub(super) fn title(board: &Board, selected: Selection) -> String {
 
 /// A flow's path with its finding, or a finding with the path of one of its flows. Each line has the column that
 /// it goes on in if it has to be wrapped.
-pub(super) fn details(board: &Board, selected: Selection) -> Vec<(String, usize)> {
+pub(super) fn details(board: &Board, selected: SelectedItem) -> Vec<(String, usize)> {
     const FINDING_INDENT: usize = 8;
     let flow = board.flows_of(selected).next().map(|(_, flow)| flow);
     let finding = match selected {
-        Selection::Finding(id) => Some(id),
+        SelectedItem::Finding(id) => Some(id),
         _ => flow.and_then(|flow| flow.finding),
     };
     let finding = finding.and_then(|id| board.findings.get(&id));
     let finding = finding.and_then(|it| finding_text(it, &board.clock).ok()).unwrap_or_default();
     let path = flow.map_or("Its packets are no longer kept.".to_owned(), |flow| flow.lines.text());
     let mut parts = [(path, TEXT_COLUMN), (finding, FINDING_INDENT)];
-    if let Selection::Finding(_) = selected {
+    if let SelectedItem::Finding(_) = selected {
         parts.reverse();
     }
     let mut lines = Vec::new();

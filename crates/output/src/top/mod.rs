@@ -10,5 +10,5 @@ mod items;
 mod rates;
 mod screen;
 
-pub use board::{Board, Gatherer, Selection};
+pub use board::{Board, Gatherer, SelectedItem};
 pub use screen::{Action, Key, Screen};

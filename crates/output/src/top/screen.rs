@@ -3,7 +3,7 @@
 use ratatui::Frame;
 
 use super::{
-    board::{Board, Selection},
+    board::{Board, SelectedItem},
     draw::{self, Body, Footer, ItemList, TopPage},
     items::{self, Item},
 };
@@ -29,7 +29,7 @@ pub enum Key {
 /// What a key asks of the screen's owner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    Save(Selection),
+    Save(SelectedItem),
     Quit,
 }
 
@@ -37,9 +37,9 @@ pub enum Action {
 #[derive(Default)]
 struct PageState {
     /// What it is about. The first page is about everything.
-    of: Option<Selection>,
+    of: Option<SelectedItem>,
     /// The row that the user has moved to. It stays picked while the rows change places.
-    cursor: Option<Selection>,
+    cursor: Option<SelectedItem>,
     /// The first line that is shown, on a page of text.
     scroll: usize,
     search: String,
@@ -47,7 +47,7 @@ struct PageState {
 
 impl PageState {
     fn is_text(&self) -> bool {
-        matches!(self.of, Some(Selection::Flow(_) | Selection::Finding(_)))
+        matches!(self.of, Some(SelectedItem::Flow(_) | SelectedItem::Finding(_)))
     }
 
     /// On the first page the findings follow the backends.
@@ -110,7 +110,7 @@ impl Screen {
             Key::Home | Key::Character('g') => self.step(isize::MIN, &items),
             Key::End | Key::Character('G') => self.step(isize::MAX, &items),
             Key::Tab => {
-                let is_finding = |it: Selection| matches!(it, Selection::Finding(_));
+                let is_finding = |it: SelectedItem| matches!(it, SelectedItem::Finding(_));
                 let other = items
                     .iter()
                     .find(|it| is_finding(it.selected) != picked.is_some_and(is_finding));
@@ -147,7 +147,7 @@ impl Screen {
         };
         let body = match page.of {
             None => Body::Overview(list),
-            Some(of @ (Selection::Flow(_) | Selection::Finding(_))) => Body::Text {
+            Some(of @ (SelectedItem::Flow(_) | SelectedItem::Finding(_))) => Body::Text {
                 title: items::title(board, of),
                 lines: items::details(board, of),
                 scroll: &mut page.scroll,

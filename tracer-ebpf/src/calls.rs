@@ -13,7 +13,7 @@ use aya_ebpf::{
 use tracer_common::{Address, CallSection, CallStep, EventSource, HookSection, Prefilter, Tuple};
 
 use crate::{
-    allowance::{Occasion, afford},
+    budget::{Trigger, admit},
     caller::{SystemCall, current_cgroup, current_task, read_hook},
     emit::emit,
     except::excepts,
@@ -23,7 +23,7 @@ use crate::{
     namespace::{first_address4, first_address6, pod_device, pod_link},
     parse::{TCP, UDP, address_v6},
     ring::Interest,
-    sentry,
+    sampler,
 };
 
 // From the kernel's user API.
@@ -47,8 +47,9 @@ pub(crate) fn viptrace_socket(context: RawTracePointContext) -> i32 {
     if old != TCP_SYN_SENT && new != TCP_SYN_SENT {
         return 0;
     }
-    let is_passed_over = is_watching() && new != TCP_SYN_SENT && !sentry::was_announced(socket.0);
-    if (is_passed_over && new == TCP_ESTABLISHED)
+    let is_unsampled =
+        is_watching() && new != TCP_SYN_SENT && !sampler::take_sampled_socket(socket.0);
+    if (is_unsampled && new == TCP_ESTABLISHED)
         || socket.load::<u16>(constant!(CALL_LAYOUT.sock_protocol)) != u16::from(TCP)
     {
         return 0;
@@ -75,9 +76,9 @@ pub(crate) fn viptrace_socket(context: RawTracePointContext) -> i32 {
     }
     let is_wanted = match step {
         _ if !is_watching() => call.may_match(),
-        CallStep::Begun => sentry::may_choose_connect(&call.tuple),
+        CallStep::Begun => sampler::may_sample_connect(&call.tuple),
         CallStep::NoFreePort => true,
-        _ => !is_passed_over,
+        _ => !is_unsampled,
     };
     // The packets of a flow that is followed tell how its call ended.
     if is_wanted && (is_in_caller(step) || !call.is_followed()) {
@@ -181,7 +182,7 @@ pub(crate) fn viptrace_route6(context: RawTracePointContext) -> i32 {
 /// A watch usually chooses a UDP flow by its first packet, and so names no process for it.
 #[inline(always)]
 fn wants_only_failures() -> bool {
-    is_watching() && !node_has(Prefilter::SOCKET_PROGRAMS) && !sentry::wants_udp_calls()
+    is_watching() && !node_has(Prefilter::SOCKET_PROGRAMS) && !sampler::wants_udp_calls()
 }
 
 /// `None` for the lookups of forwarded packets, which are most.
@@ -208,7 +209,7 @@ fn routed(source: EventSource, tuple: Tuple, has_failed: bool) {
         || (call.is_translated() && call.tuple.proto == u32::from(UDP));
     let is_wanted = match is_watching() {
         _ if has_failed => lacks_source(&call.tuple),
-        true => is_udp_client && sentry::may_choose_connect(&call.tuple),
+        true => is_udp_client && sampler::may_sample_connect(&call.tuple),
         false => is_udp_client && call.may_match(),
     };
     if is_wanted {
@@ -275,16 +276,16 @@ impl Call {
 
     /// Whether a watch has an allowance for this step of one of the node's calls.
     #[inline(never)]
-    fn is_afforded(&self) -> bool {
+    fn is_admitted(&self) -> bool {
         match self.step {
             CallStep::Begun => {
-                afford(sentry::choose_connect(&self.tuple), now())
-                    && sentry::announce(&self.tuple, self.socket.0)
+                admit(sampler::sample_connect(&self.tuple), now())
+                    && sampler::record_sampled_connect(&self.tuple, self.socket.0)
             }
             // Programs try an IP family that they have no route for all the time, so these leave the
             // allowance for signs to others.
             CallStep::NoRoute | CallStep::NoFreePort | CallStep::Denied => {
-                sentry::failed(&self.tuple) != Occasion::None && afford(Occasion::Suspect, now())
+                sampler::on_failure(&self.tuple) != Trigger::None && admit(Trigger::Suspect, now())
             }
             _ => true,
         }
@@ -329,7 +330,7 @@ fn record(source: EventSource, call: &mut Call) {
         return;
     }
     let is_wanted = match is_watching() {
-        true => call.is_afforded(),
+        true => call.is_admitted(),
         false => {
             let is_chosen = matches(&call.tuple, &spot) || call.matches_as_asked(&spot);
             (is_chosen && !excepts(&call.tuple)) || call.ends_a_wanted_call()

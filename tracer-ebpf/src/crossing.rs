@@ -173,7 +173,7 @@ pub(crate) fn report_arrival(parsed: &Parsed, spot: &Spot) -> bool {
     let mut tuple = Tuple { proto: parsed.tuple.proto, ..Tuple::default() };
     crossing.read_ends(&mut tuple);
     emit_arrival(&tuple, spot);
-    remember(&tuple, spot.time, spot.lease)
+    remember(&tuple, spot.time, spot.budget)
 }
 
 #[inline(never)]

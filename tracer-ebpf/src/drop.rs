@@ -13,7 +13,7 @@ use crate::{
     kernel::Pointer,
     maps::{config, constant, counters, is_watching},
     ring::Interest,
-    sentry,
+    sampler,
     skb::Wanted,
 };
 
@@ -43,15 +43,15 @@ fn record(context: &RawTracePointContext, reason: u32) {
     if !packet.read() {
         return;
     }
-    let is_sign = is_watching() && !sentry::is_routine_drop(&packet.skb, &packet.parsed);
-    if is_watching() && !is_sign && !may_be_followed(&packet.parsed.tuple, packet.spot.skb) {
+    let is_symptom = is_watching() && !sampler::is_routine_drop(&packet.skb, &packet.parsed);
+    if is_watching() && !is_symptom && !may_be_followed(&packet.parsed.tuple, packet.spot.skb) {
         return;
     }
     if !packet.locate() {
         return;
     }
-    if is_sign && !packet.is_encrypted() {
-        packet.spot.occasion = sentry::dropped(&packet.parsed.tuple);
+    if is_symptom && !packet.is_encrypted() {
+        packet.spot.trigger = sampler::on_drop(&packet.parsed.tuple);
     }
     recall_link(&packet.parsed, &mut packet.spot);
     let interest = match packet.follow() {

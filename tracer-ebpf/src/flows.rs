@@ -19,7 +19,7 @@ static FLOWS: Array<Bucket> = Array::with_max_entries(FLOW_BUCKETS as u32, 0);
 
 /// The lease that goes with each word. Only a watch has more than one bucket of them.
 #[map]
-static LEASES: Array<[Shared<u16>; FLOW_WAYS]> = Array::with_max_entries(1, 0);
+static BUDGET_IDS: Array<[Shared<u16>; FLOW_WAYS]> = Array::with_max_entries(1, 0);
 
 /// A word of the table.
 pub(crate) struct Slot {
@@ -82,8 +82,12 @@ impl Slot {
     }
 
     #[inline(always)]
-    pub(crate) fn lease(&self) -> Option<&'static Shared<u16>> {
-        if is_watching() { Some(&LEASES.get(self.key.bucket() as u32)?[self.way()]) } else { None }
+    pub(crate) fn budget(&self) -> Option<&'static Shared<u16>> {
+        if is_watching() {
+            Some(&BUDGET_IDS.get(self.key.bucket() as u32)?[self.way()])
+        } else {
+            None
+        }
     }
 }
 
@@ -98,7 +102,7 @@ fn lowest_bit(bits: u64) -> u64 {
 /// Begins to follow a tuple, or begins anew.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub(crate) extern "C" fn insert_flow(key: u64, time: u64, lease: u16) -> bool {
+pub(crate) extern "C" fn insert_flow(key: u64, time: u64, budget: u16) -> bool {
     let key = FlowKey(key);
     let (Some(counters), Some(slot)) =
         (counters(), Slot::find(key).or_else(|| Slot::oldest(key, time)))
@@ -107,8 +111,8 @@ pub(crate) extern "C" fn insert_flow(key: u64, time: u64, lease: u16) -> bool {
     };
     let before = slot.get();
     counters.evicted.add(u64::from(!before.holds(key) && before.is_live(time)));
-    if let Some(place) = slot.lease() {
-        place.set(lease);
+    if let Some(place) = slot.budget() {
+        place.set(budget);
     }
     slot.set(FlowWord::new(key, time));
     true

@@ -24,14 +24,14 @@ use tracer_common::{
 };
 
 use crate::{
-    allowance::{Lease, Occasion, afford},
+    budget::{EventBudget, Trigger, admit},
     conntrack::Conntrack,
     except,
     flows::{self, Slot},
     kernel::blur,
     maps::{Carried, config, holds, holds_number, is_watching, memory, node_has, prefilter},
     parse::{Fragment, Parsed, UDP},
-    ring::{Interest, emit_release},
+    ring::{Interest, emit_sampling_end},
 };
 
 const NEW_CLIENT_TICKS: u32 = 1000;
@@ -57,8 +57,8 @@ pub(crate) struct Spot {
     /// Those of the [`EventHeader`]'s flags that are known before it is written.
     pub flags: u16,
     /// These are for a watch alone. [`follow`] sets the lease.
-    pub occasion: Occasion,
-    pub lease: Lease,
+    pub trigger: Trigger,
+    pub budget: EventBudget,
 }
 
 impl Spot {
@@ -76,8 +76,8 @@ impl Spot {
             arriving: false,
             is_decrypted: false,
             flags: 0,
-            occasion: Occasion::None,
-            lease: Lease::NONE,
+            trigger: Trigger::None,
+            budget: EventBudget::NONE,
         }
     }
 }
@@ -97,8 +97,8 @@ pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
         }
     }
     let mut interest = lookup(&parsed.tuple, spot);
-    if is_watching() && interest != Interest::None && !spot.lease.spend() {
-        interest = release(&parsed.tuple, spot);
+    if is_watching() && interest != Interest::None && !spot.budget.spend() {
+        interest = stop_sampling(&parsed.tuple, spot);
     }
     if interest == Interest::None {
         if config().has(ProbeConfig::EXCEPT) && is_left_out(parsed, spot, &mut other) {
@@ -110,28 +110,28 @@ pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
             || is_for_new_client(&parsed.tuple, spot)
             || is_expected(&parsed.tuple)
             || (has_own_entry(parsed, spot) && entry_is_wanted(spot, &mut other));
-        if !wanted && spot.occasion == Occasion::None {
+        if !wanted && spot.trigger == Trigger::None {
             return Interest::None;
         }
         spot.time = now();
-        if is_watching() && !take_lease(spot) {
+        if is_watching() && !charge_budget(spot) {
             return Interest::None;
         }
-        remember(&parsed.tuple, spot.time, spot.lease);
+        remember(&parsed.tuple, spot.time, spot.budget);
         note_client(&parsed.tuple, spot.time);
         if has_own_entry(parsed, spot) {
             spot.conntrack.original(&mut other);
             blur(&mut other);
-            remember(&other, spot.time, spot.lease);
+            remember(&other, spot.time, spot.budget);
             spot.conntrack.reply(&mut other);
             blur(&mut other);
-            remember(&other, spot.time, spot.lease);
+            remember(&other, spot.time, spot.budget);
         }
         interest = Interest::Fresh;
     }
     if parsed.fragment == Fragment::First {
         fragment_key(parsed, &mut other);
-        remember(&other, spot.time, spot.lease);
+        remember(&other, spot.time, spot.budget);
     }
     interest
 }
@@ -161,26 +161,26 @@ fn turn_round(tuple: &mut Tuple) {
 
 /// Has a packet go on with the lease of the flow that it was found to belong to, or else with a new one.
 #[inline(never)]
-fn take_lease(spot: &mut Spot) -> bool {
-    if spot.lease != Lease::NONE && spot.lease.spend() {
+fn charge_budget(spot: &mut Spot) -> bool {
+    if spot.budget != EventBudget::NONE && spot.budget.spend() {
         return true;
     }
     // An answer from a stranger is wanted with no lease, and is a sign.
-    let is_stranger = spot.occasion == Occasion::None && spot.lease == Lease::NONE;
-    if !afford(if is_stranger { Occasion::Sign } else { spot.occasion }, spot.time) {
+    let is_from_other_address = spot.trigger == Trigger::None && spot.budget == EventBudget::NONE;
+    if !admit(if is_from_other_address { Trigger::Symptom } else { spot.trigger }, spot.time) {
         return false;
     }
-    spot.lease = Lease::open();
+    spot.budget = EventBudget::open();
     true
 }
 
 /// Lets go of one of the tuples of a flow whose lease is over.
 #[inline(never)]
-fn release(tuple: &Tuple, spot: &Spot) -> Interest {
+fn stop_sampling(tuple: &Tuple, spot: &Spot) -> Interest {
     // Another processor may have been quicker.
     if let Some(slot) = Slot::find(FlowKey::of(tuple)) {
         slot.set(FlowWord::EMPTY);
-        emit_release(tuple, spot.time);
+        emit_sampling_end(tuple, spot.time);
     }
     Interest::None
 }
@@ -218,7 +218,7 @@ pub(crate) fn carry(parsed: &Parsed, spot: &Spot, out_ifindex: u32) {
     carried.stamp.set(parsed.stamp);
     carried.in_ifindex.set(spot.in_ifindex);
     carried.out_ifindex.set(out_ifindex);
-    carried.lease.set(spot.lease.0.into());
+    carried.budget.set(spot.budget.0.into());
 }
 
 /// The tc program took the packet in this buffer to have left, but a later egress program has rewritten it, as one
@@ -245,7 +245,7 @@ fn is_carried(parsed: &Parsed, spot: &mut Spot) -> bool {
         return false;
     }
     if is_watching() {
-        spot.lease = Lease(carried.lease.get() as u16);
+        spot.budget = EventBudget(carried.budget.get() as u16);
     }
     true
 }
@@ -287,9 +287,9 @@ fn is_for_new_client(tuple: &Tuple, spot: &Spot) -> bool {
     // A watch would pay for such a reply as for a symptom, and can judge the call without it.
     let may_be_from_local_backend =
         spot.in_ifindex == 0 && node_has(Prefilter::LINK_PROGRAMS) && !is_watching();
-    let may_be_stranger =
+    let may_be_from_other_address =
         tuple.proto == u32::from(UDP) || spot.is_decrypted || may_be_from_local_backend;
-    if !may_be_stranger {
+    if !may_be_from_other_address {
         return false;
     }
     let (place, hash) = memory().client(tuple.dst.last_word(), tuple.dport);
@@ -311,7 +311,7 @@ pub(crate) fn expect(call: &Tuple, time: u64) -> bool {
     place.set(u64::from(hash) << 32 | u64::from(ticks(time)));
     let (place, hash) = memory().client(call.dst.last_word(), call.dport);
     place.set(u64::from(hash) << 32 | u64::from(BACKEND));
-    call.proto == u32::from(UDP) && remember(call, time, Lease::NONE)
+    call.proto == u32::from(UDP) && remember(call, time, EventBudget::NONE)
 }
 
 #[inline(never)]
@@ -363,8 +363,8 @@ pub(crate) fn touch(slot: &Slot, spot: &mut Spot) -> Interest {
         return Interest::None;
     }
     spot.time = time;
-    if let Some(lease) = slot.lease() {
-        spot.lease = Lease(lease.get());
+    if let Some(budget) = slot.budget() {
+        spot.budget = EventBudget(budget.get());
     }
     if let Some(refreshed) = word.refreshed(time) {
         slot.set(refreshed);
@@ -373,8 +373,8 @@ pub(crate) fn touch(slot: &Slot, spot: &mut Spot) -> Interest {
 }
 
 #[inline(never)]
-pub(crate) fn remember(tuple: &Tuple, time: u64, lease: Lease) -> bool {
-    flows::insert_flow(FlowKey::of(tuple).0, time, lease.0)
+pub(crate) fn remember(tuple: &Tuple, time: u64, budget: EventBudget) -> bool {
+    flows::insert_flow(FlowKey::of(tuple).0, time, budget.0)
 }
 
 #[unsafe(no_mangle)]

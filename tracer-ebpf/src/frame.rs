@@ -19,7 +19,7 @@ use crate::{
     kernel::Pointer,
     maps::{config, node_has},
     parse::Bytes,
-    sentry::Words,
+    sampler::HeaderWords,
     skb::route_device,
 };
 
@@ -61,7 +61,7 @@ pub(crate) fn spot(context: &TcContext) -> Spot {
 /// The part of a packet that can be read in place, after a link header of this length.
 pub(crate) struct Linear<'a, const LINK_HEADER: usize>(pub &'a TcContext);
 
-impl<const LINK_HEADER: usize> Words for Linear<'_, LINK_HEADER> {
+impl<const LINK_HEADER: usize> HeaderWords for Linear<'_, LINK_HEADER> {
     #[inline(always)]
     fn word(&self, offset: usize) -> Option<u32> {
         let at = self.0.data() + LINK_HEADER + offset;

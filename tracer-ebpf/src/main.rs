@@ -9,7 +9,7 @@
 #![no_main]
 #![feature(asm_experimental_arch)]
 
-mod allowance;
+mod budget;
 mod caller;
 mod calls;
 mod conntrack;
@@ -32,7 +32,7 @@ mod plain;
 mod report;
 mod ring;
 mod rules;
-mod sentry;
+mod sampler;
 mod shared;
 mod skb;
 mod tap;

@@ -132,7 +132,7 @@ pub(crate) struct Carried {
     pub in_ifindex: Shared<u32>,
     /// The link that it left by, or 0 while it is still inside.
     pub out_ifindex: Shared<u32>,
-    pub lease: Shared<u64>,
+    pub budget: Shared<u64>,
 }
 
 /// What the probes remember without user space. Every field tolerates a race: the worst outcome is

@@ -107,7 +107,7 @@ extern "C" fn fetch_stretch(start: u64) -> bool {
 
 /// Of its header, only the time means anything.
 #[inline(always)]
-pub(crate) fn emit_release(tuple: &Tuple, time: u64) {
+pub(crate) fn emit_sampling_end(tuple: &Tuple, time: u64) {
     submit::<SamplingEndSection, 0, Tuple>(EventSource::SamplingEnd, Interest::Urgent, |record| {
         (record.event.time, record.event.flags, record.event.captured) = (time, 0, 0);
         record.section.tuple = *tuple;

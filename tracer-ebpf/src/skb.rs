@@ -11,7 +11,7 @@ use crate::{
     namespace::{self, pod_link, stacked_link},
     parse::{Bytes, Parsed, UDP, is_ip, parse},
     ring::Interest,
-    sentry::Words,
+    sampler::HeaderWords,
 };
 
 const DST_NOREF: u64 = 1;
@@ -49,7 +49,7 @@ impl Bytes for Skb {
     }
 }
 
-impl Words for Skb {
+impl HeaderWords for Skb {
     #[inline(always)]
     fn word(&self, offset: usize) -> Option<u32> {
         self.read(offset as u32)

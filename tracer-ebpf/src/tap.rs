@@ -9,7 +9,7 @@ use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use tracer_common::{ConditionKind, EventSource, Prefilter};
 
 use crate::{
-    allowance::Occasion,
+    budget::Trigger,
     crossing::{Way, forget_crossing, last_crossing, note_crossing, recall_link, report_arrival},
     emit::emit_packet,
     follow::{carry, carry_past_egress_programs},
@@ -17,7 +17,7 @@ use crate::{
     maps::{config, constant, holds_number, is_watching, node_has},
     namespace::{netkit_link, stacked_link},
     ring::Interest,
-    sentry::{self, Post},
+    sampler::{self, SamplingPoint},
     skb::Wanted,
 };
 
@@ -105,7 +105,7 @@ fn observe(packet: &mut Wanted, place: &Place) {
     }
     recall_link(&packet.parsed, &mut packet.spot);
     if is_watching() && place.source != EventSource::Rewritten {
-        packet.spot.occasion = look_for_occasion(packet);
+        packet.spot.trigger = look_for_trigger(packet);
     }
     let interest = packet.follow();
     let Wanted { skb, parsed, spot } = &*packet;
@@ -128,10 +128,11 @@ fn observe(packet: &mut Wanted, place: &Place) {
 }
 
 #[inline(never)]
-fn look_for_occasion(packet: &Wanted) -> Occasion {
+fn look_for_trigger(packet: &Wanted) -> Trigger {
     let spot = &packet.spot;
-    let post = Post { ifindex: spot.ifindex, is_entering: spot.arriving || spot.in_ifindex == 0 };
-    sentry::examine(&packet.skb, post).unwrap_or(Occasion::None)
+    let point =
+        SamplingPoint { ifindex: spot.ifindex, is_entering: spot.arriving || spot.in_ifindex == 0 };
+    sampler::examine(&packet.skb, point).unwrap_or(Trigger::None)
 }
 
 #[inline(never)]

@@ -6,7 +6,7 @@ use network_types::eth::EthHdr;
 use tracer_common::{DecryptedSection, EventSource, ProbeConfig, Tuple};
 
 use crate::{
-    allowance::Occasion,
+    budget::Trigger,
     crossing::{
         Way, carry_if_redirected, forget_crossing, last_crossing, note_crossing, recall_link,
         report_arrival,
@@ -21,7 +21,7 @@ use crate::{
     parse::{Bytes, Parsed, is_ip, parse},
     plain,
     ring::Interest,
-    sentry::{self, Post},
+    sampler::{self, SamplingPoint},
 };
 
 const VLAN_TAGS: [u16; 2] = [0x8100u16.to_be(), 0x88a8u16.to_be()];
@@ -32,12 +32,12 @@ macro_rules! programs {
     ($($name:ident: $source:expr, $link_header:expr;)+) => {$(
         #[classifier]
         pub(crate) fn $name(context: TcContext) -> i32 {
-            let occasion = match is_watching() {
-                true => look_for_occasion::<{ $link_header }>(&context, $source),
-                false => Occasion::None,
+            let trigger = match is_watching() {
+                true => look_for_trigger::<{ $link_header }>(&context, $source),
+                false => Trigger::None,
             };
-            if occasion != Occasion::None || !plain::settle(&context, $source, $link_header) {
-                observe(&context, $source, $link_header as u32, occasion);
+            if trigger != Trigger::None || !plain::settle(&context, $source, $link_header) {
+                observe(&context, $source, $link_header as u32, trigger);
             }
             TC_ACT_UNSPEC
         }
@@ -56,27 +56,24 @@ programs! {
 pub(crate) fn viptrace_pod_in(context: TcContext) -> i32 {
     if matches!(last_crossing(), Some(it) if it.is(Way::In) && it.skb.get() as u32 == skb_low(&context))
     {
-        observe(&context, EventSource::PodIngress, EthHdr::LEN as u32, Occasion::None);
+        observe(&context, EventSource::PodIngress, EthHdr::LEN as u32, Trigger::None);
     }
     TC_ACT_UNSPEC
 }
 
 #[inline(never)]
-fn look_for_occasion<const LINK_HEADER: usize>(
-    context: &TcContext,
-    source: EventSource,
-) -> Occasion {
+fn look_for_trigger<const LINK_HEADER: usize>(context: &TcContext, source: EventSource) -> Trigger {
     if !is_ip(fields(context).protocol as u16) {
-        return Occasion::None;
+        return Trigger::None;
     }
     let is_entering = source == EventSource::Ingress || fields(context).ingress_ifindex == 0;
-    let post = Post { ifindex: fields(context).ifindex, is_entering };
-    let mut occasion =
-        sentry::examine(&Linear::<LINK_HEADER>(context), post).unwrap_or(Occasion::None);
-    if occasion != Occasion::None {
-        blur(&mut occasion);
+    let point = SamplingPoint { ifindex: fields(context).ifindex, is_entering };
+    let mut trigger =
+        sampler::examine(&Linear::<LINK_HEADER>(context), point).unwrap_or(Trigger::None);
+    if trigger != Trigger::None {
+        blur(&mut trigger);
     }
-    occasion
+    trigger
 }
 
 /// What precedes the IP header of a packet that arrives on a link with no header of its own. On 5.10
@@ -97,7 +94,7 @@ fn place_on_node(parsed: &Parsed, spot: &mut Spot) -> bool {
 }
 
 #[inline(always)]
-fn observe(context: &TcContext, source: EventSource, link_header: u32, occasion: Occasion) {
+fn observe(context: &TcContext, source: EventSource, link_header: u32, trigger: Trigger) {
     let whole = Frame { context, network_at: 0, has_link_header: link_header != 0 };
     let mut frame = Frame { network_at: link_header, ..whole };
     if link_header == 0 && source == EventSource::Ingress {
@@ -118,7 +115,7 @@ fn observe(context: &TcContext, source: EventSource, link_header: u32, occasion:
         return forget_crossing();
     }
     let mut state = DecryptedSection::default();
-    let mut spot = Spot { arriving: source == EventSource::Ingress, occasion, ..spot(context) };
+    let mut spot = Spot { arriving: source == EventSource::Ingress, trigger, ..spot(context) };
     spot.is_decrypted = spot.arriving && read_ipsec_state(context, &mut state);
     if source == EventSource::Egress {
         recall_link(&parsed, &mut spot);

@@ -173,7 +173,7 @@ fn create_maps(filter: &Filter, options: Options, kernel: &Kernel) -> Result<Ebp
         .override_global("CALL_LAYOUT", calls.as_bytes(), true)
         .override_global("HOOK_LAYOUT", hooks.as_bytes(), true)
         .override_global("CONFIG", config.as_bytes(), true)
-        .map_max_entries("LEASES", if options.is_watch { FLOW_BUCKETS as u32 } else { 1 })
+        .map_max_entries("BUDGET_IDS", if options.is_watch { FLOW_BUCKETS as u32 } else { 1 })
         .map_max_entries("EVENTS", config.ring_bytes)
         .load(image.bytes())
         .map_err(|error| errors::refused("the probes' maps", &error))

@@ -10,35 +10,35 @@ use crate::{maps::counters, shared::Shared};
 
 pub(crate) const SECOND: u64 = 1_000_000_000;
 /// An allowance can be saved up for this long.
-const SAVED_FOR: u64 = 8 * SECOND;
-const LEASE_EVENTS: u32 = 400;
-const LEASES: usize = 1 << 12;
+const BURST: u64 = 8 * SECOND;
+const EVENTS_PER_BUDGET: u32 = 400;
+const MAX_BUDGETS: usize = 1 << 12;
 
 /// Why a flow is to be followed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
-pub(crate) enum Occasion {
+pub(crate) enum Trigger {
     None,
     /// Its destination is seldom called.
-    Seldom,
+    RareDestination,
     /// It is one of a few that stand for a busy destination's.
     Sample,
     /// Its destination has lately shown a sign of harm.
     Suspect,
     /// It shows one itself.
-    Sign,
+    Symptom,
     /// Its `connect()` was chosen, and has been allowed for.
-    Announced,
+    SampledConnect,
 }
 
 /// A token bucket, kept as the time up to which it has been spent.
 #[repr(transparent)]
-pub(crate) struct Allowance(Shared<u64>);
+pub(crate) struct TokenBucket(Shared<u64>);
 
-impl Allowance {
+impl TokenBucket {
     #[inline(always)]
     pub(crate) fn allows(&self, time: u64, interval: u64) -> bool {
-        self.0.get() + interval <= time + SAVED_FOR
+        self.0.get() + interval <= time + BURST
     }
 
     #[inline(always)]
@@ -59,69 +59,69 @@ impl Allowance {
 /// Counts from 1, and wraps.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
-pub(crate) struct Lease(pub u16);
+pub(crate) struct EventBudget(pub u16);
 
 #[repr(C)]
-struct Balance {
-    lease: Shared<u32>,
-    events: Shared<u32>,
+struct BudgetSlot {
+    budget: Shared<u32>,
+    events_left: Shared<u32>,
 }
 
 #[repr(C)]
-struct Ledger {
+struct RateLimits {
     /// The whole node's, for each occasion, so that many of one kind leave room for the others.
-    seldom: Allowance,
-    samples: Allowance,
-    suspects: Allowance,
-    signs: Allowance,
-    last_lease: Shared<u64>,
-    balances: [Balance; LEASES],
+    rare_destinations: TokenBucket,
+    samples: TokenBucket,
+    suspects: TokenBucket,
+    symptoms: TokenBucket,
+    last_budget: Shared<u64>,
+    budgets: [BudgetSlot; MAX_BUDGETS],
 }
 
 #[map]
-static LEDGER: Array<Ledger> = Array::with_max_entries(1, 0);
+static RATE_LIMITS: Array<RateLimits> = Array::with_max_entries(1, 0);
 
 /// Whether the node can afford to follow one more flow.
 #[inline(never)]
-pub(crate) fn afford(occasion: Occasion, time: u64) -> bool {
-    let (Some(ledger), Some(counters)) = (LEDGER.get(0), counters()) else { return false };
-    let is_allowed = match occasion {
-        Occasion::None => false,
-        Occasion::Seldom => ledger.seldom.take(time, SECOND / 10),
-        Occasion::Sample => ledger.samples.take(time, SECOND / 5),
-        Occasion::Suspect => ledger.suspects.take(time, SECOND / 25),
-        Occasion::Sign => ledger.signs.take(time, SECOND / 25),
-        Occasion::Announced => true,
+pub(crate) fn admit(trigger: Trigger, time: u64) -> bool {
+    let (Some(limits), Some(counters)) = (RATE_LIMITS.get(0), counters()) else { return false };
+    let is_allowed = match trigger {
+        Trigger::None => false,
+        Trigger::RareDestination => limits.rare_destinations.take(time, SECOND / 10),
+        Trigger::Sample => limits.samples.take(time, SECOND / 5),
+        Trigger::Suspect => limits.suspects.take(time, SECOND / 25),
+        Trigger::Symptom => limits.symptoms.take(time, SECOND / 25),
+        Trigger::SampledConnect => true,
     };
-    counters.passed_over.add(u64::from(!is_allowed && occasion == Occasion::Sign));
+    counters.passed_over.add(u64::from(!is_allowed && trigger == Trigger::Symptom));
     is_allowed
 }
 
-impl Lease {
+impl EventBudget {
     pub(crate) const NONE: Self = Self(0);
 
     /// The oldest lease ends to make room.
     #[inline(never)]
     pub(crate) fn open() -> Self {
-        let Some(ledger) = LEDGER.get(0) else { return Self::NONE };
-        let lease = Self((ledger.last_lease.get() as u16).wrapping_add(1).max(1));
-        ledger.last_lease.set(lease.0.into());
-        let balance = &ledger.balances[usize::from(lease.0) % LEASES];
-        balance.lease.set(lease.0.into());
-        balance.events.set(LEASE_EVENTS);
-        lease
+        let Some(limits) = RATE_LIMITS.get(0) else { return Self::NONE };
+        let budget = Self((limits.last_budget.get() as u16).wrapping_add(1).max(1));
+        limits.last_budget.set(budget.0.into());
+        let slot = &limits.budgets[usize::from(budget.0) % MAX_BUDGETS];
+        slot.budget.set(budget.0.into());
+        slot.events_left.set(EVENTS_PER_BUDGET);
+        budget
     }
 
     /// Pays for one event. False if the lease is over.
     #[inline(always)]
     pub(crate) fn spend(self) -> bool {
-        let Some(ledger) = LEDGER.get(0) else { return false };
-        let balance = &ledger.balances[usize::from(self.0) % LEASES];
-        let events = balance.events.get();
-        if balance.lease.get() != u32::from(self.0) || events == 0 {
+        let Some(limits) = RATE_LIMITS.get(0) else { return false };
+        let slot = &limits.budgets[usize::from(self.0) % MAX_BUDGETS];
+        let events_left = slot.events_left.get();
+        if slot.budget.get() != u32::from(self.0) || events_left == 0 {
             return false;
         }
-        balance.events.set(events - 1);
+        slot.events_left.set(events_left - 1);
         true
     }
 }

@@ -19,7 +19,7 @@ use network_types::ip::IpProto;
 use tracer_common::{Address, Prefilter, Tuple};
 
 use crate::{
-    allowance::{Allowance, Occasion, SECOND},
+    budget::{SECOND, TokenBucket, Trigger},
     follow::now,
     maps::{counters, prefilter},
     parse::{Bytes, Parsed, TCP, UDP},
@@ -42,19 +42,19 @@ const ACK: u8 = 1 << 4;
 /// followed for a sign of their own.
 const SAMPLE_EVERY: u64 = 2 * SECOND;
 const SUSPECT_EVERY: u64 = SECOND / 5;
-const SIGN_EVERY: u64 = SECOND / 4;
+const SYMPTOM_EVERY: u64 = SECOND / 4;
 const SUSPECT_FOR: u64 = 30 * SECOND;
 /// A call that has had no answer for this long is a sign, and so is a client that leaves after this many
 /// milliseconds without a byte back.
-const SILENCE: u64 = SECOND / 2;
+const REPLY_TIMEOUT: u64 = SECOND / 2;
 const GIVEN_UP_MS: u32 = 1500;
 /// More calls than this are never on their way from one `connect()` each to the node.
-const MAX_ANNOUNCED: u32 = 16;
+const MAX_SAMPLED_CONNECTS: u32 = 16;
 const UDP_CALLS: u32 = 64;
 
 /// One direction of a flow, on the link that it enters by.
 #[repr(C)]
-struct Stream {
+struct SenderState {
     tag: Shared<u32>,
     /// Just past the highest sequence number seen.
     next: Shared<u32>,
@@ -71,22 +71,22 @@ struct Destination {
     awaited: Shared<u32>,
     awaited_since: Shared<u64>,
     suspect_until: Shared<u64>,
-    calls: Allowance,
-    signs: Allowance,
+    calls: TokenBucket,
+    symptoms: TokenBucket,
 }
 
 /// The calls from one address to one destination that were chosen at `connect()`, and have yet to be seen.
 #[repr(C)]
-struct Announced {
+struct SampledConnects {
     tag: Shared<u32>,
     count: Shared<u32>,
 }
 
 #[repr(C)]
-struct Tables {
-    streams: [Stream; 1 << 14],
+struct SamplerTables {
+    senders: [SenderState; 1 << 14],
     destinations: [Destination; 1 << 13],
-    announced: [Announced; 1 << 10],
+    connects: [SampledConnects; 1 << 10],
     /// The sockets of the chosen calls, until their handshakes end.
     sockets: [Shared<u64>; 1 << 10],
     /// How many more UDP calls are looked at before they have a packet.
@@ -94,13 +94,13 @@ struct Tables {
 }
 
 #[map]
-static SENTRY: Array<Tables> = Array::with_max_entries(1, 0);
+static SAMPLER: Array<SamplerTables> = Array::with_max_entries(1, 0);
 
 /// An address's last four bytes, and a port.
 #[derive(Clone, Copy)]
-struct End(u32, u16);
+struct AddressPort(u32, u16);
 
-impl End {
+impl AddressPort {
     #[inline(always)]
     fn hash(self) -> u32 {
         (self.0.wrapping_mul(0x9e37_79b1) ^ u32::from(self.1)).wrapping_mul(0x85eb_ca6b)
@@ -112,7 +112,7 @@ impl End {
     }
 }
 
-impl Tables {
+impl SamplerTables {
     #[inline(always)]
     fn destination(&self, hash: u32) -> &Destination {
         &self.destinations[(hash >> 19) as usize]
@@ -120,14 +120,14 @@ impl Tables {
 
     /// `None` if nobody is known to have called it.
     #[inline(always)]
-    fn called(&self, end: End) -> Option<&Destination> {
+    fn known_destination(&self, end: AddressPort) -> Option<&Destination> {
         Some(self.destination(end.hash())).filter(|it| it.tag.get() == end.hash())
     }
 
     #[inline(always)]
-    fn announced(&self, caller: u32, called: End) -> (&Announced, u32) {
+    fn connects(&self, caller: u32, called: AddressPort) -> (&SampledConnects, u32) {
         let tag = (called.hash() ^ caller).wrapping_mul(0xc2b2_ae35);
-        (&self.announced[(tag >> 22) as usize], tag)
+        (&self.connects[(tag >> 22) as usize], tag)
     }
 
     #[inline(always)]
@@ -138,7 +138,7 @@ impl Tables {
 
 impl Destination {
     #[inline(always)]
-    fn suspect(&self, time: u64) {
+    fn mark_suspect(&self, time: u64) {
         if time > self.suspect_until.get() {
             self.calls.refill();
         }
@@ -151,35 +151,35 @@ impl Destination {
     }
 
     #[inline(always)]
-    fn choose_call(&self, time: u64) -> Occasion {
+    fn sample_call(&self, time: u64) -> Trigger {
         let interval = self.call_interval(time);
         if !self.calls.take(time, interval) {
-            Occasion::None
+            Trigger::None
         } else if interval == SUSPECT_EVERY {
-            Occasion::Suspect
+            Trigger::Suspect
         } else if self.calls.allows(time, interval) {
-            Occasion::Seldom
+            Trigger::RareDestination
         } else {
-            Occasion::Sample
+            Trigger::Sample
         }
     }
 }
 
 /// Where a packet is.
 #[derive(Clone, Copy)]
-pub(crate) struct Post {
+pub(crate) struct SamplingPoint {
     pub ifindex: u32,
     /// It comes in by this link, or the node itself sends it.
     pub is_entering: bool,
 }
 
 /// A packet's bytes, from its IP header on, as words in the order that they lie in.
-pub(crate) trait Words {
+pub(crate) trait HeaderWords {
     fn word(&self, offset: usize) -> Option<u32>;
 }
 
 /// What is the same in both IP versions.
-struct Packet {
+struct IpFields {
     src: u32,
     dst: u32,
     proto: u8,
@@ -192,16 +192,16 @@ struct Packet {
 /// A call to a loopback address has one as its source too. A packet that `REDIRECT` has sent to the loopback keeps
 /// its source, and is examined: its caller asked for another address.
 #[inline(always)]
-pub(crate) fn examine(words: &impl Words, post: Post) -> Option<Occasion> {
-    let (prefilter, tables) = (prefilter(), SENTRY.get(0)?);
-    if Prefilter::get(&prefilter.bridges, post.ifindex as u16) {
+pub(crate) fn examine(words: &impl HeaderWords, point: SamplingPoint) -> Option<Trigger> {
+    let (prefilter, tables) = (prefilter(), SAMPLER.get(0)?);
+    if Prefilter::get(&prefilter.bridges, point.ifindex as u16) {
         return None;
     }
     let first = words.word(0)?;
     let second = words.word(4)?;
     if first as u8 == 0x45 {
         let is_fragment = (second >> 16) as u16 & 0x3fffu16.to_be() != 0;
-        let packet = Packet {
+        let packet = IpFields {
             src: words.word(12)?,
             dst: words.word(16)?,
             proto: (words.word(8)? >> 8) as u8,
@@ -212,9 +212,9 @@ pub(crate) fn examine(words: &impl Words, post: Post) -> Option<Occasion> {
         if is_fragment || is_local {
             return None;
         }
-        transport::<20>(words, &packet, post, prefilter, tables)
+        transport::<20>(words, &packet, point, prefilter, tables)
     } else if first as u8 >> 4 == 6 {
-        let packet = Packet {
+        let packet = IpFields {
             src: words.word(20)?,
             dst: words.word(36)?,
             proto: (second >> 16) as u8,
@@ -223,7 +223,7 @@ pub(crate) fn examine(words: &impl Words, post: Post) -> Option<Occasion> {
         if packet.src == LOOPBACK6 && packet.dst == LOOPBACK6 && has_zero_prefix(words)? {
             return None;
         }
-        transport::<40>(words, &packet, post, prefilter, tables)
+        transport::<40>(words, &packet, point, prefilter, tables)
     } else {
         None
     }
@@ -231,61 +231,64 @@ pub(crate) fn examine(words: &impl Words, post: Post) -> Option<Occasion> {
 
 /// Whether the first twelve bytes of an IPv6 packet's destination are zero.
 #[inline(always)]
-fn has_zero_prefix(words: &impl Words) -> Option<bool> {
+fn has_zero_prefix(words: &impl HeaderWords) -> Option<bool> {
     Some(words.word(24)? | words.word(28)? | words.word(32)? == 0)
 }
 
 #[inline(always)]
 fn transport<const AT: usize>(
-    words: &impl Words,
-    packet: &Packet,
-    post: Post,
+    words: &impl HeaderWords,
+    packet: &IpFields,
+    point: SamplingPoint,
     prefilter: &Prefilter,
-    tables: &Tables,
-) -> Option<Occasion> {
+    tables: &SamplerTables,
+) -> Option<Trigger> {
     let ports = words.word(AT)?;
-    let (from, to) = (End(packet.src, ports as u16), End(packet.dst, (ports >> 16) as u16));
+    let (from, to) =
+        (AddressPort(packet.src, ports as u16), AddressPort(packet.dst, (ports >> 16) as u16));
     // The packet inside is examined on the tunnel's own link.
     if packet.proto == UDP && Prefilter::get(&prefilter.tunnel_ports, to.1) {
         return None;
     }
-    if post.is_entering {
+    if point.is_entering {
         counters()?.packets.add(1);
     }
     match packet.proto {
         TCP => {
             let control = words.word(AT + 12)?;
-            let segment = Segment {
+            let segment = TcpSegment {
                 flags: (control >> 8) as u8,
                 payload: packet.length.saturating_sub((control >> 4 & 0xf) * 4),
                 seq: u32::from_be(words.word(AT + 4)?),
                 ack: words.word(AT + 8)?,
             };
-            tcp(tables, (from, to), &segment, post)
+            tcp(tables, (from, to), &segment, point)
         }
         UDP if from.1 == DNS_PORT || to.1 == DNS_PORT => {
-            dns(tables, (from, to), words.word(AT + 8)?, post)
+            dns(tables, (from, to), words.word(AT + 8)?, point)
         }
-        UDP | SCTP if post.is_entering => {
-            let (stream, tag) = stream(tables, (from, to), post);
-            if stream.tag.get() == tag {
+        UDP | SCTP if point.is_entering => {
+            let (sender, tag) = sender(tables, (from, to), point);
+            if sender.tag.get() == tag {
                 return None;
             }
-            stream.tag.set(tag);
+            sender.tag.set(tag);
             // A client's port is usually higher than its server's.
             let is_from_client = u16::from_be(from.1) >= u16::from_be(to.1);
             if !is_from_client {
                 return None;
             }
-            Some(call(to.hash(), 0, is_announced(tables, from.0, to)))
+            Some(on_request(to.hash(), 0, take_sampled_connect(tables, from.0, to)))
         }
         ICMP | ICMP6 => {
-            let identity = words.word(AT + 4)? | 1 << 31;
+            let request_id = words.word(AT + 4)? | 1 << 31;
             match (packet.proto, ports as u8) {
-                (ICMP, 8) | (ICMP6, 128) if post.is_entering => {
-                    Some(call(End(packet.dst, 0).hash(), identity, false))
+                (ICMP, 8) | (ICMP6, 128) if point.is_entering => {
+                    Some(on_request(AddressPort(packet.dst, 0).hash(), request_id, false))
                 }
-                (ICMP, 0) | (ICMP6, 129) => answer(tables, End(packet.src, 0), identity),
+                (ICMP, 0) | (ICMP6, 129) => {
+                    on_reply(tables, AddressPort(packet.src, 0), request_id)
+                }
                 _ => None,
             }
         }
@@ -293,7 +296,7 @@ fn transport<const AT: usize>(
     }
 }
 
-struct Segment {
+struct TcpSegment {
     flags: u8,
     payload: u32,
     seq: u32,
@@ -302,86 +305,108 @@ struct Segment {
 }
 
 #[inline(always)]
-fn stream(tables: &Tables, (from, to): (End, End), post: Post) -> (&Stream, u32) {
-    let tag = (from.hash().rotate_left(13) ^ to.hash() ^ post.ifindex).wrapping_mul(0xc2b2_ae35);
-    (&tables.streams[(tag >> 18) as usize], tag)
+fn sender(
+    tables: &SamplerTables,
+    (from, to): (AddressPort, AddressPort),
+    point: SamplingPoint,
+) -> (&SenderState, u32) {
+    let tag = (from.hash().rotate_left(13) ^ to.hash() ^ point.ifindex).wrapping_mul(0xc2b2_ae35);
+    (&tables.senders[(tag >> 18) as usize], tag)
 }
 
 #[inline(always)]
-fn tcp(tables: &Tables, (from, to): (End, End), segment: &Segment, post: Post) -> Option<Occasion> {
+fn tcp(
+    tables: &SamplerTables,
+    (from, to): (AddressPort, AddressPort),
+    segment: &TcpSegment,
+    point: SamplingPoint,
+) -> Option<Trigger> {
     let flags = segment.flags;
     if flags & (SYN | ACK) == SYN | ACK {
-        return answer(tables, from, to.1.into());
+        return on_reply(tables, from, to.1.into());
     }
     if flags & RST != 0
-        && let Some(server) = tables.called(from)
+        && let Some(server) = tables.known_destination(from)
     {
-        server.suspect(now());
+        server.mark_suspect(now());
     }
-    if !post.is_entering || (segment.payload == 0 && flags & (SYN | FIN | RST) == 0) {
+    if !point.is_entering || (segment.payload == 0 && flags & (SYN | FIN | RST) == 0) {
         return None;
     }
-    let (stream, tag) = stream(tables, (from, to), post);
-    let is_known = stream.tag.get() == tag;
+    let (sender, tag) = sender(tables, (from, to), point);
+    let is_known = sender.tag.get() == tag;
     if flags & SYN != 0 {
         let next = segment.seq.wrapping_add(1);
-        if is_known && stream.next.get() == next {
-            return Some(sign(to.hash()));
+        if is_known && sender.next.get() == next {
+            return Some(on_symptom(to.hash()));
         }
-        stream.tag.set(tag);
-        stream.next.set(next);
-        stream.sent_at.set(0);
-        return Some(call(to.hash(), from.1.into(), is_announced(tables, from.0, to)));
+        sender.tag.set(tag);
+        sender.next.set(next);
+        sender.sent_at.set(0);
+        return Some(on_request(
+            to.hash(),
+            from.1.into(),
+            take_sampled_connect(tables, from.0, to),
+        ));
     }
     let has_had_no_reply =
-        is_known && stream.sent_at.get() != 0 && stream.acknowledged.get() == segment.ack;
+        is_known && sender.sent_at.get() != 0 && sender.acknowledged.get() == segment.ack;
     if flags & (FIN | RST) != 0
         && has_had_no_reply
-        && let Some(server) = tables.called(to)
-        && milliseconds(now()).wrapping_sub(stream.sent_at.get()) > GIVEN_UP_MS
+        && let Some(server) = tables.known_destination(to)
+        && milliseconds(now()).wrapping_sub(sender.sent_at.get()) > GIVEN_UP_MS
     {
-        server.suspect(now());
+        server.mark_suspect(now());
     }
     if segment.payload == 0 {
         return None;
     }
     let next = segment.seq.wrapping_add(segment.payload);
-    if is_known && next.wrapping_sub(stream.next.get()).cast_signed() <= 0 {
+    if is_known && next.wrapping_sub(sender.next.get()).cast_signed() <= 0 {
         // Whichever end sends it again, the allowance is the server's.
-        let server = if tables.called(from).is_some() { from } else { to };
-        return Some(sign(server.hash()));
+        let server = if tables.known_destination(from).is_some() { from } else { to };
+        return Some(on_symptom(server.hash()));
     }
-    stream.tag.set(tag);
-    stream.next.set(next);
+    sender.tag.set(tag);
+    sender.next.set(next);
     if !has_had_no_reply {
-        stream.acknowledged.set(segment.ack);
-        stream.sent_at.set(milliseconds(now()) | 1);
+        sender.acknowledged.set(segment.ack);
+        sender.sent_at.set(milliseconds(now()) | 1);
     }
     None
 }
 
 /// `header` is the message's id and its flags.
 #[inline(always)]
-fn dns(tables: &Tables, (from, to): (End, End), header: u32, post: Post) -> Option<Occasion> {
+fn dns(
+    tables: &SamplerTables,
+    (from, to): (AddressPort, AddressPort),
+    header: u32,
+    point: SamplingPoint,
+) -> Option<Trigger> {
     const NXDOMAIN: u32 = 3;
-    let identity = |client: End| header << 16 | u32::from(client.1);
+    let request_id = |client: AddressPort| header << 16 | u32::from(client.1);
     let (is_answer, is_truncated) = (header >> 16 & 0x80 != 0, header >> 16 & 2 != 0);
     if !is_answer {
-        if !post.is_entering {
+        if !point.is_entering {
             return None;
         }
-        return Some(call(to.hash(), identity(from), is_announced(tables, from.0, to)));
+        return Some(on_request(
+            to.hash(),
+            request_id(from),
+            take_sampled_connect(tables, from.0, to),
+        ));
     }
     if !matches!(header >> 24 & 0xf, 0 | NXDOMAIN) || is_truncated {
-        tables.called(from)?.suspect(now());
+        tables.known_destination(from)?.mark_suspect(now());
     }
-    answer(tables, from, identity(to))
+    on_reply(tables, from, request_id(to))
 }
 
 /// A new flow, query or ping. `identity` is what its answer will have too, or 0 if it expects none.
 #[inline(never)]
-fn call(called: u32, identity: u32, is_announced: bool) -> Occasion {
-    let (Some(tables), Some(counters)) = (SENTRY.get(0), counters()) else { return Occasion::None };
+fn on_request(called: u32, request_id: u32, is_sampled: bool) -> Trigger {
+    let (Some(tables), Some(counters)) = (SAMPLER.get(0), counters()) else { return Trigger::None };
     counters.calls.add(1);
     let (destination, time) = (tables.destination(called), now());
     if destination.tag.get() != called {
@@ -389,22 +414,22 @@ fn call(called: u32, identity: u32, is_announced: bool) -> Occasion {
         destination.awaited.set(0);
     }
     let is_waiting = destination.awaited.get() != 0;
-    let is_silent = is_waiting && time > destination.awaited_since.get() + SILENCE;
-    if is_silent {
-        destination.suspect(time);
+    let has_timed_out = is_waiting && time > destination.awaited_since.get() + REPLY_TIMEOUT;
+    if has_timed_out {
+        destination.mark_suspect(time);
     }
-    if is_silent || !is_waiting {
-        destination.awaited.set(identity);
+    if has_timed_out || !is_waiting {
+        destination.awaited.set(request_id);
         destination.awaited_since.set(time);
     }
-    if is_announced { Occasion::Announced } else { destination.choose_call(time) }
+    if is_sampled { Trigger::SampledConnect } else { destination.sample_call(time) }
 }
 
 /// An answer is no reason to follow its flow.
 #[inline(always)]
-fn answer(tables: &Tables, server: End, identity: u32) -> Option<Occasion> {
-    let destination = tables.called(server)?;
-    if destination.awaited.get() == identity {
+fn on_reply(tables: &SamplerTables, server: AddressPort, request_id: u32) -> Option<Trigger> {
+    let destination = tables.known_destination(server)?;
+    if destination.awaited.get() == request_id {
         destination.awaited.set(0);
     }
     None
@@ -412,15 +437,15 @@ fn answer(tables: &Tables, server: End, identity: u32) -> Option<Occasion> {
 
 /// A flow to or from this server shows harm itself.
 #[inline(never)]
-fn sign(server: u32) -> Occasion {
-    let (Some(tables), Some(counters)) = (SENTRY.get(0), counters()) else { return Occasion::None };
+fn on_symptom(server: u32) -> Trigger {
+    let (Some(tables), Some(counters)) = (SAMPLER.get(0), counters()) else { return Trigger::None };
     let (destination, time) = (tables.destination(server), now());
-    destination.suspect(time);
-    if destination.signs.take(time, SIGN_EVERY) {
-        return Occasion::Sign;
+    destination.mark_suspect(time);
+    if destination.symptoms.take(time, SYMPTOM_EVERY) {
+        return Trigger::Symptom;
     }
     counters.passed_over.add(1);
-    Occasion::None
+    Trigger::None
 }
 
 /// Whether a drop is one that TCP makes up for, or makes in the ordinary course of things. If it does harm, the
@@ -433,65 +458,67 @@ pub(crate) fn is_routine_drop(bytes: &impl Bytes, parsed: &Parsed) -> bool {
 
 /// A drop on a loopback is a pod's own business, unless a rule in it sent a call there. Only that call can tell.
 #[inline(always)]
-pub(crate) fn dropped(tuple: &Tuple) -> Occasion {
+pub(crate) fn on_drop(tuple: &Tuple) -> Trigger {
     if tuple.dst.is_loopback()
         && tuple.proto == u32::from(UDP)
-        && let Some(tables) = SENTRY.get(0)
+        && let Some(tables) = SAMPLER.get(0)
     {
         tables.udp_calls.set(UDP_CALLS);
     }
-    failed(tuple)
+    on_failure(tuple)
 }
 
 /// Seeing UDP's calls takes a look at every route lookup, so it is done only after such a drop.
 #[inline(always)]
 pub(crate) fn wants_udp_calls() -> bool {
-    matches!(SENTRY.get(0), Some(tables) if tables.udp_calls.get() != 0)
+    matches!(SAMPLER.get(0), Some(tables) if tables.udp_calls.get() != 0)
 }
 
 /// A packet has been dropped, or a call has failed before it had one.
 #[inline(always)]
-pub(crate) fn failed(tuple: &Tuple) -> Occasion {
+pub(crate) fn on_failure(tuple: &Tuple) -> Trigger {
     if tuple.dst.is_loopback() {
-        return Occasion::None;
+        return Trigger::None;
     }
-    sign(End::destination_of(tuple).hash())
+    on_symptom(AddressPort::destination_of(tuple).hash())
 }
 
 /// Turns most calls away before their namespace is looked at, and takes nothing from the allowance.
 #[inline(never)]
-pub(crate) fn may_choose_connect(tuple: &Tuple) -> bool {
-    let Some(tables) = SENTRY.get(0).filter(|_| !tuple.dst.is_loopback()) else { return false };
+pub(crate) fn may_sample_connect(tuple: &Tuple) -> bool {
+    let Some(tables) = SAMPLER.get(0).filter(|_| !tuple.dst.is_loopback()) else { return false };
     if tuple.proto == u32::from(UDP) {
         tables.udp_calls.set(tables.udp_calls.get().saturating_sub(1));
     }
-    let (destination, time) = (tables.destination(End::destination_of(tuple).hash()), now());
+    let (destination, time) =
+        (tables.destination(AddressPort::destination_of(tuple).hash()), now());
     destination.calls.allows(time, destination.call_interval(time))
 }
 
 /// Whether a program's call is to be followed from its `connect()` on.
 #[inline(never)]
-pub(crate) fn choose_connect(tuple: &Tuple) -> Occasion {
-    let Some(tables) = SENTRY.get(0) else { return Occasion::None };
-    tables.destination(End::destination_of(tuple).hash()).choose_call(now())
+pub(crate) fn sample_connect(tuple: &Tuple) -> Trigger {
+    let Some(tables) = SAMPLER.get(0) else { return Trigger::None };
+    tables.destination(AddressPort::destination_of(tuple).hash()).sample_call(now())
 }
 
 /// Has the first packet and the end of a chosen call followed.
 #[inline(never)]
-pub(crate) fn announce(tuple: &Tuple, socket: u64) -> bool {
-    let Some(tables) = SENTRY.get(0) else { return false };
-    let (announced, tag) = tables.announced(tuple.src.last_word(), End::destination_of(tuple));
-    let earlier = if announced.tag.get() == tag { announced.count.get() } else { 0 };
-    announced.tag.set(tag);
-    announced.count.set(MAX_ANNOUNCED.min(earlier + 1));
+pub(crate) fn record_sampled_connect(tuple: &Tuple, socket: u64) -> bool {
+    let Some(tables) = SAMPLER.get(0) else { return false };
+    let (connects, tag) =
+        tables.connects(tuple.src.last_word(), AddressPort::destination_of(tuple));
+    let earlier = if connects.tag.get() == tag { connects.count.get() } else { 0 };
+    connects.tag.set(tag);
+    connects.count.set(MAX_SAMPLED_CONNECTS.min(earlier + 1));
     tables.socket(socket).set(socket);
     true
 }
 
 /// Whether the socket's call was chosen. It says so once.
 #[inline(always)]
-pub(crate) fn was_announced(socket: u64) -> bool {
-    let Some(tables) = SENTRY.get(0) else { return false };
+pub(crate) fn take_sampled_socket(socket: u64) -> bool {
+    let Some(tables) = SAMPLER.get(0) else { return false };
     let is_chosen = tables.socket(socket).get() == socket;
     if is_chosen {
         tables.socket(socket).set(0);
@@ -500,13 +527,13 @@ pub(crate) fn was_announced(socket: u64) -> bool {
 }
 
 #[inline(always)]
-fn is_announced(tables: &Tables, caller: u32, called: End) -> bool {
-    let (announced, tag) = tables.announced(caller, called);
-    let count = announced.count.get();
-    if announced.tag.get() != tag || count == 0 {
+fn take_sampled_connect(tables: &SamplerTables, caller: u32, called: AddressPort) -> bool {
+    let (connects, tag) = tables.connects(caller, called);
+    let count = connects.count.get();
+    if connects.tag.get() != tag || count == 0 {
         return false;
     }
-    announced.count.set(count - 1);
+    connects.count.set(count - 1);
     true
 }
 

@@ -3,7 +3,7 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 /// The sizes that the data after an [`EventHeader`] comes in. The ring buffer reserves constant sizes only.
-pub const PLAIN_DATA: usize = 80;
+pub const FAST_PATH_DATA: usize = 80;
 pub const SMALL_DATA: usize = 104;
 pub const MEDIUM_DATA: usize = 768;
 pub const LARGE_DATA: usize = 4096;
@@ -139,7 +139,7 @@ impl EventHeader {
     /// It is an encrypted tunnel's own packet, of no followed flow, and it is being dropped.
     pub const UNFOLLOWED: u16 = 1 << 6;
     /// It matches the user's pcap expression.
-    pub const PASSES: u16 = 1 << 7;
+    pub const MATCHES_EXPRESSION: u16 = 1 << 7;
     /// Its entry's tuples are [`ShortTuple`](crate::ShortTuple)s.
     pub const SHORT_TUPLES: u16 = 1 << 8;
 }

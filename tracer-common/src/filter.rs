@@ -93,7 +93,7 @@ pub enum ConditionKind {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 pub struct ConditionKey {
-    pub role: u32,
+    pub kind: u32,
     /// A port in network order, a protocol or an interface index; 0 where the role has none.
     pub number: u32,
     pub address: [u32; 4],
@@ -105,10 +105,10 @@ impl ConditionKey {
     pub const BITS: u32 = Self::FIXED_BITS + 128;
 
     #[inline(always)]
-    pub const fn new(role: ConditionKind, number: u32, address: Address) -> Self {
+    pub const fn new(kind: ConditionKind, number: u32, address: Address) -> Self {
         let Address { head, tail } = address;
         let address = [head as u32, (head >> 32) as u32, tail as u32, (tail >> 32) as u32];
-        Self { role: role as u32, number, address }
+        Self { kind: kind as u32, number, address }
     }
 
     /// A port in network order as the first two bytes of an address, so that a prefix covers a block of them.

@@ -9,7 +9,7 @@ use crate::{Address, Tuple};
 
 const BUCKET_BITS: u32 = 15;
 pub const FLOW_BUCKETS: usize = 1 << BUCKET_BITS;
-pub const FLOW_WAYS: usize = 8;
+pub const WORDS_PER_BUCKET: usize = 8;
 
 /// A tick is about a millisecond. Their count wraps in 39 hours.
 pub const TICK_BITS: u32 = 20;
@@ -34,21 +34,21 @@ const AHEAD_TICKS: u64 = 1024;
 pub struct FlowKey(pub u64);
 
 #[inline(always)]
-const fn stir(value: u64) -> u64 {
+const fn mix(value: u64) -> u64 {
     let product = value.wrapping_mul(0x9e37_79b9_7f4a_7c15);
     product ^ product >> 32
 }
 
 #[inline(always)]
 const fn hash_end(address: Address, port: u16) -> u64 {
-    stir(stir(stir(stir(address.head) ^ port as u64) ^ address.tail))
+    mix(mix(mix(mix(address.head) ^ port as u64) ^ address.tail))
 }
 
 impl FlowKey {
     #[inline(always)]
     pub const fn of(tuple: &Tuple) -> Self {
         let ends = hash_end(tuple.src, tuple.sport).wrapping_add(hash_end(tuple.dst, tuple.dport));
-        Self(stir(ends ^ tuple.proto as u64))
+        Self(mix(ends ^ tuple.proto as u64))
     }
 
     #[inline(always)]
@@ -152,7 +152,8 @@ mod tests {
             assert_eq!(kept.len(), 1 << 19);
             let mut filled = vec![0usize; FLOW_BUCKETS];
             keys.take(50_000).for_each(|key| filled[key.bucket()] += 1);
-            let evicted: usize = filled.iter().map(|count| count.saturating_sub(FLOW_WAYS)).sum();
+            let evicted: usize =
+                filled.iter().map(|count| count.saturating_sub(WORDS_PER_BUCKET)).sum();
             assert!(evicted <= 5, "{evicted}");
         }
     }

@@ -6,7 +6,7 @@
 
 use aya_ebpf::{macros::map, maps::Array};
 
-use crate::{maps::counters, shared::Shared};
+use crate::{maps::counters, relaxed::Relaxed};
 
 pub(crate) const SECOND: u64 = 1_000_000_000;
 /// An allowance can be saved up for this long.
@@ -33,7 +33,7 @@ pub(crate) enum Trigger {
 
 /// A token bucket, kept as the time up to which it has been spent.
 #[repr(transparent)]
-pub(crate) struct TokenBucket(Shared<u64>);
+pub(crate) struct TokenBucket(Relaxed<u64>);
 
 impl TokenBucket {
     #[inline(always)]
@@ -63,8 +63,8 @@ pub(crate) struct EventBudget(pub u16);
 
 #[repr(C)]
 struct BudgetSlot {
-    budget: Shared<u32>,
-    events_left: Shared<u32>,
+    budget: Relaxed<u32>,
+    events_left: Relaxed<u32>,
 }
 
 #[repr(C)]
@@ -74,7 +74,7 @@ struct RateLimits {
     samples: TokenBucket,
     suspects: TokenBucket,
     symptoms: TokenBucket,
-    last_budget: Shared<u64>,
+    last_budget: Relaxed<u64>,
     budgets: [BudgetSlot; MAX_BUDGETS],
 }
 

@@ -13,7 +13,7 @@ use aya_ebpf::helpers::generated::{
 use tracer_common::{Address, HookSection, ProbeConfig};
 
 use crate::{
-    kernel::{Plain, Pointer, blur},
+    kernel::{Plain, Pointer, hide_from_verifier},
     maps::{config, constant},
     parse::address_v6,
 };
@@ -115,7 +115,7 @@ pub(crate) fn read_hook(hook: &mut HookSection) -> bool {
         _ => return false,
     };
     hook.port = port;
-    blur(hook);
+    hide_from_verifier(hook);
     hook.is_connect = u8::from(call.number() == constant!(HOOK_LAYOUT.connect));
     // A datagram for an IPv4 address passes the hook for IPv4, whatever its socket's family.
     let is_ipv4 = family == AF_INET
@@ -130,8 +130,8 @@ pub(crate) fn read_hook(hook: &mut HookSection) -> bool {
     let receiving = pick(constant!(HOOK_LAYOUT.receive_programs), family == AF_INET);
     hook.has_receive_hook = u8::from(hook_program(receiving.0, 0) != 0);
     let programs = pick(hooks, is_ipv4);
-    for (place, id) in (0..).zip(&mut hook.programs) {
-        *id = hook_program(programs.0, place);
+    for (index, id) in (0..).zip(&mut hook.programs) {
+        *id = hook_program(programs.0, index);
         if *id == 0 {
             break;
         }
@@ -142,10 +142,10 @@ pub(crate) fn read_hook(hook: &mut HookSection) -> bool {
 /// The id of the program at a place in a list, or 0 at its end.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn hook_program(list: u64, place: u32) -> u32 {
+extern "C" fn hook_program(list: u64, index: u32) -> u32 {
     let [details, id] = constant!(HOOK_LAYOUT.program_id);
     let item = Pointer(list)
-        .at(constant!(HOOK_LAYOUT.list_items) + place * constant!(HOOK_LAYOUT.item_size));
+        .at(constant!(HOOK_LAYOUT.list_items) + index * constant!(HOOK_LAYOUT.item_size));
     item.read::<Pointer>(0).read::<Pointer>(details).read(id)
 }
 

@@ -16,13 +16,13 @@ use crate::{
     budget::{Trigger, admit},
     caller::{SystemCall, current_cgroup, current_task, read_hook},
     emit::emit,
-    except::excepts,
-    follow::{Spot, expect, is_expected, is_from_udp_client, lookup, matches, now},
-    kernel::{Device, Pointer, blur, netns_inode},
-    maps::{config, constant, is_watching, memory, node_has, prefilter},
+    except::matches_except,
+    follow::{PacketMeta, expect, is_expected, is_from_udp_client, lookup, matches, now},
+    kernel::{NetDevice, Pointer, hide_from_verifier, netns_inode},
+    maps::{cache, config, constant, is_watching, node_has, prefilter},
     namespace::{first_address4, first_address6, pod_device, pod_link},
     parse::{TCP, UDP, address_v6},
-    ring::Interest,
+    ring::EventPriority,
     sampler,
 };
 
@@ -70,9 +70,9 @@ pub(crate) fn viptrace_socket(context: RawTracePointContext) -> i32 {
         }
         _ => CallStep::Unanswered,
     };
-    let mut call = Call::new(tuple, socket, step);
+    let mut call = CallEvent::new(tuple, socket, step);
     if is_in_caller(step) {
-        call.note_translation();
+        call.read_translation();
     }
     let is_wanted = match step {
         _ if !is_watching() => call.may_match(),
@@ -106,8 +106,8 @@ pub(crate) fn viptrace_exit(context: RawTracePointContext) -> i32 {
         return 0;
     }
     let thread = bpf_get_current_pid_tgid() as u32;
-    if memory().routed(thread).get() == thread {
-        memory().routed(thread).set(0);
+    if cache().routed_thread(thread).get() == thread {
+        cache().routed_thread(thread).set(0);
         return 0;
     }
     // A second `connect()` looks for no route either, and fetches the error of the first, which had a port.
@@ -121,7 +121,7 @@ pub(crate) fn viptrace_exit(context: RawTracePointContext) -> i32 {
 #[inline(always)]
 fn denied(source: EventSource, error: i32) {
     let socket = SystemCall::current().socket();
-    let mut call = Call::new(Tuple::default(), socket, CallStep::Denied);
+    let mut call = CallEvent::new(Tuple::default(), socket, CallStep::Denied);
     if !read_hook(&mut call.hook) {
         return;
     }
@@ -150,7 +150,7 @@ pub(crate) fn viptrace_route4(context: RawTracePointContext) -> i32 {
         dport: key.load(constant!(CALL_LAYOUT.flow4.destination_port)),
         proto,
     };
-    routed(EventSource::Route4, tuple, error != 0);
+    on_route_lookup(EventSource::Route4, tuple, error != 0);
     0
 }
 
@@ -171,7 +171,7 @@ pub(crate) fn viptrace_route6(context: RawTracePointContext) -> i32 {
         dport: key.read(constant!(CALL_LAYOUT.flow6.destination_port)),
         proto,
     };
-    routed(
+    on_route_lookup(
         EventSource::Route6,
         tuple,
         route.read::<u32>(constant!(CALL_LAYOUT.route6_flags)) & RTF_REJECT != 0,
@@ -196,15 +196,15 @@ fn protocol_of_call(key: Pointer) -> Option<u32> {
 
 /// A lookup names no socket and no namespace. One that has no source yet is made by the calling process.
 #[inline(always)]
-fn routed(source: EventSource, tuple: Tuple, has_failed: bool) {
+fn on_route_lookup(source: EventSource, tuple: Tuple, has_failed: bool) {
     let step = if has_failed { CallStep::NoRoute } else { CallStep::Begun };
-    let mut call = Call::new(tuple, Pointer::NULL, step);
+    let mut call = CallEvent::new(tuple, Pointer::NULL, step);
     let is_tunnel =
         tuple.proto == u32::from(UDP) && Prefilter::get(&prefilter().tunnel_ports, tuple.dport);
     if is_tunnel || tuple.dport == 0 {
         return;
     }
-    call.note_translation();
+    call.read_translation();
     let is_udp_client = is_from_udp_client(&call.tuple)
         || (call.is_translated() && call.tuple.proto == u32::from(UDP));
     let is_wanted = match is_watching() {
@@ -219,7 +219,7 @@ fn routed(source: EventSource, tuple: Tuple, has_failed: bool) {
     }
 }
 
-struct Call {
+struct CallEvent {
     tuple: Tuple,
     net: Pointer,
     socket: Pointer,
@@ -227,7 +227,7 @@ struct Call {
     hook: HookSection,
 }
 
-impl Call {
+impl CallEvent {
     #[inline(always)]
     fn new(tuple: Tuple, socket: Pointer, step: CallStep) -> Self {
         Self { tuple, net: Pointer::NULL, socket, step, hook: HookSection::default() }
@@ -235,13 +235,13 @@ impl Call {
 
     /// Keeps the hook, if that has sent the call elsewhere than its caller asked.
     #[inline(always)]
-    fn note_translation(&mut self) {
+    fn read_translation(&mut self) {
         if node_has(Prefilter::SOCKET_PROGRAMS) {
             let has_hook = read_hook(&mut self.hook);
             let HookSection { address, port, .. } = self.hook;
             if has_hook {
                 let thread = bpf_get_current_pid_tgid() as u32;
-                memory().routed(thread).set(thread);
+                cache().routed_thread(thread).set(thread);
             }
             // The kernel itself takes an address of zeros for the loopback.
             if !has_hook
@@ -251,7 +251,7 @@ impl Call {
                 self.hook.port = 0;
             }
         }
-        blur(self);
+        hide_from_verifier(self);
     }
 
     #[inline(always)]
@@ -262,10 +262,10 @@ impl Call {
     /// Turns most calls away before their namespace is looked at.
     #[inline(always)]
     fn may_match(&self) -> bool {
-        let is_hinted = |address: Address| prefilter().has_address(address.last_word());
-        is_hinted(self.tuple.src)
-            || is_hinted(self.tuple.dst)
-            || (self.is_translated() && is_hinted(self.hook.address))
+        let may_match = |address: Address| prefilter().has_address(address.last_word());
+        may_match(self.tuple.src)
+            || may_match(self.tuple.dst)
+            || (self.is_translated() && may_match(self.hook.address))
             || self.ends_a_wanted_call()
     }
 
@@ -293,22 +293,22 @@ impl Call {
 
     #[inline(never)]
     fn is_followed(&self) -> bool {
-        lookup(&self.tuple, &mut Spot::new(0, false)) != Interest::None
+        lookup(&self.tuple, &mut PacketMeta::new(0, false)) != EventPriority::Unwanted
     }
 
     #[inline(never)]
-    fn matches_as_asked(&self, spot: &Spot) -> bool {
+    fn matches_as_asked(&self, meta: &PacketMeta) -> bool {
         self.is_translated()
-            && matches(&Tuple { dst: self.hook.address, dport: self.hook.port, ..self.tuple }, spot)
+            && matches(&Tuple { dst: self.hook.address, dport: self.hook.port, ..self.tuple }, meta)
     }
 }
 
 #[inline(always)]
-fn record(source: EventSource, call: &mut Call) {
-    blur(call);
+fn record(source: EventSource, call: &mut CallEvent) {
+    hide_from_verifier(call);
     let has_failed =
         matches!(call.step, CallStep::NoRoute | CallStep::NoFreePort | CallStep::Denied);
-    let mut spot = Spot::new(call.socket.0, has_failed);
+    let mut meta = PacketMeta::new(call.socket.0, has_failed);
     let is_ipv4 = call.tuple.dst == Address::v4(call.tuple.dst.last_word());
     if is_ipv4 && lacks_source(&call.tuple) {
         call.tuple.src = Address::v4(0);
@@ -318,13 +318,13 @@ fn record(source: EventSource, call: &mut Call) {
         if device.is_null() {
             return;
         }
-        spot.ifindex = pod_link(Device(device));
+        meta.ifindex = pod_link(NetDevice(device));
         if lacks_source(&call.tuple) {
             call.tuple.src = if is_ipv4 { first_address4(device) } else { first_address6(device) };
         }
     }
-    blur(call);
-    blur(&mut spot);
+    hide_from_verifier(call);
+    hide_from_verifier(&mut meta);
     // A socket that is not connected looks its route up for every datagram.
     if source != EventSource::SocketState && call.step == CallStep::Begun && call.is_followed() {
         return;
@@ -332,18 +332,18 @@ fn record(source: EventSource, call: &mut Call) {
     let is_wanted = match is_watching() {
         true => call.is_admitted(),
         false => {
-            let is_chosen = matches(&call.tuple, &spot) || call.matches_as_asked(&spot);
-            (is_chosen && !excepts(&call.tuple)) || call.ends_a_wanted_call()
+            let is_chosen = matches(&call.tuple, &meta) || call.matches_as_asked(&meta);
+            (is_chosen && !matches_except(&call.tuple)) || call.ends_a_wanted_call()
         }
     };
     if !is_wanted {
         return;
     }
-    spot.time = now();
+    meta.time = now();
     if call.step == CallStep::Begun && call.is_translated() && !is_watching() {
-        expect(&call.tuple, spot.time);
+        expect(&call.tuple, meta.time);
     }
-    emit::<CallSection, 0>(source, Interest::Fresh, &spot, |record| {
+    emit::<CallSection, 0>(source, EventPriority::NewFlow, &meta, |record| {
         let section = &mut record.section;
         (section.tuple, section.step, section.pid) = (call.tuple, call.step as u32, 0);
         section.hook = call.hook;

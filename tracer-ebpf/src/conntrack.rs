@@ -33,9 +33,9 @@ plain!(KernelTuple);
 
 /// `sk_buff._nfct`: a pointer to the entry, with the packet's state in its low bits.
 #[derive(Clone, Copy)]
-pub(crate) struct Conntrack(pub u64);
+pub(crate) struct Nfct(pub u64);
 
-impl Conntrack {
+impl Nfct {
     #[inline(always)]
     pub(crate) fn of(skb: Pointer) -> Self {
         let offset = constant!(LAYOUT.skb_nfct);

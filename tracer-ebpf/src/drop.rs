@@ -7,14 +7,14 @@ use aya_ebpf::{
 use tracer_common::{ABSENT, DropSection, EventHeader, EventSource, ProbeConfig, StackSection};
 
 use crate::{
-    crossing::{recall_link, report_arrival},
     emit::{emit, emit_packet},
-    follow::{Spot, may_be_followed, now},
+    follow::{PacketMeta, may_be_followed, now},
     kernel::Pointer,
+    last_packet::{report_arrival, restore_netkit_ingress},
     maps::{config, constant, counters, is_watching},
-    ring::Interest,
+    ring::EventPriority,
     sampler,
-    skb::Wanted,
+    skb::ProbedSkb,
 };
 
 /// How soon after conntrack found its table full a drop on the same CPU is put down to that.
@@ -39,43 +39,43 @@ fn record(context: &RawTracePointContext, reason: u32) {
     let Some(counters) = counters() else { return };
     let table_full_at = counters.table_full_at.get();
     counters.table_full_at.set(0);
-    let mut packet = Wanted::new(Pointer(context.arg(0)), true);
+    let mut packet = ProbedSkb::new(Pointer(context.arg(0)), true);
     if !packet.read() {
         return;
     }
     let is_symptom = is_watching() && !sampler::is_routine_drop(&packet.skb, &packet.parsed);
-    if is_watching() && !is_symptom && !may_be_followed(&packet.parsed.tuple, packet.spot.skb) {
+    if is_watching() && !is_symptom && !may_be_followed(&packet.parsed.tuple, packet.meta.skb) {
         return;
     }
     if !packet.locate() {
         return;
     }
     if is_symptom && !packet.is_encrypted() {
-        packet.spot.trigger = sampler::on_drop(&packet.parsed.tuple);
+        packet.meta.trigger = sampler::on_drop(&packet.parsed.tuple);
     }
-    recall_link(&packet.parsed, &mut packet.spot);
-    let interest = match packet.follow() {
+    restore_netkit_ingress(&packet.parsed, &mut packet.meta);
+    let priority = match packet.follow() {
         // The packets that an encrypted tunnel needs belong to no flow, and their loss harms many.
-        Interest::None if !packet.skb.in_pod && packet.is_encrypted() => {
-            (packet.spot.time, packet.spot.flags) = (now(), EventHeader::UNFOLLOWED);
-            Interest::Routine
+        EventPriority::Unwanted if !packet.skb.in_pod && packet.is_encrypted() => {
+            (packet.meta.time, packet.meta.flags) = (now(), EventHeader::UNFOLLOWED);
+            EventPriority::Routine
         }
-        Interest::None => return,
-        _ if packet.skb.in_pod => Interest::Fresh,
-        _ => Interest::Urgent,
+        EventPriority::Unwanted => return,
+        _ if packet.skb.in_pod => EventPriority::NewFlow,
+        _ => EventPriority::NodeDrop,
     };
-    report_arrival(&packet.parsed, &packet.spot);
+    report_arrival(&packet.parsed, &packet.meta);
     if config().has(ProbeConfig::STACK) {
-        report_stack(context, interest, &packet.spot);
+        report_stack(context, priority, &packet.meta);
     }
     emit_packet(
         EventSource::Drop,
-        interest,
-        &packet.spot,
+        priority,
+        &packet.meta,
         (&packet.skb, &packet.parsed),
         |event, section| {
             packet.describe(event);
-            let table_full = u32::from(packet.spot.time < table_full_at + TABLE_FULL_NS);
+            let table_full = u32::from(packet.meta.time < table_full_at + TABLE_FULL_NS);
             let control = packet.skb.address.read(constant!(LAYOUT.skb_control));
             *section = DropSection { location: context.arg(1), reason, table_full, control };
         },
@@ -83,8 +83,8 @@ fn record(context: &RawTracePointContext, reason: u32) {
 }
 
 #[inline(always)]
-fn report_stack(context: &RawTracePointContext, interest: Interest, spot: &Spot) {
-    emit::<StackSection, 0>(EventSource::Stack, interest, spot, |record| {
+fn report_stack(context: &RawTracePointContext, priority: EventPriority, meta: &PacketMeta) {
+    emit::<StackSection, 0>(EventSource::Stack, priority, meta, |record| {
         let frames = (&raw mut record.section).cast();
         // SAFETY: the size is that of the section. The helper fills what it does not need with zeros.
         unsafe { bpf_get_stack(context.as_ptr(), frames, size_of::<StackSection>() as u32, 0) };

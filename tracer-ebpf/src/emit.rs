@@ -5,10 +5,10 @@ use tracer_common::{EventHeader, EventSource, LARGE_DATA, MEDIUM_DATA, SMALL_DAT
 use zerocopy::FromBytes;
 
 use crate::{
-    follow::Spot,
+    follow::PacketMeta,
     maps::config,
-    parse::{Bytes, Parsed},
-    ring::{Interest, Record, submit},
+    parse::{PacketBytes, Parsed},
+    ring::{EventPriority, RingRecord, submit},
 };
 
 /// Submits a record with a section `S` and `N` bytes of data, which `fill` completes.
@@ -18,39 +18,39 @@ use crate::{
 #[inline(always)]
 pub(crate) fn emit<S: FromBytes + 'static, const N: usize>(
     source: EventSource,
-    interest: Interest,
-    spot: &Spot,
-    fill: impl FnOnce(&mut Record<S, N>),
+    priority: EventPriority,
+    meta: &PacketMeta,
+    fill: impl FnOnce(&mut RingRecord<S, N>),
 ) {
     submit(
         source,
-        interest,
+        priority,
         #[inline(always)]
         |record| {
-            begin(&mut record.event, &mut record.entry, spot);
+            begin(&mut record.event, &mut record.entry, meta);
             fill(record);
         },
     );
 }
 
 #[inline(never)]
-fn begin(event: &mut EventHeader, [original, reply]: &mut [Tuple; 2], spot: &Spot) {
-    if spot.conntrack.has_entry() {
-        spot.conntrack.tuples(original, reply);
+fn begin(event: &mut EventHeader, [original, reply]: &mut [Tuple; 2], meta: &PacketMeta) {
+    if meta.conntrack.has_entry() {
+        meta.conntrack.tuples(original, reply);
     }
-    place(event, spot);
+    fill_header(event, meta);
 }
 
 /// Says where the packet is, and nothing yet of its buffer or its bytes.
 #[inline(always)]
-pub(crate) fn place(event: &mut EventHeader, spot: &Spot) {
-    event.time = spot.time;
-    event.skb = spot.skb;
-    event.ifindex = spot.ifindex;
-    event.in_ifindex = spot.in_ifindex;
+pub(crate) fn fill_header(event: &mut EventHeader, meta: &PacketMeta) {
+    event.time = meta.time;
+    event.skb = meta.skb;
+    event.ifindex = meta.ifindex;
+    event.in_ifindex = meta.in_ifindex;
     (event.route_ifindex, event.mark) = (0, 0);
     (event.gso_size, event.captured, event.inner_at, event.length_kib) = (0, 0, 0, 0);
-    let conntrack = spot.conntrack;
+    let conntrack = meta.conntrack;
     event.ct_info = conntrack.info();
     event.flags = if conntrack.is_untracked() { EventHeader::UNTRACKED } else { 0 };
     if conntrack.has_entry() {
@@ -58,13 +58,13 @@ pub(crate) fn place(event: &mut EventHeader, spot: &Spot) {
         event.ct_status = conntrack.status();
         event.ct_zone = conntrack.zone();
     }
-    event.flags |= spot.flags;
+    event.flags |= meta.flags;
 }
 
 /// Copies up to `limit` bytes of the packet.
 #[inline(always)]
-pub(crate) fn capture<S, const N: usize, T, B: Bytes>(
-    record: &mut Record<S, N, T>,
+pub(crate) fn capture<S, const N: usize, T, B: PacketBytes>(
+    record: &mut RingRecord<S, N, T>,
     bytes: &B,
     parsed: &Parsed,
     limit: usize,
@@ -74,8 +74,8 @@ pub(crate) fn capture<S, const N: usize, T, B: Bytes>(
 }
 
 #[inline(always)]
-pub(crate) fn copy_packet<S, const N: usize, T, B: Bytes>(
-    record: &mut Record<S, N, T>,
+pub(crate) fn copy_packet<S, const N: usize, T, B: PacketBytes>(
+    record: &mut RingRecord<S, N, T>,
     bytes: &B,
     length: u32,
 ) {
@@ -96,16 +96,16 @@ pub(crate) fn wanted_bytes(parsed: &Parsed) -> u32 {
 
 /// Submits an event with its packet, in the smallest record that holds it.
 #[inline(always)]
-pub(crate) fn emit_packet<S: FromBytes + 'static, B: Bytes>(
+pub(crate) fn emit_packet<S: FromBytes + 'static, B: PacketBytes>(
     source: EventSource,
-    interest: Interest,
-    spot: &Spot,
+    priority: EventPriority,
+    meta: &PacketMeta,
     (bytes, parsed): (&B, &Parsed),
     fill: impl Fn(&mut EventHeader, &mut S),
 ) {
     macro_rules! sized {
         ($size:expr) => {
-            emit::<S, $size>(source, interest, spot, |record| {
+            emit::<S, $size>(source, priority, meta, |record| {
                 fill(&mut record.event, &mut record.section);
                 capture(record, bytes, parsed, $size);
             })

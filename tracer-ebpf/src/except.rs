@@ -5,26 +5,26 @@
 
 use tracer_common::{ConditionKey, ConditionKind, ProbeConfig, Tuple};
 
-use crate::maps::{config, holds, holds_number, memory};
+use crate::maps::{cache, config, is_listed, is_number_listed};
 
 /// Whether a request has one of the values that are left out.
 #[inline(never)]
-pub(crate) fn excepts(request: &Tuple) -> bool {
+pub(crate) fn matches_except(request: &Tuple) -> bool {
     config().has(ProbeConfig::EXCEPT)
-        && (holds(ConditionKind::ExceptSrc, 0, &request.src)
-            || holds(ConditionKind::ExceptDst, 0, &request.dst)
-            || holds(ConditionKind::ExceptPort, 0, &ConditionKey::port_address(request.sport))
-            || holds(ConditionKind::ExceptPort, 0, &ConditionKey::port_address(request.dport))
-            || holds_number(ConditionKind::ExceptProto, request.proto))
+        && (is_listed(ConditionKind::ExceptSrc, 0, &request.src)
+            || is_listed(ConditionKind::ExceptDst, 0, &request.dst)
+            || is_listed(ConditionKind::ExceptPort, 0, &ConditionKey::port_address(request.sport))
+            || is_listed(ConditionKind::ExceptPort, 0, &ConditionKey::port_address(request.dport))
+            || is_number_listed(ConditionKind::ExceptProto, request.proto))
 }
 
 /// `request` is the packet's flow as its client sent it, as far as is known here.
 #[inline(always)]
-pub(crate) fn is_left_out(packet: &Tuple, request: &Tuple) -> bool {
-    let is_excepted = excepts(request);
-    let (note, hash) = memory().left_out(packet);
+pub(crate) fn is_excluded(packet: &Tuple, request: &Tuple) -> bool {
+    let is_excepted = matches_except(request);
+    let (slot, hash) = cache().excluded(packet);
     if is_excepted {
-        note.set(hash);
+        slot.set(hash);
     }
-    note.get() == hash
+    slot.get() == hash
 }

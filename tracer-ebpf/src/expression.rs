@@ -5,9 +5,9 @@ use core::arch::asm;
 use tracer_common::{EventHeader, ExpressionSlot, ProbeConfig};
 
 use crate::{
-    follow::Spot,
+    follow::PacketMeta,
     maps::config,
-    parse::{Bytes, Parsed},
+    parse::{PacketBytes, Parsed},
 };
 
 /// The function has to hold nothing else, since the code that takes its place uses its stack.
@@ -35,10 +35,11 @@ pub(crate) fn run<const MARK: u32>(source: u64, start: u32, available: u32, leng
 
 /// Notes whether the packet matches, or the one inside its tunnel does.
 #[inline(always)]
-pub(crate) fn test<B: Bytes>(bytes: &B, parsed: &Parsed, spot: &mut Spot) {
+pub(crate) fn test<B: PacketBytes>(bytes: &B, parsed: &Parsed, meta: &mut PacketMeta) {
     if config().has(ProbeConfig::EXPRESSION)
-        && (bytes.passes(0) || (parsed.inner_at != 0 && bytes.passes(parsed.inner_at)))
+        && (bytes.matches_expression(0)
+            || (parsed.inner_at != 0 && bytes.matches_expression(parsed.inner_at)))
     {
-        spot.flags |= EventHeader::PASSES;
+        meta.flags |= EventHeader::MATCHES_EXPRESSION;
     }
 }

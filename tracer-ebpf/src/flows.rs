@@ -4,53 +4,53 @@
 //! tuple that loses is then found again as any forgotten one is, by its conntrack entry or its next request.
 
 use aya_ebpf::{macros::map, maps::Array};
-use tracer_common::{FLOW_BUCKETS, FLOW_WAYS, FlowKey, FlowWord};
+use tracer_common::{FLOW_BUCKETS, FlowKey, FlowWord, WORDS_PER_BUCKET};
 
 use crate::{
-    kernel::opaque,
+    kernel::hidden_from_compiler,
     maps::{counters, is_watching},
-    shared::Shared,
+    relaxed::Relaxed,
 };
 
-type Bucket = [Shared<u64>; FLOW_WAYS];
+type Bucket = [Relaxed<u64>; WORDS_PER_BUCKET];
 
 #[map]
 static FLOWS: Array<Bucket> = Array::with_max_entries(FLOW_BUCKETS as u32, 0);
 
 /// The lease that goes with each word. Only a watch has more than one bucket of them.
 #[map]
-static BUDGET_IDS: Array<[Shared<u16>; FLOW_WAYS]> = Array::with_max_entries(1, 0);
+static BUDGET_IDS: Array<[Relaxed<u16>; WORDS_PER_BUCKET]> = Array::with_max_entries(1, 0);
 
 /// A word of the table.
-pub(crate) struct Slot {
+pub(crate) struct FlowSlot {
     bucket: &'static Bucket,
     key: FlowKey,
-    way: u64,
+    index: u64,
 }
 
 /// Runs the code for each way of a bucket in turn, with no loop for the verifier to follow.
-macro_rules! for_each_way {
-    ($way:ident => $code:expr) => {
-        for_each_way!($way => $code; 0 1 2 3 4 5 6 7)
+macro_rules! for_each_index {
+    ($index:ident => $code:expr) => {
+        for_each_index!($index => $code; 0 1 2 3 4 5 6 7)
     };
-    ($way:ident => $code:expr; $($number:literal)+) => {$({
-        let $way: usize = $number;
+    ($index:ident => $code:expr; $($number:literal)+) => {$({
+        let $index: usize = $number;
         $code;
     })+};
 }
 
-impl Slot {
+impl FlowSlot {
     /// The word that holds the key, though its flow may have been idle for too long.
     #[inline(always)]
     pub(crate) fn find(key: FlowKey) -> Option<Self> {
         let bucket = FLOWS.get(key.bucket() as u32)?;
         // With no branch for each way, the verifier checks what follows once, and not eight times.
-        let mut place = 0;
-        for_each_way!(way => {
-            let differs = FlowWord(bucket[way].get()).difference(key);
-            place |= (opaque(differs.wrapping_sub(1)) >> 63) << way;
+        let mut hits = 0;
+        for_each_index!(index => {
+            let differs = FlowWord(bucket[index].get()).difference(key);
+            hits |= (hidden_from_compiler(differs.wrapping_sub(1)) >> 63) << index;
         });
-        (place != 0).then(|| Self { bucket, key, way: lowest_bit(place) })
+        (hits != 0).then(|| Self { bucket, key, index: lowest_bit(hits) })
     }
 
     /// The word to give to a key that has none: an empty one, or else the one that was used longest ago.
@@ -58,33 +58,33 @@ impl Slot {
     fn oldest(key: FlowKey, time: u64) -> Option<Self> {
         let bucket = FLOWS.get(key.bucket() as u32)?;
         let mut oldest = 0u64;
-        for_each_way!(way => {
-            let rank = FlowWord(bucket[way].get()).age(time) * FLOW_WAYS as u64 + way as u64;
-            let if_older = opaque(oldest.wrapping_sub(rank)).cast_signed() >> 63;
-            oldest ^= (oldest ^ rank) & opaque(if_older.cast_unsigned());
+        for_each_index!(index => {
+            let rank = FlowWord(bucket[index].get()).age(time) * WORDS_PER_BUCKET as u64 + index as u64;
+            let if_older = hidden_from_compiler(oldest.wrapping_sub(rank)).cast_signed() >> 63;
+            oldest ^= (oldest ^ rank) & hidden_from_compiler(if_older.cast_unsigned());
         });
-        Some(Self { bucket, key, way: oldest })
+        Some(Self { bucket, key, index: oldest })
     }
 
     #[inline(always)]
-    fn way(&self) -> usize {
-        opaque(self.way) as usize % FLOW_WAYS
+    fn index(&self) -> usize {
+        hidden_from_compiler(self.index) as usize % WORDS_PER_BUCKET
     }
 
     #[inline(always)]
     pub(crate) fn get(&self) -> FlowWord {
-        FlowWord(self.bucket[self.way()].get())
+        FlowWord(self.bucket[self.index()].get())
     }
 
     #[inline(always)]
     pub(crate) fn set(&self, word: FlowWord) {
-        self.bucket[self.way()].set(word.0);
+        self.bucket[self.index()].set(word.0);
     }
 
     #[inline(always)]
-    pub(crate) fn budget(&self) -> Option<&'static Shared<u16>> {
+    pub(crate) fn budget(&self) -> Option<&'static Relaxed<u16>> {
         if is_watching() {
-            Some(&BUDGET_IDS.get(self.key.bucket() as u32)?[self.way()])
+            Some(&BUDGET_IDS.get(self.key.bucket() as u32)?[self.index()])
         } else {
             None
         }
@@ -105,14 +105,14 @@ fn lowest_bit(bits: u64) -> u64 {
 pub(crate) extern "C" fn insert_flow(key: u64, time: u64, budget: u16) -> bool {
     let key = FlowKey(key);
     let (Some(counters), Some(slot)) =
-        (counters(), Slot::find(key).or_else(|| Slot::oldest(key, time)))
+        (counters(), FlowSlot::find(key).or_else(|| FlowSlot::oldest(key, time)))
     else {
         return false;
     };
     let before = slot.get();
     counters.evicted.add(u64::from(!before.holds(key) && before.is_live(time)));
-    if let Some(place) = slot.budget() {
-        place.set(budget);
+    if let Some(id) = slot.budget() {
+        id.set(budget);
     }
     slot.set(FlowWord::new(key, time));
     true

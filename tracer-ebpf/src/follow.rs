@@ -25,13 +25,15 @@ use tracer_common::{
 
 use crate::{
     budget::{EventBudget, Trigger, admit},
-    conntrack::Conntrack,
+    conntrack::Nfct,
     except,
-    flows::{self, Slot},
-    kernel::blur,
-    maps::{Carried, config, holds, holds_number, is_watching, memory, node_has, prefilter},
-    parse::{Fragment, Parsed, UDP},
-    ring::{Interest, emit_sampling_end},
+    flows::{self, FlowSlot},
+    kernel::hide_from_verifier,
+    maps::{
+        TrackedSkb, cache, config, is_listed, is_number_listed, is_watching, node_has, prefilter,
+    },
+    parse::{FragmentKind, Parsed, UDP},
+    ring::{EventPriority, emit_sampling_end},
 };
 
 const NEW_CLIENT_TICKS: u32 = 1000;
@@ -42,9 +44,9 @@ const BACKEND: u32 = u32::MAX;
 
 /// Where a packet is.
 #[derive(Clone, Copy)]
-pub(crate) struct Spot {
+pub(crate) struct PacketMeta {
     pub skb: u64,
-    pub conntrack: Conntrack,
+    pub conntrack: Nfct,
     /// Set by [`follow`] if the packet is wanted.
     pub time: u64,
     pub ifindex: u32,
@@ -61,11 +63,11 @@ pub(crate) struct Spot {
     pub budget: EventBudget,
 }
 
-impl Spot {
+impl PacketMeta {
     /// On no link, and with no entry.
     #[inline(always)]
     pub(crate) fn new(skb: u64, dropping: bool) -> Self {
-        let conntrack = Conntrack(0);
+        let conntrack = Nfct(0);
         Self {
             skb,
             conntrack,
@@ -83,106 +85,106 @@ impl Spot {
 }
 
 #[inline(never)]
-pub(crate) fn follow(parsed: &Parsed, spot: &mut Spot) -> Interest {
+pub(crate) fn follow(parsed: &Parsed, meta: &mut PacketMeta) -> EventPriority {
     // The flow of an encrypted packet is everybody's, and is not to be followed.
-    if parsed.is_esp() && is_encrypted(parsed, spot) {
-        (spot.time, spot.flags) = (now(), spot.flags | EventHeader::ENCRYPTED);
-        return Interest::Routine;
+    if parsed.is_esp() && is_encrypted(parsed, meta) {
+        (meta.time, meta.flags) = (now(), meta.flags | EventHeader::ENCRYPTED);
+        return EventPriority::Routine;
     }
     let mut other = Tuple::default();
-    if parsed.fragment == Fragment::Later {
+    if parsed.fragment == FragmentKind::Later {
         fragment_key(parsed, &mut other);
-        if lookup(&other, spot) != Interest::None {
-            return Interest::Routine;
+        if lookup(&other, meta) != EventPriority::Unwanted {
+            return EventPriority::Routine;
         }
     }
-    let mut interest = lookup(&parsed.tuple, spot);
-    if is_watching() && interest != Interest::None && !spot.budget.spend() {
-        interest = stop_sampling(&parsed.tuple, spot);
+    let mut priority = lookup(&parsed.tuple, meta);
+    if is_watching() && priority != EventPriority::Unwanted && !meta.budget.spend() {
+        priority = stop_sampling(&parsed.tuple, meta);
     }
-    if interest == Interest::None {
-        if config().has(ProbeConfig::EXCEPT) && is_left_out(parsed, spot, &mut other) {
-            return Interest::None;
+    if priority == EventPriority::Unwanted {
+        if config().has(ProbeConfig::EXCEPT) && is_excluded(parsed, meta, &mut other) {
+            return EventPriority::Unwanted;
         }
-        let wanted = matches(&parsed.tuple, spot)
-            || (parsed.nested && matches(&parsed.outer, spot))
-            || is_carried(parsed, spot)
-            || is_for_new_client(&parsed.tuple, spot)
+        let wanted = matches(&parsed.tuple, meta)
+            || (parsed.nested && matches(&parsed.outer, meta))
+            || is_tracked_skb(parsed, meta)
+            || is_for_new_client(&parsed.tuple, meta)
             || is_expected(&parsed.tuple)
-            || (has_own_entry(parsed, spot) && entry_is_wanted(spot, &mut other));
-        if !wanted && spot.trigger == Trigger::None {
-            return Interest::None;
+            || (has_own_entry(parsed, meta) && entry_is_wanted(meta, &mut other));
+        if !wanted && meta.trigger == Trigger::None {
+            return EventPriority::Unwanted;
         }
-        spot.time = now();
-        if is_watching() && !charge_budget(spot) {
-            return Interest::None;
+        meta.time = now();
+        if is_watching() && !charge_budget(meta) {
+            return EventPriority::Unwanted;
         }
-        remember(&parsed.tuple, spot.time, spot.budget);
-        note_client(&parsed.tuple, spot.time);
-        if has_own_entry(parsed, spot) {
-            spot.conntrack.original(&mut other);
-            blur(&mut other);
-            remember(&other, spot.time, spot.budget);
-            spot.conntrack.reply(&mut other);
-            blur(&mut other);
-            remember(&other, spot.time, spot.budget);
+        add_tuple(&parsed.tuple, meta.time, meta.budget);
+        record_client(&parsed.tuple, meta.time);
+        if has_own_entry(parsed, meta) {
+            meta.conntrack.original(&mut other);
+            hide_from_verifier(&mut other);
+            add_tuple(&other, meta.time, meta.budget);
+            meta.conntrack.reply(&mut other);
+            hide_from_verifier(&mut other);
+            add_tuple(&other, meta.time, meta.budget);
         }
-        interest = Interest::Fresh;
+        priority = EventPriority::NewFlow;
     }
-    if parsed.fragment == Fragment::First {
+    if parsed.fragment == FragmentKind::First {
         fragment_key(parsed, &mut other);
-        remember(&other, spot.time, spot.budget);
+        add_tuple(&other, meta.time, meta.budget);
     }
-    interest
+    priority
 }
 
 /// A flow that is being followed stays so, whatever NAT makes of it.
 #[inline(always)]
-fn is_left_out(parsed: &Parsed, spot: &mut Spot, request: &mut Tuple) -> bool {
-    if has_own_entry(parsed, spot) {
-        spot.conntrack.original(request);
+fn is_excluded(parsed: &Parsed, meta: &mut PacketMeta, request: &mut Tuple) -> bool {
+    if has_own_entry(parsed, meta) {
+        meta.conntrack.original(request);
     } else {
         *request = parsed.tuple;
         if u16::from_be(request.sport) < u16::from_be(request.dport) {
-            turn_round(request);
+            reverse(request);
         }
     }
-    blur(request);
-    lookup(request, spot) == Interest::None
-        && !is_carried(parsed, spot)
-        && except::is_left_out(&parsed.tuple, request)
+    hide_from_verifier(request);
+    lookup(request, meta) == EventPriority::Unwanted
+        && !is_tracked_skb(parsed, meta)
+        && except::is_excluded(&parsed.tuple, request)
 }
 
 #[inline(always)]
-fn turn_round(tuple: &mut Tuple) {
+fn reverse(tuple: &mut Tuple) {
     (tuple.src, tuple.dst, tuple.sport, tuple.dport) =
         (tuple.dst, tuple.src, tuple.dport, tuple.sport);
 }
 
 /// Has a packet go on with the lease of the flow that it was found to belong to, or else with a new one.
 #[inline(never)]
-fn charge_budget(spot: &mut Spot) -> bool {
-    if spot.budget != EventBudget::NONE && spot.budget.spend() {
+fn charge_budget(meta: &mut PacketMeta) -> bool {
+    if meta.budget != EventBudget::NONE && meta.budget.spend() {
         return true;
     }
     // An answer from a stranger is wanted with no lease, and is a sign.
-    let is_from_other_address = spot.trigger == Trigger::None && spot.budget == EventBudget::NONE;
-    if !admit(if is_from_other_address { Trigger::Symptom } else { spot.trigger }, spot.time) {
+    let is_from_other_address = meta.trigger == Trigger::None && meta.budget == EventBudget::NONE;
+    if !admit(if is_from_other_address { Trigger::Symptom } else { meta.trigger }, meta.time) {
         return false;
     }
-    spot.budget = EventBudget::open();
+    meta.budget = EventBudget::open();
     true
 }
 
 /// Lets go of one of the tuples of a flow whose lease is over.
 #[inline(never)]
-fn stop_sampling(tuple: &Tuple, spot: &Spot) -> Interest {
+fn stop_sampling(tuple: &Tuple, meta: &PacketMeta) -> EventPriority {
     // Another processor may have been quicker.
-    if let Some(slot) = Slot::find(FlowKey::of(tuple)) {
+    if let Some(slot) = FlowSlot::find(FlowKey::of(tuple)) {
         slot.set(FlowWord::EMPTY);
-        emit_sampling_end(tuple, spot.time);
+        emit_sampling_end(tuple, meta.time);
     }
-    Interest::None
+    EventPriority::Unwanted
 }
 
 /// A tunnel packet's entry is the tunnel's, and says nothing of the flow inside.
@@ -190,82 +192,82 @@ fn stop_sampling(tuple: &Tuple, spot: &Spot) -> Interest {
 /// It is worked out anew at each use. Of a flag that stays in a register across calls, the verifier of
 /// Debian's 5.10 follows one value only, and removes the code for the other as dead.
 #[inline(always)]
-fn has_own_entry(parsed: &Parsed, spot: &Spot) -> bool {
+fn has_own_entry(parsed: &Parsed, meta: &PacketMeta) -> bool {
     // SAFETY: both pointers come from references.
-    unsafe { read_volatile(&spot.conntrack).has_entry() && read_volatile(&parsed.inner_at) == 0 }
+    unsafe { read_volatile(&meta.conntrack).has_entry() && read_volatile(&parsed.inner_at) == 0 }
 }
 
 /// Whether either of the entry's tuples is followed or meets the conditions.
 #[inline(always)]
-pub(crate) fn entry_is_wanted(spot: &mut Spot, tuple: &mut Tuple) -> bool {
-    spot.conntrack.original(tuple);
-    blur(tuple);
-    if lookup(tuple, spot) != Interest::None || matches(tuple, spot) {
+pub(crate) fn entry_is_wanted(meta: &mut PacketMeta, tuple: &mut Tuple) -> bool {
+    meta.conntrack.original(tuple);
+    hide_from_verifier(tuple);
+    if lookup(tuple, meta) != EventPriority::Unwanted || matches(tuple, meta) {
         return true;
     }
     // Turned round, the reply tuple is the request after NAT.
-    spot.conntrack.reply(tuple);
-    blur(tuple);
-    turn_round(tuple);
-    lookup(tuple, spot) != Interest::None || matches(tuple, spot)
+    meta.conntrack.reply(tuple);
+    hide_from_verifier(tuple);
+    reverse(tuple);
+    lookup(tuple, meta) != EventPriority::Unwanted || matches(tuple, meta)
 }
 
 /// Notes that a wanted packet is in this buffer, and the link that it is leaving by, or 0.
 #[inline(always)]
-pub(crate) fn carry(parsed: &Parsed, spot: &Spot, out_ifindex: u32) {
-    let carried = memory().carried(spot.skb);
-    carried.skb.set(spot.skb);
-    carried.stamp.set(parsed.stamp);
-    carried.in_ifindex.set(spot.in_ifindex);
-    carried.out_ifindex.set(out_ifindex);
-    carried.budget.set(spot.budget.0.into());
+pub(crate) fn track_skb(parsed: &Parsed, meta: &PacketMeta, out_ifindex: u32) {
+    let tracked = cache().tracked(meta.skb);
+    tracked.skb.set(meta.skb);
+    tracked.fingerprint.set(parsed.fingerprint);
+    tracked.in_ifindex.set(meta.in_ifindex);
+    tracked.out_ifindex.set(out_ifindex);
+    tracked.budget.set(meta.budget.0.into());
 }
 
 /// The tc program took the packet in this buffer to have left, but a later egress program has rewritten it, as one
 /// that masquerades does. So its new tuple is the same flow's.
 #[inline(always)]
-pub(crate) fn carry_past_egress_programs(skb: u64) {
-    let carried = memory().carried(skb);
-    if carried.skb.get() == skb {
-        carried.out_ifindex.set(0);
+pub(crate) fn track_past_egress_programs(skb: u64) {
+    let tracked = cache().tracked(skb);
+    if tracked.skb.get() == skb {
+        tracked.out_ifindex.set(0);
     }
 }
 
 #[inline(always)]
-fn is_carried(parsed: &Parsed, spot: &mut Spot) -> bool {
-    let carried = memory().carried(spot.skb);
-    if carried.skb.get() != spot.skb {
+fn is_tracked_skb(parsed: &Parsed, meta: &mut PacketMeta) -> bool {
+    let tracked = cache().tracked(meta.skb);
+    if tracked.skb.get() != meta.skb {
         return false;
     }
-    if spot.arriving {
-        carried.skb.set(0);
+    if meta.arriving {
+        tracked.skb.set(0);
         return false;
     }
-    if carried.stamp.get() != parsed.stamp || !is_still_inside(carried, spot) {
+    if tracked.fingerprint.get() != parsed.fingerprint || !is_still_inside(tracked, meta) {
         return false;
     }
     if is_watching() {
-        spot.budget = EventBudget(carried.budget.get() as u16);
+        meta.budget = EventBudget(tracked.budget.get() as u16);
     }
     true
 }
 
 #[inline(never)]
-fn is_still_inside(carried: &Carried, spot: &Spot) -> bool {
-    match carried.out_ifindex.get() {
-        0 => carried.in_ifindex.get() == spot.in_ifindex,
-        link => holds_number(ConditionKind::InnerLink, link),
+fn is_still_inside(tracked: &TrackedSkb, meta: &PacketMeta) -> bool {
+    match tracked.out_ifindex.get() {
+        0 => tracked.in_ifindex.get() == meta.in_ifindex,
+        link => is_number_listed(ConditionKind::InnerLink, link),
     }
 }
 
 /// Whether an ESP packet is in the buffer of a wanted packet that has yet to leave. IPsec encrypts in place.
 #[inline(never)]
-fn is_encrypted(parsed: &Parsed, spot: &Spot) -> bool {
-    let carried = memory().carried(spot.skb);
-    !spot.arriving
-        && carried.skb.get() == spot.skb
-        && carried.stamp.get() != parsed.stamp
-        && is_still_inside(carried, spot)
+fn is_encrypted(parsed: &Parsed, meta: &PacketMeta) -> bool {
+    let tracked = cache().tracked(meta.skb);
+    !meta.arriving
+        && tracked.skb.get() == meta.skb
+        && tracked.fingerprint.get() != parsed.fingerprint
+        && is_still_inside(tracked, meta)
 }
 
 /// A client's port is usually higher than its server's.
@@ -275,31 +277,31 @@ pub(crate) fn is_from_udp_client(tuple: &Tuple) -> bool {
 }
 
 #[inline(never)]
-fn note_client(tuple: &Tuple, time: u64) {
+fn record_client(tuple: &Tuple, time: u64) {
     if u16::from_be(tuple.sport) > u16::from_be(tuple.dport) {
-        let (place, hash) = memory().client(tuple.src.last_word(), tuple.sport);
-        place.set(u64::from(hash) << 32 | u64::from(ticks(time)));
+        let (slot, hash) = cache().client(tuple.src.last_word(), tuple.sport);
+        slot.set(u64::from(hash) << 32 | u64::from(ticks(time)));
     }
 }
 
 #[inline(never)]
-fn is_for_new_client(tuple: &Tuple, spot: &Spot) -> bool {
+fn is_for_new_client(tuple: &Tuple, meta: &PacketMeta) -> bool {
     // A watch would pay for such a reply as for a symptom, and can judge the call without it.
     let may_be_from_local_backend =
-        spot.in_ifindex == 0 && node_has(Prefilter::LINK_PROGRAMS) && !is_watching();
+        meta.in_ifindex == 0 && node_has(Prefilter::LINK_PROGRAMS) && !is_watching();
     let may_be_from_other_address =
-        tuple.proto == u32::from(UDP) || spot.is_decrypted || may_be_from_local_backend;
+        tuple.proto == u32::from(UDP) || meta.is_decrypted || may_be_from_local_backend;
     if !may_be_from_other_address {
         return false;
     }
-    let (place, hash) = memory().client(tuple.dst.last_word(), tuple.dport);
-    let noted = place.get();
-    if (noted >> 32) as u32 != hash || noted as u32 == BACKEND {
+    let (slot, hash) = cache().client(tuple.dst.last_word(), tuple.dport);
+    let stored = slot.get();
+    if (stored >> 32) as u32 != hash || stored as u32 == BACKEND {
         return false;
     }
-    let is_new = ticks(now()).wrapping_sub(noted as u32) < NEW_CLIENT_TICKS;
+    let is_new = ticks(now()).wrapping_sub(stored as u32) < NEW_CLIENT_TICKS;
     if !is_new {
-        place.set(0);
+        slot.set(0);
     }
     is_new
 }
@@ -307,18 +309,18 @@ fn is_for_new_client(tuple: &Tuple, spot: &Spot) -> bool {
 /// Has the packets of a call followed. A UDP socket may be connected long before it sends.
 #[inline(never)]
 pub(crate) fn expect(call: &Tuple, time: u64) -> bool {
-    let (place, hash) = memory().call(call);
-    place.set(u64::from(hash) << 32 | u64::from(ticks(time)));
-    let (place, hash) = memory().client(call.dst.last_word(), call.dport);
-    place.set(u64::from(hash) << 32 | u64::from(BACKEND));
-    call.proto == u32::from(UDP) && remember(call, time, EventBudget::NONE)
+    let (slot, hash) = cache().call(call);
+    slot.set(u64::from(hash) << 32 | u64::from(ticks(time)));
+    let (slot, hash) = cache().client(call.dst.last_word(), call.dport);
+    slot.set(u64::from(hash) << 32 | u64::from(BACKEND));
+    call.proto == u32::from(UDP) && add_tuple(call, time, EventBudget::NONE)
 }
 
 #[inline(never)]
 pub(crate) fn is_expected(tuple: &Tuple) -> bool {
-    let (place, hash) = memory().call(tuple);
-    let noted = place.get();
-    (noted >> 32) as u32 == hash && ticks(now()).wrapping_sub(noted as u32) < CALL_TICKS
+    let (slot, hash) = cache().call(tuple);
+    let stored = slot.get();
+    (stored >> 32) as u32 == hash && ticks(now()).wrapping_sub(stored as u32) < CALL_TICKS
 }
 
 #[inline(always)]
@@ -342,38 +344,38 @@ fn fragment_key(parsed: &Parsed, key: &mut Tuple) {
 /// A packet that has been rewritten since it came in may be known by its buffer alone.
 #[inline(never)]
 pub(crate) fn may_be_followed(tuple: &Tuple, skb: u64) -> bool {
-    memory().carried(skb).skb.get() == skb || Slot::find(FlowKey::of(tuple)).is_some()
+    cache().tracked(skb).skb.get() == skb || FlowSlot::find(FlowKey::of(tuple)).is_some()
 }
 
 #[inline(never)]
-pub(crate) fn lookup(tuple: &Tuple, spot: &mut Spot) -> Interest {
-    match Slot::find(FlowKey::of(tuple)) {
-        Some(slot) => touch(&slot, spot),
-        None => Interest::None,
+pub(crate) fn lookup(tuple: &Tuple, meta: &mut PacketMeta) -> EventPriority {
+    match FlowSlot::find(FlowKey::of(tuple)) {
+        Some(slot) => touch(&slot, meta),
+        None => EventPriority::Unwanted,
     }
 }
 
 /// Notes a packet of the flow in this slot, unless that has been idle for too long.
 #[inline(always)]
-pub(crate) fn touch(slot: &Slot, spot: &mut Spot) -> Interest {
+pub(crate) fn touch(slot: &FlowSlot, meta: &mut PacketMeta) -> EventPriority {
     let (word, time) = (slot.get(), now());
     if !word.is_live(time) {
         // The next packet need not come this far.
         slot.set(FlowWord::EMPTY);
-        return Interest::None;
+        return EventPriority::Unwanted;
     }
-    spot.time = time;
+    meta.time = time;
     if let Some(budget) = slot.budget() {
-        spot.budget = EventBudget(budget.get());
+        meta.budget = EventBudget(budget.get());
     }
     if let Some(refreshed) = word.refreshed(time) {
         slot.set(refreshed);
     }
-    if word.is_fresh(time) { Interest::Fresh } else { Interest::Routine }
+    if word.is_fresh(time) { EventPriority::NewFlow } else { EventPriority::Routine }
 }
 
 #[inline(never)]
-pub(crate) fn remember(tuple: &Tuple, time: u64, budget: EventBudget) -> bool {
+pub(crate) fn add_tuple(tuple: &Tuple, time: u64, budget: EventBudget) -> bool {
     flows::insert_flow(FlowKey::of(tuple).0, time, budget.0)
 }
 
@@ -382,9 +384,9 @@ pub(crate) fn remember(tuple: &Tuple, time: u64, budget: EventBudget) -> bool {
 extern "C" fn is_target(head: u64, tail: u64, port: u16, proto: u32) -> bool {
     let address = &Address { head, tail };
     prefilter().has_address(address.last_word())
-        && (holds(ConditionKind::Target, 0, address)
-            || holds(ConditionKind::TargetPort, ConditionKey::port_number(port, 0), address)
-            || holds(
+        && (is_listed(ConditionKind::Target, 0, address)
+            || is_listed(ConditionKind::TargetPort, ConditionKey::port_number(port, 0), address)
+            || is_listed(
                 ConditionKind::TargetPort,
                 ConditionKey::port_number(port, proto as u8),
                 address,
@@ -393,19 +395,19 @@ extern "C" fn is_target(head: u64, tail: u64, port: u16, proto: u32) -> bool {
 
 /// Whether a tuple meets the user's conditions.
 #[inline(never)]
-pub(crate) fn matches(tuple: &Tuple, spot: &Spot) -> bool {
+pub(crate) fn matches(tuple: &Tuple, meta: &PacketMeta) -> bool {
     let on = |flag| config().has(flag);
     !on(ProbeConfig::WATCH)
-        && (!on(ProbeConfig::FROM_DROP) || spot.dropping)
-        && (!on(ProbeConfig::EXPRESSION) || spot.flags & EventHeader::PASSES != 0)
+        && (!on(ProbeConfig::FROM_DROP) || meta.dropping)
+        && (!on(ProbeConfig::EXPRESSION) || meta.flags & EventHeader::MATCHES_EXPRESSION != 0)
         && (!on(ProbeConfig::TARGET)
             || is_target(tuple.dst.head, tuple.dst.tail, tuple.dport, tuple.proto)
             || is_target(tuple.src.head, tuple.src.tail, tuple.sport, tuple.proto))
-        && (!on(ProbeConfig::SRC) || holds(ConditionKind::Src, 0, &tuple.src))
-        && (!on(ProbeConfig::DST) || holds(ConditionKind::Dst, 0, &tuple.dst))
-        && (!on(ProbeConfig::PROTO) || holds_number(ConditionKind::Proto, tuple.proto))
+        && (!on(ProbeConfig::SRC) || is_listed(ConditionKind::Src, 0, &tuple.src))
+        && (!on(ProbeConfig::DST) || is_listed(ConditionKind::Dst, 0, &tuple.dst))
+        && (!on(ProbeConfig::PROTO) || is_number_listed(ConditionKind::Proto, tuple.proto))
         && (!on(ProbeConfig::PORT)
-            || holds(ConditionKind::Port, 0, &ConditionKey::port_address(tuple.dport))
-            || holds(ConditionKind::Port, 0, &ConditionKey::port_address(tuple.sport)))
-        && (!on(ProbeConfig::INTERFACE) || holds_number(ConditionKind::Interface, spot.ifindex))
+            || is_listed(ConditionKind::Port, 0, &ConditionKey::port_address(tuple.dport))
+            || is_listed(ConditionKind::Port, 0, &ConditionKey::port_address(tuple.sport)))
+        && (!on(ProbeConfig::INTERFACE) || is_number_listed(ConditionKind::Interface, meta.ifindex))
 }

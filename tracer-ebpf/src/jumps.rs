@@ -6,45 +6,47 @@
 use aya_ebpf::{macros::map, maps::PerCpuArray};
 use tracer_common::JumpList;
 
-use crate::kernel::{Pointer, opaque};
+use crate::kernel::{Pointer, hidden_from_compiler};
 
 /// A packet can be interrupted by others on its processor.
-const PLACES: u32 = 64;
+const SLOTS: u32 = 64;
 
 #[repr(C)]
-struct Note {
+struct PendingJumps {
     skb: Pointer,
     base_chain: Pointer,
     jumps: JumpList,
 }
 
 #[map]
-static JUMPS: PerCpuArray<Note> = PerCpuArray::with_max_entries(PLACES, 0);
+static JUMPS: PerCpuArray<PendingJumps> = PerCpuArray::with_max_entries(SLOTS, 0);
 
 #[inline(always)]
-fn place(skb: Pointer) -> Option<&'static mut Note> {
+fn slot(skb: Pointer) -> Option<&'static mut PendingJumps> {
     // SAFETY: the value is this processor's own, which runs one kprobe program at a time. No caller takes it twice.
-    JUMPS.get_ptr_mut((skb.0 >> 8) as u32 % PLACES).map(|note| unsafe { &mut *note })
+    JUMPS.get_ptr_mut((skb.0 >> 8) as u32 % SLOTS).map(|pending| unsafe { &mut *pending })
 }
 
 /// False if there is no room for it.
 #[inline(always)]
-pub(crate) fn note(skb: Pointer, base_chain: Pointer, handle: u64) -> bool {
-    let Some(note) = place(skb) else { return false };
+pub(crate) fn push(skb: Pointer, base_chain: Pointer, handle: u64) -> bool {
+    let Some(pending) = slot(skb) else { return false };
     // A chain that ends in its policy says nothing, so only a new chain or a repeat shows its end.
-    if note.skb != skb || note.base_chain != base_chain || note.jumps.first[0] == handle {
-        (note.skb, note.base_chain, note.jumps.taken) = (skb, base_chain, 0);
+    if pending.skb != skb || pending.base_chain != base_chain || pending.jumps.first[0] == handle {
+        (pending.skb, pending.base_chain, pending.jumps.taken) = (skb, base_chain, 0);
     }
-    let index = opaque(note.jumps.taken) as usize;
-    note.jumps.taken += 1;
-    note.jumps.first.get_mut(index).map(|free| *free = handle).is_some()
+    let index = hidden_from_compiler(pending.jumps.taken) as usize;
+    pending.jumps.taken += 1;
+    pending.jumps.first.get_mut(index).map(|free| *free = handle).is_some()
 }
 
 /// Moves a first packet's jumps to `jumps`. Any other packet would find those of an earlier one in its buffer.
 #[inline(always)]
 pub(crate) fn take(skb: Pointer, base_chain: Pointer, jumps: &mut JumpList) {
-    if let Some(note) = place(skb).filter(|note| note.skb == skb && note.base_chain == base_chain) {
-        *jumps = note.jumps;
-        note.skb = Pointer::NULL;
+    if let Some(pending) =
+        slot(skb).filter(|pending| pending.skb == skb && pending.base_chain == base_chain)
+    {
+        *jumps = pending.jumps;
+        pending.skb = Pointer::NULL;
     }
 }

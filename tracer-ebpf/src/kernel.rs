@@ -133,7 +133,7 @@ impl Pointer {
 /// Copies a value onto itself, which makes the verifier forget what it knew of it. The many ways to
 /// a value then meet, and the code after them is checked once, which is most of viptrace's start-up.
 #[inline(always)]
-pub(crate) fn blur<T>(value: &mut T) {
+pub(crate) fn hide_from_verifier<T>(value: &mut T) {
     let at = (&raw mut *value).cast::<u8>();
     // SAFETY: the stack cannot fault, and every byte is written with the value that it has.
     unsafe { Pointer(at as u64).copy(at, size_of::<T>() as u32) };
@@ -141,7 +141,7 @@ pub(crate) fn blur<T>(value: &mut T) {
 
 /// The same for one number, with no helper. The verifier only remembers what is stored at the start of a stack slot.
 #[inline(always)]
-pub(crate) fn blurred(value: u32) -> u32 {
+pub(crate) fn hidden_from_verifier(value: u32) -> u32 {
     let mut slot = MaybeUninit::<u64>::uninit();
     // SAFETY: the second half of the slot is aligned for the value, and is written before it is read.
     unsafe {
@@ -153,7 +153,7 @@ pub(crate) fn blurred(value: u32) -> u32 {
 
 /// Keeps the compiler from turning arithmetic on this value back into branches.
 #[inline(always)]
-pub(crate) fn opaque(mut value: u64) -> u64 {
+pub(crate) fn hidden_from_compiler(mut value: u64) -> u64 {
     // SAFETY: the instruction changes nothing. Without one, the kernel refuses the object's line numbers.
     unsafe { asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack)) };
     value
@@ -161,9 +161,9 @@ pub(crate) fn opaque(mut value: u64) -> u64 {
 
 /// A `struct net_device`, or null.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Device(pub Pointer);
+pub(crate) struct NetDevice(pub Pointer);
 
-impl Device {
+impl NetDevice {
     #[inline(always)]
     pub(crate) fn ifindex(self) -> u32 {
         self.0.read(constant!(LAYOUT.dev_ifindex))

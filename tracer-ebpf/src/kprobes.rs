@@ -7,15 +7,15 @@ use aya_ebpf::{macros::kprobe, programs::ProbeContext};
 use tracer_common::{EventSource, NatRange, NatSection, Tuple};
 
 use crate::{
-    conntrack::Conntrack,
-    crossing::{Way, last_crossing},
+    conntrack::Nfct,
     emit::emit,
-    follow::{Spot, entry_is_wanted, now},
-    kernel::{Device, Pointer, netns_inode},
+    follow::{PacketMeta, entry_is_wanted, now},
+    kernel::{NetDevice, Pointer, netns_inode},
+    last_packet::{PacketDirection, last_packet},
     maps::{config, constant, counters, modules},
     parse::address_v6,
-    report::Report,
-    ring::Interest,
+    report::KprobeHit,
+    ring::EventPriority,
 };
 
 const NF_NAT_MANIP_SRC: u32 = 0;
@@ -39,7 +39,7 @@ pub(crate) fn argument(context: &ProbeContext, position: u32) -> Pointer {
 /// Records that a packet got as far as this function.
 #[inline(always)]
 fn reached(context: &ProbeContext, position: u32, source: EventSource) -> u32 {
-    Report::new(source, argument(context, position)).submit(context);
+    KprobeHit::new(source, argument(context, position)).submit(context);
     0
 }
 
@@ -74,7 +74,7 @@ macro_rules! chosen {
         pub(crate) fn $name(context: ProbeContext) -> u32 {
             // SAFETY: the context is the registers, and the verifier checks the offset against their size.
             let handle = unsafe { context.regs.byte_add(INSTRUCTION_POINTER as usize).cast::<u64>().read() };
-            Report { handle, ..Report::new(EventSource::Function, argument(&context, $position)) }.submit(&context);
+            KprobeHit { handle, ..KprobeHit::new(EventSource::Function, argument(&context, $position)) }.submit(&context);
             0
         }
     )+};
@@ -85,15 +85,15 @@ chosen!(viptrace_arg0: 0, viptrace_arg1: 1, viptrace_arg2: 2, viptrace_arg3: 3, 
 /// `ndo_get_peer_dev(device)`: a program has redirected the packet that just came in to this device's other end.
 #[inline(always)]
 fn redirected_to_peer(context: &ProbeContext, source: EventSource) -> u32 {
-    let Some(crossing) = last_crossing().filter(|it| it.is(Way::In)) else { return 0 };
-    let skb = Pointer(crossing.skb.get());
-    let link = Device(argument(context, 0)).ifindex();
+    let Some(last) = last_packet().filter(|it| it.is(PacketDirection::Ingress)) else { return 0 };
+    let skb = Pointer(last.skb.get());
+    let link = NetDevice(argument(context, 0)).ifindex();
     // The note may be about another namespace's packet, or about one that is long gone.
     let is_still_there =
-        Device(skb.read(constant!(LAYOUT.skb_dev))).ifindex() == crossing.ifindex.get();
-    if is_still_there && Device(argument(context, 0)).netns() == config().netns {
-        crossing.leave();
-        Report { link, ..Report::new(source, skb) }.submit(context);
+        NetDevice(skb.read(constant!(LAYOUT.skb_dev))).ifindex() == last.ifindex.get();
+    if is_still_there && NetDevice(argument(context, 0)).netns() == config().netns {
+        last.mark_redirected();
+        KprobeHit { link, ..KprobeHit::new(source, skb) }.submit(context);
     }
     0
 }
@@ -126,7 +126,7 @@ fn invalid(context: &ProbeContext, format_at: u32, source: EventSource) -> u32 {
         b"%pV\0" => [first.read(0), Pointer::NULL],
         _ => [format, Pointer::NULL],
     };
-    Report { texts, ..Report::new(source, argument(context, 0)) }.submit(context);
+    KprobeHit { texts, ..KprobeHit::new(source, argument(context, 0)) }.submit(context);
     0
 }
 
@@ -145,16 +145,16 @@ pub(crate) fn viptrace_state(context: ProbeContext) -> u32 {
 pub(crate) fn viptrace_nat(context: ProbeContext) -> u32 {
     let entry = argument(&context, 0);
     let (conntrack, range, side) =
-        (Conntrack(entry.0), argument(&context, 1), argument(&context, 2).0 as u32);
+        (Nfct(entry.0), argument(&context, 1), argument(&context, 2).0 as u32);
     if is_null_binding(conntrack, range, side)
         || netns_inode(entry.read(constant!(LAYOUT.ct_net))) != config().netns
     {
         return 0;
     }
-    let mut spot = Spot { conntrack, ..Spot::new(0, false) };
-    if entry_is_wanted(&mut spot, &mut Tuple::default()) {
-        spot.time = now();
-        emit::<NatSection, 0>(EventSource::NatSetup, Interest::Fresh, &spot, |record| {
+    let mut meta = PacketMeta { conntrack, ..PacketMeta::new(0, false) };
+    if entry_is_wanted(&mut meta, &mut Tuple::default()) {
+        meta.time = now();
+        emit::<NatSection, 0>(EventSource::NatSetup, EventPriority::NewFlow, &meta, |record| {
             record.section.side = side.into();
             // SAFETY: the length is that of the range, and any bytes are a valid one.
             unsafe {
@@ -168,7 +168,7 @@ pub(crate) fn viptrace_nat(context: ProbeContext) -> u32 {
 /// Whether the range is only the address that the flow already has. NAT asks for that on each side that no rule
 /// translates, so most calls are of this kind.
 #[inline(always)]
-fn is_null_binding(conntrack: Conntrack, range: Pointer, side: u32) -> bool {
+fn is_null_binding(conntrack: Nfct, range: Pointer, side: u32) -> bool {
     let first = address_v6(&range.load(offset_of!(NatRange, addresses) as u32));
     range.load::<u32>(offset_of!(NatRange, flags) as u32) == NatRange::MAP_IPS
         && first == conntrack.original_words(side == NF_NAT_MANIP_SRC)

@@ -13,30 +13,30 @@ mod budget;
 mod caller;
 mod calls;
 mod conntrack;
-mod crossing;
 mod drop;
 mod emit;
 mod except;
 mod expression;
+mod fast_path;
 mod flows;
 mod follow;
-mod frame;
 mod jumps;
 mod kernel;
 mod kprobes;
+mod last_packet;
 mod maps;
 mod namespace;
 mod ovs;
 mod parse;
-mod plain;
+mod relaxed;
 mod report;
 mod ring;
 mod rules;
 mod sampler;
-mod shared;
 mod skb;
 mod tap;
 mod tc;
+mod tc_packet;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -14,7 +14,7 @@ use tracer_common::{
     ProbeConfig, ProbeCounters, Tuple,
 };
 
-use crate::shared::Shared;
+use crate::relaxed::Relaxed;
 
 // SAFETY: these are plain integers, for which zero is a value. The loader overwrites them.
 #[unsafe(no_mangle)]
@@ -83,10 +83,10 @@ section! {
 }
 section! { ".bss.prefilter": PREFILTER, fn prefilter() -> Prefilter }
 section! { ".bss.modules": MODULES, fn modules() -> ModuleLayout }
-section! { ".bss.memory": MEMORY, fn memory() -> Memory }
+section! { ".bss.cache": CACHE, fn cache() -> FollowCache }
 
 #[map]
-pub(crate) static COUNTERS: PerCpuArray<ProbeCounters<Shared<u64>>> =
+pub(crate) static COUNTERS: PerCpuArray<ProbeCounters<Relaxed<u64>>> =
     PerCpuArray::with_max_entries(1, 0);
 
 #[map]
@@ -94,20 +94,20 @@ static CONDITIONS: LpmTrie<ConditionKey, u8> =
     LpmTrie::with_max_entries(1 << 17, BPF_F_NO_PREALLOC);
 
 #[inline(always)]
-pub(crate) fn holds(role: ConditionKind, number: u32, address: &Address) -> bool {
-    has_condition(role, number, address.head, address.tail)
+pub(crate) fn is_listed(kind: ConditionKind, number: u32, address: &Address) -> bool {
+    has_condition(kind, number, address.head, address.tail)
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn has_condition(role: ConditionKind, number: u32, head: u64, tail: u64) -> bool {
-    let key = ConditionKey::new(role, number, Address { head, tail });
+extern "C" fn has_condition(kind: ConditionKind, number: u32, head: u64, tail: u64) -> bool {
+    let key = ConditionKey::new(kind, number, Address { head, tail });
     CONDITIONS.get(lpm_trie::Key::new(ConditionKey::BITS, key)).is_some()
 }
 
 #[inline(always)]
-pub(crate) fn holds_number(role: ConditionKind, number: u32) -> bool {
-    holds(role, number, &Address::default())
+pub(crate) fn is_number_listed(kind: ConditionKind, number: u32) -> bool {
+    is_listed(kind, number, &Address::default())
 }
 
 /// Whether the node has any of these features.
@@ -125,41 +125,41 @@ pub(crate) static STACKED: HashMap<u64, u32> = HashMap::with_max_entries(1 << 12
 
 /// A wanted packet that is on its way through the node.
 #[repr(C)]
-pub(crate) struct Carried {
-    pub skb: Shared<u64>,
+pub(crate) struct TrackedSkb {
+    pub skb: Relaxed<u64>,
     /// Tells this packet from the next one to get the same buffer.
-    pub stamp: Shared<u64>,
-    pub in_ifindex: Shared<u32>,
+    pub fingerprint: Relaxed<u64>,
+    pub in_ifindex: Relaxed<u32>,
     /// The link that it left by, or 0 while it is still inside.
-    pub out_ifindex: Shared<u32>,
-    pub budget: Shared<u64>,
+    pub out_ifindex: Relaxed<u32>,
+    pub budget: Relaxed<u64>,
 }
 
 /// What the probes remember without user space. Every field tolerates a race: the worst outcome is
 /// a look in the flow table that finds nothing, or a packet found by its conntrack entry instead.
 #[repr(C)]
-pub(crate) struct Memory {
+pub(crate) struct FollowCache {
     /// By a hash of the buffer's address.
-    carried: [Carried; 1 << 12],
+    tracked: [TrackedSkb; 1 << 12],
     /// The sockets that have just begun a flow: a hash of each one's address and port, and the time.
-    clients: [Shared<u64>; 1 << 12],
+    clients: [Relaxed<u64>; 1 << 12],
     /// The same for the wanted calls that a socket hook has sent to a backend.
-    calls: [Shared<u64>; 1 << 12],
+    calls: [Relaxed<u64>; 1 << 12],
     /// The threads whose present system call has looked for a route, and so has passed its socket hook.
-    routed: [Shared<u32>; 1 << 10],
+    routed_thread: [Relaxed<u32>; 1 << 10],
     /// A hash of each flow that has lately been left out.
-    left_out: [Shared<u32>; 1 << 12],
+    excluded: [Relaxed<u32>; 1 << 12],
 }
 
 #[inline(always)]
-pub(crate) fn counters() -> Option<&'static ProbeCounters<Shared<u64>>> {
+pub(crate) fn counters() -> Option<&'static ProbeCounters<Relaxed<u64>>> {
     COUNTERS.get(0)
 }
 
-impl Memory {
+impl FollowCache {
     /// The place for a client, and the hash that it has there.
     #[inline(always)]
-    pub(crate) fn client(&self, address: u32, port: u16) -> (&Shared<u64>, u32) {
+    pub(crate) fn client(&self, address: u32, port: u16) -> (&Relaxed<u64>, u32) {
         let hash = (address.wrapping_mul(0x9e37_79b1) ^ u32::from(port)).wrapping_mul(0x85eb_ca6b);
         (&self.clients[(hash >> 20) as usize], hash)
     }
@@ -167,7 +167,7 @@ impl Memory {
     /// The place for a call, and the hash that it has there. Before its first packet, a TCP socket has an
     /// address and no port, and a UDP socket has a port and perhaps no address.
     #[inline(always)]
-    pub(crate) fn call(&self, tuple: &Tuple) -> (&Shared<u64>, u32) {
+    pub(crate) fn call(&self, tuple: &Tuple) -> (&Relaxed<u64>, u32) {
         let is_tcp = tuple.proto == IpProto::Tcp as u32;
         let caller = if is_tcp { tuple.src.last_word() } else { tuple.sport.into() };
         let backend = tuple.dst.last_word().wrapping_mul(0x9e37_79b1) ^ u32::from(tuple.dport);
@@ -177,23 +177,23 @@ impl Memory {
 
     /// The place for a flow, and the hash that it has there. Both are the same for its two directions.
     #[inline(always)]
-    pub(crate) fn left_out(&self, tuple: &Tuple) -> (&Shared<u32>, u32) {
+    pub(crate) fn excluded(&self, tuple: &Tuple) -> (&Relaxed<u32>, u32) {
         let end = |address: Address, port: u16| {
             (address.last_word().wrapping_mul(0x9e37_79b1) ^ u32::from(port))
                 .wrapping_mul(0x85eb_ca6b)
         };
         let hash =
             end(tuple.src, tuple.sport).wrapping_add(end(tuple.dst, tuple.dport)) ^ tuple.proto;
-        (&self.left_out[(hash >> 20) as usize], hash | 1 << 31)
+        (&self.excluded[(hash >> 20) as usize], hash | 1 << 31)
     }
 
     #[inline(always)]
-    pub(crate) fn routed(&self, thread: u32) -> &Shared<u32> {
-        &self.routed[thread as usize & ((1 << 10) - 1)]
+    pub(crate) fn routed_thread(&self, thread: u32) -> &Relaxed<u32> {
+        &self.routed_thread[thread as usize & ((1 << 10) - 1)]
     }
 
     #[inline(always)]
-    pub(crate) fn carried(&self, skb: u64) -> &Carried {
-        &self.carried[(skb >> 8) as usize & ((1 << 12) - 1)]
+    pub(crate) fn tracked(&self, skb: u64) -> &TrackedSkb {
+        &self.tracked[(skb >> 8) as usize & ((1 << 12) - 1)]
     }
 }

@@ -3,8 +3,8 @@
 use tracer_common::{Address, ConditionKind, stacked_key};
 
 use crate::{
-    kernel::{Device, Pointer},
-    maps::holds_number,
+    kernel::{NetDevice, Pointer},
+    maps::is_number_listed,
     maps::{STACKED, config, constant},
     parse::address_v6,
 };
@@ -40,26 +40,26 @@ extern "C" fn find_pod_device(net: u64) -> u64 {
 
 /// The index that the records have for a device in a pod, or 0 if it is no pod's link to the node.
 #[inline(always)]
-pub(crate) fn pod_link(device: Device) -> u32 {
+pub(crate) fn pod_link(device: NetDevice) -> u32 {
     find_pod_link(device.0.0)
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn find_pod_link(device: u64) -> u32 {
-    let device = Device(Pointer(device));
+    let device = NetDevice(Pointer(device));
     let Some(peer) = device.peer() else { return stacked_link(device.netns(), device.ifindex()) };
     let is_pods =
-        peer.netns() == config().netns && holds_number(ConditionKind::PodLink, peer.ifindex());
+        peer.netns() == config().netns && is_number_listed(ConditionKind::PodLink, peer.ifindex());
     if is_pods { peer.ifindex() } else { 0 }
 }
 
 /// The same for a netkit link alone.
 #[inline(always)]
-pub(crate) fn netkit_link(device: Device) -> u32 {
+pub(crate) fn netkit_link(device: NetDevice) -> u32 {
     let Some(peer) = device.peer() else { return 0 };
-    let is_nodes =
-        peer.netns() == config().netns && holds_number(ConditionKind::NetkitLink, peer.ifindex());
+    let is_nodes = peer.netns() == config().netns
+        && is_number_listed(ConditionKind::NetkitLink, peer.ifindex());
     if is_nodes { peer.ifindex() } else { 0 }
 }
 

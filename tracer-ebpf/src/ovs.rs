@@ -10,14 +10,14 @@ use network_types::eth::EtherType;
 use tracer_common::{Address, EventSource, OvsKeySection, OvsLayout, Tuple};
 
 use crate::{
-    conntrack::Conntrack,
+    conntrack::Nfct,
     emit::{capture, emit},
-    follow::{carry, may_be_followed},
+    follow::{may_be_followed, track_skb},
     kernel::Pointer,
     maps::{constant, modules},
     parse::{TCP, UDP, address_v6},
-    ring::Interest,
-    skb::Wanted,
+    ring::EventPriority,
+    skb::ProbedSkb,
 };
 
 // From the kernel's user API.
@@ -38,11 +38,11 @@ pub(crate) fn viptrace_upcall(context: RawTracePointContext) -> i32 {
     let layout = &modules().ovs;
     let (skb, key, upcall) =
         (Pointer(context.arg(1)), Pointer(context.arg(2)), Pointer(context.arg(3)));
-    let mut packet = Wanted::new(skb, false);
-    let interest = packet.interest();
-    if interest != Interest::None {
-        carry(&packet.parsed, &packet.spot, 0);
-        record(EventSource::Upcall, interest, &packet, (key, layout), |pass| {
+    let mut packet = ProbedSkb::new(skb, false);
+    let priority = packet.priority();
+    if priority != EventPriority::Unwanted {
+        track_skb(&packet.parsed, &packet.meta, 0);
+        record(EventSource::Upcall, priority, &packet, (key, layout), |pass| {
             pass.recirculation = key.read(layout.recirculation);
             pass.is_by_action =
                 u32::from(upcall.read::<u8>(layout.upcall_command) != PACKET_CMD_MISS);
@@ -66,14 +66,14 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
     if !may_lose_track || !may_be_wanted(skb, key, &modules().ovs) {
         return 0;
     }
-    let mut packet = Wanted::new(skb, false);
-    let interest = packet.interest();
-    if interest == Interest::None {
+    let mut packet = ProbedSkb::new(skb, false);
+    let priority = packet.priority();
+    if priority == EventPriority::Unwanted {
         return 0;
     }
-    carry(&packet.parsed, &packet.spot, 0);
+    track_skb(&packet.parsed, &packet.meta, 0);
     if action.read::<u16>(ATTRIBUTE_TYPE) == ACTION_RECIRC {
-        record(EventSource::Recirculation, interest, &packet, (key, &modules().ovs), |pass| {
+        record(EventSource::Recirculation, priority, &packet, (key, &modules().ovs), |pass| {
             (pass.recirculation, pass.is_by_action) = (action.read(ATTRIBUTE_VALUE), 0);
         });
     }
@@ -83,7 +83,7 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
 /// Turns away most packets by their key. A wanted one has passed a tc program, so its flow is followed.
 #[inline(never)]
 fn may_be_wanted(skb: Pointer, key: Pointer, layout: &OvsLayout) -> bool {
-    if Conntrack::of(skb).is_newly_translated() {
+    if Nfct::of(skb).is_newly_translated() {
         return true;
     }
     let proto: u8 = key.read(layout.proto);
@@ -101,12 +101,12 @@ fn may_be_wanted(skb: Pointer, key: Pointer, layout: &OvsLayout) -> bool {
 #[inline(always)]
 fn record(
     source: EventSource,
-    interest: Interest,
-    packet: &Wanted,
+    priority: EventPriority,
+    packet: &ProbedSkb,
     (key, layout): (Pointer, &OvsLayout),
     complete: impl FnOnce(&mut OvsKeySection),
 ) {
-    emit::<OvsKeySection, DATA_BYTES>(source, interest, &packet.spot, |record| {
+    emit::<OvsKeySection, DATA_BYTES>(source, priority, &packet.meta, |record| {
         packet.describe(&mut record.event);
         capture(record, &packet.skb, &packet.parsed, DATA_BYTES);
         let pass = &mut record.section;

@@ -10,7 +10,7 @@ use network_types::{
 use tracer_common::{Address, MEDIUM_DATA, Prefilter, Tuple};
 
 use crate::{
-    kernel::{Plain, blur},
+    kernel::{Plain, hide_from_verifier},
     maps::prefilter,
 };
 
@@ -44,12 +44,12 @@ const MAX_EXTENSION_HEADERS: usize = 6;
 const MAX_LAYERS: usize = 3;
 
 /// A packet's bytes, from its IP header on.
-pub(crate) trait Bytes {
+pub(crate) trait PacketBytes {
     /// How many can be read.
     fn available(&self) -> u32;
 
     /// Whether the IP packet at this offset matches the user's pcap expression.
-    fn passes(&self, offset: u32) -> bool;
+    fn matches_expression(&self, offset: u32) -> bool;
 
     /// # Safety
     /// `to` has room for `length` bytes, and `length` is not zero.
@@ -68,7 +68,7 @@ pub(crate) trait Bytes {
 
 #[repr(u8)]
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Fragment {
+pub(crate) enum FragmentKind {
     #[default]
     Whole,
     First,
@@ -83,7 +83,7 @@ pub(crate) struct Parsed {
     /// Of the packet around it, if `nested`.
     pub outer: Tuple,
     /// Header fields that NAT leaves alone.
-    pub stamp: u64,
+    pub fingerprint: u64,
     /// Where the next header starts.
     pub at: u32,
     /// Where a tunnel's inner packet starts, or 0.
@@ -92,7 +92,7 @@ pub(crate) struct Parsed {
     pub available: u32,
     pub fragment_id: u16,
     /// Of the outermost packet.
-    pub fragment: Fragment,
+    pub fragment: FragmentKind,
     pub nested: bool,
 }
 
@@ -117,14 +117,14 @@ impl Parsed {
 
     /// The field is laid out as IPv6 does it: the offset above, and "more fragments" in the lowest bit.
     #[inline(always)]
-    fn note_fragment(&mut self, field: u16, id: u16) {
+    fn set_fragment(&mut self, field: u16, id: u16) {
         if !self.nested {
             self.fragment_id = id;
         }
         self.fragment = match field {
-            0 => Fragment::Whole,
-            _ if field >> 3 != 0 => Fragment::Later,
-            _ => Fragment::First,
+            0 => FragmentKind::Whole,
+            _ if field >> 3 != 0 => FragmentKind::Later,
+            _ => FragmentKind::First,
         };
     }
 
@@ -150,15 +150,15 @@ pub(crate) fn address_v6(words: &[u32; 4]) -> Address {
 
 /// Fills in `parsed`. False if the bytes are no IP packet.
 #[inline(never)]
-pub(crate) fn parse<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
+pub(crate) fn parse<B: PacketBytes>(bytes: &B, parsed: &mut Parsed) -> bool {
     parsed.available = bytes.available();
     let is_ip = layers(bytes, parsed);
-    blur(parsed);
+    hide_from_verifier(parsed);
     is_ip
 }
 
 #[inline(always)]
-fn layers<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
+fn layers<B: PacketBytes>(bytes: &B, parsed: &mut Parsed) -> bool {
     for layer in 0..MAX_LAYERS {
         let fragment = parsed.fragment;
         let Some(has_ports) = network(bytes, parsed) else { return layer > 0 };
@@ -172,14 +172,14 @@ fn layers<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
             parsed.outer = parsed.tuple;
             parsed.nested = true;
         }
-        blur(parsed);
+        hide_from_verifier(parsed);
     }
     true
 }
 
 /// Reads an IP header, and says whether a transport header follows it.
 #[inline(always)]
-fn network<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> Option<bool> {
+fn network<B: PacketBytes>(bytes: &B, parsed: &mut Parsed) -> Option<bool> {
     let words: [u32; Ipv4Hdr::LEN / 4] = bytes.read(parsed.at)?;
     match words[0] as u8 >> 4 {
         4 => {
@@ -188,9 +188,9 @@ fn network<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> Option<bool> {
             parsed.tuple.proto = words[2] >> 8 & 0xff;
             parsed.at += (words[0] & 0xf) * 4;
             let id = words[1] as u16;
-            parsed.stamp = u64::from(words[0] & 0xffff_0000 | u32::from(id));
+            parsed.fingerprint = u64::from(words[0] & 0xffff_0000 | u32::from(id));
             let field = u16::from_be((words[1] >> 16) as u16);
-            parsed.note_fragment(field << 3 | (field >> 13 & 1), id);
+            parsed.set_fragment(field << 3 | (field >> 13 & 1), id);
         }
         6 => {
             let addresses: [[u32; 4]; 2] =
@@ -199,28 +199,28 @@ fn network<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> Option<bool> {
             parsed.tuple.dst = address_v6(&addresses[1]);
             parsed.tuple.proto = words[1] >> 16 & 0xff;
             parsed.at += Ipv6Hdr::LEN as u32;
-            parsed.stamp = u64::from(words[0] ^ (words[1] & 0xffff));
-            parsed.note_fragment(0, 0);
+            parsed.fingerprint = u64::from(words[0] ^ (words[1] & 0xffff));
+            parsed.set_fragment(0, 0);
             for _ in 0..MAX_EXTENSION_HEADERS {
                 if !extension(bytes, parsed) {
                     break;
                 }
-                blur(parsed);
+                hide_from_verifier(parsed);
             }
         }
         _ => return None,
     }
     (parsed.tuple.sport, parsed.tuple.dport) = (0, 0);
-    Some(parsed.fragment != Fragment::Later)
+    Some(parsed.fragment != FragmentKind::Later)
 }
 
 /// Moves past one of IPv6's extension headers, if one comes next.
 #[inline(always)]
-fn extension<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
+fn extension<B: PacketBytes>(bytes: &B, parsed: &mut Parsed) -> bool {
     let proto = parsed.tuple.proto as u8;
     let is_extension =
         matches!(proto, HOP_OPTIONS | ROUTING | FRAGMENT | DESTINATION_OPTIONS | AUTHENTICATION);
-    if !is_extension || parsed.fragment == Fragment::Later {
+    if !is_extension || parsed.fragment == FragmentKind::Later {
         return false;
     }
     let Some(header) = bytes.read::<[u16; 4]>(parsed.at) else { return false };
@@ -228,7 +228,7 @@ fn extension<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
     parsed.at += match proto {
         AUTHENTICATION => (length + 2) * 4,
         FRAGMENT => {
-            parsed.note_fragment(u16::from_be(header[1]) & !0b110, header[2] ^ header[3]);
+            parsed.set_fragment(u16::from_be(header[1]) & !0b110, header[2] ^ header[3]);
             8
         }
         _ => (length + 1) * 8,
@@ -239,7 +239,7 @@ fn extension<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
 
 /// Reads a transport header, and says whether another IP header follows it.
 #[inline(always)]
-fn transport<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
+fn transport<B: PacketBytes>(bytes: &B, parsed: &mut Parsed) -> bool {
     let proto = parsed.tuple.proto as u8;
     if proto == IPV4_IN_IP || proto == IPV6_IN_IP {
         parsed.inner_at = parsed.at;
@@ -249,7 +249,7 @@ fn transport<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
     match (proto, words[0] as u8) {
         (TCP | SCTP, _) => {
             (parsed.tuple.sport, parsed.tuple.dport) = (words[0], words[1]);
-            parsed.stamp |= u64::from(words[2]) << 32 | u64::from(words[3]) << 48;
+            parsed.fingerprint |= u64::from(words[2]) << 32 | u64::from(words[3]) << 48;
         }
         (UDP, _) => {
             (parsed.tuple.sport, parsed.tuple.dport) = (words[0], words[1]);
@@ -287,9 +287,9 @@ fn transport<B: Bytes>(bytes: &B, parsed: &mut Parsed) -> bool {
 
 /// Moves past a tunnel's headers, if what they carry is an IP packet or a frame with one.
 #[inline(always)]
-fn enter<B: Bytes>(bytes: &B, parsed: &mut Parsed, length: u32, carried: u16) -> bool {
-    let (mut inner, mut ether_type) = (parsed.at + length, carried);
-    if carried == ETHERNET_INSIDE {
+fn enter<B: PacketBytes>(bytes: &B, parsed: &mut Parsed, length: u32, protocol: u16) -> bool {
+    let (mut inner, mut ether_type) = (parsed.at + length, protocol);
+    if protocol == ETHERNET_INSIDE {
         inner += EthHdr::LEN as u32;
         ether_type = bytes.read(inner - 2).unwrap_or(0);
     }

@@ -12,13 +12,13 @@ use aya_ebpf::{
 use tracer_common::{CtInvalidSection, EventSource, FunctionSection, RuleSection, VerdictSection};
 
 use crate::{
-    crossing::report_arrival,
     emit::{capture, emit, emit_packet},
-    follow::carry,
+    follow::track_skb,
     jumps,
-    kernel::{Pointer, blur},
-    ring::Interest,
-    skb::Wanted,
+    kernel::{Pointer, hide_from_verifier},
+    last_packet::report_arrival,
+    ring::EventPriority,
+    skb::ProbedSkb,
 };
 
 /// The most of a packet that goes with a section that holds text.
@@ -27,7 +27,7 @@ const DATA_WITH_TEXT: usize = 512;
 /// What a kprobe has found out. It fills the fields that its source's section needs.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(crate) struct Report {
+pub(crate) struct KprobeHit {
     pub skb: Pointer,
     /// A rule's handle, or a function's address.
     pub handle: u64,
@@ -42,13 +42,13 @@ pub(crate) struct Report {
 }
 
 #[map]
-static REPORT: PerCpuArray<Report> = PerCpuArray::with_max_entries(1, 0);
+static REPORT: PerCpuArray<KprobeHit> = PerCpuArray::with_max_entries(1, 0);
 
 /// Holds [`viptrace_report`].
 #[map]
 static REPORTER: ProgramArray = ProgramArray::with_max_entries(1, 0);
 
-impl Report {
+impl KprobeHit {
     #[inline(always)]
     pub(crate) fn new(source: EventSource, skb: Pointer) -> Self {
         let (chain, texts) = (Pointer::NULL, [Pointer::NULL; 2]);
@@ -58,10 +58,10 @@ impl Report {
     /// Ends the calling program.
     #[inline(always)]
     pub(crate) fn submit(self, context: &ProbeContext) {
-        let Some(note) = REPORT.get_ptr_mut(0) else { return };
+        let Some(slot) = REPORT.get_ptr_mut(0) else { return };
         // SAFETY: the value is this CPU's own. The callers hold nothing that needs dropping.
         unsafe {
-            *note = self;
+            *slot = self;
             REPORTER.tail_call(context, 0);
         }
     }
@@ -76,32 +76,33 @@ pub(crate) fn viptrace_report(_: ProbeContext) -> u32 {
 }
 
 #[inline(always)]
-fn record(report: &Report) {
-    let mut packet = Wanted::new(report.skb, report.dropping);
-    let mut interest = packet.interest();
-    if interest == Interest::None || packet.skb.in_pod {
+fn record(report: &KprobeHit) {
+    let mut packet = ProbedSkb::new(report.skb, report.dropping);
+    let mut priority = packet.priority();
+    if priority == EventPriority::Unwanted || packet.skb.in_pod {
         return;
     }
     if report.link != 0 {
-        packet.spot.ifindex = report.link;
+        packet.meta.ifindex = report.link;
     }
     // Linux 6.1 would check each source's record once for every way here.
-    blur(&mut packet);
-    blur(&mut interest);
-    let (source, spot) = (report.source, &packet.spot);
+    hide_from_verifier(&mut packet);
+    hide_from_verifier(&mut priority);
+    let (source, meta) = (report.source, &packet.meta);
     let rule = RuleSection { handle: report.handle, chain: report.chain.0 };
     match source {
         EventSource::Jump => {
-            emit::<_, 0>(source, Interest::Fresh, spot, |record| record.section = rule)
+            emit::<_, 0>(source, EventPriority::NewFlow, meta, |record| record.section = rule)
         }
         EventSource::Verdict => {
-            let interest = if report.dropping { Interest::Urgent } else { Interest::Fresh };
-            emit::<VerdictSection, DATA_WITH_TEXT>(source, interest, spot, |record| {
+            let priority =
+                if report.dropping { EventPriority::NodeDrop } else { EventPriority::NewFlow };
+            emit::<VerdictSection, DATA_WITH_TEXT>(source, priority, meta, |record| {
                 packet.describe(&mut record.event);
                 capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
                 record.section.rule = rule;
                 record.section.jumps.taken = 0;
-                if spot.conntrack.is_first_packet() {
+                if meta.conntrack.is_first_packet() {
                     jumps::take(report.skb, report.chain, &mut record.section.jumps);
                 }
                 record.section.family = report.family.into();
@@ -110,33 +111,43 @@ fn record(report: &Report) {
             });
         }
         EventSource::InvalidPacket | EventSource::InvalidState => {
-            emit::<CtInvalidSection, DATA_WITH_TEXT>(source, Interest::Fresh, spot, |record| {
-                packet.describe(&mut record.event);
-                capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
-                report.texts[0].copy_text(&mut record.section.format);
-                report.texts[1].copy_text(&mut record.section.argument);
-            });
+            emit::<CtInvalidSection, DATA_WITH_TEXT>(
+                source,
+                EventPriority::NewFlow,
+                meta,
+                |record| {
+                    packet.describe(&mut record.event);
+                    capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
+                    report.texts[0].copy_text(&mut record.section.format);
+                    report.texts[1].copy_text(&mut record.section.argument);
+                },
+            );
         }
         EventSource::Function => {
-            emit::<FunctionSection, DATA_WITH_TEXT>(source, Interest::Routine, spot, |record| {
-                packet.describe(&mut record.event);
-                capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
-                record.section.address = report.handle;
-            });
+            emit::<FunctionSection, DATA_WITH_TEXT>(
+                source,
+                EventPriority::Routine,
+                meta,
+                |record| {
+                    packet.describe(&mut record.event);
+                    capture(record, &packet.skb, &packet.parsed, DATA_WITH_TEXT);
+                    record.section.address = report.handle;
+                },
+            );
         }
         EventSource::VethPeer | EventSource::NetkitPeer => {
-            report_arrival(&packet.parsed, spot);
-            carry(&packet.parsed, spot, spot.ifindex);
+            report_arrival(&packet.parsed, meta);
+            track_skb(&packet.parsed, meta, meta.ifindex);
             let bytes = (&packet.skb, &packet.parsed);
-            emit_packet(source, interest, spot, bytes, |event, (): &mut ()| {
+            emit_packet(source, priority, meta, bytes, |event, (): &mut ()| {
                 packet.describe(event);
                 (event.gso_size, event.route_ifindex) = (packet.segment_size(), 0);
             });
         }
         _ => {
-            carry(&packet.parsed, spot, 0);
+            track_skb(&packet.parsed, meta, 0);
             let bytes = (&packet.skb, &packet.parsed);
-            emit_packet(source, interest, spot, bytes, |event, (): &mut ()| packet.describe(event));
+            emit_packet(source, priority, meta, bytes, |event, (): &mut ()| packet.describe(event));
         }
     }
 }

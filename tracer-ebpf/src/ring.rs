@@ -15,17 +15,17 @@ const STRETCH: u32 = 16 * CACHE_LINE;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
-pub(crate) enum Interest {
-    None,
+pub(crate) enum EventPriority {
+    Unwanted,
     Routine,
     /// One of a flow's first packets.
-    Fresh,
+    NewFlow,
     /// The node drops it.
-    Urgent,
+    NodeDrop,
 }
 
 #[repr(C)]
-pub(crate) struct Record<S, const N: usize, T = Tuple> {
+pub(crate) struct RingRecord<S, const N: usize, T = Tuple> {
     pub event: EventHeader,
     pub entry: [T; 2],
     pub section: S,
@@ -36,13 +36,13 @@ pub(crate) struct Record<S, const N: usize, T = Tuple> {
 /// first packets and drops inside pods, and the node's own drops last.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn offer_event(counter: usize, interest: Interest) -> bool {
+extern "C" fn offer_event(counter: usize, priority: EventPriority) -> bool {
     let (Some(counters), 1..) = (counters(), recording()) else { return false };
     let Some(offered) = counters.offered.get(counter) else { return false };
     offered.add(1);
-    let limit = match interest {
-        Interest::Urgent => return true,
-        Interest::Fresh => config().ring_bytes / 8 * 7,
+    let limit = match priority {
+        EventPriority::NodeDrop => return true,
+        EventPriority::NewFlow => config().ring_bytes / 8 * 7,
         _ => config().ring_bytes / 8 * 5,
     };
     EVENTS.query(BPF_RB_AVAIL_DATA.into()) < limit.into() || lose_event(counter)
@@ -62,13 +62,13 @@ extern "C" fn lose_event(counter: usize) -> bool {
 #[inline(always)]
 pub(crate) fn submit<S: FromBytes + 'static, const N: usize, T: FromBytes + 'static>(
     source: EventSource,
-    interest: Interest,
-    fill: impl FnOnce(&mut Record<S, N, T>),
+    priority: EventPriority,
+    fill: impl FnOnce(&mut RingRecord<S, N, T>),
 ) {
-    if !offer_event(source.counter(), interest) {
+    if !offer_event(source.counter(), priority) {
         return;
     }
-    let Some(mut entry) = EVENTS.reserve::<Record<S, N, T>>(0) else {
+    let Some(mut entry) = EVENTS.reserve::<RingRecord<S, N, T>>(0) else {
         lose_event(source.counter());
         return;
     };
@@ -108,8 +108,12 @@ extern "C" fn fetch_stretch(start: u64) -> bool {
 /// Of its header, only the time means anything.
 #[inline(always)]
 pub(crate) fn emit_sampling_end(tuple: &Tuple, time: u64) {
-    submit::<SamplingEndSection, 0, Tuple>(EventSource::SamplingEnd, Interest::Urgent, |record| {
-        (record.event.time, record.event.flags, record.event.captured) = (time, 0, 0);
-        record.section.tuple = *tuple;
-    });
+    submit::<SamplingEndSection, 0, Tuple>(
+        EventSource::SamplingEnd,
+        EventPriority::NodeDrop,
+        |record| {
+            (record.event.time, record.event.flags, record.event.captured) = (time, 0, 0);
+            record.section.tuple = *tuple;
+        },
+    );
 }

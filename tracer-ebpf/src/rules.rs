@@ -7,7 +7,7 @@ use aya_ebpf::{macros::kprobe, programs::ProbeContext};
 use tracer_common::{ABSENT, ArgumentSource, EventSource, RuleLayout};
 
 use crate::{
-    conntrack::Conntrack, jumps, kernel::Pointer, kprobes::argument, maps::modules, report::Report,
+    conntrack::Nfct, jumps, kernel::Pointer, kprobes::argument, maps::modules, report::KprobeHit,
 };
 
 // From the kernel's user API, so the same in every kernel.
@@ -19,9 +19,9 @@ const NF_DROP: u8 = 0;
 const NF_ACCEPT: u8 = 1;
 
 #[inline(always)]
-fn pointer_at(context: &ProbeContext, place: ArgumentSource) -> Pointer {
-    let argument = argument(context, place.arg);
-    if place.field == ABSENT { argument } else { argument.load(place.field) }
+fn pointer_at(context: &ProbeContext, source: ArgumentSource) -> Pointer {
+    let argument = argument(context, source.arg);
+    if source.field == ABSENT { argument } else { argument.load(source.field) }
 }
 
 #[kprobe]
@@ -47,16 +47,16 @@ fn trace(context: &ProbeContext, layout: &RuleLayout) {
         return;
     }
     let skb: Pointer = pointer_at(context, layout.packet).load(layout.packet_skb);
-    if !drops && !Conntrack::of(skb).is_first_packet() {
+    if !drops && !Nfct::of(skb).is_first_packet() {
         return;
     }
     let chain = pointer_at(context, layout.base_chain);
-    let mut report = Report::new(EventSource::Jump, skb);
+    let mut report = KprobeHit::new(EventSource::Jump, skb);
     report.chain = chain;
     if kind == NFT_TRACETYPE_RULE {
         report.handle = handle(pointer_at(context, layout.rule), layout);
     }
-    if is_jump && jumps::note(skb, chain, report.handle) {
+    if is_jump && jumps::push(skb, chain, report.handle) {
         return;
     }
     if !is_jump {

@@ -22,8 +22,8 @@ use crate::{
     budget::{SECOND, TokenBucket, Trigger},
     follow::now,
     maps::{counters, prefilter},
-    parse::{Bytes, Parsed, TCP, UDP},
-    shared::Shared,
+    parse::{PacketBytes, Parsed, TCP, UDP},
+    relaxed::Relaxed,
 };
 
 const ICMP: u8 = IpProto::Icmp as u8;
@@ -55,22 +55,22 @@ const UDP_CALLS: u32 = 64;
 /// One direction of a flow, on the link that it enters by.
 #[repr(C)]
 struct SenderState {
-    tag: Shared<u32>,
+    tag: Relaxed<u32>,
     /// Just past the highest sequence number seen.
-    next: Shared<u32>,
+    next: Relaxed<u32>,
     /// What the sender had acknowledged when it last began to send data, and when that was, or 0.
-    acknowledged: Shared<u32>,
-    sent_at: Shared<u32>,
+    acknowledged: Relaxed<u32>,
+    sent_at: Relaxed<u32>,
 }
 
 /// An address and port that has been called.
 #[repr(C)]
 struct Destination {
-    tag: Shared<u32>,
+    tag: Relaxed<u32>,
     /// The one call whose answer is waited for, or 0. It stands in for all the others.
-    awaited: Shared<u32>,
-    awaited_since: Shared<u64>,
-    suspect_until: Shared<u64>,
+    awaited: Relaxed<u32>,
+    awaited_since: Relaxed<u64>,
+    suspect_until: Relaxed<u64>,
     calls: TokenBucket,
     symptoms: TokenBucket,
 }
@@ -78,8 +78,8 @@ struct Destination {
 /// The calls from one address to one destination that were chosen at `connect()`, and have yet to be seen.
 #[repr(C)]
 struct SampledConnects {
-    tag: Shared<u32>,
-    count: Shared<u32>,
+    tag: Relaxed<u32>,
+    count: Relaxed<u32>,
 }
 
 #[repr(C)]
@@ -88,9 +88,9 @@ struct SamplerTables {
     destinations: [Destination; 1 << 13],
     connects: [SampledConnects; 1 << 10],
     /// The sockets of the chosen calls, until their handshakes end.
-    sockets: [Shared<u64>; 1 << 10],
+    sockets: [Relaxed<u64>; 1 << 10],
     /// How many more UDP calls are looked at before they have a packet.
-    udp_calls: Shared<u32>,
+    udp_calls: Relaxed<u32>,
 }
 
 #[map]
@@ -131,7 +131,7 @@ impl SamplerTables {
     }
 
     #[inline(always)]
-    fn socket(&self, socket: u64) -> &Shared<u64> {
+    fn socket(&self, socket: u64) -> &Relaxed<u64> {
         &self.sockets[(socket.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54) as usize]
     }
 }
@@ -451,7 +451,7 @@ fn on_symptom(server: u32) -> Trigger {
 /// Whether a drop is one that TCP makes up for, or makes in the ordinary course of things. If it does harm, the
 /// retransmission is the sign.
 #[inline(always)]
-pub(crate) fn is_routine_drop(bytes: &impl Bytes, parsed: &Parsed) -> bool {
+pub(crate) fn is_routine_drop(bytes: &impl PacketBytes, parsed: &Parsed) -> bool {
     parsed.tuple.proto == u32::from(TCP)
         && !matches!(bytes.read::<u8>(parsed.at + 13), Some(flags) if flags & SYN != 0)
 }

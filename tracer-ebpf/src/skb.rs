@@ -3,14 +3,14 @@
 use tracer_common::{ConditionKind, EventHeader, ExpressionSlot};
 
 use crate::{
-    conntrack::Conntrack,
+    conntrack::Nfct,
     expression,
-    follow::{Spot, follow},
-    kernel::{Device, Pointer, blur, netns_inode},
-    maps::{config, constant, holds_number, is_watching, memory},
+    follow::{PacketMeta, follow},
+    kernel::{NetDevice, Pointer, hide_from_verifier, netns_inode},
+    maps::{cache, config, constant, is_number_listed, is_watching},
     namespace::{self, pod_link, stacked_link},
-    parse::{Bytes, Parsed, UDP, is_ip, parse},
-    ring::Interest,
+    parse::{PacketBytes, Parsed, UDP, is_ip, parse},
+    ring::EventPriority,
     sampler::HeaderWords,
 };
 
@@ -25,14 +25,14 @@ pub(crate) struct Skb {
     pub in_pod: bool,
 }
 
-impl Bytes for Skb {
+impl PacketBytes for Skb {
     #[inline(always)]
     fn available(&self) -> u32 {
         self.available
     }
 
     #[inline(never)]
-    fn passes(&self, offset: u32) -> bool {
+    fn matches_expression(&self, offset: u32) -> bool {
         // The buffer's own length counts from wherever the stack has got to in it.
         let data: u64 = self.address.read(constant!(LAYOUT.skb_data));
         let passed = data.wrapping_sub(self.network.0) as u32;
@@ -57,24 +57,24 @@ impl HeaderWords for Skb {
 }
 
 /// A packet that is wanted, and where it is.
-pub(crate) struct Wanted {
+pub(crate) struct ProbedSkb {
     pub skb: Skb,
     pub parsed: Parsed,
-    pub spot: Spot,
+    pub meta: PacketMeta,
 }
 
-impl Wanted {
+impl ProbedSkb {
     #[inline(always)]
     pub(crate) fn new(address: Pointer, dropping: bool) -> Self {
         let skb = Skb { address, network: Pointer::NULL, available: 0, in_pod: false };
-        Self { skb, parsed: Parsed::default(), spot: Spot::new(address.0, dropping) }
+        Self { skb, parsed: Parsed::default(), meta: PacketMeta::new(address.0, dropping) }
     }
 
     /// Reads the packet, and says whether it is in scope and followed. Only drops are in scope
     /// inside a pod.
     #[inline(always)]
-    pub(crate) fn interest(&mut self) -> Interest {
-        if self.read() && self.locate() { self.follow() } else { Interest::None }
+    pub(crate) fn priority(&mut self) -> EventPriority {
+        if self.read() && self.locate() { self.follow() } else { EventPriority::Unwanted }
     }
 
     /// False if it is no IP packet.
@@ -113,15 +113,15 @@ impl Wanted {
     /// The payload of each segment that it will be cut into, or 0.
     #[inline(never)]
     pub(crate) fn segment_size(&self) -> u16 {
-        let shared = self.head().at(self.skb.address.read(constant!(LAYOUT.skb_end)));
-        shared.read(constant!(LAYOUT.shared_gso_size))
+        let shared_info = self.head().at(self.skb.address.read(constant!(LAYOUT.skb_end)));
+        shared_info.read(constant!(LAYOUT.shared_gso_size))
     }
 
     #[inline(always)]
-    pub(crate) fn follow(&mut self) -> Interest {
-        expression::test(&self.skb, &self.parsed, &mut self.spot);
-        blur(self);
-        follow(&self.parsed, &mut self.spot)
+    pub(crate) fn follow(&mut self) -> EventPriority {
+        expression::test(&self.skb, &self.parsed, &mut self.meta);
+        hide_from_verifier(self);
+        follow(&self.parsed, &mut self.meta)
     }
 
     /// Whether it is IPsec's or WireGuard's. WireGuard's messages start with a word that holds 1 to 4.
@@ -138,7 +138,7 @@ impl Wanted {
     pub(crate) fn locate(&mut self) -> bool {
         let address = self.skb.address;
         let node = config().netns;
-        let device = Device(address.read(constant!(LAYOUT.skb_dev)));
+        let device = NetDevice(address.read(constant!(LAYOUT.skb_dev)));
         let mut netns = device.netns();
         let has_device = netns != 0;
         if !has_device {
@@ -149,40 +149,41 @@ impl Wanted {
             netns = netns_inode(socket.read(constant!(LAYOUT.sock_net)));
         }
         if netns == node {
-            self.spot.ifindex = if has_device { device.ifindex() } else { 0 };
-            self.spot.in_ifindex = address.read(constant!(LAYOUT.skb_iif));
-            self.spot.conntrack = Conntrack::of(address);
+            self.meta.ifindex = if has_device { device.ifindex() } else { 0 };
+            self.meta.in_ifindex = address.read(constant!(LAYOUT.skb_iif));
+            self.meta.conntrack = Nfct::of(address);
             return true;
         }
-        if !self.spot.dropping {
+        if !self.meta.dropping {
             return false;
         }
         let pod_device = if has_device { device } else { self.route_device() };
         self.skb.in_pod = true;
-        self.spot.ifindex = pod_link(pod_device);
-        if self.spot.ifindex == 0 && pod_device.peer().is_none() {
-            let last = self.last_link();
-            let is_pods = holds_number(ConditionKind::PodLink, last);
-            self.spot.ifindex = if is_pods { last } else { stacked_link(netns, 0) };
+        self.meta.ifindex = pod_link(pod_device);
+        if self.meta.ifindex == 0 && pod_device.peer().is_none() {
+            let last = self.last_egress();
+            let is_pods = is_number_listed(ConditionKind::PodLink, last);
+            self.meta.ifindex = if is_pods { last } else { stacked_link(netns, 0) };
             // A watch has not seen the packets of a flow that it does not follow yet.
-            if self.spot.ifindex == 0 && is_watching() {
+            if self.meta.ifindex == 0 && is_watching() {
                 let net = pod_device.0.read(constant!(LAYOUT.dev_net));
-                self.spot.ifindex = pod_link(Device(namespace::pod_device(net)));
+                self.meta.ifindex = pod_link(NetDevice(namespace::pod_device(net)));
             }
         }
-        self.spot.ifindex != 0
+        self.meta.ifindex != 0
     }
 
     /// The link that this very packet left the node by. Sockets take a packet's device from it.
     #[inline(always)]
-    fn last_link(&self) -> u32 {
-        let carried = memory().carried(self.spot.skb);
-        let same = carried.skb.get() == self.spot.skb && carried.stamp.get() == self.parsed.stamp;
-        if same { carried.out_ifindex.get() } else { 0 }
+    fn last_egress(&self) -> u32 {
+        let tracked = cache().tracked(self.meta.skb);
+        let same = tracked.skb.get() == self.meta.skb
+            && tracked.fingerprint.get() == self.parsed.fingerprint;
+        if same { tracked.out_ifindex.get() } else { 0 }
     }
 
     #[inline(always)]
-    fn route_device(&self) -> Device {
+    fn route_device(&self) -> NetDevice {
         route_device(self.skb.address)
     }
 
@@ -210,7 +211,7 @@ impl Wanted {
 
 /// The device that a buffer's route leads to.
 #[inline(always)]
-pub(crate) fn route_device(skb: Pointer) -> Device {
+pub(crate) fn route_device(skb: Pointer) -> NetDevice {
     let route: u64 = skb.read(constant!(LAYOUT.skb_dst));
-    Device(Pointer(route & !DST_NOREF).read(constant!(LAYOUT.dst_dev)))
+    NetDevice(Pointer(route & !DST_NOREF).read(constant!(LAYOUT.dst_dev)))
 }

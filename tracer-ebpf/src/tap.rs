@@ -10,28 +10,31 @@ use tracer_common::{ConditionKind, EventSource, Prefilter};
 
 use crate::{
     budget::Trigger,
-    crossing::{Way, forget_crossing, last_crossing, note_crossing, recall_link, report_arrival},
     emit::emit_packet,
-    follow::{carry, carry_past_egress_programs},
-    kernel::{Device, Pointer},
-    maps::{config, constant, holds_number, is_watching, node_has},
+    follow::{track_past_egress_programs, track_skb},
+    kernel::{NetDevice, Pointer},
+    last_packet::{
+        PacketDirection, clear_last_packet, last_packet, report_arrival, restore_netkit_ingress,
+        set_last_packet,
+    },
+    maps::{config, constant, is_number_listed, is_watching, node_has},
     namespace::{netkit_link, stacked_link},
-    ring::Interest,
+    ring::EventPriority,
     sampler::{self, SamplingPoint},
-    skb::Wanted,
+    skb::ProbedSkb,
 };
 
 /// `net_dev_queue(skb)`, which comes after a link's egress programs.
 #[raw_tracepoint(tracepoint = "net_dev_queue")]
 pub(crate) fn viptrace_queue(context: RawTracePointContext) -> i32 {
-    let mut packet = Wanted::new(Pointer(context.arg(0)), false);
+    let mut packet = ProbedSkb::new(Pointer(context.arg(0)), false);
     let has_links = node_has(Prefilter::STACKED | Prefilter::NETKIT | Prefilter::TAPPED);
-    if !has_links && !has_just_left(packet.spot.skb) {
+    if !has_links && !has_just_left(packet.meta.skb) {
         return 0;
     }
-    let mut place = Place { source: EventSource::PodSends, way: Way::In };
-    if find_place(&mut packet, &mut place) && packet.read() {
-        observe(&mut packet, &place);
+    let mut point = TapPoint { source: EventSource::PodSends, direction: PacketDirection::Ingress };
+    if find_tap_point(&mut packet, &mut point) && packet.read() {
+        observe(&mut packet, &point);
     }
     0
 }
@@ -39,104 +42,111 @@ pub(crate) fn viptrace_queue(context: RawTracePointContext) -> i32 {
 /// `netif_receive_skb(skb)`, which comes before a link's ingress programs.
 #[raw_tracepoint(tracepoint = "netif_receive_skb")]
 pub(crate) fn viptrace_receive(context: RawTracePointContext) -> i32 {
-    let mut packet = Wanted::new(Pointer(context.arg(0)), false);
+    let mut packet = ProbedSkb::new(Pointer(context.arg(0)), false);
     let device = device_of(&packet);
     if device.netns() != config().netns
-        || !holds_number(ConditionKind::TappedLink, device.ifindex())
+        || !is_number_listed(ConditionKind::TappedLink, device.ifindex())
     {
         return 0;
     }
-    forget_crossing();
+    clear_last_packet();
     packet.locate();
-    (packet.spot.in_ifindex, packet.spot.arriving) = (packet.spot.ifindex, true);
+    (packet.meta.in_ifindex, packet.meta.arriving) = (packet.meta.ifindex, true);
     if packet.read_from_data() {
-        observe(&mut packet, &Place { source: EventSource::Receive, way: Way::In });
+        observe(
+            &mut packet,
+            &TapPoint { source: EventSource::Receive, direction: PacketDirection::Ingress },
+        );
     }
     0
 }
 
-struct Place {
+struct TapPoint {
     source: EventSource,
-    way: Way,
+    direction: PacketDirection,
 }
 
 #[inline(always)]
-fn device_of(packet: &Wanted) -> Device {
-    Device(packet.skb.address.read(constant!(LAYOUT.skb_dev)))
+fn device_of(packet: &ProbedSkb) -> NetDevice {
+    NetDevice(packet.skb.address.read(constant!(LAYOUT.skb_dev)))
 }
 
 #[inline(always)]
 fn has_just_left(skb: u64) -> bool {
-    matches!(last_crossing(), Some(it) if it.has_just_left(skb))
+    matches!(last_packet(), Some(it) if it.has_just_left(skb))
 }
 
 /// False if the link that the packet is sent on is none of this probe's business.
 #[inline(never)]
-fn find_place(packet: &mut Wanted, place: &mut Place) -> bool {
+fn find_tap_point(packet: &mut ProbedSkb, point: &mut TapPoint) -> bool {
     let device = device_of(packet);
     let (netns, ifindex) = (device.netns(), device.ifindex());
     if netns == config().netns {
         let is_tapped =
-            node_has(Prefilter::TAPPED) && holds_number(ConditionKind::TappedLink, ifindex);
-        *place = Place {
+            node_has(Prefilter::TAPPED) && is_number_listed(ConditionKind::TappedLink, ifindex);
+        *point = TapPoint {
             source: if is_tapped { EventSource::Transmit } else { EventSource::Rewritten },
-            way: Way::Out,
+            direction: PacketDirection::Egress,
         };
-        return (is_tapped || has_just_left(packet.spot.skb)) && packet.locate();
+        return (is_tapped || has_just_left(packet.meta.skb)) && packet.locate();
     }
     let mut link = stacked_link(netns, ifindex);
     if link == 0 && node_has(Prefilter::NETKIT) {
-        (link, place.way) = (netkit_link(device), Way::InByNetkit);
+        (link, point.direction) = (netkit_link(device), PacketDirection::NetkitIngress);
     }
     if link != 0 {
-        forget_crossing();
+        clear_last_packet();
     }
-    (packet.spot.ifindex, packet.spot.in_ifindex, packet.spot.arriving) = (link, link, true);
+    (packet.meta.ifindex, packet.meta.in_ifindex, packet.meta.arriving) = (link, link, true);
     link != 0
 }
 
 #[inline(always)]
-fn observe(packet: &mut Wanted, place: &Place) {
-    if place.source == EventSource::Rewritten {
+fn observe(packet: &mut ProbedSkb, point: &TapPoint) {
+    if point.source == EventSource::Rewritten {
         if !is_rewritten(packet) {
             return;
         }
-        carry_past_egress_programs(packet.spot.skb);
+        track_past_egress_programs(packet.meta.skb);
     }
-    recall_link(&packet.parsed, &mut packet.spot);
-    if is_watching() && place.source != EventSource::Rewritten {
-        packet.spot.trigger = look_for_trigger(packet);
+    restore_netkit_ingress(&packet.parsed, &mut packet.meta);
+    if is_watching() && point.source != EventSource::Rewritten {
+        packet.meta.trigger = look_for_trigger(packet);
     }
-    let interest = packet.follow();
-    let Wanted { skb, parsed, spot } = &*packet;
-    if interest != Interest::None {
-        report_arrival(parsed, spot);
+    let priority = packet.follow();
+    let ProbedSkb { skb, parsed, meta } = &*packet;
+    if priority != EventPriority::Unwanted {
+        report_arrival(parsed, meta);
     }
-    note_crossing(parsed, spot, place.way, interest);
-    if interest == Interest::None {
+    set_last_packet(parsed, meta, point.direction, priority);
+    if priority == EventPriority::Unwanted {
         return;
     }
-    carry(parsed, spot, if place.way == Way::Out { spot.ifindex } else { 0 });
-    emit_packet(place.source, interest, spot, (skb, parsed), |event, (): &mut ()| {
+    track_skb(
+        parsed,
+        meta,
+        if point.direction == PacketDirection::Egress { meta.ifindex } else { 0 },
+    );
+    emit_packet(point.source, priority, meta, (skb, parsed), |event, (): &mut ()| {
         packet.describe(event);
         event.gso_size = packet.segment_size();
         // A route that it has on its way in is one of the pod's, and means nothing on the node.
-        if spot.arriving {
+        if meta.arriving {
             event.route_ifindex = 0;
         }
     });
 }
 
 #[inline(never)]
-fn look_for_trigger(packet: &Wanted) -> Trigger {
-    let spot = &packet.spot;
+fn look_for_trigger(packet: &ProbedSkb) -> Trigger {
+    let meta = &packet.meta;
     let point =
-        SamplingPoint { ifindex: spot.ifindex, is_entering: spot.arriving || spot.in_ifindex == 0 };
+        SamplingPoint { ifindex: meta.ifindex, is_entering: meta.arriving || meta.in_ifindex == 0 };
     sampler::examine(&packet.skb, point).unwrap_or(Trigger::None)
 }
 
 #[inline(never)]
-fn is_rewritten(packet: &Wanted) -> bool {
-    let Some(crossing) = last_crossing() else { return false };
-    crossing.ifindex.get() == packet.spot.ifindex && !crossing.has_tuple(&packet.parsed.tuple)
+fn is_rewritten(packet: &ProbedSkb) -> bool {
+    let Some(last) = last_packet() else { return false };
+    last.ifindex.get() == packet.meta.ifindex && !last.has_tuple(&packet.parsed.tuple)
 }

@@ -7,21 +7,20 @@ use tracer_common::{DecryptedSection, EventSource, ProbeConfig, Tuple};
 
 use crate::{
     budget::Trigger,
-    crossing::{
-        Way, carry_if_redirected, forget_crossing, last_crossing, note_crossing, recall_link,
-        report_arrival,
-    },
     emit::{emit, emit_packet},
-    expression,
-    follow::{Spot, carry, follow},
-    frame::{Frame, Linear, fields, read_ipsec_state, skb, skb_low, spot},
-    kernel::{Device, Pointer, blur},
+    expression, fast_path,
+    follow::{PacketMeta, follow, track_skb},
+    kernel::{NetDevice, Pointer, hide_from_verifier},
+    last_packet::{
+        PacketDirection, clear_last_packet, keep_tracking_if_redirected, last_packet,
+        report_arrival, restore_netkit_ingress, set_last_packet,
+    },
     maps::{config, constant, is_watching},
     namespace::pod_link,
-    parse::{Bytes, Parsed, is_ip, parse},
-    plain,
-    ring::Interest,
+    parse::{PacketBytes, Parsed, is_ip, parse},
+    ring::EventPriority,
     sampler::{self, SamplingPoint},
+    tc_packet::{Linear, TcPacket, fields, packet_meta, read_ipsec_state, skb, skb_low},
 };
 
 const VLAN_TAGS: [u16; 2] = [0x8100u16.to_be(), 0x88a8u16.to_be()];
@@ -36,7 +35,7 @@ macro_rules! programs {
                 true => look_for_trigger::<{ $link_header }>(&context, $source),
                 false => Trigger::None,
             };
-            if trigger != Trigger::None || !plain::settle(&context, $source, $link_header) {
+            if trigger != Trigger::None || !fast_path::handle(&context, $source, $link_header) {
                 observe(&context, $source, $link_header as u32, trigger);
             }
             TC_ACT_UNSPEC
@@ -54,7 +53,7 @@ programs! {
 /// At the ingress of a pod's own end of its link. It sees what a program on the node has redirected there.
 #[classifier]
 pub(crate) fn viptrace_pod_in(context: TcContext) -> i32 {
-    if matches!(last_crossing(), Some(it) if it.is(Way::In) && it.skb.get() as u32 == skb_low(&context))
+    if matches!(last_packet(), Some(it) if it.is(PacketDirection::Ingress) && it.skb.get() as u32 == skb_low(&context))
     {
         observe(&context, EventSource::PodIngress, EthHdr::LEN as u32, Trigger::None);
     }
@@ -71,7 +70,7 @@ fn look_for_trigger<const LINK_HEADER: usize>(context: &TcContext, source: Event
     let mut trigger =
         sampler::examine(&Linear::<LINK_HEADER>(context), point).unwrap_or(Trigger::None);
     if trigger != Trigger::None {
-        blur(&mut trigger);
+        hide_from_verifier(&mut trigger);
     }
     trigger
 }
@@ -79,26 +78,26 @@ fn look_for_trigger<const LINK_HEADER: usize>(context: &TcContext, source: Event
 /// What precedes the IP header of a packet that arrives on a link with no header of its own. On 5.10
 /// that is the tunnel's outer headers, which tc puts back as if they were the link's.
 #[inline(always)]
-fn leftover(skb: Pointer) -> u32 {
+fn leftover_header_bytes(skb: Pointer) -> u32 {
     let network: u16 = skb.read(constant!(LAYOUT.skb_network_header));
     network.saturating_sub(skb.read(constant!(LAYOUT.skb_mac_header))).into()
 }
 
 /// Gives a packet in a pod the node's links that it has crossed. False if it has not just come in there.
 #[inline(never)]
-fn place_on_node(parsed: &Parsed, spot: &mut Spot) -> bool {
-    let Some(crossing) = last_crossing() else { return false };
-    spot.in_ifindex = crossing.ifindex.get();
-    spot.ifindex = pod_link(Device(Pointer(spot.skb).read(constant!(LAYOUT.skb_dev))));
-    spot.ifindex != 0 && crossing.came_in_as(parsed, spot)
+fn set_node_interfaces(parsed: &Parsed, meta: &mut PacketMeta) -> bool {
+    let Some(last) = last_packet() else { return false };
+    meta.in_ifindex = last.ifindex.get();
+    meta.ifindex = pod_link(NetDevice(Pointer(meta.skb).read(constant!(LAYOUT.skb_dev))));
+    meta.ifindex != 0 && last.came_in_as(parsed, meta)
 }
 
 #[inline(always)]
 fn observe(context: &TcContext, source: EventSource, link_header: u32, trigger: Trigger) {
-    let whole = Frame { context, network_at: 0, has_link_header: link_header != 0 };
-    let mut frame = Frame { network_at: link_header, ..whole };
+    let whole = TcPacket { context, network_at: 0, has_link_header: link_header != 0 };
+    let mut frame = TcPacket { network_at: link_header, ..whole };
     if link_header == 0 && source == EventSource::Ingress {
-        frame.network_at = leftover(skb(context));
+        frame.network_at = leftover_header_bytes(skb(context));
     }
     let mut ether_type = fields(context).protocol as u16;
     // The outermost tag is usually held beside the packet, and so needs no skipping.
@@ -109,43 +108,49 @@ fn observe(context: &TcContext, source: EventSource, link_header: u32, trigger: 
         }
     }
     // The verifier would check all that follows once for each number of tags.
-    blur(&mut frame.network_at);
+    hide_from_verifier(&mut frame.network_at);
     let mut parsed = Parsed::default();
     if !is_ip(ether_type) || !parse(&frame, &mut parsed) {
-        return forget_crossing();
+        return clear_last_packet();
     }
     let mut state = DecryptedSection::default();
-    let mut spot = Spot { arriving: source == EventSource::Ingress, trigger, ..spot(context) };
-    spot.is_decrypted = spot.arriving && read_ipsec_state(context, &mut state);
+    let mut meta =
+        PacketMeta { arriving: source == EventSource::Ingress, trigger, ..packet_meta(context) };
+    meta.is_decrypted = meta.arriving && read_ipsec_state(context, &mut state);
     if source == EventSource::Egress {
-        recall_link(&parsed, &mut spot);
-        carry_if_redirected(&spot);
-    } else if source == EventSource::PodIngress && !place_on_node(&parsed, &mut spot) {
+        restore_netkit_ingress(&parsed, &mut meta);
+        keep_tracking_if_redirected(&meta);
+    } else if source == EventSource::PodIngress && !set_node_interfaces(&parsed, &mut meta) {
         return;
     }
-    expression::test(&frame, &parsed, &mut spot);
-    blur(&mut spot);
-    let interest = follow(&parsed, &mut spot);
+    expression::test(&frame, &parsed, &mut meta);
+    hide_from_verifier(&mut meta);
+    let priority = follow(&parsed, &mut meta);
     let leaving = source != EventSource::Ingress;
-    if leaving && interest != Interest::None {
-        report_arrival(&parsed, &spot);
+    if leaving && priority != EventPriority::Unwanted {
+        report_arrival(&parsed, &meta);
     }
-    note_crossing(&parsed, &spot, if leaving { Way::Out } else { Way::In }, interest);
+    set_last_packet(
+        &parsed,
+        &meta,
+        if leaving { PacketDirection::Egress } else { PacketDirection::Ingress },
+        priority,
+    );
     // Where a drop starts the flow, any packet that leaves for a pod may turn out to be wanted.
-    if interest != Interest::None || (leaving && config().has(ProbeConfig::FROM_DROP)) {
-        carry(&parsed, &spot, if leaving { spot.ifindex } else { 0 });
+    if priority != EventPriority::Unwanted || (leaving && config().has(ProbeConfig::FROM_DROP)) {
+        track_skb(&parsed, &meta, if leaving { meta.ifindex } else { 0 });
     }
-    if interest == Interest::None {
+    if priority == EventPriority::Unwanted {
         return;
     }
-    if spot.is_decrypted {
-        emit::<_, 0>(EventSource::Decrypted, interest, &spot, |record| record.section = state);
+    if meta.is_decrypted {
+        emit::<_, 0>(EventSource::Decrypted, priority, &meta, |record| record.section = state);
     }
-    emit_packet(source, interest, &spot, (&frame, &parsed), |event, (): &mut ()| {
+    emit_packet(source, priority, &meta, (&frame, &parsed), |event, (): &mut ()| {
         frame.describe(event)
     });
-    if config().has(ProbeConfig::DIAGNOSTICS) && interest == Interest::Fresh {
-        log_new_flow(context, &parsed.tuple, spot.ifindex);
+    if config().has(ProbeConfig::DIAGNOSTICS) && priority == EventPriority::NewFlow {
+        log_new_flow(context, &parsed.tuple, meta.ifindex);
     }
 }
 

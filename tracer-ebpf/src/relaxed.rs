@@ -7,14 +7,14 @@
 use core::{arch::asm, cell::UnsafeCell};
 
 #[repr(transparent)]
-pub(crate) struct Shared<T>(UnsafeCell<T>);
+pub(crate) struct Relaxed<T>(UnsafeCell<T>);
 
 // SAFETY: the value is only ever reached through the single instructions below.
-unsafe impl<T> Sync for Shared<T> {}
+unsafe impl<T> Sync for Relaxed<T> {}
 
 macro_rules! accessors {
     ($($type:ident),+) => {$(
-        impl Shared<$type> {
+        impl Relaxed<$type> {
             #[inline(always)]
             pub(crate) fn get(&self) -> $type {
                 let value: u64;
@@ -48,7 +48,7 @@ macro_rules! accessors {
 
 accessors!(u16, u32, u64);
 
-impl Shared<u64> {
+impl Relaxed<u64> {
     #[inline(always)]
     pub(crate) fn add(&self, amount: u64) {
         self.set(self.get() + amount);

@@ -11,33 +11,34 @@ use network_types::{
     ip::Ipv4Hdr,
 };
 use tracer_common::{
-    Address, DecryptedSection, EventHeader, EventSource, FlowKey, PLAIN_DATA, Prefilter,
+    Address, DecryptedSection, EventHeader, EventSource, FAST_PATH_DATA, FlowKey, Prefilter,
     ProbeConfig, ShortTuple, Tuple,
 };
 
 use crate::{
-    conntrack::Conntrack,
-    crossing::{Way, forget_crossing, last_crossing},
-    emit::{copy_packet, place, wanted_bytes},
-    flows::Slot,
-    follow::{carry, touch},
-    frame::{Frame, fields, read_ipsec_state, skb_low, spot},
-    kernel::{Pointer, blurred},
-    maps::{config, is_watching, memory, prefilter},
-    parse::{Bytes, Parsed, TCP, UDP},
-    ring::{Interest, Record, fetch_ahead, submit},
+    conntrack::Nfct,
+    emit::{copy_packet, fill_header, wanted_bytes},
+    flows::FlowSlot,
+    follow::{touch, track_skb},
+    kernel::{Pointer, hidden_from_verifier},
+    last_packet::{PacketDirection, clear_last_packet, last_packet},
+    maps::{cache, config, is_watching, prefilter},
+    parse::{PacketBytes, Parsed, TCP, UDP},
+    ring::{EventPriority, RingRecord, fetch_ahead, submit},
+    tc_packet::{TcPacket, fields, packet_meta, read_ipsec_state, skb_low},
 };
 
 /// The IP header, the ports, and the word after them.
 const HEADER_BYTES: usize = Ipv4Hdr::LEN + 8;
 /// With any of these, a followed packet has more done to it than is done here.
-const NEEDS_FULL_WAY: u16 = ProbeConfig::WATCH | ProbeConfig::EXPRESSION | ProbeConfig::DIAGNOSTICS;
+const NEEDS_SLOW_PATH: u16 =
+    ProbeConfig::WATCH | ProbeConfig::EXPRESSION | ProbeConfig::DIAGNOSTICS;
 
 /// The headers of a plain packet, in place.
 #[derive(Clone, Copy)]
-struct Plain(usize);
+struct Ipv4Headers(usize);
 
-impl Plain {
+impl Ipv4Headers {
     /// `None` if its first bytes cannot be read in place.
     #[inline(always)]
     fn at(context: &TcContext, link_header: usize) -> Option<Self> {
@@ -66,7 +67,7 @@ impl Plain {
     }
 
     #[inline(always)]
-    fn is_plain(self) -> bool {
+    fn is_whole_tcp_or_udp(self) -> bool {
         let fragment_bits = (self.word(offset_of!(Ipv4Hdr, id)) >> 16) as u16 & 0x3fffu16.to_be();
         self.word(0) as u8 == 0x45 && fragment_bits == 0 && matches!(self.proto(), TCP | UDP)
     }
@@ -85,7 +86,7 @@ impl Plain {
 
     /// As [`Parsed`] has it.
     #[inline(always)]
-    fn stamp(self) -> u64 {
+    fn fingerprint(self) -> u64 {
         let sequence = if self.proto() == TCP { self.word(Ipv4Hdr::LEN + 4) } else { 0 };
         let of_ip = self.word(0) & 0xffff_0000 | self.word(offset_of!(Ipv4Hdr, id)) & 0xffff;
         u64::from(sequence) << 32 | u64::from(of_ip)
@@ -94,23 +95,23 @@ impl Plain {
 
 /// Says whether the packet has been dealt with.
 #[inline(always)]
-pub(crate) fn settle(context: &TcContext, source: EventSource, link_header: usize) -> bool {
+pub(crate) fn handle(context: &TcContext, source: EventSource, link_header: usize) -> bool {
     if fields(context).protocol != EtherType::Ipv4 as u32 || config().has(ProbeConfig::FROM_DROP) {
         return false;
     }
-    let Some(packet) = Plain::at(context, link_header) else { return false };
-    if !packet.is_plain() {
+    let Some(packet) = Ipv4Headers::at(context, link_header) else { return false };
+    if !packet.is_whole_tcp_or_udp() {
         return false;
     }
     let tuple = packet.tuple();
     if tuple.proto == u32::from(UDP) && Prefilter::get(&prefilter().tunnel_ports, tuple.dport) {
         return false;
     }
-    if let Some(slot) = Slot::find(FlowKey::of(&tuple)) {
-        let needs_full_way =
-            link_header == 0 || config().has(NEEDS_FULL_WAY) || last_crossing().is_some();
+    if let Some(slot) = FlowSlot::find(FlowKey::of(&tuple)) {
+        let needs_slow_path =
+            link_header == 0 || config().has(NEEDS_SLOW_PATH) || last_packet().is_some();
         return match source {
-            _ if needs_full_way => false,
+            _ if needs_slow_path => false,
             EventSource::Ingress => report::<true>(context, &slot),
             _ => report::<false>(context, &slot),
         };
@@ -120,18 +121,18 @@ pub(crate) fn settle(context: &TcContext, source: EventSource, link_header: usiz
     }
     // A packet has an entry on its way in only at a bridge, and then it was carried there.
     if source == EventSource::Ingress {
-        if let Some(crossing) = last_crossing() {
-            crossing.set(
-                (context.as_ptr() as u64, packet.stamp() as u32),
+        if let Some(last) = last_packet() {
+            last.set(
+                (context.as_ptr() as u64, packet.fingerprint() as u32),
                 fields(context).ifindex,
-                Way::In,
+                PacketDirection::Ingress,
                 &tuple,
             );
         }
         return true;
     }
     if prefilter().features != 0 {
-        forget_crossing();
+        clear_last_packet();
     }
     is_watching() || !entry_may_be_wanted(context)
 }
@@ -139,17 +140,17 @@ pub(crate) fn settle(context: &TcContext, source: EventSource, link_header: usiz
 #[inline(always)]
 fn may_be_wanted(context: &TcContext, tuple: &Tuple) -> bool {
     let (src, dst) = (tuple.src.last_word(), tuple.dst.last_word());
-    let (client, hash) = memory().client(dst, tuple.dport);
+    let (client, hash) = cache().client(dst, tuple.dport);
     let low = skb_low(context);
     prefilter().has_address(src)
         || prefilter().has_address(dst)
         || (client.get() >> 32) as u32 == hash
-        || memory().carried(low.into()).skb.get() as u32 == low
+        || cache().tracked(low.into()).skb.get() as u32 == low
 }
 
 #[inline(always)]
 fn entry_may_be_wanted(context: &TcContext) -> bool {
-    let conntrack = Conntrack::of(Pointer(context.as_ptr() as u64));
+    let conntrack = Nfct::of(Pointer(context.as_ptr() as u64));
     if !conntrack.has_entry() {
         return false;
     }
@@ -159,45 +160,48 @@ fn entry_may_be_wanted(context: &TcContext) -> bool {
 
 /// False if the packet takes the full way after all.
 #[inline(never)]
-fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &Slot) -> bool {
-    let Some(packet) = Plain::at(context, EthHdr::LEN) else { return false };
-    let frame = Frame { context, network_at: EthHdr::LEN as u32, has_link_header: true };
+fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &FlowSlot) -> bool {
+    let Some(packet) = Ipv4Headers::at(context, EthHdr::LEN) else { return false };
+    let frame = TcPacket { context, network_at: EthHdr::LEN as u32, has_link_header: true };
     let parsed = Parsed {
         tuple: packet.tuple(),
-        stamp: packet.stamp(),
+        fingerprint: packet.fingerprint(),
         at: Ipv4Hdr::LEN as u32,
         available: frame.available(),
         ..Parsed::default()
     };
     let are_headers_enough = packet.proto() == UDP && !parsed.is_dns() && config().snaplen == 0;
-    let length =
-        blurred(if are_headers_enough { HEADER_BYTES as u32 } else { wanted_bytes(&parsed) });
-    if length > PLAIN_DATA as u32
+    let length = hidden_from_verifier(if are_headers_enough {
+        HEADER_BYTES as u32
+    } else {
+        wanted_bytes(&parsed)
+    });
+    if length > FAST_PATH_DATA as u32
         || parsed.is_esp()
         || (IS_ARRIVING && read_ipsec_state(context, &mut DecryptedSection::default()))
     {
         return false;
     }
-    let mut spot = spot(context);
-    if spot.conntrack.has_entry() && !spot.conntrack.is_short(packet.proto()) {
+    let mut meta = packet_meta(context);
+    if meta.conntrack.has_entry() && !meta.conntrack.is_short(packet.proto()) {
         return false;
     }
-    let interest = touch(slot, &mut spot);
-    if interest == Interest::None {
+    let priority = touch(slot, &mut meta);
+    if priority == EventPriority::Unwanted {
         return false;
     }
-    carry(&parsed, &spot, if IS_ARRIVING { 0 } else { spot.ifindex });
+    track_skb(&parsed, &meta, if IS_ARRIVING { 0 } else { meta.ifindex });
     let source = if IS_ARRIVING { EventSource::Ingress } else { EventSource::Egress };
-    spot.flags |= EventHeader::SHORT_TUPLES | EventHeader::HAS_MACS;
+    meta.flags |= EventHeader::SHORT_TUPLES | EventHeader::HAS_MACS;
     submit(
         source,
-        interest,
+        priority,
         #[inline(always)]
-        |record: &mut Record<(), PLAIN_DATA, ShortTuple>| {
+        |record: &mut RingRecord<(), FAST_PATH_DATA, ShortTuple>| {
             fetch_ahead(record);
-            place(&mut record.event, &spot);
-            if spot.conntrack.has_entry() {
-                spot.conntrack.short_tuples(&mut record.entry);
+            fill_header(&mut record.event, &meta);
+            if meta.conntrack.has_entry() {
+                meta.conntrack.short_tuples(&mut record.entry);
             }
             frame.describe_skb(&mut record.event);
             packet.copy(-(EthHdr::LEN as isize), &mut record.event.macs);

@@ -13,12 +13,12 @@ use tracer_common::{
 };
 
 use crate::{
-    conntrack::Conntrack,
+    conntrack::Nfct,
     expression,
-    follow::Spot,
+    follow::PacketMeta,
     kernel::Pointer,
     maps::{config, node_has},
-    parse::Bytes,
+    parse::PacketBytes,
     sampler::HeaderWords,
     skb::route_device,
 };
@@ -47,14 +47,14 @@ pub(crate) fn skb_low(context: &TcContext) -> u32 {
 
 /// What the buffer itself says of where the packet is.
 #[inline(always)]
-pub(crate) fn spot(context: &TcContext) -> Spot {
+pub(crate) fn packet_meta(context: &TcContext) -> PacketMeta {
     let skb = skb(context);
-    Spot {
-        conntrack: Conntrack::of(skb),
+    PacketMeta {
+        conntrack: Nfct::of(skb),
         ifindex: fields(context).ifindex,
         in_ifindex: fields(context).ingress_ifindex,
         flags: if fields(context).vlan_present != 0 { EventHeader::TAGGED } else { 0 },
-        ..Spot::new(skb.0, false)
+        ..PacketMeta::new(skb.0, false)
     }
 }
 
@@ -74,13 +74,13 @@ impl<const LINK_HEADER: usize> HeaderWords for Linear<'_, LINK_HEADER> {
 }
 
 /// The packet, linear or not.
-pub(crate) struct Frame<'a> {
+pub(crate) struct TcPacket<'a> {
     pub context: &'a TcContext,
     pub network_at: u32,
     pub has_link_header: bool,
 }
 
-impl Frame<'_> {
+impl TcPacket<'_> {
     #[inline(always)]
     pub(crate) fn describe_skb(&self, event: &mut EventHeader) {
         event.mark = fields(self.context).mark;
@@ -96,7 +96,7 @@ impl Frame<'_> {
         if event.source == EventSource::Egress as u8 && node_has(Prefilter::LINK_PROGRAMS) {
             event.route_ifindex = route_device(Pointer(event.skb)).ifindex();
         }
-        let whole = Frame { network_at: 0, ..*self };
+        let whole = TcPacket { network_at: 0, ..*self };
         // SAFETY: the length is that of the field.
         if self.has_link_header && unsafe { whole.copy(0, event.macs.as_mut_ptr(), 12) } {
             event.flags |= EventHeader::HAS_MACS;
@@ -104,14 +104,14 @@ impl Frame<'_> {
     }
 }
 
-impl Bytes for Frame<'_> {
+impl PacketBytes for TcPacket<'_> {
     #[inline(always)]
     fn available(&self) -> u32 {
         self.context.len().saturating_sub(self.network_at)
     }
 
     #[inline(always)]
-    fn passes(&self, offset: u32) -> bool {
+    fn matches_expression(&self, offset: u32) -> bool {
         let (context, length) =
             (self.context.as_ptr() as u64, self.available().saturating_sub(offset));
         expression::run::<{ ExpressionSlot::IN_CONTEXT }>(

@@ -9,61 +9,67 @@ use tracer_common::{Address, ArrivalSection, EventSource, Prefilter, Tuple};
 
 use crate::{
     emit::emit,
-    follow::{Spot, carry_past_egress_programs, remember},
+    follow::{PacketMeta, add_tuple, track_past_egress_programs},
     maps::node_has,
     parse::Parsed,
-    ring::Interest,
-    shared::Shared,
+    relaxed::Relaxed,
+    ring::EventPriority,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
-pub(crate) enum Way {
-    In = 1,
+pub(crate) enum PacketDirection {
+    Ingress = 1,
     /// It comes in by a netkit link, whose programs have it before the kernel notes the link in its buffer.
-    InByNetkit,
+    NetkitIngress,
     /// It came in, and has since been redirected into a pod.
-    IntoPod,
-    Out,
+    RedirectedToPod,
+    Egress,
 }
 
 #[repr(C)]
-pub(crate) struct Crossing {
+pub(crate) struct LastPacket {
     /// 0 if there is nothing to know.
-    pub skb: Shared<u64>,
+    pub skb: Relaxed<u64>,
     /// The source and then the destination.
-    addresses: [Shared<u64>; 4],
-    ports: Shared<u32>,
+    addresses: [Relaxed<u64>; 4],
+    ports: Relaxed<u32>,
     /// The half of the packet's stamp that comes from its IP header.
-    stamp: Shared<u32>,
-    pub ifindex: Shared<u32>,
-    way: Shared<u32>,
-    is_wanted: Shared<u32>,
+    fingerprint: Relaxed<u32>,
+    pub ifindex: Relaxed<u32>,
+    direction: Relaxed<u32>,
+    is_wanted: Relaxed<u32>,
 }
 
 #[map]
-static CROSSING: PerCpuArray<Crossing> = PerCpuArray::with_max_entries(1, 0);
+static LAST_PACKET: PerCpuArray<LastPacket> = PerCpuArray::with_max_entries(1, 0);
 
 /// `None` on a node where nothing needs it.
 #[inline(always)]
-pub(crate) fn last_crossing() -> Option<&'static Crossing> {
-    if node_has(Prefilter::LINK_PROGRAMS | Prefilter::NETKIT) { CROSSING.get(0) } else { None }
+pub(crate) fn last_packet() -> Option<&'static LastPacket> {
+    if node_has(Prefilter::LINK_PROGRAMS | Prefilter::NETKIT) { LAST_PACKET.get(0) } else { None }
 }
 
 #[inline(never)]
-pub(crate) fn forget_crossing() {
-    if let Some(crossing) = last_crossing() {
-        crossing.skb.set(0);
+pub(crate) fn clear_last_packet() {
+    if let Some(last) = last_packet() {
+        last.skb.set(0);
     }
 }
 
-impl Crossing {
+impl LastPacket {
     #[inline(always)]
-    pub(crate) fn set(&self, (skb, stamp): (u64, u32), ifindex: u32, way: Way, tuple: &Tuple) {
+    pub(crate) fn set(
+        &self,
+        (skb, fingerprint): (u64, u32),
+        ifindex: u32,
+        direction: PacketDirection,
+        tuple: &Tuple,
+    ) {
         self.skb.set(skb);
-        self.stamp.set(stamp);
+        self.fingerprint.set(fingerprint);
         self.ifindex.set(ifindex);
-        self.way.set(way as u32);
+        self.direction.set(direction as u32);
         self.is_wanted.set(0);
         self.addresses[0].set(tuple.src.head);
         self.addresses[1].set(tuple.src.tail);
@@ -73,14 +79,14 @@ impl Crossing {
     }
 
     #[inline(always)]
-    pub(crate) fn is(&self, way: Way) -> bool {
-        self.way.get() == way as u32
+    pub(crate) fn is(&self, direction: PacketDirection) -> bool {
+        self.direction.get() == direction as u32
     }
 
     /// Keeps a second redirect from being taken for this packet's.
     #[inline(always)]
-    pub(crate) fn leave(&self) {
-        self.way.set(Way::IntoPod as u32);
+    pub(crate) fn mark_redirected(&self) {
+        self.direction.set(PacketDirection::RedirectedToPod as u32);
     }
 
     #[inline(always)]
@@ -91,7 +97,7 @@ impl Crossing {
     /// Whether viptrace's tc program has just seen a wanted packet leave in this buffer.
     #[inline(always)]
     pub(crate) fn has_just_left(&self, skb: u64) -> bool {
-        self.skb.get() == skb && self.is(Way::Out) && self.is_wanted()
+        self.skb.get() == skb && self.is(PacketDirection::Egress) && self.is_wanted()
     }
 
     #[inline(never)]
@@ -103,7 +109,7 @@ impl Crossing {
     }
 
     #[inline(always)]
-    fn read_ends(&self, tuple: &mut Tuple) {
+    fn read_addresses_and_ports(&self, tuple: &mut Tuple) {
         let ([src_head, src_tail, dst_head, dst_tail], ports) = (&self.addresses, self.ports.get());
         tuple.src = Address { head: src_head.get(), tail: src_tail.get() };
         tuple.dst = Address { head: dst_head.get(), tail: dst_tail.get() };
@@ -112,12 +118,12 @@ impl Crossing {
 
     /// Whether this is the packet that came in, and not the node's answer to it in the same buffer.
     #[inline(always)]
-    pub(crate) fn came_in_as(&self, parsed: &Parsed, spot: &Spot) -> bool {
+    pub(crate) fn came_in_as(&self, parsed: &Parsed, meta: &PacketMeta) -> bool {
         let is_answer = self.addresses[1].get() == parsed.tuple.dst.tail
             && self.ports.get() as u16 == parsed.tuple.dport;
-        self.skb.get() == spot.skb
-            && self.stamp.get() == parsed.stamp as u32
-            && !self.is(Way::Out)
+        self.skb.get() == meta.skb
+            && self.fingerprint.get() == parsed.fingerprint as u32
+            && !self.is(PacketDirection::Egress)
             && !is_answer
     }
 }
@@ -128,57 +134,62 @@ fn ports(tuple: &Tuple) -> u32 {
 }
 
 #[inline(never)]
-pub(crate) fn note_crossing(parsed: &Parsed, spot: &Spot, way: Way, interest: Interest) -> bool {
-    let Some(crossing) = last_crossing() else { return false };
-    crossing.set((spot.skb, parsed.stamp as u32), spot.ifindex, way, &parsed.tuple);
-    crossing.is_wanted.set(interest as u32);
+pub(crate) fn set_last_packet(
+    parsed: &Parsed,
+    meta: &PacketMeta,
+    direction: PacketDirection,
+    priority: EventPriority,
+) -> bool {
+    let Some(last) = last_packet() else { return false };
+    last.set((meta.skb, parsed.fingerprint as u32), meta.ifindex, direction, &parsed.tuple);
+    last.is_wanted.set(priority as u32);
     true
 }
 
 /// Gives a packet that a netkit program has the link that it came in by.
 #[inline(never)]
-pub(crate) fn recall_link(parsed: &Parsed, spot: &mut Spot) -> bool {
-    let Some(crossing) = last_crossing() else { return false };
-    let is_known = crossing.is(Way::InByNetkit) && crossing.came_in_as(parsed, spot);
+pub(crate) fn restore_netkit_ingress(parsed: &Parsed, meta: &mut PacketMeta) -> bool {
+    let Some(last) = last_packet() else { return false };
+    let is_known = last.is(PacketDirection::NetkitIngress) && last.came_in_as(parsed, meta);
     if is_known {
-        spot.in_ifindex = crossing.ifindex.get();
+        meta.in_ifindex = last.ifindex.get();
     }
     is_known
 }
 
 /// An egress program may rewrite a wanted packet and redirect it to another link, as one on `cilium_host` does.
 #[inline(never)]
-pub(crate) fn carry_if_redirected(spot: &Spot) -> bool {
-    let Some(crossing) = last_crossing() else { return false };
-    let is_redirected = crossing.has_just_left(spot.skb) && crossing.ifindex.get() != spot.ifindex;
+pub(crate) fn keep_tracking_if_redirected(meta: &PacketMeta) -> bool {
+    let Some(last) = last_packet() else { return false };
+    let is_redirected = last.has_just_left(meta.skb) && last.ifindex.get() != meta.ifindex;
     if is_redirected {
-        carry_past_egress_programs(spot.skb);
+        track_past_egress_programs(meta.skb);
     }
     is_redirected
 }
 
 /// For a wanted packet that a program's rewrite has made so, reports and follows the tuple that it came with.
 #[inline(never)]
-pub(crate) fn report_arrival(parsed: &Parsed, spot: &Spot) -> bool {
-    let Some(crossing) = last_crossing() else { return false };
-    if crossing.is_wanted()
-        || !crossing.came_in_as(parsed, spot)
-        || crossing.ifindex.get() != spot.in_ifindex
-        || crossing.has_tuple(&parsed.tuple)
-        || spot.conntrack.has_entry()
+pub(crate) fn report_arrival(parsed: &Parsed, meta: &PacketMeta) -> bool {
+    let Some(last) = last_packet() else { return false };
+    if last.is_wanted()
+        || !last.came_in_as(parsed, meta)
+        || last.ifindex.get() != meta.in_ifindex
+        || last.has_tuple(&parsed.tuple)
+        || meta.conntrack.has_entry()
     {
         return false;
     }
-    crossing.is_wanted.set(1);
+    last.is_wanted.set(1);
     let mut tuple = Tuple { proto: parsed.tuple.proto, ..Tuple::default() };
-    crossing.read_ends(&mut tuple);
-    emit_arrival(&tuple, spot);
-    remember(&tuple, spot.time, spot.budget)
+    last.read_addresses_and_ports(&mut tuple);
+    emit_arrival(&tuple, meta);
+    add_tuple(&tuple, meta.time, meta.budget)
 }
 
 #[inline(never)]
-fn emit_arrival(tuple: &Tuple, spot: &Spot) {
-    emit::<ArrivalSection, 0>(EventSource::Arrival, Interest::Fresh, spot, |record| {
-        (record.section.tuple, record.section.ifindex) = (*tuple, spot.in_ifindex.into());
+fn emit_arrival(tuple: &Tuple, meta: &PacketMeta) {
+    emit::<ArrivalSection, 0>(EventSource::Arrival, EventPriority::NewFlow, meta, |record| {
+        (record.section.tuple, record.section.ifindex) = (*tuple, meta.in_ifindex.into());
     });
 }

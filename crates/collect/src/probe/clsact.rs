@@ -23,8 +23,8 @@ use netlink_packet_route::{
 };
 use tracer_model::net::IfIndex;
 
-use super::courtesy::Courtesy;
 use super::foreign::OWN_PREFIX;
+use super::rtnl_backoff::RtnlBackoff;
 use crate::netlink::{Netlink, TcSide, filters};
 
 const HANDLE_MAJOR: u16 = 0x7670;
@@ -166,7 +166,7 @@ impl Clsact {
         match self.netlink.change(Message::NewQueueDiscipline(qdisc), NLM_F_CREATE | NLM_F_EXCL) {
             Ok(()) => Ok(true),
             Err(error) if error.raw_os_error() == Some(libc::EEXIST) => {
-                Ok(self.filters(link)?.iter().any(says_added))
+                Ok(self.filters(link)?.iter().any(marks_own_qdisc))
             }
             Err(error) => Err(error).context("cannot add a clsact qdisc"),
         }
@@ -179,7 +179,7 @@ impl Clsact {
         for filter in
             self.filters(link)?.iter().filter(|filter| owner(filter).is_some_and(&is_gone))
         {
-            added |= says_added(filter);
+            added |= marks_own_qdisc(filter);
             let mut request = TcMessage::default();
             request.header = filter.header.clone();
             // On an ingress qdisc both sides list the same filter, so the second removal finds none.
@@ -196,15 +196,15 @@ impl Clsact {
     }
 }
 
-fn says_added(filter: &TcMessage) -> bool {
+fn marks_own_qdisc(filter: &TcMessage) -> bool {
     owner(filter).is_some() && filter.header.handle.minor & ADDED_QDISC != 0
 }
 
 impl Drop for Clsact {
     fn drop(&mut self) {
-        let mut courtesy = Courtesy::new();
+        let mut backoff = RtnlBackoff::new();
         for link in self.links.keys().copied().collect::<Vec<_>>() {
-            courtesy.step(|| self.detach(link));
+            backoff.step(|| self.detach(link));
         }
     }
 }

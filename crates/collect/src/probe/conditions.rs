@@ -24,14 +24,14 @@ use zerocopy::{FromZeros, transmute};
 use super::programs::take_map;
 
 type KeyBytes = [u8; size_of::<ConditionKey>()];
-type HintBytes = [u8; size_of::<Prefilter>()];
+type PrefilterBytes = [u8; size_of::<Prefilter>()];
 
 /// A key, and how many of its bits count.
 type Condition = (ConditionKey, u32);
 
 pub(super) fn flags(filter: &Filter) -> u16 {
     let Filter { only, except, .. } = filter;
-    let switches = [
+    let flags = [
         (ProbeConfig::TARGET, !filter.targets.is_empty()),
         (ProbeConfig::SRC, !only.src.is_empty()),
         (ProbeConfig::DST, !only.dst.is_empty()),
@@ -42,26 +42,26 @@ pub(super) fn flags(filter: &Filter) -> u16 {
         (ProbeConfig::EXPRESSION, filter.expression.is_some()),
         (ProbeConfig::FROM_DROP, filter.drops && !filter.selects_flows()),
     ];
-    switches.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag).sum()
+    flags.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag).sum()
 }
 
 pub(crate) struct Conditions {
     trie: LpmTrie<MapData, KeyBytes, u8>,
-    prefilter: Array<MapData, HintBytes>,
+    prefilter: Array<MapData, PrefilterBytes>,
     stacked: maps::HashMap<MapData, u64, u32>,
     written: HashSet<Condition>,
     filter: Filter,
     is_watch: bool,
     /// What the names stand for now.
-    named: ResolvedTargets,
+    resolved: ResolvedTargets,
     /// The features in the hints that the node's own links do not show.
     features: u64,
-    node: Node,
+    node: NodeInterfaces,
 }
 
 /// What the conditions depend on in the node.
 #[derive(Default, PartialEq)]
-struct Node {
+struct NodeInterfaces {
     addresses: Vec<IpAddr>,
     /// Each with whether it is Geneve's, and not VXLAN's.
     tunnel_ports: Vec<(u16, bool)>,
@@ -84,14 +84,14 @@ impl Conditions {
             written: HashSet::new(),
             filter: filter.cloned().unwrap_or_default(),
             is_watch: filter.is_none(),
-            named: ResolvedTargets::default(),
+            resolved: ResolvedTargets::default(),
             features: 0,
-            node: Node::default(),
+            node: NodeInterfaces::default(),
         })
     }
 
     pub(crate) fn set_named(&mut self, resolved_targets: ResolvedTargets) -> Result<()> {
-        self.named = resolved_targets;
+        self.resolved = resolved_targets;
         self.write()
     }
 
@@ -146,7 +146,7 @@ impl Conditions {
                 .map(|index| index.get())
                 .collect()
         };
-        let node = Node {
+        let node = NodeInterfaces {
             addresses: own.map(|own| own.net.addr()).collect(),
             tunnel_ports: links.iter().filter_map(|link| tunnel_port(&link.kind)).collect(),
             inner_links: indexes(&|index| {
@@ -174,8 +174,8 @@ impl Conditions {
             Some(net) => vec![(net, selector)],
             None => self.node.addresses.iter().map(|&own| (own.into(), selector)).collect(),
         };
-        let named = self.filter.targets.iter().flat_map(|target| self.named.of(target));
-        literal.chain(named.copied()).flat_map(nets).collect()
+        let resolved = self.filter.targets.iter().flat_map(|target| self.resolved.of(target));
+        literal.chain(resolved.copied()).flat_map(nets).collect()
     }
 
     fn conditions(
@@ -184,8 +184,8 @@ impl Conditions {
         [src, dst, port, proto]: [ConditionKind; 4],
     ) -> Vec<Condition> {
         let mut all = Vec::new();
-        all.extend(Host::nets(&lists.src, &self.named).map(|net| network(src, 0, net)));
-        all.extend(Host::nets(&lists.dst, &self.named).map(|net| network(dst, 0, net)));
+        all.extend(Host::nets(&lists.src, &self.resolved).map(|net| network(src, 0, net)));
+        all.extend(Host::nets(&lists.dst, &self.resolved).map(|net| network(dst, 0, net)));
         for (first, bits) in lists.ports.iter().flat_map(|ports| ports.prefixes()) {
             all.push((
                 ConditionKey::new(port, 0, ConditionKey::port_address(first.to_be())),
@@ -233,8 +233,8 @@ impl Conditions {
             (ConditionKind::TappedLink, Prefilter::TAPPED, &self.node.tapped_links),
             (ConditionKind::NetkitLink, Prefilter::NETKIT, &self.node.netkit_links),
         ];
-        for (role, feature, links) in watched {
-            wanted.extend(links.iter().map(|&index| number(role, index)));
+        for (kind, feature, links) in watched {
+            wanted.extend(links.iter().map(|&index| number(kind, index)));
             prefilter.features |= if links.is_empty() { 0 } else { feature };
         }
         for &bridge in &self.node.bridges {
@@ -250,7 +250,7 @@ impl Conditions {
         let narrowest = match (&filter.targets[..], &filter.only.src[..], &filter.only.dst[..]) {
             _ if self.is_watch => Vec::new(),
             ([], [], []) => vec![IpNet::default()],
-            ([], [], hosts) | ([], hosts, _) => Host::nets(hosts, &self.named).collect(),
+            ([], [], hosts) | ([], hosts, _) => Host::nets(hosts, &self.resolved).collect(),
             _ => targets.iter().map(|(net, _)| *net).collect(),
         };
         for index in narrowest.into_iter().flat_map(last_two_bytes) {
@@ -263,7 +263,7 @@ impl Conditions {
                 .insert(&key(condition), 1, 0)
                 .context("cannot add to the filter; give fewer targets")?;
         }
-        let prefilter: HintBytes = transmute!(prefilter);
+        let prefilter: PrefilterBytes = transmute!(prefilter);
         self.prefilter.set(0, prefilter, 0)?;
         for condition in self.written.difference(&wanted) {
             self.trie.remove(&key(condition))?;
@@ -281,13 +281,13 @@ fn tunnel_port(kind: &LinkKind) -> Option<(u16, bool)> {
     }
 }
 
-fn network(role: ConditionKind, number: u32, net: IpNet) -> Condition {
+fn network(kind: ConditionKind, number: u32, net: IpNet) -> Condition {
     let host_bits = u32::from(net.max_prefix_len() - net.prefix_len());
-    (ConditionKey::new(role, number, net.network().into()), ConditionKey::BITS - host_bits)
+    (ConditionKey::new(kind, number, net.network().into()), ConditionKey::BITS - host_bits)
 }
 
-fn number(role: ConditionKind, number: u32) -> Condition {
-    (ConditionKey::new(role, number, Address::default()), ConditionKey::BITS)
+fn number(kind: ConditionKind, number: u32) -> Condition {
+    (ConditionKey::new(kind, number, Address::default()), ConditionKey::BITS)
 }
 
 /// Every value that the last two bytes of a network's addresses have.

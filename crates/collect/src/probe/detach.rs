@@ -10,24 +10,24 @@ use std::{
     ptr,
 };
 
-use super::courtesy::Courtesy;
+use super::rtnl_backoff::RtnlBackoff;
 
 /// So many come off in a quarter of a second.
-const FEW: usize = 24;
+const MAX_DETACHED_IN_PROCESS: usize = 24;
 
 pub(super) fn is_slow(links: &[OwnedFd]) -> bool {
-    links.len() > FEW
+    links.len() > MAX_DETACHED_IN_PROCESS
 }
 
-pub(super) fn here(links: Vec<OwnedFd>) {
-    let mut courtesy = Courtesy::new();
-    links.into_iter().for_each(|link| courtesy.step(|| drop(link)));
+pub(super) fn in_process(links: Vec<OwnedFd>) {
+    let mut backoff = RtnlBackoff::new();
+    links.into_iter().for_each(|link| backoff.step(|| drop(link)));
 }
 
 /// Whatever no child can take is done here after all.
 pub(super) fn in_child(mut links: Vec<OwnedFd>) {
-    if leads_session() || hand_over(&mut links).is_err() {
-        here(links);
+    if leads_session() || fork_detacher(&mut links).is_err() {
+        in_process(links);
     }
 }
 
@@ -37,21 +37,21 @@ fn leads_session() -> bool {
     unsafe { libc::getsid(0) == libc::getpid() }
 }
 
-fn hand_over(links: &mut Vec<OwnedFd>) -> io::Result<()> {
-    let mut courtesy = Courtesy::new();
-    let (mut turn, parents_turn) = io::pipe()?;
+fn fork_detacher(links: &mut Vec<OwnedFd>) -> io::Result<()> {
+    let mut backoff = RtnlBackoff::new();
+    let (mut parent_closed, parent_end) = io::pipe()?;
     let mut kept: Vec<_> = links.iter().map(AsRawFd::as_raw_fd).collect();
-    kept.extend(courtesy.descriptor().into_iter().chain([turn.as_raw_fd()]));
+    kept.extend(backoff.descriptor().into_iter().chain([parent_closed.as_raw_fd()]));
     kept.sort_unstable();
     // SAFETY: the child makes only system calls, and so needs nothing that another thread may have held.
     match unsafe { libc::fork() } {
         ..0 => Err(io::Error::last_os_error()),
         0 => {
-            drop(parents_turn);
+            drop(parent_end);
             leave_parent(&kept);
             // Whoever closes a link last waits for it, so the parent goes first.
-            let _ = turn.read(&mut [0]);
-            links.drain(..).for_each(|link| courtesy.step(|| drop(link)));
+            let _ = parent_closed.read(&mut [0]);
+            links.drain(..).for_each(|link| backoff.step(|| drop(link)));
             // SAFETY: it runs none of the parent's exit handlers.
             unsafe { libc::_exit(0) }
         }

@@ -22,14 +22,14 @@ const AVAILABLE: i16 = -8;
 const LENGTH: i16 = -12;
 
 #[derive(Clone, Copy)]
-enum Value {
+enum SourceOperand {
     Constant(u32),
     In(Register),
 }
 
 /// Where a jump leads.
 #[derive(Clone, Copy)]
-enum Label {
+enum JumpTarget {
     /// The classic instruction with this number.
     Classic(usize),
     End,
@@ -40,7 +40,7 @@ struct Assembler {
     code: Vec<[u8; BYTES]>,
     /// Where each classic instruction begins.
     starts: Vec<usize>,
-    jumps: Vec<(usize, Label)>,
+    jumps: Vec<(usize, JumpTarget)>,
 }
 
 /// The probes' object, with the expression in both of its places.
@@ -59,9 +59,8 @@ pub(super) fn insert(object: &mut [u8], expression: &Expression) -> Result<()> {
         room.push(encode(JUMP | IF_ZERO, RESULT, RESULT, unused as i16, 0));
         room.extend(std::iter::repeat_n(filler, unused).chain(code));
         let at = object.windows(BYTES).position(|bytes| bytes == filler);
-        let place = at.and_then(|at| object.get_mut(at..at + ExpressionSlot::INSTRUCTIONS * BYTES));
-        place
-            .context("the probes have no room for an expression")?
+        let slot = at.and_then(|at| object.get_mut(at..at + ExpressionSlot::INSTRUCTIONS * BYTES));
+        slot.context("the probes have no room for an expression")?
             .copy_from_slice(room.as_flattened());
     }
     Ok(())
@@ -74,22 +73,22 @@ fn memory(word: u8) -> i16 {
 fn translate(program: &[Instruction], mark: u32) -> Option<Vec<[u8; BYTES]>> {
     let mut out = Assembler::default();
     let [source, start, available, length] = ARGUMENTS;
-    out.put(ALU64 | MOVE, SOURCE, Value::In(source));
-    out.put(ALU64 | MOVE, START, Value::In(start));
+    out.put(ALU64 | MOVE, SOURCE, SourceOperand::In(source));
+    out.put(ALU64 | MOVE, START, SourceOperand::In(start));
     out.store(AVAILABLE, available);
-    out.put(ALU32 | Operator::Add as u8, length, Value::Constant(Expression::LINK_HEADER));
+    out.put(ALU32 | Operator::Add as u8, length, SourceOperand::Constant(Expression::LINK_HEADER));
     out.store(LENGTH, length);
     for register in [ACCUMULATOR, INDEX] {
-        out.put(ALU32 | MOVE, register, Value::Constant(0));
+        out.put(ALU32 | MOVE, register, SourceOperand::Constant(0));
     }
     for (number, instruction) in program.iter().enumerate() {
         out.starts.push(out.code.len());
         out.instruction(*instruction, number + 1, mark);
     }
-    for (at, label) in std::mem::take(&mut out.jumps) {
-        let to = match label {
-            Label::Classic(number) => *out.starts.get(number)?,
-            Label::End => out.code.len(),
+    for (at, target) in std::mem::take(&mut out.jumps) {
+        let to = match target {
+            JumpTarget::Classic(number) => *out.starts.get(number)?,
+            JumpTarget::End => out.code.len(),
         };
         // One that does not fit is in code that is refused for its length.
         let distance = i16::try_from(to.checked_sub(at + 1)?).unwrap_or(i16::MAX);
@@ -110,27 +109,27 @@ impl Assembler {
             Instruction::ReadHeaderLength { offset } => {
                 self.read(offset, 1, false, mark);
                 self.load_read(INDEX, 1);
-                self.put(ALU32 | Operator::And as u8, INDEX, Value::Constant(0xf));
-                self.put(ALU32 | Operator::ShiftLeft as u8, INDEX, Value::Constant(2));
+                self.put(ALU32 | Operator::And as u8, INDEX, SourceOperand::Constant(0xf));
+                self.put(ALU32 | Operator::ShiftLeft as u8, INDEX, SourceOperand::Constant(2));
             }
             Instruction::Store { word, is_index } => {
                 self.store(memory(word), if is_index { INDEX } else { ACCUMULATOR })
             }
             Instruction::Calculate(Operation { operator, with }) => {
                 let with = if operator == Operator::Negate {
-                    Value::Constant(0)
+                    SourceOperand::Constant(0)
                 } else {
                     self.value(with)
                 };
-                if let (Operator::Divide | Operator::Remainder, Value::In(divisor)) =
+                if let (Operator::Divide | Operator::Remainder, SourceOperand::In(divisor)) =
                     (operator, with)
                 {
-                    self.fail_if(JUMP32 | IF_ZERO, divisor, Value::Constant(0));
+                    self.fail_if(JUMP32 | IF_ZERO, divisor, SourceOperand::Constant(0));
                 }
                 self.put(ALU32 | operator as u8, ACCUMULATOR, with);
             }
             Instruction::Jump(over) => {
-                self.go_to(Label::Classic(next.saturating_add(over as usize)))
+                self.go_to(JumpTarget::Classic(next.saturating_add(over as usize)))
             }
             Instruction::Branch { test, with, if_true, if_false } => {
                 let with = self.value(with);
@@ -138,15 +137,15 @@ impl Assembler {
                     JUMP32 | test as u8,
                     ACCUMULATOR,
                     with,
-                    Label::Classic(next + usize::from(if_true)),
+                    JumpTarget::Classic(next + usize::from(if_true)),
                 );
                 if if_false != 0 {
-                    self.go_to(Label::Classic(next + usize::from(if_false)));
+                    self.go_to(JumpTarget::Classic(next + usize::from(if_false)));
                 }
             }
             Instruction::Return(operand) => {
                 self.assign(RESULT, operand);
-                self.go_to(Label::End);
+                self.go_to(JumpTarget::End);
             }
         }
     }
@@ -154,33 +153,33 @@ impl Assembler {
     /// Copies some of the packet's bytes to the stack.
     fn read(&mut self, offset: u32, size: u8, is_indexed: bool, mark: u32) {
         let [first, second, third, fourth] = ARGUMENTS;
-        let (size, at) = (Value::Constant(size.into()), Register(5));
-        self.put(ALU32 | MOVE, at, Value::Constant(offset));
+        let (size, at) = (SourceOperand::Constant(size.into()), Register(5));
+        self.put(ALU32 | MOVE, at, SourceOperand::Constant(offset));
         if is_indexed {
-            self.put(ALU64 | Operator::Add as u8, at, Value::In(INDEX));
+            self.put(ALU64 | Operator::Add as u8, at, SourceOperand::In(INDEX));
         }
-        let skb = if mark == ExpressionSlot::IN_CONTEXT {
+        let destination = if mark == ExpressionSlot::IN_CONTEXT {
             // This helper knows where the packet ends, and takes an offset of 32 bits.
-            self.fail_if(JUMP | IF_GREATER, at, Value::Constant(u16::MAX.into()));
-            self.put(ALU64 | MOVE, first, Value::In(SOURCE));
-            self.sum(second, START, Value::In(at));
+            self.fail_if(JUMP | IF_GREATER, at, SourceOperand::Constant(u16::MAX.into()));
+            self.put(ALU64 | MOVE, first, SourceOperand::In(SOURCE));
+            self.sum(second, START, SourceOperand::In(at));
             self.put(ALU64 | MOVE, fourth, size);
             third
         } else {
             self.sum(first, at, size);
             self.code.push(encode(LOAD, second, FRAME, AVAILABLE, 0));
-            self.fail_if(JUMP | IF_GREATER, first, Value::In(second));
+            self.fail_if(JUMP | IF_GREATER, first, SourceOperand::In(second));
             self.put(ALU64 | MOVE, second, size);
-            self.sum(third, SOURCE, Value::In(START));
-            self.put(ALU64 | Operator::Add as u8, third, Value::In(at));
+            self.sum(third, SOURCE, SourceOperand::In(START));
+            self.put(ALU64 | Operator::Add as u8, third, SourceOperand::In(at));
             first
         };
-        self.sum(skb, FRAME, Value::Constant(i32::from(READ).cast_unsigned()));
+        self.sum(destination, FRAME, SourceOperand::Constant(i32::from(READ).cast_unsigned()));
         let helper =
             if mark == ExpressionSlot::IN_CONTEXT { SKB_LOAD_BYTES } else { PROBE_READ_KERNEL };
-        self.put(CALL, RESULT, Value::Constant(helper));
-        self.put(ALU64 | MOVE, first, Value::In(RESULT));
-        self.fail_if(JUMP | IF_NOT_ZERO, first, Value::Constant(0));
+        self.put(CALL, RESULT, SourceOperand::Constant(helper));
+        self.put(ALU64 | MOVE, first, SourceOperand::In(RESULT));
+        self.fail_if(JUMP | IF_NOT_ZERO, first, SourceOperand::Constant(0));
     }
 
     fn load_read(&mut self, to: Register, size: u8) {
@@ -191,20 +190,20 @@ impl Assembler {
         };
         self.code.push(encode(LOAD | width, to, FRAME, READ, 0));
         if size > 1 {
-            self.put(TO_BIG_ENDIAN, to, Value::Constant(8 * u32::from(size)));
+            self.put(TO_BIG_ENDIAN, to, SourceOperand::Constant(8 * u32::from(size)));
         }
     }
 
-    fn value(&mut self, operand: Operand) -> Value {
-        let place = match operand {
-            Operand::Constant(constant) => return Value::Constant(constant),
-            Operand::Accumulator => return Value::In(ACCUMULATOR),
-            Operand::Index => return Value::In(INDEX),
+    fn value(&mut self, operand: Operand) -> SourceOperand {
+        let slot = match operand {
+            Operand::Constant(constant) => return SourceOperand::Constant(constant),
+            Operand::Accumulator => return SourceOperand::In(ACCUMULATOR),
+            Operand::Index => return SourceOperand::In(INDEX),
             Operand::Memory(word) => memory(word),
             Operand::Length => LENGTH,
         };
-        self.code.push(encode(LOAD, RESULT, FRAME, place, 0));
-        Value::In(RESULT)
+        self.code.push(encode(LOAD, RESULT, FRAME, slot, 0));
+        SourceOperand::In(RESULT)
     }
 
     fn assign(&mut self, to: Register, operand: Operand) {
@@ -212,34 +211,34 @@ impl Assembler {
         self.put(ALU32 | MOVE, to, value);
     }
 
-    fn sum(&mut self, to: Register, left: Register, right: Value) {
-        self.put(ALU64 | MOVE, to, Value::In(left));
+    fn sum(&mut self, to: Register, left: Register, right: SourceOperand) {
+        self.put(ALU64 | MOVE, to, SourceOperand::In(left));
         self.put(ALU64 | Operator::Add as u8, to, right);
     }
 
-    fn store(&mut self, place: i16, from: Register) {
-        self.code.push(encode(STORE, FRAME, from, place, 0));
+    fn store(&mut self, slot: i16, from: Register) {
+        self.code.push(encode(STORE, FRAME, from, slot, 0));
     }
 
     /// Ends with no match if the test holds.
-    fn fail_if(&mut self, code: u8, left: Register, right: Value) {
-        self.put(ALU64 | MOVE, RESULT, Value::Constant(0));
-        self.jump(code, left, right, Label::End);
+    fn fail_if(&mut self, code: u8, left: Register, right: SourceOperand) {
+        self.put(ALU64 | MOVE, RESULT, SourceOperand::Constant(0));
+        self.jump(code, left, right, JumpTarget::End);
     }
 
-    fn go_to(&mut self, label: Label) {
-        self.jump(JUMP, RESULT, Value::Constant(0), label);
+    fn go_to(&mut self, target: JumpTarget) {
+        self.jump(JUMP, RESULT, SourceOperand::Constant(0), target);
     }
 
-    fn jump(&mut self, code: u8, left: Register, right: Value, label: Label) {
-        self.jumps.push((self.code.len(), label));
+    fn jump(&mut self, code: u8, left: Register, right: SourceOperand, target: JumpTarget) {
+        self.jumps.push((self.code.len(), target));
         self.put(code, left, right);
     }
 
-    fn put(&mut self, code: u8, to: Register, value: Value) {
+    fn put(&mut self, code: u8, to: Register, value: SourceOperand) {
         self.code.push(match value {
-            Value::Constant(constant) => encode(code, to, RESULT, 0, constant),
-            Value::In(from) => encode(code | FROM_REGISTER, to, from, 0, 0),
+            SourceOperand::Constant(constant) => encode(code, to, RESULT, 0, constant),
+            SourceOperand::In(from) => encode(code | FROM_REGISTER, to, from, 0, 0),
         });
     }
 }

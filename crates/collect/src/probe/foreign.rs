@@ -176,7 +176,7 @@ fn short_name(info: &bpf_prog_info) -> String {
 pub(crate) struct ProgramNames {
     by_id: FxHashMap<u32, Option<String>>,
     /// By the short name and the hash of the instructions, which every pod's copy of a program shares.
-    whole: FxHashMap<(String, [u8; 8]), String>,
+    full_names: FxHashMap<(String, [u8; 8]), String>,
 }
 
 impl ProgramNames {
@@ -199,12 +199,12 @@ impl ProgramNames {
         if short.starts_with(OWN_PREFIX) || (1..SHORT_NAME).contains(&short.len()) {
             return Some(short);
         }
-        let whole = self.whole.entry((short.clone(), info.tag)).or_insert_with(|| {
+        let full_names = self.full_names.entry((short.clone(), info.tag)).or_insert_with(|| {
             let named =
                 main_function(program.as_fd(), &info).filter(|name| name.starts_with(&short));
             named.unwrap_or(if short.is_empty() { "unnamed".to_owned() } else { short })
         });
-        Some(whole.clone())
+        Some(full_names.clone())
     }
 }
 
@@ -249,7 +249,7 @@ impl PinnedMap {
     }
 
     /// Whether it keeps one value for each key, in a hash table or a prefix tree.
-    fn is_plain(&self) -> bool {
+    fn has_one_value_per_key(&self) -> bool {
         use aya_obj::generated::bpf_map_type::{
             BPF_MAP_TYPE_HASH, BPF_MAP_TYPE_LPM_TRIE, BPF_MAP_TYPE_LRU_HASH,
         };
@@ -269,11 +269,11 @@ impl PinnedMap {
             shape(info.key_size, info.btf_key_type_id),
             shape(info.value_size, info.btf_value_type_id),
         ];
-        Some(shapes).filter(|_| self.is_plain())
+        Some(shapes).filter(|_| self.has_one_value_per_key())
     }
 
     pub(crate) fn get(&self, key: &[u8]) -> Option<Vec<u8>> {
-        if !self.is_plain() || key.len() != self.info.key_size as usize {
+        if !self.has_one_value_per_key() || key.len() != self.info.key_size as usize {
             return None;
         }
         let mut value = vec![0u8; self.info.value_size as usize];

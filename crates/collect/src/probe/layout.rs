@@ -47,7 +47,7 @@ impl Kernel {
         let (conntrack, nftables) = (module("nf_conntrack"), module("nf_tables"));
         let conntrack = conntrack.as_ref().unwrap_or(&vmlinux);
         let mut layout = packets(&vmlinux)?;
-        if entries(conntrack, &mut layout).is_none() {
+        if conntrack_entries(conntrack, &mut layout).is_none() {
             layout.skb_nfct = ABSENT;
         }
         let format_of = |function| conntrack.parameter(function, "fmt").unwrap_or(ABSENT);
@@ -75,6 +75,10 @@ impl Kernel {
             drop_reasons: drop_reasons(&vmlinux),
         })
     }
+}
+
+pub(crate) fn modules() -> Result<Modules> {
+    Ok(Kernel::read()?.modules)
 }
 
 fn packets(btf: &Btf) -> Result<Layout> {
@@ -116,7 +120,7 @@ fn packets(btf: &Btf) -> Result<Layout> {
     })
 }
 
-fn entries(btf: &Btf, layout: &mut Layout) -> Option<()> {
+fn conntrack_entries(btf: &Btf, layout: &mut Layout) -> Option<()> {
     let entry = btf.structure("nf_conn")?;
     let both = entry.field("tuplehash")?;
     let tuple = both.kind.element()?.field("tuple")?;
@@ -135,7 +139,7 @@ fn entries(btf: &Btf, layout: &mut Layout) -> Option<()> {
 fn rules(btf: &Btf) -> Option<RuleLayout> {
     let argument = |name| btf.parameter("__nft_trace_packet", name);
     let info = btf.structure("nft_traceinfo")?;
-    let place = |name| match argument(name) {
+    let source = |name| match argument(name) {
         Some(arg) => Some(ArgumentSource { arg, field: ABSENT }),
         None => Some(ArgumentSource { arg: argument("info")?, field: info.field(name)?.offset() }),
     };
@@ -144,10 +148,10 @@ fn rules(btf: &Btf) -> Option<RuleLayout> {
     let (chain, table) = (btf.structure("nft_base_chain")?, btf.structure("nft_table")?);
     let family = table.field("family").filter(|family| family.bit_offset % 8 == 0)?;
     Some(RuleLayout {
-        packet: place("pkt")?,
-        verdict: place("verdict")?,
-        rule: place("rule")?,
-        base_chain: place("basechain")?,
+        packet: source("pkt")?,
+        verdict: source("verdict")?,
+        rule: source("rule")?,
+        base_chain: source("basechain")?,
         type_arg: argument("type")?,
         packet_skb: btf.structure("nft_pktinfo")?.field("skb")?.offset(),
         verdict_code: btf.structure("nft_verdict")?.field("code")?.offset(),
@@ -245,7 +249,7 @@ fn hooks(btf: &Btf) -> Option<HookLayout> {
     let at = |structure: &str, field: &str| Some(btf.structure(structure)?.field(field)?.offset());
     let registers = btf.structure("pt_regs")?;
     let register =
-        |place: usize| Some(registers.field(REGISTERS[place].0)?.offset() + REGISTERS[place].1);
+        |index: usize| Some(registers.field(REGISTERS[index].0)?.offset() + REGISTERS[index].1);
     // Linux 5.15 gave a cgroup's hooks numbers of their own.
     let numbers =
         btf.enumeration("cgroup_bpf_attach_type").or_else(|| btf.enumeration("bpf_attach_type"))?;

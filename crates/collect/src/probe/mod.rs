@@ -4,7 +4,6 @@ mod btf;
 mod cast;
 mod clsact;
 mod conditions;
-mod courtesy;
 mod detach;
 mod errors;
 mod expression;
@@ -18,189 +17,26 @@ mod optional;
 mod options;
 mod programs;
 mod ring;
+mod rtnl_backoff;
 mod site;
 mod start;
 mod tc;
+mod tracer;
 mod types;
 
-use std::{fs::File, thread};
-
-use anyhow::Result;
-use aya::{Ebpf, maps::Array};
 #[cfg(test)]
 pub(crate) use btf::Member;
-pub(crate) use conditions::Conditions;
 pub(crate) use errors::require_privileges;
 pub(crate) use foreign::{
     AttachType, LoadedKinds, PinnedMap, ProgramNames, ProgramType, Shape, attached_to_cgroup,
     attached_to_link,
 };
 pub(crate) use functions::Functions;
-use layout::Kernel;
-pub(crate) use layout::module_drop_reasons;
+pub(crate) use layout::{module_drop_reasons, modules};
 pub(crate) use modules::{Modules, loaded_modules};
-use optional::Optional;
 pub use options::Options;
-use programs::Share;
 pub(crate) use ring::{Batch, Reader};
-pub(crate) use site::{Kprobe, Probe, Tracepoint};
+pub(crate) use site::{DROPS, FUNCTIONS, Kprobe, Probe, TC, Tracepoint};
 pub(crate) use start::{Abilities, Loaded};
-use tracer_model::{
-    facts::Facts,
-    net::IfIndex,
-    record::{MissingProbe, Probes},
-};
+pub(crate) use tracer::Tracer;
 pub use types::use_btf;
-
-/// The names of the probes that every trace has.
-pub(crate) const TC: &str = "tc";
-pub(crate) const DROPS: &str = "kfree_skb";
-/// All the functions that the user chose are counted under this one.
-pub(crate) const FUNCTIONS: &str = "--probe";
-
-/// The attached probes. Dropping this detaches them.
-pub(crate) struct Tracer {
-    tc: tc::Attachments,
-    pub conditions: Conditions,
-    /// What is attached and what is not.
-    pub probes: Probes,
-    optional: Optional,
-    kernel: Kernel,
-    /// The programs whose skipped runs the reader counts.
-    counted: ring::Programs,
-    ebpf: Ebpf,
-}
-
-pub(crate) fn modules() -> Result<Modules> {
-    Ok(Kernel::read()?.modules)
-}
-
-impl Tracer {
-    /// What the probes write through aya-log, to be flushed now and then.
-    pub(crate) fn logger(&mut self) -> Option<aya_log::EbpfLogger<&'static dyn log::Log>> {
-        log::log_enabled!(log::Level::Debug)
-            .then(|| aya_log::EbpfLogger::init(&mut self.ebpf).ok())?
-    }
-
-    /// Brings the tc programs and the conditions in line with the node's links. Returns what could not
-    /// be attached.
-    pub(crate) fn follow(&mut self, facts: &Facts) -> Result<Vec<MissingProbe>> {
-        follow_links(&mut self.tc, &mut self.conditions, &mut Share::all(&mut self.ebpf), facts)
-    }
-
-    /// Has tracepoints take over the links where viptrace's filters have lost their place, and returns those.
-    pub(crate) fn tap_displaced(&mut self, facts: &Facts) -> Result<Vec<IfIndex>> {
-        let displaced = self.tc.tap_displaced();
-        if !displaced.is_empty() {
-            self.conditions.follow(facts, |link| self.tc.is_tapped(link))?;
-        }
-        Ok(displaced)
-    }
-
-    pub(crate) fn has_tapped_links(&self) -> bool {
-        self.tc.has_tapped()
-    }
-
-    pub(crate) fn has_tcx(&self) -> bool {
-        self.tc.has_tcx()
-    }
-
-    pub(crate) fn has_kprobes(&self) -> bool {
-        self.optional.has_kprobes()
-    }
-
-    /// Whether the probes can read system calls and cgroups.
-    pub(crate) fn knows_hooks(&self) -> bool {
-        self.kernel.calls.is_some() && self.kernel.hooks.is_some()
-    }
-
-    pub(crate) fn attach_in_pod(
-        &mut self,
-        link: IfIndex,
-        namespace: &File,
-        own: IfIndex,
-    ) -> Result<()> {
-        self.tc.attach_in_pod(&mut Share::all(&mut self.ebpf), link, namespace, own)
-    }
-
-    /// Attaches the probes of the modules that have been loaded since the last call, and says how it went.
-    pub(crate) fn follow_modules(&mut self) -> Result<Vec<String>> {
-        let notices = self.optional.follow_modules(&mut self.ebpf)?;
-        if !notices.is_empty() {
-            self.counted.update(&self.ebpf);
-        }
-        Ok(notices)
-    }
-
-    /// Attaches a probe that only some nodes need, unless it has been tried. Says so once if it is missing.
-    pub(crate) fn attach_once(&mut self, probe: Probe) -> Option<MissingProbe> {
-        let mut tried =
-            self.probes.attached.iter().chain(self.probes.missing.iter().map(|it| &it.probe));
-        if tried.any(|name| name == probe.name()) {
-            return None;
-        }
-        let outcome = self.optional.attach(&mut Share::all(&mut self.ebpf), probe, &self.kernel);
-        self.counted.update(&self.ebpf);
-        self.note(outcome.clone().map(|()| probe.name()));
-        outcome.err().filter(|missing| !missing.unused)
-    }
-
-    pub(crate) fn attach_functions(&mut self, functions: Functions) -> Result<()> {
-        for outcome in functions.attach(&mut self.ebpf)? {
-            self.note(outcome);
-        }
-        self.counted.update(&self.ebpf);
-        Ok(())
-    }
-
-    /// Attaches or detaches the probe that a watch leaves off until rules drop packets.
-    pub(crate) fn name_rules(&mut self, on: bool) -> Result<()> {
-        self.optional.name_rules(&mut self.ebpf, on)
-    }
-
-    pub(crate) fn turn(&mut self, tracepoints: &[Tracepoint], on: bool) -> Result<()> {
-        tracepoints.iter().try_for_each(|it| self.optional.turn(&mut self.ebpf, it, on))
-    }
-
-    /// Starts or stops the events, of all probes at once. There are none until this is called.
-    pub(crate) fn record(&mut self, on: bool) -> Result<()> {
-        let map = programs::map(&mut self.ebpf, ".bss.recording")?;
-        Ok(Array::try_from(map)?.set(0, u32::from(on), 0)?)
-    }
-
-    /// Quicker than dropping it: the kernel waits after each detachment, and two kinds can wait at once.
-    pub(crate) fn detach(self) {
-        let Self { mut tc, ebpf, .. } = self;
-        let links = tc.take_tcx_links();
-        if detach::is_slow(&links) {
-            // The child that takes the links must not inherit the other probes.
-            drop((ebpf, tc));
-            return detach::in_child(links);
-        }
-        thread::scope(|scope| {
-            scope.spawn(|| drop(ebpf));
-            drop(tc);
-            detach::here(links);
-        });
-    }
-
-    /// Takes the name of a probe that is attached, or why it is not.
-    fn note(&mut self, outcome: Result<impl Into<String>, MissingProbe>) {
-        match outcome {
-            Ok(name) => self.probes.attached.push(name.into()),
-            Err(missing) => self.probes.missing.push(missing),
-        }
-    }
-}
-
-fn follow_links(
-    tc: &mut tc::Attachments,
-    conditions: &mut Conditions,
-    share: &mut Share,
-    facts: &Facts,
-) -> Result<Vec<MissingProbe>> {
-    conditions.follow(facts, |link| tc.is_tapped(link))?;
-    let missing = tc.follow(share, facts)?;
-    conditions.follow(facts, |link| tc.is_tapped(link))?;
-    Ok(missing)
-}

@@ -20,7 +20,7 @@ use super::{
     layout::Kernel,
     modules::Modules,
     options::Options,
-    programs::{self, Share},
+    programs::{self, ProgramSet},
     site::{Kprobe, Probe, Tracepoint},
 };
 
@@ -29,7 +29,7 @@ pub(super) const REPORTER: &str = "viptrace_report";
 
 type LayoutBytes = [u8; size_of::<ModuleLayout>()];
 
-pub(super) struct Optional {
+pub(super) struct OptionalProbes {
     options: Options,
     /// Why no kprobe can work, if none can.
     kprobes: Result<()>,
@@ -39,13 +39,13 @@ pub(super) struct Optional {
     /// Makes nftables call the function that the rule probe sits on.
     trace_switch: Option<TraceSwitch>,
     /// A watch loads the rule probe, and attaches it only for a spell. These are its program and function.
-    held_back: Option<(&'static str, &'static str)>,
-    spell: Option<(KProbeLink, TraceSwitch)>,
+    deferred_rule_probe: Option<(&'static str, &'static str)>,
+    temporary_rule_probe: Option<(KProbeLink, TraceSwitch)>,
     /// By their programs.
     tracepoints: BTreeMap<&'static str, Option<RawTracePointLinkId>>,
 }
 
-impl Optional {
+impl OptionalProbes {
     pub(super) fn new(ebpf: &mut Ebpf, kernel: &Kernel, options: Options) -> Result<Self> {
         describe_modules(ebpf, kernel)?;
         let (kprobes, modules) = (kprobe_support(), kernel.modules.clone());
@@ -55,8 +55,8 @@ impl Optional {
             modules,
             waiting: BTreeMap::new(),
             trace_switch: None,
-            held_back: None,
-            spell: None,
+            deferred_rule_probe: None,
+            temporary_rule_probe: None,
             tracepoints: BTreeMap::new(),
         })
     }
@@ -75,21 +75,21 @@ impl Optional {
         if self.kprobes.is_err() {
             return true;
         }
-        let Err(reason) = share_reporter(ebpf) else { return true };
+        let Err(reason) = install_reporter(ebpf) else { return true };
         for (_, program) in ebpf.programs_mut() {
             if let Program::KProbe(program) = program {
                 // It fails for one that was never loaded.
                 let _ = program.unload();
             }
         }
-        (self.kprobes, self.trace_switch, self.held_back) = (Err(reason), None, None);
+        (self.kprobes, self.trace_switch, self.deferred_rule_probe) = (Err(reason), None, None);
         self.waiting.clear();
         false
     }
 
     pub(super) fn attach(
         &mut self,
-        share: &mut Share,
+        set: &mut ProgramSet,
         probe: Probe,
         kernel: &Kernel,
     ) -> Result<(), MissingProbe> {
@@ -100,10 +100,10 @@ impl Optional {
                 Err(anyhow!("the {module} module is not loaded"))
             }
             (None, Probe::Kprobe(kprobe)) => {
-                self.attach_kprobe(share.find(kprobe.program)?, kprobe, kernel)
+                self.attach_kprobe(set.find(kprobe.program)?, kprobe, kernel)
             }
             (None, Probe::Tracepoint(tracepoint)) => {
-                self.attach_tracepoint(share.find(tracepoint.program)?, tracepoint, kernel)
+                self.attach_tracepoint(set.find(tracepoint.program)?, tracepoint, kernel)
             }
         });
         outcome.map_err(|reason| MissingProbe {
@@ -124,11 +124,11 @@ impl Optional {
         }
         let kernel = Kernel::read()?;
         describe_modules(ebpf, &kernel)?;
-        let (mut share, mut notices) = (Share::all(ebpf), Vec::new());
+        let (mut set, mut notices) = (ProgramSet::all(ebpf), Vec::new());
         for (module, probes) in loaded {
             let missing: Vec<_> = probes
                 .into_iter()
-                .filter_map(|it| self.attach(&mut share, it, &kernel).err())
+                .filter_map(|it| self.attach(&mut set, it, &kernel).err())
                 .collect();
             if missing.is_empty() {
                 notices.push(format!(
@@ -142,14 +142,14 @@ impl Optional {
     }
 
     pub(super) fn name_rules(&mut self, ebpf: &mut Ebpf, on: bool) -> Result<()> {
-        let Some((program, function)) = self.held_back.filter(|_| on) else {
-            self.spell = None;
+        let Some((program, function)) = self.deferred_rule_probe.filter(|_| on) else {
+            self.temporary_rule_probe = None;
             return Ok(());
         };
-        let ovs = TraceSwitch::hold()?;
+        let trace_switch = TraceSwitch::hold()?;
         let program: &mut KProbe = programs::find(ebpf, program)?.try_into()?;
         let link = program.attach(function, 0).map_err(|error| anyhow!(brief(&error)))?;
-        self.spell = Some((program.take_link(link)?, ovs));
+        self.temporary_rule_probe = Some((program.take_link(link)?, trace_switch));
         Ok(())
     }
 
@@ -169,14 +169,14 @@ impl Optional {
         ensure!((kprobe.is_described)(kernel), "BTF does not describe the function");
         if kprobe.names_rules && self.options.is_watch {
             programs::load(program).map_err(|error| anyhow!(brief(&error)))?;
-            self.held_back = Some((kprobe.program, kprobe.function));
+            self.deferred_rule_probe = Some((kprobe.program, kprobe.function));
             return Ok(());
         }
-        let ovs = if kprobe.names_rules { Some(TraceSwitch::hold()?) } else { None };
+        let trace_switch = if kprobe.names_rules { Some(TraceSwitch::hold()?) } else { None };
         let program: &mut KProbe = program.try_into()?;
         let attached = program.load().and_then(|()| program.attach(kprobe.function, 0));
         attached.map_err(|error| anyhow!(brief(&error)))?;
-        self.trace_switch = ovs.or(self.trace_switch.take());
+        self.trace_switch = trace_switch.or(self.trace_switch.take());
         Ok(())
     }
 
@@ -218,7 +218,7 @@ fn describe_modules(ebpf: &mut Ebpf, kernel: &Kernel) -> Result<()> {
     Ok(Array::<_, LayoutBytes>::try_from(map)?.set(0, layout, 0)?)
 }
 
-fn share_reporter(ebpf: &mut Ebpf) -> Result<()> {
+fn install_reporter(ebpf: &mut Ebpf) -> Result<()> {
     let program = programs::find(ebpf, REPORTER)?;
     programs::load(program).map_err(|error| anyhow!(brief(&error)))?;
     let shared = program.fd()?.try_clone()?;

@@ -25,7 +25,7 @@ pub(super) fn loader<'a>() -> EbpfLoader<'a> {
         }
         EbpfLoader::new()
     };
-    thread::scope(|scope| outcome(scope.spawn(make)))
+    thread::scope(|scope| join(scope.spawn(make)))
 }
 
 pub(super) fn find<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
@@ -60,9 +60,9 @@ pub(super) fn load(program: &mut Program) -> Result<(), ProgramError> {
 }
 
 /// Some of the programs, for one thread to work on while other threads have the rest.
-pub(super) struct Share<'a>(HashMap<&'a str, &'a mut Program>);
+pub(super) struct ProgramSet<'a>(HashMap<&'a str, &'a mut Program>);
 
-impl<'a> Share<'a> {
+impl<'a> ProgramSet<'a> {
     pub(super) fn all(ebpf: &'a mut Ebpf) -> Self {
         Self(ebpf.programs_mut().collect())
     }
@@ -95,6 +95,6 @@ impl<'a> Share<'a> {
 }
 
 /// What a thread gave, or its panic.
-pub(super) fn outcome<T>(thread: ScopedJoinHandle<'_, T>) -> T {
+pub(super) fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

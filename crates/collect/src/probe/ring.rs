@@ -49,9 +49,9 @@ impl Batch {
 
 /// The loaded programs. The kernel skips a tracepoint's or a kprobe's while another runs on the same CPU.
 #[derive(Clone, Default)]
-pub(super) struct Programs(Arc<Mutex<Vec<ProgramFd>>>);
+pub(super) struct LoadedPrograms(Arc<Mutex<Vec<ProgramFd>>>);
 
-impl Programs {
+impl LoadedPrograms {
     pub(super) fn update(&self, ebpf: &Ebpf) {
         let loaded = ebpf.programs().filter_map(|(_, program)| program.fd().ok()?.try_clone().ok());
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = loaded.collect();
@@ -70,7 +70,7 @@ impl Programs {
 pub(crate) struct Reader {
     ring: RingBuf<MapData>,
     counters: PerCpuArray<MapData, [u8; size_of::<ProbeCounters>()]>,
-    programs: Programs,
+    programs: LoadedPrograms,
     reported: [u64; 3],
     pub offered: u64,
     delivered: u64,
@@ -79,7 +79,7 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn new(ebpf: &mut Ebpf, programs: Programs) -> Result<Self> {
+    pub(super) fn new(ebpf: &mut Ebpf, programs: LoadedPrograms) -> Result<Self> {
         programs.update(ebpf);
         let mut map = |name| take_map(ebpf, name);
         let (ring, counters) = (map("EVENTS")?.try_into()?, map("COUNTERS")?.try_into()?);

@@ -4,6 +4,12 @@ use tracer_common::EventSource;
 
 use super::layout::Kernel;
 
+/// The names of the probes that every trace has.
+pub(crate) const TC: &str = "tc";
+pub(crate) const DROPS: &str = "kfree_skb";
+/// All the functions that the user chose are counted under this one.
+pub(crate) const FUNCTIONS: &str = "--probe";
+
 pub(crate) struct Kprobe {
     /// The kernel function, which is also the probe's name.
     pub function: &'static str,

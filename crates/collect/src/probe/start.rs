@@ -17,15 +17,19 @@ use tracer_model::{
 use zerocopy::IntoBytes;
 
 use super::{
-    DROPS, Kprobe, Modules, Options, Probe, Reader, TC, Tracepoint, Tracer,
     cast::Cast,
     conditions::{self, Conditions},
-    errors, follow_links,
+    errors,
     image::Image,
     layout::Kernel,
-    optional::{Optional, REPORTER},
-    programs::{self, Share},
-    ring, tc,
+    modules::Modules,
+    optional::{OptionalProbes, REPORTER},
+    options::Options,
+    programs::{self, ProgramSet},
+    ring::{self, Reader},
+    site::{DROPS, Kprobe, Probe, TC, Tracepoint},
+    tc,
+    tracer::{Tracer, follow_links},
 };
 
 pub(crate) struct Loaded {
@@ -61,7 +65,7 @@ impl Tracer {
         let mut ebpf = create_maps(filter, options, &kernel)?;
         let mut conditions =
             Conditions::new(&mut ebpf, Some(filter).filter(|_| !options.is_watch))?;
-        let mut optional = Optional::new(&mut ebpf, &kernel, options)?;
+        let mut optional = OptionalProbes::new(&mut ebpf, &kernel, options)?;
         let mut tc = tc::Attachments::default();
 
         let kprobes = kprobes.iter().copied().flatten().map(Probe::Kprobe);
@@ -71,35 +75,36 @@ impl Tracer {
         large.extend(
             tracepoints.clone().filter(|it| (it.is_described)(&kernel)).map(|it| it.program),
         );
-        let attach_kprobes = |optional: &mut Optional, share: &mut Share| -> Vec<_> {
-            kprobes.clone().map(|probe| optional.attach(share, probe, &kernel)).collect()
+        let attach_kprobes = |optional: &mut OptionalProbes, set: &mut ProgramSet| -> Vec<_> {
+            kprobes.clone().map(|probe| optional.attach(set, probe, &kernel)).collect()
         };
 
-        let mut rest = Share::all(&mut ebpf);
+        let mut rest = ProgramSet::all(&mut ebpf);
         let (mut on_links, mut to_verify) = (rest.split_off(tc::ON_LINKS), rest.split_off(&large));
         let (of_links, mut of_kprobes) = thread::scope(|scope| {
             let of_kprobes = scope.spawn(|| attach_kprobes(&mut optional, &mut rest));
             on_links.preload(&tc::ON_ETHERNET);
             scope.spawn(|| to_verify.preload(&large));
             let of_links = follow_links(&mut tc, &mut conditions, &mut on_links, facts);
-            (of_links, programs::outcome(of_kprobes))
+            (of_links, programs::join(of_kprobes))
         });
         let missing_on_links = of_links?;
         if !optional.connect_reporter(&mut ebpf) {
-            of_kprobes = attach_kprobes(&mut optional, &mut Share::all(&mut ebpf));
+            of_kprobes = attach_kprobes(&mut optional, &mut ProgramSet::all(&mut ebpf));
         }
 
         let probes = Probes { attached: vec![TC.to_owned()], missing: Vec::new() };
-        let counted = ring::Programs::default();
+        let counted = ring::LoadedPrograms::default();
         let mut tracer =
             Self { tc, conditions, probes, optional, kernel: kernel.clone(), counted, ebpf };
         tracer.attach_drops(&kernel)?;
         for probe in tracepoints.map(Probe::Tracepoint) {
-            let outcome = tracer.optional.attach(&mut Share::all(&mut tracer.ebpf), probe, &kernel);
-            tracer.note(outcome.map(|()| probe.name()));
+            let outcome =
+                tracer.optional.attach(&mut ProgramSet::all(&mut tracer.ebpf), probe, &kernel);
+            tracer.record_outcome(outcome.map(|()| probe.name()));
         }
         for (probe, outcome) in kprobes.zip(of_kprobes) {
-            tracer.note(outcome.map(|()| probe.name()));
+            tracer.record_outcome(outcome.map(|()| probe.name()));
         }
         if kernel.layout.skb_nfct == ABSENT {
             let hides = "conntrack state, and translation of the node's own connections";

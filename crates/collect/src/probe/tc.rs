@@ -23,10 +23,10 @@ use tracer_model::{
 
 use super::{
     clsact::Clsact,
-    courtesy::Courtesy,
     errors,
     foreign::{Zeroed, bpf},
-    programs::{self, Share},
+    programs::{self, ProgramSet},
+    rtnl_backoff::RtnlBackoff,
 };
 use crate::netns;
 
@@ -39,7 +39,7 @@ pub(super) const ON_LINKS: &[&str] = [ON_ETHERNET, ON_BARE_IP].as_flattened();
 /// The descriptors that are left for all else: other probes, sockets, and the files of /proc.
 const SPARE_FILES: u64 = 144;
 
-enum State {
+enum InterfaceAttachment {
     Tcx(Vec<OwnedFd>),
     Filters,
     Tapped,
@@ -48,7 +48,7 @@ enum State {
 
 #[derive(Default)]
 pub(super) struct Attachments {
-    links: HashMap<IfIndex, State>,
+    links: HashMap<IfIndex, InterfaceAttachment>,
     /// Set once TCX has been refused.
     clsact: Option<Clsact>,
     started: bool,
@@ -57,11 +57,11 @@ pub(super) struct Attachments {
 
 impl Attachments {
     pub(super) fn is_tapped(&self, link: IfIndex) -> bool {
-        matches!(self.links.get(&link), Some(State::Tapped))
+        matches!(self.links.get(&link), Some(InterfaceAttachment::Tapped))
     }
 
     pub(super) fn has_tapped(&self) -> bool {
-        self.links.values().any(|state| matches!(state, State::Tapped))
+        self.links.values().any(|state| matches!(state, InterfaceAttachment::Tapped))
     }
 
     pub(super) fn has_tcx(&self) -> bool {
@@ -69,18 +69,22 @@ impl Attachments {
     }
 
     pub(super) fn take_tcx_links(&mut self) -> Vec<OwnedFd> {
-        let of_link = |state: &mut State| match state {
-            State::Tcx(links) => std::mem::take(links),
+        let of_link = |state: &mut InterfaceAttachment| match state {
+            InterfaceAttachment::Tcx(links) => std::mem::take(links),
             _ => Vec::new(),
         };
         self.links.values_mut().flat_map(of_link).collect()
     }
 
-    pub(super) fn follow(&mut self, share: &mut Share, facts: &Facts) -> Result<Vec<MissingProbe>> {
+    pub(super) fn follow(
+        &mut self,
+        set: &mut ProgramSet,
+        facts: &Facts,
+    ) -> Result<Vec<MissingProbe>> {
         self.links.retain(|&index, _| facts.link(index).is_some());
         let (mut missing, lacked_files) = (Vec::new(), self.lacks_files);
         // Later on, the changes are what is being followed, and cannot wait.
-        let mut courtesy = (!self.started).then(Courtesy::new);
+        let mut backoff = (!self.started).then(RtnlBackoff::new);
         for link in facts.links() {
             // A pod's link is made, moved and brought up in steps, and may carry a packet at once.
             let may_carry =
@@ -88,13 +92,13 @@ impl Attachments {
             if !may_carry || self.links.contains_key(&link.index) {
                 continue;
             }
-            let outcome = match &mut courtesy {
-                Some(courtesy) => courtesy.step(|| self.attach(share, link)),
-                None => self.attach(share, link),
+            let outcome = match &mut backoff {
+                Some(backoff) => backoff.step(|| self.attach(set, link)),
+                None => self.attach(set, link),
             };
             let state = outcome?.unwrap_or_else(|reason| {
                 missing.push(MissingProbe::at(Site::Link(link.name.clone()), reason));
-                State::Failed
+                InterfaceAttachment::Failed
             });
             self.links.insert(link.index, state);
         }
@@ -116,9 +120,11 @@ impl Attachments {
         let Some(clsact) = &mut self.clsact else { return Vec::new() };
         let mut displaced = Vec::new();
         for (&link, state) in &mut self.links {
-            if matches!(state, State::Filters) && matches!(clsact.is_first(link), Ok(false)) {
+            if matches!(state, InterfaceAttachment::Filters)
+                && matches!(clsact.is_first(link), Ok(false))
+            {
                 clsact.detach(link);
-                *state = State::Tapped;
+                *state = InterfaceAttachment::Tapped;
                 displaced.push(link);
             }
         }
@@ -126,7 +132,11 @@ impl Attachments {
     }
 
     /// The outer error is fatal; the inner one is why this link could not be attached to.
-    fn attach(&mut self, share: &mut Share, link: &Link) -> Result<Result<State, String>> {
+    fn attach(
+        &mut self,
+        set: &mut ProgramSet,
+        link: &Link,
+    ) -> Result<Result<InterfaceAttachment, String>> {
         let names = if link.ethernet { ON_ETHERNET } else { ON_BARE_IP };
         let mut links = Vec::new();
         for (name, side) in names.into_iter().zip([TcAttachType::Ingress, TcAttachType::Egress]) {
@@ -134,7 +144,7 @@ impl Attachments {
             if side == TcAttachType::Ingress && link.is_netkit && link.kind == LinkKind::Pair {
                 continue;
             }
-            let program = loaded(share, name)?;
+            let program = loaded(set, name)?;
             if self.clsact.is_none() {
                 match attach_first(program, link.index, side) {
                     Ok(attached) => links.push(attached),
@@ -144,7 +154,7 @@ impl Attachments {
                     }
                     Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
                         self.lacks_files = true;
-                        return Ok(Ok(State::Tapped));
+                        return Ok(Ok(InterfaceAttachment::Tapped));
                     }
                     Err(error) => return Ok(Err(errors::brief(&error))),
                 }
@@ -153,22 +163,28 @@ impl Attachments {
             if self.started || !link.up || clsact.attach((program, name), link.index, side).is_err()
             {
                 clsact.detach(link.index);
-                return Ok(Ok(State::Tapped));
+                return Ok(Ok(InterfaceAttachment::Tapped));
             }
         }
-        Ok(Ok(if self.clsact.is_some() { State::Filters } else { State::Tcx(links) }))
+        Ok(Ok(if self.clsact.is_some() {
+            InterfaceAttachment::Filters
+        } else {
+            InterfaceAttachment::Tcx(links)
+        }))
     }
 
     /// Attaches to the pod's own end of a link too. That holds on to neither the link nor its namespace.
     pub(super) fn attach_in_pod(
         &mut self,
-        share: &mut Share,
+        set: &mut ProgramSet,
         link: IfIndex,
         namespace: &File,
         own: IfIndex,
     ) -> Result<()> {
-        let Some(State::Tcx(links)) = self.links.get_mut(&link) else { return Ok(()) };
-        let program = loaded(share, IN_POD)?;
+        let Some(InterfaceAttachment::Tcx(links)) = self.links.get_mut(&link) else {
+            return Ok(());
+        };
+        let program = loaded(set, IN_POD)?;
         links.push(netns::run_inside(namespace, || {
             attach_first(program, own, TcAttachType::Ingress)
                 .map_err(|error| anyhow!(errors::brief(&error)))
@@ -177,8 +193,8 @@ impl Attachments {
     }
 }
 
-fn loaded<'a>(share: &'a mut Share, name: &str) -> Result<&'a mut SchedClassifier> {
-    let program = share.find(name)?;
+fn loaded<'a>(set: &'a mut ProgramSet, name: &str) -> Result<&'a mut SchedClassifier> {
+    let program = set.find(name)?;
     programs::load(program).map_err(|error| errors::refused("the tc program", &error))?;
     Ok(program.try_into()?)
 }

@@ -14,32 +14,32 @@ use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
 const GROUPS: [u32; 3] = [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_ROUTE, libc::RTNLGRP_IPV6_ROUTE];
 /// In milliseconds.
-const QUIET: i32 = 50;
+const QUIET_MS: i32 = 50;
 /// A node whose links never rest gets this much in all.
-const PATIENCE: Duration = Duration::from_secs(3);
+const MAX_TOTAL_WAIT: Duration = Duration::from_secs(3);
 /// A step that took this long has waited for a grace period.
 const SLOW_STEP: Duration = Duration::from_millis(2);
 /// Enough for a thread that waited for the lock to wake and take it.
 const HANDOVER: Duration = Duration::from_micros(300);
 
-pub(super) struct Courtesy {
+pub(super) struct RtnlBackoff {
     /// Without it, viptrace only goes on sooner.
-    notices: Option<Socket>,
-    patience: Duration,
+    notifications: Option<Socket>,
+    wait_left: Duration,
 }
 
-impl Courtesy {
+impl RtnlBackoff {
     pub(super) fn new() -> Self {
         let listen = || {
             let mut socket = Socket::new(NETLINK_ROUTE)?;
             socket.bind_auto()?;
             GROUPS.into_iter().try_for_each(|group| socket.add_membership(group)).map(|()| socket)
         };
-        Self { notices: listen().ok(), patience: PATIENCE }
+        Self { notifications: listen().ok(), wait_left: MAX_TOTAL_WAIT }
     }
 
     pub(super) fn descriptor(&self) -> Option<RawFd> {
-        self.notices.as_ref().map(AsRawFd::as_raw_fd)
+        self.notifications.as_ref().map(AsRawFd::as_raw_fd)
     }
 
     /// Takes a step that needs the lock. Beyond that, it allocates nothing and takes no lock of its own.
@@ -49,24 +49,24 @@ impl Courtesy {
         if start.elapsed() >= SLOW_STEP {
             thread::sleep(HANDOVER);
             let (start, mut wait) = (Instant::now(), 0);
-            while start.elapsed() < self.patience && self.takes_notice(wait) {
-                wait = QUIET;
+            while start.elapsed() < self.wait_left && self.receive_notification(wait) {
+                wait = QUIET_MS;
             }
-            self.patience = self.patience.saturating_sub(start.elapsed());
+            self.wait_left = self.wait_left.saturating_sub(start.elapsed());
         }
         outcome
     }
 
-    fn takes_notice(&self, millis: i32) -> bool {
+    fn receive_notification(&self, millis: i32) -> bool {
         let Some(fd) = self.descriptor() else { return false };
         let mut poll = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
         // SAFETY: the first pointer is to one live `pollfd`, and the second goes with a length of 0.
         unsafe {
-            let has_notice = libc::poll(&mut poll, 1, millis) > 0;
-            if has_notice {
+            let is_ready = libc::poll(&mut poll, 1, millis) > 0;
+            if is_ready {
                 libc::recv(fd, std::ptr::null_mut(), 0, libc::MSG_DONTWAIT);
             }
-            has_notice
+            is_ready
         }
     }
 }

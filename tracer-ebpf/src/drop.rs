@@ -8,10 +8,11 @@ use tracer_common::{ABSENT, DropSection, EventHeader, EventSource, ProbeConfig, 
 
 use crate::{
     emit::{emit, emit_packet},
-    follow::{PacketMeta, may_be_followed, now},
-    kernel::Pointer,
+    follow::may_be_followed,
+    kernel::{Pointer, now},
     last_packet::{report_arrival, restore_netkit_ingress},
     maps::{config, constant, counters, is_watching},
+    meta::PacketMeta,
     ring::EventPriority,
     sampler,
     skb::ProbedSkb,

@@ -5,8 +5,8 @@ use tracer_common::{EventHeader, EventSource, LARGE_DATA, MEDIUM_DATA, SMALL_DAT
 use zerocopy::FromBytes;
 
 use crate::{
-    follow::PacketMeta,
     maps::config,
+    meta::PacketMeta,
     parse::{PacketBytes, Parsed},
     ring::{EventPriority, RingRecord, submit},
 };

@@ -5,7 +5,10 @@
 
 use tracer_common::{ConditionKey, ConditionKind, ProbeConfig, Tuple};
 
-use crate::maps::{cache, config, is_listed, is_number_listed};
+use crate::{
+    filter::{is_listed, is_number_listed},
+    maps::{cache, config},
+};
 
 /// Whether a request has one of the values that are left out.
 #[inline(never)]

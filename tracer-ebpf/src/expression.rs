@@ -5,8 +5,8 @@ use core::arch::asm;
 use tracer_common::{EventHeader, ExpressionSlot, ProbeConfig};
 
 use crate::{
-    follow::PacketMeta,
     maps::config,
+    meta::PacketMeta,
     parse::{PacketBytes, Parsed},
 };
 

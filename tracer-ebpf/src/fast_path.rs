@@ -18,13 +18,13 @@ use tracer_common::{
 use crate::{
     conntrack::Nfct,
     emit::{copy_packet, fill_header, wanted_bytes},
-    flows::FlowSlot,
-    follow::{touch, track_skb},
+    flows::{FlowSlot, touch},
     kernel::{Pointer, hidden_from_verifier},
     last_packet::{PacketDirection, clear_last_packet, last_packet},
     maps::{cache, config, is_watching, prefilter},
     parse::{PacketBytes, Parsed, TCP, UDP},
     ring::{EventPriority, RingRecord, fetch_ahead, submit},
+    skb_tracking::track_skb,
     tc_packet::{TcPacket, fields, packet_meta, read_ipsec_state, skb_low},
 };
 

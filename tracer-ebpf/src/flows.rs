@@ -4,12 +4,15 @@
 //! tuple that loses is then found again as any forgotten one is, by its conntrack entry or its next request.
 
 use aya_ebpf::{macros::map, maps::Array};
-use tracer_common::{FLOW_BUCKETS, FlowKey, FlowWord, WORDS_PER_BUCKET};
+use tracer_common::{FLOW_BUCKETS, FlowKey, FlowWord, Tuple, WORDS_PER_BUCKET};
 
 use crate::{
-    kernel::hidden_from_compiler,
+    budget::EventBudget,
+    kernel::{hidden_from_compiler, now},
     maps::{counters, is_watching},
+    meta::PacketMeta,
     relaxed::Relaxed,
+    ring::EventPriority,
 };
 
 type Bucket = [Relaxed<u64>; WORDS_PER_BUCKET];
@@ -102,7 +105,7 @@ fn lowest_bit(bits: u64) -> u64 {
 /// Begins to follow a tuple, or begins anew.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub(crate) extern "C" fn insert_flow(key: u64, time: u64, budget: u16) -> bool {
+extern "C" fn insert_flow(key: u64, time: u64, budget: u16) -> bool {
     let key = FlowKey(key);
     let (Some(counters), Some(slot)) =
         (counters(), FlowSlot::find(key).or_else(|| FlowSlot::oldest(key, time)))
@@ -116,4 +119,36 @@ pub(crate) extern "C" fn insert_flow(key: u64, time: u64, budget: u16) -> bool {
     }
     slot.set(FlowWord::new(key, time));
     true
+}
+
+#[inline(never)]
+pub(crate) fn lookup(tuple: &Tuple, meta: &mut PacketMeta) -> EventPriority {
+    match FlowSlot::find(FlowKey::of(tuple)) {
+        Some(slot) => touch(&slot, meta),
+        None => EventPriority::Unwanted,
+    }
+}
+
+/// Notes a packet of the flow in this slot, unless that has been idle for too long.
+#[inline(always)]
+pub(crate) fn touch(slot: &FlowSlot, meta: &mut PacketMeta) -> EventPriority {
+    let (word, time) = (slot.get(), now());
+    if !word.is_live(time) {
+        // The next packet need not come this far.
+        slot.set(FlowWord::EMPTY);
+        return EventPriority::Unwanted;
+    }
+    meta.time = time;
+    if let Some(budget) = slot.budget() {
+        meta.budget = EventBudget(budget.get());
+    }
+    if let Some(refreshed) = word.refreshed(time) {
+        slot.set(refreshed);
+    }
+    if word.is_fresh(time) { EventPriority::NewFlow } else { EventPriority::Routine }
+}
+
+#[inline(never)]
+pub(crate) fn add_tuple(tuple: &Tuple, time: u64, budget: EventBudget) -> bool {
+    insert_flow(FlowKey::of(tuple).0, time, budget.0)
 }

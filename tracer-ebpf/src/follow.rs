@@ -17,72 +17,21 @@
 
 use core::ptr::read_volatile;
 
-use aya_ebpf::helpers::bpf_ktime_get_ns;
-use tracer_common::{
-    Address, ConditionKey, ConditionKind, EventHeader, FlowKey, FlowWord, Prefilter, ProbeConfig,
-    TICK_BITS, Tuple,
-};
+use tracer_common::{EventHeader, FlowKey, FlowWord, ProbeConfig, Tuple};
 
 use crate::{
     budget::{EventBudget, Trigger, admit},
-    conntrack::Nfct,
     except,
-    flows::{self, FlowSlot},
-    kernel::hide_from_verifier,
-    maps::{
-        TrackedSkb, cache, config, is_listed, is_number_listed, is_watching, node_has, prefilter,
-    },
-    parse::{FragmentKind, Parsed, UDP},
+    expected::{is_expected, is_for_new_client, record_client},
+    filter::matches,
+    flows::{FlowSlot, add_tuple, lookup},
+    kernel::{hide_from_verifier, now},
+    maps::{cache, config, is_watching},
+    meta::PacketMeta,
+    parse::{FragmentKind, Parsed},
     ring::{EventPriority, emit_sampling_end},
+    skb_tracking::{is_encrypted, is_tracked_skb},
 };
-
-const NEW_CLIENT_TICKS: u32 = 1000;
-/// A call's first packet can wait for three seconds of neighbour discovery.
-const CALL_TICKS: u32 = 4000;
-/// In place of a time among the clients: it is a backend, and only keeps packets from being turned away early.
-const BACKEND: u32 = u32::MAX;
-
-/// Where a packet is.
-#[derive(Clone, Copy)]
-pub(crate) struct PacketMeta {
-    pub skb: u64,
-    pub conntrack: Nfct,
-    /// Set by [`follow`] if the packet is wanted.
-    pub time: u64,
-    pub ifindex: u32,
-    pub in_ifindex: u32,
-    /// It is being dropped.
-    pub dropping: bool,
-    /// It has just come in, so that whatever its buffer held before is another packet.
-    pub arriving: bool,
-    pub is_decrypted: bool,
-    /// Those of the [`EventHeader`]'s flags that are known before it is written.
-    pub flags: u16,
-    /// These are for a watch alone. [`follow`] sets the lease.
-    pub trigger: Trigger,
-    pub budget: EventBudget,
-}
-
-impl PacketMeta {
-    /// On no link, and with no entry.
-    #[inline(always)]
-    pub(crate) fn new(skb: u64, dropping: bool) -> Self {
-        let conntrack = Nfct(0);
-        Self {
-            skb,
-            conntrack,
-            time: 0,
-            ifindex: 0,
-            in_ifindex: 0,
-            dropping,
-            arriving: false,
-            is_decrypted: false,
-            flags: 0,
-            trigger: Trigger::None,
-            budget: EventBudget::NONE,
-        }
-    }
-}
 
 #[inline(never)]
 pub(crate) fn follow(parsed: &Parsed, meta: &mut PacketMeta) -> EventPriority {
@@ -212,128 +161,6 @@ pub(crate) fn entry_is_wanted(meta: &mut PacketMeta, tuple: &mut Tuple) -> bool 
     lookup(tuple, meta) != EventPriority::Unwanted || matches(tuple, meta)
 }
 
-/// Notes that a wanted packet is in this buffer, and the link that it is leaving by, or 0.
-#[inline(always)]
-pub(crate) fn track_skb(parsed: &Parsed, meta: &PacketMeta, out_ifindex: u32) {
-    let tracked = cache().tracked(meta.skb);
-    tracked.skb.set(meta.skb);
-    tracked.fingerprint.set(parsed.fingerprint);
-    tracked.in_ifindex.set(meta.in_ifindex);
-    tracked.out_ifindex.set(out_ifindex);
-    tracked.budget.set(meta.budget.0.into());
-}
-
-/// The tc program took the packet in this buffer to have left, but a later egress program has rewritten it, as one
-/// that masquerades does. So its new tuple is the same flow's.
-#[inline(always)]
-pub(crate) fn track_past_egress_programs(skb: u64) {
-    let tracked = cache().tracked(skb);
-    if tracked.skb.get() == skb {
-        tracked.out_ifindex.set(0);
-    }
-}
-
-#[inline(always)]
-fn is_tracked_skb(parsed: &Parsed, meta: &mut PacketMeta) -> bool {
-    let tracked = cache().tracked(meta.skb);
-    if tracked.skb.get() != meta.skb {
-        return false;
-    }
-    if meta.arriving {
-        tracked.skb.set(0);
-        return false;
-    }
-    if tracked.fingerprint.get() != parsed.fingerprint || !is_still_inside(tracked, meta) {
-        return false;
-    }
-    if is_watching() {
-        meta.budget = EventBudget(tracked.budget.get() as u16);
-    }
-    true
-}
-
-#[inline(never)]
-fn is_still_inside(tracked: &TrackedSkb, meta: &PacketMeta) -> bool {
-    match tracked.out_ifindex.get() {
-        0 => tracked.in_ifindex.get() == meta.in_ifindex,
-        link => is_number_listed(ConditionKind::InnerLink, link),
-    }
-}
-
-/// Whether an ESP packet is in the buffer of a wanted packet that has yet to leave. IPsec encrypts in place.
-#[inline(never)]
-fn is_encrypted(parsed: &Parsed, meta: &PacketMeta) -> bool {
-    let tracked = cache().tracked(meta.skb);
-    !meta.arriving
-        && tracked.skb.get() == meta.skb
-        && tracked.fingerprint.get() != parsed.fingerprint
-        && is_still_inside(tracked, meta)
-}
-
-/// A client's port is usually higher than its server's.
-#[inline(always)]
-pub(crate) fn is_from_udp_client(tuple: &Tuple) -> bool {
-    tuple.proto == u32::from(UDP) && u16::from_be(tuple.sport) > u16::from_be(tuple.dport)
-}
-
-#[inline(never)]
-fn record_client(tuple: &Tuple, time: u64) {
-    if u16::from_be(tuple.sport) > u16::from_be(tuple.dport) {
-        let (slot, hash) = cache().client(tuple.src.last_word(), tuple.sport);
-        slot.set(u64::from(hash) << 32 | u64::from(ticks(time)));
-    }
-}
-
-#[inline(never)]
-fn is_for_new_client(tuple: &Tuple, meta: &PacketMeta) -> bool {
-    // A watch would pay for such a reply as for a symptom, and can judge the call without it.
-    let may_be_from_local_backend =
-        meta.in_ifindex == 0 && node_has(Prefilter::LINK_PROGRAMS) && !is_watching();
-    let may_be_from_other_address =
-        tuple.proto == u32::from(UDP) || meta.is_decrypted || may_be_from_local_backend;
-    if !may_be_from_other_address {
-        return false;
-    }
-    let (slot, hash) = cache().client(tuple.dst.last_word(), tuple.dport);
-    let stored = slot.get();
-    if (stored >> 32) as u32 != hash || stored as u32 == BACKEND {
-        return false;
-    }
-    let is_new = ticks(now()).wrapping_sub(stored as u32) < NEW_CLIENT_TICKS;
-    if !is_new {
-        slot.set(0);
-    }
-    is_new
-}
-
-/// Has the packets of a call followed. A UDP socket may be connected long before it sends.
-#[inline(never)]
-pub(crate) fn expect(call: &Tuple, time: u64) -> bool {
-    let (slot, hash) = cache().call(call);
-    slot.set(u64::from(hash) << 32 | u64::from(ticks(time)));
-    let (slot, hash) = cache().client(call.dst.last_word(), call.dport);
-    slot.set(u64::from(hash) << 32 | u64::from(BACKEND));
-    call.proto == u32::from(UDP) && add_tuple(call, time, EventBudget::NONE)
-}
-
-#[inline(never)]
-pub(crate) fn is_expected(tuple: &Tuple) -> bool {
-    let (slot, hash) = cache().call(tuple);
-    let stored = slot.get();
-    (stored >> 32) as u32 == hash && ticks(now()).wrapping_sub(stored as u32) < CALL_TICKS
-}
-
-#[inline(always)]
-fn ticks(time: u64) -> u32 {
-    (time >> TICK_BITS) as u32
-}
-
-#[inline(always)]
-pub(crate) fn now() -> u64 {
-    // SAFETY: the helper has no preconditions.
-    unsafe { bpf_ktime_get_ns() }
-}
-
 #[inline(always)]
 fn fragment_key(parsed: &Parsed, key: &mut Tuple) {
     let Tuple { src, dst, .. } = *parsed.outermost();
@@ -345,69 +172,4 @@ fn fragment_key(parsed: &Parsed, key: &mut Tuple) {
 #[inline(never)]
 pub(crate) fn may_be_followed(tuple: &Tuple, skb: u64) -> bool {
     cache().tracked(skb).skb.get() == skb || FlowSlot::find(FlowKey::of(tuple)).is_some()
-}
-
-#[inline(never)]
-pub(crate) fn lookup(tuple: &Tuple, meta: &mut PacketMeta) -> EventPriority {
-    match FlowSlot::find(FlowKey::of(tuple)) {
-        Some(slot) => touch(&slot, meta),
-        None => EventPriority::Unwanted,
-    }
-}
-
-/// Notes a packet of the flow in this slot, unless that has been idle for too long.
-#[inline(always)]
-pub(crate) fn touch(slot: &FlowSlot, meta: &mut PacketMeta) -> EventPriority {
-    let (word, time) = (slot.get(), now());
-    if !word.is_live(time) {
-        // The next packet need not come this far.
-        slot.set(FlowWord::EMPTY);
-        return EventPriority::Unwanted;
-    }
-    meta.time = time;
-    if let Some(budget) = slot.budget() {
-        meta.budget = EventBudget(budget.get());
-    }
-    if let Some(refreshed) = word.refreshed(time) {
-        slot.set(refreshed);
-    }
-    if word.is_fresh(time) { EventPriority::NewFlow } else { EventPriority::Routine }
-}
-
-#[inline(never)]
-pub(crate) fn add_tuple(tuple: &Tuple, time: u64, budget: EventBudget) -> bool {
-    flows::insert_flow(FlowKey::of(tuple).0, time, budget.0)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn is_target(head: u64, tail: u64, port: u16, proto: u32) -> bool {
-    let address = &Address { head, tail };
-    prefilter().has_address(address.last_word())
-        && (is_listed(ConditionKind::Target, 0, address)
-            || is_listed(ConditionKind::TargetPort, ConditionKey::port_number(port, 0), address)
-            || is_listed(
-                ConditionKind::TargetPort,
-                ConditionKey::port_number(port, proto as u8),
-                address,
-            ))
-}
-
-/// Whether a tuple meets the user's conditions.
-#[inline(never)]
-pub(crate) fn matches(tuple: &Tuple, meta: &PacketMeta) -> bool {
-    let on = |flag| config().has(flag);
-    !on(ProbeConfig::WATCH)
-        && (!on(ProbeConfig::FROM_DROP) || meta.dropping)
-        && (!on(ProbeConfig::EXPRESSION) || meta.flags & EventHeader::MATCHES_EXPRESSION != 0)
-        && (!on(ProbeConfig::TARGET)
-            || is_target(tuple.dst.head, tuple.dst.tail, tuple.dport, tuple.proto)
-            || is_target(tuple.src.head, tuple.src.tail, tuple.sport, tuple.proto))
-        && (!on(ProbeConfig::SRC) || is_listed(ConditionKind::Src, 0, &tuple.src))
-        && (!on(ProbeConfig::DST) || is_listed(ConditionKind::Dst, 0, &tuple.dst))
-        && (!on(ProbeConfig::PROTO) || is_number_listed(ConditionKind::Proto, tuple.proto))
-        && (!on(ProbeConfig::PORT)
-            || is_listed(ConditionKind::Port, 0, &ConditionKey::port_address(tuple.dport))
-            || is_listed(ConditionKind::Port, 0, &ConditionKey::port_address(tuple.sport)))
-        && (!on(ProbeConfig::INTERFACE) || is_number_listed(ConditionKind::Interface, meta.ifindex))
 }

@@ -6,7 +6,10 @@ use core::{
     mem::{MaybeUninit, transmute},
 };
 
-use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_probe_read_kernel_str};
+use aya_ebpf::helpers::{
+    bpf_ktime_get_ns,
+    generated::{bpf_probe_read_kernel, bpf_probe_read_kernel_str},
+};
 use tracer_common::{CAST_BYTES, CAST_MARK, Text};
 
 use crate::maps::constant;
@@ -188,4 +191,10 @@ impl NetDevice {
 #[inline(always)]
 pub(crate) fn netns_inode(net: Pointer) -> u32 {
     net.read(constant!(LAYOUT.net_inode))
+}
+
+#[inline(always)]
+pub(crate) fn now() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_ktime_get_ns() }
 }

@@ -9,10 +9,11 @@ use tracer_common::{EventSource, NatRange, NatSection, Tuple};
 use crate::{
     conntrack::Nfct,
     emit::emit,
-    follow::{PacketMeta, entry_is_wanted, now},
-    kernel::{NetDevice, Pointer, netns_inode},
+    follow::entry_is_wanted,
+    kernel::{NetDevice, Pointer, netns_inode, now},
     last_packet::{PacketDirection, last_packet},
     maps::{config, constant, counters, modules},
+    meta::PacketMeta,
     parse::address_v6,
     report::KprobeHit,
     ring::EventPriority,

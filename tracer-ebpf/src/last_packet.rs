@@ -8,12 +8,8 @@ use aya_ebpf::{macros::map, maps::PerCpuArray};
 use tracer_common::{Address, ArrivalSection, EventSource, Prefilter, Tuple};
 
 use crate::{
-    emit::emit,
-    follow::{PacketMeta, add_tuple, track_past_egress_programs},
-    maps::node_has,
-    parse::Parsed,
-    relaxed::Relaxed,
-    ring::EventPriority,
+    emit::emit, flows::add_tuple, maps::node_has, meta::PacketMeta, parse::Parsed,
+    relaxed::Relaxed, ring::EventPriority, skb_tracking::track_past_egress_programs,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]

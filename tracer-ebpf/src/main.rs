@@ -10,14 +10,17 @@
 #![feature(asm_experimental_arch)]
 
 mod budget;
+mod cache;
 mod caller;
 mod calls;
 mod conntrack;
 mod drop;
 mod emit;
 mod except;
+mod expected;
 mod expression;
 mod fast_path;
+mod filter;
 mod flows;
 mod follow;
 mod jumps;
@@ -25,6 +28,7 @@ mod kernel;
 mod kprobes;
 mod last_packet;
 mod maps;
+mod meta;
 mod namespace;
 mod ovs;
 mod parse;
@@ -34,6 +38,7 @@ mod ring;
 mod rules;
 mod sampler;
 mod skb;
+mod skb_tracking;
 mod tap;
 mod tc;
 mod tc_packet;

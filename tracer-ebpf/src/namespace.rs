@@ -3,8 +3,8 @@
 use tracer_common::{Address, ConditionKind, stacked_key};
 
 use crate::{
+    filter::is_number_listed,
     kernel::{NetDevice, Pointer},
-    maps::is_number_listed,
     maps::{STACKED, config, constant},
     parse::address_v6,
 };

@@ -12,12 +12,13 @@ use tracer_common::{Address, EventSource, OvsKeySection, OvsLayout, Tuple};
 use crate::{
     conntrack::Nfct,
     emit::{capture, emit},
-    follow::{may_be_followed, track_skb},
+    follow::may_be_followed,
     kernel::Pointer,
     maps::{constant, modules},
     parse::{TCP, UDP, address_v6},
     ring::EventPriority,
     skb::ProbedSkb,
+    skb_tracking::track_skb,
 };
 
 // From the kernel's user API.

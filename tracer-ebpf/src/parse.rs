@@ -299,3 +299,8 @@ fn enter<B: PacketBytes>(bytes: &B, parsed: &mut Parsed, length: u32, protocol: 
     (parsed.at, parsed.inner_at) = (inner, inner);
     true
 }
+
+/// A packet's bytes, from its IP header on, as words in the order that they lie in.
+pub(crate) trait HeaderWords {
+    fn word(&self, offset: usize) -> Option<u32>;
+}

@@ -13,12 +13,12 @@ use tracer_common::{CtInvalidSection, EventSource, FunctionSection, RuleSection,
 
 use crate::{
     emit::{capture, emit, emit_packet},
-    follow::track_skb,
     jumps,
     kernel::{Pointer, hide_from_verifier},
     last_packet::report_arrival,
     ring::EventPriority,
     skb::ProbedSkb,
+    skb_tracking::track_skb,
 };
 
 /// The most of a packet that goes with a section that holds text.

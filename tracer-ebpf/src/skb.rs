@@ -5,13 +5,14 @@ use tracer_common::{ConditionKind, EventHeader, ExpressionSlot};
 use crate::{
     conntrack::Nfct,
     expression,
-    follow::{PacketMeta, follow},
+    filter::is_number_listed,
+    follow::follow,
     kernel::{NetDevice, Pointer, hide_from_verifier, netns_inode},
-    maps::{cache, config, constant, is_number_listed, is_watching},
+    maps::{cache, config, constant, is_watching},
+    meta::PacketMeta,
     namespace::{self, pod_link, stacked_link},
-    parse::{PacketBytes, Parsed, UDP, is_ip, parse},
+    parse::{HeaderWords, PacketBytes, Parsed, UDP, is_ip, parse},
     ring::EventPriority,
-    sampler::HeaderWords,
 };
 
 const DST_NOREF: u64 = 1;

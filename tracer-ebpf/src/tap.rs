@@ -11,17 +11,18 @@ use tracer_common::{ConditionKind, EventSource, Prefilter};
 use crate::{
     budget::Trigger,
     emit::emit_packet,
-    follow::{track_past_egress_programs, track_skb},
+    filter::is_number_listed,
     kernel::{NetDevice, Pointer},
     last_packet::{
         PacketDirection, clear_last_packet, last_packet, report_arrival, restore_netkit_ingress,
         set_last_packet,
     },
-    maps::{config, constant, is_number_listed, is_watching, node_has},
+    maps::{config, constant, is_watching, node_has},
     namespace::{netkit_link, stacked_link},
     ring::EventPriority,
     sampler::{self, SamplingPoint},
     skb::ProbedSkb,
+    skb_tracking::{track_past_egress_programs, track_skb},
 };
 
 /// `net_dev_queue(skb)`, which comes after a link's egress programs.

@@ -9,17 +9,19 @@ use crate::{
     budget::Trigger,
     emit::{emit, emit_packet},
     expression, fast_path,
-    follow::{PacketMeta, follow, track_skb},
+    follow::follow,
     kernel::{NetDevice, Pointer, hide_from_verifier},
     last_packet::{
         PacketDirection, clear_last_packet, keep_tracking_if_redirected, last_packet,
         report_arrival, restore_netkit_ingress, set_last_packet,
     },
     maps::{config, constant, is_watching},
+    meta::PacketMeta,
     namespace::pod_link,
     parse::{PacketBytes, Parsed, is_ip, parse},
     ring::EventPriority,
     sampler::{self, SamplingPoint},
+    skb_tracking::track_skb,
     tc_packet::{Linear, TcPacket, fields, packet_meta, read_ipsec_state, skb, skb_low},
 };
 

@@ -15,11 +15,10 @@ use tracer_common::{
 use crate::{
     conntrack::Nfct,
     expression,
-    follow::PacketMeta,
     kernel::Pointer,
     maps::{config, node_has},
-    parse::PacketBytes,
-    sampler::HeaderWords,
+    meta::PacketMeta,
+    parse::{HeaderWords, PacketBytes},
     skb::route_device,
 };
 

@@ -1,0 +1,268 @@
+//! Looks for new calls and for symptoms in the IP, TCP, DNS and ICMP headers of every packet.
+
+use network_types::ip::IpProto;
+use tracer_common::{Address, Prefilter};
+
+use super::{
+    connects::take_sampled_connect,
+    tables::{AddressPort, SAMPLER, SamplerTables, SenderState, on_reply, on_request, on_symptom},
+};
+use crate::{
+    budget::Trigger,
+    kernel::now,
+    maps::{counters, prefilter},
+    parse::{HeaderWords, TCP, UDP},
+};
+
+const ICMP: u8 = IpProto::Icmp as u8;
+const ICMP6: u8 = IpProto::Ipv6Icmp as u8;
+const SCTP: u8 = IpProto::Sctp as u8;
+const DNS_PORT: u16 = 53u16.to_be();
+/// The last four bytes of `::1`.
+const LOOPBACK6: u32 = 1u32.to_be();
+
+const FIN: u8 = 1;
+pub(super) const SYN: u8 = 1 << 1;
+const RST: u8 = 1 << 2;
+const ACK: u8 = 1 << 4;
+
+const GIVEN_UP_MS: u32 = 1500;
+
+/// Where a packet is.
+#[derive(Clone, Copy)]
+pub(crate) struct SamplingPoint {
+    pub ifindex: u32,
+    /// It comes in by this link, or the node itself sends it.
+    pub is_entering: bool,
+}
+
+/// What is the same in both IP versions.
+struct IpFields {
+    src: u32,
+    dst: u32,
+    proto: u8,
+    /// What follows the IP header, in bytes.
+    length: u32,
+}
+
+/// A packet with IP options or extension headers, and a fragment, give a reason only by being dropped.
+///
+/// A call to a loopback address has one as its source too. A packet that `REDIRECT` has sent to the loopback keeps
+/// its source, and is examined: its caller asked for another address.
+#[inline(always)]
+pub(crate) fn examine(words: &impl HeaderWords, point: SamplingPoint) -> Option<Trigger> {
+    let (prefilter, tables) = (prefilter(), SAMPLER.get(0)?);
+    if Prefilter::get(&prefilter.bridges, point.ifindex as u16) {
+        return None;
+    }
+    let first = words.word(0)?;
+    let second = words.word(4)?;
+    if first as u8 == 0x45 {
+        let is_fragment = (second >> 16) as u16 & 0x3fffu16.to_be() != 0;
+        let packet = IpFields {
+            src: words.word(12)?,
+            dst: words.word(16)?,
+            proto: (words.word(8)? >> 8) as u8,
+            length: u32::from(u16::from_be((first >> 16) as u16)).saturating_sub(20),
+        };
+        let is_local =
+            Address::v4(packet.src).is_loopback() && Address::v4(packet.dst).is_loopback();
+        if is_fragment || is_local {
+            return None;
+        }
+        transport::<20>(words, &packet, point, prefilter, tables)
+    } else if first as u8 >> 4 == 6 {
+        let packet = IpFields {
+            src: words.word(20)?,
+            dst: words.word(36)?,
+            proto: (second >> 16) as u8,
+            length: u16::from_be(second as u16).into(),
+        };
+        if packet.src == LOOPBACK6 && packet.dst == LOOPBACK6 && has_zero_prefix(words)? {
+            return None;
+        }
+        transport::<40>(words, &packet, point, prefilter, tables)
+    } else {
+        None
+    }
+}
+
+/// Whether the first twelve bytes of an IPv6 packet's destination are zero.
+#[inline(always)]
+fn has_zero_prefix(words: &impl HeaderWords) -> Option<bool> {
+    Some(words.word(24)? | words.word(28)? | words.word(32)? == 0)
+}
+
+#[inline(always)]
+fn transport<const AT: usize>(
+    words: &impl HeaderWords,
+    packet: &IpFields,
+    point: SamplingPoint,
+    prefilter: &Prefilter,
+    tables: &SamplerTables,
+) -> Option<Trigger> {
+    let ports = words.word(AT)?;
+    let (from, to) =
+        (AddressPort(packet.src, ports as u16), AddressPort(packet.dst, (ports >> 16) as u16));
+    // The packet inside is examined on the tunnel's own link.
+    if packet.proto == UDP && Prefilter::get(&prefilter.tunnel_ports, to.1) {
+        return None;
+    }
+    if point.is_entering {
+        counters()?.packets.add(1);
+    }
+    match packet.proto {
+        TCP => {
+            let control = words.word(AT + 12)?;
+            let segment = TcpSegment {
+                flags: (control >> 8) as u8,
+                payload: packet.length.saturating_sub((control >> 4 & 0xf) * 4),
+                seq: u32::from_be(words.word(AT + 4)?),
+                ack: words.word(AT + 8)?,
+            };
+            tcp(tables, (from, to), &segment, point)
+        }
+        UDP if from.1 == DNS_PORT || to.1 == DNS_PORT => {
+            dns(tables, (from, to), words.word(AT + 8)?, point)
+        }
+        UDP | SCTP if point.is_entering => {
+            let (sender, tag) = sender(tables, (from, to), point);
+            if sender.tag.get() == tag {
+                return None;
+            }
+            sender.tag.set(tag);
+            // A client's port is usually higher than its server's.
+            let is_from_client = u16::from_be(from.1) >= u16::from_be(to.1);
+            if !is_from_client {
+                return None;
+            }
+            Some(on_request(to.hash(), 0, take_sampled_connect(tables, from.0, to)))
+        }
+        ICMP | ICMP6 => {
+            let request_id = words.word(AT + 4)? | 1 << 31;
+            match (packet.proto, ports as u8) {
+                (ICMP, 8) | (ICMP6, 128) if point.is_entering => {
+                    Some(on_request(AddressPort(packet.dst, 0).hash(), request_id, false))
+                }
+                (ICMP, 0) | (ICMP6, 129) => {
+                    on_reply(tables, AddressPort(packet.src, 0), request_id)
+                }
+                _ => None,
+            }
+        }
+        _ => None,
+    }
+}
+
+struct TcpSegment {
+    flags: u8,
+    payload: u32,
+    seq: u32,
+    /// In network order, since it is only compared.
+    ack: u32,
+}
+
+#[inline(always)]
+fn sender(
+    tables: &SamplerTables,
+    (from, to): (AddressPort, AddressPort),
+    point: SamplingPoint,
+) -> (&SenderState, u32) {
+    let tag = (from.hash().rotate_left(13) ^ to.hash() ^ point.ifindex).wrapping_mul(0xc2b2_ae35);
+    (&tables.senders[(tag >> 18) as usize], tag)
+}
+
+#[inline(always)]
+fn tcp(
+    tables: &SamplerTables,
+    (from, to): (AddressPort, AddressPort),
+    segment: &TcpSegment,
+    point: SamplingPoint,
+) -> Option<Trigger> {
+    let flags = segment.flags;
+    if flags & (SYN | ACK) == SYN | ACK {
+        return on_reply(tables, from, to.1.into());
+    }
+    if flags & RST != 0
+        && let Some(server) = tables.known_destination(from)
+    {
+        server.mark_suspect(now());
+    }
+    if !point.is_entering || (segment.payload == 0 && flags & (SYN | FIN | RST) == 0) {
+        return None;
+    }
+    let (sender, tag) = sender(tables, (from, to), point);
+    let is_known = sender.tag.get() == tag;
+    if flags & SYN != 0 {
+        let next = segment.seq.wrapping_add(1);
+        if is_known && sender.next.get() == next {
+            return Some(on_symptom(to.hash()));
+        }
+        sender.tag.set(tag);
+        sender.next.set(next);
+        sender.sent_at.set(0);
+        return Some(on_request(
+            to.hash(),
+            from.1.into(),
+            take_sampled_connect(tables, from.0, to),
+        ));
+    }
+    let has_had_no_reply =
+        is_known && sender.sent_at.get() != 0 && sender.acknowledged.get() == segment.ack;
+    if flags & (FIN | RST) != 0
+        && has_had_no_reply
+        && let Some(server) = tables.known_destination(to)
+        && milliseconds(now()).wrapping_sub(sender.sent_at.get()) > GIVEN_UP_MS
+    {
+        server.mark_suspect(now());
+    }
+    if segment.payload == 0 {
+        return None;
+    }
+    let next = segment.seq.wrapping_add(segment.payload);
+    if is_known && next.wrapping_sub(sender.next.get()).cast_signed() <= 0 {
+        // Whichever end sends it again, the allowance is the server's.
+        let server = if tables.known_destination(from).is_some() { from } else { to };
+        return Some(on_symptom(server.hash()));
+    }
+    sender.tag.set(tag);
+    sender.next.set(next);
+    if !has_had_no_reply {
+        sender.acknowledged.set(segment.ack);
+        sender.sent_at.set(milliseconds(now()) | 1);
+    }
+    None
+}
+
+/// `header` is the message's id and its flags.
+#[inline(always)]
+fn dns(
+    tables: &SamplerTables,
+    (from, to): (AddressPort, AddressPort),
+    header: u32,
+    point: SamplingPoint,
+) -> Option<Trigger> {
+    const NXDOMAIN: u32 = 3;
+    let request_id = |client: AddressPort| header << 16 | u32::from(client.1);
+    let (is_answer, is_truncated) = (header >> 16 & 0x80 != 0, header >> 16 & 2 != 0);
+    if !is_answer {
+        if !point.is_entering {
+            return None;
+        }
+        return Some(on_request(
+            to.hash(),
+            request_id(from),
+            take_sampled_connect(tables, from.0, to),
+        ));
+    }
+    if !matches!(header >> 24 & 0xf, 0 | NXDOMAIN) || is_truncated {
+        tables.known_destination(from)?.mark_suspect(now());
+    }
+    on_reply(tables, from, request_id(to))
+}
+
+/// Roughly.
+#[inline(always)]
+fn milliseconds(time: u64) -> u32 {
+    (time >> 20) as u32
+}

@@ -1,0 +1,74 @@
+//! Recognises a wanted packet by the address of its skb, after a rewrite that leaves no conntrack entry.
+//!
+//! IPVS and third-party tc programs change the tuple in place, so the skb is all that connects the packet before with
+//! the packet after. The kernel reuses an skb's address at once. So an entry counts only while the packet has the same
+//! fingerprint, and has neither left the node nor just arrived.
+
+use tracer_common::ConditionKind;
+
+use crate::{
+    budget::EventBudget,
+    cache::TrackedSkb,
+    filter::is_number_listed,
+    maps::{cache, is_watching},
+    meta::PacketMeta,
+    parse::Parsed,
+};
+
+/// Notes that a wanted packet is in this buffer, and the link that it is leaving by, or 0.
+#[inline(always)]
+pub(crate) fn track_skb(parsed: &Parsed, meta: &PacketMeta, out_ifindex: u32) {
+    let tracked = cache().tracked(meta.skb);
+    tracked.skb.set(meta.skb);
+    tracked.fingerprint.set(parsed.fingerprint);
+    tracked.in_ifindex.set(meta.in_ifindex);
+    tracked.out_ifindex.set(out_ifindex);
+    tracked.budget.set(meta.budget.0.into());
+}
+
+/// The tc program took the packet in this buffer to have left, but a later egress program has rewritten it, as one
+/// that masquerades does. So its new tuple is the same flow's.
+#[inline(always)]
+pub(crate) fn track_past_egress_programs(skb: u64) {
+    let tracked = cache().tracked(skb);
+    if tracked.skb.get() == skb {
+        tracked.out_ifindex.set(0);
+    }
+}
+
+#[inline(always)]
+pub(crate) fn is_tracked_skb(parsed: &Parsed, meta: &mut PacketMeta) -> bool {
+    let tracked = cache().tracked(meta.skb);
+    if tracked.skb.get() != meta.skb {
+        return false;
+    }
+    if meta.arriving {
+        tracked.skb.set(0);
+        return false;
+    }
+    if tracked.fingerprint.get() != parsed.fingerprint || !is_still_inside(tracked, meta) {
+        return false;
+    }
+    if is_watching() {
+        meta.budget = EventBudget(tracked.budget.get() as u16);
+    }
+    true
+}
+
+#[inline(never)]
+fn is_still_inside(tracked: &TrackedSkb, meta: &PacketMeta) -> bool {
+    match tracked.out_ifindex.get() {
+        0 => tracked.in_ifindex.get() == meta.in_ifindex,
+        link => is_number_listed(ConditionKind::InnerLink, link),
+    }
+}
+
+/// Whether an ESP packet is in the buffer of a wanted packet that has yet to leave. IPsec encrypts in place.
+#[inline(never)]
+pub(crate) fn is_encrypted(parsed: &Parsed, meta: &PacketMeta) -> bool {
+    let tracked = cache().tracked(meta.skb);
+    !meta.arriving
+        && tracked.skb.get() == meta.skb
+        && tracked.fingerprint.get() != parsed.fingerprint
+        && is_still_inside(tracked, meta)
+}

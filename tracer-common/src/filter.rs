@@ -149,19 +149,15 @@ impl Prefilter {
     pub const NETKIT: u64 = 1 << 3;
     pub const TAPPED: u64 = 1 << 4;
 
-    /// Whether an address may match, from its last four bytes as they lie in a packet.
+    /// The byte of a bitmap that holds this index, and the bit in that byte.
     #[inline(always)]
-    pub const fn has_address(&self, last_word: u32) -> bool {
-        Self::get(&self.addresses, (last_word >> 16) as u16)
-    }
-
-    #[inline(always)]
-    pub const fn get(bits: &[u8; 1 << 13], index: u16) -> bool {
-        bits[index as usize >> 3] >> (index & 7) & 1 != 0
+    pub const fn position(index: u16) -> (usize, u16) {
+        (index as usize >> 3, index & 7)
     }
 
     pub const fn set(bits: &mut [u8; 1 << 13], index: u16) {
-        bits[index as usize >> 3] |= 1 << (index & 7);
+        let (byte, bit) = Self::position(index);
+        bits[byte] |= 1 << bit;
     }
 }
 

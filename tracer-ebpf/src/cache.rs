@@ -33,6 +33,16 @@ pub(crate) struct FollowCache {
     excluded: [Relaxed<u32>; 1 << 12],
 }
 
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.cache")]
+// SAFETY: it is made of integers, for which zero is a value.
+static CACHE: FollowCache = unsafe { core::mem::zeroed() };
+
+#[inline(always)]
+pub(crate) fn cache() -> &'static FollowCache {
+    &CACHE
+}
+
 impl FollowCache {
     /// The place for a client, and the hash that it has there.
     #[inline(always)]

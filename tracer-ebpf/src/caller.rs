@@ -11,9 +11,10 @@ use aya_ebpf::helpers::generated::{
     bpf_get_current_task, bpf_get_current_task_btf, bpf_probe_read_user, bpf_task_pt_regs,
 };
 use tracer_common::{Address, HookSection, ProbeConfig};
+use zerocopy::FromBytes;
 
 use crate::{
-    kernel::{Plain, Pointer, hide_from_verifier},
+    kernel::{Pointer, hide_from_verifier},
     maps::{config, constant},
     parse::address_v6,
 };
@@ -150,9 +151,9 @@ extern "C" fn hook_program(list: u64, index: u32) -> u32 {
 }
 
 #[inline(always)]
-fn read_user<T: Plain>(address: u64) -> T {
+fn read_user<T: FromBytes>(address: u64) -> T {
     let mut value = MaybeUninit::<T>::uninit();
-    // SAFETY: the helper writes all of `value`, with zeros if it faults, and `T` is plain.
+    // SAFETY: the helper writes all of `value`, with zeros if it faults, and any bytes are a `T`.
     unsafe {
         bpf_probe_read_user(value.as_mut_ptr().cast(), size_of::<T>() as u32, address as *const _);
         value.assume_init()

@@ -14,6 +14,7 @@ use tracer_common::{Address, CallSection, CallStep, EventSource, HookSection, Pr
 
 use crate::{
     budget::{Trigger, admit},
+    cache::cache,
     caller::{SystemCall, current_cgroup, current_task, read_hook},
     emit::emit,
     except::matches_except,
@@ -21,10 +22,11 @@ use crate::{
     filter::matches,
     flows::lookup,
     kernel::{NetDevice, Pointer, hide_from_verifier, netns_inode, now},
-    maps::{cache, config, constant, is_watching, node_has, prefilter},
+    maps::{config, constant, is_watching},
     meta::PacketMeta,
     namespace::{first_address4, first_address6, pod_device, pod_link},
     parse::{TCP, UDP, address_v6},
+    prefilter::{address_may_match, is_tunnel_port, node_has},
     ring::EventPriority,
     sampler,
 };
@@ -202,8 +204,7 @@ fn protocol_of_call(key: Pointer) -> Option<u32> {
 fn on_route_lookup(source: EventSource, tuple: Tuple, has_failed: bool) {
     let step = if has_failed { CallStep::NoRoute } else { CallStep::Begun };
     let mut call = CallEvent::new(tuple, Pointer::NULL, step);
-    let is_tunnel =
-        tuple.proto == u32::from(UDP) && Prefilter::get(&prefilter().tunnel_ports, tuple.dport);
+    let is_tunnel = tuple.proto == u32::from(UDP) && is_tunnel_port(tuple.dport);
     if is_tunnel || tuple.dport == 0 {
         return;
     }
@@ -265,7 +266,7 @@ impl CallEvent {
     /// Turns most calls away before their namespace is looked at.
     #[inline(always)]
     fn may_match(&self) -> bool {
-        let may_match = |address: Address| prefilter().has_address(address.last_word());
+        let may_match = |address: Address| address_may_match(address.last_word());
         may_match(self.tuple.src)
             || may_match(self.tuple.dst)
             || (self.is_translated() && may_match(self.hook.address))

@@ -4,11 +4,9 @@ use core::mem::offset_of;
 
 use network_types::ip::IpProto;
 use tracer_common::{ABSENT, Address, ShortTuple, Tuple};
+use zerocopy::FromBytes;
 
-use crate::{
-    kernel::{Pointer, plain},
-    maps::constant,
-};
+use crate::{kernel::Pointer, maps::constant};
 
 const INFO_MASK: u64 = 7;
 const IP_CT_NEW: u8 = 2;
@@ -19,7 +17,7 @@ const AF_INET: u16 = 2;
 
 /// `struct nf_conntrack_tuple`. User space checks this shape against BTF.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, FromBytes)]
 struct KernelTuple {
     src: [u32; 4],
     sport: u16,
@@ -29,7 +27,6 @@ struct KernelTuple {
     proto: u8,
     direction: u8,
 }
-plain!(KernelTuple);
 
 /// `sk_buff._nfct`: a pointer to the entry, with the packet's state in its low bits.
 #[derive(Clone, Copy)]

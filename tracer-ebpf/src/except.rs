@@ -6,8 +6,9 @@
 use tracer_common::{ConditionKey, ConditionKind, ProbeConfig, Tuple};
 
 use crate::{
+    cache::cache,
     filter::{is_listed, is_number_listed},
-    maps::{cache, config},
+    maps::config,
 };
 
 /// Whether a request has one of the values that are left out.

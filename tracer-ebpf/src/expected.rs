@@ -14,12 +14,8 @@
 use tracer_common::{Prefilter, TICK_BITS, Tuple};
 
 use crate::{
-    budget::EventBudget,
-    flows::add_tuple,
-    kernel::now,
-    maps::{cache, is_watching, node_has},
-    meta::PacketMeta,
-    parse::UDP,
+    budget::EventBudget, cache::cache, flows::add_tuple, kernel::now, maps::is_watching,
+    meta::PacketMeta, parse::UDP, prefilter::node_has,
 };
 
 const NEW_CLIENT_TICKS: u32 = 1000;

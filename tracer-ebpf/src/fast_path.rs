@@ -11,21 +11,23 @@ use network_types::{
     ip::Ipv4Hdr,
 };
 use tracer_common::{
-    Address, DecryptedSection, EventHeader, EventSource, FAST_PATH_DATA, FlowKey, Prefilter,
-    ProbeConfig, ShortTuple, Tuple,
+    Address, DecryptedSection, EventHeader, EventSource, FAST_PATH_DATA, FlowKey, ProbeConfig,
+    ShortTuple, Tuple,
 };
 
 use crate::{
+    cache::cache,
     conntrack::Nfct,
     emit::{copy_packet, fill_header, wanted_bytes},
     flows::{FlowSlot, touch},
     kernel::{Pointer, hidden_from_verifier},
     last_packet::{PacketDirection, clear_last_packet, last_packet},
-    maps::{cache, config, is_watching, prefilter},
+    maps::{config, is_watching},
     parse::{PacketBytes, Parsed, TCP, UDP},
+    prefilter::{address_may_match, is_tunnel_port, node_has},
     ring::{EventPriority, RingRecord, fetch_ahead, submit},
     skb_tracking::track_skb,
-    tc_packet::{TcPacket, fields, packet_meta, read_ipsec_state, skb_low},
+    tc_packet::{TcPacket, fields, load_word, packet_meta, read_ipsec_state, skb_low},
 };
 
 /// The IP header, the ports, and the word after them.
@@ -34,50 +36,61 @@ const HEADER_BYTES: usize = Ipv4Hdr::LEN + 8;
 const NEEDS_SLOW_PATH: u16 =
     ProbeConfig::WATCH | ProbeConfig::EXPRESSION | ProbeConfig::DIAGNOSTICS;
 
-/// The headers of a plain packet, in place.
+/// The context's `data`, known to be followed by a link-layer header of this length and then by [`HEADER_BYTES`].
+/// That stays true, since no probe calls a helper that moves or trims a packet.
 #[derive(Clone, Copy)]
-struct Ipv4Headers(usize);
+struct Ipv4Headers<const LINK_HEADER: usize>(usize);
 
-impl Ipv4Headers {
-    /// `None` if its first bytes cannot be read in place.
+impl<const LINK_HEADER: usize> Ipv4Headers<LINK_HEADER> {
+    /// `None` if the headers are not all in the skb's linear area.
     #[inline(always)]
-    fn at(context: &TcContext, link_header: usize) -> Option<Self> {
-        let ip = context.data() + link_header;
-        (ip + HEADER_BYTES <= context.data_end()).then_some(Self(ip))
+    fn of(context: &TcContext) -> Option<Self> {
+        let data = context.data();
+        (data + LINK_HEADER + HEADER_BYTES <= context.data_end()).then_some(Self(data))
     }
 
+    /// The word at this offset from the start of the IP header.
     #[inline(always)]
-    fn word(self, offset: usize) -> u32 {
-        // SAFETY: every offset here is within the bytes that were checked, and both architectures load unaligned words.
-        unsafe { ((self.0 + offset) as *const u32).read_volatile() }
+    fn word<const OFFSET: usize>(self) -> u32 {
+        const { assert!(OFFSET + size_of::<u32>() <= HEADER_BYTES) };
+        // SAFETY: the word is among the bytes that `of` has checked.
+        unsafe { load_word::<LINK_HEADER, OFFSET>(self.0) }
     }
 
-    /// Copies whole words, from within the link's header or those that were checked.
+    /// Copies whole words, from this offset from the start of the link-layer header.
     #[inline(always)]
-    fn copy<const N: usize>(self, offset: isize, to: &mut [u8; N]) {
-        let from = Self(self.0.wrapping_add_signed(offset));
-        for (index, word) in to.as_chunks_mut().0.iter_mut().enumerate() {
-            *word = from.word(index * size_of::<u32>()).to_ne_bytes();
+    fn copy<const FROM: usize, const N: usize>(self, to: &mut [u8; N]) {
+        const { assert!(N <= 7 * size_of::<u32>() && FROM + N <= LINK_HEADER + HEADER_BYTES) };
+        let words = to.as_chunks_mut().0;
+        macro_rules! copy_words {
+            ($($offset:literal)+) => {$(
+                if let Some(word) = words.get_mut($offset / size_of::<u32>()) {
+                    // SAFETY: the word is among the `N` bytes, and those are among the bytes that `of` has checked.
+                    *word = unsafe { load_word::<FROM, $offset>(self.0) }.to_ne_bytes();
+                }
+            )+};
         }
+        copy_words!(0 4 8 12 16 20 24);
     }
 
     #[inline(always)]
     fn proto(self) -> u8 {
-        (self.word(offset_of!(Ipv4Hdr, ttl)) >> 8) as u8
+        (self.word::<{ offset_of!(Ipv4Hdr, ttl) }>() >> 8) as u8
     }
 
     #[inline(always)]
     fn is_whole_tcp_or_udp(self) -> bool {
-        let fragment_bits = (self.word(offset_of!(Ipv4Hdr, id)) >> 16) as u16 & 0x3fffu16.to_be();
-        self.word(0) as u8 == 0x45 && fragment_bits == 0 && matches!(self.proto(), TCP | UDP)
+        let fragment_bits =
+            (self.word::<{ offset_of!(Ipv4Hdr, id) }>() >> 16) as u16 & 0x3fffu16.to_be();
+        self.word::<0>() as u8 == 0x45 && fragment_bits == 0 && matches!(self.proto(), TCP | UDP)
     }
 
     #[inline(always)]
     fn tuple(self) -> Tuple {
-        let ports = self.word(Ipv4Hdr::LEN);
+        let ports = self.word::<{ Ipv4Hdr::LEN }>();
         Tuple {
-            src: Address::v4(self.word(offset_of!(Ipv4Hdr, src_addr))),
-            dst: Address::v4(self.word(offset_of!(Ipv4Hdr, dst_addr))),
+            src: Address::v4(self.word::<{ offset_of!(Ipv4Hdr, src_addr) }>()),
+            dst: Address::v4(self.word::<{ offset_of!(Ipv4Hdr, dst_addr) }>()),
             sport: ports as u16,
             dport: (ports >> 16) as u16,
             proto: self.proto().into(),
@@ -87,29 +100,30 @@ impl Ipv4Headers {
     /// As [`Parsed`] has it.
     #[inline(always)]
     fn fingerprint(self) -> u64 {
-        let sequence = if self.proto() == TCP { self.word(Ipv4Hdr::LEN + 4) } else { 0 };
-        let of_ip = self.word(0) & 0xffff_0000 | self.word(offset_of!(Ipv4Hdr, id)) & 0xffff;
+        let sequence = if self.proto() == TCP { self.word::<{ Ipv4Hdr::LEN + 4 }>() } else { 0 };
+        let of_ip =
+            self.word::<0>() & 0xffff_0000 | self.word::<{ offset_of!(Ipv4Hdr, id) }>() & 0xffff;
         u64::from(sequence) << 32 | u64::from(of_ip)
     }
 }
 
 /// Says whether the packet has been dealt with.
 #[inline(always)]
-pub(crate) fn handle(context: &TcContext, source: EventSource, link_header: usize) -> bool {
+pub(crate) fn handle<const LINK_HEADER: usize>(context: &TcContext, source: EventSource) -> bool {
     if fields(context).protocol != EtherType::Ipv4 as u32 || config().has(ProbeConfig::FROM_DROP) {
         return false;
     }
-    let Some(packet) = Ipv4Headers::at(context, link_header) else { return false };
+    let Some(packet) = Ipv4Headers::<LINK_HEADER>::of(context) else { return false };
     if !packet.is_whole_tcp_or_udp() {
         return false;
     }
     let tuple = packet.tuple();
-    if tuple.proto == u32::from(UDP) && Prefilter::get(&prefilter().tunnel_ports, tuple.dport) {
+    if tuple.proto == u32::from(UDP) && is_tunnel_port(tuple.dport) {
         return false;
     }
     if let Some(slot) = FlowSlot::find(FlowKey::of(&tuple)) {
         let needs_slow_path =
-            link_header == 0 || config().has(NEEDS_SLOW_PATH) || last_packet().is_some();
+            LINK_HEADER == 0 || config().has(NEEDS_SLOW_PATH) || last_packet().is_some();
         return match source {
             _ if needs_slow_path => false,
             EventSource::Ingress => report::<true>(context, &slot),
@@ -131,7 +145,7 @@ pub(crate) fn handle(context: &TcContext, source: EventSource, link_header: usiz
         }
         return true;
     }
-    if prefilter().features != 0 {
+    if node_has(u64::MAX) {
         clear_last_packet();
     }
     is_watching() || !entry_may_be_wanted(context)
@@ -142,8 +156,8 @@ fn may_be_wanted(context: &TcContext, tuple: &Tuple) -> bool {
     let (src, dst) = (tuple.src.last_word(), tuple.dst.last_word());
     let (client, hash) = cache().client(dst, tuple.dport);
     let low = skb_low(context);
-    prefilter().has_address(src)
-        || prefilter().has_address(dst)
+    address_may_match(src)
+        || address_may_match(dst)
         || (client.get() >> 32) as u32 == hash
         || cache().tracked(low.into()).skb.get() as u32 == low
 }
@@ -155,13 +169,13 @@ fn entry_may_be_wanted(context: &TcContext) -> bool {
         return false;
     }
     let (src, dst) = conntrack.original_v4();
-    prefilter().has_address(src) || prefilter().has_address(dst)
+    address_may_match(src) || address_may_match(dst)
 }
 
 /// False if the packet takes the full way after all.
 #[inline(never)]
 fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &FlowSlot) -> bool {
-    let Some(packet) = Ipv4Headers::at(context, EthHdr::LEN) else { return false };
+    let Some(packet) = Ipv4Headers::<{ EthHdr::LEN }>::of(context) else { return false };
     let frame = TcPacket { context, network_at: EthHdr::LEN as u32, has_link_header: true };
     let parsed = Parsed {
         tuple: packet.tuple(),
@@ -204,10 +218,10 @@ fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &FlowSlot) -> bool
                 meta.conntrack.short_tuples(&mut record.entry);
             }
             frame.describe_skb(&mut record.event);
-            packet.copy(-(EthHdr::LEN as isize), &mut record.event.macs);
+            packet.copy::<0, _>(&mut record.event.macs);
             match record.data.first_chunk_mut::<HEADER_BYTES>() {
                 Some(headers) if length == HEADER_BYTES as u32 => {
-                    packet.copy(0, headers);
+                    packet.copy::<{ EthHdr::LEN }, _>(headers);
                     record.event.captured = HEADER_BYTES as u16;
                 }
                 _ => copy_packet(record, &frame, length),

@@ -10,10 +10,7 @@ use aya_ebpf::{
 };
 use tracer_common::{Address, ConditionKey, ConditionKind, EventHeader, ProbeConfig, Tuple};
 
-use crate::{
-    maps::{config, prefilter},
-    meta::PacketMeta,
-};
+use crate::{maps::config, meta::PacketMeta, prefilter::address_may_match};
 
 #[map]
 static CONDITIONS: LpmTrie<ConditionKey, u8> =
@@ -40,7 +37,7 @@ pub(crate) fn is_number_listed(kind: ConditionKind, number: u32) -> bool {
 #[inline(never)]
 extern "C" fn is_target(head: u64, tail: u64, port: u16, proto: u32) -> bool {
     let address = &Address { head, tail };
-    prefilter().has_address(address.last_word())
+    address_may_match(address.last_word())
         && (is_listed(ConditionKind::Target, 0, address)
             || is_listed(ConditionKind::TargetPort, ConditionKey::port_number(port, 0), address)
             || is_listed(

@@ -21,12 +21,13 @@ use tracer_common::{EventHeader, FlowKey, FlowWord, ProbeConfig, Tuple};
 
 use crate::{
     budget::{EventBudget, Trigger, admit},
+    cache::cache,
     except,
     expected::{is_expected, is_for_new_client, record_client},
     filter::matches,
     flows::{FlowSlot, add_tuple, lookup},
     kernel::{hide_from_verifier, now},
-    maps::{cache, config, is_watching},
+    maps::{config, is_watching},
     meta::PacketMeta,
     parse::{FragmentKind, Parsed},
     ring::{EventPriority, emit_sampling_end},

@@ -11,31 +11,14 @@ use aya_ebpf::helpers::{
     generated::{bpf_probe_read_kernel, bpf_probe_read_kernel_str},
 };
 use tracer_common::{CAST_BYTES, CAST_MARK, Text};
+use zerocopy::FromBytes;
 
 use crate::maps::constant;
 
 /// The address of a kernel object.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes)]
 #[repr(transparent)]
 pub(crate) struct Pointer(pub u64);
-
-/// A type for which any bytes are a value.
-///
-/// # Safety
-/// The type has no invalid bit pattern.
-pub(crate) unsafe trait Plain: Copy {}
-
-macro_rules! plain {
-    ($($name:ty),+) => {$(
-        // SAFETY: an integer, or a `repr(C)` struct of integers.
-        unsafe impl $crate::kernel::Plain for $name {}
-    )+};
-}
-pub(crate) use plain;
-plain!(u8, u16, u32, u64, i32, Pointer);
-
-// SAFETY: an array is valid if its elements are.
-unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 impl Pointer {
     pub(crate) const NULL: Self = Self(0);
@@ -64,9 +47,9 @@ impl Pointer {
     }
 
     #[inline(always)]
-    pub(crate) fn read<T: Plain>(self, offset: u32) -> T {
+    pub(crate) fn read<T: FromBytes>(self, offset: u32) -> T {
         let mut value = MaybeUninit::<T>::uninit();
-        // SAFETY: the helper writes all of `value`, with zeros if it faults, and `T` is plain.
+        // SAFETY: the helper writes all of `value`, with zeros if it faults, and any bytes are a `T`.
         unsafe {
             self.at(offset).copy(value.as_mut_ptr().cast(), size_of::<T>() as u32);
             value.assume_init()
@@ -76,7 +59,7 @@ impl Pointer {
     /// The same with no helper, where the kernel can cast an address to a pointer that is safe to load from. That is
     /// several times as quick, and takes longer to verify, so it is for the reads that every packet or call pays for.
     #[inline(always)]
-    pub(crate) fn load<T: Plain>(self, offset: u32) -> T {
+    pub(crate) fn load<T: FromBytes>(self, offset: u32) -> T {
         const { assert!(size_of::<T>() <= CAST_BYTES) };
         let cast_type = constant!(LAYOUT.cast_type);
         if cast_type == 0 {
@@ -84,7 +67,7 @@ impl Pointer {
         }
         let mut value = MaybeUninit::<T>::uninit();
         let (from, to, length) = (self.at(offset), value.as_mut_ptr().cast(), size_of::<T>());
-        // SAFETY: each way writes all of `value`, with zeros if it faults, and `T` is plain.
+        // SAFETY: each way writes all of `value`, with zeros if it faults, and any bytes are a `T`.
         unsafe {
             match align_of::<T>() {
                 1 => from.copy_words::<u8>(cast_type, to, length),

@@ -12,7 +12,7 @@ use crate::{
     follow::entry_is_wanted,
     kernel::{NetDevice, Pointer, netns_inode, now},
     last_packet::{PacketDirection, last_packet},
-    maps::{config, constant, counters, modules},
+    maps::{config, constant, counters, volatile},
     meta::PacketMeta,
     parse::address_v6,
     report::KprobeHit,
@@ -133,12 +133,12 @@ fn invalid(context: &ProbeContext, format_at: u32, source: EventSource) -> u32 {
 
 #[kprobe]
 pub(crate) fn viptrace_packet(context: ProbeContext) -> u32 {
-    invalid(&context, modules().invalid_packet_arg, EventSource::InvalidPacket)
+    invalid(&context, volatile!(MODULES.invalid_packet_arg), EventSource::InvalidPacket)
 }
 
 #[kprobe]
 pub(crate) fn viptrace_state(context: ProbeContext) -> u32 {
-    invalid(&context, modules().invalid_state_arg, EventSource::InvalidState)
+    invalid(&context, volatile!(MODULES.invalid_state_arg), EventSource::InvalidState)
 }
 
 /// `nf_nat_setup_info(entry, range, kind)`: NAT is choosing from this range, whoever asked it to.

@@ -8,7 +8,7 @@ use aya_ebpf::{macros::map, maps::PerCpuArray};
 use tracer_common::{Address, ArrivalSection, EventSource, Prefilter, Tuple};
 
 use crate::{
-    emit::emit, flows::add_tuple, maps::node_has, meta::PacketMeta, parse::Parsed,
+    emit::emit, flows::add_tuple, meta::PacketMeta, parse::Parsed, prefilter::node_has,
     relaxed::Relaxed, ring::EventPriority, skb_tracking::track_past_egress_programs,
 };
 

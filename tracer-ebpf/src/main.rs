@@ -32,6 +32,7 @@ mod meta;
 mod namespace;
 mod ovs;
 mod parse;
+mod prefilter;
 mod relaxed;
 mod report;
 mod ring;

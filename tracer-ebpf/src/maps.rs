@@ -10,8 +10,9 @@ use aya_ebpf::{
 use tracer_common::{
     CallLayout, HookLayout, Layout, ModuleLayout, Prefilter, ProbeConfig, ProbeCounters,
 };
+use zerocopy::FromBytes;
 
-use crate::{cache::FollowCache, relaxed::Relaxed};
+use crate::relaxed::Relaxed;
 
 // SAFETY: these are plain integers, for which zero is a value. The loader overwrites them.
 #[unsafe(no_mangle)]
@@ -49,48 +50,58 @@ pub(crate) fn is_watching() -> bool {
 #[map]
 pub(crate) static EVENTS: RingBuf = RingBuf::with_byte_size(0, 0);
 
-/// A value with a section to itself, which the loader makes a map of that name. A probe has its address with no
-/// lookup, and the verifier has no failed lookup to follow.
+// The loader makes a map of each `.bss.*` section. A probe has the address of such a value with no lookup, and so the
+// verifier has no failed lookup to follow.
+
+/// A value that user space rewrites while the probes run.
+///
+/// A `&T` would promise the compiler that it does not change, so none is ever made. [`volatile!`] reads one field
+/// through a raw pointer. Two reads may see different versions.
 #[repr(transparent)]
-struct Section<T>(UnsafeCell<T>);
+pub(crate) struct UserWritten<T>(UnsafeCell<T>);
 
-// SAFETY: the probes write only to its `Shared` fields.
-unsafe impl<T> Sync for Section<T> {}
+// SAFETY: the probes only read it, by volatile loads, and whatever bytes user space has written by then are a `T`.
+unsafe impl<T: FromBytes + Sync> Sync for UserWritten<T> {}
 
-macro_rules! section {
-    ($(#[$comment:meta])* $section:literal: $name:ident, fn $function:ident() -> $type:ty) => {
-        // SAFETY: each of these types is made of integers, for which zero is a value.
-        #[unsafe(no_mangle)]
-        #[unsafe(link_section = $section)]
-        static $name: Section<$type> = unsafe { core::mem::zeroed() };
+impl<T: FromBytes> UserWritten<T> {
+    const fn zeroed() -> Self {
+        // SAFETY: any bytes are a `T`.
+        Self(UnsafeCell::new(unsafe { core::mem::zeroed() }))
+    }
 
-        $(#[$comment])*
-        #[inline(always)]
-        pub(crate) fn $function() -> &'static $type {
-            // SAFETY: any bytes that user space writes meanwhile are a value.
-            unsafe { &*$name.0.get() }
-        }
-    };
+    #[inline(always)]
+    pub(crate) fn as_ptr(&self) -> *const T {
+        self.0.get()
+    }
 }
 
-section! {
-    /// Nonzero while events are wanted. Attaching and detaching take time, and a packet that only some of
-    /// the probes see would look lost.
-    ".bss.recording": RECORDING, fn recording() -> u32
+/// Reads a [`UserWritten`] value, one of its fields, or an element of one.
+macro_rules! volatile {
+    ($name:ident $(. $field:ident)* $([$index:expr])?) => {{
+        let value = $crate::maps::$name.as_ptr();
+        // SAFETY: the place is aligned and inside a static. An array's index is checked, and no reference is made.
+        unsafe { (&raw const (*value) $(.$field)* $([$index])?).read_volatile() }
+    }};
 }
-section! { ".bss.prefilter": PREFILTER, fn prefilter() -> Prefilter }
-section! { ".bss.modules": MODULES, fn modules() -> ModuleLayout }
-section! { ".bss.cache": CACHE, fn cache() -> FollowCache }
+pub(crate) use volatile;
+
+/// Nonzero while events are wanted. Attaching and detaching take time, and a packet that only some of the probes see
+/// would look lost.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.recording")]
+pub(crate) static RECORDING: UserWritten<u32> = UserWritten::zeroed();
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.prefilter")]
+pub(crate) static PREFILTER: UserWritten<Prefilter> = UserWritten::zeroed();
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.modules")]
+pub(crate) static MODULES: UserWritten<ModuleLayout> = UserWritten::zeroed();
 
 #[map]
 pub(crate) static COUNTERS: PerCpuArray<ProbeCounters<Relaxed<u64>>> =
     PerCpuArray::with_max_entries(1, 0);
-
-/// Whether the node has any of these features.
-#[inline(always)]
-pub(crate) fn node_has(features: u64) -> bool {
-    prefilter().features & features != 0
-}
 
 /// The index that the records have for each macvlan or ipvlan link in a pod, by its `stacked_key`.
 ///

@@ -66,8 +66,10 @@ pub(crate) fn netkit_link(device: NetDevice) -> u32 {
 /// The same for a macvlan or ipvlan link alone.
 #[inline(always)]
 pub(crate) fn stacked_link(netns: u32, ifindex: u32) -> u32 {
-    // SAFETY: a value is never changed, and one that is removed stays valid while a program runs.
-    unsafe { STACKED.get(stacked_key(netns, ifindex)) }.copied().unwrap_or(0)
+    let Some(index) = STACKED.get_ptr(stacked_key(netns, ifindex)) else { return 0 };
+    // SAFETY: the map is preallocated, so the element's memory stays valid. The kernel may reuse it for another key
+    // meanwhile, so no reference is made.
+    unsafe { index.read_volatile() }
 }
 
 #[inline(always)]

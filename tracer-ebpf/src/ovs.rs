@@ -7,14 +7,14 @@
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use network_types::eth::EtherType;
-use tracer_common::{Address, EventSource, OvsKeySection, OvsLayout, Tuple};
+use tracer_common::{Address, EventSource, OvsKeySection, Tuple};
 
 use crate::{
     conntrack::Nfct,
     emit::{capture, emit},
     follow::may_be_followed,
     kernel::Pointer,
-    maps::{constant, modules},
+    maps::{constant, volatile},
     parse::{TCP, UDP, address_v6},
     ring::EventPriority,
     skb::ProbedSkb,
@@ -36,17 +36,17 @@ const DATA_BYTES: usize = 256;
 /// `ovs_dp_upcall(datapath, skb, key, upcall)`
 #[raw_tracepoint(tracepoint = "ovs_dp_upcall")]
 pub(crate) fn viptrace_upcall(context: RawTracePointContext) -> i32 {
-    let layout = &modules().ovs;
     let (skb, key, upcall) =
         (Pointer(context.arg(1)), Pointer(context.arg(2)), Pointer(context.arg(3)));
     let mut packet = ProbedSkb::new(skb, false);
     let priority = packet.priority();
     if priority != EventPriority::Unwanted {
         track_skb(&packet.parsed, &packet.meta, 0);
-        record(EventSource::Upcall, priority, &packet, (key, layout), |pass| {
-            pass.recirculation = key.read(layout.recirculation);
-            pass.is_by_action =
-                u32::from(upcall.read::<u8>(layout.upcall_command) != PACKET_CMD_MISS);
+        record(EventSource::Upcall, priority, &packet, key, |pass| {
+            pass.recirculation = key.read(volatile!(MODULES.ovs.recirculation));
+            pass.is_by_action = u32::from(
+                upcall.read::<u8>(volatile!(MODULES.ovs.upcall_command)) != PACKET_CMD_MISS,
+            );
         });
     }
     0
@@ -64,7 +64,7 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
         ACTION_SET_MASKED => skb.read::<u32>(constant!(LAYOUT.skb_iif)) == 0,
         _ => false,
     };
-    if !may_lose_track || !may_be_wanted(skb, key, &modules().ovs) {
+    if !may_lose_track || !may_be_wanted(skb, key) {
         return 0;
     }
     let mut packet = ProbedSkb::new(skb, false);
@@ -74,7 +74,7 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
     }
     track_skb(&packet.parsed, &packet.meta, 0);
     if action.read::<u16>(ATTRIBUTE_TYPE) == ACTION_RECIRC {
-        record(EventSource::Recirculation, priority, &packet, (key, &modules().ovs), |pass| {
+        record(EventSource::Recirculation, priority, &packet, key, |pass| {
             (pass.recirculation, pass.is_by_action) = (action.read(ATTRIBUTE_VALUE), 0);
         });
     }
@@ -83,19 +83,22 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
 
 /// Turns away most packets by their key. A wanted one has passed a tc program, so its flow is followed.
 #[inline(never)]
-fn may_be_wanted(skb: Pointer, key: Pointer, layout: &OvsLayout) -> bool {
+fn may_be_wanted(skb: Pointer, key: Pointer) -> bool {
     if Nfct::of(skb).is_newly_translated() {
         return true;
     }
-    let proto: u8 = key.read(layout.proto);
+    let proto: u8 = key.read(volatile!(MODULES.ovs.proto));
     if !matches!(proto, TCP | UDP) {
         return true;
     }
-    let [src, dst] = match key.read::<u16>(layout.ether_type) == EtherType::Ipv4 as u16 {
-        true => key.read::<[u32; 2]>(layout.addresses4).map(Address::v4),
-        false => key.read::<[[u32; 4]; 2]>(layout.addresses6).map(|address| address_v6(&address)),
-    };
-    let [sport, dport] = key.read::<[u16; 2]>(layout.ports);
+    let [src, dst] =
+        match key.read::<u16>(volatile!(MODULES.ovs.ether_type)) == EtherType::Ipv4 as u16 {
+            true => key.read::<[u32; 2]>(volatile!(MODULES.ovs.addresses4)).map(Address::v4),
+            false => key
+                .read::<[[u32; 4]; 2]>(volatile!(MODULES.ovs.addresses6))
+                .map(|address| address_v6(&address)),
+        };
+    let [sport, dport] = key.read::<[u16; 2]>(volatile!(MODULES.ovs.ports));
     may_be_followed(&Tuple { src, dst, sport, dport, proto: proto.into() }, skb.0)
 }
 
@@ -104,17 +107,18 @@ fn record(
     source: EventSource,
     priority: EventPriority,
     packet: &ProbedSkb,
-    (key, layout): (Pointer, &OvsLayout),
+    key: Pointer,
     complete: impl FnOnce(&mut OvsKeySection),
 ) {
     emit::<OvsKeySection, DATA_BYTES>(source, priority, &packet.meta, |record| {
         packet.describe(&mut record.event);
         capture(record, &packet.skb, &packet.parsed, DATA_BYTES);
         let pass = &mut record.section;
-        pass.hash = key.read(layout.hash);
-        pass.ct_state = key.read::<u8>(layout.ct_state).into();
-        (pass.ct_zone, pass.ct_mark) = (key.read(layout.ct_zone), key.read(layout.ct_mark));
-        pass.ct_label = key.read(layout.ct_label);
+        pass.hash = key.read(volatile!(MODULES.ovs.hash));
+        pass.ct_state = key.read::<u8>(volatile!(MODULES.ovs.ct_state)).into();
+        (pass.ct_zone, pass.ct_mark) =
+            (key.read(volatile!(MODULES.ovs.ct_zone)), key.read(volatile!(MODULES.ovs.ct_mark)));
+        pass.ct_label = key.read(volatile!(MODULES.ovs.ct_label));
         complete(pass);
     });
 }

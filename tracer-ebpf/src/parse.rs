@@ -7,11 +7,12 @@ use network_types::{
     ip::{IpProto, Ipv4Hdr, Ipv6Hdr},
     udp::UdpHdr,
 };
-use tracer_common::{Address, MEDIUM_DATA, Prefilter, Tuple};
+use tracer_common::{Address, MEDIUM_DATA, Tuple};
+use zerocopy::FromBytes;
 
 use crate::{
-    kernel::{Plain, hide_from_verifier},
-    maps::prefilter,
+    kernel::hide_from_verifier,
+    prefilter::{is_geneve_port, is_tunnel_port},
 };
 
 pub(crate) const TCP: u8 = IpProto::Tcp as u8;
@@ -44,7 +45,10 @@ const MAX_EXTENSION_HEADERS: usize = 6;
 const MAX_LAYERS: usize = 3;
 
 /// A packet's bytes, from its IP header on.
-pub(crate) trait PacketBytes {
+///
+/// # Safety
+/// When `copy` returns true it has written all `length` bytes, and it never writes more.
+pub(crate) unsafe trait PacketBytes {
     /// How many can be read.
     fn available(&self) -> u32;
 
@@ -56,9 +60,9 @@ pub(crate) trait PacketBytes {
     unsafe fn copy(&self, offset: u32, to: *mut u8, length: u32) -> bool;
 
     #[inline(always)]
-    fn read<T: Plain>(&self, offset: u32) -> Option<T> {
+    fn read<T: FromBytes>(&self, offset: u32) -> Option<T> {
         let mut value = core::mem::MaybeUninit::<T>::uninit();
-        // SAFETY: `value` has room for a `T`, which is plain and, on success, fully written.
+        // SAFETY: `value` has room for a `T` and is fully written on success, and any bytes are a `T`.
         unsafe {
             self.copy(offset, value.as_mut_ptr().cast(), size_of::<T>() as u32)
                 .then(|| value.assume_init())
@@ -253,11 +257,11 @@ fn transport<B: PacketBytes>(bytes: &B, parsed: &mut Parsed) -> bool {
         }
         (UDP, _) => {
             (parsed.tuple.sport, parsed.tuple.dport) = (words[0], words[1]);
-            if Prefilter::get(&prefilter().tunnel_ports, words[1])
+            if is_tunnel_port(words[1])
                 && let Some(header) = bytes.read::<[u16; 2]>(parsed.at + UdpHdr::LEN as u32)
             {
                 let length = UdpHdr::LEN as u32 + UDP_TUNNEL_HEADER;
-                return match Prefilter::get(&prefilter().geneve_ports, words[1]) {
+                return match is_geneve_port(words[1]) {
                     // Geneve's options are counted in words.
                     true => {
                         enter(bytes, parsed, length + u32::from(header[0] & 0x3f) * 4, header[1])

@@ -9,11 +9,11 @@ use core::{arch::asm, cell::UnsafeCell};
 #[repr(transparent)]
 pub(crate) struct Relaxed<T>(UnsafeCell<T>);
 
-// SAFETY: the value is only ever reached through the single instructions below.
-unsafe impl<T> Sync for Relaxed<T> {}
-
 macro_rules! accessors {
     ($($type:ident),+) => {$(
+        // SAFETY: the integer is only ever reached through the single instructions below.
+        unsafe impl Sync for Relaxed<$type> {}
+
         impl Relaxed<$type> {
             #[inline(always)]
             pub(crate) fn get(&self) -> $type {

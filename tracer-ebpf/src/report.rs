@@ -68,15 +68,15 @@ impl KprobeHit {
 }
 
 #[kprobe]
-pub(crate) fn viptrace_report(_: ProbeContext) -> u32 {
+pub(crate) fn viptrace_report(context: ProbeContext) -> u32 {
     if let Some(report) = REPORT.get(0) {
-        record(report);
+        record(&context, report);
     }
     0
 }
 
 #[inline(always)]
-fn record(report: &KprobeHit) {
+fn record(context: &ProbeContext, report: &KprobeHit) {
     let mut packet = ProbedSkb::new(report.skb, report.dropping);
     let mut priority = packet.priority();
     if priority == EventPriority::Unwanted || packet.skb.in_pod {
@@ -103,7 +103,7 @@ fn record(report: &KprobeHit) {
                 record.section.rule = rule;
                 record.section.jumps.taken = 0;
                 if meta.conntrack.is_first_packet() {
-                    jumps::take(report.skb, report.chain, &mut record.section.jumps);
+                    jumps::take(context, report.skb, report.chain, &mut record.section.jumps);
                 }
                 record.section.family = report.family.into();
                 report.texts[0].copy_text(&mut record.section.table);

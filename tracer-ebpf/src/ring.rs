@@ -6,7 +6,7 @@ use zerocopy::FromBytes;
 
 use crate::{
     kernel::Pointer,
-    maps::{EVENTS, config, counters, recording},
+    maps::{EVENTS, config, counters, volatile},
 };
 
 const CACHE_LINE: u32 = 64;
@@ -37,7 +37,7 @@ pub(crate) struct RingRecord<S, const N: usize, T = Tuple> {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn offer_event(counter: usize, priority: EventPriority) -> bool {
-    let (Some(counters), 1..) = (counters(), recording()) else { return false };
+    let (Some(counters), 1..) = (counters(), volatile!(RECORDING)) else { return false };
     let Some(offered) = counters.offered.get(counter) else { return false };
     offered.add(1);
     let limit = match priority {

@@ -4,10 +4,10 @@
 //! rule drops or the packet is a flow's first, the only one that NAT rules see.
 
 use aya_ebpf::{macros::kprobe, programs::ProbeContext};
-use tracer_common::{ABSENT, ArgumentSource, EventSource, RuleLayout};
+use tracer_common::{ABSENT, ArgumentSource, EventSource};
 
 use crate::{
-    conntrack::Nfct, jumps, kernel::Pointer, kprobes::argument, maps::modules, report::KprobeHit,
+    conntrack::Nfct, jumps, kernel::Pointer, kprobes::argument, maps::volatile, report::KprobeHit,
 };
 
 // From the kernel's user API, so the same in every kernel.
@@ -26,18 +26,19 @@ fn pointer_at(context: &ProbeContext, source: ArgumentSource) -> Pointer {
 
 #[kprobe]
 pub(crate) fn viptrace_rule(context: ProbeContext) -> u32 {
-    trace(&context, &modules().rules);
+    trace(&context);
     0
 }
 
 #[inline(always)]
-fn trace(context: &ProbeContext, layout: &RuleLayout) {
-    let kind = argument(context, layout.type_arg).0 as u32;
+fn trace(context: &ProbeContext) {
+    let kind = argument(context, volatile!(MODULES.rules.type_arg)).0 as u32;
     let code: i32 = match kind {
-        NFT_TRACETYPE_RULE => pointer_at(context, layout.verdict).load(layout.verdict_code),
-        NFT_TRACETYPE_POLICY => {
-            pointer_at(context, layout.base_chain).load::<u8>(layout.chain_policy).into()
-        }
+        NFT_TRACETYPE_RULE => pointer_at(context, volatile!(MODULES.rules.verdict))
+            .load(volatile!(MODULES.rules.verdict_code)),
+        NFT_TRACETYPE_POLICY => pointer_at(context, volatile!(MODULES.rules.base_chain))
+            .load::<u8>(volatile!(MODULES.rules.chain_policy))
+            .into(),
         _ => return,
     };
     let is_jump = code == NFT_JUMP || code == NFT_GOTO;
@@ -46,31 +47,37 @@ fn trace(context: &ProbeContext, layout: &RuleLayout) {
     if !(is_jump || drops || accepts) {
         return;
     }
-    let skb: Pointer = pointer_at(context, layout.packet).load(layout.packet_skb);
+    let skb: Pointer = pointer_at(context, volatile!(MODULES.rules.packet))
+        .load(volatile!(MODULES.rules.packet_skb));
     if !drops && !Nfct::of(skb).is_first_packet() {
         return;
     }
-    let chain = pointer_at(context, layout.base_chain);
+    let chain = pointer_at(context, volatile!(MODULES.rules.base_chain));
     let mut report = KprobeHit::new(EventSource::Jump, skb);
     report.chain = chain;
     if kind == NFT_TRACETYPE_RULE {
-        report.handle = handle(pointer_at(context, layout.rule), layout);
+        report.handle = handle(pointer_at(context, volatile!(MODULES.rules.rule)));
     }
-    if is_jump && jumps::push(skb, chain, report.handle) {
+    if is_jump && jumps::push(context, skb, chain, report.handle) {
         return;
     }
     if !is_jump {
-        let table: Pointer = chain.load(layout.chain_table);
+        let table: Pointer = chain.load(volatile!(MODULES.rules.chain_table));
         report.source = EventSource::Verdict;
         report.dropping = drops;
-        report.family = u32::from(table.load::<u8>(layout.table_family)) & layout.table_family_mask;
-        report.texts = [table.load(layout.table_name), chain.load(layout.chain_name)];
+        report.family = u32::from(table.load::<u8>(volatile!(MODULES.rules.table_family)))
+            & volatile!(MODULES.rules.table_family_mask);
+        report.texts = [
+            table.load(volatile!(MODULES.rules.table_name)),
+            chain.load(volatile!(MODULES.rules.chain_name)),
+        ];
     }
     report.submit(context);
 }
 
 #[inline(always)]
-fn handle(rule: Pointer, layout: &RuleLayout) -> u64 {
-    let word: u64 = rule.load(layout.handle_word);
-    word >> layout.handle_shift & ((1 << layout.handle_bits) - 1)
+fn handle(rule: Pointer) -> u64 {
+    let word: u64 = rule.load(volatile!(MODULES.rules.handle_word));
+    word >> volatile!(MODULES.rules.handle_shift)
+        & ((1 << volatile!(MODULES.rules.handle_bits)) - 1)
 }

@@ -3,12 +3,13 @@
 use tracer_common::{ConditionKind, EventHeader, ExpressionSlot};
 
 use crate::{
+    cache::cache,
     conntrack::Nfct,
     expression,
     filter::is_number_listed,
     follow::follow,
     kernel::{NetDevice, Pointer, hide_from_verifier, netns_inode},
-    maps::{cache, config, constant, is_watching},
+    maps::{config, constant, is_watching},
     meta::PacketMeta,
     namespace::{self, pod_link, stacked_link},
     parse::{HeaderWords, PacketBytes, Parsed, UDP, is_ip, parse},
@@ -26,7 +27,8 @@ pub(crate) struct Skb {
     pub in_pod: bool,
 }
 
-impl PacketBytes for Skb {
+// SAFETY: `bpf_probe_read_kernel` copies all of the bytes, or fails.
+unsafe impl PacketBytes for Skb {
     #[inline(always)]
     fn available(&self) -> u32 {
         self.available

@@ -8,9 +8,9 @@ use tracer_common::ConditionKind;
 
 use crate::{
     budget::EventBudget,
-    cache::TrackedSkb,
+    cache::{TrackedSkb, cache},
     filter::is_number_listed,
-    maps::{cache, is_watching},
+    maps::is_watching,
     meta::PacketMeta,
     parse::Parsed,
 };

@@ -37,7 +37,7 @@ macro_rules! programs {
                 true => look_for_trigger::<{ $link_header }>(&context, $source),
                 false => Trigger::None,
             };
-            if trigger != Trigger::None || !fast_path::handle(&context, $source, $link_header) {
+            if trigger != Trigger::None || !fast_path::handle::<{ $link_header }>(&context, $source) {
                 observe(&context, $source, $link_header as u32, trigger);
             }
             TC_ACT_UNSPEC

@@ -1,6 +1,6 @@
 //! A packet as a tc program sees it.
 
-use core::arch::asm;
+use core::{arch::asm, hint::assert_unchecked};
 
 use aya_ebpf::{
     EbpfContext,
@@ -16,9 +16,10 @@ use crate::{
     conntrack::Nfct,
     expression,
     kernel::Pointer,
-    maps::{config, node_has},
+    maps::config,
     meta::PacketMeta,
     parse::{HeaderWords, PacketBytes},
+    prefilter::node_has,
     skb::route_device,
 };
 
@@ -57,6 +58,30 @@ pub(crate) fn packet_meta(context: &TcContext) -> PacketMeta {
     }
 }
 
+/// Loads four bytes of a packet, at any alignment.
+///
+/// An IP header that follows an Ethernet header need not be aligned. Rust's `read_unaligned` would compile to four
+/// loads of a byte, although x86-64 and arm64 load an unaligned word at once.
+///
+/// # Safety
+/// The four bytes at `base + HEADER + OFFSET` lie between the context's `data` and `data_end`.
+#[inline(always)]
+pub(crate) unsafe fn load_word<const HEADER: usize, const OFFSET: usize>(base: usize) -> u32 {
+    let word: u64;
+    // SAFETY: the caller vouches for the bytes, and the instruction clears the register's upper half.
+    unsafe {
+        asm!(
+            "{word} = *(u32 *)({base} + {offset})",
+            word = lateout(reg) word,
+            base = in(reg) base,
+            offset = const HEADER + OFFSET,
+            options(nostack, readonly),
+        );
+        assert_unchecked(word <= u32::MAX.into());
+    }
+    word as u32
+}
+
 /// The part of a packet that can be read in place, after a link header of this length.
 pub(crate) struct Linear<'a, const LINK_HEADER: usize>(pub &'a TcContext);
 
@@ -67,8 +92,8 @@ impl<const LINK_HEADER: usize> HeaderWords for Linear<'_, LINK_HEADER> {
         if at + size_of::<u32>() > self.0.data_end() {
             return None;
         }
-        // SAFETY: the bounds are checked above, and both architectures load unaligned words.
-        Some(unsafe { (at as *const u32).read_volatile() })
+        // SAFETY: the four bytes lie between `data` and `data_end`.
+        Some(unsafe { load_word::<0, 0>(at) })
     }
 }
 
@@ -103,7 +128,8 @@ impl TcPacket<'_> {
     }
 }
 
-impl PacketBytes for TcPacket<'_> {
+// SAFETY: `bpf_skb_load_bytes` copies all of the bytes, or fails.
+unsafe impl PacketBytes for TcPacket<'_> {
     #[inline(always)]
     fn available(&self) -> u32 {
         self.context.len().saturating_sub(self.network_at)

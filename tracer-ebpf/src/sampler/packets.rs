@@ -1,7 +1,7 @@
 //! Looks for new calls and for symptoms in the IP, TCP, DNS and ICMP headers of every packet.
 
 use network_types::ip::IpProto;
-use tracer_common::{Address, Prefilter};
+use tracer_common::Address;
 
 use super::{
     connects::take_sampled_connect,
@@ -10,8 +10,9 @@ use super::{
 use crate::{
     budget::Trigger,
     kernel::now,
-    maps::{counters, prefilter},
+    maps::counters,
     parse::{HeaderWords, TCP, UDP},
+    prefilter::{is_bridge, is_tunnel_port},
 };
 
 const ICMP: u8 = IpProto::Icmp as u8;
@@ -51,8 +52,8 @@ struct IpFields {
 /// its source, and is examined: its caller asked for another address.
 #[inline(always)]
 pub(crate) fn examine(words: &impl HeaderWords, point: SamplingPoint) -> Option<Trigger> {
-    let (prefilter, tables) = (prefilter(), SAMPLER.get(0)?);
-    if Prefilter::get(&prefilter.bridges, point.ifindex as u16) {
+    let tables = SAMPLER.get(0)?;
+    if is_bridge(point.ifindex) {
         return None;
     }
     let first = words.word(0)?;
@@ -70,7 +71,7 @@ pub(crate) fn examine(words: &impl HeaderWords, point: SamplingPoint) -> Option<
         if is_fragment || is_local {
             return None;
         }
-        transport::<20>(words, &packet, point, prefilter, tables)
+        transport::<20>(words, &packet, point, tables)
     } else if first as u8 >> 4 == 6 {
         let packet = IpFields {
             src: words.word(20)?,
@@ -81,7 +82,7 @@ pub(crate) fn examine(words: &impl HeaderWords, point: SamplingPoint) -> Option<
         if packet.src == LOOPBACK6 && packet.dst == LOOPBACK6 && has_zero_prefix(words)? {
             return None;
         }
-        transport::<40>(words, &packet, point, prefilter, tables)
+        transport::<40>(words, &packet, point, tables)
     } else {
         None
     }
@@ -98,14 +99,14 @@ fn transport<const AT: usize>(
     words: &impl HeaderWords,
     packet: &IpFields,
     point: SamplingPoint,
-    prefilter: &Prefilter,
+
     tables: &SamplerTables,
 ) -> Option<Trigger> {
     let ports = words.word(AT)?;
     let (from, to) =
         (AddressPort(packet.src, ports as u16), AddressPort(packet.dst, (ports >> 16) as u16));
     // The packet inside is examined on the tunnel's own link.
-    if packet.proto == UDP && Prefilter::get(&prefilter.tunnel_ports, to.1) {
+    if packet.proto == UDP && is_tunnel_port(to.1) {
         return None;
     }
     if point.is_entering {

@@ -48,7 +48,8 @@ fn fork_detacher(links: &mut Vec<OwnedFd>) -> io::Result<()> {
         ..0 => Err(io::Error::last_os_error()),
         0 => {
             drop(parent_end);
-            leave_parent(&kept);
+            // SAFETY: the child ends in `_exit`, and until then uses only the links, the pipe and the back-off's socket.
+            unsafe { leave_parent(&kept) };
             // Whoever closes a link last waits for it, so the parent goes first.
             let _ = parent_closed.read(&mut [0]);
             links.drain(..).for_each(|link| backoff.step(|| drop(link)));
@@ -63,11 +64,14 @@ fn fork_detacher(links: &mut Vec<OwnedFd>) -> io::Result<()> {
 }
 
 /// Gives up the parent's signal handlers and files. Whoever reads its output must not wait for the child.
-fn leave_parent(kept: &[RawFd]) {
+///
+/// # Safety
+/// `kept` is sorted, and the process never again uses or drops any other descriptor.
+unsafe fn leave_parent(kept: &[RawFd]) {
     let mut all = MaybeUninit::uninit();
     let mut first = 0;
-    // SAFETY: the set is filled before it is read, and the name ends in a zero. The child never again uses a
-    // descriptor other than those that are kept.
+    // SAFETY: the set is filled before it is read, and the name ends in a zero. The caller vouches for the
+    // descriptors that are closed.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::sigprocmask(libc::SIG_BLOCK, all.as_ptr(), ptr::null_mut());

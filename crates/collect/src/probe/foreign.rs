@@ -16,8 +16,7 @@ use std::{
 
 pub(crate) use aya_obj::generated::{bpf_attach_type as AttachType, bpf_prog_type as ProgramType};
 use aya_obj::generated::{bpf_attr, bpf_btf_info, bpf_cmd, bpf_map_info, bpf_prog_info};
-use rustc_hash::FxHashMap;
-use tracer_model::net::IfIndex;
+use tracer_model::{bounded_map::BoundedMap, net::IfIndex};
 
 use super::btf::{Btf, Member};
 use crate::event::text;
@@ -61,7 +60,9 @@ pub(super) unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<i3
     }
 }
 
-fn open_by_id(command: bpf_cmd, id: u32) -> io::Result<OwnedFd> {
+/// # Safety
+/// `command` is one of the `BPF_*_GET_FD_BY_ID` commands.
+unsafe fn open_by_id(command: bpf_cmd, id: u32) -> io::Result<OwnedFd> {
     let mut attr = bpf_attr::zeroed();
     attr.__bindgen_anon_6.__bindgen_anon_1.start_id = id;
     // SAFETY: these commands take no pointer, and return a descriptor that nothing else owns.
@@ -95,7 +96,8 @@ pub(super) fn recursion_misses(program: BorrowedFd) -> u64 {
 }
 
 fn read_btf(id: u32) -> Option<Btf<'static>> {
-    let object = open_by_id(bpf_cmd::BPF_BTF_GET_FD_BY_ID, id).ok()?;
+    // SAFETY: the command gets a descriptor by an id.
+    let object = unsafe { open_by_id(bpf_cmd::BPF_BTF_GET_FD_BY_ID, id) }.ok()?;
     let btf_size = summary::<bpf_btf_info>(object.as_fd()).ok()?.btf_size;
     let mut bytes = vec![0u8; btf_size as usize];
     let wanted =
@@ -162,7 +164,8 @@ fn next_program(after: u32) -> Option<u32> {
 }
 
 fn open_program(id: u32) -> Option<(OwnedFd, bpf_prog_info)> {
-    let program = open_by_id(bpf_cmd::BPF_PROG_GET_FD_BY_ID, id).ok()?;
+    // SAFETY: the command gets a descriptor by an id.
+    let program = unsafe { open_by_id(bpf_cmd::BPF_PROG_GET_FD_BY_ID, id) }.ok()?;
     let info = summary(program.as_fd()).ok()?;
     Some((program, info))
 }
@@ -174,9 +177,9 @@ fn short_name(info: &bpf_prog_info) -> String {
 /// The whole names of programs.
 #[derive(Default)]
 pub(crate) struct ProgramNames {
-    by_id: FxHashMap<u32, Option<String>>,
+    by_id: BoundedMap<u32, Option<String>, MAX_NAMES>,
     /// By the short name and the hash of the instructions, which every pod's copy of a program shares.
-    full_names: FxHashMap<(String, [u8; 8]), String>,
+    full_names: BoundedMap<(String, [u8; 8]), String, MAX_NAMES>,
 }
 
 impl ProgramNames {
@@ -184,9 +187,6 @@ impl ProgramNames {
     pub(crate) fn of(&mut self, id: u32) -> Option<String> {
         if let Some(known) = self.by_id.get(&id) {
             return known.clone();
-        }
-        if self.by_id.len() >= MAX_NAMES {
-            *self = Self::default();
         }
         let name = self.read(id).filter(|name| !name.starts_with(OWN_PREFIX));
         self.by_id.insert(id, name.clone());
@@ -199,12 +199,12 @@ impl ProgramNames {
         if short.starts_with(OWN_PREFIX) || (1..SHORT_NAME).contains(&short.len()) {
             return Some(short);
         }
-        let full_names = self.full_names.entry((short.clone(), info.tag)).or_insert_with(|| {
+        let full_name = self.full_names.get_or_insert((short.clone(), info.tag), || {
             let named =
                 main_function(program.as_fd(), &info).filter(|name| name.starts_with(&short));
             named.unwrap_or(if short.is_empty() { "unnamed".to_owned() } else { short })
         });
-        Some(full_names.clone())
+        Some(full_name.clone())
     }
 }
 

@@ -1,37 +1,38 @@
-//! For `viptrace watch`: the limits on how many flows are followed, and for how long.
+//! For `viptrace watch`: limits how many flows are sampled, and how many events each may emit.
 //!
-//! A followed flow holds a lease, which all of its tuples share and which is good for a number of events. When
-//! that runs out, every probe lets go of the flow at the same moment, and an event says so. The analysis then
-//! knows that the silence which follows is not the network's.
+//! A node-wide token bucket for each kind of [`Trigger`] admits new flows. An admitted flow gets an [`EventBudget`],
+//! which all of its tuples share, before and after NAT. When that is spent, every probe stops sampling the flow at the
+//! same moment and emits `SamplingEnd`. The analysis then knows that the silence which follows is not the network's.
 
 use aya_ebpf::{macros::map, maps::Array};
 
 use crate::{maps::counters, relaxed::Relaxed};
 
 pub(crate) const SECOND: u64 = 1_000_000_000;
-/// An allowance can be saved up for this long.
+/// A token bucket holds the tokens of this long a time.
 const BURST: u64 = 8 * SECOND;
 const EVENTS_PER_BUDGET: u32 = 400;
 const MAX_BUDGETS: usize = 1 << 12;
 
-/// Why a flow is to be followed.
+/// Why a flow is to be sampled.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub(crate) enum Trigger {
     None,
-    /// Its destination is seldom called.
+    /// It is a new call, and its destination is called so rarely that tokens are left over.
     RareDestination,
-    /// It is one of a few that stand for a busy destination's.
+    /// It is a new call, and one of the few that are sampled of a busy destination.
     Sample,
-    /// Its destination has lately shown a sign of harm.
+    /// It is a new call, and its destination has lately shown a symptom.
     Suspect,
-    /// It shows one itself.
+    /// The flow itself shows a symptom, such as a drop or a retransmission.
     Symptom,
-    /// Its `connect()` was chosen, and has been allowed for.
+    /// It was sampled at its `connect()`, which has already taken a token.
     SampledConnect,
 }
 
-/// A token bucket, kept as the time up to which it has been spent.
+/// A token bucket that gains a token every `interval`. It is stored as the time up to which its tokens are spent, so
+/// nothing has to refill it.
 #[repr(transparent)]
 pub(crate) struct TokenBucket(Relaxed<u64>);
 
@@ -56,7 +57,7 @@ impl TokenBucket {
     }
 }
 
-/// Counts from 1, and wraps.
+/// The id of a sampled flow's [`BudgetSlot`]. Ids count from 1, and wrap.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub(crate) struct EventBudget(pub u16);
@@ -69,7 +70,7 @@ struct BudgetSlot {
 
 #[repr(C)]
 struct RateLimits {
-    /// The whole node's, for each occasion, so that many of one kind leave room for the others.
+    /// One node-wide bucket for each trigger, so that a storm of one kind leaves room for the others.
     rare_destinations: TokenBucket,
     samples: TokenBucket,
     suspects: TokenBucket,
@@ -81,7 +82,7 @@ struct RateLimits {
 #[map]
 static RATE_LIMITS: Array<RateLimits> = Array::with_max_entries(1, 0);
 
-/// Whether the node can afford to follow one more flow.
+/// Takes a token from the trigger's node-wide bucket. False if no more flows may be sampled for that reason now.
 #[inline(never)]
 pub(crate) fn admit(trigger: Trigger, time: u64) -> bool {
     let (Some(limits), Some(counters)) = (RATE_LIMITS.get(0), counters()) else { return false };
@@ -100,7 +101,7 @@ pub(crate) fn admit(trigger: Trigger, time: u64) -> bool {
 impl EventBudget {
     pub(crate) const NONE: Self = Self(0);
 
-    /// The oldest lease ends to make room.
+    /// Starts a budget. The slots are used in turn, so this ends the oldest budget.
     #[inline(never)]
     pub(crate) fn open() -> Self {
         let Some(limits) = RATE_LIMITS.get(0) else { return Self::NONE };
@@ -112,7 +113,7 @@ impl EventBudget {
         budget
     }
 
-    /// Pays for one event. False if the lease is over.
+    /// Takes one event from the budget. False if it is spent, or if a newer budget has its slot.
     #[inline(always)]
     pub(crate) fn spend(self) -> bool {
         let Some(limits) = RATE_LIMITS.get(0) else { return false };

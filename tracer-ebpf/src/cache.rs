@@ -5,31 +5,32 @@ use tracer_common::{Address, Tuple};
 
 use crate::relaxed::Relaxed;
 
-/// A wanted packet that is on its way through the node.
+/// A wanted packet on its path through the node.
 #[repr(C)]
 pub(crate) struct TrackedSkb {
     pub skb: Relaxed<u64>,
-    /// Tells this packet from the next one to get the same buffer.
+    /// Tells this packet from the next one to get the same skb.
     pub fingerprint: Relaxed<u64>,
     pub in_ifindex: Relaxed<u32>,
-    /// The link that it left by, or 0 while it is still inside.
+    /// The interface that it left by, or 0 while it is still inside the node.
     pub out_ifindex: Relaxed<u32>,
     pub budget: Relaxed<u64>,
 }
 
-/// What the probes remember without user space. Every field tolerates a race: the worst outcome is
-/// a look in the flow table that finds nothing, or a packet found by its conntrack entry instead.
+/// Entries collide, and every field tolerates a race: the worst outcome is a search of the flow table that finds
+/// nothing, or a packet that is found by its conntrack entry instead.
 #[repr(C)]
 pub(crate) struct FollowCache {
-    /// By a hash of the buffer's address.
+    /// By a hash of the skb's address.
     tracked: [TrackedSkb; 1 << 12],
-    /// The sockets that have just begun a flow: a hash of each one's address and port, and the time.
+    /// The clients that have just begun a flow: a hash of the address and port in the upper half, and the time in
+    /// ticks.
     clients: [Relaxed<u64>; 1 << 12],
-    /// The same for the wanted calls that a socket hook has sent to a backend.
+    /// The same for the wanted calls that a cgroup program has sent to a backend.
     calls: [Relaxed<u64>; 1 << 12],
-    /// The threads whose present system call has looked for a route, and so has passed its socket hook.
+    /// The threads whose current system call has made a route lookup, and so was not denied by a cgroup program.
     routed_thread: [Relaxed<u32>; 1 << 10],
-    /// A hash of each flow that has lately been left out.
+    /// A hash of each tuple that an exception has lately excluded.
     excluded: [Relaxed<u32>; 1 << 12],
 }
 
@@ -44,15 +45,15 @@ pub(crate) fn cache() -> &'static FollowCache {
 }
 
 impl FollowCache {
-    /// The place for a client, and the hash that it has there.
+    /// The slot for a client, and the hash that identifies it there.
     #[inline(always)]
     pub(crate) fn client(&self, address: u32, port: u16) -> (&Relaxed<u64>, u32) {
         let hash = (address.wrapping_mul(0x9e37_79b1) ^ u32::from(port)).wrapping_mul(0x85eb_ca6b);
         (&self.clients[(hash >> 20) as usize], hash)
     }
 
-    /// The place for a call, and the hash that it has there. Before its first packet, a TCP socket has an
-    /// address and no port, and a UDP socket has a port and perhaps no address.
+    /// The slot for a call, and its hash. The hash takes only what is known before the first packet: a TCP socket then
+    /// has a source address and no port, and a UDP socket has a port and perhaps no address.
     #[inline(always)]
     pub(crate) fn call(&self, tuple: &Tuple) -> (&Relaxed<u64>, u32) {
         let is_tcp = tuple.proto == IpProto::Tcp as u32;
@@ -62,7 +63,7 @@ impl FollowCache {
         (&self.calls[(hash >> 20) as usize], hash)
     }
 
-    /// The place for a flow, and the hash that it has there. Both are the same for its two directions.
+    /// The slot for a flow, and its hash. Both are the same for its two directions.
     #[inline(always)]
     pub(crate) fn excluded(&self, tuple: &Tuple) -> (&Relaxed<u32>, u32) {
         let end = |address: Address, port: u16| {

@@ -1,7 +1,8 @@
-//! The flows that the user wants left out.
+//! The filter's exceptions: the flows that the user wants left out.
 //!
-//! A flow is judged as its client sent it. Its later packets may have other addresses, so each packet that is left
-//! out leaves a note by which the next, and its reply, are known.
+//! An exception applies to a flow as its client sent it. After NAT its later packets may have other addresses, so the
+//! hash of each excluded packet's tuple is cached. The next packet with that tuple, and its reply, are excluded by
+//! that.
 
 use tracer_common::{ConditionKey, ConditionKind, ProbeConfig, Tuple};
 
@@ -11,7 +12,7 @@ use crate::{
     maps::config,
 };
 
-/// Whether a request has one of the values that are left out.
+/// Whether a request has an address, a port or a protocol that is excepted.
 #[inline(never)]
 pub(crate) fn matches_except(request: &Tuple) -> bool {
     config().has(ProbeConfig::EXCEPT)

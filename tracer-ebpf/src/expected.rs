@@ -21,7 +21,8 @@ use crate::{
 const NEW_CLIENT_TICKS: u32 = 1000;
 /// A call's first packet can wait for three seconds of neighbour discovery.
 const CALL_TICKS: u32 = 4000;
-/// In place of a time among the clients: it is a backend, and only keeps packets from being turned away early.
+/// Stored in place of a time in the table of clients. Such an entry is a backend's, and only keeps the fast path from
+/// turning its packets away.
 const BACKEND: u32 = u32::MAX;
 
 /// A client's port is usually higher than its server's.
@@ -40,7 +41,7 @@ pub(crate) fn record_client(tuple: &Tuple, time: u64) {
 
 #[inline(never)]
 pub(crate) fn is_for_new_client(tuple: &Tuple, meta: &PacketMeta) -> bool {
-    // A watch would pay for such a reply as for a symptom, and can judge the call without it.
+    // In watch mode such a reply would take a token as a symptom does, and the call can be judged without it.
     let may_be_from_local_backend =
         meta.in_ifindex == 0 && node_has(Prefilter::LINK_PROGRAMS) && !is_watching();
     let may_be_from_other_address =
@@ -60,7 +61,8 @@ pub(crate) fn is_for_new_client(tuple: &Tuple, meta: &PacketMeta) -> bool {
     is_new
 }
 
-/// Has the packets of a call followed. A UDP socket may be connected long before it sends.
+/// Makes the packets of a call wanted that a cgroup program has sent to a backend. A UDP socket may be connected long
+/// before it sends, so its tuple goes into the flow table as well.
 #[inline(never)]
 pub(crate) fn expect(call: &Tuple, time: u64) -> bool {
     let (slot, hash) = cache().call(call);

@@ -16,6 +16,7 @@ use crate::{maps::config, meta::PacketMeta, prefilter::address_may_match};
 static CONDITIONS: LpmTrie<ConditionKey, u8> =
     LpmTrie::with_max_entries(1 << 17, BPF_F_NO_PREALLOC);
 
+/// Whether the trie has a condition of this kind and number whose prefix covers the address.
 #[inline(always)]
 pub(crate) fn is_listed(kind: ConditionKind, number: u32, address: &Address) -> bool {
     has_condition(kind, number, address.head, address.tail)
@@ -47,7 +48,7 @@ extern "C" fn is_target(head: u64, tail: u64, port: u16, proto: u32) -> bool {
             ))
 }
 
-/// Whether a tuple meets the user's conditions.
+/// Whether a tuple matches the user's filter. Nothing does in watch mode.
 #[inline(never)]
 pub(crate) fn matches(tuple: &Tuple, meta: &PacketMeta) -> bool {
     let on = |flag| config().has(flag);

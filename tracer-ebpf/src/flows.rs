@@ -1,7 +1,8 @@
-//! The table of the flows being followed, each under every tuple that it has had.
+//! The flow table: the flows that are followed, each under every tuple that it has had.
 //!
-//! Two processors that put different tuples in the same bucket at the same moment may choose the same word. The
-//! tuple that loses is then found again as any forgotten one is, by its conntrack entry or its next request.
+//! It is a set-associative array, and not a BPF hash map, so that a search reads one cache line and takes no lock.
+//! [`FlowWord`] has the format. Two CPUs that put different tuples in one bucket at the same moment may choose the same
+//! word. The tuple that loses is found again as an evicted one is, by its conntrack entry or its next request.
 
 use aya_ebpf::{macros::map, maps::Array};
 use tracer_common::{FLOW_BUCKETS, FlowKey, FlowWord, Tuple, WORDS_PER_BUCKET};
@@ -20,7 +21,7 @@ type Bucket = [Relaxed<u64>; WORDS_PER_BUCKET];
 #[map]
 static FLOWS: Array<Bucket> = Array::with_max_entries(FLOW_BUCKETS as u32, 0);
 
-/// The lease that goes with each word. Only a watch has more than one bucket of them.
+/// The [`EventBudget`] of each word of [`FLOWS`]. The loader gives it that many buckets only in watch mode.
 #[map]
 static BUDGET_IDS: Array<[Relaxed<u16>; WORDS_PER_BUCKET]> = Array::with_max_entries(1, 0);
 
@@ -31,7 +32,7 @@ pub(crate) struct FlowSlot {
     index: u64,
 }
 
-/// Runs the code for each way of a bucket in turn, with no loop for the verifier to follow.
+/// Runs the code for each word of a bucket in turn, with no loop for the verifier to follow.
 macro_rules! for_each_index {
     ($index:ident => $code:expr) => {
         for_each_index!($index => $code; 0 1 2 3 4 5 6 7)
@@ -47,7 +48,7 @@ impl FlowSlot {
     #[inline(always)]
     pub(crate) fn find(key: FlowKey) -> Option<Self> {
         let bucket = FLOWS.get(key.bucket() as u32)?;
-        // With no branch for each way, the verifier checks what follows once, and not eight times.
+        // With no branch for each word, the verifier checks what follows once, and not eight times.
         let mut hits = 0;
         for_each_index!(index => {
             let differs = FlowWord(bucket[index].get()).difference(key);
@@ -97,12 +98,13 @@ impl FlowSlot {
 /// The number of the lowest of eight bits that is set.
 #[inline(always)]
 fn lowest_bit(bits: u64) -> u64 {
-    // Each bit, times a de Bruijn sequence, has three bits of its own, which pick a digit.
+    // Multiplying a single bit by a de Bruijn sequence gives three bits that are unique to it. They pick a hex digit of
+    // the constant, which is that bit's number.
     let sequence = ((bits & bits.wrapping_neg()) * 0x1d) >> 5 & 7;
     0x3457_2610 >> (sequence * 4) & 7
 }
 
-/// Begins to follow a tuple, or begins anew.
+/// Puts a tuple in the table as a new flow, even if it is there already.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn insert_flow(key: u64, time: u64, budget: u16) -> bool {
@@ -121,6 +123,7 @@ extern "C" fn insert_flow(key: u64, time: u64, budget: u16) -> bool {
     true
 }
 
+/// Finds and refreshes a followed flow. Any other tuple is [`EventPriority::Unwanted`].
 #[inline(never)]
 pub(crate) fn lookup(tuple: &Tuple, meta: &mut PacketMeta) -> EventPriority {
     match FlowSlot::find(FlowKey::of(tuple)) {
@@ -129,7 +132,8 @@ pub(crate) fn lookup(tuple: &Tuple, meta: &mut PacketMeta) -> EventPriority {
     }
 }
 
-/// Notes a packet of the flow in this slot, unless that has been idle for too long.
+/// Refreshes the flow in this slot, and gives the packet its time and budget. A flow that has been idle for too long is
+/// removed instead.
 #[inline(always)]
 pub(crate) fn touch(slot: &FlowSlot, meta: &mut PacketMeta) -> EventPriority {
     let (word, time) = (slot.get(), now());

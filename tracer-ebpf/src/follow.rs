@@ -1,19 +1,13 @@
-//! Decides whether a packet is wanted.
+//! Decides whether a packet is wanted, and follows its flow.
 //!
-//! A packet that meets the conditions starts a flow, and every tuple that the flow is then seen with
-//! goes into the flow table, so that its replies match whether or not anything translates them back. A
-//! rewritten packet is known again by its conntrack entry or, for rewrites that leave none (IPVS,
-//! another tc program), because its buffer is the one that a wanted packet arrived in.
+//! A packet that matches the filter starts a flow. Every tuple that the flow is then seen with goes into the flow
+//! table, so that its replies match whether or not anything translates them back. This has to happen in the kernel,
+//! since a reply comes microseconds after its request. A rewritten packet is recognised by the tuples of its conntrack
+//! entry, or else by its skb (`skb_tracking.rs`). `expected.rs` has the few packets that are wanted ahead of their
+//! tuple.
 //!
-//! A UDP server can answer from another address than the one that was called. So for a moment after a
-//! UDP flow begins, any datagram to its client's socket is wanted. So is whatever IPsec decrypts for a
-//! new client, since IPsec hides where NAT sent its request. And so is what the node itself sends to a new client,
-//! since no probe sees a request that a tc program has translated and passed to the node's own stack.
-//!
-//! No packet of a call that a socket hook has translated holds the service's address. So for a moment after
-//! such a call, what its caller sends to the backend is wanted.
-//!
-//! A watch has no conditions. There the sentry gives a packet an occasion, and its flow takes a lease.
+//! In watch mode no filter is set. The sampler gives a packet a [`Trigger`] instead, such as a drop or a
+//! retransmission. If a token bucket admits the flow, it is followed until its [`EventBudget`] is spent.
 
 use core::ptr::read_volatile;
 
@@ -34,9 +28,11 @@ use crate::{
     skb_tracking::{is_encrypted, is_tracked_skb},
 };
 
+/// Says whether a packet is wanted, and how much. A newly wanted packet's tuples go into the flow table.
 #[inline(never)]
 pub(crate) fn follow(parsed: &Parsed, meta: &mut PacketMeta) -> EventPriority {
-    // The flow of an encrypted packet is everybody's, and is not to be followed.
+    // An ESP packet's tuple is shared by every flow in the tunnel, so the packet is reported and its tuple is not
+    // followed.
     if parsed.is_esp() && is_encrypted(parsed, meta) {
         (meta.time, meta.flags) = (now(), meta.flags | EventHeader::ENCRYPTED);
         return EventPriority::Routine;
@@ -56,6 +52,7 @@ pub(crate) fn follow(parsed: &Parsed, meta: &mut PacketMeta) -> EventPriority {
         if config().has(ProbeConfig::EXCEPT) && is_excluded(parsed, meta, &mut other) {
             return EventPriority::Unwanted;
         }
+        // The tuple is new. It may match the filter, be expected, or belong to a flow that is followed under another.
         let wanted = matches(&parsed.tuple, meta)
             || (parsed.nested && matches(&parsed.outer, meta))
             || is_tracked_skb(parsed, meta)
@@ -88,7 +85,8 @@ pub(crate) fn follow(parsed: &Parsed, meta: &mut PacketMeta) -> EventPriority {
     priority
 }
 
-/// A flow that is being followed stays so, whatever NAT makes of it.
+/// Whether an exception applies. Without conntrack, the end with the higher port is taken for the client. A flow that
+/// is already followed stays so, whatever NAT makes of it.
 #[inline(always)]
 fn is_excluded(parsed: &Parsed, meta: &mut PacketMeta, request: &mut Tuple) -> bool {
     if has_own_entry(parsed, meta) {
@@ -111,13 +109,14 @@ fn reverse(tuple: &mut Tuple) {
         (tuple.dst, tuple.src, tuple.dport, tuple.sport);
 }
 
-/// Has a packet go on with the lease of the flow that it was found to belong to, or else with a new one.
+/// Charges the event to the budget of the flow that the packet was found to belong to, or else opens a new budget if a
+/// token bucket allows it. False if the packet is not to be sampled.
 #[inline(never)]
 fn charge_budget(meta: &mut PacketMeta) -> bool {
     if meta.budget != EventBudget::NONE && meta.budget.spend() {
         return true;
     }
-    // An answer from a stranger is wanted with no lease, and is a sign.
+    // Only a reply from another address than was called is wanted with no trigger and no budget. That is a symptom.
     let is_from_other_address = meta.trigger == Trigger::None && meta.budget == EventBudget::NONE;
     if !admit(if is_from_other_address { Trigger::Symptom } else { meta.trigger }, meta.time) {
         return false;
@@ -126,10 +125,10 @@ fn charge_budget(meta: &mut PacketMeta) -> bool {
     true
 }
 
-/// Lets go of one of the tuples of a flow whose lease is over.
+/// Removes one tuple of a flow whose budget is spent, and tells user space.
 #[inline(never)]
 fn stop_sampling(tuple: &Tuple, meta: &PacketMeta) -> EventPriority {
-    // Another processor may have been quicker.
+    // Another CPU may have been quicker.
     if let Some(slot) = FlowSlot::find(FlowKey::of(tuple)) {
         slot.set(FlowWord::EMPTY);
         emit_sampling_end(tuple, meta.time);
@@ -137,17 +136,18 @@ fn stop_sampling(tuple: &Tuple, meta: &PacketMeta) -> EventPriority {
     EventPriority::Unwanted
 }
 
-/// A tunnel packet's entry is the tunnel's, and says nothing of the flow inside.
+/// Whether the conntrack entry is that of the parsed flow. A tunnel packet's entry is the tunnel's, and says nothing of
+/// the flow inside.
 ///
-/// It is worked out anew at each use. Of a flag that stays in a register across calls, the verifier of
-/// Debian's 5.10 follows one value only, and removes the code for the other as dead.
+/// The volatile reads have it worked out anew at each use. Of a flag that stays in a register across calls, the
+/// verifier of Debian's 5.10 follows one value only, and removes the code for the other as dead.
 #[inline(always)]
 fn has_own_entry(parsed: &Parsed, meta: &PacketMeta) -> bool {
     // SAFETY: both pointers come from references.
     unsafe { read_volatile(&meta.conntrack).has_entry() && read_volatile(&parsed.inner_at) == 0 }
 }
 
-/// Whether either of the entry's tuples is followed or meets the conditions.
+/// Whether either tuple of the conntrack entry is followed or matches the filter. `tuple` is scratch space.
 #[inline(always)]
 pub(crate) fn entry_is_wanted(meta: &mut PacketMeta, tuple: &mut Tuple) -> bool {
     meta.conntrack.original(tuple);
@@ -155,13 +155,14 @@ pub(crate) fn entry_is_wanted(meta: &mut PacketMeta, tuple: &mut Tuple) -> bool 
     if lookup(tuple, meta) != EventPriority::Unwanted || matches(tuple, meta) {
         return true;
     }
-    // Turned round, the reply tuple is the request after NAT.
+    // Reversed, the reply tuple is the request after NAT.
     meta.conntrack.reply(tuple);
     hide_from_verifier(tuple);
     reverse(tuple);
     lookup(tuple, meta) != EventPriority::Unwanted || matches(tuple, meta)
 }
 
+/// The key under which a datagram's later fragments are followed, since they have no ports.
 #[inline(always)]
 fn fragment_key(parsed: &Parsed, key: &mut Tuple) {
     let Tuple { src, dst, .. } = *parsed.outermost();
@@ -169,7 +170,7 @@ fn fragment_key(parsed: &Parsed, key: &mut Tuple) {
     *key = Tuple { src, dst, sport: id, dport: id, proto: Tuple::FRAGMENTS };
 }
 
-/// A packet that has been rewritten since it came in may be known by its buffer alone.
+/// A cheap test ahead of [`follow`]. A packet that has been rewritten since it came in may be known by its skb alone.
 #[inline(never)]
 pub(crate) fn may_be_followed(tuple: &Tuple, skb: u64) -> bool {
     cache().tracked(skb).skb.get() == skb || FlowSlot::find(FlowKey::of(tuple)).is_some()

@@ -1,5 +1,7 @@
-//! Reading kernel memory. A read that faults gives zero, so a chain of reads through a null or stale
-//! pointer ends in zero too.
+//! Reads kernel memory with `bpf_probe_read_kernel`, and steers the verifier.
+//!
+//! rustc emits no CO-RE relocations, so a kernel pointer is a plain number here, and user space takes the offsets from
+//! BTF. A read that faults gives zero, so a chain of reads through a null or stale pointer ends in zero too.
 
 use core::{
     arch::asm,
@@ -23,7 +25,7 @@ pub(crate) struct Pointer(pub u64);
 impl Pointer {
     pub(crate) const NULL: Self = Self(0);
 
-    /// Read back from the stack, an address that the verifier knows becomes a plain number.
+    /// Makes a scalar of a pointer that the verifier tracks, by reading it back from the stack as kernel memory.
     #[inline(always)]
     pub(crate) fn of<T>(known: *const T) -> Self {
         let address = known as u64;
@@ -67,7 +69,7 @@ impl Pointer {
         }
         let mut value = MaybeUninit::<T>::uninit();
         let (from, to, length) = (self.at(offset), value.as_mut_ptr().cast(), size_of::<T>());
-        // SAFETY: each way writes all of `value`, with zeros if it faults, and any bytes are a `T`.
+        // SAFETY: each arm writes all of `value`, with zeros if it faults, and any bytes are a `T`.
         unsafe {
             match align_of::<T>() {
                 1 => from.copy_words::<u8>(cast_type, to, length),
@@ -116,8 +118,11 @@ impl Pointer {
     }
 }
 
-/// Copies a value onto itself, which makes the verifier forget what it knew of it. The many ways to
-/// a value then meet, and the code after them is checked once, which is most of viptrace's start-up.
+/// Copies a value onto itself with a helper, which makes the verifier forget the ranges that it knew for it.
+///
+/// The verifier walks every path, and prunes one only where its state matches one that it has already checked. After
+/// this call, the paths that led to different values have the same state, so the code that follows is checked once.
+/// Verification is most of viptrace's start-up time.
 #[inline(always)]
 pub(crate) fn hide_from_verifier<T>(value: &mut T) {
     let at = (&raw mut *value).cast::<u8>();
@@ -125,7 +130,8 @@ pub(crate) fn hide_from_verifier<T>(value: &mut T) {
     unsafe { Pointer(at as u64).copy(at, size_of::<T>() as u32) };
 }
 
-/// The same for one number, with no helper. The verifier only remembers what is stored at the start of a stack slot.
+/// [`hide_from_verifier`] for one number, with no helper. The verifier only tracks a value that is stored at the start
+/// of an 8-byte stack slot.
 #[inline(always)]
 pub(crate) fn hidden_from_verifier(value: u32) -> u32 {
     let mut slot = MaybeUninit::<u64>::uninit();
@@ -137,10 +143,10 @@ pub(crate) fn hidden_from_verifier(value: u32) -> u32 {
     }
 }
 
-/// Keeps the compiler from turning arithmetic on this value back into branches.
+/// Keeps the compiler from turning arithmetic on this value back into branches, which the verifier would follow.
 #[inline(always)]
 pub(crate) fn hidden_from_compiler(mut value: u64) -> u64 {
-    // SAFETY: the instruction changes nothing. Without one, the kernel refuses the object's line numbers.
+    // SAFETY: the instruction changes nothing. With an empty template, the kernel refuses the object's line info.
     unsafe { asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack)) };
     value
 }
@@ -160,7 +166,8 @@ impl NetDevice {
         netns_inode(self.0.read(constant!(LAYOUT.dev_net)))
     }
 
-    /// The other end of a pair. Any driver's data is read, and only a pair points to another that points back.
+    /// The other end of a veth or netkit pair, which starts the driver's private data. That is read for any driver, so
+    /// it counts only if it points to another device that points back.
     #[inline(always)]
     pub(crate) fn peer(self) -> Option<Self> {
         let private = constant!(LAYOUT.dev_private);

@@ -1,8 +1,9 @@
-//! The packet that last crossed a link on this processor, as it was before others' programs had it.
+//! Keeps the packet that last crossed an interface on this CPU, as it was before third-party BPF programs saw it.
 //!
-//! Those programs run right after viptrace's, on the same processor. They may rewrite the packet, and send it
-//! where no tc program of the node sees it again. The note that is kept here tells the next probe what the
-//! packet was, and tells a probe that gets no packet which one it is about.
+//! Their tc and netkit programs run right after viptrace's, on the same CPU. They may rewrite the packet, and redirect
+//! it where no tc program on the node sees it again, as `bpf_redirect_peer` does. The per-CPU record that is kept here
+//! tells the next probe which tuple the packet had. It also gives the skb to the kprobes on `ndo_get_peer_dev`, which
+//! have none among their arguments.
 
 use aya_ebpf::{macros::map, maps::PerCpuArray};
 use tracer_common::{Address, ArrivalSection, EventSource, Prefilter, Tuple};
@@ -16,7 +17,7 @@ use crate::{
 #[repr(u32)]
 pub(crate) enum PacketDirection {
     Ingress = 1,
-    /// It comes in by a netkit link, whose programs have it before the kernel notes the link in its buffer.
+    /// It comes in by a netkit interface, whose programs run before the kernel sets `skb_iif`.
     NetkitIngress,
     /// It came in, and has since been redirected into a pod.
     RedirectedToPod,
@@ -25,12 +26,12 @@ pub(crate) enum PacketDirection {
 
 #[repr(C)]
 pub(crate) struct LastPacket {
-    /// 0 if there is nothing to know.
+    /// 0 if no packet is recorded.
     pub skb: Relaxed<u64>,
     /// The source and then the destination.
     addresses: [Relaxed<u64>; 4],
     ports: Relaxed<u32>,
-    /// The half of the packet's stamp that comes from its IP header.
+    /// The half of [`Parsed::fingerprint`] that comes from the IP header.
     fingerprint: Relaxed<u32>,
     pub ifindex: Relaxed<u32>,
     direction: Relaxed<u32>,
@@ -40,7 +41,7 @@ pub(crate) struct LastPacket {
 #[map]
 static LAST_PACKET: PerCpuArray<LastPacket> = PerCpuArray::with_max_entries(1, 0);
 
-/// `None` on a node where nothing needs it.
+/// `None` on a node with neither third-party tc programs nor netkit, which need not pay for the record.
 #[inline(always)]
 pub(crate) fn last_packet() -> Option<&'static LastPacket> {
     if node_has(Prefilter::LINK_PROGRAMS | Prefilter::NETKIT) { LAST_PACKET.get(0) } else { None }
@@ -90,7 +91,7 @@ impl LastPacket {
         self.is_wanted.get() != 0
     }
 
-    /// Whether viptrace's tc program has just seen a wanted packet leave in this buffer.
+    /// Whether viptrace's egress program has just seen a wanted packet leave in this skb.
     #[inline(always)]
     pub(crate) fn has_just_left(&self, skb: u64) -> bool {
         self.skb.get() == skb && self.is(PacketDirection::Egress) && self.is_wanted()
@@ -112,7 +113,7 @@ impl LastPacket {
         (tuple.sport, tuple.dport) = (ports as u16, (ports >> 16) as u16);
     }
 
-    /// Whether this is the packet that came in, and not the node's answer to it in the same buffer.
+    /// Whether this is the packet that came in, and not a reply that the node has made of it in the same skb.
     #[inline(always)]
     pub(crate) fn came_in_as(&self, parsed: &Parsed, meta: &PacketMeta) -> bool {
         let is_answer = self.addresses[1].get() == parsed.tuple.dst.tail
@@ -142,7 +143,7 @@ pub(crate) fn set_last_packet(
     true
 }
 
-/// Gives a packet that a netkit program has the link that it came in by.
+/// Sets the ingress interface of a packet that a netkit program has redirected, since its `skb_iif` does not say.
 #[inline(never)]
 pub(crate) fn restore_netkit_ingress(parsed: &Parsed, meta: &mut PacketMeta) -> bool {
     let Some(last) = last_packet() else { return false };
@@ -153,7 +154,8 @@ pub(crate) fn restore_netkit_ingress(parsed: &Parsed, meta: &mut PacketMeta) -> 
     is_known
 }
 
-/// An egress program may rewrite a wanted packet and redirect it to another link, as one on `cilium_host` does.
+/// An egress program may rewrite a wanted packet and redirect it to another interface, as Cilium's on `cilium_host`
+/// does. The packet has then not left the node after all.
 #[inline(never)]
 pub(crate) fn keep_tracking_if_redirected(meta: &PacketMeta) -> bool {
     let Some(last) = last_packet() else { return false };
@@ -164,16 +166,15 @@ pub(crate) fn keep_tracking_if_redirected(meta: &PacketMeta) -> bool {
     is_redirected
 }
 
-/// For a wanted packet that a program's rewrite has made so, reports and follows the tuple that it came with.
+/// If this packet became wanted only through a third-party program's rewrite, its ingress was not reported. This
+/// reports the tuple that it came in with, and follows that too.
 #[inline(never)]
 pub(crate) fn report_arrival(parsed: &Parsed, meta: &PacketMeta) -> bool {
     let Some(last) = last_packet() else { return false };
-    if last.is_wanted()
-        || !last.came_in_as(parsed, meta)
-        || last.ifindex.get() != meta.in_ifindex
-        || last.has_tuple(&parsed.tuple)
-        || meta.conntrack.has_entry()
-    {
+    let is_same_packet = || last.came_in_as(parsed, meta) && last.ifindex.get() == meta.in_ifindex;
+    // With a conntrack entry, the entry's own tuples show the rewrite.
+    let is_rewritten_by_program = || !last.has_tuple(&parsed.tuple) && !meta.conntrack.has_entry();
+    if last.is_wanted() || !is_same_packet() || !is_rewritten_by_program() {
         return false;
     }
     last.is_wanted.set(1);

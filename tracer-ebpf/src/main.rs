@@ -1,10 +1,14 @@
 //! viptrace's probes. They match, follow and record; they never judge or alter a packet.
 //!
-//! Every probe takes the same three steps: [`parse`] finds the flow that a packet belongs to,
-//! [`follow`] decides whether that flow is wanted, and [`emit`] writes the event.
+//! Every probe that has a packet takes the same three steps: [`parse`] finds its tuple, [`follow`] decides whether it
+//! is wanted, and [`emit`] writes the event to the ring buffer. A packet is *wanted* if it matches the filter or
+//! belongs to a *followed* flow, which is one whose tuples are in the flow table.
 //!
-//! The verifier checks a function anew at each call, which is most of viptrace's start-up. It checks an exported one
-//! only once. So those that many places call are exported, and take and give plain integers, as Linux 5.10 demands.
+//! Two limits of the verifier explain most of the `inline` attributes and the unusual code:
+//! - It checks a static function anew at each call, which is most of viptrace's start-up time, but a global function
+//!   only once. So functions that many places call are `no_mangle`. Linux 5.10 demands that those take and return
+//!   scalars.
+//! - A chain of calls may use 512 bytes of stack in all, and on Linux 5.10 the tc programs come close to that.
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]

@@ -1,4 +1,4 @@
-//! The probes' maps and load-time constants.
+//! The maps and load-time constants through which user space and the probes talk to each other.
 
 use core::cell::UnsafeCell;
 
@@ -77,7 +77,7 @@ impl<T: FromBytes> UserWritten<T> {
 
 /// Reads a [`UserWritten`] value, one of its fields, or an element of one.
 macro_rules! volatile {
-    ($name:ident $(. $field:ident)* $([$index:expr])?) => {{
+    ($name:ident $(. $field:ident)* $([$index:ident])?) => {{
         let value = $crate::maps::$name.as_ptr();
         // SAFETY: the place is aligned and inside a static. An array's index is checked, and no reference is made.
         unsafe { (&raw const (*value) $(.$field)* $([$index])?).read_volatile() }
@@ -103,7 +103,7 @@ pub(crate) static MODULES: UserWritten<ModuleLayout> = UserWritten::zeroed();
 pub(crate) static COUNTERS: PerCpuArray<ProbeCounters<Relaxed<u64>>> =
     PerCpuArray::with_max_entries(1, 0);
 
-/// The index that the records have for each macvlan or ipvlan link in a pod, by its `stacked_key`.
+/// For each macvlan or ipvlan interface in a pod, by its `stacked_key`: the ifindex that stands for it in the records.
 ///
 /// It is preallocated. Before Linux 6.1 the verifier `WARN`s of a tracing program with a hash map that is not,
 /// and with `PREEMPT_RT` refuses it.

@@ -5,7 +5,7 @@ use crate::{
     conntrack::Nfct,
 };
 
-/// Where a packet is.
+/// A packet's context at one probe.
 #[derive(Clone, Copy)]
 pub(crate) struct PacketMeta {
     pub skb: u64,
@@ -16,18 +16,18 @@ pub(crate) struct PacketMeta {
     pub in_ifindex: u32,
     /// It is being dropped.
     pub dropping: bool,
-    /// It has just come in, so that whatever its buffer held before is another packet.
+    /// It is at ingress, so whatever was tracked in this skb before was another packet.
     pub arriving: bool,
     pub is_decrypted: bool,
     /// Those of the [`EventHeader`]'s flags that are known before it is written.
     pub flags: u16,
-    /// These are for a watch alone. [`follow`] sets the lease.
+    /// These two are for watch mode alone. The sampler sets the trigger, and [`follow`] the budget.
     pub trigger: Trigger,
     pub budget: EventBudget,
 }
 
 impl PacketMeta {
-    /// On no link, and with no entry.
+    /// With no interface and no conntrack entry.
     #[inline(always)]
     pub(crate) fn new(skb: u64, dropping: bool) -> Self {
         let conntrack = Nfct(0);

@@ -1,8 +1,8 @@
-//! Integers in maps, which other processors and interrupting probes use at the same time.
+//! Integers in maps, which other CPUs and interrupting probes use at the same time.
 //!
-//! No `&mut` to such a value can be sound, and this target has atomics of 64 bits only. So each access is
-//! one instruction that the compiler can neither split, merge nor repeat, which is all that a relaxed
-//! atomic access is. A read followed by a write is two accesses, and its user has to tolerate a race.
+//! No `&mut` to such a value can be sound, and this target has atomics of 64 bits only. So each access is one
+//! instruction that the compiler can neither split, merge nor repeat, which is all that a relaxed atomic access is. A
+//! read followed by a write is two accesses, and its user has to tolerate a race.
 
 use core::{arch::asm, cell::UnsafeCell};
 

@@ -15,7 +15,7 @@ use crate::{
     parse::Parsed,
 };
 
-/// Notes that a wanted packet is in this buffer, and the link that it is leaving by, or 0.
+/// Records that a wanted packet is in this skb, and the interface that it is leaving by, or 0.
 #[inline(always)]
 pub(crate) fn track_skb(parsed: &Parsed, meta: &PacketMeta, out_ifindex: u32) {
     let tracked = cache().tracked(meta.skb);
@@ -26,8 +26,8 @@ pub(crate) fn track_skb(parsed: &Parsed, meta: &PacketMeta, out_ifindex: u32) {
     tracked.budget.set(meta.budget.0.into());
 }
 
-/// The tc program took the packet in this buffer to have left, but a later egress program has rewritten it, as one
-/// that masquerades does. So its new tuple is the same flow's.
+/// viptrace's egress program recorded this packet as having left, but a later egress program has rewritten it, as one
+/// that masquerades does. It counts as inside the node again, so that its new tuple joins the same flow.
 #[inline(always)]
 pub(crate) fn track_past_egress_programs(skb: u64) {
     let tracked = cache().tracked(skb);
@@ -36,6 +36,7 @@ pub(crate) fn track_past_egress_programs(skb: u64) {
     }
 }
 
+/// Whether this is a tracked packet under a new tuple. If so, it inherits the flow's budget.
 #[inline(always)]
 pub(crate) fn is_tracked_skb(parsed: &Parsed, meta: &mut PacketMeta) -> bool {
     let tracked = cache().tracked(meta.skb);
@@ -55,6 +56,7 @@ pub(crate) fn is_tracked_skb(parsed: &Parsed, meta: &mut PacketMeta) -> bool {
     true
 }
 
+/// A packet has not left the node if it has passed no egress hook, or only that of a device such as a tunnel's.
 #[inline(never)]
 fn is_still_inside(tracked: &TrackedSkb, meta: &PacketMeta) -> bool {
     match tracked.out_ifindex.get() {
@@ -63,7 +65,7 @@ fn is_still_inside(tracked: &TrackedSkb, meta: &PacketMeta) -> bool {
     }
 }
 
-/// Whether an ESP packet is in the buffer of a wanted packet that has yet to leave. IPsec encrypts in place.
+/// Whether an ESP packet is in the skb of a wanted packet that has yet to leave. IPsec encrypts in place.
 #[inline(never)]
 pub(crate) fn is_encrypted(parsed: &Parsed, meta: &PacketMeta) -> bool {
     let tracked = cache().tracked(meta.skb);

@@ -7,10 +7,10 @@ use tracer_common::Tuple;
 use super::tables::{AddressPort, SAMPLER, SamplerTables};
 use crate::{budget::Trigger, kernel::now, parse::UDP};
 
-/// More calls than this are never on their way from one `connect()` each to the node.
+/// At most this many calls are ever between their `connect()` and their first packet on the node.
 const MAX_SAMPLED_CONNECTS: u32 = 16;
 
-/// Turns most calls away before their namespace is looked at, and takes nothing from the allowance.
+/// A cheap test, which turns most calls away before their namespace is looked up. It takes no token.
 #[inline(never)]
 pub(crate) fn may_sample_connect(tuple: &Tuple) -> bool {
     let Some(tables) = SAMPLER.get(0).filter(|_| !tuple.dst.is_loopback()) else { return false };
@@ -22,14 +22,14 @@ pub(crate) fn may_sample_connect(tuple: &Tuple) -> bool {
     destination.calls.allows(time, destination.call_interval(time))
 }
 
-/// Whether a program's call is to be followed from its `connect()` on.
+/// Takes a token of the destination, if it has one, for a call that is to be sampled from its `connect()` on.
 #[inline(never)]
 pub(crate) fn sample_connect(tuple: &Tuple) -> Trigger {
     let Some(tables) = SAMPLER.get(0) else { return Trigger::None };
     tables.destination(AddressPort::destination_of(tuple).hash()).sample_call(now())
 }
 
-/// Has the first packet and the end of a chosen call followed.
+/// Records a sampled call, so that its first packet and the end of its handshake are reported too.
 #[inline(never)]
 pub(crate) fn record_sampled_connect(tuple: &Tuple, socket: u64) -> bool {
     let Some(tables) = SAMPLER.get(0) else { return false };
@@ -42,7 +42,7 @@ pub(crate) fn record_sampled_connect(tuple: &Tuple, socket: u64) -> bool {
     true
 }
 
-/// Whether the socket's call was chosen. It says so once.
+/// Whether the socket's call was sampled. It is true only once.
 #[inline(always)]
 pub(crate) fn take_sampled_socket(socket: u64) -> bool {
     let Some(tables) = SAMPLER.get(0) else { return false };
@@ -53,6 +53,7 @@ pub(crate) fn take_sampled_socket(socket: u64) -> bool {
     is_chosen
 }
 
+/// Whether a call between these ends was sampled at `connect()`. Each such call counts once.
 #[inline(always)]
 pub(super) fn take_sampled_connect(
     tables: &SamplerTables,

@@ -11,17 +11,19 @@ use crate::{
     parse::{PacketBytes, Parsed, TCP, UDP},
 };
 
+/// How many UDP calls are examined after a drop on a loopback.
 const UDP_CALLS: u32 = 64;
 
-/// Whether a drop is one that TCP makes up for, or makes in the ordinary course of things. If it does harm, the
-/// retransmission is the sign.
+/// Whether this is a TCP segment other than a SYN. TCP makes up for such drops, and makes some in normal operation. If
+/// one does harm, its retransmission is the symptom.
 #[inline(always)]
 pub(crate) fn is_routine_drop(bytes: &impl PacketBytes, parsed: &Parsed) -> bool {
     parsed.tuple.proto == u32::from(TCP)
         && !matches!(bytes.read::<u8>(parsed.at + 13), Some(flags) if flags & SYN != 0)
 }
 
-/// A drop on a loopback is a pod's own business, unless a rule in it sent a call there. Only that call can tell.
+/// A drop on a pod's loopback is the pod's own business, unless a NAT rule in the pod sent a call there. Only the call
+/// shows that, so the next UDP calls are examined at their route lookups.
 #[inline(always)]
 pub(crate) fn on_drop(tuple: &Tuple) -> Trigger {
     if tuple.dst.is_loopback()
@@ -33,7 +35,7 @@ pub(crate) fn on_drop(tuple: &Tuple) -> Trigger {
     on_failure(tuple)
 }
 
-/// Seeing UDP's calls takes a look at every route lookup, so it is done only after such a drop.
+/// Seeing UDP calls means examining every route lookup, so it is done only after a drop on a loopback.
 #[inline(always)]
 pub(crate) fn wants_udp_calls() -> bool {
     matches!(SAMPLER.get(0), Some(tables) if tables.udp_calls.get() != 0)

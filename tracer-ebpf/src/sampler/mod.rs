@@ -1,18 +1,20 @@
-//! For `viptrace watch`: looks at every packet for a reason to follow its flow, and counts the rest.
+//! For `viptrace watch`: decides which flows are sampled, and counts the rest.
 //!
-//! A packet is examined once, where it enters the node. There are two kinds of reason. A flow shows a sign of
-//! harm itself: it is dropped, or a segment is sent again. Or it is a new call, and its destination has an
-//! allowance left. That allowance is small, so that a destination that is seldom called is followed whole, and a
-//! busy one only by a sample. It grows for a while when the destination becomes suspect: it resets a connection,
-//! answers a query with an error, or leaves a call or a request unanswered. Those signs come too late for the
-//! flow that shows them, so it is the calls after it that show the cause.
+//! Each packet is examined once, where it enters the node. Two things trigger the sampling of a flow:
+//! - It shows a *symptom*: a packet is dropped, or a TCP segment is retransmitted.
+//! - It is a new call, and its destination's token bucket has a token. The rate is low, so every call to a quiet
+//!   destination is sampled, and only a few to a busy one.
 //!
-//! Calls to a loopback address are passed over, at `connect()`, on `lo` and at a drop alike. They stay between two
-//! programs of one namespace, such as the kubelet and the runtime's streaming server, which end their connections
-//! with resets in the ordinary course of things.
+//! A destination's rate rises for a while when it becomes *suspect*: it resets a connection, answers a DNS query with
+//! an error, or leaves a call or a request unanswered. Such a symptom comes too late to trace the flow that shows it,
+//! so it is the calls after it that show the cause.
 //!
-//! A sign costs no more than some events, and is no finding. So every table here may lose an entry to a
-//! collision, and every race is tolerated.
+//! Calls to a loopback address are ignored, at `connect()`, on `lo` and at a drop alike. They stay between two
+//! processes of one namespace, such as the kubelet and the runtime's streaming server, which end their connections with
+//! resets as a matter of course.
+//!
+//! A false symptom costs only some events, and is no finding. So every table here may lose an entry to a collision, and
+//! every race is tolerated.
 
 mod connects;
 mod drops;

@@ -27,17 +27,18 @@ pub(super) const SYN: u8 = 1 << 1;
 const RST: u8 = 1 << 2;
 const ACK: u8 = 1 << 4;
 
+/// A client that closes this long after it sent data, with no byte back, makes its server suspect.
 const GIVEN_UP_MS: u32 = 1500;
 
-/// Where a packet is.
+/// Where a packet is examined.
 #[derive(Clone, Copy)]
 pub(crate) struct SamplingPoint {
     pub ifindex: u32,
-    /// It comes in by this link, or the node itself sends it.
+    /// It comes in by this interface, or the node itself sends it.
     pub is_entering: bool,
 }
 
-/// What is the same in both IP versions.
+/// The fields that both IP versions have. An address is its last four bytes.
 struct IpFields {
     src: u32,
     dst: u32,
@@ -46,10 +47,11 @@ struct IpFields {
     length: u32,
 }
 
-/// A packet with IP options or extension headers, and a fragment, give a reason only by being dropped.
+/// The trigger that a packet gives its flow, if any. A fragment, and a packet with IP options or extension headers,
+/// give one only by being dropped.
 ///
-/// A call to a loopback address has one as its source too. A packet that `REDIRECT` has sent to the loopback keeps
-/// its source, and is examined: its caller asked for another address.
+/// A call to a loopback address has one as its source too. A packet that `REDIRECT` has sent to the loopback keeps its
+/// source, and is examined, since its caller asked for another address.
 #[inline(always)]
 pub(crate) fn examine(words: &impl HeaderWords, point: SamplingPoint) -> Option<Trigger> {
     let tables = SAMPLER.get(0)?;
@@ -105,7 +107,7 @@ fn transport<const AT: usize>(
     let ports = words.word(AT)?;
     let (from, to) =
         (AddressPort(packet.src, ports as u16), AddressPort(packet.dst, (ports >> 16) as u16));
-    // The packet inside is examined on the tunnel's own link.
+    // The packet inside is examined on the tunnel's own interface.
     if packet.proto == UDP && is_tunnel_port(to.1) {
         return None;
     }
@@ -222,7 +224,7 @@ fn tcp(
     }
     let next = segment.seq.wrapping_add(segment.payload);
     if is_known && next.wrapping_sub(sender.next.get()).cast_signed() <= 0 {
-        // Whichever end sends it again, the allowance is the server's.
+        // A retransmission. Whichever end makes it, it is charged to the server's token bucket.
         let server = if tables.known_destination(from).is_some() { from } else { to };
         return Some(on_symptom(server.hash()));
     }
@@ -235,7 +237,7 @@ fn tcp(
     None
 }
 
-/// `header` is the message's id and its flags.
+/// `header` is the first word of the DNS header: the message's id and its flags.
 #[inline(always)]
 fn dns(
     tables: &SamplerTables,
@@ -262,7 +264,7 @@ fn dns(
     on_reply(tables, from, request_id(to))
 }
 
-/// Roughly.
+/// Roughly, since 2^20 ns stand for a millisecond.
 #[inline(always)]
 fn milliseconds(time: u64) -> u32 {
     (time >> 20) as u32

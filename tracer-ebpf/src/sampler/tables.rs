@@ -10,23 +10,23 @@ use crate::{
     relaxed::Relaxed,
 };
 
-/// The time between two followed calls of a destination, of one that is suspect, and between two flows that are
-/// followed for a sign of their own.
+/// The intervals of a destination's token buckets: between two sampled calls, between two while it is suspect, and
+/// between two flows that are sampled for a symptom of their own.
 const SAMPLE_EVERY: u64 = 2 * SECOND;
 const SUSPECT_EVERY: u64 = SECOND / 5;
 const SYMPTOM_EVERY: u64 = SECOND / 4;
 const SUSPECT_FOR: u64 = 30 * SECOND;
-/// A call that has had no answer for this long is a sign, and so is a client that leaves after this many
-/// milliseconds without a byte back.
+/// A call that has had no reply for this long makes its destination suspect.
 const REPLY_TIMEOUT: u64 = SECOND / 2;
 
-/// One direction of a flow, on the link that it enters by.
+/// One direction of a flow, on the interface that it enters by. It serves to detect retransmissions.
 #[repr(C)]
 pub(super) struct SenderState {
     pub tag: Relaxed<u32>,
     /// Just past the highest sequence number seen.
     pub next: Relaxed<u32>,
-    /// What the sender had acknowledged when it last began to send data, and when that was, or 0.
+    /// What the sender had acknowledged when it last began to send data, and the time in milliseconds, or 0. While its
+    /// acknowledgement stays the same, it has had no reply.
     pub acknowledged: Relaxed<u32>,
     pub sent_at: Relaxed<u32>,
 }
@@ -35,7 +35,7 @@ pub(super) struct SenderState {
 #[repr(C)]
 pub(super) struct Destination {
     pub tag: Relaxed<u32>,
-    /// The one call whose answer is waited for, or 0. It stands in for all the others.
+    /// The request id of the one call whose reply is waited for, or 0. It stands in for all the others.
     pub awaited: Relaxed<u32>,
     pub awaited_since: Relaxed<u64>,
     suspect_until: Relaxed<u64>,
@@ -43,7 +43,7 @@ pub(super) struct Destination {
     pub symptoms: TokenBucket,
 }
 
-/// The calls from one address to one destination that were chosen at `connect()`, and have yet to be seen.
+/// The calls from one address to one destination that were sampled at `connect()`, and have no packet yet.
 #[repr(C)]
 pub(super) struct SampledConnects {
     pub tag: Relaxed<u32>,
@@ -55,9 +55,9 @@ pub(super) struct SamplerTables {
     pub senders: [SenderState; 1 << 14],
     destinations: [Destination; 1 << 13],
     connects: [SampledConnects; 1 << 10],
-    /// The sockets of the chosen calls, until their handshakes end.
+    /// The sockets of the sampled calls, until their handshakes end.
     sockets: [Relaxed<u64>; 1 << 10],
-    /// How many more UDP calls are looked at before they have a packet.
+    /// How many more UDP calls are examined at their route lookup, before they have a packet.
     pub udp_calls: Relaxed<u32>,
 }
 
@@ -86,7 +86,7 @@ impl SamplerTables {
         &self.destinations[(hash >> 19) as usize]
     }
 
-    /// `None` if nobody is known to have called it.
+    /// `None` if no call to it has been seen.
     #[inline(always)]
     pub(super) fn known_destination(&self, end: AddressPort) -> Option<&Destination> {
         Some(self.destination(end.hash())).filter(|it| it.tag.get() == end.hash())
@@ -105,6 +105,7 @@ impl SamplerTables {
 }
 
 impl Destination {
+    /// Raises the rate at which its calls are sampled, and starts with a full bucket.
     #[inline(always)]
     pub(super) fn mark_suspect(&self, time: u64) {
         if time > self.suspect_until.get() {
@@ -133,7 +134,8 @@ impl Destination {
     }
 }
 
-/// A new flow, query or ping. `identity` is what its answer will have too, or 0 if it expects none.
+/// A new flow, DNS query or ping to the destination with this hash. `request_id` is a value that its reply will have
+/// too, or 0 if it expects none.
 #[inline(never)]
 pub(super) fn on_request(called: u32, request_id: u32, is_sampled: bool) -> Trigger {
     let (Some(tables), Some(counters)) = (SAMPLER.get(0), counters()) else { return Trigger::None };
@@ -155,7 +157,7 @@ pub(super) fn on_request(called: u32, request_id: u32, is_sampled: bool) -> Trig
     if is_sampled { Trigger::SampledConnect } else { destination.sample_call(time) }
 }
 
-/// An answer is no reason to follow its flow.
+/// Ends the wait for this reply. A reply is never a trigger.
 #[inline(always)]
 pub(super) fn on_reply(
     tables: &SamplerTables,
@@ -169,7 +171,8 @@ pub(super) fn on_reply(
     None
 }
 
-/// A flow to or from this server shows harm itself.
+/// A flow to or from the server with this hash shows a symptom. That makes the server suspect, and triggers sampling if
+/// its bucket for symptoms has a token.
 #[inline(never)]
 pub(super) fn on_symptom(server: u32) -> Trigger {
     let (Some(tables), Some(counters)) = (SAMPLER.get(0), counters()) else { return Trigger::None };

@@ -16,14 +16,15 @@ pub enum EventSource {
     Egress,
     /// With a [`DropSection`](crate::DropSection).
     Drop,
-    /// One that a [`JumpList`](crate::JumpList) has no room for. With a [`RuleSection`](crate::RuleSection), and no packet.
+    /// An nftables jump that a [`JumpList`](crate::JumpList) has no room for. With a
+    /// [`RuleSection`](crate::RuleSection), and no packet.
     Jump,
     /// With a [`VerdictSection`](crate::VerdictSection).
     Verdict,
     /// With a [`NatSection`](crate::NatSection), and no packet.
     NatSetup,
-    /// The two ways that conntrack objects to a packet, each with an
-    /// [`CtInvalidSection`](crate::ObjectionSection).
+    /// The two functions by which conntrack calls a packet invalid, each with a
+    /// [`CtInvalidSection`](crate::CtInvalidSection).
     InvalidPacket,
     InvalidState,
     Clash,
@@ -35,37 +36,38 @@ pub enum EventSource {
     SocketState,
     Route4,
     Route6,
-    /// Open vSwitch hands a packet to its daemon, or is about to look it up again. Each has a
-    /// [`OvsKeySection`](crate::PassSection).
+    /// Open vSwitch hands a packet to its daemon, or is about to recirculate it. Each has an
+    /// [`OvsKeySection`](crate::OvsKeySection).
     Upcall,
     Recirculation,
-    /// IPsec has decrypted the packet that comes in next in this buffer. With a
+    /// IPsec has decrypted the packet that comes in next in this skb. With a
     /// [`DecryptedSection`](crate::DecryptedSection), and no packet.
     Decrypted,
-    /// A pod sends a packet on its macvlan, ipvlan or netkit link.
+    /// A pod sends a packet on its macvlan, ipvlan or netkit interface.
     PodSends,
-    /// A packet leaves, or comes in, by a link that has no tc program of viptrace's.
+    /// A packet leaves, or comes in, by an interface that has no tc program of viptrace's.
     Transmit,
     Receive,
-    /// A link's egress programs have rewritten the packet that was last seen leaving by it.
+    /// An interface's egress programs have rewritten the packet that was last seen leaving by it.
     Rewritten,
-    /// A program redirects a packet straight into a pod, as seen on the node for each kind of pair, and as seen in the pod.
+    /// A program redirects a packet straight into a pod. The first two are seen on the node, by the kprobe for each
+    /// kind of pair, and the third by a tc program in the pod.
     VethPeer,
     NetkitPeer,
     PodIngress,
-    /// The next packet in this buffer came in with another tuple, which nobody wanted. With an
+    /// The next packet in this skb came in with another tuple, which was not wanted until a program rewrote it. With an
     /// [`ArrivalSection`](crate::ArrivalSection), and no packet.
     Arrival,
-    /// A socket hook has refused a call, as the hook's result and as the system call's shows it. Each has a
+    /// A cgroup program has denied a call, as seen in the hook's result and in the system call's. Each has a
     /// [`CallSection`](crate::CallSection), and no packet.
     HookResult,
     CallResult,
-    /// The drop that comes next in this buffer has this [`StackSection`](crate::StackSection). It has no packet.
+    /// The drop that comes next in this skb has this [`StackSection`](crate::StackSection). It has no packet.
     Stack,
     /// A function that the user chose, with a [`FunctionSection`](crate::FunctionSection).
     Function,
-    /// A flow has used up its events, and is no longer followed. With a
-    /// [`SamplingEndSection`](crate::ReleaseSection), and no packet.
+    /// A flow has spent its event budget, and is no longer sampled. With a
+    /// [`SamplingEndSection`](crate::SamplingEndSection), and no packet.
     SamplingEnd,
 }
 
@@ -106,10 +108,10 @@ pub struct EventHeader {
     pub ct_status: u32,
     pub ct_zone: u16,
     pub section_bytes: u16,
-    /// The device, or for a packet inside a pod, the node's end of the pod's link.
+    /// The device, or for a packet inside a pod, the node's end of the pod's interface.
     pub ifindex: u32,
     pub in_ifindex: u32,
-    /// Where the packet's route leads, if it has one yet. At egress, only beside others' programs.
+    /// Where the packet's route leads, if it has one yet. At egress, only beside third-party BPF programs.
     pub route_ifindex: u32,
     pub mark: u32,
     /// Destination and source MAC, if `flags` has [`EventHeader::HAS_MACS`].
@@ -121,7 +123,7 @@ pub struct EventHeader {
     /// The `sk_buff`'s length, for packets too long for their IP header to say.
     pub length_kib: u16,
     pub flags: u16,
-    /// A [`EventSource`].
+    /// An [`EventSource`].
     pub source: u8,
     /// The kernel's `ip_conntrack_info`, if `flags` has [`EventHeader::HAS_ENTRY`].
     pub ct_info: u8,
@@ -134,7 +136,7 @@ impl EventHeader {
     pub const IN_POD: u16 = 1 << 3;
     /// It has a VLAN tag.
     pub const TAGGED: u16 = 1 << 4;
-    /// It is the packet that was last seen in this buffer, now encrypted by IPsec.
+    /// It is the packet that was last seen in this skb, now encrypted by IPsec.
     pub const ENCRYPTED: u16 = 1 << 5;
     /// It is an encrypted tunnel's own packet, of no followed flow, and it is being dropped.
     pub const UNFOLLOWED: u16 = 1 << 6;
@@ -154,8 +156,8 @@ pub struct ProbeCounters<T = u64> {
     pub evicted: T,
     /// When conntrack last found its table full on this CPU.
     pub table_full_at: T,
-    /// A watch counts the packets that enter the node, the calls among them, and the signs of harm that it had
-    /// no allowance to follow.
+    /// In watch mode: the packets that enter the node, the calls among them, and the symptoms that were not sampled
+    /// because a token bucket was empty.
     pub packets: T,
     pub calls: T,
     pub passed_over: T,

@@ -13,7 +13,7 @@ pub struct ProbeConfig {
     pub ring_bytes: u32,
     /// Bytes to keep of each packet beyond what its headers need.
     pub snaplen: u16,
-    /// Which conditions apply, and the other switches below.
+    /// Which conditions apply, and the other flags below.
     pub flags: u16,
 }
 
@@ -28,11 +28,11 @@ impl ProbeConfig {
     pub const FROM_DROP: u16 = 1 << 6;
     /// Write to aya-log.
     pub const DIAGNOSTICS: u16 = 1 << 7;
-    /// The kernel has the helper that tells whether IPsec decrypted a packet.
+    /// The kernel has `bpf_skb_get_xfrm_state`, which tells whether IPsec decrypted a packet.
     pub const IPSEC: u16 = 1 << 8;
-    /// The kernel has the helper that finds a task's registers.
+    /// The kernel has `bpf_task_pt_regs`.
     pub const REGISTERS: u16 = 1 << 9;
-    /// There are no conditions. Signs of harm and a sample decide which flows are followed.
+    /// Watch mode: there is no filter, and the sampler decides which flows are followed.
     pub const WATCH: u16 = 1 << 10;
     /// Some flows are to be left out.
     pub const EXCEPT: u16 = 1 << 11;
@@ -46,11 +46,11 @@ impl ProbeConfig {
     }
 }
 
-/// The probes have room for a pcap expression in two places. Each is a run of instructions that load its mark,
-/// which user space replaces before it loads them.
+/// The room that the probes keep for a pcap expression, once for tc programs and once for the others. Each slot is a
+/// run of instructions that load its marker, which user space finds and replaces before it loads the probes.
 ///
-/// The code there gets its source, the offset of the IP header from that, the number of bytes that can be read
-/// from there on, and the packet's length.
+/// The code there gets four arguments: its source, the offset of the IP header from that, the number of bytes that can
+/// be read from there on, and the packet's length.
 pub struct ExpressionSlot;
 
 impl ExpressionSlot {
@@ -71,7 +71,7 @@ pub enum ConditionKind {
     TargetPort,
     Src,
     Dst,
-    /// A block of ports, in the address's place; see [`ConditionKey::port_address`].
+    /// A range of ports, stored as an address prefix; see [`ConditionKey::port_address`].
     Port,
     Proto,
     Interface,
@@ -80,11 +80,11 @@ pub enum ConditionKind {
     ExceptDst,
     ExceptPort,
     ExceptProto,
-    /// Not a condition: the links that lead to pods.
+    /// The rest are no part of the filter, but sets of interfaces that share its map. These lead to pods.
     PodLink,
-    /// Nor this: the links that hand a packet on inside the node, such as a tunnel's device.
+    /// These hand a packet on inside the node, as a tunnel's device does.
     InnerLink,
-    /// Nor these: the links that tracepoints watch in place of tc programs, and the node's ends of netkit pairs.
+    /// Those that tracepoints watch in place of tc programs, and the node's ends of netkit pairs.
     TappedLink,
     NetkitLink,
 }
@@ -94,7 +94,7 @@ pub enum ConditionKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 pub struct ConditionKey {
     pub kind: u32,
-    /// A port in network order, a protocol or an interface index; 0 where the role has none.
+    /// A port in network order, a protocol or an ifindex; 0 where the kind has none.
     pub number: u32,
     pub address: [u32; 4],
 }
@@ -124,7 +124,7 @@ impl ConditionKey {
     }
 }
 
-/// What lets a probe turn most packets away without a map search.
+/// Bitmaps that let a probe turn most packets away without a map lookup. A set bit may be a false positive.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 pub struct Prefilter {
@@ -134,17 +134,17 @@ pub struct Prefilter {
     pub tunnel_ports: [u8; 1 << 13],
     /// The same for Geneve alone.
     pub geneve_ports: [u8; 1 << 13],
-    /// A bit for each value of the low half of a link's index: set for a bridge.
+    /// A bit for each value of the low half of an interface's index: set for a bridge.
     pub bridges: [u8; 1 << 13],
     /// Which of the things below the node has. The probes spend nothing on those that it lacks.
     pub features: u64,
 }
 
 impl Prefilter {
-    /// Others' programs on links, and at socket hooks.
+    /// Third-party BPF programs on interfaces, and at cgroups' socket hooks.
     pub const LINK_PROGRAMS: u64 = 1;
     pub const SOCKET_PROGRAMS: u64 = 1 << 1;
-    /// Pods with a macvlan or ipvlan link, and with a netkit link.
+    /// Pods with a macvlan or ipvlan interface, and with a netkit interface.
     pub const STACKED: u64 = 1 << 2;
     pub const NETKIT: u64 = 1 << 3;
     pub const TAPPED: u64 = 1 << 4;
@@ -161,8 +161,8 @@ impl Prefilter {
     }
 }
 
-/// The key of a pod's macvlan or ipvlan link: the inode of the pod's namespace, and the link's index
-/// there. With index 0 it stands for whichever such link the pod has.
+/// The key of a pod's macvlan or ipvlan interface: the inode of the pod's namespace, and the interface's index
+/// there. With index 0 it stands for whichever such interface the pod has.
 #[inline(always)]
 pub const fn stacked_key(netns: u32, ifindex: u32) -> u64 {
     (netns as u64) << 32 | ifindex as u64

@@ -1,9 +1,8 @@
-//! How the probes' flow table keeps a tuple: in one word, with its time.
+//! How the probes' flow table keeps a tuple: in one 64-bit word, with the time of its last use.
 //!
-//! A word is read and written at once, so the table needs no lock. A bucket is one cache line, so a search
-//! costs the same however full the table is. A word holds a part of the tuple's hash in place of the tuple.
-//! With the bucket's number that makes 51 bits, so even a full table takes only one stranger in 2^33 for a
-//! followed flow.
+//! A word is read and written at once, so the table needs no lock. A bucket is one cache line, so a search costs the
+//! same however full the table is. A word holds a part of the tuple's hash in place of the tuple. With the bucket's
+//! number that makes 51 bits, so even a full table mistakes only one unrelated tuple in 2^33 for a followed one.
 
 use crate::{Address, Tuple};
 
@@ -23,12 +22,14 @@ const TAG_SHIFT: u32 = TIME_BITS + 1;
 const IDLE_TICKS: u64 = 120_000_000_000 >> TICK_BITS;
 /// How long a flow's packets count as its first ones.
 const FRESH_TICKS: u64 = 2;
-/// Every processor reads the table, and each write takes a bucket out of the others' caches.
+/// A word's time is rewritten only this often. Every CPU reads the table, and each write takes a bucket out of the
+/// others' caches.
 const REFRESH_TICKS: u64 = 256;
-/// Another processor may have read the clock later, and written sooner.
+/// A word's time may be this far ahead of a reader's, since another CPU may have read the clock later and written
+/// sooner.
 const AHEAD_TICKS: u64 = 1024;
 
-/// The same for both directions of a flow.
+/// A tuple's hash, which is the same for both directions of a flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct FlowKey(pub u64);

@@ -22,7 +22,7 @@ pub struct Layout {
     pub skb_data: u32,
     pub skb_tail: u32,
     pub skb_end: u32,
-    /// The words that a tc program knows as `cb`.
+    /// The part of `skb->cb` that a tc program knows as `cb`.
     pub skb_control: u32,
     pub shared_gso_size: u32,
     pub skb_network_header: u32,
@@ -99,7 +99,7 @@ pub struct RuleLayout {
     pub type_arg: u32,
     pub packet_skb: u32,
     pub verdict_code: u32,
-    /// The 64-bit word that holds a rule's handle, and the handle's place in it.
+    /// The 64-bit word that holds a rule's handle, and the handle's bit field in it.
     pub handle_word: u32,
     pub handle_shift: u32,
     pub handle_bits: u32,
@@ -126,15 +126,15 @@ pub struct CallLayout {
     pub sock_error: u32,
     pub task_leader: u32,
     pub task_name: u32,
-    /// The pointers that lead from a task to its network namespace, and to its cgroup's name.
+    /// The offsets of the pointers that lead from a task to its network namespace, and to its cgroup's name.
     pub task_net: [u32; 2],
     pub task_cgroup: [u32; 4],
-    /// The head of a namespace's list of devices, and a device's place in it.
+    /// The head of a namespace's list of devices, and the `list_head` in a device.
     pub net_devices: u32,
     pub dev_list: u32,
-    /// The pointers that lead from a device to its first IPv4 address, and that address's place.
+    /// The pointers that lead from a device to its first `in_ifaddr`, and the address in that.
     pub dev_address4: [u32; 3],
-    /// A device's IPv6 part, its list of addresses, and an entry's link and address.
+    /// A device's `inet6_dev`, its list of addresses, and the `list_head` and the address in an `inet6_ifaddr`.
     pub dev_ipv6: u32,
     pub ipv6_addresses: u32,
     pub address6_list: u32,
@@ -148,7 +148,7 @@ pub struct CallLayout {
     pub table6_id: u32,
 }
 
-/// Offsets in the key of a route lookup.
+/// Offsets in a `flowi4` or a `flowi6`, the key of a route lookup.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 pub struct FlowLayout {
@@ -158,11 +158,11 @@ pub struct FlowLayout {
     pub destination_port: u32,
 }
 
-/// What the probes read to learn what a program asked for, and which programs its cgroup has at socket hooks.
+/// What the probes read to learn a system call's arguments, and which BPF programs are at its cgroup's socket hooks.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 pub struct HookLayout {
-    /// Without the helper, a task's registers are this far into its stack.
+    /// Without `bpf_task_pt_regs`, a task's registers are found this far into its stack.
     pub task_stack: u32,
     pub stack_registers: u32,
     /// Among the registers, a system call's number and its first five arguments.
@@ -183,6 +183,6 @@ pub struct HookLayout {
     /// The first item of such a list, and an item's size.
     pub list_items: u32,
     pub item_size: u32,
-    /// The way from a program to its id.
+    /// The offsets that lead from a `bpf_prog` to its id.
     pub program_id: [u32; 2],
 }

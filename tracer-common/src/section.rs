@@ -15,7 +15,7 @@ pub struct DropSection {
     pub reason: u32,
     /// Nonzero if conntrack looked for an entry to evict just before this drop.
     pub table_full: u32,
-    /// What tc programs have left in the buffer's control block, and one word more.
+    /// What tc programs have left in `skb->cb`, and one word more.
     pub control: [u32; 6],
 }
 
@@ -69,7 +69,7 @@ impl JumpList {
     pub const KEPT: usize = 12;
 }
 
-/// The rule that decided.
+/// The nftables rule that accepted or dropped a packet, with the jumps that led to it.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 pub struct VerdictSection {
@@ -113,7 +113,8 @@ impl NatRange {
     pub const PROTO_SPECIFIED: u32 = 2;
 }
 
-/// A program's call. The event's buffer is the socket, and its link is the pod's, or 0 for the node.
+/// A process's `connect()`, or its first datagram to an address. The header's `skb` is the socket, and its `ifindex` is
+/// that of the pod's interface, or 0 for the node.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 pub struct CallSection {
@@ -128,7 +129,7 @@ pub struct CallSection {
     pub hook: HookSection,
 }
 
-/// The socket hook that a call has passed.
+/// The cgroup socket hook that a call has passed, such as `cgroup/connect4`.
 #[repr(C)]
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 pub struct HookSection {
@@ -140,7 +141,7 @@ pub struct HookSection {
     pub port: u16,
     /// Nonzero for `connect()`, and zero for a datagram that names its receiver.
     pub is_connect: u8,
-    /// Nonzero if a program sits where the caller receives datagrams.
+    /// Nonzero if a `cgroup/recvmsg` program is attached too.
     pub has_receive_hook: u8,
     /// The error that the caller got.
     pub error: u32,
@@ -158,12 +159,12 @@ pub enum CallStep {
     Denied,
 }
 
-/// What Open vSwitch looks a packet up by, besides its headers, in one pass through its flows.
+/// The fields of Open vSwitch's flow key that are not in the packet's headers, for one lookup.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 pub struct OvsKeySection {
     pub ct_label: [u8; 16],
-    /// 0 for a packet's first pass.
+    /// `recirc_id`, which is 0 for a packet's first lookup.
     pub recirculation: u32,
     pub hash: u32,
     pub ct_mark: u32,

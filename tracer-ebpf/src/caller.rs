@@ -1,9 +1,9 @@
-//! What the running program asked the kernel for, and which programs its cgroup has at socket hooks.
+//! Reads the address that a process gave to `connect()` or `sendmsg()`, and the BPF programs that may have changed it.
 //!
-//! A program at such a hook rewrites the kernel's copy of an address, and leaves the caller's own as it was.
-//! So a probe that runs during the system call finds the service in the caller's memory, by way of the
-//! registers that the call was made with. That costs other system calls nothing. It misses io_uring, and
-//! programs of 32 bits.
+//! A `cgroup/connect` or `cgroup/sendmsg` program, as socket load balancers use, rewrites the kernel's copy of the
+//! `sockaddr` and leaves the one in user memory as it was. So a probe that runs during the system call can find the
+//! service's address through the call's `pt_regs`. Unlike a probe on `sys_enter`, that costs other system calls
+//! nothing. It misses io_uring and 32-bit processes.
 
 use core::mem::MaybeUninit;
 
@@ -36,7 +36,7 @@ pub(crate) fn current_cgroup() -> Pointer {
     current_task().read::<Pointer>(set).read(cgroup)
 }
 
-/// The registers with which a task entered the kernel.
+/// The `pt_regs` with which a task entered the kernel.
 #[derive(Clone, Copy)]
 pub(crate) struct SystemCall(pub Pointer);
 
@@ -49,11 +49,11 @@ impl SystemCall {
         }
         // SAFETY: the first helper has no preconditions, and gives what the second takes.
         let registers = unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64;
-        // Read back from the stack, the address becomes a plain number.
+        // The verifier knows this as a pointer. Read back through the helper, it is a scalar that takes any offset.
         Self(Pointer(&raw const registers as u64).read(0))
     }
 
-    /// Whether it is one that can name an address to call.
+    /// Whether it is one of the system calls that can name a destination.
     #[inline(always)]
     pub(crate) fn may_call(self) -> bool {
         let number = self.number();
@@ -73,7 +73,7 @@ impl SystemCall {
         self.0.read(constant!(HOOK_LAYOUT.call_arguments)[N])
     }
 
-    /// The `struct sock` of its first argument.
+    /// The `struct sock` behind the descriptor in its first argument.
     #[inline(always)]
     pub(crate) fn socket(self) -> Pointer {
         let [files, table, descriptors] = constant!(HOOK_LAYOUT.task_files);
@@ -85,7 +85,7 @@ impl SystemCall {
         file.read::<Pointer>(socket).read(sock)
     }
 
-    /// Where the caller has the address that it gave, or 0. A message starts with a pointer to its address.
+    /// The user-space address of the `sockaddr` that it was given, or 0. A `msghdr` starts with that pointer.
     #[inline(always)]
     fn address_at(self) -> u64 {
         match self.number() {
@@ -104,7 +104,8 @@ impl SystemCall {
     }
 }
 
-/// Fills in the hook that the present system call passes. False if it gives no address, or no program is there.
+/// Fills in the cgroup hook that the current system call passes. False if the call names no address, or if no program
+/// is attached there.
 #[inline(never)]
 pub(crate) fn read_hook(hook: &mut HookSection) -> bool {
     let call = SystemCall::current();
@@ -140,7 +141,7 @@ pub(crate) fn read_hook(hook: &mut HookSection) -> bool {
     hook.programs[0] != 0
 }
 
-/// The id of the program at a place in a list, or 0 at its end.
+/// The id of the program at this index of a `bpf_prog_array`, or 0 at its end.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn hook_program(list: u64, index: u32) -> u32 {

@@ -1,9 +1,12 @@
-//! The probes that see a program call an address, before there is any packet.
+//! The probes that see a process call an address, before there is any packet. A *call* is a `connect()`, or a first
+//! datagram to an address.
 //!
-//! TCP's changes of state give a call's beginning and its end. A call that finds no route fails before its
-//! socket changes state, and UDP has no states, so the route lookups give those. A call that a socket hook
-//! refuses gets to neither, and takes a kprobe. A probe on the system call itself slows every system call on
-//! the machine, so it stands in for that kprobe only where there are such hooks and no kprobes.
+//! - `inet_sock_set_state` gives a TCP call's beginning and its end, as the socket enters and leaves `SYN_SENT`.
+//! - `fib_table_lookup` and `fib6_table_lookup` give UDP calls, which have no states, and calls with no route, which
+//!   fail before their socket changes state.
+//! - A call that a cgroup program denies reaches neither, so a kretprobe reads that program's result. On a node that
+//!   has such programs and no kprobes, `sys_exit` stands in for it. It is attached nowhere else, since it slows every
+//!   system call on the machine.
 
 use aya_ebpf::{
     helpers::bpf_get_current_pid_tgid,
@@ -41,7 +44,7 @@ const EAGAIN: i32 = 11;
 const RT_TABLE_MAIN: u32 = 254;
 const RT_TABLE_LOCAL: u32 = 255;
 const RTF_REJECT: u32 = 0x200;
-/// A lookup for a packet that the namespace itself sends has the loopback as its incoming link.
+/// `LOOPBACK_IFINDEX`, which is the `flowic_iif` of a route lookup for a locally generated packet.
 const LOOPBACK: u32 = 1;
 
 /// `inet_sock_set_state(socket, old, new)`
@@ -85,7 +88,7 @@ pub(crate) fn viptrace_socket(context: RawTracePointContext) -> i32 {
         CallStep::NoFreePort => true,
         _ => !is_unsampled,
     };
-    // The packets of a flow that is followed tell how its call ended.
+    // If the flow is followed, its packets already show how the handshake ended.
     if is_wanted && (is_in_caller(step) || !call.is_followed()) {
         call.net = socket.read(constant!(LAYOUT.sock_net));
         record(EventSource::SocketState, &mut call);
@@ -93,7 +96,7 @@ pub(crate) fn viptrace_socket(context: RawTracePointContext) -> i32 {
     0
 }
 
-/// The return of `__cgroup_bpf_run_filter_sock_addr`, which runs a socket hook's programs.
+/// The return of `__cgroup_bpf_run_filter_sock_addr`, which runs the programs of a cgroup's socket hook.
 #[kretprobe]
 pub(crate) fn viptrace_hook(context: RetProbeContext) -> u32 {
     let result: i32 = context.ret();
@@ -115,7 +118,8 @@ pub(crate) fn viptrace_exit(context: RawTracePointContext) -> i32 {
         cache().routed_thread(thread).set(0);
         return 0;
     }
-    // A second `connect()` looks for no route either, and fetches the error of the first, which had a port.
+    // A second `connect()` on a socket makes no route lookup either, and returns the error of the first. That socket
+    // has a source port, which one that was denied has not.
     let is_unused = || call.socket().read::<u16>(constant!(CALL_LAYOUT.sock_source_port)) == 0;
     if error == EPERM || (error == EHOSTUNREACH && is_unused()) {
         denied(EventSource::CallResult, error);
@@ -142,7 +146,7 @@ fn denied(source: EventSource, error: i32) {
 pub(crate) fn viptrace_route4(context: RawTracePointContext) -> i32 {
     let (table, key, error) =
         (context.arg::<u32>(0), Pointer(context.arg(1)), context.arg::<i32>(3));
-    // That a table has no route is the rule for all but the main one.
+    // `EAGAIN` means that this table has no route, which is normal for all but the main table.
     if (error == -EAGAIN && table != RT_TABLE_MAIN) || (error == 0 && wants_only_failures()) {
         return 0;
     }
@@ -184,13 +188,14 @@ pub(crate) fn viptrace_route6(context: RawTracePointContext) -> i32 {
     0
 }
 
-/// A watch usually chooses a UDP flow by its first packet, and so names no process for it.
+/// A watch usually samples a UDP flow at its first packet, and does without the name of its process. It then has no use
+/// for lookups that succeed.
 #[inline(always)]
 fn wants_only_failures() -> bool {
     is_watching() && !node_has(Prefilter::SOCKET_PROGRAMS) && !sampler::wants_udp_calls()
 }
 
-/// `None` for the lookups of forwarded packets, which are most.
+/// The protocol in a `flowi`, if the lookup is for local TCP or UDP. Most lookups are for forwarded packets.
 #[inline(always)]
 fn protocol_of_call(key: Pointer) -> Option<u32> {
     let proto: u8 = key.load(constant!(CALL_LAYOUT.flow_protocol));
@@ -199,7 +204,8 @@ fn protocol_of_call(key: Pointer) -> Option<u32> {
     if is_own { Some(proto.into()) } else { None }
 }
 
-/// A lookup names no socket and no namespace. One that has no source yet is made by the calling process.
+/// The tracepoints give neither a socket nor a namespace, so the current task's namespace is taken. That is right for a
+/// lookup with no source address yet, which the calling process makes itself.
 #[inline(always)]
 fn on_route_lookup(source: EventSource, tuple: Tuple, has_failed: bool) {
     let step = if has_failed { CallStep::NoRoute } else { CallStep::Begun };
@@ -237,7 +243,7 @@ impl CallEvent {
         Self { tuple, net: Pointer::NULL, socket, step, hook: HookSection::default() }
     }
 
-    /// Keeps the hook, if that has sent the call elsewhere than its caller asked.
+    /// Fills in `hook`. Its port stays 0 unless a cgroup program has changed the destination that the process gave.
     #[inline(always)]
     fn read_translation(&mut self) {
         if node_has(Prefilter::SOCKET_PROGRAMS) {
@@ -247,7 +253,8 @@ impl CallEvent {
                 let thread = bpf_get_current_pid_tgid() as u32;
                 cache().routed_thread(thread).set(thread);
             }
-            // The kernel itself takes an address of zeros for the loopback.
+            // The kernel itself turns an unspecified destination into the loopback address, which is no program's
+            // doing.
             if !has_hook
                 || is_unspecified(address)
                 || (address, port) == (self.tuple.dst, self.tuple.dport)
@@ -263,7 +270,7 @@ impl CallEvent {
         self.hook.port != 0
     }
 
-    /// Turns most calls away before their namespace is looked at.
+    /// A cheap test, which turns most calls away before their namespace is looked up.
     #[inline(always)]
     fn may_match(&self) -> bool {
         let may_match = |address: Address| address_may_match(address.last_word());
@@ -278,7 +285,7 @@ impl CallEvent {
         !is_in_caller(self.step) && is_expected(&self.tuple)
     }
 
-    /// Whether a watch has an allowance for this step of one of the node's calls.
+    /// In watch mode, whether the token buckets allow this step of a call to be reported.
     #[inline(never)]
     fn is_admitted(&self) -> bool {
         match self.step {
@@ -286,8 +293,8 @@ impl CallEvent {
                 admit(sampler::sample_connect(&self.tuple), now())
                     && sampler::record_sampled_connect(&self.tuple, self.socket.0)
             }
-            // Programs try an IP family that they have no route for all the time, so these leave the
-            // allowance for signs to others.
+            // Processes try an IP family that they have no route for all the time. So these failures draw on the bucket
+            // for suspects, and leave the one for symptoms to drops and retransmissions.
             CallStep::NoRoute | CallStep::NoFreePort | CallStep::Denied => {
                 sampler::on_failure(&self.tuple) != Trigger::None && admit(Trigger::Suspect, now())
             }
@@ -300,6 +307,7 @@ impl CallEvent {
         lookup(&self.tuple, &mut PacketMeta::new(0, false)) != EventPriority::Unwanted
     }
 
+    /// Whether the destination that the process gave matches the filter, before a cgroup program changed it.
     #[inline(never)]
     fn matches_as_asked(&self, meta: &PacketMeta) -> bool {
         self.is_translated()
@@ -307,6 +315,7 @@ impl CallEvent {
     }
 }
 
+/// Emits a call's event if the call is the node's or a pod's, and matches the filter or is sampled.
 #[inline(always)]
 fn record(source: EventSource, call: &mut CallEvent) {
     hide_from_verifier(call);
@@ -367,7 +376,7 @@ fn describe_process(section: &mut CallSection) {
     current_cgroup().read::<Pointer>(node).read::<Pointer>(name).copy_text(&mut section.cgroup);
 }
 
-/// Whether the kernel takes this step while it runs the calling process.
+/// Whether the kernel takes this step in the calling process's context, so that `current` is the caller.
 #[inline(always)]
 fn is_in_caller(step: CallStep) -> bool {
     matches!(step, CallStep::Begun | CallStep::NoRoute | CallStep::NoFreePort | CallStep::Denied)

@@ -1,4 +1,7 @@
-//! A packet's conntrack entry.
+//! Reads a packet's conntrack entry through `skb->_nfct`.
+//!
+//! No helper that every supported kernel has gives a tc program or a tracepoint that entry. So `struct nf_conn` is read
+//! as kernel memory, at offsets that user space takes from BTF.
 
 use core::mem::offset_of;
 
@@ -15,7 +18,7 @@ const IPS_CONFIRMED: u32 = 1 << 3;
 const IPS_NAT_MASK: u32 = 3 << 4;
 const AF_INET: u16 = 2;
 
-/// `struct nf_conntrack_tuple`. User space checks this shape against BTF.
+/// `struct nf_conntrack_tuple`. User space checks these offsets against BTF.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes)]
 struct KernelTuple {
@@ -28,7 +31,7 @@ struct KernelTuple {
     direction: u8,
 }
 
-/// `sk_buff._nfct`: a pointer to the entry, with the packet's state in its low bits.
+/// `sk_buff._nfct`: a pointer to the `nf_conn`, with the packet's `ip_conntrack_info` in its low three bits.
 #[derive(Clone, Copy)]
 pub(crate) struct Nfct(pub u64);
 
@@ -64,13 +67,13 @@ impl Nfct {
         self.entry().load(constant!(LAYOUT.ct_status))
     }
 
-    /// Whether this packet is creating its entry, which is when NAT rules run.
+    /// Whether this packet is creating its entry. It is the only one of its flow that NAT rules see.
     #[inline(always)]
     pub(crate) fn is_first_packet(self) -> bool {
         self.info() == IP_CT_NEW && self.status() & IPS_CONFIRMED == 0
     }
 
-    /// Whether NAT has rewritten this packet, and has yet to see an answer.
+    /// Whether the entry has NAT set up, and has seen no reply yet.
     #[inline(always)]
     pub(crate) fn is_newly_translated(self) -> bool {
         self.info() == IP_CT_NEW && self.status() & IPS_NAT_MASK != 0
@@ -102,7 +105,7 @@ impl Nfct {
         read_tuple(self.entry().at(constant!(LAYOUT.ct_original)), tuple);
     }
 
-    /// Both tuples, with no call of a function.
+    /// Both tuples, inlined. A call of `read_tuple` would add a stack frame.
     #[inline(always)]
     pub(crate) fn tuples(self, original: &mut Tuple, reply: &mut Tuple) {
         convert(self.entry().read(constant!(LAYOUT.ct_original)), original);

@@ -1,4 +1,7 @@
-//! The tracepoint that sees every dropped packet.
+//! The `kfree_skb` tracepoint, which sees every packet that the kernel frees as dropped, in any namespace.
+//!
+//! It is attached as a raw tracepoint, whose arguments are the skb, the address that freed it and, on kernels that have
+//! them, the `skb_drop_reason`.
 
 use aya_ebpf::{
     EbpfContext, helpers::generated::bpf_get_stack, macros::raw_tracepoint,
@@ -18,11 +21,11 @@ use crate::{
     skb::ProbedSkb,
 };
 
-/// How soon after conntrack found its table full a drop on the same CPU is put down to that.
+/// A drop is put down to a full conntrack table if `early_drop` ran on the same CPU within this time.
 const TABLE_FULL_NS: u64 = 20_000_000;
 
-/// The kernel refuses a program that can read past a tracepoint's arguments, even in code that never
-/// runs, so a kernel with no drop reasons gets a program of its own.
+/// The kernel refuses to attach a program that can read past a tracepoint's arguments, even in code that never runs. So
+/// a kernel with no drop reasons gets [`viptrace_free`] instead.
 #[raw_tracepoint(tracepoint = "kfree_skb")]
 pub(crate) fn viptrace_drop(context: RawTracePointContext) -> i32 {
     record(&context, context.arg(2));
@@ -56,7 +59,7 @@ fn record(context: &RawTracePointContext, reason: u32) {
     }
     restore_netkit_ingress(&packet.parsed, &mut packet.meta);
     let priority = match packet.follow() {
-        // The packets that an encrypted tunnel needs belong to no flow, and their loss harms many.
+        // An encrypted tunnel's own packets belong to no followed flow, but their loss harms every flow inside.
         EventPriority::Unwanted if !packet.skb.in_pod && packet.is_encrypted() => {
             (packet.meta.time, packet.meta.flags) = (now(), EventHeader::UNFOLLOWED);
             EventPriority::Routine

@@ -1,4 +1,6 @@
-//! Writes a packet's event.
+//! Fills in an event: its header, its conntrack tuples, and the packet's bytes.
+//!
+//! `bpf_ringbuf_reserve` takes only a size that the verifier knows, so packets go in records of a few fixed sizes.
 
 use aya_ebpf::check_bounds_signed;
 use tracer_common::{EventHeader, EventSource, LARGE_DATA, MEDIUM_DATA, SMALL_DATA, Tuple};
@@ -41,7 +43,7 @@ fn begin(event: &mut EventHeader, [original, reply]: &mut [Tuple; 2], meta: &Pac
     fill_header(event, meta);
 }
 
-/// Says where the packet is, and nothing yet of its buffer or its bytes.
+/// Writes the time, the interfaces and the conntrack state, and clears the fields that describe the skb and its bytes.
 #[inline(always)]
 pub(crate) fn fill_header(event: &mut EventHeader, meta: &PacketMeta) {
     event.time = meta.time;

@@ -1,4 +1,7 @@
-//! Runs the user's pcap expression, which user space writes into the [`ExpressionSlot`] that is left here.
+//! Runs the user's pcap expression.
+//!
+//! The object holds a run of filler instructions, the [`ExpressionSlot`]. Before it loads the probes, user space
+//! translates libpcap's classic BPF to eBPF and writes that over the filler.
 
 use core::arch::asm;
 
@@ -33,7 +36,7 @@ pub(crate) fn run<const MARK: u32>(source: u64, start: u32, available: u32, leng
     result != 0
 }
 
-/// Notes whether the packet matches, or the one inside its tunnel does.
+/// Sets [`EventHeader::MATCHES_EXPRESSION`] if the packet matches, or the one inside its tunnel does.
 #[inline(always)]
 pub(crate) fn test<B: PacketBytes>(bytes: &B, parsed: &Parsed, meta: &mut PacketMeta) {
     if config().has(ProbeConfig::EXPRESSION)

@@ -1,7 +1,8 @@
-//! The short ways for the bulk of a node's traffic: IPv4 TCP and UDP, whole and in no tunnel.
+//! The tc programs' fast path, for the bulk of a node's traffic: unfragmented IPv4 TCP and UDP in no tunnel.
 //!
-//! Such a packet is turned away by hints alone, or reported if its flow is already followed. Either saves most of
-//! the helper calls, which are most of a probe's cost. Whatever this is unsure of takes the full way in `tc.rs`.
+//! It reads the headers by direct packet access. Such a packet is turned away by the prefilter alone, or reported if
+//! its flow is already followed. Either saves most of the helper calls, which are most of a probe's cost. Any doubtful
+//! packet takes the slow path in `tc.rs`.
 
 use core::mem::offset_of;
 
@@ -32,7 +33,7 @@ use crate::{
 
 /// The IP header, the ports, and the word after them.
 const HEADER_BYTES: usize = Ipv4Hdr::LEN + 8;
-/// With any of these, a followed packet has more done to it than is done here.
+/// With any of these flags, a followed packet needs more than the fast path does.
 const NEEDS_SLOW_PATH: u16 =
     ProbeConfig::WATCH | ProbeConfig::EXPRESSION | ProbeConfig::DIAGNOSTICS;
 
@@ -97,7 +98,7 @@ impl<const LINK_HEADER: usize> Ipv4Headers<LINK_HEADER> {
         }
     }
 
-    /// As [`Parsed`] has it.
+    /// The same value as [`Parsed::fingerprint`].
     #[inline(always)]
     fn fingerprint(self) -> u64 {
         let sequence = if self.proto() == TCP { self.word::<{ Ipv4Hdr::LEN + 4 }>() } else { 0 };
@@ -107,7 +108,7 @@ impl<const LINK_HEADER: usize> Ipv4Headers<LINK_HEADER> {
     }
 }
 
-/// Says whether the packet has been dealt with.
+/// False if the packet has to take the slow path.
 #[inline(always)]
 pub(crate) fn handle<const LINK_HEADER: usize>(context: &TcContext, source: EventSource) -> bool {
     if fields(context).protocol != EtherType::Ipv4 as u32 || config().has(ProbeConfig::FROM_DROP) {
@@ -133,7 +134,7 @@ pub(crate) fn handle<const LINK_HEADER: usize>(context: &TcContext, source: Even
     if may_be_wanted(context, &tuple) {
         return false;
     }
-    // A packet has an entry on its way in only at a bridge, and then it was carried there.
+    // At ingress a packet has a conntrack entry only at a bridge, and there its skb is tracked already.
     if source == EventSource::Ingress {
         if let Some(last) = last_packet() {
             last.set(
@@ -172,7 +173,7 @@ fn entry_may_be_wanted(context: &TcContext) -> bool {
     address_may_match(src) || address_may_match(dst)
 }
 
-/// False if the packet takes the full way after all.
+/// False if the packet has to take the slow path after all.
 #[inline(never)]
 fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &FlowSlot) -> bool {
     let Some(packet) = Ipv4Headers::<{ EthHdr::LEN }>::of(context) else { return false };

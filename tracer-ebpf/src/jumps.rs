@@ -1,14 +1,15 @@
-//! Keeps the jumps that a packet takes among nftables' chains, until a rule decides on it.
+//! Collects the jumps that a packet takes among nftables chains in one run of `nft_do_chain`, until a verdict.
 //!
-//! Most packets that jump are not wanted, or come to no rule of interest. Noting a jump is far cheaper than finding
-//! that out each time. A packet that changes processors on its way loses its jumps, and user space works them out.
+//! Most packets that jump are not wanted, or reach no verdict of interest. Storing a rule's handle is far cheaper than
+//! parsing the packet at each jump to find that out. The store is per CPU, so a packet that moves to another CPU
+//! between two rules loses its jumps, and user space works them out from the ruleset.
 
 use aya_ebpf::{macros::map, maps::PerCpuArray, programs::ProbeContext};
 use tracer_common::JumpList;
 
 use crate::kernel::{Pointer, hidden_from_compiler};
 
-/// A packet can be interrupted by others on its processor.
+/// A softirq can run other packets through the rules in the middle of this one's, so each CPU has several slots.
 const SLOTS: u32 = 64;
 
 #[repr(C)]
@@ -30,12 +31,13 @@ unsafe fn slot<'a>(skb: Pointer) -> Option<&'a mut PendingJumps> {
     JUMPS.get_ptr_mut((skb.0 >> 8) as u32 % SLOTS).map(|pending| unsafe { &mut *pending })
 }
 
-/// False if there is no room for it.
+/// Stores a jump. False if the list is full, and the jump has to be an event of its own.
 #[inline(always)]
 pub(crate) fn push(_: &ProbeContext, skb: Pointer, base_chain: Pointer, handle: u64) -> bool {
     // SAFETY: only a kprobe program has such a context, and the reference ends with this function.
     let Some(pending) = (unsafe { slot(skb) }) else { return false };
-    // A chain that ends in its policy says nothing, so only a new chain or a repeat shows its end.
+    // Nothing clears the list when a base chain ends in an accept policy. So a new run is recognised by another skb, by
+    // another base chain, or by the first jump coming again.
     if pending.skb != skb || pending.base_chain != base_chain || pending.jumps.first[0] == handle {
         (pending.skb, pending.base_chain, pending.jumps.taken) = (skb, base_chain, 0);
     }
@@ -44,7 +46,8 @@ pub(crate) fn push(_: &ProbeContext, skb: Pointer, base_chain: Pointer, handle: 
     pending.jumps.first.get_mut(index).map(|free| *free = handle).is_some()
 }
 
-/// Moves a first packet's jumps to `jumps`. Any other packet would find those of an earlier one in its buffer.
+/// Moves the stored jumps to `jumps`. Call it for a flow's first packet only: no other packet's jumps are stored, so it
+/// would get those of an earlier packet in the same skb.
 #[inline(always)]
 pub(crate) fn take(_: &ProbeContext, skb: Pointer, base_chain: Pointer, jumps: &mut JumpList) {
     // SAFETY: as in `push`.

@@ -1,5 +1,8 @@
-//! Kprobes on NAT, conntrack, the bridge, IPVS and redirects. Each sits on a function that an ordinary packet
-//! of an established flow never reaches, except for the last two, which have none that gives the same fact.
+//! Kprobes on NAT, conntrack, the bridge, IPVS and `bpf_redirect_peer`, and on the functions given with `--probe`.
+//!
+//! The ones on NAT, conntrack and the bridge sit on functions that an ordinary packet of an established flow never
+//! reaches, so they cost it nothing. IPVS and redirects have no such function that gives the same fact. The collectors
+//! name the function that each program is attached to.
 
 use core::mem::offset_of;
 
@@ -21,7 +24,7 @@ use crate::{
 
 const NF_NAT_MANIP_SRC: u32 = 0;
 
-/// An argument whose position is only known at run time.
+/// A function's argument, at a position that may come from BTF at run time.
 #[inline(always)]
 pub(crate) fn argument(context: &ProbeContext, position: u32) -> Pointer {
     // The verifier allows constant offsets into the context only, so each is read on its own.
@@ -67,8 +70,7 @@ pub(crate) fn viptrace_ipvs6(context: ProbeContext) -> u32 {
 /// Where `struct pt_regs` has the instruction pointer. That is a part of the user API.
 const INSTRUCTION_POINTER: u32 = if cfg!(bpf_target_arch = "aarch64") { 256 } else { 128 };
 
-/// The programs for the functions that the user chooses, one for each position that the packet can have among
-/// their arguments.
+/// The programs for `--probe`, one for each position that the skb can have among a function's arguments.
 macro_rules! chosen {
     ($($name:ident: $position:expr),+) => {$(
         #[kprobe]
@@ -83,13 +85,13 @@ macro_rules! chosen {
 
 chosen!(viptrace_arg0: 0, viptrace_arg1: 1, viptrace_arg2: 2, viptrace_arg3: 3, viptrace_arg4: 4, viptrace_arg5: 5);
 
-/// `ndo_get_peer_dev(device)`: a program has redirected the packet that just came in to this device's other end.
+/// `ndo_get_peer_dev(device)`: a program has called `bpf_redirect_peer` for the packet that just came in.
 #[inline(always)]
 fn redirected_to_peer(context: &ProbeContext, source: EventSource) -> u32 {
     let Some(last) = last_packet().filter(|it| it.is(PacketDirection::Ingress)) else { return 0 };
     let skb = Pointer(last.skb.get());
     let link = NetDevice(argument(context, 0)).ifindex();
-    // The note may be about another namespace's packet, or about one that is long gone.
+    // The recorded packet may be another namespace's, or one that is long gone.
     let is_still_there =
         NetDevice(skb.read(constant!(LAYOUT.skb_dev))).ifindex() == last.ifindex.get();
     if is_still_there && NetDevice(argument(context, 0)).netns() == config().netns {
@@ -109,7 +111,7 @@ pub(crate) fn viptrace_netkit(context: ProbeContext) -> u32 {
     redirected_to_peer(&context, EventSource::NetkitPeer)
 }
 
-/// Conntrack has no room. This function gets no packet; if one is dropped for it, that comes next.
+/// `early_drop`: the conntrack table is full. It gets no skb, but a drop for that reason comes next on this CPU.
 #[kprobe]
 pub(crate) fn viptrace_full(_: ProbeContext) -> u32 {
     if let Some(counters) = counters() {
@@ -118,6 +120,7 @@ pub(crate) fn viptrace_full(_: ProbeContext) -> u32 {
     0
 }
 
+/// Conntrack calls a packet invalid. Its log functions get the reason as a format string, even with logging off.
 #[inline(always)]
 fn invalid(context: &ProbeContext, format_at: u32, source: EventSource) -> u32 {
     let (format, first) = (argument(context, format_at), argument(context, format_at + 1));
@@ -141,7 +144,7 @@ pub(crate) fn viptrace_state(context: ProbeContext) -> u32 {
     invalid(&context, volatile!(MODULES.invalid_state_arg), EventSource::InvalidState)
 }
 
-/// `nf_nat_setup_info(entry, range, kind)`: NAT is choosing from this range, whoever asked it to.
+/// `nf_nat_setup_info(entry, range, maniptype)`: NAT is choosing from this range, whichever kind of rule asked for it.
 #[kprobe]
 pub(crate) fn viptrace_nat(context: ProbeContext) -> u32 {
     let entry = argument(&context, 0);
@@ -166,8 +169,8 @@ pub(crate) fn viptrace_nat(context: ProbeContext) -> u32 {
     0
 }
 
-/// Whether the range is only the address that the flow already has. NAT asks for that on each side that no rule
-/// translates, so most calls are of this kind.
+/// Whether the range is only the address that the flow already has. NAT sets up such a null binding for each side that
+/// no rule translates, so most calls are of this kind.
 #[inline(always)]
 fn is_null_binding(conntrack: Nfct, range: Pointer, side: u32) -> bool {
     let first = address_v6(&range.load(offset_of!(NatRange, addresses) as u32));

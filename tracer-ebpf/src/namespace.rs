@@ -1,4 +1,7 @@
-//! Tells whether a network namespace is one of the node's pods, with no help from user space.
+//! Tells whether a network namespace is one of the node's pods, and which of the node's interfaces leads to it.
+//!
+//! Tracepoints fire in every namespace. The probes walk the namespace's list of devices for one whose peer is a pod's
+//! interface on the node, so they need no list of namespaces from user space.
 
 use tracer_common::{Address, ConditionKind, stacked_key};
 
@@ -9,12 +12,12 @@ use crate::{
     parse::address_v6,
 };
 
-/// A pod's link to the node is among its newest devices. Only a sidecar adds any after it.
+/// A pod's interface to the node is among its newest devices. Only a sidecar adds any after it.
 const MAX_DEVICES: usize = 6;
-/// The place of `prev` in a `struct list_head`.
+/// The offset of `prev` in a `struct list_head`.
 const PREVIOUS: u32 = 8;
 
-/// The device in a namespace that is a pod's link to the node, or null.
+/// The device in a namespace that connects it to the node, or null if it is no pod.
 #[inline(always)]
 pub(crate) fn pod_device(net: Pointer) -> Pointer {
     Pointer(find_pod_device(net.0))
@@ -38,7 +41,7 @@ extern "C" fn find_pod_device(net: u64) -> u64 {
     0
 }
 
-/// The index that the records have for a device in a pod, or 0 if it is no pod's link to the node.
+/// The ifindex that stands for a pod's device in the records, usually its peer's. 0 if it does not lead to the node.
 #[inline(always)]
 pub(crate) fn pod_link(device: NetDevice) -> u32 {
     find_pod_link(device.0.0)
@@ -54,7 +57,7 @@ extern "C" fn find_pod_link(device: u64) -> u32 {
     if is_pods { peer.ifindex() } else { 0 }
 }
 
-/// The same for a netkit link alone.
+/// The same for a netkit interface alone.
 #[inline(always)]
 pub(crate) fn netkit_link(device: NetDevice) -> u32 {
     let Some(peer) = device.peer() else { return 0 };
@@ -63,7 +66,7 @@ pub(crate) fn netkit_link(device: NetDevice) -> u32 {
     if is_nodes { peer.ifindex() } else { 0 }
 }
 
-/// The same for a macvlan or ipvlan link alone.
+/// The same for a macvlan or ipvlan interface alone.
 #[inline(always)]
 pub(crate) fn stacked_link(netns: u32, ifindex: u32) -> u32 {
     let Some(index) = STACKED.get_ptr(stacked_key(netns, ifindex)) else { return 0 };

@@ -1,9 +1,9 @@
-//! The two tracepoints of Open vSwitch's datapath.
+//! The two tracepoints of Open vSwitch's kernel datapath.
 //!
-//! A packet that has no cached flow goes to the daemon and comes back in a new buffer. One that passes
-//! conntrack is looked up again, and may lose its entry before it leaves. These probes find the packet
-//! again at each of those points, and record what the next lookup goes by, which is what the daemon has
-//! to be asked about if the packet never comes out.
+//! A packet that misses the flow cache goes up to `ovs-vswitchd`, and comes back in a new skb. One that passes
+//! conntrack is recirculated, and may lose its entry before it leaves. These probes pick the packet up again at each of
+//! those points. They also record the fields of its `sw_flow_key` that are not in its headers, which the daemon needs
+//! to explain the packet if it never comes out.
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use network_types::eth::EtherType;
@@ -26,7 +26,7 @@ const ACTION_RECIRC: u16 = 7;
 const ACTION_SET_MASKED: u16 = 11;
 const ACTION_CT_CLEAR: u16 = 16;
 const PACKET_CMD_MISS: u8 = 1;
-/// The places of a netlink attribute's type and value.
+/// The offsets of the type and the value in an action, which is a netlink attribute.
 const ATTRIBUTE_TYPE: u32 = 2;
 const ATTRIBUTE_VALUE: u32 = 4;
 
@@ -60,7 +60,7 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
     let kind: u16 = action.read(ATTRIBUTE_TYPE);
     let may_lose_track = match kind {
         ACTION_RECIRC | ACTION_CT_CLEAR => true,
-        // A buffer that the daemon made came in by no link, and is known by its tuple alone.
+        // An skb that the daemon made has no `skb_iif`, and is known only by the tuple that this action may change.
         ACTION_SET_MASKED => skb.read::<u32>(constant!(LAYOUT.skb_iif)) == 0,
         _ => false,
     };
@@ -81,7 +81,7 @@ pub(crate) fn viptrace_action(context: RawTracePointContext) -> i32 {
     0
 }
 
-/// Turns away most packets by their key. A wanted one has passed a tc program, so its flow is followed.
+/// Turns most packets away by their `sw_flow_key`. A wanted one has passed a tc program, so its flow is followed.
 #[inline(never)]
 fn may_be_wanted(skb: Pointer, key: Pointer) -> bool {
     if Nfct::of(skb).is_newly_translated() {

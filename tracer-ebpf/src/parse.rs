@@ -1,4 +1,8 @@
-//! Finds the flow that a packet belongs to, through tunnels and ICMP errors.
+//! Finds the tuple of the flow that a packet belongs to: the inner packet's for a tunnel, and the quoted packet's for
+//! an ICMP error.
+//!
+//! Every loop has a small fixed bound and ends in [`hide_from_verifier`], so that the verifier does not check the later
+//! layers once for each kind of earlier one.
 
 use core::mem::offset_of;
 
@@ -36,7 +40,7 @@ const ESP_PORT: u16 = 4500u16.to_be();
 /// The part that VXLAN's and Geneve's headers both have, and the part of GRE's that is never left out.
 const UDP_TUNNEL_HEADER: u32 = 8;
 const GRE_HEADER: u32 = 4;
-/// What Geneve and GRE say that they carry when it is a whole frame.
+/// `ETH_P_TEB`: the protocol that Geneve and GRE give for a whole Ethernet frame.
 const ETHERNET_INSIDE: u16 = 0x6558u16.to_be();
 /// The longest TCP header, which is the longest transport header read.
 const TRANSPORT_BYTES: u32 = 60;
@@ -86,7 +90,8 @@ pub(crate) struct Parsed {
     pub tuple: Tuple,
     /// Of the packet around it, if `nested`.
     pub outer: Tuple,
-    /// Header fields that NAT leaves alone.
+    /// Header fields that NAT leaves alone, which tell one packet from the next in the same skb. The low half has
+    /// IPv4's length and id, or IPv6's length and flow label. The high half has TCP's sequence number.
     pub fingerprint: u64,
     /// Where the next header starts.
     pub at: u32,
@@ -304,7 +309,7 @@ fn enter<B: PacketBytes>(bytes: &B, parsed: &mut Parsed, length: u32, protocol: 
     true
 }
 
-/// A packet's bytes, from its IP header on, as words in the order that they lie in.
+/// A packet from its IP header on, as words in network byte order.
 pub(crate) trait HeaderWords {
     fn word(&self, offset: usize) -> Option<u32>;
 }

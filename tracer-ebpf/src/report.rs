@@ -1,8 +1,8 @@
-//! The one program that the kprobes hand their packets to.
+//! The one program that the kprobes hand their packets to, by a tail call.
 //!
-//! Reading and following a packet is most of a probe's code, and the verifier checks each copy of it
-//! anew. So a kprobe only notes its arguments, and makes a tail call here. The kernel runs one kprobe
-//! program at a time on a CPU, so nothing can overwrite the note in between.
+//! Parsing and following a packet is most of a probe's code, and the verifier would check each copy of it anew. So a
+//! kprobe only stores its arguments in a per-CPU [`KprobeHit`], and jumps here. The kernel runs one kprobe program at a
+//! time on a CPU, so nothing can overwrite that in between.
 
 use aya_ebpf::{
     macros::{kprobe, map},
@@ -35,7 +35,7 @@ pub(crate) struct KprobeHit {
     /// C strings.
     pub texts: [Pointer; 2],
     pub family: u32,
-    /// The link that the packet is sent to, or 0.
+    /// The interface that the packet is sent to, or 0.
     pub link: u32,
     pub source: EventSource,
     pub dropping: bool,
@@ -85,7 +85,7 @@ fn record(context: &ProbeContext, report: &KprobeHit) {
     if report.link != 0 {
         packet.meta.ifindex = report.link;
     }
-    // Linux 6.1 would check each source's record once for every way here.
+    // Linux 6.1 would otherwise verify each source's record once for every path that leads here.
     hide_from_verifier(&mut packet);
     hide_from_verifier(&mut priority);
     let (source, meta) = (report.source, &packet.meta);

@@ -1,4 +1,7 @@
-//! Takes room in the ring buffer, or counts an event as lost.
+//! Reserves room in the ring buffer, or counts an event as lost.
+//!
+//! When user space falls behind, events are shed by their [`EventPriority`], so that a flood of routine packets does
+//! not push out the drop that explains it.
 
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP, BPF_RINGBUF_HDR_SZ};
 use tracer_common::{EventHeader, EventSource, SamplingEndSection, Tuple};
@@ -13,6 +16,7 @@ const CACHE_LINE: u32 = 64;
 /// So much of the ring buffer is fetched ahead at once.
 const STRETCH: u32 = 16 * CACHE_LINE;
 
+/// Whether a packet is wanted, and how full the ring buffer may be for its event still to get room.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u32)]
 pub(crate) enum EventPriority {
@@ -20,7 +24,7 @@ pub(crate) enum EventPriority {
     Routine,
     /// One of a flow's first packets.
     NewFlow,
-    /// The node drops it.
+    /// A drop in the node's own namespace, or the end of a flow's sampling. These may fill the ring buffer.
     NodeDrop,
 }
 
@@ -32,8 +36,8 @@ pub(crate) struct RingRecord<S, const N: usize, T = Tuple> {
     pub data: [u8; N],
 }
 
-/// Counts an event, and says whether it may have room. As the ring buffer fills, routine events give way first, then
-/// first packets and drops inside pods, and the node's own drops last.
+/// Counts an event, and says whether it may have room. Routine events may fill five eighths of the ring buffer, and
+/// first packets and drops inside pods seven eighths.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn offer_event(counter: usize, priority: EventPriority) -> bool {
@@ -48,7 +52,7 @@ extern "C" fn offer_event(counter: usize, priority: EventPriority) -> bool {
     EVENTS.query(BPF_RB_AVAIL_DATA.into()) < limit.into() || lose_event(counter)
 }
 
-/// Counts it, and says that it has no room.
+/// Counts an event as lost. Always false, since a global function has to return something.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn lose_event(counter: usize) -> bool {
@@ -81,7 +85,7 @@ pub(crate) fn submit<S: FromBytes + 'static, const N: usize, T: FromBytes + 'sta
     entry.submit(BPF_RB_NO_WAKEUP.into());
 }
 
-/// Has the room for the next few records brought into the processor's cache, all at once. Each record would otherwise
+/// Has the room for the next few records brought into the CPU's cache, all at once. Each record would otherwise
 /// wait for its own, which is a fifth of what a reported packet costs. With a helper for each load it would not pay.
 #[inline(always)]
 pub(crate) fn fetch_ahead<R>(record: &R) {
@@ -105,7 +109,7 @@ extern "C" fn fetch_stretch(start: u64) -> bool {
     true
 }
 
-/// Of its header, only the time means anything.
+/// Reports that a tuple is no longer sampled. Of the event's header, only the time means anything.
 #[inline(always)]
 pub(crate) fn emit_sampling_end(tuple: &Tuple, time: u64) {
     submit::<SamplingEndSection, 0, Tuple>(

@@ -1,7 +1,8 @@
 //! The kprobe on `__nft_trace_packet`, which names the nftables rule that a packet hit.
 //!
-//! It fires for every rule that any packet on the machine matches, so it leaves at once unless the
-//! rule drops or the packet is a flow's first, the only one that NAT rules see.
+//! `nft_do_chain` calls that function once any namespace has a rule that sets `nftrace`, and viptrace keeps one in a
+//! private namespace. It then fires for every rule that any packet on the machine matches. So the probe leaves at once
+//! unless the rule drops, or the packet is a flow's first, which is the only one that NAT rules see.
 
 use aya_ebpf::{macros::kprobe, programs::ProbeContext};
 use tracer_common::{ABSENT, ArgumentSource, EventSource};
@@ -18,6 +19,7 @@ const NFT_GOTO: i32 = -4;
 const NF_DROP: u8 = 0;
 const NF_ACCEPT: u8 = 1;
 
+/// One of the pointers that `__nft_trace_packet` gets, directly or inside its `nft_traceinfo`.
 #[inline(always)]
 fn pointer_at(context: &ProbeContext, source: ArgumentSource) -> Pointer {
     let argument = argument(context, source.arg);

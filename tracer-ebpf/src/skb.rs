@@ -1,4 +1,7 @@
-//! An `sk_buff` as a tracepoint or kprobe sees it.
+//! Reads a packet from the `sk_buff` pointer that a tracepoint or a kprobe gets.
+//!
+//! These programs have no packet access, so everything is read as kernel memory. They also fire in every namespace, so
+//! [`ProbedSkb::locate`] has to tell the node's packets and its pods' from all others.
 
 use tracer_common::{ConditionKind, EventHeader, ExpressionSlot};
 
@@ -19,7 +22,7 @@ use crate::{
 const DST_NOREF: u64 = 1;
 const ETHERNET_HEADER: u16 = 14;
 
-/// The linear part of a packet. The stack has pulled every header that it acted on into it.
+/// The linear area of an skb. The stack has pulled every header that it acted on into it.
 pub(crate) struct Skb {
     pub address: Pointer,
     network: Pointer,
@@ -36,7 +39,7 @@ unsafe impl PacketBytes for Skb {
 
     #[inline(never)]
     fn matches_expression(&self, offset: u32) -> bool {
-        // The buffer's own length counts from wherever the stack has got to in it.
+        // `skb->len` counts from `skb->data`, which the stack moves as it pulls and pushes headers.
         let data: u64 = self.address.read(constant!(LAYOUT.skb_data));
         let passed = data.wrapping_sub(self.network.0) as u32;
         let length = self.address.read::<u32>(constant!(LAYOUT.skb_len)).wrapping_add(passed);
@@ -59,7 +62,7 @@ impl HeaderWords for Skb {
     }
 }
 
-/// A packet that is wanted, and where it is.
+/// A packet at a tracepoint or a kprobe, with what has been found out about it so far.
 pub(crate) struct ProbedSkb {
     pub skb: Skb,
     pub parsed: Parsed,
@@ -88,7 +91,7 @@ impl ProbedSkb {
                 .read_at(self.skb.address.load::<u16>(constant!(LAYOUT.skb_network_header)).into())
     }
 
-    /// The same for a packet that a driver has just handed over, whose network header has yet to be noted.
+    /// The same for a packet that a driver has just handed over, whose `network_header` is not set yet.
     #[inline(always)]
     pub(crate) fn read_from_data(&mut self) -> bool {
         let data: u64 = self.skb.address.read(constant!(LAYOUT.skb_data));
@@ -113,7 +116,7 @@ impl ProbedSkb {
         self.skb.address.load(constant!(LAYOUT.skb_head))
     }
 
-    /// The payload of each segment that it will be cut into, or 0.
+    /// `gso_size`: the payload of each segment that it will be cut into, or 0.
     #[inline(never)]
     pub(crate) fn segment_size(&self) -> u16 {
         let shared_info = self.head().at(self.skb.address.read(constant!(LAYOUT.skb_end)));
@@ -127,7 +130,7 @@ impl ProbedSkb {
         follow(&self.parsed, &mut self.meta)
     }
 
-    /// Whether it is IPsec's or WireGuard's. WireGuard's messages start with a word that holds 1 to 4.
+    /// Whether it is IPsec's or WireGuard's. A WireGuard message starts with a word that holds its type, 1 to 4.
     #[inline(always)]
     pub(crate) fn is_encrypted(&self) -> bool {
         const UDP_HEADER: u32 = 8;
@@ -136,7 +139,8 @@ impl ProbedSkb {
             || (is_udp && matches!(self.skb.read::<u32>(self.parsed.at + UDP_HEADER), Some(1..=4)))
     }
 
-    /// False if it is not in scope.
+    /// Fills in the packet's interfaces and conntrack entry. False unless it is in the node's namespace, or is being
+    /// dropped in one of its pods. The namespace is that of its device, or else of its route, or else of its socket.
     #[inline(never)]
     pub(crate) fn locate(&mut self) -> bool {
         let address = self.skb.address;
@@ -167,7 +171,8 @@ impl ProbedSkb {
             let last = self.last_egress();
             let is_pods = is_number_listed(ConditionKind::PodLink, last);
             self.meta.ifindex = if is_pods { last } else { stacked_link(netns, 0) };
-            // A watch has not seen the packets of a flow that it does not follow yet.
+            // In watch mode the skb is not tracked unless its flow is sampled already, so the pod's devices are
+            // searched.
             if self.meta.ifindex == 0 && is_watching() {
                 let net = pod_device.0.read(constant!(LAYOUT.dev_net));
                 self.meta.ifindex = pod_link(NetDevice(namespace::pod_device(net)));
@@ -176,7 +181,7 @@ impl ProbedSkb {
         self.meta.ifindex != 0
     }
 
-    /// The link that this very packet left the node by. Sockets take a packet's device from it.
+    /// The interface that this very packet left the node by. It is needed once a socket has cleared `skb->dev`.
     #[inline(always)]
     fn last_egress(&self) -> u32 {
         let tracked = cache().tracked(self.meta.skb);
@@ -190,7 +195,7 @@ impl ProbedSkb {
         route_device(self.skb.address)
     }
 
-    /// Adds what the buffer knows beyond its bytes.
+    /// Adds the skb's mark, length, route and MAC addresses.
     #[inline(never)]
     pub(crate) fn describe(&self, event: &mut EventHeader) {
         let address = self.skb.address;
@@ -212,7 +217,7 @@ impl ProbedSkb {
     }
 }
 
-/// The device that a buffer's route leads to.
+/// The device of an skb's route, `skb_dst(skb)->dev`.
 #[inline(always)]
 pub(crate) fn route_device(skb: Pointer) -> NetDevice {
     let route: u64 = skb.read(constant!(LAYOUT.skb_dst));

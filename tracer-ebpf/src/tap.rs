@@ -1,9 +1,13 @@
-//! The tracepoints that see a packet cross a link where no tc program can.
+//! The tracepoints `net_dev_queue` and `netif_receive_skb`, which see a packet cross an interface where no tc program
+//! can.
 //!
-//! A macvlan or ipvlan link has no end on the node. A netkit link's programs have a pod's packet before the
-//! node's end does. A tc program cannot see what the programs after it do. And without TCX, a filter would
-//! be in the way of whoever sets a link up. These tracepoints fire for every link of the machine, so each is
-//! attached only once the node has such a link.
+//! - A pod's macvlan or ipvlan interface has no peer on the node.
+//! - A netkit interface's programs get a pod's packet before the node's end does.
+//! - viptrace's egress program runs first, and so cannot see what the programs after it do.
+//! - Without TCX, a `clsact` qdisc would be in the way of a CNI plugin that is setting the interface up. An interface
+//!   that is left to these tracepoints is called *tapped*.
+//!
+//! They fire for every interface of the machine, so each is attached only once the node needs it.
 
 use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
 use tracer_common::{ConditionKind, EventSource, Prefilter};
@@ -26,7 +30,7 @@ use crate::{
     skb_tracking::{track_past_egress_programs, track_skb},
 };
 
-/// `net_dev_queue(skb)`, which comes after a link's egress programs.
+/// `net_dev_queue(skb)`, which comes after an interface's egress programs.
 #[raw_tracepoint(tracepoint = "net_dev_queue")]
 pub(crate) fn viptrace_queue(context: RawTracePointContext) -> i32 {
     let mut packet = ProbedSkb::new(Pointer(context.arg(0)), false);
@@ -41,7 +45,7 @@ pub(crate) fn viptrace_queue(context: RawTracePointContext) -> i32 {
     0
 }
 
-/// `netif_receive_skb(skb)`, which comes before a link's ingress programs.
+/// `netif_receive_skb(skb)`, which comes before an interface's ingress programs.
 #[raw_tracepoint(tracepoint = "netif_receive_skb")]
 pub(crate) fn viptrace_receive(context: RawTracePointContext) -> i32 {
     let mut packet = ProbedSkb::new(Pointer(context.arg(0)), false);
@@ -78,7 +82,7 @@ fn has_just_left(skb: u64) -> bool {
     matches!(last_packet(), Some(it) if it.has_just_left(skb))
 }
 
-/// False if the link that the packet is sent on is none of this probe's business.
+/// Works out which of the cases above applies to the interface that the packet is sent on. False if none does.
 #[inline(never)]
 fn find_tap_point(packet: &mut ProbedSkb, point: &mut TapPoint) -> bool {
     let device = device_of(packet);
@@ -132,7 +136,7 @@ fn observe(packet: &mut ProbedSkb, point: &TapPoint) {
     emit_packet(point.source, priority, meta, (skb, parsed), |event, (): &mut ()| {
         packet.describe(event);
         event.gso_size = packet.segment_size();
-        // A route that it has on its way in is one of the pod's, and means nothing on the node.
+        // A route that a packet has as it arrives is the pod's, and means nothing on the node.
         if meta.arriving {
             event.route_ifindex = 0;
         }

@@ -1,4 +1,7 @@
-//! The tc programs, which see a packet enter and leave each link.
+//! The tc classifiers, which see a packet enter and leave each of the node's interfaces.
+//!
+//! They are attached ahead of any other program, so they see a packet before a CNI's programs change it. There is one
+//! pair for Ethernet, and one for interfaces whose packets start at the IP header. Most packets end in `fast_path.rs`.
 
 use aya_ebpf::{bindings::TC_ACT_UNSPEC, macros::classifier, programs::TcContext};
 use aya_log_ebpf::debug;
@@ -52,7 +55,8 @@ programs! {
     viptrace_ip_out: EventSource::Egress, 0;
 }
 
-/// At the ingress of a pod's own end of its link. It sees what a program on the node has redirected there.
+/// Runs at ingress on the pod's end of a veth. It sees the packets that a program on the node has redirected straight
+/// there, past the egress hook of the node's end.
 #[classifier]
 pub(crate) fn viptrace_pod_in(context: TcContext) -> i32 {
     if matches!(last_packet(), Some(it) if it.is(PacketDirection::Ingress) && it.skb.get() as u32 == skb_low(&context))
@@ -77,15 +81,16 @@ fn look_for_trigger<const LINK_HEADER: usize>(context: &TcContext, source: Event
     trigger
 }
 
-/// What precedes the IP header of a packet that arrives on a link with no header of its own. On 5.10
-/// that is the tunnel's outer headers, which tc puts back as if they were the link's.
+/// The bytes ahead of the IP header of a packet that arrives on an interface with no link-layer header. On Linux 5.10
+/// those are the tunnel's outer headers, which tc pushes back as if they were a MAC header.
 #[inline(always)]
 fn leftover_header_bytes(skb: Pointer) -> u32 {
     let network: u16 = skb.read(constant!(LAYOUT.skb_network_header));
     network.saturating_sub(skb.read(constant!(LAYOUT.skb_mac_header))).into()
 }
 
-/// Gives a packet in a pod the node's links that it has crossed. False if it has not just come in there.
+/// Describes a packet inside a pod by the node's interfaces: the one that it came in by, and the pod's. False unless it
+/// is the packet that has just come in to the node.
 #[inline(never)]
 fn set_node_interfaces(parsed: &Parsed, meta: &mut PacketMeta) -> bool {
     let Some(last) = last_packet() else { return false };
@@ -94,6 +99,7 @@ fn set_node_interfaces(parsed: &Parsed, meta: &mut PacketMeta) -> bool {
     meta.ifindex != 0 && last.came_in_as(parsed, meta)
 }
 
+/// The slow path: parses the packet, follows its flow, and emits its event.
 #[inline(always)]
 fn observe(context: &TcContext, source: EventSource, link_header: u32, trigger: Trigger) {
     let whole = TcPacket { context, network_at: 0, has_link_header: link_header != 0 };
@@ -102,7 +108,7 @@ fn observe(context: &TcContext, source: EventSource, link_header: u32, trigger: 
         frame.network_at = leftover_header_bytes(skb(context));
     }
     let mut ether_type = fields(context).protocol as u16;
-    // The outermost tag is usually held beside the packet, and so needs no skipping.
+    // The outermost VLAN tag is usually in the skb's metadata and not in its bytes, and so needs no skipping.
     for _ in 0..2 {
         if link_header != 0 && (ether_type == VLAN_TAGS[0] || ether_type == VLAN_TAGS[1]) {
             frame.network_at += VLAN_TAG_BYTES;

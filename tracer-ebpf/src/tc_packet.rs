@@ -1,4 +1,4 @@
-//! A packet as a tc program sees it.
+//! Reads a packet from a tc program's context, the `__sk_buff`.
 
 use core::{arch::asm, hint::assert_unchecked};
 
@@ -29,14 +29,14 @@ pub(crate) fn fields(context: &TcContext) -> &__sk_buff {
     unsafe { &*context.skb.skb }
 }
 
-/// The context is the `sk_buff` itself.
+/// The verifier shows the context as a `__sk_buff`, but at run time it points to the real `sk_buff`.
 #[inline(always)]
 pub(crate) fn skb(context: &TcContext) -> Pointer {
     Pointer::of(context.as_ptr())
 }
 
-/// The low half of [`skb`]. The verifier lets a 32-bit move make a number of a pointer, and that
-/// saves a read, which on older kernels would be half of what an unwanted packet costs.
+/// The low half of [`skb`]. The verifier lets a 32-bit move make a scalar of a pointer. That saves a helper call, which
+/// on older kernels would be half of what an unwanted packet costs.
 #[inline(always)]
 pub(crate) fn skb_low(context: &TcContext) -> u32 {
     let low: u64;
@@ -45,7 +45,7 @@ pub(crate) fn skb_low(context: &TcContext) -> u32 {
     low as u32
 }
 
-/// What the buffer itself says of where the packet is.
+/// The packet's interfaces, VLAN flag and conntrack entry, from its skb.
 #[inline(always)]
 pub(crate) fn packet_meta(context: &TcContext) -> PacketMeta {
     let skb = skb(context);
@@ -82,7 +82,7 @@ pub(crate) unsafe fn load_word<const HEADER: usize, const OFFSET: usize>(base: u
     word as u32
 }
 
-/// The part of a packet that can be read in place, after a link header of this length.
+/// The skb's linear area, read by direct packet access, after a link-layer header of this length.
 pub(crate) struct Linear<'a, const LINK_HEADER: usize>(pub &'a TcContext);
 
 impl<const LINK_HEADER: usize> HeaderWords for Linear<'_, LINK_HEADER> {
@@ -97,7 +97,7 @@ impl<const LINK_HEADER: usize> HeaderWords for Linear<'_, LINK_HEADER> {
     }
 }
 
-/// The packet, linear or not.
+/// The whole packet, linear or not, read with `bpf_skb_load_bytes`.
 pub(crate) struct TcPacket<'a> {
     pub context: &'a TcContext,
     pub network_at: u32,
@@ -112,7 +112,7 @@ impl TcPacket<'_> {
         event.length_kib = (self.available() >> 10) as u16;
     }
 
-    /// Adds what the buffer knows beyond its bytes.
+    /// Adds the skb's mark, GSO size, length, route and MAC addresses.
     #[inline(never)]
     pub(crate) fn describe(&self, event: &mut EventHeader) {
         self.describe_skb(event);

@@ -1,8 +1,8 @@
-//! tc filters, for kernels without TCX.
+//! Attaches the tc programs as `cls_bpf` filters on a `clsact` qdisc, for kernels without TCX.
 //!
-//! A filter outlives its process, so each says in its handle whose it is. A run owns a number for as
-//! long as it holds the abstract socket of that name, which the kernel closes however the run ends. A
-//! filter whose number nobody holds is a dead run's, and the next run removes it. One more bit says that
+//! A filter outlives its process, so its handle holds the number of the viptrace run that added it. A run owns a number
+//! for as long as it holds the abstract Unix socket of that name, which the kernel closes however the run ends. A
+//! filter whose number nobody holds is a dead run's, and the next run removes it. One more bit of the handle says that
 //! viptrace added the qdisc, so that whichever run takes the last filter off removes that too.
 
 use std::{
@@ -37,7 +37,7 @@ pub(super) struct Clsact {
     netlink: Netlink,
     run: u16,
     _claim: UnixDatagram,
-    /// The links attached to, and whether viptrace added their qdisc.
+    /// The interfaces attached to, and whether viptrace added their qdisc.
     links: HashMap<IfIndex, bool>,
 }
 
@@ -77,7 +77,7 @@ impl Clsact {
         Ok(clsact)
     }
 
-    /// Every link's ingress or clsact qdisc.
+    /// Every interface's ingress or clsact qdisc.
     fn qdiscs(&mut self) -> Result<Vec<TcMessage>> {
         let all = self.netlink.dump(Message::GetQueueDiscipline(TcMessage::default()))?.into_iter();
         let qdiscs = all.filter_map(|it| {
@@ -150,7 +150,7 @@ impl Clsact {
 
     pub(super) fn detach(&mut self, link: IfIndex) {
         let run = self.run;
-        // A link that is gone took its filters along.
+        // An interface that is gone took its filters along.
         if self.links.remove(&link).is_some()
             && let Err(error) = self.remove(link, |owner| owner == run)
         {
@@ -158,7 +158,7 @@ impl Clsact {
         }
     }
 
-    /// Makes sure that the link has a qdisc, and says whether it is viptrace's.
+    /// Makes sure that the interface has a qdisc, and says whether it is viptrace's.
     fn prepare(&mut self, link: IfIndex) -> Result<bool> {
         let mut qdisc = message(link, QDISC);
         qdisc.header.handle = TcHandle { major: QDISC.major, minor: 0 };
@@ -172,8 +172,8 @@ impl Clsact {
         }
     }
 
-    /// Removes the filters of some runs, and the qdisc if they say that it is viptrace's. Where they are gone, the
-    /// qdisc is another's.
+    /// Removes the filters of some runs. If their handles say that viptrace added the qdisc, that goes too once it is
+    /// empty. If the filters are already gone, the qdisc is taken to be someone else's, and stays.
     fn remove(&mut self, link: IfIndex, is_gone: impl Fn(u16) -> bool) -> Result<()> {
         let mut added = false;
         for filter in

@@ -1,4 +1,4 @@
-//! Keeps the probes' maps in line with the filter, as targets move and links come and go.
+//! Writes the filter to the probes' LPM trie and prefilter, and updates them as targets move and interfaces change.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -52,14 +52,14 @@ pub(crate) struct Conditions {
     written: HashSet<Condition>,
     filter: Filter,
     is_watch: bool,
-    /// What the names stand for now.
+    /// The addresses that the targets' names stand for now.
     resolved: ResolvedTargets,
-    /// The features in the hints that the node's own links do not show.
+    /// The [`Prefilter`] features that cannot be told from the node's interfaces.
     features: u64,
     node: NodeInterfaces,
 }
 
-/// What the conditions depend on in the node.
+/// What the maps need to know of the node's interfaces and addresses.
 #[derive(Default, PartialEq)]
 struct NodeInterfaces {
     addresses: Vec<IpAddr>,
@@ -95,7 +95,7 @@ impl Conditions {
         self.write()
     }
 
-    /// Has the probes look out for one of the features in the hints, from now on.
+    /// Turns one of the [`Prefilter`] features on, for the rest of the run.
     pub(crate) fn add_feature(&mut self, feature: u64) -> Result<()> {
         if self.features & feature != 0 {
             return Ok(());
@@ -126,7 +126,7 @@ impl Conditions {
         is_tapped: impl Fn(IfIndex) -> bool,
     ) -> Result<()> {
         let links = facts.links();
-        // What a bridge switches passes its ports only.
+        // A bridged packet crosses only the bridge's ports, so choosing a bridge chooses those too.
         let is_chosen = |index| {
             self.filter.interfaces().next().is_some()
                 && self.filter.takes_link([
@@ -134,7 +134,7 @@ impl Conditions {
                     &facts.link_name(facts.routed_link(index)),
                 ])
         };
-        // IPVS keeps every service's address on a dummy link.
+        // kube-proxy's IPVS mode keeps every service's address on a dummy interface. Those are not the node's own.
         let own = facts
             .addresses()
             .filter(|own| !facts.link_is(Some(own.link), |kind| *kind == LinkKind::Dummy));
@@ -246,7 +246,7 @@ impl Conditions {
                 Prefilter::set(&mut prefilter.geneve_ports, port.to_be());
             }
         }
-        // Any one list that a packet has to meet will do for turning packets away.
+        // A packet has to match every list that is given, so any one of them will do for the prefilter.
         let narrowest = match (&filter.targets[..], &filter.only.src[..], &filter.only.dst[..]) {
             _ if self.is_watch => Vec::new(),
             ([], [], []) => vec![IpNet::default()],

@@ -1,7 +1,7 @@
-//! Takes the TCX programs off their links.
+//! Detaches the TCX programs, by closing the descriptors of their BPF links.
 //!
 //! The kernel takes about 10 ms for each, one at a time. On a large node a child process does the waiting, so that
-//! viptrace can exit. The programs record nothing by then. If the child is killed, the kernel takes them off itself.
+//! viptrace can exit. The programs record nothing by then. If the child is killed, the kernel detaches them itself.
 
 use std::{
     io::{self, Read},
@@ -12,7 +12,7 @@ use std::{
 
 use super::rtnl_backoff::RtnlBackoff;
 
-/// So many come off in a quarter of a second.
+/// So many are detached in a quarter of a second.
 const MAX_DETACHED_IN_PROCESS: usize = 24;
 
 pub(super) fn is_slow(links: &[OwnedFd]) -> bool {
@@ -24,14 +24,14 @@ pub(super) fn in_process(links: Vec<OwnedFd>) {
     links.into_iter().for_each(|link| backoff.step(|| drop(link)));
 }
 
-/// Whatever no child can take is done here after all.
+/// Falls back to this process if no child can be made, or if one would be killed.
 pub(super) fn in_child(mut links: Vec<OwnedFd>) {
     if leads_session() || fork_detacher(&mut links).is_err() {
         in_process(links);
     }
 }
 
-/// The main process of a container or a service does. What it leaves running is killed.
+/// The main process of a container or a service leads its session, and what it leaves running is killed.
 fn leads_session() -> bool {
     // SAFETY: neither call takes a pointer.
     unsafe { libc::getsid(0) == libc::getpid() }
@@ -48,9 +48,11 @@ fn fork_detacher(links: &mut Vec<OwnedFd>) -> io::Result<()> {
         ..0 => Err(io::Error::last_os_error()),
         0 => {
             drop(parent_end);
-            // SAFETY: the child ends in `_exit`, and until then uses only the links, the pipe and the back-off's socket.
+            // SAFETY: the child ends in `_exit`, and until then uses only the interfaces, the pipe and the back-off's
+            // socket.
             unsafe { leave_parent(&kept) };
-            // Whoever closes a link last waits for it, so the parent goes first.
+            // Whoever closes a BPF link's last descriptor waits for the kernel. So this waits until the parent has
+            // closed its own, which it shows by closing the pipe.
             let _ = parent_closed.read(&mut [0]);
             links.drain(..).for_each(|link| backoff.step(|| drop(link)));
             // SAFETY: it runs none of the parent's exit handlers.
@@ -63,7 +65,8 @@ fn fork_detacher(links: &mut Vec<OwnedFd>) -> io::Result<()> {
     }
 }
 
-/// Gives up the parent's signal handlers and files. Whoever reads its output must not wait for the child.
+/// Blocks every signal, and closes all descriptors but these. Whoever reads the parent's output must not have to wait
+/// for the child.
 ///
 /// # Safety
 /// `kept` is sorted, and the process never again uses or drops any other descriptor.

@@ -1,4 +1,4 @@
-//! Turns the kernel's refusals into what to do about them.
+//! Checks privileges and resource limits, and turns the kernel's errors into advice on what to do.
 
 use std::{error::Error, fs, io, path::Path};
 
@@ -8,7 +8,7 @@ const CAP_NET_ADMIN: u32 = 12;
 const CAP_SYS_ADMIN: u32 = 21;
 const CAP_PERFMON: u32 = 38;
 const CAP_BPF: u32 = 39;
-/// Each link takes two descriptors, and a node can have hundreds.
+/// Each interface takes two descriptors, and a node can have hundreds.
 const ENOUGH_FILES: libc::rlim_t = 16_384;
 
 /// Fails unless this process may load and attach the probes.

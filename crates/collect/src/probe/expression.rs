@@ -1,4 +1,8 @@
-//! Turns a pcap expression's classic program into extended BPF, and writes that into the probes' [`ExpressionSlot`].
+//! Translates libpcap's classic BPF to eBPF, and writes that into the probes' [`ExpressionSlot`]s.
+//!
+//! The kernel translates classic BPF only for a whole socket filter, and the expression has to run inside the probes.
+//! There a packet load becomes a call of `bpf_skb_load_bytes` in a tc program, and of `bpf_probe_read_kernel`
+//! elsewhere.
 
 use anyhow::{Context, Result, ensure};
 use tracer_common::ExpressionSlot;
@@ -16,7 +20,7 @@ const INDEX: Register = Register(8);
 const START: Register = Register(9);
 const FRAME: Register = Register(10);
 
-// Places on the stack. The machine's memory lies below them.
+// Offsets from the frame pointer. Classic BPF's scratch memory lies below them.
 const READ: i16 = -4;
 const AVAILABLE: i16 = -8;
 const LENGTH: i16 = -12;
@@ -43,7 +47,7 @@ struct Assembler {
     jumps: Vec<(usize, JumpTarget)>,
 }
 
-/// The probes' object, with the expression in both of its places.
+/// Writes the expression into both slots of the probes' object.
 pub(super) fn insert(object: &mut [u8], expression: &Expression) -> Result<()> {
     for mark in [ExpressionSlot::IN_CONTEXT, ExpressionSlot::IN_MEMORY] {
         let code = translate(&expression.program, mark)
@@ -53,7 +57,8 @@ pub(super) fn insert(object: &mut [u8], expression: &Expression) -> Result<()> {
             code.len() + 2 <= ExpressionSlot::INSTRUCTIONS,
             UsageError("the expression is too long for the probes; give its addresses as targets, and its ports with --port".to_owned())
         );
-        // The verifier refuses code that nothing leads to, and removes code that a constant test passes over.
+        // The verifier refuses unreachable code, but removes code that a constant test skips. So such a test jumps over
+        // the unused filler.
         let unused = ExpressionSlot::INSTRUCTIONS - code.len() - 2;
         let mut room = vec![encode(ALU64 | MOVE, RESULT, RESULT, 0, 0)];
         room.push(encode(JUMP | IF_ZERO, RESULT, RESULT, unused as i16, 0));

@@ -1,7 +1,7 @@
-//! Reads others' programs and maps. Nothing here attaches to one, or writes to one.
+//! Reads third-party BPF programs and maps with `bpf(2)`. Nothing here attaches to one, or writes to one.
 //!
-//! aya has no call for most of this: it asks only TCX for its programs, reads no BTF by its id, and opens maps
-//! for writing.
+//! aya has no call for most of this: it queries only TCX for its programs, reads no BTF by its id, and opens maps for
+//! writing.
 
 use std::{
     ffi::CString,
@@ -69,7 +69,8 @@ unsafe fn open_by_id(command: bpf_cmd, id: u32) -> io::Result<OwnedFd> {
     unsafe { Ok(OwnedFd::from_raw_fd(bpf(command, &mut attr)?)) }
 }
 
-/// Asks for what `prepare` makes room for. The kernel wants zeros in padding too, which moving a struct may lose.
+/// `BPF_OBJ_GET_INFO_BY_FD`, with the buffers that `prepare` sets. The kernel wants zeros in padding too, which moving
+/// a struct may lose.
 ///
 /// # Safety
 /// Each pointer that `prepare` sets is valid for the count that goes with it.
@@ -107,7 +108,7 @@ fn read_btf(id: u32) -> Option<Btf<'static>> {
     Btf::index(bytes, None)
 }
 
-/// The ids of the programs at a link's hook, in order. A kernel that lacks the hook has none.
+/// The ids of the programs at an interface's hook, in order. A kernel that lacks the hook has none.
 pub(crate) fn attached_to_link(link: IfIndex, hook: AttachType) -> Vec<u32> {
     attached(link.get(), hook)
 }
@@ -128,7 +129,7 @@ fn attached(target: u32, hook: AttachType) -> Vec<u32> {
     ids.into_iter().take_while(|id| *id != 0).collect()
 }
 
-/// The kinds of others' programs that the machine has loaded.
+/// The kinds of third-party BPF programs that the machine has loaded.
 #[derive(Default)]
 pub(crate) struct LoadedKinds {
     last_id: u32,
@@ -174,7 +175,7 @@ fn short_name(info: &bpf_prog_info) -> String {
     text(&info.name.map(|letter| letter.to_ne_bytes()[0]))
 }
 
-/// The whole names of programs.
+/// The full names of programs. The kernel cuts a name short, and the rest is in the program's BTF.
 #[derive(Default)]
 pub(crate) struct ProgramNames {
     by_id: BoundedMap<u32, Option<String>, MAX_NAMES>,
@@ -209,7 +210,7 @@ impl ProgramNames {
 }
 
 fn main_function(program: BorrowedFd, info: &bpf_prog_info) -> Option<String> {
-    // A function's record is the place of its first instruction, and its type.
+    // A `bpf_func_info` is the offset of the function's first instruction, and its BTF type.
     let mut first = [0u32; 2];
     let wanted = |info: &mut bpf_prog_info| {
         (info.func_info, info.nr_func_info) = (first.as_mut_ptr() as u64, 1);
@@ -226,7 +227,7 @@ pub(crate) struct PinnedMap {
     info: bpf_map_info,
 }
 
-/// A map's key or value.
+/// The size and the members of a map's key or value.
 pub(crate) struct Shape {
     pub size: usize,
     /// Empty unless the map's BTF describes it as a struct.
@@ -248,7 +249,7 @@ impl PinnedMap {
         self.info.id
     }
 
-    /// Whether it keeps one value for each key, in a hash table or a prefix tree.
+    /// Whether it is a hash table or an LPM trie. A per-CPU map would return a value for each CPU.
     fn has_one_value_per_key(&self) -> bool {
         use aya_obj::generated::bpf_map_type::{
             BPF_MAP_TYPE_HASH, BPF_MAP_TYPE_LPM_TRIE, BPF_MAP_TYPE_LRU_HASH,
@@ -258,7 +259,7 @@ impl PinnedMap {
             .contains(&self.info.type_)
     }
 
-    /// Of the key and of the value. `None` for any map but a plain one.
+    /// Of the key and of the value. `None` for a map that [`Self::get`] cannot read.
     pub(crate) fn shapes(&self) -> Option<[Shape; 2]> {
         let (info, btf) = (&self.info, read_btf(self.info.btf_id));
         let shape = |size: u32, id| Shape {
@@ -281,7 +282,7 @@ impl PinnedMap {
         attr.__bindgen_anon_2.map_fd = self.map.as_raw_fd() as u32;
         attr.__bindgen_anon_2.key = key.as_ptr() as u64;
         attr.__bindgen_anon_2.__bindgen_anon_1.value = value.as_mut_ptr() as u64;
-        // SAFETY: the key and the value have the map's own sizes, and a plain map writes one value.
+        // SAFETY: the key and the value have the map's own sizes, and a map of these types writes one value.
         unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, &mut attr) }.ok()?;
         Some(value)
     }

@@ -1,4 +1,4 @@
-//! Kprobes on the kernel functions that the user chooses.
+//! `--probe`: kprobes on the kernel functions that the user chooses, found in BTF by their `sk_buff` parameter.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! The probes' object file, as it is handed to aya.
+//! The probes' ELF object, patched in memory before aya loads it.
 
 use anyhow::{Context, Result};
 use object::{Object, ObjectSection};
@@ -12,14 +12,14 @@ pub(super) static OBJECT: &[u8] = aya::include_bytes_aligned!("object/x86_64.bpf
 #[cfg(target_arch = "aarch64")]
 pub(super) static OBJECT: &[u8] = aya::include_bytes_aligned!("object/aarch64.bpf.o");
 
-/// The place of `line_info_len` in `struct btf_ext_header` (`Documentation/bpf/btf.rst`).
+/// The offset of `line_info_len` in `struct btf_ext_header` (`Documentation/bpf/btf.rst`).
 const LINES_LENGTH_AT: usize = 20;
 
-/// It is in words, to be aligned as its headers are.
+/// A copy of the object. It is kept in `u64`s, so that its ELF headers are aligned.
 pub(super) struct Image(Vec<u64>);
 
 impl Image {
-    /// With the code that only the loader can write.
+    /// With the instructions that are only known at load time: the kfunc calls and the pcap expression.
     pub(super) fn completed(cast: Option<Cast>, expression: Option<&Expression>) -> Result<Self> {
         let mut image = Self(vec![0; OBJECT.len().div_ceil(size_of::<u64>())]);
         let bytes = &mut image.0.as_mut_bytes()[..OBJECT.len()];
@@ -31,8 +31,8 @@ impl Image {
         Ok(image)
     }
 
-    /// Only the verifier's log needs them, and aya keeps room for all of a section's lines in each of its functions.
-    /// That is 7 MB.
+    /// Empties the object's line info. Only the verifier's log needs it, and aya keeps room for all of a section's
+    /// lines in each of its functions, which comes to 7 MB.
     pub(super) fn drop_source_lines(&mut self) -> Result<()> {
         let file = object::File::parse(self.bytes()).ok();
         let range = file.and_then(|file| file.section_by_name(".BTF.ext")?.file_range());

@@ -1,4 +1,6 @@
-//! What the probes need to know of the running kernel, from its BTF.
+//! Reads struct offsets and argument positions from the running kernel's BTF.
+//!
+//! rustc emits no CO-RE relocations, so the probes get these as constants. One object thus serves every kernel.
 
 use std::collections::HashMap;
 
@@ -28,7 +30,7 @@ pub(crate) struct Kernel {
     pub modules: Modules,
     /// A tc program can ask whether IPsec has decrypted a packet.
     pub has_ipsec_helper: bool,
-    /// None if sockets or routes are not as the probes know them.
+    /// `None` if BTF lacks a field of the sockets or route lookups that the probes read.
     pub calls: Option<CallLayout>,
     /// The same for system calls and cgroups' programs.
     pub hooks: Option<HookLayout>,
@@ -124,7 +126,7 @@ fn conntrack_entries(btf: &Btf, layout: &mut Layout) -> Option<()> {
     let entry = btf.structure("nf_conn")?;
     let both = entry.field("tuplehash")?;
     let tuple = both.kind.element()?.field("tuple")?;
-    // The probes read a tuple whole, and so rely on its shape.
+    // The probes read an `nf_conntrack_tuple` whole, and so rely on these offsets.
     let shape = ["src.u3", "src.u", "src.l3num", "dst.u3", "dst.u", "dst.protonum"]
         .map(|name| tuple.kind.field(name).map(|field| field.offset()));
     (shape == [0, 16, 18, 20, 36, 38].map(Some)).then_some(())?;
@@ -242,7 +244,7 @@ const REGISTERS: [(&str, u32); 6] =
 #[cfg(target_arch = "aarch64")]
 const REGISTERS: [(&str, u32); 6] =
     [("syscallno", 0), ("orig_x0", 0), ("regs", 8), ("regs", 16), ("regs", 24), ("regs", 32)];
-/// On the kernels that lack the helper, with pages of 4 KiB.
+/// The size of a task's kernel stack on the kernels that lack `bpf_task_pt_regs`, with pages of 4 KiB.
 const STACK_BYTES: u32 = 16 << 10;
 
 fn hooks(btf: &Btf) -> Option<HookLayout> {

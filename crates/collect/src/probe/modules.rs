@@ -1,8 +1,8 @@
-//! Which parts of the kernel are there. Nothing here loads a module.
+//! Tells which kernel modules are loaded or built in. Nothing here loads a module.
 
 use std::fs;
 
-/// The modules that viptrace asks after, each with a function that shows it to be built in.
+/// The modules that viptrace asks about, each with a function whose presence in vmlinux's BTF shows it to be built in.
 const KNOWN: [(&str, &str); 12] = [
     ("bridge", "br_handle_frame"),
     ("ip_vs", "ip_vs_nat_xmit"),

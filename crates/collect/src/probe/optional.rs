@@ -1,5 +1,5 @@
-//! The probes that a trace can do without. Each is attached if the kernel takes it, and one whose module is
-//! not loaded waits for that.
+//! The kprobes and tracepoints that a trace can do without. Each is attached if the kernel accepts it, and one whose
+//! module is not loaded waits for that.
 
 use std::collections::BTreeMap;
 
@@ -24,7 +24,7 @@ use super::{
     site::{Kprobe, Probe, Tracepoint},
 };
 
-/// The program that the kprobes hand their packets to.
+/// The program that the kprobes tail-call with their packets.
 pub(super) const REPORTER: &str = "viptrace_report";
 
 type LayoutBytes = [u8; size_of::<ModuleLayout>()];
@@ -36,12 +36,13 @@ pub(super) struct OptionalProbes {
     modules: Modules,
     /// The probes of each module that is not loaded.
     waiting: BTreeMap<&'static str, Vec<Probe>>,
-    /// Makes nftables call the function that the rule probe sits on.
+    /// While this is held, `nft_do_chain` calls `__nft_trace_packet`, where the rule probe sits.
     trace_switch: Option<TraceSwitch>,
-    /// A watch loads the rule probe, and attaches it only for a spell. These are its program and function.
+    /// A watch loads the rule probe at start, and attaches it only for short periods. These are its program and
+    /// function.
     deferred_rule_probe: Option<(&'static str, &'static str)>,
     temporary_rule_probe: Option<(KProbeLink, TraceSwitch)>,
-    /// By their programs.
+    /// By the names of their programs. `None` while one is detached for a time.
     tracepoints: BTreeMap<&'static str, Option<RawTracePointLinkId>>,
 }
 
@@ -69,8 +70,8 @@ impl OptionalProbes {
         self.trace_switch.is_some()
     }
 
-    /// Puts the program that all kprobes share where they find it. False if that is refused, which leaves no kprobe
-    /// attached.
+    /// Loads [`REPORTER`] and puts it in the kprobes' program array. False if the kernel refuses that, and then every
+    /// kprobe has been unloaded again.
     pub(super) fn connect_reporter(&mut self, ebpf: &mut Ebpf) -> bool {
         if self.kprobes.is_err() {
             return true;
@@ -153,7 +154,7 @@ impl OptionalProbes {
         Ok(())
     }
 
-    /// Fails if no module would make the probe work.
+    /// Fails if the probe cannot work, whether or not its module is loaded.
     fn check(&self, probe: Probe) -> Result<()> {
         let Probe::Kprobe(kprobe) = probe else { return Ok(()) };
         ensure!(!(kprobe.names_rules && self.options.no_rules), "--no-rules");

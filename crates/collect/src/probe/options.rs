@@ -9,7 +9,7 @@ pub struct Options {
     pub has_stacks: bool,
     /// Bytes to keep of each packet, where that is more than its headers.
     pub snaplen: u16,
-    /// Signs of harm and a sample decide which flows are followed, and the filter is left to the analysis.
+    /// Watch mode: the probes' sampler decides which flows are followed, and the filter is left to the analysis.
     pub is_watch: bool,
 }
 

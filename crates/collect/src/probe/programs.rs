@@ -1,4 +1,4 @@
-//! Gets the programs past the verifier.
+//! Finds the probes' programs and maps by name, and loads programs on several threads, since verifying them is slow.
 
 use std::{
     collections::HashMap,
@@ -14,8 +14,8 @@ use aya::{
     programs::{Program, ProgramError},
 };
 
-/// aya parses all of the kernel's BTF when a loader is made, for relocations that the probes do not have. That
-/// would be half of viptrace's memory. So the loader is made on a thread whose own root has no such file.
+/// aya parses all of the kernel's BTF when a loader is made, for CO-RE relocations that the probes do not have. That
+/// would be half of viptrace's memory. So the loader is made on a thread that is chrooted where `/sys` is not.
 pub(super) fn loader<'a>() -> EbpfLoader<'a> {
     let make = || {
         // SAFETY: the call takes no pointer, and gives this thread alone a root of its own.
@@ -75,8 +75,8 @@ impl<'a> ProgramSet<'a> {
         self.0.get_mut(name).map(|program| &mut **program).with_context(|| lacks(name))
     }
 
-    /// Loads these in turn, on two threads. One that is refused is left for whoever needs it to load again, and to say
-    /// why.
+    /// Loads these in order, on two threads. Errors are ignored: whoever needs a program that was refused loads it
+    /// again, and reports why.
     pub(super) fn preload(&mut self, names: &[&str]) {
         let mut programs: Vec<_> = (self.0.iter_mut())
             .filter_map(|(name, program)| Some((names.iter().position(|it| it == name)?, program)))
@@ -94,7 +94,7 @@ impl<'a> ProgramSet<'a> {
     }
 }
 
-/// What a thread gave, or its panic.
+/// Joins a thread, and passes its panic on.
 pub(super) fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

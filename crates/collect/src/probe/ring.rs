@@ -47,7 +47,8 @@ impl Batch {
     }
 }
 
-/// The loaded programs. The kernel skips a tracepoint's or a kprobe's while another runs on the same CPU.
+/// The loaded programs, kept for their `recursion_misses`. The kernel skips a tracepoint's or a kprobe's program while
+/// another runs on the same CPU.
 #[derive(Clone, Default)]
 pub(super) struct LoadedPrograms(Arc<Mutex<Vec<ProgramFd>>>);
 
@@ -74,7 +75,7 @@ pub(crate) struct Reader {
     reported: [u64; 3],
     pub offered: u64,
     delivered: u64,
-    /// As of the last look for losses.
+    /// As of the last call of [`Self::losses`].
     pub tally: WatchCounters,
 }
 
@@ -116,7 +117,7 @@ impl Reader {
         self.offered == self.delivered + self.reported[0]
     }
 
-    /// What has been lost since the last call. Asking after missed probes takes a system call for each.
+    /// What has been lost since the last call. Counting missed probes takes a system call for each program.
     pub(crate) fn losses(&mut self, with_missed: bool) -> Result<Vec<(LossCause, u64)>> {
         let cpus = self.counters.get(&0, 0).context("cannot read the probes' counters")?;
         let cpus: Vec<ProbeCounters> = cpus.iter().map(|&bytes| transmute!(bytes)).collect();

@@ -1,8 +1,9 @@
-//! Lets the node's own changes of links go first.
+//! Backs off from the RTNL lock while someone else is changing interfaces or routes.
 //!
-//! The kernel waits out an RCU grace period for each tc program that comes off a link, and in some versions for each
-//! that goes on. Meanwhile it holds the lock that every change of a link needs. Setting up a pod takes that lock a
-//! dozen times, and would wait each time. So viptrace stands back from the first change until they have stopped.
+//! The kernel waits out an RCU grace period for each tc program that is detached, and in some versions for each that is
+//! attached. Meanwhile it holds the RTNL lock, which every change of an interface needs. Setting up a pod takes that
+//! lock a dozen times, and would wait each time. So viptrace listens for rtnetlink notifications, and pauses from the
+//! first one until they have stopped.
 
 use std::{
     os::fd::{AsRawFd, RawFd},
@@ -13,9 +14,9 @@ use std::{
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
 const GROUPS: [u32; 3] = [libc::RTNLGRP_LINK, libc::RTNLGRP_IPV4_ROUTE, libc::RTNLGRP_IPV6_ROUTE];
-/// In milliseconds.
+/// The changes have stopped when there has been no notification for this long.
 const QUIET_MS: i32 = 50;
-/// A node whose links never rest gets this much in all.
+/// The pauses add up to no more than this, even on a node whose interfaces never stop changing.
 const MAX_TOTAL_WAIT: Duration = Duration::from_secs(3);
 /// A step that took this long has waited for a grace period.
 const SLOW_STEP: Duration = Duration::from_millis(2);
@@ -23,7 +24,7 @@ const SLOW_STEP: Duration = Duration::from_millis(2);
 const HANDOVER: Duration = Duration::from_micros(300);
 
 pub(super) struct RtnlBackoff {
-    /// Without it, viptrace only goes on sooner.
+    /// Without this socket, viptrace does not pause.
     notifications: Option<Socket>,
     wait_left: Duration,
 }
@@ -42,7 +43,8 @@ impl RtnlBackoff {
         self.notifications.as_ref().map(AsRawFd::as_raw_fd)
     }
 
-    /// Takes a step that needs the lock. Beyond that, it allocates nothing and takes no lock of its own.
+    /// Takes a step that needs the RTNL lock, and then pauses if need be. It allocates nothing and takes no lock of its
+    /// own, so a forked child may call it.
     pub(super) fn step<T>(&mut self, step: impl FnOnce() -> T) -> T {
         let start = Instant::now();
         let outcome = step();

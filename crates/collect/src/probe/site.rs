@@ -17,7 +17,7 @@ pub(crate) struct Kprobe {
     pub module: Option<&'static str>,
     /// Whether BTF describes what it reads.
     pub is_described: fn(&Kernel) -> bool,
-    /// It sits on the function that nftables calls for packets that it traces.
+    /// It sits on `__nft_trace_packet`, which nftables calls only while tracing is switched on.
     pub names_rules: bool,
     pub hides: &'static str,
     pub sources: &'static [EventSource],

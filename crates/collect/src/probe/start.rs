@@ -1,8 +1,8 @@
 //! Loads the probes, and attaches those that a trace starts with.
 //!
-//! Nearly all of that time is the kernel's. It verifies the large programs, patches itself for each kprobe, and may
-//! wait out a grace period for each tc program. So the kprobes go on beside all the rest, and the tc programs are
-//! verified first.
+//! Nearly all of that time is the kernel's. It verifies the large programs, patches its own code for each kprobe, and
+//! may wait out an RCU grace period for each tc program. So the kprobes are attached on a thread of their own, and the
+//! tc programs are verified first, so that attaching them overlaps with verifying the rest.
 
 use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, thread};
 
@@ -39,13 +39,13 @@ pub(crate) struct Loaded {
     pub missing_on_links: Vec<MissingProbe>,
 }
 
-/// What the collectors need to know of the kernel and of the probes that it took.
+/// What the collectors need to know of the kernel, and of the probes that it accepted.
 pub(crate) struct Abilities {
     /// Empty on a kernel that names none.
     pub drop_reasons: HashMap<u32, String>,
     /// A probe sees each nftables rule that drops a packet.
     pub sees_rules: bool,
-    /// That probe is only ever attached for a while, so its silence means nothing.
+    /// That probe is attached only for short periods, so a drop with no event from it may still be a rule's.
     pub has_rule_spells: bool,
     /// sock_diag is built in, so that asking it loads no module.
     pub has_sock_diag: bool,
@@ -53,7 +53,7 @@ pub(crate) struct Abilities {
 }
 
 impl Tracer {
-    /// The tc programs go on the links in `facts`.
+    /// The tc programs go on the interfaces in `facts`.
     pub(crate) fn load(
         filter: &Filter,
         options: Options,
@@ -144,7 +144,8 @@ fn drop_program(kernel: &Kernel) -> &'static str {
     if kernel.drop_reasons.is_empty() { "viptrace_free" } else { "viptrace_drop" }
 }
 
-/// Fits the probes to the kernel and to the user's choices. No program is loaded yet.
+/// Creates the maps, and sets the constants that fit the probes to the kernel and the options. No program is loaded
+/// yet.
 fn create_maps(filter: &Filter, options: Options, kernel: &Kernel) -> Result<Ebpf> {
     let netns = fs::metadata(crate::netns::OWN).context("cannot read /proc; mount it")?;
     let diagnostics = log::log_enabled!(log::Level::Debug);

@@ -1,9 +1,10 @@
-//! Attaches the tc programs to links as they come and go, ahead of any other program.
+//! Attaches the tc programs to interfaces as they come and go, ahead of any other program.
 //!
-//! TCX is tried first: its links end with the process, and are in nobody's way. Where the kernel has none,
-//! filters on a `clsact` qdisc take their place. That qdisc would make a CNI plugin fail that adds its own to a
-//! new link, and a filter can lose its place to another's. So such links are *tapped*: they get nothing, and
-//! tracepoints watch them. So are the links for which the limit on open files leaves no room.
+//! TCX is tried first: its BPF links end with the process, and are in nobody's way. Where the kernel has none, filters
+//! on a `clsact` qdisc take their place. That qdisc would make a CNI plugin fail that adds its own to a new interface,
+//! and another filter can get ahead of viptrace's. So such interfaces are *tapped*: they get no program, and the
+//! tracepoints `netif_receive_skb` and `net_dev_queue` watch them. So are those for which the limit on open files
+//! leaves no room.
 
 use std::{
     collections::HashMap,
@@ -30,7 +31,7 @@ use super::{
 };
 use crate::netns;
 
-/// The programs for ingress and egress, by what a link's packets start with.
+/// The programs for ingress and egress, by what an interface's packets start with.
 pub(super) const ON_ETHERNET: [&str; 2] = ["viptrace_in", "viptrace_out"];
 const ON_BARE_IP: [&str; 2] = ["viptrace_ip_in", "viptrace_ip_out"];
 const IN_POD: &str = "viptrace_pod_in";
@@ -83,10 +84,10 @@ impl Attachments {
     ) -> Result<Vec<MissingProbe>> {
         self.links.retain(|&index, _| facts.link(index).is_some());
         let (mut missing, lacked_files) = (Vec::new(), self.lacks_files);
-        // Later on, the changes are what is being followed, and cannot wait.
+        // Only the first round backs off from the RTNL lock. Later ones attach to new interfaces, which cannot wait.
         let mut backoff = (!self.started).then(RtnlBackoff::new);
         for link in facts.links() {
-            // A pod's link is made, moved and brought up in steps, and may carry a packet at once.
+            // A pod's interface is made, moved and brought up in steps, and may carry a packet at once.
             let may_carry =
                 link.kind != LinkKind::Dummy && (link.up || link.kind == LinkKind::Pair);
             if !may_carry || self.links.contains_key(&link.index) {
@@ -115,7 +116,7 @@ impl Attachments {
         Ok(missing)
     }
 
-    /// Gives up the filters that no longer come first, and returns their links, which are now tapped.
+    /// Gives up the filters that no longer come first, and returns their interfaces, which are now tapped.
     pub(super) fn tap_displaced(&mut self) -> Vec<IfIndex> {
         let Some(clsact) = &mut self.clsact else { return Vec::new() };
         let mut displaced = Vec::new();
@@ -131,7 +132,7 @@ impl Attachments {
         displaced
     }
 
-    /// The outer error is fatal; the inner one is why this link could not be attached to.
+    /// The outer error is fatal; the inner one is why this interface could not be attached to.
     fn attach(
         &mut self,
         set: &mut ProgramSet,
@@ -148,7 +149,7 @@ impl Attachments {
             if self.clsact.is_none() {
                 match attach_first(program, link.index, side) {
                     Ok(attached) => links.push(attached),
-                    // A kernel without TCX does not know the type of attachment.
+                    // A kernel without TCX does not know the attach type.
                     Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
                         self.clsact = Some(Clsact::open()?)
                     }
@@ -160,8 +161,9 @@ impl Attachments {
                 }
             }
             let Some(clsact) = &mut self.clsact else { continue };
-            if self.started || !link.up || clsact.attach((program, name), link.index, side).is_err()
-            {
+            // A CNI plugin may still be setting up an interface that is new or down, and would trip over the qdisc.
+            let may_be_in_setup = self.started || !link.up;
+            if may_be_in_setup || clsact.attach((program, name), link.index, side).is_err() {
                 clsact.detach(link.index);
                 return Ok(Ok(InterfaceAttachment::Tapped));
             }
@@ -173,7 +175,7 @@ impl Attachments {
         }))
     }
 
-    /// Attaches to the pod's own end of a link too. That holds on to neither the link nor its namespace.
+    /// Attaches to the pod's own end of a veth too. The BPF link keeps neither the interface nor its namespace alive.
     pub(super) fn attach_in_pod(
         &mut self,
         set: &mut ProgramSet,
@@ -199,7 +201,8 @@ fn loaded<'a>(set: &'a mut ProgramSet, name: &str) -> Result<&'a mut SchedClassi
     Ok(program.try_into()?)
 }
 
-/// aya takes a link by its name, which may be no text and may change at any moment.
+/// Makes a TCX link ahead of all others. aya's own call takes the interface by its name, which need not be UTF-8 and
+/// may change at any moment.
 fn attach_first(
     program: &SchedClassifier,
     link: IfIndex,

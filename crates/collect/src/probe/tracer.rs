@@ -30,7 +30,7 @@ pub(crate) struct Tracer {
     pub probes: Probes,
     pub(super) optional: OptionalProbes,
     pub(super) kernel: Kernel,
-    /// The programs whose skipped runs the reader counts.
+    /// The programs whose recursion misses the ring buffer's reader counts.
     pub(super) counted: ring::LoadedPrograms,
     pub(super) ebpf: Ebpf,
 }
@@ -42,7 +42,7 @@ impl Tracer {
             .then(|| aya_log::EbpfLogger::init(&mut self.ebpf).ok())?
     }
 
-    /// Brings the tc programs and the conditions in line with the node's links. Returns what could not
+    /// Brings the tc programs and the conditions in line with the node's interfaces. Returns what could not
     /// be attached.
     pub(crate) fn follow(&mut self, facts: &Facts) -> Result<Vec<MissingProbe>> {
         follow_links(
@@ -53,7 +53,7 @@ impl Tracer {
         )
     }
 
-    /// Has tracepoints take over the links where viptrace's filters have lost their place, and returns those.
+    /// Has tracepoints take over the interfaces where another tc filter has got ahead of viptrace's, and returns those.
     pub(crate) fn tap_displaced(&mut self, facts: &Facts) -> Result<Vec<IfIndex>> {
         let displaced = self.tc.tap_displaced();
         if !displaced.is_empty() {
@@ -88,7 +88,7 @@ impl Tracer {
         self.tc.attach_in_pod(&mut ProgramSet::all(&mut self.ebpf), link, namespace, own)
     }
 
-    /// Attaches the probes of the modules that have been loaded since the last call, and says how it went.
+    /// Attaches the probes of the modules that have been loaded since the last call. Returns lines for the user.
     pub(crate) fn follow_modules(&mut self) -> Result<Vec<String>> {
         let notices = self.optional.follow_modules(&mut self.ebpf)?;
         if !notices.is_empty() {
@@ -97,7 +97,8 @@ impl Tracer {
         Ok(notices)
     }
 
-    /// Attaches a probe that only some nodes need, unless it has been tried. Says so once if it is missing.
+    /// Attaches a probe that only some nodes need, unless that has been tried. Returns why it is missing, the first
+    /// time.
     pub(crate) fn attach_once(&mut self, probe: Probe) -> Option<MissingProbe> {
         let mut tried =
             self.probes.attached.iter().chain(self.probes.missing.iter().map(|it| &it.probe));
@@ -119,7 +120,7 @@ impl Tracer {
         Ok(())
     }
 
-    /// Attaches or detaches the probe that a watch leaves off until rules drop packets.
+    /// Attaches or detaches the kprobe on `__nft_trace_packet`, which a watch leaves off until rules drop packets.
     pub(crate) fn name_rules(&mut self, on: bool) -> Result<()> {
         self.optional.name_rules(&mut self.ebpf, on)
     }
@@ -134,12 +135,13 @@ impl Tracer {
         Ok(Array::try_from(map)?.set(0, u32::from(on), 0)?)
     }
 
-    /// Quicker than dropping it: the kernel waits after each detachment, and two kinds can wait at once.
+    /// Detaches everything, quicker than dropping would. The kernel waits after each detachment, and the waits for the
+    /// tc programs and for the other probes can overlap.
     pub(crate) fn detach(self) {
         let Self { mut tc, ebpf, .. } = self;
         let links = tc.take_tcx_links();
         if detach::is_slow(&links) {
-            // The child that takes the links must not inherit the other probes.
+            // The child that takes the interfaces must not inherit the other probes.
             drop((ebpf, tc));
             return detach::in_child(links);
         }
@@ -150,7 +152,7 @@ impl Tracer {
         });
     }
 
-    /// Takes the name of a probe that is attached, or why it is not.
+    /// Records the name of a probe that is attached, or why it is not.
     pub(super) fn record_outcome(&mut self, outcome: Result<impl Into<String>, MissingProbe>) {
         match outcome {
             Ok(name) => self.probes.attached.push(name.into()),

@@ -1,4 +1,4 @@
-//! Where the kernel's types come from.
+//! Finds the kernel's BTF: in `/sys/kernel/btf`, or in the file given with `--btf`.
 
 use std::{
     fs,
@@ -16,13 +16,13 @@ const DIRECTORY: &str = "/sys/kernel/btf";
 /// The user's file. A process traces one kernel.
 static GIVEN: OnceLock<PathBuf> = OnceLock::new();
 
-/// Has the kernel's types read from a file: bare BTF, or a `vmlinux` that holds some.
+/// Has the kernel's types read from a file from now on: raw BTF, or a `vmlinux` with a `.BTF` section.
 pub fn use_btf(path: &Path) -> Result<()> {
     GIVEN.get_or_init(|| path.to_owned());
     of_kernel().map(drop)
 }
 
-/// A file of the user's may give the types other numbers than the kernel does.
+/// False with `--btf`, whose file may give the types other ids than the running kernel does.
 pub(super) fn are_kernels_own() -> bool {
     GIVEN.get().is_none()
 }
@@ -41,7 +41,7 @@ pub(super) fn of_kernel() -> Result<Btf<'static>> {
     })
 }
 
-/// What is built in has no file of its own.
+/// `None` for a module that is built in, whose types are among the kernel's.
 pub(super) fn of_module<'a>(name: &str, kernel: &'a Btf<'a>) -> Option<Btf<'a>> {
     Btf::read(&Path::new(DIRECTORY).join(name), Some(kernel)).ok()
 }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Packet,
-    eval::{Hop, Judge, Partial, Truth, View, Walk},
+    eval::{Hop, Judge, Partial, View, Walk},
     model::{ChainId, Handle, Place, Table},
 };
 
@@ -69,10 +69,7 @@ impl Rulebook {
                     .or_else(|| fitting_path(judge, base, jumps, place.chain))
                     .unwrap_or_else(|| any_path(judge, base, place.chain));
                 let trail = trail(judge, base, &path, Some(hop(judge, place, None)))?;
-                let matches = table[place]
-                    .tests()
-                    .all(|test| judge.test(test, Partial::UNKNOWN) != Truth::No);
-                let fits = matches && trail.action != Action::Other;
+                let fits = judge.may_match(&table[place]) && trail.action != Action::Other;
                 (trail, fits)
             }
         };

@@ -2,7 +2,6 @@
 
 use tracer_model::rule::is_policy_name;
 
-use super::may_match;
 use crate::{
     eval::{Hop, Judge},
     model::{ChainId, Entry},
@@ -28,7 +27,7 @@ fn search(judge: Judge<'_>, chain: ChainId, count: usize, depth: usize, names: &
     if table[chain].base.is_some() || depth > MAX_DEPTH {
         return;
     }
-    for rule in table[chain].rules.iter().take(count).filter(|rule| may_match(judge, rule)) {
+    for rule in table[chain].rules.iter().take(count).filter(|rule| judge.may_match(rule)) {
         names.extend(names_on(rule));
         if let Some(called) = table.targets(rule).next() {
             search(judge, called, usize::MAX, depth + 1, names);

@@ -7,7 +7,6 @@ use data_encoding::BASE32;
 use sha2::{Digest, Sha256};
 use tracer_model::rule::Family;
 
-use super::may_match;
 use crate::{
     eval::{Hop, Judge},
     model::{Chain, Entry, Side, Table},
@@ -36,7 +35,7 @@ pub(super) fn policies(judge: Judge<'_>, way: &[Hop]) -> Option<Vec<String>> {
         None => false,
     };
     let calls = chain.rules[..deciding.place.index as usize].iter();
-    let names = calls.filter(|call| may_match(judge, call)).filter_map(|it| called(table, it));
+    let names = calls.filter(|call| judge.may_match(call)).filter_map(|it| called(table, it));
     Some(names.filter(|name| !is_for_other_direction(name)).collect())
 }
 

@@ -11,10 +11,7 @@ mod kube_router;
 use tracer_model::rule::{Action, Purpose};
 
 pub(crate) use self::kube_router::target_sets;
-use crate::{
-    eval::{Hop, Judge, Partial, Truth},
-    model::Entry,
-};
+use crate::eval::{Hop, Judge};
 
 /// The chains that dispatch hostPorts: the portmap plugin's in both of its backends, and kubenet's and CRI-O's.
 const HOST_PORT_CHAINS: [&str; 4] =
@@ -49,9 +46,4 @@ pub(crate) fn purpose(judge: Judge<'_>, way: &[Hop], action: Action) -> Option<P
         }
     }
     if distinct.is_empty() { None } else { Some(Purpose::Policies(distinct)) }
-}
-
-/// Whether the packet may have matched a rule, whatever its mark was there.
-fn may_match(judge: Judge<'_>, rule: &Entry) -> bool {
-    rule.tests().all(|test| judge.test(test, Partial::UNKNOWN) != Truth::No)
 }

@@ -6,7 +6,9 @@ use tracer_model::rule::{Backend, Family};
 
 use super::{
     attrs::{Attrs, List},
-    nft_attr as attr, nft_rule, nft_set,
+    nft_attr as attr, nft_rule,
+    nft_scope::TableScope,
+    nft_set,
     raw::Raw,
     xt::Extensions,
 };
@@ -27,14 +29,10 @@ pub(crate) const HOOKS: [(Hook, &str); 5] = [
 ];
 
 pub(crate) struct TableBuilder {
-    pub family: Family,
-    pub name: String,
+    name: String,
     handle: Handle,
-    pub(super) backend: Backend,
-    pub(super) sets: Vec<Set>,
-    pub(super) set_ids: HashMap<String, SetId>,
     chains: Vec<Chain>,
-    chain_ids: HashMap<Box<str>, ChainId>,
+    scope: TableScope,
 }
 
 impl TableBuilder {
@@ -43,21 +41,26 @@ impl TableBuilder {
         const DORMANT: u32 = 1;
         let name = table.text(attr::TABLE)?.into_owned();
         (table.u32(attr::TABLE_FLAGS).unwrap_or(0) & DORMANT == 0).then(|| Self {
-            family,
             name,
             handle: Handle(table.u64(attr::TABLE_HANDLE).unwrap_or(0)),
-            backend: Backend::Nftables,
-            sets: Vec::new(),
-            set_ids: HashMap::new(),
+
             chains: Vec::new(),
-            chain_ids: HashMap::new(),
+            scope: TableScope::new(family),
         })
+    }
+
+    pub(crate) fn family(&self) -> Family {
+        self.scope.family
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
     }
 
     pub(crate) fn add_chain(&mut self, chain: Attrs<'_>) {
         let Some(name) = chain.text(attr::CHAIN_NAME) else { return };
         let base = chain.get(attr::CHAIN_HOOK).map(|hook| Box::new(self.base(chain, Attrs(hook))));
-        self.chain_ids.insert(name.as_ref().into(), ChainId(self.chains.len() as u32));
+        self.scope.chain_ids.insert(name.as_ref().into(), ChainId(self.chains.len() as u32));
         self.chains.push(Chain { name: name.into(), base, rules: Vec::new() });
     }
 
@@ -68,7 +71,7 @@ impl TableBuilder {
         devices.extend(hook.text(attr::HOOK_DEVICE).map(Into::into));
         let drops = chain.u32(attr::CHAIN_POLICY) == Some(libc::NF_DROP as u32);
         Base {
-            hook: match (self.family, hook.u32(attr::HOOK_NUMBER)) {
+            hook: match (self.scope.family, hook.u32(attr::HOOK_NUMBER)) {
                 (Family::Netdev, Some(0)) | (Family::Inet, Some(5)) => Some(Hook::Ingress),
                 (Family::Netdev | Family::Arp, _) | (_, None) => None,
                 (_, Some(number)) => HOOKS.get(number as usize).map(|(hook, _)| *hook),
@@ -87,19 +90,19 @@ impl TableBuilder {
     /// Decides whose table this is. The kernel does not say, but iptables' names are fixed.
     pub(crate) fn end_chains(&mut self) {
         let mut bases = self.chains.iter().filter(|chain| chain.base.is_some()).peekable();
-        let named_by_iptables = matches!(self.family, Family::Ip | Family::Ip6)
+        let named_by_iptables = matches!(self.scope.family, Family::Ip | Family::Ip6)
             && IPTABLES_TABLES.contains(&self.name.as_str())
             && (bases.peek().is_none()
                 || bases.any(|chain| HOOKS.iter().any(|(_, name)| **name == *chain.name)));
         if named_by_iptables {
-            self.backend = Backend::IptablesNft;
+            self.scope.backend = Backend::IptablesNft;
         }
     }
 
     pub(crate) fn add_set(&mut self, set: Attrs<'_>) {
         let Some(set) = nft_set::set(self.handle, set) else { return };
-        self.set_ids.insert(set.name.clone(), SetId(self.sets.len() as u32));
-        self.sets.push(set);
+        self.scope.set_ids.insert(set.name.clone(), SetId(self.scope.sets.len() as u32));
+        self.scope.sets.push(set);
     }
 
     /// Fills each set from `fetch`, which passes a set's element messages to its callback.
@@ -111,7 +114,7 @@ impl TableBuilder {
         old: Option<&Table>,
         mut fetch: impl FnMut(&Set, &mut dyn FnMut(Attrs<'_>)) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut sets = std::mem::take(&mut self.sets);
+        let mut sets = std::mem::take(&mut self.scope.sets);
         let inline = old.iter().flat_map(|old| &old.sets).filter(|set| set.anonymous);
         let known: HashMap<_, _> = inline.map(|set| (set.identity, set)).collect();
         for set in sets.iter_mut().filter(|set| !set.volatile) {
@@ -124,17 +127,19 @@ impl TableBuilder {
             }
             let mut edges = Vec::new();
             fetch(set, &mut |message| {
-                edges.extend(message.items(attr::SET_ELEMENTS).map(|e| nft_set::edge(self, e)));
+                edges.extend(
+                    message.items(attr::SET_ELEMENTS).map(|e| nft_set::edge(&self.scope, e)),
+                );
             })?;
             set.elements = nft_set::elements(set.intervals, edges);
         }
-        self.sets = sets;
+        self.scope.sets = sets;
         Ok(())
     }
 
     /// An inline set as it was read before, with its verdicts pointing at the new chains.
     fn carry_over(&self, old: &Table, set: &Set) -> Option<Vec<Element>> {
-        let new_id = |chain: ChainId| self.chain_id(&old[chain].name);
+        let new_id = |chain: ChainId| self.scope.chain_id(&old[chain].name);
         let carry = |element: &Element| {
             let verdict = match element.verdict {
                 Some(Verdict::Jump(chain)) => Some(Verdict::Jump(new_id(chain)?)),
@@ -160,7 +165,7 @@ impl TableBuilder {
         rule: Attrs<'_>,
         extensions: &mut Extensions<'_>,
     ) {
-        let entry = nft_rule::decode(self, rule, extensions);
+        let entry = nft_rule::decode(&self.scope, rule, extensions);
         let rules = &mut self.chains[id.0 as usize].rules;
         // Most of kube-proxy's chains hold two or three rules, and there are thousands of them.
         if rules.len() < 4 {
@@ -169,27 +174,8 @@ impl TableBuilder {
         rules.push(entry);
     }
 
-    fn chain_id(&self, name: &str) -> Option<ChainId> {
-        self.chain_ids.get(name).copied()
-    }
-
-    /// The verdict in an `NFTA_DATA` attribute.
-    pub(super) fn verdict(&self, data: Attrs<'_>) -> Option<Verdict> {
-        let verdict = Attrs(data.get(attr::DATA_VERDICT)?);
-        let chain = || self.chain_id(&verdict.text(attr::VERDICT_CHAIN)?);
-        Some(match verdict.u32(attr::VERDICT_CODE)?.cast_signed() {
-            libc::NF_DROP => Verdict::Drop,
-            libc::NF_ACCEPT => Verdict::Accept,
-            libc::NFT_JUMP => Verdict::Jump(chain()?),
-            libc::NFT_GOTO => Verdict::Goto(chain()?),
-            libc::NFT_RETURN => Verdict::Return,
-            code if code & libc::NF_VERDICT_MASK == libc::NF_QUEUE => Verdict::Queue,
-            _ => Verdict::Continue,
-        })
-    }
-
     pub(crate) fn finish(self) -> Table {
-        Table::new(self.backend, self.family, self.name, self.chains, self.sets)
+        Table::new(self.scope.backend, self.scope.family, self.name, self.chains, self.scope.sets)
     }
 }
 

@@ -4,13 +4,13 @@
 
 use tracer_model::rule::{Backend, Family};
 
-use super::{attrs::Attrs, nft::TableBuilder, xt};
+use super::{attrs::Attrs, nft_scope::TableScope, xt};
 use crate::{
     model::{Step, Test, Verdict},
     print::names,
 };
 
-pub(super) fn decode(table: &TableBuilder, name: &str, expr: Attrs<'_>) -> Option<Step> {
+pub(super) fn decode(table: &TableScope, name: &str, expr: Attrs<'_>) -> Option<Step> {
     let iptables = table.backend == Backend::IptablesNft;
     Some(match name {
         "reject" => Step::phrase(reject(table.family, expr)?, [Step::Verdict(Verdict::Reject)]),

@@ -6,8 +6,8 @@ use tracer_model::rule::{Backend, Family};
 
 use super::{
     attrs::Attrs,
-    nft::TableBuilder,
     nft_attr as attr, nft_phrase,
+    nft_scope::TableScope,
     xt::{Blob, Extensions},
 };
 use crate::model::*;
@@ -16,7 +16,7 @@ use crate::model::*;
 const SLOTS: usize = 16;
 
 pub(super) fn decode(
-    table: &TableBuilder,
+    table: &TableScope,
     rule: Attrs<'_>,
     extensions: &mut Extensions<'_>,
 ) -> Entry {
@@ -42,7 +42,7 @@ pub(super) fn decode(
 }
 
 struct Lifter<'a, 'b> {
-    table: &'a TableBuilder,
+    table: &'a TableScope,
     extensions: &'a mut Extensions<'b>,
     slots: [Option<Value>; SLOTS],
     steps: Vec<Step>,

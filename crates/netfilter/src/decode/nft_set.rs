@@ -1,8 +1,8 @@
 //! Decodes nftables sets and their elements.
 
 use super::attrs::Attrs;
-use super::nft::TableBuilder;
 use super::nft_attr as attr;
+use super::nft_scope::TableScope;
 use crate::model::{Element, Handle, Set, Word};
 
 /// nft's number for the key type of `numgen`'s maps.
@@ -32,7 +32,7 @@ pub(super) struct Edge {
     ends_interval: bool,
 }
 
-pub(super) fn edge(table: &TableBuilder, element: Attrs<'_>) -> Edge {
+pub(super) fn edge(table: &TableScope, element: Attrs<'_>) -> Edge {
     let value = |kind| element.nested(kind).get(attr::DATA_VALUE).map(Box::from);
     let flags = element.u32(attr::ELEMENT_FLAGS).unwrap_or(0).cast_signed();
     Edge {

@@ -10,7 +10,7 @@ pub(crate) use partial::{Partial, Truth};
 pub(crate) use view::View;
 pub(crate) use walk::{Fate, Hop, Outcome, Walk};
 
-use crate::model::{Ipsets, Table, Test, Value};
+use crate::model::{Entry, Ipsets, Table, Test, Value};
 
 /// One packet before one table.
 #[derive(Clone, Copy)]
@@ -21,6 +21,11 @@ pub(crate) struct Judge<'a> {
 }
 
 impl Judge<'_> {
+    /// Whether the packet may have matched a rule, whatever its mark was there.
+    pub(crate) fn may_match(&self, rule: &Entry) -> bool {
+        rule.tests().all(|test| self.test(test, Partial::UNKNOWN) != Truth::No)
+    }
+
     pub(crate) fn test(&self, test: &Test, mark: Partial) -> Truth {
         // A failed load ends the rule, whichever way it would have been compared.
         let with = |value, judge: &dyn Fn(Partial) -> Truth| {

@@ -150,7 +150,7 @@ fn read_tables(
     dump(link, libc::NFT_MSG_GETCHAIN, 0, Builder::default(), |family, chain| {
         let name = chain.text(attr::TABLE).unwrap_or_default();
         if let Some(table) =
-            tables.iter_mut().find(|t| t.family.nfproto() == family && t.name == name)
+            tables.iter_mut().find(|t| t.family().nfproto() == family && t.name() == name)
         {
             table.add_chain(chain);
         }
@@ -165,11 +165,11 @@ fn read_table(
     old: &[Table],
     extensions: &mut Extensions<'_>,
 ) -> io::Result<Table> {
-    let (family, name) = (table.family.nfproto(), table.name.clone());
+    let (family, name) = (table.family().nfproto(), table.name().to_owned());
     let within = || Builder::default().text(attr::TABLE, &name);
     table.end_chains();
     dump(link, libc::NFT_MSG_GETSET, family, within(), |_, set| table.add_set(set))?;
-    let old = old.iter().find(|old| old.family == table.family && old.name == name);
+    let old = old.iter().find(|old| old.family == table.family() && old.name == name);
     table.fill_sets(old, |set, each| {
         if set.anonymous && only_chains.is_some() {
             return Ok(());

@@ -5,7 +5,7 @@
 
 use tracer_model::rule::Family;
 
-use super::{Frontend, PortName, Services, endpoints};
+use super::frontend::{Frontend, PortName, Services, endpoints};
 use crate::model::{Entry, Field, Op, Side, Table, Test, Value};
 
 pub(crate) const DISPATCHERS: [&str; 3] =

@@ -1,51 +1,17 @@
 //! Recognises kube-proxy's rules.
 
+mod frontend;
 mod iptables;
 mod nftables;
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::net::{IpAddr, SocketAddr};
+use std::collections::BTreeSet;
 
 use ipnet::IpNet;
-
-pub(crate) use self::iptables::DISPATCHERS;
 use tracer_model::rule::{Family, NoEndpoints};
 
+use self::frontend::{Frontend, PortName, Services};
+pub(crate) use self::iptables::DISPATCHERS;
 use crate::{ProxyMode, ServiceFrontend, model::*};
-
-/// `namespace/name:port`, as kube-proxy writes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct PortName<'a> {
-    namespace: &'a str,
-    name: &'a str,
-    port: Option<&'a str>,
-}
-
-impl<'a> PortName<'a> {
-    /// Reads the first word of a comment.
-    fn parse(comment: &'a str) -> Option<Self> {
-        let (namespace, rest) = comment.split(' ').next()?.split_once('/')?;
-        let (name, port) = rest.split_once(':').unwrap_or((rest, ""));
-        let label = |text: &str| {
-            !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
-        };
-        (label(namespace) && label(name)).then_some(Self {
-            namespace,
-            name,
-            port: Some(port).filter(|p| !p.is_empty()),
-        })
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Frontend {
-    address: Option<IpAddr>,
-    proto: u8,
-    port: u16,
-}
-
-/// A frontend may be met more than once: in each IP family, and in both NAT and filter rules.
-type Services<'a> = BTreeMap<(PortName<'a>, Frontend), BTreeSet<SocketAddr>>;
 
 pub(crate) fn services<'a>(tables: impl Iterator<Item = &'a Table>) -> Vec<ServiceFrontend> {
     let mut services = Services::new();
@@ -66,29 +32,6 @@ pub(crate) fn services<'a>(tables: impl Iterator<Item = &'a Table>) -> Vec<Servi
             endpoints: endpoints.into_iter().collect(),
         };
     services.into_iter().map(frontend).collect()
-}
-
-/// The destination of every DNAT that a chain leads to.
-fn endpoints(table: &Table, from: ChainId) -> Vec<SocketAddr> {
-    let (mut found, mut seen, mut stack) = (Vec::new(), HashSet::from([from]), vec![from]);
-    while let Some(chain) = stack.pop() {
-        for rule in &table[chain].rules {
-            stack.extend(table.targets(rule).filter(|target| seen.insert(*target)));
-            match rule.nat().filter(|nat| nat.kind == NatKind::Dnat) {
-                Some(Nat { computed: Some(Value::Mapped(lookup)), ipv6, ports, .. }) => {
-                    let port = ports.map_or(0, |(port, _)| port);
-                    found.extend(
-                        table[lookup.set].elements.iter().filter_map(|e| e.endpoint(*ipv6, port)),
-                    );
-                }
-                Some(Nat { addresses: Some((address, _)), ports: Some((port, _)), .. }) => {
-                    found.push(SocketAddr::new(*address, *port));
-                }
-                _ => {}
-            }
-        }
-    }
-    found
 }
 
 /// kube-proxy masquerades what comes to a cluster IP from outside the cluster's network.
@@ -145,25 +88,4 @@ pub(crate) fn no_endpoints(rule: &Entry, element: Option<(&Set, &Element)>) -> O
         }),
         _ => None,
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn reads_a_service_from_a_comment() {
-        let name = |namespace, name, port| Some(PortName { namespace, name, port });
-        for (comment, expected) in [
-            ("shop/web:http cluster IP", name("shop", "web", Some("http"))),
-            ("shop/web has no endpoints", name("shop", "web", None)),
-            ("shop/web: cluster IP", name("shop", "web", None)),
-            ("kubernetes service nodeports; NOTE: a/b", None),
-            ("10.0.0.0/8", None),
-            ("/", None),
-            ("", None),
-        ] {
-            assert_eq!(PortName::parse(comment), expected, "{comment}");
-        }
-    }
 }

@@ -1,6 +1,6 @@
 //! Services in kube-proxy's nftables mode, where each frontend is an element of a verdict map.
 
-use super::{Frontend, PortName, Services, endpoints};
+use super::frontend::{Frontend, PortName, Services, endpoints};
 use crate::model::{Table, Verdict, Word};
 
 pub(super) const TABLE: &str = "kube-proxy";

@@ -4,7 +4,10 @@ use std::fmt::Display;
 
 use tracer_model::rule::Family;
 
-use super::{names, nat_range};
+use super::{
+    names,
+    range::{nat_range, span},
+};
 use crate::model::*;
 
 /// The options that precede every match, in the order that iptables-save gives them.
@@ -179,11 +182,6 @@ fn nat(nat: &Nat) -> Option<String> {
     ];
     text.extend(flags.iter().filter(|(flag, _)| nat.flags.has(*flag)).map(|(_, option)| *option));
     Some(text)
-}
-
-/// One value, or both ends of a range.
-pub(crate) fn span<T: Display + PartialEq>(low: T, high: T, between: char) -> String {
-    if low == high { low.to_string() } else { format!("{low}{between}{high}") }
 }
 
 pub(crate) fn network(address: &Word, mask: &Word) -> String {

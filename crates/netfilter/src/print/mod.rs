@@ -4,12 +4,11 @@ pub(crate) mod iptables;
 pub(crate) mod names;
 mod nft;
 mod nft_field;
-
-use std::net::IpAddr;
+pub(crate) mod range;
 
 use tracer_model::rule::{Backend, Rule};
 
-use crate::model::{ChainId, Entry, Nat, Step, Table, Verdict};
+use crate::model::{ChainId, Entry, Step, Table, Verdict};
 
 pub(crate) fn rule(table: &Table, chain: ChainId, entry: &Entry) -> Rule {
     let chain = table[chain].name.to_string();
@@ -29,16 +28,4 @@ pub(crate) fn policy(table: &Table, chain: ChainId, policy: &Entry) -> Rule {
         _ => format!("-P {chain} {}", verdict.to_uppercase()),
     };
     Rule { chain, text, comment: None }
-}
-
-/// `ADDRESS[-ADDRESS][:PORT[-PORT]]`, which both syntaxes share.
-fn nat_range(nat: &Nat) -> String {
-    let address = |address: IpAddr| match address {
-        IpAddr::V6(_) if nat.ports.is_some() => format!("[{address}]"),
-        _ => address.to_string(),
-    };
-    let addresses =
-        nat.addresses.map(|(low, high)| iptables::span(address(low), address(high), '-'));
-    let ports = nat.ports.map(|(low, high)| format!(":{}", iptables::span(low, high, '-')));
-    addresses.unwrap_or_default() + &ports.unwrap_or_default()
 }

@@ -3,8 +3,9 @@
 use tracer_model::rule::Family;
 
 use super::{
-    names, nat_range,
+    names,
     nft_field::{Context, Kind, describe, payload},
+    range::nat_range,
 };
 use crate::model::*;
 

@@ -1,10 +1,9 @@
 //! The `conntrack` and `state` matches.
 
-use super::Draft;
+use super::extension::Draft;
 use crate::decode::raw::Raw;
 use crate::model::{Ct, Direction, Field, Test, Value, Word, ct_bits};
-use crate::print::iptables::{network, span};
-use crate::print::names;
+use crate::print::{iptables::network, names, range::span};
 
 const STATE_SNAT: u32 = 1 << 6;
 const STATE_DNAT: u32 = 1 << 7;

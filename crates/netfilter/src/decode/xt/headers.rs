@@ -1,9 +1,12 @@
 //! The matches on a packet's own headers and interfaces.
 
-use super::Draft;
+use super::extension::Draft;
 use crate::decode::raw::Raw;
 use crate::model::{Field, Layer, Meta, Side, Test, Value, Word};
-use crate::print::iptables::{interface, span, tcp_flags};
+use crate::print::{
+    iptables::{interface, tcp_flags},
+    range::span,
+};
 
 fn port_test(side: Side, low: u16, high: u16) -> Test {
     Test::between(Value::Field(Field::port(side)), Word::port(low), Word::port(high))

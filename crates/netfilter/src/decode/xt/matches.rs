@@ -1,7 +1,11 @@
 //! The table of matches, and those that look beyond the packet's headers.
 
-use super::{Blob, Draft, conntrack, headers};
-use crate::decode::Names;
+use super::{
+    conntrack,
+    extension::{Blob, Draft},
+    headers,
+};
+use crate::decode::names::Names;
 use crate::decode::raw::Raw;
 use crate::model::{Ct, FibFlags, FibResult, Field, IpsetMatch, Side, Step, Test, Word};
 use crate::print::iptables::{masked_hex, quoted};

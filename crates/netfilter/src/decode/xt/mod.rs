@@ -4,29 +4,21 @@
 //! iptables-save prints and the meaning.
 
 mod conntrack;
+mod extension;
 mod headers;
 mod matches;
 mod targets;
 
 use std::collections::HashMap;
-use std::fmt::{Display, Write};
 
+pub(crate) use extension::Blob;
 pub(crate) use headers::interface_test;
 pub(crate) use matches::{LIMIT_SCALE, limit_text};
 pub(crate) use targets::nflog_text;
 
-use super::Names;
+use super::names::Names;
 use super::raw::Raw;
-use crate::model::{Step, Test};
-
-/// One match or target, as the kernel returns it.
-#[derive(Clone, Copy)]
-pub(crate) struct Blob<'a> {
-    pub name: &'a str,
-    pub revision: u8,
-    pub data: &'a [u8],
-    pub ipv6: bool,
-}
+use crate::model::Step;
 
 /// Decodes extensions, and shares the matches that recur in thousands of rules.
 pub(crate) struct Extensions<'a> {
@@ -49,44 +41,6 @@ impl<'a> Extensions<'a> {
 
     pub(crate) fn target(&mut self, blob: Blob<'_>) -> Step {
         targets::decode(blob)
-    }
-}
-
-/// An extension in the making.
-struct Draft {
-    text: String,
-    meaning: Vec<Step>,
-}
-
-impl Draft {
-    fn new(flag: &str, name: &str) -> Self {
-        Self { text: format!("{flag} {name}"), meaning: Vec::new() }
-    }
-
-    fn say(&mut self, words: impl Display) {
-        // Writing to a String cannot fail.
-        let _ = write!(self.text, " {words}");
-    }
-
-    fn say_if(&mut self, condition: bool, words: impl Display) {
-        if condition {
-            self.say(words);
-        }
-    }
-
-    fn require(&mut self, test: Test) {
-        self.meaning.push(Step::Test(test));
-    }
-
-    /// Adds an option that `!` may invert, with the test that it stands for.
-    fn option(&mut self, invert: bool, words: impl Display, test: Test) {
-        self.say_if(invert, "!");
-        self.say(words);
-        self.require(test.inverted(invert));
-    }
-
-    fn finish(self) -> Step {
-        Step::phrase(self.text, self.meaning)
     }
 }
 

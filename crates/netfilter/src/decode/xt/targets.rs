@@ -1,6 +1,6 @@
 //! Targets.
 
-use super::{Blob, Draft};
+use super::extension::{Blob, Draft};
 use crate::decode::raw::Raw;
 use crate::model::{Field, Nat, NatFlags, NatKind, Step, Value, Verdict, Word};
 use crate::print::iptables::quoted;

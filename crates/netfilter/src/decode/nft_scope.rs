@@ -1,0 +1,43 @@
+//! What the rules and set elements of one nftables table can refer to.
+
+use std::collections::HashMap;
+
+use tracer_model::rule::{Backend, Family};
+
+use super::{attrs::Attrs, nft_attr as attr};
+use crate::model::{ChainId, Set, SetId, Verdict};
+
+/// Netlink messages refer to chains and sets by name. This turns the names into ids.
+pub(super) struct TableScope {
+    pub family: Family,
+    pub backend: Backend,
+    pub sets: Vec<Set>,
+    pub set_ids: HashMap<String, SetId>,
+    pub chain_ids: HashMap<Box<str>, ChainId>,
+}
+
+impl TableScope {
+    pub(super) fn new(family: Family) -> Self {
+        let (sets, set_ids, chain_ids) = Default::default();
+        Self { family, backend: Backend::Nftables, sets, set_ids, chain_ids }
+    }
+
+    pub(super) fn chain_id(&self, name: &str) -> Option<ChainId> {
+        self.chain_ids.get(name).copied()
+    }
+
+    /// The verdict in an `NFTA_DATA` attribute.
+    pub(super) fn verdict(&self, data: Attrs<'_>) -> Option<Verdict> {
+        let verdict = Attrs(data.get(attr::DATA_VERDICT)?);
+        let chain = || self.chain_id(&verdict.text(attr::VERDICT_CHAIN)?);
+        Some(match verdict.u32(attr::VERDICT_CODE)?.cast_signed() {
+            libc::NF_DROP => Verdict::Drop,
+            libc::NF_ACCEPT => Verdict::Accept,
+            libc::NFT_JUMP => Verdict::Jump(chain()?),
+            libc::NFT_GOTO => Verdict::Goto(chain()?),
+            libc::NFT_RETURN => Verdict::Return,
+            code if code & libc::NF_VERDICT_MASK == libc::NF_QUEUE => Verdict::Queue,
+            _ => Verdict::Continue,
+        })
+    }
+}

@@ -120,7 +120,9 @@ impl Rulebook {
             .1
             .iter()
             .filter(|old| old.family == table.family && old.name == table.name);
-        before.any(|old| old.find(rule.handle).is_some_and(|place| old[place].steps == rule.steps))
+        before.any(|old| {
+            old.find(rule.handle).is_some_and(|place| old[place].statements == rule.statements)
+        })
     }
 
     fn weigh(

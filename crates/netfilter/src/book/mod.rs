@@ -24,7 +24,7 @@ use crate::{
     eval::{Judge, View},
     kernel::{Error, IpsetReader, KernelNames, LegacyReader, NftReader},
     kube,
-    model::{Base, ChainId, Table, Test},
+    model::{Base, ChainId, Match, Table},
     print,
 };
 
@@ -216,10 +216,10 @@ impl Hooked<'_> {
     }
 }
 
-fn ipset_name(test: &Test) -> Option<String> {
+fn ipset_name(test: &Match) -> Option<String> {
     match test {
-        Test::Ipset(wanted) => Some(wanted.name.clone()),
-        Test::Not(test) => ipset_name(test),
+        Match::Ipset(wanted) => Some(wanted.name.clone()),
+        Match::Not(test) => ipset_name(test),
         _ => None,
     }
 }

@@ -8,7 +8,7 @@ use super::{Hooked, Rulebook, trail::trail};
 use crate::{
     CtState, Hook, Packet, ProxyMode,
     eval::{Fate, Hop, Outcome, Partial, View, Walk},
-    model::{Field, Side, Table, Test},
+    model::{Field, Match, Side, Table},
 };
 
 /// What the chains of one hook may do to a packet.
@@ -205,8 +205,8 @@ fn yields(fate: Fate, before: SocketAddr, after: SocketAddr) -> bool {
 
 /// Whether the last rule of the path looks at the packet's addresses.
 fn tests_addresses(table: &Table, path: &[Hop], ipv6: bool) -> bool {
-    fn is_ipset(test: &Test) -> bool {
-        matches!(test, Test::Ipset(_)) || matches!(test, Test::Not(inner) if is_ipset(inner))
+    fn is_ipset(test: &Match) -> bool {
+        matches!(test, Match::Ipset(_)) || matches!(test, Match::Not(inner) if is_ipset(inner))
     }
     let is_address = |field: Field| field.as_address(ipv6).is_some();
     path.last().is_some_and(|hop| {

@@ -91,33 +91,33 @@ impl Rulebook {
     }
 }
 
-pub(super) fn verdict_map(rule: &Entry) -> Option<&Lookup> {
-    rule.steps
-        .iter()
-        .find_map(|step| if let Step::VerdictMap(lookup) = step { Some(&**lookup) } else { None })
+pub(super) fn verdict_map(rule: &Entry) -> Option<&SetLookup> {
+    rule.statements.iter().find_map(|statement| {
+        if let Statement::VerdictMap(lookup) = statement { Some(&**lookup) } else { None }
+    })
 }
 
-fn element(table: &Table, hop: Hop) -> Option<(&Lookup, &Element)> {
+fn element(table: &Table, hop: Hop) -> Option<(&SetLookup, &Element)> {
     let lookup = verdict_map(&table[hop.place])?;
     Some((lookup, table[lookup.set].elements.get(hop.element?)?))
 }
 
-fn verdict_action(verdict: Verdict) -> Action {
+fn verdict_action(verdict: RuleVerdict) -> Action {
     match verdict {
-        Verdict::Accept => Action::Accept,
-        Verdict::Drop => Action::Drop,
-        Verdict::Reject => Action::Reject,
-        Verdict::Queue => Action::Queue,
+        RuleVerdict::Accept => Action::Accept,
+        RuleVerdict::Drop => Action::Drop,
+        RuleVerdict::Reject => Action::Reject,
+        RuleVerdict::Queue => Action::Queue,
         _ => Action::Other,
     }
 }
 
 fn action(rule: &Entry) -> Action {
-    let action = |step: &Step| match step {
-        Step::Verdict(verdict) => Some(verdict_action(*verdict)),
-        Step::Nat(nat) if nat.kind.side() == Side::Source => Some(Action::Snat),
-        Step::Nat(_) => Some(Action::Dnat),
-        Step::Notrack => Some(Action::Notrack),
+    let action = |statement: &Statement| match statement {
+        Statement::Verdict(verdict) => Some(verdict_action(*verdict)),
+        Statement::Nat(nat) if nat.kind.side() == Side::Source => Some(Action::Snat),
+        Statement::Nat(_) => Some(Action::Dnat),
+        Statement::Notrack => Some(Action::Notrack),
         _ => None,
     };
     rule.meaning().filter_map(action).last().unwrap_or(Action::Other)
@@ -126,7 +126,7 @@ fn action(rule: &Entry) -> Action {
 /// Whether the rule's tests of the conntrack state let INVALID through and not NEW.
 fn on_invalid(table: &Table, hop: Hop) -> bool {
     if let Some((lookup, element)) = element(table, hop)
-        && lookup.key == [Value::Field(Field::CT_STATE)]
+        && lookup.key == [Expr::Field(Field::CT_STATE)]
     {
         return *element.key == *Word::host(ct_bits::INVALID).bytes();
     }

@@ -124,7 +124,7 @@ pub(crate) fn table(info: &Info, mut blob: Vec<u8>, extensions: &mut Extensions<
             .take_while(|(_, entry)| !is_head(info.target(*entry)))
             .map(|(at, entry)| Entry {
                 handle: Handle(at as u64),
-                steps: steps(info, entry, &heads, extensions).into(),
+                statements: statements(info, entry, &heads, extensions).into(),
                 packets: Some(entry.u64(info.layout().1)),
             })
             .collect();
@@ -147,13 +147,13 @@ fn is_head(target: Raw<'_>) -> bool {
     target.slice(2, 6) == b"ERROR\0"
 }
 
-fn steps(
+fn statements(
     info: &Info,
     entry: Raw<'_>,
     heads: &[Head],
     extensions: &mut Extensions<'_>,
-) -> Vec<Step> {
-    let (mut steps, goto) = header(entry, info.ipv6);
+) -> Vec<Statement> {
+    let (mut statements, goto) = header(entry, info.ipv6);
     let (target_at, counters) = info.layout();
     let target_at = usize::from(entry.u16(target_at));
     let mut at = counters + 16;
@@ -163,55 +163,57 @@ fn steps(
         let data = entry.slice(at + EXTENSION_HEADER, len - EXTENSION_HEADER);
         let blob = Blob { name: &name, revision: entry.u8(at + 31), data, ipv6: info.ipv6 };
         if at < target_at {
-            steps.push(extensions.matcher(blob));
+            statements.push(extensions.matcher(blob));
             at += len;
         } else if name.is_empty() {
-            steps.extend(verdict(Raw(data).u32(0).cast_signed(), goto, heads).map(Step::Verdict));
-            return steps;
+            statements.extend(
+                verdict(Raw(data).u32(0).cast_signed(), goto, heads).map(Statement::Verdict),
+            );
+            return statements;
         } else {
-            steps.push(extensions.target(blob));
-            return steps;
+            statements.push(extensions.target(blob));
+            return statements;
         }
     }
 }
 
 /// The standard target: `-verdict - 1`, or an offset. A rule with no target points at the next.
-fn verdict(code: i32, goto: bool, heads: &[Head]) -> Option<Verdict> {
+fn verdict(code: i32, goto: bool, heads: &[Head]) -> Option<RuleVerdict> {
     let Ok(offset) = usize::try_from(code) else {
         return Some(match !code {
-            libc::NF_DROP => Verdict::Drop,
-            libc::NF_ACCEPT => Verdict::Accept,
-            libc::NF_QUEUE => Verdict::Queue,
-            _ => Verdict::Return,
+            libc::NF_DROP => RuleVerdict::Drop,
+            libc::NF_ACCEPT => RuleVerdict::Accept,
+            libc::NF_QUEUE => RuleVerdict::Queue,
+            _ => RuleVerdict::Return,
         });
     };
     let chain = ChainId(heads.binary_search_by_key(&offset, |head| head.start).ok()? as u32);
-    Some(if goto { Verdict::Goto(chain) } else { Verdict::Jump(chain) })
+    Some(if goto { RuleVerdict::Goto(chain) } else { RuleVerdict::Jump(chain) })
 }
 
 /// The tests in `struct ipt_ip` or `struct ip6t_ip6`, and whether the rule is a goto.
-fn header(entry: Raw<'_>, ipv6: bool) -> (Vec<Step>, bool) {
+fn header(entry: Raw<'_>, ipv6: bool) -> (Vec<Statement>, bool) {
     let len = if ipv6 { 16 } else { 4 };
     let (names, proto) = (4 * len, 4 * len + 64);
     let flags_at = proto + if ipv6 { 3 } else { 2 };
     let (flags, invert) = (entry.u8(flags_at), entry.u8(flags_at + 1));
-    let mut steps = Vec::new();
-    let mut add = |test: Option<Test>, bit: u8| {
-        steps.extend(test.map(|test| Step::Test(test.inverted(invert & bit != 0))));
+    let mut statements = Vec::new();
+    let mut add = |test: Option<Match>, bit: u8| {
+        statements.extend(test.map(|test| Statement::Match(test.inverted(invert & bit != 0))));
     };
     for (side, at, bit) in [(Side::Source, 0, 0x08), (Side::Destination, len, 0x10)] {
         let (address, mask) = (entry.word(at, len), entry.word(at + 2 * len, len));
         let tested = mask.bits() != 0 || invert & bit != 0;
-        add(tested.then(|| Test::masked(Field::address(side, ipv6), mask, address)), bit);
+        add(tested.then(|| Match::masked(Field::address(side, ipv6), mask, address)), bit);
     }
     for (key, at, bit) in [(Meta::IIFNAME, names, 0x01), (Meta::OIFNAME, names + 16, 0x02)] {
         add(interface_test(Field::Meta(key), entry.slice(at, 16), entry.slice(at + 32, 16)), bit);
     }
     let proto = entry.u16(proto) as u8;
-    add((proto != 0).then(|| Test::equals(Field::L4PROTO, Word::new(&[proto]))), 0x40);
+    add((proto != 0).then(|| Match::equals(Field::L4PROTO, Word::new(&[proto]))), 0x40);
     if !ipv6 && flags & 1 != 0 {
-        let whole = Test::masked(Field::FRAGMENT, Word::port(0x1fff), Word::port(0));
-        steps.push(Step::Test(whole.inverted(invert & 0x20 == 0)));
+        let whole = Match::masked(Field::FRAGMENT, Word::port(0x1fff), Word::port(0));
+        statements.push(Statement::Match(whole.inverted(invert & 0x20 == 0)));
     }
-    (steps, flags & if ipv6 { 4 } else { 2 } != 0)
+    (statements, flags & if ipv6 { 4 } else { 2 } != 0)
 }

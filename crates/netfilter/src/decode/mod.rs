@@ -6,10 +6,10 @@ pub(crate) mod legacy;
 mod names;
 pub(crate) mod nft;
 pub(crate) mod nft_attr;
-mod nft_phrase;
 mod nft_rule;
 mod nft_scope;
 mod nft_set;
+mod nft_statement;
 mod raw;
 pub(crate) mod xt;
 

@@ -14,7 +14,9 @@ use super::{
 };
 use crate::{
     Hook,
-    model::{Base, Chain, ChainId, Element, Entry, Handle, Set, SetId, Step, Table, Verdict},
+    model::{
+        Base, Chain, ChainId, Element, Entry, Handle, RuleVerdict, Set, SetId, Statement, Table,
+    },
 };
 
 const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
@@ -81,7 +83,12 @@ impl TableBuilder {
             devices,
             policy: Entry {
                 handle: Handle(0),
-                steps: [Step::Verdict(if drops { Verdict::Drop } else { Verdict::Accept })].into(),
+                statements: [Statement::Verdict(if drops {
+                    RuleVerdict::Drop
+                } else {
+                    RuleVerdict::Accept
+                })]
+                .into(),
                 packets: policy_packets(chain),
             },
         }
@@ -142,8 +149,8 @@ impl TableBuilder {
         let new_id = |chain: ChainId| self.scope.chain_id(&old[chain].name);
         let carry = |element: &Element| {
             let verdict = match element.verdict {
-                Some(Verdict::Jump(chain)) => Some(Verdict::Jump(new_id(chain)?)),
-                Some(Verdict::Goto(chain)) => Some(Verdict::Goto(new_id(chain)?)),
+                Some(RuleVerdict::Jump(chain)) => Some(RuleVerdict::Jump(new_id(chain)?)),
+                Some(RuleVerdict::Goto(chain)) => Some(RuleVerdict::Goto(new_id(chain)?)),
                 other => other,
             };
             Some(Element { verdict, ..element.clone() })

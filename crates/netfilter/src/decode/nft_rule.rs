@@ -1,4 +1,4 @@
-//! Lifts a rule's bytecode to steps, by tracking what each register holds.
+//! Decodes a rule's bytecode into statements, by tracking what each register holds.
 //!
 //! The numbers passed to `Attrs` are the positions in each expression's `enum nft_*_attributes`.
 
@@ -6,8 +6,9 @@ use tracer_model::rule::{Backend, Family};
 
 use super::{
     attrs::Attrs,
-    nft_attr as attr, nft_phrase,
+    nft_attr as attr,
     nft_scope::TableScope,
+    nft_statement,
     xt::{Blob, Extensions},
 };
 use crate::model::*;
@@ -20,32 +21,34 @@ pub(super) fn decode(
     rule: Attrs<'_>,
     extensions: &mut Extensions<'_>,
 ) -> Entry {
-    let mut lifter = Lifter {
+    let mut decoder = RuleDecoder {
         table,
         extensions,
         slots: [const { None }; SLOTS],
-        steps: Vec::with_capacity(8),
+        statements: Vec::with_capacity(8),
         packets: None,
     };
     for expression in rule.items(attr::RULE_EXPRESSIONS) {
         let name = expression.text(attr::EXPR_NAME).unwrap_or_default();
-        if lifter.lift(&name, expression.nested(attr::EXPR_DATA)).is_none() {
-            lifter.steps.push(Step::phrase(name, [Step::Test(Test::Unknown)]));
+        if decoder.expression(&name, expression.nested(attr::EXPR_DATA)).is_none() {
+            decoder
+                .statements
+                .push(Statement::preformatted(name, [Statement::Match(Match::Unknown)]));
         }
     }
-    lifter.steps.extend(rule.comment(attr::RULE_USERDATA).map(Step::Comment));
+    decoder.statements.extend(rule.comment(attr::RULE_USERDATA).map(Statement::Comment));
     Entry {
         handle: Handle(rule.u64(attr::RULE_HANDLE).unwrap_or(0)),
-        steps: lifter.steps.drain(..).collect(),
-        packets: lifter.packets,
+        statements: decoder.statements.drain(..).collect(),
+        packets: decoder.packets,
     }
 }
 
-struct Lifter<'a, 'b> {
+struct RuleDecoder<'a, 'b> {
     table: &'a TableScope,
     extensions: &'a mut Extensions<'b>,
-    slots: [Option<Value>; SLOTS],
-    steps: Vec<Step>,
+    slots: [Option<Expr>; SLOTS],
+    statements: Vec<Statement>,
     packets: Option<u64>,
 }
 
@@ -62,31 +65,31 @@ fn word(expr: Attrs<'_>, kind: u16) -> Option<Word> {
     expr.nested(kind).get(attr::DATA_VALUE).map(Word::new)
 }
 
-impl Lifter<'_, '_> {
-    fn load(&self, register: Option<u32>) -> Option<Value> {
+impl RuleDecoder<'_, '_> {
+    fn load(&self, register: Option<u32>) -> Option<Expr> {
         self.slots[slot(register)?].clone()
     }
 
-    fn store(&mut self, register: Option<u32>, value: Value) -> Option<()> {
+    fn store(&mut self, register: Option<u32>, value: Expr) -> Option<()> {
         self.slots[slot(register)?] = Some(value);
         Some(())
     }
 
-    fn push(&mut self, step: Step) -> Option<()> {
-        self.steps.push(step);
+    fn push(&mut self, statement: Statement) -> Option<()> {
+        self.statements.push(statement);
         Some(())
     }
 
     /// Reads a field into register `to`, or writes it from register `from`.
     fn access(&mut self, field: Field, to: Option<u32>, from: Option<u32>) -> Option<()> {
         match to {
-            Some(_) => self.store(to, Value::Field(field)),
-            None => self.push(Step::Assign(field, self.load(from)?)),
+            Some(_) => self.store(to, Expr::Field(field)),
+            None => self.push(Statement::Assign(field, self.load(from)?)),
         }
     }
 
     /// `None` if the expression is not understood.
-    fn lift(&mut self, name: &str, expr: Attrs<'_>) -> Option<()> {
+    fn expression(&mut self, name: &str, expr: Attrs<'_>) -> Option<()> {
         let small = |kind| expr.u32(kind).and_then(|value| u8::try_from(value).ok());
         match name {
             "payload" => {
@@ -105,40 +108,40 @@ impl Lifter<'_, '_> {
             "fib" => {
                 let results = [FibResult::Oif, FibResult::OifName, FibResult::Type];
                 let result = *results.get(usize::from(small(2)?.checked_sub(1)?))?;
-                self.store(expr.u32(1), Value::Field(Field::Fib(result, FibFlags(small(3)?))))
+                self.store(expr.u32(1), Expr::Field(Field::Fib(result, FibFlags(small(3)?))))
             }
             "numgen" => {
                 let by = if expr.u32(3)? == 0 { Picker::Increment } else { Picker::Random };
                 let offset = expr.u32(4).unwrap_or(0);
                 self.store(
                     expr.u32(1),
-                    Value::Field(Field::Pick { by, modulus: expr.u32(2)?, offset }),
+                    Expr::Field(Field::Pick { by, modulus: expr.u32(2)?, offset }),
                 )
             }
             "hash" => {
                 let (by, offset) = (Picker::Hash, expr.u32(6).unwrap_or(0));
                 self.store(
                     expr.u32(2),
-                    Value::Field(Field::Pick { by, modulus: expr.u32(4)?, offset }),
+                    Expr::Field(Field::Pick { by, modulus: expr.u32(4)?, offset }),
                 )
             }
-            "exthdr" | "rt" | "osf" | "xfrm" => self.store(expr.u32(1), Value::opaque(name)),
-            "socket" | "tunnel" => self.store(expr.u32(2), Value::opaque(name)),
+            "exthdr" | "rt" | "osf" | "xfrm" => self.store(expr.u32(1), Expr::opaque(name)),
+            "socket" | "tunnel" => self.store(expr.u32(2), Expr::opaque(name)),
             "immediate" => match word(expr, 2) {
-                Some(word) => self.store(expr.u32(1), Value::Const(Box::new(word))),
-                None => self.push(Step::Verdict(self.table.verdict(expr.nested(2))?)),
+                Some(word) => self.store(expr.u32(1), Expr::Const(Box::new(word))),
+                None => self.push(Statement::Verdict(self.table.verdict(expr.nested(2))?)),
             },
             "bitwise" => {
                 let value = match (self.load(expr.u32(1)), word(expr, 4), word(expr, 5)) {
                     (Some(value), Some(mask), Some(xor)) => value.bitwise(mask, xor),
-                    _ => Value::opaque(name),
+                    _ => Expr::opaque(name),
                 };
                 self.store(expr.u32(2), value)
             }
             "byteorder" => {
                 let value = self.load(expr.u32(1))?;
                 let swaps = cfg!(target_endian = "little");
-                self.store(expr.u32(2), if swaps { Value::Swapped(Box::new(value)) } else { value })
+                self.store(expr.u32(2), if swaps { Expr::Swapped(Box::new(value)) } else { value })
             }
             "cmp" => {
                 let ops = [Op::Eq, Op::Ne, Op::Lt, Op::Le, Op::Gt, Op::Ge];
@@ -148,7 +151,7 @@ impl Lifter<'_, '_> {
                     word(expr, 3)?,
                 )
             }
-            "range" => self.push(Step::Test(Test::Range {
+            "range" => self.push(Statement::Match(Match::Range {
                 value: self.load(expr.u32(1))?,
                 bounds: Box::new((word(expr, 3)?, word(expr, 4)?)),
                 invert: expr.u32(2)? != 0,
@@ -157,7 +160,7 @@ impl Lifter<'_, '_> {
             "counter" => {
                 self.packets = expr.u64(attr::COUNTER_PACKETS);
                 if self.table.backend == Backend::Nftables {
-                    self.steps.push(Step::phrase("counter", []));
+                    self.statements.push(Statement::preformatted("counter", []));
                 }
                 Some(())
             }
@@ -181,51 +184,55 @@ impl Lifter<'_, '_> {
                     data: expr.get(3)?,
                     ipv6: self.table.family == Family::Ip6,
                 };
-                let step = match name {
+                let statement = match name {
                     "match" => self.extensions.matcher(blob),
                     _ => self.extensions.target(blob),
                 };
-                self.push(step)
+                self.push(statement)
             }
-            _ => self.push(nft_phrase::decode(self.table, name, expr)?),
+            _ => self.push(nft_statement::decode(self.table, name, expr)?),
         }
     }
 
-    fn compare(&mut self, value: Value, op: Op, word: Word) -> Option<()> {
-        if let (Op::Le, Some(Step::Test(Test::Compare(first, Op::Ge, low)))) =
-            (op, self.steps.last())
+    fn compare(&mut self, value: Expr, op: Op, word: Word) -> Option<()> {
+        if let (Op::Le, Some(Statement::Match(Match::Compare(first, Op::Ge, low)))) =
+            (op, self.statements.last())
             && *first == value
         {
             let bounds = Box::new((*low, word));
-            self.steps.pop();
-            return self.push(Step::Test(Test::Range { value, bounds, invert: false }));
+            self.statements.pop();
+            return self.push(Statement::Match(Match::Range { value, bounds, invert: false }));
         }
-        if let Value::Field(Field::Meta(key @ (Meta::IIF | Meta::OIF))) = value
+        if let Expr::Field(Field::Meta(key @ (Meta::IIF | Meta::OIF))) = value
             && let Some(name) = self.extensions.names.interface(word.as_host())
         {
             let side = if key == Meta::IIF { Side::Source } else { Side::Destination };
             let name = Word::new(name.as_bytes()).resized(Word::MAX);
-            return self.push(Step::Test(Test::Compare(Value::Field(Field::Link(side)), op, name)));
+            return self.push(Statement::Match(Match::Compare(
+                Expr::Field(Field::Link(side)),
+                op,
+                name,
+            )));
         }
-        if let (Op::Eq, Value::Field(Field::Payload { layer, offset, len })) = (op, &value)
+        if let (Op::Eq, Expr::Field(Field::Payload { layer, offset, len })) = (op, &value)
             && let Some(first) = self.merged(*layer, *offset).filter(|first| first < len)
         {
-            let part = |offset, len| Value::Field(Field::Payload { layer: *layer, offset, len });
+            let part = |offset, len| Expr::Field(Field::Payload { layer: *layer, offset, len });
             let (head, tail) = word.bytes().split_at_checked(first.into())?;
             self.compare(part(*offset, first), op, Word::new(head))?;
             return self.compare(part(offset + u16::from(first), len - first), op, Word::new(tail));
         }
-        self.push(Step::Test(Test::Compare(value, op, word)))
+        self.push(Statement::Match(Match::Compare(value, op, word)))
     }
 
     /// nft compares neighbouring header fields at once. This is the length of the first.
     fn merged(&self, layer: Layer, offset: u16) -> Option<u8> {
         let ipv4 = || {
-            let is_ipv4 = |step: &Step| {
-                matches!(step, Step::Test(Test::Compare(Value::Field(field), Op::Eq, word))
+            let is_ipv4 = |statement: &Statement| {
+                matches!(statement, Statement::Match(Match::Compare(Expr::Field(field), Op::Eq, word))
                     if field.selects_family(word) == Some(Family::Ip))
             };
-            self.table.family == Family::Ip || self.steps.iter().any(is_ipv4)
+            self.table.family == Family::Ip || self.statements.iter().any(is_ipv4)
         };
         match (layer, offset) {
             (Layer::Link, 0 | 6) => Some(6),
@@ -246,17 +253,17 @@ impl Lifter<'_, '_> {
             at += value.len(self.table.family == Family::Ip6).div_ceil(4).max(1);
             key.push(value);
         }
-        let lookup = Box::new(Lookup { key, set });
+        let lookup = Box::new(SetLookup { key, set });
         match expr.u32(3) {
             None => {
                 let invert = expr.u32(5).unwrap_or(0) & 1 != 0;
-                self.push(Step::Test(Test::Member { lookup, invert }))
+                self.push(Statement::Match(Match::Member { lookup, invert }))
             }
-            Some(0) => self.push(Step::VerdictMap(lookup)),
+            Some(0) => self.push(Statement::VerdictMap(lookup)),
             register => {
                 // The value may be wider than one slot, so those after it are stale.
                 self.slots[slot(register)?..].fill(None);
-                self.store(register, Value::Mapped(lookup))
+                self.store(register, Expr::Mapped(lookup))
             }
         }
     }
@@ -271,16 +278,16 @@ impl Lifter<'_, '_> {
     ) -> Option<()> {
         let values = registers.map(|register| self.load(register));
         let range = |at: usize| match (&values[at], &values[at + 1]) {
-            (Some(Value::Const(low)), Some(Value::Const(high))) => Some((**low, **high)),
-            (Some(Value::Const(only)), _) => Some((**only, **only)),
+            (Some(Expr::Const(low)), Some(Expr::Const(high))) => Some((**low, **high)),
+            (Some(Expr::Const(only)), _) => Some((**only, **only)),
             _ => None,
         };
-        self.push(Step::Nat(Box::new(Nat {
+        self.push(Statement::Nat(Box::new(Nat {
             kind,
             ipv6,
             addresses: range(0).map(|(low, high)| (low.as_ip(), high.as_ip())),
             ports: range(2).map(|(low, high)| (low.as_port(), high.as_port())),
-            computed: values.iter().flatten().find(|v| !matches!(v, Value::Const(_))).cloned(),
+            computed: values.iter().flatten().find(|v| !matches!(v, Expr::Const(_))).cloned(),
             flags: NatFlags(flags.unwrap_or(0)),
         })))
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tracer_model::rule::{Backend, Family};
 
 use super::{attrs::Attrs, nft_attr as attr};
-use crate::model::{ChainId, Set, SetId, Verdict};
+use crate::model::{ChainId, RuleVerdict, Set, SetId};
 
 /// Netlink messages refer to chains and sets by name. This turns the names into ids.
 pub(super) struct TableScope {
@@ -27,17 +27,17 @@ impl TableScope {
     }
 
     /// The verdict in an `NFTA_DATA` attribute.
-    pub(super) fn verdict(&self, data: Attrs<'_>) -> Option<Verdict> {
+    pub(super) fn verdict(&self, data: Attrs<'_>) -> Option<RuleVerdict> {
         let verdict = Attrs(data.get(attr::DATA_VERDICT)?);
         let chain = || self.chain_id(&verdict.text(attr::VERDICT_CHAIN)?);
         Some(match verdict.u32(attr::VERDICT_CODE)?.cast_signed() {
-            libc::NF_DROP => Verdict::Drop,
-            libc::NF_ACCEPT => Verdict::Accept,
-            libc::NFT_JUMP => Verdict::Jump(chain()?),
-            libc::NFT_GOTO => Verdict::Goto(chain()?),
-            libc::NFT_RETURN => Verdict::Return,
-            code if code & libc::NF_VERDICT_MASK == libc::NF_QUEUE => Verdict::Queue,
-            _ => Verdict::Continue,
+            libc::NF_DROP => RuleVerdict::Drop,
+            libc::NF_ACCEPT => RuleVerdict::Accept,
+            libc::NFT_JUMP => RuleVerdict::Jump(chain()?),
+            libc::NFT_GOTO => RuleVerdict::Goto(chain()?),
+            libc::NFT_RETURN => RuleVerdict::Return,
+            code if code & libc::NF_VERDICT_MASK == libc::NF_QUEUE => RuleVerdict::Queue,
+            _ => RuleVerdict::Continue,
         })
     }
 }

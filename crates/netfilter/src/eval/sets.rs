@@ -1,7 +1,7 @@
 //! Searches an nftables set for a key that may be only partly known.
 
 use super::{Judge, Partial, Truth};
-use crate::model::{Element, Field, Lookup, Set, Value, Word};
+use crate::model::{Element, Expr, Field, Set, SetLookup, Word};
 
 /// The largest modulus whose every result is tried.
 const MAX_CHOICES: u32 = 1 << 16;
@@ -18,7 +18,7 @@ type Part = (Partial, usize);
 
 impl Judge<'_> {
     /// `None` if the packet lacks a field of the key.
-    pub(crate) fn search(&self, lookup: &Lookup, mark: Partial) -> Option<Found> {
+    pub(crate) fn search(&self, lookup: &SetLookup, mark: Partial) -> Option<Found> {
         let set = &self.table[lookup.set];
         if set.volatile {
             return Some(Found { any: Truth::Maybe, elements: Vec::new() });
@@ -34,12 +34,12 @@ impl Judge<'_> {
 }
 
 /// A random number finds no element for certain, but is certain to find one if the map is full.
-fn search_choices(set: &Set, value: &Value) -> Option<Found> {
+fn search_choices(set: &Set, value: &Expr) -> Option<Found> {
     let (picked, swapped) = match value {
-        Value::Swapped(inner) => (&**inner, true),
+        Expr::Swapped(inner) => (&**inner, true),
         plain => (plain, false),
     };
-    let &Value::Field(Field::Pick { modulus: modulus @ 1..=MAX_CHOICES, offset, .. }) = picked
+    let &Expr::Field(Field::Pick { modulus: modulus @ 1..=MAX_CHOICES, offset, .. }) = picked
     else {
         return None;
     };

@@ -100,8 +100,8 @@ impl<'a> Walk<'a> {
         let mut walk =
             Self { judge, path, budget: MAX_RULES, goal, skipped, outcomes, returns, arrivals };
         if let Some(mark) = walk.chain(base, State { mark, doubts: 0 }) {
-            let policy = judge.table[base].base.as_ref().map(|base| &*base.policy.steps);
-            let drops = policy == Some(&[Step::Verdict(Verdict::Drop)]);
+            let policy = judge.table[base].base.as_ref().map(|base| &*base.policy.statements);
+            let drops = policy == Some(&[Statement::Verdict(RuleVerdict::Drop)]);
             walk.end(
                 None,
                 if drops { Fate::Drop } else { Fate::Accept },
@@ -155,30 +155,34 @@ impl<'a> Walk<'a> {
         };
         let mut onward = None;
         let mut decided = false;
-        for step in rule.meaning() {
-            match step {
-                Step::Test(test) => match self.judge.test(test, state.mark) {
+        for statement in rule.meaning() {
+            match statement {
+                Statement::Match(test) => match self.judge.test(test, state.mark) {
                     Truth::No => break,
                     Truth::Maybe => doubt(&mut state),
                     Truth::Yes => {}
                 },
-                Step::Assign(Field::MARK, value) => match self.judge.value(value, state.mark) {
-                    Some(mark) => state.mark = mark,
-                    None => break,
-                },
-                Step::BlurMark(bits) => state.mark = state.mark.forget(Word::host(*bits).bits()),
-                Step::Verdict(verdict) => {
+                Statement::Assign(Field::MARK, value) => {
+                    match self.judge.value(value, state.mark) {
+                        Some(mark) => state.mark = mark,
+                        None => break,
+                    }
+                }
+                Statement::ClobberMark(bits) => {
+                    state.mark = state.mark.forget(Word::host(*bits).bits())
+                }
+                Statement::Verdict(verdict) => {
                     (onward, decided) = (self.verdict(hop, *verdict, state, returned), true);
                     break;
                 }
-                Step::VerdictMap(lookup) => {
+                Statement::VerdictMap(lookup) => {
                     let Some(found) = self.judge.search(lookup, state.mark) else { break };
                     decided = found.any == Truth::Yes;
                     let doubts = state.doubts + u32::from(!decided || found.elements.len() > 1);
                     for index in found.elements {
                         let verdict = self.judge.table[lookup.set].elements[index].verdict;
                         let hop = Hop { place, element: Some(index) };
-                        let verdict = verdict.unwrap_or(Verdict::Continue);
+                        let verdict = verdict.unwrap_or(RuleVerdict::Continue);
                         onward = join(
                             onward,
                             self.verdict(hop, verdict, State { doubts, ..state }, returned),
@@ -186,12 +190,15 @@ impl<'a> Walk<'a> {
                     }
                     break;
                 }
-                Step::Nat(_) if self.skipped.contains(&place) => break,
-                Step::Nat(nat) => {
+                Statement::Nat(_) if self.skipped.contains(&place) => break,
+                Statement::Nat(nat) => {
                     decided = self.nat(hop, nat, state);
                     break;
                 }
-                Step::Phrase(_) | Step::Comment(_) | Step::Assign(..) | Step::Notrack => {}
+                Statement::Preformatted(_)
+                | Statement::Comment(_)
+                | Statement::Assign(..)
+                | Statement::Notrack => {}
             }
         }
         if missed.is_none() && onward.is_none() {
@@ -203,26 +210,26 @@ impl<'a> Walk<'a> {
     fn verdict(
         &mut self,
         hop: Hop,
-        verdict: Verdict,
+        verdict: RuleVerdict,
         state: State,
         returned: &mut Option<Partial>,
     ) -> Option<Partial> {
         match verdict {
-            Verdict::Continue => return Some(state.mark),
-            Verdict::Accept => self.end(Some(hop), Fate::Accept, state),
-            Verdict::Drop | Verdict::Reject => self.end(Some(hop), Fate::Drop, state),
-            Verdict::Queue => self.end(Some(hop), Fate::Queue, state),
-            Verdict::Return => {
+            RuleVerdict::Continue => return Some(state.mark),
+            RuleVerdict::Accept => self.end(Some(hop), Fate::Accept, state),
+            RuleVerdict::Drop | RuleVerdict::Reject => self.end(Some(hop), Fate::Drop, state),
+            RuleVerdict::Queue => self.end(Some(hop), Fate::Queue, state),
+            RuleVerdict::Return => {
                 if state.doubts == 0 {
                     self.returns.push([&self.path[..], &[hop]].concat());
                 }
                 *returned = join(*returned, Some(state.mark));
             }
-            Verdict::Jump(chain) | Verdict::Goto(chain) => {
+            RuleVerdict::Jump(chain) | RuleVerdict::Goto(chain) => {
                 self.path.push(hop);
                 let back = self.chain(chain, state);
                 self.path.pop();
-                if matches!(verdict, Verdict::Jump(_)) {
+                if matches!(verdict, RuleVerdict::Jump(_)) {
                     return back;
                 }
                 *returned = join(*returned, back);
@@ -241,7 +248,7 @@ impl<'a> Walk<'a> {
         let end = if side == Side::Source { view.packet.src } else { view.packet.dst };
         let kept = matches!(nat.kind, NatKind::Dnat | NatKind::Snat) && nat.computed.is_none();
         let addresses = nat.addresses.or(kept.then_some((end.ip(), end.ip())));
-        let Some(Value::Mapped(lookup)) = nat.computed.as_ref().filter(|_| addresses.is_none())
+        let Some(Expr::Mapped(lookup)) = nat.computed.as_ref().filter(|_| addresses.is_none())
         else {
             let ports = nat.ports.or(nat.computed.as_ref().map(|_| (0, u16::MAX)));
             self.end(Some(hop), Fate::Nat { side, addresses, ports }, state);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
-use crate::model::{ChainId, Nat, NatKind, Table, Value};
+use crate::model::{ChainId, Expr, Nat, NatKind, Table};
 
 /// `namespace/name:port`, as kube-proxy writes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,7 +46,7 @@ pub(super) fn endpoints(table: &Table, from: ChainId) -> Vec<SocketAddr> {
         for rule in &table[chain].rules {
             stack.extend(table.targets(rule).filter(|target| seen.insert(*target)));
             match rule.nat().filter(|nat| nat.kind == NatKind::Dnat) {
-                Some(Nat { computed: Some(Value::Mapped(lookup)), ipv6, ports, .. }) => {
+                Some(Nat { computed: Some(Expr::Mapped(lookup)), ipv6, ports, .. }) => {
                     let port = ports.map_or(0, |(port, _)| port);
                     found.extend(
                         table[lookup.set].elements.iter().filter_map(|e| e.endpoint(*ipv6, port)),

@@ -6,7 +6,7 @@
 use tracer_model::rule::Family;
 
 use super::frontend::{Frontend, PortName, Services, endpoints};
-use crate::model::{Entry, Field, Op, Side, Table, Test, Value};
+use crate::model::{Entry, Expr, Field, Match, Op, Side, Table};
 
 pub(crate) const DISPATCHERS: [&str; 3] =
     ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES"];
@@ -31,7 +31,7 @@ pub(super) fn collect<'a>(table: &'a Table, services: &mut Services<'a>) {
 fn frontend(table: &Table, rule: &Entry) -> Option<Frontend> {
     let equal = |wanted: Field| {
         rule.tests().find_map(|test| match test {
-            Test::Compare(Value::Field(field), Op::Eq, word) if *field == wanted => Some(*word),
+            Match::Compare(Expr::Field(field), Op::Eq, word) if *field == wanted => Some(*word),
             _ => None,
         })
     };

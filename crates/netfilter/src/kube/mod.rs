@@ -39,15 +39,15 @@ pub(crate) fn cluster_cidrs<'a>(tables: impl Iterator<Item = &'a Table>) -> Vec<
     let mut networks = BTreeSet::new();
     for table in tables {
         let native = table.name == nftables::TABLE;
-        let marks = |step: &Step| match step {
-            Step::Verdict(Verdict::Jump(to)) => {
+        let marks = |statement: &Statement| match statement {
+            Statement::Verdict(RuleVerdict::Jump(to)) => {
                 matches!(&*table[*to].name, "KUBE-MARK-MASQ" | "mark-for-masquerade")
             }
-            step => native && matches!(step, Step::Assign(Field::MARK, _)),
+            statement => native && matches!(statement, Statement::Assign(Field::MARK, _)),
         };
         let chains = table.chains.iter().filter(|chain| native || chain.name.starts_with("KUBE-S"));
         for rule in
-            chains.flat_map(|chain| &chain.rules).filter(|rule| rule.steps.iter().any(marks))
+            chains.flat_map(|chain| &chain.rules).filter(|rule| rule.statements.iter().any(marks))
         {
             for test in rule.tests() {
                 if let Some((Side::Source, Op::Ne, network)) =
@@ -79,7 +79,10 @@ pub(crate) fn no_endpoints(rule: &Entry, element: Option<(&Set, &Element)>) -> O
         element.filter(|(set, _)| nftables::NO_ENDPOINTS.contains(&set.name.as_str()))
     {
         let service = element.comment.as_deref()?.split(' ').next()?.to_owned();
-        return Some(NoEndpoints { service, local_only: element.verdict == Some(Verdict::Drop) });
+        return Some(NoEndpoints {
+            service,
+            local_only: element.verdict == Some(RuleVerdict::Drop),
+        });
     }
     rule.comments().find_map(|comment| match comment.split_once(' ')? {
         (service, reason @ ("has no endpoints" | "has no local endpoints")) => Some(NoEndpoints {

@@ -1,7 +1,7 @@
 //! Services in kube-proxy's nftables mode, where each frontend is an element of a verdict map.
 
 use super::frontend::{Frontend, PortName, Services, endpoints};
-use crate::model::{Table, Verdict, Word};
+use crate::model::{RuleVerdict, Table, Word};
 
 pub(super) const TABLE: &str = "kube-proxy";
 /// These name the service in each element's comment.
@@ -16,7 +16,7 @@ pub(super) fn collect<'a>(table: &'a Table, services: &mut Services<'a>) {
         .filter_map(|name| table.set(name))
         .flat_map(|set| &set.elements)
     {
-        let chain = element.verdict.and_then(Verdict::chain);
+        let chain = element.verdict.and_then(RuleVerdict::chain);
         let name = chain.and_then(|chain| chain_name(&table[chain].name));
         let name = name.or_else(|| PortName::parse(element.comment.as_deref()?));
         if let Some(key) = name.zip(frontend(&element.key)) {

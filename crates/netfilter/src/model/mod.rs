@@ -1,19 +1,19 @@
 //! One form for the rules of every backend.
 
+mod expr;
 mod field;
 mod ipset;
 mod set;
-mod step;
+mod statement;
 mod table;
-mod value;
 mod word;
 
+pub(crate) use expr::*;
 pub(crate) use field::*;
 pub(crate) use ipset::*;
 pub(crate) use set::*;
-pub(crate) use step::*;
+pub(crate) use statement::*;
 pub(crate) use table::*;
-pub(crate) use value::*;
 pub(crate) use word::*;
 
 /// IP protocol numbers.

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{Handle, Verdict, Word};
+use super::{Handle, RuleVerdict, Word};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SetId(pub u32);
@@ -13,7 +13,7 @@ pub(crate) struct Element {
     pub key: Box<[u8]>,
     /// The inclusive end of an interval, field by field.
     pub last: Option<Box<[u8]>>,
-    pub verdict: Option<Verdict>,
+    pub verdict: Option<RuleVerdict>,
     pub data: Option<Box<[u8]>>,
     pub comment: Option<Box<str>>,
 }

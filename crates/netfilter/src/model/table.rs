@@ -4,7 +4,7 @@ use std::ops::Index;
 
 use tracer_model::rule::{Backend, Family};
 
-use super::{Nat, Set, SetId, Step, Test, Verdict};
+use super::{Match, Nat, RuleVerdict, Set, SetId, Statement};
 use crate::Hook;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,35 +25,36 @@ pub(crate) struct Place {
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub handle: Handle,
-    pub steps: Box<[Step]>,
+    pub statements: Box<[Statement]>,
     /// Its counter when it was read, if it has one.
     pub packets: Option<u64>,
 }
 
 impl Entry {
-    /// Its steps, with each phrase replaced by what it means.
-    pub(crate) fn meaning(&self) -> impl Iterator<Item = &Step> {
-        self.steps.iter().flat_map(|step| match step {
-            Step::Phrase(phrase) => &phrase.meaning[..],
-            step => std::slice::from_ref(step),
+    /// Its statements, with each preformatted one replaced by what it means.
+    pub(crate) fn meaning(&self) -> impl Iterator<Item = &Statement> {
+        self.statements.iter().flat_map(|statement| match statement {
+            Statement::Preformatted(preformatted) => &preformatted.meaning[..],
+            statement => std::slice::from_ref(statement),
         })
     }
 
-    pub(crate) fn tests(&self) -> impl Iterator<Item = &Test> {
-        self.meaning()
-            .filter_map(|step| if let Step::Test(test) = step { Some(test) } else { None })
+    pub(crate) fn tests(&self) -> impl Iterator<Item = &Match> {
+        self.meaning().filter_map(|statement| {
+            if let Statement::Match(test) = statement { Some(test) } else { None }
+        })
     }
 
     pub(crate) fn comments(&self) -> impl Iterator<Item = &str> {
-        self.steps
+        self.statements
             .iter()
-            .filter_map(|s| if let Step::Comment(text) = s { Some(&**text) } else { None })
+            .filter_map(|s| if let Statement::Comment(text) = s { Some(&**text) } else { None })
     }
 
     pub(crate) fn nat(&self) -> Option<&Nat> {
-        self.steps
-            .iter()
-            .find_map(|step| if let Step::Nat(nat) = step { Some(&**nat) } else { None })
+        self.statements.iter().find_map(|statement| {
+            if let Statement::Nat(nat) = statement { Some(&**nat) } else { None }
+        })
     }
 }
 
@@ -133,15 +134,15 @@ impl Table {
 
     /// Every chain that a rule can jump or go to.
     pub(crate) fn targets<'a>(&'a self, rule: &'a Entry) -> impl Iterator<Item = ChainId> + 'a {
-        let verdicts = rule.steps.iter().flat_map(|step| {
-            let (direct, mapped) = match step {
-                Step::Verdict(verdict) => (Some(*verdict), &[][..]),
-                Step::VerdictMap(lookup) => (None, &self[lookup.set].elements[..]),
+        let verdicts = rule.statements.iter().flat_map(|statement| {
+            let (direct, mapped) = match statement {
+                Statement::Verdict(verdict) => (Some(*verdict), &[][..]),
+                Statement::VerdictMap(lookup) => (None, &self[lookup.set].elements[..]),
                 _ => (None, &[][..]),
             };
             direct.into_iter().chain(mapped.iter().filter_map(|element| element.verdict))
         });
-        verdicts.filter_map(Verdict::chain)
+        verdicts.filter_map(RuleVerdict::chain)
     }
 }
 

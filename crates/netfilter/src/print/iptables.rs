@@ -31,26 +31,26 @@ pub(crate) fn rule(table: &Table, chain: &str, entry: &Entry) -> Option<String> 
         proto: None,
         in_proto_match: false,
     };
-    for step in &entry.steps {
-        match step {
-            Step::Test(test) => {
+    for statement in &entry.statements {
+        match statement {
+            Statement::Match(test) => {
                 line.test(test)?;
                 continue;
             }
-            Step::Phrase(phrase) if phrase.text.starts_with("-j") => {
-                line.add(Position::Target, false, &phrase.text)
+            Statement::Preformatted(preformatted) if preformatted.text.starts_with("-j") => {
+                line.add(Position::Target, false, &preformatted.text)
             }
-            Step::Phrase(phrase) if phrase.text.starts_with("-m") => {
-                line.add(Position::Match, false, &phrase.text)
+            Statement::Preformatted(preformatted) if preformatted.text.starts_with("-m") => {
+                line.add(Position::Match, false, &preformatted.text)
             }
-            Step::Comment(text) => {
+            Statement::Comment(text) => {
                 line.add(Position::Match, false, format!("-m comment --comment {}", quoted(text)))
             }
-            Step::Nat(translation) => line.add(Position::Target, false, nat(translation)?),
-            Step::Assign(Field::Meta(Meta::NFTRACE), _) => {
+            Statement::Nat(translation) => line.add(Position::Target, false, nat(translation)?),
+            Statement::Assign(Field::Meta(Meta::NFTRACE), _) => {
                 line.add(Position::Target, false, "-j TRACE")
             }
-            Step::Verdict(to) => line.add(Position::Target, false, verdict(table, *to)?),
+            Statement::Verdict(to) => line.add(Position::Target, false, verdict(table, *to)?),
             _ => return None,
         }
         line.in_proto_match = false;
@@ -72,12 +72,12 @@ impl Line {
         self.parts.push((position, format!("{}{text}", if invert { "! " } else { "" })));
     }
 
-    fn test(&mut self, test: &Test) -> Option<()> {
+    fn test(&mut self, test: &Match) -> Option<()> {
         let (value, invert, word, high) = match test {
-            Test::Compare(value, op @ (Op::Eq | Op::Ne), word) => {
+            Match::Compare(value, op @ (Op::Eq | Op::Ne), word) => {
                 (value, *op == Op::Ne, word, word)
             }
-            Test::Range { value, bounds, invert } => (value, *invert, &bounds.0, &bounds.1),
+            Match::Range { value, bounds, invert } => (value, *invert, &bounds.0, &bounds.1),
             _ => return None,
         };
         let (field, mask) = value.as_masked()?;
@@ -154,15 +154,15 @@ impl Line {
     }
 }
 
-fn verdict(table: &Table, verdict: Verdict) -> Option<String> {
+fn verdict(table: &Table, verdict: RuleVerdict) -> Option<String> {
     Some(match verdict {
-        Verdict::Accept => "-j ACCEPT".into(),
-        Verdict::Drop => "-j DROP".into(),
-        Verdict::Queue => "-j QUEUE".into(),
-        Verdict::Return => "-j RETURN".into(),
-        Verdict::Jump(chain) => format!("-j {}", table[chain].name),
-        Verdict::Goto(chain) => format!("-g {}", table[chain].name),
-        Verdict::Reject | Verdict::Continue => return None,
+        RuleVerdict::Accept => "-j ACCEPT".into(),
+        RuleVerdict::Drop => "-j DROP".into(),
+        RuleVerdict::Queue => "-j QUEUE".into(),
+        RuleVerdict::Return => "-j RETURN".into(),
+        RuleVerdict::Jump(chain) => format!("-j {}", table[chain].name),
+        RuleVerdict::Goto(chain) => format!("-g {}", table[chain].name),
+        RuleVerdict::Reject | RuleVerdict::Continue => return None,
     })
 }
 

@@ -8,7 +8,7 @@ pub(crate) mod range;
 
 use tracer_model::rule::{Backend, Rule};
 
-use crate::model::{ChainId, Entry, Step, Table, Verdict};
+use crate::model::{ChainId, Entry, RuleVerdict, Statement, Table};
 
 pub(crate) fn rule(table: &Table, chain: ChainId, entry: &Entry) -> Rule {
     let chain = table[chain].name.to_string();
@@ -22,7 +22,11 @@ pub(crate) fn rule(table: &Table, chain: ChainId, entry: &Entry) -> Rule {
 
 pub(crate) fn policy(table: &Table, chain: ChainId, policy: &Entry) -> Rule {
     let chain = table[chain].name.to_string();
-    let verdict = if *policy.steps == [Step::Verdict(Verdict::Drop)] { "drop" } else { "accept" };
+    let verdict = if *policy.statements == [Statement::Verdict(RuleVerdict::Drop)] {
+        "drop"
+    } else {
+        "accept"
+    };
     let text = match table.backend {
         Backend::Nftables => format!("policy {verdict}"),
         _ => format!("-P {chain} {}", verdict.to_uppercase()),

@@ -22,8 +22,8 @@ pub(super) fn rule(table: &Table, entry: &Entry) -> String {
         family_part: None,
         proto_part: None,
     };
-    for step in &entry.steps {
-        let text = printer.step(step);
+    for statement in &entry.statements {
+        let text = printer.statement(statement);
         printer.parts.push(text);
     }
     printer.parts.extend(entry.comments().map(|comment| format!("comment \"{comment}\"")));
@@ -41,24 +41,26 @@ struct Printer<'a> {
 }
 
 impl Printer<'_> {
-    fn step(&mut self, step: &Step) -> String {
-        match step {
-            Step::Test(test) => self.test(test),
-            Step::Phrase(phrase) => match phrase.text.strip_prefix(names::REJECT_WITH_CODE) {
-                Some(code) => self.reject(code.parse().unwrap_or(0)),
-                None => phrase.text.to_string(),
-            },
-            Step::Assign(field, value) => {
+    fn statement(&mut self, statement: &Statement) -> String {
+        match statement {
+            Statement::Match(test) => self.test(test),
+            Statement::Preformatted(preformatted) => {
+                match preformatted.text.strip_prefix(names::REJECT_WITH_CODE) {
+                    Some(code) => self.reject(code.parse().unwrap_or(0)),
+                    None => preformatted.text.to_string(),
+                }
+            }
+            Statement::Assign(field, value) => {
                 let (name, kind) = self.field(*field);
                 match value {
-                    Value::Const(word) => format!("{name} set {}", kind.value(word)),
+                    Expr::Const(word) => format!("{name} set {}", kind.value(word)),
                     value => format!("{name} set {}", self.value(value, kind).0),
                 }
             }
-            Step::Nat(nat) => self.nat(nat),
-            Step::Verdict(verdict) => self.verdict(*verdict),
-            Step::VerdictMap(lookup) => self.lookup(lookup, "vmap ", Kind::Hex),
-            Step::Comment(_) | Step::BlurMark(_) | Step::Notrack => String::new(),
+            Statement::Nat(nat) => self.nat(nat),
+            Statement::Verdict(verdict) => self.verdict(*verdict),
+            Statement::VerdictMap(lookup) => self.lookup(lookup, "vmap ", Kind::Hex),
+            Statement::Comment(_) | Statement::ClobberMark(_) | Statement::Notrack => String::new(),
         }
     }
 
@@ -84,14 +86,14 @@ impl Printer<'_> {
     }
 
     /// `result` is the kind of a map's values.
-    fn value(&mut self, value: &Value, result: Kind) -> (String, Kind) {
+    fn value(&mut self, value: &Expr, result: Kind) -> (String, Kind) {
         match value {
-            Value::Field(field) => self.field(*field),
-            Value::Const(word) => (result.value(word), result),
-            Value::Swapped(value) => self.value(value, result),
-            Value::Mapped(lookup) => (self.lookup(lookup, "map ", result), result),
-            Value::Opaque(opaque) => (opaque.name.clone(), Kind::Hex),
-            Value::Bitwise(bitwise) => {
+            Expr::Field(field) => self.field(*field),
+            Expr::Const(word) => (result.value(word), result),
+            Expr::Swapped(value) => self.value(value, result),
+            Expr::Mapped(lookup) => (self.lookup(lookup, "map ", result), result),
+            Expr::Opaque(opaque) => (opaque.name.clone(), Kind::Hex),
+            Expr::Bitwise(bitwise) => {
                 let (mut text, kind) = self.value(&bitwise.value, result);
                 let Bitwise { mask, xor, .. } = **bitwise;
                 let or = xor.bits() & !mask.bits();
@@ -108,22 +110,22 @@ impl Printer<'_> {
         }
     }
 
-    fn test(&mut self, test: &Test) -> String {
+    fn test(&mut self, test: &Match) -> String {
         let not = |invert: bool| if invert { "!= " } else { "" };
         match test {
-            Test::Compare(value, op, word) => self.compare(value, *op, word),
-            Test::Range { value, bounds, invert } => {
+            Match::Compare(value, op, word) => self.compare(value, *op, word),
+            Match::Range { value, bounds, invert } => {
                 let (name, kind) = self.value(value, Kind::Hex);
                 let [low, high] =
                     [bounds.0, bounds.1].map(|bound| kind.value(&unswap(value, bound)));
                 format!("{name} {}{low}-{high}", not(*invert))
             }
-            Test::Member { lookup, invert } => self.lookup(lookup, not(*invert), Kind::Hex),
-            Test::Ipset(_) | Test::Any(_) | Test::Not(_) | Test::Unknown => String::new(),
+            Match::Member { lookup, invert } => self.lookup(lookup, not(*invert), Kind::Hex),
+            Match::Ipset(_) | Match::Any(_) | Match::Not(_) | Match::Unknown => String::new(),
         }
     }
 
-    fn compare(&mut self, value: &Value, op: Op, word: &Word) -> String {
+    fn compare(&mut self, value: &Expr, op: Op, word: &Word) -> String {
         let sign = ["", "!= ", "< ", "<= ", "> ", ">= "][op as usize];
         if let Some((field, mask)) = value.as_masked() {
             let (name, kind) = self.field(field);
@@ -145,7 +147,7 @@ impl Printer<'_> {
             }
         }
         let (name, kind) = self.value(value, Kind::Hex);
-        let sign = if op == Op::Eq && matches!(value, Value::Bitwise(_)) { "== " } else { sign };
+        let sign = if op == Op::Eq && matches!(value, Expr::Bitwise(_)) { "== " } else { sign };
         format!("{name} {sign}{}", kind.value(&unswap(value, *word)))
     }
 
@@ -159,7 +161,7 @@ impl Printer<'_> {
         }
     }
 
-    fn lookup(&mut self, lookup: &Lookup, verb: &str, result: Kind) -> String {
+    fn lookup(&mut self, lookup: &SetLookup, verb: &str, result: Kind) -> String {
         let (fields, kinds): (Vec<_>, Vec<_>) =
             lookup.key.iter().map(|v| self.value(v, Kind::Hex)).unzip();
         let (fields, set) = (fields.join(" . "), &self.table[lookup.set]);
@@ -180,7 +182,7 @@ impl Printer<'_> {
     /// An element's text, after the numbers that nft sorts it by.
     fn element(
         &self,
-        lookup: &Lookup,
+        lookup: &SetLookup,
         kinds: &[Kind],
         element: &Element,
         result: Kind,
@@ -209,16 +211,16 @@ impl Printer<'_> {
         (order, text)
     }
 
-    fn verdict(&self, verdict: Verdict) -> String {
+    fn verdict(&self, verdict: RuleVerdict) -> String {
         match verdict {
-            Verdict::Accept => "accept".into(),
-            Verdict::Drop => "drop".into(),
-            Verdict::Reject => "reject".into(),
-            Verdict::Queue => "queue".into(),
-            Verdict::Continue => "continue".into(),
-            Verdict::Return => "return".into(),
-            Verdict::Jump(chain) => format!("jump {}", self.table[chain].name),
-            Verdict::Goto(chain) => format!("goto {}", self.table[chain].name),
+            RuleVerdict::Accept => "accept".into(),
+            RuleVerdict::Drop => "drop".into(),
+            RuleVerdict::Reject => "reject".into(),
+            RuleVerdict::Queue => "queue".into(),
+            RuleVerdict::Continue => "continue".into(),
+            RuleVerdict::Return => "return".into(),
+            RuleVerdict::Jump(chain) => format!("jump {}", self.table[chain].name),
+            RuleVerdict::Goto(chain) => format!("goto {}", self.table[chain].name),
         }
     }
 
@@ -242,7 +244,7 @@ impl Printer<'_> {
         if let Some(value) = &nat.computed {
             let len = if nat.ipv6 { 16 } else { 4 };
             to = self.value(value, Kind::Address { len }).0 + &to;
-            if let Value::Mapped(lookup) = value {
+            if let Expr::Mapped(lookup) = value {
                 let first = self.table[lookup.set].elements.first();
                 with_port =
                     first.and_then(|e| e.data.as_ref()).is_some_and(|data| data.len() > len);
@@ -268,6 +270,6 @@ impl Printer<'_> {
 }
 
 /// A constant in the byte order of the field that `value` converts.
-fn unswap(value: &Value, word: Word) -> Word {
-    if matches!(value, Value::Swapped(_)) { word.reversed() } else { word }
+fn unswap(value: &Expr, word: Word) -> Word {
+    if matches!(value, Expr::Swapped(_)) { word.reversed() } else { word }
 }

@@ -17,8 +17,8 @@ pub(super) enum Kind {
     Name,
     Mark,
     Hex,
-    Number(Order, names::Table),
-    Flags(Order, names::Table),
+    Number(Order, names::NameTable),
+    Flags(Order, names::NameTable),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,7 +30,7 @@ pub(super) enum Order {
 const HOST_NUMBER: Kind = Kind::Number(Order::Host, &[]);
 const NUMBER: Kind = Kind::Number(Order::Network, &[]);
 
-const fn named(table: names::Table) -> Kind {
+const fn named(table: names::NameTable) -> Kind {
     Kind::Number(Order::Network, table)
 }
 

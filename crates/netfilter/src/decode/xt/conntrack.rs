@@ -2,7 +2,7 @@
 
 use super::extension::Draft;
 use crate::decode::raw::Raw;
-use crate::model::{Ct, Direction, Field, Test, Value, Word, ct_bits};
+use crate::model::{Ct, Direction, Expr, Field, Match, Word, ct_bits};
 use crate::print::{iptables::network, names, range::span};
 
 const STATE_SNAT: u32 = 1 << 6;
@@ -29,13 +29,13 @@ const ENDS: [(&str, Direction, Ct, Ct); 4] = [
     ("repldst", Direction::Reply, Ct::DST, Ct::DST_PORT),
 ];
 
-fn state_test(states: u32) -> Test {
+fn state_test(states: u32) -> Match {
     let bit = |from, to| if states & from != 0 { to } else { 0 };
     let state = states & 0xf | bit(STATE_UNTRACKED, ct_bits::UNTRACKED);
-    let state = Test::any_bit(Field::CT_STATE, state);
+    let state = Match::any_bit(Field::CT_STATE, state);
     match bit(STATE_SNAT, ct_bits::STATUS_SNAT) | bit(STATE_DNAT, ct_bits::STATUS_DNAT) {
         0 => state,
-        status => Test::Any([state, Test::any_bit(Field::CT_STATUS, status)].into()),
+        status => Match::Any([state, Match::any_bit(Field::CT_STATUS, status)].into()),
     }
 }
 
@@ -62,7 +62,7 @@ pub(super) fn conntrack(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
         }
     };
     option(0, format!("{state_option} {}", names::flags(STATES, states)), state_test(states));
-    let protocol = Test::equals(Field::Ct(Ct::PROTOCOL, None), Word::new(&[info.u16(136) as u8]));
+    let protocol = Match::equals(Field::Ct(Ct::PROTOCOL, None), Word::new(&[info.u16(136) as u8]));
     option(1, format!("--ctproto {}", info.u16(136)), protocol);
     let len = if ipv6 { 16 } else { 4 };
     for (n, (name, direction, key, _)) in ENDS.into_iter().enumerate() {
@@ -72,21 +72,21 @@ pub(super) fn conntrack(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
             false => network(&address, &mask),
         };
         let address = Word::from_bits(address.bits() & mask.bits(), len);
-        let test = Test::masked(Field::Ct(key, Some(direction)), mask, address);
+        let test = Match::masked(Field::Ct(key, Some(direction)), mask, address);
         option(2 + n, format!("--ct{name} {text}"), test);
     }
     for (n, (name, direction, _, key)) in ENDS.into_iter().enumerate() {
         let (low, high) = (info.u16(138 + 2 * n), info.u16(154 + 2 * n));
-        let port = Value::Field(Field::Ct(key, Some(direction)));
-        let test = Test::between(port, Word::port(low), Word::port(high));
+        let port = Expr::Field(Field::Ct(key, Some(direction)));
+        let test = Match::between(port, Word::port(low), Word::port(high));
         option(8 + n, format!("--ct{name}port {}", span(low, high, ':')), test);
     }
     let text = format!("--ctstatus {}", names::flags(STATUSES, statuses));
-    option(6, text, Test::any_bit(Field::CT_STATUS, statuses));
-    option(7, format!("--ctexpire {}", span(info.u32(128), info.u32(132), ':')), Test::Unknown);
+    option(6, text, Match::any_bit(Field::CT_STATUS, statuses));
+    option(7, format!("--ctexpire {}", span(info.u32(128), info.u32(132), ':')), Match::Unknown);
     if present & (1 << 12) != 0 {
         let reply = invert & (1 << 12) != 0;
-        let test = Test::equals(Field::Ct(Ct::DIRECTION, None), Word::new(&[reply.into()]));
+        let test = Match::equals(Field::Ct(Ct::DIRECTION, None), Word::new(&[reply.into()]));
         draft.option(false, if reply { "--ctdir REPLY" } else { "--ctdir ORIGINAL" }, test);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::{Display, Write};
 
-use crate::model::{Step, Test};
+use crate::model::{Match, Statement};
 
 /// One match or target, as the kernel returns it.
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ pub(crate) struct Blob<'a> {
 /// Gathers an extension's text, as iptables-save prints it, and its meaning.
 pub(super) struct Draft {
     pub text: String,
-    pub meaning: Vec<Step>,
+    pub meaning: Vec<Statement>,
 }
 
 impl Draft {
@@ -35,18 +35,18 @@ impl Draft {
         }
     }
 
-    pub(super) fn require(&mut self, test: Test) {
-        self.meaning.push(Step::Test(test));
+    pub(super) fn require(&mut self, test: Match) {
+        self.meaning.push(Statement::Match(test));
     }
 
     /// Adds an option that `!` may invert, with the test that it stands for.
-    pub(super) fn option(&mut self, invert: bool, words: impl Display, test: Test) {
+    pub(super) fn option(&mut self, invert: bool, words: impl Display, test: Match) {
         self.say_if(invert, "!");
         self.say(words);
         self.require(test.inverted(invert));
     }
 
-    pub(super) fn finish(self) -> Step {
-        Step::phrase(self.text, self.meaning)
+    pub(super) fn finish(self) -> Statement {
+        Statement::preformatted(self.text, self.meaning)
     }
 }

@@ -2,14 +2,14 @@
 
 use super::extension::Draft;
 use crate::decode::raw::Raw;
-use crate::model::{Field, Layer, Meta, Side, Test, Value, Word};
+use crate::model::{Expr, Field, Layer, Match, Meta, Side, Word};
 use crate::print::{
     iptables::{interface, tcp_flags},
     range::span,
 };
 
-fn port_test(side: Side, low: u16, high: u16) -> Test {
-    Test::between(Value::Field(Field::port(side)), Word::port(low), Word::port(high))
+fn port_test(side: Side, low: u16, high: u16) -> Match {
+    Match::between(Expr::Field(Field::port(side)), Word::port(low), Word::port(high))
 }
 
 fn port_option(draft: &mut Draft, side: Side, info: Raw<'_>, at: usize, invert: bool) {
@@ -35,10 +35,10 @@ pub(super) fn tcp(draft: &mut Draft, info: Raw<'_>) {
     let (option, mask, set, invert) = (info.u8(8), info.u8(9), info.u8(10), info.u8(11));
     ports(draft, info, invert);
     if option != 0 {
-        draft.option(invert & 8 != 0, format!("--tcp-option {option}"), Test::Unknown);
+        draft.option(invert & 8 != 0, format!("--tcp-option {option}"), Match::Unknown);
     }
     if mask != 0 {
-        let test = Test::masked(Field::TCP_FLAGS, Word::new(&[mask]), Word::new(&[set]));
+        let test = Match::masked(Field::TCP_FLAGS, Word::new(&[mask]), Word::new(&[set]));
         draft.option(invert & 4 != 0, tcp_flags(mask, set), test);
     }
 }
@@ -52,7 +52,7 @@ pub(super) fn sctp(draft: &mut Draft, info: Raw<'_>) {
         }
     }
     if flags & 4 != 0 {
-        draft.option(invert & 4 != 0, "--chunk-types", Test::Unknown);
+        draft.option(invert & 4 != 0, "--chunk-types", Match::Unknown);
     }
 }
 
@@ -75,7 +75,7 @@ pub(super) fn multiport(draft: &mut Draft, info: Raw<'_>) {
     draft.option(
         info.u8(47) != 0,
         format!("{option} {}", texts.join(",")),
-        Test::Any(tests.into()),
+        Match::Any(tests.into()),
     );
 }
 
@@ -84,13 +84,13 @@ pub(super) fn icmp(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
     let (kind, low, high, invert) = (info.u8(0), info.u8(1), info.u8(2), info.u8(3) & 1 != 0);
     let option = if ipv6 { "--icmpv6-type" } else { "--icmp-type" };
     if kind == u8::MAX && !ipv6 {
-        draft.option(invert, format!("{option} any"), Test::Any([].into()).inverted(true));
+        draft.option(invert, format!("{option} any"), Match::Any([].into()).inverted(true));
     } else if (low, high) == (0, u8::MAX) {
-        let test = Test::equals(Field::ICMP_TYPE, Word::new(&[kind]));
+        let test = Match::equals(Field::ICMP_TYPE, Word::new(&[kind]));
         draft.option(invert, format!("{option} {kind}"), test);
     } else {
         let both = Field::Payload { layer: Layer::Transport, offset: 0, len: 2 };
-        let test = Test::equals(both, Word::new(&[kind, low]));
+        let test = Match::equals(both, Word::new(&[kind, low]));
         draft.option(invert, format!("{option} {kind}/{low}"), test);
     }
 }
@@ -102,7 +102,7 @@ pub(super) fn iprange(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
         if flags & bit != 0 {
             let (low, high) = (info.word(at, len), info.word(at + 16, len));
             let text = format!("--{name}-range {}-{}", low.as_ip(), high.as_ip());
-            let test = Test::between(Value::Field(Field::address(side, ipv6)), low, high);
+            let test = Match::between(Expr::Field(Field::address(side, ipv6)), low, high);
             draft.option(flags & (bit << 4) != 0, text, test);
         }
     }
@@ -111,13 +111,13 @@ pub(super) fn iprange(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
 /// `struct xt_length_info`
 pub(super) fn length(draft: &mut Draft, info: Raw<'_>) {
     let (low, high) = (info.u16(0), info.u16(2));
-    let mut length = Value::Field(Field::Meta(Meta::LENGTH));
+    let mut length = Expr::Field(Field::Meta(Meta::LENGTH));
     if cfg!(target_endian = "little") {
-        length = Value::Swapped(Box::new(length));
+        length = Expr::Swapped(Box::new(length));
     }
     let bound = |bound: u16| Word::new(&u32::from(bound).to_be_bytes());
     let text = format!("--length {}", span(low, high, ':'));
-    draft.option(info.u8(4) != 0, text, Test::between(length, bound(low), bound(high)));
+    draft.option(info.u8(4) != 0, text, Match::between(length, bound(low), bound(high)));
 }
 
 /// The part of an interface name that its mask covers: with the NUL if exact, without for `eth+`.
@@ -126,9 +126,9 @@ fn pattern(name: &[u8], mask: &[u8]) -> Word {
 }
 
 /// `None` if every interface matches.
-pub(crate) fn interface_test(field: Field, name: &[u8], mask: &[u8]) -> Option<Test> {
+pub(crate) fn interface_test(field: Field, name: &[u8], mask: &[u8]) -> Option<Match> {
     (name.first().is_some_and(|first| *first != 0))
-        .then(|| Test::equals(field, pattern(name, mask)))
+        .then(|| Match::equals(field, pattern(name, mask)))
 }
 
 /// `struct xt_physdev_info`
@@ -139,17 +139,17 @@ pub(super) fn physdev(draft: &mut Draft, info: Raw<'_>) {
     {
         let port = Field::BridgePort(side);
         if present & any != 0 {
-            let test = Test::equals(port, Word::new(&[0])).inverted(true);
+            let test = Match::equals(port, Word::new(&[0])).inverted(true);
             draft.option(invert & any != 0, format!("--physdev-is-{word}"), test);
         }
         if present & named != 0 {
             let name = pattern(info.slice(at, 16), info.slice(at + 16, 16));
             let text = format!("--physdev-{word} {}", interface(&name));
-            draft.option(invert & named != 0, text, Test::equals(port, name));
+            draft.option(invert & named != 0, text, Match::equals(port, name));
         }
     }
     if present & 4 != 0 {
-        let test = Test::equals(Field::Bridged, Word::new(&[1]));
+        let test = Match::equals(Field::Bridged, Word::new(&[1]));
         draft.option(invert & 4 != 0, "--physdev-is-bridged", test);
     }
 }

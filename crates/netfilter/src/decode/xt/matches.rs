@@ -7,14 +7,14 @@ use super::{
 };
 use crate::decode::names::Names;
 use crate::decode::raw::Raw;
-use crate::model::{Ct, FibFlags, FibResult, Field, IpsetMatch, Side, Step, Test, Word};
+use crate::model::{Ct, FibFlags, FibResult, Field, IpsetMatch, Match, Side, Statement, Word};
 use crate::print::iptables::{masked_hex, quoted};
 use crate::print::names;
 
 /// `-m limit` stores the time between packets in these parts of a second.
 pub(crate) const LIMIT_SCALE: u64 = 10_000;
 
-pub(super) fn decode(blob: Blob<'_>, names: &mut dyn Names) -> Step {
+pub(super) fn decode(blob: Blob<'_>, names: &mut dyn Names) -> Statement {
     let (info, ipv6) = (Raw(blob.data), blob.ipv6);
     let mut draft = Draft::new("-m", blob.name);
     let d = &mut draft;
@@ -38,7 +38,7 @@ pub(super) fn decode(blob: Blob<'_>, names: &mut dyn Names) -> Step {
         ("recent", 1) if info.u8(8) & 2 != 0 && info.u8(9) == 0 => recent(d, info, ipv6),
         _ => {
             describe(d, blob.name, info, ipv6);
-            d.require(Test::Unknown);
+            d.require(Match::Unknown);
         }
     }
     draft.finish()
@@ -115,7 +115,7 @@ pub(crate) fn limit_text(period: u64, burst: u32) -> String {
 /// `struct xt_mark_mtinfo1` and `struct xt_connmark_mtinfo1`
 fn mark(draft: &mut Draft, info: Raw<'_>, field: Field) {
     let (mark, mask) = (info.u32(0), info.u32(4));
-    let test = Test::masked(field, Word::host(mask), Word::host(mark));
+    let test = Match::masked(field, Word::host(mask), Word::host(mark));
     draft.option(info.u8(8) != 0, format!("--mark {}", masked_hex(mark, mask)), test);
 }
 
@@ -129,11 +129,11 @@ fn addrtype(draft: &mut Draft, info: Raw<'_>) {
         let kinds = names::ADDRESS_TYPES.iter().filter(|(kind, _)| info.u16(at) & (1 << kind) != 0);
         let field = Field::Fib(FibResult::Type, FibFlags(end | limits));
         let (texts, tests): (Vec<_>, Vec<_>) = kinds
-            .map(|(kind, text)| (text.to_uppercase(), Test::equals(field, Word::host(*kind))))
+            .map(|(kind, text)| (text.to_uppercase(), Match::equals(field, Word::host(*kind))))
             .unzip();
         if !tests.is_empty() {
             let text = format!("--{name}-type {}", texts.join(","));
-            draft.option(flags & invert != 0, text, Test::Any(tests.into()));
+            draft.option(flags & invert != 0, text, Match::Any(tests.into()));
         }
     }
     draft.say_if(flags & 4 != 0, "--limit-iface-in");
@@ -157,9 +157,9 @@ fn set(draft: &mut Draft, info: Raw<'_>, names: &mut dyn Names) {
     let text = format!("--match-set {name} {}", words.join(","));
     let return_nomatch = flags & 0x80 != 0;
     let test = if return_nomatch {
-        Test::Unknown
+        Match::Unknown
     } else {
-        Test::Ipset(Box::new(IpsetMatch { name, sides }))
+        Match::Ipset(Box::new(IpsetMatch { name, sides }))
     };
     draft.option(flags & 1 != 0, text, test);
     draft.say_if(return_nomatch, "--return-nomatch");

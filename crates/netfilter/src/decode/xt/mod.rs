@@ -18,12 +18,12 @@ pub(crate) use targets::nflog_text;
 
 use super::names::Names;
 use super::raw::Raw;
-use crate::model::Step;
+use crate::model::Statement;
 
 /// Decodes extensions, and shares the matches that recur in thousands of rules.
 pub(crate) struct Extensions<'a> {
     pub names: &'a mut dyn Names,
-    seen: HashMap<Vec<u8>, Step>,
+    seen: HashMap<Vec<u8>, Statement>,
 }
 
 impl<'a> Extensions<'a> {
@@ -31,15 +31,15 @@ impl<'a> Extensions<'a> {
         Self { names, seen: HashMap::new() }
     }
 
-    pub(crate) fn matcher(&mut self, blob: Blob<'_>) -> Step {
+    pub(crate) fn matcher(&mut self, blob: Blob<'_>) -> Statement {
         if blob.name == "comment" {
-            return Step::Comment(Raw(blob.data).text(0, blob.data.len()).into());
+            return Statement::Comment(Raw(blob.data).text(0, blob.data.len()).into());
         }
         let key = [blob.name.as_bytes(), &[0, blob.revision, blob.ipv6.into()], blob.data].concat();
         self.seen.entry(key).or_insert_with(|| matches::decode(blob, self.names)).clone()
     }
 
-    pub(crate) fn target(&mut self, blob: Blob<'_>) -> Step {
+    pub(crate) fn target(&mut self, blob: Blob<'_>) -> Statement {
         targets::decode(blob)
     }
 }
@@ -77,13 +77,19 @@ mod tests {
                     .map(|n| ("-m", n))
                     .chain(targets.split(' ').map(|n| ("-j", n)))
                 {
-                    let step = if flag == "-m" {
+                    let statement = if flag == "-m" {
                         extensions.matcher(blob(name))
                     } else {
                         extensions.target(blob(name))
                     };
-                    let Step::Phrase(phrase) = step else { panic!("{name} is {step:?}") };
-                    assert!(phrase.text.starts_with(&format!("{flag} {name}")), "{}", phrase.text);
+                    let Statement::Preformatted(preformatted) = statement else {
+                        panic!("{name} is {statement:?}")
+                    };
+                    assert!(
+                        preformatted.text.starts_with(&format!("{flag} {name}")),
+                        "{}",
+                        preformatted.text
+                    );
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use super::extension::{Blob, Draft};
 use crate::decode::raw::Raw;
-use crate::model::{Field, Nat, NatFlags, NatKind, Step, Value, Verdict, Word};
+use crate::model::{Expr, Field, Nat, NatFlags, NatKind, RuleVerdict, Statement, Word};
 use crate::print::iptables::quoted;
 use crate::print::names;
 
@@ -26,7 +26,7 @@ const REJECTS6: &[(u32, &str)] = &[
     (8, "icmp6-reject-route"),
 ];
 
-pub(super) fn decode(blob: Blob<'_>) -> Step {
+pub(super) fn decode(blob: Blob<'_>) -> Statement {
     match blob.name {
         "DNAT" => nat(NatKind::Dnat, blob),
         "SNAT" => nat(NatKind::Snat, blob),
@@ -36,24 +36,24 @@ pub(super) fn decode(blob: Blob<'_>) -> Step {
     }
 }
 
-fn other(blob: Blob<'_>) -> Step {
+fn other(blob: Blob<'_>) -> Statement {
     let info = Raw(blob.data);
     let mut draft = Draft::new("-j", blob.name);
     match (blob.name, blob.revision) {
         ("REJECT", _) => {
             let with = names::name(if blob.ipv6 { REJECTS6 } else { REJECTS }, info.u32(0));
             draft.say(format!("--reject-with {with}"));
-            draft.meaning.push(Step::Verdict(Verdict::Reject));
+            draft.meaning.push(Statement::Verdict(RuleVerdict::Reject));
         }
         // struct xt_mark_tginfo2
         ("MARK", 2) => {
             let (mark, mask) = (info.u32(0), info.u32(4));
             draft.say(format!("--set-xmark {mark:#x}/{mask:#x}"));
-            let value = Value::Field(Field::MARK).bitwise(Word::host(!mask), Word::host(mark));
-            draft.meaning.push(Step::Assign(Field::MARK, value));
+            let value = Expr::Field(Field::MARK).bitwise(Word::host(!mask), Word::host(mark));
+            draft.meaning.push(Statement::Assign(Field::MARK, value));
         }
         ("CONNMARK", 1 | 2) => connmark(&mut draft, info, blob.revision),
-        ("NOTRACK", _) => draft.meaning.push(Step::Notrack),
+        ("NOTRACK", _) => draft.meaning.push(Statement::Notrack),
         ("CT", _) => ct(&mut draft, info),
         // struct xt_log_info
         ("LOG", _) => {
@@ -74,7 +74,7 @@ fn other(blob: Blob<'_>) -> Step {
                 _ => format!("--queue-num {first}"),
             });
             draft.say_if(revision > 1 && info.u16(4) & 1 != 0, "--queue-bypass");
-            draft.meaning.push(Step::Verdict(Verdict::Queue));
+            draft.meaning.push(Statement::Verdict(RuleVerdict::Queue));
         }
         ("TCPMSS", _) => match info.u16(0) {
             u16::MAX => draft.say("--clamp-mss-to-pmtu"),
@@ -82,15 +82,18 @@ fn other(blob: Blob<'_>) -> Step {
         },
         ("CHECKSUM", _) => draft.say("--checksum-fill"),
         ("TPROXY", _) => {
-            draft.meaning.extend([Step::BlurMark(info.u32(0)), Step::Verdict(Verdict::Accept)]);
+            draft.meaning.extend([
+                Statement::ClobberMark(info.u32(0)),
+                Statement::Verdict(RuleVerdict::Accept),
+            ]);
         }
-        ("HMARK", _) => draft.meaning.push(Step::BlurMark(u32::MAX)),
+        ("HMARK", _) => draft.meaning.push(Statement::ClobberMark(u32::MAX)),
         _ => {}
     }
     draft.finish()
 }
 
-fn nat(kind: NatKind, blob: Blob<'_>) -> Step {
+fn nat(kind: NatKind, blob: Blob<'_>) -> Statement {
     let info = Raw(blob.data);
     let (flags, addresses, ports) = if blob.revision == 0 && !blob.ipv6 {
         // struct nf_nat_ipv4_multi_range_compat
@@ -101,7 +104,7 @@ fn nat(kind: NatKind, blob: Blob<'_>) -> Step {
         (info.u32(0), (info.word(4, len), info.word(20, len)), (info.be16(36), info.be16(38)))
     };
     let flags = NatFlags(flags);
-    Step::Nat(Box::new(Nat {
+    Statement::Nat(Box::new(Nat {
         kind,
         ipv6: blob.ipv6,
         addresses: flags
@@ -122,7 +125,7 @@ fn connmark(draft: &mut Draft, info: Raw<'_>, revision: u8) {
         1 => draft.say(format!("--save-mark {masks}")),
         _ => {
             draft.say(format!("--restore-mark {masks}"));
-            draft.meaning.push(Step::BlurMark(nfmask | ctmask));
+            draft.meaning.push(Statement::ClobberMark(nfmask | ctmask));
         }
     }
 }
@@ -136,7 +139,7 @@ fn ct(draft: &mut Draft, info: Raw<'_>) {
     draft.say_if(flags & 3 == 1, "--notrack");
     draft.say_if(!helper.is_empty(), format!("--helper {helper}"));
     draft.say_if(zone != 0, format!("--zone {zone}"));
-    draft.meaning.extend((flags & 3 != 0).then_some(Step::Notrack));
+    draft.meaning.extend((flags & 3 != 0).then_some(Statement::Notrack));
 }
 
 pub(crate) fn nflog_text(prefix: &str, group: u16, size: Option<u32>, threshold: u16) -> String {

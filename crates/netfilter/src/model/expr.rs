@@ -4,28 +4,28 @@ use super::{Field, SetId, Word};
 
 /// Something that a rule computes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Value {
+pub(crate) enum Expr {
     Field(Field),
     Const(Box<Word>),
     Bitwise(Box<Bitwise>),
     /// Converted between host and network byte order.
-    Swapped(Box<Value>),
-    Mapped(Box<Lookup>),
+    Swapped(Box<Expr>),
+    Mapped(Box<SetLookup>),
     Opaque(Box<Opaque>),
 }
 
 /// `(value & mask) ^ xor`
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Bitwise {
-    pub value: Value,
+    pub value: Expr,
     pub mask: Word,
     pub xor: Word,
 }
 
 /// A search of a set or map for the concatenation of `key`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Lookup {
-    pub key: Vec<Value>,
+pub(crate) struct SetLookup {
+    pub key: Vec<Expr>,
     pub set: SetId,
 }
 
@@ -35,7 +35,7 @@ pub(crate) struct Opaque {
     pub name: String,
 }
 
-impl Value {
+impl Expr {
     pub(crate) fn bitwise(self, mask: Word, xor: Word) -> Self {
         Self::Bitwise(Box::new(Bitwise { value: self, mask, xor }))
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::{ChainId, Field, IpsetMatch, Lookup, Side, Value, Word};
+use super::{ChainId, Expr, Field, IpsetMatch, SetLookup, Side, Word};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Op {
@@ -19,39 +19,39 @@ pub(crate) enum Op {
 
 /// A condition on a packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Test {
+pub(crate) enum Match {
     /// Compares only as many bytes as the word has.
-    Compare(Value, Op, Word),
+    Compare(Expr, Op, Word),
     Range {
-        value: Value,
+        value: Expr,
         bounds: Box<(Word, Word)>,
         invert: bool,
     },
     Member {
-        lookup: Box<Lookup>,
+        lookup: Box<SetLookup>,
         invert: bool,
     },
     Ipset(Box<IpsetMatch>),
-    Any(Box<[Test]>),
-    Not(Box<Test>),
+    Any(Box<[Match]>),
+    Not(Box<Match>),
     /// Depends on chance, or on something that a packet's description does not hold.
     Unknown,
 }
 
-impl Test {
+impl Match {
     pub(crate) fn equals(field: Field, word: Word) -> Self {
-        Self::Compare(Value::Field(field), Op::Eq, word)
+        Self::Compare(Expr::Field(field), Op::Eq, word)
     }
 
     pub(crate) fn masked(field: Field, mask: Word, word: Word) -> Self {
-        Self::Compare(Value::masked(field, mask), Op::Eq, word)
+        Self::Compare(Expr::masked(field, mask), Op::Eq, word)
     }
 
     pub(crate) fn any_bit(field: Field, bits: u32) -> Self {
         Self::masked(field, Word::host(bits), Word::host(0)).inverted(true)
     }
 
-    pub(crate) fn between(value: Value, low: Word, high: Word) -> Self {
+    pub(crate) fn between(value: Expr, low: Word, high: Word) -> Self {
         if low == high {
             return Self::Compare(value, Op::Eq, low);
         }
@@ -72,7 +72,7 @@ impl Test {
             Self::Compare(value, ..) | Self::Range { value, .. } => {
                 value.field().is_some_and(wanted)
             }
-            Self::Member { lookup, .. } => lookup.key.iter().filter_map(Value::field).any(wanted),
+            Self::Member { lookup, .. } => lookup.key.iter().filter_map(Expr::field).any(wanted),
             Self::Any(tests) => tests.iter().any(|test| test.reads(wanted)),
             Self::Not(test) => test.reads(wanted),
             Self::Ipset(_) | Self::Unknown => false,
@@ -90,7 +90,7 @@ impl Test {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum RuleVerdict {
     Accept,
     Drop,
     Reject,
@@ -101,7 +101,7 @@ pub(crate) enum Verdict {
     Goto(ChainId),
 }
 
-impl Verdict {
+impl RuleVerdict {
     pub(crate) fn chain(self) -> Option<ChainId> {
         match self {
             Self::Jump(chain) | Self::Goto(chain) => Some(chain),
@@ -151,36 +151,39 @@ pub(crate) struct Nat {
     pub addresses: Option<(IpAddr, IpAddr)>,
     pub ports: Option<(u16, u16)>,
     /// Where the address or port comes from, when it is not constant.
-    pub computed: Option<Value>,
+    pub computed: Option<Expr>,
     pub flags: NatFlags,
 }
 
 /// A match or target whose text is settled when it is decoded, with what it means.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Phrase {
+pub(crate) struct Preformatted {
     pub text: Box<str>,
-    pub meaning: Box<[Step]>,
+    pub meaning: Box<[Statement]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
-    Test(Test),
-    Phrase(Arc<Phrase>),
+pub(crate) enum Statement {
+    Match(Match),
+    Preformatted(Arc<Preformatted>),
     Comment(Box<str>),
-    Assign(Field, Value),
+    Assign(Field, Expr),
     /// Sets these bits of the mark to something unknown.
-    BlurMark(u32),
+    ClobberMark(u32),
     Notrack,
     Nat(Box<Nat>),
-    Verdict(Verdict),
-    VerdictMap(Box<Lookup>),
+    Verdict(RuleVerdict),
+    VerdictMap(Box<SetLookup>),
 }
 
-impl Step {
-    pub(crate) fn phrase(
+impl Statement {
+    pub(crate) fn preformatted(
         text: impl Into<Box<str>>,
-        meaning: impl IntoIterator<Item = Step>,
+        meaning: impl IntoIterator<Item = Statement>,
     ) -> Self {
-        Self::Phrase(Arc::new(Phrase { text: text.into(), meaning: meaning.into_iter().collect() }))
+        Self::Preformatted(Arc::new(Preformatted {
+            text: text.into(),
+            meaning: meaning.into_iter().collect(),
+        }))
     }
 }

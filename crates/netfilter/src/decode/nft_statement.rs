@@ -6,39 +6,48 @@ use tracer_model::rule::{Backend, Family};
 
 use super::{attrs::Attrs, nft_scope::TableScope, xt};
 use crate::{
-    model::{Step, Test, Verdict},
+    model::{Match, RuleVerdict, Statement},
     print::names,
 };
 
-pub(super) fn decode(table: &TableScope, name: &str, expr: Attrs<'_>) -> Option<Step> {
+pub(super) fn decode(table: &TableScope, name: &str, expr: Attrs<'_>) -> Option<Statement> {
     let iptables = table.backend == Backend::IptablesNft;
     Some(match name {
-        "reject" => Step::phrase(reject(table.family, expr)?, [Step::Verdict(Verdict::Reject)]),
-        "notrack" => Step::phrase(name, [Step::Notrack]),
+        "reject" => Statement::preformatted(
+            reject(table.family, expr)?,
+            [Statement::Verdict(RuleVerdict::Reject)],
+        ),
+        "notrack" => Statement::preformatted(name, [Statement::Notrack]),
         "queue" => {
             let text = format!("queue to {}", expr.u16(1).unwrap_or(0));
-            Step::phrase(text, [Step::Verdict(Verdict::Queue)])
+            Statement::preformatted(text, [Statement::Verdict(RuleVerdict::Queue)])
         }
-        "limit" => Step::phrase(limit(iptables, expr)?, [Step::Test(Test::Unknown)]),
+        "limit" => {
+            Statement::preformatted(limit(iptables, expr)?, [Statement::Match(Match::Unknown)])
+        }
         "log" => match expr.u16(1) {
             Some(group) if iptables => {
                 let prefix = expr.text(2).unwrap_or_default();
                 let size = expr.u32(3).filter(|size| *size != 0);
-                Step::phrase(xt::nflog_text(&prefix, group, size, expr.u16(4).unwrap_or(0)), [])
+                Statement::preformatted(
+                    xt::nflog_text(&prefix, group, size, expr.u16(4).unwrap_or(0)),
+                    [],
+                )
             }
-            _ => Step::phrase(log(expr), []),
+            _ => Statement::preformatted(log(expr), []),
         },
         "dynset" => {
             let verb = ["add", "update", "delete"].get(expr.u32(3)? as usize)?;
             // With expressions of its own, such as a limit, it is a condition too.
-            let conditional = expr.get(7).or(expr.get(10)).map(|_| Step::Test(Test::Unknown));
-            Step::phrase(format!("{verb} @{}", expr.text(1)?), conditional)
+            let conditional =
+                expr.get(7).or(expr.get(10)).map(|_| Statement::Match(Match::Unknown));
+            Statement::preformatted(format!("{verb} @{}", expr.text(1)?), conditional)
         }
         "objref" if expr.u32(1) == Some(1) => {
-            Step::phrase(format!("counter name \"{}\"", expr.text(2)?), [])
+            Statement::preformatted(format!("counter name \"{}\"", expr.text(2)?), [])
         }
-        "flow_offload" => Step::phrase(format!("flow add @{}", expr.text(1)?), []),
-        "dup" | "last" => Step::phrase(name, []),
+        "flow_offload" => Statement::preformatted(format!("flow add @{}", expr.text(1)?), []),
+        "dup" | "last" => Statement::preformatted(name, []),
         _ => return None,
     })
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use crate::kernel::{LegacyTable, NftReader};
-use crate::model::{ChainId, Entry, Place, Table};
+use crate::model::{ChainId, NfRule, NfTable, RulePosition};
 
 /// How long after a counter moved it still accounts for a drop: events wait in a queue.
 pub(super) const RECENT: Duration = Duration::from_secs(2);
@@ -30,7 +30,7 @@ pub(super) enum Evidence {
 pub(super) struct Counted {
     pub table_index: usize,
     pub base: ChainId,
-    pub rule: Option<Place>,
+    pub rule: Option<RulePosition>,
 }
 
 struct Reading {
@@ -65,7 +65,7 @@ impl Counters {
     pub(super) fn update(
         &mut self,
         nft: &mut NftReader,
-        table: &Table,
+        table: &NfTable,
         legacy: Option<&LegacyTable>,
         wanted: &[Counted],
     ) {
@@ -109,7 +109,7 @@ impl Counters {
     }
 }
 
-fn entry<'a>(table: &'a Table, counted: &Counted) -> Option<&'a Entry> {
+fn entry<'a>(table: &'a NfTable, counted: &Counted) -> Option<&'a NfRule> {
     match counted.rule {
         Some(place) => Some(&table[place]),
         None => table[counted.base].base.as_ref().map(|base| &base.policy),

@@ -16,7 +16,7 @@ use crate::{
         xt::Extensions,
     },
     kernel::NftReader,
-    model::Table,
+    model::NfTable,
 };
 
 // The types of the attributes.
@@ -66,7 +66,7 @@ fn all(bytes: &[u8], kind: u16) -> impl Iterator<Item = Attrs<'_>> {
     List(bytes).filter(move |(own, _)| *own == kind).map(|(_, message)| Attrs(message))
 }
 
-fn nft_table(bytes: &[u8], family: Family, extensions: &mut Extensions<'_>) -> Option<Table> {
+fn nft_table(bytes: &[u8], family: Family, extensions: &mut Extensions<'_>) -> Option<NfTable> {
     let mut table = TableBuilder::new(family, all(bytes, TABLE).next()?)?;
     all(bytes, CHAIN).for_each(|chain| table.add_chain(chain));
     table.end_chains();

@@ -24,7 +24,7 @@ use crate::{
     eval::{Judge, View},
     kernel::{Error, IpsetReader, KernelNames, LegacyReader, NftReader},
     kube,
-    model::{Base, ChainId, Match, Table},
+    model::{Base, ChainId, Match, NfTable},
     print,
 };
 
@@ -35,9 +35,9 @@ pub struct Rulebook {
     nft: NftReader,
     legacy: LegacyReader,
     ipsets: IpsetReader,
-    nft_tables: Vec<Table>,
+    nft_tables: Vec<NfTable>,
     /// The nftables tables before their last change, for events that were under way.
-    previous: (Generation, Vec<Table>),
+    previous: (Generation, Vec<NfTable>),
     generation: Generation,
     /// When the rules were last found changed, which restarts their counters.
     rewritten: Option<Instant>,
@@ -48,7 +48,7 @@ pub struct Rulebook {
 /// A base chain, with its table.
 #[derive(Clone, Copy)]
 struct Hooked<'a> {
-    table: &'a Table,
+    table: &'a NfTable,
     /// The table's position in [`Rulebook::tables`].
     table_index: usize,
     chain: ChainId,
@@ -134,7 +134,7 @@ impl Rulebook {
     pub fn backends(&self) -> Vec<(Backend, usize)> {
         let count = |backend| {
             let tables = self.tables().filter(|table| table.backend == backend);
-            Some((backend, tables.map(Table::rule_count).reduce(|a, b| a + b)?))
+            Some((backend, tables.map(NfTable::rule_count).reduce(|a, b| a + b)?))
         };
         [Backend::IptablesNft, Backend::IptablesLegacy, Backend::Nftables]
             .into_iter()
@@ -165,17 +165,17 @@ impl Rulebook {
         self.proxy_mode
     }
 
-    fn tables(&self) -> impl Iterator<Item = &Table> + Clone {
+    fn tables(&self) -> impl Iterator<Item = &NfTable> + Clone {
         self.nft_tables.iter().chain(self.legacy.tables.iter().map(|legacy| &legacy.table))
     }
 
-    fn judge<'a>(&'a self, table: &'a Table, view: &'a View<'a>) -> Judge<'a> {
+    fn judge<'a>(&'a self, table: &'a NfTable, view: &'a View<'a>) -> Judge<'a> {
         Judge { table, ipsets: &self.ipsets.sets, view }
     }
 
     /// The base chains that may see the packet at a hook, in the order that they run.
     fn hooked(&self, hook: Hook, packet: &Packet) -> Vec<Hooked<'_>> {
-        let sees = |table: &Table| match table.family {
+        let sees = |table: &NfTable| match table.family {
             Family::Ip => packet.dst.is_ipv4(),
             Family::Ip6 => packet.dst.is_ipv6(),
             Family::Inet | Family::Netdev => true,

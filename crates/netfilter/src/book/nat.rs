@@ -8,7 +8,7 @@ use super::{Hooked, Rulebook, trail::trail};
 use crate::{
     CtState, Hook, Packet, ProxyMode,
     eval::{Fate, Hop, Outcome, Partial, View, Walk},
-    model::{Field, Match, Side, Table},
+    model::{Match, NfTable, PacketEnd, PacketField},
 };
 
 /// What the chains of one hook may do to a packet.
@@ -198,17 +198,17 @@ fn is_nat(outcome: &Outcome) -> bool {
 fn yields(fate: Fate, before: SocketAddr, after: SocketAddr) -> bool {
     let Fate::Nat { side, addresses, ports } = fate else { return false };
     // A source port that is taken gives way to any other. ICMP's "port" is an identifier.
-    let free = side == Side::Source || before.port() == after.port();
+    let free = side == PacketEnd::Source || before.port() == after.port();
     addresses.is_none_or(|(low, high)| (low..=high).contains(&after.ip()))
         && ports.map_or(free, |(low, high)| (low..=high).contains(&after.port()))
 }
 
 /// Whether the last rule of the path looks at the packet's addresses.
-fn tests_addresses(table: &Table, path: &[Hop], ipv6: bool) -> bool {
+fn tests_addresses(table: &NfTable, path: &[Hop], ipv6: bool) -> bool {
     fn is_ipset(test: &Match) -> bool {
         matches!(test, Match::Ipset(_)) || matches!(test, Match::Not(inner) if is_ipset(inner))
     }
-    let is_address = |field: Field| field.as_address(ipv6).is_some();
+    let is_address = |field: PacketField| field.as_address(ipv6).is_some();
     path.last().is_some_and(|hop| {
         table[hop.place].tests().any(|test| is_ipset(test) || test.reads(&is_address))
     })

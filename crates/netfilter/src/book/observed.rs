@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Packet,
     eval::{Hop, Judge, Partial, View, Walk},
-    model::{ChainId, Handle, Place, Table},
+    model::{ChainId, Handle, NfTable, RulePosition},
 };
 
 impl Rulebook {
@@ -33,7 +33,7 @@ impl Rulebook {
         packet: &Packet,
     ) -> Option<Explanation> {
         let jumps: Vec<_> = jumps.iter().copied().map(Handle).collect();
-        let resolve = |generation, tables: &[Table]| {
+        let resolve = |generation, tables: &[NfTable]| {
             let table =
                 tables.iter().find(|found| found.family == family && found.name == table)?;
             self.resolve(generation, table, base_chain, &jumps, rule.map(Handle), packet)
@@ -52,7 +52,7 @@ impl Rulebook {
     fn resolve(
         &self,
         generation: Generation,
-        table: &Table,
+        table: &NfTable,
         base_chain: &str,
         jumps: &[Handle],
         rule: Option<Handle>,
@@ -81,7 +81,7 @@ impl Rulebook {
 }
 
 /// Finds the element of a verdict map that led into a chain, or with `None` that decided.
-fn hop(judge: Judge<'_>, place: Place, into: Option<ChainId>) -> Hop {
+fn hop(judge: Judge<'_>, place: RulePosition, into: Option<ChainId>) -> Hop {
     let element = verdict_map(&judge.table[place]).and_then(|lookup| {
         let elements = &judge.table[lookup.set].elements;
         let mut found = judge.search(lookup, Partial::UNKNOWN)?.elements;
@@ -134,7 +134,7 @@ fn any_path(judge: Judge<'_>, base: ChainId, mut chain: ChainId) -> Vec<Hop> {
             for target in table.targets(rule).filter(|target| *target != base) {
                 entered_by.entry(target).or_insert_with(|| {
                     queue.push_back(target);
-                    Place { chain: from, index }
+                    RulePosition { chain: from, index }
                 });
             }
         }

@@ -91,13 +91,13 @@ impl Rulebook {
     }
 }
 
-pub(super) fn verdict_map(rule: &Entry) -> Option<&SetLookup> {
+pub(super) fn verdict_map(rule: &NfRule) -> Option<&SetLookup> {
     rule.statements.iter().find_map(|statement| {
         if let Statement::VerdictMap(lookup) = statement { Some(&**lookup) } else { None }
     })
 }
 
-fn element(table: &Table, hop: Hop) -> Option<(&SetLookup, &Element)> {
+fn element(table: &NfTable, hop: Hop) -> Option<(&SetLookup, &Element)> {
     let lookup = verdict_map(&table[hop.place])?;
     Some((lookup, table[lookup.set].elements.get(hop.element?)?))
 }
@@ -112,10 +112,10 @@ fn verdict_action(verdict: RuleVerdict) -> Action {
     }
 }
 
-fn action(rule: &Entry) -> Action {
+fn action(rule: &NfRule) -> Action {
     let action = |statement: &Statement| match statement {
         Statement::Verdict(verdict) => Some(verdict_action(*verdict)),
-        Statement::Nat(nat) if nat.kind.side() == Side::Source => Some(Action::Snat),
+        Statement::Nat(nat) if nat.kind.side() == PacketEnd::Source => Some(Action::Snat),
         Statement::Nat(_) => Some(Action::Dnat),
         Statement::Notrack => Some(Action::Notrack),
         _ => None,
@@ -124,9 +124,9 @@ fn action(rule: &Entry) -> Action {
 }
 
 /// Whether the rule's tests of the conntrack state let INVALID through and not NEW.
-fn on_invalid(table: &Table, hop: Hop) -> bool {
+fn on_invalid(table: &NfTable, hop: Hop) -> bool {
     if let Some((lookup, element)) = element(table, hop)
-        && lookup.key == [Expr::Field(Field::CT_STATE)]
+        && lookup.key == [Expr::Field(PacketField::CT_STATE)]
     {
         return *element.key == *Word::host(ct_bits::INVALID).bytes();
     }
@@ -134,8 +134,9 @@ fn on_invalid(table: &Table, hop: Hop) -> bool {
         let nowhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
         let packet = Packet { ct_state: Some(state), ..Packet::new(0, nowhere, nowhere) };
         let judge = Judge { table, ipsets: &Ipsets::new(), view: &View::new(&packet, None) };
-        let mut tests =
-            table[hop.place].tests().filter(|test| test.reads(&|field| field == Field::CT_STATE));
+        let mut tests = table[hop.place]
+            .tests()
+            .filter(|test| test.reads(&|field| field == PacketField::CT_STATE));
         tests.all(|test| judge.test(test, Partial::UNKNOWN) != Truth::No)
     };
     !admits(CtState::New) && admits(CtState::Invalid)

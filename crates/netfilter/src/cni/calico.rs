@@ -7,7 +7,7 @@
 use tracer_model::rule::{Purpose, is_policy_name};
 
 use super::commented;
-use crate::model::{Chain, ChainId, Entry, Place, Table};
+use crate::model::{Chain, ChainId, NfRule, NfTable, RulePosition};
 
 /// In nftables mode one table holds what iptables keeps in several, and a chain's name starts with which.
 const LAYERS: [&str; 4] = ["filter-", "mangle-", "nat-", "raw-"];
@@ -38,11 +38,11 @@ fn kind(chain: &Chain) -> Kind<'_> {
 }
 
 /// In nftables mode a rule's hash and all of its comments are one text.
-fn says(rule: &Entry, words: &str) -> bool {
+fn says(rule: &NfRule, words: &str) -> bool {
     rule.comments().any(|comment| comment.contains(words))
 }
 
-pub(super) fn unknown_pod(table: &Table, deciding: Place) -> Option<Purpose> {
+pub(super) fn unknown_pod(table: &NfTable, deciding: RulePosition) -> Option<Purpose> {
     if !says(&table[deciding], "Unknown interface") {
         return None;
     }
@@ -52,7 +52,7 @@ pub(super) fn unknown_pod(table: &Table, deciding: Place) -> Option<Purpose> {
 
 /// The policy whose `Deny` rule decided, or those of the tier that the deciding rule ends. `None` if one of them has
 /// no readable name, since the others alone would be blamed.
-pub(super) fn policies(table: &Table, deciding: Place) -> Option<Vec<String>> {
+pub(super) fn policies(table: &NfTable, deciding: RulePosition) -> Option<Vec<String>> {
     let (chain, rule) = (&table[deciding.chain], &table[deciding]);
     if let Kind::Policy(id) = kind(chain) {
         return Some(vec![policy_name(chain, id)?]);
@@ -62,7 +62,8 @@ pub(super) fn policies(table: &Table, deciding: Place) -> Option<Vec<String>> {
         return None;
     }
     let before = &chain.rules[..deciding.index as usize];
-    let starts_tier = |rule: &Entry| says(rule, "Start of tier") || says(rule, "Start of policies");
+    let starts_tier =
+        |rule: &NfRule| says(rule, "Start of tier") || says(rule, "Start of policies");
     let tier = &before[before.iter().rposition(starts_tier).unwrap_or(0)..];
     let mut names = Vec::new();
     for called in called_by(table, tier) {
@@ -79,7 +80,7 @@ pub(super) fn policies(table: &Table, deciding: Place) -> Option<Vec<String>> {
     Some(if names.is_empty() { commented::names_on(rule).collect() } else { names })
 }
 
-fn called_by<'a>(table: &'a Table, rules: &'a [Entry]) -> impl Iterator<Item = ChainId> + 'a {
+fn called_by<'a>(table: &'a NfTable, rules: &'a [NfRule]) -> impl Iterator<Item = ChainId> + 'a {
     rules.iter().flat_map(|rule| table.targets(rule))
 }
 

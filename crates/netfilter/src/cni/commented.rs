@@ -4,7 +4,7 @@ use tracer_model::rule::is_policy_name;
 
 use crate::{
     eval::{Hop, Judge},
-    model::{ChainId, Entry},
+    model::{ChainId, NfRule},
 };
 
 /// How deep the chains that a packet came back from are searched.
@@ -35,7 +35,7 @@ fn search(judge: Judge<'_>, chain: ChainId, count: usize, depth: usize, names: &
     }
 }
 
-pub(super) fn names_on(rule: &Entry) -> impl Iterator<Item = String> {
+pub(super) fn names_on(rule: &NfRule) -> impl Iterator<Item = String> {
     rule.comments().filter_map(policy_name).map(str::to_owned)
 }
 

@@ -9,7 +9,7 @@ use tracer_model::rule::Family;
 
 use crate::{
     eval::{Hop, Judge},
-    model::{Chain, Entry, Side, Table},
+    model::{Chain, NfRule, NfTable, PacketEnd},
 };
 
 const POD_CHAIN: &str = "KUBE-POD-FW-";
@@ -30,8 +30,12 @@ pub(super) fn policies(judge: Judge<'_>, way: &[Hop]) -> Option<Vec<String>> {
     let pod_side = jumps.last().and_then(|jump| tested_side(table, &table[jump.place]));
     let has_set = |side, name: &str| matches!(namespace(chain), Some(it) if judge.ipsets.contains_key(&target_set(side, it, name)));
     let is_for_other_direction = |name: &str| match pod_side {
-        Some(Side::Source) => has_set(Side::Destination, name) && !has_set(Side::Source, name),
-        Some(Side::Destination) => has_set(Side::Source, name) && !has_set(Side::Destination, name),
+        Some(PacketEnd::Source) => {
+            has_set(PacketEnd::Destination, name) && !has_set(PacketEnd::Source, name)
+        }
+        Some(PacketEnd::Destination) => {
+            has_set(PacketEnd::Source, name) && !has_set(PacketEnd::Destination, name)
+        }
         None => false,
     };
     let calls = chain.rules[..deciding.place.index as usize].iter();
@@ -40,12 +44,12 @@ pub(super) fn policies(judge: Judge<'_>, way: &[Hop]) -> Option<Vec<String>> {
 }
 
 /// Which of a packet's addresses the jump to a pod's chain compares with the pod's.
-fn tested_side(table: &Table, jump: &Entry) -> Option<Side> {
+fn tested_side(table: &NfTable, jump: &NfRule) -> Option<PacketEnd> {
     jump.tests().find_map(|test| Some(test.as_network(table.family == Family::Ip6)?.0))
 }
 
 /// The policy whose chain a rule calls.
-fn called(table: &Table, rule: &Entry) -> Option<String> {
+fn called(table: &NfTable, rule: &NfRule) -> Option<String> {
     table.targets(rule).find(|chain| table[*chain].name.starts_with(POLICY_CHAIN))?;
     rule.comments().find_map(policy_name)
 }
@@ -66,7 +70,7 @@ fn policy_name(comment: &str) -> Option<String> {
 ///
 /// A policy has a set of the pods that it selects for each of its `policyTypes`. One that allows nothing has no rule
 /// that refers to that set, so the sets are found by their names.
-pub(crate) fn target_sets(table: &Table) -> Vec<String> {
+pub(crate) fn target_sets(table: &NfTable) -> Vec<String> {
     let mut sets = Vec::new();
     if table.chain(DEFAULT_CHAIN).is_some() {
         return sets;
@@ -74,7 +78,7 @@ pub(crate) fn target_sets(table: &Table) -> Vec<String> {
     for chain in table.chains.iter().filter(|chain| chain.name.starts_with(POD_CHAIN)) {
         let Some(namespace) = namespace(chain) else { continue };
         for name in chain.rules.iter().filter_map(|rule| called(table, rule)) {
-            let sides = [Side::Source, Side::Destination];
+            let sides = [PacketEnd::Source, PacketEnd::Destination];
             sets.extend(sides.map(|side| target_set(side, namespace, &name)));
         }
     }
@@ -83,14 +87,14 @@ pub(crate) fn target_sets(table: &Table) -> Vec<String> {
 
 /// The pod's, and so its policies'.
 fn namespace(pod_chain: &Chain) -> Option<&str> {
-    let mut comments = pod_chain.rules.iter().flat_map(Entry::comments);
+    let mut comments = pod_chain.rules.iter().flat_map(NfRule::comments);
     comments.find_map(|comment| Some(comment.split_once(" namespace: ")?.1))
 }
 
 /// The selected pods are the sources of an egress policy, and the destinations of an ingress policy.
-fn target_set(side: Side, namespace: &str, policy: &str) -> String {
+fn target_set(side: PacketEnd, namespace: &str, policy: &str) -> String {
     let hash = Sha256::new().chain_update(namespace).chain_update(policy).finalize();
-    let prefix = if side == Side::Source { "KUBE-SRC-" } else { "KUBE-DST-" };
+    let prefix = if side == PacketEnd::Source { "KUBE-SRC-" } else { "KUBE-DST-" };
     format!("{prefix}{}", BASE32.encode(&hash[..10]))
 }
 

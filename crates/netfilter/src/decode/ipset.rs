@@ -1,7 +1,7 @@
 //! Decodes the listing of an ipset. Numbers are from `linux/netfilter/ipset/ip_set.h`.
 
 use super::attrs::Attrs;
-use crate::model::{Dimension, Ipset, Member, Word};
+use crate::model::{Dimension, Ipset, IpsetMember, Word};
 
 const TYPE_NAME: u16 = 3;
 const HEADER: u16 = 7;
@@ -34,7 +34,7 @@ impl IpsetBuilder {
                 let address = Word::new(member.items(ip).next()?.0);
                 Some((address.as_ip(), prefix.unwrap_or(8 * address.len() as u8)))
             };
-            self.set.members.push(Member {
+            self.set.members.push(IpsetMember {
                 networks: [
                     network(IP, member.u8(CIDR).or(self.netmask)),
                     network(IP2, member.u8(CIDR2)),

@@ -105,7 +105,7 @@ struct Head {
     hook: Option<Hook>,
 }
 
-pub(crate) fn table(info: &Info, mut blob: Vec<u8>, extensions: &mut Extensions<'_>) -> Table {
+pub(crate) fn table(info: &Info, mut blob: Vec<u8>, extensions: &mut Extensions<'_>) -> NfTable {
     let mut heads = Vec::new();
     for (at, entry) in info.entries(&blob, 0) {
         let target = info.target(entry);
@@ -122,7 +122,7 @@ pub(crate) fn table(info: &Info, mut blob: Vec<u8>, extensions: &mut Extensions<
         let mut rules: Vec<_> = info
             .entries(&blob, head.start)
             .take_while(|(_, entry)| !is_head(info.target(*entry)))
-            .map(|(at, entry)| Entry {
+            .map(|(at, entry)| NfRule {
                 handle: Handle(at as u64),
                 statements: statements(info, entry, &heads, extensions).into(),
                 packets: Some(entry.u64(info.layout().1)),
@@ -140,7 +140,7 @@ pub(crate) fn table(info: &Info, mut blob: Vec<u8>, extensions: &mut Extensions<
         }
     }
     chains.reverse();
-    Table::new(Backend::IptablesLegacy, info.family(), info.name.clone(), chains, Vec::new())
+    NfTable::new(Backend::IptablesLegacy, info.family(), info.name.clone(), chains, Vec::new())
 }
 
 fn is_head(target: Raw<'_>) -> bool {
@@ -201,18 +201,21 @@ fn header(entry: Raw<'_>, ipv6: bool) -> (Vec<Statement>, bool) {
     let mut add = |test: Option<Match>, bit: u8| {
         statements.extend(test.map(|test| Statement::Match(test.inverted(invert & bit != 0))));
     };
-    for (side, at, bit) in [(Side::Source, 0, 0x08), (Side::Destination, len, 0x10)] {
+    for (side, at, bit) in [(PacketEnd::Source, 0, 0x08), (PacketEnd::Destination, len, 0x10)] {
         let (address, mask) = (entry.word(at, len), entry.word(at + 2 * len, len));
         let tested = mask.bits() != 0 || invert & bit != 0;
-        add(tested.then(|| Match::masked(Field::address(side, ipv6), mask, address)), bit);
+        add(tested.then(|| Match::masked(PacketField::address(side, ipv6), mask, address)), bit);
     }
     for (key, at, bit) in [(Meta::IIFNAME, names, 0x01), (Meta::OIFNAME, names + 16, 0x02)] {
-        add(interface_test(Field::Meta(key), entry.slice(at, 16), entry.slice(at + 32, 16)), bit);
+        add(
+            interface_test(PacketField::Meta(key), entry.slice(at, 16), entry.slice(at + 32, 16)),
+            bit,
+        );
     }
     let proto = entry.u16(proto) as u8;
-    add((proto != 0).then(|| Match::equals(Field::L4PROTO, Word::new(&[proto]))), 0x40);
+    add((proto != 0).then(|| Match::equals(PacketField::L4PROTO, Word::new(&[proto]))), 0x40);
     if !ipv6 && flags & 1 != 0 {
-        let whole = Match::masked(Field::FRAGMENT, Word::port(0x1fff), Word::port(0));
+        let whole = Match::masked(PacketField::FRAGMENT, Word::port(0x1fff), Word::port(0));
         statements.push(Statement::Match(whole.inverted(invert & 0x20 == 0)));
     }
     (statements, flags & if ipv6 { 4 } else { 2 } != 0)

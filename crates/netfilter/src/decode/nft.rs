@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Hook,
     model::{
-        Base, Chain, ChainId, Element, Entry, Handle, RuleVerdict, Set, SetId, Statement, Table,
+        Base, Chain, ChainId, Element, Handle, NfRule, NfTable, RuleVerdict, Set, SetId, Statement,
     },
 };
 
@@ -81,7 +81,7 @@ impl TableBuilder {
             priority: hook.u32(attr::HOOK_PRIORITY).unwrap_or(0).cast_signed(),
             nat: chain.text(attr::CHAIN_TYPE).is_some_and(|kind| kind == "nat"),
             devices,
-            policy: Entry {
+            policy: NfRule {
                 handle: Handle(0),
                 statements: [Statement::Verdict(if drops {
                     RuleVerdict::Drop
@@ -118,7 +118,7 @@ impl TableBuilder {
     /// Those never change, so they are taken from `old` where it has them.
     pub(crate) fn fill_sets<E>(
         &mut self,
-        old: Option<&Table>,
+        old: Option<&NfTable>,
         mut fetch: impl FnMut(&Set, &mut dyn FnMut(Attrs<'_>)) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut sets = std::mem::take(&mut self.scope.sets);
@@ -145,7 +145,7 @@ impl TableBuilder {
     }
 
     /// An inline set as it was read before, with its verdicts pointing at the new chains.
-    fn carry_over(&self, old: &Table, set: &Set) -> Option<Vec<Element>> {
+    fn carry_over(&self, old: &NfTable, set: &Set) -> Option<Vec<Element>> {
         let new_id = |chain: ChainId| self.scope.chain_id(&old[chain].name);
         let carry = |element: &Element| {
             let verdict = match element.verdict {
@@ -181,8 +181,8 @@ impl TableBuilder {
         rules.push(entry);
     }
 
-    pub(crate) fn finish(self) -> Table {
-        Table::new(self.scope.backend, self.scope.family, self.name, self.chains, self.scope.sets)
+    pub(crate) fn finish(self) -> NfTable {
+        NfTable::new(self.scope.backend, self.scope.family, self.name, self.chains, self.scope.sets)
     }
 }
 

@@ -20,7 +20,7 @@ pub(super) fn decode(
     table: &TableScope,
     rule: Attrs<'_>,
     extensions: &mut Extensions<'_>,
-) -> Entry {
+) -> NfRule {
     let mut decoder = RuleDecoder {
         table,
         extensions,
@@ -37,7 +37,7 @@ pub(super) fn decode(
         }
     }
     decoder.statements.extend(rule.comment(attr::RULE_USERDATA).map(Statement::Comment));
-    Entry {
+    NfRule {
         handle: Handle(rule.u64(attr::RULE_HANDLE).unwrap_or(0)),
         statements: decoder.statements.drain(..).collect(),
         packets: decoder.packets,
@@ -81,7 +81,7 @@ impl RuleDecoder<'_, '_> {
     }
 
     /// Reads a field into register `to`, or writes it from register `from`.
-    fn access(&mut self, field: Field, to: Option<u32>, from: Option<u32>) -> Option<()> {
+    fn access(&mut self, field: PacketField, to: Option<u32>, from: Option<u32>) -> Option<()> {
         match to {
             Some(_) => self.store(to, Expr::Field(field)),
             None => self.push(Statement::Assign(field, self.load(from)?)),
@@ -96,33 +96,34 @@ impl RuleDecoder<'_, '_> {
                 let layers = [Layer::Link, Layer::Network, Layer::Transport, Layer::Inner];
                 let layer = *layers.get(expr.u32(2)? as usize)?;
                 let offset = expr.u32(3)?.try_into().ok()?;
-                let field = Field::Payload { layer, offset, len: small(4)? };
+                let field = PacketField::Payload { layer, offset, len: small(4)? };
                 self.access(field, expr.u32(1), expr.u32(5))
             }
-            "meta" => self.access(Field::Meta(Meta(small(2)?)), expr.u32(1), expr.u32(3)),
+            "meta" => self.access(PacketField::Meta(Meta(small(2)?)), expr.u32(1), expr.u32(3)),
             "ct" => {
-                let direction =
-                    expr.u8(3).map(|d| if d == 0 { Direction::Original } else { Direction::Reply });
-                self.access(Field::Ct(Ct(small(2)?), direction), expr.u32(1), expr.u32(4))
+                let direction = expr
+                    .u8(3)
+                    .map(|d| if d == 0 { CtDirection::Original } else { CtDirection::Reply });
+                self.access(PacketField::Ct(Ct(small(2)?), direction), expr.u32(1), expr.u32(4))
             }
             "fib" => {
                 let results = [FibResult::Oif, FibResult::OifName, FibResult::Type];
                 let result = *results.get(usize::from(small(2)?.checked_sub(1)?))?;
-                self.store(expr.u32(1), Expr::Field(Field::Fib(result, FibFlags(small(3)?))))
+                self.store(expr.u32(1), Expr::Field(PacketField::Fib(result, FibFlags(small(3)?))))
             }
             "numgen" => {
                 let by = if expr.u32(3)? == 0 { Picker::Increment } else { Picker::Random };
                 let offset = expr.u32(4).unwrap_or(0);
                 self.store(
                     expr.u32(1),
-                    Expr::Field(Field::Pick { by, modulus: expr.u32(2)?, offset }),
+                    Expr::Field(PacketField::Pick { by, modulus: expr.u32(2)?, offset }),
                 )
             }
             "hash" => {
                 let (by, offset) = (Picker::Hash, expr.u32(6).unwrap_or(0));
                 self.store(
                     expr.u32(2),
-                    Expr::Field(Field::Pick { by, modulus: expr.u32(4)?, offset }),
+                    Expr::Field(PacketField::Pick { by, modulus: expr.u32(4)?, offset }),
                 )
             }
             "exthdr" | "rt" | "osf" | "xfrm" => self.store(expr.u32(1), Expr::opaque(name)),
@@ -203,21 +204,22 @@ impl RuleDecoder<'_, '_> {
             self.statements.pop();
             return self.push(Statement::Match(Match::Range { value, bounds, invert: false }));
         }
-        if let Expr::Field(Field::Meta(key @ (Meta::IIF | Meta::OIF))) = value
+        if let Expr::Field(PacketField::Meta(key @ (Meta::IIF | Meta::OIF))) = value
             && let Some(name) = self.extensions.names.interface(word.as_host())
         {
-            let side = if key == Meta::IIF { Side::Source } else { Side::Destination };
+            let side = if key == Meta::IIF { PacketEnd::Source } else { PacketEnd::Destination };
             let name = Word::new(name.as_bytes()).resized(Word::MAX);
             return self.push(Statement::Match(Match::Compare(
-                Expr::Field(Field::Link(side)),
+                Expr::Field(PacketField::Interface(side)),
                 op,
                 name,
             )));
         }
-        if let (Op::Eq, Expr::Field(Field::Payload { layer, offset, len })) = (op, &value)
+        if let (Op::Eq, Expr::Field(PacketField::Payload { layer, offset, len })) = (op, &value)
             && let Some(first) = self.merged(*layer, *offset).filter(|first| first < len)
         {
-            let part = |offset, len| Expr::Field(Field::Payload { layer: *layer, offset, len });
+            let part =
+                |offset, len| Expr::Field(PacketField::Payload { layer: *layer, offset, len });
             let (head, tail) = word.bytes().split_at_checked(first.into())?;
             self.compare(part(*offset, first), op, Word::new(head))?;
             return self.compare(part(offset + u16::from(first), len - first), op, Word::new(tail));

@@ -4,18 +4,18 @@ use ipnet::IpNet;
 
 use super::Truth;
 use crate::Packet;
-use crate::model::{Dimension, Ipset, Member, Side, proto};
+use crate::model::{Dimension, Ipset, IpsetMember, PacketEnd, proto};
 
-pub(super) fn contains(set: &Ipset, sides: &[Side], packet: &Packet) -> Truth {
+pub(super) fn contains(set: &Ipset, sides: &[PacketEnd], packet: &Packet) -> Truth {
     let Some(dimensions) = &set.dimensions else { return Truth::Maybe };
     if sides.len() < dimensions.len() {
         return Truth::No;
     }
     let ends = dimensions.iter().zip(sides);
-    let fits = |member: &&Member| {
+    let fits = |member: &&IpsetMember| {
         let mut networks = member.networks.iter().flatten();
         ends.clone().all(|(dimension, side)| {
-            let end = if *side == Side::Source { packet.src } else { packet.dst };
+            let end = if *side == PacketEnd::Source { packet.src } else { packet.dst };
             match dimension {
                 Dimension::Address => networks.next().is_some_and(|&(address, prefix)| {
                     IpNet::new(address, prefix).is_ok_and(|network| network.contains(&end.ip()))
@@ -36,7 +36,7 @@ pub(super) fn contains(set: &Ipset, sides: &[Side], packet: &Packet) -> Truth {
         .max_by_key(|m| m.networks.map(|n| n.map(|(_, prefix)| prefix)));
     match narrowest {
         // For ICMP, the port is a type and a code, and the code is not known.
-        Some(Member { port: Some(_), .. }) if !proto::has_ports(packet.proto) => Truth::Maybe,
+        Some(IpsetMember { port: Some(_), .. }) if !proto::has_ports(packet.proto) => Truth::Maybe,
         Some(member) => (!member.nomatch).into(),
         None => Truth::No,
     }

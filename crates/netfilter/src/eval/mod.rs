@@ -10,19 +10,19 @@ pub(crate) use partial::{Partial, Truth};
 pub(crate) use view::View;
 pub(crate) use walk::{Fate, Hop, Outcome, Walk};
 
-use crate::model::{Entry, Expr, Ipsets, Match, Table};
+use crate::model::{Expr, Ipsets, Match, NfRule, NfTable};
 
 /// One packet before one table.
 #[derive(Clone, Copy)]
 pub(crate) struct Judge<'a> {
-    pub table: &'a Table,
+    pub table: &'a NfTable,
     pub ipsets: &'a Ipsets,
     pub view: &'a View<'a>,
 }
 
 impl Judge<'_> {
     /// Whether the packet may have matched a rule, whatever its mark was there.
-    pub(crate) fn may_match(&self, rule: &Entry) -> bool {
+    pub(crate) fn may_match(&self, rule: &NfRule) -> bool {
         rule.tests().all(|test| self.test(test, Partial::UNKNOWN) != Truth::No)
     }
 

@@ -1,7 +1,7 @@
 //! Searches an nftables set for a key that may be only partly known.
 
 use super::{Judge, Partial, Truth};
-use crate::model::{Element, Expr, Field, Set, SetLookup, Word};
+use crate::model::{Element, Expr, PacketField, Set, SetLookup, Word};
 
 /// The largest modulus whose every result is tried.
 const MAX_CHOICES: u32 = 1 << 16;
@@ -39,7 +39,7 @@ fn search_choices(set: &Set, value: &Expr) -> Option<Found> {
         Expr::Swapped(inner) => (&**inner, true),
         plain => (plain, false),
     };
-    let &Expr::Field(Field::Pick { modulus: modulus @ 1..=MAX_CHOICES, offset, .. }) = picked
+    let &Expr::Field(PacketField::Pick { modulus: modulus @ 1..=MAX_CHOICES, offset, .. }) = picked
     else {
         return None;
     };

@@ -19,8 +19,8 @@ struct Header {
 impl Header {
     const EMPTY: Self = Self { bytes: [0; HEADER_ROOM], known: [0; HEADER_ROOM] };
 
-    fn put(&mut self, field: Field, word: Word) {
-        if let Field::Payload { offset, .. } = field {
+    fn put(&mut self, field: PacketField, word: Word) {
+        if let PacketField::Payload { offset, .. } = field {
             let place = usize::from(offset)..usize::from(offset) + word.len();
             self.bytes[place.clone()].copy_from_slice(word.bytes());
             self.known[place].fill(u8::MAX);
@@ -47,11 +47,11 @@ impl<'a> View<'a> {
     pub(crate) fn new(packet: &'a Packet, hook: Option<Hook>) -> Self {
         let ipv6 = packet.dst.is_ipv6();
         let (mut network, mut transport) = (Header::EMPTY, Header::EMPTY);
-        network.put(Field::protocol(ipv6), Word::new(&[packet.proto]));
-        for (side, end) in [(Side::Source, packet.src), (Side::Destination, packet.dst)] {
-            network.put(Field::address(side, ipv6), Word::ip(end.ip()));
+        network.put(PacketField::protocol(ipv6), Word::new(&[packet.proto]));
+        for (side, end) in [(PacketEnd::Source, packet.src), (PacketEnd::Destination, packet.dst)] {
+            network.put(PacketField::address(side, ipv6), Word::ip(end.ip()));
             if proto::has_ports(packet.proto) {
-                transport.put(Field::port(side), Word::port(end.port()));
+                transport.put(PacketField::port(side), Word::port(end.port()));
             }
         }
         if !ipv6 && (packet.dst.port() != 0 || packet.icmp_type.is_some()) {
@@ -59,7 +59,7 @@ impl<'a> View<'a> {
             network.known[6..8].copy_from_slice(&[0x1f, 0xff]);
         }
         for (field, byte) in
-            [(Field::TCP_FLAGS, packet.tcp_flags), (Field::ICMP_TYPE, packet.icmp_type)]
+            [(PacketField::TCP_FLAGS, packet.tcp_flags), (PacketField::ICMP_TYPE, packet.icmp_type)]
         {
             if let Some(byte) = byte {
                 transport.put(field, Word::new(&[byte]));
@@ -69,45 +69,54 @@ impl<'a> View<'a> {
     }
 
     /// `None` if the packet has no such field.
-    pub(crate) fn load(&self, field: Field, family: Family, mark: Partial) -> Option<Partial> {
+    pub(crate) fn load(
+        &self,
+        field: PacketField,
+        family: Family,
+        mark: Partial,
+    ) -> Option<Partial> {
         let packet = self.packet;
         let ether_type = || Partial::exact(&Word::port(if self.ipv6 { 0x86dd } else { 0x800 }));
         Some(match field {
-            Field::Payload { layer: Layer::Network, offset, .. } => self.network.load(offset),
-            Field::Payload { layer: Layer::Transport, offset, .. } => self.transport.load(offset),
-            Field::Payload { layer: Layer::Link, offset: 12, len: 2 }
-            | Field::Meta(Meta::PROTOCOL) => ether_type(),
-            Field::L4PROTO => Partial::bytes(&[packet.proto]),
-            Field::MARK => mark,
-            Field::Meta(Meta::NFPROTO) | Field::Ct(Ct::L3PROTO, _) => {
+            PacketField::Payload { layer: Layer::Network, offset, .. } => self.network.load(offset),
+            PacketField::Payload { layer: Layer::Transport, offset, .. } => {
+                self.transport.load(offset)
+            }
+            PacketField::Payload { layer: Layer::Link, offset: 12, len: 2 }
+            | PacketField::Meta(Meta::PROTOCOL) => ether_type(),
+            PacketField::L4PROTO => Partial::bytes(&[packet.proto]),
+            PacketField::MARK => mark,
+            PacketField::Meta(Meta::NFPROTO) | PacketField::Ct(Ct::L3PROTO, _) => {
                 Partial::bytes(&[if self.ipv6 { Family::Ip6 } else { Family::Ip }.nfproto()])
             }
-            Field::Meta(Meta::LENGTH) => Partial::host(packet.length),
-            Field::Meta(Meta::IIFNAME) => self.interface(Side::Source, family),
-            Field::Meta(Meta::OIFNAME) => self.interface(Side::Destination, family),
-            Field::Link(side) => self.interface(side, family),
-            Field::BridgePort(Side::Destination) if packet.bridged == Some(false) => name(Some("")),
-            Field::BridgePort(Side::Source) if packet.from_node => name(Some("")),
-            Field::BridgePort(side) => self.interface(side, Family::Bridge),
-            Field::Bridged => {
+            PacketField::Meta(Meta::LENGTH) => Partial::host(packet.length),
+            PacketField::Meta(Meta::IIFNAME) => self.interface(PacketEnd::Source, family),
+            PacketField::Meta(Meta::OIFNAME) => self.interface(PacketEnd::Destination, family),
+            PacketField::Interface(side) => self.interface(side, family),
+            PacketField::BridgePort(PacketEnd::Destination) if packet.bridged == Some(false) => {
+                name(Some(""))
+            }
+            PacketField::BridgePort(PacketEnd::Source) if packet.from_node => name(Some("")),
+            PacketField::BridgePort(side) => self.interface(side, Family::Bridge),
+            PacketField::Bridged => {
                 packet.bridged.map_or(Partial::UNKNOWN, |is| Partial::bytes(&[is.into()]))
             }
-            Field::Ct(key, direction) => self.conntrack(key, direction)?,
-            Field::Fib(FibResult::Type, flags) => self.address_type(flags),
+            PacketField::Ct(key, direction) => self.conntrack(key, direction)?,
+            PacketField::Fib(FibResult::Type, flags) => self.address_type(flags),
             _ => Partial::UNKNOWN,
         })
     }
 
-    fn interface(&self, side: Side, family: Family) -> Partial {
+    fn interface(&self, side: PacketEnd, family: Family) -> Partial {
         let packet = self.packet;
         let (absent, device, port) = match side {
-            Side::Source => (
+            PacketEnd::Source => (
                 self.hook == Some(Hook::Output)
                     || (self.hook == Some(Hook::Postrouting) && packet.from_node),
                 &packet.in_interface,
                 &packet.physdev_in,
             ),
-            Side::Destination => (
+            PacketEnd::Destination => (
                 matches!(self.hook, Some(Hook::Ingress | Hook::Prerouting | Hook::Input)),
                 &packet.out_interface,
                 &packet.physdev_out,
@@ -141,7 +150,7 @@ impl<'a> View<'a> {
         }
     }
 
-    fn conntrack(&self, key: Ct, direction: Option<Direction>) -> Option<Partial> {
+    fn conntrack(&self, key: Ct, direction: Option<CtDirection>) -> Option<Partial> {
         let packet = self.packet;
         if key == Ct::STATE {
             return Some(Partial::host(packet.ct_state.map(|state| match state {
@@ -158,7 +167,7 @@ impl<'a> View<'a> {
         let (Some(original), Some(reply)) = (packet.ct_original, packet.ct_reply) else {
             return Some(Partial::UNKNOWN);
         };
-        let (src, dst) = if direction == Some(Direction::Reply) { reply } else { original };
+        let (src, dst) = if direction == Some(CtDirection::Reply) { reply } else { original };
         let address = |end: SocketAddr| Partial::exact(&Word::ip(end.ip()));
         Some(match key {
             Ct::SRC_IP | Ct::DST_IP if self.ipv6 => return None,

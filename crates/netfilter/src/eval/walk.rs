@@ -16,7 +16,7 @@ const MAX_RULES: u32 = 2_000_000;
 /// A rule that fired.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Hop {
-    pub place: Place,
+    pub place: RulePosition,
     /// The element of its verdict map.
     pub element: Option<usize>,
 }
@@ -28,7 +28,7 @@ pub(crate) enum Fate {
     Queue,
     /// `addresses` is `None` if the rule does not give them, and `ports` if it keeps the port.
     Nat {
-        side: Side,
+        side: PacketEnd,
         addresses: Option<(IpAddr, IpAddr)>,
         ports: Option<(u16, u16)>,
     },
@@ -58,7 +58,7 @@ pub(crate) struct Walk<'a> {
     budget: u32,
     goal: Option<ChainId>,
     /// Rules that are taken not to be there.
-    skipped: &'a [Place],
+    skipped: &'a [RulePosition],
     pub outcomes: Vec<Outcome>,
     /// The RETURN rules that surely fired, each as the last hop of its path.
     pub returns: Vec<Vec<Hop>>,
@@ -84,7 +84,7 @@ impl<'a> Walk<'a> {
         judge: Judge<'a>,
         base: ChainId,
         mark: Partial,
-        skipped: &'a [Place],
+        skipped: &'a [RulePosition],
     ) -> Self {
         Self::start(judge, base, mark, None, skipped)
     }
@@ -94,7 +94,7 @@ impl<'a> Walk<'a> {
         base: ChainId,
         mark: Partial,
         goal: Option<ChainId>,
-        skipped: &'a [Place],
+        skipped: &'a [RulePosition],
     ) -> Self {
         let (path, outcomes, returns, arrivals) = Default::default();
         let mut walk =
@@ -131,7 +131,7 @@ impl<'a> Walk<'a> {
         let mut returned = None;
         for (index, rule) in (0..).zip(&self.judge.table[chain].rules) {
             self.budget = self.budget.checked_sub(1)?;
-            match self.rule(Place { chain, index }, rule, state, &mut returned) {
+            match self.rule(RulePosition { chain, index }, rule, state, &mut returned) {
                 Some(mark) => state.mark = mark,
                 None => return returned,
             }
@@ -142,8 +142,8 @@ impl<'a> Walk<'a> {
     /// The mark with which the packet may go on to the next rule.
     fn rule(
         &mut self,
-        place: Place,
-        rule: &Entry,
+        place: RulePosition,
+        rule: &NfRule,
         mut state: State,
         returned: &mut Option<Partial>,
     ) -> Option<Partial> {
@@ -162,7 +162,7 @@ impl<'a> Walk<'a> {
                     Truth::Maybe => doubt(&mut state),
                     Truth::Yes => {}
                 },
-                Statement::Assign(Field::MARK, value) => {
+                Statement::Assign(PacketField::MARK, value) => {
                     match self.judge.value(value, state.mark) {
                         Some(mark) => state.mark = mark,
                         None => break,
@@ -245,7 +245,7 @@ impl<'a> Walk<'a> {
             return false;
         }
         // With no address, these two leave it alone; the other two take one of the node's.
-        let end = if side == Side::Source { view.packet.src } else { view.packet.dst };
+        let end = if side == PacketEnd::Source { view.packet.src } else { view.packet.dst };
         let kept = matches!(nat.kind, NatKind::Dnat | NatKind::Snat) && nat.computed.is_none();
         let addresses = nat.addresses.or(kept.then_some((end.ip(), end.ip())));
         let Some(Expr::Mapped(lookup)) = nat.computed.as_ref().filter(|_| addresses.is_none())

@@ -5,7 +5,7 @@ use std::{fs, io};
 use super::{Error, Pace, sockopt};
 use crate::decode::legacy::{self, Info};
 use crate::decode::xt::Extensions;
-use crate::model::{Handle, Table};
+use crate::model::{Handle, NfTable};
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
@@ -16,7 +16,7 @@ const ENTRIES_HEADER: usize = 40;
 const ATTEMPTS: usize = 5;
 
 pub(crate) struct LegacyTable {
-    pub table: Table,
+    pub table: NfTable,
     info: Info,
     fingerprint: u64,
     pace: Pace,

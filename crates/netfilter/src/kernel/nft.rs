@@ -15,7 +15,7 @@ use crate::{
         nft_attr as attr,
         xt::Extensions,
     },
-    model::{ChainId, Handle, Table},
+    model::{ChainId, Handle, NfTable},
 };
 
 /// How often to start again when the ruleset changes under a read.
@@ -66,9 +66,9 @@ impl NftReader {
     /// What cannot have changed is taken from `old`.
     pub(crate) fn read(
         &mut self,
-        old: &[Table],
+        old: &[NfTable],
         extensions: &mut Extensions<'_>,
-    ) -> Result<Vec<Table>, Error> {
+    ) -> Result<Vec<NfTable>, Error> {
         let result = self.attempts(old, extensions);
         if result.is_err() {
             // A dump may be under way on the socket, and would refuse the next one.
@@ -79,9 +79,9 @@ impl NftReader {
 
     fn attempts(
         &mut self,
-        old: &[Table],
+        old: &[NfTable],
         extensions: &mut Extensions<'_>,
-    ) -> io::Result<Vec<Table>> {
+    ) -> io::Result<Vec<NfTable>> {
         let mut tables = Vec::new();
         for _ in 0..ATTEMPTS {
             tables.clear();
@@ -98,7 +98,7 @@ impl NftReader {
     /// The counter of a rule, or of the chain's policy. `None` if the ruleset has changed.
     pub(crate) fn packets(
         &mut self,
-        table: &Table,
+        table: &NfTable,
         chain: ChainId,
         rule: Option<Handle>,
     ) -> Option<u64> {
@@ -137,9 +137,9 @@ fn dump(
 fn read_tables(
     link: &mut Netlink,
     only_chains: Option<&[&str]>,
-    old: &[Table],
+    old: &[NfTable],
     extensions: &mut Extensions<'_>,
-) -> io::Result<Vec<Table>> {
+) -> io::Result<Vec<NfTable>> {
     let mut tables: Vec<TableBuilder> = Vec::new();
     dump(link, libc::NFT_MSG_GETTABLE, 0, Builder::default(), |family, table| {
         tables.extend(
@@ -162,9 +162,9 @@ fn read_table(
     link: &mut Netlink,
     mut table: TableBuilder,
     only_chains: Option<&[&str]>,
-    old: &[Table],
+    old: &[NfTable],
     extensions: &mut Extensions<'_>,
-) -> io::Result<Table> {
+) -> io::Result<NfTable> {
     let (family, name) = (table.family().nfproto(), table.name().to_owned());
     let within = || Builder::default().text(attr::TABLE, &name);
     table.end_chains();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
-use crate::model::{ChainId, Expr, Nat, NatKind, Table};
+use crate::model::{ChainId, Expr, Nat, NatKind, NfTable};
 
 /// `namespace/name:port`, as kube-proxy writes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,7 +40,7 @@ pub(super) struct Frontend {
 pub(super) type Services<'a> = BTreeMap<(PortName<'a>, Frontend), BTreeSet<SocketAddr>>;
 
 /// The destination of every DNAT that a chain leads to.
-pub(super) fn endpoints(table: &Table, from: ChainId) -> Vec<SocketAddr> {
+pub(super) fn endpoints(table: &NfTable, from: ChainId) -> Vec<SocketAddr> {
     let (mut found, mut seen, mut stack) = (Vec::new(), HashSet::from([from]), vec![from]);
     while let Some(chain) = stack.pop() {
         for rule in &table[chain].rules {

@@ -6,12 +6,12 @@
 use tracer_model::rule::Family;
 
 use super::frontend::{Frontend, PortName, Services, endpoints};
-use crate::model::{Entry, Expr, Field, Match, Op, Side, Table};
+use crate::model::{Expr, Match, NfRule, NfTable, Op, PacketEnd, PacketField};
 
 pub(crate) const DISPATCHERS: [&str; 3] =
     ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES"];
 
-pub(super) fn collect<'a>(table: &'a Table, services: &mut Services<'a>) {
+pub(super) fn collect<'a>(table: &'a NfTable, services: &mut Services<'a>) {
     for rule in
         DISPATCHERS.iter().filter_map(|name| table.chain(name)).flat_map(|chain| &chain.rules)
     {
@@ -28,8 +28,8 @@ pub(super) fn collect<'a>(table: &'a Table, services: &mut Services<'a>) {
     }
 }
 
-fn frontend(table: &Table, rule: &Entry) -> Option<Frontend> {
-    let equal = |wanted: Field| {
+fn frontend(table: &NfTable, rule: &NfRule) -> Option<Frontend> {
+    let equal = |wanted: PacketField| {
         rule.tests().find_map(|test| match test {
             Match::Compare(Expr::Field(field), Op::Eq, word) if *field == wanted => Some(*word),
             _ => None,
@@ -37,7 +37,13 @@ fn frontend(table: &Table, rule: &Entry) -> Option<Frontend> {
     };
     let ipv6 = table.family == Family::Ip6;
     // A NodePort's second rule, which counts connections to 127.0.0.0/8, has no single address.
-    let address = equal(Field::address(Side::Destination, ipv6)).map(|word| word.as_ip());
-    let proto = equal(Field::L4PROTO).or_else(|| equal(Field::protocol(ipv6)))?.as_byte();
-    Some(Frontend { address, proto, port: equal(Field::port(Side::Destination))?.as_port() })
+    let address =
+        equal(PacketField::address(PacketEnd::Destination, ipv6)).map(|word| word.as_ip());
+    let proto =
+        equal(PacketField::L4PROTO).or_else(|| equal(PacketField::protocol(ipv6)))?.as_byte();
+    Some(Frontend {
+        address,
+        proto,
+        port: equal(PacketField::port(PacketEnd::Destination))?.as_port(),
+    })
 }

@@ -13,7 +13,7 @@ use self::frontend::{Frontend, PortName, Services};
 pub(crate) use self::iptables::DISPATCHERS;
 use crate::{ProxyMode, ServiceFrontend, model::*};
 
-pub(crate) fn services<'a>(tables: impl Iterator<Item = &'a Table>) -> Vec<ServiceFrontend> {
+pub(crate) fn services<'a>(tables: impl Iterator<Item = &'a NfTable>) -> Vec<ServiceFrontend> {
     let mut services = Services::new();
     for table in tables {
         match table.name.as_str() {
@@ -35,7 +35,7 @@ pub(crate) fn services<'a>(tables: impl Iterator<Item = &'a Table>) -> Vec<Servi
 }
 
 /// kube-proxy masquerades what comes to a cluster IP from outside the cluster's network.
-pub(crate) fn cluster_cidrs<'a>(tables: impl Iterator<Item = &'a Table>) -> Vec<IpNet> {
+pub(crate) fn cluster_cidrs<'a>(tables: impl Iterator<Item = &'a NfTable>) -> Vec<IpNet> {
     let mut networks = BTreeSet::new();
     for table in tables {
         let native = table.name == nftables::TABLE;
@@ -43,14 +43,14 @@ pub(crate) fn cluster_cidrs<'a>(tables: impl Iterator<Item = &'a Table>) -> Vec<
             Statement::Verdict(RuleVerdict::Jump(to)) => {
                 matches!(&*table[*to].name, "KUBE-MARK-MASQ" | "mark-for-masquerade")
             }
-            statement => native && matches!(statement, Statement::Assign(Field::MARK, _)),
+            statement => native && matches!(statement, Statement::Assign(PacketField::MARK, _)),
         };
         let chains = table.chains.iter().filter(|chain| native || chain.name.starts_with("KUBE-S"));
         for rule in
             chains.flat_map(|chain| &chain.rules).filter(|rule| rule.statements.iter().any(marks))
         {
             for test in rule.tests() {
-                if let Some((Side::Source, Op::Ne, network)) =
+                if let Some((PacketEnd::Source, Op::Ne, network)) =
                     test.as_network(table.family == Family::Ip6)
                 {
                     networks.insert(network);
@@ -62,7 +62,7 @@ pub(crate) fn cluster_cidrs<'a>(tables: impl Iterator<Item = &'a Table>) -> Vec<
 }
 
 pub(crate) fn proxy_mode<'a>(
-    mut tables: impl Iterator<Item = &'a Table> + Clone,
+    mut tables: impl Iterator<Item = &'a NfTable> + Clone,
 ) -> Option<ProxyMode> {
     let in_nat =
         |chain| tables.clone().any(|table| table.name == "nat" && table.chain(chain).is_some());
@@ -74,7 +74,10 @@ pub(crate) fn proxy_mode<'a>(
 }
 
 /// Reads the comment of a rule that refused a packet, or of the map element that it chose.
-pub(crate) fn no_endpoints(rule: &Entry, element: Option<(&Set, &Element)>) -> Option<NoEndpoints> {
+pub(crate) fn no_endpoints(
+    rule: &NfRule,
+    element: Option<(&Set, &Element)>,
+) -> Option<NoEndpoints> {
     if let Some((_, element)) =
         element.filter(|(set, _)| nftables::NO_ENDPOINTS.contains(&set.name.as_str()))
     {

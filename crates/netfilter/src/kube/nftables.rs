@@ -1,7 +1,7 @@
 //! Services in kube-proxy's nftables mode, where each frontend is an element of a verdict map.
 
 use super::frontend::{Frontend, PortName, Services, endpoints};
-use crate::model::{RuleVerdict, Table, Word};
+use crate::model::{NfTable, RuleVerdict, Word};
 
 pub(super) const TABLE: &str = "kube-proxy";
 /// These name the service in each element's comment.
@@ -9,7 +9,7 @@ pub(super) const NO_ENDPOINTS: [&str; 2] = ["no-endpoint-services", "no-endpoint
 /// These name it in the chain that each element goes to.
 const SERVED: [&str; 2] = ["service-ips", "service-nodeports"];
 
-pub(super) fn collect<'a>(table: &'a Table, services: &mut Services<'a>) {
+pub(super) fn collect<'a>(table: &'a NfTable, services: &mut Services<'a>) {
     for element in SERVED
         .iter()
         .chain(&NO_ENDPOINTS)

@@ -1,11 +1,11 @@
 //! What a rule computes from the fields of a packet.
 
-use super::{Field, SetId, Word};
+use super::{PacketField, SetId, Word};
 
 /// Something that a rule computes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Expr {
-    Field(Field),
+    Field(PacketField),
     Const(Box<Word>),
     Bitwise(Box<Bitwise>),
     /// Converted between host and network byte order.
@@ -40,7 +40,7 @@ impl Expr {
         Self::Bitwise(Box::new(Bitwise { value: self, mask, xor }))
     }
 
-    pub(crate) fn masked(field: Field, mask: Word) -> Self {
+    pub(crate) fn masked(field: PacketField, mask: Word) -> Self {
         if mask.bits() == mask.span() {
             return Self::Field(field);
         }
@@ -52,7 +52,7 @@ impl Expr {
     }
 
     /// The field that it derives from.
-    pub(crate) fn field(&self) -> Option<Field> {
+    pub(crate) fn field(&self) -> Option<PacketField> {
         match self {
             Self::Field(field) => Some(*field),
             Self::Bitwise(bitwise) => bitwise.value.field(),
@@ -62,7 +62,7 @@ impl Expr {
     }
 
     /// The field and mask, if that is all there is to it.
-    pub(crate) fn as_masked(&self) -> Option<(Field, Option<Word>)> {
+    pub(crate) fn as_masked(&self) -> Option<(PacketField, Option<Word>)> {
         match self {
             Self::Field(field) => Some((*field, None)),
             Self::Bitwise(b) if b.xor.bits() == 0 => match b.value {

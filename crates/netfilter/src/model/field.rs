@@ -14,13 +14,13 @@ pub(crate) enum Layer {
 
 /// One end of a packet or of a conntrack tuple.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Side {
+pub(crate) enum PacketEnd {
     Source,
     Destination,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Direction {
+pub(crate) enum CtDirection {
     Original,
     Reply,
 }
@@ -111,7 +111,7 @@ pub(crate) enum Picker {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Field {
+pub(crate) enum PacketField {
     Payload {
         layer: Layer,
         offset: u16,
@@ -119,19 +119,19 @@ pub(crate) enum Field {
     },
     Meta(Meta),
     /// An interface that the rule gives by index, compared here by name.
-    Link(Side),
-    Ct(Ct, Option<Direction>),
+    Interface(PacketEnd),
+    Ct(Ct, Option<CtDirection>),
     Fib(FibResult, FibFlags),
     Pick {
         by: Picker,
         modulus: u32,
         offset: u32,
     },
-    BridgePort(Side),
+    BridgePort(PacketEnd),
     Bridged,
 }
 
-impl Field {
+impl PacketField {
     pub(crate) const MARK: Self = Self::Meta(Meta::MARK);
     pub(crate) const L4PROTO: Self = Self::Meta(Meta::L4PROTO);
     pub(crate) const CT_STATE: Self = Self::Ct(Ct::STATE, None);
@@ -141,9 +141,9 @@ impl Field {
     pub(crate) const ICMP_TYPE: Self = Self::Payload { layer: Layer::Transport, offset: 0, len: 1 };
     pub(crate) const FRAGMENT: Self = Self::Payload { layer: Layer::Network, offset: 6, len: 2 };
 
-    pub(crate) fn address(side: Side, ipv6: bool) -> Self {
+    pub(crate) fn address(side: PacketEnd, ipv6: bool) -> Self {
         let (first, len) = if ipv6 { (8, 16) } else { (12, 4) };
-        let offset = if side == Side::Source { first } else { first + u16::from(len) };
+        let offset = if side == PacketEnd::Source { first } else { first + u16::from(len) };
         Self::Payload { layer: Layer::Network, offset, len }
     }
 
@@ -152,14 +152,15 @@ impl Field {
         Self::Payload { layer: Layer::Network, offset: if ipv6 { 6 } else { 9 }, len: 1 }
     }
 
-    pub(crate) fn port(side: Side) -> Self {
-        let offset = if side == Side::Source { 0 } else { 2 };
+    pub(crate) fn port(side: PacketEnd) -> Self {
+        let offset = if side == PacketEnd::Source { 0 } else { 2 };
         Self::Payload { layer: Layer::Transport, offset, len: 2 }
     }
 
     /// The IP version that a packet has if this field equals `word`.
     pub(crate) fn selects_family(self, word: &Word) -> Option<Family> {
-        const ETHER_TYPE: Field = Field::Payload { layer: Layer::Link, offset: 12, len: 2 };
+        const ETHER_TYPE: PacketField =
+            PacketField::Payload { layer: Layer::Link, offset: 12, len: 2 };
         match (self, word.as_port()) {
             (Self::Meta(Meta::NFPROTO), _) => Family::from_nfproto(word.as_byte()),
             (Self::Meta(Meta::PROTOCOL) | ETHER_TYPE, 0x0800) => Some(Family::Ip),
@@ -169,11 +170,11 @@ impl Field {
     }
 
     /// The address that this is, or is the leading bytes of.
-    pub(crate) fn as_address(self, ipv6: bool) -> Option<Side> {
+    pub(crate) fn as_address(self, ipv6: bool) -> Option<PacketEnd> {
         let Self::Payload { layer: Layer::Network, offset, len } = self else { return None };
         match (ipv6, offset, len) {
-            (false, 12, ..=4) | (true, 8, _) => Some(Side::Source),
-            (false, 16, ..=4) | (true, 24, _) => Some(Side::Destination),
+            (false, 12, ..=4) | (true, 8, _) => Some(PacketEnd::Source),
+            (false, 16, ..=4) | (true, 24, _) => Some(PacketEnd::Destination),
             _ => None,
         }
     }
@@ -185,7 +186,7 @@ impl Field {
             Self::Meta(Meta::IIFNAME | Meta::OIFNAME | Meta::IBRNAME | Meta::OBRNAME)
             | Self::Ct(Ct::SRC_IP6 | Ct::DST_IP6 | Ct::HELPER, _)
             | Self::Fib(FibResult::OifName, _)
-            | Self::Link(_)
+            | Self::Interface(_)
             | Self::BridgePort(_) => 16,
             Self::Ct(Ct::SRC | Ct::DST, _) if ipv6 => 16,
             Self::Meta(Meta::PROTOCOL | Meta::IIFTYPE | Meta::OIFTYPE)

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use super::Side;
+use super::PacketEnd;
 
 /// `-m set --match-set NAME src,dst`
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct IpsetMatch {
     pub name: String,
     /// The end of the packet that fills each dimension.
-    pub sides: Vec<Side>,
+    pub sides: Vec<PacketEnd>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub(crate) enum Dimension {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Member {
+pub(crate) struct IpsetMember {
     /// An address and prefix length for each address dimension.
     pub networks: [Option<(IpAddr, u8)>; 2],
     pub port: Option<u16>,
@@ -33,7 +33,7 @@ pub(crate) struct Member {
 pub(crate) struct Ipset {
     /// `None` for a type that is not understood.
     pub dimensions: Option<Vec<Dimension>>,
-    pub members: Vec<Member>,
+    pub members: Vec<IpsetMember>,
 }
 
 pub(crate) type Ipsets = BTreeMap<String, Ipset>;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::{ChainId, Expr, Field, IpsetMatch, SetLookup, Side, Word};
+use super::{ChainId, Expr, IpsetMatch, PacketEnd, PacketField, SetLookup, Word};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Op {
@@ -39,15 +39,15 @@ pub(crate) enum Match {
 }
 
 impl Match {
-    pub(crate) fn equals(field: Field, word: Word) -> Self {
+    pub(crate) fn equals(field: PacketField, word: Word) -> Self {
         Self::Compare(Expr::Field(field), Op::Eq, word)
     }
 
-    pub(crate) fn masked(field: Field, mask: Word, word: Word) -> Self {
+    pub(crate) fn masked(field: PacketField, mask: Word, word: Word) -> Self {
         Self::Compare(Expr::masked(field, mask), Op::Eq, word)
     }
 
-    pub(crate) fn any_bit(field: Field, bits: u32) -> Self {
+    pub(crate) fn any_bit(field: PacketField, bits: u32) -> Self {
         Self::masked(field, Word::host(bits), Word::host(0)).inverted(true)
     }
 
@@ -67,7 +67,7 @@ impl Match {
     }
 
     /// Whether it reads a field that `wanted` accepts.
-    pub(crate) fn reads(&self, wanted: &dyn Fn(Field) -> bool) -> bool {
+    pub(crate) fn reads(&self, wanted: &dyn Fn(PacketField) -> bool) -> bool {
         match self {
             Self::Compare(value, ..) | Self::Range { value, .. } => {
                 value.field().is_some_and(wanted)
@@ -80,7 +80,7 @@ impl Match {
     }
 
     /// The network that it compares an address with.
-    pub(crate) fn as_network(&self, ipv6: bool) -> Option<(Side, Op, IpNet)> {
+    pub(crate) fn as_network(&self, ipv6: bool) -> Option<(PacketEnd, Op, IpNet)> {
         let Self::Compare(value, op, word) = self else { return None };
         let (field, mask) = value.as_masked()?;
         let prefix = mask.map_or(Some(8 * word.len() as u8), |mask| mask.as_prefix())?;
@@ -120,10 +120,10 @@ pub(crate) enum NatKind {
 
 impl NatKind {
     /// The end of the packet that it rewrites.
-    pub(crate) fn side(self) -> Side {
+    pub(crate) fn side(self) -> PacketEnd {
         match self {
-            Self::Dnat | Self::Redirect => Side::Destination,
-            Self::Snat | Self::Masquerade => Side::Source,
+            Self::Dnat | Self::Redirect => PacketEnd::Destination,
+            Self::Snat | Self::Masquerade => PacketEnd::Source,
         }
     }
 }
@@ -167,7 +167,7 @@ pub(crate) enum Statement {
     Match(Match),
     Preformatted(Arc<Preformatted>),
     Comment(Box<str>),
-    Assign(Field, Expr),
+    Assign(PacketField, Expr),
     /// Sets these bits of the mark to something unknown.
     ClobberMark(u32),
     Notrack,

@@ -16,21 +16,21 @@ pub(crate) struct Handle(pub u64);
 
 /// Where a rule stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Place {
+pub(crate) struct RulePosition {
     pub chain: ChainId,
     pub index: u32,
 }
 
 /// A rule.
 #[derive(Clone, Debug)]
-pub(crate) struct Entry {
+pub(crate) struct NfRule {
     pub handle: Handle,
     pub statements: Box<[Statement]>,
     /// Its counter when it was read, if it has one.
     pub packets: Option<u64>,
 }
 
-impl Entry {
+impl NfRule {
     /// Its statements, with each preformatted one replaced by what it means.
     pub(crate) fn meaning(&self) -> impl Iterator<Item = &Statement> {
         self.statements.iter().flat_map(|statement| match statement {
@@ -68,28 +68,28 @@ pub(crate) struct Base {
     /// The interfaces of an ingress chain.
     pub devices: Vec<String>,
     /// The policy, as a last rule that matches everything.
-    pub policy: Entry,
+    pub policy: NfRule,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Chain {
     pub name: Box<str>,
     pub base: Option<Box<Base>>,
-    pub rules: Vec<Entry>,
+    pub rules: Vec<NfRule>,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Table {
+pub(crate) struct NfTable {
     pub backend: Backend,
     pub family: Family,
     pub name: String,
     pub chains: Vec<Chain>,
     pub sets: Vec<Set>,
     bases: Vec<ChainId>,
-    by_handle: Vec<Place>,
+    by_handle: Vec<RulePosition>,
 }
 
-impl Table {
+impl NfTable {
     pub(crate) fn new(
         backend: Backend,
         family: Family,
@@ -104,7 +104,9 @@ impl Table {
             chain.rules.shrink_to_fit();
             bases.extend(chain.base.as_ref().map(|_| id));
             let rules = (0..).zip(&chain.rules);
-            places.extend(rules.map(|(index, rule)| (rule.handle, Place { chain: id, index })));
+            places.extend(
+                rules.map(|(index, rule)| (rule.handle, RulePosition { chain: id, index })),
+            );
         }
         places.sort_unstable_by_key(|(handle, _)| *handle);
         let by_handle = places.iter().map(|(_, place)| *place).collect();
@@ -127,13 +129,13 @@ impl Table {
         self.sets.iter().find(|set| set.name == name)
     }
 
-    pub(crate) fn find(&self, handle: Handle) -> Option<Place> {
+    pub(crate) fn find(&self, handle: Handle) -> Option<RulePosition> {
         let at = self.by_handle.binary_search_by_key(&handle, |&place| self[place].handle).ok()?;
         Some(self.by_handle[at])
     }
 
     /// Every chain that a rule can jump or go to.
-    pub(crate) fn targets<'a>(&'a self, rule: &'a Entry) -> impl Iterator<Item = ChainId> + 'a {
+    pub(crate) fn targets<'a>(&'a self, rule: &'a NfRule) -> impl Iterator<Item = ChainId> + 'a {
         let verdicts = rule.statements.iter().flat_map(|statement| {
             let (direct, mapped) = match statement {
                 Statement::Verdict(verdict) => (Some(*verdict), &[][..]),
@@ -148,21 +150,21 @@ impl Table {
 
 // Ids come only from the decoders, which take them from the table that they are building.
 
-impl Index<ChainId> for Table {
+impl Index<ChainId> for NfTable {
     type Output = Chain;
     fn index(&self, id: ChainId) -> &Chain {
         &self.chains[id.0 as usize]
     }
 }
 
-impl Index<Place> for Table {
-    type Output = Entry;
-    fn index(&self, place: Place) -> &Entry {
+impl Index<RulePosition> for NfTable {
+    type Output = NfRule;
+    fn index(&self, place: RulePosition) -> &NfRule {
         &self[place.chain].rules[place.index as usize]
     }
 }
 
-impl Index<SetId> for Table {
+impl Index<SetId> for NfTable {
     type Output = Set;
     fn index(&self, id: SetId) -> &Set {
         &self.sets[id.0 as usize]

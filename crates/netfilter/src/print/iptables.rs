@@ -24,7 +24,7 @@ enum Position {
 }
 
 /// `None` if the rule has something that iptables cannot express.
-pub(crate) fn rule(table: &Table, chain: &str, entry: &Entry) -> Option<String> {
+pub(crate) fn rule(table: &NfTable, chain: &str, entry: &NfRule) -> Option<String> {
     let mut line = Line {
         ipv6: table.family == Family::Ip6,
         parts: Vec::new(),
@@ -47,7 +47,7 @@ pub(crate) fn rule(table: &Table, chain: &str, entry: &Entry) -> Option<String> 
                 line.add(Position::Match, false, format!("-m comment --comment {}", quoted(text)))
             }
             Statement::Nat(translation) => line.add(Position::Target, false, nat(translation)?),
-            Statement::Assign(Field::Meta(Meta::NFTRACE), _) => {
+            Statement::Assign(PacketField::Meta(Meta::NFTRACE), _) => {
                 line.add(Position::Target, false, "-j TRACE")
             }
             Statement::Verdict(to) => line.add(Position::Target, false, verdict(table, *to)?),
@@ -82,7 +82,7 @@ impl Line {
         };
         let (field, mask) = value.as_masked()?;
         let full = mask.unwrap_or(Word::from_bits(u128::MAX, word.len()));
-        if let Field::Payload { layer: Layer::Transport, offset, len } = field {
+        if let PacketField::Payload { layer: Layer::Transport, offset, len } = field {
             return self.transport((offset, len), invert, (word, high), full);
         } else if word != high {
             return None;
@@ -90,25 +90,25 @@ impl Line {
             let len = if self.ipv6 { 16 } else { 4 };
             let network = network(&word.resized(len), &full.resized(len));
             match side {
-                Side::Source => self.add(Position::Source, invert, format!("-s {network}")),
-                Side::Destination => {
+                PacketEnd::Source => self.add(Position::Source, invert, format!("-s {network}")),
+                PacketEnd::Destination => {
                     self.add(Position::Destination, invert, format!("-d {network}"))
                 }
             }
-        } else if field == Field::L4PROTO || field == Field::protocol(self.ipv6) {
+        } else if field == PacketField::L4PROTO || field == PacketField::protocol(self.ipv6) {
             self.proto = Some(word.as_byte());
             let name = names::name(names::PROTOCOLS, word.as_byte().into());
             self.add(Position::Protocol, invert, format!("-p {name}"));
         } else {
             match field {
-                Field::Meta(Meta::IIFNAME) => {
+                PacketField::Meta(Meta::IIFNAME) => {
                     self.add(Position::In, invert, format!("-i {}", interface(word)))
                 }
-                Field::Meta(Meta::OIFNAME) => {
+                PacketField::Meta(Meta::OIFNAME) => {
                     self.add(Position::Out, invert, format!("-o {}", interface(word)))
                 }
-                Field::FRAGMENT if !self.ipv6 => self.add(Position::Fragment, !invert, "-f"),
-                Field::MARK => {
+                PacketField::FRAGMENT if !self.ipv6 => self.add(Position::Fragment, !invert, "-f"),
+                PacketField::MARK => {
                     self.add(Position::Match, false, "-m mark");
                     let mark = masked_hex(word.as_host(), full.as_host());
                     self.add(Position::Match, invert, format!("--mark {mark}"));
@@ -154,7 +154,7 @@ impl Line {
     }
 }
 
-fn verdict(table: &Table, verdict: RuleVerdict) -> Option<String> {
+fn verdict(table: &NfTable, verdict: RuleVerdict) -> Option<String> {
     Some(match verdict {
         RuleVerdict::Accept => "-j ACCEPT".into(),
         RuleVerdict::Drop => "-j DROP".into(),

@@ -8,9 +8,9 @@ pub(crate) mod range;
 
 use tracer_model::rule::{Backend, Rule};
 
-use crate::model::{ChainId, Entry, RuleVerdict, Statement, Table};
+use crate::model::{ChainId, NfRule, NfTable, RuleVerdict, Statement};
 
-pub(crate) fn rule(table: &Table, chain: ChainId, entry: &Entry) -> Rule {
+pub(crate) fn rule(table: &NfTable, chain: ChainId, entry: &NfRule) -> Rule {
     let chain = table[chain].name.to_string();
     // A rule that nft added to one of iptables' tables may be beyond iptables' syntax.
     let iptables =
@@ -20,7 +20,7 @@ pub(crate) fn rule(table: &Table, chain: ChainId, entry: &Entry) -> Rule {
     Rule { chain, text, comment: entry.comments().last().map(Into::into) }
 }
 
-pub(crate) fn policy(table: &Table, chain: ChainId, policy: &Entry) -> Rule {
+pub(crate) fn policy(table: &NfTable, chain: ChainId, policy: &NfRule) -> Rule {
     let chain = table[chain].name.to_string();
     let verdict = if *policy.statements == [Statement::Verdict(RuleVerdict::Drop)] {
         "drop"

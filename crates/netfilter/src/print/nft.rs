@@ -12,7 +12,7 @@ use crate::model::*;
 /// An inline set with more elements than this is cut short.
 const MAX_ELEMENTS: usize = 16;
 
-pub(super) fn rule(table: &Table, entry: &Entry) -> String {
+pub(super) fn rule(table: &NfTable, entry: &NfRule) -> String {
     let ipv6 =
         matches!(table.family, Family::Ip | Family::Ip6).then_some(table.family == Family::Ip6);
     let mut printer = Printer {
@@ -32,7 +32,7 @@ pub(super) fn rule(table: &Table, entry: &Entry) -> String {
 }
 
 struct Printer<'a> {
-    table: &'a Table,
+    table: &'a NfTable,
     context: Context,
     parts: Vec<String>,
     /// The tests of family and protocol, which go unsaid if a later field's name implies them.
@@ -70,8 +70,8 @@ impl Printer<'_> {
         }
     }
 
-    fn field(&mut self, field: Field) -> (String, Kind) {
-        if let Field::Payload { layer, .. } = field
+    fn field(&mut self, field: PacketField) -> (String, Kind) {
+        if let PacketField::Payload { layer, .. } = field
             && payload(field, self.context).is_some()
         {
             let icmp = matches!(self.context.proto, Some(proto::ICMP | proto::ICMPV6));
@@ -152,11 +152,13 @@ impl Printer<'_> {
     }
 
     /// Notes a test of the family or the protocol.
-    fn learn(&mut self, field: Field, word: &Word) {
+    fn learn(&mut self, field: PacketField, word: &Word) {
         let part = Some(self.parts.len());
         if let Some(family) = field.selects_family(word) {
             (self.context.ipv6, self.family_part) = (Some(family == Family::Ip6), part);
-        } else if field == Field::L4PROTO || Some(field) == self.context.ipv6.map(Field::protocol) {
+        } else if field == PacketField::L4PROTO
+            || Some(field) == self.context.ipv6.map(PacketField::protocol)
+        {
             (self.context.proto, self.proto_part) = (Some(word.as_byte()), part);
         }
     }

@@ -75,30 +75,32 @@ impl Kind {
     }
 }
 
-pub(super) fn describe(field: Field, context: Context) -> (String, Kind) {
+pub(super) fn describe(field: PacketField, context: Context) -> (String, Kind) {
     match field {
-        Field::Payload { layer, offset, len } => payload(field, context).unwrap_or_else(|| {
-            let base = match layer {
-                Layer::Link => "ll",
-                Layer::Network => "nh",
-                Layer::Transport => "th",
-                Layer::Inner => "ih",
-            };
-            (format!("@{base},{},{}", 8 * u32::from(offset), 8 * u32::from(len)), Kind::Hex)
-        }),
-        Field::Meta(key) => (names::name(names::META_KEYS, key.0.into()), meta(key)),
-        Field::Link(Side::Source) => ("iif".into(), Kind::Name),
-        Field::Link(Side::Destination) => ("oif".into(), Kind::Name),
-        Field::Ct(key, direction) => {
+        PacketField::Payload { layer, offset, len } => {
+            payload(field, context).unwrap_or_else(|| {
+                let base = match layer {
+                    Layer::Link => "ll",
+                    Layer::Network => "nh",
+                    Layer::Transport => "th",
+                    Layer::Inner => "ih",
+                };
+                (format!("@{base},{},{}", 8 * u32::from(offset), 8 * u32::from(len)), Kind::Hex)
+            })
+        }
+        PacketField::Meta(key) => (names::name(names::META_KEYS, key.0.into()), meta(key)),
+        PacketField::Interface(PacketEnd::Source) => ("iif".into(), Kind::Name),
+        PacketField::Interface(PacketEnd::Destination) => ("oif".into(), Kind::Name),
+        PacketField::Ct(key, direction) => {
             let direction = match direction {
-                Some(Direction::Original) => "original ",
-                Some(Direction::Reply) => "reply ",
+                Some(CtDirection::Original) => "original ",
+                Some(CtDirection::Reply) => "reply ",
                 None => "",
             };
             let kind = ct(key, field.len(context.ipv6 == Some(true)));
             (format!("ct {direction}{}", names::name(names::CT_KEYS, key.0.into())), kind)
         }
-        Field::Fib(result, flags) => {
+        PacketField::Fib(result, flags) => {
             let inputs = [(1, "saddr"), (2, "daddr"), (4, "mark"), (8, "iif"), (16, "oif")];
             let inputs = names::flags(&inputs, flags.0.into()).replace(',', " . ");
             let (result, kind) = match result {
@@ -112,7 +114,7 @@ pub(super) fn describe(field: Field, context: Context) -> (String, Kind) {
                 if flags.has(FibFlags::PRESENT) { presence } else { kind },
             )
         }
-        Field::Pick { by, modulus, offset } => {
+        PacketField::Pick { by, modulus, offset } => {
             let by = match by {
                 Picker::Random => "numgen random",
                 Picker::Increment => "numgen inc",
@@ -121,7 +123,7 @@ pub(super) fn describe(field: Field, context: Context) -> (String, Kind) {
             let offset = if offset == 0 { String::new() } else { format!(" offset {offset}") };
             (format!("{by} mod {modulus}{offset}"), HOST_NUMBER)
         }
-        Field::BridgePort(_) | Field::Bridged => ("physdev".into(), Kind::Name),
+        PacketField::BridgePort(_) | PacketField::Bridged => ("physdev".into(), Kind::Name),
     }
 }
 
@@ -156,8 +158,8 @@ fn ct(key: Ct, len: usize) -> Kind {
 }
 
 /// `None` for bytes that have no name here.
-pub(super) fn payload(field: Field, context: Context) -> Option<(String, Kind)> {
-    let Field::Payload { layer, offset, len } = field else { return None };
+pub(super) fn payload(field: PacketField, context: Context) -> Option<(String, Kind)> {
+    let PacketField::Payload { layer, offset, len } = field else { return None };
     let (header, (name, kind)) = match layer {
         Layer::Link => (
             "ether".into(),
@@ -174,8 +176,8 @@ pub(super) fn payload(field: Field, context: Context) -> Option<(String, Kind)> 
             (
                 if ipv6 { "ip6" } else { "ip" }.into(),
                 match (field.as_address(ipv6), ipv6, offset, len) {
-                    (Some(Side::Source), ..) => ("saddr", address),
-                    (Some(Side::Destination), ..) => ("daddr", address),
+                    (Some(PacketEnd::Source), ..) => ("saddr", address),
+                    (Some(PacketEnd::Destination), ..) => ("daddr", address),
                     (_, false, 2, 2) | (_, true, 4, 2) => ("length", NUMBER),
                     (_, false, 6, 2) => ("frag-off", NUMBER),
                     (_, false, 8, 1) => ("ttl", NUMBER),

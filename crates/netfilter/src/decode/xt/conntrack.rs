@@ -2,7 +2,7 @@
 
 use super::extension::Draft;
 use crate::decode::raw::Raw;
-use crate::model::{Ct, Direction, Expr, Field, Match, Word, ct_bits};
+use crate::model::{Ct, CtDirection, Expr, Match, PacketField, Word, ct_bits};
 use crate::print::{iptables::network, names, range::span};
 
 const STATE_SNAT: u32 = 1 << 6;
@@ -22,20 +22,20 @@ const STATUSES: &[(u32, &str)] =
     &[(1, "EXPECTED"), (2, "SEEN_REPLY"), (4, "ASSURED"), (8, "CONFIRMED")];
 
 /// The four ends of an entry, in the order of the structure.
-const ENDS: [(&str, Direction, Ct, Ct); 4] = [
-    ("origsrc", Direction::Original, Ct::SRC, Ct::SRC_PORT),
-    ("origdst", Direction::Original, Ct::DST, Ct::DST_PORT),
-    ("replsrc", Direction::Reply, Ct::SRC, Ct::SRC_PORT),
-    ("repldst", Direction::Reply, Ct::DST, Ct::DST_PORT),
+const ENDS: [(&str, CtDirection, Ct, Ct); 4] = [
+    ("origsrc", CtDirection::Original, Ct::SRC, Ct::SRC_PORT),
+    ("origdst", CtDirection::Original, Ct::DST, Ct::DST_PORT),
+    ("replsrc", CtDirection::Reply, Ct::SRC, Ct::SRC_PORT),
+    ("repldst", CtDirection::Reply, Ct::DST, Ct::DST_PORT),
 ];
 
 fn state_test(states: u32) -> Match {
     let bit = |from, to| if states & from != 0 { to } else { 0 };
     let state = states & 0xf | bit(STATE_UNTRACKED, ct_bits::UNTRACKED);
-    let state = Match::any_bit(Field::CT_STATE, state);
+    let state = Match::any_bit(PacketField::CT_STATE, state);
     match bit(STATE_SNAT, ct_bits::STATUS_SNAT) | bit(STATE_DNAT, ct_bits::STATUS_DNAT) {
         0 => state,
-        status => Match::Any([state, Match::any_bit(Field::CT_STATUS, status)].into()),
+        status => Match::Any([state, Match::any_bit(PacketField::CT_STATUS, status)].into()),
     }
 }
 
@@ -62,7 +62,8 @@ pub(super) fn conntrack(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
         }
     };
     option(0, format!("{state_option} {}", names::flags(STATES, states)), state_test(states));
-    let protocol = Match::equals(Field::Ct(Ct::PROTOCOL, None), Word::new(&[info.u16(136) as u8]));
+    let protocol =
+        Match::equals(PacketField::Ct(Ct::PROTOCOL, None), Word::new(&[info.u16(136) as u8]));
     option(1, format!("--ctproto {}", info.u16(136)), protocol);
     let len = if ipv6 { 16 } else { 4 };
     for (n, (name, direction, key, _)) in ENDS.into_iter().enumerate() {
@@ -72,21 +73,21 @@ pub(super) fn conntrack(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
             false => network(&address, &mask),
         };
         let address = Word::from_bits(address.bits() & mask.bits(), len);
-        let test = Match::masked(Field::Ct(key, Some(direction)), mask, address);
+        let test = Match::masked(PacketField::Ct(key, Some(direction)), mask, address);
         option(2 + n, format!("--ct{name} {text}"), test);
     }
     for (n, (name, direction, _, key)) in ENDS.into_iter().enumerate() {
         let (low, high) = (info.u16(138 + 2 * n), info.u16(154 + 2 * n));
-        let port = Expr::Field(Field::Ct(key, Some(direction)));
+        let port = Expr::Field(PacketField::Ct(key, Some(direction)));
         let test = Match::between(port, Word::port(low), Word::port(high));
         option(8 + n, format!("--ct{name}port {}", span(low, high, ':')), test);
     }
     let text = format!("--ctstatus {}", names::flags(STATUSES, statuses));
-    option(6, text, Match::any_bit(Field::CT_STATUS, statuses));
+    option(6, text, Match::any_bit(PacketField::CT_STATUS, statuses));
     option(7, format!("--ctexpire {}", span(info.u32(128), info.u32(132), ':')), Match::Unknown);
     if present & (1 << 12) != 0 {
         let reply = invert & (1 << 12) != 0;
-        let test = Match::equals(Field::Ct(Ct::DIRECTION, None), Word::new(&[reply.into()]));
+        let test = Match::equals(PacketField::Ct(Ct::DIRECTION, None), Word::new(&[reply.into()]));
         draft.option(false, if reply { "--ctdir REPLY" } else { "--ctdir ORIGINAL" }, test);
     }
 }

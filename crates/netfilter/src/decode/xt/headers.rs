@@ -2,20 +2,20 @@
 
 use super::extension::Draft;
 use crate::decode::raw::Raw;
-use crate::model::{Expr, Field, Layer, Match, Meta, Side, Word};
+use crate::model::{Expr, Layer, Match, Meta, PacketEnd, PacketField, Word};
 use crate::print::{
     iptables::{interface, tcp_flags},
     range::span,
 };
 
-fn port_test(side: Side, low: u16, high: u16) -> Match {
-    Match::between(Expr::Field(Field::port(side)), Word::port(low), Word::port(high))
+fn port_test(side: PacketEnd, low: u16, high: u16) -> Match {
+    Match::between(Expr::Field(PacketField::port(side)), Word::port(low), Word::port(high))
 }
 
-fn port_option(draft: &mut Draft, side: Side, info: Raw<'_>, at: usize, invert: bool) {
+fn port_option(draft: &mut Draft, side: PacketEnd, info: Raw<'_>, at: usize, invert: bool) {
     let (low, high) = (info.u16(at), info.u16(at + 2));
     if (low, high) != (0, u16::MAX) || invert {
-        let option = if side == Side::Source { "--sport" } else { "--dport" };
+        let option = if side == PacketEnd::Source { "--sport" } else { "--dport" };
         draft.option(
             invert,
             format!("{option} {}", span(low, high, ':')),
@@ -26,8 +26,8 @@ fn port_option(draft: &mut Draft, side: Side, info: Raw<'_>, at: usize, invert: 
 
 /// `struct xt_udp`, or the ports of `struct xt_tcp`.
 pub(super) fn ports(draft: &mut Draft, info: Raw<'_>, invert: u8) {
-    port_option(draft, Side::Source, info, 0, invert & 1 != 0);
-    port_option(draft, Side::Destination, info, 4, invert & 2 != 0);
+    port_option(draft, PacketEnd::Source, info, 0, invert & 1 != 0);
+    port_option(draft, PacketEnd::Destination, info, 4, invert & 2 != 0);
 }
 
 /// `struct xt_tcp`
@@ -38,7 +38,7 @@ pub(super) fn tcp(draft: &mut Draft, info: Raw<'_>) {
         draft.option(invert & 8 != 0, format!("--tcp-option {option}"), Match::Unknown);
     }
     if mask != 0 {
-        let test = Match::masked(Field::TCP_FLAGS, Word::new(&[mask]), Word::new(&[set]));
+        let test = Match::masked(PacketField::TCP_FLAGS, Word::new(&[mask]), Word::new(&[set]));
         draft.option(invert & 4 != 0, tcp_flags(mask, set), test);
     }
 }
@@ -46,7 +46,7 @@ pub(super) fn tcp(draft: &mut Draft, info: Raw<'_>) {
 /// `struct xt_sctp_info`
 pub(super) fn sctp(draft: &mut Draft, info: Raw<'_>) {
     let (flags, invert) = (info.u32(284), info.u32(288));
-    for (bit, side, at) in [(1, Side::Source, 4), (2, Side::Destination, 0)] {
+    for (bit, side, at) in [(1, PacketEnd::Source, 4), (2, PacketEnd::Destination, 0)] {
         if flags & bit != 0 {
             port_option(draft, side, info, at, invert & bit != 0);
         }
@@ -58,10 +58,10 @@ pub(super) fn sctp(draft: &mut Draft, info: Raw<'_>) {
 
 /// `struct xt_multiport_v1`
 pub(super) fn multiport(draft: &mut Draft, info: Raw<'_>) {
-    let (option, sides): (_, &[Side]) = match info.u8(0) {
-        0 => ("--sports", &[Side::Source]),
-        1 => ("--dports", &[Side::Destination]),
-        _ => ("--ports", &[Side::Source, Side::Destination]),
+    let (option, sides): (_, &[PacketEnd]) = match info.u8(0) {
+        0 => ("--sports", &[PacketEnd::Source]),
+        1 => ("--dports", &[PacketEnd::Destination]),
+        _ => ("--ports", &[PacketEnd::Source, PacketEnd::Destination]),
     };
     let (mut texts, mut tests) = (Vec::new(), Vec::new());
     let mut at = 0;
@@ -86,10 +86,10 @@ pub(super) fn icmp(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
     if kind == u8::MAX && !ipv6 {
         draft.option(invert, format!("{option} any"), Match::Any([].into()).inverted(true));
     } else if (low, high) == (0, u8::MAX) {
-        let test = Match::equals(Field::ICMP_TYPE, Word::new(&[kind]));
+        let test = Match::equals(PacketField::ICMP_TYPE, Word::new(&[kind]));
         draft.option(invert, format!("{option} {kind}"), test);
     } else {
-        let both = Field::Payload { layer: Layer::Transport, offset: 0, len: 2 };
+        let both = PacketField::Payload { layer: Layer::Transport, offset: 0, len: 2 };
         let test = Match::equals(both, Word::new(&[kind, low]));
         draft.option(invert, format!("{option} {kind}/{low}"), test);
     }
@@ -98,11 +98,13 @@ pub(super) fn icmp(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
 /// `struct xt_iprange_mtinfo`
 pub(super) fn iprange(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
     let (flags, len) = (info.u8(64), if ipv6 { 16 } else { 4 });
-    for (bit, side, name, at) in [(1, Side::Source, "src", 0), (2, Side::Destination, "dst", 32)] {
+    for (bit, side, name, at) in
+        [(1, PacketEnd::Source, "src", 0), (2, PacketEnd::Destination, "dst", 32)]
+    {
         if flags & bit != 0 {
             let (low, high) = (info.word(at, len), info.word(at + 16, len));
             let text = format!("--{name}-range {}-{}", low.as_ip(), high.as_ip());
-            let test = Match::between(Expr::Field(Field::address(side, ipv6)), low, high);
+            let test = Match::between(Expr::Field(PacketField::address(side, ipv6)), low, high);
             draft.option(flags & (bit << 4) != 0, text, test);
         }
     }
@@ -111,7 +113,7 @@ pub(super) fn iprange(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
 /// `struct xt_length_info`
 pub(super) fn length(draft: &mut Draft, info: Raw<'_>) {
     let (low, high) = (info.u16(0), info.u16(2));
-    let mut length = Expr::Field(Field::Meta(Meta::LENGTH));
+    let mut length = Expr::Field(PacketField::Meta(Meta::LENGTH));
     if cfg!(target_endian = "little") {
         length = Expr::Swapped(Box::new(length));
     }
@@ -126,7 +128,7 @@ fn pattern(name: &[u8], mask: &[u8]) -> Word {
 }
 
 /// `None` if every interface matches.
-pub(crate) fn interface_test(field: Field, name: &[u8], mask: &[u8]) -> Option<Match> {
+pub(crate) fn interface_test(field: PacketField, name: &[u8], mask: &[u8]) -> Option<Match> {
     (name.first().is_some_and(|first| *first != 0))
         .then(|| Match::equals(field, pattern(name, mask)))
 }
@@ -135,9 +137,9 @@ pub(crate) fn interface_test(field: Field, name: &[u8], mask: &[u8]) -> Option<M
 pub(super) fn physdev(draft: &mut Draft, info: Raw<'_>) {
     let (invert, present) = (info.u8(64), info.u8(65));
     for (side, word, at, named, any) in
-        [(Side::Source, "in", 0, 1, 8), (Side::Destination, "out", 32, 2, 16)]
+        [(PacketEnd::Source, "in", 0, 1, 8), (PacketEnd::Destination, "out", 32, 2, 16)]
     {
-        let port = Field::BridgePort(side);
+        let port = PacketField::BridgePort(side);
         if present & any != 0 {
             let test = Match::equals(port, Word::new(&[0])).inverted(true);
             draft.option(invert & any != 0, format!("--physdev-is-{word}"), test);
@@ -149,7 +151,7 @@ pub(super) fn physdev(draft: &mut Draft, info: Raw<'_>) {
         }
     }
     if present & 4 != 0 {
-        let test = Match::equals(Field::Bridged, Word::new(&[1]));
+        let test = Match::equals(PacketField::Bridged, Word::new(&[1]));
         draft.option(invert & 4 != 0, "--physdev-is-bridged", test);
     }
 }

@@ -7,7 +7,9 @@ use super::{
 };
 use crate::decode::names::Names;
 use crate::decode::raw::Raw;
-use crate::model::{Ct, FibFlags, FibResult, Field, IpsetMatch, Match, Side, Statement, Word};
+use crate::model::{
+    Ct, FibFlags, FibResult, IpsetMatch, Match, PacketEnd, PacketField, Statement, Word,
+};
 use crate::print::iptables::{masked_hex, quoted};
 use crate::print::names;
 
@@ -29,8 +31,8 @@ pub(super) fn decode(blob: Blob<'_>, names: &mut dyn Names) -> Statement {
         ("physdev", 0) => headers::physdev(d, info),
         ("conntrack", 3) => conntrack::conntrack(d, info, ipv6),
         ("state", 0) => conntrack::state(d, info),
-        ("mark", 1) => mark(d, info, Field::MARK),
-        ("connmark", 1) => mark(d, info, Field::Ct(Ct::MARK, None)),
+        ("mark", 1) => mark(d, info, PacketField::MARK),
+        ("connmark", 1) => mark(d, info, PacketField::Ct(Ct::MARK, None)),
         ("addrtype", 1) => addrtype(d, info),
         ("set", 1..=4) => set(d, info, names),
         ("nfacct", _) => d.say(format!("--nfacct-name  {}", quoted(&info.text(0, 32)))),
@@ -113,7 +115,7 @@ pub(crate) fn limit_text(period: u64, burst: u32) -> String {
 }
 
 /// `struct xt_mark_mtinfo1` and `struct xt_connmark_mtinfo1`
-fn mark(draft: &mut Draft, info: Raw<'_>, field: Field) {
+fn mark(draft: &mut Draft, info: Raw<'_>, field: PacketField) {
     let (mark, mask) = (info.u32(0), info.u32(4));
     let test = Match::masked(field, Word::host(mask), Word::host(mark));
     draft.option(info.u8(8) != 0, format!("--mark {}", masked_hex(mark, mask)), test);
@@ -127,7 +129,7 @@ fn addrtype(draft: &mut Draft, info: Raw<'_>) {
     for (at, end, name, invert) in [(0, FibFlags::SADDR, "src", 1), (2, FibFlags::DADDR, "dst", 2)]
     {
         let kinds = names::ADDRESS_TYPES.iter().filter(|(kind, _)| info.u16(at) & (1 << kind) != 0);
-        let field = Field::Fib(FibResult::Type, FibFlags(end | limits));
+        let field = PacketField::Fib(FibResult::Type, FibFlags(end | limits));
         let (texts, tests): (Vec<_>, Vec<_>) = kinds
             .map(|(kind, text)| (text.to_uppercase(), Match::equals(field, Word::host(*kind))))
             .unzip();
@@ -144,16 +146,15 @@ fn addrtype(draft: &mut Draft, info: Raw<'_>) {
 fn set(draft: &mut Draft, info: Raw<'_>, names: &mut dyn Names) {
     let (index, dimensions, flags) = (info.u16(0), info.u8(2).min(6), info.u8(3));
     let name = names.ipset(index).unwrap_or_else(|| format!("#{index}"));
-    let (sides, words): (Vec<_>, Vec<_>) =
-        (1..=dimensions)
-            .map(|n| {
-                if flags & (1 << n) != 0 {
-                    (Side::Source, "src")
-                } else {
-                    (Side::Destination, "dst")
-                }
-            })
-            .unzip();
+    let (sides, words): (Vec<_>, Vec<_>) = (1..=dimensions)
+        .map(|n| {
+            if flags & (1 << n) != 0 {
+                (PacketEnd::Source, "src")
+            } else {
+                (PacketEnd::Destination, "dst")
+            }
+        })
+        .unzip();
     let text = format!("--match-set {name} {}", words.join(","));
     let return_nomatch = flags & 0x80 != 0;
     let test = if return_nomatch {

@@ -2,7 +2,7 @@
 
 use super::extension::{Blob, Draft};
 use crate::decode::raw::Raw;
-use crate::model::{Expr, Field, Nat, NatFlags, NatKind, RuleVerdict, Statement, Word};
+use crate::model::{Expr, Nat, NatFlags, NatKind, PacketField, RuleVerdict, Statement, Word};
 use crate::print::iptables::quoted;
 use crate::print::names;
 
@@ -49,8 +49,8 @@ fn other(blob: Blob<'_>) -> Statement {
         ("MARK", 2) => {
             let (mark, mask) = (info.u32(0), info.u32(4));
             draft.say(format!("--set-xmark {mark:#x}/{mask:#x}"));
-            let value = Expr::Field(Field::MARK).bitwise(Word::host(!mask), Word::host(mark));
-            draft.meaning.push(Statement::Assign(Field::MARK, value));
+            let value = Expr::Field(PacketField::MARK).bitwise(Word::host(!mask), Word::host(mark));
+            draft.meaning.push(Statement::Assign(PacketField::MARK, value));
         }
         ("CONNMARK", 1 | 2) => connmark(&mut draft, info, blob.revision),
         ("NOTRACK", _) => draft.meaning.push(Statement::Notrack),

@@ -7,10 +7,10 @@ use tracer_model::rule::Family;
 use super::Rulebook;
 use crate::{
     decode::{
-        Names,
+        IndexNames,
         attrs::{Attrs, List},
         ipset::IpsetBuilder,
-        legacy::{self, Info},
+        legacy::{self, LegacyInfo},
         nft::TableBuilder,
         nft_attr as attr,
         xt::Extensions,
@@ -33,9 +33,9 @@ const IPSET: u16 = 8;
 /// What every ipset and interface is called.
 const NAME: &str = "known";
 
-struct Namesakes;
+struct FixedNames;
 
-impl Names for Namesakes {
+impl IndexNames for FixedNames {
     fn ipset(&mut self, _: u16) -> Option<String> {
         Some(NAME.to_owned())
     }
@@ -47,12 +47,14 @@ impl Names for Namesakes {
 
 impl Rulebook {
     pub fn from_fuzz_input(bytes: &[u8]) -> Option<Self> {
-        let (mut book, mut names) = (Self::empty(NftReader::default()), Namesakes);
+        let (mut book, mut names) = (Self::empty(NftReader::default()), FixedNames);
         let extensions = &mut Extensions::new(&mut names);
         let family = Family::from_nfproto(Attrs(bytes).u8(FAMILY)?)?;
         book.nft_tables.extend(nft_table(bytes, family, extensions));
-        for (info, blob) in all(bytes, LEGACY).filter_map(|it| it.0.split_at_checked(Info::LEN)) {
-            let info = Info::decode(info, family == Family::Ip6);
+        for (info, blob) in
+            all(bytes, LEGACY).filter_map(|it| it.0.split_at_checked(LegacyInfo::LEN))
+        {
+            let info = LegacyInfo::decode(info, family == Family::Ip6);
             book.nft_tables.push(legacy::table(&info, blob.to_vec(), extensions));
         }
         let mut ipset = IpsetBuilder::default();

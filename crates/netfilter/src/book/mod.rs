@@ -22,7 +22,7 @@ use crate::{
     Hook, Packet, ProxyMode, ServiceFrontend, cni,
     decode::xt::Extensions,
     eval::{Judge, View},
-    kernel::{Error, IpsetReader, KernelNames, LegacyReader, NftReader},
+    kernel::{Error, IpsetReader, KernelIndexNames, LegacyReader, NftReader},
     kube,
     model::{Base, ChainId, Match, NfTable},
     print,
@@ -114,7 +114,7 @@ impl Rulebook {
     }
 
     fn refresh_rules(&mut self) -> Result<bool, Error> {
-        let mut names = KernelNames;
+        let mut names = KernelIndexNames;
         let mut extensions = Extensions::new(&mut names);
         let changed = self.nft.changed()?;
         if changed {

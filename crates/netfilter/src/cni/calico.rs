@@ -22,18 +22,18 @@ pub(super) fn owns(chain: &str) -> bool {
     own_name(chain).is_some()
 }
 
-enum Kind<'a> {
+enum ChainKind<'a> {
     /// With the policy's id, or a hash of one that is too long.
     Policy(&'a str),
     Group,
     Other,
 }
 
-fn kind(chain: &Chain) -> Kind<'_> {
+fn kind(chain: &Chain) -> ChainKind<'_> {
     match own_name(&chain.name).and_then(|name| name.split_once('-')) {
-        Some(("pi" | "po", id)) => Kind::Policy(id),
-        Some(("gi" | "go", _)) => Kind::Group,
-        _ => Kind::Other,
+        Some(("pi" | "po", id)) => ChainKind::Policy(id),
+        Some(("gi" | "go", _)) => ChainKind::Group,
+        _ => ChainKind::Other,
     }
 }
 
@@ -54,7 +54,7 @@ pub(super) fn unknown_pod(table: &NfTable, deciding: RulePosition) -> Option<Pur
 /// no readable name, since the others alone would be blamed.
 pub(super) fn policies(table: &NfTable, deciding: RulePosition) -> Option<Vec<String>> {
     let (chain, rule) = (&table[deciding.chain], &table[deciding]);
-    if let Kind::Policy(id) = kind(chain) {
+    if let ChainKind::Policy(id) = kind(chain) {
         return Some(vec![policy_name(chain, id)?]);
     }
     // Every tier has passed such a packet on.
@@ -68,11 +68,11 @@ pub(super) fn policies(table: &NfTable, deciding: RulePosition) -> Option<Vec<St
     let mut names = Vec::new();
     for called in called_by(table, tier) {
         let members = match kind(&table[called]) {
-            Kind::Group => called_by(table, &table[called].rules).collect(),
+            ChainKind::Group => called_by(table, &table[called].rules).collect(),
             _ => vec![called],
         };
         for member in members.into_iter().map(|member| &table[member]) {
-            if let Kind::Policy(id) = kind(member) {
+            if let ChainKind::Policy(id) = kind(member) {
                 names.push(policy_name(member, id)?);
             }
         }

@@ -19,7 +19,7 @@ const EXTENSION_HEADER: usize = 32;
 
 /// `struct ipt_getinfo`
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Info {
+pub(crate) struct LegacyInfo {
     pub name: String,
     pub ipv6: bool,
     pub size: usize,
@@ -27,7 +27,7 @@ pub(crate) struct Info {
     starts: [Option<usize>; 5],
 }
 
-impl Info {
+impl LegacyInfo {
     pub(crate) const LEN: usize = 84;
 
     pub(crate) fn decode(bytes: &[u8], ipv6: bool) -> Self {
@@ -99,21 +99,29 @@ impl Info {
 }
 
 /// Where a chain's first rule is.
-struct Head {
+struct ChainHead {
     start: usize,
     name: Box<str>,
     hook: Option<Hook>,
 }
 
-pub(crate) fn table(info: &Info, mut blob: Vec<u8>, extensions: &mut Extensions<'_>) -> NfTable {
+pub(crate) fn table(
+    info: &LegacyInfo,
+    mut blob: Vec<u8>,
+    extensions: &mut Extensions<'_>,
+) -> NfTable {
     let mut heads = Vec::new();
     for (at, entry) in info.entries(&blob, 0) {
         let target = info.target(entry);
         if let Some(hook) = info.starts.iter().position(|start| *start == Some(at)) {
-            heads.push(Head { start: at, name: HOOKS[hook].1.into(), hook: Some(HOOKS[hook].0) });
+            heads.push(ChainHead {
+                start: at,
+                name: HOOKS[hook].1.into(),
+                hook: Some(HOOKS[hook].0),
+            });
         } else if is_head(target) && at + entry.0.len() < blob.len() {
             let name = target.text(EXTENSION_HEADER, 30).into();
-            heads.push(Head { start: at + entry.0.len(), name, hook: None });
+            heads.push(ChainHead { start: at + entry.0.len(), name, hook: None });
         }
     }
     // The blob is twice the size of the result, so decode from its end and give back what is done.
@@ -148,9 +156,9 @@ fn is_head(target: Raw<'_>) -> bool {
 }
 
 fn statements(
-    info: &Info,
+    info: &LegacyInfo,
     entry: Raw<'_>,
-    heads: &[Head],
+    heads: &[ChainHead],
     extensions: &mut Extensions<'_>,
 ) -> Vec<Statement> {
     let (mut statements, goto) = header(entry, info.ipv6);
@@ -178,7 +186,7 @@ fn statements(
 }
 
 /// The standard target: `-verdict - 1`, or an offset. A rule with no target points at the next.
-fn verdict(code: i32, goto: bool, heads: &[Head]) -> Option<RuleVerdict> {
+fn verdict(code: i32, goto: bool, heads: &[ChainHead]) -> Option<RuleVerdict> {
     let Ok(offset) = usize::try_from(code) else {
         return Some(match !code {
             libc::NF_DROP => RuleVerdict::Drop,

@@ -13,4 +13,4 @@ mod nft_statement;
 mod raw;
 pub(crate) mod xt;
 
-pub(crate) use names::Names;
+pub(crate) use names::IndexNames;

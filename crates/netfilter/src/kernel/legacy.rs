@@ -3,7 +3,7 @@
 use std::{fs, io};
 
 use super::{Error, Pace, sockopt};
-use crate::decode::legacy::{self, Info};
+use crate::decode::legacy::{self, LegacyInfo};
 use crate::decode::xt::Extensions;
 use crate::model::{Handle, NfTable};
 
@@ -17,7 +17,7 @@ const ATTEMPTS: usize = 5;
 
 pub(crate) struct LegacyTable {
     pub table: NfTable,
-    info: Info,
+    info: LegacyInfo,
     fingerprint: u64,
     pace: Pace,
 }
@@ -121,13 +121,13 @@ fn named_buffer(name: &str, len: usize) -> Vec<u8> {
     buffer
 }
 
-fn info(name: &str, ipv6: bool) -> io::Result<Info> {
-    let mut buffer = named_buffer(name, Info::LEN);
+fn info(name: &str, ipv6: bool) -> io::Result<LegacyInfo> {
+    let mut buffer = named_buffer(name, LegacyInfo::LEN);
     sockopt::query(ipv6, GET_INFO, &mut buffer)?;
-    Ok(Info::decode(&buffer, ipv6))
+    Ok(LegacyInfo::decode(&buffer, ipv6))
 }
 
-fn fetch(name: &str, ipv6: bool) -> io::Result<(Info, Vec<u8>)> {
+fn fetch(name: &str, ipv6: bool) -> io::Result<(LegacyInfo, Vec<u8>)> {
     for _ in 0..ATTEMPTS {
         let info = info(name, ipv6)?;
         let mut buffer = named_buffer(name, ENTRIES_HEADER + info.size);

@@ -13,7 +13,7 @@ pub use error::Error;
 pub(crate) use ipset::IpsetReader;
 pub(crate) use legacy::{LegacyReader, LegacyTable};
 pub(crate) use nft::NftReader;
-pub(crate) use sockopt::KernelNames;
+pub(crate) use sockopt::KernelIndexNames;
 pub use switch::TraceSwitch;
 
 use std::time::{Duration, Instant};

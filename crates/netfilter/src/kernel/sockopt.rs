@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 
 use socket2::{Domain, Socket, Type};
 
-use crate::decode::Names;
+use crate::decode::IndexNames;
 
 pub(super) fn query(ipv6: bool, option: i32, buffer: &mut [u8]) -> io::Result<()> {
     let (domain, level) =
@@ -25,9 +25,9 @@ fn text(bytes: &[u8]) -> Option<String> {
     (!text.is_empty()).then(|| text.into_owned())
 }
 
-pub(crate) struct KernelNames;
+pub(crate) struct KernelIndexNames;
 
-impl Names for KernelNames {
+impl IndexNames for KernelIndexNames {
     /// Only a rule that uses a set leads here, so ip_set is loaded.
     fn ipset(&mut self, index: u16) -> Option<String> {
         const SO_IP_SET: i32 = 83;

@@ -30,14 +30,14 @@ impl<'a> PortName<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Frontend {
+pub(super) struct FrontendKey {
     pub address: Option<IpAddr>,
     pub proto: u8,
     pub port: u16,
 }
 
 /// A frontend may be met more than once: in each IP family, and in both NAT and filter rules.
-pub(super) type Services<'a> = BTreeMap<(PortName<'a>, Frontend), BTreeSet<SocketAddr>>;
+pub(super) type Services<'a> = BTreeMap<(PortName<'a>, FrontendKey), BTreeSet<SocketAddr>>;
 
 /// The destination of every DNAT that a chain leads to.
 pub(super) fn endpoints(table: &NfTable, from: ChainId) -> Vec<SocketAddr> {

@@ -5,7 +5,7 @@
 
 use tracer_model::rule::Family;
 
-use super::frontend::{Frontend, PortName, Services, endpoints};
+use super::frontend::{FrontendKey, PortName, Services, endpoints};
 use crate::model::{Expr, Match, NfRule, NfTable, Op, PacketEnd, PacketField};
 
 pub(crate) const DISPATCHERS: [&str; 3] =
@@ -28,7 +28,7 @@ pub(super) fn collect<'a>(table: &'a NfTable, services: &mut Services<'a>) {
     }
 }
 
-fn frontend(table: &NfTable, rule: &NfRule) -> Option<Frontend> {
+fn frontend(table: &NfTable, rule: &NfRule) -> Option<FrontendKey> {
     let equal = |wanted: PacketField| {
         rule.tests().find_map(|test| match test {
             Match::Compare(Expr::Field(field), Op::Eq, word) if *field == wanted => Some(*word),
@@ -41,7 +41,7 @@ fn frontend(table: &NfTable, rule: &NfRule) -> Option<Frontend> {
         equal(PacketField::address(PacketEnd::Destination, ipv6)).map(|word| word.as_ip());
     let proto =
         equal(PacketField::L4PROTO).or_else(|| equal(PacketField::protocol(ipv6)))?.as_byte();
-    Some(Frontend {
+    Some(FrontendKey {
         address,
         proto,
         port: equal(PacketField::port(PacketEnd::Destination))?.as_port(),

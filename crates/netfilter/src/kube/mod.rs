@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use ipnet::IpNet;
 use tracer_model::rule::{Family, NoEndpoints};
 
-use self::frontend::{Frontend, PortName, Services};
+use self::frontend::{FrontendKey, PortName, Services};
 pub(crate) use self::iptables::DISPATCHERS;
 use crate::{ProxyMode, ServiceFrontend, model::*};
 
@@ -22,7 +22,7 @@ pub(crate) fn services<'a>(tables: impl Iterator<Item = &'a NfTable>) -> Vec<Ser
         }
     }
     let frontend =
-        |((name, at), endpoints): ((PortName<'_>, Frontend), BTreeSet<_>)| ServiceFrontend {
+        |((name, at), endpoints): ((PortName<'_>, FrontendKey), BTreeSet<_>)| ServiceFrontend {
             namespace: name.namespace.to_owned(),
             name: name.name.to_owned(),
             port_name: name.port.map(Into::into),

@@ -1,6 +1,6 @@
 //! Services in kube-proxy's nftables mode, where each frontend is an element of a verdict map.
 
-use super::frontend::{Frontend, PortName, Services, endpoints};
+use super::frontend::{FrontendKey, PortName, Services, endpoints};
 use crate::model::{NfTable, RuleVerdict, Word};
 
 pub(super) const TABLE: &str = "kube-proxy";
@@ -29,10 +29,10 @@ pub(super) fn collect<'a>(table: &'a NfTable, services: &mut Services<'a>) {
 }
 
 /// `[address .] protocol . port`
-fn frontend(key: &[u8]) -> Option<Frontend> {
+fn frontend(key: &[u8]) -> Option<FrontendKey> {
     let (address, &[proto, _, _, _, high, low, _, _]) = key.split_last_chunk()?;
     let address = (!address.is_empty()).then(|| Word::new(address).as_ip());
-    Some(Frontend { address, proto, port: u16::from_be_bytes([high, low]) })
+    Some(FrontendKey { address, proto, port: u16::from_be_bytes([high, low]) })
 }
 
 /// `service-HASH-namespace/name/protocol/port`, or the same after `external-` or `local-`.

@@ -25,7 +25,7 @@ enum Position {
 
 /// `None` if the rule has something that iptables cannot express.
 pub(crate) fn rule(table: &NfTable, chain: &str, entry: &NfRule) -> Option<String> {
-    let mut line = Line {
+    let mut line = SaveLine {
         ipv6: table.family == Family::Ip6,
         parts: Vec::new(),
         proto: None,
@@ -59,7 +59,7 @@ pub(crate) fn rule(table: &NfTable, chain: &str, entry: &NfRule) -> Option<Strin
     Some(line.parts.iter().fold(format!("-A {chain}"), |text, (_, part)| text + " " + part))
 }
 
-struct Line {
+struct SaveLine {
     ipv6: bool,
     parts: Vec<(Position, String)>,
     proto: Option<u8>,
@@ -67,7 +67,7 @@ struct Line {
     in_proto_match: bool,
 }
 
-impl Line {
+impl SaveLine {
     fn add(&mut self, position: Position, invert: bool, text: impl Display) {
         self.parts.push((position, format!("{}{text}", if invert { "! " } else { "" })));
     }

@@ -4,7 +4,7 @@ use tracer_model::rule::Family;
 
 use super::{
     names,
-    nft_field::{Context, Kind, describe, payload},
+    nft_field::{DataType, RuleContext, describe, payload},
     range::nat_range,
 };
 use crate::model::*;
@@ -17,7 +17,7 @@ pub(super) fn rule(table: &NfTable, entry: &NfRule) -> String {
         matches!(table.family, Family::Ip | Family::Ip6).then_some(table.family == Family::Ip6);
     let mut printer = Printer {
         table,
-        context: Context { ipv6, proto: None },
+        context: RuleContext { ipv6, proto: None },
         parts: Vec::new(),
         family_part: None,
         proto_part: None,
@@ -33,9 +33,9 @@ pub(super) fn rule(table: &NfTable, entry: &NfRule) -> String {
 
 struct Printer<'a> {
     table: &'a NfTable,
-    context: Context,
+    context: RuleContext,
     parts: Vec<String>,
-    /// The tests of family and protocol, which go unsaid if a later field's name implies them.
+    /// The tests of family and protocol, which nft omits if a later field's name implies them.
     family_part: Option<usize>,
     proto_part: Option<usize>,
 }
@@ -59,40 +59,40 @@ impl Printer<'_> {
             }
             Statement::Nat(nat) => self.nat(nat),
             Statement::Verdict(verdict) => self.verdict(*verdict),
-            Statement::VerdictMap(lookup) => self.lookup(lookup, "vmap ", Kind::Hex),
+            Statement::VerdictMap(lookup) => self.lookup(lookup, "vmap ", DataType::Hex),
             Statement::Comment(_) | Statement::ClobberMark(_) | Statement::Notrack => String::new(),
         }
     }
 
-    fn unsay(&mut self, part: Option<usize>) {
+    fn omit(&mut self, part: Option<usize>) {
         if let Some(part) = part.and_then(|at| self.parts.get_mut(at)) {
             part.clear();
         }
     }
 
-    fn field(&mut self, field: PacketField) -> (String, Kind) {
+    fn field(&mut self, field: PacketField) -> (String, DataType) {
         if let PacketField::Payload { layer, .. } = field
             && payload(field, self.context).is_some()
         {
             let icmp = matches!(self.context.proto, Some(proto::ICMP | proto::ICMPV6));
             if layer == Layer::Transport {
-                self.unsay(self.proto_part);
+                self.omit(self.proto_part);
             }
             if layer == Layer::Network || (layer == Layer::Transport && icmp) {
-                self.unsay(self.family_part);
+                self.omit(self.family_part);
             }
         }
         describe(field, self.context)
     }
 
     /// `result` is the kind of a map's values.
-    fn value(&mut self, value: &Expr, result: Kind) -> (String, Kind) {
+    fn value(&mut self, value: &Expr, result: DataType) -> (String, DataType) {
         match value {
             Expr::Field(field) => self.field(*field),
             Expr::Const(word) => (result.value(word), result),
             Expr::Swapped(value) => self.value(value, result),
             Expr::Mapped(lookup) => (self.lookup(lookup, "map ", result), result),
-            Expr::Opaque(opaque) => (opaque.name.clone(), Kind::Hex),
+            Expr::Opaque(opaque) => (opaque.name.clone(), DataType::Hex),
             Expr::Bitwise(bitwise) => {
                 let (mut text, kind) = self.value(&bitwise.value, result);
                 let Bitwise { mask, xor, .. } = **bitwise;
@@ -115,12 +115,12 @@ impl Printer<'_> {
         match test {
             Match::Compare(value, op, word) => self.compare(value, *op, word),
             Match::Range { value, bounds, invert } => {
-                let (name, kind) = self.value(value, Kind::Hex);
+                let (name, kind) = self.value(value, DataType::Hex);
                 let [low, high] =
                     [bounds.0, bounds.1].map(|bound| kind.value(&unswap(value, bound)));
                 format!("{name} {}{low}-{high}", not(*invert))
             }
-            Match::Member { lookup, invert } => self.lookup(lookup, not(*invert), Kind::Hex),
+            Match::Member { lookup, invert } => self.lookup(lookup, not(*invert), DataType::Hex),
             Match::Ipset(_) | Match::Any(_) | Match::Not(_) | Match::Unknown => String::new(),
         }
     }
@@ -131,10 +131,10 @@ impl Printer<'_> {
             let (name, kind) = self.field(field);
             let prefix = mask.map_or(Some(8 * word.len() as u8), |mask| mask.as_prefix());
             match (kind, mask, prefix) {
-                (Kind::Address { len }, _, Some(prefix)) if usize::from(prefix) < 8 * len => {
+                (DataType::Address { len }, _, Some(prefix)) if usize::from(prefix) < 8 * len => {
                     return format!("{name} {sign}{}/{prefix}", kind.value(word));
                 }
-                (Kind::Flags(..), Some(mask), _) => {
+                (DataType::Flags(..), Some(mask), _) => {
                     let mask = kind.value(&mask);
                     return match (op, word.bits()) {
                         (Op::Ne, 0) => format!("{name} {mask}"),
@@ -146,7 +146,7 @@ impl Printer<'_> {
                 _ => {}
             }
         }
-        let (name, kind) = self.value(value, Kind::Hex);
+        let (name, kind) = self.value(value, DataType::Hex);
         let sign = if op == Op::Eq && matches!(value, Expr::Bitwise(_)) { "== " } else { sign };
         format!("{name} {sign}{}", kind.value(&unswap(value, *word)))
     }
@@ -163,9 +163,9 @@ impl Printer<'_> {
         }
     }
 
-    fn lookup(&mut self, lookup: &SetLookup, verb: &str, result: Kind) -> String {
+    fn lookup(&mut self, lookup: &SetLookup, verb: &str, result: DataType) -> String {
         let (fields, kinds): (Vec<_>, Vec<_>) =
-            lookup.key.iter().map(|v| self.value(v, Kind::Hex)).unzip();
+            lookup.key.iter().map(|v| self.value(v, DataType::Hex)).unzip();
         let (fields, set) = (fields.join(" . "), &self.table[lookup.set]);
         if !set.anonymous {
             return format!("{fields} {verb}@{}", set.name);
@@ -185,9 +185,9 @@ impl Printer<'_> {
     fn element(
         &self,
         lookup: &SetLookup,
-        kinds: &[Kind],
+        kinds: &[DataType],
         element: &Element,
-        result: Kind,
+        result: DataType,
     ) -> (Vec<u128>, String) {
         let (mut order, mut fields, mut at) = (Vec::new(), Vec::new(), 0);
         for (value, kind) in lookup.key.iter().zip(kinds) {
@@ -203,7 +203,7 @@ impl Printer<'_> {
         let key = if element.key.is_empty() { "*".into() } else { fields.join(" . ") };
         let text = match (element.verdict, &element.data, result) {
             (Some(verdict), ..) => format!("{key} : {}", self.verdict(verdict)),
-            (_, Some(data), Kind::Address { len }) if data.len() > len => {
+            (_, Some(data), DataType::Address { len }) if data.len() > len => {
                 let port = Word::new(&data[len..]).as_port();
                 format!("{key} : {} . {port}", result.value(&Word::new(data)))
             }
@@ -227,7 +227,7 @@ impl Printer<'_> {
     }
 
     fn reject(&mut self, code: u32) -> String {
-        self.unsay(self.family_part);
+        self.omit(self.family_part);
         match self.context.ipv6 {
             Some(true) => format!("reject with icmpv6 {}", names::name(names::ICMPV6_CODES, code)),
             _ => format!("reject with icmp {}", names::name(names::ICMP_CODES, code)),
@@ -245,7 +245,7 @@ impl Printer<'_> {
         let mut with_port = false;
         if let Some(value) = &nat.computed {
             let len = if nat.ipv6 { 16 } else { 4 };
-            to = self.value(value, Kind::Address { len }).0 + &to;
+            to = self.value(value, DataType::Address { len }).0 + &to;
             if let Expr::Mapped(lookup) = value {
                 let first = self.table[lookup.set].elements.first();
                 with_port =

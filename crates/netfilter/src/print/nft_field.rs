@@ -5,39 +5,39 @@ use crate::model::*;
 
 /// What a rule has established about the packet so far, which gives raw offsets their names.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Context {
+pub(super) struct RuleContext {
     pub ipv6: Option<bool>,
     pub proto: Option<u8>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum DataType {
     Address { len: usize },
     Mac,
     Name,
     Mark,
     Hex,
-    Number(Order, names::NameTable),
-    Flags(Order, names::NameTable),
+    Number(ByteOrder, names::NameTable),
+    Flags(ByteOrder, names::NameTable),
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Order {
+pub(super) enum ByteOrder {
     Host,
     Network,
 }
 
-const HOST_NUMBER: Kind = Kind::Number(Order::Host, &[]);
-const NUMBER: Kind = Kind::Number(Order::Network, &[]);
+const HOST_NUMBER: DataType = DataType::Number(ByteOrder::Host, &[]);
+const NUMBER: DataType = DataType::Number(ByteOrder::Network, &[]);
 
-const fn named(table: names::NameTable) -> Kind {
-    Kind::Number(Order::Network, table)
+const fn named(table: names::NameTable) -> DataType {
+    DataType::Number(ByteOrder::Network, table)
 }
 
-impl Kind {
+impl DataType {
     pub(super) fn number(self, word: &Word) -> u128 {
         match self {
-            Self::Mark | Self::Number(Order::Host, _) | Self::Flags(Order::Host, _) => {
+            Self::Mark | Self::Number(ByteOrder::Host, _) | Self::Flags(ByteOrder::Host, _) => {
                 word.as_host().into()
             }
             _ => word.as_number(),
@@ -75,7 +75,7 @@ impl Kind {
     }
 }
 
-pub(super) fn describe(field: PacketField, context: Context) -> (String, Kind) {
+pub(super) fn describe(field: PacketField, context: RuleContext) -> (String, DataType) {
     match field {
         PacketField::Payload { layer, offset, len } => {
             payload(field, context).unwrap_or_else(|| {
@@ -85,12 +85,12 @@ pub(super) fn describe(field: PacketField, context: Context) -> (String, Kind) {
                     Layer::Transport => "th",
                     Layer::Inner => "ih",
                 };
-                (format!("@{base},{},{}", 8 * u32::from(offset), 8 * u32::from(len)), Kind::Hex)
+                (format!("@{base},{},{}", 8 * u32::from(offset), 8 * u32::from(len)), DataType::Hex)
             })
         }
         PacketField::Meta(key) => (names::name(names::META_KEYS, key.0.into()), meta(key)),
-        PacketField::Interface(PacketEnd::Source) => ("iif".into(), Kind::Name),
-        PacketField::Interface(PacketEnd::Destination) => ("oif".into(), Kind::Name),
+        PacketField::Interface(PacketEnd::Source) => ("iif".into(), DataType::Name),
+        PacketField::Interface(PacketEnd::Destination) => ("oif".into(), DataType::Name),
         PacketField::Ct(key, direction) => {
             let direction = match direction {
                 Some(CtDirection::Original) => "original ",
@@ -105,10 +105,12 @@ pub(super) fn describe(field: PacketField, context: Context) -> (String, Kind) {
             let inputs = names::flags(&inputs, flags.0.into()).replace(',', " . ");
             let (result, kind) = match result {
                 FibResult::Oif => ("oif", HOST_NUMBER),
-                FibResult::OifName => ("oifname", Kind::Name),
-                FibResult::Type => ("type", Kind::Number(Order::Host, names::ADDRESS_TYPES)),
+                FibResult::OifName => ("oifname", DataType::Name),
+                FibResult::Type => {
+                    ("type", DataType::Number(ByteOrder::Host, names::ADDRESS_TYPES))
+                }
             };
-            let presence = Kind::Number(Order::Host, names::PRESENCE);
+            let presence = DataType::Number(ByteOrder::Host, names::PRESENCE);
             (
                 format!("fib {inputs} {result}"),
                 if flags.has(FibFlags::PRESENT) { presence } else { kind },
@@ -123,14 +125,14 @@ pub(super) fn describe(field: PacketField, context: Context) -> (String, Kind) {
             let offset = if offset == 0 { String::new() } else { format!(" offset {offset}") };
             (format!("{by} mod {modulus}{offset}"), HOST_NUMBER)
         }
-        PacketField::BridgePort(_) | PacketField::Bridged => ("physdev".into(), Kind::Name),
+        PacketField::BridgePort(_) | PacketField::Bridged => ("physdev".into(), DataType::Name),
     }
 }
 
-fn meta(key: Meta) -> Kind {
+fn meta(key: Meta) -> DataType {
     match key {
-        Meta::MARK => Kind::Mark,
-        Meta::IIFNAME | Meta::OIFNAME | Meta::IBRNAME | Meta::OBRNAME => Kind::Name,
+        Meta::MARK => DataType::Mark,
+        Meta::IIFNAME | Meta::OIFNAME | Meta::IBRNAME | Meta::OBRNAME => DataType::Name,
         Meta::PROTOCOL => named(names::ETHER_TYPES),
         Meta::NFPROTO => named(names::NFPROTOS),
         Meta::L4PROTO => named(names::PROTOCOLS),
@@ -140,39 +142,39 @@ fn meta(key: Meta) -> Kind {
     }
 }
 
-fn ct(key: Ct, len: usize) -> Kind {
+fn ct(key: Ct, len: usize) -> DataType {
     match key {
-        Ct::STATE => Kind::Flags(Order::Host, names::CT_STATES),
-        Ct::STATUS => Kind::Flags(Order::Host, names::CT_STATUSES),
+        Ct::STATE => DataType::Flags(ByteOrder::Host, names::CT_STATES),
+        Ct::STATUS => DataType::Flags(ByteOrder::Host, names::CT_STATUSES),
         Ct::DIRECTION => named(names::DIRECTIONS),
-        Ct::MARK => Kind::Mark,
-        Ct::HELPER => Kind::Name,
+        Ct::MARK => DataType::Mark,
+        Ct::HELPER => DataType::Name,
         Ct::L3PROTO => named(names::NFPROTOS),
         Ct::PROTOCOL => named(names::PROTOCOLS),
         Ct::SRC_PORT | Ct::DST_PORT => NUMBER,
         Ct::SRC | Ct::DST | Ct::SRC_IP | Ct::DST_IP | Ct::SRC_IP6 | Ct::DST_IP6 => {
-            Kind::Address { len }
+            DataType::Address { len }
         }
         _ => HOST_NUMBER,
     }
 }
 
 /// `None` for bytes that have no name here.
-pub(super) fn payload(field: PacketField, context: Context) -> Option<(String, Kind)> {
+pub(super) fn payload(field: PacketField, context: RuleContext) -> Option<(String, DataType)> {
     let PacketField::Payload { layer, offset, len } = field else { return None };
     let (header, (name, kind)) = match layer {
         Layer::Link => (
             "ether".into(),
             match (offset, len) {
-                (0, 6) => ("daddr", Kind::Mac),
-                (6, 6) => ("saddr", Kind::Mac),
+                (0, 6) => ("daddr", DataType::Mac),
+                (6, 6) => ("saddr", DataType::Mac),
                 (12, 2) => ("type", named(names::ETHER_TYPES)),
                 _ => return None,
             },
         ),
         Layer::Network => {
             let ipv6 = context.ipv6?;
-            let address = Kind::Address { len: if ipv6 { 16 } else { 4 } };
+            let address = DataType::Address { len: if ipv6 { 16 } else { 4 } };
             (
                 if ipv6 { "ip6" } else { "ip" }.into(),
                 match (field.as_address(ipv6), ipv6, offset, len) {
@@ -205,7 +207,7 @@ pub(super) fn payload(field: PacketField, context: Context) -> Option<(String, K
                     (_, 0, 2) => ("sport", NUMBER),
                     (_, 2, 2) => ("dport", NUMBER),
                     (Some(proto::TCP), 13, 1) => {
-                        ("flags", Kind::Flags(Order::Network, names::TCP_FLAGS))
+                        ("flags", DataType::Flags(ByteOrder::Network, names::TCP_FLAGS))
                     }
                     _ => return None,
                 },

@@ -1,6 +1,6 @@
 //! The `conntrack` and `state` matches.
 
-use super::extension::Draft;
+use super::extension::ExtensionBuilder;
 use crate::decode::raw::Raw;
 use crate::model::{Ct, CtDirection, Expr, Match, PacketField, Word, ct_bits};
 use crate::print::{iptables::network, names, range::span};
@@ -40,25 +40,25 @@ fn state_test(states: u32) -> Match {
 }
 
 /// `struct xt_state_info`, whose bits are those of nftables.
-pub(super) fn state(draft: &mut Draft, info: Raw<'_>) {
+pub(super) fn state(builder: &mut ExtensionBuilder, info: Raw<'_>) {
     let untracked = if info.u32(0) & ct_bits::UNTRACKED != 0 { STATE_UNTRACKED } else { 0 };
     let states = info.u32(0) & 0xf | untracked;
-    draft.option(false, format!("--state {}", names::flags(STATES, states)), state_test(states));
+    builder.option(false, format!("--state {}", names::flags(STATES, states)), state_test(states));
 }
 
 /// `struct xt_conntrack_mtinfo3`
-pub(super) fn conntrack(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
+pub(super) fn conntrack(builder: &mut ExtensionBuilder, info: Raw<'_>, ipv6: bool) {
     const STATE_ALIAS: u16 = 1 << 13;
     let (present, invert) = (info.u16(146), info.u16(148));
     let (states, statuses) = (info.u16(150).into(), info.u16(152).into());
     let mut state_option = "--ctstate";
     if present & STATE_ALIAS != 0 {
-        *draft = Draft::new("-m", "state");
+        *builder = ExtensionBuilder::new("-m", "state");
         state_option = "--state";
     }
     let mut option = |bit: usize, text: String, test| {
         if present & (1 << bit) != 0 {
-            draft.option(invert & (1 << bit) != 0, text, test);
+            builder.option(invert & (1 << bit) != 0, text, test);
         }
     };
     option(0, format!("{state_option} {}", names::flags(STATES, states)), state_test(states));
@@ -88,6 +88,6 @@ pub(super) fn conntrack(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
     if present & (1 << 12) != 0 {
         let reply = invert & (1 << 12) != 0;
         let test = Match::equals(PacketField::Ct(Ct::DIRECTION, None), Word::new(&[reply.into()]));
-        draft.option(false, if reply { "--ctdir REPLY" } else { "--ctdir ORIGINAL" }, test);
+        builder.option(false, if reply { "--ctdir REPLY" } else { "--ctdir ORIGINAL" }, test);
     }
 }

@@ -14,24 +14,24 @@ pub(crate) struct Blob<'a> {
 }
 
 /// Gathers an extension's text, as iptables-save prints it, and its meaning.
-pub(super) struct Draft {
+pub(super) struct ExtensionBuilder {
     pub text: String,
     pub meaning: Vec<Statement>,
 }
 
-impl Draft {
+impl ExtensionBuilder {
     pub(super) fn new(flag: &str, name: &str) -> Self {
         Self { text: format!("{flag} {name}"), meaning: Vec::new() }
     }
 
-    pub(super) fn say(&mut self, words: impl Display) {
+    pub(super) fn append(&mut self, words: impl Display) {
         // Writing to a String cannot fail.
         let _ = write!(self.text, " {words}");
     }
 
-    pub(super) fn say_if(&mut self, condition: bool, words: impl Display) {
+    pub(super) fn append_if(&mut self, condition: bool, words: impl Display) {
         if condition {
-            self.say(words);
+            self.append(words);
         }
     }
 
@@ -41,8 +41,8 @@ impl Draft {
 
     /// Adds an option that `!` may invert, with the test that it stands for.
     pub(super) fn option(&mut self, invert: bool, words: impl Display, test: Match) {
-        self.say_if(invert, "!");
-        self.say(words);
+        self.append_if(invert, "!");
+        self.append(words);
         self.require(test.inverted(invert));
     }
 

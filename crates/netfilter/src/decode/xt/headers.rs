@@ -1,6 +1,6 @@
 //! The matches on a packet's own headers and interfaces.
 
-use super::extension::Draft;
+use super::extension::ExtensionBuilder;
 use crate::decode::raw::Raw;
 use crate::model::{Expr, Layer, Match, Meta, PacketEnd, PacketField, Word};
 use crate::print::{
@@ -12,11 +12,17 @@ fn port_test(side: PacketEnd, low: u16, high: u16) -> Match {
     Match::between(Expr::Field(PacketField::port(side)), Word::port(low), Word::port(high))
 }
 
-fn port_option(draft: &mut Draft, side: PacketEnd, info: Raw<'_>, at: usize, invert: bool) {
+fn port_option(
+    builder: &mut ExtensionBuilder,
+    side: PacketEnd,
+    info: Raw<'_>,
+    at: usize,
+    invert: bool,
+) {
     let (low, high) = (info.u16(at), info.u16(at + 2));
     if (low, high) != (0, u16::MAX) || invert {
         let option = if side == PacketEnd::Source { "--sport" } else { "--dport" };
-        draft.option(
+        builder.option(
             invert,
             format!("{option} {}", span(low, high, ':')),
             port_test(side, low, high),
@@ -25,39 +31,39 @@ fn port_option(draft: &mut Draft, side: PacketEnd, info: Raw<'_>, at: usize, inv
 }
 
 /// `struct xt_udp`, or the ports of `struct xt_tcp`.
-pub(super) fn ports(draft: &mut Draft, info: Raw<'_>, invert: u8) {
-    port_option(draft, PacketEnd::Source, info, 0, invert & 1 != 0);
-    port_option(draft, PacketEnd::Destination, info, 4, invert & 2 != 0);
+pub(super) fn ports(builder: &mut ExtensionBuilder, info: Raw<'_>, invert: u8) {
+    port_option(builder, PacketEnd::Source, info, 0, invert & 1 != 0);
+    port_option(builder, PacketEnd::Destination, info, 4, invert & 2 != 0);
 }
 
 /// `struct xt_tcp`
-pub(super) fn tcp(draft: &mut Draft, info: Raw<'_>) {
+pub(super) fn tcp(builder: &mut ExtensionBuilder, info: Raw<'_>) {
     let (option, mask, set, invert) = (info.u8(8), info.u8(9), info.u8(10), info.u8(11));
-    ports(draft, info, invert);
+    ports(builder, info, invert);
     if option != 0 {
-        draft.option(invert & 8 != 0, format!("--tcp-option {option}"), Match::Unknown);
+        builder.option(invert & 8 != 0, format!("--tcp-option {option}"), Match::Unknown);
     }
     if mask != 0 {
         let test = Match::masked(PacketField::TCP_FLAGS, Word::new(&[mask]), Word::new(&[set]));
-        draft.option(invert & 4 != 0, tcp_flags(mask, set), test);
+        builder.option(invert & 4 != 0, tcp_flags(mask, set), test);
     }
 }
 
 /// `struct xt_sctp_info`
-pub(super) fn sctp(draft: &mut Draft, info: Raw<'_>) {
+pub(super) fn sctp(builder: &mut ExtensionBuilder, info: Raw<'_>) {
     let (flags, invert) = (info.u32(284), info.u32(288));
     for (bit, side, at) in [(1, PacketEnd::Source, 4), (2, PacketEnd::Destination, 0)] {
         if flags & bit != 0 {
-            port_option(draft, side, info, at, invert & bit != 0);
+            port_option(builder, side, info, at, invert & bit != 0);
         }
     }
     if flags & 4 != 0 {
-        draft.option(invert & 4 != 0, "--chunk-types", Match::Unknown);
+        builder.option(invert & 4 != 0, "--chunk-types", Match::Unknown);
     }
 }
 
 /// `struct xt_multiport_v1`
-pub(super) fn multiport(draft: &mut Draft, info: Raw<'_>) {
+pub(super) fn multiport(builder: &mut ExtensionBuilder, info: Raw<'_>) {
     let (option, sides): (_, &[PacketEnd]) = match info.u8(0) {
         0 => ("--sports", &[PacketEnd::Source]),
         1 => ("--dports", &[PacketEnd::Destination]),
@@ -72,7 +78,7 @@ pub(super) fn multiport(draft: &mut Draft, info: Raw<'_>) {
         tests.extend(sides.iter().map(|&side| port_test(side, low, high)));
         at = last + 1;
     }
-    draft.option(
+    builder.option(
         info.u8(47) != 0,
         format!("{option} {}", texts.join(",")),
         Match::Any(tests.into()),
@@ -80,23 +86,23 @@ pub(super) fn multiport(draft: &mut Draft, info: Raw<'_>) {
 }
 
 /// `struct ipt_icmp` and `struct ip6t_icmp`
-pub(super) fn icmp(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
+pub(super) fn icmp(builder: &mut ExtensionBuilder, info: Raw<'_>, ipv6: bool) {
     let (kind, low, high, invert) = (info.u8(0), info.u8(1), info.u8(2), info.u8(3) & 1 != 0);
     let option = if ipv6 { "--icmpv6-type" } else { "--icmp-type" };
     if kind == u8::MAX && !ipv6 {
-        draft.option(invert, format!("{option} any"), Match::Any([].into()).inverted(true));
+        builder.option(invert, format!("{option} any"), Match::Any([].into()).inverted(true));
     } else if (low, high) == (0, u8::MAX) {
         let test = Match::equals(PacketField::ICMP_TYPE, Word::new(&[kind]));
-        draft.option(invert, format!("{option} {kind}"), test);
+        builder.option(invert, format!("{option} {kind}"), test);
     } else {
         let both = PacketField::Payload { layer: Layer::Transport, offset: 0, len: 2 };
         let test = Match::equals(both, Word::new(&[kind, low]));
-        draft.option(invert, format!("{option} {kind}/{low}"), test);
+        builder.option(invert, format!("{option} {kind}/{low}"), test);
     }
 }
 
 /// `struct xt_iprange_mtinfo`
-pub(super) fn iprange(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
+pub(super) fn iprange(builder: &mut ExtensionBuilder, info: Raw<'_>, ipv6: bool) {
     let (flags, len) = (info.u8(64), if ipv6 { 16 } else { 4 });
     for (bit, side, name, at) in
         [(1, PacketEnd::Source, "src", 0), (2, PacketEnd::Destination, "dst", 32)]
@@ -105,13 +111,13 @@ pub(super) fn iprange(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
             let (low, high) = (info.word(at, len), info.word(at + 16, len));
             let text = format!("--{name}-range {}-{}", low.as_ip(), high.as_ip());
             let test = Match::between(Expr::Field(PacketField::address(side, ipv6)), low, high);
-            draft.option(flags & (bit << 4) != 0, text, test);
+            builder.option(flags & (bit << 4) != 0, text, test);
         }
     }
 }
 
 /// `struct xt_length_info`
-pub(super) fn length(draft: &mut Draft, info: Raw<'_>) {
+pub(super) fn length(builder: &mut ExtensionBuilder, info: Raw<'_>) {
     let (low, high) = (info.u16(0), info.u16(2));
     let mut length = Expr::Field(PacketField::Meta(Meta::LENGTH));
     if cfg!(target_endian = "little") {
@@ -119,7 +125,7 @@ pub(super) fn length(draft: &mut Draft, info: Raw<'_>) {
     }
     let bound = |bound: u16| Word::new(&u32::from(bound).to_be_bytes());
     let text = format!("--length {}", span(low, high, ':'));
-    draft.option(info.u8(4) != 0, text, Match::between(length, bound(low), bound(high)));
+    builder.option(info.u8(4) != 0, text, Match::between(length, bound(low), bound(high)));
 }
 
 /// The part of an interface name that its mask covers: with the NUL if exact, without for `eth+`.
@@ -134,7 +140,7 @@ pub(crate) fn interface_test(field: PacketField, name: &[u8], mask: &[u8]) -> Op
 }
 
 /// `struct xt_physdev_info`
-pub(super) fn physdev(draft: &mut Draft, info: Raw<'_>) {
+pub(super) fn physdev(builder: &mut ExtensionBuilder, info: Raw<'_>) {
     let (invert, present) = (info.u8(64), info.u8(65));
     for (side, word, at, named, any) in
         [(PacketEnd::Source, "in", 0, 1, 8), (PacketEnd::Destination, "out", 32, 2, 16)]
@@ -142,16 +148,16 @@ pub(super) fn physdev(draft: &mut Draft, info: Raw<'_>) {
         let port = PacketField::BridgePort(side);
         if present & any != 0 {
             let test = Match::equals(port, Word::new(&[0])).inverted(true);
-            draft.option(invert & any != 0, format!("--physdev-is-{word}"), test);
+            builder.option(invert & any != 0, format!("--physdev-is-{word}"), test);
         }
         if present & named != 0 {
             let name = pattern(info.slice(at, 16), info.slice(at + 16, 16));
             let text = format!("--physdev-{word} {}", interface(&name));
-            draft.option(invert & named != 0, text, Match::equals(port, name));
+            builder.option(invert & named != 0, text, Match::equals(port, name));
         }
     }
     if present & 4 != 0 {
         let test = Match::equals(PacketField::Bridged, Word::new(&[1]));
-        draft.option(invert & 4 != 0, "--physdev-is-bridged", test);
+        builder.option(invert & 4 != 0, "--physdev-is-bridged", test);
     }
 }

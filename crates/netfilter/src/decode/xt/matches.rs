@@ -2,10 +2,10 @@
 
 use super::{
     conntrack,
-    extension::{Blob, Draft},
+    extension::{Blob, ExtensionBuilder},
     headers,
 };
-use crate::decode::names::Names;
+use crate::decode::names::IndexNames;
 use crate::decode::raw::Raw;
 use crate::model::{
     Ct, FibFlags, FibResult, IpsetMatch, Match, PacketEnd, PacketField, Statement, Word,
@@ -16,10 +16,10 @@ use crate::print::names;
 /// `-m limit` stores the time between packets in these parts of a second.
 pub(crate) const LIMIT_SCALE: u64 = 10_000;
 
-pub(super) fn decode(blob: Blob<'_>, names: &mut dyn Names) -> Statement {
+pub(super) fn decode(blob: Blob<'_>, names: &mut dyn IndexNames) -> Statement {
     let (info, ipv6) = (Raw(blob.data), blob.ipv6);
-    let mut draft = Draft::new("-m", blob.name);
-    let d = &mut draft;
+    let mut builder = ExtensionBuilder::new("-m", blob.name);
+    let d = &mut builder;
     match (blob.name, blob.revision) {
         ("tcp", 0) => headers::tcp(d, info),
         ("udp" | "udplite", 0) => headers::ports(d, info, info.u8(8)),
@@ -35,7 +35,7 @@ pub(super) fn decode(blob: Blob<'_>, names: &mut dyn Names) -> Statement {
         ("connmark", 1) => mark(d, info, PacketField::Ct(Ct::MARK, None)),
         ("addrtype", 1) => addrtype(d, info),
         ("set", 1..=4) => set(d, info, names),
-        ("nfacct", _) => d.say(format!("--nfacct-name  {}", quoted(&info.text(0, 32)))),
+        ("nfacct", _) => d.append(format!("--nfacct-name  {}", quoted(&info.text(0, 32)))),
         // kube-proxy's session affinity puts `--set`, which always matches, in its DNAT rules.
         ("recent", 1) if info.u8(8) & 2 != 0 && info.u8(9) == 0 => recent(d, info, ipv6),
         _ => {
@@ -43,33 +43,33 @@ pub(super) fn decode(blob: Blob<'_>, names: &mut dyn Names) -> Statement {
             d.require(Match::Unknown);
         }
     }
-    draft.finish()
+    builder.finish()
 }
 
 /// Prints the options of matches whose outcome a packet's description cannot settle.
-fn describe(draft: &mut Draft, name: &str, info: Raw<'_>, ipv6: bool) {
+fn describe(builder: &mut ExtensionBuilder, name: &str, info: Raw<'_>, ipv6: bool) {
     match name {
         "statistic" => {
             let random = info.u16(0) == 0;
-            draft.say(if random { "--mode random" } else { "--mode nth" });
-            draft.say_if(info.u16(2) & 1 != 0, "!");
-            draft.say(match random {
+            builder.append(if random { "--mode random" } else { "--mode nth" });
+            builder.append_if(info.u16(2) & 1 != 0, "!");
+            builder.append(match random {
                 true => format!("--probability {:.11}", f64::from(info.u32(4)) / 2f64.powi(31)),
                 false => format!("--every {} --packet {}", u64::from(info.u32(4)) + 1, info.u32(8)),
             });
         }
-        "limit" => draft.text = limit_text(info.u32(0).into(), info.u32(4)),
-        "recent" => recent(draft, info, ipv6),
+        "limit" => builder.text = limit_text(info.u32(0).into(), info.u32(4)),
+        "recent" => recent(builder, info, ipv6),
         "rpfilter" => {
             for (bit, option) in
                 [(1, "loose"), (2, "validmark"), (4, "accept-local"), (8, "invert")]
             {
-                draft.say_if(info.u8(0) & bit != 0, format!("--{option}"));
+                builder.append_if(info.u8(0) & bit != 0, format!("--{option}"));
             }
         }
         "ipvs" if info.u8(39) == 1 => {
-            draft.say_if(info.u8(38) & 1 != 0, "!");
-            draft.say("--ipvs");
+            builder.append_if(info.u8(38) & 1 != 0, "!");
+            builder.append("--ipvs");
         }
         "ipvs" => {
             let address = info.word(0, if ipv6 { 16 } else { 4 }).as_ip().to_string();
@@ -77,24 +77,24 @@ fn describe(draft: &mut Draft, name: &str, info: Raw<'_>, ipv6: bool) {
             for (bit, option, value) in
                 [(2, "vproto", proto), (4, "vaddr", address), (8, "vport", port)]
             {
-                draft.say_if(info.u8(38) & info.u8(39) & bit != 0, "!");
-                draft.say_if(info.u8(39) & bit != 0, format!("--{option} {value}"));
+                builder.append_if(info.u8(38) & info.u8(39) & bit != 0, "!");
+                builder.append_if(info.u8(39) & bit != 0, format!("--{option} {value}"));
             }
         }
         "hl" | "ttl" => {
             let (mode, limit) = (info.u8(0), info.u8(1));
-            draft.say_if(mode == 1, "!");
+            builder.append_if(mode == 1, "!");
             let op = names::name(&[(0, "eq"), (1, "eq"), (2, "lt"), (3, "gt")], mode.into());
-            draft.say(format!("--{name}-{op} {limit}"));
+            builder.append(format!("--{name}-{op} {limit}"));
         }
         "rt" if info.u8(16) == 1 => {
-            draft.say_if(info.u8(17) & 1 != 0, "!");
-            draft.say(format!("--rt-type {}", info.u32(0)));
+            builder.append_if(info.u8(17) & 1 != 0, "!");
+            builder.append(format!("--rt-type {}", info.u32(0)));
         }
         "pkttype" => {
-            draft.say_if(info.u32(4) != 0, "!");
+            builder.append_if(info.u32(4) != 0, "!");
             let kinds = [(0, "unicast"), (1, "broadcast"), (2, "multicast")];
-            draft.say(format!("--pkt-type {}", names::name(&kinds, info.u32(0))));
+            builder.append(format!("--pkt-type {}", names::name(&kinds, info.u32(0))));
         }
         _ => {}
     }
@@ -115,14 +115,14 @@ pub(crate) fn limit_text(period: u64, burst: u32) -> String {
 }
 
 /// `struct xt_mark_mtinfo1` and `struct xt_connmark_mtinfo1`
-fn mark(draft: &mut Draft, info: Raw<'_>, field: PacketField) {
+fn mark(builder: &mut ExtensionBuilder, info: Raw<'_>, field: PacketField) {
     let (mark, mask) = (info.u32(0), info.u32(4));
     let test = Match::masked(field, Word::host(mask), Word::host(mark));
-    draft.option(info.u8(8) != 0, format!("--mark {}", masked_hex(mark, mask)), test);
+    builder.option(info.u8(8) != 0, format!("--mark {}", masked_hex(mark, mask)), test);
 }
 
 /// `struct xt_addrtype_info_v1`
-fn addrtype(draft: &mut Draft, info: Raw<'_>) {
+fn addrtype(builder: &mut ExtensionBuilder, info: Raw<'_>) {
     let flags = info.u32(4);
     let limit = |bit, to| if flags & bit != 0 { to } else { 0 };
     let limits = limit(4, FibFlags::IIF) | limit(8, FibFlags::OIF);
@@ -135,15 +135,15 @@ fn addrtype(draft: &mut Draft, info: Raw<'_>) {
             .unzip();
         if !tests.is_empty() {
             let text = format!("--{name}-type {}", texts.join(","));
-            draft.option(flags & invert != 0, text, Match::Any(tests.into()));
+            builder.option(flags & invert != 0, text, Match::Any(tests.into()));
         }
     }
-    draft.say_if(flags & 4 != 0, "--limit-iface-in");
-    draft.say_if(flags & 8 != 0, "--limit-iface-out");
+    builder.append_if(flags & 4 != 0, "--limit-iface-in");
+    builder.append_if(flags & 8 != 0, "--limit-iface-out");
 }
 
 /// `struct xt_set_info`, with which every revision from 1 on begins.
-fn set(draft: &mut Draft, info: Raw<'_>, names: &mut dyn Names) {
+fn set(builder: &mut ExtensionBuilder, info: Raw<'_>, names: &mut dyn IndexNames) {
     let (index, dimensions, flags) = (info.u16(0), info.u8(2).min(6), info.u8(3));
     let name = names.ipset(index).unwrap_or_else(|| format!("#{index}"));
     let (sides, words): (Vec<_>, Vec<_>) = (1..=dimensions)
@@ -162,22 +162,22 @@ fn set(draft: &mut Draft, info: Raw<'_>, names: &mut dyn Names) {
     } else {
         Match::Ipset(Box::new(IpsetMatch { name, sides }))
     };
-    draft.option(flags & 1 != 0, text, test);
-    draft.say_if(return_nomatch, "--return-nomatch");
+    builder.option(flags & 1 != 0, text, test);
+    builder.append_if(return_nomatch, "--return-nomatch");
 }
 
 /// `struct xt_recent_mtinfo_v1`
-fn recent(draft: &mut Draft, info: Raw<'_>, ipv6: bool) {
+fn recent(builder: &mut ExtensionBuilder, info: Raw<'_>, ipv6: bool) {
     let (seconds, hits, mode) = (info.u32(0), info.u32(4), info.u8(8));
-    draft.say_if(info.u8(9) != 0, "!");
+    builder.append_if(info.u8(9) != 0, "!");
     for (bit, option) in [(2, "--set"), (1, "--rcheck"), (4, "--update"), (8, "--remove")] {
-        draft.say_if(mode & bit != 0, option);
+        builder.append_if(mode & bit != 0, option);
     }
-    draft.say_if(seconds != 0, format!("--seconds {seconds}"));
-    draft.say_if(mode & 32 != 0, "--reap");
-    draft.say_if(hits != 0, format!("--hitcount {hits}"));
-    draft.say_if(mode & 16 != 0, "--rttl");
-    draft.say(format!("--name {}", info.text(10, 200)));
-    draft.say(format!("--mask {}", info.word(212, if ipv6 { 16 } else { 4 }).as_ip()));
-    draft.say(if info.u8(210) == 0 { "--rsource" } else { "--rdest" });
+    builder.append_if(seconds != 0, format!("--seconds {seconds}"));
+    builder.append_if(mode & 32 != 0, "--reap");
+    builder.append_if(hits != 0, format!("--hitcount {hits}"));
+    builder.append_if(mode & 16 != 0, "--rttl");
+    builder.append(format!("--name {}", info.text(10, 200)));
+    builder.append(format!("--mask {}", info.word(212, if ipv6 { 16 } else { 4 }).as_ip()));
+    builder.append(if info.u8(210) == 0 { "--rsource" } else { "--rdest" });
 }

@@ -16,18 +16,18 @@ pub(crate) use headers::interface_test;
 pub(crate) use matches::{LIMIT_SCALE, limit_text};
 pub(crate) use targets::nflog_text;
 
-use super::names::Names;
+use super::names::IndexNames;
 use super::raw::Raw;
 use crate::model::Statement;
 
 /// Decodes extensions, and shares the matches that recur in thousands of rules.
 pub(crate) struct Extensions<'a> {
-    pub names: &'a mut dyn Names,
+    pub names: &'a mut dyn IndexNames,
     seen: HashMap<Vec<u8>, Statement>,
 }
 
 impl<'a> Extensions<'a> {
-    pub(crate) fn new(names: &'a mut dyn Names) -> Self {
+    pub(crate) fn new(names: &'a mut dyn IndexNames) -> Self {
         Self { names, seen: HashMap::new() }
     }
 
@@ -50,7 +50,7 @@ mod tests {
 
     struct Nameless;
 
-    impl Names for Nameless {
+    impl IndexNames for Nameless {
         fn ipset(&mut self, _: u16) -> Option<String> {
             None
         }

@@ -1,6 +1,6 @@
 //! Targets.
 
-use super::extension::{Blob, Draft};
+use super::extension::{Blob, ExtensionBuilder};
 use crate::decode::raw::Raw;
 use crate::model::{Expr, Nat, NatFlags, NatKind, PacketField, RuleVerdict, Statement, Word};
 use crate::print::iptables::quoted;
@@ -38,59 +38,59 @@ pub(super) fn decode(blob: Blob<'_>) -> Statement {
 
 fn other(blob: Blob<'_>) -> Statement {
     let info = Raw(blob.data);
-    let mut draft = Draft::new("-j", blob.name);
+    let mut builder = ExtensionBuilder::new("-j", blob.name);
     match (blob.name, blob.revision) {
         ("REJECT", _) => {
             let with = names::name(if blob.ipv6 { REJECTS6 } else { REJECTS }, info.u32(0));
-            draft.say(format!("--reject-with {with}"));
-            draft.meaning.push(Statement::Verdict(RuleVerdict::Reject));
+            builder.append(format!("--reject-with {with}"));
+            builder.meaning.push(Statement::Verdict(RuleVerdict::Reject));
         }
         // struct xt_mark_tginfo2
         ("MARK", 2) => {
             let (mark, mask) = (info.u32(0), info.u32(4));
-            draft.say(format!("--set-xmark {mark:#x}/{mask:#x}"));
+            builder.append(format!("--set-xmark {mark:#x}/{mask:#x}"));
             let value = Expr::Field(PacketField::MARK).bitwise(Word::host(!mask), Word::host(mark));
-            draft.meaning.push(Statement::Assign(PacketField::MARK, value));
+            builder.meaning.push(Statement::Assign(PacketField::MARK, value));
         }
-        ("CONNMARK", 1 | 2) => connmark(&mut draft, info, blob.revision),
-        ("NOTRACK", _) => draft.meaning.push(Statement::Notrack),
-        ("CT", _) => ct(&mut draft, info),
+        ("CONNMARK", 1 | 2) => connmark(&mut builder, info, blob.revision),
+        ("NOTRACK", _) => builder.meaning.push(Statement::Notrack),
+        ("CT", _) => ct(&mut builder, info),
         // struct xt_log_info
         ("LOG", _) => {
             let prefix = info.text(2, 30);
-            draft.say_if(!prefix.is_empty(), format!("--log-prefix {}", quoted(&prefix)));
-            draft.say_if(info.u8(0) != 4, format!("--log-level {}", info.u8(0)));
+            builder.append_if(!prefix.is_empty(), format!("--log-prefix {}", quoted(&prefix)));
+            builder.append_if(info.u8(0) != 4, format!("--log-level {}", info.u8(0)));
         }
         // struct xt_nflog_info
         ("NFLOG", _) => {
             let size = (info.u16(8) & 1 != 0).then(|| info.u32(0));
-            draft.text = nflog_text(&info.text(12, 64), info.u16(4), size, info.u16(6));
+            builder.text = nflog_text(&info.text(12, 64), info.u16(4), size, info.u16(6));
         }
         // struct xt_NFQ_info_v3, of which earlier revisions are the beginning
         ("NFQUEUE", revision) => {
             let (first, count) = (u32::from(info.u16(0)), u32::from(info.u16(2)));
-            draft.say(match count {
+            builder.append(match count {
                 2.. if revision > 0 => format!("--queue-balance {first}:{}", first + count - 1),
                 _ => format!("--queue-num {first}"),
             });
-            draft.say_if(revision > 1 && info.u16(4) & 1 != 0, "--queue-bypass");
-            draft.meaning.push(Statement::Verdict(RuleVerdict::Queue));
+            builder.append_if(revision > 1 && info.u16(4) & 1 != 0, "--queue-bypass");
+            builder.meaning.push(Statement::Verdict(RuleVerdict::Queue));
         }
         ("TCPMSS", _) => match info.u16(0) {
-            u16::MAX => draft.say("--clamp-mss-to-pmtu"),
-            mss => draft.say(format!("--set-mss {mss}")),
+            u16::MAX => builder.append("--clamp-mss-to-pmtu"),
+            mss => builder.append(format!("--set-mss {mss}")),
         },
-        ("CHECKSUM", _) => draft.say("--checksum-fill"),
+        ("CHECKSUM", _) => builder.append("--checksum-fill"),
         ("TPROXY", _) => {
-            draft.meaning.extend([
+            builder.meaning.extend([
                 Statement::ClobberMark(info.u32(0)),
                 Statement::Verdict(RuleVerdict::Accept),
             ]);
         }
-        ("HMARK", _) => draft.meaning.push(Statement::ClobberMark(u32::MAX)),
+        ("HMARK", _) => builder.meaning.push(Statement::ClobberMark(u32::MAX)),
         _ => {}
     }
-    draft.finish()
+    builder.finish()
 }
 
 fn nat(kind: NatKind, blob: Blob<'_>) -> Statement {
@@ -117,38 +117,38 @@ fn nat(kind: NatKind, blob: Blob<'_>) -> Statement {
 }
 
 /// `struct xt_connmark_tginfo1` and `struct xt_connmark_tginfo2`
-fn connmark(draft: &mut Draft, info: Raw<'_>, revision: u8) {
+fn connmark(builder: &mut ExtensionBuilder, info: Raw<'_>, revision: u8) {
     let (mark, ctmask, nfmask) = (info.u32(0), info.u32(4), info.u32(8));
     let masks = format!("--nfmask {nfmask:#x} --ctmask {ctmask:#x}");
     match info.u8(if revision == 1 { 12 } else { 14 }) {
-        0 => draft.say(format!("--set-xmark {mark:#x}/{ctmask:#x}")),
-        1 => draft.say(format!("--save-mark {masks}")),
+        0 => builder.append(format!("--set-xmark {mark:#x}/{ctmask:#x}")),
+        1 => builder.append(format!("--save-mark {masks}")),
         _ => {
-            draft.say(format!("--restore-mark {masks}"));
-            draft.meaning.push(Statement::ClobberMark(nfmask | ctmask));
+            builder.append(format!("--restore-mark {masks}"));
+            builder.meaning.push(Statement::ClobberMark(nfmask | ctmask));
         }
     }
 }
 
 /// `struct xt_ct_target_info`
-fn ct(draft: &mut Draft, info: Raw<'_>) {
+fn ct(builder: &mut ExtensionBuilder, info: Raw<'_>) {
     let (flags, zone, helper) = (info.u16(0), info.u16(2), info.text(12, 16));
     if flags & 2 != 0 {
-        *draft = Draft::new("-j", "NOTRACK");
+        *builder = ExtensionBuilder::new("-j", "NOTRACK");
     }
-    draft.say_if(flags & 3 == 1, "--notrack");
-    draft.say_if(!helper.is_empty(), format!("--helper {helper}"));
-    draft.say_if(zone != 0, format!("--zone {zone}"));
-    draft.meaning.extend((flags & 3 != 0).then_some(Statement::Notrack));
+    builder.append_if(flags & 3 == 1, "--notrack");
+    builder.append_if(!helper.is_empty(), format!("--helper {helper}"));
+    builder.append_if(zone != 0, format!("--zone {zone}"));
+    builder.meaning.extend((flags & 3 != 0).then_some(Statement::Notrack));
 }
 
 pub(crate) fn nflog_text(prefix: &str, group: u16, size: Option<u32>, threshold: u16) -> String {
-    let mut draft = Draft::new("-j", "NFLOG");
-    draft.say_if(!prefix.is_empty(), format!("--nflog-prefix {}", quoted(prefix)));
-    draft.say_if(group != 0, format!("--nflog-group {group}"));
+    let mut builder = ExtensionBuilder::new("-j", "NFLOG");
+    builder.append_if(!prefix.is_empty(), format!("--nflog-prefix {}", quoted(prefix)));
+    builder.append_if(group != 0, format!("--nflog-group {group}"));
     if let Some(size) = size {
-        draft.say(format!("--nflog-size {size}"));
+        builder.append(format!("--nflog-size {size}"));
     }
-    draft.say_if(threshold != 0, format!("--nflog-threshold {threshold}"));
-    draft.text
+    builder.append_if(threshold != 0, format!("--nflog-threshold {threshold}"));
+    builder.text
 }

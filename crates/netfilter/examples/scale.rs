@@ -8,7 +8,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use tracer_netfilter::{Packet, Rulebook};
+use tracer_netfilter::{PacketInfo, Rulebook};
 
 const ENDPOINTS: u32 = 3;
 
@@ -121,7 +121,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut book = timed("read", 1, Rulebook::read)?;
     timed("refresh, unchanged", 20, || book.refresh())?;
     let client = SocketAddr::from((pod(0, 0), 40000));
-    let mut packet = Packet::new(6, client, (vip(services - 1), 80).into());
+    let mut packet = PacketInfo::new(6, client, (vip(services - 1), 80).into());
     packet.ct_reply = Some(((pod(services - 1, 1), 8080).into(), client));
     timed("explain_nat", 1000, || book.explain_nat(&packet)).dnat.ok_or("no DNAT found")?;
     let found = timed("services", 1, || book.services().len());

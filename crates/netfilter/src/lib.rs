@@ -19,7 +19,7 @@ mod packet;
 mod print;
 mod service;
 
-pub use book::{Dropper, Rulebook, Translation};
+pub use book::{DropOrigin, LikelyDnat, Rulebook};
 pub use kernel::{Error, TraceSwitch};
-pub use packet::{CtState, Hook, Packet};
+pub use packet::{CtState, NfHook, PacketInfo};
 pub use service::{ProxyMode, ServiceFrontend};

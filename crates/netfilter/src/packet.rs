@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-/// A place on a packet's way where netfilter runs base chains.
+/// A point on a packet's path where netfilter runs base chains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Hook {
+pub enum NfHook {
     Ingress,
     Prerouting,
     Input,
@@ -29,7 +29,7 @@ pub enum CtState {
 
 /// What is known of a packet. A rule that tests a field left `None` may or may not match.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Packet {
+pub struct PacketInfo {
     /// The IP protocol number.
     pub proto: u8,
     /// The port is 0 for a protocol that has none.
@@ -60,7 +60,7 @@ pub struct Packet {
     pub dst_local: bool,
 }
 
-impl Packet {
+impl PacketInfo {
     /// A packet passing through the node, of which nothing else is known.
     pub fn new(proto: u8, src: SocketAddr, dst: SocketAddr) -> Self {
         Self {

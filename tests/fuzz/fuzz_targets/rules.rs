@@ -1,10 +1,10 @@
 //! A ruleset as the kernel gives it, through to its text and to what it does with a packet.
 #![no_main]
 
-use tracer_netfilter::{Dropper, Hook, Packet, Rulebook};
+use tracer_netfilter::{DropOrigin, NfHook, PacketInfo, Rulebook};
 
-const HOOKS: [Hook; 6] =
-    [Hook::Ingress, Hook::Prerouting, Hook::Input, Hook::Forward, Hook::Output, Hook::Postrouting];
+const HOOKS: [NfHook; 6] =
+    [NfHook::Ingress, NfHook::Prerouting, NfHook::Input, NfHook::Forward, NfHook::Output, NfHook::Postrouting];
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some(mut book) = Rulebook::from_fuzz_input(bytes) else { return };
@@ -15,8 +15,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     book.cluster_cidrs();
     for ends in [["10.244.1.2:40000", "10.96.0.10:80"], ["[fd00::2]:40000", "[fd00::1]:53"]] {
         let [src, dst] = ends.map(|end| end.parse().expect("it is an address"));
-        let packet = Packet { in_interface: Some("eth0".into()), ..Packet::new(6, src, dst) };
+        let packet = PacketInfo { in_interface: Some("eth0".into()), ..PacketInfo::new(6, src, dst) };
         book.explain_nat(&packet);
-        book.explain_drop(&packet, &HOOKS, Dropper::Netfilter);
+        book.explain_drop(&packet, &HOOKS, DropOrigin::Netfilter);
     }
 });

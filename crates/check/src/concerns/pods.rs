@@ -8,7 +8,7 @@ use tracer_model::{
     net::Proto,
     record::LinkKind,
 };
-use tracer_netfilter::{CtState, Packet};
+use tracer_netfilter::{CtState, PacketInfo};
 use tracer_output::list;
 
 use super::{Code, Concern, Pods};
@@ -56,16 +56,16 @@ fn first_packet(
     pods: &Pods,
     (proto, to, endpoint): (Proto, SocketAddr, SocketAddr),
     facts: &Facts,
-) -> Option<Packet> {
+) -> Option<PacketInfo> {
     let out = facts.route(RouteQuery::to(endpoint.ip())).link()?;
-    Some(Packet {
+    Some(PacketInfo {
         in_interface: Some(pods.link.name.clone()),
         out_interface: Some(facts.link_name(out).into_owned()),
         mark: Some(0),
         ct_state: Some(CtState::New),
         tcp_flags: (proto == Proto::TCP).then_some(0x02),
         dst_local: facts.is_local(to.ip()),
-        ..Packet::new(proto.0, (pods.address(endpoint.ip(), facts)?, CLIENT_PORT).into(), to)
+        ..PacketInfo::new(proto.0, (pods.address(endpoint.ip(), facts)?, CLIENT_PORT).into(), to)
     })
 }
 
@@ -129,7 +129,7 @@ pub(super) fn forward_policy(family: &[&Pods], survey: &Survey) -> Option<Concer
     };
     let (proto, _, endpoint) = backends(pods, survey).find(|(.., to)| is_forwarded(to))?;
     let packet = first_packet(pods, (proto, endpoint, endpoint), facts)?;
-    let trail = book.fatal_policy(&packet)?;
+    let trail = book.dropping_policy(&packet)?;
     Some(Concern {
         code: Code::Finding(Finding::RuleDrop),
         severity: Severity::Warning,

@@ -10,7 +10,7 @@ use tracer_model::{
     record::{Fact, Observation, PodNetns, PodSide, Redirect},
     rule::Explanation,
 };
-use tracer_netfilter::{CtState, Dropper, Hook, Packet, Rulebook};
+use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo, Rulebook};
 
 use super::scheduler::RedirectQuery;
 use crate::{links::Watch, sysctls};
@@ -73,24 +73,27 @@ pub(super) fn dropping_rule(
     watch.survey()?;
     let (headers, facts) = (&observation.headers, &watch.facts);
     let tuple = headers.tunnel.map_or(headers.tuple, |tunnel| tunnel.outer);
-    let (side, hooks): (_, &[Hook]) = match (facts.is_local(tuple.src), facts.is_local(tuple.dst)) {
-        (true, _) => (PodSide::Outbound, &[Hook::Output, Hook::Postrouting]),
-        (false, true) => (PodSide::Inbound, &[Hook::Ingress, Hook::Prerouting, Hook::Input]),
-        (false, false) => (PodSide::Inbound, &[Hook::Ingress, Hook::Prerouting, Hook::Forward]),
+    let (side, hooks): (_, &[NfHook]) = match (facts.is_local(tuple.src), facts.is_local(tuple.dst))
+    {
+        (true, _) => (PodSide::Outbound, &[NfHook::Output, NfHook::Postrouting]),
+        (false, true) => (PodSide::Inbound, &[NfHook::Ingress, NfHook::Prerouting, NfHook::Input]),
+        (false, false) => {
+            (PodSide::Inbound, &[NfHook::Ingress, NfHook::Prerouting, NfHook::Forward])
+        }
     };
     let mut packet = describe(side, tuple, own_link, facts);
     packet.mark = Some(observation.context.mark);
     if tuple.proto == Proto::TCP {
         packet.tcp_flags = Some(headers.transport.tcp_flags().0);
     }
-    Ok(Rulebook::read()?.explain_drop(&packet, hooks, Dropper::Netfilter))
+    Ok(Rulebook::read()?.explain_drop(&packet, hooks, DropOrigin::Netfilter))
 }
 
 /// The packet as the pod's rules would see it.
-fn describe(side: PodSide, tuple: Tuple, own_link: Option<IfIndex>, facts: &Facts) -> Packet {
+fn describe(side: PodSide, tuple: Tuple, own_link: Option<IfIndex>, facts: &Facts) -> PacketInfo {
     let name = |link: Option<IfIndex>| link.map(|link| facts.link_name(link).into_owned());
     let mut packet =
-        Packet::new(tuple.proto.0, tuple.source().socket(), tuple.destination().socket());
+        PacketInfo::new(tuple.proto.0, tuple.source().socket(), tuple.destination().socket());
     packet.src_local = facts.is_local(tuple.src);
     packet.dst_local = facts.is_local(tuple.dst);
     packet.mark = Some(0);

@@ -23,7 +23,7 @@ use tracer_model::{
     rule::Action,
     time::Time,
 };
-use tracer_netfilter::Dropper;
+use tracer_netfilter::DropOrigin;
 
 use crate::{
     collector::{Collector, Decoded, Stream},
@@ -143,24 +143,24 @@ impl Collector for Netfilter {
     fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
         let Point::Drop(dropped) = &observation.context.point else { return };
         let is_encrypted = observation.context.esp.is_some();
-        let dropper = match dropped.engine() {
+        let origin = match dropped.engine() {
             _ if self.condemned.remove(&observation.context.skb) => return,
-            Engine::Netfilter if dropped.freed_in(&["nft_do_chain"]) => Dropper::Nftables,
+            Engine::Netfilter if dropped.freed_in(&["nft_do_chain"]) => DropOrigin::Nftables,
             // The rule probe reports nftables' drops, but not what it queues, nor those of encrypted packets.
             Engine::Netfilter if self.sees_rules && !dropped.by_queue() && !is_encrypted => {
-                Dropper::Legacy
+                DropOrigin::Legacy
             }
-            Engine::Netfilter => Dropper::Netfilter,
-            Engine::Unknown if dropped.is_anonymous() && !self.has_reasons => Dropper::Anything,
+            Engine::Netfilter => DropOrigin::Netfilter,
+            Engine::Unknown if dropped.is_anonymous() && !self.has_reasons => DropOrigin::Anything,
             _ => return,
         };
-        let mut rule = self.rules.dropped(observation, &stream.facts, dropper);
+        let mut rule = self.rules.dropped(observation, &stream.facts, origin);
         // A queue is no more than a suspect, and yields to another entry that holds the packet's tuple.
         let is_settled = matches!(&rule, Some(rule) if rule.trail.action != Action::Queue);
         let mut ports_taken = None;
         if let Some(entry) = observation.context.tracking.entry()
             && !is_settled
-            && dropper != Dropper::Anything
+            && origin != DropOrigin::Anything
         {
             let taken = self.ports_taken(entry.reply);
             ports_taken = taken.map(|ports| ports.len() as u32);

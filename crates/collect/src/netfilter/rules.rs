@@ -11,7 +11,7 @@ use tracer_model::{
     record::{CtEntry, CtEntryState, LinkKind, Observation, Point, Tracking},
     rule::{Action, Explanation, Family, NatExplanation},
 };
-use tracer_netfilter::{CtState, Dropper, Hook, Packet, Rulebook};
+use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo, Rulebook};
 
 use super::{decode::RuleHit, services::services};
 use crate::throttle::{Throttle, Urgency};
@@ -118,12 +118,12 @@ impl Rules {
         &mut self,
         observation: &Observation,
         facts: &Facts,
-        dropper: Dropper,
+        origin: DropOrigin,
     ) -> Option<Explanation> {
         self.book.as_mut()?.explain_drop(
             &describe(observation, facts),
             hooks(observation, facts),
-            dropper,
+            origin,
         )
     }
 
@@ -160,28 +160,28 @@ impl Rules {
     }
 }
 
-fn packet(tuple: Tuple, [in_link, out_link]: [Option<IfIndex>; 2], facts: &Facts) -> Packet {
+fn packet(tuple: Tuple, [in_link, out_link]: [Option<IfIndex>; 2], facts: &Facts) -> PacketInfo {
     let name = |link: Option<IfIndex>| link.map(|link| facts.link_name(link).into_owned());
     let routed = |link: Option<IfIndex>| name(link.map(|link| facts.routed_link(link)));
     let port = |link: Option<IfIndex>| name(link.filter(|&link| facts.bridge_of(link).is_some()));
-    Packet {
+    PacketInfo {
         in_interface: routed(in_link),
         out_interface: routed(out_link),
         physdev_in: port(in_link),
         physdev_out: port(out_link),
         src_local: facts.is_local(tuple.src),
         dst_local: facts.is_local(tuple.dst),
-        ..Packet::new(tuple.proto.0, tuple.source().socket(), tuple.destination().socket())
+        ..PacketInfo::new(tuple.proto.0, tuple.source().socket(), tuple.destination().socket())
     }
 }
 
-fn add_entry(packet: &mut Packet, entry: &CtEntry) {
+fn add_entry(packet: &mut PacketInfo, entry: &CtEntry) {
     let ends = |tuple: Tuple| Some((tuple.source().socket(), tuple.destination().socket()));
     (packet.ct_original, packet.ct_reply) = (ends(entry.original), ends(entry.reply));
 }
 
 /// A observed packet as the rules saw it.
-fn describe(observation: &Observation, facts: &Facts) -> Packet {
+fn describe(observation: &Observation, facts: &Facts) -> PacketInfo {
     let Observation { context, headers, .. } = observation;
     // On its way out of a bridge, a packet's device is the port.
     let out_port = context
@@ -212,8 +212,8 @@ fn describe(observation: &Observation, facts: &Facts) -> Packet {
 }
 
 /// Where a packet that netfilter dropped can have been, going by how far routing had got with it.
-fn hooks(observation: &Observation, facts: &Facts) -> &'static [Hook] {
-    use Hook::*;
+fn hooks(observation: &Observation, facts: &Facts) -> &'static [NfHook] {
+    use NfHook::*;
     let Observation { context, headers, .. } = observation;
     let source = headers.tunnel.map(|tunnel| tunnel.outer.src);
     let from_node =

@@ -2,27 +2,30 @@
 
 use tracer_model::rule::{Backend, Trail};
 
-use super::{Hooked, Rulebook, trail::trail};
+use super::{HookedChain, Rulebook, trail::trail};
 use crate::{
-    Hook, Packet,
-    eval::{Fate, Outcome, Partial, View, Walk},
+    NfHook, PacketInfo,
+    eval::{ChainDisposition, ChainOutcome, PacketView, Partial, Walk},
     kube,
 };
 
 impl Rulebook {
-    /// The policy that is sure to drop a packet on its way through the node, as no rule can accept it.
-    pub fn fatal_policy(&self, packet: &Packet) -> Option<Trail> {
+    /// The policy that is sure to drop a forwarded packet, as no rule can accept it.
+    pub fn dropping_policy(&self, packet: &PacketInfo) -> Option<Trail> {
         let mut mark = Partial::host(packet.mark);
-        for hook in [Hook::Prerouting, Hook::Forward] {
-            let view = View::new(packet, Some(hook));
-            for hooked in self.hooked(hook, packet).into_iter().filter(Hooked::at_ip_layer) {
-                let walk = Walk::run(self.judge(hooked.table, &view), hooked.chain, mark, None);
-                let passed = walk.outcomes.iter().filter(|outcome| outcome.fate != Fate::Drop);
-                let by_policy = |outcome: &Outcome| outcome.rule.is_none();
+        for hook in [NfHook::Prerouting, NfHook::Forward] {
+            let view = PacketView::new(packet, Some(hook));
+            for hooked in self.hooked(hook, packet).into_iter().filter(HookedChain::at_ip_layer) {
+                let walk = Walk::run(self.evaluator(hooked.table, &view), hooked.chain, mark, None);
+                let passed = walk
+                    .outcomes
+                    .iter()
+                    .filter(|outcome| outcome.disposition != ChainDisposition::Drop);
+                let by_policy = |outcome: &ChainOutcome| outcome.rule.is_none();
                 match passed.map(|outcome| outcome.mark).reduce(Partial::join) {
                     Some(after) => mark = after,
                     None if walk.complete() && walk.outcomes.iter().any(by_policy) => {
-                        return trail(self.judge(hooked.table, &view), hooked.chain, &[], None);
+                        return trail(self.evaluator(hooked.table, &view), hooked.chain, &[], None);
                     }
                     None => return None,
                 }

@@ -82,7 +82,7 @@ impl Counters {
                 Some(Some(counters)) => counters.as_ref().map(|packets| packets(entry.handle)),
                 None if !self.afford(1.0) => continue,
                 None => {
-                    let chain = counted.rule.map_or(counted.base, |place| place.chain);
+                    let chain = counted.rule.map_or(counted.base, |position| position.chain);
                     nft.packets(table, chain, counted.rule.map(|_| entry.handle))
                 }
             };
@@ -111,7 +111,7 @@ impl Counters {
 
 fn entry<'a>(table: &'a NfTable, counted: &Counted) -> Option<&'a NfRule> {
     match counted.rule {
-        Some(place) => Some(&table[place]),
+        Some(position) => Some(&table[position]),
         None => table[counted.base].base.as_ref().map(|base| &base.policy),
     }
 }

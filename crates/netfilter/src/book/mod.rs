@@ -11,7 +11,7 @@ mod redirect;
 mod shadow;
 mod trail;
 
-pub use self::{drop::Dropper, redirect::Translation};
+pub use self::{drop::DropOrigin, redirect::LikelyDnat};
 use std::time::Instant;
 
 use ipnet::IpNet;
@@ -19,9 +19,9 @@ use tracer_model::rule::{Backend, Family, Generation, Rule};
 
 use self::counters::Counters;
 use crate::{
-    Hook, Packet, ProxyMode, ServiceFrontend, cni,
+    NfHook, PacketInfo, ProxyMode, ServiceFrontend, cni,
     decode::xt::Extensions,
-    eval::{Judge, View},
+    eval::{Evaluator, PacketView},
     kernel::{Error, IpsetReader, KernelIndexNames, LegacyReader, NftReader},
     kube,
     model::{Base, ChainId, Match, NfTable},
@@ -47,7 +47,7 @@ pub struct Rulebook {
 
 /// A base chain, with its table.
 #[derive(Clone, Copy)]
-struct Hooked<'a> {
+struct HookedChain<'a> {
     table: &'a NfTable,
     /// The table's position in [`Rulebook::tables`].
     table_index: usize,
@@ -169,23 +169,23 @@ impl Rulebook {
         self.nft_tables.iter().chain(self.legacy.tables.iter().map(|legacy| &legacy.table))
     }
 
-    fn judge<'a>(&'a self, table: &'a NfTable, view: &'a View<'a>) -> Judge<'a> {
-        Judge { table, ipsets: &self.ipsets.sets, view }
+    fn evaluator<'a>(&'a self, table: &'a NfTable, view: &'a PacketView<'a>) -> Evaluator<'a> {
+        Evaluator { table, ipsets: &self.ipsets.sets, view }
     }
 
     /// The base chains that may see the packet at a hook, in the order that they run.
-    fn hooked(&self, hook: Hook, packet: &Packet) -> Vec<Hooked<'_>> {
+    fn hooked(&self, hook: NfHook, packet: &PacketInfo) -> Vec<HookedChain<'_>> {
         let sees = |table: &NfTable| match table.family {
             Family::Ip => packet.dst.is_ipv4(),
             Family::Ip6 => packet.dst.is_ipv6(),
             Family::Inet | Family::Netdev => true,
-            Family::Bridge => hook != Hook::Forward || packet.bridged != Some(false),
+            Family::Bridge => hook != NfHook::Forward || packet.bridged != Some(false),
             Family::Arp => false,
         };
         let arrived_on = |devices: &[String]| {
             let mut known =
                 [&packet.in_interface, &packet.physdev_in].into_iter().flatten().peekable();
-            hook != Hook::Ingress
+            hook != NfHook::Ingress
                 || known.peek().is_none()
                 || known.any(|name| devices.contains(name))
         };
@@ -194,19 +194,24 @@ impl Rulebook {
             let bases = table
                 .bases()
                 .filter(|(_, base)| base.hook == Some(hook) && arrived_on(&base.devices));
-            chains.extend(bases.map(|(chain, base)| Hooked { table, table_index, chain, base }));
+            chains.extend(bases.map(|(chain, base)| HookedChain {
+                table,
+                table_index,
+                chain,
+                base,
+            }));
         }
         chains.sort_by_key(|hooked| (hooked.priority(), hooked.base.priority));
         chains
     }
 }
 
-impl Hooked<'_> {
+impl HookedChain<'_> {
     /// NAT chains all run from the NAT core's own hook; their priorities only order them there.
     fn priority(&self) -> i32 {
         match self.base.hook {
             _ if !self.base.nat => self.base.priority,
-            Some(Hook::Prerouting | Hook::Output) => libc::NF_IP_PRI_NAT_DST,
+            Some(NfHook::Prerouting | NfHook::Output) => libc::NF_IP_PRI_NAT_DST,
             _ => libc::NF_IP_PRI_NAT_SRC,
         }
     }

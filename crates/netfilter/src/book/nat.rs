@@ -4,21 +4,21 @@ use std::{net::SocketAddr, sync::Arc};
 
 use tracer_model::rule::{Explanation, NatExplanation, Trail};
 
-use super::{Hooked, Rulebook, trail::trail};
+use super::{HookedChain, Rulebook, trail::trail};
 use crate::{
-    CtState, Hook, Packet, ProxyMode,
-    eval::{Fate, Hop, Outcome, Partial, View, Walk},
+    CtState, NfHook, PacketInfo, ProxyMode,
+    eval::{ChainDisposition, ChainOutcome, FiredRule, PacketView, Partial, Walk},
     model::{Match, NfTable, PacketEnd, PacketField},
 };
 
 /// What the chains of one hook may do to a packet.
-struct Stage<'a> {
-    translations: Vec<(Hooked<'a>, Outcome)>,
+struct NatAtHook<'a> {
+    translations: Vec<(HookedChain<'a>, ChainOutcome)>,
     /// It may leave the NAT chains untranslated.
     passes: bool,
     complete: bool,
     /// The last rule that surely ended a NAT chain because of the packet's addresses.
-    exemption: Option<(Hooked<'a>, Vec<Hop>)>,
+    exemption: Option<(HookedChain<'a>, Vec<FiredRule>)>,
     /// The mark afterwards.
     mark: Partial,
 }
@@ -28,15 +28,15 @@ impl Rulebook {
     ///
     /// `packet` is its first packet before NAT. Its `ct_original` and `ct_reply` tell what NAT really
     /// did, and so which of the random branches were taken; without them, any is a candidate.
-    pub fn explain_nat(&self, packet: &Packet) -> NatExplanation {
+    pub fn explain_nat(&self, packet: &PacketInfo) -> NatExplanation {
         let mut packet = packet.clone();
         packet.ct_state = Some(CtState::New);
         let (src, dst) = (packet.src, packet.dst);
         let (new_dst, new_src) = packet.ct_reply.unzip();
 
-        let entry = if packet.from_node { Hook::Output } else { Hook::Prerouting };
-        let first = self.stage(
-            &View::new(&packet, Some(entry)),
+        let entry = if packet.from_node { NfHook::Output } else { NfHook::Prerouting };
+        let first = self.at_hook(
+            &PacketView::new(&packet, Some(entry)),
             entry,
             Partial::host(packet.mark),
             new_dst,
@@ -51,20 +51,20 @@ impl Rulebook {
         };
 
         packet.dst = new_dst.unwrap_or(dst);
-        let stage = |hook, mark| {
-            let mut view = View::new(&packet, Some(hook));
+        let at_hook = |hook, mark| {
+            let mut view = PacketView::new(&packet, Some(hook));
             view.rerouted = packet.dst.ip() != dst.ip();
-            self.stage(&view, hook, mark, new_src)
+            self.at_hook(&view, hook, mark, new_src)
         };
         let delivered = packet.dst_local && packet.dst.ip() == dst.ip() && !packet.from_node;
         let mark = if packet.from_node || delivered {
             first.mark
         } else {
-            stage(Hook::Forward, first.mark).mark
+            at_hook(NfHook::Forward, first.mark).mark
         };
-        let last = stage(Hook::Postrouting, mark);
+        let last = at_hook(NfHook::Postrouting, mark);
         // IPVS takes a packet for a local address and sends it on, so `delivered` is only a guess.
-        let input = || self.choose(&packet, &stage(Hook::Input, first.mark), src, new_src);
+        let input = || self.choose(&packet, &at_hook(NfHook::Input, first.mark), src, new_src);
         let snat = match delivered {
             true => {
                 input().or_else(|| new_src.and_then(|_| self.choose(&packet, &last, src, new_src)))
@@ -80,103 +80,120 @@ impl Rulebook {
     }
 
     /// `actual` is what the end that this hook translates really became.
-    fn stage<'a>(
+    fn at_hook<'a>(
         &'a self,
-        view: &View<'_>,
-        hook: Hook,
+        view: &PacketView<'_>,
+        hook: NfHook,
         mark: Partial,
         actual: Option<SocketAddr>,
-    ) -> Stage<'a> {
-        let mut stage =
-            Stage { translations: Vec::new(), passes: true, complete: true, exemption: None, mark };
-        let before = if matches!(hook, Hook::Prerouting | Hook::Output) {
+    ) -> NatAtHook<'a> {
+        let mut at_hook = NatAtHook {
+            translations: Vec::new(),
+            passes: true,
+            complete: true,
+            exemption: None,
+            mark,
+        };
+        let before = if matches!(hook, NfHook::Prerouting | NfHook::Output) {
             view.packet.dst
         } else {
             view.packet.src
         };
         let mut ended_at = None;
-        for hooked in self.hooked(hook, view.packet).into_iter().filter(Hooked::at_ip_layer) {
+        for hooked in self.hooked(hook, view.packet).into_iter().filter(HookedChain::at_ip_layer) {
             // The first NAT chain to translate a flow keeps the others from running. Among those of one
             // priority, as both iptables backends' are, that depends on which was made first.
             if hooked.base.nat && ended_at.is_some_and(|priority| priority < hooked.base.priority) {
                 continue;
             }
-            let walk = Walk::run(self.judge(hooked.table, view), hooked.chain, stage.mark, None);
+            let walk =
+                Walk::run(self.evaluator(hooked.table, view), hooked.chain, at_hook.mark, None);
             let (complete, Walk { outcomes, returns, .. }) = (walk.complete(), walk);
-            let happened = |outcome: &&Outcome| match outcome.fate {
-                Fate::Nat { .. } => {
-                    actual.is_none_or(|actual| yields(outcome.fate, before, actual))
+            let happened = |outcome: &&ChainOutcome| match outcome.disposition {
+                ChainDisposition::Nat { .. } => {
+                    actual.is_none_or(|actual| yields(outcome.disposition, before, actual))
                 }
-                fate => fate != Fate::Drop,
+                disposition => disposition != ChainDisposition::Drop,
             };
-            // If a translation that fits was possible and the flow was translated, that is its way.
+            // If a translation that fits was possible and the flow was translated, that is the one that it took.
             let translated = actual.is_some_and(|actual| actual != before);
             let marks = |only_nat: bool| {
                 let taken = outcomes.iter().filter(happened);
                 taken.filter(|o| !only_nat || is_nat(o)).map(|o| o.mark).reduce(Partial::join)
             };
-            stage.mark = marks(translated).or_else(|| marks(false)).unwrap_or(stage.mark);
+            at_hook.mark = marks(translated).or_else(|| marks(false)).unwrap_or(at_hook.mark);
             if !hooked.base.nat {
                 continue;
             }
-            stage.complete &= complete;
-            if !outcomes.iter().any(|outcome| matches!(outcome.fate, Fate::Accept | Fate::Queue)) {
-                (stage.passes, ended_at) = (false, Some(hooked.base.priority));
+            at_hook.complete &= complete;
+            if !outcomes.iter().any(|outcome| {
+                matches!(outcome.disposition, ChainDisposition::Accept | ChainDisposition::Queue)
+            }) {
+                (at_hook.passes, ended_at) = (false, Some(hooked.base.priority));
             }
-            let accepts = outcomes.iter().filter(|o| o.fate == Fate::Accept && o.doubts == 0);
+            let accepts = outcomes
+                .iter()
+                .filter(|o| o.disposition == ChainDisposition::Accept && o.doubts == 0);
             let accepts = accepts.filter_map(|o| Some([&o.jumps[..], &[o.rule?]].concat()));
             let exits = returns.into_iter().chain(accepts);
             if let Some(path) =
                 exits.rev().find(|path| tests_addresses(hooked.table, path, view.ipv6))
             {
-                stage.exemption = Some((hooked, path));
+                at_hook.exemption = Some((hooked, path));
             }
-            stage
+            at_hook
                 .translations
                 .extend(outcomes.into_iter().filter(is_nat).map(|outcome| (hooked, outcome)));
         }
-        stage
+        at_hook
     }
 
     /// The translations that turn `before` into `actual`, the least doubtful first.
     fn choose(
         &self,
-        packet: &Packet,
-        stage: &Stage<'_>,
+        packet: &PacketInfo,
+        at_hook: &NatAtHook<'_>,
         before: SocketAddr,
         actual: Option<SocketAddr>,
     ) -> Option<Explanation> {
         if actual == Some(before) {
             return None;
         }
-        let fits = |(_, outcome): &&(_, Outcome)| {
-            actual.is_none_or(|actual| yields(outcome.fate, before, actual))
+        let fits = |(_, outcome): &&(_, ChainOutcome)| {
+            actual.is_none_or(|actual| yields(outcome.disposition, before, actual))
         };
         let mut fitting: Vec<_> =
-            stage.translations.iter().filter(fits).map(|(hooked, o)| (*hooked, o)).collect();
+            at_hook.translations.iter().filter(fits).map(|(hooked, o)| (*hooked, o)).collect();
         fitting.sort_by_key(|(hooked, outcome)| {
             (
                 outcome.doubts,
-                outcome.rule.is_some_and(|hop| hooked.table[hop.place].packets == Some(0)),
+                outcome.rule.is_some_and(|fired| hooked.table[fired.position].packets == Some(0)),
             )
         });
         self.inferred(packet, fitting)
     }
 
-    fn exemption(&self, hooked: Hooked<'_>, path: &[Hop], packet: &Packet) -> Option<Trail> {
+    fn exemption(
+        &self,
+        hooked: HookedChain<'_>,
+        path: &[FiredRule],
+        packet: &PacketInfo,
+    ) -> Option<Trail> {
         let (rule, jumps) = path.split_last()?;
-        let view = View::new(packet, hooked.base.hook);
-        trail(self.judge(hooked.table, &view), hooked.chain, jumps, Some(*rule))
+        let view = PacketView::new(packet, hooked.base.hook);
+        trail(self.evaluator(hooked.table, &view), hooked.chain, jumps, Some(*rule))
     }
 
-    fn offered(&self, stage: &Stage<'_>, dst: SocketAddr) -> Option<Vec<SocketAddr>> {
+    fn offered(&self, at_hook: &NatAtHook<'_>, dst: SocketAddr) -> Option<Vec<SocketAddr>> {
         // IPVS translates what the rules let pass.
-        if !stage.complete || (stage.passes && self.proxy_mode == Some(ProxyMode::Ipvs)) {
+        if !at_hook.complete || (at_hook.passes && self.proxy_mode == Some(ProxyMode::Ipvs)) {
             return None;
         }
-        let mut offered = Vec::from_iter(stage.passes.then_some(dst));
-        for (_, outcome) in &stage.translations {
-            let Fate::Nat { addresses, ports, .. } = outcome.fate else { continue };
+        let mut offered = Vec::from_iter(at_hook.passes.then_some(dst));
+        for (_, outcome) in &at_hook.translations {
+            let ChainDisposition::Nat { addresses, ports, .. } = outcome.disposition else {
+                continue;
+            };
             let (address, last_address) = addresses?;
             let (port, last_port) = ports.unwrap_or((dst.port(), dst.port()));
             if (address, port) != (last_address, last_port) {
@@ -190,26 +207,26 @@ impl Rulebook {
     }
 }
 
-fn is_nat(outcome: &Outcome) -> bool {
-    matches!(outcome.fate, Fate::Nat { .. })
+fn is_nat(outcome: &ChainOutcome) -> bool {
+    matches!(outcome.disposition, ChainDisposition::Nat { .. })
 }
 
 /// Whether a translation can turn `before` into `after`.
-fn yields(fate: Fate, before: SocketAddr, after: SocketAddr) -> bool {
-    let Fate::Nat { side, addresses, ports } = fate else { return false };
-    // A source port that is taken gives way to any other. ICMP's "port" is an identifier.
+fn yields(disposition: ChainDisposition, before: SocketAddr, after: SocketAddr) -> bool {
+    let ChainDisposition::Nat { side, addresses, ports } = disposition else { return false };
+    // A source port that is taken is replaced by any other. ICMP's "port" is an identifier.
     let free = side == PacketEnd::Source || before.port() == after.port();
     addresses.is_none_or(|(low, high)| (low..=high).contains(&after.ip()))
         && ports.map_or(free, |(low, high)| (low..=high).contains(&after.port()))
 }
 
 /// Whether the last rule of the path looks at the packet's addresses.
-fn tests_addresses(table: &NfTable, path: &[Hop], ipv6: bool) -> bool {
+fn tests_addresses(table: &NfTable, path: &[FiredRule], ipv6: bool) -> bool {
     fn is_ipset(test: &Match) -> bool {
         matches!(test, Match::Ipset(_)) || matches!(test, Match::Not(inner) if is_ipset(inner))
     }
     let is_address = |field: PacketField| field.as_address(ipv6).is_some();
-    path.last().is_some_and(|hop| {
-        table[hop.place].tests().any(|test| is_ipset(test) || test.reads(&is_address))
+    path.last().is_some_and(|fired| {
+        table[fired.position].tests().any(|test| is_ipset(test) || test.reads(&is_address))
     })
 }

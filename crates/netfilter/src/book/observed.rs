@@ -12,8 +12,8 @@ use super::{
     trail::{trail, verdict_map},
 };
 use crate::{
-    Packet,
-    eval::{Hop, Judge, Partial, View, Walk},
+    PacketInfo,
+    eval::{Evaluator, FiredRule, PacketView, Partial, Walk},
     model::{ChainId, Handle, NfTable, RulePosition},
 };
 
@@ -21,7 +21,7 @@ impl Rulebook {
     /// Explains a verdict that nftables reported.
     ///
     /// `jumps` has the handles of the jump and goto rules that fired, in order, those that came back
-    /// among them; if some are missing, the way that fits `packet` is found. `rule` is the deciding
+    /// among them; if some are missing, the path that fits `packet` is found. `rule` is the deciding
     /// rule's handle, or `None` for the base chain's policy.
     pub fn observed(
         &self,
@@ -30,7 +30,7 @@ impl Rulebook {
         base_chain: &str,
         jumps: &[u64],
         rule: Option<u64>,
-        packet: &Packet,
+        packet: &PacketInfo,
     ) -> Option<Explanation> {
         let jumps: Vec<_> = jumps.iter().copied().map(Handle).collect();
         let resolve = |generation, tables: &[NfTable]| {
@@ -56,20 +56,21 @@ impl Rulebook {
         base_chain: &str,
         jumps: &[Handle],
         rule: Option<Handle>,
-        packet: &Packet,
+        packet: &PacketInfo,
     ) -> Option<(Explanation, bool)> {
         let (base, hook) = table.bases().find(|(id, _)| *table[*id].name == *base_chain)?;
-        let view = View::new(packet, hook.hook);
-        let judge = self.judge(table, &view);
+        let view = PacketView::new(packet, hook.hook);
+        let evaluator = self.evaluator(table, &view);
         let (trail, fits) = match rule {
-            None => (trail(judge, base, &[], None)?, true),
+            None => (trail(evaluator, base, &[], None)?, true),
             Some(handle) => {
-                let place = table.find(handle)?;
-                let path = reported_path(judge, base, jumps, place.chain)
-                    .or_else(|| fitting_path(judge, base, jumps, place.chain))
-                    .unwrap_or_else(|| any_path(judge, base, place.chain));
-                let trail = trail(judge, base, &path, Some(hop(judge, place, None)))?;
-                let fits = judge.may_match(&table[place]) && trail.action != Action::Other;
+                let position = table.find(handle)?;
+                let path = reported_path(evaluator, base, jumps, position.chain)
+                    .or_else(|| fitting_path(evaluator, base, jumps, position.chain))
+                    .unwrap_or_else(|| any_path(evaluator, base, position.chain));
+                let trail =
+                    trail(evaluator, base, &path, Some(fired_rule(evaluator, position, None)))?;
+                let fits = evaluator.may_match(&table[position]) && trail.action != Action::Other;
                 (trail, fits)
             }
         };
@@ -81,54 +82,59 @@ impl Rulebook {
 }
 
 /// Finds the element of a verdict map that led into a chain, or with `None` that decided.
-fn hop(judge: Judge<'_>, place: RulePosition, into: Option<ChainId>) -> Hop {
-    let element = verdict_map(&judge.table[place]).and_then(|lookup| {
-        let elements = &judge.table[lookup.set].elements;
-        let mut found = judge.search(lookup, Partial::UNKNOWN)?.elements;
+fn fired_rule(
+    evaluator: Evaluator<'_>,
+    position: RulePosition,
+    into: Option<ChainId>,
+) -> FiredRule {
+    let element = verdict_map(&evaluator.table[position]).and_then(|lookup| {
+        let elements = &evaluator.table[lookup.set].elements;
+        let mut found = evaluator.search(lookup, Partial::UNKNOWN)?.elements;
         found.retain(|&index| {
             elements[index].verdict.is_some_and(|verdict| verdict.chain() == into)
         });
         let verdict = elements[*found.first()?].verdict;
         found.iter().all(|&index| elements[index].verdict == verdict).then(|| found[0])
     });
-    Hop { place, element }
+    FiredRule { position, element }
 }
 
 /// Works back from the deciding chain: the last jump into a chain is the one that did not return.
 fn reported_path(
-    judge: Judge<'_>,
+    evaluator: Evaluator<'_>,
     base: ChainId,
     jumps: &[Handle],
     mut chain: ChainId,
-) -> Option<Vec<Hop>> {
-    let (table, mut path) = (judge.table, Vec::new());
-    for place in jumps.iter().rev().filter_map(|handle| table.find(*handle)) {
-        if table.targets(&table[place]).any(|target| target == chain) {
-            path.insert(0, hop(judge, place, Some(chain)));
-            chain = place.chain;
+) -> Option<Vec<FiredRule>> {
+    let (table, mut path) = (evaluator.table, Vec::new());
+    for position in jumps.iter().rev().filter_map(|handle| table.find(*handle)) {
+        if table.targets(&table[position]).any(|target| target == chain) {
+            path.insert(0, fired_rule(evaluator, position, Some(chain)));
+            chain = position.chain;
         }
     }
     (chain == base).then_some(path)
 }
 
-/// Of the ways that the packet can take, the one with most of the reported jumps.
+/// Of the paths that the packet can take, the one with most of the reported jumps.
 fn fitting_path(
-    judge: Judge<'_>,
+    evaluator: Evaluator<'_>,
     base: ChainId,
     jumps: &[Handle],
     chain: ChainId,
-) -> Option<Vec<Hop>> {
-    let reported = |path: &[Hop]| {
-        path.iter().filter(|hop| jumps.contains(&judge.table[hop.place].handle)).count()
+) -> Option<Vec<FiredRule>> {
+    let reported = |path: &[FiredRule]| {
+        path.iter().filter(|fired| jumps.contains(&evaluator.table[fired.position].handle)).count()
     };
-    let arrivals = Walk::run(judge, base, Partial::UNKNOWN, Some(chain)).arrivals;
+    let arrivals = Walk::run(evaluator, base, Partial::UNKNOWN, Some(chain)).arrivals;
     let best = arrivals.into_iter().min_by_key(|(path, doubts)| (Reverse(reported(path)), *doubts));
     best.map(|(path, _)| path)
 }
 
-/// The shortest way, whatever it tests: the description may be of the packet after its rewrite.
-fn any_path(judge: Judge<'_>, base: ChainId, mut chain: ChainId) -> Vec<Hop> {
-    let (table, mut entered_by, mut queue) = (judge.table, HashMap::new(), VecDeque::from([base]));
+/// The shortest path, whatever it tests: the description may be of the packet after its rewrite.
+fn any_path(evaluator: Evaluator<'_>, base: ChainId, mut chain: ChainId) -> Vec<FiredRule> {
+    let (table, mut entered_by, mut queue) =
+        (evaluator.table, HashMap::new(), VecDeque::from([base]));
     while let Some(from) = queue.pop_front().filter(|_| !entered_by.contains_key(&chain)) {
         for (index, rule) in (0..).zip(&table[from].rules) {
             for target in table.targets(rule).filter(|target| *target != base) {
@@ -140,9 +146,9 @@ fn any_path(judge: Judge<'_>, base: ChainId, mut chain: ChainId) -> Vec<Hop> {
         }
     }
     let mut path = Vec::new();
-    while let Some(&place) = entered_by.get(&chain) {
-        path.insert(0, hop(judge, place, Some(chain)));
-        chain = place.chain;
+    while let Some(&position) = entered_by.get(&chain) {
+        path.insert(0, fired_rule(evaluator, position, Some(chain)));
+        chain = position.chain;
     }
     path
 }

@@ -6,34 +6,37 @@ use tracer_model::rule::Explanation;
 
 use super::Rulebook;
 use crate::{
-    Hook, Packet,
-    eval::{Fate, Partial, View, Walk},
+    NfHook, PacketInfo,
+    eval::{ChainDisposition, PacketView, Partial, Walk},
 };
 
-pub struct Translation {
+pub struct LikelyDnat {
     pub rule: Explanation,
     /// `None` for a redirect, which takes one of the namespace's own addresses.
     pub address: Option<IpAddr>,
     pub port: u16,
-    /// The rules have no other way for the call.
+    /// The rules have no other outcome for the call.
     pub is_certain: bool,
 }
 
 impl Rulebook {
     /// The likeliest translation of a flow's first packet, if there can be one.
-    pub fn translation(&self, packet: &Packet) -> Option<Translation> {
-        let hook = if packet.from_node { Hook::Output } else { Hook::Prerouting };
-        let view = View::new(packet, Some(hook));
+    pub fn translation(&self, packet: &PacketInfo) -> Option<LikelyDnat> {
+        let hook = if packet.from_node { NfHook::Output } else { NfHook::Prerouting };
+        let view = PacketView::new(packet, Some(hook));
         for hooked in self.hooked(hook, packet).into_iter().filter(|hooked| hooked.base.nat) {
-            let judge = self.judge(hooked.table, &view);
+            let evaluator = self.evaluator(hooked.table, &view);
             let outcomes =
-                Walk::run(judge, hooked.chain, Partial::host(packet.mark), None).outcomes;
-            let translations = outcomes.iter().filter(|it| matches!(it.fate, Fate::Nat { .. }));
+                Walk::run(evaluator, hooked.chain, Partial::host(packet.mark), None).outcomes;
+            let translations =
+                outcomes.iter().filter(|it| matches!(it.disposition, ChainDisposition::Nat { .. }));
             let Some(likeliest) = translations.min_by_key(|outcome| outcome.doubts) else {
                 continue;
             };
-            let Fate::Nat { addresses, ports, .. } = likeliest.fate else { continue };
-            return Some(Translation {
+            let ChainDisposition::Nat { addresses, ports, .. } = likeliest.disposition else {
+                continue;
+            };
+            return Some(LikelyDnat {
                 rule: self.inferred(packet, [(hooked, likeliest)])?,
                 address: addresses.map(|(first, _)| first),
                 port: ports.map_or(packet.dst.port(), |(first, _)| first),

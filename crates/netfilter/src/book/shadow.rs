@@ -1,13 +1,13 @@
-//! Finds a rule that would translate a call, were an earlier one not in its way.
+//! Finds a rule that would translate a call, if an earlier one did not match first.
 
 use std::net::SocketAddr;
 
 use tracer_model::rule::Shadowed;
 
-use super::{Hooked, Rulebook};
+use super::{HookedChain, Rulebook};
 use crate::{
-    Hook, Packet,
-    eval::{Fate, Outcome, Partial, View, Walk},
+    NfHook, PacketInfo,
+    eval::{ChainDisposition, ChainOutcome, PacketView, Partial, Walk},
 };
 
 impl Rulebook {
@@ -17,22 +17,22 @@ impl Rulebook {
     /// made the translation is walked again without any of them, and the other base chains as they are.
     pub(super) fn shadowed(
         &self,
-        packet: &Packet,
-        hook: Hook,
+        packet: &PacketInfo,
+        hook: NfHook,
         actual: SocketAddr,
     ) -> Option<Shadowed> {
-        let view = View::new(packet, Some(hook));
+        let view = PacketView::new(packet, Some(hook));
         let mark = Partial::host(packet.mark);
-        let destination = |outcome: &Outcome| destination(outcome, packet.dst);
-        let mut rivals: Vec<(Hooked, Outcome)> = Vec::new();
+        let destination = |outcome: &ChainOutcome| destination(outcome, packet.dst);
+        let mut rivals: Vec<(HookedChain, ChainOutcome)> = Vec::new();
         for hooked in self.hooked(hook, packet).into_iter().filter(|hooked| hooked.base.nat) {
-            let judge = self.judge(hooked.table, &view);
-            let mut outcomes = Walk::run(judge, hooked.chain, mark, None).outcomes;
+            let evaluator = self.evaluator(hooked.table, &view);
+            let mut outcomes = Walk::run(evaluator, hooked.chain, mark, None).outcomes;
             let offered: Vec<_> = outcomes.iter().filter_map(destination).collect();
             if offered.contains(&actual) {
                 let translating = outcomes.iter().filter(|it| destination(it).is_some());
-                let rules: Vec<_> = translating.filter_map(|it| Some(it.rule?.place)).collect();
-                outcomes = Walk::run_without(judge, hooked.chain, mark, &rules).outcomes;
+                let rules: Vec<_> = translating.filter_map(|it| Some(it.rule?.position)).collect();
+                outcomes = Walk::run_without(evaluator, hooked.chain, mark, &rules).outcomes;
                 outcomes.retain(|it| !matches!(destination(it), Some(to) if offered.contains(&to)));
             }
             outcomes.retain(|outcome| destination(outcome).is_some());
@@ -47,7 +47,10 @@ impl Rulebook {
 }
 
 /// Where an outcome sends a call, if its rule names an address.
-fn destination(outcome: &Outcome, called: SocketAddr) -> Option<SocketAddr> {
-    let Fate::Nat { addresses: Some((address, _)), ports, .. } = outcome.fate else { return None };
+fn destination(outcome: &ChainOutcome, called: SocketAddr) -> Option<SocketAddr> {
+    let ChainDisposition::Nat { addresses: Some((address, _)), ports, .. } = outcome.disposition
+    else {
+        return None;
+    };
     Some(SocketAddr::new(address, ports.map_or(called.port(), |(first, _)| first)))
 }

@@ -4,10 +4,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use tracer_model::rule::{Action, Basis, Explanation, Trail};
 
-use super::{Hooked, Rulebook};
+use super::{HookedChain, Rulebook};
 use crate::{
-    CtState, Packet, cni,
-    eval::{Hop, Judge, Outcome, Partial, Truth, View},
+    CtState, PacketInfo, cni,
+    eval::{ChainOutcome, Evaluator, FiredRule, PacketView, Partial, Truth},
     kube,
     model::*,
     print,
@@ -17,26 +17,27 @@ const MAX_CANDIDATES: usize = 4;
 
 /// `rule` is `None` for the policy of `base`.
 pub(super) fn trail(
-    judge: Judge<'_>,
+    evaluator: Evaluator<'_>,
     base: ChainId,
-    jumps: &[Hop],
-    rule: Option<Hop>,
+    jumps: &[FiredRule],
+    rule: Option<FiredRule>,
 ) -> Option<Trail> {
-    let table = judge.table;
-    let print = |hop: &Hop| print::rule(table, hop.place.chain, &table[hop.place]);
+    let table = evaluator.table;
+    let print =
+        |fired: &FiredRule| print::rule(table, fired.position.chain, &table[fired.position]);
     let entry = match rule {
-        Some(hop) => &table[hop.place],
+        Some(fired) => &table[fired.position],
         None => &table[base].base.as_ref()?.policy,
     };
-    let mapped = rule.and_then(|hop| element(table, hop)?.1.verdict);
+    let mapped = rule.and_then(|fired| element(table, fired)?.1.verdict);
     let action = mapped.map_or_else(|| action(entry), verdict_action);
     let nat = entry.nat();
-    let hops = || jumps.iter().chain(&rule).copied();
+    let path = || jumps.iter().chain(&rule).copied();
     let refused = matches!(action, Action::Drop | Action::Reject);
-    let no_endpoints = |hop: Hop| {
+    let no_endpoints = |fired: FiredRule| {
         kube::no_endpoints(
-            &table[hop.place],
-            element(table, hop).map(|(lookup, e)| (&table[lookup.set], e)),
+            &table[fired.position],
+            element(table, fired).map(|(lookup, e)| (&table[lookup.set], e)),
         )
     };
     Some(Trail {
@@ -47,11 +48,15 @@ pub(super) fn trail(
         rule: rule.as_ref().map_or_else(|| print::policy(table, base, entry), print),
         policy: rule.is_none(),
         action,
-        on_invalid: hops().any(|hop| on_invalid(table, hop)),
+        on_invalid: path().any(|fired| on_invalid(table, fired)),
         snat_ports: nat.filter(|_| action == Action::Snat).and_then(|nat| nat.ports),
         random_fully: nat.is_some_and(|nat| nat.flags.has(NatFlags::RANDOM_FULLY)),
-        no_endpoints: hops().filter(|_| refused).find_map(no_endpoints),
-        purpose: cni::purpose(judge, &Vec::from_iter(hops().filter(|_| rule.is_some())), action),
+        no_endpoints: path().filter(|_| refused).find_map(no_endpoints),
+        purpose: cni::purpose(
+            evaluator,
+            &Vec::from_iter(path().filter(|_| rule.is_some())),
+            action,
+        ),
     })
 }
 
@@ -59,23 +64,24 @@ impl Rulebook {
     /// The trail to one of a walk's outcomes.
     pub(super) fn trail_to(
         &self,
-        hooked: Hooked<'_>,
-        outcome: &Outcome,
-        packet: &Packet,
+        hooked: HookedChain<'_>,
+        outcome: &ChainOutcome,
+        packet: &PacketInfo,
     ) -> Option<Trail> {
-        let view = View::new(packet, hooked.base.hook);
-        trail(self.judge(hooked.table, &view), hooked.chain, &outcome.jumps, outcome.rule)
+        let view = PacketView::new(packet, hooked.base.hook);
+        trail(self.evaluator(hooked.table, &view), hooked.chain, &outcome.jumps, outcome.rule)
     }
 
     /// Explains with the first of the outcomes, and offers the other rules as candidates.
     pub(super) fn inferred<'a>(
         &self,
-        packet: &Packet,
-        outcomes: impl IntoIterator<Item = (Hooked<'a>, &'a Outcome)>,
+        packet: &PacketInfo,
+        outcomes: impl IntoIterator<Item = (HookedChain<'a>, &'a ChainOutcome)>,
     ) -> Option<Explanation> {
         let (mut seen, mut trails) = (Vec::new(), Vec::new());
         for (hooked, outcome) in outcomes {
-            let key = (hooked.table_index, outcome.rule.map(|hop| hop.place).ok_or(hooked.chain));
+            let key =
+                (hooked.table_index, outcome.rule.map(|fired| fired.position).ok_or(hooked.chain));
             if !seen.contains(&key) && seen.len() <= MAX_CANDIDATES {
                 seen.push(key);
                 trails.extend(self.trail_to(hooked, outcome, packet));
@@ -97,9 +103,9 @@ pub(super) fn verdict_map(rule: &NfRule) -> Option<&SetLookup> {
     })
 }
 
-fn element(table: &NfTable, hop: Hop) -> Option<(&SetLookup, &Element)> {
-    let lookup = verdict_map(&table[hop.place])?;
-    Some((lookup, table[lookup.set].elements.get(hop.element?)?))
+fn element(table: &NfTable, fired: FiredRule) -> Option<(&SetLookup, &Element)> {
+    let lookup = verdict_map(&table[fired.position])?;
+    Some((lookup, table[lookup.set].elements.get(fired.element?)?))
 }
 
 fn verdict_action(verdict: RuleVerdict) -> Action {
@@ -124,20 +130,21 @@ fn action(rule: &NfRule) -> Action {
 }
 
 /// Whether the rule's tests of the conntrack state let INVALID through and not NEW.
-fn on_invalid(table: &NfTable, hop: Hop) -> bool {
-    if let Some((lookup, element)) = element(table, hop)
+fn on_invalid(table: &NfTable, fired: FiredRule) -> bool {
+    if let Some((lookup, element)) = element(table, fired)
         && lookup.key == [Expr::Field(PacketField::CT_STATE)]
     {
         return *element.key == *Word::host(ct_bits::INVALID).bytes();
     }
     let admits = |state| {
         let nowhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
-        let packet = Packet { ct_state: Some(state), ..Packet::new(0, nowhere, nowhere) };
-        let judge = Judge { table, ipsets: &Ipsets::new(), view: &View::new(&packet, None) };
-        let mut tests = table[hop.place]
+        let packet = PacketInfo { ct_state: Some(state), ..PacketInfo::new(0, nowhere, nowhere) };
+        let evaluator =
+            Evaluator { table, ipsets: &Ipsets::new(), view: &PacketView::new(&packet, None) };
+        let mut tests = table[fired.position]
             .tests()
             .filter(|test| test.reads(&|field| field == PacketField::CT_STATE));
-        tests.all(|test| judge.test(test, Partial::UNKNOWN) != Truth::No)
+        tests.all(|test| evaluator.test(test, Partial::UNKNOWN) != Truth::No)
     };
     !admits(CtState::New) && admits(CtState::Invalid)
 }

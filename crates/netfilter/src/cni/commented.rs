@@ -3,7 +3,7 @@
 use tracer_model::rule::is_policy_name;
 
 use crate::{
-    eval::{Hop, Judge},
+    eval::{Evaluator, FiredRule},
     model::{ChainId, NfRule},
 };
 
@@ -11,26 +11,33 @@ use crate::{
 const MAX_DEPTH: usize = 3;
 
 /// The names on the deciding rule and on the jumps to it, or else in what its chain called before it.
-pub(super) fn policies(judge: Judge<'_>, way: &[Hop]) -> Option<Vec<String>> {
-    let deciding = way.last()?.place;
-    let mut names: Vec<_> = way.iter().flat_map(|hop| names_on(&judge.table[hop.place])).collect();
+pub(super) fn policies(evaluator: Evaluator<'_>, path: &[FiredRule]) -> Option<Vec<String>> {
+    let deciding = path.last()?.position;
+    let mut names: Vec<_> =
+        path.iter().flat_map(|fired| names_on(&evaluator.table[fired.position])).collect();
     if names.is_empty() {
-        search(judge, deciding.chain, deciding.index as usize, 0, &mut names);
+        search(evaluator, deciding.chain, deciding.index as usize, 0, &mut names);
     }
     Some(names)
 }
 
 /// Gathers names from a chain's first rules, and from the chains that those may have called.
-fn search(judge: Judge<'_>, chain: ChainId, count: usize, depth: usize, names: &mut Vec<String>) {
-    let table = judge.table;
+fn search(
+    evaluator: Evaluator<'_>,
+    chain: ChainId,
+    count: usize,
+    depth: usize,
+    names: &mut Vec<String>,
+) {
+    let table = evaluator.table;
     // What comes before a rule in a base chain can be anybody's.
     if table[chain].base.is_some() || depth > MAX_DEPTH {
         return;
     }
-    for rule in table[chain].rules.iter().take(count).filter(|rule| judge.may_match(rule)) {
+    for rule in table[chain].rules.iter().take(count).filter(|rule| evaluator.may_match(rule)) {
         names.extend(names_on(rule));
         if let Some(called) = table.targets(rule).next() {
-            search(judge, called, usize::MAX, depth + 1, names);
+            search(evaluator, called, usize::MAX, depth + 1, names);
         }
     }
 }
@@ -59,7 +66,7 @@ mod tests {
     use super::policy_name;
 
     #[test]
-    fn reads_each_way_of_naming_a_policy() {
+    fn reads_each_form_of_a_policys_name() {
         for (comment, name) in [
             ("NetworkPolicy shop/only-web", Some("shop/only-web")),
             ("INGRESS-POLICY-shop/only-web-TO-podlabel-app:db-IN-ns-shop", Some("shop/only-web")),

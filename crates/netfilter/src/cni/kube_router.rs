@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use tracer_model::rule::Family;
 
 use crate::{
-    eval::{Hop, Judge},
+    eval::{Evaluator, FiredRule},
     model::{Chain, NfRule, NfTable, PacketEnd},
 };
 
@@ -24,11 +24,12 @@ pub(super) fn owns(chain: &str) -> bool {
 }
 
 /// The policies that isolate the pod in the packet's direction.
-pub(super) fn policies(judge: Judge<'_>, way: &[Hop]) -> Option<Vec<String>> {
-    let (table, (deciding, jumps)) = (judge.table, way.split_last()?);
-    let chain = Some(&table[deciding.place.chain]).filter(|it| it.name.starts_with(POD_CHAIN))?;
-    let pod_side = jumps.last().and_then(|jump| tested_side(table, &table[jump.place]));
-    let has_set = |side, name: &str| matches!(namespace(chain), Some(it) if judge.ipsets.contains_key(&target_set(side, it, name)));
+pub(super) fn policies(evaluator: Evaluator<'_>, path: &[FiredRule]) -> Option<Vec<String>> {
+    let (table, (deciding, jumps)) = (evaluator.table, path.split_last()?);
+    let chain =
+        Some(&table[deciding.position.chain]).filter(|it| it.name.starts_with(POD_CHAIN))?;
+    let pod_side = jumps.last().and_then(|jump| tested_side(table, &table[jump.position]));
+    let has_set = |side, name: &str| matches!(namespace(chain), Some(it) if evaluator.ipsets.contains_key(&target_set(side, it, name)));
     let is_for_other_direction = |name: &str| match pod_side {
         Some(PacketEnd::Source) => {
             has_set(PacketEnd::Destination, name) && !has_set(PacketEnd::Source, name)
@@ -38,8 +39,8 @@ pub(super) fn policies(judge: Judge<'_>, way: &[Hop]) -> Option<Vec<String>> {
         }
         None => false,
     };
-    let calls = chain.rules[..deciding.place.index as usize].iter();
-    let names = calls.filter(|call| judge.may_match(call)).filter_map(|it| called(table, it));
+    let calls = chain.rules[..deciding.position.index as usize].iter();
+    let names = calls.filter(|call| evaluator.may_match(call)).filter_map(|it| called(table, it));
     Some(names.filter(|name| !is_for_other_direction(name)).collect())
 }
 

@@ -12,7 +12,7 @@ use super::{
     raw::Raw,
     xt::{Blob, Extensions, interface_test},
 };
-use crate::{Hook, model::*};
+use crate::{NfHook, model::*};
 
 /// The size of `struct xt_entry_match` and `struct xt_entry_target` before their data.
 const EXTENSION_HEADER: usize = 32;
@@ -86,11 +86,11 @@ impl LegacyInfo {
     }
 
     /// `NF_IP_PRI_*`
-    fn priority(&self, hook: Hook) -> i32 {
+    fn priority(&self, hook: NfHook) -> i32 {
         match (self.name.as_str(), hook) {
             ("raw", _) => -300,
             ("mangle", _) => -150,
-            ("nat", Hook::Prerouting | Hook::Output) => -100,
+            ("nat", NfHook::Prerouting | NfHook::Output) => -100,
             ("nat", _) => 100,
             ("security", _) => 50,
             _ => 0,
@@ -102,7 +102,7 @@ impl LegacyInfo {
 struct ChainHead {
     start: usize,
     name: Box<str>,
-    hook: Option<Hook>,
+    hook: Option<NfHook>,
 }
 
 pub(crate) fn table(

@@ -13,7 +13,7 @@ use super::{
     xt::Extensions,
 };
 use crate::{
-    Hook,
+    NfHook,
     model::{
         Base, Chain, ChainId, Element, Handle, NfRule, NfTable, RuleVerdict, Set, SetId, Statement,
     },
@@ -22,12 +22,12 @@ use crate::{
 const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
 
 /// The hooks in the kernel's order, with the name of iptables' chain for each.
-pub(crate) const HOOKS: [(Hook, &str); 5] = [
-    (Hook::Prerouting, "PREROUTING"),
-    (Hook::Input, "INPUT"),
-    (Hook::Forward, "FORWARD"),
-    (Hook::Output, "OUTPUT"),
-    (Hook::Postrouting, "POSTROUTING"),
+pub(crate) const HOOKS: [(NfHook, &str); 5] = [
+    (NfHook::Prerouting, "PREROUTING"),
+    (NfHook::Input, "INPUT"),
+    (NfHook::Forward, "FORWARD"),
+    (NfHook::Output, "OUTPUT"),
+    (NfHook::Postrouting, "POSTROUTING"),
 ];
 
 pub(crate) struct TableBuilder {
@@ -74,7 +74,7 @@ impl TableBuilder {
         let drops = chain.u32(attr::CHAIN_POLICY) == Some(libc::NF_DROP as u32);
         Base {
             hook: match (self.scope.family, hook.u32(attr::HOOK_NUMBER)) {
-                (Family::Netdev, Some(0)) | (Family::Inet, Some(5)) => Some(Hook::Ingress),
+                (Family::Netdev, Some(0)) | (Family::Inet, Some(5)) => Some(NfHook::Ingress),
                 (Family::Netdev | Family::Arp, _) | (_, None) => None,
                 (_, Some(number)) => HOOKS.get(number as usize).map(|(hook, _)| *hook),
             },

@@ -3,10 +3,10 @@
 use ipnet::IpNet;
 
 use super::Truth;
-use crate::Packet;
+use crate::PacketInfo;
 use crate::model::{Dimension, Ipset, IpsetMember, PacketEnd, proto};
 
-pub(super) fn contains(set: &Ipset, sides: &[PacketEnd], packet: &Packet) -> Truth {
+pub(super) fn contains(set: &Ipset, sides: &[PacketEnd], packet: &PacketInfo) -> Truth {
     let Some(dimensions) = &set.dimensions else { return Truth::Maybe };
     if sides.len() < dimensions.len() {
         return Truth::No;

@@ -7,20 +7,20 @@ mod view;
 mod walk;
 
 pub(crate) use partial::{Partial, Truth};
-pub(crate) use view::View;
-pub(crate) use walk::{Fate, Hop, Outcome, Walk};
+pub(crate) use view::PacketView;
+pub(crate) use walk::{ChainDisposition, ChainOutcome, FiredRule, Walk};
 
 use crate::model::{Expr, Ipsets, Match, NfRule, NfTable};
 
-/// One packet before one table.
+/// Evaluates one table's matches and expressions for one packet.
 #[derive(Clone, Copy)]
-pub(crate) struct Judge<'a> {
+pub(crate) struct Evaluator<'a> {
     pub table: &'a NfTable,
     pub ipsets: &'a Ipsets,
-    pub view: &'a View<'a>,
+    pub view: &'a PacketView<'a>,
 }
 
-impl Judge<'_> {
+impl Evaluator<'_> {
     /// Whether the packet may have matched a rule, whatever its mark was there.
     pub(crate) fn may_match(&self, rule: &NfRule) -> bool {
         rule.tests().all(|test| self.test(test, Partial::UNKNOWN) != Truth::No)
@@ -28,8 +28,8 @@ impl Judge<'_> {
 
     pub(crate) fn test(&self, test: &Match, mark: Partial) -> Truth {
         // A failed load ends the rule, whichever way it would have been compared.
-        let with = |value, judge: &dyn Fn(Partial) -> Truth| {
-            self.value(value, mark).map_or(Truth::No, judge)
+        let with = |value, compare: &dyn Fn(Partial) -> Truth| {
+            self.value(value, mark).map_or(Truth::No, compare)
         };
         match test {
             Match::Compare(value, op, word) => with(value, &|value| value.compare(*op, word)),

@@ -1,6 +1,6 @@
 //! Searches an nftables set for a key that may be only partly known.
 
-use super::{Judge, Partial, Truth};
+use super::{Evaluator, Partial, Truth};
 use crate::model::{Element, Expr, PacketField, Set, SetLookup, Word};
 
 /// The largest modulus whose every result is tried.
@@ -16,7 +16,7 @@ pub(crate) struct Found {
 /// A field of a key, and its length.
 type Part = (Partial, usize);
 
-impl Judge<'_> {
+impl Evaluator<'_> {
     /// `None` if the packet lacks a field of the key.
     pub(crate) fn search(&self, lookup: &SetLookup, mark: Partial) -> Option<Found> {
         let set = &self.table[lookup.set];

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use tracer_model::rule::Family;
 
 use super::Partial;
-use crate::{CtState, Hook, Packet, model::*};
+use crate::{CtState, NfHook, PacketInfo, model::*};
 
 /// Room for the longest header and a whole register after its last byte.
 const HEADER_ROOM: usize = 56;
@@ -21,9 +21,9 @@ impl Header {
 
     fn put(&mut self, field: PacketField, word: Word) {
         if let PacketField::Payload { offset, .. } = field {
-            let place = usize::from(offset)..usize::from(offset) + word.len();
-            self.bytes[place.clone()].copy_from_slice(word.bytes());
-            self.known[place].fill(u8::MAX);
+            let range = usize::from(offset)..usize::from(offset) + word.len();
+            self.bytes[range.clone()].copy_from_slice(word.bytes());
+            self.known[range].fill(u8::MAX);
         }
     }
 
@@ -33,18 +33,18 @@ impl Header {
     }
 }
 
-pub(crate) struct View<'a> {
-    pub packet: &'a Packet,
+pub(crate) struct PacketView<'a> {
+    pub packet: &'a PacketInfo,
     pub ipv6: bool,
-    hook: Option<Hook>,
+    hook: Option<NfHook>,
     network: Header,
     transport: Header,
     /// DNAT has changed the destination, so `dst_local` no longer says anything about it.
     pub rerouted: bool,
 }
 
-impl<'a> View<'a> {
-    pub(crate) fn new(packet: &'a Packet, hook: Option<Hook>) -> Self {
+impl<'a> PacketView<'a> {
+    pub(crate) fn new(packet: &'a PacketInfo, hook: Option<NfHook>) -> Self {
         let ipv6 = packet.dst.is_ipv6();
         let (mut network, mut transport) = (Header::EMPTY, Header::EMPTY);
         network.put(PacketField::protocol(ipv6), Word::new(&[packet.proto]));
@@ -111,13 +111,13 @@ impl<'a> View<'a> {
         let packet = self.packet;
         let (absent, device, port) = match side {
             PacketEnd::Source => (
-                self.hook == Some(Hook::Output)
-                    || (self.hook == Some(Hook::Postrouting) && packet.from_node),
+                self.hook == Some(NfHook::Output)
+                    || (self.hook == Some(NfHook::Postrouting) && packet.from_node),
                 &packet.in_interface,
                 &packet.physdev_in,
             ),
             PacketEnd::Destination => (
-                matches!(self.hook, Some(Hook::Ingress | Hook::Prerouting | Hook::Input)),
+                matches!(self.hook, Some(NfHook::Ingress | NfHook::Prerouting | NfHook::Input)),
                 &packet.out_interface,
                 &packet.physdev_out,
             ),

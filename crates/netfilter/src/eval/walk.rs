@@ -1,28 +1,28 @@
-//! Finds every way in which a base chain may dispose of a packet.
+//! Finds every disposition that a base chain may give a packet.
 //!
 //! Where a rule may or may not match, both cases are followed. They meet again at the next rule,
 //! keeping only the bits of the mark that they agree on, so the work does not double each time.
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Judge, Partial, Truth};
+use super::{Evaluator, Partial, Truth};
 use crate::model::*;
 
 /// The kernel's own limit on nested jumps is 16 for nftables, and none for legacy tables.
 const MAX_DEPTH: usize = 64;
-/// Bounds a walk through chains that call each other in ever more ways.
+/// Bounds a walk through chains that call each other by ever more paths.
 const MAX_RULES: u32 = 2_000_000;
 
 /// A rule that fired.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Hop {
-    pub place: RulePosition,
+pub(crate) struct FiredRule {
+    pub position: RulePosition,
     /// The element of its verdict map.
     pub element: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fate {
+pub(crate) enum ChainDisposition {
     Accept,
     Drop,
     Queue,
@@ -35,35 +35,35 @@ pub(crate) enum Fate {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Outcome {
-    pub jumps: Vec<Hop>,
+pub(crate) struct ChainOutcome {
+    pub jumps: Vec<FiredRule>,
     /// `None` for the policy.
-    pub rule: Option<Hop>,
-    pub fate: Fate,
+    pub rule: Option<FiredRule>,
+    pub disposition: ChainDisposition,
     pub mark: Partial,
-    /// How many rules on the way only may have matched.
+    /// How many rules on the path only may have matched.
     pub doubts: u32,
 }
 
 /// How the packet stands on entering a chain or a rule.
 #[derive(Clone, Copy)]
-struct State {
+struct WalkState {
     mark: Partial,
     doubts: u32,
 }
 
 pub(crate) struct Walk<'a> {
-    judge: Judge<'a>,
-    path: Vec<Hop>,
+    evaluator: Evaluator<'a>,
+    path: Vec<FiredRule>,
     budget: u32,
     goal: Option<ChainId>,
     /// Rules that are taken not to be there.
     skipped: &'a [RulePosition],
-    pub outcomes: Vec<Outcome>,
-    /// The RETURN rules that surely fired, each as the last hop of its path.
-    pub returns: Vec<Vec<Hop>>,
-    /// The ways into the goal, with their doubts.
-    pub arrivals: Vec<(Vec<Hop>, u32)>,
+    pub outcomes: Vec<ChainOutcome>,
+    /// The RETURN rules that surely fired, each as the last rule of its path.
+    pub returns: Vec<Vec<FiredRule>>,
+    /// The paths into the goal, with their doubts.
+    pub arrivals: Vec<(Vec<FiredRule>, u32)>,
 }
 
 fn join(a: Option<Partial>, b: Option<Partial>) -> Option<Partial> {
@@ -72,25 +72,25 @@ fn join(a: Option<Partial>, b: Option<Partial>) -> Option<Partial> {
 
 impl<'a> Walk<'a> {
     pub(crate) fn run(
-        judge: Judge<'a>,
+        evaluator: Evaluator<'a>,
         base: ChainId,
         mark: Partial,
         goal: Option<ChainId>,
     ) -> Self {
-        Self::start(judge, base, mark, goal, &[])
+        Self::start(evaluator, base, mark, goal, &[])
     }
 
     pub(crate) fn run_without(
-        judge: Judge<'a>,
+        evaluator: Evaluator<'a>,
         base: ChainId,
         mark: Partial,
         skipped: &'a [RulePosition],
     ) -> Self {
-        Self::start(judge, base, mark, None, skipped)
+        Self::start(evaluator, base, mark, None, skipped)
     }
 
     fn start(
-        judge: Judge<'a>,
+        evaluator: Evaluator<'a>,
         base: ChainId,
         mark: Partial,
         goal: Option<ChainId>,
@@ -98,14 +98,14 @@ impl<'a> Walk<'a> {
     ) -> Self {
         let (path, outcomes, returns, arrivals) = Default::default();
         let mut walk =
-            Self { judge, path, budget: MAX_RULES, goal, skipped, outcomes, returns, arrivals };
-        if let Some(mark) = walk.chain(base, State { mark, doubts: 0 }) {
-            let policy = judge.table[base].base.as_ref().map(|base| &*base.policy.statements);
+            Self { evaluator, path, budget: MAX_RULES, goal, skipped, outcomes, returns, arrivals };
+        if let Some(mark) = walk.chain(base, WalkState { mark, doubts: 0 }) {
+            let policy = evaluator.table[base].base.as_ref().map(|base| &*base.policy.statements);
             let drops = policy == Some(&[Statement::Verdict(RuleVerdict::Drop)]);
             walk.end(
                 None,
-                if drops { Fate::Drop } else { Fate::Accept },
-                State { mark, doubts: 0 },
+                if drops { ChainDisposition::Drop } else { ChainDisposition::Accept },
+                WalkState { mark, doubts: 0 },
             );
         }
         walk
@@ -116,12 +116,23 @@ impl<'a> Walk<'a> {
         self.budget > 0
     }
 
-    fn end(&mut self, rule: Option<Hop>, fate: Fate, State { mark, doubts }: State) {
-        self.outcomes.push(Outcome { jumps: self.path.clone(), rule, fate, mark, doubts });
+    fn end(
+        &mut self,
+        rule: Option<FiredRule>,
+        disposition: ChainDisposition,
+        WalkState { mark, doubts }: WalkState,
+    ) {
+        self.outcomes.push(ChainOutcome {
+            jumps: self.path.clone(),
+            rule,
+            disposition,
+            mark,
+            doubts,
+        });
     }
 
     /// The mark with which the packet may come back from the chain.
-    fn chain(&mut self, chain: ChainId, mut state: State) -> Option<Partial> {
+    fn chain(&mut self, chain: ChainId, mut state: WalkState) -> Option<Partial> {
         if self.goal == Some(chain) {
             self.arrivals.push((self.path.clone(), state.doubts));
         }
@@ -129,7 +140,7 @@ impl<'a> Walk<'a> {
             self.budget = 0;
         }
         let mut returned = None;
-        for (index, rule) in (0..).zip(&self.judge.table[chain].rules) {
+        for (index, rule) in (0..).zip(&self.evaluator.table[chain].rules) {
             self.budget = self.budget.checked_sub(1)?;
             match self.rule(RulePosition { chain, index }, rule, state, &mut returned) {
                 Some(mark) => state.mark = mark,
@@ -142,14 +153,14 @@ impl<'a> Walk<'a> {
     /// The mark with which the packet may go on to the next rule.
     fn rule(
         &mut self,
-        place: RulePosition,
+        position: RulePosition,
         rule: &NfRule,
-        mut state: State,
+        mut state: WalkState,
         returned: &mut Option<Partial>,
     ) -> Option<Partial> {
-        let hop = Hop { place, element: None };
+        let fired = FiredRule { position, element: None };
         let mut missed = None;
-        let mut doubt = |state: &mut State| {
+        let mut doubt = |state: &mut WalkState| {
             state.doubts += u32::from(missed.is_none());
             missed = join(missed, Some(state.mark));
         };
@@ -157,13 +168,13 @@ impl<'a> Walk<'a> {
         let mut decided = false;
         for statement in rule.meaning() {
             match statement {
-                Statement::Match(test) => match self.judge.test(test, state.mark) {
+                Statement::Match(test) => match self.evaluator.test(test, state.mark) {
                     Truth::No => break,
                     Truth::Maybe => doubt(&mut state),
                     Truth::Yes => {}
                 },
                 Statement::Assign(PacketField::MARK, value) => {
-                    match self.judge.value(value, state.mark) {
+                    match self.evaluator.value(value, state.mark) {
                         Some(mark) => state.mark = mark,
                         None => break,
                     }
@@ -172,27 +183,27 @@ impl<'a> Walk<'a> {
                     state.mark = state.mark.forget(Word::host(*bits).bits())
                 }
                 Statement::Verdict(verdict) => {
-                    (onward, decided) = (self.verdict(hop, *verdict, state, returned), true);
+                    (onward, decided) = (self.verdict(fired, *verdict, state, returned), true);
                     break;
                 }
                 Statement::VerdictMap(lookup) => {
-                    let Some(found) = self.judge.search(lookup, state.mark) else { break };
+                    let Some(found) = self.evaluator.search(lookup, state.mark) else { break };
                     decided = found.any == Truth::Yes;
                     let doubts = state.doubts + u32::from(!decided || found.elements.len() > 1);
                     for index in found.elements {
-                        let verdict = self.judge.table[lookup.set].elements[index].verdict;
-                        let hop = Hop { place, element: Some(index) };
+                        let verdict = self.evaluator.table[lookup.set].elements[index].verdict;
+                        let fired = FiredRule { position, element: Some(index) };
                         let verdict = verdict.unwrap_or(RuleVerdict::Continue);
                         onward = join(
                             onward,
-                            self.verdict(hop, verdict, State { doubts, ..state }, returned),
+                            self.verdict(fired, verdict, WalkState { doubts, ..state }, returned),
                         );
                     }
                     break;
                 }
-                Statement::Nat(_) if self.skipped.contains(&place) => break,
+                Statement::Nat(_) if self.skipped.contains(&position) => break,
                 Statement::Nat(nat) => {
-                    decided = self.nat(hop, nat, state);
+                    decided = self.nat(fired, nat, state);
                     break;
                 }
                 Statement::Preformatted(_)
@@ -209,24 +220,26 @@ impl<'a> Walk<'a> {
 
     fn verdict(
         &mut self,
-        hop: Hop,
+        fired: FiredRule,
         verdict: RuleVerdict,
-        state: State,
+        state: WalkState,
         returned: &mut Option<Partial>,
     ) -> Option<Partial> {
         match verdict {
             RuleVerdict::Continue => return Some(state.mark),
-            RuleVerdict::Accept => self.end(Some(hop), Fate::Accept, state),
-            RuleVerdict::Drop | RuleVerdict::Reject => self.end(Some(hop), Fate::Drop, state),
-            RuleVerdict::Queue => self.end(Some(hop), Fate::Queue, state),
+            RuleVerdict::Accept => self.end(Some(fired), ChainDisposition::Accept, state),
+            RuleVerdict::Drop | RuleVerdict::Reject => {
+                self.end(Some(fired), ChainDisposition::Drop, state)
+            }
+            RuleVerdict::Queue => self.end(Some(fired), ChainDisposition::Queue, state),
             RuleVerdict::Return => {
                 if state.doubts == 0 {
-                    self.returns.push([&self.path[..], &[hop]].concat());
+                    self.returns.push([&self.path[..], &[fired]].concat());
                 }
                 *returned = join(*returned, Some(state.mark));
             }
             RuleVerdict::Jump(chain) | RuleVerdict::Goto(chain) => {
-                self.path.push(hop);
+                self.path.push(fired);
                 let back = self.chain(chain, state);
                 self.path.pop();
                 if matches!(verdict, RuleVerdict::Jump(_)) {
@@ -239,8 +252,8 @@ impl<'a> Walk<'a> {
     }
 
     /// Whether the translation is sure to apply.
-    fn nat(&mut self, hop: Hop, nat: &Nat, state: State) -> bool {
-        let (side, view) = (nat.kind.side(), self.judge.view);
+    fn nat(&mut self, fired: FiredRule, nat: &Nat, state: WalkState) -> bool {
+        let (side, view) = (nat.kind.side(), self.evaluator.view);
         if matches!(nat.kind, NatKind::Dnat | NatKind::Snat) && nat.ipv6 != view.ipv6 {
             return false;
         }
@@ -251,24 +264,28 @@ impl<'a> Walk<'a> {
         let Some(Expr::Mapped(lookup)) = nat.computed.as_ref().filter(|_| addresses.is_none())
         else {
             let ports = nat.ports.or(nat.computed.as_ref().map(|_| (0, u16::MAX)));
-            self.end(Some(hop), Fate::Nat { side, addresses, ports }, state);
+            self.end(Some(fired), ChainDisposition::Nat { side, addresses, ports }, state);
             return true;
         };
-        let Some(found) = self.judge.search(lookup, state.mark) else { return false };
-        let set = &self.judge.table[lookup.set];
+        let Some(found) = self.evaluator.search(lookup, state.mark) else { return false };
+        let set = &self.evaluator.table[lookup.set];
         if set.volatile {
-            self.end(Some(hop), Fate::Nat { side, addresses, ports: Some((0, u16::MAX)) }, state);
+            self.end(
+                Some(fired),
+                ChainDisposition::Nat { side, addresses, ports: Some((0, u16::MAX)) },
+                state,
+            );
         }
         for to in
             found.elements.iter().filter_map(|&index| set.elements[index].endpoint(nat.ipv6, 0))
         {
             let port = |to: SocketAddr| (to.port() != 0).then_some((to.port(), to.port()));
-            let fate = Fate::Nat {
+            let disposition = ChainDisposition::Nat {
                 side,
                 addresses: Some((to.ip(), to.ip())),
                 ports: port(to).or(nat.ports),
             };
-            self.end(Some(hop), fate, state);
+            self.end(Some(fired), disposition, state);
         }
         found.any == Truth::Yes
     }

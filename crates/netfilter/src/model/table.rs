@@ -5,7 +5,7 @@ use std::ops::Index;
 use tracer_model::rule::{Backend, Family};
 
 use super::{Match, Nat, RuleVerdict, Set, SetId, Statement};
-use crate::Hook;
+use crate::NfHook;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ChainId(pub u32);
@@ -62,7 +62,7 @@ impl NfRule {
 #[derive(Clone, Debug)]
 pub(crate) struct Base {
     /// `None` for the hooks that are not evaluated: netdev egress and ARP's.
-    pub hook: Option<Hook>,
+    pub hook: Option<NfHook>,
     pub priority: i32,
     pub nat: bool,
     /// The interfaces of an ingress chain.

@@ -1,12 +1,12 @@
 //! The rule behind a drop, worked out from the ruleset and real packets' counts.
 
 use tracer_model::rule::{Action, Backend, Family};
-use tracer_netfilter::{CtState, Dropper, Hook, Packet, Rulebook};
+use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo, Rulebook};
 
 use crate::support::*;
 
-fn blamed(book: &mut Rulebook, packet: &Packet) -> Option<String> {
-    let explanation = book.explain_drop(packet, &[Hook::Output], Dropper::Netfilter)?;
+fn blamed(book: &mut Rulebook, packet: &PacketInfo) -> Option<String> {
+    let explanation = book.explain_drop(packet, &[NfHook::Output], DropOrigin::Netfilter)?;
     assert_eq!(explanation.candidates, []);
     Some(explanation.trail.rule.text)
 }
@@ -46,7 +46,7 @@ fn matches_agree_with_the_kernel() {
                 let _listener = std::net::UdpSocket::bind(dst).unwrap();
                 let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
                 let dropped = socket.send_to(b"x", dst).is_err();
-                let packet = Packet { out_interface: Some("lo".into()), ..send(dst) };
+                let packet = PacketInfo { out_interface: Some("lo".into()), ..send(dst) };
                 assert_eq!(
                     blamed(&mut Rulebook::read().unwrap(), &packet).is_some(),
                     dropped,
@@ -81,7 +81,7 @@ fn a_rule_that_never_matched_is_not_blamed() {
     for (tool, _) in IPTABLES {
         isolate();
         run(&format!("{tool} -A OUTPUT -m conntrack --ctstate INVALID -j DROP"));
-        let packet = Packet { ct_state: Some(CtState::Invalid), ..send("127.0.0.1:9") };
+        let packet = PacketInfo { ct_state: Some(CtState::Invalid), ..send("127.0.0.1:9") };
         assert_eq!(blamed(&mut Rulebook::read().unwrap(), &packet), None);
     }
 }
@@ -94,7 +94,7 @@ fn a_zero_count_clears_only_a_rule_that_was_not_just_written() {
     let mut book = Rulebook::read().unwrap();
     run("iptables-nft -A OUTPUT -p udp --dport 2 -j DROP");
     assert!(book.refresh().unwrap());
-    let to = |dst| Packet::new(17, at("127.0.0.1:9"), at(dst));
+    let to = |dst| PacketInfo::new(17, at("127.0.0.1:9"), at(dst));
     assert_eq!(blamed(&mut book, &to("127.0.0.1:1")), None);
     assert!(blamed(&mut book, &to("127.0.0.1:2")).is_some());
 }
@@ -108,15 +108,19 @@ fn one_backend_drops_what_the_other_accepts() {
         run(&format!("{drops} -P OUTPUT DROP"));
         let mut book = Rulebook::read().unwrap();
         let packet = send("127.0.0.1:9");
-        let trail = book.explain_drop(&packet, &[Hook::Output], Dropper::Netfilter).unwrap().trail;
+        let trail =
+            book.explain_drop(&packet, &[NfHook::Output], DropOrigin::Netfilter).unwrap().trail;
         assert_eq!(
             (trail.backend, trail.policy, &*trail.rule.text),
             (backend, true, "-P OUTPUT DROP")
         );
-        let other =
-            if backend == Backend::IptablesLegacy { Dropper::Nftables } else { Dropper::Legacy };
-        assert_eq!(book.explain_drop(&packet, &[Hook::Output], other), None);
-        assert_eq!(book.explain_drop(&packet, &[Hook::Input], Dropper::Netfilter), None);
+        let other = if backend == Backend::IptablesLegacy {
+            DropOrigin::Nftables
+        } else {
+            DropOrigin::Legacy
+        };
+        assert_eq!(book.explain_drop(&packet, &[NfHook::Output], other), None);
+        assert_eq!(book.explain_drop(&packet, &[NfHook::Input], DropOrigin::Netfilter), None);
     }
 }
 
@@ -136,8 +140,9 @@ fn native_chains_run_in_priority_order() {
         }
         table bridge b { chain c { type filter hook forward priority 0; tcp dport 85 drop; }; }");
     let mut book = Rulebook::read().unwrap();
-    let mut explain = |packet| book.explain_drop(&packet, &[Hook::Forward], Dropper::Netfilter);
-    let routed = |dst| Packet { bridged: Some(false), ..syn("10.0.0.1:1", dst) };
+    let mut explain =
+        |packet| book.explain_drop(&packet, &[NfHook::Forward], DropOrigin::Netfilter);
+    let routed = |dst| PacketInfo { bridged: Some(false), ..syn("10.0.0.1:1", dst) };
 
     assert_eq!(explain(routed("10.1.1.1:85")), None);
     assert_eq!(explain(routed("10.1.1.1:91")).unwrap().trail.rule.text, "policy drop");
@@ -146,11 +151,11 @@ fn native_chains_run_in_priority_order() {
         (rejected.trail.action, rejected.trail.on_invalid, rejected.candidates.len()),
         (Action::Reject, false, 0)
     );
-    let invalid = explain(Packet { ct_state: Some(CtState::Invalid), ..routed("10.1.1.1:85") })
+    let invalid = explain(PacketInfo { ct_state: Some(CtState::Invalid), ..routed("10.1.1.1:85") })
         .unwrap()
         .trail;
     assert_eq!((invalid.action, invalid.on_invalid), (Action::Drop, true));
     assert_eq!(explain(routed("10.1.1.1:23")).unwrap().candidates.len(), 1);
-    let bridged = Packet { bridged: Some(true), ..routed("10.1.1.1:85") };
+    let bridged = PacketInfo { bridged: Some(true), ..routed("10.1.1.1:85") };
     assert_eq!(explain(bridged).unwrap().trail.family, Family::Bridge);
 }

@@ -1,7 +1,7 @@
 //! The rules behind a translation.
 
 use tracer_model::rule::{Action, Basis};
-use tracer_netfilter::{Packet, Rulebook};
+use tracer_netfilter::{PacketInfo, Rulebook};
 
 use crate::support::*;
 
@@ -47,7 +47,7 @@ fn a_mark_set_before_dnat_leads_to_masquerade() {
     with_services(|book, _| {
         let hairpin = translated("10.8.0.3:40000", VIP, "10.8.0.1:555", A);
         let node_port = translated("192.0.2.9:40000", "192.0.2.1:30080", "10.8.0.1:555", B);
-        for packet in [hairpin, Packet { dst_local: true, ..node_port }] {
+        for packet in [hairpin, PacketInfo { dst_local: true, ..node_port }] {
             let snat = book.explain_nat(&packet).snat.unwrap();
             assert!(snat.trail.random_fully && snat.candidates.is_empty(), "{snat:?}");
         }
@@ -119,7 +119,7 @@ fn a_map_of_ipv6_endpoints_is_followed() {
         }; }");
     let book = Rulebook::read().unwrap();
     let explain = |dst, new| {
-        book.explain_nat(&Packet {
+        book.explain_nat(&PacketInfo {
             from_node: true,
             ..translated("[fd02::1]:9", dst, "[fd02::1]:9", new)
         })

@@ -1,7 +1,7 @@
 //! From the handles that the kernel reports to rules.
 
 use tracer_model::rule::{Action, Basis, Family, NoEndpoints};
-use tracer_netfilter::{CtState, Packet, Rulebook};
+use tracer_netfilter::{CtState, PacketInfo, Rulebook};
 
 use crate::support::*;
 
@@ -44,7 +44,7 @@ fn a_map_element_gives_the_verdict_and_the_service() {
     nft(include_str!("data/proxy.nft"));
     let book = Rulebook::read().unwrap();
     let explain = |chain, rule, dst| {
-        let packet = Packet { dst_local: true, ..syn("10.8.0.2:9", dst) };
+        let packet = PacketInfo { dst_local: true, ..syn("10.8.0.2:9", dst) };
         let trail = book
             .observed(Family::Ip, "kube-proxy", chain, &[], Some(handle(rule)), &packet)
             .unwrap()
@@ -76,7 +76,7 @@ fn a_rule_that_was_just_deleted_is_still_named() {
         "*filter\n:FORWARD DROP [0:0]\n-A FORWARD -p udp -j ACCEPT\n-A FORWARD -p udp -j ACCEPT\nCOMMIT\n",
     );
     assert!(book.refresh().unwrap());
-    let packet = Packet { ct_state: Some(CtState::Invalid), ..syn("10.0.0.1:1", "10.0.0.2:2") };
+    let packet = PacketInfo { ct_state: Some(CtState::Invalid), ..syn("10.0.0.1:1", "10.0.0.2:2") };
     let old = book.observed(Family::Ip, "filter", "FORWARD", &[], Some(rule), &packet).unwrap();
     assert_eq!((old.generation, old.trail.on_invalid), (first, true));
     let policy = book.observed(Family::Ip, "filter", "FORWARD", &[], None, &packet).unwrap();

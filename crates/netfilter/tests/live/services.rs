@@ -1,7 +1,7 @@
 //! What kube-proxy's rules tell.
 
 use tracer_model::rule::{Backend, NoEndpoints};
-use tracer_netfilter::{Dropper, Hook, Packet, ProxyMode, Rulebook, ServiceFrontend};
+use tracer_netfilter::{DropOrigin, NfHook, PacketInfo, ProxyMode, Rulebook, ServiceFrontend};
 
 use crate::support::*;
 
@@ -48,8 +48,9 @@ fn a_refusal_names_the_service() {
         run("ip address add 192.0.2.1/32 dev lo");
         let timeout = std::time::Duration::from_millis(50);
         assert!(std::net::TcpStream::connect_timeout(&at("192.0.2.1:30082"), timeout).is_err());
-        let packet = Packet { dst_local: true, ..syn("192.0.2.1:9", "192.0.2.1:30082") };
-        let trail = book.explain_drop(&packet, &[Hook::Input], Dropper::Netfilter).unwrap().trail;
+        let packet = PacketInfo { dst_local: true, ..syn("192.0.2.1:9", "192.0.2.1:30082") };
+        let trail =
+            book.explain_drop(&packet, &[NfHook::Input], DropOrigin::Netfilter).unwrap().trail;
         assert_eq!(
             trail.no_endpoints,
             Some(NoEndpoints { service: "shop/far".into(), local_only: true })
@@ -78,7 +79,7 @@ fn ipvs_mode_explains_masquerade_and_leaves_dnat_open() {
     assert_eq!(book.proxy_mode(), Some(ProxyMode::Ipvs));
     assert_eq!(book.cluster_cidrs(), ["10.8.0.0/14".parse().unwrap()]);
     let packet = translated("192.0.2.9:9", "10.32.0.10:80", "10.8.0.1:9", "10.8.0.3:8080");
-    let nat = book.explain_nat(&Packet { dst_local: true, ..packet });
+    let nat = book.explain_nat(&PacketInfo { dst_local: true, ..packet });
     assert_eq!((nat.dnat, nat.offered), (None, None));
     assert_eq!(nat.snat.unwrap().trail.rule.chain, "POSTROUTING");
 }

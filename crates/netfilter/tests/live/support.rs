@@ -7,7 +7,7 @@ use std::{
 };
 
 use tracer_model::rule::{Backend, Trail};
-use tracer_netfilter::{CtState, Packet, Rulebook};
+use tracer_netfilter::{CtState, PacketInfo, Rulebook};
 
 pub(crate) const IPTABLES: [(&str, Backend); 2] =
     [("iptables-nft", Backend::IptablesNft), ("iptables-legacy", Backend::IptablesLegacy)];
@@ -61,24 +61,24 @@ pub(crate) fn at(address: &str) -> SocketAddr {
 }
 
 /// The first packet of a TCP connection.
-pub(crate) fn syn(src: &str, dst: &str) -> Packet {
-    let packet = Packet::new(6, at(src), at(dst));
-    Packet { tcp_flags: Some(2), mark: Some(0), ct_state: Some(CtState::New), ..packet }
+pub(crate) fn syn(src: &str, dst: &str) -> PacketInfo {
+    let packet = PacketInfo::new(6, at(src), at(dst));
+    PacketInfo { tcp_flags: Some(2), mark: Some(0), ct_state: Some(CtState::New), ..packet }
 }
 
 /// The same, with what NAT made of it.
-pub(crate) fn translated(src: &str, dst: &str, new_src: &str, new_dst: &str) -> Packet {
+pub(crate) fn translated(src: &str, dst: &str, new_src: &str, new_dst: &str) -> PacketInfo {
     let (ct_original, ct_reply) = (Some((at(src), at(dst))), Some((at(new_dst), at(new_src))));
-    Packet { ct_original, ct_reply, ..syn(src, dst) }
+    PacketInfo { ct_original, ct_reply, ..syn(src, dst) }
 }
 
 /// Sends one datagram over this namespace's loopback, and describes it.
-pub(crate) fn send(dst: &str) -> Packet {
+pub(crate) fn send(dst: &str) -> PacketInfo {
     let socket = UdpSocket::bind((at(dst).ip(), 0)).unwrap();
     // A rule that drops it on the way out makes this fail.
     let _ = socket.send_to(b"x", dst);
-    let packet = Packet::new(17, socket.local_addr().unwrap(), at(dst));
-    Packet { from_node: true, src_local: true, dst_local: true, mark: Some(0), ..packet }
+    let packet = PacketInfo::new(17, socket.local_addr().unwrap(), at(dst));
+    PacketInfo { from_node: true, src_local: true, dst_local: true, mark: Some(0), ..packet }
 }
 
 /// The chains from the base chain to the deciding rule.

@@ -8,6 +8,8 @@
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
 #![cfg(target_os = "linux")]
 
+mod abi;
+pub mod attrs;
 mod book;
 mod cni;
 mod decode;

@@ -9,7 +9,7 @@ use super::{
     counters::{Counted, Evidence, RECENT},
 };
 use crate::{
-    CtState, NfHook, PacketInfo,
+    CtState, NfHook, PacketInfo, abi,
     eval::{ChainDisposition, ChainOutcome, PacketView, Partial, Walk},
 };
 
@@ -200,7 +200,7 @@ fn is_past(hooked: &HookedChain<'_>, packet: &PacketInfo) -> bool {
         hook => hook == Some(NfHook::Output),
     };
     let translated = original.1 != reply.0 && packet.dst == reply.0;
-    let reached = if translated { libc::NF_IP_PRI_NAT_DST } else { libc::NF_IP_PRI_CONNTRACK };
+    let reached = if translated { abi::NF_IP_PRI_NAT_DST } else { abi::NF_IP_PRI_CONNTRACK };
     let before = hooked.priority() < reached || (translated && hooked.base.nat);
     tracked_here && hooked.at_ip_layer() && before
 }

@@ -6,9 +6,9 @@ use tracer_model::rule::Family;
 
 use super::Rulebook;
 use crate::{
+    attrs::Attrs,
     decode::{
         IndexNames,
-        attrs::{Attrs, List},
         ipset::IpsetBuilder,
         legacy::{self, LegacyInfo},
         nft::TableBuilder,
@@ -65,7 +65,7 @@ impl Rulebook {
 }
 
 fn all(bytes: &[u8], kind: u16) -> impl Iterator<Item = Attrs<'_>> {
-    List(bytes).filter(move |(own, _)| *own == kind).map(|(_, message)| Attrs(message))
+    Attrs(bytes).iter().filter(move |(own, _)| *own == kind).map(|(_, message)| Attrs(message))
 }
 
 fn nft_table(bytes: &[u8], family: Family, extensions: &mut Extensions<'_>) -> Option<NfTable> {

@@ -19,7 +19,7 @@ use tracer_model::rule::{Backend, Family, Generation, Rule};
 
 use self::counters::Counters;
 use crate::{
-    NfHook, PacketInfo, ProxyMode, ServiceFrontend, cni,
+    NfHook, PacketInfo, ProxyMode, ServiceFrontend, abi, cni,
     decode::xt::Extensions,
     eval::{Evaluator, PacketView},
     kernel::{Error, IpsetReader, KernelIndexNames, LegacyReader, NftReader},
@@ -211,8 +211,8 @@ impl HookedChain<'_> {
     fn priority(&self) -> i32 {
         match self.base.hook {
             _ if !self.base.nat => self.base.priority,
-            Some(NfHook::Prerouting | NfHook::Output) => libc::NF_IP_PRI_NAT_DST,
-            _ => libc::NF_IP_PRI_NAT_SRC,
+            Some(NfHook::Prerouting | NfHook::Output) => abi::NF_IP_PRI_NAT_DST,
+            _ => abi::NF_IP_PRI_NAT_SRC,
         }
     }
 

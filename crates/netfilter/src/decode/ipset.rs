@@ -1,7 +1,9 @@
 //! Decodes the listing of an ipset. Numbers are from `linux/netfilter/ipset/ip_set.h`.
 
-use super::attrs::Attrs;
-use crate::model::{Dimension, Ipset, IpsetMember, Word};
+use crate::{
+    attrs::Attrs,
+    model::{Dimension, Ipset, IpsetMember, Word},
+};
 
 const TYPE_NAME: u16 = 3;
 const HEADER: u16 = 7;
@@ -39,9 +41,9 @@ impl IpsetBuilder {
                     network(IP, member.u8(CIDR).or(self.netmask)),
                     network(IP2, member.u8(CIDR2)),
                 ],
-                port: member.u16(PORT),
+                port: member.be16(PORT),
                 proto: member.u8(PROTO),
-                nomatch: member.u32(FLAGS).unwrap_or(0) & FLAG_NOMATCH != 0,
+                nomatch: member.be32(FLAGS).unwrap_or(0) & FLAG_NOMATCH != 0,
             });
         }
     }

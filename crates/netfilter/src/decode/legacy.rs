@@ -12,7 +12,7 @@ use super::{
     raw::Raw,
     xt::{Blob, Extensions, interface_test},
 };
-use crate::{NfHook, model::*};
+use crate::{NfHook, abi, model::*};
 
 /// The size of `struct xt_entry_match` and `struct xt_entry_target` before their data.
 const EXTENSION_HEADER: usize = 32;
@@ -189,9 +189,9 @@ fn statements(
 fn verdict(code: i32, goto: bool, heads: &[ChainHead]) -> Option<RuleVerdict> {
     let Ok(offset) = usize::try_from(code) else {
         return Some(match !code {
-            libc::NF_DROP => RuleVerdict::Drop,
-            libc::NF_ACCEPT => RuleVerdict::Accept,
-            libc::NF_QUEUE => RuleVerdict::Queue,
+            abi::NF_DROP => RuleVerdict::Drop,
+            abi::NF_ACCEPT => RuleVerdict::Accept,
+            abi::NF_QUEUE => RuleVerdict::Queue,
             _ => RuleVerdict::Return,
         });
     };

@@ -1,6 +1,5 @@
 //! From the kernel's bytes to the model. Nothing here makes a system call.
 
-pub(crate) mod attrs;
 pub(crate) mod ipset;
 pub(crate) mod legacy;
 mod names;

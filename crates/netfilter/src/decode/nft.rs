@@ -4,16 +4,10 @@ use std::collections::HashMap;
 
 use tracer_model::rule::{Backend, Family};
 
-use super::{
-    attrs::{Attrs, List},
-    nft_attr as attr, nft_rule,
-    nft_scope::TableScope,
-    nft_set,
-    raw::Raw,
-    xt::Extensions,
-};
+use super::{nft_attr as attr, nft_rule, nft_scope::TableScope, nft_set, xt::Extensions};
 use crate::{
-    NfHook,
+    NfHook, abi,
+    attrs::{Attrs, until_nul},
     model::{
         Base, Chain, ChainId, Element, Handle, NfRule, NfTable, RuleVerdict, Set, SetId, Statement,
     },
@@ -42,9 +36,9 @@ impl TableBuilder {
     pub(crate) fn new(family: Family, table: Attrs<'_>) -> Option<Self> {
         const DORMANT: u32 = 1;
         let name = table.text(attr::TABLE)?.into_owned();
-        (table.u32(attr::TABLE_FLAGS).unwrap_or(0) & DORMANT == 0).then(|| Self {
+        (table.be32(attr::TABLE_FLAGS).unwrap_or(0) & DORMANT == 0).then(|| Self {
             name,
-            handle: Handle(table.u64(attr::TABLE_HANDLE).unwrap_or(0)),
+            handle: Handle(table.be64(attr::TABLE_HANDLE).unwrap_or(0)),
 
             chains: Vec::new(),
             scope: TableScope::new(family),
@@ -67,18 +61,17 @@ impl TableBuilder {
     }
 
     fn base(&self, chain: Attrs<'_>, hook: Attrs<'_>) -> Base {
-        let mut devices: Vec<_> = List(hook.nested(attr::HOOK_DEVICES).0)
-            .map(|(_, name)| Raw(name).text(0, name.len()).into_owned())
-            .collect();
+        let mut devices: Vec<_> =
+            hook.items(attr::HOOK_DEVICES).map(|name| until_nul(name.0).into_owned()).collect();
         devices.extend(hook.text(attr::HOOK_DEVICE).map(Into::into));
-        let drops = chain.u32(attr::CHAIN_POLICY) == Some(libc::NF_DROP as u32);
+        let drops = chain.be32(attr::CHAIN_POLICY) == Some(abi::NF_DROP as u32);
         Base {
-            hook: match (self.scope.family, hook.u32(attr::HOOK_NUMBER)) {
+            hook: match (self.scope.family, hook.be32(attr::HOOK_NUMBER)) {
                 (Family::Netdev, Some(0)) | (Family::Inet, Some(5)) => Some(NfHook::Ingress),
                 (Family::Netdev | Family::Arp, _) | (_, None) => None,
                 (_, Some(number)) => HOOKS.get(number as usize).map(|(hook, _)| *hook),
             },
-            priority: hook.u32(attr::HOOK_PRIORITY).unwrap_or(0).cast_signed(),
+            priority: hook.be32(attr::HOOK_PRIORITY).unwrap_or(0).cast_signed(),
             nat: chain.text(attr::CHAIN_TYPE).is_some_and(|kind| kind == "nat"),
             devices,
             policy: NfRule {
@@ -188,12 +181,12 @@ impl TableBuilder {
 
 /// How many packets have met a base chain's policy, if the chain counts them.
 pub(crate) fn policy_packets(chain: Attrs<'_>) -> Option<u64> {
-    chain.nested(attr::CHAIN_COUNTERS).u64(attr::COUNTER_PACKETS)
+    chain.nested(attr::CHAIN_COUNTERS).be64(attr::COUNTER_PACKETS)
 }
 
 /// A rule's last counter, which is the one nearest to its verdict.
 pub(crate) fn rule_packets(rule: Attrs<'_>) -> Option<u64> {
     let counters = rule.items(attr::RULE_EXPRESSIONS);
     let counter = counters.filter(|expr| expr.get(attr::EXPR_NAME) == Some(b"counter\0")).last()?;
-    counter.nested(attr::EXPR_DATA).u64(attr::COUNTER_PACKETS)
+    counter.nested(attr::EXPR_DATA).be64(attr::COUNTER_PACKETS)
 }

@@ -5,13 +5,12 @@
 use tracer_model::rule::{Backend, Family};
 
 use super::{
-    attrs::Attrs,
     nft_attr as attr,
     nft_scope::TableScope,
     nft_statement,
     xt::{Blob, Extensions},
 };
-use crate::model::*;
+use crate::{attrs::Attrs, model::*};
 
 /// The kernel's 64 bytes of registers, as slots of four.
 const SLOTS: usize = 16;
@@ -38,7 +37,7 @@ pub(super) fn decode(
     }
     decoder.statements.extend(rule.comment(attr::RULE_USERDATA).map(Statement::Comment));
     NfRule {
-        handle: Handle(rule.u64(attr::RULE_HANDLE).unwrap_or(0)),
+        handle: Handle(rule.be64(attr::RULE_HANDLE).unwrap_or(0)),
         statements: decoder.statements.drain(..).collect(),
         packets: decoder.packets,
     }
@@ -90,93 +89,93 @@ impl RuleDecoder<'_, '_> {
 
     /// `None` if the expression is not understood.
     fn expression(&mut self, name: &str, expr: Attrs<'_>) -> Option<()> {
-        let small = |kind| expr.u32(kind).and_then(|value| u8::try_from(value).ok());
+        let small = |kind| expr.be32(kind).and_then(|value| u8::try_from(value).ok());
         match name {
             "payload" => {
                 let layers = [Layer::Link, Layer::Network, Layer::Transport, Layer::Inner];
-                let layer = *layers.get(expr.u32(2)? as usize)?;
-                let offset = expr.u32(3)?.try_into().ok()?;
+                let layer = *layers.get(expr.be32(2)? as usize)?;
+                let offset = expr.be32(3)?.try_into().ok()?;
                 let field = PacketField::Payload { layer, offset, len: small(4)? };
-                self.access(field, expr.u32(1), expr.u32(5))
+                self.access(field, expr.be32(1), expr.be32(5))
             }
-            "meta" => self.access(PacketField::Meta(Meta(small(2)?)), expr.u32(1), expr.u32(3)),
+            "meta" => self.access(PacketField::Meta(Meta(small(2)?)), expr.be32(1), expr.be32(3)),
             "ct" => {
                 let direction = expr
                     .u8(3)
                     .map(|d| if d == 0 { CtDirection::Original } else { CtDirection::Reply });
-                self.access(PacketField::Ct(Ct(small(2)?), direction), expr.u32(1), expr.u32(4))
+                self.access(PacketField::Ct(Ct(small(2)?), direction), expr.be32(1), expr.be32(4))
             }
             "fib" => {
                 let results = [FibResult::Oif, FibResult::OifName, FibResult::Type];
                 let result = *results.get(usize::from(small(2)?.checked_sub(1)?))?;
-                self.store(expr.u32(1), Expr::Field(PacketField::Fib(result, FibFlags(small(3)?))))
+                self.store(expr.be32(1), Expr::Field(PacketField::Fib(result, FibFlags(small(3)?))))
             }
             "numgen" => {
-                let by = if expr.u32(3)? == 0 { Picker::Increment } else { Picker::Random };
-                let offset = expr.u32(4).unwrap_or(0);
+                let by = if expr.be32(3)? == 0 { Picker::Increment } else { Picker::Random };
+                let offset = expr.be32(4).unwrap_or(0);
                 self.store(
-                    expr.u32(1),
-                    Expr::Field(PacketField::Pick { by, modulus: expr.u32(2)?, offset }),
+                    expr.be32(1),
+                    Expr::Field(PacketField::Pick { by, modulus: expr.be32(2)?, offset }),
                 )
             }
             "hash" => {
-                let (by, offset) = (Picker::Hash, expr.u32(6).unwrap_or(0));
+                let (by, offset) = (Picker::Hash, expr.be32(6).unwrap_or(0));
                 self.store(
-                    expr.u32(2),
-                    Expr::Field(PacketField::Pick { by, modulus: expr.u32(4)?, offset }),
+                    expr.be32(2),
+                    Expr::Field(PacketField::Pick { by, modulus: expr.be32(4)?, offset }),
                 )
             }
-            "exthdr" | "rt" | "osf" | "xfrm" => self.store(expr.u32(1), Expr::opaque(name)),
-            "socket" | "tunnel" => self.store(expr.u32(2), Expr::opaque(name)),
+            "exthdr" | "rt" | "osf" | "xfrm" => self.store(expr.be32(1), Expr::opaque(name)),
+            "socket" | "tunnel" => self.store(expr.be32(2), Expr::opaque(name)),
             "immediate" => match word(expr, 2) {
-                Some(word) => self.store(expr.u32(1), Expr::Const(Box::new(word))),
+                Some(word) => self.store(expr.be32(1), Expr::Const(Box::new(word))),
                 None => self.push(Statement::Verdict(self.table.verdict(expr.nested(2))?)),
             },
             "bitwise" => {
-                let value = match (self.load(expr.u32(1)), word(expr, 4), word(expr, 5)) {
+                let value = match (self.load(expr.be32(1)), word(expr, 4), word(expr, 5)) {
                     (Some(value), Some(mask), Some(xor)) => value.bitwise(mask, xor),
                     _ => Expr::opaque(name),
                 };
-                self.store(expr.u32(2), value)
+                self.store(expr.be32(2), value)
             }
             "byteorder" => {
-                let value = self.load(expr.u32(1))?;
+                let value = self.load(expr.be32(1))?;
                 let swaps = cfg!(target_endian = "little");
-                self.store(expr.u32(2), if swaps { Expr::Swapped(Box::new(value)) } else { value })
+                self.store(expr.be32(2), if swaps { Expr::Swapped(Box::new(value)) } else { value })
             }
             "cmp" => {
                 let ops = [Op::Eq, Op::Ne, Op::Lt, Op::Le, Op::Gt, Op::Ge];
                 self.compare(
-                    self.load(expr.u32(1))?,
-                    *ops.get(expr.u32(2)? as usize)?,
+                    self.load(expr.be32(1))?,
+                    *ops.get(expr.be32(2)? as usize)?,
                     word(expr, 3)?,
                 )
             }
             "range" => self.push(Statement::Match(Match::Range {
-                value: self.load(expr.u32(1))?,
+                value: self.load(expr.be32(1))?,
                 bounds: Box::new((word(expr, 3)?, word(expr, 4)?)),
-                invert: expr.u32(2)? != 0,
+                invert: expr.be32(2)? != 0,
             })),
             "lookup" => self.lookup(expr),
             "counter" => {
-                self.packets = expr.u64(attr::COUNTER_PACKETS);
+                self.packets = expr.be64(attr::COUNTER_PACKETS);
                 if self.table.backend == Backend::Nftables {
                     self.statements.push(Statement::preformatted("counter", []));
                 }
                 Some(())
             }
             "nat" => {
-                let kind = if expr.u32(1)? == 0 { NatKind::Snat } else { NatKind::Dnat };
-                let ipv6 = expr.u32(2)? == u32::from(Family::Ip6.nfproto());
-                self.nat(kind, ipv6, [3, 4, 5, 6].map(|kind| expr.u32(kind)), expr.u32(7))
+                let kind = if expr.be32(1)? == 0 { NatKind::Snat } else { NatKind::Dnat };
+                let ipv6 = expr.be32(2)? == u32::from(Family::Ip6.nfproto());
+                self.nat(kind, ipv6, [3, 4, 5, 6].map(|kind| expr.be32(kind)), expr.be32(7))
             }
             "masq" => {
-                let registers = [None, None, expr.u32(2), expr.u32(3)];
-                self.nat(NatKind::Masquerade, false, registers, expr.u32(1))
+                let registers = [None, None, expr.be32(2), expr.be32(3)];
+                self.nat(NatKind::Masquerade, false, registers, expr.be32(1))
             }
             "redir" => {
-                let registers = [None, None, expr.u32(1), expr.u32(2)];
-                self.nat(NatKind::Redirect, false, registers, expr.u32(3))
+                let registers = [None, None, expr.be32(1), expr.be32(2)];
+                self.nat(NatKind::Redirect, false, registers, expr.be32(3))
             }
             "match" | "target" => {
                 let blob = Blob {
@@ -247,7 +246,7 @@ impl RuleDecoder<'_, '_> {
 
     fn lookup(&mut self, expr: Attrs<'_>) -> Option<()> {
         let set = *self.table.set_ids.get(&*expr.text(1)?)?;
-        let mut at = slot(expr.u32(2))?;
+        let mut at = slot(expr.be32(2))?;
         let end = at + self.table.sets.get(set.0 as usize)?.key_len.div_ceil(4);
         let mut key = Vec::with_capacity(1);
         while at < end {
@@ -256,9 +255,9 @@ impl RuleDecoder<'_, '_> {
             key.push(value);
         }
         let lookup = Box::new(SetLookup { key, set });
-        match expr.u32(3) {
+        match expr.be32(3) {
             None => {
-                let invert = expr.u32(5).unwrap_or(0) & 1 != 0;
+                let invert = expr.be32(5).unwrap_or(0) & 1 != 0;
                 self.push(Statement::Match(Match::Member { lookup, invert }))
             }
             Some(0) => self.push(Statement::VerdictMap(lookup)),

@@ -4,8 +4,12 @@ use std::collections::HashMap;
 
 use tracer_model::rule::{Backend, Family};
 
-use super::{attrs::Attrs, nft_attr as attr};
-use crate::model::{ChainId, RuleVerdict, Set, SetId};
+use super::nft_attr as attr;
+use crate::{
+    abi,
+    attrs::Attrs,
+    model::{ChainId, RuleVerdict, Set, SetId},
+};
 
 /// Netlink messages refer to chains and sets by name. This turns the names into ids.
 pub(super) struct TableScope {
@@ -30,13 +34,13 @@ impl TableScope {
     pub(super) fn verdict(&self, data: Attrs<'_>) -> Option<RuleVerdict> {
         let verdict = Attrs(data.get(attr::DATA_VERDICT)?);
         let chain = || self.chain_id(&verdict.text(attr::VERDICT_CHAIN)?);
-        Some(match verdict.u32(attr::VERDICT_CODE)?.cast_signed() {
-            libc::NF_DROP => RuleVerdict::Drop,
-            libc::NF_ACCEPT => RuleVerdict::Accept,
-            libc::NFT_JUMP => RuleVerdict::Jump(chain()?),
-            libc::NFT_GOTO => RuleVerdict::Goto(chain()?),
-            libc::NFT_RETURN => RuleVerdict::Return,
-            code if code & libc::NF_VERDICT_MASK == libc::NF_QUEUE => RuleVerdict::Queue,
+        Some(match verdict.be32(attr::VERDICT_CODE)?.cast_signed() {
+            abi::NF_DROP => RuleVerdict::Drop,
+            abi::NF_ACCEPT => RuleVerdict::Accept,
+            abi::NFT_JUMP => RuleVerdict::Jump(chain()?),
+            abi::NFT_GOTO => RuleVerdict::Goto(chain()?),
+            abi::NFT_RETURN => RuleVerdict::Return,
+            code if code & abi::NF_VERDICT_MASK == abi::NF_QUEUE => RuleVerdict::Queue,
             _ => RuleVerdict::Continue,
         })
     }

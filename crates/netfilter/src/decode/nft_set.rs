@@ -1,25 +1,28 @@
 //! Decodes nftables sets and their elements.
 
-use super::attrs::Attrs;
 use super::nft_attr as attr;
 use super::nft_scope::TableScope;
-use crate::model::{Element, Handle, Set, Word};
+use crate::{
+    abi,
+    attrs::Attrs,
+    model::{Element, Handle, Set, Word},
+};
 
 /// nft's number for the key type of `numgen`'s maps.
 const TYPE_INTEGER: u32 = 4;
 
 pub(super) fn set(table: Handle, set: Attrs<'_>) -> Option<Set> {
-    let flags = set.u32(attr::SET_FLAGS).unwrap_or(0).cast_signed();
+    let flags = set.be32(attr::SET_FLAGS).unwrap_or(0).cast_signed();
     Some(Set {
         name: set.text(attr::SET_NAME)?.into_owned(),
-        identity: (table, Handle(set.u64(attr::SET_HANDLE)?)),
-        anonymous: flags & libc::NFT_SET_ANONYMOUS != 0,
-        intervals: flags & libc::NFT_SET_INTERVAL != 0,
-        volatile: flags & (libc::NFT_SET_EVAL | libc::NFT_SET_TIMEOUT) != 0,
-        key_len: set.u32(attr::SET_KEY_LEN)? as usize,
-        numbered: set.nested(attr::SET_DESCRIPTION).u32(attr::DESCRIPTION_SIZE).filter(|_| {
-            flags == libc::NFT_SET_ANONYMOUS | libc::NFT_SET_CONSTANT | libc::NFT_SET_MAP
-                && set.u32(attr::SET_KEY_TYPE) == Some(TYPE_INTEGER)
+        identity: (table, Handle(set.be64(attr::SET_HANDLE)?)),
+        anonymous: flags & abi::NFT_SET_ANONYMOUS != 0,
+        intervals: flags & abi::NFT_SET_INTERVAL != 0,
+        volatile: flags & (abi::NFT_SET_EVAL | abi::NFT_SET_TIMEOUT) != 0,
+        key_len: set.be32(attr::SET_KEY_LEN)? as usize,
+        numbered: set.nested(attr::SET_DESCRIPTION).be32(attr::DESCRIPTION_SIZE).filter(|_| {
+            flags == abi::NFT_SET_ANONYMOUS | abi::NFT_SET_CONSTANT | abi::NFT_SET_MAP
+                && set.be32(attr::SET_KEY_TYPE) == Some(TYPE_INTEGER)
         }),
         elements: Vec::new(),
     })
@@ -34,7 +37,7 @@ pub(super) struct Edge {
 
 pub(super) fn edge(table: &TableScope, element: Attrs<'_>) -> Edge {
     let value = |kind| element.nested(kind).get(attr::DATA_VALUE).map(Box::from);
-    let flags = element.u32(attr::ELEMENT_FLAGS).unwrap_or(0).cast_signed();
+    let flags = element.be32(attr::ELEMENT_FLAGS).unwrap_or(0).cast_signed();
     Edge {
         element: Element {
             key: value(attr::ELEMENT_KEY).unwrap_or_default(),
@@ -43,7 +46,7 @@ pub(super) fn edge(table: &TableScope, element: Attrs<'_>) -> Edge {
             data: value(attr::ELEMENT_DATA),
             comment: element.comment(attr::ELEMENT_USERDATA),
         },
-        ends_interval: flags & libc::NFT_SET_ELEM_INTERVAL_END != 0,
+        ends_interval: flags & abi::NFT_SET_ELEM_INTERVAL_END != 0,
     }
 }
 

@@ -4,8 +4,10 @@
 
 use tracer_model::rule::{Backend, Family};
 
-use super::{attrs::Attrs, nft_scope::TableScope, xt};
+use super::{nft_scope::TableScope, xt};
 use crate::{
+    abi,
+    attrs::Attrs,
     model::{Match, RuleVerdict, Statement},
     print::names,
 };
@@ -19,31 +21,31 @@ pub(super) fn decode(table: &TableScope, name: &str, expr: Attrs<'_>) -> Option<
         ),
         "notrack" => Statement::preformatted(name, [Statement::Notrack]),
         "queue" => {
-            let text = format!("queue to {}", expr.u16(1).unwrap_or(0));
+            let text = format!("queue to {}", expr.be16(1).unwrap_or(0));
             Statement::preformatted(text, [Statement::Verdict(RuleVerdict::Queue)])
         }
         "limit" => {
             Statement::preformatted(limit(iptables, expr)?, [Statement::Match(Match::Unknown)])
         }
-        "log" => match expr.u16(1) {
+        "log" => match expr.be16(1) {
             Some(group) if iptables => {
                 let prefix = expr.text(2).unwrap_or_default();
-                let size = expr.u32(3).filter(|size| *size != 0);
+                let size = expr.be32(3).filter(|size| *size != 0);
                 Statement::preformatted(
-                    xt::nflog_text(&prefix, group, size, expr.u16(4).unwrap_or(0)),
+                    xt::nflog_text(&prefix, group, size, expr.be16(4).unwrap_or(0)),
                     [],
                 )
             }
             _ => Statement::preformatted(log(expr), []),
         },
         "dynset" => {
-            let verb = ["add", "update", "delete"].get(expr.u32(3)? as usize)?;
+            let verb = ["add", "update", "delete"].get(expr.be32(3)? as usize)?;
             // With expressions of its own, such as a limit, it is a condition too.
             let conditional =
                 expr.get(7).or(expr.get(10)).map(|_| Statement::Match(Match::Unknown));
             Statement::preformatted(format!("{verb} @{}", expr.text(1)?), conditional)
         }
-        "objref" if expr.u32(1) == Some(1) => {
+        "objref" if expr.be32(1) == Some(1) => {
             Statement::preformatted(format!("counter name \"{}\"", expr.text(2)?), [])
         }
         "flow_offload" => Statement::preformatted(format!("flow add @{}", expr.text(1)?), []),
@@ -54,9 +56,9 @@ pub(super) fn decode(table: &TableScope, name: &str, expr: Attrs<'_>) -> Option<
 
 fn reject(family: Family, expr: Attrs<'_>) -> Option<String> {
     let code = expr.u8(2).unwrap_or(0).into();
-    let (protocol, codes) = match (expr.u32(1)?.cast_signed(), family) {
-        (libc::NFT_REJECT_TCP_RST, _) => return Some("reject with tcp reset".into()),
-        (libc::NFT_REJECT_ICMPX_UNREACH, _) => ("icmpx", names::ICMPX_CODES),
+    let (protocol, codes) = match (expr.be32(1)?.cast_signed(), family) {
+        (abi::NFT_REJECT_TCP_RST, _) => return Some("reject with tcp reset".into()),
+        (abi::NFT_REJECT_ICMPX_UNREACH, _) => ("icmpx", names::ICMPX_CODES),
         (_, Family::Ip6) => ("icmpv6", names::ICMPV6_CODES),
         (_, Family::Ip) => ("icmp", names::ICMP_CODES),
         // Only the rest of the rule tells the two ICMPs apart, so the printer names the code.
@@ -70,7 +72,7 @@ fn reject(family: Family, expr: Attrs<'_>) -> Option<String> {
 
 fn limit(iptables: bool, expr: Attrs<'_>) -> Option<String> {
     const DEFAULT_BURST: u32 = 5;
-    let (rate, seconds, burst) = (expr.u64(1)?, expr.u64(2)?, expr.u32(3).unwrap_or(0));
+    let (rate, seconds, burst) = (expr.be64(1)?, expr.be64(2)?, expr.be32(3).unwrap_or(0));
     if iptables {
         return Some(xt::limit_text(
             xt::LIMIT_SCALE.checked_mul(seconds)?.checked_div(rate)?,
@@ -79,8 +81,8 @@ fn limit(iptables: bool, expr: Attrs<'_>) -> Option<String> {
     }
     let units = [(1, "second"), (60, "minute"), (3600, "hour"), (86400, "day"), (604800, "week")];
     let unit = names::name(&units, seconds.try_into().ok()?);
-    let over = if expr.u32(5).unwrap_or(0) & 1 != 0 { "over " } else { "" };
-    Some(match (expr.u32(4).unwrap_or(0), burst) {
+    let over = if expr.be32(5).unwrap_or(0) & 1 != 0 { "over " } else { "" };
+    Some(match (expr.be32(4).unwrap_or(0), burst) {
         (0, 0 | DEFAULT_BURST) => format!("limit rate {over}{rate}/{unit}"),
         (0, _) => format!("limit rate {over}{rate}/{unit} burst {burst} packets"),
         _ => format!("limit rate {over}{rate} bytes/{unit}"),
@@ -90,12 +92,12 @@ fn limit(iptables: bool, expr: Attrs<'_>) -> Option<String> {
 fn log(expr: Attrs<'_>) -> String {
     const LEVELS: [&str; 9] =
         ["emerg", "alert", "crit", "err", "warn", "notice", "info", "debug", "audit"];
-    let level = expr.u32(5).and_then(|level| LEVELS.get(level as usize));
+    let level = expr.be32(5).and_then(|level| LEVELS.get(level as usize));
     [
         Some("log".to_owned()),
         expr.text(2).map(|prefix| format!("prefix \"{prefix}\"")),
-        expr.u16(1).map(|group| format!("group {group}")),
-        expr.u32(3).map(|len| format!("snaplen {len}")),
+        expr.be16(1).map(|group| format!("group {group}")),
+        expr.be32(3).map(|len| format!("snaplen {len}")),
         level.filter(|level| **level != "warn").map(|level| format!("level {level}")),
     ]
     .into_iter()

@@ -1,6 +1,6 @@
 //! Reads the members of a C structure. What lies past the end reads as zero.
 
-use crate::model::Word;
+use crate::{attrs::until_nul, model::Word};
 
 #[derive(Clone, Copy)]
 pub(super) struct Raw<'a>(pub &'a [u8]);
@@ -41,9 +41,6 @@ impl<'a> Raw<'a> {
 
     /// A string that ends at a NUL or after `len` bytes.
     pub(super) fn text(self, at: usize, len: usize) -> std::borrow::Cow<'a, str> {
-        let bytes = self.slice(at, len);
-        let text =
-            std::ffi::CStr::from_bytes_until_nul(bytes).map_or(bytes, |text| text.to_bytes());
-        String::from_utf8_lossy(text)
+        until_nul(self.slice(at, len))
     }
 }

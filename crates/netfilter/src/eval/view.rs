@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use tracer_model::rule::Family;
 
 use super::Partial;
-use crate::{CtState, NfHook, PacketInfo, model::*};
+use crate::{CtState, NfHook, PacketInfo, abi, model::*};
 
 /// Room for the longest header and a whole register after its last byte.
 const HEADER_ROOM: usize = 56;
@@ -139,14 +139,14 @@ impl<'a> PacketView<'a> {
         };
         let kind = |kind: u8| Partial::host(Some(kind.into()));
         match address {
-            _ if address.is_multicast() => kind(libc::RTN_MULTICAST),
-            IpAddr::V4(address) if address.is_broadcast() => kind(libc::RTN_BROADCAST),
+            _ if address.is_multicast() => kind(abi::RTN_MULTICAST),
+            IpAddr::V4(address) if address.is_broadcast() => kind(abi::RTN_BROADCAST),
             _ if local && flags.has(FibFlags::IIF | FibFlags::OIF) => Partial::UNKNOWN,
-            _ if local => kind(libc::RTN_LOCAL),
+            _ if local => kind(abi::RTN_LOCAL),
             IpAddr::V4(address) if address.octets()[3] == u8::MAX => {
-                kind(libc::RTN_UNICAST).join(kind(libc::RTN_BROADCAST))
+                kind(abi::RTN_UNICAST).join(kind(abi::RTN_BROADCAST))
             }
-            _ => kind(libc::RTN_UNICAST),
+            _ => kind(abi::RTN_UNICAST),
         }
     }
 

@@ -5,7 +5,7 @@ use std::io;
 
 use super::netlink::{Netlink, Request};
 use super::{Error, Pace};
-use crate::decode::attrs::Builder;
+use crate::attrs::AttrsBuilder;
 use crate::decode::ipset::IpsetBuilder;
 use crate::model::Ipsets;
 
@@ -53,7 +53,9 @@ impl IpsetReader {
                 command: LIST,
                 flags: libc::NLM_F_DUMP,
                 family: 0,
-                attrs: Builder::default().bytes(ATTR_PROTOCOL, &[PROTOCOL]).text(ATTR_NAME, name),
+                attrs: AttrsBuilder::default()
+                    .bytes(ATTR_PROTOCOL, &[PROTOCOL])
+                    .text(ATTR_NAME, name),
             };
             let mut set = IpsetBuilder::default();
             let listed = link.ask(&request, |_, message| {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::decode::attrs::{Attrs, Builder};
+use crate::attrs::{Attrs, AttrsBuilder};
 
 /// `struct nlmsghdr`
 const HEADER: usize = 16;
@@ -19,7 +19,7 @@ pub(super) struct Request {
     pub command: i32,
     pub flags: i32,
     pub family: u8,
-    pub attrs: Builder,
+    pub attrs: AttrsBuilder,
 }
 
 pub(super) struct Netlink {
@@ -69,7 +69,7 @@ impl Netlink {
             command,
             flags: 0,
             family: 0,
-            attrs: Builder::default(),
+            attrs: AttrsBuilder::default(),
         };
         let (nftables, mut out) = (libc::NFNL_SUBSYS_NFTABLES as u16, Vec::new());
         self.frame(&edge(libc::NFNL_MSG_BATCH_BEGIN), nftables, &mut out);

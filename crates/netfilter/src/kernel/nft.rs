@@ -9,8 +9,8 @@ use super::{
     netlink::{Netlink, Request},
 };
 use crate::{
+    attrs::{Attrs, AttrsBuilder},
     decode::{
-        attrs::{Attrs, Builder},
         nft::{TableBuilder, policy_packets, rule_packets},
         nft_attr as attr,
         xt::Extensions,
@@ -34,7 +34,7 @@ pub(crate) struct NftReader {
     pub only_chains: Option<&'static [&'static str]>,
 }
 
-pub(super) fn request(command: i32, flags: i32, family: u8, attrs: Builder) -> Request {
+pub(super) fn request(command: i32, flags: i32, family: u8, attrs: AttrsBuilder) -> Request {
     Request { subsystem: libc::NFNL_SUBSYS_NFTABLES, command, flags, family, attrs }
 }
 
@@ -55,8 +55,8 @@ impl NftReader {
         }
         let Some(link) = &mut self.link else { return Ok(None) };
         let mut commit = None;
-        let ask = request(libc::NFT_MSG_GETGEN, libc::NLM_F_ACK, 0, Builder::default());
-        match link.ask(&ask, |_, attrs| commit = attrs.u32(attr::GENERATION_ID).map(Commit)) {
+        let ask = request(libc::NFT_MSG_GETGEN, libc::NLM_F_ACK, 0, AttrsBuilder::default());
+        match link.ask(&ask, |_, attrs| commit = attrs.be32(attr::GENERATION_ID).map(Commit)) {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(None),
             result => result.map(|()| commit),
         }
@@ -102,7 +102,7 @@ impl NftReader {
         chain: ChainId,
         rule: Option<Handle>,
     ) -> Option<u64> {
-        let attrs = Builder::default().text(attr::TABLE, &table.name);
+        let attrs = AttrsBuilder::default().text(attr::TABLE, &table.name);
         let chain = &table[chain].name;
         let (command, attrs, count): (_, _, fn(Attrs<'_>) -> _) = match rule {
             Some(Handle(handle)) => {
@@ -125,7 +125,7 @@ fn dump(
     link: &mut Netlink,
     command: i32,
     family: u8,
-    attrs: Builder,
+    attrs: AttrsBuilder,
     each: impl FnMut(u8, Attrs<'_>),
 ) -> io::Result<()> {
     match link.ask(&request(command, libc::NLM_F_DUMP, family, attrs), each) {
@@ -141,13 +141,13 @@ fn read_tables(
     extensions: &mut Extensions<'_>,
 ) -> io::Result<Vec<NfTable>> {
     let mut tables: Vec<TableBuilder> = Vec::new();
-    dump(link, libc::NFT_MSG_GETTABLE, 0, Builder::default(), |family, table| {
+    dump(link, libc::NFT_MSG_GETTABLE, 0, AttrsBuilder::default(), |family, table| {
         tables.extend(
             Family::from_nfproto(family).and_then(|family| TableBuilder::new(family, table)),
         );
     })?;
     // A dump of chains cannot be limited to one table.
-    dump(link, libc::NFT_MSG_GETCHAIN, 0, Builder::default(), |family, chain| {
+    dump(link, libc::NFT_MSG_GETCHAIN, 0, AttrsBuilder::default(), |family, chain| {
         let name = chain.text(attr::TABLE).unwrap_or_default();
         if let Some(table) =
             tables.iter_mut().find(|t| t.family().nfproto() == family && t.name() == name)
@@ -166,7 +166,7 @@ fn read_table(
     extensions: &mut Extensions<'_>,
 ) -> io::Result<NfTable> {
     let (family, name) = (table.family().nfproto(), table.name().to_owned());
-    let within = || Builder::default().text(attr::TABLE, &name);
+    let within = || AttrsBuilder::default().text(attr::TABLE, &name);
     table.end_chains();
     dump(link, libc::NFT_MSG_GETSET, family, within(), |_, set| table.add_set(set))?;
     let old = old.iter().find(|old| old.family == table.family() && old.name == name);
@@ -203,19 +203,19 @@ fn read_table(
 fn numbered_elements(
     link: &mut Netlink,
     family: u8,
-    set: Builder,
+    set: AttrsBuilder,
     size: u32,
 ) -> Option<Vec<Vec<u8>>> {
     /// The answers are queued all at once, and must fit the socket's buffer.
     const MAX_SIZE: u32 = 16;
     const CATCH_ALL: u32 = 2;
-    let new = Builder::default;
+    let new = AttrsBuilder::default;
     let key =
         |n: u32| new().nested(attr::ELEMENT_KEY, new().bytes(attr::DATA_VALUE, &n.to_ne_bytes()));
     let keys = (size <= MAX_SIZE)
         .then_some(0..size)?
         .map(key)
-        .chain([new().u32(attr::ELEMENT_FLAGS, CATCH_ALL)]);
+        .chain([new().be32(attr::ELEMENT_FLAGS, CATCH_ALL)]);
     let keys = keys.fold(new(), |list, key| list.nested(attr::LIST_ITEM, key));
     let ask = request(
         libc::NFT_MSG_GETSETELEM,

@@ -8,10 +8,7 @@ use std::{io, thread};
 use tracer_model::rule::Family;
 
 use super::{Error, module, netlink::Netlink, nft::request};
-use crate::{
-    decode::{attrs::Builder, nft_attr as attr},
-    model::Meta,
-};
+use crate::{attrs::AttrsBuilder, decode::nft_attr as attr, model::Meta};
 
 const NAME: &str = "viptrace";
 
@@ -49,12 +46,12 @@ fn install() -> io::Result<Netlink> {
     if unsafe { libc::unshare(libc::CLONE_NEWNET) } != 0 {
         return Err(io::Error::last_os_error());
     }
-    let new = Builder::default;
+    let new = AttrsBuilder::default;
     let register = libc::NFT_REG_1 as u32;
     let expression = |name, data| new().text(attr::EXPR_NAME, name).nested(attr::EXPR_DATA, data);
     // enum nft_immediate_attributes: DREG, DATA. enum nft_meta_attributes: DREG, KEY, SREG.
-    let one = new().u32(1, register).nested(2, new().bytes(attr::DATA_VALUE, &[1]));
-    let set_trace = new().u32(2, Meta::NFTRACE.0.into()).u32(3, register);
+    let one = new().be32(1, register).nested(2, new().bytes(attr::DATA_VALUE, &[1]));
+    let set_trace = new().be32(2, Meta::NFTRACE.0.into()).be32(3, register);
     let expressions = new()
         .nested(attr::LIST_ITEM, expression("immediate", one))
         .nested(attr::LIST_ITEM, expression("meta", set_trace));

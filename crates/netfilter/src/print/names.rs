@@ -19,7 +19,7 @@ pub(crate) fn flags(table: &[(u32, &str)], bits: u32) -> String {
 
 #[rustfmt::skip]
 mod tables {
-    use super::NameTable;
+    use crate::print::names::NameTable;
 
     pub(crate) const PROTOCOLS: NameTable = &[
         (1, "icmp"), (2, "igmp"), (4, "ipencap"), (6, "tcp"), (17, "udp"), (33, "dccp"),

@@ -1,4 +1,4 @@
-//! A netlink message about a link or an address.
+//! A netlink message about an interface or an address.
 
 #![no_main]
 
@@ -7,7 +7,7 @@
 mod names;
 
 libfuzzer_sys::fuzz_target!(|message: &[u8]| {
-    if let Some(text) = names::made_text(message) {
+    if let Some(text) = names::with_utf8_names(message) {
         assert!(
             text.iter()
                 .zip(message)

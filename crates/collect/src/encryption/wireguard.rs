@@ -6,13 +6,14 @@ use std::{
 };
 
 use ipnet::IpNet;
+use netlink_packet_core::NLM_F_DUMP;
 use tracer_model::{
     net::IfIndex,
     record::{WireGuardPeer, WireGuardRoute},
     time::Time,
 };
 
-use crate::netlink::{Family, attribute, attributes, field};
+use crate::netlink::{Attrs, AttrsBuilder, GenlFamily, field};
 
 const GET_DEVICE: u8 = 0;
 const DEVICE_IFINDEX: u16 = 1;
@@ -35,29 +36,23 @@ pub(super) struct Device {
 impl Device {
     pub(super) fn read(link: IfIndex) -> io::Result<Self> {
         let mut device = Self::default();
-        let index = (DEVICE_IFINDEX, &link.get().to_ne_bytes()[..]);
-        Family::open("wireguard", 1, 0)?.ask(GET_DEVICE, true, Some(index), |reply| {
-            if let Some(port) = attribute(reply, DEVICE_LISTEN_PORT).and_then(|port| field(port, 0))
-            {
-                device.port = u16::from_ne_bytes(port);
-            }
-            for (_, peer) in attributes(attribute(reply, DEVICE_PEERS).unwrap_or_default()) {
-                device.add(peer);
-            }
+        let index = AttrsBuilder::default().bytes(DEVICE_IFINDEX, &link.get().to_ne_bytes());
+        GenlFamily::open("wireguard", 1, 0)?.ask(GET_DEVICE, NLM_F_DUMP, &index, |reply| {
+            device.port = reply.ne16(DEVICE_LISTEN_PORT).unwrap_or(device.port);
+            reply.items(DEVICE_PEERS).for_each(|peer| device.add(peer));
         })?;
         Ok(device)
     }
 
     /// A peer whose allowed IPs do not fit one message goes on in the next, with nothing else.
-    fn add(&mut self, peer: &[u8]) {
-        if let Some(handshake) = attribute(peer, PEER_LAST_HANDSHAKE) {
-            let endpoint = attribute(peer, PEER_ENDPOINT).and_then(socket_address);
+    fn add(&mut self, peer: Attrs<'_>) {
+        if let Some(handshake) = peer.get(PEER_LAST_HANDSHAKE) {
+            let endpoint = peer.get(PEER_ENDPOINT).and_then(socket_address);
             self.peers
                 .push((WireGuardPeer { endpoint, last_handshake: time(handshake) }, Vec::new()));
         }
         if let Some((_, nets)) = self.peers.last_mut() {
-            let allowed = attributes(attribute(peer, PEER_ALLOWED_IPS).unwrap_or_default());
-            nets.extend(allowed.filter_map(|(_, net)| network(net)));
+            nets.extend(peer.items(PEER_ALLOWED_IPS).filter_map(network));
         }
     }
 
@@ -95,9 +90,8 @@ fn socket_address(bytes: &[u8]) -> Option<SocketAddr> {
     Some(SocketAddr::new(address, u16::from_be_bytes(field(bytes, 2)?)))
 }
 
-fn network(bytes: &[u8]) -> Option<IpNet> {
-    let address = attribute(bytes, ALLOWED_ADDRESS)?;
-    let address =
-        field::<16>(address, 0).map(IpAddr::from).or(field::<4>(address, 0).map(IpAddr::from))?;
-    IpNet::new(address, *attribute(bytes, ALLOWED_LENGTH)?.first()?).ok()
+fn network(allowed: Attrs<'_>) -> Option<IpNet> {
+    let ipv6 = allowed.array::<16>(ALLOWED_ADDRESS).map(IpAddr::from);
+    let address = ipv6.or(allowed.array::<4>(ALLOWED_ADDRESS).map(IpAddr::from))?;
+    IpNet::new(address, allowed.u8(ALLOWED_LENGTH)?).ok()
 }

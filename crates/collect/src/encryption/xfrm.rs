@@ -3,10 +3,11 @@
 use std::{io, net::IpAddr};
 
 use ipnet::IpNet;
+use netlink_packet_core::NLM_F_DUMP;
 use netlink_sys::protocols::NETLINK_XFRM;
 use tracer_model::{net::Tuple, record::IpsecTemplate};
 
-use crate::netlink::{RawNetlink, attribute, attributes, field, ip_address, word};
+use crate::netlink::{Attrs, NetlinkRequest, NetlinkSocket, field, ip_address, word};
 
 const GET_STATES: u16 = 18;
 const GET_POLICIES: u16 = 21;
@@ -63,9 +64,10 @@ pub(super) struct Tables {
 impl Tables {
     /// Opening the socket loads `xfrm_user`, so this is only for a kernel that has it.
     pub(super) fn read() -> io::Result<Self> {
-        let (netlink, mut tables) = (RawNetlink::open(NETLINK_XFRM)?, Self::default());
-        netlink.ask(GET_POLICIES, true, &[], |reply| tables.policies.extend(policy(reply)))?;
-        netlink.ask(GET_STATES, true, &[], |reply| tables.states.extend(state(reply)))?;
+        let (mut socket, mut tables) = (NetlinkSocket::open(NETLINK_XFRM)?, Self::default());
+        let dump = |kind| NetlinkRequest { kind, flags: NLM_F_DUMP, payload: Vec::new() };
+        socket.ask(dump(GET_POLICIES), |reply| tables.policies.extend(policy(reply)))?;
+        socket.ask(dump(GET_STATES), |reply| tables.states.extend(state(reply)))?;
         Ok(tables)
     }
 
@@ -98,8 +100,8 @@ fn address(bytes: &[u8], at: usize, family_at: usize) -> Option<IpAddr> {
 fn policy(bytes: &[u8]) -> Option<Policy> {
     let (info, rest) = bytes.split_at_checked(POLICY_BYTES)?;
     let port = |at| field(info, at).map(u16::from_be_bytes);
-    let mark = attribute(rest, MARK).unwrap_or(&[0; 8]);
-    let mut templates = attribute(rest, TEMPLATES).unwrap_or_default().chunks_exact(TEMPLATE_BYTES);
+    let mark = Attrs(rest).get(MARK).unwrap_or(&[0; 8]);
+    let mut templates = Attrs(rest).get(TEMPLATES).unwrap_or_default().chunks_exact(TEMPLATE_BYTES);
     Some(Policy {
         side: *[Side::In, Side::Out, Side::Forward].get(usize::from(info[160]))?,
         priority: word(info, 152)?,
@@ -109,7 +111,7 @@ fn policy(bytes: &[u8]) -> Option<Policy> {
         sport: [port(36)?, port(38)?],
         dport: [port(32)?, port(34)?],
         mark: [word(mark, 0)?, word(mark, 4)?],
-        has_interface: attribute(rest, INTERFACE_ID).is_some(),
+        has_interface: Attrs(rest).get(INTERFACE_ID).is_some(),
         blocks: info[161] != 0,
         template: templates.find_map(template),
     })
@@ -133,7 +135,7 @@ fn state(bytes: &[u8]) -> Option<State> {
         dst: address(info, 56, 212)?,
         spi: u32::from_be_bytes(field(info, 72)?),
         reqid: word(info, 208)?,
-        has_keys: attributes(rest).any(|(kind, _)| ALGORITHMS.contains(&kind)),
+        has_keys: Attrs(rest).iter().any(|(kind, _)| ALGORITHMS.contains(&kind)),
         integrity_failures: word(info, 200)?,
     })
 }

@@ -77,7 +77,7 @@ impl Collector for Ipvs {
     }
 
     fn refresh(&mut self, time: Time, urgency: Urgency, stream: &mut Stream) -> bool {
-        let read = |ipvs: &IpvsClient| {
+        let read = |ipvs: &mut IpvsClient| {
             Ok((ipvs.addresses()?, ipvs.services(self.services.keys().copied())?))
         };
         let Some((addresses, services)) = self.reads.run_at(urgency, || IpvsClient::read(read))

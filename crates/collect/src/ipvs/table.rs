@@ -3,16 +3,16 @@
 //! `/proc/net/ip_vs` will not do. Its `seq_next` counts the services of every network namespace and its
 //! `seq_start` only the reader's, so it skips some wherever two namespaces use IPVS, as kind's nodes do.
 
-use std::{ffi::CStr, io, net::IpAddr, path::Path};
+use std::{io, net::IpAddr, path::Path};
 
-use netlink_packet_core::{DefaultNla, Emitable};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
 use rustc_hash::FxHashSet;
 use tracer_model::{
     net::{Endpoint, Proto},
     record::{RealServer, VirtualService},
 };
 
-use crate::netlink::{Family, attribute, field, ip_address, word};
+use crate::netlink::{Attrs, AttrsBuilder, GenlFamily, ip_address};
 
 const CMD_GET_SERVICE: u8 = 4;
 const CMD_GET_DEST: u8 = 8;
@@ -28,48 +28,48 @@ const DEST_ATTR_PORT: u16 = 2;
 const DEST_ATTR_WEIGHT: u16 = 4;
 const DEST_ATTR_ADDR_FAMILY: u16 = 11;
 
-pub(super) struct IpvsClient(Family);
+pub(super) struct IpvsClient(GenlFamily);
 
 impl IpvsClient {
     /// Gives the default if `ip_vs` is not loaded, since asking for its family would load it.
-    pub(super) fn read<T: Default>(read: impl FnOnce(&Self) -> io::Result<T>) -> T {
+    pub(super) fn read<T: Default>(read: impl FnOnce(&mut Self) -> io::Result<T>) -> T {
         if !Path::new("/proc/thread-self/net/ip_vs").exists() {
             return T::default();
         }
-        Family::open("IPVS", 1, 0).and_then(|family| read(&Self(family))).unwrap_or_else(|error| {
-            log::warn!("cannot read the IPVS services: {error}");
-            T::default()
-        })
+        GenlFamily::open("IPVS", 1, 0).and_then(|family| read(&mut Self(family))).unwrap_or_else(
+            |error| {
+                log::warn!("cannot read the IPVS services: {error}");
+                T::default()
+            },
+        )
     }
 
     /// A service that goes by firewall mark has no address, and is left out.
-    pub(super) fn addresses(&self) -> io::Result<FxHashSet<Endpoint>> {
+    pub(super) fn addresses(&mut self) -> io::Result<FxHashSet<Endpoint>> {
         let mut addresses = FxHashSet::default();
-        self.0.ask(CMD_GET_SERVICE, true, None, |reply| {
-            addresses.extend(attribute(reply, CMD_ATTR_SERVICE).and_then(service_address));
+        self.0.ask(CMD_GET_SERVICE, NLM_F_DUMP, &AttrsBuilder::default(), |reply| {
+            addresses.extend(service_address(reply.nested(CMD_ATTR_SERVICE)));
         })?;
         Ok(addresses)
     }
 
     /// Those of the services at these addresses that exist.
     pub(super) fn services(
-        &self,
+        &mut self,
         addresses: impl IntoIterator<Item = Endpoint>,
     ) -> io::Result<Vec<VirtualService>> {
         addresses.into_iter().filter_map(|address| self.service(address).transpose()).collect()
     }
 
-    fn service(&self, address: Endpoint) -> io::Result<Option<VirtualService>> {
-        let key = service_key(address);
-        let argument = Some((CMD_ATTR_SERVICE, &key[..]));
+    fn service(&mut self, address: Endpoint) -> io::Result<Option<VirtualService>> {
+        let key = AttrsBuilder::default().bytes(CMD_ATTR_SERVICE, &service_key(address).0);
         let mut servers = Vec::new();
-        self.0.ask(CMD_GET_DEST, true, argument, |reply| {
-            let dest = attribute(reply, CMD_ATTR_DEST);
-            servers.extend(dest.and_then(|dest| real_server(dest, address.proto)));
+        self.0.ask(CMD_GET_DEST, NLM_F_DUMP, &key, |reply| {
+            servers.extend(real_server(reply.nested(CMD_ATTR_DEST), address.proto));
         })?;
         // A deleted service dumps as one with no real servers, so its existence is asked for afterwards.
         let mut name = None;
-        match self.0.ask(CMD_GET_SERVICE, false, argument, |reply| name = scheduler(reply)) {
+        match self.0.ask(CMD_GET_SERVICE, NLM_F_ACK, &key, |reply| name = scheduler(reply)) {
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(None),
             Err(error) => Err(error),
             Ok(()) => Ok(name.map(|scheduler| VirtualService { address, scheduler, servers })),
@@ -83,46 +83,42 @@ pub(crate) fn has_virtual_services() -> bool {
 }
 
 pub fn virtual_services() -> Vec<VirtualService> {
-    IpvsClient::read(|ipvs| ipvs.services(ipvs.addresses()?))
+    IpvsClient::read(|ipvs| {
+        let addresses = ipvs.addresses()?;
+        ipvs.services(addresses)
+    })
 }
 
 /// The attributes by which `ip_vs_genl_parse_service` finds a service.
-fn service_key(service: Endpoint) -> Vec<u8> {
+fn service_key(service: Endpoint) -> AttrsBuilder {
     let (family, address) = match service.address {
         IpAddr::V4(address) => (libc::AF_INET, address.octets().to_vec()),
         IpAddr::V6(address) => (libc::AF_INET6, address.octets().to_vec()),
     };
-    let attributes: &[_] = &[
-        DefaultNla::new(SVC_ATTR_AF, (family as u16).to_ne_bytes().into()),
-        DefaultNla::new(SVC_ATTR_PROTOCOL, u16::from(service.proto.0).to_ne_bytes().into()),
-        DefaultNla::new(SVC_ATTR_ADDR, address),
-        DefaultNla::new(SVC_ATTR_PORT, service.port.to_be_bytes().into()),
-    ];
-    let mut key = vec![0; attributes.buffer_len()];
-    attributes.emit(&mut key);
-    key
+    AttrsBuilder::default()
+        .bytes(SVC_ATTR_AF, &(family as u16).to_ne_bytes())
+        .bytes(SVC_ATTR_PROTOCOL, &u16::from(service.proto.0).to_ne_bytes())
+        .bytes(SVC_ATTR_ADDR, &address)
+        .bytes(SVC_ATTR_PORT, &service.port.to_be_bytes())
 }
 
-fn service_address(service: &[u8]) -> Option<Endpoint> {
-    let proto = u16::from_ne_bytes(field(attribute(service, SVC_ATTR_PROTOCOL)?, 0)?);
-    let proto = Proto(proto.try_into().ok()?);
+fn service_address(service: Attrs<'_>) -> Option<Endpoint> {
+    let proto = Proto(service.ne16(SVC_ATTR_PROTOCOL)?.try_into().ok()?);
     endpoint(service, [SVC_ATTR_AF, SVC_ATTR_ADDR, SVC_ATTR_PORT], proto)
 }
 
-fn scheduler(reply: &[u8]) -> Option<String> {
-    let name = attribute(attribute(reply, CMD_ATTR_SERVICE)?, SVC_ATTR_SCHED_NAME)?;
-    Some(CStr::from_bytes_until_nul(name).ok()?.to_string_lossy().into_owned())
+fn scheduler(reply: Attrs<'_>) -> Option<String> {
+    reply.nested(CMD_ATTR_SERVICE).text(SVC_ATTR_SCHED_NAME).map(Into::into)
 }
 
-fn real_server(dest: &[u8], proto: Proto) -> Option<RealServer> {
+fn real_server(dest: Attrs<'_>, proto: Proto) -> Option<RealServer> {
     Some(RealServer {
         address: endpoint(dest, [DEST_ATTR_ADDR_FAMILY, DEST_ATTR_ADDR, DEST_ATTR_PORT], proto)?,
-        weight: word(attribute(dest, DEST_ATTR_WEIGHT)?, 0)?,
+        weight: dest.ne32(DEST_ATTR_WEIGHT)?,
     })
 }
 
-fn endpoint(attributes: &[u8], kinds: [u16; 3], proto: Proto) -> Option<Endpoint> {
-    let [family, address, port] = kinds.map(|kind| attribute(attributes, kind));
-    let address = ip_address(address?, family?)?;
-    Some(Endpoint::new(address, u16::from_be_bytes(field(port?, 0)?), proto))
+fn endpoint(attrs: Attrs<'_>, [family, address, port]: [u16; 3], proto: Proto) -> Option<Endpoint> {
+    let address = ip_address(attrs.get(address)?, attrs.get(family)?)?;
+    Some(Endpoint::new(address, attrs.be16(port)?, proto))
 }

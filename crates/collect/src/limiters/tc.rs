@@ -13,7 +13,7 @@ use tracer_model::{
     record::{Limiter, LimiterKind},
 };
 
-use crate::netlink::{Netlink, attribute, attributes, word};
+use crate::netlink::{Attrs, Netlink, word};
 
 const INGRESS_QDISC: TcHandle = TcHandle { major: 0xffff, minor: 0xfff1 };
 const INGRESS_FILTERS: TcHandle = TcHandle { major: 0xffff, minor: 0xfff2 };
@@ -72,7 +72,7 @@ fn of_link(netlink: &mut Netlink, qdiscs: &[TcMessage], link: IfIndex) -> io::Re
             }
             // The bandwidth plugin limits what a pod sends by redirecting it through an ifb device.
             let mirred = action(&options, b"mirred\0", ACTION_DEPTH)
-                .and_then(|it| attribute(it, MIRRED_PARAMETERS));
+                .and_then(|it| Attrs(it).get(MIRRED_PARAMETERS));
             if let Some(to) = mirred.and_then(|it| IfIndex::new(word(it, MIRRED_LINK)?)) {
                 limiters.extend(shaper(netlink, qdiscs, to)?.map(|it| Limiter {
                     link,
@@ -165,16 +165,16 @@ fn options(message: &TcMessage) -> Vec<u8> {
 
 /// The options of the first action of this kind. Each kind of filter has its own number for its actions.
 fn action<'a>(bytes: &'a [u8], kind: &[u8], depth: usize) -> Option<&'a [u8]> {
-    if attribute(bytes, ACTION_KIND) == Some(kind) {
-        return attribute(bytes, ACTION_OPTIONS);
+    if Attrs(bytes).get(ACTION_KIND) == Some(kind) {
+        return Attrs(bytes).get(ACTION_OPTIONS);
     }
     let depth = depth.checked_sub(1)?;
-    attributes(bytes).find_map(|(_, inner)| action(inner, kind, depth))
+    Attrs(bytes).iter().find_map(|(_, inner)| action(inner, kind, depth))
 }
 
 fn rate(options: &[u8], place: &RatePlace) -> Option<u64> {
-    match attribute(options, place.wide).and_then(|wide| wide.try_into().ok()) {
+    match Attrs(options).get(place.wide).and_then(|wide| wide.try_into().ok()) {
         Some(wide) => Some(u64::from_ne_bytes(wide)),
-        None => word(attribute(options, 1)?, place.offset).map(u64::from),
+        None => word(Attrs(options).get(1)?, place.offset).map(u64::from),
     }
 }

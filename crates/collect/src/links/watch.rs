@@ -133,10 +133,10 @@ impl Watch {
         let mut messages = Vec::new();
         let (mut has_overflowed, mut has_lost_routes) = (false, false);
         while messages.len() < MAX_ROUTES {
-            match self.notices.receive(libc::MSG_DONTWAIT, |message| messages.push(message)) {
+            match self.notices.notifications(|message| messages.push(message)) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => has_overflowed = true,
-                other => drop(other?),
+                other => other?,
             }
         }
         let mut news = Vec::new();

@@ -10,16 +10,15 @@ use std::{
     ops::ControlFlow,
 };
 
-use netlink_sys::protocols::NETLINK_NETFILTER;
 use tracer_model::net::{Proto, Tuple};
 
 use crate::{
-    netlink::{RawNetlink, attribute, field},
+    netlink::{Attrs, AttrsBuilder, Nfnetlink, nfnetlink_request},
     probe::Modules,
 };
 
 /// From `linux/netfilter/nfnetlink_conntrack.h`.
-const CT_GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 1;
+const IPCTNL_MSG_CT_GET: i32 = 1;
 const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_STATUS: u16 = 3;
@@ -31,8 +30,6 @@ const CTA_PROTO_NUM: u16 = 1;
 const CTA_PROTO_SRC_PORT: u16 = 2;
 const CTA_PROTO_DST_PORT: u16 = 3;
 const IPS_SEEN_REPLY: u32 = 1 << 1;
-/// A `struct nfgenmsg` that asks for every address family.
-const EVERY_FAMILY: [u8; 4] = [0; 4];
 
 /// Its ports are 0 in a protocol that has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,8 +45,9 @@ pub(super) fn for_each_entry(
 ) -> io::Result<()> {
     let mut visit = |entry: Option<_>| entry.map_or(ControlFlow::Continue(()), &mut visit);
     if modules.has("nf_conntrack_netlink") {
-        let netlink = RawNetlink::open(NETLINK_NETFILTER)?;
-        return netlink.dump_until(CT_GET, &EVERY_FAMILY, |message| visit(from_message(message)));
+        let (subsystem, attrs) = (libc::NFNL_SUBSYS_CTNETLINK, AttrsBuilder::default());
+        let dump = nfnetlink_request(subsystem, IPCTNL_MSG_CT_GET, libc::NLM_F_DUMP, 0, attrs);
+        return Nfnetlink::open()?.dump_until(dump, |message| visit(from_message(message)));
     }
     for line in BufReader::new(File::open("/proc/thread-self/net/nf_conntrack")?).lines() {
         if visit(from_line(&line?)).is_break() {
@@ -72,26 +70,22 @@ pub(super) fn ports_taken(modules: &Modules, reply: Tuple) -> Option<Vec<u16>> {
     read.ok().map(|()| ports)
 }
 
-fn from_message(message: &[u8]) -> Option<TableEntry> {
-    let attributes = message.get(EVERY_FAMILY.len()..)?;
+fn from_message(message: Attrs<'_>) -> Option<TableEntry> {
     let tuple = |kind| {
-        let tuple = attribute(attributes, kind)?;
-        let (ip, proto) = (attribute(tuple, CTA_TUPLE_IP)?, attribute(tuple, CTA_TUPLE_PROTO)?);
-        let address = |[v4, v6]: [u16; 2]| match attribute(ip, v4) {
-            Some(bytes) => field::<4>(bytes, 0).map(IpAddr::from),
-            None => field::<16>(attribute(ip, v6)?, 0).map(IpAddr::from),
+        let tuple = message.nested(kind);
+        let (ip, proto) = (tuple.nested(CTA_TUPLE_IP), tuple.nested(CTA_TUPLE_PROTO));
+        let address = |[v4, v6]: [u16; 2]| {
+            ip.array::<4>(v4).map(IpAddr::from).or_else(|| ip.array::<16>(v6).map(IpAddr::from))
         };
-        let port =
-            |kind| attribute(proto, kind).and_then(|it| field(it, 0)).map_or(0, u16::from_be_bytes);
         Some(Tuple {
-            proto: Proto(*attribute(proto, CTA_PROTO_NUM)?.first()?),
+            proto: Proto(proto.u8(CTA_PROTO_NUM)?),
             src: address(CTA_IP_SRC)?,
-            sport: port(CTA_PROTO_SRC_PORT),
+            sport: proto.be16(CTA_PROTO_SRC_PORT).unwrap_or(0),
             dst: address(CTA_IP_DST)?,
-            dport: port(CTA_PROTO_DST_PORT),
+            dport: proto.be16(CTA_PROTO_DST_PORT).unwrap_or(0),
         })
     };
-    let status = u32::from_be_bytes(field(attribute(attributes, CTA_STATUS)?, 0)?);
+    let status = message.be32(CTA_STATUS)?;
     Some(TableEntry {
         original: tuple(CTA_TUPLE_ORIG)?,
         reply: tuple(CTA_TUPLE_REPLY)?,

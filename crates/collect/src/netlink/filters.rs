@@ -1,4 +1,4 @@
-//! A link's tc filters.
+//! An interface's tc filters.
 
 use std::io;
 
@@ -8,7 +8,7 @@ use netlink_packet_route::{
 };
 use tracer_model::net::IfIndex;
 
-use super::socket::Netlink;
+use super::typed::Netlink;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum TcSide {
@@ -17,6 +17,7 @@ pub(crate) enum TcSide {
 }
 
 impl TcSide {
+    /// `TC_H_MAKE(TC_H_CLSACT, TC_H_MIN_INGRESS)`, or the same with `TC_H_MIN_EGRESS`.
     pub(crate) fn parent(self) -> TcHandle {
         TcHandle { major: 0xffff, minor: if self == Self::Ingress { 0xfff2 } else { 0xfff3 } }
     }
@@ -32,7 +33,7 @@ pub(crate) fn filters(
     request.header.parent = side.parent();
     let mut filters = Vec::new();
     for reply in netlink.dump(Message::GetTrafficFilter(request))? {
-        // A message with no handle only heads the filters of one priority.
+        // The dump has a message with no handle ahead of the filters of each priority. It is no filter.
         if let Message::NewTrafficFilter(mut filter) = reply
             && filter.header.handle != TcHandle::UNSPEC
         {

@@ -1,12 +1,12 @@
-//! The names of links, which the kernel keeps as bytes and the netlink crates take for UTF-8.
+//! Interface names that are not UTF-8. The kernel allows them, and netlink-packet-route rejects the whole message.
 
 use libc::{IFA_LABEL, IFLA_ALT_IFNAME, IFLA_IFALIAS, IFLA_IFNAME, IFLA_PROP_LIST, NLA_TYPE_MASK};
 
 const MESSAGE_HEADER: usize = 16;
 const ATTRIBUTE_HEADER: usize = 4;
 
-/// A copy of a message about a link or an address, with `?` for each byte of a name that is not UTF-8.
-pub(super) fn made_text(message: &[u8]) -> Option<Vec<u8>> {
+/// A copy of a message about an interface or an address, with `?` for each byte of a name that is not UTF-8.
+pub(super) fn with_utf8_names(message: &[u8]) -> Option<Vec<u8>> {
     let (own_header, names): (_, &[u16]) = match word(message, 4)? {
         libc::RTM_NEWLINK | libc::RTM_DELLINK => {
             (16, &[IFLA_IFNAME, IFLA_IFALIAS, IFLA_ALT_IFNAME])
@@ -25,7 +25,7 @@ pub(super) fn made_text(message: &[u8]) -> Option<Vec<u8>> {
                 name[error.valid_up_to()] = b'?';
             }
         }
-        // The other names of a link are attributes inside this one.
+        // `IFLA_ALT_IFNAME` is nested in `IFLA_PROP_LIST`, so step into that and not over it.
         at += if kind == IFLA_PROP_LIST { ATTRIBUTE_HEADER } else { length.next_multiple_of(4) };
     }
     Some(copy)

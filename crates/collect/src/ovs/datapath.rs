@@ -1,28 +1,28 @@
-//! The kernel's datapath, from generic netlink. It answers whether or not the daemon runs. The layouts are
-//! those of `openvswitch.h`.
+//! Open vSwitch's kernel datapath, from generic netlink. It answers whether or not ovs-vswitchd runs. The layouts are
+//! those of `linux/openvswitch.h`.
 
 use std::io;
 
-use crate::netlink::{Family, attribute, field, word};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
 
-const GET: u8 = 3;
-/// `struct ovs_header`.
+use crate::netlink::{AttrsBuilder, GenlFamily, field};
+
+/// `OVS_VPORT_CMD_GET` and `OVS_DP_CMD_GET`
+const CMD_GET: u8 = 3;
+/// `struct ovs_header`
 const OWN_HEADER: usize = 4;
-const PORT_NUMBER: u16 = 1;
-const PORT_NAME: u16 = 3;
-const STATISTICS: u16 = 3;
+const VPORT_ATTR_PORT_NO: u16 = 1;
+const VPORT_ATTR_NAME: u16 = 3;
+const DP_ATTR_STATS: u16 = 3;
+/// The offsets of `n_lost` and `n_flows` in `struct ovs_dp_stats`.
+const N_LOST: usize = 16;
+const N_FLOWS: usize = 24;
 
-/// The datapath's number for the port with this link, which is not OpenFlow's.
-pub(super) fn port_number(link: &str) -> io::Result<u32> {
-    let (name, mut number) = ([link.as_bytes(), b"\0"].concat(), None);
-    Family::open("ovs_vport", 1, OWN_HEADER)?.ask(
-        GET,
-        false,
-        Some((PORT_NAME, &name)),
-        |reply| {
-            number = attribute(reply, PORT_NUMBER).and_then(|value| word(value, 0));
-        },
-    )?;
+/// The datapath's number for the port with this interface, which is not its OpenFlow port number.
+pub(super) fn port_number(interface: &str) -> io::Result<u32> {
+    let (name, mut number) = (AttrsBuilder::default().text(VPORT_ATTR_NAME, interface), None);
+    let mut family = GenlFamily::open("ovs_vport", 1, OWN_HEADER)?;
+    family.ask(CMD_GET, NLM_F_ACK, &name, |reply| number = reply.ne32(VPORT_ATTR_PORT_NO))?;
     number.ok_or(io::ErrorKind::NotFound.into())
 }
 
@@ -32,17 +32,15 @@ pub(super) struct Statistics {
     pub cached_flows: u64,
 }
 
-/// Of all the node's datapaths together.
+/// The sum over all of the node's datapaths.
 pub(super) fn statistics() -> io::Result<Statistics> {
     let mut total = Statistics::default();
-    Family::open("ovs_datapath", 2, OWN_HEADER)?.ask(GET, true, None, |reply| {
-        let counter = |at| {
-            attribute(reply, STATISTICS)
-                .and_then(|all| field(all, at))
-                .map_or(0, u64::from_ne_bytes)
-        };
-        total.lost_upcalls += counter(16);
-        total.cached_flows += counter(24);
+    let mut family = GenlFamily::open("ovs_datapath", 2, OWN_HEADER)?;
+    family.ask(CMD_GET, NLM_F_DUMP, &AttrsBuilder::default(), |reply| {
+        let stats = reply.get(DP_ATTR_STATS).unwrap_or_default();
+        let counter = |at| field(stats, at).map_or(0, u64::from_ne_bytes);
+        total.lost_upcalls += counter(N_LOST);
+        total.cached_flows += counter(N_FLOWS);
     })?;
     Ok(total)
 }

@@ -1,24 +1,12 @@
-//! Netlink attributes and fields, read in place.
+//! Members of the kernel's C structures, read in place by their offsets.
 
 use std::net::IpAddr;
-
-use netlink_packet_core::{NLA_TYPE_MASK, NlasIterator};
-
-pub(crate) fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    NlasIterator::new(bytes).map_while(Result::ok).filter_map(|it| {
-        let (kind, length) = (it.kind() & NLA_TYPE_MASK, usize::from(it.length()));
-        Some((kind, it.into_inner().get(4..length)?))
-    })
-}
-
-pub(crate) fn attribute(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
-    attributes(bytes).find(|(kind, _)| *kind == wanted).map(|(_, value)| value)
-}
 
 pub(crate) fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
     bytes.get(at..)?.first_chunk().copied()
 }
 
+/// A `u32` in native byte order.
 pub(crate) fn word(bytes: &[u8], at: usize) -> Option<u32> {
     field(bytes, at).map(u32::from_ne_bytes)
 }

@@ -79,13 +79,14 @@ impl Checkup {
             survey.proxy_mode().map(|mode| Proxy { mode, frontends: survey.frontends.len() });
         let (dataplane, ebpf) = (Dataplane::of(&survey), Ebpf::of(&survey));
         let failures =
-            [("rules", survey.book.as_ref().err()), ("probes", survey.probes.as_ref().err())];
+            [("rules", survey.ruleset.as_ref().err()), ("probes", survey.probes.as_ref().err())];
         let unchecked = failures
             .into_iter()
             .filter_map(|(part, error)| Some(Unchecked { part, reason: format!("{:#}", error?) }))
             .collect();
-        let rules = survey.book.ok().map(|book| {
-            book.backends()
+        let rules = survey.ruleset.ok().map(|ruleset| {
+            ruleset
+                .backends()
                 .into_iter()
                 .map(|(backend, count)| RuleCount { backend, count })
                 .collect()

@@ -5,15 +5,15 @@ use std::{env, fs, net::SocketAddr, path::PathBuf, thread};
 use anyhow::{Result, anyhow};
 use serde_json::Value;
 use tracer_collect::{
-    EncryptionSurvey, OvsSurvey, ProgramSurvey, survey_encryption, survey_node, survey_ovs,
-    survey_programs, try_probes, virtual_services,
+    EncryptionSurvey, LiveRuleset, OvsSurvey, ProgramSurvey, survey_encryption, survey_node,
+    survey_ovs, survey_programs, try_probes, virtual_services,
 };
 use tracer_model::{
     facts::Facts,
     net::Proto,
     record::{Fact, Probes},
 };
-use tracer_netfilter::{ProxyMode, Rulebook};
+use tracer_netfilter::{ProxyMode, Ruleset};
 
 use super::Conntrack;
 
@@ -21,7 +21,7 @@ const CNI_CONFIGURATION: &str = "/etc/cni/net.d";
 
 pub(super) struct Survey {
     pub facts: Facts,
-    pub book: Result<Rulebook>,
+    pub ruleset: Result<Ruleset>,
     pub probes: Result<Probes>,
     pub frontends: Vec<Frontend>,
     pub cni_plugins: Vec<String>,
@@ -43,11 +43,11 @@ pub(super) struct Frontend {
 
 impl Survey {
     pub(super) fn take() -> Result<Self> {
-        let reading = thread::spawn(Rulebook::read);
+        let reading = thread::spawn(|| LiveRuleset::read().map(Ruleset::from));
         let mut facts = survey_node()?;
         let probes = try_probes(&facts);
-        let book = reading.join().map_err(|_| anyhow!("reading the rules failed"))?;
-        facts.apply(&Fact::ClusterCidrs(book.iter().flat_map(Rulebook::cluster_cidrs).collect()));
+        let ruleset = reading.join().map_err(|_| anyhow!("reading the rules failed"))?;
+        facts.apply(&Fact::ClusterCidrs(ruleset.iter().flat_map(Ruleset::cluster_cidrs).collect()));
 
         let by_ipvs = virtual_services().into_iter().map(|service| Frontend {
             name: service.address.to_string(),
@@ -59,18 +59,19 @@ impl Survey {
         });
         let mut frontends: Vec<_> = by_ipvs.collect();
         let has_ipvs_services = !frontends.is_empty();
-        frontends.extend(book.iter().flat_map(Rulebook::services).map(|service| Frontend {
+        frontends.extend(ruleset.iter().flat_map(Ruleset::services).map(|service| Frontend {
             name: format!("{}/{}", service.namespace, service.name),
             proto: Proto(service.proto),
             address: service.address.map(|address| (address, service.port).into()),
             endpoints: service.endpoints,
         }));
-        let (book, cni_plugins) = (book.map_err(Into::into), cni_plugins().unwrap_or_default());
+        let (ruleset, cni_plugins) =
+            (ruleset.map_err(Into::into), cni_plugins().unwrap_or_default());
         let ovs = if facts.has_ovs() { Some(survey_ovs()) } else { None };
         let (encryption, programs) = (survey_encryption(&facts), survey_programs(&facts));
         Ok(Self {
             facts,
-            book,
+            ruleset,
             probes,
             frontends,
             cni_plugins,
@@ -82,14 +83,14 @@ impl Survey {
     }
 
     pub(super) fn proxy_mode(&self) -> Option<ProxyMode> {
-        let by_rules = self.book.as_ref().ok().and_then(Rulebook::proxy_mode);
+        let by_rules = self.ruleset.as_ref().ok().and_then(Ruleset::proxy_mode);
         let has_ipvs_link = || self.facts.links().iter().any(|link| link.name == "kube-ipvs0");
         by_rules.or_else(|| (self.has_ipvs_services || has_ipvs_link()).then_some(ProxyMode::Ipvs))
     }
 
     /// False only where it is known that no proxy translates services' addresses.
     pub(super) fn may_have_proxy(&self) -> bool {
-        self.book.is_err() || self.proxy_mode().is_some()
+        self.ruleset.is_err() || self.proxy_mode().is_some()
     }
 
     pub(super) fn conntrack(&self) -> Option<Conntrack> {

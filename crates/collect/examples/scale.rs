@@ -1,4 +1,4 @@
-//! Measures the rulebook on kube-proxy's rules for many services, in a private network namespace.
+//! Measures reading and evaluating kube-proxy's rules for many services, in a private network namespace.
 //!
 //! Usage, as root: `scale iptables-nft|iptables-legacy|nft SERVICES`
 
@@ -8,7 +8,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use tracer_netfilter::{PacketInfo, Rulebook};
+use tracer_collect::LiveRuleset;
+use tracer_netfilter::PacketInfo;
 
 const ENDPOINTS: u32 = 3;
 
@@ -118,18 +119,20 @@ fn main() -> Result<(), Box<dyn Error>> {
         |out| if tool == "nft" { nftables(out, services) } else { iptables(out, services) },
     )?;
 
-    let mut book = timed("read", 1, Rulebook::read)?;
-    timed("refresh, unchanged", 20, || book.refresh())?;
+    let mut ruleset = timed("read", 1, LiveRuleset::read)?;
+    timed("refresh, unchanged", 20, || ruleset.refresh())?;
     let client = SocketAddr::from((pod(0, 0), 40000));
     let mut packet = PacketInfo::new(6, client, (vip(services - 1), 80).into());
     packet.ct_reply = Some(((pod(services - 1, 1), 8080).into(), client));
-    timed("explain_nat", 1000, || book.explain_nat(&packet)).dnat.ok_or("no DNAT found")?;
-    let found = timed("services", 1, || book.services().len());
+    timed("explain_nat", 1000, || ruleset.explain_nat(&packet)).dnat.ok_or("no DNAT found")?;
+    let found = timed("services", 1, || ruleset.services().len());
     for n in 0..3 {
         let change = if tool == "nft" { "add chain kube-proxy" } else { "-t nat -N" };
         Command::new(tool).args(change.split(' ')).arg(format!("more{n}")).status()?;
-        timed("refresh, changed", 1, || book.refresh())?.then_some(()).ok_or("no change seen")?;
+        timed("refresh, changed", 1, || ruleset.refresh())?
+            .then_some(())
+            .ok_or("no change seen")?;
     }
-    println!("{found} services, rules: {:?}", book.backends());
+    println!("{found} services, rules: {:?}", ruleset.backends());
     Ok(())
 }

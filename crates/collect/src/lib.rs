@@ -33,6 +33,7 @@ mod throttle;
 
 pub use encryption::{EncryptionSurvey, survey_encryption};
 pub use ipvs::virtual_services;
+pub use netfilter::{LiveRuleset, NftraceKey, RulesetError};
 pub use ovs::{OvsSurvey, survey_ovs};
 pub use probe::{Options, use_btf};
 pub use programs::{ProgramSurvey, survey_programs};

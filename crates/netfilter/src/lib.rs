@@ -1,27 +1,26 @@
-//! Reads, prints and evaluates a node's netfilter rules.
+//! Decodes, prints and evaluates netfilter rules. It makes no system call, and builds on any system.
 //!
-//! `kernel` fetches bytes, and `decode` lifts nftables bytecode and legacy iptables blobs into one
-//! `model`. From there, `print` writes a rule as its own tool would, `eval` follows a packet through
-//! the chains, and `kube` and `cni` recognise the rules of kube-proxy and of network plugins.
-//! `Rulebook` ties them together.
+//! `decode` turns nftables bytecode and legacy iptables blobs into one `model`. From there, `print` writes a rule as
+//! its own tool would, `eval` follows a packet through the chains, and `kube` and `cni` recognise the rules of
+//! kube-proxy and of network plugins. [`Ruleset`] holds a namespace's tables as plain data, and answers questions
+//! about packets. The code that fetches the bytes from the kernel is in tracer-collect.
 //!
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
-#![cfg(target_os = "linux")]
 
 mod abi;
 pub mod attrs;
-mod book;
 mod cni;
-mod decode;
+pub mod decode;
 mod eval;
-mod kernel;
 mod kube;
 mod model;
 mod packet;
 mod print;
+mod ruleset;
 mod service;
 
-pub use book::{DropOrigin, LikelyDnat, Rulebook};
-pub use kernel::{Error, TraceSwitch};
+pub use kube::DISPATCH_CHAINS;
+pub use model::{ChainId, Handle, Ipset, Ipsets, NfTable, Set};
 pub use packet::{CtState, NfHook, PacketInfo};
+pub use ruleset::{Counter, CounterId, CounterState, DropOrigin, LikelyDnat, Ruleset, TracedRule};
 pub use service::{ProxyMode, ServiceFrontend};

@@ -78,7 +78,7 @@ fn masquerades(pods: &Pods, survey: &Survey) -> Option<bool> {
     packet.ct_reply = Some((endpoint, (gateway.net.addr(), CLIENT_PORT).into()));
     // Only kube-proxy's mark covers endpoints on the bridge; a CNI masquerades what leaves the cluster.
     packet.out_interface.clone_from(&packet.in_interface);
-    let snat = survey.book.as_ref().ok()?.explain_nat(&packet).snat?;
+    let snat = survey.ruleset.as_ref().ok()?.explain_nat(&packet).snat?;
     Some(matches!(snat.trail.rule.chain.as_str(), "KUBE-POSTROUTING" | "masquerading"))
 }
 
@@ -108,7 +108,7 @@ pub(super) fn bridge_skips_rules(family: &[&Pods], survey: &Survey) -> Option<Co
         None => ("the br_netfilter module is not loaded".to_owned(), "modprobe br_netfilter && "),
     };
     let unless =
-        if survey.book.is_err() { ", unless kube-proxy masquerades everything" } else { "" };
+        if survey.ruleset.is_err() { ", unless kube-proxy masquerades everything" } else { "" };
     Some(Concern {
         code: Code::Finding(Finding::ReplyNotTranslated),
         severity: Severity::Warning,
@@ -122,14 +122,14 @@ pub(super) fn bridge_skips_rules(family: &[&Pods], survey: &Survey) -> Option<Co
 }
 
 pub(super) fn forward_policy(family: &[&Pods], survey: &Survey) -> Option<Concern> {
-    let (book, facts, pods) = (survey.book.as_ref().ok()?, &survey.facts, family.first()?);
+    let (ruleset, facts, pods) = (survey.ruleset.as_ref().ok()?, &survey.facts, family.first()?);
     let is_forwarded = |endpoint: &SocketAddr| {
         !pods.network.contains(&endpoint.ip())
             || (pods.link.kind.is_bridge() && !skips_rules(pods, facts))
     };
     let (proto, _, endpoint) = backends(pods, survey).find(|(.., to)| is_forwarded(to))?;
     let packet = first_packet(pods, (proto, endpoint, endpoint), facts)?;
-    let trail = book.dropping_policy(&packet)?;
+    let trail = ruleset.dropping_policy(&packet)?;
     Some(Concern {
         code: Code::Finding(Finding::RuleDrop),
         severity: Severity::Warning,

@@ -48,8 +48,8 @@ pub(super) fn ovs_daemon(survey: &Survey) -> Option<Concern> {
 }
 
 pub(super) fn stale_rules(survey: &Survey) -> Option<Concern> {
-    let book = survey.book.as_ref().ok().filter(|book| book.backends().len() > 1)?;
-    let backends = book.proxy_backends();
+    let ruleset = survey.ruleset.as_ref().ok().filter(|ruleset| ruleset.backends().len() > 1)?;
+    let backends = ruleset.proxy_backends();
     (backends.len() > 1).then(|| Concern {
         code: Code::StaleProxyRules,
         severity: Severity::Warning,
@@ -62,7 +62,7 @@ pub(super) fn stale_rules(survey: &Survey) -> Option<Concern> {
 }
 
 pub(super) fn mixed_backends(survey: &Survey) -> Option<Concern> {
-    let mut backends = survey.book.as_ref().ok()?.backends();
+    let mut backends = survey.ruleset.as_ref().ok()?.backends();
     backends.retain(|(_, count)| *count > 0);
     let has_legacy = backends.iter().any(|(backend, _)| *backend == Backend::IptablesLegacy);
     (has_legacy && backends.len() > 1).then(|| Concern {

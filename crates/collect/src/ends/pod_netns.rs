@@ -10,10 +10,10 @@ use tracer_model::{
     record::{Fact, Observation, PodNetns, PodSide, Redirect},
     rule::Explanation,
 };
-use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo, Rulebook};
+use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo};
 
 use super::scheduler::RedirectQuery;
-use crate::{links::Watch, sysctls};
+use crate::{links::Watch, netfilter::LiveRuleset, sysctls};
 
 /// A pod with more facts than this is taken for a router, and only its interfaces are kept.
 const MAX_FACTS: usize = 512;
@@ -31,12 +31,12 @@ pub(super) fn read(
         facts.truncate(MAX_FACTS);
     }
     facts.extend(sysctls::pod_sysctls());
-    let book = Rulebook::read()?;
+    let ruleset = LiveRuleset::read()?;
     let redirect = |&(side, tuple): &RedirectQuery| {
         let mut packet = describe(side, tuple, own_link, &watch.facts);
         packet.ct_state = Some(CtState::New);
         packet.tcp_flags = if tuple.proto == Proto::TCP { Some(SYN) } else { None };
-        let translation = book.translation(&packet)?;
+        let translation = ruleset.translation(&packet)?;
         let address = translation.address.unwrap_or(redirected_address(side, tuple.dst));
         Some(Redirect {
             side,
@@ -86,7 +86,7 @@ pub(super) fn dropping_rule(
     if tuple.proto == Proto::TCP {
         packet.tcp_flags = Some(headers.transport.tcp_flags().0);
     }
-    Ok(Rulebook::read()?.explain_drop(&packet, hooks, DropOrigin::Netfilter))
+    Ok(LiveRuleset::read()?.explain_drop(&packet, hooks, DropOrigin::Netfilter))
 }
 
 /// The packet as the pod's rules would see it.

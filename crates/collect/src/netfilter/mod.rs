@@ -3,6 +3,7 @@
 mod conntrack;
 mod decode;
 mod probes;
+mod reader;
 mod routable;
 mod rules;
 mod services;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use decode::Jumps;
 pub(crate) use probes::{KPROBES, TABLE_FULL};
+pub use reader::{LiveRuleset, NftraceKey, RulesetError};
 use routable::Routable;
 pub(crate) use rules::Rules;
 use rustc_hash::FxHashSet;

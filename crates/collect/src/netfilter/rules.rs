@@ -11,9 +11,9 @@ use tracer_model::{
     record::{CtEntry, CtEntryState, LinkKind, Observation, Point, Tracking},
     rule::{Action, Explanation, Family, NatExplanation},
 };
-use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo, Rulebook};
+use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo};
 
-use super::{decode::RuleHit, services::services};
+use super::{decode::RuleHit, reader::LiveRuleset, services::services};
 use crate::throttle::{Throttle, Urgency};
 
 const MAX_CACHED: usize = 4096;
@@ -26,8 +26,8 @@ type RuleQuestion = (RuleHit, Tuple, [Option<IfIndex>; 3], u32);
 
 /// The ruleset, first read on a thread of its own so that a large one does not delay the start.
 pub(crate) struct Rules {
-    reading: Option<thread::JoinHandle<Option<Rulebook>>>,
-    book: Option<Rulebook>,
+    reading: Option<thread::JoinHandle<Option<LiveRuleset>>>,
+    ruleset: Option<LiveRuleset>,
     cluster: Cluster,
     checks: Throttle,
     /// Flows that differ in their source ports alone have the same rules.
@@ -46,18 +46,19 @@ impl Rules {
     ) -> Self {
         let handle = cluster.clone();
         let reading = thread::spawn(move || {
-            let book = match are_awaited {
-                true => Rulebook::read_after_glance(|it| handle.offer_services(services(it))),
-                false => Rulebook::read(),
+            let ruleset = match are_awaited {
+                true => LiveRuleset::read_services_first(|it| handle.offer_services(services(it))),
+                false => LiveRuleset::read(),
             };
-            let book =
-                book.inspect_err(|error| notify(format!("Rules will not be named: {error}"))).ok();
-            handle.offer_services(services(book.iter().flat_map(Rulebook::services).collect()));
-            book
+            let ruleset = ruleset
+                .inspect_err(|error| notify(format!("Rules will not be named: {error}")))
+                .ok();
+            handle.offer_services(services(ruleset.iter().flat_map(|it| it.services()).collect()));
+            ruleset
         });
         Self {
             reading: Some(reading),
-            book: None,
+            ruleset: None,
             cluster,
             checks: Throttle::new(10, 4),
             nat: FxHashMap::default(),
@@ -67,18 +68,21 @@ impl Rules {
 
     /// Brings the ruleset up to date, unless that was done a moment ago. True if it is new.
     pub(super) fn refresh(&mut self, urgency: Urgency) -> bool {
-        let first =
-            self.reading.take().map(|reading| self.book = reading.join().ok().flatten()).is_some();
-        let Some(book) = &mut self.book else { return false };
+        let first = self
+            .reading
+            .take()
+            .map(|reading| self.ruleset = reading.join().ok().flatten())
+            .is_some();
+        let Some(ruleset) = &mut self.ruleset else { return false };
         let changed = self.checks.run_at(urgency, || {
-            let changed = book.refresh().unwrap_or_else(|error| {
+            let changed = ruleset.refresh().unwrap_or_else(|error| {
                 log::warn!("cannot read the rules again: {error}");
                 true
             });
             if changed {
                 self.nat.clear();
                 self.observed.clear();
-                self.cluster.offer_services(services(book.services()));
+                self.cluster.offer_services(services(ruleset.services()));
             }
             changed
         });
@@ -86,7 +90,7 @@ impl Rules {
     }
 
     pub(super) fn cluster_cidrs(&self) -> Vec<IpNet> {
-        self.book.iter().flat_map(Rulebook::cluster_cidrs).collect()
+        self.ruleset.iter().flat_map(|it| it.cluster_cidrs()).collect()
     }
 
     pub(super) fn observed(
@@ -103,8 +107,8 @@ impl Rules {
         }
         let RuleHit { family, table, base_chain, jumps, handle } = &key.0;
         let (family, packet) = (Family::from_nfproto(*family)?, describe(observation, facts));
-        let book = self.book.as_ref()?;
-        let rule = Arc::new(book.observed(family, table, base_chain, jumps, *handle, &packet)?);
+        let ruleset = self.ruleset.as_ref()?;
+        let rule = Arc::new(ruleset.observed(family, table, base_chain, jumps, *handle, &packet)?);
         if self.observed.len() >= MAX_OBSERVED {
             self.observed.clear();
         }
@@ -120,7 +124,7 @@ impl Rules {
         facts: &Facts,
         origin: DropOrigin,
     ) -> Option<Explanation> {
-        self.book.as_mut()?.explain_drop(
+        self.ruleset.as_mut()?.explain_drop(
             &describe(observation, facts),
             hooks(observation, facts),
             origin,
@@ -151,7 +155,7 @@ impl Rules {
         packet.mark = Some(0);
         packet.tcp_flags = (entry.original.proto == Proto::TCP).then_some(0x02);
         add_entry(&mut packet, entry);
-        let explanation = Arc::new(self.book.as_ref()?.explain_nat(&packet));
+        let explanation = Arc::new(self.ruleset.as_ref()?.explain_nat(&packet));
         if self.nat.len() >= MAX_CACHED {
             self.nat.clear();
         }

@@ -13,7 +13,6 @@ use aya::{
 };
 use tracer_common::ModuleLayout;
 use tracer_model::record::MissingProbe;
-use tracer_netfilter::TraceSwitch;
 
 use super::{
     errors::{brief, kprobe_support},
@@ -23,6 +22,7 @@ use super::{
     programs::{self, ProgramSet},
     site::{Kprobe, Probe, Tracepoint},
 };
+use crate::netfilter::NftraceKey;
 
 /// The program that the kprobes tail-call with their packets.
 pub(super) const REPORTER: &str = "viptrace_report";
@@ -37,11 +37,11 @@ pub(super) struct OptionalProbes {
     /// The probes of each module that is not loaded.
     waiting: BTreeMap<&'static str, Vec<Probe>>,
     /// While this is held, `nft_do_chain` calls `__nft_trace_packet`, where the rule probe sits.
-    trace_switch: Option<TraceSwitch>,
+    nftrace_key: Option<NftraceKey>,
     /// A watch loads the rule probe at start, and attaches it only for short periods. These are its program and
     /// function.
     deferred_rule_probe: Option<(&'static str, &'static str)>,
-    temporary_rule_probe: Option<(KProbeLink, TraceSwitch)>,
+    temporary_rule_probe: Option<(KProbeLink, NftraceKey)>,
     /// By the names of their programs. `None` while one is detached for a time.
     tracepoints: BTreeMap<&'static str, Option<RawTracePointLinkId>>,
 }
@@ -55,7 +55,7 @@ impl OptionalProbes {
             kprobes,
             modules,
             waiting: BTreeMap::new(),
-            trace_switch: None,
+            nftrace_key: None,
             deferred_rule_probe: None,
             temporary_rule_probe: None,
             tracepoints: BTreeMap::new(),
@@ -67,7 +67,7 @@ impl OptionalProbes {
     }
 
     pub(super) fn sees_rules(&self) -> bool {
-        self.trace_switch.is_some()
+        self.nftrace_key.is_some()
     }
 
     /// Loads [`REPORTER`] and puts it in the kprobes' program array. False if the kernel refuses that, and then every
@@ -83,7 +83,7 @@ impl OptionalProbes {
                 let _ = program.unload();
             }
         }
-        (self.kprobes, self.trace_switch, self.deferred_rule_probe) = (Err(reason), None, None);
+        (self.kprobes, self.nftrace_key, self.deferred_rule_probe) = (Err(reason), None, None);
         self.waiting.clear();
         false
     }
@@ -147,10 +147,10 @@ impl OptionalProbes {
             self.temporary_rule_probe = None;
             return Ok(());
         };
-        let trace_switch = TraceSwitch::hold()?;
+        let nftrace_key = NftraceKey::hold()?;
         let program: &mut KProbe = programs::find(ebpf, program)?.try_into()?;
         let link = program.attach(function, 0).map_err(|error| anyhow!(brief(&error)))?;
-        self.temporary_rule_probe = Some((program.take_link(link)?, trace_switch));
+        self.temporary_rule_probe = Some((program.take_link(link)?, nftrace_key));
         Ok(())
     }
 
@@ -173,11 +173,11 @@ impl OptionalProbes {
             self.deferred_rule_probe = Some((kprobe.program, kprobe.function));
             return Ok(());
         }
-        let trace_switch = if kprobe.names_rules { Some(TraceSwitch::hold()?) } else { None };
+        let nftrace_key = if kprobe.names_rules { Some(NftraceKey::hold()?) } else { None };
         let program: &mut KProbe = program.try_into()?;
         let attached = program.load().and_then(|()| program.attach(kprobe.function, 0));
         attached.map_err(|error| anyhow!(brief(&error)))?;
-        self.trace_switch = trace_switch.or(self.trace_switch.take());
+        self.nftrace_key = nftrace_key.or(self.nftrace_key.take());
         Ok(())
     }
 

@@ -1,12 +1,13 @@
 //! The rule behind a drop, worked out from the ruleset and real packets' counts.
 
+use tracer_collect::LiveRuleset;
 use tracer_model::rule::{Action, Backend, Family};
-use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo, Rulebook};
+use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo};
 
 use crate::support::*;
 
-fn blamed(book: &mut Rulebook, packet: &PacketInfo) -> Option<String> {
-    let explanation = book.explain_drop(packet, &[NfHook::Output], DropOrigin::Netfilter)?;
+fn dropping_rule(ruleset: &mut LiveRuleset, packet: &PacketInfo) -> Option<String> {
+    let explanation = ruleset.explain_drop(packet, &[NfHook::Output], DropOrigin::Netfilter)?;
     assert_eq!(explanation.candidates, []);
     Some(explanation.trail.rule.text)
 }
@@ -48,7 +49,7 @@ fn matches_agree_with_the_kernel() {
                 let dropped = socket.send_to(b"x", dst).is_err();
                 let packet = PacketInfo { out_interface: Some("lo".into()), ..send(dst) };
                 assert_eq!(
-                    blamed(&mut Rulebook::read().unwrap(), &packet).is_some(),
+                    dropping_rule(&mut LiveRuleset::read().unwrap(), &packet).is_some(),
                     dropped,
                     "{tool} {text} {dst}"
                 );
@@ -70,8 +71,8 @@ fn counters_settle_between_rules_that_may_match() {
 -A OUTPUT -m ttl --ttl-gt 2 -j REJECT\nCOMMIT\n",
         );
         run(&format!("{tool} -I OUTPUT -m ttl --ttl-lt 1 -j DROP -c 9 9"));
-        let mut book = Rulebook::read().unwrap();
-        assert!(blamed(&mut book, &send("127.0.0.1:9")).unwrap().contains("--ttl-gt 2"));
+        let mut ruleset = LiveRuleset::read().unwrap();
+        assert!(dropping_rule(&mut ruleset, &send("127.0.0.1:9")).unwrap().contains("--ttl-gt 2"));
     }
 }
 
@@ -82,7 +83,7 @@ fn a_rule_that_never_matched_is_not_blamed() {
         isolate();
         run(&format!("{tool} -A OUTPUT -m conntrack --ctstate INVALID -j DROP"));
         let packet = PacketInfo { ct_state: Some(CtState::Invalid), ..send("127.0.0.1:9") };
-        assert_eq!(blamed(&mut Rulebook::read().unwrap(), &packet), None);
+        assert_eq!(dropping_rule(&mut LiveRuleset::read().unwrap(), &packet), None);
     }
 }
 
@@ -91,12 +92,12 @@ fn a_rule_that_never_matched_is_not_blamed() {
 fn a_zero_count_clears_only_a_rule_that_was_not_just_written() {
     isolate();
     run("iptables-nft -A OUTPUT -p udp --dport 1 -j DROP");
-    let mut book = Rulebook::read().unwrap();
+    let mut ruleset = LiveRuleset::read().unwrap();
     run("iptables-nft -A OUTPUT -p udp --dport 2 -j DROP");
-    assert!(book.refresh().unwrap());
+    assert!(ruleset.refresh().unwrap());
     let to = |dst| PacketInfo::new(17, at("127.0.0.1:9"), at(dst));
-    assert_eq!(blamed(&mut book, &to("127.0.0.1:1")), None);
-    assert!(blamed(&mut book, &to("127.0.0.1:2")).is_some());
+    assert_eq!(dropping_rule(&mut ruleset, &to("127.0.0.1:1")), None);
+    assert!(dropping_rule(&mut ruleset, &to("127.0.0.1:2")).is_some());
 }
 
 #[test]
@@ -106,10 +107,10 @@ fn one_backend_drops_what_the_other_accepts() {
         isolate();
         run(&format!("{accepts} -A OUTPUT -j ACCEPT"));
         run(&format!("{drops} -P OUTPUT DROP"));
-        let mut book = Rulebook::read().unwrap();
+        let mut ruleset = LiveRuleset::read().unwrap();
         let packet = send("127.0.0.1:9");
         let trail =
-            book.explain_drop(&packet, &[NfHook::Output], DropOrigin::Netfilter).unwrap().trail;
+            ruleset.explain_drop(&packet, &[NfHook::Output], DropOrigin::Netfilter).unwrap().trail;
         assert_eq!(
             (trail.backend, trail.policy, &*trail.rule.text),
             (backend, true, "-P OUTPUT DROP")
@@ -119,8 +120,8 @@ fn one_backend_drops_what_the_other_accepts() {
         } else {
             DropOrigin::Legacy
         };
-        assert_eq!(book.explain_drop(&packet, &[NfHook::Output], other), None);
-        assert_eq!(book.explain_drop(&packet, &[NfHook::Input], DropOrigin::Netfilter), None);
+        assert_eq!(ruleset.explain_drop(&packet, &[NfHook::Output], other), None);
+        assert_eq!(ruleset.explain_drop(&packet, &[NfHook::Input], DropOrigin::Netfilter), None);
     }
 }
 
@@ -139,9 +140,9 @@ fn native_chains_run_in_priority_order() {
             }
         }
         table bridge b { chain c { type filter hook forward priority 0; tcp dport 85 drop; }; }");
-    let mut book = Rulebook::read().unwrap();
+    let mut ruleset = LiveRuleset::read().unwrap();
     let mut explain =
-        |packet| book.explain_drop(&packet, &[NfHook::Forward], DropOrigin::Netfilter);
+        |packet| ruleset.explain_drop(&packet, &[NfHook::Forward], DropOrigin::Netfilter);
     let routed = |dst| PacketInfo { bridged: Some(false), ..syn("10.0.0.1:1", dst) };
 
     assert_eq!(explain(routed("10.1.1.1:85")), None);

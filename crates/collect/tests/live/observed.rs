@@ -1,7 +1,8 @@
 //! From the handles that the kernel reports to rules.
 
+use tracer_collect::LiveRuleset;
 use tracer_model::rule::{Action, Basis, Family, NoEndpoints};
-use tracer_netfilter::{CtState, PacketInfo, Rulebook};
+use tracer_netfilter::{CtState, PacketInfo};
 
 use crate::support::*;
 
@@ -10,7 +11,7 @@ use crate::support::*;
 fn the_path_is_whole_whatever_jumps_are_reported() {
     isolate();
     nft(include_str!("data/proxy.nft"));
-    let book = Rulebook::read().unwrap();
+    let ruleset = LiveRuleset::read().unwrap();
     let all = ["jump services", "vmap @service-ips", "!= 10.8.0.0/14", "numgen", "saddr 10.8.0.4"]
         .map(handle);
     let (rule, packet) = (handle("dnat to 10.8.0.4"), syn("10.8.0.4:9", "10.32.0.10:80"));
@@ -18,7 +19,7 @@ fn the_path_is_whole_whatever_jumps_are_reported() {
     for (jumps, packet) in
         [(&all[..], &packet), (&all[2..], &packet), (&[], &packet), (&[], &rewritten)]
     {
-        let found = book
+        let found = ruleset
             .observed(Family::Ip, "kube-proxy", "nat-prerouting", jumps, Some(rule), packet)
             .unwrap();
         assert_eq!((found.basis, found.trail.action), (Basis::Observed, Action::Dnat));
@@ -28,11 +29,11 @@ fn the_path_is_whole_whatever_jumps_are_reported() {
         );
     }
     assert_eq!(
-        book.observed(Family::Ip, "kube-proxy", "nat-prerouting", &[], Some(9999), &packet),
+        ruleset.observed(Family::Ip, "kube-proxy", "nat-prerouting", &[], Some(9999), &packet),
         None
     );
     assert_eq!(
-        book.observed(Family::Ip6, "kube-proxy", "nat-prerouting", &[], Some(rule), &packet),
+        ruleset.observed(Family::Ip6, "kube-proxy", "nat-prerouting", &[], Some(rule), &packet),
         None
     );
 }
@@ -42,10 +43,10 @@ fn the_path_is_whole_whatever_jumps_are_reported() {
 fn a_map_element_gives_the_verdict_and_the_service() {
     isolate();
     nft(include_str!("data/proxy.nft"));
-    let book = Rulebook::read().unwrap();
+    let ruleset = LiveRuleset::read().unwrap();
     let explain = |chain, rule, dst| {
         let packet = PacketInfo { dst_local: true, ..syn("10.8.0.2:9", dst) };
-        let trail = book
+        let trail = ruleset
             .observed(Family::Ip, "kube-proxy", chain, &[], Some(handle(rule)), &packet)
             .unwrap()
             .trail;
@@ -68,20 +69,20 @@ fn a_map_element_gives_the_verdict_and_the_service() {
 fn a_rule_that_was_just_deleted_is_still_named() {
     isolate();
     run("iptables-nft -A FORWARD -m conntrack --ctstate INVALID -j DROP");
-    let (mut book, rule) = (Rulebook::read().unwrap(), handle("drop"));
-    let first = book.generation();
+    let (mut ruleset, rule) = (LiveRuleset::read().unwrap(), handle("drop"));
+    let first = ruleset.generation;
     // The new table gives the same handle to another rule.
     feed(
         "iptables-nft-restore",
         "*filter\n:FORWARD DROP [0:0]\n-A FORWARD -p udp -j ACCEPT\n-A FORWARD -p udp -j ACCEPT\nCOMMIT\n",
     );
-    assert!(book.refresh().unwrap());
+    assert!(ruleset.refresh().unwrap());
     let packet = PacketInfo { ct_state: Some(CtState::Invalid), ..syn("10.0.0.1:1", "10.0.0.2:2") };
-    let old = book.observed(Family::Ip, "filter", "FORWARD", &[], Some(rule), &packet).unwrap();
+    let old = ruleset.observed(Family::Ip, "filter", "FORWARD", &[], Some(rule), &packet).unwrap();
     assert_eq!((old.generation, old.trail.on_invalid), (first, true));
-    let policy = book.observed(Family::Ip, "filter", "FORWARD", &[], None, &packet).unwrap();
+    let policy = ruleset.observed(Family::Ip, "filter", "FORWARD", &[], None, &packet).unwrap();
     assert_eq!(
         (policy.generation, &*policy.trail.rule.text),
-        (book.generation(), "-P FORWARD DROP")
+        (ruleset.generation, "-P FORWARD DROP")
     );
 }

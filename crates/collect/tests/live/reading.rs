@@ -1,23 +1,23 @@
 //! Reading leaves no trace, and notices every change.
 
+use tracer_collect::{LiveRuleset, NftraceKey};
 use tracer_model::rule::Backend;
-use tracer_netfilter::{Rulebook, TraceSwitch};
 
 use crate::support::*;
 
 #[test]
 #[ignore = "needs root: run by cargo xtask test"]
-fn reading_and_the_trace_switch_create_nothing() {
+fn reading_and_the_nftrace_key_create_nothing() {
     isolate();
     // This loads nf_tables where it is a module.
     assert_eq!(run("nft list ruleset"), "");
     let legacy =
         || std::fs::read_to_string("/proc/thread-self/net/ip_tables_names").unwrap_or_default();
     let before = legacy();
-    let _switch = TraceSwitch::hold().unwrap();
-    let mut book = Rulebook::read().unwrap();
-    assert!(!book.refresh().unwrap());
-    assert_eq!((book.rules(Backend::Nftables).count(), book.proxy_mode()), (0, None));
+    let _key = NftraceKey::hold().unwrap();
+    let mut ruleset = LiveRuleset::read().unwrap();
+    assert!(!ruleset.refresh().unwrap());
+    assert_eq!((ruleset.rules(Backend::Nftables).count(), ruleset.proxy_mode()), (0, None));
     assert_eq!((run("nft list ruleset"), legacy()), (String::new(), before));
 }
 
@@ -27,7 +27,7 @@ fn refresh_sees_changes_and_not_traffic() {
     for (tool, backend) in IPTABLES {
         isolate();
         run("ipset create peers hash:ip");
-        let mut book = Rulebook::read().unwrap();
+        let mut ruleset = LiveRuleset::read().unwrap();
         for change in [
             &format!(
                 "{tool} -A OUTPUT -m set ! --match-set peers dst -m limit -m statistic --mode nth --every 2 --packet 0"
@@ -35,13 +35,13 @@ fn refresh_sees_changes_and_not_traffic() {
             &format!("{tool} -P FORWARD DROP"),
             "ipset add peers 192.0.2.1",
         ] {
-            let before = book.generation();
+            let before = ruleset.generation;
             run(change);
-            assert!(book.refresh().unwrap() && book.generation() > before, "{change}");
+            assert!(ruleset.refresh().unwrap() && ruleset.generation > before, "{change}");
             send("127.0.0.1:9");
-            assert!(!book.refresh().unwrap(), "after {change}");
+            assert!(!ruleset.refresh().unwrap(), "after {change}");
         }
-        assert!(book.backends().contains(&(backend, 1)));
+        assert!(ruleset.backends().contains(&(backend, 1)));
     }
 }
 
@@ -50,5 +50,5 @@ fn refresh_sees_changes_and_not_traffic() {
 fn a_dormant_table_is_left_out() {
     isolate();
     nft("table ip t { flags dormant; chain c { type filter hook input priority 0; drop; }; }");
-    assert_eq!(Rulebook::read().unwrap().rules(Backend::Nftables).count(), 0);
+    assert_eq!(LiveRuleset::read().unwrap().rules(Backend::Nftables).count(), 0);
 }

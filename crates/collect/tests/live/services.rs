@@ -1,15 +1,16 @@
 //! What kube-proxy's rules tell.
 
+use tracer_collect::LiveRuleset;
 use tracer_model::rule::{Backend, NoEndpoints};
-use tracer_netfilter::{DropOrigin, NfHook, PacketInfo, ProxyMode, Rulebook, ServiceFrontend};
+use tracer_netfilter::{DropOrigin, NfHook, PacketInfo, ProxyMode, ServiceFrontend};
 
 use crate::support::*;
 
 #[test]
 #[ignore = "needs root: run by cargo xtask test"]
 fn every_mode_gives_the_same_services() {
-    with_services(|book, backend| {
-        let services: Vec<_> = book
+    with_services(|ruleset, backend| {
+        let services: Vec<_> = ruleset
             .services()
             .iter()
             .map(|s| {
@@ -29,28 +30,28 @@ fn every_mode_gives_the_same_services() {
         let frontends = |all: Vec<ServiceFrontend>| -> Vec<_> {
             all.into_iter().map(|s| (s.namespace, s.name, s.address, s.port)).collect()
         };
-        let mut glanced = None;
-        let whole = Rulebook::read_after_glance(|it| glanced = Some(frontends(it))).unwrap();
-        let can_glance = backend != Backend::IptablesLegacy;
-        assert_eq!(glanced, can_glance.then(|| frontends(book.services())), "{backend}");
-        assert_eq!((whole.services(), whole.generation()), (book.services(), book.generation()));
-        assert_eq!(book.cluster_cidrs(), ["10.8.0.0/14".parse().unwrap()]);
+        let mut early = None;
+        let whole = LiveRuleset::read_services_first(|it| early = Some(frontends(it))).unwrap();
+        let can_read_in_part = backend != Backend::IptablesLegacy;
+        assert_eq!(early, can_read_in_part.then(|| frontends(ruleset.services())), "{backend}");
+        assert_eq!((whole.services(), whole.generation), (ruleset.services(), ruleset.generation));
+        assert_eq!(ruleset.cluster_cidrs(), ["10.8.0.0/14".parse().unwrap()]);
         let mode =
             if backend == Backend::Nftables { ProxyMode::Nftables } else { ProxyMode::Iptables };
-        assert_eq!(book.proxy_mode(), Some(mode));
+        assert_eq!(ruleset.proxy_mode(), Some(mode));
     });
 }
 
 #[test]
 #[ignore = "needs root: run by cargo xtask test"]
 fn a_refusal_names_the_service() {
-    with_services(|mut book, _| {
+    with_services(|mut ruleset, _| {
         run("ip address add 192.0.2.1/32 dev lo");
         let timeout = std::time::Duration::from_millis(50);
         assert!(std::net::TcpStream::connect_timeout(&at("192.0.2.1:30082"), timeout).is_err());
         let packet = PacketInfo { dst_local: true, ..syn("192.0.2.1:9", "192.0.2.1:30082") };
         let trail =
-            book.explain_drop(&packet, &[NfHook::Input], DropOrigin::Netfilter).unwrap().trail;
+            ruleset.explain_drop(&packet, &[NfHook::Input], DropOrigin::Netfilter).unwrap().trail;
         assert_eq!(
             trail.no_endpoints,
             Some(NoEndpoints { service: "shop/far".into(), local_only: true })
@@ -75,11 +76,11 @@ fn ipvs_mode_explains_masquerade_and_leaves_dnat_open() {
 -A KUBE-MARK-MASQ -j MARK --or-mark 0x4000
 -A POSTROUTING -m mark --mark 0x4000/0x4000 -j MASQUERADE\nCOMMIT\n",
     );
-    let book = Rulebook::read().unwrap();
-    assert_eq!(book.proxy_mode(), Some(ProxyMode::Ipvs));
-    assert_eq!(book.cluster_cidrs(), ["10.8.0.0/14".parse().unwrap()]);
+    let ruleset = LiveRuleset::read().unwrap();
+    assert_eq!(ruleset.proxy_mode(), Some(ProxyMode::Ipvs));
+    assert_eq!(ruleset.cluster_cidrs(), ["10.8.0.0/14".parse().unwrap()]);
     let packet = translated("192.0.2.9:9", "10.32.0.10:80", "10.8.0.1:9", "10.8.0.3:8080");
-    let nat = book.explain_nat(&PacketInfo { dst_local: true, ..packet });
+    let nat = ruleset.explain_nat(&PacketInfo { dst_local: true, ..packet });
     assert_eq!((nat.dnat, nat.offered), (None, None));
     assert_eq!(nat.snat.unwrap().trail.rule.chain, "POSTROUTING");
 }

@@ -6,8 +6,9 @@ use std::{
     process::{Command, Stdio},
 };
 
+use tracer_collect::LiveRuleset;
 use tracer_model::rule::{Backend, Trail};
-use tracer_netfilter::{CtState, PacketInfo, Rulebook};
+use tracer_netfilter::{CtState, PacketInfo};
 
 pub(crate) const IPTABLES: [(&str, Backend); 2] =
     [("iptables-nft", Backend::IptablesNft), ("iptables-legacy", Backend::IptablesLegacy)];
@@ -87,13 +88,13 @@ pub(crate) fn chains(trail: &Trail) -> Vec<&str> {
 }
 
 /// Runs `check` on the same services in each backend.
-pub(crate) fn with_services(check: impl Fn(Rulebook, Backend)) {
+pub(crate) fn with_services(check: impl Fn(LiveRuleset, Backend)) {
     for (tool, backend) in IPTABLES {
         isolate();
         restore(tool, include_str!("data/proxy.rules"));
-        check(Rulebook::read().unwrap(), backend);
+        check(LiveRuleset::read().unwrap(), backend);
     }
     isolate();
     nft(include_str!("data/proxy.nft"));
-    check(Rulebook::read().unwrap(), Backend::Nftables);
+    check(LiveRuleset::read().unwrap(), Backend::Nftables);
 }

@@ -1,7 +1,7 @@
 //! Rules print as their own tools print them.
 
+use tracer_collect::LiveRuleset;
 use tracer_model::rule::Backend;
-use tracer_netfilter::Rulebook;
 
 use crate::support::*;
 
@@ -17,7 +17,7 @@ fn assert_same(ours: &[String], theirs: &[&str], tool: &str) {
 }
 
 fn texts(backend: Backend) -> Vec<String> {
-    Rulebook::read().unwrap().rules(backend).map(|rule| rule.text).collect()
+    LiveRuleset::read().unwrap().rules(backend).map(|rule| rule.text).collect()
 }
 
 #[test]

@@ -20,13 +20,13 @@ const FLAG_NOMATCH: u32 = 4;
 
 /// Gathers a set from the messages of its listing; only the first has the header.
 #[derive(Default)]
-pub(crate) struct IpsetBuilder {
+pub struct IpsetBuilder {
     set: Ipset,
     netmask: Option<u8>,
 }
 
 impl IpsetBuilder {
-    pub(crate) fn add(&mut self, message: Attrs<'_>) {
+    pub fn add(&mut self, message: Attrs<'_>) {
         if let Some(kind) = message.text(TYPE_NAME) {
             self.set.dimensions = dimensions(&kind);
             self.netmask = message.nested(HEADER).u8(NETMASK);
@@ -48,7 +48,7 @@ impl IpsetBuilder {
         }
     }
 
-    pub(crate) fn finish(mut self) -> Ipset {
+    pub fn finish(mut self) -> Ipset {
         // The kernel lists in hash order, which changes when it resizes.
         self.set.members.sort_unstable();
         self.set

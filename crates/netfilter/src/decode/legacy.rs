@@ -19,7 +19,7 @@ const EXTENSION_HEADER: usize = 32;
 
 /// `struct ipt_getinfo`
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct LegacyInfo {
+pub struct LegacyInfo {
     pub name: String,
     pub ipv6: bool,
     pub size: usize,
@@ -28,9 +28,9 @@ pub(crate) struct LegacyInfo {
 }
 
 impl LegacyInfo {
-    pub(crate) const LEN: usize = 84;
+    pub const LEN: usize = 84;
 
-    pub(crate) fn decode(bytes: &[u8], ipv6: bool) -> Self {
+    pub fn decode(bytes: &[u8], ipv6: bool) -> Self {
         let info = Raw(bytes);
         let start = |hook: usize| {
             (info.u32(32) & (1 << hook) != 0).then(|| info.u32(36 + 4 * hook) as usize)
@@ -43,7 +43,7 @@ impl LegacyInfo {
         }
     }
 
-    pub(crate) fn family(&self) -> Family {
+    pub fn family(&self) -> Family {
         if self.ipv6 { Family::Ip6 } else { Family::Ip }
     }
 
@@ -71,7 +71,7 @@ impl LegacyInfo {
     }
 
     /// A hash of everything but the counters.
-    pub(crate) fn fingerprint(&self, blob: &[u8]) -> u64 {
+    pub fn fingerprint(&self, blob: &[u8]) -> u64 {
         let counters = self.layout().1;
         let mut hasher = DefaultHasher::new();
         for (_, entry) in self.entries(blob, 0) {
@@ -81,7 +81,7 @@ impl LegacyInfo {
         hasher.finish()
     }
 
-    pub(crate) fn packets(&self, blob: &[u8], rule: Handle) -> u64 {
+    pub fn packets(&self, blob: &[u8], rule: Handle) -> u64 {
         Raw(blob).u64(rule.0 as usize + self.layout().1)
     }
 
@@ -105,7 +105,7 @@ struct ChainHead {
     hook: Option<NfHook>,
 }
 
-pub(crate) fn table(
+pub fn legacy_table(
     info: &LegacyInfo,
     mut blob: Vec<u8>,
     extensions: &mut Extensions<'_>,

@@ -1,15 +1,19 @@
-//! From the kernel's bytes to the model. Nothing here makes a system call.
+//! From the kernel's bytes to the model: nftables' netlink messages, iptables-legacy's blobs, and ipset listings.
 
-pub(crate) mod ipset;
-pub(crate) mod legacy;
+mod ipset;
+mod legacy;
 mod names;
-pub(crate) mod nft;
-pub(crate) mod nft_attr;
+mod nft;
+pub mod nft_attr;
 mod nft_rule;
 mod nft_scope;
 mod nft_set;
 mod nft_statement;
 mod raw;
-pub(crate) mod xt;
+mod xt;
 
-pub(crate) use names::IndexNames;
+pub use ipset::IpsetBuilder;
+pub use legacy::{LegacyInfo, legacy_table};
+pub use names::IndexNames;
+pub use nft::{TableBuilder, policy_packets, rule_packets};
+pub use xt::Extensions;

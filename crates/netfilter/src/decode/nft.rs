@@ -16,7 +16,7 @@ use crate::{
 const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
 
 /// The hooks in the kernel's order, with the name of iptables' chain for each.
-pub(crate) const HOOKS: [(NfHook, &str); 5] = [
+pub(super) const HOOKS: [(NfHook, &str); 5] = [
     (NfHook::Prerouting, "PREROUTING"),
     (NfHook::Input, "INPUT"),
     (NfHook::Forward, "FORWARD"),
@@ -24,7 +24,7 @@ pub(crate) const HOOKS: [(NfHook, &str); 5] = [
     (NfHook::Postrouting, "POSTROUTING"),
 ];
 
-pub(crate) struct TableBuilder {
+pub struct TableBuilder {
     name: String,
     handle: Handle,
     chains: Vec<Chain>,
@@ -33,7 +33,7 @@ pub(crate) struct TableBuilder {
 
 impl TableBuilder {
     /// `None` for a dormant table, which no packet enters.
-    pub(crate) fn new(family: Family, table: Attrs<'_>) -> Option<Self> {
+    pub fn new(family: Family, table: Attrs<'_>) -> Option<Self> {
         const DORMANT: u32 = 1;
         let name = table.text(attr::TABLE)?.into_owned();
         (table.be32(attr::TABLE_FLAGS).unwrap_or(0) & DORMANT == 0).then(|| Self {
@@ -45,15 +45,15 @@ impl TableBuilder {
         })
     }
 
-    pub(crate) fn family(&self) -> Family {
+    pub fn family(&self) -> Family {
         self.scope.family
     }
 
-    pub(crate) fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         &self.name
     }
 
-    pub(crate) fn add_chain(&mut self, chain: Attrs<'_>) {
+    pub fn add_chain(&mut self, chain: Attrs<'_>) {
         let Some(name) = chain.text(attr::CHAIN_NAME) else { return };
         let base = chain.get(attr::CHAIN_HOOK).map(|hook| Box::new(self.base(chain, Attrs(hook))));
         self.scope.chain_ids.insert(name.as_ref().into(), ChainId(self.chains.len() as u32));
@@ -88,7 +88,7 @@ impl TableBuilder {
     }
 
     /// Decides whose table this is. The kernel does not say, but iptables' names are fixed.
-    pub(crate) fn end_chains(&mut self) {
+    pub fn end_chains(&mut self) {
         let mut bases = self.chains.iter().filter(|chain| chain.base.is_some()).peekable();
         let named_by_iptables = matches!(self.scope.family, Family::Ip | Family::Ip6)
             && IPTABLES_TABLES.contains(&self.name.as_str())
@@ -99,7 +99,7 @@ impl TableBuilder {
         }
     }
 
-    pub(crate) fn add_set(&mut self, set: Attrs<'_>) {
+    pub fn add_set(&mut self, set: Attrs<'_>) {
         let Some(set) = nft_set::set(self.handle, set) else { return };
         self.scope.set_ids.insert(set.name.clone(), SetId(self.scope.sets.len() as u32));
         self.scope.sets.push(set);
@@ -109,7 +109,7 @@ impl TableBuilder {
     ///
     /// The kernel finds a set by walking a list, and kube-proxy has an inline one for each service.
     /// Those never change, so they are taken from `old` where it has them.
-    pub(crate) fn fill_sets<E>(
+    pub fn fill_sets<E>(
         &mut self,
         old: Option<&NfTable>,
         mut fetch: impl FnMut(&Set, &mut dyn FnMut(Attrs<'_>)) -> Result<(), E>,
@@ -151,20 +151,15 @@ impl TableBuilder {
         set.elements.iter().map(carry).collect()
     }
 
-    pub(crate) fn chain_ids(&self) -> impl Iterator<Item = ChainId> + use<> {
+    pub fn chain_ids(&self) -> impl Iterator<Item = ChainId> + use<> {
         (0..self.chains.len() as u32).map(ChainId)
     }
 
-    pub(crate) fn chain_name(&self, id: ChainId) -> &str {
+    pub fn chain_name(&self, id: ChainId) -> &str {
         &self.chains[id.0 as usize].name
     }
 
-    pub(crate) fn add_rule(
-        &mut self,
-        id: ChainId,
-        rule: Attrs<'_>,
-        extensions: &mut Extensions<'_>,
-    ) {
+    pub fn add_rule(&mut self, id: ChainId, rule: Attrs<'_>, extensions: &mut Extensions<'_>) {
         let entry = nft_rule::decode(&self.scope, rule, extensions);
         let rules = &mut self.chains[id.0 as usize].rules;
         // Most of kube-proxy's chains hold two or three rules, and there are thousands of them.
@@ -174,18 +169,18 @@ impl TableBuilder {
         rules.push(entry);
     }
 
-    pub(crate) fn finish(self) -> NfTable {
+    pub fn finish(self) -> NfTable {
         NfTable::new(self.scope.backend, self.scope.family, self.name, self.chains, self.scope.sets)
     }
 }
 
 /// How many packets have met a base chain's policy, if the chain counts them.
-pub(crate) fn policy_packets(chain: Attrs<'_>) -> Option<u64> {
+pub fn policy_packets(chain: Attrs<'_>) -> Option<u64> {
     chain.nested(attr::CHAIN_COUNTERS).be64(attr::COUNTER_PACKETS)
 }
 
 /// A rule's last counter, which is the one nearest to its verdict.
-pub(crate) fn rule_packets(rule: Attrs<'_>) -> Option<u64> {
+pub fn rule_packets(rule: Attrs<'_>) -> Option<u64> {
     let counters = rule.items(attr::RULE_EXPRESSIONS);
     let counter = counters.filter(|expr| expr.get(attr::EXPR_NAME) == Some(b"counter\0")).last()?;
     counter.nested(attr::EXPR_DATA).be64(attr::COUNTER_PACKETS)

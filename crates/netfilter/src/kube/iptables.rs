@@ -8,12 +8,13 @@ use tracer_model::rule::Family;
 use super::frontend::{FrontendKey, PortName, Services, endpoints};
 use crate::model::{Expr, Match, NfRule, NfTable, Op, PacketEnd, PacketField};
 
-pub(crate) const DISPATCHERS: [&str; 3] =
+/// The chains whose rules list every service.
+pub const DISPATCH_CHAINS: [&str; 3] =
     ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES"];
 
 pub(super) fn collect<'a>(table: &'a NfTable, services: &mut Services<'a>) {
     for rule in
-        DISPATCHERS.iter().filter_map(|name| table.chain(name)).flat_map(|chain| &chain.rules)
+        DISPATCH_CHAINS.iter().filter_map(|name| table.chain(name)).flat_map(|chain| &chain.rules)
     {
         let Some(comment) = rule.comments().next() else { continue };
         let target = table.targets(rule).next();

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use tracer_model::rule::{Family, NoEndpoints};
 
 use self::frontend::{FrontendKey, PortName, Services};
-pub(crate) use self::iptables::DISPATCHERS;
+pub use self::iptables::DISPATCH_CHAINS;
 use crate::{ProxyMode, ServiceFrontend, model::*};
 
 pub(crate) fn services<'a>(tables: impl Iterator<Item = &'a NfTable>) -> Vec<ServiceFrontend> {

@@ -30,10 +30,10 @@ pub(crate) struct IpsetMember {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Ipset {
+pub struct Ipset {
     /// `None` for a type that is not understood.
-    pub dimensions: Option<Vec<Dimension>>,
-    pub members: Vec<IpsetMember>,
+    pub(crate) dimensions: Option<Vec<Dimension>>,
+    pub(crate) members: Vec<IpsetMember>,
 }
 
-pub(crate) type Ipsets = BTreeMap<String, Ipset>;
+pub type Ipsets = BTreeMap<String, Ipset>;

@@ -10,10 +10,10 @@ mod word;
 
 pub(crate) use expr::*;
 pub(crate) use field::*;
-pub(crate) use ipset::*;
-pub(crate) use set::*;
+pub use ipset::*;
+pub use set::*;
 pub(crate) use statement::*;
-pub(crate) use table::*;
+pub use table::*;
 pub(crate) use word::*;
 
 /// IP protocol numbers.

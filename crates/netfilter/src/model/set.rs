@@ -28,7 +28,7 @@ impl Element {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Set {
+pub struct Set {
     pub name: String,
     /// The handles of its table and itself, which no later set has.
     pub identity: (Handle, Handle),
@@ -41,5 +41,5 @@ pub(crate) struct Set {
     /// The size of an inline map of integers, whose keys are likely to count from zero.
     pub numbered: Option<u32>,
     /// In order of key.
-    pub elements: Vec<Element>,
+    pub(crate) elements: Vec<Element>,
 }

@@ -8,11 +8,11 @@ use super::{Match, Nat, RuleVerdict, Set, SetId, Statement};
 use crate::NfHook;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct ChainId(pub u32);
+pub struct ChainId(pub(crate) u32);
 
 /// Identifies a rule in its table: the nftables handle, or the offset in a legacy blob.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Handle(pub u64);
+pub struct Handle(pub u64);
 
 /// Where a rule stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,19 +72,19 @@ pub(crate) struct Base {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Chain {
+pub struct Chain {
     pub name: Box<str>,
-    pub base: Option<Box<Base>>,
-    pub rules: Vec<NfRule>,
+    pub(crate) base: Option<Box<Base>>,
+    pub(crate) rules: Vec<NfRule>,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct NfTable {
+pub struct NfTable {
     pub backend: Backend,
     pub family: Family,
     pub name: String,
-    pub chains: Vec<Chain>,
-    pub sets: Vec<Set>,
+    pub(crate) chains: Vec<Chain>,
+    pub(crate) sets: Vec<Set>,
     bases: Vec<ChainId>,
     by_handle: Vec<RulePosition>,
 }

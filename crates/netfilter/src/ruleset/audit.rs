@@ -2,14 +2,14 @@
 
 use tracer_model::rule::{Backend, Trail};
 
-use super::{HookedChain, Rulebook, trail::trail};
+use super::{HookedChain, Ruleset, trail::trail};
 use crate::{
     NfHook, PacketInfo,
     eval::{ChainDisposition, ChainOutcome, PacketView, Partial, Walk},
     kube,
 };
 
-impl Rulebook {
+impl Ruleset {
     /// The policy that is sure to drop a forwarded packet, as no rule can accept it.
     pub fn dropping_policy(&self, packet: &PacketInfo) -> Option<Trail> {
         let mut mark = Partial::host(packet.mark);

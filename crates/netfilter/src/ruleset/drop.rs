@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use tracer_model::rule::{Backend, Explanation, Family};
 
 use super::{
-    HookedChain, Rulebook,
-    counters::{Counted, Evidence, RECENT},
+    HookedChain, Ruleset,
+    counters::{CounterId, CounterState},
 };
 use crate::{
     CtState, NfHook, PacketInfo, abi,
@@ -27,42 +27,52 @@ pub enum DropOrigin {
 
 /// A rule or a policy that can have dropped the packet.
 struct DropCandidate {
-    counted: Counted,
+    counter: CounterId,
     outcome: ChainOutcome,
     /// An earlier chain of the hook was sure to drop it.
     shadowed: bool,
 }
 
-impl Rulebook {
+impl Ruleset {
     /// Explains why netfilter dropped a packet in one of `hooks`; `None` if no rule can have.
     ///
-    /// `packet` is as it was when it was freed. Reads counters again, at a limited rate.
+    /// `packet` is as it was when it was freed. `read_counters` gives the state of each counter that it is
+    /// asked for, in order.
     pub fn explain_drop(
-        &mut self,
+        &self,
         packet: &PacketInfo,
         hooks: &[NfHook],
         origin: DropOrigin,
+        mut read_counters: impl FnMut(&[CounterId]) -> Vec<CounterState>,
     ) -> Option<Explanation> {
-        let walk = |book: &Self, mark| -> Vec<_> {
-            hooks.iter().flat_map(|hook| book.candidates(packet, *hook, mark, origin)).collect()
+        let walk = |mark| -> Vec<_> {
+            hooks.iter().flat_map(|hook| self.candidates(packet, *hook, mark, origin)).collect()
+        };
+        let mut explain = |candidates: Vec<DropCandidate>| {
+            let ids: Vec<_> = candidates.iter().map(|candidate| candidate.counter).collect();
+            self.likeliest(
+                packet,
+                candidates.into_iter().zip(read_counters(&ids)).collect(),
+                origin,
+            )
         };
         let freed_with = Partial::host(packet.mark);
         let Some(mark) = packet.mark.filter(|mark| *mark != 0) else {
-            return self.rank(packet, walk(self, freed_with), origin);
+            return explain(walk(freed_with));
         };
         // A rule may set a bit for the next one to drop by, as each of Calico's `Deny` rules does with the same bit.
         // Taken for the mark at the start of the hook, that bit would blame the first such rule for them all.
-        let unmarked = walk(self, Partial::host(Some(0)));
+        let unmarked = walk(Partial::host(Some(0)));
         let set_here = unmarked.iter().fold(0, |bits, it| bits | it.outcome.mark.ones());
         let mut marking = match mark & set_here {
             0 => Vec::new(),
-            _ => walk(self, Partial::host(Some(mark & !set_here))),
+            _ => walk(Partial::host(Some(mark & !set_here))),
         };
         marking.retain(|candidate| candidate.outcome.mark.may_be(mark));
-        self.rank(packet, marking, origin)
-            .or_else(|| self.rank(packet, walk(self, freed_with), origin))
+        explain(marking)
+            .or_else(|| explain(walk(freed_with)))
             // The mark may have been yet another at the start of the hook, so if these lead nowhere, leave it open.
-            .or_else(|| self.rank(packet, walk(self, Partial::UNKNOWN), origin))
+            .or_else(|| explain(walk(Partial::UNKNOWN)))
     }
 
     fn candidates(
@@ -101,80 +111,46 @@ impl Rulebook {
                 outcome.doubts += u32::from(outcome.disposition == ChainDisposition::Queue)
                     + u32::from(hooked.table.family == Family::Bridge && !on_bridge);
                 let rule = outcome.rule.map(|fired| fired.position);
-                let counted = Counted { table_index: hooked.table_index, base: hooked.chain, rule };
-                candidates.push(DropCandidate { counted, outcome, shadowed });
+                let counter =
+                    CounterId { table_index: hooked.table_index, base: hooked.chain, rule };
+                candidates.push(DropCandidate { counter, outcome, shadowed });
             }
         }
         candidates
     }
 
-    /// Whether an nftables rule was there, unchanged, before the last change.
-    fn survived(&self, counted: &Counted) -> bool {
-        let (Some(table), Some(position)) =
-            (self.nft_tables.get(counted.table_index), counted.rule)
-        else {
-            return false;
-        };
-        let rule = &table[position];
-        let mut before = self
-            .previous
-            .1
-            .iter()
-            .filter(|old| old.family == table.family && old.name == table.name);
-        before.any(|old| {
-            old.find(rule.handle)
-                .is_some_and(|position| old[position].statements == rule.statements)
-        })
-    }
-
-    fn rank(
-        &mut self,
+    /// Ranks the candidates by their counters, and then by how surely the packet matches them.
+    fn likeliest(
+        &self,
         packet: &PacketInfo,
-        mut candidates: Vec<DropCandidate>,
+        mut candidates: Vec<(DropCandidate, CounterState)>,
         origin: DropOrigin,
     ) -> Option<Explanation> {
-        let nft = self.nft_tables.iter().map(|table| (table, None));
-        let legacy = self.legacy.tables.iter().map(|legacy| (&legacy.table, Some(legacy)));
-        for (index, (table, legacy)) in nft.chain(legacy).enumerate() {
-            let wanted: Vec<_> =
-                candidates.iter().map(|s| s.counted).filter(|c| c.table_index == index).collect();
-            if !wanted.is_empty() {
-                self.counters.update(&mut self.nft, table, legacy, &wanted);
-            }
-        }
-        let evidence = |candidate: &DropCandidate| self.counters.evidence(&candidate.counted);
-        // A rule that was written again after the drop has lost its count.
-        let settled = self.rewritten.is_none_or(|at| at.elapsed() > RECENT);
-        let kept_count = |candidate: &DropCandidate| settled || self.survived(&candidate.counted);
-        candidates
-            .retain(|candidate| evidence(candidate) != Evidence::Zero || !kept_count(candidate));
-        if origin == DropOrigin::Anything {
-            candidates.retain(|candidate| match evidence(candidate) {
-                Evidence::JustMoved => true,
-                Evidence::Unknown => candidate.outcome.doubts == 0,
-                Evidence::Zero | Evidence::Still | Evidence::Moved => false,
-            });
-        }
-        if candidates.iter().any(|candidate| !candidate.shadowed) {
-            candidates.retain(|candidate| !candidate.shadowed);
-        }
-        candidates.sort_by_cached_key(|candidate| {
-            (Reverse(evidence(candidate)), candidate.outcome.doubts)
+        candidates.retain(|(candidate, state)| match state {
+            CounterState::Zero => false,
+            _ if origin != DropOrigin::Anything => true,
+            CounterState::JustMoved => true,
+            CounterState::Unknown => candidate.outcome.doubts == 0,
+            CounterState::Reset | CounterState::Still | CounterState::Moved => false,
         });
-        if candidates.first().map(evidence) == Some(Evidence::JustMoved) {
-            candidates.retain(|candidate| {
-                matches!(evidence(candidate), Evidence::JustMoved | Evidence::Unknown)
+        if candidates.iter().any(|(candidate, _)| !candidate.shadowed) {
+            candidates.retain(|(candidate, _)| !candidate.shadowed);
+        }
+        candidates.sort_by_key(|(candidate, state)| (Reverse(*state), candidate.outcome.doubts));
+        if let [(_, CounterState::JustMoved), ..] = candidates[..] {
+            candidates.retain(|(_, state)| {
+                matches!(state, CounterState::JustMoved | CounterState::Unknown)
             });
         }
         let outcomes =
-            candidates.iter().filter_map(|DropCandidate { counted, outcome, .. }| {
-                let table = self.tables().nth(counted.table_index)?;
-                let base = table[counted.base].base.as_deref()?;
+            candidates.iter().filter_map(|(DropCandidate { counter, outcome, .. }, _)| {
+                let table = self.tables().nth(counter.table_index)?;
+                let base = table[counter.base].base.as_deref()?;
                 Some((
                     HookedChain {
                         table,
-                        table_index: counted.table_index,
-                        chain: counted.base,
+                        table_index: counter.table_index,
+                        chain: counter.base,
                         base,
                     },
                     outcome,

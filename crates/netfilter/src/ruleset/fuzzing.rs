@@ -1,22 +1,17 @@
-//! A rulebook from bytes, for the fuzz target. It asks the kernel nothing.
+//! A ruleset from bytes, for the fuzz target.
 //!
 //! The bytes are a list of netlink attributes, each holding what one of the kernel's answers would.
 
 use tracer_model::rule::Family;
 
-use super::Rulebook;
+use super::Ruleset;
 use crate::{
     attrs::Attrs,
     decode::{
-        IndexNames,
-        ipset::IpsetBuilder,
-        legacy::{self, LegacyInfo},
-        nft::TableBuilder,
+        Extensions, IndexNames, IpsetBuilder, LegacyInfo, TableBuilder, legacy_table,
         nft_attr as attr,
-        xt::Extensions,
     },
-    kernel::NftReader,
-    model::NfTable,
+    model::{Ipsets, NfTable},
 };
 
 // The types of the attributes.
@@ -45,22 +40,22 @@ impl IndexNames for FixedNames {
     }
 }
 
-impl Rulebook {
+impl Ruleset {
     pub fn from_fuzz_input(bytes: &[u8]) -> Option<Self> {
-        let (mut book, mut names) = (Self::empty(NftReader::default()), FixedNames);
+        let (mut ruleset, mut names) = (Self::default(), FixedNames);
         let extensions = &mut Extensions::new(&mut names);
         let family = Family::from_nfproto(Attrs(bytes).u8(FAMILY)?)?;
-        book.nft_tables.extend(nft_table(bytes, family, extensions));
+        ruleset.nft_tables.extend(nft_table(bytes, family, extensions));
         for (info, blob) in
             all(bytes, LEGACY).filter_map(|it| it.0.split_at_checked(LegacyInfo::LEN))
         {
             let info = LegacyInfo::decode(info, family == Family::Ip6);
-            book.nft_tables.push(legacy::table(&info, blob.to_vec(), extensions));
+            ruleset.legacy_tables.push(legacy_table(&info, blob.to_vec(), extensions));
         }
         let mut ipset = IpsetBuilder::default();
         all(bytes, IPSET).for_each(|message| ipset.add(message));
-        book.ipsets.sets.insert(NAME.to_owned(), ipset.finish());
-        Some(book)
+        ruleset.ipsets = Ipsets::from([(NAME.to_owned(), ipset.finish())]).into();
+        Some(ruleset)
     }
 }
 

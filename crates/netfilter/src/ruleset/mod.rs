@@ -11,123 +11,60 @@ mod redirect;
 mod shadow;
 mod trail;
 
-pub use self::{drop::DropOrigin, redirect::LikelyDnat};
-use std::time::Instant;
+use std::{collections::BTreeSet, sync::Arc};
 
 use ipnet::IpNet;
 use tracer_model::rule::{Backend, Family, Generation, Rule};
 
-use self::counters::Counters;
+pub use self::{
+    counters::{Counter, CounterId, CounterState},
+    drop::DropOrigin,
+    observed::TracedRule,
+    redirect::LikelyDnat,
+};
 use crate::{
     NfHook, PacketInfo, ProxyMode, ServiceFrontend, abi, cni,
-    decode::xt::Extensions,
     eval::{Evaluator, PacketView},
-    kernel::{Error, IpsetReader, KernelIndexNames, LegacyReader, NftReader},
     kube,
-    model::{Base, ChainId, Match, NfTable},
+    model::{Base, ChainId, Ipsets, Match, NfTable},
     print,
 };
 
-/// A copy of the netfilter rules of the calling thread's network namespace.
-///
-/// It may move between threads that share that namespace.
-pub struct Rulebook {
-    nft: NftReader,
-    legacy: LegacyReader,
-    ipsets: IpsetReader,
-    nft_tables: Vec<NfTable>,
-    /// The nftables tables before their last change, for events that were under way.
-    previous: (Generation, Vec<NfTable>),
-    generation: Generation,
-    /// When the rules were last found changed, which restarts their counters.
-    rewritten: Option<Instant>,
-    counters: Counters,
-    proxy_mode: Option<ProxyMode>,
+/// The netfilter rules of one network namespace at one moment, as plain data.
+#[derive(Clone, Debug)]
+pub struct Ruleset {
+    /// Explanations carry it, to tell which version of the rules they are about.
+    pub generation: Generation,
+    /// The tables of nf_tables, which include those of iptables-nft.
+    pub nft_tables: Vec<NfTable>,
+    pub legacy_tables: Vec<NfTable>,
+    /// Those that [`Self::ipset_names`] lists. A rule that tests one that is missing may or may not match.
+    pub ipsets: Arc<Ipsets>,
+}
+
+impl Default for Ruleset {
+    fn default() -> Self {
+        let (nft_tables, legacy_tables, ipsets) = Default::default();
+        Self { generation: Generation(0), nft_tables, legacy_tables, ipsets }
+    }
 }
 
 /// A base chain, with its table.
 #[derive(Clone, Copy)]
 struct HookedChain<'a> {
     table: &'a NfTable,
-    /// The table's position in [`Rulebook::tables`].
+    /// The table's position in [`Ruleset::tables`].
     table_index: usize,
     chain: ChainId,
     base: &'a Base,
 }
 
-impl Rulebook {
-    /// A kernel with no rules, or no netfilter, gives an empty book.
-    pub fn read() -> Result<Self, Error> {
-        Self::empty(NftReader::default()).first_read()
-    }
-
-    /// The same, after `glance` has had what [`Self::services`] will give, perhaps without endpoints, in a fraction of
-    /// the time. It is not called if there are only legacy tables, which cannot be read in part.
-    pub fn read_after_glance(glance: impl FnOnce(Vec<ServiceFrontend>)) -> Result<Self, Error> {
-        let mut nft = NftReader::default();
-        nft.only_chains = Some(&kube::DISPATCHERS);
-        let mut book = Self::empty(nft).first_read()?;
-        if !book.nft_tables.is_empty() {
-            glance(book.services());
-        }
-        (book.nft, book.nft_tables) = Default::default();
-        book.first_read()
-    }
-
-    fn empty(nft: NftReader) -> Self {
-        Self {
-            nft,
-            legacy: LegacyReader::default(),
-            ipsets: IpsetReader::default(),
-            nft_tables: Vec::new(),
-            previous: (Generation(0), Vec::new()),
-            generation: Generation(0),
-            rewritten: None,
-            counters: Counters::default(),
-            proxy_mode: None,
-        }
-    }
-
-    fn first_read(mut self) -> Result<Self, Error> {
-        self.refresh()?;
-        (self.generation, self.rewritten) = (Generation(1), None);
-        Ok(self)
-    }
-
-    /// Catches up with the kernel, and says whether anything changed. Cheap if nothing did.
-    pub fn refresh(&mut self) -> Result<bool, Error> {
-        let rules = self.refresh_rules();
-        // A read that failed half way may have changed the book too.
-        if !matches!(rules, Ok(false)) {
-            self.generation.0 += 1;
-            self.rewritten = Some(Instant::now());
-            self.counters.forget();
-            self.proxy_mode = kube::proxy_mode(self.tables());
-            let rules =
-                self.tables().flat_map(|table| &table.chains).flat_map(|chain| &chain.rules);
-            let tested = rules.flat_map(|rule| rule.tests()).filter_map(ipset_name);
-            self.ipsets.want(tested.chain(self.tables().flat_map(cni::target_sets)).collect());
-        }
-        let (rules, members) = (rules?, self.ipsets.refresh()?);
-        self.generation.0 += u64::from(members && !rules);
-        Ok(rules || members)
-    }
-
-    fn refresh_rules(&mut self) -> Result<bool, Error> {
-        let mut names = KernelIndexNames;
-        let mut extensions = Extensions::new(&mut names);
-        let changed = self.nft.changed()?;
-        if changed {
-            // Never hold three copies.
-            self.previous.1.clear();
-            let tables = self.nft.read(&self.nft_tables, &mut extensions)?;
-            self.previous = (self.generation, std::mem::replace(&mut self.nft_tables, tables));
-        }
-        Ok(self.legacy.refresh(&mut extensions)? || changed)
-    }
-
-    pub fn generation(&self) -> Generation {
-        self.generation
+impl Ruleset {
+    /// The ipsets that rules test, and those that show the direction of kube-router's policies.
+    pub fn ipset_names(&self) -> BTreeSet<String> {
+        let rules = self.tables().flat_map(|table| &table.chains).flat_map(|chain| &chain.rules);
+        let tested = rules.flat_map(|rule| rule.tests()).filter_map(ipset_name);
+        tested.chain(self.tables().flat_map(cni::target_sets)).collect()
     }
 
     /// Each backend that has a table, with its number of rules.
@@ -162,15 +99,19 @@ impl Rulebook {
     }
 
     pub fn proxy_mode(&self) -> Option<ProxyMode> {
-        self.proxy_mode
+        kube::proxy_mode(self.tables())
     }
 
     fn tables(&self) -> impl Iterator<Item = &NfTable> + Clone {
-        self.nft_tables.iter().chain(self.legacy.tables.iter().map(|legacy| &legacy.table))
+        self.nft_tables.iter().chain(&self.legacy_tables)
+    }
+
+    fn nft_table(&self, family: Family, name: &str) -> Option<&NfTable> {
+        self.nft_tables.iter().find(|table| table.family == family && table.name == name)
     }
 
     fn evaluator<'a>(&'a self, table: &'a NfTable, view: &'a PacketView<'a>) -> Evaluator<'a> {
-        Evaluator { table, ipsets: &self.ipsets.sets, view }
+        Evaluator { table, ipsets: &self.ipsets, view }
     }
 
     /// The base chains that may see the packet at a hook, in the order that they run.

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use tracer_model::rule::{Explanation, NatExplanation, Trail};
 
-use super::{HookedChain, Rulebook, trail::trail};
+use super::{HookedChain, Ruleset, trail::trail};
 use crate::{
     CtState, NfHook, PacketInfo, ProxyMode,
     eval::{ChainDisposition, ChainOutcome, FiredRule, PacketView, Partial, Walk},
@@ -23,7 +23,7 @@ struct NatAtHook<'a> {
     mark: Partial,
 }
 
-impl Rulebook {
+impl Ruleset {
     /// Explains a flow's translation.
     ///
     /// `packet` is its first packet before NAT. Its `ct_original` and `ct_reply` tell what NAT really
@@ -186,7 +186,7 @@ impl Rulebook {
 
     fn offered(&self, at_hook: &NatAtHook<'_>, dst: SocketAddr) -> Option<Vec<SocketAddr>> {
         // IPVS translates what the rules let pass.
-        if !at_hook.complete || (at_hook.passes && self.proxy_mode == Some(ProxyMode::Ipvs)) {
+        if !at_hook.complete || (at_hook.passes && self.proxy_mode() == Some(ProxyMode::Ipvs)) {
             return None;
         }
         let mut offered = Vec::from_iter(at_hook.passes.then_some(dst));

@@ -5,25 +5,31 @@ use std::{
     collections::{HashMap, VecDeque},
 };
 
-use tracer_model::rule::{Action, Basis, Explanation, Family, Generation};
+use tracer_model::rule::{Action, Basis, Explanation, Family};
 
 use super::{
-    Rulebook,
+    Ruleset,
     trail::{trail, verdict_map},
 };
 use crate::{
     PacketInfo,
     eval::{Evaluator, FiredRule, PacketView, Partial, Walk},
-    model::{ChainId, Handle, NfTable, RulePosition},
+    model::{ChainId, Handle, RulePosition},
 };
 
-impl Rulebook {
+pub struct TracedRule {
+    pub explanation: Explanation,
+    /// The rule can have decided this packet. If not, the handle may be from another version of the ruleset.
+    pub fits: bool,
+}
+
+impl Ruleset {
     /// Explains a verdict that nftables reported.
     ///
     /// `jumps` has the handles of the jump and goto rules that fired, in order, those that came back
     /// among them; if some are missing, the path that fits `packet` is found. `rule` is the deciding
     /// rule's handle, or `None` for the base chain's policy.
-    pub fn observed(
+    pub fn traced_rule(
         &self,
         family: Family,
         table: &str,
@@ -31,37 +37,13 @@ impl Rulebook {
         jumps: &[u64],
         rule: Option<u64>,
         packet: &PacketInfo,
-    ) -> Option<Explanation> {
-        let jumps: Vec<_> = jumps.iter().copied().map(Handle).collect();
-        let resolve = |generation, tables: &[NfTable]| {
-            let table =
-                tables.iter().find(|found| found.family == family && found.name == table)?;
-            self.resolve(generation, table, base_chain, &jumps, rule.map(Handle), packet)
-        };
-        // A table that is made anew uses its handles again, for other rules.
-        match resolve(self.generation, &self.nft_tables) {
-            Some((explanation, true)) => Some(explanation),
-            current => match resolve(self.previous.0, &self.previous.1) {
-                Some((explanation, true)) => Some(explanation),
-                previous => current.or(previous).map(|(explanation, _)| explanation),
-            },
-        }
-    }
-
-    /// Also says whether the rule can have decided this packet.
-    fn resolve(
-        &self,
-        generation: Generation,
-        table: &NfTable,
-        base_chain: &str,
-        jumps: &[Handle],
-        rule: Option<Handle>,
-        packet: &PacketInfo,
-    ) -> Option<(Explanation, bool)> {
+    ) -> Option<TracedRule> {
+        let table = self.nft_table(family, table)?;
+        let jumps = &Vec::from_iter(jumps.iter().copied().map(Handle));
         let (base, hook) = table.bases().find(|(id, _)| *table[*id].name == *base_chain)?;
         let view = PacketView::new(packet, hook.hook);
         let evaluator = self.evaluator(table, &view);
-        let (trail, fits) = match rule {
+        let (trail, fits) = match rule.map(Handle) {
             None => (trail(evaluator, base, &[], None)?, true),
             Some(handle) => {
                 let position = table.find(handle)?;
@@ -74,10 +56,11 @@ impl Rulebook {
                 (trail, fits)
             }
         };
-        Some((
-            Explanation { basis: Basis::Observed, generation, trail, candidates: Vec::new() },
+        let (basis, generation) = (Basis::Observed, self.generation);
+        Some(TracedRule {
+            explanation: Explanation { basis, generation, trail, candidates: Vec::new() },
             fits,
-        ))
+        })
     }
 }
 

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use tracer_model::rule::Explanation;
 
-use super::Rulebook;
+use super::Ruleset;
 use crate::{
     NfHook, PacketInfo,
     eval::{ChainDisposition, PacketView, Partial, Walk},
@@ -19,7 +19,7 @@ pub struct LikelyDnat {
     pub is_certain: bool,
 }
 
-impl Rulebook {
+impl Ruleset {
     /// The likeliest translation of a flow's first packet, if there can be one.
     pub fn translation(&self, packet: &PacketInfo) -> Option<LikelyDnat> {
         let hook = if packet.from_node { NfHook::Output } else { NfHook::Prerouting };

@@ -4,13 +4,13 @@ use std::net::SocketAddr;
 
 use tracer_model::rule::Shadowed;
 
-use super::{HookedChain, Rulebook};
+use super::{HookedChain, Ruleset};
 use crate::{
     NfHook, PacketInfo,
     eval::{ChainDisposition, ChainOutcome, PacketView, Partial, Walk},
 };
 
-impl Rulebook {
+impl Ruleset {
     /// `actual` is where the call was really sent.
     ///
     /// The endpoints that one chain balances between do not shadow each other. So the base chain that

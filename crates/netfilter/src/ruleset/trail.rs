@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use tracer_model::rule::{Action, Basis, Explanation, Trail};
 
-use super::{HookedChain, Rulebook};
+use super::{HookedChain, Ruleset};
 use crate::{
     CtState, PacketInfo, cni,
     eval::{ChainOutcome, Evaluator, FiredRule, PacketView, Partial, Truth},
@@ -60,7 +60,7 @@ pub(super) fn trail(
     })
 }
 
-impl Rulebook {
+impl Ruleset {
     /// The trail to one of a walk's outcomes.
     pub(super) fn trail_to(
         &self,

@@ -3,8 +3,7 @@
 use std::io;
 
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
+pub enum RulesetError {
     #[error("not permitted to {doing}; run as root, or with CAP_NET_ADMIN and CAP_SYS_ADMIN")]
     Permission { doing: &'static str },
     #[error("the kernel has not loaded nf_tables, so there are no nftables rules to trace")]
@@ -13,7 +12,7 @@ pub enum Error {
     Kernel { doing: &'static str, cause: io::Error },
 }
 
-impl Error {
+impl RulesetError {
     /// For `map_err`: what was being done when the system call failed.
     pub(super) fn while_trying(doing: &'static str) -> impl Fn(io::Error) -> Self {
         move |cause| match cause.kind() {

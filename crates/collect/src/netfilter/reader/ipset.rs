@@ -1,13 +1,12 @@
-//! Fetches the ipsets that rules refer to. Such a rule holds ip_set loaded.
+//! Fetches the ipsets that rules refer to. Such a rule keeps the ip_set module loaded, so asking loads nothing.
 
 use std::collections::BTreeSet;
 use std::io;
 
-use super::netlink::{Netlink, Request};
-use super::{Error, Pace};
-use crate::attrs::AttrsBuilder;
-use crate::decode::ipset::IpsetBuilder;
-use crate::model::Ipsets;
+use tracer_netfilter::{Ipsets, decode::IpsetBuilder};
+
+use super::{error::RulesetError, interval::ReadInterval};
+use crate::netlink::{AttrsBuilder, Nfnetlink, nfnetlink_request};
 
 /// The oldest version of the protocol, which every kernel accepts.
 pub(super) const PROTOCOL: u8 = 6;
@@ -16,29 +15,23 @@ const ATTR_PROTOCOL: u16 = 1;
 const ATTR_NAME: u16 = 2;
 
 #[derive(Default)]
-pub(crate) struct IpsetReader {
-    pub sets: Ipsets,
+pub(super) struct IpsetReader {
     wanted: BTreeSet<String>,
-    link: Option<Netlink>,
-    pace: Pace,
+    socket: Option<Nfnetlink>,
+    interval: ReadInterval,
 }
 
 impl IpsetReader {
-    pub(crate) fn want(&mut self, names: BTreeSet<String>) {
+    pub(super) fn want(&mut self, names: BTreeSet<String>) {
         if names != self.wanted {
-            (self.wanted, self.pace) = (names, Pace::default());
+            (self.wanted, self.interval) = (names, ReadInterval::default());
         }
     }
 
-    /// Whether any member changed.
-    pub(crate) fn refresh(&mut self) -> Result<bool, Error> {
-        if !self.pace.due() {
-            return Ok(false);
-        }
-        let sets = self.read().map_err(Error::while_trying("read ipsets"))?;
-        let changed = sets != self.sets;
-        self.sets = sets;
-        Ok(changed)
+    /// The wanted sets with their members, or `None` if it is too soon to read them again.
+    pub(super) fn poll(&mut self) -> Result<Option<Ipsets>, RulesetError> {
+        let sets = self.interval.is_due().then(|| self.read()).transpose();
+        sets.map_err(RulesetError::while_trying("read ipsets"))
     }
 
     fn read(&mut self) -> io::Result<Ipsets> {
@@ -47,18 +40,13 @@ impl IpsetReader {
         let (mut sets, mut bytes) = (Ipsets::new(), 0);
         for name in &self.wanted {
             // After an error the socket is dropped, with any dump that is under way.
-            let mut link = self.link.take().map_or_else(Netlink::open, Ok)?;
-            let request = Request {
-                subsystem: libc::NFNL_SUBSYS_IPSET,
-                command: LIST,
-                flags: libc::NLM_F_DUMP,
-                family: 0,
-                attrs: AttrsBuilder::default()
-                    .bytes(ATTR_PROTOCOL, &[PROTOCOL])
-                    .text(ATTR_NAME, name),
-            };
+            let mut socket = self.socket.take().map_or_else(Nfnetlink::open, Ok)?;
+            let attrs =
+                AttrsBuilder::default().bytes(ATTR_PROTOCOL, &[PROTOCOL]).text(ATTR_NAME, name);
+            let request =
+                nfnetlink_request(libc::NFNL_SUBSYS_IPSET, LIST, libc::NLM_F_DUMP, 0, attrs);
             let mut set = IpsetBuilder::default();
-            let listed = link.ask(&request, |_, message| {
+            let listed = socket.ask(request, |_, message| {
                 bytes += REQUEST_BYTES + message.0.len();
                 set.add(message);
             });
@@ -67,9 +55,9 @@ impl IpsetReader {
                 result => result?,
             }
             sets.insert(name.clone(), set.finish());
-            self.link = Some(link);
+            self.socket = Some(socket);
         }
-        self.pace.spend(bytes);
+        self.interval.note_read(bytes);
         Ok(sets)
     }
 }

@@ -1,11 +1,14 @@
-//! Fetches iptables-legacy tables.
+//! Fetches iptables-legacy tables, with the socket options `IPT_SO_GET_INFO` and `IPT_SO_GET_ENTRIES`.
 
 use std::{fs, io};
 
-use super::{Error, Pace, sockopt};
-use crate::decode::legacy::{self, LegacyInfo};
-use crate::decode::xt::Extensions;
-use crate::model::{Handle, NfTable};
+use tracer_model::rule::Backend;
+use tracer_netfilter::{
+    Handle, NfTable,
+    decode::{Extensions, LegacyInfo, legacy_table},
+};
+
+use super::{error::RulesetError, interval::ReadInterval, sockopt};
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
@@ -15,30 +18,35 @@ const ENTRIES_HEADER: usize = 40;
 /// How often to start again when a table is replaced between the two calls.
 const ATTEMPTS: usize = 5;
 
-pub(crate) struct LegacyTable {
-    pub table: NfTable,
+/// What tells whether the kernel's table is still the one that was decoded.
+pub(super) struct LegacyTableVersion {
     info: LegacyInfo,
     fingerprint: u64,
-    pace: Pace,
+    interval: ReadInterval,
 }
 
 #[derive(Default)]
-pub(crate) struct LegacyReader {
-    pub tables: Vec<LegacyTable>,
+pub(super) struct LegacyReader {
+    pub tables: Vec<LegacyTableVersion>,
 }
 
 impl LegacyReader {
-    /// Whether anything changed.
-    pub(crate) fn refresh(&mut self, extensions: &mut Extensions<'_>) -> Result<bool, Error> {
+    /// Brings `decoded` up to date, and says whether anything changed.
+    pub(super) fn refresh(
+        &mut self,
+        decoded: &mut Vec<NfTable>,
+        extensions: &mut Extensions<'_>,
+    ) -> Result<bool, RulesetError> {
         let mut changed = false;
-        let listed = listed().map_err(Error::while_trying("list iptables-legacy tables"))?;
+        let listed = listed().map_err(RulesetError::while_trying("list iptables-legacy tables"))?;
         for (name, ipv6) in &listed {
             changed |= self
-                .update(name, *ipv6, extensions)
-                .map_err(Error::while_trying("read iptables-legacy rules"))?;
+                .update(name, *ipv6, decoded, extensions)
+                .map_err(RulesetError::while_trying("read iptables-legacy rules"))?;
         }
         let before = self.tables.len();
-        self.tables.retain(|old| listed.iter().any(|(name, ipv6)| old.is(name, *ipv6)));
+        self.tables.retain(|old| listed.iter().any(|(name, ipv6)| old.is_named(name, *ipv6)));
+        decoded.retain(|table| self.tables.iter().any(|version| version.is(table)));
         Ok(changed || self.tables.len() != before)
     }
 
@@ -46,30 +54,33 @@ impl LegacyReader {
         &mut self,
         name: &str,
         ipv6: bool,
+        decoded: &mut Vec<NfTable>,
         extensions: &mut Extensions<'_>,
     ) -> io::Result<bool> {
-        if let Some(at) = self.tables.iter().position(|old| old.is(name, ipv6)) {
+        if let Some(at) = self.tables.iter().position(|old| old.is_named(name, ipv6)) {
             if !self.tables[at].changed()? {
                 return Ok(false);
             }
             // Never hold the old table and the new blob at once.
-            self.tables.remove(at);
+            let old = self.tables.remove(at);
+            decoded.retain(|table| !old.is(table));
         }
         let (info, blob) = fetch(name, ipv6)?;
-        let (fingerprint, mut pace) = (info.fingerprint(&blob), Pace::default());
-        pace.spend(blob.len());
-        self.tables.push(LegacyTable {
-            table: legacy::table(&info, blob, extensions),
-            info,
-            fingerprint,
-            pace,
-        });
+        let (fingerprint, mut interval) = (info.fingerprint(&blob), ReadInterval::default());
+        interval.note_read(blob.len());
+        decoded.push(legacy_table(&info, blob, extensions));
+        self.tables.push(LegacyTableVersion { info, fingerprint, interval });
         Ok(true)
     }
 }
 
-impl LegacyTable {
-    fn is(&self, name: &str, ipv6: bool) -> bool {
+impl LegacyTableVersion {
+    pub(super) fn is(&self, table: &NfTable) -> bool {
+        (table.backend, table.family) == (Backend::IptablesLegacy, self.info.family())
+            && table.name == self.info.name
+    }
+
+    fn is_named(&self, name: &str, ipv6: bool) -> bool {
         self.info.name == name && self.info.ipv6 == ipv6
     }
 
@@ -78,10 +89,10 @@ impl LegacyTable {
         if info(&self.info.name, self.info.ipv6)? != self.info {
             return Ok(true);
         }
-        if !self.pace.due() {
+        if !self.interval.is_due() {
             return Ok(false);
         }
-        self.pace.spend(self.info.size);
+        self.interval.note_read(self.info.size);
         Ok(self.unchanged_blob()?.is_none())
     }
 
@@ -91,12 +102,12 @@ impl LegacyTable {
     }
 
     /// The bytes that reading its counters copies.
-    pub(crate) fn size(&self) -> usize {
+    pub(super) fn size(&self) -> usize {
         self.info.size
     }
 
     /// The counters as they are now. `None` if the table has changed.
-    pub(crate) fn counters(&self) -> Option<impl Fn(Handle) -> u64> {
+    pub(super) fn counters(&self) -> Option<impl Fn(Handle) -> u64> {
         let blob = self.unchanged_blob().ok()??;
         Some(move |rule| self.info.packets(&blob, rule))
     }

@@ -6,25 +6,26 @@
 use std::{io, thread};
 
 use tracer_model::rule::Family;
+use tracer_netfilter::decode::nft_attr as attr;
 
-use super::{Error, module, netlink::Netlink, nft::request};
-use crate::{attrs::AttrsBuilder, decode::nft_attr as attr, model::Meta};
+use super::{error::RulesetError, module, nft::request};
+use crate::netlink::{AttrsBuilder, Nfnetlink};
 
 const NAME: &str = "viptrace";
 
-/// Holds the trace calls on until it is dropped or the process ends, however that happens.
-pub struct TraceSwitch {
+/// Holds that static key on until it is dropped or the process ends, however that happens.
+pub struct NftraceKey {
     /// The only reference to the private network namespace that has the rule.
-    _socket: Netlink,
+    _socket: Nfnetlink,
 }
 
-impl TraceSwitch {
-    pub fn hold() -> Result<Self, Error> {
+impl NftraceKey {
+    pub fn hold() -> Result<Self, RulesetError> {
         if !module::nftables_safe_to_ask() {
-            return Err(Error::NftablesNotLoaded);
+            return Err(RulesetError::NftablesNotLoaded);
         }
-        let failed = Error::while_trying("put a trace rule in a private network namespace");
-        // A thread cannot leave a namespace without a way back, so this one is made to be spent.
+        let failed = RulesetError::while_trying("put a trace rule in a private network namespace");
+        // `unshare` moves the calling thread to the new namespace, so it is called on a thread that then ends.
         let thread = thread::Builder::new().spawn(install).map_err(&failed)?;
         match thread.join().unwrap_or_else(|_| Err(io::Error::other("its thread panicked"))) {
             Ok(socket) => Ok(Self { _socket: socket }),
@@ -34,14 +35,14 @@ impl TraceSwitch {
                     Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT)
                 ) =>
             {
-                Err(Error::NftablesNotLoaded)
+                Err(RulesetError::NftablesNotLoaded)
             }
             Err(error) => Err(failed(error)),
         }
     }
 }
 
-fn install() -> io::Result<Netlink> {
+fn install() -> io::Result<Nfnetlink> {
     // SAFETY: unshare takes no pointer, and CLONE_NEWNET affects only this thread.
     if unsafe { libc::unshare(libc::CLONE_NEWNET) } != 0 {
         return Err(io::Error::last_os_error());
@@ -51,15 +52,15 @@ fn install() -> io::Result<Netlink> {
     let expression = |name, data| new().text(attr::EXPR_NAME, name).nested(attr::EXPR_DATA, data);
     // enum nft_immediate_attributes: DREG, DATA. enum nft_meta_attributes: DREG, KEY, SREG.
     let one = new().be32(1, register).nested(2, new().bytes(attr::DATA_VALUE, &[1]));
-    let set_trace = new().be32(2, Meta::NFTRACE.0.into()).be32(3, register);
+    let set_trace = new().be32(2, libc::NFT_META_NFTRACE as u32).be32(3, register);
     let expressions = new()
         .nested(attr::LIST_ITEM, expression("immediate", one))
         .nested(attr::LIST_ITEM, expression("meta", set_trace));
     let table = || new().text(attr::TABLE, NAME);
     let rule = table().text(attr::RULE_CHAIN, NAME).nested(attr::RULE_EXPRESSIONS, expressions);
     let (create, family) = (libc::NLM_F_CREATE, Family::Ip.nfproto());
-    let mut socket = Netlink::open()?;
-    socket.commit(&[
+    let mut socket = Nfnetlink::open()?;
+    socket.commit([
         request(libc::NFT_MSG_NEWTABLE, create, family, table()),
         request(libc::NFT_MSG_NEWCHAIN, create, family, table().text(attr::CHAIN_NAME, NAME)),
         request(libc::NFT_MSG_NEWRULE, create | libc::NLM_F_ACK, family, rule),

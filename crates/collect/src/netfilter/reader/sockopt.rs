@@ -1,12 +1,13 @@
 //! Netfilter's older interface: `getsockopt` on any IP socket, with a request in the buffer.
 
-use std::ffi::CStr;
 use std::io;
 use std::os::fd::AsRawFd;
 
 use socket2::{Domain, Socket, Type};
+use tracer_model::net::IfIndex;
+use tracer_netfilter::decode::IndexNames;
 
-use crate::decode::IndexNames;
+use crate::{event::text, netns};
 
 pub(super) fn query(ipv6: bool, option: i32, buffer: &mut [u8]) -> io::Result<()> {
     let (domain, level) =
@@ -20,12 +21,7 @@ pub(super) fn query(ipv6: bool, option: i32, buffer: &mut [u8]) -> io::Result<()
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-fn text(bytes: &[u8]) -> Option<String> {
-    let text = CStr::from_bytes_until_nul(bytes).ok()?.to_string_lossy();
-    (!text.is_empty()).then(|| text.into_owned())
-}
-
-pub(crate) struct KernelIndexNames;
+pub(super) struct KernelIndexNames;
 
 impl IndexNames for KernelIndexNames {
     /// Only a rule that uses a set leads here, so ip_set is loaded.
@@ -38,13 +34,10 @@ impl IndexNames for KernelIndexNames {
         request[4..8].copy_from_slice(&u32::from(super::ipset::PROTOCOL).to_ne_bytes());
         request[8..10].copy_from_slice(&index.to_ne_bytes());
         query(false, SO_IP_SET, &mut request).ok()?;
-        text(&request[8..])
+        Some(text(&request[8..])).filter(|name| !name.is_empty())
     }
 
     fn interface(&mut self, index: u32) -> Option<String> {
-        let mut name = [0u8; libc::IF_NAMESIZE];
-        // SAFETY: `name` has the IF_NAMESIZE bytes that the function may write.
-        let found = unsafe { libc::if_indextoname(index, name.as_mut_ptr().cast()) };
-        if found.is_null() { None } else { text(&name) }
+        netns::link_name(IfIndex::new(index)?).ok()
     }
 }

@@ -21,13 +21,13 @@ use super::raw::Raw;
 use crate::model::Statement;
 
 /// Decodes extensions, and shares the matches that recur in thousands of rules.
-pub(crate) struct Extensions<'a> {
-    pub names: &'a mut dyn IndexNames,
+pub struct Extensions<'a> {
+    pub(crate) names: &'a mut dyn IndexNames,
     seen: HashMap<Vec<u8>, Statement>,
 }
 
 impl<'a> Extensions<'a> {
-    pub(crate) fn new(names: &'a mut dyn IndexNames) -> Self {
+    pub fn new(names: &'a mut dyn IndexNames) -> Self {
         Self { names, seen: HashMap::new() }
     }
 

@@ -1,4 +1,4 @@
-//! Others' eBPF programs on the node, and which dataplane they make.
+//! Third-party BPF programs on the node, and which dataplane they make.
 
 use std::collections::BTreeMap;
 
@@ -6,31 +6,31 @@ use serde::Serialize;
 use tracer_model::record::{BpfProgram, Hook, Product};
 use tracer_output::list;
 
-use super::survey::Survey;
+use super::survey::NodeSurvey;
 
 #[derive(Serialize)]
 pub(super) struct Ebpf {
-    pub programs: Vec<Attached>,
-    pub service_maps: Vec<ServiceMap>,
+    pub programs: Vec<AttachedProgram>,
+    pub service_maps: Vec<ServiceMapInfo>,
 }
 
 #[derive(Serialize)]
-pub(super) struct Attached {
+pub(super) struct AttachedProgram {
     #[serde(flatten)]
     pub program: BpfProgram,
     #[serde(flatten)]
-    pub place: Place,
+    pub place: AttachPoint,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Place {
+pub(super) enum AttachPoint {
     Interface(String),
     Cgroup(String),
 }
 
 #[derive(Serialize)]
-pub(super) struct ServiceMap {
+pub(super) struct ServiceMapInfo {
     pub product: Product,
     pub name: String,
     pub known_layout: bool,
@@ -54,7 +54,7 @@ pub(super) enum Dataplane {
 
 impl Dataplane {
     /// `None` if the programs could not be read.
-    pub(super) fn of(survey: &Survey) -> Option<Self> {
+    pub(super) fn of(survey: &NodeSurvey) -> Option<Self> {
         let on_pods =
             survey.programs.links.iter().filter(|(link, _)| survey.facts.is_pod_link(*link));
         let on_pods: Vec<_> = on_pods.flat_map(|(_, programs)| programs).collect();
@@ -74,33 +74,38 @@ impl Dataplane {
 }
 
 impl Ebpf {
-    pub(super) fn of(survey: &Survey) -> Self {
+    pub(super) fn of(survey: &NodeSurvey) -> Self {
         let mut programs = Vec::new();
         for (link, all) in &survey.programs.links {
-            let place = || Place::Interface(survey.facts.link_name(*link).into_owned());
+            let place = || AttachPoint::Interface(survey.facts.link_name(*link).into_owned());
             programs.extend(
-                all.iter().map(|program| Attached { program: program.clone(), place: place() }),
+                all.iter()
+                    .map(|program| AttachedProgram { program: program.clone(), place: place() }),
             );
         }
         for (cgroup, all) in &survey.programs.cgroups {
-            let place = || Place::Cgroup(cgroup.display().to_string());
+            let place = || AttachPoint::Cgroup(cgroup.display().to_string());
             programs.extend(
-                all.iter().map(|program| Attached { program: program.clone(), place: place() }),
+                all.iter()
+                    .map(|program| AttachedProgram { program: program.clone(), place: place() }),
             );
         }
         let maps = survey.programs.service_maps.iter().cloned();
-        let service_maps =
-            maps.map(|(product, name, known_layout)| ServiceMap { product, name, known_layout });
+        let service_maps = maps.map(|(product, name, known_layout)| ServiceMapInfo {
+            product,
+            name,
+            known_layout,
+        });
         Self { programs, service_maps: service_maps.collect() }
     }
 
     /// One line for all the copies of a program.
     pub(super) fn lines(&self) -> Vec<String> {
         let mut places = BTreeMap::<_, Vec<_>>::new();
-        for Attached { program, place } in &self.programs {
+        for AttachedProgram { program, place } in &self.programs {
             places.entry((program.hook, &program.name)).or_default().push(match place {
-                Place::Interface(name) => name.clone(),
-                Place::Cgroup(path) => format!("the cgroup {path}"),
+                AttachPoint::Interface(name) => name.clone(),
+                AttachPoint::Cgroup(path) => format!("the cgroup {path}"),
             });
         }
         let programs = places

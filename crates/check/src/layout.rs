@@ -11,25 +11,25 @@ use tracer_model::{
     record::{Link, LinkKind, OvsDaemon, RouteKind, RouteTable, StackedDriver},
 };
 
-use super::survey::Survey;
+use super::survey::NodeSurvey;
 
 #[derive(Serialize)]
-pub(super) struct Layout {
+pub(super) struct NetworkLayout {
     pub cni_plugins: Vec<String>,
     pub pods: Vec<PodGroup>,
-    pub tunnels: Vec<Tunnel>,
-    pub ipsec: Option<Ipsec>,
-    pub ovs: Option<Ovs>,
+    pub tunnels: Vec<TunnelInfo>,
+    pub ipsec: Option<IpsecCounts>,
+    pub ovs: Option<OvsStatus>,
 }
 
 #[derive(Serialize)]
-pub(super) struct Ipsec {
+pub(super) struct IpsecCounts {
     pub policies: usize,
     pub states: usize,
 }
 
 #[derive(Serialize)]
-pub(super) struct Ovs {
+pub(super) struct OvsStatus {
     pub daemon: OvsDaemon,
     pub version: Option<String>,
     /// How many ports each has.
@@ -43,14 +43,14 @@ pub(super) struct Ovs {
 pub(super) struct PodGroup {
     /// `None` for the pods that are on no bridge.
     pub bridge: Option<String>,
-    pub attachment: Attachment,
+    pub attachment: PodAttachment,
     pub count: usize,
     pub networks: Vec<IpNet>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Attachment {
+pub(super) enum PodAttachment {
     Routed,
     Bridge,
     Ovs,
@@ -59,7 +59,7 @@ pub(super) enum Attachment {
 }
 
 #[derive(Serialize)]
-pub(super) struct Tunnel {
+pub(super) struct TunnelInfo {
     pub interface: String,
     pub kind: &'static str,
     pub vni: Option<u32>,
@@ -72,8 +72,8 @@ pub(super) struct Tunnel {
     pub peers_without_handshake: Option<usize>,
 }
 
-impl Layout {
-    pub(super) fn of(survey: &Survey) -> Self {
+impl NetworkLayout {
+    pub(super) fn of(survey: &NodeSurvey) -> Self {
         let facts = &survey.facts;
         let mut pods = Vec::new();
         for (bridge, links) in pods_by_bridge(facts) {
@@ -94,8 +94,12 @@ impl Layout {
             cni_plugins: survey.cni_plugins.clone(),
             pods,
             tunnels: tunnels(facts).map(|link| tunnel(link, &survey.encryption)).collect(),
-            ipsec: if policies + states > 0 { Some(Ipsec { policies, states }) } else { None },
-            ovs: survey.ovs.as_ref().map(|ovs| Ovs {
+            ipsec: if policies + states > 0 {
+                Some(IpsecCounts { policies, states })
+            } else {
+                None
+            },
+            ovs: survey.ovs.as_ref().map(|ovs| OvsStatus {
                 daemon: ovs.daemon,
                 version: ovs.version.clone(),
                 bridges: ovs.bridges.clone(),
@@ -107,16 +111,16 @@ impl Layout {
     }
 }
 
-fn attachment(pod: &Link, facts: &Facts) -> Attachment {
+fn attachment(pod: &Link, facts: &Facts) -> PodAttachment {
     match &pod.kind {
-        LinkKind::Stacked(stacked) => Attachment::Stacked(stacked.driver),
-        _ if facts.is_ovs_port(Some(pod.index)) => Attachment::Ovs,
-        _ if facts.bridge_of(pod.index).is_some() => Attachment::Bridge,
-        _ => Attachment::Routed,
+        LinkKind::Stacked(stacked) => PodAttachment::Stacked(stacked.driver),
+        _ if facts.is_ovs_port(Some(pod.index)) => PodAttachment::Ovs,
+        _ if facts.bridge_of(pod.index).is_some() => PodAttachment::Bridge,
+        _ => PodAttachment::Routed,
     }
 }
 
-fn tunnel(link: &Link, encryption: &EncryptionSurvey) -> Tunnel {
+fn tunnel(link: &Link, encryption: &EncryptionSurvey) -> TunnelInfo {
     let wireguard = encryption.wireguard.get(&link.index);
     let (kind, vni, port) = match link.kind {
         LinkKind::Vxlan { vni, port, .. } => ("vxlan", Some(vni), Some(port)),
@@ -127,7 +131,7 @@ fn tunnel(link: &Link, encryption: &EncryptionSurvey) -> Tunnel {
         LinkKind::Ipsec => ("ipsec", None, None),
         _ => ("other", None, None),
     };
-    Tunnel {
+    TunnelInfo {
         interface: link.name.clone(),
         kind,
         vni,
@@ -153,7 +157,7 @@ pub(super) fn tunnels(facts: &Facts) -> impl Iterator<Item = &Link> {
     facts.links().into_iter().filter(|link| link.up && link.kind.is_tunnel())
 }
 
-/// What the node routes to a link: a bridge's subnets, or a pod's addresses.
+/// What the node routes to an interface: a bridge's subnets, or a pod's addresses.
 pub(super) fn networks_on(link: IfIndex, facts: &Facts) -> impl Iterator<Item = IpNet> {
     let is_link_local =
         |net: &IpNet| matches!(net, IpNet::V6(it) if it.addr().is_unicast_link_local());

@@ -1,4 +1,4 @@
-//! What a node is, which probes work on it, and which of its settings are likely to break services.
+//! What a node is, which probes work on it, and what in its configuration is likely to break services.
 //!
 //! `survey` asks the kernel. `layout` and `concerns` work from its answers, and `text` shows them.
 #![cfg(target_os = "linux")]
@@ -17,8 +17,8 @@ use tracer_netfilter::ProxyMode;
 use self::{
     concerns::Concern,
     dataplane::{Dataplane, Ebpf},
-    layout::Layout,
-    survey::Survey,
+    layout::NetworkLayout,
+    survey::{ConntrackUsage, NodeSurvey},
 };
 
 /// `docs/check.md` lists the fields; they may be added to but never changed.
@@ -28,12 +28,12 @@ pub struct Checkup {
     node: String,
     kernel: String,
     #[serde(flatten)]
-    layout: Layout,
+    layout: NetworkLayout,
     dataplane: Option<Dataplane>,
     ebpf: Ebpf,
     proxy: Option<Proxy>,
     rules: Option<Vec<RuleCount>>,
-    conntrack: Option<Conntrack>,
+    conntrack: Option<ConntrackUsage>,
     probes: Option<Probes>,
     concerns: Vec<Concern>,
     unchecked: Vec<Unchecked>,
@@ -52,18 +52,6 @@ struct RuleCount {
     count: usize,
 }
 
-#[derive(Clone, Copy, Serialize)]
-struct Conntrack {
-    entries: u64,
-    limit: u64,
-}
-
-impl Conntrack {
-    fn percent(self) -> u64 {
-        (100 * self.entries).checked_div(self.limit).unwrap_or(0)
-    }
-}
-
 #[derive(Serialize)]
 struct Unchecked {
     part: &'static str,
@@ -72,9 +60,9 @@ struct Unchecked {
 
 impl Checkup {
     pub fn take() -> Result<Self> {
-        let survey = Survey::take()?;
+        let survey = NodeSurvey::take()?;
         let concerns = concerns::all(&survey);
-        let (layout, conntrack) = (Layout::of(&survey), survey.conntrack());
+        let (layout, conntrack) = (NetworkLayout::of(&survey), survey.conntrack());
         let proxy =
             survey.proxy_mode().map(|mode| Proxy { mode, frontends: survey.frontends.len() });
         let (dataplane, ebpf) = (Dataplane::of(&survey), Ebpf::of(&survey));

@@ -3,6 +3,7 @@
 use std::{env, fs, net::SocketAddr, path::PathBuf, thread};
 
 use anyhow::{Result, anyhow};
+use serde::Serialize;
 use serde_json::Value;
 use tracer_collect::{
     EncryptionSurvey, LiveRuleset, OvsSurvey, ProgramSurvey, survey_encryption, survey_node,
@@ -15,15 +16,13 @@ use tracer_model::{
 };
 use tracer_netfilter::{ProxyMode, Ruleset};
 
-use super::Conntrack;
-
 const CNI_CONFIGURATION: &str = "/etc/cni/net.d";
 
-pub(super) struct Survey {
+pub(super) struct NodeSurvey {
     pub facts: Facts,
     pub ruleset: Result<Ruleset>,
     pub probes: Result<Probes>,
-    pub frontends: Vec<Frontend>,
+    pub frontends: Vec<ProxyFrontend>,
     pub cni_plugins: Vec<String>,
     pub ovs: Option<OvsSurvey>,
     pub encryption: EncryptionSurvey,
@@ -32,7 +31,7 @@ pub(super) struct Survey {
 }
 
 /// An address and port at which a service is called, from the rules or from IPVS.
-pub(super) struct Frontend {
+pub(super) struct ProxyFrontend {
     /// The service's name where the node knows it, or else the address.
     pub name: String,
     pub proto: Proto,
@@ -41,7 +40,19 @@ pub(super) struct Frontend {
     pub endpoints: Vec<SocketAddr>,
 }
 
-impl Survey {
+#[derive(Clone, Copy, Serialize)]
+pub(super) struct ConntrackUsage {
+    pub entries: u64,
+    pub limit: u64,
+}
+
+impl ConntrackUsage {
+    pub(super) fn percent(self) -> u64 {
+        (100 * self.entries).checked_div(self.limit).unwrap_or(0)
+    }
+}
+
+impl NodeSurvey {
     pub(super) fn take() -> Result<Self> {
         let reading = thread::spawn(|| LiveRuleset::read().map(Ruleset::from));
         let mut facts = survey_node()?;
@@ -49,7 +60,7 @@ impl Survey {
         let ruleset = reading.join().map_err(|_| anyhow!("reading the rules failed"))?;
         facts.apply(&Fact::ClusterCidrs(ruleset.iter().flat_map(Ruleset::cluster_cidrs).collect()));
 
-        let by_ipvs = virtual_services().into_iter().map(|service| Frontend {
+        let by_ipvs = virtual_services().into_iter().map(|service| ProxyFrontend {
             name: service.address.to_string(),
             proto: service.address.proto,
             address: Some(service.address.socket()),
@@ -59,7 +70,7 @@ impl Survey {
         });
         let mut frontends: Vec<_> = by_ipvs.collect();
         let has_ipvs_services = !frontends.is_empty();
-        frontends.extend(ruleset.iter().flat_map(Ruleset::services).map(|service| Frontend {
+        frontends.extend(ruleset.iter().flat_map(Ruleset::services).map(|service| ProxyFrontend {
             name: format!("{}/{}", service.namespace, service.name),
             proto: Proto(service.proto),
             address: service.address.map(|address| (address, service.port).into()),
@@ -93,9 +104,9 @@ impl Survey {
         self.ruleset.is_err() || self.proxy_mode().is_some()
     }
 
-    pub(super) fn conntrack(&self) -> Option<Conntrack> {
+    pub(super) fn conntrack(&self) -> Option<ConntrackUsage> {
         let number = |name| self.facts.number(&format!("net.netfilter.nf_conntrack_{name}"));
-        Some(Conntrack { entries: number("count")?, limit: number("max")? })
+        Some(ConntrackUsage { entries: number("count")?, limit: number("max")? })
     }
 }
 

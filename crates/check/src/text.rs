@@ -1,4 +1,4 @@
-//! A check-up as text for a terminal, 100 columns wide.
+//! The result of `check` as text for a terminal, 100 columns wide.
 
 use std::io::{self, Write};
 
@@ -12,7 +12,7 @@ use tracer_output::list;
 
 use super::{
     Checkup,
-    layout::{Attachment, Ipsec, Ovs, PodGroup, Tunnel},
+    layout::{IpsecCounts, OvsStatus, PodAttachment, PodGroup, TunnelInfo},
 };
 
 const WIDTH: usize = 100;
@@ -109,9 +109,9 @@ fn counted(count: usize, noun: &str) -> String {
 fn pods(group: &PodGroup) -> String {
     match (&group.bridge, list(&group.networks)) {
         (None, _) => match group.attachment {
-            Attachment::Ovs => format!("{} on Open vSwitch", group.count),
-            Attachment::Stacked(driver) => format!("{} with {driver}", group.count),
-            Attachment::Routed | Attachment::Bridge => {
+            PodAttachment::Ovs => format!("{} on Open vSwitch", group.count),
+            PodAttachment::Stacked(driver) => format!("{} with {driver}", group.count),
+            PodAttachment::Routed | PodAttachment::Bridge => {
                 format!("{} routed, on no bridge", group.count)
             }
         },
@@ -122,7 +122,7 @@ fn pods(group: &PodGroup) -> String {
     }
 }
 
-fn tunnel(tunnel: &Tunnel) -> String {
+fn tunnel(tunnel: &TunnelInfo) -> String {
     let title = match tunnel.kind {
         "vxlan" => "VXLAN",
         "geneve" => "Geneve",
@@ -145,7 +145,7 @@ fn tunnel(tunnel: &Tunnel) -> String {
     format!("{}: {title}{vni}{port}, MTU {}{more}", tunnel.interface, tunnel.mtu)
 }
 
-fn ipsec(Ipsec { policies, states }: &Ipsec) -> String {
+fn ipsec(IpsecCounts { policies, states }: &IpsecCounts) -> String {
     format!(
         "IPsec: {policies} {}, {}",
         if *policies == 1 { "policy" } else { "policies" },
@@ -153,7 +153,7 @@ fn ipsec(Ipsec { policies, states }: &Ipsec) -> String {
     )
 }
 
-fn ovs(ovs: &Ovs) -> Vec<String> {
+fn ovs(ovs: &OvsStatus) -> Vec<String> {
     let daemon = match (ovs.daemon, &ovs.version) {
         (OvsDaemon::Answers, Some(version)) => format!("ovs-vswitchd {version} answers"),
         (OvsDaemon::Answers, None) => "ovs-vswitchd answers".to_owned(),

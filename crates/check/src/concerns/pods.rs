@@ -1,4 +1,4 @@
-//! Concerns about the way that pods' packets take.
+//! Concerns about the path that pods' packets take.
 
 use std::net::SocketAddr;
 
@@ -11,18 +11,21 @@ use tracer_model::{
 use tracer_netfilter::{CtState, PacketInfo};
 use tracer_output::list;
 
-use super::{Code, Concern, Pods};
+use super::{
+    concern::{Concern, ConcernCode},
+    pod_network::PodNetwork,
+};
 use crate::{
     layout,
-    survey::{Frontend, Survey},
+    survey::{NodeSurvey, ProxyFrontend},
 };
 
 const CLIENT_PORT: u16 = 49152;
 
-pub(super) fn forwarding(family: &[&Pods], facts: &Facts) -> Option<Concern> {
+pub(super) fn forwarding(family: &[&PodNetwork], facts: &Facts) -> Option<Concern> {
     let is_off = |name: &String| facts.number(name) == Some(0);
-    // IPv4 goes by the link's own switch, which the global one sets. IPv6 goes by the global one.
-    let ovs = if family.first()?.network.addr().is_ipv6() {
+    // IPv4 goes by the interface's own sysctl, which the global one sets. IPv6 goes by the global one.
+    let sysctl = if family.first()?.network.addr().is_ipv6() {
         Some("net.ipv6.conf.all.forwarding".to_owned()).filter(is_off)?
     } else {
         let mut own = family.iter().map(|pods| link_sysctl(false, &pods.link.name, "forwarding"));
@@ -30,22 +33,23 @@ pub(super) fn forwarding(family: &[&Pods], facts: &Facts) -> Option<Concern> {
         Some("net.ipv4.ip_forward".to_owned()).filter(is_off).unwrap_or(own)
     };
     Some(Concern {
-        code: Code::Finding(Finding::ForwardingDisabled),
+        code: ConcernCode::Finding(Finding::ForwardingDisabled),
         severity: Severity::Warning,
         message: "the node does not forward its pods' packets".to_owned(),
-        evidence: format!("{ovs} = 0"),
-        fix: format!("sysctl -w {ovs}=1"),
+        evidence: format!("{sysctl} = 0"),
+        fix: format!("sysctl -w {sysctl}=1"),
     })
 }
 
 /// Each service of the pods' family, with an address of it and one of its endpoints.
 fn backends<'a>(
-    pods: &'a Pods,
-    survey: &'a Survey,
+    pods: &'a PodNetwork,
+    survey: &'a NodeSurvey,
 ) -> impl Iterator<Item = (Proto, SocketAddr, SocketAddr)> {
-    let all = survey.frontends.iter().flat_map(|Frontend { proto, address, endpoints, .. }| {
-        endpoints.iter().filter_map(|&endpoint| Some((*proto, (*address)?, endpoint)))
-    });
+    let all =
+        survey.frontends.iter().flat_map(|ProxyFrontend { proto, address, endpoints, .. }| {
+            endpoints.iter().filter_map(|&endpoint| Some((*proto, (*address)?, endpoint)))
+        });
     all.filter(|(_, address, endpoint)| {
         address.is_ipv6() == pods.network.addr().is_ipv6() && !survey.facts.is_local(endpoint.ip())
     })
@@ -53,7 +57,7 @@ fn backends<'a>(
 
 /// A pod's first packet to `to`, which the node routes towards `endpoint`.
 fn first_packet(
-    pods: &Pods,
+    pods: &PodNetwork,
     (proto, to, endpoint): (Proto, SocketAddr, SocketAddr),
     facts: &Facts,
 ) -> Option<PacketInfo> {
@@ -70,7 +74,7 @@ fn first_packet(
 }
 
 /// With `--masquerade-all` a reply goes to the node, which translates it whatever the bridge does.
-fn masquerades(pods: &Pods, survey: &Survey) -> Option<bool> {
+fn masquerades(pods: &PodNetwork, survey: &NodeSurvey) -> Option<bool> {
     let call @ (_, address, endpoint) = backends(pods, survey).next()?;
     let mut packet = first_packet(pods, call, &survey.facts)?;
     let gateway = survey.facts.addresses().find(|own| pods.network.contains(&own.net))?;
@@ -82,22 +86,22 @@ fn masquerades(pods: &Pods, survey: &Survey) -> Option<bool> {
     Some(matches!(snat.trail.rule.chain.as_str(), "KUBE-POSTROUTING" | "masquerading"))
 }
 
-fn bridge_sysctl(pods: &Pods) -> &'static str {
+fn bridge_sysctl(pods: &PodNetwork) -> &'static str {
     match pods.network.addr().is_ipv6() {
         true => "net.bridge.bridge-nf-call-ip6tables",
         false => "net.bridge.bridge-nf-call-iptables",
     }
 }
 
-/// Whether what the pods' bridge switches passes the rules by.
-fn skips_rules(pods: &Pods, facts: &Facts) -> bool {
+/// Whether packets that the pods' bridge forwards between its ports skip iptables' hooks.
+fn skips_rules(pods: &PodNetwork, facts: &Facts) -> bool {
     let LinkKind::Bridge { calls_iptables, calls_ip6tables } = pods.link.kind else { return false };
     let own = if pods.network.addr().is_ipv6() { calls_ip6tables } else { calls_iptables };
-    // The bridge's own switch does nothing without the module that has the sysctl.
+    // The bridge's own `nf_call_iptables` option does nothing without br_netfilter, the module that has the sysctl.
     facts.number(bridge_sysctl(pods)).is_none_or(|on| on == 0 && !own)
 }
 
-pub(super) fn bridge_skips_rules(family: &[&Pods], survey: &Survey) -> Option<Concern> {
+pub(super) fn bridge_skips_rules(family: &[&PodNetwork], survey: &NodeSurvey) -> Option<Concern> {
     let facts = &survey.facts;
     let pods = family
         .iter()
@@ -110,7 +114,7 @@ pub(super) fn bridge_skips_rules(family: &[&Pods], survey: &Survey) -> Option<Co
     let unless =
         if survey.ruleset.is_err() { ", unless kube-proxy masquerades everything" } else { "" };
     Some(Concern {
-        code: Code::Finding(Finding::ReplyNotTranslated),
+        code: ConcernCode::Finding(Finding::ReplyNotTranslated),
         severity: Severity::Warning,
         message: format!(
             "a pod cannot call a service whose backend is also on {}, for the reply is not translated{unless}",
@@ -121,7 +125,7 @@ pub(super) fn bridge_skips_rules(family: &[&Pods], survey: &Survey) -> Option<Co
     })
 }
 
-pub(super) fn forward_policy(family: &[&Pods], survey: &Survey) -> Option<Concern> {
+pub(super) fn forward_policy(family: &[&PodNetwork], survey: &NodeSurvey) -> Option<Concern> {
     let (ruleset, facts, pods) = (survey.ruleset.as_ref().ok()?, &survey.facts, family.first()?);
     let is_forwarded = |endpoint: &SocketAddr| {
         !pods.network.contains(&endpoint.ip())
@@ -131,7 +135,7 @@ pub(super) fn forward_policy(family: &[&Pods], survey: &Survey) -> Option<Concer
     let packet = first_packet(pods, (proto, endpoint, endpoint), facts)?;
     let trail = ruleset.dropping_policy(&packet)?;
     Some(Concern {
-        code: Code::Finding(Finding::RuleDrop),
+        code: ConcernCode::Finding(Finding::RuleDrop),
         severity: Severity::Warning,
         message: format!(
             "no rule accepts a connection from {} to the endpoint {endpoint}, so a policy drops it",
@@ -145,7 +149,7 @@ pub(super) fn forward_policy(family: &[&Pods], survey: &Survey) -> Option<Concer
     })
 }
 
-pub(super) fn hairpin(pods: &[Pods], facts: &Facts) -> Option<Concern> {
+pub(super) fn hairpin(pods: &[PodNetwork], facts: &Facts) -> Option<Concern> {
     let ports = facts.links().into_iter().filter(|port| {
         port.hairpin == Some(false)
             && facts.is_pod_link(port.index)
@@ -153,7 +157,7 @@ pub(super) fn hairpin(pods: &[Pods], facts: &Facts) -> Option<Concern> {
     });
     let ports = Some(list(ports.map(|port| &port.name))).filter(|ports| !ports.is_empty())?;
     Some(Concern {
-        code: Code::Finding(Finding::HairpinBlocked),
+        code: ConcernCode::Finding(Finding::HairpinBlocked),
         severity: Severity::Info,
         message: "a pod may be unable to reach itself through its service".to_owned(),
         evidence: format!("hairpin mode is off on {ports}"),
@@ -162,7 +166,7 @@ pub(super) fn hairpin(pods: &[Pods], facts: &Facts) -> Option<Concern> {
     })
 }
 
-/// A tunnel whose full packets do not fit the link that the node's default route takes.
+/// A tunnel whose full packets do not fit the interface that the node's default route takes.
 pub(super) fn mtu(facts: &Facts) -> Option<Concern> {
     let defaults = facts.routes().filter(|route| route.to.prefix_len() == 0);
     let uplinks = defaults.filter_map(|route| facts.link(route.link?));
@@ -181,7 +185,7 @@ pub(super) fn mtu(facts: &Facts) -> Option<Concern> {
         };
         let fitting = uplink.mtu.checked_sub(overhead)?;
         (tunnel.mtu.min(largest_pod) > fitting).then(|| Concern {
-            code: Code::Finding(Finding::MtuExceeded),
+            code: ConcernCode::Finding(Finding::MtuExceeded),
             severity: Severity::Info,
             message: format!(
                 "pods' largest packets do not fit {} once {} wraps them, so they rely on \

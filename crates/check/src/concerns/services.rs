@@ -11,16 +11,16 @@ use tracer_model::{
 };
 use tracer_output::list;
 
-use super::{Code, Concern};
-use crate::{Conntrack, survey::Survey};
+use super::concern::{Concern, ConcernCode};
+use crate::survey::{ConntrackUsage, NodeSurvey};
 
 const NEARLY_FULL_PERCENT: u64 = 90;
-/// The links that Cilium and Calico's eBPF mode make.
+/// The interfaces that Cilium and Calico's eBPF mode make.
 const DATAPLANE_LINKS: [&str; 2] = ["cilium_host", "bpfin.cali"];
 
-pub(super) fn conntrack(table: Conntrack) -> Option<Concern> {
+pub(super) fn conntrack(table: ConntrackUsage) -> Option<Concern> {
     (table.percent() >= NEARLY_FULL_PERCENT).then(|| Concern {
-        code: Code::Finding(Finding::ConntrackFull),
+        code: ConcernCode::Finding(Finding::ConntrackFull),
         severity: Severity::Warning,
         message: "the conntrack table is nearly full, and a full one drops new connections"
             .to_owned(),
@@ -32,14 +32,14 @@ pub(super) fn conntrack(table: Conntrack) -> Option<Concern> {
     })
 }
 
-pub(super) fn ovs_daemon(survey: &Survey) -> Option<Concern> {
+pub(super) fn ovs_daemon(survey: &NodeSurvey) -> Option<Concern> {
     let evidence = match survey.ovs.as_ref()?.daemon {
         OvsDaemon::NotRunning => "ovs-vswitchd is not running",
         OvsDaemon::Hung => "ovs-vswitchd does not answer",
         OvsDaemon::Answers | OvsDaemon::OutOfReach => return None,
     };
     Some(Concern {
-        code: Code::Finding(Finding::KernelDrop),
+        code: ConcernCode::Finding(Finding::KernelDrop),
         severity: Severity::Warning,
         message: "Open vSwitch passes no new connection without its daemon".to_owned(),
         evidence: evidence.to_owned(),
@@ -47,11 +47,11 @@ pub(super) fn ovs_daemon(survey: &Survey) -> Option<Concern> {
     })
 }
 
-pub(super) fn stale_rules(survey: &Survey) -> Option<Concern> {
+pub(super) fn stale_rules(survey: &NodeSurvey) -> Option<Concern> {
     let ruleset = survey.ruleset.as_ref().ok().filter(|ruleset| ruleset.backends().len() > 1)?;
     let backends = ruleset.proxy_backends();
     (backends.len() > 1).then(|| Concern {
-        code: Code::StaleProxyRules,
+        code: ConcernCode::StaleProxyRules,
         severity: Severity::Warning,
         message:
             "kube-proxy keeps only one set of rules current, and an old one may translate first"
@@ -61,12 +61,12 @@ pub(super) fn stale_rules(survey: &Survey) -> Option<Concern> {
     })
 }
 
-pub(super) fn mixed_backends(survey: &Survey) -> Option<Concern> {
+pub(super) fn mixed_backends(survey: &NodeSurvey) -> Option<Concern> {
     let mut backends = survey.ruleset.as_ref().ok()?.backends();
     backends.retain(|(_, count)| *count > 0);
     let has_legacy = backends.iter().any(|(backend, _)| *backend == Backend::IptablesLegacy);
     (has_legacy && backends.len() > 1).then(|| Concern {
-        code: Code::MixedBackends,
+        code: ConcernCode::MixedBackends,
         severity: Severity::Info,
         message: "iptables-legacy and nftables both have rules: either can drop what the other \
                   accepts, and each tool lists only its own"
@@ -77,14 +77,14 @@ pub(super) fn mixed_backends(survey: &Survey) -> Option<Concern> {
 }
 
 /// A socket on the node needs a route to the service's address before any rule can translate it.
-pub(super) fn no_route(survey: &Survey) -> Option<Concern> {
+pub(super) fn no_route(survey: &NodeSurvey) -> Option<Concern> {
     let facts = &survey.facts;
     let mut addresses = survey.frontends.iter().filter_map(|it| Some((it.address?.ip(), &it.name)));
     let (address, name) = addresses.find(|&(address, _)| {
         !facts.is_local(address) && facts.route(RouteQuery::to(address)).kind().is_none()
     })?;
     Some(Concern {
-        code: Code::Finding(Finding::NoRoute),
+        code: ConcernCode::Finding(Finding::NoRoute),
         severity: Severity::Warning,
         message: format!("the node and its hostNetwork pods cannot call {name}"),
         evidence: format!("no route leads to {address}"),
@@ -92,14 +92,14 @@ pub(super) fn no_route(survey: &Survey) -> Option<Concern> {
     })
 }
 
-pub(super) fn no_endpoints(survey: &Survey) -> Option<Concern> {
+pub(super) fn no_endpoints(survey: &NodeSurvey) -> Option<Concern> {
     let mut served = BTreeMap::<_, bool>::new();
     for frontend in &survey.frontends {
         *served.entry(&frontend.name).or_default() |= !frontend.endpoints.is_empty();
     }
     let empty = list(served.into_iter().filter(|(_, served)| !served).map(|(name, _)| name));
     (!empty.is_empty()).then(|| Concern {
-        code: Code::Finding(Finding::NoEndpoints),
+        code: ConcernCode::Finding(Finding::NoEndpoints),
         severity: Severity::Info,
         message: "some services have no endpoint that this node may use".to_owned(),
         evidence: empty,
@@ -108,7 +108,7 @@ pub(super) fn no_endpoints(survey: &Survey) -> Option<Concern> {
     })
 }
 
-pub(super) fn ebpf_dataplane(survey: &Survey) -> Option<Concern> {
+pub(super) fn ebpf_dataplane(survey: &NodeSurvey) -> Option<Concern> {
     let link = survey.facts.links().into_iter().find(|link| DATAPLANE_LINKS.contains(&&*link.name));
     let mut at_hooks = survey.programs.cgroups.iter().flat_map(|(_, programs)| programs);
     let evidence = match at_hooks.find(|program| program.hook == Hook::Connect) {
@@ -116,7 +116,7 @@ pub(super) fn ebpf_dataplane(survey: &Survey) -> Option<Concern> {
         None => format!("the node has the interface {}", link?.name),
     };
     Some(Concern {
-        code: Code::EbpfDataplane,
+        code: ConcernCode::EbpfDataplane,
         severity: Severity::Info,
         message: "an eBPF dataplane may rewrite a service's address at connect(), before there is a packet"
             .to_owned(),
@@ -135,7 +135,7 @@ mod tests {
             [(899, 1000, false), (900, 1000, true), (1003, 1000, true), (5000, 0, false)]
         {
             assert_eq!(
-                conntrack(Conntrack { entries, limit }).is_some(),
+                conntrack(ConntrackUsage { entries, limit }).is_some(),
                 warns,
                 "{entries}/{limit}"
             );

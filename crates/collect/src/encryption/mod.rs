@@ -7,7 +7,11 @@ mod ipsec;
 mod wireguard;
 mod xfrm;
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    time::Duration,
+};
 
 use ipsec::Ipsec;
 use tracer_common::{EventHeader, EventSource};
@@ -41,7 +45,7 @@ pub(crate) struct Encryption {
     devices: BTreeMap<IfIndex, (Time, Device)>,
     device_reads: Throttle,
     /// When a packet last took each way through a WireGuard device.
-    ways: BTreeMap<(IfIndex, IpAddr), Time>,
+    ways: BoundedMap<(IfIndex, IpAddr), Time, MAX_WAYS>,
     /// The peers that traced packets have been encrypted for, and when one's packet was last seen dropped.
     peers: BoundedMap<IpAddr, Time, MAX_WAYS>,
 }
@@ -139,10 +143,7 @@ impl Collector for Encryption {
             Point::Egress => observation.headers.wire().dst,
             _ => return,
         };
-        if self.ways.len() >= MAX_WAYS {
-            self.ways.clear();
-        }
-        if self.ways.insert((link, address), at.time).is_none() {
+        if self.ways.put((link, address), at.time).is_none() {
             self.tell_way((link, address), at.time, Duration::ZERO, stream);
         }
     }
@@ -152,9 +153,12 @@ impl Collector for Encryption {
     }
 
     fn tick(&mut self, time: Time, stream: &mut Stream) {
-        self.ways.retain(|_, used| time.since(*used) < IN_USE);
+        while self.ways.peek_lru().is_some_and(|(_, used)| time.since(*used) >= IN_USE) {
+            self.ways.pop_lru();
+        }
         self.devices.retain(|_, (read, _)| time.since(*read) < IN_USE * 10);
-        for (link, address) in self.ways.keys().copied().collect::<Vec<_>>() {
+        let in_use: BTreeSet<_> = self.ways.iter().map(|(key, _)| *key).collect();
+        for (link, address) in in_use {
             let handshake = stream
                 .facts
                 .wireguard_route(link, address)

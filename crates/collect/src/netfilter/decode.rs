@@ -1,9 +1,12 @@
 //! Reads the sections of netfilter's events.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::net::IpAddr;
 
 use tracer_common::{NatRange, NatSection, RuleSection, VerdictSection};
-use tracer_model::record::{NatChoice, NatSide};
+use tracer_model::{
+    bounded_map::BoundedMap,
+    record::{NatChoice, NatSide},
+};
 
 use crate::event::{RawEvent, text, tuple};
 
@@ -25,14 +28,11 @@ pub(super) struct RuleHit {
 
 /// For each buffer: the base chain that it is in, and the jumps there that its verdict will have no room for.
 #[derive(Default)]
-pub(super) struct Jumps(HashMap<u64, (u64, Vec<u64>)>);
+pub(super) struct Jumps(BoundedMap<u64, (u64, Vec<u64>), MAX_CHAINS>);
 
 impl Jumps {
     pub(super) fn note(&mut self, skb: u64, rule: RuleSection) {
-        if self.0.len() >= MAX_CHAINS {
-            self.0.clear();
-        }
-        let (chain, jumps) = self.0.entry(skb).or_default();
+        let (chain, jumps) = self.0.get_or_insert_mut(skb, Default::default);
         if *chain != rule.chain {
             jumps.clear();
         }

@@ -15,9 +15,9 @@ pub(crate) use probes::{KPROBES, TABLE_FULL};
 pub use reader::{LiveRuleset, NftraceKey, RulesetError};
 use routable::Routable;
 pub(crate) use rules::Rules;
-use rustc_hash::FxHashSet;
 use tracer_common::{CtInvalidSection, EventHeader, EventSource};
 use tracer_model::{
+    bounded_map::BoundedMap,
     decision::Engine,
     facts::Facts,
     net::Tuple,
@@ -45,7 +45,7 @@ pub(crate) struct Netfilter {
     has_reasons: bool,
     jumps: Jumps,
     /// Buffers that a rule was seen to drop, and that are yet to be freed.
-    condemned: FxHashSet<SkbId>,
+    condemned: BoundedMap<SkbId, (), MAX_CONDEMNED>,
     /// The ports that were last found taken, and the reply tuple that they are for.
     ports_taken: Option<(Tuple, Option<Vec<u16>>)>,
     port_counts: Throttle,
@@ -61,7 +61,7 @@ impl Netfilter {
             has_rule_spells: abilities.has_rule_spells,
             has_reasons: abilities.drop_reasons.values().any(|reason| reason == "NETFILTER_DROP"),
             jumps: Jumps::default(),
-            condemned: FxHashSet::default(),
+            condemned: BoundedMap::default(),
             ports_taken: None,
             port_counts: Throttle::new(200, 20),
             routable: Routable::new(),
@@ -81,10 +81,7 @@ impl Netfilter {
         let rule = self.rules.observed(hit, &packet, facts)?;
         match rule.trail.action {
             Action::Drop | Action::Reject => {
-                if self.condemned.len() >= MAX_CONDEMNED {
-                    self.condemned.clear();
-                }
-                self.condemned.insert(packet.context.skb);
+                self.condemned.insert(packet.context.skb, ());
             }
             Action::Dnat | Action::Snat if packet.headers.tunnel.is_none() => {}
             _ => return None,
@@ -146,7 +143,7 @@ impl Collector for Netfilter {
         let Point::Drop(dropped) = &observation.context.point else { return };
         let is_encrypted = observation.context.esp.is_some();
         let origin = match dropped.engine() {
-            _ if self.condemned.remove(&observation.context.skb) => return,
+            _ if self.condemned.remove(&observation.context.skb).is_some() => return,
             Engine::Netfilter if dropped.freed_in(&["nft_do_chain"]) => DropOrigin::Nftables,
             // The rule probe reports nftables' drops, but not what it queues, nor those of encrypted packets.
             Engine::Netfilter if self.sees_rules && !dropped.by_queue() && !is_encrypted => {

@@ -3,9 +3,9 @@
 use std::{sync::Arc, thread};
 
 use ipnet::IpNet;
-use rustc_hash::FxHashMap;
 use tracer_kube::Cluster;
 use tracer_model::{
+    bounded_map::BoundedMap,
     facts::Facts,
     net::{IfIndex, Proto, Tuple},
     record::{CtEntry, CtEntryState, LinkKind, Observation, Point, Tracking},
@@ -31,9 +31,9 @@ pub(crate) struct Rules {
     cluster: Cluster,
     checks: Throttle,
     /// Flows that differ in their source ports alone have the same rules.
-    nat: FxHashMap<NatQuestion, Arc<NatExplanation>>,
+    nat: BoundedMap<NatQuestion, Arc<NatExplanation>, MAX_CACHED>,
     /// The same holds here. Drops are left out, so that their rules are checked against the very packet.
-    observed: FxHashMap<RuleQuestion, Arc<Explanation>>,
+    observed: BoundedMap<RuleQuestion, Arc<Explanation>, MAX_OBSERVED>,
 }
 
 impl Rules {
@@ -61,8 +61,8 @@ impl Rules {
             ruleset: None,
             cluster,
             checks: Throttle::new(10, 4),
-            nat: FxHashMap::default(),
-            observed: FxHashMap::default(),
+            nat: BoundedMap::default(),
+            observed: BoundedMap::default(),
         }
     }
 
@@ -109,9 +109,7 @@ impl Rules {
         let (family, packet) = (Family::from_nfproto(*family)?, describe(observation, facts));
         let ruleset = self.ruleset.as_ref()?;
         let rule = Arc::new(ruleset.observed(family, table, base_chain, jumps, *handle, &packet)?);
-        if self.observed.len() >= MAX_OBSERVED {
-            self.observed.clear();
-        }
+
         if !matches!(rule.trail.action, Action::Drop | Action::Reject) {
             self.observed.insert(key, rule.clone());
         }
@@ -156,9 +154,7 @@ impl Rules {
         packet.tcp_flags = (entry.original.proto == Proto::TCP).then_some(0x02);
         add_entry(&mut packet, entry);
         let explanation = Arc::new(self.ruleset.as_ref()?.explain_nat(&packet));
-        if self.nat.len() >= MAX_CACHED {
-            self.nat.clear();
-        }
+
         self.nat.insert(key, explanation.clone());
         Some(explanation)
     }

@@ -1,4 +1,4 @@
-//! IPVS: its services, and the packets that it rewrites.
+//! IPVS: its virtual services, and the packets that `ip_vs_nat_xmit` rewrites.
 
 mod table;
 
@@ -45,8 +45,10 @@ pub(crate) const KPROBES: &[Kprobe] = &[
 ];
 
 pub(crate) struct Ipvs {
+    /// Of every virtual service.
     addresses: FxHashSet<Endpoint>,
-    /// The services that flows have met. Real servers take a request for each service, so no others are read.
+    /// The services that traced flows have used. Listing real servers takes one netlink request for each service, so
+    /// the others' are not read.
     services: FxHashMap<Endpoint, VirtualService>,
     reads: Throttle,
 }
@@ -57,7 +59,7 @@ impl Ipvs {
         Self { addresses, services, reads: Throttle::new(20, 20) }
     }
 
-    /// Takes in a new reading of the services that flows have met. True if it differs from the last.
+    /// Stores a new reading of `services`, and reports those that were deleted. True if it differs from the last.
     fn replace(&mut self, services: Vec<VirtualService>, time: Time, stream: &mut Stream) -> bool {
         let services = services.into_iter().map(|service| (service.address, service)).collect();
         let before = std::mem::replace(&mut self.services, services);

@@ -1,4 +1,4 @@
-//! IPVS services, from generic netlink. The layout is that of `ip_vs.h`.
+//! IPVS services, from generic netlink. The layout is that of `linux/ip_vs.h`.
 //!
 //! `/proc/net/ip_vs` will not do. Its `seq_next` counts the services of every network namespace and its
 //! `seq_start` only the reader's, so it skips some wherever two namespaces use IPVS, as kind's nodes do.
@@ -44,7 +44,7 @@ impl IpvsClient {
         )
     }
 
-    /// A service that goes by firewall mark has no address, and is left out.
+    /// A service that is selected by fwmark has no address, and is left out.
     pub(super) fn addresses(&mut self) -> io::Result<FxHashSet<Endpoint>> {
         let mut addresses = FxHashSet::default();
         self.0.ask(CMD_GET_SERVICE, NLM_F_DUMP, &AttrsBuilder::default(), |reply| {

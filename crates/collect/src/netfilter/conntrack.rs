@@ -1,7 +1,8 @@
 //! Reads conntrack's table.
 //!
-//! Many kernels are built without `/proc/net/nf_conntrack`, and a request to ctnetlink would load its module. So it is
-//! read by ctnetlink where that is there already, as it is beside kube-proxy, and otherwise from `/proc`.
+//! Many kernels are built without `/proc/net/nf_conntrack`, and a request to ctnetlink would load its module. So the
+//! table is dumped by ctnetlink if that is already loaded, as it is wherever kube-proxy runs, and is otherwise read from
+//! `/proc`.
 
 use std::{
     fs::File,
@@ -33,7 +34,7 @@ const IPS_SEEN_REPLY: u32 = 1 << 1;
 
 /// Its ports are 0 in a protocol that has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct TableEntry {
+pub(super) struct CtTableEntry {
     pub original: Tuple,
     pub reply: Tuple,
     pub has_seen_reply: bool,
@@ -41,7 +42,7 @@ pub(super) struct TableEntry {
 
 pub(super) fn for_each_entry(
     modules: &Modules,
-    mut visit: impl FnMut(TableEntry) -> ControlFlow<()>,
+    mut visit: impl FnMut(CtTableEntry) -> ControlFlow<()>,
 ) -> io::Result<()> {
     let mut visit = |entry: Option<_>| entry.map_or(ControlFlow::Continue(()), &mut visit);
     if modules.has("nf_conntrack_netlink") {
@@ -57,8 +58,8 @@ pub(super) fn for_each_entry(
     Ok(())
 }
 
-/// The destination ports of the entries that have this reply tuple but for that port, which is the one
-/// that SNAT chooses.
+/// The source ports that SNAT has given out towards one destination. Such a port is the destination port of an entry's
+/// reply tuple, so these are the entries whose reply tuple equals `reply` in all else.
 pub(super) fn ports_taken(modules: &Modules, reply: Tuple) -> Option<Vec<u16>> {
     let mut ports = Vec::new();
     let read = for_each_entry(modules, |entry| {
@@ -70,7 +71,7 @@ pub(super) fn ports_taken(modules: &Modules, reply: Tuple) -> Option<Vec<u16>> {
     read.ok().map(|()| ports)
 }
 
-fn from_message(message: Attrs<'_>) -> Option<TableEntry> {
+fn from_message(message: Attrs<'_>) -> Option<CtTableEntry> {
     let tuple = |kind| {
         let tuple = message.nested(kind);
         let (ip, proto) = (tuple.nested(CTA_TUPLE_IP), tuple.nested(CTA_TUPLE_PROTO));
@@ -86,14 +87,15 @@ fn from_message(message: Attrs<'_>) -> Option<TableEntry> {
         })
     };
     let status = message.be32(CTA_STATUS)?;
-    Some(TableEntry {
+    Some(CtTableEntry {
         original: tuple(CTA_TUPLE_ORIG)?,
         reply: tuple(CTA_TUPLE_REPLY)?,
         has_seen_reply: status & IPS_SEEN_REPLY != 0,
     })
 }
 
-fn from_line(line: &str) -> Option<TableEntry> {
+/// A line of `/proc/net/nf_conntrack`.
+fn from_line(line: &str) -> Option<CtTableEntry> {
     let proto = Proto(line.split_whitespace().nth(3)?.parse().ok()?);
     // Each key is there twice, the second time for the reply.
     let tuple = |nth| {
@@ -103,5 +105,5 @@ fn from_line(line: &str) -> Option<TableEntry> {
         Some(Tuple { proto, src, sport: port("sport="), dst, dport: port("dport=") })
     };
     let has_seen_reply = !line.contains("[UNREPLIED]");
-    Some(TableEntry { original: tuple(0)?, reply: tuple(1)?, has_seen_reply })
+    Some(CtTableEntry { original: tuple(0)?, reply: tuple(1)?, has_seen_reply })
 }

@@ -1,4 +1,4 @@
-//! Reads the sections of netfilter's events.
+//! Decodes the events of the kprobes on nftables, conntrack and NAT.
 
 use std::net::IpAddr;
 
@@ -10,12 +10,13 @@ use tracer_model::{
 
 use crate::event::{RawEvent, text, tuple};
 
-/// The jumps of this many unfinished chains are kept.
+/// The jumps of this many skbs that have had no verdict yet are kept.
 const MAX_CHAINS: usize = 256;
 /// At least this many of each chain's last jumps are kept.
 const KEPT_JUMPS: usize = 256;
+const NF_NAT_MANIP_SRC: u64 = 0;
 
-/// An nftables rule, by the kernel's numbers.
+/// An nftables rule that gave a verdict, and the jumps that led to it, by their handles.
 #[derive(PartialEq, Eq, Hash)]
 pub(super) struct RuleHit {
     pub family: u8,
@@ -26,11 +27,12 @@ pub(super) struct RuleHit {
     pub handle: Option<u64>,
 }
 
-/// For each buffer: the base chain that it is in, and the jumps there that its verdict will have no room for.
+/// A verdict event has room for only a packet's first jumps, and each later jump comes as an event of its own. This
+/// keeps those until the verdict, for each skb, with the base chain that they were made in.
 #[derive(Default)]
-pub(super) struct Jumps(BoundedMap<u64, (u64, Vec<u64>), MAX_CHAINS>);
+pub(super) struct JumpOverflow(BoundedMap<u64, (u64, Vec<u64>), MAX_CHAINS>);
 
-impl Jumps {
+impl JumpOverflow {
     pub(super) fn note(&mut self, skb: u64, rule: RuleSection) {
         let (chain, jumps) = self.0.get_or_insert_mut(skb, Default::default);
         if *chain != rule.chain {
@@ -49,7 +51,7 @@ impl Jumps {
         if let Some((chain, later)) = self.0.remove(&skb)
             && chain == verdict.rule.chain
         {
-            // The others are of earlier packets in this buffer, which came to no verdict.
+            // Any before these are of earlier packets at the same skb address, whose verdict was not reported.
             jumps.extend(&later[later.len().saturating_sub(taken - jumps.len())..]);
         }
         RuleHit {
@@ -62,8 +64,8 @@ impl Jumps {
     }
 }
 
-/// Conntrack's message from its format string, with an ellipsis for each value. None for a message
-/// that only passes another on.
+/// The reason that conntrack passes to `nf_l4proto_log_invalid` and the like, as a printf format. Each value becomes an
+/// ellipsis. `None` for `%pV`, with which one of those functions passes its own message to another.
 pub(super) fn ct_invalid(format: &str, argument: &str) -> Option<String> {
     let words = format.split_whitespace().map(|word| match word.find('%') {
         Some(at) => {
@@ -78,12 +80,13 @@ pub(super) fn ct_invalid(format: &str, argument: &str) -> Option<String> {
     }
 }
 
-/// None where NAT only reserves the tuple that the flow already has.
+/// The range that `nf_nat_setup_info` was given. `None` for a null binding, which only reserves the tuple that the flow
+/// already has.
 pub(super) fn nat_choice(event: &RawEvent) -> Option<NatChoice> {
     let NatSection { side, range } = event.section()?;
     let original = tuple(event.entry[0]);
     let (side, own) = match side {
-        0 => (NatSide::Source, original.src),
+        NF_NAT_MANIP_SRC => (NatSide::Source, original.src),
         _ => (NatSide::Destination, original.dst),
     };
     let address = match own {
@@ -104,7 +107,7 @@ mod tests {
     use super::ct_invalid;
 
     #[test]
-    fn conntracks_words_lose_their_format_codes() {
+    fn conntracks_reasons_lose_their_format_codes() {
         let window = ct_invalid("SEQ is over upper bound %u (over the window)", "");
         assert_eq!(window.as_deref(), Some("SEQ is over upper bound … (over the window)"));
         assert_eq!(

@@ -1,19 +1,23 @@
-//! Netfilter: the rules behind drops and rewrites, and what conntrack makes of packets.
+//! Netfilter: the rules behind drops and NAT, and conntrack's verdicts on packets.
+//!
+//! A rule is named in one of two ways. The kprobe on `__nft_trace_packet` reports the handle of the nftables rule that
+//! decided, and the rule is then *observed*. Legacy iptables has no such call, and some kernels allow no kprobes, so
+//! otherwise the packet is evaluated against a copy of the ruleset, and the rule is *inferred*.
 
 mod conntrack;
 mod decode;
 mod probes;
 mod reader;
-mod routable;
+mod routability;
 mod rules;
 mod services;
 
 use std::sync::Arc;
 
-use decode::Jumps;
+use decode::JumpOverflow;
 pub(crate) use probes::{KPROBES, TABLE_FULL};
 pub use reader::{LiveRuleset, NftraceKey, RulesetError};
-use routable::Routable;
+use routability::PodRoutability;
 pub(crate) use rules::Rules;
 use tracer_common::{CtInvalidSection, EventHeader, EventSource};
 use tracer_model::{
@@ -34,22 +38,23 @@ use crate::{
     throttle::{Throttle, Urgency},
 };
 
-const MAX_CONDEMNED: usize = 16_384;
+const MAX_DROPPED_BY_RULE: usize = 16_384;
 
 pub(crate) struct Netfilter {
     rules: Rules,
-    /// A probe reports each nftables rule that drops a packet.
+    /// The `__nft_trace_packet` probe is attached for good, so a drop that it did not report is not nftables'.
     sees_rules: bool,
-    has_rule_spells: bool,
-    /// The kernel gives netfilter's drops a reason, so a drop without one is not netfilter's.
+    /// Watch mode attaches that probe only for short periods, so its silence proves nothing.
+    rule_probe_is_intermittent: bool,
+    /// The kernel has `SKB_DROP_REASON_NETFILTER_DROP`, so a drop without a reason is not netfilter's.
     has_reasons: bool,
-    jumps: Jumps,
-    /// Buffers that a rule was seen to drop, and that are yet to be freed.
-    condemned: BoundedMap<SkbId, (), MAX_CONDEMNED>,
-    /// The ports that were last found taken, and the reply tuple that they are for.
+    jumps: JumpOverflow,
+    /// The skbs whose drop the rule probe has reported. Their `kfree_skb` event needs no rule to be inferred.
+    dropped_by_rule: BoundedMap<SkbId, (), MAX_DROPPED_BY_RULE>,
+    /// The last search of conntrack's table for SNAT ports in use: its reply tuple, and the ports that it found.
     ports_taken: Option<(Tuple, Option<Vec<u16>>)>,
     port_counts: Throttle,
-    routable: Routable,
+    routability: PodRoutability,
     modules: Modules,
 }
 
@@ -58,21 +63,21 @@ impl Netfilter {
         Self {
             rules,
             sees_rules: abilities.sees_rules,
-            has_rule_spells: abilities.has_rule_spells,
+            rule_probe_is_intermittent: abilities.has_rule_spells,
             has_reasons: abilities.drop_reasons.values().any(|reason| reason == "NETFILTER_DROP"),
-            jumps: Jumps::default(),
-            condemned: BoundedMap::default(),
+            jumps: JumpOverflow::default(),
+            dropped_by_rule: BoundedMap::default(),
             ports_taken: None,
             port_counts: Throttle::new(200, 20),
-            routable: Routable::new(),
+            routability: PodRoutability::new(),
             modules: abilities.modules.clone(),
         }
     }
 
-    /// None for a rule that is of no interest, such as one that accepts.
+    /// `None` unless the rule drops, rejects or translates.
     fn verdict(&mut self, event: &RawEvent, facts: &Facts) -> Option<Point> {
-        // The probe may have been attached since the start.
-        self.sees_rules = !self.has_rule_spells;
+        // The probe may have been attached after the start, once nf_tables was loaded. This event shows that it is.
+        self.sees_rules = !self.rule_probe_is_intermittent;
         let hit = self.jumps.verdict(event.header.skb, &event.section()?);
         if event.has(EventHeader::ENCRYPTED) {
             return None;
@@ -81,7 +86,7 @@ impl Netfilter {
         let rule = self.rules.observed(hit, &packet, facts)?;
         match rule.trail.action {
             Action::Drop | Action::Reject => {
-                self.condemned.insert(packet.context.skb, ());
+                self.dropped_by_rule.insert(packet.context.skb, ());
             }
             Action::Dnat | Action::Snat if packet.headers.tunnel.is_none() => {}
             _ => return None,
@@ -134,7 +139,7 @@ impl Collector for Netfilter {
     }
 
     fn packet(&mut self, observation: &mut Observation, stream: &mut Stream) {
-        if let Some(fact) = self.routable.look(observation, &stream.facts, &self.modules) {
+        if let Some(fact) = self.routability.check(observation, &stream.facts, &self.modules) {
             stream.fact(observation.context.time, fact);
         }
     }
@@ -142,23 +147,23 @@ impl Collector for Netfilter {
     fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
         let Point::Drop(dropped) = &observation.context.point else { return };
         let is_encrypted = observation.context.esp.is_some();
+        // The rule probe reports nftables' drops, but not those after an NFQUEUE, nor those of encrypted packets.
+        let probe_would_have_seen = self.sees_rules && !dropped.by_queue() && !is_encrypted;
         let origin = match dropped.engine() {
-            _ if self.condemned.remove(&observation.context.skb).is_some() => return,
+            _ if self.dropped_by_rule.remove(&observation.context.skb).is_some() => return,
             Engine::Netfilter if dropped.freed_in(&["nft_do_chain"]) => DropOrigin::Nftables,
-            // The rule probe reports nftables' drops, but not what it queues, nor those of encrypted packets.
-            Engine::Netfilter if self.sees_rules && !dropped.by_queue() && !is_encrypted => {
-                DropOrigin::Legacy
-            }
+            Engine::Netfilter if probe_would_have_seen => DropOrigin::Legacy,
             Engine::Netfilter => DropOrigin::Netfilter,
             Engine::Unknown if dropped.is_anonymous() && !self.has_reasons => DropOrigin::Anything,
             _ => return,
         };
         let mut rule = self.rules.dropped(observation, &stream.facts, origin);
-        // A queue is no more than a suspect, and yields to another entry that holds the packet's tuple.
-        let is_settled = matches!(&rule, Some(rule) if rule.trail.action != Action::Queue);
+        // With no rule to blame, the drop may be conntrack's: `__nf_conntrack_confirm` drops a packet whose reply
+        // tuple another entry holds. That outranks an NFQUEUE rule, whose program may well have accepted the packet.
+        let has_dropping_rule = matches!(&rule, Some(rule) if rule.trail.action != Action::Queue);
         let mut ports_taken = None;
         if let Some(entry) = observation.context.tracking.entry()
-            && !is_settled
+            && !has_dropping_rule
             && origin != DropOrigin::Anything
         {
             let taken = self.ports_taken(entry.reply);

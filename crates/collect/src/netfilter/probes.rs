@@ -4,6 +4,7 @@ use tracer_common::{ABSENT, EventSource};
 
 use crate::probe::Kprobe;
 
+/// Conntrack calls this to evict an entry when its table is full.
 pub(crate) const TABLE_FULL: &str = "early_drop";
 const INVALID: &str = "conntrack's reason for calling a packet invalid";
 

@@ -1,4 +1,4 @@
-//! Puts a packet's questions to the node's ruleset.
+//! Finds the rules behind an observed packet's drop or NAT, in the node's ruleset.
 
 use std::{sync::Arc, thread};
 
@@ -18,11 +18,12 @@ use crate::throttle::{Throttle, Urgency};
 
 const MAX_CACHED: usize = 4096;
 const MAX_OBSERVED: usize = 512;
+const TCP_SYN: u8 = 0x02;
 
-/// An entry's two tuples, and the links that its first packet came and went by.
-type NatQuestion = (Tuple, Tuple, [Option<IfIndex>; 2]);
-/// A rule that the kernel has named, with the tuple, links and mark of its packet.
-type RuleQuestion = (RuleHit, Tuple, [Option<IfIndex>; 3], u32);
+/// A conntrack entry's two tuples, and the interfaces by which its first packet came in and went out.
+type NatCacheKey = (Tuple, Tuple, [Option<IfIndex>; 2]);
+/// A rule that the kernel has named, with the tuple, interfaces and mark of its packet.
+type RuleCacheKey = (RuleHit, Tuple, [Option<IfIndex>; 3], u32);
 
 /// The ruleset, first read on a thread of its own so that a large one does not delay the start.
 pub(crate) struct Rules {
@@ -30,23 +31,23 @@ pub(crate) struct Rules {
     ruleset: Option<LiveRuleset>,
     cluster: Cluster,
     checks: Throttle,
-    /// Flows that differ in their source ports alone have the same rules.
-    nat: BoundedMap<NatQuestion, Arc<NatExplanation>, MAX_CACHED>,
-    /// The same holds here. Drops are left out, so that their rules are checked against the very packet.
-    observed: BoundedMap<RuleQuestion, Arc<Explanation>, MAX_OBSERVED>,
+    /// Flows that differ only in their source ports match the same rules, so the keys leave that port out.
+    nat: BoundedMap<NatCacheKey, Arc<NatExplanation>, MAX_CACHED>,
+    /// Keyed likewise. Drops are not cached, so that each one's rule is checked against the packet that it dropped.
+    observed: BoundedMap<RuleCacheKey, Arc<Explanation>, MAX_OBSERVED>,
 }
 
 impl Rules {
     /// The services that the rules name are offered to `cluster`, now and after each change.
-    /// `are_awaited` is whether a target's name may be waiting for them.
+    /// With `services_first` they are read ahead of the other rules, since resolving a target's name may wait for them.
     pub(crate) fn start(
         cluster: Cluster,
-        are_awaited: bool,
+        services_first: bool,
         notify: impl Fn(String) + Send + 'static,
     ) -> Self {
         let handle = cluster.clone();
         let reading = thread::spawn(move || {
-            let ruleset = match are_awaited {
+            let ruleset = match services_first {
                 true => LiveRuleset::read_services_first(|it| handle.offer_services(services(it))),
                 false => LiveRuleset::read(),
             };
@@ -66,7 +67,7 @@ impl Rules {
         }
     }
 
-    /// Brings the ruleset up to date, unless that was done a moment ago. True if it is new.
+    /// Brings the ruleset up to date, as often as the throttle allows. True if it has changed, or is the first.
     pub(super) fn refresh(&mut self, urgency: Urgency) -> bool {
         let first = self
             .reading
@@ -129,7 +130,8 @@ impl Rules {
         )
     }
 
-    /// How the flow's first packet would fare today.
+    /// The NAT rules that the flow's first packet would match in the current ruleset. The kernel runs NAT chains for
+    /// that packet only, so it is rebuilt from the conntrack entry.
     pub(super) fn nat(
         &mut self,
         observation: &Observation,
@@ -151,7 +153,7 @@ impl Rules {
         let mut packet = packet(entry.original, links, facts);
         packet.from_node = packet.src_local;
         packet.mark = Some(0);
-        packet.tcp_flags = (entry.original.proto == Proto::TCP).then_some(0x02);
+        packet.tcp_flags = (entry.original.proto == Proto::TCP).then_some(TCP_SYN);
         add_entry(&mut packet, entry);
         let explanation = Arc::new(self.ruleset.as_ref()?.explain_nat(&packet));
 
@@ -160,6 +162,7 @@ impl Rules {
     }
 }
 
+/// Rules see a bridge as the interface, and its port as the physdev.
 fn packet(tuple: Tuple, [in_link, out_link]: [Option<IfIndex>; 2], facts: &Facts) -> PacketInfo {
     let name = |link: Option<IfIndex>| link.map(|link| facts.link_name(link).into_owned());
     let routed = |link: Option<IfIndex>| name(link.map(|link| facts.routed_link(link)));
@@ -180,10 +183,10 @@ fn add_entry(packet: &mut PacketInfo, entry: &CtEntry) {
     (packet.ct_original, packet.ct_reply) = (ends(entry.original), ends(entry.reply));
 }
 
-/// A observed packet as the rules saw it.
+/// An observed packet as the rules saw it.
 fn describe(observation: &Observation, facts: &Facts) -> PacketInfo {
     let Observation { context, headers, .. } = observation;
-    // On its way out of a bridge, a packet's device is the port.
+    // When a packet leaves a bridge, `skb->dev` is the port.
     let out_port = context
         .link
         .filter(|&link| context.link != context.in_link && facts.bridge_of(link).is_some());
@@ -211,7 +214,8 @@ fn describe(observation: &Observation, facts: &Facts) -> PacketInfo {
     packet
 }
 
-/// Where a packet that netfilter dropped can have been, going by how far routing had got with it.
+/// The hooks at which netfilter can have dropped a packet. `kfree_skb` does not say, so this goes by whether the skb has
+/// a route yet, and whether `skb->dev` is already that route's interface.
 fn hooks(observation: &Observation, facts: &Facts) -> &'static [NfHook] {
     use NfHook::*;
     let Observation { context, headers, .. } = observation;
@@ -221,7 +225,7 @@ fn hooks(observation: &Observation, facts: &Facts) -> &'static [NfHook] {
     let is_port = |link: Option<IfIndex>| link.is_some_and(|link| facts.bridge_of(link).is_some());
     match context.route_link {
         _ if from_node => &[Output, Postrouting],
-        // A bridge's own hooks all come before routing.
+        // The bridge's hooks all run before the IP route lookup.
         None if is_port(context.in_link) => &[Ingress, Prerouting, Input, Forward, Postrouting],
         None => &[Ingress, Prerouting],
         route if facts.link_is(route, |kind| *kind == LinkKind::Loopback) => &[Input],

@@ -8,30 +8,32 @@ use std::{net::IpAddr, ops::ControlFlow};
 use rustc_hash::FxHashSet;
 use tracer_model::{
     facts::Facts,
-    net::is_private,
+    net::{Tuple, is_private},
     record::{CtEntryState, Fact, Observation, Point},
 };
 
-use super::conntrack::{TableEntry, for_each_entry};
+use super::conntrack::{CtTableEntry, for_each_entry};
 use crate::{probe::Modules, throttle::Throttle};
 
-/// The table is read on the thread that takes the events. Where pods are routed, an early entry shows it.
+/// The table is read on the thread that handles events, so the read is cut short. If pod addresses are routed, one of
+/// the first entries shows it.
 const MAX_ENTRIES: usize = 20_000;
 const MAX_PEERS: usize = 256;
 
-pub(super) struct Routable {
+pub(super) struct PodRoutability {
     /// The machines that were exchanging packets with pods' own addresses when the table was last read.
     peers: FxHashSet<IpAddr>,
     reads: Throttle,
 }
 
-impl Routable {
+impl PodRoutability {
     pub(super) fn new() -> Self {
         Self { peers: FxHashSet::default(), reads: Throttle::new(500, 100) }
     }
 
-    /// The fact, if the packet begins such a call and the table has such an entry.
-    pub(super) fn look(
+    /// `PodsRoutableFrom`, if this is a pod's first packet to the outside with no SNAT, and conntrack shows that replies
+    /// from there reach pods.
+    pub(super) fn check(
         &mut self,
         observation: &Observation,
         facts: &Facts,
@@ -43,13 +45,14 @@ impl Routable {
             return None;
         }
         self.reads.run(|| self.peers = read_peers(facts, modules));
-        // A cloud's own network routes pod addresses where the Internet does not. A node proves nothing of others.
-        let stands_for_it = |peer: &IpAddr| {
+        // A reply from one peer speaks for a similar destination. But a cloud's private network routes pod addresses
+        // where the Internet does not, and another node's reply says nothing of machines outside the cluster.
+        let is_comparable = |peer: &IpAddr| {
             peer.is_ipv6() == to.is_ipv6()
                 && (is_private(to) || !is_private(*peer))
                 && !facts.is_node_address(*peer)
         };
-        (self.peers.contains(&to) || self.peers.iter().any(stands_for_it)).then_some(fact)
+        (self.peers.contains(&to) || self.peers.iter().any(is_comparable)).then_some(fact)
     }
 }
 
@@ -57,12 +60,12 @@ impl Routable {
 fn unmasqueraded_call(observation: &Observation, facts: &Facts) -> Option<IpAddr> {
     let context = &observation.context;
     let entry = observation.flow_entry().filter(|entry| entry.state == CtEntryState::New)?;
-    let is_such = context.point == Point::Egress
-        && !entry.translates()
-        && is_pod(entry.original.src, facts)
-        && facts.is_uplink(context.link?)
-        && !facts.may_be_in_cluster(entry.original.dst);
-    is_such.then_some(entry.original.dst)
+    let Tuple { src, dst, .. } = entry.original;
+    let leaves_untranslated = context.point == Point::Egress && !entry.translates();
+    if !leaves_untranslated || !is_pod(src, facts) {
+        return None;
+    }
+    (facts.is_uplink(context.link?) && !facts.may_be_in_cluster(dst)).then_some(dst)
 }
 
 fn read_peers(facts: &Facts, modules: &Modules) -> FxHashSet<IpAddr> {
@@ -82,7 +85,7 @@ fn read_peers(facts: &Facts, modules: &Modules) -> FxHashSet<IpAddr> {
 }
 
 /// Whichever end began the connection, the other's packets have reached the pod's own address.
-fn outside_peer(entry: &TableEntry, facts: &Facts) -> Option<IpAddr> {
+fn outside_peer(entry: &CtTableEntry, facts: &Facts) -> Option<IpAddr> {
     if !entry.has_seen_reply || entry.reply != entry.original.reversed() {
         return None;
     }

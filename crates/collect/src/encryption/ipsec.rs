@@ -12,8 +12,8 @@ use tracer_model::{
 };
 
 use super::{
-    faults::{self, Arrival},
-    xfrm::Tables,
+    faults::{self, InboundPacket},
+    xfrm::XfrmTables,
 };
 use crate::{
     event::RawEvent,
@@ -28,12 +28,13 @@ const ARRIVALS: usize = 64;
 
 pub(super) struct Ipsec {
     modules: Modules,
-    tables: Tables,
+    tables: XfrmTables,
     reads: Throttle,
-    /// What the probe has said of the packet that comes in next in each buffer.
+    /// The SPI and peer of each skb that has just been decrypted, kept until that skb is next seen at ingress.
     decrypted: BoundedMap<SkbId, DecryptedSection, ARRIVALS>,
-    /// By a hash of the buffer.
-    arrivals: Box<[Option<(Fingerprint, Arrival)>; ARRIVALS]>,
+    /// The latest packets at ingress, each in the slot that its skb address selects. Every such packet writes here, so
+    /// it is a plain array and not a map.
+    arrivals: Box<[Option<(Fingerprint, InboundPacket)>; ARRIVALS]>,
 }
 
 impl Ipsec {
@@ -51,9 +52,9 @@ impl Ipsec {
     fn refresh(&mut self, urgency: Urgency) {
         self.reads.run_at(urgency, || {
             if self.modules.has("xfrm_user") {
-                self.tables = Tables::read().unwrap_or_else(|error| {
+                self.tables = XfrmTables::read().unwrap_or_else(|error| {
                     log::warn!("cannot read IPsec's policies: {error}");
-                    Tables::default()
+                    XfrmTables::default()
                 });
             }
         });
@@ -74,25 +75,25 @@ impl Ipsec {
                 observation.context.esp = self.esp_of_decrypted(section);
             }
             let arrival =
-                Arrival { tuple: observation.headers.wire(), esp: observation.context.esp };
-            self.arrivals[place(event.skb)] = Some((observation.headers.fingerprint(), arrival));
+                InboundPacket { tuple: observation.headers.wire(), esp: observation.context.esp };
+            self.arrivals[slot(event.skb)] = Some((observation.headers.fingerprint(), arrival));
         }
     }
 
-    /// The probe learns the peer's address, and only the state has the node's own.
+    /// The probe reports the peer's address and the SPI. The node's own address comes from the xfrm state.
     fn esp_of_decrypted(&mut self, section: DecryptedSection) -> Option<Esp> {
         let src = match i32::from(section.family) {
             libc::AF_INET => IpAddr::from(field::<4>(&section.remote, 0)?),
             _ => IpAddr::from(section.remote),
         };
         let spi = u32::from_be(section.spi);
-        let own_end = |tables: &Tables| {
+        let own_end = |tables: &XfrmTables| {
             tables.states.iter().find(|it| (it.src, it.spi) == (src, spi)).map(|it| it.dst)
         };
         if own_end(&self.tables).is_none() {
             self.refresh(Urgency::Routine);
         }
-        // Asking may have to wait, and the packet must not pass for one that came in the clear.
+        // The throttle may have put off the read. The packet was encrypted all the same, so the address is unspecified.
         let dst = own_end(&self.tables).unwrap_or(match src {
             IpAddr::V4(_) => IpAddr::from([0; 4]),
             IpAddr::V6(_) => IpAddr::from([0; 16]),
@@ -101,7 +102,7 @@ impl Ipsec {
     }
 
     pub(super) fn explain_drop(&mut self, observation: &mut Observation, facts: &Facts) {
-        if !matches!(&observation.context.point, Point::Drop(dropped) if faults::may_be_ipsecs(dropped))
+        if !matches!(&observation.context.point, Point::Drop(dropped) if faults::may_be_ipsec(dropped))
         {
             return;
         }
@@ -112,7 +113,7 @@ impl Ipsec {
             None => {
                 let own = observation.headers.fingerprint();
                 let arrival =
-                    self.arrivals[place(observation.context.skb)].filter(|(seen, _)| *seen == own);
+                    self.arrivals[slot(observation.context.skb)].filter(|(seen, _)| *seen == own);
                 faults::of_plain(
                     &self.tables,
                     observation,
@@ -127,11 +128,11 @@ impl Ipsec {
     }
 }
 
-fn place(skb: SkbId) -> usize {
+fn slot(skb: SkbId) -> usize {
     skb.0 as usize % ARRIVALS
 }
 
-/// Of an ESP packet, which may be inside UDP.
+/// The outer tuple and the SPI of an ESP packet, which NAT traversal puts inside UDP.
 pub(super) fn esp_of(observation: &Observation) -> Esp {
     let (outer, bytes) = (observation.headers.tuple, &observation.bytes);
     let udp = if outer.proto == Proto::UDP { UDP_HEADER } else { 0 };

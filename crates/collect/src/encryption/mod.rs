@@ -1,6 +1,8 @@
-//! WireGuard and IPsec: their peers, policies and states, as far as traced packets meet them.
+//! WireGuard and IPsec: their peers, policies and states, as far as traced packets use them.
 //!
-//! The kernel's answers hold keys. None is ever copied out of the buffer that it was received in.
+//! The kernel's netlink replies hold private keys. None is copied out of the socket's receive buffer, which is wiped.
+//!
+//! A *route* here is WireGuard's cryptokey routing: the peer whose allowed IPs hold an address, on one device.
 
 mod faults;
 mod ipsec;
@@ -22,7 +24,7 @@ use tracer_model::{
     record::{Fact, LinkKind, Observation, Point},
     time::Time,
 };
-use wireguard::Device;
+use wireguard::WireGuardDevice;
 
 use crate::{
     collector::{Collector, Decoded, Stream},
@@ -31,10 +33,11 @@ use crate::{
     throttle::Throttle,
 };
 
-/// A way through a tunnel is in use for this long after its last packet.
+/// A route is in use for this long after its last packet.
 const IN_USE: Duration = Duration::from_secs(6);
-const MAX_WAYS: usize = 1024;
-/// A device is read again after this long, and at once while a way lacks a session that is younger than that.
+const MAX_ROUTES: usize = 1024;
+/// A device is read again after this long. While a route's last handshake is older than `FRESH_SESSION`, or it has had
+/// none, the device is read at every tick, to see the next handshake soon.
 const READ_EVERY: Duration = Duration::from_secs(1);
 const FRESH_SESSION: Duration = Duration::from_secs(130);
 /// Of the drops of one peer's packets, one in this time is explained.
@@ -42,22 +45,22 @@ const DROP_EVERY: Duration = Duration::from_millis(100);
 
 pub(crate) struct Encryption {
     ipsec: Ipsec,
-    devices: BTreeMap<IfIndex, (Time, Device)>,
+    devices: BTreeMap<IfIndex, (Time, WireGuardDevice)>,
     device_reads: Throttle,
-    /// When a packet last took each way through a WireGuard device.
-    ways: BoundedMap<(IfIndex, IpAddr), Time, MAX_WAYS>,
+    /// When a packet last used each route, by device and inner address.
+    routes: BoundedMap<(IfIndex, IpAddr), Time, MAX_ROUTES>,
     /// The peers that traced packets have been encrypted for, and when one's packet was last seen dropped.
-    peers: BoundedMap<IpAddr, Time, MAX_WAYS>,
+    peers: BoundedMap<IpAddr, Time, MAX_ROUTES>,
 }
 
 impl Encryption {
     pub(crate) fn new(modules: Modules) -> Self {
-        let (devices, ways, peers) = Default::default();
+        let (devices, routes, peers) = Default::default();
         Self {
             ipsec: Ipsec::new(modules),
             devices,
             device_reads: Throttle::new(20, 20),
-            ways,
+            routes,
             peers,
         }
     }
@@ -68,8 +71,8 @@ impl Encryption {
         }
     }
 
-    /// Puts a way into the stream, from a reading of its device that is no older than this.
-    fn tell_way(
+    /// Puts a route into the stream. Its device is read again first if the last reading is older than `age`.
+    fn publish_route(
         &mut self,
         (link, address): (IfIndex, IpAddr),
         time: Time,
@@ -78,28 +81,30 @@ impl Encryption {
     ) {
         let is_fresh =
             matches!(self.devices.get(&link), Some((read, _)) if time.since(*read) < age);
-        if !is_fresh && let Some(read) = self.device_reads.run(|| Device::read(link)) {
+        if !is_fresh && let Some(read) = self.device_reads.run(|| WireGuardDevice::read(link)) {
             match read {
                 Ok(device) => drop(self.devices.insert(link, (time, device))),
                 Err(error) => log::warn!("cannot read WireGuard's peers: {error}"),
             }
         }
-        let Some(mut way) = self.devices.get(&link).map(|(_, device)| device.way(link, address))
+        let Some(mut route) =
+            self.devices.get(&link).map(|(_, device)| device.route(link, address))
         else {
             return;
         };
-        // WireGuard's `walltime_last_handshake` is compared with the times of packets.
-        if let Some(then) = way.peer.as_mut().and_then(|peer| peer.last_handshake.as_mut()) {
+        // `walltime_last_handshake` is wall-clock time. It is compared with packets' times, so it goes on their clock.
+        if let Some(then) = route.peer.as_mut().and_then(|peer| peer.last_handshake.as_mut()) {
             *then = stream.clock_offsets.trace_time(*then, time);
         }
-        if let Some(endpoint) = way.peer.and_then(|peer| peer.endpoint) {
+        if let Some(endpoint) = route.peer.and_then(|peer| peer.endpoint) {
             self.note_peer(endpoint.ip());
         }
-        stream.fact(time, Fact::WireGuard(way));
+        stream.fact(time, Fact::WireGuard(route));
     }
 
-    /// Whether the drop of a tunnel's own packet is one to explain.
-    fn is_of_interest(&mut self, observation: &Observation, facts: &Facts) -> bool {
+    /// The probes report drops of encrypted outer packets, which belong to no traced flow. One is
+    /// explained only if traced packets have used its peer, and at most once in `DROP_EVERY`.
+    fn should_explain_drop(&mut self, observation: &Observation, facts: &Facts) -> bool {
         let (outer, time) = (observation.headers.tuple, observation.context.time);
         let peer = if facts.is_local(outer.dst) { outer.src } else { outer.dst };
         let Some(last) = self.peers.get(&peer).filter(|last| time.since(**last) >= DROP_EVERY)
@@ -123,7 +128,7 @@ impl Collector for Encryption {
     fn amend(&mut self, event: &RawEvent, observation: &mut Observation, facts: &Facts) {
         if !event.has(EventHeader::UNFOLLOWED) {
             self.ipsec.amend(event, observation);
-        } else if self.is_of_interest(observation, facts) {
+        } else if self.should_explain_drop(observation, facts) {
             observation.context.esp = Some(ipsec::esp_of(observation));
         }
     }
@@ -143,8 +148,8 @@ impl Collector for Encryption {
             Point::Egress => observation.headers.wire().dst,
             _ => return,
         };
-        if self.ways.put((link, address), at.time).is_none() {
-            self.tell_way((link, address), at.time, Duration::ZERO, stream);
+        if self.routes.put((link, address), at.time).is_none() {
+            self.publish_route((link, address), at.time, Duration::ZERO, stream);
         }
     }
 
@@ -153,18 +158,18 @@ impl Collector for Encryption {
     }
 
     fn tick(&mut self, time: Time, stream: &mut Stream) {
-        while self.ways.peek_lru().is_some_and(|(_, used)| time.since(*used) >= IN_USE) {
-            self.ways.pop_lru();
+        while self.routes.peek_lru().is_some_and(|(_, used)| time.since(*used) >= IN_USE) {
+            self.routes.pop_lru();
         }
         self.devices.retain(|_, (read, _)| time.since(*read) < IN_USE * 10);
-        let in_use: BTreeSet<_> = self.ways.iter().map(|(key, _)| *key).collect();
+        let in_use: BTreeSet<_> = self.routes.iter().map(|(key, _)| *key).collect();
         for (link, address) in in_use {
             let handshake = stream
                 .facts
                 .wireguard_route(link, address)
-                .and_then(|way| way.peer?.last_handshake);
+                .and_then(|route| route.peer?.last_handshake);
             let has_session = matches!(handshake, Some(then) if time.since(then) < FRESH_SESSION);
-            self.tell_way(
+            self.publish_route(
                 (link, address),
                 time,
                 if has_session { READ_EVERY } else { Duration::ZERO },
@@ -174,7 +179,7 @@ impl Collector for Encryption {
     }
 }
 
-/// The node's encrypted tunnels, for a check-up. What cannot be read is left out.
+/// The node's encrypted tunnels, for `viptrace check`. What cannot be read is left out.
 #[derive(Default)]
 pub struct EncryptionSurvey {
     /// Each WireGuard device's port, and for each of its peers the time of the last handshake.
@@ -186,7 +191,7 @@ pub struct EncryptionSurvey {
 pub fn survey_encryption(facts: &Facts) -> EncryptionSurvey {
     let mut survey = EncryptionSurvey::default();
     for link in facts.links().into_iter().filter(|link| link.kind == LinkKind::WireGuard) {
-        if let Ok(Device { port, peers }) = Device::read(link.index) {
+        if let Ok(WireGuardDevice { port, peers }) = WireGuardDevice::read(link.index) {
             survey.wireguard.insert(
                 link.index,
                 (port, peers.iter().map(|(peer, _)| peer.last_handshake).collect()),
@@ -194,7 +199,7 @@ pub fn survey_encryption(facts: &Facts) -> EncryptionSurvey {
         }
     }
     if matches!(probe::modules(), Ok(modules) if modules.has("xfrm_user"))
-        && let Ok(tables) = xfrm::Tables::read()
+        && let Ok(tables) = xfrm::XfrmTables::read()
     {
         survey.ipsec_policies = tables.policies.len();
         survey.ipsec_states = tables.states.iter().filter(|state| state.has_keys).count();

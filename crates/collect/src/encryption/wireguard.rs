@@ -1,4 +1,4 @@
-//! A WireGuard device's peers, from generic netlink. The layout is that of `wireguard.h`.
+//! A WireGuard device's peers, from generic netlink. The layout is that of `linux/wireguard.h`.
 
 use std::{
     io,
@@ -24,16 +24,16 @@ const PEER_LAST_HANDSHAKE: u16 = 6;
 const PEER_ALLOWED_IPS: u16 = 9;
 const ALLOWED_ADDRESS: u16 = 2;
 const ALLOWED_LENGTH: u16 = 3;
-/// A finding lists no more of the allowed IPs that do not have an address.
+/// When no peer allows an address, the finding lists this many of the allowed IPs that there are.
 const MAX_OTHERS: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Device {
+pub(super) struct WireGuardDevice {
     pub port: u16,
     pub peers: Vec<(WireGuardPeer, Vec<IpNet>)>,
 }
 
-impl Device {
+impl WireGuardDevice {
     pub(super) fn read(link: IfIndex) -> io::Result<Self> {
         let mut device = Self::default();
         let index = AttrsBuilder::default().bytes(DEVICE_IFINDEX, &link.get().to_ne_bytes());
@@ -44,7 +44,8 @@ impl Device {
         Ok(device)
     }
 
-    /// A peer whose allowed IPs do not fit one message goes on in the next, with nothing else.
+    /// A peer whose allowed IPs do not fit one message is continued in the next, without its handshake time or
+    /// endpoint. So only an entry with a handshake attribute starts a new peer.
     fn add(&mut self, peer: Attrs<'_>) {
         if let Some(handshake) = peer.get(PEER_LAST_HANDSHAKE) {
             let endpoint = peer.get(PEER_ENDPOINT).and_then(socket_address);
@@ -56,7 +57,8 @@ impl Device {
         }
     }
 
-    pub(super) fn way(&self, link: IfIndex, address: IpAddr) -> WireGuardRoute {
+    /// WireGuard picks the peer by the longest prefix among all allowed IPs.
+    pub(super) fn route(&self, link: IfIndex, address: IpAddr) -> WireGuardRoute {
         let all =
             self.peers.iter().flat_map(|(peer, nets)| nets.iter().map(move |net| (*peer, *net)));
         let longest = all

@@ -1,4 +1,4 @@
-//! IPsec's policies and states, from netlink. The layouts are those of `xfrm.h`.
+//! IPsec's policies and states, from netlink. The layouts are those of `linux/xfrm.h`.
 
 use std::{io, net::IpAddr};
 
@@ -9,26 +9,28 @@ use tracer_model::{net::Tuple, record::IpsecTemplate};
 
 use crate::netlink::{Attrs, NetlinkRequest, NetlinkSocket, field, ip_address, word};
 
+/// `XFRM_MSG_GETSA` and `XFRM_MSG_GETPOLICY`
 const GET_STATES: u16 = 18;
 const GET_POLICIES: u16 = 21;
 const STATE_BYTES: usize = 224;
 const POLICY_BYTES: usize = 168;
 const TEMPLATE_BYTES: usize = 64;
+/// `XFRMA_TMPL`, `XFRMA_MARK` and `XFRMA_IF_ID`
 const TEMPLATES: u16 = 5;
 const MARK: u16 = 21;
 const INTERFACE_ID: u16 = 31;
-/// The attributes that hold a state's algorithms. Only whether there is one is read.
+/// The attributes that hold a state's algorithms. They hold its keys too, so only their presence is checked.
 const ALGORITHMS: [u16; 4] = [1, 2, 18, 20];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Side {
+pub(super) enum XfrmDirection {
     In,
     Out,
     Forward,
 }
 
-pub(super) struct Policy {
-    pub side: Side,
+pub(super) struct XfrmPolicy {
+    pub direction: XfrmDirection,
     priority: u32,
     pub from: IpNet,
     pub to: IpNet,
@@ -38,30 +40,41 @@ pub(super) struct Policy {
     sport: [u16; 2],
     dport: [u16; 2],
     mark: [u32; 2],
-    /// It is for the packets of an xfrm device.
+    /// It has an `if_id`, and so applies only to the packets of an xfrm interface.
     has_interface: bool,
     pub blocks: bool,
     /// The first that is not optional. In transport mode its addresses are unspecified.
     pub template: Option<IpsecTemplate>,
 }
 
-pub(super) struct State {
+pub(super) struct XfrmState {
     pub src: IpAddr,
     pub dst: IpAddr,
     pub spi: u32,
     pub reqid: u32,
-    /// One without keys only stands for a negotiation that is under way.
+    /// A state without keys is a placeholder, for a negotiation that is under way.
     pub has_keys: bool,
     pub integrity_failures: u32,
 }
 
 #[derive(Default)]
-pub(super) struct Tables {
-    pub policies: Vec<Policy>,
-    pub states: Vec<State>,
+pub(super) struct XfrmTables {
+    pub policies: Vec<XfrmPolicy>,
+    pub states: Vec<XfrmState>,
 }
 
-impl Tables {
+impl XfrmPolicy {
+    fn selects(&self, tuple: Tuple, mark: u32) -> bool {
+        let port_matches = |port: u16, [value, mask]: [u16; 2]| (port ^ value) & mask == 0;
+        let addresses_match = self.from.contains(&tuple.src) && self.to.contains(&tuple.dst);
+        let proto_matches = self.proto == 0 || self.proto == tuple.proto.0;
+        let ports_match =
+            port_matches(tuple.sport, self.sport) && port_matches(tuple.dport, self.dport);
+        addresses_match && proto_matches && ports_match && mark & self.mark[1] == self.mark[0]
+    }
+}
+
+impl XfrmTables {
     /// Opening the socket loads `xfrm_user`, so this is only for a kernel that has it.
     pub(super) fn read() -> io::Result<Self> {
         let (mut socket, mut tables) = (NetlinkSocket::open(NETLINK_XFRM)?, Self::default());
@@ -71,22 +84,17 @@ impl Tables {
         Ok(tables)
     }
 
-    /// The policy that decides a packet.
+    /// Of the policies whose selector matches a packet, the one with the lowest priority number.
     pub(super) fn policy(
         &self,
-        side: Side,
+        direction: XfrmDirection,
         tuple: Tuple,
         mark: u32,
         has_interface: bool,
-    ) -> Option<&Policy> {
-        let selects = |it: &&Policy| {
-            (it.side, it.has_interface) == (side, has_interface)
-                && it.from.contains(&tuple.src)
-                && it.to.contains(&tuple.dst)
-                && [0, tuple.proto.0].contains(&it.proto)
-                && (tuple.sport ^ it.sport[0]) & it.sport[1] == 0
-                && (tuple.dport ^ it.dport[0]) & it.dport[1] == 0
-                && mark & it.mark[1] == it.mark[0]
+    ) -> Option<&XfrmPolicy> {
+        let selects = |it: &&XfrmPolicy| {
+            (it.direction, it.has_interface) == (direction, has_interface)
+                && it.selects(tuple, mark)
         };
         self.policies.iter().filter(selects).min_by_key(|it| it.priority)
     }
@@ -97,13 +105,14 @@ fn address(bytes: &[u8], at: usize, family_at: usize) -> Option<IpAddr> {
 }
 
 /// From a `struct xfrm_userpolicy_info`. A socket's own policies have other directions, and are left out.
-fn policy(bytes: &[u8]) -> Option<Policy> {
+fn policy(bytes: &[u8]) -> Option<XfrmPolicy> {
     let (info, rest) = bytes.split_at_checked(POLICY_BYTES)?;
     let port = |at| field(info, at).map(u16::from_be_bytes);
     let mark = Attrs(rest).get(MARK).unwrap_or(&[0; 8]);
     let mut templates = Attrs(rest).get(TEMPLATES).unwrap_or_default().chunks_exact(TEMPLATE_BYTES);
-    Some(Policy {
-        side: *[Side::In, Side::Out, Side::Forward].get(usize::from(info[160]))?,
+    Some(XfrmPolicy {
+        direction: *[XfrmDirection::In, XfrmDirection::Out, XfrmDirection::Forward]
+            .get(usize::from(info[160]))?,
         priority: word(info, 152)?,
         from: IpNet::new(address(info, 16, 40)?, info[43]).ok()?,
         to: IpNet::new(address(info, 0, 40)?, info[42]).ok()?,
@@ -128,9 +137,9 @@ fn template(bytes: &[u8]) -> Option<IpsecTemplate> {
 }
 
 /// From a `struct xfrm_usersa_info`.
-fn state(bytes: &[u8]) -> Option<State> {
+fn state(bytes: &[u8]) -> Option<XfrmState> {
     let (info, rest) = bytes.split_at_checked(STATE_BYTES)?;
-    Some(State {
+    Some(XfrmState {
         src: address(info, 80, 212)?,
         dst: address(info, 56, 212)?,
         spi: u32::from_be_bytes(field(info, 72)?),

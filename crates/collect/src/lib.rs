@@ -1,9 +1,9 @@
 //! The kernel and the node, as records.
 //!
-//! Each source has a folder: `links`, `drops`, `netfilter`, `ipvs`, `ends`, `limiters`, `ovs`,
-//! `encryption`, `stacked` and `programs`. A source implements `Collector`, and so owns its probes, the decoding of its
-//! events and the facts that those need. `probe` loads and attaches the programs, `collectors` takes each
-//! event past every source, and `live` runs the threads.
+//! Each source has a folder: `links`, `drops`, `netfilter`, `ipvs`, `ends`, `limiters`, `ovs`, `encryption`,
+//! `stacked` and `programs`. A source implements `Collector`, and so owns its probes, the decoding of its events
+//! and the facts that those need. `netlink` is the socket that they share. `probe` loads and attaches the programs,
+//! `collectors` takes each event past every source, and `live` runs the threads.
 //!
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
 #![cfg(target_os = "linux")]

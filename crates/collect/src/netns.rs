@@ -23,13 +23,13 @@ pub(crate) const OWN: &str = "/proc/thread-self/ns/net";
 /// Where container runtimes and `ip netns` keep namespaces.
 const FOLDERS: [&str; 2] = ["/run/netns", "/run/docker/netns"];
 
-/// Those that have a name or a process. One namespace can have many paths.
+/// The paths of the namespaces that have a name or a process. One namespace can have many paths.
 pub(crate) fn paths() -> impl Iterator<Item = PathBuf> {
     let named = FOLDERS.into_iter().flat_map(|folder| entries(Path::new(folder)));
     named.chain(processes().map(|process| process.join("ns/net")))
 }
 
-/// Runs `work` on a thread that is in the namespace, and ends with the work.
+/// Runs `work` in the namespace. `setns` moves only the calling thread, so a new thread does it and then ends.
 pub(crate) fn run_inside<T: Send>(
     namespace: &File,
     work: impl FnOnce() -> Result<T> + Send,
@@ -46,17 +46,17 @@ pub(crate) fn run_inside<T: Send>(
     })
 }
 
-/// The name of a link in the calling thread's namespace.
+/// The name of an interface in the calling thread's namespace.
 pub(crate) fn link_name(link: IfIndex) -> io::Result<String> {
     let mut name = [0u8; libc::IF_NAMESIZE];
-    // SAFETY: the buffer has the size that the call takes it to have.
+    // SAFETY: `name` has the `IF_NAMESIZE` bytes that the function may write.
     if unsafe { libc::if_indextoname(link.get(), name.as_mut_ptr().cast()) }.is_null() {
         return Err(io::Error::last_os_error());
     }
     Ok(text(&name))
 }
 
-/// Asking does not make the kernel give an id to a namespace that has none.
+/// The id that the socket's namespace has for another. `RTM_GETNSID` does not assign one where there is none.
 pub(crate) fn id_of(netlink: &mut Netlink, namespace: &File) -> Option<i32> {
     let mut request = NsidMessage::default();
     request.attributes.push(NsidAttribute::Fd(namespace.as_raw_fd() as u32));

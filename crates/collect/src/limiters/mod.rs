@@ -1,7 +1,7 @@
-//! The qdiscs and policers that limit the rate of the links that traced packets cross.
+//! The qdiscs and policers that limit the rate of the interfaces that traced packets cross.
 //!
-//! No probe sees a packet wait in a queue. While traced packets cross a limited link, its queue is read
-//! with every tick, and its length and the rate give the wait.
+//! No probe sees a packet wait in a queue. While traced packets cross a rate-limited interface, its qdisc's
+//! backlog is read at every tick, and the backlog divided by the rate gives the delay.
 
 mod tc;
 
@@ -19,18 +19,19 @@ use crate::{
     throttle::Budget,
 };
 
-/// A link with no limiter is looked at again after this long, if packets still cross it.
+/// An interface with no limiter is read again after this long, if packets still cross it.
 const UNLIMITED_FOR: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-struct Crossed {
+struct InterfaceActivity {
+    /// A traced packet has crossed it since it was last read.
     has_packets: bool,
     read: Time,
 }
 
 #[derive(Default)]
 pub(crate) struct Limiters {
-    links: FxHashMap<IfIndex, Crossed>,
+    links: FxHashMap<IfIndex, InterfaceActivity>,
     budget: Budget,
 }
 
@@ -44,9 +45,9 @@ impl Collector for Limiters {
     fn tick(&mut self, time: Time, stream: &mut Stream) {
         let facts = &stream.facts;
         self.links.retain(|&link, _| facts.link(link).is_some());
-        let is_due = |link: IfIndex, crossed: &Crossed| match facts.limiters(link) {
-            [] => crossed.has_packets && time.since(crossed.read) >= UNLIMITED_FOR,
-            limiters => crossed.has_packets || limiters.iter().any(|it| it.backlog > 0),
+        let is_due = |link: IfIndex, activity: &InterfaceActivity| match facts.limiters(link) {
+            [] => activity.has_packets && time.since(activity.read) >= UNLIMITED_FOR,
+            limiters => activity.has_packets || limiters.iter().any(|it| it.backlog > 0),
         };
         let mut due: Vec<_> = self
             .links
@@ -56,8 +57,9 @@ impl Collector for Limiters {
             .collect();
         let Some(start) = self.budget.begin().filter(|_| !due.is_empty()) else { return };
         due.sort();
-        self.links
-            .extend(due.iter().map(|&link| (link, Crossed { has_packets: false, read: time })));
+        self.links.extend(
+            due.iter().map(|&link| (link, InterfaceActivity { has_packets: false, read: time })),
+        );
         match tc::read(&due) {
             Ok(all) => {
                 all.into_iter().for_each(|(link, it)| stream.fact(time, Fact::Limiters(link, it)))

@@ -13,23 +13,22 @@ use tracer_model::{
     record::{Limiter, LimiterKind},
 };
 
-use crate::netlink::{Attrs, Netlink, word};
+use crate::netlink::{Attrs, Netlink, TcSide, word};
 
+/// `TC_H_INGRESS`, the parent of an `ingress` or `clsact` qdisc.
 const INGRESS_QDISC: TcHandle = TcHandle { major: 0xffff, minor: 0xfff1 };
-const INGRESS_FILTERS: TcHandle = TcHandle { major: 0xffff, minor: 0xfff2 };
-const EGRESS_FILTERS: TcHandle = TcHandle { major: 0xffff, minor: 0xfff3 };
 
-/// Where a kind keeps its rate: an offset in its first attribute, and the attribute for rates over 32 bits.
-struct RatePlace {
+/// Where a qdisc, class or action keeps its rate: an offset in its first attribute, and the attribute for rates over 32 bits.
+struct RateLocation {
     offset: usize,
     wide: u16,
 }
 
-const TBF: RatePlace = RatePlace { offset: 8, wide: 4 };
+const TBF: RateLocation = RateLocation { offset: 8, wide: 4 };
 /// A class may borrow up to its ceiling, so that is its limit.
-const HTB_CEILING: RatePlace = RatePlace { offset: 20, wide: 7 };
-const POLICE: RatePlace = RatePlace { offset: 28, wide: 8 };
-/// An action's attributes, and where `mirred` keeps the link that it redirects to.
+const HTB_CEILING: RateLocation = RateLocation { offset: 20, wide: 7 };
+const POLICE: RateLocation = RateLocation { offset: 28, wide: 8 };
+/// An action's attributes, and where `mirred` keeps the ifindex that it redirects to.
 const ACTION_KIND: u16 = 1;
 const ACTION_OPTIONS: u16 = 2;
 const MIRRED_PARAMETERS: u16 = 2;
@@ -47,14 +46,14 @@ fn of_link(netlink: &mut Netlink, qdiscs: &[TcMessage], link: IfIndex) -> io::Re
     let mut limiters = Vec::from_iter(shaper(netlink, qdiscs, link)?);
     let sides: &[_] =
         match on(qdiscs, link).find(|it| it.header.parent == INGRESS_QDISC).and_then(kind) {
-            Some("ingress") => &[INGRESS_FILTERS],
-            Some("clsact") => &[INGRESS_FILTERS, EGRESS_FILTERS],
+            Some("ingress") => &[TcSide::Ingress],
+            Some("clsact") => &[TcSide::Ingress, TcSide::Egress],
             _ => &[],
         };
     for &side in sides {
         let mut request = TcMessage::with_index(link.get() as i32);
-        request.header.parent = side;
-        let is_ingress = side == INGRESS_FILTERS;
+        request.header.parent = side.parent();
+        let is_ingress = side == TcSide::Ingress;
         for filter in dump(netlink, Message::GetTrafficFilter(request))? {
             let options = options(&filter);
             if let Some(bytes_per_second) =
@@ -70,7 +69,7 @@ fn of_link(netlink: &mut Netlink, qdiscs: &[TcMessage], link: IfIndex) -> io::Re
                     backlog: 0,
                 });
             }
-            // The bandwidth plugin limits what a pod sends by redirecting it through an ifb device.
+            // The CNI bandwidth plugin limits what a pod sends by redirecting it through an ifb device.
             let mirred = action(&options, b"mirred\0", ACTION_DEPTH)
                 .and_then(|it| Attrs(it).get(MIRRED_PARAMETERS));
             if let Some(to) = mirred.and_then(|it| IfIndex::new(word(it, MIRRED_LINK)?)) {
@@ -85,7 +84,7 @@ fn of_link(netlink: &mut Netlink, qdiscs: &[TcMessage], link: IfIndex) -> io::Re
     Ok(limiters)
 }
 
-/// Of a link's token buckets and HTB classes, the one with the longest queue, or else the slowest.
+/// Of an interface's TBF qdiscs and HTB classes, the one with the longest queue, or else the slowest.
 fn shaper(
     netlink: &mut Netlink,
     qdiscs: &[TcMessage],
@@ -103,8 +102,8 @@ fn shaper(
         .iter()
         .filter(|it| kind(it) == Some("htb"))
         .map(|it| (it, LimiterKind::Htb, &HTB_CEILING));
-    let limiters = buckets.chain(classes).filter_map(|(message, kind, place)| {
-        let bytes_per_second = rate(&options(message), place)?;
+    let limiters = buckets.chain(classes).filter_map(|(message, kind, location)| {
+        let bytes_per_second = rate(&options(message), location)?;
         Some(Limiter {
             link,
             is_ingress: false,
@@ -163,7 +162,8 @@ fn options(message: &TcMessage) -> Vec<u8> {
     Vec::new()
 }
 
-/// The options of the first action of this kind. Each kind of filter has its own number for its actions.
+/// The options of the first action of this kind. Each classifier keeps its actions under a different attribute type, so
+/// this searches every attribute, down to `depth`.
 fn action<'a>(bytes: &'a [u8], kind: &[u8], depth: usize) -> Option<&'a [u8]> {
     if Attrs(bytes).get(ACTION_KIND) == Some(kind) {
         return Attrs(bytes).get(ACTION_OPTIONS);
@@ -172,9 +172,9 @@ fn action<'a>(bytes: &'a [u8], kind: &[u8], depth: usize) -> Option<&'a [u8]> {
     Attrs(bytes).iter().find_map(|(_, inner)| action(inner, kind, depth))
 }
 
-fn rate(options: &[u8], place: &RatePlace) -> Option<u64> {
-    match Attrs(options).get(place.wide).and_then(|wide| wide.try_into().ok()) {
+fn rate(options: &[u8], location: &RateLocation) -> Option<u64> {
+    match Attrs(options).get(location.wide).and_then(|wide| wide.try_into().ok()) {
         Some(wide) => Some(u64::from_ne_bytes(wide)),
-        None => word(Attrs(options).get(1)?, place.offset).map(u64::from),
+        None => word(Attrs(options).get(1)?, location.offset).map(u64::from),
     }
 }

@@ -1,4 +1,4 @@
-//! Links, addresses and neighbours, from rtnetlink's messages.
+//! Interfaces, addresses and neighbours, from rtnetlink's messages.
 
 use std::net::IpAddr;
 
@@ -48,7 +48,8 @@ pub(crate) fn link(message: &LinkMessage) -> Option<Link> {
 }
 
 fn kind(message: &LinkMessage, info: &[LinkInfo]) -> LinkKind {
-    let elsewhere = attribute!(message.attributes, LinkAttribute::LinkNetNsId(_) => ()).is_some();
+    let peer_is_in_other_netns =
+        attribute!(message.attributes, LinkAttribute::LinkNetNsId(_) => ()).is_some();
     match (
         attribute!(info, LinkInfo::Kind(kind) => kind),
         attribute!(info, LinkInfo::Data(data) => data),
@@ -80,7 +81,7 @@ fn kind(message: &LinkMessage, info: &[LinkInfo]) -> LinkKind {
         (_, Some(InfoData::GreTun6(all) | InfoData::GreTap6(all))) => {
             gre(attribute!(all, InfoGre6::Remote(remote) => IpAddr::from(*remote)))
         }
-        (Some(InfoKind::Veth | InfoKind::Netkit), _) if elsewhere => LinkKind::Pair,
+        (Some(InfoKind::Veth | InfoKind::Netkit), _) if peer_is_in_other_netns => LinkKind::Pair,
         (Some(InfoKind::IpIp | InfoKind::Ip6Tnl | InfoKind::SitTun), _) => LinkKind::Ipip,
         (Some(InfoKind::Wireguard), _) => LinkKind::WireGuard,
         (Some(InfoKind::Xfrm | InfoKind::Vti), _) => LinkKind::Ipsec,
@@ -95,7 +96,7 @@ fn gre(remote: Option<IpAddr>) -> LinkKind {
 }
 
 pub(crate) fn address(message: &AddressMessage) -> Option<Address> {
-    // On a point-to-point link, `Address` is the other end's.
+    // On a point-to-point interface `IFA_ADDRESS` is the peer's address, and `IFA_LOCAL` is its own.
     let own = attribute!(message.attributes, AddressAttribute::Local(own) => *own)
         .or(attribute!(message.attributes, AddressAttribute::Address(own) => *own))?;
     Some(Address {
@@ -104,7 +105,7 @@ pub(crate) fn address(message: &AddressMessage) -> Option<Address> {
     })
 }
 
-/// A neighbour, or a VXLAN device's forwarding entry.
+/// An ARP or NDP entry, or a VXLAN device's FDB entry. A bridge's own FDB entries have no `NDA_DST`, and give `None`.
 pub(super) fn neighbour(message: &NeighbourMessage, gone: bool) -> Option<Fact> {
     let link = IfIndex::new(message.header.ifindex)?;
     let address = match attribute!(message.attributes, NeighbourAttribute::Destination(to) => to)? {
@@ -118,8 +119,8 @@ pub(super) fn neighbour(message: &NeighbourMessage, gone: bool) -> Option<Fact> 
     };
     let mac = attribute!(message.attributes, NeighbourAttribute::LinkLayerAddress(mac) => Mac::from_slice(mac)).flatten();
     if message.header.family == AddressFamily::Bridge {
-        let peer = FdbEntry { link, mac: mac?, remote: address };
-        return Some(if gone { Fact::FdbEntryGone(peer) } else { Fact::FdbEntry(peer) });
+        let entry = FdbEntry { link, mac: mac?, remote: address };
+        return Some(if gone { Fact::FdbEntryGone(entry) } else { Fact::FdbEntry(entry) });
     }
     let state = match (message.header.state, mac) {
         _ if gone => NeighbourState::Gone,

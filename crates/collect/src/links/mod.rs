@@ -1,4 +1,4 @@
-//! The node's links, routes, neighbours and sysctls, and the packets that cross its links.
+//! The node's interfaces, routes, neighbours and sysctls, and the packets that cross its interfaces.
 
 pub(crate) mod messages;
 mod routes;
@@ -22,7 +22,7 @@ use crate::{
     throttle::{Throttle, Urgency},
 };
 
-/// For this long after a new flow, one of its packets may be waiting for a neighbour.
+/// For this long after a new flow, one of its packets may be queued while ARP or NDP resolves its next hop.
 const NEIGHBOUR_WAIT: Duration = Duration::from_secs(3);
 
 pub(crate) const KPROBES: &[Kprobe] = &[Kprobe {
@@ -89,7 +89,7 @@ impl Collector for Links {
     fn refresh(&mut self, time: Time, _: Urgency, stream: &mut Stream) -> bool {
         self.sysctl_reads.run(|| {
             for sysctl in global_sysctls() {
-                // The count moves all the time, and matters at a drop only.
+                // `nf_conntrack_count` changes all the time, and matters only at a drop, where it is read.
                 if !matches!(&sysctl, Fact::Sysctl { name, .. } if name == CONNTRACK_COUNT) {
                     stream.fact(time, sysctl);
                 }
@@ -102,6 +102,7 @@ impl Collector for Links {
         self.last_new_flow = observation.context.time;
     }
 
+    /// Sysctls are polled. Those that can cause a drop are read again after one, so that no stale value explains it.
     fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
         let (context, facts) = (&observation.context, &stream.facts);
         let mut sysctls = Vec::new();
@@ -118,7 +119,7 @@ impl Collector for Links {
         }
     }
 
-    /// The kernel does not announce that it has begun to ask for a neighbour.
+    /// rtnetlink sends no notification when a neighbour becomes `NUD_INCOMPLETE`, so the table is polled.
     fn tick(&mut self, time: Time, stream: &mut Stream) {
         if time.since(self.last_new_flow) < NEIGHBOUR_WAIT {
             for fact in self.neighbour_reads.run(watch::unresolved_neighbours).into_iter().flatten()

@@ -1,4 +1,4 @@
-//! Routes and policy rules, from rtnetlink's messages.
+//! Routes and ip rules, from rtnetlink's messages.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -17,7 +17,7 @@ use tracer_model::{
 
 use super::messages::attribute;
 
-/// Holds a route for each of the node's own addresses, which are known as addresses.
+/// `RT_TABLE_LOCAL` has a route for each of the node's own addresses. It is skipped, since the addresses are recorded.
 const LOCAL_TABLE: u32 = 255;
 
 fn unspecified(family: AddressFamily) -> Option<IpAddr> {
@@ -52,11 +52,12 @@ pub(super) fn route(message: &RouteMessage) -> Option<Route> {
     let to =
         IpNet::new(to.or(unspecified(header.address_family))?, header.destination_prefix_length)
             .ok()?;
-    // Every IPv6 link has the same link-local route, which carries no traced traffic.
-    let on_every_link = matches!(to.addr(), IpAddr::V6(to) if to.is_unicast_link_local());
-    if table == LOCAL_TABLE || on_every_link || header.flags.contains(RouteFlags::Cloned) {
+    // Every IPv6 interface has the same link-local route, which carries no traced traffic.
+    let is_link_local = matches!(to.addr(), IpAddr::V6(to) if to.is_unicast_link_local());
+    if table == LOCAL_TABLE || is_link_local || header.flags.contains(RouteFlags::Cloned) {
         return None;
     }
+    // Of a multipath route, only the first next hop is kept.
     let hop = attribute!(all, RouteAttribute::MultiPath(hops) => hops.first()).flatten();
     let link =
         attribute!(all, RouteAttribute::Oif(link) => *link).or(hop.map(|hop| hop.interface_index));
@@ -88,6 +89,7 @@ pub(super) fn ip_rule(message: &RuleMessage) -> Option<IpRule> {
         attribute!(all, RuleAttribute::Table(table) => *table).unwrap_or(header.table.into());
     let mask = attribute!(all, RuleAttribute::FwMask(mask) => *mask);
     let mark = attribute!(all, RuleAttribute::FwMark(mark) => *mark).or(mask.map(|_| 0));
+    // Selectors that `IpRule` has no field for. Whether such a rule matches a packet is unknown.
     let is_opaque = |attribute: &RuleAttribute| {
         use RuleAttribute::*;
         matches!(

@@ -1,4 +1,8 @@
-//! The node's links, addresses, routes and neighbours: all of them once, then each change.
+//! A namespace's interfaces, addresses, routes, ip rules and neighbours: one rtnetlink dump of each, and then the
+//! multicast notifications.
+//!
+//! Notifications have a socket of their own, which joins the groups before the first dump, so no change falls between
+//! the two. If that socket's queue overflows (`ENOBUFS`), everything is dumped again and compared with what is known.
 
 use std::{io, os::fd::AsRawFd, time::Duration};
 
@@ -29,15 +33,15 @@ const GROUPS: [u32; 9] = [
     libc::RTNLGRP_IPV4_RULE,
     libc::RTNLGRP_IPV6_RULE,
 ];
-/// A node that holds the internet's routes has a million. Only these many are kept.
+/// A node that holds the internet's routes has a million. Only this many are kept.
 const MAX_ROUTES: usize = 50_000;
-/// A dump that a change interrupts is asked for up to this many times.
+/// A dump that comes with `NLM_F_DUMP_INTR` is requested up to this many times.
 const DUMP_ATTEMPTS: u32 = 5;
 const QUEUE_BYTES: usize = 4 << 20;
 
 pub(crate) struct Watch {
     requests: Netlink,
-    notices: Netlink,
+    notifications: Netlink,
     /// What has been reported so far.
     pub facts: Facts,
     /// A qdisc or a filter has changed since this was last cleared.
@@ -45,11 +49,11 @@ pub(crate) struct Watch {
 }
 
 fn fact(message: &Message) -> Option<Fact> {
-    // A bridge also reports its ports, in messages of its own family that say less.
-    let is_whole = |link: &LinkMessage| link.header.interface_family == AddressFamily::Unspec;
+    // A bridge also reports its ports, in `AF_BRIDGE` messages that lack most attributes.
+    let is_full = |link: &LinkMessage| link.header.interface_family == AddressFamily::Unspec;
     match message {
-        Message::NewLink(link) if is_whole(link) => messages::link(link).map(Fact::Link),
-        Message::DelLink(link) if is_whole(link) => {
+        Message::NewLink(link) if is_full(link) => messages::link(link).map(Fact::Link),
+        Message::DelLink(link) if is_full(link) => {
             messages::link(link).map(|link| Fact::LinkGone(link.index))
         }
         Message::NewAddress(address) => messages::address(address).map(Fact::Address),
@@ -64,20 +68,20 @@ fn fact(message: &Message) -> Option<Fact> {
 
 impl Watch {
     pub(crate) fn open() -> io::Result<Self> {
-        let notices = Netlink::open()?;
-        GROUPS.into_iter().try_for_each(|group| notices.socket().add_membership(group))?;
-        notices.socket().set_rx_buf_sz(QUEUE_BYTES as i32)?;
+        let notifications = Netlink::open()?;
+        GROUPS.into_iter().try_for_each(|group| notifications.socket().add_membership(group))?;
+        notifications.socket().set_rx_buf_sz(QUEUE_BYTES as i32)?;
         Ok(Self {
             requests: Netlink::open()?,
-            notices,
+            notifications,
             facts: Facts::default(),
             has_tc_changed: false,
         })
     }
 
-    /// Reads everything, and returns what is not as last reported.
+    /// Dumps everything, and returns what differs from `facts`.
     pub(crate) fn survey(&mut self) -> io::Result<Vec<Fact>> {
-        let mut news = Vec::new();
+        let mut changes = Vec::new();
         let links = self.facts.links().into_iter().map(|link| link.index);
         let mut known: FxHashSet<_> = links.collect();
         let dump = dump(&mut self.requests, &link_request(0))?;
@@ -87,69 +91,70 @@ impl Watch {
             }
         }
         if dump.is_whole {
-            news.extend(known.into_iter().map(Fact::LinkGone));
+            changes.extend(known.into_iter().map(Fact::LinkGone));
         }
-        news.extend(dump.facts);
-        let mut news = self.note(news);
-        news.extend(self.survey_addresses()?);
-        news.extend(self.survey_routes()?);
-        news.extend(self.survey_neighbours()?);
+        changes.extend(dump.facts);
+        let mut changes = self.apply_new(changes);
+        changes.extend(self.survey_addresses()?);
+        changes.extend(self.survey_routes()?);
+        changes.extend(self.survey_neighbours()?);
         let rules = self.ip_rules();
-        news.extend(self.note(vec![rules]));
-        Ok(news)
+        changes.extend(self.apply_new(vec![rules]));
+        Ok(changes)
     }
 
     fn survey_neighbours(&mut self) -> io::Result<Vec<Fact>> {
         let entries = neighbours(&mut self.requests, AddressFamily::Unspec)?;
         let fdb = neighbours(&mut self.requests, AddressFamily::Bridge)?;
-        let news = neighbour_news(entries, fdb, &self.facts);
-        Ok(self.note(news))
+        let changes = neighbour_changes(entries, fdb, &self.facts);
+        Ok(self.apply_new(changes))
     }
 
     fn survey_addresses(&mut self) -> io::Result<Vec<Fact>> {
         let dump = dump(&mut self.requests, &Message::GetAddress(Default::default()))?;
         let known = self.facts.addresses().map(|&it| (Fact::Address(it), Fact::AddressGone(it)));
-        let news = dump.with_removals(known);
-        Ok(self.note(news))
+        let changes = dump.with_removals(known);
+        Ok(self.apply_new(changes))
     }
 
     fn survey_routes(&mut self) -> io::Result<Vec<Fact>> {
         let dump = dump(&mut self.requests, &Message::GetRoute(Default::default()))?;
         let known =
             self.facts.routes().map(|it| (Fact::Route(it.clone()), Fact::RouteGone(it.clone())));
-        let news = dump.with_removals(known);
-        Ok(self.note(news))
+        let changes = dump.with_removals(known);
+        Ok(self.apply_new(changes))
     }
 
-    /// Waits for changes, but no longer than this.
-    pub(crate) fn changes(&mut self, patience: Duration) -> io::Result<Vec<Fact>> {
+    /// Waits up to `timeout` for notifications, and returns the changes that they bring.
+    pub(crate) fn changes(&mut self, timeout: Duration) -> io::Result<Vec<Fact>> {
         let mut poll = libc::pollfd {
-            fd: self.notices.socket().as_raw_fd(),
+            fd: self.notifications.socket().as_raw_fd(),
             events: libc::POLLIN,
             revents: 0,
         };
         // SAFETY: the pointer is to one live `pollfd`. A failure shows when the socket is read.
-        unsafe { libc::poll(&mut poll, 1, patience.as_millis() as i32) };
+        unsafe { libc::poll(&mut poll, 1, timeout.as_millis() as i32) };
         let mut messages = Vec::new();
         let (mut has_overflowed, mut has_lost_routes) = (false, false);
         while messages.len() < MAX_ROUTES {
-            match self.notices.notifications(|message| messages.push(message)) {
+            match self.notifications.notifications(|message| messages.push(message)) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => has_overflowed = true,
                 other => other?,
             }
         }
-        let mut news = Vec::new();
+        let mut changes = Vec::new();
         for message in &messages {
             match (message, fact(message)) {
-                // The kernel drops the IPv4 routes that used an address without a word about each.
+                // When an IPv4 address goes, the kernel flushes the routes that used it and sends no
+                // `RTM_DELROUTE` for them.
                 (_, Some(Fact::AddressGone(gone))) => {
                     has_lost_routes |=
                         gone.net.addr().is_ipv4() && !self.facts.is_pod_link(gone.link);
-                    news.push(Fact::AddressGone(gone));
+                    changes.push(Fact::AddressGone(gone));
                 }
-                (_, Some(fact)) => news.push(fact),
-                (Message::NewRule(_) | Message::DelRule(_), _) => news.push(self.ip_rules()),
+                (_, Some(fact)) => changes.push(fact),
+                (Message::NewRule(_) | Message::DelRule(_), _) => changes.push(self.ip_rules()),
                 (
                     Message::NewTrafficFilter(_)
                     | Message::DelTrafficFilter(_)
@@ -158,34 +163,35 @@ impl Watch {
                 ) => {
                     self.has_tc_changed = true;
                 }
-                // A port's hairpin mode changes with the bridge's message only.
+                // A change of a port's hairpin mode comes only as an `AF_BRIDGE` message, so the whole link is fetched.
                 (Message::NewLink(port), _) => {
                     let request = link_request(port.header.index);
-                    let each = |reply| news.extend(fact(&reply));
+                    let each = |reply| changes.extend(fact(&reply));
                     let _ = self.requests.ask(request, netlink_packet_core::NLM_F_ACK, each);
                 }
                 _ => {}
             }
         }
-        let mut news = self.note(news);
+        let mut changes = self.apply_new(changes);
         if has_overflowed {
             self.has_tc_changed = true;
-            news.extend(self.survey()?);
+            changes.extend(self.survey()?);
         } else if has_lost_routes {
-            news.extend(self.survey_routes()?);
+            changes.extend(self.survey_routes()?);
         }
-        Ok(news)
+        Ok(changes)
     }
 
-    fn note(&mut self, mut news: Vec<Fact>) -> Vec<Fact> {
-        news.retain(|fact| {
-            let is_news = !self.facts.knows(fact);
-            if is_news {
+    /// Applies the facts that are not yet known, and returns those.
+    fn apply_new(&mut self, mut changes: Vec<Fact>) -> Vec<Fact> {
+        changes.retain(|fact| {
+            let is_new = !self.facts.knows(fact);
+            if is_new {
                 self.facts.apply(fact);
             }
-            is_news
+            is_new
         });
-        news
+        changes
     }
 
     fn ip_rules(&mut self) -> Fact {
@@ -248,7 +254,7 @@ fn neighbours(socket: &mut Netlink, family: AddressFamily) -> io::Result<Dump> {
 }
 
 /// The facts of the neighbour table and the FDB, after the removal of the known ones that they lack.
-fn neighbour_news(entries: Dump, fdb: Dump, known: &Facts) -> Vec<Fact> {
+fn neighbour_changes(entries: Dump, fdb: Dump, known: &Facts) -> Vec<Fact> {
     let listed: FxHashSet<_> = entries
         .facts
         .iter()
@@ -261,11 +267,11 @@ fn neighbour_news(entries: Dump, fdb: Dump, known: &Facts) -> Vec<Fact> {
         .neighbours()
         .filter(|it| entries.is_whole && !listed.contains(&(it.link, it.address)))
         .map(|it| Fact::Neighbour(Neighbour { state: NeighbourState::Gone, ..it }));
-    let peers = known.fdb().map(|it| (Fact::FdbEntry(it), Fact::FdbEntryGone(it)));
-    gone.chain(entries.facts).chain(fdb.with_removals(peers)).collect()
+    let known_fdb = known.fdb().map(|it| (Fact::FdbEntry(it), Fact::FdbEntryGone(it)));
+    gone.chain(entries.facts).chain(fdb.with_removals(known_fdb)).collect()
 }
 
-/// The neighbours that the kernel is asking for at this moment. They only add to a finding, so a failure
+/// The neighbours that ARP or NDP is resolving at this moment. They only add to a finding, so a failure
 /// to read them gives none.
 pub(super) fn unresolved_neighbours() -> Vec<Fact> {
     let all = Netlink::open().and_then(|mut socket| neighbours(&mut socket, AddressFamily::Unspec));
@@ -276,6 +282,7 @@ pub(super) fn unresolved_neighbours() -> Vec<Fact> {
     all
 }
 
+/// `RTM_GETLINK`, without the statistics. A dump takes the index 0.
 pub(crate) fn link_request(index: u32) -> Message {
     let mut request = LinkMessage::default();
     request.header.index = index;
@@ -283,8 +290,8 @@ pub(crate) fn link_request(index: u32) -> Message {
     Message::GetLink(request)
 }
 
-/// For a link whose other end is in another namespace: the id that this namespace has for that one, and
-/// the other end's index there.
+/// For an interface whose peer is in another namespace: this namespace's id for that one (`IFLA_LINK_NETNSID`), and
+/// the peer's ifindex there (`IFLA_LINK`).
 pub(crate) fn far_end(
     socket: &mut Netlink,
     link: IfIndex,
@@ -325,7 +332,7 @@ mod tests {
             all.iter().for_each(|fact| facts.apply(fact));
             let [entries, fdb] =
                 [neighbour(1), peer(1)].map(|it| Dump { facts: vec![it], is_whole });
-            neighbour_news(entries, fdb, &facts).iter().for_each(|fact| facts.apply(fact));
+            neighbour_changes(entries, fdb, &facts).iter().for_each(|fact| facts.apply(fact));
             assert_eq!(
                 all.each_ref().map(|it| facts.knows(it)),
                 [true, true, !is_whole, !is_whole]

@@ -1,8 +1,7 @@
-//! Finds the macvlan and ipvlan links that sit on the node's.
+//! Finds the macvlan and ipvlan interfaces whose parent is in the node's namespace.
 //!
-//! A CNI plugin makes such a link right inside the pod, and the kernel tells the node nothing of it. So the
-//! machine's namespaces are listed again and again, and each is looked into: often while it is new, and then
-//! now and then.
+//! A CNI plugin creates such an interface directly in the pod's namespace, so no rtnetlink notification reaches the
+//! node's. Instead the machine's namespaces are polled, and each is entered to dump its interfaces.
 
 use std::{
     collections::BTreeMap,
@@ -30,15 +29,16 @@ use crate::{
     throttle::Throttle,
 };
 
-/// A namespace that has been known for less than this is looked into with each scan, and another this often.
+/// A namespace that is younger than this may still be being set up, and is read at every scan. An older one is read
+/// this often.
 const SETTLING: Duration = Duration::from_secs(15);
-/// The kernel's own indexes are positive as signed numbers, so none is as high.
+/// The kernel's ifindexes are positive `int`s, so synthetic ones from here up cannot clash with them.
 const FIRST_INDEX: u32 = 1 << 31;
 
-struct Pod {
-    /// None for one that was there at the start.
+struct ScannedNetns {
+    /// `None` for one that was there at the first scan.
     appeared: Option<Instant>,
-    looked_into: Instant,
+    last_read: Instant,
     links: Vec<Link>,
 }
 
@@ -46,9 +46,9 @@ pub(crate) struct Scan {
     modules: Modules,
     scans: Throttle,
     /// By the inodes of their namespaces.
-    pods: BTreeMap<u32, Pod>,
+    pods: BTreeMap<u32, ScannedNetns>,
     has_scanned: bool,
-    made_up: u32,
+    indexes_given: u32,
 }
 
 impl Scan {
@@ -58,7 +58,7 @@ impl Scan {
             scans: Throttle::new(900, 100),
             pods: BTreeMap::new(),
             has_scanned: false,
-            made_up: 0,
+            indexes_given: 0,
         }
     }
 
@@ -66,7 +66,7 @@ impl Scan {
         self.pods.values().flat_map(|pod| pod.links.iter().cloned()).collect()
     }
 
-    /// Scans, unless that was done a moment ago.
+    /// Scans, as often as the throttle allows, and returns what has changed.
     pub(crate) fn changes(&mut self) -> Vec<Fact> {
         let Some(start) = self.scans.begin() else { return Vec::new() };
         let before = self.links();
@@ -85,10 +85,10 @@ impl Scan {
         }
         let inode = |path: &Path| Some(fs::metadata(path).ok()?.ino() as u32);
         // Neither the node nor the machine that it runs on is a pod.
-        let no_pods = [netns::OWN, "/proc/1/ns/net"].map(|path| inode(path.as_ref()));
+        let not_pods = [netns::OWN, "/proc/1/ns/net"].map(|path| inode(path.as_ref()));
         let mut present = BTreeMap::new();
         for path in netns::paths() {
-            if let Some(inode) = inode(&path).filter(|it| !no_pods.contains(&Some(*it))) {
+            if let Some(inode) = inode(&path).filter(|it| !not_pods.contains(&Some(*it))) {
                 present.entry(inode).or_insert(path);
             }
         }
@@ -98,37 +98,40 @@ impl Scan {
             let known = self.pods.get(&inode);
             let appeared = known.map_or(Some(now).filter(|_| !is_first), |pod| pod.appeared);
             let is_new = matches!(appeared, Some(then) if then.elapsed() < SETTLING);
-            if !is_new && matches!(known, Some(pod) if pod.looked_into.elapsed() < SETTLING) {
+            if !is_new && matches!(known, Some(pod) if pod.last_read.elapsed() < SETTLING) {
                 continue;
             }
-            // A namespace that cannot be entered, or has just gone, has no link that can be traced.
-            let links = look_into(&path, inode).unwrap_or_default();
-            let links = links.into_iter().filter_map(|link| self.numbered(link, inode)).collect();
-            self.pods.insert(inode, Pod { appeared, looked_into: now, links });
+            // A namespace that cannot be entered, or has just gone, has no interface that can be traced.
+            let links = read_netns(&path, inode).unwrap_or_default();
+            let links = links
+                .into_iter()
+                .filter_map(|link| self.with_synthetic_index(link, inode))
+                .collect();
+            self.pods.insert(inode, ScannedNetns { appeared, last_read: now, links });
         }
     }
 
-    /// The link with the index that it has been given before, or with a new one.
-    fn numbered(&mut self, link: Link, inode: u32) -> Option<Link> {
+    /// An interface keeps its synthetic index from scan to scan.
+    fn with_synthetic_index(&mut self, link: Link, inode: u32) -> Option<Link> {
         let is_same = |known: &&Link| matches!(&known.kind, LinkKind::Stacked(it) if it.own_index == link.index);
         let index = match self.pods.get(&inode).and_then(|pod| pod.links.iter().find(is_same)) {
             Some(known) => known.index,
             None => {
-                self.made_up += 1;
-                IfIndex::new(FIRST_INDEX | self.made_up)?
+                self.indexes_given += 1;
+                IfIndex::new(FIRST_INDEX | self.indexes_given)?
             }
         };
         Some(Link { index, ..link })
     }
 }
 
-/// The links still have their own indexes.
-fn look_into(namespace: &Path, inode: u32) -> Result<Vec<Link>> {
+/// The stacked interfaces of a namespace, still with that namespace's ifindexes.
+fn read_netns(namespace: &Path, inode: u32) -> Result<Vec<Link>> {
     let node = File::open(netns::OWN)?;
     netns::run_inside(&File::open(namespace)?, || {
         let mut netlink = Netlink::open()?;
         let all = netlink.dump(Message::GetLink(Default::default()))?;
-        // Listing a link is what makes the kernel give an id to the namespace below it.
+        // The kernel assigns an id to the parent's namespace when it dumps such an interface, so the dump comes first.
         let Some(node) = netns::id_of(&mut netlink, &node) else { return Ok(Vec::new()) };
         let mut links: Vec<_> =
             all.iter().filter_map(|reply| stacked(reply, node, inode)).collect();
@@ -148,7 +151,7 @@ fn look_into(namespace: &Path, inode: u32) -> Result<Vec<Link>> {
     })
 }
 
-/// `node` is the id that the pod has for the node's namespace.
+/// `node` is the pod's netns id for the node's namespace.
 fn stacked(reply: &Message, node: i32, namespace: u32) -> Option<Link> {
     let Message::NewLink(message @ LinkMessage { attributes, .. }) = reply else { return None };
     let info = attribute!(attributes, LinkAttribute::LinkInfo(info) => info)?;

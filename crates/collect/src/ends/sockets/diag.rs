@@ -10,7 +10,7 @@ use netlink_packet_sock_diag::{
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use tracer_model::net::{Endpoint, Proto};
 
-use super::socket::{MAX_SOCKETS, Socket, State};
+use super::socket::{MAX_SOCKETS, Socket, SocketState};
 use crate::netlink::Netlink;
 
 pub(super) fn read(with_connections: bool) -> io::Result<Vec<Socket>> {
@@ -33,7 +33,7 @@ pub(super) fn read(with_connections: bool) -> io::Result<Vec<Socket>> {
             netlink.ask(SockDiagMessage::InetRequest(request), NLM_F_DUMP, |reply| {
                 if let SockDiagMessage::InetResponse(response) = reply
                     && let Some(socket) = socket(proto, &response)
-                    && (socket.state == State::Listening || sockets.len() < MAX_SOCKETS)
+                    && (socket.state == SocketState::Listening || sockets.len() < MAX_SOCKETS)
                 {
                     sockets.push(socket);
                 }
@@ -47,10 +47,10 @@ fn socket(proto: Proto, response: &InetResponse) -> Option<Socket> {
     let (header, id) = (&response.header, &response.header.socket_id);
     let mut socket = Socket {
         at: Endpoint::new(id.source_address.to_canonical(), id.source_port, proto),
-        state: State::of(proto, header.state)?,
+        state: SocketState::of(proto, header.state)?,
         inode: header.inode,
         queued: header.recv_queue,
-        // For a listener, this field holds the backlog that it asked for.
+        // For a TCP listener, `idiag_wqueue` holds the backlog that it passed to `listen()`.
         limit: Some(header.send_queue),
         ipv6_only: None,
         is_on_one_link: id.interface_id != 0,

@@ -1,7 +1,7 @@
 //! Reads the sockets of the calling thread's namespace.
 //!
-//! sock_diag says most, but where it is a module, asking would load it. `/proc` then stands in, which
-//! lacks the limits of queues and whether an IPv6 socket takes IPv4.
+//! sock_diag gives the most detail, but a request would load `tcp_diag` and `udp_diag` where they are modules. Unless
+//! they are there already, `/proc/net` is read instead. It lacks the queues' limits and `IPV6_V6ONLY`.
 
 mod diag;
 mod procfs;
@@ -10,7 +10,7 @@ mod socket;
 use std::{fs, path::Path};
 
 use anyhow::Result;
-use socket::{Socket, State};
+use socket::{Socket, SocketState};
 use tracer_model::{
     net::Proto,
     record::{Listener, Namespace, Sockets},
@@ -20,7 +20,7 @@ const MAX_LISTENERS: usize = 256;
 
 pub(super) struct Table {
     pub sockets: Sockets,
-    /// That of each listener.
+    /// The inode of each listener, in the same order.
     pub inodes: Vec<u32>,
 }
 
@@ -33,10 +33,10 @@ pub(super) fn read(namespace: Namespace, has_diag: bool, with_connections: bool)
         true => diag::read(with_connections)?,
         false => procfs::read(with_connections),
     };
-    // Clients have most of a busy namespace's UDP sockets, and high ports, so they are the first to go.
+    // Most of a busy namespace's UDP sockets are clients', on high ports. This order makes those the ones to be cut off.
     all.sort_by_key(|socket| (socket.at.proto, socket.at.port, socket.at.address, socket.inode));
     let (mut listening, connections): (Vec<_>, Vec<_>) =
-        all.into_iter().partition(|it| it.state == State::Listening);
+        all.into_iter().partition(|it| it.state == SocketState::Listening);
     let is_partial = listening.len() > MAX_LISTENERS;
     listening.truncate(MAX_LISTENERS);
     let counters = fs::read_to_string("/proc/thread-self/net/netstat").unwrap_or_default();
@@ -63,9 +63,9 @@ fn listener(socket: &Socket, connections: &[Socket]) -> Listener {
         process: None,
         queued: socket.queued,
         limit: socket.limit,
-        half_open: own().filter(|it| it.state == State::HalfOpen).count() as u32,
+        half_open: own().filter(|it| it.state == SocketState::HalfOpen).count() as u32,
         unread: own()
-            .filter(|it| it.state == State::Connected)
+            .filter(|it| it.state == SocketState::Connected)
             .map(|it| u64::from(it.queued))
             .sum(),
     }

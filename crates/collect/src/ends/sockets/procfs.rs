@@ -8,7 +8,7 @@ use std::{
 
 use tracer_model::net::{Endpoint, Proto};
 
-use super::socket::{MAX_SOCKETS, Socket, State};
+use super::socket::{MAX_SOCKETS, Socket, SocketState};
 
 pub(super) fn read(with_connections: bool) -> Vec<Socket> {
     let mut sockets = Vec::new();
@@ -18,8 +18,9 @@ pub(super) fn read(with_connections: bool) -> Vec<Socket> {
         // A kernel without IPv6 lacks its files.
         let Ok(file) = File::open(format!("/proc/thread-self/net/{name}")) else { continue };
         let lines = BufReader::new(file).lines().map_while(Result::ok).take(MAX_SOCKETS);
-        // TCP's listeners come first.
-        let is_wanted = |socket: &Socket| with_connections || socket.state == State::Listening;
+        // `/proc/net/tcp` lists the listeners first, so the read can stop at the first connection.
+        let is_wanted =
+            |socket: &Socket| with_connections || socket.state == SocketState::Listening;
         sockets.extend(lines.filter_map(|line| parse(proto, &line)).take_while(is_wanted));
     }
     sockets
@@ -34,7 +35,7 @@ fn parse(proto: Proto, line: &str) -> Option<Socket> {
     let (address, port) = local.split_once(':')?;
     Some(Socket {
         at: Endpoint::new(parse_address(address)?, u16::from_str_radix(port, 16).ok()?, proto),
-        state: State::of(proto, u8::from_str_radix(state, 16).ok()?)?,
+        state: SocketState::of(proto, u8::from_str_radix(state, 16).ok()?)?,
         inode: inode.parse().ok()?,
         queued: u32::from_str_radix(queues.split_once(':')?.1, 16).ok()?,
         limit: None,
@@ -79,7 +80,7 @@ mod tests {
             let socket = parse(Proto::TCP, &line).unwrap();
             assert_eq!(
                 (&*socket.at.to_string(), socket.state, socket.queued, socket.inode),
-                (wanted, State::Listening, 5, 4711)
+                (wanted, SocketState::Listening, 5, 4711)
             );
         }
     }

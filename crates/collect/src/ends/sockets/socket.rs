@@ -1,4 +1,4 @@
-//! One socket, from either source.
+//! One socket, from sock_diag or from `/proc/net`.
 
 use tracer_model::net::{Endpoint, Proto};
 
@@ -7,23 +7,25 @@ pub(super) const MAX_SOCKETS: usize = 20_000;
 
 pub(super) struct Socket {
     pub at: Endpoint,
-    pub state: State,
+    pub state: SocketState,
     pub inode: u32,
+    /// Connections in the accept queue of a TCP listener, or else bytes in the receive queue.
     pub queued: u32,
     pub limit: Option<u32>,
     pub ipv6_only: Option<bool>,
+    /// It is bound to an interface, as by `SO_BINDTODEVICE`.
     pub is_on_one_link: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum SocketState {
     Listening,
     HalfOpen,
     Connected,
 }
 
-impl State {
-    /// From the kernel's number for a TCP state. A UDP socket that is not connected counts as closed.
+impl SocketState {
+    /// From the kernel's number for a TCP state. The kernel gives a UDP socket that is not connected `TCP_CLOSE`.
     pub(super) fn of(proto: Proto, number: u8) -> Option<Self> {
         const ESTABLISHED: u8 = 1;
         const SYN_RECV: u8 = 3;

@@ -18,7 +18,8 @@ use crate::netlink::{Attrs, Netlink, TcSide, word};
 /// `TC_H_INGRESS`, the parent of an `ingress` or `clsact` qdisc.
 const INGRESS_QDISC: TcHandle = TcHandle { major: 0xffff, minor: 0xfff1 };
 
-/// Where a qdisc, class or action keeps its rate: an offset in its first attribute, and the attribute for rates over 32 bits.
+/// Where a qdisc, class or action keeps its rate: an offset in its first attribute, and the attribute for rates over
+/// 32 bits.
 struct RateLocation {
     offset: usize,
     wide: u16,

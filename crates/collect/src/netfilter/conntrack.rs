@@ -1,8 +1,8 @@
 //! Reads conntrack's table.
 //!
 //! Many kernels are built without `/proc/net/nf_conntrack`, and a request to ctnetlink would load its module. So the
-//! table is dumped by ctnetlink if that is already loaded, as it is wherever kube-proxy runs, and is otherwise read from
-//! `/proc`.
+//! table is dumped by ctnetlink if that is already loaded, as it is wherever kube-proxy runs, and is otherwise read
+//! from `/proc`.
 
 use std::{
     fs::File,

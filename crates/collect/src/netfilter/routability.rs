@@ -31,8 +31,8 @@ impl PodRoutability {
         Self { peers: FxHashSet::default(), reads: Throttle::new(500, 100) }
     }
 
-    /// `PodsRoutableFrom`, if this is a pod's first packet to the outside with no SNAT, and conntrack shows that replies
-    /// from there reach pods.
+    /// `PodsRoutableFrom`, if this is a pod's first packet to the outside with no SNAT, and conntrack shows that
+    /// replies from there reach pods.
     pub(super) fn check(
         &mut self,
         observation: &Observation,

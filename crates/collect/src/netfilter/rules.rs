@@ -214,8 +214,8 @@ fn describe(observation: &Observation, facts: &Facts) -> PacketInfo {
     packet
 }
 
-/// The hooks at which netfilter can have dropped a packet. `kfree_skb` does not say, so this goes by whether the skb has
-/// a route yet, and whether `skb->dev` is already that route's interface.
+/// The hooks at which netfilter can have dropped a packet. `kfree_skb` does not say, so this goes by whether the skb
+/// has a route yet, and whether `skb->dev` is already that route's interface.
 fn hooks(observation: &Observation, facts: &Facts) -> &'static [NfHook] {
     use NfHook::*;
     let Observation { context, headers, .. } = observation;

@@ -33,7 +33,8 @@ pub(super) fn read(namespace: Namespace, has_diag: bool, with_connections: bool)
         true => diag::read(with_connections)?,
         false => procfs::read(with_connections),
     };
-    // Most of a busy namespace's UDP sockets are clients', on high ports. This order makes those the ones to be cut off.
+    // Most of a busy namespace's UDP sockets are clients', on high ports. This order makes those the ones to be cut
+    // off.
     all.sort_by_key(|socket| (socket.at.proto, socket.at.port, socket.at.address, socket.inode));
     let (mut listening, connections): (Vec<_>, Vec<_>) =
         all.into_iter().partition(|it| it.state == SocketState::Listening);

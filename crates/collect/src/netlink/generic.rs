@@ -49,3 +49,25 @@ impl GenlFamily {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use netlink_packet_core::NLM_F_DUMP;
+
+    use super::*;
+
+    /// Every kernel has the controller's own family, and anybody may ask it.
+    #[test]
+    fn a_socket_serves_a_dump_after_an_error() {
+        let (get, no_attrs) = (libc::CTRL_CMD_GETFAMILY as u8, AttrsBuilder::default());
+        let mut control = GenlFamily::open("nlctrl", 1, 0).unwrap();
+        let refused = control.ask(get, NLM_F_ACK, &no_attrs, |_| {}).unwrap_err();
+        assert_eq!(refused.raw_os_error(), Some(libc::EINVAL));
+        let mut names = Vec::new();
+        let each = |family: Attrs<'_>| {
+            names.extend(family.text(libc::CTRL_ATTR_FAMILY_NAME as u16).map(String::from));
+        };
+        control.ask(get, NLM_F_DUMP, &no_attrs, each).unwrap();
+        assert!(names.iter().any(|name| name == "nlctrl"), "{names:?}");
+    }
+}

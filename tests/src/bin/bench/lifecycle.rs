@@ -1,14 +1,13 @@
 //! Starting, idling and stopping, on a small node and on large ones.
 
 use std::process::{Command, Stdio};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{iter, thread};
 
 use anyhow::{Result, ensure};
 use viptrace_tests::lab::{DEADLINE, Lab};
 use viptrace_tests::programs::Programs;
 use viptrace_tests::proxy::Proxy;
-use viptrace_tests::tracer::Tracer;
 
 use crate::table::Table;
 use crate::tool::Tool;
@@ -64,9 +63,13 @@ pub(crate) fn with_services(options: &Options) -> Result<Table> {
 
 fn measure(caption: &str, rows: &[(&Lab, Tool)], options: &Options) -> Result<Table> {
     let mut table = Table::new(caption, "node", &COLUMNS);
+    let rows: Vec<_> = rows
+        .iter()
+        .flat_map(|(lab, tool)| iter::repeat(*lab).zip(tool.in_each(options.builds())))
+        .collect();
     for _ in 0..options.rounds() {
         let mut first_row = None;
-        for (lab, tool) in rows {
+        for (lab, tool) in &rows {
             let mut running = tool.start(lab)?;
             let (process, ready, since) = (running.process(), running.ready_after, Instant::now());
             let in_kernel = process.kernel_time()?;
@@ -95,7 +98,7 @@ fn measure(caption: &str, rows: &[(&Lab, Tool)], options: &Options) -> Result<Ta
                 memory.maps as f64 / 1e6,
                 exit.as_secs_f64(),
                 since.elapsed().as_secs_f64(),
-                time_check(lab)?.as_secs_f64(),
+                time_check(tool, lab)?.as_secs_f64(),
             ];
             table.add(&tool.name, samples);
         }
@@ -103,8 +106,8 @@ fn measure(caption: &str, rows: &[(&Lab, Tool)], options: &Options) -> Result<Ta
     Ok(table)
 }
 
-fn time_check(lab: &Lab) -> Result<Duration> {
-    let mut command = Command::new(Tracer::binary()?);
+fn time_check(tool: &Tool, lab: &Lab) -> Result<Duration> {
+    let mut command = Command::new(tool.binary()?);
     command.arg("check").stdout(Stdio::null());
     lab.node().enter(|| {
         let (start, status) = (Instant::now(), command.status()?);

@@ -13,8 +13,9 @@ mod scale;
 mod table;
 mod tool;
 
+use std::path::PathBuf;
 use std::time::Duration;
-use std::{fs, thread};
+use std::{fs, iter, thread};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
@@ -24,7 +25,7 @@ use viptrace_tests::proxy::Proxy;
 
 use self::rates::Traffic;
 use self::table::Table;
-use self::tool::Tool;
+use self::tool::{Build, Tool};
 
 /// Packets a second, where a part does not go as fast as it can.
 const PACED_RATE: f64 = 50_000.0;
@@ -45,6 +46,9 @@ struct Options {
     /// Only the rows whose name holds this; it can be repeated
     #[arg(long, value_name = "TEXT")]
     only: Vec<String>,
+    /// Another build of viptrace, which takes its turn in each round of rates, starts and replays; it can be repeated
+    #[arg(long, value_name = "BINARY")]
+    against: Vec<PathBuf>,
     /// The smaller number of flows in the part `flows`
     #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(1..=500_000))]
     flows: u32,
@@ -102,6 +106,11 @@ impl Options {
 
     fn short_time(&self) -> Duration {
         Duration::from_millis(self.millis.unwrap_or(100))
+    }
+
+    /// The build under test, and then those that it is compared with.
+    fn builds(&self) -> impl Iterator<Item = Build> {
+        iter::once(Build::UnderTest).chain(self.against.iter().cloned().map(Build::Other))
     }
 
     fn wants(&self, row: &str) -> bool {

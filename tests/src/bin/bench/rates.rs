@@ -136,7 +136,8 @@ impl<'a> Comparison<'a> {
                 drop(attached);
                 add(floor.work.row(), traced, 0.0, Duration::ZERO)?;
             }
-            for tool in self.tools.iter().filter(|tool| options.wants(&tool.name)) {
+            let wanted = self.tools.iter().filter(|tool| options.wants(&tool.name));
+            for tool in wanted.flat_map(|tool| tool.in_each(options.builds())) {
                 let mut running = tool.start(self.lab)?;
                 processors.keep_off(running.process())?;
                 (self.prelude)()?;

@@ -8,11 +8,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use viptrace_tests::proxy::Proxy;
-use viptrace_tests::tracer::Tracer;
 use viptrace_tests::traffic::Load;
 
 use crate::table::Table;
-use crate::tool::Tool;
+use crate::tool::{Build, Tool};
 use crate::{Options, PACED_RATE, node};
 
 pub(crate) fn run(options: &Options) -> Result<Table> {
@@ -43,31 +42,34 @@ pub(crate) fn run(options: &Options) -> Result<Table> {
         let (events, steps) = (count("delivered")?, count("events")?);
         let megabytes = capture.metadata()?.len() as f64 / 1e6;
         for _ in 0..options.rounds() {
-            let whole = microseconds(&capture, &[])?;
-            let quiet = microseconds(&capture, &["--quiet"])?;
-            let decoded = microseconds(&capture, &[&lab.family.expand("{resolver}")])?;
-            let rates = [events / whole, steps / whole, steps / quiet, steps / decoded];
-            table.add(name, [megabytes, events].into_iter().chain(rates));
+            for build in options.builds() {
+                let whole = microseconds(&build, &capture, &[])?;
+                let quiet = microseconds(&build, &capture, &["--quiet"])?;
+                let decoded = microseconds(&build, &capture, &[&lab.family.expand("{resolver}")])?;
+                let rates = [events / whole, steps / whole, steps / quiet, steps / decoded];
+                table.add(&build.row(name), [megabytes, events].into_iter().chain(rates));
+            }
         }
     }
     Ok(table)
 }
 
-fn microseconds(capture: &Path, arguments: &[&str]) -> Result<f64> {
+fn microseconds(build: &Build, capture: &Path, arguments: &[&str]) -> Result<f64> {
     let start = Instant::now();
-    let status = read(capture)?.args(arguments).stdout(Stdio::null()).status()?;
+    let status = read(build, capture)?.args(arguments).stdout(Stdio::null()).status()?;
     ensure!(status.success(), "viptrace read ended with {status}");
     Ok(start.elapsed().as_micros() as f64)
 }
 
-fn read(capture: &Path) -> Result<Command> {
-    let mut command = Command::new(Tracer::binary()?);
+fn read(build: &Build, capture: &Path) -> Result<Command> {
+    let mut command = Command::new(build.binary()?);
     command.arg("read").arg(capture).stderr(Stdio::null());
     Ok(command)
 }
 
 fn summary(capture: &Path) -> Result<Value> {
-    let mut child = read(capture)?.args(["-o", "json"]).stdout(Stdio::piped()).spawn()?;
+    let mut child =
+        read(&Build::UnderTest, capture)?.args(["-o", "json"]).stdout(Stdio::piped()).spawn()?;
     let last = BufReader::new(child.stdout.take().context("no pipe")?).lines().last();
     child.wait()?;
     Ok(serde_json::from_str(&last.context("viptrace read printed nothing")??)?)

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
-use std::path::PathBuf;
+use std::path::{self, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -26,10 +26,39 @@ const PEERS: [(&str, &str, &str); 3] = [
     ("retis", "probe(s) loaded", "collect -f"),
 ];
 
+/// A binary of viptrace.
+#[derive(Clone)]
+pub(crate) enum Build {
+    UnderTest,
+    Other(PathBuf),
+}
+
+impl Build {
+    pub(crate) fn binary(&self) -> Result<PathBuf> {
+        match self {
+            Self::UnderTest => Tracer::binary(),
+            Self::Other(file) => Ok(path::absolute(file)?),
+        }
+    }
+
+    pub(crate) fn row(&self, name: &str) -> String {
+        match self {
+            Self::UnderTest => name.to_owned(),
+            Self::Other(file) => format!("{name}, with {}", file.display()),
+        }
+    }
+}
+
+#[derive(Clone)]
+enum Program {
+    Viptrace(Build),
+    Peer(&'static str),
+}
+
+#[derive(Clone)]
 pub(crate) struct Tool {
     pub name: String,
-    /// `None` for viptrace.
-    peer: Option<&'static str>,
+    program: Program,
     arguments: Vec<String>,
     /// What it says on standard error once it is tracing.
     greeting: &'static str,
@@ -47,7 +76,8 @@ fn installed_peers() -> impl Iterator<Item = (&'static str, &'static str, &'stat
 impl Tool {
     pub(crate) fn viptrace(name: &str, arguments: &str) -> Self {
         let (name, arguments) = (name.to_owned(), vec![arguments.to_owned()]);
-        Self { name, peer: None, arguments, greeting: "Tracing", warm_up: Duration::ZERO }
+        let program = Program::Viptrace(Build::UnderTest);
+        Self { name, program, arguments, greeting: "Tracing", warm_up: Duration::ZERO }
     }
 
     /// No traffic goes to this address.
@@ -80,7 +110,7 @@ impl Tool {
                 let name = format!("{program}, {what} matches");
                 all.push(Self {
                     name,
-                    peer: Some(program),
+                    program: Program::Peer(program),
                     arguments,
                     greeting,
                     warm_up: Duration::ZERO,
@@ -88,6 +118,26 @@ impl Tool {
             }
         }
         all
+    }
+
+    /// viptrace once for each build, and a peer as it is.
+    pub(crate) fn in_each(&self, builds: impl Iterator<Item = Build>) -> Vec<Self> {
+        let of = |build: Build| Self {
+            name: build.row(&self.name),
+            program: Program::Viptrace(build),
+            ..self.clone()
+        };
+        match self.program {
+            Program::Viptrace(_) => builds.map(of).collect(),
+            Program::Peer(_) => vec![self.clone()],
+        }
+    }
+
+    pub(crate) fn binary(&self) -> Result<PathBuf> {
+        match &self.program {
+            Program::Viptrace(build) => build.binary(),
+            Program::Peer(program) => Ok(program.into()),
+        }
     }
 
     pub(crate) fn versions() -> Result<Vec<String>> {
@@ -103,9 +153,11 @@ impl Tool {
 
     /// Returns once it is tracing.
     pub(crate) fn start(&self, lab: &Lab) -> Result<Running> {
-        let mut command = match self.peer {
-            None => Tracer::command(lab, &self.arguments.join(" "))?,
-            Some(program) => {
+        let mut command = match &self.program {
+            Program::Viptrace(build) => {
+                Tracer::command_for(build.binary()?, lab.family, &self.arguments.join(" "))
+            }
+            Program::Peer(program) => {
                 let mut command = Command::new(program);
                 command.args(self.arguments.iter().map(|word| lab.family.expand(word)));
                 command
@@ -121,7 +173,7 @@ impl Tool {
             child,
             folder,
             said,
-            is_peer: self.peer.is_some(),
+            is_peer: matches!(self.program, Program::Peer(_)),
             ready_after: Duration::ZERO,
         };
         // It reads to the end, so that the tool never finds its standard error closed.

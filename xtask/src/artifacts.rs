@@ -1,4 +1,4 @@
-//! The one build that unit tests, end-to-end tests, guests and the demo share.
+//! The one build that unit tests, end-to-end tests and guests share.
 
 use std::env;
 use std::path::{self, PathBuf};
@@ -11,13 +11,16 @@ use crate::process::{Run, cargo};
 
 /// The crates where viptrace spends its start. An emulated guest needs them optimised, whereas
 /// optimising everything, the Kubernetes client above all, would take longer than it saves.
-const OPTIMISED: [&str; 10] = [
+const OPTIMISED: [&str; 13] = [
     "viptrace",
     "tracer-analysis",
     "tracer-capture",
     "tracer-collect",
     "tracer-model",
     "tracer-output",
+    "tracer-replay",
+    "tracer-terminal",
+    "tracer-watch",
     "aya",
     "aya-obj",
     "object",

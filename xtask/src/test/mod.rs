@@ -15,9 +15,8 @@ use crate::guest::{self, Guest, Series};
 use crate::process::{cargo, root_env};
 use crate::{cluster, dataplane, setup};
 
-/// The packages whose ignored tests need root.
-const WITH_ROOT_TESTS: [&str; 4] =
-    ["tracer-collect", "tracer-netfilter", "tracer-kube", "kubectl-viptrace"];
+/// The folders of the packages whose ignored tests need root.
+const WITH_ROOT_TESTS: [&str; 3] = ["collect", "kube", "kubectl-viptrace"];
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]

@@ -16,19 +16,18 @@ use std::{
 use serde_json::{Value, json};
 use tokio::{
     sync::mpsc,
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{sleep, timeout},
 };
 use tracer_model::{
     cluster::ObjectName,
     time::{ClockOffset, Time},
 };
 
-use crate::api::{self, ClientError, root_cause};
+use crate::api::{self, ClientError, TokenBucket, root_cause};
 
 const QUEUED: usize = 32;
 /// One every ten seconds, after a burst of twenty.
-const INTERVAL: Duration = Duration::from_secs(10);
-const BURST: Duration = Duration::from_secs(200);
+const RATE: TokenBucket = TokenBucket::new(Duration::from_secs(10), 20);
 const REQUEST_LIMIT: Duration = Duration::from_secs(15);
 /// The waits before an Event is tried again.
 const RETRIES: [Duration; 3] =
@@ -128,12 +127,9 @@ impl From<http::Error> for Failure {
 
 impl Writer {
     async fn run(mut self, mut queued: mpsc::Receiver<Event>, notify: impl Fn(String)) {
-        let (mut spent_until, mut has_complained) = (Instant::now(), false);
+        let (mut rate, mut has_complained) = (RATE, false);
         while let Some(event) = queued.recv().await {
-            spent_until = spent_until.max(Instant::now()) + INTERVAL;
-            if let Some(turn) = spent_until.checked_sub(BURST) {
-                sleep_until(turn).await;
-            }
+            sleep(rate.take()).await;
             let mut retries = RETRIES.into_iter();
             loop {
                 let silence = || Err(Failure { cause: "no answer".to_owned(), is_final: false });

@@ -27,7 +27,7 @@ pub(super) struct State {
     /// The name targets, as given and qualified; empty until they are resolved.
     targets: Vec<(Target, Target)>,
     resolved_targets: ResolvedTargets,
-    outbox: UnboundedSender<Update>,
+    pub outbox: UnboundedSender<Update>,
 }
 
 impl State {

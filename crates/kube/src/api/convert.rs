@@ -1,5 +1,6 @@
 //! From the API's objects to facts.
 
+use kube::ResourceExt;
 use tracer_model::cluster::{
     EndpointPort, Node, ObjectName, Origin, Pod, PortRef, Service, ServiceEndpoint, ServicePort,
 };
@@ -8,7 +9,7 @@ use super::wire::{self, IntOrString, Object};
 use crate::addresses;
 
 pub(super) fn pod(pod: wire::Pod) -> Pod {
-    let (name, labels) = (pod.name(), Some(pod.metadata().labels.clone()));
+    let (name, labels) = (pod.name(), Some(pod.labels().clone()));
     let wire::Pod { spec, status, .. } = pod;
     // A finished pod keeps its address in its status while the next pod uses it.
     let finished = matches!(status.phase.as_str(), "Succeeded" | "Failed");
@@ -69,14 +70,13 @@ fn number(port: i64) -> Option<u16> {
 fn endpoints<'a>(slices: impl IntoIterator<Item = &'a wire::Slice>) -> Vec<ServiceEndpoint> {
     let mut all = Vec::new();
     for slice in slices {
+        let namespace = slice.name().namespace;
         let ports: Vec<_> = slice.ports.iter().filter_map(endpoint_port).collect();
         all.extend(slice.endpoints.iter().filter_map(|endpoint| {
-            let pod = endpoint.target_ref.as_ref().filter(|it| it.kind == "Pod").map(|it| {
-                ObjectName::new(
-                    it.namespace.as_ref().unwrap_or(&slice.metadata().namespace),
-                    &it.name,
-                )
-            });
+            let pod =
+                endpoint.target_ref.as_ref().filter(|it| it.kind == "Pod").map(|it| {
+                    ObjectName::new(it.namespace.as_ref().unwrap_or(&namespace), &it.name)
+                });
             Some(ServiceEndpoint {
                 // The API gives the addresses after the first no meaning.
                 address: endpoint.addresses.first()?.parse().ok()?,
@@ -96,7 +96,7 @@ fn endpoints<'a>(slices: impl IntoIterator<Item = &'a wire::Slice>) -> Vec<Servi
 pub(super) fn node(node: &wire::Node) -> Node {
     let all = || node.status.addresses.iter();
     Node {
-        name: node.metadata().name.clone(),
+        name: node.name_any(),
         internal_ips: addresses(all().filter(|it| it.r#type == "InternalIP").map(|it| &it.address)),
         addresses: addresses(all().map(|it| &it.address)),
         pod_cidrs: node.spec.pod_cidrs.iter().filter_map(|cidr| cidr.parse().ok()).collect(),

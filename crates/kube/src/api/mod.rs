@@ -8,10 +8,11 @@ mod config;
 mod connection;
 mod convert;
 mod credential;
-mod mirror;
+mod reflector;
 mod request;
 mod scope;
 mod search;
+mod throttle;
 mod tls;
 mod track;
 mod wire;
@@ -25,6 +26,8 @@ use futures_util::future::join_all;
 pub(super) use request::Api;
 use request::Failure;
 pub(super) use search::suggest;
+use throttle::Throttle;
+pub(super) use throttle::TokenBucket;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
@@ -58,15 +61,11 @@ async fn connect(shared: &Arc<Shared>, options: &Options) -> Result<Arc<Api>, Cl
     let url = &config.cluster_url;
     let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
     let server = format!("{}{port}", url.host().unwrap_or_default());
+    let namespace = config.default_namespace.clone();
     let client = config::connect(config).await?;
     shared.progress.send_modify(|progress| progress.logged_in = Some(Instant::now()));
-    let weak = Arc::downgrade(shared);
-    let notifier = Box::new(move |line| {
-        if let Some(shared) = weak.upgrade() {
-            shared.state().send(Update::Notice(line));
-        }
-    });
-    Ok(Arc::clone(shared.api.get_or_init(|| Arc::new(Api::new(client, server, notifier)))))
+    let throttle = Throttle::new(client, server, shared.state().outbox.clone());
+    Ok(Arc::clone(shared.api.get_or_init(|| Arc::new(Api::new(throttle, namespace)))))
 }
 
 async fn serve(shared: &Arc<Shared>, api: &Arc<Api>) {

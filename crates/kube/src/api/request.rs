@@ -1,175 +1,125 @@
-//! Requests to the API server: paced, bounded in time, and with one notice for all that goes wrong.
+//! Lists objects, and sorts the API server's errors into those that are worth a retry and those that are not.
 
-use std::{collections::HashMap, pin::pin, sync::Mutex, time::Duration};
-
-use futures_util::AsyncBufRead;
-use tokio::{
-    sync::Semaphore,
-    time::{Instant, sleep_until, timeout},
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
 };
+
+use futures_util::TryStreamExt;
+use kube::runtime::watcher::{Error, Event};
+use tokio::sync::Semaphore;
+use tracer_model::bounded_map::BoundedMap;
 
 use super::{
     config::root_cause,
-    scope::{Resource, Scope},
-    wire::{List, Object},
+    scope::{Scope, WatcherStream},
+    throttle::Throttle,
+    wire::{ApiKind, Object},
 };
 use crate::lock;
 
-/// Fifty requests a second, as a kubelet allows itself, after a burst of fifty.
-const INTERVAL: Duration = Duration::from_millis(20);
-const BURST: Duration = Duration::from_secs(1);
-const CONCURRENT_LISTS: usize = 4;
-/// Each watch is a connection. Targets and whole resources are watched beyond this number.
-const WATCHES: usize = 64;
-const SLOW: Duration = Duration::from_secs(5);
-const GIVE_UP: Duration = Duration::from_secs(25);
+/// Each watch is an HTTP/1 connection. Those of `Priority::High` are not counted.
+const SPARE_WATCHES: usize = 64;
+/// Just under the polling interval, so that a poll asks the server again.
 const REFUSAL_TTL: Duration = Duration::from_secs(55);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Failure {
-    /// Asking again soon will not help.
+    /// 401, 403 or 404: asking again soon will not help.
     Refused,
     Transient,
 }
 
-type Notifier = Box<dyn FnOnce(String) + Send>;
+/// What RBAC grants a list on: a kind, in one namespace or in all.
+type RbacScope = (ApiKind, Option<String>);
 
 pub(crate) struct Api {
     client: kube::Client,
-    server: String,
-    notifier: Mutex<Option<Notifier>>,
-    next_turn: Mutex<Instant>,
-    lists: Semaphore,
-    refusals: Mutex<HashMap<(Resource, Option<String>), Instant>>,
-    pub(super) watches: Semaphore,
+    throttle: Arc<Throttle>,
+    refused_at: Mutex<BoundedMap<RbacScope, Instant, 1024>>,
+    pub(super) spare_watches: Semaphore,
 }
 
 impl Api {
-    pub(super) fn new(client: kube::Client, server: String, notifier: Notifier) -> Self {
-        Self {
-            client,
-            server,
-            notifier: Mutex::new(Some(notifier)),
-            next_turn: Mutex::new(Instant::now()),
-            lists: Semaphore::new(CONCURRENT_LISTS),
-            refusals: Mutex::default(),
-            watches: Semaphore::new(WATCHES),
-        }
+    pub(super) fn new(throttle: Throttle, default_namespace: String) -> Self {
+        let throttle = Arc::new(throttle);
+        let layer = Arc::clone(&throttle);
+        let service = tower::service_fn(move |request| {
+            let layer = Arc::clone(&layer);
+            async move { layer.send(request).await }
+        });
+        let client = kube::Client::new(service, default_namespace);
+        let spare_watches = Semaphore::new(SPARE_WATCHES);
+        Self { client, throttle, refused_at: Mutex::default(), spare_watches }
     }
 
-    /// Passes each object in `scope` to `each`, a page at a time. Returns where to watch from.
-    pub(super) async fn list<T: Object>(
+    /// Passes each object in `scope` to `each`, a page at a time. The watcher that it returns opens its watch only if
+    /// it is polled.
+    pub(super) async fn list<K: Object>(
         &self,
         scope: &Scope,
-        mut each: impl FnMut(T),
-    ) -> Result<String, Failure> {
-        let key = (scope.resource, scope.namespace.clone());
-        if lock(&self.refusals).get(&key).is_some_and(|at| at.elapsed() < REFUSAL_TTL) {
+        each: &mut (dyn FnMut(K) + Send),
+    ) -> Result<WatcherStream<K>, Failure> {
+        let key = (scope.kind, scope.namespace.clone());
+        if lock(&self.refused_at).peek(&key).is_some_and(|at| at.elapsed() < REFUSAL_TTL) {
             return Err(Failure::Refused);
         }
-        let mut page = None;
+        let mut watcher = scope.watcher(self.client.clone());
         loop {
-            let request = scope.list(page).map_err(|_| Failure::Refused)?;
-            let _permit = self.lists.acquire().await;
-            let answer = self.call(scope, "list", self.client.request::<List<T>>(request)).await;
-            if matches!(answer, Err(Failure::Refused)) {
-                lock(&self.refusals).insert(key.clone(), Instant::now());
+            match watcher.try_next().await.map_err(|error| self.report(scope, error)) {
+                Ok(Some(Event::Init)) => {}
+                Ok(Some(Event::InitApply(object))) => each(object),
+                Ok(_) => return Ok(watcher),
+                Err(Failure::Transient) => return Err(Failure::Transient),
+                Err(Failure::Refused) => {
+                    lock(&self.refused_at).insert(key, Instant::now());
+                    return Err(Failure::Refused);
+                }
             }
-            let List { metadata, items } = answer?;
-            items.into_iter().for_each(&mut each);
-            if metadata.next_page.is_empty() {
-                return Ok(metadata.resource_version);
-            }
-            page = Some(metadata.next_page);
         }
     }
 
-    /// Like `list`, but makes do with the context's namespace where the whole cluster is refused.
-    pub(super) async fn search<T: Object>(
+    /// Like `list`, but falls back to the context's namespace if a cluster-wide list is refused.
+    pub(super) async fn search<K: Object>(
         &self,
         scope: &Scope,
-        mut each: impl FnMut(T),
+        each: &mut (dyn FnMut(K) + Send),
     ) -> Result<(), Failure> {
-        match self.list(scope, &mut each).await {
+        match self.list(scope, each).await.map(drop) {
             Err(Failure::Refused) if scope.namespace.is_none() => {
                 let narrower = scope.clone().within(Some(self.client.default_namespace()));
                 self.list(&narrower, each).await.map(drop)
             }
-            answer => answer.map(drop),
+            outcome => outcome,
         }
     }
 
-    /// A stream of events, one to a line.
-    pub(super) async fn watch(
-        &self,
-        scope: &Scope,
-        version: &str,
-        seconds: u32,
-    ) -> Result<impl AsyncBufRead + use<>, Failure> {
-        let request = scope.watch(version, seconds).map_err(|_| Failure::Refused)?;
-        self.call(scope, "watch", self.client.request_stream(request)).await
-    }
-
-    async fn call<T>(
-        &self,
-        scope: &Scope,
-        verb: &str,
-        request: impl Future<Output = kube::Result<T>>,
-    ) -> Result<T, Failure> {
-        self.take_turn().await;
-        let mut request = pin!(request);
-        let answer = match timeout(SLOW, &mut request).await {
-            Ok(answer) => answer,
-            Err(_) => {
-                self.notice("is slow to answer; names come from this node until it does");
-                timeout(GIVE_UP, request).await.map_err(|_| Failure::Transient)?
-            }
+    /// Tells the user of a request that failed. A watch that breaks off is routine, and is not told.
+    pub(super) fn report(&self, scope: &Scope, error: Error) -> Failure {
+        let (verb, error) = match error {
+            Error::InitialListFailed(error) => ("list", error),
+            Error::WatchStartFailed(error) => ("watch", error),
+            _ => return Failure::Transient,
         };
-        answer.map_err(|error| self.report(scope, verb, &error))
-    }
-
-    async fn take_turn(&self) {
-        let now = Instant::now();
-        let turn = {
-            let mut next = lock(&self.next_turn);
-            *next = (*next).max(now) + INTERVAL;
-            *next
-        };
-        if turn > now + BURST {
-            sleep_until(turn - BURST).await;
-        }
-    }
-
-    fn report(&self, scope: &Scope, verb: &str, error: &kube::Error) -> Failure {
-        let code = match error {
-            kube::Error::Api(status) => Some(status.code),
-            _ => None,
-        };
+        let code = if let kube::Error::Api(status) = &error { Some(status.code) } else { None };
         match code {
-            Some(401) => self.notice(
+            Some(401) => self.throttle.notice(
                 "refuses the credentials (401), so names come from this node only; renew them, or \
                  give another --kubeconfig",
             ),
-            Some(403) => self.notice(&format!(
+            Some(403) => self.throttle.notice(&format!(
                 "forbids this user to {verb} {} (403), so some names may be missing; grant list \
                  and watch on pods, services, nodes and endpointslices",
-                scope.resource.plural()
+                scope.kind.plural
             )),
-            // A version or a page that has expired: listing again puts it right.
+            // 410 Gone: a resourceVersion or a continue token has expired, and a new list puts that right.
             Some(410) => {}
-            _ => self.notice(&format!(
+            _ => self.throttle.notice(&format!(
                 "is not answering ({}); what is known is kept, and names come from this node \
                  until it is back",
-                code.map_or_else(|| root_cause(error), |code| format!("status {code}"))
+                code.map_or_else(|| root_cause(&error), |code| format!("status {code}"))
             )),
         }
         if matches!(code, Some(401 | 403 | 404)) { Failure::Refused } else { Failure::Transient }
-    }
-
-    fn notice(&self, problem: &str) {
-        let notifier = lock(&self.notifier).take();
-        if let Some(notify) = notifier {
-            notify(format!("the API server at {} {problem}", self.server));
-        }
     }
 }

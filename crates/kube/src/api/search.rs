@@ -6,10 +6,10 @@ use tracer_model::cluster::{ClusterFact, Group, Members, Nearest, Target};
 
 use super::{
     convert,
-    mirror::{FIRST_RETRY, LAST_RETRY},
+    reflector::{MAX_BACKOFF, MIN_BACKOFF},
     request::{Api, Failure},
-    scope::{Resource, Scope},
-    wire::{self, Object},
+    scope::Scope,
+    wire::{self, ENDPOINT_SLICES, Object, PODS, SERVICES},
 };
 use crate::{Shared, interest::Subject};
 
@@ -22,10 +22,10 @@ pub(super) async fn addresses(shared: &Shared, api: &Api) {
             signals.lookup_queued.notified().await;
             continue;
         };
-        let mut retry = FIRST_RETRY;
+        let mut backoff = MIN_BACKOFF;
         while find_holder(shared, api, address).await == Err(Failure::Transient) {
-            tokio::time::sleep(retry).await;
-            retry = (2 * retry).min(LAST_RETRY);
+            tokio::time::sleep(backoff).await;
+            backoff = (2 * backoff).min(MAX_BACKOFF);
         }
         if !is_known(shared, address) {
             signals.catalog_wanted.notify_one();
@@ -42,7 +42,7 @@ fn is_known(shared: &Shared, address: IpAddr) -> bool {
 }
 
 async fn find_holder(shared: &Shared, api: &Api, address: IpAddr) -> Result<(), Failure> {
-    let mut scopes = vec![Scope::matching(Resource::Pods, "status.podIP", &address.to_string())];
+    let mut scopes = vec![Scope::by_field(PODS, "status.podIP", &address.to_string())];
     {
         // That field holds only a pod's first address. An endpoint or a node leads to the others.
         let directory = &shared.state().directory;
@@ -52,17 +52,17 @@ async fn find_holder(shared: &Shared, api: &Api, address: IpAddr) -> Result<(), 
         let from_api =
             directory.services().filter(|it| it.origin == tracer_model::cluster::Origin::Api);
         let endpoint = from_api.flat_map(|it| &it.endpoints).find(|it| it.address == address);
-        let named = endpoint.and_then(|it| Scope::object(Resource::Pods, it.pod.as_ref()?));
+        let named = endpoint.and_then(|it| Scope::object(PODS, it.pod.as_ref()?));
         scopes.splice(..0, named);
         let node =
             directory.nodes().find(|it| it.pod_cidrs.iter().any(|net| net.contains(&address)));
-        scopes.extend(node.map(|it| Scope::matching(Resource::Pods, "spec.nodeName", &it.name)));
+        scopes.extend(node.map(|it| Scope::by_field(PODS, "spec.nodeName", &it.name)));
     }
     for scope in scopes {
         if is_known(shared, address) {
             break;
         }
-        api.search(&scope, |pod| {
+        api.search(&scope, &mut |pod| {
             let pod = convert::pod(pod);
             if !pod.host_network && pod.addresses.contains(&address) {
                 offer(shared, Subject::Pod(pod.name.clone()), ClusterFact::Pod(pod));
@@ -79,25 +79,23 @@ pub(super) async fn target(shared: &Shared, api: &Api, target: &Target) -> Resul
         return group(shared, api, wanted).await;
     }
     let Some(query) = target.query() else { return Ok(()) };
-    let scope = |resource| Scope::called(resource, &query.name).within(query.namespace.as_deref());
+    let scope = |kind| Scope::by_name(kind, &query.name).within(query.namespace.as_deref());
     // All matches go in together, or the first would pass for the only one.
     let (mut services, mut slices, mut pods) = (Vec::new(), Vec::new(), Vec::new());
     // A failure has had its notice, and leaves the target to the node's own sources.
     let mut outcome = Ok(());
     if !matches!(target, Target::Pod(_)) {
-        outcome =
-            api.search(&scope(Resource::Services), |it: wire::Service| services.push(it)).await;
+        outcome = api.search(&scope(SERVICES), &mut |it: wire::Service| services.push(it)).await;
     }
     if !services.is_empty() {
-        outcome = api.search(&scope(Resource::Slices), |it: wire::Slice| slices.push(it)).await;
+        outcome = api.search(&scope(ENDPOINT_SLICES), &mut |it: wire::Slice| slices.push(it)).await;
     }
     if matches!(target, Target::Pod(_) | Target::Either(_)) {
         outcome =
-            outcome.and(api.search(&scope(Resource::Pods), |it| pods.push(convert::pod(it))).await);
+            outcome.and(api.search(&scope(PODS), &mut |it| pods.push(convert::pod(it))).await);
     }
     for service in services {
-        let own =
-            slices.iter().filter(|it| it.metadata().namespace == service.metadata().namespace);
+        let own = slices.iter().filter(|it| it.name().namespace == service.name().namespace);
         let fact = ClusterFact::Service(convert::service(&service, own));
         offer(shared, Subject::Service(service.name()), fact);
     }
@@ -112,11 +110,11 @@ async fn group(shared: &Shared, api: &Api, group: &Group) -> Result<(), Failure>
     let preferred = shared.state().directory.preferred_namespace().map(str::to_owned);
     let mut members = Vec::new();
     for namespace in [group.namespace.as_deref().or(preferred.as_deref()), None] {
-        let mut scope = Scope::all(Resource::Pods).within(namespace);
+        let mut scope = Scope::all(PODS).within(namespace);
         if let Members::Labelled(selector) = &group.members {
             scope = scope.labelled(selector);
         }
-        api.search(&scope, |pod| {
+        api.search(&scope, &mut |pod| {
             members.extend(Some(convert::pod(pod)).filter(|pod| group.has(pod)))
         })
         .await?;
@@ -146,8 +144,9 @@ fn offer(shared: &Shared, subject: Subject, fact: ClusterFact) {
 
 /// Shows `nearest` the name of every service and pod, keeping none of them.
 pub(crate) async fn suggest(api: &Api, nearest: &mut Nearest<'_>) {
-    let (services, pods) = (Scope::names(Resource::Services), Scope::names(Resource::Pods));
+    let (services, pods) = (Scope::all(SERVICES), Scope::all(PODS));
     // Suggestions are a courtesy, and a failure has had its notice.
-    let _ = api.search(&services, |it: wire::Named| nearest.consider_service(&it.name())).await;
-    let _ = api.search(&pods, |it: wire::Named| nearest.consider_pod(&it.name())).await;
+    let _ =
+        api.search(&services, &mut |it: wire::Named| nearest.consider_service(&it.name())).await;
+    let _ = api.search(&pods, &mut |it: wire::Named| nearest.consider_pod(&it.name())).await;
 }

@@ -14,10 +14,10 @@ use tracer_model::cluster::{ClusterFact, Group, ObjectName, Origin};
 
 use super::{
     convert,
-    mirror::{Change, Priority, mirror},
+    reflector::{Delta, Priority, reflect},
     request::Api,
-    scope::{Resource, Scope},
-    wire::{self, Object},
+    scope::Scope,
+    wire::{self, ENDPOINT_SLICES, NODES, Object, PODS, SERVICES},
 };
 use crate::{Shared, interest::Subject, lock};
 
@@ -70,35 +70,31 @@ async fn group(shared: &Shared, api: &Api, group: Group) {
         shared.state().directory.members(&group).map(|pod| pod.name.clone()).collect();
     let is_member = |name: &ObjectName| matches!(shared.state().directory.pod(name), Some(pod) if group.has(pod));
     let gone = |name| ClusterFact::PodGone(name, Origin::Api);
-    mirror(
-        api,
-        Scope::all(Resource::Pods).within(group.namespace.as_deref()),
-        Priority::High,
-        |change| match change {
-            Change::Put(pod) => {
-                let pod = convert::pod(pod);
-                unconfirmed.remove(&pod.name);
-                if group.has(&pod) || is_member(&pod.name) {
-                    shared.state().apply(ClusterFact::Pod(pod));
-                }
+    let scope = Scope::all(PODS).within(group.namespace.as_deref());
+    reflect(api, scope, Priority::High, &mut |delta| match delta {
+        Delta::Applied(pod) => {
+            let pod = convert::pod(pod);
+            unconfirmed.remove(&pod.name);
+            if group.has(&pod) || is_member(&pod.name) {
+                shared.state().apply(ClusterFact::Pod(pod));
             }
-            Change::Gone(name) => shared.state().apply(gone(name)),
-            Change::Settled => shared.apply(unconfirmed.drain().map(gone)),
-            Change::Refused => {}
-        },
-    )
+        }
+        Delta::Deleted(name) => shared.state().apply(gone(name)),
+        Delta::Synced => shared.apply(unconfirmed.drain().map(gone)),
+        Delta::ListRefused => {}
+    })
     .await;
 }
 
 async fn pod(shared: &Shared, api: &Api, name: ObjectName, priority: Priority) {
-    let Some(scope) = Scope::object(Resource::Pods, &name) else { return };
+    let Some(scope) = Scope::object(PODS, &name) else { return };
     let gone = ClusterFact::PodGone(name, Origin::Api);
     let mut latest = gone.clone();
-    mirror(api, scope, priority, |change| match change {
-        Change::Put(pod) => latest = ClusterFact::Pod(convert::pod(pod)),
-        Change::Gone(_) => latest = gone.clone(),
-        Change::Settled => shared.apply([latest.clone()]),
-        Change::Refused => {}
+    reflect(api, scope, priority, &mut |delta| match delta {
+        Delta::Applied(pod) => latest = ClusterFact::Pod(convert::pod(pod)),
+        Delta::Deleted(_) => latest = gone.clone(),
+        Delta::Synced => shared.apply([latest.clone()]),
+        Delta::ListRefused => {}
     })
     .await;
 }
@@ -113,7 +109,7 @@ struct Parts {
 }
 
 async fn service(shared: &Shared, api: &Api, name: ObjectName, priority: Priority) {
-    let scopes = (Scope::object(Resource::Services, &name), Scope::object(Resource::Slices, &name));
+    let scopes = (Scope::object(SERVICES, &name), Scope::object(ENDPOINT_SLICES, &name));
     let (Some(service_scope), Some(slice_scope)) = scopes else { return };
     let parts = Mutex::new(Parts::default());
     let tell = |parts: &Parts| {
@@ -124,38 +120,41 @@ async fn service(shared: &Shared, api: &Api, name: ObjectName, priority: Priorit
             }]);
         }
     };
-    let service = mirror(api, service_scope, priority, |change| {
+    let mut on_service = |delta| {
         let mut parts = lock(&parts);
-        match change {
-            Change::Put(service) => parts.service = Some(service),
-            Change::Gone(_) => parts.service = None,
-            Change::Settled => {
+        match delta {
+            Delta::Applied(service) => parts.service = Some(service),
+            Delta::Deleted(_) => parts.service = None,
+            Delta::Synced => {
                 parts.service_read = true;
                 tell(&parts);
             }
-            Change::Refused => {}
+            Delta::ListRefused => {}
         }
-    });
-    let slices = mirror(api, slice_scope, priority, |change: Change<wire::Slice>| {
+    };
+    let mut on_slice = |delta: Delta<wire::Slice>| {
         let mut parts = lock(&parts);
-        match change {
-            Change::Put(slice) => drop(parts.slices.insert(slice.name(), slice)),
-            Change::Gone(name) => drop(parts.slices.remove(&name)),
-            Change::Settled | Change::Refused => {
+        match delta {
+            Delta::Applied(slice) => drop(parts.slices.insert(slice.name(), slice)),
+            Delta::Deleted(name) => drop(parts.slices.remove(&name)),
+            Delta::Synced | Delta::ListRefused => {
                 parts.slices_read = true;
                 tell(&parts);
             }
         }
-    });
-    tokio::join!(service, slices);
+    };
+    tokio::join!(
+        reflect(api, service_scope, priority, &mut on_service),
+        reflect(api, slice_scope, priority, &mut on_slice)
+    );
 }
 
 /// `listed` is signalled once the nodes are in, or refused.
 pub(super) async fn nodes(shared: &Shared, api: &Api, listed: &Notify) {
-    mirror(api, Scope::all(Resource::Nodes), Priority::High, |change| match change {
-        Change::Put(node) => shared.state().apply(ClusterFact::Node(convert::node(&node))),
-        Change::Gone(name) => shared.state().apply(ClusterFact::NodeGone(name.name)),
-        Change::Settled | Change::Refused => {
+    reflect(api, Scope::all(NODES), Priority::High, &mut |delta| match delta {
+        Delta::Applied(node) => shared.state().apply(ClusterFact::Node(convert::node(&node))),
+        Delta::Deleted(name) => shared.state().apply(ClusterFact::NodeGone(name.name)),
+        Delta::Synced | Delta::ListRefused => {
             shared.apply([]);
             listed.notify_one();
         }
@@ -168,8 +167,8 @@ pub(super) async fn nodes(shared: &Shared, api: &Api, listed: &Notify) {
 pub(super) async fn catalog(shared: &Shared, api: &Api) {
     let signals = Arc::clone(&shared.state().interest.signals);
     signals.catalog_wanted.notified().await;
-    mirror(api, Scope::all(Resource::Services), Priority::High, |change| match change {
-        Change::Put(service) => {
+    reflect(api, Scope::all(SERVICES), Priority::High, &mut |delta| match delta {
+        Delta::Applied(service) => {
             let service = convert::service(&service, []);
             let mut state = shared.state();
             if state.was_asked_about(&service) {
@@ -177,10 +176,10 @@ pub(super) async fn catalog(shared: &Shared, api: &Api) {
             }
             state.catalog.apply(&ClusterFact::Service(service));
         }
-        Change::Gone(name) => {
+        Delta::Deleted(name) => {
             shared.state().catalog.apply(&ClusterFact::ServiceGone(name, Origin::Api))
         }
-        Change::Settled | Change::Refused => {}
+        Delta::Synced | Delta::ListRefused => {}
     })
     .await;
 }

@@ -3,6 +3,7 @@
 
 mod api;
 mod api_trouble;
+mod broken_watches;
 mod cache;
 mod kubeconfigs;
 mod offline;

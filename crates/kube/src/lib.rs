@@ -9,19 +9,25 @@ mod api;
 mod events;
 mod interest;
 mod local;
+mod options;
 mod resolve;
+mod shared;
 mod state;
+mod util;
 
-use std::collections::HashMap;
-use std::collections::HashSet;
-use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::{
+    collections::HashSet,
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+};
 
+use api::ApiCell;
 pub use api::{ClientError, client};
 pub use events::{About, Event, Events};
-use resolve::Progress;
+pub use options::Options;
+use shared::Shared;
 use state::State;
+pub use state::Update;
 use tokio::{
     sync::{Notify, mpsc, watch},
     task::JoinSet,
@@ -29,46 +35,16 @@ use tokio::{
 use tracer_model::cluster::{
     ClusterFact, Directory, Group, Members, Origin, ResolvedTargets, Service, Target, Unresolved,
 };
+use util::lock;
 
 const TCP: u8 = 6;
 const UDP: u8 = 17;
-
-/// Where to look, and for what. The default is the usual places and no target.
-#[derive(Clone, Debug, Default)]
-pub struct Options {
-    pub kubeconfig: Option<PathBuf>,
-    pub context: Option<String>,
-    /// Leaves the API server alone even where there is a kubeconfig.
-    pub node_only: bool,
-    /// Leaves this machine's own pods alone, where it is not the node that is traced.
-    pub api_only: bool,
-    /// Asks the API server only about the targets and through [`Cluster::fetch_about`]. A program that runs on
-    /// every node for weeks must not look up all that it sees.
-    pub is_frugal: bool,
-    /// The names among these are resolved and followed.
-    pub targets: Vec<Target>,
-    /// This node's name in the cluster, given to the pods that the node itself reports.
-    pub node_name: Option<String>,
-    /// Overrides `VIPTRACE_CNI_CACHE` and `/var/lib/cni/results`.
-    pub cni_cache: Option<PathBuf>,
-    /// Overrides `CONTAINER_RUNTIME_ENDPOINT` and the runtimes' usual sockets.
-    pub cri_socket: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Update {
-    Fact(ClusterFact),
-    /// What all name targets now stand for, after [`Cluster::resolve`] has given the first.
-    /// One that has no address stands for nothing.
-    ResolvedTargets(ResolvedTargets),
-    /// One line for the user, at most once for each source.
-    Notice(String),
-}
 
 /// A handle on the sources. They stop when the last clone is dropped.
 #[derive(Clone)]
 pub struct Cluster {
     shared: Arc<Shared>,
+    api: ApiCell,
     _tasks: Arc<JoinSet<()>>,
 }
 
@@ -90,7 +66,6 @@ impl Cluster {
             progress: watch::Sender::default(),
             links_changed: Notify::new(),
             containers: Mutex::default(),
-            api: OnceLock::new(),
         });
         let mut tasks = JoinSet::new();
         tasks.spawn(async move {
@@ -104,8 +79,9 @@ impl Cluster {
         } else {
             tasks.spawn(local::run(Arc::clone(&shared), options.clone()));
         }
-        tasks.spawn(api::run(Arc::clone(&shared), options));
-        Self { shared, _tasks: Arc::new(tasks) }
+        let api = ApiCell::default();
+        tasks.spawn(api::run(Arc::clone(&shared), Arc::clone(&api), options));
+        Self { shared, api, _tasks: Arc::new(tasks) }
     }
 
     /// Replaces the services known from kube-proxy's rules. Call it once even with none.
@@ -126,7 +102,7 @@ impl Cluster {
 
     /// What the name targets select now. From then on, changes arrive as [`Update::ResolvedTargets`].
     pub async fn resolve(&self) -> Result<ResolvedTargets, Unresolved> {
-        resolve::resolve(&self.shared).await
+        resolve::resolve(&self.shared, &self.api).await
     }
 
     /// What is known now about an address. What is learnt later arrives as [`Update::Fact`].
@@ -146,7 +122,7 @@ impl Cluster {
     /// It answers once the sources have had their say, which a server that hangs puts off.
     pub async fn lacks_service_names(&self) -> bool {
         self.shared.wait_until(|progress| progress.rules_offered && progress.api_searched).await;
-        self.shared.api.get().is_none() && !self.shared.state().rules_name_services
+        self.api.get().is_none() && !self.shared.state().rules_name_services
     }
 
     /// A copy of all that is known now.
@@ -171,36 +147,6 @@ impl Cluster {
     }
 }
 
-struct Shared {
-    targets: Vec<Target>,
-    state: Mutex<State>,
-    progress: watch::Sender<Progress>,
-    links_changed: Notify,
-    /// By their ids. One that has been asked for, and that the runtime did not list, has no name.
-    containers: Mutex<HashMap<String, Option<String>>>,
-    api: OnceLock<Arc<api::Api>>,
-}
-
-impl Shared {
-    fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
-    }
-
-    async fn wait_until(&self, reached: impl FnMut(&Progress) -> bool) {
-        // The sender is `self`'s own, so the channel cannot close.
-        let _ = self.progress.subscribe().wait_for(reached).await;
-    }
-
-    /// Takes the lock for one fact at a time, so that a large batch holds nobody up.
-    fn apply(&self, facts: impl IntoIterator<Item = ClusterFact>) {
-        for fact in facts {
-            self.state().apply(fact);
-        }
-        self.state().refresh_resolved_targets();
-        self.progress.send_modify(|_| ());
-    }
-}
-
 /// Looks up the targets that are addresses, so that their first packets and findings have names.
 async fn ask_ahead(shared: Arc<Shared>, targets: Vec<Target>) {
     // What the node can answer need not be searched for on the API server.
@@ -213,32 +159,4 @@ async fn ask_ahead(shared: Arc<Shared>, targets: Vec<Target>) {
             facts.into_iter().for_each(|fact| state.send(Update::Fact(fact)));
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Runs blocking work on a thread that, unlike tokio's own, cannot hold up the program's exit.
-async fn detached<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
-    let (sender, receiver) = tokio::sync::oneshot::channel();
-    let runtime = tokio::runtime::Handle::current();
-    let thread = std::thread::Builder::new().name("kube-source".into()).spawn(move || {
-        let _runtime = runtime.enter();
-        // The caller may have stopped waiting.
-        let _ = sender.send(work());
-    });
-    thread.ok()?;
-    receiver.await.ok()
-}
-
-/// The texts that are addresses, each once and in their order.
-fn addresses(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<IpAddr> {
-    let mut all = Vec::new();
-    for address in texts.into_iter().filter_map(|text| text.as_ref().parse::<IpAddr>().ok()) {
-        if !all.contains(&address) {
-            all.push(address);
-        }
-    }
-    all
 }

@@ -5,7 +5,10 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep_until, timeout};
 use tracer_model::cluster::{Directory, Nearest, ResolvedTargets, Target, Unresolved};
 
-use super::Shared;
+use crate::{
+    api::{self, ApiCell},
+    shared::{Progress, Shared},
+};
 
 /// How long the API server gets to show a better match than the one that the node knows.
 const API_GRACE: Duration = Duration::from_millis(400);
@@ -17,27 +20,12 @@ const LOGIN_LIMIT: Duration = Duration::from_secs(120);
 const NODE_LIMIT: Duration = Duration::from_secs(15);
 const SUGGESTION_LIMIT: Duration = Duration::from_secs(3);
 
-/// Which sources have had their say, whether or not they had anything to tell.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Progress {
-    pub rules_offered: bool,
-    pub pods_read: bool,
-    pub kubeconfig_read: bool,
-    /// When the API client had its credentials, or turned out to have none.
-    pub logged_in: Option<Instant>,
-    pub api_searched: bool,
-    /// The server could not be reached, or did not answer.
-    pub api_failed: bool,
+/// Until when a target that the node does not know waits for the API server.
+fn api_deadline(progress: Progress, start: Instant) -> Instant {
+    progress.logged_in.map_or(start + LOGIN_LIMIT, |time| time.max(start) + API_LIMIT)
 }
 
-impl Progress {
-    /// Until when a target that the node does not know waits for the API server.
-    fn deadline(self, start: Instant) -> Instant {
-        self.logged_in.map_or(start + LOGIN_LIMIT, |time| time.max(start) + API_LIMIT)
-    }
-}
-
-pub(super) async fn resolve(shared: &Shared) -> Result<ResolvedTargets, Unresolved> {
+pub(super) async fn resolve(shared: &Shared, api: &ApiCell) -> Result<ResolvedTargets, Unresolved> {
     let start = Instant::now();
     let mut changes = shared.progress.subscribe();
     loop {
@@ -58,9 +46,9 @@ pub(super) async fn resolve(shared: &Shared) -> Result<ResolvedTargets, Unresolv
             }
         };
         if let Some(failure) = failure {
-            return Err(explain(shared, failure, progress).await);
+            return Err(explain(shared, api, failure, progress).await);
         }
-        let limits = [start + API_GRACE, start + NODE_LIMIT, progress.deadline(start)];
+        let limits = [start + API_GRACE, start + NODE_LIMIT, api_deadline(progress, start)];
         tokio::select! {
             _ = changes.changed() => {}
             () = sleep_until(limits.into_iter().filter(|limit| *limit > now).min().unwrap_or(now)) => {}
@@ -85,20 +73,25 @@ fn judge(
     let deadline = match &verdict {
         Ok(found) if is_beyond_doubt(directory, target, found) => return Some(verdict),
         Ok(_) => start + API_GRACE,
-        Err(_) => progress.deadline(start),
+        Err(_) => api_deadline(progress, start),
     };
     let api_done = progress.api_searched || now >= deadline;
     if api_done && (node_done || now >= start + NODE_LIMIT) { Some(verdict) } else { None }
 }
 
 /// A name is called unknown only if the API server, where there is one, has had its say.
-async fn explain(shared: &Shared, failure: Unresolved, progress: Progress) -> Unresolved {
+async fn explain(
+    shared: &Shared,
+    api: &ApiCell,
+    failure: Unresolved,
+    progress: Progress,
+) -> Unresolved {
     let (Unresolved::Unknown { target, .. } | Unresolved::NoPods { target }) = &failure else {
         return failure;
     };
     let silent = match progress.logged_in {
         _ if progress.api_searched && !progress.api_failed => {
-            return with_suggestions(shared, failure).await;
+            return with_suggestions(shared, api, failure).await;
         }
         Some(_) => "the API server",
         None => "the kubeconfig's credential plugin",
@@ -122,17 +115,16 @@ fn is_beyond_doubt(directory: &Directory, target: &Target, found: &Target) -> bo
 }
 
 /// Adds the names that only the API server knows to those suggested for an unknown target.
-async fn with_suggestions(shared: &Shared, failure: Unresolved) -> Unresolved {
+async fn with_suggestions(shared: &Shared, api: &ApiCell, failure: Unresolved) -> Unresolved {
     let Unresolved::Unknown { target: text, .. } = &failure else { return failure };
     let is_unknown =
         |it: &&Target| it.to_string() == *text && shared.state().directory.qualify(it).is_err();
-    let (Some(target), Some(api)) = (shared.targets.iter().find(is_unknown), shared.api.get())
-    else {
+    let (Some(target), Some(api)) = (shared.targets.iter().find(is_unknown), api.get()) else {
         return failure;
     };
     let mut nearest = Nearest::to(target);
     nearest.consider_all(&shared.state().directory);
     // What was seen before the limit still makes suggestions.
-    let _ = timeout(SUGGESTION_LIMIT, super::api::suggest(api, &mut nearest)).await;
+    let _ = timeout(SUGGESTION_LIMIT, api::suggest(api, &mut nearest)).await;
     Unresolved::unknown(target, nearest.finish())
 }

@@ -7,14 +7,21 @@ use tracer_model::cluster::{
     ClusterFact, Directory, Origin, Pod, ResolvedTargets, Service, Target,
 };
 
-use super::{
-    Update,
-    interest::{Interest, Subject},
-};
+use crate::interest::{Interest, Subject};
 
 /// How many of a service's pods are fetched ahead of any packet to them. The service's own fact
 /// names them all, with their nodes and readiness.
 const PODS_AHEAD: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Update {
+    Fact(ClusterFact),
+    /// What all name targets now stand for, after `Cluster::resolve` has given the first.
+    /// One that has no address stands for nothing.
+    ResolvedTargets(ResolvedTargets),
+    /// One line for the user, at most once for each source.
+    Notice(String),
+}
 
 pub(super) struct State {
     pub directory: Directory,

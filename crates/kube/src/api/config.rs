@@ -8,7 +8,7 @@ use kube::{
 };
 
 use super::connection;
-use crate::detached;
+use crate::util::detached;
 
 /// Why there is no client.
 #[derive(Debug, thiserror::Error)]

@@ -27,7 +27,7 @@ use rustls::ClientConfig;
 use tower::{BoxError, Service, ServiceBuilder};
 
 use super::{credential::Credential, tls};
-use crate::detached;
+use crate::util::detached;
 
 /// It blocks while it runs the kubeconfig's credential plugin.
 pub(super) fn build(mut config: Config) -> Result<Client, BoxError> {

@@ -6,7 +6,7 @@ use tracer_model::cluster::{
 };
 
 use super::wire::{self, IntOrString, Object};
-use crate::addresses;
+use crate::util::addresses;
 
 pub(super) fn pod(pod: wire::Pod) -> Pod {
     let (name, labels) = (pod.name(), Some(pod.labels().clone()));

@@ -17,28 +17,34 @@ mod tls;
 mod track;
 mod wire;
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 pub use config::{ClientError, client};
 pub(super) use config::{connect as connect_with, load, root_cause};
 use futures_util::future::join_all;
-pub(super) use request::Api;
-use request::Failure;
+use request::{Api, Failure};
 pub(super) use search::suggest;
 use throttle::Throttle;
 pub(super) use throttle::TokenBucket;
-use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout},
+};
 
-use super::{Options, Shared, Update};
+use crate::{options::Options, shared::Shared, state::Update};
 
 /// Lookups go better with the nodes' addresses and pod CIDRs, but do not depend on them.
 const WAIT_FOR_NODES: Duration = Duration::from_secs(2);
 
-pub(super) async fn run(shared: Arc<Shared>, options: Options) {
+/// Empty until the client is built, and for good if there is no API server.
+pub(super) type ApiCell = Arc<OnceLock<Arc<Api>>>;
+
+pub(super) async fn run(shared: Arc<Shared>, cell: ApiCell, options: Options) {
     match connect(&shared, &options).await {
-        Ok(api) => serve(&shared, &api).await,
+        Ok(api) => serve(&shared, cell.get_or_init(|| Arc::new(api))).await,
         Err(ClientError::NotConfigured) => {}
         Err(error) => {
             shared.state().send(Update::Notice(format!("names come from this node only: {error}")));
@@ -51,7 +57,7 @@ pub(super) async fn run(shared: Arc<Shared>, options: Options) {
     });
 }
 
-async fn connect(shared: &Arc<Shared>, options: &Options) -> Result<Arc<Api>, ClientError> {
+async fn connect(shared: &Shared, options: &Options) -> Result<Api, ClientError> {
     if options.node_only {
         return Err(ClientError::NotConfigured);
     }
@@ -65,7 +71,7 @@ async fn connect(shared: &Arc<Shared>, options: &Options) -> Result<Arc<Api>, Cl
     let client = config::connect(config).await?;
     shared.progress.send_modify(|progress| progress.logged_in = Some(Instant::now()));
     let throttle = Throttle::new(client, server, shared.state().outbox.clone());
-    Ok(Arc::clone(shared.api.get_or_init(|| Arc::new(Api::new(throttle, namespace)))))
+    Ok(Api::new(throttle, namespace))
 }
 
 async fn serve(shared: &Arc<Shared>, api: &Arc<Api>) {

@@ -16,7 +16,7 @@ use super::{
     throttle::Throttle,
     wire::{ApiKind, Object},
 };
-use crate::lock;
+use crate::util::lock;
 
 /// Each watch is an HTTP/1 connection. Those of `Priority::High` are not counted.
 const SPARE_WATCHES: usize = 64;

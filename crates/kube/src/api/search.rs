@@ -11,7 +11,7 @@ use super::{
     scope::Scope,
     wire::{self, ENDPOINT_SLICES, Object, PODS, SERVICES},
 };
-use crate::{Shared, interest::Subject};
+use crate::{interest::Subject, shared::Shared};
 
 /// Works through the addresses that were asked about and are not known.
 pub(super) async fn addresses(shared: &Shared, api: &Api) {

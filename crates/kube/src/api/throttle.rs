@@ -13,7 +13,7 @@ use tokio::{
 use tower::BoxError;
 use tracer_model::bounded_map::BoundedMap;
 
-use crate::{Update, lock};
+use crate::{state::Update, util::lock};
 
 /// Fifty requests a second, as a kubelet allows itself, after a burst of fifty.
 const RATE: TokenBucket = TokenBucket::new(Duration::from_millis(20), 50);

@@ -19,7 +19,7 @@ use super::{
     scope::Scope,
     wire::{self, ENDPOINT_SLICES, NODES, Object, PODS, SERVICES},
 };
-use crate::{Shared, interest::Subject, lock};
+use crate::{interest::Subject, shared::Shared, util::lock};
 
 /// Lets a burst of questions be dealt with in one pass.
 const SETTLE: Duration = Duration::from_millis(20);

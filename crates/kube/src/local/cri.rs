@@ -9,7 +9,7 @@ use prost::Message;
 use tracer_model::cluster::{ObjectName, Origin, Pod};
 
 use super::grpc::{Channel, Error};
-use crate::addresses;
+use crate::util::addresses;
 
 const LIST: &str = "/runtime.v1.RuntimeService/ListPodSandbox";
 const STATUS: &str = "/runtime.v1.RuntimeService/PodSandboxStatus";

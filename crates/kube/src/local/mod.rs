@@ -9,7 +9,12 @@ use std::{collections::HashSet, io::ErrorKind, path::PathBuf, sync::Arc, time::D
 use tokio::time::timeout;
 use tracer_model::cluster::{ClusterFact, ObjectName, Origin, Pod};
 
-use super::{Options, Shared, Update, detached, lock};
+use crate::{
+    options::Options,
+    shared::Shared,
+    state::Update,
+    util::{detached, lock},
+};
 
 /// The second is cri-dockerd's.
 const CNI_CACHES: [&str; 2] = ["/var/lib/cni/results", "/var/lib/cni/cache/results"];

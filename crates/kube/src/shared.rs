@@ -1,0 +1,56 @@
+//! What the sources' tasks share with each other and with the `Cluster` handle.
+
+use std::{
+    collections::HashMap,
+    sync::{Mutex, MutexGuard},
+};
+
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
+use tracer_model::cluster::{ClusterFact, Target};
+
+use crate::{state::State, util::lock};
+
+/// Which sources have had their say, whether or not they had anything to tell.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Progress {
+    pub rules_offered: bool,
+    pub pods_read: bool,
+    pub kubeconfig_read: bool,
+    /// When the API client had its credentials, or turned out to have none.
+    pub logged_in: Option<Instant>,
+    pub api_searched: bool,
+    /// The server could not be reached, or did not answer.
+    pub api_failed: bool,
+}
+
+pub(crate) struct Shared {
+    pub targets: Vec<Target>,
+    pub state: Mutex<State>,
+    pub progress: watch::Sender<Progress>,
+    pub links_changed: Notify,
+    /// By their ids. One that has been asked for, and that the runtime did not list, has no name.
+    pub containers: Mutex<HashMap<String, Option<String>>>,
+}
+
+impl Shared {
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    pub(crate) async fn wait_until(&self, reached: impl FnMut(&Progress) -> bool) {
+        // The sender is `self`'s own, so the channel cannot close.
+        let _ = self.progress.subscribe().wait_for(reached).await;
+    }
+
+    /// Takes the lock for one fact at a time, so that a large batch holds nobody up.
+    pub(crate) fn apply(&self, facts: impl IntoIterator<Item = ClusterFact>) {
+        for fact in facts {
+            self.state().apply(fact);
+        }
+        self.state().refresh_resolved_targets();
+        self.progress.send_modify(|_| ());
+    }
+}

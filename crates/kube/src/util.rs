@@ -1,0 +1,36 @@
+//! Helpers that several sources use.
+
+use std::{
+    net::IpAddr,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs blocking work on a thread that, unlike tokio's own, cannot hold up the program's exit.
+pub(crate) async fn detached<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    let (sender, receiver) = tokio::sync::oneshot::channel();
+    let runtime = tokio::runtime::Handle::current();
+    let thread = std::thread::Builder::new().name("kube-source".into()).spawn(move || {
+        let _runtime = runtime.enter();
+        // The caller may have stopped waiting.
+        let _ = sender.send(work());
+    });
+    thread.ok()?;
+    receiver.await.ok()
+}
+
+/// The texts that are addresses, each once and in their order.
+pub(crate) fn addresses(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<IpAddr> {
+    let mut all = Vec::new();
+    for address in texts.into_iter().filter_map(|text| text.as_ref().parse::<IpAddr>().ok()) {
+        if !all.contains(&address) {
+            all.push(address);
+        }
+    }
+    all
+}

@@ -3,26 +3,19 @@
 use std::{
     collections::{HashSet, VecDeque},
     net::IpAddr,
-    num::NonZeroUsize,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use lru::LruCache;
 use tokio::sync::Notify;
-use tracer_model::cluster::{Group, ObjectName, Target};
+use tracer_model::{
+    bounded_map::BoundedMap,
+    cluster::{Group, ObjectName, Target},
+};
 
-const ADDRESSES: NonZeroUsize = bound(8192);
-const PORTS: NonZeroUsize = bound(4096);
-const REPORTED: NonZeroUsize = bound(8192);
-const TRACKED: NonZeroUsize = bound(512);
 const QUEUED_LOOKUPS: usize = 256;
 /// How long the API server is believed when it does not know an address.
 const NEGATIVE_TTL: Duration = Duration::from_secs(30);
-
-const fn bound(size: usize) -> NonZeroUsize {
-    NonZeroUsize::MIN.saturating_add(size - 1)
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Subject {
@@ -51,15 +44,16 @@ pub(super) struct Signals {
     pub catalog_wanted: Notify,
 }
 
+#[derive(Default)]
 pub(super) struct Interest {
     /// Each with the time of its last lookup.
-    addresses: LruCache<IpAddr, Option<Instant>>,
+    addresses: BoundedMap<IpAddr, Option<Instant>, 8192>,
     /// Ports that may be NodePorts, with their protocols.
-    ports: LruCache<(u16, u8), ()>,
+    ports: BoundedMap<(u16, u8), (), 4096>,
     /// Objects whose changes go into the stream.
-    reported: LruCache<Subject, ()>,
+    reported: BoundedMap<Subject, (), 8192>,
     /// Objects that are kept current from the API server.
-    tracked: LruCache<Subject, ()>,
+    tracked: BoundedMap<Subject, (), 512>,
     /// Reported and tracked for good.
     targets: HashSet<Subject>,
     lookups: VecDeque<IpAddr>,
@@ -69,25 +63,12 @@ pub(super) struct Interest {
 }
 
 impl Interest {
-    pub(crate) fn new() -> Self {
-        Self {
-            addresses: LruCache::new(ADDRESSES),
-            ports: LruCache::new(PORTS),
-            reported: LruCache::new(REPORTED),
-            tracked: LruCache::new(TRACKED),
-            targets: HashSet::new(),
-            lookups: VecDeque::new(),
-            signals: Arc::default(),
-            may_fetch: true,
-        }
-    }
-
     pub(crate) fn note_address(&mut self, address: IpAddr) {
         self.addresses.get_or_insert(address, || None);
     }
 
     pub(crate) fn note_port(&mut self, port: u16, proto: u8) {
-        self.ports.put((port, proto), ());
+        self.ports.insert((port, proto), ());
     }
 
     pub(crate) fn has_address(&self, address: &IpAddr) -> bool {
@@ -121,10 +102,10 @@ impl Interest {
 
     pub(crate) fn follow(&mut self, subject: &Subject) {
         if self.reported.get(subject).is_none() {
-            self.reported.put(subject.clone(), ());
+            self.reported.insert(subject.clone(), ());
         }
         if self.may_fetch && self.tracked.get(subject).is_none() {
-            self.tracked.put(subject.clone(), ());
+            self.tracked.insert(subject.clone(), ());
             self.signals.tracked_changed.notify_one();
         }
     }
@@ -135,8 +116,8 @@ impl Interest {
     }
 
     pub(crate) fn forget(&mut self, subject: &Subject) {
-        self.reported.pop(subject);
-        if self.tracked.pop(subject).is_some() {
+        self.reported.remove(subject);
+        if self.tracked.remove(subject).is_some() {
             self.signals.tracked_changed.notify_one();
         }
     }

@@ -32,6 +32,7 @@ use tokio::{
     sync::{Notify, mpsc, watch},
     task::JoinSet,
 };
+use tracer_model::bounded_map::BoundedMap;
 use tracer_model::cluster::{
     ClusterFact, Directory, Group, Members, Origin, ResolvedTargets, Service, Target, Unresolved,
 };
@@ -45,6 +46,8 @@ const UDP: u8 = 17;
 pub struct Cluster {
     shared: Arc<Shared>,
     api: ApiCell,
+    /// The ids for which the runtime has been asked again. Each is worth one such request.
+    unlisted_containers: Arc<Mutex<BoundedMap<String, (), 1024>>>,
     _tasks: Arc<JoinSet<()>>,
 }
 
@@ -81,7 +84,7 @@ impl Cluster {
         }
         let api = ApiCell::default();
         tasks.spawn(api::run(Arc::clone(&shared), Arc::clone(&api), options));
-        Self { shared, api, _tasks: Arc::new(tasks) }
+        Self { shared, api, unlisted_containers: Arc::default(), _tasks: Arc::new(tasks) }
     }
 
     /// Replaces the services known from kube-proxy's rules. Call it once even with none.
@@ -137,13 +140,11 @@ impl Cluster {
 
     /// The name that the container runtime has for this id. For one that it lacks, it is asked again.
     pub fn container_name(&self, id: &str) -> Option<String> {
-        let mut containers = lock(&self.shared.containers);
-        if let Some(known) = containers.get(id) {
-            return known.clone();
+        let name = lock(&self.shared.containers).get(id).cloned();
+        if name.is_none() && lock(&self.unlisted_containers).put(id.to_owned(), ()).is_none() {
+            self.shared.links_changed.notify_one();
         }
-        containers.insert(id.to_owned(), None);
-        self.shared.links_changed.notify_one();
-        None
+        name
     }
 }
 

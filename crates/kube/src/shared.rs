@@ -31,8 +31,8 @@ pub(crate) struct Shared {
     pub state: Mutex<State>,
     pub progress: watch::Sender<Progress>,
     pub links_changed: Notify,
-    /// By their ids. One that has been asked for, and that the runtime did not list, has no name.
-    pub containers: Mutex<HashMap<String, Option<String>>>,
+    /// The names of the containers that the runtime listed last, by id.
+    pub containers: Mutex<HashMap<String, String>>,
 }
 
 impl Shared {

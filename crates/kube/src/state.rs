@@ -42,7 +42,7 @@ impl State {
         Self {
             directory: Directory::default(),
             catalog: Directory::default(),
-            interest: Interest::new(),
+            interest: Interest::default(),
             rules_name_services: false,
             targets: Vec::new(),
             keeps_labels: false,

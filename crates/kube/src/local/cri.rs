@@ -58,7 +58,7 @@ impl Sandboxes {
 }
 
 /// Each container's id and name.
-pub(super) async fn containers(socket: &Path) -> Result<Vec<(String, String)>, Error> {
+pub(super) async fn containers(socket: &Path) -> Result<HashMap<String, String>, Error> {
     let channel = Channel::open(socket).await?;
     let list: ContainerList = channel.call(CONTAINERS, ListRequest { filter: None }).await?;
     Ok(list.containers.into_iter().filter_map(|it| Some((it.id, it.metadata?.name))).collect())

@@ -26,8 +26,6 @@ const CRI_SOCKETS: [&str; 6] = [
     "/var/snap/microk8s/common/run/containerd.sock",
     "/var/run/cri-dockerd.sock",
 ];
-/// How many ids are remembered that the runtime does not know.
-const MAX_UNLISTED: usize = 1024;
 const CRI_LIMIT: Duration = Duration::from_secs(3);
 /// A veth appears before its result is cached, and that before its sandbox is ready. So after a
 /// link changes the pause between readings starts short, and doubles.
@@ -127,10 +125,7 @@ impl<'a> Reader<'a> {
     async fn read_containers(&self) {
         let Some(socket) = &self.found_socket else { return };
         let Ok(Ok(listed)) = timeout(CRI_LIMIT, cri::containers(socket)).await else { return };
-        let mut known = lock(&self.shared.containers);
-        let is_crowded = known.len() > listed.len() + MAX_UNLISTED;
-        known.retain(|_, name| name.is_none() && !is_crowded);
-        known.extend(listed.into_iter().map(|(id, name)| (id, Some(name))));
+        *lock(&self.shared.containers) = listed;
     }
 
     /// Whether the sandboxes changed. A node may run a second runtime that has none, or no CRI.

@@ -208,11 +208,7 @@ async fn find(
     object: &ObjectName,
 ) -> Result<Option<Value>, Failure> {
     let ObjectName { namespace, name } = object;
-    let is_name = |text: &str| {
-        text.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && text.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it))
-    };
-    if !is_name(namespace) || !is_name(name) {
+    if !object.is_valid() {
         return Ok(None);
     }
     let path =

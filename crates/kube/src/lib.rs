@@ -116,9 +116,8 @@ impl Cluster {
     /// Has the API server asked about an address, even by sources that are frugal.
     pub fn fetch_about(&self, address: SocketAddr, proto: u8) {
         let mut state = self.shared.state();
-        for fact in state.fetching(|state| state.ask(address, proto)) {
-            state.send(Update::Fact(fact));
-        }
+        let facts = state.fetching(|state| state.ask(address, proto));
+        state.send_facts(facts);
     }
 
     /// Whether nothing can name services: no API server is configured, and no rule names any.
@@ -157,7 +156,7 @@ async fn ask_ahead(shared: Arc<Shared>, targets: Vec<Target>) {
         let Target::Address(address, port) = target else { continue };
         for proto in [TCP, UDP] {
             let facts = state.fetching(|it| it.ask((address, port.unwrap_or(0)).into(), proto));
-            facts.into_iter().for_each(|fact| state.send(Update::Fact(fact)));
+            state.send_facts(facts);
         }
     }
 }

@@ -56,6 +56,10 @@ impl State {
         let _ = self.outbox.send(update);
     }
 
+    pub(crate) fn send_facts(&self, facts: Vec<ClusterFact>) {
+        facts.into_iter().for_each(|fact| self.send(Update::Fact(fact)));
+    }
+
     pub(crate) fn apply(&mut self, mut fact: ClusterFact) {
         if let (ClusterFact::Pod(pod), false) = (&mut fact, self.keeps_labels) {
             pod.labels = None;
@@ -109,7 +113,7 @@ impl State {
         } else if was_member || ((had_veth || self.has_veth(&subject)) && is_from_cni(&fact)) {
             self.send(Update::Fact(fact));
         } else if self.is_member(&subject) {
-            self.versions(&subject).into_iter().for_each(|fact| self.send(Update::Fact(fact)));
+            self.send_facts(self.versions(&subject));
         }
     }
 
@@ -163,7 +167,7 @@ impl State {
     /// Sends what is known of `subject`, unless that has been done, and from now on its changes.
     pub(crate) fn follow(&mut self, subject: &Subject) {
         if !self.interest.is_reported(subject) {
-            self.versions(subject).into_iter().for_each(|fact| self.send(Update::Fact(fact)));
+            self.send_facts(self.versions(subject));
         }
         self.interest.follow(subject);
         self.follow_pods_of(subject);

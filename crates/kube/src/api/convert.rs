@@ -1,16 +1,17 @@
 //! From the API's objects to facts.
 
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 use tracer_model::cluster::{
     EndpointPort, Node, ObjectName, Origin, Pod, PortRef, Service, ServiceEndpoint, ServicePort,
 };
 
-use super::wire::{self, IntOrString, Object};
+use super::wire::{ApiNode, ApiPod, ApiPort, ApiService, EndpointSlice, Object};
 use crate::util::addresses;
 
-pub(super) fn pod(pod: wire::Pod) -> Pod {
+pub(super) fn pod(pod: ApiPod) -> Pod {
     let (name, labels) = (pod.name(), Some(pod.labels().clone()));
-    let wire::Pod { spec, status, .. } = pod;
+    let ApiPod { spec, status, .. } = pod;
     // A finished pod keeps its address in its status while the next pod uses it.
     let finished = matches!(status.phase.as_str(), "Succeeded" | "Failed");
     Pod {
@@ -24,8 +25,8 @@ pub(super) fn pod(pod: wire::Pod) -> Pod {
 }
 
 pub(super) fn service<'a>(
-    service: &wire::Service,
-    slices: impl IntoIterator<Item = &'a wire::Slice>,
+    service: &ApiService,
+    slices: impl IntoIterator<Item = &'a EndpointSlice>,
 ) -> Service {
     let spec = &service.spec;
     let balancers = service.status.load_balancer.ingress.iter().map(|it| &it.ip);
@@ -41,9 +42,9 @@ pub(super) fn service<'a>(
     }
 }
 
-fn service_port(port: &wire::Port) -> Option<ServicePort> {
+fn service_port(port: &ApiPort) -> Option<ServicePort> {
     let target_port = port.target_port.as_ref().and_then(|target| match target {
-        IntOrString::Int(port) => number(*port).map(PortRef::Number),
+        IntOrString::Int(port) => number((*port).into()).map(PortRef::Number),
         IntOrString::String(name) => Some(PortRef::Name(name.clone())),
     });
     let node_port = port.node_port.and_then(number);
@@ -51,7 +52,7 @@ fn service_port(port: &wire::Port) -> Option<ServicePort> {
     Some(ServicePort { name, proto, port, target_port, node_port })
 }
 
-fn endpoint_port(port: &wire::Port) -> Option<EndpointPort> {
+fn endpoint_port(port: &ApiPort) -> Option<EndpointPort> {
     let proto = match port.protocol.as_deref() {
         None | Some("TCP") => 6,
         Some("UDP") => 17,
@@ -67,7 +68,7 @@ fn number(port: i64) -> Option<u16> {
 }
 
 /// In order of address. An endpoint is in two slices while it moves from one to the other.
-fn endpoints<'a>(slices: impl IntoIterator<Item = &'a wire::Slice>) -> Vec<ServiceEndpoint> {
+fn endpoints<'a>(slices: impl IntoIterator<Item = &'a EndpointSlice>) -> Vec<ServiceEndpoint> {
     let mut all = Vec::new();
     for slice in slices {
         let namespace = slice.name().namespace;
@@ -93,7 +94,7 @@ fn endpoints<'a>(slices: impl IntoIterator<Item = &'a wire::Slice>) -> Vec<Servi
     all
 }
 
-pub(super) fn node(node: &wire::Node) -> Node {
+pub(super) fn node(node: &ApiNode) -> Node {
     let all = || node.status.addresses.iter();
     Node {
         name: node.name_any(),

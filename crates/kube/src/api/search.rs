@@ -2,14 +2,14 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use tracer_model::cluster::{ClusterFact, Group, Members, Nearest, Target};
+use tracer_model::cluster::{ClusterFact, Group, Members, Nearest, Origin, Target};
 
 use super::{
     convert,
     reflector::{MAX_BACKOFF, MIN_BACKOFF},
     request::{Api, Failure},
     scope::Scope,
-    wire::{self, ENDPOINT_SLICES, Object, PODS, SERVICES},
+    wire::{ApiService, ENDPOINT_SLICES, EndpointSlice, MetadataOnly, Object, PODS, SERVICES},
 };
 use crate::{interest::Subject, shared::Shared};
 
@@ -49,8 +49,7 @@ async fn find_holder(shared: &Shared, api: &Api, address: IpAddr) -> Result<(), 
         if directory.node_at(address).is_some() {
             return Ok(());
         }
-        let from_api =
-            directory.services().filter(|it| it.origin == tracer_model::cluster::Origin::Api);
+        let from_api = directory.services().filter(|it| it.origin == Origin::Api);
         let endpoint = from_api.flat_map(|it| &it.endpoints).find(|it| it.address == address);
         let named = endpoint.and_then(|it| Scope::object(PODS, it.pod.as_ref()?));
         scopes.splice(..0, named);
@@ -85,10 +84,11 @@ pub(super) async fn target(shared: &Shared, api: &Api, target: &Target) -> Resul
     // A failure has had its notice, and leaves the target to the node's own sources.
     let mut outcome = Ok(());
     if !matches!(target, Target::Pod(_)) {
-        outcome = api.search(&scope(SERVICES), &mut |it: wire::Service| services.push(it)).await;
+        outcome = api.search(&scope(SERVICES), &mut |it: ApiService| services.push(it)).await;
     }
     if !services.is_empty() {
-        outcome = api.search(&scope(ENDPOINT_SLICES), &mut |it: wire::Slice| slices.push(it)).await;
+        outcome =
+            api.search(&scope(ENDPOINT_SLICES), &mut |it: EndpointSlice| slices.push(it)).await;
     }
     if matches!(target, Target::Pod(_) | Target::Either(_)) {
         outcome =
@@ -136,7 +136,7 @@ fn offer(shared: &Shared, subject: Subject, fact: ClusterFact) {
         Subject::Service(name) => state.directory.service(name).map(|service| service.origin),
         Subject::Group(_) => None,
     };
-    if origin != Some(tracer_model::cluster::Origin::Api) || !state.interest.is_tracked(&subject) {
+    if origin != Some(Origin::Api) || !state.interest.is_tracked(&subject) {
         state.apply(fact);
         state.refresh_resolved_targets();
     }
@@ -147,6 +147,6 @@ pub(crate) async fn suggest(api: &Api, nearest: &mut Nearest<'_>) {
     let (services, pods) = (Scope::all(SERVICES), Scope::all(PODS));
     // Suggestions are a courtesy, and a failure has had its notice.
     let _ =
-        api.search(&services, &mut |it: wire::Named| nearest.consider_service(&it.name())).await;
-    let _ = api.search(&pods, &mut |it: wire::Named| nearest.consider_pod(&it.name())).await;
+        api.search(&services, &mut |it: MetadataOnly| nearest.consider_service(&it.name())).await;
+    let _ = api.search(&pods, &mut |it: MetadataOnly| nearest.consider_pod(&it.name())).await;
 }

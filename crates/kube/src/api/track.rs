@@ -17,7 +17,7 @@ use super::{
     reflector::{Delta, Priority, reflect},
     request::Api,
     scope::Scope,
-    wire::{self, ENDPOINT_SLICES, NODES, Object, PODS, SERVICES},
+    wire::{ApiService, ENDPOINT_SLICES, EndpointSlice, NODES, Object, PODS, SERVICES},
 };
 use crate::{interest::Subject, shared::Shared, util::lock};
 
@@ -102,9 +102,9 @@ async fn pod(shared: &Shared, api: &Api, name: ObjectName, priority: Priority) {
 /// A service is told only once its slices are in, or it would seem to have no endpoints.
 #[derive(Default)]
 struct Parts {
-    service: Option<wire::Service>,
+    service: Option<ApiService>,
     service_read: bool,
-    slices: BTreeMap<ObjectName, wire::Slice>,
+    slices: BTreeMap<ObjectName, EndpointSlice>,
     slices_read: bool,
 }
 
@@ -132,7 +132,7 @@ async fn service(shared: &Shared, api: &Api, name: ObjectName, priority: Priorit
             Delta::ListRefused => {}
         }
     };
-    let mut on_slice = |delta: Delta<wire::Slice>| {
+    let mut on_slice = |delta: Delta<EndpointSlice>| {
         let mut parts = lock(&parts);
         match delta {
             Delta::Applied(slice) => drop(parts.slices.insert(slice.name(), slice)),

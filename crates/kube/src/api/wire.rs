@@ -1,10 +1,11 @@
 //! The kinds of object that are read, with only the fields that viptrace uses. The rest is skipped while parsing,
 //! which keeps a page of pods small. k8s-openapi's types would hold every field, and take long to compile.
 //!
-//! A new kind takes an [`ApiKind`], a struct, and a line in `objects!`.
+//! A new kind takes an [`ApiKind`], and a line in `objects!` that names its fields.
 
 use std::{borrow::Cow, collections::BTreeMap, fmt::Debug};
 
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::core::{DynamicResourceScope, ObjectMeta, Resource, ResourceExt};
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use tracer_model::cluster::ObjectName;
@@ -45,8 +46,25 @@ pub(super) trait Object:
     }
 }
 
+/// Declares structs in which every field is optional, as the API leaves out those that are empty.
+macro_rules! structs {
+    ($($type:ident { $($(#[$attribute:meta])* $field:ident: $of:ty),* })*) => {$(
+        #[derive(Clone, Debug, Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        pub(super) struct $type {
+            $($(#[$attribute])* pub $field: $of),*
+        }
+    )*};
+}
+
+/// Like `structs!`, and adds `metadata`. For a type with no other field, `PartialObjectMetadata` is requested.
 macro_rules! objects {
-    ($($type:ident { metadata_only: $metadata_only:literal })*) => {$(
+    ($($type:ident { $($($(#[$attribute:meta])* $field:ident: $of:ty),+)? })*) => {$(
+        structs!($type {
+            #[serde(deserialize_with = "slim")] metadata: ObjectMeta
+            $($(, $(#[$attribute])* $field: $of)+)?
+        });
+
         impl Object for $type {}
 
         impl Resource for $type {
@@ -57,7 +75,7 @@ macro_rules! objects {
             fn version(_: &ApiKind) -> Cow<'_, str> { "v1".into() }
             fn kind(kind: &ApiKind) -> Cow<'_, str> { kind.name.into() }
             fn plural(kind: &ApiKind) -> Cow<'_, str> { kind.plural.into() }
-            fn metadata_api() -> bool { $metadata_only }
+            fn metadata_api() -> bool { stringify!($($($field)+)?).is_empty() }
             fn meta(&self) -> &ObjectMeta { &self.metadata }
             fn meta_mut(&mut self) -> &mut ObjectMeta { &mut self.metadata }
         }
@@ -65,11 +83,57 @@ macro_rules! objects {
 }
 
 objects! {
-    Named { metadata_only: true }
-    Pod { metadata_only: false }
-    Service { metadata_only: false }
-    Slice { metadata_only: false }
-    Node { metadata_only: false }
+    MetadataOnly {}
+    ApiPod { spec: PodSpec, status: PodStatus }
+    ApiNode { spec: NodeSpec, status: NodeStatus }
+    ApiService { spec: ServiceSpec, status: ServiceStatus }
+    EndpointSlice {
+        #[serde(deserialize_with = "nullable")] endpoints: Vec<SliceEndpoint>,
+        #[serde(deserialize_with = "nullable")] ports: Vec<ApiPort>
+    }
+}
+
+structs! {
+    PodSpec { node_name: Option<String>, host_network: bool }
+    PodStatus {
+        phase: String,
+        #[serde(rename = "podIPs")] pod_ips: Vec<IpEntry>,
+        conditions: Vec<PodCondition>
+    }
+    PodCondition { r#type: String, status: String }
+    IpEntry { ip: String }
+
+    NodeSpec { #[serde(rename = "podCIDRs")] pod_cidrs: Vec<String> }
+    NodeStatus { addresses: Vec<NodeAddress> }
+    NodeAddress { r#type: String, address: String }
+
+    ServiceSpec {
+        #[serde(rename = "clusterIPs")] cluster_ips: Vec<String>,
+        #[serde(rename = "externalIPs")] external_ips: Vec<String>,
+        ports: Vec<ApiPort>,
+        internal_traffic_policy: String,
+        external_traffic_policy: String
+    }
+    ServiceStatus { load_balancer: LoadBalancerStatus }
+    LoadBalancerStatus { ingress: Vec<IpEntry> }
+    // A port of a Service or of an EndpointSlice.
+    ApiPort {
+        name: Option<String>,
+        protocol: Option<String>,
+        port: Option<i64>,
+        target_port: Option<IntOrString>,
+        node_port: Option<i64>
+    }
+
+    SliceEndpoint {
+        #[serde(deserialize_with = "nullable")] addresses: Vec<String>,
+        conditions: EndpointConditions,
+        hostname: Option<String>,
+        node_name: Option<String>,
+        target_ref: Option<ObjectReference>
+    }
+    EndpointConditions { ready: Option<bool> }
+    ObjectReference { kind: String, namespace: Option<String>, name: String }
 }
 
 /// Skips the annotations and `managedFields`, which are often most of an object.
@@ -89,165 +153,4 @@ fn slim<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
 /// Go writes an empty list as `null` unless its field is marked otherwise.
 fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<T>, D::Error> {
     Ok(Option::deserialize(input)?.unwrap_or_default())
-}
-
-/// An object of any kind, for which the server sends only `PartialObjectMetadata`.
-#[derive(Clone, Debug, Deserialize)]
-pub(super) struct Named {
-    #[serde(deserialize_with = "slim")]
-    metadata: ObjectMeta,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct Pod {
-    #[serde(deserialize_with = "slim")]
-    metadata: ObjectMeta,
-    pub spec: PodSpec,
-    pub status: PodStatus,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct PodSpec {
-    pub node_name: Option<String>,
-    pub host_network: bool,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct PodStatus {
-    pub phase: String,
-    #[serde(rename = "podIPs")]
-    pub pod_ips: Vec<HasIp>,
-    pub conditions: Vec<Condition>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct HasIp {
-    pub ip: String,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct Condition {
-    pub r#type: String,
-    pub status: String,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct Service {
-    #[serde(deserialize_with = "slim")]
-    metadata: ObjectMeta,
-    pub spec: ServiceSpec,
-    pub status: ServiceStatus,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct ServiceSpec {
-    #[serde(rename = "clusterIPs")]
-    pub cluster_ips: Vec<String>,
-    #[serde(rename = "externalIPs")]
-    pub external_ips: Vec<String>,
-    pub ports: Vec<Port>,
-    pub internal_traffic_policy: String,
-    pub external_traffic_policy: String,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct ServiceStatus {
-    pub load_balancer: LoadBalancer,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct LoadBalancer {
-    pub ingress: Vec<HasIp>,
-}
-
-/// A port of a Service or of an EndpointSlice.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Port {
-    pub name: Option<String>,
-    pub protocol: Option<String>,
-    pub port: Option<i64>,
-    pub target_port: Option<IntOrString>,
-    pub node_port: Option<i64>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(untagged)]
-pub(super) enum IntOrString {
-    Int(i64),
-    String(String),
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct Slice {
-    #[serde(deserialize_with = "slim")]
-    metadata: ObjectMeta,
-    #[serde(deserialize_with = "nullable")]
-    pub endpoints: Vec<Endpoint>,
-    #[serde(deserialize_with = "nullable")]
-    pub ports: Vec<Port>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Endpoint {
-    #[serde(deserialize_with = "nullable")]
-    pub addresses: Vec<String>,
-    pub conditions: EndpointConditions,
-    pub hostname: Option<String>,
-    pub node_name: Option<String>,
-    pub target_ref: Option<Reference>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct EndpointConditions {
-    pub ready: Option<bool>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct Reference {
-    pub kind: String,
-    pub namespace: Option<String>,
-    pub name: String,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct Node {
-    #[serde(deserialize_with = "slim")]
-    metadata: ObjectMeta,
-    pub spec: NodeSpec,
-    pub status: NodeStatus,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct NodeSpec {
-    #[serde(rename = "podCIDRs")]
-    pub pod_cidrs: Vec<String>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct NodeStatus {
-    pub addresses: Vec<NodeAddress>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct NodeAddress {
-    pub r#type: String,
-    pub address: String,
 }

@@ -71,7 +71,7 @@ impl Events {
         let config = runtime.block_on(api::load(kubeconfig.as_deref(), context.as_deref()))?;
         let (queue, queued) = mpsc::channel(QUEUED);
         let dropped = Arc::<AtomicU64>::default();
-        let writer = Writer { config, client: None, node, dropped: dropped.clone() };
+        let writer = EventWriter { config, client: None, node, dropped: dropped.clone() };
         thread::spawn(move || runtime.block_on(writer.run(queued, notify)));
         Ok(Self { queue, clock_offset: ClockOffset::default(), dropped })
     }
@@ -95,20 +95,20 @@ impl Events {
     }
 }
 
-struct Writer {
+struct EventWriter {
     config: kube::Config,
     client: Option<kube::Client>,
     node: String,
     dropped: Arc<AtomicU64>,
 }
 
-struct Failure {
+struct WriteFailure {
     cause: String,
     /// Trying again will not help.
     is_final: bool,
 }
 
-impl From<kube::Error> for Failure {
+impl From<kube::Error> for WriteFailure {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => {
@@ -119,20 +119,21 @@ impl From<kube::Error> for Failure {
     }
 }
 
-impl From<http::Error> for Failure {
+impl From<http::Error> for WriteFailure {
     fn from(error: http::Error) -> Self {
         Self { cause: error.to_string(), is_final: true }
     }
 }
 
-impl Writer {
+impl EventWriter {
     async fn run(mut self, mut queued: mpsc::Receiver<Event>, notify: impl Fn(String)) {
         let (mut rate, mut has_complained) = (RATE, false);
         while let Some(event) = queued.recv().await {
             sleep(rate.take()).await;
             let mut retries = RETRIES.into_iter();
             loop {
-                let silence = || Err(Failure { cause: "no answer".to_owned(), is_final: false });
+                let silence =
+                    || Err(WriteFailure { cause: "no answer".to_owned(), is_final: false });
                 let outcome = timeout(REQUEST_LIMIT, self.create(&event)).await;
                 let Err(failure) = outcome.unwrap_or_else(|_| silence()) else {
                     has_complained = false;
@@ -155,13 +156,13 @@ impl Writer {
         }
     }
 
-    async fn create(&mut self, event: &Event) -> Result<(), Failure> {
+    async fn create(&mut self, event: &Event) -> Result<(), WriteFailure> {
         let client = match &self.client {
             Some(client) => client.clone(),
             None => {
                 let client = api::connect_with(self.config.clone()).await;
                 let client =
-                    client.map_err(|it| Failure { cause: it.to_string(), is_final: false })?;
+                    client.map_err(|it| WriteFailure { cause: it.to_string(), is_final: false })?;
                 self.client.insert(client).clone()
             }
         };
@@ -206,7 +207,7 @@ async fn find(
     kind: &str,
     resource: &str,
     object: &ObjectName,
-) -> Result<Option<Value>, Failure> {
+) -> Result<Option<Value>, WriteFailure> {
     let ObjectName { namespace, name } = object;
     if !object.is_valid() {
         return Ok(None);

@@ -1,18 +1,18 @@
 //! Gathers Kubernetes' names from the CNI's cache, the container runtime and the API server.
 //!
-//! Each source runs as a task and writes into one [`State`]. The tracer only ever takes that
+//! Each source runs as a task and writes into one [`ClusterState`]. The tracer only ever takes that
 //! state's lock, which nobody holds across I/O, so no source can delay it.
 //!
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
 
 mod api;
 mod events;
-mod interest;
 mod local;
 mod options;
 mod resolve;
 mod shared;
 mod state;
+mod subscriptions;
 mod util;
 
 use std::{
@@ -25,8 +25,8 @@ use api::ApiCell;
 pub use api::{ClientError, client};
 pub use events::{About, Event, Events};
 pub use options::Options;
-use shared::Shared;
-use state::State;
+use shared::SharedState;
+use state::ClusterState;
 pub use state::Update;
 use tokio::{
     sync::{Notify, mpsc, watch},
@@ -44,7 +44,7 @@ const UDP: u8 = 17;
 /// A handle on the sources. They stop when the last clone is dropped.
 #[derive(Clone)]
 pub struct Cluster {
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
     api: ApiCell,
     /// The ids for which the runtime has been asked again. Each is worth one such request.
     unlisted_containers: Arc<Mutex<BoundedMap<String, (), 1024>>>,
@@ -57,13 +57,13 @@ impl Cluster {
     /// `updates` is called in order from one of the runtime's tasks. It may call this handle.
     pub fn start(options: Options, updates: impl Fn(Update) + Send + Sync + 'static) -> Self {
         let (outbox, mut inbox) = mpsc::unbounded_channel();
-        let mut state = State::new(outbox);
-        state.interest.may_fetch = !options.is_frugal;
+        let mut state = ClusterState::new(outbox);
+        state.subscriptions.may_fetch = !options.is_frugal;
         state.keeps_labels = options
             .targets
             .iter()
             .any(|it| matches!(it, Target::Group(Group { members: Members::Labelled(_), .. })));
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(SharedState {
             targets: options.targets.iter().filter(|it| it.is_name()).cloned().collect(),
             state: Mutex::new(state),
             progress: watch::Sender::default(),
@@ -76,7 +76,7 @@ impl Cluster {
                 updates(update);
             }
         });
-        tasks.spawn(ask_ahead(Arc::clone(&shared), options.targets.clone()));
+        tasks.spawn(prefetch_targets(Arc::clone(&shared), options.targets.clone()));
         if options.api_only {
             shared.progress.send_modify(|progress| progress.pods_read = true);
         } else {
@@ -148,7 +148,7 @@ impl Cluster {
 }
 
 /// Looks up the targets that are addresses, so that their first packets and findings have names.
-async fn ask_ahead(shared: Arc<Shared>, targets: Vec<Target>) {
+async fn prefetch_targets(shared: Arc<SharedState>, targets: Vec<Target>) {
     // What the node can answer need not be searched for on the API server.
     shared.wait_until(|progress| progress.rules_offered && progress.pods_read).await;
     let mut state = shared.state();

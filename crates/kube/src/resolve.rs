@@ -7,7 +7,7 @@ use tracer_model::cluster::{Directory, Nearest, ResolvedTargets, Target, Unresol
 
 use crate::{
     api::{self, ApiCell},
-    shared::{Progress, Shared},
+    shared::{SharedState, SourceProgress},
 };
 
 /// How long the API server gets to show a better match than the one that the node knows.
@@ -21,11 +21,14 @@ const NODE_LIMIT: Duration = Duration::from_secs(15);
 const SUGGESTION_LIMIT: Duration = Duration::from_secs(3);
 
 /// Until when a target that the node does not know waits for the API server.
-fn api_deadline(progress: Progress, start: Instant) -> Instant {
+fn api_deadline(progress: SourceProgress, start: Instant) -> Instant {
     progress.logged_in.map_or(start + LOGIN_LIMIT, |time| time.max(start) + API_LIMIT)
 }
 
-pub(super) async fn resolve(shared: &Shared, api: &ApiCell) -> Result<ResolvedTargets, Unresolved> {
+pub(super) async fn resolve(
+    shared: &SharedState,
+    api: &ApiCell,
+) -> Result<ResolvedTargets, Unresolved> {
     let start = Instant::now();
     let mut changes = shared.progress.subscribe();
     loop {
@@ -35,12 +38,12 @@ pub(super) async fn resolve(shared: &Shared, api: &ApiCell) -> Result<ResolvedTa
             let mut state = shared.state();
             let verdicts = shared.targets.iter().map(|given| {
                 Some(
-                    judge(&state.directory, given, progress, start, now)?
+                    try_qualify(&state.directory, given, progress, start, now)?
                         .map(|qualified| (given.clone(), qualified)),
                 )
             });
             match verdicts.collect::<Option<Result<Vec<_>, _>>>() {
-                Some(Ok(targets)) => return Ok(state.pin(targets)),
+                Some(Ok(targets)) => return Ok(state.bind_targets(targets)),
                 Some(Err(failure)) => Some(failure),
                 None => None,
             }
@@ -57,10 +60,10 @@ pub(super) async fn resolve(shared: &Shared, api: &ApiCell) -> Result<ResolvedTa
 }
 
 /// The qualified target or why there is none; `None` while another source may yet change that.
-fn judge(
+fn try_qualify(
     directory: &Directory,
     target: &Target,
-    progress: Progress,
+    progress: SourceProgress,
     start: Instant,
     now: Instant,
 ) -> Option<Result<Target, Unresolved>> {
@@ -71,7 +74,7 @@ fn judge(
         && (progress.pods_read || !needs_pods);
     let verdict = directory.qualify(target).and_then(|it| directory.select(&it).map(|_| it));
     let deadline = match &verdict {
-        Ok(found) if is_beyond_doubt(directory, target, found) => return Some(verdict),
+        Ok(found) if is_best_possible_match(directory, target, found) => return Some(verdict),
         Ok(_) => start + API_GRACE,
         Err(_) => api_deadline(progress, start),
     };
@@ -81,10 +84,10 @@ fn judge(
 
 /// A name is called unknown only if the API server, where there is one, has had its say.
 async fn explain(
-    shared: &Shared,
+    shared: &SharedState,
     api: &ApiCell,
     failure: Unresolved,
-    progress: Progress,
+    progress: SourceProgress,
 ) -> Unresolved {
     let (Unresolved::Unknown { target, .. } | Unresolved::NoPods { target }) = &failure else {
         return failure;
@@ -103,7 +106,7 @@ async fn explain(
 }
 
 /// Whether no object that is still unknown could be a better match.
-fn is_beyond_doubt(directory: &Directory, target: &Target, found: &Target) -> bool {
+fn is_best_possible_match(directory: &Directory, target: &Target, found: &Target) -> bool {
     fn namespace(target: &Target) -> Option<&str> {
         target.query()?.namespace.as_deref()
     }
@@ -115,7 +118,7 @@ fn is_beyond_doubt(directory: &Directory, target: &Target, found: &Target) -> bo
 }
 
 /// Adds the names that only the API server knows to those suggested for an unknown target.
-async fn with_suggestions(shared: &Shared, api: &ApiCell, failure: Unresolved) -> Unresolved {
+async fn with_suggestions(shared: &SharedState, api: &ApiCell, failure: Unresolved) -> Unresolved {
     let Unresolved::Unknown { target: text, .. } = &failure else { return failure };
     let is_unknown =
         |it: &&Target| it.to_string() == *text && shared.state().directory.qualify(it).is_err();

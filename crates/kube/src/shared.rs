@@ -11,11 +11,11 @@ use tokio::{
 };
 use tracer_model::cluster::{ClusterFact, Target};
 
-use crate::{state::State, util::lock};
+use crate::{state::ClusterState, util::lock};
 
 /// Which sources have had their say, whether or not they had anything to tell.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Progress {
+pub(crate) struct SourceProgress {
     pub rules_offered: bool,
     pub pods_read: bool,
     pub kubeconfig_read: bool,
@@ -26,21 +26,21 @@ pub(crate) struct Progress {
     pub api_failed: bool,
 }
 
-pub(crate) struct Shared {
+pub(crate) struct SharedState {
     pub targets: Vec<Target>,
-    pub state: Mutex<State>,
-    pub progress: watch::Sender<Progress>,
+    pub state: Mutex<ClusterState>,
+    pub progress: watch::Sender<SourceProgress>,
     pub links_changed: Notify,
     /// The names of the containers that the runtime listed last, by id.
     pub containers: Mutex<HashMap<String, String>>,
 }
 
-impl Shared {
-    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+impl SharedState {
+    pub(crate) fn state(&self) -> MutexGuard<'_, ClusterState> {
         lock(&self.state)
     }
 
-    pub(crate) async fn wait_until(&self, reached: impl FnMut(&Progress) -> bool) {
+    pub(crate) async fn wait_until(&self, reached: impl FnMut(&SourceProgress) -> bool) {
         // The sender is `self`'s own, so the channel cannot close.
         let _ = self.progress.subscribe().wait_for(reached).await;
     }

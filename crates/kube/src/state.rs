@@ -7,11 +7,11 @@ use tracer_model::cluster::{
     ClusterFact, Directory, Origin, Pod, ResolvedTargets, Service, Target,
 };
 
-use crate::interest::{Interest, Subject};
+use crate::subscriptions::{ObjectKey, Subscriptions};
 
 /// How many of a service's pods are fetched ahead of any packet to them. The service's own fact
 /// names them all, with their nodes and readiness.
-const PODS_AHEAD: usize = 16;
+const PREFETCHED_PODS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Update {
@@ -23,11 +23,11 @@ pub enum Update {
     Notice(String),
 }
 
-pub(super) struct State {
+pub(super) struct ClusterState {
     pub directory: Directory,
     /// The API server's services without their endpoints, to find names for addresses.
-    pub catalog: Directory,
-    pub interest: Interest,
+    pub service_index: Directory,
+    pub subscriptions: Subscriptions,
     pub rules_name_services: bool,
     /// Pods' labels are kept only for a target that needs them.
     pub keeps_labels: bool,
@@ -37,12 +37,12 @@ pub(super) struct State {
     pub outbox: UnboundedSender<Update>,
 }
 
-impl State {
+impl ClusterState {
     pub(crate) fn new(outbox: UnboundedSender<Update>) -> Self {
         Self {
             directory: Directory::default(),
-            catalog: Directory::default(),
-            interest: Interest::default(),
+            service_index: Directory::default(),
+            subscriptions: Subscriptions::default(),
             rules_name_services: false,
             targets: Vec::new(),
             keeps_labels: false,
@@ -76,9 +76,9 @@ impl State {
 
     /// Lets a question reach the API server, though others may not.
     pub(crate) fn fetching<T>(&mut self, question: impl FnOnce(&mut Self) -> T) -> T {
-        let before = std::mem::replace(&mut self.interest.may_fetch, true);
+        let before = std::mem::replace(&mut self.subscriptions.may_fetch, true);
         let answer = question(self);
-        self.interest.may_fetch = before;
+        self.subscriptions.may_fetch = before;
         answer
     }
 
@@ -86,55 +86,56 @@ impl State {
         if !self.directory.is_news(&fact) {
             return;
         }
-        let subject = match &fact {
-            ClusterFact::Pod(pod) => Subject::Pod(pod.name.clone()),
-            ClusterFact::PodGone(name, _) => Subject::Pod(name.clone()),
-            ClusterFact::Service(service) => Subject::Service(service.name.clone()),
-            ClusterFact::ServiceGone(name, _) => Subject::Service(name.clone()),
+        let key = match &fact {
+            ClusterFact::Pod(pod) => ObjectKey::Pod(pod.name.clone()),
+            ClusterFact::PodGone(name, _) => ObjectKey::Pod(name.clone()),
+            ClusterFact::Service(service) => ObjectKey::Service(service.name.clone()),
+            ClusterFact::ServiceGone(name, _) => ObjectKey::Service(name.clone()),
             ClusterFact::Node(_) | ClusterFact::NodeGone(_) => {
                 self.directory.apply(&fact);
                 return self.send(Update::Fact(fact));
             }
         };
-        let (had_veth, was_member) = (self.has_veth(&subject), self.is_member(&subject));
+        let (had_veth, was_member) = (self.has_veth(&key), self.is_member(&key));
         if let ClusterFact::PodGone(name, _) = &fact {
             let addresses = self.directory.pod(name).into_iter().flat_map(|pod| &pod.addresses);
-            addresses.for_each(|address| self.interest.expire_lookup(address));
+            addresses.for_each(|address| self.subscriptions.expire_lookup(address));
         }
         self.directory.apply(&fact);
-        if self.interest.is_reported(&subject) {
+        if self.subscriptions.is_reported(&key) {
             self.send(Update::Fact(fact));
-            self.follow_pods_of(&subject);
-            if self.versions(&subject).is_empty() {
-                self.interest.forget(&subject);
+            self.follow_pods_of(&key);
+            if self.versions(&key).is_empty() {
+                self.subscriptions.forget(&key);
             }
-        } else if self.answers_a_question(&fact) {
-            self.follow(&subject);
-        } else if was_member || ((had_veth || self.has_veth(&subject)) && is_from_cni(&fact)) {
+        } else if self.is_subscribed_by_address(&fact) {
+            self.follow(&key);
+        } else if was_member || ((had_veth || self.has_veth(&key)) && is_from_cni(&fact)) {
             self.send(Update::Fact(fact));
-        } else if self.is_member(&subject) {
-            self.send_facts(self.versions(&subject));
+        } else if self.is_member(&key) {
+            self.send_facts(self.versions(&key));
         }
     }
 
     /// Whether it is a pod of a target that is a group.
-    fn is_member(&self, subject: &Subject) -> bool {
-        let Subject::Pod(name) = subject else { return false };
+    fn is_member(&self, key: &ObjectKey) -> bool {
+        let ObjectKey::Pod(name) = key else { return false };
         let Some(pod) = self.directory.pod(name) else { return false };
         self.targets
             .iter()
             .any(|(_, target)| matches!(target, Target::Group(group) if group.has(pod)))
     }
 
-    fn has_veth(&self, subject: &Subject) -> bool {
-        matches!(subject, Subject::Pod(name)
+    fn has_veth(&self, key: &ObjectKey) -> bool {
+        matches!(key, ObjectKey::Pod(name)
             if self.directory.pod(name).is_some_and(|pod| pod.host_interface.is_some()))
     }
 
-    fn answers_a_question(&self, fact: &ClusterFact) -> bool {
+    fn is_subscribed_by_address(&self, fact: &ClusterFact) -> bool {
         match fact {
             ClusterFact::Pod(pod) => {
-                !pod.host_network && pod.addresses.iter().any(|it| self.interest.has_address(it))
+                !pod.host_network
+                    && pod.addresses.iter().any(|it| self.subscriptions.has_address(it))
             }
             ClusterFact::Service(service) => self.was_asked_about(service),
             _ => false,
@@ -143,94 +144,94 @@ impl State {
 
     pub(crate) fn was_asked_about(&self, service: &Service) -> bool {
         let mut node_ports = service.ports.iter().filter_map(|it| Some((it.node_port?, it.proto)));
-        service.addresses.iter().any(|address| self.interest.has_address(address))
-            || node_ports.any(|(port, proto)| self.interest.has_port(port, proto))
+        service.addresses.iter().any(|address| self.subscriptions.has_address(address))
+            || node_ports.any(|(port, proto)| self.subscriptions.has_port(port, proto))
     }
 
-    fn versions(&self, subject: &Subject) -> Vec<ClusterFact> {
-        match subject {
-            Subject::Pod(name) => {
+    fn versions(&self, key: &ObjectKey) -> Vec<ClusterFact> {
+        match key {
+            ObjectKey::Pod(name) => {
                 self.directory.pod_versions(name).iter().cloned().map(ClusterFact::Pod).collect()
             }
-            Subject::Service(name) => {
+            ObjectKey::Service(name) => {
                 let versions = self.directory.service_versions(name).iter();
                 versions.cloned().map(ClusterFact::Service).collect()
             }
-            Subject::Group(group) => self
+            ObjectKey::Group(group) => self
                 .directory
                 .members(group)
-                .flat_map(|pod| self.versions(&Subject::Pod(pod.name.clone())))
+                .flat_map(|pod| self.versions(&ObjectKey::Pod(pod.name.clone())))
                 .collect(),
         }
     }
 
-    /// Sends what is known of `subject`, unless that has been done, and from now on its changes.
-    pub(crate) fn follow(&mut self, subject: &Subject) {
-        if !self.interest.is_reported(subject) {
-            self.send_facts(self.versions(subject));
+    /// Sends what is known of `key`, unless that has been done, and from now on its changes.
+    pub(crate) fn follow(&mut self, key: &ObjectKey) {
+        if !self.subscriptions.is_reported(key) {
+            self.send_facts(self.versions(key));
         }
-        self.interest.follow(subject);
-        self.follow_pods_of(subject);
+        self.subscriptions.follow(key);
+        self.follow_pods_of(key);
     }
 
-    fn follow_pods_of(&mut self, subject: &Subject) {
-        self.pods_of(subject).iter().for_each(|pod| self.follow(pod));
+    fn follow_pods_of(&mut self, key: &ObjectKey) {
+        self.pods_of(key).iter().for_each(|pod| self.follow(pod));
     }
 
     /// The pods behind a service that are known here, and the first few of the others.
-    fn pods_of(&self, subject: &Subject) -> Vec<Subject> {
-        let Subject::Service(name) = subject else { return Vec::new() };
+    fn pods_of(&self, key: &ObjectKey) -> Vec<ObjectKey> {
+        let ObjectKey::Service(name) = key else { return Vec::new() };
         let endpoints = self.directory.service(name).into_iter().flat_map(|it| &it.endpoints);
         let names = endpoints.enumerate().filter_map(|(index, endpoint)| {
             let known = self.directory.pod_at(endpoint.address).map(|pod| &pod.name);
-            known.or(endpoint.pod.as_ref().filter(|_| index < PODS_AHEAD))
+            known.or(endpoint.pod.as_ref().filter(|_| index < PREFETCHED_PODS))
         });
         let mut names: Vec<_> = names.collect();
         names.sort();
         names.dedup();
-        names.into_iter().cloned().map(Subject::Pod).collect()
+        names.into_iter().cloned().map(ObjectKey::Pod).collect()
     }
 
     pub(crate) fn ask(&mut self, address: SocketAddr, proto: u8) -> Vec<ClusterFact> {
         let ip = address.ip().to_canonical();
-        self.interest.note_address(ip);
+        self.subscriptions.note_address(ip);
         let pod = self.directory.pod_at(ip);
         let service = self.directory.service_at(address, proto);
-        let service = service.or_else(|| self.catalog.service_at(address, proto));
+        let service = service.or_else(|| self.service_index.service_at(address, proto));
         let holder = self.directory.node_at(ip);
-        let mut subjects: Vec<_> =
-            pod.map(|pod| Subject::Pod(pod.name.clone())).into_iter().collect();
-        subjects.extend(service.map(|service| Subject::Service(service.name.clone())));
-        if subjects.is_empty() {
+        let mut keys: Vec<_> =
+            pod.map(|pod| ObjectKey::Pod(pod.name.clone())).into_iter().collect();
+        keys.extend(service.map(|service| ObjectKey::Service(service.name.clone())));
+        if keys.is_empty() {
             // Which addresses are this node's is not known here, so any other may be one.
             let port = address.port();
-            self.interest.note_port(port, proto);
+            self.subscriptions.note_port(port, proto);
             let service = self.directory.service_on_node_port(port, proto);
-            let service = service.or_else(|| self.catalog.service_on_node_port(port, proto));
-            subjects.extend(service.map(|service| Subject::Service(service.name.clone())));
-            if !self.interest.may_fetch {
+            let service = service.or_else(|| self.service_index.service_on_node_port(port, proto));
+            keys.extend(service.map(|service| ObjectKey::Service(service.name.clone())));
+            if !self.subscriptions.may_fetch {
                 // The node alone answers.
             } else if holder.is_none() && may_be_in_cluster(ip) {
-                self.interest.queue_lookup(ip);
+                self.subscriptions.queue_lookup(ip);
             } else if holder.is_some() && !self.rules_name_services {
-                self.interest.signals.catalog_wanted.notify_one();
+                self.subscriptions.wakeups.service_index_wanted.notify_one();
             }
         }
         let node = holder.or_else(|| self.directory.node(pod?.node.as_ref()?));
         let mut facts: Vec<_> = node.cloned().map(ClusterFact::Node).into_iter().collect();
-        let behind: Vec<_> = subjects.iter().flat_map(|subject| self.pods_of(subject)).collect();
-        for subject in subjects.iter().chain(&behind) {
-            facts.append(&mut self.versions(subject));
-            self.interest.follow(subject);
+        let behind: Vec<_> = keys.iter().flat_map(|key| self.pods_of(key)).collect();
+        for key in keys.iter().chain(&behind) {
+            facts.append(&mut self.versions(key));
+            self.subscriptions.follow(key);
         }
         facts
     }
 
     /// Fixes the meaning of the name targets, and returns what they select.
-    pub(crate) fn pin(&mut self, targets: Vec<(Target, Target)>) -> ResolvedTargets {
-        for subject in targets.iter().filter_map(|(_, qualified)| Subject::of(qualified)) {
-            self.follow(&subject);
-            self.interest.follow_target(subject);
+    pub(crate) fn bind_targets(&mut self, targets: Vec<(Target, Target)>) -> ResolvedTargets {
+        for key in targets.iter().filter_map(|(_, qualified)| ObjectKey::of(qualified)) {
+            self.follow(&key);
+            self.subscriptions.follow_target(key);
         }
         self.targets = targets;
         self.resolved_targets = self.select();
@@ -247,10 +248,10 @@ impl State {
 
     fn select(&self) -> ResolvedTargets {
         // Asking for an absent name would search the whole directory for suggestions.
-        let is_present = |target: &Target| match Subject::of(target) {
-            Some(Subject::Pod(name)) => self.directory.pod(&name).is_some(),
-            Some(Subject::Service(name)) => self.directory.service(&name).is_some(),
-            Some(Subject::Group(_)) => true,
+        let is_present = |target: &Target| match ObjectKey::of(target) {
+            Some(ObjectKey::Pod(name)) => self.directory.pod(&name).is_some(),
+            Some(ObjectKey::Service(name)) => self.directory.service(&name).is_some(),
+            Some(ObjectKey::Group(_)) => true,
             None => false,
         };
         let present = self.targets.iter().filter(|(_, qualified)| is_present(qualified));

@@ -41,7 +41,7 @@ pub(super) fn build(mut config: Config) -> Result<Client, BoxError> {
     let has_own_token = user.token.is_some() || user.token_file.is_some();
     let plugin = user.exec.take().filter(|_| !has_own_token);
     let credential = plugin.as_ref().map(Credential::of).transpose()?;
-    let parts = Parts { tls: tls::configure(&config, credential.as_ref())?, plugin, config };
+    let parts = ClientParts { tls: tls::configure(&config, credential.as_ref())?, plugin, config };
 
     let mut direct = HttpConnector::new();
     direct.enforce_http(false);
@@ -68,13 +68,13 @@ pub(super) fn build(mut config: Config) -> Result<Client, BoxError> {
     }
 }
 
-struct Parts {
+struct ClientParts {
     config: Config,
     tls: ClientConfig,
     plugin: Option<ExecConfig>,
 }
 
-impl Parts {
+impl ClientParts {
     fn over<C>(self, connector: C) -> Result<Client, BoxError>
     where
         C: Service<Uri> + Clone + Send + Sync + 'static,

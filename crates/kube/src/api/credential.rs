@@ -32,7 +32,7 @@ pub(super) struct Credential {
 }
 
 #[derive(Deserialize)]
-struct Answer {
+struct ExecCredential {
     status: Credential,
 }
 
@@ -76,7 +76,7 @@ fn run(plugin: &ExecConfig) -> Result<Credential, String> {
         return Err(format!("the credential plugin {program} failed ({})", output.status));
     }
     // The parser's own words could quote a secret.
-    let answer = serde_json::from_slice::<Answer>(&output.stdout);
+    let answer = serde_json::from_slice::<ExecCredential>(&output.stdout);
     answer
         .map(|it| it.status)
         .map_err(|_| format!("the credential plugin {program} gave no ExecCredential"))

@@ -14,7 +14,7 @@ mod scope;
 mod search;
 mod throttle;
 mod tls;
-mod track;
+mod watches;
 mod wire;
 
 use std::{
@@ -25,7 +25,7 @@ use std::{
 pub use config::{ClientError, client};
 pub(super) use config::{connect as connect_with, load, root_cause};
 use futures_util::future::join_all;
-use request::{Api, Failure};
+use request::{Api, RequestFailure};
 pub(super) use search::suggest;
 use throttle::Throttle;
 pub(super) use throttle::TokenBucket;
@@ -34,7 +34,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use crate::{options::Options, shared::Shared, state::Update};
+use crate::{options::Options, shared::SharedState, state::Update};
 
 /// Lookups go better with the nodes' addresses and pod CIDRs, but do not depend on them.
 const WAIT_FOR_NODES: Duration = Duration::from_secs(2);
@@ -42,7 +42,7 @@ const WAIT_FOR_NODES: Duration = Duration::from_secs(2);
 /// Empty until the client is built, and for good if there is no API server.
 pub(super) type ApiCell = Arc<OnceLock<Arc<Api>>>;
 
-pub(super) async fn run(shared: Arc<Shared>, cell: ApiCell, options: Options) {
+pub(super) async fn run(shared: Arc<SharedState>, cell: ApiCell, options: Options) {
     match connect(&shared, &options).await {
         Ok(api) => serve(&shared, cell.get_or_init(|| Arc::new(api))).await,
         Err(ClientError::NotConfigured) => {}
@@ -57,7 +57,7 @@ pub(super) async fn run(shared: Arc<Shared>, cell: ApiCell, options: Options) {
     });
 }
 
-async fn connect(shared: &Shared, options: &Options) -> Result<Api, ClientError> {
+async fn connect(shared: &SharedState, options: &Options) -> Result<Api, ClientError> {
     if options.node_only {
         return Err(ClientError::NotConfigured);
     }
@@ -74,14 +74,14 @@ async fn connect(shared: &Shared, options: &Options) -> Result<Api, ClientError>
     Ok(Api::new(throttle, namespace))
 }
 
-async fn serve(shared: &Arc<Shared>, api: &Arc<Api>) {
+async fn serve(shared: &Arc<SharedState>, api: &Arc<Api>) {
     let nodes_listed = Notify::new();
     let targets = async {
         let outcomes =
             join_all(shared.targets.iter().map(|target| search::target(shared, api, target))).await;
         shared.progress.send_modify(|progress| {
             progress.api_searched = true;
-            progress.api_failed = outcomes.contains(&Err(Failure::Transient));
+            progress.api_failed = outcomes.contains(&Err(RequestFailure::Transient));
         });
     };
     let addresses = async {
@@ -91,8 +91,8 @@ async fn serve(shared: &Arc<Shared>, api: &Arc<Api>) {
     tokio::join!(
         targets,
         addresses,
-        track::nodes(shared, api, &nodes_listed),
-        track::subjects(shared, api),
-        track::catalog(shared, api),
+        watches::nodes(shared, api, &nodes_listed),
+        watches::subscribed(shared, api),
+        watches::service_index(shared, api),
     );
 }

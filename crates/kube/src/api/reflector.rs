@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep};
 use tracer_model::cluster::ObjectName;
 
 use super::{
-    request::{Api, Failure},
-    scope::Scope,
+    request::{Api, RequestFailure},
+    scope::ListScope,
     wire::Object,
 };
 
@@ -42,7 +42,7 @@ pub(super) enum Priority {
 /// `report` is a trait object so that this is compiled once for each kind, and not for each caller.
 pub(super) async fn reflect<K: Object>(
     api: &Api,
-    scope: Scope,
+    scope: ListScope,
     priority: Priority,
     report: &mut (dyn FnMut(Delta<K>) + Send),
 ) {
@@ -53,7 +53,7 @@ pub(super) async fn reflect<K: Object>(
         if began.elapsed() > MAX_BACKOFF {
             backoff = MIN_BACKOFF;
         }
-        if outcome == Err(Failure::Transient) {
+        if outcome == Err(RequestFailure::Transient) {
             sleep(backoff).await;
             backoff = (2 * backoff).min(MAX_BACKOFF);
         } else {
@@ -65,11 +65,11 @@ pub(super) async fn reflect<K: Object>(
 /// `known` outlives a watcher, so that the next list shows which objects were deleted in between.
 async fn list_and_watch<K: Object>(
     api: &Api,
-    scope: &Scope,
+    scope: &ListScope,
     priority: Priority,
     known: &mut HashSet<ObjectName>,
     report: &mut (dyn FnMut(Delta<K>) + Send),
-) -> Result<(), Failure> {
+) -> Result<(), RequestFailure> {
     let mut missing = known.clone();
     let mut each = |object: K| {
         missing.remove(&object.name());
@@ -77,7 +77,7 @@ async fn list_and_watch<K: Object>(
         report(Delta::Applied(object));
     };
     let listed = api.list(scope, &mut each).await;
-    if matches!(listed, Err(Failure::Refused)) {
+    if matches!(listed, Err(RequestFailure::Refused)) {
         report(Delta::ListRefused);
     }
     let mut watcher = listed?;
@@ -102,7 +102,7 @@ async fn list_and_watch<K: Object>(
                 report(Delta::Deleted(object.name()));
             }
             // The watcher starts over only after an error, and never ends.
-            _ => return Err(Failure::Transient),
+            _ => return Err(RequestFailure::Transient),
         }
         report(Delta::Synced);
     }

@@ -12,7 +12,7 @@ use tracer_model::bounded_map::BoundedMap;
 
 use super::{
     config::root_cause,
-    scope::{Scope, WatcherStream},
+    scope::{ListScope, WatcherStream},
     throttle::Throttle,
     wire::{ApiKind, Object},
 };
@@ -24,7 +24,7 @@ const SPARE_WATCHES: usize = 64;
 const REFUSAL_TTL: Duration = Duration::from_secs(55);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Failure {
+pub(super) enum RequestFailure {
     /// 401, 403 or 404: asking again soon will not help.
     Refused,
     Transient,
@@ -57,12 +57,12 @@ impl Api {
     /// it is polled.
     pub(super) async fn list<K: Object>(
         &self,
-        scope: &Scope,
+        scope: &ListScope,
         each: &mut (dyn FnMut(K) + Send),
-    ) -> Result<WatcherStream<K>, Failure> {
+    ) -> Result<WatcherStream<K>, RequestFailure> {
         let key = (scope.kind, scope.namespace.clone());
         if lock(&self.refused_at).peek(&key).is_some_and(|at| at.elapsed() < REFUSAL_TTL) {
-            return Err(Failure::Refused);
+            return Err(RequestFailure::Refused);
         }
         let mut watcher = scope.watcher(self.client.clone());
         loop {
@@ -70,10 +70,10 @@ impl Api {
                 Ok(Some(Event::Init)) => {}
                 Ok(Some(Event::InitApply(object))) => each(object),
                 Ok(_) => return Ok(watcher),
-                Err(Failure::Transient) => return Err(Failure::Transient),
-                Err(Failure::Refused) => {
+                Err(RequestFailure::Transient) => return Err(RequestFailure::Transient),
+                Err(RequestFailure::Refused) => {
                     lock(&self.refused_at).insert(key, Instant::now());
-                    return Err(Failure::Refused);
+                    return Err(RequestFailure::Refused);
                 }
             }
         }
@@ -82,11 +82,11 @@ impl Api {
     /// Like `list`, but falls back to the context's namespace if a cluster-wide list is refused.
     pub(super) async fn search<K: Object>(
         &self,
-        scope: &Scope,
+        scope: &ListScope,
         each: &mut (dyn FnMut(K) + Send),
-    ) -> Result<(), Failure> {
+    ) -> Result<(), RequestFailure> {
         match self.list(scope, each).await.map(drop) {
-            Err(Failure::Refused) if scope.namespace.is_none() => {
+            Err(RequestFailure::Refused) if scope.namespace.is_none() => {
                 let narrower = scope.clone().within(Some(self.client.default_namespace()));
                 self.list(&narrower, each).await.map(drop)
             }
@@ -95,11 +95,11 @@ impl Api {
     }
 
     /// Tells the user of a request that failed. A watch that breaks off is routine, and is not told.
-    pub(super) fn report(&self, scope: &Scope, error: Error) -> Failure {
+    pub(super) fn report(&self, scope: &ListScope, error: Error) -> RequestFailure {
         let (verb, error) = match error {
             Error::InitialListFailed(error) => ("list", error),
             Error::WatchStartFailed(error) => ("watch", error),
-            _ => return Failure::Transient,
+            _ => return RequestFailure::Transient,
         };
         let code = if let kube::Error::Api(status) = &error { Some(status.code) } else { None };
         match code {
@@ -120,6 +120,10 @@ impl Api {
                 code.map_or_else(|| root_cause(&error), |code| format!("status {code}"))
             )),
         }
-        if matches!(code, Some(401 | 403 | 404)) { Failure::Refused } else { Failure::Transient }
+        if matches!(code, Some(401 | 403 | 404)) {
+            RequestFailure::Refused
+        } else {
+            RequestFailure::Transient
+        }
     }
 }

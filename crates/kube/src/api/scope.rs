@@ -13,14 +13,14 @@ const METADATA_PAGE_SIZE: u32 = 500;
 pub(super) type WatcherStream<K> = BoxStream<'static, watcher::Result<Event<K>>>;
 
 #[derive(Clone, Debug)]
-pub(super) struct Scope {
+pub(super) struct ListScope {
     pub kind: ApiKind,
     pub namespace: Option<String>,
     fields: Option<String>,
     labels: Option<String>,
 }
 
-impl Scope {
+impl ListScope {
     pub(super) fn all(kind: ApiKind) -> Self {
         Self { kind, namespace: None, fields: None, labels: None }
     }

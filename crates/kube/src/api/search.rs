@@ -7,33 +7,33 @@ use tracer_model::cluster::{ClusterFact, Group, Members, Nearest, Origin, Target
 use super::{
     convert,
     reflector::{MAX_BACKOFF, MIN_BACKOFF},
-    request::{Api, Failure},
-    scope::Scope,
+    request::{Api, RequestFailure},
+    scope::ListScope,
     wire::{ApiService, ENDPOINT_SLICES, EndpointSlice, MetadataOnly, Object, PODS, SERVICES},
 };
-use crate::{interest::Subject, shared::Shared};
+use crate::{shared::SharedState, subscriptions::ObjectKey};
 
 /// Works through the addresses that were asked about and are not known.
-pub(super) async fn addresses(shared: &Shared, api: &Api) {
-    let signals = Arc::clone(&shared.state().interest.signals);
+pub(super) async fn addresses(shared: &SharedState, api: &Api) {
+    let wakeups = Arc::clone(&shared.state().subscriptions.wakeups);
     loop {
-        let next = shared.state().interest.next_lookup();
+        let next = shared.state().subscriptions.next_lookup();
         let Some(address) = next else {
-            signals.lookup_queued.notified().await;
+            wakeups.lookup_queued.notified().await;
             continue;
         };
         let mut backoff = MIN_BACKOFF;
-        while find_holder(shared, api, address).await == Err(Failure::Transient) {
+        while find_pod_by_address(shared, api, address).await == Err(RequestFailure::Transient) {
             tokio::time::sleep(backoff).await;
             backoff = (2 * backoff).min(MAX_BACKOFF);
         }
         if !is_known(shared, address) {
-            signals.catalog_wanted.notify_one();
+            wakeups.service_index_wanted.notify_one();
         }
     }
 }
 
-fn is_known(shared: &Shared, address: IpAddr) -> bool {
+fn is_known(shared: &SharedState, address: IpAddr) -> bool {
     let state = shared.state();
     let anywhere = (address, 0).into();
     state.directory.pod_at(address).is_some()
@@ -41,8 +41,12 @@ fn is_known(shared: &Shared, address: IpAddr) -> bool {
         || (state.directory.node_at(address).is_some() && state.rules_name_services)
 }
 
-async fn find_holder(shared: &Shared, api: &Api, address: IpAddr) -> Result<(), Failure> {
-    let mut scopes = vec![Scope::by_field(PODS, "status.podIP", &address.to_string())];
+async fn find_pod_by_address(
+    shared: &SharedState,
+    api: &Api,
+    address: IpAddr,
+) -> Result<(), RequestFailure> {
+    let mut scopes = vec![ListScope::by_field(PODS, "status.podIP", &address.to_string())];
     {
         // That field holds only a pod's first address. An endpoint or a node leads to the others.
         let directory = &shared.state().directory;
@@ -51,11 +55,11 @@ async fn find_holder(shared: &Shared, api: &Api, address: IpAddr) -> Result<(), 
         }
         let from_api = directory.services().filter(|it| it.origin == Origin::Api);
         let endpoint = from_api.flat_map(|it| &it.endpoints).find(|it| it.address == address);
-        let named = endpoint.and_then(|it| Scope::object(PODS, it.pod.as_ref()?));
+        let named = endpoint.and_then(|it| ListScope::object(PODS, it.pod.as_ref()?));
         scopes.splice(..0, named);
         let node =
             directory.nodes().find(|it| it.pod_cidrs.iter().any(|net| net.contains(&address)));
-        scopes.extend(node.map(|it| Scope::by_field(PODS, "spec.nodeName", &it.name)));
+        scopes.extend(node.map(|it| ListScope::by_field(PODS, "spec.nodeName", &it.name)));
     }
     for scope in scopes {
         if is_known(shared, address) {
@@ -64,7 +68,7 @@ async fn find_holder(shared: &Shared, api: &Api, address: IpAddr) -> Result<(), 
         api.search(&scope, &mut |pod| {
             let pod = convert::pod(pod);
             if !pod.host_network && pod.addresses.contains(&address) {
-                offer(shared, Subject::Pod(pod.name.clone()), ClusterFact::Pod(pod));
+                offer(shared, ObjectKey::Pod(pod.name.clone()), ClusterFact::Pod(pod));
             }
         })
         .await?;
@@ -73,12 +77,16 @@ async fn find_holder(shared: &Shared, api: &Api, address: IpAddr) -> Result<(), 
 }
 
 /// Finds the objects that `target` may mean.
-pub(super) async fn target(shared: &Shared, api: &Api, target: &Target) -> Result<(), Failure> {
+pub(super) async fn target(
+    shared: &SharedState,
+    api: &Api,
+    target: &Target,
+) -> Result<(), RequestFailure> {
     if let Target::Group(wanted) = target {
         return group(shared, api, wanted).await;
     }
     let Some(query) = target.query() else { return Ok(()) };
-    let scope = |kind| Scope::by_name(kind, &query.name).within(query.namespace.as_deref());
+    let scope = |kind| ListScope::by_name(kind, &query.name).within(query.namespace.as_deref());
     // All matches go in together, or the first would pass for the only one.
     let (mut services, mut slices, mut pods) = (Vec::new(), Vec::new(), Vec::new());
     // A failure has had its notice, and leaves the target to the node's own sources.
@@ -97,20 +105,20 @@ pub(super) async fn target(shared: &Shared, api: &Api, target: &Target) -> Resul
     for service in services {
         let own = slices.iter().filter(|it| it.name().namespace == service.name().namespace);
         let fact = ClusterFact::Service(convert::service(&service, own));
-        offer(shared, Subject::Service(service.name()), fact);
+        offer(shared, ObjectKey::Service(service.name()), fact);
     }
     for pod in pods {
-        offer(shared, Subject::Pod(pod.name.clone()), ClusterFact::Pod(pod));
+        offer(shared, ObjectKey::Pod(pod.name.clone()), ClusterFact::Pod(pod));
     }
     outcome
 }
 
 /// A group with no namespace is sought in the whole cluster only if the context's has none of its pods.
-async fn group(shared: &Shared, api: &Api, group: &Group) -> Result<(), Failure> {
+async fn group(shared: &SharedState, api: &Api, group: &Group) -> Result<(), RequestFailure> {
     let preferred = shared.state().directory.preferred_namespace().map(str::to_owned);
     let mut members = Vec::new();
     for namespace in [group.namespace.as_deref().or(preferred.as_deref()), None] {
-        let mut scope = Scope::all(PODS).within(namespace);
+        let mut scope = ListScope::all(PODS).within(namespace);
         if let Members::Labelled(selector) = &group.members {
             scope = scope.labelled(selector);
         }
@@ -123,20 +131,20 @@ async fn group(shared: &Shared, api: &Api, group: &Group) -> Result<(), Failure>
         }
     }
     for pod in members {
-        offer(shared, Subject::Pod(pod.name.clone()), ClusterFact::Pod(pod));
+        offer(shared, ObjectKey::Pod(pod.name.clone()), ClusterFact::Pod(pod));
     }
     Ok(())
 }
 
 /// Applies a fact, unless a watch may already have a newer one.
-fn offer(shared: &Shared, subject: Subject, fact: ClusterFact) {
+fn offer(shared: &SharedState, key: ObjectKey, fact: ClusterFact) {
     let mut state = shared.state();
-    let origin = match &subject {
-        Subject::Pod(name) => state.directory.pod(name).map(|pod| pod.origin),
-        Subject::Service(name) => state.directory.service(name).map(|service| service.origin),
-        Subject::Group(_) => None,
+    let origin = match &key {
+        ObjectKey::Pod(name) => state.directory.pod(name).map(|pod| pod.origin),
+        ObjectKey::Service(name) => state.directory.service(name).map(|service| service.origin),
+        ObjectKey::Group(_) => None,
     };
-    if origin != Some(Origin::Api) || !state.interest.is_tracked(&subject) {
+    if origin != Some(Origin::Api) || !state.subscriptions.is_watched(&key) {
         state.apply(fact);
         state.refresh_resolved_targets();
     }
@@ -144,7 +152,7 @@ fn offer(shared: &Shared, subject: Subject, fact: ClusterFact) {
 
 /// Shows `nearest` the name of every service and pod, keeping none of them.
 pub(crate) async fn suggest(api: &Api, nearest: &mut Nearest<'_>) {
-    let (services, pods) = (Scope::all(SERVICES), Scope::all(PODS));
+    let (services, pods) = (ListScope::all(SERVICES), ListScope::all(PODS));
     // Suggestions are a courtesy, and a failure has had its notice.
     let _ =
         api.search(&services, &mut |it: MetadataOnly| nearest.consider_service(&it.name())).await;

@@ -23,7 +23,7 @@ const MAX_FILE: u64 = 2 << 20;
 
 /// One network interface of one sandbox.
 #[derive(Debug)]
-pub(super) struct Attachment {
+pub(super) struct CniAttachment {
     pub sandbox_id: String,
     pub pod: ObjectName,
     pub addresses: Vec<IpAddr>,
@@ -33,7 +33,7 @@ pub(super) struct Attachment {
     written: SystemTime,
 }
 
-impl Attachment {
+impl CniAttachment {
     /// Whether its veth is here, or without one its network namespace. The veth goes first because
     /// it shows from inside a container too, and not from a nested node's namespace.
     pub(super) fn looks_alive(&self) -> bool {
@@ -52,11 +52,11 @@ fn interface_exists(name: &str) -> bool {
 }
 
 /// Files that are half-written, foreign or not a pod's are passed over.
-pub(super) fn read(directory: &Path) -> io::Result<Vec<Attachment>> {
+pub(super) fn read(directory: &Path) -> io::Result<Vec<CniAttachment>> {
     Ok(fs::read_dir(directory)?.filter_map(|entry| read_file(&entry.ok()?.path())).collect())
 }
 
-fn read_file(path: &Path) -> Option<Attachment> {
+fn read_file(path: &Path) -> Option<CniAttachment> {
     let metadata = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
     let reader = BufReader::new(File::open(path).ok()?.take(MAX_FILE));
     let file: CacheFile = serde_json::from_reader(reader).ok()?;
@@ -73,7 +73,7 @@ fn read_file(path: &Path) -> Option<Attachment> {
         let on = ip.interface.and_then(|index| interfaces.get(usize::try_from(index).ok()?));
         inside.is_none() || on.is_none_or(|it| !it.sandbox.is_empty())
     });
-    Some(Attachment {
+    Some(CniAttachment {
         pod,
         addresses: addresses(ips.filter_map(|ip| ip.address.split('/').next())),
         host_interface: host_end.map(|it| it.name.clone()).filter(|name| *name != file.if_name),
@@ -85,12 +85,12 @@ fn read_file(path: &Path) -> Option<Attachment> {
 }
 
 /// The pods of the attachments that are alive.
-pub(super) fn pods(mut alive: Vec<Attachment>) -> Vec<Pod> {
+pub(super) fn pods(mut alive: Vec<CniAttachment>) -> Vec<Pod> {
     alive.sort_by_key(|attachment| std::cmp::Reverse(attachment.written));
     let mut taken = HashSet::new();
     let mut pods: BTreeMap<ObjectName, (String, Pod)> = BTreeMap::new();
     for attachment in alive {
-        let Attachment { sandbox_id, pod: name, addresses, host_interface, primary, .. } =
+        let CniAttachment { sandbox_id, pod: name, addresses, host_interface, primary, .. } =
             attachment;
         let replaced = pods.get(&name).is_some_and(|(newer, _)| *newer != sandbox_id);
         if replaced || addresses.iter().any(|address| taken.contains(address)) {
@@ -121,19 +121,19 @@ struct CacheFile {
 /// A result of CNI 0.3 or later.
 #[derive(Deserialize)]
 struct CniResult {
-    interfaces: Option<Vec<Interface>>,
-    ips: Option<Vec<Ip>>,
+    interfaces: Option<Vec<CniInterface>>,
+    ips: Option<Vec<CniIpConfig>>,
 }
 
 #[derive(Deserialize)]
-struct Interface {
+struct CniInterface {
     name: String,
     #[serde(default)]
     sandbox: String,
 }
 
 #[derive(Deserialize)]
-struct Ip {
+struct CniIpConfig {
     address: String,
     interface: Option<i64>,
 }

@@ -25,10 +25,10 @@ impl Sandboxes {
     /// A sandbox's addresses never change, so only new ones are asked for their status.
     pub(super) async fn refresh(&mut self, socket: &Path) -> Result<(), Error> {
         let channel = Channel::open(socket).await?;
-        let filter = Filter { state: Some(StateValue { state: SANDBOX_READY }) };
+        let filter = SandboxFilter { state: Some(StateValue { state: SANDBOX_READY }) };
         let list: ListResponse = channel.call(LIST, ListRequest { filter: Some(filter) }).await?;
         self.0.retain(|id, _| list.items.iter().any(|item| item.id == *id));
-        for Item { id } in list.items {
+        for Sandbox { id } in list.items {
             if self.0.contains_key(&id) {
                 continue;
             }
@@ -64,9 +64,9 @@ pub(super) async fn containers(socket: &Path) -> Result<HashMap<String, String>,
     Ok(list.containers.into_iter().filter_map(|it| Some((it.id, it.metadata?.name))).collect())
 }
 
-fn pod(status: Status) -> Option<(i64, Pod)> {
-    let Metadata { name, namespace } = status.metadata?;
-    let Network { ip, additional_ips } = status.network.unwrap_or_default();
+fn pod(status: SandboxStatus) -> Option<(i64, Pod)> {
+    let SandboxMetadata { name, namespace } = status.metadata?;
+    let NetworkStatus { ip, additional_ips } = status.network.unwrap_or_default();
     let options = status.linux.and_then(|linux| linux.namespaces?.options);
     let pod = Pod {
         addresses: addresses(std::iter::once(ip).chain(additional_ips.into_iter().map(|it| it.ip))),
@@ -88,11 +88,11 @@ macro_rules! messages {
 }
 
 messages! {
-    ListRequest { filter: Option<Filter> = (message, optional, tag = "1") }
-    Filter { state: Option<StateValue> = (message, optional, tag = "2") }
+    ListRequest { filter: Option<SandboxFilter> = (message, optional, tag = "1") }
+    SandboxFilter { state: Option<StateValue> = (message, optional, tag = "2") }
     StateValue { state: i32 = (int32, tag = "1") }
-    ListResponse { items: Vec<Item> = (message, repeated, tag = "1") }
-    Item { id: String = (string, tag = "1") }
+    ListResponse { items: Vec<Sandbox> = (message, repeated, tag = "1") }
+    Sandbox { id: String = (string, tag = "1") }
     ContainerList { containers: Vec<Container> = (message, repeated, tag = "1") }
     Container {
         id: String = (string, tag = "1"),
@@ -100,21 +100,21 @@ messages! {
     }
     ContainerMetadata { name: String = (string, tag = "1") }
     StatusRequest { id: String = (string, tag = "1") }
-    StatusResponse { status: Option<Status> = (message, optional, tag = "1") }
-    Status {
-        metadata: Option<Metadata> = (message, optional, tag = "2"),
+    StatusResponse { status: Option<SandboxStatus> = (message, optional, tag = "1") }
+    SandboxStatus {
+        metadata: Option<SandboxMetadata> = (message, optional, tag = "2"),
         created_at: i64 = (int64, tag = "4"),
-        network: Option<Network> = (message, optional, tag = "5"),
-        linux: Option<Linux> = (message, optional, tag = "6"),
+        network: Option<NetworkStatus> = (message, optional, tag = "5"),
+        linux: Option<LinuxStatus> = (message, optional, tag = "6"),
         labels: BTreeMap<String, String> = (btree_map = "string, string", tag = "7")
     }
-    Metadata { name: String = (string, tag = "1"), namespace: String = (string, tag = "3") }
-    Network {
+    SandboxMetadata { name: String = (string, tag = "1"), namespace: String = (string, tag = "3") }
+    NetworkStatus {
         ip: String = (string, tag = "1"),
         additional_ips: Vec<PodIp> = (message, repeated, tag = "2")
     }
     PodIp { ip: String = (string, tag = "1") }
-    Linux { namespaces: Option<Namespaces> = (message, optional, tag = "1") }
-    Namespaces { options: Option<NamespaceOptions> = (message, optional, tag = "2") }
+    LinuxStatus { namespaces: Option<LinuxNamespaces> = (message, optional, tag = "1") }
+    LinuxNamespaces { options: Option<NamespaceOptions> = (message, optional, tag = "2") }
     NamespaceOptions { network: i32 = (int32, tag = "1") }
 }

@@ -11,7 +11,7 @@ use tracer_model::cluster::{ClusterFact, ObjectName, Origin, Pod};
 
 use crate::{
     options::Options,
-    shared::Shared,
+    shared::SharedState,
     state::Update,
     util::{detached, lock},
 };
@@ -32,8 +32,8 @@ const CRI_LIMIT: Duration = Duration::from_secs(3);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LAST_PAUSE: Duration = Duration::from_secs(15);
 
-pub(super) async fn run(shared: Arc<Shared>, options: Options) {
-    let mut reader = Reader::new(&shared, options);
+pub(super) async fn run(shared: Arc<SharedState>, options: Options) {
+    let mut reader = LocalPodReader::new(&shared, options);
     let mut pause = LAST_PAUSE;
     loop {
         // The cache goes first, so that a runtime that hangs does not hold it up.
@@ -52,20 +52,20 @@ pub(super) async fn run(shared: Arc<Shared>, options: Options) {
 }
 
 /// A path that the user chose is worth a notice when it is missing; a usual one is not.
-struct Reader<'a> {
-    shared: &'a Shared,
+struct LocalPodReader<'a> {
+    shared: &'a SharedState,
     node_name: Option<String>,
     chosen_cache: Option<PathBuf>,
     chosen_socket: Option<PathBuf>,
     /// The usual socket that turned out to have sandboxes.
     found_socket: Option<PathBuf>,
     sandboxes: cri::Sandboxes,
-    told: HashSet<(Origin, ObjectName)>,
+    published: HashSet<(Origin, ObjectName)>,
     noticed: HashSet<Origin>,
 }
 
-impl<'a> Reader<'a> {
-    fn new(shared: &'a Shared, options: Options) -> Self {
+impl<'a> LocalPodReader<'a> {
+    fn new(shared: &'a SharedState, options: Options) -> Self {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let endpoint = variable("CONTAINER_RUNTIME_ENDPOINT")
             .map(|value| PathBuf::from(value.strip_prefix("unix://").unwrap_or(&value)));
@@ -76,7 +76,7 @@ impl<'a> Reader<'a> {
             chosen_socket: options.cri_socket.or(endpoint),
             found_socket: None,
             sandboxes: cri::Sandboxes::default(),
-            told: HashSet::new(),
+            published: HashSet::new(),
             noticed: HashSet::new(),
         }
     }
@@ -110,7 +110,7 @@ impl<'a> Reader<'a> {
             }
         }
         let running = self.sandboxes.pods();
-        let reused = |it: &cni::Attachment| {
+        let reused = |it: &cni::CniAttachment| {
             let mut others = running.iter().filter(|pod| pod.name != it.pod);
             others.any(|pod| pod.addresses.iter().any(|own| it.addresses.contains(own)))
         };
@@ -118,7 +118,7 @@ impl<'a> Reader<'a> {
             self.sandboxes.contains(&it.sandbox_id) || (*looks_alive && !reused(it))
         });
         let pods = cni::pods(alive.map(|(_, attachment)| attachment).collect());
-        self.tell(Origin::Cni, pods);
+        self.publish(Origin::Cni, pods);
     }
 
     /// A runtime that does not answer has been noticed when it was asked for its sandboxes.
@@ -158,16 +158,16 @@ impl<'a> Reader<'a> {
         }
         let pods = self.sandboxes.pods();
         let changed = pods != before;
-        self.tell(Origin::Cri, pods);
+        self.publish(Origin::Cri, pods);
         changed
     }
 
     /// Makes `pods` all that `origin` says.
-    fn tell(&mut self, origin: Origin, pods: Vec<Pod>) {
+    fn publish(&mut self, origin: Origin, pods: Vec<Pod>) {
         let now: HashSet<_> = pods.iter().map(|pod| (origin, pod.name.clone())).collect();
-        let gone = self.told.extract_if(|old| old.0 == origin && !now.contains(old));
+        let gone = self.published.extract_if(|old| old.0 == origin && !now.contains(old));
         let gone: Vec<_> = gone.map(|(_, name)| ClusterFact::PodGone(name, origin)).collect();
-        self.told.extend(now);
+        self.published.extend(now);
         let pods = pods.into_iter().map(|pod| Pod { node: self.node_name.clone(), ..pod });
         self.shared.apply(gone.into_iter().chain(pods.map(ClusterFact::Pod)));
     }

@@ -18,14 +18,14 @@ const QUEUED_LOOKUPS: usize = 256;
 const NEGATIVE_TTL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Subject {
+pub(super) enum ObjectKey {
     Pod(ObjectName),
     Service(ObjectName),
     /// Only a target is one.
     Group(Group),
 }
 
-impl Subject {
+impl ObjectKey {
     /// The object that a qualified target names.
     pub(crate) fn of(target: &Target) -> Option<Self> {
         if let Target::Group(group) = target {
@@ -38,31 +38,31 @@ impl Subject {
 
 /// Wakes the tasks that talk to the API server.
 #[derive(Default)]
-pub(super) struct Signals {
-    pub tracked_changed: Notify,
+pub(super) struct ApiWakeups {
+    pub watched_changed: Notify,
     pub lookup_queued: Notify,
-    pub catalog_wanted: Notify,
+    pub service_index_wanted: Notify,
 }
 
 #[derive(Default)]
-pub(super) struct Interest {
+pub(super) struct Subscriptions {
     /// Each with the time of its last lookup.
     addresses: BoundedMap<IpAddr, Option<Instant>, 8192>,
     /// Ports that may be NodePorts, with their protocols.
     ports: BoundedMap<(u16, u8), (), 4096>,
     /// Objects whose changes go into the stream.
-    reported: BoundedMap<Subject, (), 8192>,
+    reported: BoundedMap<ObjectKey, (), 8192>,
     /// Objects that are kept current from the API server.
-    tracked: BoundedMap<Subject, (), 512>,
+    watched: BoundedMap<ObjectKey, (), 512>,
     /// Reported and tracked for good.
-    targets: HashSet<Subject>,
+    targets: HashSet<ObjectKey>,
     lookups: VecDeque<IpAddr>,
-    pub signals: Arc<Signals>,
+    pub wakeups: Arc<ApiWakeups>,
     /// Whether what is asked about now is also looked up on the API server, and kept current from there.
     pub may_fetch: bool,
 }
 
-impl Interest {
+impl Subscriptions {
     pub(crate) fn note_address(&mut self, address: IpAddr) {
         self.addresses.get_or_insert(address, || None);
     }
@@ -85,7 +85,7 @@ impl Interest {
         {
             *last = Some(Instant::now());
             self.lookups.push_back(address);
-            self.signals.lookup_queued.notify_one();
+            self.wakeups.lookup_queued.notify_one();
         }
     }
 
@@ -100,42 +100,42 @@ impl Interest {
         self.lookups.pop_front()
     }
 
-    pub(crate) fn follow(&mut self, subject: &Subject) {
-        if self.reported.get(subject).is_none() {
-            self.reported.insert(subject.clone(), ());
+    pub(crate) fn follow(&mut self, key: &ObjectKey) {
+        if self.reported.get(key).is_none() {
+            self.reported.insert(key.clone(), ());
         }
-        if self.may_fetch && self.tracked.get(subject).is_none() {
-            self.tracked.insert(subject.clone(), ());
-            self.signals.tracked_changed.notify_one();
-        }
-    }
-
-    pub(crate) fn follow_target(&mut self, subject: Subject) {
-        self.targets.insert(subject);
-        self.signals.tracked_changed.notify_one();
-    }
-
-    pub(crate) fn forget(&mut self, subject: &Subject) {
-        self.reported.remove(subject);
-        if self.tracked.remove(subject).is_some() {
-            self.signals.tracked_changed.notify_one();
+        if self.may_fetch && self.watched.get(key).is_none() {
+            self.watched.insert(key.clone(), ());
+            self.wakeups.watched_changed.notify_one();
         }
     }
 
-    pub(crate) fn is_target(&self, subject: &Subject) -> bool {
-        self.targets.contains(subject)
+    pub(crate) fn follow_target(&mut self, key: ObjectKey) {
+        self.targets.insert(key);
+        self.wakeups.watched_changed.notify_one();
     }
 
-    pub(crate) fn is_reported(&self, subject: &Subject) -> bool {
-        self.is_target(subject) || self.reported.contains(subject)
+    pub(crate) fn forget(&mut self, key: &ObjectKey) {
+        self.reported.remove(key);
+        if self.watched.remove(key).is_some() {
+            self.wakeups.watched_changed.notify_one();
+        }
     }
 
-    pub(crate) fn is_tracked(&self, subject: &Subject) -> bool {
-        self.is_target(subject) || self.tracked.contains(subject)
+    pub(crate) fn is_target(&self, key: &ObjectKey) -> bool {
+        self.targets.contains(key)
+    }
+
+    pub(crate) fn is_reported(&self, key: &ObjectKey) -> bool {
+        self.is_target(key) || self.reported.contains(key)
+    }
+
+    pub(crate) fn is_watched(&self, key: &ObjectKey) -> bool {
+        self.is_target(key) || self.watched.contains(key)
     }
 
     /// Targets first, then in the order of asking.
-    pub(crate) fn tracked(&self) -> impl Iterator<Item = &Subject> {
-        self.targets.iter().chain(self.tracked.iter().rev().map(|(subject, ())| subject))
+    pub(crate) fn watched(&self) -> impl Iterator<Item = &ObjectKey> {
+        self.targets.iter().chain(self.watched.iter().rev().map(|(key, ())| key))
     }
 }

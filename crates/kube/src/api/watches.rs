@@ -16,61 +16,61 @@ use super::{
     convert,
     reflector::{Delta, Priority, reflect},
     request::Api,
-    scope::Scope,
+    scope::ListScope,
     wire::{ApiService, ENDPOINT_SLICES, EndpointSlice, NODES, Object, PODS, SERVICES},
 };
-use crate::{interest::Subject, shared::Shared, util::lock};
+use crate::{shared::SharedState, subscriptions::ObjectKey, util::lock};
 
 /// Lets a burst of questions be dealt with in one pass.
-const SETTLE: Duration = Duration::from_millis(20);
+const DEBOUNCE: Duration = Duration::from_millis(20);
 
 /// Runs one task for each tracked subject.
-pub(super) async fn subjects(shared: &Arc<Shared>, api: &Arc<Api>) {
-    let signals = Arc::clone(&shared.state().interest.signals);
+pub(super) async fn subscribed(shared: &Arc<SharedState>, api: &Arc<Api>) {
+    let wakeups = Arc::clone(&shared.state().subscriptions.wakeups);
     let mut tasks = JoinSet::new();
-    let mut running: HashMap<Subject, (Priority, AbortHandle)> = HashMap::new();
+    let mut running: HashMap<ObjectKey, (Priority, AbortHandle)> = HashMap::new();
     loop {
-        signals.tracked_changed.notified().await;
+        wakeups.watched_changed.notified().await;
         while tasks.try_join_next().is_some() {}
         {
-            let interest = &shared.state().interest;
-            let priority =
-                |it: &Subject| if interest.is_target(it) { Priority::High } else { Priority::Low };
-            running.retain(|subject, (old, task)| {
-                let keep = interest.is_tracked(subject) && *old == priority(subject);
+            let subscriptions = &shared.state().subscriptions;
+            let priority = |it: &ObjectKey| {
+                if subscriptions.is_target(it) { Priority::High } else { Priority::Low }
+            };
+            running.retain(|key, (old, task)| {
+                let keep = subscriptions.is_watched(key) && *old == priority(key);
                 if !keep {
                     task.abort();
                 }
                 keep
             });
-            for subject in interest.tracked() {
-                if !running.contains_key(subject) {
-                    let priority = priority(subject);
-                    let task =
-                        track(Arc::clone(shared), Arc::clone(api), subject.clone(), priority);
-                    running.insert(subject.clone(), (priority, tasks.spawn(task)));
+            for key in subscriptions.watched() {
+                if !running.contains_key(key) {
+                    let priority = priority(key);
+                    let task = watch(Arc::clone(shared), Arc::clone(api), key.clone(), priority);
+                    running.insert(key.clone(), (priority, tasks.spawn(task)));
                 }
             }
         }
-        tokio::time::sleep(SETTLE).await;
+        tokio::time::sleep(DEBOUNCE).await;
     }
 }
 
-async fn track(shared: Arc<Shared>, api: Arc<Api>, subject: Subject, priority: Priority) {
-    match subject {
-        Subject::Pod(name) => Box::pin(pod(&shared, &api, name, priority)).await,
-        Subject::Service(name) => Box::pin(service(&shared, &api, name, priority)).await,
-        Subject::Group(wanted) => Box::pin(group(&shared, &api, wanted)).await,
+async fn watch(shared: Arc<SharedState>, api: Arc<Api>, key: ObjectKey, priority: Priority) {
+    match key {
+        ObjectKey::Pod(name) => Box::pin(pod(&shared, &api, name, priority)).await,
+        ObjectKey::Service(name) => Box::pin(service(&shared, &api, name, priority)).await,
+        ObjectKey::Group(wanted) => Box::pin(group(&shared, &api, wanted)).await,
     }
 }
 
 /// It watches the whole namespace, since a watch by labels would take a pod that loses one for deleted.
-async fn group(shared: &Shared, api: &Api, group: Group) {
+async fn group(shared: &SharedState, api: &Api, group: Group) {
     let mut unconfirmed: HashSet<_> =
         shared.state().directory.members(&group).map(|pod| pod.name.clone()).collect();
     let is_member = |name: &ObjectName| matches!(shared.state().directory.pod(name), Some(pod) if group.has(pod));
     let gone = |name| ClusterFact::PodGone(name, Origin::Api);
-    let scope = Scope::all(PODS).within(group.namespace.as_deref());
+    let scope = ListScope::all(PODS).within(group.namespace.as_deref());
     reflect(api, scope, Priority::High, &mut |delta| match delta {
         Delta::Applied(pod) => {
             let pod = convert::pod(pod);
@@ -86,8 +86,8 @@ async fn group(shared: &Shared, api: &Api, group: Group) {
     .await;
 }
 
-async fn pod(shared: &Shared, api: &Api, name: ObjectName, priority: Priority) {
-    let Some(scope) = Scope::object(PODS, &name) else { return };
+async fn pod(shared: &SharedState, api: &Api, name: ObjectName, priority: Priority) {
+    let Some(scope) = ListScope::object(PODS, &name) else { return };
     let gone = ClusterFact::PodGone(name, Origin::Api);
     let mut latest = gone.clone();
     reflect(api, scope, priority, &mut |delta| match delta {
@@ -101,18 +101,18 @@ async fn pod(shared: &Shared, api: &Api, name: ObjectName, priority: Priority) {
 
 /// A service is told only once its slices are in, or it would seem to have no endpoints.
 #[derive(Default)]
-struct Parts {
+struct ServiceWithSlices {
     service: Option<ApiService>,
     service_read: bool,
     slices: BTreeMap<ObjectName, EndpointSlice>,
     slices_read: bool,
 }
 
-async fn service(shared: &Shared, api: &Api, name: ObjectName, priority: Priority) {
-    let scopes = (Scope::object(SERVICES, &name), Scope::object(ENDPOINT_SLICES, &name));
+async fn service(shared: &SharedState, api: &Api, name: ObjectName, priority: Priority) {
+    let scopes = (ListScope::object(SERVICES, &name), ListScope::object(ENDPOINT_SLICES, &name));
     let (Some(service_scope), Some(slice_scope)) = scopes else { return };
-    let parts = Mutex::new(Parts::default());
-    let tell = |parts: &Parts| {
+    let parts = Mutex::new(ServiceWithSlices::default());
+    let publish = |parts: &ServiceWithSlices| {
         if parts.service_read && parts.slices_read {
             shared.apply([match &parts.service {
                 Some(it) => ClusterFact::Service(convert::service(it, parts.slices.values())),
@@ -127,7 +127,7 @@ async fn service(shared: &Shared, api: &Api, name: ObjectName, priority: Priorit
             Delta::Deleted(_) => parts.service = None,
             Delta::Synced => {
                 parts.service_read = true;
-                tell(&parts);
+                publish(&parts);
             }
             Delta::ListRefused => {}
         }
@@ -139,7 +139,7 @@ async fn service(shared: &Shared, api: &Api, name: ObjectName, priority: Priorit
             Delta::Deleted(name) => drop(parts.slices.remove(&name)),
             Delta::Synced | Delta::ListRefused => {
                 parts.slices_read = true;
-                tell(&parts);
+                publish(&parts);
             }
         }
     };
@@ -150,8 +150,8 @@ async fn service(shared: &Shared, api: &Api, name: ObjectName, priority: Priorit
 }
 
 /// `listed` is signalled once the nodes are in, or refused.
-pub(super) async fn nodes(shared: &Shared, api: &Api, listed: &Notify) {
-    reflect(api, Scope::all(NODES), Priority::High, &mut |delta| match delta {
+pub(super) async fn nodes(shared: &SharedState, api: &Api, listed: &Notify) {
+    reflect(api, ListScope::all(NODES), Priority::High, &mut |delta| match delta {
         Delta::Applied(node) => shared.state().apply(ClusterFact::Node(convert::node(&node))),
         Delta::Deleted(name) => shared.state().apply(ClusterFact::NodeGone(name.name)),
         Delta::Synced | Delta::ListRefused => {
@@ -164,20 +164,20 @@ pub(super) async fn nodes(shared: &Shared, api: &Api, listed: &Notify) {
 
 /// The server cannot select services by every kind of address, so the first address that nothing
 /// else explains starts an index of them all.
-pub(super) async fn catalog(shared: &Shared, api: &Api) {
-    let signals = Arc::clone(&shared.state().interest.signals);
-    signals.catalog_wanted.notified().await;
-    reflect(api, Scope::all(SERVICES), Priority::High, &mut |delta| match delta {
+pub(super) async fn service_index(shared: &SharedState, api: &Api) {
+    let wakeups = Arc::clone(&shared.state().subscriptions.wakeups);
+    wakeups.service_index_wanted.notified().await;
+    reflect(api, ListScope::all(SERVICES), Priority::High, &mut |delta| match delta {
         Delta::Applied(service) => {
             let service = convert::service(&service, []);
             let mut state = shared.state();
             if state.was_asked_about(&service) {
-                state.follow(&Subject::Service(service.name.clone()));
+                state.follow(&ObjectKey::Service(service.name.clone()));
             }
-            state.catalog.apply(&ClusterFact::Service(service));
+            state.service_index.apply(&ClusterFact::Service(service));
         }
         Delta::Deleted(name) => {
-            shared.state().catalog.apply(&ClusterFact::ServiceGone(name, Origin::Api))
+            shared.state().service_index.apply(&ClusterFact::ServiceGone(name, Origin::Api))
         }
         Delta::Synced | Delta::ListRefused => {}
     })

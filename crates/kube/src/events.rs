@@ -59,7 +59,7 @@ pub struct Events {
 }
 
 impl Events {
-    /// Fails if there is no way to find an API server. It makes no connection yet.
+    /// Fails if no API server is configured. It makes no connection yet.
     pub fn start(
         kubeconfig: Option<PathBuf>,
         context: Option<String>,
@@ -171,7 +171,7 @@ impl EventWriter {
             About::Pod(name) => find(&client, "Pod", "pods", name).await?,
             About::Node => None,
         };
-        // A kubelet gives a node's name as its id too, which is what `kubectl describe` looks for.
+        // A kubelet gives a node's name as its `uid` too, which is what `kubectl describe` looks for.
         let node =
             || json!({"apiVersion": "v1", "kind": "Node", "name": self.node, "uid": self.node});
         let object = object.unwrap_or_else(node);
@@ -201,7 +201,7 @@ impl EventWriter {
 }
 
 /// A reference to the object, or `None` if there is none by that name. A name may come from a rule's comment.
-/// It lists, since viptrace needs that right anyway.
+/// It uses `list` and not `get`, since RBAC must grant viptrace that verb anyway.
 async fn find(
     client: &kube::Client,
     kind: &str,

@@ -1,4 +1,4 @@
-//! Gathers Kubernetes' names from the CNI's cache, the container runtime and the API server.
+//! Gathers the names of pods, services and nodes from the CNI result cache, the container runtime and the API server.
 //!
 //! Each source runs as a task and writes into one [`ClusterState`]. The tracer only ever takes that
 //! state's lock, which nobody holds across I/O, so no source can delay it.
@@ -87,7 +87,7 @@ impl Cluster {
         Self { shared, api, unlisted_containers: Arc::default(), _tasks: Arc::new(tasks) }
     }
 
-    /// Replaces the services known from kube-proxy's rules. Call it once even with none.
+    /// Replaces the services known from kube-proxy's rules. Call it even with none, since `resolve` waits for it.
     pub fn offer_services(&self, services: impl IntoIterator<Item = Service>) {
         let mut gone: HashSet<_> =
             self.shared.state().directory.services().map(|it| it.name.clone()).collect();
@@ -113,7 +113,7 @@ impl Cluster {
         self.shared.state().ask(address, proto)
     }
 
-    /// Has the API server asked about an address, even by sources that are frugal.
+    /// Looks an address up on the API server, even with [`Options::is_frugal`].
     pub fn fetch_about(&self, address: SocketAddr, proto: u8) {
         let mut state = self.shared.state();
         let facts = state.fetching(|state| state.ask(address, proto));
@@ -121,7 +121,7 @@ impl Cluster {
     }
 
     /// Whether nothing can name services: no API server is configured, and no rule names any.
-    /// It answers once the sources have had their say, which a server that hangs puts off.
+    /// It waits for kube-proxy's rules and the search for the targets, which a server that hangs delays.
     pub async fn lacks_service_names(&self) -> bool {
         self.shared.wait_until(|progress| progress.rules_offered && progress.api_searched).await;
         self.api.get().is_none() && !self.shared.state().rules_name_services
@@ -137,7 +137,7 @@ impl Cluster {
         self.shared.links_changed.notify_one();
     }
 
-    /// The name that the container runtime has for this id. For one that it lacks, it is asked again.
+    /// The name that the container runtime has for this id. An unknown id has the containers listed again.
     pub fn container_name(&self, id: &str) -> Option<String> {
         let name = lock(&self.shared.containers).get(id).cloned();
         if name.is_none() && lock(&self.unlisted_containers).put(id.to_owned(), ()).is_none() {

@@ -9,9 +9,9 @@ use tracer_model::cluster::Target;
 pub struct Options {
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
-    /// Leaves the API server alone even where there is a kubeconfig.
+    /// Does not contact the API server, even where there is a kubeconfig.
     pub node_only: bool,
-    /// Leaves this machine's own pods alone, where it is not the node that is traced.
+    /// Does not read this machine's own pods, because it is not the node that is traced.
     pub api_only: bool,
     /// Asks the API server only about the targets and through `Cluster::fetch_about`. A program that runs on
     /// every node for weeks must not look up all that it sees.

@@ -1,4 +1,7 @@
-//! When enough sources have spoken to say what the name targets mean.
+//! Resolves the targets that are names, at the start of a trace.
+//!
+//! The node answers at once, but the API server may know a better match, or be down. So a name waits for the server
+//! only as long as its answer could matter.
 
 use std::time::Duration;
 
@@ -37,10 +40,8 @@ pub(super) async fn resolve(
         let failure = {
             let mut state = shared.state();
             let verdicts = shared.targets.iter().map(|given| {
-                Some(
-                    try_qualify(&state.directory, given, progress, start, now)?
-                        .map(|qualified| (given.clone(), qualified)),
-                )
+                let verdict = try_qualify(&state.directory, given, progress, start, now)?;
+                Some(verdict.map(|qualified| (given.clone(), qualified)))
             });
             match verdicts.collect::<Option<Result<Vec<_>, _>>>() {
                 Some(Ok(targets)) => return Ok(state.bind_targets(targets)),
@@ -82,7 +83,7 @@ fn try_qualify(
     if api_done && (node_done || now >= start + NODE_LIMIT) { Some(verdict) } else { None }
 }
 
-/// A name is called unknown only if the API server, where there is one, has had its say.
+/// A name is called unknown only if the API server, where there is one, has answered.
 async fn explain(
     shared: &SharedState,
     api: &ApiCell,

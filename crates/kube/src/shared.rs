@@ -13,7 +13,7 @@ use tracer_model::cluster::{ClusterFact, Target};
 
 use crate::{state::ClusterState, util::lock};
 
-/// Which sources have had their say, whether or not they had anything to tell.
+/// Which sources have finished their first read, whether or not it found anything.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct SourceProgress {
     pub rules_offered: bool,
@@ -21,12 +21,14 @@ pub(crate) struct SourceProgress {
     pub kubeconfig_read: bool,
     /// When the API client had its credentials, or turned out to have none.
     pub logged_in: Option<Instant>,
+    /// The search for the targets has ended, or there is no API server.
     pub api_searched: bool,
     /// The server could not be reached, or did not answer.
     pub api_failed: bool,
 }
 
 pub(crate) struct SharedState {
+    /// The targets that are names, and not addresses.
     pub targets: Vec<Target>,
     pub state: Mutex<ClusterState>,
     pub progress: watch::Sender<SourceProgress>,

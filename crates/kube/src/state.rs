@@ -1,4 +1,7 @@
-//! All that the sources know, and the choice of what goes into the stream.
+//! All that the sources know, and the choice of what goes into the record stream.
+//!
+//! A cluster has far more objects than a trace meets. So a pod or a service is reported only once it is a target, or
+//! its address has been asked about. Nodes are always reported, and so are local pods, whose veths need names.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -28,6 +31,7 @@ pub(super) struct ClusterState {
     /// The API server's services without their endpoints, to find names for addresses.
     pub service_index: Directory,
     pub subscriptions: Subscriptions,
+    /// Whether kube-proxy's rules name any service. In IPVS mode they name none.
     pub rules_name_services: bool,
     /// Pods' labels are kept only for a target that needs them.
     pub keeps_labels: bool,
@@ -64,7 +68,7 @@ impl ClusterState {
         if let (ClusterFact::Pod(pod), false) = (&mut fact, self.keeps_labels) {
             pod.labels = None;
         }
-        // What the API server says has been asked for, and so has whatever follows from it.
+        // An object from the API server was fetched on purpose, so the pods behind it may be fetched too.
         match &fact {
             ClusterFact::Pod(Pod { origin: Origin::Api, .. })
             | ClusterFact::Service(Service { origin: Origin::Api, .. }) => {
@@ -74,7 +78,7 @@ impl ClusterState {
         }
     }
 
-    /// Lets a question reach the API server, though others may not.
+    /// Runs `question` with lookups and watches on the API server allowed, whatever the options say.
     pub(crate) fn fetching<T>(&mut self, question: impl FnOnce(&mut Self) -> T) -> T {
         let before = std::mem::replace(&mut self.subscriptions.may_fetch, true);
         let answer = question(self);
@@ -102,6 +106,7 @@ impl ClusterState {
             addresses.for_each(|address| self.subscriptions.expire_lookup(address));
         }
         self.directory.apply(&fact);
+        let names_a_veth = is_from_cni(&fact) && (had_veth || self.has_veth(&key));
         if self.subscriptions.is_reported(&key) {
             self.send(Update::Fact(fact));
             self.follow_pods_of(&key);
@@ -110,7 +115,7 @@ impl ClusterState {
             }
         } else if self.is_subscribed_by_address(&fact) {
             self.follow(&key);
-        } else if was_member || ((had_veth || self.has_veth(&key)) && is_from_cni(&fact)) {
+        } else if was_member || names_a_veth {
             self.send(Update::Fact(fact));
         } else if self.is_member(&key) {
             self.send_facts(self.versions(&key));
@@ -148,6 +153,7 @@ impl ClusterState {
             || node_ports.any(|(port, proto)| self.subscriptions.has_port(port, proto))
     }
 
+    /// What each source says of it.
     fn versions(&self, key: &ObjectKey) -> Vec<ClusterFact> {
         match key {
             ObjectKey::Pod(name) => {
@@ -192,6 +198,7 @@ impl ClusterState {
         names.into_iter().cloned().map(ObjectKey::Pod).collect()
     }
 
+    /// Returns what is known of an address, and subscribes to it. An unknown one is queued for a lookup.
     pub(crate) fn ask(&mut self, address: SocketAddr, proto: u8) -> Vec<ClusterFact> {
         let ip = address.ip().to_canonical();
         self.subscriptions.note_address(ip);
@@ -203,7 +210,7 @@ impl ClusterState {
             pod.map(|pod| ObjectKey::Pod(pod.name.clone())).into_iter().collect();
         keys.extend(service.map(|service| ObjectKey::Service(service.name.clone())));
         if keys.is_empty() {
-            // Which addresses are this node's is not known here, so any other may be one.
+            // This node's addresses are not known here, so any other address may be one, with a NodePort.
             let port = address.port();
             self.subscriptions.note_port(port, proto);
             let service = self.directory.service_on_node_port(port, proto);
@@ -227,7 +234,7 @@ impl ClusterState {
         facts
     }
 
-    /// Fixes the meaning of the name targets, and returns what they select.
+    /// Binds each name target to its qualified name for the rest of the trace, and returns what they select.
     pub(crate) fn bind_targets(&mut self, targets: Vec<(Target, Target)>) -> ResolvedTargets {
         for key in targets.iter().filter_map(|(_, qualified)| ObjectKey::of(qualified)) {
             self.follow(&key);

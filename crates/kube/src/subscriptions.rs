@@ -1,4 +1,4 @@
-//! What has been asked about, within fixed bounds: the least recently asked is forgotten first.
+//! The addresses and objects that the trace has asked about. The least recently asked is forgotten first.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -21,7 +21,7 @@ const NEGATIVE_TTL: Duration = Duration::from_secs(30);
 pub(super) enum ObjectKey {
     Pod(ObjectName),
     Service(ObjectName),
-    /// Only a target is one.
+    /// The pods of a workload, a namespace or a label selector. Only a target is one.
     Group(Group),
 }
 
@@ -54,7 +54,7 @@ pub(super) struct Subscriptions {
     reported: BoundedMap<ObjectKey, (), 8192>,
     /// Objects that are kept current from the API server.
     watched: BoundedMap<ObjectKey, (), 512>,
-    /// Reported and tracked for good.
+    /// Reported and watched, and never evicted.
     targets: HashSet<ObjectKey>,
     lookups: VecDeque<IpAddr>,
     pub wakeups: Arc<ApiWakeups>,
@@ -89,7 +89,7 @@ impl Subscriptions {
         }
     }
 
-    /// Lets an address that has lost its holder be looked up again at once.
+    /// Lets the address of a deleted pod be looked up again at once, since the next pod may reuse it.
     pub(crate) fn expire_lookup(&mut self, address: &IpAddr) {
         if let Some(last) = self.addresses.peek_mut(address) {
             *last = None;

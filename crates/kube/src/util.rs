@@ -9,7 +9,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Runs blocking work on a thread that, unlike tokio's own, cannot hold up the program's exit.
+/// Like `spawn_blocking`, but a runtime that shuts down does not wait for this thread.
 pub(crate) async fn detached<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Option<T> {
@@ -24,7 +24,7 @@ pub(crate) async fn detached<T: Send + 'static>(
     receiver.await.ok()
 }
 
-/// The texts that are addresses, each once and in their order.
+/// Parses those of the texts that are addresses, in order and without duplicates.
 pub(crate) fn addresses(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<IpAddr> {
     let mut all = Vec::new();
     for address in texts.into_iter().filter_map(|text| text.as_ref().parse::<IpAddr>().ok()) {

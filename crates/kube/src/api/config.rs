@@ -1,4 +1,4 @@
-//! Finding the API server, by kubectl's conventions and with no guess of last resort.
+//! Finding the API server, by kubectl's conventions, but without its fallback to localhost:8080.
 
 use std::path::{Path, PathBuf};
 
@@ -69,7 +69,7 @@ fn add_schemes(kubeconfig: &mut Kubeconfig) {
     }
 }
 
-/// Like kubectl, this passes over the files that do not exist.
+/// Like kubectl, this skips the files that do not exist.
 fn usual_files() -> Vec<PathBuf> {
     let files: Vec<_> = match std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) {
         Some(list) => std::env::split_paths(&list).collect(),

@@ -55,11 +55,11 @@ pub(super) fn build(mut config: Config) -> Result<Client, BoxError> {
                 .https_or_http()
                 .enable_http1();
             let mut tunnel = Tunnel::new(proxy.clone(), secured.wrap_connector(direct));
-            let way = Matcher::builder()
+            let route = Matcher::builder()
                 .all(proxy.to_string())
                 .build()
                 .intercept(&parts.config.cluster_url);
-            if let Some(password) = way.as_ref().and_then(|way| way.basic_auth()) {
+            if let Some(password) = route.as_ref().and_then(|it| it.basic_auth()) {
                 tunnel = tunnel.with_auth(password.clone());
             }
             parts.over(tunnel)

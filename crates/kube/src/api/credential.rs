@@ -75,7 +75,7 @@ fn run(plugin: &ExecConfig) -> Result<Credential, String> {
     if !output.status.success() {
         return Err(format!("the credential plugin {program} failed ({})", output.status));
     }
-    // The parser's own words could quote a secret.
+    // serde's error message could quote a secret.
     let answer = serde_json::from_slice::<ExecCredential>(&output.stdout);
     answer
         .map(|it| it.status)

@@ -36,7 +36,7 @@ use tokio::{
 
 use crate::{options::Options, shared::SharedState, state::Update};
 
-/// Lookups go better with the nodes' addresses and pod CIDRs, but do not depend on them.
+/// A lookup uses the nodes' addresses and pod CIDRs if it has them, but does not depend on them.
 const WAIT_FOR_NODES: Duration = Duration::from_secs(2);
 
 /// Empty until the client is built, and for good if there is no API server.

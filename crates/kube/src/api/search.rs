@@ -1,4 +1,4 @@
-//! One-off questions to the API server: who holds an address, and what has a name.
+//! Lists without a watch: which pod has an address, and which objects have a name.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -48,7 +48,8 @@ async fn find_pod_by_address(
 ) -> Result<(), RequestFailure> {
     let mut scopes = vec![ListScope::by_field(PODS, "status.podIP", &address.to_string())];
     {
-        // That field holds only a pod's first address. An endpoint or a node leads to the others.
+        // `status.podIP` is only a pod's first address, and no field selector covers `podIPs`. So also try the pod that
+        // an EndpointSlice names for the address, and the pods of the node whose `podCIDRs` hold it.
         let directory = &shared.state().directory;
         if directory.node_at(address).is_some() {
             return Ok(());
@@ -87,9 +88,9 @@ pub(super) async fn target(
     }
     let Some(query) = target.query() else { return Ok(()) };
     let scope = |kind| ListScope::by_name(kind, &query.name).within(query.namespace.as_deref());
-    // All matches go in together, or the first would pass for the only one.
+    // The matches are applied together, or an ambiguous name would resolve to the first.
     let (mut services, mut slices, mut pods) = (Vec::new(), Vec::new(), Vec::new());
-    // A failure has had its notice, and leaves the target to the node's own sources.
+    // A failure has been reported already, and leaves the target to the node's own sources.
     let mut outcome = Ok(());
     if !matches!(target, Target::Pod(_)) {
         outcome = api.search(&scope(SERVICES), &mut |it: ApiService| services.push(it)).await;
@@ -153,7 +154,7 @@ fn offer(shared: &SharedState, key: ObjectKey, fact: ClusterFact) {
 /// Shows `nearest` the name of every service and pod, keeping none of them.
 pub(crate) async fn suggest(api: &Api, nearest: &mut Nearest<'_>) {
     let (services, pods) = (ListScope::all(SERVICES), ListScope::all(PODS));
-    // Suggestions are a courtesy, and a failure has had its notice.
+    // Suggestions are optional, and a failure has been reported already.
     let _ =
         api.search(&services, &mut |it: MetadataOnly| nearest.consider_service(&it.name())).await;
     let _ = api.search(&pods, &mut |it: MetadataOnly| nearest.consider_pod(&it.name())).await;

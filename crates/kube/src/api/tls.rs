@@ -1,4 +1,4 @@
-//! TLS that takes the certificates which kubectl takes, where rustls on its own is stricter.
+//! TLS that accepts the certificates which kubectl accepts, where rustls on its own is stricter.
 
 use std::{fs, sync::Arc};
 
@@ -38,7 +38,7 @@ pub(super) fn configure(
         let key = PrivateKeyDer::from_pem_slice(&key)
             .map_err(|_| "the client key is not an unencrypted PEM key")?;
         let key = tls.crypto_provider().key_provider.load_private_key(key)?;
-        // The certificate is the server's to judge. rustls cannot parse one of version 1, as MicroK8s makes them.
+        // This skips rustls's check of the client certificate, which fails on X.509 version 1, as MicroK8s issues.
         tls.client_auth_cert_resolver =
             Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key)));
     }
@@ -97,7 +97,7 @@ fn load(data: Option<&str>, file: Option<&str>) -> Result<Option<Pem>, BoxError>
     })
 }
 
-/// Also takes a server whose own certificate is among the trusted ones, as Go does.
+/// Also accepts a server whose own certificate is among the trusted ones, as Go does.
 #[derive(Debug)]
 struct Verifier {
     by_issuer: Arc<WebPkiServerVerifier>,
@@ -120,7 +120,7 @@ impl ServerCertVerifier for Verifier {
             ocsp_response,
             now,
         ) {
-            // Its dates are checked before its issuer is sought, and before it is refused for being a CA's.
+            // webpki checks the dates before it looks for the issuer or refuses a CA certificate, so they are valid.
             Err(Error::InvalidCertificate(
                 CertificateError::UnknownIssuer | CertificateError::Other(_),
             )) if self.trusted.iter().any(|it| it[..] == certificate[..]) => {

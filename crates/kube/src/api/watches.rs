@@ -21,10 +21,10 @@ use super::{
 };
 use crate::{shared::SharedState, subscriptions::ObjectKey, util::lock};
 
-/// Lets a burst of questions be dealt with in one pass.
+/// Lets a burst of new subscriptions be handled in one pass.
 const DEBOUNCE: Duration = Duration::from_millis(20);
 
-/// Runs one task for each tracked subject.
+/// Runs one task for each watched key, and restarts it if its priority changes.
 pub(super) async fn subscribed(shared: &Arc<SharedState>, api: &Arc<Api>) {
     let wakeups = Arc::clone(&shared.state().subscriptions.wakeups);
     let mut tasks = JoinSet::new();
@@ -64,7 +64,7 @@ async fn watch(shared: Arc<SharedState>, api: Arc<Api>, key: ObjectKey, priority
     }
 }
 
-/// It watches the whole namespace, since a watch by labels would take a pod that loses one for deleted.
+/// Watches the whole namespace, since a watch with a label selector reports a pod that loses the label as deleted.
 async fn group(shared: &SharedState, api: &Api, group: Group) {
     let mut unconfirmed: HashSet<_> =
         shared.state().directory.members(&group).map(|pod| pod.name.clone()).collect();
@@ -99,7 +99,7 @@ async fn pod(shared: &SharedState, api: &Api, name: ObjectName, priority: Priori
     .await;
 }
 
-/// A service is told only once its slices are in, or it would seem to have no endpoints.
+/// A service is applied only once its EndpointSlices are listed, or it would seem to have no endpoints.
 #[derive(Default)]
 struct ServiceWithSlices {
     service: Option<ApiService>,
@@ -149,7 +149,7 @@ async fn service(shared: &SharedState, api: &Api, name: ObjectName, priority: Pr
     );
 }
 
-/// `listed` is signalled once the nodes are in, or refused.
+/// `listed` is signalled once the nodes are listed, or the list is refused.
 pub(super) async fn nodes(shared: &SharedState, api: &Api, listed: &Notify) {
     reflect(api, ListScope::all(NODES), Priority::High, &mut |delta| match delta {
         Delta::Applied(node) => shared.state().apply(ClusterFact::Node(convert::node(&node))),
@@ -162,8 +162,8 @@ pub(super) async fn nodes(shared: &SharedState, api: &Api, listed: &Notify) {
     .await;
 }
 
-/// The server cannot select services by every kind of address, so the first address that nothing
-/// else explains starts an index of them all.
+/// Field selectors do not cover every address that a service has, so the first address that nothing
+/// else explains starts a watch on all services.
 pub(super) async fn service_index(shared: &SharedState, api: &Api) {
     let wakeups = Arc::clone(&shared.state().subscriptions.wakeups);
     wakeups.service_index_wanted.notified().await;

@@ -1,8 +1,8 @@
 //! Pods from libcni's result cache, which holds one JSON file for each attachment.
 //!
 //! A file outlives its pod when the teardown fails or the node reboots, and by then the address may
-//! be another pod's. So a file counts only with a sign of life, and only if no newer one that has
-//! such a sign claims its address or its pod.
+//! be another pod's. So a file counts only while its CRI sandbox, veth or network namespace exists, and only
+//! if no newer file that counts claims its address or its pod.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -34,8 +34,8 @@ pub(super) struct CniAttachment {
 }
 
 impl CniAttachment {
-    /// Whether its veth is here, or without one its network namespace. The veth goes first because
-    /// it shows from inside a container too, and not from a nested node's namespace.
+    /// Whether its veth exists, or without one its network namespace. The veth is the better test: it is visible from
+    /// a hostNetwork container, unlike the namespace's path, and not from a nested node's network namespace.
     pub(super) fn looks_alive(&self) -> bool {
         match (&self.host_interface, &self.netns) {
             (Some(name), _) => interface_exists(name),
@@ -51,7 +51,7 @@ fn interface_exists(name: &str) -> bool {
         .is_ok_and(|name| unsafe { libc::if_nametoindex(name.as_ptr()) } != 0)
 }
 
-/// Files that are half-written, foreign or not a pod's are passed over.
+/// Files that are half-written, foreign or not a pod's are skipped.
 pub(super) fn read(directory: &Path) -> io::Result<Vec<CniAttachment>> {
     Ok(fs::read_dir(directory)?.filter_map(|entry| read_file(&entry.ok()?.path())).collect())
 }

@@ -36,7 +36,7 @@ impl Sandboxes {
                 Ok(StatusResponse { status }) => {
                     self.0.extend(status.and_then(pod).map(|it| (id, it)))
                 }
-                // It went away after the list.
+                // The sandbox was removed after the list.
                 Err(Error::Status(_)) => {}
                 Err(error) => return Err(error),
             }

@@ -27,8 +27,8 @@ const CRI_SOCKETS: [&str; 6] = [
     "/var/run/cri-dockerd.sock",
 ];
 const CRI_LIMIT: Duration = Duration::from_secs(3);
-/// A veth appears before its result is cached, and that before its sandbox is ready. So after a
-/// link changes the pause between readings starts short, and doubles.
+/// A veth appears before its result is cached, and that before its sandbox is ready. So after an
+/// interface changes the pause between reads starts short, and doubles.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LAST_PAUSE: Duration = Duration::from_secs(15);
 
@@ -121,7 +121,7 @@ impl<'a> LocalPodReader<'a> {
         self.publish(Origin::Cni, pods);
     }
 
-    /// A runtime that does not answer has been noticed when it was asked for its sandboxes.
+    /// It gives no notice of a runtime that does not answer, since `read_runtime` has.
     async fn read_containers(&self) {
         let Some(socket) = &self.found_socket else { return };
         let Ok(Ok(listed)) = timeout(CRI_LIMIT, cri::containers(socket)).await else { return };
@@ -162,7 +162,7 @@ impl<'a> LocalPodReader<'a> {
         changed
     }
 
-    /// Makes `pods` all that `origin` says.
+    /// Replaces the pods known from `origin`.
     fn publish(&mut self, origin: Origin, pods: Vec<Pod>) {
         let now: HashSet<_> = pods.iter().map(|pod| (origin, pod.name.clone())).collect();
         let gone = self.published.extract_if(|old| old.0 == origin && !now.contains(old));

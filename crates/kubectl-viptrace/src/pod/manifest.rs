@@ -8,9 +8,10 @@ use serde_json::json;
 
 use crate::args::Args;
 
+pub(super) const CONTAINER: &str = "viptrace";
 pub(super) const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "kubectl-viptrace");
 /// How long a pod outlives its client's last heartbeat.
-pub(super) const LEASE: Duration = Duration::from_secs(30);
+pub(super) const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A node is not ready when its network is broken, which is a reason to trace it.
 const NOT_READY: &str = "node.kubernetes.io/not-ready";
 const MEMORY_PRESSURE: &str = "node.kubernetes.io/memory-pressure";
@@ -26,7 +27,7 @@ pub(crate) fn manifest(
     node: &str,
     arguments: &[String],
 ) -> Result<Pod> {
-    let start = args.pods.start_timeout.as_secs().saturating_add(LEASE.as_secs());
+    let start = args.pods.start_timeout.as_secs().saturating_add(HEARTBEAT_TIMEOUT.as_secs());
     // The kubelet's own limit also ends a pod that never starts.
     let deadline =
         args.duration().as_secs().saturating_add(start.saturating_mul(2)).min(i32::MAX as u64);
@@ -58,10 +59,10 @@ pub(crate) fn manifest(
             "enableServiceLinks": false,
             "tolerations": tolerations,
             "containers": [{
-                "name": super::CONTAINER,
+                "name": CONTAINER,
                 "image": args.pods.image,
                 "imagePullPolicy": "IfNotPresent",
-                "command": ["sh", "-c", include_str!("keep.sh"), "keep", start.to_string(), LEASE.as_secs().to_string()],
+                "command": ["sh", "-c", include_str!("keep.sh"), "keep", start.to_string(), HEARTBEAT_TIMEOUT.as_secs().to_string()],
                 "workingDir": "/run/viptrace",
                 "env": [{"name": "NODE_NAME", "value": node}],
                 "securityContext": {"privileged": true, "runAsUser": 0, "readOnlyRootFilesystem": true},

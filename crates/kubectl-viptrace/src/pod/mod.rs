@@ -17,7 +17,7 @@ use kube::{
     api::{DeleteParams, ListParams},
 };
 pub(crate) use manifest::{is_tolerated, manifest};
-use progress::Progress;
+use progress::StartupPhase;
 use remote::Hold;
 
 use crate::{
@@ -26,7 +26,6 @@ use crate::{
     binary::Binaries,
 };
 
-const CONTAINER: &str = "viptrace";
 const POLL: Duration = Duration::from_millis(500);
 
 /// Waits for a pod to run, and copies viptrace into it. `report` is told of each step.
@@ -47,9 +46,9 @@ pub(crate) async fn prepare(
         loop {
             match ask(api.get(name)).await {
                 Ok(pod) => match progress::of(&pod, &args.image)? {
-                    Progress::Unclaimed => enter("waiting for the kubelet"),
-                    Progress::Starting => enter("pulling the image and starting the pod"),
-                    Progress::Running => break,
+                    StartupPhase::Unclaimed => enter("waiting for the kubelet"),
+                    StartupPhase::Starting => enter("pulling the image and starting the pod"),
+                    StartupPhase::Running => break,
                 },
                 Err(error) if code(&error) == Some(404) => {
                     bail!("its pod was deleted; check that the node exists, and its taints")

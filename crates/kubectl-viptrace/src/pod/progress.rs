@@ -3,8 +3,10 @@
 use anyhow::{Result, bail};
 use k8s_openapi::api::core::v1::Pod;
 
+use super::manifest::CONTAINER;
+
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Progress {
+pub(super) enum StartupPhase {
     /// No kubelet has reported on it.
     Unclaimed,
     Starting,
@@ -12,10 +14,10 @@ pub(super) enum Progress {
 }
 
 /// Fails for a pod that will not run.
-pub(super) fn of(pod: &Pod, image: &str) -> Result<Progress> {
+pub(super) fn of(pod: &Pod, image: &str) -> Result<StartupPhase> {
     let status = pod.status.clone().unwrap_or_default();
     let containers = status.container_statuses.unwrap_or_default();
-    let own = containers.into_iter().find(|container| container.name == super::CONTAINER);
+    let own = containers.into_iter().find(|container| container.name == CONTAINER);
     let state = own.and_then(|container| container.state).unwrap_or_default();
     let text = |text: Option<String>| text.unwrap_or_default();
     if let Some(ended) = state.terminated {
@@ -34,9 +36,9 @@ pub(super) fn of(pod: &Pod, image: &str) -> Result<Progress> {
         bail!("its kubelet refused the pod ({reason}: {message}); see `kubectl describe node`");
     }
     if state.running.is_some() {
-        return Ok(Progress::Running);
+        return Ok(StartupPhase::Running);
     }
-    let Some(waiting) = state.waiting else { return Ok(Progress::Unclaimed) };
+    let Some(waiting) = state.waiting else { return Ok(StartupPhase::Unclaimed) };
     let (reason, message) = (text(waiting.reason), text(waiting.message));
     if reason.contains("Image") || reason == "RegistryUnavailable" {
         bail!(
@@ -47,5 +49,5 @@ pub(super) fn of(pod: &Pod, image: &str) -> Result<Progress> {
     if reason.ends_with("Error") {
         bail!("its runtime cannot start the container ({reason}: {message}); try another --image");
     }
-    Ok(Progress::Starting)
+    Ok(StartupPhase::Starting)
 }

@@ -15,7 +15,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWrite
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::manifest::LEASE;
+use super::manifest::{CONTAINER, HEARTBEAT_TIMEOUT};
 use crate::{
     access::{ask, cause},
     binary::Binary,
@@ -25,7 +25,7 @@ const HOLD: &str = "uname -m; while read -r _; do echo >beat; done; : >gone";
 /// It counts the bytes, since older servers cannot close standard input alone.
 const INSTALL: &str =
     r#"head -c "$1" | gzip -d >viptrace && chmod +x viptrace && ./viptrace --version"#;
-/// Each line of standard input says what the names stand for, and an empty one or the end stops it.
+/// Each line of standard input holds the resolved targets, and an empty one or the end stops it.
 /// The kubelet's variable would send it after a token.
 /// With `-w -` its own results would come back too, among its notices. Its greeting would give
 /// addresses where the user gave names. Once it has ended, its id may be that of any process on the node.
@@ -34,23 +34,28 @@ take() { read -r line && [ -n "$line" ] && printf '%s' "$line" >meanings.new && 
 take || exit 0
 { while take; do :; done; [ /proc/$$/cwd -ef . ] && kill $$; } <&3 >/dev/null 2>&1 &
 export VIPTRACE_NO_GREETING=1; exec ./viptrace "$@" -w /dev/fd/4 4>&1 >/dev/null"#;
-/// The file that `TRACE` keeps.
+/// The file in which `TRACE` keeps the resolved targets.
 pub(crate) const MEANINGS: &str = "meanings";
 const BUFFER: usize = 64 << 10;
 
 pub(crate) type Output = Box<dyn AsyncRead + Send + Unpin>;
 
 /// A command's streams. Dropping `process` closes them.
-struct Command {
+struct ExecStreams {
     stdin: Box<dyn AsyncWrite + Send + Unpin>,
     stdout: Output,
     stderr: Output,
     process: AttachedProcess,
 }
 
-async fn exec(api: &Api<Pod>, pod: &str, script: &str, arguments: &[String]) -> Result<Command> {
+async fn exec(
+    api: &Api<Pod>,
+    pod: &str,
+    script: &str,
+    arguments: &[String],
+) -> Result<ExecStreams> {
     let words = ["sh", "-c", script, "sh"].into_iter().chain(arguments.iter().map(String::as_str));
-    let options = AttachParams::default().container(super::CONTAINER).stdin(true);
+    let options = AttachParams::default().container(CONTAINER).stdin(true);
     let options =
         options.max_stdin_buf_size(BUFFER).max_stdout_buf_size(BUFFER).max_stderr_buf_size(BUFFER);
     let mut process =
@@ -65,7 +70,7 @@ async fn exec(api: &Api<Pod>, pod: &str, script: &str, arguments: &[String]) -> 
     else {
         bail!("the connection to its pod lacks a stream");
     };
-    Ok(Command {
+    Ok(ExecStreams {
         stdin: Box::new(stdin),
         stdout: Box::new(stdout),
         stderr: Box::new(stderr),
@@ -98,7 +103,7 @@ pub(crate) async fn hold(api: &Api<Pod>, pod: &str) -> Result<Hold> {
     let heartbeats = tokio::spawn(async move {
         let _connection = command.process;
         while command.stdin.write_all(b"\n").await.is_ok() {
-            tokio::time::sleep(LEASE / 10).await;
+            tokio::time::sleep(HEARTBEAT_TIMEOUT / 10).await;
         }
     });
     Ok(Hold { machine, _heartbeats: AbortOnDropHandle::new(heartbeats) })
@@ -106,7 +111,7 @@ pub(crate) async fn hold(api: &Api<Pod>, pod: &str) -> Result<Hold> {
 
 pub(crate) async fn install(api: &Api<Pod>, pod: &str, binary: &Binary) -> Result<()> {
     let size = [binary.gzipped.len().to_string()];
-    let Command { mut stdin, mut stdout, mut stderr, mut process } =
+    let ExecStreams { mut stdin, mut stdout, mut stderr, mut process } =
         exec(api, pod, INSTALL, &size).await?;
     let (mut version, mut errors) = (Vec::new(), Vec::new());
     // A write never fails: once the command has ended, it waits for ever.
@@ -146,7 +151,7 @@ pub(crate) async fn trace<S: Future<Output = ()>, N: Fn(&str)>(
     stop: S,
     notify: N,
 ) -> Result<(Output, impl Future<Output = Result<()>> + use<S, N>)> {
-    let Command { mut stdin, stdout, stderr, mut process } =
+    let ExecStreams { mut stdin, stdout, stderr, mut process } =
         exec(api, pod, TRACE, arguments).await?;
     let running = async move {
         let stopping = async {

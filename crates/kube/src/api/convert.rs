@@ -6,7 +6,7 @@ use tracer_model::cluster::{
     EndpointPort, Node, ObjectName, Origin, Pod, PortRef, Service, ServiceEndpoint, ServicePort,
 };
 
-use super::wire::{ApiNode, ApiPod, ApiPort, ApiService, EndpointSlice, Object};
+use super::wire::{ApiNode, ApiObject, ApiPod, ApiPort, ApiService, EndpointSlice};
 use crate::util::addresses;
 
 pub(super) fn pod(pod: ApiPod) -> Pod {

@@ -27,7 +27,7 @@ pub(super) use config::{connect as connect_with, load, root_cause};
 use futures_util::future::join_all;
 use request::{Api, RequestFailure};
 pub(super) use search::suggest;
-use throttle::Throttle;
+use throttle::RequestLimiter;
 pub(super) use throttle::TokenBucket;
 use tokio::{
     sync::Notify,
@@ -70,7 +70,7 @@ async fn connect(shared: &SharedState, options: &Options) -> Result<Api, ClientE
     let namespace = config.default_namespace.clone();
     let client = config::connect(config).await?;
     shared.progress.send_modify(|progress| progress.logged_in = Some(Instant::now()));
-    let throttle = Throttle::new(client, server, shared.state().outbox.clone());
+    let throttle = RequestLimiter::new(client, server, shared.state().outbox.clone());
     Ok(Api::new(throttle, namespace))
 }
 

@@ -13,7 +13,7 @@ use tracer_model::cluster::ObjectName;
 use super::{
     request::{Api, RequestFailure},
     scope::ListScope,
-    wire::Object,
+    wire::ApiObject,
 };
 
 /// For a scope that gets no watch, or whose list or watch is refused.
@@ -40,7 +40,7 @@ pub(super) enum Priority {
 /// Never returns. While the server is unreachable nothing is reported, so what is known stays known.
 ///
 /// `report` is a trait object so that this is compiled once for each kind, and not for each caller.
-pub(super) async fn reflect<K: Object>(
+pub(super) async fn reflect<K: ApiObject>(
     api: &Api,
     scope: ListScope,
     priority: Priority,
@@ -63,7 +63,7 @@ pub(super) async fn reflect<K: Object>(
 }
 
 /// `known` outlives a watcher, so that the next list shows which objects were deleted in between.
-async fn list_and_watch<K: Object>(
+async fn list_and_watch<K: ApiObject>(
     api: &Api,
     scope: &ListScope,
     priority: Priority,

@@ -13,8 +13,8 @@ use tracer_model::bounded_map::BoundedMap;
 use super::{
     config::root_cause,
     scope::{ListScope, WatcherStream},
-    throttle::Throttle,
-    wire::{ApiKind, Object},
+    throttle::RequestLimiter,
+    wire::{ApiKind, ApiObject},
 };
 use crate::util::lock;
 
@@ -35,13 +35,13 @@ type RbacScope = (ApiKind, Option<String>);
 
 pub(crate) struct Api {
     client: kube::Client,
-    throttle: Arc<Throttle>,
+    throttle: Arc<RequestLimiter>,
     refused_at: Mutex<BoundedMap<RbacScope, Instant, 1024>>,
     pub(super) spare_watches: Semaphore,
 }
 
 impl Api {
-    pub(super) fn new(throttle: Throttle, default_namespace: String) -> Self {
+    pub(super) fn new(throttle: RequestLimiter, default_namespace: String) -> Self {
         let throttle = Arc::new(throttle);
         let layer = Arc::clone(&throttle);
         let service = tower::service_fn(move |request| {
@@ -55,7 +55,7 @@ impl Api {
 
     /// Passes each object in `scope` to `each`, a page at a time. The watcher that it returns opens its watch only if
     /// it is polled.
-    pub(super) async fn list<K: Object>(
+    pub(super) async fn list<K: ApiObject>(
         &self,
         scope: &ListScope,
         each: &mut (dyn FnMut(K) + Send),
@@ -80,7 +80,7 @@ impl Api {
     }
 
     /// Like `list`, but falls back to the context's namespace if a cluster-wide list is refused.
-    pub(super) async fn search<K: Object>(
+    pub(super) async fn search<K: ApiObject>(
         &self,
         scope: &ListScope,
         each: &mut (dyn FnMut(K) + Send),

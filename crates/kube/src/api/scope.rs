@@ -4,7 +4,7 @@ use futures_util::{StreamExt, stream::BoxStream};
 use kube::runtime::watcher::{self, Config, Event};
 use tracer_model::cluster::{LabelSelector, ObjectName};
 
-use super::wire::{ApiKind, ENDPOINT_SLICES, Object};
+use super::wire::{ApiKind, ApiObject, ENDPOINT_SLICES};
 
 /// The server ends a watch after this long. The watcher takes one that is silent for longer to be broken.
 const WATCH_SECONDS: u32 = 240;
@@ -51,7 +51,7 @@ impl ListScope {
         Self { labels: Some(selector.to_string()), ..self }
     }
 
-    pub(super) fn watcher<K: Object>(&self, client: kube::Client) -> WatcherStream<K> {
+    pub(super) fn watcher<K: ApiObject>(&self, client: kube::Client) -> WatcherStream<K> {
         let api = match &self.namespace {
             Some(namespace) => kube::Api::namespaced_with(client, namespace, &self.kind),
             None => kube::Api::all_with(client, &self.kind),

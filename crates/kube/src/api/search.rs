@@ -9,7 +9,7 @@ use super::{
     reflector::{MAX_BACKOFF, MIN_BACKOFF},
     request::{Api, RequestFailure},
     scope::ListScope,
-    wire::{ApiService, ENDPOINT_SLICES, EndpointSlice, MetadataOnly, Object, PODS, SERVICES},
+    wire::{ApiObject, ApiService, ENDPOINT_SLICES, EndpointSlice, MetadataOnly, PODS, SERVICES},
 };
 use crate::{shared::SharedState, subscriptions::ObjectKey};
 

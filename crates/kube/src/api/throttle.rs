@@ -42,7 +42,7 @@ impl TokenBucket {
     }
 }
 
-pub(super) struct Throttle {
+pub(super) struct RequestLimiter {
     client: kube::Client,
     server: String,
     /// Taken by the first notice, so that a server in trouble costs the user one line.
@@ -52,7 +52,7 @@ pub(super) struct Throttle {
     watch_rates: Mutex<BoundedMap<Uri, TokenBucket, 128>>,
 }
 
-impl Throttle {
+impl RequestLimiter {
     pub(super) fn new(client: kube::Client, server: String, to: UnboundedSender<Update>) -> Self {
         let (notices, lists) = (Mutex::new(Some(to)), Semaphore::new(CONCURRENT_LISTS));
         Self { client, server, notices, lists, rate: RATE.into(), watch_rates: Mutex::default() }

@@ -1,4 +1,4 @@
-//! What is kept current from the API server: the nodes, and each pod and service of interest.
+//! What is kept current from the API server: the nodes, and each pod and service that is subscribed to.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -17,7 +17,7 @@ use super::{
     reflector::{Delta, Priority, reflect},
     request::Api,
     scope::ListScope,
-    wire::{ApiService, ENDPOINT_SLICES, EndpointSlice, NODES, Object, PODS, SERVICES},
+    wire::{ApiObject, ApiService, ENDPOINT_SLICES, EndpointSlice, NODES, PODS, SERVICES},
 };
 use crate::{shared::SharedState, subscriptions::ObjectKey, util::lock};
 

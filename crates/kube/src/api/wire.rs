@@ -33,7 +33,7 @@ pub(super) const ENDPOINT_SLICES: ApiKind = ApiKind {
 };
 
 /// Anything that kube's watcher can list and watch.
-pub(super) trait Object:
+pub(super) trait ApiObject:
     Resource<DynamicType = ApiKind, Scope = DynamicResourceScope>
     + DeserializeOwned
     + Clone
@@ -65,7 +65,7 @@ macro_rules! objects {
             $($(, $(#[$attribute])* $field: $of)+)?
         });
 
-        impl Object for $type {}
+        impl ApiObject for $type {}
 
         impl Resource for $type {
             type DynamicType = ApiKind;

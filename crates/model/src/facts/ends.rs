@@ -2,17 +2,11 @@
 
 use std::net::IpAddr;
 
-use super::{Facts, RouteLookup, RouteQuery};
+use super::{Facts, PodFacts, RouteLookup, RouteQuery};
 use crate::{
     net::{Endpoint, IfIndex},
     record::{Listener, Namespace, PodNetns, PodSide, Redirect, Sockets},
 };
-
-/// A pod's interior, in a form that answers the same questions as the node's facts.
-pub struct PodFacts {
-    pub pod_netns: PodNetns,
-    pub facts: Box<Facts>,
-}
 
 impl PodFacts {
     pub fn new(pod_netns: &PodNetns) -> Self {

@@ -8,64 +8,18 @@ mod networks;
 mod ovs;
 mod programs;
 mod routes;
+mod state;
 
-use std::{cell::OnceCell, collections::BTreeMap, net::IpAddr};
+use std::net::IpAddr;
 
-pub use ends::PodFacts;
-use ipnet::IpNet;
-pub use networks::PodNetworks;
 pub use routes::{RouteLookup, RouteQuery};
-use rustc_hash::{FxHashMap, FxHashSet};
+pub use state::{Facts, PodFacts, PodNetworks};
 
 use crate::{
-    bounded_map::BoundedMap,
-    cluster::{ClusterFact, Directory},
+    cluster::ClusterFact,
     net::{Endpoint, IfIndex, Mac},
-    record::{
-        Address, BpfProgram, Fact, FdbEntry, IpRule, Limiter, Link, LoadBalancer, MappedService,
-        Namespace, Neighbour, NeighbourState, OvsState, Route, RouteTable, Sockets, TunnelDrop,
-        VirtualService, WireGuardRoute, XdpDrops,
-    },
-    time::ClockOffset,
+    record::{Address, Fact, FdbEntry, Limiter, Neighbour, NeighbourState, VirtualService},
 };
-
-#[derive(Default)]
-pub struct Facts {
-    links: FxHashMap<IfIndex, Link>,
-    /// Each of the node's addresses, on every link that has it.
-    addresses: FxHashMap<IpAddr, Vec<Address>>,
-    /// The routes to each network, the preferred one first.
-    routes: BTreeMap<(RouteTable, IpNet), Vec<Route>>,
-    ip_rules: Vec<IpRule>,
-    neighbours: BTreeMap<(IfIndex, IpAddr), Neighbour>,
-    fdb: BTreeMap<(IfIndex, Mac), IpAddr>,
-    sysctls: BTreeMap<String, String>,
-    virtual_services: FxHashMap<Endpoint, VirtualService>,
-    cluster_cidrs: Vec<IpNet>,
-    sockets: FxHashMap<Namespace, Sockets>,
-    pods: FxHashMap<IfIndex, PodFacts>,
-    limiters: FxHashMap<IfIndex, Vec<Limiter>>,
-    /// The macvlan and ipvlan links of pods, by the link that they sit on.
-    stacked: FxHashMap<IfIndex, Vec<IfIndex>>,
-    has_ovs: bool,
-    ovs: Option<OvsState>,
-    load_balancers: FxHashMap<Endpoint, LoadBalancer>,
-    wireguard_routes: BoundedMap<(IfIndex, IpAddr), WireGuardRoute, 4096>,
-    /// By the peer.
-    tunnel_drops: BoundedMap<IpAddr, TunnelDrop, 1024>,
-    programs: FxHashMap<IfIndex, Vec<BpfProgram>>,
-    has_socket_programs: bool,
-    is_packets_only: bool,
-    mapped_services: BoundedMap<Endpoint, MappedService, 4096>,
-    xdp_drops: FxHashMap<IfIndex, XdpDrops>,
-    pods_routable_from: BoundedMap<IpAddr, (), 1024>,
-    clock_offset: ClockOffset,
-    /// These three are worked out on first use after a change. Pod networks are by IP family.
-    pod_links: OnceCell<FxHashSet<IfIndex>>,
-    pod_networks: [OnceCell<PodNetworks>; 2],
-    broadcasts: OnceCell<FxHashSet<IpAddr>>,
-    pub cluster: Directory,
-}
 
 impl Facts {
     pub fn apply(&mut self, fact: &Fact) {

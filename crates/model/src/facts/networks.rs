@@ -8,19 +8,11 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use rustc_hash::FxHashSet;
 
-use super::{Facts, RouteQuery};
+use super::{Facts, PodNetworks, RouteQuery};
 use crate::{
     net::{IfIndex, is_link_local},
     record::{LinkKind, Route, RouteKind},
 };
-
-pub struct PodNetworks {
-    pub nets: Vec<IpNet>,
-    /// They cover other nodes' pods too, so that an address outside them is no pod's.
-    pub cluster_wide: bool,
-    /// The tunnels that lead to other nodes' pods, in the order of their indexes.
-    pub tunnels: Vec<IfIndex>,
-}
 
 impl PodNetworks {
     pub fn contains(&self, address: IpAddr) -> bool {

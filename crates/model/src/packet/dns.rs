@@ -8,8 +8,8 @@ use std::{fmt, net::IpAddr};
 use serde::{Serialize, Serializer};
 
 use super::{
-    dns_syntax::{A, AAAA, question_end, records, valid_length, word},
-    field,
+    dns_syntax::{A, AAAA, question_end, records, valid_length},
+    field::{field, word},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]

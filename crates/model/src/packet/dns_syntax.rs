@@ -3,7 +3,7 @@
 //! Any program can use port 53. What is shown, stored or anonymized as DNS goes by this one walk, so other payload
 //! is kept nowhere, and a message means the same after it has been cut.
 
-use super::field;
+use super::field::word;
 
 const HEADER: usize = 12;
 const MAX_NAME: usize = 255;
@@ -31,10 +31,6 @@ pub(super) struct ResourceRecord<'a> {
     pub kind: u16,
     pub data: &'a [u8],
     end: usize,
-}
-
-pub(super) fn word(bytes: &[u8], at: usize) -> Option<u16> {
-    field(bytes, at).map(u16::from_be_bytes)
 }
 
 /// Where the last whole and valid part of a message ends. `None` if the bytes do not begin with one.

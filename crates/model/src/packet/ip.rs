@@ -4,7 +4,7 @@ use std::{mem::offset_of, net::IpAddr};
 
 use network_types::ip::{IpProto, Ipv4Hdr, Ipv6Hdr};
 
-use super::field;
+use super::field::field;
 use crate::net::Proto;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

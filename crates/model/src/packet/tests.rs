@@ -6,7 +6,7 @@ use proptest::{
 };
 
 use super::*;
-use crate::net::Mac;
+use crate::net::{Mac, Proto, Tuple};
 
 const SRC: [u8; 4] = [192, 0, 2, 1];
 const DST: [u8; 4] = [198, 51, 100, 2];

@@ -1,6 +1,6 @@
 //! TCP, UDP, SCTP and ICMP headers.
 
-use super::{IcmpError, field};
+use super::{IcmpError, field::field};
 use crate::net::Proto;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

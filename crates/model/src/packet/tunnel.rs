@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::{Ip, field};
+use super::{Ip, field::field};
 use crate::net::{Mac, Proto, Tuple};
 
 /// UDP's header, and the part that VXLAN's and Geneve's both have.

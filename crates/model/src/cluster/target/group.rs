@@ -3,7 +3,7 @@
 //! A workload's pods are known by the names that its controller gives them. That needs no API server, and so
 //! works on any node and in any capture.
 
-use std::ops::RangeInclusive;
+use std::{fmt, ops::RangeInclusive};
 
 use serde::{Deserialize, Serialize};
 
@@ -60,6 +60,23 @@ impl Group {
                 matches!(&pod.labels, Some(labels) if selector.matches(labels))
             }
         }
+    }
+}
+
+impl fmt::Display for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.members, self.namespace.as_deref()) {
+            (Members::All, namespace) => write!(f, "ns/{}", namespace.unwrap_or_default()),
+            (Members::Of(workload, name), Some(namespace)) => {
+                write!(f, "{workload}/{namespace}/{name}")
+            }
+            (Members::Of(workload, name), None) => write!(f, "{workload}/{name}"),
+            (Members::Labelled(selector), Some(namespace)) => {
+                write!(f, "-l '{selector}' -n {namespace}")
+            }
+            (Members::Labelled(selector), None) => write!(f, "-l '{selector}'"),
+        }?;
+        self.port.iter().try_for_each(|port| write!(f, ":{port}"))
     }
 }
 

@@ -1,14 +1,11 @@
 //! The part of a DNS message that tells what was asked and what came back (RFC 1035).
-//!
-//! A probe keeps only the start of a long message, so this reads as far as the bytes go, which the DNS
-//! crates do not.
 
 use std::{fmt, net::IpAddr};
 
 use serde::{Serialize, Serializer};
 
 use super::{
-    dns_syntax::{A, AAAA, question_end, records, valid_length},
+    dns_parts::{DnsContent, IS_RESPONSE, dns_parts},
     field::{field, word},
 };
 
@@ -54,26 +51,24 @@ impl Dns {
 
     /// `None` unless the bytes begin with a message that has a question.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let bytes = &bytes[..valid_length(bytes)?];
+        let mut parts = dns_parts(bytes)?;
+        let question = parts.next().filter(|it| matches!(it.content, DnsContent::Question))?;
         let word = |at| word(bytes, at);
         let flags = word(2)?;
-        if word(4)? != 1 {
-            return None;
-        }
         let mut name = String::new();
-        let end = question_end(bytes, |label| push_label(&mut name, label))?;
-        let answers = records(bytes, end).take(word(6)?.into()).filter_map(|record| {
-            match (record.kind, record.data.len()) {
-                (A, 4) => field::<4>(record.data, 0).map(IpAddr::from),
-                (AAAA, 16) => field::<16>(record.data, 0).map(IpAddr::from),
-                _ => None,
+        question.name.labels(bytes).for_each(|label| push_label(&mut name, &bytes[label]));
+        let answers = parts.take(word(6)?.into()).filter_map(|record| match record.content {
+            DnsContent::Address if record.data.len() == 4 => {
+                field::<4>(bytes, record.data.start).map(IpAddr::from)
             }
+            DnsContent::Address => field::<16>(bytes, record.data.start).map(IpAddr::from),
+            _ => None,
         });
         Some(Self {
             id: word(0)?,
             name: if name.is_empty() { ".".to_owned() } else { name },
-            kind: RecordType(word(end - 4)?),
-            rcode: (flags & 0x8000 != 0).then_some(Rcode(flags as u8 & 0xf)),
+            kind: RecordType(word(question.name.end)?),
+            rcode: (flags & IS_RESPONSE != 0).then_some(Rcode(flags as u8 & 0xf)),
             truncated: flags & 0x0200 != 0,
             has_sequel: false,
             answers: answers.collect(),

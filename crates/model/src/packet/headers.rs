@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{
-    Dns, Fragment, IcmpError, Ip, Transport, Tunnel, TunnelHeader, dns_syntax::valid_length,
+    Dns, Fragment, IcmpError, Ip, Transport, Tunnel, TunnelHeader, dns_parts::valid_length,
     field::word, transport,
 };
 use crate::net::{Proto, Tuple};

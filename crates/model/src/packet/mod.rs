@@ -1,7 +1,7 @@
 //! Reads a packet's headers. Any bytes give a result or `None`, never a panic.
 
 mod dns;
-mod dns_syntax;
+mod dns_parts;
 mod field;
 mod headers;
 mod icmp;
@@ -12,6 +12,7 @@ mod transport;
 mod tunnel;
 
 pub use dns::{Dns, Rcode, RecordType};
+pub use dns_parts::{DnsContent, DnsName, DnsPart, dns_parts};
 pub use headers::{Fingerprint, Headers};
 pub use icmp::{IcmpError, IcmpMeaning};
 pub use ip::{Fragment, Ip};

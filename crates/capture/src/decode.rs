@@ -1,9 +1,6 @@
 //! Turns one trace's frames into records: in their order, each once, and with word of any that are gone.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::{Buf, Bytes};
 use rustc_hash::FxHashMap;
@@ -18,11 +15,12 @@ use tracer_model::{
 };
 
 use super::{
-    Error, Traced,
+    Error, TraceId, Traced,
     block::ETHERNET_HEADER,
     error::{Limit, damaged},
     note::{MAX_NOTE, Note},
-    stamp::{Kind, Shared, Slot, Stamp, TraceId},
+    stamp::{Kind, Shared, Slot, Stamp},
+    trace::RecordQueue,
 };
 
 /// A missing frame is given up on when this many later ones wait for it, or this many bytes of them.
@@ -65,14 +63,12 @@ enum Stage {
     Ended,
 }
 
-type Out = VecDeque<Traced>;
-
 impl Decoder {
     pub(crate) fn new(trace: TraceId) -> Self {
         Self { trace, ..Self::default() }
     }
 
-    pub(crate) fn frame(&mut self, mut frame: Stamped, out: &mut Out) -> Result<(), Error> {
+    pub(crate) fn frame(&mut self, mut frame: Stamped, out: &mut RecordQueue) -> Result<(), Error> {
         let number = frame.stamp.number;
         if self.due.is_none() && is_head(&frame) {
             (self.due, self.unbroken) = (Some(number), number == 0);
@@ -94,7 +90,7 @@ impl Decoder {
     }
 
     /// There are no more frames.
-    pub(crate) fn finish(&mut self, out: &mut Out) -> Result<(), Error> {
+    pub(crate) fn finish(&mut self, out: &mut RecordQueue) -> Result<(), Error> {
         self.catch_up(true, out)?;
         match self.stage {
             Stage::Opening => return Err(Error::NoStart),
@@ -108,7 +104,7 @@ impl Decoder {
         Ok(())
     }
 
-    fn catch_up(&mut self, is_last: bool, out: &mut Out) -> Result<(), Error> {
+    fn catch_up(&mut self, is_last: bool, out: &mut RecordQueue) -> Result<(), Error> {
         loop {
             let is_full = self.early.len() > MAX_EARLY || self.early_bytes > MAX_EARLY_BYTES;
             let Some(first) = self.early.first_entry() else { return Ok(()) };
@@ -127,7 +123,7 @@ impl Decoder {
         }
     }
 
-    fn take(&mut self, frame: Stamped, out: &mut Out) -> Result<(), Error> {
+    fn take(&mut self, frame: Stamped, out: &mut RecordQueue) -> Result<(), Error> {
         let Stamped { stamp, time, mut data } = frame;
         self.due = Some(stamp.number.saturating_add(1));
         let Some((&ethernet, payload)) = data.split_first_chunk::<ETHERNET_HEADER>() else {
@@ -187,7 +183,7 @@ impl Decoder {
         mut context: Context,
         shared: Shared,
         bytes: Bytes,
-        out: &mut Out,
+        out: &mut RecordQueue,
     ) -> Result<(), Error> {
         if self.stage == Stage::Opening {
             return Err(Error::Headless);
@@ -210,7 +206,7 @@ impl Decoder {
     }
 
     /// The time is the frame's, so that a capture whose times were shifted stays in step.
-    fn note(&mut self, note: Note, time: Time, out: &mut Out) -> Result<(), Error> {
+    fn note(&mut self, note: Note, time: Time, out: &mut RecordQueue) -> Result<(), Error> {
         let record = match (note, self.stage) {
             (Note::Point { slot, .. } | Note::Nat { slot, .. }, _) if slot.0 >= Slot::COUNT => {
                 return Err(damaged(format!("a note has slot {}, which the format lacks", slot.0)));
@@ -264,7 +260,7 @@ impl Decoder {
         Ok(())
     }
 
-    fn give(&mut self, record: Record, out: &mut Out) {
+    fn give(&mut self, record: Record, out: &mut RecordQueue) {
         let (trace, time) = (self.trace, record.time());
         match (&record, self.stage) {
             (_, Stage::Ended) => return,

@@ -18,9 +18,10 @@ use tracer_model::{
 };
 
 use super::{
+    TraceId,
     block::{self, ETHERNET_HEADER, Frame, InterfaceId},
     note::{self, MAX_NOTE, MAX_PIECE, Note},
-    stamp::{Draft, Shared, Slot, TraceId},
+    stamp::{Draft, Shared, Slot},
     ticks::TickRun,
 };
 

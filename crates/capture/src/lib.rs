@@ -29,19 +29,20 @@ mod skipped;
 mod splice;
 mod stamp;
 mod ticks;
+mod trace;
 mod writer;
 
 pub use error::{Error, Limit};
 pub use excerpt::{Cut, Plan};
 pub use file::{check_free, create, is_capture};
 pub use history::History;
-pub use reader::{Reader, Traced};
+pub use reader::Reader;
 pub use relevance::Wanted;
 pub use rotate::{Rotating, Rotation};
 pub use series::Series;
 pub use skipped::Skipped;
 pub use splice::{Records, splice};
-pub use stamp::TraceId;
+pub use trace::{TraceId, Traced};
 pub use writer::Writer;
 
 /// The version of the format that is written, and the newest that is read.

@@ -10,7 +10,7 @@ use std::{
 use tracer_model::record::Record;
 
 use super::{
-    Error, TraceId,
+    Error, TraceId, Traced,
     decode::{Decoder, Stamped},
     error::Limit,
     file::unpack,
@@ -19,13 +19,6 @@ use super::{
     skipped::Reason,
     stamp::Stamp,
 };
-
-/// A record, and which of a capture's traces it is from.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Traced {
-    pub trace: TraceId,
-    pub record: Record,
-}
 
 /// The records of a capture, gzipped or not. It waits for no more input than the next record needs.
 ///

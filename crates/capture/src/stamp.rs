@@ -11,7 +11,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{Error, VERSION, error::damaged};
+use super::{Error, TraceId, VERSION, error::damaged};
 
 const PREFIX: &str = "viptrace";
 /// Room for the longest stamp of this version, and for fields that are added to it.
@@ -23,10 +23,6 @@ const IS_REPLY: u8 = 1 << 2;
 const CONFIRMED: u8 = 1 << 3;
 const HAS_SWITCH_ENTRY: u8 = 1 << 4;
 const HAS_SEAL: u8 = 1 << 5;
-
-/// Tells one run on one node from every other.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct TraceId(pub u32);
 
 /// Where a reader keeps a point or a NAT explanation that a note has defined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

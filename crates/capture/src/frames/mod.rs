@@ -2,34 +2,34 @@
 //!
 //! It asks its input for more only when it has no whole block, and checks a length before it allocates.
 
+mod frame;
+mod magic;
 mod pcap;
 
-use std::{
-    io::{self, Read},
-    sync::Arc,
-};
+use std::io::{self, Read};
 
 use bytes::{Buf, Bytes, BytesMut};
+use frame::{Clock, Order};
+pub(crate) use frame::{Frame, Interface};
+use magic::foreign;
+pub(crate) use magic::is_pcap;
 use tracer_model::time::Time;
 
 use super::{
     Error,
     block::{
-        BYTE_ORDER, COMMENT, INTERFACE, NAME, OBSOLETE_PACKET, PACKET, RESOLUTION, SECTION,
-        SIMPLE_PACKET, TIME_OFFSET,
+        BYTE_ORDER, INTERFACE, NAME, OBSOLETE_PACKET, PACKET, RESOLUTION, SECTION, SIMPLE_PACKET,
+        TIME_OFFSET,
     },
     error::{Limit, damaged},
-    file::foreign,
     note,
 };
-pub(crate) use pcap::is_pcap;
 
 /// Of a longer block or packet, only this much is kept.
 const MAX_KEPT: usize = 1 << 20;
 const CHUNK: usize = 64 << 10;
 /// A block's type, its length, and its length again.
 const FRAMING: usize = 12;
-const NANOS: u128 = 1_000_000_000;
 
 pub(crate) struct Frames {
     input: Box<dyn Read + Send>,
@@ -45,95 +45,6 @@ pub(crate) struct Frames {
     is_pcap: bool,
     /// It has the interface that viptrace writes its notes on.
     pub has_notes: bool,
-}
-
-#[derive(Clone)]
-pub(crate) struct Interface {
-    /// As in the list at tcpdump.org/linktypes.html.
-    pub link_type: u16,
-    pub name: Option<Arc<str>>,
-    clock: Clock,
-}
-
-pub(crate) struct Frame {
-    pub time: Time,
-    /// The packet, and then the block's options.
-    bytes: Bytes,
-    captured: usize,
-    /// Before it was cut.
-    pub length: u32,
-    /// Its interface's place among those of the section.
-    pub interface: u32,
-    order: Order,
-}
-
-impl Frame {
-    pub(crate) fn comments(&self) -> impl Iterator<Item = &[u8]> {
-        let options = self.bytes.get(self.captured.next_multiple_of(4)..).unwrap_or_default();
-        self.order.options(options).filter(|(code, _)| *code == COMMENT).map(|(_, text)| text)
-    }
-
-    pub(crate) fn data(&self) -> &[u8] {
-        &self.bytes[..self.captured]
-    }
-
-    pub(crate) fn into_data(mut self) -> Bytes {
-        self.bytes.truncate(self.captured);
-        self.bytes
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Order {
-    Little,
-    Big,
-}
-
-impl Order {
-    /// The field's bytes, the least significant first.
-    fn field<const N: usize>(self, bytes: &[u8], at: usize) -> Option<[u8; N]> {
-        let mut field: [u8; N] = *bytes.get(at..)?.first_chunk()?;
-        if matches!(self, Self::Big) {
-            field.reverse();
-        }
-        Some(field)
-    }
-
-    fn u16(self, bytes: &[u8], at: usize) -> Option<u16> {
-        self.field(bytes, at).map(u16::from_le_bytes)
-    }
-
-    fn u32(self, bytes: &[u8], at: usize) -> Option<u32> {
-        self.field(bytes, at).map(u32::from_le_bytes)
-    }
-
-    fn options(self, mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-        std::iter::from_fn(move || {
-            let code = self.u16(bytes, 0).filter(|&code| code != 0)?;
-            let length = usize::from(self.u16(bytes, 2)?);
-            let value = bytes.get(4..4 + length)?;
-            bytes = bytes.get(4 + length.next_multiple_of(4)..).unwrap_or_default();
-            Some((code, value))
-        })
-    }
-}
-
-/// How an interface counts time.
-#[derive(Clone, Copy)]
-struct Clock {
-    per_second: u128,
-    offset_seconds: i64,
-}
-
-impl Clock {
-    fn time(self, count: u64) -> Time {
-        let nanos = match self.per_second {
-            NANOS => count.into(),
-            per_second => u128::from(count) * NANOS / per_second,
-        };
-        let nanos = nanos as i128 + i128::from(self.offset_seconds) * NANOS as i128;
-        Time(nanos.clamp(0, u64::MAX.into()) as u64)
-    }
 }
 
 impl Frames {

@@ -2,25 +2,11 @@
 
 use bytes::Buf;
 
-use super::{Clock, Frame, Frames, Interface, MAX_KEPT, Order};
+use super::{Frame, Frames, Interface, MAX_KEPT, frame::Clock, magic::form};
 use crate::{Error, error::damaged};
 
 const FILE_HEADER: usize = 24;
 const PACKET_HEADER: usize = 16;
-/// Each magic number, and the parts of a second that its files count in.
-const MAGICS: [(u32, u64); 2] = [(0xa1b2_c3d4, 1_000_000), (0xa1b2_3c4d, 1_000_000_000)];
-
-fn form(start: &[u8]) -> Option<(Order, u64)> {
-    [Order::Little, Order::Big].into_iter().find_map(|order| {
-        let (_, per_second) =
-            MAGICS.into_iter().find(|(magic, _)| order.u32(start, 0) == Some(*magic))?;
-        Some((order, per_second))
-    })
-}
-
-pub(crate) fn is_pcap(start: &[u8]) -> bool {
-    form(start).is_some()
-}
 
 /// With the version, 2.4, it cannot be a packet's time but for one microsecond in the year 2055.
 fn is_file_header(start: &[u8]) -> bool {
@@ -36,6 +22,7 @@ impl Frames {
         };
         // The high half says whether frames end in a checksum.
         let link_type = order.u32(&self.buffer, 20).unwrap_or_default() as u16;
+
         let clock = Clock { per_second: per_second.into(), offset_seconds: 0 };
         self.interfaces = vec![Interface { link_type, name: None, clock }];
         self.buffer.advance(FILE_HEADER);

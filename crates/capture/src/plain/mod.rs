@@ -8,7 +8,7 @@ mod link;
 mod packet;
 mod ways;
 
-use std::{collections::VecDeque, hash::Hasher, time::Duration};
+use std::{hash::Hasher, time::Duration};
 
 pub(crate) use link::Heading;
 use link::LinkHeader;
@@ -28,6 +28,7 @@ use crate::{
     Error, TraceId, Traced,
     frames::{Frame, Interface},
     skipped::{Reason, Skipped},
+    trace::RecordQueue,
 };
 
 const TICK: Duration = Duration::from_millis(100);
@@ -48,8 +49,6 @@ pub(crate) struct Importer {
     pub skipped: Skipped,
     pub is_cut_short: bool,
 }
-
-type Out = VecDeque<Traced>;
 
 impl Importer {
     pub(crate) fn new(name: String) -> Self {
@@ -75,7 +74,7 @@ impl Importer {
         &mut self,
         frame: Frame,
         interface: &Interface,
-        out: &mut Out,
+        out: &mut RecordQueue,
     ) -> Result<(), Error> {
         if link::is_head_note(interface.link_type, frame.data()) {
             return Err(Error::Unstamped);
@@ -124,12 +123,12 @@ impl Importer {
         Ok(())
     }
 
-    pub(crate) fn finish(&mut self, out: &mut Out) {
+    pub(crate) fn finish(&mut self, out: &mut RecordQueue) {
         let ending = if self.is_cut_short { Ending::CutShort } else { Ending::Finished };
         self.give(Record::End(End::early(self.now, ending)), out);
     }
 
-    fn begin(&mut self, time: Time, packet: &[u8], out: &mut Out) {
+    fn begin(&mut self, time: Time, packet: &[u8], out: &mut RecordQueue) {
         let mut hasher = siphasher::sip::SipHasher13::new();
         hasher.write(&time.0.to_le_bytes());
         hasher.write(packet);
@@ -153,7 +152,7 @@ impl Importer {
     }
 
     /// Time never goes back, though frames from different processors may seem to.
-    fn advance(&mut self, time: Time, out: &mut Out) {
+    fn advance(&mut self, time: Time, out: &mut RecordQueue) {
         let last = time.min(self.now + TICKS_FOR);
         while last.since(self.ticked) > TICK {
             self.ticked = self.ticked + TICK;
@@ -165,7 +164,7 @@ impl Importer {
         self.now = self.now.max(time);
     }
 
-    fn give(&self, record: Record, out: &mut Out) {
+    fn give(&self, record: Record, out: &mut RecordQueue) {
         out.extend(self.trace.map(|trace| Traced { trace, record }));
     }
 }

@@ -13,6 +13,7 @@ use std::{
 };
 
 use interleave::Interleave;
+use tcpdump::Place;
 use tracer_model::{record::Record, time::Time};
 
 use crate::{
@@ -30,9 +31,6 @@ enum Files {
     /// Each with the time at which it begins.
     Watch(Vec<(Time, PathBuf)>),
 }
-
-/// A file's place among those that were given.
-type Place = usize;
 
 impl Series {
     /// Sorts regular files into series, in the order in which each is first named. Also gives the files that are no

@@ -5,8 +5,11 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use super::{Place, extent::Extent, name::Name};
+use super::{extent::Extent, name::Name};
 use crate::TraceId;
+
+/// A file's place among those that were given.
+pub(super) type Place = usize;
 
 struct File {
     place: Place,

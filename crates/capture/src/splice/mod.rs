@@ -7,22 +7,16 @@ mod facts;
 mod node;
 mod watch;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
-use node::Node;
+pub(crate) use node::FileId;
+use node::{CaptureId, Node, Out};
 use tracer_model::record::{Record, Start};
 pub(crate) use watch::Watch;
 
-use crate::{Error, Reader, TraceId, Traced};
+use crate::{Error, Reader, Traced};
 
 pub type Records = Box<dyn Iterator<Item = Result<Traced, Error>> + Send>;
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct FileId(pub usize);
-
-/// Earlier releases gave one trace id to two captures that begin with the same record.
-type CaptureId = (FileId, TraceId);
-type Out = VecDeque<Result<Traced, Error>>;
 
 /// A file's records, with one trace for each watch, however many of its captures were merged into the file.
 pub fn splice(mut reader: Reader) -> Records {

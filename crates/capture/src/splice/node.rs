@@ -1,7 +1,7 @@
 //! One node's trace, as its captures' records come.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     hash::{Hash, Hasher},
     mem,
     time::Duration,
@@ -15,13 +15,20 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{CaptureId, Out, Watch, facts};
-use crate::{TraceId, Traced, memory::Memory, note::Note};
+use super::{Watch, facts};
+use crate::{Error, TraceId, Traced, memory::Memory, note::Note};
 
 /// At the end of a trace, the analysis does not judge a request that has waited for less than this.
 const TOO_SOON: Duration = Duration::from_secs(1);
 /// More than a watch keeps records.
 const MAX_FLOWS: usize = 16_384;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct FileId(pub usize);
+
+/// Earlier releases gave one trace id to two captures that begin with the same record.
+pub(super) type CaptureId = (FileId, TraceId);
+pub(super) type Out = VecDeque<Result<Traced, Error>>;
 
 pub(super) struct Node {
     pub watch: Watch,

@@ -8,8 +8,8 @@ use tracer_model::{
 };
 
 use crate::{
-    memory::Memory,
     relevance::{Relevance, Wanted},
+    trace_state::Memory,
 };
 
 /// Every exchange has been judged this long after its last packet, so later ticks and facts add nothing.

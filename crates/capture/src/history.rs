@@ -11,7 +11,7 @@ use tracer_model::{
     time::{ClockOffset, Time},
 };
 
-use crate::{Plan, TraceId, Wanted, Writer, memory::Memory};
+use crate::{Plan, TraceId, Wanted, Writer, trace_state::Memory};
 
 pub struct History {
     capacity: usize,

@@ -4,7 +4,7 @@
 //! capture relies on nothing else. Each record is a frame whose comment ends in a [`stamp`]. An observation
 //! is the packet itself, with its context in the stamp; any other record is a [`note`] in JSON.
 //!
-//! An ordinary packet capture is read too. [`plain`] makes records of its frames. [`series`] tells which of many
+//! An ordinary packet capture is read too. [`import`] makes records of its frames. [`series`] tells which of many
 //! files belong together, and [`mod@splice`] makes one trace of a watch's captures.
 //!
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
@@ -18,9 +18,8 @@ mod excerpt;
 mod file;
 mod frames;
 mod history;
-mod memory;
+mod import;
 mod note;
-mod plain;
 mod reader;
 mod relevance;
 mod rotate;
@@ -30,6 +29,7 @@ mod splice;
 mod stamp;
 mod ticks;
 mod trace;
+mod trace_state;
 mod writer;
 
 pub use error::{Error, Limit};

@@ -15,7 +15,7 @@ use super::{
     error::Limit,
     file::unpack,
     frames::Frames,
-    plain::Importer,
+    import::Importer,
     skipped::Reason,
     stamp::Stamp,
 };

@@ -8,7 +8,7 @@ use std::{
 
 use tracer_model::record::{End, Ending, Point, Record};
 
-use super::{TraceId, Writer, check_free, create, memory::Memory, note::Note};
+use super::{TraceId, Writer, check_free, create, note::Note, trace_state::Memory};
 
 /// Room for a record's framing and comment, and for a trace's end.
 const MARGIN: u64 = 2048;

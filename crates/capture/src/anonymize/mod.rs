@@ -8,10 +8,10 @@
 //! dealt with.
 
 mod address;
+mod allowlist;
 mod cluster;
 mod dns;
 mod encryption;
-mod ends;
 mod fact;
 mod filter;
 mod key;
@@ -21,8 +21,8 @@ mod ovs;
 mod packet;
 mod program;
 mod rule;
+mod socket;
 mod text;
-mod words;
 
 use std::{cell::RefCell, net::IpAddr};
 

@@ -8,8 +8,8 @@ use std::net::IpAddr;
 
 use super::{
     Anonymizer,
+    allowlist::{LABELS, LINK_PREFIXES, LINKS},
     key::Domain,
-    words::{LABELS, LINK_PREFIXES, LINKS},
 };
 
 /// A DNS label is no longer. What is longer is no name, and only has to stay distinct.

@@ -5,7 +5,7 @@ use tracer_model::{
     record::{Acl, AclOwner, FlowAuthor, LoadBalancer, LogicalFlow, OpenFlow, OvsEnd, OvsVerdict},
 };
 
-use super::{Anonymizer, key::Domain, words::OPENFLOW};
+use super::{Anonymizer, allowlist::OPENFLOW, key::Domain};
 
 impl Anonymizer {
     pub(super) fn ovs_verdict(&self, verdict: OvsVerdict) -> OvsVerdict {

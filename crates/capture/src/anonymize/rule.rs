@@ -4,7 +4,7 @@ use tracer_model::rule::{
     Explanation, NatExplanation, NoEndpoints, Purpose, Rule, Shadowed, Trail,
 };
 
-use super::{Anonymizer, words::CHAINS};
+use super::{Anonymizer, allowlist::CHAINS};
 
 /// How kube-proxy's nftables chains and sets for one service start.
 const SERVICE_CHAINS: [&str; 6] =

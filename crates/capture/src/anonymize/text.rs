@@ -7,8 +7,8 @@ use tracer_model::net::Mac;
 
 use super::{
     Anonymizer,
+    allowlist::{COMMENTS, SYNTAX},
     key::Domain,
-    words::{COMMENTS, SYNTAX},
 };
 
 /// What stands between the values of a list, a range or a set.

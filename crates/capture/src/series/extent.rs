@@ -7,11 +7,11 @@ use tracer_model::{
     time::Time,
 };
 
-use super::sample::{Overlap, Sample};
+use super::sketch::{Overlap, Sample};
 use crate::{
     file::unpack,
     frames::Frames,
-    plain::{Heading, Packet},
+    import::{Heading, Packet},
 };
 
 /// Frames from different processors reach a file up to this far out of order. TCP takes longer to send again.

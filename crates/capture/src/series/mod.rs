@@ -3,7 +3,7 @@
 mod extent;
 mod interleave;
 mod name;
-mod sample;
+mod sketch;
 mod tcpdump;
 
 use std::{

@@ -4,15 +4,15 @@
 //! in time and in content, and they leave gaps.
 
 mod facts;
-mod node;
-mod watch;
+mod trace;
+mod watch_id;
 
 use std::collections::BTreeMap;
 
-pub(crate) use node::FileId;
-use node::{CaptureId, Node, Out};
+pub(crate) use trace::FileId;
+use trace::{CaptureId, Node, Out};
 use tracer_model::record::{Record, Start};
-pub(crate) use watch::Watch;
+pub(crate) use watch_id::Watch;
 
 use crate::{Error, Reader, Traced};
 

@@ -1,9 +1,9 @@
 //! What the records so far say of the node. Pure: it asks the kernel nothing.
 
 mod encryption;
-mod ends;
 mod links;
 mod names;
+mod netns;
 mod networks;
 mod ovs;
 mod programs;

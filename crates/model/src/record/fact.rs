@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     encryption::WireGuardRoute,
-    ends::{Redirect, Sockets},
     limiter::Limiter,
+    netns::Redirect,
     observation::TunnelDrop,
     ovs::{LoadBalancer, OvsState},
     program::{BpfProgram, MappedService, XdpDrops},
+    socket::Sockets,
 };
 use crate::{
     cluster::ClusterFact,

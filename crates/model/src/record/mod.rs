@@ -4,23 +4,25 @@
 //! no verdicts, so the same records give the same result live and from a file.
 
 mod encryption;
-mod ends;
 mod fact;
 mod limiter;
+mod netns;
 mod observation;
 mod ovs;
 mod program;
+mod socket;
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 pub use encryption::*;
-pub use ends::*;
 pub use fact::*;
 pub use limiter::*;
+pub use netns::*;
 pub use observation::*;
 pub use ovs::*;
 pub use program::*;
 use serde::{Deserialize, Serialize};
+pub use socket::*;
 
 use crate::{filter::Filter, net::Tuple, time::Time};
 

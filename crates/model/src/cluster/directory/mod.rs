@@ -1,17 +1,17 @@
 //! The index over all facts so far.
 
 mod group;
+mod index;
 pub(crate) mod nearest;
 mod select;
-mod table;
 mod unresolved;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
+use index::{Key, Table};
 use rustc_hash::FxHashMap;
 pub use select::{ResolvedTargets, Selector};
-use table::{Key, Table};
 pub use unresolved::Unresolved;
 
 use crate::cluster::{ClusterFact, Node, ObjectName, Pod, Service};

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Directory, Unresolved,
+    index::{Object, Table},
     nearest::Nearest,
-    table::{Object, Table},
 };
 use crate::cluster::{
     ObjectName, Pod, PortRef, Query, Service, ServiceEndpoint, ServicePort, Target,

@@ -6,13 +6,14 @@
 mod encapsulation;
 mod link;
 mod packet;
-mod ways;
+mod paths;
 
 use std::{hash::Hasher, time::Duration};
 
 pub(crate) use link::Heading;
 use link::LinkHeader;
 pub(crate) use packet::Packet;
+use paths::{Place, Ways};
 use rustc_hash::FxHashSet;
 use tracer_model::{
     net::{IfIndex, Mac},
@@ -22,7 +23,6 @@ use tracer_model::{
     },
     time::Time,
 };
-use ways::{Place, Ways};
 
 use crate::{
     Error, TraceId, Traced,

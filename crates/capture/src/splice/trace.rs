@@ -16,7 +16,7 @@ use tracer_model::{
 };
 
 use super::{Watch, facts};
-use crate::{Error, TraceId, Traced, memory::Memory, note::Note};
+use crate::{Error, TraceId, Traced, note::Note, trace_state::Memory};
 
 /// At the end of a trace, the analysis does not judge a request that has waited for less than this.
 const TOO_SOON: Duration = Duration::from_secs(1);

@@ -1,35 +1,14 @@
-//! The two ends of a connection: calls, sockets, processes, and the inside of pods.
+//! Sockets: the calls that processes make, and what listens.
 
-use std::{
-    fmt,
-    net::{IpAddr, SocketAddr},
-};
+use std::{fmt, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::program::SocketHook;
+use super::{netns::Namespace, program::SocketHook};
 use crate::{
-    net::{Endpoint, IfIndex, Tuple},
-    rule::Explanation,
+    net::{Endpoint, Tuple},
     time::Time,
 };
-
-/// A network namespace of the node. A pod's is known by the node's end of its link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Namespace {
-    Node,
-    Pod(IfIndex),
-}
-
-impl Namespace {
-    pub fn pod(self) -> Option<IfIndex> {
-        match self {
-            Self::Node => None,
-            Self::Pod(link) => Some(link),
-        }
-    }
-}
 
 /// The sysctl that gives the ports from which a namespace's calls take their own.
 pub const PORT_RANGE: &str = "net.ipv4.ip_local_port_range";
@@ -160,29 +139,4 @@ impl Sockets {
         let takers = self.listeners.iter().filter(|listener| listener.takes(to));
         takers.max_by_key(|it| (!it.at.address.is_unspecified(), it.queued))
     }
-}
-
-/// A translation by a rule inside a pod.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Redirect {
-    pub side: PodSide,
-    pub called: Endpoint,
-    pub to: SocketAddr,
-    pub rule: Explanation,
-    /// The rules test nothing that viptrace cannot know, such as the calling user.
-    pub is_certain: bool,
-}
-
-impl Redirect {
-    pub fn target(&self) -> Endpoint {
-        Endpoint::new(self.to.ip(), self.to.port(), self.called.proto)
-    }
-}
-
-/// Whether a packet is on its way into a pod or out of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum PodSide {
-    Inbound,
-    Outbound,
 }

@@ -27,7 +27,7 @@ const SNAPLEN: u32 = 262_144;
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct InterfaceId(pub u32);
 
-pub(crate) struct Frame<'a> {
+pub(crate) struct PacketBlock<'a> {
     pub interface: InterfaceId,
     pub time: Time,
     pub ethernet: [u8; ETHERNET_HEADER],
@@ -58,7 +58,7 @@ pub(crate) fn interface(out: &mut Vec<u8>, name: &str, description: &str) {
     });
 }
 
-pub(crate) fn packet(out: &mut Vec<u8>, frame: &Frame) {
+pub(crate) fn packet(out: &mut Vec<u8>, frame: &PacketBlock) {
     block(out, PACKET, |out| {
         let captured = frame.payload.len() as u32;
         out.put_u32_le(frame.interface.0);

@@ -45,16 +45,16 @@ pub(crate) struct Decoder {
     pieces: Vec<u8>,
     points: FxHashMap<Slot, Point>,
     nats: FxHashMap<Slot, Arc<NatExplanation>>,
-    stage: Stage,
+    state: DecoderState,
     /// Every frame since the trace began has been read, so what a file repeats is known.
     unbroken: bool,
     now: Time,
     /// The end of a file, which is the trace's unless the next file follows.
-    pause: Option<End>,
+    end_of_file: Option<End>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Stage {
+enum DecoderState {
     #[default]
     Opening,
     Running,
@@ -92,12 +92,14 @@ impl Decoder {
     /// There are no more frames.
     pub(crate) fn finish(&mut self, out: &mut RecordQueue) -> Result<(), Error> {
         self.catch_up(true, out)?;
-        match self.stage {
-            Stage::Opening => return Err(Error::NoStart),
-            Stage::Ended => {}
-            Stage::Running | Stage::Repeating => {
-                let end =
-                    self.pause.take().unwrap_or_else(|| End::early(self.now, Ending::CutShort));
+        match self.state {
+            DecoderState::Opening => return Err(Error::NoStart),
+            DecoderState::Ended => {}
+            DecoderState::Running | DecoderState::Repeating => {
+                let end = self
+                    .end_of_file
+                    .take()
+                    .unwrap_or_else(|| End::early(self.now, Ending::CutShort));
                 self.give(Record::End(end), out);
             }
         }
@@ -185,7 +187,7 @@ impl Decoder {
         bytes: Bytes,
         out: &mut RecordQueue,
     ) -> Result<(), Error> {
-        if self.stage == Stage::Opening {
+        if self.state == DecoderState::Opening {
             return Err(Error::Headless);
         }
         context.point = match (shared.point, self.points.get(&shared.point)) {
@@ -207,7 +209,7 @@ impl Decoder {
 
     /// The time is the frame's, so that a capture whose times were shifted stays in step.
     fn note(&mut self, note: Note, time: Time, out: &mut RecordQueue) -> Result<(), Error> {
-        let record = match (note, self.stage) {
+        let record = match (note, self.state) {
             (Note::Point { slot, .. } | Note::Nat { slot, .. }, _) if slot.0 >= Slot::COUNT => {
                 return Err(damaged(format!("a note has slot {}, which the format lacks", slot.0)));
             }
@@ -219,25 +221,25 @@ impl Decoder {
                 self.nats.insert(slot, value);
                 return Ok(());
             }
-            (Note::Head {}, Stage::Running) => {
-                (self.stage, self.pause) = (Stage::Repeating, None);
+            (Note::Head {}, DecoderState::Running) => {
+                (self.state, self.end_of_file) = (DecoderState::Repeating, None);
                 self.points.clear();
                 self.nats.clear();
                 return Ok(());
             }
-            (Note::Start(_), Stage::Repeating) => {
-                self.stage = Stage::Running;
+            (Note::Start(_), DecoderState::Repeating) => {
+                self.state = DecoderState::Running;
                 return Ok(());
             }
-            (Note::Start(start), Stage::Opening) => {
+            (Note::Start(start), DecoderState::Opening) => {
                 let mut start = start.into_owned();
                 start.probes.missing.iter_mut().for_each(add_site);
                 Record::Start(Start { time, ..start })
             }
             (Note::Head {} | Note::Start(_), _) => return Ok(()),
-            (Note::Fact(_), Stage::Repeating) if self.missing == 0 => return Ok(()),
+            (Note::Fact(_), DecoderState::Repeating) if self.missing == 0 => return Ok(()),
             (Note::Fact(fact), _) => Record::Fact(time, fact.into_owned()),
-            (_, Stage::Opening) => return Err(Error::Headless),
+            (_, DecoderState::Opening) => return Err(Error::Headless),
             (Note::NatChoice(choice), _) => {
                 Record::NatChoice(NatChoice { time, ..choice.into_owned() })
             }
@@ -251,7 +253,7 @@ impl Decoder {
                 Record::Tick(time)
             }
             (Note::End(end), _) if end.ending == Ending::Continued => {
-                self.pause = Some(End { time, ..end.into_owned() });
+                self.end_of_file = Some(End { time, ..end.into_owned() });
                 return Ok(());
             }
             (Note::End(end), _) => Record::End(End { time, ..end.into_owned() }),
@@ -262,10 +264,10 @@ impl Decoder {
 
     fn give(&mut self, record: Record, out: &mut RecordQueue) {
         let (trace, time) = (self.trace, record.time());
-        match (&record, self.stage) {
-            (_, Stage::Ended) => return,
-            (Record::Start(_), _) => self.stage = Stage::Running,
-            (Record::Fact(..), Stage::Opening | Stage::Repeating) => {}
+        match (&record, self.state) {
+            (_, DecoderState::Ended) => return,
+            (Record::Start(_), _) => self.state = DecoderState::Running,
+            (Record::Fact(..), DecoderState::Opening | DecoderState::Repeating) => {}
             _ if self.missing > 0 => {
                 let lost = LostEvents {
                     time,
@@ -278,7 +280,7 @@ impl Decoder {
             _ => {}
         }
         match record {
-            Record::End(_) => self.stage = Stage::Ended,
+            Record::End(_) => self.state = DecoderState::Ended,
             // A loss has the time that it was noticed at, which the observations may be far behind.
             Record::Lost(_) => {}
             _ => self.now = self.now.max(time),

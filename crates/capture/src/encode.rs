@@ -19,7 +19,7 @@ use tracer_model::{
 
 use super::{
     TraceId,
-    block::{self, ETHERNET_HEADER, Frame, InterfaceId},
+    block::{self, ETHERNET_HEADER, InterfaceId, PacketBlock},
     note::{self, MAX_NOTE, MAX_PIECE, Note},
     stamp::{Draft, Shared, Slot},
     ticks::TickRun,
@@ -32,12 +32,12 @@ const MAX_SLOT_BYTES: usize = 16 << 20;
 
 /// The blocks of a section that are yet to be written.
 #[derive(Default)]
-pub(crate) struct Section {
+pub(crate) struct SectionBuffer {
     pub bytes: Vec<u8>,
     interfaces: u32,
 }
 
-impl Section {
+impl SectionBuffer {
     fn interface(&mut self, name: &str, description: &str) -> InterfaceId {
         block::interface(&mut self.bytes, name, description);
         self.interfaces += 1;
@@ -90,7 +90,7 @@ impl Encoder {
         facts: &[Record],
         number: u64,
         salt: &[u8],
-        out: &mut Section,
+        out: &mut SectionBuffer,
     ) -> io::Result<Self> {
         let mut hasher = siphasher::sip::SipHasher13::new();
         hasher.write(start.node.as_bytes());
@@ -130,7 +130,7 @@ impl Encoder {
         &mut self,
         record: &Record,
         earlier_nat: Option<&Arc<NatExplanation>>,
-        out: &mut Section,
+        out: &mut SectionBuffer,
     ) -> io::Result<()> {
         if let (Record::Tick(time), Some(run)) = (record, &mut self.ticks)
             && run.extend(*time)
@@ -154,12 +154,12 @@ impl Encoder {
     }
 
     /// Writes the ticks that have been held back.
-    pub(crate) fn end_ticks(&mut self, out: &mut Section) -> io::Result<()> {
+    pub(crate) fn end_ticks(&mut self, out: &mut SectionBuffer) -> io::Result<()> {
         let Some(run) = self.ticks.take() else { return Ok(()) };
         self.note(run.last, &Note::Tick { earlier: run.earlier() }, out)
     }
 
-    fn link(&mut self, link: &Link, out: &mut Section) {
+    fn link(&mut self, link: &Link, out: &mut SectionBuffer) {
         let name = quote(&link.name);
         if self.links.get(&link.index).is_none_or(|(_, known)| *known != name) {
             let interface = out.interface(&name, &format!("{name} on {}", self.node));
@@ -172,7 +172,7 @@ impl Encoder {
         (self.trace, self.number - 1)
     }
 
-    fn note(&mut self, time: Time, note: &Note, out: &mut Section) -> io::Result<()> {
+    fn note(&mut self, time: Time, note: &Note, out: &mut SectionBuffer) -> io::Result<()> {
         let json = serde_json::to_vec(note)?;
         if json.len() > MAX_NOTE {
             return Err(io::Error::other(format!("a record is over {MAX_NOTE} bytes long")));
@@ -187,7 +187,7 @@ impl Encoder {
             self.comment.extend(note.label().as_bytes());
             self.stamp.append_to(&mut self.comment);
             let (interface, comment) = (self.notes, &self.comment);
-            let frame = Frame { interface, time, ethernet, payload, length: 0, comment };
+            let frame = PacketBlock { interface, time, ethernet, payload, length: 0, comment };
             block::packet(&mut out.bytes, &frame);
         }
         Ok(())
@@ -198,7 +198,7 @@ impl Encoder {
         &mut self,
         time: Time,
         note: impl Fn(Slot) -> Note<'a>,
-        out: &mut Section,
+        out: &mut SectionBuffer,
     ) -> io::Result<Slot> {
         let key = serde_json::to_vec(&note(Slot::FIRST_FREE))?;
         if let Some(&slot) = self.slots.get(&key) {
@@ -211,7 +211,12 @@ impl Encoder {
         Ok(slot)
     }
 
-    fn slot_of_point(&mut self, time: Time, point: &Point, out: &mut Section) -> io::Result<Slot> {
+    fn slot_of_point(
+        &mut self,
+        time: Time,
+        point: &Point,
+        out: &mut SectionBuffer,
+    ) -> io::Result<Slot> {
         if let Some(slot) = self.last_points.find(point) {
             return Ok(slot);
         }
@@ -225,7 +230,7 @@ impl Encoder {
         &mut self,
         time: Time,
         nat: &Arc<NatExplanation>,
-        out: &mut Section,
+        out: &mut SectionBuffer,
     ) -> io::Result<Slot> {
         if let Some(slot) = self.last_nats.find(nat) {
             return Ok(slot);
@@ -239,7 +244,7 @@ impl Encoder {
         &mut self,
         observation: &Observation,
         earlier_nat: Option<&Arc<NatExplanation>>,
-        out: &mut Section,
+        out: &mut SectionBuffer,
     ) -> io::Result<()> {
         let Observation { context: at, bytes, .. } = observation;
         // An observation takes up to two.
@@ -275,7 +280,7 @@ impl Encoder {
         ethernet[6..12].copy_from_slice(&macs.src.0);
         ethernet[12..].copy_from_slice(&ether_type.to_be_bytes());
         let interface = link.map_or(self.nowhere, |(interface, _)| *interface);
-        let frame = Frame {
+        let frame = PacketBlock {
             interface,
             time: at.time,
             ethernet,

@@ -55,7 +55,7 @@ impl<'a> Plan<'a> {
         Some(Cut {
             relevance: self.relevance,
             memory: Memory::default(),
-            place: 0,
+            index: 0,
             first,
             last: Some(last).filter(|_| !self.wanted.keeps_silence),
             latest: Time::default(),
@@ -69,7 +69,7 @@ pub struct Cut<'a> {
     /// What was known before the excerpt.
     memory: Memory,
     /// Of the next record, and of the first and last that are chosen.
-    place: usize,
+    index: usize,
     first: usize,
     last: Option<usize>,
     /// The time of the latest record that was chosen.
@@ -84,15 +84,15 @@ const WITHIN: u64 = 1;
 impl Cut<'_> {
     /// Adds what the next record gives to the excerpt.
     pub fn take(&mut self, record: &Record, excerpt: &mut Vec<Record>) {
-        let (place, time) = (self.place, record.time());
-        self.place += 1;
-        if place < self.first {
+        let (index, time) = (self.index, record.time());
+        self.index += 1;
+        if index < self.first {
             if !matches!(record, Record::Fact(_, fact) if !self.relevance.needs(fact)) {
                 self.memory.note(record, BEFORE);
             }
             return;
         }
-        if place == self.first {
+        if index == self.first {
             (self.memory.now, self.latest) = (time, time);
             self.memory.start = self.memory.start.take().map(|start| Start {
                 time,
@@ -101,10 +101,10 @@ impl Cut<'_> {
             });
             excerpt.extend(self.memory.opening());
         }
-        if Some(place) == self.last {
+        if Some(index) == self.last {
             self.ends = self.ends.min(time + JUDGED_WITHIN);
         }
-        let is_chosen = self.relevance.chosen.get(place) == Some(&true);
+        let is_chosen = self.relevance.chosen.get(index) == Some(&true);
         let is_kept = match record {
             _ if is_chosen => true,
             _ if time > self.ends => false,

@@ -15,11 +15,11 @@ use crate::{Plan, TraceId, Wanted, Writer, trace_state::Memory};
 
 pub struct History {
     capacity: usize,
-    traces: BTreeMap<TraceId, Kept>,
+    traces: BTreeMap<TraceId, TraceHistory>,
 }
 
 #[derive(Default)]
-struct Kept {
+struct TraceHistory {
     /// What was known before the oldest of the records.
     before: Memory,
     records: VecDeque<Record>,
@@ -78,7 +78,7 @@ impl History {
     }
 }
 
-impl Kept {
+impl TraceHistory {
     fn excerpt(&self, wanted: &Wanted) -> Option<Vec<Record>> {
         let known =
             self.before.facts().iter().map(|fact| Record::Fact(Time::default(), fact.clone()));
@@ -109,8 +109,8 @@ fn to_wall_clock(record: &mut Record, offset: ClockOffset) {
             shift(time);
             match fact {
                 Fact::TunnelDrop(drop) => shift(&mut drop.time),
-                Fact::WireGuard(way) => {
-                    way.peer.iter_mut().flat_map(|peer| &mut peer.last_handshake).for_each(shift)
+                Fact::WireGuard(route) => {
+                    route.peer.iter_mut().flat_map(|peer| &mut peer.last_handshake).for_each(shift)
                 }
                 _ => {}
             }

@@ -14,7 +14,7 @@ use super::{
     decode::{Decoder, Stamped},
     error::Limit,
     file::unpack,
-    frames::Frames,
+    frames::FrameReader,
     import::Importer,
     skipped::Reason,
     stamp::Stamp,
@@ -27,7 +27,7 @@ use super::{
 /// trace only; see [`Self::next_traced`]. A file in which nothing is viptrace's is read as an ordinary packet
 /// capture.
 pub struct Reader {
-    input: Input,
+    input: ReaderInput,
     /// The path of the input, if it is one of several, and those that are yet to be opened.
     file: Option<PathBuf>,
     later_files: VecDeque<PathBuf>,
@@ -43,9 +43,9 @@ pub struct Reader {
     only_trace: Option<TraceId>,
 }
 
-enum Input {
+enum ReaderInput {
     Unread(Box<dyn Read + Send>),
-    Open(Box<Frames>),
+    Open(Box<FrameReader>),
     /// Another file may follow.
     Closed,
     Done,
@@ -59,7 +59,7 @@ pub(crate) enum FirstFrame {
 }
 
 #[expect(clippy::large_enum_variant, reason = "nearly all are frames")]
-enum Next {
+enum NextFrame {
     Stamped(Stamped),
     /// An ordinary frame has been made into records.
     Imported,
@@ -70,7 +70,7 @@ impl Reader {
     /// Reads nothing yet.
     pub fn new(input: impl Read + Send + 'static) -> Self {
         Self {
-            input: Input::Unread(Box::new(input)),
+            input: ReaderInput::Unread(Box::new(input)),
             file: None,
             later_files: VecDeque::new(),
             decoders: BTreeMap::new(),
@@ -95,12 +95,17 @@ impl Reader {
     /// count once. An ordinary capture is named after the first.
     pub fn rotation(paths: Vec<PathBuf>) -> Self {
         let importer = importer(paths.first().map_or(Path::new(""), PathBuf::as_path));
-        Self { input: Input::Closed, later_files: paths.into(), importer, ..Self::new(io::empty()) }
+        Self {
+            input: ReaderInput::Closed,
+            later_files: paths.into(),
+            importer,
+            ..Self::new(io::empty())
+        }
     }
 
     pub(crate) fn first_frame(mut self) -> Result<FirstFrame, Error> {
         match (self.next_frame()?, self.importer.trace()) {
-            (Next::Stamped(Stamped { stamp, .. }), _) => {
+            (NextFrame::Stamped(Stamped { stamp, .. }), _) => {
                 Ok(FirstFrame::Stamped(stamp.trace, stamp.number))
             }
             (_, Some(trace)) => Ok(FirstFrame::Ordinary(trace)),
@@ -113,9 +118,9 @@ impl Reader {
         let mut first = None;
         for _ in 0..frames {
             match self.next_frame() {
-                Ok(Next::Stamped(Stamped { stamp, .. }))
+                Ok(NextFrame::Stamped(Stamped { stamp, .. }))
                     if *first.get_or_insert(stamp.trace) == stamp.trace => {}
-                Ok(Next::End) => break,
+                Ok(NextFrame::End) => break,
                 _ => return false,
             }
         }
@@ -123,7 +128,9 @@ impl Reader {
     }
 
     pub fn next_traced(&mut self) -> Option<Result<Traced, Error>> {
-        while self.ready.is_empty() && self.errors.is_empty() && !matches!(self.input, Input::Done)
+        while self.ready.is_empty()
+            && self.errors.is_empty()
+            && !matches!(self.input, ReaderInput::Done)
         {
             if let Err(error) = self.advance() {
                 self.give_up_input(error);
@@ -133,22 +140,22 @@ impl Reader {
     }
 
     fn give_up_input(&mut self, error: Error) {
-        let offset = if let Input::Open(frames) = &self.input { frames.offset } else { 0 };
+        let offset = if let ReaderInput::Open(frames) = &self.input { frames.offset } else { 0 };
         let error = error.at(offset);
         let Some(path) = self.file.take() else {
-            self.input = Input::Done;
+            self.input = ReaderInput::Done;
             return self.errors.push_back(error);
         };
         // viptrace's frames have numbers, so any that no later file makes up for are counted as lost.
         let is_counted = self.is_own && !self.later_files.is_empty();
         let is_harmless = is_counted || matches!(error, Error::NoPackets);
         let error = if is_harmless { Error::PassedOver(Box::new(error)) } else { error };
-        (self.input, self.importer.is_cut_short) = (Input::Closed, true);
+        (self.input, self.importer.is_cut_short) = (ReaderInput::Closed, true);
         self.errors.push_back(Error::InFile(path, Box::new(error)));
     }
 
     fn close_input(&mut self, is_cut_short: bool) {
-        (self.input, self.importer.is_cut_short) = (Input::Closed, is_cut_short);
+        (self.input, self.importer.is_cut_short) = (ReaderInput::Closed, is_cut_short);
         if let Some(path) = self.file.take()
             && is_cut_short
             && !self.is_own
@@ -169,13 +176,13 @@ impl Reader {
 
     fn advance(&mut self) -> Result<(), Error> {
         let frame = match self.next_frame()? {
-            Next::Stamped(frame) => frame,
-            Next::Imported => return Ok(()),
-            Next::End if self.decoders.is_empty() && self.importer.trace().is_none() => {
+            NextFrame::Stamped(frame) => frame,
+            NextFrame::Imported => return Ok(()),
+            NextFrame::End if self.decoders.is_empty() && self.importer.trace().is_none() => {
                 return Err(self.why_empty());
             }
-            Next::End => {
-                self.input = Input::Done;
+            NextFrame::End => {
+                self.input = ReaderInput::Done;
                 self.importer.finish(&mut self.ready);
                 let skipped = std::mem::take(&mut self.importer.skipped);
                 self.errors.extend((!skipped.is_empty()).then_some(Error::Skipped(skipped)));
@@ -196,21 +203,22 @@ impl Reader {
     }
 
     /// Passes over other programs' packets in a file that was merged with viptrace's.
-    fn next_frame(&mut self) -> Result<Next, Error> {
+    fn next_frame(&mut self) -> Result<NextFrame, Error> {
         loop {
             let frames = match &mut self.input {
-                Input::Done => return Ok(Next::End),
-                Input::Open(frames) => frames,
-                Input::Unread(input) => {
+                ReaderInput::Done => return Ok(NextFrame::End),
+                ReaderInput::Open(frames) => frames,
+                ReaderInput::Unread(input) => {
                     let input = unpack(std::mem::replace(input, Box::new(io::empty())))
                         .map_err(Error::Io)?;
-                    self.input = Input::Open(Box::new(Frames::new(input)));
+                    self.input = ReaderInput::Open(Box::new(FrameReader::new(input)));
                     continue;
                 }
-                Input::Closed => {
+                ReaderInput::Closed => {
                     self.file = self.later_files.pop_front();
-                    let Some(path) = &self.file else { return Ok(Next::End) };
-                    self.input = Input::Unread(Box::new(File::open(path).map_err(Error::Io)?));
+                    let Some(path) = &self.file else { return Ok(NextFrame::End) };
+                    self.input =
+                        ReaderInput::Unread(Box::new(File::open(path).map_err(Error::Io)?));
                     continue;
                 }
             };
@@ -224,7 +232,7 @@ impl Reader {
             let stamp = frame.comments().find_map(Stamp::find);
             if let Some(stamp) = stamp.transpose().map_err(|error| error.at(frames.offset))? {
                 self.is_own = true;
-                return Ok(Next::Stamped(Stamped {
+                return Ok(NextFrame::Stamped(Stamped {
                     stamp,
                     time: frame.time,
                     data: frame.into_data(),
@@ -237,7 +245,7 @@ impl Reader {
                 let interface = frames.interface_of(&frame);
                 self.importer.frame(frame, interface, &mut self.ready)?;
                 if !self.ready.is_empty() {
-                    return Ok(Next::Imported);
+                    return Ok(NextFrame::Imported);
                 }
             }
         }
@@ -260,7 +268,8 @@ impl Iterator for Reader {
             if *self.only_trace.get_or_insert(trace) == trace {
                 return Ok(record);
             }
-            (self.input, self.ready, self.errors) = (Input::Done, VecDeque::new(), VecDeque::new());
+            (self.input, self.ready, self.errors) =
+                (ReaderInput::Done, VecDeque::new(), VecDeque::new());
             Err(Error::SeveralTraces)
         }))
     }

@@ -78,9 +78,9 @@ impl<'a> Relevance<'a> {
             ),
             _ => (false, None),
         };
-        if let Some((place, call)) = claimed.map(|it| self.begun.remove(it)) {
-            self.chosen[place] =
-                is_chosen || (self.chosen[place] && matches!(record, Record::Call(_)));
+        if let Some((index, call)) = claimed.map(|it| self.begun.remove(it)) {
+            self.chosen[index] =
+                is_chosen || (self.chosen[index] && matches!(record, Record::Call(_)));
             if is_chosen {
                 self.add_call(&call);
             }

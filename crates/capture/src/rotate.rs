@@ -71,21 +71,21 @@ impl Rotating {
     }
 
     pub fn write(&mut self, trace: TraceId, record: &Record) -> io::Result<()> {
-        let place =
+        let index =
             self.traces.iter().position(|(known, _)| *known == trace).unwrap_or_else(|| {
                 self.traces.push((trace, Memory::default()));
                 self.traces.len() - 1
             });
         if matches!(record, Record::End(_)) {
-            self.traces.remove(place);
+            self.traces.remove(index);
             return self.writer.write_from(trace, record);
         }
         let (size, max_size) = (self.writer.size(), self.rotation.max_size);
         // On a node whose facts alone fill a file, the file has to grow.
-        if size - self.opening >= max_size / 4 && size + self.room_for(place, record) > max_size {
+        if size - self.opening >= max_size / 4 && size + self.room_for(index, record) > max_size {
             self.rotate()?;
         }
-        let earlier_nat = self.traces[place].1.note(record, self.closed);
+        let earlier_nat = self.traces[index].1.note(record, self.closed);
         let before = self.writer.size();
         self.writer.write_with(trace, record, earlier_nat.as_ref())?;
         if matches!(record, Record::Start(_)) {
@@ -94,7 +94,7 @@ impl Rotating {
         Ok(())
     }
 
-    fn room_for(&self, place: usize, record: &Record) -> u64 {
+    fn room_for(&self, index: usize, record: &Record) -> u64 {
         fn json(value: impl serde::Serialize) -> usize {
             serde_json::to_vec(&value).map_or(0, |json| json.len())
         }
@@ -102,7 +102,7 @@ impl Rotating {
             Record::Observation(observation) => {
                 let at = &observation.context;
                 let is_routine = matches!(at.point, Point::Ingress | Point::Egress);
-                let nat = at.nat.as_ref().or(self.traces[place].1.unsaid_nat(at, self.closed));
+                let nat = at.nat.as_ref().or(self.traces[index].1.unsaid_nat(at, self.closed));
                 observation.bytes.len()
                     + nat.map_or(0, json)
                     + if is_routine { 0 } else { json(&at.point) }

@@ -52,8 +52,8 @@ impl fmt::Display for Skipped {
             1 => f.write_str("1 frame is not shown")?,
             total => write!(f, "{total} frames are not shown")?,
         }
-        for (place, (reason, count)) in self.0.iter().enumerate() {
-            write!(f, "{} {count} ", if place == 0 { ":" } else { ";" })?;
+        for (index, (reason, count)) in self.0.iter().enumerate() {
+            write!(f, "{} {count} ", if index == 0 { ":" } else { ";" })?;
             match reason {
                 Reason::NotIp => f.write_str("with no IP packet, such as ARP"),
                 Reason::EtherType(kind) => {

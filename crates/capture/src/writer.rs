@@ -10,7 +10,7 @@ use tracer_model::{record::Record, rule::NatExplanation};
 
 use super::{
     TraceId, block,
-    encode::{Encoder, Section},
+    encode::{Encoder, SectionBuffer},
 };
 
 /// This much is gathered for one write, unless a tick comes first.
@@ -19,8 +19,8 @@ const BUFFER: usize = 64 << 10;
 /// It has its own buffer, which it flushes at each start, tick and end.
 pub struct Writer<W: Write> {
     out: W,
-    section: Section,
-    traces: BTreeMap<TraceId, Stage>,
+    section: SectionBuffer,
+    traces: BTreeMap<TraceId, EncoderState>,
     /// The number of each trace's first frame in this file, unless it is 0.
     first: BTreeMap<TraceId, u64>,
     /// It goes into the ids of the traces that start from now on.
@@ -28,7 +28,7 @@ pub struct Writer<W: Write> {
     flushed: u64,
 }
 
-enum Stage {
+enum EncoderState {
     /// What came before the start, which names the node.
     Waiting(Vec<Record>),
     Started(Box<Encoder>),
@@ -40,7 +40,7 @@ impl<W: Write> Writer<W> {
     }
 
     pub(super) fn from_frames(out: W, first: BTreeMap<TraceId, u64>) -> Self {
-        let mut section = Section::default();
+        let mut section = SectionBuffer::default();
         block::section(&mut section.bytes);
         Self { out, section, traces: BTreeMap::new(), first, salt: Vec::new(), flushed: 0 }
     }
@@ -63,20 +63,20 @@ impl<W: Write> Writer<W> {
     ) -> io::Result<()> {
         // One trace's ticks must not fall behind another's packets.
         if self.traces.len() > 1 && !matches!(record, Record::Tick(_)) {
-            for stage in self.traces.values_mut() {
-                if let Stage::Started(encoder) = stage {
+            for state in self.traces.values_mut() {
+                if let EncoderState::Started(encoder) = state {
                     encoder.end_ticks(&mut self.section)?;
                 }
             }
         }
-        let stage = self.traces.entry(trace).or_insert(Stage::Waiting(Vec::new()));
-        match (&mut *stage, record) {
-            (Stage::Started(encoder), _) => {
+        let state = self.traces.entry(trace).or_insert(EncoderState::Waiting(Vec::new()));
+        match (&mut *state, record) {
+            (EncoderState::Started(encoder), _) => {
                 encoder.record(record, earlier_nat, &mut self.section)?
             }
-            (Stage::Waiting(facts), Record::Start(start)) => {
+            (EncoderState::Waiting(facts), Record::Start(start)) => {
                 let first = self.first.get(&trace).copied().unwrap_or(0);
-                *stage = Stage::Started(Box::new(Encoder::begin(
+                *state = EncoderState::Started(Box::new(Encoder::begin(
                     start,
                     facts,
                     first,
@@ -84,7 +84,7 @@ impl<W: Write> Writer<W> {
                     &mut self.section,
                 )?));
             }
-            (Stage::Waiting(facts), _) => facts.push(record.clone()),
+            (EncoderState::Waiting(facts), _) => facts.push(record.clone()),
         }
         let is_due = matches!(record, Record::Start(_) | Record::Tick(_) | Record::End(_));
         if is_due || self.section.bytes.len() >= BUFFER { self.flush() } else { Ok(()) }
@@ -104,9 +104,9 @@ impl<W: Write> Writer<W> {
 
     /// The number of each trace's next frame.
     pub(super) fn next_frames(&self) -> BTreeMap<TraceId, u64> {
-        let numbers = self.traces.iter().filter_map(|(&trace, stage)| match stage {
-            Stage::Started(encoder) => Some((trace, encoder.number)),
-            Stage::Waiting(_) => None,
+        let numbers = self.traces.iter().filter_map(|(&trace, state)| match state {
+            EncoderState::Started(encoder) => Some((trace, encoder.number)),
+            EncoderState::Waiting(_) => None,
         });
         numbers.collect()
     }

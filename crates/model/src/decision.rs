@@ -73,7 +73,7 @@ const SOCKET_REASONS: &[&str] = &["TCP_", "UDP_", "SOCKET_", "NO_SOCKET", "QUEUE
 const SOCKET_FUNCTIONS: &[&str] =
     &["tcp_", "udp", "icmp", "ping_", "sctp_", "raw", "sk_stream", "inet_sock", "skb_queue"];
 const TC_REASONS: &[&str] = &["QDISC_", "TC_", "FQ_", "CAKE_"];
-const SWITCH_FUNCTIONS: &[&str] = &["ovs_", "do_execute_actions", "do_output", "clone_execute"];
+const OVS_FUNCTIONS: &[&str] = &["ovs_", "do_execute_actions", "do_output", "clone_execute"];
 const NEIGHBOUR_FUNCTIONS: &[&str] = &["arp_error_report", "ndisc_error_report", "neigh_"];
 
 impl Dropped {
@@ -83,7 +83,7 @@ impl Dropped {
             _ if self.ovs.is_some() => Engine::Ovs,
             _ if self.ipsec.is_some() => Engine::Ipsec,
             Some(reason) if reason.starts_with("OVS_") => Engine::Ovs,
-            None if self.freed_in(SWITCH_FUNCTIONS) => Engine::Ovs,
+            None if self.freed_in(OVS_FUNCTIONS) => Engine::Ovs,
             Some("NETFILTER_DROP") => Engine::Netfilter,
             Some(reason) if reason.starts_with("NEIGH_") => Engine::Neighbour,
             Some(reason) if SOCKET_REASONS.iter().any(|start| reason.starts_with(start)) => {

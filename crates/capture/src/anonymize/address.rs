@@ -10,19 +10,19 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 use tracer_model::net::{Endpoint, Mac, Tuple};
 
-use super::{Anonymizer, key::Domain};
+use super::{Anonymizer, key::HashDomain};
 
 /// An address at the top of 128 bits, and the length of its prefix.
-type Range = (u128, u32);
+type KeptPrefix = (u128, u32);
 
-const fn v4(a: u8, b: u8, length: u32) -> Range {
+const fn v4(a: u8, b: u8, length: u32) -> KeptPrefix {
     ((Ipv4Addr::new(a, b, 0, 0).to_bits() as u128) << 96, length)
 }
 
 /// Addresses that mean the same on every machine.
-const KEPT_V4: &[Range] =
+const KEPT_V4: &[KeptPrefix] =
     &[v4(0, 0, 8), v4(127, 0, 8), v4(169, 254, 16), v4(224, 0, 24), v4(255, 0, 8)];
-const KEPT_V6: &[Range] = &[(0, 127), (0xfe80 << 112, 120), (0xff02 << 112, 111)];
+const KEPT_V6: &[KeptPrefix] = &[(0, 127), (0xfe80 << 112, 120), (0xff02 << 112, 111)];
 
 const MAX_CACHED: usize = 1 << 16;
 
@@ -69,15 +69,15 @@ impl Anonymizer {
         [a, b, c]
     }
 
-    fn permute(&self, bits: u128, width: u32, kept: &[Range]) -> u128 {
-        let shared = |&(range, _): &Range| (bits ^ range).leading_zeros();
+    fn permute(&self, bits: u128, width: u32, kept: &[KeptPrefix]) -> u128 {
+        let shared = |&(range, _): &KeptPrefix| (bits ^ range).leading_zeros();
         if kept.iter().any(|range| shared(range) >= range.1) {
             return bits;
         }
         let first = kept.iter().map(|range| shared(range) + 1).max().unwrap_or(0);
         (first..width).fold(bits, |result, at| {
             let before = (bits & !(u128::MAX >> at)).to_be_bytes();
-            let hash = self.key.hash(Domain::Address, &[&[width as u8, at as u8], &before]);
+            let hash = self.key.hash(HashDomain::Address, &[&[width as u8, at as u8], &before]);
             // The first is always flipped, so that no address or network is left as it was by chance.
             result ^ u128::from(at == first || hash & 1 == 1) << (127 - at)
         })
@@ -104,7 +104,8 @@ impl Anonymizer {
             }
             // Locally administered, so that it names no vendor.
             _ => {
-                let [a, b, c, d, e, f, ..] = self.key.hash(Domain::Mac, &[&mac.0]).to_be_bytes();
+                let [a, b, c, d, e, f, ..] =
+                    self.key.hash(HashDomain::Mac, &[&mac.0]).to_be_bytes();
                 Mac([a & !1 | 2, b, c, d, e, f])
             }
         }

@@ -5,26 +5,26 @@ use std::sync::LazyLock;
 use rustc_hash::FxHashSet;
 
 /// A list of words, of any case.
-pub(super) struct Words(LazyLock<FxHashSet<&'static str>>);
+pub(super) struct Allowlist(LazyLock<FxHashSet<&'static str>>);
 
-impl Words {
+impl Allowlist {
     pub(super) fn has(&self, word: &str) -> bool {
         self.0.contains(&*word.to_ascii_lowercase())
     }
 }
 
-macro_rules! words {
+macro_rules! allowlist {
     ($list:literal) => {
-        Words(LazyLock::new(|| $list.split_whitespace().collect()))
+        Allowlist(LazyLock::new(|| $list.split_whitespace().collect()))
     };
 }
 
 /// The labels that give a DNS name its form, and the names that stand for no one link.
-pub(super) static LABELS: Words =
-    words!("svc pod cluster local localhost arpa in-addr ip6 _tcp _udp _sctp lo all");
+pub(super) static LABELS: Allowlist =
+    allowlist!("svc pod cluster local localhost arpa in-addr ip6 _tcp _udp _sctp lo all");
 
 /// What the names of links are made of, between their digits and punctuation.
-pub(super) static LINKS: Words = words!(
+pub(super) static INTERFACES: Allowlist = allowlist!(
     "lo eth en eno ens enp em s p f np d bond team vlan br bridge cbr cni docker virbr dummy tun \
      tap tunl sit gre gretap erspan ip tnl vti wg wireguard vxlan geneve genev sys flannel v calico \
      cali kube ipvs if nodelocaldns cilium host net weave datapath ovs system antrea gw veth lxc \
@@ -32,11 +32,11 @@ pub(super) static LINKS: Words = words!(
 );
 
 /// How the names of links start when the rest is a hash of a pod's name, or a MAC address.
-pub(super) const LINK_PREFIXES: [&str; 10] =
+pub(super) const INTERFACE_PREFIXES: [&str; 10] =
     ["veth", "cali", "lxc", "eni", "azv", "gke", "tap", "br-", "enx", "wlx"];
 
 /// What the names of tables, chains and sets start with.
-pub(super) static CHAINS: Words = words!(
+pub(super) static CHAINS: Allowlist = allowlist!(
     "filter nat mangle raw security prerouting input forward output postrouting accept drop reject \
      return queue log nflog nfqueue dnat snat masquerade masquerading redirect mark connmark ct \
      notrack trace tcpmss tproxy checksum kube proxy service services svc svl sep ext xlb fw \
@@ -49,7 +49,7 @@ pub(super) static CHAINS: Words = words!(
 );
 
 /// The syntax of iptables and nft, as viptrace prints it, between the hyphens.
-pub(super) static SYNTAX: Words = words!(
+pub(super) static SYNTAX: Allowlist = allowlist!(
     "a d f g i j m o p s accept ack add addr addrtype adm admin advert advertisement ah alert all \
      any anycast arp assured audit avgpkt balance big blackhole bridged broadcast burst bypass \
      bytes cgroup checksum chunk clamp code comment confirmed connmark conntrack continue counter \
@@ -75,7 +75,7 @@ pub(super) static SYNTAX: Words = words!(
 );
 
 /// What kube-proxy's comments say, after a service's name or without one.
-pub(super) static COMMENTS: Words = words!(
+pub(super) static COMMENTS: Allowlist = allowlist!(
     "has no local endpoints cluster ip external loadbalancer health check node port ports traffic \
      not accepted by masquerade for destinations pod route to kubernetes service services portals \
      externally visible nodeports note this must be the last rule rules in chain postrouting \
@@ -85,7 +85,7 @@ pub(super) static COMMENTS: Words = words!(
 
 /// What the fields, actions and stages of OpenFlow and of OVN are made of, and the words of the daemon's
 /// complaints.
-pub(super) static OPENFLOW: Words = words!(
+pub(super) static OPENFLOW: Allowlist = allowlist!(
     "acl action actions adminnetworkpolicy after alert apply arp baselineadminnetworkpolicy blocked \
      bucket check clone commit conj controller ct dec dl dnat down drop dst egressfirewall est eth \
      eval exception field flags goto group hint icmp id in info inport input inv ip ipv is l lb lkup \

@@ -11,8 +11,8 @@ impl Anonymizer {
         Esp { outer: self.tuple(outer), spi }
     }
 
-    pub(super) fn wireguard_route(&self, way: WireGuardRoute) -> WireGuardRoute {
-        let WireGuardRoute { link, address, port, peer, others_allow } = way;
+    pub(super) fn wireguard_route(&self, route: WireGuardRoute) -> WireGuardRoute {
+        let WireGuardRoute { link, address, port, peer, others_allow } = route;
         let peer = peer.map(|WireGuardPeer { endpoint, last_handshake }| WireGuardPeer {
             endpoint: endpoint.map(|it| self.socket(it)),
             last_handshake,

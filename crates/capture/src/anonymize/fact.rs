@@ -13,7 +13,7 @@ use super::Anonymizer;
 impl Anonymizer {
     pub(super) fn fact(&self, fact: Fact) -> Fact {
         let own = |Address { link, net }| Address { link, net: self.host_in(net) };
-        let peer = |FdbEntry { link, mac, remote }| FdbEntry {
+        let fdb_entry = |FdbEntry { link, mac, remote }| FdbEntry {
             link,
             mac: self.mac(mac),
             remote: self.address(remote),
@@ -29,8 +29,8 @@ impl Anonymizer {
                 Fact::IpRules(rules.into_iter().map(|rule| self.ip_rule(rule)).collect())
             }
             Fact::Neighbour(neighbour) => Fact::Neighbour(self.neighbour(neighbour)),
-            Fact::FdbEntry(it) => Fact::FdbEntry(peer(it)),
-            Fact::FdbEntryGone(it) => Fact::FdbEntryGone(peer(it)),
+            Fact::FdbEntry(it) => Fact::FdbEntry(fdb_entry(it)),
+            Fact::FdbEntryGone(it) => Fact::FdbEntryGone(fdb_entry(it)),
             Fact::Sysctl { name, value } => self.sysctl(name, value),
             Fact::SysctlGone(name) => Fact::SysctlGone(self.sysctl_name(name)),
             Fact::VirtualServiceGone(address) => Fact::VirtualServiceGone(self.endpoint(address)),
@@ -68,7 +68,7 @@ impl Anonymizer {
             | Fact::XdpDrops(XdpDrops { link: _, count: _ }) => fact,
             Fact::PodsRoutableFrom(peer) => Fact::PodsRoutableFrom(self.address(peer)),
             Fact::MappedService(service) => Fact::MappedService(self.mapped_service(service)),
-            Fact::WireGuard(way) => Fact::WireGuard(self.wireguard_route(way)),
+            Fact::WireGuard(route) => Fact::WireGuard(self.wireguard_route(route)),
             Fact::TunnelDrop(TunnelDrop { time, outer, is_inbound, dropped }) => {
                 let (outer, dropped) = (self.tuple(outer), self.dropped(dropped));
                 Fact::TunnelDrop(TunnelDrop { time, outer, is_inbound, dropped })
@@ -188,7 +188,7 @@ mod tests {
     use crate::anonymize::keyed;
 
     #[test]
-    fn a_links_setting_follows_its_name() {
+    fn an_interfaces_sysctl_follows_its_name() {
         let it = keyed(1);
         let sysctl = |link: &str| Fact::Sysctl {
             name: link_sysctl(false, link, "rp_filter"),

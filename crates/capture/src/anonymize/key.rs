@@ -6,7 +6,7 @@ use siphasher::{sip::SipHasher24, sip128};
 
 /// Keeps the hashes of different kinds of thing apart.
 #[derive(Clone, Copy)]
-pub(super) enum Domain {
+pub(super) enum HashDomain {
     Address,
     Mac,
     Name,
@@ -34,7 +34,7 @@ impl Key {
     }
 
     /// The same on every machine, whatever its byte order.
-    pub(super) fn hash(&self, domain: Domain, parts: &[&[u8]]) -> u64 {
+    pub(super) fn hash(&self, domain: HashDomain, parts: &[&[u8]]) -> u64 {
         let mut hasher = SipHasher24::new_with_key(&self.0);
         hasher.write(&[domain as u8]);
         for part in parts {

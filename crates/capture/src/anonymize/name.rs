@@ -8,8 +8,8 @@ use std::net::IpAddr;
 
 use super::{
     Anonymizer,
-    allowlist::{LABELS, LINK_PREFIXES, LINKS},
-    key::Domain,
+    allowlist::{INTERFACE_PREFIXES, INTERFACES, LABELS},
+    key::HashDomain,
 };
 
 /// A DNS label is no longer. What is longer is no name, and only has to stay distinct.
@@ -34,7 +34,7 @@ impl Anonymizer {
         // Replaced one by one, the parts of an address in a reverse lookup would be a cipher that
         // counting breaks.
         let spells_address = labels.iter().filter(|label| is_part(label)).count() >= ADDRESS_LABELS;
-        let whole = self.key.hash(Domain::Name, labels);
+        let whole = self.key.hash(HashDomain::Name, labels);
         let replace = |(at, label): (u64, &&[u8])| {
             let tweak = if spells_address && is_part(label) { whole ^ at } else { 0 };
             self.label(&label.to_ascii_lowercase(), tweak)
@@ -63,7 +63,7 @@ impl Anonymizer {
     /// undone, so the whole is a permutation.
     fn shuffle(&self, word: &[u8], tweak: u64) -> String {
         if word.len() > MAX_LABEL {
-            return format!("x{:016x}", self.key.hash(Domain::Name, &[word]));
+            return format!("x{:016x}", self.key.hash(HashDomain::Name, &[word]));
         }
         let tweak = tweak.to_be_bytes();
         let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_./:".contains(byte);
@@ -78,7 +78,7 @@ impl Anonymizer {
                 _ => continue,
             };
             let others = [&[pass][..], &tweak, odd, &bytes[..at], &bytes[at + 1..]];
-            let turn = self.key.hash(Domain::Name, &others) % count;
+            let turn = self.key.hash(HashDomain::Name, &others) % count;
             bytes[at] = first + ((u64::from(bytes[at] - first) + turn) % count) as u8;
         }
         bytes.into_iter().map(char::from).collect()
@@ -89,11 +89,11 @@ impl Anonymizer {
         let mut words =
             name.split(|letter: char| letter.is_ascii_digit() || "-_.".contains(letter));
         let digits = name.bytes().filter(u8::is_ascii_digit).count();
-        if digits <= 5 && words.all(|word| word.is_empty() || LINKS.has(word)) {
+        if digits <= 5 && words.all(|word| word.is_empty() || INTERFACES.has(word)) {
             return name.to_owned();
         }
         let split = |prefix| Some((prefix, name.strip_prefix(prefix)?));
-        let (prefix, rest) = LINK_PREFIXES.into_iter().find_map(split).unwrap_or(("", name));
+        let (prefix, rest) = INTERFACE_PREFIXES.into_iter().find_map(split).unwrap_or(("", name));
         format!("{prefix}{}", self.scramble(rest))
     }
 }
@@ -130,7 +130,7 @@ mod tests {
     }
 
     #[test]
-    fn links_keep_only_what_is_generic() {
+    fn interfaces_keep_only_what_is_generic() {
         let it = keyed(1);
         for name in ["lo", "eth0.100", "enp0s31f6", "flannel.1", "vxlan.calico", "kube-ipvs0"] {
             assert_eq!(it.interface(name), name);

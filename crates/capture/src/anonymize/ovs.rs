@@ -5,7 +5,7 @@ use tracer_model::{
     record::{Acl, AclOwner, FlowAuthor, LoadBalancer, LogicalFlow, OpenFlow, OvsEnd, OvsVerdict},
 };
 
-use super::{Anonymizer, allowlist::OPENFLOW, key::Domain};
+use super::{Anonymizer, allowlist::OPENFLOW, key::HashDomain};
 
 impl Anonymizer {
     pub(super) fn ovs_verdict(&self, verdict: OvsVerdict) -> OvsVerdict {
@@ -20,7 +20,7 @@ impl Anonymizer {
                 cookie: if cookie == 0 {
                     0
                 } else {
-                    self.key.hash(Domain::Text, &[&cookie.to_be_bytes()]) >> 32
+                    self.key.hash(HashDomain::Text, &[&cookie.to_be_bytes()]) >> 32
                 },
                 actions: self.flow_text(&actions),
             }),

@@ -8,7 +8,7 @@ use tracer_model::net::Mac;
 use super::{
     Anonymizer,
     allowlist::{COMMENTS, SYNTAX},
-    key::Domain,
+    key::HashDomain,
 };
 
 /// What stands between the values of a list, a range or a set.
@@ -17,7 +17,7 @@ const BETWEEN: &str = "-,[]{}()@!=<>&|^*";
 impl Anonymizer {
     /// In place of free text. Texts that differed still do.
     pub(super) fn removed(&self, text: &str) -> String {
-        format!("removed-{:06x}", self.key.hash(Domain::Text, &[text.as_bytes()]) >> 40)
+        format!("removed-{:06x}", self.key.hash(HashDomain::Text, &[text.as_bytes()]) >> 40)
     }
 
     /// A word of a rule that holds addresses, numbers or syntax. `is_mark` says that a long number is

@@ -10,14 +10,14 @@ use crate::block::COMMENT;
 const NANOS: u128 = 1_000_000_000;
 
 #[derive(Clone)]
-pub(crate) struct Interface {
+pub(crate) struct CaptureInterface {
     /// As in the list at tcpdump.org/linktypes.html.
     pub link_type: u16,
     pub name: Option<Arc<str>>,
-    pub(super) clock: Clock,
+    pub(super) timestamps: TimestampFormat,
 }
 
-pub(crate) struct Frame {
+pub(crate) struct CapturedFrame {
     pub time: Time,
     /// The packet, and then the block's options.
     pub(super) bytes: Bytes,
@@ -26,10 +26,10 @@ pub(crate) struct Frame {
     pub length: u32,
     /// Its interface's place among those of the section.
     pub interface: u32,
-    pub(super) order: Order,
+    pub(super) order: ByteOrder,
 }
 
-impl Frame {
+impl CapturedFrame {
     pub(crate) fn comments(&self) -> impl Iterator<Item = &[u8]> {
         let options = self.bytes.get(self.captured.next_multiple_of(4)..).unwrap_or_default();
         self.order.options(options).filter(|(code, _)| *code == COMMENT).map(|(_, text)| text)
@@ -46,12 +46,12 @@ impl Frame {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Order {
+pub(super) enum ByteOrder {
     Little,
     Big,
 }
 
-impl Order {
+impl ByteOrder {
     /// The field's bytes, the least significant first.
     pub(super) fn field<const N: usize>(self, bytes: &[u8], at: usize) -> Option<[u8; N]> {
         let mut field: [u8; N] = *bytes.get(at..)?.first_chunk()?;
@@ -82,12 +82,12 @@ impl Order {
 
 /// How an interface counts time.
 #[derive(Clone, Copy)]
-pub(super) struct Clock {
+pub(super) struct TimestampFormat {
     pub(super) per_second: u128,
     pub(super) offset_seconds: i64,
 }
 
-impl Clock {
+impl TimestampFormat {
     pub(super) fn time(self, count: u64) -> Time {
         let nanos = match self.per_second {
             NANOS => count.into(),

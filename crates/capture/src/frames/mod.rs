@@ -9,8 +9,8 @@ mod pcap;
 use std::io::{self, Read};
 
 use bytes::{Buf, Bytes, BytesMut};
-use frame::{Clock, Order};
-pub(crate) use frame::{Frame, Interface};
+use frame::{ByteOrder, TimestampFormat};
+pub(crate) use frame::{CaptureInterface, CapturedFrame};
 use magic::foreign;
 pub(crate) use magic::is_pcap;
 use tracer_model::time::Time;
@@ -31,7 +31,7 @@ const CHUNK: usize = 64 << 10;
 /// A block's type, its length, and its length again.
 const FRAMING: usize = 12;
 
-pub(crate) struct Frames {
+pub(crate) struct FrameReader {
     input: Box<dyn Read + Send>,
     buffer: BytesMut,
     /// Where the last block starts, and where the next does.
@@ -39,15 +39,15 @@ pub(crate) struct Frames {
     next_offset: u64,
     /// That of the last packet.
     time: Time,
-    order: Order,
-    interfaces: Vec<Interface>,
+    order: ByteOrder,
+    interfaces: Vec<CaptureInterface>,
     /// It is in the older format, which has one interface and no blocks.
     is_pcap: bool,
     /// It has the interface that viptrace writes its notes on.
     pub has_notes: bool,
 }
 
-impl Frames {
+impl FrameReader {
     pub(crate) fn new(input: Box<dyn Read + Send>) -> Self {
         let (buffer, offset, next_offset, interfaces, is_pcap, has_notes) = Default::default();
         Self {
@@ -56,7 +56,7 @@ impl Frames {
             offset,
             next_offset,
             time: Time::default(),
-            order: Order::Little,
+            order: ByteOrder::Little,
             interfaces,
             is_pcap,
             has_notes,
@@ -64,7 +64,7 @@ impl Frames {
     }
 
     /// That of the frame which was given last.
-    pub(crate) fn interface_of(&self, frame: &Frame) -> &Interface {
+    pub(crate) fn interface_of(&self, frame: &CapturedFrame) -> &CaptureInterface {
         &self.interfaces[frame.interface as usize]
     }
 
@@ -78,7 +78,7 @@ impl Frames {
     }
 
     /// `None` at the end, even one in the middle of a block.
-    pub(crate) fn next(&mut self) -> Result<Option<Frame>, Error> {
+    pub(crate) fn next(&mut self) -> Result<Option<CapturedFrame>, Error> {
         if self.next_offset == 0 && self.fill(FRAMING)? && is_pcap(&self.buffer) {
             self.begin_pcap()?;
         }
@@ -137,8 +137,8 @@ impl Frames {
             return Ok(None);
         }
         if is_section {
-            let fits = |order: &Order| order.u32(&self.buffer, 8) == Some(BYTE_ORDER);
-            self.order = [Order::Little, Order::Big]
+            let fits = |order: &ByteOrder| order.u32(&self.buffer, 8) == Some(BYTE_ORDER);
+            self.order = [ByteOrder::Little, ByteOrder::Big]
                 .into_iter()
                 .find(fits)
                 .ok_or_else(|| damaged("a section has no byte order"))?;
@@ -190,41 +190,42 @@ impl Frames {
         if self.interfaces.len() >= Limit::Interfaces.value() {
             return Err(Error::OverLimit(Limit::Interfaces));
         }
-        let mut clock = Clock { per_second: 1_000_000, offset_seconds: 0 };
+        let mut timestamps = TimestampFormat { per_second: 1_000_000, offset_seconds: 0 };
         let mut name = None;
         for option in self.order.options(body.get(8..).unwrap_or_default()) {
             match option {
                 (RESOLUTION, &[power]) => {
                     let base: u128 = if power & 0x80 == 0 { 10 } else { 2 };
-                    clock.per_second = base.saturating_pow((power & 0x7f).into());
+                    timestamps.per_second = base.saturating_pow((power & 0x7f).into());
                 }
                 (NAME, value) => {
                     name = Some(String::from_utf8_lossy(value).trim_end_matches('\0').into())
                 }
                 (TIME_OFFSET, value) => {
-                    clock.offset_seconds = self.order.field(value, 0).map_or(0, i64::from_le_bytes);
+                    timestamps.offset_seconds =
+                        self.order.field(value, 0).map_or(0, i64::from_le_bytes);
                 }
                 _ => {}
             }
         }
         self.has_notes |= name.as_deref() == Some(note::INTERFACE);
         let link_type = self.order.u16(body, 0).unwrap_or_default();
-        self.interfaces.push(Interface { link_type, name, clock });
+        self.interfaces.push(CaptureInterface { link_type, name, timestamps });
         Ok(())
     }
 
-    fn packet(&self, kind: u32, mut body: Bytes) -> Option<Frame> {
+    fn packet(&self, kind: u32, mut body: Bytes) -> Option<CapturedFrame> {
         let word = |at| self.order.u32(&body, at);
         let interface = match kind {
             SIMPLE_PACKET => 0,
             OBSOLETE_PACKET => self.order.u16(&body, 0)?.into(),
             _ => word(0)?,
         };
-        let clock = self.interfaces.get(interface as usize)?.clock;
+        let timestamps = self.interfaces.get(interface as usize)?.timestamps;
         let (fixed, time, captured, length) = if kind == SIMPLE_PACKET {
             (4, self.time, word(0)?, word(0)?)
         } else {
-            let time = clock.time(u64::from(word(4)?) << 32 | u64::from(word(8)?));
+            let time = timestamps.time(u64::from(word(4)?) << 32 | u64::from(word(8)?));
             (20, time, word(12)?, word(16)?)
         };
         let room = body.len().checked_sub(fixed)?;
@@ -234,6 +235,6 @@ impl Frames {
         }
         body.advance(fixed);
         let captured = room.min(captured as usize);
-        Some(Frame { time, bytes: body, captured, length, interface, order: self.order })
+        Some(CapturedFrame { time, bytes: body, captured, length, interface, order: self.order })
     }
 }

@@ -2,7 +2,9 @@
 
 use bytes::Buf;
 
-use super::{Frame, Frames, Interface, MAX_KEPT, frame::Clock, magic::form};
+use super::{
+    CaptureInterface, CapturedFrame, FrameReader, MAX_KEPT, frame::TimestampFormat, magic::form,
+};
 use crate::{Error, error::damaged};
 
 const FILE_HEADER: usize = 24;
@@ -14,7 +16,7 @@ fn is_file_header(start: &[u8]) -> bool {
         .is_some_and(|(order, _)| [4, 6].map(|at| order.u16(start, at)) == [Some(2), Some(4)])
 }
 
-impl Frames {
+impl FrameReader {
     pub(super) fn begin_pcap(&mut self) -> Result<(), Error> {
         let (true, Some((order, per_second))) = (self.fill(FILE_HEADER)?, form(&self.buffer))
         else {
@@ -23,15 +25,15 @@ impl Frames {
         // The high half says whether frames end in a checksum.
         let link_type = order.u32(&self.buffer, 20).unwrap_or_default() as u16;
 
-        let clock = Clock { per_second: per_second.into(), offset_seconds: 0 };
-        self.interfaces = vec![Interface { link_type, name: None, clock }];
+        let timestamps = TimestampFormat { per_second: per_second.into(), offset_seconds: 0 };
+        self.interfaces = vec![CaptureInterface { link_type, name: None, timestamps }];
         self.buffer.advance(FILE_HEADER);
         (self.order, self.is_pcap) = (order, true);
         self.next_offset += FILE_HEADER as u64;
         Ok(())
     }
 
-    pub(super) fn next_of_pcap(&mut self) -> Result<Option<Frame>, Error> {
+    pub(super) fn next_of_pcap(&mut self) -> Result<Option<CapturedFrame>, Error> {
         // `zcat` joins the files of a rotation with their headers.
         while self.fill(PACKET_HEADER)? && is_file_header(&self.buffer) && self.fill(FILE_HEADER)? {
             self.begin_pcap()?;
@@ -55,9 +57,10 @@ impl Frames {
         };
         self.next_offset += size as u64;
         bytes.advance(PACKET_HEADER);
-        let time = Clock { offset_seconds: seconds.into(), ..self.interfaces[0].clock }
-            .time(fraction.into());
-        Ok(Some(Frame {
+        let time =
+            TimestampFormat { offset_seconds: seconds.into(), ..self.interfaces[0].timestamps }
+                .time(fraction.into());
+        Ok(Some(CapturedFrame {
             time,
             captured: bytes.len(),
             bytes,

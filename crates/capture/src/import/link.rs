@@ -29,7 +29,7 @@ const PACKET_OTHERHOST: u8 = 3;
 const PACKET_OUTGOING: u8 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Heading {
+pub(crate) enum FrameDirection {
     In,
     Out,
     Unknown,
@@ -38,7 +38,7 @@ pub(crate) enum Heading {
 pub(crate) struct LinkHeader {
     /// Where the IP packet starts.
     pub length: usize,
-    pub heading: Heading,
+    pub direction: FrameDirection,
     pub index: Option<IfIndex>,
     /// It was sent to all on its link, or to a group of them.
     pub is_for_group: bool,
@@ -51,7 +51,7 @@ pub(crate) struct LinkHeader {
 pub(super) fn parse(link_type: u16, frame: &[u8]) -> Result<LinkHeader, Reason> {
     let bare = LinkHeader {
         length: 0,
-        heading: Heading::Unknown,
+        direction: FrameDirection::Unknown,
         index: None,
         is_for_group: false,
         is_for_other: false,
@@ -59,7 +59,11 @@ pub(super) fn parse(link_type: u16, frame: &[u8]) -> Result<LinkHeader, Reason> 
     };
     let cooked = |length, packet_type, address_length, address| LinkHeader {
         length,
-        heading: if packet_type == PACKET_OUTGOING { Heading::Out } else { Heading::In },
+        direction: if packet_type == PACKET_OUTGOING {
+            FrameDirection::Out
+        } else {
+            FrameDirection::In
+        },
         is_for_group: matches!(packet_type, PACKET_BROADCAST | PACKET_MULTICAST),
         is_for_other: packet_type == PACKET_OTHERHOST,
         index: None,

@@ -10,10 +10,10 @@ mod paths;
 
 use std::{hash::Hasher, time::Duration};
 
-pub(crate) use link::Heading;
+pub(crate) use link::FrameDirection;
 use link::LinkHeader;
-pub(crate) use packet::Packet;
-use paths::{Place, Ways};
+pub(crate) use packet::ImportedPacket;
+use paths::{CapturePoint, PathMatcher};
 use rustc_hash::FxHashSet;
 use tracer_model::{
     net::{IfIndex, Mac},
@@ -26,7 +26,7 @@ use tracer_model::{
 
 use crate::{
     Error, TraceId, Traced,
-    frames::{Frame, Interface},
+    frames::{CaptureInterface, CapturedFrame},
     skipped::{Reason, Skipped},
     trace::RecordQueue,
 };
@@ -43,7 +43,7 @@ pub(crate) struct Importer {
     name: String,
     trace: Option<TraceId>,
     links: FxHashSet<IfIndex>,
-    ways: Ways,
+    paths: PathMatcher,
     now: Time,
     ticked: Time,
     pub skipped: Skipped,
@@ -52,8 +52,8 @@ pub(crate) struct Importer {
 
 impl Importer {
     pub(crate) fn new(name: String) -> Self {
-        let (trace, links, ways, now, ticked, skipped, is_cut_short) = Default::default();
-        Self { name, trace, links, ways, now, ticked, skipped, is_cut_short }
+        let (trace, links, paths, now, ticked, skipped, is_cut_short) = Default::default();
+        Self { name, trace, links, paths, now, ticked, skipped, is_cut_short }
     }
 
     /// `None` until it has had an IP packet.
@@ -72,23 +72,23 @@ impl Importer {
 
     pub(crate) fn frame(
         &mut self,
-        frame: Frame,
-        interface: &Interface,
+        frame: CapturedFrame,
+        interface: &CaptureInterface,
         out: &mut RecordQueue,
     ) -> Result<(), Error> {
         if link::is_head_note(interface.link_type, frame.data()) {
             return Err(Error::Unstamped);
         }
-        let Frame { time, interface: place, .. } = frame;
-        let Packet { link: header, bytes, headers, inner_at, length_kib } =
-            match Packet::of(frame, interface.link_type) {
+        let CapturedFrame { time, interface: interface_id, .. } = frame;
+        let ImportedPacket { link: header, bytes, headers, inner_at, length_kib } =
+            match ImportedPacket::of(frame, interface.link_type) {
                 Ok(packet) => packet,
                 Err(reason) => {
                     self.skipped.count(reason);
                     return Ok(());
                 }
             };
-        let Some(link) = header.index.or(IfIndex::new(MADE_UP | place)) else {
+        let Some(link) = header.index.or(IfIndex::new(MADE_UP | interface_id)) else {
             return Ok(());
         };
         if self.trace.is_none() {
@@ -101,14 +101,19 @@ impl Importer {
                 out,
             );
         }
-        let is_any = header.heading != Heading::Unknown && header.index.is_none();
-        let place =
-            Place { link, heading: header.heading, is_any, is_for_other: header.is_for_other };
-        let Some((skb, in_link)) = self.ways.identify(self.now, place, &headers, &bytes) else {
+        let is_any = header.direction != FrameDirection::Unknown && header.index.is_none();
+        let seen_at = CapturePoint {
+            link,
+            direction: header.direction,
+            is_any,
+            is_for_other: header.is_for_other,
+        };
+        let Some((skb, in_link)) = self.paths.identify(self.now, seen_at, &headers, &bytes) else {
             self.skipped.count(Reason::Repeated);
             return Ok(());
         };
-        let point = if header.heading == Heading::In { Point::Ingress } else { Point::Egress };
+        let point =
+            if header.direction == FrameDirection::In { Point::Ingress } else { Point::Egress };
         let macs =
             Some(Macs { dst: Mac([0xff; 6]), ..Macs::default() }).filter(|_| header.is_for_group);
         let context = Context {
@@ -170,17 +175,17 @@ impl Importer {
 }
 
 /// A cooked capture has a link's index and not its name.
-fn describe_link(index: IfIndex, header: &LinkHeader, interface: &Interface) -> Link {
-    let name = match (header.index, &interface.name, header.heading) {
+fn describe_link(index: IfIndex, header: &LinkHeader, interface: &CaptureInterface) -> Link {
+    let name = match (header.index, &interface.name, header.direction) {
         (Some(index), ..) => format!("if{}", index.get()),
         (None, Some(name), _) => name.to_string(),
-        (None, None, Heading::Unknown) => "the link".to_owned(),
+        (None, None, FrameDirection::Unknown) => "the link".to_owned(),
         (None, None, _) => "any".to_owned(),
     };
     Link {
         index,
         name,
-        kind: if header.heading == Heading::Unknown {
+        kind: if header.direction == FrameDirection::Unknown {
             LinkKind::Undirected
         } else {
             LinkKind::Other

@@ -4,12 +4,12 @@ use bytes::{Buf, Bytes};
 use tracer_model::packet::{Headers, Ip, TunnelHeader};
 
 use super::link::{self, LinkHeader};
-use crate::{frames::Frame, skipped::Reason};
+use crate::{frames::CapturedFrame, skipped::Reason};
 
 /// As much as a probe can copy.
 const MAX_BYTES: usize = 4096;
 
-pub(crate) struct Packet {
+pub(crate) struct ImportedPacket {
     pub link: LinkHeader,
     /// From the IP header on.
     pub bytes: Bytes,
@@ -18,8 +18,8 @@ pub(crate) struct Packet {
     pub length_kib: u16,
 }
 
-impl Packet {
-    pub(crate) fn of(frame: Frame, link_type: u16) -> Result<Self, Reason> {
+impl ImportedPacket {
+    pub(crate) fn of(frame: CapturedFrame, link_type: u16) -> Result<Self, Reason> {
         let length_kib = (frame.length >> 10).try_into().unwrap_or(u16::MAX);
         let mut bytes = frame.into_data();
         let link = link::parse(link_type, &bytes)?;

@@ -12,93 +12,93 @@ use tracer_model::{
     time::Time,
 };
 
-use super::link::Heading;
+use super::link::FrameDirection;
 
 /// A packet crosses a node in less time, and TCP sends one again after more.
-const CROSSING: Duration = Duration::from_millis(50);
+const MAX_CROSSING: Duration = Duration::from_millis(50);
 /// One that has come in can wait this long for a neighbour's address, or in a queue.
-const WAITING: Duration = Duration::from_secs(3);
+const MAX_QUEUED: Duration = Duration::from_secs(3);
 const REMEMBERED: usize = 8192;
 /// No way is longer.
-const MAX_PLACES: usize = 64;
+const MAX_POINTS: usize = 64;
 
 /// Where a frame was captured.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Place {
+pub(super) struct CapturePoint {
     pub link: IfIndex,
-    pub heading: Heading,
+    pub direction: FrameDirection,
     /// The capture has all of the node's links under this one.
     pub is_any: bool,
     pub is_for_other: bool,
 }
 
 /// With the start of the payload, for a packet that has no number of its own.
-type Key = (Fingerprint, [u8; 16]);
+type PacketKey = (Fingerprint, [u8; 16]);
 
-struct Way {
+struct ImportedPath {
     skb: SkbId,
     time: Time,
-    places: Vec<Place>,
+    points: Vec<CapturePoint>,
     /// As it was first and last seen.
     tuples: [Tuple; 2],
 }
 
 #[derive(Default)]
-pub(super) struct Ways {
-    ways: BoundedMap<Key, Way, REMEMBERED>,
+pub(super) struct PathMatcher {
+    paths: BoundedMap<PacketKey, ImportedPath, REMEMBERED>,
     /// The latest TCP packet with data, by its acknowledgement: its time, first number and length.
     data: BoundedMap<u32, (Time, u32, u32), REMEMBERED>,
     count: u64,
 }
 
-impl Ways {
+impl PathMatcher {
     /// The frame's packet, and the link that it last came in by. `None` for a copy of a packet, or a piece of one
     /// that has been seen whole.
     pub(super) fn identify(
         &mut self,
         time: Time,
-        place: Place,
+        point: CapturePoint,
         headers: &Headers,
         bytes: &[u8],
     ) -> Option<(SkbId, Option<IfIndex>)> {
         let key = (headers.fingerprint(), start_of_payload(headers, bytes));
-        let known = self.ways.peek(&key);
-        if known.is_some_and(|way| way.is_copied_up(time, place, headers.tuple)) {
+        let known = self.paths.peek(&key);
+        if known.is_some_and(|path| path.is_copied_up(time, point, headers.tuple)) {
             return None;
         }
-        if !known.is_some_and(|way| way.goes_on(time, place, headers.tuple)) {
-            if self.is_segment(time, place, headers) {
+        if !known.is_some_and(|path| path.continues_at(time, point, headers.tuple)) {
+            if self.is_segment(time, point, headers) {
                 return None;
             }
             self.count += 1;
-            self.ways.insert(
+            self.paths.insert(
                 key,
-                Way {
+                ImportedPath {
                     skb: SkbId(self.count),
                     time,
-                    places: Vec::new(),
+                    points: Vec::new(),
                     tuples: [headers.tuple; 2],
                 },
             );
         }
-        let way = self.ways.get(&key)?;
-        (way.time, way.tuples[1]) = (time, headers.tuple);
-        way.places.push(place);
-        let came_in = way.places.iter().rfind(|place| place.heading == Heading::In);
-        Some((way.skb, came_in.map(|place| place.link)))
+        let path = self.paths.get(&key)?;
+        (path.time, path.tuples[1]) = (time, headers.tuple);
+        path.points.push(point);
+        let came_in = path.points.iter().rfind(|point| point.direction == FrameDirection::In);
+        Some((path.skb, came_in.map(|point| point.link)))
     }
 
     /// A large TCP packet is cut into segments just before a link that cannot take it whole. Each would pass for
     /// a retransmission.
-    fn is_segment(&mut self, time: Time, place: Place, headers: &Headers) -> bool {
+    fn is_segment(&mut self, time: Time, point: CapturePoint, headers: &Headers) -> bool {
         let (Transport::Tcp { seq, ack, .. }, 1..) = (headers.transport, headers.payload) else {
             return false;
         };
         let is_inside = matches!(
             self.data.peek(&ack),
-            Some(&(seen, first, length)) if time.since(seen) < CROSSING && (1..length).contains(&seq.wrapping_sub(first))
+            Some(&(seen, first, length)) if time.since(seen) < MAX_CROSSING && (1..length).contains(&seq.wrapping_sub(first))
         );
-        if is_inside && place.heading == Heading::Out {
+        if is_inside && point.direction == FrameDirection::Out {
             return true;
         }
         self.data.insert(ack, (time, seq, headers.payload));
@@ -106,32 +106,36 @@ impl Ways {
     }
 }
 
-impl Way {
+impl ImportedPath {
     /// A promiscuous bridge hands the node a copy of each frame that it has switched, and the node ignores it.
-    fn is_copied_up(&self, time: Time, place: Place, tuple: Tuple) -> bool {
+    fn is_copied_up(&self, time: Time, point: CapturePoint, tuple: Tuple) -> bool {
         let has_just_left =
-            matches!(self.places.last(), Some(last) if last.heading == Heading::Out);
+            matches!(self.points.last(), Some(last) if last.direction == FrameDirection::Out);
         let is_elsewhere =
-            place.is_any || self.places.iter().all(|earlier| earlier.link != place.link);
-        place.is_for_other
+            point.is_any || self.points.iter().all(|earlier| earlier.link != point.link);
+        point.is_for_other
             && has_just_left
             && is_elsewhere
             && tuple == self.tuples[1]
-            && time.since(self.time) <= CROSSING
+            && time.since(self.time) <= MAX_CROSSING
     }
 
-    fn goes_on(&self, time: Time, place: Place, tuple: Tuple) -> bool {
-        let has_left = self.places.iter().any(|place| place.heading == Heading::Out);
-        let limit = if place.heading == Heading::Out && !has_left { WAITING } else { CROSSING };
-        let comes_anew = place.heading == Heading::In && has_left;
-        let is_here_again = !place.is_any && self.places.contains(&place);
+    fn continues_at(&self, time: Time, point: CapturePoint, tuple: Tuple) -> bool {
+        let has_left = self.points.iter().any(|point| point.direction == FrameDirection::Out);
+        let limit = if point.direction == FrameDirection::Out && !has_left {
+            MAX_QUEUED
+        } else {
+            MAX_CROSSING
+        };
+        let comes_anew = point.direction == FrameDirection::In && has_left;
+        let is_here_again = !point.is_any && self.points.contains(&point);
         // An echo server's answer looks just like the request.
         let is_answer = self.tuples.contains(&tuple.reversed()) && tuple != tuple.reversed();
         time.since(self.time) <= limit
             && !comes_anew
             && !is_here_again
             && !is_answer
-            && self.places.len() < MAX_PLACES
+            && self.points.len() < MAX_POINTS
     }
 }
 

@@ -7,11 +7,11 @@ use tracer_model::{
     time::Time,
 };
 
-use super::sketch::{Overlap, Sample};
+use super::sketch::{BottomKSketch, Overlap};
 use crate::{
     file::unpack,
-    frames::Frames,
-    import::{Heading, Packet},
+    frames::FrameReader,
+    import::{FrameDirection, ImportedPacket},
 };
 
 /// Frames from different processors reach a file up to this far out of order. TCP takes longer to send again.
@@ -27,9 +27,9 @@ pub(super) struct Extent {
     pub count: u64,
     link_type: u16,
     is_directed: bool,
-    packets: Sample,
+    packets: BottomKSketch,
     /// Each pair of hosts, with the interface and the MAC addresses that their packets had there.
-    conversations: Sample,
+    conversations: BottomKSketch,
 }
 
 impl Extent {
@@ -39,10 +39,10 @@ impl Extent {
         let Ok(input) = File::open(path).and_then(|file| unpack(Box::new(file))) else {
             return extent;
         };
-        let mut frames = Frames::new(input);
+        let mut frames = FrameReader::new(input);
         while let Ok(Some(frame)) = frames.next() {
             let (time, link_type) = (frame.time, frames.interface_of(&frame).link_type);
-            let Ok(packet) = Packet::of(frame, link_type) else { continue };
+            let Ok(packet) = ImportedPacket::of(frame, link_type) else { continue };
             if extent.count == 0 {
                 (extent.first, extent.link_type) = (time, frames.first_link_type());
             }
@@ -74,21 +74,21 @@ impl Extent {
     /// As the two ends of a call have, whatever their clocks say.
     fn has_packets_of(&self, next: &Self) -> bool {
         let Overlap { shared, of } = self.packets.overlap(&next.packets);
-        let is_one_transit = !self.is_directed && next.first.since(self.first) < REORDERING;
-        shared * 2 >= of && shared >= if is_one_transit { 1 } else { MIN_SHARED }
+        let is_one_hop = !self.is_directed && next.first.since(self.first) < REORDERING;
+        shared * 2 >= of && shared >= if is_one_hop { 1 } else { MIN_SHARED }
     }
 
-    fn add(&mut self, packet: &Packet) {
-        let Packet { link, headers, .. } = packet;
-        self.is_directed |= link.heading != Heading::Unknown;
+    fn add(&mut self, packet: &ImportedPacket) {
+        let ImportedPacket { link, headers, .. } = packet;
+        self.is_directed |= link.direction != FrameDirection::Unknown;
         let wire = headers.wire();
         let mut ends = [(wire.src, link.macs.src), (wire.dst, link.macs.dst)];
-        if link.heading == Heading::Unknown {
+        if link.direction == FrameDirection::Unknown {
             ends.sort_unstable();
         }
         // These look the same on every node.
         if !wire.dst.is_loopback() && !wire.dst.is_multicast() && !link.is_for_group {
-            self.conversations.add((link.index, link.heading, ends));
+            self.conversations.add((link.index, link.direction, ends));
         }
         if let Some(options) = distinguishing_bytes(packet) {
             self.packets.add((headers.tuple, headers.fingerprint(), options));
@@ -97,7 +97,9 @@ impl Extent {
 }
 
 /// What tells a packet from its retransmission, beside its fingerprint. `None` if nothing is sure to.
-fn distinguishing_bytes(Packet { bytes, headers, inner_at, .. }: &Packet) -> Option<&[u8]> {
+fn distinguishing_bytes(
+    ImportedPacket { bytes, headers, inner_at, .. }: &ImportedPacket,
+) -> Option<&[u8]> {
     match headers.transport {
         Transport::Echo { .. } => Some(&[]),
         Transport::Tcp { .. } if headers.id != 0 => Some(&[]),

@@ -19,11 +19,11 @@ pub(super) struct Interleave {
     waiting: VecDeque<(Time, PathBuf)>,
     opened: usize,
     /// By the time that each file has reached with its next record.
-    open: BTreeMap<(Time, FileId), (Box<Open>, Traced)>,
+    open: BTreeMap<(Time, FileId), (Box<OpenFile>, Traced)>,
     errors: VecDeque<Error>,
 }
 
-struct Open {
+struct OpenFile {
     path: PathBuf,
     reader: Reader,
 }
@@ -41,7 +41,7 @@ impl Interleave {
             self.opened += 1;
             match open(&path) {
                 Ok(reader) => {
-                    self.advance((time, FileId(self.opened)), Box::new(Open { path, reader }))
+                    self.advance((time, FileId(self.opened)), Box::new(OpenFile { path, reader }))
                 }
                 Err(error) => {
                     self.errors.push_back(Error::InFile(path, Box::new(Error::Io(error))))
@@ -50,7 +50,7 @@ impl Interleave {
         }
     }
 
-    fn advance(&mut self, (now, id): (Time, FileId), mut file: Box<Open>) {
+    fn advance(&mut self, (now, id): (Time, FileId), mut file: Box<OpenFile>) {
         while let Some(item) = file.reader.next_traced() {
             match item {
                 Ok(next) => {

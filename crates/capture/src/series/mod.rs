@@ -13,20 +13,20 @@ use std::{
 };
 
 use interleave::Interleave;
-use tcpdump::Place;
+use tcpdump::FileIndex;
 use tracer_model::{record::Record, time::Time};
 
 use crate::{
     Error, Reader, TraceId, Traced,
     reader::FirstFrame,
-    splice::{Records, Splice, Watch, splice},
+    splice::{Records, Splice, WatchId, splice},
 };
 
 /// One file, the files of one rotation, or the captures of one watch.
-pub struct Series(Files);
+pub struct Series(SeriesFiles);
 
 /// In the order of their times.
-enum Files {
+enum SeriesFiles {
     Rotation(Vec<PathBuf>),
     /// Each with the time at which it begins.
     Watch(Vec<(Time, PathBuf)>),
@@ -36,52 +36,52 @@ impl Series {
     /// Sorts regular files into series, in the order in which each is first named. Also gives the files that are no
     /// captures, with the reason.
     pub fn group(paths: &[PathBuf]) -> (Vec<Self>, Vec<(PathBuf, Error)>) {
-        let mut traces = BTreeMap::<TraceId, Vec<(u64, Place)>>::new();
-        let mut watches = BTreeMap::<Watch, Vec<(Time, Place)>>::new();
+        let mut traces = BTreeMap::<TraceId, Vec<(u64, FileIndex)>>::new();
+        let mut watches = BTreeMap::<WatchId, Vec<(Time, FileIndex)>>::new();
         let (mut ordinary, mut unreadable) = (Vec::new(), Vec::new());
-        for (place, path) in paths.iter().enumerate() {
+        for (index, path) in paths.iter().enumerate() {
             match Reader::open(path).and_then(Reader::first_frame) {
-                Ok(FirstFrame::Ordinary(trace)) => ordinary.push((trace, place)),
+                Ok(FirstFrame::Ordinary(trace)) => ordinary.push((trace, index)),
                 Ok(FirstFrame::Stamped(trace, number)) => {
                     match (paths.len() > 1).then(|| watch_of(path)).flatten() {
                         Some((watch, time)) => {
-                            watches.entry(watch).or_default().push((time, place))
+                            watches.entry(watch).or_default().push((time, index))
                         }
-                        None => traces.entry(trace).or_default().push((number, place)),
+                        None => traces.entry(trace).or_default().push((number, index)),
                     }
                 }
-                Err(error) => unreadable.push((place, error)),
+                Err(error) => unreadable.push((index, error)),
             }
         }
         let mut rotations = tcpdump::rotations(paths, &ordinary);
-        unreadable.retain(|(place, error)| {
-            !(matches!(error, Error::NoPackets) && tcpdump::adopt(paths, &mut rotations, *place))
+        unreadable.retain(|(index, error)| {
+            !(matches!(error, Error::NoPackets) && tcpdump::adopt(paths, &mut rotations, *index))
         });
         rotations.extend(traces.into_values().map(|mut files| {
             files.sort_unstable();
-            files.into_iter().map(|(_, place)| place).collect()
+            files.into_iter().map(|(_, index)| index).collect()
         }));
 
         let mut all = BTreeMap::new();
-        for places in rotations {
-            let files = places.iter().map(|&place| paths[place].clone()).collect();
-            all.insert(places.into_iter().min(), Self(Files::Rotation(files)));
+        for indexes in rotations {
+            let files = indexes.iter().map(|&index| paths[index].clone()).collect();
+            all.insert(indexes.into_iter().min(), Self(SeriesFiles::Rotation(files)));
         }
         for mut captures in watches.into_values() {
             captures.sort_unstable();
-            let files = captures.iter().map(|&(time, place)| (time, paths[place].clone()));
-            let first = captures.iter().map(|(_, place)| *place).min();
-            all.insert(first, Self(Files::Watch(files.collect())));
+            let files = captures.iter().map(|&(time, index)| (time, paths[index].clone()));
+            let first = captures.iter().map(|(_, index)| *index).min();
+            all.insert(first, Self(SeriesFiles::Watch(files.collect())));
         }
-        let unreadable = unreadable.into_iter().map(|(place, error)| (paths[place].clone(), error));
+        let unreadable = unreadable.into_iter().map(|(index, error)| (paths[index].clone(), error));
         (all.into_values().collect(), unreadable.collect())
     }
 
     /// For messages.
     pub fn name(&self) -> String {
         let paths: Vec<_> = match &self.0 {
-            Files::Rotation(paths) => paths.iter().collect(),
-            Files::Watch(captures) => captures.iter().map(|(_, path)| path).collect(),
+            SeriesFiles::Rotation(paths) => paths.iter().collect(),
+            SeriesFiles::Watch(captures) => captures.iter().map(|(_, path)| path).collect(),
         };
         match &paths[..] {
             [first, .., last] => format!("{} to {}", first.display(), last.display()),
@@ -91,8 +91,8 @@ impl Series {
 
     pub fn read(self) -> Records {
         match self.0 {
-            Files::Watch(captures) => Box::new(Splice::new(Interleave::new(captures))),
-            Files::Rotation(paths) => match paths.as_slice() {
+            SeriesFiles::Watch(captures) => Box::new(Splice::new(Interleave::new(captures))),
+            SeriesFiles::Rotation(paths) => match paths.as_slice() {
                 [path] => match Reader::open(path) {
                     Ok(reader) => splice(reader),
                     Err(error) => Box::new(iter::once(Err(error))),
@@ -104,13 +104,13 @@ impl Series {
 }
 
 /// The watch that wrote a capture, if one did, and when the capture begins.
-fn watch_of(path: &Path) -> Option<(Watch, Time)> {
+fn watch_of(path: &Path) -> Option<(WatchId, Time)> {
     let (mut reader, mut openings) = (Reader::open(path).ok()?, BTreeMap::<_, Vec<_>>::new());
     loop {
         let Traced { trace, record } = reader.next_traced()?.ok()?;
         let opening = openings.entry(trace).or_default();
         match record {
-            Record::Start(start) => return Some((Watch::of(&start, opening)?, start.time)),
+            Record::Start(start) => return Some((WatchId::of(&start, opening)?, start.time)),
             fact => opening.push(fact),
         }
     }

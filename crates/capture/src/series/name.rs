@@ -10,7 +10,7 @@ const MACHINES: [&str; 8] = ["node", "worker", "host", "master", "server", "plan
 /// With this many digits, a number is a year, a time or a count, whatever comes before it.
 const LONG: usize = 4;
 
-pub(super) struct Name {
+pub(super) struct FileName {
     /// The same for all files of a rotation.
     pub pattern: (PathBuf, String),
     /// The numbers that the pattern leaves out. The last is `-C`'s, and may be empty.
@@ -20,7 +20,7 @@ pub(super) struct Name {
     pub path: String,
 }
 
-impl Name {
+impl FileName {
     pub(super) fn of(path: &Path) -> Self {
         let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
         let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -88,7 +88,7 @@ mod tests {
             ("node1-1700000000.pcap", "node2-1700000060.pcap", false),
             ("a/dump.pcap", "b/dump.pcap", false),
         ] {
-            let [first, second] = [one, other].map(|it| Name::of(Path::new(it)).pattern);
+            let [first, second] = [one, other].map(|it| FileName::of(Path::new(it)).pattern);
             assert_eq!(first == second, is_same, "{one} {other}");
         }
     }

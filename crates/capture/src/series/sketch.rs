@@ -6,7 +6,7 @@ const SIZE: usize = 64;
 
 /// The lowest hashes, in order.
 #[derive(Clone, Default)]
-pub(super) struct Sample(Vec<u64>);
+pub(super) struct BottomKSketch(Vec<u64>);
 
 /// Of the range of hashes that two samples both cover.
 pub(super) struct Overlap {
@@ -15,7 +15,7 @@ pub(super) struct Overlap {
     pub of: usize,
 }
 
-impl Sample {
+impl BottomKSketch {
     pub(super) fn add(&mut self, member: impl Hash) {
         let mut hasher = siphasher::sip::SipHasher13::new();
         member.hash(&mut hasher);
@@ -41,10 +41,10 @@ impl Sample {
 
     fn insert(&mut self, hash: u64) {
         if hash < self.bound()
-            && let Err(place) = self.0.binary_search(&hash)
+            && let Err(index) = self.0.binary_search(&hash)
         {
             self.0.truncate(SIZE - 1);
-            self.0.insert(place, hash);
+            self.0.insert(index, hash);
         }
     }
 }

@@ -25,7 +25,7 @@ pub(super) fn removal(earlier: &Fact, later: &Facts) -> Option<Fact> {
         Fact::Link(link) if later.link(link.index).is_none() => Fact::LinkGone(link.index),
         Fact::Address(address) => Fact::AddressGone(*address),
         Fact::Route(route) => Fact::RouteGone(route.clone()),
-        Fact::FdbEntry(peer) => Fact::FdbEntryGone(*peer),
+        Fact::FdbEntry(entry) => Fact::FdbEntryGone(*entry),
         Fact::Neighbour(it) if later.neighbour_entry(it.link, it.address).is_none() => {
             Fact::Neighbour(Neighbour { state: NeighbourState::Gone, ..*it })
         }

@@ -10,9 +10,9 @@ mod watch_id;
 use std::collections::BTreeMap;
 
 pub(crate) use trace::FileId;
-use trace::{CaptureId, Node, Out};
+use trace::{CaptureId, ResultQueue, SplicedTrace};
 use tracer_model::record::{Record, Start};
-pub(crate) use watch_id::Watch;
+pub(crate) use watch_id::WatchId;
 
 use crate::{Error, Reader, Traced};
 
@@ -27,12 +27,12 @@ pub fn splice(mut reader: Reader) -> Records {
 /// Its input is in the order of time.
 pub(crate) struct Splice<I> {
     input: std::iter::Fuse<I>,
-    captures: BTreeMap<CaptureId, Stage>,
-    nodes: Vec<Node>,
-    ready: Out,
+    captures: BTreeMap<CaptureId, CaptureState>,
+    nodes: Vec<SplicedTrace>,
+    ready: ResultQueue,
 }
 
-enum Stage {
+enum CaptureState {
     /// Its facts, which wait for the start to say what it is.
     Opening(Vec<Record>),
     /// With its node's place.
@@ -48,23 +48,24 @@ impl<I: Iterator> Splice<I> {
         Self { input: input.fuse(), captures, nodes, ready }
     }
 
-    fn start(&mut self, id: CaptureId, opening: Vec<Record>, start: Start) -> Stage {
+    fn start(&mut self, id: CaptureId, opening: Vec<Record>, start: Start) -> CaptureState {
         let (_, trace) = id;
-        let Some(watch) = Watch::of(&start, &opening) else {
-            let mut others = self.captures.iter().filter(|(_, it)| matches!(it, Stage::Other));
+        let Some(watch) = WatchId::of(&start, &opening) else {
+            let mut others =
+                self.captures.iter().filter(|(_, it)| matches!(it, CaptureState::Other));
             if others.any(|((_, known), _)| *known == trace) {
-                return Stage::Copy;
+                return CaptureState::Copy;
             }
             let records = opening.into_iter().chain([Record::Start(start)]);
             self.ready.extend(records.map(|record| Ok(Traced { trace, record })));
-            return Stage::Other;
+            return CaptureState::Other;
         };
-        let place = self.nodes.iter().position(|node| node.watch == watch).unwrap_or_else(|| {
-            self.nodes.push(Node::new(watch, trace));
+        let index = self.nodes.iter().position(|node| node.watch == watch).unwrap_or_else(|| {
+            self.nodes.push(SplicedTrace::new(watch, trace));
             self.nodes.len() - 1
         });
-        self.nodes[place].begin(id, opening, start, &mut self.ready);
-        Stage::Watch(place)
+        self.nodes[index].begin(id, opening, start, &mut self.ready);
+        CaptureState::Watch(index)
     }
 
     /// Until now, another capture could have followed.
@@ -89,15 +90,17 @@ impl<I: Iterator<Item = Result<(FileId, Traced), Error>>> Iterator for Splice<I>
                 }
             };
             let id = (file, traced.trace);
-            match self.captures.entry(id).or_insert(Stage::Opening(Vec::new())) {
-                Stage::Other => return Some(Ok(traced)),
-                Stage::Copy => {}
-                Stage::Watch(place) => self.nodes[*place].take(id, traced.record, &mut self.ready),
-                Stage::Opening(opening) => match traced.record {
+            match self.captures.entry(id).or_insert(CaptureState::Opening(Vec::new())) {
+                CaptureState::Other => return Some(Ok(traced)),
+                CaptureState::Copy => {}
+                CaptureState::Watch(index) => {
+                    self.nodes[*index].take(id, traced.record, &mut self.ready)
+                }
+                CaptureState::Opening(opening) => match traced.record {
                     Record::Start(start) => {
                         let opening = std::mem::take(opening);
-                        let stage = self.start(id, opening, start);
-                        self.captures.insert(id, stage);
+                        let state = self.start(id, opening, start);
+                        self.captures.insert(id, state);
                     }
                     fact => opening.push(fact),
                 },

@@ -15,7 +15,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{Watch, facts};
+use super::{WatchId, facts};
 use crate::{Error, TraceId, Traced, note::Note, trace_state::Memory};
 
 /// At the end of a trace, the analysis does not judge a request that has waited for less than this.
@@ -28,32 +28,32 @@ pub(crate) struct FileId(pub usize);
 
 /// Earlier releases gave one trace id to two captures that begin with the same record.
 pub(super) type CaptureId = (FileId, TraceId);
-pub(super) type Out = VecDeque<Result<Traced, Error>>;
+pub(super) type ResultQueue = VecDeque<Result<Traced, Error>>;
 
-pub(super) struct Node {
-    pub watch: Watch,
+pub(super) struct SplicedTrace {
+    pub watch: WatchId,
     /// That of its first capture.
     trace: TraceId,
     memory: Memory,
     /// The capture that first gave each of the latest records, by the record's hash.
-    given: BoundedMap<u64, CaptureId, 65_536>,
-    open: BTreeMap<CaptureId, FxHashMap<Tuple, Turn>>,
+    emitted: BoundedMap<u64, CaptureId, 65_536>,
+    open: BTreeMap<CaptureId, FxHashMap<Tuple, LastDirection>>,
     /// They are given only if the trace goes on.
-    releases: Vec<SamplingEnd>,
+    sampling_ends: Vec<SamplingEnd>,
     ticked: Time,
     end: Option<End>,
 }
 
 /// The direction of a flow's latest packets, and when the first of them came.
-struct Turn {
+struct LastDirection {
     tuple: Tuple,
     since: Time,
 }
 
-impl Node {
-    pub(super) fn new(watch: Watch, trace: TraceId) -> Self {
-        let (memory, given, open, releases, ticked, end) = Default::default();
-        Self { watch, trace, memory, given, open, releases, ticked, end }
+impl SplicedTrace {
+    pub(super) fn new(watch: WatchId, trace: TraceId) -> Self {
+        let (memory, emitted, open, sampling_ends, ticked, end) = Default::default();
+        Self { watch, trace, memory, emitted, open, sampling_ends, ticked, end }
     }
 
     pub(super) fn begin(
@@ -61,7 +61,7 @@ impl Node {
         id: CaptureId,
         opening: Vec<Record>,
         start: Start,
-        out: &mut Out,
+        out: &mut ResultQueue,
     ) {
         self.open.insert(id, FxHashMap::default());
         if self.memory.start.is_none() {
@@ -81,7 +81,7 @@ impl Node {
         }
     }
 
-    pub(super) fn take(&mut self, id: CaptureId, record: Record, out: &mut Out) {
+    pub(super) fn take(&mut self, id: CaptureId, record: Record, out: &mut ResultQueue) {
         match &record {
             Record::End(end) => return self.close(id, end),
             Record::Tick(time) if *time < self.ticked => return,
@@ -90,13 +90,13 @@ impl Node {
             _ => {}
         }
         let hash = hash(&record);
-        if self.given.peek(&hash).is_none_or(|first| *first == id) {
-            self.given.insert(hash, id);
+        if self.emitted.peek(&hash).is_none_or(|first| *first == id) {
+            self.emitted.insert(hash, id);
             self.give(record, out);
         }
     }
 
-    pub(super) fn finish(self, out: &mut Out) {
+    pub(super) fn finish(self, out: &mut ResultQueue) {
         let mut end = self.end.unwrap_or_default();
         if !self.open.is_empty() {
             end.add(&End::early(self.memory.now, Ending::CutShort));
@@ -107,30 +107,30 @@ impl Node {
     fn follow(&mut self, id: CaptureId, observation: &Observation) {
         let Some(flows) = self.open.get_mut(&id).filter(|it| it.len() < MAX_FLOWS) else { return };
         let (tuple, since) = (observation.headers.flow(), observation.context.time);
-        let turn = flows.entry(tuple.either_way()).or_insert(Turn { tuple, since });
-        if turn.tuple != tuple {
-            *turn = Turn { tuple, since };
+        let last = flows.entry(tuple.either_way()).or_insert(LastDirection { tuple, since });
+        if last.tuple != tuple {
+            *last = LastDirection { tuple, since };
         }
     }
 
     /// An answer that was about to come is in no capture, and the next capture's ticks would make a time-out of that.
     fn close(&mut self, id: CaptureId, end: &End) {
         let flows = self.open.remove(&id).unwrap_or_default();
-        let cut_off = flows.into_iter().filter(|(flow, turn)| {
-            end.time.since(turn.since) < TOO_SOON
+        let cut_off = flows.into_iter().filter(|(flow, last)| {
+            end.time.since(last.since) < TOO_SOON
                 && self.open.values().all(|others| !others.contains_key(flow))
         });
-        self.releases.extend(cut_off.map(|(tuple, _)| SamplingEnd { time: end.time, tuple }));
+        self.sampling_ends.extend(cut_off.map(|(tuple, _)| SamplingEnd { time: end.time, tuple }));
         self.end.get_or_insert_default().add(end);
     }
 
-    fn give(&mut self, record: Record, out: &mut Out) {
+    fn give(&mut self, record: Record, out: &mut ResultQueue) {
         match &record {
             Record::Fact(_, fact) => self.memory.learn(fact),
             Record::Lost(_) => {}
             _ => self.memory.now = self.memory.now.max(record.time()),
         }
-        let records = self.releases.drain(..).map(Record::SamplingEnd).chain([record]);
+        let records = self.sampling_ends.drain(..).map(Record::SamplingEnd).chain([record]);
         out.extend(records.map(|record| Ok(Traced { trace: self.trace, record })));
     }
 }

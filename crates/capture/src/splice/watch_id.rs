@@ -7,14 +7,14 @@ use tracer_model::record::{Record, Start};
 use super::facts;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Watch {
+pub(crate) struct WatchId {
     node: String,
     /// Two nodes can have one name.
     address: Option<IpAddr>,
     subject: String,
 }
 
-impl Watch {
+impl WatchId {
     /// `None` for a trace that is no watch's. `opening` is what comes before its start.
     pub(crate) fn of(start: &Start, opening: &[Record]) -> Option<Self> {
         if !start.is_watch {

@@ -21,10 +21,11 @@ impl Facts {
     /// The packet in which a WireGuard device sends what is for this address, if it has ever had a session
     /// with a peer for it. WireGuard takes packets from that address only out of the reverse of this.
     pub fn wireguard_tunnel(&self, link: IfIndex, address: IpAddr) -> Option<Tunnel> {
-        let way = self.wireguard_route(link, address)?;
-        let endpoint = way.peer.filter(|peer| peer.last_handshake.is_some())?.endpoint?;
+        let wireguard = self.wireguard_route(link, address)?;
+        let endpoint = wireguard.peer.filter(|peer| peer.last_handshake.is_some())?.endpoint?;
         let (src, dst) = (self.source_for(endpoint.ip()), endpoint.ip());
-        let outer = Tuple { proto: Proto::UDP, src, sport: way.port, dst, dport: endpoint.port() };
+        let outer =
+            Tuple { proto: Proto::UDP, src, sport: wireguard.port, dst, dport: endpoint.port() };
         Some(Tunnel { outer, kind: TunnelKind::WireGuard, overhead: 0 })
     }
 

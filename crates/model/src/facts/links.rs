@@ -205,7 +205,7 @@ mod tests {
     }
 
     #[test]
-    fn sysctls_go_with_their_link_or_its_name() {
+    fn sysctls_go_with_their_interface_or_its_name() {
         assert_eq!(kept_after(&[Fact::LinkGone(index(1))]), ["eth1.7", "eth10"]);
         assert_eq!(kept_after(&[Fact::LinkGone(index(2))]), ["eth1", "eth10"]);
         assert_eq!(kept_after(&[link(1, "wan", LinkKind::Other)]), ["eth1.7", "eth10"]);
@@ -213,7 +213,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pods_link_takes_no_sysctl_from_its_namesake_on_the_node() {
+    fn a_pods_interface_takes_no_sysctl_from_its_namesake_on_the_node() {
         let in_pod = LinkKind::Stacked(Box::new(StackedLink {
             driver: StackedDriver::Macvlan,
             parent: index(1),

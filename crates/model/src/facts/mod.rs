@@ -47,12 +47,12 @@ impl Facts {
             Fact::Neighbour(neighbour) => {
                 self.neighbours.insert((neighbour.link, neighbour.address), *neighbour);
             }
-            Fact::FdbEntry(peer) => {
-                self.fdb.insert((peer.link, peer.mac), peer.remote);
+            Fact::FdbEntry(entry) => {
+                self.fdb.insert((entry.link, entry.mac), entry.remote);
             }
-            Fact::FdbEntryGone(peer) => {
-                if self.fdb_entry(peer.link, peer.mac) == Some(peer.remote) {
-                    self.fdb.remove(&(peer.link, peer.mac));
+            Fact::FdbEntryGone(entry) => {
+                if self.fdb_entry(entry.link, entry.mac) == Some(entry.remote) {
+                    self.fdb.remove(&(entry.link, entry.mac));
                 }
             }
             Fact::Sysctl { name, value } => {
@@ -81,8 +81,8 @@ impl Facts {
             Fact::LoadBalancer(balancer) => {
                 self.load_balancers.insert(balancer.address, balancer.clone());
             }
-            Fact::WireGuard(way) => {
-                self.wireguard_routes.insert((way.link, way.address), way.clone())
+            Fact::WireGuard(route) => {
+                self.wireguard_routes.insert((route.link, route.address), route.clone())
             }
             Fact::TunnelDrop(drop) => self.tunnel_drops.insert(drop.peer(), drop.clone()),
             Fact::Programs(link, programs) => self.set_programs(*link, programs),
@@ -127,14 +127,16 @@ impl Facts {
             Fact::Sockets(sockets) => self.sockets(sockets.namespace) == Some(sockets),
             Fact::PodNetns(new) => matches!(self.pod(new.pod), Some(pod) if pod.pod_netns == *new),
             Fact::Limiters(link, limiters) => self.limiters(*link) == limiters,
-            Fact::FdbEntry(peer) => self.fdb_entry(peer.link, peer.mac) == Some(peer.remote),
+            Fact::FdbEntry(entry) => self.fdb_entry(entry.link, entry.mac) == Some(entry.remote),
             Fact::Sysctl { name, value } => self.sysctl(name) == Some(value),
             Fact::VirtualService(service) => self.virtual_service(service.address) == Some(service),
             Fact::SysctlGone(name) => self.sysctl(name).is_none(),
             Fact::VirtualServiceGone(address) => self.virtual_service(*address).is_none(),
             Fact::Ovs(state) => self.ovs == Some(*state),
             Fact::LoadBalancer(balancer) => self.load_balancer(balancer.address) == Some(balancer),
-            Fact::WireGuard(way) => self.wireguard_route(way.link, way.address) == Some(way),
+            Fact::WireGuard(route) => {
+                self.wireguard_route(route.link, route.address) == Some(route)
+            }
             Fact::Programs(link, programs) => self.programs(*link) == programs,
             Fact::SocketPrograms => self.has_socket_programs,
             Fact::PacketsOnly => self.is_packets_only,

@@ -95,7 +95,7 @@ pub enum Test {
 }
 
 #[derive(Default)]
-struct Machine {
+struct CbpfMachine {
     accumulator: u32,
     index: u32,
     memory: [u32; Expression::MEMORY_WORDS as usize],
@@ -108,13 +108,15 @@ impl Expression {
 
     /// `length` is the packet's before it was cut.
     pub fn matches(&self, packet: &[u8], length: u32) -> bool {
-        let machine =
-            Machine { length: length.saturating_add(Self::LINK_HEADER), ..Machine::default() };
+        let machine = CbpfMachine {
+            length: length.saturating_add(Self::LINK_HEADER),
+            ..CbpfMachine::default()
+        };
         machine.run(&self.program, packet).is_some_and(|result| result != 0)
     }
 }
 
-impl Machine {
+impl CbpfMachine {
     fn run(mut self, program: &[Instruction], packet: &[u8]) -> Option<u32> {
         let mut next = 0;
         loop {

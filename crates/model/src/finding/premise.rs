@@ -24,8 +24,8 @@ pub enum Premise {
 }
 
 impl Premise {
-    pub fn wireguard(way: &WireGuardRoute) -> Option<Self> {
-        let peer = way.peer?.endpoint?;
+    pub fn wireguard(route: &WireGuardRoute) -> Option<Self> {
+        let peer = route.peer?.endpoint?;
         Some(Self::Tunnel(Endpoint::new(peer.ip(), peer.port(), Proto::UDP)))
     }
 }

@@ -166,16 +166,16 @@ impl LinkKind {
     }
 
     pub fn is_tunnel(&self) -> bool {
-        self.wraps_in_view() || matches!(self, Self::WireGuard | Self::OpaqueTunnel)
+        self.is_followed_tunnel() || matches!(self, Self::WireGuard | Self::OpaqueTunnel)
     }
 
     /// Whether a packet that is sent on it is seen again on the node.
     pub fn is_inner(&self) -> bool {
-        self.wraps_in_view() || matches!(self, Self::Bridge { .. } | Self::Ovs)
+        self.is_followed_tunnel() || matches!(self, Self::Bridge { .. } | Self::Ovs)
     }
 
     /// Whether it is a tunnel whose outer packets the probes follow.
-    fn wraps_in_view(&self) -> bool {
+    fn is_followed_tunnel(&self) -> bool {
         matches!(
             self,
             Self::Vxlan { .. } | Self::Geneve { .. } | Self::Gre { .. } | Self::Ipip | Self::Ipsec

@@ -20,7 +20,7 @@ const ICMP_REDIRECT: u8 = 5;
 
 /// The layers that may yet follow. They are those that [`Headers`] reads.
 #[derive(Clone, Copy)]
-struct Expected {
+struct ExpectedLayers {
     /// Where a tunnel's inner packet starts, from the start of the present IP header.
     inner_at: Option<usize>,
     is_quoted: bool,
@@ -29,14 +29,14 @@ struct Expected {
 impl Anonymizer {
     pub(super) fn packet(&self, bytes: &[u8], inner_at: Option<u16>) -> Vec<u8> {
         let mut bytes = bytes.to_vec();
-        let expected = Expected { inner_at: inner_at.map(usize::from), is_quoted: false };
+        let expected = ExpectedLayers { inner_at: inner_at.map(usize::from), is_quoted: false };
         let safe = self.ip(&mut bytes, expected);
         bytes.truncate(safe);
         bytes
     }
 
     /// Like each layer's function, returns how many bytes are now safe to keep.
-    fn ip(&self, bytes: &mut [u8], expected: Expected) -> usize {
+    fn ip(&self, bytes: &mut [u8], expected: ExpectedLayers) -> usize {
         let Some(ip) = Ip::parse(bytes) else { return 0 };
         // What the packet's own layer says, without a look inside a tunnel.
         let headers = Headers::parse(bytes, None, 0);
@@ -60,14 +60,15 @@ impl Anonymizer {
             return header.len();
         };
         let inner_at = expected.inner_at.and_then(|at| at.checked_sub(ip.header_length));
-        let safe = self.transport(rest, &headers, &messages, Expected { inner_at, ..expected });
+        let safe =
+            self.transport(rest, &headers, &messages, ExpectedLayers { inner_at, ..expected });
         let length = (ip.length as usize).saturating_sub(ip.header_length);
         checksum::set_transport(&mut rest[..safe], ip.proto, &header[addresses], length);
         header.len() + safe
     }
 
     /// `None` if the bytes are no tunnel's. Geneve's options and GRE's checksum are blanked.
-    fn tunnel(&self, bytes: &mut [u8], proto: Proto, expected: Expected) -> Option<usize> {
+    fn tunnel(&self, bytes: &mut [u8], proto: Proto, expected: ExpectedLayers) -> Option<usize> {
         let (headers, inner) = bytes.split_at_mut_checked(expected.inner_at?)?;
         let TunnelHeader { kind: _, extras, macs } = TunnelHeader::parse(proto, headers)?;
         Ip::parse(inner)?;
@@ -75,7 +76,7 @@ impl Anonymizer {
         for mac in headers[macs.unwrap_or(0..0)].as_chunks_mut().0 {
             *mac = self.mac(Mac(*mac)).0;
         }
-        Some(headers.len() + self.ip(inner, Expected { inner_at: None, ..expected }))
+        Some(headers.len() + self.ip(inner, ExpectedLayers { inner_at: None, ..expected }))
     }
 
     /// `messages` are the places of DNS in the bytes.
@@ -84,7 +85,7 @@ impl Anonymizer {
         bytes: &mut [u8],
         headers: &Headers,
         messages: &[Range<usize>],
-        expected: Expected,
+        expected: ExpectedLayers,
     ) -> usize {
         if bytes.len() < 8 {
             return 0;
@@ -106,7 +107,7 @@ impl Anonymizer {
             Proto::SCTP => bytes.len().min(16),
             Proto::ICMP | Proto::ICMP6 if headers.error().is_some() && !expected.is_quoted => {
                 let inner_at = expected.inner_at.and_then(|at| at.checked_sub(ICMP_HEADER));
-                let quoted = Expected { inner_at, is_quoted: true };
+                let quoted = ExpectedLayers { inner_at, is_quoted: true };
                 ICMP_HEADER + self.ip(&mut bytes[ICMP_HEADER..], quoted)
             }
             Proto::ICMP if bytes[0] == ICMP_REDIRECT => {

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::cluster::{ObjectName, Origin, Pod, Service};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Key {
+pub(super) enum IndexKey {
     Address(IpAddr),
     Interface(Box<str>),
     NodePort {
@@ -18,28 +18,28 @@ pub(super) enum Key {
     ServiceEndpoint(IpAddr),
 }
 
-pub(super) trait Object: Clone {
+pub(super) trait IndexedObject: Clone {
     fn name(&self) -> &ObjectName;
     fn origin(&self) -> Origin;
-    fn keys(&self) -> Vec<Key>;
+    fn keys(&self) -> Vec<IndexKey>;
     /// Adds what only an origin of less authority knows.
     fn fill_from(&mut self, lesser: &Self);
 }
 
 #[derive(Clone, Debug)]
-struct Entry<T> {
+struct ObjectVersions<T> {
     /// One for each origin, the greatest authority first.
     versions: Vec<T>,
     /// Present only where there are several versions.
     merged: Option<Box<T>>,
 }
 
-impl<T: Object> Entry<T> {
+impl<T: IndexedObject> ObjectVersions<T> {
     fn view(&self) -> Option<&T> {
         self.merged.as_deref().or(self.versions.first())
     }
 
-    fn keys(&self) -> Vec<Key> {
+    fn keys(&self) -> Vec<IndexKey> {
         self.view().map(T::keys).unwrap_or_default()
     }
 
@@ -60,23 +60,23 @@ impl<T: Object> Entry<T> {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Table<T> {
-    entries: FxHashMap<Arc<ObjectName>, Entry<T>>,
+pub(super) struct ObjectIndex<T> {
+    entries: FxHashMap<Arc<ObjectName>, ObjectVersions<T>>,
     /// Claimants, oldest claim first.
-    claims: FxHashMap<Key, Vec<Arc<ObjectName>>>,
+    claims: FxHashMap<IndexKey, Vec<Arc<ObjectName>>>,
 }
 
-impl<T> Default for Table<T> {
+impl<T> Default for ObjectIndex<T> {
     fn default() -> Self {
         Self { entries: FxHashMap::default(), claims: FxHashMap::default() }
     }
 }
 
-impl<T: Object> Table<T> {
+impl<T: IndexedObject> ObjectIndex<T> {
     /// Sets or withdraws what `origin` says of `name`.
     pub(super) fn set(&mut self, name: &ObjectName, origin: Origin, version: Option<&T>) {
         let (name, mut entry) = self.entries.remove_entry(name).unwrap_or_else(|| {
-            (Arc::new(name.clone()), Entry { versions: Vec::new(), merged: None })
+            (Arc::new(name.clone()), ObjectVersions { versions: Vec::new(), merged: None })
         });
         let before = entry.keys();
         entry.replace(origin, version);
@@ -110,16 +110,16 @@ impl<T: Object> Table<T> {
     }
 
     /// The objects that claim `key`, newest claim first.
-    pub(super) fn claiming(&self, key: &Key) -> impl Iterator<Item = &T> + use<'_, T> {
+    pub(super) fn claiming(&self, key: &IndexKey) -> impl Iterator<Item = &T> + use<'_, T> {
         self.claims.get(key).into_iter().flatten().rev().filter_map(|name| self.get(name))
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
-        self.entries.values().filter_map(Entry::view)
+        self.entries.values().filter_map(ObjectVersions::view)
     }
 }
 
-impl Object for Pod {
+impl IndexedObject for Pod {
     fn name(&self) -> &ObjectName {
         &self.name
     }
@@ -128,12 +128,13 @@ impl Object for Pod {
         self.origin
     }
 
-    fn keys(&self) -> Vec<Key> {
+    fn keys(&self) -> Vec<IndexKey> {
         if self.host_network {
             return Vec::new();
         }
-        let interface = self.host_interface.iter().map(|name| Key::Interface(name.as_str().into()));
-        self.addresses.iter().copied().map(Key::Address).chain(interface).collect()
+        let interface =
+            self.host_interface.iter().map(|name| IndexKey::Interface(name.as_str().into()));
+        self.addresses.iter().copied().map(IndexKey::Address).chain(interface).collect()
     }
 
     fn fill_from(&mut self, lesser: &Self) {
@@ -149,7 +150,7 @@ impl Object for Pod {
     }
 }
 
-impl Object for Service {
+impl IndexedObject for Service {
     fn name(&self) -> &ObjectName {
         &self.name
     }
@@ -158,17 +159,16 @@ impl Object for Service {
         self.origin
     }
 
-    fn keys(&self) -> Vec<Key> {
-        let node_ports = self
-            .ports
-            .iter()
-            .filter_map(|port| Some(Key::NodePort { port: port.node_port?, proto: port.proto }));
+    fn keys(&self) -> Vec<IndexKey> {
+        let node_ports = self.ports.iter().filter_map(|port| {
+            Some(IndexKey::NodePort { port: port.node_port?, proto: port.proto })
+        });
         let named = self.endpoints.iter().filter(|endpoint| endpoint.pod.is_some());
-        let endpoints = named.map(|endpoint| Key::ServiceEndpoint(endpoint.address));
+        let endpoints = named.map(|endpoint| IndexKey::ServiceEndpoint(endpoint.address));
         self.addresses
             .iter()
             .copied()
-            .map(Key::Address)
+            .map(IndexKey::Address)
             .chain(node_ports)
             .chain(endpoints)
             .collect()

@@ -9,7 +9,7 @@ mod unresolved;
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use index::{Key, Table};
+use index::{IndexKey, ObjectIndex};
 use rustc_hash::FxHashMap;
 pub use select::{ResolvedTargets, Selector};
 pub use unresolved::Unresolved;
@@ -22,8 +22,8 @@ use crate::cluster::{ClusterFact, Node, ObjectName, Pod, Service};
 /// two pods claim one address, the later claim wins, because addresses are reused.
 #[derive(Clone, Debug, Default)]
 pub struct Directory {
-    pods: Table<Pod>,
-    services: Table<Service>,
+    pods: ObjectIndex<Pod>,
+    services: ObjectIndex<Service>,
     nodes: BTreeMap<String, Node>,
     node_addresses: FxHashMap<IpAddr, Vec<String>>,
     preferred_namespace: Option<String>,
@@ -94,14 +94,14 @@ impl Directory {
 
     /// The pod that holds `address`; never one on the host's network.
     pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
-        self.pods.claiming(&Key::Address(address.to_canonical())).next()
+        self.pods.claiming(&IndexKey::Address(address.to_canonical())).next()
     }
 
     /// The name of the pod at `address`. An endpoint may give it before the pod itself is known.
     pub fn pod_name_at(&self, address: IpAddr) -> Option<&ObjectName> {
         let address = address.to_canonical();
         self.pod_at(address).map(|pod| &pod.name).or_else(|| {
-            let service = self.services.claiming(&Key::ServiceEndpoint(address)).next()?;
+            let service = self.services.claiming(&IndexKey::ServiceEndpoint(address)).next()?;
             let name = service.endpoints.iter().find(|it| it.address == address)?.pod.as_ref()?;
             // A pod that is known, and not at this address, has moved or is on the host's network.
             (self.pod(name).is_none() && self.node_at(address).is_none()).then_some(name)
@@ -110,7 +110,7 @@ impl Directory {
 
     /// The pod at the far end of one of the node's veths.
     pub fn pod_behind(&self, interface: &str) -> Option<&Pod> {
-        self.pods.claiming(&Key::Interface(interface.into())).next()
+        self.pods.claiming(&IndexKey::Interface(interface.into())).next()
     }
 
     pub fn service(&self, name: &ObjectName) -> Option<&Service> {
@@ -125,7 +125,7 @@ impl Directory {
     /// load balancer addresses are shared, with nodes too, so there the port must match.
     pub fn service_at(&self, address: SocketAddr, proto: u8) -> Option<&Service> {
         let ip = address.ip().to_canonical();
-        let claimants = || self.services.claiming(&Key::Address(ip));
+        let claimants = || self.services.claiming(&IndexKey::Address(ip));
         let is_cluster_ip = |service: &&Service| {
             service.addresses.iter().find(|own| own.is_ipv4() == ip.is_ipv4()) == Some(&ip)
         };
@@ -135,7 +135,7 @@ impl Directory {
     }
 
     pub fn service_on_node_port(&self, port: u16, proto: u8) -> Option<&Service> {
-        self.services.claiming(&Key::NodePort { port, proto }).next()
+        self.services.claiming(&IndexKey::NodePort { port, proto }).next()
     }
 
     pub fn node(&self, name: &str) -> Option<&Node> {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Directory, Unresolved,
-    index::{Object, Table},
+    index::{IndexedObject, ObjectIndex},
     nearest::Nearest,
 };
 use crate::cluster::{
@@ -143,10 +143,10 @@ impl Directory {
     }
 }
 
-fn matching<'a, T: Object>(table: &'a Table<T>, query: &Query) -> Vec<&'a ObjectName> {
+fn matching<'a, T: IndexedObject>(index: &'a ObjectIndex<T>, query: &Query) -> Vec<&'a ObjectName> {
     let mut names: Vec<_> = match query.object_name() {
-        Some(name) => table.get(&name).map(T::name).into_iter().collect(),
-        None => table.iter().map(T::name).filter(|name| query.matches(name)).collect(),
+        Some(name) => index.get(&name).map(T::name).into_iter().collect(),
+        None => index.iter().map(T::name).filter(|name| query.matches(name)).collect(),
     };
     names.sort();
     names

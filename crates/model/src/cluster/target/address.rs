@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
-use super::{Problem, Target};
+use super::{Target, TargetProblem};
 
 /// Whether the user meant an address, valid or not. A slip must not pass for a DNS name.
 pub(super) fn is_meant(word: &str) -> bool {
@@ -24,12 +24,12 @@ pub(super) fn is_meant(word: &str) -> bool {
     }
 }
 
-pub(super) fn parse(word: &str) -> Result<Target, Problem> {
+pub(super) fn parse(word: &str) -> Result<Target, TargetProblem> {
     if word.contains('%') {
-        return Err(Problem::Zone);
+        return Err(TargetProblem::Zone);
     }
     if is_number(word.strip_prefix(':').unwrap_or(word)) {
-        return Err(Problem::PortAlone);
+        return Err(TargetProblem::PortAlone);
     }
     let Some((host, prefix)) = word.split_once('/') else {
         let (address, port) = host_and_port(word)?;
@@ -37,9 +37,9 @@ pub(super) fn parse(word: &str) -> Result<Target, Problem> {
     };
     let (address, port) = host_and_port(host)?;
     if port.is_some() || prefix.contains(':') {
-        return Err(Problem::NetworkPort);
+        return Err(TargetProblem::NetworkPort);
     }
-    let bad_prefix = Problem::Prefix(if address.is_ipv4() { 32 } else { 128 });
+    let bad_prefix = TargetProblem::Prefix(if address.is_ipv4() { 32 } else { 128 });
     let length: u8 = prefix.parse().ok().filter(|_| is_number(prefix)).ok_or(bad_prefix.clone())?;
     let net = match (address, address.to_canonical()) {
         (IpAddr::V6(_), mapped @ IpAddr::V4(_)) if length >= 96 => IpNet::new(mapped, length - 96),
@@ -48,40 +48,40 @@ pub(super) fn parse(word: &str) -> Result<Target, Problem> {
     net.map(|net| Target::Network(net.trunc())).map_err(|_| bad_prefix)
 }
 
-fn host_and_port(text: &str) -> Result<(IpAddr, Option<u16>), Problem> {
+fn host_and_port(text: &str) -> Result<(IpAddr, Option<u16>), TargetProblem> {
     if let Some(rest) = text.strip_prefix('[') {
-        let (host, rest) = rest.split_once(']').ok_or(Problem::Ipv6)?;
+        let (host, rest) = rest.split_once(']').ok_or(TargetProblem::Ipv6)?;
         let number = match rest {
             "" => None,
-            _ => Some(port(rest.strip_prefix(':').ok_or(Problem::Ipv6)?)?),
+            _ => Some(port(rest.strip_prefix(':').ok_or(TargetProblem::Ipv6)?)?),
         };
         return Ok((ipv6(host)?, number));
     }
     match text.split_once(':') {
         None => Ok((ipv4(text)?, None)),
         Some((host, rest)) if rest.contains(':') && !host.contains('.') => Ok((ipv6(text)?, None)),
-        Some(("", _)) => Err(Problem::PortAlone),
+        Some(("", _)) => Err(TargetProblem::PortAlone),
         Some((host, rest)) => Ok((ipv4(host)?, Some(port(rest)?))),
     }
 }
 
-fn ipv4(text: &str) -> Result<IpAddr, Problem> {
+fn ipv4(text: &str) -> Result<IpAddr, TargetProblem> {
     text.parse::<Ipv4Addr>().map(IpAddr::V4).map_err(|_| {
         let is_octet = |part: &&str| part.parse::<u8>().is_ok_and(|it| it.to_string() == *part);
         match text.split('.').find(|part| !is_octet(part)) {
-            Some(part) => Problem::Octet(part.to_owned()),
-            None => Problem::OctetCount(text.split('.').count()),
+            Some(part) => TargetProblem::Octet(part.to_owned()),
+            None => TargetProblem::OctetCount(text.split('.').count()),
         }
     })
 }
 
-fn ipv6(text: &str) -> Result<IpAddr, Problem> {
-    text.parse::<Ipv6Addr>().map(IpAddr::V6).map_err(|_| Problem::Ipv6)
+fn ipv6(text: &str) -> Result<IpAddr, TargetProblem> {
+    text.parse::<Ipv6Addr>().map(IpAddr::V6).map_err(|_| TargetProblem::Ipv6)
 }
 
-pub(super) fn port(text: &str) -> Result<u16, Problem> {
+pub(super) fn port(text: &str) -> Result<u16, TargetProblem> {
     let number = text.parse().ok().filter(|port| *port != 0 && is_number(text));
-    number.ok_or_else(|| Problem::Port(text.to_owned()))
+    number.ok_or_else(|| TargetProblem::Port(text.to_owned()))
 }
 
 fn is_number(text: &str) -> bool {

@@ -10,17 +10,17 @@ const NAMES: &str = "a target is an address, a CIDR, pod/NAME, svc/NAME, deploy/
 #[error("cannot use {text:?}: {problem}")]
 pub struct TargetError {
     text: String,
-    problem: Problem,
+    problem: TargetProblem,
 }
 
 impl TargetError {
-    pub(super) fn new(text: &str, problem: Problem) -> Self {
+    pub(super) fn new(text: &str, problem: TargetProblem) -> Self {
         Self { text: text.to_owned(), problem }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum Problem {
+pub(super) enum TargetProblem {
     #[error("it names nothing; {NAMES}")]
     Empty,
     #[error("an IPv4 address has four numbers, and this has {0}; {ADDRESSES}")]

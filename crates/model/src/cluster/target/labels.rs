@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Problem, TargetError};
+use super::{TargetError, TargetProblem};
 
 /// A pod has to meet all of its requirements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -38,8 +38,9 @@ impl FromStr for LabelSelector {
             letter == ',' && !is_in_list
         });
         let requirements = parts.map(|part| {
-            requirement(part.trim())
-                .ok_or_else(|| TargetError::new(text, Problem::Requirement(part.trim().to_owned())))
+            requirement(part.trim()).ok_or_else(|| {
+                TargetError::new(text, TargetProblem::Requirement(part.trim().to_owned()))
+            })
         });
         requirements.collect::<Result<_, _>>().map(Self)
     }

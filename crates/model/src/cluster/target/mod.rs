@@ -8,8 +8,8 @@ mod labels;
 mod name;
 
 pub use definition::{Query, Target};
-use error::Problem;
 pub use error::TargetError;
+use error::TargetProblem;
 pub use group::{Group, Members, Workload};
 pub use labels::{LabelSelector, Requirement};
 pub(crate) use name::dashed_address;
@@ -27,13 +27,17 @@ impl Target {
                 targets.push(target);
             }
         }
-        if targets.is_empty() { Err(TargetError::new(text, Problem::Empty)) } else { Ok(targets) }
+        if targets.is_empty() {
+            Err(TargetError::new(text, TargetProblem::Empty))
+        } else {
+            Ok(targets)
+        }
     }
 
     /// The value of `-n`, checked.
     pub fn namespace(given: &str) -> Result<String, TargetError> {
         name::label(&given.trim().to_ascii_lowercase())
-            .map_err(|_| TargetError::new(given, Problem::Namespace))
+            .map_err(|_| TargetError::new(given, TargetProblem::Namespace))
     }
 }
 
@@ -49,7 +53,7 @@ fn words(text: &str) -> Vec<String> {
                 Some(last) if continues || (last.ends_with(['/', ':']) && is_open(last)) => {
                     last.push_str(part);
                 }
-                Some(last) if name::Kind::parse(&last.to_ascii_lowercase()).is_some() => {
+                Some(last) if name::ResourceKind::parse(&last.to_ascii_lowercase()).is_some() => {
                     last.push('/');
                     last.push_str(part);
                 }
@@ -81,7 +85,7 @@ fn goes_on(before: &str, after: &str) -> bool {
     if after.starts_with(char::is_whitespace) || after[first.len()..].starts_with("//") {
         return false;
     }
-    let begins_a_target = name::Kind::parse(first).is_some() || first.contains('.');
+    let begins_a_target = name::ResourceKind::parse(first).is_some() || first.contains('.');
     rest.contains(['?', '#']) || (rest.contains('/') && !rest.ends_with('/') && !begins_a_target)
 }
 
@@ -90,7 +94,7 @@ fn is_open(word: &str) -> bool {
     !word.contains("://") && !word.ends_with("::")
 }
 
-fn parse(word: &str, namespace: Option<&str>) -> Result<Target, Problem> {
+fn parse(word: &str, namespace: Option<&str>) -> Result<Target, TargetProblem> {
     let word = match word.split_once("://") {
         Some((_scheme, rest)) => {
             let authority = rest.split(['/', '?', '#']).next().unwrap_or(rest);

@@ -2,14 +2,14 @@
 
 use std::net::IpAddr;
 
-use super::{Group, Members, Problem, Query, Target, Workload, address};
+use super::{Group, Members, Query, Target, TargetProblem, Workload, address};
 use crate::cluster::{ObjectName, PortRef};
 
 const MAX_LABEL: usize = 63;
 const MAX_SUBDOMAIN: usize = 253;
 
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(super) enum ResourceKind {
     Pod,
     Service,
     Workload(Workload),
@@ -18,7 +18,7 @@ pub(super) enum Kind {
     Other,
 }
 
-impl Kind {
+impl ResourceKind {
     pub(super) fn parse(word: &str) -> Option<Self> {
         match word.strip_suffix(".apps").unwrap_or(word) {
             "po" | "pod" | "pods" => Some(Self::Pod),
@@ -34,7 +34,7 @@ impl Kind {
     }
 }
 
-pub(super) fn parse(word: &str, namespace: Option<&str>) -> Result<Target, Problem> {
+pub(super) fn parse(word: &str, namespace: Option<&str>) -> Result<Target, TargetProblem> {
     let (path, port) = match word.split_once(':') {
         Some((path, port)) => (path, Some(port_ref(port)?)),
         None => (word, None),
@@ -51,31 +51,37 @@ pub(super) fn parse(word: &str, namespace: Option<&str>) -> Result<Target, Probl
         }))
     };
     let parts: Vec<_> = path.split('/').collect();
-    match (parts.first().and_then(|first| Kind::parse(first)), parts.as_slice()) {
-        (_, [""] | [_, ""]) => Err(Problem::Empty),
-        (_, [host]) | (Some(Kind::Service), [_, host]) if host.contains('.') => {
+    match (parts.first().and_then(|first| ResourceKind::parse(first)), parts.as_slice()) {
+        (_, [""] | [_, ""]) => Err(TargetProblem::Empty),
+        (_, [host]) | (Some(ResourceKind::Service), [_, host]) if host.contains('.') => {
             dns(host, namespace, port)
         }
         (_, [name]) => query(namespace, name).map(Target::Either),
-        (Some(Kind::Other), _) => Err(Problem::Kind),
-        (Some(Kind::Pod), [_, name]) => query(namespace, name).map(Target::Pod),
-        (Some(Kind::Pod), [_, own, name]) => query(Some(own), name).map(Target::Pod),
-        (Some(Kind::Service), [_, name]) => query(namespace, name).map(Target::Service),
-        (Some(Kind::Service), [_, own, name]) => query(Some(own), name).map(Target::Service),
-        (Some(Kind::Workload(kind)), [_, name]) => {
+        (Some(ResourceKind::Other), _) => Err(TargetProblem::Kind),
+        (Some(ResourceKind::Pod), [_, name]) => query(namespace, name).map(Target::Pod),
+        (Some(ResourceKind::Pod), [_, own, name]) => query(Some(own), name).map(Target::Pod),
+        (Some(ResourceKind::Service), [_, name]) => query(namespace, name).map(Target::Service),
+        (Some(ResourceKind::Service), [_, own, name]) => {
+            query(Some(own), name).map(Target::Service)
+        }
+        (Some(ResourceKind::Workload(kind)), [_, name]) => {
             group(namespace, Members::Of(kind, subdomain(name)?))
         }
-        (Some(Kind::Workload(kind)), [_, own, name]) => {
+        (Some(ResourceKind::Workload(kind)), [_, own, name]) => {
             group(Some(own), Members::Of(kind, subdomain(name)?))
         }
-        (Some(Kind::Namespace), [_, name]) => group(Some(name), Members::All),
+        (Some(ResourceKind::Namespace), [_, name]) => group(Some(name), Members::All),
         (None, [own, name]) => query(Some(own), name).map(Target::Either),
-        _ => Err(Problem::Path),
+        _ => Err(TargetProblem::Path),
     }
 }
 
 /// The records of the Kubernetes DNS specification, under any cluster domain or none.
-fn dns(host: &str, namespace: Option<&str>, port: Option<PortRef>) -> Result<Target, Problem> {
+fn dns(
+    host: &str,
+    namespace: Option<&str>,
+    port: Option<PortRef>,
+) -> Result<Target, TargetProblem> {
     let labels: Vec<_> = host.strip_suffix('.').unwrap_or(host).split('.').collect();
     let query = |name, namespace: Option<&str>, port| {
         Ok(Query { namespace: namespace.map(label).transpose()?, name: label(name)?, port })
@@ -95,7 +101,7 @@ fn dns(host: &str, namespace: Option<&str>, port: Option<PortRef>) -> Result<Tar
             let port = port_ref(srv.strip_prefix('_').unwrap_or(srv))?;
             query(name, Some(own), Some(port)).map(Target::Service)
         }
-        _ => Err(Problem::Foreign),
+        _ => Err(TargetProblem::Foreign),
     }
 }
 
@@ -104,7 +110,7 @@ pub(crate) fn dashed_address(label: &str) -> Option<IpAddr> {
     label.replace('-', ".").parse().or_else(|_| label.replace('-', ":").parse()).ok()
 }
 
-fn port_ref(text: &str) -> Result<PortRef, Problem> {
+fn port_ref(text: &str) -> Result<PortRef, TargetProblem> {
     match label(text) {
         Ok(name) if name.contains(|c: char| c.is_ascii_lowercase()) => Ok(PortRef::Name(name)),
         _ => address::port(text).map(PortRef::Number),
@@ -112,12 +118,12 @@ fn port_ref(text: &str) -> Result<PortRef, Problem> {
 }
 
 /// An RFC 1123 label, as namespaces and services are named.
-pub(super) fn label(text: &str) -> Result<String, Problem> {
+pub(super) fn label(text: &str) -> Result<String, TargetProblem> {
     checked(text, text.len() <= MAX_LABEL && is_word(text))
 }
 
 /// An RFC 1123 subdomain, as pods are named.
-fn subdomain(text: &str) -> Result<String, Problem> {
+fn subdomain(text: &str) -> Result<String, TargetProblem> {
     checked(text, text.len() <= MAX_SUBDOMAIN && text.split('.').all(is_word))
 }
 
@@ -128,8 +134,8 @@ impl ObjectName {
     }
 }
 
-fn checked(text: &str, valid: bool) -> Result<String, Problem> {
-    if valid { Ok(text.to_owned()) } else { Err(Problem::Name(text.to_owned())) }
+fn checked(text: &str, valid: bool) -> Result<String, TargetProblem> {
+    if valid { Ok(text.to_owned()) } else { Err(TargetProblem::Name(text.to_owned())) }
 }
 
 fn is_word(text: &str) -> bool {

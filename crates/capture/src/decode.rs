@@ -15,11 +15,11 @@ use tracer_model::{
 };
 
 use super::{
-    Error, TraceId, Traced,
+    Error, TraceId, TraceRecord,
     block::ETHERNET_HEADER,
     error::{Limit, damaged},
-    note::{MAX_NOTE, Note},
-    stamp::{Kind, Shared, Slot, Stamp},
+    note::{JsonNote, MAX_NOTE},
+    stamp::{FrameKind, FrameStamp, SlotId, SlotRefs},
     trace::RecordQueue,
 };
 
@@ -27,8 +27,8 @@ use super::{
 const MAX_EARLY: usize = 16_384;
 const MAX_EARLY_BYTES: usize = 4 << 20;
 
-pub(crate) struct Stamped {
-    pub stamp: Stamp,
+pub(crate) struct StampedFrame {
+    pub stamp: FrameStamp,
     pub time: Time,
     pub data: Bytes,
 }
@@ -38,13 +38,13 @@ pub(crate) struct Decoder {
     trace: TraceId,
     /// The number of the frame that is due, once a head has been read.
     due: Option<u64>,
-    early: BTreeMap<u64, Stamped>,
+    early: BTreeMap<u64, StampedFrame>,
     early_bytes: usize,
     /// Frames that are gone, and have not been announced.
     missing: u64,
     pieces: Vec<u8>,
-    points: FxHashMap<Slot, Point>,
-    nats: FxHashMap<Slot, Arc<NatExplanation>>,
+    points: FxHashMap<SlotId, Point>,
+    nats: FxHashMap<SlotId, Arc<NatExplanation>>,
     state: DecoderState,
     /// Every frame since the trace began has been read, so what a file repeats is known.
     unbroken: bool,
@@ -68,7 +68,11 @@ impl Decoder {
         Self { trace, ..Self::default() }
     }
 
-    pub(crate) fn frame(&mut self, mut frame: Stamped, out: &mut RecordQueue) -> Result<(), Error> {
+    pub(crate) fn frame(
+        &mut self,
+        mut frame: StampedFrame,
+        out: &mut RecordQueue,
+    ) -> Result<(), Error> {
         let number = frame.stamp.number;
         if self.due.is_none() && is_head(&frame) {
             (self.due, self.unbroken) = (Some(number), number == 0);
@@ -100,7 +104,7 @@ impl Decoder {
                     .end_of_file
                     .take()
                     .unwrap_or_else(|| End::early(self.now, Ending::CutShort));
-                self.give(Record::End(end), out);
+                self.emit(Record::End(end), out);
             }
         }
         Ok(())
@@ -125,8 +129,8 @@ impl Decoder {
         }
     }
 
-    fn take(&mut self, frame: Stamped, out: &mut RecordQueue) -> Result<(), Error> {
-        let Stamped { stamp, time, mut data } = frame;
+    fn take(&mut self, frame: StampedFrame, out: &mut RecordQueue) -> Result<(), Error> {
+        let StampedFrame { stamp, time, mut data } = frame;
         self.due = Some(stamp.number.saturating_add(1));
         let Some((&ethernet, payload)) = data.split_first_chunk::<ETHERNET_HEADER>() else {
             return Err(Error::Shortened);
@@ -137,22 +141,22 @@ impl Decoder {
         data.advance(ETHERNET_HEADER);
         data.truncate(stamp.length as usize);
         match stamp.kind {
-            Kind::Observation(mut context, shared) => {
+            FrameKind::Observation(mut context, slot_refs) => {
                 context.time = time;
                 if let Some(macs) = &mut context.macs {
                     macs.dst = Mac::from_slice(&ethernet[..6]).unwrap_or_default();
                     macs.src = Mac::from_slice(&ethernet[6..12]).unwrap_or_default();
                 }
-                self.observation(context, shared, data, out)
+                self.observation(context, slot_refs, data, out)
             }
-            Kind::Note | Kind::Piece if self.pieces.len() + data.len() > MAX_NOTE => {
+            FrameKind::Note | FrameKind::Piece if self.pieces.len() + data.len() > MAX_NOTE => {
                 Err(Error::OverLimit(Limit::NoteBytes))
             }
-            Kind::Piece => {
+            FrameKind::Piece => {
                 self.pieces.extend_from_slice(&data);
                 Ok(())
             }
-            Kind::Note => {
+            FrameKind::Note => {
                 let mut json = std::mem::take(&mut self.pieces);
                 json.extend_from_slice(&data);
                 match serde_json::from_slice(&json) {
@@ -169,7 +173,7 @@ impl Decoder {
                 }
                 Ok(())
             }
-            Kind::Unknown => {
+            FrameKind::Unknown => {
                 self.miss();
                 Ok(())
             }
@@ -183,86 +187,88 @@ impl Decoder {
     fn observation(
         &mut self,
         mut context: Context,
-        shared: Shared,
+        slot_refs: SlotRefs,
         bytes: Bytes,
         out: &mut RecordQueue,
     ) -> Result<(), Error> {
         if self.state == DecoderState::Opening {
             return Err(Error::Headless);
         }
-        context.point = match (shared.point, self.points.get(&shared.point)) {
-            (Slot::INGRESS, _) => Point::Ingress,
-            (Slot::EGRESS, _) => Point::Egress,
+        context.point = match (slot_refs.point, self.points.get(&slot_refs.point)) {
+            (SlotId::INGRESS, _) => Point::Ingress,
+            (SlotId::EGRESS, _) => Point::Egress,
             (_, Some(point)) => point.clone(),
             (_, None) => {
                 self.miss();
                 return Ok(());
             }
         };
-        let nat = shared.nat.filter(|_| !(shared.nat_repeated && self.unbroken));
+        let nat = slot_refs.nat.filter(|_| !(slot_refs.nat_repeated && self.unbroken));
         context.nat = nat.and_then(|slot| self.nats.get(&slot)).cloned();
         let observation =
             Observation::new(context, bytes).ok_or_else(|| damaged("a packet has no IP header"))?;
-        self.give(Record::Observation(observation), out);
+        self.emit(Record::Observation(observation), out);
         Ok(())
     }
 
     /// The time is the frame's, so that a capture whose times were shifted stays in step.
-    fn note(&mut self, note: Note, time: Time, out: &mut RecordQueue) -> Result<(), Error> {
+    fn note(&mut self, note: JsonNote, time: Time, out: &mut RecordQueue) -> Result<(), Error> {
         let record = match (note, self.state) {
-            (Note::Point { slot, .. } | Note::Nat { slot, .. }, _) if slot.0 >= Slot::COUNT => {
+            (JsonNote::Point { slot, .. } | JsonNote::Nat { slot, .. }, _)
+                if slot.0 >= SlotId::COUNT =>
+            {
                 return Err(damaged(format!("a note has slot {}, which the format lacks", slot.0)));
             }
-            (Note::Point { slot, value }, _) => {
+            (JsonNote::Point { slot, value }, _) => {
                 self.points.insert(slot, value.into_owned());
                 return Ok(());
             }
-            (Note::Nat { slot, value }, _) => {
+            (JsonNote::Nat { slot, value }, _) => {
                 self.nats.insert(slot, value);
                 return Ok(());
             }
-            (Note::Head {}, DecoderState::Running) => {
+            (JsonNote::Head {}, DecoderState::Running) => {
                 (self.state, self.end_of_file) = (DecoderState::Repeating, None);
                 self.points.clear();
                 self.nats.clear();
                 return Ok(());
             }
-            (Note::Start(_), DecoderState::Repeating) => {
+            (JsonNote::Start(_), DecoderState::Repeating) => {
                 self.state = DecoderState::Running;
                 return Ok(());
             }
-            (Note::Start(start), DecoderState::Opening) => {
+            (JsonNote::Start(start), DecoderState::Opening) => {
                 let mut start = start.into_owned();
                 start.probes.missing.iter_mut().for_each(add_site);
                 Record::Start(Start { time, ..start })
             }
-            (Note::Head {} | Note::Start(_), _) => return Ok(()),
-            (Note::Fact(_), DecoderState::Repeating) if self.missing == 0 => return Ok(()),
-            (Note::Fact(fact), _) => Record::Fact(time, fact.into_owned()),
+            (JsonNote::Head {} | JsonNote::Start(_), _) => return Ok(()),
+            (JsonNote::Fact(_), DecoderState::Repeating) if self.missing == 0 => return Ok(()),
+            (JsonNote::Fact(fact), _) => Record::Fact(time, fact.into_owned()),
             (_, DecoderState::Opening) => return Err(Error::Headless),
-            (Note::NatChoice(choice), _) => {
+            (JsonNote::NatChoice(choice), _) => {
                 Record::NatChoice(NatChoice { time, ..choice.into_owned() })
             }
-            (Note::Call(call), _) => Record::Call(Call { time, ..call.into_owned() }),
-            (Note::SamplingEnd(release), _) => Record::SamplingEnd(SamplingEnd { time, ..release }),
-            (Note::Lost(lost), _) => Record::Lost(LostEvents { time, ..lost }),
-            (Note::Tick { earlier }, _) => {
+            (JsonNote::Call(call), _) => Record::Call(Call { time, ..call.into_owned() }),
+            (JsonNote::SamplingEnd(end), _) => Record::SamplingEnd(SamplingEnd { time, ..end }),
+            (JsonNote::Lost(lost), _) => Record::Lost(LostEvents { time, ..lost }),
+            (JsonNote::Tick { earlier }, _) => {
                 for tick in earlier.unwrap_or_default().before(time) {
-                    self.give(Record::Tick(tick), out);
+                    self.emit(Record::Tick(tick), out);
                 }
                 Record::Tick(time)
             }
-            (Note::End(end), _) if end.ending == Ending::Continued => {
+            (JsonNote::End(end), _) if end.ending == Ending::Continued => {
                 self.end_of_file = Some(End { time, ..end.into_owned() });
                 return Ok(());
             }
-            (Note::End(end), _) => Record::End(End { time, ..end.into_owned() }),
+            (JsonNote::End(end), _) => Record::End(End { time, ..end.into_owned() }),
         };
-        self.give(record, out);
+        self.emit(record, out);
         Ok(())
     }
 
-    fn give(&mut self, record: Record, out: &mut RecordQueue) {
+    fn emit(&mut self, record: Record, out: &mut RecordQueue) {
         let (trace, time) = (self.trace, record.time());
         match (&record, self.state) {
             (_, DecoderState::Ended) => return,
@@ -275,7 +281,7 @@ impl Decoder {
                     count: std::mem::take(&mut self.missing),
                     cause: LossCause::Capture,
                 };
-                out.push_back(Traced { trace, record: Record::Lost(lost) });
+                out.push_back(TraceRecord { trace, record: Record::Lost(lost) });
             }
             _ => {}
         }
@@ -285,7 +291,7 @@ impl Decoder {
             Record::Lost(_) => {}
             _ => self.now = self.now.max(time),
         }
-        out.push_back(Traced { trace, record });
+        out.push_back(TraceRecord { trace, record });
     }
 }
 
@@ -299,7 +305,7 @@ fn add_site(missing: &mut MissingProbe) {
     }
 }
 
-fn is_head(frame: &Stamped) -> bool {
+fn is_head(frame: &StampedFrame) -> bool {
     let json = frame.data.get(ETHERNET_HEADER..).unwrap_or_default();
-    matches!(frame.stamp.kind, Kind::Note) && json.starts_with(b"{\"head\":")
+    matches!(frame.stamp.kind, FrameKind::Note) && json.starts_with(b"{\"head\":")
 }

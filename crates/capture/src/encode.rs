@@ -20,8 +20,8 @@ use tracer_model::{
 use super::{
     TraceId,
     block::{self, ETHERNET_HEADER, InterfaceId, PacketBlock},
-    note::{self, MAX_NOTE, MAX_PIECE, Note},
-    stamp::{Draft, Shared, Slot},
+    note::{self, JsonNote, MAX_NOTE, MAX_PIECE},
+    stamp::{SlotId, SlotRefs, StampBuilder},
     ticks::TickRun,
 };
 
@@ -46,16 +46,16 @@ impl SectionBuffer {
 }
 
 /// The values that were last looked up, with their slots. Comparing them is quicker than writing their JSON.
-struct LastUsed<T>(VecDeque<(T, Slot)>);
+struct LastUsed<T>(VecDeque<(T, SlotId)>);
 
 impl<T: Clone + PartialEq> LastUsed<T> {
     const KEPT: usize = 8;
 
-    fn find(&self, value: &T) -> Option<Slot> {
+    fn find(&self, value: &T) -> Option<SlotId> {
         self.0.iter().find(|(known, _)| known == value).map(|(_, slot)| *slot)
     }
 
-    fn keep(&mut self, value: &T, slot: Slot) {
+    fn keep(&mut self, value: &T, slot: SlotId) {
         self.0.truncate(Self::KEPT - 1);
         self.0.push_front((value.clone(), slot));
     }
@@ -71,11 +71,11 @@ pub(crate) struct Encoder {
     nowhere: InterfaceId,
     links: FxHashMap<IfIndex, (InterfaceId, String)>,
     /// By the JSON of what they hold.
-    slots: HashMap<Vec<u8>, Slot>,
+    slots: HashMap<Vec<u8>, SlotId>,
     slot_bytes: usize,
     last_points: LastUsed<Point>,
     last_nats: LastUsed<Arc<NatExplanation>>,
-    stamp: Draft,
+    stamp: StampBuilder,
     comment: Vec<u8>,
     /// Nobody waits for the ticks of an ordinary capture, so they can be held back until their run ends.
     is_ordinary: bool,
@@ -108,7 +108,7 @@ impl Encoder {
             slot_bytes: 0,
             last_points: LastUsed(VecDeque::new()),
             last_nats: LastUsed(VecDeque::new()),
-            stamp: Draft::default(),
+            stamp: StampBuilder::default(),
             comment: Vec::new(),
             is_ordinary: facts.iter().any(|it| matches!(it, Record::Fact(_, Fact::PacketsOnly))),
             ticks: None,
@@ -119,9 +119,9 @@ impl Encoder {
                 encoder.link(link, out);
             }
         }
-        encoder.note(facts.first().map_or(start.time, Record::time), &Note::Head {}, out)?;
+        encoder.note(facts.first().map_or(start.time, Record::time), &JsonNote::Head {}, out)?;
         facts.iter().try_for_each(|fact| encoder.record(fact, None, out))?;
-        encoder.note(start.time, &Note::Start(Cow::Borrowed(start)), out)?;
+        encoder.note(start.time, &JsonNote::Start(Cow::Borrowed(start)), out)?;
         Ok(encoder)
     }
 
@@ -150,13 +150,13 @@ impl Encoder {
             Record::Fact(_, Fact::LinkGone(index)) => drop(self.links.remove(index)),
             _ => {}
         }
-        Note::of(record).map_or(Ok(()), |note| self.note(record.time(), &note, out))
+        JsonNote::of(record).map_or(Ok(()), |note| self.note(record.time(), &note, out))
     }
 
     /// Writes the ticks that have been held back.
     pub(crate) fn end_ticks(&mut self, out: &mut SectionBuffer) -> io::Result<()> {
         let Some(run) = self.ticks.take() else { return Ok(()) };
-        self.note(run.last, &Note::Tick { earlier: run.earlier() }, out)
+        self.note(run.last, &JsonNote::Tick { earlier: run.earlier() }, out)
     }
 
     fn link(&mut self, link: &Link, out: &mut SectionBuffer) {
@@ -167,12 +167,12 @@ impl Encoder {
         }
     }
 
-    fn place(&mut self) -> (TraceId, u64) {
+    fn next_frame_id(&mut self) -> (TraceId, u64) {
         self.number += 1;
         (self.trace, self.number - 1)
     }
 
-    fn note(&mut self, time: Time, note: &Note, out: &mut SectionBuffer) -> io::Result<()> {
+    fn note(&mut self, time: Time, note: &JsonNote, out: &mut SectionBuffer) -> io::Result<()> {
         let json = serde_json::to_vec(note)?;
         if json.len() > MAX_NOTE {
             return Err(io::Error::other(format!("a record is over {MAX_NOTE} bytes long")));
@@ -181,8 +181,8 @@ impl Encoder {
         ethernet[12..].copy_from_slice(&note::ETHER_TYPE.to_be_bytes());
         let mut pieces = json.chunks(MAX_PIECE);
         while let Some(payload) = pieces.next() {
-            let place = self.place();
-            self.stamp.note(place, payload.len(), pieces.len() == 0);
+            let id = self.next_frame_id();
+            self.stamp.note(id, payload.len(), pieces.len() == 0);
             self.comment.clear();
             self.comment.extend(note.label().as_bytes());
             self.stamp.append_to(&mut self.comment);
@@ -197,14 +197,14 @@ impl Encoder {
     fn slot<'a>(
         &mut self,
         time: Time,
-        note: impl Fn(Slot) -> Note<'a>,
+        note: impl Fn(SlotId) -> JsonNote<'a>,
         out: &mut SectionBuffer,
-    ) -> io::Result<Slot> {
-        let key = serde_json::to_vec(&note(Slot::FIRST_FREE))?;
+    ) -> io::Result<SlotId> {
+        let key = serde_json::to_vec(&note(SlotId::FIRST_FREE))?;
         if let Some(&slot) = self.slots.get(&key) {
             return Ok(slot);
         }
-        let slot = Slot(Slot::FIRST_FREE.0 + self.slots.len() as u16);
+        let slot = SlotId(SlotId::FIRST_FREE.0 + self.slots.len() as u16);
         self.slot_bytes += key.len();
         self.slots.insert(key, slot);
         self.note(time, &note(slot), out)?;
@@ -216,12 +216,12 @@ impl Encoder {
         time: Time,
         point: &Point,
         out: &mut SectionBuffer,
-    ) -> io::Result<Slot> {
+    ) -> io::Result<SlotId> {
         if let Some(slot) = self.last_points.find(point) {
             return Ok(slot);
         }
         let slot =
-            self.slot(time, |slot| Note::Point { slot, value: Cow::Borrowed(point) }, out)?;
+            self.slot(time, |slot| JsonNote::Point { slot, value: Cow::Borrowed(point) }, out)?;
         self.last_points.keep(point, slot);
         Ok(slot)
     }
@@ -231,11 +231,11 @@ impl Encoder {
         time: Time,
         nat: &Arc<NatExplanation>,
         out: &mut SectionBuffer,
-    ) -> io::Result<Slot> {
+    ) -> io::Result<SlotId> {
         if let Some(slot) = self.last_nats.find(nat) {
             return Ok(slot);
         }
-        let slot = self.slot(time, |slot| Note::Nat { slot, value: nat.clone() }, out)?;
+        let slot = self.slot(time, |slot| JsonNote::Nat { slot, value: nat.clone() }, out)?;
         self.last_nats.keep(nat, slot);
         Ok(slot)
     }
@@ -248,7 +248,7 @@ impl Encoder {
     ) -> io::Result<()> {
         let Observation { context: at, bytes, .. } = observation;
         // An observation takes up to two.
-        if self.slots.len() + 2 > usize::from(Slot::COUNT - Slot::FIRST_FREE.0)
+        if self.slots.len() + 2 > usize::from(SlotId::COUNT - SlotId::FIRST_FREE.0)
             || self.slot_bytes > MAX_SLOT_BYTES
         {
             self.slots.clear();
@@ -257,18 +257,18 @@ impl Encoder {
             self.last_nats.0.clear();
         }
         let point = match &at.point {
-            Point::Ingress => Slot::INGRESS,
-            Point::Egress => Slot::EGRESS,
+            Point::Ingress => SlotId::INGRESS,
+            Point::Egress => SlotId::EGRESS,
             point => self.slot_of_point(at.time, point, out)?,
         };
         let nat = at.nat.as_ref().or(earlier_nat).map(|nat| self.slot_of_nat(at.time, nat, out));
-        let shared = Shared {
+        let slot_refs = SlotRefs {
             point,
             nat_repeated: nat.is_some() && at.nat.is_none(),
             nat: nat.transpose()?,
         };
-        let place = self.place();
-        self.stamp.observation(place, bytes.len(), at, shared);
+        let id = self.next_frame_id();
+        self.stamp.observation(id, bytes.len(), at, slot_refs);
 
         let link = at.link.and_then(|link| self.links.get(&link));
         self.comment.clear();

@@ -1,4 +1,4 @@
-//! Cuts a small trace out of a large one. A [`Plan`] sees all the records, and then its [`Cut`] sees them again.
+//! Cuts a small trace out of a large one. A [`Plan`] sees all the records, and then its [`ExcerptCutter`] sees them again.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use tracer_model::{
 
 use crate::{
     relevance::{Relevance, Wanted},
-    trace_state::Memory,
+    trace_state::TraceState,
 };
 
 /// Every exchange has been judged this long after its last packet, so later ticks and facts add nothing.
@@ -47,14 +47,14 @@ impl<'a> Plan<'a> {
     }
 
     /// `None` if nothing of the trace is wanted.
-    pub fn into_cut(self) -> Option<Cut<'a>> {
+    pub fn into_cut(self) -> Option<ExcerptCutter<'a>> {
         let chosen = &self.relevance.chosen;
         let first = chosen.iter().position(|it| *it).into_iter().chain(self.due).min()?;
         let last = chosen.iter().rposition(|it| *it).unwrap_or(first).max(first);
         let ends = self.wanted.within.as_ref().map_or(self.now, |times| self.now.min(*times.end()));
-        Some(Cut {
+        Some(ExcerptCutter {
             relevance: self.relevance,
-            memory: Memory::default(),
+            state: TraceState::default(),
             index: 0,
             first,
             last: Some(last).filter(|_| !self.wanted.keeps_silence),
@@ -64,10 +64,10 @@ impl<'a> Plan<'a> {
     }
 }
 
-pub struct Cut<'a> {
+pub struct ExcerptCutter<'a> {
     relevance: Relevance<'a>,
     /// What was known before the excerpt.
-    memory: Memory,
+    state: TraceState,
     /// Of the next record, and of the first and last that are chosen.
     index: usize,
     first: usize,
@@ -81,25 +81,25 @@ pub struct Cut<'a> {
 const BEFORE: u64 = 0;
 const WITHIN: u64 = 1;
 
-impl Cut<'_> {
+impl ExcerptCutter<'_> {
     /// Adds what the next record gives to the excerpt.
     pub fn take(&mut self, record: &Record, excerpt: &mut Vec<Record>) {
         let (index, time) = (self.index, record.time());
         self.index += 1;
         if index < self.first {
             if !matches!(record, Record::Fact(_, fact) if !self.relevance.needs(fact)) {
-                self.memory.note(record, BEFORE);
+                self.state.update(record, BEFORE);
             }
             return;
         }
         if index == self.first {
-            (self.memory.now, self.latest) = (time, time);
-            self.memory.start = self.memory.start.take().map(|start| Start {
+            (self.state.now, self.latest) = (time, time);
+            self.state.start = self.state.start.take().map(|start| Start {
                 time,
                 view: Default::default(),
                 ..start
             });
-            excerpt.extend(self.memory.opening());
+            excerpt.extend(self.state.opening());
         }
         if Some(index) == self.last {
             self.ends = self.ends.min(time + JUDGED_WITHIN);
@@ -120,7 +120,7 @@ impl Cut<'_> {
         if is_chosen {
             self.latest = time;
             if let (Some(nat), Record::Observation(observation)) =
-                (self.memory.note(&record, WITHIN), &mut record)
+                (self.state.update(&record, WITHIN), &mut record)
             {
                 observation.context.nat = Some(nat);
             }

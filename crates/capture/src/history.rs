@@ -11,7 +11,7 @@ use tracer_model::{
     time::{ClockOffset, Time},
 };
 
-use crate::{Plan, TraceId, Wanted, Writer, trace_state::Memory};
+use crate::{Plan, TraceId, Wanted, Writer, trace_state::TraceState};
 
 pub struct History {
     capacity: usize,
@@ -21,7 +21,7 @@ pub struct History {
 #[derive(Default)]
 struct TraceHistory {
     /// What was known before the oldest of the records.
-    before: Memory,
+    before: TraceState,
     records: VecDeque<Record>,
     clock_offset: ClockOffset,
 }
@@ -101,7 +101,7 @@ fn to_wall_clock(record: &mut Record, offset: ClockOffset) {
         Record::Observation(observation) => shift(&mut observation.context.time),
         Record::NatChoice(choice) => shift(&mut choice.time),
         Record::Call(call) => shift(&mut call.time),
-        Record::SamplingEnd(release) => shift(&mut release.time),
+        Record::SamplingEnd(end) => shift(&mut end.time),
         Record::Lost(lost) => shift(&mut lost.time),
         Record::Tick(time) => shift(time),
         Record::End(end) => shift(&mut end.time),

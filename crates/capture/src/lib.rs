@@ -33,7 +33,7 @@ mod trace_state;
 mod writer;
 
 pub use error::{Error, Limit};
-pub use excerpt::{Cut, Plan};
+pub use excerpt::{ExcerptCutter, Plan};
 pub use file::{check_free, create, is_capture};
 pub use history::History;
 pub use reader::Reader;
@@ -42,7 +42,7 @@ pub use rotate::{Rotating, Rotation};
 pub use series::Series;
 pub use skipped::Skipped;
 pub use splice::{Records, splice};
-pub use trace::{TraceId, Traced};
+pub use trace::{TraceId, TraceRecord};
 pub use writer::Writer;
 
 /// The version of the format that is written, and the newest that is read.

@@ -8,7 +8,7 @@ use tracer_model::{
     rule::NatExplanation,
 };
 
-use super::{error::Limit, stamp::Slot, ticks::EarlierTicks};
+use super::{error::Limit, stamp::SlotId, ticks::EarlierTicks};
 
 /// IEEE 802's first EtherType for local use.
 pub(crate) const ETHER_TYPE: u16 = 0x88b5;
@@ -21,7 +21,7 @@ pub(crate) const MAX_NOTE: usize = Limit::NoteBytes.value();
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[expect(clippy::large_enum_variant, reason = "only one note exists at a time")]
-pub(crate) enum Note<'a> {
+pub(crate) enum JsonNote<'a> {
     /// A trace's first note in each file.
     Head {},
     Start(Cow<'a, Start>),
@@ -38,16 +38,16 @@ pub(crate) enum Note<'a> {
     End(Cow<'a, End>),
     /// What many observations share is stored once, and they give its slot.
     Point {
-        slot: Slot,
+        slot: SlotId,
         value: Cow<'a, Point>,
     },
     Nat {
-        slot: Slot,
+        slot: SlotId,
         value: Arc<NatExplanation>,
     },
 }
 
-impl<'a> Note<'a> {
+impl<'a> JsonNote<'a> {
     /// `None` for an observation.
     pub(crate) fn of(record: &'a Record) -> Option<Self> {
         Some(match record {
@@ -56,7 +56,7 @@ impl<'a> Note<'a> {
             Record::NatChoice(choice) => Self::NatChoice(Cow::Borrowed(choice)),
             Record::Call(call) => Self::Call(Cow::Borrowed(call)),
             Record::Fact(_, fact) => Self::Fact(Cow::Borrowed(fact)),
-            Record::SamplingEnd(release) => Self::SamplingEnd(*release),
+            Record::SamplingEnd(end) => Self::SamplingEnd(*end),
             Record::Lost(lost) => Self::Lost(*lost),
             Record::Tick(_) => Self::Tick { earlier: None },
             Record::End(end) => Self::End(Cow::Borrowed(end)),

@@ -10,14 +10,14 @@ use std::{
 use tracer_model::record::Record;
 
 use super::{
-    Error, TraceId, Traced,
-    decode::{Decoder, Stamped},
+    Error, TraceId, TraceRecord,
+    decode::{Decoder, StampedFrame},
     error::Limit,
     file::unpack,
     frames::FrameReader,
     import::Importer,
-    skipped::Reason,
-    stamp::Stamp,
+    skipped::SkipReason,
+    stamp::FrameStamp,
 };
 
 /// The records of a capture, gzipped or not. It waits for no more input than the next record needs.
@@ -32,7 +32,7 @@ pub struct Reader {
     file: Option<PathBuf>,
     later_files: VecDeque<PathBuf>,
     decoders: BTreeMap<TraceId, Decoder>,
-    ready: VecDeque<Traced>,
+    ready: VecDeque<TraceRecord>,
     /// They follow the records that are ready.
     errors: VecDeque<Error>,
     /// For the frames of an ordinary capture.
@@ -60,7 +60,7 @@ pub(crate) enum FirstFrame {
 
 #[expect(clippy::large_enum_variant, reason = "nearly all are frames")]
 enum NextFrame {
-    Stamped(Stamped),
+    Stamped(StampedFrame),
     /// An ordinary frame has been made into records.
     Imported,
     End,
@@ -105,7 +105,7 @@ impl Reader {
 
     pub(crate) fn first_frame(mut self) -> Result<FirstFrame, Error> {
         match (self.next_frame()?, self.importer.trace()) {
-            (NextFrame::Stamped(Stamped { stamp, .. }), _) => {
+            (NextFrame::Stamped(StampedFrame { stamp, .. }), _) => {
                 Ok(FirstFrame::Stamped(stamp.trace, stamp.number))
             }
             (_, Some(trace)) => Ok(FirstFrame::Ordinary(trace)),
@@ -118,7 +118,7 @@ impl Reader {
         let mut first = None;
         for _ in 0..frames {
             match self.next_frame() {
-                Ok(NextFrame::Stamped(Stamped { stamp, .. }))
+                Ok(NextFrame::Stamped(StampedFrame { stamp, .. }))
                     if *first.get_or_insert(stamp.trace) == stamp.trace => {}
                 Ok(NextFrame::End) => break,
                 _ => return false,
@@ -127,7 +127,7 @@ impl Reader {
         true
     }
 
-    pub fn next_traced(&mut self) -> Option<Result<Traced, Error>> {
+    pub fn next_traced(&mut self) -> Option<Result<TraceRecord, Error>> {
         while self.ready.is_empty()
             && self.errors.is_empty()
             && !matches!(self.input, ReaderInput::Done)
@@ -229,10 +229,10 @@ impl Reader {
                 self.close_input(is_cut_short);
                 continue;
             };
-            let stamp = frame.comments().find_map(Stamp::find);
+            let stamp = frame.comments().find_map(FrameStamp::find);
             if let Some(stamp) = stamp.transpose().map_err(|error| error.at(frames.offset))? {
                 self.is_own = true;
-                return Ok(NextFrame::Stamped(Stamped {
+                return Ok(NextFrame::Stamped(StampedFrame {
                     stamp,
                     time: frame.time,
                     data: frame.into_data(),
@@ -240,7 +240,7 @@ impl Reader {
             }
             self.has_others = true;
             if self.is_own {
-                self.importer.skipped.count(Reason::Unstamped);
+                self.importer.skipped.count(SkipReason::Unstamped);
             } else {
                 let interface = frames.interface_of(&frame);
                 self.importer.frame(frame, interface, &mut self.ready)?;
@@ -264,7 +264,7 @@ impl Iterator for Reader {
     fn next(&mut self) -> Option<Self::Item> {
         let mut items = std::iter::from_fn(|| self.next_traced());
         let item = items.find(|item| !matches!(item, Err(Error::Skipped(_))))?;
-        Some(item.and_then(|Traced { trace, record }| {
+        Some(item.and_then(|TraceRecord { trace, record }| {
             if *self.only_trace.get_or_insert(trace) == trace {
                 return Ok(record);
             }

@@ -64,7 +64,7 @@ impl<'a> Relevance<'a> {
                 (is_in_time && self.chooses_packet(observation), claimed)
             }
             Record::NatChoice(choice) => (is_in_time && self.has(choice.original), None),
-            Record::SamplingEnd(release) => (is_in_time && self.has(release.tuple), None),
+            Record::SamplingEnd(end) => (is_in_time && self.has(end.tuple), None),
             Record::Call(call) if call.state == CallState::Begun => {
                 if self.begun.len() >= MAX_BEGUN {
                     self.begun.remove(0);

@@ -8,7 +8,7 @@ use std::{
 
 use tracer_model::record::{End, Ending, Point, Record};
 
-use super::{TraceId, Writer, check_free, create, note::Note, trace_state::Memory};
+use super::{TraceId, Writer, check_free, create, note::JsonNote, trace_state::TraceState};
 
 /// Room for a record's framing and comment, and for a trace's end.
 const MARGIN: u64 = 2048;
@@ -61,7 +61,7 @@ pub struct Rotating {
     /// The length of this file's opening notes.
     opening: u64,
     /// The traces that have not ended.
-    traces: Vec<(TraceId, Memory)>,
+    traces: Vec<(TraceId, TraceState)>,
 }
 
 impl Rotating {
@@ -73,7 +73,7 @@ impl Rotating {
     pub fn write(&mut self, trace: TraceId, record: &Record) -> io::Result<()> {
         let index =
             self.traces.iter().position(|(known, _)| *known == trace).unwrap_or_else(|| {
-                self.traces.push((trace, Memory::default()));
+                self.traces.push((trace, TraceState::default()));
                 self.traces.len() - 1
             });
         if matches!(record, Record::End(_)) {
@@ -85,7 +85,7 @@ impl Rotating {
         if size - self.opening >= max_size / 4 && size + self.room_for(index, record) > max_size {
             self.rotate()?;
         }
-        let earlier_nat = self.traces[index].1.note(record, self.closed);
+        let earlier_nat = self.traces[index].1.update(record, self.closed);
         let before = self.writer.size();
         self.writer.write_with(trace, record, earlier_nat.as_ref())?;
         if matches!(record, Record::Start(_)) {
@@ -102,20 +102,20 @@ impl Rotating {
             Record::Observation(observation) => {
                 let at = &observation.context;
                 let is_routine = matches!(at.point, Point::Ingress | Point::Egress);
-                let nat = at.nat.as_ref().or(self.traces[index].1.unsaid_nat(at, self.closed));
+                let nat = at.nat.as_ref().or(self.traces[index].1.unwritten_nat(at, self.closed));
                 observation.bytes.len()
                     + nat.map_or(0, json)
                     + if is_routine { 0 } else { json(&at.point) }
             }
-            other => json(Note::of(other)),
+            other => json(JsonNote::of(other)),
         };
         length as u64 + MARGIN * self.traces.len() as u64
     }
 
     fn rotate(&mut self) -> io::Result<()> {
-        for (trace, memory) in &self.traces {
+        for (trace, state) in &self.traces {
             self.writer
-                .write_from(*trace, &Record::End(End::early(memory.now, Ending::Continued)))?;
+                .write_from(*trace, &Record::End(End::early(state.now, Ending::Continued)))?;
         }
         self.closed += 1;
         let Rotation { path, force, max_files, .. } = &self.rotation;
@@ -128,8 +128,8 @@ impl Rotating {
             let _ = fs::remove_file(self.rotation.older(oldest));
         }
         self.writer = Writer::from_frames(create(path, false)?, self.writer.next_frames());
-        let opened = self.traces.iter_mut().try_for_each(|(trace, memory)| {
-            memory.opening().try_for_each(|record| self.writer.write_from(*trace, &record))
+        let opened = self.traces.iter_mut().try_for_each(|(trace, state)| {
+            state.opening().try_for_each(|record| self.writer.write_from(*trace, &record))
         });
         // On a full disk it holds nothing that can be read.
         opened.inspect_err(|_| drop(fs::remove_file(path)))?;

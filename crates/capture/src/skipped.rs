@@ -3,7 +3,7 @@
 use std::{fmt, mem};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reason {
+pub(crate) enum SkipReason {
     /// A protocol that never carries IP, such as ARP or LLDP.
     NotIp,
     EtherType(u16),
@@ -18,10 +18,10 @@ pub(crate) enum Reason {
 
 /// Each kind of reason as it first came, and how many frames had one of that kind.
 #[derive(Clone, Debug, Default)]
-pub struct Skipped(Vec<(Reason, u64)>);
+pub struct Skipped(Vec<(SkipReason, u64)>);
 
 impl Skipped {
-    pub(crate) fn count(&mut self, reason: Reason) {
+    pub(crate) fn count(&mut self, reason: SkipReason) {
         let kind = mem::discriminant(&reason);
         match self.0.iter_mut().find(|(known, _)| mem::discriminant(known) == kind) {
             Some((_, count)) => *count += 1,
@@ -35,14 +35,14 @@ impl Skipped {
 
     pub(crate) fn unknown_link_type(&self) -> Option<u16> {
         self.0.iter().find_map(|(reason, _)| match reason {
-            Reason::LinkType(number) => Some(*number),
+            SkipReason::LinkType(number) => Some(*number),
             _ => None,
         })
     }
 
     /// Whether the results may lack some IP packet for it.
     pub fn may_hide_packets(&self) -> bool {
-        self.0.iter().any(|(reason, _)| !matches!(reason, Reason::NotIp | Reason::Repeated))
+        self.0.iter().any(|(reason, _)| !matches!(reason, SkipReason::NotIp | SkipReason::Repeated))
     }
 }
 
@@ -55,18 +55,20 @@ impl fmt::Display for Skipped {
         for (index, (reason, count)) in self.0.iter().enumerate() {
             write!(f, "{} {count} ", if index == 0 { ":" } else { ";" })?;
             match reason {
-                Reason::NotIp => f.write_str("with no IP packet, such as ARP"),
-                Reason::EtherType(kind) => {
+                SkipReason::NotIp => f.write_str("with no IP packet, such as ARP"),
+                SkipReason::EtherType(kind) => {
                     write!(f, "with an EtherType that is not read, such as {kind:#06x}")
                 }
-                Reason::LinkType(kind) => {
+                SkipReason::LinkType(kind) => {
                     write!(f, "with a link type that is not read, such as {kind}")
                 }
-                Reason::NoIpHeader => f.write_str("with an IP header that is cut off or malformed"),
-                Reason::Repeated => {
+                SkipReason::NoIpHeader => {
+                    f.write_str("with an IP header that is cut off or malformed")
+                }
+                SkipReason::Repeated => {
                     f.write_str("with a copy or a segment of a packet that is shown")
                 }
-                Reason::Unstamped => {
+                SkipReason::Unstamped => {
                     f.write_str("from another program, to be read from its own file")
                 }
             }?;

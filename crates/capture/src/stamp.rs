@@ -21,14 +21,14 @@ const HAS_MACS: u8 = 1;
 const NAT_REPEATED: u8 = 1 << 1;
 const IS_REPLY: u8 = 1 << 2;
 const CONFIRMED: u8 = 1 << 3;
-const HAS_SWITCH_ENTRY: u8 = 1 << 4;
-const HAS_SEAL: u8 = 1 << 5;
+const HAS_OVS_ENTRY: u8 = 1 << 4;
+const HAS_ESP: u8 = 1 << 5;
 
 /// Where a reader keeps a point or a NAT explanation that a note has defined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Slot(pub u16);
+pub(crate) struct SlotId(pub u16);
 
-impl Slot {
+impl SlotId {
     pub(crate) const INGRESS: Self = Self(0);
     pub(crate) const EGRESS: Self = Self(1);
     pub(crate) const FIRST_FREE: Self = Self(2);
@@ -36,40 +36,40 @@ impl Slot {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Stamp {
+pub(crate) struct FrameStamp {
     pub trace: TraceId,
     /// Counts the trace's frames, through all its files.
     pub number: u64,
     /// Of the frame's payload, as it was written.
     pub length: u32,
-    pub kind: Kind,
+    pub kind: FrameKind,
 }
 
 #[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "nearly every frame is an observation")]
-pub(crate) enum Kind {
+pub(crate) enum FrameKind {
     /// A note, or its last piece.
     Note,
     Piece,
     /// The context lacks its time, point and NAT, and its MACs are zeros.
-    Observation(Context, Shared),
+    Observation(Context, SlotRefs),
     Unknown,
 }
 
 /// The parts of a context that notes define.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shared {
-    pub point: Slot,
-    pub nat: Option<Slot>,
+pub(crate) struct SlotRefs {
+    pub point: SlotId,
+    pub nat: Option<SlotId>,
     /// The live observation had no NAT explanation; this is the one from an earlier file.
     pub nat_repeated: bool,
 }
 
 /// The bytes of a stamp that is being written.
 #[derive(Default)]
-pub(crate) struct Draft(Vec<u8>);
+pub(crate) struct StampBuilder(Vec<u8>);
 
-impl Draft {
+impl StampBuilder {
     fn begin(&mut self, kind: u8, (trace, number): (TraceId, u64), length: usize) {
         self.0.clear();
         self.0.put_u8(kind);
@@ -78,18 +78,18 @@ impl Draft {
         self.0.put_u32_le(length as u32);
     }
 
-    pub(crate) fn note(&mut self, place: (TraceId, u64), length: usize, is_last: bool) {
-        self.begin(if is_last { 0 } else { 1 }, place, length);
+    pub(crate) fn note(&mut self, id: (TraceId, u64), length: usize, is_last: bool) {
+        self.begin(if is_last { 0 } else { 1 }, id, length);
     }
 
     pub(crate) fn observation(
         &mut self,
-        place: (TraceId, u64),
+        id: (TraceId, u64),
         length: usize,
         at: &Context,
-        shared: Shared,
+        slot_refs: SlotRefs,
     ) {
-        self.begin(2, place, length);
+        self.begin(2, id, length);
         let out = &mut self.0;
         let (entry, zone) = match &at.tracking {
             Tracking::Ovs { zone, entry } => (Some(entry), Some(*zone)),
@@ -97,15 +97,15 @@ impl Draft {
         };
         let flags = [
             (HAS_MACS, at.macs.is_some()),
-            (NAT_REPEATED, shared.nat_repeated),
+            (NAT_REPEATED, slot_refs.nat_repeated),
             (IS_REPLY, entry.is_some_and(|entry| entry.is_reply)),
             (CONFIRMED, entry.is_some_and(|entry| entry.confirmed)),
-            (HAS_SWITCH_ENTRY, zone.is_some()),
-            (HAS_SEAL, at.esp.is_some()),
+            (HAS_OVS_ENTRY, zone.is_some()),
+            (HAS_ESP, at.esp.is_some()),
         ];
         out.put_u8(flags.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag).sum());
-        out.put_u16_le(shared.point.0);
-        out.put_u16_le(shared.nat.map_or(0, |slot| slot.0));
+        out.put_u16_le(slot_refs.point.0);
+        out.put_u16_le(slot_refs.nat.map_or(0, |slot| slot.0));
         out.put_u64_le(at.skb.0);
         for link in [at.link, at.in_link, at.route_link] {
             out.put_u32_le(link.map_or(0, IfIndex::get));
@@ -159,7 +159,7 @@ fn put_tuple(out: &mut Vec<u8>, tuple: &Tuple) {
     }
 }
 
-impl Stamp {
+impl FrameStamp {
     /// `None` if the comment has no stamp.
     pub(crate) fn find(comment: &[u8]) -> Option<Result<Self, Error>> {
         let (version, text) = words_from_the_last(comment).find_map(|word| {
@@ -185,10 +185,10 @@ impl Stamp {
             number: bytes.try_get_u64_le().ok()?,
             length: bytes.try_get_u32_le().ok()?,
             kind: match kind {
-                0 => Kind::Note,
-                1 => Kind::Piece,
+                0 => FrameKind::Note,
+                1 => FrameKind::Piece,
                 2 => observation(bytes)?,
-                _ => Kind::Unknown,
+                _ => FrameKind::Unknown,
             },
         })
     }
@@ -201,14 +201,14 @@ fn words_from_the_last(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-fn observation(mut bytes: &[u8]) -> Option<Kind> {
+fn observation(mut bytes: &[u8]) -> Option<FrameKind> {
     const FIXED: usize = 36;
     let mut fixed = bytes.split_off(..FIXED)?;
     let flags = fixed.get_u8();
     let has = |flag| flags & flag != 0;
-    let shared = Shared {
-        point: Slot(fixed.get_u16_le()),
-        nat: Some(Slot(fixed.get_u16_le())).filter(|slot| slot.0 != 0),
+    let slot_refs = SlotRefs {
+        point: SlotId(fixed.get_u16_le()),
+        nat: Some(SlotId(fixed.get_u16_le())).filter(|slot| slot.0 != 0),
         nat_repeated: has(NAT_REPEATED),
     };
     let mut context = Context {
@@ -227,15 +227,15 @@ fn observation(mut bytes: &[u8]) -> Option<Kind> {
         nat: None,
         esp: None,
     };
-    if has(HAS_SWITCH_ENTRY) {
+    if has(HAS_OVS_ENTRY) {
         let zone = bytes.try_get_u16_le().ok()?;
         let entry = *tracking(bytes.try_get_u8().ok()?, flags, &mut bytes)?.entry()?;
         context.tracking = Tracking::Ovs { zone, entry };
     }
-    if has(HAS_SEAL) {
+    if has(HAS_ESP) {
         context.esp = Some(Esp { outer: tuple(&mut bytes)?, spi: bytes.try_get_u32_le().ok()? });
     }
-    Some(Kind::Observation(context, shared))
+    Some(FrameKind::Observation(context, slot_refs))
 }
 
 fn tracking(number: u8, flags: u8, bytes: &mut &[u8]) -> Option<Tracking> {

@@ -10,10 +10,10 @@ pub struct TraceId(pub u32);
 
 /// A record, and which of a capture's traces it is from.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Traced {
+pub struct TraceRecord {
     pub trace: TraceId,
     pub record: Record,
 }
 
 /// Records that are ready to be read.
-pub(crate) type RecordQueue = VecDeque<Traced>;
+pub(crate) type RecordQueue = VecDeque<TraceRecord>;

@@ -12,7 +12,7 @@ use tracer_model::{
 };
 
 #[derive(Default)]
-pub(crate) struct Memory {
+pub(crate) struct TraceState {
     pub now: Time,
     pub start: Option<Start>,
     facts: Facts,
@@ -23,10 +23,10 @@ pub(crate) struct Memory {
     nats: BoundedMap<Tuple, (Arc<NatExplanation>, u64), 16_384>,
 }
 
-impl Memory {
+impl TraceState {
     /// Takes in a record for this file. For an observation, gives its flow's explanation if only an earlier
     /// file has that.
-    pub(crate) fn note(&mut self, record: &Record, file: u64) -> Option<Arc<NatExplanation>> {
+    pub(crate) fn update(&mut self, record: &Record, file: u64) -> Option<Arc<NatExplanation>> {
         if !matches!(record, Record::Lost(_)) {
             self.now = self.now.max(record.time());
         }
@@ -46,7 +46,7 @@ impl Memory {
         None
     }
 
-    pub(crate) fn unsaid_nat(&self, at: &Context, file: u64) -> Option<&Arc<NatExplanation>> {
+    pub(crate) fn unwritten_nat(&self, at: &Context, file: u64) -> Option<&Arc<NatExplanation>> {
         let (nat, last) = self.nats.peek(&at.tracking.entry()?.original)?;
         (*last != file).then_some(nat)
     }

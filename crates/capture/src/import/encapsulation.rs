@@ -1,6 +1,6 @@
 //! What can lie between a link-layer header and the IP header: VLAN tags, MPLS labels, PPPoE and SNAP.
 
-use crate::{block::ETHERNET_HEADER, skipped::Reason};
+use crate::{block::ETHERNET_HEADER, skipped::SkipReason};
 
 // As in the kernel's if_ether.h.
 const IP: u16 = 0x0800;
@@ -21,7 +21,7 @@ const TAG: usize = 4;
 const PPPOE_HEADER: usize = 6;
 
 /// Where the IP header is, given the EtherType of what starts at `at`.
-pub(super) fn find_ip(frame: &[u8], mut kind: u16, mut at: usize) -> Result<usize, Reason> {
+pub(super) fn find_ip(frame: &[u8], mut kind: u16, mut at: usize) -> Result<usize, SkipReason> {
     loop {
         // Each of these ends in the EtherType of what follows it.
         at += match kind {
@@ -35,42 +35,42 @@ pub(super) fn find_ip(frame: &[u8], mut kind: u16, mut at: usize) -> Result<usiz
                 match word(frame, end)? >> 12 {
                     4 | 6 => return Ok(end),
                     0 => end - at + TAG + ETHERNET_HEADER,
-                    _ => return Err(Reason::EtherType(kind)),
+                    _ => return Err(SkipReason::EtherType(kind)),
                 }
             }
             ..FIRST_ETHER_TYPE if field(frame, at) == Ok(SNAP) => SNAP.len() + 2,
-            ..FIRST_ETHER_TYPE => return Err(Reason::NotIp),
-            _ if NOT_IP.contains(&kind) => return Err(Reason::NotIp),
-            _ => return Err(Reason::EtherType(kind)),
+            ..FIRST_ETHER_TYPE => return Err(SkipReason::NotIp),
+            _ if NOT_IP.contains(&kind) => return Err(SkipReason::NotIp),
+            _ => return Err(SkipReason::EtherType(kind)),
         };
         kind = word(frame, at - 2)?;
     }
 }
 
 /// `at` is the place of PPP's protocol field, whose first byte may be left out if it is 0 (RFC 1661).
-pub(super) fn find_ip_in_ppp(frame: &[u8], at: usize) -> Result<usize, Reason> {
+pub(super) fn find_ip_in_ppp(frame: &[u8], at: usize) -> Result<usize, SkipReason> {
     const PROTOCOLS: [u8; 2] = [0x21, 0x57];
     match field(frame, at)? {
         [protocol, _] if PROTOCOLS.contains(&protocol) => Ok(at + 1),
         [0, protocol] if PROTOCOLS.contains(&protocol) => Ok(at + 2),
         // PPP's own control protocols.
-        [0x80..=0xff, _] => Err(Reason::NotIp),
-        _ => Err(Reason::NoIpHeader),
+        [0x80..=0xff, _] => Err(SkipReason::NotIp),
+        _ => Err(SkipReason::NoIpHeader),
     }
 }
 
 /// The last label has the bottom-of-stack bit (RFC 3032).
-fn end_of_labels(frame: &[u8], mut at: usize) -> Result<usize, Reason> {
+fn end_of_labels(frame: &[u8], mut at: usize) -> Result<usize, SkipReason> {
     while word(frame, at + 2)? & 0x0100 == 0 {
         at += TAG;
     }
     Ok(at + TAG)
 }
 
-pub(super) fn word(frame: &[u8], at: usize) -> Result<u16, Reason> {
+pub(super) fn word(frame: &[u8], at: usize) -> Result<u16, SkipReason> {
     field(frame, at).map(u16::from_be_bytes)
 }
 
-pub(super) fn field<const N: usize>(frame: &[u8], at: usize) -> Result<[u8; N], Reason> {
-    frame.get(at..).and_then(<[u8]>::first_chunk).copied().ok_or(Reason::NoIpHeader)
+pub(super) fn field<const N: usize>(frame: &[u8], at: usize) -> Result<[u8; N], SkipReason> {
+    frame.get(at..).and_then(<[u8]>::first_chunk).copied().ok_or(SkipReason::NoIpHeader)
 }

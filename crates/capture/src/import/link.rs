@@ -9,7 +9,7 @@ use super::encapsulation::{field, find_ip, find_ip_in_ppp, word};
 use crate::{
     block::{ETHERNET, ETHERNET_HEADER},
     note,
-    skipped::Reason,
+    skipped::SkipReason,
 };
 
 const NULL: u16 = 0;
@@ -48,7 +48,7 @@ pub(crate) struct LinkHeader {
     pub macs: Macs,
 }
 
-pub(super) fn parse(link_type: u16, frame: &[u8]) -> Result<LinkHeader, Reason> {
+pub(super) fn parse(link_type: u16, frame: &[u8]) -> Result<LinkHeader, SkipReason> {
     let bare = LinkHeader {
         length: 0,
         direction: FrameDirection::Unknown,
@@ -91,7 +91,7 @@ pub(super) fn parse(link_type: u16, frame: &[u8]) -> Result<LinkHeader, Reason> 
             let [packet_type, address_length] = field(frame, 10)?;
             (LinkHeader { index, ..cooked(20, packet_type, address_length, field(frame, 12)?) }, 0)
         }
-        _ => return Err(Reason::LinkType(link_type)),
+        _ => return Err(SkipReason::LinkType(link_type)),
     };
     Ok(LinkHeader { length: find_ip(frame, word(frame, type_at)?, header.length)?, ..header })
 }

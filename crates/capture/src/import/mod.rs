@@ -25,9 +25,9 @@ use tracer_model::{
 };
 
 use crate::{
-    Error, TraceId, Traced,
+    Error, TraceId, TraceRecord,
     frames::{CaptureInterface, CapturedFrame},
-    skipped::{Reason, Skipped},
+    skipped::{SkipReason, Skipped},
     trace::RecordQueue,
 };
 
@@ -96,7 +96,7 @@ impl Importer {
         }
         self.advance(time, out);
         if self.links.len() < MAX_LINKS && self.links.insert(link) {
-            self.give(
+            self.emit(
                 Record::Fact(self.now, Fact::Link(describe_link(link, &header, interface))),
                 out,
             );
@@ -109,7 +109,7 @@ impl Importer {
             is_for_other: header.is_for_other,
         };
         let Some((skb, in_link)) = self.paths.identify(self.now, seen_at, &headers, &bytes) else {
-            self.skipped.count(Reason::Repeated);
+            self.skipped.count(SkipReason::Repeated);
             return Ok(());
         };
         let point =
@@ -124,13 +124,13 @@ impl Importer {
             inner_at,
             ..Context::bare(self.now, point, skb)
         };
-        self.give(Record::Observation(Observation { context, bytes, headers }), out);
+        self.emit(Record::Observation(Observation { context, bytes, headers }), out);
         Ok(())
     }
 
     pub(crate) fn finish(&mut self, out: &mut RecordQueue) {
         let ending = if self.is_cut_short { Ending::CutShort } else { Ending::Finished };
-        self.give(Record::End(End::early(self.now, ending)), out);
+        self.emit(Record::End(End::early(self.now, ending)), out);
     }
 
     fn begin(&mut self, time: Time, packet: &[u8], out: &mut RecordQueue) {
@@ -152,8 +152,8 @@ impl Importer {
             probes: Probes { attached: Vec::new(), missing: vec![missing] },
             ..Start::default()
         };
-        self.give(Record::Fact(time, Fact::PacketsOnly), out);
-        self.give(Record::Start(start), out);
+        self.emit(Record::Fact(time, Fact::PacketsOnly), out);
+        self.emit(Record::Start(start), out);
     }
 
     /// Time never goes back, though frames from different processors may seem to.
@@ -161,7 +161,7 @@ impl Importer {
         let last = time.min(self.now + TICKS_FOR);
         while last.since(self.ticked) > TICK {
             self.ticked = self.ticked + TICK;
-            self.give(Record::Tick(self.ticked), out);
+            self.emit(Record::Tick(self.ticked), out);
         }
         if time > last {
             self.ticked = time;
@@ -169,8 +169,8 @@ impl Importer {
         self.now = self.now.max(time);
     }
 
-    fn give(&self, record: Record, out: &mut RecordQueue) {
-        out.extend(self.trace.map(|trace| Traced { trace, record }));
+    fn emit(&self, record: Record, out: &mut RecordQueue) {
+        out.extend(self.trace.map(|trace| TraceRecord { trace, record }));
     }
 }
 

@@ -4,7 +4,7 @@ use bytes::{Buf, Bytes};
 use tracer_model::packet::{Headers, Ip, TunnelHeader};
 
 use super::link::{self, LinkHeader};
-use crate::{frames::CapturedFrame, skipped::Reason};
+use crate::{frames::CapturedFrame, skipped::SkipReason};
 
 /// As much as a probe can copy.
 const MAX_BYTES: usize = 4096;
@@ -19,14 +19,14 @@ pub(crate) struct ImportedPacket {
 }
 
 impl ImportedPacket {
-    pub(crate) fn of(frame: CapturedFrame, link_type: u16) -> Result<Self, Reason> {
+    pub(crate) fn of(frame: CapturedFrame, link_type: u16) -> Result<Self, SkipReason> {
         let length_kib = (frame.length >> 10).try_into().unwrap_or(u16::MAX);
         let mut bytes = frame.into_data();
         let link = link::parse(link_type, &bytes)?;
         bytes.advance(link.length.min(bytes.len()));
         bytes.truncate(MAX_BYTES);
         let inner_at = find_inner(&bytes);
-        let headers = Headers::parse(&bytes, inner_at, length_kib).ok_or(Reason::NoIpHeader)?;
+        let headers = Headers::parse(&bytes, inner_at, length_kib).ok_or(SkipReason::NoIpHeader)?;
         Ok(Self { link, bytes, headers, inner_at, length_kib })
     }
 }

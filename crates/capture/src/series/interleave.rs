@@ -9,7 +9,7 @@ use std::{
 
 use tracer_model::{record::Record, time::Time};
 
-use crate::{Error, Reader, Traced, splice::FileId};
+use crate::{Error, Reader, TraceRecord, splice::FileId};
 
 /// A file up to this size is read at once. All of a watch's captures may overlap, and outnumber the descriptors.
 const SMALL: u64 = 256 << 10;
@@ -19,7 +19,7 @@ pub(super) struct Interleave {
     waiting: VecDeque<(Time, PathBuf)>,
     opened: usize,
     /// By the time that each file has reached with its next record.
-    open: BTreeMap<(Time, FileId), (Box<OpenFile>, Traced)>,
+    open: BTreeMap<(Time, FileId), (Box<OpenFile>, TraceRecord)>,
     errors: VecDeque<Error>,
 }
 
@@ -69,7 +69,7 @@ impl Interleave {
 }
 
 impl Iterator for Interleave {
-    type Item = Result<(FileId, Traced), Error>;
+    type Item = Result<(FileId, TraceRecord), Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
         self.open_due();

@@ -17,7 +17,7 @@ use tcpdump::FileIndex;
 use tracer_model::{record::Record, time::Time};
 
 use crate::{
-    Error, Reader, TraceId, Traced,
+    Error, Reader, TraceId, TraceRecord,
     reader::FirstFrame,
     splice::{Records, Splice, WatchId, splice},
 };
@@ -107,7 +107,7 @@ impl Series {
 fn watch_of(path: &Path) -> Option<(WatchId, Time)> {
     let (mut reader, mut openings) = (Reader::open(path).ok()?, BTreeMap::<_, Vec<_>>::new());
     loop {
-        let Traced { trace, record } = reader.next_traced()?.ok()?;
+        let TraceRecord { trace, record } = reader.next_traced()?.ok()?;
         let opening = openings.entry(trace).or_default();
         match record {
             Record::Start(start) => return Some((WatchId::of(&start, opening)?, start.time)),

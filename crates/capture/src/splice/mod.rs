@@ -14,9 +14,9 @@ use trace::{CaptureId, ResultQueue, SplicedTrace};
 use tracer_model::record::{Record, Start};
 pub(crate) use watch_id::WatchId;
 
-use crate::{Error, Reader, Traced};
+use crate::{Error, Reader, TraceRecord};
 
-pub type Records = Box<dyn Iterator<Item = Result<Traced, Error>> + Send>;
+pub type Records = Box<dyn Iterator<Item = Result<TraceRecord, Error>> + Send>;
 
 /// A file's records, with one trace for each watch, however many of its captures were merged into the file.
 pub fn splice(mut reader: Reader) -> Records {
@@ -57,7 +57,7 @@ impl<I: Iterator> Splice<I> {
                 return CaptureState::Copy;
             }
             let records = opening.into_iter().chain([Record::Start(start)]);
-            self.ready.extend(records.map(|record| Ok(Traced { trace, record })));
+            self.ready.extend(records.map(|record| Ok(TraceRecord { trace, record })));
             return CaptureState::Other;
         };
         let index = self.nodes.iter().position(|node| node.watch == watch).unwrap_or_else(|| {
@@ -75,8 +75,8 @@ impl<I: Iterator> Splice<I> {
     }
 }
 
-impl<I: Iterator<Item = Result<(FileId, Traced), Error>>> Iterator for Splice<I> {
-    type Item = Result<Traced, Error>;
+impl<I: Iterator<Item = Result<(FileId, TraceRecord), Error>>> Iterator for Splice<I> {
+    type Item = Result<TraceRecord, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
         while self.ready.is_empty() {

@@ -16,7 +16,7 @@ use tracer_model::{
 };
 
 use super::{WatchId, facts};
-use crate::{Error, TraceId, Traced, note::Note, trace_state::Memory};
+use crate::{Error, TraceId, TraceRecord, note::JsonNote, trace_state::TraceState};
 
 /// At the end of a trace, the analysis does not judge a request that has waited for less than this.
 const TOO_SOON: Duration = Duration::from_secs(1);
@@ -28,13 +28,13 @@ pub(crate) struct FileId(pub usize);
 
 /// Earlier releases gave one trace id to two captures that begin with the same record.
 pub(super) type CaptureId = (FileId, TraceId);
-pub(super) type ResultQueue = VecDeque<Result<Traced, Error>>;
+pub(super) type ResultQueue = VecDeque<Result<TraceRecord, Error>>;
 
 pub(super) struct SplicedTrace {
     pub watch: WatchId,
     /// That of its first capture.
     trace: TraceId,
-    memory: Memory,
+    state: TraceState,
     /// The capture that first gave each of the latest records, by the record's hash.
     emitted: BoundedMap<u64, CaptureId, 65_536>,
     open: BTreeMap<CaptureId, FxHashMap<Tuple, LastDirection>>,
@@ -52,8 +52,8 @@ struct LastDirection {
 
 impl SplicedTrace {
     pub(super) fn new(watch: WatchId, trace: TraceId) -> Self {
-        let (memory, emitted, open, sampling_ends, ticked, end) = Default::default();
-        Self { watch, trace, memory, emitted, open, sampling_ends, ticked, end }
+        let (state, emitted, open, sampling_ends, ticked, end) = Default::default();
+        Self { watch, trace, state, emitted, open, sampling_ends, ticked, end }
     }
 
     pub(super) fn begin(
@@ -64,19 +64,19 @@ impl SplicedTrace {
         out: &mut ResultQueue,
     ) {
         self.open.insert(id, FxHashMap::default());
-        if self.memory.start.is_none() {
-            self.memory.start = Some(start.clone());
-            opening.into_iter().chain([Record::Start(start)]).for_each(|it| self.give(it, out));
+        if self.state.start.is_none() {
+            self.state.start = Some(start.clone());
+            opening.into_iter().chain([Record::Start(start)]).for_each(|it| self.emit(it, out));
             return;
         }
         let later = facts::of(&opening);
         // In reverse, so that a route goes before its link.
-        let known = self.memory.current_facts().iter().rev();
+        let known = self.state.current_facts().iter().rev();
         let removals: Vec<_> = known.filter_map(|fact| facts::removal(fact, &later)).collect();
-        removals.into_iter().for_each(|fact| self.give(Record::Fact(start.time, fact), out));
+        removals.into_iter().for_each(|fact| self.emit(Record::Fact(start.time, fact), out));
         for record in opening {
-            if !matches!(&record, Record::Fact(_, fact) if self.memory.knows(fact)) {
-                self.give(record, out);
+            if !matches!(&record, Record::Fact(_, fact) if self.state.knows(fact)) {
+                self.emit(record, out);
             }
         }
     }
@@ -92,16 +92,16 @@ impl SplicedTrace {
         let hash = hash(&record);
         if self.emitted.peek(&hash).is_none_or(|first| *first == id) {
             self.emitted.insert(hash, id);
-            self.give(record, out);
+            self.emit(record, out);
         }
     }
 
     pub(super) fn finish(self, out: &mut ResultQueue) {
         let mut end = self.end.unwrap_or_default();
         if !self.open.is_empty() {
-            end.add(&End::early(self.memory.now, Ending::CutShort));
+            end.add(&End::early(self.state.now, Ending::CutShort));
         }
-        out.push_back(Ok(Traced { trace: self.trace, record: Record::End(end) }));
+        out.push_back(Ok(TraceRecord { trace: self.trace, record: Record::End(end) }));
     }
 
     fn follow(&mut self, id: CaptureId, observation: &Observation) {
@@ -124,14 +124,14 @@ impl SplicedTrace {
         self.end.get_or_insert_default().add(end);
     }
 
-    fn give(&mut self, record: Record, out: &mut ResultQueue) {
+    fn emit(&mut self, record: Record, out: &mut ResultQueue) {
         match &record {
-            Record::Fact(_, fact) => self.memory.learn(fact),
+            Record::Fact(_, fact) => self.state.learn(fact),
             Record::Lost(_) => {}
-            _ => self.memory.now = self.memory.now.max(record.time()),
+            _ => self.state.now = self.state.now.max(record.time()),
         }
         let records = self.sampling_ends.drain(..).map(Record::SamplingEnd).chain([record]);
-        out.extend(records.map(|record| Ok(Traced { trace: self.trace, record })));
+        out.extend(records.map(|record| Ok(TraceRecord { trace: self.trace, record })));
     }
 }
 
@@ -143,7 +143,7 @@ fn hash(record: &Record) -> u64 {
         Record::Observation(Observation { context: at, bytes, .. }) => {
             (at.skb, at.link, mem::discriminant(&at.point), bytes).hash(&mut hasher)
         }
-        _ => serde_json::to_vec(&Note::of(record)).ok().hash(&mut hasher),
+        _ => serde_json::to_vec(&JsonNote::of(record)).ok().hash(&mut hasher),
     }
     hasher.finish()
 }

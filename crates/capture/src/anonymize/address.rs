@@ -24,15 +24,9 @@ const KEPT_V4: &[KeptPrefix] =
     &[v4(0, 0, 8), v4(127, 0, 8), v4(169, 254, 16), v4(224, 0, 24), v4(255, 0, 8)];
 const KEPT_V6: &[KeptPrefix] = &[(0, 127), (0xfe80 << 112, 120), (0xff02 << 112, 111)];
 
-const MAX_CACHED: usize = 1 << 16;
-
 impl Anonymizer {
     pub(super) fn address(&self, address: IpAddr) -> IpAddr {
-        let mut cache = self.addresses.borrow_mut();
-        if cache.len() >= MAX_CACHED {
-            cache.clear();
-        }
-        *cache.entry(address).or_insert_with(|| match address {
+        *self.addresses.borrow_mut().get_or_insert(address, || match address {
             IpAddr::V4(address) => self.ipv4(address.octets()).into(),
             IpAddr::V6(address) => self.ipv6(address).into(),
         })

@@ -26,13 +26,11 @@ mod text;
 
 use std::{cell::RefCell, net::IpAddr};
 
-use tracer_model::record::Site;
-
 pub use key::Key;
-use rustc_hash::FxHashMap;
 use tracer_model::{
+    bounded_map::BoundedMap,
     filter::Filter,
-    record::{End, LostEvents, MissingProbe, NatChoice, Probes, Record, SamplingEnd, Start},
+    record::{End, LostEvents, MissingProbe, NatChoice, Probes, Record, SamplingEnd, Site, Start},
 };
 
 /// Ends the subject, so that no reader takes the addresses for real ones.
@@ -41,7 +39,7 @@ const MARK: &str = " (anonymized)";
 pub struct Anonymizer {
     key: Key,
     /// Recent addresses, since each costs a hash for every bit.
-    addresses: RefCell<FxHashMap<IpAddr, IpAddr>>,
+    addresses: RefCell<BoundedMap<IpAddr, IpAddr, 65_536>>,
 }
 
 impl Anonymizer {

@@ -13,7 +13,7 @@ impl Facts {
     }
 
     pub fn load_balancer(&self, address: Endpoint) -> Option<&LoadBalancer> {
-        self.load_balancers.get(&address)
+        self.load_balancers.peek(&address)
     }
 
     /// Whether the node has had a link of Open vSwitch's.

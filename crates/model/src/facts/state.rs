@@ -37,7 +37,7 @@ pub struct Facts {
     pub(super) stacked: FxHashMap<IfIndex, Vec<IfIndex>>,
     pub(super) has_ovs: bool,
     pub(super) ovs: Option<OvsState>,
-    pub(super) load_balancers: FxHashMap<Endpoint, LoadBalancer>,
+    pub(super) load_balancers: BoundedMap<Endpoint, LoadBalancer, 4096>,
     pub(super) wireguard_routes: BoundedMap<(IfIndex, IpAddr), WireGuardRoute, 4096>,
     /// By the peer.
     pub(super) tunnel_drops: BoundedMap<IpAddr, TunnelDrop, 1024>,

@@ -95,16 +95,20 @@ impl Facts {
 
     /// Whether the address is a node's, or the default gateway's.
     pub fn is_node_or_gateway(&self, address: IpAddr) -> bool {
-        self.is_node_address(address) || self.routes().any(|route| route.gateway == Some(address))
+        self.is_listed_as_node(address) || self.routes().any(|it| it.gateway == Some(address))
     }
 
-    /// Whether the address is known as a node's: this one's, a tunnel peer's, one that the API gave, or the next hop
-    /// of a route other than the default.
+    /// The next hop of a route other than the default is taken for a node too.
     pub fn is_node_address(&self, address: IpAddr) -> bool {
+        self.is_listed_as_node(address)
+            || self.routes().any(|it| it.gateway == Some(address) && it.to.prefix_len() > 0)
+    }
+
+    /// Whether the address is this node's, one that the API server gave for a node, or the remote of an FDB entry.
+    fn is_listed_as_node(&self, address: IpAddr) -> bool {
         self.is_local(address)
             || self.cluster.node_at(address).is_some()
             || self.fdb.values().any(|&remote| remote == address)
-            || self.routes().any(|it| it.gateway == Some(address) && it.to.prefix_len() > 0)
     }
 
     /// Whether an address is no pod's as far as this node can tell, and nothing else accounts for it.

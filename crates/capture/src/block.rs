@@ -23,7 +23,7 @@ pub(crate) const ETHERNET_HEADER: usize = 14;
 /// The longest frame that Wireshark and tcpdump take.
 const SNAPLEN: u32 = 262_144;
 
-/// An interface's place among those of its section.
+/// An interface's index among those of its section.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct InterfaceId(pub u32);
 

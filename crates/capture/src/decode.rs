@@ -1,4 +1,5 @@
-//! Turns one trace's frames into records: in their order, each once, and with word of any that are gone.
+//! Turns one trace's frames into records. It puts them in the order of their numbers, drops duplicates, and
+//! reports those that are missing as lost.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -55,6 +56,7 @@ pub(crate) struct Decoder {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum DecoderState {
+    /// Before the start.
     #[default]
     Opening,
     Running,
@@ -268,6 +270,7 @@ impl Decoder {
         Ok(())
     }
 
+    /// Announces any missing frames first.
     fn emit(&mut self, record: Record, out: &mut RecordQueue) {
         let (trace, time) = (self.trace, record.time());
         match (&record, self.state) {

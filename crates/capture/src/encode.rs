@@ -64,10 +64,10 @@ impl<T: Clone + PartialEq> LastUsed<T> {
 pub(crate) struct Encoder {
     trace: TraceId,
     node: String,
-    /// The next frame's.
+    /// The number of the next frame.
     pub number: u64,
     notes: InterfaceId,
-    /// For a packet that is on no known link.
+    /// For a packet that is on no known interface.
     nowhere: InterfaceId,
     links: FxHashMap<IfIndex, (InterfaceId, String)>,
     /// By the JSON of what they hold.
@@ -240,6 +240,7 @@ impl Encoder {
         Ok(slot)
     }
 
+    /// Writes the notes that fill its slots, and then its frame.
     fn observation(
         &mut self,
         observation: &Observation,
@@ -247,7 +248,7 @@ impl Encoder {
         out: &mut SectionBuffer,
     ) -> io::Result<()> {
         let Observation { context: at, bytes, .. } = observation;
-        // An observation takes up to two.
+        // An observation takes up to two slots.
         if self.slots.len() + 2 > usize::from(SlotId::COUNT - SlotId::FIRST_FREE.0)
             || self.slot_bytes > MAX_SLOT_BYTES
         {

@@ -12,7 +12,7 @@ pub enum Error {
     Foreign(&'static str),
     /// viptrace wrote it, and its stamps are gone.
     Unstamped,
-    /// It is an ordinary capture with no IP packet, or of a kind of link that is not read.
+    /// It is an ordinary capture with no IP packet, or of a link type that is not read.
     NoPackets,
     /// Any IP packet that it has is in a frame that cannot be read.
     AllSkipped(Skipped),

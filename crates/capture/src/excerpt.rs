@@ -19,7 +19,7 @@ pub struct Plan<'a> {
     wanted: &'a Wanted,
     relevance: Relevance<'a>,
     has_started: bool,
-    /// The place of the first record from the time at which the excerpt has to begin.
+    /// The index of the first record from the time at which the excerpt has to begin.
     due: Option<usize>,
     now: Time,
 }
@@ -68,7 +68,7 @@ pub struct ExcerptCutter<'a> {
     relevance: Relevance<'a>,
     /// What was known before the excerpt.
     state: TraceState,
-    /// Of the next record, and of the first and last that are chosen.
+    /// The indexes of the next record, and of the first and last that are chosen.
     index: usize,
     first: usize,
     last: Option<usize>,

@@ -1,11 +1,14 @@
 //! Records to and from pcapng. `docs/capture-format.md` is the specification.
 //!
-//! Wireshark's tools keep a packet's bytes, time and comments, and drop what they do not know, so a
-//! capture relies on nothing else. Each record is a frame whose comment ends in a [`stamp`]. An observation
-//! is the packet itself, with its context in the stamp; any other record is a [`note`] in JSON.
+//! Wireshark's tools keep a packet's bytes, time and comments, and drop what they do not know, so a capture
+//! relies on nothing else. Each record is a frame. Its comment ends in a [`stamp`]: a word of base64 with the
+//! frame's trace, number and kind. An observation's frame is the packet itself, and its stamp also has the
+//! skb's metadata. Any other record is a [`note`]: JSON in a frame of its own EtherType. A drop or a NAT
+//! explanation that many observations share is written once, in a note that fills a numbered slot, and their
+//! stamps give that number.
 //!
-//! An ordinary packet capture is read too. [`import`] makes records of its frames. [`series`] tells which of many
-//! files belong together, and [`mod@splice`] makes one trace of a watch's captures.
+//! An ordinary packet capture is read too: [`import`] makes records of its frames. [`series`] tells which of
+//! many files belong together, and [`mod@splice`] makes one trace of the captures that `viptrace watch` saved.
 //!
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
 

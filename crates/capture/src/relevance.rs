@@ -24,7 +24,8 @@ pub struct Wanted {
     pub since: Option<Time>,
     /// Nothing from outside these times is wanted.
     pub within: Option<RangeInclusive<Time>>,
-    /// It does not end with its last packet. That no more came counts when another node has sent some.
+    /// The excerpt goes on after its last packet. That nothing arrived here is evidence when another node's
+    /// trace shows that something was sent.
     pub keeps_silence: bool,
 }
 
@@ -32,21 +33,21 @@ pub(crate) struct Relevance<'a> {
     wanted: &'a Wanted,
     /// The tuples that the wanted packets have turned out to have.
     tuples: FxHashSet<Tuple>,
-    /// The buffers whose latest packet was chosen.
+    /// The skbs whose latest packet was chosen.
     skbs: FxHashSet<SkbId>,
-    ends: FxHashSet<Endpoint>,
+    endpoints: FxHashSet<Endpoint>,
     addresses: FxHashSet<IpAddr>,
     links: FxHashSet<IfIndex>,
     /// Whether each record so far is wanted.
     pub chosen: Vec<bool>,
-    /// The calls that wait for their first packet, each with its place among the records.
+    /// The calls that wait for their first packet, each with its index among the records.
     begun: Vec<(usize, Call)>,
 }
 
 impl<'a> Relevance<'a> {
     pub(crate) fn new(wanted: &'a Wanted) -> Self {
-        let (tuples, skbs, ends, addresses, links, chosen, begun) = Default::default();
-        Self { wanted, tuples, skbs, ends, addresses, links, chosen, begun }
+        let (tuples, skbs, endpoints, addresses, links, chosen, begun) = Default::default();
+        Self { wanted, tuples, skbs, endpoints, addresses, links, chosen, begun }
     }
 
     /// Notes whether the next record is wanted. Give it all of them before calling [`Self::needs`].
@@ -96,14 +97,14 @@ impl<'a> Relevance<'a> {
         is_chosen
     }
 
-    /// Only what names its ends is needed. A call with no port yet stands for no flow.
+    /// Keeps only the facts that name the call's endpoints. A call with no source port yet stands for no flow.
     fn add_call(&mut self, call: &Call) {
         self.links.extend(call.namespace.pod());
-        self.add_ends(call.tuple);
-        self.add_ends(call.asked());
+        self.add_endpoints(call.tuple);
+        self.add_endpoints(call.asked());
     }
 
-    /// The node's own links, routes and settings are always needed. What it knows of other pods is not.
+    /// The node's own interfaces, routes and sysctls are always needed. What it knows of other pods is not.
     pub(crate) fn needs(&self, fact: &Fact) -> bool {
         let has_address = |address: &IpAddr| self.addresses.contains(address);
         match fact {
@@ -111,11 +112,11 @@ impl<'a> Relevance<'a> {
                 !matches!(sockets.namespace.pod(), Some(pod) if !self.links.contains(&pod))
             }
             Fact::PodNetns(pod_netns) => self.links.contains(&pod_netns.pod),
-            Fact::VirtualService(service) => self.ends.contains(&service.address),
+            Fact::VirtualService(service) => self.endpoints.contains(&service.address),
             Fact::PodsRoutableFrom(peer) => has_address(peer),
             Fact::Cluster(ClusterFact::Pod(pod)) => pod.addresses.iter().any(has_address),
             Fact::Cluster(ClusterFact::Service(service)) => {
-                let has_port = |port| self.ends.iter().any(|end| end.port == port);
+                let has_port = |port| self.endpoints.iter().any(|end| end.port == port);
                 service.addresses.iter().any(has_address)
                     || service.endpoints.iter().any(|it| has_address(&it.address))
                     || service.ports.iter().filter_map(|it| it.node_port).any(has_port)
@@ -154,12 +155,12 @@ impl<'a> Relevance<'a> {
 
     fn add(&mut self, tuple: Tuple) {
         if self.tuples.insert(tuple.either_way()) {
-            self.add_ends(tuple);
+            self.add_endpoints(tuple);
         }
     }
 
-    fn add_ends(&mut self, tuple: Tuple) {
-        self.ends.extend([tuple.source(), tuple.destination()]);
+    fn add_endpoints(&mut self, tuple: Tuple) {
+        self.endpoints.extend([tuple.source(), tuple.destination()]);
         self.addresses.extend([tuple.src, tuple.dst]);
     }
 }

@@ -1,4 +1,5 @@
-//! What a later file of a trace has to repeat, to be whole in itself.
+//! What a later file of a trace has to repeat, to be readable alone: the start, the facts that still hold, and
+//! the NAT explanations of flows.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -46,6 +47,7 @@ impl TraceState {
         None
     }
 
+    /// The explanation that [`Self::update`] would give.
     pub(crate) fn unwritten_nat(&self, at: &Context, file: u64) -> Option<&Arc<NatExplanation>> {
         let (nat, last) = self.nats.peek(&at.tracking.entry()?.original)?;
         (*last != file).then_some(nat)

@@ -22,7 +22,7 @@ pub enum Engine {
     Routing,
     /// ARP and neighbour discovery.
     Neighbour,
-    /// An eBPF program on a link or at a socket hook.
+    /// A third-party BPF program, on an interface or at a socket hook.
     BpfProgram,
     /// Traffic control: a qdisc, a filter or its action.
     TrafficControl,
@@ -140,7 +140,7 @@ impl Dropped {
         self.ovs.is_none() && self.reason.is_none() && self.freed_in(&["ovs_dp_process_packet"])
     }
 
-    /// Whether a rule sent the packet to a program's queue, and it got no further.
+    /// Whether a rule sent the packet to an NFQUEUE, and it got no further.
     pub fn by_queue(&self) -> bool {
         self.freed_in(&["nf_queue", "nf_reinject", "nfqnl_reinject"])
     }

@@ -1,4 +1,4 @@
-//! Addresses, links, routes and settings, together with what they were called at one moment.
+//! Addresses, interfaces, routes and sysctls, together with what they were called at one moment.
 //!
 //! A finding outlives the pods and routes that it is about, so it keeps these copies. Each displays in
 //! the notation that an operator knows it by.
@@ -88,9 +88,9 @@ pub struct Sysctl {
 #[derive(Clone, Debug, PartialEq)]
 pub struct NamedRoute {
     pub route: Option<Route>,
-    /// The name of the route's link.
+    /// The name of the route's interface.
     pub link: Option<String>,
-    /// The policy rule that decided, unless it is the one that looks in the main table for everything.
+    /// The ip rule that decided, unless it is the one that looks in the main table for everything.
     pub rule: Option<IpRule>,
 }
 

@@ -69,7 +69,7 @@ impl fmt::Display for Family {
     }
 }
 
-/// Counts the versions of the ruleset that one rulebook has read, from 1.
+/// Counts the versions of the ruleset that one trace has read, from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Generation(pub u64);
 
@@ -115,7 +115,7 @@ pub struct NoEndpoints {
     pub local_only: bool,
 }
 
-/// A deciding rule and the way to it.
+/// A deciding rule and the jumps that led to it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Trail {
     pub backend: Backend,

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use rustc_hash::FxHashSet;
 
-/// A list of words, of any case.
+/// It ignores case.
 pub(super) struct Allowlist(LazyLock<FxHashSet<&'static str>>);
 
 impl Allowlist {
@@ -19,11 +19,11 @@ macro_rules! allowlist {
     };
 }
 
-/// The labels that give a DNS name its form, and the names that stand for no one link.
+/// The labels that give a DNS name its form, and the names that stand for no one interface.
 pub(super) static LABELS: Allowlist =
     allowlist!("svc pod cluster local localhost arpa in-addr ip6 _tcp _udp _sctp lo all");
 
-/// What the names of links are made of, between their digits and punctuation.
+/// What the names of interfaces are made of, between their digits and punctuation.
 pub(super) static INTERFACES: Allowlist = allowlist!(
     "lo eth en eno ens enp em s p f np d bond team vlan br bridge cbr cni docker virbr dummy tun \
      tap tunl sit gre gretap erspan ip tnl vti wg wireguard vxlan geneve genev sys flannel v calico \
@@ -31,7 +31,7 @@ pub(super) static INTERFACES: Allowlist = allowlist!(
      int ex ovn k8s mp ipsec xfrm"
 );
 
-/// How the names of links start when the rest is a hash of a pod's name, or a MAC address.
+/// How the names of interfaces start when the rest is a hash of a pod's name, or a MAC address.
 pub(super) const INTERFACE_PREFIXES: [&str; 10] =
     ["veth", "cali", "lxc", "eni", "azv", "gke", "tap", "br-", "enx", "wlx"];
 

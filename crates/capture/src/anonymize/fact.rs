@@ -154,7 +154,7 @@ impl Anonymizer {
         Neighbour { link, address: self.address(address), state, is_permanent }
     }
 
-    /// A link's own sysctl has the link in its name.
+    /// An interface's own sysctl has the interface in its name.
     fn sysctl_name(&self, name: String) -> String {
         match name.split('.').collect::<Vec<_>>()[..] {
             [_, _, _, "all" | "default", _] => name,

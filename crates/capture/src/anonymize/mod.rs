@@ -80,7 +80,7 @@ impl Anonymizer {
         Start { time, node, kernel, subject, probes, view, filter, is_watch }
     }
 
-    /// The words are viptrace's own, except for those about one link or node, which are made again.
+    /// The words are viptrace's own, except for those about one interface or node, which are made again.
     fn missing_probe(&self, missing: MissingProbe) -> MissingProbe {
         let MissingProbe { probe, reason, hides, unused, site } = missing;
         let site = match site {

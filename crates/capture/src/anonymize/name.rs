@@ -1,4 +1,4 @@
-//! The names of hosts, objects and links.
+//! The names of hosts, objects and interfaces.
 //!
 //! A label is replaced by one of the same shape, so that a DNS message keeps its length and still asks
 //! for the service by its new name. The replacement is a permutation, so that even short names stay

@@ -38,7 +38,7 @@ impl Anonymizer {
         match point {
             Point::Drop(dropped) => Point::Drop(self.dropped(dropped)),
             Point::Rule(rule) => Point::Rule(Arc::new(self.explanation(&rule))),
-            // An objection is the kernel's format string, without its values.
+            // Conntrack's reason is the kernel's format string, without its values.
             Point::CtInvalid(_)
             | Point::Ingress
             | Point::Egress

@@ -74,7 +74,7 @@ impl Anonymizer {
         let words = name.split_inclusive(['-', '_']);
         let known = words.take_while(|word| CHAINS.has(word.trim_end_matches(['-', '_'])));
         let (kept, rest) = name.split_at(known.map(str::len).sum());
-        // Calico names a pod's chains after its link.
+        // Calico names a pod's chains after its interface.
         format!("{kept}{}", self.interface(rest))
     }
 

@@ -24,7 +24,7 @@ pub(crate) struct CapturedFrame {
     pub(super) captured: usize,
     /// Before it was cut.
     pub length: u32,
-    /// Its interface's place among those of the section.
+    /// Its interface's index among those of the section.
     pub interface: u32,
     pub(super) order: ByteOrder,
 }

@@ -47,7 +47,7 @@ pub(super) fn find_ip(frame: &[u8], mut kind: u16, mut at: usize) -> Result<usiz
     }
 }
 
-/// `at` is the place of PPP's protocol field, whose first byte may be left out if it is 0 (RFC 1661).
+/// `at` is the offset of PPP's protocol field, whose first byte may be left out if it is 0 (RFC 1661).
 pub(super) fn find_ip_in_ppp(frame: &[u8], at: usize) -> Result<usize, SkipReason> {
     const PROTOCOLS: [u8; 2] = [0x21, 0x57];
     match field(frame, at)? {

@@ -40,7 +40,7 @@ pub(crate) struct LinkHeader {
     pub length: usize,
     pub direction: FrameDirection,
     pub index: Option<IfIndex>,
-    /// It was sent to all on its link, or to a group of them.
+    /// It was sent to all on its interface, or to a group of them.
     pub is_for_group: bool,
     /// It came in with another's MAC address.
     pub is_for_other: bool,

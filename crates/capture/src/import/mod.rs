@@ -1,6 +1,6 @@
 //! Makes records of an ordinary packet capture, as tcpdump or Wireshark writes it.
 //!
-//! `tcpdump -i any` sees a packet on each link that it crosses, much as viptrace's tc programs do. So its frames
+//! `tcpdump -i any` sees a packet on each interface that it crosses, much as viptrace's tc programs do. So its frames
 //! become observations, and the analysis finds NAT and tunnels between them as it always does.
 
 mod encapsulation;
@@ -174,7 +174,7 @@ impl Importer {
     }
 }
 
-/// A cooked capture has a link's index and not its name.
+/// A cooked capture has an interface's index and not its name.
 fn describe_link(index: IfIndex, header: &LinkHeader, interface: &CaptureInterface) -> Link {
     let name = match (header.index, &interface.name, header.direction) {
         (Some(index), ..) => format!("if{}", index.get()),

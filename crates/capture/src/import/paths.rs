@@ -1,6 +1,7 @@
-//! Tells which frames of an ordinary capture are one packet on its way through the node.
+//! Tells which frames of an ordinary capture are one packet at successive points of its path through the node.
 //!
-//! The capture says nothing of buffers, so a packet is known again by what NAT, routing and tunnels leave alone.
+//! A pcap file does not identify skbs, so a packet is recognised by the header fields that NAT, routing and
+//! tunnels leave alone, and is given a made-up skb id.
 
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ const MAX_CROSSING: Duration = Duration::from_millis(50);
 /// One that has come in can wait this long for a neighbour's address, or in a queue.
 const MAX_QUEUED: Duration = Duration::from_secs(3);
 const REMEMBERED: usize = 8192;
-/// No way is longer.
+/// No packet's path has more.
 const MAX_POINTS: usize = 64;
 
 /// Where a frame was captured.
@@ -27,12 +28,14 @@ const MAX_POINTS: usize = 64;
 pub(super) struct CapturePoint {
     pub link: IfIndex,
     pub direction: FrameDirection,
-    /// The capture has all of the node's links under this one.
+    /// The capture is `tcpdump -i any`'s in the older cooked form, so this one index stands for every
+    /// interface.
     pub is_any: bool,
+    /// The frame is `PACKET_OTHERHOST`.
     pub is_for_other: bool,
 }
 
-/// With the start of the payload, for a packet that has no number of its own.
+/// The bytes are the start of the payload, for a UDP packet with no IP identifier.
 type PacketKey = (Fingerprint, [u8; 16]);
 
 struct ImportedPath {
@@ -52,7 +55,7 @@ pub(super) struct PathMatcher {
 }
 
 impl PathMatcher {
-    /// The frame's packet, and the link that it last came in by. `None` for a copy of a packet, or a piece of one
+    /// The frame's packet, and the interface that it last came in by. `None` for a copy of a packet, or a piece of one
     /// that has been seen whole.
     pub(super) fn identify(
         &mut self,
@@ -88,7 +91,7 @@ impl PathMatcher {
         Some((path.skb, came_in.map(|point| point.link)))
     }
 
-    /// A large TCP packet is cut into segments just before a link that cannot take it whole. Each would pass for
+    /// A large TCP packet is cut into segments just before an interface that cannot take it whole. Each would pass for
     /// a retransmission.
     fn is_segment(&mut self, time: Time, point: CapturePoint, headers: &Headers) -> bool {
         let (Transport::Tcp { seq, ack, .. }, 1..) = (headers.transport, headers.payload) else {
@@ -120,6 +123,7 @@ impl ImportedPath {
             && time.since(self.time) <= MAX_CROSSING
     }
 
+    /// Whether a frame with the same key is this packet further on, and not a retransmission or a reply.
     fn continues_at(&self, time: Time, point: CapturePoint, tuple: Tuple) -> bool {
         let has_left = self.points.iter().any(|point| point.direction == FrameDirection::Out);
         let limit = if point.direction == FrameDirection::Out && !has_left {

@@ -71,7 +71,8 @@ impl Extent {
         self.conversations.extend(&next.conversations);
     }
 
-    /// As the two ends of a call have, whatever their clocks say.
+    /// Whether the two hold the same packets, as captures from the two ends of a connection do, whatever their
+    /// clocks say.
     fn has_packets_of(&self, next: &Self) -> bool {
         let Overlap { shared, of } = self.packets.overlap(&next.packets);
         let is_one_hop = !self.is_directed && next.first.since(self.first) < REORDERING;

@@ -8,7 +8,7 @@ const SIZE: usize = 64;
 #[derive(Clone, Default)]
 pub(super) struct BottomKSketch(Vec<u64>);
 
-/// Of the range of hashes that two samples both cover.
+/// Counts within the range of hashes that two sketches both cover.
 pub(super) struct Overlap {
     pub shared: usize,
     /// The members of the sample that has fewer there.

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use super::{extent::Extent, name::FileName};
 use crate::TraceId;
 
-/// A file's place among those that were given.
+/// A file's index among those that were given.
 pub(super) type FileIndex = usize;
 
 struct TcpdumpFile {

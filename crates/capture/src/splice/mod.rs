@@ -35,7 +35,7 @@ pub(crate) struct Splice<I> {
 enum CaptureState {
     /// Its facts, which wait for the start to say what it is.
     Opening(Vec<Record>),
-    /// With its node's place.
+    /// A watch's capture, with the index of the trace that it goes into.
     Watch(usize),
     /// A trace that is no watch's passes unchanged, from the first file that has it.
     Other,

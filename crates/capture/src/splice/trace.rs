@@ -1,4 +1,4 @@
-//! One node's trace, as its captures' records come.
+//! Merges the records of one watch's captures into one trace, each record once.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -20,7 +20,7 @@ use crate::{Error, TraceId, TraceRecord, note::JsonNote, trace_state::TraceState
 
 /// At the end of a trace, the analysis does not judge a request that has waited for less than this.
 const TOO_SOON: Duration = Duration::from_secs(1);
-/// More than a watch keeps records.
+/// For each capture. A watch keeps fewer records than this.
 const MAX_FLOWS: usize = 16_384;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,10 +35,10 @@ pub(super) struct SplicedTrace {
     /// That of its first capture.
     trace: TraceId,
     state: TraceState,
-    /// The capture that first gave each of the latest records, by the record's hash.
+    /// The capture that first had each of the latest records, by the record's hash.
     emitted: BoundedMap<u64, CaptureId, 65_536>,
     open: BTreeMap<CaptureId, FxHashMap<Tuple, LastDirection>>,
-    /// They are given only if the trace goes on.
+    /// For the flows that a capture's end cut off. They are emitted only if the trace goes on.
     sampling_ends: Vec<SamplingEnd>,
     ticked: Time,
     end: Option<End>,
@@ -70,7 +70,7 @@ impl SplicedTrace {
             return;
         }
         let later = facts::of(&opening);
-        // In reverse, so that a route goes before its link.
+        // In reverse, so that a route goes before its interface.
         let known = self.state.current_facts().iter().rev();
         let removals: Vec<_> = known.filter_map(|fact| facts::removal(fact, &later)).collect();
         removals.into_iter().for_each(|fact| self.emit(Record::Fact(start.time, fact), out));
@@ -113,7 +113,8 @@ impl SplicedTrace {
         }
     }
 
-    /// An answer that was about to come is in no capture, and the next capture's ticks would make a time-out of that.
+    /// A reply that was about to come when a capture ended is in no capture, and the next capture's ticks would
+    /// make a time-out of that. So such flows are marked as no longer sampled.
     fn close(&mut self, id: CaptureId, end: &End) {
         let flows = self.open.remove(&id).unwrap_or_default();
         let cut_off = flows.into_iter().filter(|(flow, last)| {
@@ -135,7 +136,8 @@ impl SplicedTrace {
     }
 }
 
-/// An observation's leaves out its NAT rules, which a capture repeats with the first packet that it has of a flow.
+/// An observation's hash leaves out its NAT rules, which a capture repeats with the first packet that it has of
+/// a flow.
 fn hash(record: &Record) -> u64 {
     let mut hasher = siphasher::sip::SipHasher13::new();
     record.time().hash(&mut hasher);

@@ -21,7 +21,7 @@ impl WatchId {
             return None;
         }
         let facts = facts::of(opening);
-        // The addresses on an uplink outlast those of pods' links, and its IPv4 address any temporary one of IPv6.
+        // The addresses on an uplink outlast those of pods' interfaces, and its IPv4 address any temporary one of IPv6.
         let own = facts.addresses().filter(|own| !own.net.addr().is_loopback());
         let own = own.filter(|own| !facts.is_pod_link(own.link));
         let first = own.min_by_key(|own| (!facts.is_exit(own.link), own.link, own.net.addr()));

@@ -1,4 +1,4 @@
-//! The node's links, and what each is for.
+//! The node's interfaces, and what each is for.
 
 use std::borrow::Cow;
 
@@ -12,7 +12,7 @@ use crate::{
 
 impl Facts {
     pub(super) fn set_link(&mut self, link: &Link) {
-        // The kernel drops the IPv4 routes of a link that goes down without a word about each.
+        // The kernel drops the IPv4 routes of an interface that goes down without a word about each.
         if !link.up && self.link(link.index).is_some_and(|known| known.up) {
             self.remove_routes_through(link.index);
         }
@@ -29,7 +29,7 @@ impl Facts {
         }
     }
 
-    /// They are known by the link's name, which a later link may take. A pod's own link has none on the node.
+    /// They are known by the interface's name, which a later interface may take. A pod's own interface has none on the node.
     fn remove_sysctls_of(&mut self, link: &Link) {
         if !matches!(link.kind, LinkKind::Stacked(_)) {
             let prefixes = [false, true].map(|ipv6| link_sysctl(ipv6, &link.name, ""));
@@ -73,7 +73,7 @@ impl Facts {
         index.and_then(|index| self.link(index)).is_some_and(|link| test(&link.kind))
     }
 
-    /// The macvlan and ipvlan links of pods that sit on this one.
+    /// The macvlan and ipvlan interfaces of pods that sit on this one.
     pub fn stacked_on(&self, parent: IfIndex) -> impl Iterator<Item = &Link> {
         self.stacked.get(&parent).into_iter().flatten().filter_map(|&index| self.link(index))
     }
@@ -87,17 +87,17 @@ impl Facts {
         matches!(self.link(link), Some(link) if link.is_netkit && link.kind == LinkKind::Pair)
     }
 
-    /// The bridge that a link is a port of.
+    /// The bridge that an interface is a port of.
     pub fn bridge_of(&self, port: IfIndex) -> Option<&Link> {
         self.link(self.link(port)?.master?).filter(|master| master.kind.is_bridge())
     }
 
-    /// The link that routing and iptables know a link as: its bridge, if it is a port.
+    /// The interface that routing and iptables know an interface as: its bridge, if it is a port.
     pub fn routed_link(&self, index: IfIndex) -> IfIndex {
         self.bridge_of(index).map_or(index, |bridge| bridge.index)
     }
 
-    /// Whether a packet that is sent on this link is seen no more on the node.
+    /// Whether a packet that is sent on this interface is seen no more on the node.
     pub fn is_exit(&self, index: IfIndex) -> bool {
         !self.link_is(Some(index), |kind| kind.is_inner() || *kind == LinkKind::Loopback)
     }
@@ -106,14 +106,14 @@ impl Facts {
         self.pod_links().contains(&index)
     }
 
-    /// Whether a link leads to other machines without a tunnel.
+    /// Whether an interface leads to other machines without a tunnel.
     pub fn is_uplink(&self, index: IfIndex) -> bool {
         !self.is_pod_link(index)
             && !self.link_is(Some(index), LinkKind::is_tunnel)
             && !self.is_bridge_of_pods(index)
     }
 
-    /// Whether a link is a bridge whose ports all lead to pods. A packet that is first seen once it has been routed
+    /// Whether an interface is a bridge whose ports all lead to pods. A packet that is first seen once it has been routed
     /// has the bridge as its `skb_iif`, and not its pod's port.
     fn is_bridge_of_pods(&self, index: IfIndex) -> bool {
         let mut ports = self.links.values().filter(|link| link.master == Some(index));

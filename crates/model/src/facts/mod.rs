@@ -159,7 +159,7 @@ impl Facts {
         self.addresses_like(address.net.addr()).contains(address)
     }
 
-    /// The links that have this address.
+    /// The interfaces that have this address.
     pub fn addresses_like(&self, address: IpAddr) -> &[Address] {
         self.addresses.get(&address).map_or(&[], Vec::as_slice)
     }
@@ -225,7 +225,7 @@ impl Facts {
     }
 }
 
-/// Whether a fact can change which links lead to pods.
+/// Whether a fact can change which interfaces lead to pods.
 pub fn changes_layout(fact: &Fact) -> bool {
     matches!(
         fact,
@@ -238,7 +238,7 @@ pub fn changes_layout(fact: &Fact) -> bool {
     )
 }
 
-/// The name of a link's own sysctl. As `sysctl` spells it, a dot in the link's name is a slash.
+/// The name of an interface's own sysctl. As `sysctl` spells it, a dot in the interface's name is a slash.
 pub fn link_sysctl(ipv6: bool, link: &str, name: &str) -> String {
     format!("net.ipv{}.conf.{}.{name}", if ipv6 { 6 } else { 4 }, link.replace('.', "/"))
 }

@@ -1,4 +1,4 @@
-//! Names for addresses, links and routes.
+//! Names for addresses, interfaces and routes.
 
 use std::net::IpAddr;
 

@@ -36,11 +36,11 @@ impl Facts {
         self.pods.get(&link)
     }
 
-    /// The links, routes and settings of a namespace, if they are known.
+    /// The interfaces, routes and sysctls of a namespace, if they are known.
     pub fn within(&self, namespace: Namespace) -> Option<&Self> {
         match namespace {
             Namespace::Node => Some(self),
-            // Of a pod with very many routes, only the links are kept.
+            // Of a pod with very many routes, only the interfaces are kept.
             Namespace::Pod(link) => {
                 Some(&*self.pod(link)?.facts).filter(|it| !it.addresses.is_empty())
             }

@@ -16,12 +16,12 @@ impl Facts {
         self.load_balancers.peek(&address)
     }
 
-    /// Whether the node has had a link of Open vSwitch's.
+    /// Whether the node has had an interface of Open vSwitch's.
     pub fn has_ovs(&self) -> bool {
         self.has_ovs
     }
 
-    /// Whether Open vSwitch takes what comes in by a link. Its internal ports work the other way round.
+    /// Whether Open vSwitch takes what comes in by an interface. Its internal ports work the other way round.
     pub fn is_ovs_port(&self, link: Option<IfIndex>) -> bool {
         self.has_ovs && self.is_internal_port(link.and_then(|link| self.link(link)?.master))
     }

@@ -1,4 +1,4 @@
-//! Routing, as the kernel would do it from the routes and policy rules that are known.
+//! Routing, as the kernel would do it from the routes and ip rules that are known.
 
 use std::net::IpAddr;
 
@@ -26,7 +26,7 @@ impl RouteQuery {
 
 #[derive(Clone, Copy, Default)]
 pub struct RouteLookup<'a> {
-    /// The policy rule that decided, unless it is the one that looks in the main table for everything.
+    /// The ip rule that decided, unless it is the one that looks in the main table for everything.
     pub rule: Option<&'a IpRule>,
     pub route: Option<&'a Route>,
 }
@@ -96,7 +96,7 @@ impl Facts {
         self.lookups(query).next().unwrap_or_default()
     }
 
-    /// The result of every policy rule that has one, in order. The first is the one that counts.
+    /// The result of every ip rule that has one, in order. The first is the one that counts.
     pub fn lookups(&self, query: RouteQuery) -> impl Iterator<Item = RouteLookup<'_>> {
         let rules = self.ip_rules.iter().filter(move |rule| rule.ipv6 == query.to.is_ipv6());
         rules.filter(move |rule| self.selects(rule, query)).filter_map(move |rule| {
@@ -120,7 +120,7 @@ impl Facts {
         same.iter().find(|other| (other.link, other.gateway) != (route.link, route.gateway))
     }
 
-    /// The route that the main table has, whatever the policy rules say.
+    /// The route that the main table has, whatever the ip rules say.
     pub fn main_route(&self, to: IpAddr) -> Option<&Route> {
         self.longest(RouteTable::MAIN, to)
     }

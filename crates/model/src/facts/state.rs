@@ -20,7 +20,7 @@ use crate::{
 #[derive(Default)]
 pub struct Facts {
     pub(super) links: FxHashMap<IfIndex, Link>,
-    /// Each of the node's addresses, on every link that has it.
+    /// Each of the node's addresses, on every interface that has it.
     pub(super) addresses: FxHashMap<IpAddr, Vec<Address>>,
     /// The routes to each network, the preferred one first.
     pub(super) routes: BTreeMap<(RouteTable, IpNet), Vec<Route>>,
@@ -33,7 +33,7 @@ pub struct Facts {
     pub(super) sockets: FxHashMap<Namespace, Sockets>,
     pub(super) pods: FxHashMap<IfIndex, PodFacts>,
     pub(super) limiters: FxHashMap<IfIndex, Vec<Limiter>>,
-    /// The macvlan and ipvlan links of pods, by the link that they sit on.
+    /// The macvlan and ipvlan interfaces of pods, by the interface that they sit on.
     pub(super) stacked: FxHashMap<IfIndex, Vec<IfIndex>>,
     pub(super) has_ovs: bool,
     pub(super) ovs: Option<OvsState>,

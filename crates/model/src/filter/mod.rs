@@ -90,7 +90,7 @@ impl Filter {
         self.only.interfaces.iter().chain(&self.except.interfaces)
     }
 
-    /// Whether packets count on a link that goes by these names: its own, and its bridge's.
+    /// Whether packets count on an interface that goes by these names: its own, and its bridge's.
     pub fn takes_link(&self, names: [&str; 2]) -> bool {
         let is_among = |list: &[String]| list.iter().any(|it| names.contains(&it.as_str()));
         (self.only.interfaces.is_empty() || is_among(&self.only.interfaces))

@@ -65,7 +65,7 @@ pub enum Cause {
     /// Netfilter dropped it, on the node or in a pod, by no rule that can be read.
     UnreadRule,
     RemoteFirewall(NamedNode),
-    /// The CNI's agent has no rules for the pod behind this link.
+    /// The CNI's agent has no rules for the pod behind this interface.
     PodNotProgrammed {
         link: Option<NamedLink>,
         rule: Arc<Explanation>,
@@ -175,7 +175,7 @@ pub enum Cause {
         taken: NamedRoute,
         expected: ExpectedRoute,
     },
-    /// Two policy rules select the same packets, and the first sends them another way.
+    /// Two ip rules select the same packets, and the first sends them another way.
     RuleShadowed {
         taken: NamedRoute,
         shadowed: NamedRoute,
@@ -200,12 +200,12 @@ pub enum Cause {
         bridge: Option<(String, bool)>,
     },
     TooBig(Bottleneck),
-    /// Full-size packets vanish after they leave by this link.
+    /// Full-size packets vanish after they leave by this interface.
     MtuBlackHole {
         link: NamedLink,
         mtu: u32,
     },
-    /// Full-size packets vanish before they come in by this link.
+    /// Full-size packets vanish before they come in by this interface.
     MtuGap {
         link: NamedLink,
         mtu: u32,
@@ -239,7 +239,7 @@ pub enum Cause {
         rule: Option<Explanation>,
         listeners: Option<Vec<Listener>>,
     },
-    /// The pod's own routes do not lead to `to` by the link to the node.
+    /// The pod's own routes do not lead to `to` by the interface to the node.
     RouteInPod {
         pod: NamedLink,
         to: IpAddr,

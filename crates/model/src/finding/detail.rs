@@ -94,7 +94,7 @@ pub enum ExpectedRoute {
     Like(NamedRoute),
 }
 
-/// The link that a packet was too big for.
+/// The interface that a packet was too big for.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Bottleneck {
     Link {
@@ -129,9 +129,9 @@ pub enum PortNote {
         port: u16,
         target: PortRef,
     },
-    /// The address is on a dummy link, where IPVS mode keeps those of services.
+    /// The address is on a dummy interface, where IPVS mode keeps those of services.
     OnDummyLink(String),
-    /// The node holds a service's address on this link, as it does for a node-local DNS cache.
+    /// The node holds a service's address on this interface, as it does for a node-local DNS cache.
     HeldByNode(String),
     HostPort,
     /// The node's own stack took a packet for an address that the node lacks, as it does for a transparent proxy.
@@ -271,9 +271,9 @@ pub enum Resetter {
 /// The entries that chose a packet's way.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RouteChoice {
-    /// The route, if a policy rule chose it or it shadows another.
+    /// The route, if an ip rule chose it or it shadows another.
     pub route: Option<NamedRoute>,
-    /// The packet's mark, if the policy rule tests it.
+    /// The packet's mark, if the ip rule tests it.
     pub mark: Option<u32>,
     /// The route that the packet would otherwise have taken.
     pub shadowed: Option<NamedRoute>,

@@ -34,14 +34,14 @@ pub enum Subject {
     Rule(Box<Trail>),
     /// A bridge, a table, and the priority and match of a flow there.
     OpenFlow(String, u8, Option<(u16, String)>),
-    /// The kernel's name for a drop, and the pod's link if it was inside a pod.
+    /// The kernel's name for a drop, and the pod's interface if it was inside a pod.
     Drop(Option<String>, Option<IfIndex>),
     /// Programs by their names, the reason that they gave, and the backend that they keep callers from.
     Programs(Vec<String>, Option<u8>, Endpoint),
     /// A resolver and its response code.
     Answer(IpAddr, Rcode),
     Between(Code, String, String),
-    /// One of a cause's few forms, or a policy rule's priority.
+    /// One of a cause's few forms, or an ip rule's priority.
     Number(u32),
 }
 
@@ -154,7 +154,7 @@ impl Cause {
                 Subject::Address(witness.tuple.dst)
             }
             OvsDrop(verdict) => ovs_subject(verdict),
-            // Every pod has a copy of its own of a program, and one policy is behind the drops on all their links.
+            // Every pod has a copy of its own of a program, and one policy is behind the drops on all their interfaces.
             BpfDrop { drop, .. } => {
                 let names = drop.programs.iter().map(|program| program.name.clone()).collect();
                 Subject::Programs(names, drop.cilium.map(|it| it.reason), witness.backend.at)

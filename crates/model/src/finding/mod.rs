@@ -135,7 +135,7 @@ pub enum Remark {
         service: MappedService,
         is_no_pod: bool,
     },
-    /// An answer would come in by a link whose driver runs this XDP program, and has counted these drops.
+    /// An answer would come in by an interface whose driver runs this XDP program, and has counted these drops.
     Xdp {
         link: String,
         program: BpfProgram,

@@ -22,7 +22,7 @@ pub struct Witness {
     pub came_in: Option<Tunnel>,
     pub length: u32,
     pub ttl: u8,
-    /// The link that it came in by, unless the node sent it, and the last link that it was sent on.
+    /// The interface that it came in by, unless the node sent it, and the last interface that it was sent on.
     pub in_link: Option<NamedLink>,
     pub out_link: Option<NamedLink>,
     pub last_seen: LastSeen,
@@ -63,7 +63,7 @@ pub enum LastSeen {
     Inside,
     /// A program made the call, and no packet of it was seen on the node.
     Unsent,
-    /// `link` is the node's end of the pod's link, if the drop was inside a pod.
+    /// `link` is the node's end of the pod's interface, if the drop was inside a pod.
     Dropped {
         dropped: Arc<Dropped>,
         link: Option<NamedLink>,

@@ -176,7 +176,7 @@ impl Headers {
     }
 }
 
-/// The valid part of a message and, if it has a length before it, where the next would begin.
+/// The valid part of a message and, if a length precedes it as over TCP, where the next would begin.
 type DnsMessage = (Range<usize>, Option<usize>);
 
 fn prefixed_dns_message(bytes: &[u8], at: usize) -> Option<DnsMessage> {

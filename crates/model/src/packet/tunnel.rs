@@ -76,7 +76,7 @@ impl TunnelKind {
     }
 }
 
-/// What lies between a tunnel's outer IP header and its inner one. Places count from the end of the outer.
+/// What lies between a tunnel's outer IP header and its inner one. Offsets count from the end of the outer.
 pub struct TunnelHeader {
     pub kind: TunnelKind,
     /// Geneve's options, or GRE's checksum.

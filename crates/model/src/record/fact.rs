@@ -54,7 +54,7 @@ pub enum Fact {
     Sockets(Sockets),
     #[serde(rename = "interior")]
     PodNetns(PodNetns),
-    /// Those of one link, which may be none.
+    /// Those of one interface, which may be none.
     Limiters(IfIndex, Vec<Limiter>),
     #[serde(rename = "switch")]
     Ovs(OvsState),
@@ -62,7 +62,7 @@ pub enum Fact {
     WireGuard(WireGuardRoute),
     /// The latest for one peer.
     TunnelDrop(TunnelDrop),
-    /// Others' programs on one link, which may be none.
+    /// Others' programs on one interface, which may be none.
     Programs(IfIndex, Vec<BpfProgram>),
     /// The machine has programs for socket hooks.
     SocketPrograms,
@@ -151,9 +151,9 @@ pub enum LinkKind {
     /// Open vSwitch's datapath, which is the master of its ports, or one of its internal ports.
     #[serde(rename = "switch")]
     Ovs,
-    /// A pod's macvlan or ipvlan link. It has no end on the node, so its index is made up.
+    /// A pod's macvlan or ipvlan interface. It has no end on the node, so its index is made up.
     Stacked(Box<StackedLink>),
-    /// A link in an ordinary capture that does not say which way its packets went. All count as leaving.
+    /// An interface in an ordinary capture that does not say which way its packets went. All count as leaving.
     Undirected,
     /// Holds addresses and carries nothing.
     Dummy,
@@ -196,9 +196,9 @@ impl LinkKind {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StackedLink {
     pub driver: StackedDriver,
-    /// The node's link that it sits on.
+    /// The node's interface that it sits on.
     pub parent: IfIndex,
-    /// The inode of the pod's namespace, and the link's own index there.
+    /// The inode of the pod's namespace, and the interface's own index there.
     pub namespace: u32,
     pub own_index: IfIndex,
     pub addresses: Vec<IpAddr>,
@@ -325,9 +325,9 @@ pub struct RealServer {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PodNetns {
     pub pod: IfIndex,
-    /// The pod's end of that link. This index and those in `facts` are the pod's own.
+    /// The pod's end of that interface. This index and those in `facts` are the pod's own.
     pub own_link: Option<IfIndex>,
-    /// Its links, addresses, routes, neighbours and sysctls.
+    /// Its interfaces, addresses, routes, neighbours and sysctls.
     pub facts: Vec<Fact>,
     /// What its NAT rules do to the traced calls.
     pub redirects: Vec<Redirect>,

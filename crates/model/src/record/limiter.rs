@@ -1,4 +1,4 @@
-//! Limits on the rate of links.
+//! Limits on the rate of interfaces.
 
 use std::time::Duration;
 
@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::net::IfIndex;
 
-/// A qdisc or policer that limits the rate of one side of a link.
+/// A qdisc or policer that limits the rate of one side of an interface.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limiter {
     pub link: IfIndex,
-    /// It limits what comes in by the link, and not what leaves by it.
+    /// It limits what comes in by the interface, and not what leaves by it.
     pub is_ingress: bool,
-    /// The link that has the queue. For ingress, that is an `ifb` device.
+    /// The interface that has the queue. For ingress, that is an `ifb` device.
     pub queue_link: IfIndex,
     pub kind: LimiterKind,
     pub bytes_per_second: u64,

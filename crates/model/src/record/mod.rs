@@ -95,7 +95,7 @@ pub struct MissingProbe {
     pub hides: String,
     /// The node does not use what it watches, so for now it hides nothing.
     pub unused: bool,
-    /// The one link or node that it is missing on. The text above then holds that name.
+    /// The one interface or node that it is missing on. The text above then holds that name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub site: Option<Site>,
 }

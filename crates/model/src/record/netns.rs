@@ -9,7 +9,7 @@ use crate::{
     rule::Explanation,
 };
 
-/// A network namespace of the node. A pod's is known by the node's end of its link.
+/// A network namespace of the node. A pod's is known by the node's end of its interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Namespace {

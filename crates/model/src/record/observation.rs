@@ -70,9 +70,9 @@ pub struct Context {
     pub point: Point,
     #[serde(rename = "buffer")]
     pub skb: SkbId,
-    /// The packet's device; for a packet inside a pod, the node's end of the pod's link.
+    /// The packet's device; for a packet inside a pod, the node's end of the pod's interface.
     pub link: Option<IfIndex>,
-    /// The link that it last came in by. None if the node sent it.
+    /// The interface that it last came in by. None if the node sent it.
     pub in_link: Option<IfIndex>,
     /// Where its route leads. Not known at ingress, and at egress only on a node with others' programs.
     pub route_link: Option<IfIndex>,
@@ -119,7 +119,7 @@ impl Context {
     }
 }
 
-/// Tells the kernel's buffers apart. One is reused as soon as it is free, and means nothing on another
+/// Tells the kernel's skbs apart. One is reused as soon as it is free, and means nothing on another
 /// node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SkbId(pub u64);
@@ -153,7 +153,7 @@ pub enum Point {
     },
     /// Open vSwitch has passed it through conntrack, and looks it up again.
     Recirculation,
-    /// A link's egress programs have rewritten the packet that was last seen leaving by it.
+    /// An interface's egress programs have rewritten the packet that was last seen leaving by it.
     Rewritten,
     /// It has reached a kernel function that the user asked to see.
     Function(Arc<str>),

@@ -61,7 +61,7 @@ pub enum Hook {
 }
 
 impl Hook {
-    /// The hooks that have a packet next after it is seen to come in by a link, and to leave by one.
+    /// The hooks that have a packet next after it is seen to come in by an interface, and to leave by one.
     pub const AFTER_INGRESS: &[Self] = &[Self::NetkitPeer, Self::TcxIngress, Self::TcIngress];
     pub const AFTER_EGRESS: &[Self] = &[Self::TcxEgress, Self::TcEgress, Self::NetkitPrimary];
     pub const XDP: &[Self] = &[Self::Xdp, Self::XdpGeneric];
@@ -149,7 +149,7 @@ pub enum MapEntry {
     UnknownLayout,
 }
 
-/// What a link's driver has counted since the trace began.
+/// What an interface's driver has counted since the trace began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct XdpDrops {
     pub link: IfIndex,

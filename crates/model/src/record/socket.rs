@@ -110,7 +110,7 @@ pub struct Listener {
     pub at: Endpoint,
     /// Whether an IPv6 socket turns IPv4 away, if that is known.
     pub ipv6_only: Option<bool>,
-    /// It takes only what comes in by one link.
+    /// It takes only what comes in by one interface.
     pub is_on_one_link: bool,
     pub process: Option<Process>,
     /// For TCP, the connections that wait to be accepted. For UDP, the memory that unread datagrams take.

@@ -79,7 +79,7 @@ impl Anonymizer {
         Some(headers.len() + self.ip(inner, ExpectedLayers { inner_at: None, ..expected }))
     }
 
-    /// `messages` are the places of DNS in the bytes.
+    /// `messages` are the offsets of DNS in the bytes.
     fn transport(
         &self,
         bytes: &mut [u8],

@@ -18,8 +18,8 @@ impl Facts {
         self.tunnel_drops.peek(&peer)
     }
 
-    /// The packet in which a WireGuard device sends what is for this address, if it has ever had a session
-    /// with a peer for it. WireGuard takes packets from that address only out of the reverse of this.
+    /// The outer packet in which a WireGuard device sends to this address, if it has ever had a session with a
+    /// peer for it. WireGuard takes packets from that address only out of the reverse of this.
     pub fn wireguard_tunnel(&self, link: IfIndex, address: IpAddr) -> Option<Tunnel> {
         let wireguard = self.wireguard_route(link, address)?;
         let endpoint = wireguard.peer.filter(|peer| peer.last_handshake.is_some())?.endpoint?;

@@ -12,7 +12,7 @@ use crate::{
 
 impl Facts {
     pub(super) fn set_link(&mut self, link: &Link) {
-        // The kernel drops the IPv4 routes of an interface that goes down without a word about each.
+        // When an interface goes down, the kernel removes its IPv4 routes and sends no RTM_DELROUTE.
         if !link.up && self.link(link.index).is_some_and(|known| known.up) {
             self.remove_routes_through(link.index);
         }
@@ -29,7 +29,8 @@ impl Facts {
         }
     }
 
-    /// They are known by the interface's name, which a later interface may take. A pod's own interface has none on the node.
+    /// Sysctls are keyed by the interface's name, which a later interface may take. A macvlan or ipvlan
+    /// interface in a pod has none on the node, whatever its name.
     fn remove_sysctls_of(&mut self, link: &Link) {
         if !matches!(link.kind, LinkKind::Stacked(_)) {
             let prefixes = [false, true].map(|ipv6| link_sysctl(ipv6, &link.name, ""));
@@ -73,7 +74,7 @@ impl Facts {
         index.and_then(|index| self.link(index)).is_some_and(|link| test(&link.kind))
     }
 
-    /// The macvlan and ipvlan interfaces of pods that sit on this one.
+    /// The macvlan and ipvlan interfaces of pods that have this one as their lower device.
     pub fn stacked_on(&self, parent: IfIndex) -> impl Iterator<Item = &Link> {
         self.stacked.get(&parent).into_iter().flatten().filter_map(|&index| self.link(index))
     }
@@ -121,9 +122,9 @@ impl Facts {
             && ports.all(|port| self.is_pod_link(port.index))
     }
 
-    /// A pair leads to a pod unless the node uses it as an uplink: by having a subnet of its own on it,
-    /// or by reaching a default gateway through it or through the Open vSwitch port that has taken over its
-    /// MAC address.
+    /// The interfaces that lead to pods. A veth or netkit does, unless the node uses it as an uplink: by having
+    /// a subnet of its own on it, or by reaching a default gateway through it or through the Open vSwitch port
+    /// that has taken over its MAC address.
     pub fn pod_links(&self) -> &FxHashSet<IfIndex> {
         self.pod_links.get_or_init(|| {
             let subnets = self.addresses().filter(|address| {

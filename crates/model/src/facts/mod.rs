@@ -1,4 +1,5 @@
-//! What the records so far say of the node. Pure: it asks the kernel nothing.
+//! The node's state, as the facts so far give it. It asks the kernel nothing, so it answers the same in a
+//! replay.
 
 mod encryption;
 mod links;
@@ -150,7 +151,8 @@ impl Facts {
         }
     }
 
-    /// Whether the records come from an ordinary packet capture. What is not known then may well exist.
+    /// Whether the records come from an ordinary packet capture. The lack of a route or a socket then proves
+    /// nothing.
     pub fn is_packets_only(&self) -> bool {
         self.is_packets_only
     }
@@ -159,7 +161,7 @@ impl Facts {
         self.addresses_like(address.net.addr()).contains(address)
     }
 
-    /// The interfaces that have this address.
+    /// This address, on each interface that has it.
     pub fn addresses_like(&self, address: IpAddr) -> &[Address] {
         self.addresses.get(&address).map_or(&[], Vec::as_slice)
     }
@@ -216,6 +218,7 @@ impl Facts {
         self.sysctls.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
+    /// A sysctl's value as a number.
     pub fn number(&self, sysctl: &str) -> Option<u64> {
         self.sysctl(sysctl)?.parse().ok()
     }

@@ -1,4 +1,4 @@
-//! What is known of the sockets and the inside of the node's pods.
+//! What is known of each network namespace: its listening sockets and, for a pod's, its routes and NAT.
 
 use std::net::IpAddr;
 

@@ -120,8 +120,8 @@ impl Facts {
             && !self.has_route_to_other_machine(address)
     }
 
-    /// Whether the node has a route of its own to the address, as it has to its own subnet, to a VPN, and
-    /// to pods that are routed without a tunnel.
+    /// Whether a route other than the default leads off the node to the address, as one does to the node's own
+    /// subnet, to a VPN, and to pods that are routed without a tunnel.
     fn has_route_to_other_machine(&self, address: IpAddr) -> bool {
         let lookup = self.route(RouteQuery::to(address));
         let Some(link) = lookup.link() else { return false };

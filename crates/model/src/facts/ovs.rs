@@ -16,12 +16,13 @@ impl Facts {
         self.load_balancers.peek(&address)
     }
 
-    /// Whether the node has had an interface of Open vSwitch's.
+    /// Whether the node has had an Open vSwitch interface.
     pub fn has_ovs(&self) -> bool {
         self.has_ovs
     }
 
-    /// Whether Open vSwitch takes what comes in by an interface. Its internal ports work the other way round.
+    /// Whether an interface is enslaved to Open vSwitch's datapath, which then takes what comes in by it. With
+    /// an internal port it is the other way round: the datapath takes what the node sends on it.
     pub fn is_ovs_port(&self, link: Option<IfIndex>) -> bool {
         self.has_ovs && self.is_internal_port(link.and_then(|link| self.link(link)?.master))
     }

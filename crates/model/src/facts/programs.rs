@@ -1,4 +1,4 @@
-//! Others' eBPF programs on the node, and their maps.
+//! Third-party BPF programs on the node, and their maps.
 
 use super::Facts;
 use crate::{

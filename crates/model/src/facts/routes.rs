@@ -1,4 +1,4 @@
-//! Routing, as the kernel would do it from the routes and ip rules that are known.
+//! Route lookups as the kernel's FIB would do them, from the routes and ip rules that are known.
 
 use std::net::IpAddr;
 
@@ -44,7 +44,7 @@ impl RouteLookup<'_> {
         self.route.filter(|route| route.kind == RouteKind::Unicast)?.link
     }
 
-    /// Whether a packet is turned away, for want of a route or by one that says so.
+    /// Whether there is no route, or one that discards the packet.
     pub fn refuses(&self) -> bool {
         matches!(
             self.kind(),
@@ -130,6 +130,7 @@ impl Facts {
             .find_map(|net| self.routes.get(&(table, net))?.first())
     }
 
+    /// What the node itself sends has `iif lo`.
     fn selects(&self, rule: &IpRule, query: RouteQuery) -> bool {
         let in_link = || query.in_link.map_or("lo".into(), |link| self.link_name(link));
         let matches = rule.to.is_none_or(|net| net.contains(&query.to))

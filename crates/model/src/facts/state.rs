@@ -17,6 +17,7 @@ use crate::{
     time::ClockOffset,
 };
 
+/// One network namespace: the node's, or inside [`PodFacts`] a pod's.
 #[derive(Default)]
 pub struct Facts {
     pub(super) links: FxHashMap<IfIndex, Link>,
@@ -33,7 +34,7 @@ pub struct Facts {
     pub(super) sockets: FxHashMap<Namespace, Sockets>,
     pub(super) pods: FxHashMap<IfIndex, PodFacts>,
     pub(super) limiters: FxHashMap<IfIndex, Vec<Limiter>>,
-    /// The macvlan and ipvlan interfaces of pods, by the interface that they sit on.
+    /// The macvlan and ipvlan interfaces of pods, by their lower device.
     pub(super) stacked: FxHashMap<IfIndex, Vec<IfIndex>>,
     pub(super) has_ovs: bool,
     pub(super) ovs: Option<OvsState>,
@@ -55,12 +56,13 @@ pub struct Facts {
     pub cluster: Directory,
 }
 
-/// A pod's interior, in a form that answers the same questions as the node's facts.
+/// A pod's network namespace, in a form that answers the same questions as the node's.
 pub struct PodFacts {
     pub pod_netns: PodNetns,
     pub facts: Box<Facts>,
 }
 
+/// The address ranges of pods, in one IP family.
 pub struct PodNetworks {
     pub nets: Vec<IpNet>,
     /// They cover other nodes' pods too, so that an address outside them is no pod's.

@@ -19,16 +19,18 @@ use crate::{
     rule::{Explanation, Trail},
 };
 
-/// A cause holds what its witness does not.
+/// What is wrong. Each variant holds only what the finding's witness, the packet that shows it, does not.
 #[derive(Clone, Debug, PartialEq, EnumDiscriminants)]
 #[strum_discriminants(name(CauseKind), derive(EnumIter, PartialOrd, Ord, Hash))]
 pub enum Cause {
     // Bridges and NAT.
+    /// A reply reached the client without its request's NAT undone.
     ReplyNotTranslated {
         reply: Tuple,
         bypass: Bypass,
         client_reset: bool,
     },
+    /// A pod's call was translated to the pod itself, and its bridge port has hairpin mode off.
     HairpinOff {
         bridge: NamedLink,
         port: NamedLink,
@@ -46,12 +48,12 @@ pub enum Cause {
         service: String,
         shown_by: EmptyService,
         endpoints: Vec<cluster::ServiceEndpoint>,
-        /// The IPVS service that would take the call, were the rule not in its way.
+        /// The IPVS service that would take the call, if the rule did not come first.
         shadows: Option<VirtualService>,
         /// The policy that is `Local`, and keeps the caller from the endpoints on other nodes.
         local_policy: Option<TrafficPolicy>,
     },
-    /// The proxy's mode decides how such a call ends, and so which code it has.
+    /// The service lacks the port. kube-proxy's mode decides how such a call ends, and so which code it has.
     NoSuchPort {
         service: ObjectName,
         ports: Vec<ServicePort>,
@@ -64,6 +66,7 @@ pub enum Cause {
     Rule(Arc<Explanation>),
     /// Netfilter dropped it, on the node or in a pod, by no rule that can be read.
     UnreadRule,
+    /// Another machine sent an ICMP error that only a firewall sends.
     RemoteFirewall(NamedNode),
     /// The CNI's agent has no rules for the pod behind this interface.
     PodNotProgrammed {
@@ -73,7 +76,8 @@ pub enum Cause {
 
     // Open vSwitch.
     OvsDrop(Arc<OvsVerdict>),
-    /// The kernel says that the flows had no output for it, and the daemon has not said which.
+    /// The kernel says that the OpenFlow flows had no output for it, and `ovs-vswitchd` has not said which
+    /// flow.
     UnreadFlow(Option<OvsDaemon>),
     /// The datapath had no flow for it, and the daemon did not take it or did not give it back.
     UpcallLost(Option<OvsState>),
@@ -102,11 +106,13 @@ pub enum Cause {
     },
 
     // Conntrack.
+    /// Conntrack gave the packet no entry, and it was dropped for that.
     InvalidDropped {
         why: Invalidity,
         ct_invalid: Option<Arc<str>>,
         rule: Option<Arc<Explanation>>,
     },
+    /// Conntrack gave the reply no entry, so NAT was not undone on it.
     InvalidReply {
         reply: Tuple,
         expected: Tuple,
@@ -123,15 +129,18 @@ pub enum Cause {
         taken: Option<u32>,
         snat: Option<Trail>,
     },
+    /// Another entry took the tuple that the packet's own entry wanted.
     InsertRace {
         wanted: Tuple,
         has_snat: bool,
         snat: Option<Trail>,
     },
+    /// The entry went away while the flow was still using it.
     EntryExpired {
         went_on_as: Tuple,
         timeout: Sysctl,
     },
+    /// The entry sends the flow where today's rules would not, and nothing is there.
     EntryStale {
         engine: Engine,
         offered: Vec<Endpoint>,
@@ -155,6 +164,7 @@ pub enum Cause {
         to: IpAddr,
         route: NamedRoute,
     },
+    /// The node called from a loopback address, and routing failed after DNAT. With `route_localnet`.
     LocalhostSource(Sysctl),
     TunnelSourceGone {
         tunnel: NamedLink,
@@ -165,21 +175,24 @@ pub enum Cause {
         remote: IpAddr,
         route: NamedRoute,
     },
+    /// An ip rule, such as a VPN's, overrode the CNI's route to pods.
     PodRouteDiverted {
         priority: u32,
         taken: NamedRoute,
         bypassed: NamedRoute,
         pods: IpNet,
     },
+    /// A packet for a pod took the default route, on a node that has routes to other nodes' pods.
     PodRouteMissing {
         taken: NamedRoute,
         expected: ExpectedRoute,
     },
-    /// Two ip rules select the same packets, and the first sends them another way.
+    /// Two ip rules select the same packets, and the first routes them differently.
     RuleShadowed {
         taken: NamedRoute,
         shadowed: NamedRoute,
     },
+    /// `rp_filter` dropped it. `back` is the route to its source.
     ReversePath {
         link: NamedLink,
         back: NamedRoute,
@@ -187,14 +200,16 @@ pub enum Cause {
         all: Sysctl,
     },
 
-    // Links and delivery.
+    // Interfaces and delivery.
     NeighbourTableFull,
+    /// ARP or NDP for this address got no answer.
     NeighbourSilent {
         address: IpAddr,
         place: NeighbourPlace,
         role: NeighbourRole,
     },
-    /// `bridge` is the pod's bridge, with whether that has an address for the pod to route by.
+    /// A pod's gateway does not answer its ARP or NDP. `bridge` is the pod's bridge, with whether that has an
+    /// address for the pod to route by.
     GatewaySilent {
         pod: NamedLink,
         bridge: Option<(String, bool)>,
@@ -264,7 +279,7 @@ pub enum Cause {
         pause: Duration,
         resetter: Option<Resetter>,
     },
-    /// Of `sent` requests that left for `peer`, `lost` had to be sent again.
+    /// Of `sent` requests that left for `peer`, `lost` had to be retransmitted.
     PacketLoss {
         peer: NamedNode,
         lost: u32,
@@ -277,14 +292,15 @@ pub enum Cause {
     DnsIgnored {
         answered: Arc<Dns>,
     },
-    /// `example` is a name that a search path made, and the name that was then answered.
+    /// The resolver's search path makes many lookups miss. `example` is a name that it made, and the name that
+    /// was then answered.
     SearchPath {
         misses: u64,
         lookups: u64,
         example: (String, Option<String>),
     },
 
-    // Silence.
+    // Inferred from the lack of an answer.
     OutsidePodNetwork {
         networks: Vec<IpNet>,
         route: NamedRoute,
@@ -294,7 +310,7 @@ pub enum Cause {
         skipped: Option<Trail>,
         hint: Option<SilenceHint>,
     },
-    /// There is no peer for a tunnel whose outer packets are not read.
+    /// Nothing comes back through a tunnel. There is no peer for one whose outer packets are not read.
     TunnelSilent {
         peer: Option<NamedNode>,
         fault: Option<TunnelFault>,

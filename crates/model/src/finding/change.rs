@@ -1,4 +1,4 @@
-//! Changes to the node that traced flows can feel.
+//! Changes to the node that can affect traced flows.
 
 use std::net::IpAddr;
 

@@ -16,7 +16,7 @@ use crate::{
 /// Why NAT was not undone on a reply.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Bypass {
-    /// A rule exempted it from conntrack.
+    /// A NOTRACK rule exempted it from conntrack.
     Untracked,
     /// Conntrack gave it another entry.
     OtherEntry,
@@ -24,13 +24,14 @@ pub enum Bypass {
     OtherSource,
     /// Open vSwitch sent it on as it was.
     Ovs,
-    /// Programs translated the request, and these, which may be none, passed the reply as it was.
+    /// BPF programs translated the request, and these, which may be none, passed the reply as it was.
     Programs(Vec<(NamedLink, BpfProgram)>),
     /// A program translated the request at `sendmsg()`, and none sits at `recvmsg()`.
     NoReceiveHook,
     /// The capture holds only packets, and so does not show why.
     Unknown { has_worked: bool },
-    /// A bridge switched it. `ovs` is the sysctl that keeps the bridge from calling iptables, if one does.
+    /// A bridge forwarded it without calling netfilter. With the sysctl that keeps the bridge from that, if one
+    /// does.
     Bridge { name: String, ovs: Option<Sysctl> },
 }
 
@@ -41,7 +42,7 @@ pub enum Invalidity {
     /// The node sees only one direction of the connection.
     OneSided,
     NoEntry,
-    /// With `nf_conntrack_tcp_be_liberal`.
+    /// It is outside the TCP window that conntrack expects. With `nf_conntrack_tcp_be_liberal`.
     OutOfWindow(Sysctl),
 }
 
@@ -64,13 +65,14 @@ pub struct PodPlacement {
     pub node_cidrs: Vec<IpNet>,
 }
 
-/// Where a neighbour was asked for.
+/// Where the ARP or NDP request was sent from.
 #[derive(Clone, Debug, PartialEq)]
 pub enum NeighbourPlace {
     Link(Option<NamedLink>),
     Pod(Option<NamedLink>),
     Remote(NamedNode),
-    /// It was not asked for: its entry is still there, and this bridge flooded the frame to pods that lack the address.
+    /// None was sent: the entry has outlived its pod, and this bridge flooded the frame to pods that lack the
+    /// address.
     Bridge(String),
 }
 
@@ -106,7 +108,7 @@ pub enum Bottleneck {
         from: IpAddr,
         mtu: u32,
     },
-    /// The node itself reported it.
+    /// The node itself reported it, in an ICMP error.
     Path {
         mtu: u32,
     },
@@ -165,6 +167,7 @@ pub enum DropNote {
         link: String,
         is_permanent: bool,
     },
+    /// A VXLAN device has no FDB entry for the MAC address.
     NoForwardingEntry {
         mac: Mac,
         link: String,
@@ -195,7 +198,7 @@ pub enum WireGuardFault {
     Silent,
 }
 
-/// What the addresses of an unanswered request suggest. None of it is named as the cause.
+/// What may explain an unanswered request. None of it is certain enough to be named as the cause.
 #[derive(Clone, Debug, PartialEq)]
 pub enum SilenceHint {
     /// SNAT gave it a source that the node does not have.
@@ -214,7 +217,7 @@ pub enum SilenceHint {
     UntranslatedByOvs(ObjectName),
     /// It is for this service, and these programs passed it as it was.
     UntranslatedByPrograms(ObjectName, Vec<BpfProgram>),
-    /// It was last seen on its way into these programs.
+    /// It was last seen just before these BPF programs.
     InPrograms(Vec<BpfProgram>),
     /// It is the connection's first full-size packet, and no smaller one has been answered since.
     FirstFullSize,
@@ -243,7 +246,7 @@ pub struct MissingPacket {
     pub from: String,
     pub to: String,
     pub link: String,
-    /// The node that it left is the one whose guess this refines.
+    /// The node that it left is the one whose own guess at the cause this refines.
     pub left_the_guesser: bool,
     /// The receiver lost events at about that time.
     pub receiver_lost_events: bool,
@@ -259,16 +262,16 @@ pub enum Resetter {
     /// The reset came out of the server's own pod.
     Pod(NamedLink),
     Node,
-    /// It came from another machine, with the time to live of the server's other packets.
+    /// It came from another machine, with the TTL of the server's other packets.
     Server,
-    /// It came from another machine, with another time to live.
+    /// It came from another machine with another TTL, so probably from a middlebox.
     Between {
         ttl: u8,
         usual_ttl: u8,
     },
 }
 
-/// The entries that chose a packet's way.
+/// The route, ip rule and neighbour entry that chose a packet's path.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RouteChoice {
     /// The route, if an ip rule chose it or it shadows another.

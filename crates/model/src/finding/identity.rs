@@ -40,6 +40,7 @@ pub enum Subject {
     Programs(Vec<String>, Option<u8>, Endpoint),
     /// A resolver and its response code.
     Answer(IpAddr, Rcode),
+    /// A code, and the nodes between which packets vanish.
     Between(Code, String, String),
     /// One of a cause's few forms, or an ip rule's priority.
     Number(u32),
@@ -112,7 +113,7 @@ impl Cause {
         }
     }
 
-    /// Whether it holds running totals, so that its latest case says more than its first.
+    /// Whether it holds running totals, so that its latest case replaces the first in a finding.
     pub fn is_tally(&self) -> bool {
         matches!(self, Self::PacketLoss { .. } | Self::SearchPath { .. })
     }

@@ -1,7 +1,8 @@
 //! What viptrace concludes, as data. The output crate turns it into sentences.
 //!
-//! A [`Cause`] says what is wrong. A [`Witness`] is the packet that shows it, an [`Outcome`] is what the
-//! caller suffered, and a [`Finding`] holds the three together with the times and flows of an incident.
+//! A [`Cause`] says what is wrong. A [`Witness`] is the packet that shows it, and an [`Outcome`] is what the
+//! caller suffered. A [`Finding`] holds the three together, with when it began and ended and the flows that it
+//! hit.
 
 mod cause;
 mod change;
@@ -51,6 +52,7 @@ impl fmt::Display for FindingId {
     }
 }
 
+/// One cause, however many flows it hits.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
     pub id: FindingId,
@@ -72,14 +74,16 @@ pub struct Finding {
     pub resolved: Option<Time>,
     /// It turned out to be a part of another finding, which now counts its flows.
     pub same_as: Option<FindingId>,
-    /// Only in the announcement that restates it: later packets have disproved what it said under this code.
+    /// Later packets have disproved what the finding said under this code. Set only in the one update that says
+    /// so.
     pub withdraws: Option<Code>,
     pub callee: Callee,
     /// The file that a watch has saved its evidence in.
     pub capture: Option<PathBuf>,
 }
 
-/// What a finding's flows called. Where room is short, a lower one never takes that of a higher.
+/// How much a finding's destination is likely to matter. Where findings or their captures are limited, a lower
+/// one never displaces a higher.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Callee {
@@ -91,7 +95,7 @@ pub enum Callee {
     Service,
 }
 
-/// A flow that was answered, though the premise of a cause says that it would not be.
+/// A flow that was answered, though a cause inferred from silence says that it could not be.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Counterevidence {
     pub premise: Premise,
@@ -100,11 +104,12 @@ pub struct Counterevidence {
     pub is_earlier: bool,
 }
 
-/// One source has failed to reach many destinations, none of which is known to be a service.
+/// A likely port scan: one source has failed to reach many destinations, none of which is known to be a
+/// service.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Probing {
     pub source: IpAddr,
-    /// Each port of an address is one.
+    /// Distinct pairs of address and port.
     pub destinations: u64,
     pub addresses: u64,
 }
@@ -117,11 +122,11 @@ pub enum Remark {
     Pattern(Pattern),
     /// Why the finding does not name the cause that silence suggests.
     Counterevidence(Counterevidence),
-    /// The finding stands for all those calls, and its cause is that of one.
+    /// The finding stands for all the calls of a scan, and its cause is that of one.
     Probing(Probing),
     /// Too many findings are open, so this one counts every further case of its kind of cause.
     Overflow,
-    /// What chose the way of a packet that left, where that is anything but the plain default.
+    /// What routed a packet that left, where that is anything but the plain default.
     Route(Box<RouteChoice>),
     /// The reply came out of a tunnel from another address than the request was sent to.
     OtherTunnelEnd {
@@ -135,7 +140,7 @@ pub enum Remark {
         service: MappedService,
         is_no_pod: bool,
     },
-    /// An answer would come in by an interface whose driver runs this XDP program, and has counted these drops.
+    /// A reply would come in by an interface whose driver runs this XDP program, and has counted these drops.
     Xdp {
         link: String,
         program: BpfProgram,
@@ -194,6 +199,7 @@ pub struct SlowBackend {
     pub spent_in: Option<Delayer>,
 }
 
+/// Where a slow backend's time went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delayer {
     Node,

@@ -1,4 +1,7 @@
-//! What a cause that is inferred from silence assumes. One answered request can show that it is false.
+//! What a cause that is inferred from silence claims about other traffic.
+//!
+//! "This tunnel is blocked" claims that no request through the tunnel is answered. So one answered request
+//! through it disproves the cause, and the analysis withholds or withdraws the finding.
 
 use std::net::IpAddr;
 
@@ -8,7 +11,7 @@ use crate::{
     record::WireGuardRoute,
 };
 
-/// The packets that a cause holds to get no answer.
+/// The packets that get no answer if the cause is right.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Premise {
     /// Those that are encapsulated for this outer destination.

@@ -33,12 +33,12 @@ pub struct Witness {
     pub icmp: Option<IcmpReport>,
     /// The DNS query that it is, or answers.
     pub question: Option<Arc<Dns>>,
-    /// The two ends of its flow, where they are on this node and known.
+    /// The process that called and the socket that listens, where they are on this node and known.
     pub caller: Option<Process>,
     pub listener: Option<Listener>,
     /// The rule that translated its flow's destination.
     pub dnat: Option<Box<Trail>>,
-    /// The programs that did, in place of a rule.
+    /// The BPF programs that translated it, where no rule did.
     pub translators: Vec<BpfProgram>,
 }
 
@@ -53,6 +53,7 @@ impl Witness {
     }
 }
 
+/// Where the packet's path ended, as far as the probes saw.
 #[derive(Clone, Debug, PartialEq)]
 pub enum LastSeen {
     DeliveredToPod,
@@ -61,7 +62,7 @@ pub enum LastSeen {
     Left,
     /// It neither left nor was dropped.
     Inside,
-    /// A program made the call, and no packet of it was seen on the node.
+    /// A process made the call, and no packet of it was seen on the node.
     Unsent,
     /// `link` is the node's end of the pod's interface, if the drop was inside a pod.
     Dropped {
@@ -74,10 +75,11 @@ pub enum LastSeen {
 pub struct IcmpReport {
     pub from: IpAddr,
     pub error: IcmpError,
-    /// The error was itself dropped on its way to the sender.
+    /// The error was itself dropped before it reached the sender.
     pub was_dropped: bool,
 }
 
+/// What the caller suffered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// There is no answer yet, and one may still come.
@@ -92,10 +94,10 @@ pub enum Outcome {
     Refused,
     /// An open connection was reset.
     Reset,
-    /// A packet that nothing sends again did not arrive as it should.
+    /// A packet that is not retransmitted did not arrive as it should.
     Undelivered,
     Duplicated,
-    /// It got through after this long, for having been sent again or kept waiting.
+    /// It got through after this long, because it was retransmitted or queued.
     Slowed(Duration),
     /// The caller gave up after this long.
     GivenUp(Duration),

@@ -32,11 +32,11 @@ impl Esp {
 pub struct WireGuardRoute {
     pub link: IfIndex,
     pub address: IpAddr,
-    /// The device's own port.
+    /// The device's listening port.
     pub port: u16,
     /// The peer whose allowed IPs have the address.
     pub peer: Option<WireGuardPeer>,
-    /// If there is no such peer, the first of the allowed IPs that there are.
+    /// If there is no such peer, the first few of the other peers' allowed IPs.
     pub others_allow: Vec<IpNet>,
 }
 
@@ -46,11 +46,12 @@ pub struct WireGuardPeer {
     pub last_handshake: Option<Time>,
 }
 
-/// What the node's IPsec policies and states say of a packet that was dropped.
+/// Why IPsec dropped a packet, inferred from the node's xfrm policies and states.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum IpsecFault {
-    /// The policy asks for a state that is not there. A key daemon may have been asked for it.
+    /// The policy asks for a state that is not there. `is_negotiating` says that a key daemon has been asked
+    /// for it.
     NoState {
         policy: IpsecPolicy,
         is_negotiating: bool,
@@ -67,7 +68,7 @@ pub enum IpsecFault {
         spi: u32,
         known: Vec<u32>,
     },
-    /// Its state is there, and counts packets that failed the check of their integrity.
+    /// Its state is there, and has counted failures of the integrity check.
     WrongKey {
         spi: u32,
     },

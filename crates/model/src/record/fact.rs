@@ -1,4 +1,4 @@
-//! Facts about the node. Each replaces what was known of the same thing.
+//! Facts: the state of the node and the cluster. Each replaces what was known of the same thing.
 
 use std::net::IpAddr;
 
@@ -37,7 +37,6 @@ pub enum Fact {
     FdbEntry(FdbEntry),
     #[serde(rename = "tunnel-peer-gone")]
     FdbEntryGone(FdbEntry),
-    /// A sysctl.
     #[serde(rename = "setting")]
     Sysctl {
         name: String,
@@ -54,21 +53,22 @@ pub enum Fact {
     Sockets(Sockets),
     #[serde(rename = "interior")]
     PodNetns(PodNetns),
-    /// Those of one interface, which may be none.
+    /// All of one interface's, which may be none.
     Limiters(IfIndex, Vec<Limiter>),
     #[serde(rename = "switch")]
     Ovs(OvsState),
     LoadBalancer(LoadBalancer),
     WireGuard(WireGuardRoute),
-    /// The latest for one peer.
+    /// The latest drop of an encrypted tunnel's own packets, for one peer.
     TunnelDrop(TunnelDrop),
-    /// Others' programs on one interface, which may be none.
+    /// All third-party BPF programs on one interface, which may be none.
     Programs(IfIndex, Vec<BpfProgram>),
-    /// The machine has programs for socket hooks.
+    /// The machine has third-party BPF programs for cgroup socket hooks, such as `connect()`.
     SocketPrograms,
     MappedService(MappedService),
     XdpDrops(XdpDrops),
-    /// Conntrack's table shows that this machine outside the cluster, or one like it, can answer a pod's own address.
+    /// This machine outside the cluster needs no masquerade. That is inferred from a conntrack entry in which
+    /// it, or one like it, has answered a pod's own address.
     PodsRoutableFrom(IpAddr),
     /// The wall clock has been stepped, or the machine was suspended.
     ClockOffset(ClockOffset),
@@ -94,6 +94,7 @@ impl Fact {
     }
 }
 
+/// A network interface, as rtnetlink describes it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Link {
     pub index: IfIndex,
@@ -116,7 +117,7 @@ pub struct Link {
 #[serde(rename_all = "kebab-case")]
 pub enum LinkKind {
     Loopback,
-    /// With the bridge's own switches that pass its traffic to iptables and ip6tables.
+    /// With the bridge's own `nf_call_iptables` and `nf_call_ip6tables`.
     Bridge {
         calls_iptables: bool,
         calls_ip6tables: bool,
@@ -132,7 +133,7 @@ pub enum LinkKind {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_external: bool,
     },
-    /// With no remote end, each packet brings its own.
+    /// With no `remote`, each packet brings its own.
     Geneve {
         vni: u32,
         port: u16,
@@ -151,9 +152,9 @@ pub enum LinkKind {
     /// Open vSwitch's datapath, which is the master of its ports, or one of its internal ports.
     #[serde(rename = "switch")]
     Ovs,
-    /// A pod's macvlan or ipvlan interface. It has no end on the node, so its index is made up.
+    /// A pod's macvlan or ipvlan interface. It has no peer on the node, so its index is made up.
     Stacked(Box<StackedLink>),
-    /// An interface in an ordinary capture that does not say which way its packets went. All count as leaving.
+    /// An interface of an ordinary capture that does not give its packets' direction. All count as leaving.
     Undirected,
     /// Holds addresses and carries nothing.
     Dummy,
@@ -169,7 +170,8 @@ impl LinkKind {
         self.is_followed_tunnel() || matches!(self, Self::WireGuard | Self::OpaqueTunnel)
     }
 
-    /// Whether a packet that is sent on it is seen again on the node.
+    /// Whether a packet that is sent on it is seen again on the node, as on a bridge's port or inside an outer
+    /// packet.
     pub fn is_inner(&self) -> bool {
         self.is_followed_tunnel() || matches!(self, Self::Bridge { .. } | Self::Ovs)
     }
@@ -193,10 +195,11 @@ impl LinkKind {
     }
 }
 
+/// A macvlan or ipvlan interface in a pod.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StackedLink {
     pub driver: StackedDriver,
-    /// The node's interface that it sits on.
+    /// The node's interface that is its lower device.
     pub parent: IfIndex,
     /// The inode of the pod's namespace, and the interface's own index there.
     pub namespace: u32,
@@ -230,6 +233,7 @@ pub struct Route {
     /// Of a route with several next hops, the first.
     pub link: Option<IfIndex>,
     pub gateway: Option<IpAddr>,
+    /// The preferred source: `src` in `ip route`.
     pub source: Option<IpAddr>,
     pub mtu: Option<u32>,
 }
@@ -265,7 +269,7 @@ pub struct IpRule {
     pub in_link: Option<String>,
     /// Value and mask.
     pub mark: Option<(u32, u32)>,
-    /// Routes with this prefix length or less are passed over.
+    /// `suppress_prefixlength`: routes with this prefix length or less are passed over.
     pub suppress_length: Option<u32>,
     /// It has a selector that is not read here, and is taken not to match.
     pub opaque: bool,
@@ -276,15 +280,17 @@ pub struct IpRule {
 #[serde(rename_all = "kebab-case")]
 pub enum IpRuleAction {
     Lookup(RouteTable),
+    /// `blackhole`, `unreachable` or `prohibit`.
     Refuse(RouteKind),
 }
 
+/// An ARP or NDP entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Neighbour {
     pub link: IfIndex,
     pub address: IpAddr,
     pub state: NeighbourState,
-    /// It was set by hand or by an agent, and the kernel never checks it.
+    /// `NUD_PERMANENT`: it was set by hand or by an agent, and the kernel never checks it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_permanent: bool,
 }
@@ -298,7 +304,7 @@ pub enum NeighbourState {
     Gone,
 }
 
-/// Where a VXLAN device sends the frames for one MAC address.
+/// An entry of a VXLAN device's forwarding database: the remote end for one MAC address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FdbEntry {
     pub link: IfIndex,
@@ -321,11 +327,12 @@ pub struct RealServer {
     pub weight: u32,
 }
 
-/// What a pod's own namespace holds, as of the last look.
+/// What a pod's network namespace held when it was last read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PodNetns {
+    /// The node's end of the pod's veth.
     pub pod: IfIndex,
-    /// The pod's end of that interface. This index and those in `facts` are the pod's own.
+    /// The pod's end. This index and those in `facts` are of the pod's namespace.
     pub own_link: Option<IfIndex>,
     /// Its interfaces, addresses, routes, neighbours and sysctls.
     pub facts: Vec<Fact>,

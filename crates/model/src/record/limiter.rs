@@ -1,4 +1,4 @@
-//! Limits on the rate of interfaces.
+//! Rate limits that tc puts on interfaces.
 
 use std::time::Duration;
 
@@ -6,11 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::net::IfIndex;
 
-/// A qdisc or policer that limits the rate of one side of an interface.
+/// A qdisc or policer that limits an interface's ingress or egress.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limiter {
     pub link: IfIndex,
-    /// It limits what comes in by the interface, and not what leaves by it.
     pub is_ingress: bool,
     /// The interface that has the queue. For ingress, that is an `ifb` device.
     pub queue_link: IfIndex,

@@ -1,7 +1,18 @@
 //! Records: everything that a trace learns, in the order that it learns it.
 //!
-//! They are the only thing that crosses from the kernel and the cluster to the analysis, and they hold
-//! no verdicts, so the same records give the same result live and from a file.
+//! They are all that crosses from the kernel and the cluster to the analysis, so the same records give the same
+//! findings live and from a file. They hold no findings. Most hold only what a probe saw or the node reported.
+//!
+//! But a capture stores no ruleset, conntrack table, xfrm state or OpenFlow table. What needs those is worked
+//! out by a collector during the live trace, and recorded as its result. A replay cannot correct these:
+//!
+//! - Which netfilter rule decided, and what it is for: [`Dropped::rule`], [`Context::nat`], [`Redirect`] and
+//!   [`Fact::ClusterCidrs`]. In [`Point::Rule`] the kernel reported the rule, but the jumps to it may be
+//!   inferred.
+//! - What else is behind a drop: [`Dropped::ovs`], [`Dropped::ipsec`], [`Dropped::program`],
+//!   [`Dropped::table_full`] and [`Dropped::ports_taken`]. For a drop that Open vSwitch does not report, the
+//!   whole observation is made up.
+//! - What the node's tables mean: [`Fact::PodsRoutableFrom`], [`MappedService`] and [`WireGuardRoute`].
 
 mod encryption;
 mod fact;
@@ -36,7 +47,8 @@ pub enum Record {
     SamplingEnd(SamplingEnd),
     Fact(Time, Fact),
     Lost(LostEvents),
-    /// Every observation up to this time has been passed on. Ticks drive all time-outs.
+    /// Every observation up to this time has been passed on. The analysis reads no clock, so ticks drive all
+    /// time-outs.
     Tick(Time),
     End(End),
 }
@@ -57,13 +69,14 @@ impl Record {
     }
 }
 
-/// Which packets are shown. All are diagnosed.
+/// The options that limit which packets are shown. All are diagnosed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
     pub only_drops: bool,
     pub limit: Option<u64>,
 }
 
+/// Which node was traced, for what, and with which probes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Start {
     pub time: Time,
@@ -76,7 +89,8 @@ pub struct Start {
     pub probes: Probes,
     /// What the live trace showed, which a replay shows too unless it is told otherwise.
     pub view: View,
-    /// It follows a sample of the flows and those that show harm, each for a while.
+    /// The trace is `viptrace watch`'s. It has only a sample of the flows and those with a symptom of harm,
+    /// each until its event budget is spent.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_watch: bool,
 }
@@ -87,13 +101,14 @@ pub struct Probes {
     pub missing: Vec<MissingProbe>,
 }
 
+/// A probe that could not be attached.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MissingProbe {
     pub probe: String,
     pub reason: String,
     /// What the trace cannot show for lack of it.
     pub hides: String,
-    /// The node does not use what it watches, so for now it hides nothing.
+    /// The node does not use the kernel feature that it probes, so for now nothing is hidden.
     pub unused: bool,
     /// The one interface or node that it is missing on. The text above then holds that name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -117,7 +132,7 @@ impl MissingProbe {
     }
 }
 
-/// A watch has stopped following the flow that has this tuple. The silence that follows means nothing.
+/// A watch has stopped sampling the flow that has this tuple, so a lack of later packets is no evidence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SamplingEnd {
     pub time: Time,
@@ -130,11 +145,11 @@ pub struct WatchCounters {
     pub packets: u64,
     /// New connections and flows, DNS queries and pings.
     pub calls: u64,
-    /// Signs of harm whose flows were not followed, because there were too many.
+    /// Symptoms whose flows were not sampled, because the token bucket was empty.
     pub passed_over: u64,
 }
 
-/// The kernel's NAT was told to rewrite a new flow.
+/// `nf_nat_setup_info` was told to translate a new flow. It shows the backend of a packet that never leaves.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NatChoice {
     pub time: Time,
@@ -152,6 +167,7 @@ pub enum NatSide {
     Destination,
 }
 
+/// Part of the trace is missing, so the lack of a packet around this time proves nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LostEvents {
     /// When the loss was noticed. The observations in the stream may be far behind that.
@@ -169,12 +185,12 @@ pub const MISSED_PROBES_READ_EVERY: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum LossCause {
-    /// Events that found no room.
+    /// Events that found no room in the ring buffer.
     RingBuffer,
-    /// Tuples that the probes stopped following to make room for others. A flow has several.
+    /// Tuples that were evicted from the probes' flow table while still followed. A flow has several.
     #[serde(rename = "flow-table")]
     ProbeTable,
-    /// Flows that the analysis forgot to make room for others. No capture holds this.
+    /// Flows that the analysis evicted from its own table. No capture holds this.
     #[serde(skip)]
     FlowTable,
     /// Times that the kernel skipped a probe because another was running, for any packet.
@@ -186,6 +202,7 @@ pub enum LossCause {
     Output,
 }
 
+/// The last record of a trace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct End {
     pub time: Time,

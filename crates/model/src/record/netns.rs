@@ -9,7 +9,7 @@ use crate::{
     rule::Explanation,
 };
 
-/// A network namespace of the node. A pod's is known by the node's end of its interface.
+/// A network namespace. A pod's is known by the node's end of its veth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Namespace {
@@ -26,7 +26,7 @@ impl Namespace {
     }
 }
 
-/// A translation by a rule inside a pod.
+/// A DNAT or REDIRECT that the rules in a pod's namespace would apply to one call.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Redirect {
     pub side: PodSide,
@@ -43,7 +43,7 @@ impl Redirect {
     }
 }
 
-/// Whether a packet is on its way into a pod or out of it.
+/// Whether a packet enters a pod or leaves it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum PodSide {

@@ -33,8 +33,8 @@ impl Observation {
         Some(Self { context, bytes, headers })
     }
 
-    /// The conntrack entry of its flow. A tunnel's packet has the tunnel's, and an ICMP error has no
-    /// tuple of its entry.
+    /// The conntrack entry of its flow. `None` for a tunnel packet, whose entry is the tunnel's, and for an
+    /// ICMP error, whose own tuple is in no entry.
     pub fn flow_entry(&self) -> Option<&CtEntry> {
         let is_other = self.headers.tunnel.is_some() || self.headers.error().is_some();
         if is_other { None } else { self.context.tracking.entry() }
@@ -63,32 +63,34 @@ impl Observation {
     }
 }
 
-/// Where a packet was, and what the kernel knew of it there.
+/// Where a packet was seen, and what its skb held there beside the bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Context {
     pub time: Time,
     pub point: Point,
     #[serde(rename = "buffer")]
     pub skb: SkbId,
-    /// The packet's device; for a packet inside a pod, the node's end of the pod's interface.
+    /// `skb->dev`. For a packet inside a pod, the node's end of the pod's veth.
     pub link: Option<IfIndex>,
-    /// The interface that it last came in by. None if the node sent it.
+    /// `skb_iif`: the interface that it last came in by. None if the node sent it.
     pub in_link: Option<IfIndex>,
-    /// Where its route leads. Not known at ingress, and at egress only on a node with others' programs.
+    /// The interface of its route. Not known at ingress, and at egress only on a node with third-party BPF
+    /// programs.
     pub route_link: Option<IfIndex>,
     pub mark: u32,
     pub macs: Option<Macs>,
-    /// The payload of each segment that it will be cut into, or 0.
+    /// The payload of each segment that GSO will cut it into, or 0.
     pub gso_size: u16,
     /// Its length in whole KiB, for a packet too long for its IP header to say.
     pub length_kib: u16,
     /// Where in the bytes a tunnel's inner IP header starts.
     pub inner_at: Option<u16>,
     pub tracking: Tracking,
-    /// What the ruleset says of the flow's NAT. Given when its entry or the ruleset is new.
+    /// The rules behind the flow's NAT, inferred from the ruleset. Given when its conntrack entry or the
+    /// ruleset is new.
     pub nat: Option<Arc<NatExplanation>>,
-    /// At ingress, IPsec has decrypted the packet. Anywhere else the bytes are those of the ESP packet, and
-    /// it holds the packet that was last seen in this buffer.
+    /// At ingress, the ESP packet that IPsec has decrypted this one from. Anywhere else the bytes are those of
+    /// the ESP packet, which holds the packet that was last seen in this skb.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "seal")]
     pub esp: Option<Esp>,
@@ -119,8 +121,8 @@ impl Context {
     }
 }
 
-/// Tells the kernel's skbs apart. One is reused as soon as it is free, and means nothing on another
-/// node.
+/// A keyed hash of the skb's address. The kernel reuses an address as soon as it is free, and the id means
+/// nothing on another node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SkbId(pub u64);
 
@@ -130,56 +132,63 @@ pub struct Macs {
     pub src: Mac,
 }
 
+/// Where in the kernel a packet was seen.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Point {
+    /// It came in by an interface.
     Ingress,
+    /// It is about to leave by one.
     Egress,
+    /// The `kfree_skb` tracepoint.
     Drop(Arc<Dropped>),
-    /// An nftables rule dropped, rejected or translated it.
+    /// `__nft_trace_packet`: an nftables rule dropped, rejected or translated it.
     Rule(Arc<Explanation>),
-    /// Conntrack objected, in these words. It may accept the packet all the same.
+    /// `nf_l4proto_log_invalid` or `nf_ct_l4proto_log_invalid`, with conntrack's reason. The packet may be
+    /// accepted all the same.
     #[serde(rename = "objection")]
     CtInvalid(Arc<str>),
-    /// Its conntrack entry met another with the same tuple.
+    /// `nf_ct_resolve_clash`: its new conntrack entry met another with the same tuple.
     Clash,
-    /// A bridge did not know its destination, and copied it to every port.
+    /// `br_flood`: a bridge did not know its destination, and copied it to every port.
     Flood,
-    /// IPVS is about to rewrite it.
+    /// `ip_vs_nat_xmit`: IPVS is about to rewrite it.
     Ipvs,
-    /// Open vSwitch's datapath hands it to the daemon, for lack of a flow or because an action says so.
-    Upcall {
-        is_miss: bool,
-    },
+    /// `ovs_dp_upcall`: Open vSwitch's datapath hands it to `ovs-vswitchd`, for lack of a flow or because an
+    /// action says so.
+    Upcall { is_miss: bool },
     /// Open vSwitch has passed it through conntrack, and looks it up again.
     Recirculation,
-    /// An interface's egress programs have rewritten the packet that was last seen leaving by it.
+    /// Third-party BPF programs at an interface's egress have rewritten the packet that was last seen leaving
+    /// by it.
     Rewritten,
     /// It has reached a kernel function that the user asked to see.
     Function(Arc<str>),
-    /// No probe reports this. It is what an egress turns out to have been when such a rewrite follows.
+    /// No probe reports this. The analysis turns an egress into it when [`Self::Rewritten`] follows.
     #[serde(skip)]
     BeforePrograms,
-    /// No probe sees this. It stands for the packet of a call that was never seen on the node.
+    /// No probe reports this. The analysis makes it up for a call whose packet was never seen on the node.
     #[serde(skip)]
     Unsent,
 }
 
+/// What the kernel said of a drop, and what the collectors added to explain it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Dropped {
-    /// The kernel's name for the reason, without its prefix. None if it gave none.
+    /// The name in `enum skb_drop_reason`, without its prefix. None if the kernel gave none.
     pub reason: Option<String>,
     /// The kernel function that freed the packet.
     pub function: Option<String>,
+    /// It was dropped in a pod's network namespace.
     pub in_pod: bool,
-    /// Conntrack had just found its table full.
+    /// Conntrack had just called `early_drop` on this CPU, as it does when its table is full.
     pub table_full: bool,
     /// The rule that dropped it, worked out from the ruleset where no probe saw one.
     pub rule: Option<Explanation>,
-    /// How many entries held a source port that the packet's own entry could have used.
+    /// How many conntrack entries held a source port that SNAT could have given this packet.
     pub ports_taken: Option<u32>,
-    /// Where Open vSwitch's daemon says that its flows end the packet's way. The kernel does not report
-    /// every such drop, and one that it did not has no reason and no function.
+    /// The OpenFlow flow that drops it, according to `ovs-vswitchd`. The kernel does not report every such
+    /// drop, and one that it did not has no reason and no function.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "switch")]
     pub ovs: Option<Arc<OvsVerdict>>,
@@ -187,7 +196,7 @@ pub struct Dropped {
     pub ipsec: Option<Box<IpsecFault>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub program: Option<Arc<BpfDrop>>,
-    /// The functions that led to it, the innermost first, if the user asked for them.
+    /// The kernel's call stack, the innermost function first, if the user asked for it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stack: Vec<String>,
 }
@@ -207,13 +216,13 @@ impl TunnelDrop {
     }
 }
 
-/// What conntrack made of a packet.
+/// The skb's conntrack state, from `skb->_nfct`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Tracking {
     /// Conntrack has not seen it, or found it invalid.
     None,
-    /// A rule exempted it.
+    /// A NOTRACK rule exempted it.
     Untracked,
     Entry(CtEntry),
     /// It is inside Open vSwitch, and has an entry that translates it. No netfilter rule need be behind that.
@@ -239,7 +248,7 @@ pub struct CtEntry {
     pub state: CtEntryState,
     /// The packet travels in the entry's reply direction.
     pub is_reply: bool,
-    /// The entry is in the table. Until then it belongs to this packet alone.
+    /// The entry has been inserted into the table. Until then it belongs to this packet alone.
     pub confirmed: bool,
     pub original: Tuple,
     pub reply: Tuple,

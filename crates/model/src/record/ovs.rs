@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{cluster::ObjectName, net::Endpoint};
 
-/// How Open vSwitch was when it was last asked.
+/// The health of `ovs-vswitchd` when it was last asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OvsState {
     pub daemon: OvsDaemon,
@@ -18,7 +18,7 @@ pub struct OvsState {
 #[serde(rename_all = "kebab-case")]
 pub enum OvsDaemon {
     Answers,
-    /// Its folder is there, and nothing listens on its socket.
+    /// Its run directory is there, and nothing listens on its socket.
     NotRunning,
     /// It listens, and does not answer.
     Hung,
@@ -26,7 +26,7 @@ pub enum OvsDaemon {
     OutOfReach,
 }
 
-/// Where `ovs-vswitchd` says that its flows end a packet's way. All its text is untrusted.
+/// The OpenFlow flow at which `ovs-vswitchd` says that a packet's path ends. All its text is untrusted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OvsVerdict {
     pub bridge: String,
@@ -48,7 +48,7 @@ pub enum OvsEnd {
     Failed(String),
     /// The flow's only output is to the controller.
     Controller,
-    /// The same, because a router of OVN's has no MAC address for the next hop.
+    /// It goes to the controller because an OVN router has no MAC address for the next hop.
     Unresolved,
 }
 

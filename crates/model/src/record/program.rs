@@ -1,4 +1,4 @@
-//! Others' eBPF programs, what they do to packets and calls, and the service maps that they go by.
+//! Third-party BPF programs, such as Cilium's: what they do to packets and calls, and their service maps.
 
 use std::fmt;
 
@@ -61,7 +61,7 @@ pub enum Hook {
 }
 
 impl Hook {
-    /// The hooks that have a packet next after it is seen to come in by an interface, and to leave by one.
+    /// The hooks that run after viptrace's own ingress program, and those that run after its egress program.
     pub const AFTER_INGRESS: &[Self] = &[Self::NetkitPeer, Self::TcxIngress, Self::TcIngress];
     pub const AFTER_EGRESS: &[Self] = &[Self::TcxEgress, Self::TcEgress, Self::NetkitPrimary];
     pub const XDP: &[Self] = &[Self::Xdp, Self::XdpGeneric];
@@ -95,7 +95,7 @@ pub struct BpfDrop {
     pub cilium: Option<CiliumDrop>,
 }
 
-/// What Cilium's programs leave in a packet that they drop.
+/// What Cilium's programs leave in the control block of an skb that they drop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CiliumDrop {
     pub reason: u8,
@@ -106,18 +106,18 @@ pub struct CiliumDrop {
     pub receiver: Option<u16>,
 }
 
-/// The socket hook that translated or refused a call.
+/// The BPF programs at a cgroup socket hook that translated or refused a call.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SocketHook {
     /// What the caller asked for.
     pub called: Endpoint,
     pub programs: Vec<BpfProgram>,
-    /// Whether the caller will take an answer for one from `called`. After `sendmsg()`, another program has to
-    /// see to that.
+    /// Whether replies will appear to come from `called`. After `connect()` they do. After `sendmsg()` that
+    /// takes another program, at `recvmsg()`.
     pub is_undone: bool,
 }
 
-/// What a dataplane's map says of an address.
+/// What the service map of a BPF dataplane says of an address.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MappedService {
     pub address: Endpoint,
@@ -149,7 +149,7 @@ pub enum MapEntry {
     UnknownLayout,
 }
 
-/// What an interface's driver has counted since the trace began.
+/// The XDP drops that an interface's driver has counted since the trace began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct XdpDrops {
     pub link: IfIndex,

@@ -10,7 +10,7 @@ use crate::{
     time::Time,
 };
 
-/// The sysctl that gives the ports from which a namespace's calls take their own.
+/// The sysctl that gives a namespace's ephemeral ports.
 pub const PORT_RANGE: &str = "net.ipv4.ip_local_port_range";
 
 /// Both names are untrusted text.
@@ -33,7 +33,7 @@ impl fmt::Display for Process {
     }
 }
 
-/// A program's `connect()`, or its first datagram to an address, as the socket saw it.
+/// A process's `connect()`, or its first datagram to an address, as the socket saw it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Call {
     pub time: Time,
@@ -43,7 +43,7 @@ pub struct Call {
     pub tuple: Tuple,
     pub process: Option<Process>,
     pub state: CallState,
-    /// Given if a socket hook refused it, or sent it to the tuple's destination in place of another.
+    /// Given if a BPF program at a socket hook refused the call, or changed its destination to the tuple's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hook: Option<Box<SocketHook>>,
 }
@@ -52,7 +52,8 @@ pub struct Call {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SocketId(pub u64);
 
-/// A TCP call is recorded as it begins, and again as it ends if none of its packets was seen.
+/// A TCP call is recorded at the `inet_sock_set_state` tracepoint as it begins, and again as it ends if none of
+/// its packets was seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
@@ -75,7 +76,7 @@ impl CallState {
 }
 
 impl Call {
-    /// The call as its program made it.
+    /// The tuple as the process asked for it, before any socket hook changed it.
     pub fn asked(&self) -> Tuple {
         match &self.hook {
             Some(hook) => Tuple { dst: hook.called.address, dport: hook.called.port, ..self.tuple },
@@ -92,14 +93,14 @@ impl Call {
     }
 }
 
-/// What listens in a namespace, as of the last look.
+/// The listening sockets of a namespace, when it was last read.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sockets {
     pub namespace: Namespace,
     pub listeners: Vec<Listener>,
     /// There were more listeners than are kept, so the lack of one proves nothing.
     pub is_partial: bool,
-    /// The kernel's `ListenOverflows` and `TCPReqQFullDrop` there.
+    /// The namespace's counters `ListenOverflows` and `TCPReqQFullDrop`.
     pub accept_overflows: u64,
     pub syn_overflows: u64,
 }
@@ -108,13 +109,14 @@ pub struct Sockets {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Listener {
     pub at: Endpoint,
-    /// Whether an IPv6 socket turns IPv4 away, if that is known.
+    /// `IPV6_V6ONLY`, if that is known.
     pub ipv6_only: Option<bool>,
-    /// It takes only what comes in by one interface.
+    /// It is bound to an interface, and takes only what comes in by that.
     pub is_on_one_link: bool,
     pub process: Option<Process>,
     /// For TCP, the connections that wait to be accepted. For UDP, the memory that unread datagrams take.
     pub queued: u32,
+    /// The most that `queued` may be.
     pub limit: Option<u32>,
     /// For TCP, the handshakes that are under way, and the bytes that its connections have left unread.
     pub half_open: u32,

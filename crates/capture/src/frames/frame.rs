@@ -26,7 +26,7 @@ pub(crate) struct CapturedFrame {
     pub length: u32,
     /// Its interface's index among those of the section.
     pub interface: u32,
-    pub(super) order: ByteOrder,
+    pub(super) order: FileByteOrder,
 }
 
 impl CapturedFrame {
@@ -46,12 +46,12 @@ impl CapturedFrame {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum ByteOrder {
+pub(super) enum FileByteOrder {
     Little,
     Big,
 }
 
-impl ByteOrder {
+impl FileByteOrder {
     /// The field's bytes, the least significant first.
     pub(super) fn field<const N: usize>(self, bytes: &[u8], at: usize) -> Option<[u8; N]> {
         let mut field: [u8; N] = *bytes.get(at..)?.first_chunk()?;

@@ -1,13 +1,13 @@
 //! Tells a file's format by its first bytes.
 
-use super::frame::ByteOrder;
+use super::frame::FileByteOrder;
 use crate::{Error, block::SECTION};
 
 /// Each of pcap's magic numbers, and the parts of a second that its files count in.
 const MAGICS: [(u32, u64); 2] = [(0xa1b2_c3d4, 1_000_000), (0xa1b2_3c4d, 1_000_000_000)];
 
-pub(super) fn form(start: &[u8]) -> Option<(ByteOrder, u64)> {
-    [ByteOrder::Little, ByteOrder::Big].into_iter().find_map(|order| {
+pub(super) fn form(start: &[u8]) -> Option<(FileByteOrder, u64)> {
+    [FileByteOrder::Little, FileByteOrder::Big].into_iter().find_map(|order| {
         let (_, per_second) =
             MAGICS.into_iter().find(|(magic, _)| order.u32(start, 0) == Some(*magic))?;
         Some((order, per_second))

@@ -9,8 +9,8 @@ mod pcap;
 use std::io::{self, Read};
 
 use bytes::{Buf, Bytes, BytesMut};
-use frame::{ByteOrder, TimestampFormat};
 pub(crate) use frame::{CaptureInterface, CapturedFrame};
+use frame::{FileByteOrder, TimestampFormat};
 use magic::foreign;
 pub(crate) use magic::is_pcap;
 use tracer_model::time::Time;
@@ -39,7 +39,7 @@ pub(crate) struct FrameReader {
     next_offset: u64,
     /// That of the last packet.
     time: Time,
-    order: ByteOrder,
+    order: FileByteOrder,
     interfaces: Vec<CaptureInterface>,
     /// It is in the older format, which has one interface and no blocks.
     is_pcap: bool,
@@ -56,7 +56,7 @@ impl FrameReader {
             offset,
             next_offset,
             time: Time::default(),
-            order: ByteOrder::Little,
+            order: FileByteOrder::Little,
             interfaces,
             is_pcap,
             has_notes,
@@ -137,8 +137,8 @@ impl FrameReader {
             return Ok(None);
         }
         if is_section {
-            let fits = |order: &ByteOrder| order.u32(&self.buffer, 8) == Some(BYTE_ORDER);
-            self.order = [ByteOrder::Little, ByteOrder::Big]
+            let fits = |order: &FileByteOrder| order.u32(&self.buffer, 8) == Some(BYTE_ORDER);
+            self.order = [FileByteOrder::Little, FileByteOrder::Big]
                 .into_iter()
                 .find(fits)
                 .ok_or_else(|| damaged("a section has no byte order"))?;

@@ -1,6 +1,6 @@
 //! DNS messages (RFC 1035), rewritten in place so that lengths and compression pointers hold.
 
-use tracer_model::packet::{DnsContent, DnsName, DnsPart, dns_parts};
+use tracer_model::packet::{DnsContent, DnsPart, dns_labels, dns_parts};
 
 use super::Anonymizer;
 
@@ -17,10 +17,10 @@ impl Anonymizer {
             return None;
         }
         for DnsPart { name, data, content } in parts {
-            self.dns_name(message, name);
+            self.dns_name(message, name.start);
             match content {
                 DnsContent::Question => {}
-                DnsContent::Address => self.address_bytes(&mut message[data]),
+                DnsContent::Address(_) => self.address_bytes(&mut message[data]),
                 DnsContent::Names(first, second) => {
                     [first].into_iter().chain(second).for_each(|it| self.dns_name(message, it));
                 }
@@ -42,8 +42,8 @@ impl Anonymizer {
     }
 
     /// What a compression pointer leads to is rewritten where it stands.
-    fn dns_name(&self, message: &mut [u8], name: DnsName) {
-        let ranges: Vec<_> = name.labels(message).collect();
+    fn dns_name(&self, message: &mut [u8], start: usize) {
+        let ranges: Vec<_> = dns_labels(message, start).collect();
         let labels: Vec<_> = ranges.iter().map(|range| &message[range.clone()]).collect();
         for (range, label) in ranges.iter().zip(self.labels(&labels)) {
             message[range.clone()].copy_from_slice(label.as_bytes());

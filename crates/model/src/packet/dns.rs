@@ -5,8 +5,8 @@ use std::{fmt, net::IpAddr};
 use serde::{Serialize, Serializer};
 
 use super::{
-    dns_parts::{DnsContent, IS_RESPONSE, dns_parts},
-    field::{field, word},
+    dns_parts::{DnsContent, IS_RESPONSE, dns_labels, dns_parts},
+    field::word,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -56,12 +56,10 @@ impl Dns {
         let word = |at| word(bytes, at);
         let flags = word(2)?;
         let mut name = String::new();
-        question.name.labels(bytes).for_each(|label| push_label(&mut name, &bytes[label]));
+        dns_labels(bytes, question.name.start)
+            .for_each(|label| push_label(&mut name, &bytes[label]));
         let answers = parts.take(word(6)?.into()).filter_map(|record| match record.content {
-            DnsContent::Address if record.data.len() == 4 => {
-                field::<4>(bytes, record.data.start).map(IpAddr::from)
-            }
-            DnsContent::Address => field::<16>(bytes, record.data.start).map(IpAddr::from),
+            DnsContent::Address(address) => Some(address),
             _ => None,
         });
         Some(Self {

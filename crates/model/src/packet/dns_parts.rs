@@ -5,9 +5,9 @@
 //! is kept nowhere, and a message means the same after it has been cut. A probe keeps only the start of a long
 //! message, which the DNS crates refuse to read.
 
-use std::{iter::successors, ops::Range};
+use std::{iter::successors, net::IpAddr, ops::Range};
 
-use super::field::word;
+use super::field::{field, word};
 
 const HEADER: usize = 12;
 const MAX_NAME: usize = 255;
@@ -37,7 +37,7 @@ const OPT: u16 = 41;
 /// The question, or a resource record.
 pub struct DnsPart {
     /// Its TYPE follows.
-    pub name: DnsName,
+    pub name: Range<usize>,
     /// A record's RDATA. It ends where the part does, and is empty in the question.
     pub data: Range<usize>,
     pub content: DnsContent,
@@ -45,46 +45,12 @@ pub struct DnsPart {
 
 pub enum DnsContent {
     Question,
-    /// Of an A or AAAA record.
-    Address,
-    /// One or two names. The rest of the data is numbers.
-    Names(DnsName, Option<DnsName>),
+    Address(IpAddr),
+    /// Where its one or two names start. The rest of the data is numbers.
+    Names(usize, Option<usize>),
     EdnsOptions,
     /// Of another type, or not in the form of its own.
     Opaque,
-}
-
-#[derive(Clone, Copy)]
-pub struct DnsName {
-    start: usize,
-    pub end: usize,
-    /// It is not too long, and any compression pointer leads to an earlier name.
-    is_valid: bool,
-}
-
-impl DnsName {
-    fn at(bytes: &[u8], start: usize) -> Option<Self> {
-        let last = labels(bytes, start).last().map_or(start, |label| label.end);
-        let (end, is_valid) = match *bytes.get(last)? {
-            0 => (last + 1, true),
-            0xc0.. => (last + 2, (HEADER..start).contains(&(word(bytes, last)? & 0x3fff).into())),
-            _ => return None,
-        };
-        Some(Self { start, end, is_valid: is_valid && last - start < MAX_NAME })
-    }
-
-    /// The text of each label. A compression pointer ends a name, and is not followed.
-    pub fn labels(self, message: &[u8]) -> impl Iterator<Item = Range<usize>> {
-        labels(message, self.start)
-    }
-}
-
-fn labels(bytes: &[u8], start: usize) -> impl Iterator<Item = Range<usize>> {
-    let label = |at: usize| match usize::from(*bytes.get(at)?) {
-        length @ 1..0x40 => Some(at + 1..at + 1 + length),
-        _ => None,
-    };
-    successors(label(start), move |before| label(before.end))
 }
 
 /// `None` if the bytes do not begin with a DNS message.
@@ -97,13 +63,11 @@ pub fn dns_parts(bytes: &[u8]) -> Option<impl Iterator<Item = DnsPart>> {
         [6, 8, 10].into_iter().map(|at| word(bytes, at).map(usize::from)).sum::<Option<_>>()?;
     let records =
         |start| successors(record(bytes, start), |it| record(bytes, it.data.end)).take(count);
-    let adds_up = || {
-        records(HEADER).fold((0, HEADER), |(n, _), it| (n + 1, it.data.end)) == (count, bytes.len())
-    };
+    let walk = || records(HEADER).fold((0, HEADER), |(n, _), it| (n + 1, it.data.end));
     let question = match word(bytes, 4)? {
         1 => Some(question(bytes)?),
         // A server may refuse without repeating the question. A header alone proves little, so all must add up.
-        0 if flags & IS_RESPONSE != 0 && adds_up() => None,
+        0 if flags & IS_RESPONSE != 0 && walk() == (count, bytes.len()) => None,
         _ => return None,
     };
     let start = question.as_ref().map_or(HEADER, |it| it.data.end);
@@ -116,41 +80,56 @@ pub(super) fn valid_length(bytes: &[u8]) -> Option<usize> {
 }
 
 fn question(bytes: &[u8]) -> Option<DnsPart> {
-    let name = DnsName::at(bytes, HEADER).filter(|name| name.is_valid)?;
-    let (data, content) = (name.end + 4..name.end + 4, DnsContent::Question);
-    is_class(word(bytes, name.end + 2)?).then_some(DnsPart { name, data, content })
+    let (at, true) = name_end(bytes, HEADER)? else { return None };
+    let part = DnsPart { name: HEADER..at, data: at + 4..at + 4, content: DnsContent::Question };
+    is_class(word(bytes, at + 2)?).then_some(part)
 }
 
 fn record(bytes: &[u8], at: usize) -> Option<DnsPart> {
-    let name = DnsName::at(bytes, at).filter(|name| name.is_valid)?;
-    let (kind, class) = (word(bytes, name.end)?, word(bytes, name.end + 2)?);
-    let start = name.end + FIXED;
-    let end = start + usize::from(word(bytes, start - 2)?);
+    let (fixed, true) = name_end(bytes, at)? else { return None };
+    let (kind, class, start) = (word(bytes, fixed)?, word(bytes, fixed + 2)?, fixed + FIXED);
+    let end = start + usize::from(word(bytes, fixed + 8)?);
     let content = content(kind, bytes.get(..end)?, start).unwrap_or(DnsContent::Opaque);
     let is_valid = match (kind, class) {
         (OPT, _) => true,
-        (A | AAAA, IN) => matches!(content, DnsContent::Address),
-        (NS | CNAME | PTR, IN) => matches!(content, DnsContent::Names(name, _) if name.is_valid),
+        (A | AAAA, IN) => matches!(content, DnsContent::Address(_)),
+        (NS | CNAME | PTR, IN) => name_end(bytes, start) == Some((end, true)),
         _ => is_class(class),
     };
-    is_valid.then_some(DnsPart { name, data: start..end, content })
+    is_valid.then_some(DnsPart { name: at..fixed, data: start..end, content })
 }
 
 /// The record's data runs from `start` to the end of the bytes.
 fn content(kind: u16, bytes: &[u8], start: usize) -> Option<DnsContent> {
-    let last_name = |at, after| DnsName::at(bytes, at).filter(|it| it.end + after == bytes.len());
+    let last_name = |at, after| (name_end(bytes, at)?.0 + after == bytes.len()).then_some(at);
     Some(match (kind, bytes.len() - start) {
-        (A, 4) | (AAAA, 16) => DnsContent::Address,
+        (A, 4) => DnsContent::Address(field::<4>(bytes, start)?.into()),
+        (AAAA, 16) => DnsContent::Address(field::<16>(bytes, start)?.into()),
         (NS | CNAME | PTR, _) => DnsContent::Names(last_name(start, 0)?, None),
         (MX, _) => DnsContent::Names(last_name(start + 2, 0)?, None),
         (SRV, _) => DnsContent::Names(last_name(start + 6, 0)?, None),
-        (SOA, _) => {
-            let server = DnsName::at(bytes, start)?;
-            DnsContent::Names(server, Some(last_name(server.end, 20)?))
-        }
+        (SOA, _) => DnsContent::Names(start, Some(last_name(name_end(bytes, start)?.0, 20)?)),
         (OPT, 0 | 4..) => DnsContent::EdnsOptions,
         _ => return None,
     })
+}
+
+/// Where a name ends, and whether it is valid: not too long, and with no pointer but to an earlier name.
+fn name_end(bytes: &[u8], start: usize) -> Option<(usize, bool)> {
+    let last = dns_labels(bytes, start).last().map_or(start, |label| label.end);
+    let (end, is_valid) = match *bytes.get(last)? {
+        0 => (last + 1, true),
+        0xc0.. => (last + 2, (HEADER..start).contains(&(word(bytes, last)? & 0x3fff).into())),
+        _ => return None,
+    };
+    Some((end, is_valid && last - start < MAX_NAME))
+}
+
+/// The text of each label of a part's name. A compression pointer ends a name, and is not followed.
+pub fn dns_labels(bytes: &[u8], start: usize) -> impl Iterator<Item = Range<usize>> {
+    let length = |at: usize| bytes.get(at).filter(|it| (1..0x40).contains(*it));
+    let text = move |at| Some(at + 1..at + 1 + usize::from(*length(at)?));
+    successors(text(start), move |before| text(before.end))
 }
 
 /// Multicast DNS has a flag in the highest bit (RFC 6762).

@@ -12,7 +12,7 @@ mod transport;
 mod tunnel;
 
 pub use dns::{Dns, Rcode, RecordType};
-pub use dns_parts::{DnsContent, DnsName, DnsPart, dns_parts};
+pub use dns_parts::{DnsContent, DnsPart, dns_labels, dns_parts};
 pub use headers::{Fingerprint, Headers};
 pub use icmp::{IcmpError, IcmpMeaning};
 pub use ip::{Fragment, Ip};

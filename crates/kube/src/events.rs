@@ -23,11 +23,11 @@ use tracer_model::{
     time::{ClockOffset, Time},
 };
 
-use crate::api::{self, ClientError, TokenBucket, root_cause};
+use crate::api::{self, ClientError, RequestRate, root_cause};
 
 const QUEUED: usize = 32;
 /// One every ten seconds, after a burst of twenty.
-const RATE: TokenBucket = TokenBucket::new(Duration::from_secs(10), 20);
+const RATE: RequestRate = RequestRate::new(Duration::from_secs(10), 20);
 const REQUEST_LIMIT: Duration = Duration::from_secs(15);
 /// The waits before an Event is tried again.
 const RETRIES: [Duration; 3] =

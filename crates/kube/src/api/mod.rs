@@ -28,7 +28,7 @@ use futures_util::future::join_all;
 use request::{Api, RequestFailure};
 pub(super) use search::suggest;
 use throttle::RequestLimiter;
-pub(super) use throttle::TokenBucket;
+pub(super) use throttle::RequestRate;
 use tokio::{
     sync::Notify,
     time::{Instant, timeout},

@@ -16,20 +16,21 @@ use tracer_model::bounded_map::BoundedMap;
 use crate::{state::Update, util::lock};
 
 /// Fifty requests a second, as a kubelet allows itself, after a burst of fifty.
-const RATE: TokenBucket = TokenBucket::new(Duration::from_millis(20), 50);
+const RATE: RequestRate = RequestRate::new(Duration::from_millis(20), 50);
 const CONCURRENT_LISTS: usize = 4;
 /// The watcher reopens a watch as soon as it ends, and a proxy may end every watch at once.
 const REWATCH_INTERVAL: Duration = Duration::from_secs(1);
 const NOTICE_AFTER: Duration = Duration::from_secs(5);
 const TIMEOUT_AFTER_NOTICE: Duration = Duration::from_secs(25);
 
-pub(crate) struct TokenBucket {
+/// A token bucket.
+pub(crate) struct RequestRate {
     interval: Duration,
     burst: u32,
     full_at: Option<Instant>,
 }
 
-impl TokenBucket {
+impl RequestRate {
     pub(crate) const fn new(interval: Duration, burst: u32) -> Self {
         Self { interval, burst, full_at: None }
     }
@@ -47,9 +48,9 @@ pub(super) struct RequestLimiter {
     server: String,
     /// Taken by the first notice, so that a server in trouble costs the user one line.
     notices: Mutex<Option<UnboundedSender<Update>>>,
-    rate: Mutex<TokenBucket>,
+    rate: Mutex<RequestRate>,
     lists: Semaphore,
-    watch_rates: Mutex<BoundedMap<Uri, TokenBucket, 128>>,
+    watch_rates: Mutex<BoundedMap<Uri, RequestRate, 128>>,
 }
 
 impl RequestLimiter {
@@ -62,7 +63,7 @@ impl RequestLimiter {
         // kube tags each request with its verb.
         let is_watch = request.extensions().get() == Some(&"watch");
         let _permit = if is_watch {
-            let new = || TokenBucket::new(REWATCH_INTERVAL, 1);
+            let new = || RequestRate::new(REWATCH_INTERVAL, 1);
             let wait = lock(&self.watch_rates).get_or_insert_mut(request.uri().clone(), new).take();
             sleep(wait).await;
             None

@@ -26,7 +26,7 @@ use crate::{
     maps::{config, is_watching},
     parse::{PacketBytes, Parsed, TCP, UDP},
     prefilter::{address_may_match, is_tunnel_port, node_has},
-    ring::{EventPriority, RingRecord, fetch_ahead, submit},
+    ring::{EventPriority, RingRecord, submit},
     skb_tracking::track_skb,
     tc_packet::{TcPacket, fields, load_word, packet_meta, read_ipsec_state, skb_low},
 };
@@ -213,7 +213,6 @@ fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &FlowSlot) -> bool
         priority,
         #[inline(always)]
         |record: &mut RingRecord<(), FAST_PATH_DATA, ShortTuple>| {
-            fetch_ahead(record);
             fill_header(&mut record.event, &meta);
             if meta.conntrack.has_entry() {
                 meta.conntrack.short_tuples(&mut record.entry);

@@ -32,12 +32,6 @@ impl Pointer {
         Self(&raw const address as u64).load(0)
     }
 
-    /// Whether [`Self::load`] does without a helper.
-    #[inline(always)]
-    pub(crate) fn loads_directly() -> bool {
-        constant!(LAYOUT.cast_type) != 0
-    }
-
     #[inline(always)]
     pub(crate) fn is_null(self) -> bool {
         self.0 == 0

@@ -3,18 +3,11 @@
 //! When user space falls behind, events are shed by their [`EventPriority`], so that a flood of routine packets does
 //! not push out the drop that explains it.
 
-use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP, BPF_RINGBUF_HDR_SZ};
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP};
 use tracer_common::{EventHeader, EventSource, SamplingEndSection, Tuple};
 use zerocopy::FromBytes;
 
-use crate::{
-    kernel::Pointer,
-    maps::{EVENTS, config, counters, volatile},
-};
-
-const CACHE_LINE: u32 = 64;
-/// So much of the ring buffer is fetched ahead at once.
-const STRETCH: u32 = 16 * CACHE_LINE;
+use crate::maps::{EVENTS, config, counters, volatile};
 
 /// Whether a packet is wanted, and how full the ring buffer may be for its event still to get room.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,30 +76,6 @@ pub(crate) fn submit<S: FromBytes + 'static, const N: usize, T: FromBytes + 'sta
     fill(record);
     // User space polls. A wake-up would cost more than the rest of the probe.
     entry.submit(BPF_RB_NO_WAKEUP.into());
-}
-
-/// Has the room for the next few records brought into the CPU's cache, all at once. Each record would otherwise
-/// wait for its own, which is a fifth of what a reported packet costs. With a helper for each load it would not pay.
-#[inline(always)]
-pub(crate) fn fetch_ahead<R>(record: &R) {
-    if !Pointer::loads_directly() {
-        return;
-    }
-    let at = Pointer::of(record);
-    let is_first_of_stretch = at.0 as u32 % STRETCH < BPF_RINGBUF_HDR_SZ + size_of::<R>() as u32;
-    if is_first_of_stretch {
-        fetch_stretch(at.at(STRETCH).0);
-    }
-}
-
-/// Its result is only there because an exported function needs one.
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn fetch_stretch(start: u64) -> bool {
-    for line in 0..STRETCH / CACHE_LINE {
-        Pointer(start).load::<u64>(line * CACHE_LINE);
-    }
-    true
 }
 
 /// Reports that a tuple is no longer sampled. Of the event's header, only the time means anything.

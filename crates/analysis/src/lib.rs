@@ -15,14 +15,14 @@ mod changes;
 mod diagnose;
 mod driver;
 mod exchange;
+mod findings;
 mod flow;
 mod gaps;
-mod incident;
 mod judgement;
 mod lookups;
 mod losses;
+mod multi_node;
 mod node;
-mod nodes;
 mod output;
 mod patterns;
 mod responses;
@@ -39,7 +39,7 @@ pub use flow::{
     Disposition, Flow, FlowEnds, Hop, Packet, PacketDrop, PacketId, ProbeHit, Step, StepKind,
 };
 pub use judgement::NodeId;
-pub use nodes::{OneNode, Skew, Timeline};
+pub use multi_node::{OneNode, Skew, Timeline};
 pub use output::{Changed, Counts, Notice, Output, Summary, TargetChange, TracedPacket};
 pub use responses::{ResponseTimes, Responses};
 pub use select::SelectionError;

@@ -3,10 +3,10 @@
 use super::Driver;
 use crate::{
     exchange::{Path, Request},
-    incident::Surroundings,
+    findings::Surroundings,
     judgement::{Evidence, NodeId, Report},
+    multi_node::{Cluster, Skew},
     node::Node,
-    nodes::{Cluster, Skew},
     output::Output,
     patterns::patterns,
 };

@@ -21,11 +21,11 @@ use tracer_model::{
 
 use crate::{
     changes::alters_the_node,
+    findings::Incidents,
     flow::{self, Step},
-    incident::Incidents,
     judgement::NodeId,
+    multi_node::{Join, Settlement, Skew, Timeline},
     node::Node,
-    nodes::{Join, Settlement, Skew, Timeline},
     output::{Changed, Counts, Notice, Output},
     select::{self, Followed, Selection, SelectionError},
     targets::Traced,

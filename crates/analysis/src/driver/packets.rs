@@ -4,7 +4,7 @@ use super::Driver;
 use crate::{
     flow::{self, Disposition, Hop, Packet},
     judgement::NodeId,
-    nodes::Skew,
+    multi_node::Skew,
     output::{Output, TracedPacket},
 };
 use std::io;

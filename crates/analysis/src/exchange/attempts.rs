@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    intake::Intake,
+    matcher::Intake,
     state::{Exchange, Request},
 };
 use crate::{

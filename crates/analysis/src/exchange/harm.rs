@@ -14,8 +14,8 @@ use tracer_model::{
 };
 
 use super::{
-    signs::Breach,
     state::{Exchange, Request},
+    symptoms::Breach,
 };
 use crate::flow::{Disposition, Progress};
 

@@ -1,7 +1,7 @@
 //! Holds an ICMP error against the exchanges of the flow that it quotes.
 
-use super::intake::Intake;
-use super::{signs::Shown, table::Slot};
+use super::matcher::Intake;
+use super::{symptoms::Shown, table::Slot};
 use crate::flow::{Disposition, Hop};
 use tracer_model::{
     finding::IcmpReport,

@@ -10,16 +10,16 @@
 mod attempts;
 mod harm;
 mod icmp;
-mod intake;
-mod signs;
+mod matcher;
+mod request_response;
 mod state;
+mod symptoms;
 mod table;
 mod tcp;
-mod turns;
 mod unsent;
 
 pub(crate) use harm::{Assessment, CUT_SHORT_WAIT, Harm, Moment, WARN_AFTER_DROP};
-pub(crate) use intake::Intake;
-pub(crate) use signs::{Breach, Signs};
+pub(crate) use matcher::Intake;
 pub(crate) use state::{Exchange, ExchangeId, Path, Request};
+pub(crate) use symptoms::{Breach, Signs};
 pub(crate) use table::{Ending, Exchanges};

@@ -9,7 +9,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::signs::{Shown, Signs};
+use super::symptoms::{Shown, Signs};
 use crate::{
     backends::Attempt,
     candidate::Diagnosis,

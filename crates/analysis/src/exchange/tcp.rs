@@ -7,7 +7,7 @@ use std::{ops::Range, time::Duration};
 use tracer_model::{decision::Engine, net::Direction, packet::Transport};
 
 use super::{
-    intake::Intake,
+    matcher::Intake,
     state::{Exchange, Request},
     table::{Ending, Slot},
 };

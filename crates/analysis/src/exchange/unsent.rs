@@ -3,7 +3,7 @@
 use tracer_model::record::{CallState, Namespace, PodSide};
 
 use super::{
-    intake::Intake,
+    matcher::Intake,
     state::{PathKind, Request},
     table::Slot,
 };

@@ -5,7 +5,6 @@
 //! for a pod may yet be dropped there. A packet that has neither left nor been dropped is waiting in some
 //! queue, and is handed on a second time if it moves.
 
-mod calls;
 mod consumed;
 mod esp;
 mod hop;
@@ -19,7 +18,6 @@ mod table;
 mod tracker;
 mod transparent;
 
-pub(crate) use calls::Calls;
 pub use hop::{Disposition, Hop, PacketDrop};
 pub use packet::{Packet, PacketId, ProbeHit};
 pub(crate) use progress::{OpenRequest, Progress, is_before};

@@ -10,7 +10,7 @@ use tracer_model::{
     record::Limiter,
 };
 
-use super::{Node, examiner::judgement};
+use super::{Node, diagnoser::judgement};
 use crate::{
     candidate::{Candidate, Stage, Support},
     diagnose::{Case, rate_limited},

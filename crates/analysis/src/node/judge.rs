@@ -11,7 +11,7 @@ use tracer_model::{
 
 use super::{
     Node,
-    examiner::{Examiner, judgement},
+    diagnoser::{Examiner, judgement},
 };
 use crate::{
     diagnose::full_listener,

@@ -2,9 +2,10 @@
 
 mod aging;
 mod answers;
+mod calls;
 mod clients;
+mod diagnoser;
 mod evidence;
-mod examiner;
 mod judge;
 mod peers;
 
@@ -20,12 +21,12 @@ use tracer_model::{
     time::Time,
 };
 
-use self::{clients::Clients, evidence::TunnelFlows, peers::Peers};
+use self::{calls::Calls, clients::Clients, evidence::TunnelFlows, peers::Peers};
 use crate::{
     backends::Backends,
     changes::{Announcement, Changes},
     exchange::{Ending, Exchanges},
-    flow::{Calls, Disposition, Flow, Hop, Tracker},
+    flow::{Disposition, Flow, Hop, Tracker},
     gaps::Gaps,
     judgement::{Evidence, Report},
     lookups::Lookups,

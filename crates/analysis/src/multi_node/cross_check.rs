@@ -21,12 +21,12 @@ use tracer_model::{
 };
 
 use super::{
-    cluster::Cluster,
-    join::Join,
+    correlate::Join,
     missing::{Arrivals, look_for_missing_packet},
+    traced_nodes::Cluster,
 };
 use crate::{
-    incident::Incidents,
+    findings::Incidents,
     judgement::{Judgement, NodeId, Report},
     wire::Side,
 };

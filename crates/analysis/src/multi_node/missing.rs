@@ -15,8 +15,8 @@ use tracer_model::{
 };
 
 use super::{
-    cluster::Cluster,
-    join::{Departure, Visit},
+    correlate::{Departure, Visit},
+    traced_nodes::Cluster,
 };
 use crate::{
     candidate::{Diagnosis, Support},

@@ -6,13 +6,13 @@
 //! Everything here is bounded, and ages out.
 
 mod assign;
+mod failing_clients;
 mod inference;
 mod merge;
-mod probing;
 mod recurrence;
 mod resolve;
 mod round_trips;
-mod sources;
+mod scans;
 mod successes;
 
 use std::{
@@ -34,10 +34,10 @@ use tracer_model::{
 
 pub(crate) use self::resolve::Surroundings;
 use self::{
+    failing_clients::Sources,
     inference::Inference,
     recurrence::Recurrence,
     round_trips::RoundTrips,
-    sources::Sources,
     successes::{Leg, Successes},
 };
 use crate::{

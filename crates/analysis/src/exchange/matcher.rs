@@ -8,8 +8,8 @@ use tracer_model::{
 };
 
 use super::{
-    signs::{Shown, is_for_a_group, may_be_spare_copy},
     state::{Exchange, Path, PathKind, Request},
+    symptoms::{Shown, is_for_a_group, may_be_spare_copy},
     table::{Ending, Exchanges, Slot, slots_of},
 };
 use crate::{

@@ -4,16 +4,16 @@
 //! `settle` replaces what a node could only infer with what the others saw. Packets are known again by
 //! their headers alone, as `wire` describes.
 
-mod cluster;
-mod join;
+mod correlate;
+mod cross_check;
 mod missing;
-mod settle;
 mod skew;
+mod traced_nodes;
 
-pub(crate) use cluster::Cluster;
-pub(crate) use join::Join;
-pub(crate) use settle::Settlement;
+pub(crate) use correlate::Join;
+pub(crate) use cross_check::Settlement;
 pub use skew::Skew;
+pub(crate) use traced_nodes::Cluster;
 use tracer_model::time::Time;
 
 use crate::judgement::NodeId;

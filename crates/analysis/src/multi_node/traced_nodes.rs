@@ -1,6 +1,6 @@
 //! A view of all the traced nodes at once.
 
-use super::{join::Join, skew::Skew};
+use super::{correlate::Join, skew::Skew};
 use crate::{judgement::NodeId, node::Node};
 
 #[derive(Clone, Copy)]

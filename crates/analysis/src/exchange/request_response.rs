@@ -9,9 +9,9 @@ use std::time::Duration;
 use tracer_model::{net::Direction, packet::Transport, record::Limiter};
 
 use super::{
-    intake::Intake,
-    signs::Breach,
+    matcher::Intake,
     state::{Exchange, PathKind, Request},
+    symptoms::Breach,
     table::Slot,
 };
 use crate::flow::{OpenRequest, is_before};

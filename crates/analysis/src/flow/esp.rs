@@ -12,7 +12,7 @@ use tracer_model::{
 
 use super::{
     packet::{Packet, ProbeHit},
-    table::{EspExit, Flow},
+    state::{EspExit, Flow},
 };
 
 /// `hit` as the next of `packet`, if that can be what it holds.

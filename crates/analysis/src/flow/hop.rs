@@ -15,8 +15,7 @@ use tracer_model::{
 use super::{
     packet::{Packet, ProbeHit},
     progress::is_before,
-    table::{Flow, FlowEnds},
-    transparent::LocalEnd,
+    state::{Flow, FlowEnds, LocalEnd},
 };
 
 #[derive(Clone, Debug)]

@@ -11,7 +11,7 @@ use tracer_model::{
 
 use super::{
     packet::{BpfEffect, ProbeHit},
-    table::Flow,
+    state::Flow,
 };
 
 /// `earlier` is the last hop in the same buffer.

@@ -9,28 +9,9 @@ use tracer_model::{facts::Facts, finding::FlowId, net::Direction, record::CtEntr
 
 use super::{
     packet::ProbeHit,
-    table::{Flow, Table},
+    state::{Flow, LocalEnd},
+    table::Table,
 };
-
-/// The end of a flow that a socket of the node holds under another's address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum LocalEnd {
-    Client,
-    Server,
-}
-
-impl LocalEnd {
-    pub(super) fn that_sends(direction: Direction) -> Self {
-        match direction {
-            Direction::Original => Self::Client,
-            Direction::Reply => Self::Server,
-        }
-    }
-
-    pub(super) fn that_receives(direction: Direction) -> Self {
-        Self::that_sends(direction.opposite())
-    }
-}
 
 /// Whether a packet's first hop shows that a socket of the node sent it, from an address that is not the node's.
 pub(super) fn is_sent_transparently(hit: &ProbeHit, facts: &Facts) -> bool {

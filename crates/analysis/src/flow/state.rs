@@ -1,0 +1,353 @@
+//! One flow: its tuples before and after NAT, and how they are learnt from its packets.
+
+use std::{sync::Arc, time::Duration};
+
+use tracer_model::{
+    decision::Engine,
+    facts::Facts,
+    finding::FlowId,
+    net::{Direction, Endpoint, IfIndex, Proto, Tuple},
+    packet::Transport,
+    record::{BpfProgram, Call, CtEntry, Esp, Process, SocketHook},
+    rule::NatExplanation,
+    time::Time,
+};
+
+use super::{
+    key::Key,
+    packet::{BpfEffect, PacketId, ProbeHit},
+    progress::Progress,
+};
+
+/// Without a handshake to go by, a tuple that is idle for this long starts a new flow.
+const IDLE: Duration = Duration::from_secs(60);
+
+/// Who a flow is between, before and after NAT.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FlowEnds {
+    /// A request as the client sends it.
+    pub original: Tuple,
+    /// A request as the server gets it, as far as is known.
+    pub translated: Tuple,
+    /// What the client's program asked for, if a socket hook translated that before there was a packet.
+    pub called: Option<Endpoint>,
+}
+
+impl FlowEnds {
+    pub fn service(&self) -> Endpoint {
+        self.called.unwrap_or(self.original.destination())
+    }
+
+    pub fn backend(&self) -> Endpoint {
+        self.translated.destination()
+    }
+
+    pub fn has_dnat(&self) -> bool {
+        self.service() != self.backend()
+    }
+
+    /// A packet in this direction as it should leave the node.
+    pub fn outgoing(&self, direction: Direction) -> Tuple {
+        match direction {
+            Direction::Original => self.translated,
+            Direction::Reply => self.original.reversed(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct EspExit {
+    pub link: Option<IfIndex>,
+    pub esp: Esp,
+}
+
+/// The end of a flow that a socket of the node holds under another's address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum LocalEnd {
+    Client,
+    Server,
+}
+
+impl LocalEnd {
+    pub(super) fn that_sends(direction: Direction) -> Self {
+        match direction {
+            Direction::Original => Self::Client,
+            Direction::Reply => Self::Server,
+        }
+    }
+
+    pub(super) fn that_receives(direction: Direction) -> Self {
+        Self::that_sends(direction.opposite())
+    }
+}
+
+#[derive(Debug)]
+pub struct Flow {
+    pub id: FlowId,
+    pub ends: FlowEnds,
+    pub first_seen: Time,
+    pub last_seen: Time,
+    /// The length of the client's latest packet.
+    pub last_length: u32,
+    /// What the ruleset, as last read, says of its NAT.
+    pub nat: Option<Arc<NatExplanation>>,
+    /// The ports that SNAT was told to choose from.
+    pub snat_ports: Option<(u16, u16)>,
+    pub caller: Option<Box<Process>>,
+    /// The socket hook that translated or refused its call.
+    pub hook: Option<Box<SocketHook>>,
+    /// The programs on links that translated its destination.
+    pub translation: Option<Arc<BpfEffect>>,
+    /// A program on a link has translated its source.
+    pub has_program_snat: bool,
+    pub progress: Progress,
+    /// It has been shown to the user.
+    pub shown: bool,
+    /// Packets have been seen in both directions.
+    pub two_way: bool,
+    /// Some packet has been seen other than as a drop inside a pod, where any translation is over.
+    pub was_seen_on_node: bool,
+    /// Conntrack has said which end is the client.
+    pub(super) tracked: bool,
+    /// The last link that a datagram of the client's left the node by.
+    pub(super) exit: Option<IfIndex>,
+    /// Open vSwitch or a program translates it, so netfilter sees only a part of its way.
+    is_translated_elsewhere: bool,
+    /// How its last packet in each direction left, if IPsec had encrypted that.
+    pub(super) esp_exits: Option<Box<[Option<EspExit>; 2]>>,
+    /// The end that the node's own stack holds, if its address does not show that.
+    pub(super) local_end: Option<LocalEnd>,
+    /// The connection on the other side of a transparent proxy, if that has the same tuple.
+    pub(super) other_side: Option<FlowId>,
+    /// It was first seen by a reply.
+    backwards: bool,
+    opening_seq: Option<u32>,
+    /// It was first seen by an ICMP error. The kernel sends one before it frees the packet that it is about.
+    is_begun_by_error: bool,
+    /// A SYN-ACK has been seen, whether or not it got through.
+    pub has_syn_ack: bool,
+    /// The highest time to live that a packet in each direction was first seen with.
+    pub(super) highest_ttl: [u8; 2],
+    pub(super) recent: [PacketId; 8],
+    pub(super) keys: Vec<Key>,
+    pub(super) queued_at: Time,
+}
+
+impl Flow {
+    /// `hit` is the first of the flow, and travels in `direction`.
+    pub(super) fn new(id: FlowId, hit: &ProbeHit, direction: Direction) -> Self {
+        let (time, tuple) = (hit.at.time, hit.headers.flow());
+        let backwards = direction == Direction::Reply;
+        let original = if backwards { tuple.reversed() } else { tuple };
+        Self {
+            id,
+            ends: FlowEnds { original, translated: original, called: None },
+            last_length: 0,
+            was_seen_on_node: false,
+            first_seen: time,
+            last_seen: time,
+            nat: None,
+            snat_ports: None,
+            caller: None,
+            hook: None,
+            translation: None,
+            exit: None,
+            progress: Progress::default(),
+            shown: false,
+            two_way: false,
+            tracked: false,
+            has_program_snat: false,
+            is_translated_elsewhere: false,
+            esp_exits: None,
+            local_end: None,
+            other_side: None,
+            backwards,
+            opening_seq: match hit.headers.transport {
+                Transport::Tcp { seq, flags, .. } if flags.opens() => Some(seq),
+                _ => None,
+            },
+            is_begun_by_error: hit.headers.error().is_some(),
+            has_syn_ack: false,
+            highest_ttl: [0; 2],
+            recent: Default::default(),
+            keys: Vec::with_capacity(2),
+            // It gets a second chance like any other, or the newest flow would be the first to go.
+            queued_at: Time::default(),
+        }
+    }
+
+    /// The engine that translates the flow's service, and where it would send a new flow today.
+    pub(crate) fn offered_backends(&self, facts: &Facts) -> Option<(Engine, Vec<Endpoint>)> {
+        if let Some(service) = facts.virtual_service(self.ends.service())
+            && self.ends.has_dnat()
+        {
+            return Some((Engine::Ipvs, service.servers.iter().map(|it| it.address).collect()));
+        }
+        let offered = self.nat.as_ref()?.offered.as_ref()?.iter();
+        let proto = self.ends.original.proto;
+        Some((
+            Engine::Netfilter,
+            offered.map(|to| Endpoint::new(to.ip(), to.port(), proto)).collect(),
+        ))
+    }
+
+    /// Whether it is known, and not guessed from the ports, which end is the client.
+    pub(crate) fn has_known_client(&self) -> bool {
+        self.tracked || self.opening_seq.is_some()
+    }
+
+    /// Takes a datagram for a reply from the wrong address, if the server's own machine or pod sent it
+    /// from the port that was called. A socket that is bound to no address sends from whichever its route
+    /// gives.
+    pub(super) fn adopt_reply(&mut self, hit: &ProbeHit, facts: &Facts) -> bool {
+        let source = hit.headers.tuple.source();
+        let sender = if hit.is_ingress() { hit.at.link } else { hit.at.in_link };
+        let is_from_server = match sender {
+            Some(link) => self.exit == Some(link) && facts.is_pod_link(link),
+            None => self.exit.is_none() && facts.is_local(source.address),
+        };
+        // A request that stays on the node is not seen after its translation.
+        let endpoints =
+            facts.service_at(self.ends.service()).into_iter().flat_map(|it| &it.endpoints);
+        let mut on_node = endpoints.filter(|it| {
+            facts.is_local(it.address) && it.ports.iter().any(|it| it.port == source.port)
+        });
+        let backend = match on_node.next() {
+            Some(endpoint) if !self.ends.has_dnat() => {
+                Endpoint { address: endpoint.address, ..source }
+            }
+            _ => self.ends.backend(),
+        };
+        let is_served_there = sender.is_some() || facts.is_local(backend.address);
+        if !is_from_server
+            || !is_served_there
+            || self.backwards
+            || backend.port != source.port
+            || backend == source
+        {
+            return false;
+        }
+        (self.ends.translated.dst, self.ends.translated.dport) = (backend.address, backend.port);
+        self.tracked = true;
+        true
+    }
+
+    pub(super) fn direction(&self, forward: bool) -> Direction {
+        if forward == self.backwards { Direction::Reply } else { Direction::Original }
+    }
+
+    /// Whether packets in this direction travel the same way as the one that the flow was first seen by.
+    pub(super) fn is_forward(&self, direction: Direction) -> bool {
+        self.direction(true) == direction
+    }
+
+    pub(super) fn add_packet(&mut self, packet: PacketId, forward: bool) {
+        self.recent.rotate_right(1);
+        self.recent[0] = packet;
+        self.two_way |= !forward;
+    }
+
+    /// Learns the flow's two ends from an entry, on a packet that travels `forward` or not.
+    pub(super) fn learn(&mut self, entry: &CtEntry, forward: bool) {
+        if !self.tracked {
+            self.tracked = true;
+            self.backwards = forward == entry.is_reply;
+            self.ends.original = entry.original;
+        }
+        if entry.original == self.ends.original
+            && (entry.translates() || !self.is_translated_elsewhere)
+        {
+            self.ends.translated = entry.reply.reversed();
+        }
+    }
+
+    /// The same for an entry of Open vSwitch's, which may be one of several that translate in turn.
+    pub(super) fn learn_from_ovs(&mut self, entry: &CtEntry, forward: bool) {
+        let translated = entry.reply.reversed();
+        if !self.tracked {
+            self.learn(entry, forward);
+        } else if translated == self.ends.original {
+            self.ends.original = entry.original;
+        } else if entry.original == self.ends.translated {
+            self.ends.translated = translated;
+        } else {
+            return;
+        }
+        self.is_translated_elsewhere = true;
+    }
+
+    pub(super) fn learn_from_handshake(&mut self, hit: &ProbeHit) {
+        let Transport::Tcp { seq, flags, .. } = hit.headers.transport else { return };
+        if flags.opens() && self.opening_seq.is_none() {
+            (self.opening_seq, self.first_seen) = (Some(seq), hit.at.time);
+        }
+        self.has_syn_ack |= flags.syn() && flags.ack();
+    }
+
+    pub(super) fn learn_from_call(&mut self, call: &Call) {
+        self.caller = call.process.clone().map(Box::new);
+        self.hook.clone_from(&call.hook);
+        self.ends.called = call.hook.as_ref().map(|hook| hook.called);
+    }
+
+    /// Learns of a translation that no entry records. An entry that is made after it holds only the rest.
+    pub(super) fn learn_from_programs(&mut self, hit: &ProbeHit, forward: bool) {
+        let Some(work) = hit.work.as_ref().filter(|work| work.has_rewritten()) else { return };
+        if hit.headers.error().is_some() || hit.headers.fragment.is_later() {
+            return;
+        }
+        if self.direction(forward) == Direction::Reply {
+            return self.learn_from_rewritten_reply(hit.headers.tuple);
+        }
+        (self.tracked, self.is_translated_elsewhere) = (true, true);
+        self.ends.translated = hit.headers.tuple;
+        self.has_program_snat |= work.has_rewritten_source;
+        if work.has_rewritten_destination {
+            self.translation = Some(work.clone());
+        }
+    }
+
+    /// If no request was seen, a reply as programs leave it is all that shows what the client called.
+    pub(super) fn learn_from_rewritten_reply(&mut self, reply: Tuple) {
+        if self.backwards && !self.two_way && (!self.tracked || self.is_translated_elsewhere) {
+            (self.tracked, self.is_translated_elsewhere) = (true, true);
+            self.ends.original = reply.reversed();
+        }
+    }
+
+    /// Learns of a translation that was not seen from a reply, as that was before programs undid it.
+    pub(super) fn learn_from_reply(&mut self, reply: Tuple) {
+        (self.tracked, self.is_translated_elsewhere) = (true, true);
+        self.ends.translated = reply.reversed();
+    }
+
+    /// The programs that translated its destination, at a socket hook or on a link.
+    pub(crate) fn translators(&self) -> &[BpfProgram] {
+        match (&self.translation, &self.hook) {
+            (Some(work), _) => &work.programs,
+            (None, Some(hook)) if self.ends.has_dnat() => &hook.programs,
+            (None, _) => &[],
+        }
+    }
+
+    /// Takes a decrypted packet for the reply to a request that IPsec encrypted, which hid the backend that
+    /// NAT had chosen.
+    pub(super) fn adopt_decrypted(&mut self, hit: &ProbeHit) -> bool {
+        let source = hit.headers.tuple.source();
+        let is_backend = !self.ends.has_dnat() || self.ends.backend() == source;
+        if self.two_way || self.backwards || !is_backend {
+            return false;
+        }
+        (self.ends.translated.dst, self.ends.translated.dport) = (source.address, source.port);
+        true
+    }
+
+    /// Whether this packet has the flow's tuple but begins another.
+    pub(super) fn is_superseded_by(&self, hit: &ProbeHit) -> bool {
+        match hit.headers.transport {
+            Transport::Tcp { .. } if self.is_begun_by_error && self.opening_seq.is_none() => false,
+            Transport::Tcp { seq, flags, .. } => flags.opens() && self.opening_seq != Some(seq),
+            _ => self.ends.original.proto != Proto::TCP && hit.at.time.since(self.last_seen) > IDLE,
+        }
+    }
+}

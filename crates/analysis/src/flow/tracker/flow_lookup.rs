@@ -1,0 +1,173 @@
+//! Finds the flow of a probe hit, and keeps the flow table's keys up to date as NAT shows new tuples.
+
+use tracer_model::{
+    facts::Facts,
+    finding::FlowId,
+    net::Proto,
+    packet::{Fragment, Transport},
+    record::{NatChoice, NatSide, Point},
+};
+
+use super::{HOLD, MAX_PACKETS, Tracker};
+use crate::flow::{
+    packet::{PacketId, ProbeHit},
+    state::LocalEnd,
+    table::Table,
+};
+
+impl Tracker {
+    pub(crate) fn nat_choice(&mut self, choice: &NatChoice) {
+        let Some((id, _)) = self.flows.find(choice.original) else { return };
+        let Some(flow) = self.flows.get(id).filter(|flow| flow.ends.original == choice.original)
+        else {
+            return;
+        };
+        match choice.side {
+            NatSide::Source => flow.snat_ports = choice.ports,
+            NatSide::Destination => {
+                flow.ends.translated.dst = choice.address;
+                flow.ends.translated.dport =
+                    choice.ports.map_or(flow.ends.original.dport, |ports| ports.0);
+            }
+        }
+    }
+
+    pub(super) fn flow_of(&mut self, hit: &ProbeHit, facts: &Facts) -> (FlowId, bool) {
+        let tuple = hit.headers.flow();
+        let by_entry = || {
+            let entry = hit.entry().or(hit.ovs_entry())?;
+            if let Some((id, forward)) = self.flows.find(entry.original) {
+                return Some((id, forward != entry.is_reply));
+            }
+            // A flow that has been seen only after its translation is known by that tuple alone.
+            let (id, forward) = self.flows.find(entry.reply).filter(|_| entry.confirmed)?;
+            let is_untracked = !self.flows.peek(id)?.tracked;
+            if is_untracked { Some((id, forward == entry.is_reply)) } else { None }
+        };
+        let by_fragment = || {
+            let key = (tuple.src, tuple.dst, hit.headers.id);
+            self.fragments.get(&key).copied().filter(|_| hit.headers.fragment.is_later())
+        };
+        let found = by_entry().or_else(by_fragment).or_else(|| self.flows.find(tuple));
+        found
+            .map(|found| self.flows.side_of_proxy(found, hit, facts))
+            .filter(|(id, _)| self.flows.get(*id).is_some_and(|flow| !flow.is_superseded_by(hit)))
+            .unwrap_or_else(|| self.flow_of_stranger(hit, facts))
+    }
+
+    /// A packet that no flow is known for begins one, unless it is a reply from the wrong address.
+    fn flow_of_stranger(&mut self, hit: &ProbeHit, facts: &Facts) -> (FlowId, bool) {
+        if hit.at.esp.is_some()
+            && let Some(&id) = self.esp_clients.peek(&hit.headers.tuple.destination())
+            && let Some(flow) = self.flows.get(id)
+            && flow.adopt_decrypted(hit)
+        {
+            return (id, false);
+        }
+        let Transport::Udp { .. } = hit.headers.transport else {
+            return (self.flows.create(hit), true);
+        };
+        if let Some(&id) = self.udp_clients.peek(&hit.headers.tuple.destination())
+            && let Some(flow) = self.flows.get(id).filter(|flow| !flow.progress.is_released)
+            && hit.at.time.since(flow.last_seen) < HOLD
+            && flow.adopt_reply(hit, facts)
+        {
+            return (id, false);
+        }
+        let id = self.flows.create(hit);
+        self.udp_clients.insert(hit.headers.tuple.source(), id);
+        (id, true)
+    }
+
+    /// Lets the flow be found by whatever tuples this observation shows.
+    pub(super) fn learn(&mut self, hit: &ProbeHit, id: FlowId, forward: bool, facts: &Facts) {
+        let tuple = hit.headers.flow();
+        let Some(flow) = self.flows.get(id) else { return };
+        flow.last_seen = hit.at.time;
+        if forward && tuple.proto == Proto::UDP && hit.exits(facts) {
+            flow.exit = hit.at.link;
+        }
+        flow.was_seen_on_node |= !hit.in_pod();
+        flow.learn_from_handshake(hit);
+        if hit.at.nat.is_some() {
+            flow.nat.clone_from(&hit.at.nat);
+        }
+        let entry = hit.entry();
+        let before = flow.ends.translated;
+        if let Some(entry) = entry {
+            flow.learn(entry, forward);
+        }
+        if let Some(entry) = hit.ovs_entry() {
+            flow.learn_from_ovs(entry, forward);
+        }
+        let is_news = flow.ends.translated != before || hit.at.nat.is_some();
+        // Until a packet has left, its entry may have the very tuple that another flow holds.
+        let tentative = entry.is_some_and(|entry| !entry.confirmed || hit.dropped().is_some())
+            || matches!(hit.at.point, Point::Clash);
+        let is_free = |flows: &Table, tuple| !tentative || flows.find(tuple).is_none();
+        if is_free(&self.flows, tuple) {
+            self.flows.add_key(id, tuple, forward);
+        }
+        if let Some(entry) = entry.filter(|_| is_news) {
+            self.flows.add_key(id, entry.original, forward != entry.is_reply);
+            if entry.confirmed && is_free(&self.flows, entry.reply) {
+                self.flows.add_key(id, entry.reply, forward == entry.is_reply);
+            }
+        }
+        if hit.headers.fragment == Fragment::First {
+            if self.fragments.len() >= MAX_PACKETS {
+                self.fragments.clear();
+            }
+            self.fragments.insert((tuple.src, tuple.dst, hit.headers.id), (id, forward));
+        }
+    }
+
+    /// No probe sees a request that a program has translated and passed to the node's own stack, so its reply has an
+    /// unknown tuple until a program translates that back. The packet then moves to the flow that it answers.
+    pub(super) fn move_translated_reply(
+        &mut self,
+        id: PacketId,
+        hit: &ProbeHit,
+        facts: &Facts,
+    ) -> Option<(FlowId, bool)> {
+        let is_by_program = matches!(&hit.work, Some(work) if work.has_rewritten());
+        if !is_by_program && !facts.is_packets_only() {
+            return None;
+        }
+        let packet = self.packets.get_mut(id).filter(|packet| !packet.is_resumed())?;
+        // An ordinary capture names no programs, but nothing else rewrites what the node has sent between two links.
+        let first = packet.hits.first()?;
+        let is_rewritten_after_egress =
+            first.is_egress() && hit.is_egress() && first.headers.tuple != hit.headers.tuple;
+        if !is_by_program && !is_rewritten_after_egress {
+            return None;
+        }
+        let Some((to, forward)) = self.flows.find(hit.headers.tuple) else {
+            if facts.is_packets_only() && packet.forward {
+                self.flows.get(packet.flow)?.learn_from_rewritten_reply(hit.headers.tuple);
+            }
+            return None;
+        };
+        let flow = self.flows.get(to).filter(|flow| flow.id != packet.flow)?;
+        if flow.ends.original != hit.headers.tuple.reversed() {
+            return None;
+        }
+        let untranslated = packet.first().headers.tuple;
+        flow.learn_from_reply(untranslated);
+        flow.add_packet(id, forward);
+        let from = std::mem::replace(&mut packet.flow, to);
+        packet.forward = forward;
+
+        let is_only_packet = self.flows.peek(from)?.recent[..2] == [id, PacketId::default()];
+        if is_only_packet && let Some(removed) = self.flows.remove_new(from) {
+            self.flows.add_key(to, untranslated, forward);
+            match removed.other_side {
+                Some(upstream) => self.flows.pair(to, LocalEnd::Server, upstream),
+                None => {
+                    self.flows.get(to)?.local_end = removed.local_end.and(Some(LocalEnd::Server))
+                }
+            }
+        }
+        Some((to, forward))
+    }
+}

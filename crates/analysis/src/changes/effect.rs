@@ -1,6 +1,5 @@
 //! What a new fact changes, and whose flows can feel it.
 
-use super::Changes;
 use std::net::IpAddr;
 use tracer_model::{
     cluster::ClusterFact,
@@ -21,116 +20,116 @@ pub(super) struct Effect {
     pub severity: Option<Severity>,
 }
 
-impl Changes {
-    pub(super) fn effect(&self, fact: &Fact, facts: &Facts) -> Option<Effect> {
-        let warning = |change, subject, touches| Effect {
-            change,
-            subject,
-            touches,
-            severity: Some(Severity::Warning),
-        };
-        match fact {
-            Fact::Address(own) => address_effect(own, false, facts),
-            Fact::AddressGone(own) => address_effect(own, true, facts),
-            Fact::Route(route) => self.route_effect(route, false, facts),
-            Fact::RouteGone(route) => self.route_effect(route, true, facts),
-            Fact::Neighbour(neighbour) => self.neighbour_effect(neighbour, facts),
-            Fact::FdbEntry(peer) | Fact::FdbEntryGone(peer) => {
-                let before = facts.fdb_entry(peer.link, peer.mac)?;
-                let after = match fact {
-                    Fact::FdbEntryGone(_) if before == peer.remote => None,
-                    Fact::FdbEntry(_) if before != peer.remote => Some(peer.remote),
-                    _ => return None,
-                };
-                let link = facts.link_name(peer.link).into_owned();
-                let change = Change::FdbEntry { link, mac: peer.mac, before, after };
-                Some(warning(change, Subject::Mac(peer.mac), vec![before, peer.remote]))
-            }
-            Fact::Link(link) => {
-                let LinkKind::Vxlan { local: Some(before), .. } = facts.link(link.index)?.kind
-                else {
-                    return None;
-                };
-                let LinkKind::Vxlan { local: Some(after), .. } = link.kind else { return None };
-                let change = Change::TunnelSource { link: link.name.clone(), before, after };
-                (before != after)
-                    .then(|| warning(change, Subject::Link(Some(link.index)), vec![before, after]))
-            }
-            Fact::Cluster(ClusterFact::Node(node)) => {
-                let (before, after) =
-                    (&facts.cluster.node(&node.name)?.internal_ips, &node.internal_ips);
-                if before == after || before.is_empty() {
-                    return None;
-                }
-                let change = Change::InternalIp {
-                    node: node.name.clone(),
-                    before: before.clone(),
-                    after: after.clone(),
-                };
-                Some(warning(
-                    change,
-                    Subject::Name(node.name.clone()),
-                    [&before[..], after].concat(),
-                ))
-            }
-            _ => None,
+/// `used` has the addresses that traced flows use.
+pub(super) fn of(fact: &Fact, used: impl Iterator<Item = IpAddr>, facts: &Facts) -> Option<Effect> {
+    let warning = |change, subject, touches| Effect {
+        change,
+        subject,
+        touches,
+        severity: Some(Severity::Warning),
+    };
+    match fact {
+        Fact::Address(own) => address_effect(own, false, facts),
+        Fact::AddressGone(own) => address_effect(own, true, facts),
+        Fact::Route(route) => route_effect(route, false, used, facts),
+        Fact::RouteGone(route) => route_effect(route, true, used, facts),
+        Fact::Neighbour(neighbour) => neighbour_effect(neighbour, used, facts),
+        Fact::FdbEntry(peer) | Fact::FdbEntryGone(peer) => {
+            let before = facts.fdb_entry(peer.link, peer.mac)?;
+            let after = match fact {
+                Fact::FdbEntryGone(_) if before == peer.remote => None,
+                Fact::FdbEntry(_) if before != peer.remote => Some(peer.remote),
+                _ => return None,
+            };
+            let link = facts.link_name(peer.link).into_owned();
+            let change = Change::FdbEntry { link, mac: peer.mac, before, after };
+            Some(warning(change, Subject::Mac(peer.mac), vec![before, peer.remote]))
         }
-    }
-
-    fn route_effect(&self, route: &Route, is_gone: bool, facts: &Facts) -> Option<Effect> {
-        let in_force = |to| facts.route(RouteQuery::to(to)).route;
-        let is_touched = |to: &IpAddr| match in_force(*to) {
-            Some(old) if is_gone => old == route,
-            Some(old) => {
-                old != route
-                    && (old.to.prefix_len(), route.metric) <= (route.to.prefix_len(), old.metric)
-            }
-            None => !is_gone,
-        };
-        let covered =
-            self.used.keys().copied().filter(|to| route.to.contains(to) && !facts.is_local(*to));
-        let touches: Vec<_> = covered.filter(is_touched).collect();
-        let before = in_force(*touches.iter().min()?);
-        let is_a_pods = matches!(route.link, Some(link) if facts.is_pod_link(link) || facts.link(link).is_none());
-        let severity = match before {
-            _ if route.kind != RouteKind::Unicast || is_a_pods => None,
-            // A new source address breaks the flows that the old one masqueraded.
-            Some(old) if old.to == route.to && old.source != route.source => {
-                Some(Severity::Warning)
-            }
-            _ => Some(Severity::Info),
-        };
-        let change = Change::Route {
-            before: before.map(|old| facts.named_route(old).into()),
-            after: if is_gone { None } else { Some(facts.named_route(route).into()) },
-        };
-        Some(Effect { change, subject: Subject::Network(Some(route.to)), touches, severity })
-    }
-
-    fn neighbour_effect(&self, neighbour: &Neighbour, facts: &Facts) -> Option<Effect> {
-        let Neighbour { link, address, state: NeighbourState::Resolved(after), .. } = *neighbour
-        else {
-            return None;
-        };
-        let NeighbourState::Resolved(before) = facts.neighbour(link, address)? else { return None };
-        if before == after {
-            return None;
+        Fact::Link(link) => {
+            let LinkKind::Vxlan { local: Some(before), .. } = facts.link(link.index)?.kind else {
+                return None;
+            };
+            let LinkKind::Vxlan { local: Some(after), .. } = link.kind else { return None };
+            let change = Change::TunnelSource { link: link.name.clone(), before, after };
+            (before != after)
+                .then(|| warning(change, Subject::Link(Some(link.index)), vec![before, after]))
         }
-        let is_behind = |to: &IpAddr| facts.route(RouteQuery::to(*to)).next_hop(*to) == address;
-        let is_a_pod = facts.pod_networks(address).contains(address)
-            && !facts.link_is(Some(link), LinkKind::is_tunnel);
-        Some(Effect {
-            change: Change::Neighbour {
-                link: facts.link_name(link).into_owned(),
-                address,
-                before,
-                after,
-            },
-            subject: Subject::Address(address),
-            touches: self.used.keys().copied().filter(is_behind).collect(),
-            severity: if is_a_pod { None } else { Some(Severity::Info) },
-        })
+        Fact::Cluster(ClusterFact::Node(node)) => {
+            let (before, after) =
+                (&facts.cluster.node(&node.name)?.internal_ips, &node.internal_ips);
+            if before == after || before.is_empty() {
+                return None;
+            }
+            let change = Change::InternalIp {
+                node: node.name.clone(),
+                before: before.clone(),
+                after: after.clone(),
+            };
+            Some(warning(change, Subject::Name(node.name.clone()), [&before[..], after].concat()))
+        }
+        _ => None,
     }
+}
+
+fn route_effect(
+    route: &Route,
+    is_gone: bool,
+    used: impl Iterator<Item = IpAddr>,
+    facts: &Facts,
+) -> Option<Effect> {
+    let in_force = |to| facts.route(RouteQuery::to(to)).route;
+    let is_touched = |to: &IpAddr| match in_force(*to) {
+        Some(old) if is_gone => old == route,
+        Some(old) => {
+            old != route
+                && (old.to.prefix_len(), route.metric) <= (route.to.prefix_len(), old.metric)
+        }
+        None => !is_gone,
+    };
+    let covered = used.filter(|to| route.to.contains(to) && !facts.is_local(*to));
+    let touches: Vec<_> = covered.filter(is_touched).collect();
+    let before = in_force(*touches.iter().min()?);
+    let is_a_pods =
+        matches!(route.link, Some(link) if facts.is_pod_link(link) || facts.link(link).is_none());
+    let severity = match before {
+        _ if route.kind != RouteKind::Unicast || is_a_pods => None,
+        // A new source address breaks the flows that the old one masqueraded.
+        Some(old) if old.to == route.to && old.source != route.source => Some(Severity::Warning),
+        _ => Some(Severity::Info),
+    };
+    let change = Change::Route {
+        before: before.map(|old| facts.named_route(old).into()),
+        after: if is_gone { None } else { Some(facts.named_route(route).into()) },
+    };
+    Some(Effect { change, subject: Subject::Network(Some(route.to)), touches, severity })
+}
+
+fn neighbour_effect(
+    neighbour: &Neighbour,
+    used: impl Iterator<Item = IpAddr>,
+    facts: &Facts,
+) -> Option<Effect> {
+    let Neighbour { link, address, state: NeighbourState::Resolved(after), .. } = *neighbour else {
+        return None;
+    };
+    let NeighbourState::Resolved(before) = facts.neighbour(link, address)? else { return None };
+    if before == after {
+        return None;
+    }
+    let is_behind = |to: &IpAddr| facts.route(RouteQuery::to(*to)).next_hop(*to) == address;
+    let is_a_pod = facts.pod_networks(address).contains(address)
+        && !facts.link_is(Some(link), LinkKind::is_tunnel);
+    Some(Effect {
+        change: Change::Neighbour {
+            link: facts.link_name(link).into_owned(),
+            address,
+            before,
+            after,
+        },
+        subject: Subject::Address(address),
+        touches: used.filter(is_behind).collect(),
+        severity: if is_a_pod { None } else { Some(Severity::Info) },
+    })
 }
 
 /// Only an address that others know the node by counts. That leaves out those that are link-local, on a

@@ -156,7 +156,7 @@ impl Changes {
 
     /// Call it before the fact is applied.
     pub(crate) fn note(&mut self, time: Time, fact: &Fact, facts: &Facts) -> Option<Announcement> {
-        self.announce(time, self.effect(fact, facts)?)
+        self.announce(time, effect::of(fact, self.used.keys().copied(), facts)?)
     }
 
     fn announce(&mut self, time: Time, effect: effect::Effect) -> Option<Announcement> {

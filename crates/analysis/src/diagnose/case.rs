@@ -19,6 +19,8 @@ use crate::{
     flow::{Disposition, Flow, FlowEnds, Hop, PacketDrop},
 };
 
+pub(super) type Detector = fn(&Case) -> Option<Candidate>;
+
 pub(crate) struct Case<'a> {
     pub exchange: &'a Exchange,
     pub harm: Harm,

@@ -34,9 +34,8 @@ pub(crate) use case::Case;
 pub(crate) use limits::rate_limited;
 pub(crate) use sockets::full_listener;
 
+use self::case::Detector;
 use crate::candidate::{Candidate, Diagnosis};
-
-type Detector = fn(&Case) -> Option<Candidate>;
 
 const DETECTORS: &[Detector] = &[
     connection::broken_off,

@@ -8,7 +8,10 @@ use tracer_model::{
     packet::IcmpMeaning,
 };
 
-use super::{Detector, case::Case, connection, mtu, rules, sockets, tunnel};
+use super::{
+    case::{Case, Detector},
+    connection, mtu, rules, sockets, tunnel,
+};
 use crate::{
     candidate::{Candidate, Stage, Support},
     exchange::Harm,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustc_hash::FxHashSet;
 use tracer_model::time::Time;
 
-use super::Node;
+use super::state::Node;
 
 /// A little less than the probes' own limit, so that no flow is known here with packets missing from it.
 const IDLE: Duration = Duration::from_secs(100);

@@ -10,7 +10,7 @@ use tracer_model::{
     record::Limiter,
 };
 
-use super::{Node, diagnoser::judgement};
+use super::{diagnoser::judgement, state::Node};
 use crate::{
     candidate::{Candidate, Stage, Support},
     diagnose::{Case, rate_limited},

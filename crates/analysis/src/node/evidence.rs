@@ -3,23 +3,19 @@
 //! Only a round trip counts. A firewall that blocks a tunnel in one direction still lets the peer's own packets in.
 
 use tracer_model::{
-    bounded_map::BoundedMap,
     finding::{FlowId, Premise},
-    net::{Direction, Endpoint, Tuple},
+    net::{Direction, Endpoint},
     packet::Transport,
     record::{LinkKind, SamplingEnd},
     time::Time,
 };
 
-use super::{Node, peers::FULL_SIZE};
+use super::{peers::FULL_SIZE, state::Node};
 use crate::{
     exchange::{Exchange, Request},
     flow::{FlowEnds, Hop, Packet},
     judgement::{Evidence, RequestId, RoundTrip},
 };
-
-/// The tunnel that each of a watch's flows has been answered through, by the flow's tuples.
-pub(super) type TunnelFlows = BoundedMap<Tuple, Premise, 1024>;
 
 impl Node {
     /// Call it before the packet is taken into its flow's exchanges.

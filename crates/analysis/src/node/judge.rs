@@ -10,8 +10,8 @@ use tracer_model::{
 };
 
 use super::{
-    Node,
     diagnoser::{Examiner, judgement},
+    state::Node,
 };
 use crate::{
     diagnose::full_listener,

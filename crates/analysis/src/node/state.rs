@@ -1,0 +1,139 @@
+//! All that the analysis keeps for one node.
+
+use std::{net::IpAddr, time::Duration};
+
+use tracer_model::{
+    bounded_map::BoundedMap,
+    facts::{Facts, RouteQuery},
+    finding::{FlowId, Premise},
+    net::{Endpoint, Tuple},
+    record::{
+        Call, End, LinkKind, LossCause, LostEvents, MISSED_PROBES_READ_EVERY, Observation, Start,
+    },
+    time::Time,
+};
+
+use super::{calls::Calls, clients::Clients, peers::Peers, routability::Routable};
+use crate::{
+    backends::Backends,
+    changes::{Announcement, Changes},
+    exchange::{Ending, Exchanges},
+    flow::Tracker,
+    gaps::Gaps,
+    judgement::{Evidence, Report},
+    lookups::Lookups,
+    losses::Losses,
+    output::Counts,
+};
+
+/// A packet that left for a node this shortly before its trace ended may have arrived after it.
+const ON_THE_WAY: Duration = Duration::from_millis(50);
+
+/// Its times are by its own clock.
+#[derive(Default)]
+pub(crate) struct Node {
+    /// Its name, made unique.
+    pub label: String,
+    pub start: Option<Start>,
+    pub end: Option<End>,
+    /// The time of its first record, and of its latest. A later file of a rotation begins long after the
+    /// trace's start.
+    pub since: Time,
+    pub now: Time,
+    pub facts: Facts,
+    pub calls: Calls,
+    pub tracker: Tracker,
+    pub exchanges: Exchanges,
+    pub backends: Backends,
+    pub changes: Changes,
+    pub gaps: Gaps,
+    /// When the kernel skipped a probe. That loses no packet on a link, since tc programs are never skipped.
+    pub(super) missed_probes: Gaps,
+    pub clients: Clients,
+    /// Only its losses are counted here.
+    pub counts: Counts,
+    /// What has been concluded since the driver last took it.
+    pub reports: Vec<Report>,
+    pub evidence: Vec<Evidence>,
+    /// The same for the changes to the node, with their times.
+    pub announcements: Vec<(Time, Announcement)>,
+    /// Flows that were forgotten since the driver last announced some.
+    pub evicted: u64,
+    pub(super) lookups: Lookups,
+    pub(super) losses: Losses,
+    pub(super) peers: Peers,
+    /// The tunnel that each of a watch's flows has been answered through, by the flow's tuples.
+    pub(super) tunnel_flows: BoundedMap<Tuple, Premise, 1024>,
+    pub(super) last_tick: Time,
+    pub(super) last_sweep: Time,
+    pub(super) endings: Vec<Ending>,
+    pub(super) routable: Routable,
+}
+
+impl Node {
+    pub(crate) fn observe(&mut self, observation: &Observation, call: Option<Box<Call>>) {
+        let now = observation.context.time;
+        self.tracker.observation(observation, call, &self.facts);
+        while let Some((_, was_active)) = self.tracker.evict(now) {
+            self.evicted += u64::from(was_active);
+        }
+    }
+
+    pub(super) fn is_watch(&self) -> bool {
+        self.start.as_ref().is_some_and(|start| start.is_watch)
+    }
+
+    pub(crate) fn note_loss(&mut self, lost: &LostEvents) {
+        let count = match lost.cause {
+            LossCause::RingBuffer | LossCause::Capture => {
+                // The counters are read with each tick, so a loss is no older than the last one.
+                self.gaps.add(
+                    lost.within.map_or(self.last_tick, |within| lost.time - within),
+                    lost.time,
+                );
+                &mut self.counts.lost
+            }
+            LossCause::FlowTable => &mut self.counts.evicted_flows,
+            LossCause::ProbeTable => &mut self.counts.evicted_tuples,
+            LossCause::MissedProbe => {
+                let within = lost.within.unwrap_or_default() + MISSED_PROBES_READ_EVERY;
+                self.missed_probes.add(lost.time - within, lost.time);
+                &mut self.counts.missed_probes
+            }
+            LossCause::Output => return,
+        };
+        *count = count.saturating_add(lost.count);
+    }
+
+    /// Whether a flow's service would no longer send new flows to this backend.
+    pub(crate) fn has_lost_backend(&self, flow: FlowId, backend: Endpoint) -> bool {
+        let Some(flow) = self.tracker.peek(flow) else { return false };
+        if let Some((_, offered)) = flow.offered_backends(&self.facts) {
+            return !offered.contains(&backend);
+        }
+        let Some(service) = self.facts.service_at(flow.ends.service()) else { return false };
+        !service.endpoints.iter().any(|it| it.ready && it.address == backend.address)
+    }
+
+    /// The last time at which a packet could leave for this node and be in its records so far.
+    pub(crate) fn horizon(&self) -> Time {
+        self.now - ON_THE_WAY
+    }
+
+    /// An address that tells it from a node of the same name: one on an uplink, if it has any.
+    pub(crate) fn address(&self) -> Option<IpAddr> {
+        let own = self.facts.addresses().filter(|own| !own.net.addr().is_loopback());
+        let is_inner = |link| !self.facts.is_exit(link) || self.facts.is_pod_link(link);
+        Some(own.min_by_key(|own| (is_inner(own.link), own.link, own.net.addr()))?.net.addr())
+    }
+
+    /// Whether the address is the node's, or one that it routes to its own pods.
+    pub(crate) fn owns(&self, address: IpAddr) -> bool {
+        let facts = &self.facts;
+        // IPVS keeps every service's address on a dummy link of every node.
+        let mut links = facts.addresses_like(address).iter().map(|own| Some(own.link));
+        let link = facts.route(RouteQuery::to(address)).link();
+        links.any(|link| !facts.link_is(link, |kind| *kind == LinkKind::Dummy))
+            || facts.pod_links().iter().any(|&pod| Some(facts.routed_link(pod)) == link)
+    }
+}

@@ -1,6 +1,9 @@
 //! Which incident a judgement belongs to.
 
-use super::{Incident, Incidents, Key, MAX_INCIDENTS, MAX_NAMED, inference::Inference};
+use super::{
+    table::{Incidents, MAX_INCIDENTS, MAX_NAMED},
+    tracked::{Incident, Inference, Key},
+};
 use crate::{
     candidate::Support,
     judgement::{Judgement, NodeId},

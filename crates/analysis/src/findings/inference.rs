@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use tracer_model::{
     finding::{
-        Cause, Counterevidence, FindingId, FlowId, Outcome, Premise, Remark, Severity,
-        WireGuardFault, Witness,
+        Cause, Counterevidence, FindingId, Outcome, Premise, Remark, Severity, WireGuardFault,
+        Witness,
     },
     named::NamedEndpoint,
     net::Direction,
@@ -22,49 +22,16 @@ use tracer_model::{
 };
 
 use super::{
-    Incident, Incidents, Key, MAX_NAMED,
     recurrence::AFTER_OUTAGE,
     resolve::Surroundings,
     round_trips::{PAUSE, REGULAR},
+    table::{Incidents, MAX_NAMED, unlist},
+    tracked::{Incident, Inference, Key, Standing},
 };
 use crate::{
     candidate::{Candidate, Stage, Support},
     judgement::{Evidence, Judgement, NodeId, RequestId, RoundTrip},
 };
-
-/// Where an incident stands with a premise.
-pub(super) enum Inference {
-    /// Its cause rests on the premise.
-    Standing(Standing),
-    /// It names no cause yet, because answers may still be passing unseen.
-    Withheld(Counterevidence),
-    /// It names no cause, because its calls have failed while others were answered.
-    RuledOut(Counterevidence),
-}
-
-pub(super) struct Standing {
-    premise: Premise,
-    /// The first round trip since the silence began.
-    answered: Option<(Time, FlowId)>,
-    /// A call that failed has been answered since.
-    was_outage: bool,
-    /// The first of its final judgements. Without the premise, those about other receivers are other incidents.
-    cases: Vec<Judgement>,
-}
-
-impl Inference {
-    pub(super) fn premise(&self) -> Premise {
-        match self {
-            Self::Standing(it) => it.premise,
-            Self::Withheld(it) | Self::RuledOut(it) => it.premise,
-        }
-    }
-
-    fn standing(premise: Premise, answered: Option<(Time, FlowId)>) -> Self {
-        let was_outage = answered.is_some();
-        Self::Standing(Standing { premise, answered, was_outage, cases: Vec::new() })
-    }
-}
 
 /// What is known of a packet that left and was not answered.
 fn no_reply(witness: &Witness) -> Cause {
@@ -266,7 +233,7 @@ impl Incidents {
         let incident = self.all.get_mut(&id)?;
         let old = std::mem::replace(&mut incident.inference, inference);
         if let Some(old) = &old {
-            super::unlist(&mut self.by_premise, (incident.node, old.premise()), id);
+            unlist(&mut self.by_premise, (incident.node, old.premise()), id);
         }
         if let Some(new) = &incident.inference {
             self.by_premise.entry((incident.node, new.premise())).or_default().push(id);

@@ -2,7 +2,10 @@
 
 use tracer_model::finding::{Finding, FindingId, FlowId, Severity};
 
-use super::{Incident, Incidents, MAX_NAMED, Warned};
+use super::{
+    table::{Incidents, MAX_NAMED, Warned, of_any_client, unlist},
+    tracked::Incident,
+};
 use crate::judgement::{Judgement, NodeId};
 
 impl Incidents {
@@ -21,7 +24,7 @@ impl Incidents {
         let is_error = judgement.severity == Severity::Error;
         incident.errors = incident.errors.saturating_sub(u64::from(is_error));
         let (legs, leg) = (std::mem::take(&mut incident.paths), judgement.leg(node));
-        super::unlist(&mut self.by_service, (node, super::of_any_client(judgement.path)), id);
+        unlist(&mut self.by_service, (node, of_any_client(judgement.path)), id);
         legs.into_iter().filter(|other| *other != leg).for_each(|other| self.add_path(id, other));
     }
 

@@ -8,7 +8,10 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{Incident, Incidents, Key, of_any_client};
+use super::{
+    table::{Incidents, of_any_client},
+    tracked::{Incident, Key},
+};
 use crate::{
     exchange::Path,
     judgement::{NodeId, Success},

@@ -10,7 +10,10 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{Incident, Incidents, Key, MAX_NAMED, inference::Inference};
+use super::{
+    table::{Incidents, MAX_NAMED},
+    tracked::{Incident, Inference, Key},
+};
 use crate::judgement::{Judgement, NodeId};
 
 /// A source probes if it fails on more ports than this, or opens more incidents.

@@ -1,0 +1,337 @@
+//! The findings of a trace, with the indexes by which a diagnosis or a success finds them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::Hash,
+    net::Ipv4Addr,
+};
+
+use rustc_hash::FxHashMap;
+use tracer_model::{
+    bounded_map::BoundedMap,
+    finding::{Callee, Cause, Finding, FindingId, FlowId, Premise, Remark, Severity},
+    rule::Basis,
+    time::Time,
+};
+
+use super::{
+    failing_clients::Sources,
+    recurrence::Recurrence,
+    round_trips::RoundTrips,
+    successes::{Leg, Successes},
+    tracked::{Incident, Key},
+};
+use crate::{
+    candidate::Support,
+    changes::Announcement,
+    exchange::{ExchangeId, Path},
+    judgement::{Judgement, NodeId, RequestId},
+};
+
+/// No more than this are open, and as many ended ones are kept.
+pub(super) const MAX_INCIDENTS: usize = 1000;
+/// An incident keeps this many of its flows and of its paths, and counts the rest.
+pub(super) const MAX_NAMED: usize = 64;
+
+/// The same for all clients' paths to a service.
+pub(super) fn of_any_client(path: Path) -> Path {
+    Path { client: Ipv4Addr::UNSPECIFIED.into(), ..path }
+}
+
+pub(super) fn unlist<K: Eq + Hash>(
+    index: &mut FxHashMap<K, Vec<FindingId>>,
+    key: K,
+    id: FindingId,
+) {
+    let Some(ids) = index.get_mut(&key) else { return };
+    ids.retain(|other| *other != id);
+    if ids.is_empty() {
+        index.remove(&key);
+    }
+}
+
+/// The incident that an exchange's warning went to.
+#[derive(Clone, Copy)]
+pub(super) struct Warned {
+    pub(super) incident: FindingId,
+    pub(super) flow: FlowId,
+    /// The warning named no cause that was seen, so the final judgement takes its place.
+    pub(super) is_guess: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Incidents {
+    /// Every flow that has had a warning or an error, or rules out a cause of one, if that is to be kept.
+    pub harmed_flows: Option<Vec<FlowId>>,
+    pub(super) all: BTreeMap<FindingId, Incident>,
+    pub(super) by_key: FxHashMap<Key, FindingId>,
+    /// By [`of_any_client`].
+    pub(super) by_service: FxHashMap<(NodeId, Path), Vec<FindingId>>,
+    pub(super) by_premise: FxHashMap<(NodeId, Premise), Vec<FindingId>>,
+    /// How the incidents that were lately resolved had recurred.
+    pub(super) past: BoundedMap<Key, Recurrence, 256>,
+    pub(super) successes: Successes,
+    pub(super) round_trips: RoundTrips,
+    pub(super) sources: Sources,
+    /// The incident that counts each request as unanswered, and when the request was sent.
+    pub(super) unanswered: BoundedMap<(NodeId, RequestId), (FindingId, Time), 1024>,
+    pub(super) warned: FxHashMap<(NodeId, ExchangeId), Warned>,
+    /// How many of each flow's exchanges an incident has counted.
+    pub(super) counted: BoundedMap<(FindingId, FlowId), u32, 32_768>,
+    /// The findings that are yet to be announced, for the first time or again.
+    pub(super) news: BTreeSet<FindingId>,
+    last_id: u64,
+    pub(super) now: Time,
+    /// An error has been removed to make room.
+    has_forgotten_error: bool,
+}
+
+impl Incidents {
+    /// In the order that they opened.
+    pub(crate) fn findings(&self) -> impl Iterator<Item = &Finding> {
+        let shown = self.all.values().filter(|incident| incident.held_until.is_none());
+        shown.map(|incident| &incident.finding).filter(|it| it.same_as.is_none())
+    }
+
+    pub(crate) fn open_findings(&self) -> impl Iterator<Item = &Finding> {
+        let open = self.by_key.values().filter_map(|id| self.all.get(id));
+        open.filter(|incident| incident.is_announced).map(|incident| &incident.finding)
+    }
+
+    pub(crate) fn has_error(&self) -> bool {
+        self.has_forgotten_error || self.findings().any(|it| it.severity == Severity::Error)
+    }
+
+    /// The next finding to announce, with the node that it is on.
+    pub(crate) fn next_news(&mut self) -> Option<(NodeId, &mut Finding)> {
+        self.news.retain(|id| self.all.get(id).is_some_and(|it| it.held_until.is_none()));
+        let incident = self.all.get_mut(&self.news.pop_first()?)?;
+        incident.is_announced = true;
+        Some((incident.node, &mut incident.finding))
+    }
+
+    /// Running totals change with every case, and are announced again only as the trace ends.
+    pub(crate) fn publish_tallies(&mut self) {
+        let grown = self.all.values().filter(|it| it.has_new_tally && it.key.is_some());
+        self.news.extend(grown.map(|incident| incident.finding.id));
+    }
+
+    /// Another node has seen the cause of an exchange's harm, and has this incident for it.
+    pub(crate) fn defer(&mut self, node: NodeId, exchange: ExchangeId, to: FindingId) {
+        if let Some(warned) = self.take_warning(node, exchange) {
+            self.move_warning(warned, to);
+        }
+    }
+
+    /// The warning about an exchange stands as it is.
+    pub(crate) fn abandon(&mut self, node: NodeId, exchange: ExchangeId) {
+        self.take_warning(node, exchange);
+    }
+
+    pub(crate) fn note_change(
+        &mut self,
+        node: NodeId,
+        label: Option<&str>,
+        time: Time,
+        news: Announcement,
+    ) {
+        let Announcement { change, count, severity, mut flows } = news;
+        let id = self.open(node, Cause::NodeChanged { change, count }, time);
+        if let Some(Incident { finding, .. }) = self.all.get_mut(&id) {
+            (finding.severity, finding.callee) = (severity, Callee::Service);
+            finding.node = label.map(str::to_owned);
+            finding.flow_count = flows.len() as u64;
+            flows.truncate(MAX_NAMED);
+            finding.flows = flows;
+        }
+    }
+
+    pub(super) fn open(&mut self, node: NodeId, cause: Cause, time: Time) -> FindingId {
+        if self.all.len() - self.by_key.len() >= MAX_INCIDENTS {
+            self.forget_one();
+        }
+        self.last_id += 1;
+        let id = FindingId(self.last_id);
+        let finding = Finding {
+            id,
+            cause,
+            severity: Severity::Info,
+            basis: Basis::Observed,
+            witness: None,
+            outcome: None,
+            remarks: Vec::new(),
+            node: None,
+            flows: Vec::new(),
+            flow_count: 0,
+            first_seen: time,
+            last_seen: time,
+            resolved: None,
+            same_as: None,
+            withdraws: None,
+            callee: Callee::Unknown,
+            capture: None,
+        };
+        let (support, paths) = (Support::Observed, Vec::new());
+        let incident = Incident {
+            finding,
+            node,
+            key: None,
+            support,
+            paths,
+            callers: Vec::new(),
+            errors: 0,
+            provisional: 0,
+            working_since: None,
+            serves_others_since: None,
+            recurrence: Recurrence::default(),
+            inference: None,
+            is_announced: false,
+            held_until: None,
+            has_new_tally: false,
+        };
+        self.all.insert(id, incident);
+        self.news.insert(id);
+        id
+    }
+
+    /// Gives an incident the cause and all the evidence of this judgement, in place of what it had.
+    pub(super) fn restate(
+        &mut self,
+        id: FindingId,
+        key: Key,
+        node: NodeId,
+        label: Option<&str>,
+        judgement: &Judgement,
+    ) {
+        let has_other_cause = self.all.get(&id).is_some_and(|it| {
+            it.key.as_ref() != Some(&key)
+                || it.node != node
+                || judgement.diagnosis.candidate.support.is_seen()
+        });
+        if has_other_cause {
+            self.set_inference(id, None);
+        }
+        let Some(incident) = self.all.get_mut(&id) else { return };
+        let (diagnosis, finding) = (&judgement.diagnosis, &mut incident.finding);
+        finding.cause = diagnosis.candidate.cause.clone();
+        finding.basis = diagnosis.candidate.support.basis();
+        finding.witness = Some(diagnosis.witness.clone());
+        finding.remarks.clone_from(&diagnosis.remarks);
+        finding.remarks.extend(matches!(key, Key::Overflow(..)).then_some(Remark::Overflow));
+        finding.node = label.map(str::to_owned);
+        incident.support = diagnosis.candidate.support;
+        incident.node = node;
+        self.rekey(id, key);
+        self.escalate(id, judgement);
+    }
+
+    pub(super) fn rekey(&mut self, id: FindingId, key: Key) {
+        let Some(incident) = self.all.get_mut(&id) else { return };
+        if let Some(old) = incident.key.replace(key.clone()) {
+            self.by_key.remove(&old);
+        }
+        self.by_key.insert(key, id);
+    }
+
+    pub(super) fn escalate(&mut self, id: FindingId, judgement: &Judgement) {
+        let Some(Incident { finding, .. }) = self.all.get_mut(&id) else { return };
+        if judgement.severity >= finding.severity {
+            finding.severity = judgement.severity;
+            finding.outcome = Some(judgement.outcome);
+        }
+        self.news.insert(id);
+    }
+
+    pub(super) fn count(
+        &mut self,
+        id: FindingId,
+        node: NodeId,
+        judgement: &Judgement,
+        is_counted: bool,
+    ) {
+        let Some(incident) = self.all.get_mut(&id) else { return };
+        let finding = &mut incident.finding;
+        finding.first_seen = finding.first_seen.min(judgement.first_seen);
+        finding.last_seen = finding.last_seen.max(judgement.last_seen);
+        for since in [&mut incident.working_since, &mut incident.serves_others_since] {
+            since.take_if(|since| *since <= judgement.last_seen);
+        }
+        incident.errors += u64::from(judgement.severity == Severity::Error);
+        if !is_counted {
+            let leg = judgement.leg(node);
+            incident.recurrence.note_failure(leg, judgement.first_seen, &self.successes);
+        }
+        if let Some(flows) =
+            self.harmed_flows.as_mut().filter(|_| judgement.severity > Severity::Info)
+        {
+            flows.push(judgement.flow);
+        }
+        match self.counted.get(&(id, judgement.flow)) {
+            _ if is_counted => {}
+            Some(exchanges) => *exchanges = exchanges.saturating_add(1),
+            None => {
+                self.counted.insert((id, judgement.flow), 1);
+                finding.flow_count += 1;
+                if finding.flows.len() < MAX_NAMED {
+                    finding.flows.push(judgement.flow);
+                }
+            }
+        }
+        if judgement.is_provisional() {
+            incident.provisional += 1;
+            let is_guess = !judgement.diagnosis.candidate.support.is_seen();
+            self.warned.insert(
+                (node, judgement.exchange),
+                Warned { incident: id, flow: judgement.flow, is_guess },
+            );
+        }
+        if judgement.severity > Severity::Info {
+            self.add_path(id, judgement.leg(node));
+        }
+    }
+
+    pub(super) fn add_path(&mut self, id: FindingId, leg: Leg) {
+        let Some(Incident { paths, .. }) = self.all.get_mut(&id) else { return };
+        if paths.len() >= MAX_NAMED || paths.contains(&leg) {
+            return;
+        }
+        paths.push(leg);
+        let of_service = self.by_service.entry((leg.0, of_any_client(leg.1))).or_default();
+        if !of_service.contains(&id) {
+            of_service.push(id);
+        }
+    }
+
+    pub(super) fn on_path(&self, node: NodeId, path: Path) -> impl Iterator<Item = &Incident> {
+        let ids = self.by_service.get(&(node, of_any_client(path))).into_iter().flatten();
+        ids.filter_map(|id| self.all.get(id))
+            .filter(move |it| it.paths.iter().any(|(on, own, _)| (*on, *own) == (node, path)))
+    }
+
+    pub(super) fn take_warning(&mut self, node: NodeId, exchange: ExchangeId) -> Option<Warned> {
+        let warned = self.warned.remove(&(node, exchange))?;
+        self.all.get_mut(&warned.incident)?.provisional -= 1;
+        Some(warned)
+    }
+
+    pub(super) fn end(&mut self, id: FindingId) {
+        self.set_inference(id, None);
+        let Some(incident) = self.all.get_mut(&id) else { return };
+        if let Some(key) = incident.key.take() {
+            self.by_key.remove(&key);
+        }
+        for (node, path, _) in std::mem::take(&mut incident.paths) {
+            unlist(&mut self.by_service, (node, of_any_client(path)), id);
+        }
+    }
+
+    /// Removes the ended incident that the summary needs least.
+    fn forget_one(&mut self) {
+        let ended = self.all.values().filter(|it| it.key.is_none()).map(|it| &it.finding);
+        let least = ended.min_by_key(|it| (it.same_as.is_none(), it.callee, it.id)).map(|it| it.id);
+        if let Some(Incident { finding, .. }) = least.and_then(|id| self.all.remove(&id)) {
+            self.has_forgotten_error |=
+                finding.severity == Severity::Error && finding.same_as.is_none();
+        }
+    }
+}

@@ -1,9 +1,6 @@
 //! Candidates for the cause of an exchange's harm, and the one rule that ranks them.
 
-use tracer_model::{
-    finding::{Cause, Remark, Witness},
-    rule::Basis,
-};
+use tracer_model::{finding::Cause, rule::Basis};
 
 /// The places where a cause can act, in the order that a packet meets them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,12 +72,4 @@ impl Candidate {
         let strength = self.support.max(Support::Deduced);
         (strength, self.stage, self.support, self.cause.kind())
     }
-}
-
-/// The best candidate for one exchange, with the packet that shows it.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Diagnosis {
-    pub candidate: Candidate,
-    pub witness: Witness,
-    pub remarks: Vec<Remark>,
 }

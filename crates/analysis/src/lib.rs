@@ -13,12 +13,13 @@ mod backends;
 mod candidate;
 mod changes;
 mod diagnose;
+mod diagnosis;
 mod driver;
 mod exchange;
 mod findings;
 mod flow;
 mod gaps;
-mod judgement;
+mod ids;
 mod lookups;
 mod losses;
 mod multi_node;
@@ -38,7 +39,7 @@ pub use driver::{Driver, Options, Status};
 pub use flow::{
     Disposition, Flow, FlowEnds, Hop, Packet, PacketDrop, PacketId, ProbeHit, Step, StepKind,
 };
-pub use judgement::NodeId;
+pub use ids::NodeId;
 pub use multi_node::{OneNode, Skew, Timeline};
 pub use output::{Changed, Counts, Notice, Output, Summary, TargetChange, TracedPacket};
 pub use responses::{ResponseTimes, Responses};

@@ -14,9 +14,9 @@ use tracer_model::{
 };
 
 use crate::{
+    diagnosis::Diagnosis,
     exchange::{Exchange, Request},
     flow::FlowEnds,
-    judgement::Judgement,
 };
 
 /// A resolver library that tries again after a failure has done so by then.
@@ -42,7 +42,7 @@ pub(crate) struct Lookups {
     search_misses: u64,
     search_lookups: u64,
     /// Failures that a retry may yet make up for, each with when it came.
-    failures: VecDeque<(Time, Judgement)>,
+    failures: VecDeque<(Time, Diagnosis)>,
 }
 
 impl Lookups {
@@ -84,25 +84,25 @@ impl Lookups {
     }
 
     /// Holds a failure back for a moment. Returns the oldest if there is no room for that.
-    pub(crate) fn hold(&mut self, time: Time, failure: Judgement) -> Option<Judgement> {
+    pub(crate) fn hold(&mut self, time: Time, failure: Diagnosis) -> Option<Diagnosis> {
         self.failures.push_back((time, failure));
         if self.failures.len() > MAX_FAILURES { Some(self.failures.pop_front()?.1) } else { None }
     }
 
     /// Takes the failures that this answer makes up for.
-    pub(crate) fn recover(&mut self, client: IpAddr, answer: &Dns) -> Vec<Judgement> {
+    pub(crate) fn recover(&mut self, client: IpAddr, answer: &Dns) -> Vec<Diagnosis> {
         let mut recovered = Vec::new();
         self.failures.retain(|(_, failure)| {
-            let Some(asked) = &failure.diagnosis.witness.question else { return true };
+            let Some(asked) = &failure.witness.question else { return true };
             let is_same_name =
                 asked.name == answer.name || is_made_by_search_path(&asked.name, &answer.name);
             if failure.path.client != client || asked.kind != answer.kind || !is_same_name {
                 return true;
             }
             // That is how a client finds out that a server knows no EDNS.
-            if failure.diagnosis.candidate.cause != Cause::DnsFailure(Rcode::FORMERR) {
+            if failure.candidate.cause != Cause::DnsFailure(Rcode::FORMERR) {
                 let outcome = Outcome::Failed { has_recovered: true };
-                recovered.push(Judgement {
+                recovered.push(Diagnosis {
                     severity: Severity::Warning,
                     outcome,
                     ..failure.clone()
@@ -114,7 +114,7 @@ impl Lookups {
     }
 
     /// The next failure that no retry has made up for in time.
-    pub(crate) fn next_certain(&mut self, now: Time, is_end: bool) -> Option<Judgement> {
+    pub(crate) fn next_certain(&mut self, now: Time, is_end: bool) -> Option<Diagnosis> {
         Some(self.failures.pop_front_if(|(time, _)| is_end || now.since(*time) >= RETRY_WAIT)?.1)
     }
 

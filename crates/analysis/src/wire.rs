@@ -10,7 +10,7 @@ use tracer_model::{
     time::Time,
 };
 
-use crate::judgement::NodeId;
+use crate::ids::NodeId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Side {

@@ -1,11 +1,11 @@
 //! An exchange that came to harm, as the detectors see it.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, time::Duration};
 
 use tracer_model::{
     decision::Engine,
     facts::{Facts, RouteLookup, RouteQuery},
-    finding::{IcmpReport, LastSeen, Witness},
+    finding::{IcmpReport, LastSeen, Outcome, Severity, Witness},
     named::{NamedLink, NamedRoute},
     net::{Direction, IfIndex, Tuple},
     packet::IcmpMeaning,
@@ -14,7 +14,8 @@ use tracer_model::{
 };
 
 use crate::{
-    candidate::{Candidate, Diagnosis},
+    candidate::Candidate,
+    diagnosis::Diagnosis,
     exchange::{Exchange, Harm, Signs},
     flow::{Disposition, Flow, FlowEnds, Hop, PacketDrop},
 };
@@ -215,8 +216,21 @@ impl<'a> Case<'a> {
         Some(&self.flow.nat.as_ref()?.dnat.as_ref()?.trail)
     }
 
+    /// The diagnosis is provisional until [`Exchange::conclude`] gives it an outcome.
     pub(crate) fn diagnosis(&self, candidate: Candidate) -> Diagnosis {
-        Diagnosis { candidate, witness: self.witness(), remarks: Vec::new() }
+        Diagnosis {
+            candidate,
+            witness: self.witness(),
+            remarks: Vec::new(),
+            exchange: self.exchange.id,
+            flow: self.flow.id,
+            path: self.exchange.path(),
+            severity: Severity::Warning,
+            outcome: Outcome::Waiting(Duration::ZERO),
+            is_cut_short: false,
+            first_seen: self.exchange.opened,
+            last_seen: self.exchange.last_seen(),
+        }
     }
 
     fn witness(&self) -> Witness {

@@ -35,7 +35,7 @@ pub(crate) use limits::rate_limited;
 pub(crate) use sockets::full_listener;
 
 use self::case::Detector;
-use crate::candidate::{Candidate, Diagnosis};
+use crate::{candidate::Candidate, diagnosis::Diagnosis};
 
 const DETECTORS: &[Detector] = &[
     connection::broken_off,

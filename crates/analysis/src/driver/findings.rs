@@ -2,9 +2,10 @@
 
 use super::Driver;
 use crate::{
-    exchange::{Path, Request},
+    diagnosis::{Evidence, Report},
+    exchange::Request,
     findings::Surroundings,
-    judgement::{Evidence, NodeId, Report},
+    ids::{NodeId, Path},
     multi_node::{Cluster, Skew},
     node::Node,
     output::Output,
@@ -81,11 +82,11 @@ impl Driver {
         let mut reports = std::mem::take(&mut self.nodes[id.0].reports);
         let node = &self.nodes[id.0];
         for mut report in reports.drain(..) {
-            if let Report::Harm(judgement) = &mut report {
-                judgement.first_seen = skew.common(id, judgement.first_seen);
-                judgement.last_seen = skew.common(id, judgement.last_seen);
-                if is_service_port(judgement.path.service, &node.facts) {
-                    self.incidents.note_evidence(id, Evidence::Server(judgement.path.service));
+            if let Report::Harm(diagnosis) = &mut report {
+                diagnosis.first_seen = skew.common(id, diagnosis.first_seen);
+                diagnosis.last_seen = skew.common(id, diagnosis.last_seen);
+                if is_service_port(diagnosis.path.service, &node.facts) {
+                    self.incidents.note_evidence(id, Evidence::Server(diagnosis.path.service));
                 }
             }
             match report {
@@ -98,7 +99,7 @@ impl Driver {
                 _ if self.is_joined => {
                     self.settlement.submit(id, report, skew.common(id, node.now), &self.join)
                 }
-                Report::Harm(judgement) => drop(self.incidents.report(id, None, *judgement)),
+                Report::Harm(diagnosis) => drop(self.incidents.report(id, None, *diagnosis)),
                 Report::Abandoned(exchange) => self.incidents.abandon(id, exchange),
             }
         }

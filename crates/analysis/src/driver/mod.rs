@@ -23,7 +23,7 @@ use crate::{
     changes::alters_the_node,
     findings::Incidents,
     flow::{self, Step},
-    judgement::NodeId,
+    ids::NodeId,
     multi_node::{Join, Settlement, Skew, Timeline},
     node::Node,
     output::{Changed, Counts, Notice, Output},

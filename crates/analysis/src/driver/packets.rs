@@ -3,7 +3,7 @@
 use super::Driver;
 use crate::{
     flow::{self, Disposition, Hop, Packet},
-    judgement::NodeId,
+    ids::NodeId,
     multi_node::Skew,
     output::{Output, TracedPacket},
 };

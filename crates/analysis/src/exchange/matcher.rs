@@ -8,13 +8,14 @@ use tracer_model::{
 };
 
 use super::{
-    state::{Exchange, Path, PathKind, Request},
+    state::{Exchange, Request},
     symptoms::{Shown, is_for_a_group, may_be_spare_copy},
     table::{Ending, Exchanges, Slot, slots_of},
 };
 use crate::{
     backends::{Backends, State},
     flow::{Disposition, Flow, FlowEnds, Hop, Packet},
+    ids::{Path, PathKind},
 };
 
 /// One packet is held against at most this many of its flow's exchanges.

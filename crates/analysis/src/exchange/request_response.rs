@@ -10,11 +10,14 @@ use tracer_model::{net::Direction, packet::Transport, record::Limiter};
 
 use super::{
     matcher::Intake,
-    state::{Exchange, PathKind, Request},
+    state::{Exchange, Request},
     symptoms::Breach,
     table::Slot,
 };
-use crate::flow::{OpenRequest, is_before};
+use crate::{
+    flow::{OpenRequest, is_before},
+    ids::PathKind,
+};
 
 /// A client that leaves sooner has changed its mind, and has not given up.
 const PATIENCE: Duration = Duration::from_millis(1950);

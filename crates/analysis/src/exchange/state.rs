@@ -1,9 +1,9 @@
 //! One exchange, while it is open.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use tracer_model::{
-    net::{Direction, Endpoint},
+    finding::{Outcome, Severity},
     packet::Dns,
     record::Limiter,
     time::Time,
@@ -12,13 +12,10 @@ use tracer_model::{
 use super::symptoms::{Shown, Signs};
 use crate::{
     backends::Attempt,
-    candidate::Diagnosis,
+    diagnosis::Diagnosis,
     flow::{Disposition, FlowEnds, Hop},
+    ids::{ExchangeId, Path, PathKind},
 };
-
-/// Counts one node's exchanges.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct ExchangeId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Request {
@@ -46,31 +43,6 @@ pub(crate) enum Request {
 impl Request {
     pub(crate) fn expects_answer(self) -> bool {
         matches!(self, Self::Handshake | Self::Query | Self::Ping)
-    }
-}
-
-/// Exchanges on one path are of the same kind: one that works shows that the others can.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Path {
-    pub client: IpAddr,
-    pub service: Endpoint,
-    pub kind: PathKind,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum PathKind {
-    /// A handshake, a query or a ping.
-    Call,
-    /// Data that only has to arrive.
-    Transfer(Direction),
-    Response,
-    /// A request on a connection that has been idle.
-    AfterPause,
-}
-
-impl Path {
-    pub(crate) fn new(ends: &FlowEnds, kind: PathKind) -> Self {
-        Self { client: ends.original.src, service: ends.service(), kind }
     }
 }
 
@@ -150,6 +122,24 @@ impl Exchange {
         };
         let is_overtaken = got_through && drop.direction == self.sent.direction;
         if is_overtaken && self.request != Request::Single { None } else { Some(drop) }
+    }
+
+    /// Gives a diagnosis its outcome. The diagnosis may have been made earlier, so it also gets the exchange's present
+    /// class and times.
+    pub(crate) fn conclude(&self, diagnosis: Diagnosis, outcome: Outcome) -> Diagnosis {
+        let severity = match outcome {
+            Outcome::Waiting(_)
+            | Outcome::Delayed(_)
+            | Outcome::Slowed(_)
+            | Outcome::Duplicated => Severity::Warning,
+            _ => Severity::Error,
+        };
+        let (path, first_seen, last_seen) = (self.path(), self.opened, self.last_seen());
+        Diagnosis { path, severity, outcome, first_seen, last_seen, ..diagnosis }
+    }
+
+    pub(crate) fn last_seen(&self) -> Time {
+        self.witness().time.max(self.opened)
     }
 
     /// The packet that tells most: the one that was dropped, or else the request.

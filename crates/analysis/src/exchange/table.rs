@@ -5,8 +5,11 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 use rustc_hash::FxHashSet;
 use tracer_model::{decision::Engine, finding::FlowId, net::Direction};
 
-use super::state::{Exchange, ExchangeId, Path, Request};
-use crate::flow::{Flow, FlowEnds, Hop};
+use super::state::{Exchange, Request};
+use crate::{
+    flow::{Flow, FlowEnds, Hop},
+    ids::{ExchangeId, Path},
+};
 
 /// With this many open, further requests are counted and not judged. It is less than the number of flows
 /// that are kept, so a flow with an open exchange never has to make room.

@@ -2,11 +2,8 @@
 
 use tracer_model::record::{CallState, Namespace, PodSide};
 
-use super::{
-    matcher::Intake,
-    state::{PathKind, Request},
-    table::Slot,
-};
+use super::{matcher::Intake, state::Request, table::Slot};
+use crate::ids::PathKind;
 
 impl Intake<'_> {
     pub(super) fn unsent(&mut self, state: CallState) {

@@ -4,10 +4,7 @@ use super::{
     table::{Incidents, MAX_INCIDENTS, MAX_NAMED},
     tracked::{Incident, Inference, Key},
 };
-use crate::{
-    candidate::Support,
-    judgement::{Judgement, NodeId},
-};
+use crate::{candidate::Support, diagnosis::Diagnosis, ids::NodeId};
 use std::time::Duration;
 use tracer_model::finding::{Callee, Finding, FindingId, Outcome, Severity};
 
@@ -21,76 +18,75 @@ impl Incidents {
         &mut self,
         node: NodeId,
         label: Option<&str>,
-        mut judgement: Judgement,
+        mut diagnosis: Diagnosis,
     ) -> Option<FindingId> {
-        if let Outcome::Delayed(_) = judgement.outcome {
-            let warned = self.take_warning(node, judgement.exchange)?;
+        if let Outcome::Delayed(_) = diagnosis.outcome {
+            let warned = self.take_warning(node, diagnosis.exchange)?;
             let incident = self.all.get_mut(&warned.incident)?;
             if let Some(Outcome::Waiting(_)) = incident.finding.outcome {
-                incident.finding.outcome = Some(judgement.outcome);
+                incident.finding.outcome = Some(diagnosis.outcome);
                 self.news.insert(incident.finding.id);
             }
             return Some(incident.finding.id);
         }
-        let inference = self.weigh(node, &mut judgement);
-        self.assign(node, label, &judgement, inference)
+        let inference = self.weigh(node, &mut diagnosis);
+        self.assign(node, label, &diagnosis, inference)
     }
 
     pub(super) fn assign(
         &mut self,
         node: NodeId,
         label: Option<&str>,
-        judgement: &Judgement,
+        diagnosis: &Diagnosis,
         inference: Option<Inference>,
     ) -> Option<FindingId> {
-        let is_new = !self.warned.contains_key(&(node, judgement.exchange));
+        let is_new = !self.warned.contains_key(&(node, diagnosis.exchange));
         let is_inferred = matches!(inference, Some(Inference::Standing(_)));
-        let (callee, probing) = self.classify(node, judgement, is_new, is_inferred);
-        let key = self.key(node, judgement, callee, probing);
-        let warned = self.take_warning(node, judgement.exchange);
-        let support = judgement.diagnosis.candidate.support;
-        let same_drop = self.with_same_drop(node, judgement);
+        let (callee, probing) = self.classify(node, diagnosis, is_new, is_inferred);
+        let key = self.key(node, diagnosis, callee, probing);
+        let warned = self.take_warning(node, diagnosis.exchange);
+        let support = diagnosis.candidate.support;
+        let same_drop = self.with_same_drop(node, diagnosis);
         let refinable = warned.map(|it| it.incident).filter(|id| self.is_guess(*id));
         let refinable = refinable
             .or(same_drop.filter(|id| support.is_seen() && !self.all[id].support.is_seen()));
         let id = if let Some(&id) = self.by_key.get(&key) {
-            if judgement.severity > self.all[&id].finding.severity {
-                self.restate(id, key, node, label, judgement);
+            if diagnosis.severity > self.all[&id].finding.severity {
+                self.restate(id, key, node, label, diagnosis);
             } else if let Some(incident) =
                 self.all.get_mut(&id).filter(|it| it.finding.cause.is_tally())
             {
-                incident.finding.cause = judgement.diagnosis.candidate.cause.clone();
+                incident.finding.cause = diagnosis.candidate.cause.clone();
                 incident.has_new_tally = true;
             }
             id
         } else if let Some(id) = refinable {
-            self.restate(id, key, node, label, judgement);
+            self.restate(id, key, node, label, diagnosis);
             id
         } else if let Some(id) = same_drop.filter(|_| support == Support::DropOnly) {
             // The node was repaired between the drop and the look at it.
-            if judgement.severity > self.all[&id].finding.severity {
-                self.escalate(id, judgement);
+            if diagnosis.severity > self.all[&id].finding.severity {
+                self.escalate(id, diagnosis);
             }
             id
-        } else if self.adds_nothing(node, judgement) {
+        } else if self.adds_nothing(node, diagnosis) {
             return None;
         } else {
-            let id =
-                self.open(node, judgement.diagnosis.candidate.cause.clone(), judgement.first_seen);
-            let past = self.past.peek(&key).filter(|it| it.goes_on_at(judgement.first_seen));
+            let id = self.open(node, diagnosis.candidate.cause.clone(), diagnosis.first_seen);
+            let past = self.past.peek(&key).filter(|it| it.goes_on_at(diagnosis.first_seen));
             if let (Some(incident), Some(past)) = (self.all.get_mut(&id), past) {
                 incident.recurrence = past.clone();
             }
-            self.restate(id, key, node, label, judgement);
+            self.restate(id, key, node, label, diagnosis);
             id
         };
-        self.count(id, node, judgement, matches!(warned, Some(it) if it.incident == id));
+        self.count(id, node, diagnosis, matches!(warned, Some(it) if it.incident == id));
         if let Some(warned) = warned {
             self.move_warning(warned, id);
         }
-        self.raise_callee(id, node, label, judgement, callee);
-        self.note_caller(id, node, judgement.path.client, callee);
-        self.remember(id, node, inference, judgement);
+        self.raise_callee(id, node, label, diagnosis, callee);
+        self.note_caller(id, node, diagnosis.path.client, callee);
+        self.remember(id, node, inference, diagnosis);
         Some(id)
     }
 
@@ -98,12 +94,12 @@ impl Incidents {
     fn key(
         &mut self,
         node: NodeId,
-        judgement: &Judgement,
+        diagnosis: &Diagnosis,
         callee: Callee,
         probing: Option<Key>,
     ) -> Key {
-        let cause = &judgement.diagnosis.candidate.cause;
-        let key = probing.unwrap_or_else(|| Key::of(node, cause, &judgement.diagnosis.witness));
+        let cause = &diagnosis.candidate.cause;
+        let key = probing.unwrap_or_else(|| Key::of(node, cause, &diagnosis.witness));
         let room = match callee {
             Callee::Unknown => MAX_INCIDENTS / 4,
             Callee::Retried => MAX_INCIDENTS / 2,
@@ -131,7 +127,7 @@ impl Incidents {
         id: FindingId,
         node: NodeId,
         label: Option<&str>,
-        judgement: &Judgement,
+        diagnosis: &Diagnosis,
         callee: Callee,
     ) {
         let Some(Incident { finding, key: Some(key @ Key::Cause(..)), support, .. }) =
@@ -139,51 +135,51 @@ impl Incidents {
         else {
             return;
         };
-        if callee <= finding.callee || judgement.severity < finding.severity {
+        if callee <= finding.callee || diagnosis.severity < finding.severity {
             return;
         }
         finding.callee = callee;
         let called = finding.witness.as_ref().map(|witness| witness.service.at);
-        let is_as_sure = judgement.diagnosis.candidate.support.is_seen() || !support.is_seen();
-        if called != Some(judgement.path.service) && is_as_sure {
+        let is_as_sure = diagnosis.candidate.support.is_seen() || !support.is_seen();
+        if called != Some(diagnosis.path.service) && is_as_sure {
             // A watch saves the first flows.
-            finding.flows.retain(|flow| *flow != judgement.flow);
-            finding.flows.insert(0, judgement.flow);
+            finding.flows.retain(|flow| *flow != diagnosis.flow);
+            finding.flows.insert(0, diagnosis.flow);
             finding.flows.truncate(MAX_NAMED);
             let key = key.clone();
-            self.restate(id, key, node, label, judgement);
+            self.restate(id, key, node, label, diagnosis);
         }
     }
 
     /// The incident whose witness was dropped in the same way, on the same path, at about the same time.
-    fn with_same_drop(&self, node: NodeId, judgement: &Judgement) -> Option<FindingId> {
-        let drop = judgement.diagnosis.witness.drop_subject()?;
+    fn with_same_drop(&self, node: NodeId, diagnosis: &Diagnosis) -> Option<FindingId> {
+        let drop = diagnosis.witness.drop_subject()?;
         let is_same = |incident: &&Incident| {
             let Finding { witness: Some(witness), last_seen, .. } = &incident.finding else {
                 return false;
             };
             matches!(incident.key, Some(Key::Cause(..)))
-                && judgement.first_seen.since(*last_seen) <= SAME_MOMENT
+                && diagnosis.first_seen.since(*last_seen) <= SAME_MOMENT
                 && witness.drop_subject().as_ref() == Some(&drop)
         };
-        self.on_path(node, judgement.path).find(is_same).map(|incident| incident.finding.id)
+        self.on_path(node, diagnosis.path).find(is_same).map(|incident| incident.finding.id)
     }
 
     /// Whether a judgement is a guess, made before all the evidence could be in, about a backend that an
     /// open incident accounts for already.
-    fn adds_nothing(&self, node: NodeId, judgement: &Judgement) -> bool {
-        let backend = judgement.diagnosis.witness.backend.at;
-        let is_early = judgement.is_provisional() || judgement.is_cut_short;
+    fn adds_nothing(&self, node: NodeId, diagnosis: &Diagnosis) -> bool {
+        let backend = diagnosis.witness.backend.at;
+        let is_early = diagnosis.is_provisional() || diagnosis.is_cut_short;
         let accounts_for_it = |incident: &Incident| {
             let mut backends = incident.paths.iter().map(|(.., it)| *it);
             incident.working_since.is_none()
                 && !incident.is_probing()
-                && incident.finding.severity >= judgement.severity
-                && (backend == judgement.path.service || backends.any(|it| it == backend))
+                && incident.finding.severity >= diagnosis.severity
+                && (backend == diagnosis.path.service || backends.any(|it| it == backend))
         };
         is_early
-            && !judgement.diagnosis.candidate.support.is_seen()
-            && self.on_path(node, judgement.path).any(accounts_for_it)
+            && !diagnosis.candidate.support.is_seen()
+            && self.on_path(node, diagnosis.path).any(accounts_for_it)
     }
 
     fn is_guess(&self, id: FindingId) -> bool {

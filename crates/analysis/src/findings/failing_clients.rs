@@ -11,7 +11,7 @@ use tracer_model::{
     packet::Transport,
 };
 
-use crate::judgement::{Judgement, NodeId};
+use crate::{diagnosis::Diagnosis, ids::NodeId};
 
 /// A destination is retried if it has so many of a source's latest failures.
 const RETRIES: u64 = 3;
@@ -76,12 +76,12 @@ impl Sources {
     }
 
     /// `None` for a call that may be a probe, since only its source's other calls can tell.
-    pub(super) fn evident_callee(&self, judgement: &Judgement) -> Option<Callee> {
-        let (witness, cause) = (&judgement.diagnosis.witness, &judgement.diagnosis.candidate.cause);
+    pub(super) fn evident_callee(&self, diagnosis: &Diagnosis) -> Option<Callee> {
+        let (witness, cause) = (&diagnosis.witness, &diagnosis.candidate.cause);
         // A SYN flood gives one such for each address that it forges.
         let is_about_client = witness.direction == Direction::Reply
             && cause.subject(witness) == Subject::Address(witness.tuple.dst);
-        if judgement.severity == Severity::Info || is_about_client {
+        if diagnosis.severity == Severity::Info || is_about_client {
             return Some(Callee::Unknown);
         }
         let (service, backend) = (&witness.service, &witness.backend);
@@ -91,17 +91,17 @@ impl Sources {
         let is_service = is_translated
             || cause.code() == Code::NoEndpoints
             || self.services.peek(&service.at).is_some();
-        (is_service || has_met_server(judgement)).then_some(Callee::Service)
+        (is_service || has_met_server(diagnosis)).then_some(Callee::Service)
     }
 
     /// `is_new` is false for the second judgement of an exchange.
     pub(super) fn note_failure(
         &mut self,
         node: NodeId,
-        judgement: &Judgement,
+        diagnosis: &Diagnosis,
         is_new: bool,
     ) -> Callee {
-        let (key, called) = ((node, judgement.path.client), judgement.path.service);
+        let (key, called) = ((node, diagnosis.path.client), diagnosis.path.service);
         if self.all.get(&key).is_none() {
             self.last_serial += 1;
             self.all.insert(key, Source { serial: self.last_serial, ..Source::default() });
@@ -129,9 +129,9 @@ impl Sources {
 }
 
 /// Whether the flow got further than its first request.
-fn has_met_server(judgement: &Judgement) -> bool {
-    let witness = &judgement.diagnosis.witness;
-    match (judgement.outcome, witness.transport) {
+fn has_met_server(diagnosis: &Diagnosis) -> bool {
+    let witness = &diagnosis.witness;
+    match (diagnosis.outcome, witness.transport) {
         _ if witness.direction == Direction::Reply => true,
         // ACK, FIN and Xmas scans send no SYN.
         (Outcome::Refused | Outcome::Undelivered, _) => false,

@@ -30,7 +30,8 @@ use super::{
 };
 use crate::{
     candidate::{Candidate, Stage, Support},
-    judgement::{Evidence, Judgement, NodeId, RequestId, RoundTrip},
+    diagnosis::{Diagnosis, Evidence, RequestId, RoundTrip},
+    ids::NodeId,
 };
 
 /// What is known of a packet that left and was not answered.
@@ -42,16 +43,15 @@ fn no_reply(witness: &Witness) -> Cause {
     Cause::NoReply { receiver, hint: None, answers_others: false }
 }
 
-fn strip_cause(judgement: &mut Judgement, against: Counterevidence) {
-    let diagnosis = &mut judgement.diagnosis;
+fn strip_cause(diagnosis: &mut Diagnosis, against: Counterevidence) {
     let cause = no_reply(&diagnosis.witness);
     diagnosis.candidate = Candidate { cause, stage: Stage::Receiver, support: Support::LastSeen };
     diagnosis.remarks.push(Remark::Counterevidence(against));
 }
 
-fn premise_of(judgement: &Judgement) -> Option<Premise> {
-    let Candidate { cause, support, .. } = &judgement.diagnosis.candidate;
-    cause.premise(&judgement.diagnosis.witness).filter(|_| *support == Support::Silence)
+fn premise_of(diagnosis: &Diagnosis) -> Option<Premise> {
+    let Candidate { cause, support, .. } = &diagnosis.candidate;
+    cause.premise(&diagnosis.witness).filter(|_| *support == Support::Silence)
 }
 
 /// Whether it blames a tunnel for no other reason than that one request went into it.
@@ -65,35 +65,35 @@ fn is_bare_tunnel(cause: &Cause) -> bool {
 
 impl Incidents {
     /// Takes the cause out of a judgement if answers speak against it. Returns what its incident is to remember.
-    pub(super) fn weigh(&mut self, node: NodeId, judgement: &mut Judgement) -> Option<Inference> {
-        let premise = premise_of(judgement)?;
-        let inference = self.infer(node, premise, judgement);
+    pub(super) fn weigh(&mut self, node: NodeId, diagnosis: &mut Diagnosis) -> Option<Inference> {
+        let premise = premise_of(diagnosis)?;
+        let inference = self.infer(node, premise, diagnosis);
         if let Inference::Withheld(against) | Inference::RuledOut(against) = inference {
-            strip_cause(judgement, against);
+            strip_cause(diagnosis, against);
         }
         Some(inference)
     }
 
-    fn infer(&mut self, node: NodeId, premise: Premise, judgement: &Judgement) -> Inference {
-        if let Some(against) = self.ruled_out(node, premise, judgement) {
+    fn infer(&mut self, node: NodeId, premise: Premise, diagnosis: &Diagnosis) -> Inference {
+        if let Some(against) = self.ruled_out(node, premise, diagnosis) {
             return Inference::RuledOut(against);
         }
         let Some(answers) = self.round_trips.get(node, premise) else {
             return Inference::standing(premise, None);
         };
         let (flow, pause) = (answers.flow, answers.pause.clone());
-        let is_answering = answers.sent >= judgement.first_seen;
+        let is_answering = answers.sent >= diagnosis.first_seen;
         let against = Counterevidence { premise, flow, is_earlier: !is_answering };
 
-        let witness = &judgement.diagnosis.witness;
-        let key = Key::of(node, &judgement.diagnosis.candidate.cause, witness);
+        let witness = &diagnosis.witness;
+        let key = Key::of(node, &diagnosis.candidate.cause, witness);
         if let Some(&id) = self.by_key.get(&key)
             && let Some(Inference::Standing(standing)) =
                 self.all.get_mut(&id).and_then(|it| it.inference.as_mut())
             && standing.premise == premise
         {
             let is_after_answer =
-                standing.answered.is_some_and(|(time, _)| judgement.last_seen > time);
+                standing.answered.is_some_and(|(time, _)| diagnosis.last_seen > time);
             if is_after_answer && !standing.was_outage {
                 self.withdraw(id);
                 return Inference::RuledOut(Counterevidence { is_earlier: false, ..against });
@@ -107,18 +107,18 @@ impl Incidents {
 
         if is_answering {
             // An outage can be over by the time that its first exchange is judged.
-            let is_within_pause = pause.start < judgement.first_seen
-                && judgement.last_seen < pause.end
-                && pause.end.since(judgement.first_seen) >= PAUSE;
-            let was_repeated = judgement.last_seen > judgement.first_seen;
-            let has_recovered = self.successes.any_after(&judgement.leg(node), judgement.last_seen);
+            let is_within_pause = pause.start < diagnosis.first_seen
+                && diagnosis.last_seen < pause.end
+                && pause.end.since(diagnosis.first_seen) >= PAUSE;
+            let was_repeated = diagnosis.last_seen > diagnosis.first_seen;
+            let has_recovered = self.successes.any_after(&diagnosis.leg(node), diagnosis.last_seen);
             return match is_within_pause && was_repeated && has_recovered {
                 true => Inference::standing(premise, Some((pause.end, flow))),
                 false => Inference::RuledOut(against),
             };
         }
-        let is_bare = is_bare_tunnel(&judgement.diagnosis.candidate.cause);
-        if is_bare && self.may_be_answering(node, premise, judgement) {
+        let is_bare = is_bare_tunnel(&diagnosis.candidate.cause);
+        if is_bare && self.may_be_answering(node, premise, diagnosis) {
             return Inference::Withheld(against);
         }
         Inference::standing(premise, None)
@@ -129,11 +129,11 @@ impl Incidents {
         &self,
         node: NodeId,
         premise: Premise,
-        judgement: &Judgement,
+        diagnosis: &Diagnosis,
     ) -> Option<Counterevidence> {
-        let witness = &judgement.diagnosis.witness;
+        let witness = &diagnosis.witness;
         let keys =
-            [Key::of(node, &no_reply(witness), witness), Key::Probing(node, judgement.path.client)];
+            [Key::of(node, &no_reply(witness), witness), Key::Probing(node, diagnosis.path.client)];
         keys.iter().find_map(|key| match self.all.get(self.by_key.get(key)?)?.inference {
             Some(Inference::RuledOut(against)) if against.premise == premise => Some(against),
             _ => None,
@@ -141,17 +141,17 @@ impl Incidents {
     }
 
     /// Whether a tunnel that was in use may still be, though no request since this one has been seen answered.
-    fn may_be_answering(&mut self, node: NodeId, premise: Premise, judgement: &Judgement) -> bool {
+    fn may_be_answering(&mut self, node: NodeId, premise: Premise, diagnosis: &Diagnosis) -> bool {
         let Some(answers) = self.round_trips.get(node, premise) else { return false };
-        let witness = &judgement.diagnosis.witness;
-        let (Outcome::Waiting(waited) | Outcome::Unanswered { waited, .. }) = judgement.outcome
+        let witness = &diagnosis.witness;
+        let (Outcome::Waiting(waited) | Outcome::Unanswered { waited, .. }) = diagnosis.outcome
         else {
             return false;
         };
-        let silence = (judgement.first_seen + waited).since(answers.answered);
+        let silence = (diagnosis.first_seen + waited).since(answers.answered);
         let is_overdue = silence > answers.gap * 3 / 2;
-        let used_to_work = self.successes.any_before(&judgement.leg(node), judgement.first_seen);
-        if judgement.is_provisional() {
+        let used_to_work = self.successes.any_before(&diagnosis.leg(node), diagnosis.first_seen);
+        if diagnosis.is_provisional() {
             // A watch samples a busy destination every two seconds, and a warning comes after one.
             let has_stopped = silence > REGULAR || (is_overdue && used_to_work);
             return answers.has_unsampled_flow || !has_stopped;
@@ -173,16 +173,16 @@ impl Incidents {
         id: FindingId,
         node: NodeId,
         inference: Option<Inference>,
-        judgement: &Judgement,
+        diagnosis: &Diagnosis,
     ) {
         let Some(incident) = self.all.get_mut(&id) else { return };
-        let witness = &judgement.diagnosis.witness;
-        if matches!(judgement.outcome, Outcome::Unanswered { .. })
-            && !judgement.diagnosis.candidate.support.is_seen()
+        let witness = &diagnosis.witness;
+        if matches!(diagnosis.outcome, Outcome::Unanswered { .. })
+            && !diagnosis.candidate.support.is_seen()
             && let Some(request) =
-                RequestId::of(judgement.flow, witness.transport, witness.question.as_deref())
+                RequestId::of(diagnosis.flow, witness.transport, witness.question.as_deref())
         {
-            self.unanswered.insert((node, request), (id, judgement.first_seen));
+            self.unanswered.insert((node, request), (id, diagnosis.first_seen));
         }
         let Some(inference) = inference else { return };
         let premise = inference.premise();
@@ -201,11 +201,11 @@ impl Incidents {
         else {
             return;
         };
-        if judgement.is_provisional() {
+        if diagnosis.is_provisional() {
             return;
         }
         if standing.cases.len() < MAX_NAMED {
-            standing.cases.push(judgement.clone());
+            standing.cases.push(diagnosis.clone());
         }
         // The calls for which the cause was withheld were the first of this outage.
         for other in self.by_premise.get(&(node, premise)).cloned().unwrap_or_default() {
@@ -329,7 +329,7 @@ impl Incidents {
         let key_of = |witness: &Witness| Key::of(node, &no_reply(witness), witness);
         let own_key = finding.witness.as_ref().map(key_of);
         let mut others = cases;
-        others.retain(|case| Some(key_of(&case.diagnosis.witness)) != own_key);
+        others.retain(|case| Some(key_of(&case.witness)) != own_key);
         others.iter().for_each(|case| self.discount(id, node, case));
         if let Some(restated) = self.restate_as_no_reply(id, Some(against)) {
             self.set_inference(restated, Some(Inference::RuledOut(against)));

@@ -6,7 +6,7 @@ use super::{
     table::{Incidents, MAX_NAMED, Warned, of_any_client, unlist},
     tracked::Incident,
 };
-use crate::judgement::{Judgement, NodeId};
+use crate::{diagnosis::Diagnosis, ids::NodeId};
 
 impl Incidents {
     /// Takes an exchange off the incident that its warning guessed, now that it has another.
@@ -18,13 +18,13 @@ impl Incidents {
     }
 
     /// Takes back a final judgement, which is about to be counted elsewhere.
-    pub(super) fn discount(&mut self, id: FindingId, node: NodeId, judgement: &Judgement) {
-        self.uncount(id, judgement.flow);
+    pub(super) fn discount(&mut self, id: FindingId, node: NodeId, diagnosis: &Diagnosis) {
+        self.uncount(id, diagnosis.flow);
         let Some(incident) = self.all.get_mut(&id) else { return };
-        let is_error = judgement.severity == Severity::Error;
+        let is_error = diagnosis.severity == Severity::Error;
         incident.errors = incident.errors.saturating_sub(u64::from(is_error));
-        let (legs, leg) = (std::mem::take(&mut incident.paths), judgement.leg(node));
-        unlist(&mut self.by_service, (node, of_any_client(judgement.path)), id);
+        let (legs, leg) = (std::mem::take(&mut incident.paths), diagnosis.leg(node));
+        unlist(&mut self.by_service, (node, of_any_client(diagnosis.path)), id);
         legs.into_iter().filter(|other| *other != leg).for_each(|other| self.add_path(id, other));
     }
 

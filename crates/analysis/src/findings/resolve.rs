@@ -13,8 +13,8 @@ use super::{
     tracked::{Incident, Key},
 };
 use crate::{
-    exchange::Path,
-    judgement::{NodeId, Success},
+    diagnosis::Success,
+    ids::{NodeId, Path},
 };
 
 /// An incident that has neither failed nor been resolved for this long is closed without a word.

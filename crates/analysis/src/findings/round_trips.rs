@@ -8,7 +8,7 @@ use tracer_model::{
     time::Time,
 };
 
-use crate::judgement::{NodeId, RoundTrip};
+use crate::{diagnosis::RoundTrip, ids::NodeId};
 
 /// Answers that are further apart than this are no regular traffic.
 pub(super) const REGULAR: Duration = Duration::from_secs(30);

@@ -14,7 +14,7 @@ use super::{
     table::{Incidents, MAX_NAMED},
     tracked::{Incident, Inference, Key},
 };
-use crate::judgement::{Judgement, NodeId};
+use crate::{diagnosis::Diagnosis, ids::NodeId};
 
 /// A source probes if it fails on more ports than this, or opens more incidents.
 const MAX_DESTINATIONS: usize = 12;
@@ -28,24 +28,24 @@ impl Incidents {
     pub(super) fn classify(
         &mut self,
         node: NodeId,
-        judgement: &Judgement,
+        diagnosis: &Diagnosis,
         is_new: bool,
         is_inferred: bool,
     ) -> (Callee, Option<Key>) {
-        if let Some(callee) = self.sources.evident_callee(judgement) {
+        if let Some(callee) = self.sources.evident_callee(diagnosis) {
             return (callee, None);
         }
-        let (client, called) = (judgement.path.client, judgement.path.service);
+        let (client, called) = (diagnosis.path.client, diagnosis.path.service);
         let key = Key::Probing(node, client);
         let was_probing = self.by_key.contains_key(&key);
         let open = self.incidents_of(node, client);
         if !was_probing && open.is_empty() {
             self.sources.forget(node, client);
         }
-        let callee = self.sources.note_failure(node, judgement, is_new);
-        let is_known = self.on_path(node, judgement.path).any(|it| !it.is_probing());
+        let callee = self.sources.note_failure(node, diagnosis, is_new);
+        let is_known = self.on_path(node, diagnosis.path).any(|it| !it.is_probing());
         let is_retried =
-            self.on_path(node, judgement.path).any(|it| it.finding.callee > Callee::Unknown);
+            self.on_path(node, diagnosis.path).any(|it| it.finding.callee > Callee::Unknown);
         let Some(source) = self.sources.get(node, client) else { return (callee, None) };
         let has_many_ports = source.ports > MAX_DESTINATIONS as u64 && open.len() > 1;
         let probes = was_probing || has_many_ports || (open.len() >= MAX_DESTINATIONS && !is_known);

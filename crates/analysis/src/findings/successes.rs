@@ -8,8 +8,8 @@ use std::time::Duration;
 use tracer_model::{bounded_map::BoundedMap, net::Endpoint, time::Time};
 
 use crate::{
-    exchange::Path,
-    judgement::{NodeId, Success},
+    diagnosis::Success,
+    ids::{NodeId, Path},
 };
 
 const SLOT: Duration = Duration::from_millis(50);

@@ -24,8 +24,8 @@ use super::{
 use crate::{
     candidate::Support,
     changes::Announcement,
-    exchange::{ExchangeId, Path},
-    judgement::{Judgement, NodeId, RequestId},
+    diagnosis::{Diagnosis, RequestId},
+    ids::{ExchangeId, NodeId, Path},
 };
 
 /// No more than this are open, and as many ended ones are kept.
@@ -201,18 +201,18 @@ impl Incidents {
         key: Key,
         node: NodeId,
         label: Option<&str>,
-        judgement: &Judgement,
+        diagnosis: &Diagnosis,
     ) {
         let has_other_cause = self.all.get(&id).is_some_and(|it| {
             it.key.as_ref() != Some(&key)
                 || it.node != node
-                || judgement.diagnosis.candidate.support.is_seen()
+                || diagnosis.candidate.support.is_seen()
         });
         if has_other_cause {
             self.set_inference(id, None);
         }
         let Some(incident) = self.all.get_mut(&id) else { return };
-        let (diagnosis, finding) = (&judgement.diagnosis, &mut incident.finding);
+        let finding = &mut incident.finding;
         finding.cause = diagnosis.candidate.cause.clone();
         finding.basis = diagnosis.candidate.support.basis();
         finding.witness = Some(diagnosis.witness.clone());
@@ -222,7 +222,7 @@ impl Incidents {
         incident.support = diagnosis.candidate.support;
         incident.node = node;
         self.rekey(id, key);
-        self.escalate(id, judgement);
+        self.escalate(id, diagnosis);
     }
 
     pub(super) fn rekey(&mut self, id: FindingId, key: Key) {
@@ -233,11 +233,11 @@ impl Incidents {
         self.by_key.insert(key, id);
     }
 
-    pub(super) fn escalate(&mut self, id: FindingId, judgement: &Judgement) {
+    pub(super) fn escalate(&mut self, id: FindingId, diagnosis: &Diagnosis) {
         let Some(Incident { finding, .. }) = self.all.get_mut(&id) else { return };
-        if judgement.severity >= finding.severity {
-            finding.severity = judgement.severity;
-            finding.outcome = Some(judgement.outcome);
+        if diagnosis.severity >= finding.severity {
+            finding.severity = diagnosis.severity;
+            finding.outcome = Some(diagnosis.outcome);
         }
         self.news.insert(id);
     }
@@ -246,47 +246,47 @@ impl Incidents {
         &mut self,
         id: FindingId,
         node: NodeId,
-        judgement: &Judgement,
+        diagnosis: &Diagnosis,
         is_counted: bool,
     ) {
         let Some(incident) = self.all.get_mut(&id) else { return };
         let finding = &mut incident.finding;
-        finding.first_seen = finding.first_seen.min(judgement.first_seen);
-        finding.last_seen = finding.last_seen.max(judgement.last_seen);
+        finding.first_seen = finding.first_seen.min(diagnosis.first_seen);
+        finding.last_seen = finding.last_seen.max(diagnosis.last_seen);
         for since in [&mut incident.working_since, &mut incident.serves_others_since] {
-            since.take_if(|since| *since <= judgement.last_seen);
+            since.take_if(|since| *since <= diagnosis.last_seen);
         }
-        incident.errors += u64::from(judgement.severity == Severity::Error);
+        incident.errors += u64::from(diagnosis.severity == Severity::Error);
         if !is_counted {
-            let leg = judgement.leg(node);
-            incident.recurrence.note_failure(leg, judgement.first_seen, &self.successes);
+            let leg = diagnosis.leg(node);
+            incident.recurrence.note_failure(leg, diagnosis.first_seen, &self.successes);
         }
         if let Some(flows) =
-            self.harmed_flows.as_mut().filter(|_| judgement.severity > Severity::Info)
+            self.harmed_flows.as_mut().filter(|_| diagnosis.severity > Severity::Info)
         {
-            flows.push(judgement.flow);
+            flows.push(diagnosis.flow);
         }
-        match self.counted.get(&(id, judgement.flow)) {
+        match self.counted.get(&(id, diagnosis.flow)) {
             _ if is_counted => {}
             Some(exchanges) => *exchanges = exchanges.saturating_add(1),
             None => {
-                self.counted.insert((id, judgement.flow), 1);
+                self.counted.insert((id, diagnosis.flow), 1);
                 finding.flow_count += 1;
                 if finding.flows.len() < MAX_NAMED {
-                    finding.flows.push(judgement.flow);
+                    finding.flows.push(diagnosis.flow);
                 }
             }
         }
-        if judgement.is_provisional() {
+        if diagnosis.is_provisional() {
             incident.provisional += 1;
-            let is_guess = !judgement.diagnosis.candidate.support.is_seen();
+            let is_guess = !diagnosis.candidate.support.is_seen();
             self.warned.insert(
-                (node, judgement.exchange),
-                Warned { incident: id, flow: judgement.flow, is_guess },
+                (node, diagnosis.exchange),
+                Warned { incident: id, flow: diagnosis.flow, is_guess },
             );
         }
-        if judgement.severity > Severity::Info {
-            self.add_path(id, judgement.leg(node));
+        if diagnosis.severity > Severity::Info {
+            self.add_path(id, diagnosis.leg(node));
         }
     }
 

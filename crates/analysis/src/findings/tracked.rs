@@ -8,10 +8,7 @@ use tracer_model::{
 };
 
 use super::{recurrence::Recurrence, successes::Leg};
-use crate::{
-    candidate::Support,
-    judgement::{Judgement, NodeId},
-};
+use crate::{candidate::Support, diagnosis::Diagnosis, ids::NodeId};
 
 /// Cases with the same key are one incident.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -80,7 +77,7 @@ pub(super) struct Standing {
     /// A call that failed has been answered since.
     pub was_outage: bool,
     /// The first of its final judgements. Without the premise, those about other receivers are other incidents.
-    pub cases: Vec<Judgement>,
+    pub cases: Vec<Diagnosis>,
 }
 
 impl Inference {

@@ -13,7 +13,7 @@ use tracer_model::{
 
 use crate::{
     flow::{Disposition, Flow, Hop, Packet, PacketId, ProbeHit},
-    judgement::NodeId,
+    ids::NodeId,
     wire::{Crossing, Print, Side},
 };
 

@@ -26,8 +26,9 @@ use super::{
     traced_nodes::Cluster,
 };
 use crate::{
+    diagnosis::{Diagnosis, Report},
     findings::Incidents,
-    judgement::{Judgement, NodeId, Report},
+    ids::NodeId,
     wire::Side,
 };
 
@@ -106,8 +107,8 @@ impl Settlement {
             && first.key().0 <= now.unwrap_or(Time(u64::MAX))
         {
             match first.remove() {
-                (node, Report::Harm(judgement)) => {
-                    self.settle(node, *judgement, cluster, incidents)
+                (node, Report::Harm(diagnosis)) => {
+                    self.settle(node, *diagnosis, cluster, incidents)
                 }
                 (node, Report::Abandoned(exchange)) => incidents.abandon(node, exchange),
                 (_, Report::Worked(_)) => {}
@@ -118,51 +119,45 @@ impl Settlement {
     fn settle(
         &mut self,
         node: NodeId,
-        mut judgement: Judgement,
+        mut diagnosis: Diagnosis,
         cluster: Cluster,
         incidents: &mut Incidents,
     ) {
-        let Some(flow) = cluster.join.flow(node, judgement.flow) else {
-            return incidents.abandon(node, judgement.exchange);
+        let Some(flow) = cluster.join.flow(node, diagnosis.flow) else {
+            return incidents.abandon(node, diagnosis.exchange);
         };
-        let visits = cluster.join.visits(node, judgement.flow);
-        let is_guess = is_guess(node, &judgement, cluster.join);
+        let visits = cluster.join.visits(node, diagnosis.flow);
+        let is_guess = is_guess(node, &diagnosis, cluster.join);
         let explained =
-            self.explained.peek(&flow).filter(|(.., severity)| *severity >= judgement.severity);
-        let reported = self.reported.peek(&flow).filter(|(.., it)| *it >= judgement.severity);
+            self.explained.peek(&flow).filter(|(.., severity)| *severity >= diagnosis.severity);
+        let reported = self.reported.peek(&flow).filter(|(.., it)| *it >= diagnosis.severity);
         if let Some(&(other, incident, _)) = reported
             && other != node
             && cluster.node(node).facts.is_packets_only()
         {
-            return incidents.defer(node, judgement.exchange, incident);
+            return incidents.defer(node, diagnosis.exchange, incident);
         }
         let is_first_report = reported.is_none();
         if is_guess {
             if let Some(&(other, incident, _)) = explained
                 && other != node
             {
-                return incidents.defer(node, judgement.exchange, incident);
+                return incidents.defer(node, diagnosis.exchange, incident);
             }
-            look_for_missing_packet(
-                &mut judgement.diagnosis,
-                node,
-                visits,
-                &self.arrivals,
-                cluster,
-            );
+            look_for_missing_packet(&mut diagnosis, node, visits, &self.arrivals, cluster);
         }
         let is_news = !is_guess && explained.is_none();
         for visit in visits.iter().rev() {
             if let Some(arrival) = visit.arrival {
                 let (from, to) = (cluster.label(arrival.from), cluster.label(visit.node));
                 let (headers, direction) = (arrival.headers, arrival.direction);
-                judgement.diagnosis.remarks.push(Remark::Arrived { headers, direction, from, to });
+                diagnosis.remarks.push(Remark::Arrived { headers, direction, from, to });
             }
         }
-        let severity = judgement.severity;
-        judgement.flow = flow;
+        let severity = diagnosis.severity;
+        diagnosis.flow = flow;
         let label = Some(cluster.node(node).label.as_str());
-        let Some(incident) = incidents.report(node, label, judgement) else { return };
+        let Some(incident) = incidents.report(node, label, diagnosis) else { return };
         if is_news {
             self.explained.insert(flow, (node, incident, severity));
         }
@@ -173,8 +168,8 @@ impl Settlement {
 }
 
 /// Whether a judgement is inferred, about a flow that left its node without being dropped there.
-fn is_guess(node: NodeId, judgement: &Judgement, join: &Join) -> bool {
-    let mut visits = join.visits(node, judgement.flow).iter();
-    judgement.diagnosis.candidate.support.basis() == Basis::Inferred
+fn is_guess(node: NodeId, diagnosis: &Diagnosis, join: &Join) -> bool {
+    let mut visits = join.visits(node, diagnosis.flow).iter();
+    diagnosis.candidate.support.basis() == Basis::Inferred
         && visits.any(|it| it.node == node && !it.has_dropped && it.departures().next().is_some())
 }

@@ -19,10 +19,7 @@ use super::{
     traced_nodes::Cluster,
 };
 use crate::{
-    candidate::{Diagnosis, Support},
-    gaps::Gaps,
-    judgement::NodeId,
-    select::Selection,
+    candidate::Support, diagnosis::Diagnosis, gaps::Gaps, ids::NodeId, select::Selection,
     wire::Print,
 };
 

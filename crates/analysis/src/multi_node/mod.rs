@@ -16,7 +16,7 @@ pub use skew::Skew;
 pub(crate) use traced_nodes::Cluster;
 use tracer_model::time::Time;
 
-use crate::judgement::NodeId;
+use crate::ids::NodeId;
 
 /// What the reader of the records knows, because it reads ahead of the analysis.
 pub trait Timeline {

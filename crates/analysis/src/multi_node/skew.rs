@@ -17,7 +17,7 @@ use tracer_model::{
 };
 
 use crate::{
-    judgement::NodeId,
+    ids::NodeId,
     wire::{Crossing, Print, Side},
 };
 

@@ -1,7 +1,7 @@
 //! A view of all the traced nodes at once.
 
 use super::{correlate::Join, skew::Skew};
-use crate::{judgement::NodeId, node::Node};
+use crate::{ids::NodeId, node::Node};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Cluster<'a> {

@@ -10,13 +10,14 @@ use tracer_model::{
     record::Limiter,
 };
 
-use super::{diagnoser::judgement, state::Node};
+use super::state::Node;
 use crate::{
     candidate::{Candidate, Stage, Support},
     diagnose::{Case, rate_limited},
-    exchange::{Exchange, Harm, Path, Request},
+    diagnosis::{Diagnosis, Report, Success},
+    exchange::{Exchange, Harm, Request},
     flow::{Disposition, Hop, Packet},
-    judgement::{Judgement, Report, Success},
+    ids::Path,
 };
 
 /// TCP's shortest time-out. What is made up for sooner is its ordinary way of finding a path's rate.
@@ -35,7 +36,7 @@ impl Node {
         match (slowness, exchange.warning.take()) {
             (Some(slowed), _) => self.report(slowed),
             (None, Some(warning)) => {
-                self.report(judgement(&exchange, packet.flow, *warning, Outcome::Delayed(took)))
+                self.report(exchange.conclude(*warning, Outcome::Delayed(took)))
             }
             (None, None) if exchange.repeats == 0 && !has_failed => {
                 self.worked(exchange.path(), exchange.sent.length, packet, hop)
@@ -60,8 +61,8 @@ impl Node {
         }));
     }
 
-    pub(super) fn report(&mut self, judgement: Judgement) {
-        self.reports.push(Report::Harm(Box::new(judgement)));
+    pub(super) fn report(&mut self, diagnosis: Diagnosis) {
+        self.reports.push(Report::Harm(Box::new(diagnosis)));
     }
 
     fn case<'a>(&'a self, exchange: &'a Exchange, packet: &Packet) -> Option<Case<'a>> {
@@ -81,13 +82,13 @@ impl Node {
         outcome: Outcome,
         exchange: &Exchange,
         packet: &Packet,
-    ) -> Option<Judgement> {
+    ) -> Option<Diagnosis> {
         let diagnosis = self.case(exchange, packet)?.diagnosis(candidate);
-        Some(judgement(exchange, packet.flow, diagnosis, outcome))
+        Some(exchange.conclude(diagnosis, outcome))
     }
 
     /// A late answer, if a limit on this node or loss beyond it made it so.
-    fn slowness(&mut self, exchange: &Exchange, packet: &Packet, hop: &Hop) -> Option<Judgement> {
+    fn slowness(&mut self, exchange: &Exchange, packet: &Packet, hop: &Hop) -> Option<Diagnosis> {
         let took = hop.time.since(exchange.first_sent);
         if was_held_up(exchange, took)
             && let Some(limited) = rate_limited(&self.case(exchange, packet)?)
@@ -130,7 +131,7 @@ impl Node {
         if let Some(totals) = self.lookups.note(&query.ends, hop.time, answer)
             && let Some(search) = self.judge_as(observed(totals), outcome, query, packet)
         {
-            self.report(Judgement { severity: Severity::Info, ..search });
+            self.report(Diagnosis { severity: Severity::Info, ..search });
         }
         if rcode == Rcode::NOERROR {
             for recovered in self.lookups.recover(query.ends.original.src, answer) {

@@ -1,17 +1,13 @@
 //! Turns one exchange into a judgement.
 
-use tracer_model::{
-    facts::Facts,
-    finding::{FlowId, Outcome, Remark, Severity},
-};
+use tracer_model::{facts::Facts, finding::Remark};
 
 use crate::{
-    candidate::Diagnosis,
     changes::Changes,
     diagnose::{Case, diagnose},
+    diagnosis::Diagnosis,
     exchange::{Exchange, Harm},
     flow::Flow,
-    judgement::Judgement,
     lookups::Lookups,
 };
 
@@ -48,30 +44,5 @@ impl Examiner<'_> {
             }
             _ => Some(diagnosis),
         }
-    }
-}
-
-pub(super) fn judgement(
-    exchange: &Exchange,
-    flow: FlowId,
-    diagnosis: Diagnosis,
-    outcome: Outcome,
-) -> Judgement {
-    let severity = match outcome {
-        Outcome::Waiting(_) | Outcome::Delayed(_) | Outcome::Slowed(_) | Outcome::Duplicated => {
-            Severity::Warning
-        }
-        _ => Severity::Error,
-    };
-    Judgement {
-        exchange: exchange.id,
-        flow,
-        path: exchange.path(),
-        diagnosis,
-        severity,
-        outcome,
-        is_cut_short: false,
-        first_seen: exchange.opened,
-        last_seen: exchange.witness().time.max(exchange.opened),
     }
 }

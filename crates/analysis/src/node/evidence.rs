@@ -12,9 +12,9 @@ use tracer_model::{
 
 use super::{peers::FULL_SIZE, state::Node};
 use crate::{
+    diagnosis::{Evidence, RequestId, RoundTrip},
     exchange::{Exchange, Request},
     flow::{FlowEnds, Hop, Packet},
-    judgement::{Evidence, RequestId, RoundTrip},
 };
 
 impl Node {

@@ -9,19 +9,16 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{
-    diagnoser::{Examiner, judgement},
-    state::Node,
-};
+use super::{diagnoser::Examiner, state::Node};
 use crate::{
     diagnose::full_listener,
+    diagnosis::{Diagnosis, Report},
     exchange::{
         Assessment, CUT_SHORT_WAIT, Ending, Exchange, Harm, Intake, Moment, Request,
         WARN_AFTER_DROP,
     },
     flow::{Disposition, Flow, Hop, Packet},
     gaps::Gaps,
-    judgement::{Judgement, Report},
     lookups::Lookups,
     output::Counts,
 };
@@ -74,8 +71,8 @@ impl Node {
             && let Some(diagnosis) = examiner.diagnose(exchange, flow, Harm::Undelivered)
             && matches!(diagnosis.candidate.cause, Cause::Rule(_))
         {
-            let harmless = judgement(exchange, flow.id, diagnosis, Outcome::Undelivered);
-            self.report(Judgement { severity: Severity::Info, ..harmless });
+            let harmless = exchange.conclude(diagnosis, Outcome::Undelivered);
+            self.report(Diagnosis { severity: Severity::Info, ..harmless });
         }
     }
 
@@ -125,7 +122,7 @@ impl Node {
                     {
                         exchange.warning = Some(Box::new(diagnosis.clone()));
                         let outcome = Outcome::Waiting(now.since(exchange.opened));
-                        let warning = judgement(exchange, flow.id, diagnosis, outcome);
+                        let warning = exchange.conclude(diagnosis, outcome);
                         self.reports.push(Report::Harm(Box::new(warning)));
                     }
                     return true;
@@ -151,7 +148,7 @@ impl Node {
                 && let Some(outcome) = exchange.outcome(harm, &flow.progress, now)
                 && let Some(diagnosis) = examiner.diagnose(exchange, flow, harm)
             {
-                let mut certain = judgement(exchange, flow.id, diagnosis, outcome);
+                let mut certain = exchange.conclude(diagnosis, outcome);
                 certain.is_cut_short = moment.is_cut_short && harm == Harm::Unanswered;
                 self.reports.push(Report::Harm(Box::new(certain)));
             } else if exchange.warning.is_some() {

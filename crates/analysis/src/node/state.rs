@@ -17,10 +17,10 @@ use super::{calls::Calls, clients::Clients, peers::Peers, routability::Routable}
 use crate::{
     backends::Backends,
     changes::{Announcement, Changes},
+    diagnosis::{Evidence, Report},
     exchange::{Ending, Exchanges},
     flow::Tracker,
     gaps::Gaps,
-    judgement::{Evidence, Report},
     lookups::Lookups,
     losses::Losses,
     output::Counts,

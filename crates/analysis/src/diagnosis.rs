@@ -3,27 +3,27 @@
 use std::net::IpAddr;
 
 use tracer_model::{
-    finding::{FlowId, Outcome, Premise, Severity},
+    finding::{FlowId, Outcome, Premise, Remark, Severity, Witness},
     net::Endpoint,
     packet::{Dns, Transport},
     time::Time,
 };
 
 use crate::{
-    candidate::Diagnosis,
-    exchange::{ExchangeId, Path},
+    candidate::Candidate,
+    ids::{ExchangeId, NodeId, Path},
 };
 
-/// Counts the traces in the order that they are first read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct NodeId(pub usize);
-
 #[derive(Clone, Debug)]
-pub(crate) struct Judgement {
+pub(crate) struct Diagnosis {
+    /// The best of the detectors' candidates, and the packet that shows it.
+    pub candidate: Candidate,
+    pub witness: Witness,
+    pub remarks: Vec<Remark>,
     pub exchange: ExchangeId,
     pub flow: FlowId,
     pub path: Path,
-    pub diagnosis: Diagnosis,
+
     pub severity: Severity,
     pub outcome: Outcome,
     /// It was judged sooner than usual, because the trace ended or the node was crowded.
@@ -33,14 +33,14 @@ pub(crate) struct Judgement {
     pub last_seen: Time,
 }
 
-impl Judgement {
+impl Diagnosis {
     /// Whether another judgement of the same exchange, or word that there will be none, is to come.
     pub(crate) fn is_provisional(&self) -> bool {
         matches!(self.outcome, Outcome::Waiting(_))
     }
 
     pub(crate) fn leg(&self, node: NodeId) -> (NodeId, Path, Endpoint) {
-        (node, self.path, self.diagnosis.witness.backend.at)
+        (node, self.path, self.witness.backend.at)
     }
 }
 
@@ -98,7 +98,7 @@ pub(crate) enum Evidence {
 }
 
 pub(crate) enum Report {
-    Harm(Box<Judgement>),
+    Harm(Box<Diagnosis>),
     Worked(Success),
     /// No further judgement will follow the warning about this exchange.
     Abandoned(ExchangeId),

@@ -24,7 +24,7 @@ const TICK: Duration = Duration::from_millis(50);
 #[derive(Default)]
 pub(crate) struct Said {
     now: Time,
-    findings: Vec<(Time, Finding)>,
+    pub findings: Vec<(Time, Finding)>,
     resolved: Vec<Finding>,
     counts: Counts,
     backends: Vec<BackendStats>,

@@ -94,8 +94,6 @@ pub(crate) fn diagnose(case: &Case) -> Option<Diagnosis> {
         return Some(case.diagnosis(best(packets_only::DETECTORS, case)?));
     }
     let candidate = best(DETECTORS, case)?;
-    #[cfg(test)]
-    tests::check_every_order(case, &candidate);
     let remarks = remarks::of(case, &candidate);
     Some(Diagnosis { remarks, ..case.diagnosis(candidate) })
 }

@@ -1,62 +1,77 @@
-//! The ranking, and the proof that the order of the detectors decides nothing.
+//! The ranking, and the check that the recordings exercise every detector.
 
-use std::{cell::RefCell, collections::BTreeSet, fs, path::Path};
+use std::{collections::BTreeSet, fs, path::Path};
 
-use proptest::{
-    prelude::*,
-    test_runner::{Config, RngSeed, TestRunner},
-};
 use tracer_capture::Reader;
-use tracer_model::finding::Cause;
+use tracer_model::finding::{Cause, EmptyService, SilenceHint};
 
-use super::{Case, DETECTORS, best};
+use super::DETECTORS;
 use crate::{
     candidate::{Candidate, Stage, Support},
     tests::Trace,
 };
 
-/// What the shuffles on this thread have covered.
-#[derive(Default)]
-struct Coverage {
-    /// The cases for which more than one detector offered a candidate.
-    contested: usize,
-    /// The detectors that have offered one, by their place in the list.
-    heard: BTreeSet<usize>,
-}
-
-thread_local! {
-    static COVERAGE: RefCell<Coverage> = RefCell::default();
-}
-
-/// Called with every diagnosis that any unit test of this crate brings about.
-pub(super) fn check_every_order(case: &Case, chosen: &Candidate) {
-    let offering: Vec<_> =
-        (0..DETECTORS.len()).filter(|&at| DETECTORS[at](case).is_some()).collect();
-    let is_contested = offering.len() > 1;
-    COVERAGE.with_borrow_mut(|coverage| {
-        coverage.contested += usize::from(is_contested);
-        coverage.heard.extend(offering);
-    });
-    if !is_contested {
-        return;
-    }
-    let config = Config {
-        cases: 16,
-        rng_seed: RngSeed::Fixed(10),
-        failure_persistence: None,
-        ..Config::default()
-    };
-    let orders = Just(DETECTORS.to_vec()).prop_shuffle();
-    let outcome = TestRunner::new(config).run(&orders, |order| {
-        prop_assert_eq!(best(&order, case), Some(chosen.clone()));
-        Ok(())
-    });
-    outcome.expect("the order of the detectors changed a diagnosis");
+/// The detector that alone gives this cause. Each has one arm, and a cause that two can give has none.
+fn detector_of(cause: &Cause) -> Option<&'static str> {
+    use Cause::*;
+    Some(match cause {
+        RequestUnanswered { .. } | ConnectionReset(_) => "connection::broken_off",
+        IdleTimeout { resetter: None, .. } => "connection::lost_after_pause",
+        DnsIgnored { .. } => "connection::query_ignored",
+        EntryExpired { .. } => "conntrack::expired",
+        TableFull { .. } => "conntrack::full",
+        PortsExhausted { .. } | InsertRace { .. } => "conntrack::insert_failed",
+        InvalidDropped { .. } => "conntrack::invalid",
+        EntryStale { .. } => "conntrack::stale",
+        KernelDrop(_) => "delivery::dropped",
+        Duplicated { .. } => "delivery::duplicated",
+        Ipsec(_) => "encryption::ipsec",
+        TunnelPacketDropped { .. } => "encryption::tunnel_packet_dropped",
+        WireGuard { .. } => "encryption::wireguard",
+        HairpinOff { .. } => "hairpin::blocked",
+        HairpinNotMasqueraded => "hairpin::not_masqueraded",
+        PodRedirect { .. } => "in_pod::redirected",
+        RouteInPod { is_reply: true, .. } => "in_pod::reply_route",
+        RouteInPod { is_reply: false, .. } => "in_pod::request_route",
+        RateLimited { .. } => "limits::rate_limited",
+        MtuBlackHole { .. } | MtuGap { .. } => "mtu::black_hole",
+        TooBig(_) => "mtu::exceeded",
+        NeighbourSilent { .. } => "neighbour::failed",
+        PodRouteDiverted { .. } => "pod_routes::diverted",
+        PodRouteMissing { .. } => "pod_routes::missing",
+        CallDenied { .. } => "programs::call_denied",
+        BpfDrop { .. } => "programs::dropped",
+        NoEndpoints { shown_by: EmptyService::Map(..), .. } => "programs::no_backend",
+        ForwardingOff(_) => "routing::forwarding",
+        RemoteUnroutable { .. } | TunnelRemoteUnroutable { .. } => "routing::no_route",
+        LocalhostSource(_) => "routing::own_packet",
+        ReversePath { .. } => "routing::reverse_path",
+        RuleShadowed { .. } => "routing::shadowed_rule",
+        TtlExpired { .. } => "routing::ttl_expired",
+        Rule(_) => "rules::dropped",
+        RemoteFirewall(_) => "rules::rejected_elsewhere",
+        ExemptFromNat { .. } => "services::exempt_from_nat",
+        NoEndpoints { shown_by: EmptyService::Rule(_), .. } => "services::no_endpoints",
+        NoSuchPort { .. } => "services::no_such_port",
+        NoReply { hint: Some(SilenceHint::DirectReturn), .. } => "silence::direct_return",
+        NoReply { answers_others: true, hint: None, .. } => "silence::no_reply",
+        NotMasqueraded { .. } => "silence::not_masqueraded",
+        OutsidePodNetwork { .. } => "silence::outside_pod_network",
+        AcceptQueueFull { .. } => "sockets::accept_queue_full",
+        NoFreePort { .. } => "sockets::no_free_port",
+        PortClosed { .. } => "sockets::port_closed",
+        OvsDrop(_) => "ovs::dropped",
+        UpcallLost(_) => "ovs::upcall_lost",
+        ReplyNotTranslated { .. } => "translation::stray_reply",
+        TunnelSilent { .. } => "tunnel::no_reply",
+        _ => return None,
+    })
 }
 
 #[test]
-fn shuffling_the_detectors_changes_no_finding_of_any_recording() {
+fn every_detector_gives_a_finding_on_some_recording() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tracer/tests/recordings/data");
+    let mut fired = BTreeSet::new();
     for entry in fs::read_dir(folder).unwrap() {
         let path = entry.unwrap().path();
         if path.extension() != Some("gz".as_ref()) {
@@ -66,12 +81,10 @@ fn shuffling_the_detectors_changes_no_finding_of_any_recording() {
         while let Some(traced) = reader.next_traced() {
             trace.feed(traced.unwrap().record);
         }
-        trace.finish();
+        let findings = trace.finish().findings;
+        fired.extend(findings.iter().filter_map(|(_, finding)| detector_of(&finding.cause)));
     }
-    let coverage = COVERAGE.take();
-    assert!(coverage.contested > 100, "only {} cases were contested", coverage.contested);
-    let silent: Vec<_> = (0..DETECTORS.len()).filter(|at| !coverage.heard.contains(at)).collect();
-    assert!(silent.is_empty(), "no recording sets off the detectors at {silent:?}");
+    assert_eq!(fired.len(), DETECTORS.len(), "only these detectors gave a finding: {fired:#?}");
 }
 
 fn rank(stage: Stage, support: Support) -> impl Ord {

@@ -45,10 +45,11 @@ pub(crate) struct Announcement {
 
 #[derive(Default)]
 pub(crate) struct Changes {
+    /// It is no LRU, since a scan must not push out the addresses that have worked.
     used: FxHashMap<IpAddr, Use>,
     /// The last change that touched each address while it worked.
-    changed: FxHashMap<IpAddr, (Time, Change)>,
-    counts: FxHashMap<Subject, u32>,
+    changed: BoundedMap<IpAddr, (Time, Change), MAX_ADDRESSES>,
+    counts: BoundedMap<Subject, u32, MAX_ADDRESSES>,
     /// Where the packets for each address last went, in a tunnel that has no remote end of its own.
     remotes: BoundedMap<IpAddr, IpAddr, MAX_ADDRESSES>,
 }
@@ -139,7 +140,7 @@ impl Changes {
     /// An exchange has worked, so the changes from before it are not to blame for what follows.
     pub(crate) fn forget(&mut self, ends: &FlowEnds, time: Time) {
         let backend = ends.translated.dst;
-        if matches!(self.changed.get(&backend), Some((changed_at, _)) if *changed_at < time) {
+        if matches!(self.changed.peek(&backend), Some((changed_at, _)) if *changed_at < time) {
             self.changed.remove(&backend);
         }
     }
@@ -148,7 +149,7 @@ impl Changes {
     pub(crate) fn blame(&self, exchange: &Exchange) -> Option<Remark> {
         let failed_at = exchange.witness().time;
         let changes = addresses(&exchange.ends, exchange.witness().tunnel)
-            .filter_map(|it| self.changed.get(&it));
+            .filter_map(|it| self.changed.peek(&it));
         let recent =
             changes.filter(|(time, _)| *time <= failed_at && failed_at.since(*time) < IN_USE);
         Some(Remark::WorkedUntil(recent.max_by_key(|(time, _)| *time)?.1.clone()))
@@ -161,10 +162,6 @@ impl Changes {
 
     fn announce(&mut self, time: Time, effect: effect::Effect) -> Option<Announcement> {
         let effect::Effect { change, subject, touches, severity } = effect;
-        if self.changed.len() + self.counts.len() >= MAX_ADDRESSES {
-            self.changed.clear();
-            self.counts.clear();
-        }
         // The API server's word on a node counts whether or not a traced flow goes there.
         let mut disrupts = matches!(change, Change::InternalIp { .. });
         let mut flows = Vec::new();
@@ -185,7 +182,7 @@ impl Changes {
         flows.sort();
         flows.dedup();
         let severity = severity?.min(if disrupts { Severity::Warning } else { Severity::Info });
-        let count = self.counts.entry(subject).or_default();
+        let count = self.counts.get_or_insert_mut(subject, || 0);
         *count = count.saturating_add(1);
         if *count > ALWAYS_ANNOUNCED && !count.is_power_of_two() {
             return None;

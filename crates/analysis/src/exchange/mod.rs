@@ -20,6 +20,6 @@ mod unsent;
 
 pub(crate) use harm::{Assessment, CUT_SHORT_WAIT, Harm, Moment, WARN_AFTER_DROP};
 pub(crate) use matcher::Intake;
-pub(crate) use state::{Exchange, Request};
+pub(crate) use state::{Exchange, FULL_SIZE, Request};
 pub(crate) use symptoms::{Breach, Signs};
 pub(crate) use table::{Ending, Exchanges};

@@ -17,6 +17,9 @@ use crate::{
     ids::{ExchangeId, Path, PathKind},
 };
 
+/// A shorter packet neither suggests an MTU problem nor shows that one is over.
+pub(crate) const FULL_SIZE: u32 = 1200;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Request {
     /// A SYN or an SCTP INIT.

@@ -62,9 +62,7 @@ pub(super) struct Sources {
 
 impl Sources {
     pub(super) fn note_service(&mut self, called: Endpoint) {
-        if self.services.get(&called).is_none() {
-            self.services.insert(called, ());
-        }
+        self.services.insert(called, ());
     }
 
     pub(super) fn get(&mut self, node: NodeId, client: IpAddr) -> Option<&mut Source> {
@@ -102,11 +100,10 @@ impl Sources {
         is_new: bool,
     ) -> Callee {
         let (key, called) = ((node, diagnosis.path.client), diagnosis.path.service);
-        if self.all.get(&key).is_none() {
+        let source = self.all.get_or_insert_mut(key, || {
             self.last_serial += 1;
-            self.all.insert(key, Source { serial: self.last_serial, ..Source::default() });
-        }
-        let Some(source) = self.all.get(&key) else { return Callee::Unknown };
+            Source { serial: self.last_serial, ..Source::default() }
+        });
         if is_new {
             source.failures += 1;
             if source.latest.len() == LATEST {

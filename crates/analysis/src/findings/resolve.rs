@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     diagnosis::Success,
+    exchange::FULL_SIZE,
     ids::{NodeId, Path},
 };
 
@@ -21,8 +22,6 @@ use crate::{
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
 /// What a source has probed is not expected to answer later. nmap's slowest timing sends a probe every five minutes.
 const PROBING_FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
-/// A shorter packet does not show that a problem with the MTU is over.
-const FULL_SIZE: u32 = 1200;
 
 /// What the nodes know, as far as it bears on the end of an incident.
 pub(crate) trait Surroundings {

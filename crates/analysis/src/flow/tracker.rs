@@ -52,7 +52,7 @@ pub(crate) struct Tracker {
     held: VecDeque<(Time, PacketId)>,
     skbs: FxHashMap<SkbId, PacketId>,
     /// The flow of each datagram whose first fragment was seen. The others have no ports.
-    fragments: FxHashMap<(IpAddr, IpAddr, u32), (FlowId, bool)>,
+    fragments: BoundedMap<(IpAddr, IpAddr, u32), (FlowId, bool), MAX_PACKETS>,
     /// The latest flow of each client's UDP socket.
     udp_clients: BoundedMap<Endpoint, FlowId, MAX_PACKETS>,
     /// The same for the clients whose last request IPsec encrypted.

@@ -170,10 +170,7 @@ impl Join {
             self.tuples.insert(hit.headers.flow().either_way(), (node, ids.flow));
         }
 
-        if self.visits.peek(&ids.flow).is_none() {
-            self.visits.insert(ids.flow, Vec::new());
-        }
-        let Some(visits) = self.visits.get(&ids.flow) else { return ids };
+        let visits = self.visits.get_or_insert_mut(ids.flow, Vec::new);
         let place = visits.iter().position(|visit| visit.node == node).unwrap_or(visits.len());
         if place == visits.len() {
             visits.reserve_exact(1);

@@ -10,10 +10,10 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{peers::FULL_SIZE, state::Node};
+use super::state::Node;
 use crate::{
     diagnosis::{Evidence, RequestId, RoundTrip},
-    exchange::{Exchange, Request},
+    exchange::{Exchange, FULL_SIZE, Request},
     flow::{FlowEnds, Hop, Packet},
 };
 

@@ -7,12 +7,10 @@ use std::{net::IpAddr, time::Duration};
 use tracer_model::{bounded_map::BoundedMap, time::Time};
 
 use crate::{
-    exchange::{Exchange, Request},
+    exchange::{Exchange, FULL_SIZE, Request},
     flow::Flow,
 };
 
-/// No MTU problem is inferred from a shorter packet.
-pub(super) const FULL_SIZE: u32 = 1200;
 /// A sender that writes as soon as its handshake is done takes less than this, and few outages begin within it.
 const AT_ONCE: Duration = Duration::from_millis(5);
 /// An outage does catch some of a busy peer's connections in that moment, but those before them carried full-size

@@ -8,7 +8,7 @@ use tracer_model::{
     record::{NatChoice, NatSide, Point},
 };
 
-use super::{HOLD, MAX_PACKETS, Tracker};
+use super::{HOLD, Tracker};
 use crate::flow::{
     packet::{PacketId, ProbeHit},
     state::LocalEnd,
@@ -46,7 +46,7 @@ impl Tracker {
         };
         let by_fragment = || {
             let key = (tuple.src, tuple.dst, hit.headers.id);
-            self.fragments.get(&key).copied().filter(|_| hit.headers.fragment.is_later())
+            self.fragments.peek(&key).copied().filter(|_| hit.headers.fragment.is_later())
         };
         let found = by_entry().or_else(by_fragment).or_else(|| self.flows.find(tuple));
         found
@@ -115,9 +115,6 @@ impl Tracker {
             }
         }
         if hit.headers.fragment == Fragment::First {
-            if self.fragments.len() >= MAX_PACKETS {
-                self.fragments.clear();
-            }
             self.fragments.insert((tuple.src, tuple.dst, hit.headers.id), (id, forward));
         }
     }

@@ -70,11 +70,11 @@ impl BackendStats {
         Some(Duration::from_nanos(nanos as u64))
     }
 
-    fn count(&mut self, state: State) -> &mut u64 {
+    fn count(&mut self, state: AttemptState) -> &mut u64 {
         match state {
-            State::Open => &mut self.open,
-            State::Answered => &mut self.answered,
-            State::Failed => &mut self.failed,
+            AttemptState::Open => &mut self.open,
+            AttemptState::Answered => &mut self.answered,
+            AttemptState::Failed => &mut self.failed,
         }
     }
 
@@ -102,7 +102,7 @@ pub struct RowKey {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum AttemptState {
     Open,
     Answered,
     Failed,
@@ -112,10 +112,10 @@ pub enum State {
 #[derive(Debug)]
 pub struct Attempt {
     row: RowKey,
-    state: State,
+    state: AttemptState,
     /// The table had room for its row.
     is_counted: bool,
-    has_way: bool,
+    has_path: bool,
 }
 
 impl Attempt {
@@ -123,7 +123,7 @@ impl Attempt {
         self.row
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> AttemptState {
         self.state
     }
 }
@@ -133,15 +133,16 @@ pub(crate) struct Backends(BTreeMap<RowKey, BackendStats>);
 
 impl Backends {
     pub(crate) fn open(&mut self, row: RowKey) -> Attempt {
-        let mut attempt = Attempt { row, state: State::Open, is_counted: false, has_way: false };
-        self.update(&mut attempt, row, State::Open);
+        let mut attempt =
+            Attempt { row, state: AttemptState::Open, is_counted: false, has_path: false };
+        self.update(&mut attempt, row, AttemptState::Open);
         attempt
     }
 
     /// Moves an attempt whose service or backend has been learnt late.
     pub(crate) fn relocate(&mut self, attempt: &mut Attempt, row: RowKey) {
         if attempt.row != row {
-            attempt.has_way = false;
+            attempt.has_path = false;
             self.update(attempt, row, attempt.state);
         }
     }
@@ -160,7 +161,8 @@ impl Backends {
     }
 
     pub(crate) fn answer(&mut self, attempt: &mut Attempt, took: Option<Duration>) {
-        if let (Some(row), Some(took)) = (self.update(attempt, attempt.row, State::Answered), took)
+        if let (Some(row), Some(took)) =
+            (self.update(attempt, attempt.row, AttemptState::Answered), took)
         {
             row.handshakes += 1;
             row.handshake_total = row.handshake_total.saturating_add(took);
@@ -169,21 +171,21 @@ impl Backends {
 
     /// A connection that was answered and fails later counts as failed from then on.
     pub(crate) fn fail(&mut self, attempt: &mut Attempt) {
-        self.update(attempt, attempt.row, State::Failed);
+        self.update(attempt, attempt.row, AttemptState::Failed);
     }
 
     /// Notes the way to an attempt's backend. `find` is called until it has given one.
-    pub(crate) fn learn_way(
+    pub(crate) fn learn_path(
         &mut self,
         attempt: &mut Attempt,
         find: impl FnOnce() -> Option<BackendPath>,
     ) {
-        if !attempt.has_way
-            && let Some(way) = find()
+        if !attempt.has_path
+            && let Some(path) = find()
             && let Some(row) = self.0.get_mut(&attempt.row)
         {
-            row.way = Some(way);
-            attempt.has_way = true;
+            row.way = Some(path);
+            attempt.has_path = true;
         }
     }
 
@@ -191,7 +193,7 @@ impl Backends {
         &mut self,
         attempt: &mut Attempt,
         key: RowKey,
-        state: State,
+        state: AttemptState,
     ) -> Option<&mut BackendStats> {
         if attempt.is_counted
             && let Some(row) = self.0.get_mut(&attempt.row)

@@ -166,7 +166,7 @@ impl Driver {
                 }
             }
             Record::NatChoice(choice) => node.tracker.nat_choice(choice),
-            Record::SamplingEnd(release) => node.release(release),
+            Record::SamplingEnd(end) => node.stop_sampling(end),
             Record::Fact(time, fact) => self.fact(id, *time, fact, skew, out)?,
             Record::Lost(lost) => {
                 node.note_loss(lost);

@@ -14,11 +14,11 @@ impl Driver {
     /// Takes in a call of which no packet was seen, as if that packet had been.
     pub(super) fn unsent(&mut self, id: NodeId, call: Call) {
         let node = &mut self.nodes[id.0];
-        let stand_in = node.calls.stand_in(&call);
+        let placeholder = node.calls.placeholder(&call);
         let selection = &mut self.lanes[id.0].selection;
-        selection.note_call(&call, &stand_in, &node.facts, &mut self.followed);
-        if selection.wants(&stand_in, &node.facts, &mut self.followed) {
-            node.observe(&stand_in, Some(Box::new(call)));
+        selection.note_call(&call, &placeholder, &node.facts, &mut self.followed);
+        if selection.wants(&placeholder, &node.facts, &mut self.followed) {
+            node.observe(&placeholder, Some(Box::new(call)));
         }
     }
 

@@ -54,7 +54,7 @@ impl Intake<'_> {
                 && !self.packet.first().headers.fragment.is_later();
             if is_attempt && !progress.counted_elsewhere {
                 let attempt = progress.attempt.insert(self.backends.open(row));
-                self.backends.learn_way(attempt, || hop.way(self.facts));
+                self.backends.learn_path(attempt, || hop.backend_path(self.facts));
             }
             return;
         };
@@ -62,13 +62,13 @@ impl Intake<'_> {
         if !progress.answered || attempt.row().service.is_none() {
             self.backends.follow(attempt, row, is_retry);
         }
-        self.backends.learn_way(attempt, || hop.way(self.facts));
+        self.backends.learn_path(attempt, || hop.backend_path(self.facts));
     }
 }
 
 impl Hop {
     /// How a request got to its backend.
-    pub(super) fn way(&self, facts: &Facts) -> Option<BackendPath> {
+    pub(super) fn backend_path(&self, facts: &Facts) -> Option<BackendPath> {
         match (&self.disposition, self.tunnel) {
             _ if self.direction == Direction::Reply => None,
             (_, Some(tunnel)) if !facts.is_local(tunnel.outer.dst) => {

@@ -17,7 +17,7 @@ use super::{
     state::{Exchange, Request},
     symptoms::Breach,
 };
-use crate::flow::{Disposition, Progress};
+use crate::flow::{Disposition, FlowProgress};
 
 /// The time for what follows a sign, such as an ICMP error or a reset, to be seen too.
 const GRACE: Duration = Duration::from_millis(200);
@@ -99,7 +99,7 @@ impl Exchange {
         }
     }
 
-    pub(crate) fn assess(&self, progress: &Progress, moment: Moment) -> Assessment {
+    pub(crate) fn assess(&self, progress: &FlowProgress, moment: Moment) -> Assessment {
         let since = self.signs.as_ref().map_or(self.opened, |signs| signs.since);
         let has_waited = |limit| moment.is_end || moment.now.since(since) >= limit;
         let assessment = match self.harm() {
@@ -122,7 +122,12 @@ impl Exchange {
     }
 
     /// What certain harm meant for the caller. One lost ping in a series that is answered means nothing.
-    pub(crate) fn outcome(&self, harm: Harm, progress: &Progress, now: Time) -> Option<Outcome> {
+    pub(crate) fn outcome(
+        &self,
+        harm: Harm,
+        progress: &FlowProgress,
+        now: Time,
+    ) -> Option<Outcome> {
         let is_one_of_many = self.request == Request::Ping
             && self.signs.is_none()
             && progress.has_heard_since(Direction::Reply, self.opened);
@@ -140,7 +145,7 @@ impl Exchange {
         })
     }
 
-    fn assess_silence(&self, progress: &Progress, moment: Moment) -> Assessment {
+    fn assess_silence(&self, progress: &FlowProgress, moment: Moment) -> Assessment {
         let waited = moment.now.since(self.opened);
         // An acknowledgement may have taken another way. A retransmission shows that it did not come.
         if matches!(self.request, Request::Data { .. }) && self.repeats == 0 {
@@ -190,7 +195,7 @@ impl Exchange {
 
     /// Traceroute sends each probe once with a low time to live, and expects it to run out, to meet a
     /// closed port, or to get no answer at all. A packet that loops starts high, or is seen again.
-    fn is_traceroute(&self, progress: &Progress) -> bool {
+    fn is_traceroute(&self, progress: &FlowProgress) -> bool {
         let is_probe = (1..=TRACEROUTE_TTL).contains(&progress.highest_ttl)
             && self.repeats == 0
             && !self.has_looped

@@ -10,7 +10,7 @@ use tracer_model::{
 };
 
 /// The exchange of a datagram that is known only from the error that quotes it.
-const STAND_IN: Slot = Slot::Single(Direction::Original, None);
+const PLACEHOLDER: Slot = Slot::Single(Direction::Original, None);
 
 impl Intake<'_> {
     pub(super) fn icmp_error(&mut self, error: IcmpError) {
@@ -30,7 +30,7 @@ impl Intake<'_> {
             && !is_about_unknown
             && self.slots_about(about).is_empty()
         {
-            self.single(STAND_IN, &self.quoted_datagram());
+            self.single(PLACEHOLDER, &self.quoted_datagram());
         }
         self.hold_against_exchanges(report, about);
     }
@@ -55,8 +55,8 @@ impl Intake<'_> {
         if !shown.drop || self.hop.direction != Direction::Original {
             return None;
         }
-        let report = self.exchanges.get(self.flow, STAND_IN)?.signs.as_ref()?.icmp?;
-        self.abandon(STAND_IN);
+        let report = self.exchanges.get(self.flow, PLACEHOLDER)?.signs.as_ref()?.icmp?;
+        self.abandon(PLACEHOLDER);
         Some(report)
     }
 

@@ -13,7 +13,7 @@ use super::{
     table::{Ending, Exchanges, Slot, slots_of},
 };
 use crate::{
-    backends::{Backends, State},
+    backends::{AttemptState, Backends},
     flow::{Disposition, Flow, FlowEnds, Hop, Packet},
     ids::{Path, PathKind},
 };
@@ -152,14 +152,14 @@ impl Intake<'_> {
             exchange.before_change = None;
             if let Some(attempt) = &mut exchange.attempt {
                 self.backends.follow(attempt, row, is_new_packet);
-                self.backends.learn_way(attempt, || hop.way(self.facts));
+                self.backends.learn_path(attempt, || hop.backend_path(self.facts));
             }
         } else if is_new_packet {
             let mut exchange = self.exchanges.make(request, ends, hop);
             exchange.question = self.packet.dns.clone().filter(|_| request == Request::Query);
             if self.has_own_attempt(Some(slot)) && !self.flow.progress.counted_elsewhere {
                 let attempt = exchange.attempt.insert(self.backends.open(row));
-                self.backends.learn_way(attempt, || hop.way(self.facts));
+                self.backends.learn_path(attempt, || hop.backend_path(self.facts));
             }
             self.insert(slot, exchange);
         }
@@ -189,7 +189,7 @@ impl Intake<'_> {
         let flow_attempt = self.flow.progress.attempt.as_mut().filter(|_| !was_answered);
         if let Some(attempt) = own_attempt.or(flow_attempt) {
             // An attempt that has been reported as failed stays so, and what follows is another.
-            if attempt.state() == State::Failed {
+            if attempt.state() == AttemptState::Failed {
                 *attempt = self.backends.open(row);
             }
             self.backends.relocate(attempt, row);
@@ -263,7 +263,7 @@ impl Intake<'_> {
         }
         // A TCP segment carries one stream's data and the other's acknowledgement.
         for direction in [Direction::Original, Direction::Reply] {
-            if let Some(stream) = self.exchanges.get(self.flow, Slot::Stream(direction)) {
+            if let Some(stream) = self.exchanges.get(self.flow, Slot::StreamState(direction)) {
                 stream.add_signs(shown, hop);
             }
         }

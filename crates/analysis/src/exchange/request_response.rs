@@ -39,7 +39,7 @@ fn is_control_size(bytes: u32) -> bool {
 
 impl Intake<'_> {
     /// Call it before the segment's flags and numbers are taken into the flow's progress.
-    pub(super) fn take_turn(&mut self, is_through: bool) {
+    pub(super) fn track_request(&mut self, is_through: bool) {
         let hop = self.hop;
         let Transport::Tcp { ack, flags, window, .. } = hop.transport else { return };
         if !self.packet.is_new_sending() {

@@ -23,7 +23,7 @@ pub(super) enum Slot {
     Handshake,
     Query(u16),
     Ping(u16),
-    Stream(Direction),
+    StreamState(Direction),
     Response,
     /// Drops by different engines are different exchanges, however close together they come.
     Single(Direction, Option<Engine>),

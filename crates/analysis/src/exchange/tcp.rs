@@ -23,7 +23,7 @@ const PROMPT_ANSWER: Duration = Duration::from_millis(50);
 impl Intake<'_> {
     pub(super) fn tcp_segment(&mut self, is_through: bool) {
         let Transport::Tcp { seq, ack, flags, window } = self.hop.transport else { return };
-        self.take_turn(is_through);
+        self.track_request(is_through);
         if flags.rst() {
             return self.reset();
         }
@@ -37,14 +37,14 @@ impl Intake<'_> {
             self.acknowledge(direction.opposite(), ack);
             if window == 0 || self.declines_retransmission() {
                 // The receiver is there and has no room, so its peer is waiting and not stalled.
-                self.abandon(Slot::Stream(direction.opposite()));
+                self.abandon(Slot::StreamState(direction.opposite()));
             }
         }
         // A SYN-ACK that does not get through is the handshake's trouble, and not the stream's.
         let length = self.packet.first().headers.payload + u32::from(flags.syn());
         let is_handshake = flags.opens() || (flags.syn() && is_opening);
         if matches!(self.hop.packet_drop(), Some(it) if it.dropped.is_for_lack_of_window()) {
-            self.abandon(Slot::Stream(direction));
+            self.abandon(Slot::StreamState(direction));
         } else if length > 0 && !is_handshake && !self.flow.progress.closed {
             self.send(seq, seq.wrapping_add(length));
         }
@@ -56,7 +56,7 @@ impl Intake<'_> {
     /// Whether a pod on this node answers a retransmission that reached it, without taking it. Before
     /// Linux 6.6, that is how a receiver that is short of memory behaves in place of closing its window.
     fn declines_retransmission(&mut self) -> bool {
-        let slot = Slot::Stream(self.hop.direction.opposite());
+        let slot = Slot::StreamState(self.hop.direction.opposite());
         let Some(exchange) = self.exchanges.get(self.flow, slot) else { return false };
         let has_arrived = match &exchange.sent.disposition {
             Disposition::Left(link) => self.facts.is_pod_link(*link),
@@ -75,7 +75,7 @@ impl Intake<'_> {
             // An end that gives up on a stall does not undo the stall.
             let is_young = self.hop.time.since(exchange.opened) < UNPROVEN;
             match (slot, &mut exchange.signs) {
-                (Slot::Stream(_) | Slot::Query(_), _) if is_young => self.abandon(slot),
+                (Slot::StreamState(_) | Slot::Query(_), _) if is_young => self.abandon(slot),
                 (Slot::Single(..), Some(signs)) if was_open => signs.reset |= signs.provoke_reset(),
                 _ => {}
             }
@@ -83,7 +83,7 @@ impl Intake<'_> {
     }
 
     fn acknowledge(&mut self, direction: Direction, ack: u32) {
-        let slot = Slot::Stream(direction);
+        let slot = Slot::StreamState(direction);
         let stream = self.flow.progress.stream(direction);
         if matches!(stream.next, Some(next) if !is_before(ack, next)) {
             stream.smaller_answered = None;
@@ -125,7 +125,7 @@ impl Intake<'_> {
 
     fn send(&mut self, start: u32, end: u32) {
         let hop = self.hop;
-        let slot = Slot::Stream(hop.direction);
+        let slot = Slot::StreamState(hop.direction);
         let is_two_way = self.flow.progress.has_passed[hop.direction.opposite() as usize];
         let stream = self.flow.progress.stream(hop.direction);
         let expected = stream.next;

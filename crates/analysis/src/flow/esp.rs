@@ -16,7 +16,7 @@ use super::{
 };
 
 /// `hit` as the next of `packet`, if that can be what it holds.
-pub(super) fn next_hop(packet: &Packet, hit: &ProbeHit, facts: &Facts) -> Option<ProbeHit> {
+pub(super) fn as_hit_of(packet: &Packet, hit: &ProbeHit, facts: &Facts) -> Option<ProbeHit> {
     let (last, esp) = (packet.hits.last()?, hit.at.esp?);
     if last.at.skb != hit.at.skb || last.exits(facts) || last.dropped().is_some() {
         return None;

@@ -94,12 +94,12 @@ impl Hop {
         let first = packet.first();
         let (disposition, end, copies) = disposition(packet, direction, flow, facts);
         // Inside a pod, the node's conntrack state is gone.
-        let backwards = || packet.hits[..=end].iter().rev().filter(|hit| !hit.in_pod());
-        let last = backwards().next().unwrap_or(first);
-        let tracking = netfilter_tracking(backwards(), last, facts);
+        let newest_first = || packet.hits[..=end].iter().rev().filter(|hit| !hit.in_pod());
+        let last = newest_first().next().unwrap_or(first);
+        let tracking = netfilter_tracking(newest_first(), last, facts);
         let in_link = if first.is_ingress() { first.at.link } else { first.at.in_link };
-        let egress = backwards().find(|hit| hit.is_egress());
-        let mut ingresses = backwards().filter(|hit| hit.is_ingress());
+        let egress = newest_first().find(|hit| hit.is_egress());
+        let mut ingresses = newest_first().filter(|hit| hit.is_ingress());
 
         let headers = &first.headers;
         let length = match u32::from(first.at.gso_size) {
@@ -114,10 +114,11 @@ impl Hop {
             _ => false,
         };
         let last_bare_egress =
-            backwards().find(|hit| hit.is_egress() && hit.headers.tunnel.is_none());
+            newest_first().find(|hit| hit.is_egress() && hit.headers.tunnel.is_none());
         let is_steered_by_ovs =
             matches!(last_bare_egress, Some(hit) if facts.comes_from_ovs(&hit.at));
-        let before_drop = backwards().find(|hit| hit.dropped().is_none()).map(|hit| &hit.at.point);
+        let before_drop =
+            newest_first().find(|hit| hit.dropped().is_none()).map(|hit| &hit.at.point);
         let decrypted = first.at.esp.map(Esp::tunnel);
         Self {
             came_in: if first.is_ingress() { first.headers.tunnel.or(decrypted) } else { None },
@@ -125,7 +126,7 @@ impl Hop {
             is_redirected: packet
                 .hits
                 .iter()
-                .any(|hit| matches!(&hit.work, Some(work) if work.is_redirected)),
+                .any(|hit| matches!(&hit.work, Some(effect) if effect.is_redirected)),
             is_in_ovs: packet.is_in_ovs,
             was_upcalled: matches!(before_drop, Some(Point::Upcall { is_miss: true })),
             time: first.at.time,
@@ -249,14 +250,14 @@ fn netfilter_tracking<'a>(
     last: &ProbeHit,
     facts: &Facts,
 ) -> Tracking {
-    let mut was_switched = false;
+    let mut was_in_ovs = false;
     let outside = hits.find(|hit| {
         let is_inside = facts.comes_from_ovs(&hit.at);
-        was_switched |= is_inside;
+        was_in_ovs |= is_inside;
         hit.headers.tunnel.is_none() && !is_inside
     });
     match outside {
-        Some(hit) if !was_switched || hit.headers.tuple == last.headers.tuple => hit.at.tracking,
+        Some(hit) if !was_in_ovs || hit.headers.tuple == last.headers.tuple => hit.at.tracking,
         _ => Tracking::None,
     }
 }

@@ -6,20 +6,20 @@ use tracer_model::net::Tuple;
 
 /// A tuple, the same for both directions. It is in whole words, which are far quicker to compare and to hash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Key {
+pub(super) struct TupleKey {
     addresses: [[u64; 2]; 2],
     /// The two ends' ports and IP families, and the protocol.
     rest: u64,
 }
 
-impl Key {
+impl TupleKey {
     /// With whether the tuple had to be turned round for it.
     pub(super) fn of(tuple: &Tuple) -> (Self, bool) {
         let (source, destination) = (end(&tuple.src, tuple.sport), end(&tuple.dst, tuple.dport));
-        let turned = source > destination;
-        let (low, high) = if turned { (destination, source) } else { (source, destination) };
+        let is_reversed = source > destination;
+        let (low, high) = if is_reversed { (destination, source) } else { (source, destination) };
         let rest = u64::from(tuple.proto.0) << 48 | low.1 << 24 | high.1;
-        (Self { addresses: [low.0, high.0], rest }, turned)
+        (Self { addresses: [low.0, high.0], rest }, is_reversed)
     }
 }
 
@@ -53,8 +53,8 @@ mod tests {
         fn only_the_two_directions_of_a_flow_share_a_key(all in prop::collection::vec(tuples(), 16)) {
             for (one, other) in all.iter().flat_map(|one| all.iter().map(move |other| (one, other))) {
                 let is_same_flow = one == other || *one == other.reversed();
-                prop_assert_eq!(Key::of(one).0 == Key::of(other).0, is_same_flow);
-                prop_assert_eq!(Key::of(one) == Key::of(other), one == other);
+                prop_assert_eq!(TupleKey::of(one).0 == TupleKey::of(other).0, is_same_flow);
+                prop_assert_eq!(TupleKey::of(one) == TupleKey::of(other), one == other);
             }
         }
     }

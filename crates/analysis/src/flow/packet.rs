@@ -103,12 +103,12 @@ impl ProbeHit {
     }
 
     /// The conntrack entry of the packet's flow. That of a tunnel packet is the tunnel's.
-    pub fn entry(&self) -> Option<&CtEntry> {
+    pub fn ct_entry(&self) -> Option<&CtEntry> {
         if self.headers.is_of_tunnel() { None } else { self.at.tracking.entry() }
     }
 
     /// The entry by which Open vSwitch translates the packet's flow.
-    pub(super) fn ovs_entry(&self) -> Option<&CtEntry> {
+    pub(super) fn ovs_ct_entry(&self) -> Option<&CtEntry> {
         match &self.at.tracking {
             Tracking::Ovs { entry, .. } if !self.headers.is_of_tunnel() => Some(entry),
             _ => None,
@@ -129,7 +129,7 @@ impl ProbeHit {
         if self.headers.id != 0 || self.headers.tuple.proto == Proto::TCP {
             return true;
         }
-        if let Some(entry) = self.entry().or(self.ovs_entry())
+        if let Some(entry) = self.ct_entry().or(self.ovs_ct_entry())
             && [entry.original, entry.reply].contains(&earlier.headers.tuple)
         {
             return true;
@@ -146,7 +146,7 @@ impl ProbeHit {
 
 /// Where the making of steps has got to in a packet.
 #[derive(Debug, Default)]
-pub(super) struct Cursor {
+pub(super) struct StepCursor {
     pub hits: usize,
     pub functions: usize,
     /// The packet as it came in, and as the steps so far leave it.
@@ -170,7 +170,7 @@ pub struct Packet {
     /// It has been shown to the user.
     pub shown: bool,
     /// How much of it has been handed on.
-    pub(super) cursor: Cursor,
+    pub(super) cursor: StepCursor,
     /// It has been handed on, and waits to be seen again.
     pub(super) held: bool,
     /// It was last seen inside Open vSwitch.
@@ -227,7 +227,7 @@ impl Packet {
     }
 
     /// Whether the observation's buffer is surely still this packet's, and not recycled for a look-alike.
-    pub(super) fn still_holds(&self, hit: &ProbeHit, facts: &Facts) -> bool {
+    pub(super) fn still_owns_skb(&self, hit: &ProbeHit, facts: &Facts) -> bool {
         let last = self.hits.iter().rfind(|seen| seen.at.skb == hit.at.skb);
         if let Some(last) = last
             && last.headers.tuple != hit.headers.tuple

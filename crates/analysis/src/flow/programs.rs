@@ -15,7 +15,7 @@ use super::{
 };
 
 /// `earlier` is the last hop in the same buffer.
-pub(super) fn work_between(
+pub(super) fn effect_between(
     earlier: &ProbeHit,
     hit: &ProbeHit,
     flow: &Flow,
@@ -32,7 +32,7 @@ pub(super) fn work_between(
     }
     let (before, after) = (earlier.headers.tuple, hit.headers.tuple);
     let by_rules = translation_by_rules(hit, flow, facts).filter(|_| !is_redirected);
-    let work = BpfEffect {
+    let effect = BpfEffect {
         has_rewritten_source: before.source() != after.source()
             && !by_rules.is_some_and(|it| it.source),
         has_rewritten_destination: before.destination() != after.destination()
@@ -40,7 +40,8 @@ pub(super) fn work_between(
         is_redirected,
         programs,
     };
-    Some(work).filter(|work| !work.programs.is_empty() && (work.has_rewritten() || is_redirected))
+    Some(effect)
+        .filter(|effect| !effect.programs.is_empty() && (effect.has_rewritten() || is_redirected))
 }
 
 /// The programs that have a packet next.
@@ -60,25 +61,25 @@ fn is_redirected(earlier: &ProbeHit, hit: &ProbeHit, facts: &Facts) -> bool {
         // A bond or a VLAN hands a packet down to another link too, but never to a pod's.
         return from != to && facts.is_pod_link(to) && facts.routed_link(to) != from;
     }
-    let is_switched =
+    let is_bridged =
         facts.bridge_of(from).is_some() && facts.routed_link(from) == facts.routed_link(to);
-    hit.at.route_link.is_none() && !is_switched && !facts.is_stacked(to)
+    hit.at.route_link.is_none() && !is_bridged && !facts.is_stacked(to)
 }
 
 /// Which ends of a packet netfilter or IPVS rewrites.
 #[derive(Clone, Copy)]
-struct Translation {
+struct NatEnds {
     source: bool,
     destination: bool,
 }
 
-fn translation_by_rules(hit: &ProbeHit, flow: &Flow, facts: &Facts) -> Option<Translation> {
-    if let Some(entry) = hit.entry().filter(|entry| entry.translates()) {
+fn translation_by_rules(hit: &ProbeHit, flow: &Flow, facts: &Facts) -> Option<NatEnds> {
+    if let Some(entry) = hit.ct_entry().filter(|entry| entry.translates()) {
         let (before, after): (Tuple, Tuple) = match entry.is_reply {
             true => (entry.reply, entry.original.reversed()),
             false => (entry.original, entry.reply.reversed()),
         };
-        return Some(Translation {
+        return Some(NatEnds {
             source: before.source() != after.source(),
             destination: before.destination() != after.destination(),
         });
@@ -87,6 +88,6 @@ fn translation_by_rules(hit: &ProbeHit, flow: &Flow, facts: &Facts) -> Option<Tr
     let has_rule =
         flow.nat.iter().chain(&hit.at.nat).any(|nat| nat.dnat.is_some() || nat.snat.is_some());
     let is_translated = has_rule || facts.virtual_service(flow.ends.service()).is_some();
-    Some(Translation { source: true, destination: true })
-        .filter(|_| is_translated && hit.entry().is_none())
+    Some(NatEnds { source: true, destination: true })
+        .filter(|_| is_translated && hit.ct_entry().is_none())
 }

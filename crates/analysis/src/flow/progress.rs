@@ -7,7 +7,7 @@ use tracer_model::{net::Direction, time::Time};
 use crate::backends::Attempt;
 
 #[derive(Debug, Default)]
-pub struct Progress {
+pub struct FlowProgress {
     /// The server has answered with something other than a refusal.
     pub answered: bool,
     pub closed: bool,
@@ -19,12 +19,12 @@ pub struct Progress {
     pub has_passed: [bool; 2],
     /// When each direction last showed that its sender gets the other's packets.
     pub heard: [Option<Time>; 2],
-    pub streams: [Stream; 2],
-    pub turns: Turns,
+    pub streams: [StreamState; 2],
+    pub turns: RequestState,
     /// How many of its exchanges are open.
     pub open_exchanges: u32,
     /// A watch has stopped following it.
-    pub is_released: bool,
+    pub is_unsampled: bool,
     /// Its handshake has been judged by a drop that was seen.
     pub is_handshake_dropped: bool,
     /// One of its exchanges could not be judged.
@@ -37,7 +37,7 @@ pub struct Progress {
 
 /// One direction of a TCP connection.
 #[derive(Debug, Default)]
-pub struct Stream {
+pub struct StreamState {
     /// Just past the highest sequence number seen.
     pub next: Option<u32>,
     pub longest_sent: u32,
@@ -50,7 +50,7 @@ pub struct Stream {
 
 /// How the two ends of a TCP connection take turns.
 #[derive(Debug, Default)]
-pub struct Turns {
+pub struct RequestState {
     /// What the client has sent since the server last sent data.
     pub request: Option<OpenRequest>,
     /// The server has sent data after a request.
@@ -81,12 +81,12 @@ pub(crate) fn is_before(one: u32, other: u32) -> bool {
     one.wrapping_sub(other).cast_signed() < 0
 }
 
-impl Progress {
+impl FlowProgress {
     pub(crate) fn has_heard_since(&self, direction: Direction, time: Time) -> bool {
         self.heard[direction as usize] > Some(time)
     }
 
-    pub fn stream(&mut self, direction: Direction) -> &mut Stream {
+    pub fn stream(&mut self, direction: Direction) -> &mut StreamState {
         &mut self.streams[direction as usize]
     }
 }

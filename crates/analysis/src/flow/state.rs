@@ -14,9 +14,9 @@ use tracer_model::{
 };
 
 use super::{
-    key::Key,
+    key::TupleKey,
     packet::{BpfEffect, PacketId, ProbeHit},
-    progress::Progress,
+    progress::FlowProgress,
 };
 
 /// Without a handshake to go by, a tuple that is idle for this long starts a new flow.
@@ -100,7 +100,7 @@ pub struct Flow {
     pub translation: Option<Arc<BpfEffect>>,
     /// A program on a link has translated its source.
     pub has_program_snat: bool,
-    pub progress: Progress,
+    pub progress: FlowProgress,
     /// It has been shown to the user.
     pub shown: bool,
     /// Packets have been seen in both directions.
@@ -108,7 +108,7 @@ pub struct Flow {
     /// Some packet has been seen other than as a drop inside a pod, where any translation is over.
     pub was_seen_on_node: bool,
     /// Conntrack has said which end is the client.
-    pub(super) tracked: bool,
+    pub(super) has_known_ends: bool,
     /// The last link that a datagram of the client's left the node by.
     pub(super) exit: Option<IfIndex>,
     /// Open vSwitch or a program translates it, so netfilter sees only a part of its way.
@@ -120,7 +120,7 @@ pub struct Flow {
     /// The connection on the other side of a transparent proxy, if that has the same tuple.
     pub(super) other_side: Option<FlowId>,
     /// It was first seen by a reply.
-    backwards: bool,
+    first_seen_in_reply: bool,
     opening_seq: Option<u32>,
     /// It was first seen by an ICMP error. The kernel sends one before it frees the packet that it is about.
     is_begun_by_error: bool,
@@ -129,7 +129,7 @@ pub struct Flow {
     /// The highest time to live that a packet in each direction was first seen with.
     pub(super) highest_ttl: [u8; 2],
     pub(super) recent: [PacketId; 8],
-    pub(super) keys: Vec<Key>,
+    pub(super) keys: Vec<TupleKey>,
     pub(super) queued_at: Time,
 }
 
@@ -137,8 +137,8 @@ impl Flow {
     /// `hit` is the first of the flow, and travels in `direction`.
     pub(super) fn new(id: FlowId, hit: &ProbeHit, direction: Direction) -> Self {
         let (time, tuple) = (hit.at.time, hit.headers.flow());
-        let backwards = direction == Direction::Reply;
-        let original = if backwards { tuple.reversed() } else { tuple };
+        let first_seen_in_reply = direction == Direction::Reply;
+        let original = if first_seen_in_reply { tuple.reversed() } else { tuple };
         Self {
             id,
             ends: FlowEnds { original, translated: original, called: None },
@@ -152,16 +152,16 @@ impl Flow {
             hook: None,
             translation: None,
             exit: None,
-            progress: Progress::default(),
+            progress: FlowProgress::default(),
             shown: false,
             two_way: false,
-            tracked: false,
+            has_known_ends: false,
             has_program_snat: false,
             is_translated_elsewhere: false,
             esp_exits: None,
             local_end: None,
             other_side: None,
-            backwards,
+            first_seen_in_reply,
             opening_seq: match hit.headers.transport {
                 Transport::Tcp { seq, flags, .. } if flags.opens() => Some(seq),
                 _ => None,
@@ -193,7 +193,7 @@ impl Flow {
 
     /// Whether it is known, and not guessed from the ports, which end is the client.
     pub(crate) fn has_known_client(&self) -> bool {
-        self.tracked || self.opening_seq.is_some()
+        self.has_known_ends || self.opening_seq.is_some()
     }
 
     /// Takes a datagram for a reply from the wrong address, if the server's own machine or pod sent it
@@ -221,19 +221,19 @@ impl Flow {
         let is_served_there = sender.is_some() || facts.is_local(backend.address);
         if !is_from_server
             || !is_served_there
-            || self.backwards
+            || self.first_seen_in_reply
             || backend.port != source.port
             || backend == source
         {
             return false;
         }
         (self.ends.translated.dst, self.ends.translated.dport) = (backend.address, backend.port);
-        self.tracked = true;
+        self.has_known_ends = true;
         true
     }
 
     pub(super) fn direction(&self, forward: bool) -> Direction {
-        if forward == self.backwards { Direction::Reply } else { Direction::Original }
+        if forward == self.first_seen_in_reply { Direction::Reply } else { Direction::Original }
     }
 
     /// Whether packets in this direction travel the same way as the one that the flow was first seen by.
@@ -248,10 +248,10 @@ impl Flow {
     }
 
     /// Learns the flow's two ends from an entry, on a packet that travels `forward` or not.
-    pub(super) fn learn(&mut self, entry: &CtEntry, forward: bool) {
-        if !self.tracked {
-            self.tracked = true;
-            self.backwards = forward == entry.is_reply;
+    pub(super) fn learn_from_conntrack(&mut self, entry: &CtEntry, forward: bool) {
+        if !self.has_known_ends {
+            self.has_known_ends = true;
+            self.first_seen_in_reply = forward == entry.is_reply;
             self.ends.original = entry.original;
         }
         if entry.original == self.ends.original
@@ -264,8 +264,8 @@ impl Flow {
     /// The same for an entry of Open vSwitch's, which may be one of several that translate in turn.
     pub(super) fn learn_from_ovs(&mut self, entry: &CtEntry, forward: bool) {
         let translated = entry.reply.reversed();
-        if !self.tracked {
-            self.learn(entry, forward);
+        if !self.has_known_ends {
+            self.learn_from_conntrack(entry, forward);
         } else if translated == self.ends.original {
             self.ends.original = entry.original;
         } else if entry.original == self.ends.translated {
@@ -292,39 +292,44 @@ impl Flow {
 
     /// Learns of a translation that no entry records. An entry that is made after it holds only the rest.
     pub(super) fn learn_from_programs(&mut self, hit: &ProbeHit, forward: bool) {
-        let Some(work) = hit.work.as_ref().filter(|work| work.has_rewritten()) else { return };
+        let Some(effect) = hit.work.as_ref().filter(|effect| effect.has_rewritten()) else {
+            return;
+        };
         if hit.headers.error().is_some() || hit.headers.fragment.is_later() {
             return;
         }
         if self.direction(forward) == Direction::Reply {
-            return self.learn_from_rewritten_reply(hit.headers.tuple);
+            return self.learn_service_from_reply(hit.headers.tuple);
         }
-        (self.tracked, self.is_translated_elsewhere) = (true, true);
+        (self.has_known_ends, self.is_translated_elsewhere) = (true, true);
         self.ends.translated = hit.headers.tuple;
-        self.has_program_snat |= work.has_rewritten_source;
-        if work.has_rewritten_destination {
-            self.translation = Some(work.clone());
+        self.has_program_snat |= effect.has_rewritten_source;
+        if effect.has_rewritten_destination {
+            self.translation = Some(effect.clone());
         }
     }
 
     /// If no request was seen, a reply as programs leave it is all that shows what the client called.
-    pub(super) fn learn_from_rewritten_reply(&mut self, reply: Tuple) {
-        if self.backwards && !self.two_way && (!self.tracked || self.is_translated_elsewhere) {
-            (self.tracked, self.is_translated_elsewhere) = (true, true);
+    pub(super) fn learn_service_from_reply(&mut self, reply: Tuple) {
+        if self.first_seen_in_reply
+            && !self.two_way
+            && (!self.has_known_ends || self.is_translated_elsewhere)
+        {
+            (self.has_known_ends, self.is_translated_elsewhere) = (true, true);
             self.ends.original = reply.reversed();
         }
     }
 
     /// Learns of a translation that was not seen from a reply, as that was before programs undid it.
-    pub(super) fn learn_from_reply(&mut self, reply: Tuple) {
-        (self.tracked, self.is_translated_elsewhere) = (true, true);
+    pub(super) fn learn_backend_from_reply(&mut self, reply: Tuple) {
+        (self.has_known_ends, self.is_translated_elsewhere) = (true, true);
         self.ends.translated = reply.reversed();
     }
 
     /// The programs that translated its destination, at a socket hook or on a link.
     pub(crate) fn translators(&self) -> &[BpfProgram] {
         match (&self.translation, &self.hook) {
-            (Some(work), _) => &work.programs,
+            (Some(effect), _) => &effect.programs,
             (None, Some(hook)) if self.ends.has_dnat() => &hook.programs,
             (None, _) => &[],
         }
@@ -335,7 +340,7 @@ impl Flow {
     pub(super) fn adopt_decrypted(&mut self, hit: &ProbeHit) -> bool {
         let source = hit.headers.tuple.source();
         let is_backend = !self.ends.has_dnat() || self.ends.backend() == source;
-        if self.two_way || self.backwards || !is_backend {
+        if self.two_way || self.first_seen_in_reply || !is_backend {
             return false;
         }
         (self.ends.translated.dst, self.ends.translated.dport) = (source.address, source.port);

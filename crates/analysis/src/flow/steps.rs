@@ -21,7 +21,7 @@ use tracer_model::{
 
 use super::{
     hop::{Disposition, Hop, dropping_rule},
-    packet::{Cursor, Packet, ProbeHit},
+    packet::{Packet, ProbeHit, StepCursor},
     state::Flow,
 };
 
@@ -88,26 +88,26 @@ pub(crate) fn steps(
 ) {
     steps.clear();
     let mut cursor = std::mem::take(&mut packet.cursor);
-    let mut maker = StepMaker { packet, hop, flow, facts, steps, cursor: &mut cursor };
-    for at in maker.cursor.hits..packet.hits.len() {
-        maker.hit(at);
+    let mut builder = StepBuilder { packet, hop, flow, facts, steps, cursor: &mut cursor };
+    for at in builder.cursor.hits..packet.hits.len() {
+        builder.hit(at);
     }
-    maker.functions_up_to(packet.hits.len());
-    maker.finish();
+    builder.functions_up_to(packet.hits.len());
+    builder.finish();
     cursor.hits = packet.hits.len();
     packet.cursor = cursor;
 }
 
-struct StepMaker<'a> {
+struct StepBuilder<'a> {
     packet: &'a Packet,
     hop: &'a Hop,
     flow: &'a Flow,
     facts: &'a Facts,
     steps: &'a mut Vec<Step>,
-    cursor: &'a mut Cursor,
+    cursor: &'a mut StepCursor,
 }
 
-impl StepMaker<'_> {
+impl StepBuilder<'_> {
     fn push(&mut self, kind: StepKind, at: usize) -> &mut Step {
         let hit = &self.packet.hits[at];
         self.steps.push_mut(Step {
@@ -132,7 +132,7 @@ impl StepMaker<'_> {
         let tunnel = hit.headers.tunnel;
         let was_in = std::mem::replace(&mut self.cursor.tunnel, tunnel);
         if self.cursor.tuples.is_none() {
-            let before_nat = hit.entry().filter(|_| has_ports_of_flow(hit)).map(arriving);
+            let before_nat = hit.ct_entry().filter(|_| has_ports_of_flow(hit)).map(arriving);
             let tuple = before_nat.unwrap_or(hit.headers.tuple);
             self.cursor.tuples = Some((tuple, tuple));
             if let Some(call) = &packet.call {
@@ -161,7 +161,7 @@ impl StepMaker<'_> {
             let device = packet.hits[..at].iter().rfind(|hit| hit.is_egress());
             self.push(StepKind::Encap, at).link = device.and_then(|hit| hit.at.link);
         }
-        if matches!(&hit.work, Some(work) if work.is_redirected) {
+        if matches!(&hit.work, Some(effect) if effect.is_redirected) {
             self.push(StepKind::Redirect, at).decision = Some(by_program(Verdict::Redirect));
         }
         let kind = match &hit.at.point {
@@ -181,7 +181,7 @@ impl StepMaker<'_> {
         if kind == StepKind::Egress && returns && packet.first().is_ingress() {
             self.push(StepKind::Hairpin, at);
         }
-        let spare = self.is_spare(at);
+        let spare = self.is_of_discarded_clone(at);
         let decision =
             hit.dropped().map(|it| Decision::of_drop(it, dropping_rule(&packet.hits, at)));
         if matches!(decision, Some(Decision { rule: Some(_), .. })) {
@@ -221,9 +221,9 @@ impl StepMaker<'_> {
             return;
         };
         let later = hit.headers.tuple;
-        let is_on_the_way = [now.source(), later.source()].contains(&tuple.source())
+        let is_intermediate = [now.source(), later.source()].contains(&tuple.source())
             && [now.destination(), later.destination()].contains(&tuple.destination());
-        if next > 0 && is_on_the_way && !hit.in_pod() {
+        if next > 0 && is_intermediate && !hit.in_pod() {
             let earlier_steps = self.steps.len();
             self.rewrite(tuple, next);
             self.steps[earlier_steps..].iter_mut().for_each(|step| step.time = step.time.min(time));
@@ -261,13 +261,13 @@ impl StepMaker<'_> {
             // NAT has yet to finish with the reply tuple.
             (Point::Rule(rule), _) if rule.trail.action == Action::Snat => false,
             (_, Tracking::Untracked) => hit.headers.tunnel.is_none(),
-            _ => hit.entry().is_some(),
+            _ => hit.ct_entry().is_some(),
         };
         tells && !self.cursor.conntrack_shown
     }
 
     /// A drop that did not settle the packet's fate, or the hop that led a misaddressed copy to one.
-    fn is_spare(&self, at: usize) -> bool {
+    fn is_of_discarded_clone(&self, at: usize) -> bool {
         let hits = &self.packet.hits;
         let deciding = self.hop.packet_drop().map(|drop| drop.hit);
         if hits[at].dropped().is_some() {

@@ -10,7 +10,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{key::Key, numbered::Numbered, packet::ProbeHit, state::Flow};
+use super::{key::TupleKey, numbered::Numbered, packet::ProbeHit, state::Flow};
 
 /// Beyond this many, the least recently used flows are forgotten.
 const MAX_FLOWS: usize = 20_000;
@@ -32,15 +32,15 @@ fn looks_like_reply(hit: &ProbeHit) -> bool {
 }
 
 #[derive(Default)]
-pub(super) struct Table {
+pub(super) struct FlowTable {
     flows: Numbered<FlowId, Box<Flow>>,
     /// With whether the key itself points forward.
-    keys: FxHashMap<Key, (FlowId, bool)>,
+    keys: FxHashMap<TupleKey, (FlowId, bool)>,
     queue: VecDeque<FlowId>,
     last_id: u64,
 }
 
-impl Table {
+impl FlowTable {
     pub(super) fn get(&mut self, id: FlowId) -> Option<&mut Flow> {
         self.flows.get_mut(id).map(AsMut::as_mut)
     }
@@ -51,8 +51,8 @@ impl Table {
 
     /// The flow with this tuple, and whether the tuple points forward.
     pub(super) fn find(&self, tuple: Tuple) -> Option<(FlowId, bool)> {
-        let (key, turned) = Key::of(&tuple);
-        self.keys.get(&key).map(|&(id, forward)| (id, forward != turned))
+        let (key, is_reversed) = TupleKey::of(&tuple);
+        self.keys.get(&key).map(|&(id, forward)| (id, forward != is_reversed))
     }
 
     pub(super) fn create(&mut self, hit: &ProbeHit) -> FlowId {
@@ -71,31 +71,31 @@ impl Table {
 
     /// Makes the flow the one that is found by this tuple.
     pub(crate) fn add_key(&mut self, id: FlowId, tuple: Tuple, forward: bool) {
-        let (key, turned) = Key::of(&tuple);
+        let (key, is_reversed) = TupleKey::of(&tuple);
         if let Some(flow) = self.flows.get_mut(id)
             && !flow.keys.contains(&key)
             && flow.keys.len() < MAX_KEYS
         {
             flow.keys.push(key);
-            self.keys.insert(key, (id, forward != turned));
+            self.keys.insert(key, (id, forward != is_reversed));
         }
     }
 
     /// Makes a later packet with any of the flow's tuples begin another flow.
-    pub(super) fn release(&mut self, tuple: Tuple) {
+    pub(super) fn stop_sampling(&mut self, tuple: Tuple) {
         let Some(flow) = self.find(tuple).and_then(|(id, _)| self.flows.get_mut(id)) else {
             return;
         };
         // The probes know flows by their tuples, so they let go of both sides of a proxy at once.
         for id in [Some(flow.id), flow.other_side].into_iter().flatten() {
             let Some(flow) = self.flows.get_mut(id) else { continue };
-            flow.progress.is_released = true;
+            flow.progress.is_unsampled = true;
             let keys = std::mem::take(&mut flow.keys);
             self.remove_keys(id, &keys);
         }
     }
 
-    fn remove_keys(&mut self, id: FlowId, keys: &[Key]) {
+    fn remove_keys(&mut self, id: FlowId, keys: &[TupleKey]) {
         for key in keys {
             if matches!(self.keys.get(key), Some((owner, _)) if *owner == id) {
                 self.keys.remove(key);
@@ -160,7 +160,7 @@ mod tests {
         ];
         let at = Context::bare(Time(1), Point::Ingress, SkbId(1));
         let hit = ProbeHit::new(at, Headers::parse(&datagram, None, 0).expect("it is a packet"));
-        let mut table = Table::default();
+        let mut table = FlowTable::default();
         for _ in 0..MAX_FLOWS {
             let id = table.create(&hit);
             table.get(id).expect("it was just made").last_seen = Time(2);

@@ -23,14 +23,14 @@ use super::{
     packet::{FunctionCall, MAX_FUNCTIONS, Packet, PacketId, ProbeHit},
     programs,
     state::{Flow, LocalEnd},
-    table::Table,
+    table::FlowTable,
     transparent::is_sent_transparently,
 };
 
 /// A packet is handed on when it has not been seen for this long.
 const LINGER: Duration = Duration::from_millis(100);
 /// The same inside Open vSwitch, whose daemon takes a while with a packet, and with saying what became of it.
-const LINGER_IN_SWITCH: Duration = Duration::from_millis(400);
+const LINGER_IN_OVS: Duration = Duration::from_millis(400);
 /// How long a packet can wait in a queue and still be known again. Neighbour discovery gives up in 3 s.
 const HOLD: Duration = Duration::from_secs(10);
 /// The limit on packets that linger, on those that are held, and on fragmented datagrams.
@@ -40,13 +40,13 @@ const FETCHED_TOGETHER: usize = 8;
 
 /// The time by which every packet is due that was through the node when a change came.
 pub(crate) fn before_change(change: Time) -> Time {
-    const ON_ITS_WAY: Duration = Duration::from_micros(200);
-    change + (LINGER - ON_ITS_WAY)
+    const FORWARDING_TIME: Duration = Duration::from_micros(200);
+    change + (LINGER - FORWARDING_TIME)
 }
 
 #[derive(Default)]
 pub(crate) struct Tracker {
-    flows: Table,
+    flows: FlowTable,
     packets: Numbered<PacketId, Box<Packet>>,
     lingering: VecDeque<PacketId>,
     held: VecDeque<(Time, PacketId)>,
@@ -77,8 +77,8 @@ impl Tracker {
         self.flows.iter()
     }
 
-    pub(crate) fn release(&mut self, release: &SamplingEnd) {
-        self.flows.release(release.tuple);
+    pub(crate) fn stop_sampling(&mut self, end: &SamplingEnd) {
+        self.flows.stop_sampling(end.tuple);
     }
 
     pub(crate) fn forget_idle(&mut self, since: Time) {
@@ -110,15 +110,14 @@ impl Tracker {
                 &hit,
             );
         }
-        if is_consumed(&hit)
-            || (hit.at.point == Point::Rewritten && !self.take_for_egress(&mut hit))
+        if is_consumed(&hit) || (hit.at.point == Point::Rewritten && !self.replace_egress(&mut hit))
         {
             return;
         }
         let by_skb = self.skbs.get(&hit.at.skb).and_then(|id| self.packets.get(*id));
         if hit.is_encrypted()
             && let Some(packet) = by_skb
-            && let Some(hit) = esp::next_hop(packet, &hit, facts)
+            && let Some(hit) = esp::as_hit_of(packet, &hit, facts)
         {
             if let Some(flow) = self.flows.peek(packet.flow).filter(|flow| !flow.two_way) {
                 self.esp_clients.insert(flow.ends.original.source(), flow.id);
@@ -126,15 +125,23 @@ impl Tracker {
             return self.add_hit(packet.id, hit, facts);
         }
         // Whoever read an ordinary capture has told its packets apart already.
-        let is_settled = facts.is_packets_only();
+        let is_plain_capture = facts.is_packets_only();
         let by_skb = by_skb.filter(|packet| {
-            is_settled || (packet.continues_with(&hit, facts) && packet.still_holds(&hit, facts))
+            is_plain_capture
+                || (packet.continues_with(&hit, facts) && packet.still_owns_skb(&hit, facts))
         });
         let (known, (flow, forward)) = match by_skb {
             Some(packet) => (Some(packet.id), (packet.flow, packet.forward)),
             None => {
-                let place = self.flow_of(&hit, facts);
-                (if is_settled { None } else { self.copy_of(&hit, place, facts) }, place)
+                let flow_and_side = self.flow_of(&hit, facts);
+                (
+                    if is_plain_capture {
+                        None
+                    } else {
+                        self.packet_of_clone(&hit, flow_and_side, facts)
+                    },
+                    flow_and_side,
+                )
             }
         };
         let id = known.unwrap_or_else(|| self.begin(&hit, (flow, forward), facts));
@@ -163,26 +170,26 @@ impl Tracker {
 
     /// A function's call is kept beside its packet's hops, so that asking for it changes no diagnosis.
     fn function(&mut self, call: FunctionCall, hit: &ProbeHit) {
-        let print = hit.headers.fingerprint();
+        let fingerprint = hit.headers.fingerprint();
         let packet = self.skbs.get(&hit.at.skb).and_then(|id| self.packets.get_mut(*id));
         match packet {
             Some(packet)
-                if packet.first().headers.fingerprint() == print
+                if packet.first().headers.fingerprint() == fingerprint
                     && call.time.since(packet.last_seen()) < LINGER =>
             {
                 packet.add_function(call);
             }
             _ => match self.early_functions.get(&hit.at.skb) {
-                Some((known, calls)) if *known == print && calls.len() < MAX_FUNCTIONS => {
+                Some((known, calls)) if *known == fingerprint && calls.len() < MAX_FUNCTIONS => {
                     calls.push(call)
                 }
-                _ => self.early_functions.insert(hit.at.skb, (print, vec![call])),
+                _ => self.early_functions.insert(hit.at.skb, (fingerprint, vec![call])),
             },
         }
     }
 
     /// Makes a packet that egress programs have rewritten the one that leaves. False if it is not known.
-    fn take_for_egress(&mut self, hit: &mut ProbeHit) -> bool {
+    fn replace_egress(&mut self, hit: &mut ProbeHit) -> bool {
         let packet = self.skbs.get(&hit.at.skb).and_then(|id| self.packets.get_mut(*id));
         let last = packet.and_then(|packet| packet.hits.last_mut());
         let Some(last) = last.filter(|last| last.is_egress() && last.at.link == hit.at.link) else {
@@ -199,7 +206,7 @@ impl Tracker {
         let Some(packet) = self.packets.get(id) else { return };
         let earlier = packet.hits.iter().rfind(|earlier| earlier.at.skb == hit.at.skb);
         let (Some(earlier), Some(flow)) = (earlier, self.flows.get(packet.flow)) else { return };
-        hit.work = programs::work_between(earlier, hit, flow, facts).map(Arc::new);
+        hit.work = programs::effect_between(earlier, hit, flow, facts).map(Arc::new);
         flow.learn_from_programs(hit, packet.forward);
     }
 
@@ -208,9 +215,9 @@ impl Tracker {
         if std::mem::take(&mut packet.held) {
             self.lingering.push_back(id);
         }
-        if let Some((print, calls)) = self.early_functions.get(&hit.at.skb) {
+        if let Some((fingerprint, calls)) = self.early_functions.get(&hit.at.skb) {
             let is_own = |call: &FunctionCall| {
-                *print == hit.headers.fingerprint() && hit.at.time.since(call.time) < LINGER
+                *fingerprint == hit.headers.fingerprint() && hit.at.time.since(call.time) < LINGER
             };
             std::mem::take(calls)
                 .into_iter()
@@ -223,19 +230,19 @@ impl Tracker {
 
     /// The packet that this is a copy of. Of several that look the same, the oldest that has not been
     /// here yet.
-    fn copy_of(
+    fn packet_of_clone(
         &mut self,
         hit: &ProbeHit,
-        place: (FlowId, bool),
+        flow_and_side: (FlowId, bool),
         facts: &Facts,
     ) -> Option<PacketId> {
-        let recent = self.flows.get(place.0)?.recent;
+        let recent = self.flows.get(flow_and_side.0)?.recent;
         // Only the same buffer can come in a second time, except at a bridge, a switch or a tunnel.
         let arrives = hit.is_ingress()
             && !facts.link_is(hit.at.link, |kind| kind.is_inner() || kind.is_tunnel());
         let candidates = recent.iter().filter(|_| !arrives).filter_map(|id| self.packets.get(*id));
         candidates
-            .filter(|packet| packet.forward == place.1 && packet.continues_with(hit, facts))
+            .filter(|packet| packet.forward == flow_and_side.1 && packet.continues_with(hit, facts))
             .min_by_key(|packet| (packet.held, packet.has_passed(hit), packet.id.0))
             .map(|packet| packet.id)
     }
@@ -308,9 +315,7 @@ impl Tracker {
         loop {
             let id = *self.lingering.front()?;
             let quiet = |now: Time| match self.packets.get(id) {
-                Some(packet) if packet.is_in_ovs => {
-                    now.since(packet.last_seen()) >= LINGER_IN_SWITCH
-                }
+                Some(packet) if packet.is_in_ovs => now.since(packet.last_seen()) >= LINGER_IN_OVS,
                 Some(packet) => now.since(packet.last_seen()) >= LINGER,
                 None => true,
             };

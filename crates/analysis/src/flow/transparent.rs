@@ -10,7 +10,7 @@ use tracer_model::{facts::Facts, finding::FlowId, net::Direction, record::CtEntr
 use super::{
     packet::ProbeHit,
     state::{Flow, LocalEnd},
-    table::Table,
+    table::FlowTable,
 };
 
 /// Whether a packet's first hop shows that a socket of the node sent it, from an address that is not the node's.
@@ -22,7 +22,7 @@ pub(super) fn is_sent_transparently(hit: &ProbeHit, facts: &Facts) -> bool {
     hit.is_from_stack(facts)
         && hit.dropped().is_none()
         && !is_refusal()
-        && !facts.is_local(hit.entry().map_or(hit.headers.tuple.src, before_nat))
+        && !facts.is_local(hit.ct_entry().map_or(hit.headers.tuple.src, before_nat))
 }
 
 impl Flow {
@@ -35,7 +35,7 @@ impl Flow {
     }
 }
 
-impl Table {
+impl FlowTable {
     /// Of the flows that share the tuple by which `found` was found, the one that a packet's first hop belongs to.
     pub(super) fn side_of_proxy(
         &mut self,

@@ -18,9 +18,9 @@ use tracer_model::{
 use crate::exchange::CUT_SHORT_WAIT;
 
 /// A pod's neighbour discovery has given up by then, and dropped the SYN that waited for it.
-const TCP_PATIENCE: Duration = Duration::from_secs(4);
+const TCP_TIMEOUT: Duration = Duration::from_secs(4);
 /// The pod's rules have been read by then.
-const UDP_PATIENCE: Duration = Duration::from_millis(200);
+const UDP_TIMEOUT: Duration = Duration::from_millis(200);
 /// One call can look for a route several times.
 const SAME_CALL: Duration = Duration::from_millis(2);
 /// The oldest call makes room, and its flow then names no process.
@@ -31,7 +31,7 @@ pub(crate) struct Calls {
     pending: VecDeque<Call>,
     translated: BoundedMap<Tuple, Call, MAX_PENDING>,
     last_unrouted: Option<(Tuple, Time)>,
-    stand_ins: u32,
+    placeholders: u32,
 }
 
 impl Calls {
@@ -96,14 +96,14 @@ impl Calls {
     pub(crate) fn take_overdue(&mut self, now: Time, is_end: bool, facts: &Facts) -> Vec<Call> {
         let mut overdue = Vec::new();
         self.pending.retain(|call| {
-            let (patience, is_shown) = match call.tuple.proto {
+            let (timeout, is_shown) = match call.tuple.proto {
                 Proto::TCP if is_end => (CUT_SHORT_WAIT, call.namespace.pod().is_some()),
-                Proto::TCP => (TCP_PATIENCE, call.namespace.pod().is_some()),
+                Proto::TCP => (TCP_TIMEOUT, call.namespace.pod().is_some()),
                 // A program may connect a UDP socket and never send.
                 _ if is_end => (Duration::ZERO, is_redirected(call, facts)),
-                _ => (UDP_PATIENCE, is_redirected(call, facts)),
+                _ => (UDP_TIMEOUT, is_redirected(call, facts)),
             };
-            if now.since(call.time) < patience {
+            if now.since(call.time) < timeout {
                 return true;
             }
             Self::keep_translation(&mut self.translated, call);
@@ -118,12 +118,12 @@ impl Calls {
     }
 
     /// What the call's first packet would have been.
-    pub(crate) fn stand_in(&mut self, call: &Call) -> Observation {
-        self.stand_ins = self.stand_ins.wrapping_add(1);
+    pub(crate) fn placeholder(&mut self, call: &Call) -> Observation {
+        self.placeholders = self.placeholders.wrapping_add(1);
         let transport = match call.tuple.proto {
             // A number of its own keeps it from passing for a retransmission.
             Proto::TCP => {
-                Transport::Tcp { seq: self.stand_ins, ack: 0, flags: TcpFlags::SYN, window: 0 }
+                Transport::Tcp { seq: self.placeholders, ack: 0, flags: TcpFlags::SYN, window: 0 }
             }
             _ => Transport::Udp { length: 0 },
         };
@@ -132,7 +132,7 @@ impl Calls {
             transport,
             tunnel: None,
             fragment: Fragment::Whole,
-            id: self.stand_ins,
+            id: self.placeholders,
             ttl: 0,
             length: 0,
             payload: 0,

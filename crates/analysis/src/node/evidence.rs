@@ -87,9 +87,9 @@ impl Node {
     }
 
     /// The flow has spent its event budget, and goes on unseen.
-    pub(crate) fn release(&mut self, release: &SamplingEnd) {
-        self.tracker.release(release);
-        let tunnel = self.tunnel_flows.peek(&release.tuple.either_way());
+    pub(crate) fn stop_sampling(&mut self, end: &SamplingEnd) {
+        self.tracker.stop_sampling(end);
+        let tunnel = self.tunnel_flows.peek(&end.tuple.either_way());
         self.evidence.extend(tunnel.copied().map(Evidence::Unsampled));
     }
 
@@ -106,7 +106,7 @@ impl Node {
                 self.tunnel_flows.insert(tuple.either_way(), premise);
             }
             // A packet is handed on a moment after it was seen, which may be after the release.
-            if self.tracker.peek(flow).is_some_and(|flow| flow.progress.is_released) {
+            if self.tracker.peek(flow).is_some_and(|flow| flow.progress.is_unsampled) {
                 self.evidence.push(Evidence::Unsampled(premise));
             }
         }

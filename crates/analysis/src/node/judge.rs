@@ -31,7 +31,7 @@ impl Node {
     pub(crate) fn take_in(&mut self, packet: &Packet, hop: &Hop) {
         let Some(flow) = self.tracker.flow(packet.flow) else { return };
         // The probes may have let go of the flow in the middle of this packet's way.
-        if flow.progress.is_released && matches!(hop.disposition, Disposition::Inside) {
+        if flow.progress.is_unsampled && matches!(hop.disposition, Disposition::Inside) {
             return;
         }
         let Self { exchanges, backends, endings, facts, .. } = self;
@@ -177,7 +177,7 @@ fn look_around(exchange: &mut Exchange, facts: &Facts, lookups: &Lookups) {
 
 /// A listener whose queue is full drops a SYN with no word of it, which is as good as a drop that was seen.
 fn assess(exchange: &Exchange, flow: &Flow, facts: &Facts, moment: Moment) -> Assessment {
-    if flow.progress.is_released && !outlasts_release(exchange, flow) {
+    if flow.progress.is_unsampled && !stands_without_sampling(exchange, flow) {
         // Its answer may be among the packets that are yet to be handed on.
         return if moment.now > flow.last_seen { Assessment::Harmless } else { Assessment::Wait };
     }
@@ -207,7 +207,7 @@ fn repeats_unreported_drop(exchange: &Exchange, flow: &Flow) -> bool {
 }
 
 /// Whether the harm to an exchange stands, though a watch has stopped following its flow.
-fn outlasts_release(exchange: &Exchange, flow: &Flow) -> bool {
+fn stands_without_sampling(exchange: &Exchange, flow: &Flow) -> bool {
     let drop = exchange.deciding_drop();
     match exchange.harm() {
         Some(Harm::Unanswered) => {

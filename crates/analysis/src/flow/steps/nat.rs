@@ -10,9 +10,9 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{StepKind, StepMaker};
+use super::{StepBuilder, StepKind};
 
-impl StepMaker<'_> {
+impl StepBuilder<'_> {
     /// The steps that turn the packet into `to`. A copy that was made before a rewrite shows the old
     /// value again, which is no step.
     pub(super) fn rewrite(&mut self, to: Tuple, at: usize) {
@@ -36,8 +36,8 @@ impl StepMaker<'_> {
                 && self.packet.hits[at].headers.tuple == to;
             let is_by_program = match &self.packet.hits[at].work {
                 _ if self.packet.hits[at].headers.tuple != to => false,
-                Some(work) if kind == of_destination => work.has_rewritten_destination,
-                Some(work) => work.has_rewritten_source,
+                Some(effect) if kind == of_destination => effect.has_rewritten_destination,
+                Some(effect) => effect.has_rewritten_source,
                 None => false,
             };
             let (seen_at, rule) =

@@ -12,7 +12,7 @@ use super::{HOLD, Tracker};
 use crate::flow::{
     packet::{PacketId, ProbeHit},
     state::LocalEnd,
-    table::Table,
+    table::FlowTable,
 };
 
 impl Tracker {
@@ -35,13 +35,13 @@ impl Tracker {
     pub(super) fn flow_of(&mut self, hit: &ProbeHit, facts: &Facts) -> (FlowId, bool) {
         let tuple = hit.headers.flow();
         let by_entry = || {
-            let entry = hit.entry().or(hit.ovs_entry())?;
+            let entry = hit.ct_entry().or(hit.ovs_ct_entry())?;
             if let Some((id, forward)) = self.flows.find(entry.original) {
                 return Some((id, forward != entry.is_reply));
             }
             // A flow that has been seen only after its translation is known by that tuple alone.
             let (id, forward) = self.flows.find(entry.reply).filter(|_| entry.confirmed)?;
-            let is_untracked = !self.flows.peek(id)?.tracked;
+            let is_untracked = !self.flows.peek(id)?.has_known_ends;
             if is_untracked { Some((id, forward == entry.is_reply)) } else { None }
         };
         let by_fragment = || {
@@ -52,11 +52,11 @@ impl Tracker {
         found
             .map(|found| self.flows.side_of_proxy(found, hit, facts))
             .filter(|(id, _)| self.flows.get(*id).is_some_and(|flow| !flow.is_superseded_by(hit)))
-            .unwrap_or_else(|| self.flow_of_stranger(hit, facts))
+            .unwrap_or_else(|| self.flow_of_unknown_tuple(hit, facts))
     }
 
     /// A packet that no flow is known for begins one, unless it is a reply from the wrong address.
-    fn flow_of_stranger(&mut self, hit: &ProbeHit, facts: &Facts) -> (FlowId, bool) {
+    fn flow_of_unknown_tuple(&mut self, hit: &ProbeHit, facts: &Facts) -> (FlowId, bool) {
         if hit.at.esp.is_some()
             && let Some(&id) = self.esp_clients.peek(&hit.headers.tuple.destination())
             && let Some(flow) = self.flows.get(id)
@@ -68,7 +68,7 @@ impl Tracker {
             return (self.flows.create(hit), true);
         };
         if let Some(&id) = self.udp_clients.peek(&hit.headers.tuple.destination())
-            && let Some(flow) = self.flows.get(id).filter(|flow| !flow.progress.is_released)
+            && let Some(flow) = self.flows.get(id).filter(|flow| !flow.progress.is_unsampled)
             && hit.at.time.since(flow.last_seen) < HOLD
             && flow.adopt_reply(hit, facts)
         {
@@ -92,23 +92,23 @@ impl Tracker {
         if hit.at.nat.is_some() {
             flow.nat.clone_from(&hit.at.nat);
         }
-        let entry = hit.entry();
+        let entry = hit.ct_entry();
         let before = flow.ends.translated;
         if let Some(entry) = entry {
-            flow.learn(entry, forward);
+            flow.learn_from_conntrack(entry, forward);
         }
-        if let Some(entry) = hit.ovs_entry() {
+        if let Some(entry) = hit.ovs_ct_entry() {
             flow.learn_from_ovs(entry, forward);
         }
-        let is_news = flow.ends.translated != before || hit.at.nat.is_some();
+        let has_new_nat = flow.ends.translated != before || hit.at.nat.is_some();
         // Until a packet has left, its entry may have the very tuple that another flow holds.
         let tentative = entry.is_some_and(|entry| !entry.confirmed || hit.dropped().is_some())
             || matches!(hit.at.point, Point::Clash);
-        let is_free = |flows: &Table, tuple| !tentative || flows.find(tuple).is_none();
+        let is_free = |flows: &FlowTable, tuple| !tentative || flows.find(tuple).is_none();
         if is_free(&self.flows, tuple) {
             self.flows.add_key(id, tuple, forward);
         }
-        if let Some(entry) = entry.filter(|_| is_news) {
+        if let Some(entry) = entry.filter(|_| has_new_nat) {
             self.flows.add_key(id, entry.original, forward != entry.is_reply);
             if entry.confirmed && is_free(&self.flows, entry.reply) {
                 self.flows.add_key(id, entry.reply, forward == entry.is_reply);
@@ -127,7 +127,7 @@ impl Tracker {
         hit: &ProbeHit,
         facts: &Facts,
     ) -> Option<(FlowId, bool)> {
-        let is_by_program = matches!(&hit.work, Some(work) if work.has_rewritten());
+        let is_by_program = matches!(&hit.work, Some(effect) if effect.has_rewritten());
         if !is_by_program && !facts.is_packets_only() {
             return None;
         }
@@ -141,7 +141,7 @@ impl Tracker {
         }
         let Some((to, forward)) = self.flows.find(hit.headers.tuple) else {
             if facts.is_packets_only() && packet.forward {
-                self.flows.get(packet.flow)?.learn_from_rewritten_reply(hit.headers.tuple);
+                self.flows.get(packet.flow)?.learn_service_from_reply(hit.headers.tuple);
             }
             return None;
         };
@@ -150,7 +150,7 @@ impl Tracker {
             return None;
         }
         let untranslated = packet.first().headers.tuple;
-        flow.learn_from_reply(untranslated);
+        flow.learn_backend_from_reply(untranslated);
         flow.add_packet(id, forward);
         let from = std::mem::replace(&mut packet.flow, to);
         packet.forward = forward;

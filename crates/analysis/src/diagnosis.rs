@@ -97,8 +97,8 @@ pub(crate) enum Evidence {
     Answer(RequestId, Time),
 }
 
-pub(crate) enum Report {
-    Harm(Box<Diagnosis>),
+pub(crate) enum ExchangeResult {
+    Diagnosed(Box<Diagnosis>),
     Worked(Success),
     /// No further judgement will follow the warning about this exchange.
     Abandoned(ExchangeId),

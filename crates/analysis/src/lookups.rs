@@ -15,7 +15,7 @@ use tracer_model::{
 
 use crate::{
     diagnosis::Diagnosis,
-    exchange::{Exchange, Request},
+    exchange::{Exchange, RequestKind},
     flow::FlowEnds,
 };
 
@@ -133,8 +133,10 @@ impl Lookups {
     /// The truncated answer that made a client try again with this exchange.
     pub(crate) fn truncated_before(&self, exchange: &Exchange) -> Option<Arc<Dns>> {
         let original = exchange.ends.original;
-        let is_call =
-            matches!(exchange.request, Request::Handshake | Request::Query | Request::Response);
+        let is_call = matches!(
+            exchange.request,
+            RequestKind::Handshake | RequestKind::Query | RequestKind::Response
+        );
         if !is_call || original.proto != Proto::TCP || original.dport != Dns::PORT {
             return None;
         }

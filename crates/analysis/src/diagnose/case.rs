@@ -16,7 +16,7 @@ use tracer_model::{
 use crate::{
     candidate::Candidate,
     diagnosis::Diagnosis,
-    exchange::{Exchange, Harm, Signs},
+    exchange::{Exchange, Harm, Symptoms},
     flow::{Disposition, Flow, FlowEnds, Hop, PacketDrop},
 };
 
@@ -41,8 +41,8 @@ impl<'a> Case<'a> {
         self.exchange.witness()
     }
 
-    pub(crate) fn signs(&self) -> Option<&'a Signs> {
-        self.exchange.signs.as_deref()
+    pub(crate) fn symptoms(&self) -> Option<&'a Symptoms> {
+        self.exchange.symptoms.as_deref()
     }
 
     /// The drop of that packet, on the node or inside a pod. A receiver's drop of a duplicate is none.
@@ -61,7 +61,7 @@ impl<'a> Case<'a> {
     }
 
     pub(crate) fn icmp(&self) -> Option<IcmpReport> {
-        self.signs()?.icmp
+        self.symptoms()?.icmp
     }
 
     /// An ICMP error from another machine, about a packet that was not seen to be dropped here.

@@ -8,17 +8,17 @@ use tracer_model::{
 use super::case::Case;
 use crate::{
     candidate::{Candidate, Stage, Support},
-    exchange::{Breach, Harm},
+    exchange::{Abort, Harm},
 };
 
-pub(super) fn broken_off(case: &Case) -> Option<Candidate> {
-    let Harm::BrokenOff(breach) = case.harm else { return None };
-    let cause = match (breach, case.exchange.pause) {
-        (Breach::GivenUp { bytes, window_closed, .. }, _) => {
+pub(super) fn aborted(case: &Case) -> Option<Candidate> {
+    let Harm::Aborted(abort) = case.harm else { return None };
+    let cause = match (abort, case.exchange.pause) {
+        (Abort::GivenUp { bytes, window_closed, .. }, _) => {
             Cause::RequestUnanswered { bytes, window_closed }
         }
-        (Breach::Reset { usual_ttl }, None) => Cause::ConnectionReset(resetter(case, usual_ttl)),
-        (Breach::Reset { usual_ttl }, Some(pause)) => {
+        (Abort::Reset { usual_ttl }, None) => Cause::ConnectionReset(resetter(case, usual_ttl)),
+        (Abort::Reset { usual_ttl }, Some(pause)) => {
             Cause::IdleTimeout { pause, resetter: Some(resetter(case, usual_ttl)) }
         }
     };

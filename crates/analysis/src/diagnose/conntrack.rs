@@ -104,11 +104,11 @@ pub(super) fn insert_failed(case: &Case) -> Option<Candidate> {
 
 /// The entry went away while the flow was still using it.
 pub(super) fn expired(case: &Case) -> Option<Candidate> {
-    let signs = case.signs()?;
-    let renewed = signs.renewed.as_ref()?;
+    let symptoms = case.symptoms()?;
+    let renewed = symptoms.renewed.as_ref()?;
     let has_nat = case.ends().translated != case.ends().original;
     let has_led_to_harm =
-        signs.stray.is_some() || case.harm == Harm::Reset || case.node_drop().is_none();
+        symptoms.stray.is_some() || case.harm == Harm::Reset || case.node_drop().is_none();
     if !has_nat || !has_led_to_harm {
         return None;
     }

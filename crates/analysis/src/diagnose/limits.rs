@@ -15,7 +15,7 @@ use crate::{
 
 pub(crate) fn rate_limited(case: &Case) -> Option<Candidate> {
     // A retransmission that got into the queue does not undo the drop that made it necessary.
-    let dropped = case.signs().and_then(|signs| signs.drop.as_ref());
+    let dropped = case.symptoms().and_then(|symptoms| symptoms.drop.as_ref());
     let (limiter, support) =
         match (dropped.and_then(|packet| dropper(case, packet)), case.exchange.queue.as_deref()) {
             (Some(limiter), _) if case.harm == Harm::Degraded || case.drop().is_some() => {

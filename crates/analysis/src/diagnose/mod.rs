@@ -38,7 +38,7 @@ use self::case::Detector;
 use crate::{candidate::Candidate, diagnosis::Diagnosis};
 
 const DETECTORS: &[Detector] = &[
-    connection::broken_off,
+    connection::aborted,
     connection::lost_after_pause,
     connection::query_ignored,
     conntrack::expired,

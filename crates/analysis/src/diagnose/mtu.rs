@@ -9,7 +9,7 @@ use tracer_model::{
 
 use super::case::Case;
 use crate::candidate::{Candidate, Stage, Support};
-use crate::{exchange::Request, flow::PacketDrop};
+use crate::{exchange::RequestKind, flow::PacketDrop};
 
 /// No IPv6 link, and hardly any other, has a smaller MTU.
 const SMALLEST_MTU: u32 = 1280;
@@ -84,7 +84,7 @@ fn longest_acknowledged(case: &Case) -> u32 {
 
 /// Whether the packet is TCP data of a size that some path may not carry, and that this one has not carried yet.
 pub(super) fn is_first_full_size(case: &Case) -> bool {
-    matches!(case.exchange.request, Request::Data { .. })
+    matches!(case.exchange.request, RequestKind::Data { .. })
         && case.flow.progress.answered
         && wire_length(case) >= SMALLEST_MTU
         && case.packet().length > longest_acknowledged(case)
@@ -104,11 +104,13 @@ pub(super) fn black_hole(case: &Case) -> Option<Candidate> {
         _ if is_first_full_size(case) && smaller_packets_get_through(case) => {
             Cause::MtuBlackHole { link: facts.named_link(out_link), mtu: facts.link(out_link)?.mtu }
         }
-        Request::Gap { start, end } if longest_acknowledged(case) < SMALLEST_MTU => Cause::MtuGap {
-            link: facts.named_link(packet.in_link?),
-            mtu: facts.link(packet.in_link?)?.mtu,
-            missing: end.wrapping_sub(start),
-        },
+        RequestKind::Gap { start, end } if longest_acknowledged(case) < SMALLEST_MTU => {
+            Cause::MtuGap {
+                link: facts.named_link(packet.in_link?),
+                mtu: facts.link(packet.in_link?)?.mtu,
+                missing: end.wrapping_sub(start),
+            }
+        }
         _ => return None,
     };
     Some(Candidate { cause, stage: Stage::Egress, support: Support::Silence })

@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub(super) const DETECTORS: &[Detector] = &[
-    connection::broken_off,
+    connection::aborted,
     connection::query_ignored,
     mtu::exceeded,
     no_reply,
@@ -29,7 +29,7 @@ pub(super) const DETECTORS: &[Detector] = &[
 ];
 
 fn stray_reply(case: &Case) -> Option<Candidate> {
-    let reply = case.signs()?.stray.as_ref()?.tuple;
+    let reply = case.symptoms()?.stray.as_ref()?.tuple;
     let cause = Cause::ReplyNotTranslated {
         reply,
         bypass: Bypass::Unknown { has_worked: case.flow.progress.answered },

@@ -13,7 +13,7 @@ use tracer_model::{
 use super::case::Case;
 use crate::{
     candidate::{Candidate, Stage, Support},
-    exchange::{Harm, Request},
+    exchange::{Harm, RequestKind},
     flow::Hop,
 };
 
@@ -95,7 +95,7 @@ fn port_note(case: &Case) -> Option<PortNote> {
 
 pub(super) fn accept_queue_full(case: &Case) -> Option<Candidate> {
     // With the queue full, the listener also ignores the end of a handshake, and the data after it.
-    let is_opening = case.exchange.request == Request::Handshake
+    let is_opening = case.exchange.request == RequestKind::Handshake
         || (case.packet().direction == Direction::Original
             && !case.flow.progress.turns.has_responded);
     if case.harm != Harm::Unanswered || !is_opening {

@@ -13,7 +13,7 @@ use crate::candidate::{Candidate, Stage, Support};
 use crate::flow::Hop;
 
 pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
-    let stray = case.signs()?.stray.as_ref()?;
+    let stray = case.symptoms()?.stray.as_ref()?;
     let bridge = if stray.switched { case.facts.bridge_of(stray.in_link?) } else { None };
     let ovs = bridge_switch(case, stray);
     // A reply with no entry either met conntrack and was found invalid, or never met it. On a bridge it

@@ -2,8 +2,8 @@
 
 use super::Driver;
 use crate::{
-    diagnosis::{Evidence, Report},
-    exchange::Request,
+    diagnosis::{Evidence, ExchangeResult},
+    exchange::RequestKind,
     findings::Surroundings,
     ids::{NodeId, Path},
     multi_node::{Cluster, Skew},
@@ -29,7 +29,7 @@ impl Surroundings for Nodes<'_> {
     fn may_yet_fail(&self, id: NodeId, path: Path, before: Time) -> bool {
         self.nodes[id.0].exchanges.iter().any(|exchange| {
             let is_suspect =
-                !matches!(exchange.request, Request::Data { .. }) || exchange.repeats > 0;
+                !matches!(exchange.request, RequestKind::Data { .. }) || exchange.repeats > 0;
             is_suspect && exchange.path() == path && self.skew.common(id, exchange.opened) <= before
         })
     }
@@ -59,7 +59,7 @@ impl Driver {
         out: &mut dyn Output,
     ) -> io::Result<()> {
         self.nodes[id.0].judge(tick, is_end);
-        self.collect_reports(id, skew);
+        self.collect_results(id, skew);
         let now = skew.common(id, tick);
         self.settle(Some(now), skew);
         self.review(Some(now), skew);
@@ -78,11 +78,11 @@ impl Driver {
     }
 
     /// Takes what a node has concluded to the incidents, with its times by the common clock.
-    pub(super) fn collect_reports(&mut self, id: NodeId, skew: &Skew) {
-        let mut reports = std::mem::take(&mut self.nodes[id.0].reports);
+    pub(super) fn collect_results(&mut self, id: NodeId, skew: &Skew) {
+        let mut results = std::mem::take(&mut self.nodes[id.0].results);
         let node = &self.nodes[id.0];
-        for mut report in reports.drain(..) {
-            if let Report::Harm(diagnosis) = &mut report {
+        for mut report in results.drain(..) {
+            if let ExchangeResult::Diagnosed(diagnosis) = &mut report {
                 diagnosis.first_seen = skew.common(id, diagnosis.first_seen);
                 diagnosis.last_seen = skew.common(id, diagnosis.last_seen);
                 if is_service_port(diagnosis.path.service, &node.facts) {
@@ -90,7 +90,7 @@ impl Driver {
                 }
             }
             match report {
-                Report::Worked(mut success) => {
+                ExchangeResult::Worked(mut success) => {
                     success.time = skew.common(id, success.time);
                     let is_dropped = |backend| node.has_lost_backend(success.flow, backend);
                     let is_local_pod = |client| node.clients.is_local_pod(client);
@@ -99,11 +99,13 @@ impl Driver {
                 _ if self.is_joined => {
                     self.settlement.submit(id, report, skew.common(id, node.now), &self.join)
                 }
-                Report::Harm(diagnosis) => drop(self.incidents.report(id, None, *diagnosis)),
-                Report::Abandoned(exchange) => self.incidents.abandon(id, exchange),
+                ExchangeResult::Diagnosed(diagnosis) => {
+                    drop(self.incidents.report(id, None, *diagnosis))
+                }
+                ExchangeResult::Abandoned(exchange) => self.incidents.abandon(id, exchange),
             }
         }
-        self.nodes[id.0].reports = reports;
+        self.nodes[id.0].results = results;
         self.collect_evidence(id, skew);
     }
 

@@ -75,7 +75,7 @@ impl Driver {
             tracker.forget(packet)
         }
         self.collect_changes(id, skew);
-        self.collect_reports(id, skew);
+        self.collect_results(id, skew);
         Ok(true)
     }
 
@@ -97,7 +97,7 @@ impl Driver {
             false => self.join.keep(packet),
         };
         node.note_packet(packet, hop);
-        node.take_in(packet, hop);
+        node.match_packet(packet, hop);
 
         let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(()) };
         let resumed = if self.is_joined { packet.is_resumed() } else { packet.shown };

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::{
-    matcher::Intake,
-    state::{Exchange, Request},
+    matcher::PacketMatcher,
+    state::{Exchange, RequestKind},
 };
 use crate::{
     backends::{BackendPath, BackendStats, RowKey},
@@ -15,7 +15,7 @@ use tracer_model::{
     net::{Direction, Proto},
 };
 
-impl Intake<'_> {
+impl PacketMatcher<'_> {
     pub(super) fn row(&self) -> RowKey {
         let ends = self.ends();
         let service = if self.flow.was_seen_on_node { Some(ends.service()) } else { None };
@@ -23,7 +23,7 @@ impl Intake<'_> {
     }
 
     /// The row of the packet's flow, for what is counted besides attempts.
-    pub(super) fn tallies(&mut self) -> Option<&mut BackendStats> {
+    pub(super) fn backend_stats(&mut self) -> Option<&mut BackendStats> {
         let row = self.row();
         self.backends.row_mut(row).filter(|_| !self.flow.progress.counted_elsewhere)
     }
@@ -31,10 +31,10 @@ impl Intake<'_> {
     /// Counts the answer to a query or a ping.
     pub(super) fn count_answer(&mut self, exchange: &Exchange) {
         let (hop, packet) = (self.hop, self.packet);
-        if exchange.request == Request::Handshake {
+        if exchange.request == RequestKind::Handshake {
             return;
         }
-        let Some(row) = self.tallies() else { return };
+        let Some(row) = self.backend_stats() else { return };
         if hop.tuple.proto != Proto::TCP {
             row.responses.record(hop.time.since(exchange.sent.time), Duration::ZERO);
         }

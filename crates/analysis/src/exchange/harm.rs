@@ -14,8 +14,8 @@ use tracer_model::{
 };
 
 use super::{
-    state::{Exchange, Request},
-    symptoms::Breach,
+    state::{Exchange, RequestKind},
+    symptoms::Abort,
 };
 use crate::flow::{Disposition, FlowProgress};
 
@@ -46,7 +46,7 @@ pub(crate) enum Harm {
     Undelivered,
     Duplicated,
     Unanswered,
-    BrokenOff(Breach),
+    Aborted(Abort),
     /// It was answered, but late or with a failure.
     Degraded,
 }
@@ -63,7 +63,7 @@ pub(crate) enum Assessment {
 
 /// When exchanges are assessed.
 #[derive(Clone, Copy)]
-pub(crate) struct Moment {
+pub(crate) struct AssessmentTime {
     /// Every packet up to this time has been taken in.
     pub now: Time,
     /// The trace ends, so no further packet will come.
@@ -75,20 +75,20 @@ pub(crate) struct Moment {
 impl Exchange {
     /// The harm that it comes to if nothing more happens.
     pub(crate) fn harm(&self) -> Option<Harm> {
-        let is_single = self.request == Request::Single;
+        let is_single = self.request == RequestKind::Single;
         let proto = self.ends.original.proto;
-        let Some(signs) = &self.signs else {
+        let Some(symptoms) = &self.symptoms else {
             return Some(if is_single { Harm::Duplicated } else { Harm::Unanswered });
         };
-        let is_sent_again = proto == Proto::TCP || self.request == Request::Handshake;
+        let is_sent_again = proto == Proto::TCP || self.request == RequestKind::Handshake;
         let went_astray =
-            signs.stray.is_some() && (self.request.expects_answer() || !is_sent_again);
+            symptoms.stray.is_some() && (self.request.expects_answer() || !is_sent_again);
         let is_gone = self.deciding_drop().is_some() && !is_sent_again;
-        if let Some(breach) = signs.breach {
-            Some(Harm::BrokenOff(breach))
-        } else if signs.refused {
+        if let Some(abort) = symptoms.abort {
+            Some(Harm::Aborted(abort))
+        } else if symptoms.refused {
             Some(Harm::Refused)
-        } else if signs.reset {
+        } else if symptoms.reset {
             Some(Harm::Reset)
         } else if went_astray || is_gone {
             Some(Harm::Undelivered)
@@ -99,8 +99,8 @@ impl Exchange {
         }
     }
 
-    pub(crate) fn assess(&self, progress: &FlowProgress, moment: Moment) -> Assessment {
-        let since = self.signs.as_ref().map_or(self.opened, |signs| signs.since);
+    pub(crate) fn assess(&self, progress: &FlowProgress, moment: AssessmentTime) -> Assessment {
+        let since = self.symptoms.as_ref().map_or(self.opened, |symptoms| symptoms.since);
         let has_waited = |limit| moment.is_end || moment.now.since(since) >= limit;
         let assessment = match self.harm() {
             None if has_waited(WAIT_FOR_ACK) => Assessment::Harmless,
@@ -128,8 +128,8 @@ impl Exchange {
         progress: &FlowProgress,
         now: Time,
     ) -> Option<Outcome> {
-        let is_one_of_many = self.request == Request::Ping
-            && self.signs.is_none()
+        let is_one_of_many = self.request == RequestKind::Ping
+            && self.symptoms.is_none()
             && progress.has_heard_since(Direction::Reply, self.opened);
         Some(match harm {
             Harm::Unanswered if is_one_of_many => return None,
@@ -137,18 +137,18 @@ impl Exchange {
                 Outcome::Unanswered { waited: now.since(self.opened), sendings: self.repeats + 1 }
             }
             Harm::Refused => Outcome::Refused,
-            Harm::Reset | Harm::BrokenOff(Breach::Reset { .. }) => Outcome::Reset,
-            Harm::BrokenOff(Breach::GivenUp { waited, .. }) => Outcome::GivenUp(waited),
+            Harm::Reset | Harm::Aborted(Abort::Reset { .. }) => Outcome::Reset,
+            Harm::Aborted(Abort::GivenUp { waited, .. }) => Outcome::GivenUp(waited),
             Harm::Degraded => Outcome::Slowed(now.since(self.opened)),
             Harm::Undelivered => Outcome::Undelivered,
             Harm::Duplicated => Outcome::Duplicated,
         })
     }
 
-    fn assess_silence(&self, progress: &FlowProgress, moment: Moment) -> Assessment {
+    fn assess_silence(&self, progress: &FlowProgress, moment: AssessmentTime) -> Assessment {
         let waited = moment.now.since(self.opened);
         // An acknowledgement may have taken another way. A retransmission shows that it did not come.
-        if matches!(self.request, Request::Data { .. }) && self.repeats == 0 {
+        if matches!(self.request, RequestKind::Data { .. }) && self.repeats == 0 {
             let limit = if moment.is_cut_short { CUT_SHORT_WAIT } else { FORGET_AFTER };
             return if waited >= limit { Assessment::Harmless } else { Assessment::Wait };
         }
@@ -168,9 +168,10 @@ impl Exchange {
             Disposition::Left(_) | Disposition::Dropped(_) | Disposition::Local => WAIT_FOR_ACK,
         };
         // A server that answers a flow's later requests is there, and may only be slow with this one.
-        let answers_others = matches!(self.request, Request::Query | Request::Ping)
+        let answers_others = matches!(self.request, RequestKind::Query | RequestKind::Ping)
             && progress.has_heard_since(Direction::Reply, self.opened);
-        let warns_of_drop = was_stopped || (drop.is_some() && self.request == Request::Handshake);
+        let warns_of_drop =
+            was_stopped || (drop.is_some() && self.request == RequestKind::Handshake);
         let warn_after = if warns_of_drop { WARN_AFTER_DROP } else { WARN_AFTER_SILENCE };
         if waited >= limit {
             Assessment::Certain(Harm::Unanswered)
@@ -184,12 +185,12 @@ impl Exchange {
     /// Whether the sender can make up for the trouble, in which case no harm was done. It can send
     /// smaller packets once it has been told the path's MTU, and SCTP sends again what was dropped.
     pub(crate) fn sender_may_recover(&self) -> bool {
-        let Some(signs) = &self.signs else { return false };
-        match signs.icmp {
+        let Some(symptoms) = &self.symptoms else { return false };
+        match symptoms.icmp {
             Some(icmp) => {
                 !icmp.was_dropped && matches!(icmp.error.meaning, IcmpMeaning::TooBig { .. })
             }
-            None => self.request == Request::Single && self.ends.original.proto == Proto::SCTP,
+            None => self.request == RequestKind::Single && self.ends.original.proto == Proto::SCTP,
         }
     }
 
@@ -199,13 +200,14 @@ impl Exchange {
         let is_probe = (1..=TRACEROUTE_TTL).contains(&progress.highest_ttl)
             && self.repeats == 0
             && !self.has_looped
-            && self.request != Request::Response
+            && self.request != RequestKind::Response
             && self.sent.direction == Direction::Original;
         if !is_probe {
             return false;
         }
         let witness = self.witness();
-        let is_reset = matches!(&self.signs, Some(signs) if signs.refused && signs.icmp.is_none());
+        let is_reset =
+            matches!(&self.symptoms, Some(symptoms) if symptoms.refused && symptoms.icmp.is_none());
         match witness.packet_drop() {
             _ if is_reset => false,
             Some(drop) if drop.at_receiver => true,

@@ -1,7 +1,7 @@
 //! Holds an ICMP error against the exchanges of the flow that it quotes.
 
-use super::matcher::Intake;
-use super::{symptoms::Shown, table::Slot};
+use super::matcher::PacketMatcher;
+use super::{symptoms::PacketSymptoms, table::ExchangeSlot};
 use crate::flow::{Disposition, Hop};
 use tracer_model::{
     finding::IcmpReport,
@@ -10,9 +10,9 @@ use tracer_model::{
 };
 
 /// The exchange of a datagram that is known only from the error that quotes it.
-const PLACEHOLDER: Slot = Slot::Single(Direction::Original, None);
+const PLACEHOLDER: ExchangeSlot = ExchangeSlot::Single(Direction::Original, None);
 
-impl Intake<'_> {
+impl PacketMatcher<'_> {
     pub(super) fn icmp_error(&mut self, error: IcmpError) {
         let hop = self.hop;
         let report = IcmpReport {
@@ -41,28 +41,28 @@ impl Intake<'_> {
         let is_too_big = matches!(report.error.meaning, IcmpMeaning::TooBig { .. });
         for slot in self.slots_about(about) {
             if let Some(exchange) = self.exchanges.get(self.flow, slot) {
-                let signs = exchange.signs_mut(self.hop.time);
-                signs.icmp = Some(report);
-                signs.refused |= is_refusal(&report, about)
-                    && (!is_tcp || (slot == Slot::Handshake && !is_too_big));
+                let symptoms = exchange.symptoms_mut(self.hop.time);
+                symptoms.icmp = Some(report);
+                symptoms.refused |= is_refusal(&report, about)
+                    && (!is_tcp || (slot == ExchangeSlot::Handshake && !is_too_big));
             }
         }
     }
 
     /// The kernel sends an ICMP error before it frees the datagram that the error is about. When that drop follows, it
     /// takes the stand-in's place, and the error with it.
-    pub(super) fn take_early_error(&mut self, shown: Shown) -> Option<IcmpReport> {
-        if !shown.drop || self.hop.direction != Direction::Original {
+    pub(super) fn take_early_error(&mut self, seen: PacketSymptoms) -> Option<IcmpReport> {
+        if !seen.drop || self.hop.direction != Direction::Original {
             return None;
         }
-        let report = self.exchanges.get(self.flow, PLACEHOLDER)?.signs.as_ref()?.icmp?;
+        let report = self.exchanges.get(self.flow, PLACEHOLDER)?.symptoms.as_ref()?.icmp?;
         self.abandon(PLACEHOLDER);
         Some(report)
     }
 
-    fn slots_about(&self, direction: Direction) -> Vec<Slot> {
+    fn slots_about(&self, direction: Direction) -> Vec<ExchangeSlot> {
         let mut slots = self.slots_where(|it| it.sent.direction == direction);
-        slots.retain(|&slot| slot != Slot::Duplicate);
+        slots.retain(|&slot| slot != ExchangeSlot::Duplicate);
         slots
     }
 

@@ -8,9 +8,9 @@ use tracer_model::{
 };
 
 use super::{
-    state::{Exchange, Request},
-    symptoms::{Shown, is_for_a_group, may_be_spare_copy},
-    table::{Ending, Exchanges, Slot, slots_of},
+    state::{Exchange, RequestKind},
+    symptoms::{PacketSymptoms, is_multicast_or_ndp, may_be_flooded_clone},
+    table::{ExchangeEvent, ExchangeSlot, Exchanges, slots_of},
 };
 use crate::{
     backends::{AttemptState, Backends},
@@ -22,39 +22,39 @@ use crate::{
 const MAX_TOUCHED: usize = 64;
 
 /// One packet on its way into a node's exchanges. A packet that was stuck in the node comes twice.
-pub(crate) struct Intake<'a> {
+pub(crate) struct PacketMatcher<'a> {
     pub exchanges: &'a mut Exchanges,
     pub backends: &'a mut Backends,
-    pub endings: &'a mut Vec<Ending>,
+    pub exchange_events: &'a mut Vec<ExchangeEvent>,
     pub facts: &'a Facts,
     pub flow: &'a mut Flow,
     pub packet: &'a Packet,
     pub hop: &'a Hop,
 }
 
-impl Intake<'_> {
+impl PacketMatcher<'_> {
     pub(crate) fn run(mut self) {
         let hop = self.hop;
         if let Disposition::Unsent(state) = hop.disposition {
             return self.unsent(state);
         }
-        if is_for_a_group(self.packet, self.facts) {
+        if is_multicast_or_ndp(self.packet, self.facts) {
             if matches!(hop.packet_drop(), Some(drop) if drop.decision.rule.is_some()) {
-                let mut exchange = self.exchanges.make(Request::Single, self.ends(), hop);
-                exchange.signs_mut(hop.time).drop = Some(hop.clone());
-                self.endings.push(Ending::GroupDrop(exchange));
+                let mut exchange = self.exchanges.make(RequestKind::Single, self.ends(), hop);
+                exchange.symptoms_mut(hop.time).drop = Some(hop.clone());
+                self.exchange_events.push(ExchangeEvent::MulticastDrop(exchange));
             }
             return;
         }
-        if may_be_spare_copy(self.packet, hop) {
+        if may_be_flooded_clone(self.packet, hop) {
             return;
         }
         if let Some(error) = self.packet.first().headers.error() {
             return self.icmp_error(*error);
         }
 
-        let shown = Shown::by(self.packet, hop, self.flow, self.facts);
-        let is_through = hop.arrived() && !shown.stray;
+        let seen = PacketSymptoms::by(self.packet, hop, self.flow, self.facts);
+        let is_through = hop.arrived() && !seen.stray;
         self.note_progress(is_through);
         let (slot, request) = self.classify();
         if !self.has_own_attempt(slot) {
@@ -67,11 +67,11 @@ impl Intake<'_> {
         }
         if let Transport::Tcp { .. } = hop.transport {
             self.tcp_segment(is_through);
-        } else if is_through && !shown.any() {
+        } else if is_through && !seen.any() {
             self.datagram_got_through(slot.is_none());
         }
-        let error = self.take_early_error(shown);
-        self.attach(shown, slot);
+        let error = self.take_early_error(seen);
+        self.attach(seen, slot);
         if let Some(error) = error {
             self.hold_against_exchanges(error, Direction::Original);
         }
@@ -99,48 +99,55 @@ impl Intake<'_> {
     }
 
     /// The slot of the request that the packet is or would answer, and the request if it is one.
-    fn classify(&self) -> (Option<Slot>, Option<Request>) {
+    fn classify(&self) -> (Option<ExchangeSlot>, Option<RequestKind>) {
         let is_reply = self.hop.direction == Direction::Reply;
         match (self.hop.transport, self.packet.dns.as_deref()) {
             (Transport::Echo { request: true, seq }, _) => {
-                (Some(Slot::Ping(seq)), Some(Request::Ping))
+                (Some(ExchangeSlot::Ping(seq)), Some(RequestKind::Ping))
             }
-            (Transport::Echo { seq, .. }, _) => (Some(Slot::Ping(seq)), None),
+            (Transport::Echo { seq, .. }, _) => (Some(ExchangeSlot::Ping(seq)), None),
             (Transport::Udp { .. }, Some(dns)) if dns.is_query() && !is_reply => {
-                (Some(Slot::Query(dns.id)), Some(Request::Query))
+                (Some(ExchangeSlot::Query(dns.id)), Some(RequestKind::Query))
             }
-            (Transport::Udp { .. }, Some(dns)) if is_reply => (Some(Slot::Query(dns.id)), None),
+            (Transport::Udp { .. }, Some(dns)) if is_reply => {
+                (Some(ExchangeSlot::Query(dns.id)), None)
+            }
             // An answer that cannot be read, such as one with no question, is taken for any query's.
             (Transport::Udp { .. }, None) if is_reply && self.flow.progress.open_exchanges > 0 => {
-                let queries =
-                    (self.flow.id, Slot::Query(0))..=(self.flow.id, Slot::Query(u16::MAX));
+                let queries = (self.flow.id, ExchangeSlot::Query(0))
+                    ..=(self.flow.id, ExchangeSlot::Query(u16::MAX));
                 (self.exchanges.open.range(queries).next().map(|((_, slot), _)| *slot), None)
             }
             (Transport::Tcp { .. }, Some(dns))
                 if dns.is_query() && !is_reply && !self.hop.is_retransmission =>
             {
-                (Some(Slot::Query(dns.id)), Some(Request::Query))
+                (Some(ExchangeSlot::Query(dns.id)), Some(RequestKind::Query))
             }
-            (Transport::Tcp { .. }, Some(dns)) if is_reply => (Some(Slot::Query(dns.id)), None),
+            (Transport::Tcp { .. }, Some(dns)) if is_reply => {
+                (Some(ExchangeSlot::Query(dns.id)), None)
+            }
             // A client that opens again missed the answer, which is then what waits.
             (Transport::Tcp { flags, .. }, _) if flags.opens() && !self.flow.progress.answered => {
-                (Some(Slot::Handshake), Some(Request::Handshake))
+                (Some(ExchangeSlot::Handshake), Some(RequestKind::Handshake))
             }
-            (Transport::SCTP_INIT, _) => (Some(Slot::Handshake), Some(Request::Handshake)),
+            (Transport::SCTP_INIT, _) => {
+                (Some(ExchangeSlot::Handshake), Some(RequestKind::Handshake))
+            }
             (Transport::Tcp { .. } | Transport::Sctp { .. }, _) if is_reply => {
-                (Some(Slot::Handshake), None)
+                (Some(ExchangeSlot::Handshake), None)
             }
             _ => (None, None),
         }
     }
 
     /// Each ping and each query over UDP is an attempt. Anything else is a part of its flow's.
-    fn has_own_attempt(&self, slot: Option<Slot>) -> bool {
-        matches!(slot, Some(Slot::Query(_) | Slot::Ping(_))) && self.hop.tuple.proto != Proto::TCP
+    fn has_own_attempt(&self, slot: Option<ExchangeSlot>) -> bool {
+        matches!(slot, Some(ExchangeSlot::Query(_) | ExchangeSlot::Ping(_)))
+            && self.hop.tuple.proto != Proto::TCP
     }
 
     /// Opens an exchange, or notes that its request has been seen again.
-    pub(super) fn ask(&mut self, slot: Slot, request: Request) {
+    pub(super) fn ask(&mut self, slot: ExchangeSlot, request: RequestKind) {
         let (ends, row, hop) = (self.ends(), self.row(), self.hop);
         let is_new_packet = self.packet.is_new_sending();
         if let Some(exchange) = self.exchanges.get(self.flow, slot) {
@@ -156,7 +163,7 @@ impl Intake<'_> {
             }
         } else if is_new_packet {
             let mut exchange = self.exchanges.make(request, ends, hop);
-            exchange.question = self.packet.dns.clone().filter(|_| request == Request::Query);
+            exchange.question = self.packet.dns.clone().filter(|_| request == RequestKind::Query);
             if self.has_own_attempt(Some(slot)) && !self.flow.progress.counted_elsewhere {
                 let attempt = exchange.attempt.insert(self.backends.open(row));
                 self.backends.learn_path(attempt, || hop.backend_path(self.facts));
@@ -165,18 +172,18 @@ impl Intake<'_> {
         }
     }
 
-    pub(super) fn insert(&mut self, slot: Slot, exchange: Box<Exchange>) {
+    pub(super) fn insert(&mut self, slot: ExchangeSlot, exchange: Box<Exchange>) {
         if !self.exchanges.insert(self.flow, slot, exchange) {
-            self.endings.push(Ending::Unjudged);
+            self.exchange_events.push(ExchangeEvent::Unjudged);
         }
     }
 
     /// A packet from the server has reached the client.
-    pub(super) fn answer(&mut self, slot: Option<Slot>) {
+    pub(super) fn answer(&mut self, slot: Option<ExchangeSlot>) {
         let hop = self.hop;
         if hop.transport.tcp_flags().rst() || hop.transport == Transport::SCTP_ABORT {
-            if let Some(handshake) = self.exchanges.get(self.flow, Slot::Handshake) {
-                handshake.signs_mut(hop.time).refused = true;
+            if let Some(handshake) = self.exchanges.get(self.flow, ExchangeSlot::Handshake) {
+                handshake.symptoms_mut(hop.time).refused = true;
             }
             return;
         }
@@ -197,21 +204,21 @@ impl Intake<'_> {
         }
         if let Some(exchange) = exchange {
             self.count_answer(&exchange);
-            self.endings.push(Ending::Answered(exchange));
+            self.exchange_events.push(ExchangeEvent::Answered(exchange));
         }
     }
 
     pub(super) fn worked(&mut self, kind: PathKind) {
         let (path, length) = (Path::new(&self.flow.ends, kind), self.hop.length);
-        self.endings.push(Ending::Worked { path, length });
+        self.exchange_events.push(ExchangeEvent::Worked { path, length });
     }
 
     /// Closes an exchange that there is nothing more to say about.
-    pub(super) fn abandon(&mut self, slot: Slot) {
+    pub(super) fn abandon(&mut self, slot: ExchangeSlot) {
         if let Some(exchange) = self.exchanges.remove(self.flow, slot)
             && exchange.warning.is_some()
         {
-            self.endings.push(Ending::Abandoned(exchange.id));
+            self.exchange_events.push(ExchangeEvent::Abandoned(exchange.id));
         }
     }
 
@@ -227,8 +234,8 @@ impl Intake<'_> {
         let is_fragment = self.packet.first().headers.fragment != Fragment::Whole;
         let is_made_up_for = |exchange: &Exchange| {
             let has_adapted = is_fragment || hop.length < exchange.sent.length;
-            let is_single_stray = exchange.request == Request::Single
-                && matches!(&exchange.signs, Some(it) if it.stray.is_some() && it.drop.is_none());
+            let is_single_stray = exchange.request == RequestKind::Single
+                && matches!(&exchange.symptoms, Some(it) if it.stray.is_some() && it.drop.is_none());
             let has_recovered =
                 exchange.sender_may_recover() && (has_adapted || hop.tuple.proto == Proto::SCTP);
             exchange.sent.direction == hop.direction && (has_recovered || is_single_stray)
@@ -238,45 +245,47 @@ impl Intake<'_> {
         }
     }
 
-    pub(super) fn slots_where(&self, test: impl Fn(&Exchange) -> bool) -> Vec<Slot> {
+    pub(super) fn slots_where(&self, test: impl Fn(&Exchange) -> bool) -> Vec<ExchangeSlot> {
         let exchanges = self.exchanges.open.range(slots_of(self.flow.id)).take(MAX_TOUCHED);
         exchanges.filter(|(_, exchange)| test(exchange)).map(|((_, slot), _)| *slot).collect()
     }
 
     /// Puts a packet's signs on the exchanges that it is a part of, or else on one of its own.
-    fn attach(&mut self, shown: Shown, slot: Option<Slot>) {
+    fn attach(&mut self, seen: PacketSymptoms, slot: Option<ExchangeSlot>) {
         let (hop, progress) = (self.hop, &self.flow.progress);
         // Once a connection is ending, conntrack and the two ends drop what they no longer need.
         let is_reset = hop.transport.tcp_flags().rst();
-        if (progress.closed && progress.answered) || (is_reset && !shown.stray) {
+        if (progress.closed && progress.answered) || (is_reset && !seen.stray) {
             return;
         }
-        if hop.copies > 1 && self.exchanges.get(self.flow, Slot::Duplicate).is_none() {
-            let exchange = self.exchanges.make(Request::Single, self.ends(), hop);
-            self.insert(Slot::Duplicate, exchange);
+        if hop.copies > 1 && self.exchanges.get(self.flow, ExchangeSlot::Duplicate).is_none() {
+            let exchange = self.exchanges.make(RequestKind::Single, self.ends(), hop);
+            self.insert(ExchangeSlot::Duplicate, exchange);
         }
-        if !shown.any() {
+        if !seen.any() {
             return;
         }
         if let Some(exchange) = slot.and_then(|slot| self.exchanges.get(self.flow, slot)) {
-            return exchange.add_signs(shown, hop);
+            return exchange.add_symptoms(seen, hop);
         }
         // A TCP segment carries one stream's data and the other's acknowledgement.
         for direction in [Direction::Original, Direction::Reply] {
-            if let Some(stream) = self.exchanges.get(self.flow, Slot::StreamState(direction)) {
-                stream.add_signs(shown, hop);
+            if let Some(stream) =
+                self.exchanges.get(self.flow, ExchangeSlot::StreamState(direction))
+            {
+                stream.add_symptoms(seen, hop);
             }
         }
-        let engine = hop.packet_drop().filter(|_| shown.drop).map(|drop| drop.decision.engine);
-        if let Some(single) = self.single(Slot::Single(hop.direction, engine), hop) {
-            single.add_signs(shown, hop);
+        let engine = hop.packet_drop().filter(|_| seen.drop).map(|drop| drop.decision.engine);
+        if let Some(single) = self.single(ExchangeSlot::Single(hop.direction, engine), hop) {
+            single.add_symptoms(seen, hop);
         }
     }
 
     /// The exchange of a packet that expects no answer, which is opened if need be.
-    pub(super) fn single(&mut self, slot: Slot, sent: &Hop) -> Option<&mut Exchange> {
+    pub(super) fn single(&mut self, slot: ExchangeSlot, sent: &Hop) -> Option<&mut Exchange> {
         if self.exchanges.get(self.flow, slot).is_none() {
-            let exchange = self.exchanges.make(Request::Single, self.ends(), sent);
+            let exchange = self.exchanges.make(RequestKind::Single, self.ends(), sent);
             self.insert(slot, exchange);
         }
         let ends = self.ends();

@@ -4,7 +4,7 @@
 //! byte back, or a single datagram that met with trouble. Harm belongs to an exchange and not to its flow, so a flow can fail, recover and
 //! fail again.
 //!
-//! `intake`, `tcp`, `turns`, `icmp` and `unsent` open and answer exchanges as packets come, and attach the [`Signs`] of trouble that
+//! `intake`, `tcp`, `turns`, `icmp` and `unsent` open and answer exchanges as packets come, and attach the [`Symptoms`] of trouble that
 //! they show. `harm` says what the signs and the passing of time amount to. Nothing here looks for causes.
 
 mod attempts;
@@ -18,8 +18,8 @@ mod table;
 mod tcp;
 mod unsent;
 
-pub(crate) use harm::{Assessment, CUT_SHORT_WAIT, Harm, Moment, WARN_AFTER_DROP};
-pub(crate) use matcher::Intake;
-pub(crate) use state::{Exchange, FULL_SIZE, Request};
-pub(crate) use symptoms::{Breach, Signs};
-pub(crate) use table::{Ending, Exchanges};
+pub(crate) use harm::{Assessment, AssessmentTime, CUT_SHORT_WAIT, Harm, WARN_AFTER_DROP};
+pub(crate) use matcher::PacketMatcher;
+pub(crate) use state::{Exchange, FULL_SIZE, RequestKind};
+pub(crate) use symptoms::{Abort, Symptoms};
+pub(crate) use table::{ExchangeEvent, Exchanges};

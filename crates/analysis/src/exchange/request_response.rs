@@ -9,10 +9,10 @@ use std::time::Duration;
 use tracer_model::{net::Direction, packet::Transport, record::Limiter};
 
 use super::{
-    matcher::Intake,
-    state::{Exchange, Request},
-    symptoms::Breach,
-    table::Slot,
+    matcher::PacketMatcher,
+    state::{Exchange, RequestKind},
+    symptoms::Abort,
+    table::ExchangeSlot,
 };
 use crate::{
     flow::{OpenRequest, is_before},
@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// A client that leaves sooner has changed its mind, and has not given up.
-const PATIENCE: Duration = Duration::from_millis(1950);
+const GIVE_UP_AFTER: Duration = Duration::from_millis(1950);
 /// A shorter silence is no pause. It is a second, less a delayed acknowledgement.
 const PAUSE: Duration = Duration::from_millis(900);
 
@@ -37,7 +37,7 @@ fn is_control_size(bytes: u32) -> bool {
             .any(|overhead| HTTP2_FRAMES.contains(&bytes.wrapping_sub(*overhead)))
 }
 
-impl Intake<'_> {
+impl PacketMatcher<'_> {
     /// Call it before the segment's flags and numbers are taken into the flow's progress.
     pub(super) fn track_request(&mut self, is_through: bool) {
         let hop = self.hop;
@@ -46,7 +46,7 @@ impl Intake<'_> {
             return;
         }
         if hop.is_retransmission
-            && let Some(row) = self.tallies()
+            && let Some(row) = self.backend_stats()
         {
             row.retransmissions += 1;
         }
@@ -97,14 +97,14 @@ impl Intake<'_> {
     fn client_data(&mut self, bytes: u32) {
         let (now, pause) = (self.hop.time, self.pause());
         let turns = &mut self.flow.progress.turns;
-        let is_courtesy = turns.has_responded && is_control_size(bytes);
+        let is_control = turns.has_responded && is_control_size(bytes);
         match &mut turns.request {
             // A client that gives up may say goodbye first.
             Some(request)
                 if request.expects_answer
                     && now.since(request.last) >= PAUSE
                     && is_control_size(bytes) => {}
-            Some(request) if request.expects_answer || is_courtesy || !turns.has_responded => {
+            Some(request) if request.expects_answer || is_control || !turns.has_responded => {
                 // A client that goes on writing after a while is not waiting for anything.
                 request.expects_answer &= now.since(request.last) < PAUSE
                     || turns.is_window_closed
@@ -114,7 +114,7 @@ impl Intake<'_> {
             }
             _ => {
                 let is_answer = std::mem::take(&mut turns.is_server_asking) && pause.is_none();
-                let expects_answer = !is_answer && !is_courtesy;
+                let expects_answer = !is_answer && !is_control;
                 turns.request = Some(OpenRequest {
                     first: now,
                     last: now,
@@ -128,7 +128,7 @@ impl Intake<'_> {
     }
 
     fn server_data(&mut self) {
-        self.abandon(Slot::Response);
+        self.abandon(ExchangeSlot::Response);
         self.forget_unreadable_answers();
         let (hop, pause) = (self.hop, self.pause());
         let turns = &mut self.flow.progress.turns;
@@ -139,7 +139,7 @@ impl Intake<'_> {
         turns.has_responded = true;
         turns.is_server_asking = false;
         let queue = hop.limiters(self.facts).map(Limiter::delay).max().unwrap_or_default();
-        if let Some(row) = self.tallies() {
+        if let Some(row) = self.backend_stats() {
             row.responses.record(hop.time.since(request.last), queue);
         }
         self.worked(PathKind::Response);
@@ -154,7 +154,7 @@ impl Intake<'_> {
             None => headers.is_dns() && headers.payload > 2,
         };
         if has_more {
-            for slot in self.slots_where(|exchange| exchange.request == Request::Query) {
+            for slot in self.slots_where(|exchange| exchange.request == RequestKind::Query) {
                 self.abandon(slot);
             }
         }
@@ -169,14 +169,14 @@ impl Intake<'_> {
         let is_query = self.packet.first().headers.is_dns();
         if request.expects_answer
             && request.is_acknowledged
-            && waited >= PATIENCE
+            && waited >= GIVE_UP_AFTER
             && !has_server_left
             && !is_query
         {
             let window_closed = progress.turns.is_window_closed;
-            self.break_off(
+            self.note_abort(
                 request,
-                Breach::GivenUp { waited, bytes: request.bytes, window_closed },
+                Abort::GivenUp { waited, bytes: request.bytes, window_closed },
                 None,
             );
         }
@@ -185,12 +185,12 @@ impl Intake<'_> {
     /// A server that only collects what it is sent closes in good order as soon as its client has.
     fn server_closes(&mut self) {
         if !self.backends.has_responded(self.flow.ends.service()) {
-            self.abandon(Slot::Response);
+            self.abandon(ExchangeSlot::Response);
         }
     }
 
     fn server_reset(&mut self, takes_request: bool, is_through: bool) {
-        if let Some(row) = self.tallies() {
+        if let Some(row) = self.backend_stats() {
             row.resets += 1;
         }
         let progress = &self.flow.progress;
@@ -199,8 +199,7 @@ impl Intake<'_> {
         };
         let has_client_left = progress.streams[Direction::Original as usize].finished;
         // The node's own doing is an exchange already.
-        let is_provoked =
-            |exchange: &Exchange| matches!(&exchange.signs, Some(signs) if signs.provoke_reset());
+        let is_provoked = |exchange: &Exchange| matches!(&exchange.symptoms, Some(symptoms) if symptoms.provoke_reset());
         if !request.expects_answer
             || has_client_left
             || !is_through
@@ -212,20 +211,20 @@ impl Intake<'_> {
         let is_from_between = self.hop.ttl != usual_ttl;
         let was_forgotten = !request.is_acknowledged
             && (is_from_between || (progress.turns.has_responded && !takes_request));
-        self.break_off(
+        self.note_abort(
             request,
-            Breach::Reset { usual_ttl },
+            Abort::Reset { usual_ttl },
             request.pause.filter(|_| was_forgotten),
         );
     }
 
-    fn break_off(&mut self, request: OpenRequest, breach: Breach, pause: Option<Duration>) {
-        if self.exchanges.get(self.flow, Slot::Response).is_some() {
+    fn note_abort(&mut self, request: OpenRequest, abort: Abort, pause: Option<Duration>) {
+        if self.exchanges.get(self.flow, ExchangeSlot::Response).is_some() {
             return;
         }
-        let mut exchange = self.exchanges.make(Request::Response, self.ends(), self.hop);
+        let mut exchange = self.exchanges.make(RequestKind::Response, self.ends(), self.hop);
         (exchange.opened, exchange.pause) = (request.first, pause);
-        exchange.signs_mut(self.hop.time).breach = Some(breach);
-        self.insert(Slot::Response, exchange);
+        exchange.symptoms_mut(self.hop.time).abort = Some(abort);
+        self.insert(ExchangeSlot::Response, exchange);
     }
 }

@@ -9,7 +9,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::symptoms::{Shown, Signs};
+use super::symptoms::{PacketSymptoms, Symptoms};
 use crate::{
     backends::Attempt,
     diagnosis::Diagnosis,
@@ -21,7 +21,7 @@ use crate::{
 pub(crate) const FULL_SIZE: u32 = 1200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Request {
+pub(crate) enum RequestKind {
     /// A SYN or an SCTP INIT.
     Handshake,
     /// A DNS query.
@@ -43,7 +43,7 @@ pub(crate) enum Request {
     Single,
 }
 
-impl Request {
+impl RequestKind {
     pub(crate) fn expects_answer(self) -> bool {
         matches!(self, Self::Handshake | Self::Query | Self::Ping)
     }
@@ -52,7 +52,7 @@ impl Request {
 #[derive(Debug)]
 pub(crate) struct Exchange {
     pub id: ExchangeId,
-    pub request: Request,
+    pub request: RequestKind,
     /// The flow's ends as its last sending had them. A retry can be given another backend.
     pub ends: FlowEnds,
     pub opened: Time,
@@ -66,7 +66,7 @@ pub(crate) struct Exchange {
     pub(super) sendings_since_drop: u32,
     /// A routing loop has brought its request back to the node.
     pub(super) has_looped: bool,
-    pub signs: Option<Box<Signs>>,
+    pub symptoms: Option<Box<Symptoms>>,
     pub question: Option<Arc<Dns>>,
     /// An answer that the same server gave the same client, to another question, at about the same time.
     pub other_answer: Option<Arc<Dns>>,
@@ -90,9 +90,9 @@ impl Exchange {
     pub(crate) fn path(&self) -> Path {
         let kind = match self.request {
             _ if self.pause.is_some() => PathKind::AfterPause,
-            Request::Handshake | Request::Query | Request::Ping => PathKind::Call,
-            Request::Response => PathKind::Response,
-            Request::Data { .. } | Request::Gap { .. } | Request::Single => {
+            RequestKind::Handshake | RequestKind::Query | RequestKind::Ping => PathKind::Call,
+            RequestKind::Response => PathKind::Response,
+            RequestKind::Data { .. } | RequestKind::Gap { .. } | RequestKind::Single => {
                 PathKind::Transfer(self.sent.direction)
             }
         };
@@ -100,14 +100,14 @@ impl Exchange {
     }
 
     /// Whatever the new sign is, it is about the node as it is now.
-    pub(crate) fn signs_mut(&mut self, time: Time) -> &mut Signs {
+    pub(crate) fn symptoms_mut(&mut self, time: Time) -> &mut Symptoms {
         self.before_change = None;
-        self.signs.get_or_insert_with(|| Box::new(Signs::new(time)))
+        self.symptoms.get_or_insert_with(|| Box::new(Symptoms::new(time)))
     }
 
-    pub(super) fn add_signs(&mut self, shown: Shown, hop: &Hop) {
-        self.signs_mut(hop.time).add(shown, hop);
-        if shown.drop {
+    pub(super) fn add_symptoms(&mut self, seen: PacketSymptoms, hop: &Hop) {
+        self.symptoms_mut(hop.time).add(seen, hop);
+        if seen.drop {
             self.sendings_since_drop = 0;
         }
     }
@@ -115,7 +115,7 @@ impl Exchange {
     /// The dropped packet that accounts for the exchange's state. A drop does not account for a request
     /// that was sent again, got through and still had no answer.
     pub(crate) fn deciding_drop(&self) -> Option<&Hop> {
-        let drop = self.signs.as_ref()?.drop.as_ref()?;
+        let drop = self.symptoms.as_ref()?.drop.as_ref()?;
         // The kernel can skip the probe on `kfree_skb`, so one drop that is not reported proves nothing. Either the
         // request is seen further on than the dropped one was, or it goes without a drop a second time.
         let got_through = match self.sent.disposition {
@@ -124,7 +124,7 @@ impl Exchange {
             Disposition::Dropped(_) | Disposition::Inside | Disposition::Unsent(_) => false,
         };
         let is_overtaken = got_through && drop.direction == self.sent.direction;
-        if is_overtaken && self.request != Request::Single { None } else { Some(drop) }
+        if is_overtaken && self.request != RequestKind::Single { None } else { Some(drop) }
     }
 
     /// Gives a diagnosis its outcome. The diagnosis may have been made earlier, so it also gets the exchange's present

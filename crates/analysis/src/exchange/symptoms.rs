@@ -16,7 +16,7 @@ use crate::flow::{Disposition, Flow, Hop, Packet, PacketDrop};
 
 /// The packets of one exchange that did not go as they should.
 #[derive(Debug, Default)]
-pub(crate) struct Signs {
+pub(crate) struct Symptoms {
     /// When the first of them was seen.
     pub since: Time,
     pub drop: Option<Hop>,
@@ -29,12 +29,12 @@ pub(crate) struct Signs {
     pub refused: bool,
     /// An end reset the connection because of one of the above.
     pub reset: bool,
-    pub breach: Option<Breach>,
+    pub abort: Option<Abort>,
 }
 
 /// How a request on an open connection ended with no answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Breach {
+pub(crate) enum Abort {
     /// A reset came from the server's side, where other packets had come with this time to live.
     Reset {
         usual_ttl: u8,
@@ -48,28 +48,28 @@ pub(crate) enum Breach {
 
 /// The signs that one packet shows.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Shown {
+pub(super) struct PacketSymptoms {
     pub drop: bool,
     pub stray: bool,
     pub renewed: bool,
 }
 
-impl Signs {
+impl Symptoms {
     pub(super) fn new(since: Time) -> Self {
         Self { since, ..Self::default() }
     }
 
-    pub(super) fn add(&mut self, shown: Shown, hop: &Hop) {
+    pub(super) fn add(&mut self, seen: PacketSymptoms, hop: &Hop) {
         // An end has no use for a packet that is only sent again because its own answer was dropped.
         let is_consequence = hop.arrived()
             && matches!(&self.drop, Some(it) if !it.arrived() && it.direction != hop.direction);
-        if shown.drop && !is_consequence {
+        if seen.drop && !is_consequence {
             self.drop = Some(hop.clone());
         }
-        if shown.stray {
+        if seen.stray {
             self.stray = Some(hop.clone());
         }
-        if shown.renewed {
+        if seen.renewed {
             self.renewed = Some(hop.clone());
         }
     }
@@ -83,7 +83,7 @@ impl Signs {
     }
 }
 
-impl Shown {
+impl PacketSymptoms {
     pub(super) fn by(packet: &Packet, hop: &Hop, flow: &Flow, facts: &Facts) -> Self {
         let is_new = matches!(hop.tracking.entry(), Some(it) if it.state == CtEntryState::New);
         let is_mid_flow = match hop.transport {
@@ -153,7 +153,7 @@ fn is_routine(drop: &PacketDrop, hop: &Hop, flow: &Flow) -> bool {
 }
 
 /// Whether a packet is for whoever wants it, or is neighbour discovery, which looks after itself.
-pub(super) fn is_for_a_group(packet: &Packet, facts: &Facts) -> bool {
+pub(super) fn is_multicast_or_ndp(packet: &Packet, facts: &Facts) -> bool {
     let first = packet.first();
     let headers = &first.headers;
     // Nobody broadcasts these, and in an anonymized capture any address may look like its subnet's last.
@@ -166,7 +166,7 @@ pub(super) fn is_for_a_group(packet: &Packet, facts: &Facts) -> bool {
 
 /// Whether all that was seen of a packet may be the copies that a bridge flooded to bystanders. That
 /// happens when a drop is what makes the probes follow a flow: the copy that mattered is gone by then.
-pub(super) fn may_be_spare_copy(packet: &Packet, hop: &Hop) -> bool {
+pub(super) fn may_be_flooded_clone(packet: &Packet, hop: &Hop) -> bool {
     let Some(drop) = hop.packet_drop() else { return false };
     let is_wrong_receiver = drop.dropped.is_misaddressed() || drop.dropped.is_anonymous();
     is_wrong_receiver

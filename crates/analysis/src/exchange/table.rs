@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 use rustc_hash::FxHashSet;
 use tracer_model::{decision::Engine, finding::FlowId, net::Direction};
 
-use super::state::{Exchange, Request};
+use super::state::{Exchange, RequestKind};
 use crate::{
     flow::{Flow, FlowEnds, Hop},
     ids::{ExchangeId, Path},
@@ -19,7 +19,7 @@ const CROWDED: usize = 12_288;
 
 /// Tells a flow's exchanges apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Slot {
+pub(super) enum ExchangeSlot {
     Handshake,
     Query(u16),
     Ping(u16),
@@ -31,7 +31,7 @@ pub(super) enum Slot {
 }
 
 /// How an exchange ended, other than in certain harm.
-pub(crate) enum Ending {
+pub(crate) enum ExchangeEvent {
     /// Something that has no exchange worked. `length` is that of the packet that got through.
     Worked { path: Path, length: u32 },
     /// It was answered, by the packet in hand.
@@ -41,18 +41,18 @@ pub(crate) enum Ending {
     /// There was no room to open it.
     Unjudged,
     /// A rule dropped a packet that nobody waits for.
-    GroupDrop(Box<Exchange>),
+    MulticastDrop(Box<Exchange>),
 }
 
 #[derive(Default)]
 pub(crate) struct Exchanges {
-    pub(super) open: BTreeMap<(FlowId, Slot), Box<Exchange>>,
+    pub(super) open: BTreeMap<(FlowId, ExchangeSlot), Box<Exchange>>,
     last_id: u64,
 }
 
 /// The keys of all of a flow's exchanges.
-pub(super) fn slots_of(flow: FlowId) -> RangeInclusive<(FlowId, Slot)> {
-    (flow, Slot::Handshake)..=(flow, Slot::Duplicate)
+pub(super) fn slots_of(flow: FlowId) -> RangeInclusive<(FlowId, ExchangeSlot)> {
+    (flow, ExchangeSlot::Handshake)..=(flow, ExchangeSlot::Duplicate)
 }
 
 impl Exchanges {
@@ -74,7 +74,7 @@ impl Exchanges {
         if !self.iter().any(|it| it.pause.is_some() && !it.is_peer_silent) {
             return;
         }
-        let is_silent = |it: &&Exchange| it.request == Request::Handshake && it.repeats > 0;
+        let is_silent = |it: &&Exchange| it.request == RequestKind::Handshake && it.repeats > 0;
         let silent: FxHashSet<_> =
             self.iter().filter(is_silent).map(|it| it.ends.backend()).collect();
         for exchange in self.open.values_mut().filter(|it| it.pause.is_some()) {
@@ -87,7 +87,7 @@ impl Exchanges {
         self.open.retain(|(flow, _), exchange| keep(*flow, exchange));
     }
 
-    pub(super) fn get(&mut self, flow: &Flow, slot: Slot) -> Option<&mut Exchange> {
+    pub(super) fn get(&mut self, flow: &Flow, slot: ExchangeSlot) -> Option<&mut Exchange> {
         if flow.progress.open_exchanges == 0 {
             return None;
         }
@@ -95,7 +95,12 @@ impl Exchanges {
     }
 
     /// A new exchange that is not in the table.
-    pub(super) fn make(&mut self, request: Request, ends: FlowEnds, sent: &Hop) -> Box<Exchange> {
+    pub(super) fn make(
+        &mut self,
+        request: RequestKind,
+        ends: FlowEnds,
+        sent: &Hop,
+    ) -> Box<Exchange> {
         self.last_id += 1;
         Box::new(Exchange {
             id: ExchangeId(self.last_id),
@@ -107,7 +112,7 @@ impl Exchanges {
             sendings_since_drop: 0,
             has_looped: false,
             sent: sent.clone(),
-            signs: None,
+            symptoms: None,
             question: None,
             other_answer: None,
             is_peer_silent: false,
@@ -121,7 +126,12 @@ impl Exchanges {
     }
 
     /// Puts an exchange in a free slot. False if there is no room.
-    pub(super) fn insert(&mut self, flow: &mut Flow, slot: Slot, exchange: Box<Exchange>) -> bool {
+    pub(super) fn insert(
+        &mut self,
+        flow: &mut Flow,
+        slot: ExchangeSlot,
+        exchange: Box<Exchange>,
+    ) -> bool {
         if self.open.len() >= MAX_OPEN {
             return false;
         }
@@ -130,7 +140,7 @@ impl Exchanges {
         true
     }
 
-    pub(super) fn remove(&mut self, flow: &mut Flow, slot: Slot) -> Option<Box<Exchange>> {
+    pub(super) fn remove(&mut self, flow: &mut Flow, slot: ExchangeSlot) -> Option<Box<Exchange>> {
         if flow.progress.open_exchanges == 0 {
             return None;
         }

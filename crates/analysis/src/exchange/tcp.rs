@@ -7,9 +7,9 @@ use std::{ops::Range, time::Duration};
 use tracer_model::{decision::Engine, net::Direction, packet::Transport};
 
 use super::{
-    matcher::Intake,
-    state::{Exchange, Request},
-    table::{Ending, Slot},
+    matcher::PacketMatcher,
+    state::{Exchange, RequestKind},
+    table::{ExchangeEvent, ExchangeSlot},
 };
 use crate::flow::{Disposition, Hop, is_before};
 
@@ -20,7 +20,7 @@ const UNPROVEN: Duration = Duration::from_secs(1);
 /// A pod on the same node answers a segment that it cannot take within this time.
 const PROMPT_ANSWER: Duration = Duration::from_millis(50);
 
-impl Intake<'_> {
+impl PacketMatcher<'_> {
     pub(super) fn tcp_segment(&mut self, is_through: bool) {
         let Transport::Tcp { seq, ack, flags, window } = self.hop.transport else { return };
         self.track_request(is_through);
@@ -28,23 +28,23 @@ impl Intake<'_> {
             return self.reset();
         }
         let direction = self.hop.direction;
-        let is_opening = self.exchanges.get(self.flow, Slot::Handshake).is_some();
+        let is_opening = self.exchanges.get(self.flow, ExchangeSlot::Handshake).is_some();
         // Only a client that was answered acknowledges, even if the answer took another way.
         if is_opening && flags.ack() && direction == Direction::Original {
-            self.answer(Some(Slot::Handshake));
+            self.answer(Some(ExchangeSlot::Handshake));
         }
         if is_through && flags.ack() {
             self.acknowledge(direction.opposite(), ack);
             if window == 0 || self.declines_retransmission() {
                 // The receiver is there and has no room, so its peer is waiting and not stalled.
-                self.abandon(Slot::StreamState(direction.opposite()));
+                self.abandon(ExchangeSlot::StreamState(direction.opposite()));
             }
         }
         // A SYN-ACK that does not get through is the handshake's trouble, and not the stream's.
         let length = self.packet.first().headers.payload + u32::from(flags.syn());
         let is_handshake = flags.opens() || (flags.syn() && is_opening);
         if matches!(self.hop.packet_drop(), Some(it) if it.dropped.is_for_lack_of_window()) {
-            self.abandon(Slot::StreamState(direction));
+            self.abandon(ExchangeSlot::StreamState(direction));
         } else if length > 0 && !is_handshake && !self.flow.progress.closed {
             self.send(seq, seq.wrapping_add(length));
         }
@@ -56,7 +56,7 @@ impl Intake<'_> {
     /// Whether a pod on this node answers a retransmission that reached it, without taking it. Before
     /// Linux 6.6, that is how a receiver that is short of memory behaves in place of closing its window.
     fn declines_retransmission(&mut self) -> bool {
-        let slot = Slot::StreamState(self.hop.direction.opposite());
+        let slot = ExchangeSlot::StreamState(self.hop.direction.opposite());
         let Some(exchange) = self.exchanges.get(self.flow, slot) else { return false };
         let has_arrived = match &exchange.sent.disposition {
             Disposition::Left(link) => self.facts.is_pod_link(*link),
@@ -74,16 +74,20 @@ impl Intake<'_> {
             let Some(exchange) = self.exchanges.get(self.flow, slot) else { continue };
             // An end that gives up on a stall does not undo the stall.
             let is_young = self.hop.time.since(exchange.opened) < UNPROVEN;
-            match (slot, &mut exchange.signs) {
-                (Slot::StreamState(_) | Slot::Query(_), _) if is_young => self.abandon(slot),
-                (Slot::Single(..), Some(signs)) if was_open => signs.reset |= signs.provoke_reset(),
+            match (slot, &mut exchange.symptoms) {
+                (ExchangeSlot::StreamState(_) | ExchangeSlot::Query(_), _) if is_young => {
+                    self.abandon(slot)
+                }
+                (ExchangeSlot::Single(..), Some(symptoms)) if was_open => {
+                    symptoms.reset |= symptoms.provoke_reset()
+                }
                 _ => {}
             }
         }
     }
 
     fn acknowledge(&mut self, direction: Direction, ack: u32) {
-        let slot = Slot::StreamState(direction);
+        let slot = ExchangeSlot::StreamState(direction);
         let stream = self.flow.progress.stream(direction);
         if matches!(stream.next, Some(next) if !is_before(ack, next)) {
             stream.smaller_answered = None;
@@ -91,11 +95,11 @@ impl Intake<'_> {
         }
         let Some(exchange) = self.exchanges.get(self.flow, slot) else { return };
         let rest = match exchange.request {
-            Request::Data { start, end } if is_before(start, ack) => {
-                Request::Data { start: ack, end }
+            RequestKind::Data { start, end } if is_before(start, ack) => {
+                RequestKind::Data { start: ack, end }
             }
-            Request::Gap { start, end } if is_before(start, ack) => {
-                Request::Gap { start: ack, end }
+            RequestKind::Gap { start, end } if is_before(start, ack) => {
+                RequestKind::Gap { start: ack, end }
             }
             _ => return,
         };
@@ -106,12 +110,12 @@ impl Intake<'_> {
             dropped_by_queue(&exchange).filter(|(_, seq)| !is_before(*seq, ack))
         {
             // Only a stream's oldest data is timed, so what a queue dropped behind that takes its turn now.
-            let rest = Request::Data { start: ack, end: seq.wrapping_add(1) };
+            let rest = RequestKind::Data { start: ack, end: seq.wrapping_add(1) };
             let mut remainder = self.exchanges.make(rest, exchange.ends, dropped);
             remainder.opened = self.hop.time;
-            remainder.signs_mut(self.hop.time).drop = Some(dropped.clone());
+            remainder.symptoms_mut(self.hop.time).drop = Some(dropped.clone());
             self.exchanges.insert(self.flow, slot, remainder);
-        } else if let Request::Data { end, .. } | Request::Gap { end, .. } = rest
+        } else if let RequestKind::Data { end, .. } | RequestKind::Gap { end, .. } = rest
             && is_before(ack, end)
         {
             let mut remainder = self.exchanges.make(rest, exchange.ends, &exchange.sent);
@@ -120,12 +124,12 @@ impl Intake<'_> {
             remainder.queue.clone_from(&exchange.queue);
             self.exchanges.insert(self.flow, slot, remainder);
         }
-        self.endings.push(Ending::Answered(exchange));
+        self.exchange_events.push(ExchangeEvent::Answered(exchange));
     }
 
     fn send(&mut self, start: u32, end: u32) {
         let hop = self.hop;
-        let slot = Slot::StreamState(hop.direction);
+        let slot = ExchangeSlot::StreamState(hop.direction);
         let is_two_way = self.flow.progress.has_passed[hop.direction.opposite() as usize];
         let stream = self.flow.progress.stream(hop.direction);
         let expected = stream.next;
@@ -138,17 +142,17 @@ impl Intake<'_> {
             let is_unproven = open.repeats == 0 && hop.time.since(open.opened) > UNPROVEN;
             match open.request {
                 // This is a retransmission.
-                Request::Data { start: oldest, .. } if covers(oldest) => {}
-                Request::Gap { start: oldest, .. } if covers(oldest) => self.abandon(slot),
-                Request::Data { .. } if !is_two_way || is_unproven => self.abandon(slot),
+                RequestKind::Data { start: oldest, .. } if covers(oldest) => {}
+                RequestKind::Gap { start: oldest, .. } if covers(oldest) => self.abandon(slot),
+                RequestKind::Data { .. } if !is_two_way || is_unproven => self.abandon(slot),
                 _ => return,
             }
         }
         let request = match expected {
             Some(next) if is_two_way && GAP.contains(&start.wrapping_sub(next)) => {
-                Request::Gap { start: next, end: start }
+                RequestKind::Gap { start: next, end: start }
             }
-            _ => Request::Data { start, end },
+            _ => RequestKind::Data { start, end },
         };
         self.ask(slot, request);
         if let (Direction::Original, Some(open)) = (hop.direction, self.flow.progress.turns.request)
@@ -162,7 +166,7 @@ impl Intake<'_> {
 
 /// The segment of the exchange's stream that a qdisc or a policer has dropped, with its sequence number.
 fn dropped_by_queue(exchange: &Exchange) -> Option<(&Hop, u32)> {
-    let dropped = exchange.signs.as_ref()?.drop.as_ref()?;
+    let dropped = exchange.symptoms.as_ref()?.drop.as_ref()?;
     let is_by_queue = dropped.packet_drop()?.decision.engine == Engine::TrafficControl;
     match dropped.transport {
         Transport::Tcp { seq, .. }

@@ -2,10 +2,10 @@
 
 use tracer_model::record::{CallState, Namespace, PodSide};
 
-use super::{matcher::Intake, state::Request, table::Slot};
+use super::{matcher::PacketMatcher, state::RequestKind, table::ExchangeSlot};
 use crate::ids::PathKind;
 
-impl Intake<'_> {
+impl PacketMatcher<'_> {
     pub(super) fn unsent(&mut self, state: CallState) {
         let is_refused = match state {
             CallState::NoRoute
@@ -18,11 +18,11 @@ impl Intake<'_> {
             CallState::Begun | CallState::Established => return self.worked(PathKind::Call),
         };
         self.count_flow();
-        self.ask(Slot::Handshake, Request::Handshake);
+        self.ask(ExchangeSlot::Handshake, RequestKind::Handshake);
         if let Some(exchange) =
-            self.exchanges.get(self.flow, Slot::Handshake).filter(|_| is_refused)
+            self.exchanges.get(self.flow, ExchangeSlot::Handshake).filter(|_| is_refused)
         {
-            exchange.signs_mut(self.hop.time).refused = true;
+            exchange.symptoms_mut(self.hop.time).refused = true;
         }
     }
 

@@ -26,7 +26,7 @@ use super::{
     traced_nodes::Cluster,
 };
 use crate::{
-    diagnosis::{Diagnosis, Report},
+    diagnosis::{Diagnosis, ExchangeResult},
     findings::Incidents,
     ids::NodeId,
     wire::Side,
@@ -43,7 +43,7 @@ const LEAD_AT_END: Duration = Duration::from_millis(3250);
 #[derive(Default)]
 pub(crate) struct Settlement {
     /// By when they are due, and then in the order that they came.
-    waiting: BTreeMap<(Time, u64), (NodeId, Report)>,
+    waiting: BTreeMap<(Time, u64), (NodeId, ExchangeResult)>,
     submitted: u64,
     arrivals: Arrivals,
     /// The nodes whose traces are ordinary captures.
@@ -73,13 +73,17 @@ impl Settlement {
         self.ended.insert(node);
     }
 
-    pub(crate) fn submit(&mut self, node: NodeId, report: Report, now: Time, join: &Join) {
+    pub(crate) fn submit(&mut self, node: NodeId, report: ExchangeResult, now: Time, join: &Join) {
         // Whatever follows a warning must not overtake it.
         let wait = match &report {
-            Report::Harm(it) if is_guess(node, it, join) && it.severity == Severity::Error => {
+            ExchangeResult::Diagnosed(it)
+                if is_guess(node, it, join) && it.severity == Severity::Error =>
+            {
                 ERROR_WAIT
             }
-            Report::Harm(it) if !is_guess(node, it, join) && it.is_provisional() => Duration::ZERO,
+            ExchangeResult::Diagnosed(it) if !is_guess(node, it, join) && it.is_provisional() => {
+                Duration::ZERO
+            }
             _ => WARNING_WAIT,
         };
         self.submitted += 1;
@@ -107,11 +111,11 @@ impl Settlement {
             && first.key().0 <= now.unwrap_or(Time(u64::MAX))
         {
             match first.remove() {
-                (node, Report::Harm(diagnosis)) => {
+                (node, ExchangeResult::Diagnosed(diagnosis)) => {
                     self.settle(node, *diagnosis, cluster, incidents)
                 }
-                (node, Report::Abandoned(exchange)) => incidents.abandon(node, exchange),
-                (_, Report::Worked(_)) => {}
+                (node, ExchangeResult::Abandoned(exchange)) => incidents.abandon(node, exchange),
+                (_, ExchangeResult::Worked(_)) => {}
             }
         }
     }

@@ -14,8 +14,8 @@ use super::state::Node;
 use crate::{
     candidate::{Candidate, Stage, Support},
     diagnose::{Case, rate_limited},
-    diagnosis::{Diagnosis, Report, Success},
-    exchange::{Exchange, Harm, Request},
+    diagnosis::{Diagnosis, ExchangeResult, Success},
+    exchange::{Exchange, Harm, RequestKind},
     flow::{Disposition, Hop, Packet},
     ids::Path,
 };
@@ -29,7 +29,7 @@ impl Node {
         self.note_answer(&exchange, packet.flow, hop.time);
         self.peers.note_answer(&exchange, hop.time);
         let took = hop.time.since(exchange.opened);
-        let answer = packet.dns.as_ref().filter(|_| exchange.request == Request::Query);
+        let answer = packet.dns.as_ref().filter(|_| exchange.request == RequestKind::Query);
         let has_failed =
             matches!(answer.and_then(|answer| answer.rcode), Some(rcode) if rcode.is_failure());
         let slowness = self.slowness(&exchange, packet, hop);
@@ -52,7 +52,7 @@ impl Node {
         let Some(flow) = self.tracker.peek(packet.flow) else { return };
         let (ends, time) = (flow.ends_of(hop), hop.time);
         self.changes.forget(&ends, time);
-        self.reports.push(Report::Worked(Success {
+        self.results.push(ExchangeResult::Worked(Success {
             flow: flow.id,
             path,
             backend: ends.backend(),
@@ -62,7 +62,7 @@ impl Node {
     }
 
     pub(super) fn report(&mut self, diagnosis: Diagnosis) {
-        self.reports.push(Report::Harm(Box::new(diagnosis)));
+        self.results.push(ExchangeResult::Diagnosed(Box::new(diagnosis)));
     }
 
     fn case<'a>(&'a self, exchange: &'a Exchange, packet: &Packet) -> Option<Case<'a>> {
@@ -108,7 +108,7 @@ impl Node {
         // A server that is only slow answers as late after a repeat as it would have without.
         let is_prompt =
             answer.time.since(exchange.sent.time) < exchange.sent.time.since(exchange.opened) / 2;
-        let is_explained = exchange.signs.is_some()
+        let is_explained = exchange.symptoms.is_some()
             || exchange.before_change.is_some()
             || self.gaps.touch(exchange.opened, answer.time);
         if exchange.repeats == 0 || !is_prompt || is_explained {
@@ -151,7 +151,7 @@ impl Node {
 fn was_held_up(exchange: &Exchange, took: Duration) -> bool {
     let queued = exchange.queue.as_deref().map_or(Duration::ZERO, Limiter::delay);
     if took >= STALL {
-        return exchange.signs.is_some() || queued >= took / 4;
+        return exchange.symptoms.is_some() || queued >= took / 4;
     }
     // Only a stream's oldest data is timed, and what was sent after it waits for the whole queue.
     queued >= STALL && took >= STALL / 4

@@ -30,7 +30,7 @@ impl Examiner<'_> {
         let earlier = exchange.before_change.as_deref();
         // A drop is explained by the node as it was then, and not as it has been repaired since.
         if let Some(earlier) = earlier
-            && exchange.signs.is_some()
+            && exchange.symptoms.is_some()
         {
             return Some(earlier.clone());
         }

@@ -13,7 +13,7 @@ use tracer_model::{
 use super::state::Node;
 use crate::{
     diagnosis::{Evidence, RequestId, RoundTrip},
-    exchange::{Exchange, FULL_SIZE, Request},
+    exchange::{Exchange, FULL_SIZE, RequestKind},
     flow::{FlowEnds, Hop, Packet},
 };
 
@@ -54,7 +54,7 @@ impl Node {
         let (sent, facts) = (&exchange.sent, &self.facts);
         let Some(link) = sent.out_link.filter(|_| sent.arrived()) else { return };
         let (from, to) = (sent.tuple.src, sent.tuple.dst);
-        let is_data = matches!(exchange.request, Request::Data { .. });
+        let is_data = matches!(exchange.request, RequestKind::Data { .. });
         if !is_data && !exchange.request.expects_answer() {
             return;
         }

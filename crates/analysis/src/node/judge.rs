@@ -12,10 +12,10 @@ use tracer_model::{
 use super::{diagnoser::Examiner, state::Node};
 use crate::{
     diagnose::full_listener,
-    diagnosis::{Diagnosis, Report},
+    diagnosis::{Diagnosis, ExchangeResult},
     exchange::{
-        Assessment, CUT_SHORT_WAIT, Ending, Exchange, Harm, Intake, Moment, Request,
-        WARN_AFTER_DROP,
+        Assessment, AssessmentTime, CUT_SHORT_WAIT, Exchange, ExchangeEvent, Harm, PacketMatcher,
+        RequestKind, WARN_AFTER_DROP,
     },
     flow::{Disposition, Flow, Hop, Packet},
     gaps::Gaps,
@@ -28,39 +28,39 @@ const LONG_QUEUE: Duration = Duration::from_millis(50);
 
 impl Node {
     /// Takes a packet that has been handed on into its flow's exchanges.
-    pub(crate) fn take_in(&mut self, packet: &Packet, hop: &Hop) {
+    pub(crate) fn match_packet(&mut self, packet: &Packet, hop: &Hop) {
         let Some(flow) = self.tracker.flow(packet.flow) else { return };
         // The probes may have let go of the flow in the middle of this packet's way.
         if flow.progress.is_unsampled && matches!(hop.disposition, Disposition::Inside) {
             return;
         }
-        let Self { exchanges, backends, endings, facts, .. } = self;
-        Intake { exchanges, backends, endings, facts, flow, packet, hop }.run();
+        let Self { exchanges, backends, exchange_events, facts, .. } = self;
+        PacketMatcher { exchanges, backends, exchange_events, facts, flow, packet, hop }.run();
         if let Some(news) = self.changes.note_remote(packet, hop, facts) {
             self.announcements.push((hop.time, news));
         }
         self.changes.observe(flow, hop, facts);
         self.routable.learn(flow, hop, facts);
 
-        let mut endings = std::mem::take(&mut self.endings);
-        for ending in endings.drain(..) {
-            match ending {
-                Ending::Worked { path, length } => self.worked(path, length, packet, hop),
-                Ending::Answered(exchange) => self.answered(exchange, packet, hop),
-                Ending::Abandoned(id) => self.reports.push(Report::Abandoned(id)),
-                Ending::Unjudged => {
+        let mut exchange_events = std::mem::take(&mut self.exchange_events);
+        for event in exchange_events.drain(..) {
+            match event {
+                ExchangeEvent::Worked { path, length } => self.worked(path, length, packet, hop),
+                ExchangeEvent::Answered(exchange) => self.answered(exchange, packet, hop),
+                ExchangeEvent::Abandoned(id) => self.results.push(ExchangeResult::Abandoned(id)),
+                ExchangeEvent::Unjudged => {
                     if let Some(flow) = self.tracker.flow(packet.flow) {
                         count_unjudged(flow, &mut self.counts);
                     }
                 }
-                Ending::GroupDrop(exchange) => self.group_drop(&exchange, packet),
+                ExchangeEvent::MulticastDrop(exchange) => self.multicast_drop(&exchange, packet),
             }
         }
-        self.endings = endings;
+        self.exchange_events = exchange_events;
     }
 
     /// Nobody waits for a packet to a group, so the rule that drops it is only mentioned.
-    fn group_drop(&mut self, exchange: &Exchange, packet: &Packet) {
+    fn multicast_drop(&mut self, exchange: &Exchange, packet: &Packet) {
         let examiner = Examiner {
             facts: &self.facts,
             changes: &self.changes,
@@ -99,7 +99,8 @@ impl Node {
         self.last_tick = tick;
         self.age(tick);
         let now = self.tracker.next_due().map_or(tick, |due| due.min(tick));
-        let moment = Moment { now, is_end, is_cut_short: is_end || self.exchanges.is_crowded() };
+        let moment =
+            AssessmentTime { now, is_end, is_cut_short: is_end || self.exchanges.is_crowded() };
         let pods_are_routable = self.routable.is_proven;
         let examiner = Examiner {
             facts: &self.facts,
@@ -123,7 +124,7 @@ impl Node {
                         exchange.warning = Some(Box::new(diagnosis.clone()));
                         let outcome = Outcome::Waiting(now.since(exchange.opened));
                         let warning = exchange.conclude(diagnosis, outcome);
-                        self.reports.push(Report::Harm(Box::new(warning)));
+                        self.results.push(ExchangeResult::Diagnosed(Box::new(warning)));
                     }
                     return true;
                 }
@@ -136,7 +137,7 @@ impl Node {
             };
             flow.progress.open_exchanges -= 1;
             flow.progress.is_handshake_dropped |= harm.is_some()
-                && exchange.request == Request::Handshake
+                && exchange.request == RequestKind::Handshake
                 && exchange.deciding_drop().is_some();
             let attempt = exchange.attempt.as_mut().or(flow.progress.attempt.as_mut());
             if let (Some(attempt), Some(harm)) = (attempt, harm)
@@ -150,9 +151,9 @@ impl Node {
             {
                 let mut certain = exchange.conclude(diagnosis, outcome);
                 certain.is_cut_short = moment.is_cut_short && harm == Harm::Unanswered;
-                self.reports.push(Report::Harm(Box::new(certain)));
+                self.results.push(ExchangeResult::Diagnosed(Box::new(certain)));
             } else if exchange.warning.is_some() {
-                self.reports.push(Report::Abandoned(exchange.id));
+                self.results.push(ExchangeResult::Abandoned(exchange.id));
             }
             false
         });
@@ -164,7 +165,7 @@ impl Node {
 
 /// Notes what will no longer be there to see when the exchange is judged.
 fn look_around(exchange: &mut Exchange, facts: &Facts, lookups: &Lookups) {
-    if exchange.request == Request::Query && exchange.other_answer.is_none() {
+    if exchange.request == RequestKind::Query && exchange.other_answer.is_none() {
         exchange.other_answer = lookups.other_answer(exchange);
     }
     if facts.has_limiters()
@@ -176,7 +177,7 @@ fn look_around(exchange: &mut Exchange, facts: &Facts, lookups: &Lookups) {
 }
 
 /// A listener whose queue is full drops a SYN with no word of it, which is as good as a drop that was seen.
-fn assess(exchange: &Exchange, flow: &Flow, facts: &Facts, moment: Moment) -> Assessment {
+fn assess(exchange: &Exchange, flow: &Flow, facts: &Facts, moment: AssessmentTime) -> Assessment {
     if flow.progress.is_unsampled && !stands_without_sampling(exchange, flow) {
         // Its answer may be among the packets that are yet to be handed on.
         return if moment.now > flow.last_seen { Assessment::Harmless } else { Assessment::Wait };
@@ -187,7 +188,7 @@ fn assess(exchange: &Exchange, flow: &Flow, facts: &Facts, moment: Moment) -> As
         return if is_over { Assessment::Harmless } else { Assessment::Wait };
     }
     let is_kept_waiting = assessment == Assessment::Wait
-        && exchange.request == Request::Handshake
+        && exchange.request == RequestKind::Handshake
         && moment.now.since(exchange.opened) >= WARN_AFTER_DROP
         && exchange.harm() == Some(Harm::Unanswered);
     if is_kept_waiting && full_listener(&exchange.sent, facts).is_some() {
@@ -201,7 +202,7 @@ fn assess(exchange: &Exchange, flow: &Flow, facts: &Facts, moment: Moment) -> As
 /// kernel can skip the probe on `kfree_skb`, and the earlier drop has its finding.
 fn repeats_unreported_drop(exchange: &Exchange, flow: &Flow) -> bool {
     flow.progress.is_handshake_dropped
-        && exchange.request == Request::Handshake
+        && exchange.request == RequestKind::Handshake
         && matches!(exchange.sent.disposition, Disposition::Inside)
         && exchange.deciding_drop().is_none()
 }
@@ -235,7 +236,10 @@ fn is_in_doubt(exchange: &Exchange, flow: &Flow, gaps: &Gaps) -> bool {
     };
     let is_proven = exchange.harm() == Some(Harm::Refused)
         || (is_stopped && (!flow.progress.answered || flow.ends.original.proto != Proto::TCP));
-    let from =
-        if exchange.request == Request::Response { exchange.opened } else { exchange.sent.time };
+    let from = if exchange.request == RequestKind::Response {
+        exchange.opened
+    } else {
+        exchange.sent.time
+    };
     !is_proven && gaps.touch(from, exchange.sent.time + CUT_SHORT_WAIT)
 }

@@ -7,7 +7,7 @@ use std::{net::IpAddr, time::Duration};
 use tracer_model::{bounded_map::BoundedMap, time::Time};
 
 use crate::{
-    exchange::{Exchange, FULL_SIZE, Request},
+    exchange::{Exchange, FULL_SIZE, RequestKind},
     flow::Flow,
 };
 
@@ -53,5 +53,5 @@ impl Peers {
 }
 
 fn is_full_size_data(exchange: &Exchange) -> bool {
-    matches!(exchange.request, Request::Data { .. }) && exchange.sent.length >= FULL_SIZE
+    matches!(exchange.request, RequestKind::Data { .. }) && exchange.sent.length >= FULL_SIZE
 }

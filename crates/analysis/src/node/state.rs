@@ -17,8 +17,8 @@ use super::{calls::Calls, clients::Clients, peers::Peers, routability::Routable}
 use crate::{
     backends::Backends,
     changes::{Announcement, Changes},
-    diagnosis::{Evidence, Report},
-    exchange::{Ending, Exchanges},
+    diagnosis::{Evidence, ExchangeResult},
+    exchange::{ExchangeEvent, Exchanges},
     flow::Tracker,
     gaps::Gaps,
     lookups::Lookups,
@@ -53,7 +53,7 @@ pub(crate) struct Node {
     /// Only its losses are counted here.
     pub counts: Counts,
     /// What has been concluded since the driver last took it.
-    pub reports: Vec<Report>,
+    pub results: Vec<ExchangeResult>,
     pub evidence: Vec<Evidence>,
     /// The same for the changes to the node, with their times.
     pub announcements: Vec<(Time, Announcement)>,
@@ -66,7 +66,7 @@ pub(crate) struct Node {
     pub(super) tunnel_flows: BoundedMap<Tuple, Premise, 1024>,
     pub(super) last_tick: Time,
     pub(super) last_sweep: Time,
-    pub(super) endings: Vec<Ending>,
+    pub(super) exchange_events: Vec<ExchangeEvent>,
     pub(super) routable: Routable,
 }
 

@@ -4,7 +4,7 @@ use tracer_model::{finding::Cause, rule::Basis};
 
 /// The places where a cause can act, in the order that a packet meets them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Stage {
+pub(crate) enum PathStage {
     /// What a dataplane's agent has written before any packet came.
     Agent,
     SendingPod,
@@ -60,7 +60,7 @@ impl Support {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Candidate {
     pub cause: Cause,
-    pub stage: Stage,
+    pub stage: PathStage,
     pub support: Support,
 }
 

@@ -247,7 +247,7 @@ impl<'a> Case<'a> {
             Disposition::Dropped(_) if self.drop().is_none() => LastSeen::DeliveredToNode,
             Disposition::Dropped(drop) => {
                 let pod = match self.unclaimed_frame() {
-                    Some(frame) => frame.holder.pod(),
+                    Some(frame) => frame.owner.pod(),
                     None => drop.link.filter(|_| drop.dropped.in_pod),
                 };
                 LastSeen::Dropped { dropped: drop.dropped.clone(), link: self.named_link(pod) }

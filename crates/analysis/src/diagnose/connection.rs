@@ -7,7 +7,7 @@ use tracer_model::{
 
 use super::case::Case;
 use crate::{
-    candidate::{Candidate, Stage, Support},
+    candidate::{Candidate, PathStage, Support},
     exchange::{Abort, Harm},
 };
 
@@ -22,7 +22,7 @@ pub(super) fn aborted(case: &Case) -> Option<Candidate> {
             Cause::IdleTimeout { pause, resetter: Some(resetter(case, usual_ttl)) }
         }
     };
-    Some(Candidate { cause, stage: Stage::Receiver, support: Support::Observed })
+    Some(Candidate { cause, stage: PathStage::Receiver, support: Support::Observed })
 }
 
 /// A machine on the way sends its reset in the server's name, but from another distance.
@@ -45,7 +45,7 @@ pub(super) fn lost_after_pause(case: &Case) -> Option<Candidate> {
         return None;
     }
     let cause = Cause::IdleTimeout { pause, resetter: None };
-    Some(Candidate { cause, stage: Stage::Network, support: Support::Silence })
+    Some(Candidate { cause, stage: PathStage::Network, support: Support::Silence })
 }
 
 pub(super) fn query_ignored(case: &Case) -> Option<Candidate> {
@@ -55,7 +55,7 @@ pub(super) fn query_ignored(case: &Case) -> Option<Candidate> {
     }
     Some(Candidate {
         cause: Cause::DnsIgnored { answered },
-        stage: Stage::Receiver,
+        stage: PathStage::Receiver,
         support: Support::Silence,
     })
 }

@@ -10,7 +10,7 @@ use tracer_model::{
 };
 
 use super::case::Case;
-use crate::candidate::{Candidate, Stage, Support};
+use crate::candidate::{Candidate, PathStage, Support};
 use crate::exchange::Harm;
 
 pub(super) const BE_LIBERAL: &str = "net.netfilter.nf_conntrack_tcp_be_liberal";
@@ -42,7 +42,11 @@ pub(super) fn invalid(case: &Case) -> Option<Candidate> {
     };
     let is_inferred = matches!(&rule, Some(rule) if rule.basis == Basis::Inferred);
     let cause = Cause::InvalidDropped { why, ct_invalid: packet.ct_invalid.clone(), rule };
-    Some(Candidate { cause, stage: Stage::Conntrack, support: Support::observed_if(!is_inferred) })
+    Some(Candidate {
+        cause,
+        stage: PathStage::Conntrack,
+        support: Support::observed_if(!is_inferred),
+    })
 }
 
 pub(super) fn full(case: &Case) -> Option<Candidate> {
@@ -59,7 +63,11 @@ pub(super) fn full(case: &Case) -> Option<Candidate> {
     }
     let cause =
         Cause::TableFull { count: facts.named_sysctl(COUNT), limit: facts.named_sysctl(LIMIT) };
-    Some(Candidate { cause, stage: Stage::Conntrack, support: Support::observed_if(was_seen_full) })
+    Some(Candidate {
+        cause,
+        stage: PathStage::Conntrack,
+        support: Support::observed_if(was_seen_full),
+    })
 }
 
 /// Another entry held the tuple that the packet's own entry wanted.
@@ -99,7 +107,7 @@ pub(super) fn insert_failed(case: &Case) -> Option<Candidate> {
         false => Cause::InsertRace { wanted, has_snat, snat },
     };
     let support = Support::observed_if(packet.clashed);
-    Some(Candidate { cause, stage: Stage::SourceTranslation, support })
+    Some(Candidate { cause, stage: PathStage::SourceTranslation, support })
 }
 
 /// The entry went away while the flow was still using it.
@@ -117,7 +125,7 @@ pub(super) fn expired(case: &Case) -> Option<Candidate> {
         _ => "net.netfilter.nf_conntrack_udp_timeout_stream",
     });
     let cause = Cause::EntryExpired { went_on_as: renewed.tuple, timeout };
-    Some(Candidate { cause, stage: Stage::Conntrack, support: Support::Observed })
+    Some(Candidate { cause, stage: PathStage::Conntrack, support: Support::Observed })
 }
 
 /// The entry sends the flow where today's rules would not, and nothing is there.
@@ -144,5 +152,5 @@ pub(super) fn stale(case: &Case) -> Option<Candidate> {
     }
     offered.retain(|backend: &Endpoint| *backend != ends.service());
     let cause = Cause::EntryStale { engine, offered };
-    Some(Candidate { cause, stage: Stage::Conntrack, support: Support::Deduced })
+    Some(Candidate { cause, stage: PathStage::Conntrack, support: Support::Deduced })
 }

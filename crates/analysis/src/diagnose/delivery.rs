@@ -7,7 +7,7 @@ use tracer_model::{
 };
 
 use super::case::Case;
-use crate::candidate::{Candidate, Stage, Support};
+use crate::candidate::{Candidate, PathStage, Support};
 use crate::{
     exchange::Harm,
     flow::{Disposition, PacketDrop},
@@ -24,7 +24,7 @@ pub(super) fn duplicated(case: &Case) -> Option<Candidate> {
         copies: packet.copies,
         promiscuous_bridge: promiscuous.map(|bridge| bridge.name.clone()),
     };
-    Some(Candidate { cause, stage: Stage::Egress, support: Support::Observed })
+    Some(Candidate { cause, stage: PathStage::Egress, support: Support::Observed })
 }
 
 pub(super) fn dropped(case: &Case) -> Option<Candidate> {
@@ -37,7 +37,7 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
             (DropNote::Settings(sysctls.collect()), Support::DropOnly)
         }
     };
-    Some(Candidate { cause: Cause::KernelDrop(note), stage: Stage::Receiver, support })
+    Some(Candidate { cause: Cause::KernelDrop(note), stage: PathStage::Receiver, support })
 }
 
 /// A frame with the wrong MAC address, or with one that its tunnel does not know.
@@ -67,7 +67,7 @@ fn link_layer_note(case: &Case, drop: &PacketDrop) -> Option<DropNote> {
         return Some(note);
     }
     let link = facts.link_name(facts.routed_link(out_link)).into_owned();
-    if matches!(case.unclaimed_frame(), Some(frame) if frame.holder.pod().is_none()) {
+    if matches!(case.unclaimed_frame(), Some(frame) if frame.owner.pod().is_none()) {
         return Some(DropNote::Flooded { sent_to: mac, bridge: link });
     }
     if drop.dropped.is_misaddressed() {

@@ -11,7 +11,7 @@ use tracer_model::{
 };
 
 use super::case::Case;
-use crate::candidate::{Candidate, Stage, Support};
+use crate::candidate::{Candidate, PathStage, Support};
 
 /// WireGuard sends nothing in a session that is older, and asks for a new one.
 const SESSION_LIFE: Duration = Duration::from_secs(180);
@@ -22,22 +22,22 @@ pub(super) fn ipsec(case: &Case) -> Option<Candidate> {
     let fault = case.node_drop_by(Engine::Ipsec)?.dropped.ipsec.as_deref()?;
     Some(Candidate {
         cause: Cause::Ipsec(fault.clone()),
-        stage: Stage::Routing,
+        stage: PathStage::Routing,
         support: Support::Deduced,
     })
 }
 
 /// The way of the packet through the WireGuard device that it was sent on.
-fn way<'a>(case: &Case<'a>) -> Option<(IfIndex, &'a WireGuardRoute)> {
+fn wireguard_route<'a>(case: &Case<'a>) -> Option<(IfIndex, &'a WireGuardRoute)> {
     let link = case.packet().out_link?;
     Some((link, case.facts.wireguard_route(link, case.wire().dst)?))
 }
 
 pub(super) fn wireguard(case: &Case) -> Option<Candidate> {
-    let (link, way) = way(case)?;
+    let (link, route) = wireguard_route(case)?;
     let was_dropped = case.node_drop_by(Engine::Unknown).is_some();
     let is_silent = case.left_by().is_some() && !case.receiver_is_alive();
-    let fault = match way.peer {
+    let fault = match route.peer {
         None if was_dropped => WireGuardFault::NoPeer,
         Some(WireGuardPeer { endpoint: None, .. }) if was_dropped => WireGuardFault::NoEndpoint,
         Some(WireGuardPeer { last_handshake: None, .. }) if is_silent => {
@@ -52,11 +52,11 @@ pub(super) fn wireguard(case: &Case) -> Option<Candidate> {
         _ => return None,
     };
     let (stage, support) = if was_dropped {
-        (Stage::Egress, Support::Observed)
+        (PathStage::Egress, Support::Observed)
     } else {
-        (Stage::Network, Support::Silence)
+        (PathStage::Network, Support::Silence)
     };
-    let cause = Cause::WireGuard { link: case.facts.named_link(link), way: way.clone(), fault };
+    let cause = Cause::WireGuard { link: case.facts.named_link(link), way: route.clone(), fault };
     Some(Candidate { cause, stage, support })
 }
 
@@ -67,18 +67,18 @@ pub(super) fn tunnel_packet_dropped(case: &Case) -> Option<Candidate> {
     let slack = if lacks_session(case) { HANDSHAKE_RETRY } else { Duration::ZERO };
     let drop = case.facts.tunnel_drop(peer).filter(|it| it.time + slack >= case.exchange.opened)?;
     let cause = Cause::TunnelPacketDropped { kind, drop: drop.clone() };
-    Some(Candidate { cause, stage: Stage::Egress, support: Support::Deduced })
+    Some(Candidate { cause, stage: PathStage::Egress, support: Support::Deduced })
 }
 
 fn encrypted_to(case: &Case) -> Option<(TunnelKind, IpAddr)> {
-    if let Some((_, way)) = way(case) {
-        return Some((TunnelKind::WireGuard, way.peer?.endpoint?.ip()));
+    if let Some((_, route)) = wireguard_route(case) {
+        return Some((TunnelKind::WireGuard, route.peer?.endpoint?.ip()));
     }
     let tunnel = case.packet().tunnel.filter(|it| matches!(it.kind, TunnelKind::Ipsec { .. }))?;
     Some((tunnel.kind, tunnel.outer.dst))
 }
 
 fn lacks_session(case: &Case) -> bool {
-    let Some(peer) = way(case).and_then(|(_, way)| way.peer) else { return false };
+    let Some(peer) = wireguard_route(case).and_then(|(_, route)| route.peer) else { return false };
     !matches!(peer.last_handshake, Some(then) if case.exchange.opened.since(then) <= SESSION_LIFE)
 }

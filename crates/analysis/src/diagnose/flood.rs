@@ -15,12 +15,12 @@ use super::case::Case;
 
 pub(super) struct UnclaimedFrame<'a> {
     pub bridge: &'a Link,
-    pub holder: Holder,
+    pub owner: AddressOwner,
 }
 
 /// Who on a bridge has a packet's destination address.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Holder {
+pub(super) enum AddressOwner {
     /// The pod behind this port. So the frame had the wrong MAC address.
     Pod(IfIndex),
     Nobody,
@@ -28,7 +28,7 @@ pub(super) enum Holder {
     Unknown,
 }
 
-impl Holder {
+impl AddressOwner {
     pub(super) fn pod(self) -> Option<IfIndex> {
         if let Self::Pod(port) = self { Some(port) } else { None }
     }
@@ -54,14 +54,14 @@ impl<'a> Case<'a> {
         // The sender's own port gets no clone, so its pod need not have been read.
         let lacks_it =
             |port: &&Link| has_it(port) == Some(false) || Some(port.index) == packet.in_link;
-        let holder = match ports.iter().find(|port| has_it(port) == Some(true)) {
-            Some(port) => Holder::Pod(port.index),
+        let owner = match ports.iter().find(|port| has_it(port) == Some(true)) {
+            Some(port) => AddressOwner::Pod(port.index),
             None if is_on_link && !facts.is_local(to) && ports.iter().all(lacks_it) => {
-                Holder::Nobody
+                AddressOwner::Nobody
             }
-            None => Holder::Unknown,
+            None => AddressOwner::Unknown,
         };
-        Some(UnclaimedFrame { bridge, holder })
+        Some(UnclaimedFrame { bridge, owner })
     }
 }
 

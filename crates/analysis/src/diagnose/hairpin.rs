@@ -3,7 +3,7 @@
 use tracer_model::{decision::Engine, finding::Cause, net::Direction};
 
 use super::case::Case;
-use crate::candidate::{Candidate, Stage, Support};
+use crate::candidate::{Candidate, PathStage, Support};
 
 fn calls_itself(case: &Case) -> bool {
     let ends = case.ends();
@@ -22,7 +22,7 @@ pub(super) fn not_masqueraded(case: &Case) -> Option<Candidate> {
         return None;
     }
     let cause = Cause::HairpinNotMasqueraded;
-    Some(Candidate { cause, stage: Stage::SourceTranslation, support: Support::Observed })
+    Some(Candidate { cause, stage: PathStage::SourceTranslation, support: Support::Observed })
 }
 
 /// The port that the packet came in by does not let it out again. On a promiscuous bridge a copy goes up
@@ -41,5 +41,5 @@ pub(super) fn blocked(case: &Case) -> Option<Candidate> {
         port: facts.named_link(port.index),
         promiscuous: bridge.promiscuous,
     };
-    Some(Candidate { cause, stage: Stage::Ingress, support: Support::Observed })
+    Some(Candidate { cause, stage: PathStage::Ingress, support: Support::Observed })
 }

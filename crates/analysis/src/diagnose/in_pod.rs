@@ -12,7 +12,7 @@ use tracer_model::{
 
 use super::case::Case;
 use crate::{
-    candidate::{Candidate, Stage, Support},
+    candidate::{Candidate, PathStage, Support},
     exchange::Harm,
 };
 
@@ -26,10 +26,10 @@ pub(super) fn redirected(case: &Case) -> Option<Candidate> {
     }
     let (pod, side, stage) = match case.unsent() {
         Some(CallState::Refused | CallState::Begun) => {
-            (packet.in_link?, PodSide::Outbound, Stage::SendingPod)
+            (packet.in_link?, PodSide::Outbound, PathStage::SendingPod)
         }
         Some(_) => return None,
-        None => (case.server()?.pod()?, PodSide::Inbound, Stage::ReceivingPod),
+        None => (case.server()?.pod()?, PodSide::Inbound, PathStage::ReceivingPod),
     };
     let (namespace, called) = (Namespace::Pod(pod), packet.tuple.destination());
     let redirect = facts.redirect(namespace, side, called);
@@ -112,7 +112,7 @@ pub(super) fn request_route(case: &Case) -> Option<Candidate> {
     }
     Some(Candidate {
         cause: route_cause(case, pod, to, lookup, false)?,
-        stage: Stage::SendingPod,
+        stage: PathStage::SendingPod,
         support,
     })
 }
@@ -143,7 +143,7 @@ pub(super) fn reply_route(case: &Case) -> Option<Candidate> {
     let support = if is_filtered || lookup.refuses() { Support::Deduced } else { Support::Silence };
     Some(Candidate {
         cause: route_cause(case, pod, client, lookup, is_filtered)?,
-        stage: Stage::ReceivingPod,
+        stage: PathStage::ReceivingPod,
         support,
     })
 }

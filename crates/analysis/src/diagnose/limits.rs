@@ -8,7 +8,7 @@ use tracer_model::{
 
 use super::case::Case;
 use crate::{
-    candidate::{Candidate, Stage, Support},
+    candidate::{Candidate, PathStage, Support},
     exchange::{CUT_SHORT_WAIT, Harm},
     flow::Hop,
 };
@@ -44,7 +44,7 @@ pub(crate) fn rate_limited(case: &Case) -> Option<Candidate> {
         link: case.facts.named_link(limiter.link),
         queue_link: case.facts.link_name(limiter.queue_link).into_owned(),
     };
-    Some(Candidate { cause, stage: Stage::Egress, support })
+    Some(Candidate { cause, stage: PathStage::Egress, support })
 }
 
 /// The limiter that dropped a packet.
@@ -57,8 +57,8 @@ fn dropper<'a>(case: &Case<'a>, packet: &Hop) -> Option<&'a Limiter> {
     if drop.decision.engine != Engine::TrafficControl && !is_unnamed {
         return None;
     }
-    let mut on_way = packet.limiters(case.facts).chain(case.facts.limiters(drop.link?));
-    on_way.find(|it| {
+    let mut on_path = packet.limiters(case.facts).chain(case.facts.limiters(drop.link?));
+    on_path.find(|it| {
         Some(it.queue_link) == drop.link && is_by_filter == (it.kind == LimiterKind::Police)
     })
 }

@@ -8,7 +8,7 @@ use tracer_model::{
 };
 
 use super::case::Case;
-use crate::candidate::{Candidate, Stage, Support};
+use crate::candidate::{Candidate, PathStage, Support};
 use crate::{exchange::RequestKind, flow::PacketDrop};
 
 /// No IPv6 link, and hardly any other, has a smaller MTU.
@@ -49,7 +49,7 @@ pub(super) fn exceeded(case: &Case) -> Option<Candidate> {
     } else {
         return None;
     };
-    Some(Candidate { cause: Cause::TooBig(bottleneck), stage: Stage::Egress, support })
+    Some(Candidate { cause: Cause::TooBig(bottleneck), stage: PathStage::Egress, support })
 }
 
 /// Of the links that the packet was on its way out of, one that it does not fit.
@@ -113,5 +113,5 @@ pub(super) fn black_hole(case: &Case) -> Option<Candidate> {
         }
         _ => return None,
     };
-    Some(Candidate { cause, stage: Stage::Egress, support: Support::Silence })
+    Some(Candidate { cause, stage: PathStage::Egress, support: Support::Silence })
 }

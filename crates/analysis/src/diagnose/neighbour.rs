@@ -12,8 +12,8 @@ use tracer_model::{
     rule::Purpose,
 };
 
-use super::{case::Case, flood::Holder};
-use crate::candidate::{Candidate, Stage, Support};
+use super::{case::Case, flood::AddressOwner};
+use crate::candidate::{Candidate, PathStage, Support};
 use crate::{
     exchange::Harm,
     flow::{Disposition, PacketDrop},
@@ -31,12 +31,14 @@ pub(super) fn failed(case: &Case) -> Option<Candidate> {
         return waited_for_in_pod(case);
     }
     let (address, place, stage) = match case.remote_icmp() {
-        Some((from, IcmpMeaning::HostUnreachable)) => {
-            (case.unreached(), NeighbourPlace::Remote(case.facts.named_node(from)), Stage::Network)
-        }
+        Some((from, IcmpMeaning::HostUnreachable)) => (
+            case.unreached(),
+            NeighbourPlace::Remote(case.facts.named_node(from)),
+            PathStage::Network,
+        ),
         _ => {
             let (link, address) = waited_for(case)?;
-            (address, NeighbourPlace::Link(case.named_link(Some(link))), Stage::Egress)
+            (address, NeighbourPlace::Link(case.named_link(Some(link))), PathStage::Egress)
         }
     };
     let cause = Cause::NeighbourSilent { address, place, role: role(case, address, None) };
@@ -45,14 +47,14 @@ pub(super) fn failed(case: &Case) -> Option<Candidate> {
 
 /// A neighbour entry outlives its pod by some seconds. Until it fails, frames go to a MAC address that no port has.
 fn gone_from_bridge(case: &Case) -> Option<Candidate> {
-    let frame = case.unclaimed_frame().filter(|frame| frame.holder == Holder::Nobody)?;
+    let frame = case.unclaimed_frame().filter(|frame| frame.owner == AddressOwner::Nobody)?;
     let (address, bridge) = (case.wire().dst, frame.bridge.index);
     let cause = Cause::NeighbourSilent {
         address,
         place: NeighbourPlace::Bridge(frame.bridge.name.clone()),
         role: role(case, address, Some(bridge)),
     };
-    Some(Candidate { cause, stage: Stage::Egress, support: Support::Deduced })
+    Some(Candidate { cause, stage: PathStage::Egress, support: Support::Deduced })
 }
 
 /// The kernel gave up on the next hop, and dropped what had waited for it.
@@ -60,19 +62,19 @@ fn dropped(case: &Case, drop: &PacketDrop) -> Candidate {
     let to = case.wire().dst;
     let out_link = drop.route_link.or(drop.link);
     let (cause, stage) = if drop.dropped.reason_is(&["NEIGH_CREATEFAIL"]) {
-        (Cause::NeighbourTableFull, Stage::Egress)
+        (Cause::NeighbourTableFull, PathStage::Egress)
     } else if drop.dropped.in_pod {
         let place = NeighbourPlace::Pod(case.named_link(drop.link));
         let on_own_subnet =
             Cause::NeighbourSilent { address: to, place, role: role(case, to, out_link) };
-        (gateway(case, drop.link).unwrap_or(on_own_subnet), Stage::SendingPod)
+        (gateway(case, drop.link).unwrap_or(on_own_subnet), PathStage::SendingPod)
     } else {
         let address = case.route().next_hop(to);
         let place =
             NeighbourPlace::Link(case.named_link(out_link.map(|it| case.facts.routed_link(it))));
         (
             Cause::NeighbourSilent { address, place, role: role(case, address, out_link) },
-            Stage::Egress,
+            PathStage::Egress,
         )
     };
     Candidate { cause, stage, support: Support::Observed }
@@ -131,13 +133,13 @@ fn waited_for(case: &Case) -> Option<(IfIndex, IpAddr)> {
     }
     let facts = case.facts;
     for to in destinations(case) {
-        let Some((link, hit)) = next_hop(facts, to) else { continue };
-        let underlay = facts.remote_for(link, hit).and_then(|remote| next_hop(facts, remote));
-        for (link, hit) in [(link, hit)].into_iter().chain(underlay) {
+        let Some((link, hop)) = next_hop(facts, to) else { continue };
+        let underlay = facts.remote_for(link, hop).and_then(|remote| next_hop(facts, remote));
+        for (link, hop) in [(link, hop)].into_iter().chain(underlay) {
             if let Some(NeighbourState::Resolving | NeighbourState::Failed) =
-                facts.neighbour(link, hit)
+                facts.neighbour(link, hop)
             {
-                return Some((link, hit));
+                return Some((link, hop));
             }
         }
     }
@@ -159,7 +161,7 @@ fn waited_for_in_pod(case: &Case) -> Option<Candidate> {
     let gateway = if is_gateway { gateway(case, Some(pod)) } else { None };
     let cause =
         gateway.unwrap_or(Cause::NeighbourSilent { address, place, role: NeighbourRole::Other });
-    Some(Candidate { cause, stage: Stage::SendingPod, support: Support::Deduced })
+    Some(Candidate { cause, stage: PathStage::SendingPod, support: Support::Deduced })
 }
 
 fn next_hop(facts: &Facts, to: IpAddr) -> Option<(IfIndex, IpAddr)> {

@@ -4,7 +4,7 @@ use tracer_model::{decision::Engine, finding::Cause, record::OvsDaemon};
 
 use super::case::Case;
 use crate::{
-    candidate::{Candidate, Stage, Support},
+    candidate::{Candidate, PathStage, Support},
     exchange::Harm,
 };
 
@@ -18,7 +18,7 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
         }
         None => return None,
     };
-    Some(Candidate { cause, stage: Stage::Ingress, support })
+    Some(Candidate { cause, stage: PathStage::Ingress, support })
 }
 
 pub(super) fn upcall_lost(case: &Case) -> Option<Candidate> {
@@ -39,5 +39,5 @@ pub(super) fn upcall_lost(case: &Case) -> Option<Candidate> {
         }
         _ => return None,
     };
-    Some(Candidate { cause: Cause::UpcallLost(state), stage: Stage::Ingress, support })
+    Some(Candidate { cause: Cause::UpcallLost(state), stage: PathStage::Ingress, support })
 }

@@ -13,7 +13,7 @@ use super::{
     connection, mtu, rules, sockets, tunnel,
 };
 use crate::{
-    candidate::{Candidate, Stage, Support},
+    candidate::{Candidate, PathStage, Support},
     exchange::Harm,
 };
 
@@ -35,7 +35,7 @@ fn stray_reply(case: &Case) -> Option<Candidate> {
         bypass: Bypass::Unknown { has_worked: case.flow.progress.answered },
         client_reset: case.flow.progress.closed,
     };
-    Some(Candidate { cause, stage: Stage::Translation, support: Support::Observed })
+    Some(Candidate { cause, stage: PathStage::Translation, support: Support::Observed })
 }
 
 /// A service with no endpoints refuses just as a closed port does, but then the request goes no further than the node.
@@ -59,5 +59,5 @@ fn no_reply(case: &Case) -> Option<Candidate> {
         hint: Some(SilenceHint::PacketsOnly),
         answers_others: case.receiver_is_alive(),
     };
-    Some(Candidate { cause, stage: Stage::Receiver, support: Support::LastSeen })
+    Some(Candidate { cause, stage: PathStage::Receiver, support: Support::LastSeen })
 }

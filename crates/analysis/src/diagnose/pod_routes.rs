@@ -9,7 +9,7 @@ use tracer_model::{
 };
 
 use super::case::Case;
-use crate::candidate::{Candidate, Stage, Support};
+use crate::candidate::{Candidate, PathStage, Support};
 
 /// The pod that an unanswered packet was for, if it left by an uplink and in no tunnel.
 fn pod_sent_to_uplink(case: &Case) -> Option<IpAddr> {
@@ -37,7 +37,7 @@ pub(super) fn diverted(case: &Case) -> Option<Candidate> {
         bypassed: case.facts.named_route(own),
         pods: own.to,
     };
-    Some(Candidate { cause, stage: Stage::Routing, support: Support::Silence })
+    Some(Candidate { cause, stage: PathStage::Routing, support: Support::Silence })
 }
 
 /// A packet for a pod took the default route, on a node that has ways of its own to other nodes' pods.
@@ -60,7 +60,7 @@ pub(super) fn missing(case: &Case) -> Option<Candidate> {
         (None, None) => return None,
     };
     let cause = Cause::PodRouteMissing { taken: case.named_route(), expected };
-    Some(Candidate { cause, stage: Stage::Routing, support: Support::Silence })
+    Some(Candidate { cause, stage: PathStage::Routing, support: Support::Silence })
 }
 
 /// A link that goes down loses its IPv6 addresses, and with them what shows it to be the pods' tunnel.

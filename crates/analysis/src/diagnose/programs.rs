@@ -8,7 +8,7 @@ use tracer_model::{
 
 use super::{case::Case, services};
 use crate::{
-    candidate::{Candidate, Stage, Support},
+    candidate::{Candidate, PathStage, Support},
     exchange::Harm,
     flow::Disposition,
 };
@@ -25,7 +25,7 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
     let cause = Cause::BpfDrop { link: case.facts.named_link(drop.link?), drop: by_programs };
     Some(Candidate {
         cause,
-        stage: if is_leaving { Stage::Egress } else { Stage::Ingress },
+        stage: if is_leaving { PathStage::Egress } else { PathStage::Ingress },
         support,
     })
 }
@@ -33,7 +33,7 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
 pub(super) fn call_denied(case: &Case) -> Option<Candidate> {
     let CallState::Denied(error) = case.unsent()? else { return None };
     let cause = Cause::CallDenied { programs: case.flow.hook.as_ref()?.programs.clone(), error };
-    Some(Candidate { cause, stage: Stage::SendingPod, support: Support::Observed })
+    Some(Candidate { cause, stage: PathStage::SendingPod, support: Support::Observed })
 }
 
 /// A program that finds no backend refuses the call, drops its packet, or passes that on as it is.
@@ -72,7 +72,7 @@ pub(super) fn no_backend(case: &Case) -> Option<Candidate> {
         local_policy,
     };
     // The agent writes the map before any call is made, so it comes before whatever a program does for it.
-    Some(Candidate { cause, stage: Stage::Agent, support: Support::Deduced })
+    Some(Candidate { cause, stage: PathStage::Agent, support: Support::Deduced })
 }
 
 /// Both take a call from a pod of this node, or from the node itself, for internal. Calico also takes one from any

@@ -12,10 +12,11 @@ use crate::candidate::Candidate;
 
 pub(super) fn of(case: &Case, candidate: &Candidate) -> Vec<Remark> {
     let mut remarks = Vec::new();
-    let tells_the_way =
+    let names_the_route =
         matches!(candidate.cause, Cause::PodRouteDiverted { .. } | Cause::RuleShadowed { .. });
-    if !candidate.support.is_seen() && !tells_the_way {
-        remarks.extend(way(case).map(|way| Remark::Route(Box::new(way))));
+    if !candidate.support.is_seen() && !names_the_route {
+        remarks
+            .extend(route_choice(case).map(|route_choice| Remark::Route(Box::new(route_choice))));
     }
     if case.found_nobody() && !matches!(candidate.cause, Cause::EntryStale { .. }) {
         let shadowed = case.flow.nat.as_ref().and_then(|nat| nat.shadowed.clone());
@@ -93,7 +94,7 @@ fn other_tunnel_end(case: &Case) -> Option<Remark> {
 }
 
 /// `None` if all is the plain default.
-fn way(case: &Case) -> Option<RouteChoice> {
+fn route_choice(case: &Case) -> Option<RouteChoice> {
     let (facts, to) = (case.facts, case.wire().dst);
     if case.receiver_is_alive() || case.packet().switched {
         return None;
@@ -101,11 +102,11 @@ fn way(case: &Case) -> Option<RouteChoice> {
     case.routed_out_by()?;
     let taken = case.route();
     let link = taken.link()?;
-    let goes_another_way = |other: &RouteLookup| {
+    let has_other_next_hop = |other: &RouteLookup| {
         (other.link(), other.next_hop(to)) != (Some(link), taken.next_hop(to))
     };
     let shadowed = match taken.rule {
-        Some(_) => facts.lookups(case.route_query(to)).nth(1).filter(goes_another_way),
+        Some(_) => facts.lookups(case.route_query(to)).nth(1).filter(has_other_next_hop),
         // Several default routes are the rule on a machine with several links.
         None if taken.is_default() => None,
         None => facts
@@ -117,7 +118,7 @@ fn way(case: &Case) -> Option<RouteChoice> {
     let entry = facts
         .neighbour_entry(link, taken.next_hop(to))
         .filter(|entry| entry.is_permanent && !is_agents);
-    let way = RouteChoice {
+    let route_choice = RouteChoice {
         route: if taken.rule.is_some() || shadowed.is_some() {
             Some(facts.named_lookup(taken))
         } else {
@@ -127,5 +128,5 @@ fn way(case: &Case) -> Option<RouteChoice> {
         shadowed: shadowed.map(|lookup| facts.named_lookup(lookup)),
         neighbour: entry.and_then(|entry| facts.named_neighbour(entry)),
     };
-    Some(way).filter(|way| *way != RouteChoice::default())
+    Some(route_choice).filter(|route_choice| *route_choice != RouteChoice::default())
 }

@@ -13,7 +13,7 @@ use tracer_model::{
 };
 
 use super::case::Case;
-use crate::candidate::{Candidate, Stage, Support};
+use crate::candidate::{Candidate, PathStage, Support};
 use crate::flow::PacketDrop;
 
 /// A drop that routing can be behind. The kernel often names no reason for these, so the node's routes
@@ -46,7 +46,7 @@ pub(super) fn forwarding(case: &Case) -> Option<Candidate> {
     }
     let cause =
         Cause::ForwardingOff(facts.named_sysctl(if is_off(global) { global } else { &own }));
-    Some(Candidate { cause, stage: Stage::Forwarding, support: Support::Observed })
+    Some(Candidate { cause, stage: PathStage::Forwarding, support: Support::Observed })
 }
 
 pub(super) fn ttl_expired(case: &Case) -> Option<Candidate> {
@@ -54,8 +54,10 @@ pub(super) fn ttl_expired(case: &Case) -> Option<Candidate> {
         matches!(case.icmp(), Some(it) if it.error.meaning == IcmpMeaning::TimeExceeded);
     let is_spent = case.packet().ttl <= 1 && case.route().link().is_some();
     let (at, stage) = match case.remote_icmp() {
-        Some((from, _)) if is_reported => (Some(from), Stage::Network),
-        None if routing_drop(case).is_some() && (is_spent || is_reported) => (None, Stage::Filter),
+        Some((from, _)) if is_reported => (Some(from), PathStage::Network),
+        None if routing_drop(case).is_some() && (is_spent || is_reported) => {
+            (None, PathStage::Filter)
+        }
         _ => return None,
     };
     let cause = Cause::TtlExpired { at, to: case.unreached(), route: case.named_route() };
@@ -69,7 +71,7 @@ pub(super) fn no_route(case: &Case) -> Option<Candidate> {
     if let Some((from, IcmpMeaning::NetworkUnreachable)) = case.remote_icmp() {
         let cause =
             Cause::RemoteUnroutable { from, to: case.unreached(), route: case.named_route() };
-        return Some(Candidate { cause, stage: Stage::Network, support: Support::Deduced });
+        return Some(Candidate { cause, stage: PathStage::Network, support: Support::Deduced });
     }
     let to = unroutable_server(case, routing_drop(case)?).unwrap_or(case.wire().dst);
     unroutable(case, to).or_else(|| tunnel_unroutable(case))
@@ -95,7 +97,7 @@ fn unroutable(case: &Case, to: IpAddr) -> Option<Candidate> {
     let cause = Cause::Unroutable { to, kind, route: case.facts.named_lookup(lookup) };
     Some(Candidate {
         cause,
-        stage: Stage::Routing,
+        stage: PathStage::Routing,
         support: Support::observed_if(to == case.wire().dst),
     })
 }
@@ -121,7 +123,7 @@ fn tunnel_unroutable(case: &Case) -> Option<Candidate> {
             Cause::TunnelRemoteUnroutable { tunnel, remote, route: facts.named_lookup(underlay) }
         }
     };
-    Some(Candidate { cause, stage: Stage::Egress, support: Support::Observed })
+    Some(Candidate { cause, stage: PathStage::Egress, support: Support::Observed })
 }
 
 /// What the node sends is routed again after DNAT, inside netfilter, which drops it if that fails.
@@ -136,7 +138,7 @@ pub(super) fn own_packet(case: &Case) -> Option<Candidate> {
     }
     if wire.src.is_loopback() && wire.src.is_ipv4() && facts.number(LOCALNET) == Some(0) {
         let cause = Cause::LocalhostSource(facts.named_sysctl(LOCALNET));
-        return Some(Candidate { cause, stage: Stage::Routing, support: Support::Deduced });
+        return Some(Candidate { cause, stage: PathStage::Routing, support: Support::Deduced });
     }
     unroutable(case, wire.dst)
 }
@@ -165,7 +167,11 @@ pub(super) fn reverse_path(case: &Case) -> Option<Candidate> {
         own: facts.named_sysctl(&own),
         all: facts.named_sysctl(&all),
     };
-    Some(Candidate { cause, stage: Stage::ReversePath, support: Support::observed_if(is_named) })
+    Some(Candidate {
+        cause,
+        stage: PathStage::ReversePath,
+        support: Support::observed_if(is_named),
+    })
 }
 
 /// Two policy rules select the very same packets and send them different ways, so one is not meant.
@@ -182,13 +188,14 @@ pub(super) fn shadowed_rule(case: &Case) -> Option<Candidate> {
     // A table with a few routes is often put ahead of another on purpose, and so is one that refuses.
     let is_same_route = taken.route?.to == next.route?.to && next.link().is_some();
     let selects_some = first.from.is_some() || first.to.is_some() || first.mark.is_some();
-    let goes_same_way = (taken.link(), taken.next_hop(to)) == (next.link(), next.next_hop(to));
-    if selectors(first) != selectors(second) || !selects_some || !is_same_route || goes_same_way {
+    let has_same_next_hop = (taken.link(), taken.next_hop(to)) == (next.link(), next.next_hop(to));
+    if selectors(first) != selectors(second) || !selects_some || !is_same_route || has_same_next_hop
+    {
         return None;
     }
     let cause = Cause::RuleShadowed {
         taken: facts.named_lookup(taken),
         shadowed: facts.named_lookup(next),
     };
-    Some(Candidate { cause, stage: Stage::Routing, support: Support::Silence })
+    Some(Candidate { cause, stage: PathStage::Routing, support: Support::Silence })
 }

@@ -9,7 +9,7 @@ use tracer_model::{
 };
 
 use super::case::Case;
-use crate::candidate::{Candidate, Stage, Support};
+use crate::candidate::{Candidate, PathStage, Support};
 use crate::exchange::Harm;
 
 pub(super) fn dropped(case: &Case) -> Option<Candidate> {
@@ -18,9 +18,9 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
         return None;
     }
     let stage = match (drop.dropped.in_pod, packet.out_link) {
-        (false, _) => Stage::Filter,
-        (true, Some(_)) => Stage::ReceivingPod,
-        (true, None) => Stage::SendingPod,
+        (false, _) => PathStage::Filter,
+        (true, Some(_)) => PathStage::ReceivingPod,
+        (true, None) => PathStage::SendingPod,
     };
     let (cause, support) = match &drop.decision.rule {
         // A packet that clashed as its entry was inserted had passed every rule by then.
@@ -57,5 +57,5 @@ pub(super) fn rejected_elsewhere(case: &Case) -> Option<Candidate> {
         return None;
     }
     let cause = Cause::RemoteFirewall(case.facts.named_node(from));
-    Some(Candidate { cause, stage: Stage::Network, support: Support::Deduced })
+    Some(Candidate { cause, stage: PathStage::Network, support: Support::Deduced })
 }

@@ -13,7 +13,7 @@ use tracer_model::{
 };
 
 use super::case::Case;
-use crate::candidate::{Candidate, Stage, Support};
+use crate::candidate::{Candidate, PathStage, Support};
 use crate::exchange::Harm;
 
 /// kube-proxy's rule for a service with no endpoints, if that is what stopped the packet.
@@ -57,7 +57,7 @@ pub(super) fn no_endpoints(case: &Case) -> Option<Candidate> {
         shadows: shadows.cloned(),
         local_policy: local_policy(case),
     };
-    Some(Candidate { cause, stage: Stage::Translation, support })
+    Some(Candidate { cause, stage: PathStage::Translation, support })
 }
 
 /// An eBPF dataplane answers in the service's name that the port is unreachable. Where its map cannot be read, the
@@ -146,7 +146,7 @@ pub(super) fn no_such_port(case: &Case) -> Option<Candidate> {
         code,
         rule,
     };
-    Some(Candidate { cause, stage: Stage::Translation, support: Support::Deduced })
+    Some(Candidate { cause, stage: PathStage::Translation, support: Support::Deduced })
 }
 
 pub(super) fn exempt_from_nat(case: &Case) -> Option<Candidate> {
@@ -157,5 +157,5 @@ pub(super) fn exempt_from_nat(case: &Case) -> Option<Candidate> {
         return None;
     }
     let cause = Cause::ExemptFromNat { service: service.name.clone() };
-    Some(Candidate { cause, stage: Stage::Conntrack, support: Support::Deduced })
+    Some(Candidate { cause, stage: PathStage::Conntrack, support: Support::Deduced })
 }

@@ -10,7 +10,7 @@ use tracer_model::{
 };
 
 use super::{case::Case, mtu::is_first_full_size};
-use crate::candidate::{Candidate, Stage, Support};
+use crate::candidate::{Candidate, PathStage, Support};
 use crate::{exchange::Harm, flow::Disposition};
 
 pub(super) fn outside_pod_network(case: &Case) -> Option<Candidate> {
@@ -28,7 +28,7 @@ pub(super) fn outside_pod_network(case: &Case) -> Option<Candidate> {
         pod: pod_at(case, backend),
     };
     let support = if case.left_by().is_some() { Support::Silence } else { Support::Deduced };
-    Some(Candidate { cause, stage: Stage::Translation, support })
+    Some(Candidate { cause, stage: PathStage::Translation, support })
 }
 
 fn pod_at(case: &Case, address: IpAddr) -> Option<PodPlacement> {
@@ -80,7 +80,7 @@ pub(super) fn not_masqueraded(case: &Case) -> Option<Candidate> {
     }
     let skipped = case.flow.nat.as_ref().and_then(|nat| nat.snat_skipped.clone());
     let cause = Cause::NotMasqueraded { skipped, hint: perhaps_a_service(case) };
-    Some(Candidate { cause, stage: Stage::SourceTranslation, support: Support::Silence })
+    Some(Candidate { cause, stage: PathStage::SourceTranslation, support: Support::Silence })
 }
 
 /// A node that knows only its own pods' range takes addresses near it for other nodes' pods.
@@ -108,7 +108,7 @@ pub(super) fn direct_return(case: &Case) -> Option<Candidate> {
         hint: Some(SilenceHint::DirectReturn),
         answers_others: false,
     };
-    Some(Candidate { cause, stage: Stage::SourceTranslation, support: Support::Silence })
+    Some(Candidate { cause, stage: PathStage::SourceTranslation, support: Support::Silence })
 }
 
 pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
@@ -133,7 +133,7 @@ pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
         answers_others: case.receiver_is_alive()
             && !matches!(packet.disposition, Disposition::Inside),
     };
-    Some(Candidate { cause, stage: Stage::Receiver, support: Support::LastSeen })
+    Some(Candidate { cause, stage: PathStage::Receiver, support: Support::LastSeen })
 }
 
 fn address_hint(case: &Case) -> Option<SilenceHint> {

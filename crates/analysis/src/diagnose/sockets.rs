@@ -12,7 +12,7 @@ use tracer_model::{
 
 use super::case::Case;
 use crate::{
-    candidate::{Candidate, Stage, Support},
+    candidate::{Candidate, PathStage, Support},
     exchange::{Harm, RequestKind},
     flow::Hop,
 };
@@ -47,7 +47,7 @@ pub(super) fn port_closed(case: &Case) -> Option<Candidate> {
     let cause = Cause::PortClosed { found_no_socket, listeners, note: port_note(case) };
     Some(Candidate {
         cause,
-        stage: Stage::Receiver,
+        stage: PathStage::Receiver,
         support: Support::observed_if(found_no_socket),
     })
 }
@@ -102,7 +102,7 @@ pub(super) fn accept_queue_full(case: &Case) -> Option<Candidate> {
         return None;
     }
     let cause = full_listener(case.packet(), case.facts)?;
-    Some(Candidate { cause, stage: Stage::Receiver, support: Support::Deduced })
+    Some(Candidate { cause, stage: PathStage::Receiver, support: Support::Deduced })
 }
 
 /// The cause that holds if the listener that a packet reached has no room for another connection.
@@ -134,5 +134,5 @@ pub(super) fn no_free_port(case: &Case) -> Option<Candidate> {
         value: inside.and_then(|it| it.named_sysctl(PORT_RANGE).value),
     };
     let cause = Cause::NoFreePort { pod: case.named_link(pod), range };
-    Some(Candidate { cause, stage: Stage::SendingPod, support: Support::Observed })
+    Some(Candidate { cause, stage: PathStage::SendingPod, support: Support::Observed })
 }

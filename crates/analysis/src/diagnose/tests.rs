@@ -7,7 +7,7 @@ use tracer_model::finding::{Cause, EmptyService, SilenceHint};
 
 use super::DETECTORS;
 use crate::{
-    candidate::{Candidate, Stage, Support},
+    candidate::{Candidate, PathStage, Support},
     tests::Trace,
 };
 
@@ -87,29 +87,38 @@ fn every_detector_gives_a_finding_on_some_recording() {
     assert_eq!(fired.len(), DETECTORS.len(), "only these detectors gave a finding: {fired:#?}");
 }
 
-fn rank(stage: Stage, support: Support) -> impl Ord {
+fn rank(stage: PathStage, support: Support) -> impl Ord {
     Candidate { cause: Cause::UnreadRule, stage, support }.rank()
 }
 
 #[test]
 fn what_was_seen_late_outranks_what_silence_suggests_early() {
-    assert!(rank(Stage::Receiver, Support::Deduced) < rank(Stage::SendingPod, Support::Silence));
+    assert!(
+        rank(PathStage::Receiver, Support::Deduced) < rank(PathStage::SendingPod, Support::Silence)
+    );
 }
 
 #[test]
 fn of_two_things_that_were_seen_the_earlier_is_the_cause() {
-    assert!(rank(Stage::Conntrack, Support::Deduced) < rank(Stage::Filter, Support::Observed));
-    assert!(rank(Stage::Filter, Support::Observed) < rank(Stage::Filter, Support::Deduced));
+    assert!(
+        rank(PathStage::Conntrack, Support::Deduced) < rank(PathStage::Filter, Support::Observed)
+    );
+    assert!(rank(PathStage::Filter, Support::Observed) < rank(PathStage::Filter, Support::Deduced));
 }
 
 #[test]
 fn what_names_no_cause_comes_last() {
-    assert!(rank(Stage::Receiver, Support::Silence) < rank(Stage::Ingress, Support::DropOnly));
-    assert!(rank(Stage::Receiver, Support::DropOnly) < rank(Stage::Ingress, Support::LastSeen));
+    assert!(
+        rank(PathStage::Receiver, Support::Silence) < rank(PathStage::Ingress, Support::DropOnly)
+    );
+    assert!(
+        rank(PathStage::Receiver, Support::DropOnly) < rank(PathStage::Ingress, Support::LastSeen)
+    );
 }
 
 #[test]
 fn different_causes_never_tie() {
-    let rank = |cause| Candidate { cause, stage: Stage::Filter, support: Support::Observed }.rank();
+    let rank =
+        |cause| Candidate { cause, stage: PathStage::Filter, support: Support::Observed }.rank();
     assert!(rank(Cause::UnreadRule) != rank(Cause::NeighbourTableFull));
 }

@@ -9,18 +9,18 @@ use tracer_model::{
 
 use super::case::Case;
 use super::conntrack::BE_LIBERAL;
-use crate::candidate::{Candidate, Stage, Support};
+use crate::candidate::{Candidate, PathStage, Support};
 use crate::flow::Hop;
 
 pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
     let stray = case.symptoms()?.stray.as_ref()?;
     let bridge = if stray.switched { case.facts.bridge_of(stray.in_link?) } else { None };
-    let ovs = bridge_switch(case, stray);
+    let sysctl = bridge_nf_sysctl(case, stray);
     // A reply with no entry either met conntrack and was found invalid, or never met it. On a bridge it
     // met conntrack if earlier replies did and the bridge still calls iptables.
     let has_worked = case.flow.progress.has_passed[Direction::Reply as usize];
     let met_conntrack =
-        stray.ct_invalid.is_some() || bridge.is_none() || (has_worked && ovs.is_none());
+        stray.ct_invalid.is_some() || bridge.is_none() || (has_worked && sysctl.is_none());
     let ends = case.ends();
     let keeps_program_snat =
         case.flow.has_program_snat && stray.tuple.destination() == ends.translated.source();
@@ -33,20 +33,20 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
         }
         _ if stray.tuple == ends.original.reversed() => Bypass::NoReceiveHook,
         _ if case.flow.translation.is_some() || keeps_program_snat => {
-            Bypass::Programs(programs_on_way(case, stray))
+            Bypass::Programs(programs_on_path(case, stray))
         }
         (Tracking::None, _) if stray.is_steered_by_ovs && stray.ct_invalid.is_none() => Bypass::Ovs,
         (Tracking::None, _) if met_conntrack => return Some(invalid_reply(case, stray)),
         (Tracking::Untracked, _) => Bypass::Untracked,
-        (_, Some(bridge)) => Bypass::Bridge { name: bridge.name.clone(), ovs },
+        (_, Some(bridge)) => Bypass::Bridge { name: bridge.name.clone(), ovs: sysctl },
         (_, None) => Bypass::OtherEntry,
     };
     let client_reset = case.flow.progress.closed;
     let cause = Cause::ReplyNotTranslated { reply: stray.tuple, bypass, client_reset };
-    Some(Candidate { cause, stage: Stage::Translation, support: Support::Observed })
+    Some(Candidate { cause, stage: PathStage::Translation, support: Support::Observed })
 }
 
-fn programs_on_way(case: &Case, reply: &Hop) -> Vec<(NamedLink, BpfProgram)> {
+fn programs_on_path(case: &Case, reply: &Hop) -> Vec<(NamedLink, BpfProgram)> {
     let mut found = Vec::new();
     for (link, hooks) in
         [(reply.in_link, Hook::AFTER_INGRESS), (reply.out_link, Hook::AFTER_EGRESS)]
@@ -67,22 +67,22 @@ fn invalid_reply(case: &Case, stray: &Hop) -> Candidate {
     };
     Candidate {
         cause,
-        stage: Stage::Translation,
+        stage: PathStage::Translation,
         support: Support::observed_if(stray.ct_invalid.is_some()),
     }
 }
 
 /// The sysctl that keeps the reply's bridge from passing its traffic to iptables.
-fn bridge_switch(case: &Case, stray: &Hop) -> Option<Sysctl> {
+fn bridge_nf_sysctl(case: &Case, stray: &Hop) -> Option<Sysctl> {
     let bridge = case.facts.bridge_of(stray.in_link?)?;
     let LinkKind::Bridge { calls_iptables, calls_ip6tables } = bridge.kind else { return None };
-    let (sysctl, own_ovs) = match stray.tuple.src.is_ipv6() {
+    let (sysctl, own_option) = match stray.tuple.src.is_ipv6() {
         true => ("net.bridge.bridge-nf-call-ip6tables", calls_ip6tables),
         false => ("net.bridge.bridge-nf-call-iptables", calls_iptables),
     };
     // The bridge's own switch does nothing without the module that has the sysctl.
     match case.facts.number(sysctl) {
-        Some(0) if own_ovs => None,
+        Some(0) if own_option => None,
         Some(0) | None => Some(case.facts.named_sysctl(sysctl)),
         Some(_) => None,
     }

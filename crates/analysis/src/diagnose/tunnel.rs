@@ -8,7 +8,7 @@ use tracer_model::{
 };
 
 use super::case::Case;
-use crate::candidate::{Candidate, Stage, Support};
+use crate::candidate::{Candidate, PathStage, Support};
 
 pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
     let link = case.left_by()?;
@@ -25,7 +25,7 @@ pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
         }
         None => return None,
     };
-    Some(Candidate { cause, stage: Stage::Network, support: Support::Silence })
+    Some(Candidate { cause, stage: PathStage::Network, support: Support::Silence })
 }
 
 fn fault(case: &Case, tunnel: Tunnel) -> Option<TunnelFault> {

@@ -7,7 +7,7 @@ use crate::{
     findings::Surroundings,
     ids::{NodeId, Path},
     multi_node::{Cluster, Skew},
-    node::Node,
+    node::NodeState,
     output::Output,
     patterns::patterns,
 };
@@ -21,7 +21,7 @@ use tracer_model::{
 };
 
 struct Nodes<'a> {
-    nodes: &'a [Node],
+    nodes: &'a [NodeState],
     skew: &'a Skew,
 }
 

@@ -25,7 +25,7 @@ use crate::{
     flow::{self, Step},
     ids::NodeId,
     multi_node::{Join, Settlement, Skew, Timeline},
-    node::Node,
+    node::NodeState,
     output::{Changed, Counts, Notice, Output},
     select::{self, Followed, Selection, SelectionError},
     targets::Traced,
@@ -68,7 +68,7 @@ struct Lane {
 #[derive(Default)]
 pub struct Driver {
     options: Options,
-    nodes: Vec<Node>,
+    nodes: Vec<NodeState>,
     lanes: Vec<Lane>,
     followed: Followed,
     shown: Shown,
@@ -200,7 +200,7 @@ impl Driver {
     pub fn finish(&mut self, timeline: &dyn Timeline, out: &mut dyn Output) -> io::Result<()> {
         let skew = timeline.skew();
         for id in (0..self.nodes.len()).map(NodeId) {
-            if let Node { start: Some(_), end: None, now, .. } = self.nodes[id.0] {
+            if let NodeState { start: Some(_), end: None, now, .. } = self.nodes[id.0] {
                 self.end(id, End::early(now, Ending::Finished), skew);
             }
         }
@@ -216,7 +216,7 @@ impl Driver {
     fn add_nodes_up_to(&mut self, id: NodeId) {
         while self.nodes.len() <= id.0 {
             let selection = Selection::new(&self.options.filter);
-            self.nodes.push(Node::default());
+            self.nodes.push(NodeState::default());
             self.lanes.push(Lane { selection, is_closing: false, is_clock_told: false });
         }
     }
@@ -290,7 +290,7 @@ impl Driver {
         fact: &Fact,
         out: &mut dyn Output,
     ) -> io::Result<()> {
-        let Node { start: Some(start), facts, backends, .. } = &self.nodes[id.0] else {
+        let NodeState { start: Some(start), facts, backends, .. } = &self.nodes[id.0] else {
             return Ok(());
         };
         let filter = match &start.filter {

@@ -29,7 +29,7 @@ use super::{
     tracked::{Incident, Inference, Key, Standing},
 };
 use crate::{
-    candidate::{Candidate, Stage, Support},
+    candidate::{Candidate, PathStage, Support},
     diagnosis::{Diagnosis, Evidence, RequestId, RoundTrip},
     ids::NodeId,
 };
@@ -45,7 +45,8 @@ fn no_reply(witness: &Witness) -> Cause {
 
 fn strip_cause(diagnosis: &mut Diagnosis, against: Counterevidence) {
     let cause = no_reply(&diagnosis.witness);
-    diagnosis.candidate = Candidate { cause, stage: Stage::Receiver, support: Support::LastSeen };
+    diagnosis.candidate =
+        Candidate { cause, stage: PathStage::Receiver, support: Support::LastSeen };
     diagnosis.remarks.push(Remark::Counterevidence(against));
 }
 

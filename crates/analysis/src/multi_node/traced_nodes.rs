@@ -1,17 +1,17 @@
 //! A view of all the traced nodes at once.
 
 use super::{correlate::Join, skew::Skew};
-use crate::{ids::NodeId, node::Node};
+use crate::{ids::NodeId, node::NodeState};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Cluster<'a> {
-    pub nodes: &'a [Node],
+    pub nodes: &'a [NodeState],
     pub join: &'a Join,
     pub skew: &'a Skew,
 }
 
 impl<'a> Cluster<'a> {
-    pub(crate) fn node(self, id: NodeId) -> &'a Node {
+    pub(crate) fn node(self, id: NodeId) -> &'a NodeState {
         &self.nodes[id.0]
     }
 

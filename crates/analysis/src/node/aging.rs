@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustc_hash::FxHashSet;
 use tracer_model::time::Time;
 
-use super::state::Node;
+use super::state::NodeState;
 
 /// A little less than the probes' own limit, so that no flow is known here with packets missing from it.
 const IDLE: Duration = Duration::from_secs(100);
@@ -13,7 +13,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(10);
 /// With more rows than this in the backend table, those that no flow uses any more are dropped.
 const ROWS_KEPT: usize = 512;
 
-impl Node {
+impl NodeState {
     pub(super) fn age(&mut self, now: Time) {
         if !self.is_watch() || now.since(self.last_sweep) < SWEEP_EVERY {
             return;

@@ -10,9 +10,9 @@ use tracer_model::{
     record::Limiter,
 };
 
-use super::state::Node;
+use super::state::NodeState;
 use crate::{
-    candidate::{Candidate, Stage, Support},
+    candidate::{Candidate, PathStage, Support},
     diagnose::{Case, rate_limited},
     diagnosis::{Diagnosis, ExchangeResult, Success},
     exchange::{Exchange, Harm, RequestKind},
@@ -23,7 +23,7 @@ use crate::{
 /// TCP's shortest time-out. What is made up for sooner is its ordinary way of finding a path's rate.
 const STALL: Duration = Duration::from_millis(200);
 
-impl Node {
+impl NodeState {
     /// `packet` is the answer.
     pub(super) fn answered(&mut self, mut exchange: Box<Exchange>, packet: &Packet, hop: &Hop) {
         self.note_answer(&exchange, packet.flow, hop.time);
@@ -120,13 +120,13 @@ impl Node {
             lost: tally.lost,
             sent: tally.sent,
         };
-        Some(Candidate { cause, stage: Stage::Network, support: Support::Deduced })
+        Some(Candidate { cause, stage: PathStage::Network, support: Support::Deduced })
     }
 
     fn dns_answer(&mut self, query: &Exchange, answer: &Arc<Dns>, packet: &Packet, hop: &Hop) {
         let Some(rcode) = answer.rcode else { return };
         let observed =
-            |cause| Candidate { cause, stage: Stage::Receiver, support: Support::Observed };
+            |cause| Candidate { cause, stage: PathStage::Receiver, support: Support::Observed };
         let outcome = Outcome::Failed { has_recovered: false };
         if let Some(totals) = self.lookups.note(&query.ends, hop.time, answer)
             && let Some(search) = self.judge_as(observed(totals), outcome, query, packet)

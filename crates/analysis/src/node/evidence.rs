@@ -10,14 +10,14 @@ use tracer_model::{
     time::Time,
 };
 
-use super::state::Node;
+use super::state::NodeState;
 use crate::{
     diagnosis::{Evidence, RequestId, RoundTrip},
     exchange::{Exchange, FULL_SIZE, RequestKind},
     flow::{FlowEnds, Hop, Packet},
 };
 
-impl Node {
+impl NodeState {
     /// Call it before the packet is taken into its flow's exchanges.
     pub(crate) fn note_packet(&mut self, packet: &Packet, hop: &Hop) {
         let Some(flow) = self.tracker.peek(packet.flow) else { return };

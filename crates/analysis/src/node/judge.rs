@@ -9,7 +9,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{diagnoser::Examiner, state::Node};
+use super::{diagnoser::Examiner, state::NodeState};
 use crate::{
     diagnose::full_listener,
     diagnosis::{Diagnosis, ExchangeResult},
@@ -26,7 +26,7 @@ use crate::{
 /// A shorter queue holds nothing up.
 const LONG_QUEUE: Duration = Duration::from_millis(50);
 
-impl Node {
+impl NodeState {
     /// Takes a packet that has been handed on into its flow's exchanges.
     pub(crate) fn match_packet(&mut self, packet: &Packet, hop: &Hop) {
         let Some(flow) = self.tracker.flow(packet.flow) else { return };

@@ -11,4 +11,4 @@ mod peers;
 mod routability;
 mod state;
 
-pub(crate) use state::Node;
+pub(crate) use state::NodeState;

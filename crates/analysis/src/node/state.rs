@@ -31,7 +31,7 @@ const ON_THE_WAY: Duration = Duration::from_millis(50);
 
 /// Its times are by its own clock.
 #[derive(Default)]
-pub(crate) struct Node {
+pub(crate) struct NodeState {
     /// Its name, made unique.
     pub label: String,
     pub start: Option<Start>,
@@ -70,7 +70,7 @@ pub(crate) struct Node {
     pub(super) routable: Routable,
 }
 
-impl Node {
+impl NodeState {
     pub(crate) fn observe(&mut self, observation: &Observation, call: Option<Box<Call>>) {
         let now = observation.context.time;
         self.tracker.observation(observation, call, &self.facts);

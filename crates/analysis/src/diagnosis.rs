@@ -86,7 +86,7 @@ impl RequestId {
 
 /// What a packet that got through shows, apart from the fate of its own exchange.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Evidence {
+pub(crate) enum TrafficEvidence {
     RoundTrip(RoundTrip),
     /// A watch has stopped sampling a flow that made such round trips.
     Unsampled(Premise),

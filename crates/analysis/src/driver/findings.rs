@@ -2,9 +2,9 @@
 
 use super::Driver;
 use crate::{
-    diagnosis::{Evidence, ExchangeResult},
+    diagnosis::{ExchangeResult, TrafficEvidence},
     exchange::RequestKind,
-    findings::Surroundings,
+    findings::NodeQueries,
     ids::{NodeId, Path},
     multi_node::{Cluster, Skew},
     node::NodeState,
@@ -25,7 +25,7 @@ struct Nodes<'a> {
     skew: &'a Skew,
 }
 
-impl Surroundings for Nodes<'_> {
+impl NodeQueries for Nodes<'_> {
     fn may_yet_fail(&self, id: NodeId, path: Path, before: Time) -> bool {
         self.nodes[id.0].exchanges.iter().any(|exchange| {
             let is_suspect =
@@ -64,7 +64,7 @@ impl Driver {
         self.settle(Some(now), skew);
         self.review(Some(now), skew);
         self.announce(out)?;
-        for finding in self.incidents.resolve(now, &Nodes { nodes: &self.nodes, skew }) {
+        for finding in self.findings.resolve(now, &Nodes { nodes: &self.nodes, skew }) {
             out.resolved(&finding, now)?;
         }
         let node = &mut self.nodes[id.0];
@@ -86,7 +86,8 @@ impl Driver {
                 diagnosis.first_seen = skew.common(id, diagnosis.first_seen);
                 diagnosis.last_seen = skew.common(id, diagnosis.last_seen);
                 if is_service_port(diagnosis.path.service, &node.facts) {
-                    self.incidents.note_evidence(id, Evidence::Server(diagnosis.path.service));
+                    self.findings
+                        .note_evidence(id, TrafficEvidence::Server(diagnosis.path.service));
                 }
             }
             match report {
@@ -94,15 +95,15 @@ impl Driver {
                     success.time = skew.common(id, success.time);
                     let is_dropped = |backend| node.has_lost_backend(success.flow, backend);
                     let is_local_pod = |client| node.clients.is_local_pod(client);
-                    self.incidents.note_success(id, &success, is_dropped, is_local_pod);
+                    self.findings.note_success(id, &success, is_dropped, is_local_pod);
                 }
                 _ if self.is_joined => {
                     self.settlement.submit(id, report, skew.common(id, node.now), &self.join)
                 }
                 ExchangeResult::Diagnosed(diagnosis) => {
-                    drop(self.incidents.report(id, None, *diagnosis))
+                    self.findings.report(id, None, *diagnosis);
                 }
-                ExchangeResult::Abandoned(exchange) => self.incidents.abandon(id, exchange),
+                ExchangeResult::Abandoned(exchange) => self.findings.abandon(id, exchange),
             }
         }
         self.nodes[id.0].results = results;
@@ -113,41 +114,41 @@ impl Driver {
     fn collect_evidence(&mut self, id: NodeId, skew: &Skew) {
         for mut evidence in self.nodes[id.0].evidence.drain(..) {
             let flow = match &mut evidence {
-                Evidence::RoundTrip(trip) => {
+                TrafficEvidence::RoundTrip(trip) => {
                     trip.sent = skew.common(id, trip.sent);
                     trip.answered = skew.common(id, trip.answered);
                     Some(&mut trip.flow)
                 }
-                Evidence::Answer(request, time) => {
+                TrafficEvidence::Answer(request, time) => {
                     *time = skew.common(id, *time);
                     Some(&mut request.flow)
                 }
-                Evidence::Request(request) => Some(&mut request.flow),
-                Evidence::Unsampled(_) | Evidence::Server(_) => None,
+                TrafficEvidence::Request(request) => Some(&mut request.flow),
+                TrafficEvidence::Unsampled(_) | TrafficEvidence::Server(_) => None,
             };
             if let Some(flow) = flow.filter(|_| self.is_joined) {
                 let Some(joined) = self.join.flow(id, *flow) else { continue };
                 *flow = joined;
             }
-            self.incidents.note_evidence(id, evidence);
+            self.findings.note_evidence(id, evidence);
         }
     }
 
     /// Does what is due for the incidents by this time or, with none, all that waits.
     pub(super) fn review(&mut self, now: Option<Time>, skew: &Skew) {
-        self.incidents.review(now, &Nodes { nodes: &self.nodes, skew });
-        self.incidents.release_held(now);
+        self.findings.review(now, &Nodes { nodes: &self.nodes, skew });
+        self.findings.release_held(now);
     }
 
     /// Passes on the judgements of several nodes that are due by this time or, with none, all of them.
     pub(super) fn settle(&mut self, now: Option<Time>, skew: &Skew) {
         let cluster = Cluster { nodes: &self.nodes, join: &self.join, skew };
-        self.settlement.advance(now, cluster, &mut self.incidents);
+        self.settlement.advance(now, cluster, &mut self.findings);
     }
 
     /// Announces the findings that are new or have changed, each with what its service's other flows show.
     pub(super) fn announce(&mut self, out: &mut dyn Output) -> io::Result<()> {
-        while let Some((id, finding)) = self.incidents.next_news() {
+        while let Some((id, finding)) = self.findings.next_unannounced() {
             if let Some(witness) = &finding.witness {
                 let node = &self.nodes[id.0];
                 let rows = node.backends.of_service(witness.service.at);

@@ -21,7 +21,7 @@ use tracer_model::{
 
 use crate::{
     changes::alters_the_node,
-    findings::Incidents,
+    findings::FindingTable,
     flow::{self, Step},
     ids::NodeId,
     multi_node::{Join, Settlement, Skew, Timeline},
@@ -72,7 +72,7 @@ pub struct Driver {
     lanes: Vec<Lane>,
     followed: Followed,
     shown: Shown,
-    incidents: Incidents,
+    findings: FindingTable,
     is_joined: bool,
     join: Join,
     settlement: Settlement,
@@ -89,7 +89,7 @@ impl Driver {
     pub fn new(options: Options) -> Self {
         let mut driver = Self::default();
         driver.shown.view = options.view;
-        driver.incidents.harmed_flows = options.lists_harmed_flows.then(Vec::new);
+        driver.findings.harmed_flows = options.lists_harmed_flows.then(Vec::new);
         driver.options = options;
         driver
     }
@@ -100,7 +100,7 @@ impl Driver {
     }
 
     pub fn take_harmed_flows(&mut self) -> Vec<FlowId> {
-        self.incidents.harmed_flows.take().unwrap_or_default()
+        self.findings.harmed_flows.take().unwrap_or_default()
     }
 
     pub fn take_notices(&mut self) -> Vec<Notice> {
@@ -119,8 +119,8 @@ impl Driver {
         Status {
             nodes: self.nodes.iter().filter(|node| node.start.is_some()).count(),
             counts,
-            findings: self.incidents.findings().count(),
-            has_error: self.incidents.has_error(),
+            findings: self.findings.findings().count(),
+            has_error: self.findings.has_error(),
             is_satisfied: self.shown.is_full() && !replays_limit,
         }
     }
@@ -208,7 +208,7 @@ impl Driver {
         self.close_ended(skew, out)?;
         self.settle(None, skew);
         self.review(None, skew);
-        self.incidents.publish_tallies();
+        self.findings.publish_totals();
         self.announce(out)?;
         self.summarize(false, out)
     }
@@ -269,9 +269,9 @@ impl Driver {
         self.tell_of_change(id, skew.common(id, time), fact, out)?;
         let node = &mut self.nodes[id.0];
         if node.start.is_some()
-            && let Some(news) = node.changes.note(time, fact, &node.facts)
+            && let Some(announcement) = node.changes.note(time, fact, &node.facts)
         {
-            node.announcements.push((time, news));
+            node.announcements.push((time, announcement));
         }
         node.clients.note_fact(skew.common(id, time), fact, &node.facts);
         node.facts.apply(fact);
@@ -312,12 +312,15 @@ impl Driver {
     fn collect_changes(&mut self, id: NodeId, skew: &Skew) {
         let node = &mut self.nodes[id.0];
         let label = if self.is_joined { Some(node.label.as_str()) } else { None };
-        for (time, mut news) in node.announcements.drain(..) {
+        for (time, mut announcement) in node.announcements.drain(..) {
             if self.is_joined {
-                news.flows =
-                    news.flows.iter().filter_map(|&flow| self.join.flow(id, flow)).collect();
+                announcement.flows = announcement
+                    .flows
+                    .iter()
+                    .filter_map(|&flow| self.join.flow(id, flow))
+                    .collect();
             }
-            self.incidents.note_change(id, label, skew.common(id, time), news);
+            self.findings.note_change(id, label, skew.common(id, time), announcement);
         }
     }
 

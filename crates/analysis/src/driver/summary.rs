@@ -17,7 +17,7 @@ use crate::{
 impl Driver {
     /// The findings that have neither been resolved nor forgotten, in no order.
     pub fn open_findings(&self) -> impl Iterator<Item = &Finding> {
-        self.incidents.open_findings()
+        self.findings.open_findings()
     }
 
     /// Has the summaries give what a watch has counted in the kernel.
@@ -48,7 +48,7 @@ impl Driver {
             patterns: patterns(&backends, facts),
             slow: slow_backends(&backends, facts),
             backends,
-            findings: self.incidents.findings().collect(),
+            findings: self.findings.findings().collect(),
             end,
             is_running,
             tally: self.tally,

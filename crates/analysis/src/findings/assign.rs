@@ -1,8 +1,8 @@
 //! Which incident a judgement belongs to.
 
 use super::{
-    table::{Incidents, MAX_INCIDENTS, MAX_NAMED},
-    tracked::{Incident, Inference, Key},
+    table::{FindingTable, MAX_FINDINGS, MAX_NAMED},
+    tracked::{FindingKey, Inference, TrackedFinding},
 };
 use crate::{candidate::Support, diagnosis::Diagnosis, ids::NodeId};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tracer_model::finding::{Callee, Finding, FindingId, Outcome, Severity};
 /// A drop this soon after one of the same kind on the same path has the same cause.
 const SAME_MOMENT: Duration = Duration::from_secs(1);
 
-impl Incidents {
+impl FindingTable {
     /// Counts a judgement towards its incident, and returns that. `label` is the node's name, if there
     /// are several.
     pub(crate) fn report(
@@ -22,14 +22,14 @@ impl Incidents {
     ) -> Option<FindingId> {
         if let Outcome::Delayed(_) = diagnosis.outcome {
             let warned = self.take_warning(node, diagnosis.exchange)?;
-            let incident = self.all.get_mut(&warned.incident)?;
-            if let Some(Outcome::Waiting(_)) = incident.finding.outcome {
-                incident.finding.outcome = Some(diagnosis.outcome);
-                self.news.insert(incident.finding.id);
+            let tracked = self.all.get_mut(&warned.tracked)?;
+            if let Some(Outcome::Waiting(_)) = tracked.finding.outcome {
+                tracked.finding.outcome = Some(diagnosis.outcome);
+                self.unannounced.insert(tracked.finding.id);
             }
-            return Some(incident.finding.id);
+            return Some(tracked.finding.id);
         }
-        let inference = self.weigh(node, &mut diagnosis);
+        let inference = self.check_premise(node, &mut diagnosis);
         self.assign(node, label, &diagnosis, inference)
     }
 
@@ -41,23 +41,23 @@ impl Incidents {
         inference: Option<Inference>,
     ) -> Option<FindingId> {
         let is_new = !self.warned.contains_key(&(node, diagnosis.exchange));
-        let is_inferred = matches!(inference, Some(Inference::Standing(_)));
-        let (callee, probing) = self.classify(node, diagnosis, is_new, is_inferred);
-        let key = self.key(node, diagnosis, callee, probing);
+        let is_inferred = matches!(inference, Some(Inference::Assumed(_)));
+        let (callee, scan_key) = self.classify(node, diagnosis, is_new, is_inferred);
+        let key = self.key(node, diagnosis, callee, scan_key);
         let warned = self.take_warning(node, diagnosis.exchange);
         let support = diagnosis.candidate.support;
         let same_drop = self.with_same_drop(node, diagnosis);
-        let refinable = warned.map(|it| it.incident).filter(|id| self.is_guess(*id));
+        let refinable = warned.map(|it| it.tracked).filter(|id| self.is_guess(*id));
         let refinable = refinable
             .or(same_drop.filter(|id| support.is_seen() && !self.all[id].support.is_seen()));
         let id = if let Some(&id) = self.by_key.get(&key) {
             if diagnosis.severity > self.all[&id].finding.severity {
                 self.restate(id, key, node, label, diagnosis);
-            } else if let Some(incident) =
+            } else if let Some(tracked) =
                 self.all.get_mut(&id).filter(|it| it.finding.cause.is_tally())
             {
-                incident.finding.cause = diagnosis.candidate.cause.clone();
-                incident.has_new_tally = true;
+                tracked.finding.cause = diagnosis.candidate.cause.clone();
+                tracked.has_new_totals = true;
             }
             id
         } else if let Some(id) = refinable {
@@ -74,13 +74,13 @@ impl Incidents {
         } else {
             let id = self.open(node, diagnosis.candidate.cause.clone(), diagnosis.first_seen);
             let past = self.past.peek(&key).filter(|it| it.goes_on_at(diagnosis.first_seen));
-            if let (Some(incident), Some(past)) = (self.all.get_mut(&id), past) {
-                incident.recurrence = past.clone();
+            if let (Some(tracked), Some(past)) = (self.all.get_mut(&id), past) {
+                tracked.recurrence = past.clone();
             }
             self.restate(id, key, node, label, diagnosis);
             id
         };
-        self.count(id, node, diagnosis, matches!(warned, Some(it) if it.incident == id));
+        self.count(id, node, diagnosis, matches!(warned, Some(it) if it.tracked == id));
         if let Some(warned) = warned {
             self.move_warning(warned, id);
         }
@@ -96,20 +96,20 @@ impl Incidents {
         node: NodeId,
         diagnosis: &Diagnosis,
         callee: Callee,
-        probing: Option<Key>,
-    ) -> Key {
+        scan_key: Option<FindingKey>,
+    ) -> FindingKey {
         let cause = &diagnosis.candidate.cause;
-        let key = probing.unwrap_or_else(|| Key::of(node, cause, &diagnosis.witness));
+        let key = scan_key.unwrap_or_else(|| FindingKey::of(node, cause, &diagnosis.witness));
         let room = match callee {
-            Callee::Unknown => MAX_INCIDENTS / 4,
-            Callee::Retried => MAX_INCIDENTS / 2,
-            Callee::Service => MAX_INCIDENTS,
+            Callee::Unknown => MAX_FINDINGS / 4,
+            Callee::Retried => MAX_FINDINGS / 2,
+            Callee::Service => MAX_FINDINGS,
         };
         if self.by_key.len() < room || self.by_key.contains_key(&key) {
             return key;
         }
         if callee < Callee::Service {
-            return Key::Overflow(node, cause.kind());
+            return FindingKey::Overflow(node, cause.kind());
         }
         let open = self.by_key.values().filter_map(|id| self.all.get(id)).map(|it| &it.finding);
         if let Some(stalest) =
@@ -130,8 +130,9 @@ impl Incidents {
         diagnosis: &Diagnosis,
         callee: Callee,
     ) {
-        let Some(Incident { finding, key: Some(key @ Key::Cause(..)), support, .. }) =
-            self.all.get_mut(&id)
+        let Some(TrackedFinding {
+            finding, key: Some(key @ FindingKey::Cause(..)), support, ..
+        }) = self.all.get_mut(&id)
         else {
             return;
         };
@@ -154,15 +155,15 @@ impl Incidents {
     /// The incident whose witness was dropped in the same way, on the same path, at about the same time.
     fn with_same_drop(&self, node: NodeId, diagnosis: &Diagnosis) -> Option<FindingId> {
         let drop = diagnosis.witness.drop_subject()?;
-        let is_same = |incident: &&Incident| {
-            let Finding { witness: Some(witness), last_seen, .. } = &incident.finding else {
+        let is_same = |tracked: &&TrackedFinding| {
+            let Finding { witness: Some(witness), last_seen, .. } = &tracked.finding else {
                 return false;
             };
-            matches!(incident.key, Some(Key::Cause(..)))
+            matches!(tracked.key, Some(FindingKey::Cause(..)))
                 && diagnosis.first_seen.since(*last_seen) <= SAME_MOMENT
                 && witness.drop_subject().as_ref() == Some(&drop)
         };
-        self.on_path(node, diagnosis.path).find(is_same).map(|incident| incident.finding.id)
+        self.on_path(node, diagnosis.path).find(is_same).map(|tracked| tracked.finding.id)
     }
 
     /// Whether a judgement is a guess, made before all the evidence could be in, about a backend that an
@@ -170,11 +171,11 @@ impl Incidents {
     fn adds_nothing(&self, node: NodeId, diagnosis: &Diagnosis) -> bool {
         let backend = diagnosis.witness.backend.at;
         let is_early = diagnosis.is_provisional() || diagnosis.is_cut_short;
-        let accounts_for_it = |incident: &Incident| {
-            let mut backends = incident.paths.iter().map(|(.., it)| *it);
-            incident.working_since.is_none()
-                && !incident.is_probing()
-                && incident.finding.severity >= diagnosis.severity
+        let accounts_for_it = |tracked: &TrackedFinding| {
+            let mut backends = tracked.paths.iter().map(|(.., it)| *it);
+            tracked.working_since.is_none()
+                && !tracked.is_scan()
+                && tracked.finding.severity >= diagnosis.severity
                 && (backend == diagnosis.path.service || backends.any(|it| it == backend))
         };
         is_early
@@ -183,9 +184,9 @@ impl Incidents {
     }
 
     fn is_guess(&self, id: FindingId) -> bool {
-        let Some(incident) = self.all.get(&id) else { return false };
-        matches!(incident.key, Some(Key::Cause(..)))
-            && incident.finding.severity < Severity::Error
-            && !incident.support.is_seen()
+        let Some(tracked) = self.all.get(&id) else { return false };
+        matches!(tracked.key, Some(FindingKey::Cause(..)))
+            && tracked.finding.severity < Severity::Error
+            && !tracked.support.is_seen()
     }
 }

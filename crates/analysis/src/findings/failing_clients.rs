@@ -19,9 +19,9 @@ const LATEST: usize = 16;
 
 /// Its calls to what is not known to be a service.
 #[derive(Default)]
-pub(super) struct Source {
+pub(super) struct ClientFailures {
     /// The incidents that they have gone to, some of which may have ended.
-    pub incidents: Vec<FindingId>,
+    pub findings: Vec<FindingId>,
     latest: VecDeque<Endpoint>,
     failures: u64,
     /// How many different ones the failures have had.
@@ -32,7 +32,7 @@ pub(super) struct Source {
     serial: u64,
 }
 
-impl Source {
+impl ClientFailures {
     pub(super) fn tries(&self, called: Endpoint) -> u64 {
         self.latest.iter().filter(|it| **it == called).count() as u64
     }
@@ -45,27 +45,27 @@ impl Source {
 
 /// What is counted once for each source.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Part {
+enum DestinationPart {
     Destination(Endpoint),
     Address(IpAddr),
     Port(u16),
 }
 
 #[derive(Default)]
-pub(super) struct Sources {
-    all: BoundedMap<(NodeId, IpAddr), Source, 1024>,
-    seen: BoundedMap<(u64, Part), (), 8192>,
+pub(super) struct FailingClients {
+    all: BoundedMap<(NodeId, IpAddr), ClientFailures, 1024>,
+    seen: BoundedMap<(u64, DestinationPart), (), 8192>,
     /// What the cluster has as a service's port, and what has answered anybody.
     services: BoundedMap<Endpoint, (), 4096>,
     last_serial: u64,
 }
 
-impl Sources {
+impl FailingClients {
     pub(super) fn note_service(&mut self, called: Endpoint) {
         self.services.insert(called, ());
     }
 
-    pub(super) fn get(&mut self, node: NodeId, client: IpAddr) -> Option<&mut Source> {
+    pub(super) fn get(&mut self, node: NodeId, client: IpAddr) -> Option<&mut ClientFailures> {
         self.all.get(&(node, client))
     }
 
@@ -102,7 +102,7 @@ impl Sources {
         let (key, called) = ((node, diagnosis.path.client), diagnosis.path.service);
         let source = self.all.get_or_insert_mut(key, || {
             self.last_serial += 1;
-            Source { serial: self.last_serial, ..Source::default() }
+            ClientFailures { serial: self.last_serial, ..ClientFailures::default() }
         });
         if is_new {
             source.failures += 1;
@@ -112,9 +112,9 @@ impl Sources {
             source.latest.push_back(called);
         }
         for (part, count) in [
-            (Part::Destination(called), &mut source.destinations),
-            (Part::Address(called.address), &mut source.addresses),
-            (Part::Port(called.port), &mut source.ports),
+            (DestinationPart::Destination(called), &mut source.destinations),
+            (DestinationPart::Address(called.address), &mut source.addresses),
+            (DestinationPart::Port(called.port), &mut source.ports),
         ] {
             if self.seen.get(&(source.serial, part)).is_none() {
                 self.seen.insert((source.serial, part), ());

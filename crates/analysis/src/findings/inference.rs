@@ -23,14 +23,14 @@ use tracer_model::{
 
 use super::{
     recurrence::AFTER_OUTAGE,
-    resolve::Surroundings,
+    resolve::NodeQueries,
     round_trips::{PAUSE, REGULAR},
-    table::{Incidents, MAX_NAMED, unlist},
-    tracked::{Incident, Inference, Key, Standing},
+    table::{FindingTable, MAX_NAMED, unlist},
+    tracked::{AssumedPremise, FindingKey, Inference, TrackedFinding},
 };
 use crate::{
     candidate::{Candidate, PathStage, Support},
-    diagnosis::{Diagnosis, Evidence, RequestId, RoundTrip},
+    diagnosis::{Diagnosis, RequestId, RoundTrip, TrafficEvidence},
     ids::NodeId,
 };
 
@@ -64,9 +64,13 @@ fn is_bare_tunnel(cause: &Cause) -> bool {
     )
 }
 
-impl Incidents {
+impl FindingTable {
     /// Takes the cause out of a judgement if answers speak against it. Returns what its incident is to remember.
-    pub(super) fn weigh(&mut self, node: NodeId, diagnosis: &mut Diagnosis) -> Option<Inference> {
+    pub(super) fn check_premise(
+        &mut self,
+        node: NodeId,
+        diagnosis: &mut Diagnosis,
+    ) -> Option<Inference> {
         let premise = premise_of(diagnosis)?;
         let inference = self.infer(node, premise, diagnosis);
         if let Inference::Withheld(against) | Inference::RuledOut(against) = inference {
@@ -80,30 +84,30 @@ impl Incidents {
             return Inference::RuledOut(against);
         }
         let Some(answers) = self.round_trips.get(node, premise) else {
-            return Inference::standing(premise, None);
+            return Inference::assumed(premise, None);
         };
         let (flow, pause) = (answers.flow, answers.pause.clone());
         let is_answering = answers.sent >= diagnosis.first_seen;
         let against = Counterevidence { premise, flow, is_earlier: !is_answering };
 
         let witness = &diagnosis.witness;
-        let key = Key::of(node, &diagnosis.candidate.cause, witness);
+        let key = FindingKey::of(node, &diagnosis.candidate.cause, witness);
         if let Some(&id) = self.by_key.get(&key)
-            && let Some(Inference::Standing(standing)) =
+            && let Some(Inference::Assumed(assumed)) =
                 self.all.get_mut(&id).and_then(|it| it.inference.as_mut())
-            && standing.premise == premise
+            && assumed.premise == premise
         {
             let is_after_answer =
-                standing.answered.is_some_and(|(time, _)| diagnosis.last_seen > time);
-            if is_after_answer && !standing.was_outage {
+                assumed.answered.is_some_and(|(time, _)| diagnosis.last_seen > time);
+            if is_after_answer && !assumed.was_outage {
                 self.withdraw(id);
                 return Inference::RuledOut(Counterevidence { is_earlier: false, ..against });
             } else if is_after_answer && is_answering {
                 return Inference::RuledOut(against);
             } else if is_after_answer {
-                standing.answered = None;
+                assumed.answered = None;
             }
-            return Inference::standing(premise, None);
+            return Inference::assumed(premise, None);
         }
 
         if is_answering {
@@ -114,7 +118,7 @@ impl Incidents {
             let was_repeated = diagnosis.last_seen > diagnosis.first_seen;
             let has_recovered = self.successes.any_after(&diagnosis.leg(node), diagnosis.last_seen);
             return match is_within_pause && was_repeated && has_recovered {
-                true => Inference::standing(premise, Some((pause.end, flow))),
+                true => Inference::assumed(premise, Some((pause.end, flow))),
                 false => Inference::RuledOut(against),
             };
         }
@@ -122,7 +126,7 @@ impl Incidents {
         if is_bare && self.may_be_answering(node, premise, diagnosis) {
             return Inference::Withheld(against);
         }
-        Inference::standing(premise, None)
+        Inference::assumed(premise, None)
     }
 
     /// A call that has failed while others were answered does not speak for the premise when those others pause.
@@ -133,8 +137,10 @@ impl Incidents {
         diagnosis: &Diagnosis,
     ) -> Option<Counterevidence> {
         let witness = &diagnosis.witness;
-        let keys =
-            [Key::of(node, &no_reply(witness), witness), Key::Probing(node, diagnosis.path.client)];
+        let keys = [
+            FindingKey::of(node, &no_reply(witness), witness),
+            FindingKey::Scan(node, diagnosis.path.client),
+        ];
         keys.iter().find_map(|key| match self.all.get(self.by_key.get(key)?)?.inference {
             Some(Inference::RuledOut(against)) if against.premise == premise => Some(against),
             _ => None,
@@ -168,7 +174,7 @@ impl Incidents {
         answers.has_unsampled_flow || !(is_overdue || used_to_work)
     }
 
-    /// Keeps what [`Self::weigh`] made of a judgement with the incident that it went to.
+    /// Keeps what [`Self::check_premise`] made of a judgement with the incident that it went to.
     pub(super) fn remember(
         &mut self,
         id: FindingId,
@@ -176,7 +182,7 @@ impl Incidents {
         inference: Option<Inference>,
         diagnosis: &Diagnosis,
     ) {
-        let Some(incident) = self.all.get_mut(&id) else { return };
+        let Some(tracked) = self.all.get_mut(&id) else { return };
         let witness = &diagnosis.witness;
         if matches!(diagnosis.outcome, Outcome::Unanswered { .. })
             && !diagnosis.candidate.support.is_seen()
@@ -187,17 +193,17 @@ impl Incidents {
         }
         let Some(inference) = inference else { return };
         let premise = inference.premise();
-        let is_new = match (&incident.inference, &inference) {
-            (Some(Inference::Standing(_)), _) => false,
-            (_, Inference::Standing(_)) => incident.support == Support::Silence,
+        let is_new = match (&tracked.inference, &inference) {
+            (Some(Inference::Assumed(_)), _) => false,
+            (_, Inference::Assumed(_)) => tracked.support == Support::Silence,
             (Some(Inference::RuledOut(_)), Inference::Withheld(_)) => false,
-            (_, Inference::Withheld(_)) => !incident.is_probing(),
+            (_, Inference::Withheld(_)) => !tracked.is_scan(),
             (_, Inference::RuledOut(_)) => true,
         };
         if is_new {
             self.set_inference(id, Some(inference));
         }
-        let Some(Inference::Standing(standing)) =
+        let Some(Inference::Assumed(assumed)) =
             self.all.get_mut(&id).and_then(|it| it.inference.as_mut())
         else {
             return;
@@ -205,14 +211,14 @@ impl Incidents {
         if diagnosis.is_provisional() {
             return;
         }
-        if standing.cases.len() < MAX_NAMED {
-            standing.cases.push(diagnosis.clone());
+        if assumed.cases.len() < MAX_NAMED {
+            assumed.cases.push(diagnosis.clone());
         }
         // The calls for which the cause was withheld were the first of this outage.
         for other in self.by_premise.get(&(node, premise)).cloned().unwrap_or_default() {
             if matches!(
                 self.all.get(&other),
-                Some(Incident { inference: Some(Inference::Withheld(_)), finding, .. })
+                Some(TrackedFinding { inference: Some(Inference::Withheld(_)), finding, .. })
                     if finding.severity == Severity::Error
             ) {
                 self.merge(other, id);
@@ -231,31 +237,31 @@ impl Incidents {
         {
             flows.push(against.flow);
         }
-        let incident = self.all.get_mut(&id)?;
-        let old = std::mem::replace(&mut incident.inference, inference);
+        let tracked = self.all.get_mut(&id)?;
+        let old = std::mem::replace(&mut tracked.inference, inference);
         if let Some(old) = &old {
-            unlist(&mut self.by_premise, (incident.node, old.premise()), id);
+            unlist(&mut self.by_premise, (tracked.node, old.premise()), id);
         }
-        if let Some(new) = &incident.inference {
-            self.by_premise.entry((incident.node, new.premise())).or_default().push(id);
+        if let Some(new) = &tracked.inference {
+            self.by_premise.entry((tracked.node, new.premise())).or_default().push(id);
         }
         old
     }
 
-    pub(crate) fn note_evidence(&mut self, node: NodeId, evidence: Evidence) {
+    pub(crate) fn note_evidence(&mut self, node: NodeId, evidence: TrafficEvidence) {
         match evidence {
-            Evidence::RoundTrip(trip) => self.note_round_trip(node, &trip),
-            Evidence::Unsampled(premise) => {
+            TrafficEvidence::RoundTrip(trip) => self.note_round_trip(node, &trip),
+            TrafficEvidence::Unsampled(premise) => {
                 if let Some(answers) = self.round_trips.get(node, premise) {
                     answers.has_unsampled_flow = true;
                 }
             }
-            Evidence::Server(called) => self.sources.note_service(called),
+            TrafficEvidence::Server(called) => self.clients.note_service(called),
             // The answer that follows is to this sending, and the earlier ones were lost.
-            Evidence::Request(request) => {
+            TrafficEvidence::Request(request) => {
                 self.unanswered.remove(&(node, request));
             }
-            Evidence::Answer(request, time) => {
+            TrafficEvidence::Answer(request, time) => {
                 if let Some(&(id, sent)) = self.unanswered.peek(&(node, request)) {
                     self.unanswered.remove(&(node, request));
                     self.note_late_answer(id, time.since(sent));
@@ -268,19 +274,19 @@ impl Incidents {
         self.round_trips.note(node, trip);
         let Some(ids) = self.by_premise.get(&(node, trip.premise)).cloned() else { return };
         for id in ids {
-            let Some(incident) = self.all.get_mut(&id) else { continue };
-            if trip.sent < incident.finding.first_seen {
+            let Some(tracked) = self.all.get_mut(&id) else { continue };
+            if trip.sent < tracked.finding.first_seen {
                 continue;
             }
-            let is_own = incident.paths.iter().any(|(_, path, backend)| {
+            let is_own = tracked.paths.iter().any(|(_, path, backend)| {
                 (path.client, path.service, *backend) == (trip.client, trip.service, trip.backend)
             });
-            let is_error = incident.finding.severity == Severity::Error;
-            match &mut incident.inference {
-                Some(Inference::Standing(standing)) => {
-                    standing.answered.get_or_insert((trip.answered, trip.flow));
-                    standing.was_outage |= is_own;
-                    if !is_error && !standing.was_outage {
+            let is_error = tracked.finding.severity == Severity::Error;
+            match &mut tracked.inference {
+                Some(Inference::Assumed(assumed)) => {
+                    assumed.answered.get_or_insert((trip.answered, trip.flow));
+                    assumed.was_outage |= is_own;
+                    if !is_error && !assumed.was_outage {
                         self.withdraw(id);
                     }
                 }
@@ -290,7 +296,7 @@ impl Incidents {
                         flow: trip.flow,
                         is_earlier: false,
                     };
-                    incident.inference = Some(Inference::RuledOut(against));
+                    tracked.inference = Some(Inference::RuledOut(against));
                 }
                 Some(Inference::RuledOut(_)) if !is_own => {}
                 _ => drop(self.set_inference(id, None)),
@@ -300,14 +306,16 @@ impl Incidents {
 
     /// Withdraws the causes that answers have spoken against for a while, with no failed call among those answered.
     /// With no time, the trace is over and none will be.
-    pub(crate) fn review(&mut self, now: Option<Time>, around: &impl Surroundings) {
-        let is_disproved = |incident: &&Incident| match &incident.inference {
-            Some(Inference::Standing(Standing {
-                answered: Some((time, _)), was_outage, ..
+    pub(crate) fn review(&mut self, now: Option<Time>, nodes: &impl NodeQueries) {
+        let is_disproved = |tracked: &&TrackedFinding| match &tracked.inference {
+            Some(Inference::Assumed(AssumedPremise {
+                answered: Some((time, _)),
+                was_outage,
+                ..
             })) => {
                 !was_outage
                     && now.is_none_or(|now| now >= *time + AFTER_OUTAGE)
-                    && incident.repaired_since(around).is_none()
+                    && tracked.repaired_since(nodes).is_none()
             }
             _ => false,
         };
@@ -318,16 +326,19 @@ impl Incidents {
     }
 
     fn withdraw(&mut self, id: FindingId) {
-        let Some(Inference::Standing(Standing {
-            premise, answered: Some((_, flow)), cases, ..
+        let Some(Inference::Assumed(AssumedPremise {
+            premise,
+            answered: Some((_, flow)),
+            cases,
+            ..
         })) = self.set_inference(id, None)
         else {
             return;
         };
-        let Some(Incident { node, finding, .. }) = self.all.get(&id) else { return };
+        let Some(TrackedFinding { node, finding, .. }) = self.all.get(&id) else { return };
         let (node, label) = (*node, finding.node.clone());
         let against = Counterevidence { premise, flow, is_earlier: false };
-        let key_of = |witness: &Witness| Key::of(node, &no_reply(witness), witness);
+        let key_of = |witness: &Witness| FindingKey::of(node, &no_reply(witness), witness);
         let own_key = finding.witness.as_ref().map(key_of);
         let mut others = cases;
         others.retain(|case| Some(key_of(&case.witness)) != own_key);
@@ -340,7 +351,7 @@ impl Incidents {
                 strip_cause(&mut case, against);
                 Some(Inference::RuledOut(against))
             } else {
-                self.weigh(node, &mut case)
+                self.check_premise(node, &mut case)
             };
             self.assign(node, label.as_deref(), &case, inference);
         }
@@ -348,11 +359,11 @@ impl Incidents {
 
     /// An error all of whose requests have been answered after all is a warning of their delay.
     fn note_late_answer(&mut self, id: FindingId, took: Duration) {
-        let Some(incident) = self.all.get_mut(&id).filter(|it| it.key.is_some()) else { return };
-        incident.errors = incident.errors.saturating_sub(1);
-        if incident.errors == 0 && !incident.support.is_seen() && !incident.is_probing() {
-            incident.finding.severity = Severity::Warning;
-            incident.finding.outcome = Some(Outcome::Delayed(took));
+        let Some(tracked) = self.all.get_mut(&id).filter(|it| it.key.is_some()) else { return };
+        tracked.errors = tracked.errors.saturating_sub(1);
+        if tracked.errors == 0 && !tracked.support.is_seen() && !tracked.is_scan() {
+            tracked.finding.severity = Severity::Warning;
+            tracked.finding.outcome = Some(Outcome::Delayed(took));
             self.set_inference(id, None);
             self.restate_as_no_reply(id, None);
         }
@@ -364,17 +375,17 @@ impl Incidents {
         id: FindingId,
         against: Option<Counterevidence>,
     ) -> Option<FindingId> {
-        let incident = self.all.get_mut(&id)?;
-        let finding = &mut incident.finding;
+        let tracked = self.all.get_mut(&id)?;
+        let finding = &mut tracked.finding;
         let witness = finding.witness.as_ref()?;
         let cause = no_reply(witness);
-        let key = Key::of(incident.node, &cause, witness);
-        if incident.is_announced {
+        let key = FindingKey::of(tracked.node, &cause, witness);
+        if tracked.is_announced {
             finding.withdraws.get_or_insert(finding.cause.code());
         }
-        (finding.cause, incident.support) = (cause, Support::LastSeen);
+        (finding.cause, tracked.support) = (cause, Support::LastSeen);
         finding.remarks.extend(against.map(Remark::Counterevidence));
-        self.news.insert(id);
+        self.unannounced.insert(id);
         match self.by_key.get(&key) {
             Some(&other) if other != id => {
                 self.merge(id, other);

@@ -3,27 +3,27 @@
 use tracer_model::finding::{Finding, FindingId, FlowId, Severity};
 
 use super::{
-    table::{Incidents, MAX_NAMED, Warned, of_any_client, unlist},
-    tracked::Incident,
+    table::{FindingTable, MAX_NAMED, OpenWarning, of_any_client, unlist},
+    tracked::TrackedFinding,
 };
 use crate::{diagnosis::Diagnosis, ids::NodeId};
 
-impl Incidents {
+impl FindingTable {
     /// Takes an exchange off the incident that its warning guessed, now that it has another.
-    pub(super) fn move_warning(&mut self, warned: Warned, to: FindingId) {
-        let is_moved = warned.is_guess && warned.incident != to;
-        if is_moved && self.uncount(warned.incident, warned.flow) == Some(0) {
-            self.replace(warned.incident, to);
+    pub(super) fn move_warning(&mut self, warned: OpenWarning, to: FindingId) {
+        let is_moved = warned.is_guess && warned.tracked != to;
+        if is_moved && self.uncount(warned.tracked, warned.flow) == Some(0) {
+            self.replace(warned.tracked, to);
         }
     }
 
     /// Takes back a final judgement, which is about to be counted elsewhere.
     pub(super) fn discount(&mut self, id: FindingId, node: NodeId, diagnosis: &Diagnosis) {
         self.uncount(id, diagnosis.flow);
-        let Some(incident) = self.all.get_mut(&id) else { return };
+        let Some(tracked) = self.all.get_mut(&id) else { return };
         let is_error = diagnosis.severity == Severity::Error;
-        incident.errors = incident.errors.saturating_sub(u64::from(is_error));
-        let (legs, leg) = (std::mem::take(&mut incident.paths), diagnosis.leg(node));
+        tracked.errors = tracked.errors.saturating_sub(u64::from(is_error));
+        let (legs, leg) = (std::mem::take(&mut tracked.paths), diagnosis.leg(node));
         unlist(&mut self.by_service, (node, of_any_client(diagnosis.path)), id);
         legs.into_iter().filter(|other| *other != leg).for_each(|other| self.add_path(id, other));
     }
@@ -47,8 +47,8 @@ impl Incidents {
         let Some(source) = self.all.get_mut(&from) else { return };
         let (part, paths, errors) = (source.finding.clone(), source.paths.clone(), source.errors);
         let provisional = std::mem::take(&mut source.provisional);
-        let Some(incident) = self.all.get_mut(&to) else { return };
-        let finding = &mut incident.finding;
+        let Some(tracked) = self.all.get_mut(&to) else { return };
+        let finding = &mut tracked.finding;
         finding.flow_count += part.flow_count;
         for flow in part.flows {
             let exchanges = self.counted.peek(&(from, flow)).copied().unwrap_or(1);
@@ -66,13 +66,13 @@ impl Incidents {
         finding.last_seen = finding.last_seen.max(part.last_seen);
         if part.severity > finding.severity {
             (finding.severity, finding.outcome) = (part.severity, part.outcome);
-            self.news.insert(to);
+            self.unannounced.insert(to);
         }
-        incident.errors += errors;
-        incident.provisional += provisional;
+        tracked.errors += errors;
+        tracked.provisional += provisional;
         if provisional > 0 {
-            let moved = self.warned.values_mut().filter(|warned| warned.incident == from);
-            moved.for_each(|warned| warned.incident = to);
+            let moved = self.warned.values_mut().filter(|warned| warned.tracked == from);
+            moved.for_each(|warned| warned.tracked = to);
         }
         paths.into_iter().for_each(|leg| self.add_path(to, leg));
         self.replace(from, to);
@@ -83,10 +83,10 @@ impl Incidents {
         let Some(other) = self.all.get(&to).map(|it| it.finding.clone()) else { return };
         self.end(id);
         match self.all.get_mut(&id) {
-            Some(Incident { finding, is_announced: true, .. }) => {
+            Some(TrackedFinding { finding, is_announced: true, .. }) => {
                 let withdraws = finding.withdraws;
                 *finding = Finding { id, same_as: Some(to), withdraws, ..other };
-                self.news.insert(id);
+                self.unannounced.insert(id);
             }
             _ => drop(self.all.remove(&id)),
         }

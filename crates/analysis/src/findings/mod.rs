@@ -17,5 +17,5 @@ mod successes;
 mod table;
 mod tracked;
 
-pub(crate) use resolve::Surroundings;
-pub(crate) use table::Incidents;
+pub(crate) use resolve::NodeQueries;
+pub(crate) use table::FindingTable;

@@ -24,7 +24,7 @@ const RISK: f64 = 0.001;
 
 /// Failures with no success between them.
 #[derive(Clone, Copy)]
-struct Run {
+struct FailureRun {
     start: Time,
     latest: Time,
     failures: u32,
@@ -32,7 +32,7 @@ struct Run {
     is_followed_promptly: bool,
 }
 
-impl Run {
+impl FailureRun {
     fn is_lone(self) -> bool {
         self.failures == 1 && self.follows_success && self.is_followed_promptly
     }
@@ -42,7 +42,7 @@ impl Run {
 pub(super) struct Recurrence {
     first: Time,
     /// The latest run, with the path of its latest failure.
-    run: Option<(Run, Leg)>,
+    run: Option<(FailureRun, Leg)>,
     earlier_runs: u32,
     has_had_lone_failure: bool,
     /// Between any two failures in a row.
@@ -76,8 +76,13 @@ impl Recurrence {
             }
         }
         let follows_success = self.earlier_runs > 0 || successes.any_before(&leg, sent);
-        let run =
-            Run { start: sent, latest: sent, failures: 1, follows_success, is_followed_promptly };
+        let run = FailureRun {
+            start: sent,
+            latest: sent,
+            failures: 1,
+            follows_success,
+            is_followed_promptly,
+        };
         self.run = Some((run, leg));
     }
 

@@ -9,8 +9,8 @@ use tracer_model::{
 };
 
 use super::{
-    table::{Incidents, of_any_client},
-    tracked::{Incident, Key},
+    table::{FindingTable, of_any_client},
+    tracked::{FindingKey, TrackedFinding},
 };
 use crate::{
     diagnosis::Success,
@@ -21,17 +21,17 @@ use crate::{
 /// An incident that has neither failed nor been resolved for this long is closed without a word.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
 /// What a source has probed is not expected to answer later. nmap's slowest timing sends a probe every five minutes.
-const PROBING_FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
+const SCAN_FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
 
 /// What the nodes know, as far as it bears on the end of an incident.
-pub(crate) trait Surroundings {
+pub(crate) trait NodeQueries {
     /// Whether a path has an exchange from before this time that is still open.
     fn may_yet_fail(&self, node: NodeId, path: Path, before: Time) -> bool;
     /// Whether the pod that had this address at that time has been deleted.
     fn is_gone(&self, node: NodeId, client: IpAddr, since: Time) -> bool;
 }
 
-impl Incident {
+impl TrackedFinding {
     /// Whether its cause is a state of the server, which every call meets for as long as it holds.
     fn is_about_server(&self) -> bool {
         let backend = self.finding.witness.as_ref().map(|witness| witness.backend.at.address);
@@ -48,39 +48,40 @@ impl Incident {
     /// Whether its cause picks no client, so that any client's success speaks for all.
     fn hits_any_client(&self) -> bool {
         let is_overload = matches!(self.finding.cause, Cause::AcceptQueueFull { .. });
-        (self.is_about_server() || is_overload) && !self.is_probing()
+        (self.is_about_server() || is_overload) && !self.is_scan()
     }
 
     /// The first success since its last failure that shows a repair. Once all of its own clients have gone,
     /// another's does.
-    pub(super) fn repaired_since(&self, around: &impl Surroundings) -> Option<Time> {
-        self.working_since.or_else(|| self.serves_others_since.filter(|_| self.is_deserted(around)))
+    pub(super) fn repaired_since(&self, nodes: &impl NodeQueries) -> Option<Time> {
+        self.working_since
+            .or_else(|| self.serves_others_since.filter(|_| self.has_lost_all_clients(nodes)))
     }
 
-    fn is_deserted(&self, around: &impl Surroundings) -> bool {
-        let is_gone = |node, client| around.is_gone(node, client, self.finding.first_seen);
+    fn has_lost_all_clients(&self, nodes: &impl NodeQueries) -> bool {
+        let is_gone = |node, client| nodes.is_gone(node, client, self.finding.first_seen);
         !self.paths.is_empty()
             && self.paths.iter().all(|(node, path, _)| is_gone(*node, path.client))
     }
 
-    fn is_resolved(&self, now: Time, around: &impl Surroundings) -> bool {
-        if self.is_probing() && self.is_deserted(around) {
+    fn is_resolved(&self, now: Time, nodes: &impl NodeQueries) -> bool {
+        if self.is_scan() && self.has_lost_all_clients(nodes) {
             return true;
         }
-        let due = match (self.repaired_since(around), self.serves_others_since) {
+        let due = match (self.repaired_since(nodes), self.serves_others_since) {
             (Some(since), _) => since + self.recurrence.wait(self.is_about_server()),
             // Nothing reports the end of a process, or of a client outside the cluster.
-            (None, Some(since)) if !self.is_probing() => {
+            (None, Some(since)) if !self.is_scan() => {
                 since.max(self.finding.last_seen + self.recurrence.wait_for_clients())
             }
             (None, _) => return false,
         };
         now >= due
-            && !self.paths.iter().any(|(node, path, _)| around.may_yet_fail(*node, *path, due))
+            && !self.paths.iter().any(|(node, path, _)| nodes.may_yet_fail(*node, *path, due))
     }
 }
 
-impl Incidents {
+impl FindingTable {
     /// `is_dropped` says whether the service no longer has a backend, which then need not work again.
     pub(crate) fn note_success(
         &mut self,
@@ -92,14 +93,14 @@ impl Incidents {
         self.successes.note(node, success);
         let called = of_any_client(success.path);
         for id in self.by_service.get(&(node, called)).into_iter().flatten() {
-            let Some(incident) = self.all.get_mut(id) else { continue };
-            let code = incident.finding.cause.code();
+            let Some(tracked) = self.all.get_mut(id) else { continue };
+            let code = tracked.finding.cause.code();
             let is_too_small = code == Code::MtuExceeded && success.length < FULL_SIZE;
-            if success.time <= incident.finding.last_seen || is_too_small {
+            if success.time <= tracked.finding.last_seen || is_too_small {
                 continue;
             }
             let (mut is_own, mut is_alike, mut is_other) = (false, false, false);
-            for (on, path, backend) in &incident.paths {
+            for (on, path, backend) in &tracked.paths {
                 let is_same_call = (*on, of_any_client(*path)) == (node, called)
                     && ([success.backend, called.service].contains(backend)
                         || is_dropped(*backend));
@@ -110,35 +111,35 @@ impl Incidents {
                 is_alike |= is_same_call && is_served_alike;
                 is_other |= is_same_call;
             }
-            if is_own || (is_alike && incident.hits_any_client()) {
-                incident.working_since.get_or_insert(success.time);
-                incident.recurrence.note_success(success.time);
+            if is_own || (is_alike && tracked.hits_any_client()) {
+                tracked.working_since.get_or_insert(success.time);
+                tracked.recurrence.note_success(success.time);
             } else if is_other {
-                incident.serves_others_since.get_or_insert(success.time);
+                tracked.serves_others_since.get_or_insert(success.time);
             }
         }
     }
 
     /// Ends the incidents that are over, and returns the findings of those that are resolved.
-    pub(crate) fn resolve(&mut self, now: Time, around: &impl Surroundings) -> Vec<Finding> {
+    pub(crate) fn resolve(&mut self, now: Time, nodes: &impl NodeQueries) -> Vec<Finding> {
         let mut resolved = Vec::new();
         let mut ended: Vec<FindingId> = Vec::new();
-        let is_settled = |it: &&mut Incident| it.provisional == 0 && it.held_until.is_none();
-        for incident in self.all.values_mut().filter(is_settled) {
-            let limit = match &incident.key {
+        let is_settled = |it: &&mut TrackedFinding| it.provisional == 0 && it.held_until.is_none();
+        for tracked in self.all.values_mut().filter(is_settled) {
+            let limit = match &tracked.key {
                 None => continue,
-                Some(Key::Probing(..)) => PROBING_FORGOTTEN_AFTER,
+                Some(FindingKey::Scan(..)) => SCAN_FORGOTTEN_AFTER,
                 Some(_) => FORGOTTEN_AFTER,
             };
-            if incident.is_resolved(now, around) {
-                incident.finding.resolved = Some(now);
-                resolved.push(incident.finding.clone());
-                ended.push(incident.finding.id);
-                if let Some(key) = incident.key.clone() {
-                    self.past.insert(key, std::mem::take(&mut incident.recurrence));
+            if tracked.is_resolved(now, nodes) {
+                tracked.finding.resolved = Some(now);
+                resolved.push(tracked.finding.clone());
+                ended.push(tracked.finding.id);
+                if let Some(key) = tracked.key.clone() {
+                    self.past.insert(key, std::mem::take(&mut tracked.recurrence));
                 }
-            } else if now.since(incident.finding.last_seen) >= limit {
-                ended.push(incident.finding.id);
+            } else if now.since(tracked.finding.last_seen) >= limit {
+                ended.push(tracked.finding.id);
             }
         }
         for id in ended {

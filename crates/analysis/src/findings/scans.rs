@@ -11,8 +11,8 @@ use tracer_model::{
 };
 
 use super::{
-    table::{Incidents, MAX_NAMED},
-    tracked::{Incident, Inference, Key},
+    table::{FindingTable, MAX_NAMED},
+    tracked::{FindingKey, Inference, TrackedFinding},
 };
 use crate::{diagnosis::Diagnosis, ids::NodeId};
 
@@ -23,7 +23,7 @@ const MAX_DESTINATIONS: usize = 12;
 const ANNOUNCED_AT_ONCE: usize = 3;
 const HELD_FOR: Duration = Duration::from_secs(2);
 
-impl Incidents {
+impl FindingTable {
     /// What was called, and the key of the source's probing if the call is a part of that.
     pub(super) fn classify(
         &mut self,
@@ -31,75 +31,76 @@ impl Incidents {
         diagnosis: &Diagnosis,
         is_new: bool,
         is_inferred: bool,
-    ) -> (Callee, Option<Key>) {
-        if let Some(callee) = self.sources.evident_callee(diagnosis) {
+    ) -> (Callee, Option<FindingKey>) {
+        if let Some(callee) = self.clients.evident_callee(diagnosis) {
             return (callee, None);
         }
         let (client, called) = (diagnosis.path.client, diagnosis.path.service);
-        let key = Key::Probing(node, client);
-        let was_probing = self.by_key.contains_key(&key);
-        let open = self.incidents_of(node, client);
-        if !was_probing && open.is_empty() {
-            self.sources.forget(node, client);
+        let key = FindingKey::Scan(node, client);
+        let was_scanning = self.by_key.contains_key(&key);
+        let open = self.findings_of(node, client);
+        if !was_scanning && open.is_empty() {
+            self.clients.forget(node, client);
         }
-        let callee = self.sources.note_failure(node, diagnosis, is_new);
-        let is_known = self.on_path(node, diagnosis.path).any(|it| !it.is_probing());
+        let callee = self.clients.note_failure(node, diagnosis, is_new);
+        let is_known = self.on_path(node, diagnosis.path).any(|it| !it.is_scan());
         let is_retried =
             self.on_path(node, diagnosis.path).any(|it| it.finding.callee > Callee::Unknown);
-        let Some(source) = self.sources.get(node, client) else { return (callee, None) };
+        let Some(source) = self.clients.get(node, client) else { return (callee, None) };
         let has_many_ports = source.ports > MAX_DESTINATIONS as u64 && open.len() > 1;
-        let probes = was_probing || has_many_ports || (open.len() >= MAX_DESTINATIONS && !is_known);
+        let is_scanning =
+            was_scanning || has_many_ports || (open.len() >= MAX_DESTINATIONS && !is_known);
         // An inferred cause is one incident for all destinations as it is, and may yet be withdrawn.
-        if !probes
+        if !is_scanning
             || is_inferred
             || source.stands_out(source.tries(called))
-            || (was_probing && is_retried)
+            || (was_scanning && is_retried)
         {
             return (callee, None);
         }
-        if !was_probing {
-            self.fold(node, client, open);
+        if !was_scanning {
+            self.merge_into_scan(node, client, open);
         }
         (Callee::Unknown, Some(key))
     }
 
     /// The open incidents that count the source among their callers.
-    fn incidents_of(&mut self, node: NodeId, client: IpAddr) -> Vec<FindingId> {
-        let Some(source) = self.sources.get(node, client) else { return Vec::new() };
-        source.incidents.retain(|id| self.all.get(id).is_some_and(|it| it.key.is_some()));
-        source.incidents.clone()
+    fn findings_of(&mut self, node: NodeId, client: IpAddr) -> Vec<FindingId> {
+        let Some(source) = self.clients.get(node, client) else { return Vec::new() };
+        source.findings.retain(|id| self.all.get(id).is_some_and(|it| it.key.is_some()));
+        source.findings.clone()
     }
 
-    fn fold(&mut self, node: NodeId, client: IpAddr, mut open: Vec<FindingId>) {
-        let Some(source) = self.sources.get(node, client) else { return };
-        source.incidents.clear();
+    fn merge_into_scan(&mut self, node: NodeId, client: IpAddr, mut open: Vec<FindingId>) {
+        let Some(source) = self.clients.get(node, client) else { return };
+        source.findings.clear();
         open.retain(|id| {
-            let Some(incident) = self.all.get_mut(id) else { return false };
+            let Some(tracked) = self.all.get_mut(id) else { return false };
             // A full list no longer names them all.
-            if incident.callers.len() < MAX_NAMED {
-                incident.callers.retain(|caller| *caller != client);
+            if tracked.callers.len() < MAX_NAMED {
+                tracked.callers.retain(|caller| *caller != client);
             }
-            let is_probe = match incident.finding.callee {
+            let is_probe = match tracked.finding.callee {
                 Callee::Unknown => true,
-                Callee::Retried => !source.stands_out(incident.finding.flow_count),
+                Callee::Retried => !source.stands_out(tracked.finding.flow_count),
                 Callee::Service => false,
             };
             is_probe
-                && incident.callers.is_empty()
-                && !matches!(incident.inference, Some(Inference::Standing(_)))
+                && tracked.callers.is_empty()
+                && !matches!(tracked.inference, Some(Inference::Assumed(_)))
         });
-        let rank = |it: &&Incident| {
+        let rank = |it: &&TrackedFinding| {
             (it.finding.severity, it.is_announced, it.finding.flow_count, Reverse(it.finding.id))
         };
         let kept = open.iter().filter_map(|id| self.all.get(id)).max_by_key(rank);
         let Some(kept) = kept.map(|it| it.finding.id) else { return };
-        self.rekey(kept, Key::Probing(node, client));
-        if let Some(incident) = self.all.get_mut(&kept) {
-            (incident.finding.callee, incident.held_until) = (Callee::Unknown, None);
+        self.rekey(kept, FindingKey::Scan(node, client));
+        if let Some(tracked) = self.all.get_mut(&kept) {
+            (tracked.finding.callee, tracked.held_until) = (Callee::Unknown, None);
         }
         self.count_probes(kept, node, client);
         open.into_iter().filter(|id| *id != kept).for_each(|id| self.merge(id, kept));
-        self.news.insert(kept);
+        self.unannounced.insert(kept);
     }
 
     /// Notes that a call of the source has gone to this incident.
@@ -110,40 +111,39 @@ impl Incidents {
         client: IpAddr,
         callee: Callee,
     ) {
-        let Some(incident) = self.all.get_mut(&id) else { return };
-        if incident.is_probing() {
+        let Some(tracked) = self.all.get_mut(&id) else { return };
+        if tracked.is_scan() {
             return self.count_probes(id, node, client);
         }
-        if !incident.callers.contains(&client) && incident.callers.len() < MAX_NAMED {
-            incident.callers.push(client);
+        if !tracked.callers.contains(&client) && tracked.callers.len() < MAX_NAMED {
+            tracked.callers.push(client);
         }
         if callee == Callee::Service {
-            if incident.held_until.take().is_some() {
-                self.news.insert(id);
+            if tracked.held_until.take().is_some() {
+                self.unannounced.insert(id);
             }
             return;
         }
-        let Some(source) = self.sources.get(node, client) else { return };
-        if source.incidents.contains(&id) || source.incidents.len() >= MAX_NAMED {
+        let Some(source) = self.clients.get(node, client) else { return };
+        if source.findings.contains(&id) || source.findings.len() >= MAX_NAMED {
             return;
         }
-        source.incidents.push(id);
-        if source.incidents.len() <= ANNOUNCED_AT_ONCE || callee == Callee::Retried {
+        source.findings.push(id);
+        if source.findings.len() <= ANNOUNCED_AT_ONCE || callee == Callee::Retried {
             return;
         }
-        for own in &source.incidents {
-            if let Some(incident) = self.all.get_mut(own)
-                && (incident.held_until.is_some() || (*own == id && !incident.is_announced))
-                && incident.finding.callee < Callee::Service
+        for own in &source.findings {
+            if let Some(tracked) = self.all.get_mut(own)
+                && (tracked.held_until.is_some() || (*own == id && !tracked.is_announced))
+                && tracked.finding.callee < Callee::Service
             {
-                incident.held_until = Some(self.now + HELD_FOR);
+                tracked.held_until = Some(self.now + HELD_FOR);
             }
         }
     }
 
     fn count_probes(&mut self, id: FindingId, node: NodeId, client: IpAddr) {
-        let (Some(incident), Some(source)) =
-            (self.all.get_mut(&id), self.sources.get(node, client))
+        let (Some(tracked), Some(source)) = (self.all.get_mut(&id), self.clients.get(node, client))
         else {
             return;
         };
@@ -152,18 +152,18 @@ impl Incidents {
             destinations: source.destinations,
             addresses: source.addresses,
         };
-        let remarks = &mut incident.finding.remarks;
+        let remarks = &mut tracked.finding.remarks;
         remarks.retain(|remark| !matches!(remark, Remark::Probing(_)));
         remarks.push(Remark::Probing(probing));
-        incident.has_new_tally = true;
+        tracked.has_new_totals = true;
     }
 
     /// Has the incidents announced whose wait is over or, with no time, all that wait.
     pub(crate) fn release_held(&mut self, now: Option<Time>) {
         self.now = self.now.max(now.unwrap_or_default());
-        for (id, incident) in &mut self.all {
-            if incident.held_until.take_if(|until| now.is_none_or(|now| now >= *until)).is_some() {
-                self.news.insert(*id);
+        for (id, tracked) in &mut self.all {
+            if tracked.held_until.take_if(|until| now.is_none_or(|now| now >= *until)).is_some() {
+                self.unannounced.insert(*id);
             }
         }
     }

@@ -18,7 +18,7 @@ const SLOT: Duration = Duration::from_millis(50);
 pub(super) type Leg = (NodeId, Path, Endpoint);
 
 #[derive(Clone, Copy)]
-struct Times {
+struct SuccessTimes {
     first: Time,
     latest: Time,
     /// Bit `n` is set if there was a success `n` slots before that of `latest`.
@@ -34,7 +34,7 @@ fn shifted(bits: u128, by: u64) -> u128 {
 }
 
 #[derive(Default)]
-pub(super) struct Successes(BoundedMap<Leg, Times, 2048>);
+pub(super) struct Successes(BoundedMap<Leg, SuccessTimes, 2048>);
 
 impl Successes {
     pub(super) fn note(&mut self, node: NodeId, success: &Success) {
@@ -46,7 +46,7 @@ impl Successes {
 
     fn note_on(&mut self, leg: Leg, time: Time) {
         let Some(times) = self.0.get(&leg) else {
-            return self.0.insert(leg, Times { first: time, latest: time, slots: 1 });
+            return self.0.insert(leg, SuccessTimes { first: time, latest: time, slots: 1 });
         };
         let latest = times.latest.max(time);
         times.slots = shifted(times.slots, slot(latest) - slot(times.latest))

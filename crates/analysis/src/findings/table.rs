@@ -15,11 +15,11 @@ use tracer_model::{
 };
 
 use super::{
-    failing_clients::Sources,
+    failing_clients::FailingClients,
     recurrence::Recurrence,
     round_trips::RoundTrips,
     successes::{Leg, Successes},
-    tracked::{Incident, Key},
+    tracked::{FindingKey, TrackedFinding},
 };
 use crate::{
     candidate::Support,
@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// No more than this are open, and as many ended ones are kept.
-pub(super) const MAX_INCIDENTS: usize = 1000;
+pub(super) const MAX_FINDINGS: usize = 1000;
 /// An incident keeps this many of its flows and of its paths, and counts the rest.
 pub(super) const MAX_NAMED: usize = 64;
 
@@ -52,50 +52,50 @@ pub(super) fn unlist<K: Eq + Hash>(
 
 /// The incident that an exchange's warning went to.
 #[derive(Clone, Copy)]
-pub(super) struct Warned {
-    pub(super) incident: FindingId,
+pub(super) struct OpenWarning {
+    pub(super) tracked: FindingId,
     pub(super) flow: FlowId,
     /// The warning named no cause that was seen, so the final judgement takes its place.
     pub(super) is_guess: bool,
 }
 
 #[derive(Default)]
-pub(crate) struct Incidents {
+pub(crate) struct FindingTable {
     /// Every flow that has had a warning or an error, or rules out a cause of one, if that is to be kept.
     pub harmed_flows: Option<Vec<FlowId>>,
-    pub(super) all: BTreeMap<FindingId, Incident>,
-    pub(super) by_key: FxHashMap<Key, FindingId>,
+    pub(super) all: BTreeMap<FindingId, TrackedFinding>,
+    pub(super) by_key: FxHashMap<FindingKey, FindingId>,
     /// By [`of_any_client`].
     pub(super) by_service: FxHashMap<(NodeId, Path), Vec<FindingId>>,
     pub(super) by_premise: FxHashMap<(NodeId, Premise), Vec<FindingId>>,
     /// How the incidents that were lately resolved had recurred.
-    pub(super) past: BoundedMap<Key, Recurrence, 256>,
+    pub(super) past: BoundedMap<FindingKey, Recurrence, 256>,
     pub(super) successes: Successes,
     pub(super) round_trips: RoundTrips,
-    pub(super) sources: Sources,
+    pub(super) clients: FailingClients,
     /// The incident that counts each request as unanswered, and when the request was sent.
     pub(super) unanswered: BoundedMap<(NodeId, RequestId), (FindingId, Time), 1024>,
-    pub(super) warned: FxHashMap<(NodeId, ExchangeId), Warned>,
+    pub(super) warned: FxHashMap<(NodeId, ExchangeId), OpenWarning>,
     /// How many of each flow's exchanges an incident has counted.
     pub(super) counted: BoundedMap<(FindingId, FlowId), u32, 32_768>,
     /// The findings that are yet to be announced, for the first time or again.
-    pub(super) news: BTreeSet<FindingId>,
+    pub(super) unannounced: BTreeSet<FindingId>,
     last_id: u64,
     pub(super) now: Time,
     /// An error has been removed to make room.
     has_forgotten_error: bool,
 }
 
-impl Incidents {
+impl FindingTable {
     /// In the order that they opened.
     pub(crate) fn findings(&self) -> impl Iterator<Item = &Finding> {
-        let shown = self.all.values().filter(|incident| incident.held_until.is_none());
-        shown.map(|incident| &incident.finding).filter(|it| it.same_as.is_none())
+        let shown = self.all.values().filter(|tracked| tracked.held_until.is_none());
+        shown.map(|tracked| &tracked.finding).filter(|it| it.same_as.is_none())
     }
 
     pub(crate) fn open_findings(&self) -> impl Iterator<Item = &Finding> {
         let open = self.by_key.values().filter_map(|id| self.all.get(id));
-        open.filter(|incident| incident.is_announced).map(|incident| &incident.finding)
+        open.filter(|tracked| tracked.is_announced).map(|tracked| &tracked.finding)
     }
 
     pub(crate) fn has_error(&self) -> bool {
@@ -103,17 +103,17 @@ impl Incidents {
     }
 
     /// The next finding to announce, with the node that it is on.
-    pub(crate) fn next_news(&mut self) -> Option<(NodeId, &mut Finding)> {
-        self.news.retain(|id| self.all.get(id).is_some_and(|it| it.held_until.is_none()));
-        let incident = self.all.get_mut(&self.news.pop_first()?)?;
-        incident.is_announced = true;
-        Some((incident.node, &mut incident.finding))
+    pub(crate) fn next_unannounced(&mut self) -> Option<(NodeId, &mut Finding)> {
+        self.unannounced.retain(|id| self.all.get(id).is_some_and(|it| it.held_until.is_none()));
+        let tracked = self.all.get_mut(&self.unannounced.pop_first()?)?;
+        tracked.is_announced = true;
+        Some((tracked.node, &mut tracked.finding))
     }
 
     /// Running totals change with every case, and are announced again only as the trace ends.
-    pub(crate) fn publish_tallies(&mut self) {
-        let grown = self.all.values().filter(|it| it.has_new_tally && it.key.is_some());
-        self.news.extend(grown.map(|incident| incident.finding.id));
+    pub(crate) fn publish_totals(&mut self) {
+        let grown = self.all.values().filter(|it| it.has_new_totals && it.key.is_some());
+        self.unannounced.extend(grown.map(|tracked| tracked.finding.id));
     }
 
     /// Another node has seen the cause of an exchange's harm, and has this incident for it.
@@ -133,11 +133,11 @@ impl Incidents {
         node: NodeId,
         label: Option<&str>,
         time: Time,
-        news: Announcement,
+        announcement: Announcement,
     ) {
-        let Announcement { change, count, severity, mut flows } = news;
+        let Announcement { change, count, severity, mut flows } = announcement;
         let id = self.open(node, Cause::NodeChanged { change, count }, time);
-        if let Some(Incident { finding, .. }) = self.all.get_mut(&id) {
+        if let Some(TrackedFinding { finding, .. }) = self.all.get_mut(&id) {
             (finding.severity, finding.callee) = (severity, Callee::Service);
             finding.node = label.map(str::to_owned);
             finding.flow_count = flows.len() as u64;
@@ -147,7 +147,7 @@ impl Incidents {
     }
 
     pub(super) fn open(&mut self, node: NodeId, cause: Cause, time: Time) -> FindingId {
-        if self.all.len() - self.by_key.len() >= MAX_INCIDENTS {
+        if self.all.len() - self.by_key.len() >= MAX_FINDINGS {
             self.forget_one();
         }
         self.last_id += 1;
@@ -172,7 +172,7 @@ impl Incidents {
             capture: None,
         };
         let (support, paths) = (Support::Observed, Vec::new());
-        let incident = Incident {
+        let tracked = TrackedFinding {
             finding,
             node,
             key: None,
@@ -187,10 +187,10 @@ impl Incidents {
             inference: None,
             is_announced: false,
             held_until: None,
-            has_new_tally: false,
+            has_new_totals: false,
         };
-        self.all.insert(id, incident);
-        self.news.insert(id);
+        self.all.insert(id, tracked);
+        self.unannounced.insert(id);
         id
     }
 
@@ -198,7 +198,7 @@ impl Incidents {
     pub(super) fn restate(
         &mut self,
         id: FindingId,
-        key: Key,
+        key: FindingKey,
         node: NodeId,
         label: Option<&str>,
         diagnosis: &Diagnosis,
@@ -211,35 +211,35 @@ impl Incidents {
         if has_other_cause {
             self.set_inference(id, None);
         }
-        let Some(incident) = self.all.get_mut(&id) else { return };
-        let finding = &mut incident.finding;
+        let Some(tracked) = self.all.get_mut(&id) else { return };
+        let finding = &mut tracked.finding;
         finding.cause = diagnosis.candidate.cause.clone();
         finding.basis = diagnosis.candidate.support.basis();
         finding.witness = Some(diagnosis.witness.clone());
         finding.remarks.clone_from(&diagnosis.remarks);
-        finding.remarks.extend(matches!(key, Key::Overflow(..)).then_some(Remark::Overflow));
+        finding.remarks.extend(matches!(key, FindingKey::Overflow(..)).then_some(Remark::Overflow));
         finding.node = label.map(str::to_owned);
-        incident.support = diagnosis.candidate.support;
-        incident.node = node;
+        tracked.support = diagnosis.candidate.support;
+        tracked.node = node;
         self.rekey(id, key);
         self.escalate(id, diagnosis);
     }
 
-    pub(super) fn rekey(&mut self, id: FindingId, key: Key) {
-        let Some(incident) = self.all.get_mut(&id) else { return };
-        if let Some(old) = incident.key.replace(key.clone()) {
+    pub(super) fn rekey(&mut self, id: FindingId, key: FindingKey) {
+        let Some(tracked) = self.all.get_mut(&id) else { return };
+        if let Some(old) = tracked.key.replace(key.clone()) {
             self.by_key.remove(&old);
         }
         self.by_key.insert(key, id);
     }
 
     pub(super) fn escalate(&mut self, id: FindingId, diagnosis: &Diagnosis) {
-        let Some(Incident { finding, .. }) = self.all.get_mut(&id) else { return };
+        let Some(TrackedFinding { finding, .. }) = self.all.get_mut(&id) else { return };
         if diagnosis.severity >= finding.severity {
             finding.severity = diagnosis.severity;
             finding.outcome = Some(diagnosis.outcome);
         }
-        self.news.insert(id);
+        self.unannounced.insert(id);
     }
 
     pub(super) fn count(
@@ -249,17 +249,17 @@ impl Incidents {
         diagnosis: &Diagnosis,
         is_counted: bool,
     ) {
-        let Some(incident) = self.all.get_mut(&id) else { return };
-        let finding = &mut incident.finding;
+        let Some(tracked) = self.all.get_mut(&id) else { return };
+        let finding = &mut tracked.finding;
         finding.first_seen = finding.first_seen.min(diagnosis.first_seen);
         finding.last_seen = finding.last_seen.max(diagnosis.last_seen);
-        for since in [&mut incident.working_since, &mut incident.serves_others_since] {
+        for since in [&mut tracked.working_since, &mut tracked.serves_others_since] {
             since.take_if(|since| *since <= diagnosis.last_seen);
         }
-        incident.errors += u64::from(diagnosis.severity == Severity::Error);
+        tracked.errors += u64::from(diagnosis.severity == Severity::Error);
         if !is_counted {
             let leg = diagnosis.leg(node);
-            incident.recurrence.note_failure(leg, diagnosis.first_seen, &self.successes);
+            tracked.recurrence.note_failure(leg, diagnosis.first_seen, &self.successes);
         }
         if let Some(flows) =
             self.harmed_flows.as_mut().filter(|_| diagnosis.severity > Severity::Info)
@@ -278,11 +278,11 @@ impl Incidents {
             }
         }
         if diagnosis.is_provisional() {
-            incident.provisional += 1;
+            tracked.provisional += 1;
             let is_guess = !diagnosis.candidate.support.is_seen();
             self.warned.insert(
                 (node, diagnosis.exchange),
-                Warned { incident: id, flow: diagnosis.flow, is_guess },
+                OpenWarning { tracked: id, flow: diagnosis.flow, is_guess },
             );
         }
         if diagnosis.severity > Severity::Info {
@@ -291,7 +291,7 @@ impl Incidents {
     }
 
     pub(super) fn add_path(&mut self, id: FindingId, leg: Leg) {
-        let Some(Incident { paths, .. }) = self.all.get_mut(&id) else { return };
+        let Some(TrackedFinding { paths, .. }) = self.all.get_mut(&id) else { return };
         if paths.len() >= MAX_NAMED || paths.contains(&leg) {
             return;
         }
@@ -302,25 +302,33 @@ impl Incidents {
         }
     }
 
-    pub(super) fn on_path(&self, node: NodeId, path: Path) -> impl Iterator<Item = &Incident> {
+    pub(super) fn on_path(
+        &self,
+        node: NodeId,
+        path: Path,
+    ) -> impl Iterator<Item = &TrackedFinding> {
         let ids = self.by_service.get(&(node, of_any_client(path))).into_iter().flatten();
         ids.filter_map(|id| self.all.get(id))
             .filter(move |it| it.paths.iter().any(|(on, own, _)| (*on, *own) == (node, path)))
     }
 
-    pub(super) fn take_warning(&mut self, node: NodeId, exchange: ExchangeId) -> Option<Warned> {
+    pub(super) fn take_warning(
+        &mut self,
+        node: NodeId,
+        exchange: ExchangeId,
+    ) -> Option<OpenWarning> {
         let warned = self.warned.remove(&(node, exchange))?;
-        self.all.get_mut(&warned.incident)?.provisional -= 1;
+        self.all.get_mut(&warned.tracked)?.provisional -= 1;
         Some(warned)
     }
 
     pub(super) fn end(&mut self, id: FindingId) {
         self.set_inference(id, None);
-        let Some(incident) = self.all.get_mut(&id) else { return };
-        if let Some(key) = incident.key.take() {
+        let Some(tracked) = self.all.get_mut(&id) else { return };
+        if let Some(key) = tracked.key.take() {
             self.by_key.remove(&key);
         }
-        for (node, path, _) in std::mem::take(&mut incident.paths) {
+        for (node, path, _) in std::mem::take(&mut tracked.paths) {
             unlist(&mut self.by_service, (node, of_any_client(path)), id);
         }
     }
@@ -329,7 +337,7 @@ impl Incidents {
     fn forget_one(&mut self) {
         let ended = self.all.values().filter(|it| it.key.is_none()).map(|it| &it.finding);
         let least = ended.min_by_key(|it| (it.same_as.is_none(), it.callee, it.id)).map(|it| it.id);
-        if let Some(Incident { finding, .. }) = least.and_then(|id| self.all.remove(&id)) {
+        if let Some(TrackedFinding { finding, .. }) = least.and_then(|id| self.all.remove(&id)) {
             self.has_forgotten_error |=
                 finding.severity == Severity::Error && finding.same_as.is_none();
         }

@@ -12,27 +12,27 @@ use crate::{candidate::Support, diagnosis::Diagnosis, ids::NodeId};
 
 /// Cases with the same key are one incident.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) enum Key {
+pub(super) enum FindingKey {
     /// A cause between two nodes has no node.
     Cause(Option<NodeId>, CauseKind, Subject),
     /// The calls of a source that probes, whatever they meet.
-    Probing(NodeId, IpAddr),
+    Scan(NodeId, IpAddr),
     /// The cases for whose own incidents there is no room.
     Overflow(NodeId, CauseKind),
 }
 
-impl Key {
+impl FindingKey {
     pub(super) fn of(node: NodeId, cause: &Cause, witness: &Witness) -> Self {
         let node = if matches!(cause, Cause::NeverArrived { .. }) { None } else { Some(node) };
         Self::Cause(node, cause.kind(), cause.subject(witness))
     }
 }
 
-pub(super) struct Incident {
+pub(super) struct TrackedFinding {
     pub finding: Finding,
     pub node: NodeId,
     /// An incident that has ended has none.
-    pub key: Option<Key>,
+    pub key: Option<FindingKey>,
     pub support: Support,
     /// Where it has failed, with the backend.
     pub paths: Vec<Leg>,
@@ -51,26 +51,26 @@ pub(super) struct Incident {
     /// It is not announced before this time, since it may turn out to be a part of a scan.
     pub held_until: Option<Time>,
     /// Its totals have grown since it was last announced.
-    pub has_new_tally: bool,
+    pub has_new_totals: bool,
 }
 
-impl Incident {
-    pub(super) fn is_probing(&self) -> bool {
-        matches!(self.key, Some(Key::Probing(..)))
+impl TrackedFinding {
+    pub(super) fn is_scan(&self) -> bool {
+        matches!(self.key, Some(FindingKey::Scan(..)))
     }
 }
 
 /// Where an incident stands with a premise.
 pub(super) enum Inference {
     /// Its cause rests on the premise.
-    Standing(Standing),
+    Assumed(AssumedPremise),
     /// It names no cause yet, because answers may still be passing unseen.
     Withheld(Counterevidence),
     /// It names no cause, because its calls have failed while others were answered.
     RuledOut(Counterevidence),
 }
 
-pub(super) struct Standing {
+pub(super) struct AssumedPremise {
     pub premise: Premise,
     /// The first round trip since the silence began.
     pub answered: Option<(Time, FlowId)>,
@@ -83,13 +83,13 @@ pub(super) struct Standing {
 impl Inference {
     pub(super) fn premise(&self) -> Premise {
         match self {
-            Self::Standing(it) => it.premise,
+            Self::Assumed(it) => it.premise,
             Self::Withheld(it) | Self::RuledOut(it) => it.premise,
         }
     }
 
-    pub(super) fn standing(premise: Premise, answered: Option<(Time, FlowId)>) -> Self {
+    pub(super) fn assumed(premise: Premise, answered: Option<(Time, FlowId)>) -> Self {
         let was_outage = answered.is_some();
-        Self::Standing(Standing { premise, answered, was_outage, cases: Vec::new() })
+        Self::Assumed(AssumedPremise { premise, answered, was_outage, cases: Vec::new() })
     }
 }

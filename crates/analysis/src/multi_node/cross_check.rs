@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     diagnosis::{Diagnosis, ExchangeResult},
-    findings::Incidents,
+    findings::FindingTable,
     ids::NodeId,
     wire::Side,
 };
@@ -105,16 +105,16 @@ impl Settlement {
         &mut self,
         now: Option<Time>,
         cluster: Cluster,
-        incidents: &mut Incidents,
+        findings: &mut FindingTable,
     ) {
         while let Some(first) = self.waiting.first_entry()
             && first.key().0 <= now.unwrap_or(Time(u64::MAX))
         {
             match first.remove() {
                 (node, ExchangeResult::Diagnosed(diagnosis)) => {
-                    self.settle(node, *diagnosis, cluster, incidents)
+                    self.settle(node, *diagnosis, cluster, findings)
                 }
-                (node, ExchangeResult::Abandoned(exchange)) => incidents.abandon(node, exchange),
+                (node, ExchangeResult::Abandoned(exchange)) => findings.abandon(node, exchange),
                 (_, ExchangeResult::Worked(_)) => {}
             }
         }
@@ -125,28 +125,28 @@ impl Settlement {
         node: NodeId,
         mut diagnosis: Diagnosis,
         cluster: Cluster,
-        incidents: &mut Incidents,
+        findings: &mut FindingTable,
     ) {
         let Some(flow) = cluster.join.flow(node, diagnosis.flow) else {
-            return incidents.abandon(node, diagnosis.exchange);
+            return findings.abandon(node, diagnosis.exchange);
         };
         let visits = cluster.join.visits(node, diagnosis.flow);
         let is_guess = is_guess(node, &diagnosis, cluster.join);
         let explained =
             self.explained.peek(&flow).filter(|(.., severity)| *severity >= diagnosis.severity);
         let reported = self.reported.peek(&flow).filter(|(.., it)| *it >= diagnosis.severity);
-        if let Some(&(other, incident, _)) = reported
+        if let Some(&(other, tracked, _)) = reported
             && other != node
             && cluster.node(node).facts.is_packets_only()
         {
-            return incidents.defer(node, diagnosis.exchange, incident);
+            return findings.defer(node, diagnosis.exchange, tracked);
         }
         let is_first_report = reported.is_none();
         if is_guess {
-            if let Some(&(other, incident, _)) = explained
+            if let Some(&(other, tracked, _)) = explained
                 && other != node
             {
-                return incidents.defer(node, diagnosis.exchange, incident);
+                return findings.defer(node, diagnosis.exchange, tracked);
             }
             look_for_missing_packet(&mut diagnosis, node, visits, &self.arrivals, cluster);
         }
@@ -161,12 +161,12 @@ impl Settlement {
         let severity = diagnosis.severity;
         diagnosis.flow = flow;
         let label = Some(cluster.node(node).label.as_str());
-        let Some(incident) = incidents.report(node, label, diagnosis) else { return };
+        let Some(tracked) = findings.report(node, label, diagnosis) else { return };
         if is_news {
-            self.explained.insert(flow, (node, incident, severity));
+            self.explained.insert(flow, (node, tracked, severity));
         }
         if is_first_report {
-            self.reported.insert(flow, (node, incident, severity));
+            self.reported.insert(flow, (node, tracked, severity));
         }
     }
 }

@@ -12,7 +12,7 @@ use tracer_model::{
 
 use super::state::NodeState;
 use crate::{
-    diagnosis::{Evidence, RequestId, RoundTrip},
+    diagnosis::{RequestId, RoundTrip, TrafficEvidence},
     exchange::{Exchange, FULL_SIZE, RequestKind},
     flow::{FlowEnds, Hop, Packet},
 };
@@ -24,13 +24,13 @@ impl NodeState {
         let request = RequestId::of(flow.id, hop.transport, packet.dns.as_deref());
         if hop.direction == Direction::Original {
             self.clients.note_sender(flow.ends.original.src, hop.in_link, &self.facts);
-            return self.evidence.extend(request.map(Evidence::Request));
+            return self.evidence.extend(request.map(TrafficEvidence::Request));
         }
         // A client that has closed its socket drops the answer, and has failed all the same.
         let was_taken = hop.arrived() && hop.packet_drop().is_none();
         if let Some(request) = request.filter(|_| was_taken && hop.receiver(&self.facts).is_some())
         {
-            self.evidence.push(Evidence::Answer(request, hop.time));
+            self.evidence.push(TrafficEvidence::Answer(request, hop.time));
         }
         if flow.progress.answered || !flow.has_known_client() {
             return;
@@ -40,7 +40,7 @@ impl NodeState {
             || hop.transport == Transport::SCTP_ABORT
             || packet.first().headers.error().is_some();
         if !is_refusal {
-            self.evidence.push(Evidence::Server(ends.service()));
+            self.evidence.push(TrafficEvidence::Server(ends.service()));
         }
         // A refusal and a plain datagram end no exchange, and still show that the request crossed the tunnel.
         if let Some(tunnel) = hop.came_in {
@@ -90,7 +90,7 @@ impl NodeState {
     pub(crate) fn stop_sampling(&mut self, end: &SamplingEnd) {
         self.tracker.stop_sampling(end);
         let tunnel = self.tunnel_flows.peek(&end.tuple.either_way());
-        self.evidence.extend(tunnel.copied().map(Evidence::Unsampled));
+        self.evidence.extend(tunnel.copied().map(TrafficEvidence::Unsampled));
     }
 
     fn round_trip(
@@ -107,11 +107,11 @@ impl NodeState {
             }
             // A packet is handed on a moment after it was seen, which may be after the release.
             if self.tracker.peek(flow).is_some_and(|flow| flow.progress.is_unsampled) {
-                self.evidence.push(Evidence::Unsampled(premise));
+                self.evidence.push(TrafficEvidence::Unsampled(premise));
             }
         }
         let (client, service, backend) = (ends.original.src, ends.service(), ends.backend());
         let trip = RoundTrip { premise, flow, client, service, backend, sent, answered };
-        self.evidence.push(Evidence::RoundTrip(trip));
+        self.evidence.push(TrafficEvidence::RoundTrip(trip));
     }
 }

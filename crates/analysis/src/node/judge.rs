@@ -36,8 +36,8 @@ impl NodeState {
         }
         let Self { exchanges, backends, exchange_events, facts, .. } = self;
         PacketMatcher { exchanges, backends, exchange_events, facts, flow, packet, hop }.run();
-        if let Some(news) = self.changes.note_remote(packet, hop, facts) {
-            self.announcements.push((hop.time, news));
+        if let Some(announcement) = self.changes.note_remote(packet, hop, facts) {
+            self.announcements.push((hop.time, announcement));
         }
         self.changes.observe(flow, hop, facts);
         self.routable.learn(flow, hop, facts);

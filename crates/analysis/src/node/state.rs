@@ -17,7 +17,7 @@ use super::{calls::Calls, clients::Clients, peers::Peers, routability::Routable}
 use crate::{
     backends::Backends,
     changes::{Announcement, Changes},
-    diagnosis::{Evidence, ExchangeResult},
+    diagnosis::{ExchangeResult, TrafficEvidence},
     exchange::{ExchangeEvent, Exchanges},
     flow::Tracker,
     gaps::Gaps,
@@ -54,7 +54,7 @@ pub(crate) struct NodeState {
     pub counts: Counts,
     /// What has been concluded since the driver last took it.
     pub results: Vec<ExchangeResult>,
-    pub evidence: Vec<Evidence>,
+    pub evidence: Vec<TrafficEvidence>,
     /// The same for the changes to the node, with their times.
     pub announcements: Vec<(Time, Announcement)>,
     /// Flows that were forgotten since the driver last announced some.

@@ -11,7 +11,7 @@ use tracer_model::{
 
 use crate::{
     candidate::Candidate,
-    ids::{ExchangeId, NodeId, Path},
+    ids::{ExchangeClass, ExchangeId, NodeId},
 };
 
 #[derive(Clone, Debug)]
@@ -22,7 +22,7 @@ pub(crate) struct Diagnosis {
     pub remarks: Vec<Remark>,
     pub exchange: ExchangeId,
     pub flow: FlowId,
-    pub path: Path,
+    pub class: ExchangeClass,
 
     pub severity: Severity,
     pub outcome: Outcome,
@@ -39,8 +39,8 @@ impl Diagnosis {
         matches!(self.outcome, Outcome::Waiting(_))
     }
 
-    pub(crate) fn leg(&self, node: NodeId) -> (NodeId, Path, Endpoint) {
-        (node, self.path, self.witness.backend.at)
+    pub(crate) fn backend_key(&self, node: NodeId) -> (NodeId, ExchangeClass, Endpoint) {
+        (node, self.class, self.witness.backend.at)
     }
 }
 
@@ -48,7 +48,7 @@ impl Diagnosis {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Success {
     pub flow: FlowId,
-    pub path: Path,
+    pub class: ExchangeClass,
     pub backend: Endpoint,
     pub time: Time,
     pub length: u32,

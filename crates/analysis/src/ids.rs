@@ -16,14 +16,14 @@ pub(crate) struct ExchangeId(pub u64);
 
 /// Exchanges on one path are of the same kind: one that works shows that the others can.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Path {
+pub(crate) struct ExchangeClass {
     pub client: IpAddr,
     pub service: Endpoint,
-    pub kind: PathKind,
+    pub kind: ExchangeKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum PathKind {
+pub(crate) enum ExchangeKind {
     /// A handshake, a query or a ping.
     Call,
     /// Data that only has to arrive.
@@ -33,8 +33,8 @@ pub(crate) enum PathKind {
     AfterPause,
 }
 
-impl Path {
-    pub(crate) fn new(ends: &FlowEnds, kind: PathKind) -> Self {
+impl ExchangeClass {
+    pub(crate) fn new(ends: &FlowEnds, kind: ExchangeKind) -> Self {
         Self { client: ends.original.src, service: ends.service(), kind }
     }
 }

@@ -96,7 +96,7 @@ impl Lookups {
             let Some(asked) = &failure.witness.question else { return true };
             let is_same_name =
                 asked.name == answer.name || is_made_by_search_path(&asked.name, &answer.name);
-            if failure.path.client != client || asked.kind != answer.kind || !is_same_name {
+            if failure.class.client != client || asked.kind != answer.kind || !is_same_name {
                 return true;
             }
             // That is how a client finds out that a server knows no EDNS.

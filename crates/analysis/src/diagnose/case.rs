@@ -224,7 +224,7 @@ impl<'a> Case<'a> {
             remarks: Vec::new(),
             exchange: self.exchange.id,
             flow: self.flow.id,
-            path: self.exchange.path(),
+            class: self.exchange.class(),
             severity: Severity::Warning,
             outcome: Outcome::Waiting(Duration::ZERO),
             is_cut_short: false,

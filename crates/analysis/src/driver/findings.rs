@@ -5,8 +5,8 @@ use crate::{
     diagnosis::{ExchangeResult, TrafficEvidence},
     exchange::RequestKind,
     findings::NodeQueries,
-    ids::{NodeId, Path},
-    multi_node::{Cluster, Skew},
+    ids::{ExchangeClass, NodeId},
+    multi_node::{Skew, TracedNodes},
     node::NodeState,
     output::Output,
     patterns::patterns,
@@ -26,11 +26,13 @@ struct Nodes<'a> {
 }
 
 impl NodeQueries for Nodes<'_> {
-    fn may_yet_fail(&self, id: NodeId, path: Path, before: Time) -> bool {
+    fn may_yet_fail(&self, id: NodeId, class: ExchangeClass, before: Time) -> bool {
         self.nodes[id.0].exchanges.iter().any(|exchange| {
             let is_suspect =
                 !matches!(exchange.request, RequestKind::Data { .. }) || exchange.repeats > 0;
-            is_suspect && exchange.path() == path && self.skew.common(id, exchange.opened) <= before
+            is_suspect
+                && exchange.class() == class
+                && self.skew.common(id, exchange.opened) <= before
         })
     }
 
@@ -61,7 +63,7 @@ impl Driver {
         self.nodes[id.0].judge(tick, is_end);
         self.collect_results(id, skew);
         let now = skew.common(id, tick);
-        self.settle(Some(now), skew);
+        self.check_across_nodes(Some(now), skew);
         self.review(Some(now), skew);
         self.announce(out)?;
         for finding in self.findings.resolve(now, &Nodes { nodes: &self.nodes, skew }) {
@@ -85,9 +87,9 @@ impl Driver {
             if let ExchangeResult::Diagnosed(diagnosis) = &mut report {
                 diagnosis.first_seen = skew.common(id, diagnosis.first_seen);
                 diagnosis.last_seen = skew.common(id, diagnosis.last_seen);
-                if is_service_port(diagnosis.path.service, &node.facts) {
+                if is_service_port(diagnosis.class.service, &node.facts) {
                     self.findings
-                        .note_evidence(id, TrafficEvidence::Server(diagnosis.path.service));
+                        .note_evidence(id, TrafficEvidence::Server(diagnosis.class.service));
                 }
             }
             match report {
@@ -98,7 +100,7 @@ impl Driver {
                     self.findings.note_success(id, &success, is_dropped, is_local_pod);
                 }
                 _ if self.is_joined => {
-                    self.settlement.submit(id, report, skew.common(id, node.now), &self.join)
+                    self.cross_check.submit(id, report, skew.common(id, node.now), &self.correlator)
                 }
                 ExchangeResult::Diagnosed(diagnosis) => {
                     self.findings.report(id, None, *diagnosis);
@@ -127,7 +129,7 @@ impl Driver {
                 TrafficEvidence::Unsampled(_) | TrafficEvidence::Server(_) => None,
             };
             if let Some(flow) = flow.filter(|_| self.is_joined) {
-                let Some(joined) = self.join.flow(id, *flow) else { continue };
+                let Some(joined) = self.correlator.flow(id, *flow) else { continue };
                 *flow = joined;
             }
             self.findings.note_evidence(id, evidence);
@@ -141,9 +143,9 @@ impl Driver {
     }
 
     /// Passes on the judgements of several nodes that are due by this time or, with none, all of them.
-    pub(super) fn settle(&mut self, now: Option<Time>, skew: &Skew) {
-        let cluster = Cluster { nodes: &self.nodes, join: &self.join, skew };
-        self.settlement.advance(now, cluster, &mut self.findings);
+    pub(super) fn check_across_nodes(&mut self, now: Option<Time>, skew: &Skew) {
+        let traced = TracedNodes { nodes: &self.nodes, correlator: &self.correlator, skew };
+        self.cross_check.advance(now, traced, &mut self.findings);
     }
 
     /// Announces the findings that are new or have changed, each with what its service's other flows show.

@@ -24,7 +24,7 @@ use crate::{
     findings::FindingTable,
     flow::{self, Step},
     ids::NodeId,
-    multi_node::{Join, Settlement, Skew, Timeline},
+    multi_node::{Correlator, CrossCheck, Skew, Timeline},
     node::NodeState,
     output::{Changed, Counts, Notice, Output},
     select::{self, Followed, Selection, SelectionError},
@@ -74,8 +74,8 @@ pub struct Driver {
     shown: Shown,
     findings: FindingTable,
     is_joined: bool,
-    join: Join,
-    settlement: Settlement,
+    correlator: Correlator,
+    cross_check: CrossCheck,
     /// What any node knows of the cluster, for the summary of several.
     names: Facts,
     notices: Vec<Notice>,
@@ -148,7 +148,7 @@ impl Driver {
             Record::Observation(observation) => {
                 let is_hit = !matches!(observation.context.point, Point::Function(_));
                 if self.is_joined && is_hit {
-                    self.settlement.observe(id, observation, &node.facts);
+                    self.cross_check.observe(id, observation, &node.facts);
                 }
                 let call = if is_hit { node.calls.claim(observation) } else { None };
                 if let Some(call) = &call {
@@ -206,7 +206,7 @@ impl Driver {
         }
         self.pass_in_turn(skew, |_| None, out)?;
         self.close_ended(skew, out)?;
-        self.settle(None, skew);
+        self.check_across_nodes(None, skew);
         self.review(None, skew);
         self.findings.publish_totals();
         self.announce(out)?;
@@ -317,7 +317,7 @@ impl Driver {
                 announcement.flows = announcement
                     .flows
                     .iter()
-                    .filter_map(|&flow| self.join.flow(id, flow))
+                    .filter_map(|&flow| self.correlator.flow(id, flow))
                     .collect();
             }
             self.findings.note_change(id, label, skew.common(id, time), announcement);
@@ -327,8 +327,8 @@ impl Driver {
     fn end(&mut self, id: NodeId, end: End, skew: &Skew) {
         self.take_overdue_calls(id, end.time, true);
         let node = &mut self.nodes[id.0];
-        self.join.trace_ended(skew.common(id, node.horizon()));
-        self.settlement.trace_ended(id);
+        self.correlator.trace_ended(skew.common(id, node.horizon()));
+        self.cross_check.trace_ended(id);
         match end.ending {
             Ending::Finished => {}
             Ending::Continued => {

@@ -93,8 +93,8 @@ impl Driver {
         let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(()) };
         flow.learn_from(packet, hop);
         let ids = match self.is_joined {
-            true => self.join.packet(id, packet, flow, hop, &node.facts, common),
-            false => self.join.keep(packet),
+            true => self.correlator.packet(id, packet, flow, hop, &node.facts, common),
+            false => self.correlator.keep(packet),
         };
         node.note_packet(packet, hop);
         node.match_packet(packet, hop);

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     backends::{AttemptState, Backends},
     flow::{Disposition, Flow, FlowEnds, Hop, Packet},
-    ids::{Path, PathKind},
+    ids::{ExchangeClass, ExchangeKind},
 };
 
 /// One packet is held against at most this many of its flow's exchanges.
@@ -208,9 +208,9 @@ impl PacketMatcher<'_> {
         }
     }
 
-    pub(super) fn worked(&mut self, kind: PathKind) {
-        let (path, length) = (Path::new(&self.flow.ends, kind), self.hop.length);
-        self.exchange_events.push(ExchangeEvent::Worked { path, length });
+    pub(super) fn worked(&mut self, kind: ExchangeKind) {
+        let (class, length) = (ExchangeClass::new(&self.flow.ends, kind), self.hop.length);
+        self.exchange_events.push(ExchangeEvent::Worked { class, length });
     }
 
     /// Closes an exchange that there is nothing more to say about.
@@ -226,7 +226,7 @@ impl PacketMatcher<'_> {
     fn datagram_got_through(&mut self, expects_nothing: bool) {
         let hop = self.hop;
         if expects_nothing && hop.copies <= 1 {
-            self.worked(PathKind::Transfer(hop.direction));
+            self.worked(ExchangeKind::Transfer(hop.direction));
         }
         if self.flow.progress.open_exchanges == 0 {
             return;

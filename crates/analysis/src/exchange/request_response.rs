@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     flow::{OpenRequest, is_before},
-    ids::PathKind,
+    ids::ExchangeKind,
 };
 
 /// A client that leaves sooner has changed its mind, and has not given up.
@@ -142,7 +142,7 @@ impl PacketMatcher<'_> {
         if let Some(row) = self.backend_stats() {
             row.responses.record(hop.time.since(request.last), queue);
         }
-        self.worked(PathKind::Response);
+        self.worked(ExchangeKind::Response);
     }
 
     /// Only a segment's first DNS message is read, so the others may answer any open query.

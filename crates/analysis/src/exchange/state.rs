@@ -14,7 +14,7 @@ use crate::{
     backends::Attempt,
     diagnosis::Diagnosis,
     flow::{Disposition, FlowEnds, Hop},
-    ids::{ExchangeId, Path, PathKind},
+    ids::{ExchangeClass, ExchangeId, ExchangeKind},
 };
 
 /// A shorter packet neither suggests an MTU problem nor shows that one is over.
@@ -87,16 +87,16 @@ pub(crate) struct Exchange {
 }
 
 impl Exchange {
-    pub(crate) fn path(&self) -> Path {
+    pub(crate) fn class(&self) -> ExchangeClass {
         let kind = match self.request {
-            _ if self.pause.is_some() => PathKind::AfterPause,
-            RequestKind::Handshake | RequestKind::Query | RequestKind::Ping => PathKind::Call,
-            RequestKind::Response => PathKind::Response,
+            _ if self.pause.is_some() => ExchangeKind::AfterPause,
+            RequestKind::Handshake | RequestKind::Query | RequestKind::Ping => ExchangeKind::Call,
+            RequestKind::Response => ExchangeKind::Response,
             RequestKind::Data { .. } | RequestKind::Gap { .. } | RequestKind::Single => {
-                PathKind::Transfer(self.sent.direction)
+                ExchangeKind::Transfer(self.sent.direction)
             }
         };
-        Path::new(&self.ends, kind)
+        ExchangeClass::new(&self.ends, kind)
     }
 
     /// Whatever the new sign is, it is about the node as it is now.
@@ -137,8 +137,8 @@ impl Exchange {
             | Outcome::Duplicated => Severity::Warning,
             _ => Severity::Error,
         };
-        let (path, first_seen, last_seen) = (self.path(), self.opened, self.last_seen());
-        Diagnosis { path, severity, outcome, first_seen, last_seen, ..diagnosis }
+        let (class, first_seen, last_seen) = (self.class(), self.opened, self.last_seen());
+        Diagnosis { class, severity, outcome, first_seen, last_seen, ..diagnosis }
     }
 
     pub(crate) fn last_seen(&self) -> Time {

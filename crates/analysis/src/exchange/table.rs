@@ -8,7 +8,7 @@ use tracer_model::{decision::Engine, finding::FlowId, net::Direction};
 use super::state::{Exchange, RequestKind};
 use crate::{
     flow::{Flow, FlowEnds, Hop},
-    ids::{ExchangeId, Path},
+    ids::{ExchangeClass, ExchangeId},
 };
 
 /// With this many open, further requests are counted and not judged. It is less than the number of flows
@@ -33,7 +33,7 @@ pub(super) enum ExchangeSlot {
 /// How an exchange ended, other than in certain harm.
 pub(crate) enum ExchangeEvent {
     /// Something that has no exchange worked. `length` is that of the packet that got through.
-    Worked { path: Path, length: u32 },
+    Worked { class: ExchangeClass, length: u32 },
     /// It was answered, by the packet in hand.
     Answered(Box<Exchange>),
     /// There is nothing more to say of an exchange that a warning was given for.

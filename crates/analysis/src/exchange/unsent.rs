@@ -3,7 +3,7 @@
 use tracer_model::record::{CallState, Namespace, PodSide};
 
 use super::{matcher::PacketMatcher, state::RequestKind, table::ExchangeSlot};
-use crate::ids::PathKind;
+use crate::ids::ExchangeKind;
 
 impl PacketMatcher<'_> {
     pub(super) fn unsent(&mut self, state: CallState) {
@@ -15,7 +15,7 @@ impl PacketMatcher<'_> {
             CallState::Unanswered => false,
             CallState::Begun if self.is_redirected_to_nobody() => true,
             // A proxy in the pod has taken the call. Its own call is the attempt on a backend.
-            CallState::Begun | CallState::Established => return self.worked(PathKind::Call),
+            CallState::Begun | CallState::Established => return self.worked(ExchangeKind::Call),
         };
         self.count_flow();
         self.ask(ExchangeSlot::Handshake, RequestKind::Handshake);

@@ -85,7 +85,7 @@ impl FindingTable {
             self.move_warning(warned, id);
         }
         self.raise_callee(id, node, label, diagnosis, callee);
-        self.note_caller(id, node, diagnosis.path.client, callee);
+        self.note_caller(id, node, diagnosis.class.client, callee);
         self.remember(id, node, inference, diagnosis);
         Some(id)
     }
@@ -142,7 +142,7 @@ impl FindingTable {
         finding.callee = callee;
         let called = finding.witness.as_ref().map(|witness| witness.service.at);
         let is_as_sure = diagnosis.candidate.support.is_seen() || !support.is_seen();
-        if called != Some(diagnosis.path.service) && is_as_sure {
+        if called != Some(diagnosis.class.service) && is_as_sure {
             // A watch saves the first flows.
             finding.flows.retain(|flow| *flow != diagnosis.flow);
             finding.flows.insert(0, diagnosis.flow);
@@ -163,7 +163,7 @@ impl FindingTable {
                 && diagnosis.first_seen.since(*last_seen) <= SAME_MOMENT
                 && witness.drop_subject().as_ref() == Some(&drop)
         };
-        self.on_path(node, diagnosis.path).find(is_same).map(|tracked| tracked.finding.id)
+        self.of_class(node, diagnosis.class).find(is_same).map(|tracked| tracked.finding.id)
     }
 
     /// Whether a judgement is a guess, made before all the evidence could be in, about a backend that an
@@ -172,15 +172,15 @@ impl FindingTable {
         let backend = diagnosis.witness.backend.at;
         let is_early = diagnosis.is_provisional() || diagnosis.is_cut_short;
         let accounts_for_it = |tracked: &TrackedFinding| {
-            let mut backends = tracked.paths.iter().map(|(.., it)| *it);
+            let mut backends = tracked.backend_keys.iter().map(|(.., it)| *it);
             tracked.working_since.is_none()
                 && !tracked.is_scan()
                 && tracked.finding.severity >= diagnosis.severity
-                && (backend == diagnosis.path.service || backends.any(|it| it == backend))
+                && (backend == diagnosis.class.service || backends.any(|it| it == backend))
         };
         is_early
             && !diagnosis.candidate.support.is_seen()
-            && self.on_path(node, diagnosis.path).any(accounts_for_it)
+            && self.of_class(node, diagnosis.class).any(accounts_for_it)
     }
 
     fn is_guess(&self, id: FindingId) -> bool {

@@ -99,7 +99,7 @@ impl FailingClients {
         diagnosis: &Diagnosis,
         is_new: bool,
     ) -> Callee {
-        let (key, called) = ((node, diagnosis.path.client), diagnosis.path.service);
+        let (key, called) = ((node, diagnosis.class.client), diagnosis.class.service);
         let source = self.all.get_or_insert_mut(key, || {
             self.last_serial += 1;
             ClientFailures { serial: self.last_serial, ..ClientFailures::default() }

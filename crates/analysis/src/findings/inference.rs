@@ -116,7 +116,8 @@ impl FindingTable {
                 && diagnosis.last_seen < pause.end
                 && pause.end.since(diagnosis.first_seen) >= PAUSE;
             let was_repeated = diagnosis.last_seen > diagnosis.first_seen;
-            let has_recovered = self.successes.any_after(&diagnosis.leg(node), diagnosis.last_seen);
+            let has_recovered =
+                self.successes.any_after(&diagnosis.backend_key(node), diagnosis.last_seen);
             return match is_within_pause && was_repeated && has_recovered {
                 true => Inference::assumed(premise, Some((pause.end, flow))),
                 false => Inference::RuledOut(against),
@@ -139,7 +140,7 @@ impl FindingTable {
         let witness = &diagnosis.witness;
         let keys = [
             FindingKey::of(node, &no_reply(witness), witness),
-            FindingKey::Scan(node, diagnosis.path.client),
+            FindingKey::Scan(node, diagnosis.class.client),
         ];
         keys.iter().find_map(|key| match self.all.get(self.by_key.get(key)?)?.inference {
             Some(Inference::RuledOut(against)) if against.premise == premise => Some(against),
@@ -157,7 +158,8 @@ impl FindingTable {
         };
         let silence = (diagnosis.first_seen + waited).since(answers.answered);
         let is_overdue = silence > answers.gap * 3 / 2;
-        let used_to_work = self.successes.any_before(&diagnosis.leg(node), diagnosis.first_seen);
+        let used_to_work =
+            self.successes.any_before(&diagnosis.backend_key(node), diagnosis.first_seen);
         if diagnosis.is_provisional() {
             // A watch samples a busy destination every two seconds, and a warning comes after one.
             let has_stopped = silence > REGULAR || (is_overdue && used_to_work);
@@ -278,8 +280,8 @@ impl FindingTable {
             if trip.sent < tracked.finding.first_seen {
                 continue;
             }
-            let is_own = tracked.paths.iter().any(|(_, path, backend)| {
-                (path.client, path.service, *backend) == (trip.client, trip.service, trip.backend)
+            let is_own = tracked.backend_keys.iter().any(|(_, class, backend)| {
+                (class.client, class.service, *backend) == (trip.client, trip.service, trip.backend)
             });
             let is_error = tracked.finding.severity == Severity::Error;
             match &mut tracked.inference {

@@ -23,9 +23,12 @@ impl FindingTable {
         let Some(tracked) = self.all.get_mut(&id) else { return };
         let is_error = diagnosis.severity == Severity::Error;
         tracked.errors = tracked.errors.saturating_sub(u64::from(is_error));
-        let (legs, leg) = (std::mem::take(&mut tracked.paths), diagnosis.leg(node));
-        unlist(&mut self.by_service, (node, of_any_client(diagnosis.path)), id);
-        legs.into_iter().filter(|other| *other != leg).for_each(|other| self.add_path(id, other));
+        let (keys, backend_key) =
+            (std::mem::take(&mut tracked.backend_keys), diagnosis.backend_key(node));
+        unlist(&mut self.by_service, (node, of_any_client(diagnosis.class)), id);
+        keys.into_iter()
+            .filter(|other| *other != backend_key)
+            .for_each(|other| self.add_backend_key(id, other));
     }
 
     /// If that was the flow's last exchange there, returns how many flows the incident has left.
@@ -45,7 +48,8 @@ impl FindingTable {
     /// Gives all that one open incident has to another.
     pub(super) fn merge(&mut self, from: FindingId, to: FindingId) {
         let Some(source) = self.all.get_mut(&from) else { return };
-        let (part, paths, errors) = (source.finding.clone(), source.paths.clone(), source.errors);
+        let (part, backend_keys, errors) =
+            (source.finding.clone(), source.backend_keys.clone(), source.errors);
         let provisional = std::mem::take(&mut source.provisional);
         let Some(tracked) = self.all.get_mut(&to) else { return };
         let finding = &mut tracked.finding;
@@ -74,7 +78,7 @@ impl FindingTable {
             let moved = self.warned.values_mut().filter(|warned| warned.tracked == from);
             moved.for_each(|warned| warned.tracked = to);
         }
-        paths.into_iter().for_each(|leg| self.add_path(to, leg));
+        backend_keys.into_iter().for_each(|backend_key| self.add_backend_key(to, backend_key));
         self.replace(from, to);
     }
 

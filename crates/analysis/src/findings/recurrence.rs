@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tracer_model::time::Time;
 
-use super::successes::{Leg, Successes};
+use super::successes::{BackendKey, Successes};
 
 pub(super) const AFTER_OUTAGE: Duration = Duration::from_secs(5);
 /// One failure among successes has no rate yet. This is less than the `for` of the alert in `deploy/alerts.yaml`, so
@@ -42,7 +42,7 @@ impl FailureRun {
 pub(super) struct Recurrence {
     first: Time,
     /// The latest run, with the path of its latest failure.
-    run: Option<(FailureRun, Leg)>,
+    run: Option<(FailureRun, BackendKey)>,
     earlier_runs: u32,
     has_had_lone_failure: bool,
     /// Between any two failures in a row.
@@ -56,26 +56,32 @@ impl Recurrence {
         self.run.is_some_and(|(run, _)| time.since(run.latest) <= LONGEST)
     }
 
-    pub(super) fn note_failure(&mut self, leg: Leg, sent: Time, successes: &Successes) {
+    pub(super) fn note_failure(
+        &mut self,
+        backend_key: BackendKey,
+        sent: Time,
+        successes: &Successes,
+    ) {
         let had_successes = std::mem::take(&mut self.successes) > 0;
-        let is_followed_promptly = successes.any_between(&leg, sent, sent + PROMPTLY);
+        let is_followed_promptly = successes.any_between(&backend_key, sent, sent + PROMPTLY);
         match &mut self.run {
             None => self.first = sent,
             Some((run, last)) => {
                 self.longest_gap = self.longest_gap.max(sent.since(run.latest));
                 // `successes` reaches back six seconds from a path's latest.
                 let is_far_apart = had_successes && sent.since(run.latest) > AFTER_OUTAGE;
-                let has_worked = |leg: &Leg| successes.any_between(leg, run.latest, sent);
-                if !is_far_apart && !has_worked(&leg) && !has_worked(last) {
+                let has_worked =
+                    |backend_key: &BackendKey| successes.any_between(backend_key, run.latest, sent);
+                if !is_far_apart && !has_worked(&backend_key) && !has_worked(last) {
                     run.failures = run.failures.saturating_add(1);
-                    (run.latest, *last) = (run.latest.max(sent), leg);
+                    (run.latest, *last) = (run.latest.max(sent), backend_key);
                     return;
                 }
                 self.has_had_lone_failure |= run.is_lone();
                 self.earlier_runs = self.earlier_runs.saturating_add(1);
             }
         }
-        let follows_success = self.earlier_runs > 0 || successes.any_before(&leg, sent);
+        let follows_success = self.earlier_runs > 0 || successes.any_before(&backend_key, sent);
         let run = FailureRun {
             start: sent,
             latest: sent,
@@ -83,7 +89,7 @@ impl Recurrence {
             follows_success,
             is_followed_promptly,
         };
-        self.run = Some((run, leg));
+        self.run = Some((run, backend_key));
     }
 
     pub(super) fn note_success(&mut self, time: Time) {

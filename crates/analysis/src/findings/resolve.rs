@@ -15,7 +15,7 @@ use super::{
 use crate::{
     diagnosis::Success,
     exchange::FULL_SIZE,
-    ids::{NodeId, Path},
+    ids::{ExchangeClass, NodeId},
 };
 
 /// An incident that has neither failed nor been resolved for this long is closed without a word.
@@ -26,7 +26,7 @@ const SCAN_FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
 /// What the nodes know, as far as it bears on the end of an incident.
 pub(crate) trait NodeQueries {
     /// Whether a path has an exchange from before this time that is still open.
-    fn may_yet_fail(&self, node: NodeId, path: Path, before: Time) -> bool;
+    fn may_yet_fail(&self, node: NodeId, class: ExchangeClass, before: Time) -> bool;
     /// Whether the pod that had this address at that time has been deleted.
     fn is_gone(&self, node: NodeId, client: IpAddr, since: Time) -> bool;
 }
@@ -60,8 +60,8 @@ impl TrackedFinding {
 
     fn has_lost_all_clients(&self, nodes: &impl NodeQueries) -> bool {
         let is_gone = |node, client| nodes.is_gone(node, client, self.finding.first_seen);
-        !self.paths.is_empty()
-            && self.paths.iter().all(|(node, path, _)| is_gone(*node, path.client))
+        !self.backend_keys.is_empty()
+            && self.backend_keys.iter().all(|(node, class, _)| is_gone(*node, class.client))
     }
 
     fn is_resolved(&self, now: Time, nodes: &impl NodeQueries) -> bool {
@@ -77,7 +77,10 @@ impl TrackedFinding {
             (None, _) => return false,
         };
         now >= due
-            && !self.paths.iter().any(|(node, path, _)| nodes.may_yet_fail(*node, *path, due))
+            && !self
+                .backend_keys
+                .iter()
+                .any(|(node, class, _)| nodes.may_yet_fail(*node, *class, due))
     }
 }
 
@@ -91,7 +94,7 @@ impl FindingTable {
         is_local_pod: impl Fn(IpAddr) -> bool,
     ) {
         self.successes.note(node, success);
-        let called = of_any_client(success.path);
+        let called = of_any_client(success.class);
         for id in self.by_service.get(&(node, called)).into_iter().flatten() {
             let Some(tracked) = self.all.get_mut(id) else { continue };
             let code = tracked.finding.cause.code();
@@ -100,14 +103,14 @@ impl FindingTable {
                 continue;
             }
             let (mut is_own, mut is_alike, mut is_other) = (false, false, false);
-            for (on, path, backend) in &tracked.paths {
-                let is_same_call = (*on, of_any_client(*path)) == (node, called)
+            for (on, class, backend) in &tracked.backend_keys {
+                let is_same_call = (*on, of_any_client(*class)) == (node, called)
                     && ([success.backend, called.service].contains(backend)
                         || is_dropped(*backend));
                 // A Local traffic policy can leave callers from outside with no endpoint, while pods have some.
                 let is_served_alike = code != Code::NoEndpoints
-                    || (is_local_pod(path.client) && is_local_pod(success.path.client));
-                is_own |= is_same_call && path.client == success.path.client;
+                    || (is_local_pod(class.client) && is_local_pod(success.class.client));
+                is_own |= is_same_call && class.client == success.class.client;
                 is_alike |= is_same_call && is_served_alike;
                 is_other |= is_same_call;
             }

@@ -35,7 +35,7 @@ impl FindingTable {
         if let Some(callee) = self.clients.evident_callee(diagnosis) {
             return (callee, None);
         }
-        let (client, called) = (diagnosis.path.client, diagnosis.path.service);
+        let (client, called) = (diagnosis.class.client, diagnosis.class.service);
         let key = FindingKey::Scan(node, client);
         let was_scanning = self.by_key.contains_key(&key);
         let open = self.findings_of(node, client);
@@ -43,9 +43,9 @@ impl FindingTable {
             self.clients.forget(node, client);
         }
         let callee = self.clients.note_failure(node, diagnosis, is_new);
-        let is_known = self.on_path(node, diagnosis.path).any(|it| !it.is_scan());
+        let is_known = self.of_class(node, diagnosis.class).any(|it| !it.is_scan());
         let is_retried =
-            self.on_path(node, diagnosis.path).any(|it| it.finding.callee > Callee::Unknown);
+            self.of_class(node, diagnosis.class).any(|it| it.finding.callee > Callee::Unknown);
         let Some(source) = self.clients.get(node, client) else { return (callee, None) };
         let has_many_ports = source.ports > MAX_DESTINATIONS as u64 && open.len() > 1;
         let is_scanning =

@@ -9,13 +9,13 @@ use tracer_model::{bounded_map::BoundedMap, net::Endpoint, time::Time};
 
 use crate::{
     diagnosis::Success,
-    ids::{NodeId, Path},
+    ids::{ExchangeClass, NodeId},
 };
 
 const SLOT: Duration = Duration::from_millis(50);
 
 /// A path on a node, with its backend. A call that failed before DNAT has its service there.
-pub(super) type Leg = (NodeId, Path, Endpoint);
+pub(super) type BackendKey = (NodeId, ExchangeClass, Endpoint);
 
 #[derive(Clone, Copy)]
 struct SuccessTimes {
@@ -34,19 +34,21 @@ fn shifted(bits: u128, by: u64) -> u128 {
 }
 
 #[derive(Default)]
-pub(super) struct Successes(BoundedMap<Leg, SuccessTimes, 2048>);
+pub(super) struct Successes(BoundedMap<BackendKey, SuccessTimes, 2048>);
 
 impl Successes {
     pub(super) fn note(&mut self, node: NodeId, success: &Success) {
-        self.note_on((node, success.path, success.backend), success.time);
-        if success.backend != success.path.service {
-            self.note_on((node, success.path, success.path.service), success.time);
+        self.note_on((node, success.class, success.backend), success.time);
+        if success.backend != success.class.service {
+            self.note_on((node, success.class, success.class.service), success.time);
         }
     }
 
-    fn note_on(&mut self, leg: Leg, time: Time) {
-        let Some(times) = self.0.get(&leg) else {
-            return self.0.insert(leg, SuccessTimes { first: time, latest: time, slots: 1 });
+    fn note_on(&mut self, backend_key: BackendKey, time: Time) {
+        let Some(times) = self.0.get(&backend_key) else {
+            return self
+                .0
+                .insert(backend_key, SuccessTimes { first: time, latest: time, slots: 1 });
         };
         let latest = times.latest.max(time);
         times.slots = shifted(times.slots, slot(latest) - slot(times.latest))
@@ -54,17 +56,17 @@ impl Successes {
         times.latest = latest;
     }
 
-    pub(super) fn any_before(&self, leg: &Leg, time: Time) -> bool {
-        self.0.peek(leg).is_some_and(|times| times.first < time)
+    pub(super) fn any_before(&self, backend_key: &BackendKey, time: Time) -> bool {
+        self.0.peek(backend_key).is_some_and(|times| times.first < time)
     }
 
-    pub(super) fn any_after(&self, leg: &Leg, time: Time) -> bool {
-        self.0.peek(leg).is_some_and(|times| times.latest > time)
+    pub(super) fn any_after(&self, backend_key: &BackendKey, time: Time) -> bool {
+        self.0.peek(backend_key).is_some_and(|times| times.latest > time)
     }
 
     /// A success in the same slot as either time does not count, since their order is not known.
-    pub(super) fn any_between(&self, leg: &Leg, start: Time, end: Time) -> bool {
-        let Some(times) = self.0.peek(leg) else { return false };
+    pub(super) fn any_between(&self, backend_key: &BackendKey, start: Time, end: Time) -> bool {
+        let Some(times) = self.0.peek(backend_key) else { return false };
         // The bits of the slots before this one.
         let before =
             |slot_of: u64| shifted(u128::MAX, (slot(times.latest) + 1).saturating_sub(slot_of));

@@ -18,14 +18,14 @@ use super::{
     failing_clients::FailingClients,
     recurrence::Recurrence,
     round_trips::RoundTrips,
-    successes::{Leg, Successes},
+    successes::{BackendKey, Successes},
     tracked::{FindingKey, TrackedFinding},
 };
 use crate::{
     candidate::Support,
     changes::Announcement,
     diagnosis::{Diagnosis, RequestId},
-    ids::{ExchangeId, NodeId, Path},
+    ids::{ExchangeClass, ExchangeId, NodeId},
 };
 
 /// No more than this are open, and as many ended ones are kept.
@@ -34,8 +34,8 @@ pub(super) const MAX_FINDINGS: usize = 1000;
 pub(super) const MAX_NAMED: usize = 64;
 
 /// The same for all clients' paths to a service.
-pub(super) fn of_any_client(path: Path) -> Path {
-    Path { client: Ipv4Addr::UNSPECIFIED.into(), ..path }
+pub(super) fn of_any_client(class: ExchangeClass) -> ExchangeClass {
+    ExchangeClass { client: Ipv4Addr::UNSPECIFIED.into(), ..class }
 }
 
 pub(super) fn unlist<K: Eq + Hash>(
@@ -66,7 +66,7 @@ pub(crate) struct FindingTable {
     pub(super) all: BTreeMap<FindingId, TrackedFinding>,
     pub(super) by_key: FxHashMap<FindingKey, FindingId>,
     /// By [`of_any_client`].
-    pub(super) by_service: FxHashMap<(NodeId, Path), Vec<FindingId>>,
+    pub(super) by_service: FxHashMap<(NodeId, ExchangeClass), Vec<FindingId>>,
     pub(super) by_premise: FxHashMap<(NodeId, Premise), Vec<FindingId>>,
     /// How the incidents that were lately resolved had recurred.
     pub(super) past: BoundedMap<FindingKey, Recurrence, 256>,
@@ -171,13 +171,13 @@ impl FindingTable {
             callee: Callee::Unknown,
             capture: None,
         };
-        let (support, paths) = (Support::Observed, Vec::new());
+        let (support, backend_keys) = (Support::Observed, Vec::new());
         let tracked = TrackedFinding {
             finding,
             node,
             key: None,
             support,
-            paths,
+            backend_keys,
             callers: Vec::new(),
             errors: 0,
             provisional: 0,
@@ -258,8 +258,8 @@ impl FindingTable {
         }
         tracked.errors += u64::from(diagnosis.severity == Severity::Error);
         if !is_counted {
-            let leg = diagnosis.leg(node);
-            tracked.recurrence.note_failure(leg, diagnosis.first_seen, &self.successes);
+            let backend_key = diagnosis.backend_key(node);
+            tracked.recurrence.note_failure(backend_key, diagnosis.first_seen, &self.successes);
         }
         if let Some(flows) =
             self.harmed_flows.as_mut().filter(|_| diagnosis.severity > Severity::Info)
@@ -286,30 +286,32 @@ impl FindingTable {
             );
         }
         if diagnosis.severity > Severity::Info {
-            self.add_path(id, diagnosis.leg(node));
+            self.add_backend_key(id, diagnosis.backend_key(node));
         }
     }
 
-    pub(super) fn add_path(&mut self, id: FindingId, leg: Leg) {
-        let Some(TrackedFinding { paths, .. }) = self.all.get_mut(&id) else { return };
-        if paths.len() >= MAX_NAMED || paths.contains(&leg) {
+    pub(super) fn add_backend_key(&mut self, id: FindingId, backend_key: BackendKey) {
+        let Some(TrackedFinding { backend_keys, .. }) = self.all.get_mut(&id) else { return };
+        if backend_keys.len() >= MAX_NAMED || backend_keys.contains(&backend_key) {
             return;
         }
-        paths.push(leg);
-        let of_service = self.by_service.entry((leg.0, of_any_client(leg.1))).or_default();
+        backend_keys.push(backend_key);
+        let of_service =
+            self.by_service.entry((backend_key.0, of_any_client(backend_key.1))).or_default();
         if !of_service.contains(&id) {
             of_service.push(id);
         }
     }
 
-    pub(super) fn on_path(
+    pub(super) fn of_class(
         &self,
         node: NodeId,
-        path: Path,
+        class: ExchangeClass,
     ) -> impl Iterator<Item = &TrackedFinding> {
-        let ids = self.by_service.get(&(node, of_any_client(path))).into_iter().flatten();
-        ids.filter_map(|id| self.all.get(id))
-            .filter(move |it| it.paths.iter().any(|(on, own, _)| (*on, *own) == (node, path)))
+        let ids = self.by_service.get(&(node, of_any_client(class))).into_iter().flatten();
+        ids.filter_map(|id| self.all.get(id)).filter(move |it| {
+            it.backend_keys.iter().any(|(on, own, _)| (*on, *own) == (node, class))
+        })
     }
 
     pub(super) fn take_warning(
@@ -328,8 +330,8 @@ impl FindingTable {
         if let Some(key) = tracked.key.take() {
             self.by_key.remove(&key);
         }
-        for (node, path, _) in std::mem::take(&mut tracked.paths) {
-            unlist(&mut self.by_service, (node, of_any_client(path)), id);
+        for (node, class, _) in std::mem::take(&mut tracked.backend_keys) {
+            unlist(&mut self.by_service, (node, of_any_client(class)), id);
         }
     }
 

@@ -7,7 +7,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{recurrence::Recurrence, successes::Leg};
+use super::{recurrence::Recurrence, successes::BackendKey};
 use crate::{candidate::Support, diagnosis::Diagnosis, ids::NodeId};
 
 /// Cases with the same key are one incident.
@@ -35,7 +35,7 @@ pub(super) struct TrackedFinding {
     pub key: Option<FindingKey>,
     pub support: Support,
     /// Where it has failed, with the backend.
-    pub paths: Vec<Leg>,
+    pub backend_keys: Vec<BackendKey>,
     /// Its clients, less those whose probing has an incident of its own.
     pub callers: Vec<IpAddr>,
     /// How many of its exchanges have been judged errors, and not been answered since.

@@ -33,19 +33,19 @@ pub(crate) struct Ids {
 }
 
 /// A flow's passing through one node.
-pub(crate) struct Visit {
+pub(crate) struct FlowOnNode {
     pub node: NodeId,
     /// The node dropped a packet of it, short of its receiver.
     pub has_dropped: bool,
     /// For each direction, the last packet that left for another machine, and the last with data.
-    last: [[Option<Departure>; 2]; 2],
+    last: [[Option<DepartedPacket>; 2]; 2],
     /// Those that were the last when some node's trace ended, since it cannot have seen a later one.
-    earlier: Vec<Departure>,
+    earlier: Vec<DepartedPacket>,
     /// The last packet that came from another node.
-    pub arrival: Option<Arrival>,
+    pub arrival: Option<ArrivedPacket>,
 }
 
-impl Visit {
+impl FlowOnNode {
     fn new(node: NodeId) -> Self {
         Self {
             node,
@@ -57,13 +57,13 @@ impl Visit {
     }
 
     /// The packets that another node may have missed.
-    pub(crate) fn departures(&self) -> impl Iterator<Item = &Departure> {
+    pub(crate) fn departures(&self) -> impl Iterator<Item = &DepartedPacket> {
         self.earlier.iter().chain(self.last.as_flattened().iter().flatten())
     }
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Departure {
+pub(crate) struct DepartedPacket {
     /// By the node's own clock.
     pub time: Time,
     pub direction: Direction,
@@ -72,20 +72,20 @@ pub(crate) struct Departure {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Arrival {
+pub(crate) struct ArrivedPacket {
     pub from: NodeId,
     pub direction: Direction,
     pub headers: Headers,
 }
 
 #[derive(Clone, Copy)]
-struct End {
+struct PendingCrossing {
     crossing: Crossing,
     ids: Ids,
 }
 
 #[derive(Default)]
-pub(crate) struct Join {
+pub(crate) struct Correlator {
     /// The highest numbers that a flow and a packet have been given.
     last: (u64, u64),
     /// The numbers up to which a lone node had used its own, before a second came.
@@ -93,15 +93,15 @@ pub(crate) struct Join {
     flows: BoundedMap<(NodeId, FlowId), FlowId, MAX_FLOWS>,
     packets: BoundedMap<(NodeId, PacketId), PacketId, MAX_PACKETS>,
     /// Each flow's way through the nodes.
-    visits: BoundedMap<FlowId, Vec<Visit>, MAX_FLOWS>,
-    ends: BoundedMap<(Print, Side), VecDeque<End>, MAX_PACKETS>,
+    on_nodes: BoundedMap<FlowId, Vec<FlowOnNode>, MAX_FLOWS>,
+    ends: BoundedMap<(Print, Side), VecDeque<PendingCrossing>, MAX_PACKETS>,
     /// The last flow to leave a node with each tuple, for packets that were cut or merged on the way.
     tuples: BoundedMap<Tuple, (NodeId, FlowId), MAX_FLOWS>,
     /// For each trace that has ended, the last time at which a packet could leave and be in it.
     horizons: Vec<Time>,
 }
 
-impl Join {
+impl Correlator {
     /// Notes the numbers of a lone node, which are shown as they are.
     pub(crate) fn keep(&mut self, packet: &Packet) -> Ids {
         self.kept = (self.kept.0.max(packet.flow.0), self.kept.1.max(packet.id.0));
@@ -123,8 +123,8 @@ impl Join {
     }
 
     /// Where one of a node's flows has been.
-    pub(crate) fn visits(&self, node: NodeId, flow: FlowId) -> &[Visit] {
-        self.flow(node, flow).and_then(|flow| self.visits.peek(&flow)).map_or(&[], Vec::as_slice)
+    pub(crate) fn on_nodes(&self, node: NodeId, flow: FlowId) -> &[FlowOnNode] {
+        self.flow(node, flow).and_then(|flow| self.on_nodes.peek(&flow)).map_or(&[], Vec::as_slice)
     }
 
     /// `common` brings the node's times to the common clock.
@@ -162,7 +162,7 @@ impl Join {
             {
                 self.await_end(
                     (Print::of(&hit.headers), side),
-                    End { crossing: crossing(hit), ids },
+                    PendingCrossing { crossing: crossing(hit), ids },
                 );
             }
         }
@@ -170,34 +170,35 @@ impl Join {
             self.tuples.insert(hit.headers.flow().either_way(), (node, ids.flow));
         }
 
-        let visits = self.visits.get_or_insert_mut(ids.flow, Vec::new);
-        let place = visits.iter().position(|visit| visit.node == node).unwrap_or(visits.len());
-        if place == visits.len() {
-            visits.reserve_exact(1);
-            visits.push(Visit::new(node));
+        let on_nodes = self.on_nodes.get_or_insert_mut(ids.flow, Vec::new);
+        let place =
+            on_nodes.iter().position(|on_node| on_node.node == node).unwrap_or(on_nodes.len());
+        if place == on_nodes.len() {
+            on_nodes.reserve_exact(1);
+            on_nodes.push(FlowOnNode::new(node));
             let picks_backend = flow.ends.has_dnat() && !facts.is_packets_only();
             flow.progress.counted_elsewhere = place > 0 && !picks_backend;
         }
-        let (visit, direction) = (&mut visits[place], hop.direction);
-        visit.has_dropped |= matches!(hop.packet_drop(), Some(it) if !it.at_receiver && !it.dropped.is_misaddressed());
+        let (on_node, direction) = (&mut on_nodes[place], hop.direction);
+        on_node.has_dropped |= matches!(hop.packet_drop(), Some(it) if !it.at_receiver && !it.dropped.is_misaddressed());
         if let (Some(end), Some(hit)) = (before, arriving) {
-            visit.arrival =
-                Some(Arrival { from: end.crossing.node, direction, headers: hit.headers });
+            on_node.arrival =
+                Some(ArrivedPacket { from: end.crossing.node, direction, headers: hit.headers });
         }
         if let Some(ProbeHit { at, headers, .. }) =
             leaving.filter(|hit| hit.headers.error().is_none())
         {
             let departure =
-                Departure { time: at.time, direction, link: at.link, headers: *headers };
+                DepartedPacket { time: at.time, direction, link: at.link, headers: *headers };
             let has_data = packet.first().headers.payload > 0;
             if let Some(before) =
-                visit.last[direction as usize][usize::from(has_data)].replace(departure)
+                on_node.last[direction as usize][usize::from(has_data)].replace(departure)
                 && self
                     .horizons
                     .iter()
                     .any(|it| (common(before.time)..common(at.time)).contains(it))
             {
-                visit.earlier.push(before);
+                on_node.earlier.push(before);
             }
         }
         ids
@@ -224,24 +225,24 @@ impl Join {
         Ids { flow, packet: known.unwrap_or_else(|| PacketId(next(&mut self.last.1))) }
     }
 
-    fn other_end(&mut self, (print, side): (Print, Side), own: Crossing) -> Option<End> {
-        side.counterparts().iter().find_map(|&other| self.take_end((print, other), own))
+    fn other_end(&mut self, (hash, side): (Print, Side), own: Crossing) -> Option<PendingCrossing> {
+        side.counterparts().iter().find_map(|&other| self.take_end((hash, other), own))
     }
 
-    fn take_end(&mut self, key: (Print, Side), own: Crossing) -> Option<End> {
+    fn take_end(&mut self, key: (Print, Side), own: Crossing) -> Option<PendingCrossing> {
         let ends = self.ends.get(&key)?;
         ends.retain(|end| own.time.since(end.crossing.time) <= MAX_TRANSIT);
         let is_exact = ends.iter().any(|end| end.crossing.fits_exactly(&own));
         let fits = if is_exact { Crossing::fits_exactly } else { Crossing::fits };
         let latest = ends.iter().rfind(|end| fits(&end.crossing, &own))?.crossing.time;
-        let place = ends.iter().position(|End { crossing, .. }| {
+        let place = ends.iter().position(|PendingCrossing { crossing, .. }| {
             fits(crossing, &own) && latest.since(crossing.time) <= BURST
         })?;
         ends[place].crossing.is_paired = true;
         if is_exact { ends.remove(place) } else { Some(ends[place]) }
     }
 
-    fn await_end(&mut self, key: (Print, Side), end: End) {
+    fn await_end(&mut self, key: (Print, Side), end: PendingCrossing) {
         match self.ends.get(&key) {
             Some(ends) => {
                 ends.drain(..ends.len().saturating_sub(MAX_BURST));

@@ -21,9 +21,9 @@ use tracer_model::{
 };
 
 use super::{
-    correlate::Join,
+    correlate::Correlator,
     missing::{Arrivals, look_for_missing_packet},
-    traced_nodes::Cluster,
+    traced_nodes::TracedNodes,
 };
 use crate::{
     diagnosis::{Diagnosis, ExchangeResult},
@@ -41,13 +41,13 @@ const MAX_TURNS: usize = 8;
 const LEAD_AT_END: Duration = Duration::from_millis(3250);
 
 #[derive(Default)]
-pub(crate) struct Settlement {
+pub(crate) struct CrossCheck {
     /// By when they are due, and then in the order that they came.
     waiting: BTreeMap<(Time, u64), (NodeId, ExchangeResult)>,
     submitted: u64,
     arrivals: Arrivals,
     /// The nodes whose traces are ordinary captures.
-    ordinary: BTreeSet<NodeId>,
+    plain_captures: BTreeSet<NodeId>,
     ended: BTreeSet<NodeId>,
     /// For each flow, the gravest cause that some node has seen for itself.
     explained: BoundedMap<FlowId, Reported, 32_768>,
@@ -57,11 +57,11 @@ pub(crate) struct Settlement {
 
 type Reported = (NodeId, FindingId, Severity);
 
-impl Settlement {
+impl CrossCheck {
     /// Call it for every observation, whether or not the filter wants it.
     pub(crate) fn observe(&mut self, node: NodeId, observation: &Observation, facts: &Facts) {
         if facts.is_packets_only() {
-            self.ordinary.insert(node);
+            self.plain_captures.insert(node);
         }
         self.arrivals.note_coverage(node, observation.context.time);
         if Side::of(&observation.context, facts) == Some(Side::Arriving) {
@@ -73,15 +73,23 @@ impl Settlement {
         self.ended.insert(node);
     }
 
-    pub(crate) fn submit(&mut self, node: NodeId, report: ExchangeResult, now: Time, join: &Join) {
+    pub(crate) fn submit(
+        &mut self,
+        node: NodeId,
+        report: ExchangeResult,
+        now: Time,
+        correlator: &Correlator,
+    ) {
         // Whatever follows a warning must not overtake it.
         let wait = match &report {
             ExchangeResult::Diagnosed(it)
-                if is_guess(node, it, join) && it.severity == Severity::Error =>
+                if is_guess(node, it, correlator) && it.severity == Severity::Error =>
             {
                 ERROR_WAIT
             }
-            ExchangeResult::Diagnosed(it) if !is_guess(node, it, join) && it.is_provisional() => {
+            ExchangeResult::Diagnosed(it)
+                if !is_guess(node, it, correlator) && it.is_provisional() =>
+            {
                 Duration::ZERO
             }
             _ => WARNING_WAIT,
@@ -92,8 +100,8 @@ impl Settlement {
 
     /// Each ordinary capture ticks at its own moments. They take turns, so that the same one reports every flow.
     fn turn(&self, node: NodeId) -> Duration {
-        let before = self.ordinary.range(..node).count().min(MAX_TURNS) as u32;
-        if before == 0 || !self.ordinary.contains(&node) {
+        let before = self.plain_captures.range(..node).count().min(MAX_TURNS) as u32;
+        if before == 0 || !self.plain_captures.contains(&node) {
             return Duration::ZERO;
         }
         let lead = if self.ended.contains(&node) { LEAD_AT_END } else { Duration::ZERO };
@@ -104,7 +112,7 @@ impl Settlement {
     pub(crate) fn advance(
         &mut self,
         now: Option<Time>,
-        cluster: Cluster,
+        traced: TracedNodes,
         findings: &mut FindingTable,
     ) {
         while let Some(first) = self.waiting.first_entry()
@@ -112,7 +120,7 @@ impl Settlement {
         {
             match first.remove() {
                 (node, ExchangeResult::Diagnosed(diagnosis)) => {
-                    self.settle(node, *diagnosis, cluster, findings)
+                    self.check_across_nodes(node, *diagnosis, traced, findings)
                 }
                 (node, ExchangeResult::Abandoned(exchange)) => findings.abandon(node, exchange),
                 (_, ExchangeResult::Worked(_)) => {}
@@ -120,24 +128,24 @@ impl Settlement {
         }
     }
 
-    fn settle(
+    fn check_across_nodes(
         &mut self,
         node: NodeId,
         mut diagnosis: Diagnosis,
-        cluster: Cluster,
+        traced: TracedNodes,
         findings: &mut FindingTable,
     ) {
-        let Some(flow) = cluster.join.flow(node, diagnosis.flow) else {
+        let Some(flow) = traced.correlator.flow(node, diagnosis.flow) else {
             return findings.abandon(node, diagnosis.exchange);
         };
-        let visits = cluster.join.visits(node, diagnosis.flow);
-        let is_guess = is_guess(node, &diagnosis, cluster.join);
+        let on_nodes = traced.correlator.on_nodes(node, diagnosis.flow);
+        let is_guess = is_guess(node, &diagnosis, traced.correlator);
         let explained =
             self.explained.peek(&flow).filter(|(.., severity)| *severity >= diagnosis.severity);
         let reported = self.reported.peek(&flow).filter(|(.., it)| *it >= diagnosis.severity);
         if let Some(&(other, tracked, _)) = reported
             && other != node
-            && cluster.node(node).facts.is_packets_only()
+            && traced.node(node).facts.is_packets_only()
         {
             return findings.defer(node, diagnosis.exchange, tracked);
         }
@@ -148,21 +156,21 @@ impl Settlement {
             {
                 return findings.defer(node, diagnosis.exchange, tracked);
             }
-            look_for_missing_packet(&mut diagnosis, node, visits, &self.arrivals, cluster);
+            look_for_missing_packet(&mut diagnosis, node, on_nodes, &self.arrivals, traced);
         }
-        let is_news = !is_guess && explained.is_none();
-        for visit in visits.iter().rev() {
-            if let Some(arrival) = visit.arrival {
-                let (from, to) = (cluster.label(arrival.from), cluster.label(visit.node));
+        let is_first_cause = !is_guess && explained.is_none();
+        for on_node in on_nodes.iter().rev() {
+            if let Some(arrival) = on_node.arrival {
+                let (from, to) = (traced.label(arrival.from), traced.label(on_node.node));
                 let (headers, direction) = (arrival.headers, arrival.direction);
                 diagnosis.remarks.push(Remark::Arrived { headers, direction, from, to });
             }
         }
         let severity = diagnosis.severity;
         diagnosis.flow = flow;
-        let label = Some(cluster.node(node).label.as_str());
+        let label = Some(traced.node(node).label.as_str());
         let Some(tracked) = findings.report(node, label, diagnosis) else { return };
-        if is_news {
+        if is_first_cause {
             self.explained.insert(flow, (node, tracked, severity));
         }
         if is_first_report {
@@ -172,8 +180,8 @@ impl Settlement {
 }
 
 /// Whether a judgement is inferred, about a flow that left its node without being dropped there.
-fn is_guess(node: NodeId, diagnosis: &Diagnosis, join: &Join) -> bool {
-    let mut visits = join.visits(node, diagnosis.flow).iter();
+fn is_guess(node: NodeId, diagnosis: &Diagnosis, correlator: &Correlator) -> bool {
+    let mut on_nodes = correlator.on_nodes(node, diagnosis.flow).iter();
     diagnosis.candidate.support.basis() == Basis::Inferred
-        && visits.any(|it| it.node == node && !it.has_dropped && it.departures().next().is_some())
+        && on_nodes.any(|it| it.node == node && !it.has_dropped && it.departures().next().is_some())
 }

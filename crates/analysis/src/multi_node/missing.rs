@@ -15,8 +15,8 @@ use tracer_model::{
 };
 
 use super::{
-    correlate::{Departure, Visit},
-    traced_nodes::Cluster,
+    correlate::{DepartedPacket, FlowOnNode},
+    traced_nodes::TracedNodes,
 };
 use crate::{
     candidate::Support, diagnosis::Diagnosis, gaps::Gaps, ids::NodeId, select::Selection,
@@ -33,13 +33,13 @@ const CAPTURE_OUTLASTS: Duration = Duration::from_secs(6);
 pub(super) struct Arrivals {
     packets: BoundedMap<(NodeId, Print), (), 65_536>,
     /// The time of the last packet with each tuple, for when a print has been forgotten.
-    flows: BoundedMap<(NodeId, Tuple), Last, 65_536>,
+    flows: BoundedMap<(NodeId, Tuple), LastArrival, 65_536>,
     /// The times around each node's packets. Between them, a watch may have no capture.
     coverage: BTreeMap<NodeId, Gaps>,
 }
 
 #[derive(Clone, Copy)]
-struct Last {
+struct LastArrival {
     time: Time,
     transport: Transport,
     payload: u32,
@@ -49,8 +49,11 @@ impl Arrivals {
     pub(super) fn note(&mut self, node: NodeId, observation: &Observation) {
         let Observation { context, headers, .. } = observation;
         self.packets.insert((node, Print::of(headers)), ());
-        let last =
-            Last { time: context.time, transport: headers.transport, payload: headers.payload };
+        let last = LastArrival {
+            time: context.time,
+            transport: headers.transport,
+            payload: headers.payload,
+        };
         self.flows.insert((node, headers.tuple), last);
     }
 
@@ -62,10 +65,10 @@ impl Arrivals {
         self.coverage.get(&node).is_some_and(|spans| spans.touch(time - slack, time + slack))
     }
 
-    fn has(&self, node: NodeId, departure: &Departure, left_at: Time) -> bool {
+    fn has(&self, node: NodeId, departure: &DepartedPacket, left_at: Time) -> bool {
         let headers = &departure.headers;
         // Segments are merged as they arrive, so one may be inside another.
-        let covers = |last: &Last| match (last.transport, headers.transport) {
+        let covers = |last: &LastArrival| match (last.transport, headers.transport) {
             (Transport::Tcp { seq: start, .. }, Transport::Tcp { seq, .. })
                 if headers.payload > 0 =>
             {
@@ -78,10 +81,10 @@ impl Arrivals {
     }
 }
 
-struct Missing<'a> {
+struct MissedDeparture<'a> {
     from: NodeId,
     to: NodeId,
-    packet: &'a Departure,
+    packet: &'a DepartedPacket,
     /// When it left, by the receiver's clock.
     time: Time,
     /// The receiver has seen the flow, and so follows it whatever its filter.
@@ -92,38 +95,40 @@ struct Missing<'a> {
 pub(super) fn look_for_missing_packet(
     guess: &mut Diagnosis,
     guesser: NodeId,
-    visits: &[Visit],
+    on_nodes: &[FlowOnNode],
     arrivals: &Arrivals,
-    cluster: Cluster,
+    traced: TracedNodes,
 ) {
     let mut all = Vec::new();
-    for visit in visits {
+    for on_node in on_nodes {
         all.extend(
-            visit.departures().filter_map(|it| missed(visit.node, it, visits, arrivals, cluster)),
+            on_node
+                .departures()
+                .filter_map(|it| missed(on_node.node, it, on_nodes, arrivals, traced)),
         );
     }
     let Some(missing) = all.into_iter().min_by_key(|it| {
-        let is_outside = !outside(it.to, it.time, cluster).is_zero();
-        let is_blind = blindness(it, arrivals, cluster).is_some();
-        (is_blind, is_outside, cluster.skew.common(it.from, it.packet.time))
+        let is_outside = !outside(it.to, it.time, traced).is_zero();
+        let is_blind = why_not_captured(it, arrivals, traced).is_some();
+        (is_blind, is_outside, traced.skew.common(it.from, it.packet.time))
     }) else {
         return;
     };
-    if let Some(remark) = blindness(&missing, arrivals, cluster) {
+    if let Some(remark) = why_not_captured(&missing, arrivals, traced) {
         return guess.remarks.push(remark);
     }
-    let Departure { link, headers, direction, .. } = *missing.packet;
-    let link = link.map(|link| cluster.node(missing.from).facts.link_name(link).into_owned());
+    let DepartedPacket { link, headers, direction, .. } = *missing.packet;
+    let link = link.map(|link| traced.node(missing.from).facts.link_name(link).into_owned());
     let packet = MissingPacket {
         headers,
         direction,
-        from: cluster.label(missing.from),
-        to: cluster.label(missing.to),
+        from: traced.label(missing.from),
+        to: traced.label(missing.to),
         link: link.unwrap_or_default(),
         left_the_guesser: missing.from == guesser,
-        receiver_lost_events: cluster.node(missing.to).gaps.touch(missing.time, Time(u64::MAX)),
-        receiver_was_traced: outside(missing.to, missing.time, cluster).is_zero(),
-        clocks_compared: is_compared(&missing, cluster),
+        receiver_lost_events: traced.node(missing.to).gaps.touch(missing.time, Time(u64::MAX)),
+        receiver_was_traced: outside(missing.to, missing.time, traced).is_zero(),
+        clocks_compared: is_compared(&missing, traced),
     };
     // Another guess, such as at the MTU, says why packets go missing, and gains only the evidence.
     let candidate = &mut guess.candidate;
@@ -137,44 +142,48 @@ pub(super) fn look_for_missing_packet(
 
 fn missed<'a>(
     from: NodeId,
-    packet: &'a Departure,
-    visits: &[Visit],
+    packet: &'a DepartedPacket,
+    on_nodes: &[FlowOnNode],
     arrivals: &Arrivals,
-    cluster: Cluster,
-) -> Option<Missing<'a>> {
+    traced: TracedNodes,
+) -> Option<MissedDeparture<'a>> {
     let address = packet.headers.tunnel.map_or(packet.headers.tuple.dst, |tunnel| tunnel.outer.dst);
-    let time = |to| cluster.skew.own(to, cluster.skew.common(from, packet.time));
-    let nodes = (0..cluster.nodes.len()).map(NodeId);
-    let owners = nodes.filter(|&to| to != from && cluster.node(to).owns(address));
+    let time = |to| traced.skew.own(to, traced.skew.common(from, packet.time));
+    let nodes = (0..traced.nodes.len()).map(NodeId);
+    let owners = nodes.filter(|&to| to != from && traced.node(to).owns(address));
     if owners.clone().any(|to| arrivals.has(to, packet, time(to))) {
         return None;
     }
     // A node may have been traced more than once.
-    let to = owners.min_by_key(|&to| outside(to, time(to), cluster))?;
-    let is_followed = visits.iter().any(|visit| visit.node == to);
-    Some(Missing { from, to, packet, time: time(to), is_followed })
+    let to = owners.min_by_key(|&to| outside(to, time(to), traced))?;
+    let is_followed = on_nodes.iter().any(|on_node| on_node.node == to);
+    Some(MissedDeparture { from, to, packet, time: time(to), is_followed })
 }
 
 /// How far a time is from those that the node was traced at.
-fn outside(node: NodeId, time: Time, cluster: Cluster) -> Duration {
-    let node = cluster.node(node);
+fn outside(node: NodeId, time: Time, traced: TracedNodes) -> Duration {
+    let node = traced.node(node);
     if node.start.is_none() {
         return Duration::MAX;
     }
     node.since.since(time).max(time.since(node.horizon()))
 }
 
-fn is_compared(missing: &Missing, cluster: Cluster) -> bool {
-    cluster.skew.reference(missing.from) == cluster.skew.reference(missing.to)
+fn is_compared(missing: &MissedDeparture, traced: TracedNodes) -> bool {
+    traced.skew.reference(missing.from) == traced.skew.reference(missing.to)
 }
 
 /// Why the receiver's capture would not have the packet even if it had arrived.
-fn blindness(missing: &Missing, arrivals: &Arrivals, cluster: Cluster) -> Option<Remark> {
-    let (receiver, headers) = (cluster.node(missing.to), &missing.packet.headers);
+fn why_not_captured(
+    missing: &MissedDeparture,
+    arrivals: &Arrivals,
+    traced: TracedNodes,
+) -> Option<Remark> {
+    let (receiver, headers) = (traced.node(missing.to), &missing.packet.headers);
     let node = receiver.label.clone();
-    let slack = if is_compared(missing, cluster) { Duration::ZERO } else { UNKNOWN_SKEW };
+    let slack = if is_compared(missing, traced) { Duration::ZERO } else { UNKNOWN_SKEW };
     let start = match &receiver.start {
-        Some(start) if outside(missing.to, missing.time, cluster) <= slack => start,
+        Some(start) if outside(missing.to, missing.time, traced) <= slack => start,
         _ => return Some(Remark::ReceiverNotTraced { node }),
     };
     if start.is_watch && !arrivals.covers(missing.to, missing.time, slack) {

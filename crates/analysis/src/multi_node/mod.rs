@@ -1,7 +1,7 @@
 //! What makes one trace of several nodes' traces.
 //!
-//! `skew` compares their clocks. `join` gives a packet and its flow the same numbers on every node, and
-//! `settle` replaces what a node could only infer with what the others saw. Packets are known again by
+//! `skew` compares their clocks. `correlator` gives a packet and its flow the same numbers on every node, and
+//! `check_across_nodes` replaces what a node could only infer with what the others saw. Packets are known again by
 //! their headers alone, as `wire` describes.
 
 mod correlate;
@@ -10,10 +10,10 @@ mod missing;
 mod skew;
 mod traced_nodes;
 
-pub(crate) use correlate::Join;
-pub(crate) use cross_check::Settlement;
+pub(crate) use correlate::Correlator;
+pub(crate) use cross_check::CrossCheck;
 pub use skew::Skew;
-pub(crate) use traced_nodes::Cluster;
+pub(crate) use traced_nodes::TracedNodes;
 use tracer_model::time::Time;
 
 use crate::ids::NodeId;

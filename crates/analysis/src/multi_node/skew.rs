@@ -35,16 +35,16 @@ const SOME_TRANSIT: i64 = 100_000;
 
 #[derive(Default)]
 pub struct Skew {
-    nodes: Vec<Clock>,
+    nodes: Vec<NodeClock>,
     unpaired: FxHashMap<(Print, Side), Crossing>,
     /// The second node's time less the first's.
-    samples: BTreeMap<(NodeId, NodeId, Travel), VecDeque<i64>>,
+    samples: BTreeMap<(NodeId, NodeId, SampleDirection), VecDeque<i64>>,
     since_solved: usize,
 }
 
 /// Which way the packets of a series of samples went.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Travel {
+enum SampleDirection {
     FirstToSecond,
     /// Neither capture has directions. The first node is the one with the lower id.
     Unknown {
@@ -53,7 +53,7 @@ enum Travel {
 }
 
 #[derive(Default)]
-struct Clock {
+struct NodeClock {
     /// The links, as far ahead as the records have been read.
     facts: Facts,
     kept: VecDeque<(Time, (Print, Side))>,
@@ -81,7 +81,7 @@ impl Skew {
 
     pub fn record(&mut self, id: NodeId, record: &Record) {
         if self.nodes.len() <= id.0 {
-            self.nodes.resize_with(id.0 + 1, Clock::default);
+            self.nodes.resize_with(id.0 + 1, NodeClock::default);
         }
         let facts = &mut self.nodes[id.0].facts;
         match record {
@@ -97,10 +97,10 @@ impl Skew {
         }
     }
 
-    fn pair(&mut self, crossing: Crossing, print: Print, side: Side) {
+    fn pair(&mut self, crossing: Crossing, hash: Print, side: Side) {
         let (id, time) = (crossing.node, crossing.time);
         for &other_side in side.counterparts() {
-            let key = (print, other_side);
+            let key = (hash, other_side);
             let Some(end) = self.unpaired.get_mut(&key).filter(|end| end.fits(&crossing)) else {
                 continue;
             };
@@ -111,15 +111,19 @@ impl Skew {
                 self.unpaired.remove(&key);
             }
             let later = time.0.wrapping_sub(then.0) as i64;
-            let unknown =
-                Travel::Unknown { is_from_lower_address: crossing.is_from_lower_address() };
-            let (travel, is_second) = match (side, other_side) {
+            let unknown = SampleDirection::Unknown {
+                is_from_lower_address: crossing.is_from_lower_address(),
+            };
+            let (direction, is_second) = match (side, other_side) {
                 (Side::Undirected, Side::Undirected) => (unknown, id > other),
-                _ => (Travel::FirstToSecond, side == Side::Arriving || other_side == Side::Leaving),
+                _ => (
+                    SampleDirection::FirstToSecond,
+                    side == Side::Arriving || other_side == Side::Leaving,
+                ),
             };
             return match is_second {
-                true => self.sample((other, id, travel), later),
-                false => self.sample((id, other, travel), later.saturating_neg()),
+                true => self.sample((other, id, direction), later),
+                false => self.sample((id, other, direction), later.saturating_neg()),
             };
         }
         let kept = &mut self.nodes[id.0].kept;
@@ -130,28 +134,28 @@ impl Skew {
             self.unpaired.remove(&key);
             count -= 1;
         }
-        if count < MAX_KEPT / 2 || print.0.is_multiple_of(THINNING) {
-            kept.push_back((time, (print, side)));
-            let waiting = self.unpaired.entry((print, side)).or_insert(crossing);
+        if count < MAX_KEPT / 2 || hash.0.is_multiple_of(THINNING) {
+            kept.push_back((time, (hash, side)));
+            let waiting = self.unpaired.entry((hash, side)).or_insert(crossing);
             if waiting.is_paired && waiting.node == id {
                 *waiting = crossing;
             }
         }
     }
 
-    fn sample(&mut self, way: (NodeId, NodeId, Travel), difference: i64) {
-        let samples = self.samples.entry(way).or_default();
+    fn sample(&mut self, series: (NodeId, NodeId, SampleDirection), difference: i64) {
+        let samples = self.samples.entry(series).or_default();
         samples.push_front(difference);
         self.since_solved += 1;
         if samples.len() <= SAMPLES || self.since_solved >= 16 * SAMPLES {
             self.solve();
         }
-        self.samples.entry(way).or_default().truncate(SAMPLES);
+        self.samples.entry(series).or_default().truncate(SAMPLES);
     }
 
     /// By how much the second node's clock is ahead of the first's.
     fn difference(&self, first: NodeId, second: NodeId) -> Option<i64> {
-        let median = |from, to| self.median((from, to, Travel::FirstToSecond));
+        let median = |from, to| self.median((from, to, SampleDirection::FirstToSecond));
         let one_way = |sample: i64| match sample {
             0..=MAX_TRANSIT => 0,
             _ => sample.saturating_sub(SOME_TRANSIT),
@@ -169,7 +173,7 @@ impl Skew {
     /// The time in transit adds to the samples of one direction, and is taken from those of the other.
     fn undirected_difference(&self, first: NodeId, second: NodeId) -> Option<i64> {
         let medians = [false, true].map(|is_from_lower_address| {
-            self.median((first, second, Travel::Unknown { is_from_lower_address }))
+            self.median((first, second, SampleDirection::Unknown { is_from_lower_address }))
         });
         Some(match medians {
             [Some(one), Some(other)] if one.signum() != other.signum() => 0,
@@ -181,8 +185,8 @@ impl Skew {
         })
     }
 
-    fn median(&self, way: (NodeId, NodeId, Travel)) -> Option<i64> {
-        let mut samples = Vec::from(self.samples.get(&way)?.clone());
+    fn median(&self, series: (NodeId, NodeId, SampleDirection)) -> Option<i64> {
+        let mut samples = Vec::from(self.samples.get(&series)?.clone());
         samples.sort_unstable();
         samples.get(samples.len().checked_sub(1)? / 2).copied()
     }

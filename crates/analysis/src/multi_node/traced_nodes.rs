@@ -1,16 +1,16 @@
 //! A view of all the traced nodes at once.
 
-use super::{correlate::Join, skew::Skew};
+use super::{correlate::Correlator, skew::Skew};
 use crate::{ids::NodeId, node::NodeState};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Cluster<'a> {
+pub(crate) struct TracedNodes<'a> {
     pub nodes: &'a [NodeState],
-    pub join: &'a Join,
+    pub correlator: &'a Correlator,
     pub skew: &'a Skew,
 }
 
-impl<'a> Cluster<'a> {
+impl<'a> TracedNodes<'a> {
     pub(crate) fn node(self, id: NodeId) -> &'a NodeState {
         &self.nodes[id.0]
     }

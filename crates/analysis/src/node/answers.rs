@@ -17,7 +17,7 @@ use crate::{
     diagnosis::{Diagnosis, ExchangeResult, Success},
     exchange::{Exchange, Harm, RequestKind},
     flow::{Disposition, Hop, Packet},
-    ids::Path,
+    ids::ExchangeClass,
 };
 
 /// TCP's shortest time-out. What is made up for sooner is its ordinary way of finding a path's rate.
@@ -39,7 +39,7 @@ impl NodeState {
                 self.report(exchange.conclude(*warning, Outcome::Delayed(took)))
             }
             (None, None) if exchange.repeats == 0 && !has_failed => {
-                self.worked(exchange.path(), exchange.sent.length, packet, hop)
+                self.worked(exchange.class(), exchange.sent.length, packet, hop)
             }
             (None, None) => {}
         }
@@ -48,13 +48,13 @@ impl NodeState {
         }
     }
 
-    pub(super) fn worked(&mut self, path: Path, length: u32, packet: &Packet, hop: &Hop) {
+    pub(super) fn worked(&mut self, class: ExchangeClass, length: u32, packet: &Packet, hop: &Hop) {
         let Some(flow) = self.tracker.peek(packet.flow) else { return };
         let (ends, time) = (flow.ends_of(hop), hop.time);
         self.changes.forget(&ends, time);
         self.results.push(ExchangeResult::Worked(Success {
             flow: flow.id,
-            path,
+            class,
             backend: ends.backend(),
             time,
             length,

@@ -45,7 +45,7 @@ impl NodeState {
         let mut exchange_events = std::mem::take(&mut self.exchange_events);
         for event in exchange_events.drain(..) {
             match event {
-                ExchangeEvent::Worked { path, length } => self.worked(path, length, packet, hop),
+                ExchangeEvent::Worked { class, length } => self.worked(class, length, packet, hop),
                 ExchangeEvent::Answered(exchange) => self.answered(exchange, packet, hop),
                 ExchangeEvent::Abandoned(id) => self.results.push(ExchangeResult::Abandoned(id)),
                 ExchangeEvent::Unjudged => {

@@ -29,16 +29,16 @@ const JUST_AFTER: Duration = Duration::from_secs(1);
 const MAX_MISSES: usize = 32;
 const MAX_FAILURES: usize = 1024;
 
-type Answer = (Time, Arc<Dns>);
+type TimedAnswer = (Time, Arc<Dns>);
 
 #[derive(Default)]
 pub(crate) struct Lookups {
     /// The latest answer that each client has had from each server.
-    answers: BoundedMap<(IpAddr, Endpoint), Answer, 1024>,
+    answers: BoundedMap<(IpAddr, Endpoint), TimedAnswer, 1024>,
     /// The latest truncated answer, by client and called address.
-    truncated: BoundedMap<(IpAddr, IpAddr), Answer, 256>,
+    truncated: BoundedMap<(IpAddr, IpAddr), TimedAnswer, 256>,
     /// Each client's NXDOMAINs that no later query has yet shown to come from a search path.
-    misses: BoundedMap<IpAddr, VecDeque<Answer>, 256>,
+    misses: BoundedMap<IpAddr, VecDeque<TimedAnswer>, 256>,
     search_misses: u64,
     search_lookups: u64,
     /// Failures that a retry may yet make up for, each with when it came.

@@ -12,38 +12,38 @@ const ONE_IN: u32 = 50;
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Tally {
+pub(crate) struct LossCount {
     pub lost: u32,
     pub sent: u32,
     last_loss: Time,
 }
 
 #[derive(Default)]
-pub(crate) struct Losses(BoundedMap<IpAddr, Tally, 1024>);
+pub(crate) struct Losses(BoundedMap<IpAddr, LossCount, 1024>);
 
 impl Losses {
     pub(crate) fn got_through(&mut self, peer: IpAddr) {
-        let Some(tally) = self.0.get(&peer) else { return };
-        tally.sent = tally.sent.saturating_add(1);
-        if tally.sent / ONE_IN > tally.lost {
+        let Some(count) = self.0.get(&peer) else { return };
+        count.sent = count.sent.saturating_add(1);
+        if count.sent / ONE_IN > count.lost {
             self.0.remove(&peer);
         }
     }
 
     /// Returns the count, if it is now more than chance.
-    pub(crate) fn lost(&mut self, peer: IpAddr, time: Time) -> Option<Tally> {
+    pub(crate) fn lost(&mut self, peer: IpAddr, time: Time) -> Option<LossCount> {
         let before = self
             .0
             .peek(&peer)
             .filter(|it| time.since(it.last_loss) < FORGET_AFTER)
             .copied()
             .unwrap_or_default();
-        let tally = Tally {
+        let count = LossCount {
             lost: before.lost.saturating_add(1),
             sent: before.sent.saturating_add(1),
             last_loss: time,
         };
-        self.0.insert(peer, tally);
-        Some(tally).filter(|tally| tally.lost >= MIN_LOST)
+        self.0.insert(peer, count);
+        Some(count).filter(|count| count.lost >= MIN_LOST)
     }
 }

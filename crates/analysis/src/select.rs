@@ -13,10 +13,10 @@ use tracer_model::{
     record::{Call, CtEntry, Fact, LinkKind, Observation, Point, SkbId, Start, Tracking},
 };
 
-use crate::wire::Print;
+use crate::wire::WireHash;
 
 #[derive(Default)]
-pub(crate) struct Followed {
+pub(crate) struct FollowedFlows {
     flows: BoundedMap<Tuple, (), 65_536>,
     left_out: BoundedMap<Tuple, (), 16_384>,
     /// Datagrams whose first fragment was wanted.
@@ -35,7 +35,7 @@ pub(crate) struct Selection {
     resolved: Vec<Option<Result<(), Unresolved>>>,
     link_names: BTreeSet<String>,
     /// The wanted packet in each buffer, for a rewrite that leaves no conntrack entry.
-    carried: BoundedMap<SkbId, Print, 4096>,
+    carried: BoundedMap<SkbId, WireHash, 4096>,
 }
 
 impl Selection {
@@ -93,7 +93,7 @@ impl Selection {
         &mut self,
         observation: &Observation,
         facts: &Facts,
-        followed: &mut Followed,
+        followed: &mut FollowedFlows,
     ) -> bool {
         let Observation { context: at, headers, .. } = observation;
         if !self.filter.selects_flows() {
@@ -112,11 +112,11 @@ impl Selection {
         }
         let ends = entry.into_iter().flat_map(|entry| [entry.original, entry.reply.reversed()]);
         let tuples = || ends.clone().chain([headers.flow()]);
-        let print = Print::of(&Headers { tuple: blank(headers.tuple), ..*headers });
+        let hash = WireHash::of(&Headers { tuple: blank(headers.tuple), ..*headers });
         let is_followed = self.takes_all
             || tuples().any(|tuple| followed.flows.peek(&tuple.either_way()).is_some())
             || (headers.fragment.is_later() && followed.fragments.peek(&datagram).is_some())
-            || self.carried.peek(&at.skb) == Some(&print)
+            || self.carried.peek(&at.skb) == Some(&hash)
                 && at.in_link.is_some()
                 && !is_arrival(observation, facts);
         self.resolve(facts);
@@ -129,7 +129,7 @@ impl Selection {
             self.carried.remove(&at.skb);
         } else {
             tuples().for_each(|tuple| followed.flows.insert(tuple.either_way(), ()));
-            self.carried.insert(at.skb, print);
+            self.carried.insert(at.skb, hash);
             if headers.fragment == Fragment::First {
                 followed.fragments.insert(datagram, ());
             }
@@ -143,7 +143,7 @@ impl Selection {
         call: &Call,
         first: &Observation,
         facts: &Facts,
-        followed: &mut Followed,
+        followed: &mut FollowedFlows,
     ) {
         self.resolve(facts);
         let is_eligible = self.filter.expression.is_none() && !self.excepts(call.tuple);
@@ -165,7 +165,12 @@ impl Selection {
     }
 
     /// A flow is judged as its client sent it. Without an entry, the client is the end with the higher port.
-    fn is_left_out(&self, tuple: Tuple, entry: Option<&CtEntry>, followed: &mut Followed) -> bool {
+    fn is_left_out(
+        &self,
+        tuple: Tuple,
+        entry: Option<&CtEntry>,
+        followed: &mut FollowedFlows,
+    ) -> bool {
         let guessed = if tuple.sport < tuple.dport { tuple.reversed() } else { tuple };
         if self.excepts(entry.map_or(guessed, |entry| entry.original)) {
             followed.left_out.insert(tuple.either_way(), ());

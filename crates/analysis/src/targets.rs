@@ -18,7 +18,7 @@ use crate::{
     output::{Changed, TargetChange},
 };
 
-pub(crate) struct Traced<'a> {
+pub(crate) struct TracedTargets<'a> {
     pub targets: &'a [Target],
     /// None for a watch, which follows some calls to every service.
     pub called: Option<&'a Backends>,
@@ -26,7 +26,7 @@ pub(crate) struct Traced<'a> {
     pub facts: &'a Facts,
 }
 
-impl Traced<'_> {
+impl TracedTargets<'_> {
     pub(crate) fn change(&self, time: Time, fact: &Fact) -> Option<TargetChange> {
         let (subject, mut before, mut after) = match fact {
             Fact::Cluster(ClusterFact::Service(new)) => {

@@ -22,7 +22,7 @@ const TICK: Duration = Duration::from_millis(50);
 
 /// All that the analysis has said, with the time of each finding.
 #[derive(Default)]
-pub(crate) struct Said {
+pub(crate) struct Collected {
     now: Time,
     pub findings: Vec<(Time, Finding)>,
     resolved: Vec<Finding>,
@@ -30,7 +30,7 @@ pub(crate) struct Said {
     backends: Vec<BackendStats>,
 }
 
-impl Output for Said {
+impl Output for Collected {
     fn ready(&mut self, _: &Start, _: &Facts) -> io::Result<()> {
         Ok(())
     }
@@ -64,7 +64,7 @@ impl Output for Said {
     }
 }
 
-impl Said {
+impl Collected {
     fn outline(&self) -> Vec<(u64, Code, Severity)> {
         self.findings.iter().map(|(_, it)| (it.id.0, it.cause.code(), it.severity)).collect()
     }
@@ -73,7 +73,7 @@ impl Said {
 #[derive(Default)]
 pub(crate) struct Trace {
     driver: Driver,
-    said: Said,
+    collected: Collected,
     packets: u16,
     /// The next segments are those of [`OTHER_CLIENT`].
     is_other_client: bool,
@@ -81,18 +81,18 @@ pub(crate) struct Trace {
 
 impl Trace {
     pub(crate) fn feed(&mut self, record: Record) {
-        self.driver.record(NodeId(0), &record, &OneNode::default(), &mut self.said).unwrap();
+        self.driver.record(NodeId(0), &record, &OneNode::default(), &mut self.collected).unwrap();
     }
 
-    pub(crate) fn finish(mut self) -> Said {
-        self.driver.finish(&OneNode::default(), &mut self.said).unwrap();
-        self.said
+    pub(crate) fn finish(mut self) -> Collected {
+        self.driver.finish(&OneNode::default(), &mut self.collected).unwrap();
+        self.collected
     }
 
     /// A node that has the client behind link 1 and the server behind link 2.
     fn new() -> Self {
         let mut trace = Self::default();
-        trace.said.now = Time(1 << 60);
+        trace.collected.now = Time(1 << 60);
         for index in [1, 2] {
             trace.fact(Fact::Link(Link {
                 index: IfIndex::new(index).unwrap(),
@@ -110,12 +110,12 @@ impl Trace {
         }
         trace.route("192.0.2.1/32", RouteKind::Unicast, 1);
         trace.route("198.51.100.0/24", RouteKind::Unicast, 2);
-        trace.feed(Record::Start(Start { time: trace.said.now, ..Start::default() }));
+        trace.feed(Record::Start(Start { time: trace.collected.now, ..Start::default() }));
         trace
     }
 
     fn fact(&mut self, fact: Fact) {
-        self.feed(Record::Fact(self.said.now, fact));
+        self.feed(Record::Fact(self.collected.now, fact));
     }
 
     fn route(&mut self, to: &str, kind: RouteKind, link: u32) {
@@ -132,10 +132,10 @@ impl Trace {
     }
 
     fn wait(&mut self, millis: u64) {
-        let end = self.said.now + Duration::from_millis(millis);
-        while self.said.now < end {
-            self.said.now = self.said.now + TICK;
-            self.feed(Record::Tick(self.said.now));
+        let end = self.collected.now + Duration::from_millis(millis);
+        while self.collected.now < end {
+            self.collected.now = self.collected.now + TICK;
+            self.feed(Record::Tick(self.collected.now));
         }
     }
 
@@ -193,11 +193,11 @@ impl Trace {
             None => (Point::Egress, links[1]),
         };
         for (point, link) in [(Point::Ingress, links[0]), end] {
-            self.said.now = self.said.now + Duration::from_micros(10);
+            self.collected.now = self.collected.now + Duration::from_micros(10);
             let context = Context {
                 link: IfIndex::new(link),
                 in_link: IfIndex::new(links[0]),
-                ..Context::bare(self.said.now, point, SkbId(self.packets.into()))
+                ..Context::bare(self.collected.now, point, SkbId(self.packets.into()))
             };
             let observation = Observation::new(context, bytes.clone().into()).unwrap();
             self.feed(Record::Observation(observation));
@@ -221,7 +221,7 @@ impl Trace {
     }
 
     fn lose_events(&mut self) {
-        let (time, within) = (self.said.now, Some(TICK));
+        let (time, within) = (self.collected.now, Some(TICK));
         self.feed(Record::Lost(LostEvents {
             time,
             within,
@@ -249,15 +249,15 @@ const FILTERED: Option<&str> = Some("NETFILTER_DROP");
 #[test]
 fn a_drop_is_a_warning_at_once_and_an_error_when_nothing_follows() {
     let mut trace = Trace::new();
-    let start = trace.said.now;
+    let start = trace.collected.now;
     trace.segment(1000, SYN, FILTERED);
     trace.wait(2000);
-    let said = trace.finish();
+    let collected = trace.finish();
     assert_eq!(
-        said.outline(),
+        collected.outline(),
         [(1, Code::RuleDrop, Severity::Warning), (1, Code::RuleDrop, Severity::Error)]
     );
-    assert!(said.findings[0].0.since(start) <= Duration::from_millis(350));
+    assert!(collected.findings[0].0.since(start) <= Duration::from_millis(350));
 }
 
 #[test]
@@ -265,9 +265,9 @@ fn silence_is_a_warning_only_after_a_retransmission_has_had_its_chance() {
     let mut trace = Trace::new();
     trace.segment(1000, SYN, None);
     trace.wait(1050);
-    assert_eq!(trace.said.outline(), []);
+    assert_eq!(trace.collected.outline(), []);
     trace.wait(150);
-    assert_eq!(trace.said.outline(), [(1, Code::NoReply, Severity::Warning)]);
+    assert_eq!(trace.collected.outline(), [(1, Code::NoReply, Severity::Warning)]);
 }
 
 #[test]
@@ -277,9 +277,9 @@ fn a_retransmission_that_gets_through_leaves_a_warning() {
     trace.wait(1000);
     trace.connect(1000);
     trace.wait(3000);
-    let said = trace.finish();
-    assert_eq!(said.outline(), [(1, Code::RuleDrop, Severity::Warning); 2]);
-    let row = &said.backends[0];
+    let collected = trace.finish();
+    assert_eq!(collected.outline(), [(1, Code::RuleDrop, Severity::Warning); 2]);
+    let row = &collected.backends[0];
     assert_eq!((row.attempts(), row.answered, row.failed), (1, 1, 0));
 }
 
@@ -297,9 +297,9 @@ fn lost_full_size_data_is_blamed_on_the_mtu_only_right_after_an_answer() {
         trace.connect(1000);
         trace.wait(millis);
         trace.lose_full_size(1000);
-        let said = trace.finish().outline();
-        assert_eq!(said.last(), Some(&(1, code, Severity::Error)));
-        assert!(said.iter().all(|(id, ..)| *id == 1), "{said:?}");
+        let collected = trace.finish().outline();
+        assert_eq!(collected.last(), Some(&(1, code, Severity::Error)));
+        assert!(collected.iter().all(|(id, ..)| *id == 1), "{collected:?}");
     }
 }
 
@@ -323,9 +323,9 @@ fn an_incident_is_resolved_by_five_good_seconds_and_not_by_quiet() {
     trace.wait(20_000);
     trace.connect(1001);
     trace.wait(4900);
-    assert_eq!(trace.said.resolved, []);
+    assert_eq!(trace.collected.resolved, []);
     trace.wait(300);
-    assert_eq!(trace.said.resolved.len(), 1);
+    assert_eq!(trace.collected.resolved.len(), 1);
     trace.segment(1002, SYN, FILTERED);
     trace.wait(2000);
     assert_eq!(trace.finish().outline().last(), Some(&(2, Code::RuleDrop, Severity::Error)));
@@ -341,9 +341,9 @@ fn a_failure_among_successes_keeps_an_incident_open() {
         }
         trace.wait(1000);
     }
-    let said = trace.finish();
-    assert_eq!(said.resolved, []);
-    assert!(said.outline().iter().all(|(id, ..)| *id == 1), "{:?}", said.outline());
+    let collected = trace.finish();
+    assert_eq!(collected.resolved, []);
+    assert!(collected.outline().iter().all(|(id, ..)| *id == 1), "{:?}", collected.outline());
 }
 
 #[test]
@@ -358,12 +358,12 @@ fn two_failures_in_a_hundred_stay_one_incident_until_they_stop() {
             }
             trace.wait(millis);
         }
-        assert_eq!(trace.said.resolved, [], "a call every {millis} ms");
+        assert_eq!(trace.collected.resolved, [], "a call every {millis} ms");
         for port in 4000..5000 {
             trace.connect(port);
             trace.wait(millis);
         }
-        let flows: Vec<_> = trace.said.resolved.iter().map(|it| it.flow_count).collect();
+        let flows: Vec<_> = trace.collected.resolved.iter().map(|it| it.flow_count).collect();
         assert!(matches!(flows[..], [40..80]), "a call every {millis} ms: {flows:?}");
     }
 }
@@ -373,9 +373,9 @@ fn others_resolve_the_incident_of_a_client_that_has_stopped_calling() {
     let mut trace = Trace::new();
     trace.segment(1000, SYN, FILTERED);
     trace.serve_another(44);
-    assert_eq!(trace.said.resolved, []);
+    assert_eq!(trace.collected.resolved, []);
     trace.serve_another(2);
-    assert_eq!(trace.said.resolved.len(), 1);
+    assert_eq!(trace.collected.resolved.len(), 1);
 }
 
 #[test]
@@ -385,7 +385,7 @@ fn others_do_not_resolve_the_incident_of_a_client_that_backs_off() {
         trace.segment(1000 + step, SYN, FILTERED);
         trace.serve_another(1 << step);
     }
-    assert_eq!(trace.said.resolved, []);
+    assert_eq!(trace.collected.resolved, []);
 }
 
 #[test]
@@ -395,11 +395,11 @@ fn lost_events_cast_doubt_on_their_own_moment_only() {
     trace.wait(100);
     trace.lose_events();
     trace.wait(5000);
-    assert_eq!(trace.said.outline(), []);
+    assert_eq!(trace.collected.outline(), []);
     trace.segment(1001, SYN, None);
     trace.wait(5000);
-    let said = trace.finish();
-    assert_eq!(said.outline().last(), Some(&(1, Code::NoReply, Severity::Error)));
-    assert_eq!(said.findings[0].1.flow_count, 1);
-    assert_eq!(said.counts.unjudged_flows, 1);
+    let collected = trace.finish();
+    assert_eq!(collected.outline().last(), Some(&(1, Code::NoReply, Severity::Error)));
+    assert_eq!(collected.findings[0].1.flow_count, 1);
+    assert_eq!(collected.counts.unjudged_flows, 1);
 }

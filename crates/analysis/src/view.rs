@@ -8,7 +8,7 @@ use crate::{
 };
 
 #[derive(Default)]
-pub(crate) struct Shown {
+pub(crate) struct DisplayFilter {
     pub view: View,
     /// Only what has been shown is counted here.
     pub counts: Counts,
@@ -17,7 +17,7 @@ pub(crate) struct Shown {
     flows: BoundedMap<FlowId, (), 32_768>,
 }
 
-impl Shown {
+impl DisplayFilter {
     /// Whether as many packets have been shown as were asked for.
     pub(crate) fn is_full(&self) -> bool {
         matches!(self.view.limit, Some(limit) if self.counts.packets >= limit)
@@ -40,7 +40,7 @@ impl Shown {
 
     /// Whether to show a packet by the numbers that it has on all nodes, and if so whether some node has
     /// shown it before.
-    pub(crate) fn admit_joined(
+    pub(crate) fn admit_multi_node(
         &mut self,
         packet: PacketId,
         flow: FlowId,

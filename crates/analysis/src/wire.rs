@@ -13,14 +13,14 @@ use tracer_model::{
 use crate::ids::NodeId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Side {
+pub(crate) enum WireDirection {
     Leaving,
     Arriving,
     /// The capture of a single link does not say which way a packet went.
     Undirected,
 }
 
-impl Side {
+impl WireDirection {
     /// `None` for an observation that is not at the node's edge to other machines.
     pub(crate) fn of(at: &Context, facts: &Facts) -> Option<Self> {
         let side = match at.point {
@@ -49,14 +49,14 @@ impl Side {
 /// An end with another tuple has been through NAT, which may be that of a third traced node. So such a
 /// pairing leaves the crossing in place, for that node to pair with exactly.
 #[derive(Clone, Copy)]
-pub(crate) struct Crossing {
+pub(crate) struct WireSighting {
     pub node: NodeId,
     pub time: Time,
     tuple: Tuple,
     pub is_paired: bool,
 }
 
-impl Crossing {
+impl WireSighting {
     pub(crate) fn new(node: NodeId, time: Time, headers: &Headers) -> Self {
         Self { node, time, tuple: headers.tuple, is_paired: false }
     }
@@ -77,9 +77,9 @@ impl Crossing {
 
 /// A hash of the headers that the network between nodes leaves alone; for a tunnel, of the inner ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Print(pub u64);
+pub(crate) struct WireHash(pub u64);
 
-impl Print {
+impl WireHash {
     pub(crate) fn of(headers: &Headers) -> Self {
         let offset = if let Fragment::Later(offset) = headers.fragment { offset } else { 0 };
         let both = |tuple: Tuple| [Some(tuple.source()), Some(tuple.destination())];
@@ -107,7 +107,7 @@ impl Print {
 
     /// Whether only a retransmission has the same print. Without IPv4's identifier, a keep-alive or a
     /// datagram can look the same every time.
-    pub(crate) fn is_telling(headers: &Headers) -> bool {
+    pub(crate) fn is_distinctive(headers: &Headers) -> bool {
         let flags = headers.transport.tcp_flags();
         headers.id != 0
             || flags.syn()

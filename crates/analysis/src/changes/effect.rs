@@ -10,7 +10,7 @@ use tracer_model::{
 };
 
 /// What a fact changes.
-pub(super) struct Effect {
+pub(super) struct ChangeEffect {
     pub change: Change,
     /// Changes with the same subject are counted together.
     pub subject: Subject,
@@ -21,8 +21,12 @@ pub(super) struct Effect {
 }
 
 /// `used` has the addresses that traced flows use.
-pub(super) fn of(fact: &Fact, used: impl Iterator<Item = IpAddr>, facts: &Facts) -> Option<Effect> {
-    let warning = |change, subject, touches| Effect {
+pub(super) fn of(
+    fact: &Fact,
+    used: impl Iterator<Item = IpAddr>,
+    facts: &Facts,
+) -> Option<ChangeEffect> {
+    let warning = |change, subject, touches| ChangeEffect {
         change,
         subject,
         touches,
@@ -76,7 +80,7 @@ fn route_effect(
     is_gone: bool,
     used: impl Iterator<Item = IpAddr>,
     facts: &Facts,
-) -> Option<Effect> {
+) -> Option<ChangeEffect> {
     let in_force = |to| facts.route(RouteQuery::to(to)).route;
     let is_touched = |to: &IpAddr| match in_force(*to) {
         Some(old) if is_gone => old == route,
@@ -101,14 +105,14 @@ fn route_effect(
         before: before.map(|old| facts.named_route(old).into()),
         after: if is_gone { None } else { Some(facts.named_route(route).into()) },
     };
-    Some(Effect { change, subject: Subject::Network(Some(route.to)), touches, severity })
+    Some(ChangeEffect { change, subject: Subject::Network(Some(route.to)), touches, severity })
 }
 
 fn neighbour_effect(
     neighbour: &Neighbour,
     used: impl Iterator<Item = IpAddr>,
     facts: &Facts,
-) -> Option<Effect> {
+) -> Option<ChangeEffect> {
     let Neighbour { link, address, state: NeighbourState::Resolved(after), .. } = *neighbour else {
         return None;
     };
@@ -119,7 +123,7 @@ fn neighbour_effect(
     let is_behind = |to: &IpAddr| facts.route(RouteQuery::to(*to)).next_hop(*to) == address;
     let is_a_pod = facts.pod_networks(address).contains(address)
         && !facts.link_is(Some(link), LinkKind::is_tunnel);
-    Some(Effect {
+    Some(ChangeEffect {
         change: Change::Neighbour {
             link: facts.link_name(link).into_owned(),
             address,
@@ -134,7 +138,7 @@ fn neighbour_effect(
 
 /// Only an address that others know the node by counts. That leaves out those that are link-local, on a
 /// pod's link or on a dummy link, and those that another link has too.
-fn address_effect(own: &Address, is_gone: bool, facts: &Facts) -> Option<Effect> {
+fn address_effect(own: &Address, is_gone: bool, facts: &Facts) -> Option<ChangeEffect> {
     let (address, link) = (own.net.addr(), facts.link(own.link)?);
     let is_elsewhere_too = facts.addresses_like(address).iter().any(|other| other != own);
     if is_link_local(address)
@@ -149,7 +153,7 @@ fn address_effect(own: &Address, is_gone: bool, facts: &Facts) -> Option<Effect>
         true => (Change::AddressRemoved { address, link }, Severity::Warning),
         false => (Change::AddressAdded { address, link }, Severity::Info),
     };
-    Some(Effect {
+    Some(ChangeEffect {
         change,
         subject: Subject::Link(Some(own.link)),
         touches: vec![address],

@@ -29,7 +29,7 @@ const MAX_ADDRESSES: usize = 4096;
 /// Changes to one thing beyond this many are announced each time that their number doubles.
 const ALWAYS_ANNOUNCED: u32 = 20;
 
-struct Use {
+struct AddressUse {
     flow: FlowId,
     time: Time,
     /// A flow that used the address has worked.
@@ -46,7 +46,7 @@ pub(crate) struct Announcement {
 #[derive(Default)]
 pub(crate) struct Changes {
     /// It is no LRU, since a scan must not push out the addresses that have worked.
-    used: FxHashMap<IpAddr, Use>,
+    used: FxHashMap<IpAddr, AddressUse>,
     /// The last change that touched each address while it worked.
     changed: BoundedMap<IpAddr, (Time, Change), MAX_ADDRESSES>,
     counts: BoundedMap<Subject, u32, MAX_ADDRESSES>,
@@ -99,12 +99,12 @@ impl Changes {
         // A flow that expects no answer works when its packets get through.
         let works = flow.progress.answered || (flow.progress.open_exchanges == 0 && hop.arrived());
         for address in addresses(&flow.ends, hop.tunnel) {
-            let used = self.used.entry(address).or_insert(Use {
+            let used = self.used.entry(address).or_insert(AddressUse {
                 flow: flow.id,
                 time: hop.time,
                 worked: false,
             });
-            *used = Use { flow: flow.id, time: hop.time, worked: used.worked || works };
+            *used = AddressUse { flow: flow.id, time: hop.time, worked: used.worked || works };
         }
     }
 
@@ -123,7 +123,7 @@ impl Changes {
             .find(|hit| hit.is_egress() && facts.link_is(hit.at.link, LinkKind::is_external))?;
         let before = self.remotes.peek(&address).copied();
         self.remotes.insert(address, after);
-        let effect = effect::Effect {
+        let effect = effect::ChangeEffect {
             change: Change::TunnelRemote {
                 address,
                 before: before.filter(|it| *it != after)?,
@@ -160,8 +160,8 @@ impl Changes {
         self.announce(time, effect::of(fact, self.used.keys().copied(), facts)?)
     }
 
-    fn announce(&mut self, time: Time, effect: effect::Effect) -> Option<Announcement> {
-        let effect::Effect { change, subject, touches, severity } = effect;
+    fn announce(&mut self, time: Time, effect: effect::ChangeEffect) -> Option<Announcement> {
+        let effect::ChangeEffect { change, subject, touches, severity } = effect;
         // The API server's word on a node counts whether or not a traced flow goes there.
         let mut disrupts = matches!(change, Change::InternalIp { .. });
         let mut flows = Vec::new();

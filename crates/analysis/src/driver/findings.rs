@@ -20,12 +20,12 @@ use tracer_model::{
     time::Time,
 };
 
-struct Nodes<'a> {
+struct NodeView<'a> {
     nodes: &'a [NodeState],
     skew: &'a Skew,
 }
 
-impl NodeQueries for Nodes<'_> {
+impl NodeQueries for NodeView<'_> {
     fn may_yet_fail(&self, id: NodeId, class: ExchangeClass, before: Time) -> bool {
         self.nodes[id.0].exchanges.iter().any(|exchange| {
             let is_suspect =
@@ -66,7 +66,7 @@ impl Driver {
         self.check_across_nodes(Some(now), skew);
         self.review(Some(now), skew);
         self.announce(out)?;
-        for finding in self.findings.resolve(now, &Nodes { nodes: &self.nodes, skew }) {
+        for finding in self.findings.resolve(now, &NodeView { nodes: &self.nodes, skew }) {
             out.resolved(&finding, now)?;
         }
         let node = &mut self.nodes[id.0];
@@ -99,7 +99,7 @@ impl Driver {
                     let is_local_pod = |client| node.clients.is_local_pod(client);
                     self.findings.note_success(id, &success, is_dropped, is_local_pod);
                 }
-                _ if self.is_joined => {
+                _ if self.is_multi_node => {
                     self.cross_check.submit(id, report, skew.common(id, node.now), &self.correlator)
                 }
                 ExchangeResult::Diagnosed(diagnosis) => {
@@ -128,7 +128,7 @@ impl Driver {
                 TrafficEvidence::Request(request) => Some(&mut request.flow),
                 TrafficEvidence::Unsampled(_) | TrafficEvidence::Server(_) => None,
             };
-            if let Some(flow) = flow.filter(|_| self.is_joined) {
+            if let Some(flow) = flow.filter(|_| self.is_multi_node) {
                 let Some(joined) = self.correlator.flow(id, *flow) else { continue };
                 *flow = joined;
             }
@@ -138,7 +138,7 @@ impl Driver {
 
     /// Does what is due for the incidents by this time or, with none, all that waits.
     pub(super) fn review(&mut self, now: Option<Time>, skew: &Skew) {
-        self.findings.review(now, &Nodes { nodes: &self.nodes, skew });
+        self.findings.review(now, &NodeView { nodes: &self.nodes, skew });
         self.findings.release_held(now);
     }
 

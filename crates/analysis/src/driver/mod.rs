@@ -27,9 +27,9 @@ use crate::{
     multi_node::{Correlator, CrossCheck, Skew, Timeline},
     node::NodeState,
     output::{Changed, Counts, Notice, Output},
-    select::{self, Followed, Selection, SelectionError},
-    targets::Traced,
-    view::Shown,
+    select::{self, FollowedFlows, Selection, SelectionError},
+    targets::TracedTargets,
+    view::DisplayFilter,
 };
 
 /// The user is told of clocks that differ by more than this.
@@ -58,7 +58,7 @@ pub struct Status {
 }
 
 /// What the driver alone knows of a node.
-struct Lane {
+struct NodeInput {
     selection: Selection,
     /// Its end has come, and waits for its last packets to take their turn with the other nodes'.
     is_closing: bool,
@@ -69,18 +69,18 @@ struct Lane {
 pub struct Driver {
     options: Options,
     nodes: Vec<NodeState>,
-    lanes: Vec<Lane>,
-    followed: Followed,
-    shown: Shown,
+    inputs: Vec<NodeInput>,
+    followed: FollowedFlows,
+    shown: DisplayFilter,
     findings: FindingTable,
-    is_joined: bool,
+    is_multi_node: bool,
     correlator: Correlator,
     cross_check: CrossCheck,
     /// What any node knows of the cluster, for the summary of several.
     names: Facts,
     notices: Vec<Notice>,
     steps: Vec<Step>,
-    tally: Option<WatchCounters>,
+    watch_counters: Option<WatchCounters>,
     /// What each subject last changed to. Every node tells of the same change.
     changed: BoundedMap<Changed, Vec<SocketAddr>, 256>,
 }
@@ -111,7 +111,7 @@ impl Driver {
         // A live trace that had the same limit went on for a moment, and so does its replay.
         let live_limit = self.nodes.first().and_then(|node| node.start.as_ref()?.view.limit);
         let replays_limit =
-            self.options.as_recorded && !self.is_joined && live_limit == self.shown.view.limit;
+            self.options.as_recorded && !self.is_multi_node && live_limit == self.shown.view.limit;
         let mut counts = self.shown.counts;
         for node in &self.nodes {
             counts.add_losses(&node.counts);
@@ -134,12 +134,12 @@ impl Driver {
     ) -> io::Result<()> {
         self.add_nodes_up_to(id);
         let skew = timeline.skew();
-        self.is_joined = self.is_joined || timeline.has_several();
-        if self.is_joined {
+        self.is_multi_node = self.is_multi_node || timeline.has_several();
+        if self.is_multi_node {
             self.pass_in_turn(skew, |id| Some(timeline.read_up_to(id)), out)?;
             self.close_ended(skew, out)?;
         }
-        let (node, lane) = (&mut self.nodes[id.0], &mut self.lanes[id.0]);
+        let (node, input) = (&mut self.nodes[id.0], &mut self.inputs[id.0]);
         if !matches!(record, Record::Lost(_)) {
             node.now = node.now.max(record.time());
         }
@@ -147,14 +147,14 @@ impl Driver {
             Record::Start(start) => self.start(id, start.clone(), timeline, out)?,
             Record::Observation(observation) => {
                 let is_hit = !matches!(observation.context.point, Point::Function(_));
-                if self.is_joined && is_hit {
+                if self.is_multi_node && is_hit {
                     self.cross_check.observe(id, observation, &node.facts);
                 }
                 let call = if is_hit { node.calls.claim(observation) } else { None };
                 if let Some(call) = &call {
-                    lane.selection.note_call(call, observation, &node.facts, &mut self.followed);
+                    input.selection.note_call(call, observation, &node.facts, &mut self.followed);
                 }
-                if lane.selection.wants(observation, &node.facts, &mut self.followed) {
+                if input.selection.wants(observation, &node.facts, &mut self.followed) {
                     let now = observation.context.time;
                     node.observe(observation, call);
                     while self.pass_next(id, Some(now), skew, out)? {}
@@ -181,7 +181,7 @@ impl Driver {
             }
             Record::End(end) => {
                 self.end(id, end.clone(), skew);
-                if !self.is_joined {
+                if !self.is_multi_node {
                     while self.pass_next(id, None, skew, out)? {}
                     self.close_ended(skew, out)?;
                 }
@@ -192,8 +192,9 @@ impl Driver {
 
     /// Fails if a target or an interface of the filter meant nothing on any node.
     pub fn check_selection(&mut self) -> Result<(), SelectionError> {
-        let nodes = self.lanes.iter_mut().zip(&self.nodes).filter(|(_, node)| node.start.is_some());
-        select::check(nodes.map(|(lane, node)| (&mut lane.selection, &node.facts)))
+        let nodes =
+            self.inputs.iter_mut().zip(&self.nodes).filter(|(_, node)| node.start.is_some());
+        select::check(nodes.map(|(input, node)| (&mut input.selection, &node.facts)))
     }
 
     /// Ends the traces that are still running and, if any has begun, gives the summary.
@@ -217,7 +218,7 @@ impl Driver {
         while self.nodes.len() <= id.0 {
             let selection = Selection::new(&self.options.filter);
             self.nodes.push(NodeState::default());
-            self.lanes.push(Lane { selection, is_closing: false, is_clock_told: false });
+            self.inputs.push(NodeInput { selection, is_closing: false, is_clock_told: false });
         }
     }
 
@@ -228,7 +229,7 @@ impl Driver {
         timeline: &dyn Timeline,
         out: &mut dyn Output,
     ) -> io::Result<()> {
-        if self.options.as_recorded && !self.is_joined {
+        if self.options.as_recorded && !self.is_multi_node {
             let view = &mut self.shown.view;
             view.only_drops |= start.view.only_drops;
             view.limit = view.limit.or(start.view.limit);
@@ -243,7 +244,7 @@ impl Driver {
         if is_taken(&start.node) {
             start.node = format!("{}#{}", start.node, id.0 + 1);
         }
-        self.lanes[id.0].selection.start(&start);
+        self.inputs[id.0].selection.start(&start);
         let node = &mut self.nodes[id.0];
         node.label.clone_from(&start.node);
         node.since = node.now;
@@ -275,7 +276,7 @@ impl Driver {
         }
         node.clients.note_fact(skew.common(id, time), fact, &node.facts);
         node.facts.apply(fact);
-        self.lanes[id.0].selection.note(fact);
+        self.inputs[id.0].selection.note(fact);
         if matches!(fact, Fact::Cluster(_)) {
             self.names.apply(fact);
         }
@@ -298,7 +299,8 @@ impl Driver {
             _ => &self.options.filter,
         };
         let called = Some(backends).filter(|_| !start.is_watch);
-        let Some(change) = (Traced { targets: &filter.targets, called, facts }).change(time, fact)
+        let Some(change) =
+            (TracedTargets { targets: &filter.targets, called, facts }).change(time, fact)
         else {
             return Ok(());
         };
@@ -311,9 +313,9 @@ impl Driver {
 
     fn collect_changes(&mut self, id: NodeId, skew: &Skew) {
         let node = &mut self.nodes[id.0];
-        let label = if self.is_joined { Some(node.label.as_str()) } else { None };
+        let label = if self.is_multi_node { Some(node.label.as_str()) } else { None };
         for (time, mut announcement) in node.announcements.drain(..) {
-            if self.is_joined {
+            if self.is_multi_node {
                 announcement.flows = announcement
                     .flows
                     .iter()
@@ -327,7 +329,7 @@ impl Driver {
     fn end(&mut self, id: NodeId, end: End, skew: &Skew) {
         self.take_overdue_calls(id, end.time, true);
         let node = &mut self.nodes[id.0];
-        self.correlator.trace_ended(skew.common(id, node.horizon()));
+        self.correlator.trace_ended(skew.common(id, node.arrival_cutoff()));
         self.cross_check.trace_ended(id);
         match end.ending {
             Ending::Finished => {}
@@ -339,18 +341,18 @@ impl Driver {
             }
         }
         node.end = Some(end);
-        self.lanes[id.0].is_closing = true;
+        self.inputs[id.0].is_closing = true;
     }
 
     /// Judges for the last time each node whose trace has ended, once its packets have been handed on.
     fn close_ended(&mut self, skew: &Skew, out: &mut dyn Output) -> io::Result<()> {
         for id in (0..self.nodes.len()).map(NodeId) {
             let node = &self.nodes[id.0];
-            if self.lanes[id.0].is_closing
+            if self.inputs[id.0].is_closing
                 && node.tracker.next_due().is_none()
                 && let Some(End { time, .. }) = node.end
             {
-                self.lanes[id.0].is_closing = false;
+                self.inputs[id.0].is_closing = false;
                 self.judge(id, time, true, skew, out)?;
             }
         }
@@ -359,10 +361,10 @@ impl Driver {
 
     fn compare_clock(&mut self, id: NodeId, skew: &Skew) {
         let by = Duration::from_nanos(skew.lead(id).unsigned_abs());
-        if by < NOTABLE_SKEW || self.lanes[id.0].is_clock_told {
+        if by < NOTABLE_SKEW || self.inputs[id.0].is_clock_told {
             return;
         }
-        self.lanes[id.0].is_clock_told = true;
+        self.inputs[id.0].is_clock_told = true;
         let label =
             |id: NodeId| self.nodes.get(id.0).map(|node| node.label.clone()).unwrap_or_default();
         let (node, reference) = (label(id), label(skew.reference(id)));

@@ -15,7 +15,7 @@ impl Driver {
     pub(super) fn unsent(&mut self, id: NodeId, call: Call) {
         let node = &mut self.nodes[id.0];
         let placeholder = node.calls.placeholder(&call);
-        let selection = &mut self.lanes[id.0].selection;
+        let selection = &mut self.inputs[id.0].selection;
         selection.note_call(&call, &placeholder, &node.facts, &mut self.followed);
         if selection.wants(&placeholder, &node.facts, &mut self.followed) {
             node.observe(&placeholder, Some(Box::new(call)));
@@ -92,7 +92,7 @@ impl Driver {
         let common = |time| skew.common(id, time);
         let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(()) };
         flow.learn_from(packet, hop);
-        let ids = match self.is_joined {
+        let ids = match self.is_multi_node {
             true => self.correlator.packet(id, packet, flow, hop, &node.facts, common),
             false => self.correlator.keep(packet),
         };
@@ -100,11 +100,11 @@ impl Driver {
         node.match_packet(packet, hop);
 
         let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(()) };
-        let resumed = if self.is_joined { packet.is_resumed() } else { packet.shown };
+        let resumed = if self.is_multi_node { packet.is_resumed() } else { packet.shown };
         flow::steps(packet, hop, flow, &node.facts, &mut self.steps);
-        let (is_shown, onward) = match self.is_joined {
+        let (is_shown, onward) = match self.is_multi_node {
             _ if self.steps.is_empty() => (false, false),
-            true => match self.shown.admit_joined(ids.packet, ids.flow, hop) {
+            true => match self.shown.admit_multi_node(ids.packet, ids.flow, hop) {
                 Some(was_shown) => (true, was_shown && !resumed),
                 None => (false, false),
             },
@@ -126,7 +126,7 @@ impl Driver {
             resumed,
             flow_id: ids.flow,
             packet_id: ids.packet,
-            node: if self.is_joined { Some(&node.label) } else { None },
+            node: if self.is_multi_node { Some(&node.label) } else { None },
             onward,
         };
         out.packet(&traced, &node.facts)

@@ -21,8 +21,8 @@ impl Driver {
     }
 
     /// Has the summaries give what a watch has counted in the kernel.
-    pub fn set_tally(&mut self, tally: WatchCounters) {
-        self.tally = Some(tally);
+    pub fn set_tally(&mut self, watch_counters: WatchCounters) {
+        self.watch_counters = Some(watch_counters);
     }
 
     /// Judges nothing early, and so changes nothing that follows.
@@ -34,7 +34,7 @@ impl Driver {
         let Some(first) = self.nodes.iter().find(|node| node.start.is_some()) else {
             return Ok(());
         };
-        let facts = if self.is_joined { &self.names } else { &first.facts };
+        let facts = if self.is_multi_node { &self.names } else { &first.facts };
         let backends = Backends::rows(self.nodes.iter().map(|node| &node.backends));
         let mut end = End::default();
         for node in &self.nodes {
@@ -51,7 +51,7 @@ impl Driver {
             findings: self.findings.findings().collect(),
             end,
             is_running,
-            tally: self.tally,
+            tally: self.watch_counters,
         };
         out.summary(&summary, facts)
     }

@@ -14,7 +14,7 @@ use tracer_model::{
 use crate::{
     flow::{Disposition, Flow, Hop, Packet, PacketId, ProbeHit},
     ids::NodeId,
-    wire::{Crossing, Print, Side},
+    wire::{WireDirection, WireHash, WireSighting},
 };
 
 /// The most that a packet's two ends can be apart, once the clocks are compared.
@@ -27,7 +27,7 @@ const MAX_FLOWS: usize = 32_768;
 const MAX_PACKETS: usize = 16_384;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Ids {
+pub(crate) struct CommonIds {
     pub flow: FlowId,
     pub packet: PacketId,
 }
@@ -79,9 +79,9 @@ pub(crate) struct ArrivedPacket {
 }
 
 #[derive(Clone, Copy)]
-struct PendingCrossing {
-    crossing: Crossing,
-    ids: Ids,
+struct PendingSighting {
+    sighting: WireSighting,
+    ids: CommonIds,
 }
 
 #[derive(Default)]
@@ -94,23 +94,23 @@ pub(crate) struct Correlator {
     packets: BoundedMap<(NodeId, PacketId), PacketId, MAX_PACKETS>,
     /// Each flow's way through the nodes.
     on_nodes: BoundedMap<FlowId, Vec<FlowOnNode>, MAX_FLOWS>,
-    ends: BoundedMap<(Print, Side), VecDeque<PendingCrossing>, MAX_PACKETS>,
+    ends: BoundedMap<(WireHash, WireDirection), VecDeque<PendingSighting>, MAX_PACKETS>,
     /// The last flow to leave a node with each tuple, for packets that were cut or merged on the way.
     tuples: BoundedMap<Tuple, (NodeId, FlowId), MAX_FLOWS>,
     /// For each trace that has ended, the last time at which a packet could leave and be in it.
-    horizons: Vec<Time>,
+    arrival_cutoffs: Vec<Time>,
 }
 
 impl Correlator {
     /// Notes the numbers of a lone node, which are shown as they are.
-    pub(crate) fn keep(&mut self, packet: &Packet) -> Ids {
+    pub(crate) fn keep(&mut self, packet: &Packet) -> CommonIds {
         self.kept = (self.kept.0.max(packet.flow.0), self.kept.1.max(packet.id.0));
         self.last = self.kept;
-        Ids { flow: packet.flow, packet: packet.id }
+        CommonIds { flow: packet.flow, packet: packet.id }
     }
 
-    pub(crate) fn trace_ended(&mut self, horizon: Time) {
-        self.horizons.push(horizon);
+    pub(crate) fn trace_ended(&mut self, arrival_cutoff: Time) {
+        self.arrival_cutoffs.push(arrival_cutoff);
     }
 
     /// The common number of one of a node's flows.
@@ -136,18 +136,21 @@ impl Correlator {
         hop: &Hop,
         facts: &Facts,
         common: impl Fn(Time) -> Time,
-    ) -> Ids {
-        let on = |side| move |hit: &&ProbeHit| Side::of(&hit.at, facts) == Some(side);
-        let arriving =
-            if packet.is_resumed() { None } else { packet.hits.iter().find(on(Side::Arriving)) };
+    ) -> CommonIds {
+        let on = |side| move |hit: &&ProbeHit| WireDirection::of(&hit.at, facts) == Some(side);
+        let arriving = if packet.is_resumed() {
+            None
+        } else {
+            packet.hits.iter().find(on(WireDirection::Arriving))
+        };
         let has_left = matches!(hop.disposition, Disposition::Left(_));
-        let is_undirected = packet.hits.iter().any(|hit| on(Side::Undirected)(&hit));
-        let exit = if is_undirected { Side::Undirected } else { Side::Leaving };
+        let is_undirected = packet.hits.iter().any(|hit| on(WireDirection::Undirected)(&hit));
+        let exit = if is_undirected { WireDirection::Undirected } else { WireDirection::Leaving };
         let leaving = if has_left { packet.hits.iter().rfind(on(exit)) } else { None };
-        let edges = [(Side::Arriving, arriving), (exit, leaving)];
-        let crossing = |hit: &ProbeHit| Crossing::new(node, common(hit.at.time), &hit.headers);
+        let edges = [(WireDirection::Arriving, arriving), (exit, leaving)];
+        let sighting = |hit: &ProbeHit| WireSighting::new(node, common(hit.at.time), &hit.headers);
         let [before, after] = edges
-            .map(|(side, hit)| self.other_end((Print::of(&hit?.headers), side), crossing(hit?)));
+            .map(|(side, hit)| self.other_end((WireHash::of(&hit?.headers), side), sighting(hit?)));
 
         // An ordinary capture begins anywhere in a flow, and does not tell the node's pods from other machines.
         let at_edge = arriving.or(leaving.filter(|_| facts.is_packets_only()));
@@ -158,11 +161,12 @@ impl Correlator {
         for (edge, other_end) in edges.into_iter().zip([before, after]) {
             // The capture of a single link may be one of many along the packet's path.
             if let (side, Some(hit)) = edge
-                && (other_end.is_none() || (is_undirected && Print::is_telling(&hit.headers)))
+                && (other_end.is_none()
+                    || (is_undirected && WireHash::is_distinctive(&hit.headers)))
             {
                 self.await_end(
-                    (Print::of(&hit.headers), side),
-                    PendingCrossing { crossing: crossing(hit), ids },
+                    (WireHash::of(&hit.headers), side),
+                    PendingSighting { sighting: sighting(hit), ids },
                 );
             }
         }
@@ -183,7 +187,7 @@ impl Correlator {
         on_node.has_dropped |= matches!(hop.packet_drop(), Some(it) if !it.at_receiver && !it.dropped.is_misaddressed());
         if let (Some(end), Some(hit)) = (before, arriving) {
             on_node.arrival =
-                Some(ArrivedPacket { from: end.crossing.node, direction, headers: hit.headers });
+                Some(ArrivedPacket { from: end.sighting.node, direction, headers: hit.headers });
         }
         if let Some(ProbeHit { at, headers, .. }) =
             leaving.filter(|hit| hit.headers.error().is_none())
@@ -194,7 +198,7 @@ impl Correlator {
             if let Some(before) =
                 on_node.last[direction as usize][usize::from(has_data)].replace(departure)
                 && self
-                    .horizons
+                    .arrival_cutoffs
                     .iter()
                     .any(|it| (common(before.time)..common(at.time)).contains(it))
             {
@@ -210,8 +214,8 @@ impl Correlator {
         node: NodeId,
         packet: &Packet,
         at_edge: Option<&ProbeHit>,
-        partner: Option<Ids>,
-    ) -> Ids {
+        partner: Option<CommonIds>,
+    ) -> CommonIds {
         let by_tuple = || {
             let headers = &at_edge?.headers;
             let (other, flow) = *self.tuples.peek(&headers.flow().either_way())?;
@@ -222,27 +226,35 @@ impl Correlator {
         self.flows.insert((node, packet.flow), flow);
         let known =
             self.packets.peek(&(node, packet.id)).copied().or(partner.map(|ids| ids.packet));
-        Ids { flow, packet: known.unwrap_or_else(|| PacketId(next(&mut self.last.1))) }
+        CommonIds { flow, packet: known.unwrap_or_else(|| PacketId(next(&mut self.last.1))) }
     }
 
-    fn other_end(&mut self, (hash, side): (Print, Side), own: Crossing) -> Option<PendingCrossing> {
+    fn other_end(
+        &mut self,
+        (hash, side): (WireHash, WireDirection),
+        own: WireSighting,
+    ) -> Option<PendingSighting> {
         side.counterparts().iter().find_map(|&other| self.take_end((hash, other), own))
     }
 
-    fn take_end(&mut self, key: (Print, Side), own: Crossing) -> Option<PendingCrossing> {
+    fn take_end(
+        &mut self,
+        key: (WireHash, WireDirection),
+        own: WireSighting,
+    ) -> Option<PendingSighting> {
         let ends = self.ends.get(&key)?;
-        ends.retain(|end| own.time.since(end.crossing.time) <= MAX_TRANSIT);
-        let is_exact = ends.iter().any(|end| end.crossing.fits_exactly(&own));
-        let fits = if is_exact { Crossing::fits_exactly } else { Crossing::fits };
-        let latest = ends.iter().rfind(|end| fits(&end.crossing, &own))?.crossing.time;
-        let place = ends.iter().position(|PendingCrossing { crossing, .. }| {
-            fits(crossing, &own) && latest.since(crossing.time) <= BURST
+        ends.retain(|end| own.time.since(end.sighting.time) <= MAX_TRANSIT);
+        let is_exact = ends.iter().any(|end| end.sighting.fits_exactly(&own));
+        let fits = if is_exact { WireSighting::fits_exactly } else { WireSighting::fits };
+        let latest = ends.iter().rfind(|end| fits(&end.sighting, &own))?.sighting.time;
+        let place = ends.iter().position(|PendingSighting { sighting, .. }| {
+            fits(sighting, &own) && latest.since(sighting.time) <= BURST
         })?;
-        ends[place].crossing.is_paired = true;
+        ends[place].sighting.is_paired = true;
         if is_exact { ends.remove(place) } else { Some(ends[place]) }
     }
 
-    fn await_end(&mut self, key: (Print, Side), end: PendingCrossing) {
+    fn await_end(&mut self, key: (WireHash, WireDirection), end: PendingSighting) {
         match self.ends.get(&key) {
             Some(ends) => {
                 ends.drain(..ends.len().saturating_sub(MAX_BURST));

@@ -29,7 +29,7 @@ use crate::{
     diagnosis::{Diagnosis, ExchangeResult},
     findings::FindingTable,
     ids::NodeId,
-    wire::Side,
+    wire::WireDirection,
 };
 
 /// How much later than the sender another node can be in warning of a flow, and in judging it finally.
@@ -64,7 +64,7 @@ impl CrossCheck {
             self.plain_captures.insert(node);
         }
         self.arrivals.note_coverage(node, observation.context.time);
-        if Side::of(&observation.context, facts) == Some(Side::Arriving) {
+        if WireDirection::of(&observation.context, facts) == Some(WireDirection::Arriving) {
             self.arrivals.note(node, observation);
         }
     }

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     candidate::Support, diagnosis::Diagnosis, gaps::Gaps, ids::NodeId, select::Selection,
-    wire::Print,
+    wire::WireHash,
 };
 
 /// How far apart two clocks may be that no packet has compared.
@@ -31,7 +31,7 @@ const CAPTURE_OUTLASTS: Duration = Duration::from_secs(6);
 /// What has reached each node from other machines.
 #[derive(Default)]
 pub(super) struct Arrivals {
-    packets: BoundedMap<(NodeId, Print), (), 65_536>,
+    packets: BoundedMap<(NodeId, WireHash), (), 65_536>,
     /// The time of the last packet with each tuple, for when a print has been forgotten.
     flows: BoundedMap<(NodeId, Tuple), LastArrival, 65_536>,
     /// The times around each node's packets. Between them, a watch may have no capture.
@@ -48,7 +48,7 @@ struct LastArrival {
 impl Arrivals {
     pub(super) fn note(&mut self, node: NodeId, observation: &Observation) {
         let Observation { context, headers, .. } = observation;
-        self.packets.insert((node, Print::of(headers)), ());
+        self.packets.insert((node, WireHash::of(headers)), ());
         let last = LastArrival {
             time: context.time,
             transport: headers.transport,
@@ -76,7 +76,7 @@ impl Arrivals {
             }
             _ => last.time >= left_at,
         };
-        self.packets.peek(&(node, Print::of(headers))).is_some()
+        self.packets.peek(&(node, WireHash::of(headers))).is_some()
             || matches!(self.flows.peek(&(node, headers.tuple)), Some(last) if covers(last))
     }
 }
@@ -166,7 +166,7 @@ fn outside(node: NodeId, time: Time, traced: TracedNodes) -> Duration {
     if node.start.is_none() {
         return Duration::MAX;
     }
-    node.since.since(time).max(time.since(node.horizon()))
+    node.since.since(time).max(time.since(node.arrival_cutoff()))
 }
 
 fn is_compared(missing: &MissedDeparture, traced: TracedNodes) -> bool {

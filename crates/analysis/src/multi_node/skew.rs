@@ -18,7 +18,7 @@ use tracer_model::{
 
 use crate::{
     ids::NodeId,
-    wire::{Crossing, Print, Side},
+    wire::{WireDirection, WireHash, WireSighting},
 };
 
 /// How long and how many of a node's packets wait for their other end.
@@ -36,7 +36,7 @@ const SOME_TRANSIT: i64 = 100_000;
 #[derive(Default)]
 pub struct Skew {
     nodes: Vec<NodeClock>,
-    unpaired: FxHashMap<(Print, Side), Crossing>,
+    unpaired: FxHashMap<(WireHash, WireDirection), WireSighting>,
     /// The second node's time less the first's.
     samples: BTreeMap<(NodeId, NodeId, SampleDirection), VecDeque<i64>>,
     since_solved: usize,
@@ -56,7 +56,7 @@ enum SampleDirection {
 struct NodeClock {
     /// The links, as far ahead as the records have been read.
     facts: Facts,
-    kept: VecDeque<(Time, (Print, Side))>,
+    kept: VecDeque<(Time, (WireHash, WireDirection))>,
     /// The node whose clock it is brought to, and by how many nanoseconds it is ahead of that.
     reference: Option<NodeId>,
     lead: i64,
@@ -86,39 +86,39 @@ impl Skew {
         let facts = &mut self.nodes[id.0].facts;
         match record {
             Record::Fact(_, fact) if changes_layout(fact) => facts.apply(fact),
-            Record::Observation(observation) if Print::is_telling(&observation.headers) => {
-                if let Some(side) = Side::of(&observation.context, facts) {
-                    let crossing =
-                        Crossing::new(id, observation.context.time, &observation.headers);
-                    self.pair(crossing, Print::of(&observation.headers), side);
+            Record::Observation(observation) if WireHash::is_distinctive(&observation.headers) => {
+                if let Some(side) = WireDirection::of(&observation.context, facts) {
+                    let sighting =
+                        WireSighting::new(id, observation.context.time, &observation.headers);
+                    self.pair(sighting, WireHash::of(&observation.headers), side);
                 }
             }
             _ => {}
         }
     }
 
-    fn pair(&mut self, crossing: Crossing, hash: Print, side: Side) {
-        let (id, time) = (crossing.node, crossing.time);
+    fn pair(&mut self, sighting: WireSighting, hash: WireHash, side: WireDirection) {
+        let (id, time) = (sighting.node, sighting.time);
         for &other_side in side.counterparts() {
             let key = (hash, other_side);
-            let Some(end) = self.unpaired.get_mut(&key).filter(|end| end.fits(&crossing)) else {
+            let Some(end) = self.unpaired.get_mut(&key).filter(|end| end.fits(&sighting)) else {
                 continue;
             };
             let (other, then) = (end.node, end.time);
             end.is_paired = true;
             // The capture of a single link may be one of many along the packet's path.
-            if end.fits_exactly(&crossing) && other_side != Side::Undirected {
+            if end.fits_exactly(&sighting) && other_side != WireDirection::Undirected {
                 self.unpaired.remove(&key);
             }
             let later = time.0.wrapping_sub(then.0) as i64;
             let unknown = SampleDirection::Unknown {
-                is_from_lower_address: crossing.is_from_lower_address(),
+                is_from_lower_address: sighting.is_from_lower_address(),
             };
             let (direction, is_second) = match (side, other_side) {
-                (Side::Undirected, Side::Undirected) => (unknown, id > other),
+                (WireDirection::Undirected, WireDirection::Undirected) => (unknown, id > other),
                 _ => (
                     SampleDirection::FirstToSecond,
-                    side == Side::Arriving || other_side == Side::Leaving,
+                    side == WireDirection::Arriving || other_side == WireDirection::Leaving,
                 ),
             };
             return match is_second {
@@ -136,9 +136,9 @@ impl Skew {
         }
         if count < MAX_KEPT / 2 || hash.0.is_multiple_of(THINNING) {
             kept.push_back((time, (hash, side)));
-            let waiting = self.unpaired.entry((hash, side)).or_insert(crossing);
+            let waiting = self.unpaired.entry((hash, side)).or_insert(sighting);
             if waiting.is_paired && waiting.node == id {
-                *waiting = crossing;
+                *waiting = sighting;
             }
         }
     }

@@ -114,11 +114,11 @@ impl NodeState {
         if exchange.repeats == 0 || !is_prompt || is_explained {
             return None;
         }
-        let tally = self.losses.lost(peer, answer.time)?;
+        let count = self.losses.lost(peer, answer.time)?;
         let cause = Cause::PacketLoss {
             peer: self.facts.named_node(peer),
-            lost: tally.lost,
-            sent: tally.sent,
+            lost: count.lost,
+            sent: count.sent,
         };
         Some(Candidate { cause, stage: PathStage::Network, support: Support::Deduced })
     }

@@ -12,7 +12,7 @@ pub(crate) struct Clients {
     /// The node's end of the interface of each pod that has called.
     links: BoundedMap<IpAddr, IfIndex, 1024>,
     /// When a pod, on any node, last gave up each address.
-    released: BoundedMap<IpAddr, Time, 1024>,
+    freed: BoundedMap<IpAddr, Time, 1024>,
 }
 
 impl Clients {
@@ -41,7 +41,7 @@ impl Clients {
             // A pod on the host's network has its node's address, which stays.
             let is_own = facts.cluster.pod_at(*address).is_some_and(|pod| pod.name == *name);
             if is_own && !kept.contains(address) && !has_elsewhere(address) {
-                self.released.insert(*address, time);
+                self.freed.insert(*address, time);
             }
         }
     }
@@ -54,7 +54,7 @@ impl Clients {
     pub(crate) fn is_gone(&self, client: IpAddr, since: Time, facts: &Facts) -> bool {
         match self.links.peek(&client) {
             Some(&link) => facts.link(link).is_none(),
-            None => self.released.peek(&client).is_some_and(|&time| time >= since),
+            None => self.freed.peek(&client).is_some_and(|&time| time >= since),
         }
     }
 }

@@ -13,14 +13,14 @@ use crate::{
 
 /// What a diagnosis needs of the node besides the exchange and its flow.
 #[derive(Clone, Copy)]
-pub(super) struct Examiner<'a> {
+pub(super) struct Diagnoser<'a> {
     pub facts: &'a Facts,
     pub changes: &'a Changes,
     pub lookups: &'a Lookups,
     pub pods_are_routable: bool,
 }
 
-impl Examiner<'_> {
+impl Diagnoser<'_> {
     pub(super) fn diagnose(
         self,
         exchange: &Exchange,

@@ -9,7 +9,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{diagnoser::Examiner, state::NodeState};
+use super::{diagnoser::Diagnoser, state::NodeState};
 use crate::{
     diagnose::full_listener,
     diagnosis::{Diagnosis, ExchangeResult},
@@ -61,14 +61,14 @@ impl NodeState {
 
     /// Nobody waits for a packet to a group, so the rule that drops it is only mentioned.
     fn multicast_drop(&mut self, exchange: &Exchange, packet: &Packet) {
-        let examiner = Examiner {
+        let diagnoser = Diagnoser {
             facts: &self.facts,
             changes: &self.changes,
             lookups: &self.lookups,
             pods_are_routable: false,
         };
         if let Some(flow) = self.tracker.peek(packet.flow)
-            && let Some(diagnosis) = examiner.diagnose(exchange, flow, Harm::Undelivered)
+            && let Some(diagnosis) = diagnoser.diagnose(exchange, flow, Harm::Undelivered)
             && matches!(diagnosis.candidate.cause, Cause::Rule(_))
         {
             let harmless = exchange.conclude(diagnosis, Outcome::Undelivered);
@@ -79,7 +79,7 @@ impl NodeState {
     /// Diagnoses the open exchanges against the node as it is, because it is about to change.
     pub(crate) fn prepare_for_change(&mut self) {
         let pods_are_routable = self.routable.is_proven;
-        let examiner = Examiner {
+        let diagnoser = Diagnoser {
             facts: &self.facts,
             changes: &self.changes,
             lookups: &self.lookups,
@@ -89,7 +89,7 @@ impl NodeState {
             if exchange.before_change.is_none()
                 && let (Some(flow), Some(harm)) = (self.tracker.flow(flow), exchange.harm())
             {
-                exchange.before_change = examiner.diagnose(exchange, flow, harm).map(Box::new);
+                exchange.before_change = diagnoser.diagnose(exchange, flow, harm).map(Box::new);
             }
         }
     }
@@ -102,7 +102,7 @@ impl NodeState {
         let moment =
             AssessmentTime { now, is_end, is_cut_short: is_end || self.exchanges.is_crowded() };
         let pods_are_routable = self.routable.is_proven;
-        let examiner = Examiner {
+        let diagnoser = Diagnoser {
             facts: &self.facts,
             changes: &self.changes,
             lookups: &self.lookups,
@@ -111,7 +111,7 @@ impl NodeState {
         self.exchanges.note_silent_peers();
         self.exchanges.retain(|flow, exchange| {
             let Some(flow) = self.tracker.flow(flow) else { return false };
-            look_around(exchange, &self.facts, &self.lookups);
+            note_transient_state(exchange, &self.facts, &self.lookups);
             self.peers.compare(exchange, flow);
             exchange.may_lack_drop = self.missed_probes.touch(exchange.opened, exchange.sent.time);
             let harm = match assess(exchange, flow, &self.facts, moment) {
@@ -119,7 +119,7 @@ impl NodeState {
                 Assessment::Likely(harm) if !is_end => {
                     if exchange.warning.is_none()
                         && !is_in_doubt(exchange, flow, &self.gaps)
-                        && let Some(diagnosis) = examiner.diagnose(exchange, flow, harm)
+                        && let Some(diagnosis) = diagnoser.diagnose(exchange, flow, harm)
                     {
                         exchange.warning = Some(Box::new(diagnosis.clone()));
                         let outcome = Outcome::Waiting(now.since(exchange.opened));
@@ -147,7 +147,7 @@ impl NodeState {
             }
             if let Some(harm) = harm
                 && let Some(outcome) = exchange.outcome(harm, &flow.progress, now)
-                && let Some(diagnosis) = examiner.diagnose(exchange, flow, harm)
+                && let Some(diagnosis) = diagnoser.diagnose(exchange, flow, harm)
             {
                 let mut certain = exchange.conclude(diagnosis, outcome);
                 certain.is_cut_short = moment.is_cut_short && harm == Harm::Unanswered;
@@ -164,7 +164,7 @@ impl NodeState {
 }
 
 /// Notes what will no longer be there to see when the exchange is judged.
-fn look_around(exchange: &mut Exchange, facts: &Facts, lookups: &Lookups) {
+fn note_transient_state(exchange: &mut Exchange, facts: &Facts, lookups: &Lookups) {
     if exchange.request == RequestKind::Query && exchange.other_answer.is_none() {
         exchange.other_answer = lookups.other_answer(exchange);
     }

@@ -8,13 +8,13 @@ use crate::flow::{Disposition, Flow, Hop};
 
 /// Whether the network outside the cluster routes pods' own addresses.
 #[derive(Default)]
-pub(super) struct Routable {
+pub(super) struct PodRoutability {
     pub is_proven: bool,
     /// The last peer whose answer was looked at for that. The next is often the same.
     last_peer: Option<IpAddr>,
 }
 
-impl Routable {
+impl PodRoutability {
     pub(super) fn learn(&mut self, flow: &Flow, hop: &Hop, facts: &Facts) {
         let peer = flow.ends.original.dst;
         let has_nat = flow.ends.translated != flow.ends.original;

@@ -13,7 +13,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{calls::Calls, clients::Clients, peers::Peers, routability::Routable};
+use super::{calls::Calls, clients::Clients, peers::Peers, routability::PodRoutability};
 use crate::{
     backends::Backends,
     changes::{Announcement, Changes},
@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// A packet that left for a node this shortly before its trace ended may have arrived after it.
-const ON_THE_WAY: Duration = Duration::from_millis(50);
+const IN_FLIGHT: Duration = Duration::from_millis(50);
 
 /// Its times are by its own clock.
 #[derive(Default)]
@@ -67,7 +67,7 @@ pub(crate) struct NodeState {
     pub(super) last_tick: Time,
     pub(super) last_sweep: Time,
     pub(super) exchange_events: Vec<ExchangeEvent>,
-    pub(super) routable: Routable,
+    pub(super) routable: PodRoutability,
 }
 
 impl NodeState {
@@ -116,8 +116,8 @@ impl NodeState {
     }
 
     /// The last time at which a packet could leave for this node and be in its records so far.
-    pub(crate) fn horizon(&self) -> Time {
-        self.now - ON_THE_WAY
+    pub(crate) fn arrival_cutoff(&self) -> Time {
+        self.now - IN_FLIGHT
     }
 
     /// An address that tells it from a node of the same name: one on an uplink, if it has any.

@@ -197,12 +197,11 @@ impl Exchange {
     /// Traceroute sends each probe once with a low time to live, and expects it to run out, to meet a
     /// closed port, or to get no answer at all. A packet that loops starts high, or is seen again.
     fn is_traceroute(&self, progress: &FlowProgress) -> bool {
-        let is_probe = (1..=TRACEROUTE_TTL).contains(&progress.highest_ttl)
-            && self.repeats == 0
-            && !self.has_looped
-            && self.request != RequestKind::Response
-            && self.sent.direction == Direction::Original;
-        if !is_probe {
+        let has_low_ttl = (1..=TRACEROUTE_TTL).contains(&progress.highest_ttl);
+        let was_seen_once = self.repeats == 0 && !self.has_looped;
+        let is_from_client =
+            self.request != RequestKind::Response && self.sent.direction == Direction::Original;
+        if !(has_low_ttl && was_seen_once && is_from_client) {
             return false;
         }
         let witness = self.witness();

@@ -56,8 +56,7 @@ impl PacketMatcher<'_> {
         }
         let new_bytes = if hop.is_retransmission { 0 } else { self.packet.first().headers.payload };
         let sent_up_to = progress.streams[Direction::Original as usize].next;
-        let takes_request =
-            flags.ack() && matches!(sent_up_to, Some(next) if !is_before(ack, next));
+        let acks_request = flags.ack() && matches!(sent_up_to, Some(next) if !is_before(ack, next));
         match hop.direction {
             Direction::Original => {
                 if new_bytes > 0 {
@@ -67,7 +66,7 @@ impl PacketMatcher<'_> {
                     self.client_leaves();
                 }
             }
-            Direction::Reply if flags.rst() => return self.server_reset(takes_request, is_through),
+            Direction::Reply if flags.rst() => return self.server_reset(acks_request, is_through),
             Direction::Reply => {
                 if new_bytes > 0 {
                     self.server_data();
@@ -77,7 +76,7 @@ impl PacketMatcher<'_> {
                 let turns = &mut self.flow.progress.turns;
                 (turns.server_ttl, turns.is_window_closed) = (hop.ttl, window == 0);
                 if let Some(request) = &mut turns.request {
-                    request.is_acknowledged |= takes_request || window == 0;
+                    request.is_acknowledged |= acks_request || window == 0;
                 }
             }
         }
@@ -167,12 +166,9 @@ impl PacketMatcher<'_> {
         let has_server_left = progress.streams.iter().any(|stream| stream.finished);
         // A query over TCP is an exchange of its own.
         let is_query = self.packet.first().headers.is_dns();
-        if request.expects_answer
-            && request.is_acknowledged
-            && waited >= GIVE_UP_AFTER
-            && !has_server_left
-            && !is_query
-        {
+        let has_waited_in_vain =
+            request.expects_answer && request.is_acknowledged && waited >= GIVE_UP_AFTER;
+        if has_waited_in_vain && !has_server_left && !is_query {
             let window_closed = progress.turns.is_window_closed;
             self.note_abort(
                 request,
@@ -189,7 +185,7 @@ impl PacketMatcher<'_> {
         }
     }
 
-    fn server_reset(&mut self, takes_request: bool, is_through: bool) {
+    fn server_reset(&mut self, acks_request: bool, is_through: bool) {
         if let Some(row) = self.backend_stats() {
             row.resets += 1;
         }
@@ -200,17 +196,14 @@ impl PacketMatcher<'_> {
         let has_client_left = progress.streams[Direction::Original as usize].finished;
         // The node's own doing is an exchange already.
         let is_provoked = |exchange: &Exchange| matches!(&exchange.symptoms, Some(symptoms) if symptoms.provoke_reset());
-        if !request.expects_answer
-            || has_client_left
-            || !is_through
-            || !self.slots_where(is_provoked).is_empty()
-        {
+        let is_client_waiting = request.expects_answer && !has_client_left;
+        if !is_client_waiting || !is_through || !self.slots_where(is_provoked).is_empty() {
             return;
         }
         // An end that has taken the request had not forgotten the connection.
-        let is_from_between = self.hop.ttl != usual_ttl;
+        let is_from_middlebox = self.hop.ttl != usual_ttl;
         let was_forgotten = !request.is_acknowledged
-            && (is_from_between || (progress.turns.has_responded && !takes_request));
+            && (is_from_middlebox || (progress.turns.has_responded && !acks_request));
         self.note_abort(
             request,
             Abort::Reset { usual_ttl },

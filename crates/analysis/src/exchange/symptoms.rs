@@ -103,15 +103,14 @@ impl PacketSymptoms {
         let may_be_from_proxy = facts.is_packets_only()
             && packet.first().is_egress()
             && packet.first().headers.tuple == flow.ends.original.reversed();
+        let is_forwarded_reply = hop.direction == Direction::Reply
+            && hop.arrived()
+            && !matches!(hop.disposition, Disposition::Local);
+        let has_wrong_tuple = !packet.first().headers.fragment.is_later()
+            && (hop.tuple != flow.ends.original.reversed() || keeps_backends_address);
         Self {
             drop: matches!(hop.packet_drop(), Some(drop) if !is_routine(drop, hop, flow)),
-            stray: hop.direction == Direction::Reply
-                && !packet.first().headers.fragment.is_later()
-                && hop.arrived()
-                && !may_be_accepted
-                && !may_be_from_proxy
-                && !matches!(hop.disposition, Disposition::Local)
-                && (hop.tuple != flow.ends.original.reversed() || keeps_backends_address),
+            stray: is_forwarded_reply && has_wrong_tuple && !may_be_accepted && !may_be_from_proxy,
             renewed: is_new && is_mid_flow,
         }
     }
@@ -168,9 +167,8 @@ pub(super) fn is_multicast_or_ndp(packet: &Packet, facts: &Facts) -> bool {
 /// happens when a drop is what makes the probes follow a flow: the copy that mattered is gone by then.
 pub(super) fn may_be_flooded_clone(packet: &Packet, hop: &Hop) -> bool {
     let Some(drop) = hop.packet_drop() else { return false };
-    let is_wrong_receiver = drop.dropped.is_misaddressed() || drop.dropped.is_anonymous();
-    is_wrong_receiver
-        && drop.decision.rule.is_none()
-        && packet.first().dropped().is_some()
-        && (drop.dropped.in_pod || drop.dropped.is_misaddressed())
+    let dropped = &drop.dropped;
+    let is_wrong_receiver = dropped.is_misaddressed() || (dropped.is_anonymous() && dropped.in_pod);
+    let is_first_seen_dropped = packet.first().dropped().is_some();
+    is_wrong_receiver && is_first_seen_dropped && drop.decision.rule.is_none()
 }

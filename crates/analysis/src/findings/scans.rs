@@ -50,12 +50,9 @@ impl FindingTable {
         let has_many_ports = source.ports > MAX_DESTINATIONS as u64 && open.len() > 1;
         let is_scanning =
             was_scanning || has_many_ports || (open.len() >= MAX_DESTINATIONS && !is_known);
-        // An inferred cause is one incident for all destinations as it is, and may yet be withdrawn.
-        if !is_scanning
-            || is_inferred
-            || source.stands_out(source.tries(called))
-            || (was_scanning && is_retried)
-        {
+        let is_relied_on = source.stands_out(source.tries(called)) || (was_scanning && is_retried);
+        // An inferred cause is one finding for all destinations as it is, and may yet be withdrawn.
+        if !is_scanning || is_inferred || is_relied_on {
             return (callee, None);
         }
         if !was_scanning {

@@ -235,10 +235,8 @@ impl Flow {
         }
         self.last_length = hop.length;
         let original = self.ends.original;
-        if hop.tracking.entry().is_none()
-            && packet.first().headers.tuple == original
-            && hop.tuple != original
-        {
+        let was_rewritten = packet.first().headers.tuple == original && hop.tuple != original;
+        if was_rewritten && hop.tracking.entry().is_none() {
             self.ends.translated = hop.tuple;
         }
     }
@@ -275,9 +273,11 @@ fn is_retransmission(packet: &Packet, direction: Direction, flow: &Flow) -> bool
     if matches!(first.dropped(), Some(it) if it.engine() == Engine::TrafficControl) {
         return false;
     }
-    let has_numbers = first.headers.payload > 0 || flags.syn();
+    let uses_sequence_space = first.headers.payload > 0 || flags.syn();
     let next = flow.progress.streams[direction as usize].next;
-    has_numbers && !packet.is_resumed() && matches!(next, Some(next) if is_before(seq, next))
+    uses_sequence_space
+        && !packet.is_resumed()
+        && matches!(next, Some(next) if is_before(seq, next))
 }
 
 /// Whether a program on the node takes what is sent to this address. A proxy may hold a socket open on a
@@ -310,17 +310,17 @@ fn disposition(
     // node too, and may be waiting to be sent on, so one that expects an answer needs the answer, or a
     // socket that listens for it.
     let first = &packet.first().headers;
-    let asks = first.transport.tcp_flags().opens() || first.is_dns();
+    let expects_answer = first.transport.tcp_flags().opens() || first.is_dns();
     // An ICMP error is addressed to whoever sent the packet, which for a tunnel's packet is the node.
     let receiver =
         if first.error().is_some() { first.tuple } else { flow.ends.outgoing(direction) };
     // An ordinary capture does not say which addresses are the node's, so there any may be.
     let is_for_node = (facts.is_local(receiver.dst) || facts.is_packets_only())
-        && (flow.two_way || !asks || is_served_by_node(receiver.destination(), facts));
+        && (flow.two_way || !expects_answer || is_served_by_node(receiver.destination(), facts));
     let is_for_proxy = flow.local_end == Some(LocalEnd::that_receives(direction));
-    let is_local = (is_for_node || is_for_proxy)
-        && !packet.is_in_ovs
-        && packet.hits.iter().any(|hit| hit.is_ingress() && hit.headers.tunnel.is_none());
+    let came_in_decapsulated =
+        || packet.hits.iter().any(|hit| hit.is_ingress() && hit.headers.tunnel.is_none());
+    let is_local = (is_for_node || is_for_proxy) && !packet.is_in_ovs && came_in_decapsulated();
     let last = packet.hits.len() - 1;
     if is_local { (Disposition::Local, last, 1) } else { (Disposition::Inside, last, 0) }
 }

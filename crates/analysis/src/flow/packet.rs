@@ -84,14 +84,14 @@ impl ProbeHit {
 
     /// Whether it shows that the node's own stack sent the packet.
     pub(super) fn is_from_stack(&self, facts: &Facts) -> bool {
-        // Tunnels and Open vSwitch clear the `skb_iif` of what they forward, and an ordinary capture has none.
-        self.at.in_link.is_none()
-            && !matches!(self.at.point, Point::Ingress | Point::Unsent)
-            && !self.in_pod()
-            && self.headers.tunnel.is_none()
-            && self.at.esp.is_none()
-            && !facts.is_packets_only()
-            && !facts.comes_from_ovs(&self.at)
+        let lacks_skb_iif =
+            self.at.in_link.is_none() && !matches!(self.at.point, Point::Ingress | Point::Unsent);
+        // Tunnels and Open vSwitch clear the `skb_iif` of what they forward, and a plain capture has none.
+        let may_be_forwarded = || {
+            let is_encapsulated = self.headers.tunnel.is_some() || self.at.esp.is_some();
+            is_encapsulated || facts.is_packets_only() || facts.comes_from_ovs(&self.at)
+        };
+        lacks_skb_iif && !self.in_pod() && !may_be_forwarded()
     }
 
     pub fn in_pod(&self) -> bool {
@@ -138,9 +138,8 @@ impl ProbeHit {
             self.is_ingress() && matches!(self.at.link, Some(it) if facts.is_exit(it));
         let is_from_node =
             self.at.in_link.is_none() && self.headers.tunnel.is_none() && !self.in_pod();
-        self.headers.transport != Transport::Other
-            && !has_just_come_in
-            && !(is_from_node && earlier.is_ingress())
+        let is_new_packet = has_just_come_in || (is_from_node && earlier.is_ingress());
+        self.headers.transport != Transport::Other && !is_new_packet
     }
 }
 
@@ -219,10 +218,10 @@ impl Packet {
 
     pub(super) fn has_passed(&self, hit: &ProbeHit) -> bool {
         self.hits.iter().any(|seen| {
-            seen.at.link == hit.at.link
-                && seen.headers.tunnel.is_some() == hit.headers.tunnel.is_some()
-                && ((seen.is_ingress() && hit.is_ingress())
-                    || (seen.is_egress() && hit.is_egress()))
+            let is_same_hook =
+                (seen.is_ingress() && hit.is_ingress()) || (seen.is_egress() && hit.is_egress());
+            let is_same_layer = seen.headers.tunnel.is_some() == hit.headers.tunnel.is_some();
+            seen.at.link == hit.at.link && is_same_hook && is_same_layer
         })
     }
 
@@ -254,11 +253,11 @@ impl Packet {
     /// netkit and stacked links are tapped before it is set.
     fn has_ended_in_stack(&self, hit: &ProbeHit, facts: &Facts) -> bool {
         let Some(last) = self.hits.last().filter(|last| last.is_ingress()) else { return false };
-        let is_tapped = |link: &Link| link.is_netkit || matches!(link.kind, LinkKind::Stacked(_));
-        hit.is_egress()
-            && hit.headers.id == 0
-            && hit.is_from_stack(facts)
-            && !last.at.link.and_then(|link| facts.link(link)).is_none_or(is_tapped)
+        let is_seen_early =
+            |link: &Link| link.is_netkit || matches!(link.kind, LinkKind::Stacked(_));
+        let had_skb_iif =
+            || !last.at.link.and_then(|link| facts.link(link)).is_none_or(is_seen_early);
+        hit.is_egress() && hit.headers.id == 0 && hit.is_from_stack(facts) && had_skb_iif()
     }
 
     /// Whether an observation can be this packet's, or a copy's, rather than a later packet that looks the
@@ -271,22 +270,22 @@ impl Packet {
         {
             return false;
         }
-        let same_skb = |seen: &&ProbeHit| seen.at.skb == hit.at.skb;
-        let mut before = self.hits.iter().filter(same_skb);
+        let skb_was_freed =
+            || self.hits.iter().any(|seen| seen.at.skb == hit.at.skb && seen.dropped().is_some());
         if hit.is_ingress() {
-            let from_inside =
+            let is_from_pod = || matches!(hit.at.link, Some(link) if facts.is_pod_link(link));
+            // A bridge or Open vSwitch can pass a clone up to the stack after another clone has left.
+            let is_passed_up =
                 facts.link_is(hit.at.link, |kind| kind.is_bridge() || *kind == LinkKind::Ovs);
-            return !self.has_passed(hit)
-                && !matches!(hit.at.link, Some(link) if facts.is_pod_link(link))
-                && (from_inside || !self.hits.iter().any(|seen| seen.exits(facts)))
-                && !before.any(|seen| seen.dropped().is_some());
+            let is_gone = || !is_passed_up && self.hits.iter().any(|seen| seen.exits(facts));
+            return !(self.has_passed(hit) || is_from_pod() || is_gone() || skb_was_freed());
         }
         if self.has_ended_in_stack(hit, facts) {
             return false;
         }
         // A copy can take over the buffer of one that is gone. What the node itself sent has no
         // ingress to tell the next packet from a copy, so then only an identifier does.
-        let sent_again = before.any(|seen| seen.dropped().is_some()) || self.has_passed(hit);
+        let sent_again = skb_was_freed() || self.has_passed(hit);
         !sent_again || first.is_ingress() || first.headers.id != 0
     }
 }

@@ -219,11 +219,9 @@ impl Flow {
             _ => self.ends.backend(),
         };
         let is_served_there = sender.is_some() || facts.is_local(backend.address);
-        if !is_from_server
-            || !is_served_there
-            || self.first_seen_in_reply
-            || backend.port != source.port
-            || backend == source
+        let differs_only_in_address = backend.port == source.port && backend != source;
+        if self.first_seen_in_reply
+            || !(is_from_server && is_served_there && differs_only_in_address)
         {
             return false;
         }
@@ -311,10 +309,9 @@ impl Flow {
 
     /// If no request was seen, a reply as programs leave it is all that shows what the client called.
     pub(super) fn learn_service_from_reply(&mut self, reply: Tuple) {
-        if self.first_seen_in_reply
-            && !self.two_way
-            && (!self.has_known_ends || self.is_translated_elsewhere)
-        {
+        let has_only_replies = self.first_seen_in_reply && !self.two_way;
+        let has_ends_from_netfilter = self.has_known_ends && !self.is_translated_elsewhere;
+        if has_only_replies && !has_ends_from_netfilter {
             (self.has_known_ends, self.is_translated_elsewhere) = (true, true);
             self.ends.original = reply.reversed();
         }

@@ -130,9 +130,10 @@ impl StepBuilder<'_> {
         let packet = self.packet;
         let hit = &packet.hits[at];
         let tunnel = hit.headers.tunnel;
-        let was_in = std::mem::replace(&mut self.cursor.tunnel, tunnel);
+        let earlier_tunnel = std::mem::replace(&mut self.cursor.tunnel, tunnel);
         if self.cursor.tuples.is_none() {
-            let before_nat = hit.ct_entry().filter(|_| has_ports_of_flow(hit)).map(arriving);
+            let before_nat =
+                hit.ct_entry().filter(|_| has_ports_of_flow(hit)).map(tuple_before_nat);
             let tuple = before_nat.unwrap_or(hit.headers.tuple);
             self.cursor.tuples = Some((tuple, tuple));
             if let Some(call) = &packet.call {
@@ -140,8 +141,8 @@ impl StepBuilder<'_> {
             }
         }
         self.functions_up_to(at);
-        if was_in.is_some() && tunnel.is_none() && !hit.is_egress() {
-            self.push(StepKind::Decap, at).tunnel = was_in;
+        if earlier_tunnel.is_some() && tunnel.is_none() && !hit.is_egress() {
+            self.push(StepKind::Decap, at).tunnel = earlier_tunnel;
         }
         if hit.is_ingress()
             && let Some(esp) = hit.at.esp.map(Esp::tunnel).or_else(|| self.wireguard(hit))
@@ -157,7 +158,8 @@ impl StepBuilder<'_> {
             None => self.rewrite(hit.headers.tuple, at),
         }
         let is_encrypted_anew = hit.is_encrypted() && at > 0 && !packet.hits[at - 1].is_encrypted();
-        if (at > 0 && was_in.is_none() && tunnel.is_some()) || is_encrypted_anew {
+        let is_encapsulated_anew = at > 0 && earlier_tunnel.is_none() && tunnel.is_some();
+        if is_encapsulated_anew || is_encrypted_anew {
             let device = packet.hits[..at].iter().rfind(|hit| hit.is_egress());
             self.push(StepKind::Encap, at).link = device.and_then(|hit| hit.at.link);
         }
@@ -176,9 +178,9 @@ impl StepBuilder<'_> {
             Point::Upcall { .. } => StepKind::Upcall,
             _ => return,
         };
-        let returns = hit.at.link == self.hop.in_link
+        let returns_to_sender = hit.at.link == self.hop.in_link
             && matches!(hit.at.link, Some(link) if self.facts.is_pod_link(link));
-        if kind == StepKind::Egress && returns && packet.first().is_ingress() {
+        if kind == StepKind::Egress && returns_to_sender && packet.first().is_ingress() {
             self.push(StepKind::Hairpin, at);
         }
         let spare = self.is_of_discarded_clone(at);
@@ -282,19 +284,20 @@ impl StepBuilder<'_> {
     fn finish(&mut self) {
         let last = self.packet.hits.len() - 1;
         let outgoing = self.flow.ends.outgoing(self.hop.direction);
-        let comparable = has_ports_of_flow(self.packet.first());
+        let has_ports = has_ports_of_flow(self.packet.first());
         match self.hop.disposition {
             _ if self.facts.is_packets_only() => {}
             Disposition::Unsent(state) => {
                 let (Some(pod), called) = (self.hop.in_link, self.hop.tuple.destination()) else {
                     return;
                 };
+                let failed_before_sending = matches!(
+                    state,
+                    CallState::NoRoute | CallState::NoFreePort | CallState::Denied(_)
+                );
                 if let Some(redirect) =
                     self.facts.redirect(Namespace::Pod(pod), PodSide::Outbound, called)
-                    && !matches!(
-                        state,
-                        CallState::NoRoute | CallState::NoFreePort | CallState::Denied(_)
-                    )
+                    && !failed_before_sending
                 {
                     self.redirect(pod, redirect, last);
                 }
@@ -315,12 +318,12 @@ impl StepBuilder<'_> {
                 (step.link, step.tunnel) = (Some(link), None);
             }
             Disposition::Local => {
-                if comparable {
+                if has_ports {
                     self.rewrite(outgoing, last);
                 }
                 self.push(StepKind::Deliver, last).link = None;
             }
-            Disposition::Inside if comparable && self.hop.direction == Direction::Original => {
+            Disposition::Inside if has_ports && self.hop.direction == Direction::Original => {
                 self.rewrite(self.hop.tuple.with_destination(outgoing), last);
             }
             _ => {}
@@ -334,7 +337,7 @@ fn has_ports_of_flow(hit: &ProbeHit) -> bool {
 }
 
 /// A packet of this entry, before NAT.
-fn arriving(entry: &CtEntry) -> Tuple {
+fn tuple_before_nat(entry: &CtEntry) -> Tuple {
     if entry.is_reply { entry.reply } else { entry.original }
 }
 

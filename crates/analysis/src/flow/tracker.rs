@@ -99,7 +99,7 @@ impl Tracker {
         let Observation { context, bytes, headers } = observation;
         let mut hit = ProbeHit::new(context.clone(), *headers);
         if let Point::Function(name) = &hit.at.point {
-            return self.function(
+            return self.add_function_call(
                 FunctionCall {
                     name: name.clone(),
                     time: hit.at.time,
@@ -133,15 +133,10 @@ impl Tracker {
         let (known, (flow, forward)) = match by_skb {
             Some(packet) => (Some(packet.id), (packet.flow, packet.forward)),
             None => {
-                let flow_and_side = self.flow_of(&hit, facts);
-                (
-                    if is_plain_capture {
-                        None
-                    } else {
-                        self.packet_of_clone(&hit, flow_and_side, facts)
-                    },
-                    flow_and_side,
-                )
+                let found = self.flow_of(&hit, facts);
+                let original =
+                    if is_plain_capture { None } else { self.packet_of_clone(&hit, found, facts) };
+                (original, found)
             }
         };
         let id = known.unwrap_or_else(|| self.begin(&hit, (flow, forward), facts));
@@ -169,7 +164,7 @@ impl Tracker {
     }
 
     /// A function's call is kept beside its packet's hops, so that asking for it changes no diagnosis.
-    fn function(&mut self, call: FunctionCall, hit: &ProbeHit) {
+    fn add_function_call(&mut self, call: FunctionCall, hit: &ProbeHit) {
         let fingerprint = hit.headers.fingerprint();
         let packet = self.skbs.get(&hit.at.skb).and_then(|id| self.packets.get_mut(*id));
         match packet {
@@ -233,16 +228,17 @@ impl Tracker {
     fn packet_of_clone(
         &mut self,
         hit: &ProbeHit,
-        flow_and_side: (FlowId, bool),
+        (flow, forward): (FlowId, bool),
         facts: &Facts,
     ) -> Option<PacketId> {
-        let recent = self.flows.get(flow_and_side.0)?.recent;
+        let recent = self.flows.get(flow)?.recent;
         // Only the same buffer can come in a second time, except at a bridge, a switch or a tunnel.
-        let arrives = hit.is_ingress()
+        let comes_from_outside = hit.is_ingress()
             && !facts.link_is(hit.at.link, |kind| kind.is_inner() || kind.is_tunnel());
-        let candidates = recent.iter().filter(|_| !arrives).filter_map(|id| self.packets.get(*id));
+        let candidates =
+            recent.iter().filter(|_| !comes_from_outside).filter_map(|id| self.packets.get(*id));
         candidates
-            .filter(|packet| packet.forward == flow_and_side.1 && packet.continues_with(hit, facts))
+            .filter(|packet| packet.forward == forward && packet.continues_with(hit, facts))
             .min_by_key(|packet| (packet.held, packet.has_passed(hit), packet.id.0))
             .map(|packet| packet.id)
     }

@@ -63,13 +63,17 @@ impl NodeState {
         let wire_to = outer.map_or(to, |outer| outer.address);
         // Each connection's first exchange says all that its later ones would about a route.
         let is_first = !is_data || sent.transport.tcp_flags().syn();
-        let is_unmasqueraded = is_first
-            && outer.is_none()
-            && from == exchange.ends.original.src
-            && sent.in_link.is_some_and(|link| facts.is_pod_link(link))
-            && facts.is_uplink(link)
-            && !facts.may_be_in_cluster(to)
-            && !facts.is_node_or_gateway(to);
+        let has_pods_source = || {
+            from == exchange.ends.original.src
+                && sent.in_link.is_some_and(|link| facts.is_pod_link(link))
+        };
+        let leaves_cluster = || {
+            outer.is_none()
+                && facts.is_uplink(link)
+                && !facts.may_be_in_cluster(to)
+                && !facts.is_node_or_gateway(to)
+        };
+        let is_unmasqueraded = is_first && has_pods_source() && leaves_cluster();
         let premises = [
             outer.map(Premise::Tunnel),
             facts.wireguard_route(link, wire_to).and_then(Premise::wireguard),

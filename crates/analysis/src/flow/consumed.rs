@@ -4,7 +4,7 @@ use tracer_model::{decision::Engine, packet::Transport};
 
 use super::packet::ProbeHit;
 
-/// Whether a hop is reported as a drop, and is none.
+/// Whether the hit is a `kfree_skb` that is no drop.
 pub(super) fn is_consumed(hit: &ProbeHit) -> bool {
     let Some(dropped) = hit.dropped() else { return false };
     // Reassembly and GRO hang the later skbs on the first one's `frag_list`, which `skb_release_data` frees however
@@ -23,7 +23,7 @@ pub(super) fn is_consumed(hit: &ProbeHit) -> bool {
     match hit.headers.transport {
         Transport::Echo { request: true, .. } => is_clone,
         Transport::Echo { request: false, .. } => is_clone || is_done_with,
-        // The clone in a socket's error queue is a spare copy, and is shown as one.
+        // The clone in a socket's error queue is kept as a hit, and shown as a discarded clone.
         Transport::Error(_) if dropped.freed_in(&["skb_queue_purge"]) => false,
         Transport::Error(_) => is_clone || is_done_with,
         _ => false,

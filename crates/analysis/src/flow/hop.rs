@@ -1,4 +1,6 @@
-//! One packet's way through the node, in a form that is small enough to keep until it is judged.
+//! One packet's passage through the node: where it came in, its final headers, and its disposition.
+//!
+//! It is a summary of the packet's hits, small enough for an exchange to keep until it is diagnosed.
 
 use std::sync::Arc;
 
@@ -23,15 +25,15 @@ pub struct Hop {
     pub time: Time,
     pub direction: Direction,
     pub transport: Transport,
-    /// The length on the wire. For a packet that will be segmented, it is the length of a segment.
+    /// The length on the wire. For a GSO skb, it is the length of one segment.
     pub length: u32,
     /// The time to live that it was first seen with.
     pub ttl: u8,
     /// The link that it came in by, unless the node sent it.
     pub in_link: Option<IfIndex>,
-    /// The link that it came in on last, and the MAC address that it was sent to there.
+    /// The interface of its last ingress, and the frame's destination MAC address there.
     pub addressed: Option<(IfIndex, Mac)>,
-    /// The last link that it was sent on, and the MAC address that it was sent to there.
+    /// The interface of its last egress, and the frame's destination MAC address there.
     pub out_link: Option<IfIndex>,
     pub out_mac: Option<Mac>,
     /// These four are as they were at the end of its way.
@@ -43,16 +45,18 @@ pub struct Hop {
     pub came_in: Option<Tunnel>,
     /// Open vSwitch chose the last link that it was sent on, and the node's routes did not.
     pub is_steered_by_ovs: bool,
-    /// A program chose a link that it was sent on.
+    /// A BPF program redirected it to an interface.
     pub is_redirected: bool,
     /// It was last seen inside Open vSwitch.
     pub is_in_ovs: bool,
-    /// The last that happened to it, but for a drop, is that it was handed to Open vSwitch's daemon.
+    /// Its last hit, not counting a drop, was an upcall to ovs-vswitchd for a miss in the datapath's flows.
     pub was_upcalled: bool,
     /// It went from a bridge's port to a port of the same bridge, and was not routed.
     pub switched: bool,
-    /// Conntrack's words, if it then gave the packet no entry.
+    /// Conntrack's reason for finding it invalid, if it then got no entry. With `tcp_be_liberal` it may still get
+    /// one.
     pub ct_invalid: Option<Arc<str>>,
+    /// Its conntrack entry met another with the same tuple as it was confirmed (`nf_ct_resolve_clash`).
     pub clashed: bool,
     /// It is a TCP segment whose sequence numbers had been sent before.
     pub is_retransmission: bool,
@@ -70,7 +74,7 @@ pub enum Disposition {
     Dropped(Box<PacketDrop>),
     /// It was not seen to leave, nor dropped.
     Inside,
-    /// It stands for a call of which no packet was seen on the node.
+    /// It is the placeholder for a `connect()` or a send of which no packet was seen on the node.
     Unsent(CallState),
 }
 
@@ -85,7 +89,7 @@ pub struct PacketDrop {
     pub link: Option<IfIndex>,
     pub in_link: Option<IfIndex>,
     pub route_link: Option<IfIndex>,
-    /// Its place among the packet's hops.
+    /// The drop's index in the packet's hits.
     pub hit: usize,
 }
 
@@ -93,7 +97,8 @@ impl Hop {
     pub fn new(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> Self {
         let first = packet.first();
         let (disposition, end, copies) = disposition(packet, direction, flow, facts);
-        // Inside a pod, the node's conntrack state is gone.
+        // Crossing a veth clears the skb's conntrack pointer and mark, so a hit inside a pod no longer has the
+        // node's.
         let newest_first = || packet.hits[..=end].iter().rev().filter(|hit| !hit.in_pod());
         let last = newest_first().next().unwrap_or(first);
         let tracking = netfilter_tracking(newest_first(), last, facts);
@@ -207,7 +212,7 @@ impl Hop {
         }
     }
 
-    /// The limits on the links that it crossed, for either direction.
+    /// The qdiscs and policers on the interfaces that it crossed, for either direction.
     pub(crate) fn limiters<'a>(
         &self,
         facts: &'a Facts,
@@ -218,7 +223,8 @@ impl Hop {
 }
 
 impl Flow {
-    /// The flow's ends as this very packet had them.
+    /// The flow's ends by this packet's own conntrack entry. A retry can get a new entry, and with it another
+    /// backend.
     pub(crate) fn ends_of(&self, hop: &Hop) -> FlowEnds {
         match hop.tracking.entry() {
             Some(entry) if entry.original == self.ends.original => {
@@ -242,7 +248,8 @@ impl Flow {
     }
 }
 
-/// What netfilter last made of a packet, unless Open vSwitch has translated it since. `hits` go backwards.
+/// The packet's last conntrack state in netfilter, unless Open vSwitch has translated it since. `hits` are newest
+/// first.
 fn netfilter_tracking<'a>(
     mut hits: impl Iterator<Item = &'a ProbeHit>,
     last: &ProbeHit,
@@ -269,7 +276,8 @@ fn is_retransmission(packet: &Packet, direction: Direction, flow: &Flow) -> bool
     if flags.opens() {
         return first.at.time != flow.first_seen;
     }
-    // A qdisc cuts a large packet into segments, and one that it then drops has been seen nowhere else.
+    // A qdisc can split a GSO skb, and a segment that it then drops is first seen at that drop. Its sequence
+    // numbers were seen in the whole skb, but it was not sent again.
     if matches!(first.dropped(), Some(it) if it.engine() == Engine::TrafficControl) {
         return false;
     }
@@ -280,15 +288,15 @@ fn is_retransmission(packet: &Packet, direction: Direction, flow: &Flow) -> bool
         && matches!(next, Some(next) if is_before(seq, next))
 }
 
-/// Whether a program on the node takes what is sent to this address. A proxy may hold a socket open on a
-/// NodePort that it only translates.
+/// Whether a process on the node serves this address. kube-proxy may hold a socket open on a NodePort that it only
+/// translates.
 fn is_served_by_node(to: Endpoint, facts: &Facts) -> bool {
     facts.listener(Namespace::Node, to).is_some()
         && facts.virtual_service(to).is_none()
         && facts.cluster.service_on_node_port(to.port, to.proto.0).is_none()
 }
 
-/// The packet's fate, the hop that settles it, and how many copies reached the receiver.
+/// The packet's disposition, the index of the hit that decides it, and how many clones reached the receiver.
 fn disposition(
     packet: &Packet,
     direction: Direction,
@@ -306,9 +314,9 @@ fn disposition(
         let at = drop.hit;
         return (Disposition::Dropped(Box::new(drop)), at, 0);
     }
-    // No probe sees the node's own stack take a packet. A request to a NodePort is addressed to the
-    // node too, and may be waiting to be sent on, so one that expects an answer needs the answer, or a
-    // socket that listens for it.
+    // No probe fires on local delivery, so it is inferred from the destination. That is not enough for a SYN or a
+    // DNS query: one to a NodePort is addressed to the node too, and may be queued for forwarding. It counts as
+    // delivered only if the flow has a reply, or a socket listens for it.
     let first = &packet.first().headers;
     let expects_answer = first.transport.tcp_flags().opens() || first.is_dns();
     // An ICMP error is addressed to whoever sent the packet, which for a tunnel's packet is the node.
@@ -325,14 +333,15 @@ fn disposition(
     if is_local { (Disposition::Local, last, 1) } else { (Disposition::Inside, last, 0) }
 }
 
-/// The link and the hop at which a copy left and was not dropped afterwards, and how many left there.
+/// The interface and the hit at which a clone left and was not dropped afterwards, and how many left there.
 fn exit(hits: &[ProbeHit], facts: &Facts) -> Option<(IfIndex, usize, u8)> {
     let is_dropped_next = |at: usize| {
         let next = hits[at + 1..].iter().find(|hit| hit.at.skb == hits[at].at.skb);
         next.and_then(ProbeHit::dropped).is_some()
     };
     let exits = || (0..hits.len()).filter(|&at| hits[at].exits(facts) && !is_dropped_next(at));
-    // A device on top of another, such as a VLAN or a bond, hands the same buffer down.
+    // An upper device, such as a VLAN or a bond, passes the same skb to its lower device. Only the lowest egress
+    // counts.
     let lowest = &hits.iter().rfind(|hit| hit.exits(facts))?.at;
     let is_handed_down = |hit: &ProbeHit| hit.at.skb == lowest.skb && hit.at.link != lowest.link;
     let at = exits().rfind(|&at| !is_handed_down(&hits[at]))?;
@@ -340,10 +349,11 @@ fn exit(hits: &[ProbeHit], facts: &Facts) -> Option<(IfIndex, usize, u8)> {
     Some((hits[at].at.link?, at, copies as u8))
 }
 
-/// Of the drops of a packet's copies, the one that ended the copy that mattered.
+/// Of the drops of a packet's clones, the one that decides its disposition. A clone that was flooded to the wrong
+/// host counts least, and a drop inside a pod most, since that clone got furthest.
 fn deciding_drop(hits: &[ProbeHit], facts: &Facts) -> Option<PacketDrop> {
     let drops = hits.iter().enumerate().filter_map(|(at, hit)| match &hit.at.point {
-        // This is a sniffer's copy.
+        // An `AF_PACKET` socket, such as tcpdump's, has freed its own reference or clone.
         Point::Drop(dropped) if dropped.freed_in(&["packet_rcv", "tpacket_rcv"]) => None,
         Point::Drop(dropped) => Some((at, dropped)),
         _ => None,
@@ -351,8 +361,8 @@ fn deciding_drop(hits: &[ProbeHit], facts: &Facts) -> Option<PacketDrop> {
     let (at, dropped) = drops.max_by_key(|(_, it)| (!it.is_misaddressed(), it.in_pod))?;
     let context = &hits[at].at;
     let decision = Decision::of_drop(dropped, dropping_rule(hits, at));
-    // Receivers free many packets that they have acted on. Where the kernel hides who freed one that
-    // had been delivered, that is the likeliest explanation, and the one that blames nobody.
+    // Receivers call `kfree_skb` on many packets that they have acted on. If the kernel gives neither a reason nor
+    // a function for one that had been delivered, that is the likeliest explanation, and it blames nobody.
     let was_delivered = match dropped.in_pod {
         true => hits[..at].iter().any(ProbeHit::is_egress),
         false => facts.link_is(context.route_link, |kind| *kind == LinkKind::Loopback),
@@ -370,7 +380,8 @@ fn deciding_drop(hits: &[ProbeHit], facts: &Facts) -> Option<PacketDrop> {
     })
 }
 
-/// The rule behind the drop at this hop: the one that a probe saw, or else the one worked out.
+/// The rule behind the drop at this hit: the one that the nftables trace probe saw just before, or else the one
+/// that the collector found by evaluating the ruleset.
 pub(super) fn dropping_rule(hits: &[ProbeHit], at: usize) -> Option<Arc<Explanation>> {
     let before = hits[..at].iter().rfind(|hit| hit.at.skb == hits[at].at.skb);
     match before.map(|hit| &hit.at.point) {

@@ -1,4 +1,4 @@
-//! What a flow is looked up by.
+//! The flow table's key.
 
 use std::net::IpAddr;
 
@@ -13,7 +13,7 @@ pub(super) struct TupleKey {
 }
 
 impl TupleKey {
-    /// With whether the tuple had to be turned round for it.
+    /// Also returns whether the key has the tuple's ends swapped.
     pub(super) fn of(tuple: &Tuple) -> (Self, bool) {
         let (source, destination) = (end(&tuple.src, tuple.sport), end(&tuple.dst, tuple.dport));
         let is_reversed = source > destination;

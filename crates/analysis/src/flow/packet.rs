@@ -1,4 +1,5 @@
-//! One packet's observations, and what makes an observation belong to it.
+//! One packet's probe hits, and the tests of whether a further hit is of the same packet, a clone, or a later
+//! packet in a reused skb.
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use tracer_model::{
 
 /// No skb's path through a node is this long. The limit keeps a loop from growing one packet without end.
 const MAX_HITS: usize = 64;
-/// A bridge floods a clone to each of its ports, and each pod drops its own.
+/// `br_flood` sends a clone to each port of a bridge, and each pod drops its own.
 const MAX_HITS_WITH_CLONES: usize = 1024;
 pub(super) const MAX_FUNCTIONS: usize = 1024;
 
@@ -32,21 +33,22 @@ impl From<PacketId> for u64 {
 pub struct ProbeHit {
     pub at: Context,
     pub headers: Headers,
-    /// What others' programs did to the packet since its last hop.
+    /// What third-party BPF programs did to the packet since the previous hit in this skb.
     pub work: Option<Arc<BpfEffect>>,
 }
 
-/// A packet's arrival at a kernel function that the user chose.
+/// A hit of a kprobe on a kernel function that the user asked to see.
 #[derive(Clone, Debug)]
 pub(super) struct FunctionCall {
     pub name: Arc<str>,
     pub time: Time,
     pub link: Option<IfIndex>,
     pub tuple: Tuple,
-    /// How many hops the packet had had.
+    /// How many of the packet's other hits came before it.
     pub hits: usize,
 }
 
+/// What third-party BPF programs did to a packet between two hits.
 #[derive(Debug)]
 pub struct BpfEffect {
     /// Never empty.
@@ -98,6 +100,8 @@ impl ProbeHit {
         matches!(self.dropped(), Some(dropped) if dropped.in_pod)
     }
 
+    /// Whether it is an egress after which the node sees the packet no more, unlike that on a bridge or a VXLAN
+    /// device.
     pub fn exits(&self, facts: &Facts) -> bool {
         self.is_egress() && matches!(self.at.link, Some(link) if facts.is_exit(link))
     }
@@ -115,16 +119,17 @@ impl ProbeHit {
         }
     }
 
-    /// Whether it is an ESP packet that was made of the last packet in its buffer.
+    /// Whether it is the ESP packet that xfrm made of the last packet in this skb.
     pub(crate) fn is_encrypted(&self) -> bool {
         self.at.esp.is_some() && !self.is_ingress()
     }
 
-    /// Whether this can be the packet of an earlier hop in the same buffer, though its tuple is another.
+    /// Whether this can be the packet of an earlier hit in the same skb after NAT, given that their tuples differ.
     ///
-    /// No probe sees the node's own stack take a packet and free its buffer, which the next packet then
-    /// gets. IPv4's identifier or TCP's numbers tell the two apart. A packet that has neither needs other
-    /// evidence of a rewrite.
+    /// No probe fires when the local stack consumes a packet and frees its skb, which the next packet then gets.
+    /// IPv4's ID or TCP's sequence numbers tell the two apart, and the fingerprint has compared those. A packet
+    /// that has neither, such as UDP over IPv6, needs a conntrack entry that holds the earlier tuple, or else a
+    /// place where no new packet starts.
     fn may_be_rewritten(&self, earlier: &Self, facts: &Facts) -> bool {
         if self.headers.id != 0 || self.headers.tuple.proto == Proto::TCP {
             return true;
@@ -143,7 +148,7 @@ impl ProbeHit {
     }
 }
 
-/// Where the making of steps has got to in a packet.
+/// How much of a packet has been turned into steps, so that a packet that is emitted again repeats none.
 #[derive(Debug, Default)]
 pub(super) struct StepCursor {
     pub hits: usize,
@@ -158,19 +163,19 @@ pub(super) struct StepCursor {
 pub struct Packet {
     pub id: PacketId,
     pub flow: FlowId,
-    /// It travels the same way as the packet that its flow was first seen by.
+    /// It travels in the same direction as the first packet that was seen of its flow.
     pub(super) forward: bool,
     /// Never empty.
     pub hits: Vec<ProbeHit>,
     pub(super) functions: Vec<FunctionCall>,
     pub dns: Option<Arc<Dns>>,
-    /// The call whose first packet it is, or stands in for.
+    /// The `connect()` or first send that it is the first packet of, or the placeholder for.
     pub call: Option<Box<Call>>,
     /// It has been shown to the user.
     pub shown: bool,
-    /// How much of it has been handed on.
+    /// How much of it has been emitted.
     pub(super) cursor: StepCursor,
-    /// It has been handed on, and waits to be seen again.
+    /// It was emitted while still inside the node, and is kept in case it moves on.
     pub(super) held: bool,
     /// It was last seen inside Open vSwitch.
     pub(super) is_in_ovs: bool,
@@ -198,7 +203,7 @@ impl Packet {
         self.hits.iter().any(|hit| matches!(hit.at.point, Point::Flood))
     }
 
-    /// Conntrack's words about it, if it objected.
+    /// The reason that conntrack gave for finding it invalid, as passed to `nf_l4proto_log_invalid` and its like.
     pub(super) fn ct_invalid(&self) -> Option<Arc<str>> {
         self.hits.iter().find_map(|hit| match &hit.at.point {
             Point::CtInvalid(words) => Some(words.clone()),
@@ -211,11 +216,13 @@ impl Packet {
         self.cursor.hits > 0
     }
 
-    /// Whether its sender has sent it anew, and it is not one that has waited in the node or has come back to it.
+    /// Whether this is a transmission by its sender, as opposed to a packet that is emitted again or has looped
+    /// back.
     pub(crate) fn is_new_sending(&self) -> bool {
         !self.is_resumed() && !self.is_looped
     }
 
+    /// Whether the packet has already been at this hit's interface and tc hook, and was as much encapsulated then.
     pub(super) fn has_passed(&self, hit: &ProbeHit) -> bool {
         self.hits.iter().any(|seen| {
             let is_same_hook =
@@ -225,7 +232,8 @@ impl Packet {
         })
     }
 
-    /// Whether the observation's buffer is surely still this packet's, and not recycled for a look-alike.
+    /// Whether the hit's skb surely still holds this packet, and has not been reused for one with the same
+    /// fingerprint.
     pub(super) fn still_owns_skb(&self, hit: &ProbeHit, facts: &Facts) -> bool {
         let last = self.hits.iter().rfind(|seen| seen.at.skb == hit.at.skb);
         if let Some(last) = last
@@ -248,9 +256,11 @@ impl Packet {
             || (self.hits.len() >= MAX_HITS && in_same_skb() >= MAX_HITS)
     }
 
-    /// Whether the node's own stack has taken this packet, and sends `hit` in its recycled skb. A proxy's datagrams
-    /// have the length of those that it relays. A forwarded skb keeps the `skb_iif` that it got at ingress, though
-    /// netkit and stacked links are tapped before it is set.
+    /// Whether the local stack consumed this packet, and `hit` is another that it sends in the reused skb. A UDP
+    /// proxy's datagrams have the same length, and so the same fingerprint, as those that it relays.
+    ///
+    /// `skb_iif` tells them apart: a forwarded skb keeps the one that it got at ingress. That fails for netkit and
+    /// stacked devices, whose tracepoints fire before it is set.
     fn has_ended_in_stack(&self, hit: &ProbeHit, facts: &Facts) -> bool {
         let Some(last) = self.hits.last().filter(|last| last.is_ingress()) else { return false };
         let is_seen_early =
@@ -260,8 +270,8 @@ impl Packet {
         hit.is_egress() && hit.headers.id == 0 && hit.is_from_stack(facts) && had_skb_iif()
     }
 
-    /// Whether an observation can be this packet's, or a copy's, rather than a later packet that looks the
-    /// same. Without IPv4's identifier, many do.
+    /// Whether a hit can be of this packet or a clone of it, rather than of a later packet with the same
+    /// fingerprint. Without IPv4's ID, many packets share one.
     pub(super) fn continues_with(&self, hit: &ProbeHit, facts: &Facts) -> bool {
         let first = self.first();
         if first.headers.fingerprint() != hit.headers.fingerprint()
@@ -283,8 +293,8 @@ impl Packet {
         if self.has_ended_in_stack(hit, facts) {
             return false;
         }
-        // A copy can take over the buffer of one that is gone. What the node itself sent has no
-        // ingress to tell the next packet from a copy, so then only an identifier does.
+        // A clone can get the skb of a clone that was freed. A locally sent packet has no ingress hit that would
+        // mark the start of the next one, so there only IPv4's ID tells a clone from a new packet.
         let sent_again = skb_was_freed() || self.has_passed(hit);
         !sent_again || first.is_ingress() || first.headers.id != 0
     }

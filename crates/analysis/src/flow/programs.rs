@@ -1,7 +1,7 @@
-//! What others' eBPF programs did to a packet between two hops.
+//! What third-party BPF programs did to a packet between two hits.
 //!
-//! No probe sits on a program. A rewrite is put down to the programs that had the packet between two hops if
-//! nothing else accounts for it, and a redirect if the packet then left with no route to that link.
+//! No probe is attached to those programs. A rewrite is attributed to the programs that ran between the two hits if
+//! neither netfilter nor IPVS accounts for it. A redirect is, if the packet then reached an egress with no route.
 
 use tracer_model::{
     facts::Facts,
@@ -26,7 +26,8 @@ pub(super) fn effect_between(
     }
     let mut programs = programs_after(earlier, facts);
     let is_redirected = !programs.is_empty() && is_redirected(earlier, hit, facts);
-    // Without a tc program of viptrace's on it, a link's egress is seen after its programs.
+    // Where a tracepoint watches an interface in place of viptrace's tc program, the egress hit comes after the
+    // interface's own programs.
     if programs.is_empty() && (hit.is_egress() || hit.dropped().is_some()) {
         programs = facts.programs_at(hit.at.link, Hook::AFTER_EGRESS);
     }
@@ -44,7 +45,7 @@ pub(super) fn effect_between(
         .filter(|effect| !effect.programs.is_empty() && (effect.has_rewritten() || is_redirected))
 }
 
-/// The programs that have a packet next.
+/// The programs that run on the packet right after this hit.
 fn programs_after(hit: &ProbeHit, facts: &Facts) -> Vec<BpfProgram> {
     match hit.at.point {
         Point::Ingress => facts.programs_at(hit.at.link, Hook::AFTER_INGRESS),
@@ -84,7 +85,7 @@ fn translation_by_rules(hit: &ProbeHit, flow: &Flow, facts: &Facts) -> Option<Na
             destination: before.destination() != after.destination(),
         });
     }
-    // On a kernel whose entries cannot be read, the rules are all that there is to go by.
+    // Where conntrack's entries cannot be read, the NAT rules and IPVS's services are all that there is to go by.
     let has_rule =
         flow.nat.iter().chain(&hit.at.nat).any(|nat| nat.dnat.is_some() || nat.snat.is_some());
     let is_translated = has_rule || facts.virtual_service(flow.ends.service()).is_some();

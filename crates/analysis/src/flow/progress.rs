@@ -1,4 +1,4 @@
-//! What a flow's packets so far say about its conversation. The exchanges keep it up to date.
+//! A flow's protocol state, as far as its packets show it. `exchange` keeps it up to date.
 
 use std::time::Duration;
 
@@ -17,13 +17,14 @@ pub struct FlowProgress {
     pub highest_ttl: u8,
     /// Whether a packet in each direction has got through.
     pub has_passed: [bool; 2],
-    /// When each direction last showed that its sender gets the other's packets.
+    /// When a packet last got through in each direction that shows its sender to be receiving. A SYN or TCP data
+    /// does not, since it is retransmitted regardless.
     pub heard: [Option<Time>; 2],
     pub streams: [StreamState; 2],
     pub turns: RequestState,
     /// How many of its exchanges are open.
     pub open_exchanges: u32,
-    /// A watch has stopped following it.
+    /// Watch mode has stopped sampling it, so its later packets are not seen.
     pub is_unsampled: bool,
     /// Its handshake has been judged by a drop that was seen.
     pub is_handshake_dropped: bool,
@@ -31,7 +32,7 @@ pub struct FlowProgress {
     pub unjudged: bool,
     /// Its place in the backend table. Each DNS query and ping has one of its own instead.
     pub attempt: Option<Attempt>,
-    /// An earlier node on its way counts it in the backend table.
+    /// An earlier node on its path counts it in the backend table.
     pub counted_elsewhere: bool,
 }
 
@@ -48,7 +49,7 @@ pub struct StreamState {
     pub finished: bool,
 }
 
-/// How the two ends of a TCP connection take turns.
+/// Where a TCP connection is in its cycle of request and response.
 #[derive(Debug, Default)]
 pub struct RequestState {
     /// What the client has sent since the server last sent data.
@@ -58,7 +59,7 @@ pub struct RequestState {
     /// The server spoke unasked, so what the client sends next is an answer.
     pub is_server_asking: bool,
     pub last_packet: Option<Time>,
-    /// The time to live of the server's latest packet, and whether that left the client no window.
+    /// The TTL of the server's latest packet, and whether that advertised a zero window.
     pub server_ttl: u8,
     pub is_window_closed: bool,
 }

@@ -22,14 +22,15 @@ use super::{
 /// Without a handshake to go by, a tuple that is idle for this long starts a new flow.
 const IDLE: Duration = Duration::from_secs(60);
 
-/// Who a flow is between, before and after NAT.
+/// A flow's tuple before and after NAT.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FlowEnds {
-    /// A request as the client sends it.
+    /// A request as the client sends it: conntrack's original tuple.
     pub original: Tuple,
-    /// A request as the server gets it, as far as is known.
+    /// A request as the server gets it, as far as is known: conntrack's reply tuple, reversed.
     pub translated: Tuple,
-    /// What the client's program asked for, if a socket hook translated that before there was a packet.
+    /// The address given to `connect()` or `sendmsg()`, if a cgroup BPF program changed it before there was a
+    /// packet.
     pub called: Option<Endpoint>,
 }
 
@@ -55,13 +56,14 @@ impl FlowEnds {
     }
 }
 
+/// The interface and the ESP header with which an encrypted packet left.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct EspExit {
     pub link: Option<IfIndex>,
     pub esp: Esp,
 }
 
-/// The end of a flow that a socket of the node holds under another's address.
+/// The end of a flow that a local `IP_TRANSPARENT` socket holds, under an address that is not the node's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum LocalEnd {
     Client,
@@ -94,11 +96,11 @@ pub struct Flow {
     /// The ports that SNAT was told to choose from.
     pub snat_ports: Option<(u16, u16)>,
     pub caller: Option<Box<Process>>,
-    /// The socket hook that translated or refused its call.
+    /// The cgroup BPF programs that translated or refused its `connect()`.
     pub hook: Option<Box<SocketHook>>,
-    /// The programs on links that translated its destination.
+    /// The BPF programs on interfaces that translated its destination.
     pub translation: Option<Arc<BpfEffect>>,
-    /// A program on a link has translated its source.
+    /// A BPF program on an interface has translated its source.
     pub has_program_snat: bool,
     pub progress: FlowProgress,
     /// It has been shown to the user.
@@ -107,11 +109,11 @@ pub struct Flow {
     pub two_way: bool,
     /// Some packet has been seen other than as a drop inside a pod, where any translation is over.
     pub was_seen_on_node: bool,
-    /// Conntrack has said which end is the client.
+    /// A conntrack entry or a translation has shown which end is the client.
     pub(super) has_known_ends: bool,
     /// The last link that a datagram of the client's left the node by.
     pub(super) exit: Option<IfIndex>,
-    /// Open vSwitch or a program translates it, so netfilter sees only a part of its way.
+    /// Open vSwitch or a BPF program translates it, so netfilter's entry covers only a part of its path.
     is_translated_elsewhere: bool,
     /// How its last packet in each direction left, if IPsec had encrypted that.
     pub(super) esp_exits: Option<Box<[Option<EspExit>; 2]>>,
@@ -119,17 +121,21 @@ pub struct Flow {
     pub(super) local_end: Option<LocalEnd>,
     /// The connection on the other side of a transparent proxy, if that has the same tuple.
     pub(super) other_side: Option<FlowId>,
-    /// It was first seen by a reply.
+    /// Its first packet that was seen was a reply, so `forward` means from the server to the client.
     first_seen_in_reply: bool,
+    /// The sequence number of its SYN, which tells a retransmitted SYN from a new connection on the same ports.
     opening_seq: Option<u32>,
-    /// It was first seen by an ICMP error. The kernel sends one before it frees the packet that it is about.
+    /// Its first packet that was seen was an ICMP error. The kernel sends one before it frees the packet that it
+    /// quotes.
     is_begun_by_error: bool,
     /// A SYN-ACK has been seen, whether or not it got through.
     pub has_syn_ack: bool,
     /// The highest time to live that a packet in each direction was first seen with.
     pub(super) highest_ttl: [u8; 2],
+    /// Its latest packets, newest first, among which a clone's original is sought.
     pub(super) recent: [PacketId; 8],
     pub(super) keys: Vec<TupleKey>,
+    /// Its `last_seen` when eviction last passed it over.
     pub(super) queued_at: Time,
 }
 
@@ -196,9 +202,9 @@ impl Flow {
         self.has_known_ends || self.opening_seq.is_some()
     }
 
-    /// Takes a datagram for a reply from the wrong address, if the server's own machine or pod sent it
-    /// from the port that was called. A socket that is bound to no address sends from whichever its route
-    /// gives.
+    /// Takes a UDP datagram as this flow's reply from the wrong address, if the server's own pod or node sent it
+    /// from the port that was called. A socket that is bound to the wildcard address sends from whichever address
+    /// its route gives, and conntrack does not match such a reply.
     pub(super) fn adopt_reply(&mut self, hit: &ProbeHit, facts: &Facts) -> bool {
         let source = hit.headers.tuple.source();
         let sender = if hit.is_ingress() { hit.at.link } else { hit.at.in_link };
@@ -234,7 +240,7 @@ impl Flow {
         if forward == self.first_seen_in_reply { Direction::Reply } else { Direction::Original }
     }
 
-    /// Whether packets in this direction travel the same way as the one that the flow was first seen by.
+    /// Whether the first packet that was seen of the flow had this direction.
     pub(super) fn is_forward(&self, direction: Direction) -> bool {
         self.direction(true) == direction
     }
@@ -245,7 +251,8 @@ impl Flow {
         self.two_way |= !forward;
     }
 
-    /// Learns the flow's two ends from an entry, on a packet that travels `forward` or not.
+    /// Takes the flow's ends from a conntrack entry's original and reply tuples. `forward` is that of the entry's
+    /// packet.
     pub(super) fn learn_from_conntrack(&mut self, entry: &CtEntry, forward: bool) {
         if !self.has_known_ends {
             self.has_known_ends = true;
@@ -259,7 +266,8 @@ impl Flow {
         }
     }
 
-    /// The same for an entry of Open vSwitch's, which may be one of several that translate in turn.
+    /// The same for an entry that Open vSwitch made. A packet can pass several conntrack zones there, each of which
+    /// translates the result of the one before.
     pub(super) fn learn_from_ovs(&mut self, entry: &CtEntry, forward: bool) {
         let translated = entry.reply.reversed();
         if !self.has_known_ends {
@@ -288,7 +296,8 @@ impl Flow {
         self.ends.called = call.hook.as_ref().map(|hook| hook.called);
     }
 
-    /// Learns of a translation that no entry records. An entry that is made after it holds only the rest.
+    /// Learns of NAT by a BPF program, which no conntrack entry records. An entry that is made afterwards has the
+    /// translated tuple as its original.
     pub(super) fn learn_from_programs(&mut self, hit: &ProbeHit, forward: bool) {
         let Some(effect) = hit.work.as_ref().filter(|effect| effect.has_rewritten()) else {
             return;
@@ -307,7 +316,8 @@ impl Flow {
         }
     }
 
-    /// If no request was seen, a reply as programs leave it is all that shows what the client called.
+    /// `reply` is the tuple after BPF programs have undone their NAT. If no request was seen, nothing else shows
+    /// what the client called.
     pub(super) fn learn_service_from_reply(&mut self, reply: Tuple) {
         let has_only_replies = self.first_seen_in_reply && !self.two_way;
         let has_ends_from_netfilter = self.has_known_ends && !self.is_translated_elsewhere;
@@ -317,7 +327,7 @@ impl Flow {
         }
     }
 
-    /// Learns of a translation that was not seen from a reply, as that was before programs undid it.
+    /// `reply` is the tuple before BPF programs have undone their NAT. It shows a translation that no probe saw.
     pub(super) fn learn_backend_from_reply(&mut self, reply: Tuple) {
         (self.has_known_ends, self.is_translated_elsewhere) = (true, true);
         self.ends.translated = reply.reversed();
@@ -332,8 +342,8 @@ impl Flow {
         }
     }
 
-    /// Takes a decrypted packet for the reply to a request that IPsec encrypted, which hid the backend that
-    /// NAT had chosen.
+    /// Takes a decrypted packet as this flow's reply. The request was encrypted right after DNAT, so no probe saw
+    /// which backend it went to.
     pub(super) fn adopt_decrypted(&mut self, hit: &ProbeHit) -> bool {
         let source = hit.headers.tuple.source();
         let is_backend = !self.ends.has_dnat() || self.ends.backend() == source;
@@ -344,7 +354,8 @@ impl Flow {
         true
     }
 
-    /// Whether this packet has the flow's tuple but begins another.
+    /// Whether this packet reuses the flow's tuple for a new flow: by a SYN with another sequence number or,
+    /// outside TCP, after a long silence.
     pub(super) fn is_superseded_by(&self, hit: &ProbeHit) -> bool {
         match hit.headers.transport {
             Transport::Tcp { .. } if self.is_begun_by_error && self.opening_seq.is_none() => false,

@@ -1,7 +1,7 @@
-//! Turns a packet's hops into the steps that the user sees.
+//! Turns a packet's hits into the steps that the user sees.
 //!
-//! No probe reports a rewrite as such. A step is the difference between two hops, which is why NAT and
-//! tunnels show the same whoever does them and whichever probes there are.
+//! No probe reports NAT or encapsulation as such. A step is the difference between two hits, so these show the same
+//! for iptables, nftables, IPVS, Open vSwitch and BPF, with or without kprobes.
 
 mod nat;
 
@@ -31,7 +31,7 @@ pub enum StepKind {
     Connect,
     Ingress,
     Egress,
-    /// An ordinary capture has it on a link, and does not say which way it went.
+    /// A plain capture has it on an interface, and does not say whether at ingress or egress.
     Seen,
     Function,
     Dnat,
@@ -53,7 +53,7 @@ pub enum StepKind {
 pub struct Step {
     pub kind: StepKind,
     pub time: Time,
-    /// The hop that shows it, as an index into the packet's.
+    /// The index of the packet's hit that shows it.
     pub hit: usize,
     pub link: Option<IfIndex>,
     /// The packet after the step.
@@ -63,11 +63,11 @@ pub struct Step {
     pub tunnel: Option<Tunnel>,
     /// What decided a drop or a rewrite, if that is known.
     pub decision: Option<Decision>,
-    /// It happened to a copy, and the packet itself went on.
+    /// It happened to a clone that was discarded, and the packet itself went on.
     pub spare: bool,
     /// It is a rewrite by a pod's own rules.
     pub in_pod: bool,
-    /// It is a rewrite by a socket hook, before there was a packet.
+    /// It is a rewrite by a cgroup BPF program at `connect()` or `sendmsg()`, before there was a packet.
     pub is_of_call: bool,
     pub function: Option<Arc<str>>,
 }
@@ -203,7 +203,7 @@ impl StepBuilder<'_> {
         }
     }
 
-    /// The chosen functions that the packet reached before it had more hops than these.
+    /// Adds the steps of the user's chosen kernel functions that the packet reached before the hit with this index.
     fn functions_up_to(&mut self, hits: usize) {
         let packet = self.packet;
         for call in
@@ -217,7 +217,8 @@ impl StepBuilder<'_> {
         }
     }
 
-    /// A function may have the packet with a rewrite that the next hop would show. It has happened by then.
+    /// A chosen function can see the packet after NAT and before the next hit shows that. The NAT step then goes
+    /// first.
     fn rewrite_before_function(&mut self, tuple: Tuple, time: Time, next: usize) {
         let (Some(hit), Some((_, now))) = (self.packet.hits.get(next), self.cursor.tuples) else {
             return;
@@ -232,7 +233,7 @@ impl StepBuilder<'_> {
         }
     }
 
-    /// A call, and its translation by a socket hook into the packet's tuple.
+    /// Adds the `connect()`, and the DNAT if a cgroup BPF program changed its address.
     fn call(&mut self, call: &Call, sent: Tuple, at: usize) {
         let asked = if call.hook.is_some() { sent.with_destination(call.asked()) } else { sent };
         let step = self.push(StepKind::Connect, at);
@@ -246,7 +247,7 @@ impl StepBuilder<'_> {
         }
     }
 
-    /// No probe can tell which of WireGuard's packets holds this one. Its peers' allowed IPs settle it.
+    /// No probe can tell which of WireGuard's UDP packets holds this one, so the peer is found by its allowed IPs.
     fn wireguard(&self, hit: &ProbeHit) -> Option<Tunnel> {
         let (link, wire) = (hit.at.link?, hit.headers.wire());
         if hit.is_egress() {
@@ -256,11 +257,11 @@ impl StepBuilder<'_> {
         Some(Tunnel { outer: tunnel.outer.reversed(), ..tunnel })
     }
 
-    /// Once for each packet, at the first hop that tells what conntrack made of it.
+    /// A packet gets one conntrack step, at the first hit that shows its final conntrack state.
     fn shows_conntrack(&self, hit: &ProbeHit) -> bool {
         let tells = match (&hit.at.point, hit.at.tracking) {
             (Point::CtInvalid(_), _) => self.hop.ct_invalid.is_some(),
-            // NAT has yet to finish with the reply tuple.
+            // At an SNAT rule, the entry's reply tuple has yet to be changed.
             (Point::Rule(rule), _) if rule.trail.action == Action::Snat => false,
             (_, Tracking::Untracked) => hit.headers.tunnel.is_none(),
             _ => hit.ct_entry().is_some(),
@@ -268,7 +269,8 @@ impl StepBuilder<'_> {
         tells && !self.cursor.conntrack_shown
     }
 
-    /// A drop that did not settle the packet's fate, or the hop that led a misaddressed copy to one.
+    /// Whether the hit is a drop that did not decide the disposition, or the last hit of a clone that is then
+    /// dropped as `OTHERHOST`.
     fn is_of_discarded_clone(&self, at: usize) -> bool {
         let hits = &self.packet.hits;
         let deciding = self.hop.packet_drop().map(|drop| drop.hit);
@@ -280,7 +282,8 @@ impl StepBuilder<'_> {
         at > 0 && next != deciding && dropped_next.is_some_and(Dropped::is_misaddressed)
     }
 
-    /// No probe sees the packet after these ends, so what its flow shows completes the way.
+    /// Adds the last steps, which no probe sees: local delivery, a pod's own REDIRECT, and NAT after the last hit.
+    /// They come from the flow's tuples and the pod's rules.
     fn finish(&mut self) {
         let last = self.packet.hits.len() - 1;
         let outgoing = self.flow.ends.outgoing(self.hop.direction);
@@ -336,7 +339,7 @@ fn has_ports_of_flow(hit: &ProbeHit) -> bool {
     hit.headers.error().is_none() && !hit.headers.fragment.is_later()
 }
 
-/// A packet of this entry, before NAT.
+/// The packet's tuple before NAT: the entry's tuple for the packet's direction.
 fn tuple_before_nat(entry: &CtEntry) -> Tuple {
     if entry.is_reply { entry.reply } else { entry.original }
 }

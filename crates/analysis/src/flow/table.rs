@@ -1,4 +1,6 @@
-//! Flows, found by any tuple that they have had.
+//! The flow table, which finds a flow by any tuple that it has had.
+//!
+//! It evicts by second chance (CLOCK), since unlike an LRU it must keep every flow that has an open exchange.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -16,7 +18,7 @@ use super::{key::TupleKey, numbered::Numbered, packet::ProbeHit, state::Flow};
 const MAX_FLOWS: usize = 20_000;
 /// A flow with more tuples than this is found by its first ones.
 const MAX_KEYS: usize = 8;
-/// A flow that is forgotten this soon after its last packet counts as a loss.
+/// A flow that is evicted this soon after its last packet is reported to the user as lost.
 const ACTIVE: Duration = Duration::from_secs(5);
 /// Whether a flow's first packet comes from the server, going by the packet alone.
 fn looks_like_reply(hit: &ProbeHit) -> bool {
@@ -34,7 +36,7 @@ fn looks_like_reply(hit: &ProbeHit) -> bool {
 #[derive(Default)]
 pub(super) struct FlowTable {
     flows: Numbered<FlowId, Box<Flow>>,
-    /// With whether the key itself points forward.
+    /// The flag says whether a packet from the key's lower end to its higher travels forward.
     keys: FxHashMap<TupleKey, (FlowId, bool)>,
     queue: VecDeque<FlowId>,
     last_id: u64,
@@ -49,7 +51,7 @@ impl FlowTable {
         self.flows.get(id).map(AsRef::as_ref)
     }
 
-    /// The flow with this tuple, and whether the tuple points forward.
+    /// The flow with this tuple, and whether a packet with it travels forward.
     pub(super) fn find(&self, tuple: Tuple) -> Option<(FlowId, bool)> {
         let (key, is_reversed) = TupleKey::of(&tuple);
         self.keys.get(&key).map(|&(id, forward)| (id, forward != is_reversed))
@@ -81,12 +83,12 @@ impl FlowTable {
         }
     }
 
-    /// Makes a later packet with any of the flow's tuples begin another flow.
+    /// Notes that watch mode has stopped sampling a flow. A later packet with any of its tuples starts a new flow.
     pub(super) fn stop_sampling(&mut self, tuple: Tuple) {
         let Some(flow) = self.find(tuple).and_then(|(id, _)| self.flows.get_mut(id)) else {
             return;
         };
-        // The probes know flows by their tuples, so they let go of both sides of a proxy at once.
+        // The probes know flows by their tuples, so they stop sampling both sides of a transparent proxy at once.
         for id in [Some(flow.id), flow.other_side].into_iter().flatten() {
             let Some(flow) = self.flows.get_mut(id) else { continue };
             flow.progress.is_unsampled = true;

@@ -1,4 +1,4 @@
-//! Gives each observation to its packet and flow.
+//! Assigns each probe hit to its packet and flow, and emits the packets that have gone quiet.
 
 mod flow_lookup;
 
@@ -27,18 +27,19 @@ use super::{
     transparent::is_sent_transparently,
 };
 
-/// A packet is handed on when it has not been seen for this long.
+/// A packet is emitted when it has had no hit for this long.
 const LINGER: Duration = Duration::from_millis(100);
-/// The same inside Open vSwitch, whose daemon takes a while with a packet, and with saying what became of it.
+/// The same for a packet last seen in Open vSwitch. An upcall takes a while, and so does asking ovs-vswitchd about
+/// a drop.
 const LINGER_IN_OVS: Duration = Duration::from_millis(400);
-/// How long a packet can wait in a queue and still be known again. Neighbour discovery gives up in 3 s.
+/// How long a packet can wait in a kernel queue and still be recognised. ARP and NDP give up after 3 s.
 const HOLD: Duration = Duration::from_secs(10);
 /// The limit on packets that linger, on those that are held, and on fragmented datagrams.
 const MAX_PACKETS: usize = 2048;
 /// So many lingering packets are fetched into the processor's cache at once.
 const FETCHED_TOGETHER: usize = 8;
 
-/// The time by which every packet is due that was through the node when a change came.
+/// The time to pass to [`Tracker::due`] to get every packet that had crossed the node before a change to it.
 pub(crate) fn before_change(change: Time) -> Time {
     const FORWARDING_TIME: Duration = Duration::from_micros(200);
     change + (LINGER - FORWARDING_TIME)
@@ -48,16 +49,20 @@ pub(crate) fn before_change(change: Time) -> Time {
 pub(crate) struct Tracker {
     flows: FlowTable,
     packets: Numbered<PacketId, Box<Packet>>,
+    /// The packets that are yet to be emitted, oldest first.
     lingering: VecDeque<PacketId>,
+    /// The packets that were emitted while still inside the node, with when they were last seen.
     held: VecDeque<(Time, PacketId)>,
+    /// The last packet that was seen in each skb.
     skbs: FxHashMap<SkbId, PacketId>,
-    /// The flow of each datagram whose first fragment was seen. The others have no ports.
+    /// The flow of each datagram whose first fragment was seen, by its addresses and IP ID. Later fragments have no
+    /// ports.
     fragments: BoundedMap<(IpAddr, IpAddr, u32), (FlowId, bool), MAX_PACKETS>,
     /// The latest flow of each client's UDP socket.
     udp_clients: BoundedMap<Endpoint, FlowId, MAX_PACKETS>,
     /// The same for the clients whose last request IPsec encrypted.
     esp_clients: BoundedMap<Endpoint, FlowId, MAX_PACKETS>,
-    /// The calls in buffers whose packets have had no hop yet.
+    /// Calls of the user's chosen kernel functions, for skbs whose packets have had no other hit yet.
     early_functions: BoundedMap<SkbId, (Fingerprint, Vec<FunctionCall>), MAX_PACKETS>,
     /// Emptied lists of hops, to save allocating one for each packet.
     spare: Vec<Vec<ProbeHit>>,
@@ -85,7 +90,7 @@ impl Tracker {
         self.flows.forget_idle(since);
     }
 
-    /// A flow that had to make room, and whether it was still active.
+    /// Evicts a flow if the table is over its limit, and says whether that flow was still active.
     pub(crate) fn evict(&mut self, now: Time) -> Option<(Box<Flow>, bool)> {
         self.flows.evict(now)
     }
@@ -124,7 +129,7 @@ impl Tracker {
             }
             return self.add_hit(packet.id, hit, facts);
         }
-        // Whoever read an ordinary capture has told its packets apart already.
+        // The reader of a plain capture has told its packets apart already, and made up an skb for each.
         let is_plain_capture = facts.is_packets_only();
         let by_skb = by_skb.filter(|packet| {
             is_plain_capture
@@ -163,7 +168,8 @@ impl Tracker {
         self.add_hit(id, hit, facts);
     }
 
-    /// A function's call is kept beside its packet's hops, so that asking for it changes no diagnosis.
+    /// A chosen kernel function is kept apart from the packet's hits, so that asking to see it changes no
+    /// diagnosis.
     fn add_function_call(&mut self, call: FunctionCall, hit: &ProbeHit) {
         let fingerprint = hit.headers.fingerprint();
         let packet = self.skbs.get(&hit.at.skb).and_then(|id| self.packets.get_mut(*id));
@@ -183,7 +189,8 @@ impl Tracker {
         }
     }
 
-    /// Makes a packet that egress programs have rewritten the one that leaves. False if it is not known.
+    /// viptrace's tc egress program runs before third-party ones, and a second hit follows if they rewrote the
+    /// packet. This makes that hit the egress, in place of the first. False if the first is not known.
     fn replace_egress(&mut self, hit: &mut ProbeHit) -> bool {
         let packet = self.skbs.get(&hit.at.skb).and_then(|id| self.packets.get_mut(*id));
         let last = packet.and_then(|packet| packet.hits.last_mut());
@@ -223,8 +230,8 @@ impl Tracker {
         packet.hits.push(hit);
     }
 
-    /// The packet that this is a copy of. Of several that look the same, the oldest that has not been
-    /// here yet.
+    /// The packet that this hit's skb is a clone of. Of several with the same fingerprint, it is the oldest that
+    /// has not been at this interface and hook yet.
     fn packet_of_clone(
         &mut self,
         hit: &ProbeHit,
@@ -232,7 +239,8 @@ impl Tracker {
         facts: &Facts,
     ) -> Option<PacketId> {
         let recent = self.flows.get(flow)?.recent;
-        // Only the same buffer can come in a second time, except at a bridge, a switch or a tunnel.
+        // A clone can show at ingress only on a bridge, an Open vSwitch port or a tunnel device. Elsewhere a new
+        // skb is a new packet.
         let comes_from_outside = hit.is_ingress()
             && !facts.link_is(hit.at.link, |kind| kind.is_inner() || kind.is_tunnel());
         let candidates =
@@ -243,8 +251,8 @@ impl Tracker {
             .map(|packet| packet.id)
     }
 
-    /// Whether a packet is one that has just been here, and that a router has sent back. A sender's own
-    /// retransmission starts with the full time to live again.
+    /// Whether a routing loop has brought a recent packet back, with a lower TTL. A sender's own retransmission
+    /// starts with the full TTL again.
     fn is_looped(&mut self, hit: &ProbeHit, (flow, forward): (FlowId, bool)) -> bool {
         let Some(flow) = self.flows.get(flow) else { return false };
         let highest = &mut flow.highest_ttl[flow.direction(forward) as usize];
@@ -302,7 +310,7 @@ impl Tracker {
         self.lingering.iter().find_map(|id| self.packets.get(*id)).map(|it| it.last_seen())
     }
 
-    /// The next packet to hand on, with its direction. With no time, every packet is due.
+    /// The next packet to emit, with its direction. If `now` is `None`, every packet is due.
     pub(crate) fn due(
         &mut self,
         now: Option<Time>,
@@ -364,7 +372,7 @@ impl Tracker {
         }
     }
 
-    /// Lets go of a packet that has been handed on.
+    /// Frees a packet that has been emitted.
     pub(crate) fn forget(&mut self, mut packet: Box<Packet>) {
         for hit in &packet.hits {
             if self.skbs.get(&hit.at.skb) == Some(&packet.id) {

@@ -1,9 +1,11 @@
-//! Flows that end in the node's own stack, though neither of their addresses is the node's.
+//! Flows that end in the local stack, though neither of their addresses is the node's.
 //!
-//! A transparent proxy takes packets by a mark and a local route, and answers in the server's name from an
-//! `IP_TRANSPARENT` socket. No probe sees the stack take a packet, but the answer shows it: it has no `skb_iif`, and
-//! a source that the node lacks. The proxy may also call the server from the client's own address and port. Two
-//! connections then share one tuple, and only whether the node sent a packet tells whose it is.
+//! A transparent proxy gets packets by a mark and a local route, and answers from the server's address on an
+//! `IP_TRANSPARENT` socket. No probe fires on local delivery, but the answer gives it away: it has no `skb_iif`,
+//! and a source address that the node lacks.
+//!
+//! The proxy may also connect to the server from the client's own address and port. Two connections then share one
+//! tuple, and a packet's connection is told only by whether the node sent it.
 
 use tracer_model::{facts::Facts, finding::FlowId, net::Direction, record::CtEntry};
 
@@ -15,7 +17,7 @@ use super::{
 
 /// Whether a packet's first hop shows that a socket of the node sent it, from an address that is not the node's.
 pub(super) fn is_sent_transparently(hit: &ProbeHit, facts: &Facts) -> bool {
-    // A REJECT rule sends these in the server's name, from no socket.
+    // A REJECT rule sends these from the server's address too, but from no socket.
     let is_refusal = || hit.headers.error().is_some() || hit.headers.transport.tcp_flags().rst();
     let before_nat = |it: &CtEntry| if it.is_reply { it.reply.src } else { it.original.src };
     // An skb that is first seen as it is freed may have come in, and not got as far as being given an `skb_iif`.

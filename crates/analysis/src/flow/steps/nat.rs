@@ -13,8 +13,8 @@ use tracer_model::{
 use super::{StepBuilder, StepKind};
 
 impl StepBuilder<'_> {
-    /// The steps that turn the packet into `to`. A copy that was made before a rewrite shows the old
-    /// value again, which is no step.
+    /// Adds the NAT steps that turn the packet's tuple into `to`. A clone that was made before a rewrite shows the
+    /// old value again, which is no step.
     pub(super) fn rewrite(&mut self, to: Tuple, at: usize) {
         let Some((first, now)) = self.cursor.tuples.filter(|(_, now)| *now != to) else { return };
         let (of_destination, of_source) = match self.hop.direction {
@@ -74,7 +74,7 @@ impl StepBuilder<'_> {
         self.push_redirect(pod, now.with_destination(to), rule, at);
     }
 
-    /// No probe sees a packet that a pod accepts, so a redirect there is known from the pod's rules alone.
+    /// No probe fires for a packet that a pod accepts, so a REDIRECT there is known from the pod's rules alone.
     pub(super) fn redirect(&mut self, pod: IfIndex, redirect: &Redirect, at: usize) {
         let after = Tuple { dst: redirect.to.ip(), dport: redirect.to.port(), ..self.hop.tuple };
         self.push_redirect(pod, after, Some(redirect.rule.clone()), at);
@@ -93,7 +93,8 @@ impl StepBuilder<'_> {
         (step.before, step.decision) = (Some(before), Some(decision));
     }
 
-    /// The rule behind a rewrite, on the packets that run NAT rules or first show the entry.
+    /// The rule behind a rewrite, and when a probe saw it match. NAT chains run only for a flow's first packet, so
+    /// a rule is given for that one, or for the first that shows the entry.
     fn nat_rule(&self, kind: StepKind) -> (Option<Time>, Option<Arc<Explanation>>) {
         let action = match kind {
             StepKind::Dnat => Action::Dnat,

@@ -16,6 +16,8 @@ use crate::flow::{
 };
 
 impl Tracker {
+    /// Notes the address or the ports that a NAT rule chose. A probe reports them even if the packet is never seen
+    /// after NAT.
     pub(crate) fn nat_choice(&mut self, choice: &NatChoice) {
         let Some((id, _)) = self.flows.find(choice.original) else { return };
         let Some(flow) = self.flows.get(id).filter(|flow| flow.ends.original == choice.original)
@@ -32,6 +34,8 @@ impl Tracker {
         }
     }
 
+    /// The hit's flow, and whether the hit travels forward in it. The conntrack entry goes first, since its
+    /// original tuple is the same before and after NAT.
     pub(super) fn flow_of(&mut self, hit: &ProbeHit, facts: &Facts) -> (FlowId, bool) {
         let tuple = hit.headers.flow();
         let by_entry = || {
@@ -55,7 +59,8 @@ impl Tracker {
             .unwrap_or_else(|| self.flow_of_unknown_tuple(hit, facts))
     }
 
-    /// A packet that no flow is known for begins one, unless it is a reply from the wrong address.
+    /// A packet with an unknown tuple starts a flow, unless it is a reply from an address that the client did not
+    /// call.
     fn flow_of_unknown_tuple(&mut self, hit: &ProbeHit, facts: &Facts) -> (FlowId, bool) {
         if hit.at.esp.is_some()
             && let Some(&id) = self.esp_clients.peek(&hit.headers.tuple.destination())
@@ -79,7 +84,7 @@ impl Tracker {
         (id, true)
     }
 
-    /// Lets the flow be found by whatever tuples this observation shows.
+    /// Updates the flow from a hit, and adds the tuples of the hit and of its conntrack entry as keys.
     pub(super) fn learn(&mut self, hit: &ProbeHit, id: FlowId, forward: bool, facts: &Facts) {
         let tuple = hit.headers.flow();
         let Some(flow) = self.flows.get(id) else { return };
@@ -101,7 +106,8 @@ impl Tracker {
             flow.learn_from_ovs(entry, forward);
         }
         let has_new_nat = flow.ends.translated != before || hit.at.nat.is_some();
-        // Until a packet has left, its entry may have the very tuple that another flow holds.
+        // Until conntrack has confirmed an entry, it may have the very tuple that another flow holds. If it then
+        // clashes or is dropped, it must not have taken that flow's key.
         let tentative = entry.is_some_and(|entry| !entry.confirmed || hit.dropped().is_some())
             || matches!(hit.at.point, Point::Clash);
         let is_free = |flows: &FlowTable, tuple| !tentative || flows.find(tuple).is_none();
@@ -119,8 +125,9 @@ impl Tracker {
         }
     }
 
-    /// No probe sees a request that a program has translated and passed to the node's own stack, so its reply has an
-    /// unknown tuple until a program translates that back. The packet then moves to the flow that it answers.
+    /// When a BPF program translates a request and passes it to the local stack, no probe sees the translated
+    /// tuple. The reply then starts a flow of its own, until a program translates it back. At that hit, this moves
+    /// the packet to the flow that it answers.
     pub(super) fn move_translated_reply(
         &mut self,
         id: PacketId,

@@ -174,7 +174,7 @@ impl Backends {
         self.update(attempt, attempt.row, AttemptState::Failed);
     }
 
-    /// Notes the way to an attempt's backend. `find` is called until it has given one.
+    /// Notes the path to an attempt's backend. `find` is called until it has given one.
     pub(crate) fn learn_path(
         &mut self,
         attempt: &mut Attempt,

@@ -11,7 +11,7 @@ pub(crate) enum PathStage {
     Ingress,
     Conntrack,
     Translation,
-    /// Routing asks whether the node forwards, then for a route, and then for a way back.
+    /// Routing asks whether the node forwards, then for a route, and then for a route back.
     Forwarding,
     Routing,
     ReversePath,
@@ -66,7 +66,7 @@ pub(crate) struct Candidate {
 
 impl Candidate {
     /// The lowest is the best. What was seen goes before what is inferred from silence, and that before
-    /// what names no cause. Among equals, the earlier on the packet's way is the cause, and the later is
+    /// what names no cause. Among equals, the earlier on the packet's path is the cause, and the later is
     /// its consequence. The kind of cause makes the order total, so that no list decides anything.
     pub(crate) fn rank(&self) -> impl Ord + use<> {
         let strength = self.support.max(Support::Deduced);

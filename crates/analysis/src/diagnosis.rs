@@ -1,4 +1,7 @@
-//! What a node concludes of one exchange, on its way to the incidents.
+//! What a node concludes of one exchange, and the other traffic that bears on findings.
+//!
+//! A cause has three stages. Each detector may offer a [`Candidate`]. The best becomes the exchange's
+//! [`Diagnosis`]. All diagnoses of the same cause make one `Finding`.
 
 use std::net::IpAddr;
 
@@ -34,7 +37,7 @@ pub(crate) struct Diagnosis {
 }
 
 impl Diagnosis {
-    /// Whether another judgement of the same exchange, or word that there will be none, is to come.
+    /// Whether another diagnosis of the same exchange, or word that there will be none, is to come.
     pub(crate) fn is_provisional(&self) -> bool {
         matches!(self.outcome, Outcome::Waiting(_))
     }
@@ -84,7 +87,7 @@ impl RequestId {
     }
 }
 
-/// What a packet that got through shows, apart from the fate of its own exchange.
+/// What a packet that got through shows, apart from the result of its own exchange.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum TrafficEvidence {
     RoundTrip(RoundTrip),
@@ -97,9 +100,10 @@ pub(crate) enum TrafficEvidence {
     Answer(RequestId, Time),
 }
 
+/// What a node tells the table of findings about an exchange. These are queued, since their order matters.
 pub(crate) enum ExchangeResult {
     Diagnosed(Box<Diagnosis>),
     Worked(Success),
-    /// No further judgement will follow the warning about this exchange.
+    /// No further diagnosis will follow the warning about this exchange.
     Abandoned(ExchangeId),
 }

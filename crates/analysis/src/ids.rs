@@ -14,7 +14,7 @@ pub struct NodeId(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ExchangeId(pub u64);
 
-/// Exchanges on one path are of the same kind: one that works shows that the others can.
+/// Exchanges of one class have the same client, service and kind. One that works shows that the others can.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ExchangeClass {
     pub client: IpAddr,

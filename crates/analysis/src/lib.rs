@@ -1,13 +1,13 @@
-//! Records to incidents, for one node or many. It is pure: it asks the kernel nothing, and its time comes
-//! from the records, so a replay equals the live run.
+//! Records to findings, for one node or many. It is pure: it asks the kernel nothing, and its time comes from the
+//! records, so a replay equals the live run.
 //!
 //! ```text
-//! observations ─► packets ─► flows ─► exchanges ─► candidates ─► incidents ─► Output
-//!                      flow/           exchange/    diagnose/     incident/
+//! observations ─► packets ─► flows ─► exchanges ─► candidates ─► diagnoses ─► findings ─► Output
+//!                      flow/           exchange/         diagnose/            findings/
 //! ```
 //!
-//! The [`Driver`] takes each record through those stages. The crate is internal to viptrace, and its Rust
-//! interface may change at any time.
+//! The [`Driver`] takes each record through those stages. `node` holds them together for one node, and `multi_node`
+//! compares several. The crate is internal to viptrace, and its Rust interface may change at any time.
 
 mod backends;
 mod candidate;

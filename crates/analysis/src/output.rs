@@ -16,7 +16,7 @@ use crate::{
     flow::{Flow, Hop, Packet, PacketId, Step},
 };
 
-/// A packet's way, or what is new of it.
+/// A packet's path, or what is new of it.
 #[derive(Clone, Copy)]
 pub struct TracedPacket<'a> {
     pub flow: &'a Flow,
@@ -106,7 +106,7 @@ pub enum Changed {
 /// Something about a trace itself that the user should know.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notice {
-    /// The trace is an ordinary packet capture.
+    /// The trace is a plain packet capture.
     PacketsOnly {
         node: String,
     },

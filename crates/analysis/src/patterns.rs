@@ -85,7 +85,7 @@ pub(crate) fn slow_backends(rows: &[BackendStats], facts: &Facts) -> Vec<SlowBac
     slow
 }
 
-/// A handshake is answered by the kernel, so it takes as long as the way there and back, and no longer.
+/// A handshake is answered by the kernel, so it takes as long as the round trip, and no longer.
 fn delayer(row: &BackendStats, peer: &BackendStats, excess: Duration) -> Option<Delayer> {
     let is_here = row.way == Some(BackendPath::OnThisNode);
     if row.responses.mean_queued() >= excess / 4 {

@@ -34,7 +34,7 @@ pub(crate) struct Selection {
     /// For each of them: whether it has ever had a meaning, or else why not.
     resolved: Vec<Option<Result<(), Unresolved>>>,
     link_names: BTreeSet<String>,
-    /// The wanted packet in each buffer, for a rewrite that leaves no conntrack entry.
+    /// The wanted packet in each skb, for a rewrite that leaves no conntrack entry.
     carried: BoundedMap<SkbId, WireHash, 4096>,
 }
 
@@ -137,7 +137,7 @@ impl Selection {
         is_wanted
     }
 
-    /// Has a call's packets wanted, if a socket hook translated the address that meets the filter.
+    /// Has a call's packets wanted, if a cgroup BPF program translated the address that meets the filter.
     pub(crate) fn note_call(
         &mut self,
         call: &Call,
@@ -235,7 +235,7 @@ fn blank(tuple: Tuple) -> Tuple {
     Tuple { src: nowhere, sport: 0, dst: nowhere, dport: 0, ..tuple }
 }
 
-/// Whether the packet has just come in, so that whatever its buffer held before is another.
+/// Whether the packet has just come in, so that whatever its skb held before is another.
 fn is_arrival(observation: &Observation, facts: &Facts) -> bool {
     let at = &observation.context;
     at.point == Point::Ingress && at.link.is_some_and(|link| facts.is_exit(link))

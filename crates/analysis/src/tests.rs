@@ -89,7 +89,7 @@ impl Trace {
         self.collected
     }
 
-    /// A node that has the client behind link 1 and the server behind link 2.
+    /// A node that has the client behind interface 1 and the server behind interface 2.
     fn new() -> Self {
         let mut trace = Self::default();
         trace.collected.now = Time(1 << 60);

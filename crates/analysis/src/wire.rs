@@ -1,4 +1,4 @@
-//! How a packet that leaves one node is known again on another.
+//! How a packet that leaves one node is recognised on another.
 
 use std::hash::BuildHasher;
 
@@ -16,7 +16,7 @@ use crate::ids::NodeId;
 pub(crate) enum WireDirection {
     Leaving,
     Arriving,
-    /// The capture of a single link does not say which way a packet went.
+    /// The capture of a single interface does not say the direction of a packet.
     Undirected,
 }
 
@@ -44,10 +44,10 @@ impl WireDirection {
     }
 }
 
-/// A packet at a node's edge, while the other end of its way is awaited.
+/// A packet at a node's uplink, while it waits to be paired with its sighting on another node.
 ///
-/// An end with another tuple has been through NAT, which may be that of a third traced node. So such a
-/// pairing leaves the crossing in place, for that node to pair with exactly.
+/// A sighting with another tuple has been through NAT, which may be that of a third traced node. So such a pairing
+/// leaves this one in place, for that node to pair with exactly.
 #[derive(Clone, Copy)]
 pub(crate) struct WireSighting {
     pub node: NodeId,
@@ -105,8 +105,8 @@ impl WireHash {
         Self(rustc_hash::FxBuildHasher.hash_one((ends, numbers, headers.id, offset)))
     }
 
-    /// Whether only a retransmission has the same print. Without IPv4's identifier, a keep-alive or a
-    /// datagram can look the same every time.
+    /// Whether only a retransmission has the same hash. Without IPv4's ID, a keep-alive or a datagram can look the
+    /// same every time.
     pub(crate) fn is_distinctive(headers: &Headers) -> bool {
         let flags = headers.transport.tcp_flags();
         headers.id != 0

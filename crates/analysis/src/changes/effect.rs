@@ -137,7 +137,7 @@ fn neighbour_effect(
 }
 
 /// Only an address that others know the node by counts. That leaves out those that are link-local, on a
-/// pod's link or on a dummy link, and those that another link has too.
+/// pod's interface or on a dummy interface, and those that another interface has too.
 fn address_effect(own: &Address, is_gone: bool, facts: &Facts) -> Option<ChangeEffect> {
     let (address, link) = (own.net.addr(), facts.link(own.link)?);
     let is_elsewhere_too = facts.addresses_like(address).iter().any(|other| other != own);

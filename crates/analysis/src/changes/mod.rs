@@ -1,7 +1,7 @@
 //! Changes to the node, during the trace, that touch what traced flows use.
 //!
 //! A change to how the node or its peers are addressed is a finding of its own. Pods come and go all the
-//! time, with their links, routes and addresses, so those changes are none. Nor is a route that refuses
+//! time, with their interfaces, routes and addresses, so those changes are none. Nor is a route that refuses
 //! packets: if it does harm, the flows that it hits have a finding, which then names the change.
 
 mod effect;
@@ -63,7 +63,7 @@ pub(crate) fn alters_the_node(fact: &Fact, facts: &Facts) -> bool {
         Fact::Link(link) => {
             matches!(facts.link(link.index), Some(known) if known.up && known != link)
         }
-        // Conntrack's count is a reading, and no setting.
+        // Conntrack's count is a reading, and no sysctl.
         Fact::Sysctl { name, .. } => facts.sysctl(name).is_some() && !name.ends_with("_count"),
         Fact::VirtualService(service) => facts.virtual_service(service.address).is_some(),
         _ => false,
@@ -145,7 +145,7 @@ impl Changes {
         }
     }
 
-    /// The latest change that came before an exchange on a way that had worked.
+    /// The latest change that came before an exchange on a path that had worked.
     pub(crate) fn blame(&self, exchange: &Exchange) -> Option<Remark> {
         let failed_at = exchange.witness().time;
         let changes = addresses(&exchange.ends, exchange.witness().tunnel)

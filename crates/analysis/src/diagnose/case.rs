@@ -51,7 +51,7 @@ impl<'a> Case<'a> {
         self.packet().packet_drop().filter(|drop| is_symptom || !drop.at_receiver)
     }
 
-    /// A drop by the node itself, on the way through.
+    /// A drop by the node itself, while it forwards.
     pub(crate) fn node_drop(&self) -> Option<&'a PacketDrop> {
         self.drop().filter(|drop| !drop.dropped.in_pod && !drop.at_receiver)
     }
@@ -86,7 +86,7 @@ impl<'a> Case<'a> {
         if self.failed_in_tunnel() { self.wire().dst } else { self.packet().tuple.dst }
     }
 
-    /// The link that the packet left by, if it went unanswered and nothing more is known of it.
+    /// The interface that the packet left by, if it went unanswered and nothing more is known of it.
     pub(crate) fn left_by(&self) -> Option<IfIndex> {
         match self.packet().disposition {
             Disposition::Left(link) if self.harm == Harm::Unanswered => Some(link),
@@ -110,7 +110,7 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// [`Self::left_by`], if it was the node's routes that chose that link.
+    /// [`Self::left_by`], if it was the node's routes that chose that interface.
     pub(crate) fn routed_out_by(&self) -> Option<IfIndex> {
         let is_steered = self.packet().is_steered_by_ovs || self.packet().is_redirected;
         self.left_by().filter(|_| !is_steered || self.packet().tunnel.is_some())

@@ -1,4 +1,4 @@
-//! The end of the way: duplicates, and drops that only the kernel's word explains.
+//! The end of the path: duplicates, and drops that only the kernel's drop reason explains.
 
 use tracer_model::{
     finding::{Cause, DropNote},

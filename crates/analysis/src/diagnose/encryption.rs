@@ -27,7 +27,7 @@ pub(super) fn ipsec(case: &Case) -> Option<Candidate> {
     })
 }
 
-/// The way of the packet through the WireGuard device that it was sent on.
+/// The WireGuard device that the packet was sent on, and the peer that it chose.
 fn wireguard_route<'a>(case: &Case<'a>) -> Option<(IfIndex, &'a WireGuardRoute)> {
     let link = case.packet().out_link?;
     Some((link, case.facts.wireguard_route(link, case.wire().dst)?))

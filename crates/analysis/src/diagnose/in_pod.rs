@@ -58,7 +58,7 @@ pub(super) fn redirected(case: &Case) -> Option<Candidate> {
     Some(Candidate { cause, stage, support })
 }
 
-/// The pod's route to an address, unless it is by the link to the node or is not known.
+/// The pod's route to an address, unless it is by the interface to the node or is not known.
 fn stray_route<'a>(
     case: &Case<'a>,
     pod: IfIndex,
@@ -68,7 +68,7 @@ fn stray_route<'a>(
     let inside = case.facts.within(Namespace::Pod(pod))?;
     let facts = case.facts.pod(pod)?;
     let lookup = facts.route(Some(from), to);
-    // A device on top of the pod's link, such as a bridge for a virtual machine, leads there too.
+    // A device on top of the pod's interface, such as a bridge for a virtual machine, leads there too.
     let own_link = facts.pod_netns.own_link?;
     let leads_to_node = matches!(lookup.link(), Some(link) if [own_link, inside.routed_link(own_link)].contains(&link));
     let leads_elsewhere = lookup.refuses() || lookup.link().is_some();
@@ -117,7 +117,7 @@ pub(super) fn request_route(case: &Case) -> Option<Candidate> {
     })
 }
 
-/// A request reached its pod, whose way back to the client is not the way that the request came.
+/// A request reached its pod, whose route back to the client is not by the interface that the request came in on.
 pub(super) fn reply_route(case: &Case) -> Option<Candidate> {
     let packet = case.packet();
     let is_lost =

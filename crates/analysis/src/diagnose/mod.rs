@@ -1,8 +1,7 @@
-//! Exchanges to candidates: finds the cause of an exchange's harm.
+//! Finds the cause of an exchange's harm.
 //!
-//! Every detector sees the same [`Case`] and may offer one [`Candidate`]. A detector goes by its own
-//! evidence alone, and never by what the others make of the case. [`Candidate::rank`] then picks one, so
-//! the order of [`DETECTORS`] decides nothing.
+//! Every detector sees the same [`Case`] and may offer one [`Candidate`], and [`Candidate::rank`] picks one. No
+//! detector sees another's result, but a few stand down on evidence that another explains better.
 
 mod case;
 mod connection;

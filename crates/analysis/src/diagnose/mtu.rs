@@ -1,4 +1,4 @@
-//! Packets that are too big for a link.
+//! Packets that are too big for an interface.
 
 use tracer_model::{
     decision::Engine,
@@ -11,9 +11,9 @@ use super::case::Case;
 use crate::candidate::{Candidate, PathStage, Support};
 use crate::{exchange::RequestKind, flow::PacketDrop};
 
-/// No IPv6 link, and hardly any other, has a smaller MTU.
+/// No IPv6 interface, and hardly any other, has a smaller MTU.
 const SMALLEST_MTU: u32 = 1280;
-/// Where a veth or a bridge's port refuses what is too big for the link's other end.
+/// Where a veth or a bridge's port refuses what is too big for the interface's other end.
 const FAR_END_FUNCTIONS: &[&str] = &["dev_forward_skb", "veth_", "br_dev_queue_push", "br_forward"];
 
 fn wire_length(case: &Case) -> u32 {
@@ -52,7 +52,7 @@ pub(super) fn exceeded(case: &Case) -> Option<Candidate> {
     Some(Candidate { cause: Cause::TooBig(bottleneck), stage: PathStage::Egress, support })
 }
 
-/// Of the links that the packet was on its way out of, one that it does not fit.
+/// Of the interfaces that the packet was on its way out of, one that it does not fit.
 fn narrow_link<'a>(case: &Case<'a>, drop: &PacketDrop) -> Option<&'a Link> {
     // Neither the packet's device nor its route says which port Open vSwitch chose.
     if drop.decision.engine == Engine::Ovs {
@@ -66,7 +66,7 @@ fn narrow_link<'a>(case: &Case<'a>, drop: &PacketDrop) -> Option<&'a Link> {
     links.find(|link| link.mtu < wire_length(case))
 }
 
-/// The pod's end of the link that dropped the packet, if the packet does not fit it.
+/// The pod's end of the interface that dropped the packet, if the packet does not fit it.
 fn narrow_pod(case: &Case, drop: &PacketDrop) -> Option<Bottleneck> {
     let pod = case.facts.pod(drop.link?)?;
     let link =

@@ -96,7 +96,7 @@ fn role(case: &Case, neighbour: IpAddr, asked_on: Option<IfIndex>) -> NeighbourR
     }
 }
 
-/// A pod asks for its gateway unless the destination is on its own subnet, which is the node's on that link.
+/// A pod asks for its gateway unless the destination is on its own subnet, which is the node's on that interface.
 fn gateway(case: &Case, pod_link: Option<IfIndex>) -> Option<Cause> {
     let (facts, to, pod_link) = (case.facts, case.wire().dst, pod_link?);
     let link = facts.routed_link(pod_link);

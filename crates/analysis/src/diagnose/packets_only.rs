@@ -1,4 +1,4 @@
-//! What an ordinary packet capture supports.
+//! What a plain packet capture supports.
 //!
 //! It has no drops, routes, rules or sockets. Most detectors would take their absence for a fault, so only those that
 //! go by packets alone see such a case.

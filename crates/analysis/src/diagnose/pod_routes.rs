@@ -1,4 +1,4 @@
-//! Packets for a pod that were routed past the way to it.
+//! Packets for a pod that did not take the route to it.
 
 use std::net::IpAddr;
 
@@ -23,7 +23,7 @@ fn pod_sent_to_uplink(case: &Case) -> Option<IpAddr> {
     }
 }
 
-/// A policy rule, such as a VPN's, overrode the CNI's route.
+/// An ip rule, such as a VPN's, overrode the CNI's route.
 pub(super) fn diverted(case: &Case) -> Option<Candidate> {
     let own = case.facts.main_route(pod_sent_to_uplink(case)?)?;
     let taken = case.route();
@@ -40,7 +40,7 @@ pub(super) fn diverted(case: &Case) -> Option<Candidate> {
     Some(Candidate { cause, stage: PathStage::Routing, support: Support::Silence })
 }
 
-/// A packet for a pod took the default route, on a node that has ways of its own to other nodes' pods.
+/// A packet for a pod took the default route, on a node that has routes of its own to other nodes' pods.
 pub(super) fn missing(case: &Case) -> Option<Candidate> {
     let (facts, to) = (case.facts, pod_sent_to_uplink(case)?);
     let has_own_route = matches!(facts.main_route(to), Some(route) if route.to.prefix_len() > 0);
@@ -63,7 +63,7 @@ pub(super) fn missing(case: &Case) -> Option<Candidate> {
     Some(Candidate { cause, stage: PathStage::Routing, support: Support::Silence })
 }
 
-/// A link that goes down loses its IPv6 addresses, and with them what shows it to be the pods' tunnel.
+/// An interface that goes down loses its IPv6 addresses, and with them what shows it to be the pods' tunnel.
 fn stripped_tunnel(facts: &Facts, to: IpAddr) -> Option<&Link> {
     facts.links().into_iter().find(|link| {
         let has_address = || facts.addresses().any(|own| own.link == link.index);

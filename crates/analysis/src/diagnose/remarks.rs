@@ -1,4 +1,4 @@
-//! Why a packet went the way that it did. None of this is named as a cause.
+//! Why a packet took the route that it did. None of this is named as a cause.
 
 use tracer_model::{
     facts::{RouteLookup, RouteQuery},
@@ -73,7 +73,7 @@ fn missed_probe(case: &Case) -> Option<Remark> {
         .then_some(Remark::MissedProbe)
 }
 
-/// A driver frees what its XDP program drops before there is a buffer for any probe to see.
+/// A driver frees what its XDP program drops before there is an skb for any probe to see.
 fn driver_xdp(case: &Case) -> Option<Remark> {
     let link = case.left_by().filter(|_| !case.receiver_is_alive())?;
     let program = case.facts.programs_at(Some(link), &[Hook::Xdp]).pop()?;
@@ -107,7 +107,7 @@ fn route_choice(case: &Case) -> Option<RouteChoice> {
     };
     let shadowed = match taken.rule {
         Some(_) => facts.lookups(case.route_query(to)).nth(1).filter(has_other_next_hop),
-        // Several default routes are the rule on a machine with several links.
+        // Several default routes are the rule on a machine with several interfaces.
         None if taken.is_default() => None,
         None => facts
             .runner_up(taken.route?)

@@ -17,7 +17,7 @@ use crate::candidate::{Candidate, PathStage, Support};
 use crate::flow::PacketDrop;
 
 /// A drop that routing can be behind. The kernel often names no reason for these, so the node's routes
-/// and settings tell them apart.
+/// and sysctls tell them apart.
 fn routing_drop<'a>(case: &Case<'a>) -> Option<&'a PacketDrop> {
     let drop = case.node_drop()?;
     match drop.decision.engine {
@@ -27,7 +27,7 @@ fn routing_drop<'a>(case: &Case<'a>) -> Option<&'a PacketDrop> {
     }
 }
 
-/// The link that routing took the packet to have come in on, if it was dropped before it was sent on.
+/// The interface that routing took the packet to have come in on, if it was dropped before it was sent on.
 fn routed_from(case: &Case) -> Option<IfIndex> {
     if case.packet().out_link.is_some() {
         return None;
@@ -40,7 +40,7 @@ pub(super) fn forwarding(case: &Case) -> Option<Candidate> {
     let own = link_sysctl(false, &facts.link_name(routed_from(case)?), "forwarding");
     let global = if to.is_ipv6() { "net.ipv6.conf.all.forwarding" } else { "net.ipv4.ip_forward" };
     let is_off = |name: &str| facts.number(name) == Some(0);
-    // IPv4 goes by the link's own switch, which the global one sets. IPv6 goes by the global one.
+    // IPv4 goes by the interface's own sysctl, which the global one sets. IPv6 goes by the global one.
     if facts.is_local(to) || !is_off(if to.is_ipv6() { global } else { &own }) {
         return None;
     }
@@ -174,7 +174,7 @@ pub(super) fn reverse_path(case: &Case) -> Option<Candidate> {
     })
 }
 
-/// Two policy rules select the very same packets and send them different ways, so one is not meant.
+/// Two ip rules select the very same packets and send them by different routes, so one is not meant.
 pub(super) fn shadowed_rule(case: &Case) -> Option<Candidate> {
     let (facts, to) = (case.facts, case.wire().dst);
     if facts.is_pod_link(case.routed_out_by()?) || case.receiver_is_alive() {

@@ -66,7 +66,7 @@ pub(super) fn not_masqueraded(case: &Case) -> Option<Candidate> {
     let is_on_uplink_subnet = facts
         .addresses()
         .any(|own| Some(own.link) == packet.out_link && own.net.contains(&packet.tuple.src));
-    // A policy rule is how CNIs route pods whose addresses the network knows. One that is another
+    // An ip rule is how CNIs route pods whose addresses the network knows. One that is another
     // program's is as likely a cause as the source address.
     let has_own_route = case.route().rule.is_some();
     if may_be_in_cluster

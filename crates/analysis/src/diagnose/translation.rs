@@ -80,7 +80,7 @@ fn bridge_nf_sysctl(case: &Case, stray: &Hop) -> Option<Sysctl> {
         true => ("net.bridge.bridge-nf-call-ip6tables", calls_ip6tables),
         false => ("net.bridge.bridge-nf-call-iptables", calls_iptables),
     };
-    // The bridge's own switch does nothing without the module that has the sysctl.
+    // The bridge's own option does nothing without the module that has the sysctl.
     match case.facts.number(sysctl) {
         Some(0) if own_option => None,
         Some(0) | None => Some(case.facts.named_sysctl(sysctl)),

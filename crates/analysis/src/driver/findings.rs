@@ -1,4 +1,4 @@
-//! Takes the nodes' judgements to the incidents, and the incidents' news to the output.
+//! Passes the nodes' diagnoses to the table of findings, and new or changed findings to the output.
 
 use super::Driver;
 use crate::{
@@ -79,7 +79,7 @@ impl Driver {
         Ok(())
     }
 
-    /// Takes what a node has concluded to the incidents, with its times by the common clock.
+    /// Takes what a node has concluded to the findings, with its times by the common clock.
     pub(super) fn collect_results(&mut self, id: NodeId, skew: &Skew) {
         let mut results = std::mem::take(&mut self.nodes[id.0].results);
         let node = &self.nodes[id.0];
@@ -136,13 +136,13 @@ impl Driver {
         }
     }
 
-    /// Does what is due for the incidents by this time or, with none, all that waits.
+    /// Withdraws disproved causes and announces held findings, as far as they are due. With `None`, all are.
     pub(super) fn review(&mut self, now: Option<Time>, skew: &Skew) {
         self.findings.review(now, &NodeView { nodes: &self.nodes, skew });
         self.findings.release_held(now);
     }
 
-    /// Passes on the judgements of several nodes that are due by this time or, with none, all of them.
+    /// Passes on the diagnoses of several nodes that are due by this time or, with none, all of them.
     pub(super) fn check_across_nodes(&mut self, now: Option<Time>, skew: &Skew) {
         let traced = TracedNodes { nodes: &self.nodes, correlator: &self.correlator, skew };
         self.cross_check.advance(now, traced, &mut self.findings);

@@ -1,8 +1,8 @@
 //! Takes the records of one node or several through the analysis, to one output.
 //!
-//! Each node has its own flows and exchanges, and all share one list of incidents. A lone node's
-//! judgements go straight there. From the moment that there is a second node, packets and flows get the
-//! same numbers on every node, and judgements go by way of the settlement.
+//! Each node has its own flows and exchanges, and all share one table of findings. A lone node's diagnoses go
+//! straight there. Once there is a second node, packets and flows get the same numbers on every node, and a
+//! diagnosis is first checked against what the other nodes saw.
 
 mod findings;
 mod packets;
@@ -37,10 +37,10 @@ const NOTABLE_SKEW: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// Picks flows as a live trace would. Its `drops` is the view's business.
+    /// Picks flows as a live trace would. Its `drops` is ignored here, since `view` decides what is shown.
     pub filter: Filter,
     pub view: View,
-    /// Where `view` is silent, a lone node's trace shows what it showed live.
+    /// What `view` leaves unset is taken from the live trace that made the capture, if there is only one node.
     pub as_recorded: bool,
     /// Keeps every flow that came to harm, for [`Driver::take_harmed_flows`].
     pub lists_harmed_flows: bool,
@@ -57,10 +57,10 @@ pub struct Status {
     pub is_satisfied: bool,
 }
 
-/// What the driver alone knows of a node.
+/// The filter and the progress of one node's stream of records.
 struct NodeInput {
     selection: Selection,
-    /// Its end has come, and waits for its last packets to take their turn with the other nodes'.
+    /// Its end record has come, but its last packets are yet to be emitted, in time order with the other nodes'.
     is_closing: bool,
     is_clock_told: bool,
 }
@@ -344,7 +344,7 @@ impl Driver {
         self.inputs[id.0].is_closing = true;
     }
 
-    /// Judges for the last time each node whose trace has ended, once its packets have been handed on.
+    /// Judges for the last time each node whose trace has ended, once its packets have been emitted.
     fn close_ended(&mut self, skew: &Skew, out: &mut dyn Output) -> io::Result<()> {
         for id in (0..self.nodes.len()).map(NodeId) {
             let node = &self.nodes[id.0];

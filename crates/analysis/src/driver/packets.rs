@@ -1,4 +1,4 @@
-//! Hands each packet on, once its way through a node is known: to the exchanges, and to the output.
+//! Emits each packet once its path through a node is known: to the exchanges, and to the output.
 
 use super::Driver;
 use crate::{
@@ -32,8 +32,8 @@ impl Driver {
         }
     }
 
-    /// Hands on every node's packets that have been quiet for long enough, the earliest first. Left to
-    /// itself, a node would wait for its own next record. `now` is each node's time, or `None` for all.
+    /// Emits all nodes' due packets, the earliest first. Otherwise a node's packets would wait for its own next
+    /// record. `now` gives each node's time, or `None` to emit everything.
     pub(super) fn pass_in_turn(
         &mut self,
         skew: &Skew,
@@ -51,7 +51,7 @@ impl Driver {
         }
     }
 
-    /// Hands on one of a node's packets, if one is due.
+    /// Emits one of a node's packets, if one is due.
     pub(super) fn pass_next(
         &mut self,
         id: NodeId,

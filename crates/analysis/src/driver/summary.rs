@@ -20,12 +20,12 @@ impl Driver {
         self.findings.open_findings()
     }
 
-    /// Has the summaries give what a watch has counted in the kernel.
+    /// Sets the counters of watch mode's probes, for the summaries.
     pub fn set_tally(&mut self, watch_counters: WatchCounters) {
         self.watch_counters = Some(watch_counters);
     }
 
-    /// Judges nothing early, and so changes nothing that follows.
+    /// Gives the summary without timing any exchange out early, so that it changes nothing that follows.
     pub fn summary_so_far(&self, out: &mut dyn Output) -> io::Result<()> {
         self.summarize(true, out)
     }

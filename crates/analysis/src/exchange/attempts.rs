@@ -67,7 +67,7 @@ impl PacketMatcher<'_> {
 }
 
 impl Hop {
-    /// How a request got to its backend.
+    /// The path by which a request got to its backend.
     pub(super) fn backend_path(&self, facts: &Facts) -> Option<BackendPath> {
         match (&self.disposition, self.tunnel) {
             _ if self.direction == Direction::Reply => None,

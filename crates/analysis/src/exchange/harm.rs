@@ -1,7 +1,7 @@
-//! What an exchange's signs and the passing of time amount to.
+//! Decides from an exchange's symptoms and from time-outs whether its caller was harmed.
 //!
-//! A warning comes as soon as harm is likely, and an error when it is certain. `docs/findings.md` gives
-//! these waits to the user.
+//! A warning comes as soon as harm is likely, and an error when it is certain. `docs/findings.md` gives these waits
+//! to the user.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use super::{
 };
 use crate::flow::{Disposition, FlowProgress};
 
-/// The time for what follows a sign, such as an ICMP error or a reset, to be seen too.
+/// The time for what follows a symptom, such as an ICMP error or a reset, to be seen too.
 const GRACE: Duration = Duration::from_millis(200);
 /// After a drop, TCP's quickest retransmission has had its chance by then.
 pub(crate) const WARN_AFTER_DROP: Duration = Duration::from_millis(250);
@@ -28,14 +28,14 @@ const WARN_AFTER_SILENCE: Duration = Duration::from_millis(1100);
 /// A dropped request has been sent a second time by then.
 const WAIT_AFTER_DROP: Duration = Duration::from_millis(1500);
 const WAIT_FOR_ACK: Duration = Duration::from_secs(2);
-/// Neighbour discovery, here or further on, has given up and said so by then.
+/// ARP or NDP, here or at a later router, has given up and sent its ICMP error by then.
 const WAIT_FOR_ANSWER: Duration = Duration::from_secs(4);
-/// What is enough when there is no time or no room to wait any longer.
+/// The wait that is enough when the trace ends, or the table of exchanges is nearly full.
 pub(crate) const CUT_SHORT_WAIT: Duration = Duration::from_secs(1);
 /// An exchange that can no longer show harm is forgotten after this long.
 const FORGET_AFTER: Duration = Duration::from_secs(10);
 
-/// The most hops that traceroute tries. Ordinary traffic starts with a time to live of 64 or more.
+/// The most hops that traceroute tries. Ordinary traffic starts with a TTL of 64 or more.
 const TRACEROUTE_TTL: u8 = 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +68,7 @@ pub(crate) struct AssessmentTime {
     pub now: Time,
     /// The trace ends, so no further packet will come.
     pub is_end: bool,
-    /// That, or there is no room to wait for as long as usual.
+    /// The trace ends, or the table of exchanges is nearly full.
     pub is_cut_short: bool,
 }
 
@@ -147,7 +147,7 @@ impl Exchange {
 
     fn assess_silence(&self, progress: &FlowProgress, moment: AssessmentTime) -> Assessment {
         let waited = moment.now.since(self.opened);
-        // An acknowledgement may have taken another way. A retransmission shows that it did not come.
+        // With asymmetric routing the ACK may bypass this node. Only a retransmission shows that it did not come.
         if matches!(self.request, RequestKind::Data { .. }) && self.repeats == 0 {
             let limit = if moment.is_cut_short { CUT_SHORT_WAIT } else { FORGET_AFTER };
             return if waited >= limit { Assessment::Harmless } else { Assessment::Wait };
@@ -194,7 +194,7 @@ impl Exchange {
         }
     }
 
-    /// Traceroute sends each probe once with a low time to live, and expects it to run out, to meet a
+    /// Traceroute sends each probe once with a low TTL, and expects it to run out, to meet a
     /// closed port, or to get no answer at all. A packet that loops starts high, or is seen again.
     fn is_traceroute(&self, progress: &FlowProgress) -> bool {
         let has_low_ttl = (1..=TRACEROUTE_TTL).contains(&progress.highest_ttl);

@@ -1,4 +1,4 @@
-//! Holds an ICMP error against the exchanges of the flow that it quotes.
+//! Attaches an ICMP error to the exchanges of the flow that it quotes.
 
 use super::matcher::PacketMatcher;
 use super::{symptoms::PacketSymptoms, table::ExchangeSlot};
@@ -36,7 +36,7 @@ impl PacketMatcher<'_> {
     }
 
     pub(super) fn hold_against_exchanges(&mut self, report: IcmpReport, about: Direction) {
-        // TCP adapts to a path's MTU, and on an open connection takes other errors as hints.
+        // TCP adapts to the path MTU, and on an established connection takes other ICMP errors as soft errors.
         let is_tcp = self.flow.ends.original.proto == Proto::TCP;
         let is_too_big = matches!(report.error.meaning, IcmpMeaning::TooBig { .. });
         for slot in self.slots_about(about) {
@@ -50,7 +50,7 @@ impl PacketMatcher<'_> {
     }
 
     /// The kernel sends an ICMP error before it frees the datagram that the error is about. When that drop follows, it
-    /// takes the stand-in's place, and the error with it.
+    /// takes the placeholder's place, and the error with it.
     pub(super) fn take_early_error(&mut self, seen: PacketSymptoms) -> Option<IcmpReport> {
         if !seen.drop || self.hop.direction != Direction::Original {
             return None;
@@ -66,7 +66,7 @@ impl PacketMatcher<'_> {
         slots
     }
 
-    /// A datagram that got through is not kept. What an ICMP error says of it stands in for it.
+    /// A datagram that got through is not kept, so its hop is rebuilt as the mirror image of the ICMP error's.
     fn quoted_datagram(&self) -> Hop {
         let error = self.hop;
         Hop {

@@ -1,4 +1,4 @@
-//! Gives each packet to the exchange that it opens, repeats, answers or troubles.
+//! Matches each packet to the exchange that it opens, repeats, answers or shows a symptom of.
 
 use tracer_model::{
     facts::Facts,
@@ -18,10 +18,11 @@ use crate::{
     ids::{ExchangeClass, ExchangeKind},
 };
 
-/// One packet is held against at most this many of its flow's exchanges.
+/// One packet affects at most this many of its flow's exchanges.
 const MAX_TOUCHED: usize = 64;
 
-/// One packet on its way into a node's exchanges. A packet that was stuck in the node comes twice.
+/// Matches one packet to a node's exchanges. A packet that was queued in the node is emitted, and so matched,
+/// twice.
 pub(crate) struct PacketMatcher<'a> {
     pub exchanges: &'a mut Exchanges,
     pub backends: &'a mut Backends,
@@ -126,7 +127,8 @@ impl PacketMatcher<'_> {
             (Transport::Tcp { .. }, Some(dns)) if is_reply => {
                 (Some(ExchangeSlot::Query(dns.id)), None)
             }
-            // A client that opens again missed the answer, which is then what waits.
+            // A client that repeats its SYN after the answer has missed the SYN-ACK, which then waits for its ACK
+            // as data does.
             (Transport::Tcp { flags, .. }, _) if flags.opens() && !self.flow.progress.answered => {
                 (Some(ExchangeSlot::Handshake), Some(RequestKind::Handshake))
             }
@@ -250,7 +252,7 @@ impl PacketMatcher<'_> {
         exchanges.filter(|(_, exchange)| test(exchange)).map(|((_, slot), _)| *slot).collect()
     }
 
-    /// Puts a packet's signs on the exchanges that it is a part of, or else on one of its own.
+    /// Puts a packet's symptoms on the exchanges that it is a part of, or else on one of its own.
     fn attach(&mut self, seen: PacketSymptoms, slot: Option<ExchangeSlot>) {
         let (hop, progress) = (self.hop, &self.flow.progress);
         // Once a connection is ending, conntrack and the two ends drop what they no longer need.

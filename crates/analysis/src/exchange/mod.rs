@@ -1,11 +1,12 @@
-//! Flows to exchanges: a request and its answer.
+//! Splits flows into exchanges: a request and its answer.
 //!
-//! An exchange is a handshake, a DNS query, a ping, TCP data and its acknowledgement, a request and the first
-//! byte back, or a single datagram that met with trouble. Harm belongs to an exchange and not to its flow, so a flow can fail, recover and
-//! fail again.
+//! An exchange is a handshake, a DNS query, a ping, TCP data and its ACK, a request and the first byte back, or a
+//! single datagram that showed a symptom. Harm belongs to an exchange and not to its flow, so a flow can fail,
+//! recover and fail again.
 //!
-//! `intake`, `tcp`, `turns`, `icmp` and `unsent` open and answer exchanges as packets come, and attach the [`Symptoms`] of trouble that
-//! they show. `harm` says what the signs and the passing of time amount to. Nothing here looks for causes.
+//! The [`PacketMatcher`] opens and answers exchanges as packets come, and attaches their [`Symptoms`], such as a
+//! drop or an ICMP error. `harm` decides from those and from time-outs whether the caller was harmed. Nothing here
+//! looks for causes.
 
 mod attempts;
 mod harm;

@@ -1,8 +1,8 @@
-//! Follows the turns that a TCP connection's ends take: bytes from the client, then bytes back.
+//! Follows requests and responses on a TCP connection: bytes from the client, then bytes back.
 //!
-//! viptrace reads no payload, so it cannot know that some bytes need an answer. A request that waits is
-//! therefore no harm in itself, as a long poll shows. It becomes an exchange only when a reset breaks it
-//! off, or when the client gives up on it.
+//! viptrace reads no payload, so it cannot know that some bytes need an answer. A request that waits is therefore
+//! no harm in itself, as a long poll shows. It becomes an exchange only when a reset aborts it, or when the client
+//! gives up on it.
 
 use std::time::Duration;
 
@@ -19,14 +19,13 @@ use crate::{
     ids::ExchangeKind,
 };
 
-/// A client that leaves sooner has changed its mind, and has not given up.
+/// A client that closes sooner has cancelled its request, and has not timed out.
 const GIVE_UP_AFTER: Duration = Duration::from_millis(1950);
-/// A shorter silence is no pause. It is a second, less a delayed acknowledgement.
+/// A connection counts as idle after this long. It is a second, less a delayed ACK.
 const PAUSE: Duration = Duration::from_millis(900);
 
-/// Whether a segment has the size of a message that is sent as a courtesy and needs no answer: HTTP/2's
-/// acknowledgements and window updates, bare or in TLS, and TLS's own closing alert and last handshake
-/// message.
+/// Whether a segment has the size of a control message that needs no answer: HTTP/2's acknowledgements and window
+/// updates, bare or in TLS, and TLS's own closing alert and last handshake message.
 fn is_control_size(bytes: u32) -> bool {
     const HTTP2_FRAMES: [u32; 5] = [9, 13, 17, 26, 30];
     const RECORD_OVERHEADS: [u32; 4] = [0, 21, 22, 29];
@@ -98,7 +97,7 @@ impl PacketMatcher<'_> {
         let turns = &mut self.flow.progress.turns;
         let is_control = turns.has_responded && is_control_size(bytes);
         match &mut turns.request {
-            // A client that gives up may say goodbye first.
+            // A client that times out may send a control message, such as TLS's closing alert, before its FIN.
             Some(request)
                 if request.expects_answer
                     && now.since(request.last) >= PAUSE
@@ -178,7 +177,8 @@ impl PacketMatcher<'_> {
         }
     }
 
-    /// A server that only collects what it is sent closes in good order as soon as its client has.
+    /// A server that never responds, such as a log sink, sends its FIN as soon as the client has. That is no
+    /// failure.
     fn server_closes(&mut self) {
         if !self.backends.has_responded(self.flow.ends.service()) {
             self.abandon(ExchangeSlot::Response);
@@ -194,13 +194,13 @@ impl PacketMatcher<'_> {
             return;
         };
         let has_client_left = progress.streams[Direction::Original as usize].finished;
-        // The node's own doing is an exchange already.
+        // A reset that the node provoked, as by a REJECT or a missed NAT, has an exchange already.
         let is_provoked = |exchange: &Exchange| matches!(&exchange.symptoms, Some(symptoms) if symptoms.provoke_reset());
         let is_client_waiting = request.expects_answer && !has_client_left;
         if !is_client_waiting || !is_through || !self.slots_where(is_provoked).is_empty() {
             return;
         }
-        // An end that has taken the request had not forgotten the connection.
+        // Whoever acknowledged the request still knew the connection. A reset with an unusual TTL is a middlebox's.
         let is_from_middlebox = self.hop.ttl != usual_ttl;
         let was_forgotten = !request.is_acknowledged
             && (is_from_middlebox || (progress.turns.has_responded && !acks_request));

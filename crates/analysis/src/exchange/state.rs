@@ -37,9 +37,9 @@ pub(crate) enum RequestKind {
         start: u32,
         end: u32,
     },
-    /// Bytes from a TCP client, and the first byte back. It is an exchange only once it has been broken off.
+    /// Bytes from a TCP client, and the first byte back. It is an exchange only once it has been aborted.
     Response,
-    /// A packet that expects no answer. It is an exchange only because it showed a sign of trouble.
+    /// A packet that expects no answer. It is an exchange only because it showed a symptom.
     Single,
 }
 
@@ -76,7 +76,7 @@ pub(crate) struct Exchange {
     pub may_lack_drop: bool,
     /// How long its connection had been idle, if that was long enough to count.
     pub pause: Option<Duration>,
-    /// The longest queue that there was on its way while it waited.
+    /// The qdisc with the longest delay on its path while it waited.
     pub queue: Option<Box<Limiter>>,
     /// The place of a query or a ping in the backend table.
     pub attempt: Option<Attempt>,
@@ -99,7 +99,7 @@ impl Exchange {
         ExchangeClass::new(&self.ends, kind)
     }
 
-    /// Whatever the new sign is, it is about the node as it is now.
+    /// A new symptom is about the node as it is now, so this discards the diagnosis from before a change.
     pub(crate) fn symptoms_mut(&mut self, time: Time) -> &mut Symptoms {
         self.before_change = None;
         self.symptoms.get_or_insert_with(|| Box::new(Symptoms::new(time)))
@@ -145,7 +145,7 @@ impl Exchange {
         self.witness().time.max(self.opened)
     }
 
-    /// The packet that tells most: the one that was dropped, or else the request.
+    /// The packet that a finding shows: the one that was dropped, or else the request.
     pub(crate) fn witness(&self) -> &Hop {
         self.deciding_drop().unwrap_or(&self.sent)
     }

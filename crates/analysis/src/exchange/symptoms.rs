@@ -1,4 +1,4 @@
-//! The signs of trouble that packets show, as opposed to what is ordinary life on a node.
+//! The symptoms that packets show, and the drops that are routine and so are none.
 
 use std::time::Duration;
 
@@ -20,9 +20,9 @@ pub(crate) struct Symptoms {
     /// When the first of them was seen.
     pub since: Time,
     pub drop: Option<Hop>,
-    /// A reply that left the node with another tuple than the client expects.
+    /// A reply that left the node with another tuple than the client expects, as when NAT was not undone.
     pub stray: Option<Hop>,
-    /// A packet in mid-flow that conntrack took for the start of a new flow.
+    /// A packet in mid-flow that conntrack gave the state NEW, as after its entry has expired.
     pub renewed: Option<Hop>,
     pub icmp: Option<IcmpReport>,
     /// A reset or the ICMP error turned the client away.
@@ -35,7 +35,7 @@ pub(crate) struct Symptoms {
 /// How a request on an open connection ended with no answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Abort {
-    /// A reset came from the server's side, where other packets had come with this time to live.
+    /// A reset came from the server's side, whose other packets had this TTL.
     Reset {
         usual_ttl: u8,
     },
@@ -46,7 +46,7 @@ pub(crate) enum Abort {
     },
 }
 
-/// The signs that one packet shows.
+/// The symptoms that one packet shows.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct PacketSymptoms {
     pub drop: bool,
@@ -60,7 +60,8 @@ impl Symptoms {
     }
 
     pub(super) fn add(&mut self, seen: PacketSymptoms, hop: &Hop) {
-        // An end has no use for a packet that is only sent again because its own answer was dropped.
+        // When an answer is dropped, the request is retransmitted and its receiver discards the duplicate. The
+        // first drop is the one that matters.
         let is_consequence = hop.arrived()
             && matches!(&self.drop, Some(it) if !it.arrived() && it.direction != hop.direction);
         if seen.drop && !is_consequence {
@@ -98,7 +99,7 @@ impl PacketSymptoms {
             && hop.packet_drop().is_none();
         let keeps_backends_address =
             packet.dns.is_some() && matches!(&flow.hook, Some(hook) if !hook.is_undone);
-        // An ordinary capture cannot tell a transparent proxy's two sides apart. What the proxy sends its client has
+        // A plain capture cannot tell a transparent proxy's two sides apart. What the proxy sends its client has
         // the tuple of its own call's replies, until a program translates that.
         let may_be_from_proxy = facts.is_packets_only()
             && packet.first().is_egress()
@@ -151,7 +152,7 @@ fn is_routine(drop: &PacketDrop, hop: &Hop, flow: &Flow) -> bool {
     }
 }
 
-/// Whether a packet is for whoever wants it, or is neighbour discovery, which looks after itself.
+/// Whether a packet is multicast, broadcast or neighbour discovery. No single receiver owes it an answer.
 pub(super) fn is_multicast_or_ndp(packet: &Packet, facts: &Facts) -> bool {
     let first = packet.first();
     let headers = &first.headers;
@@ -163,8 +164,8 @@ pub(super) fn is_multicast_or_ndp(packet: &Packet, facts: &Facts) -> bool {
         || (headers.tuple.proto.is_icmp() && headers.transport == Transport::Other)
 }
 
-/// Whether all that was seen of a packet may be the copies that a bridge flooded to bystanders. That
-/// happens when a drop is what makes the probes follow a flow: the copy that mattered is gone by then.
+/// Whether all that was seen of a packet may be the clones that `br_flood` sent to the wrong pods. That happens
+/// when one of those drops is what makes the probes follow the flow: the clone that was delivered is gone by then.
 pub(super) fn may_be_flooded_clone(packet: &Packet, hop: &Hop) -> bool {
     let Some(drop) = hop.packet_drop() else { return false };
     let dropped = &drop.dropped;

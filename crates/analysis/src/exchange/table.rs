@@ -32,7 +32,7 @@ pub(super) enum ExchangeSlot {
 
 /// How an exchange ended, other than in certain harm.
 pub(crate) enum ExchangeEvent {
-    /// Something that has no exchange worked. `length` is that of the packet that got through.
+    /// Traffic that needed no exchange got through, in a packet of this `length`.
     Worked { class: ExchangeClass, length: u32 },
     /// It was answered, by the packet in hand.
     Answered(Box<Exchange>),
@@ -40,7 +40,7 @@ pub(crate) enum ExchangeEvent {
     Abandoned(ExchangeId),
     /// There was no room to open it.
     Unjudged,
-    /// A rule dropped a packet that nobody waits for.
+    /// A rule dropped a multicast or broadcast packet, which nobody waits for.
     MulticastDrop(Box<Exchange>),
 }
 
@@ -68,8 +68,8 @@ impl Exchanges {
         self.open.iter_mut().map(|((flow, _), exchange)| (*flow, &mut **exchange))
     }
 
-    /// Marks the requests after a pause whose server leaves a new connection unanswered too. What has forgotten an
-    /// idle connection still takes a new one.
+    /// Marks the requests on idle connections whose server leaves a new connection unanswered too. A firewall or
+    /// NAT that has only timed out the idle connection would still pass a new one.
     pub(crate) fn note_silent_peers(&mut self) {
         if !self.iter().any(|it| it.pause.is_some() && !it.is_peer_silent) {
             return;

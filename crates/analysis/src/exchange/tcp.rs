@@ -15,7 +15,7 @@ use crate::flow::{Disposition, Hop, is_before};
 
 /// A gap in the sequence numbers within these sizes is full-size segments that went missing.
 const GAP: Range<u32> = 1200..1 << 20;
-/// Data that has neither been acknowledged nor sent again for this long no longer hides newer data.
+/// Data that has been neither acknowledged nor retransmitted for this long gives its slot to newer data.
 const UNPROVEN: Duration = Duration::from_secs(1);
 /// A pod on the same node answers a segment that it cannot take within this time.
 const PROMPT_ANSWER: Duration = Duration::from_millis(50);
@@ -29,14 +29,14 @@ impl PacketMatcher<'_> {
         }
         let direction = self.hop.direction;
         let is_opening = self.exchanges.get(self.flow, ExchangeSlot::Handshake).is_some();
-        // Only a client that was answered acknowledges, even if the answer took another way.
+        // Only a client that got the SYN-ACK sends an ACK, even if the SYN-ACK bypassed this node.
         if is_opening && flags.ack() && direction == Direction::Original {
             self.answer(Some(ExchangeSlot::Handshake));
         }
         if is_through && flags.ack() {
             self.acknowledge(direction.opposite(), ack);
             if window == 0 || self.declines_retransmission() {
-                // The receiver is there and has no room, so its peer is waiting and not stalled.
+                // The receiver is alive and its window is closed, so the sender is waiting and not stalled.
                 self.abandon(ExchangeSlot::StreamState(direction.opposite()));
             }
         }
@@ -72,7 +72,7 @@ impl PacketMatcher<'_> {
         self.flow.progress.closed = true;
         for slot in self.slots_where(|_| true) {
             let Some(exchange) = self.exchanges.get(self.flow, slot) else { continue };
-            // An end that gives up on a stall does not undo the stall.
+            // A reset ends the young exchanges. An older one had stalled already, and the reset is its consequence.
             let is_young = self.hop.time.since(exchange.opened) < UNPROVEN;
             match (slot, &mut exchange.symptoms) {
                 (ExchangeSlot::StreamState(_) | ExchangeSlot::Query(_), _) if is_young => {

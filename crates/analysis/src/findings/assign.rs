@@ -1,4 +1,4 @@
-//! Which incident a judgement belongs to.
+//! Which finding a diagnosis belongs to.
 
 use super::{
     table::{FindingTable, MAX_FINDINGS, MAX_NAMED},
@@ -8,11 +8,11 @@ use crate::{candidate::Support, diagnosis::Diagnosis, ids::NodeId};
 use std::time::Duration;
 use tracer_model::finding::{Callee, Finding, FindingId, Outcome, Severity};
 
-/// A drop this soon after one of the same kind on the same path has the same cause.
+/// A drop this soon after one of the same kind in the same class of exchange has the same cause.
 const SAME_MOMENT: Duration = Duration::from_secs(1);
 
 impl FindingTable {
-    /// Counts a judgement towards its incident, and returns that. `label` is the node's name, if there
+    /// Counts a diagnosis towards its finding, and returns that. `label` is the node's name, if there
     /// are several.
     pub(crate) fn report(
         &mut self,
@@ -90,7 +90,8 @@ impl FindingTable {
         Some(id)
     }
 
-    /// Incidents about what nobody is known to rely on get only a part of the room, so a service's always has some.
+    /// Findings about destinations that nobody is known to rely on may fill only a part of the table, so that there
+    /// is always room for a service's.
     fn key(
         &mut self,
         node: NodeId,
@@ -120,7 +121,7 @@ impl FindingTable {
         key
     }
 
-    /// A rule that has so far dropped only probes may then drop a service's calls. The incident is about those from
+    /// A rule that has so far dropped only a scan may then drop a service's calls. The finding is about those from
     /// then on, and is announced again.
     fn raise_callee(
         &mut self,
@@ -143,7 +144,7 @@ impl FindingTable {
         let called = finding.witness.as_ref().map(|witness| witness.service.at);
         let is_as_sure = diagnosis.candidate.support.is_seen() || !support.is_seen();
         if called != Some(diagnosis.class.service) && is_as_sure {
-            // A watch saves the first flows.
+            // Watch mode saves a capture of a finding's first flows, so this one goes to the front.
             finding.flows.retain(|flow| *flow != diagnosis.flow);
             finding.flows.insert(0, diagnosis.flow);
             finding.flows.truncate(MAX_NAMED);
@@ -152,7 +153,8 @@ impl FindingTable {
         }
     }
 
-    /// The incident whose witness was dropped in the same way, on the same path, at about the same time.
+    /// The finding whose packet was dropped by the same mechanism, in the same class of exchange, at about the same
+    /// time.
     fn with_same_drop(&self, node: NodeId, diagnosis: &Diagnosis) -> Option<FindingId> {
         let drop = diagnosis.witness.drop_subject()?;
         let is_same = |tracked: &&TrackedFinding| {
@@ -166,8 +168,8 @@ impl FindingTable {
         self.of_class(node, diagnosis.class).find(is_same).map(|tracked| tracked.finding.id)
     }
 
-    /// Whether a judgement is a guess, made before all the evidence could be in, about a backend that an
-    /// open incident accounts for already.
+    /// Whether a diagnosis is a guess, made before all the evidence could be in, about a backend that an
+    /// open finding accounts for already.
     fn adds_nothing(&self, node: NodeId, diagnosis: &Diagnosis) -> bool {
         let backend = diagnosis.witness.backend.at;
         let is_early = diagnosis.is_provisional() || diagnosis.is_cut_short;

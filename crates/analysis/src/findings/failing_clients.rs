@@ -1,4 +1,4 @@
-//! What each source has failed to reach, to tell a failing client from one that probes.
+//! What each client has failed to reach, to tell a client with a real fault from a scanner.
 //!
 //! A client calls a few destinations again and again, and most are services. A scan calls many once or twice each.
 
@@ -13,22 +13,22 @@ use tracer_model::{
 
 use crate::{diagnosis::Diagnosis, ids::NodeId};
 
-/// A destination is retried if it has so many of a source's latest failures.
+/// A destination is retried if it has so many of a client's latest failures.
 const RETRIES: u64 = 3;
 const LATEST: usize = 16;
 
-/// Its calls to what is not known to be a service.
+/// One client's failed calls to destinations that are not known to be services.
 #[derive(Default)]
 pub(super) struct ClientFailures {
-    /// The incidents that they have gone to, some of which may have ended.
+    /// The findings that they have gone to, some of which may have ended.
     pub findings: Vec<FindingId>,
     latest: VecDeque<Endpoint>,
     failures: u64,
-    /// How many different ones the failures have had.
+    /// How many different destinations, addresses and ports the failures have had.
     pub destinations: u64,
     pub addresses: u64,
     pub ports: u64,
-    /// Tells it from an earlier source with the same address.
+    /// Tells it from an earlier client with the same address.
     serial: u64,
 }
 
@@ -43,7 +43,7 @@ impl ClientFailures {
     }
 }
 
-/// What is counted once for each source.
+/// What is counted once for each client.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum DestinationPart {
     Destination(Endpoint),
@@ -73,10 +73,10 @@ impl FailingClients {
         self.all.remove(&(node, client));
     }
 
-    /// `None` for a call that may be a probe, since only its source's other calls can tell.
+    /// `None` for a call that may be part of a scan, since only its client's other calls can tell.
     pub(super) fn evident_callee(&self, diagnosis: &Diagnosis) -> Option<Callee> {
         let (witness, cause) = (&diagnosis.witness, &diagnosis.candidate.cause);
-        // A SYN flood gives one such for each address that it forges.
+        // A SYN flood gives one such diagnosis for each source address that it forges.
         let is_about_client = witness.direction == Direction::Reply
             && cause.subject(witness) == Subject::Address(witness.tuple.dst);
         if diagnosis.severity == Severity::Info || is_about_client {
@@ -92,7 +92,7 @@ impl FailingClients {
         (is_service || has_met_server(diagnosis)).then_some(Callee::Service)
     }
 
-    /// `is_new` is false for the second judgement of an exchange.
+    /// `is_new` is false for the second diagnosis of an exchange.
     pub(super) fn note_failure(
         &mut self,
         node: NodeId,

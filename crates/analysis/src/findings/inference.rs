@@ -1,8 +1,8 @@
-//! Holds each cause that is inferred from silence against the answers that the trace shows.
+//! Tests each cause that is inferred from silence against the answers that the trace shows.
 //!
-//! Such a cause has a [`Premise`], as that nothing gets through a tunnel. An answer to a request from before the
-//! silence proves nothing. One to a later request means that the premise was false, or else that a fault has been
-//! repaired, and the calls that failed tell which:
+//! Such a cause has a [`Premise`], such as that nothing gets through a tunnel. An answer to a request from before
+//! the silence proves nothing. One to a later request means that the premise was false, or else that a fault has
+//! been repaired, and the calls that failed tell which:
 //!
 //! - If one of them is answered too, it was an outage. The finding stands, and is resolved like any other.
 //! - If they go on failing, or are not made again, the cause is withdrawn. The finding is restated as what is still
@@ -65,7 +65,7 @@ fn is_bare_tunnel(cause: &Cause) -> bool {
 }
 
 impl FindingTable {
-    /// Takes the cause out of a judgement if answers speak against it. Returns what its incident is to remember.
+    /// Takes the cause out of a diagnosis if answers speak against it. Returns what its finding is to remember.
     pub(super) fn check_premise(
         &mut self,
         node: NodeId,
@@ -130,7 +130,8 @@ impl FindingTable {
         Inference::assumed(premise, None)
     }
 
-    /// A call that has failed while others were answered does not speak for the premise when those others pause.
+    /// The evidence that has already ruled the premise out for this receiver. It still holds when the flows that
+    /// were answered go quiet.
     fn ruled_out(
         &self,
         node: NodeId,
@@ -176,7 +177,7 @@ impl FindingTable {
         answers.has_unsampled_flow || !(is_overdue || used_to_work)
     }
 
-    /// Keeps what [`Self::check_premise`] made of a judgement with the incident that it went to.
+    /// Keeps what [`Self::check_premise`] made of a diagnosis with the finding that it went to.
     pub(super) fn remember(
         &mut self,
         id: FindingId,
@@ -371,7 +372,7 @@ impl FindingTable {
         }
     }
 
-    /// Returns the incident that then has its flows.
+    /// Returns the finding that then has its flows.
     fn restate_as_no_reply(
         &mut self,
         id: FindingId,

@@ -1,4 +1,4 @@
-//! Moves flows from one incident to another, once they turn out to belong there.
+//! Moves flows from one finding to another, once they turn out to belong there.
 
 use tracer_model::finding::{Finding, FindingId, FlowId, Severity};
 
@@ -9,7 +9,7 @@ use super::{
 use crate::{diagnosis::Diagnosis, ids::NodeId};
 
 impl FindingTable {
-    /// Takes an exchange off the incident that its warning guessed, now that it has another.
+    /// Takes an exchange off the finding that its warning guessed, now that it has another.
     pub(super) fn move_warning(&mut self, warned: OpenWarning, to: FindingId) {
         let is_moved = warned.is_guess && warned.tracked != to;
         if is_moved && self.uncount(warned.tracked, warned.flow) == Some(0) {
@@ -17,7 +17,7 @@ impl FindingTable {
         }
     }
 
-    /// Takes back a final judgement, which is about to be counted elsewhere.
+    /// Takes back a final diagnosis, which is about to be counted elsewhere.
     pub(super) fn discount(&mut self, id: FindingId, node: NodeId, diagnosis: &Diagnosis) {
         self.uncount(id, diagnosis.flow);
         let Some(tracked) = self.all.get_mut(&id) else { return };
@@ -31,7 +31,7 @@ impl FindingTable {
             .for_each(|other| self.add_backend_key(id, other));
     }
 
-    /// If that was the flow's last exchange there, returns how many flows the incident has left.
+    /// If that was the flow's last exchange there, returns how many flows the finding has left.
     fn uncount(&mut self, id: FindingId, flow: FlowId) -> Option<u64> {
         let exchanges = self.counted.get(&(id, flow))?;
         *exchanges -= 1;
@@ -45,7 +45,7 @@ impl FindingTable {
         Some(finding.flow_count)
     }
 
-    /// Gives all that one open incident has to another.
+    /// Gives all that one open finding has to another.
     pub(super) fn merge(&mut self, from: FindingId, to: FindingId) {
         let Some(source) = self.all.get_mut(&from) else { return };
         let (part, backend_keys, errors) =
@@ -82,7 +82,7 @@ impl FindingTable {
         self.replace(from, to);
     }
 
-    /// Ends an incident that has nothing left. It is announced once more as the same as the other, if it ever was.
+    /// Ends a finding that has nothing left. It is announced once more as the same as the other, if it ever was.
     fn replace(&mut self, id: FindingId, to: FindingId) {
         let Some(other) = self.all.get(&to).map(|it| it.finding.clone()) else { return };
         self.end(id);

@@ -1,9 +1,8 @@
-//! Judgements to incidents. An incident is one cause over time: it opens, may escalate, and is resolved.
+//! Groups diagnoses into findings. A finding is one cause over time: it opens, may escalate, and is resolved.
 //!
-//! A warning that rests on silence is provisional. If its exchange then shows a cause, the incident takes
-//! that cause and keeps its number. `assign` finds a judgement's incident, `inference` withdraws the causes that
-//! answers disprove, `probing` makes one incident of a scan, and `resolve` says when an incident is over.
-//! Everything here is bounded, and ages out.
+//! A warning that rests on silence is provisional. If its exchange then shows a cause, the finding takes that cause
+//! and keeps its number. `assign` picks a diagnosis's finding, `inference` withdraws the causes that answers
+//! disprove, `scans` makes one finding of a port scan, and `resolve` says when a finding is over.
 
 mod assign;
 mod failing_clients;

@@ -17,7 +17,7 @@ const AFTER_LONE_FAILURE: Duration = Duration::from_secs(45);
 const CONVINCING_SUCCESSES: u32 = 300;
 /// No wait is longer. A cause that comes back within this time is taken to have gone on.
 const LONGEST: Duration = Duration::from_secs(300);
-/// A failure is among successes if its path works again this soon.
+/// A failure counts as one among successes if its class works again this soon.
 const PROMPTLY: Duration = Duration::from_secs(1);
 /// The chance, at the first gap, that a fault which goes on is taken to be over.
 const RISK: f64 = 0.001;
@@ -41,7 +41,7 @@ impl FailureRun {
 #[derive(Clone, Default)]
 pub(super) struct Recurrence {
     first: Time,
-    /// The latest run, with the path of its latest failure.
+    /// The latest run, with the backend key of its latest failure.
     run: Option<(FailureRun, BackendKey)>,
     earlier_runs: u32,
     has_had_lone_failure: bool,
@@ -68,7 +68,7 @@ impl Recurrence {
             None => self.first = sent,
             Some((run, last)) => {
                 self.longest_gap = self.longest_gap.max(sent.since(run.latest));
-                // `successes` reaches back six seconds from a path's latest.
+                // `successes` remembers only the six seconds before a class's latest success.
                 let is_far_apart = had_successes && sent.since(run.latest) > AFTER_OUTAGE;
                 let has_worked =
                     |backend_key: &BackendKey| successes.any_between(backend_key, run.latest, sent);
@@ -118,7 +118,7 @@ impl Recurrence {
 }
 
 /// Given the mean of `n` gaps of a Poisson process, the next exceeds `x` means with the chance `(1 + x / n) ^ -n`.
-/// That chance is set to `RISK / n`, so that the sum over a long incident stays small.
+/// That chance is set to `RISK / n`, so that the sum over a long finding stays small.
 fn longest_likely_gap(mean: Duration, gaps: u32) -> Duration {
     let n = f64::from(gaps);
     let means = n * ((n / RISK).powf(n.recip()) - 1.0);

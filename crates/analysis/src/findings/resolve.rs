@@ -1,4 +1,4 @@
-//! When an incident is over.
+//! When a finding is over.
 
 use std::{net::IpAddr, time::Duration};
 
@@ -18,14 +18,14 @@ use crate::{
     ids::{ExchangeClass, NodeId},
 };
 
-/// An incident that has neither failed nor been resolved for this long is closed without a word.
+/// A finding that has had no failure for this long, and is not resolved, is closed with no announcement.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(3600);
-/// What a source has probed is not expected to answer later. nmap's slowest timing sends a probe every five minutes.
+/// What was scanned is not expected to answer later. nmap's slowest timing sends a probe every five minutes.
 const SCAN_FORGOTTEN_AFTER: Duration = Duration::from_secs(600);
 
-/// What the nodes know, as far as it bears on the end of an incident.
+/// What the nodes know, as far as it bears on the end of a finding.
 pub(crate) trait NodeQueries {
-    /// Whether a path has an exchange from before this time that is still open.
+    /// Whether an exchange of this class from before this time is still open.
     fn may_yet_fail(&self, node: NodeId, class: ExchangeClass, before: Time) -> bool;
     /// Whether the pod that had this address at that time has been deleted.
     fn is_gone(&self, node: NodeId, client: IpAddr, since: Time) -> bool;
@@ -123,7 +123,7 @@ impl FindingTable {
         }
     }
 
-    /// Ends the incidents that are over, and returns the findings of those that are resolved.
+    /// Ends the findings that are over, and returns the findings of those that are resolved.
     pub(crate) fn resolve(&mut self, now: Time, nodes: &impl NodeQueries) -> Vec<Finding> {
         let mut resolved = Vec::new();
         let mut ended: Vec<FindingId> = Vec::new();

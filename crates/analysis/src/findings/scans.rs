@@ -1,7 +1,7 @@
-//! Makes one incident of a source's probing, whichever causes its calls meet.
+//! Makes one finding of a port or address scan, whichever causes its calls meet.
 //!
-//! The incidents that a source has opened by the time that it is seen to probe become one. Its calls to a service
-//! keep their own, and so do those to a destination that it retries far more than the others.
+//! The findings that a client has opened by the time that it is seen to scan are merged. Its calls to a service
+//! keep their own findings, and so do those to a destination that it retries far more than the others.
 
 use std::{cmp::Reverse, net::IpAddr, time::Duration};
 
@@ -16,15 +16,15 @@ use super::{
 };
 use crate::{diagnosis::Diagnosis, ids::NodeId};
 
-/// A source probes if it fails on more ports than this, or opens more incidents.
+/// A client is scanning if it fails on more ports than this, or opens more findings.
 const MAX_DESTINATIONS: usize = 12;
-/// So many of a source's incidents are announced at once. Further ones wait until it has opened none for a while, so
+/// So many of a client's findings are announced at once. Further ones wait until it has opened none for a while, so
 /// that those of a scan never are.
 const ANNOUNCED_AT_ONCE: usize = 3;
 const HELD_FOR: Duration = Duration::from_secs(2);
 
 impl FindingTable {
-    /// What was called, and the key of the source's probing if the call is a part of that.
+    /// What kind of destination was called, and the key of the client's scan if the call is a part of one.
     pub(super) fn classify(
         &mut self,
         node: NodeId,
@@ -61,7 +61,7 @@ impl FindingTable {
         (Callee::Unknown, Some(key))
     }
 
-    /// The open incidents that count the source among their callers.
+    /// The open findings that count the client among their callers.
     fn findings_of(&mut self, node: NodeId, client: IpAddr) -> Vec<FindingId> {
         let Some(source) = self.clients.get(node, client) else { return Vec::new() };
         source.findings.retain(|id| self.all.get(id).is_some_and(|it| it.key.is_some()));
@@ -100,7 +100,7 @@ impl FindingTable {
         self.unannounced.insert(kept);
     }
 
-    /// Notes that a call of the source has gone to this incident.
+    /// Notes that a call of the client has gone to this finding.
     pub(super) fn note_caller(
         &mut self,
         id: FindingId,
@@ -155,7 +155,7 @@ impl FindingTable {
         tracked.has_new_totals = true;
     }
 
-    /// Has the incidents announced whose wait is over or, with no time, all that wait.
+    /// Queues the held findings whose wait is over for announcement. With `None`, it queues all.
     pub(crate) fn release_held(&mut self, now: Option<Time>) {
         self.now = self.now.max(now.unwrap_or_default());
         for (id, tracked) in &mut self.all {

@@ -1,4 +1,4 @@
-//! When each path has lately worked.
+//! When each class of exchange has lately worked.
 //!
 //! A success is known at once, and a failure up to four seconds after it was sent. So the successes are kept for
 //! long enough to put each failure among them.
@@ -14,7 +14,7 @@ use crate::{
 
 const SLOT: Duration = Duration::from_millis(50);
 
-/// A path on a node, with its backend. A call that failed before DNAT has its service there.
+/// A class of exchange on a node, with its backend. For a call that failed before DNAT, the service is the backend.
 pub(super) type BackendKey = (NodeId, ExchangeClass, Endpoint);
 
 #[derive(Clone, Copy)]

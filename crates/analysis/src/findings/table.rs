@@ -30,10 +30,10 @@ use crate::{
 
 /// No more than this are open, and as many ended ones are kept.
 pub(super) const MAX_FINDINGS: usize = 1000;
-/// An incident keeps this many of its flows and of its paths, and counts the rest.
+/// A finding lists this many of its flows and of its backend keys, and only counts further flows.
 pub(super) const MAX_NAMED: usize = 64;
 
-/// The same for all clients' paths to a service.
+/// The class without its client, which is the same for all calls to a service.
 pub(super) fn of_any_client(class: ExchangeClass) -> ExchangeClass {
     ExchangeClass { client: Ipv4Addr::UNSPECIFIED.into(), ..class }
 }
@@ -50,12 +50,12 @@ pub(super) fn unlist<K: Eq + Hash>(
     }
 }
 
-/// The incident that an exchange's warning went to.
+/// The finding that an exchange's warning went to.
 #[derive(Clone, Copy)]
 pub(super) struct OpenWarning {
     pub(super) tracked: FindingId,
     pub(super) flow: FlowId,
-    /// The warning named no cause that was seen, so the final judgement takes its place.
+    /// The warning named no cause that was seen, so the final diagnosis takes its place.
     pub(super) is_guess: bool,
 }
 
@@ -68,15 +68,15 @@ pub(crate) struct FindingTable {
     /// By [`of_any_client`].
     pub(super) by_service: FxHashMap<(NodeId, ExchangeClass), Vec<FindingId>>,
     pub(super) by_premise: FxHashMap<(NodeId, Premise), Vec<FindingId>>,
-    /// How the incidents that were lately resolved had recurred.
+    /// How the findings that were lately resolved had recurred.
     pub(super) past: BoundedMap<FindingKey, Recurrence, 256>,
     pub(super) successes: Successes,
     pub(super) round_trips: RoundTrips,
     pub(super) clients: FailingClients,
-    /// The incident that counts each request as unanswered, and when the request was sent.
+    /// The finding that counts each request as unanswered, and when the request was sent.
     pub(super) unanswered: BoundedMap<(NodeId, RequestId), (FindingId, Time), 1024>,
     pub(super) warned: FxHashMap<(NodeId, ExchangeId), OpenWarning>,
-    /// How many of each flow's exchanges an incident has counted.
+    /// How many of each flow's exchanges a finding has counted.
     pub(super) counted: BoundedMap<(FindingId, FlowId), u32, 32_768>,
     /// The findings that are yet to be announced, for the first time or again.
     pub(super) unannounced: BTreeSet<FindingId>,
@@ -116,7 +116,7 @@ impl FindingTable {
         self.unannounced.extend(grown.map(|tracked| tracked.finding.id));
     }
 
-    /// Another node has seen the cause of an exchange's harm, and has this incident for it.
+    /// Another node has seen the cause of an exchange's harm, and has this finding for it.
     pub(crate) fn defer(&mut self, node: NodeId, exchange: ExchangeId, to: FindingId) {
         if let Some(warned) = self.take_warning(node, exchange) {
             self.move_warning(warned, to);
@@ -194,7 +194,7 @@ impl FindingTable {
         id
     }
 
-    /// Gives an incident the cause and all the evidence of this judgement, in place of what it had.
+    /// Gives a finding the cause and all the evidence of this diagnosis, in place of what it had.
     pub(super) fn restate(
         &mut self,
         id: FindingId,
@@ -335,7 +335,7 @@ impl FindingTable {
         }
     }
 
-    /// Removes the ended incident that the summary needs least.
+    /// Removes the ended finding that the summary needs least.
     fn forget_one(&mut self) {
         let ended = self.all.values().filter(|it| it.key.is_none()).map(|it| &it.finding);
         let least = ended.min_by_key(|it| (it.same_as.is_none(), it.callee, it.id)).map(|it| it.id);

@@ -1,4 +1,4 @@
-//! What is kept beside a finding while it is open.
+//! The bookkeeping of an open finding.
 
 use std::net::IpAddr;
 
@@ -10,14 +10,14 @@ use tracer_model::{
 use super::{recurrence::Recurrence, successes::BackendKey};
 use crate::{candidate::Support, diagnosis::Diagnosis, ids::NodeId};
 
-/// Cases with the same key are one incident.
+/// Diagnoses with the same key are one finding.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum FindingKey {
     /// A cause between two nodes has no node.
     Cause(Option<NodeId>, CauseKind, Subject),
-    /// The calls of a source that probes, whatever they meet.
+    /// The calls of a client that scans, whatever their causes.
     Scan(NodeId, IpAddr),
-    /// The cases for whose own incidents there is no room.
+    /// The diagnoses for whose own findings there is no room.
     Overflow(NodeId, CauseKind),
 }
 
@@ -28,15 +28,16 @@ impl FindingKey {
     }
 }
 
+/// A finding, with the bookkeeping that decides when it is announced, restated and resolved.
 pub(super) struct TrackedFinding {
     pub finding: Finding,
     pub node: NodeId,
-    /// An incident that has ended has none.
+    /// A finding that has ended has none.
     pub key: Option<FindingKey>,
     pub support: Support,
-    /// Where it has failed, with the backend.
+    /// The classes of exchange that it has hit, each with its node and backend.
     pub backend_keys: Vec<BackendKey>,
-    /// Its clients, less those whose probing has an incident of its own.
+    /// Its clients, less those whose scan has a finding of its own.
     pub callers: Vec<IpAddr>,
     /// How many of its exchanges have been judged errors, and not been answered since.
     pub errors: u64,
@@ -60,7 +61,7 @@ impl TrackedFinding {
     }
 }
 
-/// Where an incident stands with a premise.
+/// How a finding relates to the premise of a cause that is inferred from silence.
 pub(super) enum Inference {
     /// Its cause rests on the premise.
     Assumed(AssumedPremise),
@@ -76,7 +77,8 @@ pub(super) struct AssumedPremise {
     pub answered: Option<(Time, FlowId)>,
     /// A call that failed has been answered since.
     pub was_outage: bool,
-    /// The first of its final judgements. Without the premise, those about other receivers are other incidents.
+    /// Its first few final diagnoses. If the premise is withdrawn, those about other receivers become other
+    /// findings.
     pub cases: Vec<Diagnosis>,
 }
 

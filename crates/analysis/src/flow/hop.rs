@@ -27,23 +27,23 @@ pub struct Hop {
     pub transport: Transport,
     /// The length on the wire. For a GSO skb, it is the length of one segment.
     pub length: u32,
-    /// The time to live that it was first seen with.
+    /// The TTL that it was first seen with.
     pub ttl: u8,
-    /// The link that it came in by, unless the node sent it.
+    /// The interface that it came in by, unless the node sent it.
     pub in_link: Option<IfIndex>,
     /// The interface of its last ingress, and the frame's destination MAC address there.
     pub addressed: Option<(IfIndex, Mac)>,
     /// The interface of its last egress, and the frame's destination MAC address there.
     pub out_link: Option<IfIndex>,
     pub out_mac: Option<Mac>,
-    /// These four are as they were at the end of its way.
+    /// These four are as they were at the end of its path.
     pub tuple: Tuple,
     pub mark: u32,
     pub tracking: Tracking,
     pub tunnel: Option<Tunnel>,
     /// The tunnel that it came to the node in.
     pub came_in: Option<Tunnel>,
-    /// Open vSwitch chose the last link that it was sent on, and the node's routes did not.
+    /// Open vSwitch chose the last interface that it was sent on, and the node's routes did not.
     pub is_steered_by_ovs: bool,
     /// A BPF program redirected it to an interface.
     pub is_redirected: bool,
@@ -67,7 +67,7 @@ pub struct Hop {
 
 #[derive(Clone, Debug)]
 pub enum Disposition {
-    /// It left by this link, for a pod or another machine.
+    /// It left by this interface, for a pod or another machine.
     Left(IfIndex),
     /// It reached the node's own stack.
     Local,
@@ -307,7 +307,7 @@ fn disposition(
         return (Disposition::Unsent(call.state), 0, 0);
     }
     if let Some((link, at, copies)) = exit(&packet.hits, facts) {
-        // An ordinary capture may have all links under one name, so that a packet seems to leave by it twice.
+        // A plain capture may have all interfaces under one name, so that a packet seems to leave by it twice.
         return (Disposition::Left(link), at, if facts.is_packets_only() { 1 } else { copies });
     }
     if let Some(drop) = deciding_drop(&packet.hits, facts) {
@@ -322,7 +322,7 @@ fn disposition(
     // An ICMP error is addressed to whoever sent the packet, which for a tunnel's packet is the node.
     let receiver =
         if first.error().is_some() { first.tuple } else { flow.ends.outgoing(direction) };
-    // An ordinary capture does not say which addresses are the node's, so there any may be.
+    // A plain capture does not say which addresses are the node's, so there any may be.
     let is_for_node = (facts.is_local(receiver.dst) || facts.is_packets_only())
         && (flow.two_way || !expects_answer || is_served_by_node(receiver.destination(), facts));
     let is_for_proxy = flow.local_end == Some(LocalEnd::that_receives(direction));

@@ -211,7 +211,7 @@ impl Packet {
         })
     }
 
-    /// Whether it has been handed on before.
+    /// Whether it has been emitted before.
     pub(crate) fn is_resumed(&self) -> bool {
         self.cursor.hits > 0
     }

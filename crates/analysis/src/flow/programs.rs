@@ -14,7 +14,7 @@ use super::{
     state::Flow,
 };
 
-/// `earlier` is the last hop in the same buffer.
+/// `earlier` is the last hit in the same skb.
 pub(super) fn effect_between(
     earlier: &ProbeHit,
     hit: &ProbeHit,
@@ -59,7 +59,7 @@ fn is_redirected(earlier: &ProbeHit, hit: &ProbeHit, facts: &Facts) -> bool {
         return false;
     };
     if !earlier.is_ingress() {
-        // A bond or a VLAN hands a packet down to another link too, but never to a pod's.
+        // A bond or a VLAN hands a packet down to another interface too, but never to a pod's.
         return from != to && facts.is_pod_link(to) && facts.routed_link(to) != from;
     }
     let is_bridged =

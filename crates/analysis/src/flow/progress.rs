@@ -13,7 +13,7 @@ pub struct FlowProgress {
     pub closed: bool,
     /// Conntrack has had the flow as established.
     pub established: bool,
-    /// The highest time to live of the client's packets.
+    /// The highest TTL of the client's packets.
     pub highest_ttl: u8,
     /// Whether a packet in each direction has got through.
     pub has_passed: [bool; 2],

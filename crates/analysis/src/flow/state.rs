@@ -111,7 +111,7 @@ pub struct Flow {
     pub was_seen_on_node: bool,
     /// A conntrack entry or a translation has shown which end is the client.
     pub(super) has_known_ends: bool,
-    /// The last link that a datagram of the client's left the node by.
+    /// The last interface that a datagram of the client's left the node by.
     pub(super) exit: Option<IfIndex>,
     /// Open vSwitch or a BPF program translates it, so netfilter's entry covers only a part of its path.
     is_translated_elsewhere: bool,
@@ -130,7 +130,7 @@ pub struct Flow {
     is_begun_by_error: bool,
     /// A SYN-ACK has been seen, whether or not it got through.
     pub has_syn_ack: bool,
-    /// The highest time to live that a packet in each direction was first seen with.
+    /// The highest TTL that a packet in each direction was first seen with.
     pub(super) highest_ttl: [u8; 2],
     /// Its latest packets, newest first, among which a clone's original is sought.
     pub(super) recent: [PacketId; 8],
@@ -333,7 +333,7 @@ impl Flow {
         self.ends.translated = reply.reversed();
     }
 
-    /// The programs that translated its destination, at a socket hook or on a link.
+    /// The programs that translated its destination, at a cgroup BPF program or on an interface.
     pub(crate) fn translators(&self) -> &[BpfProgram] {
         match (&self.translation, &self.hook) {
             (Some(effect), _) => &effect.programs,

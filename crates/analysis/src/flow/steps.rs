@@ -78,7 +78,7 @@ impl Step {
     }
 }
 
-/// Replaces `steps` with those that the packet has taken since it was last handed on.
+/// Replaces `steps` with those that the packet has taken since it was last emitted.
 pub(crate) fn steps(
     packet: &mut Packet,
     hop: &Hop,

@@ -64,7 +64,7 @@ pub(crate) struct Tracker {
     esp_clients: BoundedMap<Endpoint, FlowId, MAX_PACKETS>,
     /// Calls of the user's chosen kernel functions, for skbs whose packets have had no other hit yet.
     early_functions: BoundedMap<SkbId, (Fingerprint, Vec<FunctionCall>), MAX_PACKETS>,
-    /// Emptied lists of hops, to save allocating one for each packet.
+    /// Emptied lists of hits, to save allocating one for each packet.
     spare: Vec<Vec<ProbeHit>>,
     last_id: u64,
 }
@@ -305,7 +305,7 @@ impl Tracker {
         id
     }
 
-    /// When the next packet to hand on was last seen. Every packet from before then has been handed on.
+    /// When the next packet to emit was last seen. Every packet from before then has been emitted.
     pub(crate) fn next_due(&self) -> Option<Time> {
         self.lingering.iter().find_map(|id| self.packets.get(*id)).map(|it| it.last_seen())
     }
@@ -354,7 +354,7 @@ impl Tracker {
         }
     }
 
-    /// Keeps a packet that has been handed on, in case it is seen again.
+    /// Keeps a packet that has been emitted, in case it is seen again.
     pub(crate) fn hold(&mut self, mut packet: Box<Packet>) {
         let now = packet.last_seen();
         packet.held = true;

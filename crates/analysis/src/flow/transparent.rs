@@ -15,7 +15,7 @@ use super::{
     table::FlowTable,
 };
 
-/// Whether a packet's first hop shows that a socket of the node sent it, from an address that is not the node's.
+/// Whether a packet's first hit shows that a socket of the node sent it, from an address that is not the node's.
 pub(super) fn is_sent_transparently(hit: &ProbeHit, facts: &Facts) -> bool {
     // A REJECT rule sends these from the server's address too, but from no socket.
     let is_refusal = || hit.headers.error().is_some() || hit.headers.transport.tcp_flags().rst();
@@ -38,7 +38,7 @@ impl Flow {
 }
 
 impl FlowTable {
-    /// Of the flows that share the tuple by which `found` was found, the one that a packet's first hop belongs to.
+    /// Of the flows that share the tuple by which `found` was found, the one that a packet's first hit belongs to.
     pub(super) fn side_of_proxy(
         &mut self,
         found: (FlowId, bool),

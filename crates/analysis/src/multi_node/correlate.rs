@@ -32,7 +32,7 @@ pub(crate) struct CommonIds {
     pub packet: PacketId,
 }
 
-/// A flow's passing through one node.
+/// What one node saw of a flow.
 pub(crate) struct FlowOnNode {
     pub node: NodeId,
     /// The node dropped a packet of it, short of its receiver.
@@ -92,10 +92,10 @@ pub(crate) struct Correlator {
     kept: (u64, u64),
     flows: BoundedMap<(NodeId, FlowId), FlowId, MAX_FLOWS>,
     packets: BoundedMap<(NodeId, PacketId), PacketId, MAX_PACKETS>,
-    /// Each flow's way through the nodes.
+    /// The nodes that each flow has crossed, in order.
     on_nodes: BoundedMap<FlowId, Vec<FlowOnNode>, MAX_FLOWS>,
     ends: BoundedMap<(WireHash, WireDirection), VecDeque<PendingSighting>, MAX_PACKETS>,
-    /// The last flow to leave a node with each tuple, for packets that were cut or merged on the way.
+    /// The last flow to leave a node with each tuple, for packets that were segmented or merged by GSO and GRO.
     tuples: BoundedMap<Tuple, (NodeId, FlowId), MAX_FLOWS>,
     /// For each trace that has ended, the last time at which a packet could leave and be in it.
     arrival_cutoffs: Vec<Time>,
@@ -152,14 +152,14 @@ impl Correlator {
         let [before, after] = edges
             .map(|(side, hit)| self.other_end((WireHash::of(&hit?.headers), side), sighting(hit?)));
 
-        // An ordinary capture begins anywhere in a flow, and does not tell the node's pods from other machines.
+        // A plain capture begins anywhere in a flow, and does not tell the node's pods from other machines.
         let at_edge = arriving.or(leaving.filter(|_| facts.is_packets_only()));
         let ids = self.number(node, packet, at_edge, before.or(after).map(|end| end.ids));
         if matches!(hop.disposition, Disposition::Inside) {
             self.packets.insert((node, packet.id), ids.packet);
         }
         for (edge, other_end) in edges.into_iter().zip([before, after]) {
-            // The capture of a single link may be one of many along the packet's path.
+            // The capture of a single interface may be one of many along the packet's path.
             if let (side, Some(hit)) = edge
                 && (other_end.is_none()
                     || (is_undirected && WireHash::is_distinctive(&hit.headers)))
@@ -208,7 +208,8 @@ impl Correlator {
         ids
     }
 
-    /// A packet keeps the numbers that it has had here or, failing that, at the other end of its way.
+    /// A packet keeps the numbers that it has had on this node or, failing that, on the node at the other end of
+    /// the wire.
     fn number(
         &mut self,
         node: NodeId,

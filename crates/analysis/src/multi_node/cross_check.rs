@@ -1,10 +1,10 @@
-//! Weighs one node's judgements against what the other nodes saw.
+//! Checks one node's diagnoses against what the other nodes saw.
 //!
-//! What a node saw for itself stands. What it inferred of a packet that left it is a guess, and waits
-//! until the other nodes have had time to judge that flow too. The guess then yields to their finding, or
-//! is replaced by where the packet went missing, or stands.
+//! What a node observed stands. What it inferred about a packet that left it is a guess, and waits until the other
+//! nodes have had time to diagnose that flow too. The guess then yields to their finding, or is replaced by where
+//! the packet went missing, or stands.
 //!
-//! Ordinary captures from along one path all show the same harm to a flow, so only one of them reports it.
+//! Plain captures from along one path all show the same harm to a flow, so only one of them reports it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -35,7 +35,7 @@ use crate::{
 /// How much later than the sender another node can be in warning of a flow, and in judging it finally.
 const WARNING_WAIT: Duration = Duration::from_millis(250);
 const ERROR_WAIT: Duration = Duration::from_millis(2500);
-/// So that a turn stays shorter than the wait of a guess.
+/// Keeps the delay of a plain capture shorter than the wait of a guess.
 const MAX_TURNS: usize = 8;
 /// A trace that ends judges its open exchanges at once, up to this much sooner than one that goes on.
 const LEAD_AT_END: Duration = Duration::from_millis(3250);
@@ -46,7 +46,7 @@ pub(crate) struct CrossCheck {
     waiting: BTreeMap<(Time, u64), (NodeId, ExchangeResult)>,
     submitted: u64,
     arrivals: Arrivals,
-    /// The nodes whose traces are ordinary captures.
+    /// The nodes whose traces are plain captures.
     plain_captures: BTreeSet<NodeId>,
     ended: BTreeSet<NodeId>,
     /// For each flow, the gravest cause that some node has seen for itself.
@@ -98,7 +98,8 @@ impl CrossCheck {
         self.waiting.insert((now + wait + self.turn(node), self.submitted), (node, report));
     }
 
-    /// Each ordinary capture ticks at its own moments. They take turns, so that the same one reports every flow.
+    /// Each plain capture ticks at its own times. Each is delayed more than the one before, so that the same one
+    /// reports every flow.
     fn turn(&self, node: NodeId) -> Duration {
         let before = self.plain_captures.range(..node).count().min(MAX_TURNS) as u32;
         if before == 0 || !self.plain_captures.contains(&node) {
@@ -179,7 +180,7 @@ impl CrossCheck {
     }
 }
 
-/// Whether a judgement is inferred, about a flow that left its node without being dropped there.
+/// Whether a diagnosis is inferred, about a flow that left its node without being dropped there.
 fn is_guess(node: NodeId, diagnosis: &Diagnosis, correlator: &Correlator) -> bool {
     let mut on_nodes = correlator.on_nodes(node, diagnosis.flow).iter();
     diagnosis.candidate.support.basis() == Basis::Inferred

@@ -32,7 +32,7 @@ const CAPTURE_OUTLASTS: Duration = Duration::from_secs(6);
 #[derive(Default)]
 pub(super) struct Arrivals {
     packets: BoundedMap<(NodeId, WireHash), (), 65_536>,
-    /// The time of the last packet with each tuple, for when a print has been forgotten.
+    /// The last packet with each tuple, for when a packet's hash has been evicted.
     flows: BoundedMap<(NodeId, Tuple), LastArrival, 65_536>,
     /// The times around each node's packets. Between them, a watch may have no capture.
     coverage: BTreeMap<NodeId, Gaps>,
@@ -67,7 +67,7 @@ impl Arrivals {
 
     fn has(&self, node: NodeId, departure: &DepartedPacket, left_at: Time) -> bool {
         let headers = &departure.headers;
-        // Segments are merged as they arrive, so one may be inside another.
+        // GRO merges segments as they arrive, so one may be inside another.
         let covers = |last: &LastArrival| match (last.transport, headers.transport) {
             (Transport::Tcp { seq: start, .. }, Transport::Tcp { seq, .. })
                 if headers.payload > 0 =>

@@ -1,8 +1,8 @@
-//! What makes one trace of several nodes' traces.
+//! Makes one trace of several nodes' traces.
 //!
-//! `skew` compares their clocks. `correlator` gives a packet and its flow the same numbers on every node, and
-//! `check_across_nodes` replaces what a node could only infer with what the others saw. Packets are known again by
-//! their headers alone, as `wire` describes.
+//! `skew` compares their clocks. `correlate` gives a packet and its flow the same numbers on every node, and
+//! `cross_check` replaces what a node could only infer with what the others saw. A packet is recognised on another
+//! node by its headers alone, as `wire` describes.
 
 mod correlate;
 mod cross_check;

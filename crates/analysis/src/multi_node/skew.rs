@@ -24,7 +24,7 @@ use crate::{
 /// How long and how many of a node's packets wait for their other end.
 const KEPT: Duration = Duration::from_secs(120);
 const MAX_KEPT: usize = 32_768;
-/// With half as many as that, only one print in this many is kept, the same ones on each node.
+/// Once half as many are kept, only one hash in this many is added: the same ones on each node.
 const THINNING: u64 = 61;
 /// The median of this many latest samples passes over a retransmission that was taken for the original.
 const SAMPLES: usize = 15;
@@ -42,7 +42,7 @@ pub struct Skew {
     since_solved: usize,
 }
 
-/// Which way the packets of a series of samples went.
+/// The direction of the packets in a series of samples.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum SampleDirection {
     FirstToSecond,
@@ -54,7 +54,7 @@ enum SampleDirection {
 
 #[derive(Default)]
 struct NodeClock {
-    /// The links, as far ahead as the records have been read.
+    /// The interfaces, as far ahead as the records have been read.
     facts: Facts,
     kept: VecDeque<(Time, (WireHash, WireDirection))>,
     /// The node whose clock it is brought to, and by how many nanoseconds it is ahead of that.
@@ -106,7 +106,7 @@ impl Skew {
             };
             let (other, then) = (end.node, end.time);
             end.is_paired = true;
-            // The capture of a single link may be one of many along the packet's path.
+            // The capture of a single interface may be one of many along the packet's path.
             if end.fits_exactly(&sighting) && other_side != WireDirection::Undirected {
                 self.unpaired.remove(&key);
             }

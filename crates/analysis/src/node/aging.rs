@@ -1,4 +1,4 @@
-//! Keeps a watch's memory flat, however long it runs.
+//! Removes idle flows and unused backend rows in watch mode, so that memory stays flat however long it runs.
 
 use std::time::Duration;
 
@@ -7,7 +7,8 @@ use tracer_model::time::Time;
 
 use super::state::NodeState;
 
-/// A little less than the probes' own limit, so that no flow is known here with packets missing from it.
+/// A little less than the idle time-out of the probes' flow table, so that no flow is known here with packets
+/// missing.
 const IDLE: Duration = Duration::from_secs(100);
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 /// With more rows than this in the backend table, those that no flow uses any more are dropped.

@@ -20,7 +20,7 @@ use crate::{
     ids::ExchangeClass,
 };
 
-/// TCP's shortest time-out. What is made up for sooner is its ordinary way of finding a path's rate.
+/// TCP's minimum retransmission time-out. A loss that is repaired sooner is ordinary congestion control.
 const STALL: Duration = Duration::from_millis(200);
 
 impl NodeState {
@@ -87,7 +87,7 @@ impl NodeState {
         Some(exchange.conclude(diagnosis, outcome))
     }
 
-    /// A late answer, if a limit on this node or loss beyond it made it so.
+    /// Diagnoses a late answer, if a qdisc or a policer on this node, or loss beyond it, made it late.
     fn slowness(&mut self, exchange: &Exchange, packet: &Packet, hop: &Hop) -> Option<Diagnosis> {
         let took = hop.time.since(exchange.first_sent);
         if was_held_up(exchange, took)
@@ -147,7 +147,7 @@ impl NodeState {
     }
 }
 
-/// Whether a drop, or the queue on its way, accounts for a stall.
+/// Whether a drop, or the queue on its path, accounts for a stall.
 fn was_held_up(exchange: &Exchange, took: Duration) -> bool {
     let queued = exchange.queue.as_deref().map_or(Duration::ZERO, Limiter::delay);
     if took >= STALL {

@@ -1,8 +1,8 @@
-//! Programs' calls, while they wait for their first packet.
+//! Processes' calls (a `connect()`, or a first datagram to an address), while they wait for their first packet.
 //!
-//! Most calls are claimed within microseconds, by the packet that they send. One that fails first, that a
-//! rule in its pod turns round, or that is never heard of again has no packet on the node. It is given a
-//! stand-in, so that it takes the same way through the analysis as any other request.
+//! Most calls are matched to their packet within microseconds. One that fails first, that a REDIRECT keeps inside
+//! its pod, or that is never heard of again has no packet on the node. It is given a placeholder packet, so that
+//! the rest of the analysis treats it like any other request.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -35,7 +35,7 @@ pub(crate) struct Calls {
 }
 
 impl Calls {
-    /// Returns the call if it has ended with no packet seen, in a way that is worth showing.
+    /// Notes a call's start or end. Returns the call if it has ended with no packet seen, and is worth showing.
     pub(crate) fn note(&mut self, call: Call, facts: &Facts) -> Option<Call> {
         if call.state == CallState::Begun {
             self.pending.retain(|other| !is_same_socket(other, &call));
@@ -67,7 +67,7 @@ impl Calls {
         let is_shown = match ended.state {
             CallState::NoFreePort => true,
             CallState::Refused => ended.namespace.pod().is_some(),
-            // A socket hook can send a pod's call to the pod itself.
+            // A cgroup BPF program can send a pod's call to the pod itself.
             CallState::Established => is_redirected(&ended, facts) || ended.hook.is_some(),
             _ => false,
         };
@@ -85,7 +85,8 @@ impl Calls {
         Some(Box::new(call))
     }
 
-    /// Keeps what a connected UDP socket was told, for a first datagram that comes long after.
+    /// Keeps the address that a cgroup BPF program gave a connected UDP socket, whose first datagram may come long
+    /// after.
     fn keep_translation(kept: &mut BoundedMap<Tuple, Call, MAX_PENDING>, call: &Call) {
         if call.hook.is_some() && call.tuple.proto == Proto::UDP {
             kept.insert(call.tuple, call.clone());
@@ -121,7 +122,7 @@ impl Calls {
     pub(crate) fn placeholder(&mut self, call: &Call) -> Observation {
         self.placeholders = self.placeholders.wrapping_add(1);
         let transport = match call.tuple.proto {
-            // A number of its own keeps it from passing for a retransmission.
+            // A sequence number of its own keeps it from passing for a retransmission.
             Proto::TCP => {
                 Transport::Tcp { seq: self.placeholders, ack: 0, flags: TcpFlags::SYN, window: 0 }
             }
@@ -157,8 +158,8 @@ fn is_redirected(call: &Call, facts: &Facts) -> bool {
     facts.redirect(call.namespace, PodSide::Outbound, call.tuple.destination()).is_some()
 }
 
-/// The probe sees one table fail, and a later policy rule may still have a route. Programs also try the
-/// other IP family as a matter of course, where they have no address in it.
+/// The probe sees the lookup fail in one routing table, and a later ip rule may still lead to a route. Programs
+/// also try the other IP family as a matter of course, where they have no address in it.
 fn lacks_route(call: &Call, facts: &Facts) -> bool {
     let (Some(inside), to) = (facts.within(call.namespace), call.tuple.dst) else { return false };
     let mut own = inside.addresses().map(|own| own.net.addr());

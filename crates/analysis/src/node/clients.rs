@@ -32,7 +32,7 @@ impl Clients {
             Fact::Cluster(ClusterFact::PodGone(name, origin)) => (name, *origin, &[][..]),
             _ => return,
         };
-        // A source can lose sight of a pod that another still knows.
+        // One source of names, such as the container runtime, can lose sight of a pod that another still knows.
         let versions = facts.cluster.pod_versions(name);
         let has_elsewhere = |address| {
             versions.iter().any(|pod| pod.origin != origin && pod.addresses.contains(address))

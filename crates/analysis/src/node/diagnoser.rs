@@ -1,4 +1,4 @@
-//! Turns one exchange into a judgement.
+//! Diagnoses one exchange, taking into account the changes to the node since it was sent.
 
 use tracer_model::{facts::Facts, finding::Remark};
 

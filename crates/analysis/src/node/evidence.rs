@@ -1,4 +1,4 @@
-//! What packets that get through say against the findings that rest on silence.
+//! Collects the traffic that contradicts causes which were inferred from silence.
 //!
 //! Only a round trip counts. A firewall that blocks a tunnel in one direction still lets the peer's own packets in.
 
@@ -90,7 +90,7 @@ impl NodeState {
         }
     }
 
-    /// The flow has spent its event budget, and goes on unseen.
+    /// Watch mode has stopped sampling a flow, which has spent its event budget and goes on unseen.
     pub(crate) fn stop_sampling(&mut self, end: &SamplingEnd) {
         self.tracker.stop_sampling(end);
         let tunnel = self.tunnel_flows.peek(&end.tuple.either_way());
@@ -109,7 +109,7 @@ impl NodeState {
             for tuple in [ends.original, ends.translated] {
                 self.tunnel_flows.insert(tuple.either_way(), premise);
             }
-            // A packet is handed on a moment after it was seen, which may be after the release.
+            // A packet is emitted a moment after it was seen, by when sampling may have stopped.
             if self.tracker.peek(flow).is_some_and(|flow| flow.progress.is_unsampled) {
                 self.evidence.push(TrafficEvidence::Unsampled(premise));
             }

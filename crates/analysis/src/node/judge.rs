@@ -1,4 +1,4 @@
-//! Judges one node's exchanges: those that a packet ends, and those that time does.
+//! Closes one node's exchanges, when a packet answers them or a tick times them out, and diagnoses the harmed ones.
 
 use std::time::Duration;
 
@@ -27,10 +27,10 @@ use crate::{
 const LONG_QUEUE: Duration = Duration::from_millis(50);
 
 impl NodeState {
-    /// Takes a packet that has been handed on into its flow's exchanges.
+    /// Matches an emitted packet to its flow's exchanges.
     pub(crate) fn match_packet(&mut self, packet: &Packet, hop: &Hop) {
         let Some(flow) = self.tracker.flow(packet.flow) else { return };
-        // The probes may have let go of the flow in the middle of this packet's way.
+        // Sampling may have stopped while this packet was inside the node, so that its egress was not reported.
         if flow.progress.is_unsampled && matches!(hop.disposition, Disposition::Inside) {
             return;
         }
@@ -59,7 +59,7 @@ impl NodeState {
         self.exchange_events = exchange_events;
     }
 
-    /// Nobody waits for a packet to a group, so the rule that drops it is only mentioned.
+    /// Nobody waits for a multicast or broadcast packet, so the rule that drops it is reported as information only.
     fn multicast_drop(&mut self, exchange: &Exchange, packet: &Packet) {
         let diagnoser = Diagnoser {
             facts: &self.facts,
@@ -94,7 +94,7 @@ impl NodeState {
         }
     }
 
-    /// Warns of the exchanges whose harm has become likely, and closes those whose fate is certain.
+    /// Warns of the exchanges whose harm has become likely, and closes those whose disposition is certain.
     pub(crate) fn judge(&mut self, tick: Time, is_end: bool) {
         self.last_tick = tick;
         self.age(tick);
@@ -163,7 +163,7 @@ impl NodeState {
     }
 }
 
-/// Notes what will no longer be there to see when the exchange is judged.
+/// Saves what will be gone by the time that the exchange is diagnosed: other DNS answers, and a qdisc's backlog.
 fn note_transient_state(exchange: &mut Exchange, facts: &Facts, lookups: &Lookups) {
     if exchange.request == RequestKind::Query && exchange.other_answer.is_none() {
         exchange.other_answer = lookups.other_answer(exchange);
@@ -176,10 +176,11 @@ fn note_transient_state(exchange: &mut Exchange, facts: &Facts, lookups: &Lookup
     }
 }
 
-/// A listener whose queue is full drops a SYN with no word of it, which is as good as a drop that was seen.
+/// [`Exchange::assess`], corrected for what the probes cannot see: a flow that is no longer sampled, a skipped
+/// probe, and a full accept queue, which drops a SYN with no `kfree_skb`.
 fn assess(exchange: &Exchange, flow: &Flow, facts: &Facts, moment: AssessmentTime) -> Assessment {
     if flow.progress.is_unsampled && !stands_without_sampling(exchange, flow) {
-        // Its answer may be among the packets that are yet to be handed on.
+        // Its answer may be among the packets that are yet to be emitted.
         return if moment.now > flow.last_seen { Assessment::Harmless } else { Assessment::Wait };
     }
     let assessment = exchange.assess(&flow.progress, moment);
@@ -207,7 +208,7 @@ fn repeats_unreported_drop(exchange: &Exchange, flow: &Flow) -> bool {
         && exchange.deciding_drop().is_none()
 }
 
-/// Whether the harm to an exchange stands, though a watch has stopped following its flow.
+/// Whether the harm to an exchange is certain, though watch mode has stopped sampling its flow.
 fn stands_without_sampling(exchange: &Exchange, flow: &Flow) -> bool {
     let drop = exchange.deciding_drop();
     match exchange.harm() {

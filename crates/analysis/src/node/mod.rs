@@ -1,4 +1,4 @@
-//! One node's records, from its packets to the judgements of its exchanges.
+//! The analysis of one node, from its packets to the diagnoses of its exchanges.
 
 mod aging;
 mod answers;

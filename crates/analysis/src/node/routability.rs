@@ -6,7 +6,8 @@ use tracer_model::{facts::Facts, net::Direction};
 
 use crate::flow::{Disposition, Flow, Hop};
 
-/// Whether the network outside the cluster routes pods' own addresses.
+/// Whether the network outside the cluster routes pods' own addresses. A reply from outside to a pod, on a flow
+/// with no NAT, proves it.
 #[derive(Default)]
 pub(super) struct PodRoutability {
     pub is_proven: bool,

@@ -47,10 +47,10 @@ pub(crate) struct NodeState {
     pub backends: Backends,
     pub changes: Changes,
     pub gaps: Gaps,
-    /// When the kernel skipped a probe. That loses no packet on a link, since tc programs are never skipped.
+    /// When the kernel skipped a probe. That loses no packet on an interface, since tc programs are never skipped.
     pub(super) missed_probes: Gaps,
     pub clients: Clients,
-    /// Only its losses are counted here.
+    /// Only lost events, evictions and unjudged flows are counted here.
     pub counts: Counts,
     /// What has been concluded since the driver last took it.
     pub results: Vec<ExchangeResult>,
@@ -130,7 +130,7 @@ impl NodeState {
     /// Whether the address is the node's, or one that it routes to its own pods.
     pub(crate) fn owns(&self, address: IpAddr) -> bool {
         let facts = &self.facts;
-        // IPVS keeps every service's address on a dummy link of every node.
+        // IPVS keeps every service's address on a dummy interface of every node.
         let mut links = facts.addresses_like(address).iter().map(|own| Some(own.link));
         let link = facts.route(RouteQuery::to(address)).link();
         links.any(|link| !facts.link_is(link, |kind| *kind == LinkKind::Dummy))

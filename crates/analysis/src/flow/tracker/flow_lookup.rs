@@ -139,7 +139,7 @@ impl Tracker {
             return None;
         }
         let packet = self.packets.get_mut(id).filter(|packet| !packet.is_resumed())?;
-        // An ordinary capture names no programs, but nothing else rewrites what the node has sent between two links.
+        // A plain capture names no programs, but nothing else rewrites what the node has sent between two interfaces.
         let first = packet.hits.first()?;
         let is_rewritten_after_egress =
             first.is_egress() && hit.is_egress() && first.headers.tuple != hit.headers.tuple;

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fs, path::Path};
 
 use tracer_capture::Reader;
-use tracer_model::finding::{Cause, EmptyService, SilenceHint};
+use tracer_model::finding::{Bypass, Cause, EmptyService, SilenceHint};
 
 use super::DETECTORS;
 use crate::{
@@ -54,7 +54,10 @@ fn detector_of(cause: &Cause) -> Option<&'static str> {
         NoEndpoints { shown_by: EmptyService::Rule(_), .. } => "services::no_endpoints",
         NoSuchPort { .. } => "services::no_such_port",
         NoReply { hint: Some(SilenceHint::DirectReturn), .. } => "silence::direct_return",
-        NoReply { answers_others: true, hint: None, .. } => "silence::no_reply",
+        NoReply {
+            hint: Some(SilenceHint::UntranslatedService(_) | SilenceHint::FirstFullSize),
+            ..
+        } => "silence::no_reply",
         NotMasqueraded { .. } => "silence::not_masqueraded",
         OutsidePodNetwork { .. } => "silence::outside_pod_network",
         AcceptQueueFull { .. } => "sockets::accept_queue_full",
@@ -62,7 +65,7 @@ fn detector_of(cause: &Cause) -> Option<&'static str> {
         PortClosed { .. } => "sockets::port_closed",
         OvsDrop(_) => "ovs::dropped",
         UpcallLost(_) => "ovs::upcall_lost",
-        ReplyNotTranslated { .. } => "translation::stray_reply",
+        ReplyNotTranslated { bypass: Bypass::Bridge { .. }, .. } => "translation::stray_reply",
         TunnelSilent { .. } => "tunnel::no_reply",
         _ => return None,
     })

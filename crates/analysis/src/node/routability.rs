@@ -9,13 +9,13 @@ use crate::flow::{Disposition, Flow, Hop};
 /// Whether the network outside the cluster routes pods' own addresses. A reply from outside to a pod, on a flow
 /// with no NAT, proves it.
 #[derive(Default)]
-pub(super) struct PodRoutability {
+pub(super) struct ProvenRoutability {
     pub is_proven: bool,
     /// The last peer whose answer was looked at for that. The next is often the same.
     last_peer: Option<IpAddr>,
 }
 
-impl PodRoutability {
+impl ProvenRoutability {
     pub(super) fn learn(&mut self, flow: &Flow, hop: &Hop, facts: &Facts) {
         let peer = flow.ends.original.dst;
         let has_nat = flow.ends.translated != flow.ends.original;

@@ -13,7 +13,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{calls::Calls, clients::Clients, peers::Peers, routability::PodRoutability};
+use super::{calls::Calls, clients::Clients, peers::Peers, routability::ProvenRoutability};
 use crate::{
     backends::Backends,
     changes::{Announcement, Changes},
@@ -67,7 +67,7 @@ pub(crate) struct NodeState {
     pub(super) last_tick: Time,
     pub(super) last_sweep: Time,
     pub(super) exchange_events: Vec<ExchangeEvent>,
-    pub(super) routable: PodRoutability,
+    pub(super) routable: ProvenRoutability,
 }
 
 impl NodeState {

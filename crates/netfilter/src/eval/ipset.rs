@@ -29,12 +29,8 @@ pub(super) fn contains(set: &Ipset, sides: &[PacketEnd], packet: &PacketInfo) ->
             }
         })
     };
-    let narrowest = set
-        .members
-        .iter()
-        .filter(fits)
-        .max_by_key(|m| m.networks.map(|n| n.map(|(_, prefix)| prefix)));
-    match narrowest {
+    let prefixes = |member: &&IpsetMember| member.networks.map(|n| n.map(|(_, prefix)| prefix));
+    match set.members.iter().filter(fits).max_by_key(prefixes) {
         // For ICMP, the port is a type and a code, and the code is not known.
         Some(IpsetMember { port: Some(_), .. }) if !proto::has_ports(packet.proto) => Truth::Maybe,
         Some(member) => (!member.nomatch).into(),

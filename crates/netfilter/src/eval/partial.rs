@@ -82,10 +82,8 @@ impl Partial {
     }
 
     pub(crate) fn reversed(self, len: usize) -> Self {
-        Self::new(
-            &Word::from_bits(self.bits, len).reversed(),
-            &Word::from_bits(self.known, len).reversed(),
-        )
+        let reversed = |bits| Word::from_bits(bits, len).reversed();
+        Self::new(&reversed(self.bits), &reversed(self.known))
     }
 
     pub(crate) fn compare(self, op: Op, word: &Word) -> Truth {

@@ -64,9 +64,7 @@ fn search(set: &Set, key: &[Part]) -> Found {
             found.any = (!found.elements.is_empty()).into();
         }
         None => {
-            for (index, element) in
-                set.elements.iter().enumerate().filter(|(_, e)| !e.key.is_empty())
-            {
+            for (index, element) in (0..).zip(&set.elements).filter(|(_, e)| !e.key.is_empty()) {
                 let truth = matches(element, key);
                 found.elements.extend((truth != Truth::No).then_some(index));
                 found.any = found.any.max(truth);
@@ -95,9 +93,8 @@ fn exact(key: &[Part], key_len: usize) -> Option<Vec<u8>> {
 fn matches(element: &Element, key: &[Part]) -> Truth {
     let (mut truth, mut at) = (Truth::Yes, 0);
     for (value, len) in key {
-        let part = |key: &[u8]| Word::new(key.get(at..).unwrap_or_default()).resized(*len);
-        let low = part(&element.key);
-        truth = truth.min(value.within(&low, &element.last.as_deref().map_or(low, part)));
+        let (low, high) = element.bounds(at, *len);
+        truth = truth.min(value.within(&low, &high));
         at += len.next_multiple_of(4);
     }
     truth

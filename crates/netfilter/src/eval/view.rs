@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use tracer_model::rule::Family;
 
 use super::Partial;
+use crate::model::{PacketEnd::*, PacketField::Payload};
 use crate::{CtState, NfHook, PacketInfo, abi, model::*};
 
 /// Room for the longest header and a whole register after its last byte.
@@ -20,7 +21,7 @@ impl Header {
     const EMPTY: Self = Self { bytes: [0; HEADER_ROOM], known: [0; HEADER_ROOM] };
 
     fn put(&mut self, field: PacketField, word: Word) {
-        if let PacketField::Payload { offset, .. } = field {
+        if let Payload { offset, .. } = field {
             let range = usize::from(offset)..usize::from(offset) + word.len();
             self.bytes[range.clone()].copy_from_slice(word.bytes());
             self.known[range].fill(u8::MAX);
@@ -48,7 +49,7 @@ impl<'a> PacketView<'a> {
         let ipv6 = packet.dst.is_ipv6();
         let (mut network, mut transport) = (Header::EMPTY, Header::EMPTY);
         network.put(PacketField::protocol(ipv6), Word::new(&[packet.proto]));
-        for (side, end) in [(PacketEnd::Source, packet.src), (PacketEnd::Destination, packet.dst)] {
+        for (side, end) in [(Source, packet.src), (Destination, packet.dst)] {
             network.put(PacketField::address(side, ipv6), Word::ip(end.ip()));
             if proto::has_ports(packet.proto) {
                 transport.put(PacketField::port(side), Word::port(end.port()));
@@ -58,13 +59,8 @@ impl<'a> PacketView<'a> {
             // It has a transport header, so its fragment offset is zero.
             network.known[6..8].copy_from_slice(&[0x1f, 0xff]);
         }
-        for (field, byte) in
-            [(PacketField::TCP_FLAGS, packet.tcp_flags), (PacketField::ICMP_TYPE, packet.icmp_type)]
-        {
-            if let Some(byte) = byte {
-                transport.put(field, Word::new(&[byte]));
-            }
-        }
+        transport.put(PacketField::TCP_FLAGS, Word::new(packet.tcp_flags.as_slice()));
+        transport.put(PacketField::ICMP_TYPE, Word::new(packet.icmp_type.as_slice()));
         Self { packet, ipv6, hook, network, transport, rerouted: false }
     }
 
@@ -78,11 +74,9 @@ impl<'a> PacketView<'a> {
         let packet = self.packet;
         let ether_type = || Partial::exact(&Word::port(if self.ipv6 { 0x86dd } else { 0x800 }));
         Some(match field {
-            PacketField::Payload { layer: Layer::Network, offset, .. } => self.network.load(offset),
-            PacketField::Payload { layer: Layer::Transport, offset, .. } => {
-                self.transport.load(offset)
-            }
-            PacketField::Payload { layer: Layer::Link, offset: 12, len: 2 }
+            Payload { layer: Layer::Network, offset, .. } => self.network.load(offset),
+            Payload { layer: Layer::Transport, offset, .. } => self.transport.load(offset),
+            Payload { layer: Layer::Link, offset: 12, len: 2 }
             | PacketField::Meta(Meta::PROTOCOL) => ether_type(),
             PacketField::L4PROTO => Partial::bytes(&[packet.proto]),
             PacketField::MARK => mark,
@@ -90,13 +84,11 @@ impl<'a> PacketView<'a> {
                 Partial::bytes(&[if self.ipv6 { Family::Ip6 } else { Family::Ip }.nfproto()])
             }
             PacketField::Meta(Meta::LENGTH) => Partial::host(packet.length),
-            PacketField::Meta(Meta::IIFNAME) => self.interface(PacketEnd::Source, family),
-            PacketField::Meta(Meta::OIFNAME) => self.interface(PacketEnd::Destination, family),
+            PacketField::Meta(Meta::IIFNAME) => self.interface(Source, family),
+            PacketField::Meta(Meta::OIFNAME) => self.interface(Destination, family),
             PacketField::Interface(side) => self.interface(side, family),
-            PacketField::BridgePort(PacketEnd::Destination) if packet.bridged == Some(false) => {
-                name(Some(""))
-            }
-            PacketField::BridgePort(PacketEnd::Source) if packet.from_node => name(Some("")),
+            PacketField::BridgePort(Destination) if packet.bridged == Some(false) => name(Some("")),
+            PacketField::BridgePort(Source) if packet.from_node => name(Some("")),
             PacketField::BridgePort(side) => self.interface(side, Family::Bridge),
             PacketField::Bridged => {
                 packet.bridged.map_or(Partial::UNKNOWN, |is| Partial::bytes(&[is.into()]))
@@ -109,18 +101,15 @@ impl<'a> PacketView<'a> {
 
     fn interface(&self, side: PacketEnd, family: Family) -> Partial {
         let packet = self.packet;
-        let (absent, device, port) = match side {
-            PacketEnd::Source => (
-                self.hook == Some(NfHook::Output)
-                    || (self.hook == Some(NfHook::Postrouting) && packet.from_node),
-                &packet.in_interface,
-                &packet.physdev_in,
-            ),
-            PacketEnd::Destination => (
-                matches!(self.hook, Some(NfHook::Ingress | NfHook::Prerouting | NfHook::Input)),
-                &packet.out_interface,
-                &packet.physdev_out,
-            ),
+        let absent = match self.hook {
+            Some(NfHook::Ingress | NfHook::Prerouting | NfHook::Input) => side == Destination,
+            Some(NfHook::Output) => side == Source,
+            Some(NfHook::Postrouting) => side == Source && packet.from_node,
+            Some(NfHook::Forward) | None => false,
+        };
+        let (device, port) = match side {
+            Source => (&packet.in_interface, &packet.physdev_in),
+            Destination => (&packet.out_interface, &packet.physdev_out),
         };
         name(match family {
             _ if absent => Some(""),
@@ -187,10 +176,8 @@ impl<'a> PacketView<'a> {
                 let bit = |translated: bool, bit| if translated { bit } else { 0 };
                 let status = bit(original.0 != reply.1, ct_bits::STATUS_SNAT)
                     | bit(original.1 != reply.0, ct_bits::STATUS_DNAT);
-                Partial::new(
-                    &Word::host(status),
-                    &Word::host(ct_bits::STATUS_SNAT | ct_bits::STATUS_DNAT),
-                )
+                let known = ct_bits::STATUS_SNAT | ct_bits::STATUS_DNAT;
+                Partial::new(&Word::host(status), &Word::host(known))
             }
             _ => Partial::UNKNOWN,
         })

@@ -3,7 +3,7 @@
 //! Where a rule may or may not match, both cases are followed. They meet again at the next rule,
 //! keeping only the bits of the mark that they agree on, so the work does not double each time.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use super::{Evaluator, Partial, Truth};
 use crate::model::*;
@@ -26,12 +26,16 @@ pub(crate) enum ChainDisposition {
     Accept,
     Drop,
     Queue,
-    /// `addresses` is `None` if the rule does not give them, and `ports` if it keeps the port.
-    Nat {
-        side: PacketEnd,
-        addresses: Option<(IpAddr, IpAddr)>,
-        ports: Option<(u16, u16)>,
-    },
+    Nat(Translation),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Translation {
+    pub side: PacketEnd,
+    /// `None` if the rule does not give them.
+    pub addresses: Option<(IpAddr, IpAddr)>,
+    /// `None` if the rule keeps the port.
+    pub ports: Option<(u16, u16)>,
 }
 
 #[derive(Clone, Debug)]
@@ -43,6 +47,12 @@ pub(crate) struct ChainOutcome {
     pub mark: Partial,
     /// How many rules on the path only may have matched.
     pub doubts: u32,
+}
+
+impl ChainOutcome {
+    pub(crate) fn translation(&self) -> Option<Translation> {
+        if let ChainDisposition::Nat(to) = self.disposition { Some(to) } else { None }
+    }
 }
 
 /// How the packet stands on entering a chain or a rule.
@@ -76,37 +86,16 @@ impl<'a> Walk<'a> {
         base: ChainId,
         mark: Partial,
         goal: Option<ChainId>,
-    ) -> Self {
-        Self::start(evaluator, base, mark, goal, &[])
-    }
-
-    pub(crate) fn run_without(
-        evaluator: Evaluator<'a>,
-        base: ChainId,
-        mark: Partial,
-        skipped: &'a [RulePosition],
-    ) -> Self {
-        Self::start(evaluator, base, mark, None, skipped)
-    }
-
-    fn start(
-        evaluator: Evaluator<'a>,
-        base: ChainId,
-        mark: Partial,
-        goal: Option<ChainId>,
         skipped: &'a [RulePosition],
     ) -> Self {
         let (path, outcomes, returns, arrivals) = Default::default();
         let mut walk =
             Self { evaluator, path, budget: MAX_RULES, goal, skipped, outcomes, returns, arrivals };
         if let Some(mark) = walk.chain(base, WalkState { mark, doubts: 0 }) {
-            let policy = evaluator.table[base].base.as_ref().map(|base| &*base.policy.statements);
-            let drops = policy == Some(&[Statement::Verdict(RuleVerdict::Drop)]);
-            walk.end(
-                None,
-                if drops { ChainDisposition::Drop } else { ChainDisposition::Accept },
-                WalkState { mark, doubts: 0 },
-            );
+            let drops =
+                evaluator.table[base].base.as_ref().is_some_and(|it| it.policy.only_drops());
+            let disposition = if drops { ChainDisposition::Drop } else { ChainDisposition::Accept };
+            walk.end(None, disposition, WalkState { mark, doubts: 0 });
         }
         walk
     }
@@ -116,19 +105,15 @@ impl<'a> Walk<'a> {
         self.budget > 0
     }
 
-    fn end(
-        &mut self,
-        rule: Option<FiredRule>,
-        disposition: ChainDisposition,
-        WalkState { mark, doubts }: WalkState,
-    ) {
-        self.outcomes.push(ChainOutcome {
-            jumps: self.path.clone(),
-            rule,
-            disposition,
-            mark,
-            doubts,
-        });
+    /// The mark with which the packet may get through the chain. `None` if it is sure to be dropped.
+    pub(crate) fn passing_mark(&self) -> Option<Partial> {
+        let passed = self.outcomes.iter().filter(|it| it.disposition != ChainDisposition::Drop);
+        passed.map(|outcome| outcome.mark).reduce(Partial::join)
+    }
+
+    fn end(&mut self, rule: Option<FiredRule>, disposition: ChainDisposition, state: WalkState) {
+        let (jumps, WalkState { mark, doubts }) = (self.path.clone(), state);
+        self.outcomes.push(ChainOutcome { jumps, rule, disposition, mark, doubts });
     }
 
     /// The mark with which the packet may come back from the chain.
@@ -194,10 +179,9 @@ impl<'a> Walk<'a> {
                         let verdict = self.evaluator.table[lookup.set].elements[index].verdict;
                         let fired = FiredRule { position, element: Some(index) };
                         let verdict = verdict.unwrap_or(RuleVerdict::Continue);
-                        onward = join(
-                            onward,
-                            self.verdict(fired, verdict, WalkState { doubts, ..state }, returned),
-                        );
+                        let back =
+                            self.verdict(fired, verdict, WalkState { doubts, ..state }, returned);
+                        onward = join(onward, back);
                     }
                     break;
                 }
@@ -261,31 +245,21 @@ impl<'a> Walk<'a> {
         let end = if side == PacketEnd::Source { view.packet.src } else { view.packet.dst };
         let kept = matches!(nat.kind, NatKind::Dnat | NatKind::Snat) && nat.computed.is_none();
         let addresses = nat.addresses.or(kept.then_some((end.ip(), end.ip())));
+        let to = |addresses, ports| ChainDisposition::Nat(Translation { side, addresses, ports });
         let Some(Expr::Mapped(lookup)) = nat.computed.as_ref().filter(|_| addresses.is_none())
         else {
             let ports = nat.ports.or(nat.computed.as_ref().map(|_| (0, u16::MAX)));
-            self.end(Some(fired), ChainDisposition::Nat { side, addresses, ports }, state);
+            self.end(Some(fired), to(addresses, ports), state);
             return true;
         };
         let Some(found) = self.evaluator.search(lookup, state.mark) else { return false };
         let set = &self.evaluator.table[lookup.set];
         if set.volatile {
-            self.end(
-                Some(fired),
-                ChainDisposition::Nat { side, addresses, ports: Some((0, u16::MAX)) },
-                state,
-            );
+            self.end(Some(fired), to(addresses, Some((0, u16::MAX))), state);
         }
-        for to in
-            found.elements.iter().filter_map(|&index| set.elements[index].endpoint(nat.ipv6, 0))
-        {
-            let port = |to: SocketAddr| (to.port() != 0).then_some((to.port(), to.port()));
-            let disposition = ChainDisposition::Nat {
-                side,
-                addresses: Some((to.ip(), to.ip())),
-                ports: port(to).or(nat.ports),
-            };
-            self.end(Some(fired), disposition, state);
+        for end in found.elements.iter().filter_map(|&at| set.elements[at].endpoint(nat.ipv6, 0)) {
+            let ports = (end.port() != 0).then_some((end.port(), end.port())).or(nat.ports);
+            self.end(Some(fired), to(Some((end.ip(), end.ip())), ports), state);
         }
         found.any == Truth::Yes
     }

@@ -19,6 +19,13 @@ pub(crate) struct Element {
 }
 
 impl Element {
+    /// The lowest and the highest value of the key's field of `len` bytes at offset `at`.
+    pub(crate) fn bounds(&self, at: usize, len: usize) -> (Word, Word) {
+        let field = |key: &[u8]| Word::new(key.get(at..).unwrap_or_default()).resized(len);
+        let low = field(&self.key);
+        (low, self.last.as_deref().map_or(low, field))
+    }
+
     /// The address in a NAT map's value, and the port after it if there is one.
     pub(crate) fn endpoint(&self, ipv6: bool, default_port: u16) -> Option<SocketAddr> {
         let (address, rest) = self.data.as_deref()?.split_at_checked(if ipv6 { 16 } else { 4 })?;

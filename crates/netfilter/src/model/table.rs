@@ -51,6 +51,11 @@ impl NfRule {
             .filter_map(|s| if let Statement::Comment(text) = s { Some(&**text) } else { None })
     }
 
+    /// Whether it does nothing but drop, as a DROP policy does.
+    pub(crate) fn only_drops(&self) -> bool {
+        *self.statements == [Statement::Verdict(RuleVerdict::Drop)]
+    }
+
     pub(crate) fn nat(&self) -> Option<&Nat> {
         self.statements.iter().find_map(|statement| {
             if let Statement::Nat(nat) = statement { Some(&**nat) } else { None }
@@ -103,10 +108,9 @@ impl NfTable {
         for (id, chain) in (0..).map(ChainId).zip(&mut chains) {
             chain.rules.shrink_to_fit();
             bases.extend(chain.base.as_ref().map(|_| id));
-            let rules = (0..).zip(&chain.rules);
-            places.extend(
-                rules.map(|(index, rule)| (rule.handle, RulePosition { chain: id, index })),
-            );
+            for (index, rule) in (0..).zip(&chain.rules) {
+                places.push((rule.handle, RulePosition { chain: id, index }));
+            }
         }
         places.sort_unstable_by_key(|(handle, _)| *handle);
         let by_handle = places.iter().map(|(_, place)| *place).collect();

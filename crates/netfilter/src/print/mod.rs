@@ -8,7 +8,7 @@ pub(crate) mod range;
 
 use tracer_model::rule::{Backend, Rule};
 
-use crate::model::{ChainId, NfRule, NfTable, RuleVerdict, Statement};
+use crate::model::{ChainId, NfRule, NfTable};
 
 pub(crate) fn rule(table: &NfTable, chain: ChainId, entry: &NfRule) -> Rule {
     let chain = table[chain].name.to_string();
@@ -22,11 +22,7 @@ pub(crate) fn rule(table: &NfTable, chain: ChainId, entry: &NfRule) -> Rule {
 
 pub(crate) fn policy(table: &NfTable, chain: ChainId, policy: &NfRule) -> Rule {
     let chain = table[chain].name.to_string();
-    let verdict = if *policy.statements == [Statement::Verdict(RuleVerdict::Drop)] {
-        "drop"
-    } else {
-        "accept"
-    };
+    let verdict = if policy.only_drops() { "drop" } else { "accept" };
     let text = match table.backend {
         Backend::Nftables => format!("policy {verdict}"),
         _ => format!("-P {chain} {}", verdict.to_uppercase()),

@@ -192,12 +192,10 @@ impl Printer<'_> {
         let (mut order, mut fields, mut at) = (Vec::new(), Vec::new(), 0);
         for (value, kind) in lookup.key.iter().zip(kinds) {
             let len = value.len(self.context.ipv6 == Some(true));
-            let part = |key: &[u8]| {
-                unswap(value, Word::new(key.get(at..).unwrap_or_default()).resized(len))
-            };
-            let low = part(&element.key);
+            let (low, high) = element.bounds(at, len);
+            let (low, high) = (unswap(value, low), unswap(value, high));
             order.push(if element.key.is_empty() { u128::MAX } else { kind.number(&low) });
-            fields.push(kind.range(&low, &element.last.as_deref().map_or(low, part)));
+            fields.push(kind.range(&low, &high));
             at += len.next_multiple_of(4);
         }
         let key = if element.key.is_empty() { "*".into() } else { fields.join(" . ") };

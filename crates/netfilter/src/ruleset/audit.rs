@@ -2,10 +2,10 @@
 
 use tracer_model::rule::{Backend, Trail};
 
-use super::{HookedChain, Ruleset, trail::trail};
+use super::{HookedChain, Ruleset};
 use crate::{
     NfHook, PacketInfo,
-    eval::{ChainDisposition, ChainOutcome, PacketView, Partial, Walk},
+    eval::{PacketView, Partial},
     kube,
 };
 
@@ -16,16 +16,11 @@ impl Ruleset {
         for hook in [NfHook::Prerouting, NfHook::Forward] {
             let view = PacketView::new(packet, Some(hook));
             for hooked in self.hooked(hook, packet).into_iter().filter(HookedChain::at_ip_layer) {
-                let walk = Walk::run(self.evaluator(hooked.table, &view), hooked.chain, mark, None);
-                let passed = walk
-                    .outcomes
-                    .iter()
-                    .filter(|outcome| outcome.disposition != ChainDisposition::Drop);
-                let by_policy = |outcome: &ChainOutcome| outcome.rule.is_none();
-                match passed.map(|outcome| outcome.mark).reduce(Partial::join) {
+                let walk = hooked.walk(&view, mark);
+                match walk.passing_mark() {
                     Some(after) => mark = after,
-                    None if walk.complete() && walk.outcomes.iter().any(by_policy) => {
-                        return trail(self.evaluator(hooked.table, &view), hooked.chain, &[], None);
+                    None if walk.complete() && walk.outcomes.iter().any(|it| it.rule.is_none()) => {
+                        return hooked.trail(packet, &[], None);
                     }
                     None => return None,
                 }

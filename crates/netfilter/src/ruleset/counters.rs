@@ -61,9 +61,7 @@ impl Ruleset {
             return false;
         };
         let rule = &table[position];
-        previous.nft_table(table.family, &table.name).is_some_and(|old| {
-            old.find(rule.handle)
-                .is_some_and(|position| old[position].statements == rule.statements)
-        })
+        let Some(old) = previous.nft_table(table.family, &table.name) else { return false };
+        old.find(rule.handle).is_some_and(|position| old[position].statements == rule.statements)
     }
 }

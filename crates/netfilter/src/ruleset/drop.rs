@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     CtState, NfHook, PacketInfo, abi,
-    eval::{ChainDisposition, ChainOutcome, PacketView, Partial, Walk},
+    eval::{ChainDisposition, ChainOutcome, PacketView, Partial},
 };
 
 /// What is known of who dropped a packet.
@@ -26,7 +26,8 @@ pub enum DropOrigin {
 }
 
 /// A rule or a policy that can have dropped the packet.
-struct DropCandidate {
+struct DropCandidate<'a> {
+    hooked: HookedChain<'a>,
     counter: CounterId,
     outcome: ChainOutcome,
     /// An earlier chain of the hook was sure to drop it.
@@ -48,13 +49,10 @@ impl Ruleset {
         let walk = |mark| -> Vec<_> {
             hooks.iter().flat_map(|hook| self.candidates(packet, *hook, mark, origin)).collect()
         };
-        let mut explain = |candidates: Vec<DropCandidate>| {
+        let mut explain = |candidates: Vec<DropCandidate<'_>>| {
             let ids: Vec<_> = candidates.iter().map(|candidate| candidate.counter).collect();
-            self.likeliest(
-                packet,
-                candidates.into_iter().zip(read_counters(&ids)).collect(),
-                origin,
-            )
+            let counted = candidates.into_iter().zip(read_counters(&ids)).collect();
+            self.likeliest(packet, counted, origin)
         };
         let freed_with = Partial::host(packet.mark);
         let Some(mark) = packet.mark.filter(|mark| *mark != 0) else {
@@ -81,19 +79,12 @@ impl Ruleset {
         hook: NfHook,
         mut mark: Partial,
         origin: DropOrigin,
-    ) -> Vec<DropCandidate> {
+    ) -> Vec<DropCandidate<'_>> {
         let view = PacketView::new(packet, Some(hook));
         let (mut candidates, mut stopped_at) = (Vec::new(), None);
-        for hooked in
-            self.hooked(hook, packet).into_iter().filter(|hooked| !is_past(hooked, packet))
-        {
-            let outcomes =
-                Walk::run(self.evaluator(hooked.table, &view), hooked.chain, mark, None).outcomes;
-            let passed = outcomes
-                .iter()
-                .filter(|o| o.disposition != ChainDisposition::Drop)
-                .map(|o| o.mark)
-                .reduce(Partial::join);
+        for hooked in self.hooked(hook, packet).into_iter().filter(|it| !is_past(it, packet)) {
+            let walk = hooked.walk(&view, mark);
+            let passed = walk.passing_mark();
             mark = passed.unwrap_or(mark);
             let is_legacy = hooked.table.backend == Backend::IptablesLegacy;
             if origin == if is_legacy { DropOrigin::Nftables } else { DropOrigin::Legacy } {
@@ -104,7 +95,7 @@ impl Ruleset {
                 stopped_at.get_or_insert(hooked.priority());
             }
             let on_bridge = packet.bridged == Some(true) || packet.physdev_in.is_some();
-            for mut outcome in outcomes.into_iter().filter(|o| {
+            for mut outcome in walk.outcomes.into_iter().filter(|o| {
                 matches!(o.disposition, ChainDisposition::Drop | ChainDisposition::Queue)
             }) {
                 // A queue drops only when nothing serves it or its program says so.
@@ -113,7 +104,7 @@ impl Ruleset {
                 let rule = outcome.rule.map(|fired| fired.position);
                 let counter =
                     CounterId { table_index: hooked.table_index, base: hooked.chain, rule };
-                candidates.push(DropCandidate { counter, outcome, shadowed });
+                candidates.push(DropCandidate { hooked, counter, outcome, shadowed });
             }
         }
         candidates
@@ -123,7 +114,7 @@ impl Ruleset {
     fn likeliest(
         &self,
         packet: &PacketInfo,
-        mut candidates: Vec<(DropCandidate, CounterState)>,
+        mut candidates: Vec<(DropCandidate<'_>, CounterState)>,
         origin: DropOrigin,
     ) -> Option<Explanation> {
         candidates.retain(|(candidate, state)| match state {
@@ -142,21 +133,7 @@ impl Ruleset {
                 matches!(state, CounterState::JustMoved | CounterState::Unknown)
             });
         }
-        let outcomes =
-            candidates.iter().filter_map(|(DropCandidate { counter, outcome, .. }, _)| {
-                let table = self.tables().nth(counter.table_index)?;
-                let base = table[counter.base].base.as_deref()?;
-                Some((
-                    HookedChain {
-                        table,
-                        table_index: counter.table_index,
-                        chain: counter.base,
-                        base,
-                    },
-                    outcome,
-                ))
-            });
-        self.inferred(packet, outcomes)
+        self.inferred(packet, candidates.iter().map(|(it, _)| (it.hooked, &it.outcome)))
     }
 }
 

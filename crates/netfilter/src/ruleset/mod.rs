@@ -24,7 +24,7 @@ pub use self::{
 };
 use crate::{
     NfHook, PacketInfo, ProxyMode, ServiceFrontend, abi, cni,
-    eval::{Evaluator, PacketView},
+    eval::{Evaluator, PacketView, Partial, Walk},
     kube,
     model::{Base, ChainId, Ipsets, Match, NfTable},
     print,
@@ -57,6 +57,7 @@ struct HookedChain<'a> {
     table_index: usize,
     chain: ChainId,
     base: &'a Base,
+    ipsets: &'a Ipsets,
 }
 
 impl Ruleset {
@@ -73,10 +74,8 @@ impl Ruleset {
             let tables = self.tables().filter(|table| table.backend == backend);
             Some((backend, tables.map(NfTable::rule_count).reduce(|a, b| a + b)?))
         };
-        [Backend::IptablesNft, Backend::IptablesLegacy, Backend::Nftables]
-            .into_iter()
-            .filter_map(count)
-            .collect()
+        let all = [Backend::IptablesNft, Backend::IptablesLegacy, Backend::Nftables];
+        all.into_iter().filter_map(count).collect()
     }
 
     /// Every rule of a backend, in print.
@@ -110,10 +109,6 @@ impl Ruleset {
         self.nft_tables.iter().find(|table| table.family == family && table.name == name)
     }
 
-    fn evaluator<'a>(&'a self, table: &'a NfTable, view: &'a PacketView<'a>) -> Evaluator<'a> {
-        Evaluator { table, ipsets: &self.ipsets, view }
-    }
-
     /// The base chains that may see the packet at a hook, in the order that they run.
     fn hooked(&self, hook: NfHook, packet: &PacketInfo) -> Vec<HookedChain<'_>> {
         let sees = |table: &NfTable| match table.family {
@@ -130,17 +125,13 @@ impl Ruleset {
                 || known.peek().is_none()
                 || known.any(|name| devices.contains(name))
         };
-        let mut chains = Vec::new();
+        let (mut chains, ipsets) = (Vec::new(), &*self.ipsets);
         for (table_index, table) in self.tables().enumerate().filter(|(_, table)| sees(table)) {
-            let bases = table
-                .bases()
-                .filter(|(_, base)| base.hook == Some(hook) && arrived_on(&base.devices));
-            chains.extend(bases.map(|(chain, base)| HookedChain {
-                table,
-                table_index,
-                chain,
-                base,
-            }));
+            for (chain, base) in table.bases() {
+                if base.hook == Some(hook) && arrived_on(&base.devices) {
+                    chains.push(HookedChain { table, table_index, chain, base, ipsets });
+                }
+            }
         }
         chains.sort_by_key(|hooked| (hooked.priority(), hooked.base.priority));
         chains
@@ -148,6 +139,14 @@ impl Ruleset {
 }
 
 impl HookedChain<'_> {
+    fn evaluator<'a>(&'a self, view: &'a PacketView<'a>) -> Evaluator<'a> {
+        Evaluator { table: self.table, ipsets: self.ipsets, view }
+    }
+
+    fn walk<'a>(&'a self, view: &'a PacketView<'a>, mark: Partial) -> Walk<'a> {
+        Walk::run(self.evaluator(view), self.chain, mark, None, &[])
+    }
+
     /// NAT chains all run from the NAT core's own hook; their priorities only order them there.
     fn priority(&self) -> i32 {
         match self.base.hook {

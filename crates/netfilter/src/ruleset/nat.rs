@@ -2,12 +2,12 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use tracer_model::rule::{Explanation, NatExplanation, Trail};
+use tracer_model::rule::{Explanation, NatExplanation};
 
-use super::{HookedChain, Ruleset, trail::trail};
+use super::{HookedChain, Ruleset};
 use crate::{
     CtState, NfHook, PacketInfo, ProxyMode,
-    eval::{ChainDisposition, ChainOutcome, FiredRule, PacketView, Partial, Walk},
+    eval::{ChainDisposition, ChainOutcome, FiredRule, PacketView, Partial, Translation, Walk},
     model::{Match, NfTable, PacketEnd, PacketField},
 };
 
@@ -35,18 +35,13 @@ impl Ruleset {
         let (new_dst, new_src) = packet.ct_reply.unzip();
 
         let entry = if packet.from_node { NfHook::Output } else { NfHook::Prerouting };
-        let first = self.at_hook(
-            &PacketView::new(&packet, Some(entry)),
-            entry,
-            Partial::host(packet.mark),
-            new_dst,
-        );
+        let view = PacketView::new(&packet, Some(entry));
+        let first = self.at_hook(&view, entry, Partial::host(packet.mark), new_dst);
+        let translated_to = new_dst.filter(|new| *new != dst);
         let mut result = NatExplanation {
             dnat: self.choose(&packet, &first, dst, new_dst).map(Arc::new),
             offered: self.offered(&first, dst),
-            shadowed: new_dst
-                .filter(|new| *new != dst)
-                .and_then(|new| self.shadowed(&packet, entry, new)),
+            shadowed: translated_to.and_then(|new| self.shadowed(&packet, entry, new)),
             ..NatExplanation::default()
         };
 
@@ -65,40 +60,33 @@ impl Ruleset {
         let last = at_hook(NfHook::Postrouting, mark);
         // IPVS takes a packet for a local address and sends it on, so `delivered` is only a guess.
         let input = || self.choose(&packet, &at_hook(NfHook::Input, first.mark), src, new_src);
+        let postrouting = || self.choose(&packet, &last, src, new_src);
         let snat = match delivered {
-            true => {
-                input().or_else(|| new_src.and_then(|_| self.choose(&packet, &last, src, new_src)))
-            }
-            false => self.choose(&packet, &last, src, new_src).or_else(input),
+            true => input().or_else(|| new_src.and_then(|_| postrouting())),
+            false => postrouting().or_else(input),
         };
         result.snat = snat.map(Arc::new);
         if result.snat.is_none() && !delivered && new_src.is_none_or(|new| new.ip() == src.ip()) {
-            result.snat_skipped =
-                last.exemption.and_then(|(hooked, path)| self.exemption(hooked, &path, &packet));
+            result.snat_skipped = last.exemption.and_then(|(hooked, path)| {
+                let (rule, jumps) = path.split_last()?;
+                hooked.trail(&packet, jumps, Some(*rule))
+            });
         }
         result
     }
 
     /// `actual` is what the end that this hook translates really became.
-    fn at_hook<'a>(
-        &'a self,
+    fn at_hook(
+        &self,
         view: &PacketView<'_>,
         hook: NfHook,
         mark: Partial,
         actual: Option<SocketAddr>,
-    ) -> NatAtHook<'a> {
-        let mut at_hook = NatAtHook {
-            translations: Vec::new(),
-            passes: true,
-            complete: true,
-            exemption: None,
-            mark,
-        };
-        let before = if matches!(hook, NfHook::Prerouting | NfHook::Output) {
-            view.packet.dst
-        } else {
-            view.packet.src
-        };
+    ) -> NatAtHook<'_> {
+        let (translations, exemption) = Default::default();
+        let mut at_hook = NatAtHook { translations, passes: true, complete: true, exemption, mark };
+        let is_dnat = matches!(hook, NfHook::Prerouting | NfHook::Output);
+        let before = if is_dnat { view.packet.dst } else { view.packet.src };
         let mut ended_at = None;
         for hooked in self.hooked(hook, view.packet).into_iter().filter(HookedChain::at_ip_layer) {
             // The first NAT chain to translate a flow keeps the others from running. Among those of one
@@ -106,13 +94,10 @@ impl Ruleset {
             if hooked.base.nat && ended_at.is_some_and(|priority| priority < hooked.base.priority) {
                 continue;
             }
-            let walk =
-                Walk::run(self.evaluator(hooked.table, view), hooked.chain, at_hook.mark, None);
+            let walk = hooked.walk(view, at_hook.mark);
             let (complete, Walk { outcomes, returns, .. }) = (walk.complete(), walk);
             let happened = |outcome: &&ChainOutcome| match outcome.disposition {
-                ChainDisposition::Nat { .. } => {
-                    actual.is_none_or(|actual| yields(outcome.disposition, before, actual))
-                }
+                ChainDisposition::Nat(_) => yields(outcome, before, actual),
                 disposition => disposition != ChainDisposition::Drop,
             };
             // If a translation that fits was possible and the flow was translated, that is the one that it took.
@@ -126,24 +111,19 @@ impl Ruleset {
                 continue;
             }
             at_hook.complete &= complete;
-            if !outcomes.iter().any(|outcome| {
-                matches!(outcome.disposition, ChainDisposition::Accept | ChainDisposition::Queue)
-            }) {
+            let untranslated = [ChainDisposition::Accept, ChainDisposition::Queue];
+            if !outcomes.iter().any(|outcome| untranslated.contains(&outcome.disposition)) {
                 (at_hook.passes, ended_at) = (false, Some(hooked.base.priority));
             }
             let accepts = outcomes
                 .iter()
                 .filter(|o| o.disposition == ChainDisposition::Accept && o.doubts == 0);
             let accepts = accepts.filter_map(|o| Some([&o.jumps[..], &[o.rule?]].concat()));
-            let exits = returns.into_iter().chain(accepts);
-            if let Some(path) =
-                exits.rev().find(|path| tests_addresses(hooked.table, path, view.ipv6))
-            {
+            let mut exits = returns.into_iter().chain(accepts);
+            if let Some(path) = exits.rfind(|it| tests_addresses(hooked.table, it, view.ipv6)) {
                 at_hook.exemption = Some((hooked, path));
             }
-            at_hook
-                .translations
-                .extend(outcomes.into_iter().filter(is_nat).map(|outcome| (hooked, outcome)));
+            at_hook.translations.extend(outcomes.into_iter().filter(is_nat).map(|it| (hooked, it)));
         }
         at_hook
     }
@@ -159,29 +139,14 @@ impl Ruleset {
         if actual == Some(before) {
             return None;
         }
-        let fits = |(_, outcome): &&(_, ChainOutcome)| {
-            actual.is_none_or(|actual| yields(outcome.disposition, before, actual))
-        };
-        let mut fitting: Vec<_> =
-            at_hook.translations.iter().filter(fits).map(|(hooked, o)| (*hooked, o)).collect();
+        let all = at_hook.translations.iter().map(|(hooked, outcome)| (*hooked, outcome));
+        let mut fitting: Vec<_> = all.filter(|(_, it)| yields(it, before, actual)).collect();
         fitting.sort_by_key(|(hooked, outcome)| {
-            (
-                outcome.doubts,
-                outcome.rule.is_some_and(|fired| hooked.table[fired.position].packets == Some(0)),
-            )
+            let unused =
+                outcome.rule.is_some_and(|it| hooked.table[it.position].packets == Some(0));
+            (outcome.doubts, unused)
         });
         self.inferred(packet, fitting)
-    }
-
-    fn exemption(
-        &self,
-        hooked: HookedChain<'_>,
-        path: &[FiredRule],
-        packet: &PacketInfo,
-    ) -> Option<Trail> {
-        let (rule, jumps) = path.split_last()?;
-        let view = PacketView::new(packet, hooked.base.hook);
-        trail(self.evaluator(hooked.table, &view), hooked.chain, jumps, Some(*rule))
     }
 
     fn offered(&self, at_hook: &NatAtHook<'_>, dst: SocketAddr) -> Option<Vec<SocketAddr>> {
@@ -190,12 +155,9 @@ impl Ruleset {
             return None;
         }
         let mut offered = Vec::from_iter(at_hook.passes.then_some(dst));
-        for (_, outcome) in &at_hook.translations {
-            let ChainDisposition::Nat { addresses, ports, .. } = outcome.disposition else {
-                continue;
-            };
-            let (address, last_address) = addresses?;
-            let (port, last_port) = ports.unwrap_or((dst.port(), dst.port()));
+        for to in at_hook.translations.iter().filter_map(|(_, outcome)| outcome.translation()) {
+            let (address, last_address) = to.addresses?;
+            let (port, last_port) = to.ports.unwrap_or((dst.port(), dst.port()));
             if (address, port) != (last_address, last_port) {
                 return None;
             }
@@ -208,12 +170,13 @@ impl Ruleset {
 }
 
 fn is_nat(outcome: &ChainOutcome) -> bool {
-    matches!(outcome.disposition, ChainDisposition::Nat { .. })
+    outcome.translation().is_some()
 }
 
-/// Whether a translation can turn `before` into `after`.
-fn yields(disposition: ChainDisposition, before: SocketAddr, after: SocketAddr) -> bool {
-    let ChainDisposition::Nat { side, addresses, ports } = disposition else { return false };
+/// Whether the outcome is a translation that can turn `before` into `after`. Any can, if `after` is not known.
+fn yields(outcome: &ChainOutcome, before: SocketAddr, after: Option<SocketAddr>) -> bool {
+    let Some(Translation { side, addresses, ports }) = outcome.translation() else { return false };
+    let Some(after) = after else { return true };
     // A source port that is taken is replaced by any other. ICMP's "port" is an identifier.
     let free = side == PacketEnd::Source || before.port() == after.port();
     addresses.is_none_or(|(low, high)| (low..=high).contains(&after.ip()))

@@ -7,10 +7,8 @@ use std::{
 
 use tracer_model::rule::{Action, Basis, Explanation, Family};
 
-use super::{
-    Ruleset,
-    trail::{trail, verdict_map},
-};
+use super::Ruleset;
+use super::trail::{trail, verdict_map};
 use crate::{
     PacketInfo,
     eval::{Evaluator, FiredRule, PacketView, Partial, Walk},
@@ -42,7 +40,7 @@ impl Ruleset {
         let jumps = &Vec::from_iter(jumps.iter().copied().map(Handle));
         let (base, hook) = table.bases().find(|(id, _)| *table[*id].name == *base_chain)?;
         let view = PacketView::new(packet, hook.hook);
-        let evaluator = self.evaluator(table, &view);
+        let evaluator = Evaluator { table, ipsets: &self.ipsets, view: &view };
         let (trail, fits) = match rule.map(Handle) {
             None => (trail(evaluator, base, &[], None)?, true),
             Some(handle) => {
@@ -57,10 +55,8 @@ impl Ruleset {
             }
         };
         let (basis, generation) = (Basis::Observed, self.generation);
-        Some(TracedRule {
-            explanation: Explanation { basis, generation, trail, candidates: Vec::new() },
-            fits,
-        })
+        let explanation = Explanation { basis, generation, trail, candidates: Vec::new() };
+        Some(TracedRule { explanation, fits })
     }
 }
 
@@ -73,9 +69,7 @@ fn fired_rule(
     let element = verdict_map(&evaluator.table[position]).and_then(|lookup| {
         let elements = &evaluator.table[lookup.set].elements;
         let mut found = evaluator.search(lookup, Partial::UNKNOWN)?.elements;
-        found.retain(|&index| {
-            elements[index].verdict.is_some_and(|verdict| verdict.chain() == into)
-        });
+        found.retain(|&at| elements[at].verdict.is_some_and(|verdict| verdict.chain() == into));
         let verdict = elements[*found.first()?].verdict;
         found.iter().all(|&index| elements[index].verdict == verdict).then(|| found[0])
     });
@@ -109,7 +103,7 @@ fn fitting_path(
     let reported = |path: &[FiredRule]| {
         path.iter().filter(|fired| jumps.contains(&evaluator.table[fired.position].handle)).count()
     };
-    let arrivals = Walk::run(evaluator, base, Partial::UNKNOWN, Some(chain)).arrivals;
+    let arrivals = Walk::run(evaluator, base, Partial::UNKNOWN, Some(chain), &[]).arrivals;
     let best = arrivals.into_iter().min_by_key(|(path, doubts)| (Reverse(reported(path)), *doubts));
     best.map(|(path, _)| path)
 }

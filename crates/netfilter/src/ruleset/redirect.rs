@@ -7,7 +7,7 @@ use tracer_model::rule::Explanation;
 use super::Ruleset;
 use crate::{
     NfHook, PacketInfo,
-    eval::{ChainDisposition, PacketView, Partial, Walk},
+    eval::{PacketView, Partial},
 };
 
 pub struct LikelyDnat {
@@ -25,21 +25,15 @@ impl Ruleset {
         let hook = if packet.from_node { NfHook::Output } else { NfHook::Prerouting };
         let view = PacketView::new(packet, Some(hook));
         for hooked in self.hooked(hook, packet).into_iter().filter(|hooked| hooked.base.nat) {
-            let evaluator = self.evaluator(hooked.table, &view);
-            let outcomes =
-                Walk::run(evaluator, hooked.chain, Partial::host(packet.mark), None).outcomes;
-            let translations =
-                outcomes.iter().filter(|it| matches!(it.disposition, ChainDisposition::Nat { .. }));
-            let Some(likeliest) = translations.min_by_key(|outcome| outcome.doubts) else {
-                continue;
-            };
-            let ChainDisposition::Nat { addresses, ports, .. } = likeliest.disposition else {
+            let outcomes = hooked.walk(&view, Partial::host(packet.mark)).outcomes;
+            let translations = outcomes.iter().filter_map(|it| Some((it, it.translation()?)));
+            let Some((likeliest, to)) = translations.min_by_key(|(it, _)| it.doubts) else {
                 continue;
             };
             return Some(LikelyDnat {
                 rule: self.inferred(packet, [(hooked, likeliest)])?,
-                address: addresses.map(|(first, _)| first),
-                port: ports.map_or(packet.dst.port(), |(first, _)| first),
+                address: to.addresses.map(|(first, _)| first),
+                port: to.ports.map_or(packet.dst.port(), |(first, _)| first),
                 is_certain: outcomes.len() == 1,
             });
         }

@@ -7,7 +7,7 @@ use tracer_model::rule::Shadowed;
 use super::{HookedChain, Ruleset};
 use crate::{
     NfHook, PacketInfo,
-    eval::{ChainDisposition, ChainOutcome, PacketView, Partial, Walk},
+    eval::{ChainOutcome, PacketView, Partial, Walk},
 };
 
 impl Ruleset {
@@ -23,34 +23,28 @@ impl Ruleset {
     ) -> Option<Shadowed> {
         let view = PacketView::new(packet, Some(hook));
         let mark = Partial::host(packet.mark);
-        let destination = |outcome: &ChainOutcome| destination(outcome, packet.dst);
+        // Where an outcome sends the call, if its rule names an address.
+        let destination = |outcome: &ChainOutcome| {
+            let to = outcome.translation()?;
+            let port = to.ports.map_or(packet.dst.port(), |(first, _)| first);
+            Some(SocketAddr::new(to.addresses?.0, port))
+        };
         let mut rivals: Vec<(HookedChain, ChainOutcome)> = Vec::new();
         for hooked in self.hooked(hook, packet).into_iter().filter(|hooked| hooked.base.nat) {
-            let evaluator = self.evaluator(hooked.table, &view);
-            let mut outcomes = Walk::run(evaluator, hooked.chain, mark, None).outcomes;
+            let mut outcomes = hooked.walk(&view, mark).outcomes;
             let offered: Vec<_> = outcomes.iter().filter_map(destination).collect();
             if offered.contains(&actual) {
                 let translating = outcomes.iter().filter(|it| destination(it).is_some());
                 let rules: Vec<_> = translating.filter_map(|it| Some(it.rule?.position)).collect();
-                outcomes = Walk::run_without(evaluator, hooked.chain, mark, &rules).outcomes;
+                outcomes =
+                    Walk::run(hooked.evaluator(&view), hooked.chain, mark, None, &rules).outcomes;
                 outcomes.retain(|it| !matches!(destination(it), Some(to) if offered.contains(&to)));
             }
             outcomes.retain(|outcome| destination(outcome).is_some());
             rivals.extend(outcomes.into_iter().map(|outcome| (hooked, outcome)));
         }
         let (hooked, outcome) = rivals.into_iter().min_by_key(|(_, outcome)| outcome.doubts)?;
-        Some(Shadowed {
-            to: destination(&outcome)?,
-            trail: self.trail_to(hooked, &outcome, packet)?,
-        })
+        let trail = hooked.trail(packet, &outcome.jumps, outcome.rule)?;
+        Some(Shadowed { to: destination(&outcome)?, trail })
     }
-}
-
-/// Where an outcome sends a call, if its rule names an address.
-fn destination(outcome: &ChainOutcome, called: SocketAddr) -> Option<SocketAddr> {
-    let ChainDisposition::Nat { addresses: Some((address, _)), ports, .. } = outcome.disposition
-    else {
-        return None;
-    };
-    Some(SocketAddr::new(address, ports.map_or(called.port(), |(first, _)| first)))
 }

@@ -32,14 +32,10 @@ pub(super) fn trail(
     let mapped = rule.and_then(|fired| element(table, fired)?.1.verdict);
     let action = mapped.map_or_else(|| action(entry), verdict_action);
     let nat = entry.nat();
-    let path = || jumps.iter().chain(&rule).copied();
+    let path: Vec<_> = jumps.iter().chain(&rule).copied().collect();
     let refused = matches!(action, Action::Drop | Action::Reject);
-    let no_endpoints = |fired: FiredRule| {
-        kube::no_endpoints(
-            &table[fired.position],
-            element(table, fired).map(|(lookup, e)| (&table[lookup.set], e)),
-        )
-    };
+    let no_endpoints =
+        |&fired: &FiredRule| kube::no_endpoints(&table[fired.position], element(table, fired));
     Some(Trail {
         backend: table.backend,
         family: table.family,
@@ -48,30 +44,27 @@ pub(super) fn trail(
         rule: rule.as_ref().map_or_else(|| print::policy(table, base, entry), print),
         policy: rule.is_none(),
         action,
-        on_invalid: path().any(|fired| on_invalid(table, fired)),
+        on_invalid: path.iter().any(|&fired| on_invalid(table, fired)),
         snat_ports: nat.filter(|_| action == Action::Snat).and_then(|nat| nat.ports),
         random_fully: nat.is_some_and(|nat| nat.flags.has(NatFlags::RANDOM_FULLY)),
-        no_endpoints: path().filter(|_| refused).find_map(no_endpoints),
-        purpose: cni::purpose(
-            evaluator,
-            &Vec::from_iter(path().filter(|_| rule.is_some())),
-            action,
-        ),
+        no_endpoints: path.iter().filter(|_| refused).find_map(no_endpoints),
+        purpose: rule.and_then(|_| cni::purpose(evaluator, &path, action)),
     })
 }
 
-impl Ruleset {
-    /// The trail to one of a walk's outcomes.
-    pub(super) fn trail_to(
+impl HookedChain<'_> {
+    /// The trail to one of this chain's rules, or with `None` to its policy.
+    pub(super) fn trail(
         &self,
-        hooked: HookedChain<'_>,
-        outcome: &ChainOutcome,
         packet: &PacketInfo,
+        jumps: &[FiredRule],
+        rule: Option<FiredRule>,
     ) -> Option<Trail> {
-        let view = PacketView::new(packet, hooked.base.hook);
-        trail(self.evaluator(hooked.table, &view), hooked.chain, &outcome.jumps, outcome.rule)
+        trail(self.evaluator(&PacketView::new(packet, self.base.hook)), self.chain, jumps, rule)
     }
+}
 
+impl Ruleset {
     /// Explains with the first of the outcomes, and offers the other rules as candidates.
     pub(super) fn inferred<'a>(
         &self,
@@ -84,16 +77,12 @@ impl Ruleset {
                 (hooked.table_index, outcome.rule.map(|fired| fired.position).ok_or(hooked.chain));
             if !seen.contains(&key) && seen.len() <= MAX_CANDIDATES {
                 seen.push(key);
-                trails.extend(self.trail_to(hooked, outcome, packet));
+                trails.extend(hooked.trail(packet, &outcome.jumps, outcome.rule));
             }
         }
-        let mut trails = trails.into_iter();
-        Some(Explanation {
-            basis: Basis::Inferred,
-            generation: self.generation,
-            trail: trails.next()?,
-            candidates: trails.collect(),
-        })
+        let (basis, generation, mut trails) =
+            (Basis::Inferred, self.generation, trails.into_iter());
+        Some(Explanation { basis, generation, trail: trails.next()?, candidates: trails.collect() })
     }
 }
 
@@ -103,9 +92,9 @@ pub(super) fn verdict_map(rule: &NfRule) -> Option<&SetLookup> {
     })
 }
 
-fn element(table: &NfTable, fired: FiredRule) -> Option<(&SetLookup, &Element)> {
-    let lookup = verdict_map(&table[fired.position])?;
-    Some((lookup, table[lookup.set].elements.get(fired.element?)?))
+fn element(table: &NfTable, fired: FiredRule) -> Option<(&Set, &Element)> {
+    let set = &table[verdict_map(&table[fired.position])?.set];
+    Some((set, set.elements.get(fired.element?)?))
 }
 
 fn verdict_action(verdict: RuleVerdict) -> Action {
@@ -131,8 +120,9 @@ fn action(rule: &NfRule) -> Action {
 
 /// Whether the rule's tests of the conntrack state let INVALID through and not NEW.
 fn on_invalid(table: &NfTable, fired: FiredRule) -> bool {
-    if let Some((lookup, element)) = element(table, fired)
-        && lookup.key == [Expr::Field(PacketField::CT_STATE)]
+    let rule = &table[fired.position];
+    if let Some((_, element)) = element(table, fired)
+        && verdict_map(rule).is_some_and(|it| it.key == [Expr::Field(PacketField::CT_STATE)])
     {
         return *element.key == *Word::host(ct_bits::INVALID).bytes();
     }
@@ -141,9 +131,8 @@ fn on_invalid(table: &NfTable, fired: FiredRule) -> bool {
         let packet = PacketInfo { ct_state: Some(state), ..PacketInfo::new(0, nowhere, nowhere) };
         let evaluator =
             Evaluator { table, ipsets: &Ipsets::new(), view: &PacketView::new(&packet, None) };
-        let mut tests = table[fired.position]
-            .tests()
-            .filter(|test| test.reads(&|field| field == PacketField::CT_STATE));
+        let mut tests =
+            rule.tests().filter(|test| test.reads(&|field| field == PacketField::CT_STATE));
         tests.all(|test| evaluator.test(test, Partial::UNKNOWN) != Truth::No)
     };
     !admits(CtState::New) && admits(CtState::Invalid)

@@ -2,10 +2,8 @@
 
 use tracer_model::rule::is_policy_name;
 
-use crate::{
-    eval::{Evaluator, FiredRule},
-    model::{ChainId, NfRule},
-};
+use crate::eval::{Evaluator, FiredRule};
+use crate::model::{Chain, NfRule};
 
 /// How deep the chains that a packet came back from are searched.
 const MAX_DEPTH: usize = 3;
@@ -16,30 +14,26 @@ pub(super) fn policies(evaluator: Evaluator<'_>, path: &[FiredRule]) -> Option<V
     let mut names: Vec<_> =
         path.iter().flat_map(|fired| names_on(&evaluator.table[fired.position])).collect();
     if names.is_empty() {
-        search(evaluator, deciding.chain, deciding.index as usize, 0, &mut names);
+        let chain = &evaluator.table[deciding.chain];
+        names = search(evaluator, chain, deciding.index as usize, 0);
     }
     Some(names)
 }
 
 /// Gathers names from a chain's first rules, and from the chains that those may have called.
-fn search(
-    evaluator: Evaluator<'_>,
-    chain: ChainId,
-    count: usize,
-    depth: usize,
-    names: &mut Vec<String>,
-) {
-    let table = evaluator.table;
+fn search(evaluator: Evaluator<'_>, chain: &Chain, count: usize, depth: usize) -> Vec<String> {
+    let (table, mut names) = (evaluator.table, Vec::new());
     // What comes before a rule in a base chain can be anybody's.
-    if table[chain].base.is_some() || depth > MAX_DEPTH {
-        return;
+    if chain.base.is_some() || depth > MAX_DEPTH {
+        return names;
     }
-    for rule in table[chain].rules.iter().take(count).filter(|rule| evaluator.may_match(rule)) {
+    for rule in chain.rules.iter().take(count).filter(|rule| evaluator.may_match(rule)) {
         names.extend(names_on(rule));
         if let Some(called) = table.targets(rule).next() {
-            search(evaluator, called, usize::MAX, depth + 1, names);
+            names.extend(search(evaluator, &table[called], usize::MAX, depth + 1));
         }
     }
+    names
 }
 
 pub(super) fn names_on(rule: &NfRule) -> impl Iterator<Item = String> {

@@ -7,10 +7,8 @@ use data_encoding::BASE32;
 use sha2::{Digest, Sha256};
 use tracer_model::rule::Family;
 
-use crate::{
-    eval::{Evaluator, FiredRule},
-    model::{Chain, NfRule, NfTable, PacketEnd},
-};
+use crate::eval::{Evaluator, FiredRule};
+use crate::model::{Chain, NfRule, NfTable, PacketEnd, PacketEnd::*};
 
 const POD_CHAIN: &str = "KUBE-POD-FW-";
 const POLICY_CHAIN: &str = "KUBE-NWPLCY-";
@@ -31,12 +29,8 @@ pub(super) fn policies(evaluator: Evaluator<'_>, path: &[FiredRule]) -> Option<V
     let pod_side = jumps.last().and_then(|jump| tested_side(table, &table[jump.position]));
     let has_set = |side, name: &str| matches!(namespace(chain), Some(it) if evaluator.ipsets.contains_key(&target_set(side, it, name)));
     let is_for_other_direction = |name: &str| match pod_side {
-        Some(PacketEnd::Source) => {
-            has_set(PacketEnd::Destination, name) && !has_set(PacketEnd::Source, name)
-        }
-        Some(PacketEnd::Destination) => {
-            has_set(PacketEnd::Source, name) && !has_set(PacketEnd::Destination, name)
-        }
+        Some(Source) => has_set(Destination, name) && !has_set(Source, name),
+        Some(Destination) => has_set(Source, name) && !has_set(Destination, name),
         None => false,
     };
     let calls = chain.rules[..deciding.position.index as usize].iter();
@@ -79,8 +73,7 @@ pub(crate) fn target_sets(table: &NfTable) -> Vec<String> {
     for chain in table.chains.iter().filter(|chain| chain.name.starts_with(POD_CHAIN)) {
         let Some(namespace) = namespace(chain) else { continue };
         for name in chain.rules.iter().filter_map(|rule| called(table, rule)) {
-            let sides = [PacketEnd::Source, PacketEnd::Destination];
-            sets.extend(sides.map(|side| target_set(side, namespace, &name)));
+            sets.extend([Source, Destination].map(|side| target_set(side, namespace, &name)));
         }
     }
     sets
@@ -95,7 +88,7 @@ fn namespace(pod_chain: &Chain) -> Option<&str> {
 /// The selected pods are the sources of an egress policy, and the destinations of an ingress policy.
 fn target_set(side: PacketEnd, namespace: &str, policy: &str) -> String {
     let hash = Sha256::new().chain_update(namespace).chain_update(policy).finalize();
-    let prefix = if side == PacketEnd::Source { "KUBE-SRC-" } else { "KUBE-DST-" };
+    let prefix = if side == Source { "KUBE-SRC-" } else { "KUBE-DST-" };
     format!("{prefix}{}", BASE32.encode(&hash[..10]))
 }
 

@@ -10,7 +10,7 @@ use tracer_model::rule::{Backend, Family};
 use super::{
     nft::HOOKS,
     raw::Raw,
-    xt::{Blob, Extensions, interface_test},
+    xt::{self, Blob, Extensions, interface_test},
 };
 use crate::{NfHook, abi, model::*};
 
@@ -35,12 +35,8 @@ impl LegacyInfo {
         let start = |hook: usize| {
             (info.u32(32) & (1 << hook) != 0).then(|| info.u32(36 + 4 * hook) as usize)
         };
-        Self {
-            name: info.text(0, 32).into(),
-            ipv6,
-            size: info.u32(80) as usize,
-            starts: std::array::from_fn(start),
-        }
+        let (name, size) = (info.text(0, 32).into(), info.u32(80) as usize);
+        Self { name, ipv6, size, starts: std::array::from_fn(start) }
     }
 
     pub fn family(&self) -> Family {
@@ -114,11 +110,8 @@ pub fn legacy_table(
     for (at, entry) in info.entries(&blob, 0) {
         let target = info.target(entry);
         if let Some(hook) = info.starts.iter().position(|start| *start == Some(at)) {
-            heads.push(ChainHead {
-                start: at,
-                name: HOOKS[hook].1.into(),
-                hook: Some(HOOKS[hook].0),
-            });
+            let (hook, name) = HOOKS[hook];
+            heads.push(ChainHead { start: at, name: name.into(), hook: Some(hook) });
         } else if is_head(target) && at + entry.0.len() < blob.len() {
             let name = target.text(EXTENSION_HEADER, 30).into();
             heads.push(ChainHead { start: at + entry.0.len(), name, hook: None });
@@ -174,12 +167,11 @@ fn statements(
             statements.push(extensions.matcher(blob));
             at += len;
         } else if name.is_empty() {
-            statements.extend(
-                verdict(Raw(data).u32(0).cast_signed(), goto, heads).map(Statement::Verdict),
-            );
+            let code = Raw(data).u32(0).cast_signed();
+            statements.extend(verdict(code, goto, heads).map(Statement::Verdict));
             return statements;
         } else {
-            statements.push(extensions.target(blob));
+            statements.push(xt::target(blob));
             return statements;
         }
     }
@@ -215,10 +207,8 @@ fn header(entry: Raw<'_>, ipv6: bool) -> (Vec<Statement>, bool) {
         add(tested.then(|| Match::masked(PacketField::address(side, ipv6), mask, address)), bit);
     }
     for (key, at, bit) in [(Meta::IIFNAME, names, 0x01), (Meta::OIFNAME, names + 16, 0x02)] {
-        add(
-            interface_test(PacketField::Meta(key), entry.slice(at, 16), entry.slice(at + 32, 16)),
-            bit,
-        );
+        let (name, mask) = (entry.slice(at, 16), entry.slice(at + 32, 16));
+        add(interface_test(PacketField::Meta(key), name, mask), bit);
     }
     let proto = entry.u16(proto) as u8;
     add((proto != 0).then(|| Match::equals(PacketField::L4PROTO, Word::new(&[proto]))), 0x40);

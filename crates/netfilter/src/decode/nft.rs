@@ -8,9 +8,7 @@ use super::{nft_attr as attr, nft_rule, nft_scope::TableScope, nft_set, xt::Exte
 use crate::{
     NfHook, abi,
     attrs::{Attrs, until_nul},
-    model::{
-        Base, Chain, ChainId, Element, Handle, NfRule, NfTable, RuleVerdict, Set, SetId, Statement,
-    },
+    model::*,
 };
 
 const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
@@ -39,7 +37,6 @@ impl TableBuilder {
         (table.be32(attr::TABLE_FLAGS).unwrap_or(0) & DORMANT == 0).then(|| Self {
             name,
             handle: Handle(table.be64(attr::TABLE_HANDLE).unwrap_or(0)),
-
             chains: Vec::new(),
             scope: TableScope::new(family),
         })
@@ -65,6 +62,7 @@ impl TableBuilder {
             hook.items(attr::HOOK_DEVICES).map(|name| until_nul(name.0).into_owned()).collect();
         devices.extend(hook.text(attr::HOOK_DEVICE).map(Into::into));
         let drops = chain.be32(attr::CHAIN_POLICY) == Some(abi::NF_DROP as u32);
+        let policy = if drops { RuleVerdict::Drop } else { RuleVerdict::Accept };
         Base {
             hook: match (self.scope.family, hook.be32(attr::HOOK_NUMBER)) {
                 (Family::Netdev, Some(0)) | (Family::Inet, Some(5)) => Some(NfHook::Ingress),
@@ -76,12 +74,7 @@ impl TableBuilder {
             devices,
             policy: NfRule {
                 handle: Handle(0),
-                statements: [Statement::Verdict(if drops {
-                    RuleVerdict::Drop
-                } else {
-                    RuleVerdict::Accept
-                })]
-                .into(),
+                statements: [Statement::Verdict(policy)].into(),
                 packets: policy_packets(chain),
             },
         }
@@ -127,9 +120,8 @@ impl TableBuilder {
             }
             let mut edges = Vec::new();
             fetch(set, &mut |message| {
-                edges.extend(
-                    message.items(attr::SET_ELEMENTS).map(|e| nft_set::edge(&self.scope, e)),
-                );
+                let elements = message.items(attr::SET_ELEMENTS);
+                edges.extend(elements.map(|element| nft_set::edge(&self.scope, element)));
             })?;
             set.elements = nft_set::elements(set.intervals, edges);
         }

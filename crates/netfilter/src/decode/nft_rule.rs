@@ -8,7 +8,7 @@ use super::{
     nft_attr as attr,
     nft_scope::TableScope,
     nft_statement,
-    xt::{Blob, Extensions},
+    xt::{self, Blob, Extensions},
 };
 use crate::{attrs::Attrs, model::*};
 
@@ -30,9 +30,7 @@ pub(super) fn decode(
     for expression in rule.items(attr::RULE_EXPRESSIONS) {
         let name = expression.text(attr::EXPR_NAME).unwrap_or_default();
         if decoder.expression(&name, expression.nested(attr::EXPR_DATA)).is_none() {
-            decoder
-                .statements
-                .push(Statement::preformatted(name, [Statement::Match(Match::Unknown)]));
+            decoder.push(Statement::preformatted(name, [Statement::Match(Match::Unknown)]));
         }
     }
     decoder.statements.extend(rule.comment(attr::RULE_USERDATA).map(Statement::Comment));
@@ -79,6 +77,10 @@ impl RuleDecoder<'_, '_> {
         Some(())
     }
 
+    fn test(&mut self, test: Match) -> Option<()> {
+        self.push(Statement::Match(test))
+    }
+
     /// Reads a field into register `to`, or writes it from register `from`.
     fn access(&mut self, field: PacketField, to: Option<u32>, from: Option<u32>) -> Option<()> {
         match to {
@@ -100,10 +102,9 @@ impl RuleDecoder<'_, '_> {
             }
             "meta" => self.access(PacketField::Meta(Meta(small(2)?)), expr.be32(1), expr.be32(3)),
             "ct" => {
-                let direction = expr
-                    .u8(3)
-                    .map(|d| if d == 0 { CtDirection::Original } else { CtDirection::Reply });
-                self.access(PacketField::Ct(Ct(small(2)?), direction), expr.be32(1), expr.be32(4))
+                let direction = |d| if d == 0 { CtDirection::Original } else { CtDirection::Reply };
+                let field = PacketField::Ct(Ct(small(2)?), expr.u8(3).map(direction));
+                self.access(field, expr.be32(1), expr.be32(4))
             }
             "fib" => {
                 let results = [FibResult::Oif, FibResult::OifName, FibResult::Type];
@@ -112,18 +113,13 @@ impl RuleDecoder<'_, '_> {
             }
             "numgen" => {
                 let by = if expr.be32(3)? == 0 { Picker::Increment } else { Picker::Random };
-                let offset = expr.be32(4).unwrap_or(0);
-                self.store(
-                    expr.be32(1),
-                    Expr::Field(PacketField::Pick { by, modulus: expr.be32(2)?, offset }),
-                )
+                let (modulus, offset) = (expr.be32(2)?, expr.be32(4).unwrap_or(0));
+                self.store(expr.be32(1), Expr::Field(PacketField::Pick { by, modulus, offset }))
             }
             "hash" => {
-                let (by, offset) = (Picker::Hash, expr.be32(6).unwrap_or(0));
-                self.store(
-                    expr.be32(2),
-                    Expr::Field(PacketField::Pick { by, modulus: expr.be32(4)?, offset }),
-                )
+                let (by, modulus, offset) =
+                    (Picker::Hash, expr.be32(4)?, expr.be32(6).unwrap_or(0));
+                self.store(expr.be32(2), Expr::Field(PacketField::Pick { by, modulus, offset }))
             }
             "exthdr" | "rt" | "osf" | "xfrm" => self.store(expr.be32(1), Expr::opaque(name)),
             "socket" | "tunnel" => self.store(expr.be32(2), Expr::opaque(name)),
@@ -145,17 +141,14 @@ impl RuleDecoder<'_, '_> {
             }
             "cmp" => {
                 let ops = [Op::Eq, Op::Ne, Op::Lt, Op::Le, Op::Gt, Op::Ge];
-                self.compare(
-                    self.load(expr.be32(1))?,
-                    *ops.get(expr.be32(2)? as usize)?,
-                    word(expr, 3)?,
-                )
+                let op = *ops.get(expr.be32(2)? as usize)?;
+                self.compare(self.load(expr.be32(1))?, op, word(expr, 3)?)
             }
-            "range" => self.push(Statement::Match(Match::Range {
+            "range" => self.test(Match::Range {
                 value: self.load(expr.be32(1))?,
                 bounds: Box::new((word(expr, 3)?, word(expr, 4)?)),
                 invert: expr.be32(2)? != 0,
-            })),
+            }),
             "lookup" => self.lookup(expr),
             "counter" => {
                 self.packets = expr.be64(attr::COUNTER_PACKETS);
@@ -178,16 +171,10 @@ impl RuleDecoder<'_, '_> {
                 self.nat(NatKind::Redirect, false, registers, expr.be32(3))
             }
             "match" | "target" => {
-                let blob = Blob {
-                    name: &expr.text(1)?,
-                    revision: small(2)?,
-                    data: expr.get(3)?,
-                    ipv6: self.table.family == Family::Ip6,
-                };
-                let statement = match name {
-                    "match" => self.extensions.matcher(blob),
-                    _ => self.extensions.target(blob),
-                };
+                let (data, ipv6) = (expr.get(3)?, self.table.family == Family::Ip6);
+                let blob = Blob { name: &expr.text(1)?, revision: small(2)?, data, ipv6 };
+                let statement =
+                    if name == "match" { self.extensions.matcher(blob) } else { xt::target(blob) };
                 self.push(statement)
             }
             _ => self.push(nft_statement::decode(self.table, name, expr)?),
@@ -201,18 +188,14 @@ impl RuleDecoder<'_, '_> {
         {
             let bounds = Box::new((*low, word));
             self.statements.pop();
-            return self.push(Statement::Match(Match::Range { value, bounds, invert: false }));
+            return self.test(Match::Range { value, bounds, invert: false });
         }
         if let Expr::Field(PacketField::Meta(key @ (Meta::IIF | Meta::OIF))) = value
             && let Some(name) = self.extensions.names.interface(word.as_host())
         {
             let side = if key == Meta::IIF { PacketEnd::Source } else { PacketEnd::Destination };
             let name = Word::new(name.as_bytes()).resized(Word::MAX);
-            return self.push(Statement::Match(Match::Compare(
-                Expr::Field(PacketField::Interface(side)),
-                op,
-                name,
-            )));
+            return self.test(Match::Compare(Expr::Field(PacketField::Interface(side)), op, name));
         }
         if let (Op::Eq, Expr::Field(PacketField::Payload { layer, offset, len })) = (op, &value)
             && let Some(first) = self.merged(*layer, *offset).filter(|first| first < len)
@@ -223,7 +206,7 @@ impl RuleDecoder<'_, '_> {
             self.compare(part(*offset, first), op, Word::new(head))?;
             return self.compare(part(offset + u16::from(first), len - first), op, Word::new(tail));
         }
-        self.push(Statement::Match(Match::Compare(value, op, word)))
+        self.test(Match::Compare(value, op, word))
     }
 
     /// nft compares neighbouring header fields at once. This is the length of the first.
@@ -255,11 +238,9 @@ impl RuleDecoder<'_, '_> {
             key.push(value);
         }
         let lookup = Box::new(SetLookup { key, set });
+        let invert = expr.be32(5).unwrap_or(0) & 1 != 0;
         match expr.be32(3) {
-            None => {
-                let invert = expr.be32(5).unwrap_or(0) & 1 != 0;
-                self.push(Statement::Match(Match::Member { lookup, invert }))
-            }
+            None => self.test(Match::Member { lookup, invert }),
             Some(0) => self.push(Statement::VerdictMap(lookup)),
             register => {
                 // The value may be wider than one slot, so those after it are stale.

@@ -14,44 +14,27 @@ use crate::{
 
 pub(super) fn decode(table: &TableScope, name: &str, expr: Attrs<'_>) -> Option<Statement> {
     let iptables = table.backend == Backend::IptablesNft;
-    Some(match name {
-        "reject" => Statement::preformatted(
-            reject(table.family, expr)?,
-            [Statement::Verdict(RuleVerdict::Reject)],
-        ),
-        "notrack" => Statement::preformatted(name, [Statement::Notrack]),
-        "queue" => {
-            let text = format!("queue to {}", expr.be16(1).unwrap_or(0));
-            Statement::preformatted(text, [Statement::Verdict(RuleVerdict::Queue)])
-        }
-        "limit" => {
-            Statement::preformatted(limit(iptables, expr)?, [Statement::Match(Match::Unknown)])
-        }
-        "log" => match expr.be16(1) {
-            Some(group) if iptables => {
-                let prefix = expr.text(2).unwrap_or_default();
-                let size = expr.be32(3).filter(|size| *size != 0);
-                Statement::preformatted(
-                    xt::nflog_text(&prefix, group, size, expr.be16(4).unwrap_or(0)),
-                    [],
-                )
-            }
-            _ => Statement::preformatted(log(expr), []),
-        },
+    let verdict = |verdict| Some(Statement::Verdict(verdict));
+    let unknown = Statement::Match(Match::Unknown);
+    let (text, meaning) = match name {
+        "reject" => (reject(table.family, expr)?, verdict(RuleVerdict::Reject)),
+        "notrack" => (name.into(), Some(Statement::Notrack)),
+        "queue" => (format!("queue to {}", expr.be16(1).unwrap_or(0)), verdict(RuleVerdict::Queue)),
+        "limit" => (limit(iptables, expr)?, Some(unknown)),
+        "log" => (log(iptables, expr), None),
         "dynset" => {
             let verb = ["add", "update", "delete"].get(expr.be32(3)? as usize)?;
             // With expressions of its own, such as a limit, it is a condition too.
-            let conditional =
-                expr.get(7).or(expr.get(10)).map(|_| Statement::Match(Match::Unknown));
-            Statement::preformatted(format!("{verb} @{}", expr.text(1)?), conditional)
+            (format!("{verb} @{}", expr.text(1)?), expr.get(7).or(expr.get(10)).map(|_| unknown))
         }
         "objref" if expr.be32(1) == Some(1) => {
-            Statement::preformatted(format!("counter name \"{}\"", expr.text(2)?), [])
+            (format!("counter name \"{}\"", expr.text(2)?), None)
         }
-        "flow_offload" => Statement::preformatted(format!("flow add @{}", expr.text(1)?), []),
-        "dup" | "last" => Statement::preformatted(name, []),
+        "flow_offload" => (format!("flow add @{}", expr.text(1)?), None),
+        "dup" | "last" => (name.into(), None),
         _ => return None,
-    })
+    };
+    Some(Statement::preformatted(text, meaning))
 }
 
 fn reject(family: Family, expr: Attrs<'_>) -> Option<String> {
@@ -74,10 +57,8 @@ fn limit(iptables: bool, expr: Attrs<'_>) -> Option<String> {
     const DEFAULT_BURST: u32 = 5;
     let (rate, seconds, burst) = (expr.be64(1)?, expr.be64(2)?, expr.be32(3).unwrap_or(0));
     if iptables {
-        return Some(xt::limit_text(
-            xt::LIMIT_SCALE.checked_mul(seconds)?.checked_div(rate)?,
-            burst,
-        ));
+        let period = xt::LIMIT_SCALE.checked_mul(seconds)?.checked_div(rate)?;
+        return Some(xt::limit_text(period, burst));
     }
     let units = [(1, "second"), (60, "minute"), (3600, "hour"), (86400, "day"), (604800, "week")];
     let unit = names::name(&units, seconds.try_into().ok()?);
@@ -89,19 +70,19 @@ fn limit(iptables: bool, expr: Attrs<'_>) -> Option<String> {
     })
 }
 
-fn log(expr: Attrs<'_>) -> String {
+fn log(iptables: bool, expr: Attrs<'_>) -> String {
     const LEVELS: [&str; 9] =
         ["emerg", "alert", "crit", "err", "warn", "notice", "info", "debug", "audit"];
+    let (group, prefix, size) = (expr.be16(1), expr.text(2), expr.be32(3));
+    if iptables && let Some(group) = group {
+        let (size, threshold) = (size.filter(|size| *size != 0), expr.be16(4).unwrap_or(0));
+        return xt::nflog_text(&prefix.unwrap_or_default(), group, size, threshold);
+    }
     let level = expr.be32(5).and_then(|level| LEVELS.get(level as usize));
-    [
-        Some("log".to_owned()),
-        expr.text(2).map(|prefix| format!("prefix \"{prefix}\"")),
-        expr.be16(1).map(|group| format!("group {group}")),
-        expr.be32(3).map(|len| format!("snaplen {len}")),
-        level.filter(|level| **level != "warn").map(|level| format!("level {level}")),
-    ]
-    .into_iter()
-    .flatten()
-    .collect::<Vec<_>>()
-    .join(" ")
+    let mut text = "log".to_owned();
+    text.extend(prefix.map(|prefix| format!(" prefix \"{prefix}\"")));
+    text.extend(group.map(|group| format!(" group {group}")));
+    text.extend(size.map(|len| format!(" snaplen {len}")));
+    text.extend(level.filter(|level| **level != "warn").map(|level| format!(" level {level}")));
+    text
 }

@@ -21,11 +21,8 @@ impl<'a> PortName<'a> {
         let label = |text: &str| {
             !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
         };
-        (label(namespace) && label(name)).then_some(Self {
-            namespace,
-            name,
-            port: Some(port).filter(|p| !p.is_empty()),
-        })
+        let port = Some(port).filter(|port| !port.is_empty());
+        (label(namespace) && label(name)).then_some(Self { namespace, name, port })
     }
 }
 
@@ -40,17 +37,17 @@ pub(super) struct FrontendKey {
 pub(super) type Services<'a> = BTreeMap<(PortName<'a>, FrontendKey), BTreeSet<SocketAddr>>;
 
 /// The destination of every DNAT that a chain leads to.
-pub(super) fn endpoints(table: &NfTable, from: ChainId) -> Vec<SocketAddr> {
-    let (mut found, mut seen, mut stack) = (Vec::new(), HashSet::from([from]), vec![from]);
+pub(super) fn endpoints(table: &NfTable, from: Option<ChainId>) -> Vec<SocketAddr> {
+    let mut seen: HashSet<_> = from.into_iter().collect();
+    let (mut found, mut stack) = (Vec::new(), Vec::from_iter(from));
     while let Some(chain) = stack.pop() {
         for rule in &table[chain].rules {
             stack.extend(table.targets(rule).filter(|target| seen.insert(*target)));
             match rule.nat().filter(|nat| nat.kind == NatKind::Dnat) {
                 Some(Nat { computed: Some(Expr::Mapped(lookup)), ipv6, ports, .. }) => {
                     let port = ports.map_or(0, |(port, _)| port);
-                    found.extend(
-                        table[lookup.set].elements.iter().filter_map(|e| e.endpoint(*ipv6, port)),
-                    );
+                    let elements = table[lookup.set].elements.iter();
+                    found.extend(elements.filter_map(|element| element.endpoint(*ipv6, port)));
                 }
                 Some(Nat { addresses: Some((address, _)), ports: Some((port, _)), .. }) => {
                     found.push(SocketAddr::new(*address, *port));

@@ -13,18 +13,14 @@ pub const DISPATCH_CHAINS: [&str; 3] =
     ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES"];
 
 pub(super) fn collect<'a>(table: &'a NfTable, services: &mut Services<'a>) {
-    for rule in
-        DISPATCH_CHAINS.iter().filter_map(|name| table.chain(name)).flat_map(|chain| &chain.rules)
-    {
+    let chains = DISPATCH_CHAINS.iter().filter_map(|name| table.chain(name));
+    for rule in chains.flat_map(|chain| &chain.rules) {
         let Some(comment) = rule.comments().next() else { continue };
         let target = table.targets(rule).next();
         // The other rules here accept health checks.
         let serves = target.is_some() || comment.ends_with(" endpoints");
-        if let (true, Some(name), Some(frontend)) =
-            (serves, PortName::parse(comment), frontend(table, rule))
-        {
-            let found = target.into_iter().flat_map(|chain| endpoints(table, chain));
-            services.entry((name, frontend)).or_default().extend(found);
+        if serves && let Some(key) = PortName::parse(comment).zip(frontend(table, rule)) {
+            services.entry(key).or_default().extend(endpoints(table, target));
         }
     }
 }
@@ -38,13 +34,8 @@ fn frontend(table: &NfTable, rule: &NfRule) -> Option<FrontendKey> {
     };
     let ipv6 = table.family == Family::Ip6;
     // A NodePort's second rule, which counts connections to 127.0.0.0/8, has no single address.
-    let address =
-        equal(PacketField::address(PacketEnd::Destination, ipv6)).map(|word| word.as_ip());
-    let proto =
-        equal(PacketField::L4PROTO).or_else(|| equal(PacketField::protocol(ipv6)))?.as_byte();
-    Some(FrontendKey {
-        address,
-        proto,
-        port: equal(PacketField::port(PacketEnd::Destination))?.as_port(),
-    })
+    let address = equal(PacketField::address(PacketEnd::Destination, ipv6));
+    let proto = equal(PacketField::L4PROTO).or_else(|| equal(PacketField::protocol(ipv6)))?;
+    let port = equal(PacketField::port(PacketEnd::Destination))?.as_port();
+    Some(FrontendKey { address: address.map(|word| word.as_ip()), proto: proto.as_byte(), port })
 }

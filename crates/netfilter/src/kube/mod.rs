@@ -46,17 +46,13 @@ pub(crate) fn cluster_cidrs<'a>(tables: impl Iterator<Item = &'a NfTable>) -> Ve
             statement => native && matches!(statement, Statement::Assign(PacketField::MARK, _)),
         };
         let chains = table.chains.iter().filter(|chain| native || chain.name.starts_with("KUBE-S"));
-        for rule in
-            chains.flat_map(|chain| &chain.rules).filter(|rule| rule.statements.iter().any(marks))
-        {
-            for test in rule.tests() {
-                if let Some((PacketEnd::Source, Op::Ne, network)) =
-                    test.as_network(table.family == Family::Ip6)
-                {
-                    networks.insert(network);
-                }
-            }
-        }
+        let rules = chains.flat_map(|chain| &chain.rules);
+        let tests = rules.filter(|rule| rule.statements.iter().any(marks)).flat_map(NfRule::tests);
+        let ipv6 = table.family == Family::Ip6;
+        networks.extend(tests.filter_map(|test| match test.as_network(ipv6)? {
+            (PacketEnd::Source, Op::Ne, network) => Some(network),
+            _ => None,
+        }));
     }
     networks.into_iter().collect()
 }
@@ -82,10 +78,8 @@ pub(crate) fn no_endpoints(
         element.filter(|(set, _)| nftables::NO_ENDPOINTS.contains(&set.name.as_str()))
     {
         let service = element.comment.as_deref()?.split(' ').next()?.to_owned();
-        return Some(NoEndpoints {
-            service,
-            local_only: element.verdict == Some(RuleVerdict::Drop),
-        });
+        let local_only = element.verdict == Some(RuleVerdict::Drop);
+        return Some(NoEndpoints { service, local_only });
     }
     rule.comments().find_map(|comment| match comment.split_once(' ')? {
         (service, reason @ ("has no endpoints" | "has no local endpoints")) => Some(NoEndpoints {

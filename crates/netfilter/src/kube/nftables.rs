@@ -10,20 +10,13 @@ pub(super) const NO_ENDPOINTS: [&str; 2] = ["no-endpoint-services", "no-endpoint
 const SERVED: [&str; 2] = ["service-ips", "service-nodeports"];
 
 pub(super) fn collect<'a>(table: &'a NfTable, services: &mut Services<'a>) {
-    for element in SERVED
-        .iter()
-        .chain(&NO_ENDPOINTS)
-        .filter_map(|name| table.set(name))
-        .flat_map(|set| &set.elements)
-    {
+    let sets = SERVED.iter().chain(&NO_ENDPOINTS).filter_map(|name| table.set(name));
+    for element in sets.flat_map(|set| &set.elements) {
         let chain = element.verdict.and_then(RuleVerdict::chain);
         let name = chain.and_then(|chain| chain_name(&table[chain].name));
         let name = name.or_else(|| PortName::parse(element.comment.as_deref()?));
         if let Some(key) = name.zip(frontend(&element.key)) {
-            services
-                .entry(key)
-                .or_default()
-                .extend(chain.into_iter().flat_map(|chain| endpoints(table, chain)));
+            services.entry(key).or_default().extend(endpoints(table, chain));
         }
     }
 }

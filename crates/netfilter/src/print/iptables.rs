@@ -4,10 +4,8 @@ use std::fmt::Display;
 
 use tracer_model::rule::Family;
 
-use super::{
-    names,
-    range::{nat_range, span},
-};
+use super::names;
+use super::range::{nat_range, span};
 use crate::model::*;
 
 /// The options that precede every match, in the order that iptables-save gives them.
@@ -25,32 +23,23 @@ enum Position {
 
 /// `None` if the rule has something that iptables cannot express.
 pub(crate) fn rule(table: &NfTable, chain: &str, entry: &NfRule) -> Option<String> {
-    let mut line = SaveLine {
-        ipv6: table.family == Family::Ip6,
-        parts: Vec::new(),
-        proto: None,
-        in_proto_match: false,
-    };
+    let mut line = SaveLine { ipv6: table.family == Family::Ip6, ..SaveLine::default() };
     for statement in &entry.statements {
-        match statement {
+        let text = match statement {
             Statement::Match(test) => {
                 line.test(test)?;
                 continue;
             }
-            Statement::Preformatted(preformatted) if preformatted.text.starts_with("-j") => {
-                line.add(Position::Target, false, &preformatted.text)
-            }
-            Statement::Preformatted(preformatted) if preformatted.text.starts_with("-m") => {
-                line.add(Position::Match, false, &preformatted.text)
-            }
-            Statement::Comment(text) => {
-                line.add(Position::Match, false, format!("-m comment --comment {}", quoted(text)))
-            }
-            Statement::Nat(translation) => line.add(Position::Target, false, nat(translation)?),
-            Statement::Assign(PacketField::Meta(Meta::NFTRACE), _) => {
-                line.add(Position::Target, false, "-j TRACE")
-            }
-            Statement::Verdict(to) => line.add(Position::Target, false, verdict(table, *to)?),
+            Statement::Preformatted(preformatted) => preformatted.text.to_string(),
+            Statement::Comment(text) => format!("-m comment --comment {}", quoted(text)),
+            Statement::Nat(translation) => nat(translation)?,
+            Statement::Assign(PacketField::Meta(Meta::NFTRACE), _) => "-j TRACE".into(),
+            Statement::Verdict(to) => verdict(table, *to)?,
+            _ => return None,
+        };
+        match text.get(..2)? {
+            "-m" => line.add(Position::Match, false, text),
+            "-j" | "-g" => line.add(Position::Target, false, text),
             _ => return None,
         }
         line.in_proto_match = false;
@@ -59,6 +48,7 @@ pub(crate) fn rule(table: &NfTable, chain: &str, entry: &NfRule) -> Option<Strin
     Some(line.parts.iter().fold(format!("-A {chain}"), |text, (_, part)| text + " " + part))
 }
 
+#[derive(Default)]
 struct SaveLine {
     ipv6: bool,
     parts: Vec<(Position, String)>,
@@ -73,7 +63,7 @@ impl SaveLine {
     }
 
     fn test(&mut self, test: &Match) -> Option<()> {
-        let (value, invert, word, high) = match test {
+        let (value, mut invert, word, high) = match test {
             Match::Compare(value, op @ (Op::Eq | Op::Ne), word) => {
                 (value, *op == Op::Ne, word, word)
             }
@@ -86,37 +76,32 @@ impl SaveLine {
             return self.transport((offset, len), invert, (word, high), full);
         } else if word != high {
             return None;
-        } else if let Some(side) = field.as_address(self.ipv6) {
-            let len = if self.ipv6 { 16 } else { 4 };
-            let network = network(&word.resized(len), &full.resized(len));
-            match side {
-                PacketEnd::Source => self.add(Position::Source, invert, format!("-s {network}")),
-                PacketEnd::Destination => {
-                    self.add(Position::Destination, invert, format!("-d {network}"))
-                }
-            }
-        } else if field == PacketField::L4PROTO || field == PacketField::protocol(self.ipv6) {
-            self.proto = Some(word.as_byte());
-            let name = names::name(names::PROTOCOLS, word.as_byte().into());
-            self.add(Position::Protocol, invert, format!("-p {name}"));
-        } else {
-            match field {
-                PacketField::Meta(Meta::IIFNAME) => {
-                    self.add(Position::In, invert, format!("-i {}", interface(word)))
-                }
-                PacketField::Meta(Meta::OIFNAME) => {
-                    self.add(Position::Out, invert, format!("-o {}", interface(word)))
-                }
-                PacketField::FRAGMENT if !self.ipv6 => self.add(Position::Fragment, !invert, "-f"),
-                PacketField::MARK => {
-                    self.add(Position::Match, false, "-m mark");
-                    let mark = masked_hex(word.as_host(), full.as_host());
-                    self.add(Position::Match, invert, format!("--mark {mark}"));
-                    self.in_proto_match = false;
-                }
-                _ => return None,
-            }
         }
+        let (side, len) = (field.as_address(self.ipv6), if self.ipv6 { 16 } else { 4 });
+        let network = || network(&word.resized(len), &full.resized(len));
+        let (position, text) = match field {
+            _ if side == Some(PacketEnd::Source) => (Position::Source, format!("-s {}", network())),
+            _ if side == Some(PacketEnd::Destination) => {
+                (Position::Destination, format!("-d {}", network()))
+            }
+            _ if field == PacketField::L4PROTO || field == PacketField::protocol(self.ipv6) => {
+                self.proto = Some(word.as_byte());
+                (Position::Protocol, format!("-p {}", names::protocol(word.as_byte())))
+            }
+            PacketField::Meta(Meta::IIFNAME) => (Position::In, format!("-i {}", interface(word))),
+            PacketField::Meta(Meta::OIFNAME) => (Position::Out, format!("-o {}", interface(word))),
+            PacketField::FRAGMENT if !self.ipv6 => {
+                invert = !invert;
+                (Position::Fragment, "-f".into())
+            }
+            PacketField::MARK => {
+                self.add(Position::Match, false, "-m mark");
+                self.in_proto_match = false;
+                (Position::Match, format!("--mark {}", masked_hex(word.as_host(), full.as_host())))
+            }
+            _ => return None,
+        };
+        self.add(position, invert, text);
         Some(())
     }
 
@@ -137,11 +122,7 @@ impl SaveLine {
             _ => return None,
         };
         if !std::mem::replace(&mut self.in_proto_match, true) {
-            self.add(
-                Position::Match,
-                false,
-                format!("-m {}", names::name(names::PROTOCOLS, proto.into())),
-            );
+            self.add(Position::Match, false, format!("-m {}", names::protocol(proto)));
         }
         self.add(Position::Match, invert, text);
         // The flags are compared first, and printed last.

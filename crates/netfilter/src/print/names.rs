@@ -11,6 +11,10 @@ pub(crate) fn name(table: &[(u32, &str)], number: u32) -> String {
     found.map_or_else(|| number.to_string(), |(_, name)| (*name).to_owned())
 }
 
+pub(super) fn protocol(proto: u8) -> String {
+    name(PROTOCOLS, proto.into())
+}
+
 /// The names of the bits that are set, with commas between.
 pub(crate) fn flags(table: &[(u32, &str)], bits: u32) -> String {
     let set = table.iter().filter(|(bit, _)| bits & bit != 0);

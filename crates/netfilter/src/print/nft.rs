@@ -15,13 +15,8 @@ const MAX_ELEMENTS: usize = 16;
 pub(super) fn rule(table: &NfTable, entry: &NfRule) -> String {
     let ipv6 =
         matches!(table.family, Family::Ip | Family::Ip6).then_some(table.family == Family::Ip6);
-    let mut printer = Printer {
-        table,
-        context: RuleContext { ipv6, proto: None },
-        parts: Vec::new(),
-        family_part: None,
-        proto_part: None,
-    };
+    let (context, parts) = (RuleContext { ipv6, proto: None }, Vec::new());
+    let mut printer = Printer { table, context, parts, family_part: None, proto_part: None };
     for statement in &entry.statements {
         let text = printer.statement(statement);
         printer.parts.push(text);
@@ -52,10 +47,7 @@ impl Printer<'_> {
             }
             Statement::Assign(field, value) => {
                 let (name, kind) = self.field(*field);
-                match value {
-                    Expr::Const(word) => format!("{name} set {}", kind.value(word)),
-                    value => format!("{name} set {}", self.value(value, kind).0),
-                }
+                format!("{name} set {}", self.value(value, kind).0)
             }
             Statement::Nat(nat) => self.nat(nat),
             Statement::Verdict(verdict) => self.verdict(*verdict),

@@ -103,18 +103,14 @@ pub(super) fn describe(field: PacketField, context: RuleContext) -> (String, Dat
         PacketField::Fib(result, flags) => {
             let inputs = [(1, "saddr"), (2, "daddr"), (4, "mark"), (8, "iif"), (16, "oif")];
             let inputs = names::flags(&inputs, flags.0.into()).replace(',', " . ");
+            let host = |table| DataType::Number(ByteOrder::Host, table);
             let (result, kind) = match result {
                 FibResult::Oif => ("oif", HOST_NUMBER),
                 FibResult::OifName => ("oifname", DataType::Name),
-                FibResult::Type => {
-                    ("type", DataType::Number(ByteOrder::Host, names::ADDRESS_TYPES))
-                }
+                FibResult::Type => ("type", host(names::ADDRESS_TYPES)),
             };
-            let presence = DataType::Number(ByteOrder::Host, names::PRESENCE);
-            (
-                format!("fib {inputs} {result}"),
-                if flags.has(FibFlags::PRESENT) { presence } else { kind },
-            )
+            let kind = if flags.has(FibFlags::PRESENT) { host(names::PRESENCE) } else { kind };
+            (format!("fib {inputs} {result}"), kind)
         }
         PacketField::Pick { by, modulus, offset } => {
             let by = match by {
@@ -162,57 +158,45 @@ fn ct(key: Ct, len: usize) -> DataType {
 /// `None` for bytes that have no name here.
 pub(super) fn payload(field: PacketField, context: RuleContext) -> Option<(String, DataType)> {
     let PacketField::Payload { layer, offset, len } = field else { return None };
-    let (header, (name, kind)) = match layer {
-        Layer::Link => (
-            "ether".into(),
-            match (offset, len) {
-                (0, 6) => ("daddr", DataType::Mac),
-                (6, 6) => ("saddr", DataType::Mac),
-                (12, 2) => ("type", named(names::ETHER_TYPES)),
-                _ => return None,
-            },
-        ),
-        Layer::Network => {
-            let ipv6 = context.ipv6?;
-            let address = DataType::Address { len: if ipv6 { 16 } else { 4 } };
-            (
-                if ipv6 { "ip6" } else { "ip" }.into(),
-                match (field.as_address(ipv6), ipv6, offset, len) {
-                    (Some(PacketEnd::Source), ..) => ("saddr", address),
-                    (Some(PacketEnd::Destination), ..) => ("daddr", address),
-                    (_, false, 2, 2) | (_, true, 4, 2) => ("length", NUMBER),
-                    (_, false, 6, 2) => ("frag-off", NUMBER),
-                    (_, false, 8, 1) => ("ttl", NUMBER),
-                    (_, false, 9, 1) => ("protocol", named(names::PROTOCOLS)),
-                    (_, true, 6, 1) => ("nexthdr", named(names::PROTOCOLS)),
-                    (_, true, 7, 1) => ("hoplimit", NUMBER),
-                    _ => return None,
-                },
-            )
-        }
-        Layer::Transport => {
-            let header = match context.proto {
-                Some(proto::ICMPV6) => "icmpv6".into(),
-                Some(proto) => names::name(names::PROTOCOLS, proto.into()),
-                None => "th".into(),
-            };
-            (
-                header,
-                match (context.proto, offset, len) {
-                    (Some(proto::ICMP), 0, 1) => ("type", named(names::ICMP_TYPES)),
-                    (Some(proto::ICMPV6), 0, 1) => ("type", named(names::ICMPV6_TYPES)),
-                    (Some(proto::ICMP), 1, 1) => ("code", named(names::ICMP_CODES)),
-                    (Some(proto::ICMPV6), 1, 1) => ("code", named(names::ICMPV6_CODES)),
-                    (Some(proto), ..) if !proto::has_ports(proto) => return None,
-                    (_, 0, 2) => ("sport", NUMBER),
-                    (_, 2, 2) => ("dport", NUMBER),
-                    (Some(proto::TCP), 13, 1) => {
-                        ("flags", DataType::Flags(ByteOrder::Network, names::TCP_FLAGS))
-                    }
-                    _ => return None,
-                },
-            )
-        }
+    let header = match (layer, context.proto) {
+        (Layer::Link, _) => "ether".into(),
+        (Layer::Network, _) => if context.ipv6? { "ip6" } else { "ip" }.into(),
+        (_, Some(proto::ICMPV6)) => "icmpv6".into(),
+        (_, proto) => proto.map_or_else(|| "th".into(), names::protocol),
+    };
+    let ipv6 = context.ipv6 == Some(true);
+    let address = DataType::Address { len: if ipv6 { 16 } else { 4 } };
+    let (name, kind) = match layer {
+        Layer::Link => match (offset, len) {
+            (0, 6) => ("daddr", DataType::Mac),
+            (6, 6) => ("saddr", DataType::Mac),
+            (12, 2) => ("type", named(names::ETHER_TYPES)),
+            _ => return None,
+        },
+        Layer::Network => match (field.as_address(ipv6), ipv6, offset, len) {
+            (Some(PacketEnd::Source), ..) => ("saddr", address),
+            (Some(PacketEnd::Destination), ..) => ("daddr", address),
+            (_, false, 2, 2) | (_, true, 4, 2) => ("length", NUMBER),
+            (_, false, 6, 2) => ("frag-off", NUMBER),
+            (_, false, 8, 1) => ("ttl", NUMBER),
+            (_, false, 9, 1) => ("protocol", named(names::PROTOCOLS)),
+            (_, true, 6, 1) => ("nexthdr", named(names::PROTOCOLS)),
+            (_, true, 7, 1) => ("hoplimit", NUMBER),
+            _ => return None,
+        },
+        Layer::Transport => match (context.proto, offset, len) {
+            (Some(proto::ICMP), 0, 1) => ("type", named(names::ICMP_TYPES)),
+            (Some(proto::ICMPV6), 0, 1) => ("type", named(names::ICMPV6_TYPES)),
+            (Some(proto::ICMP), 1, 1) => ("code", named(names::ICMP_CODES)),
+            (Some(proto::ICMPV6), 1, 1) => ("code", named(names::ICMPV6_CODES)),
+            (Some(proto), ..) if !proto::has_ports(proto) => return None,
+            (_, 0, 2) => ("sport", NUMBER),
+            (_, 2, 2) => ("dport", NUMBER),
+            (Some(proto::TCP), 13, 1) => {
+                ("flags", DataType::Flags(ByteOrder::Network, names::TCP_FLAGS))
+            }
+            _ => return None,
+        },
         Layer::Inner => return None,
     };
     Some((format!("{header} {name}"), kind))

@@ -2,38 +2,27 @@
 
 use super::extension::ExtensionBuilder;
 use crate::decode::raw::Raw;
-use crate::model::{Expr, Layer, Match, Meta, PacketEnd, PacketField, Word};
-use crate::print::{
-    iptables::{interface, tcp_flags},
-    range::span,
-};
+use crate::model::{PacketEnd::*, *};
+use crate::print::iptables::{interface, tcp_flags};
+use crate::print::range::span;
 
 fn port_test(side: PacketEnd, low: u16, high: u16) -> Match {
     Match::between(Expr::Field(PacketField::port(side)), Word::port(low), Word::port(high))
 }
 
-fn port_option(
-    builder: &mut ExtensionBuilder,
-    side: PacketEnd,
-    info: Raw<'_>,
-    at: usize,
-    invert: bool,
-) {
-    let (low, high) = (info.u16(at), info.u16(at + 2));
+fn port_option(builder: &mut ExtensionBuilder, side: PacketEnd, range: Raw<'_>, invert: bool) {
+    let (low, high) = (range.u16(0), range.u16(2));
     if (low, high) != (0, u16::MAX) || invert {
-        let option = if side == PacketEnd::Source { "--sport" } else { "--dport" };
-        builder.option(
-            invert,
-            format!("{option} {}", span(low, high, ':')),
-            port_test(side, low, high),
-        );
+        let option = if side == Source { "--sport" } else { "--dport" };
+        let text = format!("{option} {}", span(low, high, ':'));
+        builder.option(invert, text, port_test(side, low, high));
     }
 }
 
 /// `struct xt_udp`, or the ports of `struct xt_tcp`.
 pub(super) fn ports(builder: &mut ExtensionBuilder, info: Raw<'_>, invert: u8) {
-    port_option(builder, PacketEnd::Source, info, 0, invert & 1 != 0);
-    port_option(builder, PacketEnd::Destination, info, 4, invert & 2 != 0);
+    port_option(builder, Source, info, invert & 1 != 0);
+    port_option(builder, Destination, Raw(info.slice(4, 4)), invert & 2 != 0);
 }
 
 /// `struct xt_tcp`
@@ -52,9 +41,9 @@ pub(super) fn tcp(builder: &mut ExtensionBuilder, info: Raw<'_>) {
 /// `struct xt_sctp_info`
 pub(super) fn sctp(builder: &mut ExtensionBuilder, info: Raw<'_>) {
     let (flags, invert) = (info.u32(284), info.u32(288));
-    for (bit, side, at) in [(1, PacketEnd::Source, 4), (2, PacketEnd::Destination, 0)] {
+    for (bit, side, at) in [(1, Source, 4), (2, Destination, 0)] {
         if flags & bit != 0 {
-            port_option(builder, side, info, at, invert & bit != 0);
+            port_option(builder, side, Raw(info.slice(at, 4)), invert & bit != 0);
         }
     }
     if flags & 4 != 0 {
@@ -65,9 +54,9 @@ pub(super) fn sctp(builder: &mut ExtensionBuilder, info: Raw<'_>) {
 /// `struct xt_multiport_v1`
 pub(super) fn multiport(builder: &mut ExtensionBuilder, info: Raw<'_>) {
     let (option, sides): (_, &[PacketEnd]) = match info.u8(0) {
-        0 => ("--sports", &[PacketEnd::Source]),
-        1 => ("--dports", &[PacketEnd::Destination]),
-        _ => ("--ports", &[PacketEnd::Source, PacketEnd::Destination]),
+        0 => ("--sports", &[Source]),
+        1 => ("--dports", &[Destination]),
+        _ => ("--ports", &[Source, Destination]),
     };
     let (mut texts, mut tests) = (Vec::new(), Vec::new());
     let mut at = 0;
@@ -78,11 +67,8 @@ pub(super) fn multiport(builder: &mut ExtensionBuilder, info: Raw<'_>) {
         tests.extend(sides.iter().map(|&side| port_test(side, low, high)));
         at = last + 1;
     }
-    builder.option(
-        info.u8(47) != 0,
-        format!("{option} {}", texts.join(",")),
-        Match::Any(tests.into()),
-    );
+    let text = format!("{option} {}", texts.join(","));
+    builder.option(info.u8(47) != 0, text, Match::Any(tests.into()));
 }
 
 /// `struct ipt_icmp` and `struct ip6t_icmp`
@@ -104,9 +90,7 @@ pub(super) fn icmp(builder: &mut ExtensionBuilder, info: Raw<'_>, ipv6: bool) {
 /// `struct xt_iprange_mtinfo`
 pub(super) fn iprange(builder: &mut ExtensionBuilder, info: Raw<'_>, ipv6: bool) {
     let (flags, len) = (info.u8(64), if ipv6 { 16 } else { 4 });
-    for (bit, side, name, at) in
-        [(1, PacketEnd::Source, "src", 0), (2, PacketEnd::Destination, "dst", 32)]
-    {
+    for (bit, side, name, at) in [(1, Source, "src", 0), (2, Destination, "dst", 32)] {
         if flags & bit != 0 {
             let (low, high) = (info.word(at, len), info.word(at + 16, len));
             let text = format!("--{name}-range {}-{}", low.as_ip(), high.as_ip());
@@ -142,9 +126,7 @@ pub(crate) fn interface_test(field: PacketField, name: &[u8], mask: &[u8]) -> Op
 /// `struct xt_physdev_info`
 pub(super) fn physdev(builder: &mut ExtensionBuilder, info: Raw<'_>) {
     let (invert, present) = (info.u8(64), info.u8(65));
-    for (side, word, at, named, any) in
-        [(PacketEnd::Source, "in", 0, 1, 8), (PacketEnd::Destination, "out", 32, 2, 16)]
-    {
+    for (side, word, at, named, any) in [(Source, "in", 0, 1, 8), (Destination, "out", 32, 2, 16)] {
         let port = PacketField::BridgePort(side);
         if present & any != 0 {
             let test = Match::equals(port, Word::new(&[0])).inverted(true);

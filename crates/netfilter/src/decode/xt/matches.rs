@@ -1,15 +1,9 @@
 //! The table of matches, and those that look beyond the packet's headers.
 
-use super::{
-    conntrack,
-    extension::{Blob, ExtensionBuilder},
-    headers,
-};
-use crate::decode::names::IndexNames;
-use crate::decode::raw::Raw;
-use crate::model::{
-    Ct, FibFlags, FibResult, IpsetMatch, Match, PacketEnd, PacketField, Statement, Word,
-};
+use super::extension::{Blob, ExtensionBuilder};
+use super::{conntrack, headers};
+use crate::decode::{names::IndexNames, raw::Raw};
+use crate::model::*;
 use crate::print::iptables::{masked_hex, quoted};
 use crate::print::names;
 
@@ -61,9 +55,8 @@ fn describe(builder: &mut ExtensionBuilder, name: &str, info: Raw<'_>, ipv6: boo
         "limit" => builder.text = limit_text(info.u32(0).into(), info.u32(4)),
         "recent" => recent(builder, info, ipv6),
         "rpfilter" => {
-            for (bit, option) in
-                [(1, "loose"), (2, "validmark"), (4, "accept-local"), (8, "invert")]
-            {
+            let options = [(1, "loose"), (2, "validmark"), (4, "accept-local"), (8, "invert")];
+            for (bit, option) in options {
                 builder.append_if(info.u8(0) & bit != 0, format!("--{option}"));
             }
         }
@@ -146,23 +139,13 @@ fn addrtype(builder: &mut ExtensionBuilder, info: Raw<'_>) {
 fn set(builder: &mut ExtensionBuilder, info: Raw<'_>, names: &mut dyn IndexNames) {
     let (index, dimensions, flags) = (info.u16(0), info.u8(2).min(6), info.u8(3));
     let name = names.ipset(index).unwrap_or_else(|| format!("#{index}"));
-    let (sides, words): (Vec<_>, Vec<_>) = (1..=dimensions)
-        .map(|n| {
-            if flags & (1 << n) != 0 {
-                (PacketEnd::Source, "src")
-            } else {
-                (PacketEnd::Destination, "dst")
-            }
-        })
-        .unzip();
+    let (source, destination) = ((PacketEnd::Source, "src"), (PacketEnd::Destination, "dst"));
+    let side = |n: u8| if flags & (1 << n) != 0 { source } else { destination };
+    let (sides, words): (Vec<_>, Vec<_>) = (1..=dimensions).map(side).unzip();
     let text = format!("--match-set {name} {}", words.join(","));
     let return_nomatch = flags & 0x80 != 0;
-    let test = if return_nomatch {
-        Match::Unknown
-    } else {
-        Match::Ipset(Box::new(IpsetMatch { name, sides }))
-    };
-    builder.option(flags & 1 != 0, text, test);
+    let test = Match::Ipset(Box::new(IpsetMatch { name, sides }));
+    builder.option(flags & 1 != 0, text, if return_nomatch { Match::Unknown } else { test });
     builder.append_if(return_nomatch, "--return-nomatch");
 }
 

@@ -14,7 +14,7 @@ use std::collections::HashMap;
 pub(crate) use extension::Blob;
 pub(crate) use headers::interface_test;
 pub(crate) use matches::{LIMIT_SCALE, limit_text};
-pub(crate) use targets::nflog_text;
+pub(crate) use targets::{nflog_text, target};
 
 use super::names::IndexNames;
 use super::raw::Raw;
@@ -37,10 +37,6 @@ impl<'a> Extensions<'a> {
         }
         let key = [blob.name.as_bytes(), &[0, blob.revision, blob.ipv6.into()], blob.data].concat();
         self.seen.entry(key).or_insert_with(|| matches::decode(blob, self.names)).clone()
-    }
-
-    pub(crate) fn target(&mut self, blob: Blob<'_>) -> Statement {
-        targets::decode(blob)
     }
 }
 
@@ -80,7 +76,7 @@ mod tests {
                     let statement = if flag == "-m" {
                         extensions.matcher(blob(name))
                     } else {
-                        extensions.target(blob(name))
+                        target(blob(name))
                     };
                     let Statement::Preformatted(preformatted) = statement else {
                         panic!("{name} is {statement:?}")

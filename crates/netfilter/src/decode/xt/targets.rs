@@ -3,8 +3,7 @@
 use super::extension::{Blob, ExtensionBuilder};
 use crate::decode::raw::Raw;
 use crate::model::{Expr, Nat, NatFlags, NatKind, PacketField, RuleVerdict, Statement, Word};
-use crate::print::iptables::quoted;
-use crate::print::names;
+use crate::print::{iptables::quoted, names};
 
 const REJECTS: &[(u32, &str)] = &[
     (0, "icmp-net-unreachable"),
@@ -26,20 +25,14 @@ const REJECTS6: &[(u32, &str)] = &[
     (8, "icmp6-reject-route"),
 ];
 
-pub(super) fn decode(blob: Blob<'_>) -> Statement {
-    match blob.name {
-        "DNAT" => nat(NatKind::Dnat, blob),
-        "SNAT" => nat(NatKind::Snat, blob),
-        "MASQUERADE" => nat(NatKind::Masquerade, blob),
-        "REDIRECT" => nat(NatKind::Redirect, blob),
-        _ => other(blob),
-    }
-}
-
-fn other(blob: Blob<'_>) -> Statement {
+pub(crate) fn target(blob: Blob<'_>) -> Statement {
     let info = Raw(blob.data);
     let mut builder = ExtensionBuilder::new("-j", blob.name);
     match (blob.name, blob.revision) {
+        ("DNAT", _) => return nat(NatKind::Dnat, blob),
+        ("SNAT", _) => return nat(NatKind::Snat, blob),
+        ("MASQUERADE", _) => return nat(NatKind::Masquerade, blob),
+        ("REDIRECT", _) => return nat(NatKind::Redirect, blob),
         ("REJECT", _) => {
             let with = names::name(if blob.ipv6 { REJECTS6 } else { REJECTS }, info.u32(0));
             builder.append(format!("--reject-with {with}"));
@@ -82,10 +75,8 @@ fn other(blob: Blob<'_>) -> Statement {
         },
         ("CHECKSUM", _) => builder.append("--checksum-fill"),
         ("TPROXY", _) => {
-            builder.meaning.extend([
-                Statement::ClobberMark(info.u32(0)),
-                Statement::Verdict(RuleVerdict::Accept),
-            ]);
+            builder.meaning.push(Statement::ClobberMark(info.u32(0)));
+            builder.meaning.push(Statement::Verdict(RuleVerdict::Accept));
         }
         ("HMARK", _) => builder.meaning.push(Statement::ClobberMark(u32::MAX)),
         _ => {}
@@ -95,7 +86,7 @@ fn other(blob: Blob<'_>) -> Statement {
 
 fn nat(kind: NatKind, blob: Blob<'_>) -> Statement {
     let info = Raw(blob.data);
-    let (flags, addresses, ports) = if blob.revision == 0 && !blob.ipv6 {
+    let (flags, (low, high), ports) = if blob.revision == 0 && !blob.ipv6 {
         // struct nf_nat_ipv4_multi_range_compat
         (info.u32(4), (info.word(8, 4), info.word(12, 4)), (info.be16(16), info.be16(18)))
     } else {
@@ -104,16 +95,9 @@ fn nat(kind: NatKind, blob: Blob<'_>) -> Statement {
         (info.u32(0), (info.word(4, len), info.word(20, len)), (info.be16(36), info.be16(38)))
     };
     let flags = NatFlags(flags);
-    Statement::Nat(Box::new(Nat {
-        kind,
-        ipv6: blob.ipv6,
-        addresses: flags
-            .has(NatFlags::ADDRESSES)
-            .then(|| (addresses.0.as_ip(), addresses.1.as_ip())),
-        ports: flags.has(NatFlags::PORTS).then_some(ports),
-        computed: None,
-        flags,
-    }))
+    let addresses = flags.has(NatFlags::ADDRESSES).then(|| (low.as_ip(), high.as_ip()));
+    let ports = flags.has(NatFlags::PORTS).then_some(ports);
+    Statement::Nat(Box::new(Nat { kind, ipv6: blob.ipv6, addresses, ports, computed: None, flags }))
 }
 
 /// `struct xt_connmark_tginfo1` and `struct xt_connmark_tginfo2`

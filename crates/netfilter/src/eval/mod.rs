@@ -8,7 +8,7 @@ mod walk;
 
 pub(crate) use partial::{Partial, Truth};
 pub(crate) use view::PacketView;
-pub(crate) use walk::{ChainDisposition, ChainOutcome, FiredRule, Translation, Walk};
+pub(crate) use walk::{ChainDisposition, ChainOutcome, FiredRule, NatTarget, Walk};
 
 use crate::model::{Expr, Ipsets, Match, NfRule, NfTable};
 

@@ -26,11 +26,11 @@ pub(crate) enum ChainDisposition {
     Accept,
     Drop,
     Queue,
-    Nat(Translation),
+    Nat(NatTarget),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Translation {
+pub(crate) struct NatTarget {
     pub side: PacketEnd,
     /// `None` if the rule does not give them.
     pub addresses: Option<(IpAddr, IpAddr)>,
@@ -50,7 +50,7 @@ pub(crate) struct ChainOutcome {
 }
 
 impl ChainOutcome {
-    pub(crate) fn translation(&self) -> Option<Translation> {
+    pub(crate) fn translation(&self) -> Option<NatTarget> {
         if let ChainDisposition::Nat(to) = self.disposition { Some(to) } else { None }
     }
 }
@@ -245,7 +245,7 @@ impl<'a> Walk<'a> {
         let end = if side == PacketEnd::Source { view.packet.src } else { view.packet.dst };
         let kept = matches!(nat.kind, NatKind::Dnat | NatKind::Snat) && nat.computed.is_none();
         let addresses = nat.addresses.or(kept.then_some((end.ip(), end.ip())));
-        let to = |addresses, ports| ChainDisposition::Nat(Translation { side, addresses, ports });
+        let to = |addresses, ports| ChainDisposition::Nat(NatTarget { side, addresses, ports });
         let Some(Expr::Mapped(lookup)) = nat.computed.as_ref().filter(|_| addresses.is_none())
         else {
             let ports = nat.ports.or(nat.computed.as_ref().map(|_| (0, u16::MAX)));

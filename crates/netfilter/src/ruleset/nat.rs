@@ -7,7 +7,7 @@ use tracer_model::rule::{Explanation, NatExplanation};
 use super::{HookedChain, Ruleset};
 use crate::{
     CtState, NfHook, PacketInfo, ProxyMode,
-    eval::{ChainDisposition, ChainOutcome, FiredRule, PacketView, Partial, Translation, Walk},
+    eval::{ChainDisposition, ChainOutcome, FiredRule, NatTarget, PacketView, Partial, Walk},
     model::{Match, NfTable, PacketEnd, PacketField},
 };
 
@@ -175,7 +175,7 @@ fn is_nat(outcome: &ChainOutcome) -> bool {
 
 /// Whether the outcome is a translation that can turn `before` into `after`. Any can, if `after` is not known.
 fn yields(outcome: &ChainOutcome, before: SocketAddr, after: Option<SocketAddr>) -> bool {
-    let Some(Translation { side, addresses, ports }) = outcome.translation() else { return false };
+    let Some(NatTarget { side, addresses, ports }) = outcome.translation() else { return false };
     let Some(after) = after else { return true };
     // A source port that is taken is replaced by any other. ICMP's "port" is an identifier.
     let free = side == PacketEnd::Source || before.port() == after.port();

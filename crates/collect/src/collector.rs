@@ -1,4 +1,4 @@
-//! The [`Collector`] trait, which each kernel subsystem's code implements, and the [`Stream`] of
+//! The [`Collector`] trait, which each kernel subsystem's code implements, and the [`RecordSink`] of
 //! records that it writes to.
 //!
 //! For a packet's event the hooks run in this order: `refresh`, `decode`, `amend`,
@@ -14,7 +14,7 @@ use tracer_model::{
     time::Time,
 };
 
-use crate::{clock::OffsetHistory, event::RawEvent, throttle::Urgency};
+use crate::{clock::OffsetHistory, event::RawEvent, throttle::ReadPriority};
 
 /// Shows the user a one-line notice. It may be called from any thread.
 pub type Notify = Arc<dyn Fn(String) + Send + Sync>;
@@ -35,7 +35,7 @@ pub(crate) enum Decoded {
 /// them.
 pub(crate) trait Collector {
     /// Called once, after the node's initial state has been emitted and before the first event.
-    fn begin(&mut self, _time: Time, _stream: &mut Stream) {}
+    fn begin(&mut self, _time: Time, _stream: &mut RecordSink) {}
 
     /// `None` if the event comes from another collector's probe.
     fn decode(&mut self, _event: &RawEvent, _facts: &Facts) -> Option<Decoded> {
@@ -53,7 +53,7 @@ pub(crate) trait Collector {
 
     /// Polls for changes that the kernel does not announce, as often as the collector's throttle
     /// allows. Returns true if facts that were emitted for earlier flows may be stale.
-    fn refresh(&mut self, _time: Time, _urgency: Urgency, _stream: &mut Stream) -> bool {
+    fn refresh(&mut self, _time: Time, _urgency: ReadPriority, _stream: &mut RecordSink) -> bool {
         false
     }
 
@@ -62,33 +62,33 @@ pub(crate) trait Collector {
 
     /// Called for the first packet of each tuple or conntrack entry, and again after any `refresh`
     /// has returned true.
-    fn new_flow(&mut self, _observation: &mut Observation, _stream: &mut Stream) {}
+    fn new_flow(&mut self, _observation: &mut Observation, _stream: &mut RecordSink) {}
 
     /// Called for every packet, so it has to be quick.
-    fn packet(&mut self, _observation: &mut Observation, _stream: &mut Stream) {}
+    fn packet(&mut self, _observation: &mut Observation, _stream: &mut RecordSink) {}
 
     /// Called for each [`Call`]: a `connect()`, or a process's first datagram to an address.
-    fn call(&mut self, _call: &Call, _stream: &mut Stream) {}
+    fn call(&mut self, _call: &Call, _stream: &mut RecordSink) {}
 
     /// Called for each packet that is dropped in the node's own network namespace.
-    fn explain_drop(&mut self, _observation: &mut Observation, _stream: &mut Stream) {}
+    fn explain_drop(&mut self, _observation: &mut Observation, _stream: &mut RecordSink) {}
 
     /// Returns true to keep the packet out of the stream. The collector either discards it, or
     /// emits it later with more detail.
-    fn holds_back(&mut self, _observation: &Observation, _stream: &mut Stream) -> bool {
+    fn holds_back(&mut self, _observation: &Observation, _stream: &mut RecordSink) -> bool {
         false
     }
 
     /// Called for each tick, before the tick's own record is emitted.
-    fn tick(&mut self, _time: Time, _stream: &mut Stream) {}
+    fn tick(&mut self, _time: Time, _stream: &mut RecordSink) {}
 
     /// Called before the last record.
-    fn end(&mut self, _time: Time, _stream: &mut Stream) {}
+    fn end(&mut self, _time: Time, _stream: &mut RecordSink) {}
 }
 
 /// The collectors' output.
 #[derive(Default)]
-pub(crate) struct Stream {
+pub(crate) struct RecordSink {
     /// The node's state according to the facts emitted so far.
     pub facts: Facts,
     /// The records that the consumer has yet to take.
@@ -96,7 +96,7 @@ pub(crate) struct Stream {
     pub clock_offsets: OffsetHistory,
 }
 
-impl Stream {
+impl RecordSink {
     /// Emits a fact, unless it repeats what is already known.
     pub(crate) fn fact(&mut self, time: Time, fact: Fact) {
         if !self.facts.knows(&fact) {

@@ -20,7 +20,7 @@ use zerocopy::TryFromBytes;
 
 use crate::{
     clock::TraceClock,
-    collector::{Collector, Decoded, Notify, Stream},
+    collector::{Collector, Decoded, Notify, RecordSink},
     drops::DropCollector,
     encryption::Encryption,
     ends::{self, SocketCollector},
@@ -34,7 +34,7 @@ use crate::{
     probe::{self, Abilities, Kprobe, Probe, Tracepoint},
     programs::{self, BpfProgramCollector},
     stacked,
-    throttle::Urgency,
+    throttle::ReadPriority,
 };
 
 pub(crate) const KPROBES: &[&[Kprobe]] = &[netfilter::KPROBES, links::KPROBES, ipvs::KPROBES];
@@ -57,7 +57,7 @@ const ROUTINE_REFRESH: Duration = Duration::from_millis(20);
 
 pub(crate) struct Collectors {
     all: Vec<Box<dyn Collector>>,
-    pub stream: Stream,
+    pub sink: RecordSink,
     /// Hashes of the tuples and conntrack entries that `new_flow` has been called for.
     known_flows: BoundedMap<u64, (), MAX_KNOWN_FLOWS>,
     refreshed: Time,
@@ -93,7 +93,7 @@ impl Collectors {
                 Box::new(NameCollector::new(cluster)),
                 Box::new(Ipvs::new()),
             ],
-            stream: Stream::default(),
+            sink: RecordSink::default(),
             known_flows: BoundedMap::default(),
             refreshed: Time::default(),
             refreshed_for_drop: Time::default(),
@@ -106,7 +106,7 @@ impl Collectors {
 
     pub(crate) fn begin(&mut self, time: Time) {
         for collector in &mut self.all {
-            collector.begin(time, &mut self.stream);
+            collector.begin(time, &mut self.sink);
         }
     }
 
@@ -122,15 +122,15 @@ impl Collectors {
                 time: event.time,
                 tuple: event::tuple(tuple),
             });
-            return self.stream.records.extend(end.map(Record::SamplingEnd));
+            return self.sink.records.extend(end.map(Record::SamplingEnd));
         }
         if event.source == EventSource::Drop && event.time > self.refreshed_for_drop {
             self.refreshed_for_drop = clock.now();
-            self.refresh(event.time, Urgency::Drop);
+            self.refresh(event.time, ReadPriority::Drop);
         } else if !is_routine(event.source) || event.time.since(self.refreshed) >= ROUTINE_REFRESH {
-            self.refresh(event.time, Urgency::Routine);
+            self.refresh(event.time, ReadPriority::Routine);
         }
-        let point = match self.all.iter_mut().find_map(|it| it.decode(event, &self.stream.facts)) {
+        let point = match self.all.iter_mut().find_map(|it| it.decode(event, &self.sink.facts)) {
             Some(Decoded::Packet(point)) => point,
             Some(Decoded::Record(record)) => return self.record(*record),
             Some(Decoded::Nothing) | None => return,
@@ -140,10 +140,10 @@ impl Collectors {
         // packet's path.
         if event.source == EventSource::Function {
             self.trim(&mut observation);
-            return self.stream.records.push(Record::Observation(observation));
+            return self.sink.records.push(Record::Observation(observation));
         }
         for collector in &mut self.all {
-            collector.amend(event, &mut observation, &self.stream.facts);
+            collector.amend(event, &mut observation, &self.sink.facts);
         }
         if event.has(EventHeader::UNFOLLOWED) {
             return self.tunnel_drop(observation);
@@ -153,7 +153,7 @@ impl Collectors {
         {
             self.packet(before_rewrite);
         }
-        let delivery = stacked::delivery(&observation, &self.stream.facts);
+        let delivery = stacked::delivery(&observation, &self.sink.facts);
         self.packet(observation);
         delivery.into_iter().for_each(|delivery| self.packet(delivery));
     }
@@ -164,17 +164,17 @@ impl Collectors {
     fn tunnel_drop(&mut self, mut observation: Observation) {
         let Some(esp) = observation.context.esp else { return };
         for collector in &mut self.all {
-            collector.explain_drop(&mut observation, &mut self.stream);
+            collector.explain_drop(&mut observation, &mut self.sink);
         }
         let (time, is_inbound) =
-            (observation.context.time, self.stream.facts.is_local(esp.outer.dst));
+            (observation.context.time, self.sink.facts.is_local(esp.outer.dst));
         if let Point::Drop(dropped) = observation.context.point
             && matches!(
                 dropped.engine(),
                 Engine::Netfilter | Engine::Ipsec | Engine::Routing | Engine::Neighbour
             )
         {
-            self.stream.fact(
+            self.sink.fact(
                 time,
                 Fact::TunnelDrop(TunnelDrop { time, outer: esp.outer, is_inbound, dropped }),
             );
@@ -194,7 +194,7 @@ impl Collectors {
         // While netfilter's rules run, NAT has not finished with the conntrack entry's reply tuple.
         if !matches!(observation.context.point, Point::Rule(_)) && self.is_new_flow(&observation) {
             for collector in &mut self.all {
-                collector.new_flow(&mut observation, &mut self.stream);
+                collector.new_flow(&mut observation, &mut self.sink);
             }
         }
         if let Point::Drop(dropped) = &observation.context.point {
@@ -203,32 +203,32 @@ impl Collectors {
             // for another host's MAC address.
             if !dropped.in_pod && !dropped.is_misaddressed() {
                 for collector in &mut self.all {
-                    collector.explain_drop(&mut observation, &mut self.stream);
+                    collector.explain_drop(&mut observation, &mut self.sink);
                 }
             }
         }
         for collector in &mut self.all {
-            collector.packet(&mut observation, &mut self.stream);
+            collector.packet(&mut observation, &mut self.sink);
         }
-        if !self.all.iter_mut().any(|it| it.holds_back(&observation, &mut self.stream)) {
-            self.stream.records.push(Record::Observation(observation));
+        if !self.all.iter_mut().any(|it| it.holds_back(&observation, &mut self.sink)) {
+            self.sink.records.push(Record::Observation(observation));
         }
     }
 
     fn record(&mut self, record: Record) {
         if let Record::Call(call) = &record {
             for collector in &mut self.all {
-                collector.call(call, &mut self.stream);
+                collector.call(call, &mut self.sink);
             }
         }
-        self.stream.records.push(record);
+        self.sink.records.push(record);
     }
 
-    pub(crate) fn refresh(&mut self, time: Time, urgency: Urgency) {
+    pub(crate) fn refresh(&mut self, time: Time, priority: ReadPriority) {
         self.refreshed = time;
         let mut has_changed = false;
         for collector in &mut self.all {
-            has_changed |= collector.refresh(time, urgency, &mut self.stream);
+            has_changed |= collector.refresh(time, priority, &mut self.sink);
         }
         if has_changed {
             self.known_flows.clear();
@@ -238,14 +238,14 @@ impl Collectors {
 
     pub(crate) fn tick(&mut self, time: Time) {
         for collector in &mut self.all {
-            collector.tick(time, &mut self.stream);
+            collector.tick(time, &mut self.sink);
         }
-        self.stream.records.push(Record::Tick(time));
+        self.sink.records.push(Record::Tick(time));
     }
 
     pub(crate) fn end(&mut self, time: Time, offered: u64) {
         for collector in &mut self.all {
-            collector.end(time, &mut self.stream);
+            collector.end(time, &mut self.sink);
         }
         let mut probes = BTreeMap::from([(netfilter::TABLE_FULL.to_owned(), self.table_full)]);
         for (index, count) in self.counts.iter().enumerate() {
@@ -255,7 +255,7 @@ impl Collectors {
         }
         probes.retain(|_, count| *count > 0);
         let delivered = self.counts.iter().sum();
-        self.stream.records.push(Record::End(End {
+        self.sink.records.push(Record::End(End {
             time,
             offered,
             probes,

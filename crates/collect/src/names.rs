@@ -12,7 +12,7 @@ use tracer_model::{
     time::Time,
 };
 
-use crate::collector::{Collector, Stream};
+use crate::collector::{Collector, RecordSink};
 
 /// An address is looked up once in this time, however many flows use it. A Service's facts can be
 /// large.
@@ -43,13 +43,13 @@ impl Collector for NameCollector {
         self.named.clear();
     }
 
-    fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
-        self.name(observation.context.time, observation.endpoints(), stream);
+    fn new_flow(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
+        self.name(observation.context.time, observation.endpoints(), sink);
     }
 
     /// In watch mode the API server is queried only about addresses whose traffic fails. The
     /// finding for a drop follows quickly, so the query starts now.
-    fn explain_drop(&mut self, observation: &mut Observation, _: &mut Stream) {
+    fn explain_drop(&mut self, observation: &mut Observation, _: &mut RecordSink) {
         let Some(entry) = observation.flow_entry() else { return };
         let destination = entry.original.destination();
         if self.fetched.get(&destination).is_none() {
@@ -58,24 +58,29 @@ impl Collector for NameCollector {
         }
     }
 
-    fn call(&mut self, call: &Call, stream: &mut Stream) {
+    fn call(&mut self, call: &Call, sink: &mut RecordSink) {
         self.name(
             call.time,
             [call.tuple.source(), call.tuple.destination(), call.asked().destination()].into_iter(),
-            stream,
+            sink,
         );
     }
 }
 
 impl NameCollector {
-    fn name(&mut self, time: Time, endpoints: impl Iterator<Item = Endpoint>, stream: &mut Stream) {
+    fn name(
+        &mut self,
+        time: Time,
+        endpoints: impl Iterator<Item = Endpoint>,
+        sink: &mut RecordSink,
+    ) {
         if time.since(self.since) >= NAMED_FOR {
             self.named.clear();
             self.since = time;
         }
         for endpoint in endpoints.filter(|endpoint| self.named.insert(*endpoint)) {
             for fact in self.cluster.facts_about(endpoint.socket(), endpoint.proto.0) {
-                stream.fact(time, Fact::Cluster(fact));
+                sink.fact(time, Fact::Cluster(fact));
             }
         }
     }

@@ -14,7 +14,7 @@ const BURST: usize = 4;
 
 /// Whether a run has to wait for the pause that follows the previous one.
 #[derive(Clone, Copy)]
-pub(crate) enum Urgency {
+pub(crate) enum ReadPriority {
     Routine,
     /// A drop is about to be explained. Stale state could give it a wrong cause, so the run may
     /// start during a pause.
@@ -40,11 +40,15 @@ impl Throttle {
 
     /// Does the work, unless it was done too recently.
     pub(crate) fn run<T>(&mut self, work: impl FnOnce() -> T) -> Option<T> {
-        self.run_at(Urgency::Routine, work)
+        self.run_at(ReadPriority::Routine, work)
     }
 
-    pub(crate) fn run_at<T>(&mut self, urgency: Urgency, work: impl FnOnce() -> T) -> Option<T> {
-        let start = self.begin_at(urgency)?;
+    pub(crate) fn run_at<T>(
+        &mut self,
+        priority: ReadPriority,
+        work: impl FnOnce() -> T,
+    ) -> Option<T> {
+        let start = self.begin_at(priority)?;
         let result = work();
         self.end(start);
         Some(result)
@@ -52,11 +56,11 @@ impl Throttle {
 
     /// The start time to pass to [`Self::end`], or `None` if the work was done too recently.
     pub(crate) fn begin(&self) -> Option<Instant> {
-        self.begin_at(Urgency::Routine)
+        self.begin_at(ReadPriority::Routine)
     }
 
-    fn begin_at(&self, urgency: Urgency) -> Option<Instant> {
-        Some(Instant::now()).filter(|&now| self.allows(urgency, now))
+    fn begin_at(&self, priority: ReadPriority) -> Option<Instant> {
+        Some(Instant::now()).filter(|&now| self.allows(priority, now))
     }
 
     pub(crate) fn end(&mut self, start: Instant) {
@@ -65,25 +69,25 @@ impl Throttle {
 
     /// Sleeps until the work may be done again.
     pub(crate) fn wait(&self) {
-        if let Some(time) = self.not_before(Urgency::Routine) {
+        if let Some(time) = self.not_before(ReadPriority::Routine) {
             thread::sleep(time.saturating_duration_since(Instant::now()));
         }
     }
 
-    fn not_before(&self, urgency: Urgency) -> Option<Instant> {
-        match urgency {
-            Urgency::Routine => self.pause_ends[BURST - 1],
-            Urgency::Drop => self.pause_ends[0],
+    fn not_before(&self, priority: ReadPriority) -> Option<Instant> {
+        match priority {
+            ReadPriority::Routine => self.pause_ends[BURST - 1],
+            ReadPriority::Drop => self.pause_ends[0],
         }
     }
 
-    fn allows(&self, urgency: Urgency, now: Instant) -> bool {
-        self.not_before(urgency).is_none_or(|time| now >= time)
+    fn allows(&self, priority: ReadPriority, now: Instant) -> bool {
+        self.not_before(priority).is_none_or(|time| now >= time)
     }
 
     fn add_pause(&mut self, start: Instant, end: Instant) {
         let took = end - start;
-        let from = self.not_before(Urgency::Routine).map_or(start, |time| time.max(start));
+        let from = self.not_before(ReadPriority::Routine).map_or(start, |time| time.max(start));
         self.pause_ends.rotate_left(1);
         self.pause_ends[BURST - 1] = Some(from + took + self.pause.max(took * self.factor));
     }
@@ -91,12 +95,12 @@ impl Throttle {
 
 /// A token bucket of time: it allows a burst of work, and then a fixed share of the time.
 #[derive(Default)]
-pub(crate) struct Budget {
+pub(crate) struct TimeBudget {
     /// When the bucket will be full again.
     paid_until: Option<Instant>,
 }
 
-impl Budget {
+impl TimeBudget {
     /// In the long run, work may take one part in this many of the time.
     const SHARE: u32 = 10;
     /// How long an empty bucket takes to fill. A burst can thus do `CREDIT / SHARE` of work.
@@ -122,12 +126,12 @@ mod tests {
     use super::*;
 
     /// The times, in milliseconds, at which 10 ms of work runs when it is requested at these times.
-    fn runs(requests: impl IntoIterator<Item = (u64, Urgency)>) -> Vec<u64> {
+    fn runs(requests: impl IntoIterator<Item = (u64, ReadPriority)>) -> Vec<u64> {
         let (mut throttle, origin) = (Throttle::new(1, 9), Instant::now());
         let at = |millis| origin + Duration::from_millis(millis);
         let mut runs = Vec::new();
-        for (millis, urgency) in requests {
-            if throttle.allows(urgency, at(millis)) {
+        for (millis, priority) in requests {
+            if throttle.allows(priority, at(millis)) {
                 throttle.add_pause(at(millis), at(millis + 10));
                 runs.push(millis);
             }
@@ -137,14 +141,15 @@ mod tests {
 
     #[test]
     fn a_drop_does_not_wait_behind_routine_work() {
-        let urgency = |millis| if millis == 220 { Urgency::Drop } else { Urgency::Routine };
-        let requests = (0..600).step_by(10).map(|millis| (millis, urgency(millis)));
+        let priority =
+            |millis| if millis == 220 { ReadPriority::Drop } else { ReadPriority::Routine };
+        let requests = (0..600).step_by(10).map(|millis| (millis, priority(millis)));
         assert_eq!(runs(requests), [0, 100, 200, 220, 400, 500]);
     }
 
     #[test]
     fn a_flood_of_drops_gets_one_burst_and_then_the_routine_share() {
-        let requests = (0..400).step_by(10).map(|millis| (millis, Urgency::Drop));
+        let requests = (0..400).step_by(10).map(|millis| (millis, ReadPriority::Drop));
         assert_eq!(runs(requests), [0, 10, 20, 30, 100, 200, 300]);
     }
 }

@@ -19,7 +19,7 @@ use crate::{
     event::RawEvent,
     netlink::field,
     probe::Modules,
-    throttle::{Throttle, Urgency},
+    throttle::{ReadPriority, Throttle},
 };
 
 const UDP_HEADER: usize = 8;
@@ -49,8 +49,8 @@ impl Ipsec {
         }
     }
 
-    fn refresh(&mut self, urgency: Urgency) {
-        self.reads.run_at(urgency, || {
+    fn refresh(&mut self, priority: ReadPriority) {
+        self.reads.run_at(priority, || {
             if self.modules.has("xfrm_user") {
                 self.tables = XfrmTables::read().unwrap_or_else(|error| {
                     log::warn!("cannot read IPsec's policies: {error}");
@@ -91,7 +91,7 @@ impl Ipsec {
             tables.states.iter().find(|it| (it.src, it.spi) == (src, spi)).map(|it| it.dst)
         };
         if own_end(&self.tables).is_none() {
-            self.refresh(Urgency::Routine);
+            self.refresh(ReadPriority::Routine);
         }
         // The throttle may have put off the read. The packet was encrypted all the same, so the address is unspecified.
         let dst = own_end(&self.tables).unwrap_or(match src {
@@ -106,7 +106,7 @@ impl Ipsec {
         {
             return;
         }
-        self.refresh(Urgency::Drop);
+        self.refresh(ReadPriority::Drop);
         let fault = match observation.context.esp {
             Some(esp) if facts.is_local(esp.outer.dst) => faults::of_esp(&self.tables, esp),
             Some(_) => None,

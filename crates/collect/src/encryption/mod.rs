@@ -27,7 +27,7 @@ use tracer_model::{
 use wireguard::WireGuardDevice;
 
 use crate::{
-    collector::{Collector, Decoded, Stream},
+    collector::{Collector, Decoded, RecordSink},
     event::RawEvent,
     probe::{self, Modules},
     throttle::Throttle,
@@ -77,7 +77,7 @@ impl Encryption {
         (link, address): (IfIndex, IpAddr),
         time: Time,
         age: Duration,
-        stream: &mut Stream,
+        sink: &mut RecordSink,
     ) {
         let is_fresh =
             matches!(self.devices.get(&link), Some((read, _)) if time.since(*read) < age);
@@ -94,12 +94,12 @@ impl Encryption {
         };
         // `walltime_last_handshake` is wall-clock time. It is compared with packets' times, so it goes on their clock.
         if let Some(then) = route.peer.as_mut().and_then(|peer| peer.last_handshake.as_mut()) {
-            *then = stream.clock_offsets.trace_time(*then, time);
+            *then = sink.clock_offsets.trace_time(*then, time);
         }
         if let Some(endpoint) = route.peer.and_then(|peer| peer.endpoint) {
             self.note_peer(endpoint.ip());
         }
-        stream.fact(time, Fact::WireGuard(route));
+        sink.fact(time, Fact::WireGuard(route));
     }
 
     /// The probes report drops of encrypted outer packets, which belong to no traced flow. One is
@@ -133,13 +133,13 @@ impl Collector for Encryption {
         }
     }
 
-    fn packet(&mut self, observation: &mut Observation, stream: &mut Stream) {
+    fn packet(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
         let at = &observation.context;
         if let (Point::Egress, Some(esp)) = (&at.point, at.esp) {
             self.note_peer(esp.outer.dst);
         }
         let Some(link) =
-            at.link.filter(|_| stream.facts.link_is(at.link, |kind| *kind == LinkKind::WireGuard))
+            at.link.filter(|_| sink.facts.link_is(at.link, |kind| *kind == LinkKind::WireGuard))
         else {
             return;
         };
@@ -149,22 +149,22 @@ impl Collector for Encryption {
             _ => return,
         };
         if self.routes.put((link, address), at.time).is_none() {
-            self.publish_route((link, address), at.time, Duration::ZERO, stream);
+            self.publish_route((link, address), at.time, Duration::ZERO, sink);
         }
     }
 
-    fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
-        self.ipsec.explain_drop(observation, &stream.facts);
+    fn explain_drop(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
+        self.ipsec.explain_drop(observation, &sink.facts);
     }
 
-    fn tick(&mut self, time: Time, stream: &mut Stream) {
+    fn tick(&mut self, time: Time, sink: &mut RecordSink) {
         while self.routes.peek_lru().is_some_and(|(_, used)| time.since(*used) >= IN_USE) {
             self.routes.pop_lru();
         }
         self.devices.retain(|_, (read, _)| time.since(*read) < IN_USE * 10);
         let in_use: BTreeSet<_> = self.routes.iter().map(|(key, _)| *key).collect();
         for (link, address) in in_use {
-            let handshake = stream
+            let handshake = sink
                 .facts
                 .wireguard_route(link, address)
                 .and_then(|route| route.peer?.last_handshake);
@@ -173,7 +173,7 @@ impl Collector for Encryption {
                 (link, address),
                 time,
                 if has_session { READ_EVERY } else { Duration::ZERO },
-                stream,
+                sink,
             );
         }
     }

@@ -32,10 +32,10 @@ use tracer_model::{
 };
 
 use crate::{
-    collector::{Collector, Decoded, Notify, Stream},
+    collector::{Collector, Decoded, Notify, RecordSink},
     event::RawEvent,
     probe::{Abilities, ProgramNames},
-    throttle::Budget,
+    throttle::TimeBudget,
 };
 
 /// How long the rule that dropped a packet in a pod is reused for later packets between the same
@@ -51,7 +51,7 @@ pub(crate) struct SocketCollector {
     programs: ProgramNames,
     has_sock_diag: bool,
     drop_rules: BoundedMap<(IfIndex, Tuple), (Time, Option<Explanation>), MAX_DROP_RULES>,
-    budget: Budget,
+    budget: TimeBudget,
     /// `None` once the user has been told that a namespace could not be read. That is said only
     /// once.
     notify: Option<Notify>,
@@ -67,19 +67,19 @@ impl SocketCollector {
             programs: ProgramNames::default(),
             has_sock_diag: abilities.has_sock_diag,
             drop_rules: BoundedMap::default(),
-            budget: Budget::default(),
+            budget: TimeBudget::default(),
             notify: Some(notify),
         }
     }
 
     /// Runs the inspections that are due, as far as the time budget allows.
-    fn run_due_inspections(&mut self, time: Time, stream: &mut Stream) {
+    fn run_due_inspections(&mut self, time: Time, sink: &mut RecordSink) {
         while let Some(start) = self.budget.begin()
             && let Some(inspection) = self.scheduler.next_due(time)
         {
-            match self.inspect(&inspection, &stream.facts) {
-                Ok(facts) => facts.into_iter().for_each(|fact| stream.fact(time, fact)),
-                Err(error) => self.report_failure(inspection.namespace, &error, &stream.facts),
+            match self.inspect(&inspection, &sink.facts) {
+                Ok(facts) => facts.into_iter().for_each(|fact| sink.fact(time, fact)),
+                Err(error) => self.report_failure(inspection.namespace, &error, &sink.facts),
             }
             self.budget.end(start);
         }
@@ -166,32 +166,32 @@ impl Collector for SocketCollector {
         })
     }
 
-    fn packet(&mut self, observation: &mut Observation, stream: &mut Stream) {
-        self.scheduler.packet(observation, &stream.facts);
+    fn packet(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
+        self.scheduler.packet(observation, &sink.facts);
         let (Point::Drop(dropped), Some(pod)) =
             (&observation.context.point, observation.context.link)
         else {
             return;
         };
         if dropped.in_pod && dropped.engine() == Engine::Netfilter {
-            let rule = self.rule_in_pod(pod, observation, &stream.facts);
+            let rule = self.rule_in_pod(pod, observation, &sink.facts);
             if let Point::Drop(dropped) = &mut observation.context.point {
                 Arc::make_mut(dropped).rule = rule;
             }
         }
     }
 
-    fn call(&mut self, call: &Call, stream: &mut Stream) {
+    fn call(&mut self, call: &Call, sink: &mut RecordSink) {
         self.scheduler.call(call);
         // The analysis diagnoses a call as soon as it ends, so the facts cannot wait for the next
         // tick.
         if call.state != CallState::Begun {
-            self.run_due_inspections(call.time, stream);
+            self.run_due_inspections(call.time, sink);
         }
     }
 
-    fn tick(&mut self, time: Time, stream: &mut Stream) {
-        self.scheduler.tick(time, &stream.facts);
-        self.run_due_inspections(time, stream);
+    fn tick(&mut self, time: Time, sink: &mut RecordSink) {
+        self.scheduler.tick(time, &sink.facts);
+        self.run_due_inspections(time, sink);
     }
 }

@@ -15,10 +15,10 @@ use tracer_model::{
 };
 
 use crate::{
-    collector::{Collector, Decoded, Stream},
+    collector::{Collector, Decoded, RecordSink},
     event::RawEvent,
     probe::Kprobe,
-    throttle::{Throttle, Urgency},
+    throttle::{ReadPriority, Throttle},
 };
 
 const IPVS: &str = "IPVS translating the node's own connections without conntrack";
@@ -60,11 +60,16 @@ impl Ipvs {
     }
 
     /// Stores a new reading of `services`, and reports those that were deleted. True if it differs from the last.
-    fn replace(&mut self, services: Vec<VirtualService>, time: Time, stream: &mut Stream) -> bool {
+    fn replace(
+        &mut self,
+        services: Vec<VirtualService>,
+        time: Time,
+        sink: &mut RecordSink,
+    ) -> bool {
         let services = services.into_iter().map(|service| (service.address, service)).collect();
         let before = std::mem::replace(&mut self.services, services);
         for &deleted in before.keys().filter(|address| !self.services.contains_key(address)) {
-            stream.fact(time, Fact::VirtualServiceGone(deleted));
+            sink.fact(time, Fact::VirtualServiceGone(deleted));
         }
         before != self.services
     }
@@ -78,20 +83,20 @@ impl Collector for Ipvs {
         }
     }
 
-    fn refresh(&mut self, time: Time, urgency: Urgency, stream: &mut Stream) -> bool {
+    fn refresh(&mut self, time: Time, priority: ReadPriority, sink: &mut RecordSink) -> bool {
         let read = |ipvs: &mut IpvsClient| {
             Ok((ipvs.addresses()?, ipvs.services(self.services.keys().copied())?))
         };
-        let Some((addresses, services)) = self.reads.run_at(urgency, || IpvsClient::read(read))
+        let Some((addresses, services)) = self.reads.run_at(priority, || IpvsClient::read(read))
         else {
             return false;
         };
         let has_new_service = !addresses.is_subset(&self.addresses);
         self.addresses = addresses;
-        self.replace(services, time, stream) || has_new_service
+        self.replace(services, time, sink) || has_new_service
     }
 
-    fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
+    fn new_flow(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
         for end in observation.endpoints().filter(|end| self.addresses.contains(end)) {
             if !self.services.contains_key(&end) {
                 let read = IpvsClient::read(|ipvs| ipvs.services([end]));
@@ -99,8 +104,8 @@ impl Collector for Ipvs {
             }
         }
         for service in observation.endpoints().filter_map(|end| self.services.get(&end)) {
-            if stream.facts.virtual_service(service.address) != Some(service) {
-                stream.fact(observation.context.time, Fact::VirtualService(service.clone()));
+            if sink.facts.virtual_service(service.address) != Some(service) {
+                sink.fact(observation.context.time, Fact::VirtualService(service.clone()));
             }
         }
     }
@@ -119,15 +124,15 @@ mod tests {
             scheduler: "rr".to_owned(),
             servers: Vec::new(),
         });
-        let (mut ipvs, mut stream, time) = (Ipvs::new(), Stream::default(), Time(1));
-        ipvs.replace(vec![kept.clone(), deleted.clone(), never_called], time, &mut stream);
+        let (mut ipvs, mut sink, time) = (Ipvs::new(), RecordSink::default(), Time(1));
+        ipvs.replace(vec![kept.clone(), deleted.clone(), never_called], time, &mut sink);
         for called in [&kept, &deleted] {
-            stream.facts.apply(&Fact::VirtualService(called.clone()));
+            sink.facts.apply(&Fact::VirtualService(called.clone()));
         }
-        assert!(ipvs.replace(vec![kept.clone()], time, &mut stream));
-        assert!(!ipvs.replace(vec![kept.clone()], time, &mut stream));
-        assert_eq!(stream.records, [Record::Fact(time, Fact::VirtualServiceGone(deleted.address))]);
-        assert_eq!(stream.facts.virtual_service(deleted.address), None);
-        assert_eq!(stream.facts.virtual_service(kept.address), Some(&kept));
+        assert!(ipvs.replace(vec![kept.clone()], time, &mut sink));
+        assert!(!ipvs.replace(vec![kept.clone()], time, &mut sink));
+        assert_eq!(sink.records, [Record::Fact(time, Fact::VirtualServiceGone(deleted.address))]);
+        assert_eq!(sink.facts.virtual_service(deleted.address), None);
+        assert_eq!(sink.facts.virtual_service(kept.address), Some(&kept));
     }
 }

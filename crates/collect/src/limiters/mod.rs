@@ -15,8 +15,8 @@ use tracer_model::{
 };
 
 use crate::{
-    collector::{Collector, Stream},
-    throttle::Budget,
+    collector::{Collector, RecordSink},
+    throttle::TimeBudget,
 };
 
 /// An interface with no limiter is read again after this long, if packets still cross it.
@@ -32,18 +32,18 @@ struct InterfaceActivity {
 #[derive(Default)]
 pub(crate) struct Limiters {
     links: FxHashMap<IfIndex, InterfaceActivity>,
-    budget: Budget,
+    budget: TimeBudget,
 }
 
 impl Collector for Limiters {
-    fn packet(&mut self, observation: &mut Observation, _: &mut Stream) {
+    fn packet(&mut self, observation: &mut Observation, _: &mut RecordSink) {
         if let Some(link) = observation.context.link {
             self.links.entry(link).or_default().has_packets = true;
         }
     }
 
-    fn tick(&mut self, time: Time, stream: &mut Stream) {
-        let facts = &stream.facts;
+    fn tick(&mut self, time: Time, sink: &mut RecordSink) {
+        let facts = &sink.facts;
         self.links.retain(|&link, _| facts.link(link).is_some());
         let is_due = |link: IfIndex, activity: &InterfaceActivity| match facts.limiters(link) {
             [] => activity.has_packets && time.since(activity.read) >= UNLIMITED_FOR,
@@ -62,7 +62,7 @@ impl Collector for Limiters {
         );
         match tc::read(&due) {
             Ok(all) => {
-                all.into_iter().for_each(|(link, it)| stream.fact(time, Fact::Limiters(link, it)))
+                all.into_iter().for_each(|(link, it)| sink.fact(time, Fact::Limiters(link, it)))
             }
             Err(error) => log::warn!("cannot read the qdiscs: {error}"),
         }

@@ -15,11 +15,11 @@ use tracer_model::{
 pub(crate) use watch::{Watch, far_end, link_request};
 
 use crate::{
-    collector::{Collector, Decoded, Stream},
+    collector::{Collector, Decoded, RecordSink},
     event::RawEvent,
     probe::{Kprobe, Tracepoint},
     sysctls::{CONNTRACK_COUNT, global_sysctls, link_sysctls},
-    throttle::{Throttle, Urgency},
+    throttle::{ReadPriority, Throttle},
 };
 
 /// For this long after a new flow, one of its packets may be queued while ARP or NDP resolves its next hop.
@@ -86,28 +86,30 @@ impl Collector for Links {
         }))
     }
 
-    fn refresh(&mut self, time: Time, _: Urgency, stream: &mut Stream) -> bool {
+    fn refresh(&mut self, time: Time, _: ReadPriority, sink: &mut RecordSink) -> bool {
         self.sysctl_reads.run(|| {
             for sysctl in global_sysctls() {
                 // `nf_conntrack_count` changes all the time, and matters only at a drop, where it is read.
                 if !matches!(&sysctl, Fact::Sysctl { name, .. } if name == CONNTRACK_COUNT) {
-                    stream.fact(time, sysctl);
+                    sink.fact(time, sysctl);
                 }
             }
         });
         false
     }
 
-    fn new_flow(&mut self, observation: &mut Observation, _: &mut Stream) {
+    fn new_flow(&mut self, observation: &mut Observation, _: &mut RecordSink) {
         self.last_new_flow = observation.context.time;
     }
 
     /// Sysctls are polled. Those that can cause a drop are read again after one, so that no stale value explains it.
-    fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
-        let (context, facts) = (&observation.context, &stream.facts);
+    fn explain_drop(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
+        let (context, facts) = (&observation.context, &sink.facts);
         let mut sysctls = Vec::new();
-        let is_due =
-            self.drop_reads.run_at(Urgency::Drop, || sysctls.extend(global_sysctls())).is_some();
+        let is_due = self
+            .drop_reads
+            .run_at(ReadPriority::Drop, || sysctls.extend(global_sysctls()))
+            .is_some();
         if let Some(link) = context.in_link {
             let name = facts.link_name(facts.routed_link(link));
             if is_due || facts.sysctl(&link_sysctl(false, &name, "forwarding")).is_none() {
@@ -115,16 +117,16 @@ impl Collector for Links {
             }
         }
         for sysctl in sysctls {
-            stream.fact(context.time, sysctl);
+            sink.fact(context.time, sysctl);
         }
     }
 
     /// rtnetlink sends no notification when a neighbour becomes `NUD_INCOMPLETE`, so the table is polled.
-    fn tick(&mut self, time: Time, stream: &mut Stream) {
+    fn tick(&mut self, time: Time, sink: &mut RecordSink) {
         if time.since(self.last_new_flow) < NEIGHBOUR_WAIT {
             for fact in self.neighbour_reads.run(watch::unresolved_neighbours).into_iter().flatten()
             {
-                stream.fact(time, fact);
+                sink.fact(time, fact);
             }
         }
     }

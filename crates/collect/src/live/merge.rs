@@ -12,7 +12,7 @@ use tracer_model::{
 };
 
 use super::ring_reader::RingMessage;
-use crate::{clock::TraceClock, collectors::Collectors, throttle::Urgency};
+use crate::{clock::TraceClock, collectors::Collectors, throttle::ReadPriority};
 
 /// How often the collectors are refreshed even if no packet arrives. A target's endpoints may come
 /// from kube-proxy's rules, and the filter has to follow them.
@@ -59,7 +59,7 @@ impl RecordMerger {
         self.receive_facts();
         self.advance(self.clock.now());
         self.collectors.begin(self.now);
-        consume_all(&mut self.collectors.stream.records, &mut consume)?;
+        consume_all(&mut self.collectors.sink.records, &mut consume)?;
         consume(Record::Start(start))?;
         for message in messages {
             self.receive_facts();
@@ -69,19 +69,19 @@ impl RecordMerger {
                         if let Some(event) = self.collectors.read(event, &self.clock) {
                             self.advance(event.time);
                             self.collectors.event(&event, &self.clock);
-                            consume_all(&mut self.collectors.stream.records, &mut consume)?;
+                            consume_all(&mut self.collectors.sink.records, &mut consume)?;
                         }
                     }
                 }
-                RingMessage::Lost(lost) => self.collectors.stream.records.push(Record::Lost(lost)),
+                RingMessage::Lost(lost) => self.collectors.sink.records.push(Record::Lost(lost)),
                 RingMessage::Tick(read_up_to) => self.tick(read_up_to.unwrap_or(self.now)),
                 RingMessage::End { offered } => {
                     self.collectors.end(self.now, offered);
-                    return Ok(consume_all(&mut self.collectors.stream.records, &mut consume)?);
+                    return Ok(consume_all(&mut self.collectors.sink.records, &mut consume)?);
                 }
                 RingMessage::Failed(error) => return Err(error),
             }
-            consume_all(&mut self.collectors.stream.records, &mut consume)?;
+            consume_all(&mut self.collectors.sink.records, &mut consume)?;
         }
         bail!("the ring buffer's reader ended early")
     }
@@ -102,16 +102,16 @@ impl RecordMerger {
             self.pending_facts.pop_front_if(|(fact_time, _)| *fact_time <= time)
         {
             let fact_time = if fact_time == Time::default() { time } else { fact_time };
-            self.collectors.stream.fact(fact_time, fact);
+            self.collectors.sink.fact(fact_time, fact);
         }
     }
 
     fn tick(&mut self, time: Time) {
         self.advance(time);
-        let stream = &mut self.collectors.stream;
-        if let Some(offset) = self.clock.new_offset(stream.clock_offsets.latest()) {
-            stream.clock_offsets.push(self.clock.now(), offset);
-            stream.fact(time, Fact::ClockOffset(offset));
+        let sink = &mut self.collectors.sink;
+        if let Some(offset) = self.clock.new_offset(sink.clock_offsets.latest()) {
+            sink.clock_offsets.push(self.clock.now(), offset);
+            sink.fact(time, Fact::ClockOffset(offset));
         }
         if let Some(refreshed) = self
             .targets_refreshed
@@ -119,7 +119,7 @@ impl RecordMerger {
             .filter(|refreshed| time.since(**refreshed) >= TARGET_REFRESH)
         {
             *refreshed = time;
-            self.collectors.refresh(time, Urgency::Routine);
+            self.collectors.refresh(time, ReadPriority::Routine);
         }
         self.collectors.tick(time);
     }

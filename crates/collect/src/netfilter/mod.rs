@@ -32,10 +32,10 @@ use tracer_model::{
 use tracer_netfilter::DropOrigin;
 
 use crate::{
-    collector::{Collector, Decoded, Stream},
+    collector::{Collector, Decoded, RecordSink},
     event::{RawEvent, text},
     probe::{Abilities, Modules},
-    throttle::{Throttle, Urgency},
+    throttle::{ReadPriority, Throttle},
 };
 
 const MAX_DROPPED_BY_RULE: usize = 16_384;
@@ -124,27 +124,27 @@ impl Collector for Netfilter {
         Some(point.map_or(Decoded::Nothing, Decoded::Packet))
     }
 
-    fn refresh(&mut self, time: Time, urgency: Urgency, stream: &mut Stream) -> bool {
-        let has_changed = self.rules.refresh(urgency);
+    fn refresh(&mut self, time: Time, priority: ReadPriority, sink: &mut RecordSink) -> bool {
+        let has_changed = self.rules.refresh(priority);
         if has_changed {
-            stream.fact(time, Fact::ClusterCidrs(self.rules.cluster_cidrs()));
+            sink.fact(time, Fact::ClusterCidrs(self.rules.cluster_cidrs()));
         }
         has_changed
     }
 
-    fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
+    fn new_flow(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
         if let Some(entry) = observation.flow_entry().copied() {
-            observation.context.nat = self.rules.nat(observation, &entry, &stream.facts);
+            observation.context.nat = self.rules.nat(observation, &entry, &sink.facts);
         }
     }
 
-    fn packet(&mut self, observation: &mut Observation, stream: &mut Stream) {
-        if let Some(fact) = self.routability.check(observation, &stream.facts, &self.modules) {
-            stream.fact(observation.context.time, fact);
+    fn packet(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
+        if let Some(fact) = self.routability.check(observation, &sink.facts, &self.modules) {
+            sink.fact(observation.context.time, fact);
         }
     }
 
-    fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
+    fn explain_drop(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
         let Point::Drop(dropped) = &observation.context.point else { return };
         let is_encrypted = observation.context.esp.is_some();
         // The rule probe reports nftables' drops, but not those after an NFQUEUE, nor those of encrypted packets.
@@ -157,7 +157,7 @@ impl Collector for Netfilter {
             Engine::Unknown if dropped.is_anonymous() && !self.has_reasons => DropOrigin::Anything,
             _ => return,
         };
-        let mut rule = self.rules.dropped(observation, &stream.facts, origin);
+        let mut rule = self.rules.dropped(observation, &sink.facts, origin);
         // With no rule to blame, the drop may be conntrack's: `__nf_conntrack_confirm` drops a packet whose reply
         // tuple another entry holds. That outranks an NFQUEUE rule, whose program may well have accepted the packet.
         let has_dropping_rule = matches!(&rule, Some(rule) if rule.trail.action != Action::Queue);

@@ -14,7 +14,7 @@ use tracer_model::{
 use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo};
 
 use super::{decode::RuleHit, reader::LiveRuleset, services::services};
-use crate::throttle::{Throttle, Urgency};
+use crate::throttle::{ReadPriority, Throttle};
 
 const MAX_CACHED: usize = 4096;
 const MAX_OBSERVED: usize = 512;
@@ -68,14 +68,14 @@ impl Rules {
     }
 
     /// Brings the ruleset up to date, as often as the throttle allows. True if it has changed, or is the first.
-    pub(super) fn refresh(&mut self, urgency: Urgency) -> bool {
+    pub(super) fn refresh(&mut self, priority: ReadPriority) -> bool {
         let first = self
             .reading
             .take()
             .map(|reading| self.ruleset = reading.join().ok().flatten())
             .is_some();
         let Some(ruleset) = &mut self.ruleset else { return false };
-        let changed = self.checks.run_at(urgency, || {
+        let changed = self.checks.run_at(priority, || {
             let changed = ruleset.refresh().unwrap_or_else(|error| {
                 log::warn!("cannot read the rules again: {error}");
                 true

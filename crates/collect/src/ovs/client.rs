@@ -15,7 +15,7 @@ use super::{
     flow_key::{FlowLookup, TraceQuery, VerdictKey},
     worker::{OvsJob, OvsReply, OvsWorker},
 };
-use crate::collector::Stream;
+use crate::collector::RecordSink;
 
 /// A cached verdict applies to packets seen up to this long after it arrived.
 const VERDICT_TTL: Duration = Duration::from_secs(1);
@@ -56,10 +56,10 @@ impl OvsClient {
     }
 
     /// Handles the worker's replies. It waits up to `timeout` for the first one only.
-    pub(super) fn poll(&mut self, time: Time, mut timeout: Duration, stream: &mut Stream) {
+    pub(super) fn poll(&mut self, time: Time, mut timeout: Duration, sink: &mut RecordSink) {
         while let Some(reply) = self.worker.next(std::mem::take(&mut timeout)) {
             match reply {
-                OvsReply::State(state) => stream.fact(time, Fact::Ovs(state)),
+                OvsReply::State(state) => sink.fact(time, Fact::Ovs(state)),
                 OvsReply::Traced(verdict_key, verdict) => {
                     self.pending.remove(&verdict_key);
                     self.verdicts.insert(verdict_key, (time, verdict));
@@ -68,7 +68,7 @@ impl OvsClient {
                     self.load_balancers = all.into_iter().map(|it| (it.address, it)).collect();
                     while let Some((address, ())) = self.unnamed.pop_lru() {
                         if let Some(known) = self.load_balancers.get(&address) {
-                            stream.fact(time, Fact::LoadBalancer(known.clone()));
+                            sink.fact(time, Fact::LoadBalancer(known.clone()));
                         }
                     }
                 }
@@ -78,7 +78,7 @@ impl OvsClient {
 
     /// The cached result for this lookup. Without one, it queues an `ofproto/trace` unless one is
     /// pending.
-    pub(super) fn trace(&mut self, lookup: &FlowLookup, stream: &Stream) -> TraceResult {
+    pub(super) fn trace(&mut self, lookup: &FlowLookup, sink: &RecordSink) -> TraceResult {
         let (verdict_key, at) = (lookup.verdict_key(), &lookup.observation.context);
         let known = self.verdicts.peek(&verdict_key).map(|(then, verdict)| {
             (at.time.since(*then), verdict.clone().map_or(TraceResult::None, TraceResult::Verdict))
@@ -91,7 +91,7 @@ impl OvsClient {
         let (Some(link), Some(key)) = (at.link, lookup.key()) else { return TraceResult::None };
         let query = TraceQuery {
             verdict_key: verdict_key.clone(),
-            port: stream.facts.link_name(link).into_owned(),
+            port: sink.facts.link_name(link).into_owned(),
             key,
         };
         if self.worker.submit(OvsJob::Trace(Box::new(query))) {
@@ -115,11 +115,11 @@ impl OvsClient {
         &mut self,
         address: Endpoint,
         time: Time,
-        stream: &mut Stream,
+        sink: &mut RecordSink,
     ) {
         if let Some(known) = self.load_balancers.get(&address) {
-            if stream.facts.load_balancer(address) != Some(known) {
-                stream.fact(time, Fact::LoadBalancer(known.clone()));
+            if sink.facts.load_balancer(address) != Some(known) {
+                sink.fact(time, Fact::LoadBalancer(known.clone()));
             }
             return;
         }

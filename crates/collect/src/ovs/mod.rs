@@ -45,10 +45,10 @@ use tracer_model::{
 };
 
 use crate::{
-    collector::{Collector, Decoded, Stream},
+    collector::{Collector, Decoded, RecordSink},
     event::RawEvent,
     probe::Tracepoint,
-    throttle::Urgency,
+    throttle::ReadPriority,
 };
 
 pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
@@ -125,7 +125,7 @@ impl OvsCollector {
 
     /// Traces the dropped and overdue packets, and emits each drop that has its verdict or cannot
     /// wait any longer.
-    fn flush_drops(&mut self, now: Time, is_last: bool, stream: &mut Stream) {
+    fn flush_drops(&mut self, now: Time, is_last: bool, sink: &mut RecordSink) {
         let Some(client) = &mut self.client else { return };
         let mut drops = Vec::new();
         self.in_flight.retain(|packet| {
@@ -136,7 +136,7 @@ impl OvsCollector {
             let result = packet
                 .lookup
                 .as_ref()
-                .map_or(TraceResult::None, |lookup| client.trace(lookup, stream));
+                .map_or(TraceResult::None, |lookup| client.trace(lookup, sink));
             let limit = if packet.drop.is_some() { HOLD_BACK_FOR } else { FORGET_AFTER };
             match result {
                 TraceResult::Pending if waited < limit && !is_last => return true,
@@ -149,7 +149,7 @@ impl OvsCollector {
             false
         });
         drops.sort_by_key(|drop| drop.context.time);
-        stream.records.extend(drops.into_iter().map(Record::Observation));
+        sink.records.extend(drops.into_iter().map(Record::Observation));
     }
 }
 
@@ -218,7 +218,7 @@ impl Collector for OvsCollector {
         }
     }
 
-    fn holds_back(&mut self, observation: &Observation, stream: &mut Stream) -> bool {
+    fn holds_back(&mut self, observation: &Observation, sink: &mut RecordSink) -> bool {
         let Some(client) = &mut self.client else { return false };
         let at = &observation.context;
         if at.point == Point::Ingress
@@ -229,9 +229,9 @@ impl Collector for OvsCollector {
         if let Tracking::Ovs { entry, .. } = at.tracking
             && entry.original.destination() != entry.reply.source()
         {
-            client.emit_load_balancer(entry.original.destination(), at.time, stream);
+            client.emit_load_balancer(entry.original.destination(), at.time, sink);
         }
-        let has_moved = stream.facts.comes_from_ovs(at) || matches!(at.point, Point::Drop(_));
+        let has_moved = sink.facts.comes_from_ovs(at) || matches!(at.point, Point::Drop(_));
         let previous = if has_moved { self.in_flight.take(observation) } else { None };
         match &at.point {
             // The drop waits for its verdict, unless there is no room to hold it.
@@ -249,35 +249,35 @@ impl Collector for OvsCollector {
                 // The upcall failed, or may have, so the daemon may be dead or hung.
                 client.ping(at.time)
             }
-            _ if stream.facts.enters_ovs(at) => self.track(observation, previous, &stream.facts),
+            _ if sink.facts.enters_ovs(at) => self.track(observation, previous, &sink.facts),
             _ => {}
         }
         // A recirculation without NAT shows the user nothing. It was needed only for its flow key.
         at.point == Point::Recirculation && at.tracking == Tracking::None
     }
 
-    fn refresh(&mut self, time: Time, _: Urgency, stream: &mut Stream) -> bool {
-        if self.client.is_none() && stream.facts.has_ovs() {
+    fn refresh(&mut self, time: Time, _: ReadPriority, sink: &mut RecordSink) -> bool {
+        if self.client.is_none() && sink.facts.has_ovs() {
             self.client = Some(OvsClient::start(time));
         }
         false
     }
 
-    fn tick(&mut self, time: Time, stream: &mut Stream) {
-        self.refresh(time, Urgency::Routine, stream);
+    fn tick(&mut self, time: Time, sink: &mut RecordSink) {
+        self.refresh(time, ReadPriority::Routine, sink);
         if let Some(client) = &mut self.client {
-            client.poll(time, Duration::ZERO, stream);
+            client.poll(time, Duration::ZERO, sink);
         }
-        self.flush_drops(time, false, stream);
+        self.flush_drops(time, false, sink);
     }
 
-    fn end(&mut self, time: Time, stream: &mut Stream) {
+    fn end(&mut self, time: Time, sink: &mut RecordSink) {
         let start = Instant::now();
         while let Some(client) = self.client.as_mut().filter(|it| it.is_waiting())
             && let Some(timeout) = HOLD_BACK_FOR.checked_sub(start.elapsed())
         {
-            client.poll(time, timeout, stream);
+            client.poll(time, timeout, sink);
         }
-        self.flush_drops(time, true, stream);
+        self.flush_drops(time, true, sink);
     }
 }

@@ -33,10 +33,10 @@ use tracer_model::{
 };
 
 use crate::{
-    collector::{Collector, Decoded, Stream},
+    collector::{Collector, Decoded, RecordSink},
     event::{RawEvent, tuple},
     probe::{Abilities, Kprobe},
-    throttle::{Budget, Throttle},
+    throttle::{Throttle, TimeBudget},
 };
 
 /// How long the list of an interface's programs is cached.
@@ -81,7 +81,7 @@ pub(crate) struct BpfProgramCollector {
     /// Each driver's count of XDP drops when it was first read.
     xdp_baselines: FxHashMap<IfIndex, u64>,
     counter_reads: Throttle,
-    budget: Budget,
+    budget: TimeBudget,
 }
 
 impl BpfProgramCollector {
@@ -97,7 +97,7 @@ impl BpfProgramCollector {
             looked_up: BoundedMap::default(),
             xdp_baselines: FxHashMap::default(),
             counter_reads: Throttle::new(250, 200),
-            budget: Budget::default(),
+            budget: TimeBudget::default(),
         }
     }
 
@@ -120,7 +120,7 @@ impl BpfProgramCollector {
     /// Looks an address up in the service maps, and emits the result if it is relevant. Most
     /// addresses are no Service's, so a missing entry matters only for a known Service. An
     /// unreadable map matters also when the traffic has failed.
-    fn look_up(&mut self, address: Endpoint, has_failed: bool, time: Time, stream: &mut Stream) {
+    fn look_up(&mut self, address: Endpoint, has_failed: bool, time: Time, sink: &mut RecordSink) {
         if let Some(maps) = self.map_searches.run(services::find_maps) {
             self.maps = maps;
         }
@@ -135,21 +135,21 @@ impl BpfProgramCollector {
         let mapped = self.services.look_up(&self.maps, address);
         self.budget.end(start);
         let Some(mapped) = mapped else { return };
-        let is_service = stream.facts.service_at(address).is_some()
-            || stream.facts.mapped_service(address).is_some();
+        let is_service = sink.facts.service_at(address).is_some()
+            || sink.facts.mapped_service(address).is_some();
         let is_relevant = match mapped.entry {
             MapEntry::Backends(_) => true,
             MapEntry::Missing => is_service,
             MapEntry::UnknownLayout => is_service || has_failed,
         };
         if is_relevant {
-            stream.fact(time, Fact::MappedService(mapped));
+            sink.fact(time, Fact::MappedService(mapped));
         }
     }
 
     /// XDP in a driver drops a frame before it has an skb, so only the driver's counters show it.
-    fn count_xdp_drops(&mut self, time: Time, stream: &mut Stream) {
-        let facts = &stream.facts;
+    fn count_xdp_drops(&mut self, time: Time, sink: &mut RecordSink) {
+        let facts = &sink.facts;
         let links = facts
             .links()
             .into_iter()
@@ -160,14 +160,14 @@ impl BpfProgramCollector {
             let count = total.map(|total| {
                 total.saturating_sub(*self.xdp_baselines.entry(link).or_insert(total))
             });
-            stream.fact(time, Fact::XdpDrops(XdpDrops { link, count }));
+            sink.fact(time, Fact::XdpDrops(XdpDrops { link, count }));
         }
     }
 }
 
 impl Collector for BpfProgramCollector {
-    fn begin(&mut self, time: Time, stream: &mut Stream) {
-        self.count_xdp_drops(time, stream);
+    fn begin(&mut self, time: Time, sink: &mut RecordSink) {
+        self.count_xdp_drops(time, sink);
     }
 
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
@@ -215,57 +215,57 @@ impl Collector for BpfProgramCollector {
         arrival::restore_ingress(observation, link, tuple)
     }
 
-    fn new_flow(&mut self, observation: &mut Observation, stream: &mut Stream) {
-        if observation.context.point == Point::Ingress && stream.facts.has_link_programs() {
+    fn new_flow(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
+        if observation.context.point == Point::Ingress && sink.facts.has_link_programs() {
             self.look_up(
                 observation.headers.tuple.destination(),
                 false,
                 observation.context.time,
-                stream,
+                sink,
             );
         }
     }
 
-    fn explain_drop(&mut self, observation: &mut Observation, stream: &mut Stream) {
+    fn explain_drop(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
         if matches!(&observation.context.point, Point::Drop(dropped) if dropped.program.is_some()) {
             self.look_up(
                 observation.headers.tuple.destination(),
                 true,
                 observation.context.time,
-                stream,
+                sink,
             );
         }
     }
 
-    fn packet(&mut self, observation: &mut Observation, stream: &mut Stream) {
+    fn packet(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
         let at = &observation.context;
-        let Some(link) = at.link.and_then(|link| stream.facts.link(link)) else { return };
+        let Some(link) = at.link.and_then(|link| sink.facts.link(link)) else { return };
         let index = link.index;
         // For a drop, `amend` may have just listed the programs again.
         let may_have_changed =
             self.read_link(link, at.time, FRESH_FOR) || matches!(at.point, Point::Drop(_));
         if may_have_changed && let Some((_, attachments)) = self.links.get(&index) {
-            stream.fact(at.time, Fact::Programs(index, attachments.programs.clone()));
+            sink.fact(at.time, Fact::Programs(index, attachments.programs.clone()));
         }
     }
 
-    fn call(&mut self, call: &Call, stream: &mut Stream) {
-        if stream.facts.has_socket_programs() {
+    fn call(&mut self, call: &Call, sink: &mut RecordSink) {
+        if sink.facts.has_socket_programs() {
             self.look_up(
                 call.asked().destination(),
                 matches!(call.state, CallState::Denied(_)),
                 call.time,
-                stream,
+                sink,
             );
         }
     }
 
-    fn tick(&mut self, time: Time, stream: &mut Stream) {
-        self.links.retain(|&link, _| stream.facts.link(link).is_some());
-        if stream.facts.has_link_programs()
+    fn tick(&mut self, time: Time, sink: &mut RecordSink) {
+        self.links.retain(|&link, _| sink.facts.link(link).is_some());
+        if sink.facts.has_link_programs()
             && let Some(start) = self.counter_reads.begin()
         {
-            self.count_xdp_drops(time, stream);
+            self.count_xdp_drops(time, sink);
             self.counter_reads.end(start);
         }
     }

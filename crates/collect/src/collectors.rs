@@ -29,9 +29,9 @@ use crate::{
     limiters::Limiters,
     links::{self, Links},
     names::NameCollector,
-    netfilter::{self, Netfilter, Rules},
+    netfilter::{self, Netfilter, RuleExplainer},
     ovs::{self, OvsCollector},
-    probe::{self, Abilities, Kprobe, Probe, Tracepoint},
+    probe::{self, KernelSupport, Kprobe, Probe, Tracepoint},
     programs::{self, BpfProgramCollector},
     stacked,
     throttle::ReadPriority,
@@ -74,22 +74,22 @@ pub(crate) struct Collectors {
 
 impl Collectors {
     pub(crate) fn new(
-        rules: Rules,
+        rules: RuleExplainer,
         cluster: Cluster,
-        abilities: Abilities,
+        support: KernelSupport,
         snaplen: u16,
         notify: Notify,
     ) -> Self {
         Self {
             all: vec![
                 Box::new(Links::new()),
-                Box::new(Netfilter::new(rules, &abilities)),
-                Box::new(SocketCollector::new(cluster.clone(), &abilities, notify)),
+                Box::new(Netfilter::new(rules, &support)),
+                Box::new(SocketCollector::new(cluster.clone(), &support, notify)),
                 Box::new(Limiters::default()),
                 Box::new(OvsCollector::default()),
-                Box::new(Encryption::new(abilities.modules.clone())),
-                Box::new(BpfProgramCollector::new(&abilities)),
-                Box::new(DropCollector::new(abilities.drop_reasons)),
+                Box::new(Encryption::new(support.modules.clone())),
+                Box::new(BpfProgramCollector::new(&support)),
+                Box::new(DropCollector::new(support.drop_reasons)),
                 Box::new(NameCollector::new(cluster)),
                 Box::new(Ipvs::new()),
             ],

@@ -35,7 +35,7 @@ pub use encryption::{EncryptionSurvey, survey_encryption};
 pub use ipvs::virtual_services;
 pub use netfilter::{LiveRuleset, NftraceKey, RulesetError};
 pub use ovs::{OvsSurvey, survey_ovs};
-pub use probe::{Options, use_btf};
+pub use probe::{ProbeOptions, use_btf};
 pub use programs::{ProgramSurvey, survey_programs};
 pub use survey::{survey_node, try_probes};
 pub use sysctls::{host_name, kernel_release};

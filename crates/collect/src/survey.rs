@@ -11,9 +11,9 @@ use tracer_model::{
 use crate::{
     collectors::{KPROBES, TRACEPOINTS},
     drops,
-    links::Watch,
+    links::RtnetlinkMonitor,
     probe::{self, Loaded, Tracer},
-    stacked::Scan,
+    stacked::StackedScanner,
     sysctls,
 };
 
@@ -22,11 +22,11 @@ const NO_PROTOCOL: Proto = Proto(255);
 
 /// The node's interfaces, addresses, routes, neighbours and sysctls.
 pub fn survey_node() -> Result<Facts> {
-    let mut watch = Watch::open().context("cannot open a netlink socket")?;
-    watch.survey().context("cannot read the node's interfaces and routes")?;
-    let mut facts = watch.facts;
+    let mut rtnetlink = RtnetlinkMonitor::open().context("cannot open a netlink socket")?;
+    rtnetlink.survey().context("cannot read the node's interfaces and routes")?;
+    let mut facts = rtnetlink.facts;
     if let Ok(modules) = probe::modules() {
-        Scan::new(modules).changes().iter().for_each(|link| facts.apply(link));
+        StackedScanner::new(modules).changes().iter().for_each(|link| facts.apply(link));
     }
     let of_links = facts.links().into_iter().flat_map(|link| sysctls::link_sysctls(&link.name));
     for sysctl in sysctls::global_sysctls().chain(of_links).collect::<Vec<_>>() {
@@ -48,7 +48,7 @@ pub fn try_probes(facts: &Facts) -> Result<Probes> {
         loopback.apply(&Fact::Link(Link { up: true, ..link.clone() }));
     }
     let Loaded { tracer, missing_on_links: missing, .. } =
-        Tracer::load(&filter, probe::Options::default(), &loopback, KPROBES, TRACEPOINTS)?;
+        Tracer::load(&filter, probe::ProbeOptions::default(), &loopback, KPROBES, TRACEPOINTS)?;
     let mut probes = tracer.probes.clone();
     if !missing.is_empty() {
         probes.attached.retain(|name| name != probe::TC);

@@ -87,17 +87,17 @@ impl ReplayObserver for TopObserver<'_> {
 #[cfg(live)]
 fn trace(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
     use tracer_analysis::{Driver, NodeId, OneNode};
-    use tracer_collect::live::{self, Request};
+    use tracer_collect::live::{self, TraceRequest};
 
     args.kernel.apply()?;
     let mut driver = Driver::new(Options { view: view(&filter), ..Options::default() });
-    let request = Request {
+    let request = TraceRequest {
         filter,
-        probes: tracer_collect::Options { no_rules: args.no_rules, ..Default::default() },
+        probes: tracer_collect::ProbeOptions { no_rules: args.no_rules, ..Default::default() },
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),
         context: args.cluster.context.clone(),
-        ..Request::default()
+        ..TraceRequest::default()
     };
     let (mut output, timeline) = (top.output(), OneNode::default());
     live::trace(&request, std::sync::Arc::new(|line| console::tell(&line)), |mut record| {

@@ -5,7 +5,7 @@ use std::{io, ops::ControlFlow, path::Path, sync::Arc};
 use anyhow::{Result, bail};
 use tracer_analysis::{Driver, NodeId, OneNode, Options, Output};
 use tracer_capture::TraceId;
-use tracer_collect::live::{self, Request};
+use tracer_collect::live::{self, TraceRequest};
 use tracer_model::{
     filter::{Filter, UsageError},
     record::{Record, View},
@@ -47,9 +47,9 @@ fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
     let mut recorder = Recorder::new(&args.capture)?;
     let view = View { only_drops: filter.drops, limit: args.output.count };
     let mut driver = Driver::new(Options { view, ..Options::default() });
-    let request = Request {
+    let request = TraceRequest {
         filter,
-        probes: tracer_collect::Options {
+        probes: tracer_collect::ProbeOptions {
             no_rules: args.no_rules,
             has_stacks: args.stack,
             snaplen: args.capture.snaplen.unwrap_or(0),
@@ -60,8 +60,8 @@ fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),
         context: args.cluster.context.clone(),
-        is_read: Some(console::is_reader_active),
-        ..Request::default()
+        output_read_within: Some(console::is_reader_active),
+        ..TraceRequest::default()
     };
     live_output::prepare(args.output.output);
     let mut output = None;

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use tracer_analysis::NodeId;
-use tracer_collect::live::{self, Request};
+use tracer_collect::live::{self, TraceRequest};
 use tracer_kube::Events;
 use tracer_model::record::Record;
 use tracer_terminal::{
@@ -68,9 +68,9 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args) -> Result<Exit> {
-    let request = Request {
+    let request = TraceRequest {
         filter: args.filter.filter()?,
-        probes: tracer_collect::Options {
+        probes: tracer_collect::ProbeOptions {
             no_rules: args.no_rules,
             is_watch: true,
             ..Default::default()
@@ -78,8 +78,8 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),
         context: args.cluster.context.clone(),
-        is_read: Some(console::is_reader_active),
-        ..Request::default()
+        output_read_within: Some(console::is_reader_active),
+        ..TraceRequest::default()
     };
     live::require_privileges()?;
     args.kernel.apply()?;

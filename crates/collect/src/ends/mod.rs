@@ -34,7 +34,7 @@ use tracer_model::{
 use crate::{
     collector::{Collector, Decoded, Notify, RecordSink},
     event::RawEvent,
-    probe::{Abilities, ProgramNames},
+    probe::{KernelSupport, ProgramNames},
     throttle::TimeBudget,
 };
 
@@ -58,14 +58,14 @@ pub(crate) struct SocketCollector {
 }
 
 impl SocketCollector {
-    pub(crate) fn new(cluster: Cluster, abilities: &Abilities, notify: Notify) -> Self {
+    pub(crate) fn new(cluster: Cluster, support: &KernelSupport, notify: Notify) -> Self {
         Self {
             cluster,
             scheduler: InspectionScheduler::default(),
             namespaces: NetnsResolver::default(),
             owners: SocketOwners::default(),
             programs: ProgramNames::default(),
-            has_sock_diag: abilities.has_sock_diag,
+            has_sock_diag: support.has_sock_diag,
             drop_rules: BoundedMap::default(),
             budget: TimeBudget::default(),
             notify: Some(notify),

@@ -20,7 +20,7 @@ use tracer_model::{
 };
 
 use crate::{
-    links::far_end,
+    links::link_peer,
     netlink::Netlink,
     netns::{self, entries, id_of, processes},
 };
@@ -61,7 +61,7 @@ impl NetnsResolver {
             return open_stacked(stacked);
         }
         let mut netlink = Netlink::open()?;
-        let (id, own_link) = far_end(&mut netlink, link)?
+        let (id, own_link) = link_peer(&mut netlink, link)?
             .context("its interface has no peer in another namespace")?;
         let known = self.paths.get(&id).and_then(|path| File::open(path).ok());
         let file = match known.filter(|file| id_of(&mut netlink, file) == Some(id)) {
@@ -103,5 +103,5 @@ fn open_stacked(link: &StackedLink) -> Result<OpenNetns> {
 
 /// Whether a pod's interface has been deleted. It asks the kernel, since the facts may lag behind.
 pub(crate) fn is_gone(link: IfIndex) -> bool {
-    !matches!(Netlink::open().and_then(|mut netlink| far_end(&mut netlink, link)), Ok(Some(_)))
+    !matches!(Netlink::open().and_then(|mut netlink| link_peer(&mut netlink, link)), Ok(Some(_)))
 }

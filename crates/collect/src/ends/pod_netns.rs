@@ -13,7 +13,7 @@ use tracer_model::{
 use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo};
 
 use super::scheduler::RedirectQuery;
-use crate::{links::Watch, netfilter::LiveRuleset, sysctls};
+use crate::{links::RtnetlinkMonitor, netfilter::LiveRuleset, sysctls};
 
 /// A pod with more facts than this is taken for a router, and only its interfaces are kept.
 const MAX_FACTS: usize = 512;
@@ -24,8 +24,8 @@ pub(super) fn read(
     own_link: Option<IfIndex>,
     redirect_queries: &[RedirectQuery],
 ) -> Result<PodNetns> {
-    let mut watch = Watch::open()?;
-    let mut facts = watch.survey()?;
+    let mut rtnetlink = RtnetlinkMonitor::open()?;
+    let mut facts = rtnetlink.survey()?;
     if facts.len() > MAX_FACTS {
         facts.retain(|fact| matches!(fact, Fact::Link(_)));
         facts.truncate(MAX_FACTS);
@@ -33,7 +33,7 @@ pub(super) fn read(
     facts.extend(sysctls::pod_sysctls());
     let ruleset = LiveRuleset::read()?;
     let redirect = |&(side, tuple): &RedirectQuery| {
-        let mut packet = describe(side, tuple, own_link, &watch.facts);
+        let mut packet = describe(side, tuple, own_link, &rtnetlink.facts);
         packet.ct_state = Some(CtState::New);
         packet.tcp_flags = if tuple.proto == Proto::TCP { Some(SYN) } else { None };
         let translation = ruleset.translation(&packet)?;
@@ -69,9 +69,9 @@ pub(super) fn dropping_rule(
     own_link: Option<IfIndex>,
     observation: &Observation,
 ) -> Result<Option<Explanation>> {
-    let mut watch = Watch::open()?;
-    watch.survey()?;
-    let (headers, facts) = (&observation.headers, &watch.facts);
+    let mut rtnetlink = RtnetlinkMonitor::open()?;
+    rtnetlink.survey()?;
+    let (headers, facts) = (&observation.headers, &rtnetlink.facts);
     let tuple = headers.tunnel.map_or(headers.tuple, |tunnel| tunnel.outer);
     let (side, hooks): (_, &[NfHook]) = match (facts.is_local(tuple.src), facts.is_local(tuple.dst))
     {

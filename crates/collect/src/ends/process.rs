@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_kube::Cluster;
 use tracer_model::{bounded_map::BoundedMap, record::Process};
 
-use super::{namespace::OpenNetns, sockets::Table};
+use super::{namespace::OpenNetns, sockets::SocketTable};
 use crate::netns::{entries, pid_of, processes};
 
 const ID_LENGTH: usize = 64;
@@ -37,7 +37,12 @@ pub(super) struct SocketOwners {
 
 impl SocketOwners {
     /// Fills in the process of each listener.
-    pub(super) fn name(&mut self, table: &mut Table, namespace: &OpenNetns, cluster: &Cluster) {
+    pub(super) fn name(
+        &mut self,
+        table: &mut SocketTable,
+        namespace: &OpenNetns,
+        cluster: &Cluster,
+    ) {
         let unknown =
             table.inodes.iter().filter(|inode| **inode != 0 && self.pids.peek(inode).is_none());
         self.search(unknown.copied().collect(), namespace.inode);

@@ -12,7 +12,7 @@ use tracer_model::{
     record::{Fact, Observation, Point},
     time::Time,
 };
-pub(crate) use watch::{Watch, far_end, link_request};
+pub(crate) use watch::{RtnetlinkMonitor, link_peer, link_request};
 
 use crate::{
     collector::{Collector, Decoded, RecordSink},

@@ -39,7 +39,7 @@ const MAX_ROUTES: usize = 50_000;
 const DUMP_ATTEMPTS: u32 = 5;
 const QUEUE_BYTES: usize = 4 << 20;
 
-pub(crate) struct Watch {
+pub(crate) struct RtnetlinkMonitor {
     requests: Netlink,
     notifications: Netlink,
     /// What has been reported so far.
@@ -66,7 +66,7 @@ fn fact(message: &Message) -> Option<Fact> {
     }
 }
 
-impl Watch {
+impl RtnetlinkMonitor {
     pub(crate) fn open() -> io::Result<Self> {
         let notifications = Netlink::open()?;
         GROUPS.into_iter().try_for_each(|group| notifications.socket().add_membership(group))?;
@@ -292,7 +292,7 @@ pub(crate) fn link_request(index: u32) -> Message {
 
 /// For an interface whose peer is in another namespace: this namespace's id for that one (`IFLA_LINK_NETNSID`), and
 /// the peer's ifindex there (`IFLA_LINK`).
-pub(crate) fn far_end(
+pub(crate) fn link_peer(
     socket: &mut Netlink,
     link: IfIndex,
 ) -> io::Result<Option<(i32, Option<IfIndex>)>> {

@@ -5,7 +5,7 @@
 use tracer_kube::{Cluster, Options, Update};
 use tracer_model::cluster::ClusterFact;
 
-use super::{request::Request, shared_tracer::SharedTracer};
+use super::{request::TraceRequest, shared_tracer::SharedTracer};
 use crate::{collector::Notify, ipvs::has_virtual_services};
 
 const NO_SERVICE_NAMES: &str =
@@ -13,7 +13,7 @@ const NO_SERVICE_NAMES: &str =
 
 /// Must be called within a tokio runtime, on which the clients then run.
 pub(super) fn start(
-    request: &Request,
+    request: &TraceRequest,
     node: &str,
     attached: &SharedTracer,
     notify: &Notify,
@@ -36,8 +36,10 @@ pub(super) fn start(
         Update::Fact(fact) => on_fact(fact),
         Update::Notice(line) => tell(sentence(line)),
         Update::ResolvedTargets(resolved_targets) => {
-            if let Some(Err(error)) =
-                probes.lock().as_mut().map(|it| it.conditions.set_named(resolved_targets))
+            if let Some(Err(error)) = probes
+                .lock()
+                .as_mut()
+                .map(|it| it.conditions.set_resolved_targets(resolved_targets))
             {
                 tell(format!("The filter no longer follows its targets: {error:#}"));
             }

@@ -22,7 +22,7 @@ struct HandleState {
 
 impl TraceHandle {
     /// The probes' counters in watch mode, as of the last tick.
-    pub fn tally(&self) -> WatchCounters {
+    pub fn watch_counters(&self) -> WatchCounters {
         *self.0.watch_counters.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

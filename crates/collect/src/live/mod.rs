@@ -32,7 +32,7 @@ use duty_cycle::{RouteProbeDutyCycle, RuleProbeDutyCycle};
 pub use handle::TraceHandle;
 use merge::RecordMerger;
 use on_demand::OnDemandProbes;
-pub use request::Request;
+pub use request::TraceRequest;
 use shared_tracer::SharedTracer;
 use supervisor::Supervisor;
 use tracer_model::{
@@ -46,10 +46,10 @@ use crate::{
     clock::TraceClock,
     collectors::{Collectors, KPROBES, TRACEPOINTS},
     drops,
-    links::Watch,
-    netfilter::Rules,
+    links::RtnetlinkMonitor,
+    netfilter::RuleExplainer,
     probe::{self, Functions, Loaded, Tracer},
-    stacked::Scan,
+    stacked::StackedScanner,
     sysctls,
 };
 
@@ -65,7 +65,7 @@ pub fn require_privileges() -> Result<()> {
 /// Traces until a signal arrives, the duration is over, or `consume` breaks. `consume` then still
 /// gets the remaining records, of which the last is [`Record::End`].
 pub fn trace(
-    request: &Request,
+    request: &TraceRequest,
     notify: Notify,
     mut consume: impl FnMut(Record) -> io::Result<ControlFlow<()>>,
 ) -> Result<()> {
@@ -82,29 +82,29 @@ pub fn trace(
         })?;
     request.handle.set_cluster(&supervisor.cluster);
     let follows_names = request.resolves_target_names();
-    let rules = Rules::start(supervisor.cluster.clone(), follows_names, {
+    let rules = RuleExplainer::start(supervisor.cluster.clone(), follows_names, {
         let notify = notify.clone();
         move |line| notify(line)
     });
 
-    let mut watch = Watch::open().context("cannot open a netlink socket")?;
-    let mut facts = watch.survey().context("cannot read the node's interfaces and routes")?;
+    let mut rtnetlink = RtnetlinkMonitor::open().context("cannot open a netlink socket")?;
+    let mut facts = rtnetlink.survey().context("cannot read the node's interfaces and routes")?;
     facts.extend(sysctls::global_sysctls());
-    check_interfaces(&request.filter, &watch)?;
-    let Loaded { mut tracer, reader, abilities, missing_on_links } =
-        Tracer::load(&request.filter, request.probes, &watch.facts, KPROBES, TRACEPOINTS)?;
+    check_interfaces(&request.filter, &rtnetlink)?;
+    let Loaded { mut tracer, reader, support, missing_on_links } =
+        Tracer::load(&request.filter, request.probes, &rtnetlink.facts, KPROBES, TRACEPOINTS)?;
     tracer.attach_functions(functions)?;
     heap::trim();
     tracer
         .probes
         .missing
         .extend(missing_on_links.into_iter().chain(drops::why_addresses_are_hidden()));
-    let mut stacked = Scan::new(abilities.modules.clone());
+    let mut stacked = StackedScanner::new(support.modules.clone());
     facts.extend(stacked.changes());
     tracer.conditions.set_stacked(&stacked.links())?;
     let mut on_demand = OnDemandProbes::new();
-    facts.extend(on_demand.scan(&watch.facts));
-    on_demand.attach(&mut tracer, &watch.facts, &stacked.links())?;
+    facts.extend(on_demand.scan(&rtnetlink.facts));
+    on_demand.attach(&mut tracer, &rtnetlink.facts, &stacked.links())?;
     let (probes, logger) = (tracer.probes.clone(), tracer.logger());
     *attached.lock() = Some(tracer);
     supervisor.resolve()?;
@@ -123,7 +123,7 @@ pub fn trace(
     let (drop_flag, handle) = (duty_cycle.drop_flag.clone(), request.handle.clone());
     let monitor = node_monitor::NodeMonitor {
         duty_cycle,
-        watch,
+        rtnetlink,
         stacked,
         on_demand,
         attached: attached.clone(),
@@ -147,7 +147,7 @@ pub fn trace(
     supervisor.start_timer(request.duration);
 
     let collectors =
-        Collectors::new(rules, cluster, abilities, request.probes.snaplen, notify.clone());
+        Collectors::new(rules, cluster, support, request.probes.snaplen, notify.clone());
     let mut routes = RouteProbeDutyCycle::default();
     let merge = RecordMerger::new(
         collectors,
@@ -163,8 +163,8 @@ pub fn trace(
         if request.probes.is_watch {
             drop_flag.note(&record);
             if let Record::Tick(now) = record
-                && let Err(error) =
-                    attached.set_route_probes(routes.is_on(now, request.handle.tally().packets))
+                && let Err(error) = attached
+                    .set_route_probes(routes.is_on(now, request.handle.watch_counters().packets))
             {
                 notify(format!("Cannot see calls that find no route: {error:#}"));
             }
@@ -184,8 +184,9 @@ fn clock_notice(offset: ClockOffset, is_watch: bool) -> String {
     )
 }
 
-fn check_interfaces(filter: &Filter, watch: &Watch) -> Result<()> {
-    let names: Vec<_> = watch.facts.links().into_iter().map(|link| link.name.as_str()).collect();
+fn check_interfaces(filter: &Filter, rtnetlink: &RtnetlinkMonitor) -> Result<()> {
+    let names: Vec<_> =
+        rtnetlink.facts.links().into_iter().map(|link| link.name.as_str()).collect();
     if let Some(unknown) = filter.interfaces().find(|name| !names.contains(&name.as_str())) {
         let more = if names.len() > 20 { ", … (see `ip link`)" } else { "" };
         let known = names[..names.len().min(20)].join(", ");

@@ -11,15 +11,17 @@ use tracer_model::{facts::changes_layout, record::Fact, time::Time};
 use super::{
     duty_cycle::RuleProbeDutyCycle, on_demand::OnDemandProbes, shared_tracer::SharedTracer,
 };
-use crate::{clock::TraceClock, collector::Notify, links::Watch, netns, stacked::Scan};
+use crate::{
+    clock::TraceClock, collector::Notify, links::RtnetlinkMonitor, netns, stacked::StackedScanner,
+};
 
 /// How long to wait for a notification before polling for what the kernel does not announce: BPF
 /// programs, modules, and macvlan or ipvlan interfaces inside pods.
 const WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct NodeMonitor {
-    pub watch: Watch,
-    pub stacked: Scan,
+    pub rtnetlink: RtnetlinkMonitor,
+    pub stacked: StackedScanner,
     pub on_demand: OnDemandProbes,
     pub duty_cycle: RuleProbeDutyCycle,
     pub attached: SharedTracer,
@@ -38,12 +40,12 @@ impl NodeMonitor {
 
     fn follow(&mut self) -> Result<()> {
         loop {
-            let mut changes = self.watch.changes(WAIT)?;
+            let mut changes = self.rtnetlink.changes(WAIT)?;
             let moved = changes.iter().any(changes_layout);
             let in_pods = self.stacked.changes();
             let has_stacked_moved = !in_pods.is_empty();
             changes.extend(in_pods);
-            let programs = self.on_demand.scan(&self.watch.facts);
+            let programs = self.on_demand.scan(&self.rtnetlink.facts);
             let mut may_need_probes = moved || has_stacked_moved || !programs.is_empty();
             changes.extend(programs);
             if changes.iter().any(|fact| matches!(fact, Fact::Link(_) | Fact::LinkGone(_))) {
@@ -57,12 +59,12 @@ impl NodeMonitor {
             }
             let mut attached = self.attached.lock();
             let Some(tracer) = attached.as_mut() else { return Ok(()) };
-            let facts = &self.watch.facts;
+            let facts = &self.rtnetlink.facts;
             let mut missing = if moved { tracer.follow(facts)? } else { Vec::new() };
             if has_stacked_moved {
                 tracer.conditions.set_stacked(&self.stacked.links())?;
             }
-            let has_tc_changed = std::mem::take(&mut self.watch.has_tc_changed);
+            let has_tc_changed = std::mem::take(&mut self.rtnetlink.has_tc_changed);
             let displaced = if has_tc_changed { tracer.tap_displaced(facts)? } else { Vec::new() };
             may_need_probes |= !displaced.is_empty();
             if may_need_probes {

@@ -8,9 +8,9 @@ use super::handle::TraceHandle;
 use crate::probe;
 
 #[derive(Clone, Default)]
-pub struct Request {
+pub struct TraceRequest {
     pub filter: Filter,
-    pub probes: probe::Options,
+    pub probes: probe::ProbeOptions,
     /// The patterns of `--probe`: kernel functions to attach kprobes to.
     pub functions: Vec<String>,
     /// A file with the addresses of the filter's named targets. With it, the cluster is not queried
@@ -22,10 +22,10 @@ pub struct Request {
     pub handle: TraceHandle,
     /// Whether any output has been read within the given time. One record can produce a lot of
     /// output, so a slow reader may take no new record for long without being stalled.
-    pub is_read: Option<fn(Duration) -> bool>,
+    pub output_read_within: Option<fn(Duration) -> bool>,
 }
 
-impl Request {
+impl TraceRequest {
     pub(super) fn resolves_target_names(&self) -> bool {
         self.filter.has_names() && self.resolved_targets_file.is_none()
     }

@@ -21,7 +21,7 @@ pub(super) fn follow(path: PathBuf, attached: SharedTracer, notify: Notify) -> R
         let Some(tracer) = attached.as_mut() else { return Ok(false) };
         if text != known {
             let pairs: Vec<(Target, Vec<Selector>)> = serde_json::from_slice(&text)?;
-            tracer.conditions.set_named(ResolvedTargets(pairs.into_iter().collect()))?;
+            tracer.conditions.set_resolved_targets(ResolvedTargets(pairs.into_iter().collect()))?;
             known = text;
         }
         Ok(true)

@@ -24,7 +24,7 @@ use tracer_model::{
 use super::handle::TraceHandle;
 use crate::{
     clock::TraceClock,
-    probe::{Batch, Reader},
+    probe::{Batch, EventRing},
 };
 
 /// The sleep when the ring buffer is empty: short for `BUSY_POLL_FOR` after an event, then longer.
@@ -95,7 +95,7 @@ impl RingSender {
 pub(super) type Logger = aya_log::EbpfLogger<&'static dyn log::Log>;
 
 pub(super) fn run(
-    mut reader: Reader,
+    mut reader: EventRing,
     logger: Option<Logger>,
     clock: TraceClock,
     ended: &OnceLock<Time>,
@@ -110,7 +110,7 @@ pub(super) fn run(
 }
 
 fn read_until_end(
-    reader: &mut Reader,
+    reader: &mut EventRing,
     mut logger: Option<Logger>,
     clock: TraceClock,
     ended: &OnceLock<Time>,
@@ -145,7 +145,7 @@ fn read_until_end(
                 }))?;
             }
             counted = before;
-            handle.set_watch_counters(reader.tally);
+            handle.set_watch_counters(reader.watch_counters);
             // Trace time ends when the probes stop. A later tick would time out requests whose
             // answers could no longer be seen.
             out.send(RingMessage::Tick(drained.then_some(stopped.unwrap_or(now))))?;

@@ -23,6 +23,6 @@ impl SharedTracer {
         // The `sys_exit` probe blames a cgroup hook for a call that failed before any route lookup,
         // so it needs to see those lookups at all times.
         let are_needed = tracer.probes.attached.iter().any(|name| name == ends::CALL_RESULT.name);
-        tracer.turn(ends::ROUTE_LOOKUPS, on || are_needed)
+        tracer.set_attached(ends::ROUTE_LOOKUPS, on || are_needed)
     }
 }

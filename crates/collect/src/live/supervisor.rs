@@ -28,7 +28,7 @@ use tracer_model::{
 
 use super::{
     cluster,
-    request::Request,
+    request::TraceRequest,
     shared_tracer::SharedTracer,
     signals::{StopSignals, relay_summary_requests},
 };
@@ -72,13 +72,16 @@ fn unresolved(error: Unresolved) -> anyhow::Error {
     }
 }
 
-async fn until_stalled(progressed: Arc<AtomicBool>, is_read: Option<fn(Duration) -> bool>) {
+async fn until_stalled(
+    progressed: Arc<AtomicBool>,
+    output_read_within: Option<fn(Duration) -> bool>,
+) {
     progressed.store(false, Ordering::Relaxed);
     loop {
         let before = cpu_time();
         tokio::time::sleep(DRAIN_LIMIT).await;
         let is_moving = progressed.swap(false, Ordering::Relaxed)
-            || is_read.is_some_and(|it| it(DRAIN_LIMIT))
+            || output_read_within.is_some_and(|it| it(DRAIN_LIMIT))
             || cpu_time().saturating_sub(before) > BUSY;
         if !is_moving {
             return;
@@ -88,7 +91,7 @@ async fn until_stalled(progressed: Arc<AtomicBool>, is_read: Option<fn(Duration)
 
 impl Supervisor {
     pub(super) fn start(
-        request: &Request,
+        request: &TraceRequest,
         node: &str,
         clock: TraceClock,
         attached: SharedTracer,
@@ -119,7 +122,7 @@ impl Supervisor {
         let (stop, done, ended) =
             (supervisor.stop.clone(), supervisor.done.clone(), supervisor.ended());
         let (stalled, expired) = (
-            until_stalled(supervisor.progressed.clone(), request.is_read),
+            until_stalled(supervisor.progressed.clone(), request.output_read_within),
             supervisor.expired.clone(),
         );
         let run = async move {
@@ -172,7 +175,7 @@ impl Supervisor {
             attached
                 .lock()
                 .as_mut()
-                .map_or(Ok(()), |tracer| tracer.conditions.set_named(resolved_targets))
+                .map_or(Ok(()), |tracer| tracer.conditions.set_resolved_targets(resolved_targets))
         });
         self.runtime.block_on(task)?
     }

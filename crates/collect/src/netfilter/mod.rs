@@ -18,7 +18,7 @@ use decode::JumpOverflow;
 pub(crate) use probes::{KPROBES, TABLE_FULL};
 pub use reader::{LiveRuleset, NftraceKey, RulesetError};
 use routability::PodRoutability;
-pub(crate) use rules::Rules;
+pub(crate) use rules::RuleExplainer;
 use tracer_common::{CtInvalidSection, EventHeader, EventSource};
 use tracer_model::{
     bounded_map::BoundedMap,
@@ -34,14 +34,14 @@ use tracer_netfilter::DropOrigin;
 use crate::{
     collector::{Collector, Decoded, RecordSink},
     event::{RawEvent, text},
-    probe::{Abilities, Modules},
+    probe::{KernelSupport, Modules},
     throttle::{ReadPriority, Throttle},
 };
 
 const MAX_DROPPED_BY_RULE: usize = 16_384;
 
 pub(crate) struct Netfilter {
-    rules: Rules,
+    rules: RuleExplainer,
     /// The `__nft_trace_packet` probe is attached for good, so a drop that it did not report is not nftables'.
     sees_rules: bool,
     /// Watch mode attaches that probe only for short periods, so its silence proves nothing.
@@ -59,18 +59,18 @@ pub(crate) struct Netfilter {
 }
 
 impl Netfilter {
-    pub(crate) fn new(rules: Rules, abilities: &Abilities) -> Self {
+    pub(crate) fn new(rules: RuleExplainer, support: &KernelSupport) -> Self {
         Self {
             rules,
-            sees_rules: abilities.sees_rules,
-            rule_probe_is_intermittent: abilities.has_rule_spells,
-            has_reasons: abilities.drop_reasons.values().any(|reason| reason == "NETFILTER_DROP"),
+            sees_rules: support.sees_rules,
+            rule_probe_is_intermittent: support.attaches_rules_on_demand,
+            has_reasons: support.drop_reasons.values().any(|reason| reason == "NETFILTER_DROP"),
             jumps: JumpOverflow::default(),
             dropped_by_rule: BoundedMap::default(),
             ports_taken: None,
             port_counts: Throttle::new(200, 20),
             routability: PodRoutability::new(),
-            modules: abilities.modules.clone(),
+            modules: support.modules.clone(),
         }
     }
 

@@ -26,7 +26,7 @@ type NatCacheKey = (Tuple, Tuple, [Option<IfIndex>; 2]);
 type RuleCacheKey = (RuleHit, Tuple, [Option<IfIndex>; 3], u32);
 
 /// The ruleset, first read on a thread of its own so that a large one does not delay the start.
-pub(crate) struct Rules {
+pub(crate) struct RuleExplainer {
     reading: Option<thread::JoinHandle<Option<LiveRuleset>>>,
     ruleset: Option<LiveRuleset>,
     cluster: Cluster,
@@ -37,7 +37,7 @@ pub(crate) struct Rules {
     observed: BoundedMap<RuleCacheKey, Arc<Explanation>, MAX_OBSERVED>,
 }
 
-impl Rules {
+impl RuleExplainer {
     /// The services that the rules name are offered to `cluster`, now and after each change.
     /// With `services_first` they are read ahead of the other rules, since resolving a target's name may wait for them.
     pub(crate) fn start(

@@ -90,7 +90,7 @@ impl Conditions {
         })
     }
 
-    pub(crate) fn set_named(&mut self, resolved_targets: ResolvedTargets) -> Result<()> {
+    pub(crate) fn set_resolved_targets(&mut self, resolved_targets: ResolvedTargets) -> Result<()> {
         self.resolved = resolved_targets;
         self.write()
     }

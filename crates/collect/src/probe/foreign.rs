@@ -228,7 +228,7 @@ pub(crate) struct PinnedMap {
 }
 
 /// The size and the members of a map's key or value.
-pub(crate) struct Shape {
+pub(crate) struct MapTypeLayout {
     pub size: usize,
     /// Empty unless the map's BTF describes it as a struct.
     pub members: Vec<Member>,
@@ -260,9 +260,9 @@ impl PinnedMap {
     }
 
     /// Of the key and of the value. `None` for a map that [`Self::get`] cannot read.
-    pub(crate) fn shapes(&self) -> Option<[Shape; 2]> {
+    pub(crate) fn shapes(&self) -> Option<[MapTypeLayout; 2]> {
         let (info, btf) = (&self.info, read_btf(self.info.btf_id));
-        let shape = |size: u32, id| Shape {
+        let shape = |size: u32, id| MapTypeLayout {
             size: size as usize,
             members: btf.as_ref().map(|btf| btf.members_of(id)).unwrap_or_default(),
         };

@@ -28,15 +28,15 @@ mod types;
 pub(crate) use btf::Member;
 pub(crate) use errors::require_privileges;
 pub(crate) use foreign::{
-    AttachType, LoadedKinds, PinnedMap, ProgramNames, ProgramType, Shape, attached_to_cgroup,
-    attached_to_link,
+    AttachType, LoadedKinds, MapTypeLayout, PinnedMap, ProgramNames, ProgramType,
+    attached_to_cgroup, attached_to_link,
 };
 pub(crate) use functions::Functions;
 pub(crate) use layout::{module_drop_reasons, modules};
 pub(crate) use modules::{Modules, loaded_modules};
-pub use options::Options;
-pub(crate) use ring::{Batch, Reader};
+pub use options::ProbeOptions;
+pub(crate) use ring::{Batch, EventRing};
 pub(crate) use site::{DROPS, FUNCTIONS, Kprobe, Probe, TC, Tracepoint};
-pub(crate) use start::{Abilities, Loaded};
+pub(crate) use start::{KernelSupport, Loaded};
 pub(crate) use tracer::Tracer;
 pub use types::use_btf;

@@ -18,7 +18,7 @@ use super::{
     errors::{brief, kprobe_support},
     layout::Kernel,
     modules::Modules,
-    options::Options,
+    options::ProbeOptions,
     programs::{self, ProgramSet},
     site::{Kprobe, Probe, Tracepoint},
 };
@@ -30,7 +30,7 @@ pub(super) const REPORTER: &str = "viptrace_report";
 type LayoutBytes = [u8; size_of::<ModuleLayout>()];
 
 pub(super) struct OptionalProbes {
-    options: Options,
+    options: ProbeOptions,
     /// Why no kprobe can work, if none can.
     kprobes: Result<()>,
     modules: Modules,
@@ -47,7 +47,7 @@ pub(super) struct OptionalProbes {
 }
 
 impl OptionalProbes {
-    pub(super) fn new(ebpf: &mut Ebpf, kernel: &Kernel, options: Options) -> Result<Self> {
+    pub(super) fn new(ebpf: &mut Ebpf, kernel: &Kernel, options: ProbeOptions) -> Result<Self> {
         describe_modules(ebpf, kernel)?;
         let (kprobes, modules) = (kprobe_support(), kernel.modules.clone());
         Ok(Self {
@@ -196,7 +196,7 @@ impl OptionalProbes {
     }
 
     /// Detaches a tracepoint for a while, or attaches it again. One that was never attached stays so.
-    pub(super) fn turn(
+    pub(super) fn set_attached(
         &mut self,
         ebpf: &mut Ebpf,
         tracepoint: &Tracepoint,

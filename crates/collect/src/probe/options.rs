@@ -3,7 +3,7 @@
 use tracer_common::SMALL_DATA;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Options {
+pub struct ProbeOptions {
     pub no_rules: bool,
     /// Each drop comes with the kernel's stack.
     pub has_stacks: bool,
@@ -13,7 +13,7 @@ pub struct Options {
     pub is_watch: bool,
 }
 
-impl Options {
+impl ProbeOptions {
     /// The ring buffer only has to last until it is next read. What waits for longer does so in user space, where it
     /// takes memory only while it waits.
     pub(super) fn ring_bytes(self) -> u32 {

@@ -68,7 +68,7 @@ impl LoadedPrograms {
     }
 }
 
-pub(crate) struct Reader {
+pub(crate) struct EventRing {
     ring: RingBuf<MapData>,
     counters: PerCpuArray<MapData, [u8; size_of::<ProbeCounters>()]>,
     programs: LoadedPrograms,
@@ -76,10 +76,10 @@ pub(crate) struct Reader {
     pub offered: u64,
     delivered: u64,
     /// As of the last call of [`Self::losses`].
-    pub tally: WatchCounters,
+    pub watch_counters: WatchCounters,
 }
 
-impl Reader {
+impl EventRing {
     pub(super) fn new(ebpf: &mut Ebpf, programs: LoadedPrograms) -> Result<Self> {
         programs.update(ebpf);
         let mut map = |name| take_map(ebpf, name);
@@ -91,7 +91,7 @@ impl Reader {
             reported: [0; 3],
             offered: 0,
             delivered: 0,
-            tally: WatchCounters::default(),
+            watch_counters: WatchCounters::default(),
         })
     }
 
@@ -123,7 +123,7 @@ impl Reader {
         let cpus: Vec<ProbeCounters> = cpus.iter().map(|&bytes| transmute!(bytes)).collect();
         let total = |part: fn(&ProbeCounters) -> u64| cpus.iter().map(part).sum::<u64>();
         self.offered = total(|cpu| cpu.offered.iter().sum());
-        self.tally = WatchCounters {
+        self.watch_counters = WatchCounters {
             packets: total(|cpu| cpu.packets),
             calls: total(|cpu| cpu.calls),
             passed_over: total(|cpu| cpu.passed_over),

@@ -24,9 +24,9 @@ use super::{
     layout::Kernel,
     modules::Modules,
     optional::{OptionalProbes, REPORTER},
-    options::Options,
+    options::ProbeOptions,
     programs::{self, ProgramSet},
-    ring::{self, Reader},
+    ring::{self, EventRing},
     site::{DROPS, Kprobe, Probe, TC, Tracepoint},
     tc,
     tracer::{Tracer, follow_links},
@@ -34,19 +34,19 @@ use super::{
 
 pub(crate) struct Loaded {
     pub tracer: Tracer,
-    pub reader: Reader,
-    pub abilities: Abilities,
+    pub reader: EventRing,
+    pub support: KernelSupport,
     pub missing_on_links: Vec<MissingProbe>,
 }
 
 /// What the collectors need to know of the kernel, and of the probes that it accepted.
-pub(crate) struct Abilities {
+pub(crate) struct KernelSupport {
     /// Empty on a kernel that names none.
     pub drop_reasons: HashMap<u32, String>,
     /// A probe sees each nftables rule that drops a packet.
     pub sees_rules: bool,
     /// That probe is attached only for short periods, so a drop with no event from it may still be a rule's.
-    pub has_rule_spells: bool,
+    pub attaches_rules_on_demand: bool,
     /// sock_diag is built in, so that asking it loads no module.
     pub has_sock_diag: bool,
     pub modules: Modules,
@@ -56,7 +56,7 @@ impl Tracer {
     /// The tc programs go on the interfaces in `facts`.
     pub(crate) fn load(
         filter: &Filter,
-        options: Options,
+        options: ProbeOptions,
         facts: &Facts,
         kprobes: &[&'static [Kprobe]],
         tracepoints: &[&'static [Tracepoint]],
@@ -110,15 +110,15 @@ impl Tracer {
             let hides = "conntrack state, and translation of the node's own connections";
             tracer.lacks("conntrack", "BTF does not describe conntrack entries", hides);
         }
-        let reader = Reader::new(&mut tracer.ebpf, tracer.counted.clone())?;
-        let abilities = Abilities {
+        let reader = EventRing::new(&mut tracer.ebpf, tracer.counted.clone())?;
+        let support = KernelSupport {
             drop_reasons: kernel.drop_reasons,
             sees_rules: tracer.optional.sees_rules(),
-            has_rule_spells: options.is_watch,
+            attaches_rules_on_demand: options.is_watch,
             modules: kernel.modules,
             has_sock_diag: kernel.has_sock_diag,
         };
-        Ok(Loaded { tracer, reader, abilities, missing_on_links })
+        Ok(Loaded { tracer, reader, support, missing_on_links })
     }
 
     fn lacks(&mut self, probe: &str, reason: &str, hides: &str) {
@@ -146,7 +146,7 @@ fn drop_program(kernel: &Kernel) -> &'static str {
 
 /// Creates the maps, and sets the constants that fit the probes to the kernel and the options. No program is loaded
 /// yet.
-fn create_maps(filter: &Filter, options: Options, kernel: &Kernel) -> Result<Ebpf> {
+fn create_maps(filter: &Filter, options: ProbeOptions, kernel: &Kernel) -> Result<Ebpf> {
     let netns = fs::metadata(crate::netns::OWN).context("cannot read /proc; mount it")?;
     let diagnostics = log::log_enabled!(log::Level::Debug);
     let config = ProbeConfig {

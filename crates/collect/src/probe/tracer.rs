@@ -125,8 +125,8 @@ impl Tracer {
         self.optional.name_rules(&mut self.ebpf, on)
     }
 
-    pub(crate) fn turn(&mut self, tracepoints: &[Tracepoint], on: bool) -> Result<()> {
-        tracepoints.iter().try_for_each(|it| self.optional.turn(&mut self.ebpf, it, on))
+    pub(crate) fn set_attached(&mut self, tracepoints: &[Tracepoint], on: bool) -> Result<()> {
+        tracepoints.iter().try_for_each(|it| self.optional.set_attached(&mut self.ebpf, it, on))
     }
 
     /// Starts or stops the events, of all probes at once. There are none until this is called.

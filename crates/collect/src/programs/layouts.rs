@@ -12,7 +12,7 @@ use tracer_model::{
 
 use crate::{
     netlink::{field, word},
-    probe::{PinnedMap, Shape},
+    probe::{MapTypeLayout, PinnedMap},
 };
 
 /// An entry with more backends than this is not read.
@@ -38,7 +38,7 @@ impl ExpectedShape {
 
     /// A map that the agent created has no BTF, so only its size is checked. With BTF, a field may
     /// have been renamed, but must not have moved.
-    fn fits(&self, shape: &Shape) -> bool {
+    fn fits(&self, shape: &MapTypeLayout) -> bool {
         let is_at_offset = |&(name, offset): &(&str, usize)| {
             let has_name = shape.members.iter().any(|member| member.name == name);
             shape
@@ -317,7 +317,7 @@ mod tests {
             let members =
                 members.iter().map(|&(name, offset)| Member { name: name.to_owned(), offset });
             ExpectedShape::new(&[8], [("id", 0), ("count", 4)])
-                .fits(&Shape { size, members: members.collect() })
+                .fits(&MapTypeLayout { size, members: members.collect() })
         };
         assert!(
             fits(8, &[])

@@ -35,7 +35,7 @@ use tracer_model::{
 use crate::{
     collector::{Collector, Decoded, RecordSink},
     event::{RawEvent, tuple},
-    probe::{Abilities, Kprobe},
+    probe::{KernelSupport, Kprobe},
     throttle::{Throttle, TimeBudget},
 };
 
@@ -85,9 +85,9 @@ pub(crate) struct BpfProgramCollector {
 }
 
 impl BpfProgramCollector {
-    pub(crate) fn new(abilities: &Abilities) -> Self {
+    pub(crate) fn new(support: &KernelSupport) -> Self {
         Self {
-            has_tc_reasons: abilities.drop_reasons.values().any(|name| name == "TC_INGRESS"),
+            has_tc_reasons: support.drop_reasons.values().any(|name| name == "TC_INGRESS"),
             reader: AttachmentReader::default(),
             links: FxHashMap::default(),
             arrivals: BoundedMap::default(),

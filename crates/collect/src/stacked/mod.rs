@@ -6,7 +6,7 @@
 
 mod scan;
 
-pub(crate) use scan::Scan;
+pub(crate) use scan::StackedScanner;
 use tracer_model::{
     facts::Facts,
     record::{Context, Link, LinkKind, Observation, Point, StackedDriver},

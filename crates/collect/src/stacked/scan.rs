@@ -42,7 +42,7 @@ struct ScannedNetns {
     links: Vec<Link>,
 }
 
-pub(crate) struct Scan {
+pub(crate) struct StackedScanner {
     modules: Modules,
     scans: Throttle,
     /// By the inodes of their namespaces.
@@ -51,7 +51,7 @@ pub(crate) struct Scan {
     indexes_given: u32,
 }
 
-impl Scan {
+impl StackedScanner {
     pub(crate) fn new(modules: Modules) -> Self {
         Self {
             modules,

@@ -23,7 +23,7 @@ pub use event_publisher::EventPublisher;
 pub use folder::Folder;
 pub use metrics::Metrics;
 use tracer_analysis::{Driver, NodeId, OneNode, Options, Output, Summary, TracedPacket};
-use tracer_collect::live::{Request, TraceHandle};
+use tracer_collect::live::{TraceHandle, TraceRequest};
 use tracer_model::{
     facts::Facts,
     finding::{Callee, Finding, Severity},
@@ -52,7 +52,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(request: &Request, sinks: FindingSinks) -> Self {
+    pub fn new(request: &TraceRequest, sinks: FindingSinks) -> Self {
         let driver = Driver::new(Options { filter: request.filter.clone(), ..Options::default() });
         Self { driver, sinks, handle: request.handle.clone(), last_round: Time::default() }
     }
@@ -79,7 +79,7 @@ impl Watch {
         if !is_tick && !is_end {
             return Ok(());
         }
-        self.driver.set_tally(self.handle.tally());
+        self.driver.set_tally(self.handle.watch_counters());
         if is_end || time.since(self.last_round) >= ROUND_EVERY {
             self.last_round = time;
             self.round(time);
@@ -110,7 +110,7 @@ impl Watch {
         }
         if let Some(metrics) = metrics {
             let totals = metrics::RunningTotals {
-                kernel: self.handle.tally(),
+                kernel: self.handle.watch_counters(),
                 followed_flows: self.driver.status().counts.flows,
                 folder_bytes: saver.as_ref().map_or(0, CaptureSaver::size),
                 failed_captures: saver.as_ref().map_or(0, CaptureSaver::failures),

@@ -18,7 +18,7 @@ use tracer_model::{
 
 const MAX_LISTENERS: usize = 256;
 
-pub(super) struct Table {
+pub(super) struct SocketTable {
     pub sockets: Sockets,
     /// The inode of each listener, in the same order.
     pub inodes: Vec<u32>,
@@ -28,7 +28,11 @@ pub(super) fn are_modules_loaded() -> bool {
     ["tcp_diag", "udp_diag"].iter().all(|name| Path::new("/sys/module").join(name).exists())
 }
 
-pub(super) fn read(namespace: Namespace, has_diag: bool, with_connections: bool) -> Result<Table> {
+pub(super) fn read(
+    namespace: Namespace,
+    has_diag: bool,
+    with_connections: bool,
+) -> Result<SocketTable> {
     let mut all = match has_diag {
         true => diag::read(with_connections)?,
         false => procfs::read(with_connections),
@@ -48,7 +52,7 @@ pub(super) fn read(namespace: Namespace, has_diag: bool, with_connections: bool)
         accept_overflows: procfs::counter(&counters, "ListenOverflows").unwrap_or(0),
         syn_overflows: procfs::counter(&counters, "TCPReqQFullDrop").unwrap_or(0),
     };
-    Ok(Table { sockets, inodes: listening.iter().map(|socket| socket.inode).collect() })
+    Ok(SocketTable { sockets, inodes: listening.iter().map(|socket| socket.inode).collect() })
 }
 
 fn listener(socket: &Socket, connections: &[Socket]) -> Listener {

@@ -19,11 +19,11 @@ use tracer_model::{
 use zerocopy::TryFromBytes;
 
 use crate::{
+    bpf_programs::{self, BpfProgramCollector},
     clock::TraceClock,
     collector::{Collector, Decoded, Notify, RecordSink},
     drops::DropCollector,
     encryption::Encryption,
-    ends::{self, SocketCollector},
     event::{self, RawEvent},
     ipvs::{self, Ipvs},
     limiters::Limiters,
@@ -32,22 +32,22 @@ use crate::{
     netfilter::{self, Netfilter, RuleExplainer},
     ovs::{self, OvsCollector},
     probe::{self, KernelSupport, Kprobe, Probe, Tracepoint},
-    programs::{self, BpfProgramCollector},
+    sockets::{self, SocketCollector},
     stacked,
     throttle::ReadPriority,
 };
 
 pub(crate) const KPROBES: &[&[Kprobe]] = &[netfilter::KPROBES, links::KPROBES, ipvs::KPROBES];
 pub(crate) const TRACEPOINTS: &[&[Tracepoint]] =
-    &[ends::TRACEPOINTS, ends::ROUTE_LOOKUPS, ovs::TRACEPOINTS];
+    &[sockets::TRACEPOINTS, sockets::ROUTE_LOOKUPS, ovs::TRACEPOINTS];
 /// The probes that `live::on_demand` attaches only on a node that needs them.
 const ON_DEMAND: &[Probe] = &[
     Probe::Tracepoint(&links::TRANSMIT),
     Probe::Tracepoint(&links::RECEIVE),
-    Probe::Tracepoint(&ends::CALL_RESULT),
-    Probe::Kprobe(&ends::HOOK_RESULT),
-    Probe::Kprobe(&programs::VETH_PEER),
-    Probe::Kprobe(&programs::NETKIT_PEER),
+    Probe::Tracepoint(&sockets::CALL_RESULT),
+    Probe::Kprobe(&sockets::HOOK_RESULT),
+    Probe::Kprobe(&bpf_programs::VETH_PEER),
+    Probe::Kprobe(&bpf_programs::NETKIT_PEER),
 ];
 
 /// A flow that is evicted from this many is treated as new at its next packet.

@@ -1,19 +1,19 @@
 //! The kernel and the node, as records.
 //!
-//! Each source has a folder: `links`, `drops`, `netfilter`, `ipvs`, `ends`, `limiters`, `ovs`, `encryption`,
-//! `stacked` and `programs`. A source implements `Collector`, and so owns its probes, the decoding of its events
+//! Each source has a folder: `links`, `drops`, `netfilter`, `ipvs`, `sockets`, `limiters`, `ovs`, `encryption`,
+//! `stacked` and `bpf_programs`. A source implements `Collector`, and so owns its probes, the decoding of its events
 //! and the facts that those need. `netlink` is the socket that they share. `probe` loads and attaches the programs,
 //! `collectors` takes each event past every source, and `live` runs the threads.
 //!
 //! The crate is internal to viptrace, and its Rust interface may change at any time.
 #![cfg(target_os = "linux")]
 
+mod bpf_programs;
 mod clock;
 mod collector;
 mod collectors;
 mod drops;
 mod encryption;
-mod ends;
 mod event;
 mod ipvs;
 mod limiters;
@@ -25,17 +25,17 @@ mod netlink;
 mod netns;
 mod ovs;
 mod probe;
-mod programs;
+mod sockets;
 mod stacked;
 mod survey;
 mod sysctls;
 mod throttle;
 
+pub use bpf_programs::{ProgramSurvey, survey_programs};
 pub use encryption::{EncryptionSurvey, survey_encryption};
 pub use ipvs::virtual_services;
 pub use netfilter::{LiveRuleset, NftraceKey, RulesetError};
 pub use ovs::{OvsSurvey, survey_ovs};
 pub use probe::{ProbeOptions, use_btf};
-pub use programs::{ProgramSurvey, survey_programs};
 pub use survey::{survey_node, try_probes};
 pub use sysctls::{host_name, kernel_release};

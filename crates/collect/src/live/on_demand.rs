@@ -15,10 +15,10 @@ use tracer_model::{
 };
 
 use crate::{
-    ends::{self, NetnsResolver},
+    bpf_programs::{self, AttachmentReader},
     links,
     probe::{LoadedKinds, Probe, ProgramType, Tracer},
-    programs::{self, AttachmentReader},
+    sockets::{self, NetnsResolver},
     throttle::Throttle,
 };
 
@@ -107,10 +107,13 @@ impl OnDemandProbes {
         let probes = [
             (Probe::Tracepoint(&links::TRANSMIT), is_unseen),
             (Probe::Tracepoint(&links::RECEIVE), has_tapped),
-            (Probe::Kprobe(&programs::VETH_PEER), may_redirect && !sees_into_pods),
-            (Probe::Kprobe(&programs::NETKIT_PEER), may_redirect && !sees_into_pods && has_netkit),
-            (Probe::Kprobe(&ends::HOOK_RESULT), has_socket_programs && has_kprobes),
-            (Probe::Tracepoint(&ends::CALL_RESULT), has_socket_programs && !has_kprobes),
+            (Probe::Kprobe(&bpf_programs::VETH_PEER), may_redirect && !sees_into_pods),
+            (
+                Probe::Kprobe(&bpf_programs::NETKIT_PEER),
+                may_redirect && !sees_into_pods && has_netkit,
+            ),
+            (Probe::Kprobe(&sockets::HOOK_RESULT), has_socket_programs && has_kprobes),
+            (Probe::Tracepoint(&sockets::CALL_RESULT), has_socket_programs && !has_kprobes),
         ];
         let needed = probes.into_iter().filter(|(_, is_needed)| *is_needed);
         let mut missing: Vec<_> =
@@ -137,14 +140,14 @@ impl OnDemandProbes {
                     pod.file.zip(pod.own_link).context("its interface has no peer")?;
                 tracer.attach_in_pod(link.index, &namespace, own)
             });
-            failure = failure.or(outcome.err().filter(|_| !ends::is_gone(link.index)));
+            failure = failure.or(outcome.err().filter(|_| !sockets::is_gone(link.index)));
         }
         let reason = format!(
             "a pod cannot be entered: {:#}",
             failure.filter(|_| !self.has_reported_failure)?
         );
         self.has_reported_failure = true;
-        let (probe, hides) = ("tc in pods".to_owned(), programs::PEER_REDIRECTS.to_owned());
+        let (probe, hides) = ("tc in pods".to_owned(), bpf_programs::PEER_REDIRECTS.to_owned());
         let missing = MissingProbe { probe, reason, hides, unused: false, site: None };
         tracer.probes.missing.push(missing.clone());
         Some(missing)

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 
-use crate::{ends, probe::Tracer};
+use crate::{probe::Tracer, sockets};
 
 /// Holds `None` before the probes are attached, and after the trace has ended.
 #[derive(Clone, Default)]
@@ -22,7 +22,8 @@ impl SharedTracer {
         let Some(tracer) = attached.as_mut() else { return Ok(()) };
         // The `sys_exit` probe blames a cgroup hook for a call that failed before any route lookup,
         // so it needs to see those lookups at all times.
-        let are_needed = tracer.probes.attached.iter().any(|name| name == ends::CALL_RESULT.name);
-        tracer.set_attached(ends::ROUTE_LOOKUPS, on || are_needed)
+        let are_needed =
+            tracer.probes.attached.iter().any(|name| name == sockets::CALL_RESULT.name);
+        tracer.set_attached(sockets::ROUTE_LOOKUPS, on || are_needed)
     }
 }

@@ -3,7 +3,7 @@
 //!
 //! Only calls have probes, in `call`. The rest is read on demand, by a thread that enters the
 //! namespace with `setns`, so a healthy pod costs next to nothing. `scheduler` decides when a
-//! namespace is inspected, and `namespace` finds and opens it. `sockets` reads its sockets,
+//! namespace is inspected, and `namespace` finds and opens it. `table` reads its sockets,
 //! `process` their owners, and `pod_netns` its routes and netfilter rules.
 
 mod call;
@@ -11,7 +11,7 @@ mod namespace;
 mod pod_netns;
 mod process;
 mod scheduler;
-mod sockets;
+mod table;
 
 use std::{sync::Arc, time::Duration};
 
@@ -87,7 +87,7 @@ impl SocketCollector {
 
     fn inspect(&mut self, inspection: &Inspection, facts: &Facts) -> Result<Vec<Fact>> {
         let netns = self.namespaces.open(inspection.namespace, facts)?;
-        let has_diag = self.has_sock_diag || sockets::are_modules_loaded();
+        let has_diag = self.has_sock_diag || table::are_modules_loaded();
         let (mut table, pod_netns) = netns.run(|| {
             let pod_netns = match (inspection.namespace, &inspection.redirect_queries) {
                 (Namespace::Pod(pod), Some(asked)) => {
@@ -96,7 +96,7 @@ impl SocketCollector {
                 _ => None,
             };
             Ok((
-                sockets::read(inspection.namespace, has_diag, inspection.with_connections)?,
+                table::read(inspection.namespace, has_diag, inspection.with_connections)?,
                 pod_netns,
             ))
         })?;

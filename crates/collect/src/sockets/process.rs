@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_kube::Cluster;
 use tracer_model::{bounded_map::BoundedMap, record::Process};
 
-use super::{namespace::OpenNetns, sockets::SocketTable};
+use super::{namespace::OpenNetns, table::SocketTable};
 use crate::netns::{entries, pid_of, processes};
 
 const ID_LENGTH: usize = 64;

@@ -40,7 +40,7 @@ pub(crate) const TRANSMIT: Tracepoint = Tracepoint {
     program: "viptrace_queue",
     module: None,
     is_described: |_| true,
-    hides: "packets on macvlan, ipvlan and netkit links, and on those that take no tc program",
+    hides: "packets on macvlan, ipvlan and netkit interfaces, and on those that take no tc program",
     sources: &[EventSource::PodSends, EventSource::Transmit, EventSource::Rewritten],
 };
 
@@ -49,7 +49,7 @@ pub(crate) const RECEIVE: Tracepoint = Tracepoint {
     program: "viptrace_receive",
     module: None,
     is_described: |_| true,
-    hides: "packets that come in by links that take no tc program",
+    hides: "packets that come in by interfaces that take no tc program",
     sources: &[EventSource::Receive],
 };
 

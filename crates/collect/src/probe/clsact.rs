@@ -154,7 +154,7 @@ impl Clsact {
         if self.links.remove(&link).is_some()
             && let Err(error) = self.remove(link, |owner| owner == run)
         {
-            log::debug!("link {}: {error:#}", link.get());
+            log::debug!("interface {}: {error:#}", link.get());
         }
     }
 

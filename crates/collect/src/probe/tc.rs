@@ -105,9 +105,9 @@ impl Attachments {
         }
         if self.lacks_files && !lacked_files {
             missing.push(MissingProbe {
-                probe: "tc on every link".to_owned(),
+                probe: "tc on every interface".to_owned(),
                 reason: format!("ulimit -n is {}", errors::file_limits().rlim_cur),
-                hides: "DNS over TCP and IPsec's steps on some links".to_owned(),
+                hides: "DNS over TCP and IPsec's steps on some interfaces".to_owned(),
                 unused: false,
                 site: None,
             });

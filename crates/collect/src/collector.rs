@@ -1,10 +1,10 @@
 //! The [`Collector`] trait, which each kernel subsystem's code implements, and the [`RecordSink`] of
 //! records that it writes to.
 //!
-//! For a packet's event the hooks run in this order: `refresh`, `decode`, `amend`,
-//! `before_rewrite`, `new_flow`, `explain_drop`, `packet`, `holds_back`. One hook runs on all
-//! collectors before the next begins, so a later hook can use the facts that any collector emitted
-//! in an earlier one.
+//! For a packet's event the hooks run in this order: `refresh`, `decode`, `amend`, `new_flow`,
+//! `explain_drop`, `packet`. One hook runs on all collectors before the next begins, so a later
+//! hook can use the facts that any collector emitted in an earlier one. A step that only one
+//! collector takes is no hook: `Collectors` calls it by name.
 
 use std::sync::Arc;
 
@@ -25,8 +25,6 @@ pub(crate) enum Decoded {
     Packet(Point),
     /// A record that is not about a packet, such as a `connect()` call.
     Record(Box<Record>),
-    /// The event yields no record. The collector may have kept its data for a later event.
-    Nothing,
 }
 
 /// Decodes the events of one kernel subsystem, and reads the state that explains them.
@@ -34,10 +32,8 @@ pub(crate) enum Decoded {
 /// The analysis cannot request state, so a collector emits facts ahead of the event that needs
 /// them.
 pub(crate) trait Collector {
-    /// Called once, after the node's initial state has been emitted and before the first event.
-    fn begin(&mut self, _time: Time, _stream: &mut RecordSink) {}
-
-    /// `None` if the event comes from another collector's probe.
+    /// `None` if the event comes from another collector's probe, or yields no record. The collector
+    /// may then have kept its data for a later event.
     fn decode(&mut self, _event: &RawEvent, _facts: &Facts) -> Option<Decoded> {
         None
     }
@@ -45,20 +41,11 @@ pub(crate) trait Collector {
     /// Adds this subsystem's data from the raw event to the packet, whichever collector decoded it.
     fn amend(&mut self, _event: &RawEvent, _observation: &mut Observation, _facts: &Facts) {}
 
-    /// The same packet at ingress, if it did not match the filter until a BPF program rewrote it.
-    /// No probe reported it then, so it is reconstructed and emitted first.
-    fn before_rewrite(&mut self, _observation: &Observation) -> Option<Observation> {
-        None
-    }
-
     /// Polls for changes that the kernel does not announce, as often as the collector's throttle
     /// allows. Returns true if facts that were emitted for earlier flows may be stale.
     fn refresh(&mut self, _time: Time, _urgency: ReadPriority, _stream: &mut RecordSink) -> bool {
         false
     }
-
-    /// Called on every collector after any `refresh` has returned true.
-    fn flows_may_have_changed(&mut self) {}
 
     /// Called for the first packet of each tuple or conntrack entry, and again after any `refresh`
     /// has returned true.
@@ -73,17 +60,8 @@ pub(crate) trait Collector {
     /// Called for each packet that is dropped in the node's own network namespace.
     fn explain_drop(&mut self, _observation: &mut Observation, _stream: &mut RecordSink) {}
 
-    /// Returns true to keep the packet out of the stream. The collector either discards it, or
-    /// emits it later with more detail.
-    fn holds_back(&mut self, _observation: &Observation, _stream: &mut RecordSink) -> bool {
-        false
-    }
-
     /// Called for each tick, before the tick's own record is emitted.
     fn tick(&mut self, _time: Time, _stream: &mut RecordSink) {}
-
-    /// Called before the last record.
-    fn end(&mut self, _time: Time, _stream: &mut RecordSink) {}
 }
 
 /// The collectors' output.
@@ -97,6 +75,10 @@ pub(crate) struct RecordSink {
 }
 
 impl RecordSink {
+    pub(crate) fn extend(&mut self, time: Time, facts: impl IntoIterator<Item = Fact>) {
+        facts.into_iter().for_each(|fact| self.fact(time, fact));
+    }
+
     /// Emits a fact, unless it repeats what is already known.
     pub(crate) fn fact(&mut self, time: Time, fact: Fact) {
         if !self.facts.knows(&fact) {

@@ -55,8 +55,32 @@ const MAX_KNOWN_FLOWS: usize = 16_384;
 /// Routine events trigger a refresh no more often than this.
 const ROUTINE_REFRESH: Duration = Duration::from_millis(20);
 
+struct Subsystems {
+    links: Links,
+    netfilter: Netfilter,
+    sockets: SocketCollector,
+    limiters: Limiters,
+    ovs: OvsCollector,
+    encryption: Encryption,
+    bpf: BpfProgramCollector,
+    drops: DropCollector,
+    names: NameCollector,
+    ipvs: Ipvs,
+}
+
+impl Subsystems {
+    /// In the order in which each hook runs on them.
+    fn each(&mut self) -> impl Iterator<Item = &mut dyn Collector> {
+        let Self { links, netfilter, sockets, limiters, ovs, encryption, bpf, drops, names, ipvs } =
+            self;
+        let all: [&mut dyn Collector; _] =
+            [links, netfilter, sockets, limiters, ovs, encryption, bpf, drops, names, ipvs];
+        all.into_iter()
+    }
+}
+
 pub(crate) struct Collectors {
-    all: Vec<Box<dyn Collector>>,
+    all: Subsystems,
     pub sink: RecordSink,
     /// Hashes of the tuples and conntrack entries that `new_flow` has been called for.
     known_flows: BoundedMap<u64, (), MAX_KNOWN_FLOWS>,
@@ -81,18 +105,18 @@ impl Collectors {
         notify: Notify,
     ) -> Self {
         Self {
-            all: vec![
-                Box::new(Links::new()),
-                Box::new(Netfilter::new(rules, &support)),
-                Box::new(SocketCollector::new(cluster.clone(), &support, notify)),
-                Box::new(Limiters::default()),
-                Box::new(OvsCollector::default()),
-                Box::new(Encryption::new(support.modules.clone())),
-                Box::new(BpfProgramCollector::new(&support)),
-                Box::new(DropCollector::new(support.drop_reasons)),
-                Box::new(NameCollector::new(cluster)),
-                Box::new(Ipvs::new()),
-            ],
+            all: Subsystems {
+                links: Links::new(),
+                netfilter: Netfilter::new(rules, &support),
+                sockets: SocketCollector::new(cluster.clone(), &support, notify),
+                limiters: Limiters::default(),
+                ovs: OvsCollector::default(),
+                encryption: Encryption::new(support.modules.clone()),
+                bpf: BpfProgramCollector::new(&support),
+                drops: DropCollector::new(support.drop_reasons),
+                names: NameCollector::new(cluster),
+                ipvs: Ipvs::new(),
+            },
             sink: RecordSink::default(),
             known_flows: BoundedMap::default(),
             refreshed: Time::default(),
@@ -104,10 +128,9 @@ impl Collectors {
         }
     }
 
+    /// Called once, after the node's initial state has been emitted and before the first event.
     pub(crate) fn begin(&mut self, time: Time) {
-        for collector in &mut self.all {
-            collector.begin(time, &mut self.sink);
-        }
+        self.all.bpf.count_xdp_drops(time, &mut self.sink);
     }
 
     pub(crate) fn read(&mut self, bytes: Bytes, clock: &TraceClock) -> Option<RawEvent> {
@@ -130,10 +153,11 @@ impl Collectors {
         } else if !is_routine(event.source) || event.time.since(self.refreshed) >= ROUTINE_REFRESH {
             self.refresh(event.time, ReadPriority::Routine);
         }
-        let point = match self.all.iter_mut().find_map(|it| it.decode(event, &self.sink.facts)) {
+        let decoded = self.all.each().find_map(|it| it.decode(event, &self.sink.facts));
+        let point = match decoded {
             Some(Decoded::Packet(point)) => point,
             Some(Decoded::Record(record)) => return self.record(*record),
-            Some(Decoded::Nothing) | None => return,
+            None => return,
         };
         let Some(mut observation) = event.observation(point) else { return };
         // A hit of `--probe` is only displayed. No collector should take it for a part of the
@@ -142,15 +166,11 @@ impl Collectors {
             self.trim(&mut observation);
             return self.sink.records.push(Record::Observation(observation));
         }
-        for collector in &mut self.all {
-            collector.amend(event, &mut observation, &self.sink.facts);
-        }
+        self.all.each().for_each(|it| it.amend(event, &mut observation, &self.sink.facts));
         if event.has(EventHeader::UNFOLLOWED) {
             return self.tunnel_drop(observation);
         }
-        if let Some(before_rewrite) =
-            self.all.iter_mut().find_map(|it| it.before_rewrite(&observation))
-        {
+        if let Some(before_rewrite) = self.all.bpf.before_rewrite(&observation) {
             self.packet(before_rewrite);
         }
         let delivery = stacked::delivery(&observation, &self.sink.facts);
@@ -163,9 +183,7 @@ impl Collectors {
     /// as a fact, since it can harm any of them.
     fn tunnel_drop(&mut self, mut observation: Observation) {
         let Some(esp) = observation.context.esp else { return };
-        for collector in &mut self.all {
-            collector.explain_drop(&mut observation, &mut self.sink);
-        }
+        self.all.each().for_each(|it| it.explain_drop(&mut observation, &mut self.sink));
         let (time, is_inbound) =
             (observation.context.time, self.sink.facts.is_local(esp.outer.dst));
         if let Point::Drop(dropped) = observation.context.point
@@ -174,10 +192,8 @@ impl Collectors {
                 Engine::Netfilter | Engine::Ipsec | Engine::Routing | Engine::Neighbour
             )
         {
-            self.sink.fact(
-                time,
-                Fact::TunnelDrop(TunnelDrop { time, outer: esp.outer, is_inbound, dropped }),
-            );
+            let drop = TunnelDrop { time, outer: esp.outer, is_inbound, dropped };
+            self.sink.fact(time, Fact::TunnelDrop(drop));
         }
     }
 
@@ -193,33 +209,25 @@ impl Collectors {
         self.trim(&mut observation);
         // While netfilter's rules run, NAT has not finished with the conntrack entry's reply tuple.
         if !matches!(observation.context.point, Point::Rule(_)) && self.is_new_flow(&observation) {
-            for collector in &mut self.all {
-                collector.new_flow(&mut observation, &mut self.sink);
-            }
+            self.all.each().for_each(|it| it.new_flow(&mut observation, &mut self.sink));
         }
         if let Point::Drop(dropped) = &observation.context.point {
             self.table_full += u64::from(dropped.table_full);
             // The node's state explains neither a drop in a pod's namespace, nor that of a frame
             // for another host's MAC address.
             if !dropped.in_pod && !dropped.is_misaddressed() {
-                for collector in &mut self.all {
-                    collector.explain_drop(&mut observation, &mut self.sink);
-                }
+                self.all.each().for_each(|it| it.explain_drop(&mut observation, &mut self.sink));
             }
         }
-        for collector in &mut self.all {
-            collector.packet(&mut observation, &mut self.sink);
-        }
-        if !self.all.iter_mut().any(|it| it.holds_back(&observation, &mut self.sink)) {
+        self.all.each().for_each(|it| it.packet(&mut observation, &mut self.sink));
+        if !self.all.ovs.holds_back(&observation, &mut self.sink) {
             self.sink.records.push(Record::Observation(observation));
         }
     }
 
     fn record(&mut self, record: Record) {
         if let Record::Call(call) = &record {
-            for collector in &mut self.all {
-                collector.call(call, &mut self.sink);
-            }
+            self.all.each().for_each(|it| it.call(call, &mut self.sink));
         }
         self.sink.records.push(record);
     }
@@ -227,26 +235,22 @@ impl Collectors {
     pub(crate) fn refresh(&mut self, time: Time, priority: ReadPriority) {
         self.refreshed = time;
         let mut has_changed = false;
-        for collector in &mut self.all {
+        for collector in self.all.each() {
             has_changed |= collector.refresh(time, priority, &mut self.sink);
         }
         if has_changed {
             self.known_flows.clear();
-            self.all.iter_mut().for_each(|collector| collector.flows_may_have_changed());
+            self.all.names.forget();
         }
     }
 
     pub(crate) fn tick(&mut self, time: Time) {
-        for collector in &mut self.all {
-            collector.tick(time, &mut self.sink);
-        }
+        self.all.each().for_each(|it| it.tick(time, &mut self.sink));
         self.sink.records.push(Record::Tick(time));
     }
 
     pub(crate) fn end(&mut self, time: Time, offered: u64) {
-        for collector in &mut self.all {
-            collector.end(time, &mut self.sink);
-        }
+        self.all.ovs.end(time, &mut self.sink);
         let mut probes = BTreeMap::from([(netfilter::TABLE_FULL.to_owned(), self.table_full)]);
         for (index, count) in self.counts.iter().enumerate() {
             if let Ok(source) = EventSource::try_read_from_bytes(&[index as u8]) {
@@ -255,13 +259,8 @@ impl Collectors {
         }
         probes.retain(|_, count| *count > 0);
         let delivered = self.counts.iter().sum();
-        self.sink.records.push(Record::End(End {
-            time,
-            offered,
-            probes,
-            delivered,
-            ..End::default()
-        }));
+        let end = End { time, offered, probes, delivered, ..End::default() };
+        self.sink.records.push(Record::End(end));
     }
 
     fn is_new_flow(&mut self, observation: &Observation) -> bool {
@@ -277,28 +276,12 @@ impl Collectors {
 /// rare and need current state, so each of them triggers a refresh.
 fn is_routine(source: EventSource) -> bool {
     use EventSource::*;
-    matches!(
-        source,
-        Ingress
-            | Egress
-            | Jump
-            | Upcall
-            | Recirculation
-            | Decrypted
-            | PodSends
-            | Transmit
-            | Receive
-            | Rewritten
-            | VethPeer
-            | NetkitPeer
-            | PodIngress
-            | Arrival
-            | Stack
-            | Function
-            | SocketState
-            | Route4
-            | Route6
-    )
+    match source {
+        Ingress | Egress | Transmit | Receive | PodSends | PodIngress => true,
+        Arrival | Rewritten | VethPeer | NetkitPeer | Upcall | Recirculation => true,
+        Jump | Decrypted | Stack | Function | SocketState | Route4 | Route6 => true,
+        _ => false,
+    }
 }
 
 /// The name under which the summary counts the events from `source`.

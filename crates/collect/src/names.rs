@@ -36,13 +36,30 @@ impl NameCollector {
             fetched: BoundedMap::default(),
         }
     }
-}
 
-impl Collector for NameCollector {
-    fn flows_may_have_changed(&mut self) {
+    /// Called after any `refresh` has returned true.
+    pub(crate) fn forget(&mut self) {
         self.named.clear();
     }
 
+    fn name(
+        &mut self,
+        time: Time,
+        endpoints: impl Iterator<Item = Endpoint>,
+        sink: &mut RecordSink,
+    ) {
+        if time.since(self.since) >= NAMED_FOR {
+            self.named.clear();
+            self.since = time;
+        }
+        for endpoint in endpoints.filter(|endpoint| self.named.insert(*endpoint)) {
+            let facts = self.cluster.facts_about(endpoint.socket(), endpoint.proto.0);
+            sink.extend(time, facts.into_iter().map(Fact::Cluster));
+        }
+    }
+}
+
+impl Collector for NameCollector {
     fn new_flow(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
         self.name(observation.context.time, observation.endpoints(), sink);
     }
@@ -59,29 +76,7 @@ impl Collector for NameCollector {
     }
 
     fn call(&mut self, call: &Call, sink: &mut RecordSink) {
-        self.name(
-            call.time,
-            [call.tuple.source(), call.tuple.destination(), call.asked().destination()].into_iter(),
-            sink,
-        );
-    }
-}
-
-impl NameCollector {
-    fn name(
-        &mut self,
-        time: Time,
-        endpoints: impl Iterator<Item = Endpoint>,
-        sink: &mut RecordSink,
-    ) {
-        if time.since(self.since) >= NAMED_FOR {
-            self.named.clear();
-            self.since = time;
-        }
-        for endpoint in endpoints.filter(|endpoint| self.named.insert(*endpoint)) {
-            for fact in self.cluster.facts_about(endpoint.socket(), endpoint.proto.0) {
-                sink.fact(time, Fact::Cluster(fact));
-            }
-        }
+        let ends = [call.tuple.source(), call.tuple.destination(), call.asked().destination()];
+        self.name(call.time, ends.into_iter(), sink);
     }
 }

@@ -147,8 +147,16 @@ impl BpfProgramCollector {
         }
     }
 
+    /// The same packet at ingress, if it did not match the filter until a BPF program rewrote it.
+    /// No probe reported it then, so it is reconstructed and emitted first.
+    pub(crate) fn before_rewrite(&mut self, observation: &Observation) -> Option<Observation> {
+        let &(link, tuple) = self.arrivals.peek(&observation.context.skb)?;
+        self.arrivals.remove(&observation.context.skb);
+        arrival::restore_ingress(observation, link, tuple)
+    }
+
     /// XDP in a driver drops a frame before it has an skb, so only the driver's counters show it.
-    fn count_xdp_drops(&mut self, time: Time, sink: &mut RecordSink) {
+    pub(crate) fn count_xdp_drops(&mut self, time: Time, sink: &mut RecordSink) {
         let facts = &sink.facts;
         let links = facts
             .links()
@@ -166,18 +174,13 @@ impl BpfProgramCollector {
 }
 
 impl Collector for BpfProgramCollector {
-    fn begin(&mut self, time: Time, sink: &mut RecordSink) {
-        self.count_xdp_drops(time, sink);
-    }
-
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
-        if event.source != EventSource::Arrival {
-            return None;
+        if event.source == EventSource::Arrival {
+            let section: ArrivalSection = event.section()?;
+            let link = IfIndex::new(section.ifindex as u32)?;
+            self.arrivals.insert(event.skb, (link, tuple(section.tuple)));
         }
-        let section: ArrivalSection = event.section()?;
-        self.arrivals
-            .insert(event.skb, (IfIndex::new(section.ifindex as u32)?, tuple(section.tuple)));
-        Some(Decoded::Nothing)
+        None
     }
 
     fn amend(&mut self, event: &RawEvent, observation: &mut Observation, facts: &Facts) {
@@ -207,12 +210,6 @@ impl Collector for BpfProgramCollector {
             // not the pod's.
             (dropped.program, dropped.in_pod) = (Some(Arc::new(bpf_drop)), false);
         }
-    }
-
-    fn before_rewrite(&mut self, observation: &Observation) -> Option<Observation> {
-        let &(link, tuple) = self.arrivals.peek(&observation.context.skb)?;
-        self.arrivals.remove(&observation.context.skb);
-        arrival::restore_ingress(observation, link, tuple)
     }
 
     fn new_flow(&mut self, observation: &mut Observation, sink: &mut RecordSink) {

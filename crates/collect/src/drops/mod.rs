@@ -93,7 +93,7 @@ impl Collector for DropCollector {
             EventSource::Stack => {
                 let stack = self.stack(&event.section()?);
                 self.stacks.insert(event.skb, stack);
-                Some(Decoded::Nothing)
+                None
             }
             EventSource::Function => {
                 let FunctionSection { address } = event.section()?;

@@ -118,11 +118,10 @@ impl Encryption {
 
 impl Collector for Encryption {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
-        if event.source != EventSource::Decrypted {
-            return None;
+        if event.source == EventSource::Decrypted {
+            self.ipsec.note_decrypted(event);
         }
-        self.ipsec.note_decrypted(event);
-        Some(Decoded::Nothing)
+        None
     }
 
     fn amend(&mut self, event: &RawEvent, observation: &mut Observation, facts: &Facts) {

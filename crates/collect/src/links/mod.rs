@@ -73,28 +73,21 @@ impl Links {
 
 impl Collector for Links {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
+        use EventSource::*;
         Some(Decoded::Packet(match event.source {
-            EventSource::Ingress | EventSource::PodSends | EventSource::Receive => Point::Ingress,
-            EventSource::Egress
-            | EventSource::Transmit
-            | EventSource::VethPeer
-            | EventSource::NetkitPeer
-            | EventSource::PodIngress => Point::Egress,
-            EventSource::Rewritten => Point::Rewritten,
-            EventSource::Flood => Point::Flood,
+            Ingress | PodSends | Receive => Point::Ingress,
+            Egress | Transmit | VethPeer | NetkitPeer | PodIngress => Point::Egress,
+            Rewritten => Point::Rewritten,
+            Flood => Point::Flood,
             _ => return None,
         }))
     }
 
     fn refresh(&mut self, time: Time, _: ReadPriority, sink: &mut RecordSink) -> bool {
-        self.sysctl_reads.run(|| {
-            for sysctl in global_sysctls() {
-                // `nf_conntrack_count` changes all the time, and matters only at a drop, where it is read.
-                if !matches!(&sysctl, Fact::Sysctl { name, .. } if name == CONNTRACK_COUNT) {
-                    sink.fact(time, sysctl);
-                }
-            }
-        });
+        // `nf_conntrack_count` changes all the time, and matters only at a drop, where it is read.
+        let is_count =
+            |it: &Fact| matches!(it, Fact::Sysctl { name, .. } if name == CONNTRACK_COUNT);
+        self.sysctl_reads.run(|| sink.extend(time, global_sysctls().filter(|it| !is_count(it))));
         false
     }
 
@@ -116,18 +109,14 @@ impl Collector for Links {
                 sysctls.extend(link_sysctls(&name));
             }
         }
-        for sysctl in sysctls {
-            sink.fact(context.time, sysctl);
-        }
+        sink.extend(context.time, sysctls);
     }
 
     /// rtnetlink sends no notification when a neighbour becomes `NUD_INCOMPLETE`, so the table is polled.
     fn tick(&mut self, time: Time, sink: &mut RecordSink) {
         if time.since(self.last_new_flow) < NEIGHBOUR_WAIT {
-            for fact in self.neighbour_reads.run(watch::unresolved_neighbours).into_iter().flatten()
-            {
-                sink.fact(time, fact);
-            }
+            let unresolved = self.neighbour_reads.run(watch::unresolved_neighbours);
+            sink.extend(time, unresolved.unwrap_or_default());
         }
     }
 }

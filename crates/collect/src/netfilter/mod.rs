@@ -121,7 +121,7 @@ impl Collector for Netfilter {
             }
             _ => return None,
         };
-        Some(point.map_or(Decoded::Nothing, Decoded::Packet))
+        point.map(Decoded::Packet)
     }
 
     fn refresh(&mut self, time: Time, priority: ReadPriority, sink: &mut RecordSink) -> bool {

@@ -98,6 +98,57 @@ pub(crate) struct OvsCollector {
 }
 
 impl OvsCollector {
+    /// Called for every packet, after all hooks. Returns true to keep the packet out of the stream:
+    /// it is either discarded, or emitted later with more detail.
+    pub(crate) fn holds_back(&mut self, observation: &Observation, sink: &mut RecordSink) -> bool {
+        let Some(client) = &mut self.client else { return false };
+        let at = &observation.context;
+        if at.point == Point::Ingress
+            && let Some(key) = flow_key::tunnel_key(observation)
+        {
+            self.tunnels.insert(observation.headers.fingerprint(), key);
+        }
+        if let Tracking::Ovs { entry, .. } = at.tracking
+            && entry.original.destination() != entry.reply.source()
+        {
+            client.emit_load_balancer(entry.original.destination(), at.time, sink);
+        }
+        let has_moved = sink.facts.comes_from_ovs(at) || matches!(at.point, Point::Drop(_));
+        let previous = if has_moved { self.in_flight.take(observation) } else { None };
+        match &at.point {
+            // The drop waits for its verdict, unless there is no room to hold it.
+            Point::Drop(dropped) if may_be_by_flows(dropped) => {
+                let packet = InFlightPacket {
+                    lookup: previous.and_then(|it| it.lookup),
+                    since: at.time,
+                    drop: Some(observation.clone()),
+                };
+                return self.in_flight.add(observation.headers.fingerprint(), packet).is_none();
+            }
+            Point::Drop(dropped)
+                if dropped.is_lost_upcall() || (dropped.is_anonymous() && previous.is_some()) =>
+            {
+                // The upcall failed, or may have, so the daemon may be dead or hung.
+                client.ping(at.time)
+            }
+            _ if sink.facts.enters_ovs(at) => self.track(observation, previous, &sink.facts),
+            _ => {}
+        }
+        // A recirculation without NAT shows the user nothing. It was needed only for its flow key.
+        at.point == Point::Recirculation && at.tracking == Tracking::None
+    }
+
+    /// Called before the last record.
+    pub(crate) fn end(&mut self, time: Time, sink: &mut RecordSink) {
+        let start = Instant::now();
+        while let Some(client) = self.client.as_mut().filter(|it| it.is_waiting())
+            && let Some(timeout) = HOLD_BACK_FOR.checked_sub(start.elapsed())
+        {
+            client.poll(time, timeout, sink);
+        }
+        self.flush_drops(time, true, sink);
+    }
+
     /// Notes that a packet is in the datapath, with the lookup to replay if it does not come out.
     fn track(
         &mut self,
@@ -218,44 +269,6 @@ impl Collector for OvsCollector {
         }
     }
 
-    fn holds_back(&mut self, observation: &Observation, sink: &mut RecordSink) -> bool {
-        let Some(client) = &mut self.client else { return false };
-        let at = &observation.context;
-        if at.point == Point::Ingress
-            && let Some(key) = flow_key::tunnel_key(observation)
-        {
-            self.tunnels.insert(observation.headers.fingerprint(), key);
-        }
-        if let Tracking::Ovs { entry, .. } = at.tracking
-            && entry.original.destination() != entry.reply.source()
-        {
-            client.emit_load_balancer(entry.original.destination(), at.time, sink);
-        }
-        let has_moved = sink.facts.comes_from_ovs(at) || matches!(at.point, Point::Drop(_));
-        let previous = if has_moved { self.in_flight.take(observation) } else { None };
-        match &at.point {
-            // The drop waits for its verdict, unless there is no room to hold it.
-            Point::Drop(dropped) if may_be_by_flows(dropped) => {
-                let packet = InFlightPacket {
-                    lookup: previous.and_then(|it| it.lookup),
-                    since: at.time,
-                    drop: Some(observation.clone()),
-                };
-                return self.in_flight.add(observation.headers.fingerprint(), packet).is_none();
-            }
-            Point::Drop(dropped)
-                if dropped.is_lost_upcall() || (dropped.is_anonymous() && previous.is_some()) =>
-            {
-                // The upcall failed, or may have, so the daemon may be dead or hung.
-                client.ping(at.time)
-            }
-            _ if sink.facts.enters_ovs(at) => self.track(observation, previous, &sink.facts),
-            _ => {}
-        }
-        // A recirculation without NAT shows the user nothing. It was needed only for its flow key.
-        at.point == Point::Recirculation && at.tracking == Tracking::None
-    }
-
     fn refresh(&mut self, time: Time, _: ReadPriority, sink: &mut RecordSink) -> bool {
         if self.client.is_none() && sink.facts.has_ovs() {
             self.client = Some(OvsClient::start(time));
@@ -269,15 +282,5 @@ impl Collector for OvsCollector {
             client.poll(time, Duration::ZERO, sink);
         }
         self.flush_drops(time, false, sink);
-    }
-
-    fn end(&mut self, time: Time, sink: &mut RecordSink) {
-        let start = Instant::now();
-        while let Some(client) = self.client.as_mut().filter(|it| it.is_waiting())
-            && let Some(timeout) = HOLD_BACK_FOR.checked_sub(start.elapsed())
-        {
-            client.poll(time, timeout, sink);
-        }
-        self.flush_drops(time, true, sink);
     }
 }

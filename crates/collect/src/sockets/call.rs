@@ -70,24 +70,17 @@ pub(crate) const CALL_RESULT: Tracepoint = Tracepoint {
     sources: &[EventSource::CallResult],
 };
 
-pub(super) fn is_call(source: EventSource) -> bool {
-    matches!(
-        source,
-        EventSource::SocketState
-            | EventSource::Route4
-            | EventSource::Route6
-            | EventSource::HookResult
-            | EventSource::CallResult
-    )
-}
-
-/// `None` for a pod's call to its own loopback address, which never reaches the node, unless a
-/// cgroup hook rewrote or refused it.
+/// `None` for another probe's event. Also for a pod's call to its own loopback address, which never
+/// reaches the node, unless a cgroup hook rewrote or refused it.
 pub(super) fn decode(
     event: &RawEvent,
     cluster: &Cluster,
     names: &mut ProgramNames,
 ) -> Option<Call> {
+    use EventSource::*;
+    if !matches!(event.source, SocketState | Route4 | Route6 | HookResult | CallResult) {
+        return None;
+    }
     let section: CallSection = event.section()?;
     let namespace = IfIndex::new(event.header.ifindex).map_or(Namespace::Node, Namespace::Pod);
     let tuple = tuple(section.tuple);

@@ -78,7 +78,7 @@ impl SocketCollector {
             && let Some(inspection) = self.scheduler.next_due(time)
         {
             match self.inspect(&inspection, &sink.facts) {
-                Ok(facts) => facts.into_iter().for_each(|fact| sink.fact(time, fact)),
+                Ok(facts) => sink.extend(time, facts),
                 Err(error) => self.report_failure(inspection.namespace, &error, &sink.facts),
             }
             self.budget.end(start);
@@ -157,13 +157,8 @@ impl SocketCollector {
 
 impl Collector for SocketCollector {
     fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
-        if !call::is_call(event.source) {
-            return None;
-        }
-        Some(match call::decode(event, &self.cluster, &mut self.programs) {
-            Some(call) => Decoded::Record(Box::new(Record::Call(call))),
-            None => Decoded::Nothing,
-        })
+        let call = call::decode(event, &self.cluster, &mut self.programs)?;
+        Some(Decoded::Record(Box::new(Record::Call(call))))
     }
 
     fn packet(&mut self, observation: &mut Observation, sink: &mut RecordSink) {

@@ -31,23 +31,29 @@ use crate::{
     names::NameCollector,
     netfilter::{self, Netfilter, RuleExplainer},
     ovs::{self, OvsCollector},
-    probe::{self, KernelSupport, Kprobe, Probe, Tracepoint},
+    probe::{self, KernelSupport, Probe},
     sockets::{self, SocketCollector},
     stacked,
     throttle::ReadPriority,
 };
 
-pub(crate) const KPROBES: &[&[Kprobe]] = &[netfilter::KPROBES, links::KPROBES, ipvs::KPROBES];
-pub(crate) const TRACEPOINTS: &[&[Tracepoint]] =
-    &[sockets::TRACEPOINTS, sockets::ROUTE_LOOKUPS, ovs::TRACEPOINTS];
+/// The probes that a trace starts with.
+pub(crate) const PROBES: &[&[Probe]] = &[
+    sockets::TRACEPOINTS,
+    sockets::ROUTE_LOOKUPS,
+    ovs::TRACEPOINTS,
+    netfilter::KPROBES,
+    links::KPROBES,
+    ipvs::KPROBES,
+];
 /// The probes that `live::on_demand` attaches only on a node that needs them.
 const ON_DEMAND: &[Probe] = &[
-    Probe::Tracepoint(&links::TRANSMIT),
-    Probe::Tracepoint(&links::RECEIVE),
-    Probe::Tracepoint(&sockets::CALL_RESULT),
-    Probe::Kprobe(&sockets::HOOK_RESULT),
-    Probe::Kprobe(&bpf_programs::VETH_PEER),
-    Probe::Kprobe(&bpf_programs::NETKIT_PEER),
+    links::TRANSMIT,
+    links::RECEIVE,
+    sockets::CALL_RESULT,
+    sockets::HOOK_RESULT,
+    bpf_programs::VETH_PEER,
+    bpf_programs::NETKIT_PEER,
 ];
 
 /// A flow that is evicted from this many is treated as new at its next packet.
@@ -286,14 +292,9 @@ fn is_routine(source: EventSource) -> bool {
 
 /// The name under which the summary counts the events from `source`.
 fn probe_of(source: EventSource) -> &'static str {
-    let tracepoints = TRACEPOINTS.iter().copied().flatten().map(Probe::Tracepoint);
-    let kprobes = KPROBES.iter().copied().flatten().map(Probe::Kprobe);
-    match tracepoints
-        .chain(kprobes)
-        .chain(ON_DEMAND.iter().copied())
-        .find(|it| it.sources().contains(&source))
-    {
-        Some(probe) => probe.name(),
+    let mut probes = PROBES.iter().copied().flatten().chain(ON_DEMAND);
+    match probes.find(|it| it.sources.contains(&source)) {
+        Some(probe) => probe.name,
         None if matches!(source, EventSource::Drop | EventSource::Stack) => probe::DROPS,
         None if source == EventSource::Function => probe::FUNCTIONS,
         None => probe::TC,

@@ -9,7 +9,7 @@ use tracer_model::{
 };
 
 use crate::{
-    collectors::{KPROBES, TRACEPOINTS},
+    collectors::PROBES,
     drops,
     links::RtnetlinkMonitor,
     probe::{self, Loaded, Tracer},
@@ -48,7 +48,7 @@ pub fn try_probes(facts: &Facts) -> Result<Probes> {
         loopback.apply(&Fact::Link(Link { up: true, ..link.clone() }));
     }
     let Loaded { tracer, missing_on_links: missing, .. } =
-        Tracer::load(&filter, probe::ProbeOptions::default(), &loopback, KPROBES, TRACEPOINTS)?;
+        Tracer::load(&filter, probe::ProbeOptions::default(), &loopback, PROBES)?;
     let mut probes = tracer.probes.clone();
     if !missing.is_empty() {
         probes.attached.retain(|name| name != probe::TC);

@@ -35,7 +35,7 @@ use tracer_model::{
 use crate::{
     collector::{Collector, Decoded, RecordSink},
     event::{RawEvent, tuple},
-    probe::{KernelSupport, Kprobe},
+    probe::{KernelSupport, Probe},
     throttle::{Throttle, TimeBudget},
 };
 
@@ -49,23 +49,13 @@ pub(crate) const PEER_REDIRECTS: &str = "packets that an eBPF program sends stra
 
 /// `bpf_redirect_peer` moves a packet into a pod without passing the egress hook of the host's
 /// interface. It finds the pod's device through `ndo_get_peer_dev`, which these kprobes are on.
-pub(crate) const VETH_PEER: Kprobe = Kprobe {
-    function: "veth_peer_dev",
-    program: "viptrace_veth",
-    module: Some("veth"),
-    is_described: |_| true,
-    names_rules: false,
-    hides: PEER_REDIRECTS,
-    sources: &[EventSource::VethPeer],
-};
+pub(crate) const VETH_PEER: Probe = Probe::kprobe("veth_peer_dev", "viptrace_veth")
+    .in_module("veth")
+    .shows(&[EventSource::VethPeer], PEER_REDIRECTS);
 
-pub(crate) const NETKIT_PEER: Kprobe = Kprobe {
-    function: "netkit_peer_dev",
-    program: "viptrace_netkit",
-    module: Some("netkit"),
-    sources: &[EventSource::NetkitPeer],
-    ..VETH_PEER
-};
+pub(crate) const NETKIT_PEER: Probe = Probe::kprobe("netkit_peer_dev", "viptrace_netkit")
+    .in_module("netkit")
+    .shows(&[EventSource::NetkitPeer], PEER_REDIRECTS);
 
 pub(crate) struct BpfProgramCollector {
     /// Whether the kernel has the drop reason `TC_INGRESS`.

@@ -7,7 +7,7 @@ use std::{
 
 use tracer_model::record::MissingProbe;
 
-use crate::sysctls;
+use crate::{probe::missing_probe, sysctls};
 
 /// The reason, if `/proc/kallsyms` hides addresses from this process. It shows either all or none
 /// as zero, so one symbol is enough to tell.
@@ -26,14 +26,7 @@ pub(crate) fn why_addresses_are_hidden() -> Option<MissingProbe> {
         }
         Err(error) => format!("/proc/kallsyms cannot be read: {error}"),
     };
-    let hides = "which kernel function dropped a packet".to_owned();
-    Some(MissingProbe {
-        probe: "kernel addresses".to_owned(),
-        reason,
-        hides,
-        unused: false,
-        site: None,
-    })
+    Some(missing_probe("kernel addresses", &reason, "which kernel function dropped a packet"))
 }
 
 #[derive(Default)]

@@ -17,31 +17,19 @@ use tracer_model::{
 use crate::{
     collector::{Collector, Decoded, RecordSink},
     event::RawEvent,
-    probe::Kprobe,
+    probe::Probe,
     throttle::{ReadPriority, Throttle},
 };
 
 const IPVS: &str = "IPVS translating the node's own connections without conntrack";
 
-pub(crate) const KPROBES: &[Kprobe] = &[
-    Kprobe {
-        function: "ip_vs_nat_xmit",
-        program: "viptrace_ipvs4",
-        module: Some("ip_vs"),
-        is_described: |_| true,
-        names_rules: false,
-        hides: IPVS,
-        sources: &[EventSource::Ipvs4],
-    },
-    Kprobe {
-        function: "ip_vs_nat_xmit_v6",
-        program: "viptrace_ipvs6",
-        module: Some("ip_vs"),
-        is_described: |_| true,
-        names_rules: false,
-        hides: IPVS,
-        sources: &[EventSource::Ipvs6],
-    },
+pub(crate) const KPROBES: &[Probe] = &[
+    Probe::kprobe("ip_vs_nat_xmit", "viptrace_ipvs4")
+        .in_module("ip_vs")
+        .shows(&[EventSource::Ipvs4], IPVS),
+    Probe::kprobe("ip_vs_nat_xmit_v6", "viptrace_ipvs6")
+        .in_module("ip_vs")
+        .shows(&[EventSource::Ipvs6], IPVS),
 ];
 
 pub(crate) struct Ipvs {

@@ -17,7 +17,7 @@ pub(crate) use watch::{RtnetlinkMonitor, link_peer, link_request};
 use crate::{
     collector::{Collector, Decoded, RecordSink},
     event::RawEvent,
-    probe::{Kprobe, Tracepoint},
+    probe::Probe,
     sysctls::{CONNTRACK_COUNT, global_sysctls, link_sysctls},
     throttle::{ReadPriority, Throttle},
 };
@@ -25,33 +25,17 @@ use crate::{
 /// For this long after a new flow, one of its packets may be queued while ARP or NDP resolves its next hop.
 const NEIGHBOUR_WAIT: Duration = Duration::from_secs(3);
 
-pub(crate) const KPROBES: &[Kprobe] = &[Kprobe {
-    function: "br_flood",
-    program: "viptrace_flood",
-    module: Some("bridge"),
-    is_described: |_| true,
-    names_rules: false,
-    hides: "a bridge flooding a packet",
-    sources: &[EventSource::Flood],
-}];
+pub(crate) const KPROBES: &[Probe] = &[Probe::kprobe("br_flood", "viptrace_flood")
+    .in_module("bridge")
+    .shows(&[EventSource::Flood], "a bridge flooding a packet")];
 
-pub(crate) const TRANSMIT: Tracepoint = Tracepoint {
-    name: "net_dev_queue",
-    program: "viptrace_queue",
-    module: None,
-    is_described: |_| true,
-    hides: "packets on macvlan, ipvlan and netkit interfaces, and on those that take no tc program",
-    sources: &[EventSource::PodSends, EventSource::Transmit, EventSource::Rewritten],
-};
+pub(crate) const TRANSMIT: Probe = Probe::tracepoint("net_dev_queue", "viptrace_queue").shows(
+    &[EventSource::PodSends, EventSource::Transmit, EventSource::Rewritten],
+    "packets on macvlan, ipvlan and netkit interfaces, and on those that take no tc program",
+);
 
-pub(crate) const RECEIVE: Tracepoint = Tracepoint {
-    name: "netif_receive_skb",
-    program: "viptrace_receive",
-    module: None,
-    is_described: |_| true,
-    hides: "packets that come in by interfaces that take no tc program",
-    sources: &[EventSource::Receive],
-};
+pub(crate) const RECEIVE: Probe = Probe::tracepoint("netif_receive_skb", "viptrace_receive")
+    .shows(&[EventSource::Receive], "packets that come in by interfaces that take no tc program");
 
 pub(crate) struct Links {
     sysctl_reads: Throttle,

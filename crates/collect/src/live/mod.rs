@@ -44,7 +44,7 @@ use tracer_model::{
 pub use crate::collector::Notify;
 use crate::{
     clock::TraceClock,
-    collectors::{Collectors, KPROBES, TRACEPOINTS},
+    collectors::{Collectors, PROBES},
     drops,
     links::RtnetlinkMonitor,
     netfilter::RuleExplainer,
@@ -92,7 +92,7 @@ pub fn trace(
     facts.extend(sysctls::global_sysctls());
     check_interfaces(&request.filter, &rtnetlink)?;
     let Loaded { mut tracer, reader, support, missing_on_links } =
-        Tracer::load(&request.filter, request.probes, &rtnetlink.facts, KPROBES, TRACEPOINTS)?;
+        Tracer::load(&request.filter, request.probes, &rtnetlink.facts, PROBES)?;
     tracer.attach_functions(functions)?;
     heap::trim();
     tracer

@@ -17,7 +17,7 @@ use tracer_model::{
 use crate::{
     bpf_programs::{self, AttachmentReader},
     links,
-    probe::{LoadedKinds, Probe, ProgramType, Tracer},
+    probe::{LoadedKinds, ProgramType, Tracer, missing_probe},
     sockets::{self, NetnsResolver},
     throttle::Throttle,
 };
@@ -105,15 +105,12 @@ impl OnDemandProbes {
         let is_unseen =
             !stacked.is_empty() || has_netkit || has_tapped || self.has_any(Hook::AFTER_EGRESS);
         let probes = [
-            (Probe::Tracepoint(&links::TRANSMIT), is_unseen),
-            (Probe::Tracepoint(&links::RECEIVE), has_tapped),
-            (Probe::Kprobe(&bpf_programs::VETH_PEER), may_redirect && !sees_into_pods),
-            (
-                Probe::Kprobe(&bpf_programs::NETKIT_PEER),
-                may_redirect && !sees_into_pods && has_netkit,
-            ),
-            (Probe::Kprobe(&sockets::HOOK_RESULT), has_socket_programs && has_kprobes),
-            (Probe::Tracepoint(&sockets::CALL_RESULT), has_socket_programs && !has_kprobes),
+            (links::TRANSMIT, is_unseen),
+            (links::RECEIVE, has_tapped),
+            (bpf_programs::VETH_PEER, may_redirect && !sees_into_pods),
+            (bpf_programs::NETKIT_PEER, may_redirect && !sees_into_pods && has_netkit),
+            (sockets::HOOK_RESULT, has_socket_programs && has_kprobes),
+            (sockets::CALL_RESULT, has_socket_programs && !has_kprobes),
         ];
         let needed = probes.into_iter().filter(|(_, is_needed)| *is_needed);
         let mut missing: Vec<_> =
@@ -142,13 +139,10 @@ impl OnDemandProbes {
             });
             failure = failure.or(outcome.err().filter(|_| !sockets::is_gone(link.index)));
         }
-        let reason = format!(
-            "a pod cannot be entered: {:#}",
-            failure.filter(|_| !self.has_reported_failure)?
-        );
+        let failure = failure.filter(|_| !self.has_reported_failure)?;
         self.has_reported_failure = true;
-        let (probe, hides) = ("tc in pods".to_owned(), bpf_programs::PEER_REDIRECTS.to_owned());
-        let missing = MissingProbe { probe, reason, hides, unused: false, site: None };
+        let reason = format!("a pod cannot be entered: {failure:#}");
+        let missing = missing_probe("tc in pods", &reason, bpf_programs::PEER_REDIRECTS);
         tracer.probes.missing.push(missing.clone());
         Some(missing)
     }

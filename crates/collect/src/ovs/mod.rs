@@ -47,27 +47,22 @@ use tracer_model::{
 use crate::{
     collector::{Collector, Decoded, RecordSink},
     event::RawEvent,
-    probe::Tracepoint,
+    probe::Probe,
     throttle::ReadPriority,
 };
 
-pub(crate) const TRACEPOINTS: &[Tracepoint] = &[
-    Tracepoint {
-        name: "ovs_dp_upcall",
-        program: "viptrace_upcall",
-        module: Some("openvswitch"),
-        is_described: |kernel| kernel.describes_ovs,
-        hides: "Open vSwitch's upcalls",
-        sources: &[EventSource::Upcall],
-    },
-    Tracepoint {
-        name: "ovs_do_execute_action",
-        program: "viptrace_action",
-        module: Some("openvswitch"),
-        is_described: |kernel| kernel.describes_ovs,
-        hides: "Open vSwitch's conntrack zones, and the flows that come after conntrack",
-        sources: &[EventSource::Recirculation],
-    },
+pub(crate) const TRACEPOINTS: &[Probe] = &[
+    Probe::tracepoint("ovs_dp_upcall", "viptrace_upcall")
+        .in_module("openvswitch")
+        .needs(|kernel| kernel.describes_ovs)
+        .shows(&[EventSource::Upcall], "Open vSwitch's upcalls"),
+    Probe::tracepoint("ovs_do_execute_action", "viptrace_action")
+        .in_module("openvswitch")
+        .needs(|kernel| kernel.describes_ovs)
+        .shows(
+            &[EventSource::Recirculation],
+            "Open vSwitch's conntrack zones, and the flows that come after conntrack",
+        ),
 ];
 
 /// A packet that has not left the datapath after this long is traced in `ovs-vswitchd`.

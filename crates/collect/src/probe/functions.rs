@@ -10,7 +10,9 @@ use wildmatch::WildMatch;
 use super::{
     errors::{brief, kprobe_support},
     modules::loaded_modules,
-    programs, types,
+    programs,
+    site::missing_probe,
+    types,
 };
 
 /// The kernel takes a while to remove each kprobe, and all of them slow every packet.
@@ -64,16 +66,10 @@ impl Functions {
             let program = programs::find(ebpf, &format!("viptrace_arg{position}"))?;
             let attached = programs::load(program)
                 .and_then(|()| <&mut KProbe>::try_from(program)?.attach(&function, 0));
-            outcomes.push(match attached {
-                Ok(_) => Ok(function),
-                Err(error) => Err(MissingProbe {
-                    hides: format!("calls of {function}"),
-                    probe: function,
-                    reason: brief(&error),
-                    unused: false,
-                    site: None,
-                }),
-            });
+            let hides = format!("calls of {function}");
+            let attached =
+                attached.map_err(|error| missing_probe(&function, &brief(&error), &hides));
+            outcomes.push(attached.map(|_| function));
         }
         Ok(outcomes)
     }

@@ -36,7 +36,7 @@ pub(crate) use layout::{module_drop_reasons, modules};
 pub(crate) use modules::{Modules, loaded_modules};
 pub use options::ProbeOptions;
 pub(crate) use ring::{Batch, EventRing};
-pub(crate) use site::{DROPS, FUNCTIONS, Kprobe, Probe, TC, Tracepoint};
+pub(crate) use site::{DROPS, FUNCTIONS, Probe, TC, missing_probe};
 pub(crate) use start::{KernelSupport, Loaded};
 pub(crate) use tracer::Tracer;
 pub use types::use_btf;

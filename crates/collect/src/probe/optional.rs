@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use aya::{
     Ebpf,
     maps::{Array, ProgramArray},
@@ -20,7 +20,7 @@ use super::{
     modules::Modules,
     options::ProbeOptions,
     programs::{self, ProgramSet},
-    site::{Kprobe, Probe, Tracepoint},
+    site::{Probe, ProbeKind, missing_probe},
 };
 use crate::netfilter::NftraceKey;
 
@@ -38,9 +38,8 @@ pub(super) struct OptionalProbes {
     waiting: BTreeMap<&'static str, Vec<Probe>>,
     /// While this is held, `nft_do_chain` calls `__nft_trace_packet`, where the rule probe sits.
     nftrace_key: Option<NftraceKey>,
-    /// A watch loads the rule probe at start, and attaches it only for short periods. These are its program and
-    /// function.
-    deferred_rule_probe: Option<(&'static str, &'static str)>,
+    /// A watch loads the rule probe at start, and attaches it only for short periods.
+    deferred_rule_probe: Option<Probe>,
     temporary_rule_probe: Option<(KProbeLink, NftraceKey)>,
     /// By the names of their programs. `None` while one is detached for a time.
     tracepoints: BTreeMap<&'static str, Option<RawTracePointLinkId>>,
@@ -94,25 +93,21 @@ impl OptionalProbes {
         probe: Probe,
         kernel: &Kernel,
     ) -> Result<(), MissingProbe> {
-        let unloaded = probe.module().filter(|module| !self.modules.has(module));
-        let outcome = self.check(probe).and_then(|()| match (unloaded, probe) {
-            (Some(module), _) => {
+        let unloaded = probe.module.filter(|module| !self.modules.has(module));
+        let outcome = self.check(probe).and_then(|()| {
+            if let Some(module) = unloaded {
                 self.waiting.entry(module).or_default().push(probe);
-                Err(anyhow!("the {module} module is not loaded"))
+                bail!("the {module} module is not loaded");
             }
-            (None, Probe::Kprobe(kprobe)) => {
-                self.attach_kprobe(set.find(kprobe.program)?, kprobe, kernel)
-            }
-            (None, Probe::Tracepoint(tracepoint)) => {
-                self.attach_tracepoint(set.find(tracepoint.program)?, tracepoint, kernel)
+            let program = set.find(probe.program)?;
+            match probe.kind {
+                ProbeKind::Tracepoint => self.attach_tracepoint(program, probe, kernel),
+                _ => self.attach_kprobe(program, probe, kernel),
             }
         });
         outcome.map_err(|reason| MissingProbe {
-            probe: probe.name().to_owned(),
-            reason: reason.to_string(),
-            hides: probe.hides().to_owned(),
             unused: unloaded.is_some(),
-            site: None,
+            ..missing_probe(probe.name, &reason.to_string(), probe.hides)
         })
     }
 
@@ -127,10 +122,8 @@ impl OptionalProbes {
         describe_modules(ebpf, &kernel)?;
         let (mut set, mut notices) = (ProgramSet::all(ebpf), Vec::new());
         for (module, probes) in loaded {
-            let missing: Vec<_> = probes
-                .into_iter()
-                .filter_map(|it| self.attach(&mut set, it, &kernel).err())
-                .collect();
+            let outcomes = probes.into_iter().map(|it| self.attach(&mut set, it, &kernel));
+            let missing: Vec<_> = outcomes.filter_map(Result::err).collect();
             if missing.is_empty() {
                 notices.push(format!(
                     "The {module} module has been loaded, and its probes are attached."
@@ -143,39 +136,42 @@ impl OptionalProbes {
     }
 
     pub(super) fn name_rules(&mut self, ebpf: &mut Ebpf, on: bool) -> Result<()> {
-        let Some((program, function)) = self.deferred_rule_probe.filter(|_| on) else {
+        let Some(probe) = self.deferred_rule_probe.filter(|_| on) else {
             self.temporary_rule_probe = None;
             return Ok(());
         };
         let nftrace_key = NftraceKey::hold()?;
-        let program: &mut KProbe = programs::find(ebpf, program)?.try_into()?;
-        let link = program.attach(function, 0).map_err(|error| anyhow!(brief(&error)))?;
+        let program: &mut KProbe = programs::find(ebpf, probe.program)?.try_into()?;
+        let link = program.attach(probe.name, 0).map_err(|error| anyhow!(brief(&error)))?;
         self.temporary_rule_probe = Some((program.take_link(link)?, nftrace_key));
         Ok(())
     }
 
     /// Fails if the probe cannot work, whether or not its module is loaded.
     fn check(&self, probe: Probe) -> Result<()> {
-        let Probe::Kprobe(kprobe) = probe else { return Ok(()) };
-        ensure!(!(kprobe.names_rules && self.options.no_rules), "--no-rules");
-        self.kprobes.as_ref().copied().map_err(|error| anyhow!("{error}"))
+        match (probe.kind, &self.kprobes) {
+            (ProbeKind::RuleKprobe, _) if self.options.no_rules => bail!("--no-rules"),
+            (ProbeKind::Tracepoint, _) | (_, Ok(())) => Ok(()),
+            (_, Err(error)) => bail!("{error}"),
+        }
     }
 
     fn attach_kprobe(
         &mut self,
         program: &mut Program,
-        kprobe: &Kprobe,
+        probe: Probe,
         kernel: &Kernel,
     ) -> Result<()> {
-        ensure!((kprobe.is_described)(kernel), "BTF does not describe the function");
-        if kprobe.names_rules && self.options.is_watch {
+        ensure!((probe.is_described)(kernel), "BTF does not describe the function");
+        let names_rules = probe.kind == ProbeKind::RuleKprobe;
+        if names_rules && self.options.is_watch {
             programs::load(program).map_err(|error| anyhow!(brief(&error)))?;
-            self.deferred_rule_probe = Some((kprobe.program, kprobe.function));
+            self.deferred_rule_probe = Some(probe);
             return Ok(());
         }
-        let nftrace_key = if kprobe.names_rules { Some(NftraceKey::hold()?) } else { None };
+        let nftrace_key = if names_rules { Some(NftraceKey::hold()?) } else { None };
         let program: &mut KProbe = program.try_into()?;
-        let attached = program.load().and_then(|()| program.attach(kprobe.function, 0));
+        let attached = program.load().and_then(|()| program.attach(probe.name, 0));
         attached.map_err(|error| anyhow!(brief(&error)))?;
         self.nftrace_key = nftrace_key.or(self.nftrace_key.take());
         Ok(())
@@ -184,29 +180,24 @@ impl OptionalProbes {
     fn attach_tracepoint(
         &mut self,
         program: &mut Program,
-        tracepoint: &Tracepoint,
+        probe: Probe,
         kernel: &Kernel,
     ) -> Result<()> {
-        ensure!((tracepoint.is_described)(kernel), "BTF does not describe what it reads");
+        ensure!((probe.is_described)(kernel), "BTF does not describe what it reads");
         let link = programs::load(program)
-            .and_then(|()| <&mut RawTracePoint>::try_from(program)?.attach(tracepoint.name))
+            .and_then(|()| <&mut RawTracePoint>::try_from(program)?.attach(probe.name))
             .map_err(|error| anyhow!(brief(&error)))?;
-        self.tracepoints.insert(tracepoint.program, Some(link));
+        self.tracepoints.insert(probe.program, Some(link));
         Ok(())
     }
 
     /// Detaches a tracepoint for a while, or attaches it again. One that was never attached stays so.
-    pub(super) fn set_attached(
-        &mut self,
-        ebpf: &mut Ebpf,
-        tracepoint: &Tracepoint,
-        on: bool,
-    ) -> Result<()> {
-        let Some(link) = self.tracepoints.get_mut(tracepoint.program) else { return Ok(()) };
-        let program: &mut RawTracePoint = programs::find(ebpf, tracepoint.program)?.try_into()?;
+    pub(super) fn set_attached(&mut self, ebpf: &mut Ebpf, probe: Probe, on: bool) -> Result<()> {
+        let Some(link) = self.tracepoints.get_mut(probe.program) else { return Ok(()) };
+        let program: &mut RawTracePoint = programs::find(ebpf, probe.program)?.try_into()?;
         match (link.take(), on) {
             (Some(attached), false) => program.detach(attached)?,
-            (None, true) => *link = Some(program.attach(tracepoint.name)?),
+            (None, true) => *link = Some(program.attach(probe.name)?),
             (unchanged, _) => *link = unchanged,
         }
         Ok(())

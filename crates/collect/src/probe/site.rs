@@ -1,6 +1,7 @@
 //! How a source describes a kprobe or a tracepoint: where it sits, what it needs, and what is hidden without it.
 
 use tracer_common::EventSource;
+use tracer_model::record::MissingProbe;
 
 use super::layout::Kernel;
 
@@ -10,60 +11,57 @@ pub(crate) const DROPS: &str = "kfree_skb";
 /// All the functions that the user chose are counted under this one.
 pub(crate) const FUNCTIONS: &str = "--probe";
 
-pub(crate) struct Kprobe {
-    /// The kernel function, which is also the probe's name.
-    pub function: &'static str,
-    pub program: &'static str,
-    pub module: Option<&'static str>,
-    /// Whether BTF describes what it reads.
-    pub is_described: fn(&Kernel) -> bool,
-    /// It sits on `__nft_trace_packet`, which nftables calls only while tracing is switched on.
-    pub names_rules: bool,
-    pub hides: &'static str,
-    pub sources: &'static [EventSource],
-}
-
-pub(crate) struct Tracepoint {
-    pub name: &'static str,
-    pub program: &'static str,
-    pub module: Option<&'static str>,
-    pub is_described: fn(&Kernel) -> bool,
-    pub hides: &'static str,
-    pub sources: &'static [EventSource],
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum ProbeKind {
+    Tracepoint,
+    Kprobe,
+    /// The kprobe on `__nft_trace_packet`, which nftables calls only while tracing is switched on.
+    RuleKprobe,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Probe {
-    Kprobe(&'static Kprobe),
-    Tracepoint(&'static Tracepoint),
+pub(crate) struct Probe {
+    pub(super) kind: ProbeKind,
+    /// The kernel function or the tracepoint.
+    pub name: &'static str,
+    pub(super) program: &'static str,
+    /// What a trace cannot show without it.
+    pub(super) hides: &'static str,
+    pub(super) module: Option<&'static str>,
+    /// Whether BTF describes what it reads.
+    pub(super) is_described: fn(&Kernel) -> bool,
+    pub sources: &'static [EventSource],
 }
 
 impl Probe {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Kprobe(kprobe) => kprobe.function,
-            Self::Tracepoint(tracepoint) => tracepoint.name,
-        }
+    pub(crate) const fn kprobe(name: &'static str, program: &'static str) -> Self {
+        let kind = ProbeKind::Kprobe;
+        Self { kind, name, program, hides: "", module: None, is_described: |_| true, sources: &[] }
     }
 
-    pub(super) fn module(self) -> Option<&'static str> {
-        match self {
-            Self::Kprobe(kprobe) => kprobe.module,
-            Self::Tracepoint(tracepoint) => tracepoint.module,
-        }
+    pub(crate) const fn tracepoint(name: &'static str, program: &'static str) -> Self {
+        Self { kind: ProbeKind::Tracepoint, ..Self::kprobe(name, program) }
     }
 
-    pub(crate) fn sources(self) -> &'static [EventSource] {
-        match self {
-            Self::Kprobe(kprobe) => kprobe.sources,
-            Self::Tracepoint(tracepoint) => tracepoint.sources,
-        }
+    pub(crate) const fn rule_kprobe(name: &'static str, program: &'static str) -> Self {
+        Self { kind: ProbeKind::RuleKprobe, ..Self::kprobe(name, program) }
     }
 
-    pub(super) fn hides(self) -> &'static str {
-        match self {
-            Self::Kprobe(kprobe) => kprobe.hides,
-            Self::Tracepoint(tracepoint) => tracepoint.hides,
-        }
+    pub(crate) const fn in_module(self, module: &'static str) -> Self {
+        Self { module: Some(module), ..self }
     }
+
+    pub(crate) const fn needs(self, is_described: fn(&Kernel) -> bool) -> Self {
+        Self { is_described, ..self }
+    }
+
+    /// Every probe states the events that it emits, and what they show to the user.
+    pub(crate) const fn shows(self, sources: &'static [EventSource], what: &'static str) -> Self {
+        Self { sources, hides: what, ..self }
+    }
+}
+
+pub(crate) fn missing_probe(probe: &str, reason: &str, hides: &str) -> MissingProbe {
+    let [probe, reason, hides] = [probe, reason, hides].map(str::to_owned);
+    MissingProbe { probe, reason, hides, unused: false, site: None }
 }

@@ -27,7 +27,7 @@ use super::{
     options::ProbeOptions,
     programs::{self, ProgramSet},
     ring::{self, EventRing},
-    site::{DROPS, Kprobe, Probe, TC, Tracepoint},
+    site::{DROPS, Probe, ProbeKind, TC, missing_probe},
     tc,
     tracer::{Tracer, follow_links},
 };
@@ -58,8 +58,7 @@ impl Tracer {
         filter: &Filter,
         options: ProbeOptions,
         facts: &Facts,
-        kprobes: &[&'static [Kprobe]],
-        tracepoints: &[&'static [Tracepoint]],
+        probes: &[&[Probe]],
     ) -> Result<Loaded> {
         let kernel = Kernel::read()?;
         let mut ebpf = create_maps(filter, options, &kernel)?;
@@ -68,15 +67,14 @@ impl Tracer {
         let mut optional = OptionalProbes::new(&mut ebpf, &kernel, options)?;
         let mut tc = tc::Attachments::default();
 
-        let kprobes = kprobes.iter().copied().flatten().map(Probe::Kprobe);
-        let tracepoints = tracepoints.iter().copied().flatten();
+        let (tracepoints, kprobes): (Vec<_>, Vec<_>) =
+            probes.concat().into_iter().partition(|it| it.kind == ProbeKind::Tracepoint);
         let mut large = vec![drop_program(&kernel)];
         large.extend(optional.has_kprobes().then_some(REPORTER));
-        large.extend(
-            tracepoints.clone().filter(|it| (it.is_described)(&kernel)).map(|it| it.program),
-        );
+        let described = tracepoints.iter().filter(|it| (it.is_described)(&kernel));
+        large.extend(described.map(|it| it.program));
         let attach_kprobes = |optional: &mut OptionalProbes, set: &mut ProgramSet| -> Vec<_> {
-            kprobes.clone().map(|probe| optional.attach(set, probe, &kernel)).collect()
+            kprobes.iter().map(|&probe| optional.attach(set, probe, &kernel)).collect()
         };
 
         let mut rest = ProgramSet::all(&mut ebpf);
@@ -98,13 +96,13 @@ impl Tracer {
         let mut tracer =
             Self { tc, conditions, probes, optional, kernel: kernel.clone(), counted, ebpf };
         tracer.attach_drops(&kernel)?;
-        for probe in tracepoints.map(Probe::Tracepoint) {
+        for probe in tracepoints {
             let outcome =
                 tracer.optional.attach(&mut ProgramSet::all(&mut tracer.ebpf), probe, &kernel);
-            tracer.record_outcome(outcome.map(|()| probe.name()));
+            tracer.record_outcome(outcome.map(|()| probe.name));
         }
-        for (probe, outcome) in kprobes.zip(of_kprobes) {
-            tracer.record_outcome(outcome.map(|()| probe.name()));
+        for (probe, outcome) in kprobes.iter().zip(of_kprobes) {
+            tracer.record_outcome(outcome.map(|()| probe.name));
         }
         if kernel.layout.skb_nfct == ABSENT {
             let hides = "conntrack state, and translation of the node's own connections";
@@ -122,8 +120,7 @@ impl Tracer {
     }
 
     fn lacks(&mut self, probe: &str, reason: &str, hides: &str) {
-        let [probe, reason, hides] = [probe, reason, hides].map(str::to_owned);
-        self.probes.missing.push(MissingProbe { probe, reason, hides, unused: false, site: None });
+        self.probes.missing.push(missing_probe(probe, reason, hides));
     }
 
     fn attach_drops(&mut self, kernel: &Kernel) -> Result<()> {
@@ -168,13 +165,11 @@ fn create_maps(filter: &Filter, options: ProbeOptions, kernel: &Kernel) -> Resul
     if !diagnostics {
         image.drop_source_lines()?;
     }
+    let log_level =
+        if diagnostics { VerifierLogLevel::default() } else { VerifierLogLevel::DISABLE };
     programs::loader()
         .btf(None)
-        .verifier_log_level(if diagnostics {
-            VerifierLogLevel::default()
-        } else {
-            VerifierLogLevel::DISABLE
-        })
+        .verifier_log_level(log_level)
         .override_global("LAYOUT", layout.as_bytes(), true)
         .override_global("CALL_LAYOUT", calls.as_bytes(), true)
         .override_global("HOOK_LAYOUT", hooks.as_bytes(), true)

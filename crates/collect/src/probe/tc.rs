@@ -28,6 +28,7 @@ use super::{
     foreign::{Zeroed, bpf},
     programs::{self, ProgramSet},
     rtnl_backoff::RtnlBackoff,
+    site::missing_probe,
 };
 use crate::netns;
 
@@ -104,13 +105,9 @@ impl Attachments {
             self.links.insert(link.index, state);
         }
         if self.lacks_files && !lacked_files {
-            missing.push(MissingProbe {
-                probe: "tc on every interface".to_owned(),
-                reason: format!("ulimit -n is {}", errors::file_limits().rlim_cur),
-                hides: "DNS over TCP and IPsec's steps on some interfaces".to_owned(),
-                unused: false,
-                site: None,
-            });
+            let reason = format!("ulimit -n is {}", errors::file_limits().rlim_cur);
+            let hides = "DNS over TCP and IPsec's steps on some interfaces";
+            missing.push(missing_probe("tc on every interface", &reason, hides));
         }
         self.started = true;
         Ok(missing)

@@ -18,7 +18,7 @@ use super::{
     optional::OptionalProbes,
     programs::{self, ProgramSet},
     ring,
-    site::{Probe, Tracepoint},
+    site::Probe,
     tc,
 };
 
@@ -102,13 +102,13 @@ impl Tracer {
     pub(crate) fn attach_once(&mut self, probe: Probe) -> Option<MissingProbe> {
         let mut tried =
             self.probes.attached.iter().chain(self.probes.missing.iter().map(|it| &it.probe));
-        if tried.any(|name| name == probe.name()) {
+        if tried.any(|name| name == probe.name) {
             return None;
         }
         let outcome =
             self.optional.attach(&mut ProgramSet::all(&mut self.ebpf), probe, &self.kernel);
         self.counted.update(&self.ebpf);
-        self.record_outcome(outcome.clone().map(|()| probe.name()));
+        self.record_outcome(outcome.clone().map(|()| probe.name));
         outcome.err().filter(|missing| !missing.unused)
     }
 
@@ -125,8 +125,8 @@ impl Tracer {
         self.optional.name_rules(&mut self.ebpf, on)
     }
 
-    pub(crate) fn set_attached(&mut self, tracepoints: &[Tracepoint], on: bool) -> Result<()> {
-        tracepoints.iter().try_for_each(|it| self.optional.set_attached(&mut self.ebpf, it, on))
+    pub(crate) fn set_attached(&mut self, tracepoints: &[Probe], on: bool) -> Result<()> {
+        tracepoints.iter().try_for_each(|&it| self.optional.set_attached(&mut self.ebpf, it, on))
     }
 
     /// Starts or stops the events, of all probes at once. There are none until this is called.

@@ -18,57 +18,36 @@ use zerocopy::TryFromBytes;
 use super::process::container;
 use crate::{
     event::{RawEvent, text, tuple},
-    probe::{Kprobe, ProgramNames, Tracepoint},
+    probe::{Probe, ProgramNames},
 };
 
-pub(crate) const TRACEPOINTS: &[Tracepoint] = &[Tracepoint {
-    name: "inet_sock_set_state",
-    program: "viptrace_socket",
-    module: None,
-    is_described: |kernel| kernel.calls.is_some(),
-    hides: "the process that makes a TCP call, and calls that never leave their pod",
-    sources: &[EventSource::SocketState],
-}];
+pub(crate) const TRACEPOINTS: &[Probe] =
+    &[Probe::tracepoint("inet_sock_set_state", "viptrace_socket")
+        .needs(|kernel| kernel.calls.is_some())
+        .shows(
+            &[EventSource::SocketState],
+            "the process that makes a TCP call, and calls that never leave their pod",
+        )];
 
-pub(crate) const ROUTE_LOOKUPS: &[Tracepoint] = &[
-    Tracepoint {
-        name: "fib_table_lookup",
-        program: "viptrace_route4",
-        module: None,
-        is_described: |kernel| kernel.calls.is_some(),
-        hides: "IPv4 calls that find no route",
-        sources: &[EventSource::Route4],
-    },
-    Tracepoint {
-        name: "fib6_table_lookup",
-        program: "viptrace_route6",
-        module: None,
-        is_described: |kernel| kernel.calls.is_some(),
-        hides: "IPv6 calls that find no route",
-        sources: &[EventSource::Route6],
-    },
+pub(crate) const ROUTE_LOOKUPS: &[Probe] = &[
+    Probe::tracepoint("fib_table_lookup", "viptrace_route4")
+        .needs(|kernel| kernel.calls.is_some())
+        .shows(&[EventSource::Route4], "IPv4 calls that find no route"),
+    Probe::tracepoint("fib6_table_lookup", "viptrace_route6")
+        .needs(|kernel| kernel.calls.is_some())
+        .shows(&[EventSource::Route6], "IPv6 calls that find no route"),
 ];
 
 const DENIALS: &str = "calls that an eBPF program refuses";
 
-pub(crate) const HOOK_RESULT: Kprobe = Kprobe {
-    function: "__cgroup_bpf_run_filter_sock_addr",
-    program: "viptrace_hook",
-    module: None,
-    is_described: |kernel| kernel.calls.is_some() && kernel.hooks.is_some(),
-    names_rules: false,
-    hides: DENIALS,
-    sources: &[EventSource::HookResult],
-};
+pub(crate) const HOOK_RESULT: Probe =
+    Probe::kprobe("__cgroup_bpf_run_filter_sock_addr", "viptrace_hook")
+        .needs(|kernel| kernel.calls.is_some() && kernel.hooks.is_some())
+        .shows(&[EventSource::HookResult], DENIALS);
 
-pub(crate) const CALL_RESULT: Tracepoint = Tracepoint {
-    name: "sys_exit",
-    program: "viptrace_exit",
-    module: None,
-    is_described: |kernel| kernel.calls.is_some() && kernel.hooks.is_some(),
-    hides: DENIALS,
-    sources: &[EventSource::CallResult],
-};
+pub(crate) const CALL_RESULT: Probe = Probe::tracepoint("sys_exit", "viptrace_exit")
+    .needs(|kernel| kernel.calls.is_some() && kernel.hooks.is_some())
+    .shows(&[EventSource::CallResult], DENIALS);
 
 /// `None` for another probe's event. Also for a pod's call to its own loopback address, which never
 /// reaches the node, unless a cgroup hook rewrote or refused it.

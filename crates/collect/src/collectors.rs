@@ -112,7 +112,7 @@ impl Collectors {
     ) -> Self {
         Self {
             all: Subsystems {
-                links: Links::new(),
+                links: Links::default(),
                 netfilter: Netfilter::new(rules, &support),
                 sockets: SocketCollector::new(cluster.clone(), &support, notify),
                 limiters: Limiters::default(),
@@ -121,7 +121,7 @@ impl Collectors {
                 bpf: BpfProgramCollector::new(&support),
                 drops: DropCollector::new(support.drop_reasons),
                 names: NameCollector::new(cluster),
-                ipvs: Ipvs::new(),
+                ipvs: Ipvs::default(),
             },
             sink: RecordSink::default(),
             known_flows: BoundedMap::default(),

@@ -23,21 +23,17 @@ pub(crate) enum ReadPriority {
 
 /// Enforces a pause after each run. A run for a drop may start early. Its pause is then queued
 /// behind the outstanding ones, so the long-term share of time stays the same.
-pub(crate) struct Throttle {
-    /// The shortest pause.
-    pause: Duration,
-    /// The pause is at least this many times as long as the work took.
-    factor: u32,
+///
+/// The pause lasts at least `PAUSE_MS` milliseconds, and at least `FACTOR` times as long as the
+/// work took.
+#[derive(Default)]
+pub(crate) struct Throttle<const PAUSE_MS: u64, const FACTOR: u32> {
     /// When the pauses of the latest runs end, oldest first. Each begins no earlier than the one
     /// before it ends.
     pause_ends: [Option<Instant>; BURST],
 }
 
-impl Throttle {
-    pub(crate) const fn new(pause_millis: u64, factor: u32) -> Self {
-        Self { pause: Duration::from_millis(pause_millis), factor, pause_ends: [None; BURST] }
-    }
-
+impl<const PAUSE_MS: u64, const FACTOR: u32> Throttle<PAUSE_MS, FACTOR> {
     /// Does the work, unless it was done too recently.
     pub(crate) fn run<T>(&mut self, work: impl FnOnce() -> T) -> Option<T> {
         self.run_at(ReadPriority::Routine, work)
@@ -89,7 +85,8 @@ impl Throttle {
         let took = end - start;
         let from = self.not_before(ReadPriority::Routine).map_or(start, |time| time.max(start));
         self.pause_ends.rotate_left(1);
-        self.pause_ends[BURST - 1] = Some(from + took + self.pause.max(took * self.factor));
+        let pause = Duration::from_millis(PAUSE_MS).max(took * FACTOR);
+        self.pause_ends[BURST - 1] = Some(from + took + pause);
     }
 }
 
@@ -127,7 +124,7 @@ mod tests {
 
     /// The times, in milliseconds, at which 10 ms of work runs when it is requested at these times.
     fn runs(requests: impl IntoIterator<Item = (u64, ReadPriority)>) -> Vec<u64> {
-        let (mut throttle, origin) = (Throttle::new(1, 9), Instant::now());
+        let (mut throttle, origin) = (Throttle::<1, 9>::default(), Instant::now());
         let at = |millis| origin + Duration::from_millis(millis);
         let mut runs = Vec::new();
         for (millis, priority) in requests {

@@ -57,6 +57,7 @@ pub(crate) const NETKIT_PEER: Probe = Probe::kprobe("netkit_peer_dev", "viptrace
     .in_module("netkit")
     .shows(&[EventSource::NetkitPeer], PEER_REDIRECTS);
 
+#[derive(Default)]
 pub(crate) struct BpfProgramCollector {
     /// Whether the kernel has the drop reason `TC_INGRESS`.
     has_tc_reasons: bool,
@@ -65,30 +66,19 @@ pub(crate) struct BpfProgramCollector {
     /// The ingress interface and original tuple of each skb whose next event shows it rewritten.
     arrivals: BoundedMap<SkbId, (IfIndex, Tuple), MAX_ARRIVALS>,
     maps: Vec<PinnedServiceMap>,
-    map_searches: Throttle,
+    map_searches: Throttle<2000, 100>,
     services: ServiceMapReader,
     looked_up: BoundedMap<Endpoint, Time, 1024>,
     /// Each driver's count of XDP drops when it was first read.
     xdp_baselines: FxHashMap<IfIndex, u64>,
-    counter_reads: Throttle,
+    counter_reads: Throttle<250, 200>,
     budget: TimeBudget,
 }
 
 impl BpfProgramCollector {
     pub(crate) fn new(support: &KernelSupport) -> Self {
-        Self {
-            has_tc_reasons: support.drop_reasons.values().any(|name| name == "TC_INGRESS"),
-            reader: AttachmentReader::default(),
-            links: FxHashMap::default(),
-            arrivals: BoundedMap::default(),
-            maps: Vec::new(),
-            map_searches: Throttle::new(2000, 100),
-            services: ServiceMapReader::default(),
-            looked_up: BoundedMap::default(),
-            xdp_baselines: FxHashMap::default(),
-            counter_reads: Throttle::new(250, 200),
-            budget: TimeBudget::default(),
-        }
+        let has_tc_reasons = support.drop_reasons.values().any(|name| name == "TC_INGRESS");
+        Self { has_tc_reasons, ..Self::default() }
     }
 
     /// Lists an interface's programs unless the cached list is fresh. Returns whether it did.

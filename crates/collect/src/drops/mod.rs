@@ -34,6 +34,7 @@ const MAX_REASON_SEARCHES: usize = 8;
 /// For a function whose address the kernel hides.
 const UNNAMED: &str = "?";
 
+#[derive(Default)]
 pub(crate) struct DropCollector {
     /// The name of each drop reason, without `SKB_DROP_REASON_`.
     reasons: HashMap<u32, String>,
@@ -43,7 +44,7 @@ pub(crate) struct DropCollector {
     symbols: Option<Symbols>,
     /// The modules that were loaded when `symbols` was read. A change invalidates it.
     modules: Vec<String>,
-    module_checks: Throttle,
+    module_checks: Throttle<100, 50>,
     /// A drop's stack trace is a separate event that comes first. Events from other CPUs can lie
     /// between the two, so stacks wait here for their drops.
     stacks: BoundedMap<SkbId, Vec<String>, 256>,
@@ -51,15 +52,7 @@ pub(crate) struct DropCollector {
 
 impl DropCollector {
     pub(crate) fn new(reasons: HashMap<u32, String>) -> Self {
-        let module_checks = Throttle::new(100, 50);
-        Self {
-            reasons,
-            searched_reasons: HashSet::new(),
-            symbols: None,
-            modules: Vec::new(),
-            module_checks,
-            stacks: BoundedMap::default(),
-        }
+        Self { reasons, ..Self::default() }
     }
 
     fn reason(&mut self, number: u32) -> Option<String> {

@@ -29,7 +29,7 @@ const ARRIVALS: usize = 64;
 pub(super) struct Ipsec {
     modules: Modules,
     tables: XfrmTables,
-    reads: Throttle,
+    reads: Throttle<50, 20>,
     /// The SPI and peer of each skb that has just been decrypted, kept until that skb is next seen at ingress.
     decrypted: BoundedMap<SkbId, DecryptedSection, ARRIVALS>,
     /// The latest packets at ingress, each in the slot that its skb address selects. Every such packet writes here, so
@@ -39,14 +39,8 @@ pub(super) struct Ipsec {
 
 impl Ipsec {
     pub(super) fn new(modules: Modules) -> Self {
-        let (tables, decrypted) = Default::default();
-        Self {
-            modules,
-            tables,
-            reads: Throttle::new(50, 20),
-            decrypted,
-            arrivals: Box::new([None; ARRIVALS]),
-        }
+        let (tables, reads, decrypted) = Default::default();
+        Self { modules, tables, reads, decrypted, arrivals: Box::new([None; ARRIVALS]) }
     }
 
     fn refresh(&mut self, priority: ReadPriority) {

@@ -46,7 +46,7 @@ const DROP_EVERY: Duration = Duration::from_millis(100);
 pub(crate) struct Encryption {
     ipsec: Ipsec,
     devices: BTreeMap<IfIndex, (Time, WireGuardDevice)>,
-    device_reads: Throttle,
+    device_reads: Throttle<20, 20>,
     /// When a packet last used each route, by device and inner address.
     routes: BoundedMap<(IfIndex, IpAddr), Time, MAX_ROUTES>,
     /// The peers that traced packets have been encrypted for, and when one's packet was last seen dropped.
@@ -55,14 +55,8 @@ pub(crate) struct Encryption {
 
 impl Encryption {
     pub(crate) fn new(modules: Modules) -> Self {
-        let (devices, routes, peers) = Default::default();
-        Self {
-            ipsec: Ipsec::new(modules),
-            devices,
-            device_reads: Throttle::new(20, 20),
-            routes,
-            peers,
-        }
+        let (devices, device_reads, routes, peers) = Default::default();
+        Self { ipsec: Ipsec::new(modules), devices, device_reads, routes, peers }
     }
 
     fn note_peer(&mut self, peer: IpAddr) {

@@ -32,21 +32,17 @@ pub(crate) const KPROBES: &[Probe] = &[
         .shows(&[EventSource::Ipvs6], IPVS),
 ];
 
+#[derive(Default)]
 pub(crate) struct Ipvs {
     /// Of every virtual service.
     addresses: FxHashSet<Endpoint>,
     /// The services that traced flows have used. Listing real servers takes one netlink request for each service, so
     /// the others' are not read.
     services: FxHashMap<Endpoint, VirtualService>,
-    reads: Throttle,
+    reads: Throttle<20, 20>,
 }
 
 impl Ipvs {
-    pub(crate) fn new() -> Self {
-        let (addresses, services) = Default::default();
-        Self { addresses, services, reads: Throttle::new(20, 20) }
-    }
-
     /// Stores a new reading of `services`, and reports those that were deleted. True if it differs from the last.
     fn replace(
         &mut self,
@@ -112,7 +108,7 @@ mod tests {
             scheduler: "rr".to_owned(),
             servers: Vec::new(),
         });
-        let (mut ipvs, mut sink, time) = (Ipvs::new(), RecordSink::default(), Time(1));
+        let (mut ipvs, mut sink, time) = (Ipvs::default(), RecordSink::default(), Time(1));
         ipvs.replace(vec![kept.clone(), deleted.clone(), never_called], time, &mut sink);
         for called in [&kept, &deleted] {
             sink.facts.apply(&Fact::VirtualService(called.clone()));

@@ -37,22 +37,12 @@ pub(crate) const TRANSMIT: Probe = Probe::tracepoint("net_dev_queue", "viptrace_
 pub(crate) const RECEIVE: Probe = Probe::tracepoint("netif_receive_skb", "viptrace_receive")
     .shows(&[EventSource::Receive], "packets that come in by interfaces that take no tc program");
 
+#[derive(Default)]
 pub(crate) struct Links {
-    sysctl_reads: Throttle,
-    drop_reads: Throttle,
-    neighbour_reads: Throttle,
+    sysctl_reads: Throttle<250, 20>,
+    drop_reads: Throttle<20, 20>,
+    neighbour_reads: Throttle<500, 100>,
     last_new_flow: Time,
-}
-
-impl Links {
-    pub(crate) fn new() -> Self {
-        Self {
-            sysctl_reads: Throttle::new(250, 20),
-            drop_reads: Throttle::new(20, 20),
-            neighbour_reads: Throttle::new(500, 100),
-            last_new_flow: Time::default(),
-        }
-    }
 }
 
 impl Collector for Links {

@@ -22,10 +22,11 @@ use crate::{
     throttle::Throttle,
 };
 
+#[derive(Default)]
 pub(super) struct OnDemandProbes {
     loaded: LoadedKinds,
     reader: AttachmentReader,
-    scans: Throttle,
+    scans: Throttle<900, 500>,
     /// The XDP, tc and netkit hooks at which a third-party program has been seen, on any interface.
     hooks: FxHashSet<Hook>,
     namespaces: NetnsResolver,
@@ -35,18 +36,6 @@ pub(super) struct OnDemandProbes {
 }
 
 impl OnDemandProbes {
-    pub(super) fn new() -> Self {
-        Self {
-            loaded: LoadedKinds::default(),
-            reader: AttachmentReader::default(),
-            scans: Throttle::new(900, 500),
-            hooks: FxHashSet::default(),
-            namespaces: NetnsResolver::default(),
-            tried_pods: FxHashSet::default(),
-            has_reported_failure: false,
-        }
-    }
-
     /// Scans for third-party BPF programs. Returns facts only for hooks at which none was known.
     pub(super) fn scan(&mut self, facts: &Facts) -> Vec<Fact> {
         let had_socket_programs = self.has_socket_programs();

@@ -53,7 +53,7 @@ pub(crate) struct Netfilter {
     dropped_by_rule: BoundedMap<SkbId, (), MAX_DROPPED_BY_RULE>,
     /// The last search of conntrack's table for SNAT ports in use: its reply tuple, and the ports that it found.
     ports_taken: Option<(Tuple, Option<Vec<u16>>)>,
-    port_counts: Throttle,
+    port_counts: Throttle<200, 20>,
     routability: PodRoutability,
     modules: Modules,
 }
@@ -68,8 +68,8 @@ impl Netfilter {
             jumps: JumpOverflow::default(),
             dropped_by_rule: BoundedMap::default(),
             ports_taken: None,
-            port_counts: Throttle::new(200, 20),
-            routability: PodRoutability::new(),
+            port_counts: Throttle::default(),
+            routability: PodRoutability::default(),
             modules: support.modules.clone(),
         }
     }

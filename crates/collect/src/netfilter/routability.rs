@@ -20,17 +20,14 @@ use crate::{probe::Modules, throttle::Throttle};
 const MAX_ENTRIES: usize = 20_000;
 const MAX_PEERS: usize = 256;
 
+#[derive(Default)]
 pub(super) struct PodRoutability {
     /// The machines that were exchanging packets with pods' own addresses when the table was last read.
     peers: FxHashSet<IpAddr>,
-    reads: Throttle,
+    reads: Throttle<500, 100>,
 }
 
 impl PodRoutability {
-    pub(super) fn new() -> Self {
-        Self { peers: FxHashSet::default(), reads: Throttle::new(500, 100) }
-    }
-
     /// `PodsRoutableFrom`, if this is a pod's first packet to the outside with no SNAT, and conntrack shows that
     /// replies from there reach pods.
     pub(super) fn check(

@@ -30,7 +30,7 @@ pub(crate) struct RuleExplainer {
     reading: Option<thread::JoinHandle<Option<LiveRuleset>>>,
     ruleset: Option<LiveRuleset>,
     cluster: Cluster,
-    checks: Throttle,
+    checks: Throttle<10, 4>,
     /// Flows that differ only in their source ports match the same rules, so the keys leave that port out.
     nat: BoundedMap<NatCacheKey, Arc<NatExplanation>, MAX_CACHED>,
     /// Keyed likewise. Drops are not cached, so that each one's rule is checked against the packet that it dropped.
@@ -61,7 +61,7 @@ impl RuleExplainer {
             reading: Some(reading),
             ruleset: None,
             cluster,
-            checks: Throttle::new(10, 4),
+            checks: Throttle::default(),
             nat: BoundedMap::default(),
             observed: BoundedMap::default(),
         }

@@ -66,17 +66,14 @@ struct BalancerRow {
     external_ids: OvsdbMap,
 }
 
+#[derive(Default)]
 pub(super) struct Ovn {
     /// Each logical flow's UUID, by its cookie. It is listed again when a cookie is unknown.
     logical_flows: FxHashMap<u32, Uuid>,
-    listings: Throttle,
+    listings: Throttle<500, 20>,
 }
 
 impl Ovn {
-    pub(super) fn new() -> Self {
-        Self { logical_flows: FxHashMap::default(), listings: Throttle::new(500, 20) }
-    }
-
     /// Adds the logical flow and its ACL or load balancer to the verdict, if the databases are
     /// reachable. `called` is the packet's destination.
     pub(super) fn explain(&mut self, traced: &mut ParsedTrace, called: Endpoint) -> io::Result<()> {

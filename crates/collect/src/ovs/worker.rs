@@ -64,7 +64,7 @@ impl OvsWorker {
 /// `ovs-vswitchd` also handles the node's upcalls, so it gets at most 20 requests a second, and is
 /// kept busy for at most half of the time.
 fn work(jobs: &Receiver<OvsJob>, replies: &Sender<OvsReply>) -> Option<()> {
-    let (mut pace, mut ovn) = (Throttle::new(50, 1), Ovn::new());
+    let (mut pace, mut ovn) = (Throttle::<50, 1>::default(), Ovn::default());
     for job in jobs {
         pace.wait();
         let start = pace.begin()?;

@@ -18,7 +18,7 @@ const KNOWN: [(&str, &str); 12] = [
     ("xfrm_user", "xfrm_user_rcv_msg"),
 ];
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Modules {
     built_in: Vec<&'static str>,
 }

@@ -42,9 +42,10 @@ struct ScannedNetns {
     links: Vec<Link>,
 }
 
+#[derive(Default)]
 pub(crate) struct StackedScanner {
     modules: Modules,
-    scans: Throttle,
+    scans: Throttle<900, 100>,
     /// By the inodes of their namespaces.
     pods: BTreeMap<u32, ScannedNetns>,
     has_scanned: bool,
@@ -53,13 +54,7 @@ pub(crate) struct StackedScanner {
 
 impl StackedScanner {
     pub(crate) fn new(modules: Modules) -> Self {
-        Self {
-            modules,
-            scans: Throttle::new(900, 100),
-            pods: BTreeMap::new(),
-            has_scanned: false,
-            indexes_given: 0,
-        }
+        Self { modules, ..Self::default() }
     }
 
     pub(crate) fn links(&self) -> Vec<Link> {

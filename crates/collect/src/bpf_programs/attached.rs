@@ -14,7 +14,7 @@ use netlink_packet_core::NLM_F_ACK;
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     link::{LinkAttribute, LinkXdp},
-    tc::{TcAttribute, TcFilterBpfOption, TcMessage, TcOption},
+    tc::{TcFilterBpfOption, TcMessage, TcOption},
 };
 use tracer_model::{
     net::IfIndex,
@@ -23,7 +23,7 @@ use tracer_model::{
 
 use crate::{
     links::link_request,
-    netlink::{Netlink, TcSide, filters},
+    netlink::{Netlink, TcSide, attribute, filters, is_ingress_only, tc_options},
     netns::entries,
     probe::{AttachType, ProgramNames, attached_to_cgroup, attached_to_link},
 };
@@ -81,10 +81,9 @@ impl AttachmentReader {
         let ingress = filters(netlink, link.index, TcSide::Ingress)?;
         let mut egress = filters(netlink, link.index, TcSide::Egress)?;
         // Unlike `clsact`, the `ingress` qdisc has one filter block, and returns it for egress too.
-        let is_listed_twice = ingress
-            .first()
-            .zip(egress.first())
-            .is_some_and(|(one, other)| one.attributes == other.attributes);
+        let first_two = ingress.first().zip(egress.first());
+        let is_listed_twice =
+            first_two.is_some_and(|(one, other)| one.attributes == other.attributes);
         if is_listed_twice && is_ingress_only(netlink, link.index)? {
             egress.clear();
         }
@@ -97,9 +96,7 @@ impl AttachmentReader {
             }
         }
         ids.sort_by_key(|(hook, _)| *hook);
-        let named = ids
-            .into_iter()
-            .filter_map(|(hook, id)| Some(BpfProgram { name: self.names.of(id)?, id, hook }));
+        let named = ids.into_iter().filter_map(|(hook, id)| self.names.program(id, hook));
         Ok(LinkAttachments { programs: named.collect(), other_filters })
     }
 
@@ -116,19 +113,15 @@ impl AttachmentReader {
             let mut programs = Vec::new();
             for (kind, hook) in SOCKET_HOOKS {
                 let ids = attached_to_cgroup(cgroup.as_fd(), kind).into_iter();
-                programs.extend(
-                    ids.filter_map(|id| Some(BpfProgram { name: self.names.of(id)?, id, hook })),
-                );
+                programs.extend(ids.filter_map(|id| self.names.program(id, hook)));
             }
             if !programs.is_empty()
                 && let Ok(below) = path.strip_prefix(root)
             {
                 found.push((Path::new("/").join(below), programs));
             }
-            unsearched.extend(
-                entries(&path)
-                    .filter(|child| matches!(fs::symlink_metadata(child), Ok(it) if it.is_dir())),
-            );
+            let is_folder = |it: &PathBuf| fs::symlink_metadata(it).is_ok_and(|it| it.is_dir());
+            unsearched.extend(entries(&path).filter(is_folder));
         }
         found.sort_by(|one, other| one.0.cmp(&other.0));
         found
@@ -151,24 +144,6 @@ fn xdp(netlink: &mut Netlink, link: IfIndex) -> io::Result<Vec<(Hook, u32)>> {
     Ok(ids)
 }
 
-/// Whether the interface has the `ingress` qdisc, and not `clsact`.
-fn is_ingress_only(netlink: &mut Netlink, link: IfIndex) -> io::Result<bool> {
-    let kind = TcAttribute::Kind("ingress".to_owned());
-    let qdiscs =
-        netlink.dump(Message::GetQueueDiscipline(TcMessage::with_index(link.get() as i32)))?;
-    Ok(qdiscs.iter().any(|reply| {
-        let Message::NewQueueDiscipline(qdisc) = reply else { return false };
-        qdisc.header.index as u32 == link.get() && qdisc.attributes.contains(&kind)
-    }))
-}
-
 fn program_of(filter: &TcMessage) -> Option<u32> {
-    let mut options = filter.attributes.iter().flat_map(|attribute| match attribute {
-        TcAttribute::Options(options) => &options[..],
-        _ => &[],
-    });
-    options.find_map(|option| match option {
-        TcOption::Bpf(TcFilterBpfOption::ProgId(id)) => Some(*id),
-        _ => None,
-    })
+    attribute!(tc_options(filter), TcOption::Bpf(TcFilterBpfOption::ProgId(id)) => *id)
 }

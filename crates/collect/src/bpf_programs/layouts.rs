@@ -3,15 +3,13 @@
 //! These are internal to each product and change between releases. A map is read only if its name,
 //! its sizes and any BTF that it has match a known layout.
 
-use std::net::IpAddr;
-
 use tracer_model::{
     net::Endpoint,
     record::{Product, TrafficPolicy},
 };
 
 use crate::{
-    netlink::{field, word},
+    netlink::{field, ip_of_length, octets, word},
     probe::{MapTypeLayout, PinnedMap},
 };
 
@@ -203,10 +201,7 @@ impl ServiceMapLayout {
         service: Endpoint,
         port: fn([u8; 2]) -> u16,
     ) -> Option<Endpoint> {
-        let address = match self.is_ipv6 {
-            true => IpAddr::from(field::<16>(value, 0)?),
-            false => IpAddr::from(field::<4>(value, 0)?),
-        };
+        let address = ip_of_length(value.get(..self.address_bytes())?)?;
         Some(Endpoint::new(address, port(field(value, self.address_bytes())?), service.proto))
     }
 }
@@ -296,13 +291,6 @@ impl CiliumScope {
         all.retain(|backend| !internal.backends.contains(backend));
         all.extend(internal.backends);
         ServiceLookup::Backends { all, no_local_backend }
-    }
-}
-
-fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(address) => address.octets().into(),
-        IpAddr::V6(address) => address.octets().into(),
     }
 }
 

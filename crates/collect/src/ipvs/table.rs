@@ -3,7 +3,7 @@
 //! `/proc/net/ip_vs` will not do. Its `seq_next` counts the services of every network namespace and its
 //! `seq_start` only the reader's, so it skips some wherever two namespaces use IPVS, as kind's nodes do.
 
-use std::{io, net::IpAddr, path::Path};
+use std::{io, path::Path};
 
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP};
 use rustc_hash::FxHashSet;
@@ -12,7 +12,7 @@ use tracer_model::{
     record::{RealServer, VirtualService},
 };
 
-use crate::netlink::{Attrs, AttrsBuilder, GenlFamily, ip_address};
+use crate::netlink::{Attrs, AttrsBuilder, GenlFamily, ip_address, octets};
 
 const CMD_GET_SERVICE: u8 = 4;
 const CMD_GET_DEST: u8 = 8;
@@ -36,12 +36,10 @@ impl IpvsClient {
         if !Path::new("/proc/thread-self/net/ip_vs").exists() {
             return T::default();
         }
-        GenlFamily::open("IPVS", 1, 0).and_then(|family| read(&mut Self(family))).unwrap_or_else(
-            |error| {
-                log::warn!("cannot read the IPVS services: {error}");
-                T::default()
-            },
-        )
+        let result = GenlFamily::open("IPVS", 1, 0).and_then(|family| read(&mut Self(family)));
+        result
+            .inspect_err(|error| log::warn!("cannot read the IPVS services: {error}"))
+            .unwrap_or_default()
     }
 
     /// A service that is selected by fwmark has no address, and is left out.
@@ -91,14 +89,11 @@ pub fn virtual_services() -> Vec<VirtualService> {
 
 /// The attributes by which `ip_vs_genl_parse_service` finds a service.
 fn service_key(service: Endpoint) -> AttrsBuilder {
-    let (family, address) = match service.address {
-        IpAddr::V4(address) => (libc::AF_INET, address.octets().to_vec()),
-        IpAddr::V6(address) => (libc::AF_INET6, address.octets().to_vec()),
-    };
+    let family = if service.address.is_ipv6() { libc::AF_INET6 } else { libc::AF_INET };
     AttrsBuilder::default()
         .bytes(SVC_ATTR_AF, &(family as u16).to_ne_bytes())
         .bytes(SVC_ATTR_PROTOCOL, &u16::from(service.proto.0).to_ne_bytes())
-        .bytes(SVC_ATTR_ADDR, &address)
+        .bytes(SVC_ATTR_ADDR, &octets(service.address))
         .bytes(SVC_ATTR_PORT, &service.port.to_be_bytes())
 }
 

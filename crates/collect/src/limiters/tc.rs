@@ -6,17 +6,17 @@ use std::io;
 use netlink_packet_core::Emitable;
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
-    tc::{TcAttribute, TcHandle, TcMessage, TcOption, TcStats2},
+    tc::{TcAttribute, TcMessage, TcOption, TcStats2},
 };
 use tracer_model::{
     net::IfIndex,
     record::{Limiter, LimiterKind},
 };
 
-use crate::netlink::{Attrs, Netlink, TcSide, word};
-
-/// `TC_H_INGRESS`, the parent of an `ingress` or `clsact` qdisc.
-const INGRESS_QDISC: TcHandle = TcHandle { major: 0xffff, minor: 0xfff1 };
+use crate::netlink::{
+    self, Attrs, INGRESS_QDISC, Netlink, TcSide, attribute, dump_tc, tc_kind, tc_message,
+    tc_options, word,
+};
 
 /// Where a qdisc, class or action keeps its rate: an offset in its first attribute, and the attribute for rates over
 /// 32 bits.
@@ -39,46 +39,32 @@ const ACTION_DEPTH: usize = 3;
 
 pub(super) fn read(links: &[IfIndex]) -> io::Result<Vec<(IfIndex, Vec<Limiter>)>> {
     let mut netlink = Netlink::open()?;
-    let qdiscs = dump(&mut netlink, Message::GetQueueDiscipline(TcMessage::default()))?;
+    let qdiscs = netlink::qdiscs(&mut netlink)?;
     links.iter().map(|&link| Ok((link, of_link(&mut netlink, &qdiscs, link)?))).collect()
 }
 
 fn of_link(netlink: &mut Netlink, qdiscs: &[TcMessage], link: IfIndex) -> io::Result<Vec<Limiter>> {
     let mut limiters = Vec::from_iter(shaper(netlink, qdiscs, link)?);
     let sides: &[_] =
-        match on(qdiscs, link).find(|it| it.header.parent == INGRESS_QDISC).and_then(kind) {
+        match on(qdiscs, link).find(|it| it.header.parent == INGRESS_QDISC).and_then(tc_kind) {
             Some("ingress") => &[TcSide::Ingress],
             Some("clsact") => &[TcSide::Ingress, TcSide::Egress],
             _ => &[],
         };
     for &side in sides {
-        let mut request = TcMessage::with_index(link.get() as i32);
-        request.header.parent = side.parent();
-        let is_ingress = side == TcSide::Ingress;
-        for filter in dump(netlink, Message::GetTrafficFilter(request))? {
+        let request = tc_message(link, side.parent());
+        let on_side = |it| Limiter { link, is_ingress: side == TcSide::Ingress, ..it };
+        for filter in dump_tc(netlink, Message::GetTrafficFilter(request))? {
             let options = options(&filter);
-            if let Some(bytes_per_second) =
-                action(&options, b"police\0", ACTION_DEPTH).and_then(|it| rate(it, &POLICE))
-            {
-                let kind = LimiterKind::Police;
-                limiters.push(Limiter {
-                    link,
-                    is_ingress,
-                    queue_link: link,
-                    kind,
-                    bytes_per_second,
-                    backlog: 0,
-                });
-            }
+            let police =
+                action(&options, b"police\0", ACTION_DEPTH).and_then(|it| rate(it, &POLICE));
+            let police = police.map(|rate| limiter(link, LimiterKind::Police, rate, 0));
+            limiters.extend(police.map(on_side));
             // The CNI bandwidth plugin limits what a pod sends by redirecting it through an ifb device.
             let mirred = action(&options, b"mirred\0", ACTION_DEPTH)
                 .and_then(|it| Attrs(it).get(MIRRED_PARAMETERS));
             if let Some(to) = mirred.and_then(|it| IfIndex::new(word(it, MIRRED_LINK)?)) {
-                limiters.extend(shaper(netlink, qdiscs, to)?.map(|it| Limiter {
-                    link,
-                    is_ingress,
-                    ..it
-                }));
+                limiters.extend(shaper(netlink, qdiscs, to)?.map(on_side));
             }
         }
     }
@@ -92,75 +78,41 @@ fn shaper(
     link: IfIndex,
 ) -> io::Result<Option<Limiter>> {
     let mut classes = Vec::new();
-    if on(qdiscs, link).any(|qdisc| kind(qdisc) == Some("htb")) {
+    if on(qdiscs, link).any(|qdisc| tc_kind(qdisc) == Some("htb")) {
         classes =
-            dump(netlink, Message::GetTrafficClass(TcMessage::with_index(link.get() as i32)))?;
+            dump_tc(netlink, Message::GetTrafficClass(TcMessage::with_index(link.get() as i32)))?;
     }
-    let buckets = on(qdiscs, link)
-        .filter(|it| kind(it) == Some("tbf"))
-        .map(|it| (it, LimiterKind::Tbf, &TBF));
-    let classes = classes
-        .iter()
-        .filter(|it| kind(it) == Some("htb"))
-        .map(|it| (it, LimiterKind::Htb, &HTB_CEILING));
+    let buckets = on(qdiscs, link).filter(|it| tc_kind(it) == Some("tbf"));
+    let buckets = buckets.map(|it| (it, LimiterKind::Tbf, &TBF));
+    let classes = classes.iter().filter(|it| tc_kind(it) == Some("htb"));
+    let classes = classes.map(|it| (it, LimiterKind::Htb, &HTB_CEILING));
     let limiters = buckets.chain(classes).filter_map(|(message, kind, location)| {
-        let bytes_per_second = rate(&options(message), location)?;
-        Some(Limiter {
-            link,
-            is_ingress: false,
-            queue_link: link,
-            kind,
-            bytes_per_second,
-            backlog: backlog(message),
-        })
+        Some(limiter(link, kind, rate(&options(message), location)?, backlog(message)))
     });
     Ok(limiters.max_by_key(|it| (it.delay(), std::cmp::Reverse(it.bytes_per_second))))
 }
 
-fn dump(netlink: &mut Netlink, request: Message) -> io::Result<Vec<TcMessage>> {
-    let replies = netlink.dump(request)?.into_iter().filter_map(|reply| match reply {
-        Message::NewQueueDiscipline(it)
-        | Message::NewTrafficClass(it)
-        | Message::NewTrafficFilter(it) => Some(it),
-        _ => None,
-    });
-    Ok(replies.collect())
+/// One on the interface's own egress.
+fn limiter(link: IfIndex, kind: LimiterKind, bytes_per_second: u64, backlog: u32) -> Limiter {
+    Limiter { link, is_ingress: false, queue_link: link, kind, bytes_per_second, backlog }
 }
 
 fn on(qdiscs: &[TcMessage], link: IfIndex) -> impl Iterator<Item = &TcMessage> {
     qdiscs.iter().filter(move |qdisc| qdisc.header.index as u32 == link.get())
 }
 
-fn kind(message: &TcMessage) -> Option<&str> {
-    message.attributes.iter().find_map(|attribute| match attribute {
-        TcAttribute::Kind(kind) => Some(kind.as_str()),
-        _ => None,
-    })
-}
-
 fn backlog(message: &TcMessage) -> u32 {
-    for attribute in &message.attributes {
-        if let TcAttribute::Stats2(all) = attribute
-            && let Some(TcStats2::Queue(queue)) =
-                all.iter().find(|it| matches!(it, TcStats2::Queue(_)))
-        {
-            return queue.backlog;
-        }
-    }
-    0
+    let stats = attribute!(message.attributes, TcAttribute::Stats2(all) => &all[..]);
+    attribute!(stats.unwrap_or_default(), TcStats2::Queue(queue) => queue.backlog).unwrap_or(0)
 }
 
 /// The attributes in a message's options, as the kernel sent them.
 fn options(message: &TcMessage) -> Vec<u8> {
-    for attribute in &message.attributes {
-        let TcAttribute::Options(options) = attribute else { continue };
-        let mut bytes = vec![0; options.as_slice().buffer_len()];
-        options.as_slice().emit(&mut bytes);
-        // The options of a kind that the crate does not know come wrapped in their own attribute.
-        let is_wrapped = matches!(options[..], [TcOption::Other(_)]);
-        return if is_wrapped { bytes.split_off(4) } else { bytes };
-    }
-    Vec::new()
+    let options = tc_options(message);
+    let mut bytes = vec![0; options.buffer_len()];
+    options.emit(&mut bytes);
+    // The options of a kind that the crate does not know come wrapped in their own attribute.
+    if matches!(options, [TcOption::Other(_)]) { bytes.split_off(4) } else { bytes }
 }
 
 /// The options of the first action of this kind. Each classifier keeps its actions under a different attribute type, so

@@ -17,15 +17,7 @@ use tracer_model::{
     record::{Address, Fact, FdbEntry, Link, LinkKind, Neighbour, NeighbourState},
 };
 
-/// The first attribute that fits a pattern.
-macro_rules! attribute {
-    ($list:expr, $pattern:pat => $value:expr) => {
-        $list
-            .iter()
-            .find_map(|attribute| if let $pattern = attribute { Some($value) } else { None })
-    };
-}
-pub(crate) use attribute;
+use crate::netlink::{attribute, ip_of_length};
 
 pub(crate) fn link(message: &LinkMessage) -> Option<Link> {
     let all = &message.attributes;
@@ -111,10 +103,7 @@ pub(super) fn neighbour(message: &NeighbourMessage, gone: bool) -> Option<Fact> 
     let address = match attribute!(message.attributes, NeighbourAttribute::Destination(to) => to)? {
         NeighbourAddress::Inet(address) => IpAddr::from(*address),
         NeighbourAddress::Inet6(address) => IpAddr::from(*address),
-        NeighbourAddress::Other(bytes) => <[u8; 4]>::try_from(&bytes[..])
-            .map(IpAddr::from)
-            .or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from))
-            .ok()?,
+        NeighbourAddress::Other(bytes) => ip_of_length(bytes)?,
         _ => return None,
     };
     let mac = attribute!(message.attributes, NeighbourAttribute::LinkLayerAddress(mac) => Mac::from_slice(mac)).flatten();

@@ -15,7 +15,7 @@ use tracer_model::{
     record::{IpRule, IpRuleAction, Route, RouteKind, RouteTable},
 };
 
-use super::messages::attribute;
+use crate::netlink::attribute;
 
 /// `RT_TABLE_LOCAL` has a route for each of the node's own addresses. It is skipped, since the addresses are recorded.
 const LOCAL_TABLE: u32 = 255;

@@ -20,7 +20,7 @@ use tracer_model::{
 };
 
 use super::{messages, routes};
-use crate::netlink::Netlink;
+use crate::netlink::{Netlink, attribute};
 
 const GROUPS: [u32; 9] = [
     libc::RTNLGRP_TC,
@@ -299,8 +299,8 @@ pub(crate) fn link_peer(
     let mut found = None;
     socket.ask(link_request(link.get()), netlink_packet_core::NLM_F_ACK, |reply| {
         let Message::NewLink(LinkMessage { attributes, .. }) = reply else { return };
-        let peer = messages::attribute!(attributes, LinkAttribute::Link(peer) => IfIndex::new(*peer));
-        found = messages::attribute!(attributes, LinkAttribute::LinkNetNsId(id) => (*id, peer.flatten()));
+        let peer = attribute!(attributes, LinkAttribute::Link(peer) => IfIndex::new(*peer));
+        found = attribute!(attributes, LinkAttribute::LinkNetNsId(id) => (*id, peer.flatten()));
     })?;
     Ok(found)
 }

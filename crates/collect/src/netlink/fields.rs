@@ -19,3 +19,16 @@ pub(crate) fn ip_address(union: &[u8], family: &[u8]) -> Option<IpAddr> {
         _ => None,
     }
 }
+
+/// From exactly 4 or 16 bytes.
+pub(crate) fn ip_of_length(bytes: &[u8]) -> Option<IpAddr> {
+    let ipv4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+    ipv4.or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
+}
+
+pub(crate) fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}

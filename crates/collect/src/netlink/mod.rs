@@ -7,17 +7,20 @@
 //! The last two, and xfrm on the bare socket, read attributes in place with [`Attrs`].
 
 mod fields;
-mod filters;
 mod generic;
 mod names;
 mod netfilter;
 mod socket;
+mod tc;
 mod typed;
 
-pub(crate) use fields::{field, ip_address, word};
-pub(crate) use filters::{TcSide, filters};
+pub(crate) use fields::{field, ip_address, ip_of_length, octets, word};
 pub(crate) use generic::GenlFamily;
 pub(crate) use netfilter::{Nfnetlink, nfnetlink_request};
 pub(crate) use socket::{NetlinkRequest, NetlinkSocket};
+pub(crate) use tc::{
+    INGRESS_QDISC, TcSide, dump_tc, filters, is_ingress_only, qdiscs, tc_kind, tc_message,
+    tc_options,
+};
 pub(crate) use tracer_netfilter::attrs::{Attrs, AttrsBuilder};
-pub(crate) use typed::Netlink;
+pub(crate) use typed::{Netlink, attribute};

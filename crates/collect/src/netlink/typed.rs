@@ -14,6 +14,16 @@ use super::{
     socket::{NetlinkRequest, NetlinkSocket, Received},
 };
 
+/// The first attribute that fits a pattern.
+macro_rules! attribute {
+    ($list:expr, $pattern:pat => $value:expr) => {
+        $list
+            .iter()
+            .find_map(|attribute| if let $pattern = attribute { Some($value) } else { None })
+    };
+}
+pub(crate) use attribute;
+
 pub(crate) struct Netlink<Message = RouteNetlinkMessage>(NetlinkSocket, PhantomData<Message>);
 
 impl Netlink {

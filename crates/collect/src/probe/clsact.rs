@@ -25,13 +25,15 @@ use tracer_model::net::IfIndex;
 
 use super::foreign::OWN_PREFIX;
 use super::rtnl_backoff::RtnlBackoff;
-use crate::netlink::{Netlink, TcSide, filters};
+use crate::netlink::{
+    INGRESS_QDISC, Netlink, TcSide, attribute, filters, is_ingress_only, qdiscs, tc_message,
+    tc_options,
+};
 
 const HANDLE_MAJOR: u16 = 0x7670;
 const ADDED_QDISC: u16 = 1 << 15;
 /// Among eBPF filters of one priority, the newest runs first.
 const PRIORITY: u32 = 1;
-const QDISC: TcHandle = TcHandle { major: 0xffff, minor: 0xfff1 };
 
 pub(super) struct Clsact {
     netlink: Netlink,
@@ -48,19 +50,10 @@ fn claim(run: u16) -> Option<UnixDatagram> {
 
 /// The run that a filter belongs to, if it is viptrace's.
 fn owner(filter: &TcMessage) -> Option<u16> {
-    let is_ours = |option: &TcOption| matches!(option, TcOption::Bpf(TcFilterBpfOption::ProgName(name)) if name.starts_with(OWN_PREFIX));
-    let named = filter
-        .attributes
-        .iter()
-        .any(|it| matches!(it, TcAttribute::Options(all) if all.iter().any(is_ours)));
-    (named && filter.header.handle.major == HANDLE_MAJOR)
-        .then_some(filter.header.handle.minor & !ADDED_QDISC)
-}
-
-fn message(link: IfIndex, parent: TcHandle) -> TcMessage {
-    let mut message = TcMessage::with_index(link.get() as i32);
-    message.header.parent = parent;
-    message
+    let name =
+        attribute!(tc_options(filter), TcOption::Bpf(TcFilterBpfOption::ProgName(it)) => it)?;
+    let TcHandle { major, minor } = filter.header.handle;
+    (name.starts_with(OWN_PREFIX) && major == HANDLE_MAJOR).then_some(minor & !ADDED_QDISC)
 }
 
 impl Clsact {
@@ -68,7 +61,8 @@ impl Clsact {
         let mut numbers = (1..ADDED_QDISC).filter_map(|run| Some((run, claim(run)?)));
         let (run, _claim) = numbers.next().context("too many viptrace processes are running")?;
         let mut clsact = Self { netlink: Netlink::open()?, run, _claim, links: HashMap::new() };
-        for qdisc in clsact.qdiscs()? {
+        let qdiscs = qdiscs(&mut clsact.netlink)?;
+        for qdisc in qdiscs.iter().filter(|it| it.header.parent == INGRESS_QDISC) {
             if let Some(link) = IfIndex::new(qdisc.header.index as u32) {
                 // Nothing is attached yet, so filters with this run's number are a dead run's too.
                 let _ = clsact.remove(link, |owner| owner == run || claim(owner).is_some());
@@ -77,21 +71,9 @@ impl Clsact {
         Ok(clsact)
     }
 
-    /// Every interface's ingress or clsact qdisc.
-    fn qdiscs(&mut self) -> Result<Vec<TcMessage>> {
-        let all = self.netlink.dump(Message::GetQueueDiscipline(TcMessage::default()))?.into_iter();
-        let qdiscs = all.filter_map(|it| {
-            if let Message::NewQueueDiscipline(qdisc) = it { Some(qdisc) } else { None }
-        });
-        Ok(qdiscs.filter(|qdisc| qdisc.header.parent == QDISC).collect())
-    }
-
     fn filters(&mut self, link: IfIndex) -> Result<Vec<TcMessage>> {
-        Ok([
-            filters(&mut self.netlink, link, TcSide::Ingress)?,
-            filters(&mut self.netlink, link, TcSide::Egress)?,
-        ]
-        .concat())
+        let mut on = |side| filters(&mut self.netlink, link, side);
+        Ok([on(TcSide::Ingress)?, on(TcSide::Egress)?].concat())
     }
 
     /// Fails unless the filter comes first. The filters of one priority must be of one kind and protocol.
@@ -107,16 +89,12 @@ impl Clsact {
         };
         self.links.insert(link, added);
         let is_egress = side == TcAttachType::Egress;
-        let is_ingress_only = |qdisc: &TcMessage| {
-            qdisc.header.index as u32 == link.get()
-                && qdisc.attributes.contains(&TcAttribute::Kind("ingress".to_owned()))
-        };
         ensure!(
-            added || is_egress || !self.qdiscs()?.iter().any(is_ingress_only),
+            added || is_egress || !is_ingress_only(&mut self.netlink, link)?,
             "its qdisc takes no egress filter"
         );
         let mut filter =
-            message(link, if is_egress { TcSide::Egress } else { TcSide::Ingress }.parent());
+            tc_message(link, if is_egress { TcSide::Egress } else { TcSide::Ingress }.parent());
         let minor = self.run | if added { ADDED_QDISC } else { 0 };
         filter.header.handle = TcHandle { major: HANDLE_MAJOR, minor };
         filter.header.info = PRIORITY << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
@@ -160,8 +138,8 @@ impl Clsact {
 
     /// Makes sure that the interface has a qdisc, and says whether it is viptrace's.
     fn prepare(&mut self, link: IfIndex) -> Result<bool> {
-        let mut qdisc = message(link, QDISC);
-        qdisc.header.handle = TcHandle { major: QDISC.major, minor: 0 };
+        let mut qdisc = tc_message(link, INGRESS_QDISC);
+        qdisc.header.handle = TcHandle { major: INGRESS_QDISC.major, minor: 0 };
         qdisc.attributes.push(TcAttribute::Kind("clsact".to_owned()));
         match self.netlink.change(Message::NewQueueDiscipline(qdisc), NLM_F_CREATE | NLM_F_EXCL) {
             Ok(()) => Ok(true),
@@ -190,7 +168,7 @@ impl Clsact {
 
     fn remove_qdisc_if_empty(&mut self, link: IfIndex) -> Result<()> {
         if self.filters(link)?.is_empty() {
-            self.netlink.change(Message::DelQueueDiscipline(message(link, QDISC)), 0)?;
+            self.netlink.change(Message::DelQueueDiscipline(tc_message(link, INGRESS_QDISC)), 0)?;
         }
         Ok(())
     }

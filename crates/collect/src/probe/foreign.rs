@@ -16,7 +16,11 @@ use std::{
 
 pub(crate) use aya_obj::generated::{bpf_attach_type as AttachType, bpf_prog_type as ProgramType};
 use aya_obj::generated::{bpf_attr, bpf_btf_info, bpf_cmd, bpf_map_info, bpf_prog_info};
-use tracer_model::{bounded_map::BoundedMap, net::IfIndex};
+use tracer_model::{
+    bounded_map::BoundedMap,
+    net::IfIndex,
+    record::{BpfProgram, Hook},
+};
 
 use super::btf::{Btf, Member};
 use crate::event::text;
@@ -185,13 +189,12 @@ pub(crate) struct ProgramNames {
 
 impl ProgramNames {
     /// `None` for viptrace's own programs, and for one that is gone.
-    pub(crate) fn of(&mut self, id: u32) -> Option<String> {
-        if let Some(known) = self.by_id.get(&id) {
-            return known.clone();
+    pub(crate) fn program(&mut self, id: u32, hook: Hook) -> Option<BpfProgram> {
+        if self.by_id.get(&id).is_none() {
+            let name = self.read(id).filter(|name| !name.starts_with(OWN_PREFIX));
+            self.by_id.insert(id, name);
         }
-        let name = self.read(id).filter(|name| !name.starts_with(OWN_PREFIX));
-        self.by_id.insert(id, name.clone());
-        name
+        Some(BpfProgram { name: self.by_id.peek(&id)?.clone()?, id, hook })
     }
 
     fn read(&mut self, id: u32) -> Option<String> {

@@ -11,7 +11,7 @@ use tracer_common::{CallSection, CallStep, EventSource, HookSection};
 use tracer_kube::Cluster;
 use tracer_model::{
     net::{Endpoint, IfIndex, Proto},
-    record::{BpfProgram, Call, CallState, Hook, Namespace, Process, SocketHook, SocketId},
+    record::{Call, CallState, Hook, Namespace, Process, SocketHook, SocketId},
 };
 use zerocopy::TryFromBytes;
 
@@ -109,7 +109,7 @@ fn socket_hook(
     let ids = section.programs.into_iter().take_while(|id| *id != 0);
     Some(SocketHook {
         called: Endpoint::new(section.address.into(), u16::from_be(section.port), proto),
-        programs: ids.filter_map(|id| Some(BpfProgram { name: names.of(id)?, id, hook })).collect(),
+        programs: ids.filter_map(|id| names.program(id, hook)).collect(),
         is_undone: hook == Hook::Connect || section.has_receive_hook != 0,
     })
 }

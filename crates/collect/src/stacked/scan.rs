@@ -22,8 +22,8 @@ use tracer_model::{
 };
 
 use crate::{
-    links::messages::{self, attribute},
-    netlink::Netlink,
+    links::messages,
+    netlink::{Netlink, attribute},
     netns,
     probe::Modules,
     throttle::Throttle,

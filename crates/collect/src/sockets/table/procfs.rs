@@ -9,6 +9,7 @@ use std::{
 use tracer_model::net::{Endpoint, Proto};
 
 use super::socket::{MAX_SOCKETS, Socket, SocketState};
+use crate::netlink::ip_of_length;
 
 pub(super) fn read(with_connections: bool) -> Vec<Socket> {
     let mut sockets = Vec::new();
@@ -50,10 +51,7 @@ fn parse_address(text: &str) -> Option<IpAddr> {
     for start in (0..text.len()).step_by(8) {
         bytes.extend(u32::from_str_radix(text.get(start..start + 8)?, 16).ok()?.to_ne_bytes());
     }
-    match <[u8; 4]>::try_from(&bytes[..]) {
-        Ok(v4) => Some(v4.into()),
-        Err(_) => Some(IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical()),
-    }
+    Some(ip_of_length(&bytes)?.to_canonical())
 }
 
 /// One of TCP's counters in `netstat`, which has a line of names and then a line of values.

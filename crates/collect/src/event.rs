@@ -120,6 +120,15 @@ pub(crate) fn tuple(raw: tracer_common::Tuple) -> Tuple {
     }
 }
 
+/// The tuple with 0 for its higher port, which is taken for the client's ephemeral one.
+pub(crate) fn without_client_port(tuple: Tuple) -> Tuple {
+    if tuple.sport > tuple.dport {
+        Tuple { sport: 0, ..tuple }
+    } else {
+        Tuple { dport: 0, ..tuple }
+    }
+}
+
 /// A NUL-terminated string from a fixed-size kernel array.
 pub(crate) fn text(text: &[u8]) -> String {
     let bytes = text.split(|&byte| byte == 0).next().unwrap_or_default();

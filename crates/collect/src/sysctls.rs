@@ -3,9 +3,11 @@
 //! `/proc/sys/net` shows the network namespace of the calling thread.
 
 use std::{fs, io};
-use tracer_model::record::PORT_RANGE;
 
-use tracer_model::{facts::link_sysctl, record::Fact};
+use tracer_model::{
+    facts::link_sysctl,
+    record::{Fact, PORT_RANGE},
+};
 
 pub(crate) const CONNTRACK_COUNT: &str = "net.netfilter.nf_conntrack_count";
 
@@ -44,7 +46,7 @@ pub(crate) fn read(name: &str) -> Option<String> {
     try_read(name).ok()
 }
 
-fn sysctl(name: String) -> Option<Fact> {
+pub(crate) fn sysctl(name: String) -> Option<Fact> {
     read(&name).map(|value| Fact::Sysctl { name, value })
 }
 
@@ -59,16 +61,9 @@ pub(crate) fn global_sysctls() -> impl Iterator<Item = Fact> {
     })
 }
 
-/// The sysctls that are read in a pod's network namespace.
-pub(crate) fn pod_sysctls() -> impl Iterator<Item = Fact> {
-    [PORT_RANGE].into_iter().filter_map(|name| sysctl(name.to_owned()))
-}
-
 pub(crate) fn link_sysctls(link: &str) -> impl Iterator<Item = Fact> + use<> {
-    ["forwarding", "rp_filter"]
-        .map(|name| link_sysctl(false, link, name))
-        .into_iter()
-        .filter_map(sysctl)
+    let names = ["forwarding", "rp_filter"].map(|name| link_sysctl(false, link, name));
+    names.into_iter().filter_map(sysctl)
 }
 
 /// The node's name: `NODE_NAME`, which a pod's manifest sets, or else the host name in lower case,

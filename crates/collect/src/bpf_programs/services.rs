@@ -26,9 +26,8 @@ const FOLDERS: [&str; 4] = [
 
 /// A service map that was found in bpffs.
 pub(crate) struct PinnedServiceMap {
-    pub product: Product,
     pub name: String,
-    layout: ServiceMapLayout,
+    pub(super) layout: ServiceMapLayout,
     folder: PathBuf,
 }
 
@@ -53,7 +52,6 @@ pub(crate) fn find_maps() -> Vec<PinnedServiceMap> {
             let newest =
                 names.iter().filter(|name| is_version_of(name, &layout.name_prefix())).max();
             found.extend(newest.map(|name| PinnedServiceMap {
-                product,
                 name: (*name).to_owned(),
                 layout,
                 folder: folder.into(),
@@ -94,10 +92,10 @@ impl ServiceMapReader {
         address: Endpoint,
     ) -> Option<MappedService> {
         let map = maps.iter().find(|map| map.layout.is_ipv6 == address.address.is_ipv6())?;
-        let (entry, no_local_backend) = match self
+        let found = self
             .open(map)
-            .map(|(services, backends)| map.layout.look_up(address, &services, &backends))
-        {
+            .map(|(services, backends)| map.layout.look_up(address, &services, &backends));
+        let (entry, no_local_backend) = match found {
             Some(ServiceLookup::Backends { all, no_local_backend }) => {
                 (MapEntry::Backends(all), no_local_backend)
             }
@@ -105,12 +103,7 @@ impl ServiceMapReader {
             Some(ServiceLookup::Opaque) => return None,
             None => (MapEntry::UnknownLayout, Vec::new()),
         };
-        Some(MappedService {
-            address,
-            product: map.product,
-            map: map.name.clone(),
-            entry,
-            no_local_backend,
-        })
+        let (product, map) = (map.layout.product, map.name.clone());
+        Some(MappedService { address, product, map, entry, no_local_backend })
     }
 }

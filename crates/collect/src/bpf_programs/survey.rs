@@ -37,7 +37,7 @@ pub fn survey_programs(facts: &Facts) -> ProgramSurvey {
         cgroups: if has_socket_programs { reader.cgroups() } else { Vec::new() },
         service_maps: find_maps()
             .into_iter()
-            .map(|map| (map.product, map.name.clone(), maps.is_readable(&map)))
+            .map(|map| (map.layout.product, map.name.clone(), maps.is_readable(&map)))
             .collect(),
     }
 }

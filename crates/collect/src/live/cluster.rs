@@ -19,14 +19,11 @@ pub(super) fn start(
     notify: &Notify,
     on_fact: impl Fn(ClusterFact) + Send + Sync + 'static,
 ) -> Cluster {
+    let has_file = request.resolved_targets_file.is_some();
     let options = Options {
         kubeconfig: request.kubeconfig.clone(),
         context: request.context.clone(),
-        targets: if request.resolved_targets_file.is_none() {
-            request.filter.subjects()
-        } else {
-            Vec::new()
-        },
+        targets: if has_file { Vec::new() } else { request.filter.subjects() },
         is_frugal: request.probes.is_watch,
         node_name: Some(node.to_owned()),
         ..Options::default()
@@ -36,11 +33,7 @@ pub(super) fn start(
         Update::Fact(fact) => on_fact(fact),
         Update::Notice(line) => tell(sentence(line)),
         Update::ResolvedTargets(resolved_targets) => {
-            if let Some(Err(error)) = probes
-                .lock()
-                .as_mut()
-                .map(|it| it.conditions.set_resolved_targets(resolved_targets))
-            {
+            if let Err(error) = probes.set_resolved_targets(resolved_targets) {
                 tell(format!("The filter no longer follows its targets: {error:#}"));
             }
         }

@@ -38,14 +38,8 @@ impl RecordMerger {
         has_targets: bool,
     ) -> Self {
         let now = clock.now();
-        Self {
-            collectors,
-            clock,
-            sources,
-            pending_facts: VecDeque::new(),
-            now,
-            targets_refreshed: has_targets.then_some(now),
-        }
+        let targets_refreshed = has_targets.then_some(now);
+        Self { collectors, clock, sources, pending_facts: VecDeque::new(), now, targets_refreshed }
     }
 
     pub(super) fn run(
@@ -59,7 +53,7 @@ impl RecordMerger {
         self.receive_facts();
         self.advance(self.clock.now());
         self.collectors.begin(self.now);
-        consume_all(&mut self.collectors.sink.records, &mut consume)?;
+        self.flush(&mut consume)?;
         consume(Record::Start(start))?;
         for message in messages {
             self.receive_facts();
@@ -69,21 +63,24 @@ impl RecordMerger {
                         if let Some(event) = self.collectors.read(event, &self.clock) {
                             self.advance(event.time);
                             self.collectors.event(&event, &self.clock);
-                            consume_all(&mut self.collectors.sink.records, &mut consume)?;
+                            self.flush(&mut consume)?;
                         }
                     }
                 }
                 RingMessage::Lost(lost) => self.collectors.sink.records.push(Record::Lost(lost)),
                 RingMessage::Tick(read_up_to) => self.tick(read_up_to.unwrap_or(self.now)),
-                RingMessage::End { offered } => {
-                    self.collectors.end(self.now, offered);
-                    return Ok(consume_all(&mut self.collectors.sink.records, &mut consume)?);
+                RingMessage::End(offered) => {
+                    self.collectors.end(self.now, offered?);
+                    return Ok(self.flush(&mut consume)?);
                 }
-                RingMessage::Failed(error) => return Err(error),
             }
-            consume_all(&mut self.collectors.sink.records, &mut consume)?;
+            self.flush(&mut consume)?;
         }
         bail!("the ring buffer's reader ended early")
+    }
+
+    fn flush(&mut self, consume: impl FnMut(Record) -> io::Result<()>) -> io::Result<()> {
+        self.collectors.sink.records.drain(..).try_for_each(consume)
     }
 
     fn receive_facts(&mut self) {
@@ -113,21 +110,10 @@ impl RecordMerger {
             sink.clock_offsets.push(self.clock.now(), offset);
             sink.fact(time, Fact::ClockOffset(offset));
         }
-        if let Some(refreshed) = self
-            .targets_refreshed
-            .as_mut()
-            .filter(|refreshed| time.since(**refreshed) >= TARGET_REFRESH)
-        {
-            *refreshed = time;
+        if self.targets_refreshed.is_some_and(|then| time.since(then) >= TARGET_REFRESH) {
+            self.targets_refreshed = Some(time);
             self.collectors.refresh(time, ReadPriority::Routine);
         }
         self.collectors.tick(time);
     }
-}
-
-fn consume_all(
-    records: &mut Vec<Record>,
-    consume: impl FnMut(Record) -> io::Result<()>,
-) -> io::Result<()> {
-    records.drain(..).try_for_each(consume)
 }

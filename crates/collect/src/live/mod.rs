@@ -33,6 +33,7 @@ pub use handle::TraceHandle;
 use merge::RecordMerger;
 use on_demand::OnDemandProbes;
 pub use request::TraceRequest;
+use ring_reader::{RingMessage, RingSender};
 use shared_tracer::SharedTracer;
 use supervisor::Supervisor;
 use tracer_model::{
@@ -41,26 +42,20 @@ use tracer_model::{
     time::{ClockOffset, Time},
 };
 
-pub use crate::collector::Notify;
 use crate::{
     clock::TraceClock,
     collectors::{Collectors, PROBES},
     drops,
     links::RtnetlinkMonitor,
     netfilter::RuleExplainer,
-    probe::{self, Functions, Loaded, Tracer},
+    probe::{Functions, Loaded, Tracer},
     stacked::StackedScanner,
     sysctls,
 };
+pub use crate::{collector::Notify, probe::require_privileges};
 
 /// The capacity of the queue from the node monitor.
 const QUEUED_FACTS: usize = 4096;
-
-/// Fails without the privileges to trace. [`trace`] checks this too, but a caller may want to know
-/// before it sets anything up.
-pub fn require_privileges() -> Result<()> {
-    probe::require_privileges()
-}
 
 /// Traces until a signal arrives, the duration is over, or `consume` breaks. `consume` then still
 /// gets the remaining records, of which the last is [`Record::End`].
@@ -69,7 +64,7 @@ pub fn trace(
     notify: Notify,
     mut consume: impl FnMut(Record) -> io::Result<ControlFlow<()>>,
 ) -> Result<()> {
-    probe::require_privileges()?;
+    require_privileges()?;
     heap::free_large_buffers_at_once();
     let functions = Functions::matching(&request.functions)?;
     let clock = TraceClock::start();
@@ -82,23 +77,18 @@ pub fn trace(
         })?;
     request.handle.set_cluster(&supervisor.cluster);
     let follows_names = request.resolves_target_names();
-    let rules = RuleExplainer::start(supervisor.cluster.clone(), follows_names, {
-        let notify = notify.clone();
-        move |line| notify(line)
-    });
+    let rules = RuleExplainer::start(supervisor.cluster.clone(), follows_names, notify.clone());
 
     let mut rtnetlink = RtnetlinkMonitor::open().context("cannot open a netlink socket")?;
     let mut facts = rtnetlink.survey().context("cannot read the node's interfaces and routes")?;
     facts.extend(sysctls::global_sysctls());
     check_interfaces(&request.filter, &rtnetlink)?;
-    let Loaded { mut tracer, reader, support, missing_on_links } =
+    let Loaded { mut tracer, mut reader, support, missing_on_links } =
         Tracer::load(&request.filter, request.probes, &rtnetlink.facts, PROBES)?;
     tracer.attach_functions(functions)?;
     heap::trim();
-    tracer
-        .probes
-        .missing
-        .extend(missing_on_links.into_iter().chain(drops::why_addresses_are_hidden()));
+    tracer.probes.missing.extend(missing_on_links);
+    tracer.probes.missing.extend(drops::why_addresses_are_hidden());
     let mut stacked = StackedScanner::new(support.modules.clone());
     facts.extend(stacked.changes());
     tracer.conditions.set_stacked(&stacked.links())?;
@@ -116,7 +106,7 @@ pub fn trace(
         tracer.record(true)?;
     }
 
-    let (batches, from_ring) = ring_reader::RingSender::new();
+    let (batches, from_ring) = RingSender::new();
     let (node_facts, from_node) = mpsc::sync_channel(QUEUED_FACTS);
     let (ended, cluster) = (supervisor.ended(), supervisor.cluster.clone());
     let duty_cycle = RuleProbeDutyCycle::default();
@@ -133,7 +123,10 @@ pub fn trace(
         facts: node_facts,
     };
     thread::spawn(move || monitor.run());
-    thread::spawn(move || ring_reader::run(reader, logger, clock, &ended, &batches, &handle));
+    thread::spawn(move || {
+        let outcome = ring_reader::run(&mut reader, logger, clock, &ended, &batches, &handle);
+        batches.send(RingMessage::End(outcome))
+    });
 
     let start = Start {
         time: clock.now(),
@@ -149,12 +142,8 @@ pub fn trace(
     let collectors =
         Collectors::new(rules, cluster, support, request.probes.snaplen, notify.clone());
     let mut routes = RouteProbeDutyCycle::default();
-    let merge = RecordMerger::new(
-        collectors,
-        clock,
-        [from_node, from_cluster],
-        !request.filter.targets.is_empty(),
-    );
+    let has_targets = !request.filter.targets.is_empty();
+    let merge = RecordMerger::new(collectors, clock, [from_node, from_cluster], has_targets);
     merge.run(facts, start, from_ring, |record| {
         supervisor.note_progress();
         if let Record::Fact(_, Fact::ClockOffset(offset)) = record {

@@ -40,10 +40,8 @@ impl OnDemandProbes {
     pub(super) fn scan(&mut self, facts: &Facts) -> Vec<Fact> {
         let had_socket_programs = self.has_socket_programs();
         self.loaded.refresh();
-        let mut new_facts = Vec::from_iter(
-            Some(Fact::SocketPrograms)
-                .filter(|_| self.has_socket_programs() && !had_socket_programs),
-        );
+        let has_first = self.has_socket_programs() && !had_socket_programs;
+        let mut new_facts = Vec::from_iter(has_first.then_some(Fact::SocketPrograms));
         let may_have_more = self.loaded.has(ProgramType::BPF_PROG_TYPE_SCHED_CLS)
             || self.loaded.has(ProgramType::BPF_PROG_TYPE_XDP);
         // Once programs are known in both directions, the scan of all interfaces is not repeated.
@@ -77,22 +75,19 @@ impl OnDemandProbes {
         // Only a program at tc ingress can call `bpf_redirect_peer`.
         let may_redirect = self.has_any(&[Hook::TcxIngress, Hook::TcIngress]);
         let has_socket_programs = self.has_socket_programs();
-        let has_kprobes = tracer.has_kprobes();
+        let has_kprobes = tracer.optional.has_kprobes();
+        let has_egress_programs = self.has_any(Hook::AFTER_EGRESS);
         let features = [
             (Prefilter::STACKED, !stacked.is_empty()),
-            (
-                Prefilter::LINK_PROGRAMS,
-                self.has_any(Hook::AFTER_INGRESS) || self.has_any(Hook::AFTER_EGRESS),
-            ),
+            (Prefilter::LINK_PROGRAMS, has_egress_programs || self.has_any(Hook::AFTER_INGRESS)),
             (Prefilter::SOCKET_PROGRAMS, has_socket_programs && tracer.knows_hooks()),
         ];
         for (feature, _) in features.into_iter().filter(|(_, is_there)| *is_there) {
             tracer.conditions.add_feature(feature)?;
         }
-        let sees_into_pods = !has_kprobes && tracer.has_tcx();
-        let has_tapped = tracer.has_tapped_links();
-        let is_unseen =
-            !stacked.is_empty() || has_netkit || has_tapped || self.has_any(Hook::AFTER_EGRESS);
+        let sees_into_pods = !has_kprobes && tracer.tc.has_tcx();
+        let has_tapped = tracer.tc.has_tapped();
+        let is_unseen = !stacked.is_empty() || has_netkit || has_tapped || has_egress_programs;
         let probes = [
             (links::TRANSMIT, is_unseen),
             (links::RECEIVE, has_tapped),

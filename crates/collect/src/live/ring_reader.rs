@@ -48,11 +48,8 @@ pub(super) enum RingMessage {
     Lost(LostEvents),
     /// Holds the time up to which all events have been read, or `None` if the ring buffer has more.
     Tick(Option<Time>),
-    End {
-        /// The number of events that the probes tried to write, lost ones included.
-        offered: u64,
-    },
-    Failed(anyhow::Error),
+    /// Holds the number of events that the probes tried to write, lost ones included.
+    End(Result<u64>),
 }
 
 impl RingMessage {
@@ -81,7 +78,7 @@ impl RingSender {
     }
 
     /// Blocks while the queue is full.
-    fn send(&self, message: RingMessage) -> Result<()> {
+    pub(super) fn send(&self, message: RingMessage) -> Result<()> {
         const ENDED: &str = "the trace has ended";
         let waiting = || self.waiting.upgrade().context(ENDED);
         while waiting()?.load(Ordering::Relaxed) >= QUEUED_BYTES {
@@ -94,29 +91,15 @@ impl RingSender {
 
 pub(super) type Logger = aya_log::EbpfLogger<&'static dyn log::Log>;
 
+/// Returns what goes into [`RingMessage::End`].
 pub(super) fn run(
-    mut reader: EventRing,
-    logger: Option<Logger>,
-    clock: TraceClock,
-    ended: &OnceLock<Time>,
-    out: &RingSender,
-    handle: &TraceHandle,
-) {
-    let message = match read_until_end(&mut reader, logger, clock, ended, out, handle) {
-        Ok(()) => RingMessage::End { offered: reader.offered },
-        Err(error) => RingMessage::Failed(error),
-    };
-    let _ = out.send(message);
-}
-
-fn read_until_end(
     reader: &mut EventRing,
     mut logger: Option<Logger>,
     clock: TraceClock,
     ended: &OnceLock<Time>,
     out: &RingSender,
     handle: &TraceHandle,
-) -> Result<()> {
+) -> Result<u64> {
     let (mut last_event, mut last_tick, mut last_check) =
         (Time::default(), clock.now(), clock.now());
     let mut ended_at = None;
@@ -136,13 +119,9 @@ fn read_until_end(
         if is_last || now.since(last_tick) >= tick_interval {
             let with_missed = is_last || now.since(last_check) >= MISSED_PROBES_READ_EVERY;
             let (before, losses, time) = (clock.now(), reader.losses(with_missed)?, clock.now());
+            let within = Some(time.since(counted));
             for (cause, count) in losses {
-                out.send(RingMessage::Lost(LostEvents {
-                    time,
-                    within: Some(time.since(counted)),
-                    count,
-                    cause,
-                }))?;
+                out.send(RingMessage::Lost(LostEvents { time, within, count, cause }))?;
             }
             counted = before;
             handle.set_watch_counters(reader.watch_counters);
@@ -157,15 +136,12 @@ fn read_until_end(
         if is_last {
             let waited = now.since(*ended_at.get_or_insert(now));
             if reader.is_balanced() || waited >= LATE_EVENT_WAIT {
-                return Ok(());
+                return Ok(reader.offered);
             }
         }
         if drained {
-            thread::sleep(if now.since(last_event) < BUSY_POLL_FOR {
-                BUSY_POLL
-            } else {
-                IDLE_POLL
-            });
+            let is_recent = now.since(last_event) < BUSY_POLL_FOR;
+            thread::sleep(if is_recent { BUSY_POLL } else { IDLE_POLL });
         }
     }
 }

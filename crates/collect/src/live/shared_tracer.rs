@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
+use tracer_model::cluster::ResolvedTargets;
 
 use crate::{probe::Tracer, sockets};
 
@@ -13,6 +14,11 @@ pub(super) struct SharedTracer(Arc<Mutex<Option<Tracer>>>);
 impl SharedTracer {
     pub(super) fn lock(&self) -> MutexGuard<'_, Option<Tracer>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Does nothing while there are no probes.
+    pub(super) fn set_resolved_targets(&self, targets: ResolvedTargets) -> Result<()> {
+        self.lock().as_mut().map_or(Ok(()), |it| it.conditions.set_resolved_targets(targets))
     }
 
     /// Attaches or detaches the FIB lookup tracepoints. It never blocks: if another thread holds

@@ -121,10 +121,8 @@ impl Supervisor {
         };
         let (stop, done, ended) =
             (supervisor.stop.clone(), supervisor.done.clone(), supervisor.ended());
-        let (stalled, expired) = (
-            until_stalled(supervisor.progressed.clone(), request.output_read_within),
-            supervisor.expired.clone(),
-        );
+        let stalled = until_stalled(supervisor.progressed.clone(), request.output_read_within);
+        let expired = supervisor.expired.clone();
         let run = async move {
             let mut stopped = stop.subscribe();
             let is_forced = tokio::select! {
@@ -172,10 +170,7 @@ impl Supervisor {
                 resolved_targets = cluster.resolve() => resolved_targets.map_err(unresolved)?,
                 _ = stopped.wait_for(|stop| *stop) => ResolvedTargets::default(),
             };
-            attached
-                .lock()
-                .as_mut()
-                .map_or(Ok(()), |tracer| tracer.conditions.set_resolved_targets(resolved_targets))
+            attached.set_resolved_targets(resolved_targets)
         });
         self.runtime.block_on(task)?
     }

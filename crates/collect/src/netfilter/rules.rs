@@ -14,7 +14,10 @@ use tracer_model::{
 use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo};
 
 use super::{decode::RuleHit, reader::LiveRuleset, services::services};
-use crate::throttle::{ReadPriority, Throttle};
+use crate::{
+    collector::Notify,
+    throttle::{ReadPriority, Throttle},
+};
 
 const MAX_CACHED: usize = 4096;
 const MAX_OBSERVED: usize = 512;
@@ -40,11 +43,7 @@ pub(crate) struct RuleExplainer {
 impl RuleExplainer {
     /// The services that the rules name are offered to `cluster`, now and after each change.
     /// With `services_first` they are read ahead of the other rules, since resolving a target's name may wait for them.
-    pub(crate) fn start(
-        cluster: Cluster,
-        services_first: bool,
-        notify: impl Fn(String) + Send + 'static,
-    ) -> Self {
+    pub(crate) fn start(cluster: Cluster, services_first: bool, notify: Notify) -> Self {
         let handle = cluster.clone();
         let reading = thread::spawn(move || {
             let ruleset = match services_first {
@@ -57,23 +56,16 @@ impl RuleExplainer {
             handle.offer_services(services(ruleset.iter().flat_map(|it| it.services()).collect()));
             ruleset
         });
-        Self {
-            reading: Some(reading),
-            ruleset: None,
-            cluster,
-            checks: Throttle::default(),
-            nat: BoundedMap::default(),
-            observed: BoundedMap::default(),
-        }
+        let (checks, nat, observed) = Default::default();
+        Self { reading: Some(reading), ruleset: None, cluster, checks, nat, observed }
     }
 
     /// Brings the ruleset up to date, as often as the throttle allows. True if it has changed, or is the first.
     pub(super) fn refresh(&mut self, priority: ReadPriority) -> bool {
-        let first = self
-            .reading
-            .take()
-            .map(|reading| self.ruleset = reading.join().ok().flatten())
-            .is_some();
+        let first = self.reading.is_some();
+        if let Some(reading) = self.reading.take() {
+            self.ruleset = reading.join().ok().flatten();
+        }
         let Some(ruleset) = &mut self.ruleset else { return false };
         let changed = self.checks.run_at(priority, || {
             let changed = ruleset.refresh().unwrap_or_else(|error| {
@@ -123,11 +115,8 @@ impl RuleExplainer {
         facts: &Facts,
         origin: DropOrigin,
     ) -> Option<Explanation> {
-        self.ruleset.as_mut()?.explain_drop(
-            &describe(observation, facts),
-            hooks(observation, facts),
-            origin,
-        )
+        let (packet, hooks) = (describe(observation, facts), hooks(observation, facts));
+        self.ruleset.as_mut()?.explain_drop(&packet, hooks, origin)
     }
 
     /// The NAT rules that the flow's first packet would match in the current ruleset. The kernel runs NAT chains for
@@ -142,11 +131,8 @@ impl RuleExplainer {
         let out = context.route_link.or(context.link.filter(|_| context.point == Point::Egress));
         let links = if entry.is_reply { [out, context.in_link] } else { [context.in_link, out] };
         let keeps_port = u16::from(entry.original.sport == entry.reply.dport);
-        let key = (
-            Tuple { sport: 0, ..entry.original },
-            Tuple { dport: keeps_port, ..entry.reply },
-            links,
-        );
+        let reply = Tuple { dport: keeps_port, ..entry.reply };
+        let key = (Tuple { sport: 0, ..entry.original }, reply, links);
         if let Some(known) = self.nat.get(&key) {
             return Some(known.clone());
         }
@@ -190,7 +176,7 @@ fn describe(observation: &Observation, facts: &Facts) -> PacketInfo {
     let out_port = context
         .link
         .filter(|&link| context.link != context.in_link && facts.bridge_of(link).is_some());
-    let tuple = headers.tunnel.map_or(headers.tuple, |tunnel| tunnel.outer);
+    let tuple = headers.wire();
     let mut packet = packet(tuple, [context.in_link, out_port.or(context.route_link)], facts);
     packet.from_node = context.in_link.is_none() || (packet.src_local && headers.tunnel.is_some());
     packet.mark = Some(context.mark);

@@ -2,11 +2,14 @@
 
 use libc::{IFA_LABEL, IFLA_ALT_IFNAME, IFLA_IFALIAS, IFLA_IFNAME, IFLA_PROP_LIST, NLA_TYPE_MASK};
 
+use super::fields::field;
+
 const MESSAGE_HEADER: usize = 16;
 const ATTRIBUTE_HEADER: usize = 4;
 
 /// A copy of a message about an interface or an address, with `?` for each byte of a name that is not UTF-8.
 pub(super) fn with_utf8_names(message: &[u8]) -> Option<Vec<u8>> {
+    let word = |bytes: &[u8], at| field(bytes, at).map(u16::from_ne_bytes);
     let (own_header, names): (_, &[u16]) = match word(message, 4)? {
         libc::RTM_NEWLINK | libc::RTM_DELLINK => {
             (16, &[IFLA_IFNAME, IFLA_IFALIAS, IFLA_ALT_IFNAME])
@@ -29,8 +32,4 @@ pub(super) fn with_utf8_names(message: &[u8]) -> Option<Vec<u8>> {
         at += if kind == IFLA_PROP_LIST { ATTRIBUTE_HEADER } else { length.next_multiple_of(4) };
     }
     Some(copy)
-}
-
-fn word(bytes: &[u8], at: usize) -> Option<u16> {
-    bytes.get(at..)?.first_chunk().copied().map(u16::from_ne_bytes)
 }

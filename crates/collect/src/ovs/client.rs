@@ -1,7 +1,13 @@
 //! The collector's non-blocking interface to the Open vSwitch and OVN daemons. It queues requests
 //! for the worker thread, and caches verdicts and load balancers.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        mpsc::{Receiver, SyncSender},
+    },
+    time::Duration,
+};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_model::{
@@ -13,7 +19,7 @@ use tracer_model::{
 
 use super::{
     flow_key::{FlowLookup, TraceQuery, VerdictKey},
-    worker::{OvsJob, OvsReply, OvsWorker},
+    worker::{self, OvsJob, OvsReply},
 };
 use crate::collector::RecordSink;
 
@@ -32,7 +38,8 @@ pub(super) enum TraceResult {
 }
 
 pub(super) struct OvsClient {
-    worker: OvsWorker,
+    jobs: SyncSender<OvsJob>,
+    replies: Receiver<OvsReply>,
     verdicts: BoundedMap<VerdictKey, (Time, Option<Arc<OvsVerdict>>), 1024>,
     pending: FxHashSet<VerdictKey>,
     pinged: Time,
@@ -45,10 +52,11 @@ pub(super) struct OvsClient {
 
 impl OvsClient {
     pub(super) fn start(time: Time) -> Self {
-        let worker = OvsWorker::start();
-        worker.submit(OvsJob::LoadBalancers);
+        let (jobs, replies) = worker::start();
+        // The queue is still empty.
+        let _ = jobs.try_send(OvsJob::LoadBalancers);
         let (verdicts, pending, pinged, load_balancers, unnamed) = Default::default();
-        Self { worker, verdicts, pending, pinged, load_balancers, listed: time, unnamed }
+        Self { jobs, replies, verdicts, pending, pinged, load_balancers, listed: time, unnamed }
     }
 
     pub(super) fn is_waiting(&self) -> bool {
@@ -57,7 +65,7 @@ impl OvsClient {
 
     /// Handles the worker's replies. It waits up to `timeout` for the first one only.
     pub(super) fn poll(&mut self, time: Time, mut timeout: Duration, sink: &mut RecordSink) {
-        while let Some(reply) = self.worker.next(std::mem::take(&mut timeout)) {
+        while let Ok(reply) = self.replies.recv_timeout(std::mem::take(&mut timeout)) {
             match reply {
                 OvsReply::State(state) => sink.fact(time, Fact::Ovs(state)),
                 OvsReply::Traced(verdict_key, verdict) => {
@@ -89,12 +97,9 @@ impl OvsClient {
             other => other,
         };
         let (Some(link), Some(key)) = (at.link, lookup.key()) else { return TraceResult::None };
-        let query = TraceQuery {
-            verdict_key: verdict_key.clone(),
-            port: sink.facts.link_name(link).into_owned(),
-            key,
-        };
-        if self.worker.submit(OvsJob::Trace(Box::new(query))) {
+        let port = sink.facts.link_name(link).into_owned();
+        let query = TraceQuery { verdict_key: verdict_key.clone(), port, key };
+        if self.jobs.try_send(OvsJob::Trace(Box::new(query))).is_ok() {
             self.pending.insert(verdict_key);
             return TraceResult::Pending;
         }
@@ -105,7 +110,7 @@ impl OvsClient {
 
     /// Checks that `ovs-vswitchd` responds. The result arrives as a [`Fact::Ovs`].
     pub(super) fn ping(&mut self, time: Time) {
-        if time.since(self.pinged) >= PING_EVERY && self.worker.submit(OvsJob::Ping) {
+        if time.since(self.pinged) >= PING_EVERY && self.jobs.try_send(OvsJob::Ping).is_ok() {
             self.pinged = time;
         }
     }
@@ -125,7 +130,7 @@ impl OvsClient {
         }
         self.unnamed.insert(address, ());
         if time.since(self.listed) >= LIST_BALANCERS_EVERY
-            && self.worker.submit(OvsJob::LoadBalancers)
+            && self.jobs.try_send(OvsJob::LoadBalancers).is_ok()
         {
             self.listed = time;
         }

@@ -11,7 +11,7 @@ use tracer_model::{
     record::{CtEntry, Observation},
 };
 
-use crate::netlink::field;
+use crate::{event::without_client_port, netlink::field};
 
 /// `OVS_CS_F_TRACKED` and `OVS_CS_F_INVALID`, two bits of `ct_state`.
 const TRACKED: u16 = 0x20;
@@ -51,13 +51,8 @@ pub(super) struct VerdictKey {
 
 impl FlowLookup {
     pub(super) fn verdict_key(&self) -> VerdictKey {
-        let (wire, section) = (self.observation.headers.wire(), &self.section);
-        // The higher port is taken for the client's ephemeral one.
-        let tuple = if wire.sport > wire.dport {
-            Tuple { sport: 0, ..wire }
-        } else {
-            Tuple { dport: 0, ..wire }
-        };
+        let (tuple, section) =
+            (without_client_port(self.observation.headers.wire()), &self.section);
         VerdictKey {
             link: self.observation.context.link,
             tuple,

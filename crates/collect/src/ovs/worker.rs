@@ -8,7 +8,6 @@ use std::{
         mpsc::{self, Receiver, Sender, SyncSender},
     },
     thread,
-    time::Duration,
 };
 
 use serde_json::json;
@@ -38,27 +37,12 @@ pub(super) enum OvsReply {
     LoadBalancers(Vec<LoadBalancer>),
 }
 
-pub(super) struct OvsWorker {
-    jobs: SyncSender<OvsJob>,
-    replies: Receiver<OvsReply>,
-}
-
-impl OvsWorker {
-    pub(super) fn start() -> Self {
-        let (jobs, queue) = mpsc::sync_channel(QUEUED_JOBS);
-        let (sender, replies) = mpsc::channel();
-        thread::spawn(move || work(&queue, &sender));
-        Self { jobs, replies }
-    }
-
-    /// False if the queue is full.
-    pub(super) fn submit(&self, job: OvsJob) -> bool {
-        self.jobs.try_send(job).is_ok()
-    }
-
-    pub(super) fn next(&self, timeout: Duration) -> Option<OvsReply> {
-        self.replies.recv_timeout(timeout).ok()
-    }
+/// Returns the queue of jobs, which refuses one when it is full, and the replies.
+pub(super) fn start() -> (SyncSender<OvsJob>, Receiver<OvsReply>) {
+    let (jobs, queue) = mpsc::sync_channel(QUEUED_JOBS);
+    let (sender, replies) = mpsc::channel();
+    thread::spawn(move || work(&queue, &sender));
+    (jobs, replies)
 }
 
 /// `ovs-vswitchd` also handles the node's upcalls, so it gets at most 20 requests a second, and is
@@ -76,9 +60,8 @@ fn work(jobs: &Receiver<OvsJob>, replies: &Sender<OvsReply>) -> Option<()> {
             }
             OvsJob::Ping => replies.send(OvsReply::State(state(ping().0))).ok()?,
             OvsJob::LoadBalancers => {
-                replies
-                    .send(OvsReply::LoadBalancers(ovn::load_balancers().unwrap_or_default()))
-                    .ok()?;
+                let all = ovn::load_balancers().unwrap_or_default();
+                replies.send(OvsReply::LoadBalancers(all)).ok()?;
                 // This did not load `ovs-vswitchd`, so no pause follows.
                 continue;
             }

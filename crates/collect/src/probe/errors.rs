@@ -2,7 +2,7 @@
 
 use std::{error::Error, fs, io, path::Path};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 const CAP_NET_ADMIN: u32 = 12;
 const CAP_SYS_ADMIN: u32 = 21;
@@ -11,8 +11,9 @@ const CAP_BPF: u32 = 39;
 /// Each interface takes two descriptors, and a node can have hundreds.
 const ENOUGH_FILES: libc::rlim_t = 16_384;
 
-/// Fails unless this process may load and attach the probes.
-pub(crate) fn require_privileges() -> Result<()> {
+/// Fails unless this process may load and attach the probes. A trace checks this too, but a caller may want to know
+/// before it sets anything up.
+pub fn require_privileges() -> Result<()> {
     let status = fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
     let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
     if let Some(held) = effective.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok()) {
@@ -23,9 +24,7 @@ pub(crate) fn require_privileges() -> Result<()> {
         );
     }
     let lockdown = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
-    if lockdown.contains("[confidentiality]") {
-        bail!("{LOCKDOWN}");
-    }
+    ensure!(!lockdown.contains("[confidentiality]"), LOCKDOWN);
     Ok(())
 }
 

@@ -26,7 +26,7 @@ mod types;
 
 #[cfg(test)]
 pub(crate) use btf::Member;
-pub(crate) use errors::require_privileges;
+pub use errors::require_privileges;
 pub(crate) use foreign::{
     AttachType, LoadedKinds, MapTypeLayout, PinnedMap, ProgramNames, ProgramType,
     attached_to_cgroup, attached_to_link,

@@ -29,7 +29,7 @@ pub(super) const REPORTER: &str = "viptrace_report";
 
 type LayoutBytes = [u8; size_of::<ModuleLayout>()];
 
-pub(super) struct OptionalProbes {
+pub(crate) struct OptionalProbes {
     options: ProbeOptions,
     /// Why no kprobe can work, if none can.
     kprobes: Result<()>,
@@ -61,7 +61,7 @@ impl OptionalProbes {
         })
     }
 
-    pub(super) fn has_kprobes(&self) -> bool {
+    pub(crate) fn has_kprobes(&self) -> bool {
         self.kprobes.is_ok()
     }
 

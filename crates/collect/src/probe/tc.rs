@@ -41,7 +41,7 @@ pub(super) const ON_LINKS: &[&str] = [ON_ETHERNET, ON_BARE_IP].as_flattened();
 /// The descriptors that are left for all else: other probes, sockets, and the files of /proc.
 const SPARE_FILES: u64 = 144;
 
-enum InterfaceAttachment {
+enum Attachment {
     Tcx(Vec<OwnedFd>),
     Filters,
     Tapped,
@@ -49,8 +49,8 @@ enum InterfaceAttachment {
 }
 
 #[derive(Default)]
-pub(super) struct Attachments {
-    links: HashMap<IfIndex, InterfaceAttachment>,
+pub(crate) struct Attachments {
+    links: HashMap<IfIndex, Attachment>,
     /// Set once TCX has been refused.
     clsact: Option<Clsact>,
     started: bool,
@@ -59,20 +59,20 @@ pub(super) struct Attachments {
 
 impl Attachments {
     pub(super) fn is_tapped(&self, link: IfIndex) -> bool {
-        matches!(self.links.get(&link), Some(InterfaceAttachment::Tapped))
+        matches!(self.links.get(&link), Some(Attachment::Tapped))
     }
 
-    pub(super) fn has_tapped(&self) -> bool {
-        self.links.values().any(|state| matches!(state, InterfaceAttachment::Tapped))
+    pub(crate) fn has_tapped(&self) -> bool {
+        self.links.values().any(|state| matches!(state, Attachment::Tapped))
     }
 
-    pub(super) fn has_tcx(&self) -> bool {
+    pub(crate) fn has_tcx(&self) -> bool {
         self.clsact.is_none()
     }
 
     pub(super) fn take_tcx_links(&mut self) -> Vec<OwnedFd> {
-        let of_link = |state: &mut InterfaceAttachment| match state {
-            InterfaceAttachment::Tcx(links) => std::mem::take(links),
+        let of_link = |state: &mut Attachment| match state {
+            Attachment::Tcx(links) => std::mem::take(links),
             _ => Vec::new(),
         };
         self.links.values_mut().flat_map(of_link).collect()
@@ -100,7 +100,7 @@ impl Attachments {
             };
             let state = outcome?.unwrap_or_else(|reason| {
                 missing.push(MissingProbe::at(Site::Link(link.name.clone()), reason));
-                InterfaceAttachment::Failed
+                Attachment::Failed
             });
             self.links.insert(link.index, state);
         }
@@ -118,11 +118,9 @@ impl Attachments {
         let Some(clsact) = &mut self.clsact else { return Vec::new() };
         let mut displaced = Vec::new();
         for (&link, state) in &mut self.links {
-            if matches!(state, InterfaceAttachment::Filters)
-                && matches!(clsact.is_first(link), Ok(false))
-            {
+            if matches!(state, Attachment::Filters) && matches!(clsact.is_first(link), Ok(false)) {
                 clsact.detach(link);
-                *state = InterfaceAttachment::Tapped;
+                *state = Attachment::Tapped;
                 displaced.push(link);
             }
         }
@@ -130,11 +128,7 @@ impl Attachments {
     }
 
     /// The outer error is fatal; the inner one is why this interface could not be attached to.
-    fn attach(
-        &mut self,
-        set: &mut ProgramSet,
-        link: &Link,
-    ) -> Result<Result<InterfaceAttachment, String>> {
+    fn attach(&mut self, set: &mut ProgramSet, link: &Link) -> Result<Result<Attachment, String>> {
         let names = if link.ethernet { ON_ETHERNET } else { ON_BARE_IP };
         let mut links = Vec::new();
         for (name, side) in names.into_iter().zip([TcAttachType::Ingress, TcAttachType::Egress]) {
@@ -152,7 +146,7 @@ impl Attachments {
                     }
                     Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
                         self.lacks_files = true;
-                        return Ok(Ok(InterfaceAttachment::Tapped));
+                        return Ok(Ok(Attachment::Tapped));
                     }
                     Err(error) => return Ok(Err(errors::brief(&error))),
                 }
@@ -162,14 +156,10 @@ impl Attachments {
             let may_be_in_setup = self.started || !link.up;
             if may_be_in_setup || clsact.attach((program, name), link.index, side).is_err() {
                 clsact.detach(link.index);
-                return Ok(Ok(InterfaceAttachment::Tapped));
+                return Ok(Ok(Attachment::Tapped));
             }
         }
-        Ok(Ok(if self.clsact.is_some() {
-            InterfaceAttachment::Filters
-        } else {
-            InterfaceAttachment::Tcx(links)
-        }))
+        Ok(Ok(if self.clsact.is_some() { Attachment::Filters } else { Attachment::Tcx(links) }))
     }
 
     /// Attaches to the pod's own end of a veth too. The BPF link keeps neither the interface nor its namespace alive.
@@ -180,7 +170,7 @@ impl Attachments {
         namespace: &File,
         own: IfIndex,
     ) -> Result<()> {
-        let Some(InterfaceAttachment::Tcx(links)) = self.links.get_mut(&link) else {
+        let Some(Attachment::Tcx(links)) = self.links.get_mut(&link) else {
             return Ok(());
         };
         let program = loaded(set, IN_POD)?;

@@ -24,11 +24,11 @@ use super::{
 
 /// The attached probes. Dropping this detaches them.
 pub(crate) struct Tracer {
-    pub(super) tc: tc::Attachments,
+    pub tc: tc::Attachments,
     pub conditions: Conditions,
     /// What is attached and what is not.
     pub probes: Probes,
-    pub(super) optional: OptionalProbes,
+    pub optional: OptionalProbes,
     pub(super) kernel: Kernel,
     /// The programs whose recursion misses the ring buffer's reader counts.
     pub(super) counted: ring::LoadedPrograms,
@@ -45,12 +45,8 @@ impl Tracer {
     /// Brings the tc programs and the conditions in line with the node's interfaces. Returns what could not
     /// be attached.
     pub(crate) fn follow(&mut self, facts: &Facts) -> Result<Vec<MissingProbe>> {
-        follow_links(
-            &mut self.tc,
-            &mut self.conditions,
-            &mut ProgramSet::all(&mut self.ebpf),
-            facts,
-        )
+        let set = &mut ProgramSet::all(&mut self.ebpf);
+        follow_links(&mut self.tc, &mut self.conditions, set, facts)
     }
 
     /// Has tracepoints take over the interfaces where another tc filter has got ahead of viptrace's, and returns those.
@@ -60,18 +56,6 @@ impl Tracer {
             self.conditions.follow(facts, |link| self.tc.is_tapped(link))?;
         }
         Ok(displaced)
-    }
-
-    pub(crate) fn has_tapped_links(&self) -> bool {
-        self.tc.has_tapped()
-    }
-
-    pub(crate) fn has_tcx(&self) -> bool {
-        self.tc.has_tcx()
-    }
-
-    pub(crate) fn has_kprobes(&self) -> bool {
-        self.optional.has_kprobes()
     }
 
     /// Whether the probes can read system calls and cgroups.

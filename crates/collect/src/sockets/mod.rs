@@ -33,7 +33,7 @@ use tracer_model::{
 
 use crate::{
     collector::{Collector, Decoded, Notify, RecordSink},
-    event::RawEvent,
+    event::{RawEvent, without_client_port},
     probe::{KernelSupport, ProgramNames},
     throttle::TimeBudget,
 };
@@ -95,16 +95,12 @@ impl SocketCollector {
                 }
                 _ => None,
             };
-            Ok((
-                table::read(inspection.namespace, has_diag, inspection.with_connections)?,
-                pod_netns,
-            ))
+            let table = table::read(inspection.namespace, has_diag, inspection.with_connections)?;
+            Ok((table, pod_netns))
         })?;
         self.owners.name(&mut table, &netns, &self.cluster);
-        Ok([Fact::Sockets(table.sockets)]
-            .into_iter()
-            .chain(pod_netns.map(Fact::PodNetns))
-            .collect())
+        let sockets = Fact::Sockets(table.sockets);
+        Ok([sockets].into_iter().chain(pod_netns.map(Fact::PodNetns)).collect())
     }
 
     /// The netfilter rule in a pod's namespace that dropped this packet. Once the time budget is
@@ -115,12 +111,8 @@ impl SocketCollector {
         observation: &Observation,
         facts: &Facts,
     ) -> Option<Explanation> {
-        let (time, tuple) = (observation.context.time, observation.headers.tuple);
-        // The higher port is taken for the client's ephemeral one, and left out of the key.
-        let key = match tuple.sport > tuple.dport {
-            true => (pod, Tuple { sport: 0, ..tuple }),
-            false => (pod, Tuple { dport: 0, ..tuple }),
-        };
+        let time = observation.context.time;
+        let key = (pod, without_client_port(observation.headers.tuple));
         let known = self.drop_rules.peek(&key);
         let is_fresh = matches!(known, Some((then, _)) if time.since(*then) < DROP_RULE_TTL);
         let Some(start) = self.budget.begin().filter(|_| !is_fresh) else {

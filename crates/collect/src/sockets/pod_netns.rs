@@ -7,7 +7,7 @@ use anyhow::Result;
 use tracer_model::{
     facts::{Facts, RouteQuery},
     net::{IfIndex, Proto, Tuple},
-    record::{Fact, Observation, PodNetns, PodSide, Redirect},
+    record::{Fact, Observation, PORT_RANGE, PodNetns, PodSide, Redirect},
     rule::Explanation,
 };
 use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo};
@@ -30,7 +30,7 @@ pub(super) fn read(
         facts.retain(|fact| matches!(fact, Fact::Link(_)));
         facts.truncate(MAX_FACTS);
     }
-    facts.extend(sysctls::pod_sysctls());
+    facts.extend(sysctls::sysctl(PORT_RANGE.to_owned()));
     let ruleset = LiveRuleset::read()?;
     let redirect = |&(side, tuple): &RedirectQuery| {
         let mut packet = describe(side, tuple, own_link, &rtnetlink.facts);
@@ -46,12 +46,8 @@ pub(super) fn read(
             is_certain: translation.is_certain,
         })
     };
-    Ok(PodNetns {
-        pod,
-        own_link,
-        facts,
-        redirects: redirect_queries.iter().filter_map(redirect).collect(),
-    })
+    let redirects = redirect_queries.iter().filter_map(redirect).collect();
+    Ok(PodNetns { pod, own_link, facts, redirects })
 }
 
 /// The address that netfilter's `REDIRECT` target picks: that of the incoming interface for an
@@ -72,7 +68,7 @@ pub(super) fn dropping_rule(
     let mut rtnetlink = RtnetlinkMonitor::open()?;
     rtnetlink.survey()?;
     let (headers, facts) = (&observation.headers, &rtnetlink.facts);
-    let tuple = headers.tunnel.map_or(headers.tuple, |tunnel| tunnel.outer);
+    let tuple = headers.wire();
     let (side, hooks): (_, &[NfHook]) = match (facts.is_local(tuple.src), facts.is_local(tuple.dst))
     {
         (true, _) => (PodSide::Outbound, &[NfHook::Output, NfHook::Postrouting]),

@@ -24,28 +24,18 @@ pub(super) struct ServiceMapLayout {
 }
 
 /// The allowed sizes of a key or a value, and the offsets of the fields that are read.
-struct ExpectedShape {
-    sizes: Vec<usize>,
-    fields: Vec<(&'static str, usize)>,
-}
+struct Expected<'a>(&'a [usize], &'a [(&'a str, usize)]);
 
-impl ExpectedShape {
-    fn new<const N: usize>(sizes: &[usize], fields: [(&'static str, usize); N]) -> Self {
-        Self { sizes: sizes.to_vec(), fields: fields.to_vec() }
-    }
-
+impl Expected<'_> {
     /// A map that the agent created has no BTF, so only its size is checked. With BTF, a field may
     /// have been renamed, but must not have moved.
     fn fits(&self, shape: &MapTypeLayout) -> bool {
+        let (Self(sizes, fields), members) = (self, &shape.members);
         let is_at_offset = |&(name, offset): &(&str, usize)| {
-            let has_name = shape.members.iter().any(|member| member.name == name);
-            shape
-                .members
-                .iter()
-                .any(|member| member.offset == offset && (member.name == name || !has_name))
+            let has_name = members.iter().any(|it| it.name == name);
+            members.iter().any(|it| it.offset == offset && (it.name == name || !has_name))
         };
-        self.sizes.contains(&shape.size)
-            && (shape.members.is_empty() || self.fields.iter().all(is_at_offset))
+        sizes.contains(&shape.size) && (members.is_empty() || fields.iter().all(is_at_offset))
     }
 }
 
@@ -80,9 +70,9 @@ impl ServiceMapLayout {
         // In order: service key, service value, backend key, backend value.
         let expected = match self.product {
             Product::Cilium => [
-                ExpectedShape::new(
+                Expected(
                     &[address + 8],
-                    [
+                    &[
                         ("address", 0),
                         ("dport", address),
                         ("backend_slot", address + 2),
@@ -90,30 +80,25 @@ impl ServiceMapLayout {
                         ("scope", address + 5),
                     ],
                 ),
-                ExpectedShape::new(&[12], [("backend_id", 0), ("count", 4)]),
-                ExpectedShape::new(&[4], []),
-                ExpectedShape::new(
-                    &[address + 4, address + 8],
-                    [("address", 0), ("port", address)],
-                ),
+                Expected(&[12], &[("backend_id", 0), ("count", 4)]),
+                Expected(&[4], &[]),
+                Expected(&[address + 4, address + 8], &[("address", 0), ("port", address)]),
             ],
             Product::Calico => [
-                ExpectedShape::new(
+                Expected(
                     &[2 * address + 8],
-                    [("addr", 4), ("port", address + 4), ("protocol", address + 6)],
+                    &[("addr", 4), ("port", address + 4), ("protocol", address + 6)],
                 ),
-                ExpectedShape::new(&[20], [("id", 0), ("count", 4), ("local", 8), ("flags", 16)]),
-                ExpectedShape::new(&[8], [("id", 0), ("ordinal", 4)]),
-                ExpectedShape::new(&[address + 4], [("addr", 0), ("port", address)]),
+                Expected(&[20], &[("id", 0), ("count", 4), ("local", 8), ("flags", 16)]),
+                Expected(&[8], &[("id", 0), ("ordinal", 4)]),
+                Expected(&[address + 4], &[("addr", 0), ("port", address)]),
             ],
         };
         let (Some(services), Some(backends)) = (services.shapes(), backends.shapes()) else {
             return false;
         };
-        expected
-            .iter()
-            .zip(services.iter().chain(&backends))
-            .all(|(expected, shape)| expected.fits(shape))
+        let shapes = services.iter().chain(&backends);
+        expected.iter().zip(shapes).all(|(expected, shape)| expected.fits(shape))
     }
 
     pub(super) fn look_up(
@@ -166,14 +151,8 @@ impl ServiceMapLayout {
         let address = octets(service.address);
         let prefix = 8 * (address.len() as u32 + 3);
         let any_source = vec![0; address.len() + 1];
-        let key = [
-            &prefix.to_ne_bytes()[..],
-            &address,
-            &service.port.to_ne_bytes(),
-            &[service.proto.0],
-            &any_source,
-        ]
-        .concat();
+        let (prefix, port) = (prefix.to_ne_bytes(), service.port.to_ne_bytes());
+        let key = [&prefix[..], &address, &port, &[service.proto.0], &any_source].concat();
         let Some(head) = services.get(&key) else { return ServiceLookup::Missing };
         // A count of `u32::MAX` marks the entry that drops sources outside
         // `loadBalancerSourceRanges`.
@@ -181,11 +160,8 @@ impl ServiceMapLayout {
             return ServiceLookup::Opaque;
         };
         let read = |index: u32| {
-            self.backend(
-                &backends.get([id, index].map(u32::to_ne_bytes).as_flattened())?,
-                service,
-                u16::from_ne_bytes,
-            )
+            let value = backends.get([id, index].map(u32::to_ne_bytes).as_flattened())?;
+            self.backend(&value, service, u16::from_ne_bytes)
         };
         let (Some(all), Some(local), Some(flags)) =
             ((0..count).map(read).collect(), word(&head, 8), word(&head, 16))
@@ -304,7 +280,7 @@ mod tests {
         let fits = |size, members: &[(&str, usize)]| {
             let members =
                 members.iter().map(|&(name, offset)| Member { name: name.to_owned(), offset });
-            ExpectedShape::new(&[8], [("id", 0), ("count", 4)])
+            Expected(&[8], &[("id", 0), ("count", 4)])
                 .fits(&MapTypeLayout { size, members: members.collect() })
         };
         assert!(

@@ -137,11 +137,8 @@ impl BpfProgramCollector {
 
     /// XDP in a driver drops a frame before it has an skb, so only the driver's counters show it.
     pub(crate) fn count_xdp_drops(&mut self, time: Time, sink: &mut RecordSink) {
-        let facts = &sink.facts;
-        let links = facts
-            .links()
-            .into_iter()
-            .filter(|link| facts.has_programs_at(Some(link.index), &[Hook::Xdp]));
+        let has_xdp = |link: &&Link| sink.facts.has_programs_at(Some(link.index), &[Hook::Xdp]);
+        let links = sink.facts.links().into_iter().filter(has_xdp);
         let counts: Vec<_> =
             links.map(|link| (link.index, counters::xdp_drops(&link.name))).collect();
         for (link, total) in counts {
@@ -193,24 +190,16 @@ impl Collector for BpfProgramCollector {
     }
 
     fn new_flow(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
-        if observation.context.point == Point::Ingress && sink.facts.has_link_programs() {
-            self.look_up(
-                observation.headers.tuple.destination(),
-                false,
-                observation.context.time,
-                sink,
-            );
+        let Observation { context, headers, .. } = observation;
+        if context.point == Point::Ingress && sink.facts.has_link_programs() {
+            self.look_up(headers.tuple.destination(), false, context.time, sink);
         }
     }
 
     fn explain_drop(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
-        if matches!(&observation.context.point, Point::Drop(dropped) if dropped.program.is_some()) {
-            self.look_up(
-                observation.headers.tuple.destination(),
-                true,
-                observation.context.time,
-                sink,
-            );
+        let Observation { context, headers, .. } = observation;
+        if matches!(&context.point, Point::Drop(dropped) if dropped.program.is_some()) {
+            self.look_up(headers.tuple.destination(), true, context.time, sink);
         }
     }
 
@@ -228,12 +217,8 @@ impl Collector for BpfProgramCollector {
 
     fn call(&mut self, call: &Call, sink: &mut RecordSink) {
         if sink.facts.has_socket_programs() {
-            self.look_up(
-                call.asked().destination(),
-                matches!(call.state, CallState::Denied(_)),
-                call.time,
-                sink,
-            );
+            let is_denied = matches!(call.state, CallState::Denied(_));
+            self.look_up(call.asked().destination(), is_denied, call.time, sink);
         }
     }
 

@@ -77,28 +77,7 @@ impl DropCollector {
         }
         self.symbols.get_or_insert_with(Symbols::read).name(address).map(str::to_owned)
     }
-}
 
-impl Collector for DropCollector {
-    fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
-        match event.source {
-            EventSource::Drop => self.dropped(event),
-            EventSource::Stack => {
-                let stack = self.stack(&event.section()?);
-                self.stacks.insert(event.skb, stack);
-                None
-            }
-            EventSource::Function => {
-                let FunctionSection { address } = event.section()?;
-                let name = self.function(address).unwrap_or(UNNAMED.to_owned());
-                Some(Decoded::Packet(Point::Function(name.into())))
-            }
-            _ => None,
-        }
-    }
-}
-
-impl DropCollector {
     /// The function names of a stack trace, without the frames of the tracepoint and the BPF
     /// program.
     fn stack(&mut self, section: &StackSection) -> Vec<String> {
@@ -131,5 +110,24 @@ impl DropCollector {
             dropped.reason = Some("QDISC_DROP".to_owned());
         }
         Some(Decoded::Packet(Point::Drop(Arc::new(dropped))))
+    }
+}
+
+impl Collector for DropCollector {
+    fn decode(&mut self, event: &RawEvent, _: &Facts) -> Option<Decoded> {
+        match event.source {
+            EventSource::Drop => self.dropped(event),
+            EventSource::Stack => {
+                let stack = self.stack(&event.section()?);
+                self.stacks.insert(event.skb, stack);
+                None
+            }
+            EventSource::Function => {
+                let FunctionSection { address } = event.section()?;
+                let name = self.function(address).unwrap_or(UNNAMED.to_owned());
+                Some(Decoded::Packet(Point::Function(name.into())))
+            }
+            _ => None,
+        }
     }
 }

@@ -61,18 +61,11 @@ fn inbound(
     arrival: InboundPacket,
     facts: &Facts,
 ) -> Option<IpsecFault> {
-    let direction = if facts.is_local(observation.headers.wire().dst) {
-        XfrmDirection::In
-    } else {
-        XfrmDirection::Forward
-    };
+    let is_local = facts.is_local(observation.headers.wire().dst);
+    let direction = if is_local { XfrmDirection::In } else { XfrmDirection::Forward };
     let at = &observation.context;
-    let policy = tables.policy(
-        direction,
-        arrival.tuple,
-        at.mark,
-        facts.link_is(at.in_link, is_xfrm_interface),
-    );
+    let has_interface = facts.link_is(at.in_link, is_xfrm_interface);
+    let policy = tables.policy(direction, arrival.tuple, at.mark, has_interface);
     match (policy, policy.and_then(|policy| policy.template), arrival.esp) {
         (Some(policy), ..) if policy.blocks => Some(IpsecFault::Blocked(record(policy, None))),
         (Some(policy), Some(wanted), None) => {
@@ -93,12 +86,8 @@ fn fits_template(tables: &XfrmTables, esp: Esp, wanted: IpsecTemplate) -> bool {
 
 fn outbound(tables: &XfrmTables, observation: &Observation, facts: &Facts) -> Option<IpsecFault> {
     let (at, tuple) = (&observation.context, observation.headers.wire());
-    let policy = tables.policy(
-        XfrmDirection::Out,
-        tuple,
-        at.mark,
-        facts.link_is(at.link, is_xfrm_interface),
-    )?;
+    let has_interface = facts.link_is(at.link, is_xfrm_interface);
+    let policy = tables.policy(XfrmDirection::Out, tuple, at.mark, has_interface)?;
     if policy.blocks {
         return Some(IpsecFault::Blocked(record(policy, None)));
     }
@@ -109,12 +98,9 @@ fn outbound(tables: &XfrmTables, observation: &Observation, facts: &Facts) -> Op
         }
         template => template,
     };
-    let mut states = tables
-        .states
-        .iter()
-        .filter(|it| (it.dst, it.reqid) == (wanted.dst, wanted.reqid))
-        .peekable();
-    let is_negotiating = states.peek().is_some();
+    let mut states =
+        tables.states.iter().filter(|it| (it.dst, it.reqid) == (wanted.dst, wanted.reqid));
+    let is_negotiating = states.clone().next().is_some();
     if states.any(|state| state.has_keys) {
         return None;
     }

@@ -108,12 +108,7 @@ impl Ipsec {
                 let own = observation.headers.fingerprint();
                 let arrival =
                     self.arrivals[slot(observation.context.skb)].filter(|(seen, _)| *seen == own);
-                faults::of_plain(
-                    &self.tables,
-                    observation,
-                    arrival.map(|(_, arrival)| arrival),
-                    facts,
-                )
+                faults::of_plain(&self.tables, observation, arrival.map(|(_, it)| it), facts)
             }
         };
         if let Point::Drop(dropped) = &mut observation.context.point {

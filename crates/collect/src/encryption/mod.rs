@@ -81,11 +81,8 @@ impl Encryption {
                 Err(error) => log::warn!("cannot read WireGuard's peers: {error}"),
             }
         }
-        let Some(mut route) =
-            self.devices.get(&link).map(|(_, device)| device.route(link, address))
-        else {
-            return;
-        };
+        let Some((_, device)) = self.devices.get(&link) else { return };
+        let mut route = device.route(link, address);
         // `walltime_last_handshake` is wall-clock time. It is compared with packets' times, so it goes on their clock.
         if let Some(then) = route.peer.as_mut().and_then(|peer| peer.last_handshake.as_mut()) {
             *then = sink.clock_offsets.trace_time(*then, time);
@@ -131,11 +128,8 @@ impl Collector for Encryption {
         if let (Point::Egress, Some(esp)) = (&at.point, at.esp) {
             self.note_peer(esp.outer.dst);
         }
-        let Some(link) =
-            at.link.filter(|_| sink.facts.link_is(at.link, |kind| *kind == LinkKind::WireGuard))
-        else {
-            return;
-        };
+        let is_wireguard = sink.facts.link_is(at.link, |kind| *kind == LinkKind::WireGuard);
+        let Some(link) = at.link.filter(|_| is_wireguard) else { return };
         let address = match at.point {
             Point::Ingress => observation.headers.wire().src,
             Point::Egress => observation.headers.wire().dst,
@@ -157,17 +151,11 @@ impl Collector for Encryption {
         self.devices.retain(|_, (read, _)| time.since(*read) < IN_USE * 10);
         let in_use: BTreeSet<_> = self.routes.iter().map(|(key, _)| *key).collect();
         for (link, address) in in_use {
-            let handshake = sink
-                .facts
-                .wireguard_route(link, address)
-                .and_then(|route| route.peer?.last_handshake);
+            let route = sink.facts.wireguard_route(link, address);
+            let handshake = route.and_then(|route| route.peer?.last_handshake);
             let has_session = matches!(handshake, Some(then) if time.since(then) < FRESH_SESSION);
-            self.publish_route(
-                (link, address),
-                time,
-                if has_session { READ_EVERY } else { Duration::ZERO },
-                sink,
-            );
+            let age = if has_session { READ_EVERY } else { Duration::ZERO };
+            self.publish_route((link, address), time, age, sink);
         }
     }
 }
@@ -185,10 +173,8 @@ pub fn survey_encryption(facts: &Facts) -> EncryptionSurvey {
     let mut survey = EncryptionSurvey::default();
     for link in facts.links().into_iter().filter(|link| link.kind == LinkKind::WireGuard) {
         if let Ok(WireGuardDevice { port, peers }) = WireGuardDevice::read(link.index) {
-            survey.wireguard.insert(
-                link.index,
-                (port, peers.iter().map(|(peer, _)| peer.last_handshake).collect()),
-            );
+            let handshakes = peers.iter().map(|(peer, _)| peer.last_handshake).collect();
+            survey.wireguard.insert(link.index, (port, handshakes));
         }
     }
     if matches!(probe::modules(), Ok(modules) if modules.has("xfrm_user"))

@@ -67,13 +67,8 @@ impl WireGuardDevice {
             .max_by_key(|(_, net)| net.prefix_len());
         let others = if longest.is_none() { MAX_OTHERS } else { 0 };
         let others_allow = all.map(|(_, net)| net).take(others).collect();
-        WireGuardRoute {
-            link,
-            address,
-            port: self.port,
-            peer: longest.map(|(peer, _)| peer),
-            others_allow,
-        }
+        let peer = longest.map(|(peer, _)| peer);
+        WireGuardRoute { link, address, port: self.port, peer, others_allow }
     }
 }
 

@@ -8,11 +8,7 @@ mod tc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use tracer_model::{
-    net::IfIndex,
-    record::{Fact, Observation},
-    time::Time,
-};
+use tracer_model::{net::IfIndex, record::Observation, time::Time};
 
 use crate::{
     collector::{Collector, RecordSink},
@@ -49,21 +45,15 @@ impl Collector for Limiters {
             [] => activity.has_packets && time.since(activity.read) >= UNLIMITED_FOR,
             limiters => activity.has_packets || limiters.iter().any(|it| it.backlog > 0),
         };
-        let mut due: Vec<_> = self
-            .links
-            .iter()
-            .filter(|(link, it)| is_due(**link, it))
-            .map(|(link, _)| *link)
-            .collect();
+        let due = self.links.iter().filter(|(link, it)| is_due(**link, it));
+        let mut due: Vec<_> = due.map(|(link, _)| *link).collect();
         let Some(start) = self.budget.begin().filter(|_| !due.is_empty()) else { return };
         due.sort();
         self.links.extend(
             due.iter().map(|&link| (link, InterfaceActivity { has_packets: false, read: time })),
         );
         match tc::read(&due) {
-            Ok(all) => {
-                all.into_iter().for_each(|(link, it)| sink.fact(time, Fact::Limiters(link, it)))
-            }
+            Ok(all) => sink.extend(time, all),
             Err(error) => log::warn!("cannot read the qdiscs: {error}"),
         }
         self.budget.end(start);

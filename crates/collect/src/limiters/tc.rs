@@ -10,7 +10,7 @@ use netlink_packet_route::{
 };
 use tracer_model::{
     net::IfIndex,
-    record::{Limiter, LimiterKind},
+    record::{Fact, Limiter, LimiterKind},
 };
 
 use crate::netlink::{
@@ -37,10 +37,13 @@ const MIRRED_LINK: usize = 24;
 /// An action lies this deep in a filter's options: in the list of actions, under its number.
 const ACTION_DEPTH: usize = 3;
 
-pub(super) fn read(links: &[IfIndex]) -> io::Result<Vec<(IfIndex, Vec<Limiter>)>> {
+pub(super) fn read(links: &[IfIndex]) -> io::Result<Vec<Fact>> {
     let mut netlink = Netlink::open()?;
     let qdiscs = netlink::qdiscs(&mut netlink)?;
-    links.iter().map(|&link| Ok((link, of_link(&mut netlink, &qdiscs, link)?))).collect()
+    links
+        .iter()
+        .map(|&link| Ok(Fact::Limiters(link, of_link(&mut netlink, &qdiscs, link)?)))
+        .collect()
 }
 
 fn of_link(netlink: &mut Netlink, qdiscs: &[TcMessage], link: IfIndex) -> io::Result<Vec<Limiter>> {

@@ -71,12 +71,8 @@ impl RtnetlinkMonitor {
         let notifications = Netlink::open()?;
         GROUPS.into_iter().try_for_each(|group| notifications.socket().add_membership(group))?;
         notifications.socket().set_rx_buf_sz(QUEUE_BYTES as i32)?;
-        Ok(Self {
-            requests: Netlink::open()?,
-            notifications,
-            facts: Facts::default(),
-            has_tc_changed: false,
-        })
+        let requests = Netlink::open()?;
+        Ok(Self { requests, notifications, facts: Facts::default(), has_tc_changed: false })
     }
 
     /// Dumps everything, and returns what differs from `facts`.
@@ -127,11 +123,8 @@ impl RtnetlinkMonitor {
 
     /// Waits up to `timeout` for notifications, and returns the changes that they bring.
     pub(crate) fn changes(&mut self, timeout: Duration) -> io::Result<Vec<Fact>> {
-        let mut poll = libc::pollfd {
-            fd: self.notifications.socket().as_raw_fd(),
-            events: libc::POLLIN,
-            revents: 0,
-        };
+        let fd = self.notifications.socket().as_raw_fd();
+        let mut poll = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
         // SAFETY: the pointer is to one live `pollfd`. A failure shows when the socket is read.
         unsafe { libc::poll(&mut poll, 1, timeout.as_millis() as i32) };
         let mut messages = Vec::new();
@@ -239,10 +232,8 @@ fn dump(socket: &mut Netlink, request: &Message) -> io::Result<Dump> {
         })?;
         attempts += 1;
         if !socket.was_interrupted() || attempts == DUMP_ATTEMPTS {
-            return Ok(Dump {
-                is_whole: !socket.was_interrupted() && facts.len() < MAX_ROUTES,
-                facts,
-            });
+            let is_whole = !socket.was_interrupted() && facts.len() < MAX_ROUTES;
+            return Ok(Dump { facts, is_whole });
         }
     }
 }
@@ -255,14 +246,11 @@ fn neighbours(socket: &mut Netlink, family: AddressFamily) -> io::Result<Dump> {
 
 /// The facts of the neighbour table and the FDB, after the removal of the known ones that they lack.
 fn neighbour_changes(entries: Dump, fdb: Dump, known: &Facts) -> Vec<Fact> {
-    let listed: FxHashSet<_> = entries
-        .facts
-        .iter()
-        .filter_map(|fact| match fact {
-            Fact::Neighbour(entry) => Some((entry.link, entry.address)),
-            _ => None,
-        })
-        .collect();
+    let listed = entries.facts.iter().filter_map(|fact| match fact {
+        Fact::Neighbour(entry) => Some((entry.link, entry.address)),
+        _ => None,
+    });
+    let listed: FxHashSet<_> = listed.collect();
     let gone = known
         .neighbours()
         .filter(|it| entries.is_whole && !listed.contains(&(it.link, it.address)))

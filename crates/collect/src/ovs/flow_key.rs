@@ -69,10 +69,9 @@ impl FlowLookup {
         let Observation { context, bytes, .. } = &self.observation;
         let OvsKeySection { recirculation, hash, ct_state, ct_zone, ct_mark, ct_label, .. } =
             self.section;
-        let mut key = format!(
-            "recirc_id({recirculation:#x}),dp_hash({hash:#x}),skb_mark({:#x})",
-            context.mark
-        );
+        let mark = context.mark;
+        let mut key =
+            format!("recirc_id({recirculation:#x}),dp_hash({hash:#x}),skb_mark({mark:#x})");
         if let Some(tunnel) = &self.tunnel {
             write!(key, ",{tunnel}").ok()?;
         }
@@ -82,25 +81,17 @@ impl FlowLookup {
             if let Some(CtEntry { original, .. }) =
                 self.entry.filter(|it| ct_state & INVALID == 0 && it.original.proto.has_ports())
             {
-                let Tuple { proto, src, sport, dst, dport } = original;
+                let Tuple { proto: Proto(proto), src, sport, dst, dport } = original;
                 let family = if src.is_ipv6() { 6 } else { 4 };
-                write!(
-                    key,
-                    ",ct_tuple{family}(src={src},dst={dst},proto={},tp_src={sport},tp_dst={dport})",
-                    proto.0
-                )
-                .ok()?;
+                key += &format!(",ct_tuple{family}(src={src},dst={dst},proto={proto},");
+                key += &format!("tp_src={sport},tp_dst={dport})");
             }
         }
         let macs = context.macs?;
         // The datapath matches an encapsulated packet by its outer headers.
         let outermost = Headers::parse(bytes, None, 0)?;
-        Some(format!(
-            "{key},eth(src={},dst={}),{}",
-            macs.src,
-            macs.dst,
-            network_and_transport(&outermost, bytes)?
-        ))
+        let rest = network_and_transport(&outermost, bytes)?;
+        Some(format!("{key},eth(src={},dst={}),{rest}", macs.src, macs.dst))
     }
 }
 
@@ -163,13 +154,8 @@ fn geneve_options(mut bytes: &[u8]) -> Option<String> {
     let mut options = String::new();
     while let Some(([class @ .., kind, length], rest)) = bytes.split_first_chunk::<4>() {
         let (data, rest) = rest.split_at_checked(usize::from(length & 0x1f) * 4)?;
-        write!(
-            options,
-            "{{class={:#x},type={kind:#x},len={}",
-            u16::from_be_bytes(*class),
-            data.len()
-        )
-        .ok()?;
+        let class = u16::from_be_bytes(*class);
+        write!(options, "{{class={class:#x},type={kind:#x},len={}", data.len()).ok()?;
         options.push_str(if data.is_empty() { "" } else { ",0x" });
         data.iter().try_for_each(|byte| write!(options, "{byte:02x}")).ok()?;
         options.push('}');

@@ -50,11 +50,8 @@ impl InFlightPackets {
         let is_in_skb = |packet: &InFlightPacket| {
             packet.lookup.as_ref().is_some_and(|it| it.observation.context.skb == skb)
         };
-        let (index, _) = same_fingerprint
-            .iter()
-            .enumerate()
-            .filter(|(_, it)| it.drop.is_none())
-            .max_by_key(|(_, it)| is_in_skb(it))?;
+        let undropped = same_fingerprint.iter().enumerate().filter(|(_, it)| it.drop.is_none());
+        let (index, _) = undropped.max_by_key(|(_, it)| is_in_skb(it))?;
         let packet = same_fingerprint.remove(index);
         if same_fingerprint.is_empty() {
             self.packets.remove(&fingerprint);

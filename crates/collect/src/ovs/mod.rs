@@ -113,11 +113,9 @@ impl OvsCollector {
         match &at.point {
             // The drop waits for its verdict, unless there is no room to hold it.
             Point::Drop(dropped) if may_be_by_flows(dropped) => {
-                let packet = InFlightPacket {
-                    lookup: previous.and_then(|it| it.lookup),
-                    since: at.time,
-                    drop: Some(observation.clone()),
-                };
+                let lookup = previous.and_then(|it| it.lookup);
+                let packet =
+                    InFlightPacket { lookup, since: at.time, drop: Some(observation.clone()) };
                 return self.in_flight.add(observation.headers.fingerprint(), packet).is_none();
             }
             Point::Drop(dropped)
@@ -179,10 +177,8 @@ impl OvsCollector {
             if packet.drop.is_none() && waited < OVERDUE {
                 return true;
             }
-            let result = packet
-                .lookup
-                .as_ref()
-                .map_or(TraceResult::None, |lookup| client.trace(lookup, sink));
+            let lookup = packet.lookup.as_ref();
+            let result = lookup.map_or(TraceResult::None, |lookup| client.trace(lookup, sink));
             let limit = if packet.drop.is_some() { HOLD_BACK_FOR } else { FORGET_AFTER };
             match result {
                 TraceResult::Pending if waited < limit && !is_last => return true,
@@ -246,16 +242,10 @@ impl Collector for OvsCollector {
         }
         let at = &mut observation.context;
         let entry = at.tracking.entry().copied();
-        let section = if let EventSource::Upcall | EventSource::Recirculation = event.source {
-            event.section()
-        } else {
-            None
-        };
-        self.metadata = EventMetadata {
-            section: section.unwrap_or_default(),
-            entry,
-            is_tagged: event.has(EventHeader::TAGGED),
-        };
+        let has_key = matches!(event.source, EventSource::Upcall | EventSource::Recirculation);
+        let section =
+            if has_key { event.section().unwrap_or_default() } else { Default::default() };
+        self.metadata = EventMetadata { section, entry, is_tagged: event.has(EventHeader::TAGGED) };
         if facts.comes_from_ovs(at) {
             at.tracking = match entry.filter(CtEntry::translates) {
                 Some(entry) => Tracking::Ovs { zone: event.header.ct_zone, entry },

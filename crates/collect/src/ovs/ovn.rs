@@ -77,12 +77,8 @@ impl Ovn {
     /// Adds the logical flow and its ACL or load balancer to the verdict, if the databases are
     /// reachable. `called` is the packet's destination.
     pub(super) fn explain(&mut self, traced: &mut ParsedTrace, called: Endpoint) -> io::Result<()> {
-        let cookies: Vec<_> = traced
-            .cookies
-            .iter()
-            .take(FLOWS_SEARCHED)
-            .filter_map(|&it| u32::try_from(it).ok())
-            .collect();
+        let last_cookies = traced.cookies.iter().take(FLOWS_SEARCHED);
+        let cookies: Vec<_> = last_cookies.filter_map(|&it| u32::try_from(it).ok()).collect();
         let is_ovns = traced.verdict.flow.is_some() && matches!(cookies.first(), Some(1..));
         let Some(mut south) = (if is_ovns { ovn_database(SOUTH) } else { None }) else {
             return Ok(());
@@ -103,12 +99,9 @@ impl Ovn {
             traced.verdict.end = OvsEnd::Unresolved;
         }
         let Some(mut north) = ovn_database(NORTH) else { return Ok(()) };
-        let of_acls: Vec<_> = rows
-            .iter()
-            .filter(|row| row.stage().contains("_acl"))
-            .filter_map(FlowRow::hint)
-            .collect();
-        traced.verdict.author = match acl(&mut north, &of_acls)? {
+        let of_acls = rows.iter().filter(|row| row.stage().contains("_acl"));
+        let hints: Vec<_> = of_acls.filter_map(FlowRow::hint).collect();
+        traced.verdict.author = match acl(&mut north, &hints)? {
             Some(acl) => Some(FlowAuthor::Acl(acl)),
             None => {
                 empty_load_balancer(&mut north, last, called)?.map(FlowAuthor::EmptyLoadBalancer)
@@ -130,19 +123,13 @@ impl Ovn {
             self.logical_flows =
                 all?.into_iter().filter_map(|row| Some((row.uuid.prefix()?, row.uuid))).collect();
         }
-        let wanted: Vec<_> = cookies
-            .iter()
-            .filter_map(|it| self.logical_flows.get(it))
-            .map(Uuid::condition)
-            .collect();
+        let known = cookies.iter().filter_map(|it| self.logical_flows.get(it));
+        let wanted: Vec<_> = known.map(Uuid::condition).collect();
         if wanted.is_empty() {
             return Ok(Vec::new());
         }
-        south.select(
-            LOGICAL_FLOWS,
-            &wanted,
-            &["_uuid", "priority", "match", "actions", "external_ids"],
-        )
+        let columns = ["_uuid", "priority", "match", "actions", "external_ids"];
+        south.select(LOGICAL_FLOWS, &wanted, &columns)
     }
 }
 
@@ -167,20 +154,15 @@ fn find_by_hint(
         return Ok(None);
     }
     let all = north.select::<UuidRow>(table, any_of, &["_uuid"])?;
-    Ok(hints
-        .iter()
-        .find_map(|&hint| all.iter().find(|row| row.uuid.prefix() == Some(hint)))
-        .map(|row| row.uuid.clone()))
+    let row_of = |&hint| all.iter().find(|row| row.uuid.prefix() == Some(hint));
+    Ok(hints.iter().find_map(row_of).map(|row| row.uuid.clone()))
 }
 
 fn acl(north: &mut RpcConnection, hints: &[u32]) -> io::Result<Option<Acl>> {
     let denying = ["drop", "reject"].map(|action| json!(["action", "==", action]));
     let Some(uuid) = find_by_hint(north, ACLS, &denying, hints)? else { return Ok(None) };
-    let rows = north.select::<AclRow>(
-        ACLS,
-        &[uuid.condition()],
-        &["name", "match", "action", "external_ids"],
-    )?;
+    let columns = ["name", "match", "action", "external_ids"];
+    let rows = north.select::<AclRow>(ACLS, &[uuid.condition()], &columns)?;
     Ok(rows.into_iter().next().map(|row| Acl {
         name: row.name.as_str().map(str::to_owned),
         rejects: row.action == "reject",
@@ -225,11 +207,8 @@ fn empty_load_balancer(
 /// Each VIP of the load balancers that meet any of the conditions, and whether it lacks backends.
 fn addresses(north: &mut RpcConnection, any_of: &[Value]) -> io::Result<Vec<(LoadBalancer, bool)>> {
     let mut all = Vec::new();
-    for row in north.select::<BalancerRow>(
-        LOAD_BALANCERS,
-        any_of,
-        &["name", "protocol", "vips", "external_ids"],
-    )? {
+    let columns = ["name", "protocol", "vips", "external_ids"];
+    for row in north.select::<BalancerRow>(LOAD_BALANCERS, any_of, &columns)? {
         let proto = row.protocol.as_str().and_then(|name| name.parse().ok()).unwrap_or(Proto::TCP);
         let owner =
             row.external_ids.get("k8s.ovn.org/owner").and_then(|owner| owner.split_once('/'));
@@ -237,10 +216,8 @@ fn addresses(north: &mut RpcConnection, any_of: &[Value]) -> io::Result<Vec<(Loa
             let Ok(vip) = vip.parse::<SocketAddr>() else { continue };
             let service = owner.map(|(namespace, name)| ObjectName::new(namespace, name));
             let address = Endpoint::new(vip.ip(), vip.port(), proto);
-            all.push((
-                LoadBalancer { address, name: row.name.clone(), service },
-                backends.is_empty(),
-            ));
+            let balancer = LoadBalancer { address, name: row.name.clone(), service };
+            all.push((balancer, backends.is_empty()));
         }
     }
     Ok(all)

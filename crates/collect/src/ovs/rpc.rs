@@ -50,12 +50,10 @@ impl RpcConnection {
         method: &str,
         params: Value,
     ) -> io::Result<T> {
-        self.0.write_all(
-            json!({ "method": method, "params": params, "id": 0 }).to_string().as_bytes(),
-        )?;
-        let mut reader = serde_json::Deserializer::from_reader(BufReader::new(
-            (&self.0).take(MAX_RESPONSE_BYTES),
-        ));
+        let request = json!({ "method": method, "params": params, "id": 0 });
+        self.0.write_all(request.to_string().as_bytes())?;
+        let limited = BufReader::new((&self.0).take(MAX_RESPONSE_BYTES));
+        let mut reader = serde_json::Deserializer::from_reader(limited);
         let response = RpcResponse::deserialize(&mut reader)?;
         response
             .result

@@ -69,16 +69,11 @@ pub(super) fn parse(text: &str) -> Option<ParsedTrace> {
         None if lookups.last()?.flow.is_none() => (lookups.len() - 1, OvsEnd::TableMiss),
         None => (lookups.len() - 1, OvsEnd::Drop),
     };
-    let cookies = lookups[..=at]
-        .iter()
-        .rev()
-        .filter_map(|lookup| Some(lookup.flow.as_ref()?.cookie))
-        .collect();
+    let flows = lookups[..=at].iter().rev().filter_map(|lookup| lookup.flow.as_ref());
+    let cookies = flows.map(|flow| flow.cookie).collect();
     let TableLookup { bridge, table, flow, .. } = lookups.into_iter().nth(at)?;
-    Some(ParsedTrace {
-        verdict: OvsVerdict { bridge, table, flow, end, logical_flow: None, author: None },
-        cookies,
-    })
+    let verdict = OvsVerdict { bridge, table, flow, end, logical_flow: None, author: None };
+    Some(ParsedTrace { verdict, cookies })
 }
 
 /// Splits at the commas outside parentheses.

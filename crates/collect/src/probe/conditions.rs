@@ -108,10 +108,8 @@ impl Conditions {
         let mut wanted = HashMap::new();
         for link in links {
             if let LinkKind::Stacked(it) = &link.kind {
-                wanted.extend(
-                    [0, it.own_index.get()]
-                        .map(|own| (stacked_key(it.namespace, own), link.index.get())),
-                );
+                let keys = [0, it.own_index.get()].map(|own| stacked_key(it.namespace, own));
+                wanted.extend(keys.map(|key| (key, link.index.get())));
             }
         }
         let gone: Vec<_> =
@@ -128,23 +126,16 @@ impl Conditions {
         let links = facts.links();
         // A bridged packet crosses only the bridge's ports, so choosing a bridge chooses those too.
         let is_chosen = |index| {
-            self.filter.interfaces().next().is_some()
-                && self.filter.takes_link([
-                    &facts.link_name(index),
-                    &facts.link_name(facts.routed_link(index)),
-                ])
+            let (name, routed) =
+                (facts.link_name(index), facts.link_name(facts.routed_link(index)));
+            self.filter.interfaces().next().is_some() && self.filter.takes_link([&name, &routed])
         };
         // kube-proxy's IPVS mode keeps every service's address on a dummy interface. Those are not the node's own.
         let own = facts
             .addresses()
             .filter(|own| !facts.link_is(Some(own.link), |kind| *kind == LinkKind::Dummy));
         let indexes = |test: &dyn Fn(_) -> bool| {
-            links
-                .iter()
-                .map(|link| link.index)
-                .filter(|&index| test(index))
-                .map(|index| index.get())
-                .collect()
+            links.iter().filter(|link| test(link.index)).map(|link| link.index.get()).collect()
         };
         let node = NodeInterfaces {
             addresses: own.map(|own| own.net.addr()).collect(),
@@ -187,60 +178,46 @@ impl Conditions {
         all.extend(Host::nets(&lists.src, &self.resolved).map(|net| network(src, 0, net)));
         all.extend(Host::nets(&lists.dst, &self.resolved).map(|net| network(dst, 0, net)));
         for (first, bits) in lists.ports.iter().flat_map(|ports| ports.prefixes()) {
-            all.push((
-                ConditionKey::new(port, 0, ConditionKey::port_address(first.to_be())),
-                ConditionKey::FIXED_BITS + bits,
-            ));
+            let key = ConditionKey::new(port, 0, ConditionKey::port_address(first.to_be()));
+            all.push((key, ConditionKey::FIXED_BITS + bits));
         }
         all.extend(lists.protos.iter().map(|it| number(proto, it.0.into())));
         all
     }
 
     fn write(&mut self) -> Result<()> {
-        let (filter, targets) = (&self.filter, self.targets());
+        use ConditionKind::*;
+        let (filter, node, targets) = (&self.filter, &self.node, self.targets());
         let mut wanted: HashSet<Condition> = HashSet::new();
         wanted.extend(targets.iter().map(|&(net, selector)| match selector.port {
-            Some(port) => network(
-                ConditionKind::TargetPort,
-                ConditionKey::port_number(port.to_be(), selector.proto.unwrap_or(0)),
-                net,
-            ),
-            None => network(ConditionKind::Target, 0, net),
+            Some(port) => {
+                let number = ConditionKey::port_number(port.to_be(), selector.proto.unwrap_or(0));
+                network(TargetPort, number, net)
+            }
+            None => network(Target, 0, net),
         }));
-        wanted.extend(self.conditions(
-            &filter.only,
-            [ConditionKind::Src, ConditionKind::Dst, ConditionKind::Port, ConditionKind::Proto],
-        ));
-        let exceptions = [
-            ConditionKind::ExceptSrc,
-            ConditionKind::ExceptDst,
-            ConditionKind::ExceptPort,
-            ConditionKind::ExceptProto,
-        ];
-        wanted.extend(self.conditions(&filter.except, exceptions));
+        wanted.extend(self.conditions(&filter.only, [Src, Dst, Port, Proto]));
         wanted.extend(
-            self.node.chosen_links.iter().map(|&index| number(ConditionKind::Interface, index)),
-        );
-        wanted
-            .extend(self.node.pod_links.iter().map(|&index| number(ConditionKind::PodLink, index)));
-        wanted.extend(
-            self.node.inner_links.iter().map(|&index| number(ConditionKind::InnerLink, index)),
+            self.conditions(&filter.except, [ExceptSrc, ExceptDst, ExceptPort, ExceptProto]),
         );
 
         let mut prefilter = Prefilter::new_zeroed();
         prefilter.features = self.features;
-        let watched = [
-            (ConditionKind::TappedLink, Prefilter::TAPPED, &self.node.tapped_links),
-            (ConditionKind::NetkitLink, Prefilter::NETKIT, &self.node.netkit_links),
+        let interfaces = [
+            (Interface, 0, &node.chosen_links),
+            (PodLink, 0, &node.pod_links),
+            (InnerLink, 0, &node.inner_links),
+            (TappedLink, Prefilter::TAPPED, &node.tapped_links),
+            (NetkitLink, Prefilter::NETKIT, &node.netkit_links),
         ];
-        for (kind, feature, links) in watched {
+        for (kind, feature, links) in interfaces {
             wanted.extend(links.iter().map(|&index| number(kind, index)));
             prefilter.features |= if links.is_empty() { 0 } else { feature };
         }
-        for &bridge in &self.node.bridges {
+        for &bridge in &node.bridges {
             Prefilter::set(&mut prefilter.bridges, bridge as u16);
         }
-        for &(port, is_geneve) in &self.node.tunnel_ports {
+        for &(port, is_geneve) in &node.tunnel_ports {
             Prefilter::set(&mut prefilter.tunnel_ports, port.to_be());
             if is_geneve {
                 Prefilter::set(&mut prefilter.geneve_ports, port.to_be());

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use tracer_common::ExpressionSlot;
 use tracer_model::filter::{Expression, Instruction, Operand, Operation, Operator, UsageError};
 
+use self::SourceOperand::{Constant, In};
 use super::instruction::*;
 
 const SKB_LOAD_BYTES: u32 = 26;
@@ -78,13 +79,13 @@ fn memory(word: u8) -> i16 {
 fn translate(program: &[Instruction], mark: u32) -> Option<Vec<[u8; BYTES]>> {
     let mut out = Assembler::default();
     let [source, start, available, length] = ARGUMENTS;
-    out.put(ALU64 | MOVE, SOURCE, SourceOperand::In(source));
-    out.put(ALU64 | MOVE, START, SourceOperand::In(start));
+    out.put(ALU64 | MOVE, SOURCE, In(source));
+    out.put(ALU64 | MOVE, START, In(start));
     out.store(AVAILABLE, available);
-    out.put(ALU32 | Operator::Add as u8, length, SourceOperand::Constant(Expression::LINK_HEADER));
+    out.put(ALU32 | Operator::Add as u8, length, Constant(Expression::LINK_HEADER));
     out.store(LENGTH, length);
     for register in [ACCUMULATOR, INDEX] {
-        out.put(ALU32 | MOVE, register, SourceOperand::Constant(0));
+        out.put(ALU32 | MOVE, register, Constant(0));
     }
     for (number, instruction) in program.iter().enumerate() {
         out.starts.push(out.code.len());
@@ -114,22 +115,17 @@ impl Assembler {
             Instruction::ReadHeaderLength { offset } => {
                 self.read(offset, 1, false, mark);
                 self.load_read(INDEX, 1);
-                self.put(ALU32 | Operator::And as u8, INDEX, SourceOperand::Constant(0xf));
-                self.put(ALU32 | Operator::ShiftLeft as u8, INDEX, SourceOperand::Constant(2));
+                self.put(ALU32 | Operator::And as u8, INDEX, Constant(0xf));
+                self.put(ALU32 | Operator::ShiftLeft as u8, INDEX, Constant(2));
             }
             Instruction::Store { word, is_index } => {
                 self.store(memory(word), if is_index { INDEX } else { ACCUMULATOR })
             }
             Instruction::Calculate(Operation { operator, with }) => {
-                let with = if operator == Operator::Negate {
-                    SourceOperand::Constant(0)
-                } else {
-                    self.value(with)
-                };
-                if let (Operator::Divide | Operator::Remainder, SourceOperand::In(divisor)) =
-                    (operator, with)
-                {
-                    self.fail_if(JUMP32 | IF_ZERO, divisor, SourceOperand::Constant(0));
+                let with =
+                    if operator == Operator::Negate { Constant(0) } else { self.value(with) };
+                if let (Operator::Divide | Operator::Remainder, In(divisor)) = (operator, with) {
+                    self.fail_if(JUMP32 | IF_ZERO, divisor, Constant(0));
                 }
                 self.put(ALU32 | operator as u8, ACCUMULATOR, with);
             }
@@ -138,12 +134,8 @@ impl Assembler {
             }
             Instruction::Branch { test, with, if_true, if_false } => {
                 let with = self.value(with);
-                self.jump(
-                    JUMP32 | test as u8,
-                    ACCUMULATOR,
-                    with,
-                    JumpTarget::Classic(next + usize::from(if_true)),
-                );
+                let target = JumpTarget::Classic(next + usize::from(if_true));
+                self.jump(JUMP32 | test as u8, ACCUMULATOR, with, target);
                 if if_false != 0 {
                     self.go_to(JumpTarget::Classic(next + usize::from(if_false)));
                 }
@@ -158,33 +150,33 @@ impl Assembler {
     /// Copies some of the packet's bytes to the stack.
     fn read(&mut self, offset: u32, size: u8, is_indexed: bool, mark: u32) {
         let [first, second, third, fourth] = ARGUMENTS;
-        let (size, at) = (SourceOperand::Constant(size.into()), Register(5));
-        self.put(ALU32 | MOVE, at, SourceOperand::Constant(offset));
+        let (size, at) = (Constant(size.into()), Register(5));
+        self.put(ALU32 | MOVE, at, Constant(offset));
         if is_indexed {
-            self.put(ALU64 | Operator::Add as u8, at, SourceOperand::In(INDEX));
+            self.put(ALU64 | Operator::Add as u8, at, In(INDEX));
         }
         let destination = if mark == ExpressionSlot::IN_CONTEXT {
             // This helper knows where the packet ends, and takes an offset of 32 bits.
-            self.fail_if(JUMP | IF_GREATER, at, SourceOperand::Constant(u16::MAX.into()));
-            self.put(ALU64 | MOVE, first, SourceOperand::In(SOURCE));
-            self.sum(second, START, SourceOperand::In(at));
+            self.fail_if(JUMP | IF_GREATER, at, Constant(u16::MAX.into()));
+            self.put(ALU64 | MOVE, first, In(SOURCE));
+            self.sum(second, START, In(at));
             self.put(ALU64 | MOVE, fourth, size);
             third
         } else {
             self.sum(first, at, size);
             self.code.push(encode(LOAD, second, FRAME, AVAILABLE, 0));
-            self.fail_if(JUMP | IF_GREATER, first, SourceOperand::In(second));
+            self.fail_if(JUMP | IF_GREATER, first, In(second));
             self.put(ALU64 | MOVE, second, size);
-            self.sum(third, SOURCE, SourceOperand::In(START));
-            self.put(ALU64 | Operator::Add as u8, third, SourceOperand::In(at));
+            self.sum(third, SOURCE, In(START));
+            self.put(ALU64 | Operator::Add as u8, third, In(at));
             first
         };
-        self.sum(destination, FRAME, SourceOperand::Constant(i32::from(READ).cast_unsigned()));
+        self.sum(destination, FRAME, Constant(i32::from(READ).cast_unsigned()));
         let helper =
             if mark == ExpressionSlot::IN_CONTEXT { SKB_LOAD_BYTES } else { PROBE_READ_KERNEL };
-        self.put(CALL, RESULT, SourceOperand::Constant(helper));
-        self.put(ALU64 | MOVE, first, SourceOperand::In(RESULT));
-        self.fail_if(JUMP | IF_NOT_ZERO, first, SourceOperand::Constant(0));
+        self.put(CALL, RESULT, Constant(helper));
+        self.put(ALU64 | MOVE, first, In(RESULT));
+        self.fail_if(JUMP | IF_NOT_ZERO, first, Constant(0));
     }
 
     fn load_read(&mut self, to: Register, size: u8) {
@@ -195,20 +187,20 @@ impl Assembler {
         };
         self.code.push(encode(LOAD | width, to, FRAME, READ, 0));
         if size > 1 {
-            self.put(TO_BIG_ENDIAN, to, SourceOperand::Constant(8 * u32::from(size)));
+            self.put(TO_BIG_ENDIAN, to, Constant(8 * u32::from(size)));
         }
     }
 
     fn value(&mut self, operand: Operand) -> SourceOperand {
         let slot = match operand {
-            Operand::Constant(constant) => return SourceOperand::Constant(constant),
-            Operand::Accumulator => return SourceOperand::In(ACCUMULATOR),
-            Operand::Index => return SourceOperand::In(INDEX),
+            Operand::Constant(constant) => return Constant(constant),
+            Operand::Accumulator => return In(ACCUMULATOR),
+            Operand::Index => return In(INDEX),
             Operand::Memory(word) => memory(word),
             Operand::Length => LENGTH,
         };
         self.code.push(encode(LOAD, RESULT, FRAME, slot, 0));
-        SourceOperand::In(RESULT)
+        In(RESULT)
     }
 
     fn assign(&mut self, to: Register, operand: Operand) {
@@ -217,7 +209,7 @@ impl Assembler {
     }
 
     fn sum(&mut self, to: Register, left: Register, right: SourceOperand) {
-        self.put(ALU64 | MOVE, to, SourceOperand::In(left));
+        self.put(ALU64 | MOVE, to, In(left));
         self.put(ALU64 | Operator::Add as u8, to, right);
     }
 
@@ -227,12 +219,12 @@ impl Assembler {
 
     /// Ends with no match if the test holds.
     fn fail_if(&mut self, code: u8, left: Register, right: SourceOperand) {
-        self.put(ALU64 | MOVE, RESULT, SourceOperand::Constant(0));
+        self.put(ALU64 | MOVE, RESULT, Constant(0));
         self.jump(code, left, right, JumpTarget::End);
     }
 
     fn go_to(&mut self, target: JumpTarget) {
-        self.jump(JUMP, RESULT, SourceOperand::Constant(0), target);
+        self.jump(JUMP, RESULT, Constant(0), target);
     }
 
     fn jump(&mut self, code: u8, left: Register, right: SourceOperand, target: JumpTarget) {
@@ -242,8 +234,8 @@ impl Assembler {
 
     fn put(&mut self, code: u8, to: Register, value: SourceOperand) {
         self.code.push(match value {
-            SourceOperand::Constant(constant) => encode(code, to, RESULT, 0, constant),
-            SourceOperand::In(from) => encode(code | FROM_REGISTER, to, from, 0, 0),
+            Constant(constant) => encode(code, to, RESULT, 0, constant),
+            In(from) => encode(code | FROM_REGISTER, to, from, 0, 0),
         });
     }
 }

@@ -59,12 +59,8 @@ impl LoadedPrograms {
     }
 
     fn misses(&self) -> u64 {
-        self.0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .iter()
-            .map(|it| recursion_misses(it.as_fd()))
-            .sum()
+        let programs = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        programs.iter().map(|it| recursion_misses(it.as_fd())).sum()
     }
 }
 
@@ -84,15 +80,8 @@ impl EventRing {
         programs.update(ebpf);
         let mut map = |name| take_map(ebpf, name);
         let (ring, counters) = (map("EVENTS")?.try_into()?, map("COUNTERS")?.try_into()?);
-        Ok(Self {
-            ring,
-            counters,
-            programs,
-            reported: [0; 3],
-            offered: 0,
-            delivered: 0,
-            watch_counters: WatchCounters::default(),
-        })
+        let (reported, offered, delivered, watch_counters) = Default::default();
+        Ok(Self { ring, counters, programs, reported, offered, delivered, watch_counters })
     }
 
     pub(crate) fn read(&mut self) -> Batch {

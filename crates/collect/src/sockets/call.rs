@@ -75,23 +75,14 @@ pub(super) fn decode(
         CallStep::Unanswered => CallState::Unanswered,
         CallStep::Denied => CallState::Denied(section.hook.error as i32),
     };
-    let process = match section.pid {
-        0 => None,
-        pid => Some(Process {
-            pid,
-            name: text(&section.name),
-            container: container(&text(&section.cgroup), cluster),
-        }),
-    };
-    Some(Call {
-        time: event.time,
-        namespace,
-        socket: SocketId(event.skb.0),
-        tuple,
-        process,
-        state,
-        hook: socket_hook(&section.hook, tuple.proto, names).map(Box::new),
-    })
+    let process = (section.pid != 0).then(|| Process {
+        pid: section.pid,
+        name: text(&section.name),
+        container: container(&text(&section.cgroup), cluster),
+    });
+    let hook = socket_hook(&section.hook, tuple.proto, names).map(Box::new);
+    let socket = SocketId(event.skb.0);
+    Some(Call { time: event.time, namespace, socket, tuple, process, state, hook })
 }
 
 /// The cgroup `sock_addr` hook that rewrote or refused the call. The probe leaves the port 0 if

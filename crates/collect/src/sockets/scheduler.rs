@@ -21,6 +21,8 @@ use tracer_model::{
     time::Time,
 };
 
+use self::InspectionLevel::{Connections, Listeners, PodNetns};
+
 /// How long a SYN or a call may stay unanswered before its namespace is inspected.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(40);
 /// The same for TCP data and DNS queries.
@@ -105,13 +107,9 @@ impl InspectionScheduler {
         };
         let (timeout, level) = match headers.transport {
             _ if is_reply => return,
-            Transport::Tcp { flags, .. } if flags.opens() => {
-                (HANDSHAKE_TIMEOUT, InspectionLevel::PodNetns)
-            }
-            Transport::Tcp { .. } if headers.payload > 0 => {
-                (DATA_TIMEOUT, InspectionLevel::Connections)
-            }
-            Transport::Udp { .. } if headers.is_dns() => (DATA_TIMEOUT, InspectionLevel::PodNetns),
+            Transport::Tcp { flags, .. } if flags.opens() => (HANDSHAKE_TIMEOUT, PodNetns),
+            Transport::Tcp { .. } if headers.payload > 0 => (DATA_TIMEOUT, Connections),
+            Transport::Udp { .. } if headers.is_dns() => (DATA_TIMEOUT, PodNetns),
             // Other datagrams may expect no answer, and a ping needs no listener, so neither is
             // timed.
             Transport::Udp { .. } | Transport::Echo { request: true, .. } => {
@@ -120,10 +118,8 @@ impl InspectionScheduler {
             _ => return,
         };
         self.check_listeners(namespace, tuple, time);
-        self.await_answer(
-            tuple,
-            PendingRequest { due: time + timeout, namespace, side: PodSide::Inbound, level },
-        );
+        let due = time + timeout;
+        self.await_answer(tuple, PendingRequest { due, namespace, side: PodSide::Inbound, level });
     }
 
     fn departure(&mut self, namespace: Namespace, observation: &Observation) {
@@ -158,14 +154,10 @@ impl InspectionScheduler {
             // A bridge floods frames to every pod, and those that they are not addressed to drop
             // them.
             Some(_) if dropped.in_pod && dropped.is_misaddressed() => {}
-            Some(pod) if dropped.in_pod => {
-                self.schedule(Namespace::Pod(pod), InspectionLevel::PodNetns, None)
-            }
-            _ if engine == Engine::Socket => {
-                self.schedule(Namespace::Node, InspectionLevel::Connections, None)
-            }
+            Some(pod) if dropped.in_pod => self.schedule(Namespace::Pod(pod), PodNetns, None),
+            _ if engine == Engine::Socket => self.schedule(Namespace::Node, Connections, None),
             Some(pod) if engine != Engine::Netfilter => {
-                self.schedule(Namespace::Pod(pod), InspectionLevel::PodNetns, None)
+                self.schedule(Namespace::Pod(pod), PodNetns, None)
             }
             _ => {}
         }
@@ -177,16 +169,8 @@ impl InspectionScheduler {
             _ if namespace == Namespace::Node => {}
             CallState::Denied(_) => {}
             CallState::Begun => {
-                let due = call.time + HANDSHAKE_TIMEOUT;
-                self.await_answer(
-                    tuple,
-                    PendingRequest {
-                        due,
-                        namespace,
-                        side: PodSide::Outbound,
-                        level: InspectionLevel::PodNetns,
-                    },
-                );
+                let (due, side) = (call.time + HANDSHAKE_TIMEOUT, PodSide::Outbound);
+                self.await_answer(tuple, PendingRequest { due, namespace, side, level: PodNetns });
             }
             // With a sidecar, every call is established without a packet leaving the pod. The rules
             // are read once for each destination, and not for each call.
@@ -195,11 +179,7 @@ impl InspectionScheduler {
             }
             _ => {
                 self.pending.remove(&tuple);
-                self.schedule(
-                    namespace,
-                    InspectionLevel::PodNetns,
-                    Some((PodSide::Outbound, tuple)),
-                );
+                self.schedule(namespace, PodNetns, Some((PodSide::Outbound, tuple)));
             }
         }
     }
@@ -220,15 +200,9 @@ impl InspectionScheduler {
         let (&namespace, schedule) = due.min_by_key(|(_, schedule)| schedule.not_before)?;
         let level = schedule.wanted.take()?;
         schedule.not_before = now + MIN_INTERVAL;
-        let reads_pod_netns =
-            std::mem::take(&mut schedule.has_new_query) || level == InspectionLevel::PodNetns;
-        let redirect_queries =
-            if reads_pod_netns { Some(schedule.redirect_queries.clone()) } else { None };
-        Some(Inspection {
-            namespace,
-            with_connections: level > InspectionLevel::Listeners,
-            redirect_queries,
-        })
+        let reads_pod_netns = std::mem::take(&mut schedule.has_new_query) || level == PodNetns;
+        let redirect_queries = reads_pod_netns.then(|| schedule.redirect_queries.clone());
+        Some(Inspection { namespace, with_connections: level > Listeners, redirect_queries })
     }
 
     fn await_answer(&mut self, tuple: Tuple, pending: PendingRequest) {
@@ -244,15 +218,13 @@ impl InspectionScheduler {
             return;
         }
         self.listeners_checked.insert(key, time);
-        self.schedule(namespace, InspectionLevel::Listeners, Some((PodSide::Inbound, tuple)));
+        self.schedule(namespace, Listeners, Some((PodSide::Inbound, tuple)));
     }
 
     fn has_query(&self, namespace: Namespace, (side, tuple): RedirectQuery) -> bool {
         let Some(schedule) = self.schedules.get(&namespace) else { return false };
-        schedule
-            .redirect_queries
-            .iter()
-            .any(|(asked, of)| *asked == side && of.destination() == tuple.destination())
+        let mut queries = schedule.redirect_queries.iter();
+        queries.any(|(asked, of)| *asked == side && of.destination() == tuple.destination())
     }
 
     fn schedule(
@@ -261,8 +233,7 @@ impl InspectionScheduler {
         level: InspectionLevel,
         query: Option<RedirectQuery>,
     ) {
-        let query = query
-            .filter(|it| level != InspectionLevel::Connections && !self.has_query(namespace, *it));
+        let query = query.filter(|it| level != Connections && !self.has_query(namespace, *it));
         let schedule = self.schedules.entry(namespace).or_default();
         schedule.wanted = schedule.wanted.max(Some(level));
         if let Some(query) = query {

@@ -209,12 +209,8 @@ fn numbered_elements(
         .map(key)
         .chain([new().be32(attr::ELEMENT_FLAGS, CATCH_ALL)]);
     let keys = keys.fold(new(), |list, key| list.nested(attr::LIST_ITEM, key));
-    let ask = request(
-        libc::NFT_MSG_GETSETELEM,
-        libc::NLM_F_ACK,
-        family,
-        set.nested(attr::SET_ELEMENTS, keys),
-    );
+    let attrs = set.nested(attr::SET_ELEMENTS, keys);
+    let ask = request(libc::NFT_MSG_GETSETELEM, libc::NLM_F_ACK, family, attrs);
     let mut messages = Vec::new();
     // The kernel stops with an error at the first key that is absent, most often the catch-all.
     let _ = socket.ask(ask, |_, message| messages.push(message.0.to_vec()));

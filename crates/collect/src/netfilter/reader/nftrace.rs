@@ -27,18 +27,13 @@ impl NftraceKey {
         let failed = RulesetError::while_trying("put a trace rule in a private network namespace");
         // `unshare` moves the calling thread to the new namespace, so it is called on a thread that then ends.
         let thread = thread::Builder::new().spawn(install).map_err(&failed)?;
-        match thread.join().unwrap_or_else(|_| Err(io::Error::other("its thread panicked"))) {
-            Ok(socket) => Ok(Self { _socket: socket }),
-            Err(error)
-                if matches!(
-                    error.raw_os_error(),
-                    Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT)
-                ) =>
-            {
-                Err(RulesetError::NftablesNotLoaded)
-            }
-            Err(error) => Err(failed(error)),
-        }
+        let installed =
+            thread.join().unwrap_or_else(|_| Err(io::Error::other("its thread panicked")));
+        let socket = installed.map_err(|error| match error.raw_os_error() {
+            Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => RulesetError::NftablesNotLoaded,
+            _ => failed(error),
+        })?;
+        Ok(Self { _socket: socket })
     }
 }
 

@@ -23,13 +23,8 @@ pub(super) fn read(with_connections: bool) -> io::Result<Vec<Socket>> {
     for (proto, states) in [(Proto::TCP, tcp_states), (Proto::UDP, StateFlags::CLOSE)] {
         for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
             let extensions = ExtensionFlags::SKMEMINFO;
-            let request = InetRequest {
-                family,
-                protocol: proto.0,
-                extensions,
-                states: StateFlags::from_bits_retain(states.bits()),
-                socket_id,
-            };
+            let (protocol, states) = (proto.0, StateFlags::from_bits_retain(states.bits()));
+            let request = InetRequest { family, protocol, extensions, states, socket_id };
             netlink.ask(SockDiagMessage::InetRequest(request), NLM_F_DUMP, |reply| {
                 if let SockDiagMessage::InetResponse(response) = reply
                     && let Some(socket) = socket(proto, &response)

@@ -56,10 +56,9 @@ pub(super) fn read(
 }
 
 fn listener(socket: &Socket, connections: &[Socket]) -> Listener {
-    let own = || {
-        connections
-            .iter()
-            .filter(|it| socket.at.proto == Proto::TCP && it.at.port == socket.at.port)
+    let own = |state| {
+        let is_own = |it: &&Socket| socket.at.proto == Proto::TCP && it.at.port == socket.at.port;
+        connections.iter().filter(is_own).filter(move |it| it.state == state)
     };
     Listener {
         at: socket.at,
@@ -68,10 +67,7 @@ fn listener(socket: &Socket, connections: &[Socket]) -> Listener {
         process: None,
         queued: socket.queued,
         limit: socket.limit,
-        half_open: own().filter(|it| it.state == SocketState::HalfOpen).count() as u32,
-        unread: own()
-            .filter(|it| it.state == SocketState::Connected)
-            .map(|it| u64::from(it.queued))
-            .sum(),
+        half_open: own(SocketState::HalfOpen).count() as u32,
+        unread: own(SocketState::Connected).map(|it| u64::from(it.queued)).sum(),
     }
 }

@@ -43,25 +43,25 @@ pub(crate) trait Collector {
 
     /// Polls for changes that the kernel does not announce, as often as the collector's throttle
     /// allows. Returns true if facts that were emitted for earlier flows may be stale.
-    fn refresh(&mut self, _time: Time, _urgency: ReadPriority, _stream: &mut RecordSink) -> bool {
+    fn refresh(&mut self, _time: Time, _priority: ReadPriority, _sink: &mut RecordSink) -> bool {
         false
     }
 
     /// Called for the first packet of each tuple or conntrack entry, and again after any `refresh`
     /// has returned true.
-    fn new_flow(&mut self, _observation: &mut Observation, _stream: &mut RecordSink) {}
+    fn new_flow(&mut self, _observation: &mut Observation, _sink: &mut RecordSink) {}
 
     /// Called for every packet, so it has to be quick.
-    fn packet(&mut self, _observation: &mut Observation, _stream: &mut RecordSink) {}
+    fn packet(&mut self, _observation: &mut Observation, _sink: &mut RecordSink) {}
 
     /// Called for each [`Call`]: a `connect()`, or a process's first datagram to an address.
-    fn call(&mut self, _call: &Call, _stream: &mut RecordSink) {}
+    fn call(&mut self, _call: &Call, _sink: &mut RecordSink) {}
 
     /// Called for each packet that is dropped in the node's own network namespace.
-    fn explain_drop(&mut self, _observation: &mut Observation, _stream: &mut RecordSink) {}
+    fn explain_drop(&mut self, _observation: &mut Observation, _sink: &mut RecordSink) {}
 
     /// Called for each tick, before the tick's own record is emitted.
-    fn tick(&mut self, _time: Time, _stream: &mut RecordSink) {}
+    fn tick(&mut self, _time: Time, _sink: &mut RecordSink) {}
 }
 
 /// The collectors' output.

@@ -282,12 +282,9 @@ impl Collectors {
 /// rare and need current state, so each of them triggers a refresh.
 fn is_routine(source: EventSource) -> bool {
     use EventSource::*;
-    match source {
-        Ingress | Egress | Transmit | Receive | PodSends | PodIngress => true,
-        Arrival | Rewritten | VethPeer | NetkitPeer | Upcall | Recirculation => true,
-        Jump | Decrypted | Stack | Function | SocketState | Route4 | Route6 => true,
-        _ => false,
-    }
+    matches!(source, Ingress | Egress | Transmit | Receive | PodSends | PodIngress)
+        || matches!(source, Arrival | Rewritten | VethPeer | NetkitPeer | Upcall | Recirculation)
+        || matches!(source, Jump | Decrypted | Stack | Function | SocketState | Route4 | Route6)
 }
 
 /// The name under which the summary counts the events from `source`.

@@ -6,7 +6,7 @@ use jiff::tz::TimeZone;
 use libtest_mimic::Trial;
 use ratatui::{Terminal, backend::TestBackend};
 use tracer_analysis::Options;
-use tracer_output::top::{Board, Gatherer, Key, Screen};
+use tracer_output::top::{Board, BoardUpdater, Screen, TopKey};
 
 const RECORDINGS: [&str; 3] = [
     "same_node_reply@host",
@@ -31,7 +31,7 @@ pub(crate) fn trials() -> Vec<Trial> {
                     usize::from(height)
                 );
             }
-            screen.press(Key::Enter, &board);
+            screen.press(TopKey::Enter, &board);
         }
         Ok(())
     });
@@ -42,8 +42,13 @@ fn board(name: &str) -> Board {
     let board = Arc::new(Mutex::new(Board::new(TimeZone::UTC)));
     let sources =
         tracer_replay::open(&[super::data().join(format!("{name}.pcapng.gz"))]).expect("it opens");
-    tracer_replay::run(sources, Options::default(), &mut Gatherer::new(board.clone()), &mut |_| {})
-        .expect("it replays");
+    tracer_replay::run(
+        sources,
+        Options::default(),
+        &mut BoardUpdater::new(board.clone()),
+        &mut |_| {},
+    )
+    .expect("it replays");
     board.lock().expect("nothing has panicked").clone()
 }
 
@@ -58,8 +63,8 @@ fn draw(screen: &mut Screen, board: &Board, width: u16, height: u16) -> String {
 }
 
 fn tour(board: &Board) -> String {
-    use Key::{Character, Down, End, Enter, Escape, Tab};
-    let steps: [&[Key]; 6] = [
+    use TopKey::{Character, Down, End, Enter, Escape, Tab};
+    let steps: [&[TopKey]; 6] = [
         &[],
         &[Down, Enter],
         &[Enter],

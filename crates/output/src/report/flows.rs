@@ -55,12 +55,12 @@ pub(super) struct FlowCard {
 }
 
 #[derive(Default)]
-pub(super) struct FlowSelection {
+pub(super) struct ReportFlows {
     held: BTreeMap<FlowId, HeldFlow>,
     pinned: usize,
 }
 
-impl FlowSelection {
+impl ReportFlows {
     pub(super) fn see(
         &mut self,
         traced: &TracedPacket,

@@ -24,7 +24,7 @@ use std::io;
 use environment::Environment;
 use excerpt::{Excerpt, clip};
 use findings::FindingCard;
-use flows::{FlowCard, FlowSelection};
+use flows::{FlowCard, ReportFlows};
 use serde::Serialize;
 use tracer_analysis::{Output, Summary, TracedPacket};
 use tracer_model::{facts::Facts, finding::Finding, record::Start, time::Time};
@@ -37,7 +37,7 @@ const MAX_NOTES: usize = 32;
 #[derive(Default)]
 pub struct Report {
     document: Document,
-    flows: FlowSelection,
+    flows: ReportFlows,
 }
 
 #[derive(Default, Serialize)]

@@ -146,12 +146,12 @@ impl Board {
 }
 
 /// Fills a board that another thread shows. It needs the summary so far now and then.
-pub struct Gatherer {
+pub struct BoardUpdater {
     board: Arc<Mutex<Board>>,
     flow_lines: FlowLinesWriter,
 }
 
-impl Gatherer {
+impl BoardUpdater {
     pub fn new(board: Arc<Mutex<Board>>) -> Self {
         Self { board, flow_lines: FlowLinesWriter::default() }
     }
@@ -161,7 +161,7 @@ fn lock(board: &Mutex<Board>) -> MutexGuard<'_, Board> {
     board.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Output for Gatherer {
+impl Output for BoardUpdater {
     fn ready(&mut self, start: &Start, _: &Facts) -> io::Result<()> {
         let mut board = lock(&self.board);
         if board.nodes.is_empty() {

@@ -10,5 +10,5 @@ mod items;
 mod rates;
 mod screen;
 
-pub use board::{Board, Gatherer, SelectedItem};
-pub use screen::{Action, Key, Screen};
+pub use board::{Board, BoardUpdater, SelectedItem};
+pub use screen::{Screen, TopAction, TopKey};

@@ -12,7 +12,7 @@ const PAGE_ROWS: isize = 10;
 const MAX_SEARCH: usize = 60;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Key {
+pub enum TopKey {
     Up,
     Down,
     PageUp,
@@ -28,7 +28,7 @@ pub enum Key {
 
 /// What a key asks of the screen's owner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
+pub enum TopAction {
     Save(SelectedItem),
     Quit,
 }
@@ -95,7 +95,7 @@ impl Screen {
         self.message = message;
     }
 
-    pub fn press(&mut self, key: Key, live: &Board) -> Option<Action> {
+    pub fn press(&mut self, key: TopKey, live: &Board) -> Option<TopAction> {
         self.message.clear();
         if self.is_searching && self.edit_search(key) {
             return None;
@@ -103,36 +103,36 @@ impl Screen {
         let items = self.page.items(self.shown(live));
         let picked = items.get(self.page.position(&items)).map(|item| item.selected);
         match key {
-            Key::Up | Key::Character('k') => self.step(-1, &items),
-            Key::Down | Key::Character('j') => self.step(1, &items),
-            Key::PageUp => self.step(-PAGE_ROWS, &items),
-            Key::PageDown => self.step(PAGE_ROWS, &items),
-            Key::Home | Key::Character('g') => self.step(isize::MIN, &items),
-            Key::End | Key::Character('G') => self.step(isize::MAX, &items),
-            Key::Tab => {
+            TopKey::Up | TopKey::Character('k') => self.step(-1, &items),
+            TopKey::Down | TopKey::Character('j') => self.step(1, &items),
+            TopKey::PageUp => self.step(-PAGE_ROWS, &items),
+            TopKey::PageDown => self.step(PAGE_ROWS, &items),
+            TopKey::Home | TopKey::Character('g') => self.step(isize::MIN, &items),
+            TopKey::End | TopKey::Character('G') => self.step(isize::MAX, &items),
+            TopKey::Tab => {
                 let is_finding = |it: SelectedItem| matches!(it, SelectedItem::Finding(_));
                 let other = items
                     .iter()
                     .find(|it| is_finding(it.selected) != picked.is_some_and(is_finding));
                 self.page.cursor = other.map(|item| item.selected).or(picked);
             }
-            Key::Enter if picked.is_some() => {
+            TopKey::Enter if picked.is_some() => {
                 self.page.cursor = picked;
                 self.behind.push(std::mem::replace(
                     &mut self.page,
                     PageState { of: picked, ..PageState::default() },
                 ));
             }
-            Key::Escape if !self.page.search.is_empty() => self.page.search.clear(),
-            Key::Escape | Key::Backspace => self.page = self.behind.pop().unwrap_or_default(),
-            Key::Character('/') => self.is_searching = !self.page.is_text(),
-            Key::Character('p' | ' ') => {
+            TopKey::Escape if !self.page.search.is_empty() => self.page.search.clear(),
+            TopKey::Escape | TopKey::Backspace => self.page = self.behind.pop().unwrap_or_default(),
+            TopKey::Character('/') => self.is_searching = !self.page.is_text(),
+            TopKey::Character('p' | ' ') => {
                 self.paused =
                     if self.paused.is_some() { None } else { Some(Box::new(live.clone())) };
             }
-            Key::Character('s') => return picked.or(self.page.of).map(Action::Save),
-            Key::Character('q') => return Some(Action::Quit),
-            Key::Enter | Key::Character(_) => {}
+            TopKey::Character('s') => return picked.or(self.page.of).map(TopAction::Save),
+            TopKey::Character('q') => return Some(TopAction::Quit),
+            TopKey::Enter | TopKey::Character(_) => {}
         }
         None
     }
@@ -167,14 +167,14 @@ impl Screen {
     }
 
     /// False for a key that has its usual meaning.
-    fn edit_search(&mut self, key: Key) -> bool {
+    fn edit_search(&mut self, key: TopKey) -> bool {
         let search = &mut self.page.search;
         match key {
-            Key::Character(_) if search.len() >= MAX_SEARCH => {}
-            Key::Character(character) => search.push(character),
-            Key::Backspace => drop(search.pop()),
-            Key::Escape => (*search, self.is_searching) = (String::new(), false),
-            Key::Enter => self.is_searching = false,
+            TopKey::Character(_) if search.len() >= MAX_SEARCH => {}
+            TopKey::Character(character) => search.push(character),
+            TopKey::Backspace => drop(search.pop()),
+            TopKey::Escape => (*search, self.is_searching) = (String::new(), false),
+            TopKey::Enter => self.is_searching = false,
             _ => return false,
         }
         true

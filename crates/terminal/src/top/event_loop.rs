@@ -24,7 +24,7 @@ use ratatui::{
     },
 };
 use tracer_capture::{History, Wanted};
-use tracer_output::top::{Action, Board, Key, Screen};
+use tracer_output::top::{Board, Screen, TopAction, TopKey};
 
 use crate::console;
 
@@ -124,8 +124,8 @@ pub(super) fn run(shared: &TopState) -> io::Result<()> {
         let Some(key) = key_of(pressed) else { continue };
         let action = screen.press(key, &lock(&shared.board));
         match action {
-            Some(Action::Quit) => break,
-            Some(Action::Save(selected)) => {
+            Some(TopAction::Quit) => break,
+            Some(TopAction::Save(selected)) => {
                 let tuples = screen.shown(&lock(&shared.board)).tuples(selected).collect();
                 match save(&shared.history, &Wanted { tuples, ..Wanted::default() }) {
                     Ok(Some(path)) => console::tell(&format!("Saved {}.", path.display())),
@@ -155,22 +155,22 @@ fn has_hung_up() -> bool {
     false
 }
 
-fn key_of(pressed: KeyEvent) -> Option<Key> {
+fn key_of(pressed: KeyEvent) -> Option<TopKey> {
     if pressed.kind == KeyEventKind::Release || pressed.modifiers.contains(KeyModifiers::CONTROL) {
         return None;
     }
     Some(match pressed.code {
-        KeyCode::Up => Key::Up,
-        KeyCode::Down => Key::Down,
-        KeyCode::PageUp => Key::PageUp,
-        KeyCode::PageDown => Key::PageDown,
-        KeyCode::Home => Key::Home,
-        KeyCode::End => Key::End,
-        KeyCode::Enter | KeyCode::Right => Key::Enter,
-        KeyCode::Esc | KeyCode::Left => Key::Escape,
-        KeyCode::Backspace => Key::Backspace,
-        KeyCode::Tab | KeyCode::BackTab => Key::Tab,
-        KeyCode::Char(character) => Key::Character(character),
+        KeyCode::Up => TopKey::Up,
+        KeyCode::Down => TopKey::Down,
+        KeyCode::PageUp => TopKey::PageUp,
+        KeyCode::PageDown => TopKey::PageDown,
+        KeyCode::Home => TopKey::Home,
+        KeyCode::End => TopKey::End,
+        KeyCode::Enter | KeyCode::Right => TopKey::Enter,
+        KeyCode::Esc | KeyCode::Left => TopKey::Escape,
+        KeyCode::Backspace => TopKey::Backspace,
+        KeyCode::Tab | KeyCode::BackTab => TopKey::Tab,
+        KeyCode::Char(character) => TopKey::Character(character),
         _ => return None,
     })
 }

@@ -17,7 +17,7 @@ use event_loop::TopState;
 use jiff::tz::TimeZone;
 use tracer_capture::{History, TraceId};
 use tracer_model::{filter::UsageError, record::Record};
-use tracer_output::top::{Board, Gatherer};
+use tracer_output::top::{Board, BoardUpdater};
 
 const SUMMARY_EVERY: Duration = Duration::from_millis(500);
 
@@ -63,8 +63,8 @@ impl Top {
         Ok(Self { shared, screen: None, last_summary: None })
     }
 
-    pub fn output(&self) -> Gatherer {
-        Gatherer::new(self.shared.board.clone())
+    pub fn output(&self) -> BoardUpdater {
+        BoardUpdater::new(self.shared.board.clone())
     }
 
     /// Takes each record before the analysis does.

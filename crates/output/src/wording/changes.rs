@@ -26,9 +26,7 @@ pub(super) fn node_changed(change: &Change, count: u32, node: Option<&str>) -> W
         ..Wording::default()
     };
     if count > 1 {
-        wording
-            .evidence
-            .push((EvidenceLabel::Also, format!("it has changed {count} times during this trace")));
+        wording.add(EvidenceLabel::Also, format!("it has changed {count} times during this trace"));
     }
     wording
 }
@@ -64,11 +62,8 @@ pub(super) fn describe(change: &Change) -> String {
             format!("the neighbour {address} on {link} moved from {before} to {after}")
         }
         Change::InternalIp { node, before, after } => {
-            format!(
-                "the InternalIP of node {node} changed from {} to {}",
-                list(before),
-                list(after)
-            )
+            let (before, after) = (list(before), list(after));
+            format!("the InternalIP of node {node} changed from {before} to {after}")
         }
     }
 }

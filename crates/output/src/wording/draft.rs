@@ -8,8 +8,8 @@ use std::{
 use tracer_model::{
     finding::{Finding, LastSeen, Outcome, Witness},
     named::{NamedLink, NamedRoute, Sysctl},
-    net::{Direction, Proto},
-    packet::{Transport, Tunnel},
+    net::{Direction, Proto, Tuple},
+    packet::Transport,
     record::Dropped,
     rule::{Explanation, Trail},
 };
@@ -36,10 +36,17 @@ pub(crate) struct Wording {
     pub(super) is_seen: bool,
 }
 
+impl Wording {
+    pub(super) fn add(&mut self, label: EvidenceLabel, text: String) {
+        self.evidence.push((label, text));
+    }
+}
+
+/// Each cause has a method of its name that writes its sentences, in the module of its subject.
 pub(super) struct Draft<'a> {
     pub witness: &'a Witness,
     pub wording: Wording,
-    outcome: Option<Outcome>,
+    pub outcome: Option<Outcome>,
     /// The node's name, in the trace of several.
     node: Option<&'a str>,
     /// Another sentence says where the packet left.
@@ -50,10 +57,9 @@ pub(super) struct Draft<'a> {
 impl<'a> Draft<'a> {
     pub(super) fn new(finding: &'a Finding, witness: &'a Witness) -> Self {
         let is_seen = matches!(witness.last_seen, LastSeen::Dropped { .. });
-        let wording = Wording { is_seen, ..Wording::default() };
         Self {
             witness,
-            wording,
+            wording: Wording { is_seen, ..Wording::default() },
             outcome: finding.outcome,
             node: finding.node.as_deref(),
             is_egress_told: false,
@@ -83,10 +89,6 @@ impl<'a> Draft<'a> {
     pub(super) fn certain(mut self) -> Self {
         self.wording.is_seen = true;
         self
-    }
-
-    pub(super) fn is_refusal(&self) -> bool {
-        self.outcome == Some(Outcome::Refused)
     }
 
     /// For a cause whose own sentences name the DNS question.
@@ -160,11 +162,8 @@ impl<'a> Draft<'a> {
             [] => String::new(),
             [first, ..] => format!(" by {} at {}", list(translators), first.hook),
         };
-        if self.witness.has_dnat() {
-            self.seen(format!("{service} was translated to {backend}{by}"))
-        } else {
-            self
-        }
+        let has_dnat = self.witness.has_dnat();
+        self.seen(has_dnat.then(|| format!("{service} was translated to {backend}{by}")))
     }
 
     pub(super) fn sysctl(self, sysctl: &Sysctl) -> Self {
@@ -182,21 +181,16 @@ impl<'a> Draft<'a> {
     }
 
     pub(crate) fn rule_of(self, trail: &Option<Trail>) -> Self {
-        self.with(EvidenceLabel::Rule, trail.as_ref().map(rule_line))
+        self.rule(trail.as_ref().map(rule_line))
     }
 
     /// Adds the rule, the jumps to it, and the others that it could have been.
     pub(crate) fn cite(self, rule: &Explanation) -> Self {
-        let mut draft = self.with(EvidenceLabel::Rule, Some(rule_line(&rule.trail)));
-        if !rule.trail.jumps.is_empty() {
-            let chains: Vec<_> = rule.trail.chains().collect();
-            draft =
-                draft.with(EvidenceLabel::Rule, Some(format!("reached by {}", chains.join(" → "))));
-        }
-        for other in rule.candidates.iter().take(3) {
-            draft = draft.also(format!("or else {}", rule_line(other)));
-        }
-        draft
+        let chains: Vec<_> = rule.trail.chains().collect();
+        let jumps =
+            (!rule.trail.jumps.is_empty()).then(|| format!("reached by {}", chains.join(" → ")));
+        let others = rule.candidates.iter().take(3).map(|it| format!("or else {}", rule_line(it)));
+        others.fold(self.rule(rule_line(&rule.trail)).rule(jumps), Self::also)
     }
 
     /// The interface that the witness came in by.
@@ -214,40 +208,31 @@ impl<'a> Draft<'a> {
 }
 
 fn describe_outcome(outcome: Outcome, witness: &Witness) -> Option<String> {
-    Some(match (outcome, witness.icmp) {
-        (Outcome::Refused, _) if witness.last_seen == LastSeen::Unsent => return None,
-        (Outcome::Slowed(took), _) => format!("it got through after {}", duration(took)),
-        (Outcome::GivenUp(waited), _) => {
-            format!("the client gave up after {:.1} s", waited.as_secs_f32())
+    let seconds = |took: Duration| format!("{:.1} s", took.as_secs_f32());
+    Some(match outcome {
+        Outcome::Slowed(took) => format!("it got through after {}", duration(took)),
+        Outcome::GivenUp(waited) => format!("the client gave up after {}", seconds(waited)),
+        Outcome::Failed { has_recovered: true } => "the client's next try was answered".to_owned(),
+        Outcome::Waiting(waited) => format!("there was no answer after {}", seconds(waited)),
+        Outcome::Unanswered { waited, sendings } => match sendings {
+            1 => format!("nothing answered it in {}", seconds(waited)),
+            _ => format!("it was sent {sendings} times in {} with no answer", seconds(waited)),
+        },
+        Outcome::Delayed(took) => format!("it was answered in the end, after {}", seconds(took)),
+        Outcome::Refused if witness.last_seen == LastSeen::Unsent => return None,
+        Outcome::Refused => {
+            match witness.icmp.map(|it| (it.from, it.error.meaning, it.was_dropped)) {
+                Some((from, error, true)) => {
+                    format!("{from} sent ICMP {error}, which was dropped short of the client")
+                }
+                Some((from, error, false)) => {
+                    format!("the client was refused: ICMP {error} from {from}")
+                }
+                None => "the client was refused with a reset".to_owned(),
+            }
         }
-        (Outcome::Failed { has_recovered: true }, _) => {
-            "the client's next try was answered".to_owned()
-        }
-        (Outcome::Failed { has_recovered: false }, _) => return None,
-        (Outcome::Waiting(waited), _) => {
-            format!("there was no answer after {:.1} s", waited.as_secs_f32())
-        }
-        (Outcome::Unanswered { waited, sendings: 1 }, _) => {
-            format!("nothing answered it in {:.1} s", waited.as_secs_f32())
-        }
-        (Outcome::Unanswered { waited, sendings }, _) => {
-            format!("it was sent {sendings} times in {:.1} s with no answer", waited.as_secs_f32())
-        }
-        (Outcome::Delayed(took), _) => {
-            format!("it was answered in the end, after {:.1} s", took.as_secs_f32())
-        }
-        (Outcome::Refused, Some(icmp)) if icmp.was_dropped => {
-            format!(
-                "{} sent ICMP {}, which was dropped short of the client",
-                icmp.from, icmp.error.meaning
-            )
-        }
-        (Outcome::Refused, Some(icmp)) => {
-            format!("the client was refused: ICMP {} from {}", icmp.error.meaning, icmp.from)
-        }
-        (Outcome::Refused, None) => "the client was refused with a reset".to_owned(),
-        (Outcome::Reset, _) => "the connection was then reset".to_owned(),
-        (Outcome::Undelivered | Outcome::Duplicated, _) => return None,
+        Outcome::Reset => "the connection was then reset".to_owned(),
+        Outcome::Failed { .. } | Outcome::Undelivered | Outcome::Duplicated => return None,
     })
 }
 
@@ -275,9 +260,9 @@ pub(super) fn link_or_node(link: &Option<NamedLink>) -> String {
 }
 
 /// What a firewall has to allow for a tunnel.
-pub(super) fn tunnel_traffic(tunnel: Tunnel) -> String {
-    match tunnel.outer.proto {
-        Proto::UDP => format!("UDP port {}", tunnel.outer.dport),
+pub(super) fn tunnel_traffic(outer: Tuple) -> String {
+    match outer.proto {
+        Proto::UDP => format!("UDP port {}", outer.dport),
         other => format!("IP protocol {}", other.0),
     }
 }

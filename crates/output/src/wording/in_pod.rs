@@ -11,81 +11,79 @@ use tracer_model::{
 
 use super::draft::Draft;
 
-pub(super) fn redirect<'a>(
-    draft: Draft<'a>,
-    pod: &NamedLink,
-    side: PodSide,
-    to: Endpoint,
-    rule: Option<&Explanation>,
-    listeners: Option<&[Listener]>,
-) -> Draft<'a> {
-    let (called, port) = (draft.witness.tuple.dport, to.port);
-    let (draft, calls) = match side {
-        PodSide::Inbound => (
-            draft.translation().packet(format!("reached the pod, and was sent on to {to}")),
-            "incoming",
-        ),
-        PodSide::Outbound => {
-            (draft.packet(format!("was sent to {to}, and never left the pod")), "outgoing")
+impl Draft<'_> {
+    pub(super) fn pod_redirect(
+        self,
+        pod: &NamedLink,
+        side: PodSide,
+        to: Endpoint,
+        rule: Option<&Explanation>,
+        listeners: Option<&[Listener]>,
+    ) -> Self {
+        let (called, port) = (self.witness.tuple.dport, to.port);
+        let (draft, calls) = match side {
+            PodSide::Inbound => (
+                self.translation().packet(format!("reached the pod, and was sent on to {to}")),
+                "incoming",
+            ),
+            PodSide::Outbound => {
+                (self.packet(format!("was sent to {to}, and never left the pod")), "outgoing")
+            }
+        };
+        let draft = draft
+            .message(format!("a rule inside the pod behind {pod} redirects {calls} calls to port {port}, where nothing listens"))
+            .listeners(listeners, to)
+            .fix(format!(
+                "see why the pod's proxy is not listening on {port}, and start it before the application; or exempt port {called} from the redirect"
+            ));
+        match rule {
+            Some(rule) => draft.cite(rule),
+            None => draft,
         }
-    };
-    let draft = draft
-        .message(format!("a rule inside the pod behind {pod} redirects {calls} calls to port {port}, where nothing listens"))
-        .listeners(listeners, to)
-        .fix(format!(
-            "see why the pod's proxy is not listening on {port}, and start it before the application; or exempt port {called} from the redirect"
-        ));
-    match rule {
-        Some(rule) => draft.cite(rule),
-        None => draft,
     }
-}
 
-fn with_route<'a>(draft: Draft<'a>, route: Option<&NamedRoute>) -> Draft<'a> {
-    draft.node(route.map(|route| format!("the pod's route: {route}")))
-}
-
-fn other_link(route: Option<&NamedRoute>) -> Option<&String> {
-    route?.link.as_ref()
-}
-
-pub(super) fn request_route<'a>(
-    draft: Draft<'a>,
-    pod: &NamedLink,
-    to: IpAddr,
-    route: Option<&NamedRoute>,
-) -> Draft<'a> {
-    let draft = with_route(draft, route);
-    match other_link(route) {
-        Some(link) => draft
-            .message(format!("the pod behind {pod} routes {to} by its own {link}, past the node"))
-            .packet("never reached the node")
-            .fix(format!("keep the cluster's pod and service ranges out of the pod's routes by {link}, such as a VPN's or a second network's")),
-        None => draft
-            .message(format!("the pod behind {pod} has no route to {to}"))
-            .packet("failed in the pod, before any packet was sent")
-            .fix("give the pod a default route: check the routes in its CNI configuration, and what else changes them, such as a second network or a VPN"),
+    fn pod_route(self, route: Option<&NamedRoute>) -> Self {
+        self.node(route.map(|route| format!("the pod's route: {route}")))
     }
-}
 
-pub(super) fn reply_route<'a>(
-    draft: Draft<'a>,
-    pod: &NamedLink,
-    client: IpAddr,
-    route: Option<&NamedRoute>,
-    is_filtered: bool,
-) -> Draft<'a> {
-    let disposition = if is_filtered {
-        "reached the pod, whose reverse path filter dropped it"
-    } else {
-        "reached the pod, and no reply came out"
-    };
-    let draft = with_route(draft, route).translation().packet(disposition);
-    let draft = match other_link(route) {
-        Some(link) => draft.message(format!(
-            "the pod behind {pod} routes its replies to {client} by its own {link}, past the node"
-        )),
-        None => draft.message(format!("the pod behind {pod} has no route back to {client}")),
-    };
-    draft.fix(format!("in the pod, route {client} by its interface to the node; a VPN or a second network that takes the default route has to leave it out"))
+    pub(super) fn request_route(
+        self,
+        pod: &NamedLink,
+        to: IpAddr,
+        route: Option<&NamedRoute>,
+    ) -> Self {
+        let draft = self.pod_route(route);
+        match route.and_then(|route| route.link.as_ref()) {
+            Some(link) => draft
+                .message(format!("the pod behind {pod} routes {to} by its own {link}, past the node"))
+                .packet("never reached the node")
+                .fix(format!("keep the cluster's pod and service ranges out of the pod's routes by {link}, such as a VPN's or a second network's")),
+            None => draft
+                .message(format!("the pod behind {pod} has no route to {to}"))
+                .packet("failed in the pod, before any packet was sent")
+                .fix("give the pod a default route: check the routes in its CNI configuration, and what else changes them, such as a second network or a VPN"),
+        }
+    }
+
+    pub(super) fn reply_route(
+        self,
+        pod: &NamedLink,
+        client: IpAddr,
+        route: Option<&NamedRoute>,
+        is_filtered: bool,
+    ) -> Self {
+        let disposition = if is_filtered {
+            "reached the pod, whose reverse path filter dropped it"
+        } else {
+            "reached the pod, and no reply came out"
+        };
+        let draft = self.pod_route(route).translation().packet(disposition);
+        let draft = match route.and_then(|route| route.link.as_ref()) {
+            Some(link) => draft.message(format!(
+                "the pod behind {pod} routes its replies to {client} by its own {link}, past the node"
+            )),
+            None => draft.message(format!("the pod behind {pod} has no route back to {client}")),
+        };
+        draft.fix(format!("in the pod, route {client} by its interface to the node; a VPN or a second network that takes the default route has to leave it out"))
+    }
 }

@@ -46,19 +46,13 @@ pub(crate) fn describe(finding: &Finding) -> Wording {
         (Cause::NodeChanged { change, count }, _) => {
             changes::node_changed(change, *count, finding.node.as_deref())
         }
-        (cause, Some(witness)) => {
-            let draft = Draft::new(finding, witness);
-            describe_cause(cause, draft).finish()
-        }
+        (cause, Some(witness)) => describe_cause(cause, Draft::new(finding, witness)).finish(),
         (_, None) => Wording::default(),
     };
     remarks::add(&mut wording, finding);
     // A guess from silence can still turn out to be something else, so nobody should act on it yet.
     if matches!(finding.outcome, Some(Outcome::Waiting(_))) && !wording.is_seen {
-        wording.fix = format!(
-            "wait 3 s for this to be confirmed or corrected; if it stands, {}",
-            wording.fix
-        );
+        wording.fix.insert_str(0, "wait 3 s for this to be confirmed or corrected; if it stands, ");
     }
     wording
 }
@@ -67,127 +61,109 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
     use Cause::*;
     match cause {
         ReplyNotTranslated { reply, bypass, client_reset } => {
-            nat::not_translated(draft, *reply, bypass, *client_reset)
+            draft.reply_not_translated(*reply, bypass, *client_reset)
         }
-        HairpinOff { bridge, port, promiscuous } => {
-            nat::hairpin_off(draft, bridge, port, *promiscuous)
-        }
-        HairpinNotMasqueraded => nat::hairpin_not_masqueraded(draft),
+        HairpinOff { bridge, port, promiscuous } => draft.hairpin_off(bridge, port, *promiscuous),
+        HairpinNotMasqueraded => draft.hairpin_not_masqueraded(),
         NoEndpoints {
             service, shown_by: EmptyService::Rule(rule), shadows: Some(live), ..
-        } => rules::leftover_reject(draft, service, rule, live),
+        } => draft.leftover_reject(service, rule, live),
         NoEndpoints { service, shown_by, endpoints, local_policy, .. } => {
-            rules::no_endpoints(draft, service, shown_by, endpoints, *local_policy)
+            draft.no_endpoints(service, shown_by, endpoints, *local_policy)
         }
         NoSuchPort { service, ports, rule, .. } => {
-            rules::no_such_port(draft, service, ports, rule.as_deref())
+            draft.no_such_port(service, ports, rule.as_deref())
         }
-        ExemptFromNat { service } => rules::exempt_from_nat(draft, service),
-        Rule(rule) => rules::rule(draft, rule),
-        PodNotProgrammed { link, rule } => rules::pod_not_programmed(draft, link.as_ref(), rule),
-        UnreadRule => rules::unread_rule(draft),
-        RemoteFirewall(at) => rules::remote_firewall(draft, at),
-        OvsDrop(verdict) => ovs::dropped(draft, verdict),
-        UnreadFlow(daemon) => ovs::unread_flow(draft, *daemon),
-        UpcallLost(state) => ovs::upcall_lost(draft, *state),
+        ExemptFromNat { service } => draft.exempt_from_nat(service),
+        Rule(rule) => draft.rule_drop(rule),
+        PodNotProgrammed { link, rule } => draft.pod_not_programmed(link.as_ref(), rule),
+        UnreadRule => draft.unread_rule(),
+        RemoteFirewall(at) => draft.remote_firewall(at),
+        OvsDrop(verdict) => draft.ovs_drop(verdict),
+        UnreadFlow(daemon) => draft.unread_flow(*daemon),
+        UpcallLost(state) => draft.upcall_lost(*state),
 
-        BpfDrop { link, drop } => programs::dropped(draft, link, drop),
-        CallDenied { programs, error } => programs::call_denied(draft, programs, *error),
+        BpfDrop { link, drop } => draft.bpf_drop(link, drop),
+        CallDenied { programs, error } => draft.call_denied(programs, *error),
 
-        WireGuard { link, way, fault } => encryption::wireguard(draft, link, way, *fault),
-        Ipsec(fault) => encryption::ipsec(draft, fault),
-        TunnelPacketDropped { kind, drop } => encryption::tunnel_packet_dropped(draft, *kind, drop),
+        WireGuard { link, way, fault } => draft.wireguard(link, way, *fault),
+        Ipsec(fault) => draft.ipsec(fault),
+        TunnelPacketDropped { kind, drop } => draft.tunnel_packet_dropped(*kind, drop),
 
         InvalidDropped { why, ct_invalid, rule } => {
-            conntrack::invalid_dropped(draft, why, ct_invalid.as_deref(), rule.as_deref())
+            draft.invalid_dropped(why, ct_invalid.as_deref(), rule.as_deref())
         }
         InvalidReply { reply, expected, ct_invalid, liberal } => {
-            conntrack::invalid_reply(draft, *reply, *expected, ct_invalid.as_deref(), liberal)
+            draft.invalid_reply(*reply, *expected, ct_invalid.as_deref(), liberal)
         }
-        TableFull { count, limit } => conntrack::table_full(draft, count, limit),
+        TableFull { count, limit } => draft.table_full(count, limit),
         PortsExhausted { wanted, ports, taken, snat } => {
-            conntrack::ports_exhausted(draft, *wanted, *ports, *taken).rule_of(snat)
+            draft.ports_exhausted(*wanted, *ports, *taken).rule_of(snat)
         }
         InsertRace { wanted, has_snat, snat } => {
-            conntrack::insert_race(draft, *wanted, *has_snat).rule_of(snat)
+            draft.insert_race(*wanted, *has_snat).rule_of(snat)
         }
-        EntryExpired { went_on_as, timeout } => {
-            conntrack::entry_expired(draft, *went_on_as, timeout)
-        }
-        EntryStale { engine, offered } => conntrack::entry_stale(draft, *engine, offered),
-        ForwardingOff(sysctl) => routing::forwarding_off(draft, sysctl),
-        Unroutable { to, kind, route } => routing::unroutable(draft, *to, *kind, route),
-        RemoteUnroutable { from, to, route } => {
-            routing::remote_unroutable(draft, *from, *to).route(route)
-        }
-        TtlExpired { at, to, route } => routing::ttl_expired(draft, *at, *to).route(route),
-        LocalhostSource(sysctl) => routing::localhost_source(draft, sysctl),
-        TunnelSourceGone { tunnel, source } => routing::tunnel_source_gone(draft, tunnel, *source),
+        EntryExpired { went_on_as, timeout } => draft.entry_expired(*went_on_as, timeout),
+        EntryStale { engine, offered } => draft.entry_stale(*engine, offered),
+        ForwardingOff(sysctl) => draft.forwarding_off(sysctl),
+        Unroutable { to, kind, route } => draft.unroutable(*to, *kind, route),
+        RemoteUnroutable { from, to, route } => draft.remote_unroutable(*from, *to).route(route),
+        TtlExpired { at, to, route } => draft.ttl_expired(*at, *to).route(route),
+        LocalhostSource(sysctl) => draft.localhost_source(sysctl),
+        TunnelSourceGone { tunnel, source } => draft.tunnel_source_gone(tunnel, *source),
         TunnelRemoteUnroutable { tunnel, remote, route } => {
-            routing::tunnel_unroutable(draft, tunnel, *remote).route(route)
+            draft.tunnel_unroutable(tunnel, *remote).route(route)
         }
         PodRouteDiverted { priority, taken, bypassed, pods } => {
-            routing::pod_route_diverted(draft, *priority, taken, bypassed, pods)
+            draft.pod_route_diverted(*priority, taken, bypassed, pods)
         }
-        PodRouteMissing { taken, expected } => routing::pod_route_missing(draft, taken, expected),
-        RuleShadowed { taken, shadowed } => routing::rule_shadowed(draft, taken, shadowed),
-        ReversePath { link, back, own, all } => routing::reverse_path(draft, link, back, own, all),
-        NeighbourTableFull => delivery::neighbour_table_full(draft),
-        NeighbourSilent { address, place, role } => {
-            delivery::neighbour_silent(draft, *address, place, *role)
-        }
-        GatewaySilent { pod, bridge } => delivery::gateway_silent(draft, pod, bridge.as_ref()),
-        TooBig(bottleneck) => delivery::too_big(draft, bottleneck),
+        PodRouteMissing { taken, expected } => draft.pod_route_missing(taken, expected),
+        RuleShadowed { taken, shadowed } => draft.rule_shadowed(taken, shadowed),
+        ReversePath { link, back, own, all } => draft.reverse_path(link, back, own, all),
+        NeighbourTableFull => draft.neighbour_table_full(),
+        NeighbourSilent { address, place, role } => draft.neighbour_silent(*address, place, *role),
+        GatewaySilent { pod, bridge } => draft.gateway_silent(pod, bridge.as_ref()),
+        TooBig(bottleneck) => draft.too_big(bottleneck),
         Duplicated { receiver, copies, promiscuous_bridge } => {
-            delivery::duplicated(draft, receiver, *copies, promiscuous_bridge.as_deref())
+            draft.duplicated(receiver, *copies, promiscuous_bridge.as_deref())
         }
         PortClosed { found_no_socket, listeners, note } => {
-            sockets::port_closed(draft, *found_no_socket, listeners.as_deref(), note.as_ref())
+            draft.port_closed(*found_no_socket, listeners.as_deref(), note.as_ref())
         }
-        AcceptQueueFull { listener, is_syn_queue } => {
-            sockets::queue_full(draft, listener, *is_syn_queue)
-        }
-        NoFreePort { pod, range } => sockets::no_free_port(draft, pod.as_ref(), range),
+        AcceptQueueFull { listener, is_syn_queue } => draft.queue_full(listener, *is_syn_queue),
+        NoFreePort { pod, range } => draft.no_free_port(pod.as_ref(), range),
         PodRedirect { pod, side, to, rule, listeners } => {
-            in_pod::redirect(draft, pod, *side, *to, rule.as_ref(), listeners.as_deref())
+            draft.pod_redirect(pod, *side, *to, rule.as_ref(), listeners.as_deref())
         }
         RouteInPod { pod, to, route, is_reply: false, .. } => {
-            in_pod::request_route(draft, pod, *to, route.as_ref())
+            draft.request_route(pod, *to, route.as_ref())
         }
         RouteInPod { pod, to, route, is_filtered, .. } => {
-            in_pod::reply_route(draft, pod, *to, route.as_ref(), *is_filtered)
+            draft.reply_route(pod, *to, route.as_ref(), *is_filtered)
         }
-        RateLimited { limiter, link, queue_link } => {
-            connection::rate_limited(draft, limiter, link, queue_link)
-        }
-        ConnectionReset(resetter) => connection::reset(draft, resetter),
+        RateLimited { limiter, link, queue_link } => draft.rate_limited(limiter, link, queue_link),
+        ConnectionReset(resetter) => draft.connection_reset(resetter),
         RequestUnanswered { bytes, window_closed } => {
-            connection::unanswered(draft, *bytes, *window_closed)
+            draft.request_unanswered(*bytes, *window_closed)
         }
-        IdleTimeout { pause, resetter } => connection::idle(draft, *pause, resetter.as_ref()),
-        PacketLoss { peer, lost, sent } => connection::loss(draft, peer, *lost, *sent),
-        DnsFailure(rcode) => dns::failure(draft, *rcode),
-        DnsIgnored { answered } => dns::ignored(draft, answered),
-        SearchPath { misses, lookups, example } => {
-            dns::search_path(draft, *misses, *lookups, example)
-        }
-        KernelDrop(note) => delivery::kernel_drop(draft, note),
-        MtuBlackHole { link, mtu } => silence::mtu_black_hole(draft, link, *mtu),
-        MtuGap { link, mtu, missing } => silence::mtu_gap(draft, link, *mtu, *missing),
+        IdleTimeout { pause, resetter } => draft.idle_timeout(*pause, resetter.as_ref()),
+        PacketLoss { peer, lost, sent } => draft.packet_loss(peer, *lost, *sent),
+        DnsFailure(rcode) => draft.dns_failure(*rcode),
+        DnsIgnored { answered } => draft.dns_ignored(answered),
+        SearchPath { misses, lookups, example } => draft.search_path(*misses, *lookups, example),
+        KernelDrop(note) => draft.kernel_drop(note),
+        MtuBlackHole { link, mtu } => draft.mtu_black_hole(link, *mtu),
+        MtuGap { link, mtu, missing } => draft.mtu_gap(link, *mtu, *missing),
         OutsidePodNetwork { networks, route, pod } => {
-            silence::outside_pod_network(draft, &list(networks), route, pod.as_ref())
+            draft.outside_pod_network(&list(networks), route, pod.as_ref())
         }
-        NotMasqueraded { skipped, hint } => {
-            silence::not_masqueraded(draft, hint.as_ref()).rule_of(skipped)
-        }
-        TunnelSilent { peer, fault } => {
-            silence::tunnel_silent(draft, peer.as_ref(), fault.as_ref())
-        }
+        NotMasqueraded { skipped, hint } => draft.not_masqueraded(hint.as_ref()).rule_of(skipped),
+        TunnelSilent { peer, fault } => draft.tunnel_silent(peer.as_ref(), fault.as_ref()),
         NoReply { receiver, hint, answers_others } => {
-            silence::no_reply(draft, receiver, hint.as_ref(), *answers_others)
+            draft.no_reply(receiver, hint.as_ref(), *answers_others)
         }
         NeverArrived { packet, guess } => {
-            nodes::never_arrived(describe_cause(guess, draft.told_elsewhere()), packet, guess)
+            describe_cause(guess, draft.told_elsewhere()).never_arrived(packet, guess)
         }
         NodeChanged { .. } => draft,
     }

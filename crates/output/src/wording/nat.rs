@@ -2,126 +2,121 @@
 
 use tracer_model::{finding::Bypass, named::NamedLink, net::Tuple};
 
-use super::{
-    draft::{Draft, EvidenceLabel},
-    programs,
-};
+use super::draft::{Draft, EvidenceLabel::*};
 
-pub(super) fn not_translated<'a>(
-    draft: Draft<'a>,
-    reply: Tuple,
-    bypass: &Bypass,
-    client_reset: bool,
-) -> Draft<'a> {
-    let service = &draft.witness.service;
-    let draft = match reply.source() == service.at {
-        true => {
-            draft.message(format!("the reply went to {}, not to the client", reply.destination()))
-        }
-        false => {
-            draft.message(format!("the reply came from {}, not from {service}", reply.source()))
-        }
-    };
-    let ignored = if client_reset {
-        "the client answered with a reset"
-    } else {
-        "the client cannot match it to its request"
-    };
-    let is_translated_by_rule = draft.witness.dnat.is_some();
-    match bypass {
-        Bypass::Untracked => draft
-            .seen(format!("a rule exempted it from conntrack, so NAT was not undone; {ignored}"))
-            .fix("narrow the NOTRACK rule (iptables -t raw -S) so that it spares this traffic"),
-        Bypass::OtherSource => {
-            let (called, listener) = (draft.witness.backend.at, &draft.witness.listener);
-            let is_unbound = matches!(listener, Some(it) if it.at.address.is_unspecified());
-            draft
-                .seen(format!("the request went to {called}, and the server answered from another of its addresses; {ignored}"))
-                .listener()
-                .add_if(is_unbound, EvidenceLabel::Also, "a UDP socket that is bound to no address sends from the one that its route gives")
-                .fix(format!("have the server bind to {}, or answer from the address that was called (IP_PKTINFO)", called.address))
-        }
-        Bypass::Ovs => draft
-            .seen(format!("Open vSwitch sent it on without undoing the translation; {ignored}"))
-            .fix(match is_translated_by_rule {
-                true => "have replies pass the node's rules again: masquerade what kube-proxy sends back into Open vSwitch",
-                false => "have the flows pass replies through ct(nat), in the zone that translated the request",
-            }),
-        Bypass::Programs(on_path) => programs::not_translated(draft, on_path, ignored),
-        Bypass::NoReceiveHook => programs::no_receive_hook(draft),
-        Bypass::Unknown { has_worked } => {
-            let usual = match has_worked {
-                true => "after earlier replies were translated, it is most often conntrack taking one for invalid",
-                false => "where client and backend share a bridge, it is most often net.bridge.bridge-nf-call-iptables = 0",
-            };
-            draft
-                .translation()
-                .seen(format!("the reply {reply} left as it was; {ignored}"))
-                .also(format!("packets alone do not show why; {usual}"))
-                .fix("run viptrace on the node, which reads its bridges, rules and conntrack")
-        }
-        Bypass::OtherEntry => draft
-            .seen(format!("it passed the node under another conntrack entry; {ignored}"))
-            .fix("look for a rule that puts the two directions in different conntrack zones"),
-        Bypass::Bridge { name, ovs: sysctl } => {
-            let draft = draft
-                .seen(format!("{name} switched it between two ports without conntrack; {ignored}"));
-            match sysctl {
-                Some(sysctl) if sysctl.value.is_some() => {
-                    draft.sysctl(sysctl).fix(format!("sysctl -w {}=1", sysctl.name))
+impl Draft<'_> {
+    pub(super) fn reply_not_translated(
+        self,
+        reply: Tuple,
+        bypass: &Bypass,
+        client_reset: bool,
+    ) -> Self {
+        let service = &self.witness.service;
+        let draft = self.message(match reply.source() == service.at {
+            true => format!("the reply went to {}, not to the client", reply.destination()),
+            false => format!("the reply came from {}, not from {service}", reply.source()),
+        });
+        let ignored = if client_reset {
+            "the client answered with a reset"
+        } else {
+            "the client cannot match it to its request"
+        };
+        let is_translated_by_rule = draft.witness.dnat.is_some();
+        match bypass {
+            Bypass::Untracked => draft
+                .seen(format!("a rule exempted it from conntrack, so NAT was not undone; {ignored}"))
+                .fix("narrow the NOTRACK rule (iptables -t raw -S) so that it spares this traffic"),
+            Bypass::OtherSource => {
+                let (called, listener) = (draft.witness.backend.at, &draft.witness.listener);
+                let is_unbound = matches!(listener, Some(it) if it.at.address.is_unspecified());
+                draft
+                    .seen(format!("the request went to {called}, and the server answered from another of its addresses; {ignored}"))
+                    .listener()
+                    .add_if(is_unbound, Also, "a UDP socket that is bound to no address sends from the one that its route gives")
+                    .fix(format!("have the server bind to {}, or answer from the address that was called (IP_PKTINFO)", called.address))
+            }
+            Bypass::Ovs => draft
+                .seen(format!("Open vSwitch sent it on without undoing the translation; {ignored}"))
+                .fix(match is_translated_by_rule {
+                    true => "have replies pass the node's rules again: masquerade what kube-proxy sends back into Open vSwitch",
+                    false => "have the flows pass replies through ct(nat), in the zone that translated the request",
+                }),
+            Bypass::Programs(on_path) => draft.not_translated_by_programs(on_path, ignored),
+            Bypass::NoReceiveHook => draft.no_receive_hook(),
+            Bypass::Unknown { has_worked } => {
+                let usual = match has_worked {
+                    true => "after earlier replies were translated, it is most often conntrack taking one for invalid",
+                    false => "where client and backend share a bridge, it is most often net.bridge.bridge-nf-call-iptables = 0",
+                };
+                draft
+                    .translation()
+                    .seen(format!("the reply {reply} left as it was; {ignored}"))
+                    .also(format!("packets alone do not show why; {usual}"))
+                    .fix("run viptrace on the node, which reads its bridges, rules and conntrack")
+            }
+            Bypass::OtherEntry => draft
+                .seen(format!("it passed the node under another conntrack entry; {ignored}"))
+                .fix("look for a rule that puts the two directions in different conntrack zones"),
+            Bypass::Bridge { name, ovs: sysctl } => {
+                let draft = draft
+                    .seen(format!("{name} switched it between two ports without conntrack; {ignored}"));
+                match sysctl {
+                    Some(sysctl) if sysctl.value.is_some() => {
+                        draft.sysctl(sysctl).fix(format!("sysctl -w {}=1", sysctl.name))
+                    }
+                    Some(sysctl) => draft
+                        .node(format!(
+                            "there is no {}: the br_netfilter module is not loaded",
+                            sysctl.name
+                        ))
+                        .fix(format!("modprobe br_netfilter && sysctl -w {}=1", sysctl.name)),
+                    None => draft.fix("masquerade traffic to services (kube-proxy --masquerade-all)"),
                 }
-                Some(sysctl) => draft
-                    .node(format!(
-                        "there is no {}: the br_netfilter module is not loaded",
-                        sysctl.name
-                    ))
-                    .fix(format!("modprobe br_netfilter && sysctl -w {}=1", sysctl.name)),
-                None => draft.fix("masquerade traffic to services (kube-proxy --masquerade-all)"),
             }
         }
     }
-}
 
-fn called_itself(draft: Draft<'_>) -> Draft<'_> {
-    let (service, backend) = (&draft.witness.service, &draft.witness.backend);
-    draft.seen(format!("{service} was translated to {backend}, the client itself"))
-}
+    fn called_itself(self) -> Self {
+        let (service, backend) = (&self.witness.service, &self.witness.backend);
+        self.seen(format!("{service} was translated to {backend}, the client itself"))
+    }
 
-pub(super) fn hairpin_off<'a>(
-    draft: Draft<'a>,
-    bridge: &NamedLink,
-    port: &NamedLink,
-    promiscuous: bool,
-) -> Draft<'a> {
-    let no_stand_in = format!(
-        "{bridge} is promiscuous, but this kernel strips the conntrack entry from the copy that it passes up, \
-         so promiscuous mode does not stand in for hairpin mode"
-    );
-    called_itself(draft)
-        .message(format!("{bridge} did not send the packet back out of {port}, the port that it came in on"))
-        .node(format!("hairpin mode is off on {}", port.name))
-        .add_if(promiscuous, EvidenceLabel::Node, &no_stand_in)
-        .fix(format!(
-            "ip link set {} type bridge_slave hairpin on; for every pod, set \"hairpinMode\": true in \
-             the CNI configuration or the kubelet's --hairpin-mode=hairpin-veth",
-            port.name
-        ))
-}
+    pub(super) fn hairpin_off(
+        self,
+        bridge: &NamedLink,
+        port: &NamedLink,
+        promiscuous: bool,
+    ) -> Self {
+        let no_stand_in = format!(
+            "{bridge} is promiscuous, but this kernel strips the conntrack entry from the copy that it passes up, \
+             so promiscuous mode does not stand in for hairpin mode"
+        );
+        self.called_itself()
+            .message(format!("{bridge} did not send the packet back out of {port}, the port that it came in on"))
+            .node(format!("hairpin mode is off on {}", port.name))
+            .add_if(promiscuous, Node, &no_stand_in)
+            .fix(format!(
+                "ip link set {} type bridge_slave hairpin on; for every pod, set \"hairpinMode\": true in \
+                 the CNI configuration or the kubelet's --hairpin-mode=hairpin-veth",
+                port.name
+            ))
+    }
 
-pub(super) fn hairpin_not_masqueraded(draft: Draft<'_>) -> Draft<'_> {
-    let (pod, was_dropped) = (draft.witness.tuple.dst, draft.dropped().is_some());
-    let fix = match draft.witness.translators[..] {
-        [] => format!(
-            "restore kube-proxy's rule that marks traffic from the endpoint itself (-s {pod} -j \
-             KUBE-MARK-MASQ) and the MASQUERADE in KUBE-POSTROUTING; restarting kube-proxy does both"
-        ),
-        _ => "have the eBPF dataplane give such a call another source, or translate services at connect()".to_owned(),
-    };
-    called_itself(draft)
-        .message(format!(
-            "the pod at {pod} got its own packet back, with its own address as source"
-        ))
-        .left(" with no SNAT")
-        .add_if(was_dropped, EvidenceLabel::Seen, "the pod dropped it for having a local source")
-        .fix(fix)
+    pub(super) fn hairpin_not_masqueraded(self) -> Self {
+        let (pod, was_dropped) = (self.witness.tuple.dst, self.dropped().is_some());
+        let fix = match self.witness.translators[..] {
+            [] => format!(
+                "restore kube-proxy's rule that marks traffic from the endpoint itself (-s {pod} -j \
+                 KUBE-MARK-MASQ) and the MASQUERADE in KUBE-POSTROUTING; restarting kube-proxy does both"
+            ),
+            _ => "have the eBPF dataplane give such a call another source, or translate services at connect()".to_owned(),
+        };
+        self.called_itself()
+            .message(format!(
+                "the pod at {pod} got its own packet back, with its own address as source"
+            ))
+            .left(" with no SNAT")
+            .add_if(was_dropped, Seen, "the pod dropped it for having a local source")
+            .fix(fix)
+    }
 }

@@ -1,7 +1,7 @@
 //! eBPF programs, and the maps of the dataplanes that viptrace knows.
 
 use tracer_model::{
-    cluster::{self, ObjectName},
+    cluster::ObjectName,
     finding::{LastSeen, Witness},
     named::NamedLink,
     net::Direction,
@@ -10,7 +10,7 @@ use tracer_model::{
 
 use super::{
     cilium::{self, Enforcer},
-    draft::{Draft, EvidenceLabel, Wording, counted, list},
+    draft::{Draft, EvidenceLabel::*, Wording, counted, list},
 };
 
 /// Such as `the eBPF program a (id 7)`. Nothing tells which of several programs at a hook has acted.
@@ -75,56 +75,6 @@ pub(super) fn explain(drop: &BpfDrop) -> String {
     }
 }
 
-pub(super) fn dropped<'a>(draft: Draft<'a>, link: &NamedLink, drop: &BpfDrop) -> Draft<'a> {
-    let Witness { direction, tuple, .. } = *draft.witness;
-    let programs = &drop.programs[..];
-    let who = format!("{}{} of {link}", the_program(programs), hook(programs));
-    let what = match direction {
-        Direction::Original => format!("a packet for {}", draft.witness.backend),
-        Direction::Reply => format!("a reply from {}", draft.witness.backend),
-    };
-    let source = draft.source();
-    let draft = draft.translation().packet(format!("came from {source}, and got no further"));
-    if drop.is_failed_redirect {
-        return draft.message(format!("{who} redirected {what} to an interface that is gone or down")).fix(format!(
-            "check that {} still belongs to a running pod; if so, the agent's map has an old interface for it, and \
-             restarting the agent writes that again",
-            tuple.dst
-        ));
-    }
-    if let Some(notice) = drop.cilium {
-        let receiver =
-            draft.witness.backend.name.as_ref().filter(|_| direction == Direction::Original);
-        let (meaning, advice) = cilium_words(notice, programs, link.pod.as_ref(), receiver);
-        return draft
-            .message(format!("{who} dropped {what}: {meaning}"))
-            .seen(format!("Cilium's drop reason is {}", notice.reason))
-            .seen(notice.identities.map(cilium::identities))
-            .fix(advice);
-    }
-    let is_at_ingress = programs.iter().any(|program| Hook::AFTER_INGRESS.contains(&program.hook));
-    let fix = match product(programs) {
-        Some(Product::Cilium) => "see Cilium's reason with cilium-dbg monitor --type drop, which needs its drop notices on".to_owned(),
-        Some(Product::Calico) => format!(
-            "see which of Calico's counters rises (calico-node -bpf counters dump --iface={}); if it is a policy's, \
-             allow this traffic there",
-            link.name
-        ),
-        None => format!("find the policy or the map entry behind that, in the agent that owns the program: {}", find_owner(programs)),
-    };
-    draft
-        .message(format!(
-            "{who}{} dropped {what}",
-            if drop.has_other_filters { ", or a tc filter there," } else { "" }
-        ))
-        .add_if(
-            is_at_ingress,
-            EvidenceLabel::Also,
-            "a program on the sender's interface may apply the receiver's policy too",
-        )
-        .fix(fix)
-}
-
 /// Such as `EPERM (Operation not permitted)`.
 pub(crate) fn errno(error: i32) -> String {
     // These are Linux's numbers, and a capture may be read on another system.
@@ -135,91 +85,6 @@ pub(crate) fn errno(error: i32) -> String {
     }
 }
 
-pub(super) fn call_denied<'a>(draft: Draft<'a>, programs: &[BpfProgram], error: i32) -> Draft<'a> {
-    let service = &draft.witness.service;
-    draft
-        .certain()
-        .message(format!("{}{} refused the call to {service}", the_program(programs), hook(programs)))
-        .packet(format!("failed with {}, and no packet was made", errno(error)))
-        .also("an eBPF dataplane refuses a call to a service that has no backend in this way".to_owned())
-        .fix(format!(
-            "if that is a service, check that it has a ready endpoint (kubectl get endpointslices); otherwise, {}",
-            find_owner(programs)
-        ))
-}
-
-fn list_services(product: Product) -> &'static str {
-    match product {
-        Product::Cilium => "cilium-dbg bpf lb list",
-        Product::Calico => "calico-node -bpf nat dump",
-    }
-}
-
-/// The evidence for a service whose map entry is empty.
-pub(super) fn empty_entry<'a>(
-    draft: Draft<'a>,
-    mapped: &MappedService,
-    programs: &[BpfProgram],
-) -> Draft<'a> {
-    let who = format!("{}{}", the_program(programs), hook(programs));
-    let disposition = match &draft.witness.last_seen {
-        _ if programs.is_empty() => "was not translated".to_owned(),
-        LastSeen::Unsent => format!("was refused by {who}"),
-        _ => format!("was dropped by {who}"),
-    };
-    let MappedService { product, map, address, entry, .. } = mapped;
-    let has = match entry {
-        MapEntry::Backends(all) if !all.is_empty() => {
-            format!("no backend on this node for {address}, and has {} elsewhere", list(all))
-        }
-        _ => format!("no backend for {address}"),
-    };
-    draft.certain().packet(disposition).node(format!("{product}'s map {map} has {has}"))
-}
-
-/// For a service whose map entry is empty, though the cluster has ready endpoints for it.
-pub(super) fn lagging_entry<'a>(
-    draft: Draft<'a>,
-    mapped: &MappedService,
-    ready: &[&cluster::ServiceEndpoint],
-) -> Draft<'a> {
-    let (service, product) = (&draft.witness.service, mapped.product);
-    draft
-        .message(format!("{product} has no backend for {service} on this node"))
-        .node(format!(
-            "the service has ready endpoints: {}",
-            list(ready.iter().map(|it| it.address))
-        ))
-        .fix(format!("see in the log of {product}'s agent why it has not written them"))
-}
-
-pub(super) fn not_translated<'a>(
-    draft: Draft<'a>,
-    on_path: &[(NamedLink, BpfProgram)],
-    ignored: &str,
-) -> Draft<'a> {
-    let passed =
-        on_path.iter().map(|(link, program)| format!("{program} at {} of {link}", program.hook));
-    let owner = find_owner(&draft.witness.translators);
-    match on_path {
-        [] => draft
-            .translation()
-            .seen(format!("no program sits on the reply's path to translate it back; {ignored}"))
-            .fix(format!("have the dataplane's agent attach its programs to the reply's ingress interface, by restarting it; {owner}")),
-        _ => draft
-            .translation()
-            .seen(format!("the reply passed {} as it was; {ignored}", list(passed)))
-            .fix(format!("see why the dataplane has no reverse entry for it, such as a full connection map; {owner}")),
-    }
-}
-
-pub(super) fn no_receive_hook(draft: Draft<'_>) -> Draft<'_> {
-    draft
-        .translation()
-        .seen("no program sits at recvmsg() to give the reply the service's address, and a resolver checks that".to_owned())
-        .fix("have the dataplane's agent attach its recvmsg program again, by restarting it (bpftool cgroup tree lists them)")
-}
-
 pub(super) fn add_service_map(
     wording: &mut Wording,
     mapped: &MappedService,
@@ -227,35 +92,31 @@ pub(super) fn add_service_map(
     witness: &Witness,
 ) {
     let MappedService { product, map, address, entry, .. } = mapped;
+    let command = match product {
+        Product::Cilium => "cilium-dbg bpf lb list",
+        Product::Calico => "calico-node -bpf nat dump",
+    };
     let mend = format!(
-        "confirm that with {}, and see in the log of {product}'s agent why it has not followed the cluster",
-        list_services(*product)
+        "confirm that with {command}, and see in the log of {product}'s agent why it has not followed the cluster"
     );
-    let (label, text) = match entry {
+    let map = format!("{product}'s map {map}");
+    match entry {
         MapEntry::Backends(_) if is_no_pod => {
             wording.fix = mend;
             let backend = witness.backend.at;
-            (
-                EvidenceLabel::Node,
-                format!(
-                    "{product}'s map {map} lists {backend} for {address}, and this backend is no pod"
-                ),
-            )
+            let text = format!("{map} lists {backend} for {address}, and this backend is no pod");
+            wording.add(Node, text);
         }
-        MapEntry::Backends(_) => return,
+        MapEntry::Backends(_) => {}
         MapEntry::Missing => {
             wording.fix = mend;
-            (EvidenceLabel::Node, format!("{product}'s map {map} has no entry for {address}"))
+            wording.add(Node, format!("{map} has no entry for {address}"));
         }
-        MapEntry::UnknownLayout => (
-            EvidenceLabel::Also,
-            format!(
-                "{product}'s map {map} has an unknown layout, and was not read; {} shows it",
-                list_services(*product)
-            ),
-        ),
-    };
-    wording.evidence.push((label, text));
+        MapEntry::UnknownLayout => {
+            let text = format!("{map} has an unknown layout, and was not read; {command} shows it");
+            wording.add(Also, text);
+        }
+    }
 }
 
 /// What is known of the drops that no probe sees.
@@ -271,4 +132,108 @@ pub fn unseen_xdp(link: &str, program: &BpfProgram, drops: Option<u64>) -> Strin
     format!(
         "the driver of {link} runs the XDP program {program}, whose drops viptrace may not see; {counted}"
     )
+}
+
+impl Draft<'_> {
+    pub(super) fn bpf_drop(self, link: &NamedLink, drop: &BpfDrop) -> Self {
+        let Witness { direction, tuple, .. } = *self.witness;
+        let programs = &drop.programs[..];
+        let who = format!("{}{} of {link}", the_program(programs), hook(programs));
+        let what = match direction {
+            Direction::Original => format!("a packet for {}", self.witness.backend),
+            Direction::Reply => format!("a reply from {}", self.witness.backend),
+        };
+        let source = self.source();
+        let draft = self.translation().packet(format!("came from {source}, and got no further"));
+        if drop.is_failed_redirect {
+            return draft.message(format!("{who} redirected {what} to an interface that is gone or down")).fix(format!(
+                "check that {} still belongs to a running pod; if so, the agent's map has an old interface for it, and \
+                 restarting the agent writes that again",
+                tuple.dst
+            ));
+        }
+        if let Some(notice) = drop.cilium {
+            let receiver =
+                draft.witness.backend.name.as_ref().filter(|_| direction == Direction::Original);
+            let (meaning, advice) = cilium_words(notice, programs, link.pod.as_ref(), receiver);
+            return draft
+                .message(format!("{who} dropped {what}: {meaning}"))
+                .seen(format!("Cilium's drop reason is {}", notice.reason))
+                .seen(notice.identities.map(cilium::identities))
+                .fix(advice);
+        }
+        let is_at_ingress =
+            programs.iter().any(|program| Hook::AFTER_INGRESS.contains(&program.hook));
+        let fix = match product(programs) {
+            Some(Product::Cilium) => "see Cilium's reason with cilium-dbg monitor --type drop, which needs its drop notices on".to_owned(),
+            Some(Product::Calico) => format!(
+                "see which of Calico's counters rises (calico-node -bpf counters dump --iface={}); if it is a policy's, \
+                 allow this traffic there",
+                link.name
+            ),
+            None => format!("find the policy or the map entry behind that, in the agent that owns the program: {}", find_owner(programs)),
+        };
+        let filters = if drop.has_other_filters { ", or a tc filter there," } else { "" };
+        let remark = "a program on the sender's interface may apply the receiver's policy too";
+        draft
+            .message(format!("{who}{filters} dropped {what}"))
+            .add_if(is_at_ingress, Also, remark)
+            .fix(fix)
+    }
+
+    pub(super) fn call_denied(self, programs: &[BpfProgram], error: i32) -> Self {
+        let service = &self.witness.service;
+        self.certain()
+            .message(format!("{}{} refused the call to {service}", the_program(programs), hook(programs)))
+            .packet(format!("failed with {}, and no packet was made", errno(error)))
+            .also("an eBPF dataplane refuses a call to a service that has no backend in this way".to_owned())
+            .fix(format!(
+                "if that is a service, check that it has a ready endpoint (kubectl get endpointslices); otherwise, {}",
+                find_owner(programs)
+            ))
+    }
+
+    /// The evidence for a service whose map entry is empty.
+    pub(super) fn empty_map_entry(self, mapped: &MappedService, programs: &[BpfProgram]) -> Self {
+        let who = format!("{}{}", the_program(programs), hook(programs));
+        let disposition = match &self.witness.last_seen {
+            _ if programs.is_empty() => "was not translated".to_owned(),
+            LastSeen::Unsent => format!("was refused by {who}"),
+            _ => format!("was dropped by {who}"),
+        };
+        let MappedService { product, map, address, entry, .. } = mapped;
+        let has = match entry {
+            MapEntry::Backends(all) if !all.is_empty() => {
+                format!("no backend on this node for {address}, and has {} elsewhere", list(all))
+            }
+            _ => format!("no backend for {address}"),
+        };
+        self.certain().packet(disposition).node(format!("{product}'s map {map} has {has}"))
+    }
+
+    pub(super) fn not_translated_by_programs(
+        self,
+        on_path: &[(NamedLink, BpfProgram)],
+        ignored: &str,
+    ) -> Self {
+        let passed = on_path
+            .iter()
+            .map(|(link, program)| format!("{program} at {} of {link}", program.hook));
+        let owner = find_owner(&self.witness.translators);
+        let draft = self.translation();
+        match on_path {
+            [] => draft
+                .seen(format!("no program sits on the reply's path to translate it back; {ignored}"))
+                .fix(format!("have the dataplane's agent attach its programs to the reply's ingress interface, by restarting it; {owner}")),
+            _ => draft
+                .seen(format!("the reply passed {} as it was; {ignored}", list(passed)))
+                .fix(format!("see why the dataplane has no reverse entry for it, such as a full connection map; {owner}")),
+        }
+    }
+
+    pub(super) fn no_receive_hook(self) -> Self {
+        self.translation()
+            .seen("no program sits at recvmsg() to give the reply the service's address, and a resolver checks that".to_owned())
+            .fix("have the dataplane's agent attach its recvmsg program again, by restarting it (bpftool cgroup tree lists them)")
+    }
 }

@@ -31,7 +31,7 @@ const OFFLOAD: &str =
 const ROUTES: &str = "check the routes where it was dropped (ip route get ADDRESS)";
 const STREAM: &str =
     "look for something between the two ends that rewrites or replays TCP segments";
-const FLOWS: &str = "follow the packet through the flows with ovs-appctl ofproto/trace";
+pub(super) const FLOWS: &str = "follow the packet through the flows with ovs-appctl ofproto/trace";
 const UNKNOWN: &str = "viptrace has no advice for this drop; please report it, with a capture";
 const HIDDEN: &str = "let viptrace see which function dropped it: give it CAP_SYSLOG, and set \
                       kernel.kptr_restrict to 1 or less";

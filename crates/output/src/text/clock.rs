@@ -10,6 +10,12 @@ pub(crate) struct DisplayClock {
     pub has_dates: bool,
 }
 
+impl Default for DisplayClock {
+    fn default() -> Self {
+        Self::new(TimeZone::UTC)
+    }
+}
+
 impl DisplayClock {
     pub(crate) fn new(zone: TimeZone) -> Self {
         Self { zone, has_dates: false }

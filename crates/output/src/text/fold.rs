@@ -34,7 +34,7 @@ impl fmt::Display for FoldedPackets {
 }
 
 #[derive(Default)]
-pub(super) struct PacketFolds {
+pub(crate) struct PacketFolds {
     shown: BoundedMap<FlowId, Vec<u64>, MAX_FLOWS>,
     counts: BTreeMap<FlowId, FoldedPackets>,
 }
@@ -52,7 +52,6 @@ impl PacketFolds {
                 StepKind::Dnat if step.in_pod && traced.hop.arrived() => {}
                 StepKind::Dnat if step.is_of_call => {}
                 StepKind::Upcall => {}
-                StepKind::Deliver => (step.kind, step.link).hash(&mut hasher),
                 StepKind::Drop if is_teardown_drop(traced) => {}
                 StepKind::Drop => {
                     let dropped = traced.packet.hits[step.hit].dropped();
@@ -63,7 +62,7 @@ impl PacketFolds {
                     }
                 }
                 StepKind::Function => step.function.hash(&mut hasher),
-                StepKind::Ingress | StepKind::Egress | StepKind::Seen => {
+                StepKind::Ingress | StepKind::Egress | StepKind::Seen | StepKind::Deliver => {
                     (step.kind, step.link).hash(&mut hasher)
                 }
                 kind => {
@@ -86,11 +85,8 @@ impl PacketFolds {
         let knows_path = shown.contains(&path);
         let is_middle = matches!(label, "ACK" | "data") && traced.packet.dns.is_none();
         if shown.contains(&kind) || (knows_path && is_middle) {
-            let since = traced.hop.time;
-            let count = self
-                .counts
-                .entry(traced.flow_id)
-                .or_insert(FoldedPackets { since, labels: Vec::new() });
+            let none = FoldedPackets { since: traced.hop.time, labels: Vec::new() };
+            let count = self.counts.entry(traced.flow_id).or_insert(none);
             match count.labels.iter_mut().find(|(known, _)| *known == label) {
                 _ if traced.resumed || traced.onward => {}
                 Some((_, count)) => *count += 1,
@@ -118,7 +114,7 @@ impl PacketFolds {
         self.forget_count(flow);
     }
 
-    pub(crate) fn take_due(&mut self, now: Time) -> Vec<(FlowId, FoldedPackets)> {
+    pub(super) fn take_due(&mut self, now: Time) -> Vec<(FlowId, FoldedPackets)> {
         let crowded = self.counts.len() >= MAX_FLOWS;
         self.take(|_, since| crowded || now.since(since) >= COUNT_FOR)
     }

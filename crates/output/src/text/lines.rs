@@ -29,29 +29,24 @@ impl FlowLines {
         let more = if self.bytes.len() >= MAX_BYTES { "… the rest is left out\n" } else { "" };
         String::from_utf8_lossy(&self.bytes).into_owned() + more
     }
-}
 
-#[derive(Default)]
-pub(crate) struct FlowLinesWriter(PacketFolds);
-
-impl FlowLinesWriter {
     /// Adds what is new in the packet.
-    pub(crate) fn packet(
+    pub(crate) fn add(
         &mut self,
         traced: &TracedPacket,
         facts: &Facts,
         clock: &DisplayClock,
-        lines: &mut FlowLines,
+        folds: &mut PacketFolds,
     ) -> io::Result<()> {
-        let detail = self.0.see(traced);
-        self.0.forget_count(traced.flow_id);
-        if detail == PacketDetail::Folded || lines.bytes.len() >= MAX_BYTES {
+        let detail = folds.see(traced);
+        folds.forget_count(traced.flow_id);
+        if detail == PacketDetail::Folded || self.bytes.len() >= MAX_BYTES {
             return Ok(());
         }
         let (packet, mut new) =
             (PacketText { traced, facts, verbose: false }, PathLines::default());
-        packet.write_as(detail, &mut lines.node, &mut new).map_err(io::Error::other)?;
-        new.show(&mut TextPage::unwrapped(&mut lines.bytes), &clock.zone)
+        packet.write_as(detail, &mut self.node, &mut new).map_err(io::Error::other)?;
+        new.show(&mut TextPage::unwrapped(&mut self.bytes), &clock.zone)
     }
 }
 

@@ -15,7 +15,7 @@ mod summary;
 
 use std::io::{self, Write};
 
-use fold::{FoldedPackets, PacketFolds};
+use fold::FoldedPackets;
 use jiff::tz::TimeZone;
 use packet::{PacketDetail, PacketText};
 use page::{CYAN, DIM, TextPage, YELLOW, pad};
@@ -24,7 +24,8 @@ use repeats::{FlowFolds, FoldAction, HeldLines};
 
 use crate::wording::{Wording, describe, target_change};
 pub(crate) use clock::DisplayClock;
-pub(crate) use lines::{FlowLines, FlowLinesWriter, finding_text};
+pub(crate) use fold::PacketFolds;
+pub(crate) use lines::{FlowLines, finding_text};
 pub(crate) use packet::{label, named};
 pub(crate) use path_lines::TEXT_COLUMN;
 
@@ -65,6 +66,10 @@ impl<W: Write> Text<W> {
             losses: [0; 6],
             losses_shown: Time::default(),
         }
+    }
+
+    pub(crate) fn out(&mut self) -> &mut W {
+        &mut self.page.out
     }
 
     pub(crate) fn write_finding(&mut self, finding: &Finding, wording: &Wording) -> io::Result<()> {
@@ -129,11 +134,8 @@ impl<W: Write> Output for Text<W> {
             return Ok(());
         }
         let packet = PacketText { traced, facts, verbose: self.verbose };
-        match if self.verbose {
-            FoldAction::Show(None)
-        } else {
-            self.repeats.see(traced, detail, facts)
-        } {
+        let action = (!self.verbose).then(|| self.repeats.see(traced, detail, facts));
+        match action.unwrap_or(FoldAction::Show(None)) {
             FoldAction::Show(None) => {}
             FoldAction::Show(Some(held)) => self.show_held(traced.flow_id, held)?,
             FoldAction::Hold(HeldLines { lines, node }) => {

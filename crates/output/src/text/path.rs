@@ -1,9 +1,9 @@
 //! One packet's path, a step on each line.
 
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Write};
 
-use tracer_analysis::{Disposition, Flow, Step, StepKind, TracedPacket};
-use tracer_model::{facts::Facts, finding::FlowId, net::Direction, record::LinkKind};
+use tracer_analysis::{Disposition, Step, StepKind, TracedPacket};
+use tracer_model::{net::Direction, record::LinkKind};
 
 use super::{
     packet::{PacketDetail, PacketText, is_teardown_drop, label, named},
@@ -15,14 +15,6 @@ use crate::{
     step::{ovs_verdict, process},
     wording::duration,
 };
-
-fn heading(id: FlowId, flow: &Flow, facts: &Facts) -> impl Display {
-    let (client, service) =
-        (named(flow.ends.original.source(), facts), named(flow.ends.service(), facts));
-    fmt::from_fn(move |out| {
-        write!(out, "#{} {} {client} → {service}", id.0, flow.ends.original.proto)
-    })
-}
 
 /// Whether the steps around an interface's ingress or egress say all there is to it. An internal port of Open vSwitch is
 /// where a packet passes between Open vSwitch and the node's own stack, which no other step shows.
@@ -70,8 +62,13 @@ impl PacketText<'_> {
     }
 
     pub(super) fn write_heading(&self, lines: &mut PathLines) -> fmt::Result {
-        let heading = heading(self.traced.flow_id, self.traced.flow, self.facts);
-        lines.add(LinePrefix::Nothing, BOLD, |text| write!(text, "{heading}"))
+        let (id, ends) = (self.traced.flow_id.0, &self.traced.flow.ends);
+        let [client, service] =
+            [ends.original.source(), ends.service()].map(|at| named(at, self.facts));
+        let proto = ends.original.proto;
+        lines.add(LinePrefix::Nothing, BOLD, |text| {
+            write!(text, "#{id} {proto} {client} → {service}")
+        })
     }
 
     /// One line, for a packet that took a path already shown.
@@ -114,13 +111,11 @@ impl PacketText<'_> {
             if let Some(rule) = step.rule().filter(|_| step.kind != StepKind::Drop) {
                 self.write_rule(lines, rule, step.kind)?;
             }
-            if let (StepKind::Drop, Some(dropped)) =
-                (step.kind, self.traced.packet.hits[step.hit].dropped())
-                && !dropped.stack.is_empty()
+            let dropped = self.traced.packet.hits[step.hit].dropped();
+            if let Some(it) =
+                dropped.filter(|it| step.kind == StepKind::Drop && !it.stack.is_empty())
             {
-                lines.add(LinePrefix::Below, DIM, |text| {
-                    text.write_str(&dropped.stack.join(" ← "))
-                })?;
+                lines.add(LinePrefix::Below, DIM, |text| text.write_str(&it.stack.join(" ← ")))?;
             }
             if let Some(verdict) = ovs_verdict(step, self.traced) {
                 lines.add(LinePrefix::Below, DIM, |text| write!(text, "{verdict}"))?;

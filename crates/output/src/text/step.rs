@@ -82,10 +82,7 @@ impl StepText<'_> {
             }
             StepKind::Drop => return self.drop(text),
         }?;
-        self.programs(text)
-    }
 
-    fn programs(&self, text: &mut String) -> fmt::Result {
         match programs(self.step, self.packet.traced) {
             [] => Ok(()),
             programs => write!(text, "  {}", names_at_hook(programs)),

@@ -22,18 +22,13 @@ pub(super) fn write(
     clock: &DisplayClock,
 ) -> io::Result<()> {
     let counts = summary.counts;
-    let mut totals = format!(
-        "{} in {}, {} lost",
-        counted(counts.packets, "packet"),
-        counted(counts.flows, "flow"),
-        counted(counts.lost, "event")
-    );
-    for (count, what) in
-        [(counts.evicted_flows, "evicted flow"), (counts.missed_probes, "missed probe run")]
-    {
-        if count > 0 {
-            totals += &format!(", {}", counted(count, what));
-        }
+    let (packets, flows) = (counted(counts.packets, "packet"), counted(counts.flows, "flow"));
+    let mut totals = format!("{packets} in {flows}, {} lost", counted(counts.lost, "event"));
+    for more in nonzero([
+        (counts.evicted_flows, "evicted flow"),
+        (counts.missed_probes, "missed probe run"),
+    ]) {
+        totals += &format!(", {more}");
     }
     let prefix = if summary.is_running { "So far: " } else { "" };
     match summary.tally {
@@ -49,11 +44,8 @@ pub(super) fn write(
     }
     if counts.unjudged_flows > 0 {
         let flows = counted(counts.unjudged_flows, "flow");
-        page.line(
-            "",
-            &format!("{flows} could not be judged, for lost events or for lack of room"),
-            YELLOW,
-        )?;
+        let text = format!("{flows} could not be judged, for lost events or for lack of room");
+        page.line("", &text, YELLOW)?;
     }
     table(page, summary, facts)?;
     for pattern in patterns(summary) {
@@ -65,12 +57,8 @@ pub(super) fn write(
     }
     for finding in summary.findings.iter().filter(|finding| finding.severity > Severity::Info) {
         let (code, flows) = (finding.cause.code(), counted(finding.flow_count, "flow"));
-        let text = format!(
-            "{}[{code}] in {flows}, {}: {}",
-            finding.severity,
-            clock.span(finding),
-            describe(finding).message
-        );
+        let (span, message) = (clock.span(finding), describe(finding).message);
+        let text = format!("{}[{code}] in {flows}, {span}: {message}", finding.severity);
         page.line("", &text, style(finding.severity))?;
     }
     Ok(())
@@ -120,16 +108,12 @@ fn table(page: &mut TextPage<impl Write>, summary: &Summary, facts: &Facts) -> i
 
 /// What a row has beyond its columns, for which a terminal is too narrow.
 fn details(row: &BackendStats) -> String {
-    let mut parts = Vec::from_iter(
-        response_times(row).map(|times| format!("first byte {times} (median / p99 / max)")),
-    );
-    for (count, noun) in [(row.resets, "reset"), (row.retransmissions, "retransmission")] {
-        if count > 0 {
-            parts.push(counted(count, noun));
-        }
-    }
-    if !row.dns.is_empty() {
-        parts.push(response_codes(row));
-    }
-    parts.join(", ")
+    let times = response_times(row).map(|times| format!("first byte {times} (median / p99 / max)"));
+    let faults = nonzero([(row.resets, "reset"), (row.retransmissions, "retransmission")]);
+    let codes = (!row.dns.is_empty()).then(|| response_codes(row));
+    times.into_iter().chain(faults).chain(codes).collect::<Vec<_>>().join(", ")
+}
+
+fn nonzero(counts: [(u64, &str); 2]) -> impl Iterator<Item = String> {
+    counts.into_iter().filter(|(count, _)| *count > 0).map(|(count, noun)| counted(count, noun))
 }

@@ -21,7 +21,7 @@ use super::{
     rates::Rates,
 };
 use crate::{
-    text::{DisplayClock, FlowLinesWriter},
+    text::{DisplayClock, PacketFolds},
     wording::target_change,
 };
 
@@ -43,7 +43,7 @@ pub enum SelectedItem {
     Flow(FlowId),
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Board {
     pub(super) clock: DisplayClock,
     pub(super) subject: String,
@@ -63,22 +63,7 @@ pub struct Board {
 
 impl Board {
     pub fn new(zone: TimeZone) -> Self {
-        let (subject, nodes, began, now, counts, rows, findings, flows, notice) =
-            Default::default();
-        let clock = DisplayClock::new(zone);
-        Self {
-            clock,
-            subject,
-            nodes,
-            began,
-            now,
-            has_ended: false,
-            counts,
-            rows,
-            findings,
-            flows,
-            notice,
-        }
+        Self { clock: DisplayClock::new(zone), ..Self::default() }
     }
 
     pub fn tell(&mut self, notice: &str) {
@@ -148,12 +133,12 @@ impl Board {
 /// Fills a board that another thread shows. It needs the summary so far now and then.
 pub struct BoardUpdater {
     board: Arc<Mutex<Board>>,
-    flow_lines: FlowLinesWriter,
+    folds: PacketFolds,
 }
 
 impl BoardUpdater {
     pub fn new(board: Arc<Mutex<Board>>) -> Self {
-        Self { board, flow_lines: FlowLinesWriter::default() }
+        Self { board, folds: PacketFolds::default() }
     }
 }
 
@@ -174,7 +159,7 @@ impl Output for BoardUpdater {
 
     fn packet(&mut self, traced: &TracedPacket, facts: &Facts) -> io::Result<()> {
         let Board { flows, clock, .. } = &mut *lock(&self.board);
-        self.flow_lines.packet(traced, facts, clock, &mut flows.see(traced, facts).lines)
+        flows.see(traced, facts).lines.add(traced, facts, clock, &mut self.folds)
     }
 
     fn finding(&mut self, finding: &Finding) -> io::Result<()> {

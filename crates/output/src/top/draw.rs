@@ -20,87 +20,9 @@ const NARROW: u16 = 72;
 /// The most lines that one finding takes in the list.
 const FINDING_LINES: usize = 2;
 
-pub(super) struct TopPage<'a> {
-    pub board: &'a Board,
-    pub body: Body<'a>,
-    pub notice: &'a str,
-    pub footer: Footer<'a>,
-    pub is_paused: bool,
+pub(super) struct Renderer<'a, 'b> {
+    pub frame: &'a mut Frame<'b>,
     pub colour: bool,
-}
-
-pub(super) struct ItemList {
-    pub items: Vec<Item>,
-    pub picked: usize,
-}
-
-pub(super) enum Body<'a> {
-    Overview(ItemList),
-    Flows {
-        title: String,
-        list: ItemList,
-    },
-    /// `scroll` is brought within the text.
-    Text {
-        title: String,
-        lines: Vec<(String, usize)>,
-        scroll: &'a mut usize,
-    },
-}
-
-pub(super) enum Footer<'a> {
-    Keys { search: &'a str },
-    Typing(&'a str),
-}
-
-struct Renderer<'a, 'b> {
-    frame: &'a mut Frame<'b>,
-    colour: bool,
-}
-
-pub(super) fn page(frame: &mut Frame, page: TopPage) {
-    let notice_height = u16::from(!page.notice.is_empty());
-    let heights = [
-        Constraint::Length(1),
-        Constraint::Fill(1),
-        Constraint::Length(notice_height),
-        Constraint::Length(1),
-    ];
-    let [top, body, notice, bottom] = Layout::vertical(heights).areas(frame.area());
-    let keys = keys(&page);
-    let mut renderer = Renderer { frame, colour: page.colour };
-    renderer.header(top, page.board, page.is_paused);
-    match page.body {
-        Body::Overview(list) => renderer.overview(body, &list, page.board),
-        Body::Flows { title, list } => {
-            let body = renderer.titled(body, &title);
-            renderer.flows(body, &list);
-        }
-        Body::Text { title, lines, scroll } => {
-            let body = renderer.titled(body, &title);
-            renderer.text(body, &lines, scroll);
-        }
-    }
-    renderer.line(notice, page.notice, renderer.style(Some(Severity::Warning)));
-    renderer.line(bottom, &keys, Style::new().reversed());
-}
-
-fn keys(page: &TopPage) -> String {
-    let pause = if page.is_paused { "p resume" } else { "p pause" };
-    let search = match page.footer {
-        Footer::Typing(search) => return format!("/{search}▏  Enter keep  Esc clear"),
-        Footer::Keys { search: "" } => "/ search".to_owned(),
-        Footer::Keys { search } => format!("/{search}"),
-    };
-    match page.body {
-        Body::Overview(_) => {
-            format!("↑↓ move  Enter open  Tab findings  {search}  {pause}  s save  q quit")
-        }
-        Body::Flows { .. } => {
-            format!("↑↓ move  Enter open  Esc back  {search}  {pause}  s save  q quit")
-        }
-        Body::Text { .. } => format!("↑↓ scroll  Esc back  {pause}  s save  q quit"),
-    }
 }
 
 /// Cuts a text in the middle, since names and addresses differ at their ends.
@@ -123,6 +45,23 @@ fn wrap(text: &str, width: u16, indent: usize) -> Vec<String> {
 }
 
 impl Renderer<'_, '_> {
+    /// Draws the lines at the top and the bottom of every page, and returns the area between them.
+    pub(super) fn bars(
+        &mut self,
+        board: &Board,
+        is_paused: bool,
+        notice: &str,
+        keys: &str,
+    ) -> Rect {
+        let (line, notice_height) = (Constraint::Length(1), u16::from(!notice.is_empty()));
+        let heights = [line, Constraint::Fill(1), Constraint::Length(notice_height), line];
+        let [top, body, below, bottom] = Layout::vertical(heights).areas(self.frame.area());
+        self.header(top, board, is_paused);
+        self.line(below, notice, self.style(Some(Severity::Warning)));
+        self.line(bottom, keys, Style::new().reversed());
+        body
+    }
+
     fn style(&self, severity: Option<Severity>) -> Style {
         match severity {
             Some(Severity::Error) if self.colour => Style::new().fg(Color::Red).bold(),
@@ -137,7 +76,7 @@ impl Renderer<'_, '_> {
     }
 
     /// Draws a rule with a title, and returns the area below it.
-    fn titled(&mut self, area: Rect, title: &str) -> Rect {
+    pub(super) fn titled(&mut self, area: Rect, title: &str) -> Rect {
         let title = format!("─ {} ", fit(title, usize::from(area.width).saturating_sub(4)));
         let block = Block::new().borders(Borders::TOP).title(title);
         self.frame.render_widget(&block, area);
@@ -162,21 +101,16 @@ impl Renderer<'_, '_> {
         self.line(area, &format!("{subject:room$}{state}"), Style::new().reversed());
     }
 
-    fn overview(&mut self, area: Rect, list: &ItemList, board: &Board) {
+    pub(super) fn overview(&mut self, area: Rect, items: &[Item], picked: usize, board: &Board) {
         let first_finding =
-            list.items.partition_point(|it| !matches!(it.selected, SelectedItem::Finding(_)));
-        let (backends, findings) = list.items.split_at(first_finding);
+            items.partition_point(|it| !matches!(it.selected, SelectedItem::Finding(_)));
+        let (backends, findings) = items.split_at(first_finding);
         let text_width = area.width.saturating_sub(CURSOR.len() as u16);
         let rows: Vec<_> = findings.iter().map(|item| self.finding_row(item, text_width)).collect();
-        let wanted = 1 + rows
-            .iter()
-            .map(|(_, height)| *height)
-            .fold(0, u16::saturating_add)
-            .clamp(1, u16::MAX - 1);
-        let left_over = area
-            .height
-            .saturating_sub(1)
-            .saturating_sub(backends.len().try_into().unwrap_or(u16::MAX));
+        let needed = rows.iter().map(|(_, height)| *height).fold(0, u16::saturating_add);
+        let wanted = 1 + needed.clamp(1, u16::MAX - 1);
+        let backend_rows = backends.len().try_into().unwrap_or(u16::MAX);
+        let left_over = area.height.saturating_sub(1).saturating_sub(backend_rows);
         let height = wanted.min(left_over.max(area.height / 2));
         let [above, below] =
             Layout::vertical([Constraint::Fill(1), Constraint::Length(height)]).areas(area);
@@ -185,15 +119,15 @@ impl Renderer<'_, '_> {
         let numbers = if area.width < NARROW { [0, 6, 6, 0, 0, 7] } else { [7, 6, 6, 6, 7, 7] };
         let name = text_width.saturating_sub(numbers.iter().map(|width| width + 1).sum());
         let widths: Vec<_> = [name].into_iter().chain(numbers).collect();
-        let picked = Some(list.picked).filter(|picked| *picked < backends.len());
-        self.table(above, &BACKEND_COLUMNS, &widths, 1..7, backends, picked);
+        let table = self.table(&BACKEND_COLUMNS, &widths, 1..7, backends);
+        self.with_cursor(above, table, Some(picked).filter(|picked| *picked < backends.len()));
 
         let below = self.titled(below, if board.has_ended { "Findings" } else { "Open findings" });
         if findings.is_empty() {
             return self.line(below, "  none", Style::new());
         }
         let table = Table::new(rows.into_iter().map(|(row, _)| row), [Constraint::Fill(1)]);
-        self.with_cursor(below, table, list.picked.checked_sub(first_finding));
+        self.with_cursor(below, table, picked.checked_sub(first_finding));
     }
 
     fn finding_row(&self, item: &Item, width: u16) -> (Row<'static>, u16) {
@@ -206,28 +140,25 @@ impl Renderer<'_, '_> {
         (Row::new([lines.join("\n")]).height(height).style(self.style(item.severity)), height)
     }
 
-    fn flows(&mut self, area: Rect, list: &ItemList) {
-        if list.items.is_empty() {
+    pub(super) fn flows(&mut self, area: Rect, items: &[Item], picked: usize) {
+        if items.is_empty() {
             return self.line(area, "  none is kept", Style::new());
         }
         let (began, packets) = (12, 7);
-        let outcome =
-            list.items.iter().filter_map(|it| it.cells.last()).map(|it| it.len() as u16).max();
+        let outcome = items.iter().filter_map(|it| it.cells.last()).map(|it| it.len() as u16).max();
         let outcome = outcome.unwrap_or(0).clamp(8, (area.width / 4).max(8));
         let ends = area.width.saturating_sub(CURSOR.len() as u16 + began + packets + outcome + 4);
         let widths = [began, ends - ends / 2, ends / 2, packets, outcome];
-        self.table(area, &FLOW_COLUMNS, &widths, 3..4, &list.items, Some(list.picked));
+        self.with_cursor(area, self.table(&FLOW_COLUMNS, &widths, 3..4, items), Some(picked));
     }
 
     fn table(
-        &mut self,
-        area: Rect,
+        &self,
         columns: &[&str],
         widths: &[u16],
         numbers: std::ops::Range<usize>,
         items: &[Item],
-        picked: Option<usize>,
-    ) {
+    ) -> Table<'static> {
         let cell = |(place, text): (usize, &str)| {
             let line = Line::from(fit(text, widths[place].into()));
             if numbers.contains(&place) { line.right_aligned() } else { line }
@@ -238,8 +169,7 @@ impl Renderer<'_, '_> {
         });
         let header =
             Row::new(columns.iter().copied().enumerate().map(cell)).style(Style::new().bold());
-        let table = Table::new(rows, widths.iter().copied()).header(header);
-        self.with_cursor(area, table, picked);
+        Table::new(rows, widths.iter().copied()).header(header)
     }
 
     fn with_cursor(&mut self, area: Rect, table: Table, picked: Option<usize>) {
@@ -247,14 +177,11 @@ impl Renderer<'_, '_> {
             .highlight_symbol(CURSOR)
             .highlight_spacing(HighlightSpacing::Always)
             .row_highlight_style(Style::new().reversed());
-        self.frame.render_stateful_widget(
-            table,
-            area,
-            &mut TableState::new().with_selected(picked),
-        );
+        let mut state = TableState::new().with_selected(picked);
+        self.frame.render_stateful_widget(table, area, &mut state);
     }
 
-    fn text(&mut self, area: Rect, lines: &[(String, usize)], scroll: &mut usize) {
+    pub(super) fn text(&mut self, area: Rect, lines: &[(String, usize)], scroll: &mut usize) {
         let lines: Vec<_> =
             lines.iter().flat_map(|(line, indent)| wrap(line, area.width, *indent)).collect();
         let height = usize::from(area.height);
@@ -263,10 +190,8 @@ impl Renderer<'_, '_> {
             lines.iter().skip(*scroll).take(height).map(|it| Line::from(it.as_str())).collect();
         let below = lines.len().saturating_sub(*scroll + height);
         if let (1.., Some(last)) = (below, shown.last_mut()) {
-            *last = Line::styled(
-                format!("↓ {}", counted(below as u64 + 1, "more line")),
-                Style::new().bold(),
-            );
+            let more = counted(below as u64 + 1, "more line");
+            *last = Line::styled(format!("↓ {more}"), Style::new().bold());
         }
         self.frame.render_widget(Paragraph::new(shown), area);
     }

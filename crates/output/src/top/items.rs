@@ -6,6 +6,7 @@ use tracer_analysis::{ResponseTimes, Responses};
 use tracer_model::finding::{Finding, Severity};
 
 use super::board::{Board, BoardRow, SelectedItem};
+use super::flows::BoardFlow;
 use crate::{
     text::{TEXT_COLUMN, finding_text},
     wording::{counted, describe, duration},
@@ -63,11 +64,8 @@ impl Totals {
         let time = |pick: fn(ResponseTimes) -> Duration| {
             self.times.map_or("-".to_owned(), |times| duration(pick(times)).to_string())
         };
-        let rate = if self.rate < 100.0 {
-            format!("{:.1}", self.rate)
-        } else {
-            format!("{:.0}", self.rate)
-        };
+        let decimals = if self.rate < 100.0 { 1 } else { 0 };
+        let rate = format!("{:.decimals$}", self.rate);
         let [attempts, failed, resets] = [self.attempts, self.failed, self.resets].map(short_count);
         let severity = match self {
             Self { recent_failures: 1.., .. } => Some(Severity::Error),
@@ -90,7 +88,7 @@ fn short_count(count: u64) -> String {
 }
 
 /// A search for a service keeps its backends, and one for a backend keeps its service.
-pub(super) fn backends(board: &Board, search: &str) -> Vec<Item> {
+pub(super) fn backends(board: &Board, search: &str) -> impl Iterator<Item = Item> {
     let rows: Vec<_> = board.rows.values().collect();
     let mut services = Vec::new();
     for rows in rows.chunk_by(|one, other| one.counts.service == other.counts.service) {
@@ -114,7 +112,7 @@ pub(super) fn backends(board: &Board, search: &str) -> Vec<Item> {
         }
     }
     services.sort_by_key(|(badness, _)| *badness);
-    services.into_iter().flat_map(|(_, items)| items).collect()
+    services.into_iter().flat_map(|(_, items)| items)
 }
 
 /// While the trace runs only the open ones are listed, and afterwards all.
@@ -123,11 +121,7 @@ pub(super) fn findings(board: &Board, search: &str) -> Vec<Item> {
         board.findings.values().filter(|it| board.has_ended || it.resolved.is_none()).collect();
     findings.sort_by_key(|it| (it.resolved.is_some(), Reverse((it.severity, it.id))));
     let item = |finding: &Finding| {
-        let state = if finding.resolved.is_some() {
-            "resolved".to_owned()
-        } else {
-            finding.severity.to_string()
-        };
+        let state = finding.resolved.map_or(finding.severity.to_string(), |_| "resolved".into());
         let (code, flows) = (finding.cause.code(), counted(finding.flow_count, "flow"));
         Item {
             selected: SelectedItem::Finding(finding.id),
@@ -141,7 +135,7 @@ pub(super) fn findings(board: &Board, search: &str) -> Vec<Item> {
 
 /// Those with a finding come first, and the newest first among equals.
 pub(super) fn flows(board: &Board, of: SelectedItem, search: &str) -> Vec<Item> {
-    let item = |(id, flow): (_, &super::flows::BoardFlow)| {
+    let item = |(id, flow): (_, &BoardFlow)| {
         let finding = flow.finding.and_then(|id| board.findings.get(&id));
         let outcome = match finding {
             Some(finding) => finding.cause.code().to_string(),
@@ -149,15 +143,10 @@ pub(super) fn flows(board: &Board, of: SelectedItem, search: &str) -> Vec<Item> 
             None => "no answer seen".to_owned(),
         };
         let (client, backend) = (flow.client.clone(), flow.backend.clone());
+        let began = board.clock.show(flow.began);
         Item {
             selected: SelectedItem::Flow(id),
-            cells: vec![
-                board.clock.show(flow.began),
-                client,
-                backend,
-                short_count(flow.packets),
-                outcome,
-            ],
+            cells: vec![began, client, backend, short_count(flow.packets), outcome],
             severity: finding.map(|it| it.severity).filter(|it| *it > Severity::Info),
         }
     };
@@ -180,13 +169,9 @@ pub(super) fn title(board: &Board, selected: SelectedItem) -> String {
         },
         SelectedItem::Finding(id) => format!("Finding {id}"),
         SelectedItem::Flow(id) => match board.flows.all.get(&id) {
-            Some(flow) => format!(
-                "#{} {} {} → {}",
-                id.0,
-                flow.ends.original.proto,
-                flow.client,
-                flow.ends.service()
-            ),
+            Some(BoardFlow { ends, client, .. }) => {
+                format!("#{} {} {client} → {}", id.0, ends.original.proto, ends.service())
+            }
             None => format!("#{}", id.0),
         },
     }

@@ -4,7 +4,7 @@ use ratatui::Frame;
 
 use super::{
     board::{Board, SelectedItem},
-    draw::{self, Body, Footer, ItemList, TopPage},
+    draw::Renderer,
     items::{self, Item},
 };
 
@@ -56,10 +56,9 @@ impl PageState {
         match self.of {
             _ if self.is_text() => Vec::new(),
             Some(of) => items::flows(board, of, &search),
-            None => [items::backends(board, &search), items::findings(board, &search)]
-                .into_iter()
-                .flatten()
-                .collect(),
+            None => {
+                items::backends(board, &search).chain(items::findings(board, &search)).collect()
+            }
         }
     }
 
@@ -68,6 +67,7 @@ impl PageState {
     }
 }
 
+#[derive(Default)]
 pub struct Screen {
     page: PageState,
     /// The pages that Escape goes back to.
@@ -82,8 +82,7 @@ pub struct Screen {
 
 impl Screen {
     pub fn new(colour: bool) -> Self {
-        let (page, behind, paused, message) = Default::default();
-        Self { page, behind, is_searching: false, paused, message, colour }
+        Self { colour, ..Self::default() }
     }
 
     /// The board that the user is looking at.
@@ -118,17 +117,14 @@ impl Screen {
             }
             TopKey::Enter if picked.is_some() => {
                 self.page.cursor = picked;
-                self.behind.push(std::mem::replace(
-                    &mut self.page,
-                    PageState { of: picked, ..PageState::default() },
-                ));
+                self.behind.push(std::mem::take(&mut self.page));
+                self.page.of = picked;
             }
             TopKey::Escape if !self.page.search.is_empty() => self.page.search.clear(),
             TopKey::Escape | TopKey::Backspace => self.page = self.behind.pop().unwrap_or_default(),
             TopKey::Character('/') => self.is_searching = !self.page.is_text(),
             TopKey::Character('p' | ' ') => {
-                self.paused =
-                    if self.paused.is_some() { None } else { Some(Box::new(live.clone())) };
+                self.paused = self.paused.is_none().then(|| Box::new(live.clone()))
             }
             TopKey::Character('s') => return picked.or(self.page.of).map(TopAction::Save),
             TopKey::Character('q') => return Some(TopAction::Quit),
@@ -138,32 +134,33 @@ impl Screen {
     }
 
     pub fn draw(&mut self, frame: &mut Frame, live: &Board) {
-        let (board, page) = (self.paused.as_deref().unwrap_or(live), &mut self.page);
-        let items = page.items(board);
-        let list = ItemList { picked: page.position(&items), items };
-        let footer = match (self.is_searching, page.search.as_str()) {
-            (true, search) => Footer::Typing(search),
-            (false, search) => Footer::Keys { search },
-        };
-        let body = match page.of {
-            None => Body::Overview(list),
-            Some(of @ (SelectedItem::Flow(_) | SelectedItem::Finding(_))) => Body::Text {
-                title: items::title(board, of),
-                lines: items::details(board, of),
-                scroll: &mut page.scroll,
-            },
-            Some(of) => Body::Flows { title: items::title(board, of), list },
-        };
+        let (board, page) = (self.paused.as_deref().unwrap_or(live), &self.page);
         let notice = if self.message.is_empty() { &live.notice } else { &self.message };
-        let content = TopPage {
-            board,
-            body,
-            notice,
-            footer,
-            is_paused: self.paused.is_some(),
-            colour: self.colour,
+        let mut renderer = Renderer { frame, colour: self.colour };
+        let body = renderer.bars(board, self.paused.is_some(), notice, &self.keys());
+        let items = page.items(board);
+        let picked = page.position(&items);
+        let Some(of) = page.of else { return renderer.overview(body, &items, picked, board) };
+        let body = renderer.titled(body, &items::title(board, of));
+        match page.is_text() {
+            true => renderer.text(body, &items::details(board, of), &mut self.page.scroll),
+            false => renderer.flows(body, &items, picked),
+        }
+    }
+
+    fn keys(&self) -> String {
+        let search = match self.page.search.as_str() {
+            typed if self.is_searching => return format!("/{typed}▏  Enter keep  Esc clear"),
+            "" => " search",
+            typed => typed,
         };
-        draw::page(frame, content);
+        let own = match self.page.of {
+            _ if self.page.is_text() => "scroll  Esc back".to_owned(),
+            Some(_) => format!("move  Enter open  Esc back  /{search}"),
+            None => format!("move  Enter open  Tab findings  /{search}"),
+        };
+        let pause = if self.paused.is_some() { "resume" } else { "pause" };
+        format!("↑↓ {own}  p {pause}  s save  q quit")
     }
 
     /// False for a key that has its usual meaning.

@@ -191,6 +191,8 @@ impl<W: Write> Json<W> {
     fn event(&mut self, step: &Step, traced: &TracedPacket, facts: &Facts) -> io::Result<()> {
         let hit = &traced.packet.hits[step.hit];
         let (headers, ends) = (&hit.headers, JsonTuple::from(step.tuple));
+        let has_flags = matches!(headers.transport, Transport::Tcp { .. } | Transport::Sctp { .. });
+        let programs = programs(step, traced);
         let mut event = ObjectWriter::begin(&mut self.out, "event")?;
         event
             .field("time", instant(step.time))?
@@ -206,11 +208,7 @@ impl<W: Write> Json<W> {
             .field("dport", ends.dport)?
             .field("direction", traced.hop.direction)?
             .field("length", headers.length)?
-            .maybe(
-                "flags",
-                matches!(headers.transport, Transport::Tcp { .. } | Transport::Sctp { .. })
-                    .then(|| headers.transport.label()),
-            )?
+            .maybe("flags", has_flags.then(|| headers.transport.label()))?
             .maybe("gso_size", (hit.at.gso_size != 0).then_some(hit.at.gso_size))?
             .maybe("src_name", facts.name(step.tuple.source()).map(AsString))?
             .maybe("dst_name", facts.name(step.tuple.destination()).map(AsString))?
@@ -218,13 +216,10 @@ impl<W: Write> Json<W> {
             .maybe("before", step.before.map(JsonTuple::from))?
             .maybe("rule", step.rule().map(JsonRule::new))?
             .maybe("dns", traced.packet.dns.as_deref())?
-            .maybe("spare", (step.spare || step.kind == StepKind::Drop).then_some(step.spare))?;
-        event
+            .maybe("spare", (step.spare || step.kind == StepKind::Drop).then_some(step.spare))?
             .maybe("process", process(step, traced, facts))?
             .maybe("error", call_error(step, traced).map(<&str>::from))?
-            .maybe("in_pod", Some(true).filter(|_| step.in_pod))?;
-        let programs = programs(step, traced);
-        event
+            .maybe("in_pod", Some(true).filter(|_| step.in_pod))?
             .maybe("program", programs.first())?
             .maybe("programs", Some(programs).filter(|all| all.len() > 1))?;
         if let Some(CallState::Denied(errno)) = call_error(step, traced) {
@@ -240,9 +235,10 @@ impl<W: Write> Json<W> {
                 .field("retransmission", traced.hop.is_retransmission)?;
         }
         if let Some(error) = headers.error() {
+            let meaning = AsString(error.meaning);
             event.field(
                 "icmp",
-                json!({ "type": error.kind, "code": error.code, "meaning": AsString(error.meaning) }),
+                json!({ "type": error.kind, "code": error.code, "meaning": meaning }),
             )?;
         }
         if let Some(service) = virtual_service(step, facts) {
@@ -339,28 +335,21 @@ impl<W: Write> Output for Json<W> {
 
     fn resolved(&mut self, finding: &Finding, time: Time) -> io::Result<()> {
         let (id, code, count) = (finding.id, finding.cause.code(), finding.flow_count);
-        self.line(
-            "resolved",
-            json!({ "id": id, "code": code, "time": instant(time), "count": count }),
-        )
+        let time = instant(time);
+        self.line("resolved", json!({ "id": id, "code": code, "time": time, "count": count }))
     }
 
     fn change(&mut self, change: &TargetChange) -> io::Result<()> {
         let [before, after] = [&change.before, &change.after]
             .map(|all| Vec::from_iter(all.iter().map(|it| socket(*it))));
         let (time, subject) = (instant(change.time), changed(&change.subject));
-        self.line(
-            "change",
-            json!({ "time": time, "subject": subject, "before": before, "after": after }),
-        )
+        let fields = json!({ "time": time, "subject": subject, "before": before, "after": after });
+        self.line("change", fields)
     }
 
     fn lost(&mut self, lost: &LostEvents) -> io::Result<()> {
-        let cause = loss_name(lost.cause);
-        self.line(
-            "lost",
-            json!({ "time": AsString(lost.time.timestamp()), "count": lost.count, "cause": cause }),
-        )
+        let (time, cause) = (AsString(lost.time.timestamp()), loss_name(lost.cause));
+        self.line("lost", json!({ "time": time, "count": lost.count, "cause": cause }))
     }
 
     fn tick(&mut self, _: Time) -> io::Result<()> {

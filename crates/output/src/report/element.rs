@@ -10,7 +10,10 @@ use tracer_model::{
 };
 
 use super::excerpt::clip;
-use crate::{step::process, wording::explain_drop};
+use crate::step::{process, programs};
+use crate::wording::{explain_drop, list};
+
+const MAX_ELEMENTS: usize = 16;
 
 /// `icons.html` has a symbol for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -68,6 +71,7 @@ pub(super) fn extend(elements: &mut Vec<PathElement>, traced: &TracedPacket, fac
             }
         }
     }
+    elements.truncate(MAX_ELEMENTS);
 }
 
 fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<PathElement>; 2] {
@@ -89,11 +93,10 @@ fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<PathEle
     let only = match step.kind {
         StepKind::Ingress => return [link(), bridge()],
         StepKind::Egress => return [bridge(), link()],
-        StepKind::Connect => Some(PathElement::new(
-            Icon::Host,
-            "call",
-            process(step, traced, facts).map(ToString::to_string).unwrap_or_default(),
-        )),
+        StepKind::Connect => {
+            let caller = process(step, traced, facts).map(ToString::to_string);
+            Some(PathElement::new(Icon::Host, "call", caller.unwrap_or_default()))
+        }
         StepKind::Dnat if step.in_pod => nat("redirect in the pod", "to", step.tuple.destination()),
         StepKind::Dnat => nat("DNAT", "to", step.tuple.destination()),
         StepKind::Snat => nat("SNAT", "from", step.tuple.source()),
@@ -102,12 +105,8 @@ fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<PathEle
         StepKind::Encap | StepKind::Decap => tunnel(),
         StepKind::Hairpin => Some(PathElement::new(Icon::Hairpin, "hairpin", "")),
         StepKind::Redirect => {
-            let names = crate::step::programs(step, traced).iter().map(|program| &program.name);
-            Some(PathElement::new(
-                Icon::Hairpin,
-                "redirect",
-                format!("by {}", crate::wording::list(names)),
-            ))
+            let names = list(programs(step, traced).iter().map(|program| &program.name));
+            Some(PathElement::new(Icon::Hairpin, "redirect", format!("by {names}")))
         }
         StepKind::Conntrack => (traced.hop.ct_invalid.as_ref())
             .map(|words| PathElement::new(Icon::Conntrack, "invalid", words)),

@@ -29,10 +29,7 @@ impl Environment {
         routes.sort_by_key(|route| (route.to.addr().is_ipv6(), route.to.prefix_len()));
         let mut lists = vec![
             ("Sysctls", list(sysctls(facts))),
-            (
-                "Interfaces",
-                Excerpt::map_first(MAX_LINES, links, |link| clip(describe(link, facts))),
-            ),
+            ("Interfaces", list(links.into_iter().map(|link| describe(link, facts)))),
             ("Routes", list(routes.into_iter().map(|route| facts.named_route(route).to_string()))),
             ("Probes", list(probes(start))),
         ];

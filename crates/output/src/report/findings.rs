@@ -2,7 +2,6 @@
 
 use std::{cmp::Reverse, io};
 
-use jiff::tz::TimeZone;
 use serde::Serialize;
 use tracer_model::{
     finding::{Code, Finding, FlowId, Severity},
@@ -15,7 +14,7 @@ use super::{
 };
 use crate::{
     text::DisplayClock,
-    wording::{counted, describe},
+    wording::{Wording, counted, describe},
 };
 
 const MAX_FINDINGS: usize = 50;
@@ -25,13 +24,11 @@ pub(super) struct FindingCard {
     pub code: Code,
     pub severity: Severity,
     inferred: bool,
-    message: String,
     when: String,
-    /// Each with its label.
-    evidence: Vec<(String, String)>,
-    fix: String,
-    /// How many flows it hit, in words. Empty for none.
-    pub reach: String,
+    #[serde(flatten)]
+    wording: Wording,
+    /// How many flows it hit, in words.
+    pub reach: Option<String>,
     /// Those of them that the document shows.
     pub flows: Vec<FlowId>,
     /// As a terminal shows it.
@@ -62,19 +59,9 @@ fn card(finding: &Finding) -> io::Result<FindingCard> {
         code: finding.cause.code(),
         severity: finding.severity,
         inferred: finding.basis == Basis::Inferred,
-        message: wording.message,
-        when: DisplayClock::new(TimeZone::UTC).span(finding),
-        evidence: wording
-            .evidence
-            .into_iter()
-            .map(|(label, text)| (label.to_string(), text))
-            .collect(),
-        fix: wording.fix,
-        reach: if finding.flow_count == 0 {
-            String::new()
-        } else {
-            counted(finding.flow_count, "flow")
-        },
+        when: DisplayClock::default().span(finding),
+        wording,
+        reach: (finding.flow_count > 0).then(|| counted(finding.flow_count, "flow")),
         flows: finding.flows.clone(),
     })
 }

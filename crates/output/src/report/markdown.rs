@@ -63,8 +63,7 @@ impl Document {
             text += "\nNone.\n";
         }
         text += &fit(&self.findings, FINDINGS, "Findings", |it| {
-            let reach =
-                if it.reach.is_empty() { String::new() } else { format!(" in {}", it.reach) };
+            let reach = it.reach.as_ref().map_or(String::new(), |reach| format!(" in {reach}"));
             format!("\n**{}** `{}`{reach}\n\n{}", it.severity, it.code, block(&it.text))
         });
 
@@ -111,19 +110,8 @@ fn environment(node: &Environment, room: usize) -> String {
 
 fn row(row: &BackendRow) -> String {
     let named = |named: &NamedAddress| span(&format!("{} {}", named.address, named.name));
-    let BackendRow {
-        service,
-        backend,
-        path,
-        attempts,
-        answered,
-        failed,
-        handshake,
-        resets,
-        retransmissions,
-        response,
-        dns,
-    } = row;
+    let BackendRow { attempts, answered, failed, resets, retransmissions, .. } = row;
+    let BackendRow { service, backend, path, handshake, response, dns, .. } = row;
     let (service, backend) = (named(service), backend.as_ref().map(named).unwrap_or_default());
     let failed = if *failed > 0 { format!("**{failed}**") } else { failed.to_string() };
     let path = span(path);

@@ -68,20 +68,6 @@ impl Report {
     pub fn finish(self) -> Document {
         self.document
     }
-
-    fn note_losses(&mut self, summary: &Summary) {
-        let counts = summary.counts;
-        for (count, what) in [
-            (counts.lost, "Events lost"),
-            (counts.evicted_flows, "Flows forgotten to make room"),
-            (counts.unjudged_flows, "Flows that could not be judged"),
-            (counts.missed_probes, "Probe runs missed, of any packet on the machine"),
-        ] {
-            if count > 0 {
-                self.note(&format!("{what}: {count}."));
-            }
-        }
-    }
 }
 
 impl Output for Report {
@@ -109,7 +95,17 @@ impl Output for Report {
     }
 
     fn summary(&mut self, summary: &Summary, facts: &Facts) -> io::Result<()> {
-        self.note_losses(summary);
+        let counts = summary.counts;
+        for (count, what) in [
+            (counts.lost, "Events lost"),
+            (counts.evicted_flows, "Flows forgotten to make room"),
+            (counts.unjudged_flows, "Flows that could not be judged"),
+            (counts.missed_probes, "Probe runs missed, of any packet on the machine"),
+        ] {
+            if count > 0 {
+                self.note(&format!("{what}: {count}."));
+            }
+        }
         let document = &mut self.document;
         let began = document.began.unwrap_or(summary.end.time);
         document.totals = format!(

@@ -21,7 +21,6 @@ const MAX_PACKETS: usize = 24;
 const HEAD: usize = 10;
 const TAIL: usize = 8;
 const MAX_HOPS: usize = 4;
-const MAX_ELEMENTS: usize = 16;
 
 /// How a packet's time on a node ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -77,10 +76,9 @@ pub(super) struct PacketPath {
 
 impl PacketPath {
     pub(crate) fn is_broken(&self) -> bool {
-        let is_broken = |node_hop: &NodeHop| {
-            matches!(node_hop.outcome, HopEnd::Dropped(_) | HopEnd::Untranslated(_))
-        };
-        self.hops.iter().any(is_broken)
+        self.hops
+            .iter()
+            .any(|it| matches!(it.outcome, HopEnd::Dropped(_) | HopEnd::Untranslated(_)))
     }
 }
 
@@ -89,25 +87,24 @@ pub(super) struct PacketPaths(pub VecDeque<PacketPath>);
 
 impl PacketPaths {
     pub(super) fn see(&mut self, traced: &TracedPacket, node: &str, facts: &Facts) {
-        let known = self.0.iter_mut().rfind(|packet_path| packet_path.id == traced.packet_id);
+        let new = node_hop(traced, node, facts);
+        let known = self.0.iter_mut().rfind(|it| it.id == traced.packet_id);
         let Some(PacketPath { hops, .. }) = known else {
-            return self.push(Self::begin(traced, node_hop(traced, node, Vec::new(), facts)));
+            return self.push(Self::begin(traced, new));
         };
         match hops.iter_mut().rfind(|node_hop| traced.resumed && node_hop.node == node) {
             Some(known) => {
-                let elements = std::mem::take(&mut known.elements);
-                *known =
-                    NodeHop { arriving: known.arriving, ..node_hop(traced, node, elements, facts) };
+                let mut elements = std::mem::take(&mut known.elements);
+                element::extend(&mut elements, traced, facts);
+                *known = NodeHop { arriving: known.arriving, elements, ..new };
             }
             None => {
-                hops.push(node_hop(traced, node, Vec::new(), facts));
+                hops.push(new);
                 hops.truncate(MAX_HOPS);
             }
         }
         // The nodes' clocks may differ by more than the packet took between them.
-        hops.sort_by_key(|node_hop| {
-            (node_hop.arriving.is_some() && !node_hop.from_pod, node_hop.outcome != HopEnd::Left)
-        });
+        hops.sort_by_key(|it| (it.arriving.is_some() && !it.from_pod, it.outcome != HopEnd::Left));
     }
 
     fn begin(traced: &TracedPacket, node_hop: NodeHop) -> PacketPath {
@@ -152,19 +149,13 @@ impl PacketPaths {
     }
 }
 
-fn node_hop(
-    traced: &TracedPacket,
-    node: &str,
-    mut elements: Vec<PathElement>,
-    facts: &Facts,
-) -> NodeHop {
+fn node_hop(traced: &TracedPacket, node: &str, facts: &Facts) -> NodeHop {
     let TracedPacket { hop, packet, .. } = traced;
+    let mut elements = Vec::new();
     element::extend(&mut elements, traced, facts);
-    elements.truncate(MAX_ELEMENTS);
-    let first = packet.first();
     NodeHop {
         node: clip(node),
-        arriving: hop.in_link.map(|_| first.headers.tuple),
+        arriving: hop.in_link.map(|_| packet.first().headers.tuple),
         from_pod: hop.in_link.is_some_and(|link| facts.is_pod_link(link)),
         leaving: hop.tuple,
         tunnel: hop.tunnel.map(|tunnel| tunnel.kind.title()),

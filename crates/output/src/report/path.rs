@@ -3,6 +3,7 @@
 use serde::Serialize;
 use tracer_model::net::Direction;
 
+use self::ElementState::{Broken, Passed, Unreached};
 use super::{
     element::{Icon, PathElement},
     ends::{NamedAddress, NamedEnds},
@@ -56,19 +57,19 @@ pub(super) fn paths(
     let unexplained = has_failed && !packets.iter().any(PacketPath::is_broken);
     let culprit = culprit(packets).filter(|_| unexplained);
     let path = |direction| {
-        if let Some((packet_path, failure)) = culprit.filter(|(it, _)| it.direction == direction) {
-            return Some(PathDiagram::new(packet_path, ends, Some(failure)));
+        if let Some((packet, failure)) = culprit.filter(|(it, _)| it.direction == direction) {
+            return Some(PathDiagram::new(packet, ends, Some(failure)));
         }
-        let mut all = packets.iter().filter(|packet_path| packet_path.direction == direction);
-        let broken = all.clone().find(|packet_path| has_failed && packet_path.is_broken());
+        let mut all = packets.iter().filter(|packet| packet.direction == direction);
+        let broken = all.clone().find(|packet| has_failed && packet.is_broken());
         Some(PathDiagram::new(broken.or(all.next())?, ends, None))
     };
     [Direction::Original, Direction::Reply].into_iter().filter_map(path).collect()
 }
 
 fn culprit(packets: &[PacketPath]) -> Option<(&PacketPath, PathFailure<'_>)> {
-    let first = |direction| packets.iter().find(|packet_path| packet_path.direction == direction);
-    let repeated = packets.iter().rfind(|packet_path| packet_path.is_repeat);
+    let first = |direction| packets.iter().find(|packet| packet.direction == direction);
+    let repeated = packets.iter().rfind(|packet| packet.is_repeat);
     match (first(Direction::Original), first(Direction::Reply)) {
         (Some(request), None) => Some((request, PathFailure::Unanswered)),
         (Some(request), Some(reply)) if reply.refuses => {
@@ -79,18 +80,18 @@ fn culprit(packets: &[PacketPath]) -> Option<(&PacketPath, PathFailure<'_>)> {
 }
 
 /// An end goes by its name, or else by its role.
-fn end(role: &str, named: &NamedAddress, is_pod: bool) -> PathElement {
+fn end(role: &str, named: &NamedAddress) -> PathElement {
     let title = if named.name.is_empty() { role } else { &named.name };
-    PathElement::new(if is_pod { Icon::Pod } else { Icon::Host }, title, &named.address)
+    PathElement::new(if named.is_pod { Icon::Pod } else { Icon::Host }, title, &named.address)
 }
 
 impl PathDiagram {
-    fn new(packet_path: &PacketPath, ends: &NamedEnds, failure: Option<PathFailure>) -> Self {
-        let PacketPath { direction, label, ref content, ref hops, .. } = *packet_path;
+    fn new(packet: &PacketPath, ends: &NamedEnds, failure: Option<PathFailure>) -> Self {
+        let PacketPath { direction, label, ref content, ref hops, .. } = *packet;
         let mut path = Self { direction, label, content: content.clone(), segments: Vec::new() };
         let (Some(first), Some(last)) = (hops.first(), hops.last()) else { return path };
-        let client = end("client", &ends.client, ends.client_is_pod);
-        let backend = end(ends.backend_role(), &ends.backend, ends.backend_is_pod);
+        let client = end("client", &ends.client);
+        let backend = end(ends.backend_role(), &ends.backend);
         let (sender, receiver) = match direction {
             Direction::Original => (client, backend),
             Direction::Reply => (backend, client),
@@ -98,19 +99,16 @@ impl PathDiagram {
         if let Some(tuple) = first.arriving {
             // An ICMP error can come from any machine on the path.
             let other = PathElement::new(Icon::Host, "sender", tuple.src);
-            let is_other = packet_path.is_icmp_error && !first.from_pod;
-            path.outside(if is_other { other } else { sender }, ElementState::Passed);
+            let is_other = packet.is_icmp_error && !first.from_pod;
+            path.outside(if is_other { other } else { sender }, Passed);
         }
-        for node_hop in hops {
-            let own = node_hop
-                .arriving
-                .is_none()
-                .then(|| PathElement::new(Icon::Host, "sent by the node", ""));
-            let elements = own.into_iter().chain(node_hop.elements.iter().cloned());
-            let elements = elements
-                .map(|element| DrawnElement { element, state: ElementState::Passed })
-                .collect();
-            path.segments.push(PathSegment { node: Some(node_hop.node.clone()), elements });
+        for hop in hops {
+            let own = || PathElement::new(Icon::Host, "sent by the node", "");
+            let elements =
+                hop.arriving.is_none().then(own).into_iter().chain(hop.elements.iter().cloned());
+            let elements =
+                elements.map(|element| DrawnElement { element, state: Passed }).collect();
+            path.segments.push(PathSegment { node: Some(hop.node.clone()), elements });
         }
         path.finish(&last.outcome, receiver, failure);
         path
@@ -123,54 +121,44 @@ impl PathDiagram {
         };
         match (outcome, failure) {
             (HopEnd::Dropped(drop), _) => {
-                self.inside(drop.clone(), ElementState::Broken);
-                self.outside(receiver, ElementState::Unreached);
+                self.inside(drop.clone(), Broken);
+                self.outside(receiver, Unreached);
             }
             (HopEnd::Untranslated(from), _) => {
                 let untranslated =
                     PathElement::new(Icon::Nat, "not translated", format!("still from {from}"));
                 self.before_exit(untranslated);
-                self.outside(receiver, ElementState::Passed);
+                self.outside(receiver, Passed);
             }
             (HopEnd::Stuck, _) => {
-                let state =
-                    if failure.is_some() { ElementState::Broken } else { ElementState::Unreached };
+                let state = if failure.is_some() { Broken } else { Unreached };
                 self.inside(silence("not seen again", ""), state);
-                self.outside(receiver, ElementState::Unreached);
+                self.outside(receiver, Unreached);
             }
-            (HopEnd::InPod, _) => self.inside(
-                PathElement::new(Icon::Pod, "taken inside the pod", ""),
-                ElementState::Passed,
-            ),
-            (HopEnd::ToNode, None) => self.inside(receiver, ElementState::Passed),
-            (_, None) => self.outside(receiver, ElementState::Passed),
-            (HopEnd::Discarded(drop), _) => {
-                self.outside(at_receiver(&drop.detail), ElementState::Broken)
+            (HopEnd::InPod, _) => {
+                self.inside(PathElement::new(Icon::Pod, "taken inside the pod", ""), Passed)
             }
+            (HopEnd::ToNode, None) => self.inside(receiver, Passed),
+            (_, None) => self.outside(receiver, Passed),
+            (HopEnd::Discarded(drop), _) => self.outside(at_receiver(&drop.detail), Broken),
             (HopEnd::Left, Some(failure)) => {
                 let end = match failure {
                     PathFailure::Unanswered => silence("no answer", "left the node"),
-                    PathFailure::RefusedBy(reply) => PathElement::new(
-                        Icon::Drop,
-                        "refused",
-                        format!("{} {}", reply.label, reply.content),
-                    ),
+                    PathFailure::RefusedBy(PacketPath { label, content, .. }) => {
+                        PathElement::new(Icon::Drop, "refused", format!("{label} {content}"))
+                    }
                 };
-                self.outside(end, ElementState::Broken);
-                self.outside(receiver, ElementState::Unreached);
+                self.outside(end, Broken);
+                self.outside(receiver, Unreached);
             }
-            (_, Some(PathFailure::Unanswered)) => {
-                self.outside(at_receiver("no answer"), ElementState::Broken)
-            }
-            (_, Some(PathFailure::RefusedBy(_))) => {
-                self.outside(at_receiver("refused"), ElementState::Broken)
-            }
+            (_, Some(PathFailure::Unanswered)) => self.outside(at_receiver("no answer"), Broken),
+            (_, Some(PathFailure::RefusedBy(_))) => self.outside(at_receiver("refused"), Broken),
         }
     }
 
     fn outside(&mut self, element: PathElement, state: ElementState) {
-        self.segments
-            .push(PathSegment { node: None, elements: vec![DrawnElement { element, state }] });
+        self.segments.push(PathSegment { node: None, elements: Vec::new() });
+        self.inside(element, state);
     }
 
     fn inside(&mut self, element: PathElement, state: ElementState) {
@@ -181,10 +169,8 @@ impl PathDiagram {
 
     fn before_exit(&mut self, element: PathElement) {
         if let Some(PathSegment { elements, .. }) = self.segments.last_mut() {
-            elements.insert(
-                elements.len().saturating_sub(1),
-                DrawnElement { element, state: ElementState::Broken },
-            );
+            let exit = elements.len().saturating_sub(1);
+            elements.insert(exit, DrawnElement { element, state: Broken });
         }
     }
 }

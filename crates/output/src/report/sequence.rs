@@ -54,20 +54,20 @@ impl Sequence {
     pub(super) fn new(packets: &[PacketPath], ends: &NamedEnds) -> Self {
         let nodes = nodes(packets);
         let node = |name: &&str| {
-            ("node", NamedAddress { name: (*name).to_owned(), address: String::new() })
+            ("node", NamedAddress { name: (*name).to_owned(), ..NamedAddress::default() })
         };
         let lifelines = [("client", ends.client.clone())].into_iter().chain(nodes.iter().map(node));
         let began = packets.first().map(|first| first.time).unwrap_or_default();
         let mut rows: Vec<SequenceRow> = Vec::new();
-        for packet_path in packets {
-            let PacketPath { direction, skipped, .. } = *packet_path;
-            let gaps = gaps(packet_path, &nodes);
+        for packet in packets {
+            let PacketPath { direction, skipped, .. } = *packet;
+            let gaps = gaps(packet, &nodes);
             match rows.last_mut() {
                 Some(row) if skipped == 0 && row.direction == direction && row.gaps == gaps => {
                     row.count += 1;
                 }
                 _ => {
-                    let time = format!("+{}", duration(packet_path.time.since(began)));
+                    let time = format!("+{}", duration(packet.time.since(began)));
                     rows.push(SequenceRow { time, direction, count: 1, skipped, gaps });
                 }
             }
@@ -80,12 +80,11 @@ impl Sequence {
 /// In the order that requests pass them.
 fn nodes(packets: &[PacketPath]) -> Vec<&str> {
     let mut longest_first: Vec<_> = packets.iter().collect();
-    longest_first.sort_by_key(|packet_path| std::cmp::Reverse(packet_path.hops.len()));
+    longest_first.sort_by_key(|packet| std::cmp::Reverse(packet.hops.len()));
     let mut nodes = Vec::new();
-    for packet_path in longest_first {
-        let mut names: Vec<_> =
-            packet_path.hops.iter().map(|node_hop| node_hop.node.as_str()).collect();
-        if packet_path.direction == Direction::Reply {
+    for packet in longest_first {
+        let mut names: Vec<_> = packet.hops.iter().map(|hop| hop.node.as_str()).collect();
+        if packet.direction == Direction::Reply {
             names.reverse();
         }
         for name in names {
@@ -97,25 +96,24 @@ fn nodes(packets: &[PacketPath]) -> Vec<&str> {
     nodes
 }
 
-fn gaps(packet_path: &PacketPath, nodes: &[&str]) -> Vec<Option<Arrow>> {
-    let again = if packet_path.is_repeat { " again" } else { "" };
-    let label =
-        format!("{}{again} {}", packet_path.label, packet_path.content).trim_end().to_owned();
+fn gaps(packet: &PacketPath, nodes: &[&str]) -> Vec<Option<Arrow>> {
+    let again = if packet.is_repeat { " again" } else { "" };
+    let label = format!("{}{again} {}", packet.label, packet.content).trim_end().to_owned();
     let arrow = |tuple: Tuple, style| {
-        let detail = match packet_path.direction {
+        let detail = match packet.direction {
             Direction::Original => tuple.to_string(),
             Direction::Reply => format!("{} ← {}", tuple.destination(), tuple.source()),
         };
         Arrow { label: label.clone(), detail, style }
     };
     let mut gaps = vec![None; nodes.len() + 1];
-    for node_hop in &packet_path.hops {
-        let Some(at) = nodes.iter().position(|node| *node == node_hop.node) else { continue };
-        let (before, after) = match packet_path.direction {
+    for hop in &packet.hops {
+        let Some(at) = nodes.iter().position(|node| *node == hop.node) else { continue };
+        let (before, after) = match packet.direction {
             Direction::Original => (at, at + 1),
             Direction::Reply => (at + 1, at),
         };
-        if let Some(tuple) = node_hop.arriving {
+        if let Some(tuple) = hop.arriving {
             // The node before has said what it left in.
             gaps[before].get_or_insert_with(|| arrow(tuple, ArrowStyle::Seen)).style =
                 ArrowStyle::Seen;
@@ -125,22 +123,22 @@ fn gaps(packet_path: &PacketPath, nodes: &[&str]) -> Vec<Option<Arrow>> {
             detail: detail.to_owned(),
             style,
         };
-        let onward = match &node_hop.outcome {
-            HopEnd::ToPod | HopEnd::Discarded(_) => arrow(node_hop.leaving, ArrowStyle::Seen),
-            HopEnd::Untranslated(_) => arrow(node_hop.leaving, ArrowStyle::Untranslated),
+        let onward = match &hop.outcome {
+            HopEnd::ToPod | HopEnd::Discarded(_) => arrow(hop.leaving, ArrowStyle::Seen),
+            HopEnd::Untranslated(_) => arrow(hop.leaving, ArrowStyle::Untranslated),
             HopEnd::Left => {
-                let tunnel = node_hop.tunnel.map(|kind| format!(" in {kind}"));
+                let tunnel = hop.tunnel.map(|kind| format!(" in {kind}"));
                 let label = format!("{label}{}", tunnel.unwrap_or_default());
-                Arrow { label, ..arrow(node_hop.leaving, ArrowStyle::Onward) }
+                Arrow { label, ..arrow(hop.leaving, ArrowStyle::Onward) }
             }
             HopEnd::Dropped(drop) => ending(
-                &format!("{} {}", packet_path.label, drop.title),
+                &format!("{} {}", packet.label, drop.title),
                 &drop.detail,
                 ArrowStyle::Dropped,
             ),
-            HopEnd::ToNode => ending(packet_path.label, "delivered to the node", ArrowStyle::Ends),
-            HopEnd::InPod => ending(packet_path.label, "taken inside the pod", ArrowStyle::Ends),
-            HopEnd::Stuck => ending(packet_path.label, "not seen again", ArrowStyle::Ends),
+            HopEnd::ToNode => ending(packet.label, "delivered to the node", ArrowStyle::Ends),
+            HopEnd::InPod => ending(packet.label, "taken inside the pod", ArrowStyle::Ends),
+            HopEnd::Stuck => ending(packet.label, "not seen again", ArrowStyle::Ends),
         };
         gaps[after] = Some(onward);
     }

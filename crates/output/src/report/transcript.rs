@@ -1,11 +1,6 @@
 //! One flow as a terminal would show it, with the middle of a long one left out.
 
-use std::{
-    cell::RefCell,
-    collections::VecDeque,
-    io::{self, Write},
-    rc::Rc,
-};
+use std::{collections::VecDeque, io};
 
 use jiff::tz::TimeZone;
 use tracer_analysis::{Output, TracedPacket};
@@ -21,32 +16,16 @@ use crate::{
 const HEAD: usize = 40;
 const TAIL: usize = 30;
 
-/// Lets what [`Text`] has written be taken while it goes on writing.
-#[derive(Clone, Default)]
-struct SharedBuffer(Rc<RefCell<Vec<u8>>>);
-
-impl Write for SharedBuffer {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.borrow_mut().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 pub(super) struct Transcript {
-    text: Text<SharedBuffer>,
-    buffer: SharedBuffer,
+    text: Text<Vec<u8>>,
     lines: VecDeque<String>,
     left_out: u64,
 }
 
 impl Transcript {
     pub(super) fn new() -> Self {
-        let buffer = SharedBuffer::default();
-        let text = Text::new(buffer.clone(), false, false, TimeZone::UTC);
-        Self { text, buffer, lines: VecDeque::new(), left_out: 0 }
+        let text = Text::new(Vec::new(), false, false, TimeZone::UTC);
+        Self { text, lines: VecDeque::new(), left_out: 0 }
     }
 
     pub(crate) fn of_finding(finding: &Finding, wording: &Wording) -> io::Result<String> {
@@ -62,7 +41,7 @@ impl Transcript {
     }
 
     fn collect(&mut self) {
-        for line in String::from_utf8_lossy(&self.buffer.0.take()).lines() {
+        for line in String::from_utf8_lossy(&std::mem::take(self.text.out())).lines() {
             self.lines.push_back(clip(line));
             if self.lines.len() > HEAD + TAIL {
                 self.lines.remove(HEAD);

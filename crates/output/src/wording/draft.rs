@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use serde::Serialize;
 use tracer_model::{
     finding::{Finding, LastSeen, Outcome, Witness},
     named::{NamedLink, NamedRoute, Sysctl},
@@ -15,7 +16,8 @@ use tracer_model::{
 };
 
 /// Where a piece of evidence comes from. Evidence is shown in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub(crate) enum EvidenceLabel {
     /// What packets did.
@@ -27,7 +29,7 @@ pub(crate) enum EvidenceLabel {
     Also,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default, Serialize)]
 pub(crate) struct Wording {
     pub message: String,
     pub evidence: Vec<(EvidenceLabel, String)>,
@@ -42,7 +44,7 @@ impl Wording {
     }
 }
 
-/// Each cause has a method of its name that writes its sentences, in the module of its subject.
+/// A finding's wording as it is built. The module of each subject adds the methods that word its causes.
 pub(super) struct Draft<'a> {
     pub witness: &'a Witness,
     pub wording: Wording,

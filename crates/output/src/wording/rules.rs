@@ -89,7 +89,6 @@ impl Draft<'_> {
         ready: &[&ServiceEndpoint],
     ) -> Self {
         let nodes: BTreeSet<_> = ready.iter().filter_map(|it| it.node.as_ref()).collect();
-
         let field = policy
             .map_or("externalTrafficPolicy or internalTrafficPolicy".to_owned(), |it| {
                 it.to_string()

@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use kube::{Api, Client, api::PostParams};
 use serde_json::json;
+use viptrace::cli::args::ClusterArgs;
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
 
@@ -37,7 +38,8 @@ pub(crate) fn cause(error: &kube::Error) -> String {
     causes.last().map(ToString::to_string).unwrap_or_default()
 }
 
-pub(crate) async fn check_server(client: &Client) -> Result<()> {
+pub(crate) async fn connect(args: &ClusterArgs) -> Result<Client> {
+    let client = tracer_kube::client(args.kubeconfig.as_deref(), args.context.as_deref()).await?;
     match ask(client.apiserver_version()).await {
         Err(error) if code(&error) == Some(401) => Err(anyhow!(
             "the API server does not accept your credentials; log in again, or choose another --context"
@@ -46,7 +48,7 @@ pub(crate) async fn check_server(client: &Client) -> Result<()> {
             "cannot reach the API server: {}; check that `kubectl version` works",
             cause(&error)
         )),
-        _ => Ok(()),
+        _ => Ok(client),
     }
 }
 

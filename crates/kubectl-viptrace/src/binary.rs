@@ -1,7 +1,7 @@
 //! The Linux builds of viptrace that can be copied to a node.
 
 use std::{
-    env, fmt, fs,
+    env, fs,
     io::Write,
     path::{Path, PathBuf},
 };
@@ -9,30 +9,13 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use flate2::{Compression, write::GzEncoder};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Parsed from Kubernetes' name for it, or the kernel's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
 enum Architecture {
+    #[strum(to_string = "amd64", serialize = "x86_64")]
     Amd64,
+    #[strum(to_string = "arm64", serialize = "aarch64")]
     Arm64,
-}
-
-impl Architecture {
-    /// From Kubernetes' name for it, or the kernel's.
-    fn parse(name: &str) -> Option<Self> {
-        match name {
-            "amd64" | "x86_64" => Some(Self::Amd64),
-            "arm64" | "aarch64" => Some(Self::Arm64),
-            _ => None,
-        }
-    }
-}
-
-impl fmt::Display for Architecture {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Amd64 => "amd64",
-            Self::Arm64 => "arm64",
-        })
-    }
 }
 
 pub(crate) struct Binary {
@@ -53,7 +36,7 @@ impl Binaries {
     }
 
     pub(crate) fn for_architecture(&self, name: &str) -> Result<&Binary> {
-        let wanted = Architecture::parse(name).with_context(|| {
+        let wanted = name.parse::<Architecture>().ok().with_context(|| {
             format!("its architecture is {name}, and viptrace runs on amd64 and arm64 only")
         })?;
         self.0.iter().find(|binary| binary.architecture == wanted).with_context(|| {
@@ -133,7 +116,7 @@ mod tests {
     #[cfg(all(target_os = "linux", target_env = "gnu", not(target_feature = "crt-static")))]
     fn a_real_program_is_recognised_and_a_piece_of_it_is_not() {
         let own = fs::read(env::current_exe().unwrap()).unwrap();
-        assert_eq!(inspect(&own), Some((Architecture::parse(env::consts::ARCH).unwrap(), true)));
+        assert_eq!(inspect(&own), Some((env::consts::ARCH.parse().unwrap(), true)));
         for length in [0, 5, 19, 60, 70] {
             assert_eq!(inspect(&own[..length]), None, "{length}");
         }

@@ -25,22 +25,20 @@ use clap::Parser;
 
 pub fn main() -> ExitCode {
     viptrace::cli::prepare();
-    let cli = PluginCli::parse();
-    viptrace::cli::conclude(tokio::runtime::Runtime::new().map_err(Into::into).and_then(
-        |runtime| {
-            let outcome = runtime.block_on(run(cli));
-            // Output that nobody reads must not hold up the exit.
-            runtime.shutdown_background();
-            outcome
-        },
-    ))
+    viptrace::cli::conclude(run(PluginCli::parse()))
 }
 
-async fn run(cli: PluginCli) -> anyhow::Result<viptrace::cli::Exit> {
-    match cli.command {
-        None => session::run(cli.args).await,
-        Some(PluginCommand::Top(args)) => session::run(Args { is_top: true, ..*args }).await,
-        Some(PluginCommand::Findings(args)) => watches::list(&args).await,
-        Some(PluginCommand::Fetch(args)) => watches::fetch(args).await,
-    }
+fn run(cli: PluginCli) -> anyhow::Result<viptrace::cli::Exit> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(async {
+        match cli.command {
+            None => session::run(cli.args).await,
+            Some(PluginCommand::Top(args)) => session::run(Args { is_top: true, ..*args }).await,
+            Some(PluginCommand::Findings(args)) => watches::list(&args).await,
+            Some(PluginCommand::Fetch(args)) => watches::fetch(args).await,
+        }
+    });
+    // Output that nobody reads must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
 }

@@ -73,12 +73,8 @@ impl ClusterNames {
         let _ =
             nodes.chain(services).chain(pods).try_for_each(|fact| sender.send(fact).map_err(drop));
         state.feeds.push(sender);
-        FactFeed {
-            cluster: self.cluster.clone(),
-            updates,
-            asked: BoundedMap::default(),
-            told: Directory::default(),
-        }
+        let (asked, told) = Default::default();
+        FactFeed { cluster: self.cluster.clone(), updates, asked, told }
     }
 }
 

@@ -71,10 +71,7 @@ pub(crate) async fn run(mut args: Args) -> Result<Exit> {
     }
     // A file that is in the way is found before any pod starts.
     Recorder::new(&args.trace.capture)?;
-    let cluster = &args.trace.cluster;
-    let client =
-        tracer_kube::client(cluster.kubeconfig.as_deref(), cluster.context.as_deref()).await?;
-    access::check_server(&client).await?;
+    let client = access::connect(&args.trace.cluster).await?;
     let session = Session::new(args, &filter, &client);
     let plan = plan::make(&session.args, &filter, &client, &session.names.cluster).await?;
     plan.left_out.iter().for_each(|(node, error)| session.missing.add(node, error));

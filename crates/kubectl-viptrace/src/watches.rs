@@ -94,18 +94,11 @@ pub(crate) async fn fetch(args: FetchArgs) -> Result<Exit> {
 
     let style = OutputStyle { format: args.watches.output, verbose: false, quiet: false };
     let mut output = results::open(style, recorder.target().stream_for_results());
-    let replayed = tracer_replay::run(
-        sources,
-        Options::default(),
-        output.as_mut(),
-        &mut FetchObserver(recorder),
-    )?;
-    let plural = if replayed.status.nodes == 1 { "" } else { "s" };
-    console::tell(&format!(
-        "Saved {}, from {} node{plural}.",
-        path.display(),
-        replayed.status.nodes
-    ));
+    let mut observer = FetchObserver(recorder);
+    let replayed = tracer_replay::run(sources, Options::default(), output.as_mut(), &mut observer)?;
+    let nodes = replayed.status.nodes;
+    let plural = if nodes == 1 { "" } else { "s" };
+    console::tell(&format!("Saved {}, from {nodes} node{plural}.", path.display()));
     Ok(if is_complete && replayed.failed == 0 { Exit::Finished } else { Exit::Failed })
 }
 
@@ -151,16 +144,10 @@ impl Watches {
     /// Asks these nodes or, with none, all. The user is told of each that does not answer.
     async fn ask(args: &WatchArgs, nodes: &[String]) -> Result<Self> {
         let WatchArgs { namespace, cluster, .. } = args;
-        let client =
-            tracer_kube::client(cluster.kubeconfig.as_deref(), cluster.context.as_deref()).await?;
-        access::check_server(&client).await?;
-        let api = Api::<Pod>::namespaced(client, namespace);
+        let api = Api::<Pod>::namespaced(access::connect(cluster).await?, namespace);
         let listed = ask(api.list(&ListParams::default().labels(SELECTOR))).await;
-        let listed = listed.map_err(|error| {
-            anyhow!(
-                "cannot list the watches' pods: {}; ask for that right, or check -n",
-                cause(&error)
-            )
+        let listed = listed.map_err(|error| cause(&error)).map_err(|cause| {
+            anyhow!("cannot list the watches' pods: {cause}; ask for that right, or check -n")
         })?;
         let node_of = |pod: &Pod| pod.spec.as_ref()?.node_name.clone();
         let mut pods: Vec<_> =
@@ -204,11 +191,8 @@ impl Watches {
 
     async fn capture(&self, entry: &IndexEntry) -> Result<RecordSource> {
         let name = format!("{}/{}", entry.node, entry.id);
-        let (_, pod) = self
-            .pods
-            .iter()
-            .find(|(node, _)| *node == entry.node)
-            .context("its node has no watch")?;
+        let pod = self.pods.iter().find(|(node, _)| *node == entry.node);
+        let (_, pod) = pod.context("its node has no watch")?;
         let bytes = self.run(pod, &format!("--capture={}", entry.capture)).await;
         let bytes = bytes.with_context(|| format!("cannot fetch {name}"))?;
         Ok(RecordSource::file(name, Reader::new(Box::new(Cursor::new(bytes)))))
@@ -216,14 +200,10 @@ impl Watches {
 
     /// The output of `viptrace findings` in a pod.
     async fn run(&self, pod: &str, option: &str) -> Result<Vec<u8>> {
-        let started =
-            ask(self.api.exec(pod, ["viptrace", "findings", option], &AttachParams::default()))
-                .await;
-        let mut process = started.map_err(|error| {
-            anyhow!(
-                "cannot run a command in {pod}: {}; check that `kubectl exec` works there",
-                cause(&error)
-            )
+        let (command, streams) = (["viptrace", "findings", option], AttachParams::default());
+        let mut process = ask(self.api.exec(pod, command, &streams)).await.map_err(|error| {
+            let cause = cause(&error);
+            anyhow!("cannot run a command in {pod}: {cause}; check that `kubectl exec` works there")
         })?;
         let (stdout, stderr) =
             process.stdout().zip(process.stderr()).context("the connection lacks a stream")?;

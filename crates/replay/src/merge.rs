@@ -103,25 +103,16 @@ impl RecordMerge {
     pub(crate) fn new(sources: Vec<RecordSource>) -> Self {
         let (sender, receiver) = mpsc::sync_channel(1024);
         let arrivals = sources.iter().any(|source| source.is_live).then_some(receiver);
-        let inputs = sources.into_iter().enumerate().map(
-            |(index, RecordSource { name, records, is_live, is_only_trace })| {
-                let mut input = MergeInput {
-                    name,
-                    records: Some(records),
-                    is_open: true,
-                    is_only_trace,
-                    traces: Vec::new(),
-                };
-                if let Some(records) = input.records.take_if(|_| is_live) {
-                    let sender = sender.clone();
-                    let mut items = records.map(Some).chain([None]);
-                    thread::spawn(move || {
-                        items.try_for_each(|item| sender.send((index, item)).ok())
-                    });
-                }
-                input
-            },
-        );
+        let inputs = sources.into_iter().enumerate().map(|(index, source)| {
+            let RecordSource { name, records, is_live, is_only_trace } = source;
+            let mut records = Some(records);
+            if let Some(records) = records.take_if(|_| is_live) {
+                let sender = sender.clone();
+                let mut items = records.map(Some).chain([None]);
+                thread::spawn(move || items.try_for_each(|item| sender.send((index, item)).ok()));
+            }
+            MergeInput { name, records, is_open: true, is_only_trace, traces: Vec::new() }
+        });
         let (traces, messages, skew, now, queued) = Default::default();
         Self { inputs: inputs.collect(), traces, arrivals, messages, skew, now, queued }
     }
@@ -148,10 +139,8 @@ impl RecordMerge {
         loop {
             self.fill();
             let heads = self.traces.iter().zip((0..).map(NodeId)).filter_map(|(trace, id)| {
-                trace
-                    .records
-                    .front()
-                    .map(|(time, arrived, _)| (self.skew.common(id, *time), id, *arrived))
+                let (time, arrived, _) = trace.records.front()?;
+                Some((self.skew.common(id, *time), id, *arrived))
             });
             let head = heads.min();
             // With one trace, an error is reported after the records that came before it in the file.

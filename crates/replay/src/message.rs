@@ -31,10 +31,8 @@ impl ReplayMessage {
     /// Whether the command should exit with a failure because of it.
     pub fn is_failure(&self) -> bool {
         match self {
-            Self::Notice(_)
-            | Self::Twice { .. }
-            | Self::Skipped(..)
-            | Self::Unreadable(_, Error::PassedOver(_)) => false,
+            Self::Notice(_) | Self::Twice { .. } | Self::Skipped(..) => false,
+            Self::Unreadable(_, Error::PassedOver(_)) => false,
             Self::Empty(_) | Self::Unreadable(..) => true,
         }
     }

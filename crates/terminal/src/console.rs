@@ -3,7 +3,7 @@
 use std::{
     io::{self, IsTerminal},
     sync::{
-        Arc, Mutex, OnceLock, PoisonError,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
@@ -12,6 +12,7 @@ use std::{
 use signal_hook::consts::TERM_SIGNALS;
 use tracer_model::text::printable;
 
+use crate::lock;
 use crate::stream_writer::{StdStream, StreamWriter, are_streams_same_file};
 
 /// The longest that a line for the user is waited for.
@@ -32,11 +33,7 @@ static NOTICE_HANDLER: Mutex<Option<NoticeHandler>> = Mutex::new(None);
 
 /// Has the lines for the user go elsewhere, while a whole screen is in use.
 pub(crate) fn redirect_notices(handler: Option<NoticeHandler>) {
-    *NOTICE_HANDLER.lock().unwrap_or_else(PoisonError::into_inner) = handler;
-}
-
-fn are_notices_redirected() -> bool {
-    NOTICE_HANDLER.lock().unwrap_or_else(PoisonError::into_inner).is_some()
+    *lock(&NOTICE_HANDLER) = handler;
 }
 
 pub(crate) fn writer(stream: StdStream) -> &'static StreamWriter {
@@ -55,11 +52,8 @@ pub fn failure() -> io::Result<()> {
 
 /// Whether output is waiting, and its reader has taken some within this time.
 pub fn is_reader_active(within: Duration) -> bool {
-    WRITERS
-        .get()
-        .into_iter()
-        .flatten()
-        .any(|writer| matches!(writer.stalled_for(), Some(it) if it < within))
+    let mut writers = WRITERS.get().into_iter().flatten();
+    writers.any(|writer| matches!(writer.stalled_for(), Some(it) if it < within))
 }
 
 /// Waits for a live trace's last output to be read, or for a signal. Unless `waits_for_pager`, a reader who stalls is
@@ -100,7 +94,7 @@ pub fn clear_status() {
 pub fn show_status(line: &str) {
     let is_able =
         io::stderr().is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb");
-    if is_able && !are_notices_redirected() {
+    if is_able && lock(&NOTICE_HANDLER).is_none() {
         STATUS_SHOWN.store(true, Ordering::Relaxed);
         write_error(format!("\r{line}\x1b[K").as_bytes());
     }
@@ -108,7 +102,7 @@ pub fn show_status(line: &str) {
 
 /// A line for the user that is no result.
 pub fn tell(line: &str) {
-    if let Some(handler) = &*NOTICE_HANDLER.lock().unwrap_or_else(PoisonError::into_inner) {
+    if let Some(handler) = &*lock(&NOTICE_HANDLER) {
         return handler(line);
     }
     clear_status();

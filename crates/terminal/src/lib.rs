@@ -8,4 +8,11 @@ pub mod status;
 mod stream_writer;
 pub mod top;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use stream_writer::StdStream;
+
+/// Takes the lock even if a thread has panicked with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -30,12 +30,9 @@ impl StatusLine {
     pub fn start(&mut self, start: &Start, facts: &Facts) {
         self.waiting_since = Some(start.time);
         if std::env::var_os(NO_GREETING).is_none() {
-            let (subject, node) = (&start.subject, &start.node);
+            let (subject, node, links) = (&start.subject, &start.node, interface_list(facts));
             let verb = if start.is_watch { "Watching" } else { "Tracing" };
-            console::tell(&format!(
-                "{verb} {subject} on {node}: {}. Ctrl-C to stop.",
-                interface_list(facts)
-            ));
+            console::tell(&format!("{verb} {subject} on {node}: {links}. Ctrl-C to stop."));
         }
         let mut reasons: Vec<(&str, Vec<&str>)> = Vec::new();
         for missing in start.probes.missing.iter().filter(|missing| !missing.unused) {
@@ -48,11 +45,8 @@ impl StatusLine {
         }
         for (reason, hidden) in reasons {
             let more = if hidden.len() > 2 { ", and more (see `viptrace check`)" } else { "" };
-            let text = format!(
-                "Not shown ({reason}): {}{more}.",
-                hidden[..hidden.len().min(2)].join(", ")
-            );
-            textwrap::wrap(&text, 100).iter().for_each(|line| console::tell(line));
+            let first = hidden[..hidden.len().min(2)].join(", ");
+            tell_wrapped(&format!("Not shown ({reason}): {first}{more}."));
         }
     }
 
@@ -62,12 +56,14 @@ impl StatusLine {
 
     pub fn tick(&mut self, now: Time, status: Status, facts: &Facts) {
         if self.waiting_since.take_if(|since| now.since(*since) >= HINT_AFTER).is_some() {
-            textwrap::wrap(&why_nothing_matches(facts), 100)
-                .iter()
-                .for_each(|line| console::tell(line));
+            tell_wrapped(&why_nothing_matches(facts));
         }
         show_counts(status);
     }
+}
+
+fn tell_wrapped(text: &str) {
+    textwrap::wrap(text, 100).iter().for_each(|line| console::tell(line));
 }
 
 /// Gives only the causes that are possible on this node.

@@ -55,7 +55,7 @@ impl StreamWriter {
     }
 
     fn lock(&self) -> MutexGuard<'_, WriteQueue> {
-        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0.0)
     }
 
     fn run(&self) {
@@ -96,10 +96,8 @@ impl StreamWriter {
     }
 
     pub(crate) fn failure(&self) -> io::Result<()> {
-        self.lock()
-            .failure
-            .as_ref()
-            .map_or(Ok(()), |error| Err(io::Error::new(error.kind(), error.to_string())))
+        let Some(error) = &self.lock().failure else { return Ok(()) };
+        Err(io::Error::new(error.kind(), error.to_string()))
     }
 
     /// Waits until the backlog is no more than this, and says whether it is. `gives_up` is asked now and then, with how

@@ -48,11 +48,8 @@ impl TracePlan {
 fn resolved_targets(names: &[(Target, Target)], directory: &Directory) -> (String, Vec<String>) {
     let (mut pairs, mut nodes) = (Vec::new(), Vec::new());
     for (given, qualified) in names {
-        let scope = TargetScope::of(
-            &Filter { targets: vec![qualified.clone()], ..Filter::default() },
-            directory,
-        )
-        .unwrap_or_default();
+        let filter = Filter { targets: vec![qualified.clone()], ..Filter::default() };
+        let scope = TargetScope::of(&filter, directory).unwrap_or_default();
         nodes.extend(scope.nodes());
         pairs.push((given, scope.selectors));
     }

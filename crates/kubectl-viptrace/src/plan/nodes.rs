@@ -89,7 +89,6 @@ async fn choose(args: &Args, scope: &TargetScope, api: &Api<v1::Node>) -> Result
 }
 
 fn examine(node: &v1::Node, tolerated: &[String]) -> Result<PlannedNode> {
-    let name = node.name_any();
     let status = node.status.clone().unwrap_or_default();
     let info = status.node_info.unwrap_or_default();
     let system = info.operating_system;
@@ -106,14 +105,7 @@ fn examine(node: &v1::Node, tolerated: &[String]) -> Result<PlannedNode> {
         keys.is_empty(),
         "a NoExecute taint keeps pods off it; to run anyway, add --tolerate {keys}"
     );
-    Ok(PlannedNode {
-        name,
-        architecture: Some(info.architecture).filter(|it| !it.is_empty()),
-        addresses: status
-            .addresses
-            .iter()
-            .flatten()
-            .filter_map(|it| it.address.parse().ok())
-            .collect(),
-    })
+    let architecture = Some(info.architecture).filter(|it| !it.is_empty());
+    let addresses = status.addresses.iter().flatten().filter_map(|it| it.address.parse().ok());
+    Ok(PlannedNode { name: node.name_any(), architecture, addresses: addresses.collect() })
 }

@@ -68,11 +68,8 @@ impl TargetScope {
             if !service.headless {
                 let served =
                     endpoint.ports.iter().filter(|it| ports.iter().any(|own| own.name == it.name));
-                self.selectors.extend(served.map(|it| Selector {
-                    net,
-                    port: Some(it.port),
-                    proto: None,
-                }));
+                let selectors = served.map(|it| Selector { net, port: Some(it.port), proto: None });
+                self.selectors.extend(selectors);
             } else if !selectors.iter().any(|selector| selector.net == net) {
                 continue;
             }

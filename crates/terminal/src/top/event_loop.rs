@@ -5,7 +5,7 @@ use std::{
     io::{self, Write},
     path::PathBuf,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering},
         mpsc::{self, Receiver},
     },
@@ -26,7 +26,7 @@ use ratatui::{
 use tracer_capture::{History, Wanted};
 use tracer_output::top::{Board, Screen, TopAction, TopKey};
 
-use crate::console;
+use crate::{console, lock};
 
 /// How long it waits for a key before it looks for a signal, and before it draws anyway.
 const POLL: Duration = Duration::from_millis(50);
@@ -39,10 +39,6 @@ pub(super) struct TopState {
     pub board: Arc<Mutex<Board>>,
     pub history: Arc<Mutex<History>>,
     pub is_closing: Arc<AtomicBool>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(super) fn close_on_signals(is_closing: &Arc<AtomicBool>) -> io::Result<()> {

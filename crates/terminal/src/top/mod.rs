@@ -5,7 +5,7 @@ mod event_loop;
 use std::{
     io::{self, IsTerminal},
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
     thread::{self, JoinHandle},
@@ -69,7 +69,7 @@ impl Top {
 
     /// Takes each record before the analysis does.
     pub fn record(&mut self, trace: TraceId, record: &Record) -> io::Result<()> {
-        self.shared.history.lock().unwrap_or_else(PoisonError::into_inner).push(trace, record);
+        crate::lock(&self.shared.history).push(trace, record);
         if matches!(record, Record::Start(_)) && self.screen.is_none() {
             event_loop::close_on_signals(&self.shared.is_closing)?;
             let shared = self.shared.clone();
